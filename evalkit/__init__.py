@@ -1,0 +1,19 @@
+"""Load-test and evaluate LLM servers. Names load on first use, so that the command starts fast."""
+
+from .errors import EvalkitError
+from .version import VERSION
+
+__version__ = VERSION
+__all__ = ["EvalkitError", "Run", "Runs", "perf", "show"]
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .api import Run, Runs, perf, show
+else:
+
+    def __getattr__(name):
+        if name not in __all__:
+            raise AttributeError(f"module 'evalkit' has no attribute {name!r}")
+        from . import api
+
+        return getattr(api, name)

@@ -1,0 +1,1 @@
+"""Pure functions from records and stored rows to metrics, warnings and verdicts."""

@@ -1,0 +1,122 @@
+"""The figures of a run. These types are the JSON, and what the Python API returns."""
+
+from typing import Any
+
+import msgspec
+
+PERCENTILES = (10, 25, 50, 66, 75, 80, 90, 95, 98, 99)
+
+
+class _Figures(msgspec.Struct, frozen=True, kw_only=True):
+    def to_dict(self) -> dict[str, Any]:
+        result: dict[str, Any] = msgspec.to_builtins(self)
+        return result
+
+
+class Statistics(_Figures, frozen=True):
+    count: int
+    mean: float
+    min: float
+    max: float
+    p10: float
+    p25: float
+    p50: float
+    p66: float
+    p75: float
+    p80: float
+    p90: float
+    p95: float
+    p98: float
+    p99: float
+
+
+class Counts(_Figures, frozen=True):
+    sent: int
+    ok: int
+    failed: int
+    cancelled: int
+
+
+class Throughput(_Figures, frozen=True):
+    requests: float | None
+    input_tokens: float | None
+    output_tokens: float | None
+
+
+class FailureGroup(_Figures, frozen=True):
+    kind: str
+    count: int
+    example: str
+
+
+class RunWarning(_Figures, frozen=True):
+    code: str
+    message: str
+
+
+class SloResult(_Figures, frozen=True):
+    targets: list[str]
+    required: float
+    attainment: float | None
+    met: int
+    judged: int
+    queue_growing: bool
+    passed: bool
+    confidence: float | None  # that the true share is at least `required`
+    error: str | None
+
+
+class Run(_Figures, frozen=True):
+    id: int
+    invocation_id: int
+    step: int
+    repeat: int
+    name: str | None
+    tags: dict[str, str]
+    status: str
+    stop_reason: str | None
+    started_at: float
+    api: str | None
+    url: str | None
+    model: str | None
+    dataset: str | None
+    workload_hash: str | None
+    concurrency: int | None
+    rate: float | None
+    input_tokens: int | None
+    output_tokens: int | None
+    duration: float | None
+    requests: Counts
+    warmup_requests: int
+    achieved_rate: float | None
+    peak_in_flight: int
+    throughput: Throughput
+    steady_throughput: Throughput | None
+    goodput: float | None
+    slo: SloResult | None
+    ttft: Statistics | None
+    time_to_answer: Statistics | None
+    itl: Statistics | None
+    tpot: Statistics | None
+    latency: Statistics | None
+    send_delay: Statistics | None
+    prompt_tokens: Statistics | None
+    completion_tokens: Statistics | None
+    cached_tokens: Statistics | None
+    reasoning_tokens: Statistics | None
+    tokens_per_chunk: float | None
+    failures: list[FailureGroup]
+    warnings: list[RunWarning]
+
+    def warns(self, code: str) -> bool:
+        return any(warning.code == code for warning in self.warnings)
+
+
+class Search(_Figures, frozen=True):
+    variable: str
+    best: float | None
+    best_run: int | None
+    confirmed: bool
+    confidence: float | None
+    limit: str | None  # what stops a higher level: server, client or max_level
+    message: str

@@ -1,0 +1,63 @@
+"""A run's stored requests as arrays, where NaN stands for null."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+
+NUMBERS = (
+    *("seq", "warmup", "reused", "due_time", "start_time", "end_time", "send_delay", "slot_wait", "connect_time"),
+    *("client_lag", "ttft", "time_to_answer", "latency", "tpot", "max_itl", "output_events"),
+    *("prompt_tokens", "completion_tokens", "cached_tokens", "reasoning_tokens"),
+    *("asked_prompt_tokens", "shared_tokens", "min_tokens", "max_tokens"),
+)
+OTHERS = ("status", "error_kind", "error", "token_source", "prompt_token_source", "inter_token_latencies")
+COLUMNS = NUMBERS + OTHERS
+
+
+class Rows:
+    def __init__(self, columns: Mapping[str, NDArray[Any]]) -> None:
+        self._columns = columns
+
+    @classmethod
+    def of(cls, columns: Sequence[Sequence[Any]]) -> "Rows":
+        """From one sequence for each of `COLUMNS`."""
+        named = zip(COLUMNS, columns, strict=True)
+        return cls({name: np.array(values, float if name in NUMBERS else object) for name, values in named})
+
+    def __len__(self) -> int:
+        return len(self["seq"])
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        return self._columns[name]
+
+    def where(self, mask: Mask) -> "Rows":
+        return self if mask.all() else Rows({name: values[mask] for name, values in self._columns.items()})
+
+    def known(self, name: str) -> Floats:
+        values: Floats = self[name]
+        return values[~np.isnan(values)]
+
+    @cached_property
+    def measured(self) -> "Rows":
+        return self.where(self["warmup"] == 0)
+
+    @cached_property
+    def ok(self) -> "Rows":
+        """The requests that statistics cover."""
+        return self.measured.where(self.measured["status"] == "ok")
+
+    @cached_property
+    def gaps(self) -> Floats:
+        return np.frombuffer(b"".join(filter(None, self["inter_token_latencies"])), "<f4").astype(float)
+
+    @cached_property
+    def span(self) -> float | None:
+        """First written to last ended."""
+        starts = self.known("start_time")
+        return float(np.nanmax(self["end_time"]) - starts.min()) or None if len(starts) else None

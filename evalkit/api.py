@@ -1,0 +1,42 @@
+"""The Python API."""
+
+import os
+from typing import Any
+
+from . import results
+from .analysis.figures import Run
+from .config import Config
+from .errors import EvalkitError
+from .redact import Redactor
+from .report.terminal import Terminal
+from .results import Runs
+from .session import invocation
+from .settings import database_path
+from .store.database import Database
+
+__all__ = ["Run", "Runs", "perf", "show"]
+
+
+def perf(**options: Any) -> Runs:
+    """Run a load test. The keywords are the flags of `evalkit perf`, with underscores.
+
+    Raises `EvalkitError` where the command exits with 2. Where it exits with 1, `problems` says why.
+    After Ctrl-C the runs are saved, and then `KeyboardInterrupt` is raised.
+    """
+    redactor = Redactor()
+    try:
+        config = Config.build(options, redactor)
+        runs = invocation.perf(config, Terminal(redactor, quiet=config.settings.quiet))
+    except EvalkitError as error:
+        error.args = (redactor.text(str(error)),)
+        raise
+    if runs.interrupted:
+        raise KeyboardInterrupt("The runs so far are saved; evalkit.show() returns them.")
+    results.require_judged(runs)
+    return runs
+
+
+def show(run: str | int = "latest", *, db: str | os.PathLike[str] | None = None) -> Runs:
+    """The figures of a stored run, by its id, or of the latest invocation with that name."""
+    with Database(database_path(db)) as database:
+        return results.load(database, run)

@@ -1,0 +1,59 @@
+"""The `evalkit` command. Each subcommand is a module that is imported only when it runs."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+
+from ..errors import EvalkitError, suggest
+from ..version import VERSION
+
+COMMANDS = {
+    "perf": "Load-test a server, and store every request",
+    "serve": "Serve a Hugging Face model, or a simulated one",
+    "runs": "List the stored runs",
+    "show": "Show a stored run's figures or settings",
+    "plugins": "List the APIs and datasets",
+}
+
+_HELP = """\
+usage: evalkit COMMAND [OPTIONS]
+
+Measure LLM servers.
+
+{commands}
+
+To begin: evalkit perf --url http://127.0.0.1:8000
+`evalkit COMMAND --help` describes a command. --debug shows tracebacks."""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    debug = "--debug" in words
+    command, *rest = [word for word in words if word != "--debug"] or [""]
+    if command in ("", "-h", "--help", "help", "--version"):
+        listed = "\n".join(f"  {name:9}{summary}" for name, summary in COMMANDS.items())
+        print(f"evalkit {VERSION}" if command == "--version" else _HELP.format(commands=listed))
+        return 0 if command else 2
+
+    from ..redact import Redactor
+    from ..report.terminal import Terminal
+
+    terminal = Terminal(Redactor())
+    try:
+        if command not in COMMANDS:
+            name = command.partition("=")[0]
+            raise EvalkitError(f"There is no command {name}.{suggest(name, COMMANDS) or ' See `evalkit --help`.'}")
+        return int(importlib.import_module(f"{__name__}.{command}").run(rest, terminal))
+    except KeyboardInterrupt:
+        terminal.message("Interrupted.")
+        return 130
+    except Exception as error:
+        if debug:
+            import traceback
+
+            terminal.message(terminal.redactor.error(traceback.format_exc()))
+        if isinstance(error, EvalkitError):
+            terminal.message(f"evalkit: {error}")
+            return 2
+        terminal.message(f"evalkit: unexpected {type(error).__name__}: {error}\nRun again with --debug to see where.")
+        return 1

@@ -1,0 +1,111 @@
+"""What the commands share: flags made from declared options, `--db` and `--json`."""
+
+import argparse
+import json
+import re
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ..errors import EvalkitError, suggest
+from ..options import Option
+from ..settings import Settings
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, description: str, usage: str = "[OPTIONS]", **more: Any) -> None:
+        # No abbreviations: a later flag would break the scripts that use them.
+        super().__init__(
+            f"evalkit {command}",
+            f"%(prog)s {usage}",
+            description,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+            **more,
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise EvalkitError(f"{message}. See `{self.prog} --help`.")
+
+    def add_options(self, options: Iterable[Option], title: str | None = None) -> None:
+        groups = {group.title: group for group in self._action_groups}
+        for option in options:
+            name = title or option.group or "options"
+            if name not in groups:
+                groups[name] = self.add_argument_group(name)
+            flags = [flag for flag in (option.short, option.flag) if flag]
+            groups[name].add_argument(
+                *flags, dest=option.name, default=None, help=describe(option).replace("%", "%%"), **_shape(option)
+            )
+
+    def add_db(self) -> None:
+        self.add_options([Settings.declared()["db"]], "options")
+
+    def add_json(self) -> None:
+        self.add_argument("--json", metavar="PATH", help="Write the figures as JSON; - is standard output.")
+
+    def read(self, words: Sequence[str], unknown: Callable[[str], EvalkitError] | None = None) -> dict[str, Any]:
+        """Stray words are never quoted, since one may be a key after a misspelt flag."""
+        known, rest = self.parse_known_args(words)
+        if flag := next((word.partition("=")[0] for word in rest if re.match(r"--?[A-Za-z]", word)), None):
+            if unknown and flag.startswith("--"):
+                raise unknown(flag)
+            raise EvalkitError(
+                f"There is no option {flag}.{suggest(flag, self._option_string_actions)} See `{self.prog} --help`."
+            )
+        if rest:
+            self.error(f"{len(rest)} of the words belong to no option; quote a value that holds spaces")
+        return vars(known)
+
+
+def describe(option: Option) -> str:
+    shown = isinstance(option.default, str | int | float) and not isinstance(option.default, bool) and option.default
+    if not shown or "efault" in option.help:
+        return option.help
+    return (
+        f"{option.help} Default: {option.default:g}."
+        if isinstance(shown, float)
+        else f"{option.help} Default: {shown}.".strip()
+    )
+
+
+def _shape(option: Option) -> dict[str, Any]:
+    if option.kind is bool:
+        plain = option.name.startswith("no_") or option.default is False
+        return {"action": "store_true" if plain else argparse.BooleanOptionalAction}
+    metavar = option.metavar or "|".join(option.choices) or {int: "N", float: "X"}.get(option.kind, "VALUE")
+    return {"metavar": metavar} | ({"nargs": "+", "action": "extend"} if option.many else {})
+
+
+def check_writable(path: str | None) -> None:
+    """Before the load, so that a typing slip does not cost its figures."""
+    if path and path != "-":
+        file = Path(path).expanduser()
+        try:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            if not file.exists():
+                file.touch()
+                file.unlink()
+            elif file.is_file() or file.is_dir():
+                with file.open("rb+") as opened:
+                    if opened.read(6) == b"SQLite":
+                        raise EvalkitError(f"--json {path} would overwrite a database. Choose another file.")
+        except OSError as error:
+            raise EvalkitError(f"--json {path} cannot be written: {error.strerror}. Choose another file.") from error
+
+
+def write_json(document: Any, path: str) -> None:
+    text = json.dumps(document, indent=2, allow_nan=False) + "\n"
+    try:
+        if path == "-":
+            sys.stdout.write(text)
+            sys.stdout.flush()
+        else:
+            Path(path).expanduser().write_text(text)
+    except BrokenPipeError:
+        sys.stdout = sys.stderr  # the reader has left, and a last flush would fail again
+    except OSError as error:
+        raise EvalkitError(
+            f"--json {path} cannot be written: {error.strerror}. `evalkit show --json` gives it later."
+        ) from error

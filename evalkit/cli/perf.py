@@ -1,0 +1,77 @@
+"""`evalkit perf`."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import redirect_stdout
+from typing import Any
+
+from .. import config, registry
+from ..report.terminal import Terminal
+from ..settings import Settings
+from .arguments import Parser, check_writable, write_json
+
+_DESCRIPTION = """\
+Load-test a server, and store every request.
+
+examples:
+  evalkit perf                      measure the bundled demo server
+  evalkit perf --url URL            measure yours
+  evalkit perf --url URL --parallel 1 8 32 --input-tokens 1024 --ignore-eos
+  evalkit perf --url URL --rate 5 --duration 60 --dataset-path prompts.jsonl
+  evalkit perf --url URL --search parallel --slo "ttft<=300ms" "tpot<=50ms\""""
+
+
+def parser(chosen: Mapping[str, Any], *, with_built_ins: bool = False) -> Parser:
+    made = Parser("perf", _DESCRIPTION)
+    made.add_argument("--config", metavar="FILE", help="Options from YAML, TOML or JSON. Flags win.")
+    made.add_json()
+    made.add_argument("--debug", action="store_true", help="Show tracebacks.")
+    made.add_options(Settings.declared().values())
+    seen = set(Settings.declared())
+    for kind in registry.KINDS:
+        names = [chosen[kind]] if kind in chosen else []
+        for name in names + (registry.names(kind, built_in_only=True) if with_built_ins else []):
+            own = [option for option in registry.find(kind, name).declared().values() if option.name not in seen]
+            seen.update(option.name for option in own)
+            made.add_options(own, f"--{kind} {name}")
+    return made
+
+
+def read(words: Sequence[str]) -> dict[str, Any]:
+    """The chosen plugins decide which flags exist, so their names are read first."""
+    first = Parser("perf", "", add_help=False)
+    first.add_argument("--config")
+    first.add_options(Settings.declared()[name] for name in ("api", "dataset", "dataset_path", "prompt", "plugin"))
+    chosen = config.merge(vars(first.parse_known_args(words)[0]))
+    declared = config.declared_options(chosen)
+    full = parser(chosen, with_built_ins=not {"-h", "--help"}.isdisjoint(words))
+    given = full.read(words, lambda flag: config.unknown_option(flag[2:], declared, as_flag=True))
+    del given["debug"]
+    return given
+
+
+def run(words: Sequence[str], terminal: Terminal) -> int:
+    with redirect_stdout(sys.stdout if {"-h", "--help"} & set(words) else sys.stderr):  # plugins may print
+        given = read(words)
+        json_path = given.pop("json")
+        built = config.Config.build(given, terminal.redactor)
+        check_writable(json_path)
+        terminal.quiet = built.settings.quiet
+
+        from .. import results
+        from ..report import tables
+        from ..session import invocation
+
+        runs = invocation.perf(built, terminal)
+    if runs or runs.plan:
+        say = terminal.message if json_path == "-" else terminal.result
+        say(tables.plan(runs.plan) if runs.plan else tables.summary(runs, runs.search))
+    if json_path:
+        write_json(runs.to_dict(), json_path)
+    if runs.interrupted:
+        terminal.message("Interrupted. Every finished request is stored.")
+        return 130
+    results.require_judged(runs)
+    for problem in runs.problems:
+        terminal.message(f"evalkit: {problem}")
+    return 1 if runs.problems else 0

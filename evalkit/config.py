@@ -1,0 +1,155 @@
+"""From flags, keywords and a config file to settings and plugins; and back, without the secrets."""
+
+import json
+import os
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from . import registry
+from .errors import EvalkitError, suggest
+from .options import Option, Options, flag_of
+from .plugin import Api, Dataset
+from .redact import MASK, Redactor
+from .settings import Settings
+from .workload.source import FixedPrompt, prompt_text
+from .workload.text_file import read_text
+
+_SYNTHETIC_DATASET, _FILE_DATASET = "random", "line_by_line"
+_FILE_OPTIONS = ("dataset_path", "prompt_column")
+
+
+def read_file(path: "str | os.PathLike[str]") -> dict[str, Any]:
+    """YAML, TOML or JSON, with keys spelled as flags or as keywords."""
+    text, suffix = read_text(Path(path).expanduser()), Path(path).suffix.lower()
+    try:
+        if suffix == ".json" or (text.lstrip().startswith("{") and suffix not in (".yaml", ".yml")):
+            values = json.loads(text)
+        elif suffix == ".toml" and not text.lstrip().startswith("{"):
+            values = tomllib.loads(text)
+        else:
+            values = _read_yaml(text)
+    except (ValueError, RecursionError) as error:
+        raise EvalkitError(f"{path} cannot be read as a config file: {error}. Mend it.") from None
+    if not isinstance(values, dict):
+        raise EvalkitError(f"{path} must map options to values, such as `parallel: 8` in YAML.")
+    return {str(key).strip().lstrip("-").replace("-", "_").lower(): value for key, value in values.items()}
+
+
+def _read_yaml(text: str) -> Any:
+    import yaml
+
+    try:
+        if any(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)) and text.count("*") > 20:
+            raise ValueError("it has over 20 aliases")  # they can expand without bound
+        return json.loads(text) if text.lstrip().startswith('{\n  "') else yaml.safe_load(text)
+    except yaml.YAMLError as error:  # its own message quotes the line, which may hold a key
+        mark = getattr(error, "problem_mark", None)
+        raise ValueError(f"it is not valid YAML at line {mark.line + 1 if mark else 1}") from None
+
+
+def merge(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Lay `given` over its config file, and choose the plugins."""
+    given = {name: value for name, value in given.items() if value is not None}
+    values = read_file(given.pop("config")) if "config" in given else {}
+    for name, value in values.items():
+        if (
+            name not in given
+            and MASK in json.dumps(value, default=str)
+            and name in ("api_key", "headers", "url", "extra_args")
+        ):
+            raise EvalkitError(
+                f"The config file's {name} has {MASK} for a secret. Fill it in, or give {flag_of(name)}."
+            )
+    # A flag also beats the file's other ways of saying the same thing.
+    for rivals in (
+        (("input_tokens",), ("min_prompt_length", "max_prompt_length"), ("prompt",)),
+        (("output_tokens",), ("max_tokens",)),
+        (("prompt",), ("dataset", "dataset_path")),
+        (("sweep",), ("parallel", "rate")),
+    ):
+        if any(name in given for group in rivals for name in group):
+            beaten = [name for group in rivals if given.keys().isdisjoint(group) for name in group]
+            values = {name: value for name, value in values.items() if name not in beaten}
+    values = {name: value for name, value in (values | given).items() if value is not None}
+    for file in Settings.declared()["plugin"].convert(values.get("plugin", ())):
+        registry.load_file(file)
+    values.setdefault("api", Settings.api)
+    if "prompt" in values:
+        values.pop("dataset", None)
+    else:
+        values.setdefault("dataset", _FILE_DATASET if "dataset_path" in values else _SYNTHETIC_DATASET)
+    return values
+
+
+def chosen_plugins(values: Mapping[str, Any]) -> dict[str, type[Options]]:
+    return {kind: registry.find(kind, str(values[kind])) for kind in registry.KINDS if kind in values}
+
+
+def declared_options(values: Mapping[str, Any]) -> dict[str, Option]:
+    """Those of the core and of the chosen plugins."""
+    declared = dict(Settings.declared())
+    for kind, cls in chosen_plugins(values).items():
+        for name, own in cls.declared().items():
+            if name in declared or name in ("config", "json", "debug", "help"):
+                raise EvalkitError(f"The {kind} plugin {values[kind]} declares {own.flag}, which is taken. Rename it.")
+            declared[name] = own
+    return declared
+
+
+def unknown_option(name: str, declared: Mapping[str, Option], *, as_flag: bool) -> EvalkitError:
+    spell = flag_of if as_flag else str
+    given, name = "--" * as_flag + name, name.replace("-", "_")
+    for kind in registry.KINDS:
+        for plugin in registry.names(kind, built_in_only=True):
+            if name not in declared and name in registry.find(kind, plugin).declared():
+                return EvalkitError(f"{given} is an option of --{kind} {plugin}, which this run does not use.")
+    hint = suggest(spell(name), map(spell, declared)) or " See `evalkit perf --help`."
+    return EvalkitError(f"There is no option {given}.{hint}")
+
+
+@dataclass(frozen=True, repr=False)
+class Config:
+    settings: Settings
+    api: Api
+    dataset: Dataset
+    key: str | None
+    redactor: Redactor
+    redacted: dict[str, Any]  # the options that differ from their defaults
+
+    @classmethod
+    def build(cls, given: Mapping[str, Any], redactor: Redactor) -> "Config":
+        values = merge(given)
+        declared = declared_options(values)
+        for name, value in values.items():
+            if name not in declared:
+                raise unknown_option(name, declared, as_flag=False)
+            values[name] = declared[name].convert(value)
+            _redact(declared[name], values[name], redactor)  # known before any message can quote it
+        settings = Settings.build(values)
+        plugins: dict[str, Any] = {kind: plugin.build(values) for kind, plugin in chosen_plugins(values).items()}
+        if settings.prompt is not None:
+            plugins["dataset"] = FixedPrompt(text=prompt_text(settings.prompt, settings.encoding))
+        api, dataset = plugins["api"], plugins["dataset"]
+        if dataset.synthetic and (unused := [name for name in _FILE_OPTIONS if name in values]):
+            raise EvalkitError(f"--dataset {settings.dataset} reads no file. Leave out it or {flag_of(unused[0])}.")
+        key = (settings.api_key or os.environ.get(api.key_variable or "", "")).strip() or None
+        redactor.add(key or "")
+        if key and not key.isprintable():
+            raise EvalkitError("The API key has a line break or a control code in it. Remove it.")
+        changed = {"api": settings.api} | settings.changed() | api.changed()
+        changed |= dataset.changed() if settings.prompt is None else {}
+        redacted = {name: _redact(declared[name], value, redactor) for name, value in changed.items()}
+        return cls(settings, api, dataset, key, redactor, redacted)
+
+
+def _redact(option: Option, value: Any, redactor: Redactor) -> Any:
+    if option.name == "url":
+        return [redactor.url(url) for url in value]
+    if option.secret:
+        return redactor.fields(value, secret=True)
+    if option.name == "prompt":  # users' text may look like anything, a URL included
+        return redactor.text(value)
+    return redactor.fields(value)

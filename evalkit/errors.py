@@ -1,0 +1,34 @@
+"""Expected errors. Each message names the cause and the cure in a line or two."""
+
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class EvalkitError(Exception):
+    """Bad usage, bad input or a failed probe. The command line exits with status 2."""
+
+
+class BadRowError(EvalkitError):
+    """Raised by a dataset for one row of a file; the reader adds the file and the line."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, with a leading space; empty if none is near."""
+    import difflib
+
+    choices = list(choices)
+    near = difflib.get_close_matches(word, choices, n=1) or [c for c in choices if c.startswith(word)]
+    return f" Did you mean {near[0]}?" if near else ""
+
+
+def missing_extra(library: str, extra: str) -> EvalkitError:
+    return EvalkitError(f'{library} is not installed. In evalkit\'s folder, run: pip install ".[{extra}]"')
+
+
+def need(module: str, extra: str) -> ModuleType:
+    """Import a library that comes with one of evalkit's extras."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise missing_extra(module.partition(".")[0], extra) from error

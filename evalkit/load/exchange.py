@@ -1,0 +1,246 @@
+"""One request and its reply: from stamped bytes to a record, with the verdict on how it ended."""
+
+import asyncio
+import codecs
+import zlib
+from collections.abc import Callable
+from time import perf_counter
+
+from ..plugin import Api, Request
+from ..record import ErrorKind, Failure, Record
+from .framing import Lines, ServerSentEvents, Whole
+from .messages import Network
+from .recorder import Recorder, valid_text
+from .transports import Call, Transport
+
+MAX_REPLY = 256 * 2**20
+MAX_OUTPUT = 32 * 2**20
+_CHECK_EVERY = 8 * 2**20
+_MAX_ERROR = 2**16
+# After the end marker, the rest of the HTTP body gets this long; then the connection is given up.
+_END_GRACE = 0.25
+
+
+class Exchange:
+    """A transport's `Receiver`. It fills in `record`, with times counted from `origin`, and calls `done`."""
+
+    def __init__(
+        self,
+        api: Api,
+        network: Network,
+        request: Request,
+        record: Record,
+        origin: float,
+        done: Callable[["Exchange"], None],
+    ) -> None:
+        self.request = request
+        self.record = record
+        self.reply = Recorder()
+        self._api, self._network, self._origin = api, network, origin
+        self._done, self._concluded = done, False
+        self._begun = self._written = self._last = perf_counter()
+        self._lag = -1.0
+        self._size, self._next_check = 0, _CHECK_EVERY
+        self._headers: dict[str, str] = {}
+        self._opening = b""
+        self._framer: Lines | Whole | None = None
+        self._feed: Callable[[bytes], None] = self._choose_framing
+        self._inflater: zlib._Decompress | None = None
+        self._call: Call | None = None
+        self._timer: asyncio.TimerHandle | None = None
+
+    def start(self, transport: Transport) -> None:
+        self._call = transport.send(self.request, self)
+        self._check_timeouts()
+
+    def events(self) -> int:
+        """How many have come so far."""
+        if self._call:
+            self._call.catch_up()
+        return self.reply.event
+
+    def cancel(self) -> None:
+        self.events()
+        self._stop("cancelled", "stopped by evalkit")
+
+    # What the transport calls.
+
+    def written(self, at: float, waited: bool) -> None:
+        self._written = self._last = at
+        self.record.written = at - self._origin
+        self.record.connect_time = at - self._begun if waited else 0.0
+
+    def head(self, status: int, headers: dict[str, str], at: float) -> None:
+        self._last = max(at, self._last)
+        self.record.http_status = status
+        self._headers = headers
+        encoding = headers.get("content-encoding", "").strip().lower()
+        if encoding in ("gzip", "x-gzip", "deflate"):
+            self._inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
+        elif encoding not in ("", "identity") and status < 300:
+            self._stop("protocol", f"the reply is compressed with {encoding}, which evalkit does not ask for")
+        if status >= 300:
+            self._feed = self._keep_error
+
+    def body(self, data: bytes, at: float, lag: float) -> None:
+        reply = self.reply
+        if reply.over or self._concluded:
+            return
+        if at > self._last:
+            self._last = at
+        if lag > self._lag:
+            self._lag = lag
+        reply.now = self._last - self._written
+        try:
+            if self._inflater:
+                self._inflate(self._inflater, data)
+            else:
+                self._feed(data)
+            self._size += len(data)
+            if self._size > self._next_check:
+                self._check_size()
+        except Exception as error:
+            self._stop("protocol", _describe(error))
+        if reply.over and not self._concluded:
+            self._set_timer(_END_GRACE, lambda: self._stop("timeout", "the reply did not end"))
+
+    def closed(self, at: float, failure: Failure | None) -> None:
+        self._call = None
+        self._conclude(max(at, self._last), failure)
+
+    # Reading the body.
+
+    def _inflate(self, inflater: "zlib._Decompress", data: bytes) -> None:
+        while not (self._concluded or self.reply.over) and (piece := inflater.decompress(data, 2**20)):
+            data = inflater.unconsumed_tail
+            self._size += len(piece)
+            self._feed(piece)
+            if self._size > self._next_check:
+                self._check_size()
+
+    def _check_size(self) -> None:
+        self._next_check = self._size + _CHECK_EVERY
+        if self._size > MAX_REPLY:
+            raise ValueError(f"the reply is over the limit of {MAX_REPLY >> 20} MiB")
+        if self.reply.output_size() > MAX_OUTPUT:
+            raise ValueError(f"the output is over the limit of {MAX_OUTPUT:,} characters")
+
+    def _keep_error(self, data: bytes) -> None:
+        self._opening += data
+        if len(self._opening) > _MAX_ERROR:
+            self._stop("http", "")
+
+    def _choose_framing(self, data: bytes) -> None:
+        """Go by the first bytes: servers mislabel streams, and answer whole when asked to stream."""
+        self._opening = (self._opening + data).lstrip()
+        if codecs.BOM_UTF8.startswith(self._opening):
+            return
+        opening = self._opening.removeprefix(codecs.BOM_UTF8).lstrip()
+        if not opening:
+            return
+        parser = self._api.parser(self.reply)
+        self._parse = parser.event
+        labelled = "event-stream" in self._headers.get("content-type", "")
+        if self.request.framing == "ndjson":
+            self._framer = Lines(self._event)
+        elif opening[0] in b"{[<" or not (self.request.framing == "sse" or labelled):
+            self._framer = Whole(parser.whole)
+        else:
+            self._framer = ServerSentEvents(self._event)
+        self.record.streamed = isinstance(self._framer, Lines)
+        self._feed = self._framer.feed
+        self._opening = b""
+        self._feed(opening)
+
+    def _event(self, data: bytes, name: str) -> None:
+        reply = self.reply
+        if not reply.over:
+            reply.event += 1
+            self._parse(data, name)
+
+    # Ending.
+
+    def _set_timer(self, delay: float, callback: Callable[[], None]) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = asyncio.get_running_loop().call_later(delay, callback)
+
+    def _check_timeouts(self) -> None:
+        self.events()
+        if self._concluded or self.reply.over:
+            return
+        now, read, total = perf_counter(), self._network.read_timeout, self._network.total_timeout
+        silence = 0.0 if self.record.written is None else now - self._last
+        if now - self._begun >= total:
+            self._stop("timeout", f"no end after {total:g} s (--total-timeout)")
+        elif silence >= read:
+            self._stop("timeout", f"the server was silent for {read:g} s (--read-timeout)")
+        else:
+            self._set_timer(min(read - silence, total - (now - self._begun)) + 0.001, self._check_timeouts)
+
+    def _stop(self, kind: ErrorKind, message: str) -> None:
+        if self._call:
+            self._call.abort()
+        self._conclude(perf_counter(), Failure(kind, message))
+
+    def _conclude(self, at: float, failure: Failure | None) -> None:
+        if self._concluded:
+            return
+        self._concluded = True
+        if self._timer:
+            self._timer.cancel()
+        record, reply = self.record, self.reply
+        failure = self._verdict(failure)
+        try:
+            record.choices = reply.close()
+        except TypeError as error:
+            failure = Failure("protocol", f"the API plugin reported output that is not text ({error})")
+        if failure:
+            record.failure = Failure(failure.kind, valid_text(failure.message[:_MAX_ERROR]))
+            for choice in record.choices:
+                choice.text, choice.reasoning = choice.text[: 2**20], choice.reasoning[: 2**20]
+        record.ended = (at if failure else self._last) - self._origin
+        record.lag = self._lag if self._lag >= 0 else None
+        record.usage, record.prompt_token_ids = reply.counts, reply.prompt_ids
+        record.response_id, record.extra = reply.response_id, reply.extras
+        # Break the cycles, so that a worker needs no garbage collection to free a request.
+        self.__dict__.update(_framer=None, _feed=None, _call=None, _timer=None)
+        self._done(self)
+
+    def _verdict(self, failure: Failure | None) -> Failure | None:
+        """`failure` is what the transport or a timer saw. A reply that had properly ended overrules it."""
+        reply, framer, status = self.reply, self._framer, self.record.http_status
+        if status and status >= 300:
+            return self._http_error(status)
+        if failure and failure.kind == "protocol" and not reply.over:
+            return failure
+        try:
+            if framer and not reply.over and not (failure and isinstance(framer, Whole)):
+                framer.flush()
+                reply.over = reply.over or isinstance(framer, Whole)
+        except Exception as error:
+            if isinstance(framer, Whole):
+                return Failure("protocol", _describe(error))
+            # Otherwise the last event was cut short, and is left out.
+        if reply.error is not None:
+            return Failure("server", reply.error)
+        if reply.over or reply.finished(self.request.choices):
+            return None
+        if failure:
+            return failure
+        if isinstance(framer, ServerSentEvents) and framer.stray and not reply.event:
+            return Failure("protocol", f"the reply is not an event stream: {framer.stray.decode(errors='replace')}")
+        return Failure("truncated", "the reply ended without a finish reason" if framer else "the reply was empty")
+
+    def _http_error(self, status: int) -> Failure:
+        if status < 400 and "location" in self._headers:
+            return Failure("http", f"HTTP {status}: redirected to {self._headers['location']}; give that as --url")
+        try:
+            message = self._api.error_message(self._opening)
+        except Exception:
+            message = self._opening.decode(errors="replace")
+        return Failure("http", f"HTTP {status}: {message.strip()}".removesuffix(": "))
+
+
+def _describe(error: Exception) -> str:
+    return str(error) if isinstance(error, ValueError) else f"{type(error).__name__}: {error}"

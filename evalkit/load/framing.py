@@ -1,0 +1,101 @@
+"""Cuts a reply's bytes into events, at any split: server-sent events, JSON lines or one whole body."""
+
+from collections.abc import Callable
+
+MAX_EVENT = 16 * 2**20
+MAX_WHOLE = 64 * 2**20
+
+Emit = Callable[[bytes, str], None]
+
+
+def _too_big(what: str, limit: int) -> ValueError:
+    return ValueError(f"{what} is over the limit of {limit >> 20} MiB")
+
+
+class Lines:
+    """One event to a line. A line ends in CR, LF or both."""
+
+    def __init__(self, emit: Emit) -> None:
+        self._emit = emit
+        self._partial = bytearray()
+        self._after_cr = False
+
+    def feed(self, data: bytes) -> None:
+        if self._after_cr and data.startswith(b"\n"):
+            data = data[1:]
+        self._after_cr = data.endswith(b"\r")
+        lines = data.splitlines()  # on bytes, this knows no other line ends
+        rest = lines.pop() if data and data[-1] not in b"\r\n" else b""
+        if len(self._partial) + len(lines[0] if lines else rest) > MAX_EVENT:
+            raise _too_big("one event", MAX_EVENT)
+        if lines and self._partial:
+            lines[0] = bytes(self._partial) + lines[0]
+            self._partial.clear()
+        self._partial += rest
+        for line in lines:
+            self._line(line)
+
+    def _line(self, line: bytes) -> None:
+        if line.strip():
+            self._emit(line, "")
+
+    def flush(self) -> None:
+        """Offer what is left at the end. If it is not a whole event, the parser will raise."""
+        self.feed(b"\n\n\n")
+
+
+class ServerSentEvents(Lines):
+    """The WHATWG rules, but a last event needs no blank line."""
+
+    def __init__(self, emit: Emit) -> None:
+        super().__init__(emit)
+        self._data = bytearray()
+        self._name = ""
+        self._between = True
+        self.stray = b""  # the first line that is no SSE field: a sign that this is something else
+
+    def feed(self, data: bytes) -> None:
+        # Nearly every read is exactly one event of one line.
+        if self._between and data[:6] == b"data: " and data[-2:] == b"\n\n":
+            payload = data[6:-2]
+            if payload and 10 not in payload and 13 not in payload:
+                self._emit(payload, "")
+                return
+        super().feed(data)
+        self._between = not (self._partial or self._data or self._name or self._after_cr)
+
+    def _line(self, line: bytes) -> None:
+        if not line:
+            data, name = bytes(self._data[:-1]), self._name
+            self._data.clear()
+            self._name = ""
+            if data or name == "error":
+                self._emit(data, name)
+            return
+        field, _, value = line.partition(b":")
+        value = value.removeprefix(b" ")
+        if field in (b"data", b"error"):  # older llama.cpp reports failures in an `error` field
+            self._name = "error" if field == b"error" else self._name
+            self._data += value + b"\n"
+            if len(self._data) > MAX_EVENT:
+                raise _too_big("one event", MAX_EVENT)
+        elif field == b"event":
+            self._name = value.decode(errors="replace")
+        elif not self.stray and not (b"data".startswith(field) or field in (b"id", b"retry")):
+            self.stray = line[:2000]
+
+
+class Whole:
+    """The body as one event."""
+
+    def __init__(self, emit: Callable[[bytes], None]) -> None:
+        self._emit = emit
+        self.body = bytearray()
+
+    def feed(self, data: bytes) -> None:
+        self.body += data
+        if len(self.body) > MAX_WHOLE:
+            raise _too_big("a reply that is not streamed", MAX_WHOLE)
+
+    def flush(self) -> None:
+        self._emit(bytes(self.body))

@@ -1,0 +1,60 @@
+"""One load level: how hard, for how long, and when each request is due."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from random import Random
+
+
+@dataclass(frozen=True)
+class Level:
+    parallel: int | None  # streams; with a rate, a cap
+    rate: float | None
+    number: int | None
+    duration: float | None
+    warmup: int = 0
+    ramp_up: float = 0.0
+    burstiness: float | None = 1.0  # the gamma shape of the gaps: 1 is Poisson, None is constant
+
+    @property
+    def staggered(self) -> bool:
+        """Whether every stream has a warm-up request in which to fall out of step with the others."""
+        return self.rate is None and self.warmup >= (self.parallel or 1) > 1
+
+    def __str__(self) -> str:
+        streams = f"{self.parallel} stream{'s' * (self.parallel != 1)}"
+        return (
+            streams if self.rate is None else f"{self.rate:g} requests/s" + f", at most {streams}" * bool(self.parallel)
+        )
+
+    def schedule(self, seed: int) -> Iterator[tuple[float | None, bool]]:
+        """Each request's due time and whether it is warm-up, up to the duration. `number` is not applied."""
+        if self.rate is None:
+            yield from [(None, True)] * self.warmup
+            while True:
+                yield None, False
+        start = None
+        for index, due in enumerate(self._arrivals(self.rate, Random(f"{seed} arrivals"))):
+            if index < self.warmup or due < self.ramp_up:
+                yield due, True
+                continue
+            start = due if start is None else start
+            if self.duration and due - start >= self.duration - 1e-9:
+                return
+            yield due, False
+
+    def _arrivals(self, rate: float, random: Random) -> Iterator[float]:
+        """Arrivals at a rate of one, moved onto the time at which that many are expected."""
+        in_ramp = rate * self.ramp_up / 2
+        count = 0.0
+        while True:
+            if count < in_ramp:
+                yield math.sqrt(2 * count * self.ramp_up / rate)
+            else:
+                yield self.ramp_up + (count - in_ramp) / rate
+            count += 1 if self.burstiness is None else random.gammavariate(self.burstiness, 1 / self.burstiness)
+
+
+def share_of(total: int, index: int, count: int) -> int:
+    """Part `index` of `total` split as evenly as can be."""
+    return total // count + (index < total % count)

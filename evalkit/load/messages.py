@@ -1,0 +1,125 @@
+"""What the main process and a worker say to each other: MessagePack, each with its length before it."""
+
+from typing import Any, Literal
+
+import msgspec
+
+from ..plugin import Request
+from ..record import Record
+
+
+class Network(msgspec.Struct, frozen=True):
+    """How to reach the servers."""
+
+    urls: tuple[str, ...]
+    transport: Literal["direct", "aiohttp"]
+    headers: dict[str, str] = {}
+    proxies: dict[str, str] = {}  # by URL
+    connect_timeout: float = 30
+    read_timeout: float = 600
+    total_timeout: float = 21600
+    ca_cert: str | None = None
+    client_cert: str | None = None
+    client_key: str | None = None
+    insecure: bool = False
+
+
+class _Message(msgspec.Struct, array_like=True, gc=False, tag=True):
+    pass
+
+
+class Ping(_Message):
+    """Asks for `Ready`, to compare clocks."""
+
+
+class Begin(_Message):
+    """Prepare a run. Its jobs follow."""
+
+    api: tuple[str, str]
+    api_options: dict[str, Any]
+    network: Network
+    connections: int
+    slots: int | None
+    duration: float | None
+    ramp_up: float
+    stagger: int  # output events of the first request, over which the other streams start
+
+
+class Job(_Message):
+    seq: int
+    request: Request
+    replica: int
+    warmup: bool
+    due: float | None  # seconds into the run; None means as soon as a slot is free
+
+
+class Connect(_Message):
+    """Open the run's connections, and answer `Ready`."""
+
+
+class Go(_Message):
+    origin: float  # the run's zero, on the worker's clock
+
+
+class Drain(_Message):
+    """Send no more, and answer `Expired` when nothing is in flight."""
+
+
+class Stop(_Message):
+    """Cancel what is in flight, and answer `Stopped`."""
+
+
+class Ready(_Message):
+    clock: float
+    host: str
+
+
+class Started(_Message):
+    """Sent before the request, so that it is known even if the worker dies."""
+
+    seq: int
+    warmup: bool
+    due: float
+
+
+class Stall(_Message):
+    at: float
+    seconds: float
+
+
+class Expired(_Message):
+    """Sending is over, and nothing is in flight."""
+
+
+class Stopped(_Message):
+    busy: float | None  # the share of the run that the worker spent on a processor
+
+
+class Crashed(_Message):
+    message: str
+
+
+Order = Ping | Begin | Job | Connect | Go | Drain | Stop
+Report = Ready | Started | Record | Stall | Expired | Stopped | Crashed
+
+_encode = msgspec.msgpack.Encoder().encode
+
+
+def pack(message: Order | Report) -> bytes:
+    body = _encode(message)
+    return len(body).to_bytes(4, "little") + body
+
+
+class Unpacker:
+    def __init__(self, kind: Any) -> None:
+        self._decode = msgspec.msgpack.Decoder(kind).decode
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> list[Any]:
+        buffer, start, messages = self._buffer, 0, []
+        buffer += data
+        while (end := start + 4 + int.from_bytes(buffer[start : start + 4], "little")) <= len(buffer):
+            messages.append(self._decode(buffer[start + 4 : end]))
+            start = end
+        del buffer[:start]
+        return messages

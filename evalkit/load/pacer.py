@@ -1,0 +1,137 @@
+"""One run inside a worker: sends each job when it is due and a slot is free."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Sequence
+from time import perf_counter, process_time
+
+from ..plugin import Api
+from ..record import Record
+from .exchange import Exchange
+from .messages import Begin, Expired, Job, Report, Stall, Started, Stopped
+from .transports import Transport
+
+_HEARTBEAT = 0.01
+_NOTABLE_STALL = 0.004
+_SENDS_PER_SLICE = 16  # then the open streams are read, before their next tokens spoil the stamps
+_AFTER_REFUSAL = 0.1  # a stream that cannot connect waits, or it would burn through the whole run
+_STAGGER_BLIND = 3.0  # seconds over which streams start while the first reply shows no progress
+
+
+class Pacer:
+    """Times here are seconds into the run."""
+
+    def __init__(self, plan: Begin, api: Api, transports: Sequence[Transport], tell: Callable[[Report], None]) -> None:
+        self._plan, self._api, self._transports, self._tell = plan, api, transports, tell
+        self._loop = asyncio.get_running_loop()
+        self._jobs: deque[Job] = deque()
+        self._flying: dict[int, Exchange] = {}
+        self._free: deque[float] = deque()  # when each free slot became so
+        self._unopened = plan.slots or 0
+        self._pilot: Exchange | None = None
+        self._origin = self._cpu = 0.0
+        self._deadline = float("inf")
+        self._running = self._expired = False
+        self._wake: asyncio.Handle | None = None
+
+    def add(self, job: Job) -> None:
+        self._jobs.append(job)
+        if len(self._jobs) == 1:
+            self._send_due()
+
+    def go(self, origin: float) -> None:
+        self._origin, self._cpu, self._running = origin, process_time(), True
+        self._open_slots(0.0)
+        self._beat(origin)
+        self._send_due()
+
+    def drain(self) -> None:
+        self._deadline = 0.0
+
+    def stop(self) -> Stopped:
+        was_running, self._running = self._running, False
+        for exchange in list(self._flying.values()):
+            exchange.cancel()
+        elapsed = self._now()
+        return Stopped((process_time() - self._cpu) / elapsed if was_running and elapsed > 0.5 else None)
+
+    def _now(self) -> float:
+        return perf_counter() - self._origin
+
+    def _beat(self, expected: float) -> None:
+        """A timer's lateness shows the stalls that a packet's stamp understates."""
+        if not self._running:
+            return
+        now = perf_counter()
+        if now - expected > _NOTABLE_STALL:
+            self._tell(Stall(expected - self._origin, now - expected))
+        self._loop.call_later(_HEARTBEAT, self._beat, now + _HEARTBEAT)
+        if self._unopened:
+            self._open_slots(max(0.0, now - self._origin))
+            self._send_due()
+        if now - self._origin >= self._deadline and not (self._flying or self._expired):
+            self._expired = True
+            self._tell(Expired())
+
+    def _open_slots(self, now: float, share: float | None = None) -> None:
+        """Bring streams in: all at once, over the ramp, or in step with the first stream's output."""
+        plan, pilot = self._plan, self._pilot
+        if share is None:
+            if plan.ramp_up:
+                share = now / plan.ramp_up
+            elif not plan.stagger:
+                share = 1.0
+            elif pilot is None or pilot.events() < 2:
+                share = now / _STAGGER_BLIND
+            else:
+                share = pilot.events() / plan.stagger
+        slots = plan.slots or 0
+        while self._unopened and slots - self._unopened <= share * slots:
+            self._unopened -= 1
+            self._free.append(now)
+
+    def _send_due(self) -> None:
+        if self._wake:
+            self._wake.cancel()
+            self._wake = None
+        for _ in range(_SENDS_PER_SLICE):
+            if not (self._running and self._jobs and (self._free or self._plan.slots is None)):
+                return
+            free_at = self._free[0] if self._free else 0.0
+            job = self._jobs[0]
+            due = free_at if job.due is None else job.due
+            ready = max(due, free_at)
+            if ready >= self._deadline or self._expired:
+                return
+            if (wait := ready - self._now()) > 0:
+                # Timers are good to a millisecond, and may fire early; the schedule itself is absolute.
+                self._wake = self._loop.call_later(max(wait, 0.001), self._send_due)
+                return
+            self._jobs.popleft()
+            if self._free:
+                self._free.popleft()
+            self._send(job, due, slot_wait=ready - due)
+        self._wake = self._loop.call_soon(self._send_due)
+
+    def _send(self, job: Job, due: float, slot_wait: float) -> None:
+        plan = self._plan
+        warmup = job.warmup or due < plan.ramp_up
+        if not warmup and plan.duration:
+            self._deadline = min(self._deadline, due + plan.duration)
+        self._tell(Started(job.seq, warmup, due))
+        record = Record(job.seq, warmup, due, ended=due, slot_wait=slot_wait)
+        exchange = Exchange(self._api, plan.network, job.request, record, self._origin, self._finished)
+        self._flying[job.seq] = exchange
+        self._pilot = self._pilot or exchange
+        exchange.start(self._transports[job.replica])
+
+    def _finished(self, exchange: Exchange) -> None:
+        record = exchange.record
+        del self._flying[record.seq]
+        self._tell(record)
+        if self._plan.slots is not None:
+            if self._unopened and not self._plan.ramp_up:
+                self._open_slots(self._now(), share=1.0)
+            refused = record.failure is not None and record.failure.kind == "connect"
+            self._free.append(record.ended + (_AFTER_REFUSAL if refused else 0.0))
+            self._send_due()

@@ -1,0 +1,142 @@
+"""aiohttp, for proxies and for systems other than Linux. The time of arrival is that of reading."""
+
+import asyncio
+import io
+from contextlib import suppress
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any
+
+import aiohttp
+from yarl import URL
+
+from ...plugin import Request
+from ...record import Failure
+from . import STALE_WITHIN, Endpoint, Receiver, lost, open_many
+
+
+@dataclass
+class _Attempt:
+    receiver: Receiver
+    waited: bool = False
+    kept: bool = False
+    written: float = 0.0
+
+
+@dataclass
+class _Call:
+    task: asyncio.Task[None]
+
+    def catch_up(self) -> None:
+        """Nothing is held back."""
+
+    def abort(self) -> None:
+        self.task.cancel()
+
+
+class _ConnectedError(Exception):
+    """Ends a request that was made only to open its connection."""
+
+
+class AiohttpTransport:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._timeout = aiohttp.ClientTimeout(total=None, connect=endpoint.network.connect_timeout)
+        self._connector = aiohttp.TCPConnector(limit=0, ssl=endpoint.tls or True, keepalive_timeout=3600)
+        self._opened = perf_counter()
+        self._replies = 0
+        self._tasks: set[asyncio.Task[None]] = set()
+        trace = aiohttp.TraceConfig()
+        trace.on_connection_reuseconn.append(self._on_reuse)
+        trace.on_connection_create_end.append(self._on_create)
+        trace.on_request_headers_sent.append(self._on_write)
+        self._session = aiohttp.ClientSession(
+            connector=self._connector,
+            timeout=self._timeout,
+            trace_configs=[trace],
+            auto_decompress=False,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            proxy=endpoint.proxy,
+            max_field_size=2**17,
+        )
+
+    async def open(self, count: int) -> None:
+        held = []
+
+        async def hold(request: aiohttp.ClientRequest, _: Any) -> aiohttp.ClientResponse:
+            held.append(await self._connector.connect(request, [], self._timeout))
+            raise _ConnectedError
+
+        async def one() -> None:
+            with suppress(_ConnectedError):
+                await self._session.post(self._endpoint.origin, middlewares=[hold])
+
+        await open_many(count, one)
+        for connection in held:
+            connection.release()
+        self._opened = perf_counter()
+
+    def send(self, request: Request, receiver: Receiver) -> _Call:
+        task = asyncio.ensure_future(self._send(request, receiver))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return _Call(task)
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._session.close()
+
+    async def _on_reuse(self, _: Any, context: Any, __: Any) -> None:
+        context.trace_request_ctx.kept = self._replies > 0 or perf_counter() - self._opened > 1
+
+    async def _on_create(self, _: Any, context: Any, __: Any) -> None:
+        context.trace_request_ctx.waited, context.trace_request_ctx.kept = True, False
+
+    async def _on_write(self, _: Any, context: Any, __: Any) -> None:
+        attempt: _Attempt = context.trace_request_ctx
+        attempt.written = perf_counter()
+        attempt.receiver.written(attempt.written, attempt.waited)
+
+    async def _send(self, request: Request, receiver: Receiver) -> None:
+        attempt, failure = _Attempt(receiver), None
+        while True:
+            try:
+                await self._exchange(request, attempt)
+            except aiohttp.ClientConnectorError as error:
+                cause = getattr(error, "certificate_error", None) or error.os_error
+                failure = self._endpoint.connect_failure(cause)
+            except (TimeoutError, aiohttp.ClientHttpProxyError) as error:
+                failure = self._endpoint.connect_failure(error)
+            except aiohttp.ClientPayloadError:
+                failure = lost(answered=True)
+            except aiohttp.ClientConnectionError as error:
+                answered = not isinstance(getattr(error, "message", ""), str)  # then it is half a head
+                if attempt.kept and not answered and perf_counter() - attempt.written < STALE_WITHIN:
+                    attempt.waited = True
+                    continue
+                failure = lost(answered)
+            except (aiohttp.ClientError, aiohttp.http.HttpProcessingError) as error:
+                failure = Failure("protocol", f"the reply is not valid HTTP ({getattr(error, 'message', error)})")
+            return receiver.closed(perf_counter(), failure)
+
+    async def _exchange(self, request: Request, attempt: _Attempt) -> None:
+        body = request.body
+        async with self._session.request(
+            request.method,
+            URL(self._endpoint.origin + self._endpoint.path(request), encoded=True),
+            data=io.BytesIO(body) if len(body) > 2**19 else body or None,
+            headers=self._endpoint.headers(request),
+            skip_auto_headers=["Content-Type"],
+            allow_redirects=False,
+            trace_request_ctx=attempt,
+        ) as response:
+            self._replies += 1
+            headers = {name.lower(): value for name, value in response.headers.items()}
+            attempt.receiver.head(response.status, headers, perf_counter())
+            try:
+                async for data in response.content.iter_any():
+                    attempt.receiver.body(data, perf_counter(), -1.0)
+            except aiohttp.ClientConnectionError as error:
+                raise aiohttp.ClientPayloadError from error

@@ -1,0 +1,271 @@
+"""The plugin interfaces and the types that they exchange. Plugins import nothing else from evalkit.
+
+A plugin is a class whose annotated attributes are its options. It never touches a socket or a clock.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from random import Random
+from typing import Any, ClassVar, Literal, Protocol, TypeVar
+
+from .errors import BadRowError, EvalkitError, missing_extra
+from .options import Options, option
+from .registry import register
+
+__all__ = [
+    "Api",
+    "BadRowError",
+    "Context",
+    "Dataset",
+    "EvalkitError",
+    "HubFile",
+    "Image",
+    "Message",
+    "Parser",
+    "Reply",
+    "Request",
+    "Row",
+    "Server",
+    "Target",
+    "Tokenizer",
+    "Turn",
+    "missing_extra",
+    "option",
+    "register",
+]
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Image:
+    data: bytes
+    media_type: str = "image/png"
+    tokens: int | None = None  # an estimate, used only if the server reports no usage
+
+
+# A mapping is a part in the API's own format, and is sent as it is.
+Part = str | Image | Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str
+    content: str | Sequence[Part] | None
+    fields: Mapping[str, Any] = field(default_factory=dict)  # such as `name` or `tool_calls`
+
+    @property
+    def parts(self) -> Sequence[Part]:
+        return [self.content] if isinstance(self.content, str) else self.content or []
+
+    @property
+    def text(self) -> str:
+        return "\n".join(part for part in self.parts if isinstance(part, str))
+
+
+@dataclass(frozen=True)
+class Turn:
+    """What one request asks. `prompt` is plain text, messages or token ids."""
+
+    prompt: str | Sequence[Message] | Sequence[int]
+    max_tokens: int | None = None  # the output cap; left out, it is the run's
+    tokens: int | None = None  # the length that the server should count, images aside
+    shared_tokens: int = 0  # how many of them open other prompts too, on purpose
+    fields: Mapping[str, Any] = field(default_factory=dict)  # request fields that beat the flags
+
+    @property
+    def token_ids(self) -> list[int]:
+        """The prompt, if it is token ids."""
+        return [] if isinstance(self.prompt, str) else [i for i in self.prompt if isinstance(i, int)]
+
+    @property
+    def messages(self) -> list[Message]:
+        """The prompt as messages: plain text is one message from the user."""
+        if isinstance(self.prompt, str):
+            return [Message("user", self.prompt)]
+        return [item for item in self.prompt if isinstance(item, Message)]
+
+
+class Tokenizer(Protocol):
+    def encode(self, text: str, *, special_tokens: bool = False) -> list[int]: ...
+
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+
+@dataclass(frozen=True)
+class HubFile:
+    """A file of a public data set, with the set's name on each hub."""
+
+    file: str
+    huggingface: str
+    modelscope: str
+
+
+class Row(Protocol):
+    """One row of a user's file."""
+
+    @property
+    def value(self) -> Any:
+        """A line of text, a JSON value, or a table's row. The keys of a mapping are in lower case."""
+
+    @property
+    def stray(self) -> bool:
+        """Whether this is a line of plain text in a file of JSON."""
+
+    @property
+    def in_table(self) -> bool:
+        """Whether it comes from CSV, TSV or Parquet."""
+
+    def prompt(self) -> Any:
+        """The field that `--prompt-column` names, or that plainly holds the prompt; else `value`."""
+
+
+class Context(Protocol):
+    """What a dataset may use."""
+
+    tokenizer: Tokenizer | None
+    shape_random: Random  # the same on every run: draw lengths and sizes from it
+    text_random: Random  # new on every run: draw content from it, so that no cache knows it
+
+    def length_range(self) -> tuple[int, int]:
+        """The least and greatest length that synthetic prompts are to have."""
+
+    def words(self, count: int) -> str:
+        """Random text of `count` tokens."""
+
+    def prompt_of_length(self, tokens: int, prefix: str = "") -> str:
+        """Random text after `prefix`, which the server will count as `tokens` with its template."""
+
+    def dataset_path(self, otherwise: HubFile | None = None) -> Path:
+        """`--dataset-path`, or else the downloaded file."""
+
+    def read(self, path: Path, parse: Callable[[Row], T], column: str = "prompt") -> Iterator[T]:
+        """Check every row with `parse`, which may raise `BadRowError`; then yield its results."""
+
+    def note(self, message: str) -> None:
+        """Tell the user something."""
+
+
+class Dataset(Options):
+    # A synthetic dataset makes its own lengths and is loaded afresh for each run. Any other is
+    # filtered by length, goes on where the last run stopped, and starts again when it runs out.
+    synthetic: ClassVar[bool] = False
+
+    def load(self, context: Context) -> Iterable[str | Turn]:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where requests go, as far as an API needs to know."""
+
+    path: str  # of `--url`, without a final slash
+    model: str
+    key: str | None = field(default=None, repr=False)
+    seed: int | None = None
+    force_length: bool = False  # evalkit started this server, and wants every reply to reach its cap
+
+
+@dataclass(frozen=True)
+class Request:
+    """The bytes to send, and what they ask for, so that the reply can be checked against it."""
+
+    path: str
+    body: bytes = b""
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    method: str = "POST"
+    framing: Literal["sse", "ndjson", "whole"] = "sse"
+    choices: int = 1
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+
+
+class Reply(Protocol):
+    """Where a parser reports what an event holds. Report its output before its counts."""
+
+    def text(self, text: str, choice: int = 0) -> None: ...
+
+    def reasoning(self, text: str, choice: int = 0) -> None: ...
+
+    def tool_call(self, index: int, name: str, arguments: str, choice: int = 0) -> None:
+        """A fragment of a call; fragments with one index are joined."""
+
+    def token_ids(self, ids: Sequence[int], choice: int = 0) -> None:
+        """The ids that are new in this event."""
+
+    def prompt_token_ids(self, ids: Sequence[int]) -> None: ...
+
+    def usage(self, **counts: Any) -> None:
+        """Totals so far: `prompt`, `completion`, `cached`, `reasoning`, `image`, `video`, `audio`."""
+
+    def identify(self, response_id: str) -> None: ...
+
+    def extra(self, **values: Any) -> None:
+        """JSON values for the row's `extra` column."""
+
+    def finish(self, reason: str, choice: int = 0) -> None: ...
+
+    def end(self) -> None:
+        """The API's end marker."""
+
+    def fail(self, message: str) -> None:
+        """The server reported an error."""
+
+
+class Parser:
+    """Reads one reply. An exception, such as ValueError for bad JSON, fails that request as `protocol`."""
+
+    def __init__(self, reply: Reply) -> None:
+        self.reply = reply
+
+    def event(self, data: bytes, name: str) -> None:
+        """One event of a stream. `name` is its SSE type, or empty."""
+        raise ValueError("the reply is a stream, which this API does not read")
+
+    def whole(self, body: bytes) -> None:
+        """A reply that was not streamed. It counts as ended unless this raises or calls `fail`."""
+        raise ValueError("the reply is not a stream")
+
+
+@dataclass(frozen=True)
+class Server:
+    """A server for evalkit to start on loopback, and to stop afterwards."""
+
+    command: Sequence[str]
+    model: str
+    health_path: str = "/health"
+
+
+class Api(Options):
+    key_variable: ClassVar[str | None] = None  # the environment's stand-in for `--api-key`
+    starts_server: ClassVar[bool] = False  # always run `server()`, instead of taking a `--url`
+
+    def request(self, turn: Turn, target: Target) -> Request:
+        raise NotImplementedError
+
+    def parser(self, reply: Reply) -> Parser:
+        raise NotImplementedError
+
+    def is_chat(self, target: Target) -> bool:
+        """Whether the server wraps plain text in the model's chat template."""
+        return True
+
+    def probe(self, turn: Turn, target: Target) -> Request:
+        """The request that checks the connection. `turn` asks for one token."""
+        return self.request(turn, target)
+
+    def list_models(self, target: Target) -> Request | None:
+        return None
+
+    def model_names(self, body: bytes) -> list[str]:
+        """The names in the reply to `list_models`."""
+        return []
+
+    def error_message(self, body: bytes) -> str:
+        """The readable part of an HTTP error's body."""
+        return body.decode(errors="replace")
+
+    def server(self, model: str | None, port: int) -> Server | None:
+        """How to start a server for this API. Without a model, it is the one for a demonstration."""
+        return None

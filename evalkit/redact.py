@@ -1,0 +1,133 @@
+"""The one redactor. Everything that is printed, stored or sent elsewhere goes through it."""
+
+import base64
+import html
+import json
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import quote, quote_plus, unquote, unquote_plus
+
+MASK = "***"
+
+# Anything shorter could be an ordinary word, and is masked only where it reads as a credential.
+_DISTINCT_LENGTH = 8
+_SECRET_NAME = re.compile(
+    r"(^|_)(secret|password|passwd|passphrase|credentials?|authorization|apikey)(_|$)"
+    r"|(^|_)(key|keys|token|auth|pwd|jwt|bearer|signature|sig|cookie)$|(access|auth|api)token$"
+)
+_INNOCENT_NAME = re.compile(r"(^|_)((eos|bos|pad|unk|sep|stop|end|start|image|mask)_token|cache_key)$")
+_SECRET_VARIABLE = re.compile(
+    r"(HF|HUGGING_?FACE|MODELSCOPE|WANDB|SWANLAB|RAY)\w*_(TOKEN|KEY|SECRET|PASSWORD)|\w*_API_(KEY|TOKEN)"
+)
+_USER_INFO = re.compile(r"(?:(?<=://)|^(?![a-zA-Z]+://))([^/?#]*)@")
+_QUERY_VALUE = re.compile(r"([?&#](?:[^=&#]*=)?)([^&#]+)")
+
+
+def _looks_secret(name: str) -> bool:
+    words = re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", "_", name).lower()
+    return bool(_SECRET_NAME.search(words)) and not _INNOCENT_NAME.search(words)
+
+
+def _spellings(secret: str) -> set[str]:
+    """The forms in which a server or a library may echo a secret."""
+    raw = secret.encode(errors="backslashreplace")
+    escaped = json.dumps(secret)[1:-1]
+    return {
+        *(secret, escaped, escaped.replace("/", "\\/"), repr(secret)[1:-1], html.escape(secret)),
+        *(quote(raw), quote(raw, safe=""), quote_plus(raw), raw.decode("latin-1")),
+    }
+
+
+class Redactor:
+    """Masks the secrets that it has been shown, and the environment's tokens."""
+
+    def __init__(self) -> None:
+        self._long: list[str] = []
+        self._short: set[str] = set()
+        for name, value in os.environ.items():
+            if _SECRET_VARIABLE.fullmatch(name.upper()):
+                self.add(value)
+            elif name.lower().endswith(("_proxy", "_endpoint")):
+                self.url(value)
+
+    def add(self, secret: str) -> str:
+        """Learn a secret, and return its mask."""
+        secret = secret.strip()
+        if len(secret) >= _DISTINCT_LENGTH:
+            encoded = base64.b64encode(secret.encode(errors="replace")).decode().rstrip("=")
+            self._long = sorted({*self._long, *_spellings(secret), encoded}, key=len, reverse=True)
+        elif secret and secret != MASK:
+            self._short.add(secret)
+        return MASK
+
+    def header(self, value: str) -> str:
+        """Learn a header's value, and the token or cookies inside it."""
+        if scheme := re.fullmatch(r"[A-Za-z-]+ +(\S+)", value.strip()):
+            self.add(scheme[1])
+        for inner in re.findall(r'=\s*"?([^;,"\s]{8,})', value):
+            self.add(inner)
+        return self.add(value)
+
+    def url(self, url: str) -> str:
+        """Learn a URL's password and query values, and return it without them."""
+
+        def user_info(match: re.Match[str]) -> str:
+            user, colon, password = match[1].partition(":")
+            self.add(base64.b64encode(f"{unquote(user)}:{unquote(password)}".encode()).decode())
+            for secret in {password or user, unquote(password or user)}:
+                self.add(secret)
+            return f"{user}:{MASK}@" if colon and password else f"{MASK}@"
+
+        def query_value(match: re.Match[str]) -> str:
+            for secret in {match[2], unquote(match[2]), unquote_plus(match[2])}:
+                self.add(secret)
+            return match[1] + MASK
+
+        return _QUERY_VALUE.sub(query_value, _USER_INFO.sub(user_info, url, count=1))
+
+    def fields(self, value: Any, secret: bool = False) -> Any:
+        """Learn the secret-looking fields of a JSON value, and return it without them."""
+        if isinstance(value, Mapping):
+            return {
+                key: self.fields(item, secret or _looks_secret(str(key)) or str(key).endswith("headers"))
+                for key, item in value.items()
+            }
+        if isinstance(value, list | tuple):
+            return [self.fields(item, secret) for item in value]
+        if secret and (isinstance(value, str) or (type(value) is int and value > 999)):
+            return self.header(str(value))
+        if isinstance(value, str):
+            return self.url(value) if re.fullmatch(r"\w+://\S+", value) else self.text(value)
+        return value
+
+    def text(self, text: str) -> str:
+        """For prompts, outputs and our own words, where a short secret is likelier a coincidence."""
+        for secret in self._long:
+            if secret in text:
+                text = text.replace(secret, MASK)
+        for secret in self._short:
+            if secret in text:
+                word = rf"{re.escape(secret)}(?![\w-])"
+                if len(secret) >= 5 and not secret.isalpha() and re.search("[A-Za-z]", secret):
+                    text = re.sub(rf"(?<![\w-]){word}", MASK, text)
+                else:
+                    text = re.sub(rf"((?i:bearer |(?:key|token|password)[\"']?[:=] ?[\"']?)){word}", rf"\1{MASK}", text)
+        return text
+
+    def error(self, text: str) -> str:
+        """For a server's complaint, which is likely to quote what it was sent."""
+        text = self.text(text)
+        for secret in self._short:
+            if len(secret) >= 4:
+                text = re.sub(rf"(?<![\w-]){re.escape(secret)}(?![\w-])", MASK, text)
+        return text
+
+    def values(self, value: Any) -> Any:
+        """`text`, on every string of a JSON value."""
+        if isinstance(value, Mapping):
+            return {self.values(key): self.values(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.values(item) for item in value]
+        return self.text(value) if isinstance(value, str) else value

@@ -1,0 +1,77 @@
+"""The one way to the console: redacted, free of control codes, and in whatever encoding it has."""
+
+import os
+import re
+import shutil
+import sys
+import textwrap
+import threading
+from contextlib import suppress
+from typing import TextIO
+
+from ..redact import Redactor
+
+# Control codes, the marks that reorder text, and halves of surrogate pairs.
+_UNSAFE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def harmless(text: str) -> str:
+    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def one_line(text: str) -> str:
+    return harmless(" ".join(text.split()))
+
+
+def wrap(text: str, indent: str = "", first: str | None = None) -> str:
+    first = indent if first is None else first
+    return textwrap.fill(one_line(text), 80, initial_indent=first, subsequent_indent=indent, break_on_hyphens=False)
+
+
+class Terminal:
+    def __init__(self, redactor: Redactor, *, quiet: bool = False) -> None:
+        self.redactor, self.quiet = redactor, quiet
+        self.live = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+        self._drawn = False
+        self._noted: set[str] = set()
+        self._lock = threading.RLock()
+
+    def result(self, text: str) -> None:
+        self._write(sys.stdout, harmless(self.redactor.text(text)) + "\n")
+
+    def message(self, text: str) -> None:
+        with self._lock:
+            self.draw("")
+            self._write(sys.stderr, harmless(self.redactor.text(text)) + "\n")
+
+    def note(self, text: str) -> None:
+        """A message that is given only once."""
+        if text not in self._noted:
+            self._noted.add(text)
+            self.message(text)
+
+    def status(self, text: str) -> None:
+        if not self.quiet:
+            self.message(text)
+
+    def draw(self, line: str) -> None:
+        """Replace the progress line, which holds only our own words and figures."""
+        with self._lock:
+            if line or self._drawn:
+                self._write(sys.stderr, f"\r{line[: self.width - 1]}\x1b[K")
+            self._drawn = bool(line)
+
+    @property
+    def width(self) -> int:
+        with suppress(OSError, ValueError):
+            return os.get_terminal_size(sys.stderr.fileno()).columns or 80
+        return shutil.get_terminal_size().columns
+
+    @staticmethod
+    def _write(stream: TextIO, text: str) -> None:
+        encoding = stream.encoding or "utf-8"
+        try:
+            stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+            stream.flush()
+        except BrokenPipeError:  # a reader such as `head` has left, which must not cost the run
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -1,0 +1,107 @@
+"""Stored runs as figures. A live run, a killed one and an old one all come through here."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import msgspec
+from sqlalchemy import Connection
+
+from .analysis import rows, summary, targets
+from .analysis.figures import Run, Search
+from .errors import EvalkitError
+from .store import queries
+from .store.database import Database
+
+
+class Runs(list[Run]):
+    """The runs of one invocation, with the answer of its search or the plan of its dry run."""
+
+    def __init__(
+        self,
+        runs: Iterable[Run] = (),
+        *,
+        search: Search | None = None,
+        plan: dict[str, Any] | None = None,
+        gated: bool = False,
+    ) -> None:
+        super().__init__(runs)
+        self.search, self.plan, self._gated = search, plan, gated
+        self.interrupted = False
+
+    @property
+    def problems(self) -> list[str]:
+        """What makes the command exit with status 1."""
+        found = [f"Run {run.id} was aborted: {run.stop_reason}." for run in self if run.status == "aborted"]
+        if self.search:
+            if self and not any(run.requests.ok for run in self):
+                found.append("No request succeeded.")
+            return found + ["No level meets the targets."] * (self._gated and self.search.best is None)
+        for run in self:
+            if run.status == "complete" and not run.requests.ok:
+                found.append(f"No request of run {run.id} succeeded.")
+            elif self._gated and run.slo and not run.slo.passed:
+                found.append(f"Run {run.id} does not meet its targets.")
+        return found
+
+    def to_dict(self) -> dict[str, Any]:
+        document: dict[str, Any] = {"runs": [run.to_dict() for run in self]}
+        if len({run.step for run in self}) > 1 and not self.search:
+            document["knees"] = targets.knees(self)
+        if self.search:
+            document["search"] = self.search.to_dict()
+        if self.plan:
+            document["plan"] = self.plan
+        return document
+
+
+def summarize(connection: Connection, run: Mapping[str, Any]) -> Run:
+    table = rows.Rows.of(queries.request_columns(connection, run["id"], rows.COLUMNS))
+    return summary.summarize(run, table, queries.run_stalls(connection, run["id"]))
+
+
+def finish(database: Database, run_id: int, ending: Mapping[str, Any], note: Callable[[str], None]) -> Run:
+    """Mark a run as over and store its summary. If the disk is full, the figures are still returned."""
+    with database.reading() as connection:
+        run = summarize(connection, queries.find_runs(connection, run_id)[0] | dict(ending))
+    try:
+        with database.writing() as connection:
+            queries.update_run(connection, run_id, **ending)
+        with database.writing() as connection:
+            queries.set_metrics(connection, run_id, summary.flatten(run))
+    except EvalkitError as error:
+        note(f"The rows written so far are kept, but the summary could not be stored. {error}")
+    return run
+
+
+def load(database: Database, which: str | int) -> Runs:
+    with database.reading() as connection:
+        found = queries.find_runs(connection, which)
+        search = None if str(which).isdigit() else queries.invocation(connection, found[0]["invocation_id"])["search"]
+        return Runs((summarize(connection, run) for run in found), search=search and msgspec.convert(search, Search))
+
+
+def load_config(database: Database, which: str | int) -> dict[str, Any]:
+    """The options that repeat a run or an invocation. Its key and its database are the reader's to give."""
+    with database.reading() as connection:
+        run = queries.find_runs(connection, which)[0]
+        config = (
+            run["config"] if str(which).isdigit() else queries.invocation(connection, run["invocation_id"])["config"]
+        )
+    return {name: value for name, value in config.items() if name not in ("api_key", "db")}
+
+
+def listing(database: Database) -> list[dict[str, Any]]:
+    """Every run with its stored summary, which is worked out afresh for one that has none."""
+    with database.reading() as connection:
+        stored, runs = queries.stored_metrics(connection), queries.all_runs(connection)
+        for run in runs:
+            run["metrics"] = stored.get(run["id"]) or {
+                f"{metric}.{stat}": value for metric, stat, value in summary.flatten(summarize(connection, run))
+            }
+    return runs
+
+
+def require_judged(runs: Runs) -> None:
+    for run in runs:
+        if run.slo and run.slo.error:
+            raise EvalkitError(run.slo.error)

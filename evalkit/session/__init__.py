@@ -1,0 +1,1 @@
+"""One invocation from start to end: joins the workload, the load, the store and the analysis."""

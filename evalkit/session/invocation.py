@@ -1,0 +1,116 @@
+"""`perf`, from settings to runs. Everything that can be refused is refused before any load is sent."""
+
+import secrets
+from contextlib import ExitStack, suppress
+
+from ..config import Config
+from ..errors import EvalkitError
+from ..load.pool import Pool
+from ..report.terminal import Terminal
+from ..results import Runs
+from ..settings import Settings, database_path
+from ..store import queries
+from ..store.database import Database
+from ..workload import tokenizer
+from ..workload.lengths import Ruler
+from ..workload.source import Source
+from . import own_server, plan, search
+from .preview import preview
+from .runner import Runner, Stopped, build_request
+from .signals import Signals
+from .target import Destination
+
+_SHAPE_SEED = 0
+_DEMONSTRATION_OUTPUT = 32
+
+
+def perf(config: Config, terminal: Terminal) -> Runs:
+    settings = config.settings
+    steps = plan.steps(settings)
+    for step in steps:
+        plan.check_limits(settings, step.level)
+    destination = Destination(config, terminal.note)
+    if settings.dry_run:
+        destination.model = destination.model or "(the first that the server lists)"
+        return Runs(plan=preview(config, destination, _source(config, destination, steps, terminal), steps))
+    with Signals() as signals, ExitStack() as stack:
+        pool = _pool(settings, stack)
+        pool.start(plan.worker_count(settings, steps[0].level))  # they load while we do
+        database = stack.enter_context(Database(database_path(settings.db), create=True))
+        if server := destination.server:
+            whose = (
+                "evalkit's own demo server, not yours (give --url for that)"
+                if destination.demonstration
+                else "a local server"
+            )
+            terminal.note(f"Measuring {whose}. Starting it with {server.model}, which is downloaded if need be.")
+            stack.enter_context(own_server.running(server, destination.network))
+        destination.find_model()
+        source = _checked_source(config, destination, steps, terminal)
+        runner = Runner(config, destination, source, pool, database, terminal, signals)
+        runs = _run_all(runner, steps, database, terminal)
+        runs.interrupted = signals.received
+        return runs
+
+
+def _pool(settings: Settings, stack: ExitStack) -> Pool:
+    if settings.ray:
+        from ..load.ray_workers import cluster
+
+        pool = Pool(stack.enter_context(cluster(settings.ray)), remote=True)
+    else:
+        pool = Pool()
+    stack.callback(pool.close)
+    return pool
+
+
+def _source(config: Config, destination: Destination, steps: list[plan.Step], terminal: Terminal) -> Source:
+    settings = config.settings
+    origin = (settings.data_source, settings.trust_remote_code)
+    found: tokenizer.Tokenizer | None
+    if settings.tokenizer_path:
+        found = tokenizer.load(settings.tokenizer_path, *origin)
+    else:
+        found = tokenizer.guess(destination.model or "", *origin, download=not settings.dry_run)
+    ruler = Ruler(found, config.api.is_chat(destination.target()))
+    seeds = (_SHAPE_SEED, secrets.randbits(62)) if settings.seed is None else (settings.seed, settings.seed)
+    source = Source(
+        config.dataset,
+        settings,
+        ruler,
+        seeds,
+        terminal.note,
+        _DEMONSTRATION_OUTPUT if destination.demonstration else None,
+    )
+    for lengths in dict.fromkeys(step.lengths for step in steps):
+        build_request(config, source.check(lengths), destination.target())
+    return source
+
+
+def _checked_source(config: Config, destination: Destination, steps: list[plan.Step], terminal: Terminal) -> Source:
+    """The user's own input is checked before the probe; a mere guess at a tokenizer waits until after."""
+    if config.dataset.synthetic and not config.settings.tokenizer_path:
+        added, source = destination.probe(), _source(config, destination, steps, terminal)
+    else:
+        source, added = _source(config, destination, steps, terminal), destination.probe()
+    if source.ruler.tokenizer is None:
+        source.ruler.overhead = added
+    return source
+
+
+def _run_all(runner: Runner, steps: list[plan.Step], database: Database, terminal: Terminal) -> Runs:
+    settings, searcher, finished = runner.settings, search.Searcher(runner), False
+    with suppress(Stopped):
+        if settings.search:
+            searcher.run()
+        elif settings.sweep:
+            terminal.note(search.sweep(runner))
+        else:
+            for step in steps:
+                runner.step(step)
+        finished = True
+    runs = Runs(runner.runs, search=searcher.result(finished) if settings.search else None, gated=settings.fail_on_slo)
+    if runs.search:
+        with suppress(EvalkitError), database.writing() as connection:  # a full disk has been reported
+            queries.set_search(connection, runner.invocation_id, runs.search.to_dict())
+    return runs

@@ -1,0 +1,121 @@
+"""What to run: the steps of an invocation, and the workers that each needs."""
+
+import hashlib
+import json
+import math
+import os
+import resource
+from dataclasses import asdict, dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from ..config import Config
+from ..errors import EvalkitError
+from ..load.level import Level
+from ..settings import Lengths, Settings
+
+_LEAST_NUMBER, _PER_STREAM = 20, 4
+_SPARE_FILES = 32
+# What one worker carries with room to spare, for `--workers auto`.
+_STREAMS_PER_WORKER, _RATE_PER_WORKER = 512, 200
+
+
+@dataclass(frozen=True)
+class Step:
+    level: Level
+    lengths: Lengths
+
+
+def level_for(
+    settings: Settings, parallel: int | None, rate: float | None, number: int | None, usual: int | None = None
+) -> Level:
+    """`number` is the user's. `usual` is a search's own choice, which keeps the warm-up."""
+    parallel = parallel or (None if rate else 1)
+    warmup = settings.warmup_num
+    if warmup is None:
+        warmup = 0 if number or settings.ramp_up else parallel or 1
+    if number is None and settings.duration is None:
+        number = usual or max(_LEAST_NUMBER, _PER_STREAM * (parallel or 1))
+    if 0 < warmup < 1:
+        if number is None:
+            raise EvalkitError("A --warmup-num below 1 is a share of --number. With --duration, give a count.")
+        warmup = max(1, round(warmup * number))
+    burstiness = None if settings.arrival == "constant" else settings.burstiness or 1.0
+    return Level(parallel, rate, number, settings.duration, int(warmup), settings.ramp_up, burstiness)
+
+
+def steps(settings: Settings) -> list[Step]:
+    loads = list(product(settings.parallel or [None], settings.rate or [None]))
+    numbers = settings.number if len(settings.number) > 1 else (settings.number or (None,)) * len(loads)
+    levels = [level_for(settings, *load, number) for load, number in zip(loads, numbers, strict=True)]
+    return [Step(level, lengths) for lengths in settings.lengths for level in levels]
+
+
+def worker_count(settings: Settings, level: Level) -> int:
+    if settings.workers == "auto":
+        need = level.rate / _RATE_PER_WORKER if level.rate else (level.parallel or 1) / _STREAMS_PER_WORKER
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        count = math.ceil(need) if settings.ray else max(1, min(math.ceil(need), cores - 1))
+    else:
+        count = int(settings.workers)
+    return min(count, level.parallel or count)
+
+
+def most_streams(settings: Settings, level: Level) -> float:
+    """What the limit on open files allows. Each worker raises its own to the hard limit."""
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    if hard == resource.RLIM_INFINITY or settings.ray:
+        return math.inf
+    return (min(hard, 2**20) - _SPARE_FILES) * worker_count(settings, level)
+
+
+def check_limits(settings: Settings, level: Level) -> None:
+    streams = min(level.parallel or 0, level.number + level.warmup if level.number else math.inf)
+    if streams > (most := most_streams(settings, level)):
+        raise EvalkitError(
+            f"--parallel {level.parallel} is over the {most:,.0f} streams that the limit on open files allows. "
+            "Raise it (ulimit -Hn), or add --workers."
+        )
+
+
+def step_config(config: Config, step: Step, model: str | None) -> dict[str, Any]:
+    """The redacted options that repeat one run."""
+    settings, level, lengths = config.settings, step.level, step.lengths
+    dropped = ("sweep", "search", "max_level", "repeat", "sleep_interval", "parallel", "rate", "number")
+    values = {name: value for name, value in config.redacted.items() if name not in dropped}
+    own = {
+        "model": config.redactor.text(model or "") if settings.url else None,
+        "parallel": level.parallel,
+        "rate": level.rate,
+        "number": level.number,
+        "warmup_num": level.warmup,
+        "input_tokens": lengths.min_input if settings.input_tokens else None,
+        "output_tokens": lengths.min_output if settings.output_tokens else None,
+        "slo": settings.slo_texts or None,
+        "slo_attainment": settings.attainment if settings.slo else None,
+    }
+    return values | {name: value for name, value in own.items() if value is not None}
+
+
+def workload_hash(config: Config, step: Step, default_output: int) -> str:
+    """Equal for runs that ask the same of their servers, whatever the server, the level or a fresh seed."""
+    settings, lengths = config.settings, step.lengths
+    what = {
+        **asdict(lengths),
+        "min_output": lengths.min_output or default_output,
+        "max_output": lengths.max_output or default_output,
+        "dataset": [settings.dataset, config.redactor.fields(config.dataset.changed()), settings.prompt_column],
+        "file": _fingerprint(Path(settings.dataset_path).expanduser()) if settings.dataset_path else None,
+        "api": {name: config.redacted[name] for name in config.api.changed()},
+        "seed": settings.seed,
+        "burstiness": step.level.burstiness if step.level.rate else None,
+    }
+    return hashlib.sha256(json.dumps(what, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _fingerprint(path: Path) -> str:
+    if not path.is_file():
+        return path.name
+    with path.open("rb") as file:
+        return f"{path.stat().st_size} {hashlib.sha256(file.read(2**22)).hexdigest()}"

@@ -1,0 +1,123 @@
+"""Makes a request's row from what was sent and what came back, redacted and cut to size."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from ..analysis.measure import measure
+from ..load.feeder import Pending
+from ..plugin import Image, Message, Turn
+from ..record import Record
+from ..redact import Redactor
+from ..workload.lengths import Ruler
+from ..workload.source import Prompt
+
+_HEAD = 2000
+_LONGEST_SECRET = 8192  # redact this far past the cut, so that no part of one is left before it
+
+
+def _digest(kind: str, data: bytes) -> dict[str, Any]:
+    return {"type": kind, "bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()}
+
+
+def _shown(part: str | Image | Mapping[str, Any]) -> Any:
+    if isinstance(part, Image):
+        return _digest("image", part.data)
+    return part if isinstance(part, str) else _digest(str(part.get("type")), json.dumps(part, default=str).encode())
+
+
+def describe(turn: Turn) -> str:
+    """Plain text as it is, and anything else as JSON, with media as a size and a hash."""
+    if isinstance(turn.prompt, str):
+        return turn.prompt
+    messages = turn.messages
+    if len(messages) == 1 and messages[0] == Message("user", messages[0].text):
+        return messages[0].text
+    shown = [
+        {
+            "role": m.role,
+            "content": m.content if isinstance(m.content, str) else [_shown(p) for p in m.parts],
+            **m.fields,
+        }
+        for m in messages
+    ]
+    return json.dumps(turn.token_ids or shown, ensure_ascii=False, default=str)
+
+
+class RowMaker:
+    """`origin` is the run's zero in Unix seconds."""
+
+    def __init__(self, ruler: Ruler, redactor: Redactor, store_text: str, origin: float) -> None:
+        self._ruler, self._redactor, self._store_text, self._origin = ruler, redactor, store_text, origin
+
+    def row(self, sent: Pending[Prompt], record: Record) -> dict[str, Any]:
+        turn, request, redactor, written = sent.prompt.turn, sent.request, self._redactor, record.written
+        first = record.choices[0] if record.choices else None
+        media = (
+            []
+            if isinstance(turn.prompt, str)
+            else [p for m in turn.messages for p in m.parts if not isinstance(p, str)]
+        )
+        calls = [
+            {"name": redactor.text(call["name"]), "arguments": self._text(call["arguments"])}
+            for choice in record.choices
+            for call in choice.tool_calls
+        ]
+        row = measure(record, self._count)
+        row["prompt_tokens"], row["prompt_token_source"] = self._prompt_tokens(turn, record, media)
+        row.update(
+            seq=record.seq,
+            warmup=record.warmup,
+            conversation=record.seq,
+            turn=0,
+            worker=sent.worker,
+            replica=sent.replica,
+            error=redactor.error(record.failure.message)[:_HEAD] if record.failure else None,
+            http_status=record.http_status,
+            due_time=self._origin + record.due,
+            start_time=None if written is None else self._origin + written,
+            end_time=self._origin + record.ended,
+            send_delay=None if written is None else max(0.0, written - record.due),
+            slot_wait=record.slot_wait,
+            connect_time=record.connect_time,
+            client_lag=record.lag,
+            finish_reason=self._label(row["finish_reason"]),
+            response_id=self._label(record.response_id),
+            asked_prompt_tokens=None if media else turn.tokens,
+            shared_tokens=turn.shared_tokens,
+            min_tokens=request.min_tokens and request.min_tokens * request.choices,
+            max_tokens=request.max_tokens and request.max_tokens * request.choices,
+            reused=sent.prompt.reused,
+            prompt_token_ids=record.prompt_token_ids or None,
+            token_ids=first.token_ids or None if first else None,
+            tool_calls=calls or None,
+            extra=redactor.values(record.extra) if record.extra else None,
+            prompt=None if self._store_text == "none" else self._text(describe(turn)),
+            output=self._text(first.text) if first else None,
+        )
+        return row
+
+    def _label(self, text: str | None) -> str | None:
+        return text and self._redactor.text(text)[:200]
+
+    def _text(self, text: str) -> str | None:
+        if self._store_text == "head":
+            return self._redactor.text(text[: _HEAD + _LONGEST_SECRET])[:_HEAD]
+        return self._redactor.text(text) if self._store_text == "full" else None
+
+    def _count(self, text: str) -> int | None:
+        return len(self._ruler.tokenizer.encode(text)) if self._ruler.tokenizer else None
+
+    def _prompt_tokens(self, turn: Turn, record: Record, media: list[Any]) -> tuple[int | None, str | None]:
+        if record.usage.get("prompt"):
+            return record.usage["prompt"], "usage"
+        if ids := record.prompt_token_ids or turn.token_ids:
+            return len(ids), "token_ids"
+        if record.failure:
+            return None, None
+        if not media:
+            count = (turn.tokens or self._ruler.count(turn)) if self._ruler.tokenizer else None
+            return count, None if count is None else "tokenizer"
+        counts = [turn.tokens or self._ruler.count(turn), *(getattr(part, "tokens", None) for part in media)]
+        return (None, None) if None in counts else (sum(filter(None, counts)), "estimate")

@@ -1,0 +1,176 @@
+"""Makes an invocation's runs, one for each step that it is given, and stores them."""
+
+import os
+import platform
+import socket
+from functools import cached_property, partial
+from typing import Any
+
+from .. import results
+from ..analysis.figures import Run
+from ..config import Config
+from ..errors import EvalkitError
+from ..load.feeder import Feeder
+from ..load.pool import Pool
+from ..plugin import Request, Target, Turn
+from ..report import tables
+from ..report.progress import Progress
+from ..report.terminal import Terminal
+from ..store import queries
+from ..store.database import Database
+from ..store.writer import Writer
+from ..version import VERSION
+from ..workload.source import SYNTHETIC_INPUT, Source
+from . import plan
+from .request_rows import RowMaker
+from .run import Execution, begin_order
+from .signals import Signals
+from .stops import Failures, Hopeless
+from .target import Destination
+
+_STAGGER_EVENTS = 128  # assumed for a reply whose length is free
+_TEMPLATE_AT_MOST = 64  # trusted from a probe, when cache hits are judged
+
+
+class Stopped(Exception):
+    """A run was interrupted or aborted, so the invocation goes no further."""
+
+
+def build_request(config: Config, turn: Turn, target: Target) -> Request:
+    try:
+        return config.api.request(turn, target)
+    except EvalkitError:
+        raise
+    except Exception as error:
+        raise EvalkitError(f"The api {config.settings.api} failed: {type(error).__name__}: {error}") from error
+
+
+class Runner:
+    def __init__(
+        self,
+        config: Config,
+        destination: Destination,
+        source: Source,
+        pool: Pool,
+        database: Database,
+        terminal: Terminal,
+        signals: Signals,
+    ) -> None:
+        self.runs: list[Run] = []
+        self.settings = config.settings
+        self._config, self._destination, self._source = config, destination, source
+        self._pool, self._database, self._terminal, self._signals = pool, database, terminal, signals
+        self._steps = 0
+
+    @cached_property
+    def invocation_id(self) -> int:
+        with self._database.writing() as connection:
+            return queries.add_invocation(connection, self._config.redacted)
+
+    def step(self, step: plan.Step, *, give_up_early: bool = False) -> list[Run]:
+        """A run for each repeat."""
+        self._steps += 1
+        return [self._run(step, repeat, give_up_early) for repeat in range(self.settings.repeat)]
+
+    def _run(self, step: plan.Step, repeat: int, give_up_early: bool) -> Run:
+        settings, level, source = self.settings, step.level, self._source
+        if self.runs:
+            self._terminal.status(tables.one_line(self.runs[-1]))
+            self._signals.sleep(settings.sleep_interval)
+        if self._signals.received:
+            raise Stopped
+        feeder, execution = self._prepare(step)
+        self._signals.defer = True
+        run_id = self._add_run(step, repeat)
+        writer = Writer(self._database, run_id, self._terminal.note)
+        hopeless = Hopeless(settings.slos, settings.attainment, level.number) if give_up_early else None
+        maker = partial(RowMaker, source.ruler, self._config.redactor, settings.store_text)
+        with Progress(self._terminal, str(level), level.number, level.duration) as progress:
+            try:
+                execution.run(maker, writer, progress, hopeless)
+            except Exception:
+                writer.close()
+                raise
+            finally:
+                feeder.stop(wait=False)
+        writer.close()
+        if writer.error:
+            execution.abort(f"the database takes no more rows ({writer.error})")
+        self.runs.append(self._finish(run_id, execution))
+        if self.runs[-1].status != "complete":
+            raise Stopped
+        source.put_back(step.lengths, [pending.prompt for pending in feeder.pending.values()])
+        return self.runs[-1]
+
+    def _prepare(self, step: plan.Step) -> tuple[Feeder[Any], Execution]:
+        config, level, source, network = self._config, step.level, self._source, self._destination.network
+        links = self._pool.take(plan.worker_count(self.settings, level))
+        cap = step.lengths.min_output or source.default_output
+        stagger = cap if config.dataset.synthetic else min(cap, _STAGGER_EVENTS)
+        for index, link in enumerate(links):
+            link.send(begin_order(config, network, level, stagger, index, len(links)))
+        targets = [self._destination.target(replica) for replica in range(len(network.urls))]
+        feeder = Feeder(
+            level,
+            source.shape_seed,
+            source.prompts(step.lengths, len(self.runs)),
+            lambda prompt, replica: build_request(config, prompt.turn, targets[replica]),
+            len(targets),
+            links,
+        )
+        execution = Execution(links, feeder, Failures(self.settings.error_limit, level.number), self._signals)
+        try:
+            execution.prepare()
+            if execution.outcome.status == "aborted" and not self.runs:
+                raise EvalkitError(execution.outcome.reason) from feeder.error
+        except BaseException:
+            feeder.stop(wait=False)
+            raise
+        return feeder, execution
+
+    def _add_run(self, step: plan.Step, repeat: int) -> int:
+        config, source, destination = self._config, self._source, self._destination
+        redactor, ruler, lengths, network = config.redactor, source.ruler, step.lengths, destination.network
+        inputs = {lengths.min_input, lengths.max_input} - {None} or {SYNTHETIC_INPUT}
+        outputs = {lengths.min_output or source.default_output, lengths.max_output or source.default_output}
+        held = config.dataset.synthetic or bool(self.settings.output_tokens)
+        values = {
+            "invocation_id": self.invocation_id,
+            "step": self._steps - 1,
+            "repeat": repeat,
+            "name": config.redacted.get("name"),
+            "tags": config.redacted.get("tag", {}),
+            "kind": "perf",
+            "api": self.settings.api,
+            "url": " ".join(map(redactor.url, network.urls)),
+            "model": redactor.text(destination.model or ""),
+            "dataset": self.settings.dataset or "prompt",
+            "tokenizer": ruler.tokenizer and redactor.text(ruler.tokenizer.name),
+            "concurrency": step.level.parallel,
+            "rate": step.level.rate,
+            "input_tokens": inputs.pop() if len(inputs) == 1 and config.dataset.synthetic else None,
+            "output_tokens": outputs.pop() if len(outputs) == 1 and held else None,
+            "template_tokens": ruler.overhead
+            if ruler.tokenizer
+            else ruler.overhead and min(ruler.overhead, _TEMPLATE_AT_MOST),
+            "shape_seed": source.shape_seed,
+            "text_seed": source.text_seed,
+            "workload_hash": plan.workload_hash(config, step, source.default_output),
+            "transport": network.transport,
+            "clock": "kernel" if network.transport == "direct" else "loop",
+            "config": plan.step_config(config, step, destination.model),
+            "versions": {"evalkit": VERSION, "python": platform.python_version()},
+            "machine": {
+                "host": socket.gethostname(),
+                "system": f"{os.uname().sysname} {os.uname().release}",
+                "cpus": os.cpu_count(),
+            },
+        }
+        with self._database.writing() as connection:
+            return queries.add_run(connection, **values)
+
+    def _finish(self, run_id: int, execution: Execution) -> Run:
+        outcome = execution.outcome
+        reason = outcome.reason and self._config.redactor.error(outcome.reason)
+        ending = {"status": outcome.status, "stop_reason": reason, "workers": execution.workers}
+        return results.finish(self._database, run_id, ending, self._terminal.note)

@@ -1,0 +1,187 @@
+"""Finds the server and its model, and probes it."""
+
+import os
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from urllib.parse import urlsplit
+
+import msgspec
+
+from ..config import Config
+from ..errors import EvalkitError
+from ..load import oneshot
+from ..load.messages import Network
+from ..load.transports import Endpoint
+from ..plugin import Request, Target, Turn
+from ..record import Record
+from ..settings import DEFAULT_PORT, Settings
+from . import own_server
+
+_PROBE = Turn("Hello", max_tokens=1)
+_PROBE_CONNECT_SECONDS = 2.0
+
+
+def _full_url(url: str) -> str:
+    url = url.strip() if "://" in url else f"http://{url.strip()}"
+    try:
+        parts = urlsplit(url)
+        if parts.scheme in ("http", "https") and (parts.hostname or "").encode("idna") and parts.port != 0:
+            return url
+    except ValueError:
+        pass
+    raise EvalkitError("--url takes an address such as http://127.0.0.1:8000/v1, with IPv6 hosts in brackets.")
+
+
+def _proxy_for(url: str) -> str | None:
+    if not any(name.lower().endswith("_proxy") for name in os.environ):
+        return None
+    import urllib.request
+    from ipaddress import ip_address, ip_network
+
+    parts, proxies = urlsplit(url), urllib.request.getproxies_environment()
+    host, proxy = parts.hostname or "", proxies.get(parts.scheme) or proxies.get("all")
+    if not proxy or urllib.request.proxy_bypass(f"{host}:{parts.port or (443 if parts.scheme == 'https' else 80)}"):
+        return None
+    for entry in proxies.get("no", "").split(","):  # the standard library knows no address ranges
+        try:
+            if ip_address(host) in ip_network(entry.strip(" []"), strict=False):
+                return None
+        except ValueError:
+            continue
+    if proxy.startswith("socks"):
+        raise EvalkitError(
+            "The proxy in the environment is a SOCKS proxy. Use an HTTP one, or add the host to NO_PROXY."
+        )
+    return proxy if "://" in proxy else f"http://{proxy}"
+
+
+def _network(settings: Settings, urls: tuple[str, ...], own: bool) -> Network:
+    proxies = {} if own else {url: proxy for url in urls if (proxy := _proxy_for(url))}
+    can_be_direct = sys.platform == "linux" and not proxies
+    if settings.transport == "direct" and not can_be_direct:
+        raise EvalkitError("--transport direct needs Linux and no proxy. Leave it out, or add the host to NO_PROXY.")
+    network = Network(
+        urls,
+        settings.transport or ("direct" if can_be_direct else "aiohttp"),
+        settings.headers,
+        proxies,
+        connect_timeout=settings.connect_timeout or 30,
+        read_timeout=settings.read_timeout,
+        total_timeout=settings.total_timeout,
+        ca_cert=settings.ca_cert,
+        client_cert=settings.client_cert,
+        client_key=settings.client_key,
+        insecure=settings.insecure,
+    )
+    for url in urls:
+        Endpoint(network, url)  # reads the certificates, or says why not
+    return network
+
+
+class Destination:
+    """The servers of an invocation. `server` is set if evalkit is to start one."""
+
+    def __init__(self, config: Config, note: Callable[[str], None]) -> None:
+        settings, api = config.settings, config.api
+        self._config, self._note = config, note
+        if api.starts_server and settings.url:
+            raise EvalkitError(f"--api {settings.api} starts its own server. Leave out --url, or choose another --api.")
+        port, self.server = settings.port or DEFAULT_PORT, None
+        nothing_said = not (settings.url or settings.model)
+        if api.starts_server or (nothing_said and not settings.wait and not own_server.is_listening(port)):
+            if settings.port and own_server.is_listening(port):
+                raise EvalkitError(f"Port {port} is taken. Choose another --port, or leave it out.")
+            own_port = settings.port or own_server.free_port()
+            if server := api.server(settings.model, own_port):
+                port, self.server = own_port, server
+        if self.server and settings.ray:
+            raise EvalkitError("Workers on --ray cannot reach a server on this machine's loopback. Give a --url.")
+        self.demonstration = self.server is not None and nothing_said
+        urls = tuple(map(_full_url, settings.url)) or (f"http://127.0.0.1:{port}",)
+        self.network = _network(settings, urls, own=self.server is not None)
+        self._quick = msgspec.structs.replace(
+            self.network, connect_timeout=settings.connect_timeout or _PROBE_CONNECT_SECONDS
+        )
+        self.model = self.server.model if self.server else settings.model
+        self._wait_until = time.monotonic() + settings.wait
+
+    def target(self, replica: int = 0) -> Target:
+        config = self._config
+        path = urlsplit(self.network.urls[replica]).path.rstrip("/")
+        forced = self.server is not None and config.dataset.synthetic
+        return Target(path, self.model or "", config.key, config.settings.seed, forced)
+
+    def find_model(self) -> None:
+        while self.model is None:
+            record, names = self._models(0)
+            if names:
+                self.model = names[0]
+                if len(names) > 1:
+                    self._note(f"The server lists {len(names)} models. Using {self.model}; --model chooses another.")
+            elif not self._should_retry(record):
+                if (
+                    record
+                    and record.failure
+                    and (record.http_status in (None, 401, 403) or 300 <= record.http_status < 400)
+                ):
+                    raise self._refusal(record, 0)
+                raise EvalkitError("The server does not list its models. Name one with --model, and check --url.")
+
+    def probe(self) -> int | None:
+        """Check every replica. Returns the tokens that the server adds to a prompt, if it tells."""
+        settings, added = self._config.settings, None
+        for replica, url in enumerate(self.network.urls):
+            if settings.no_test_connection:
+                while settings.wait and self._should_retry(self._models(replica)[0]):
+                    pass
+                continue
+            request = self._config.api.probe(_PROBE, self.target(replica))
+            while (record := self._send(url, request)).failure:
+                if not self._should_retry(record):
+                    raise self._refusal(record, replica)
+            added = record.usage["prompt"] - 1 if record.usage.get("prompt") else None
+        return added
+
+    def _send(self, url: str, request: Request) -> Record:
+        waiting = "Still waiting for the reply to a one-token probe. --no-test-connection skips it."
+        return oneshot.send(self._config.api, self._quick, url, request, lambda: self._note(waiting))
+
+    def _models(self, replica: int) -> tuple[Record | None, list[str]]:
+        api = self._config.api
+        if (request := api.list_models(self.target(replica))) is None:
+            return None, []
+        network = msgspec.structs.replace(self._quick, total_timeout=10 if self.model is None else 2)
+        record, body = oneshot.fetch(network, self.network.urls[replica], replace(request, framing="whole"), api)
+        try:
+            return record, [] if record.failure else api.model_names(body)
+        except (ValueError, KeyError, TypeError, AttributeError):
+            return record, []
+
+    def _should_retry(self, record: Record | None) -> bool:
+        starting = record and record.failure and (record.http_status is None or record.http_status >= 500)
+        if not starting or time.monotonic() >= self._wait_until:
+            return False
+        self._note(f"Waiting up to {self._config.settings.wait:g} s for the server.")
+        time.sleep(0.25)
+        return True
+
+    def _refusal(self, record: Record, replica: int) -> EvalkitError:
+        assert record.failure
+        status, variable = record.http_status, self._config.api.key_variable
+        if status is None:
+            cure = "Check --url and that the server is up; --wait SECONDS waits for one that is starting."
+        elif status in (401, 403):
+            cure = f"{'Check' if self._config.key else 'Give'} --api-key" + (f" or {variable}." if variable else ".")
+        elif 300 <= status < 400:
+            cure = "Redirects are not followed, since they would be timed too."
+        elif (names := self._models(replica)[1]) and self.model not in names and status not in (429, 503):
+            cure = f"The server has no model {self.model}. Give --model one of: {', '.join(names[:10])}"
+        elif status in (404, 405) or status < 300:
+            cure = "Check the path in --url, which usually ends in /v1, and --api."
+        else:
+            cure = "Check the request with --dry-run, and the server's log. --wait SECONDS waits for a starting server."
+        redactor = self._config.redactor
+        complaint = " ".join(redactor.error(record.failure.message).split())[:300]
+        return EvalkitError(f"The probe of {redactor.url(self.network.urls[replica])} failed: {complaint}\n{cure}")

@@ -1,0 +1,36 @@
+"""Latency targets, as `--slo` gives them."""
+
+import re
+from dataclasses import dataclass
+
+from .errors import EvalkitError, suggest
+from .options import seconds
+
+METRICS = ("ttft", "tpot", "latency", "time_to_answer", "max_itl")
+_OTHER_NAMES = {"itl": "max_itl", "itl_max": "max_itl", "max_gap": "max_itl", "longest_gap": "max_itl"}
+
+
+@dataclass(frozen=True)
+class Slo:
+    metric: str
+    limit: float
+
+    @classmethod
+    def parse(cls, text: str) -> "Slo":
+        match = re.fullmatch(r"\s*([\w.-]+)\s*<=?\s*([\d.]+)\s*(\w*)\s*", text)
+        if not match:
+            raise EvalkitError(f'--slo takes METRIC<=TIME in quotes, such as "ttft<=300ms", not {text!r}.')
+        metric = match[1].lower().replace("-", "_")
+        metric = _OTHER_NAMES.get(metric, metric)
+        if metric not in METRICS:
+            raise EvalkitError(f"--slo {text!r}: the metrics are {', '.join(METRICS)}.{suggest(metric, METRICS)}")
+        try:
+            limit = seconds(match[2] + match[3]) if match[3] else 0.0
+        except ValueError:
+            limit = 0.0
+        if limit <= 0:
+            raise EvalkitError(f'--slo {text!r} needs a time above zero with its unit, such as "300ms" or "2s".')
+        return cls(metric, limit)
+
+    def __str__(self) -> str:
+        return f"{self.metric}<={self.limit:g}s" if self.limit >= 1 else f"{self.metric}<={self.limit * 1e3:g}ms"

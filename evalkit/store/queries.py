@@ -1,0 +1,90 @@
+"""Every statement but the writer's."""
+
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from sqlalchemy import Connection, func, select
+
+from ..errors import EvalkitError, suggest
+from . import liveness
+from .schema import invocations, requests, run_metrics, runs, stalls
+
+Row = dict[str, Any]
+
+
+def add_invocation(connection: Connection, config: Mapping[str, Any]) -> int:
+    for run in _runs(connection, runs.c.status == "running"):
+        if run["status"] != "running":  # so that plain SQL sees it too
+            update_run(connection, run["id"], status=run["status"], updated_at=run["updated_at"])
+    result = connection.execute(invocations.insert(), {"started_at": time.time(), "config": config})
+    return int(result.lastrowid)
+
+
+def set_search(connection: Connection, invocation_id: int, search: Mapping[str, Any]) -> None:
+    connection.execute(invocations.update().where(invocations.c.id == invocation_id), {"search": search})
+
+
+def invocation(connection: Connection, invocation_id: int) -> Row:
+    return dict(connection.execute(invocations.select().where(invocations.c.id == invocation_id)).mappings().one())
+
+
+def add_run(connection: Connection, **values: Any) -> int:
+    now = time.time()
+    own = {"status": "running", "started_at": now, "updated_at": now, "process": liveness.this_process()}
+    return int(connection.execute(runs.insert(), own | values).lastrowid)
+
+
+def update_run(connection: Connection, run_id: int, **values: Any) -> None:
+    connection.execute(runs.update().where(runs.c.id == run_id), {"updated_at": time.time()} | values)
+
+
+def set_metrics(connection: Connection, run_id: int, metrics: Iterable[tuple[str, str, float]]) -> None:
+    connection.execute(run_metrics.delete().where(run_metrics.c.run_id == run_id))
+    rows = [{"run_id": run_id, "metric": metric, "stat": stat, "value": value} for metric, stat, value in metrics]
+    connection.execute(run_metrics.insert(), rows)
+
+
+def _runs(connection: Connection, *conditions: Any) -> list[Row]:
+    found = [dict(row) for row in connection.execute(runs.select().where(*conditions).order_by(runs.c.id)).mappings()]
+    for run in found:
+        if run["status"] == "running" and not liveness.is_alive(run["process"], run["updated_at"]):
+            run["status"] = "interrupted"
+    return found
+
+
+def all_runs(connection: Connection) -> list[Row]:
+    return _runs(connection)
+
+
+def find_runs(connection: Connection, which: str | int) -> list[Row]:
+    """An id names one run. A name, or `latest`, names the runs of the latest such invocation."""
+    which = str(which)
+    if which.isascii() and which.isdigit() and len(which) < 18:
+        found = _runs(connection, runs.c.id == int(which))
+    else:
+        named = [] if which == "latest" else [runs.c.name == which]
+        latest = select(func.max(runs.c.invocation_id)).where(*named).scalar_subquery()
+        found = _runs(connection, runs.c.invocation_id == latest)
+    if not found:
+        names = connection.scalars(select(runs.c.name).distinct().where(runs.c.name.is_not(None)))
+        raise EvalkitError(f"There is no run {which!r}.{suggest(which, names)} `evalkit runs` lists them.")
+    return found
+
+
+def request_columns(connection: Connection, run_id: int, names: Sequence[str]) -> list[Sequence[Any]]:
+    """One sequence for each column, in the order of sending."""
+    query = select(*(requests.c[name] for name in names)).where(requests.c.run_id == run_id).order_by(requests.c.seq)
+    return list(zip(*connection.execute(query).cursor.fetchall(), strict=True)) or [() for _ in names]
+
+
+def run_stalls(connection: Connection, run_id: int) -> list[tuple[int, float, float]]:
+    query = select(stalls.c.worker, stalls.c.time, stalls.c.seconds).where(stalls.c.run_id == run_id)
+    return [(worker, at, seconds) for worker, at, seconds in connection.execute(query)]
+
+
+def stored_metrics(connection: Connection) -> dict[int, dict[str, float]]:
+    found: dict[int, dict[str, float]] = {}
+    for run_id, metric, stat, value in connection.execute(run_metrics.select()):
+        found.setdefault(run_id, {})[f"{metric}.{stat}"] = value
+    return found

@@ -1,0 +1,1 @@
+"""What to send: tokenizers, exact lengths, users' files and hubs."""

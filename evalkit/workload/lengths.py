@@ -1,0 +1,119 @@
+"""Counts a prompt as the server will, and makes random text of an exact length."""
+
+import re
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import cycle
+from random import Random
+from string import ascii_lowercase
+
+from ..errors import EvalkitError
+from ..plugin import Turn
+from .tokenizer import Tokenizer
+
+# Common enough to be one token each in nearly every vocabulary.
+_COMMON_WORDS = """
+the and for are but not you all any can had her was one our out day get has him his how man new now old
+see two way who boy did its let put say she too use that with have this will your from they know want
+been good much some time very when come here just like long make many more only over such take than them
+well were work year back call came each even find give hand high keep last left life live look made most
+move must name need next open part play read right same seem show side small tell turn about after again
+also around because before between both change city could different down end every first found great
+group help home house into large learn light line little might never night number off often other own
+page people place point school set should sound start state still story study system their then there
+these thing think those three through under until water what where which while why word world would write
+young air book car case child class close country door early face fact family far food form free full
+game head hold idea land law level list love mind money music order paper power question real room run
+second short stand stop table talk team today top town tree true try war week white
+""".split()  # noqa: SIM905
+_POOL_SIZE = 4096
+_WORD_TOKEN = re.compile(r"[Ġ▁ ]([a-z]{3,})")
+
+
+class Ruler:
+    """`overhead` is what the server adds to plain text. Without a tokenizer, the probe may tell it."""
+
+    def __init__(self, tokenizer: Tokenizer | None, chat: bool) -> None:
+        self.tokenizer, self._chat = tokenizer, chat
+        self.overhead: int | None = None
+        if tokenizer:
+            self.overhead = len(self.encode(Turn("the"))) - len(tokenizer.encode("the"))
+
+    def encode(self, turn: Turn) -> list[int]:
+        if ids := turn.token_ids:
+            return ids
+        assert self.tokenizer
+        if self.tokenizer.template and (self._chat or not isinstance(turn.prompt, str)):
+            variables = {"tools": turn.fields["tools"]} if "tools" in turn.fields else {}
+            return self.tokenizer.encode(self.tokenizer.template.render(turn.messages, **variables))
+        return self.tokenizer.encode(text_of(turn), special_tokens=True)
+
+    def count(self, turn: Turn) -> int | None:
+        return len(self.encode(turn)) if self.tokenizer or turn.token_ids else None
+
+    @cached_property
+    def pool(self) -> list[str]:
+        """Words that cost one token after a space. Empty if the vocabulary has too few."""
+        tokenizer = self.tokenizer
+        if tokenizer is None:
+            return _COMMON_WORDS
+        words: list[str] = []
+        for index in range(8 * _POOL_SIZE):
+            if match := _WORD_TOKEN.fullmatch(tokenizer.token(index) or ""):
+                words.append(match[1])
+                if len(words) == _POOL_SIZE:
+                    break
+        words = list(dict.fromkeys(words + _COMMON_WORDS))
+        lead = len(tokenizer.encode("a"))
+
+        def sound(group: list[str]) -> list[str]:
+            if len(tokenizer.encode("a " + " ".join(group))) == lead + len(group):
+                return group
+            return sound(group[: len(group) // 2]) + sound(group[len(group) // 2 :]) if len(group) > 1 else []
+
+        words = [word for at in range(0, len(words), 256) for word in sound(words[at : at + 256])]
+        return words if len(words) >= 16 else []
+
+
+def text_of(turn: Turn) -> str:
+    return "\n".join(message.text for message in turn.messages)
+
+
+class TextMaker:
+    def __init__(self, ruler: Ruler, random: Random) -> None:
+        self._ruler, self._random = ruler, random
+
+    @cached_property
+    def _openers(self) -> Iterator[str]:
+        """First words, in rotation, so that no two prompts near in time share even one token."""
+        pool, tokenizer = self._ruler.pool, self._ruler.tokenizer
+        shuffled = self._random.sample(pool, len(pool))
+        single = (word for word in shuffled if tokenizer is None or len(tokenizer.encode(word)) == 1)
+        yield from cycle(single)
+        yield from cycle(shuffled)
+
+    def words(self, count: int) -> str:
+        if count <= 0:
+            return ""
+        if not self._ruler.pool:  # a vocabulary of letters or bytes
+            return "".join(self._random.choices(ascii_lowercase, k=count))
+        first = next(self._openers)
+        return " ".join([first, *self._random.choices(self._ruler.pool, k=count - 1)])
+
+    def prompt(self, tokens: int, prefix: str = "") -> str:
+        ruler = self._ruler
+        taken = len(ruler.tokenizer.encode(prefix)) if ruler.tokenizer and prefix else len(prefix.split())
+        overhead = ruler.overhead or 0
+        if ruler.tokenizer is None and tokens - taken <= overhead:
+            overhead = 0  # it was only an estimate; the run will warn if the server counts otherwise
+        wanted = tokens - taken - overhead
+        for _ in range(40):
+            own = self.words(max(1, wanted))
+            text = f"{prefix} {own}" if prefix and ruler.pool else prefix + own
+            got = ruler.count(Turn(text))
+            if got is None or got == tokens:
+                return text
+            wanted += tokens - got
+        raise EvalkitError(
+            f"This tokenizer gave no text of exactly {tokens} tokens. Try another length, or prompts from a file."
+        )

@@ -1,0 +1,1 @@
+"""The built-in plugins. They import only `evalkit.plugin`, as any other plugin would."""

@@ -1,0 +1,39 @@
+"""JSON as servers really write it, and the message inside an error."""
+
+import json
+from typing import Any
+
+import msgspec
+
+
+def loads(data: bytes) -> Any:
+    """Takes NaN, Infinity, halves of surrogate pairs, raw control codes and bytes that are not UTF-8."""
+    try:
+        try:
+            return msgspec.json.decode(data)
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            return json.loads(data.decode("utf-8-sig", "replace"), strict=False)
+    except RecursionError:
+        raise ValueError("the reply's JSON is nested too deeply") from None
+    except ValueError:
+        raise ValueError(f"the reply is not JSON: {excerpt(data)}") from None
+
+
+def excerpt(data: bytes) -> str:
+    """Long enough that evalkit, which shortens it after redacting it, sees any secret whole."""
+    return data[:16384].decode(errors="replace")
+
+
+def message_of(error: Any) -> str:
+    if isinstance(error, dict):
+        for key in ("error", "message", "detail", "msg"):
+            if error.get(key) and error[key] is not True:
+                return message_of(error[key])
+    return error if isinstance(error, str) else json.dumps(error, ensure_ascii=False)
+
+
+def error_message(body: bytes) -> str:
+    try:
+        return message_of(loads(body))
+    except ValueError:
+        return excerpt(body)

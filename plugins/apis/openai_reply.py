@@ -1,0 +1,179 @@
+"""Reads chat and completions replies, from OpenAI and from the servers that imitate it."""
+
+from typing import Any
+
+import msgspec
+
+from evalkit.plugin import Parser
+
+from .lenient_json import error_message, excerpt, loads, message_of
+
+_FAILED = {"error", "abort", "aborted"}  # as finish reasons
+_IDLE_EVENTS = {"ping", "keepalive", "keep-alive", "heartbeat"}
+
+
+class _Delta(msgspec.Struct, gc=False):
+    content: Any = None
+    reasoning_content: Any = None
+    reasoning: Any = None
+    refusal: Any = None
+    tool_calls: list[Any] | None = None
+    function_call: Any = None
+
+
+class _Choice(msgspec.Struct, gc=False):
+    index: int | None = 0
+    delta: _Delta | None = None
+    message: _Delta | None = None
+    text: str | None = None
+    finish_reason: Any = None
+    token_ids: list[int] | None = None
+    prompt_token_ids: list[int] | None = None
+    usage: Any = None
+    error: Any = None
+
+
+class _Chunk(msgspec.Struct, gc=False):
+    id: Any = None
+    object: Any = None
+    type: Any = None
+    choices: list[_Choice] | None = None
+    usage: Any = None
+    prompt_token_ids: list[int] | None = None
+    error: Any = None
+
+
+_decode = msgspec.json.Decoder(_Chunk).decode
+
+
+def _decode_leniently(data: bytes) -> _Chunk:
+    try:
+        return msgspec.convert(loads(data), _Chunk, strict=False)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"the reply is not a completion ({error}): {excerpt(data)}") from None
+
+
+def _section(usage: dict[str, Any], *names: str) -> dict[str, Any]:
+    return next((usage[name] for name in names if isinstance(usage.get(name), dict)), {})
+
+
+class OpenAIParser(Parser):
+    _identified = False
+
+    def event(self, data: bytes, name: str) -> None:
+        if name:
+            if name == "error":
+                return self.reply.fail(error_message(data))
+            if name in _IDLE_EVENTS:
+                return None
+        try:
+            chunk = _decode(data)
+        except (ValueError, RecursionError):
+            if (word := data.strip()) == b"[DONE]":
+                return self.reply.end()
+            if word in (b"", b"null"):
+                return None
+            chunk = _decode_leniently(data)
+        return self._read(chunk, data, streamed=True)
+
+    def whole(self, body: bytes) -> None:
+        chunk = _decode_leniently(body)
+        self._read(chunk, body, streamed=False)
+        answered = any(c.message or c.delta or c.text is not None or c.finish_reason for c in chunk.choices or ())
+        if not answered and not self._is_error(chunk):
+            raise ValueError(f"the reply has no choices: {excerpt(body)}")
+
+    @staticmethod
+    def _is_error(chunk: _Chunk) -> bool:
+        return bool(chunk.error) or "error" in (chunk.object, chunk.type)
+
+    def _read(self, chunk: _Chunk, data: bytes, streamed: bool) -> None:
+        reply, usage = self.reply, chunk.usage
+        if not self._identified and chunk.id:
+            self._identified = True
+            reply.identify(str(chunk.id))
+        if chunk.error or (not chunk.choices and self._is_error(chunk)):
+            reply.fail(error_message(data))
+        for choice in chunk.choices or ():
+            index = choice.index or 0
+            if choice.text:
+                reply.text(choice.text, index)
+            # A stream's `message`, where there is one, repeats what the deltas gave.
+            elif delta := choice.delta if streamed else choice.message or choice.delta:
+                if (
+                    delta.reasoning_content
+                    or delta.reasoning
+                    or delta.refusal
+                    or delta.tool_calls
+                    or delta.function_call
+                ):
+                    self._read_rest(delta, index, streamed)
+                if type(content := delta.content) is str:
+                    reply.text(content, index)
+                elif content is not None:
+                    self._read_parts(content, index, reply.text)
+            if choice.token_ids:
+                reply.token_ids(choice.token_ids, index)
+            if choice.finish_reason or choice.error or choice.usage or choice.prompt_token_ids:
+                self._read_ending(choice, index)
+                usage = usage or choice.usage
+        if chunk.prompt_token_ids:
+            reply.prompt_token_ids(chunk.prompt_token_ids)
+        if usage and isinstance(usage, dict):
+            self._read_usage(usage)
+
+    def _read_parts(self, parts: Any, index: int, report: Any) -> None:
+        if not isinstance(parts, list | str):
+            raise ValueError(f"a choice's content is neither text nor parts: {parts!r}")
+        for part in [parts] if isinstance(parts, str) else parts:
+            if isinstance(part, str):
+                report(part, index)
+            elif part.get("thinking"):
+                self._read_parts(part["thinking"], index, self.reply.reasoning)
+            elif isinstance(part.get("text"), str):
+                report(part["text"], index)
+
+    def _read_rest(self, delta: _Delta, index: int, streamed: bool) -> None:
+        if isinstance(thought := delta.reasoning_content or delta.reasoning, str):
+            self.reply.reasoning(thought, index)
+        if isinstance(delta.refusal, str):
+            self.reply.text(delta.refusal, index)
+        for position, call in enumerate(delta.tool_calls or [{"function": delta.function_call}]):
+            function = (call or {}).get("function") or {}
+            name, arguments = function.get("name") or "", function.get("arguments") or ""
+            if name or arguments or (call or {}).get("id"):
+                text = arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
+                number = call.get("index") if streamed else None
+                self.reply.tool_call(position if number is None else number, str(name), text, index)
+
+    def _read_ending(self, choice: _Choice, index: int) -> None:
+        if choice.prompt_token_ids:
+            self.reply.prompt_token_ids(choice.prompt_token_ids)
+        if choice.error:
+            self.reply.fail(message_of(choice.error))
+        if reason := choice.finish_reason:
+            reason = str(reason.get("type", reason) if isinstance(reason, dict) else reason)
+            self.reply.finish(reason, index)
+            if reason.lower() in _FAILED:
+                self.reply.fail(f"the finish reason is {reason!r}")
+
+    def _read_usage(self, usage: dict[str, Any]) -> None:
+        given = _section(usage, "prompt_tokens_details", "input_tokens_details")
+        made = _section(usage, "completion_tokens_details", "output_tokens_details")
+        prompt: Any = usage.get("prompt_tokens", usage.get("input_tokens"))
+        completion = usage.get("completion_tokens", usage.get("output_tokens"))
+        reasoning = made.get("reasoning_tokens", usage.get("reasoning_tokens"))
+        # Some vendors count reasoning beside the completion instead of within it, as their total shows.
+        if reasoning and {type(prompt), type(completion), type(reasoning)} == {int}:
+            completion += reasoning * (usage.get("total_tokens") == prompt + completion + reasoning)
+        self.reply.usage(
+            prompt=prompt,
+            completion=completion,
+            cached=given.get("cached_tokens", usage.get("prompt_cache_hit_tokens", usage.get("cached_tokens"))),
+            reasoning=reasoning,
+            image=given.get("image_tokens"),
+            video=given.get("video_tokens"),
+            audio=given.get("audio_tokens"),
+        )
+        if made.get("audio_tokens"):
+            self.reply.extra(output_audio_tokens=made["audio_tokens"])
