@@ -29,7 +29,7 @@ class Option:
     help: str = ""
     metavar: str | None = None
     short: str | None = None
-    group: str | None = None
+    group: str | None = None  # of the help; an API's option with one is no part of the workload
     minimum: float | None = None
     above: float | None = None
     maximum: float | None = None

@@ -21,6 +21,7 @@ __all__ = [
     "EvalkitError",
     "HubFile",
     "Image",
+    "Launch",
     "Message",
     "Parser",
     "Reply",
@@ -164,6 +165,7 @@ class Target:
     model: str
     key: str | None = field(default=None, repr=False)
     seed: int | None = None
+    token_ids: bool = False  # prompts will be token ids
     force_length: bool = False  # evalkit started this server, and wants every reply to reach its cap
 
 
@@ -179,6 +181,7 @@ class Request:
     choices: int = 1
     max_tokens: int | None = None
     min_tokens: int | None = None
+    allowed_token_ids: Sequence[int] = ()
 
 
 class Reply(Protocol):
@@ -229,12 +232,23 @@ class Parser:
 
 
 @dataclass(frozen=True)
+class Launch:
+    """What a started server is to serve. Without a model, it is the one for a demonstration."""
+
+    model: str | None
+    port: int
+    data_source: str | None = None
+    trust_remote_code: bool = False
+
+
+@dataclass(frozen=True)
 class Server:
     """A server for evalkit to start on loopback, and to stop afterwards."""
 
     command: Sequence[str]
     model: str
     health_path: str = "/health"
+    memory_gauge: str | None = None  # the name of its peak GPU memory, in bytes, on its /metrics page
 
 
 class Api(Options):
@@ -266,6 +280,6 @@ class Api(Options):
         """The readable part of an HTTP error's body."""
         return body.decode(errors="replace")
 
-    def server(self, model: str | None, port: int) -> Server | None:
-        """How to start a server for this API. Without a model, it is the one for a demonstration."""
+    def server(self, launch: Launch) -> Server | None:
+        """How to start a server that speaks this API."""
         return None

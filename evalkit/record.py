@@ -18,6 +18,7 @@ class Choice(msgspec.Struct, array_like=True, gc=False):
     finished_at: float | None
     finish_reason: str | None
     text: str
+    distinct_texts: int  # how many different pieces of text its events had
     reasoning: str
     tool_calls: list[dict[str, str]]
     token_ids: list[int]

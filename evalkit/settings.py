@@ -141,6 +141,7 @@ class Settings(Options):
     tokenizer_path: str | None = _prompts(
         None, "A folder, or a name on a hub. Default: the model's name.", metavar="PATH"
     )
+    tokenize_prompt: bool = _prompts(False, "Send prompts as token ids, to completions. Needs a tokenizer.")
     trust_remote_code: bool = _prompts(False, "Let the tokenizer's repository run its own code.")
     seed: int | None = _prompts(
         None, "Makes synthetic text repeatable; also seeds lengths and arrivals, and is sent.", metavar="N"

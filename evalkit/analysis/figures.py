@@ -104,6 +104,7 @@ class Run(_Figures, frozen=True):
     completion_tokens: Statistics | None
     cached_tokens: Statistics | None
     reasoning_tokens: Statistics | None
+    peak_gpu_memory: int | None
     tokens_per_chunk: float | None
     failures: list[FailureGroup]
     warnings: list[RunWarning]

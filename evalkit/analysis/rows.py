@@ -11,7 +11,18 @@ Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 
 NUMBERS = (
-    *("seq", "warmup", "reused", "due_time", "start_time", "end_time", "send_delay", "slot_wait", "connect_time"),
+    *(
+        "seq",
+        "warmup",
+        "reused",
+        "mask_ignored",
+        "due_time",
+        "start_time",
+        "end_time",
+        "send_delay",
+        "slot_wait",
+        "connect_time",
+    ),
     *("client_lag", "ttft", "time_to_answer", "latency", "tpot", "max_itl", "output_events"),
     *("prompt_tokens", "completion_tokens", "cached_tokens", "reasoning_tokens"),
     *("asked_prompt_tokens", "shared_tokens", "min_tokens", "max_tokens"),

@@ -95,6 +95,7 @@ def summarize(run: Mapping[str, Any], rows: Rows, stalls: Sequence[tuple[int, fl
         goodput=slo.met / duration if slo and duration and not slo.error else None,
         slo=slo,
         itl=statistics(ok.gaps),
+        peak_gpu_memory=run["peak_gpu_memory"],
         tokens_per_chunk=_tokens_per_chunk(ok),
         failures=_failures(measured),
         warnings=warnings.find(run, rows, stalls),

@@ -192,9 +192,18 @@ def tokens_estimated(e: _Evidence) -> str | None:
     return f"The server reported no usage, so {' and '.join(found)}. Have it report usage{cure}."
 
 
+def mask_ignored(e: _Evidence) -> str | None:
+    if ignored := int(np.nansum(e.rows.ok["mask_ignored"])):
+        return (
+            f"{ignored:,} of {len(e.rows.ok):,} replies hold tokens outside --allowed-token-ids, so the server ignores "
+            "it. Use one that applies it, such as vLLM or evalkit's own."
+        )
+    return None
+
+
 _CHECKS = (
     *(client_bound, failures, few_samples, prompt_length_mismatch, short_output, long_output),
-    *(prompts_reused, cache_hits, tokens_estimated),
+    *(prompts_reused, cache_hits, tokens_estimated, mask_ignored),
 )
 
 

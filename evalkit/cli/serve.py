@@ -8,4 +8,5 @@ from ..report.terminal import Terminal
 def run(words: Sequence[str], terminal: Terminal) -> int:
     from evalkit_server.command import main
 
-    return int(main(words))
+    main(words)
+    return 0

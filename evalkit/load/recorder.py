@@ -56,6 +56,7 @@ class _Choice:
             finished_at=self.finish[1] if self.finish else None,
             finish_reason=valid_text(self.finish[0]) if self.finish else None,
             text=valid_text(text),
+            distinct_texts=len(set(self.text)),
             reasoning=valid_text(reasoning),
             tool_calls=[
                 {"name": valid_text("".join(name)), "arguments": valid_text("".join(arguments))}

@@ -99,6 +99,8 @@ def _overview(run: Run) -> list[str]:
     if run.tpot and run.tpot.p50:
         chunks = f"; {number(run.tokens_per_chunk)} tokens per chunk" if run.tokens_per_chunk else ""
         lines.append(_item("Per user", f"{number(1 / run.tpot.p50)} tokens/s at the median{chunks}"))
+    if run.peak_gpu_memory:
+        lines.append(_item("GPU memory", f"{number(run.peak_gpu_memory / 2**30)} GiB at its peak, cache included"))
     if run.slo:
         lines.append(_item("Targets", f"{', '.join(run.slo.targets)}: {_verdict(run)}"))
         lines.append(_item("Goodput", f"{number(run.goodput)} requests/s"))

@@ -107,7 +107,8 @@ def workload_hash(config: Config, step: Step, default_output: int) -> str:
         "max_output": lengths.max_output or default_output,
         "dataset": [settings.dataset, config.redactor.fields(config.dataset.changed()), settings.prompt_column],
         "file": _fingerprint(Path(settings.dataset_path).expanduser()) if settings.dataset_path else None,
-        "api": {name: config.redacted[name] for name in config.api.changed()},
+        "api": {name: config.redacted[name] for name in config.api.changed() if not config.api.declared()[name].group},
+        "token_ids": settings.tokenize_prompt,
         "seed": settings.seed,
         "burstiness": step.level.burstiness if step.level.rate else None,
     }

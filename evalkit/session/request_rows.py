@@ -5,6 +5,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from ..analysis.masks import mask_ignored
 from ..analysis.measure import measure
 from ..load.feeder import Pending
 from ..plugin import Image, Message, Turn
@@ -50,6 +51,7 @@ class RowMaker:
 
     def __init__(self, ruler: Ruler, redactor: Redactor, store_text: str, origin: float) -> None:
         self._ruler, self._redactor, self._store_text, self._origin = ruler, redactor, store_text, origin
+        self._decode = ruler.tokenizer.decode if ruler.tokenizer else None
 
     def row(self, sent: Pending[Prompt], record: Record) -> dict[str, Any]:
         turn, request, redactor, written = sent.prompt.turn, sent.request, self._redactor, record.written
@@ -88,6 +90,7 @@ class RowMaker:
             shared_tokens=turn.shared_tokens,
             min_tokens=request.min_tokens and request.min_tokens * request.choices,
             max_tokens=request.max_tokens and request.max_tokens * request.choices,
+            mask_ignored=mask_ignored(record, request.allowed_token_ids, self._decode),
             reused=sent.prompt.reused,
             prompt_token_ids=record.prompt_token_ids or None,
             token_ids=first.token_ids or None if first else None,

@@ -172,5 +172,6 @@ class Runner:
     def _finish(self, run_id: int, execution: Execution) -> Run:
         outcome = execution.outcome
         reason = outcome.reason and self._config.redactor.error(outcome.reason)
-        ending = {"status": outcome.status, "stop_reason": reason, "workers": execution.workers}
+        ending: dict[str, Any] = {"status": outcome.status, "stop_reason": reason, "workers": execution.workers}
+        ending["peak_gpu_memory"] = self._destination.peak_gpu_memory()
         return results.finish(self._database, run_id, ending, self._terminal.note)

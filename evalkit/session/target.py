@@ -14,7 +14,7 @@ from ..errors import EvalkitError
 from ..load import oneshot
 from ..load.messages import Network
 from ..load.transports import Endpoint
-from ..plugin import Request, Target, Turn
+from ..plugin import Launch, Request, Target, Turn
 from ..record import Record
 from ..settings import DEFAULT_PORT, Settings
 from . import own_server
@@ -94,7 +94,7 @@ class Destination:
             if settings.port and own_server.is_listening(port):
                 raise EvalkitError(f"Port {port} is taken. Choose another --port, or leave it out.")
             own_port = settings.port or own_server.free_port()
-            if server := api.server(settings.model, own_port):
+            if server := api.server(Launch(settings.model, own_port, settings.data_source, settings.trust_remote_code)):
                 port, self.server = own_port, server
         if self.server and settings.ray:
             raise EvalkitError("Workers on --ray cannot reach a server on this machine's loopback. Give a --url.")
@@ -111,7 +111,7 @@ class Destination:
         config = self._config
         path = urlsplit(self.network.urls[replica]).path.rstrip("/")
         forced = self.server is not None and config.dataset.synthetic
-        return Target(path, self.model or "", config.key, config.settings.seed, forced)
+        return Target(path, self.model or "", config.key, config.settings.seed, config.settings.tokenize_prompt, forced)
 
     def find_model(self) -> None:
         while self.model is None:
@@ -143,6 +143,15 @@ class Destination:
                     raise self._refusal(record, replica)
             added = record.usage["prompt"] - 1 if record.usage.get("prompt") else None
         return added
+
+    def peak_gpu_memory(self) -> int | None:
+        """Of the server that evalkit started, since it started."""
+        if not (self.server and self.server.memory_gauge):
+            return None
+        network = msgspec.structs.replace(self._quick, total_timeout=2)
+        page = oneshot.fetch(network, network.urls[0], Request("/metrics", method="GET", framing="whole"))[1]
+        lines = [line for line in page.decode().splitlines() if line.startswith(self.server.memory_gauge)]
+        return round(sum(float(line.rpartition(" ")[2]) for line in lines)) if lines else None
 
     def _send(self, url: str, request: Request) -> Record:
         waiting = "Still waiting for the reply to a one-token probe. --no-test-connection skips it."

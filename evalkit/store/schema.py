@@ -39,7 +39,7 @@ runs = Table(
     *_columns(Text, "api url model dataset tokenizer"),
     Column("concurrency", Integer),
     Column("rate", Float),
-    *_columns(Integer, "input_tokens output_tokens template_tokens shape_seed text_seed"),
+    *_columns(Integer, "input_tokens output_tokens template_tokens shape_seed text_seed peak_gpu_memory"),
     *_columns(Text, "workload_hash transport clock"),
     *_columns(_JSON, "config versions machine workers"),
     Column("process", Text),
@@ -61,7 +61,7 @@ requests = Table(
     *_columns(Integer, "image_tokens video_tokens audio_tokens output_events output_words output_characters"),
     *_columns(Text, "token_source prompt_token_source finish_reason response_id"),
     *_columns(Integer, "asked_prompt_tokens shared_tokens min_tokens max_tokens"),
-    Column("reused", Boolean),
+    *_columns(Boolean, "reused mask_ignored"),
     # The big ones come last, so that reading the others touches no overflow page.
     *_columns(LargeBinary, "inter_token_latencies tokens_per_event"),
     *_columns(_JSON, "prompt_token_ids token_ids tool_calls extra"),

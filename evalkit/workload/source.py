@@ -26,7 +26,7 @@ _GIVE_UP_AFTER = 2_000_000  # rows, with none that fits
 class Prompt(NamedTuple):
     turn: Turn
     reused: bool  # it has been sent before
-    original: Turn  # as the dataset gave it, without the run's output cap
+    original: Turn  # as the dataset gave it, before the run's cap and tokenizing
 
 
 class FixedPrompt(Dataset):
@@ -134,7 +134,15 @@ class Source:
         supply = self._synthetic(lengths, run_index) if self.dataset.synthetic else self._cycle(lengths)
         for turn, reused in supply:
             cap = turn.max_tokens or (random.randint(low, high) if low < high else low)
-            yield Prompt(replace(turn, max_tokens=cap), reused, turn)
+            prompt = self._as_ids(turn) if self.settings.tokenize_prompt else turn.prompt
+            yield Prompt(replace(turn, prompt=prompt, max_tokens=cap), reused, turn)
+
+    def _as_ids(self, turn: Turn) -> list[int]:
+        if self.ruler.tokenizer is None:
+            raise EvalkitError("--tokenize-prompt needs a tokenizer. Give --tokenizer-path.")
+        if any(not isinstance(part, str) for message in turn.messages for part in message.parts):
+            raise EvalkitError("--tokenize-prompt cannot send images or audio. Leave it out.")
+        return self.ruler.encode(turn)
 
     def put_back(self, lengths: Lengths, unsent: list[Prompt]) -> None:
         """Keep prompts that were built but not sent for the next run."""

@@ -1,9 +1,54 @@
 """Servers that evalkit starts for the run."""
 
+import os
+import shlex
+import shutil
+import sys
+
+from evalkit.plugin import EvalkitError, Launch, Server, option
+
+from .bundled import bundled_server
 from .openai import OpenAI
 
 
-class Local(OpenAI):
+class _Started(OpenAI):
+    starts_server = True
+
+    dtype: str | None = option(None, "The server's precision.", metavar="NAME", group="server")
+    max_model_len: int | None = option(None, "The server's context.", minimum=1, group="server")
+    server_args: str = option(
+        "", "More of the server's flags, as in --server-args='--slots 8'.", metavar="FLAGS", group="server"
+    )
+
+    def _flags(self, *names: str) -> list[str]:
+        given = {name: getattr(self, name) for name in ("dtype", "max_model_len", *names)}
+        try:
+            more = shlex.split(self.server_args)
+        except ValueError as error:
+            raise EvalkitError(f"--server-args: {error}. Write them as for a shell.") from None
+        return [f"--{name.replace('_', '-')}={value}" for name, value in given.items() if value is not None] + more
+
+
+class Local(_Started):
     """The bundled server, started on --model for the run."""
 
-    starts_server = True
+    device: str | None = option(None, "auto, cuda, mps or cpu.", metavar="NAME", group="server")
+    attn_implementation: str | None = option(None, "Such as sdpa or eager.", metavar="NAME", group="server")
+
+    def server(self, launch: Launch) -> Server:
+        return bundled_server(launch, *self._flags("device", "attn_implementation"))
+
+
+class LocalVllm(_Started):
+    """`vllm serve`, started on --model for the run."""
+
+    def server(self, launch: Launch) -> Server:
+        program = shutil.which("vllm") or shutil.which("vllm", path=os.path.dirname(sys.executable))
+        if program is None:
+            raise EvalkitError("vllm is not installed. Run `pip install vllm`, or use --api local.")
+        if launch.model is None:
+            raise EvalkitError("--api local_vllm needs --model.")
+        command = ["env", "VLLM_USE_MODELSCOPE=true"] * (launch.data_source == "modelscope")
+        command += [program, "serve", launch.model, "--host", "127.0.0.1", "--port", str(launch.port)]
+        command += ["--trust-remote-code"] * launch.trust_remote_code
+        return Server(command + self._flags(), launch.model)

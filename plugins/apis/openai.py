@@ -6,7 +6,20 @@ from typing import Any
 
 import msgspec
 
-from evalkit.plugin import Api, EvalkitError, Image, Message, Parser, Reply, Request, Server, Target, Turn, option
+from evalkit.plugin import (
+    Api,
+    EvalkitError,
+    Image,
+    Launch,
+    Message,
+    Parser,
+    Reply,
+    Request,
+    Server,
+    Target,
+    Turn,
+    option,
+)
 
 from .bundled import bundled_server
 from .lenient_json import error_message, loads
@@ -16,7 +29,7 @@ _CHAT, _COMPLETIONS = "/chat/completions", "/completions"
 _CAPS = ("max_completion_tokens", "max_tokens")
 _SAME_NAME = (
     *("temperature", "top_p", "top_k", "frequency_penalty", "presence_penalty", "repetition_penalty"),
-    *("min_tokens", "stop", "stop_token_ids"),
+    *("min_tokens", "stop", "stop_token_ids", "allowed_token_ids"),
 )
 
 
@@ -60,9 +73,13 @@ class OpenAI(Api):
     logprobs: bool = option(False, "Ask for log probabilities.")
     stop: tuple[str, ...] = option((), "Stop strings.", metavar="TEXT")
     stop_token_ids: tuple[int, ...] = option((), "Stop tokens.", metavar="ID", minimum=0)
+    allowed_token_ids: tuple[int, ...] = option((), "Let the output hold only these tokens.", metavar="ID", minimum=0)
+    return_token_ids: bool = option(False, "Ask for the prompt's and the output's ids, and store them.")
     extra_args: dict[str, Any] = option({}, "Fields to lay over the body; null takes one out.", metavar="JSON")
 
     def is_chat(self, target: Target) -> bool:
+        if target.token_ids:
+            return False
         if self.apply_chat_template is not None:
             return self.apply_chat_template
         return target.path.endswith(_CHAT) or not target.path.endswith(_COMPLETIONS)
@@ -87,8 +104,8 @@ class OpenAI(Api):
     def error_message(self, body: bytes) -> str:
         return error_message(body)
 
-    def server(self, model: str | None, port: int) -> Server:
-        return bundled_server(model, port)
+    def server(self, launch: Launch) -> Server:
+        return bundled_server(launch)
 
     def _body(self, turn: Turn, target: Target) -> dict[str, Any]:
         chat = self.is_chat(target)
@@ -97,6 +114,8 @@ class OpenAI(Api):
         body |= {"n": self.n_choices, "seed": target.seed, "stream": self.stream}
         if self.logprobs:
             body["logprobs"] = True if chat else 1
+        if self.return_token_ids:
+            body["return_token_ids"] = True
         if self.ignore_eos or target.force_length:
             body["ignore_eos"] = True
         for layer in (self.extra_args, turn.fields):
@@ -120,6 +139,7 @@ class OpenAI(Api):
 
     def _request(self, body: dict[str, Any], target: Target) -> Request:
         cap = _whole_number(body.get(_CAPS[0]) or body.get(_CAPS[1]))
+        allowed = body.get("allowed_token_ids")
         forced = body.get("ignore_eos") and not (body.get("stop") or body.get("stop_token_ids"))
         return Request(
             _base(target) + (_CHAT if self.is_chat(target) else _COMPLETIONS),
@@ -129,6 +149,7 @@ class OpenAI(Api):
             choices=_whole_number(body.get("n")) or 1,
             max_tokens=cap,
             min_tokens=cap if forced else _whole_number(body.get("min_tokens")),
+            allowed_token_ids=[i for i in allowed if type(i) is int] if isinstance(allowed, list | tuple) else (),
         )
 
 

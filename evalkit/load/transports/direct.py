@@ -216,12 +216,13 @@ class _Connection:
             self._transport.loop.remove_writer(self._sock.fileno())
 
     def _read(self) -> None:
+        clean = True
         try:
             data, control, _, _ = self._sock.recvmsg(_READ_SIZE, 32)
         except BlockingIOError:
             return
         except OSError:
-            data = control = None
+            data, control, clean = b"", [], False
         held, now = self._held, perf_counter()
         if data:
             held.append((data, control[0][2] if control else None, now))
@@ -232,7 +233,7 @@ class _Connection:
                 return
         self.catch_up()
         if not data and self._parser:
-            self._hung_up(clean=data is not None)
+            self._hung_up(clean)
 
     def catch_up(self) -> None:
         """Parse what has been read."""

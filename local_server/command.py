@@ -1,0 +1,171 @@
+"""`evalkit serve`."""
+
+import argparse
+import asyncio
+import json
+import logging
+import os
+import resource
+import signal
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from importlib.util import find_spec
+from typing import Any, NoReturn
+
+from .generation import Backend, StartError
+from .reply_parser import TOOL_FORMATS
+
+log = logging.getLogger("evalkit_server")
+_SIMULATED_CONTEXT = 2**21
+_SIMULATED = {"ttft_ms": 100.0, "gap_ms": 20.0, "failure_rate": 0.0}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        if message.startswith("unrecognized"):  # the word after a misspelt flag may be a key
+            message = " ".join(w.partition("=")[0] for i, w in enumerate(message.split()) if i < 2 or w[:2] == "--")
+        self.exit(2, f"evalkit serve: {message}. See `evalkit serve --help`.\n")
+
+
+def _between(kind: Callable[[str], float], low: float, high: float) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not low <= (value := kind(text)) <= high:
+            raise argparse.ArgumentTypeError(f"must be from {low:,} to {high:,}")
+        return value
+
+    return number
+
+
+def json_object(text: str) -> dict[str, Any]:
+    return dict(json.loads(text))
+
+
+def parser() -> argparse.ArgumentParser:
+    made = _Parser(
+        "evalkit serve",
+        "%(prog)s --model MODEL [OPTIONS] | --simulate [OPTIONS]",
+        "Serve a Hugging Face model, or a simulated one, with OpenAI's API.",
+        allow_abbrev=False,
+    )
+    count, time = _between(int, 1, 10**8), _between(float, 0, 10**8)
+    add = made.add_argument
+    add("--model", help="A folder, or a name on Hugging Face or ModelScope.")
+    add("--served-model-name", metavar="NAME", help="The name that requests use. Default: --model.")
+    add("--host", default="127.0.0.1", help="Default: 127.0.0.1.")
+    add("--port", type=_between(int, 0, 65535), default=8877, help="Default: 8877; 0 takes a free one.")
+    add("--api-key", metavar="KEY", help="Require this key. Default: $EVALKIT_SERVER_API_KEY.")
+    add("--slots", type=count, default=256, metavar="N", help="The most sequences at once. Default: 256.")
+    add(
+        "--max-queue",
+        type=_between(int, 0, 10**8),
+        default=4096,
+        metavar="N",
+        help="Waiting sequences before a 429. Default: 4096.",
+    )
+    add("--max-model-len", type=count, metavar="N", help="Tokens in and out. Default: the model's, memory allowing.")
+    add = made.add_argument_group("a real model").add_argument
+    add("--device", choices=["auto", "cuda", "mps", "cpu"], default="auto", help="Default: a GPU if there is one.")
+    add(
+        "--dtype",
+        choices=["auto", "float32", "float16", "bfloat16"],
+        default="auto",
+        help="Default: half precision on a GPU.",
+    )
+    add("--attn-implementation", metavar="NAME", help="sdpa (the default) and eager are batched; others are not.")
+    add("--prefill-chunk", type=count, metavar="N", help="Prompt tokens in a step. Default: 256, or 2048 on a GPU.")
+    add("--threads", type=count, metavar="N", help="For torch on the CPU.")
+    add("--tool-call-parser", choices=TOOL_FORMATS, help="Default: what the chat template shows.")
+    add(
+        "--processor-args",
+        type=json_object,
+        metavar="JSON",
+        help="""For images, such as '{"do_image_splitting": false}'.""",
+    )
+    add("--data-source", choices=["huggingface", "modelscope", "local"], help="Default: each hub in turn.")
+    add("--trust-remote-code", action="store_true", help="Let the model's repository run its own code.")
+    add = made.add_argument_group("a simulated model").add_argument
+    add("--simulate", action="store_true", help="Answer with set times, and no model or torch.")
+    add("--ttft-ms", type=time, metavar="MS", help="From getting a slot to the first token. Default: 100.")
+    add("--gap-ms", type=time, metavar="MS", help="Between tokens. Default: 20.")
+    add("--failure-rate", type=_between(float, 0, 1), metavar="SHARE", help="Requests that get a 500. Default: 0.")
+    return made
+
+
+def _backend(given: argparse.Namespace) -> Backend:
+    if given.simulate:
+        from .simulator import Simulator
+
+        ttft, gap, failures = (
+            usual if (v := getattr(given, name)) is None else v for name, usual in _SIMULATED.items()
+        )
+        context = given.max_model_len or _SIMULATED_CONTEXT
+        return Simulator(ttft / 1e3, gap / 1e3, given.slots, failures, given.max_queue, context)
+    import torch
+
+    from .engine.core import Engine
+
+    if given.threads:
+        torch.set_num_threads(given.threads)
+    names = ("device", "dtype", "attn_implementation", "max_model_len", "slots", "max_queue", "prefill_chunk")
+    names_too = ("tool_call_parser", "processor_args", "data_source", "trust_remote_code")
+    return Engine(given.model, **{name: getattr(given, name) for name in names + names_too})
+
+
+async def _serve(given: argparse.Namespace) -> int:
+    from aiohttp import web
+
+    from .routes.app import create_app
+    from .routes.service import Service
+
+    loop = asyncio.get_running_loop()
+    status: asyncio.Queue[int] = asyncio.Queue()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, status.put_nowait, 130 if number == signal.SIGINT else 0)
+    service = Service(given.served_model_name or given.model or "simulated", quick=given.simulate)
+    app = create_app(service, given.api_key or os.environ.get("EVALKIT_SERVER_API_KEY"))
+    runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
+    await runner.setup()
+    try:
+        await web.TCPSite(runner, given.host, given.port, backlog=4096).start()
+    except OSError as error:
+        log.error(
+            "Cannot listen on %s:%s (%s). Choose another --port or --host.", given.host, given.port, error.strerror
+        )
+        return 2
+    host = f"[{given.host}]" if ":" in given.host else given.host
+
+    def load() -> None:
+        try:
+            service.loaded = _backend(given)
+            log.info("Serving %s at http://%s:%s", service.model, host, runner.addresses[0][1])
+        except Exception as error:
+            log.error("%s", error, exc_info=not isinstance(error, StartError))
+            loop.call_soon_threadsafe(status.put_nowait, 2)
+
+    threading.Thread(target=load, daemon=True).start()  # /health answers 503 meanwhile
+    code = await status.get()
+    await runner.cleanup()
+    return code
+
+
+def main(words: Sequence[str]) -> NoReturn:
+    made = parser()
+    given = made.parse_args(words)
+    if not given.simulate:
+        if not given.model:
+            made.error("give --model, or --simulate")
+        if unused := [name for name in _SIMULATED if getattr(given, name) is not None]:
+            made.error(f"--{unused[0].replace('_', '-')} goes with --simulate")
+        if missing := [name for name in ("torch", "transformers") if not find_spec(name)]:
+            made.exit(2, f'{missing[0]} is not installed. In evalkit\'s folder, run: pip install ".[server]"\n')
+    logging.basicConfig(format="%(message)s")
+    log.setLevel(logging.INFO)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    import uvloop
+
+    code = uvloop.run(_serve(given))
+    sys.stderr.flush()
+    os._exit(code)  # a thread may be deep in torch, which cannot be interrupted

@@ -1,0 +1,1 @@
+"""The real model: loading, batching and sampling. Only this folder imports torch."""

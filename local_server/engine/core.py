@@ -1,0 +1,171 @@
+"""The engine, as the routes and Python programs see it."""
+
+import logging
+import os
+import queue
+from collections.abc import Callable
+from collections.abc import Sequence as Many
+from functools import partial
+from typing import Any, Self
+
+import torch
+
+from ..generation import Deliver, Load, Output, Prompt, RequestError, Result, Sampling, StartError, checked
+from . import loading
+from .batched import Batcher, UnbatchableError, fit_cache
+from .prompts import ChatPrompts
+from .scheduler import Scheduler, Stepper
+from .sequence import Detokenizer, Sequence
+from .speech import Speech
+from .unbatched import OneAtATime
+
+log = logging.getLogger("evalkit_server")
+_UNSTATED_CONTEXT = 2048
+
+
+class Engine:
+    """A model that generates in a thread of its own. The arguments are the flags of `evalkit serve`."""
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        device: str = "auto",
+        dtype: str = "auto",
+        attn_implementation: str | None = None,
+        max_model_len: int | None = None,
+        slots: int = 256,
+        max_queue: int = 4096,
+        prefill_chunk: int | None = None,
+        tool_call_parser: str | None = None,
+        processor_args: dict[str, Any] | None = None,
+        data_source: str | None = None,
+        trust_remote_code: bool = False,
+    ) -> None:
+        self._device = loading.pick_device(device)
+        loaded = loading.load(
+            os.fspath(model), self._device, dtype, attn_implementation, data_source, trust_remote_code
+        )
+        self._model, self._tokenizer = loaded.model, loaded.tokenizer
+        config = loaded.model.config.get_text_config()
+        self.vocabulary_size: int = config.vocab_size
+        stated = getattr(config, "max_target_positions", None) or getattr(config, "max_position_embeddings", None)
+        if stated and max_model_len and max_model_len > stated:
+            raise StartError(f"--max-model-len {max_model_len} is above the model's own {stated}. Lower it.")
+        self.max_model_len: int = max_model_len or stated or _UNSTATED_CONTEXT
+        ends = loaded.model.generation_config.eos_token_id
+        self._eos = {*(ends if isinstance(ends, list) else [ends]), loaded.tokenizer.eos_token_id} - {None}
+        self.speech = Speech(loaded) if config.model_type == "whisper" else None
+        self.transcribes = self.speech is not None
+        chunk = prefill_chunk or (256 if self._device.type == "cpu" else 2048)
+        with torch.inference_mode():
+            stepper = self._stepper(chunk, attn_implementation, slots, may_shorten=max_model_len is None)
+        self._prompts = ChatPrompts(loaded, processor_args or {}, embed_images=isinstance(stepper, Batcher))
+        self.tool_format = tool_call_parser or self._prompts.tool_format
+        self._scheduler = Scheduler(stepper, max_queue)
+
+    def _stepper(self, chunk: int, attention: str | None, slots: int, may_shorten: bool) -> Stepper:
+        where = f"{self._device} in {str(self._model.dtype).removeprefix('torch.')}"
+        try:
+            batcher = Batcher(self._model, chunk, attention, self.max_model_len)
+        except UnbatchableError as reason:
+            log.warning(
+                "This model cannot be batched (%s), so it falls back to generate(), one request at a time, on %s.",
+                reason,
+                where,
+            )
+            return OneAtATime(self._model)
+        budget = loading.cache_budget(self._device)
+        slots, self.max_model_len = fit_cache(budget, batcher.cache.token_bytes, slots, self.max_model_len, may_shorten)
+        batcher.allocate(slots, self.max_model_len)
+        log.info("Batching on %s, with %d slots of %d tokens.", where, slots, self.max_model_len)
+        return batcher
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Stop the thread. Requests that are still running fail."""
+        self._scheduler.close()
+
+    def generate(self, prompts: Any, **sampling: Any) -> list[Result]:
+        """One prompt or a list of them, each text, token ids or chat messages. Returns `n` results for each.
+
+        `sampling` takes the fields of a request, such as `max_tokens`, `seed` and `allowed_token_ids`.
+        """
+        if unknown := sampling.keys() - Sampling.__struct_fields__:
+            raise TypeError(f"generate() takes no {unknown.pop()}, but {', '.join(Sampling.__struct_fields__)}")
+        settings = Sampling.of(sampling)
+        prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
+        several = not isinstance(prompts, str) and not any(isinstance(item, int | dict) for item in prompts)
+        made = [self._prompt(item) for item in (prompts if several else [prompts])]
+        results = [Result(list(prompt.ids)) for prompt in made for _ in range(settings.n)]
+        outputs: queue.SimpleQueue[tuple[int, Output | RequestError]] = queue.SimpleQueue()
+
+        def deliver(first: int, item: Output | RequestError) -> None:
+            outputs.put((first, item))
+
+        sequences = [
+            sequence
+            for place, prompt in enumerate(made)
+            for sequence in self._sequences(prompt, settings, partial(deliver, place * settings.n))
+        ]
+        self._scheduler.add(sequences, limited=False)
+        try:
+            left = len(results)
+            while left:
+                first, item = outputs.get()
+                if isinstance(item, RequestError):
+                    raise item
+                results[first + item.index].add(item)
+                left -= item.finish_reason is not None
+        finally:
+            self._scheduler.cancel(sequences)
+        return results
+
+    def _prompt(self, given: Any) -> Prompt:
+        if isinstance(given, str):
+            return Prompt(self.encode(given))
+        given = given.tolist() if hasattr(given, "tolist") else list(given)
+        if not (given and isinstance(given[0], dict)):
+            return Prompt(checked(given, list[int]))
+        parts = [m | {"content": [{"type": "text", "text": checked(m.get("content"), str)}]} for m in given]
+        return self.chat_prompt(parts, [], "", {})
+
+    # What the routes use.
+
+    def encode(self, text: str, special_tokens: bool = True) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=special_tokens))
+
+    def decode(self, ids: Many[int], skip_special: bool = False) -> str:
+        return str(
+            self._tokenizer.decode(list(ids), skip_special_tokens=skip_special, clean_up_tokenization_spaces=False)
+        )
+
+    def chat_prompt(
+        self, messages: list[dict[str, Any]], tools: list[Any], opening: str, variables: dict[str, Any]
+    ) -> Prompt:
+        return self._prompts.make(messages, tools, opening, variables, self.max_model_len)
+
+    def submit(self, prompt: Prompt, sampling: Sampling, deliver: Deliver) -> Callable[[], None]:
+        sequences = self._sequences(prompt, sampling, deliver)
+        self._scheduler.add(sequences)
+        return partial(self._scheduler.cancel, sequences)
+
+    def load(self) -> Load:
+        scheduler = self._scheduler
+        running = [sequence for sequence in scheduler.running if not sequence.done]
+        usage = sum(sequence.cached for sequence in running) / (scheduler.stepper.slots * self.max_model_len)
+        peak = torch.cuda.max_memory_allocated(self._device) if self._device.type == "cuda" else None
+        return Load(len(running), len(scheduler.waiting), usage, peak)
+
+    def _sequences(self, prompt: Prompt, sampling: Sampling, deliver: Deliver) -> list[Sequence]:
+        sampling = sampling.fitted(prompt.ids, self.vocabulary_size, self.max_model_len)
+        before = [] if getattr(self._model.config, "is_encoder_decoder", False) else prompt.ids
+        decode = partial(self.decode, skip_special=True)
+        return [
+            Sequence(prompt, sampling, i, deliver, Detokenizer(decode, before), self._eos) for i in range(sampling.n)
+        ]

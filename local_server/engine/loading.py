@@ -1,0 +1,116 @@
+"""Finds a model, picks its device and precision, and measures the memory that is left."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto import modeling_auto
+
+from ..generation import StartError
+
+_OTHER_WEIGHTS = ["*.onnx", "*.onnx_data", "*.gguf", "*.h5", "*.msgpack", "*.tflite", "*.ot", "original/*"]
+
+
+@dataclass(frozen=True)
+class Loaded:
+    model: Any
+    tokenizer: Any
+    processor: Any  # for images or audio; None for a model of text alone
+
+
+def pick_device(name: str) -> torch.device:
+    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    if name == "auto":
+        name = next(kind for kind, there in available.items() if there)
+    if not available.get(name.partition(":")[0]):
+        raise StartError(f"This torch has no {name} device. Use --device cpu, or install a build that has one.")
+    return torch.device(name)
+
+
+def _pick_dtype(name: str, device: torch.device, config: Any) -> torch.dtype:
+    if name != "auto":
+        dtype: torch.dtype = getattr(torch, name)
+        return dtype
+    if device.type == "cpu":
+        return torch.float32  # half precision is slower on most CPUs
+    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if native and getattr(config, "dtype", None) != torch.float16 else torch.float16
+
+
+def _from_modelscope(name: str) -> str:
+    if not find_spec("modelscope_hub"):
+        raise StartError('modelscope_hub is not installed. In evalkit\'s folder, run: pip install ".[modelscope]"')
+    from modelscope_hub.compat import snapshot_download
+
+    return str(snapshot_download(name, ignore_patterns=_OTHER_WEIGHTS))
+
+
+def _locate(name: str, source: str | None, remote_code: bool) -> tuple[str, Any]:
+    """What to give `from_pretrained`, and the model's configuration."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        name, source = str(folder), "local"
+    elif source == "local" or name.startswith(("/", ".", "~")):
+        raise StartError(f"There is no folder {name}. --model takes a folder, or a name on a hub.")
+    where = _from_modelscope(name) if source == "modelscope" else name
+    try:
+        return where, transformers.AutoConfig.from_pretrained(where, trust_remote_code=remote_code)
+    except OSError:
+        if source is None and find_spec("modelscope_hub"):
+            with suppress(Exception):  # the first hub's answer is the one to report
+                return _locate(name, "modelscope", remote_code)
+        raise
+
+
+def _model_class(config: Any) -> tuple[Any, bool]:
+    """The class to load with, and whether the model has a processor."""
+    if config.model_type == "whisper":
+        return transformers.AutoModelForSpeechSeq2Seq, True
+    if config.model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+        return transformers.AutoModelForImageTextToText, True
+    seq2seq = getattr(config, "is_encoder_decoder", False)
+    return transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM, False
+
+
+def load(
+    name: str, device: torch.device, dtype: str, attention: str | None, source: str | None, remote_code: bool
+) -> Loaded:
+    transformers.utils.logging.set_verbosity_error()
+    trust = {"trust_remote_code": remote_code}
+    try:
+        where, config = _locate(name, source, remote_code)
+        kind, has_processor = _model_class(config)
+        processor = transformers.AutoProcessor.from_pretrained(where, **trust) if has_processor else None
+        tokenizer = processor.tokenizer if processor else transformers.AutoTokenizer.from_pretrained(where, **trust)
+        precision = _pick_dtype(dtype, device, config)
+        model = kind.from_pretrained(where, dtype=precision, attn_implementation=attention, **trust).to(device).eval()
+    except StartError:
+        raise
+    except Exception as error:
+        reason = " ".join(str(error).split())[:400]
+        raise StartError(
+            f"Cannot load {name}: {reason}\nCheck --model; one with its own code needs --trust-remote-code."
+        ) from error
+    return Loaded(model, tokenizer, processor)
+
+
+def cache_budget(device: torch.device) -> int:
+    """The bytes that the cache may take. The rest is for activations and, on a CPU, for other programs."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return int(0.8 * torch.cuda.mem_get_info(device)[0])
+    if device.type == "mps":
+        return int(0.6 * (torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()))
+    free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+    with suppress(OSError, IndexError):
+        free = 1024 * int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0])
+    with suppress(OSError, ValueError):  # a container's limit; "max" is no number
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        held = int(Path("/sys/fs/cgroup/memory.stat").read_text().split()[1])  # anonymous memory
+        free = min(free, limit - held)
+    return int(0.6 * free)

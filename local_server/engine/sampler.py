@@ -1,0 +1,91 @@
+"""Picks the next token of a whole batch on the device. Only `choose` waits for the device, and only once."""
+
+from collections.abc import Sequence as Many
+from typing import Any
+
+import torch
+
+from ..generation import Logprob
+from .sequence import Sequence
+
+_GREEDY_BELOW = 1e-5
+_SHUNNED = -1e30  # worse than any real logit, but still better than a masked one
+_LEAST_LOGPROB = -9999.0  # JSON has no infinity
+
+
+def upload(values: Any, device: torch.device, dtype: torch.dtype = torch.long) -> torch.Tensor:
+    """A blocking copy to CUDA would wait for all the work before it."""
+    return torch.tensor(values, dtype=dtype).to(device, non_blocking=device.type == "cuda")
+
+
+def _penalize(logits: torch.Tensor, batch: Many[Sequence]) -> None:
+    places, terms = [], []
+    for row, sequence in enumerate(batch):
+        given, made = sequence.sampling, sequence.made
+        if given.repetition_penalty != 1 or given.frequency_penalty or given.presence_penalty:
+            for token in set(sequence.ids) if given.repetition_penalty != 1 else made:
+                cost = given.frequency_penalty * made[token] + given.presence_penalty * (token in made)
+                places.append((row, token))
+                terms.append((given.repetition_penalty, cost))
+    if places:
+        rows, tokens = upload(places, logits.device).unbind(1)
+        factor, costs = upload(terms, logits.device, torch.float32).unbind(1)
+        seen = logits[rows, tokens]
+        logits[rows, tokens] = torch.where(seen > 0, seen / factor, seen * factor) - costs
+
+
+def _constrain(logits: torch.Tensor, batch: Many[Sequence]) -> None:
+    for row, sequence in enumerate(batch):
+        if sequence.length < sequence.sampling.min_tokens and sequence.enders:
+            logits[row].index_fill_(0, upload(list(sequence.enders), logits.device), _SHUNNED)
+        if ids := sequence.sampling.allowed_token_ids:
+            if sequence.allowed is None:
+                nothing = torch.zeros_like(logits[row], dtype=torch.bool)
+                sequence.allowed = nothing.index_fill_(0, upload(ids, logits.device), True)
+            logits[row].masked_fill_(~sequence.allowed, -torch.inf)
+
+
+def _draw(logits: torch.Tensor, batch: Many[Sequence]) -> torch.Tensor:
+    size = logits.shape[1]
+    settings = [(s.sampling.temperature, s.sampling.top_p, min(s.sampling.top_k, size), s.luck) for s in batch]
+    temperature, top_p, top_k, luck = upload(settings, logits.device, torch.float32)[:, :, None].unbind(1)
+    ordered, tokens = logits.sort(dim=1, descending=True, stable=True)
+    rank = torch.arange(size, device=logits.device)
+    scaled = (ordered - ordered[:, :1]) / temperature
+    chances = scaled.masked_fill((rank >= top_k) & (top_k > 0), -torch.inf).softmax(1)
+    chances = chances.masked_fill((chances.cumsum(1) - chances >= top_p) & (top_p < 1) & (rank > 0), 0)
+    totals = chances.cumsum(1)
+    drawn = (totals <= luck * totals[:, -1:]).sum(1, keepdim=True)
+    last_possible = ((chances > 0).sum(1, keepdim=True) - 1).clamp(min=0)
+    return tokens.gather(1, torch.minimum(drawn, last_possible))[:, 0]
+
+
+def sample(raw: torch.Tensor, batch: Many[Sequence]) -> torch.Tensor:
+    """A row for each sequence: the token, whether its logits were numbers, and any log probabilities."""
+    raw = raw.float()
+    logits = raw.clamp(min=_SHUNNED / 1e3)
+    _penalize(logits, batch)
+    _constrain(logits, batch)
+    best, tokens = logits.max(1)
+    if drawing := [row for row, sequence in enumerate(batch) if sequence.sampling.temperature >= _GREEDY_BELOW]:
+        rows = upload(drawing, logits.device)
+        tokens[rows] = _draw(logits[rows], [batch[row] for row in drawing])
+    columns = [tokens[:, None].float(), best.isfinite()[:, None].float()]  # float32 holds any id exactly
+    if wanted := [s.sampling.top_logprobs for s in batch if s.sampling.top_logprobs is not None]:
+        logprobs = raw.log_softmax(1).clamp(min=_LEAST_LOGPROB)  # the model's own, before any setting
+        values, ids = logprobs.topk(min(max(wanted), raw.shape[1]), 1)
+        columns += [logprobs.gather(1, tokens[:, None]), torch.stack([ids.float(), values], 2).flatten(1)]
+    return torch.cat(columns, 1)
+
+
+def choose(logits: torch.Tensor, batch: Many[Sequence]) -> list[tuple[int, Logprob | None]]:
+    chosen = []
+    for sequence, (token, sound, *rest) in zip(batch, sample(logits, batch).tolist(), strict=True):
+        if not sound:
+            raise FloatingPointError("the model's logits are not finite; try --dtype float32")
+        count, logprob = sequence.sampling.top_logprobs, None
+        if count is not None:
+            top = [(int(other), value) for other, value in zip(rest[1::2], rest[2::2], strict=True)]
+            logprob = Logprob(int(token), rest[0], top[:count])
+        chosen.append((int(token), logprob))
+    return chosen

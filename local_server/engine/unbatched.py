@@ -1,0 +1,56 @@
+"""For models that cannot be batched: transformers' `generate()`, one sequence at a time, with our sampler."""
+
+from collections.abc import Sequence as Many
+from typing import Any
+
+import torch
+import transformers
+
+from . import sampler
+from .sequence import Sequence
+
+_KEPT = ("decoder_start_token_id", "bos_token_id", "suppress_tokens", "begin_suppress_tokens")
+
+
+class OneAtATime:
+    slots = 1
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        # A model's own defaults for sampling and stopping would be applied on top of the request's.
+        kept = {name: getattr(model.generation_config, name, None) for name in _KEPT}
+        model.generation_config = transformers.GenerationConfig(**kept, do_sample=False)
+
+    def step(self, running: Many[Sequence]) -> None:
+        (sequence,), model = running, self._model
+
+        def choose(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            forced = torch.full_like(scores, -torch.inf)
+            if not sequence.done:  # `generate()` may run a step ahead of its stopping check
+                sequence.accept(*sampler.choose(scores, [sequence])[0])
+                sequence.cached = len(sequence.ids)
+            forced[0, sequence.ids[-1]] = 0
+            return forced
+
+        def stop(ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+            return torch.full((1,), sequence.done, device=ids.device)
+
+        ids, inputs = sampler.upload([sequence.prompt.ids], model.device), dict(sequence.prompt.inputs)
+        if "input_features" in inputs:
+            inputs["decoder_input_ids"] = ids
+        else:
+            inputs |= {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        # Whisper's own `generate` would choose the language and the windows again.
+        generate = transformers.GenerationMixin.generate if "input_features" in inputs else type(model).generate
+        generate(
+            model,
+            **inputs,
+            max_new_tokens=sequence.sampling.max_tokens,
+            logits_processor=transformers.LogitsProcessorList([choose]),
+            stopping_criteria=transformers.StoppingCriteriaList([stop]),
+        )
+        if not sequence.done:
+            raise RuntimeError("generate() stopped before the sequence ended")
+
+    def release(self, sequence: Sequence) -> None:
+        """`generate()` keeps nothing."""

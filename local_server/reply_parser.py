@@ -1,0 +1,168 @@
+"""Splits a chat reply's text, as it arrives, into reasoning, content and tool calls."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+TOOL_FORMATS = ("hermes", "llama3_json")
+_OPEN, _CLOSE = "<tool_call>", "</tool_call>"
+_PYTHON_TAG = "<|python_tag|>"
+
+
+@dataclass
+class Parsed:
+    reasoning: str = ""
+    content: str = ""
+    calls: list[tuple[str, str]] = field(default_factory=list)  # each a name and its arguments as JSON
+    failed: bool = False  # something began as a call, was none, and is in `content`
+
+    @property
+    def outcome(self) -> str:
+        return "error" if self.failed else "tool_call" if self.calls else "no_tool_call"
+
+
+def unfinished(text: str, marks: list[str]) -> int:
+    """The length of the end of `text` that may turn out to begin a mark."""
+    sizes = (size for mark in marks for size in range(1, len(mark)) if text.endswith(mark[:size]))
+    return max(sizes, default=0)
+
+
+def call_opening(tool_format: str, name: str | None) -> str:
+    """The text that commits a model to a call, and to a function if `name` is given."""
+    start, key = (f"{_OPEN}\n", "arguments") if tool_format == "hermes" else ("", "parameters")
+    return start + ('{"name": "' if name is None else f'{{"name": {json.dumps(name)}, "{key}":')
+
+
+def call_text(name: str, arguments: Any) -> str:
+    return f"{_OPEN}\n{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}\n{_CLOSE}"
+
+
+def _no_constants(name: str) -> None:
+    raise ValueError(f"{name} is not JSON")
+
+
+def _values(text: str) -> list[Any]:
+    """JSON values with white space or semicolons between them."""
+    values, decoder = [], json.JSONDecoder(parse_constant=_no_constants)
+    while text := text.lstrip("; \t\r\n"):
+        value, end = decoder.raw_decode(text)
+        values.append(value)
+        text = text[end:]
+    return values
+
+
+def _call(value: Any) -> tuple[str, str]:
+    if not (isinstance(value, dict) and isinstance(value.get("name"), str) and value["name"]):
+        raise ValueError("no name")
+    arguments = value.get("arguments", value.get("parameters", {}))
+    if isinstance(arguments, str):
+        (arguments,) = _values(arguments)
+    if not isinstance(arguments, dict):
+        raise ValueError("the arguments are not an object")
+    return value["name"], json.dumps(arguments, ensure_ascii=False)
+
+
+class ReplyParser:
+    """A call is held back until it is whole, so that bad JSON can still be given as content."""
+
+    def __init__(self, tool_format: str | None, thinking: bool = False, opening: str = "") -> None:
+        self._format = tool_format
+        self._text = opening
+        self._state = "thinking" if thinking and not opening else "start"
+        self._trim = False  # white space after a block only sets it off
+
+    def feed(self, text: str, last: bool) -> Parsed:
+        self._text += text
+        parsed = Parsed()
+        while getattr(self, f"_in_{self._state}")(parsed, last):
+            pass
+        return parsed
+
+    def _take(self, size: int) -> str:
+        taken, self._text = self._text[:size], self._text[size:]
+        return taken
+
+    def _take_safe(self, mark: str, last: bool) -> str:
+        return self._take(len(self._text) - (0 if last else unfinished(self._text, [mark])))
+
+    # Each of these reads what it can, and returns True if it has moved to another state.
+
+    def _in_start(self, parsed: Parsed, last: bool) -> bool:
+        start = self._text.lstrip()
+        if start.startswith("<think>"):
+            self._text, self._state = start.removeprefix("<think>"), "thinking"
+        elif last or not "<think>".startswith(start):
+            self._state = "answer"
+        return self._state != "start"
+
+    def _in_thinking(self, parsed: Parsed, last: bool) -> bool:
+        thought, closed, rest = self._text.partition("</think>")
+        if closed:
+            parsed.reasoning += thought
+            self._text, self._state, self._trim = rest, "answer", True
+        else:
+            parsed.reasoning += self._take_safe("</think>", last)
+        return bool(closed)
+
+    def _in_answer(self, parsed: Parsed, last: bool) -> bool:
+        if self._format == "llama3_json":
+            start = self._text.lstrip().removeprefix(_PYTHON_TAG).lstrip()
+            if not last and _PYTHON_TAG.startswith(start):
+                return False
+            if start.startswith("{"):
+                self._state = "json"
+                return True
+        self._state = "content"
+        return True
+
+    def _in_content(self, parsed: Parsed, last: bool) -> bool:
+        if self._trim:
+            self._text = self._text.lstrip()
+            self._trim = not self._text
+        if self._format != "hermes":
+            parsed.content += self._take(len(self._text))
+        elif (at := self._text.find(_OPEN)) >= 0:
+            parsed.content += self._take(at)
+            self._state = "tagged"
+        else:
+            parsed.content += self._take_safe(_OPEN, last)
+        return self._state != "content"
+
+    def _in_tagged(self, parsed: Parsed, last: bool) -> bool:
+        # The closing tag may also stand inside a string of the arguments.
+        at = self._text.find(_CLOSE)
+        while at >= 0 and self._in_string(self._text[:at]):
+            at = self._text.find(_CLOSE, at + 1)
+        if at < 0 and not last:
+            return False
+        block = self._take(at + len(_CLOSE) if at >= 0 else len(self._text))
+        self._trim = self._read_calls(parsed, block, block.removeprefix(_OPEN).rstrip().removesuffix(_CLOSE))
+        self._state = "content"
+        return True
+
+    @staticmethod
+    def _in_string(text: str) -> bool:
+        try:
+            _values(text.removeprefix(_OPEN))
+        except (ValueError, RecursionError) as error:
+            return "Unterminated string" in str(error)
+        return False
+
+    def _in_json(self, parsed: Parsed, last: bool) -> bool:
+        if last:
+            block = self._take(len(self._text))
+            self._read_calls(parsed, block, block.lstrip().removeprefix(_PYTHON_TAG))
+            parsed.failed &= '"name"' in block  # other JSON is simply an answer
+        return False
+
+    @staticmethod
+    def _read_calls(parsed: Parsed, block: str, inside: str) -> bool:
+        try:
+            calls = [_call(value) for value in _values(inside)]
+        except (ValueError, RecursionError):
+            calls = []
+        parsed.calls += calls
+        if not calls:
+            parsed.content += block
+            parsed.failed = True
+        return bool(calls)
