@@ -22,7 +22,7 @@ _SECRET_VARIABLE = re.compile(
     r"(HF|HUGGING_?FACE|MODELSCOPE|WANDB|SWANLAB|RAY)\w*_(TOKEN|KEY|SECRET|PASSWORD)|\w*_API_(KEY|TOKEN)"
 )
 _USER_INFO = re.compile(r"(?:(?<=://)|^(?![a-zA-Z]+://))([^/?#]*)@")
-_QUERY_VALUE = re.compile(r"([?&#](?:[^=&#]*=)?)([^&#]+)")
+_QUERY_VALUE = re.compile(r"([?&#](?:[^=&#]*=)?)([^&#]*)")
 
 
 def _looks_secret(name: str) -> bool:
@@ -83,7 +83,7 @@ class Redactor:
         def query_value(match: re.Match[str]) -> str:
             for secret in {match[2], unquote(match[2]), unquote_plus(match[2])}:
                 self.add(secret)
-            return match[1] + MASK
+            return match[1] + MASK * bool(match[2])
 
         return _QUERY_VALUE.sub(query_value, _USER_INFO.sub(user_info, url, count=1))
 

@@ -5,7 +5,6 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from random import Random
 from time import monotonic
 from typing import Any
 
@@ -31,7 +30,7 @@ class Simulator:
     def __init__(self, ttft: float, gap: float, slots: int, failure_rate: float, max_queue: int, context: int) -> None:
         self.max_model_len = context
         self._ttft, self._gap, self._slots, self._max_queue = ttft, gap, slots, max_queue
-        self._failure_rate, self._random = failure_rate, Random(0)
+        self._failure_rate, self._requests = failure_rate, 0
         self._running: set[_Stream] = set()
         self._waiting: deque[_Stream] = deque()
 
@@ -53,7 +52,8 @@ class Simulator:
         sampling.fitted(prompt.ids, _VOCABULARY, self.max_model_len)
         if len(self._waiting) >= self._max_queue and len(self._running) >= self._slots:
             raise RequestError("The queue is full. Try again later.", 429)
-        if self._random.random() < self._failure_rate:
+        self._requests += 1
+        if int(self._requests * self._failure_rate) > int((self._requests - 1) * self._failure_rate):  # evenly spread
             raise RequestError("A simulated failure.", 500)
         stream = _Stream(sampling, deliver)
         self._waiting.append(stream)

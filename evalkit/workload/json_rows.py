@@ -144,7 +144,7 @@ class _Document:
         rest = self._text[self._at :]
         if len(rest) > MAX_LINE:
             raise self._file.too_long(self._line)
-        more = self._file.read(max(_CHUNK, len(rest)))
+        more = self._file.read(max(_CHUNK, min(len(rest), MAX_LINE - len(rest))))
         self._text, self._at = rest + more, 0
         return bool(more)
 

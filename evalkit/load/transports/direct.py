@@ -6,7 +6,7 @@ import ssl
 import struct
 from collections import deque
 from contextlib import suppress
-from time import perf_counter, time
+from time import perf_counter
 from typing import Any
 
 import aiohappyeyeballs
@@ -15,7 +15,9 @@ import httptools
 from ...plugin import Request
 from ...record import Failure
 from . import STALE_WITHIN, Endpoint, Receiver, lost, open_many
+from .clock import KernelClock
 from .poller import SAFE_GAP, Poller
+from .tls import Tls
 
 _SO_TIMESTAMPNS = 35
 _read_stamp = struct.Struct("ll").unpack
@@ -25,21 +27,13 @@ _MAX_HEAD = 2**18
 _MOST_HELD = 32
 
 
-def _wall_minus_monotonic() -> float:
-    """The best of a few tries, since the process may be paused between two readings."""
-    tries = [(perf_counter(), time(), perf_counter()) for _ in range(3)]
-    before, wall, after = min(tries, key=lambda t: t[2] - t[0])
-    return wall - (before + after) / 2
-
-
 class DirectTransport:
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
         self.loop = asyncio.get_running_loop()
         self.poller = Poller()
         self.idle: deque[_Connection] = deque()
-        self.clock_offset = _wall_minus_monotonic()
-        self._step = 0.0
+        self.clock = KernelClock()
         self._addresses: list[Any] = []
         self._head: tuple[Any, bytes] = (None, b"")
 
@@ -50,7 +44,7 @@ class DirectTransport:
         await open_many(count, one)
 
     def send(self, request: Request, receiver: Receiver) -> "_Call":
-        self._follow_clock()
+        self.clock.follow()
         call = _Call(self, self._encode(request), receiver)
         if self.idle:
             self.idle.pop().begin(call, waited=False)
@@ -62,19 +56,6 @@ class DirectTransport:
         while self.idle:
             self.idle.pop().close()
         self.poller.close()
-
-    def _follow_clock(self) -> float:
-        """Notice if the wall clock has been set, and return by how much."""
-        step = _wall_minus_monotonic() - self.clock_offset
-        if abs(step) < 1e-4:
-            return 0.0
-        self._step, self.clock_offset = step, self.clock_offset + step
-        return step
-
-    def restamp(self, at: float, read_at: float) -> float:
-        """Mend a doubtful time of arrival. A packet may have been stamped before the clock was set, or after."""
-        at -= self._follow_clock()
-        return max((t for t in (at, at + self._step) if t <= read_at), default=read_at)
 
     def _encode(self, request: Request) -> bytes:
         key = (request.method, request.path, request.headers)
@@ -99,48 +80,13 @@ class DirectTransport:
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 with suppress(OSError):  # some sandboxes have no stamps; the time of reading then serves
                     sock.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
-                tls = _Tls(endpoint.tls, endpoint.host) if endpoint.tls else None
+                tls = Tls(endpoint.tls, endpoint.host) if endpoint.tls else None
                 if tls:
                     await tls.shake_hands(self.loop, sock)
             except BaseException:
                 sock.close()
                 raise
         return _Connection(self, sock, tls)
-
-
-class _Tls:
-    """TLS in memory, so that the socket is still ours to read with its stamps."""
-
-    def __init__(self, context: ssl.SSLContext, host: str) -> None:
-        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
-        self._session = context.wrap_bio(self._incoming, self._outgoing, server_hostname=host)
-        self.ended = False
-
-    async def shake_hands(self, loop: asyncio.AbstractEventLoop, sock: socket.socket) -> None:
-        while True:
-            try:
-                self._session.do_handshake()
-            except ssl.SSLWantReadError:
-                await loop.sock_sendall(sock, self._outgoing.read())
-                if not (data := await loop.sock_recv(sock, _READ_SIZE)):
-                    raise ConnectionError("the server hung up in the TLS handshake") from None
-                self._incoming.write(data)
-            else:
-                return await loop.sock_sendall(sock, self._outgoing.read())
-
-    def encrypt(self, data: bytes) -> bytes:
-        self._session.write(data)
-        return self._outgoing.read()
-
-    def decrypt(self, data: bytes) -> bytes:
-        self._incoming.write(data)
-        plain = b""
-        with suppress(ssl.SSLWantReadError):
-            while self._incoming.pending and not self.ended:
-                piece = self._session.read(_READ_SIZE)
-                plain += piece
-                self.ended = not piece
-        return plain
 
 
 class _Call:
@@ -177,7 +123,7 @@ class _Call:
 
 
 class _Connection:
-    def __init__(self, transport: DirectTransport, sock: socket.socket, tls: _Tls | None) -> None:
+    def __init__(self, transport: DirectTransport, sock: socket.socket, tls: Tls | None) -> None:
         self._transport, self._sock, self._tls = transport, sock, tls
         self._opened = self._written = self._last_read = perf_counter()
         self._used = self._in_body = False
@@ -238,14 +184,12 @@ class _Connection:
     def catch_up(self) -> None:
         """Parse what has been read."""
         held, self._held = self._held, []
-        transport, poller = self._transport, self._poller
+        arrival, poller = self._transport.clock.arrival, self._poller
         for data, stamp, now in held:
             at, lag = now, -1.0
             if stamp:
                 seconds, nanoseconds = _read_stamp(stamp)
-                at = seconds + nanoseconds * 1e-9 - transport.clock_offset
-                if not 0 <= now - at < 0.02:  # perhaps the wall clock, which stamps packets, has been set
-                    at = transport.restamp(at, now)
+                at = arrival(seconds + nanoseconds * 1e-9, now)
                 lag = now - at
             if at - self._last_read < SAFE_GAP or not stamp:
                 poller.short_gaps += 1
@@ -258,7 +202,7 @@ class _Connection:
                 self._parse(data, at, lag)
         poller.gaps += len(held)
 
-    def _decrypt(self, tls: _Tls, data: bytes, at: float, lag: float) -> None:
+    def _decrypt(self, tls: Tls, data: bytes, at: float, lag: float) -> None:
         try:
             data = tls.decrypt(data)
         except ssl.SSLError as error:

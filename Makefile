@@ -1,0 +1,40 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt --editable
+
+.PHONY: demo test quick lint docs bench llama
+
+demo: .venv/server
+	$(BIN)/evalkit perf --api openai
+
+test: lint llama
+	$(BIN)/pytest -n 2 --dist loadgroup
+
+quick: .venv/dev
+	$(BIN)/pytest -n 2 -m "not slow"
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: .venv/dev
+	$(BIN)/python -m tests.support.reference > docs/commands.md
+
+# Peers are optional: make bench VLLM_RS=path/to/vllm-rs EVALSCOPE=path/to/evalscope
+bench: .venv/dev
+	$(BIN)/python -m benchmarks.client $(VLLM_RS:%=--vllm-rs %) $(EVALSCOPE:%=--evalscope %)
+	$(BIN)/python -m benchmarks.engine
+
+# The tests run against llama.cpp's server. Outside CI they are skipped if it cannot be had.
+llama:
+	@if [ ! -x .tools/bin/llama-server ] && ! command -v llama-server >/dev/null && command -v micromamba >/dev/null; \
+	then micromamba create --yes --quiet --prefix "$(CURDIR)/.tools" --channel conda-forge 'llama.cpp=*=cpu*'; fi
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/server .venv/dev: setup.cfg constraints.txt | $(BIN)/pip
+	$(PIP) ".[$(@F)]"
+	touch $@

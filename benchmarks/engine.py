@@ -1,0 +1,74 @@
+"""The bundled engine against transformers' own ways to generate, in one run.
+
+python -m benchmarks.engine [--device cuda --dtype bfloat16] [--model NAME_OR_FOLDER]
+"""
+
+import argparse
+import random
+import statistics
+import time
+
+import torch
+import transformers
+
+from evalkit_server import Engine
+
+from .verdicts import Verdicts
+
+TOKENS = 32
+
+
+def rate(generate, prompts):
+    began = time.perf_counter()
+    made = generate(prompts)
+    assert made == TOKENS * len(prompts), made
+    return made / (time.perf_counter() - began)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--rounds", type=int, default=3)
+    given = parser.parse_args()
+    torch.set_num_threads(1)
+    model = transformers.AutoModelForCausalLM.from_pretrained(given.model, dtype=given.dtype).to(given.device)
+    config = transformers.GenerationConfig(max_new_tokens=TOKENS, do_sample=False, eos_token_id=-1, pad_token_id=0)
+    model.generation_config.eos_token_id = None
+    engine = Engine(given.model, device=given.device, dtype=given.dtype, max_model_len=256, slots=32)
+
+    def ours(prompts):
+        results = engine.generate(prompts, max_tokens=TOKENS, temperature=0, ignore_eos=True)
+        return sum(len(result.token_ids) for result in results)
+
+    def their_batching(prompts):
+        sizes = transformers.ContinuousBatchingConfig(page_size=64, num_blocks=64, max_batch_tokens=256)
+        results = model.generate_batch(prompts, config, sizes, warmup=False)
+        return sum(len(result.generated_tokens) for result in results.values())
+
+    def one_at_a_time(prompts):
+        rows = [torch.tensor([prompt], device=given.device) for prompt in prompts]
+        return sum(model.generate(row, max_new_tokens=TOKENS, do_sample=False).shape[1] - TOKENS for row in rows)
+
+    draw = random.Random(0)
+    ways = [(ours, 8), (their_batching, 8), (ours, 32), (their_batching, 32), (one_at_a_time, 32)]
+    rates = {way: [] for way in ways}
+    for generate in (ours, their_batching, one_at_a_time):
+        rate(generate, [[5] * TOKENS])
+    for _ in range(given.rounds):
+        for generate, count in ways:
+            prompts = [[draw.randrange(100, 10_000) for _ in range(TOKENS)] for _ in range(count)]
+            rates[generate, count].append(rate(generate, prompts))
+    median = {way: statistics.median(values) for way, values in rates.items()}
+    for (generate, count), value in median.items():
+        print(f"{generate.__name__} at {count} requests: {value:.1f} tokens/s")
+    verdicts = Verdicts()
+    verdicts.at_least("against transformers' batching at 8", median[ours, 8] / median[their_batching, 8], 1.0)
+    verdicts.at_least("against transformers' batching at 32", median[ours, 32] / median[their_batching, 32], 1.1)
+    verdicts.at_least("against one at a time at 32", median[ours, 32] / median[one_at_a_time, 32], 5)
+    verdicts.exit()
+
+
+if __name__ == "__main__":
+    main()

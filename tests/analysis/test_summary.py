@@ -1,0 +1,165 @@
+"""Figures from rows whose right answers can be worked out by hand."""
+
+import struct
+from collections import defaultdict
+
+import pytest
+
+from evalkit.analysis import rows, targets
+from evalkit.analysis.summary import summarize
+
+
+def request(start, ttft=0.1, latency=1.0, gaps=(0.02, 0.02), **more):
+    usual = {"status": "ok", "warmup": 0, "send_delay": 0.0, "slot_wait": 0.0, "connect_time": 0.0, "tpot": 0.02}
+    usual |= {"prompt_tokens": 100, "completion_tokens": 10, "token_source": "usage", "prompt_token_source": "usage"}
+    times = {
+        "due_time": start,
+        "start_time": start,
+        "end_time": start + (latency or 1),
+        "ttft": ttft,
+        "latency": latency,
+    }
+    return usual | times | {"inter_token_latencies": struct.pack(f"<{len(gaps)}f", *gaps), "output_events": 5} | more
+
+
+def summary(requests, stalls=(), **run):
+    table = rows.Rows.of([[(r | {"seq": i}).get(name) for i, r in enumerate(requests)] for name in rows.COLUMNS])
+    return summarize(defaultdict(lambda: None, {"clock": "kernel", "status": "complete", "id": 1} | run), table, stalls)
+
+
+def steady(count=40, **more):
+    return [request(float(i), **more) for i in range(count)]
+
+
+def codes(run):
+    return [warning.code for warning in run.warnings]
+
+
+def test_statistics_cover_ok_requests_outside_the_warm_up():
+    run = summary(
+        [
+            request(0, 9.0, warmup=1, gaps=[9]),
+            *(request(10 + i, ttft=i + 1.0, gaps=[0.5] * i) for i in range(4)),
+            request(9, 9.0, None, [9], status="failed", error_kind="http"),
+            request(18, 9.0, None, status="cancelled"),
+        ]
+    )
+    assert run.requests.to_dict() == {"sent": 6, "ok": 4, "failed": 1, "cancelled": 1}
+    assert (run.ttft.count, run.ttft.mean, run.ttft.min, run.ttft.max, run.ttft.p50) == (4, 2.5, 1, 4, 2.5)
+    assert (run.ttft.p10, run.ttft.p99) == pytest.approx((1.3, 3.97))
+    assert (run.itl.count, run.itl.max, run.tokens_per_chunk) == (6, 0.5, 2)
+    assert (run.duration, run.throughput.to_dict()) == (10, {"requests": 0.4, "input_tokens": 40, "output_tokens": 4})
+
+
+def test_not_measured_is_null():
+    run = summary([request(0, None, gaps=(), tpot=None, prompt_tokens=None), request(1, None, gaps=(), tpot=None)])
+    assert (run.ttft, run.itl, run.tpot, run.throughput.input_tokens, run.goodput, run.steady_throughput) == (None,) * 6
+    empty = summary([])
+    assert (empty.duration, empty.latency, empty.throughput.requests, empty.warnings) == (None, None, None, [])
+
+
+def test_steady_throughput_leaves_out_filling_and_draining():
+    run = summary([request(turn + stream / 4) for turn in range(4) for stream in range(4)])
+    assert (run.throughput.requests, run.peak_in_flight) == (16 / 4.75, 4)
+    assert (run.steady_throughput.requests, run.steady_throughput.output_tokens) == pytest.approx((4, 40))
+    assert summary([request(turn * 1.001) for turn in range(2) for _ in range(8)]).steady_throughput is None
+
+
+def judged(requests, *slo, **config):
+    return summary(requests, config={"slo": slo, **config})
+
+
+def test_goodput():
+    run = judged(
+        [
+            request(0, ttft=0.3),
+            request(0, tpot=None),
+            request(0, ttft=0.2, send_delay=0.11),
+            request(0, ttft=None),
+            request(0, tpot=0.06),
+            request(0, max_itl=0.2),
+            request(1, status="failed", error_kind="http"),
+        ],
+        *("ttft<=300ms", "tpot<=50ms", "max_itl<=0.1s"),
+    )
+    assert (run.slo.met, run.slo.attainment, run.goodput, run.slo.passed) == (2, 2 / 7, 1.0, False)
+
+
+def test_a_level_passes_at_exactly_the_required_share():
+    assert judged([*steady(99), request(99, 9.0)], "ttft<=1s").slo.passed
+    assert not judged([*steady(98), request(99, 9.0)], "ttft<=1s").slo.passed
+    assert judged([*steady(9), request(99, 9.0)], "ttft<=1s", slo_attainment=0.9).slo.passed
+
+
+def test_a_target_on_a_null_metric_is_an_error():
+    run = judged(steady(tpot=None), "tpot<=1s")
+    assert ("cannot be judged" in run.slo.error, run.slo.passed, run.goodput) == (True, False, None)
+
+
+def test_confidence():
+    assert targets.requests_to_confirm(0.99) == 300
+    assert targets.confidence(300, 0, 0.99) == pytest.approx(1 - 0.99**300)
+    assert targets.confidence(300, 1, 0.99) == pytest.approx(1 - 0.99**300 - 3 * 0.99**299)
+
+
+@pytest.mark.parametrize(
+    ("wait", "growing"),
+    [(lambda i: 0.1 + i / 10, True), (lambda i: 0.1 + i % 7, False), (lambda i: 0.1 + 3 * (i > 30), False)],
+    ids=["backlog", "noise", "late_burst"],
+)
+def test_a_growing_queue_does_not_pass(wait, growing):
+    run = summary([request(i, wait(i), wait(i) + 1) for i in range(42)], rate=1.0, config={"slo": ["ttft<=60s"]})
+    assert (run.slo.queue_growing, run.slo.passed) == (growing, not growing)
+
+
+def test_the_knee_is_where_latency_starts_to_outgrow_throughput():
+    def level(streams):
+        latency = max(1.0, streams / 4)
+        made = [request(turn * latency, latency=latency) for turn in range(5) for _ in range(streams)]
+        return summary(made, id=streams, concurrency=streams)
+
+    assert targets.knees([level(streams) for streams in (1, 2, 4, 8, 16)]) == [4]
+    assert targets.knees([level(streams) for streams in (1, 2, 4)]) == []
+
+
+HEALTHY = {"asked_prompt_tokens": 100, "min_tokens": 10, "max_tokens": 10, "reused": 0, "cached_tokens": 24}
+
+
+@pytest.mark.parametrize(
+    ("code", "change"),
+    [
+        ("prompt_length_mismatch", {"prompt_tokens": 101}),
+        ("short_output", {"completion_tokens": 9}),
+        ("long_output", {"completion_tokens": 12}),
+        ("prompts_reused", {"reused": 1}),
+        ("cache_hits", {"cached_tokens": 90}),
+        ("tokens_estimated", {"token_source": "events"}),
+        ("tokens_estimated", {"prompt_token_source": "estimate"}),
+        ("mask_ignored", {"mask_ignored": 1}),
+        ("client_bound", {"send_delay": 0.2}),
+        (None, {}),
+        (None, {"cached_tokens": 90, "shared_tokens": 66}),
+        (None, {"completion_tokens": 3, "min_tokens": None}),
+        (None, {"send_delay": 5.0, "slot_wait": 5.0}),
+        (None, {"send_delay": 0.2, "connect_time": 0.2}),
+    ],
+)
+def test_each_warning_and_its_silence(code, change):
+    assert codes(summary(steady(**HEALTHY | change))) == [code] * bool(code)
+
+
+def test_warnings_about_the_whole_run():
+    assert codes(summary(steady(19))) == ["few_samples"]
+    assert codes(summary(steady(completion_tokens=3, max_tokens=10), output_tokens=10)) == ["short_output"]
+    assert codes(summary(steady(reused=1), config={"prompt": "hi"})) == []
+    assert codes(summary(steady(), workers=[{"busy": 0.97}])) == ["client_bound"]
+    failing = summary(steady() + [request(50, status="failed", error_kind="timeout", error="silent")] * 2)
+    assert "2 of 42 requests failed (2 timeout)" in failing.warnings[0].message
+    assert failing.failures[0].to_dict() == {"kind": "timeout", "count": 2, "example": "silent"}
+
+
+def test_stalls_matter_only_when_they_outlast_a_gap():
+    assert codes(summary(steady(), [(0, at / 10, 0.015) for at in range(400)])) == []
+    assert codes(summary(steady(), [(0, 5, 0.2)])) == []
+    assert codes(summary(steady(), [(0, at / 10, 0.015) for at in range(400)], clock="loop")) == ["client_bound"]
+    assert "up to 200 ms" in summary(steady(), [(0, at, 0.2) for at in (5, 15, 25)]).warnings[0].message

@@ -1,0 +1,81 @@
+import os
+import socket
+from pathlib import Path
+
+import pytest
+
+import evalkit
+from tests.support.processes import GPT2, SMOL
+from tests.support.scripted import Scripted
+
+os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "OMP_NUM_THREADS": "1"}
+os.environ["MODELSCOPE_DOWNLOAD_INTRA_CLOUD"] = "false"  # or its client asks which cloud it is in
+
+
+@pytest.fixture(scope="session")
+def closed_port():
+    """Ours, and not listening."""
+    with socket.socket() as holder:
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch, closed_port):
+    monkeypatch.setenv("EVALKIT_DB", str(tmp_path / "evalkit.db"))
+    monkeypatch.setenv("MODELSCOPE_ENDPOINT", f"http://127.0.0.1:{closed_port}")
+    monkeypatch.setenv("MODELSCOPE_CACHE", str(tmp_path / "modelscope"))
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    if any(name.lower().endswith("_proxy") for name in os.environ):
+        monkeypatch.setenv("no_proxy", "127.0.0.1,localhost,::1")
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def serve():
+    servers = []
+
+    def start(*answer, **options):
+        servers.append(Scripted(*answer, **options))
+        return servers[-1]
+
+    yield start
+    for server in servers:
+        server.stop()
+
+
+@pytest.fixture
+def server(serve):
+    return serve()
+
+
+@pytest.fixture
+def perf():
+    """`evalkit.perf` on a server, with no probe."""
+
+    def run(server, **options):
+        usual = {"url": getattr(server, "url", server), "model": "m", "no_test_connection": True, "quiet": True}
+        return evalkit.perf(**usual | options)
+
+    return run
+
+
+@pytest.fixture(params=["direct", "aiohttp"])
+def transport(request):
+    return request.param
+
+
+def _download(name):
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="*/*"))
+
+
+@pytest.fixture(scope="session")
+def smol():
+    return _download(SMOL)
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    return _download(GPT2)

@@ -1,0 +1,50 @@
+import subprocess
+import sys
+import tempfile
+
+import pytest
+
+from tests.support.processes import query, run, started, stored
+
+# Ray's dashboard process asks the cloud's metadata service and reports home even with usage statistics off.
+HEAD = """
+import sys, ray, ray._private.node
+ray._private.node.Node.start_api_server = lambda *_, **__: None
+cluster = ray.init(num_cpus=2, include_dashboard=False, object_store_memory=10**8, _temp_dir=sys.argv[1])
+print(cluster.address_info["gcs_address"], flush=True)
+sys.stdin.read()
+ray.shutdown()
+"""
+
+
+@pytest.fixture
+def cluster(monkeypatch):
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # keeps it on loopback
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+        started("-c", HEAD, folder, program=sys.executable, stdin=subprocess.PIPE, stderr=None) as head,
+    ):
+        yield head.stdout.readline().strip()
+        head.communicate(timeout=60)
+
+
+@pytest.mark.slow
+def test_workers_on_a_ray_cluster_send_the_same_requests_into_one_database(cluster, serve):
+    here, there = serve(), serve()
+    flags = ("--seed", 1, "--parallel", 2, 4, "-n", 30, "--no-test-connection")
+    run("perf", "--url", here.url, *flags, "--db", "local.db")
+    run("perf", "--url", there.url, *flags, "--ray", cluster, "--workers", 2)
+    assert sorted(there.prompts) == sorted(here.prompts)
+    rows, arrived = stored("status = 'ok'"), {seen.prompt: seen.at for seen in there.seen}
+    assert (len(rows), {row["worker"] for row in rows}) == (60, {0, 1})
+    workers = query("select value ->> 'clock_offset' as o, value ->> 'clock_error' as e from runs, json_each(workers)")
+    assert len(workers) == 4
+    assert all(0 < abs(worker["o"]) <= worker["e"] for worker in workers)  # one machine: the truth is zero
+    slack = max(worker["e"] for worker in workers) + 0.01
+    assert all(row["start_time"] - slack < arrived[row["prompt"]] < row["end_time"] + slack for row in rows)
+
+
+def test_no_cluster_there(server, closed_port):
+    done = run("perf", "--url", server.url, "--ray", f"127.0.0.1:{closed_port}", status=2)
+    assert "No Ray cluster answers" in done.stderr

@@ -1,0 +1,103 @@
+"""Every scripted reply: on real sockets through both transports, and with exact stamps at any split."""
+
+import asyncio
+import itertools
+from dataclasses import replace
+from random import Random
+from time import perf_counter
+
+import pytest
+
+from evalkit.analysis.measure import measure
+from evalkit.load import oneshot
+from evalkit.load.exchange import Exchange
+from evalkit.load.framing import Lines
+from evalkit.load.messages import Network
+from evalkit.load.transports import lost
+from evalkit.plugin import Target, Turn
+from evalkit.record import Record
+from evalkit_plugins.apis.openai import OpenAI
+from tests.support.processes import gaps
+from tests.support.replies import CASES
+
+TIMES = {"ttft", "time_to_answer", "latency", "tpot", "gaps"}
+
+
+def row_of(record):
+    row, first = measure(record, lambda _: None), record.choices[0] if record.choices else None
+    more = {"gaps": gaps(row), "output": first and first.text, "calls": first and first.tool_calls}
+    error = record.failure and record.failure.message
+    return row | more | {"error": error, "http_status": record.http_status, "response_id": record.response_id}
+
+
+def request_of(case):
+    api = OpenAI.build(case.options)
+    return api, api.request(Turn("hi", max_tokens=8), Target("", "m"))
+
+
+def stamped(case, split=lambda data: [data]):
+    async def play():
+        api, request = request_of(case)
+        record, now = Record(0, False, 0.0, 0.0), perf_counter()
+        exchange = Exchange(api, Network((), "direct"), request, record, now, lambda _: None)
+        exchange.written(now, False)
+        headers = {"content-type": case.reply.content_type} | {k.lower(): v for k, v in case.reply.headers.items()}
+        exchange.head(case.reply.status, headers, now)
+        for step in case.reply.steps:
+            if isinstance(step, bytes):
+                for piece in split(step):
+                    exchange.body(piece, now, 0.0)
+            else:
+                now += step
+        exchange.closed(now, lost(True) if case.reply.framing == "cut" else None)
+        return row_of(record)
+
+    return asyncio.run(play())
+
+
+def check(row, expected):
+    for column, want in expected.items():
+        if column == "error":
+            assert want in row[column]
+        else:
+            assert row[column] == (pytest.approx(want, abs=1e-6) if column in TIMES else want), column
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_row_is_right(name):
+    check(stamped(CASES[name]), CASES[name].row)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_row_is_the_same_however_the_bytes_are_split(name):
+    whole, random = stamped(CASES[name]), Random(name)
+    whole.pop("inter_token_latencies")
+
+    def anywhere(data):
+        count = min(len(data) - 1, random.choice([1, 3, 20, 5000]))
+        cuts = [0, *sorted(random.sample(range(1, len(data)), count)), len(data)]
+        return [data[start:end] for start, end in itertools.pairwise(cuts)]
+
+    for _ in range(25):
+        check(stamped(CASES[name], anywhere), {k: v for k, v in whole.items() if k != "error" or v})
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_on_a_socket(name, transport, serve):
+    case = CASES[name]
+    server = serve(replace(case.reply, steps=[step if isinstance(step, bytes) else 0.01 for step in case.reply.steps]))
+    api, request = request_of(case)
+    row = row_of(oneshot.send(api, Network((server.url,), transport), server.url, request))
+    check(row, {column: want for column, want in case.row.items() if column not in TIMES or want is None})
+    assert len(server.seen) == 1
+
+
+def test_json_lines_are_framed_at_any_split():
+    data = b'{"a": 1}\r\n\n{"b": 2}\n{"c": 3}'
+    for cut in range(1, len(data)):
+        events = []
+        lines = Lines(lambda line, _, events=events: events.append(line))
+        lines.feed(data[:cut])
+        lines.feed(data[cut:])
+        lines.flush()
+        assert events == [b'{"a": 1}', b'{"b": 2}', b'{"c": 3}']

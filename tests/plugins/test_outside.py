@@ -1,0 +1,83 @@
+"""Other people's plugins, and evalkit installed away from its checkout."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.processes import ROOT, query, run, stored
+from tests.support.scripted import Reply
+
+OUTSIDE = ROOT / "tests/support/outside"
+LINES = Reply([b'{"response": "a", "done": false}\n{"response": "b", "done": true, "eval_count": 2, "load": 5}\n'])
+
+
+def use_both(serve, *flags, **options):
+    server = serve(LINES)
+    own = ("--api", "lines", "--mood", "bright", "--passcode", "open-sesame", "--dataset", "counting", "--up-to", 3)
+    done = run("perf", "--url", server.url, "--model", "m", "-n", 3, "--json", "-", *own, *flags, **options)
+    assert json.loads(done.stdout)["runs"][0]["requests"]["ok"] == 3
+    assert [(seen.prompt, seen.body["mood"]) for seen in server.seen[1:]] == [
+        (f"Count to {n}", "bright") for n in (1, 2, 3)
+    ]
+    row = stored()[-1]
+    assert (row["output"], row["completion_tokens"], row["extra"]) == ("ab", 2, '{"load": 5}')
+    assert "open-sesame" not in str(query("select * from runs, invocations"))
+
+
+def test_a_plugin_file(serve):
+    use_both(serve, "--plugin", OUTSIDE / "outside_plugins.py")
+    assert "Asks to count. (outside_plugins.py)" in run("plugins", "--plugin", OUTSIDE / "outside_plugins.py").stdout
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("raise SystemExit('no')", "cannot be loaded"),
+        ("url: str = ''", "declares --url, which is taken"),
+        ("def load(self, context): return [1 / 0]", "The dataset mine failed: ZeroDivisionError"),
+        ("def load(self, context): return [5]", "not a str or a Turn"),
+        ("def load(self, context): return []", "gave no prompts"),
+    ],
+)
+def test_a_faulty_plugin_is_named(server, body, message):
+    Path("mine.py").write_text(f"from evalkit.plugin import *\n@register('mine')\nclass Mine(Dataset):\n    {body}")
+    assert message in run("perf", "--url", server.url, "--plugin", "mine.py", "--dataset", "mine", status=2).stderr
+
+
+@pytest.mark.slow
+def test_installed_from_a_wheel_and_from_git_with_a_strangers_package(serve, server, smol, tmp_path):
+    source = tmp_path / "source"
+    listed = run("ls-files", "--cached", "--others", "--exclude-standard", program="git", cwd=ROOT).stdout
+    for name in filter(lambda name: (ROOT / name).exists(), listed.splitlines()):
+        (source / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, source / name)
+    for words in (["init"], ["add", "."], ["-c", "user.name=t", "-c", "user.email=t@example.com", "commit", "-m", "t"]):
+        run(*words, program="git", cwd=source)
+    run("-m", "build", "--outdir", "dist", source, program=sys.executable)
+    run("-m", "venv", "--without-pip", "fresh", program=sys.executable)
+    fresh = {"program": tmp_path / "fresh/bin/evalkit"}
+
+    def pip(*words):
+        return run("-m", "pip", "--python", "fresh/bin/python", *words, program=sys.executable).stdout
+
+    for origin in (next(Path("dist").glob("*.whl")), f"git+file://{source}"):
+        pip("uninstall", "-y", "evalkit-perf")
+        pip("install", "--no-compile", origin)
+        assert "2 ok" in run("perf", "--url", server.url, "-n", 2, "--tokenizer-path", smol, **fresh).stdout
+        assert len(server.prompts[-1].split()) == 128 - 30
+    assert "torch" not in pip("list")
+    for words in (["perf", "--api", "local"], ["serve", "--model", "m"]):
+        (line,) = run(*words, status=2, **fresh).stderr.splitlines()
+        assert line.endswith('pip install ".[server]"')
+    assert "1 ok" in run("perf", "--url", server.url, "-n", 1, "--dataset", "random_vl", **fresh).stdout
+
+    pip("install", shutil.copytree(OUTSIDE, tmp_path / "outside"))
+    use_both(serve, **fresh)
+    assert "plugin broken is broken" in run("plugins", **fresh).stdout
+    assert (
+        "uninstall outside-plugins" in run("perf", "--url", server.url, "--dataset", "broken", status=2, **fresh).stderr
+    )
+    assert "--parallel" in run("perf", "--help", **fresh).stdout

@@ -1,0 +1,105 @@
+import asyncio
+import threading
+from contextlib import ExitStack, contextmanager
+
+import pytest
+
+TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}<assistant>"
+SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Makes a randomly initialised model with a token for each byte, and so needs no download."""
+    import tokenizers
+    import torch
+    import transformers
+
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({token: i for i, token in enumerate([*alphabet, "<end>"])}, []))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>", chat_template=TEMPLATE)
+
+    def make(kind="llama", **changes):
+        usual = {"vocab_size": 257, "num_key_value_heads": 2, "max_position_embeddings": 2048, "initializer_range": 0.2}
+        ids = {"eos_token_id": 256, "bos_token_id": None, "pad_token_id": None}
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.for_model(kind, **SIZES | usual | ids | changes)
+        folder = tmp_path_factory.mktemp(kind)
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        return folder
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def folder(tiny):
+    return tiny()
+
+
+@pytest.fixture(scope="session")
+def engine(folder):
+    from evalkit_server import Engine
+
+    with Engine(folder, device="cpu", slots=8, prefill_chunk=16) as engine:
+        yield engine
+
+
+@contextmanager
+def _hosted(backend, api_key=None):
+    from aiohttp import web
+
+    from evalkit_server.routes.app import create_app
+    from evalkit_server.routes.service import Service
+
+    loop = asyncio.new_event_loop()
+    runner = web.AppRunner(create_app(Service("m", backend), api_key), handler_cancellation=True, shutdown_timeout=0.1)
+    loop.run_until_complete(runner.setup())
+    loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", 0).start())
+    thread = threading.Thread(target=loop.run_forever, daemon=True)
+    thread.start()
+    yield f"http://127.0.0.1:{runner.addresses[0][1]}"
+    asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result()
+    loop.call_soon_threadsafe(loop.stop)
+    thread.join()
+
+
+@pytest.fixture
+def host():
+    """Serves a backend as "m" from this process, and returns the official client for it."""
+    import openai
+
+    with ExitStack() as stack:
+
+        def start(backend, api_key=None):
+            url = stack.enter_context(_hosted(backend, api_key))
+            return stack.enter_context(openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0))
+
+        yield start
+
+
+@pytest.fixture
+def client(host, engine):
+    return host(engine)
+
+
+@pytest.fixture
+def say(engine, monkeypatch):
+    """Makes the model write a text and end, by lifting those tokens' logits."""
+    from evalkit_server.engine import sampler
+
+    choose = sampler.choose
+
+    def script(text):
+        ids = [*engine.encode(text), 256]
+
+        def lifted(logits, batch):
+            for row, sequence in enumerate(batch):
+                logits[row, ids[min(sequence.length, len(ids) - 1)]] += 1000
+            return choose(logits, batch)
+
+        monkeypatch.setattr(sampler, "choose", lifted)
+
+    return script

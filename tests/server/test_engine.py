@@ -1,0 +1,235 @@
+import logging
+import queue
+from collections import Counter
+
+import pytest
+import torch
+import transformers
+
+from evalkit_server import Engine, RequestError
+from evalkit_server.engine import attention, batched, sampler
+from evalkit_server.engine.sequence import Detokenizer
+from evalkit_server.generation import Prompt, Sampling, StartError
+from tests.support.hub import stand_in
+from tests.support.processes import served, wait_for
+
+GREEDY = {"temperature": 0, "max_tokens": 12, "ignore_eos": True}
+TEXTS = ["A", "The capital of France is", "Once upon a time, " * 9, "def add(a, b):\n    return", "1, 2, 3, " * 4]
+
+
+def reference(folder, device="cpu"):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(device)
+    model.generation_config.eos_token_id = None
+    return model
+
+
+def their_ids(model, prompt, **options):
+    given = torch.tensor([prompt], device=model.device)
+    made = model.generate(given, attention_mask=torch.ones_like(given), max_new_tokens=12, do_sample=False, **options)
+    return made[0, len(prompt) :].tolist()
+
+
+def check_greedy(folder, device="cpu", **options):
+    with Engine(
+        folder, device=device, dtype="float32", slots=3, prefill_chunk=16, max_model_len=256, **options
+    ) as engine:
+        together = engine.generate(TEXTS, **GREEDY)
+        alone = [engine.generate(text, **GREEDY)[0] for text in TEXTS]
+    model = reference(folder, device)
+    assert together == alone
+    assert [result.token_ids for result in together] == [their_ids(model, r.prompt_token_ids) for r in together]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["smol", "gpt2"])
+def test_greedy_ids_equal_those_alone_and_those_of_generate(name, request, caplog):
+    check_greedy(request.getfixturevalue(name))
+    assert "falls back" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "options", "falls_back"),
+    [
+        ("llama", {}, {"attn_implementation": "eager"}, False),
+        ("qwen3", {"head_dim": 32}, {}, False),
+        ("mistral", {"sliding_window": 20}, {}, False),
+        ("mixtral", {"num_local_experts": 4}, {}, False),
+        ("gemma3_text", {"sliding_window": 20, "head_dim": 16}, {}, False),
+        ("gemma2", {"head_dim": 16, "attn_logit_softcapping": 50.0}, {"attn_implementation": "eager"}, True),
+        ("bloom", {}, {}, True),
+        ("mamba", {}, {}, True),
+    ],
+)
+def test_other_architectures(tiny, caplog, kind, changes, options, falls_back):
+    with caplog.at_level(logging.INFO, "evalkit_server"):
+        check_greedy(tiny(kind, **changes), **options)
+    assert ("falls back to generate()" in caplog.text, "Batching" in caplog.text) == (falls_back, not falls_back)
+
+
+def test_a_seed_gives_the_same_ids_in_any_batch(engine):
+    settings = {"seed": 5, "max_tokens": 20, "ignore_eos": True, "n": 2}
+    first, second = engine.generate("Hello", **settings)
+    assert engine.generate([*TEXTS, "Hello"], **settings)[-2:] == [first, second]
+    assert first != second and engine.generate("Hello", **settings | {"seed": 6})[0] != first
+
+
+@pytest.mark.parametrize("settings", [{}, {"temperature": 0.5}, {"top_k": 3}, {"top_p": 0.4}, {"top_p": 0.0}])
+def test_tokens_are_drawn_with_the_right_chances(engine, folder, settings):
+    scores = reference(folder)(torch.tensor([[5]])).logits[:, -1].detach() / settings.get("temperature", 1)
+    scores = transformers.TopKLogitsWarper(settings.get("top_k", 257))(None, scores)
+    chances = transformers.TopPLogitsWarper(settings.get("top_p", 1.0))(None, scores).softmax(1)[0]
+    results = [r for seed in range(12) for r in engine.generate([5], n=128, max_tokens=1, seed=seed, **settings)]
+    drawn = Counter(result.token_ids[0] for result in results)
+    assert all(chances[token] > 0 for token in drawn)
+    assert max(abs(drawn[token] / len(results) - float(chance)) for token, chance in enumerate(chances)) < 0.04
+
+
+def test_the_penalties(engine, folder):
+    model, (result,) = reference(folder), engine.generate("aaaa", repetition_penalty=5.0, **GREEDY)
+    assert result.token_ids == their_ids(model, result.prompt_token_ids, repetition_penalty=5.0)
+    (result,) = engine.generate([5], frequency_penalty=-0.7, presence_penalty=-2.0, **GREEDY)
+
+    def penalize(ids, scores):
+        counts = torch.bincount(ids[0, 1:], minlength=257)
+        return scores + 0.7 * counts + 2.0 * (counts > 0)
+
+    assert result.token_ids == their_ids(model, [5], logits_processor=[penalize]) != their_ids(model, [5])
+
+
+def test_the_mask_is_absolute_and_logprobs_are_the_models_own(engine, folder):
+    logprobs = reference(folder)(torch.tensor([[5]])).logits[0, -1].log_softmax(0).detach()
+    worst = logprobs.argsort()[:2].tolist()
+    (result,) = engine.generate([5], allowed_token_ids=worst, top_logprobs=3, **GREEDY)
+    first = result.logprobs[0]
+    assert (first.token_id, first.logprob) == (worst[1], pytest.approx(float(logprobs[worst[1]]), abs=1e-4))
+    assert [token for token, _ in first.top] == logprobs.topk(3).indices.tolist()
+    hot = engine.generate([5], allowed_token_ids=worst, temperature=100, max_tokens=50, n=4)
+    assert {token for result in hot for token in result.token_ids} == set(worst)
+    assert engine.generate([5], allowed_token_ids=[256], min_tokens=3)[0].token_ids == [256]
+
+
+@pytest.mark.parametrize(
+    ("settings", "text", "reason", "count"),
+    [
+        ({}, "one two, three", "stop", 15),
+        ({"max_tokens": 5}, "one t", "length", 5),
+        ({"stop": ["x", "wo, t"]}, "one t", "stop", 10),
+        ({"stop": "two!", "max_tokens": 7}, "one two", "length", 7),
+        ({"stop": "e", "min_tokens": 4}, "one two, thr", "stop", 13),
+        ({"stop_token_ids": [11]}, "one two", "stop", 8),
+        ({"ignore_eos": True, "max_tokens": 20}, "one two, three", "length", 20),
+    ],
+)
+def test_stopping(engine, say, settings, text, reason, count):
+    say("one two, three")
+    (result,) = engine.generate("Hello", **settings)
+    assert (result.text, result.finish_reason, len(result.token_ids)) == (text, reason, count)
+
+
+def test_min_tokens_holds_off_the_end(engine, say):
+    say("")
+    assert len(engine.generate("Hello", min_tokens=6)[0].token_ids) == 7
+
+
+@pytest.mark.parametrize("name", ["smol", "gpt2"])
+def test_streaming_never_splits_a_character(name, request):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(request.getfixturevalue(name))
+    text = " naïve 汉字🧑‍🔬👍🏽 , done ."
+    detokenizer, ids = Detokenizer(tokenizer.decode, tokenizer.encode("after 😀")), tokenizer.encode(text)
+    pieces = [detokenizer.add(token, last=False) for token in ids]
+    assert "".join(pieces) == text and "" in pieces
+
+
+def submit(engine, ids, **settings):
+    outputs = queue.SimpleQueue()
+    return outputs, engine.submit(Prompt(ids), Sampling.of(GREEDY | settings), outputs.put)
+
+
+def test_a_stream_flows_while_a_long_prompt_is_read(engine):
+    order = []
+    stop = engine.submit(Prompt([5]), Sampling(ignore_eos=True), lambda _: order.append("running"))
+    wait_for(lambda: order)
+    before = len(order)
+    engine.submit(Prompt([7] * 800), Sampling(max_tokens=1), lambda _: order.append("long"))
+    wait_for(lambda: "long" in order)
+    stop()
+    assert order.index("long") - before >= 800 / 16 - 1
+    wait_for(lambda: engine.load().running == 0)
+
+
+@pytest.mark.parametrize("fault", ["memory", "nan"])
+def test_a_request_that_fails_harms_no_other(engine, monkeypatch, fault):
+    expected, embed = engine.generate(TEXTS[1:], **GREEDY), engine._model.get_input_embeddings().forward
+
+    def poisoned(ids):
+        if fault == "memory" and (ids == 255).sum() > 3:
+            raise torch.OutOfMemoryError("out of memory")
+        return embed(ids).masked_fill((ids == 255)[..., None] & ((ids == 255).sum() > 3), torch.nan)
+
+    monkeypatch.setattr(engine._model.get_input_embeddings(), "forward", poisoned)
+    outputs, _ = submit(engine, [255] * 40)
+    assert engine.generate(TEXTS[1:], **GREEDY) == expected
+    assert outputs.get(timeout=60).status == 500
+    assert engine.generate(TEXTS[1:], **GREEDY) == expected
+
+
+def test_a_step_waits_for_the_device_only_to_read_its_tokens(folder, engine):
+    """Tensors on the meta device have no values, so any other read of one would raise."""
+    model = reference(folder)
+    batcher = batched.Batcher(model, 16, None, 64)
+    model.to("meta")
+    batcher.cache = attention.SlotCache(4, 64)
+    settings = Sampling(top_k=5, top_p=0.5, repetition_penalty=2, min_tokens=2, allowed_token_ids=[1], top_logprobs=2)
+    batch = [
+        *engine._sequences(Prompt([1]), settings, print),
+        *engine._sequences(Prompt([1]), Sampling(temperature=0), print),
+    ]
+    logits, _ = batcher.forward([attention.Span(0, 9, 1), attention.Span(2, 0, 5)], [1] * 6, [0, 5])
+    assert sampler.sample(logits, batch).shape == (2, 7)
+
+
+def test_the_cache_is_sized_from_memory():
+    assert batched.fit_cache(10**9, 1000, 256, 8192, True) == (122, 8192)
+    assert batched.fit_cache(10**8, 1000, 256, 131072, True) == (24, 4096)
+    assert batched.fit_cache(10**8, 1000, 256, 50_000, False) == (2, 50_000)
+    with pytest.raises(StartError, match="--max-model-len"):
+        batched.fit_cache(10**8, 1000, 256, 131072, False)
+
+
+def test_generate_takes_text_ids_and_messages(engine):
+    ids = engine.encode("<user>hi<assistant>")
+    results = engine.generate(["<user>hi<assistant>", ids, [{"role": "user", "content": "hi"}]], **GREEDY)
+    assert results == engine.generate(torch.tensor(ids), **GREEDY) * 3 and results[0].prompt_token_ids == ids
+    with pytest.raises(RequestError, match="vocabulary"):
+        engine.generate([257])
+    with pytest.raises(TypeError, match="max_new_tokens"):
+        engine.generate("hi", max_new_tokens=1)
+
+
+@pytest.mark.slow
+def test_a_model_from_modelscope(folder, perf, monkeypatch, tmp_path):
+    with (
+        stand_in({"some/model": {file.name: file.read_bytes() for file in folder.iterdir()}}, monkeypatch, tmp_path),
+        served("serve", "--model", "some/model", "--served-model-name", "m", "--data-source", "modelscope") as url,
+    ):
+        assert perf(url, number=1, prompt="hi", max_tokens=2)[0].requests.ok == 1
+
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+
+
+@pytest.mark.gpu
+@needs_cuda
+def test_greedy_ids_on_a_gpu(folder):
+    check_greedy(folder, "cuda")
+
+
+@pytest.mark.gpu
+@needs_cuda
+def test_half_precision_sampling_on_a_gpu(folder, caplog):
+    settings = {"seed": 1, "top_p": 0.9, "max_tokens": 30, "allowed_token_ids": [3, 4, 5], "top_logprobs": 2}
+    with Engine(folder) as engine:
+        results = engine.generate(TEXTS, **settings)
+        assert engine._model.dtype in (torch.float16, torch.bfloat16) and engine.load().peak_gpu_memory > 0
+    assert {token for result in results for token in result.token_ids} <= {3, 4, 5}
+    assert "falls back" not in caplog.text

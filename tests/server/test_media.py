@@ -1,0 +1,102 @@
+"""Vision and audio, on real models."""
+
+import base64
+import io
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import openai
+import PIL.Image
+import pytest
+import soundfile
+import transformers
+
+import evalkit
+from evalkit_server import Engine
+from tests.support.processes import run, stored
+
+pytestmark = pytest.mark.slow
+VLM, WHOLE_IMAGE = "HuggingFaceTB/SmolVLM-256M-Instruct", {"do_image_splitting": False}
+
+
+@pytest.mark.parametrize("batched", [True, False])
+def test_a_picture_gives_the_ids_that_generate_gives(host, batched, monkeypatch):
+    picture, file = PIL.Image.new("RGB", (64, 64), "red"), io.BytesIO()
+    picture.save(file, "PNG")
+    question = {"type": "text", "text": "What colour is this?"}
+    url = {"url": "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()}
+    if not batched:
+        monkeypatch.setattr("evalkit_server.engine.batched._PLAIN_VISION", ())
+    with Engine(VLM, device="cpu", processor_args=WHOLE_IMAGE, prefill_chunk=32, slots=2, max_model_len=256) as engine:
+        assert engine._scheduler.stepper.slots == 1 + batched
+        messages = [{"role": "user", "content": [{"type": "image_url", "image_url": url}, question]}]
+        reply = host(engine).chat.completions.create(
+            model="m", messages=messages, temperature=0, max_tokens=6, extra_body={"return_token_ids": True}
+        )
+    processor = transformers.AutoProcessor.from_pretrained(VLM)
+    text = processor.apply_chat_template(
+        [{"role": "user", "content": [{"type": "image"}, question]}], add_generation_prompt=True
+    )
+    model = transformers.AutoModelForImageTextToText.from_pretrained(VLM, dtype="float32")
+    theirs = model.generate(
+        **processor(text=text, images=[picture], return_tensors="pt", **WHOLE_IMAGE), max_new_tokens=6
+    )
+    assert reply.prompt_token_ids + reply.choices[0].token_ids == theirs[0].tolist()
+    assert "red" in reply.choices[0].message.content.lower()
+
+
+def test_perf_on_a_vision_model():
+    flags = """--processor-args '{"do_image_splitting": false}'"""
+    evalkit.perf(
+        api="local",
+        model=VLM,
+        server_args=flags,
+        dataset="random_vl",
+        input_tokens=32,
+        output_tokens=3,
+        number=2,
+        parallel=2,
+    )
+    assert [(row["status"], row["completion_tokens"]) for row in stored()] == [("ok", 3)] * 2
+    assert all(32 + 64 <= row["prompt_tokens"] <= 32 + 70 for row in stored())
+
+
+def speak(sentence, voice="en-us"):
+    if not shutil.which("espeak-ng"):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("espeak-ng is not installed")
+    run("-v", voice, "-s", 140, "-w", f"{voice}.wav", sentence, program="espeak-ng")
+    return Path(f"{voice}.wav")
+
+
+def test_whisper(host):
+    spoken = speak("Thank you very much for your question.")
+    with Engine("openai/whisper-tiny", device="cpu") as engine:
+        audio = (client := host(engine)).audio
+        whole = audio.transcriptions.create(model="m", file=spoken)
+        assert "thank you very much for your question" in whole.text.lower()
+        *deltas, done = audio.transcriptions.create(model="m", file=spoken, stream=True)
+        assert "".join(event.delta for event in deltas) == done.text == whole.text and len(deltas) > 3
+        assert done.usage.input_tokens == whole.usage.input_tokens > 50
+        assert audio.transcriptions.create(model="m", file=spoken, language="en", response_format="text") == whole.text
+
+        samples, rate = soundfile.read(spoken)
+        twice = np.concatenate([samples, np.zeros(28 * rate), samples])
+        soundfile.write("long.flac", np.stack([twice, twice], 1), rate)
+        long = audio.transcriptions.create(model="m", file=Path("long.flac"), response_format="verbose_json")
+        assert (long.text.lower().count("question"), long.language) == (2, "english")
+        assert long.duration == pytest.approx(len(twice) / rate, abs=0.01)
+
+        german = speak("Guten Morgen. Ich habe ein Haus und einen Hund.", "de")
+        assert "I have" in audio.translations.create(model="m", file=german, extra_body={"language": "de"}).text
+
+        for bad in (
+            {"file": b"not audio"},
+            {"file": spoken, "language": "xx"},
+            {"file": spoken, "response_format": "srt"},
+        ):
+            with pytest.raises(openai.BadRequestError):
+                audio.transcriptions.create(model="m", **bad)
+        with pytest.raises(openai.BadRequestError, match="only transcribes"):
+            client.completions.create(model="m", prompt="hi")

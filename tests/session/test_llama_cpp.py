@@ -1,0 +1,48 @@
+"""Against a real server that is not ours."""
+
+import os
+import shutil
+import sys
+
+import pytest
+
+import evalkit
+from tests.support.processes import ROOT, run, served, stored
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("llama_cpp")]
+
+
+@pytest.fixture(scope="module")
+def llama(smol, tmp_path_factory):
+    program = shutil.which("llama-server", path=f"{ROOT}/.tools/bin:{os.environ['PATH']}")
+    if not program:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("llama-server is not installed; see `make llama`")
+    model = tmp_path_factory.mktemp("llama") / "smol.gguf"
+    run(ROOT / "tests/support/to_gguf.py", smol, model, program=sys.executable)
+    flags = ("--alias", "smol", "--host", "127.0.0.1", "-np", 2, "-c", 2048, "-t", 1, "--offline", "--no-webui")
+    with served("-m", model, *flags, program=program) as url:
+        yield url
+
+
+@pytest.mark.parametrize(("path", "options"), [("", {}), ("/v1/completions", {}), ("", {"tokenize_prompt": True})])
+def test_random_prompts_have_the_asked_length(llama, smol, path, options):
+    lengths = {"min_prompt_length": 32, "max_prompt_length": 160, "output_tokens": 4, "ignore_eos": True}
+    evalkit.perf(url=llama + path, tokenizer_path=smol, number=8, parallel=2, **lengths, **options)
+    rows = stored()
+    assert len({row["asked_prompt_tokens"] for row in rows}) > 4
+    for row in rows:
+        assert (row["status"], row["prompt_token_source"], row["completion_tokens"]) == ("ok", "usage", 4)
+        assert row["prompt_tokens"] == row["asked_prompt_tokens"]
+
+
+def test_the_url_alone_is_enough(llama):
+    (made,) = evalkit.perf(url=llama, number=3, output_tokens=2)
+    assert (made.model, made.prompt_tokens.min, made.prompt_tokens.max) == ("smol", 128, 128)
+    assert not made.warns("cache_hits")
+
+
+def test_it_is_caught_ignoring_the_mask(llama, smol):
+    (made,) = evalkit.perf(
+        url=llama, tokenizer_path=smol, prompt="Hello", number=1, max_tokens=8, allowed_token_ids=[40]
+    )
+    assert made.warns("mask_ignored")

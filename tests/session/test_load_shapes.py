@@ -1,0 +1,247 @@
+import asyncio
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import evalkit
+from tests.support.processes import gaps, query, run, started, stored, wait_for
+from tests.support.scripted import AB, DONE, STOP, Reply, error, faithful, text, usage
+
+
+def slow(seconds):
+    return lambda seen: faithful(seen, seconds)
+
+
+def test_the_defaults(server):
+    (made,) = evalkit.perf(url=server.url)
+    probe, *load = server.seen
+    assert (probe.body["max_tokens"], made.model, made.requests.ok, made.warmup_requests) == (1, "m", 20, 1)
+    assert {(len(seen.prompt.split()), seen.body["max_tokens"]) for seen in load} == {(128, 64)}
+    assert made.warnings == []
+    assert evalkit.show() == [made]
+    metrics = {(row["metric"], row["stat"]): row["value"] for row in query("select * from run_metrics")}
+    assert (metrics["ttft", "p99"], metrics["requests", "ok"]) == (made.ttft.p99, 20)
+
+
+def test_stored_times_agree_with_the_servers_own_record(perf, serve):
+    marks = []
+
+    def mark():
+        marks.append(time.time())
+
+    perf(serve(Reply([0.2, mark, text("a"), mark, 0.3, mark, text("b") + STOP, mark, 0.3, usage(2), DONE])), number=1)
+    (row,) = stored()
+    assert marks[0] - 0.005 < row["start_time"] + row["ttft"] < marks[1] + 0.005
+    assert marks[2] - 0.005 < row["start_time"] + row["latency"] < marks[3] + 0.005
+    assert gaps(row) == pytest.approx([row["tpot"]], abs=1e-6)
+
+
+def test_without_a_tokenizer_the_probe_measures_the_template(serve):
+    server = serve(lambda seen: Reply([text("a"), STOP, usage(1, len(seen.prompt.split()) + 30)]))
+    (made,) = evalkit.perf(url=server.url, output_tokens=1)
+    assert (made.prompt_tokens.min, made.prompt_tokens.max, made.warnings) == (128, 128, [])
+
+
+def test_counts_fall_back_on_the_tokenizer(perf, serve, smol):
+    server = serve(Reply([text("one two three"), STOP]))
+    (made,) = perf(server, number=1, tokenizer_path=smol)
+    perf(server, number=1, tokenizer_path=smol, dataset="random_vl")
+    counts = query("select prompt_tokens, prompt_token_source, completion_tokens, token_source from requests")
+    assert [list(row.values()) for row in counts] == [
+        [128, "tokenizer", 3, "tokenizer"],
+        [192, "estimate", 3, "tokenizer"],
+    ]
+    assert made.warns("tokens_estimated")
+    assert json.loads(stored()[1]["prompt"])[0]["content"][1].keys() == {"type", "bytes", "sha256"}
+
+
+@pytest.mark.parametrize(("mode", "size"), [("head", 2000), ("full", 3000), ("none", None)])
+def test_store_text(perf, serve, mode, size):
+    perf(serve(Reply([text("o" * 3000), STOP])), prompt="p" * 3000, number=1, store_text=mode)
+    assert query("select length(prompt) as p, length(output) as o from requests") == [{"p": size, "o": size}]
+
+
+def test_each_stream_warms_up_and_they_start_in_step_with_the_first(perf, serve):
+    server = serve(Reply([*[0.02, text("a")] * 16, STOP]))
+    (made,) = perf(server, parallel=8, output_tokens=16)
+    assert (made.requests.sent, made.warmup_requests, server.peak) == (32, 8, 8)
+    starts = [row["start_time"] for row in stored("warmup")]
+    assert starts[-1] - starts[0] > 0.25
+    assert min(row["start_time"] for row in stored("not warmup")) >= starts[-1]
+
+
+@pytest.mark.parametrize(("warmup_num", "expected"), [(None, 0), (3, 3), (0.2, 2)])
+def test_warm_up_is_extra(perf, server, warmup_num, expected):
+    (made,) = perf(server, number=10, warmup_num=warmup_num)
+    assert (made.requests.sent, len(server.seen)) == (10, 10 + expected)
+
+
+def test_a_duration_is_not_cut_short_by_a_count(perf, serve):
+    (made,) = perf(serve(slow(0.005)), duration="1.5s", parallel=2, output_tokens=1)
+    dues = [row["due_time"] for row in stored("not warmup")]
+    assert made.requests.ok == made.requests.sent > 20
+    assert 1 < max(dues) - min(dues) < 1.5
+
+
+def test_an_open_loop_keeps_its_schedule_whatever_the_server_does(perf, serve):
+    server = serve(lambda _: Reply([lambda: wait_for(lambda: len(server.seen) == 30), AB]))
+    (made,) = perf(server, rate=50, arrival="constant", number=30)
+    assert np.diff([row["due_time"] for row in stored()]) == pytest.approx(0.02, abs=1e-6)
+    assert all(row["start_time"] >= row["due_time"] for row in stored())
+    assert (made.peak_in_flight, made.concurrency, made.rate) == (30, None, 50)
+
+
+def test_waiting_for_a_slot_is_in_send_delay_and_is_not_the_clients_fault(perf, serve):
+    server = serve(slow(0.3))
+    (made,) = perf(server, rate=100, parallel=2, number=10, slo="latency<=1s")
+    assert (server.peak, made.send_delay.max > 1, made.achieved_rate < 10) == (2, True, True)
+    assert (made.warns("client_bound"), made.slo.passed) == (False, False)
+
+
+@pytest.mark.parametrize("load", [{"parallel": 4}, {"rate": 40}, {"parallel": 4, "workers": 2}])
+def test_a_ramp_is_not_measured(perf, serve, load):
+    (made,) = perf(serve(slow(0.05)), ramp_up=0.8, number=12, **load)
+    warm, measured = ([row["due_time"] for row in stored(where)] for where in ("warmup", "not warmup"))
+    assert (made.requests.ok, len(warm) > 3, max(warm) < min(measured)) == (12, True, True)
+
+
+def test_a_sweep_never_repeats_text_and_always_repeats_lengths(perf, server):
+    lengths = {"min_prompt_length": 10, "max_prompt_length": 90}
+    first = perf(server, parallel=[1, 2], output_tokens="3,4", repeat=2, number=5, name="s", **lengths)
+    again = perf(server, output_tokens=3, number=5, **lengths)
+    assert [(r.step, r.repeat, r.concurrency, r.output_tokens) for r in first] == [
+        (step, repeat, *load) for step, load in enumerate([(1, 3), (2, 3), (1, 4), (2, 4)]) for repeat in (0, 1)
+    ]
+    assert len(set(server.prompts)) == 45
+    assert len({made.prompt_tokens for made in first + again}) == 1
+    assert [made.workload_hash == again[0].workload_hash for made in first] == [True] * 4 + [False] * 4
+    assert (evalkit.show("s"), evalkit.show(2), evalkit.show()) == (first, [first[1]], again)
+
+
+def test_steps_go_on_through_a_file_and_warn_when_it_runs_out(perf, server):
+    Path("p.txt").write_text("\n".join(f"p{i}" for i in range(7)))
+    runs = perf(server, dataset_path="p.txt", repeat=3, number=3, max_tokens=1)
+    assert server.prompts == [f"p{i % 7}" for i in range(9)]
+    assert [made.warns("prompts_reused") for made in runs] == [False, False, True]
+
+
+def test_prompts_built_but_not_sent_are_kept_for_the_next_step(perf, serve):
+    server = serve(slow(0.02))
+    Path("p.txt").write_text("\n".join(map(str, range(2000))))
+    perf(server, dataset_path="p.txt", repeat=2, duration=0.2, max_tokens=1)
+    assert server.prompts == list(map(str, range(len(server.seen))))
+
+
+@pytest.mark.parametrize("load", [{"parallel": 5}, {"rate": 200}])
+def test_a_seed_gives_the_same_requests_for_any_number_of_workers(perf, serve, load):
+    sent = []
+    for workers in (1, 3):
+        server = serve(slow(0.02))
+        perf(server, seed=7, number=40, max_tokens=[1, 9], workers=workers, **load)
+        sent.append(sorted(json.dumps(seen.body) for seen in server.seen))
+        assert server.peak <= load.get("parallel", 40)
+    assert sent[0] == sent[1]
+    assert {row["worker"] for row in stored("run_id = 2")} == {0, 1, 2}
+
+
+def test_several_urls_share_the_load(serve):
+    replicas = [serve(), serve(), serve()]
+    evalkit.perf(url=[replica.url for replica in replicas], number=12, parallel=2)
+    assert [len(replica.seen) for replica in replicas] == [1 + 4] * 3
+
+
+def test_it_works_inside_a_running_event_loop(server):
+    async def notebook():
+        return evalkit.perf(url=server.url, number=2)
+
+    assert asyncio.run(notebook())[0].requests.ok == 2
+
+
+@pytest.mark.parametrize("load", [("--parallel", 8), ("--rate", 30)])
+def test_a_client_that_is_stopped_now_and_then_says_so(serve, load):
+    server = serve(Reply([*[0.02, text("a")] * 10, STOP]))
+    with started("perf", "--url", server.url, "--prompt", "hi", "--duration", 2.5, *load, "--json", "-") as client:
+        wait_for(lambda: len(server.seen) > 12)
+        for _ in range(3):
+            os.killpg(client.pid, signal.SIGSTOP)
+            time.sleep(0.2)
+            os.killpg(client.pid, signal.SIGCONT)
+            time.sleep(0.4)
+        (made,) = json.loads(client.communicate()[0])["runs"]
+    assert "the client stalled" in {w["code"]: w["message"] for w in made["warnings"]}["client_bound"]
+
+
+def test_a_gate_on_targets(serve):
+    flags = ("perf", "--url", serve(slow(0.05)).url, "-n", 3)
+    assert "FAIL" in run(*flags, "--slo", "ttft<=10ms").stdout
+    assert "does not meet" in run(*flags, "--slo", "ttft<=10ms", "--fail-on-slo", status=1).stderr
+    assert "pass" in run(*flags, "--slo", "ttft<=20s", "--slo", "latency<=20s", "--fail-on-slo").stdout
+    assert "cannot be judged" in run(*flags, "--slo", "tpot<=1s", "--output-tokens", 1, status=2).stderr
+
+
+def refusing_above(serve, most):
+    server = serve(lambda seen: error(503, "busy") if server.in_flight > most else faithful(seen, 0.1))
+    return server
+
+
+def test_a_search_finds_the_highest_level_and_confirms_it(perf, serve):
+    runs = perf(refusing_above(serve, 11), search="parallel", slo="ttft<=30s", warmup_num=0)
+    assert [made.concurrency for made in runs] == [1, 2, 4, 8, 16, 12, 10, 11, 11]
+    assert (runs.search.best, runs.search.best_run, runs.search.confirmed) == (11, runs[-1].id, True)
+    assert (runs[-1].requests.ok, runs.problems, evalkit.show().search) == (300, [], runs.search)
+    assert not any(made.requests.cancelled for made in runs)
+
+
+def test_a_hopeless_probe_ends_early_and_no_level_may_pass(perf, serve):
+    runs = perf(serve(slow(0.1)), search="parallel", slo="ttft<=1ms", number=500)
+    assert (runs.search.best, runs.search.best_run, len(runs), runs[0].requests.sent < 30) == (None, None, 1, True)
+    assert "No level passes" in runs.search.message
+
+
+def test_a_level_that_fails_its_confirmation_is_given_up(perf, serve):
+    def tiring(seen):
+        crowded.extend([1] * (server.in_flight > 3))
+        return error(503, "tired") if server.in_flight > 3 and len(crowded) > 16 else faithful(seen, 0.03)
+
+    crowded, server = [], serve(tiring)
+    runs = perf(server, search="parallel", slo="ttft<=30s", max_level=4, warmup_num=0)
+    assert [(made.concurrency, made.slo.passed) for made in runs[2:]] == [(4, True), (4, False), (3, True), (3, True)]
+    assert runs.search.best == 3
+
+
+def test_a_short_search_says_how_sure_it_is(perf, server):
+    search = perf(server, search="parallel", slo="ttft<=30s", number=20, max_level=2).search
+    assert (search.best, search.limit, search.confirmed) == (2, "max_level", False)
+    assert "18% confidence" in search.message
+
+
+@pytest.mark.slow
+def test_a_search_on_rate_does_not_pass_a_growing_queue(perf, serve):
+    free = [0.0]
+
+    def twenty_a_second(seen):
+        free[0] = max(free[0], seen.at) + 0.05
+        return faithful(seen, free[0] - seen.at + 0.3)
+
+    runs = perf(serve(twenty_a_second), search="rate", rate=12, arrival="constant", slo="ttft<=60s", duration=2)
+    assert 18 <= runs.search.best <= 22
+    assert (runs[1].rate, runs[1].slo.attainment, runs[1].slo.queue_growing) == (24, 1.0, True)
+
+
+def test_a_sweep_finds_its_own_levels_and_marks_the_knee(serve):
+    free = [0.0] * 4
+
+    def four_slots(seen):
+        slot = free.index(min(free))
+        free[slot] = max(free[slot], seen.at) + 0.15
+        return faithful(seen, free[slot] - seen.at)
+
+    done = run("perf", "--url", serve(four_slots).url, "--sweep", "--output-tokens", 2, "--json", "r.json")
+    document = json.loads(Path("r.json").read_text())
+    assert ([made["concurrency"] for made in document["runs"]], document["knees"]) == ([1, 2, 4, 8], [3])
+    assert [line.split()[:2] for line in done.stdout.splitlines() if line.endswith("knee")] == [["3", "4"]]

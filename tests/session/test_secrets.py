@@ -1,0 +1,113 @@
+import base64
+import json
+import os
+from pathlib import Path
+from urllib.parse import quote
+
+import pytest
+
+from evalkit.redact import Redactor
+from tests.support.processes import run
+from tests.support.scripted import STOP, Reply, delta, error, event, text
+
+ENVIRONMENT = ("HF_TOKEN", "MODELSCOPE_API_TOKEN", "WANDB_API_KEY", "SWANLAB_API_KEY", "OPENAI_API_KEY")
+
+
+def canary(place):
+    return f"{place}-CANARY/7f+3a"
+
+
+def echoing(seen, count):
+    basic = seen.headers.get("authorization", "").removeprefix("Basic ")
+    decoded = base64.b64decode(basic).decode() if " " not in basic else ""
+    said = json.dumps([seen.path, seen.headers, seen.body, decoded, *(os.environ[name] for name in ENVIRONMENT)])
+    return [
+        error(401, said),
+        Reply([text("a"), event({"error": said})]),
+        Reply([b"data: " + said.encode()[1:] + b"\n\n"]),
+        Reply(
+            [
+                event({"id": said}),
+                text(said),
+                delta(tool_calls=[{"function": {"name": said, "arguments": said}}]),
+                delta(said),
+            ]
+        ),
+        Reply([], 302, headers={"Location": seen.path}),
+        Reply([text("." * 1985 + seen.headers["x-team"]), STOP]),
+        Reply([b"." * 1975 + seen.headers["x-team"].encode()], 500),
+    ][(count - 1) % 7]
+
+
+@pytest.mark.parametrize("password", [True, False])
+def test_no_canary_is_printed_or_written(serve, monkeypatch, transport, password):
+    for name in ENVIRONMENT:
+        monkeypatch.setenv(name, canary(name))
+    server = serve(lambda seen: echoing(seen, len(server.seen)))
+    url = server.url.replace("//", f"//me:{quote(canary('password'), safe='')}@") if password else server.url
+    extra = {"api_key": canary("field"), "metadata": {"accessToken": canary("nested")}, "max_tokens": 5}
+    flags = (
+        *("perf", "--url", f"{url}/v1?sig={quote(canary('query'), safe='')}", "--api-key", canary("key"), "--debug"),
+        *("--headers", f"X-Team={canary('header')}", f"Cookie: a={canary('cookie')}; b=c", "--transport", transport),
+        *("--extra-args", json.dumps(extra), "--prompt", "hi", "--json", "out.json"),
+    )
+    done = [
+        run(*flags, status=2),
+        run(*flags, "--no-test-connection", "-n", 14),
+        run(*flags, "--dry-run"),
+        run(*flags, "--api-kye", canary("slip"), status=2),
+        run(*flags, "--headers", canary("unnamed"), status=2),
+        run("show", "--json", "shown.json"),
+        run("show", "--config"),
+        run("runs"),
+    ]
+    assert canary("header") in str(server.seen[0].headers) and canary("field") in str(server.seen[0].body)
+    everything = "".join(d.stdout + d.stderr for d in done).encode() + b"".join(
+        p.read_bytes() for p in Path().iterdir()
+    )
+    assert b"CANARY" not in everything and b"header-C" not in everything
+    assert base64.b64encode(f"me:{canary('password')}".encode()) not in everything
+    assert json.loads(done[-2].stdout)["extra_args"] == {
+        "api_key": "***",
+        "metadata": {"accessToken": "***"},
+        "max_tokens": 5,
+    }
+
+
+def test_innocent_things_are_left_alone():
+    redactor = Redactor()
+    for short in ("x", "test", "ab12c"):
+        redactor.add(short)
+    fields = {"max_tokens": 5, "stop_token_ids": [1234], "eos_token": "</s>", "keyword": "a", "monkey": "b"}
+    assert redactor.fields(fields) == fields
+    assert redactor.text("max x: a test, then ab12c") == "max x: a test, then ***"
+    assert (
+        redactor.error("Bearer x is wrong, expected max; got 'test'") == "Bearer *** is wrong, expected max; got '***'"
+    )
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("http://h:1/v1", "http://h:1/v1"),
+        ("https://me:p@ss@h/v1?a=1&b=&token", "https://me:***@h/v1?a=***&b=&***"),
+        ("token@h:1", "***@h:1"),
+    ],
+)
+def test_urls(url, shown):
+    assert Redactor().url(url) == shown
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "ascii", "cp1252"])
+def test_a_servers_text_cannot_control_or_crash_the_console(serve, monkeypatch, encoding):
+    monkeypatch.setenv("PYTHONIOENCODING", encoding)
+    hostile = "\x1b]0;title\x07\x9b2J\r\u202e汉字"
+    flags = ("perf", "--url", serve(error(500, hostile), models=[hostile]).url, "-n", 1)
+    options = {"encoding": encoding}
+    done = [
+        run(*flags, status=2, **options),
+        run(*flags, "--no-test-connection", status=1, **options),
+        run("runs", **options),
+    ]
+    printed = "".join(d.stdout + d.stderr for d in done)
+    assert "title" in printed and not set(printed) & set("\x1b\x07\x9b\u202e")

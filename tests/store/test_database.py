@@ -1,0 +1,136 @@
+import os
+import resource
+import sqlite3
+import time
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+import evalkit
+from evalkit import EvalkitError
+from evalkit.store import database, liveness, migrations
+from evalkit.store.database import Database
+from tests.support.processes import query, run, started, stored, wait_for
+from tests.support.scripted import faithful
+
+
+def execute(path, script):
+    with closing(sqlite3.connect(path)) as connection:
+        connection.executescript(script)
+
+
+def newer(path):
+    Database(path, create=True).close()
+    execute(path, "pragma user_version = 999")
+
+
+@pytest.mark.parametrize(
+    ("prepare", "message"),
+    [
+        (lambda path: execute(path, "create table runs(x)"), "another program's"),
+        (lambda path: Path(path).write_text("my notes " * 100), "not a database"),
+        (newer, "newer evalkit"),
+    ],
+    ids=["foreign", "text", "newer"],
+)
+def test_a_database_that_is_not_ours_is_refused_untouched(perf, server, prepare, message):
+    prepare("other.db")
+    before = Path("other.db").read_bytes()
+    for attempt in (lambda: perf(server, db="other.db"), lambda: evalkit.show(db="other.db")):
+        with pytest.raises(EvalkitError, match=message):
+            attempt()
+    assert (Path("other.db").read_bytes(), server.seen) == (before, [])
+
+
+@pytest.mark.parametrize("path", ["/proc/evalkit.db", ".", "/dev/null/evalkit.db"])
+def test_an_unwritable_database_is_refused_before_any_load(perf, server, path):
+    with pytest.raises(EvalkitError, match="cannot be used"):
+        perf(server, db=path)
+    assert server.seen == []
+
+
+def test_reading_creates_nothing():
+    with pytest.raises(EvalkitError, match="no database"):
+        evalkit.show()
+    assert not list(Path().iterdir())
+
+
+def test_odd_paths_and_names_stay_text(perf, server):
+    name = "x'); drop table runs; --"
+    perf(server, db="a b/c?d#e%20.db", name=name, number=1)
+    assert evalkit.show(name, db="a b/c?d#e%20.db")[0].name == name
+    assert Path("a b/c?d#e%20.db").is_file()
+
+
+@pytest.mark.parametrize("journal", ["wal", "delete"])
+def test_two_runs_write_while_a_third_program_reads(serve, journal, monkeypatch):
+    server = serve(lambda seen: faithful(seen, 0.005))
+    flags = ("perf", "--url", server.url, "-n", 300, "--parallel", 2, "--output-tokens", 4)
+    if journal == "delete":  # each program is shown a network file system
+        Path("site").mkdir()
+        Path("site/sitecustomize.py").write_text("import evalkit.store.database as d\nd.on_network = lambda _: True")
+        monkeypatch.setenv("PYTHONPATH", str(Path("site").resolve()))
+    with started(*flags) as one, started(*flags) as two:
+        wait_for(lambda: len(server.seen) > 10)
+        counts = []
+        while one.poll() is None or two.poll() is None:
+            counts.append(len(stored()))
+            time.sleep(0.05)
+        assert (one.returncode, two.returncode) == (0, 0), one.stderr.read() + two.stderr.read()
+    assert counts == sorted(counts)
+    assert query("select count(*) as n from requests group by run_id") == [{"n": 300}] * 2
+    assert query("pragma journal_mode") == [{"journal_mode": journal}]
+
+
+def test_network_file_systems_are_recognised():
+    Path("mounts").write_text("/dev/a / ext4 rw\nhost:/h /home nfs4 rw\n/dev/b /home/my\\040disk ext4 rw\n")
+    kinds = [database.on_network(Path(p), Path("mounts")) for p in ("/home/me", "/homer", "/home/my disk/x")]
+    assert kinds == [True, False, False]
+
+
+def test_a_locked_database_delays_rows_but_not_the_load(serve):
+    server = serve(lambda seen: faithful(seen, 0.005))
+    with started("perf", "--url", server.url, "-n", 700, "--output-tokens", 1) as client:
+        wait_for(lambda: len(server.seen) > 5)
+        with closing(sqlite3.connect(os.environ["EVALKIT_DB"], timeout=30)) as holder:
+            holder.execute("begin immediate")
+            wait_for(lambda: len(server.seen) == 701)
+        assert client.wait() == 0
+    assert len(stored("status = 'ok'")) == 700
+
+
+def test_a_full_disk_stops_the_run_and_keeps_what_it_has(serve):
+    server = serve(lambda seen: faithful(seen, 0.005))
+    done = run(
+        *("perf", "--url", server.url, "--duration", 200),
+        status=1,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, 2**20)),
+    )
+    assert "the database takes no more rows" in done.stderr
+    (kept,) = evalkit.show()
+    assert kept.status in ("aborted", "interrupted")
+    assert kept.requests.ok == len(stored("status = 'ok' and not warmup")) > 0
+    assert query("pragma integrity_check") == [{"integrity_check": "ok"}]
+
+
+def test_a_migration_is_all_or_nothing(perf, server, monkeypatch):
+    perf(server, number=2)
+
+    def add_column(connection):
+        connection.exec_driver_sql("alter table runs add column added")
+
+    monkeypatch.setattr(migrations, "MIGRATIONS", [add_column, add_column])
+    with pytest.raises(EvalkitError, match="duplicate column"):
+        evalkit.show()
+    assert query("pragma user_version") == [{"user_version": 1}] and "added" not in query("select * from runs")[0]
+    migrations.MIGRATIONS.pop()
+    assert evalkit.show()[0].requests.ok == 2
+    assert query("pragma user_version") == [{"user_version": 2}] and "added" in query("select * from runs")[0]
+
+
+def test_a_run_on_another_machine_is_judged_by_its_last_write():
+    assert liveness.is_alive("elsewhere 1 1", time.time() - 5)
+    assert not liveness.is_alive("elsewhere 1 1", time.time() - 600)
+    assert liveness.is_alive(liveness.this_process(), 0)
+    assert not liveness.is_alive(liveness.this_process() + "0", time.time())

@@ -1,0 +1,158 @@
+"""A real HTTP server on loopback that plays scripted replies, and records what it was sent."""
+
+import json
+import socket
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+@dataclass(frozen=True)
+class Reply:
+    """`steps` are bytes to write, seconds to wait and functions to call.
+
+    `framing` is chunked, close, cut (the line drops in mid-body) or raw (the steps are the whole HTTP).
+    """
+
+    steps: object
+    status: int = 200
+    content_type: str = "text/event-stream"
+    framing: str = "chunked"
+    headers: dict = field(default_factory=dict)
+
+
+@dataclass
+class Seen:
+    path: str
+    headers: dict
+    body: dict
+    at: float
+    port: int
+    finished: float | None = None
+
+    @property
+    def prompt(self):
+        return self.body["messages"][-1]["content"] if "messages" in self.body else self.body["prompt"]
+
+
+def event(payload):
+    return f"data: {json.dumps(payload, ensure_ascii=False)}\n\n".encode()
+
+
+def delta(finish=None, index=0, **fields):
+    return event({"choices": [{"index": index, "delta": fields, "finish_reason": finish}]})
+
+
+def text(content, index=0):
+    return delta(content=content, index=index)
+
+
+def usage(completion, prompt=5, **more):
+    return event({"choices": [], "usage": {"prompt_tokens": prompt, "completion_tokens": completion, **more}})
+
+
+def error(status, message):
+    return Reply([json.dumps({"error": {"message": message}}).encode()], status, "application/json")
+
+
+ROLE, STOP, DONE = delta(role="assistant", content=""), delta("stop"), b"data: [DONE]\n\n"
+AB = text("a") + text("b") + STOP + usage(2) + DONE
+
+
+def faithful(seen, wait=0.0, **counts):
+    """As many tokens as asked, and a prompt token for each word."""
+    prompt, cap = seen.prompt, seen.body["max_tokens"]
+    words = len(prompt.split() if isinstance(prompt, str) else prompt)
+    return Reply([wait, text("w ") * cap + delta("length") + usage(cap, words, **counts) + DONE])
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def do_GET(self):
+        self.server.gets.append(self.path)
+        models = json.dumps({"data": [{"id": name} for name in self.server.models]}).encode()
+        found = self.path.partition("?")[0].endswith("/v1/models")
+        self.play(Reply([models], content_type="application/json") if found else error(404, "no such page"))
+
+    def do_POST(self):
+        server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        headers = {name.lower(): value for name, value in self.headers.items()}
+        seen = Seen(self.path, headers, body, time.time(), self.client_address[1])
+        with server.lock:
+            server.seen.append(seen)
+            server.in_flight += 1
+            server.peak = max(server.peak, server.in_flight)
+            reply = server.answer(seen) if callable(server.answer) else server.answer
+        self.play(reply, seen)
+
+    def play(self, reply, seen=None):
+        chunked = reply.framing in ("chunked", "cut")
+        self.close_connection = reply.framing != "chunked"
+        try:
+            if reply.framing != "raw":
+                self.send_response(reply.status)
+                framing = {"Transfer-Encoding": "chunked"} if chunked else {"Connection": "close"}
+                for name, value in {"Content-Type": reply.content_type, **framing, **reply.headers}.items():
+                    self.send_header(name, value)
+                self.end_headers()
+            for step in reply.steps:
+                if isinstance(step, bytes):
+                    self.wfile.write(b"%x\r\n%s\r\n" % (len(step), step) if chunked else step)
+                elif callable(step):
+                    step()
+                elif step and self.server.closing.wait(step):
+                    raise ConnectionError
+            if seen:
+                seen.finished = time.time()
+        finally:
+            with self.server.lock:
+                self.server.in_flight -= seen is not None
+        if reply.framing == "chunked":
+            self.wfile.write(b"0\r\n\r\n")
+
+    def handle(self):
+        self.server.sockets.append(self.connection)
+        with suppress(OSError):
+            super().handle()
+
+    def log_message(self, *_):
+        pass
+
+
+class Scripted(ThreadingHTTPServer):
+    """`answer` is a Reply, or a function from a Seen to one."""
+
+    request_queue_size = 1024
+
+    def __init__(self, answer=faithful, *, models=("m",), host="127.0.0.1", port=0, tls=None):
+        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        super().__init__((host, port), _Handler)
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
+        self.answer, self.models = answer, models
+        self.seen, self.gets, self.sockets = [], [], []
+        self.in_flight = self.peak = 0
+        self.lock, self.closing = threading.Lock(), threading.Event()
+        self.url = f"http{'s' * bool(tls)}://{f'[{host}]' if ':' in host else host}:{self.server_port}"
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def server_bind(self):
+        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self.socket.bind(self.server_address)  # the base class would look its own name up
+        self.server_port = self.socket.getsockname()[1]
+
+    @property
+    def prompts(self):
+        return [seen.prompt for seen in self.seen]
+
+    def stop(self):
+        self.closing.set()
+        self.shutdown()
+        self.server_close()
+        for connection in self.sockets:
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
