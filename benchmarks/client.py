@@ -124,7 +124,8 @@ def cost(peers):
     figures = {name: np.median(values, axis=0) for name, values in rounds.items()}
     for name, (cpu, start_up) in figures.items():
         print(
-            f"     {name}: {cpu:.1f} µs a chunk, first request after {start_up:.2f} s; rounds {np.round(rounds[name], 2).tolist()}"
+            f"     {name}: {cpu:.1f} µs a chunk, first request after {start_up:.2f} s"
+            f"; rounds {np.round(rounds[name], 2).tolist()}"
         )
     if peers.vllm_rs:
         cpu, start_up = figures["evalkit"] / figures["vllm-rs"]
@@ -224,7 +225,8 @@ def big_prompts(_):
         # The server counts from a request's last byte and evalkit from its first, so TTFT has the upload in it.
         verdicts.at_most(f"{name}: error in ITL p99, ms", errors(truth, run)[2], 1)
         print(
-            f"     longest gap {run.itl.max * 1e3:.1f} ms; send delay p99 {run.send_delay.p99 * 1e3:.1f} ms; TTFT p50 {run.ttft.p50 * 1e3:.1f} ms"
+            f"     longest gap {run.itl.max * 1e3:.1f} ms; send delay p99 {run.send_delay.p99 * 1e3:.1f} ms"
+            f"; TTFT p50 {run.ttft.p50 * 1e3:.1f} ms"
         )
         verdicts.holds(f"{name}: not client_bound", not run.warns("client_bound"))
 

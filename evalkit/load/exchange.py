@@ -82,21 +82,21 @@ class Exchange:
         if status >= 300:
             self._feed = self._keep_error
 
-    def body(self, data: bytes, at: float, lag: float) -> None:
+    def body(self, pieces: list[tuple[bytes, float]], lag: float) -> None:
         reply = self.reply
         if reply.over or self._concluded:
             return
-        if at > self._last:
-            self._last = at
-        if lag > self._lag:
-            self._lag = lag
-        reply.now = self._last - self._written
+        self._lag = max(self._lag, lag)
         try:
-            if self._inflater:
-                self._inflate(self._inflater, data)
-            else:
-                self._feed(data)
-            self._size += len(data)
+            for data, at in pieces:
+                if at > self._last:
+                    self._last = at
+                reply.now = self._last - self._written
+                self._size += len(data)
+                if self._inflater:
+                    self._inflate(self._inflater, data)
+                else:
+                    self._feed(data)
             if self._size > self._next_check:
                 self._check_size()
         except Exception as error:
@@ -139,24 +139,17 @@ class Exchange:
         if not opening:
             return
         parser = self._api.parser(self.reply)
-        self._parse = parser.event
         labelled = "event-stream" in self._headers.get("content-type", "")
         if self.request.framing == "ndjson":
-            self._framer = Lines(self._event)
+            self._framer = Lines(parser.event, self.reply)
         elif opening[0] in b"{[<" or not (self.request.framing == "sse" or labelled):
             self._framer = Whole(parser.whole)
         else:
-            self._framer = ServerSentEvents(self._event)
+            self._framer = ServerSentEvents(parser.event, self.reply)
         self.record.streamed = isinstance(self._framer, Lines)
         self._feed = self._framer.feed
         self._opening = b""
         self._feed(opening)
-
-    def _event(self, data: bytes, name: str) -> None:
-        reply = self.reply
-        if not reply.over:
-            reply.event += 1
-            self._parse(data, name)
 
     # Ending.
 

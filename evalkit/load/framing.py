@@ -1,11 +1,19 @@
 """Cuts a reply's bytes into events, at any split: server-sent events, JSON lines or one whole body."""
 
+import re
 from collections.abc import Callable
+from typing import Protocol
 
 MAX_EVENT = 16 * 2**20
 MAX_WHOLE = 64 * 2**20
+_ONE_EVENT = re.compile(rb"data: (.+)\n\n").fullmatch
 
-Emit = Callable[[bytes, str], None]
+Parse = Callable[[bytes, str], None]
+
+
+class Tally(Protocol):
+    event: int  # counted up before each is parsed
+    over: bool  # set when no more are wanted
 
 
 def _too_big(what: str, limit: int) -> ValueError:
@@ -15,8 +23,8 @@ def _too_big(what: str, limit: int) -> ValueError:
 class Lines:
     """One event to a line. A line ends in CR, LF or both."""
 
-    def __init__(self, emit: Emit) -> None:
-        self._emit = emit
+    def __init__(self, parse: Parse, tally: Tally) -> None:
+        self._parse, self._tally = parse, tally
         self._partial = bytearray()
         self._after_cr = False
 
@@ -35,6 +43,11 @@ class Lines:
         for line in lines:
             self._line(line)
 
+    def _emit(self, data: bytes, name: str) -> None:
+        if not self._tally.over:
+            self._tally.event += 1
+            self._parse(data, name)
+
     def _line(self, line: bytes) -> None:
         if line.strip():
             self._emit(line, "")
@@ -47,8 +60,8 @@ class Lines:
 class ServerSentEvents(Lines):
     """The WHATWG rules, but a last event needs no blank line."""
 
-    def __init__(self, emit: Emit) -> None:
-        super().__init__(emit)
+    def __init__(self, parse: Parse, tally: Tally) -> None:
+        super().__init__(parse, tally)
         self._data = bytearray()
         self._name = ""
         self._between = True
@@ -56,11 +69,10 @@ class ServerSentEvents(Lines):
 
     def feed(self, data: bytes) -> None:
         # Nearly every read is exactly one event of one line.
-        if self._between and data[:6] == b"data: " and data[-2:] == b"\n\n":
-            payload = data[6:-2]
-            if payload and 10 not in payload and 13 not in payload:
-                self._emit(payload, "")
-                return
+        if self._between and (one := _ONE_EVENT(data)) and 13 not in data and not self._tally.over:
+            self._tally.event += 1
+            self._parse(one[1], "")
+            return
         super().feed(data)
         self._between = not (self._partial or self._data or self._name or self._after_cr)
 

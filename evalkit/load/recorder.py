@@ -3,7 +3,6 @@
 import json
 import re
 from array import array
-from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
@@ -30,13 +29,12 @@ def _count(value: Any) -> int | None:
 
 
 class _Choice:
-    __slots__ = ("calls", "calls_at", "counts", "event", "finish", "ids", "reasoning", "text", "text_at", "times")
+    __slots__ = ("calls", "calls_at", "counts", "event", "finish", "ids", "reasoning", "text", "times")
 
     def __init__(self) -> None:
         self.event = -1
         self.times = array("d")
-        self.text: list[str] = []
-        self.text_at = array("d")
+        self.text: list[str] = []  # one for each of `times`
         self.reasoning: list[str] = []
         self.calls: dict[int, tuple[list[str], list[str]]] = {}
         self.calls_at: float | None = None
@@ -45,18 +43,19 @@ class _Choice:
         self.finish: tuple[str, float] | None = None
 
     def close(self) -> Choice:
-        text, reasoning, answer_part = "".join(self.text), "".join(self.reasoning), 0
+        text, reasoning, skipped = "".join(self.text), "".join(self.reasoning), 0
         if thought := _THINK.match(text):
-            answer_part = bisect_right(list(accumulate(map(len, self.text))), thought.end())
+            skipped = thought.end()
             text, reasoning = text[thought.end() :], reasoning + thought[1]
-        starts = [at for at in (self.text_at[answer_part] if text else None, self.calls_at) if at is not None]
+        answered = (at for at, size in zip(self.times, accumulate(map(len, self.text)), strict=True) if size > skipped)
+        starts = [at for at in (next(answered, None), self.calls_at) if at is not None]
         return Choice(
             times=self.times.tobytes(),
             answer_at=min(starts, default=None),
             finished_at=self.finish[1] if self.finish else None,
             finish_reason=valid_text(self.finish[0]) if self.finish else None,
             text=valid_text(text),
-            distinct_texts=len(set(self.text)),
+            distinct_texts=len(set(self.text) - {""}),
             reasoning=valid_text(reasoning),
             tool_calls=[
                 {"name": valid_text("".join(name)), "arguments": valid_text("".join(arguments))}
@@ -93,13 +92,18 @@ class Recorder:
         if choice.event != self.event:
             choice.event = self.event
             choice.times.append(self.now)
+            choice.text.append("")
         return choice
 
     def text(self, text: str, choice: int = 0) -> None:
         if text:
-            state = self._output(choice)
-            state.text.append(text)
-            state.text_at.append(self.now)
+            state = self._choices.get(choice) or self._choice(choice)
+            if state.event == self.event:
+                state.text[-1] += text
+            else:  # `_output`, spelled out for the commonest case
+                state.event = self.event
+                state.times.append(self.now)
+                state.text.append(text)
 
     def reasoning(self, text: str, choice: int = 0) -> None:
         if text:

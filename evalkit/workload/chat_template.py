@@ -35,6 +35,7 @@ class ChatTemplate:
         # `generation` only marks spans for training; a block that does nothing keeps the white space right.
         source = re.sub(r"(\{%-?\s*)generation(\s*-?%\})", r"\1if true\2", source)
         self._template = jinja.from_string(re.sub(r"(\{%-?\s*)endgeneration", r"\1endif", source))
+        self._template.globals = dict(self._template.globals)  # copied on each use, and a ChainMap copies slowly
         # Templates of vision models may read content only as a list of parts.
         self._wants_parts = False
         try:

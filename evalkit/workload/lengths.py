@@ -88,7 +88,7 @@ class TextMaker:
         """First words, in rotation, so that no two prompts near in time share even one token."""
         pool, tokenizer = self._ruler.pool, self._ruler.tokenizer
         shuffled = self._random.sample(pool, len(pool))
-        single = (word for word in shuffled if tokenizer is None or len(tokenizer.encode(word)) == 1)
+        single = (w for w in shuffled if tokenizer is None or (tokenizer.has(w) and len(tokenizer.encode(w)) == 1))
         yield from cycle(single)
         yield from cycle(shuffled)
 

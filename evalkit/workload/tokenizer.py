@@ -40,6 +40,10 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._backend.decode(list(ids), skip_special_tokens=False))
 
+    def has(self, token: str) -> bool:
+        """Whether the vocabulary may hold it. Far quicker than encoding."""
+        return not self._fast or self._backend.token_to_id(token) is not None
+
     def token(self, index: int) -> str | None:
         """The vocabulary's own spelling."""
         if self._fast:

@@ -43,7 +43,38 @@ class _Chunk(msgspec.Struct, gc=False):
     error: Any = None
 
 
+# Nearly every chunk is one piece of text and nothing else. These types decode only such a chunk.
+
+
+class _TextDelta(msgspec.Struct, gc=False):
+    content: str
+    reasoning_content: None = None
+    reasoning: None = None
+    refusal: None = None
+    tool_calls: None = None
+    function_call: None = None
+
+
+class _TextChoice(msgspec.Struct, gc=False):
+    index: int = 0
+    delta: _TextDelta | None = None
+    text: str = ""
+    finish_reason: None = None
+    token_ids: None = None
+    prompt_token_ids: None = None
+    usage: None = None
+    error: None = None
+
+
+class _TextChunk(msgspec.Struct, gc=False):
+    choices: tuple[_TextChoice]
+    usage: None = None
+    prompt_token_ids: None = None
+    error: None = None
+
+
 _decode = msgspec.json.Decoder(_Chunk).decode
+_decode_text = msgspec.json.Decoder(_TextChunk).decode
 
 
 def _decode_leniently(data: bytes) -> _Chunk:
@@ -58,7 +89,7 @@ def _section(usage: dict[str, Any], *names: str) -> dict[str, Any]:
 
 
 class OpenAIParser(Parser):
-    _identified = False
+    _identified = _expect_text = False
 
     def event(self, data: bytes, name: str) -> None:
         if name:
@@ -66,6 +97,13 @@ class OpenAIParser(Parser):
                 return self.reply.fail(error_message(data))
             if name in _IDLE_EVENTS:
                 return None
+        if self._expect_text:
+            try:
+                (choice,) = _decode_text(data).choices
+            except (ValueError, RecursionError):
+                pass
+            else:
+                return self.reply.text(choice.text or (choice.delta.content if choice.delta else ""), choice.index)
         try:
             chunk = _decode(data)
         except (ValueError, RecursionError):
@@ -74,6 +112,9 @@ class OpenAIParser(Parser):
             if word in (b"", b"null"):
                 return None
             chunk = _decode_leniently(data)
+        first = chunk.choices[0] if chunk.choices else None
+        has_text = first and (first.text or (first.delta and first.delta.content))
+        self._expect_text = bool(first and has_text and not (chunk.usage or first.token_ids))
         return self._read(chunk, data, streamed=True)
 
     def whole(self, body: bytes) -> None:

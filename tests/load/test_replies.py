@@ -13,6 +13,7 @@ from evalkit.load import oneshot
 from evalkit.load.exchange import Exchange
 from evalkit.load.framing import Lines
 from evalkit.load.messages import Network
+from evalkit.load.recorder import Recorder
 from evalkit.load.transports import lost
 from evalkit.plugin import Target, Turn
 from evalkit.record import Record
@@ -46,7 +47,7 @@ def stamped(case, split=lambda data: [data]):
         for step in case.reply.steps:
             if isinstance(step, bytes):
                 for piece in split(step):
-                    exchange.body(piece, now, 0.0)
+                    exchange.body([(piece, now)], 0.0)
             else:
                 now += step
         exchange.closed(now, lost(True) if case.reply.framing == "cut" else None)
@@ -96,7 +97,7 @@ def test_json_lines_are_framed_at_any_split():
     data = b'{"a": 1}\r\n\n{"b": 2}\n{"c": 3}'
     for cut in range(1, len(data)):
         events = []
-        lines = Lines(lambda line, _, events=events: events.append(line))
+        lines = Lines(lambda line, _, events=events: events.append(line), Recorder())
         lines.feed(data[:cut])
         lines.feed(data[cut:])
         lines.flush()

@@ -6,6 +6,7 @@ import resource
 import signal
 import socket
 import ssl
+import struct
 import threading
 import time
 import zlib
@@ -274,10 +275,10 @@ def test_setting_the_wall_clock_moves_no_stamp(monkeypatch, step):
     clock = kernel_clock.KernelClock()
     offset[0] += step
     clock.follow()
-    before, after = 1000 + 50.0, offset[0] + 50.002
-    assert clock.arrival(after, read_at=50.003) == pytest.approx(50.002)
+    before, after = (struct.pack("ll", *divmod(round(t * 1e9), 10**9)) for t in (1050, offset[0] + 50.002))
+    assert clock.arrivals([(b"", after, 50.003)])[0] == pytest.approx([50.002])
     if abs(step) > 1:
-        assert clock.arrival(before, read_at=50.001) == pytest.approx(50.0)
+        assert clock.arrivals([(b"", before, 50.001)])[0] == pytest.approx([50.0])
 
 
 def test_chunks_that_are_parsed_late_under_load_are_all_there(perf):

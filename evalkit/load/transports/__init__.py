@@ -26,8 +26,8 @@ class Receiver(Protocol):
 
     def head(self, status: int, headers: dict[str, str], at: float) -> None: ...
 
-    def body(self, data: bytes, at: float, lag: float) -> None:
-        """`lag` is how long the bytes waited to be read, or negative if that is unknown."""
+    def body(self, pieces: list[tuple[bytes, float]], lag: float) -> None:
+        """Each with its time. `lag` is the longest that one waited to be read, or negative if unknown."""
 
     def closed(self, at: float, failure: Failure | None) -> None: ...
 

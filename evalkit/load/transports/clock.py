@@ -1,6 +1,10 @@
 """Moves the kernel's stamps, which are wall-clock times, onto the monotonic clock."""
 
+import struct
+from collections.abc import Sequence
 from time import perf_counter, time
+
+_read_timespec = struct.Struct("ll").unpack
 
 
 def _wall_minus_monotonic() -> float:
@@ -19,10 +23,22 @@ class KernelClock:
         if abs((offset := _wall_minus_monotonic()) - self._offset) > 1e-4:
             self._earlier, self._offset = self._offset, offset
 
-    def arrival(self, stamp: float, read_at: float) -> float:
-        at = stamp - self._offset
-        if 0 <= read_at - at < 0.02:
-            return at
+    def arrivals(self, reads: Sequence[tuple[bytes, bytes | None, float]]) -> tuple[list[float], float]:
+        """From each read's stamp and time: when it arrived, and the longest wait, which is -1 without stamps."""
+        times, longest = [], -1.0
+        for _, timespec, read_at in reads:
+            at = read_at
+            if timespec:
+                seconds, nanoseconds = _read_timespec(timespec)
+                at = seconds + nanoseconds * 1e-9 - self._offset
+                if not 0.0 <= read_at - at < 0.02:
+                    at = self._doubtful(at + self._offset, read_at)
+                if read_at - at > longest:
+                    longest = read_at - at
+            times.append(at)
+        return times, longest
+
+    def _doubtful(self, stamp: float, read_at: float) -> float:
         self.follow()
         # The packet may have been stamped before the clock was set, or after.
         return max((t for t in (stamp - self._offset, stamp - self._earlier) if t <= read_at), default=read_at)

@@ -3,7 +3,6 @@
 import asyncio
 import socket
 import ssl
-import struct
 from collections import deque
 from contextlib import suppress
 from time import perf_counter
@@ -16,15 +15,12 @@ from ...plugin import Request
 from ...record import Failure
 from . import STALE_WITHIN, Endpoint, Receiver, lost, open_many
 from .clock import KernelClock
-from .poller import SAFE_GAP, Poller
+from .poller import Inbox, Poller
 from .tls import Tls
 
 _SO_TIMESTAMPNS = 35
-_read_stamp = struct.Struct("ll").unpack
-_READ_SIZE = 2**16
 _WRITE_SIZE = 2**18  # a big request goes out in slices, with other streams read between them
 _MAX_HEAD = 2**18
-_MOST_HELD = 32
 
 
 class DirectTransport:
@@ -128,13 +124,13 @@ class _Connection:
         self._opened = self._written = self._last_read = perf_counter()
         self._used = self._in_body = False
         self._poller = transport.poller
-        self._held: list[tuple[bytes, bytes | None, float]] = []
+        self._inbox = Inbox(sock, self.catch_up, self._hung_up)
         self._call: _Call | None = None
         self._unsent = memoryview(b"")
         self._pieces: list[bytes] = []
         self.on_body = self._pieces.append
         self._parser: Any = httptools.HttpResponseParser(self)
-        transport.poller.add(sock.fileno(), self._read)
+        self._poller.add(self._inbox)
 
     def begin(self, call: _Call, waited: bool) -> None:
         self._call, call.connection = call, self
@@ -161,82 +157,52 @@ class _Connection:
         if not self._unsent:
             self._transport.loop.remove_writer(self._sock.fileno())
 
-    def _read(self) -> None:
-        clean = True
-        try:
-            data, control, _, _ = self._sock.recvmsg(_READ_SIZE, 32)
-        except BlockingIOError:
-            return
-        except OSError:
-            data, control, clean = b"", [], False
-        held, now = self._held, perf_counter()
-        if data:
-            held.append((data, control[0][2] if control else None, now))
-            # A chunk that ends in a blank line is an event with more of the reply to come.
-            if self._poller.busy and data[-4:] == b"\n\n\r\n" and self._in_body and len(held) < _MOST_HELD:
-                if len(held) == 1:
-                    self._poller.later(now, self.catch_up)
-                return
-        self.catch_up()
-        if not data and self._parser:
-            self._hung_up(clean)
-
     def catch_up(self) -> None:
-        """Parse what has been read."""
-        held, self._held = self._held, []
-        arrival, poller = self._transport.clock.arrival, self._poller
-        for data, stamp, now in held:
-            at, lag = now, -1.0
-            if stamp:
-                seconds, nanoseconds = _read_stamp(stamp)
-                at = arrival(seconds + nanoseconds * 1e-9, now)
-                lag = now - at
-            if at - self._last_read < SAFE_GAP or not stamp:
-                poller.short_gaps += 1
-            self._last_read = at
-            if self._parser is None:
-                return
-            if self._tls:
-                self._decrypt(self._tls, data, at, lag)
-            else:
-                self._parse(data, at, lag)
-        poller.gaps += len(held)
-
-    def _decrypt(self, tls: Tls, data: bytes, at: float, lag: float) -> None:
-        try:
-            data = tls.decrypt(data)
-        except ssl.SSLError as error:
-            answered = self._call and self._head_size
-            return self._fail(lost(True) if answered else self._transport.endpoint.connect_failure(error))
-        if data:
-            self._parse(data, at, lag)
-        if tls.ended:
-            self._hung_up(clean=True)
-        return None
-
-    def _parse(self, data: bytes, at: float, lag: float) -> None:
-        call, failure = self._call, None
-        if call is None:
-            return self.close()
-        try:
-            self._parser.feed_data(data)
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
-            failure = Failure("protocol", f"the reply is not valid HTTP ({error})")
-        if not self._in_body:
-            self._head_size += len(data)
-            if self._status:
-                self._in_body = True
-                call.receiver.head(self._status, self._headers, at)
-            elif self._head_size > _MAX_HEAD:
-                failure = Failure("protocol", "the reply's headers are too long")
-        if self._pieces:
-            body = b"".join(self._pieces)
-            self._pieces.clear()
-            call.receiver.body(body, at, lag)
-        if self._complete and self._call:
-            self._release(call, at, reusable=self._keep and not (failure or self._unsent))
+        """Parse what has been read. The receiver gets all of it in one call."""
+        held, self._inbox.held = self._inbox.held, []
+        if not held or self._parser is None:
+            return
+        times, lag = self._transport.clock.arrivals(held)
+        gap = times[1] - times[0] if len(times) > 1 else times[0] - self._last_read
+        self._poller.note_gap(gap if lag >= 0 else 0.0)
+        self._last_read = times[-1]
+        call, tls, feed, pieces = self._call, self._tls, self._parser.feed_data, self._pieces
+        bodies, failure = [], None
+        for (data, _, _), at in zip(held, times, strict=True):
+            try:
+                if tls and not (data := tls.decrypt(data)):
+                    continue
+                if call is None:
+                    self.close()
+                    return
+                feed(data)
+            except ssl.SSLError as error:
+                failure = lost(True) if self._head_size else self._transport.endpoint.connect_failure(error)
+            except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+                failure = Failure("protocol", f"the reply is not valid HTTP ({error})")
+            if call and not self._in_body:
+                failure = self._read_head(call, len(data), at) or failure
+            if pieces:
+                bodies.append((b"".join(pieces), at))
+                pieces.clear()
+            if failure:
+                break
+        if call and bodies:
+            call.receiver.body(bodies, lag)
+        if self._call and self._complete:
+            self._release(self._call, times[-1], reusable=self._keep and not (failure or self._unsent))
         elif failure:
             self._fail(failure)
+        elif tls and tls.ended:
+            self._hung_up(clean=True)
+
+    def _read_head(self, call: _Call, size: int, at: float) -> Failure | None:
+        self._head_size += size
+        if self._status:
+            self._in_body = True
+            call.receiver.head(self._status, self._headers, at)
+        elif self._head_size > _MAX_HEAD:
+            return Failure("protocol", "the reply's headers are too long")
         return None
 
     # httptools calls these, and `on_body`.
@@ -265,6 +231,7 @@ class _Connection:
         call.receiver.closed(at, None)
 
     def _hung_up(self, clean: bool) -> None:
+        self.catch_up()
         call, now = self._call, perf_counter()
         if call is None:
             self.close()
@@ -292,7 +259,7 @@ class _Connection:
         elif self in self._transport.idle:
             self._transport.idle.remove(self)
         if self._sock.fileno() >= 0:
-            self._transport.poller.remove(self._sock.fileno())
+            self._poller.remove(self._inbox)
             self._transport.loop.remove_writer(self._sock.fileno())
             self._sock.close()
         self._parser = None

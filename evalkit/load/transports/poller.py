@@ -4,54 +4,80 @@ Most of a chunk's cost is cold caches, not instructions. Under heavy load two th
 safe because the time of arrival is the kernel's:
 
 - Chunks are read at once but parsed later, several of one stream together.
-- A short nap lets chunks gather. It would spoil a stamp if one stream got two chunks within it, so there
-  are naps only while nearly all gaps are far longer.
+- A short nap lets chunks gather. It would spoil a stamp if one stream got two chunks within it, so it
+  lasts a small part of even the shorter gaps. It can delay a send by as much, which `send_delay` shows.
 """
 
 import asyncio
 import select
+import socket
 from collections import deque
 from collections.abc import Callable
 from time import perf_counter, sleep
 
-_NAP = 0.0005
-SAFE_GAP = 16 * _NAP
+_NAP_SHARE = 0.1  # of the gap that nine in ten exceed
+_SHORTEST_NAP, _LONGEST_NAP = 0.0003, 0.002
 _HOLD = 0.4  # the longest that a chunk waits to be parsed
 _SLICE = 0.001  # of parsing, between reads
 _WINDOW = 0.1  # between decisions
 _BUSY = 200  # reads in a window
 _BATCH = 128
+_MOST_HELD = 32
+_SMALL_READ, _BIG_READ = 470, 2**16  # the first fits Python's own allocator, and most chunks
+_EVENTS = select.EPOLLIN | select.EPOLLRDHUP | select.EPOLLET
+
+Read = tuple[bytes, bytes | None, float]  # the bytes, the kernel's stamp, and when they were read
+
+
+class Inbox:
+    """A socket, with what has been read from it and not yet parsed."""
+
+    __slots__ = ("held", "hung_up", "parse", "size", "socket")
+
+    def __init__(self, sock: socket.socket, parse: Callable[[], None], hung_up: Callable[[bool], None]) -> None:
+        self.socket, self.parse, self.hung_up = sock, parse, hung_up
+        self.held: list[Read] = []
+        self.size = _SMALL_READ
 
 
 class Poller:
     def __init__(self) -> None:
-        self.busy = False
-        self.gaps = self.short_gaps = 0  # seen by the connections since the last decision
-        self._napping = False
+        self._busy = False
+        self._gaps: list[float] = []  # since the last decision
+        self._nap = 0.0
         self._reads, self._since = 0, perf_counter()
-        self._readers: dict[int, Callable[[], None]] = {}
+        self._inboxes: dict[int, Inbox] = {}
         self._held: deque[tuple[float, Callable[[], None]]] = deque()
         self._epoll = select.epoll()
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._epoll.fileno(), self._poll)
 
-    def add(self, descriptor: int, read: Callable[[], None]) -> None:
-        self._readers[descriptor] = read
-        self._epoll.register(descriptor, select.EPOLLIN)
+    def add(self, inbox: Inbox) -> None:
+        self._inboxes[inbox.socket.fileno()] = inbox
+        self._epoll.register(inbox.socket, _EVENTS)
 
-    def remove(self, descriptor: int) -> None:
-        del self._readers[descriptor]
+    def remove(self, inbox: Inbox) -> None:
+        del self._inboxes[inbox.socket.fileno()]
         if not self._epoll.closed:
-            self._epoll.unregister(descriptor)
+            self._epoll.unregister(inbox.socket)
 
     def close(self) -> None:
         self._loop.remove_reader(self._epoll.fileno())
         self._epoll.close()
 
-    def later(self, now: float, parse: Callable[[], None]) -> None:
+    def note_gap(self, seconds: float) -> None:
+        """A sample of the time between two reads of one stream."""
+        self._gaps.append(seconds)
+
+    def _read_again(self, inbox: Inbox, full: bool) -> None:
+        """More waits than one read gave. Registering anew has it reported, after the other streams' turn."""
+        inbox.size = _BIG_READ if full else inbox.size
+        self._epoll.modify(inbox.socket, _EVENTS)
+
+    def _parse_later(self, inbox: Inbox) -> None:
         if not self._held:
             self._loop.call_later(_HOLD, self._parse_held)
-        self._held.append((now + _HOLD, parse))
+        self._held.append((perf_counter() + _HOLD, inbox.parse))
 
     def _parse_held(self) -> None:
         held, now = self._held, perf_counter()
@@ -61,15 +87,41 @@ class Poller:
             self._loop.call_later(max(0, held[0][0] - now - 0.01), self._parse_held)
 
     def _poll(self) -> None:
-        ready, readers = self._epoll.poll(0, _BATCH), self._readers
-        for descriptor, _ in ready:
-            if read := readers.get(descriptor):
-                read()
+        """The hot loop: for most chunks, one system call and one append."""
+        ready, inboxes, busy, data_only = self._epoll.poll(0, _BATCH), self._inboxes, self._busy, select.EPOLLIN
+        for descriptor, events in ready:
+            if (inbox := inboxes.get(descriptor)) is None:
+                continue
+            try:
+                data, control, _, _ = inbox.socket.recvmsg(inbox.size, 32)
+            except BlockingIOError:
+                continue
+            except OSError:
+                inbox.hung_up(False)
+                continue
+            if not data:
+                inbox.hung_up(True)
+                continue
+            held = inbox.held
+            held.append((data, control[0][2] if control else None, perf_counter()))
+            if len(data) == inbox.size or events != data_only:
+                self._read_again(inbox, full=len(data) == inbox.size)
+            # A chunk that ends in a blank line is an event, with more of the reply to come.
+            if not (busy and data.endswith(b"\n\n\r\n") and len(held) < _MOST_HELD):
+                inbox.parse()
+            elif len(held) == 1:
+                self._parse_later(inbox)
         self._reads += len(ready)
         if (elapsed := perf_counter() - self._since) > _WINDOW:
-            self.busy = self._reads / elapsed > _BUSY / _WINDOW
-            self._napping = self.busy and (self.short_gaps < self.gaps / 10 if self.gaps else self._napping)
-            self._reads = self.gaps = self.short_gaps = 0
-            self._since += elapsed
-        if self._napping and len(ready) < _BATCH // 4:
-            sleep(_NAP)
+            self._decide(elapsed)
+        if self._nap > _SHORTEST_NAP and len(ready) < _BATCH // 2:
+            sleep(self._nap)
+
+    def _decide(self, elapsed: float) -> None:
+        self._busy = self._reads / elapsed > _BUSY / _WINDOW
+        if not self._busy:
+            self._nap = 0.0
+        elif sample := sorted(self._gaps):
+            self._nap = min(_LONGEST_NAP, _NAP_SHARE * sample[len(sample) // 10])
+        self._gaps.clear()
+        self._reads, self._since = 0, self._since + elapsed
