@@ -1,0 +1,50 @@
+"""Prints docs/commands.md from the commands' own parsers. `make docs` runs it."""
+
+import argparse
+import importlib
+
+from evalkit.cli import COMMANDS
+
+HEAD = """# Commands
+
+`make docs` generates this page from the commands themselves.
+
+| Exit status | Meaning |
+|---|---|
+| 0 | Done. |
+| 1 | A gate failed, a run was aborted, or no request succeeded. |
+| 2 | Bad usage, bad input, or the probe failed. |
+| 130 | Interrupted. |
+
+Results go to standard output, and progress and messages to standard error. `--debug` shows tracebacks.
+Flags cannot be abbreviated. Times take a unit (`300ms`, `2m`) or are seconds.
+"""
+
+
+def parser_of(command):
+    if command == "serve":
+        return importlib.import_module("evalkit_server.command").parser()
+    module = importlib.import_module(f"evalkit.cli.{command}")
+    return module.parser({}, with_built_ins=True) if command == "perf" else module.parser()
+
+
+def row(action):
+    value = action.metavar or "|".join(action.choices or ()) or action.dest.upper()
+    words = [", ".join(action.option_strings), value * (action.nargs != 0), "..." * (action.nargs in ("+", "*"))]
+    cells = f"`{' '.join(filter(None, words))}`", action.help.replace("%%", "%")
+    return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
+
+
+def page():
+    lines = [HEAD]
+    for command in COMMANDS:
+        parser = parser_of(command)
+        lines += [f"## evalkit {command}", "", parser.description.partition("\n\n")[0], ""]
+        for group in parser._action_groups:
+            if actions := [a for a in group._group_actions if a.dest != "help" and a.help != argparse.SUPPRESS]:
+                lines += [f"| {group.title} | |", "|---|---|", *map(row, actions), ""]
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    print(page(), end="")
