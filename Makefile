@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test quick lint docs bench llama
+.PHONY: demo test quick lint docs sample bench llama
 
 demo: .venv/server
 	$(BIN)/evalkit perf --api openai
@@ -22,9 +22,14 @@ lint: .venv/dev
 docs: .venv/dev
 	$(BIN)/python -m tests.support.reference > docs/commands.md
 
+# Real runs of the bundled server, for the notebooks, and the README's picture of their report.
+sample: .venv/dev
+	$(BIN)/python -m tests.support.sample
+
 # Peers are optional: make bench VLLM_RS=path/to/vllm-rs EVALSCOPE=path/to/evalscope
 bench: .venv/dev
 	$(BIN)/python -m benchmarks.client $(VLLM_RS:%=--vllm-rs %) $(EVALSCOPE:%=--evalscope %)
+	$(BIN)/python -m benchmarks.gate
 	$(BIN)/python -m benchmarks.engine
 
 # The tests run against llama.cpp's server. Outside CI they are skipped if it cannot be had.

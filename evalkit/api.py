@@ -7,14 +7,13 @@ from . import results
 from .analysis.figures import Run
 from .config import Config
 from .errors import EvalkitError
+from .notebook import Results
 from .redact import Redactor
 from .report.terminal import Terminal
 from .results import Runs
 from .session import invocation
-from .settings import database_path
-from .store.database import Database
 
-__all__ = ["Run", "Runs", "perf", "show"]
+__all__ = ["Results", "Run", "Runs", "open_results", "perf", "show"]
 
 
 def perf(**options: Any) -> Runs:
@@ -38,5 +37,9 @@ def perf(**options: Any) -> Runs:
 
 def show(run: str | int = "latest", *, db: str | os.PathLike[str] | None = None) -> Runs:
     """The figures of a stored run, by its id, or of the latest invocation with that name."""
-    with Database(database_path(db)) as database:
-        return results.load(database, run)
+    return Results(db).show(run)
+
+
+def open_results(path: str | os.PathLike[str] | None = None) -> Results:
+    """A database as pandas frames, comparisons and figures."""
+    return Results(path)

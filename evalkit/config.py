@@ -10,8 +10,8 @@ from typing import Any
 
 from . import registry
 from .errors import EvalkitError, suggest
-from .options import Option, Options, flag_of
-from .plugin import Api, Dataset
+from .options import Option, flag_of
+from .plugin import Api, Dataset, Tracker
 from .redact import MASK, Redactor
 from .settings import Settings
 from .workload.source import FixedPrompt, prompt_text
@@ -76,6 +76,14 @@ def merge(given: Mapping[str, Any]) -> dict[str, Any]:
     values = {name: value for name, value in (values | given).items() if value is not None}
     for file in Settings.declared()["plugin"].convert(values.get("plugin", ())):
         registry.load_file(file)
+    # As in evalscope, giving a built-in tracker's key is enough to choose it.
+    named = [
+        name
+        for word in Settings.declared()["visualizer"].convert(values.get("visualizer", ()))
+        for name in word.split(",")
+    ]
+    keyed = [name for name in registry.names("tracker", built_in_only=True) if f"{name}_api_key" in values]
+    values["visualizer"] = tuple(dict.fromkeys(named + keyed))
     values.setdefault("api", Settings.api)
     if "prompt" in values:
         values.pop("dataset", None)
@@ -84,17 +92,27 @@ def merge(given: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
-def chosen_plugins(values: Mapping[str, Any]) -> dict[str, type[Options]]:
-    return {kind: registry.find(kind, str(values[kind])) for kind in registry.KINDS if kind in values}
+def chosen_plugins(values: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """Each as its kind and its name."""
+    single = [(kind, str(values[kind])) for kind in ("api", "dataset") if kind in values]
+    return single + [("tracker", name) for name in values.get("visualizer", ())]
+
+
+def build_trackers(values: Mapping[str, Any], redactor: Redactor) -> dict[str, Tracker]:
+    trackers = {name: registry.find("tracker", name).build(values) for name in values.get("visualizer", ())}
+    for tracker in trackers.values():
+        for name, value in tracker.changed().items():
+            _redact(tracker.declared()[name], value, redactor)
+    return trackers
 
 
 def declared_options(values: Mapping[str, Any]) -> dict[str, Option]:
     """Those of the core and of the chosen plugins."""
     declared = dict(Settings.declared())
-    for kind, cls in chosen_plugins(values).items():
-        for name, own in cls.declared().items():
+    for kind, plugin in chosen_plugins(values):
+        for name, own in registry.find(kind, plugin).declared().items():
             if name in declared or name in ("config", "json", "debug", "help"):
-                raise EvalkitError(f"The {kind} plugin {values[kind]} declares {own.flag}, which is taken. Rename it.")
+                raise EvalkitError(f"The {kind} plugin {plugin} declares {own.flag}, which is taken. Rename it.")
             declared[name] = own
     return declared
 
@@ -105,7 +123,9 @@ def unknown_option(name: str, declared: Mapping[str, Option], *, as_flag: bool) 
     for kind in registry.KINDS:
         for plugin in registry.names(kind, built_in_only=True):
             if name not in declared and name in registry.find(kind, plugin).declared():
-                return EvalkitError(f"{given} is an option of --{kind} {plugin}, which this run does not use.")
+                return EvalkitError(
+                    f"{given} is an option of {registry.FLAGS[kind]} {plugin}, which this run does not use."
+                )
     hint = suggest(spell(name), map(spell, declared)) or " See `evalkit perf --help`."
     return EvalkitError(f"There is no option {given}.{hint}")
 
@@ -115,6 +135,7 @@ class Config:
     settings: Settings
     api: Api
     dataset: Dataset
+    trackers: dict[str, Tracker]
     key: str | None
     redactor: Redactor
     redacted: dict[str, Any]  # the options that differ from their defaults
@@ -129,7 +150,9 @@ class Config:
             values[name] = declared[name].convert(value)
             _redact(declared[name], values[name], redactor)  # known before any message can quote it
         settings = Settings.build(values)
-        plugins: dict[str, Any] = {kind: plugin.build(values) for kind, plugin in chosen_plugins(values).items()}
+        plugins = {
+            kind: registry.find(kind, values[kind]).build(values) for kind in ("api", "dataset") if kind in values
+        }
         if settings.prompt is not None:
             plugins["dataset"] = FixedPrompt(text=prompt_text(settings.prompt, settings.encoding))
         api, dataset = plugins["api"], plugins["dataset"]
@@ -141,13 +164,18 @@ class Config:
             raise EvalkitError("The API key has a line break or a control code in it. Remove it.")
         changed = {"api": settings.api} | settings.changed() | api.changed()
         changed |= dataset.changed() if settings.prompt is None else {}
+        trackers = build_trackers(values, redactor)
+        for tracker in trackers.values():
+            changed |= {name: value for name, value in tracker.changed().items() if not declared[name].secret}
         redacted = {name: _redact(declared[name], value, redactor) for name, value in changed.items()}
-        return cls(settings, api, dataset, key, redactor, redacted)
+        return cls(settings, api, dataset, trackers, key, redactor, redacted)
 
 
 def _redact(option: Option, value: Any, redactor: Redactor) -> Any:
     if option.name == "url":
         return [redactor.url(url) for url in value]
+    if option.name == "server_metrics":
+        return redactor.url(value)
     if option.secret:
         return redactor.fields(value, secret=True)
     if option.name == "prompt":  # users' text may look like anything, a URL included

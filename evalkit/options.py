@@ -34,6 +34,7 @@ class Option:
     above: float | None = None
     maximum: float | None = None
     secret: bool = False
+    bare: str | None = None  # the value of the flag when it is given without one, or as true
     parse: Callable[[str], Any] | None = None
 
     @property
@@ -51,7 +52,7 @@ class Option:
 
     def convert(self, value: Any) -> Any:
         """Turn a flag's words, a config file's value or a keyword into the declared type."""
-        origin = typing.get_origin(self.kind)
+        origin, value = typing.get_origin(self.kind), self.bare if self.bare and value is True else value
         if origin is dict:
             return self._pairs(value) if self.many else self._object(value)
         if origin not in (tuple, list):

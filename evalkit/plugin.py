@@ -9,7 +9,7 @@ from pathlib import Path
 from random import Random
 from typing import Any, ClassVar, Literal, Protocol, TypeVar
 
-from .errors import BadRowError, EvalkitError, missing_extra
+from .errors import BadRowError, EvalkitError, missing_extra, need
 from .options import Options, option
 from .registry import register
 
@@ -28,10 +28,13 @@ __all__ = [
     "Request",
     "Row",
     "Server",
+    "ServerMetric",
     "Target",
     "Tokenizer",
+    "Tracker",
     "Turn",
     "missing_extra",
+    "need",
     "option",
     "register",
 ]
@@ -251,7 +254,17 @@ class Server:
     memory_gauge: str | None = None  # the name of its peak GPU memory, in bytes, on its /metrics page
 
 
+@dataclass(frozen=True)
+class ServerMetric:
+    """What a series on a Prometheus page means. Series of one name are added up, or averaged for a share."""
+
+    name: str
+    kind: Literal["gauge", "share", "counter"]
+    by: str | None = None  # a label whose values are kept apart
+
+
 class Api(Options):
+    known_metrics: ClassVar[Mapping[str, ServerMetric]] = {}  # by Prometheus name, for `--server-metrics`
     key_variable: ClassVar[str | None] = None  # the environment's stand-in for `--api-key`
     starts_server: ClassVar[bool] = False  # always run `server()`, instead of taking a `--url`
 
@@ -283,3 +296,28 @@ class Api(Options):
     def server(self, launch: Launch) -> Server | None:
         """How to start a server that speaks this API."""
         return None
+
+
+class Tracker(Options):
+    """Receives one invocation's redacted settings and numbers.
+
+    All but `environment` runs in a process of its own, which is not given the secret options.
+    """
+
+    variable_prefixes: ClassVar[tuple[str, ...]] = ()  # of the environment's variables that it may see
+
+    def environment(self) -> dict[str, str]:
+        """More variables for that process, such as its key."""
+        return {}
+
+    def start(self, name: str, config: Mapping[str, Any], folder: Path) -> None:
+        """Called before the load, which an exception prevents. Files belong under `folder`."""
+
+    def live(self, values: Mapping[str, float]) -> None:
+        """Called once a second at most during a run."""
+
+    def summary(self, values: Mapping[str, float], load: str) -> None:
+        """One run's figures, under the JSON's names. `load` is the key to plot them against."""
+
+    def finish(self, table: Sequence[Sequence[Any]], figures: Mapping[str, Path]) -> str | None:
+        """The percentiles, with their header first, and PNG files. May return where the results went."""

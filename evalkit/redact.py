@@ -131,3 +131,7 @@ class Redactor:
         if isinstance(value, list | tuple):
             return [self.values(item) for item in value]
         return self.text(value) if isinstance(value, str) else value
+
+    def strings(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        """`text`, on the values of a flat row."""
+        return {name: self.text(value) if isinstance(value, str) else value for name, value in row.items()}

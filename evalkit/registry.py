@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
 DISTRIBUTION = "evalkit-perf"
-KINDS = {"api": "Api", "dataset": "Dataset"}  # each kind's base class in evalkit.plugin
+KINDS = {"api": "Api", "dataset": "Dataset", "tracker": "Tracker"}  # each kind's base class in evalkit.plugin
+FLAGS = {"api": "--api", "dataset": "--dataset", "tracker": "--visualizer"}
 _FILE_MODULE = "evalkit_plugin_file_"
 
 C = TypeVar("C", bound=type)
@@ -76,7 +77,7 @@ def find(kind: str, name: str) -> Any:
         return _registered[kind][name]
     if name not in _entry_points()[kind]:
         known = names(kind)
-        raise EvalkitError(f"There is no --{kind} {name}.{suggest(name, known)} Choose from: {', '.join(known)}.")
+        raise EvalkitError(f"There is no {FLAGS[kind]} {name}.{suggest(name, known)} Choose from: {', '.join(known)}.")
     try:
         cls = _entry_points()[kind][name].load()
         if _kind_of(cls) != kind:

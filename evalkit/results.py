@@ -1,13 +1,14 @@
 """Stored runs as figures. A live run, a killed one and an old one all come through here."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
 from sqlalchemy import Connection
 
 from .analysis import rows, summary, targets
-from .analysis.figures import Run, Search
+from .analysis.compare import Stored
+from .analysis.figures import Run, Search, as_html
 from .errors import EvalkitError
 from .store import queries
 from .store.database import Database
@@ -43,6 +44,9 @@ class Runs(list[Run]):
                 found.append(f"Run {run.id} does not meet its targets.")
         return found
 
+    def _repr_html_(self) -> str:
+        return as_html(self)
+
     def to_dict(self) -> dict[str, Any]:
         document: dict[str, Any] = {"runs": [run.to_dict() for run in self]}
         if len({run.step for run in self}) > 1 and not self.search:
@@ -54,9 +58,14 @@ class Runs(list[Run]):
         return document
 
 
-def summarize(connection: Connection, run: Mapping[str, Any]) -> Run:
+def _stored(connection: Connection, run: Mapping[str, Any]) -> Stored:
     table = rows.Rows.of(queries.request_columns(connection, run["id"], rows.COLUMNS))
-    return summary.summarize(run, table, queries.run_stalls(connection, run["id"]))
+    evidence = queries.run_stalls(connection, run["id"]), queries.run_samples(connection, run["id"])
+    return Stored(summary.summarize(run, table, *evidence), table, run["config"] or {})
+
+
+def summarize(connection: Connection, run: Mapping[str, Any]) -> Run:
+    return _stored(connection, run).run
 
 
 def finish(database: Database, run_id: int, ending: Mapping[str, Any], note: Callable[[str], None]) -> Run:
@@ -75,9 +84,35 @@ def finish(database: Database, run_id: int, ending: Mapping[str, Any], note: Cal
 
 def load(database: Database, which: str | int) -> Runs:
     with database.reading() as connection:
-        found = queries.find_runs(connection, which)
-        search = None if str(which).isdigit() else queries.invocation(connection, found[0]["invocation_id"])["search"]
-        return Runs((summarize(connection, run) for run in found), search=search and msgspec.convert(search, Search))
+        runs = [summarize(connection, run) for run in queries.find_runs(connection, which)]
+    return Runs(runs, search=load_search(database, which))
+
+
+def load_rows(database: Database, which: str | int) -> list[Stored]:
+    with database.reading() as connection:
+        return [_stored(connection, run) for run in queries.find_runs(connection, which)]
+
+
+def load_search(database: Database, which: str | int) -> Search | None:
+    if str(which).isdigit():
+        return None
+    with database.reading() as connection:
+        search = queries.invocation(connection, queries.find_runs(connection, which)[0]["invocation_id"])["search"]
+    return msgspec.convert(search, Search) if search else None
+
+
+def server_series(database: Database, run_id: int) -> dict[str, list[tuple[float, float]]]:
+    series: dict[str, list[tuple[float, float]]] = {}
+    with database.reading() as connection:
+        for metric, _, at, value in queries.run_samples(connection, run_id):
+            series.setdefault(metric, []).append((at, value))
+    return series
+
+
+def delete(database: Database, run_ids: Iterable[int]) -> None:
+    with database.writing() as connection:
+        for run_id in run_ids:
+            queries.delete_run(connection, run_id)
 
 
 def load_config(database: Database, which: str | int) -> dict[str, Any]:
@@ -90,10 +125,14 @@ def load_config(database: Database, which: str | int) -> dict[str, Any]:
     return {name: value for name, value in config.items() if name not in ("api_key", "db")}
 
 
-def listing(database: Database) -> list[dict[str, Any]]:
-    """Every run with its stored summary, which is worked out afresh for one that has none."""
+def listing(
+    database: Database, which: Sequence[str], admit: Callable[[Mapping[str, Any]], bool]
+) -> list[dict[str, Any]]:
+    """The runs named, or all, each with its stored summary, which is worked out afresh for one that has none."""
     with database.reading() as connection:
-        stored, runs = queries.stored_metrics(connection), queries.all_runs(connection)
+        named = {run["id"] for word in which for run in queries.find_runs(connection, word)}
+        runs = [run for run in queries.all_runs(connection) if (not which or run["id"] in named) and admit(run)]
+        stored = queries.stored_metrics(connection)
         for run in runs:
             run["metrics"] = stored.get(run["id"]) or {
                 f"{metric}.{stat}": value for metric, stat, value in summary.flatten(summarize(connection, run))

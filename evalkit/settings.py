@@ -167,6 +167,10 @@ class Settings(Options):
     store_text: Literal["head", "full", "none"] = _results(
         "head", "How much of prompts and outputs to keep; head is 2,000 characters."
     )
+    server_metrics: str | None = _results(
+        None, "Sample the server's Prometheus page; without a URL, its /metrics.", metavar="URL", bare="auto"
+    )
+    visualizer: tuple[str, ...] = _results((), "Send the figures to wandb, swanlab or another tracker.", metavar="NAME")
     dry_run: bool = _results(False, "Show the plan, the first request and the tokens to spend. Send nothing.")
     quiet: bool = _results(False, "Show no progress.")
 

@@ -1,5 +1,7 @@
 """The figures of a run. These types are the JSON, and what the Python API returns."""
 
+import html
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -73,6 +75,7 @@ class Run(_Figures, frozen=True):
     repeat: int
     name: str | None
     tags: dict[str, str]
+    kind: str
     status: str
     stop_reason: str | None
     started_at: float
@@ -106,8 +109,12 @@ class Run(_Figures, frozen=True):
     reasoning_tokens: Statistics | None
     peak_gpu_memory: int | None
     tokens_per_chunk: float | None
+    server_metrics: dict[str, dict[str, float]]  # a counter's increase, or a gauge's mean and max
     failures: list[FailureGroup]
     warnings: list[RunWarning]
+
+    def _repr_html_(self) -> str:
+        return as_html([self])
 
     def warns(self, code: str) -> bool:
         return any(warning.code == code for warning in self.warnings)
@@ -121,3 +128,56 @@ class Search(_Figures, frozen=True):
     confidence: float | None
     limit: str | None  # what stops a higher level: server, client or max_level
     message: str
+
+
+class Change(_Figures, frozen=True):
+    baseline: float | None
+    candidate: float | None
+    change: float | None = None  # relative; for the share of failures, a difference
+    low: float | None = None
+    high: float | None = None
+    verdict: str | None = None
+    note: str | None = None  # why there is no verdict, or what would settle it
+
+
+class LevelChanges(_Figures, frozen=True):
+    concurrency: int | None
+    rate: float | None
+    input_tokens: int | None
+    output_tokens: int | None
+    basis: str
+    baseline_runs: list[int]
+    candidate_runs: list[int]
+    metrics: dict[str, Change]
+
+
+class Comparison(_Figures, frozen=True):
+    levels: list[LevelChanges]
+    threshold: float
+    confidence: float
+    gated: list[str]
+    regressions: list[str]
+    settings: dict[str, dict[str, Any]]
+    warnings: list[str]
+
+
+def as_html(runs: Sequence[Run]) -> str:
+    """How a notebook shows runs: a row for each."""
+    times = [(metric, stat) for metric in ("ttft", "tpot", "latency") for stat in ("p50", "p99")]
+    rows: list[list[Any]] = [["run", "name", "status", "concurrency", "rate", "ok", "failed", "output tokens/s"]]
+    rows[0] += [*(f"{metric}.{stat} (ms)" for metric, stat in times), "warnings"]
+    for run in runs:
+        row = [run.id, run.name, run.status, run.concurrency, run.rate, run.requests.ok, run.requests.failed]
+        figures = [
+            run.throughput.output_tokens,
+            *(v and getattr(v, s) * 1e3 for m, s in times for v in [getattr(run, m)]),
+        ]
+        rows.append(
+            [*row, *(None if v is None else f"{v:,.1f}" for v in figures), ", ".join(w.code for w in run.warnings)]
+        )
+    cells = (
+        "".join(f"<{tag}>{html.escape('' if cell is None else str(cell))}</{tag}>" for cell in row)
+        for index, row in enumerate(rows)
+        for tag in ["td" if index else "th"]
+    )
+    return "<table>" + "".join(f"<tr>{row}</tr>" for row in cells) + "</table>"

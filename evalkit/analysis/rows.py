@@ -50,6 +50,13 @@ class Rows:
     def where(self, mask: Mask) -> "Rows":
         return self if mask.all() else Rows({name: values[mask] for name, values in self._columns.items()})
 
+    def split(self, starts: Sequence[int]) -> list["Rows"]:
+        ends = [*starts[1:], len(self)]
+        return [
+            Rows({name: v[start:end] for name, v in self._columns.items()})
+            for start, end in zip(starts, ends, strict=True)
+        ]
+
     def known(self, name: str) -> Floats:
         values: Floats = self[name]
         return values[~np.isnan(values)]

@@ -12,7 +12,7 @@ from .figures import PERCENTILES, Counts, FailureGroup, Run, Statistics, Through
 from .rows import Floats, Rows
 
 _COPIED = (
-    *("id", "invocation_id", "step", "repeat", "name", "status", "stop_reason", "started_at", "api", "url"),
+    *("id", "invocation_id", "step", "repeat", "name", "kind", "status", "stop_reason", "started_at", "api", "url"),
     *("model", "dataset", "workload_hash", "concurrency", "rate", "input_tokens", "output_tokens"),
 )
 _PER_REQUEST = (
@@ -66,7 +66,7 @@ def _failures(measured: Rows) -> list[FailureGroup]:
     groups = []
     for kind, count in Counter(failed["error_kind"]).most_common():
         commonest = Counter(failed["error"][failed["error_kind"] == kind]).most_common(1)[0][0]
-        groups.append(FailureGroup(kind, count, commonest or ""))
+        groups.append(FailureGroup(kind or "unknown", count, commonest or ""))
     return groups
 
 
@@ -75,7 +75,24 @@ def _tokens_per_chunk(ok: Rows) -> float | None:
     return float(counted["completion_tokens"].sum() / counted["output_events"].sum()) if len(counted) else None
 
 
-def summarize(run: Mapping[str, Any], rows: Rows, stalls: Sequence[tuple[int, float, float]]) -> Run:
+def _server_metrics(samples: Sequence[tuple[str, str, float, float]]) -> dict[str, dict[str, float]]:
+    series: dict[tuple[str, str], list[float]] = {}
+    for metric, kind, _, value in samples:
+        series.setdefault((metric, kind), []).append(value)
+    return {
+        metric: {"increase": values[-1]}
+        if kind == "counter"
+        else {"mean": sum(values) / len(values), "max": max(values)}
+        for (metric, kind), values in series.items()
+    }
+
+
+def summarize(
+    run: Mapping[str, Any],
+    rows: Rows,
+    stalls: Sequence[tuple[int, float, float]],
+    samples: Sequence[tuple[str, str, float, float]] = (),
+) -> Run:
     measured, ok, config = rows.measured, rows.ok, run["config"] or {}
     statuses, starts, duration = Counter(measured["status"]), measured.known("start_time"), measured.span
     slos = [Slo.parse(text) for text in config.get("slo", [])]
@@ -97,6 +114,7 @@ def summarize(run: Mapping[str, Any], rows: Rows, stalls: Sequence[tuple[int, fl
         itl=statistics(ok.gaps),
         peak_gpu_memory=run["peak_gpu_memory"],
         tokens_per_chunk=_tokens_per_chunk(ok),
+        server_metrics=_server_metrics(samples),
         failures=_failures(measured),
         warnings=warnings.find(run, rows, stalls),
     )
@@ -104,7 +122,8 @@ def summarize(run: Mapping[str, Any], rows: Rows, stalls: Sequence[tuple[int, fl
 
 def flatten(run: Run) -> Iterator[tuple[str, str, float]]:
     """The rows of `run_metrics`: the JSON's numbers, under the JSON's names."""
-    for metric, value in run.to_dict().items():
+    server = {f"server_metrics.{name}": stats for name, stats in run.server_metrics.items()}
+    for metric, value in (run.to_dict() | server).items():
         if metric not in _COPIED:
             for stat, number in value.items() if isinstance(value, dict) else [("value", value)]:
                 if isinstance(number, int | float):

@@ -102,10 +102,10 @@ def knees(runs: Sequence[Run]) -> list[int]:
         return run.rate or 0.0, run.concurrency or 0
 
     def power(run: Run) -> float:
-        assert run.latency and run.send_delay
-        return work_rate(run) / (run.latency.mean + run.send_delay.mean)
+        assert run.latency
+        return work_rate(run) / (run.latency.mean + (run.send_delay.mean if run.send_delay else 0))
 
-    usable = [run for run in runs if run.latency and run.send_delay and run.status == "complete"]
+    usable = [run for run in runs if run.latency and run.status == "complete"]
     found = []
     for workload in {run.workload_hash for run in usable}:
         ordered = sorted((run for run in usable if run.workload_hash == workload), key=level)

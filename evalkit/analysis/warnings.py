@@ -83,7 +83,7 @@ def failures(e: _Evidence) -> str | None:
     kinds = Counter(measured["error_kind"][measured["status"] == "failed"])
     if not kinds:
         return None
-    listed = ", ".join(f"{count:,} {kind}" for kind, count in kinds.most_common())
+    listed = ", ".join(f"{count:,} {kind or 'unknown'}" for kind, count in kinds.most_common())
     return (
         f"{kinds.total():,} of {len(measured):,} requests failed ({listed}), and the statistics cover only the "
         "others. Check the server's log, or lower the load."

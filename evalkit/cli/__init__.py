@@ -12,7 +12,11 @@ COMMANDS = {
     "serve": "Serve a Hugging Face model, or a simulated one",
     "runs": "List the stored runs",
     "show": "Show a stored run's figures or settings",
-    "plugins": "List the APIs and datasets",
+    "compare": "Say whether a difference between runs is real",
+    "report": "Write an HTML report",
+    "export": "Write runs as a table, or send them to a tracker",
+    "import": "Read evalscope's results",
+    "plugins": "List the APIs, datasets and trackers",
 }
 
 _HELP = """\
@@ -47,6 +51,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         terminal.message("Interrupted.")
         return 130
+    except BrokenPipeError:  # a reader such as `head` has left
+        sys.stdout = sys.stderr
+        return 0
     except Exception as error:
         if debug:
             import traceback

@@ -4,7 +4,8 @@ import argparse
 import json
 import re
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -42,6 +43,9 @@ class Parser(argparse.ArgumentParser):
     def add_db(self) -> None:
         self.add_options([Settings.declared()["db"]], "options")
 
+    def add_runs(self, default: str = "latest") -> None:
+        self.add_argument("runs", nargs="*", metavar="RUNS", help=f"Ids, names or latest. Default: {default}.")
+
     def add_json(self) -> None:
         self.add_argument("--json", metavar="PATH", help="Write the figures as JSON; - is standard output.")
 
@@ -75,10 +79,12 @@ def _shape(option: Option) -> dict[str, Any]:
         plain = option.name.startswith("no_") or option.default is False
         return {"action": "store_true" if plain else argparse.BooleanOptionalAction}
     metavar = option.metavar or "|".join(option.choices) or {int: "N", float: "X"}.get(option.kind, "VALUE")
+    if option.bare:
+        return {"metavar": metavar, "nargs": "?", "const": option.bare}
     return {"metavar": metavar} | ({"nargs": "+", "action": "extend"} if option.many else {})
 
 
-def check_writable(path: str | None) -> None:
+def check_writable(path: str | None, flag: str = "--json") -> None:
     """Before the load, so that a typing slip does not cost its figures."""
     if path and path != "-":
         file = Path(path).expanduser()
@@ -90,9 +96,24 @@ def check_writable(path: str | None) -> None:
             elif file.is_file() or file.is_dir():
                 with file.open("rb+") as opened:
                     if opened.read(6) == b"SQLite":
-                        raise EvalkitError(f"--json {path} would overwrite a database. Choose another file.")
+                        raise EvalkitError(f"{flag} {path} would overwrite a database. Choose another file.")
         except OSError as error:
-            raise EvalkitError(f"--json {path} cannot be written: {error.strerror}. Choose another file.") from error
+            raise EvalkitError(f"{flag} {path} cannot be written: {error.strerror}. Choose another file.") from error
+
+
+@contextmanager
+def replacing(path: str) -> Iterator[Path]:
+    """A file to write, which takes the place of `path` only once it is whole."""
+    final = Path(path).expanduser().resolve()
+    draft = final.with_name(f".{final.name}.part") if final.is_file() or not final.exists() else final
+    try:
+        yield draft
+        draft.replace(final)
+    except OSError as error:
+        raise EvalkitError(f"{path} cannot be written: {error.strerror or error}. Choose another file.") from error
+    finally:
+        if draft != final:
+            draft.unlink(missing_ok=True)
 
 
 def write_json(document: Any, path: str) -> None:

@@ -9,6 +9,7 @@ from .. import config, registry
 from ..report.terminal import Terminal
 from ..settings import Settings
 from .arguments import Parser, check_writable, write_json
+from .plugin_flags import add_plugin_options, choose_plugins
 
 _DESCRIPTION = """\
 Load-test a server, and store every request.
@@ -27,22 +28,12 @@ def parser(chosen: Mapping[str, Any], *, with_built_ins: bool = False) -> Parser
     made.add_json()
     made.add_argument("--debug", action="store_true", help="Show tracebacks.")
     made.add_options(Settings.declared().values())
-    seen = set(Settings.declared())
-    for kind in registry.KINDS:
-        names = [chosen[kind]] if kind in chosen else []
-        for name in names + (registry.names(kind, built_in_only=True) if with_built_ins else []):
-            own = [option for option in registry.find(kind, name).declared().values() if option.name not in seen]
-            seen.update(option.name for option in own)
-            made.add_options(own, f"--{kind} {name}")
+    add_plugin_options(made, chosen, registry.KINDS if with_built_ins else ())
     return made
 
 
 def read(words: Sequence[str]) -> dict[str, Any]:
-    """The chosen plugins decide which flags exist, so their names are read first."""
-    first = Parser("perf", "", add_help=False)
-    first.add_argument("--config")
-    first.add_options(Settings.declared()[name] for name in ("api", "dataset", "dataset_path", "prompt", "plugin"))
-    chosen = config.merge(vars(first.parse_known_args(words)[0]))
+    chosen = choose_plugins(words, ["api", "dataset", "dataset_path", "prompt", "plugin", "visualizer"])
     declared = config.declared_options(chosen)
     full = parser(chosen, with_built_ins=not {"-h", "--help"}.isdisjoint(words))
     given = full.read(words, lambda flag: config.unknown_option(flag[2:], declared, as_flag=True))

@@ -32,7 +32,7 @@ def run(words: Sequence[str], terminal: Terminal) -> int:
     for kind in registry.KINDS:
         names = registry.names(kind)
         indent = " " * (max(map(len, names), default=0) + 4)
-        lines = [f"--{kind}"]
+        lines = [registry.FLAGS[kind]]
         for name in names:
             summary, *flags = _describe(kind, name)
             lines += [wrap(summary, indent, f"  {name}".ljust(len(indent))), *(wrap(line, indent) for line in flags)]

@@ -1,25 +1,81 @@
 """`evalkit runs`."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Mapping, Sequence
+from datetime import datetime, timedelta
+from fnmatch import fnmatch
+from typing import Any
 
+from ..errors import EvalkitError
+from ..options import Options, option
 from ..report.terminal import Terminal
 from ..settings import database_path
 from .arguments import Parser
 
 
+def _moment(text: str, flag: str, *, end: bool) -> float:
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        raise EvalkitError(f"{flag} takes a date such as 2026-01-31 or 2026-01-31T14:00, not {text!r}.") from None
+    return (moment + timedelta(days=end and len(text) <= 10)).timestamp()
+
+
+class _Flags(Options):
+    name: str | None = option(None, "Only runs of this name; * matches anything.", metavar="NAME")
+    model: str | None = option(None, "Only models with this in their name.", metavar="TEXT")
+    tag: dict[str, str] = option({}, "Only runs with all these tags.", metavar="KEY=VALUE")
+    since: str | None = option(None, "Only runs from this local date or time on.", metavar="DATE")
+    until: str | None = option(None, "Only runs up to this date or time, inclusive.", metavar="DATE")
+    delete: bool = option(False, "Delete the listed runs, after asking.")
+    yes: bool = option(False, "Do not ask.", short="-y")
+
+    def admit(self, run: Mapping[str, Any]) -> bool:
+        name, started = run["name"] or "", run["started_at"]
+        return (
+            (self.name is None or self.name == name or ("*" in self.name and fnmatch(name, self.name)))
+            and (self.model or "").lower() in (run["model"] or "").lower()
+            and self.tag.items() <= (run["tags"] or {}).items()
+            and (not self.since or started >= _moment(self.since, "--since", end=False))
+            and (not self.until or started <= _moment(self.until, "--until", end=True))
+        )
+
+
 def parser() -> Parser:
-    made = Parser("runs", "List the stored runs, oldest first. TTFT is the median.")
+    made = Parser(
+        "runs", "List the stored runs, oldest first, or delete some. TTFT is the median.", "[RUNS ...] [OPTIONS]"
+    )
+    made.add_runs("every run")
+    made.add_options(_Flags.declared().values())
     made.add_db()
     return made
 
 
 def run(words: Sequence[str], terminal: Terminal) -> int:
     given = parser().read(words)
+    flags = _Flags.build(given)
 
     from .. import results
     from ..report import tables
     from ..store.database import Database
 
     with Database(database_path(given["db"])) as database:
-        terminal.result(tables.listing(results.listing(database)))
+        listed = results.listing(database, given["runs"], flags.admit)
+        if not listed:
+            terminal.message("No run matches.")
+            return 0
+        terminal.result(tables.listing(listed))
+        if flags.delete:
+            count = f"{len(listed)} run{'s' * (len(listed) > 1)}"
+            if running := [run["id"] for run in listed if run["status"] == "running"]:
+                raise EvalkitError(f"Run {running[0]} is still running. Stop it first, or leave it out.")
+            if not flags.yes:
+                terminal.message(f"Delete {count} for good? [y/N]")
+                if not (answer := sys.stdin.readline()):
+                    raise EvalkitError("No answer came, so nothing was deleted. In a script, add --yes.")
+                if answer.strip().lower() not in ("y", "yes"):
+                    terminal.message("Nothing was deleted.")
+                    return 0
+            results.delete(database, [run["id"] for run in listed])
+            terminal.message(f"Deleted {count}.")
     return 0

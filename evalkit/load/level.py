@@ -21,12 +21,6 @@ class Level:
         """Whether every stream has a warm-up request in which to fall out of step with the others."""
         return self.rate is None and self.warmup >= (self.parallel or 1) > 1
 
-    def __str__(self) -> str:
-        streams = f"{self.parallel} stream{'s' * (self.parallel != 1)}"
-        return (
-            streams if self.rate is None else f"{self.rate:g} requests/s" + f", at most {streams}" * bool(self.parallel)
-        )
-
     def schedule(self, seed: int) -> Iterator[tuple[float | None, bool]]:
         """Each request's due time and whether it is warm-up, up to the duration. `number` is not applied."""
         if self.rate is None:

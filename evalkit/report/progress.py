@@ -2,20 +2,30 @@
 
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from statistics import median
 from typing import Any, Self
 
 from .terminal import Terminal
 
-_REDRAW, _PLAIN_EVERY = 0.2, 5.0
+_REDRAW, _PLAIN_EVERY, _PUBLISH_EVERY = 0.2, 5.0, 1.0
 
 
 class Progress:
-    def __init__(self, terminal: Terminal, label: str, number: int | None, duration: float | None) -> None:
+    def __init__(
+        self,
+        terminal: Terminal,
+        label: str,
+        number: int | None,
+        duration: float | None,
+        publish: Callable[[dict[str, float]], None],
+    ) -> None:
+        """`publish` gets the figures of the last second or so."""
         self._terminal, self._label, self._number, self._duration = terminal, label, number, duration
         self._done = self._failed = self._tokens = 0
         self._recent: deque[float] = deque(maxlen=200)
         self._began = self._measuring_since = time.time()
+        self._publish, self._published, self._tokens_then = publish, self._began, 0
         self._drawn = 0.0 if terminal.live else self._began
 
     def __enter__(self) -> Self:
@@ -37,6 +47,11 @@ class Progress:
 
     def draw(self) -> None:
         now, terminal = time.time(), self._terminal
+        if now - self._published >= max(_PUBLISH_EVERY, (now - self._began) / 600):  # ever rarer in a long run
+            values = {"seconds": now - self._began, "requests.ended": self._done, "requests.failed": self._failed}
+            values["throughput.output_tokens"] = (self._tokens - self._tokens_then) / (now - self._published)
+            self._publish(values | ({"ttft.p50": median(self._recent)} if self._recent else {}))
+            self._published, self._tokens_then = now, self._tokens
         if terminal.quiet or now - self._drawn < (_REDRAW if terminal.live else _PLAIN_EVERY):
             return
         self._drawn, elapsed = now, max(now - self._measuring_since, 1e-3)
@@ -44,7 +59,7 @@ class Progress:
         parts += [f"{self._failed:,} failed"] * bool(self._failed)
         parts += [f"{self._tokens / elapsed:,.0f} tok/s"] * bool(self._tokens)
         if self._recent:
-            parts.append(f"TTFT {sorted(self._recent)[len(self._recent) // 2] * 1e3:,.0f} ms")
+            parts.append(f"TTFT {median(self._recent) * 1e3:,.0f} ms")
         figures = "  ".join(parts)
         if not terminal.live:
             terminal.status(f"{self._label}: {figures}")

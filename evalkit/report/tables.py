@@ -12,6 +12,7 @@ from . import terminal
 from .terminal import wrap
 
 _LABEL = 13
+THIN = "* too few requests to tell this percentile from the maximum"
 
 
 def number(value: float | None, scale: float = 1.0) -> str:
@@ -53,16 +54,14 @@ def grid(rows: Sequence[Sequence[str]], left: Sequence[int] = (0,)) -> list[str]
     return [gap.join(pad(index, cell) for index, cell in enumerate(row)).rstrip() for row in rows]
 
 
-def _item(label: str, text: str) -> str:
-    return wrap(text, " " * _LABEL, label.ljust(_LABEL))
+def level_name(concurrency: int | None, rate: float | None) -> str:
+    streams = f"{concurrency or 'unknown'} stream{'s' * (concurrency != 1)}"
+    return streams if rate is None else f"{rate:g} requests/s" + f" capped at {streams}" * bool(concurrency)
 
 
 def _load(run: Run) -> str:
-    streams = f"{run.concurrency} stream{'s' * (run.concurrency != 1)}"
-    if run.rate is None:
-        return streams
-    cap = f", capped at {streams}" if run.concurrency else ""
-    return f"{run.rate:g} requests/s asked, {number(run.achieved_rate)} achieved{cap}"
+    achieved = f" asked, {number(run.achieved_rate)} achieved" * (run.rate is not None)
+    return f"{level_name(run.concurrency, run.rate)}{achieved}; at most {run.peak_in_flight:,} in flight"
 
 
 def _rates(rates: Throughput) -> str:
@@ -79,36 +78,40 @@ def _verdict(run: Run) -> str:
     return f"{'pass' if run.slo.passed else 'FAIL'}: {met}"
 
 
-def _overview(run: Run) -> list[str]:
+def overview(run: Run) -> list[tuple[str, str]]:
     counts = run.requests
-    name = f" ({clip(run.name, 40)})" if run.name else ""
     outcome = f"{counts.ok:,} ok, {counts.failed:,} failed ({counts.failed / max(1, counts.sent):.1%})"
     outcome += f", {counts.cancelled:,} cancelled" * bool(counts.cancelled)
     outcome += f" in {number(run.duration)} s" * bool(run.duration)
     outcome += f", after {run.warmup_requests:,} for warm-up" * bool(run.warmup_requests)
     lines = [
-        wrap(f"Run {run.id}{name}: {run.status}" + (f", {run.stop_reason[:400]}" if run.stop_reason else ""), "  ", ""),
-        _item("Target", f"{clip(run.model, 200)} at {run.url}"),
-        _item("Load", f"{_load(run)}; at most {run.peak_in_flight:,} in flight; dataset {run.dataset}"),
-        _item("Requests", outcome),
+        ("Target", f"{clip(run.model, 200)} at {run.url}"),
+        ("Load", f"{_load(run)}; dataset {run.dataset}"),
+        ("Requests", outcome),
     ]
     if counts.ok:
-        lines.append(_item("Throughput", _rates(run.throughput)))
+        lines.append(("Throughput", _rates(run.throughput)))
     if run.steady_throughput:
-        lines.append(_item("  steady", _rates(run.steady_throughput)))
+        lines.append(("  steady", _rates(run.steady_throughput)))
     if run.tpot and run.tpot.p50:
         chunks = f"; {number(run.tokens_per_chunk)} tokens per chunk" if run.tokens_per_chunk else ""
-        lines.append(_item("Per user", f"{number(1 / run.tpot.p50)} tokens/s at the median{chunks}"))
+        lines.append(("Per user", f"{number(1 / run.tpot.p50)} tokens/s at the median{chunks}"))
+    if run.server_metrics:
+        sampled = run.server_metrics.items()
+        shown = (
+            f"{n} +{_count(v['increase'])}" if "increase" in v else f"{n} up to {_count(v['max'])}" for n, v in sampled
+        )
+        lines.append(("Server", ", ".join(shown)))
     if run.peak_gpu_memory:
-        lines.append(_item("GPU memory", f"{number(run.peak_gpu_memory / 2**30)} GiB at its peak, cache included"))
+        lines.append(("GPU memory", f"{number(run.peak_gpu_memory / 2**30)} GiB at its peak, cache included"))
     if run.slo:
-        lines.append(_item("Targets", f"{', '.join(run.slo.targets)}: {_verdict(run)}"))
-        lines.append(_item("Goodput", f"{number(run.goodput)} requests/s"))
+        lines.append(("Targets", f"{', '.join(run.slo.targets)}: {_verdict(run)}"))
+        lines.append(("Goodput", f"{number(run.goodput)} requests/s"))
     return lines
 
 
-def _percentiles(run: Run) -> list[str]:
-    thinks = run.time_to_answer != run.ttft
+def percentile_rows(run: Run) -> list[list[str]]:
+    thinks = run.time_to_answer not in (None, run.ttft)
     timed = {"TTFT": run.ttft, "Answer": run.time_to_answer if thinks else None, "ITL": run.itl, "TPOT": run.tpot}
     timed |= {"Latency": run.latency, "Delay": run.send_delay}
     columns: list[tuple[str, str, Statistics]] = [(name, "ms", values) for name, values in timed.items() if values]
@@ -120,14 +123,21 @@ def _percentiles(run: Run) -> list[str]:
     if not columns:
         return []
     rows = [["", *(name for name, _, _ in columns)], ["", *(unit for _, unit, _ in columns)]]
-    thin = False
     for stat in ("mean", "min", *(f"p{p}" for p in PERCENTILES), "max"):
         # A percentile means little unless at least one request lies beyond it.
         doubtful = stat[0] == "p" and int(stat[1:]) > 50 and run.requests.ok * (100 - int(stat[1:])) < 100
-        thin |= doubtful
         cells = [number(getattr(v, stat), 1e3) if unit == "ms" else _count(getattr(v, stat)) for _, unit, v in columns]
         rows.append([stat + "*" * doubtful, *cells])
-    return ["", *grid(rows), *["* too few requests to tell this percentile from the maximum"] * thin]
+    return rows
+
+
+def _single(run: Run) -> list[str]:
+    name, reason = f" ({clip(run.name, 40)})" * bool(run.name), f", {run.stop_reason[:400]}" if run.stop_reason else ""
+    lines = [wrap(f"Run {run.id}{name}: {run.status}{reason}", "  ", "")]
+    lines += [wrap(text, " " * _LABEL, label.ljust(_LABEL)) for label, text in overview(run)]
+    if rows := percentile_rows(run):
+        lines += ["", *grid(rows), *[THIN] * any("*" in row[0] for row in rows)]
+    return lines + _doubts(run)
 
 
 def _doubts(run: Run, prefix: str = "") -> list[str]:
@@ -141,10 +151,10 @@ def _median(values: Statistics | None, stat: str = "p50") -> str:
 
 
 def _level(concurrency: int | None, rate: float | None) -> str:
-    return str(concurrency) if rate is None else f"{rate:g}/s" + f"<={concurrency}" * bool(concurrency)
+    return str(concurrency or "-") if rate is None else f"{rate:g}/s" + f"<={concurrency}" * bool(concurrency)
 
 
-def _steps(runs: Sequence[Run], search: Search | None) -> list[str]:
+def step_rows(runs: Sequence[Run], search: Search | None) -> list[list[str]]:
     marks = {search.best_run: "best"} if search else dict.fromkeys(targets.knees(runs), "knee")
     sized = len({(run.input_tokens, run.output_tokens) for run in runs}) > 1
     judged = any(run.slo for run in runs)
@@ -175,17 +185,17 @@ def _steps(runs: Sequence[Run], search: Search | None) -> list[str]:
         row += ["-" if met is None else f"{int(met * 1000) / 10:g}"] * judged
         missed = "FAIL" if run.slo and not run.slo.passed else ""
         rows.append([*row, run.status[:5] if run.status != "complete" else marks.get(run.id) or missed])
-    return grid(rows, left=(len(head) - 1,))
+    return rows
 
 
 def summary(runs: Sequence[Run], search: Search | None = None) -> str:
     if len(runs) == 1:
-        lines = [*_overview(runs[0]), *_percentiles(runs[0]), *_doubts(runs[0])]
+        lines = _single(runs[0])
     else:
         lines = [
             wrap(f"{clip(runs[0].model, 200)} at {runs[0].url}, dataset {runs[0].dataset}"),
             "",
-            *_steps(runs, search),
+            *grid(step_rows(runs, search), left=()),
         ]
         lines += ["`evalkit show RUN` gives one run in full."]
         # A search's probes are short on purpose, and all but the last two are left behind.

@@ -1,6 +1,7 @@
 """`perf`, from settings to runs. Everything that can be refused is refused before any load is sent."""
 
 import secrets
+import time
 from contextlib import ExitStack, suppress
 
 from ..config import Config
@@ -11,6 +12,7 @@ from ..results import Runs
 from ..settings import Settings, database_path
 from ..store import queries
 from ..store.database import Database
+from ..tracking.session import Trackers
 from ..workload import tokenizer
 from ..workload.lengths import Ruler
 from ..workload.source import Source
@@ -47,8 +49,12 @@ def perf(config: Config, terminal: Terminal) -> Runs:
             stack.enter_context(own_server.running(server, destination.network))
         destination.find_model()
         source = _checked_source(config, destination, steps, terminal)
-        runner = Runner(config, destination, source, pool, database, terminal, signals)
+        trackers = stack.enter_context(Trackers(config.trackers, database, terminal))
+        name = settings.name or f"{destination.model}_{time.strftime('%Y%m%d_%H%M%S')}"
+        trackers.start(name, {"model": destination.model, **config.redacted})
+        runner = Runner(config, destination, source, pool, database, terminal, signals, trackers)
         runs = _run_all(runner, steps, database, terminal)
+        trackers.finish(runs)
         runs.interrupted = signals.received
         return runs
 

@@ -7,6 +7,7 @@ from typing import Any
 from ..config import Config
 from ..load.transports import Endpoint
 from ..redact import MASK
+from ..report import tables
 from ..workload.source import Source
 from . import plan
 from .runner import build_request
@@ -36,7 +37,7 @@ def _step(config: Config, source: Source, step: plan.Step) -> dict[str, Any]:
     inputs = [prompt.turn.tokens or source.ruler.count(prompt.turn) for prompt in prompts]
     times = total and total * config.settings.repeat / len(prompts)
     return {
-        "level": str(level),
+        "level": tables.level_name(level.parallel, level.rate),
         "concurrency": level.parallel,
         "rate": level.rate,
         "number": level.number,

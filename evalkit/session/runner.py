@@ -19,11 +19,13 @@ from ..report.terminal import Terminal
 from ..store import queries
 from ..store.database import Database
 from ..store.writer import Writer
+from ..tracking.session import Trackers
 from ..version import VERSION
 from ..workload.source import SYNTHETIC_INPUT, Source
 from . import plan
 from .request_rows import RowMaker
 from .run import Execution, begin_order
+from .scraper import Scraper
 from .signals import Signals
 from .stops import Failures, Hopeless
 from .target import Destination
@@ -55,12 +57,13 @@ class Runner:
         database: Database,
         terminal: Terminal,
         signals: Signals,
+        trackers: Trackers,
     ) -> None:
         self.runs: list[Run] = []
         self.settings = config.settings
         self._config, self._destination, self._source = config, destination, source
         self._pool, self._database, self._terminal, self._signals = pool, database, terminal, signals
-        self._steps = 0
+        self._trackers, self._steps = trackers, 0
 
     @cached_property
     def invocation_id(self) -> int:
@@ -79,13 +82,21 @@ class Runner:
             self._signals.sleep(settings.sleep_interval)
         if self._signals.received:
             raise Stopped
+        scraper = Scraper(self._destination.metrics_pages, self._config.api.known_metrics, self._terminal.note)
         feeder, execution = self._prepare(step)
         self._signals.defer = True
         run_id = self._add_run(step, repeat)
         writer = Writer(self._database, run_id, self._terminal.note)
         hopeless = Hopeless(settings.slos, settings.attainment, level.number) if give_up_early else None
         maker = partial(RowMaker, source.ruler, self._config.redactor, settings.store_text)
-        with Progress(self._terminal, str(level), level.number, level.duration) as progress:
+        scraper.start(writer)
+
+        def publish(values: dict[str, float]) -> None:
+            self._trackers.live({"run_id": run_id, **values})
+
+        with Progress(
+            self._terminal, tables.level_name(level.parallel, level.rate), level.number, level.duration, publish
+        ) as progress:
             try:
                 execution.run(maker, writer, progress, hopeless)
             except Exception:
@@ -93,10 +104,13 @@ class Runner:
                 raise
             finally:
                 feeder.stop(wait=False)
+                scraper.stop()
+        scraper.wait()
         writer.close()
         if writer.error:
             execution.abort(f"the database takes no more rows ({writer.error})")
         self.runs.append(self._finish(run_id, execution))
+        self._trackers.add(self.runs[-1])
         if self.runs[-1].status != "complete":
             raise Stopped
         source.put_back(step.lengths, [pending.prompt for pending in feeder.pending.values()])

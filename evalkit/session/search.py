@@ -24,10 +24,10 @@ def sweep(runner: Runner) -> str:
         runs = runner.step(plan.Step(level, settings.lengths[0]))
         rate = sum(map(targets.work_rate, runs)) / len(runs)
         if any(run.requests.failed > run.requests.sent / 10 for run in runs):
-            return f"The sweep stopped at {level}, where over a tenth of the requests failed."
+            return f"The sweep stopped at {parallel} streams, where over a tenth of the requests failed."
         if rate < best * _FLAT:
             whose = "the client's" if any(run.warns("client_bound") for run in runs) else "the server's"
-            return f"The sweep stopped at {level}, where {whose} throughput had stopped growing."
+            return f"The sweep stopped at {parallel} streams, where {whose} throughput had stopped growing."
         parallel, best = parallel * 2, rate
 
 

@@ -23,7 +23,7 @@ _PROBE = Turn("Hello", max_tokens=1)
 _PROBE_CONNECT_SECONDS = 2.0
 
 
-def _full_url(url: str) -> str:
+def _full_url(url: str, flag: str = "--url") -> str:
     url = url.strip() if "://" in url else f"http://{url.strip()}"
     try:
         parts = urlsplit(url)
@@ -31,7 +31,7 @@ def _full_url(url: str) -> str:
             return url
     except ValueError:
         pass
-    raise EvalkitError("--url takes an address such as http://127.0.0.1:8000/v1, with IPv6 hosts in brackets.")
+    raise EvalkitError(f"{flag} takes an address such as http://127.0.0.1:8000/v1, with IPv6 hosts in brackets.")
 
 
 def _proxy_for(url: str) -> str | None:
@@ -105,6 +105,7 @@ class Destination:
             self.network, connect_timeout=settings.connect_timeout or _PROBE_CONNECT_SECONDS
         )
         self.model = self.server.model if self.server else settings.model
+        self.metrics_pages = self._metrics_pages()
         self._wait_until = time.monotonic() + settings.wait
 
     def target(self, replica: int = 0) -> Target:
@@ -112,6 +113,22 @@ class Destination:
         path = urlsplit(self.network.urls[replica]).path.rstrip("/")
         forced = self.server is not None and config.dataset.synthetic
         return Target(path, self.model or "", config.key, config.settings.seed, config.settings.tokenize_prompt, forced)
+
+    def _metrics_pages(self) -> dict[str, tuple[Network, Request]]:
+        """Credentials go only to a page on one of the servers that they were given for."""
+        settings, pages = self._config.settings, {}
+        servers = {urlsplit(url)[:2]: replica for replica, url in enumerate(self.network.urls)}
+        if settings.server_metrics == "auto":
+            urls = [f"{scheme}://{authority}/metrics" for scheme, authority in servers]
+        else:
+            urls = [_full_url(settings.server_metrics, "--server-metrics")] if settings.server_metrics else []
+        for url in urls:
+            replica = servers.get(urlsplit(url)[:2])
+            listing = None if replica is None else self._config.api.list_models(self.target(replica))
+            network = _network(settings, (url,), own=self.server is not None and replica is not None)
+            page = Request(urlsplit(url).path or "/metrics", b"", listing.headers if listing else {}, "GET", "whole")
+            pages[url] = (msgspec.structs.replace(network, headers={}) if replica is None else network, page)
+        return pages
 
     def find_model(self) -> None:
         while self.model is None:

@@ -1,14 +1,14 @@
 """Every statement but the writer's."""
 
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from sqlalchemy import Connection, func, select
 
 from ..errors import EvalkitError, suggest
 from . import liveness
-from .schema import invocations, requests, run_metrics, runs, stalls
+from .schema import invocations, requests, run_metrics, runs, server_samples, stalls
 
 Row = dict[str, Any]
 
@@ -88,3 +88,31 @@ def stored_metrics(connection: Connection) -> dict[int, dict[str, float]]:
     for run_id, metric, stat, value in connection.execute(run_metrics.select()):
         found.setdefault(run_id, {})[f"{metric}.{stat}"] = value
     return found
+
+
+def run_samples(connection: Connection, run_id: int) -> list[tuple[str, str, float, float]]:
+    """Each one's metric, kind, time and value, in order of time."""
+    table = server_samples.c
+    query = select(table.metric, table.kind, table.time, table.value).where(table.run_id == run_id).order_by(table.time)
+    return [(metric, kind, at, value) for metric, kind, at, value in connection.execute(query)]
+
+
+def whole_requests(connection: Connection, run_ids: Sequence[int]) -> Iterator[Row]:
+    for run_id in run_ids:
+        query = requests.select().where(requests.c.run_id == run_id).order_by(requests.c.seq)
+        yield from map(dict, connection.execute(query).mappings())
+
+
+def add_requests(connection: Connection, run_id: int, rows: Sequence[Row]) -> None:
+    if rows:
+        connection.execute(requests.insert(), [row | {"run_id": run_id} for row in rows])
+
+
+def delete_run(connection: Connection, run_id: int) -> None:
+    """Its rows go with it. So does its invocation if this was the last run, or else that one's search."""
+    own = invocations.c.id == connection.scalar(select(runs.c.invocation_id).where(runs.c.id == run_id))
+    connection.execute(runs.delete().where(runs.c.id == run_id))
+    connection.execute(
+        invocations.update().where(own, invocations.c.search["best_run"].as_integer() == run_id), {"search": None}
+    )
+    connection.execute(invocations.delete().where(own, invocations.c.id.not_in(select(runs.c.invocation_id))))

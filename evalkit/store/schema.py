@@ -40,7 +40,7 @@ runs = Table(
     Column("concurrency", Integer),
     Column("rate", Float),
     *_columns(Integer, "input_tokens output_tokens template_tokens shape_seed text_seed peak_gpu_memory"),
-    *_columns(Text, "workload_hash transport clock"),
+    *_columns(Text, "workload_hash source_hash transport clock"),
     *_columns(_JSON, "config versions machine workers"),
     Column("process", Text),
     sqlite_autoincrement=True,
@@ -74,6 +74,14 @@ stalls = Table(
     _run_id(index=True),
     Column("worker", Integer, nullable=False),
     *_columns(Float, "time seconds", nullable=False),
+)
+
+server_samples = Table(
+    "server_samples",
+    metadata,
+    _run_id(index=True),
+    *_columns(Text, "metric kind", nullable=False),
+    *_columns(Float, "time value", nullable=False),
 )
 
 run_metrics = Table(

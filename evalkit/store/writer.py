@@ -36,6 +36,10 @@ class Writer:
     def add_stall(self, row: Row) -> None:
         self._add(schema.stalls, row)
 
+    def add_samples(self, at: float, samples: list[tuple[str, str, float]]) -> None:
+        for metric, kind, value in samples:
+            self._add(schema.server_samples, {"time": at, "metric": metric, "kind": kind, "value": value})
+
     def _add(self, table: Table, row: Row) -> None:
         row["run_id"] = self._run_id
         self._queue.append((table, row))
@@ -64,7 +68,7 @@ class Writer:
         while True:
             try:
                 with transaction(connection):
-                    for table in (schema.requests, schema.stalls):
+                    for table in (schema.requests, schema.stalls, schema.server_samples):
                         if rows := [row for target, row in batch if target is table]:
                             connection.execute(table.insert(), rows)
                     connection.execute(touch, {"updated_at": time.time(), "status": "running"})

@@ -24,6 +24,7 @@ from evalkit.plugin import (
 from .bundled import bundled_server
 from .lenient_json import error_message, loads
 from .openai_reply import OpenAIParser
+from .server_metrics import SERVER_METRICS
 
 _CHAT, _COMPLETIONS = "/chat/completions", "/completions"
 _CAPS = ("max_completion_tokens", "max_tokens")
@@ -56,6 +57,7 @@ class OpenAI(Api):
     """OpenAI's chat and completions, as vLLM, SGLang, llama.cpp and most others serve them."""
 
     key_variable = "OPENAI_API_KEY"
+    known_metrics = SERVER_METRICS
 
     stream: bool = option(True, "Stream replies, which gives TTFT and the gaps. On by default.")
     apply_chat_template: bool | None = option(

@@ -1,30 +1,9 @@
 """Figures from rows whose right answers can be worked out by hand."""
 
-import struct
-from collections import defaultdict
-
 import pytest
 
-from evalkit.analysis import rows, targets
-from evalkit.analysis.summary import summarize
-
-
-def request(start, ttft=0.1, latency=1.0, gaps=(0.02, 0.02), **more):
-    usual = {"status": "ok", "warmup": 0, "send_delay": 0.0, "slot_wait": 0.0, "connect_time": 0.0, "tpot": 0.02}
-    usual |= {"prompt_tokens": 100, "completion_tokens": 10, "token_source": "usage", "prompt_token_source": "usage"}
-    times = {
-        "due_time": start,
-        "start_time": start,
-        "end_time": start + (latency or 1),
-        "ttft": ttft,
-        "latency": latency,
-    }
-    return usual | times | {"inter_token_latencies": struct.pack(f"<{len(gaps)}f", *gaps), "output_events": 5} | more
-
-
-def summary(requests, stalls=(), **run):
-    table = rows.Rows.of([[(r | {"seq": i}).get(name) for i, r in enumerate(requests)] for name in rows.COLUMNS])
-    return summarize(defaultdict(lambda: None, {"clock": "kernel", "status": "complete", "id": 1} | run), table, stalls)
+from evalkit.analysis import targets
+from tests.support.simulated import request, summary
 
 
 def steady(count=40, **more):

@@ -72,16 +72,21 @@ class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
+    def seen(self, body):
+        headers = {name.lower(): value for name, value in self.headers.items()}
+        return Seen(self.path, headers, body, time.time(), self.client_address[1])
+
     def do_GET(self):
-        self.server.gets.append(self.path)
+        self.server.gets.append(self.seen({}))
+        if page := self.server.pages.get(self.path):
+            return self.play(page())
         models = json.dumps({"data": [{"id": name} for name in self.server.models]}).encode()
         found = self.path.partition("?")[0].endswith("/v1/models")
         self.play(Reply([models], content_type="application/json") if found else error(404, "no such page"))
 
     def do_POST(self):
         server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        headers = {name.lower(): value for name, value in self.headers.items()}
-        seen = Seen(self.path, headers, body, time.time(), self.client_address[1])
+        seen = self.seen(body)
         with server.lock:
             server.seen.append(seen)
             server.in_flight += 1
@@ -133,7 +138,7 @@ class Scripted(ThreadingHTTPServer):
         super().__init__((host, port), _Handler)
         if tls:
             self.socket = tls.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
-        self.answer, self.models = answer, models
+        self.answer, self.models, self.pages = answer, models, {}
         self.seen, self.gets, self.sockets = [], [], []
         self.in_flight = self.peak = 0
         self.lock, self.closing = threading.Lock(), threading.Event()

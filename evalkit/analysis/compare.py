@@ -1,0 +1,220 @@
+"""Is the difference between two sets of runs real? docs/results.md gives the method."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ..errors import EvalkitError, suggest
+from . import intervals
+from .figures import PERCENTILES, Change, Comparison, LevelChanges, Run
+from .intervals import Spread
+from .rows import Floats, Rows
+
+FAILURES = "failure_share"
+GATED = ("ttft.p50", "tpot.p50", "latency.p50", "throughput.output_tokens", FAILURES)
+_SHOWN = (
+    *("ttft.p50", "ttft.p90", "ttft.p99", "tpot.p50", "tpot.p90", "tpot.p99", "itl.p50", "itl.p99"),
+    *("latency.p50", "latency.p90", "latency.p99", "throughput.requests", "throughput.output_tokens", FAILURES),
+)
+_AMOUNTS = {"requests": None, "input_tokens": "prompt_tokens", "output_tokens": "completion_tokens"}
+KNOWN = (
+    *(
+        f"{metric}.{stat}"
+        for metric in ("ttft", "time_to_answer", "tpot", "itl", "latency", "send_delay")
+        for stat in ("mean", *(f"p{p}" for p in PERCENTILES))
+    ),
+    *(f"throughput.{name}" for name in _AMOUNTS),
+    FAILURES,
+)
+_BEYOND = 5  # samples on each side of a percentile, for a verdict
+_FALSE_ALARMS = 0.05  # for all the gated metrics together
+_NOT_SETTINGS = ("name", "db", "quiet", "tag", "parallel", "rate", "store_text", "visualizer")
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A run with what it was computed from."""
+
+    run: Run
+    rows: Rows
+    config: Mapping[str, Any]
+
+
+class _Side:
+    """The runs of one level, on one side of a comparison."""
+
+    def __init__(self, runs: Sequence[Stored]) -> None:
+        self.runs = runs
+
+    @cached_property
+    def blocks(self) -> list[Rows]:
+        """Of the requests that ended by themselves, in the order of sending."""
+        found = []
+        for stored in self.runs:
+            ended = stored.rows.measured.where(stored.rows.measured["status"] != "cancelled")
+            if len(ended):
+                found += ended.split(intervals.block_starts(len(ended), stored.run.peak_in_flight))
+        return found
+
+    def values(self, name: str) -> list[float]:
+        metric, _, stat = name.partition(".")
+        found = [getattr(getattr(stored.run, metric), stat, None) for stored in self.runs]
+        return [value for value in found if value is not None]
+
+    def samples(self, metric: str) -> int:
+        return min(getattr(getattr(stored.run, metric), "count", stored.run.requests.ok) for stored in self.runs)
+
+    def spread(self, name: str, between_runs: bool) -> Spread | None:
+        metric, _, stat = name.partition(".")
+        if between_runs:
+            return intervals.of_runs(values) if len(values := self.values(name)) > 1 else None
+        if metric == "throughput":
+            return intervals.of_ratio(*self._work_and_time(_AMOUNTS[stat]))
+        blocks = [block.ok.gaps if metric == "itl" else block.ok.known(metric) for block in self.blocks]
+        if stat == "mean":
+            return intervals.of_ratio(np.array([b.sum() for b in blocks]), np.array([float(len(b)) for b in blocks]))
+        return intervals.of_percentile(blocks, int(stat[1:]) / 100)
+
+    def _work_and_time(self, column: str | None) -> tuple[Floats, Floats]:
+        work = np.array([block.ok[column].sum() if column else len(block.ok) for block in self.blocks], float)
+        if self.runs[0].run.rate is None:  # a closed loop's time is its requests' own, over the number of streams
+            return work, np.array([np.nansum(block["end_time"] - block["start_time"]) for block in self.blocks])
+        ends = [np.sort(block["end_time"]) for block in self.blocks]
+        return work, np.array([np.ptp(end) * len(end) / max(1, len(end) - 1) for end in ends])
+
+    def failures(self, between_runs: bool, confidence: float) -> tuple[float, float, float] | None:
+        groups = [stored.rows.measured for stored in self.runs] if between_runs else self.blocks
+        failed, ok = (np.array([(g["status"] == kind).sum() for g in groups], float) for kind in ("failed", "ok"))
+        return intervals.share_bounds(failed, failed + ok, confidence) if (failed + ok).sum() else None
+
+
+def _advice(change: float, half: float, threshold: float, between_runs: bool) -> str:
+    # The interval narrows with the square root of the samples, and must clear zero or the threshold.
+    room = abs(change) if abs(change) > threshold else threshold - abs(change)
+    times = math.ceil(1.2 * (half / max(room, 1e-9)) ** 2)
+    if times > 100:
+        return "it lies too near the threshold for more samples to settle; change --threshold"
+    return f"about {max(2, times)} times the {'repeats' if between_runs else 'requests'} would settle it"
+
+
+def _timed(name: str, sides: Sequence[_Side], between_runs: bool, threshold: float, confidence: float) -> Change | None:
+    metric, _, stat = name.partition(".")
+    before, after = (float(np.mean(values)) if (values := side.values(name)) else None for side in sides)
+    if before is None and after is None:
+        return None
+    if not before or after is None:
+        return Change(before, after, note="one side has no value for it, or the baseline is zero")
+    needed = math.ceil(100 * _BEYOND / min(int(stat[1:]), 100 - int(stat[1:]))) if stat[0] == "p" else _BEYOND
+    change = after / before - 1
+    if min(side.samples(metric) for side in sides) < needed:
+        return Change(before, after, change, note=f"a verdict needs {needed} samples in each run")
+    one, other = (side.spread(name, between_runs) for side in sides)
+    if one is None or other is None:
+        return Change(before, after, change, note="too many of its values are zero for an interval")
+    low, high = intervals.change(after / before, one, other, confidence)
+    if abs(change) > threshold and (low > 0 or high < 0):
+        return Change(
+            before, after, change, low, high, "worse" if (change > 0) != (metric == "throughput") else "better"
+        )
+    if -threshold <= low and high <= threshold:
+        return Change(before, after, change, low, high, "same")
+    return Change(
+        before, after, change, low, high, "inconclusive", _advice(change, (high - low) / 2, threshold, between_runs)
+    )
+
+
+def _failures(sides: Sequence[_Side], between_runs: bool, threshold: float, confidence: float) -> Change | None:
+    """A difference, not a ratio, since the baseline is often zero. Its interval is Newcombe's."""
+    one, other = (side.failures(between_runs, confidence) for side in sides)
+    if one is None or other is None:
+        return Change(one[0] if one else None, other[0] if other else None, note="one side has no requests")
+    change = other[0] - one[0]
+    low = change - math.hypot(other[0] - other[1], one[2] - one[0])
+    high = change + math.hypot(other[2] - other[0], one[0] - one[1])
+    if abs(change) > threshold * one[0] and (low > 0 or high < 0):
+        return Change(one[0], other[0], change, low, high, "worse" if change > 0 else "better")
+    if -threshold <= low and high <= threshold:
+        return Change(one[0], other[0], change, low, high, "same")
+    advice = (
+        f"about {math.ceil(max(2, 1.2 * max(-low, high) / max(threshold, 0.01)))} times the requests would settle it"
+    )
+    return Change(one[0], other[0], change, low, high, "inconclusive", advice)
+
+
+def _levels(runs: Sequence[Stored], by_lengths: bool) -> dict[tuple[Any, ...], list[Stored]]:
+    """Where a search tried a level twice, the later step stands for it."""
+    found: dict[tuple[Any, ...], list[Stored]] = {}
+    for stored in runs:
+        run = stored.run
+        key = (run.concurrency, run.rate, *((run.input_tokens, run.output_tokens) if by_lengths else ()))
+        found[key] = [other for other in found.get(key, []) if other.run.step == run.step] + [stored]
+    return found
+
+
+def _doubts(pairs: Sequence[tuple[list[Stored], list[Stored]]], left_out: int) -> list[str]:
+    found = []
+    if any(a[0].run.workload_hash != b[0].run.workload_hash for a, b in pairs):
+        found.append("The workloads differ, so a change may not be the server's.")
+    if any(a[0].run.kind != b[0].run.kind for a, b in pairs):
+        found.append("One side is imported, and its tool defines TTFT and the gaps differently.")
+    if left_out:
+        found.append(f"{left_out} level{' is' if left_out == 1 else 's are'} on one side only, and left out.")
+    for run in {stored.run.id: stored.run for pair in pairs for side in pair for stored in side}.values():
+        if signs := [run.status] * (run.status != "complete") + [warning.code for warning in run.warnings]:
+            found.append(f"Run {run.id} has warnings: {', '.join(signs)}. See `evalkit show {run.id}`.")
+    return found
+
+
+def compare(
+    baseline: Sequence[Stored], candidate: Sequence[Stored], threshold: float = 0.05, gated: Sequence[str] = ()
+) -> Comparison:
+    for name in gated:
+        if name not in KNOWN:
+            hint = suggest(name, (*GATED, *KNOWN)) or f" Some are {', '.join(GATED)}."
+            raise EvalkitError(f"There is no metric {name} to compare.{hint}")
+    gated = list(dict.fromkeys(gated or GATED))
+    by_lengths = any(
+        len({(s.run.input_tokens, s.run.output_tokens) for s in side}) > 1 for side in (baseline, candidate)
+    )
+    before, after = _levels(baseline, by_lengths), _levels(candidate, by_lengths)
+    pairs = [(before[key], after[key]) for key in before if key in after]
+    if not pairs:
+        raise EvalkitError("The two have no load level in common. Compare runs with the same --parallel and --rate.")
+    confidence = 1 - _FALSE_ALARMS / (len(gated) * len(pairs))
+    levels, settings = [], {}
+    for pair in pairs:
+        sides, run = [_Side(runs) for runs in pair], pair[0][0].run
+        between = all(len(runs) > 1 for runs in pair)
+        changes = {
+            name: _failures(sides, between, threshold, confidence)
+            if name == FAILURES
+            else _timed(name, sides, between, threshold, confidence)
+            for name in dict.fromkeys([*_SHOWN, *gated])
+        }
+        levels.append(
+            LevelChanges(
+                run.concurrency,
+                run.rate,
+                run.input_tokens,
+                run.output_tokens,
+                "between_runs" if between else "within_run",
+                [stored.run.id for stored in pair[0]],
+                [stored.run.id for stored in pair[1]],
+                {name: change for name, change in changes.items() if change},
+            )
+        )
+        one, other = (runs[0].config for runs in pair)
+        for name in sorted({*one, *other} - {*_NOT_SETTINGS}):
+            if one.get(name) != other.get(name):
+                settings[name] = {"baseline": one.get(name), "candidate": other.get(name)}
+    doubts = _doubts(pairs, len(before) + len(after) - 2 * len(pairs))
+    unjudged = [n for n in gated if any(n not in lv.metrics or lv.metrics[n].verdict is None for lv in levels)]
+    doubts += [f"These gated metrics have no verdict, so they cannot fail the gate: {', '.join(unjudged)}."] * bool(
+        unjudged
+    )
+    worse = [n for n in gated if any(n in lv.metrics and lv.metrics[n].verdict == "worse" for lv in levels)]
+    return Comparison(levels, threshold, confidence, gated, worse, settings, doubts)

@@ -1,0 +1,30 @@
+"""The chosen plugins decide which flags exist, so a command line is read twice."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from .. import config, registry
+from ..settings import Settings
+from .arguments import Parser
+
+
+def choose_plugins(words: Sequence[str], names: Iterable[str]) -> dict[str, Any]:
+    """Reads only the options in `names`, the config file and the built-in trackers' flags."""
+    first = Parser("perf", "", add_help=False)
+    first.add_argument("--config")
+    first.add_options(Settings.declared()[name] for name in names)
+    add_plugin_options(first, {}, built_in=["tracker"])
+    return config.merge(vars(first.parse_known_args(words)[0]))
+
+
+def add_plugin_options(parser: Parser, chosen: Mapping[str, Any], built_in: Iterable[str] = ()) -> None:
+    """Those of the chosen plugins, and of every built-in one of some kinds."""
+    wanted = [
+        *config.chosen_plugins(chosen),
+        *((k, name) for k in built_in for name in registry.names(k, built_in_only=True)),
+    ]
+    seen: set[str] = set()
+    for kind, name in wanted:
+        own = [option for option in registry.find(kind, name).declared().values() if option.name not in seen]
+        seen.update(option.name for option in own)
+        parser.add_options(own, f"{registry.FLAGS[kind]} {name}")

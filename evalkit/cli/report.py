@@ -1,0 +1,46 @@
+"""`evalkit report`."""
+
+from collections.abc import Sequence
+
+from ..errors import EvalkitError
+from ..report.terminal import Terminal
+from ..settings import database_path
+from .arguments import Parser, check_writable, replacing
+
+
+def parser() -> Parser:
+    made = Parser(
+        "report", "Write one self-contained HTML page. Later RUNS are compared with the first.", "[RUNS ...] [OPTIONS]"
+    )
+    made.add_runs()
+    made.add_argument("-o", "--output", default="report.html", metavar="FILE", help="Default: report.html.")
+    made.add_db()
+    return made
+
+
+def run(words: Sequence[str], terminal: Terminal) -> int:
+    given = parser().read(words)
+    check_writable(given["output"], "--output")
+
+    from .. import results
+    from ..analysis.compare import compare
+    from ..report import page
+    from ..store.database import Database
+
+    groups, comparisons = [], []
+    with Database(database_path(given["db"])) as database:
+        for which in dict.fromkeys(given["runs"] or ["latest"]):
+            stored = results.load_rows(database, which)
+            server = {item.run.id: results.server_series(database, item.run.id) for item in stored}
+            label = f"run {which}" if which.isdigit() else which
+            groups.append(page.Group(label, stored, results.load_search(database, which), server))
+    for group in groups[1:]:
+        label = f"{group.label} against {groups[0].label}"
+        try:
+            comparisons.append((label, compare(groups[0].stored, group.stored)))
+        except EvalkitError as error:
+            terminal.message(f"No comparison of {label}. {error}")
+    with replacing(given["output"]) as path:
+        path.write_text(terminal.redactor.text(page.render(groups, comparisons)), encoding="utf-8")
+    terminal.message(f"Wrote {given['output']}.")
+    return 0

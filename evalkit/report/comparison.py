@@ -1,0 +1,92 @@
+"""A comparison in words and cells, for the console, Markdown and the HTML page alike."""
+
+import json
+import re
+
+from ..analysis.compare import FAILURES
+from ..analysis.figures import Change, Comparison, LevelChanges
+from .tables import clip, grid, level_name, number
+from .terminal import wrap
+
+HEAD = ["Metric", "Baseline", "Candidate", "Change", "Interval", "Verdict"]
+_DRIFT = "From single runs, an interval does not cover drift between runs. For that, use --repeat 3 on both sides."
+
+
+def title(level: LevelChanges) -> str:
+    runs = (", ".join(map(str, ids)) for ids in (level.baseline_runs, level.candidate_runs))
+    lengths = f", {level.input_tokens} tokens in and {level.output_tokens} out" if level.input_tokens else ""
+    return f"{level_name(level.concurrency, level.rate)}{lengths}: run {next(runs)} against {next(runs)}"
+
+
+def _percent(share: float) -> str:
+    return f"{min(share, 99.99) * 100:+.{1 if abs(share) < 0.9995 else 0}f}"
+
+
+def _cells(name: str, change: Change, gated: bool) -> list[str]:
+    scale, unit = (100, " %") if name == FAILURES else (1, "") if name.startswith("throughput") else (1e3, " ms")
+    return [
+        name + unit + "*" * gated,
+        number(change.baseline, scale),
+        number(change.candidate, scale),
+        "-" if change.change is None else _percent(change.change) + ("pt" if name == FAILURES else "%"),
+        "-" if change.low is None or change.high is None else f"{_percent(change.low)}..{_percent(change.high)}",
+        change.verdict or "-",
+    ]
+
+
+def rows(comparison: Comparison, level: LevelChanges) -> list[list[str]]:
+    return [_cells(name, change, name in comparison.gated) for name, change in level.metrics.items()]
+
+
+def level_notes(level: LevelChanges) -> list[str]:
+    by_note: dict[str, list[str]] = {}
+    for name, change in level.metrics.items():
+        if change.note:
+            by_note.setdefault(change.note, []).append(name)
+    return [f"{', '.join(names)}: {note}." for note, names in by_note.items()]
+
+
+def conclusion(comparison: Comparison) -> str:
+    if comparison.regressions:
+        return f"Regression in {', '.join(comparison.regressions)}."
+    verdicts = [change.verdict for lv in comparison.levels for n, change in lv.metrics.items() if n in comparison.gated]
+    if unsettled := sum(verdict not in ("same", "better") for verdict in verdicts):
+        return f"No regression is shown, but {unsettled} of {len(verdicts)} gated figures are unsettled."
+    return "No regression."
+
+
+def notes(comparison: Comparison) -> list[str]:
+    method = (
+        f"* is gated. The threshold is {comparison.threshold * 100:g}%. Intervals are at "
+        f"{comparison.confidence * 100:.4g}%, so that the gated ones hold together at 95%."
+    )
+    settings = [
+        f"{name} differs: {' against '.join(clip(json.dumps(v, ensure_ascii=False), 100) for v in sides.values())}."
+        for name, sides in comparison.settings.items()
+    ]
+    drift = [_DRIFT] * any(level.basis == "within_run" for level in comparison.levels)
+    return [method, *drift, *settings, *(f"Warning: {warning}" for warning in comparison.warnings)]
+
+
+def as_text(comparison: Comparison) -> str:
+    lines = []
+    for level in comparison.levels:
+        lines += [wrap(title(level)), *grid([HEAD, *rows(comparison, level)], left=(0, 5))]
+        lines += [*(wrap(note, "  ", "") for note in level_notes(level)), ""]
+    return "\n".join([*lines, *(wrap(note, "  ", "") for note in notes(comparison)), "", wrap(conclusion(comparison))])
+
+
+def _plain(text: str) -> str:
+    """Users' text must not become markup, links or mentions."""
+    escaped = re.sub(r"[\\`*\[\]|~#$!]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
+    return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;").replace("@", "@&#8203;")
+
+
+def as_markdown(comparison: Comparison) -> str:
+    lines = [f"**{_plain(conclusion(comparison))}**", ""]
+    for level in comparison.levels:
+        lines += [f"#### {_plain(title(level))}", "", f"| {' | '.join(HEAD)} |", "|---|--:|--:|--:|--:|---|"]
+        for *cells, verdict in rows(comparison, level):
+            lines.append(f"| {' | '.join(map(_plain, cells))} | {'**worse**' if verdict == 'worse' else verdict} |")
+        lines += ["", *(f"- {_plain(note)}" for note in level_notes(level)), ""]
+    return "\n".join([*lines, *(f"{_plain(note)}\n" for note in notes(comparison))]).rstrip()

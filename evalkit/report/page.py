@@ -1,0 +1,114 @@
+"""The HTML report: one file, with no script and nothing to fetch."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from ..analysis import targets
+from ..analysis.compare import Stored
+from ..analysis.figures import Comparison, Run, Search
+from . import comparison as compared
+from . import plots, tables
+from .tables import level_name, number
+from .terminal import harmless
+
+_MOST_DETAILED = 12  # runs that get figures of their own
+
+
+@dataclass(frozen=True)
+class Group:
+    """The runs that one word of the command line names."""
+
+    label: str
+    stored: Sequence[Stored]
+    search: Search | None
+    server: Mapping[int, plots.Series]
+
+    @property
+    def runs(self) -> list[Run]:
+        return [stored.run for stored in self.stored]
+
+
+def _figures_of(run: Run) -> str:
+    medians = [(name, getattr(run, name.lower())) for name in ("TTFT", "TPOT", "latency")]
+    times = ", ".join(f"{name} {number(values.p50, 1e3)} ms" for name, values in medians if values)
+    counts = f"{run.requests.failed:,} of {run.requests.sent:,} requests failed"
+    return (
+        f"{number(run.throughput.output_tokens)} output tokens/s"
+        + f", with a median {times}" * bool(times)
+        + f"; {counts}."
+    )
+
+
+def conclusions(group: Group) -> list[str]:
+    runs = group.runs
+    if group.search:
+        return [group.search.message]
+    best = max(runs, key=lambda run: run.throughput.output_tokens or 0)
+    if len({run.step for run in runs}) == 1:
+        opening = "The best run, at" if len(runs) > 1 else "At"
+        found = [f"{opening} {level_name(best.concurrency, best.rate)}: {_figures_of(best)}"]
+    else:
+        found = [f"Throughput is highest at {level_name(best.concurrency, best.rate)}: {_figures_of(best)}"]
+        knees = {run.step: run for run in runs if run.id in targets.knees(runs)}.values()
+        found += [f"The knee is at {level_name(run.concurrency, run.rate)}: {_figures_of(run)}" for run in knees]
+    if judged := [(run, run.slo) for run in runs if run.slo]:
+        missed = {run.step for run, slo in judged if not slo.passed}
+        passing = dict.fromkeys(level_name(run.concurrency, run.rate) for run, _ in judged if run.step not in missed)
+        found.append(f"The targets {', '.join(judged[0][1].targets)} are met at {', '.join(passing) or 'no level'}.")
+    return found
+
+
+def _warnings(groups: Sequence[Group]) -> list[tuple[str, str]]:
+    """One for each kind, with every run that has it."""
+    found: dict[str, tuple[list[int], str]] = {}
+    for group in groups:
+        for run in group.runs:
+            doubts = {w.code: w.message for w in run.warnings if not (group.search and w.code == "few_samples")}
+            if run.status != "complete":
+                doubts[run.status] = run.stop_reason or "It did not run to its end."
+            for code, message in doubts.items():
+                found.setdefault(code, ([], f"In run {run.id}: {message}"))[0].append(run.id)
+    return [(f"{code} (run {', '.join(map(str, ids))})", message) for code, (ids, message) in found.items()]
+
+
+def _detailed(groups: Sequence[Group]) -> set[int]:
+    """The runs that matter most: a search's answer and the knees, and then the latest."""
+    runs = [run for group in groups for run in group.runs]
+    marked = {i for g in groups for i in ([g.search.best_run] if g.search else targets.knees(g.runs))}
+    return {run.id for run in sorted(runs, key=lambda run: (run.id in marked, run.id))[-_MOST_DETAILED:]}
+
+
+def render(groups: Sequence[Group], comparisons: Sequence[tuple[str, Comparison]]) -> str:
+    jinja = jinja2.Environment(
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: harmless(value) if type(value) is str else value,
+    )
+    filters: dict[str, Any] = {
+        "svg": lambda figure: Markup(plots.as_svg(figure)),
+        "shown": lambda value: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False),
+        "date": lambda moment: f"{datetime.fromtimestamp(moment, UTC):%Y-%m-%d %H:%M} UTC",
+    }
+    jinja.filters.update(filters)
+    stored = [item for group in groups for item in group.stored]
+    return jinja.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8")).render(
+        groups=groups,
+        comparisons=comparisons,
+        stored=stored,
+        is_sweep=any(len({run.step for run in group.runs}) > 1 for group in groups),
+        conclusions=conclusions,
+        warnings=_warnings(groups),
+        detailed=_detailed(groups),
+        plots=plots,
+        tables=tables,
+        compared=compared,
+    )

@@ -1,0 +1,108 @@
+"""`--server-metrics`: samples a server's Prometheus page during a run. A missing page only gets a note."""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Mapping
+from urllib.parse import urlsplit
+
+import msgspec
+
+from ..load import oneshot
+from ..load.messages import Network
+from ..plugin import Request, ServerMetric
+from ..store.writer import Writer
+
+_EVERY, _TIMEOUT = 1.0, 2.0
+
+Key = tuple[str, tuple[tuple[str, str], ...]]  # a series: its Prometheus name and labels
+
+
+def read_page(page: str, known: Mapping[str, ServerMetric]) -> dict[Key, float]:
+    from prometheus_client.parser import text_string_to_metric_families
+
+    found = {}
+    for line in page.splitlines():
+        if line.startswith(tuple(known)):  # a whole page of histograms takes far longer to parse
+            try:
+                samples = [s for family in text_string_to_metric_families(line) for s in family.samples]
+            except (ValueError, IndexError):
+                continue
+            for sample in samples:
+                if sample.name in known and math.isfinite(sample.value):
+                    found[sample.name, tuple(sorted(sample.labels.items()))] = float(sample.value)
+    return found
+
+
+class _Page:
+    """One server's page, and each counter's increase since the first reading."""
+
+    def __init__(self, url: str, network: Network, request: Request) -> None:
+        self.url, self.network, self.request = url, network, request
+        self._last: dict[Key, float] | None = None
+        self._risen: dict[Key, float] = {}
+
+    def values(self, series: dict[Key, float], known: Mapping[str, ServerMetric]) -> dict[Key, float]:
+        last = series if self._last is None else self._last
+        for key, value in series.items():
+            if known[key[0]].kind == "counter":
+                before = last.get(key, 0.0)
+                self._risen[key] = self._risen.get(key, 0.0) + (
+                    value - before if value >= before else value
+                )  # a restart
+        self._last = last | series
+        return series | self._risen
+
+
+class Scraper:
+    def __init__(
+        self,
+        pages: Mapping[str, tuple[Network, Request]],
+        known: Mapping[str, ServerMetric],
+        note: Callable[[str], None],
+    ) -> None:
+        quick = {"total_timeout": _TIMEOUT, "connect_timeout": _TIMEOUT}
+        self._pages = [_Page(url, msgspec.structs.replace(n, **quick), request) for url, (n, request) in pages.items()]
+        self._known, self._note = known, note
+        self._stop = threading.Event()
+        self._thread: threading.Thread | None = None
+        self._latest: dict[_Page, dict[Key, float]] = {}
+        self._first = self._sample()  # before the connections are opened, since it may take a while
+
+    def start(self, writer: Writer) -> None:
+        def run() -> None:
+            writer.add_samples(*self._first)
+            last = False
+            while not last:
+                last = self._stop.wait(_EVERY)
+                writer.add_samples(*self._sample())
+
+        if self._pages:
+            self._thread = threading.Thread(target=run, name="evalkit-scraper", daemon=True)
+            self._thread.start()
+
+    def stop(self) -> None:
+        self._stop.set()
+
+    def wait(self) -> None:
+        """For the last sample."""
+        if self._thread:
+            self._thread.join()
+
+    def _sample(self) -> tuple[float, list[tuple[str, str, float]]]:
+        """The time, and each metric's name, kind and value over all replicas."""
+        answered = False
+        for page in self._pages:
+            record, body = oneshot.fetch(page.network, page.url, page.request)
+            if series := read_page(body.decode(), self._known):
+                self._latest[page], answered = page.values(series, self._known), True
+            else:
+                why = f"status {record.http_status or 'unknown'}" if record.failure else "no metric that evalkit knows"
+                self._note(f"The metrics page at {urlsplit(page.url).hostname} gave {why}. The run goes on without it.")
+        groups: dict[tuple[str, str], list[float]] = {}
+        for values in self._latest.values() if answered else ():
+            for (name, labels), value in values.items():
+                metric = self._known[name]
+                suffix = f"_{dict(labels).get(metric.by, 'other')[:40]}" if metric.by else ""
+                groups.setdefault((metric.name + suffix, metric.kind), []).append(value)
+        return time.time(), [(n, kind, sum(v) / (len(v) if kind == "share" else 1)) for (n, kind), v in groups.items()]

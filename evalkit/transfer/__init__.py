@@ -1,0 +1,1 @@
+"""Runs going into the database from other tools, and out of it as tables."""

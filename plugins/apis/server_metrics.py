@@ -1,0 +1,31 @@
+"""The Prometheus names of the servers that speak OpenAI's API, under one set of our own."""
+
+from evalkit.plugin import ServerMetric
+
+_NAMES = {
+    ServerMetric("requests_running", "gauge"): (
+        "vllm:num_requests_running sglang:num_running_reqs llamacpp:requests_processing evalkit:num_requests_running"
+    ),
+    ServerMetric("requests_waiting", "gauge"): (
+        "vllm:num_requests_waiting sglang:num_queue_reqs llamacpp:requests_deferred evalkit:num_requests_waiting"
+    ),
+    ServerMetric("cache_usage", "share"): (
+        "vllm:kv_cache_usage_perc vllm:gpu_cache_usage_perc sglang:token_usage llamacpp:kv_cache_usage_ratio "
+        "evalkit:kv_cache_usage_perc"
+    ),
+    ServerMetric("prefix_hits", "counter"): (
+        "vllm:prefix_cache_hits_total vllm:gpu_prefix_cache_hits_total sglang:cached_tokens_total"
+    ),
+    ServerMetric("prefix_queries", "counter"): "vllm:prefix_cache_queries_total vllm:gpu_prefix_cache_queries_total",
+    ServerMetric("tokens_in", "counter"): (
+        "vllm:prompt_tokens_total sglang:prompt_tokens_total llamacpp:prompt_tokens_total evalkit:prompt_tokens_total"
+    ),
+    ServerMetric("tokens_out", "counter"): (
+        "vllm:generation_tokens_total sglang:generation_tokens_total llamacpp:tokens_predicted_total "
+        "evalkit:generation_tokens_total"
+    ),
+    ServerMetric("parser", "counter", by="outcome"): (
+        "vllm:tool_call_parser_invocations_total evalkit:tool_call_parser_invocations_total"
+    ),
+}
+SERVER_METRICS = {name: metric for metric, names in _NAMES.items() for name in names.split()}

@@ -1,0 +1,102 @@
+import json
+
+import numpy as np
+import pytest
+
+from evalkit import EvalkitError
+from evalkit.analysis import intervals, timeline
+from evalkit.analysis.compare import compare
+from tests.support.processes import run
+from tests.support.scripted import faithful
+from tests.support.simulated import request, simulated, stored
+
+
+@pytest.fixture
+def random():
+    return np.random.default_rng(0)
+
+
+@pytest.mark.parametrize(("chance", "freedom", "value"), [(0.975, 1, 12.706), (0.995, 4, 4.604), (0.975, 30, 2.042)])
+def test_students_t(chance, freedom, value):
+    assert intervals.t_quantile(chance, freedom) == pytest.approx(value, abs=0.002)
+
+
+def test_intervals_cover_the_truth_although_neighbours_are_alike(random):
+    levels = [compare([simulated(random)], [simulated(random, 1.1)], gated=["ttft.mean"]).levels[0] for _ in range(150)]
+    for name, truth in (
+        ("ttft.mean", 0.1),
+        ("ttft.p50", 0.1),
+        ("itl.p50", 0.1),
+        ("throughput.output_tokens", 1 / 1.1 - 1),
+    ):
+        assert 0.9 <= np.mean([lv.metrics[name].low <= truth <= lv.metrics[name].high for lv in levels]) < 1, name
+
+
+@pytest.mark.parametrize(
+    ("slowdown", "count", "verdict"),
+    [
+        (1.3, 320, "worse"),
+        (0.7, 320, "better"),
+        (1.0, 40, "inconclusive"),
+        (1.0, 8000, "same"),
+        (1.025, 20_000, "same"),
+    ],
+)
+def test_verdicts(random, slowdown, count, verdict):
+    found = compare([simulated(random, count=count)], [simulated(random, slowdown, count)])
+    metrics = found.levels[0].metrics
+    assert (metrics["ttft.p50"].verdict, metrics["throughput.output_tokens"].verdict) == (verdict, verdict)
+    assert (bool(found.regressions), found.levels[0].basis) == (verdict == "worse", "within_run")
+    assert ("would settle it" in (metrics["ttft.p50"].note or "")) == (verdict == "inconclusive")
+    assert (metrics["ttft.p99"].verdict is None) == (count < 500)
+
+
+def test_with_repeats_the_interval_is_the_spread_between_runs():
+    def side(*ttfts):
+        return [stored([request(i, ttft) for i in range(20)], concurrency=1) for ttft in ttfts]
+
+    (level,) = compare(side(1.0, 1.0, 1.0), side(1.0, 1.2, 1.44), gated=["ttft.p50"]).levels
+    change, half = level.metrics["ttft.p50"], 4.303 * np.log(1.2) / 3**0.5
+    assert (level.basis, change.verdict) == ("between_runs", "inconclusive")
+    assert (change.low + 1, change.high + 1) == pytest.approx(3.64 / 3 * np.exp([-half, half]), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("failing", "verdict"), [((), "same"), ([5], "same"), (range(0, 320, 20), "worse"), (range(320), "worse")]
+)
+def test_the_share_of_failures(random, failing, verdict):
+    found = compare([simulated(random)], [simulated(random, failing=failing)])
+    change = found.levels[0].metrics["failure_share"]
+    assert (change.change, change.verdict) == (len(failing) / 320, verdict)
+    assert ("failure_share" in found.regressions) == (verdict == "worse")
+
+
+def test_levels_are_matched_and_more_of_them_widen_the_intervals(random):
+    before = [simulated(random, streams=n, step=n, workload_hash="a", config={"model": "a"}) for n in (1, 2, 4)]
+    after = [simulated(random, streams=n, step=n, workload_hash="b", config={"model": "b"}) for n in (4, 2, 8)]
+    found = compare(before, after)
+    assert ([level.concurrency for level in found.levels], found.confidence) == ([2, 4], 0.995)
+    assert found.settings == {"model": {"baseline": "a", "candidate": "b"}}
+    assert "workloads differ" in found.warnings[0] and "2 levels are on one side only" in found.warnings[1]
+    with pytest.raises(EvalkitError, match="no load level in common"):
+        compare(before[:1], after)
+
+
+def test_the_timeline_keeps_the_totals():
+    line = timeline.timeline(stored([request(0, 1.0, 2.0), request(1, 1.0, 3.0)]).rows, 4)
+    assert (line.in_flight.tolist(), line.output_tokens.tolist()) == ([1, 2, 1, 1], [0, 10, 5, 5])
+
+
+def test_the_command(perf, serve):
+    perf(serve(lambda seen: faithful(seen, 0.05)), name="fast", number=40, parallel=4, model="a|<b>@c")
+    perf(serve(lambda seen: faithful(seen, 0.25)), name="slow", number=19, parallel=4)
+    done = run("compare", "fast", "slow", "--fail-on-regression", "--json", "-", status=1)
+    ttft = json.loads(done.stdout)["levels"][0]["metrics"]["ttft.p50"]
+    assert (ttft["verdict"], ttft["low"] < ttft["change"] < ttft["high"]) == ("worse", True)
+    assert all(part in done.stderr for part in ("drift", "model differs", "few_samples", "Regression in"))
+    assert max(map(len, done.stderr.splitlines())) <= 80
+    markdown = run("compare", 1, 2, "--markdown").stdout
+    assert "| **worse** |" in markdown and r"a\|&lt;b&gt;@&#8203;c" in markdown
+    run("compare", 1, 2, "--fail-on-regression", "--metric", "failure_share")
+    run("compare", 2, 1, "--fail-on-regression", "--metric", "ttft.p50")
+    assert "Did you mean ttft.p50?" in run("compare", 1, 2, "--metric", "ttft_p50", status=2).stderr

@@ -1,0 +1,48 @@
+"""Makes results/sample.db and docs/report.png from real runs of the bundled server. `make sample` runs it."""
+
+import sqlite3
+import tempfile
+from contextlib import closing
+
+import evalkit
+from tests.support.browser import opened
+from tests.support.processes import ROOT, SMOL, run
+
+SAMPLE = ROOT / "results/sample.db"
+
+
+def main():
+    SAMPLE.unlink(missing_ok=True)
+    usual = {
+        "api": "local",
+        "model": SMOL,
+        "input_tokens": 48,
+        "output_tokens": 12,
+        "server_metrics": True,
+        "db": SAMPLE,
+    }
+    slots = "--threads 1 --slots {}".format
+    evalkit.perf(**usual, name="sweep", parallel=[1, 2, 4, 8, 16], server_args=slots(8), slo="ttft<=3s")
+    evalkit.perf(**usual, name="baseline", parallel=8, server_args=slots(8), repeat=3)
+    evalkit.perf(**usual, name="candidate", parallel=8, server_args=slots(4), repeat=3)
+    # Without what names the machine, and out of WAL mode, so that reading it leaves no files beside it.
+    with closing(sqlite3.connect(SAMPLE)) as db:
+        db.executescript("""
+            update runs set process = null, machine = json_remove(machine, '$.host', '$.system'),
+                workers = json_remove(workers, '$[0].host'), config = json_remove(config, '$.db');
+            update invocations set config = json_remove(config, '$.db');
+            pragma journal_mode = delete;
+            vacuum;
+        """)
+    picture()
+
+
+def picture():
+    with tempfile.TemporaryDirectory() as folder:
+        run("report", "sweep", "--db", SAMPLE, "--output", f"{folder}/report.html")
+        with opened(f"{folder}/report.html", viewport={"width": 1040, "height": 1130}) as (page, _):
+            page.screenshot(path=ROOT / "docs/report.png")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,52 @@
+"""Runs made of rows that a test chooses."""
+
+import struct
+from collections import defaultdict
+
+import numpy as np
+
+from evalkit.analysis import rows
+from evalkit.analysis.compare import Stored
+from evalkit.analysis.summary import summarize
+
+
+def request(start, ttft=0.1, latency=1.0, gaps=(0.02, 0.02), **more):
+    usual = {"status": "ok", "warmup": 0, "send_delay": 0.0, "slot_wait": 0.0, "connect_time": 0.0, "tpot": 0.02}
+    usual |= {"prompt_tokens": 100, "completion_tokens": 10, "token_source": "usage", "prompt_token_source": "usage"}
+    times = {
+        "due_time": start,
+        "start_time": start,
+        "end_time": start + (latency or 1),
+        "ttft": ttft,
+        "latency": latency,
+    }
+    return usual | times | {"inter_token_latencies": struct.pack(f"<{len(gaps)}f", *gaps), "output_events": 5} | more
+
+
+def stored(requests, stalls=(), **run):
+    table = rows.Rows.of([[(r | {"seq": i}).get(name) for i, r in enumerate(requests)] for name in rows.COLUMNS])
+    described = defaultdict(lambda: None, {"clock": "kernel", "status": "complete", "id": 1} | run)
+    return Stored(summarize(described, table, stalls), table, run.get("config", {}))
+
+
+def summary(requests, stalls=(), **run):
+    return stored(requests, stalls, **run).run
+
+
+def _log_normal(random, count, sigma=0.2, correlation=0.5):
+    values = random.normal(size=count)
+    for index in range(1, count):
+        values[index] = correlation * values[index - 1] + (1 - correlation**2) ** 0.5 * values[index]
+    return np.exp(sigma * values)
+
+
+def simulated(random, slowdown=1.0, count=320, streams=8, failing=(), **run):
+    """A closed loop whose TTFT and TPOT are log-normal, with sigma 0.2 and a lag-one correlation of 0.5."""
+    free, made = [0.0] * streams, []
+    times = zip(0.1 * slowdown * _log_normal(random, count), 0.02 * slowdown * _log_normal(random, count), strict=True)
+    for seq, (ttft, tpot) in enumerate(times):
+        stream, latency = int(np.argmin(free)), ttft + 9 * tpot
+        status = {"status": "failed", "error_kind": "http"} if seq in failing else {}
+        made.append(request(free[stream], ttft, latency, [tpot] * 9, tpot=tpot, **status))
+        free[stream] += latency
+    return stored(made, **{"concurrency": streams} | run)
