@@ -55,11 +55,7 @@ def merge(given: Mapping[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in given.items() if value is not None}
     values = read_file(given.pop("config")) if "config" in given else {}
     for name, value in values.items():
-        if (
-            name not in given
-            and MASK in json.dumps(value, default=str)
-            and name in ("api_key", "headers", "url", "extra_args")
-        ):
+        if name not in (*given, "prompt", "stop") and MASK in json.dumps(value, default=str):
             raise EvalkitError(
                 f"The config file's {name} has {MASK} for a secret. Fill it in, or give {flag_of(name)}."
             )
@@ -144,6 +140,7 @@ class Config:
     def build(cls, given: Mapping[str, Any], redactor: Redactor) -> "Config":
         values = merge(given)
         declared = declared_options(values)
+        redactor.public = {str(values[name]) for name in ("model", "name") if name in values}
         for name, value in values.items():
             if name not in declared:
                 raise unknown_option(name, declared, as_flag=False)

@@ -16,11 +16,13 @@ _DISTINCT_LENGTH = 8
 _SECRET_NAME = re.compile(
     r"(^|_)(secret|password|passwd|passphrase|credentials?|authorization|apikey)(_|$)"
     r"|(^|_)(key|keys|token|auth|pwd|jwt|bearer|signature|sig|cookie)$|(access|auth|api)token$"
+    r"|(secret|access|private)_?key"
 )
 _INNOCENT_NAME = re.compile(r"(^|_)((eos|bos|pad|unk|sep|stop|end|start|image|mask)_token|cache_key)$")
 _SECRET_VARIABLE = re.compile(
     r"(HF|HUGGING_?FACE|MODELSCOPE|WANDB|SWANLAB|RAY)\w*_(TOKEN|KEY|SECRET|PASSWORD)|\w*_API_(KEY|TOKEN)"
 )
+_FLAG_VALUE = re.compile(r"(?<!\S)(--[\w-]+[= ]\s*)([^\s-]\S*)")
 _USER_INFO = re.compile(r"(?:(?<=://)|^(?![a-zA-Z]+://))([^/?#]*)@")
 _QUERY_VALUE = re.compile(r"([?&#](?:[^=&#]*=)?)([^&#]*)")
 
@@ -44,6 +46,7 @@ class Redactor:
     """Masks the secrets that it has been shown, and the environment's tokens."""
 
     def __init__(self) -> None:
+        self.public: set[str] = set()  # header values that are also given in the open, as a model's name may be
         self._long: list[str] = []
         self._short: set[str] = set()
         for name, value in os.environ.items():
@@ -68,7 +71,7 @@ class Redactor:
             self.add(scheme[1])
         for inner in re.findall(r'=\s*"?([^;,"\s]{8,})', value):
             self.add(inner)
-        return self.add(value)
+        return MASK if value in self.public else self.add(value)
 
     def url(self, url: str) -> str:
         """Learn a URL's password and query values, and return it without them."""
@@ -98,9 +101,15 @@ class Redactor:
             return [self.fields(item, secret) for item in value]
         if secret and (isinstance(value, str) or (type(value) is int and value > 999)):
             return self.header(str(value))
-        if isinstance(value, str):
-            return self.url(value) if re.fullmatch(r"\w+://\S+", value) else self.text(value)
-        return value
+        if not isinstance(value, str):
+            return value
+        if re.fullmatch(r"(?i:bearer) \S+", value):
+            return self.header(value)
+        return self.url(value) if re.fullmatch(r"\w+://\S+", value) else self.text(_FLAG_VALUE.sub(self._flag, value))
+
+    def _flag(self, match: re.Match[str]) -> str:
+        """For another program's command line."""
+        return match[1] + self.add(match[2].strip("'\"")) if _looks_secret(match[1].strip("-= ")) else match[0]
 
     def text(self, text: str) -> str:
         """For prompts, outputs and our own words, where a short secret is likelier a coincidence."""

@@ -266,6 +266,8 @@ class Settings(Options):
             raise EvalkitError(
                 "--max-tokens takes one cap, or the least and then the greatest. To sweep, use --output-tokens."
             )
+        if 1 < self.slo_attainment < 50:
+            raise EvalkitError("--slo-attainment takes a share such as 0.99 or 99%, of 100% at most.")
         if self.warmup_num and self.warmup_num > 1 and self.warmup_num % 1:
             raise EvalkitError("--warmup-num takes a whole number, or a share below 1.")
         if not re.fullmatch(r"auto|[1-9]\d{0,2}", self.workers):

@@ -91,6 +91,7 @@ class Run(_Figures, frozen=True):
     duration: float | None
     requests: Counts
     warmup_requests: int
+    unsent_requests: int  # they fell due, and the duration ended before a slot was free
     achieved_rate: float | None
     peak_in_flight: int
     throughput: Throughput
@@ -122,7 +123,7 @@ class Run(_Figures, frozen=True):
 
 class Search(_Figures, frozen=True):
     variable: str
-    best: float | None
+    best: int | float | None
     best_run: int | None
     confirmed: bool
     confidence: float | None

@@ -95,8 +95,12 @@ def summarize(
 ) -> Run:
     measured, ok, config = rows.measured, rows.ok, run["config"] or {}
     statuses, starts, duration = Counter(measured["status"]), measured.known("start_time"), measured.span
+    unsent = max(0, (run["scheduled"] or 0) - len(measured))
+    achieved = float((len(starts) - 1) / np.ptp(starts)) if len(starts) > 1 and np.ptp(starts) else None
     slos = [Slo.parse(text) for text in config.get("slo", [])]
-    slo = targets.judge(rows, slos, config.get("slo_attainment", 0.99), run["rate"] is not None) if slos else None
+    slo = (
+        targets.judge(rows, slos, config.get("slo_attainment", 0.99), run["rate"] is not None, unsent) if slos else None
+    )
     plain: dict[str, Any] = {name: run[name] for name in _COPIED}
     plain |= {name: statistics(ok.known(name)) for name in _PER_REQUEST}
     return Run(
@@ -105,7 +109,8 @@ def summarize(
         duration=duration,
         requests=Counts(len(measured), statuses["ok"], statuses["failed"], statuses["cancelled"]),
         warmup_requests=len(rows) - len(measured),
-        achieved_rate=float((len(starts) - 1) / np.ptp(starts)) if len(starts) > 1 and np.ptp(starts) else None,
+        unsent_requests=unsent,
+        achieved_rate=len(starts) / config["duration"] if unsent else achieved,
         peak_in_flight=peak_in_flight(rows),
         throughput=_throughput(ok, np.ones(len(ok)), duration),
         steady_throughput=steady_throughput(rows),

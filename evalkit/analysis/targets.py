@@ -63,9 +63,9 @@ def queue_growing(rows: Rows) -> bool:
     return False
 
 
-def judge(rows: Rows, slos: Sequence[Slo], required: float, open_loop: bool) -> SloResult:
+def judge(rows: Rows, slos: Sequence[Slo], required: float, open_loop: bool, unsent: int) -> SloResult:
     judged = rows.measured.where(rows.measured["status"] != "cancelled")
-    total, met = len(judged), int(meets(judged, slos).sum())
+    total, met = len(judged) + unsent, int(meets(judged, slos).sum())
     error = None
     if len(rows.ok) and (unknown := [slo for slo in slos if not len(rows.ok.known(slo.metric))]):
         error = (

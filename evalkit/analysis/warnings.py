@@ -90,6 +90,18 @@ def failures(e: _Evidence) -> str | None:
     )
 
 
+def level_not_reached(e: _Evidence) -> str | None:
+    run, sent = e.run, len(e.rows.measured)
+    if (run["scheduled"] or 0) > sent:
+        return (
+            f"{run['scheduled'] - sent:,} of the {run['scheduled']:,} requests that fell due were never sent, "
+            "and their wait is in no statistic. Lower --rate, or raise --parallel."
+        )
+    if run["status"] == "complete" and not run["rate"] and 0 < len(e.rows) < (run["concurrency"] or 0):
+        return f"{len(e.rows):,} requests cannot fill {run['concurrency']:,} streams. Raise --number."
+    return None
+
+
 def few_samples(e: _Evidence) -> str | None:
     if 0 < (count := len(e.rows.ok)) < _FEW:
         return (
@@ -202,7 +214,7 @@ def mask_ignored(e: _Evidence) -> str | None:
 
 
 _CHECKS = (
-    *(client_bound, failures, few_samples, prompt_length_mismatch, short_output, long_output),
+    *(client_bound, failures, level_not_reached, few_samples, prompt_length_mismatch, short_output, long_output),
     *(prompts_reused, cache_hits, tokens_estimated, mask_ignored),
 )
 

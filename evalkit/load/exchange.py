@@ -19,6 +19,7 @@ _CHECK_EVERY = 8 * 2**20
 _MAX_ERROR = 2**16
 # After the end marker, the rest of the HTTP body gets this long; then the connection is given up.
 _END_GRACE = 0.25
+_FINISH_GRACE = 5.0  # the same after the finish reason, when usage may still come
 
 
 class Exchange:
@@ -36,6 +37,8 @@ class Exchange:
         self.request = request
         self.record = record
         self.reply = Recorder()
+        self.freed = 0.0  # when its connection was done with, which may be after the reply's end
+        self._finishing = False
         self._api, self._network, self._origin = api, network, origin
         self._done, self._concluded = done, False
         self._begun = self._written = self._last = perf_counter()
@@ -101,8 +104,16 @@ class Exchange:
                 self._check_size()
         except Exception as error:
             self._stop("protocol", _describe(error))
-        if reply.over and not self._concluded:
-            self._set_timer(_END_GRACE, lambda: self._stop("timeout", "the reply did not end"))
+        if self._concluded:
+            return
+        if reply.over or (reply.finishes and not self._finishing and reply.finished(self.request.choices)):
+            self._finishing = True
+            grace = _END_GRACE if reply.over else min(_FINISH_GRACE, self._network.read_timeout)
+            self._set_timer(grace, self._give_up)
+
+    def _give_up(self) -> None:
+        self.events()
+        self._stop("timeout", "the reply did not end")
 
     def closed(self, at: float, failure: Failure | None) -> None:
         self._call = None
@@ -193,6 +204,7 @@ class Exchange:
             for choice in record.choices:
                 choice.text, choice.reasoning = choice.text[: 2**20], choice.reasoning[: 2**20]
         record.ended = (at if failure else self._last) - self._origin
+        self.freed = at - self._origin
         record.lag = self._lag if self._lag >= 0 else None
         record.usage, record.prompt_token_ids = reply.counts, reply.prompt_ids
         record.response_id, record.extra = reply.response_id, reply.extras

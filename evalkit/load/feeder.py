@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import count
 from time import perf_counter
 from typing import Generic, TypeVar
 
@@ -52,6 +53,7 @@ class Feeder(Generic[P]):
         self._room = self._first_wave * (_AHEAD_SECONDS if level.rate else 1) + max(
             _AHEAD * len(links), self._first_wave
         )
+        self._rounds = [count(index) for index in range(len(links))]
         self._held = [0] * len(links)
         self._waiting = self._bytes = self._measured = self._seq = 0
         self._idle = self._ended = self._stopped = False
@@ -124,10 +126,11 @@ class Feeder(Generic[P]):
 
     def _hand_over(self, due: float | None, warmup: bool) -> None:
         prompt = next(self._prompts)
-        seq, replica = self._seq, self._seq % self._replicas
+        seq, worker = self._seq, min(range(len(self._links)), key=lambda i: self._held[i] / self._weights[i])
+        # Each worker goes round the replicas by itself, or two of each would pair off.
+        replica = next(self._rounds[worker]) % self._replicas
         request = self._build(prompt, replica)
         with self._change:
-            worker = min(range(len(self._links)), key=lambda i: self._held[i] / self._weights[i])
             self.pending[seq] = Pending(prompt, request, replica, worker)
             self._held[worker] += 1
             self._seq += 1

@@ -6,6 +6,8 @@ from typing import Protocol
 
 MAX_EVENT = 16 * 2**20
 MAX_WHOLE = 64 * 2**20
+# By the rules it is a line to ignore, but a handler that fails in mid-stream writes this.
+_BARE_ERROR = re.compile(rb'\{\s*"(error"\s*:\s*[{"]|object"\s*:\s*"error")').match
 _ONE_EVENT = re.compile(rb"data: (.+)\n\n").fullmatch
 
 Parse = Callable[[bytes, str], None]
@@ -91,6 +93,8 @@ class ServerSentEvents(Lines):
             self._data += value + b"\n"
             if len(self._data) > MAX_EVENT:
                 raise _too_big("one event", MAX_EVENT)
+        elif _BARE_ERROR(line):
+            self._emit(line, "error")
         elif field == b"event":
             self._name = value.decode(errors="replace")
         elif not self.stray and not (b"data".startswith(field) or field in (b"id", b"retry")):

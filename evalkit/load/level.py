@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from random import Random
 
 
@@ -36,6 +37,12 @@ class Level:
             if self.duration and due - start >= self.duration - 1e-9:
                 return
             yield due, False
+
+    def scheduled(self, seed: int) -> int | None:
+        """How many measured requests fall due in an open loop with a duration, sent or not."""
+        if not (self.rate and self.duration):
+            return None
+        return sum(1 for _ in islice((due for due, warmup in self.schedule(seed) if not warmup), self.number))
 
     def _arrivals(self, rate: float, random: Random) -> Iterator[float]:
         """Arrivals at a rate of one, moved onto the time at which that many are expected."""

@@ -133,5 +133,5 @@ class Pacer:
             if self._unopened and not self._plan.ramp_up:
                 self._open_slots(self._now(), share=1.0)
             refused = record.failure is not None and record.failure.kind == "connect"
-            self._free.append(record.ended + (_AFTER_REFUSAL if refused else 0.0))
+            self._free.append(exchange.freed + (_AFTER_REFUSAL if refused else 0.0))
             self._send_due()

@@ -73,6 +73,7 @@ class Recorder:
         self.now = 0.0
         self.event = 0
         self.over = False  # the end marker or an error has come
+        self.finishes = False  # some choice has its finish reason
         self.error: str | None = None
         self.counts: dict[str, int] = {}
         self.prompt_ids: list[int] = []
@@ -144,7 +145,7 @@ class Recorder:
     def finish(self, reason: str, choice: int = 0) -> None:
         state = self._choice(choice)
         if state.finish is None:  # a repeat, on the usage chunk, is not a later end
-            state.finish = (str(reason), self.now)
+            state.finish, self.finishes = (str(reason), self.now), True
 
     def end(self) -> None:
         self.over = True

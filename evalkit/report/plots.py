@@ -67,12 +67,15 @@ def sweep(runs: Sequence[Run]) -> Figure:
             for load, (run, rate) in levels.items():
                 point = (rate, getattr(run, metric).p50 * 1e3)
                 label = f"{load:g}" + "/s" * bool(run.rate) + " knee" * (run.id in knees)
-                panel.annotate(label, point, xytext=(5, -11), textcoords="offset points", fontsize=8)
+                if run.id in knees or panel is panels[0]:
+                    panel.annotate(label, point, xytext=(5, -11), textcoords="offset points", fontsize=8)
                 if run.id in knees:
                     panel.plot(*point, "o", markersize=12, markerfacecolor="none", color=colour)
         if metric in slos:
             panel.axhline(slos[metric].limit * 1e3, color=_RED, linewidth=1, linestyle="--", label="target")
-        panel.margins(x=0.12, y=0.08)
+        panel.update_datalim([(0, 0)])
+        panel.margins(x=0.14, y=0.06)
+        panel.autoscale_view()
         panel.set(xlabel="output tokens/s", ylabel=f"{metric} (ms)", xlim=0, ylim=0)
     if metrics:
         panels[0].legend(frameon=False, fontsize=8)
@@ -88,7 +91,7 @@ def distributions(runs: Sequence[Stored]) -> Figure:
         for index, stored in enumerate(runs[:_MOST_CURVES]):
             if len(values := stored.rows.ok.gaps if metric == "itl" else stored.rows.ok.known(metric)):
                 times = np.maximum(np.quantile(values, shares) * 1e3, 0.01)
-                least, most = min(least, times[0]), max(most, times[-1])
+                least, most = min(least, times[2]), max(most, times[-1])
                 style = {"color": _COLOURS[index % 8], "linestyle": "-" if index < 8 else "--"}
                 panel.plot(times, shares * 100, linewidth=1.3, label=_name(stored.run), **style)
         if most > 10 * least:

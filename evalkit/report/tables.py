@@ -97,11 +97,11 @@ def overview(run: Run) -> list[tuple[str, str]]:
         chunks = f"; {number(run.tokens_per_chunk)} tokens per chunk" if run.tokens_per_chunk else ""
         lines.append(("Per user", f"{number(1 / run.tpot.p50)} tokens/s at the median{chunks}"))
     if run.server_metrics:
-        sampled = run.server_metrics.items()
+        sampled = [(name, v) for name, v in run.server_metrics.items() if any(v.values())]
         shown = (
             f"{n} +{_count(v['increase'])}" if "increase" in v else f"{n} up to {_count(v['max'])}" for n, v in sampled
         )
-        lines.append(("Server", ", ".join(shown)))
+        lines.append(("Server", ", ".join(shown) or "every sample was zero"))
     if run.peak_gpu_memory:
         lines.append(("GPU memory", f"{number(run.peak_gpu_memory / 2**30)} GiB at its peak, cache included"))
     if run.slo:

@@ -31,6 +31,8 @@ def perf(config: Config, terminal: Terminal) -> Runs:
     steps = plan.steps(settings)
     for step in steps:
         plan.check_limits(settings, step.level)
+    if settings.parallel and settings.rate and plan.worker_count(settings, steps[0].level) > 1:
+        terminal.note("Each worker has its share of --parallel, so a request may wait while another has a free slot.")
     destination = Destination(config, terminal.note)
     if settings.dry_run:
         destination.model = destination.model or "(the first that the server lists)"
@@ -89,7 +91,10 @@ def _source(config: Config, destination: Destination, steps: list[plan.Step], te
         _DEMONSTRATION_OUTPUT if destination.demonstration else None,
     )
     for lengths in dict.fromkeys(step.lengths for step in steps):
-        build_request(config, source.check(lengths), destination.target())
+        turn = source.check(lengths)
+        cap = build_request(config, turn, destination.target()).max_tokens
+        if len(settings.output_tokens) > 1 and cap not in (None, turn.max_tokens):
+            raise EvalkitError(f"Requests ask for {cap} tokens at every step of --output-tokens. Take out that cap.")
     return source
 
 

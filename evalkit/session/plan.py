@@ -34,7 +34,7 @@ def level_for(
     parallel = parallel or (None if rate else 1)
     warmup = settings.warmup_num
     if warmup is None:
-        warmup = 0 if number or settings.ramp_up else parallel or 1
+        warmup = 0 if number or settings.ramp_up else min(parallel or 1, math.ceil(rate or parallel or 1))
     if number is None and settings.duration is None:
         number = usual or max(_LEAST_NUMBER, _PER_STREAM * (parallel or 1))
     if 0 < warmup < 1:
@@ -53,7 +53,9 @@ def steps(settings: Settings) -> list[Step]:
 
 
 def worker_count(settings: Settings, level: Level) -> int:
-    if settings.workers == "auto":
+    if settings.workers == "auto" and level.rate and level.parallel:
+        count = 1  # a cap that is split makes requests wait while another worker has a free slot
+    elif settings.workers == "auto":
         need = level.rate / _RATE_PER_WORKER if level.rate else (level.parallel or 1) / _STREAMS_PER_WORKER
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         count = math.ceil(need) if settings.ray else max(1, min(math.ceil(need), cores - 1))

@@ -123,9 +123,9 @@ class Execution:
     def _check_failures(self, unix_origin: float, final: bool) -> None:
         gone = self._failures.server_gone(final)
         if gone:
-            # A server that still holds older streams is alive, and merely refuses new connections.
+            # A server that has held a stream all through the streak is alive, and merely refuses new connections.
             began = self._failures.streak_began - unix_origin
-            if any(due < began - 0.5 for due in self._feeder.started_dues()):
+            if any(due < began + 0.05 for due in self._feeder.started_dues()):
                 gone = None
         if reason := gone or self._failures.too_many(final):
             self.abort(reason)
@@ -154,6 +154,7 @@ class Execution:
                     link.host = report.host
                     self._waiting_for.discard(link)
                 case Expired():
+                    self._tell_all(Drain())  # a worker that has had no measured request has no deadline
                     self._waiting_for.discard(link)
                 case Stopped():
                     self._busy[link] = report.busy

@@ -109,7 +109,7 @@ class Runner:
         writer.close()
         if writer.error:
             execution.abort(f"the database takes no more rows ({writer.error})")
-        self.runs.append(self._finish(run_id, execution))
+        self.runs.append(self._finish(run_id, step, execution))
         self._trackers.add(self.runs[-1])
         if self.runs[-1].status != "complete":
             raise Stopped
@@ -183,9 +183,12 @@ class Runner:
         with self._database.writing() as connection:
             return queries.add_run(connection, **values)
 
-    def _finish(self, run_id: int, execution: Execution) -> Run:
+    def _finish(self, run_id: int, step: plan.Step, execution: Execution) -> Run:
         outcome = execution.outcome
         reason = outcome.reason and self._config.redactor.error(outcome.reason)
         ending: dict[str, Any] = {"status": outcome.status, "stop_reason": reason, "workers": execution.workers}
+        ending["scheduled"] = (
+            None if reason or outcome.status != "complete" else step.level.scheduled(self._source.shape_seed)
+        )
         ending["peak_gpu_memory"] = self._destination.peak_gpu_memory()
         return results.finish(self._database, run_id, ending, self._terminal.note)

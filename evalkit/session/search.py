@@ -1,7 +1,7 @@
 """Chooses levels one after another: `--sweep` up to saturation, and `--search` for the highest that passes."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ..analysis import targets
 from ..analysis.figures import Run, Search
@@ -37,6 +37,7 @@ class Searcher:
     passed: dict[float, Run] = field(default_factory=dict)
     failed: dict[float, Run] = field(default_factory=dict)
     confirmed: float | None = None
+    _latency: float = 0.0  # the longest median of a passing probe
 
     @property
     def _by_rate(self) -> bool:
@@ -81,9 +82,12 @@ class Searcher:
         settings = self.runner.settings
         number = next(iter(settings.number), None)
         if self._by_rate:
-            latency = max((run.latency.p50 for run in self.passed.values() if run.latency), default=0)
-            size = max(10, math.ceil(value * max(_PROBE_SECONDS, _PROBE_LATENCIES * latency)), at_least)
+            # Whatever size the user asks, a burst that fits the server's batch would pass at any rate.
+            seconds = _PROBE_LATENCIES * self._latency
+            size = max(10, math.ceil(value * _PROBE_SECONDS), at_least)
             level = plan.level_for(settings, next(iter(settings.parallel), None), float(value), number, size)
+            number, duration = level.number and max(level.number, math.ceil(value * seconds)), level.duration
+            level = replace(level, number=number, duration=duration and max(duration, seconds))
         else:
             level = plan.level_for(settings, int(value), None, number, max(10, 4 * int(value), at_least))
         (run,) = self.runner.step(plan.Step(level, settings.lengths[0]), give_up_early=True)
@@ -91,6 +95,13 @@ class Searcher:
         if run.slo.error:
             self.passed.clear()
             raise Stopped
+        if self._by_rate and run.slo.passed and run.latency:
+            self._latency = max(self._latency, run.latency.p50)
+            if (
+                run.requests.sent / value < _PROBE_LATENCIES / 2 * run.latency.p50
+                and seconds < _PROBE_LATENCIES * self._latency
+            ):
+                return self._probe(value, at_least)
         self.passed.pop(value, None)
         (self.passed if run.slo.passed else self.failed)[value] = run
         return run.slo.passed

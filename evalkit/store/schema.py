@@ -39,7 +39,7 @@ runs = Table(
     *_columns(Text, "api url model dataset tokenizer"),
     Column("concurrency", Integer),
     Column("rate", Float),
-    *_columns(Integer, "input_tokens output_tokens template_tokens shape_seed text_seed peak_gpu_memory"),
+    *_columns(Integer, "input_tokens output_tokens template_tokens shape_seed text_seed scheduled peak_gpu_memory"),
     *_columns(Text, "workload_hash source_hash transport clock"),
     *_columns(_JSON, "config versions machine workers"),
     Column("process", Text),

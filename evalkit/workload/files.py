@@ -59,11 +59,15 @@ class FileReader:
 
     def _parsed(self, path: Path, parse: Callable[[Row], T], column: Column) -> Iterator[tuple[str, T | BadRowError]]:
         kind, rows = self._rows(path, column)
-        unit = "row" if kind == "parquet" else "line"
+        unit, told = "row" if kind == "parquet" else "line", False
         for number, value in rows:
             if not isinstance(value, BadRowError):
                 try:
-                    value = parse(_Row(_normal(value), isinstance(value, json_rows.Stray), kind != "json", column))
+                    stray = isinstance(value, json_rows.Stray)
+                    value = parse(_Row(_normal(value), stray, kind != "json", column))
+                    if stray and not told:
+                        told = True
+                        self._note(f"{path}, line {number}, is not JSON. It and any like it are sent as plain text.")
                 except BadRowError as error:
                     value = error
             yield f"{unit} {number}", value

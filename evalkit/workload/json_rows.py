@@ -46,7 +46,9 @@ def rows(path: Path, suffix: str, encoding: str | None) -> Found:
         if (_OPENS_ARRAY.match(start) or spread) and not _lines_of_lists(start, path, encoding):
             yield from _Document(file).rows()
         else:
-            yield from _lines(file, named_json or looks_like_json(start))
+            yield from _lines(
+                file, named_json or looks_like_json(start) or bool(_LOOKS_JSON.match(start.partition("\n")[2]))
+            )
 
 
 def _is_message(value: Any) -> bool:

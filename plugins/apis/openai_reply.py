@@ -37,6 +37,8 @@ class _Chunk(msgspec.Struct, gc=False):
     id: Any = None
     object: Any = None
     type: Any = None
+    code: Any = None
+    detail: Any = None
     choices: list[_Choice] | None = None
     usage: Any = None
     prompt_token_ids: list[int] | None = None
@@ -126,14 +128,15 @@ class OpenAIParser(Parser):
 
     @staticmethod
     def _is_error(chunk: _Chunk) -> bool:
-        return bool(chunk.error) or "error" in (chunk.object, chunk.type)
+        complains = chunk.detail or (type(chunk.code) is int and chunk.code >= 400)
+        return bool(chunk.error or (complains and not chunk.choices)) or "error" in (chunk.object, chunk.type)
 
     def _read(self, chunk: _Chunk, data: bytes, streamed: bool) -> None:
         reply, usage = self.reply, chunk.usage
         if not self._identified and chunk.id:
             self._identified = True
             reply.identify(str(chunk.id))
-        if chunk.error or (not chunk.choices and self._is_error(chunk)):
+        if self._is_error(chunk):
             reply.fail(error_message(data))
         for choice in chunk.choices or ():
             index = choice.index or 0

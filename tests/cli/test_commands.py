@@ -54,11 +54,14 @@ def test_help_imports_nothing_heavy():
         ("--plugin nowhere.py", "no such file"),
         ("--api local", "starts its own server"),
         ("--json /proc/x.json", "cannot be written"),
+        ("--slo-attainment 150%", "100% at most"),
+        ('--output-tokens 5 9 --extra-args {"max_tokens":2} --tokenizer-path {gpt2}', "at every step"),
         ("--workers 0", "or auto"),
         ("--name 12", "with a letter"),
     ],
 )
-def test_nonsense_is_refused_with_a_suggestion(server, capsys, words, message):
+def test_nonsense_is_refused_with_a_suggestion(server, capsys, words, message, gpt2):
+    words = words.replace("{gpt2}", str(gpt2))
     assert main(["perf", "--url", server.url, "--no-test-connection", *words.split()]) == 2
     out, err = capsys.readouterr()
     assert (message in err, len(err.splitlines()) <= 2, out, server.seen) == (True, True, "", []), err

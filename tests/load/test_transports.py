@@ -289,3 +289,9 @@ def test_chunks_that_are_parsed_late_under_load_are_all_there(perf):
         assert (len(gaps(row)), row["output_words"]) == (69, 70)
         assert min(gaps(row)) >= 0
         assert row["ttft"] + sum(gaps(row)) == pytest.approx(row["latency"], abs=1e-4)
+
+
+def test_a_request_is_retried_only_once(perf, serve, transport):
+    server = serve(lambda _: Reply([0.2, AB]) if len(server.seen) <= 4 else Reply([0.3], framing="raw"))
+    perf(server, number=5, parallel=4, transport=transport)
+    assert (len(server.seen), stored()[4]["error_kind"]) == (6, "connect")

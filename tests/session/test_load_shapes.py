@@ -245,3 +245,45 @@ def test_a_sweep_finds_its_own_levels_and_marks_the_knee(serve):
     document = json.loads(Path("r.json").read_text())
     assert ([made["concurrency"] for made in document["runs"]], document["knees"]) == ([1, 2, 4, 8], [3])
     assert [line.split()[:2] for line in done.stdout.splitlines() if line.endswith("knee")] == [["3", "4"]]
+
+
+def test_requests_that_fell_due_and_were_never_sent_miss_the_targets(perf, serve):
+    server = serve(lambda seen: faithful(seen, 3.0 * (len(server.seen) > 10)))
+    load = {"rate": 20, "arrival": "constant", "parallel": 2, "duration": 2, "warmup_num": 0}
+    (made,) = perf(server, **load, slo="ttft<=60s")
+    assert (made.requests.ok, made.unsent_requests, made.achieved_rate) == (12, 28, 6)
+    assert (made.slo.attainment, made.slo.passed, made.warns("level_not_reached")) == (0.3, False, True)
+
+
+def test_too_few_requests_for_the_streams(perf, server):
+    assert perf(server, parallel=64, number=20)[0].warns("level_not_reached")
+
+
+def test_a_rate_probe_outlasts_its_replies_whatever_the_number(perf, serve):
+    server = serve(lambda seen: error(503, "full") if server.in_flight > 10 else faithful(seen, 0.2))
+    runs = perf(server, search="rate", rate=200, arrival="constant", number=8, slo="ttft<=60s")
+    assert runs[0].slo.passed and runs.search.best <= 51
+
+
+def test_the_servers_delay_in_ending_its_body_is_not_the_clients(perf, serve):
+    perf(serve(Reply([text("a"), STOP, 0.6, usage(1), DONE, 0.2])), number=2)
+    first, second = stored()
+    assert second["due_time"] - first["end_time"] > 0.15
+
+
+def test_a_stream_left_open_after_its_finish_reason_is_ok(perf, serve):
+    assert perf(serve(Reply([text("a"), STOP, *[0.1, b":\n\n"] * 9999])), number=1, read_timeout=1)[0].requests.ok == 1
+
+
+def test_every_worker_uses_every_replica(perf, serve):
+    perf([serve().url, serve().url], workers=2, parallel=2, number=8)
+    assert len({(row["worker"], row["replica"]) for row in stored()}) == 4
+
+
+def test_a_worker_without_a_measured_request_does_not_hold_the_run(perf, serve):
+    (made,) = perf(serve(slow(0.3)), parallel=3, workers=2, warmup_num=2, number=2, duration=0.1)
+    assert made.status == "complete"
+
+
+def test_an_open_loops_warm_up_does_not_follow_its_cap(perf, server):
+    assert perf(server, rate=2, parallel=256, duration=10, dry_run=True).plan["steps"][0]["warmup"] == 2

@@ -140,3 +140,9 @@ def test_waiting_for_a_server_that_is_starting(serve):
     port, answers = free_port(), iter([error(503, "loading")] * 2)
     threading.Timer(0.6, lambda: serve(lambda seen: next(answers, None) or faithful(seen), port=port)).start()
     assert evalkit.perf(url=f"http://127.0.0.1:{port}", wait=60, number=2)[0].requests.ok == 2
+
+
+def test_a_server_that_streams_to_some_and_drops_the_rest_is_not_gone(perf, serve):
+    server = serve(lambda seen: faithful(seen, 2.5) if len(server.seen) <= 2 else Reply([], framing="raw"))
+    (made,) = perf(server, parallel=6, duration=2, warmup_num=0)
+    assert (made.status, made.requests.ok, made.requests.failed > 10) == ("complete", 2, True)

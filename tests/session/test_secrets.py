@@ -111,3 +111,16 @@ def test_a_servers_text_cannot_control_or_crash_the_console(serve, monkeypatch, 
     ]
     printed = "".join(d.stdout + d.stderr for d in done)
     assert "title" in printed and not set(printed) & set("\x1b\x07\x9b\u202e")
+
+
+def test_secrets_under_other_names():
+    given = {"server_args": "--slots 8 --api-key sk-1 --hf-token='hf_2' --max-tokens 9", "note": "Bearer abc"}
+    assert Redactor().fields(given | {"aws_access_key_id": "a", "secretkey": "b"}) == {
+        "server_args": "--slots 8 --api-key *** --hf-token=*** --max-tokens 9",
+        **dict.fromkeys(["note", "aws_access_key_id", "secretkey"], "***"),
+    }
+
+
+def test_a_name_that_is_also_a_headers_value_stays_a_name(perf, server):
+    (made,) = perf(server, number=1, model="llama-3-8b", name="production", headers=["A=llama-3-8b", "B=production"])
+    assert (made.model, made.name) == ("llama-3-8b", "production")

@@ -224,3 +224,8 @@ def test_a_file_larger_than_the_memory_cap(server, name, start, row, end, status
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (cap, cap)),
     )
     assert ("line 1: one row is over the limit" in done.stderr) == (status == 2)
+
+
+def test_text_among_json_is_sent_with_a_note(capsys):
+    assert prompts(write("a.txt", "// exported today\n" + GOOD), 2) == ["// exported today", "fine"]
+    assert "line 1, is not JSON" in capsys.readouterr().err

@@ -50,14 +50,21 @@ class AiohttpTransport:
         trace.on_connection_reuseconn.append(self._on_reuse)
         trace.on_connection_create_end.append(self._on_create)
         trace.on_request_headers_sent.append(self._on_write)
-        self._session = aiohttp.ClientSession(
-            connector=self._connector,
-            timeout=self._timeout,
-            trace_configs=[trace],
-            auto_decompress=False,
-            cookie_jar=aiohttp.DummyCookieJar(),
-            proxy=endpoint.proxy,
-            max_field_size=2**17,
+        # The second is for a retry, which must not take another kept connection.
+        self._session, self._fresh = (
+            aiohttp.ClientSession(
+                connector=connector,
+                timeout=self._timeout,
+                trace_configs=[trace],
+                auto_decompress=False,
+                cookie_jar=aiohttp.DummyCookieJar(),
+                proxy=endpoint.proxy,
+                max_field_size=2**17,
+            )
+            for connector in (
+                self._connector,
+                aiohttp.TCPConnector(limit=0, ssl=endpoint.tls or True, force_close=True),
+            )
         )
 
     async def open(self, count: int) -> None:
@@ -87,6 +94,7 @@ class AiohttpTransport:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await self._session.close()
+        await self._fresh.close()
 
     async def _on_reuse(self, _: Any, context: Any, __: Any) -> None:
         context.trace_request_ctx.kept = self._replies > 0 or perf_counter() - self._opened > 1
@@ -100,10 +108,10 @@ class AiohttpTransport:
         attempt.receiver.written(attempt.written, attempt.waited)
 
     async def _send(self, request: Request, receiver: Receiver) -> None:
-        attempt, failure = _Attempt(receiver), None
+        attempt, failure, session = _Attempt(receiver), None, self._session
         while True:
             try:
-                await self._exchange(request, attempt)
+                await self._exchange(session, request, attempt)
             except aiohttp.ClientConnectorError as error:
                 cause = getattr(error, "certificate_error", None) or error.os_error
                 failure = self._endpoint.connect_failure(cause)
@@ -114,16 +122,16 @@ class AiohttpTransport:
             except aiohttp.ClientConnectionError as error:
                 answered = not isinstance(getattr(error, "message", ""), str)  # then it is half a head
                 if attempt.kept and not answered and perf_counter() - attempt.written < STALE_WITHIN:
-                    attempt.waited = True
+                    attempt.kept, session = False, self._fresh
                     continue
                 failure = lost(answered)
             except (aiohttp.ClientError, aiohttp.http.HttpProcessingError) as error:
                 failure = Failure("protocol", f"the reply is not valid HTTP ({getattr(error, 'message', error)})")
             return receiver.closed(perf_counter(), failure)
 
-    async def _exchange(self, request: Request, attempt: _Attempt) -> None:
+    async def _exchange(self, session: aiohttp.ClientSession, request: Request, attempt: _Attempt) -> None:
         body = request.body
-        async with self._session.request(
+        async with session.request(
             request.method,
             URL(self._endpoint.origin + self._endpoint.path(request), encoded=True),
             data=io.BytesIO(body) if len(body) > 2**19 else body or None,
