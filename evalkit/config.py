@@ -42,9 +42,9 @@ def _read_yaml(text: str) -> Any:
     import yaml
 
     try:
-        if any(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)) and text.count("*") > 20:
+        if sum(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)) > 20:
             raise ValueError("it has over 20 aliases")  # they can expand without bound
-        return json.loads(text) if text.lstrip().startswith('{\n  "') else yaml.safe_load(text)
+        return yaml.safe_load(text)
     except yaml.YAMLError as error:  # its own message quotes the line, which may hold a key
         mark = getattr(error, "problem_mark", None)
         raise ValueError(f"it is not valid YAML at line {mark.line + 1 if mark else 1}") from None
@@ -154,7 +154,7 @@ class Config:
             plugins["dataset"] = FixedPrompt(text=prompt_text(settings.prompt, settings.encoding))
         api, dataset = plugins["api"], plugins["dataset"]
         if dataset.synthetic and (unused := [name for name in _FILE_OPTIONS if name in values]):
-            raise EvalkitError(f"--dataset {settings.dataset} reads no file. Leave out it or {flag_of(unused[0])}.")
+            raise EvalkitError(f"--dataset {settings.dataset} reads no file. Leave out {flag_of(unused[0])}.")
         key = (settings.api_key or os.environ.get(api.key_variable or "", "")).strip() or None
         redactor.add(key or "")
         if key and not key.isprintable():

@@ -90,6 +90,7 @@ class Logprob:
     token_id: int
     logprob: float
     top: list[tuple[int, float]]
+    characters: int = 0  # that the token added to the text
 
 
 @dataclass(frozen=True)

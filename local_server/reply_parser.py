@@ -6,6 +6,7 @@ from typing import Any
 
 TOOL_FORMATS = ("hermes", "llama3_json")
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
+TAGS = (_OPEN, _CLOSE, "<think>", "</think>")
 _PYTHON_TAG = "<|python_tag|>"
 
 
@@ -54,12 +55,12 @@ def _values(text: str) -> list[Any]:
 def _call(value: Any) -> tuple[str, str]:
     if not (isinstance(value, dict) and isinstance(value.get("name"), str) and value["name"]):
         raise ValueError("no name")
-    arguments = value.get("arguments", value.get("parameters", {}))
+    arguments = value.get("arguments", value.get("parameters", {} if len(value) == 1 else None))
     if isinstance(arguments, str):
         (arguments,) = _values(arguments)
     if not isinstance(arguments, dict):
         raise ValueError("the arguments are not an object")
-    return value["name"], json.dumps(arguments, ensure_ascii=False)
+    return value["name"], json.dumps(arguments, ensure_ascii=False, allow_nan=False)
 
 
 class ReplyParser:
@@ -152,7 +153,7 @@ class ReplyParser:
         if last:
             block = self._take(len(self._text))
             self._read_calls(parsed, block, block.lstrip().removeprefix(_PYTHON_TAG))
-            parsed.failed &= '"name"' in block  # other JSON is simply an answer
+            parsed.failed &= '"parameters"' in block or '"arguments"' in block  # other JSON is simply an answer
         return False
 
     @staticmethod

@@ -73,7 +73,9 @@ class Simulator:
         sampling = stream.sampling
         last = position + 1 == (sampling.max_tokens or _UNCAPPED)
         token = sampling.allowed_token_ids[0] if sampling.allowed_token_ids else position
-        logprob = None if sampling.top_logprobs is None else Logprob(token, 0.0, [(token, 0.0)])
+        logprob = (
+            None if sampling.top_logprobs is None else Logprob(token, 0.0, [(token, 0.0)], len(self.decode([token])))
+        )
         for index in range(sampling.n):
             stream.deliver(Output(index, token, self.decode([token]), logprob, "length" if last else None))
         if last:

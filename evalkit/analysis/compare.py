@@ -47,8 +47,8 @@ class Stored:
 class _Side:
     """The runs of one level, on one side of a comparison."""
 
-    def __init__(self, runs: Sequence[Stored]) -> None:
-        self.runs = runs
+    def __init__(self, runs: Sequence[Stored], same_schedule: bool) -> None:
+        self.runs, self._same_schedule = runs, same_schedule
 
     @cached_property
     def blocks(self) -> list[Rows]:
@@ -66,7 +66,7 @@ class _Side:
         return [value for value in found if value is not None]
 
     def samples(self, metric: str) -> int:
-        return min(getattr(getattr(stored.run, metric), "count", stored.run.requests.ok) for stored in self.runs)
+        return min(getattr(getattr(stored.run, metric), "count", stored.run.requests.sent) for stored in self.runs)
 
     def spread(self, name: str, between_runs: bool) -> Spread | None:
         metric, _, stat = name.partition(".")
@@ -83,6 +83,11 @@ class _Side:
         work = np.array([block.ok[column].sum() if column else len(block.ok) for block in self.blocks], float)
         if self.runs[0].run.rate is None:  # a closed loop's time is its requests' own, over the number of streams
             return work, np.array([np.nansum(block["end_time"] - block["start_time"]) for block in self.blocks])
+        behind = np.array([np.median(block["end_time"] - block["due_time"]) for block in self.blocks])
+        if self._same_schedule and not np.isnan(behind).any():
+            # The luck of the arrivals is the same on both sides. What is left is how far the server falls behind.
+            due = np.array([len(block) for block in self.blocks]) / self.runs[0].run.rate
+            return work, np.maximum(due + np.diff(behind, prepend=behind[0]), due / 10)
         ends = [np.sort(block["end_time"]) for block in self.blocks]
         return work, np.array([np.ptp(end) * len(end) / max(1, len(end) - 1) for end in ends])
 
@@ -137,7 +142,7 @@ def _failures(sides: Sequence[_Side], between_runs: bool, threshold: float, conf
     high = change + math.hypot(other[2] - other[0], one[0] - one[1])
     if abs(change) > threshold * one[0] and (low > 0 or high < 0):
         return Change(one[0], other[0], change, low, high, "worse" if change > 0 else "better")
-    if -threshold <= low and high <= threshold:
+    if -threshold <= low and high <= threshold and abs(change) <= threshold / 10:
         return Change(one[0], other[0], change, low, high, "same")
     advice = (
         f"about {math.ceil(max(2, 1.2 * max(-low, high) / max(threshold, 0.01)))} times the requests would settle it"
@@ -155,14 +160,15 @@ def _levels(runs: Sequence[Stored], by_lengths: bool) -> dict[tuple[Any, ...], l
     return found
 
 
-def _doubts(pairs: Sequence[tuple[list[Stored], list[Stored]]], left_out: int) -> list[str]:
+def _doubts(pairs: Sequence[tuple[list[Stored], list[Stored]]], every: Sequence[Stored]) -> list[str]:
     found = []
     if any(a[0].run.workload_hash != b[0].run.workload_hash for a, b in pairs):
         found.append("The workloads differ, so a change may not be the server's.")
     if any(a[0].run.kind != b[0].run.kind for a, b in pairs):
         found.append("One side is imported, and its tool defines TTFT and the gaps differently.")
-    if left_out:
-        found.append(f"{left_out} level{' is' if left_out == 1 else 's are'} on one side only, and left out.")
+    used = {id(stored) for pair in pairs for side in pair for stored in side}
+    if left_out := [str(stored.run.id) for stored in every if id(stored) not in used]:
+        found.append(f"Left out, as on one side only or as tried again later: run {', '.join(left_out)}.")
     for run in {stored.run.id: stored.run for pair in pairs for side in pair for stored in side}.values():
         if signs := [run.status] * (run.status != "complete") + [warning.code for warning in run.warnings]:
             found.append(f"Run {run.id} has warnings: {', '.join(signs)}. See `evalkit show {run.id}`.")
@@ -187,7 +193,9 @@ def compare(
     confidence = 1 - _FALSE_ALARMS / (len(gated) * len(pairs))
     levels, settings = [], {}
     for pair in pairs:
-        sides, run = [_Side(runs) for runs in pair], pair[0][0].run
+        run, against = pair[0][0].run, pair[1][0].run
+        same_schedule = (run.workload_hash, run.requests.sent) == (against.workload_hash, against.requests.sent)
+        sides = [_Side(runs, same_schedule) for runs in pair]
         between = all(len(runs) > 1 for runs in pair)
         changes = {
             name: _failures(sides, between, threshold, confidence)
@@ -211,7 +219,7 @@ def compare(
         for name in sorted({*one, *other} - {*_NOT_SETTINGS}):
             if one.get(name) != other.get(name):
                 settings[name] = {"baseline": one.get(name), "candidate": other.get(name)}
-    doubts = _doubts(pairs, len(before) + len(after) - 2 * len(pairs))
+    doubts = _doubts(pairs, [*baseline, *candidate])
     unjudged = [n for n in gated if any(n not in lv.metrics or lv.metrics[n].verdict is None for lv in levels)]
     doubts += [f"These gated metrics have no verdict, so they cannot fail the gate: {', '.join(unjudged)}."] * bool(
         unjudged

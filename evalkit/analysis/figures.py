@@ -161,6 +161,13 @@ class Comparison(_Figures, frozen=True):
     settings: dict[str, dict[str, Any]]
     warnings: list[str]
 
+    def gated_verdicts(self) -> list[str | None]:
+        return [
+            level.metrics[name].verdict if name in level.metrics else None
+            for level in self.levels
+            for name in self.gated
+        ]
+
 
 def as_html(runs: Sequence[Run]) -> str:
     """How a notebook shows runs: a row for each."""

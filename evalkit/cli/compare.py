@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ..errors import EvalkitError
 from ..options import Options, option
 from ..report.terminal import Terminal
 from ..settings import database_path, share
@@ -53,4 +54,8 @@ def run(words: Sequence[str], terminal: Terminal) -> int:
     say(comparison.as_markdown(found) if flags.markdown else comparison.as_text(found))
     if given["json"]:
         write_json(found.to_dict(), given["json"])
+    if flags.fail_on_regression and not any(found.gated_verdicts()):
+        raise EvalkitError(
+            "No gated metric has a verdict, so the gate cannot pass. Send more requests, or change --metric."
+        )
     return int(flags.fail_on_regression and bool(found.regressions))

@@ -30,6 +30,10 @@ class _Flags(Options):
     delete: bool = option(False, "Delete the listed runs, after asking.")
     yes: bool = option(False, "Do not ask.", short="-y")
 
+    def __post_init__(self) -> None:
+        if empty := [name for name in ("name", "model", "since", "until") if getattr(self, name) == ""]:
+            raise EvalkitError(f"--{empty[0]} is empty, and would match every run. Give a value, or leave it out.")
+
     def admit(self, run: Mapping[str, Any]) -> bool:
         name, started = run["name"] or "", run["started_at"]
         return (

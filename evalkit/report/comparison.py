@@ -49,7 +49,7 @@ def level_notes(level: LevelChanges) -> list[str]:
 def conclusion(comparison: Comparison) -> str:
     if comparison.regressions:
         return f"Regression in {', '.join(comparison.regressions)}."
-    verdicts = [change.verdict for lv in comparison.levels for n, change in lv.metrics.items() if n in comparison.gated]
+    verdicts = comparison.gated_verdicts()
     if unsettled := sum(verdict not in ("same", "better") for verdict in verdicts):
         return f"No regression is shown, but {unsettled} of {len(verdicts)} gated figures are unsettled."
     return "No regression."

@@ -57,7 +57,11 @@ def conclusions(group: Group) -> list[str]:
     else:
         found = [f"Throughput is highest at {level_name(best.concurrency, best.rate)}: {_figures_of(best)}"]
         knees = {run.step: run for run in runs if run.id in targets.knees(runs)}.values()
-        found += [f"The knee is at {level_name(run.concurrency, run.rate)}: {_figures_of(run)}" for run in knees]
+        for run in knees:
+            level = level_name(run.concurrency, run.rate)
+            found.append(
+                "That is also the knee." if run.step == best.step else f"The knee is at {level}: {_figures_of(run)}"
+            )
     if judged := [(run, run.slo) for run in runs if run.slo]:
         missed = {run.step for run, slo in judged if not slo.passed}
         passing = dict.fromkeys(level_name(run.concurrency, run.rate) for run, _ in judged if run.step not in missed)

@@ -99,8 +99,8 @@ def _source(config: Config, destination: Destination, steps: list[plan.Step], te
 
 
 def _checked_source(config: Config, destination: Destination, steps: list[plan.Step], terminal: Terminal) -> Source:
-    """The user's own input is checked before the probe; a mere guess at a tokenizer waits until after."""
-    if config.dataset.synthetic and not config.settings.tokenizer_path:
+    """The user's own files are checked before the probe. Downloads wait until after, so that it fails fast."""
+    if not (config.settings.dataset_path or config.settings.tokenizer_path):
         added, source = destination.probe(), _source(config, destination, steps, terminal)
     else:
         source, added = _source(config, destination, steps, terminal), destination.probe()

@@ -1,16 +1,11 @@
 """What to run: the steps of an invocation, and the workers that each needs."""
 
-import hashlib
-import json
 import math
 import os
 import resource
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from itertools import product
-from pathlib import Path
-from typing import Any
 
-from ..config import Config
 from ..errors import EvalkitError
 from ..load.level import Level
 from ..settings import Lengths, Settings
@@ -79,46 +74,3 @@ def check_limits(settings: Settings, level: Level) -> None:
             f"--parallel {level.parallel} is over the {most:,.0f} streams that the limit on open files allows. "
             "Raise it (ulimit -Hn), or add --workers."
         )
-
-
-def step_config(config: Config, step: Step, model: str | None) -> dict[str, Any]:
-    """The redacted options that repeat one run."""
-    settings, level, lengths = config.settings, step.level, step.lengths
-    dropped = ("sweep", "search", "max_level", "repeat", "sleep_interval", "parallel", "rate", "number")
-    values = {name: value for name, value in config.redacted.items() if name not in dropped}
-    own = {
-        "model": config.redactor.text(model or "") if settings.url else None,
-        "parallel": level.parallel,
-        "rate": level.rate,
-        "number": level.number,
-        "warmup_num": level.warmup,
-        "input_tokens": lengths.min_input if settings.input_tokens else None,
-        "output_tokens": lengths.min_output if settings.output_tokens else None,
-        "slo": settings.slo_texts or None,
-        "slo_attainment": settings.attainment if settings.slo else None,
-    }
-    return values | {name: value for name, value in own.items() if value is not None}
-
-
-def workload_hash(config: Config, step: Step, default_output: int) -> str:
-    """Equal for runs that ask the same of their servers, whatever the server, the level or a fresh seed."""
-    settings, lengths = config.settings, step.lengths
-    what = {
-        **asdict(lengths),
-        "min_output": lengths.min_output or default_output,
-        "max_output": lengths.max_output or default_output,
-        "dataset": [settings.dataset, config.redactor.fields(config.dataset.changed()), settings.prompt_column],
-        "file": _fingerprint(Path(settings.dataset_path).expanduser()) if settings.dataset_path else None,
-        "api": {name: config.redacted[name] for name in config.api.changed() if not config.api.declared()[name].group},
-        "token_ids": settings.tokenize_prompt,
-        "seed": settings.seed,
-        "burstiness": step.level.burstiness if step.level.rate else None,
-    }
-    return hashlib.sha256(json.dumps(what, sort_keys=True).encode()).hexdigest()[:16]
-
-
-def _fingerprint(path: Path) -> str:
-    if not path.is_file():
-        return path.name
-    with path.open("rb") as file:
-        return f"{path.stat().st_size} {hashlib.sha256(file.read(2**22)).hexdigest()}"

@@ -1,8 +1,5 @@
 """Makes an invocation's runs, one for each step that it is given, and stores them."""
 
-import os
-import platform
-import socket
 from functools import cached_property, partial
 from typing import Any
 
@@ -20,9 +17,8 @@ from ..store import queries
 from ..store.database import Database
 from ..store.writer import Writer
 from ..tracking.session import Trackers
-from ..version import VERSION
-from ..workload.source import SYNTHETIC_INPUT, Source
-from . import plan
+from ..workload.source import Source
+from . import plan, run_row
 from .request_rows import RowMaker
 from .run import Execution, begin_order
 from .scraper import Scraper
@@ -31,7 +27,6 @@ from .stops import Failures, Hopeless
 from .target import Destination
 
 _STAGGER_EVENTS = 128  # assumed for a reply whose length is free
-_TEMPLATE_AT_MOST = 64  # trusted from a probe, when cache hits are judged
 
 
 class Stopped(Exception):
@@ -94,9 +89,8 @@ class Runner:
         def publish(values: dict[str, float]) -> None:
             self._trackers.live({"run_id": run_id, **values})
 
-        with Progress(
-            self._terminal, tables.level_name(level.parallel, level.rate), level.number, level.duration, publish
-        ) as progress:
+        label = tables.level_name(level.parallel, level.rate)
+        with Progress(self._terminal, label, level.number, level.duration, publish) as progress:
             try:
                 execution.run(maker, writer, progress, hopeless)
             except Exception:
@@ -143,45 +137,10 @@ class Runner:
         return feeder, execution
 
     def _add_run(self, step: plan.Step, repeat: int) -> int:
-        config, source, destination = self._config, self._source, self._destination
-        redactor, ruler, lengths, network = config.redactor, source.ruler, step.lengths, destination.network
-        inputs = {lengths.min_input, lengths.max_input} - {None} or {SYNTHETIC_INPUT}
-        outputs = {lengths.min_output or source.default_output, lengths.max_output or source.default_output}
-        held = config.dataset.synthetic or bool(self.settings.output_tokens)
-        values = {
-            "invocation_id": self.invocation_id,
-            "step": self._steps - 1,
-            "repeat": repeat,
-            "name": config.redacted.get("name"),
-            "tags": config.redacted.get("tag", {}),
-            "kind": "perf",
-            "api": self.settings.api,
-            "url": " ".join(map(redactor.url, network.urls)),
-            "model": redactor.text(destination.model or ""),
-            "dataset": self.settings.dataset or "prompt",
-            "tokenizer": ruler.tokenizer and redactor.text(ruler.tokenizer.name),
-            "concurrency": step.level.parallel,
-            "rate": step.level.rate,
-            "input_tokens": inputs.pop() if len(inputs) == 1 and config.dataset.synthetic else None,
-            "output_tokens": outputs.pop() if len(outputs) == 1 and held else None,
-            "template_tokens": ruler.overhead
-            if ruler.tokenizer
-            else ruler.overhead and min(ruler.overhead, _TEMPLATE_AT_MOST),
-            "shape_seed": source.shape_seed,
-            "text_seed": source.text_seed,
-            "workload_hash": plan.workload_hash(config, step, source.default_output),
-            "transport": network.transport,
-            "clock": "kernel" if network.transport == "direct" else "loop",
-            "config": plan.step_config(config, step, destination.model),
-            "versions": {"evalkit": VERSION, "python": platform.python_version()},
-            "machine": {
-                "host": socket.gethostname(),
-                "system": f"{os.uname().sysname} {os.uname().release}",
-                "cpus": os.cpu_count(),
-            },
-        }
+        place = {"invocation_id": self.invocation_id, "step": self._steps - 1, "repeat": repeat}
+        described = run_row.describe(self._config, self._destination, self._source, step)
         with self._database.writing() as connection:
-            return queries.add_run(connection, **values)
+            return queries.add_run(connection, **place, **described)
 
     def _finish(self, run_id: int, step: plan.Step, execution: Execution) -> Run:
         outcome = execution.outcome

@@ -31,7 +31,10 @@ def read_page(page: str, known: Mapping[str, ServerMetric]) -> dict[Key, float]:
             for sample in samples:
                 if sample.name in known and math.isfinite(sample.value):
                     found[sample.name, tuple(sorted(sample.labels.items()))] = float(sample.value)
-    return found
+    # A server may export one metric under its old name and its new, which must not be added up.
+    present = {name for name, _ in found}
+    preferred = {known[name]: name for name in reversed(list(known)) if name in present}.values()
+    return {key: value for key, value in found.items() if key[0] in preferred}
 
 
 class _Page:
@@ -94,11 +97,13 @@ class Scraper:
         answered = False
         for page in self._pages:
             record, body = oneshot.fetch(page.network, page.url, page.request)
-            if series := read_page(body.decode(), self._known):
+            series = read_page(body.decode(), self._known)
+            if not record.failure:  # an empty page counts too: some series appear only with the first request
                 self._latest[page], answered = page.values(series, self._known), True
-            else:
-                why = f"status {record.http_status or 'unknown'}" if record.failure else "no metric that evalkit knows"
-                self._note(f"The metrics page at {urlsplit(page.url).hostname} gave {why}. The run goes on without it.")
+            if not series:
+                why = f"status {record.http_status}" if record.http_status != 200 else "no metric that evalkit knows"
+                why = why if record.http_status else "no reply"
+                self._note(f"The metrics page at {urlsplit(page.url).hostname} gave {why}. The run goes on.")
         groups: dict[tuple[str, str], list[float]] = {}
         for values in self._latest.values() if answered else ():
             for (name, labels), value in values.items():

@@ -6,6 +6,7 @@ import queue
 import signal
 import subprocess
 import threading
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -48,10 +49,10 @@ class Child:
 
     def result(self, method: str, seconds: float) -> Any:
         """Waits for `method`. Raises the first error on the way there, but only once it has been reached."""
-        errors = []
+        errors, deadline = [], time.monotonic() + seconds
         while True:
             try:
-                answer = self._answers.get(timeout=seconds)
+                answer = self._answers.get(timeout=max(0, deadline - time.monotonic()))
             except queue.Empty:
                 answer = {"error": f"it did not answer in {seconds:g} s"}
             errors += [answer["error"]] if "error" in answer else []

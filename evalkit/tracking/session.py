@@ -14,10 +14,10 @@ from ..report.terminal import Terminal
 from ..store.database import Database
 from .child import Child, TrackerError
 
-PATIENCE = 60.0  # seconds, for each answer
+PATIENCE = 60.0  # seconds, for each tracker
 _STATS = ("count", "mean", "min", *(f"p{p}" for p in PERCENTILES), "max")
 _LEVEL = ("concurrency", "rate", "input_tokens", "output_tokens")
-_NEVER_SENT = ("prompt", "stop", "db", "visualizer")
+_NEVER_SENT = ("prompt", "stop", "extra_args", "db", "visualizer")
 
 
 class Trackers:

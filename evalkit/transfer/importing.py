@@ -26,10 +26,11 @@ def import_folder(folder: Path, db: str, name: str | None, redactor: Redactor) -
             if item.run["source_hash"] in known:
                 continue
             known.add(item.run["source_hash"])
-            if item.parent not in invocations:
-                invocations[item.parent] = queries.add_invocation(connection, item.run["config"])
-            place = {"invocation_id": invocations[item.parent], "step": steps[item.parent], "repeat": 0}
-            steps[item.parent] += 1
+            command = folder if name else item.parent  # a name must cover all that it was given for
+            if command not in invocations:
+                invocations[command] = queries.add_invocation(connection, item.run["config"])
+            place = {"invocation_id": invocations[command], "step": steps[command], "repeat": 0}
+            steps[command] += 1
             run_id = queries.add_run(
                 connection, **item.run | place | {"name": name or item.run["name"], "process": None}
             )

@@ -51,9 +51,9 @@ class SlotCache:
                 tensor[:had_slots, :, had_length:length] = 0
             self._clean = (slots, length)
 
-    def wipe(self, slot: int) -> None:
+    def wipe(self, slot: int, length: int) -> None:
         for tensor in (tensor for layer in self.layers for tensor in layer):
-            tensor[slot, :, : self._clean[1]] = 0
+            tensor[slot, :, :length] = 0
 
 
 class Step:

@@ -127,4 +127,4 @@ class Batcher:
             sequence.accept(token, logprob)
 
     def release(self, sequence: Sequence) -> None:
-        self.cache.wipe(sequence.slot)  # what overflowed there must not reach the slot's next user
+        self.cache.wipe(sequence.slot, len(sequence.ids))  # what overflowed there must not reach the slot's next user

@@ -11,6 +11,7 @@ from typing import Any, Self
 import torch
 
 from ..generation import Deliver, Load, Output, Prompt, RequestError, Result, Sampling, StartError, checked
+from ..reply_parser import TAGS
 from . import loading
 from .batched import Batcher, UnbatchableError, fit_cache
 from .prompts import ChatPrompts
@@ -55,6 +56,8 @@ class Engine:
         self.max_model_len: int = max_model_len or stated or _UNSTATED_CONTEXT
         ends = loaded.model.generation_config.eos_token_id
         self._eos = {*(ends if isinstance(ends, list) else [ends]), loaded.tokenizer.eos_token_id} - {None}
+        special = {i for i, token in loaded.tokenizer.added_tokens_decoder.items() if token.special}
+        self._unspoken = {i for i in {*special, *loaded.tokenizer.all_special_ids} if self.decode([i]) not in TAGS}
         self.speech = Speech(loaded) if config.model_type == "whisper" else None
         self.transcribes = self.speech is not None
         chunk = prefill_chunk or (256 if self._device.type == "cpu" else 2048)
@@ -140,10 +143,12 @@ class Engine:
     def encode(self, text: str, special_tokens: bool = True) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=special_tokens))
 
-    def decode(self, ids: Many[int], skip_special: bool = False) -> str:
-        return str(
-            self._tokenizer.decode(list(ids), skip_special_tokens=skip_special, clean_up_tokenization_spaces=False)
-        )
+    def decode(self, ids: Many[int]) -> str:
+        return str(self._tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False))
+
+    def _spoken(self, ids: list[int]) -> str:
+        """Without special tokens, but for those that the reply's parser looks for."""
+        return self.decode([i for i in ids if i not in self._unspoken])
 
     def chat_prompt(
         self, messages: list[dict[str, Any]], tools: list[Any], opening: str, variables: dict[str, Any]
@@ -165,7 +170,7 @@ class Engine:
     def _sequences(self, prompt: Prompt, sampling: Sampling, deliver: Deliver) -> list[Sequence]:
         sampling = sampling.fitted(prompt.ids, self.vocabulary_size, self.max_model_len)
         before = [] if getattr(self._model.config, "is_encoder_decoder", False) else prompt.ids
-        decode = partial(self.decode, skip_special=True)
         return [
-            Sequence(prompt, sampling, i, deliver, Detokenizer(decode, before), self._eos) for i in range(sampling.n)
+            Sequence(prompt, sampling, i, deliver, Detokenizer(self._spoken, before), self._eos)
+            for i in range(sampling.n)
         ]

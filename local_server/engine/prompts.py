@@ -100,7 +100,7 @@ class ChatPrompts:
         try:
             return str(
                 self._renderer.apply_chat_template(
-                    messages, tools=tools or None, add_generation_prompt=True, tokenize=False, **variables
+                    messages, tools=tools or None, tokenize=False, **{"add_generation_prompt": True} | variables
                 )
             )
         except Exception as error:

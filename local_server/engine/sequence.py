@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from random import Random
 from typing import Any
 
@@ -64,6 +65,7 @@ class Sequence:
         self.luck = self._random.random()
         reason = "stop" if token in self.enders else "length" if self.length == self.sampling.max_tokens else None
         text = self._detokenizer.add(None if token in self.enders else token, last=reason is not None)
+        logprob = logprob and replace(logprob, characters=len(text))
         if self.sampling.stop:
             text, reason = self._apply_stops(text, reason)
         self.done = self.done or reason is not None

@@ -20,6 +20,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
     "min_p": (0,),
     "functions": ([],),
+    **dict.fromkeys(["structured_outputs", "guided_choice", "guided_json", "guided_regex", "guided_grammar"], (None,)),
 }
 
 

@@ -2,7 +2,6 @@
 
 import base64
 import binascii
-import json
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
@@ -40,6 +39,8 @@ class _Chat(msgspec.Struct):
     tools: list[_Tool] = []
     tool_choice: Literal["none", "auto", "required"] | _Tool = "auto"
     chat_template_kwargs: dict[str, Any] = {}
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
 
 
 def _image(part: dict[str, Any]) -> bytes:
@@ -65,7 +66,7 @@ def _part(part: dict[str, Any]) -> dict[str, Any]:
 def _call(call: _Tool) -> dict[str, Any]:
     arguments = call.function.arguments
     with suppress(ValueError, RecursionError):  # templates expect an object
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        arguments = msgspec.json.decode(arguments) if isinstance(arguments, str) else arguments
     return {"id": call.id, "type": "function", "function": {"name": call.function.name, "arguments": arguments}}
 
 
@@ -99,4 +100,5 @@ class ChatRequest:
         messages = [_message(message) for message in self._chat.messages]
         if sum(part["type"] == "image" for message in messages for part in message["content"]) > _MAX_IMAGES:
             raise RequestError(f"A request may hold {_MAX_IMAGES} images at most.", param="messages")
-        return self._backend.chat_prompt(messages, self._tools, self.opening, self._chat.chat_template_kwargs)
+        ending = {name: getattr(self._chat, name) for name in ("add_generation_prompt", "continue_final_message")}
+        return self._backend.chat_prompt(messages, self._tools, self.opening, self._chat.chat_template_kwargs | ending)

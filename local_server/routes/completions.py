@@ -37,9 +37,9 @@ class _Completion(Answer):
         if logprobs:
             decode = self.service.backend.decode
             tokens, offsets = [decode([item.token_id]) for item in logprobs], []
-            for token in tokens:
+            for item in logprobs:
                 offsets.append(self._offsets[index])
-                self._offsets[index] += len(token)
+                self._offsets[index] += item.characters
             choice["logprobs"] = {
                 "tokens": tokens,
                 "token_logprobs": [item.logprob for item in logprobs],

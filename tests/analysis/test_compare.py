@@ -62,7 +62,14 @@ def test_with_repeats_the_interval_is_the_spread_between_runs():
 
 
 @pytest.mark.parametrize(
-    ("failing", "verdict"), [((), "same"), ([5], "same"), (range(0, 320, 20), "worse"), (range(320), "worse")]
+    ("failing", "verdict"),
+    [
+        ((), "same"),
+        ([5], "same"),
+        (range(0, 320, 64), "inconclusive"),
+        (range(0, 320, 20), "worse"),
+        (range(320), "worse"),
+    ],
 )
 def test_the_share_of_failures(random, failing, verdict):
     found = compare([simulated(random)], [simulated(random, failing=failing)])
@@ -77,7 +84,7 @@ def test_levels_are_matched_and_more_of_them_widen_the_intervals(random):
     found = compare(before, after)
     assert ([level.concurrency for level in found.levels], found.confidence) == ([2, 4], 0.995)
     assert found.settings == {"model": {"baseline": "a", "candidate": "b"}}
-    assert "workloads differ" in found.warnings[0] and "2 levels are on one side only" in found.warnings[1]
+    assert "workloads differ" in found.warnings[0] and "Left out" in found.warnings[1]
     with pytest.raises(EvalkitError, match="no load level in common"):
         compare(before[:1], after)
 
@@ -98,5 +105,16 @@ def test_the_command(perf, serve):
     markdown = run("compare", 1, 2, "--markdown").stdout
     assert "| **worse** |" in markdown and r"a\|&lt;b&gt;@&#8203;c" in markdown
     run("compare", 1, 2, "--fail-on-regression", "--metric", "failure_share")
+    assert "cannot pass" in run("compare", 1, 2, "--fail-on-regression", "--metric", "ttft.p99", status=2).stderr
     run("compare", 2, 1, "--fail-on-regression", "--metric", "ttft.p50")
     assert "Did you mean ttft.p50?" in run("compare", 1, 2, "--metric", "ttft_p50", status=2).stderr
+
+
+@pytest.mark.parametrize(("behind", "verdict"), [(0.0, "same"), (0.1, "worse")])
+def test_an_open_loops_throughput_is_not_blurred_by_the_arrivals_that_both_share(random, behind, verdict):
+    dues = random.exponential(0.01, 320).cumsum()
+
+    def side(slip):
+        return [stored([request(due, 0.01, 0.05 + slip * due + 0.002 * random.random()) for due in dues], rate=100.0)]
+
+    assert compare(side(0.0), side(behind)).levels[0].metrics["throughput.output_tokens"].verdict == verdict

@@ -233,3 +233,12 @@ def test_half_precision_sampling_on_a_gpu(folder, caplog):
         assert engine._model.dtype in (torch.float16, torch.bfloat16) and engine.load().peak_gpu_memory > 0
     assert {token for result in results for token in result.token_ids} <= {3, 4, 5}
     assert "falls back" not in caplog.text
+
+
+def test_tags_survive_a_tokenizer_that_marks_them_special(tiny):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder := tiny(vocab_size=259))
+    tokenizer.add_tokens(["<tool_call>", "<other>"], special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    with Engine(folder, device="cpu") as engine:
+        texts = [engine.generate("a", allowed_token_ids=[token], max_tokens=1)[0].text for token in (257, 258)]
+    assert texts == ["<tool_call>", ""]

@@ -5,6 +5,7 @@ import urllib.request
 
 import openai
 import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
 from prometheus_client.parser import text_string_to_metric_families
 
 from evalkit_server import Engine
@@ -43,7 +44,7 @@ def chat(client, streamed, **options):
     """The first choice, put together by the client itself if it is streamed."""
     if not streamed:
         return client.chat.completions.create(model="m", messages=HI, **options).choices[0]
-    state = openai.lib.streaming.chat.ChatCompletionStreamState()
+    state = ChatCompletionStreamState()
     for chunk in client.chat.completions.create(model="m", messages=HI, stream=True, **options):
         state.handle_chunk(chunk)
     return state.current_completion_snapshot.choices[0]
@@ -85,6 +86,7 @@ def test_models_and_tokens(client):
     tokens = post(client, "/tokenize", prompt="né")
     assert (tokens["count"], post(client, "/detokenize", tokens=tokens["tokens"])) == (3, {"prompt": "né"})
     assert post(client, "/tokenize", messages=HI)["count"] == 19
+    assert post(client, "/tokenize", messages=HI, add_generation_prompt=False)["count"] == 8
 
 
 @pytest.mark.parametrize("streamed", [False, True])
@@ -121,7 +123,9 @@ class TestParsing:
             ("hermes", "<tool_call>{oops}</tool_call> sorry", 1),
             ("hermes", '<tool_call>{"name": "weather", "argu', 1),
             ("hermes", "a <tool is no call <", 0),
-            ("llama3_json", '{"name": "weather", oops', 1),
+            ("llama3_json", '{"name": "weather", "parameters": oops', 1),
+            ("llama3_json", '{"name": "Alice", "age": 30}', 0),
+            ("hermes", '<tool_call>{"name": "weather", "arguments": {"a": 1e999}}</tool_call>', 1),
             ("llama3_json", '{"answer": 4}', 0),
         ],
     )
@@ -180,6 +184,7 @@ def image(url):
         ({"allowed_token_ids": [257]}, 400, "outside the vocabulary"),
         ({"stop_token_ids": [10**30]}, 400, "stop_token_ids"),
         ({"tool_choice": "required"}, 400, "among the tools"),
+        ({"guided_choice": ["a"]}, 400, "does not support"),
         ({"response_format": {"type": "json_object"}}, 400, "does not support"),
         ({"chat_template_kwargs": {"chat_template": "x"}}, 400, "plain variables"),
         ({"messages": image("picture.png")}, 400, "opens no file"),
@@ -253,3 +258,14 @@ def test_bad_flags(words, message):
 
 def test_a_port_that_is_taken(server):
     assert "Choose another --port" in run("serve", "--simulate", "--port", server.server_port, status=2).stderr
+
+
+def test_offsets_follow_the_text_when_a_character_spans_tokens(client, say):
+    say("汉a")
+    choice = client.completions.create(model="m", prompt="x", logprobs=0).choices[0]
+    assert (choice.text, choice.logprobs.text_offset) == ("汉a", [0, 0, 0, 1, 2])
+
+
+def test_arguments_that_are_no_text_are_passed_on_as_they_came(client):
+    call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": '{"a": "\\ud83d"}'}}
+    assert post(client, "/tokenize", messages=[*HI, {"role": "assistant", "tool_calls": [call]}])["count"] > 19

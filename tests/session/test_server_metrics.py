@@ -67,3 +67,14 @@ def test_our_own_servers_page(perf):
         (made,) = perf(url, model=None, server_metrics=True, parallel=6, number=30, output_tokens=10)
     assert (made.server_metrics["tokens_out"], made.server_metrics["requests_running"]["max"]) == ({"increase": 300}, 2)
     assert made.server_metrics["requests_waiting"]["max"] > 0
+
+
+def test_series_that_appear_late_or_under_two_names(perf, server):
+    def lazy():
+        names = ("vllm:gpu_prefix_cache_hits_total", "vllm:prefix_cache_hits_total") * bool(server.seen)
+        return Reply(
+            [b"up 1\n" + "".join(f"{name} {len(server.seen)}\n" for name in names).encode()], 200, "text/plain"
+        )
+
+    server.pages["/metrics"] = lazy
+    assert perf(server, server_metrics=True, number=4)[0].server_metrics == {"prefix_hits": {"increase": 4}}

@@ -55,6 +55,7 @@ def test_listing_and_deleting(perf, server):
     assert listed("--model", "big") == listed("--tag", "gpu=h100") == listed("--name", "nightly-a") == [1]
     assert listed("--since", today + timedelta(days=1)) == []
     assert "takes a date" in run("runs", "--since", "01/02/2026", status=2).stderr
+    assert "is empty" in run("runs", "--model", "", "--delete", "--yes", status=2).stderr
     run("runs", "--delete", input="n\n")
     assert "--yes" in run("runs", "--delete", input="", status=2).stderr
     assert listed() == [1, 2, 3]

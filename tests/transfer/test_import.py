@@ -84,3 +84,10 @@ def test_one_bad_folder_imports_nothing(file, content):
     assert "outputs/b" in run("import", "outputs", status=2).stderr
     assert len(query("select id from runs")) == 1
     assert "no benchmark_data.db" in run("import", "nowhere", status=2).stderr
+
+
+def test_a_name_covers_every_folder():
+    for name in ("a", "b"):
+        old_layout(Path("outputs", name), ord(name))
+    run("import", "outputs", "--name", "both")
+    assert len(evalkit.show("both")) == 2
