@@ -229,6 +229,13 @@ class Parser:
         """One event of a stream. `name` is its SSE type, or empty."""
         raise ValueError("the reply is a stream, which this API does not read")
 
+    def texts(self, events: Iterable[bytes]) -> list[str]:
+        """Optional, for speed: the text of the leading SSE events that hold only text of the first choice.
+
+        Those are not given to `event`.
+        """
+        return []
+
     def whole(self, body: bytes) -> None:
         """A reply that was not streamed. It counts as ended unless this raises or calls `fail`."""
         raise ValueError("the reply is not a stream")

@@ -85,17 +85,18 @@ class Exchange:
         if status >= 300:
             self._feed = self._keep_error
 
-    def body(self, pieces: list[tuple[bytes, float]], lag: float) -> None:
+    def body(self, pieces: list[bytes], times: list[float], lag: float) -> None:
         reply = self.reply
         if reply.over or self._concluded:
             return
         self._lag = max(self._lag, lag)
         try:
-            for data, at in pieces:
+            self._size += sum(map(len, pieces))
+            plain = self._take_plain_text(pieces, times)
+            for data, at in zip(pieces[plain:], times[plain:], strict=True):
                 if at > self._last:
                     self._last = at
                 reply.now = self._last - self._written
-                self._size += len(data)
                 if self._inflater:
                     self._inflate(self._inflater, data)
                 else:
@@ -120,6 +121,20 @@ class Exchange:
         self._conclude(max(at, self._last), failure)
 
     # Reading the body.
+
+    def _take_plain_text(self, pieces: list[bytes], times: list[float]) -> int:
+        """The quick way, for leading pieces that are each one event of text. Returns how many there were."""
+        framer = self._framer
+        if (
+            self._inflater
+            or not isinstance(framer, ServerSentEvents)
+            or [self._last, *times] != sorted([self._last, *times])
+        ):
+            return 0
+        if texts := self._parser.texts(framer.lone_events(pieces)):
+            written, self._last = self._written, times[len(texts) - 1]
+            self.reply.texts(texts, [at - written for at in times[: len(texts)]])
+        return len(texts)
 
     def _inflate(self, inflater: "zlib._Decompress", data: bytes) -> None:
         while not (self._concluded or self.reply.over) and (piece := inflater.decompress(data, 2**20)):
@@ -149,7 +164,7 @@ class Exchange:
         opening = self._opening.removeprefix(codecs.BOM_UTF8).lstrip()
         if not opening:
             return
-        parser = self._api.parser(self.reply)
+        parser = self._parser = self._api.parser(self.reply)
         labelled = "event-stream" in self._headers.get("content-type", "")
         if self.request.framing == "ndjson":
             self._framer = Lines(parser.event, self.reply)

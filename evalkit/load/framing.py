@@ -1,7 +1,9 @@
 """Cuts a reply's bytes into events, at any split: server-sent events, JSON lines or one whole body."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import takewhile
+from operator import itemgetter
 from typing import Protocol
 
 MAX_EVENT = 16 * 2**20
@@ -66,17 +68,13 @@ class ServerSentEvents(Lines):
         super().__init__(parse, tally)
         self._data = bytearray()
         self._name = ""
-        self._between = True
         self.stray = b""  # the first line that is no SSE field: a sign that this is something else
 
-    def feed(self, data: bytes) -> None:
-        # Nearly every read is exactly one event of one line.
-        if self._between and (one := _ONE_EVENT(data)) and 13 not in data and not self._tally.over:
-            self._tally.event += 1
-            self._parse(one[1], "")
-            return
-        super().feed(data)
-        self._between = not (self._partial or self._data or self._name or self._after_cr)
+    def lone_events(self, pieces: list[bytes]) -> Iterator[bytes]:
+        """The data of the leading pieces that are each exactly one event of one line, as nearly all are."""
+        if self._partial or self._data or self._name or self._after_cr:
+            return iter(())
+        return map(itemgetter(1), takewhile(bool, map(_ONE_EVENT, pieces)))  # type: ignore[arg-type]
 
     def _line(self, line: bytes) -> None:
         if not line:

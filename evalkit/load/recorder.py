@@ -98,13 +98,15 @@ class Recorder:
 
     def text(self, text: str, choice: int = 0) -> None:
         if text:
-            state = self._choices.get(choice) or self._choice(choice)
-            if state.event == self.event:
-                state.text[-1] += text
-            else:  # `_output`, spelled out for the commonest case
-                state.event = self.event
-                state.times.append(self.now)
-                state.text.append(text)
+            self._output(choice).text[-1] += text
+
+    def texts(self, texts: list[str], times: list[float]) -> None:
+        """Several events, each one piece of the first choice's text."""
+        state = self._choice(0)
+        state.text += texts
+        state.times.fromlist(times)
+        self.event += len(texts)
+        state.event, self.now = self.event, times[-1]
 
     def reasoning(self, text: str, choice: int = 0) -> None:
         if text:

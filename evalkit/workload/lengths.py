@@ -45,8 +45,25 @@ class Ruler:
         assert self.tokenizer
         if self.tokenizer.template and (self._chat or not isinstance(turn.prompt, str)):
             variables = {"tools": turn.fields["tools"]} if "tools" in turn.fields else {}
-            return self.tokenizer.encode(self.tokenizer.template.render(turn.messages, **variables))
+            text, (head, ids) = self.tokenizer.template.render(turn.messages, **variables), self._head
+            if text.startswith(head):
+                return ids + self.tokenizer.encode(text[len(head) :])
+            return self.tokenizer.encode(text)
         return self.tokenizer.encode(text_of(turn), special_tokens=True)
+
+    @cached_property
+    def _head(self) -> tuple[str, list[int]]:
+        """The template's opening and its ids. It is cut before a special token, where no merge can cross."""
+        tokenizer = self.tokenizer
+        assert tokenizer and tokenizer.template
+        text = tokenizer.template.render(Turn("marker").messages)
+        for tag in reversed(list(re.finditer(r"<[^<>\s]+>", text.partition("marker")[0]))):
+            head, rest = text[: tag.start()], text[tag.start() :]
+            if len(tokenizer.encode(tag[0])) == 1 and tokenizer.encode(head) + tokenizer.encode(
+                rest
+            ) == tokenizer.encode(text):
+                return head, tokenizer.encode(head)
+        return "", []
 
     def count(self, turn: Turn) -> int | None:
         return len(self.encode(turn)) if self.tokenizer or turn.token_ids else None

@@ -1,5 +1,7 @@
 """Reads chat and completions replies, from OpenAI and from the servers that imitate it."""
 
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -91,7 +93,17 @@ def _section(usage: dict[str, Any], *names: str) -> dict[str, Any]:
 
 
 class OpenAIParser(Parser):
-    _identified = _expect_text = False
+    _identified = _plain = False
+
+    def texts(self, events: Iterable[bytes]) -> list[str]:
+        found = []
+        with suppress(ValueError, RecursionError):
+            for chunk in map(_decode_text, events if self._plain else ()):
+                (choice,) = chunk.choices
+                if choice.index or not (text := choice.delta.content if choice.delta else choice.text):
+                    break
+                found.append(text)
+        return found
 
     def event(self, data: bytes, name: str) -> None:
         if name:
@@ -99,13 +111,6 @@ class OpenAIParser(Parser):
                 return self.reply.fail(error_message(data))
             if name in _IDLE_EVENTS:
                 return None
-        if self._expect_text:
-            try:
-                (choice,) = _decode_text(data).choices
-            except (ValueError, RecursionError):
-                pass
-            else:
-                return self.reply.text(choice.text or (choice.delta.content if choice.delta else ""), choice.index)
         try:
             chunk = _decode(data)
         except (ValueError, RecursionError):
@@ -114,9 +119,7 @@ class OpenAIParser(Parser):
             if word in (b"", b"null"):
                 return None
             chunk = _decode_leniently(data)
-        first = chunk.choices[0] if chunk.choices else None
-        has_text = first and (first.text or (first.delta and first.delta.content))
-        self._expect_text = bool(first and has_text and not (chunk.usage or first.token_ids))
+        self._plain = bool(chunk.choices)  # the first chunk with a choice has given the id
         return self._read(chunk, data, streamed=True)
 
     def whole(self, body: bytes) -> None:

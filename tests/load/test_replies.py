@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import re
 from dataclasses import replace
 from random import Random
 from time import perf_counter
@@ -36,7 +37,7 @@ def request_of(case):
     return api, api.request(Turn("hi", max_tokens=8), Target("", "m"))
 
 
-def stamped(case, split=lambda data: [data]):
+def stamped(case, split=lambda data: [data], together=1):
     async def play():
         api, request = request_of(case)
         record, now = Record(0, False, 0.0, 0.0), perf_counter()
@@ -44,12 +45,15 @@ def stamped(case, split=lambda data: [data]):
         exchange.written(now, False)
         headers = {"content-type": case.reply.content_type} | {k.lower(): v for k, v in case.reply.headers.items()}
         exchange.head(case.reply.status, headers, now)
+        pieces, times = [], []
         for step in case.reply.steps:
             if isinstance(step, bytes):
-                for piece in split(step):
-                    exchange.body([(piece, now)], 0.0)
+                pieces += split(step)
+                times += [now] * (len(pieces) - len(times))
             else:
                 now += step
+        for start in range(0, len(pieces), together):
+            exchange.body(pieces[start : start + together], times[start : start + together], 0.0)
         exchange.closed(now, lost(True) if case.reply.framing == "cut" else None)
         return row_of(record)
 
@@ -65,8 +69,12 @@ def check(row, expected):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_the_row_is_right(name):
-    check(stamped(CASES[name]), CASES[name].row)
+@pytest.mark.parametrize("together", [1, 2, 3, 99])
+def test_the_row_is_right_however_many_events_are_parsed_together(name, together):
+    def by_event(data):
+        return list(filter(None, re.split(rb"(?<=\n\n)", data)))
+
+    check(stamped(CASES[name], by_event, together), CASES[name].row)
 
 
 @pytest.mark.parametrize("name", CASES)

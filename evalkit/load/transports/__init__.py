@@ -26,7 +26,7 @@ class Receiver(Protocol):
 
     def head(self, status: int, headers: dict[str, str], at: float) -> None: ...
 
-    def body(self, pieces: list[tuple[bytes, float]], lag: float) -> None:
+    def body(self, pieces: list[bytes], times: list[float], lag: float) -> None:
         """Each with its time. `lag` is the longest that one waited to be read, or negative if unknown."""
 
     def closed(self, at: float, failure: Failure | None) -> None: ...

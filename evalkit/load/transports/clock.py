@@ -1,10 +1,12 @@
 """Moves the kernel's stamps, which are wall-clock times, onto the monotonic clock."""
 
+import operator
 import struct
 from collections.abc import Sequence
 from time import perf_counter, time
+from typing import Any
 
-_read_timespec = struct.Struct("ll").unpack
+_timespecs = struct.Struct("ll").iter_unpack
 
 
 def _wall_minus_monotonic() -> float:
@@ -23,20 +25,19 @@ class KernelClock:
         if abs((offset := _wall_minus_monotonic()) - self._offset) > 1e-4:
             self._earlier, self._offset = self._offset, offset
 
-    def arrivals(self, reads: Sequence[tuple[bytes, bytes | None, float]]) -> tuple[list[float], float]:
-        """From each read's stamp and time: when it arrived, and the longest wait, which is -1 without stamps."""
-        times, longest = [], -1.0
-        for _, timespec, read_at in reads:
-            at = read_at
-            if timespec:
-                seconds, nanoseconds = _read_timespec(timespec)
-                at = seconds + nanoseconds * 1e-9 - self._offset
-                if not 0.0 <= read_at - at < 0.02:
-                    at = self._doubtful(at + self._offset, read_at)
-                if read_at - at > longest:
-                    longest = read_at - at
-            times.append(at)
-        return times, longest
+    def arrivals(self, stamps: Sequence[Any], read_at: Sequence[float]) -> tuple[list[float], float]:
+        """When each read's bytes arrived, and the longest that they waited, which is -1 without stamps."""
+        if None in stamps:
+            return [
+                self.arrivals([stamp], [at])[0][0] if stamp else at for stamp, at in zip(stamps, read_at, strict=True)
+            ], -1.0
+        offset = self._offset
+        times = [seconds + nanoseconds * 1e-9 - offset for seconds, nanoseconds in _timespecs(b"".join(stamps))]
+        waits = sorted(map(operator.sub, read_at, times))
+        if waits[0] < 0 or waits[-1] > 0.02:
+            times = [self._doubtful(at + offset, read) for at, read in zip(times, read_at, strict=True)]
+            return times, max(map(operator.sub, read_at, times))
+        return times, waits[-1]
 
     def _doubtful(self, stamp: float, read_at: float) -> float:
         self.follow()

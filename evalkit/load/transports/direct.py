@@ -3,7 +3,9 @@
 import asyncio
 import socket
 import ssl
+from bisect import bisect_right
 from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
 from time import perf_counter
 from typing import Any
@@ -123,6 +125,7 @@ class _Connection:
         self._transport, self._sock, self._tls = transport, sock, tls
         self._opened = self._written = self._last_read = perf_counter()
         self._used = self._in_body = False
+        self._status = self._head_size = 0
         self._poller = transport.poller
         self._inbox = Inbox(sock, self.catch_up, self._hung_up)
         self._call: _Call | None = None
@@ -162,48 +165,44 @@ class _Connection:
         held, self._inbox.held = self._inbox.held, []
         if not held or self._parser is None:
             return
-        times, lag = self._transport.clock.arrivals(held)
+        reads, stamps, read_at = zip(*held, strict=True)
+        times, lag = self._transport.clock.arrivals(stamps, read_at)
         gap = times[1] - times[0] if len(times) > 1 else times[0] - self._last_read
         self._poller.note_gap(gap if lag >= 0 else 0.0)
-        self._last_read = times[-1]
-        call, tls, feed, pieces = self._call, self._tls, self._parser.feed_data, self._pieces
-        bodies, failure = [], None
-        for (data, _, _), at in zip(held, times, strict=True):
-            try:
-                if tls and not (data := tls.decrypt(data)):
-                    continue
-                if call is None:
-                    self.close()
-                    return
-                feed(data)
-            except ssl.SSLError as error:
-                failure = lost(True) if self._head_size else self._transport.endpoint.connect_failure(error)
-            except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
-                failure = Failure("protocol", f"the reply is not valid HTTP ({error})")
-            if call and not self._in_body:
-                failure = self._read_head(call, len(data), at) or failure
-            if pieces:
-                bodies.append((b"".join(pieces), at))
-                pieces.clear()
-            if failure:
-                break
-        if call and bodies:
-            call.receiver.body(bodies, lag)
+        self._last_read, call = times[-1], self._call
+        ends, failure = self._unwrap(reads)
+        if call and not self._in_body and self._status:
+            self._in_body = True
+            call.receiver.head(self._status, self._headers, times[0])
+        if call and (pieces := self._pieces.copy()):
+            self._pieces.clear()
+            if ends != list(range(1, len(pieces) + 1)):  # not one piece for each read
+                times = [times[bisect_right(ends, index)] for index in range(len(pieces))]
+            call.receiver.body(pieces, times, lag)
         if self._call and self._complete:
-            self._release(self._call, times[-1], reusable=self._keep and not (failure or self._unsent))
+            self._release(self._call, self._last_read, reusable=self._keep and not (failure or self._unsent))
         elif failure:
             self._fail(failure)
-        elif tls and tls.ended:
+        elif self._tls and self._tls.ended:
             self._hung_up(clean=True)
 
-    def _read_head(self, call: _Call, size: int, at: float) -> Failure | None:
-        self._head_size += size
-        if self._status:
-            self._in_body = True
-            call.receiver.head(self._status, self._headers, at)
-        elif self._head_size > _MAX_HEAD:
-            return Failure("protocol", "the reply's headers are too long")
-        return None
+    def _unwrap(self, reads: Sequence[bytes]) -> tuple[list[int], Failure | None]:
+        """Takes off TLS and HTTP. Returns how many pieces of body there were after each read."""
+        ends: list[int] = []
+        feed, pieces = self._parser.feed_data, self._pieces
+        try:
+            for data in map(self._tls.decrypt, reads) if self._tls else reads:
+                if not self._status and data:
+                    self._head_size += len(data)
+                    if self._call is None or self._head_size > _MAX_HEAD:  # an idle connection is just closed
+                        return ends, Failure("protocol", "the reply's headers are too long")
+                feed(data)
+                ends.append(len(pieces))
+        except ssl.SSLError as error:
+            return ends, lost(True) if self._head_size else self._transport.endpoint.connect_failure(error)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            return [*ends, len(pieces)], Failure("protocol", f"the reply is not valid HTTP ({error})")
+        return ends, None
 
     # httptools calls these, and `on_body`.
 
@@ -223,7 +222,7 @@ class _Connection:
 
     def _release(self, call: _Call, at: float, reusable: bool) -> None:
         self._call = call.connection = None
-        self._used, self._in_body = True, False
+        self._used, self._in_body, self._status = True, False, 0
         if reusable and not (self._tls and self._tls.ended):
             self._transport.idle.append(self)
         else:

@@ -1,5 +1,8 @@
 """Watches the direct transport's sockets, and batches its work where that costs no accuracy.
 
+Reading comes first, since a stamp lasts only until the stream's next packet: all parsing is done in short
+slices between reads.
+
 Most of a chunk's cost is cold caches, not instructions. Under heavy load two things cut it, and both are
 safe because the time of arrival is the kernel's:
 
@@ -13,11 +16,12 @@ import select
 import socket
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from time import perf_counter, sleep
 
 _NAP_SHARE = 0.1  # of the gap that nine in ten exceed
 _SHORTEST_NAP, _LONGEST_NAP = 0.0003, 0.002
-_HOLD = 0.4  # the longest that a chunk waits to be parsed
+_HOLD = 0.6  # the longest that a chunk waits to be parsed
 _SLICE = 0.001  # of parsing, between reads
 _WINDOW = 0.1  # between decisions
 _BUSY = 200  # reads in a window
@@ -48,6 +52,8 @@ class Poller:
         self._reads, self._since = 0, perf_counter()
         self._inboxes: dict[int, Inbox] = {}
         self._held: deque[tuple[float, Callable[[], None]]] = deque()
+        self._urgent: deque[Callable[[], None]] = deque()
+        self._resuming = False
         self._epoll = select.epoll()
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._epoll.fileno(), self._poll)
@@ -86,9 +92,23 @@ class Poller:
         if held:
             self._loop.call_later(max(0, held[0][0] - now - 0.01), self._parse_held)
 
+    def _parse_urgent(self, resumed: bool = False) -> None:
+        self._resuming &= not resumed
+        until = perf_counter() + _SLICE
+        while self._urgent and perf_counter() < until:
+            self._urgent.popleft()()
+        if self._urgent:
+            self._resume_soon()
+
+    def _resume_soon(self) -> None:
+        if not self._resuming:
+            self._resuming = True
+            self._loop.call_soon(self._parse_urgent, True)
+
     def _poll(self) -> None:
         """The hot loop: for most chunks, one system call and one append."""
         ready, inboxes, busy, data_only = self._epoll.poll(0, _BATCH), self._inboxes, self._busy, select.EPOLLIN
+        urgent = self._urgent
         for descriptor, events in ready:
             if (inbox := inboxes.get(descriptor)) is None:
                 continue
@@ -97,10 +117,10 @@ class Poller:
             except BlockingIOError:
                 continue
             except OSError:
-                inbox.hung_up(False)
+                urgent.append(partial(inbox.hung_up, False))
                 continue
             if not data:
-                inbox.hung_up(True)
+                urgent.append(partial(inbox.hung_up, True))
                 continue
             held = inbox.held
             held.append((data, control[0][2] if control else None, perf_counter()))
@@ -108,13 +128,17 @@ class Poller:
                 self._read_again(inbox, full=len(data) == inbox.size)
             # A chunk that ends in a blank line is an event, with more of the reply to come.
             if not (busy and data.endswith(b"\n\n\r\n") and len(held) < _MOST_HELD):
-                inbox.parse()
+                urgent.append(inbox.parse)
             elif len(held) == 1:
-                self._parse_later(inbox)
+                urgent.append(inbox.parse) if data.startswith(b"HTTP/") else self._parse_later(inbox)
+        if urgent and len(ready) < _BATCH:
+            self._parse_urgent()
+        elif urgent:
+            self._resume_soon()
         self._reads += len(ready)
         if (elapsed := perf_counter() - self._since) > _WINDOW:
             self._decide(elapsed)
-        if self._nap > _SHORTEST_NAP and len(ready) < _BATCH // 2:
+        if self._nap > _SHORTEST_NAP and len(ready) < _BATCH // 2 and not urgent:
             sleep(self._nap)
 
     def _decide(self, elapsed: float) -> None:

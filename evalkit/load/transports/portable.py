@@ -145,6 +145,6 @@ class AiohttpTransport:
             attempt.receiver.head(response.status, headers, perf_counter())
             try:
                 async for data in response.content.iter_any():
-                    attempt.receiver.body([(data, perf_counter())], -1.0)
+                    attempt.receiver.body([data], [perf_counter()], -1.0)
             except aiohttp.ClientConnectionError as error:
                 raise aiohttp.ClientPayloadError from error
