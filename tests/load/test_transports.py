@@ -276,9 +276,9 @@ def test_setting_the_wall_clock_moves_no_stamp(monkeypatch, step):
     offset[0] += step
     clock.follow()
     before, after = (struct.pack("ll", *divmod(round(t * 1e9), 10**9)) for t in (1050, offset[0] + 50.002))
-    assert clock.arrivals([after], [50.003])[0] == pytest.approx([50.002])
+    assert clock.arrivals([after], 50.003, 50.003)[0] == pytest.approx([50.002])
     if abs(step) > 1:
-        assert clock.arrivals([before], [50.001])[0] == pytest.approx([50.0])
+        assert clock.arrivals([before], 50.001, 50.001)[0] == pytest.approx([50.0])
 
 
 def test_chunks_that_are_parsed_late_under_load_are_all_there(perf):

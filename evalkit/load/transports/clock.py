@@ -1,6 +1,5 @@
 """Moves the kernel's stamps, which are wall-clock times, onto the monotonic clock."""
 
-import operator
 import struct
 from collections.abc import Sequence
 from time import perf_counter, time
@@ -25,19 +24,18 @@ class KernelClock:
         if abs((offset := _wall_minus_monotonic()) - self._offset) > 1e-4:
             self._earlier, self._offset = self._offset, offset
 
-    def arrivals(self, stamps: Sequence[Any], read_at: Sequence[float]) -> tuple[list[float], float]:
-        """When each read's bytes arrived, and the longest that they waited, which is -1 without stamps."""
+    def arrivals(self, stamps: Sequence[Any], first_read: float, now: float) -> tuple[list[float], float]:
+        """When each read's bytes arrived, and how long the first waited to be read, or -1 without stamps."""
         if None in stamps:
+            unstamped = [first_read, *[now] * (len(stamps) - 1)]
             return [
-                self.arrivals([stamp], [at])[0][0] if stamp else at for stamp, at in zip(stamps, read_at, strict=True)
+                self.arrivals([s], at, at)[0][0] if s else at for s, at in zip(stamps, unstamped, strict=True)
             ], -1.0
         offset = self._offset
         times = [seconds + nanoseconds * 1e-9 - offset for seconds, nanoseconds in _timespecs(b"".join(stamps))]
-        waits = sorted(map(operator.sub, read_at, times))
-        if waits[0] < 0 or waits[-1] > 0.02:
-            times = [self._doubtful(at + offset, read) for at, read in zip(times, read_at, strict=True)]
-            return times, max(map(operator.sub, read_at, times))
-        return times, waits[-1]
+        if not (0 <= first_read - times[0] < 0.02 and times[0] <= times[-1] <= now):
+            times = [self._doubtful(at + offset, now if index else first_read) for index, at in enumerate(times)]
+        return times, first_read - times[0]
 
     def _doubtful(self, stamp: float, read_at: float) -> float:
         self.follow()

@@ -165,8 +165,8 @@ class _Connection:
         held, self._inbox.held = self._inbox.held, []
         if not held or self._parser is None:
             return
-        reads, stamps, read_at = zip(*held, strict=True)
-        times, lag = self._transport.clock.arrivals(stamps, read_at)
+        reads = held[::2]
+        times, lag = self._transport.clock.arrivals(held[1::2], self._inbox.read_at, perf_counter())
         gap = times[1] - times[0] if len(times) > 1 else times[0] - self._last_read
         self._poller.note_gap(gap if lag >= 0 else 0.0)
         self._last_read, call = times[-1], self._call

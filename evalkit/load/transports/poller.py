@@ -18,29 +18,30 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 from time import perf_counter, sleep
+from typing import Any
 
 _NAP_SHARE = 0.1  # of the gap that nine in ten exceed
-_SHORTEST_NAP, _LONGEST_NAP = 0.0003, 0.002
+_SHORTEST_NAP, _LONGEST_NAP = 0.0003, 0.001
 _HOLD = 0.6  # the longest that a chunk waits to be parsed
 _SLICE = 0.001  # of parsing, between reads
 _WINDOW = 0.1  # between decisions
 _BUSY = 200  # reads in a window
 _BATCH = 128
-_MOST_HELD = 32
+_MOST_HELD = 2 * 32
 _SMALL_READ, _BIG_READ = 470, 2**16  # the first fits Python's own allocator, and most chunks
 _EVENTS = select.EPOLLIN | select.EPOLLRDHUP | select.EPOLLET
-
-Read = tuple[bytes, bytes | None, float]  # the bytes, the kernel's stamp, and when they were read
 
 
 class Inbox:
     """A socket, with what has been read from it and not yet parsed."""
 
-    __slots__ = ("held", "hung_up", "parse", "size", "socket")
+    __slots__ = ("held", "hung_up", "parse", "read_at", "receive", "size", "socket")
 
     def __init__(self, sock: socket.socket, parse: Callable[[], None], hung_up: Callable[[bool], None]) -> None:
         self.socket, self.parse, self.hung_up = sock, parse, hung_up
-        self.held: list[Read] = []
+        self.receive = sock.recvmsg
+        self.held: list[Any] = []  # each read's bytes, and then its stamp or None
+        self.read_at = 0.0  # when the first of them was read
         self.size = _SMALL_READ
 
 
@@ -107,13 +108,12 @@ class Poller:
 
     def _poll(self) -> None:
         """The hot loop: for most chunks, one system call and one append."""
-        ready, inboxes, busy, data_only = self._epoll.poll(0, _BATCH), self._inboxes, self._busy, select.EPOLLIN
-        urgent = self._urgent
+        ready, inboxes, urgent = self._epoll.poll(0, _BATCH), self._inboxes, self._urgent
+        most, data_only = _MOST_HELD * self._busy, select.EPOLLIN
         for descriptor, events in ready:
-            if (inbox := inboxes.get(descriptor)) is None:
-                continue
+            inbox = inboxes[descriptor]
             try:
-                data, control, _, _ = inbox.socket.recvmsg(inbox.size, 32)
+                data, control, _, _ = inbox.receive(inbox.size, 32)
             except BlockingIOError:
                 continue
             except OSError:
@@ -123,14 +123,18 @@ class Poller:
                 urgent.append(partial(inbox.hung_up, True))
                 continue
             held = inbox.held
-            held.append((data, control[0][2] if control else None, perf_counter()))
-            if len(data) == inbox.size or events != data_only:
-                self._read_again(inbox, full=len(data) == inbox.size)
+            held.append(data)
+            held.append(control[0][2] if control else None)
             # A chunk that ends in a blank line is an event, with more of the reply to come.
-            if not (busy and data.endswith(b"\n\n\r\n") and len(held) < _MOST_HELD):
+            can_wait: Any = control and len(held) < most and data[-4:] == b"\n\n\r\n"
+            if len(held) == 2:
+                inbox.read_at = perf_counter()
+                if can_wait := can_wait and not data.startswith(b"HTTP/"):
+                    self._parse_later(inbox)
+            if not can_wait:
                 urgent.append(inbox.parse)
-            elif len(held) == 1:
-                urgent.append(inbox.parse) if data.startswith(b"HTTP/") else self._parse_later(inbox)
+            if events != data_only or len(data) == inbox.size:
+                self._read_again(inbox, full=len(data) == inbox.size)
         if urgent and len(ready) < _BATCH:
             self._parse_urgent()
         elif urgent:
