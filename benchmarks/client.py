@@ -155,6 +155,24 @@ def rate(_):
         verdicts.holds(f"{load[0]}, stopped for 200 ms every 2 s, is client_bound", latest().warns("client_bound"))
 
 
+def trace(_):
+    random = np.random.default_rng(0)
+    times = np.cumsum(random.gamma(0.5, 2 * 20, 1500))  # in milliseconds: bursty, at 50 a second
+    rows = (
+        {"timestamp": at, "input_length": 600, "output_length": 50, "hash_ids": [n % 8, 8 + n]}
+        for n, at in enumerate(times)
+    )
+    Path(FOLDER.name, "trace.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    truth = measure(perf("--dataset", "mooncake", "--dataset-path", "trace.jsonl", "--tokenizer-path", tokenizer()))
+    arrived = np.sort(truth.column("arrived"))
+    verdicts.holds("the trace runs to its end", len(arrived) == len(times), len(arrived))
+    # Against the run's own zero, so that a constant delay counts too.
+    with closing(sqlite3.connect(DB)) as db:
+        (zero,) = db.execute("select min(due_time) from requests where run_id = ?", [latest().id]).fetchone()
+    late = np.abs((arrived - zero) * 1e3 - (times - times[0]))
+    verdicts.at_most(f"a trace's arrivals (p50 {np.median(late):.2f}): error at p99, ms", np.percentile(late, 99), 5)
+
+
 def search(_):
     server = Scripted(lambda seen: faithful(seen, 0.4 if server.in_flight > 11 else 0.2))
     command = [
@@ -232,7 +250,7 @@ def big_prompts(_):
 
 
 def main():
-    every = {f.__name__: f for f in (timings, cost, rate, search, streams, memory, big_prompts)}
+    every = {f.__name__: f for f in (timings, cost, rate, trace, search, streams, memory, big_prompts)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--vllm-rs", type=os.path.abspath, help="the file vllm/vllm-rs in the vllm wheel")
     parser.add_argument("--evalscope", type=os.path.abspath, help="the evalscope command")

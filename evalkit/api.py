@@ -6,6 +6,7 @@ from typing import Any
 from . import results
 from .analysis.figures import Run
 from .config import Config
+from .conformance import check_api
 from .errors import EvalkitError
 from .notebook import Results
 from .redact import Redactor
@@ -13,7 +14,7 @@ from .report.terminal import Terminal
 from .results import Runs
 from .session import invocation
 
-__all__ = ["Results", "Run", "Runs", "open_results", "perf", "show"]
+__all__ = ["Results", "Run", "Runs", "check_api", "open_results", "perf", "show"]
 
 
 def perf(**options: Any) -> Runs:
@@ -25,7 +26,7 @@ def perf(**options: Any) -> Runs:
     redactor = Redactor()
     try:
         config = Config.build(options, redactor)
-        runs = invocation.perf(config, Terminal(redactor, quiet=config.settings.quiet))
+        runs = invocation.run(config, Terminal(redactor, quiet=config.settings.quiet))
     except EvalkitError as error:
         error.args = (redactor.text(str(error)),)
         raise

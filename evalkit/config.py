@@ -3,12 +3,12 @@
 import json
 import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from . import registry
+from . import evalscope_flags, registry
 from .errors import EvalkitError, suggest
 from .options import Option, flag_of
 from .plugin import Api, Dataset, Tracker
@@ -18,7 +18,14 @@ from .workload.source import FixedPrompt, prompt_text
 from .workload.text_file import read_text
 
 _SYNTHETIC_DATASET, _FILE_DATASET = "random", "line_by_line"
-_FILE_OPTIONS = ("dataset_path", "prompt_column")
+SCENARIOS = Path(__file__).with_name("scenarios")
+# Ways of saying the same thing. A later layer that has one beats the others in an earlier layer.
+_RIVALS = (
+    (("input_tokens",), ("min_prompt_length", "max_prompt_length"), ("prompt",)),
+    (("output_tokens",), ("max_tokens",)),
+    (("prompt",), ("dataset", "dataset_path")),
+    (("sweep",), ("parallel", "rate")),
+)
 
 
 def read_file(path: "str | os.PathLike[str]") -> dict[str, Any]:
@@ -50,8 +57,32 @@ def _read_yaml(text: str) -> Any:
         raise ValueError(f"it is not valid YAML at line {mark.line + 1 if mark else 1}") from None
 
 
-def merge(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Lay `given` over its config file, and choose the plugins."""
+def _overlay(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    beaten: set[str] = set()
+    for rivals in _RIVALS:
+        if any(name in over for group in rivals for name in group):
+            beaten.update(name for group in rivals if over.keys().isdisjoint(group) for name in group)
+    merged = {name: value for name, value in under.items() if name not in beaten} | dict(over)
+    return {name: value for name, value in merged.items() if value is not None}
+
+
+def _with_scenario(values: dict[str, Any]) -> dict[str, Any]:
+    known = {file.stem: file for file in sorted(SCENARIOS.glob("*.toml"))}
+    if (name := str(values["scenario"])) not in known:
+        raise EvalkitError(f"There is no --scenario {name}.{suggest(name, known)} Choose from: {', '.join(known)}.")
+    scenario = read_file(known[name])
+    if "prompt" in values or "dataset_path" in values or values.get("dataset") not in (None, scenario["dataset"]):
+        raise EvalkitError("--scenario chooses the prompts. Leave it out to send your own.")
+    return _overlay(scenario, values)
+
+
+def merge(
+    given: Mapping[str, Any], note: Callable[[str], None] = lambda _: None, *, whole: bool = True
+) -> dict[str, Any]:
+    """Lay `given` over its config file, its scenario and its plugins' defaults, and choose the plugins.
+
+    Unless `whole`, `given` has only the flags that choose plugins.
+    """
     given = {name: value for name, value in given.items() if value is not None}
     values = read_file(given.pop("config")) if "config" in given else {}
     for name, value in values.items():
@@ -59,17 +90,9 @@ def merge(given: Mapping[str, Any]) -> dict[str, Any]:
             raise EvalkitError(
                 f"The config file's {name} has {MASK} for a secret. Fill it in, or give {flag_of(name)}."
             )
-    # A flag also beats the file's other ways of saying the same thing.
-    for rivals in (
-        (("input_tokens",), ("min_prompt_length", "max_prompt_length"), ("prompt",)),
-        (("output_tokens",), ("max_tokens",)),
-        (("prompt",), ("dataset", "dataset_path")),
-        (("sweep",), ("parallel", "rate")),
-    ):
-        if any(name in given for group in rivals for name in group):
-            beaten = [name for group in rivals if given.keys().isdisjoint(group) for name in group]
-            values = {name: value for name, value in values.items() if name not in beaten}
-    values = {name: value for name, value in (values | given).items() if value is not None}
+    values = evalscope_flags.renamed(_overlay(values, given))
+    values = evalscope_flags.translate(values, note) if whole else values
+    values = _with_scenario(values) if "scenario" in values else values
     for file in Settings.declared()["plugin"].convert(values.get("plugin", ())):
         registry.load_file(file)
     # As in evalscope, giving a built-in tracker's key is enough to choose it.
@@ -83,8 +106,13 @@ def merge(given: Mapping[str, Any]) -> dict[str, Any]:
     values.setdefault("api", Settings.api)
     if "prompt" in values:
         values.pop("dataset", None)
-    else:
-        values.setdefault("dataset", _FILE_DATASET if "dataset_path" in values else _SYNTHETIC_DATASET)
+    elif "dataset" not in values:
+        key, usual = ("file_dataset", _FILE_DATASET) if "dataset_path" in values else ("dataset", _SYNTHETIC_DATASET)
+        values["dataset"] = registry.find("api", str(values["api"])).defaults.get(key, usual)
+    declared = declared_options(values)
+    for kind, name in chosen_plugins(values):
+        defaults = registry.find(kind, name).defaults
+        values = _overlay({key: value for key, value in defaults.items() if key in declared}, values)
     return values
 
 
@@ -135,10 +163,12 @@ class Config:
     key: str | None
     redactor: Redactor
     redacted: dict[str, Any]  # the options that differ from their defaults
+    notes: list[str]  # about options that were translated or are of no use
 
     @classmethod
     def build(cls, given: Mapping[str, Any], redactor: Redactor) -> "Config":
-        values = merge(given)
+        notes: list[str] = []
+        values = merge(given, notes.append)
         declared = declared_options(values)
         redactor.public = {str(values[name]) for name in ("model", "name") if name in values}
         for name, value in values.items():
@@ -153,8 +183,6 @@ class Config:
         if settings.prompt is not None:
             plugins["dataset"] = FixedPrompt(text=prompt_text(settings.prompt, settings.encoding))
         api, dataset = plugins["api"], plugins["dataset"]
-        if dataset.synthetic and (unused := [name for name in _FILE_OPTIONS if name in values]):
-            raise EvalkitError(f"--dataset {settings.dataset} reads no file. Leave out {flag_of(unused[0])}.")
         key = (settings.api_key or os.environ.get(api.key_variable or "", "")).strip() or None
         redactor.add(key or "")
         if key and not key.isprintable():
@@ -165,7 +193,7 @@ class Config:
         for tracker in trackers.values():
             changed |= {name: value for name, value in tracker.changed().items() if not declared[name].secret}
         redacted = {name: _redact(declared[name], value, redactor) for name, value in changed.items()}
-        return cls(settings, api, dataset, trackers, key, redactor, redacted)
+        return cls(settings, api, dataset, trackers, key, redactor, redacted, notes)
 
 
 def _redact(option: Option, value: Any, redactor: Redactor) -> Any:

@@ -12,14 +12,18 @@ from typing import Any, ClassVar, Literal, Protocol, TypeVar
 from .errors import BadRowError, EvalkitError, missing_extra, need
 from .options import Options, option
 from .registry import register
+from .turn import Audio, Batch, Conversation, Image, Message, Turn
 
 __all__ = [
     "Api",
+    "Audio",
     "BadRowError",
+    "Batch",
     "Context",
+    "Conversation",
     "Dataset",
     "EvalkitError",
-    "HubFile",
+    "Files",
     "Image",
     "Launch",
     "Message",
@@ -42,68 +46,20 @@ __all__ = [
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Image:
-    data: bytes
-    media_type: str = "image/png"
-    tokens: int | None = None  # an estimate, used only if the server reports no usage
-
-
-# A mapping is a part in the API's own format, and is sent as it is.
-Part = str | Image | Mapping[str, Any]
-
-
-@dataclass(frozen=True)
-class Message:
-    role: str
-    content: str | Sequence[Part] | None
-    fields: Mapping[str, Any] = field(default_factory=dict)  # such as `name` or `tool_calls`
-
-    @property
-    def parts(self) -> Sequence[Part]:
-        return [self.content] if isinstance(self.content, str) else self.content or []
-
-    @property
-    def text(self) -> str:
-        return "\n".join(part for part in self.parts if isinstance(part, str))
-
-
-@dataclass(frozen=True)
-class Turn:
-    """What one request asks. `prompt` is plain text, messages or token ids."""
-
-    prompt: str | Sequence[Message] | Sequence[int]
-    max_tokens: int | None = None  # the output cap; left out, it is the run's
-    tokens: int | None = None  # the length that the server should count, images aside
-    shared_tokens: int = 0  # how many of them open other prompts too, on purpose
-    fields: Mapping[str, Any] = field(default_factory=dict)  # request fields that beat the flags
-
-    @property
-    def token_ids(self) -> list[int]:
-        """The prompt, if it is token ids."""
-        return [] if isinstance(self.prompt, str) else [i for i in self.prompt if isinstance(i, int)]
-
-    @property
-    def messages(self) -> list[Message]:
-        """The prompt as messages: plain text is one message from the user."""
-        if isinstance(self.prompt, str):
-            return [Message("user", self.prompt)]
-        return [item for item in self.prompt if isinstance(item, Message)]
-
-
 class Tokenizer(Protocol):
     def encode(self, text: str, *, special_tokens: bool = False) -> list[int]: ...
 
     def decode(self, ids: Sequence[int]) -> str: ...
 
 
-@dataclass(frozen=True)
-class HubFile:
-    """A file of a public data set, with the set's name on each hub."""
+class Files(Protocol):
+    """A data set on a hub, or the user's copy of it."""
 
-    file: str
-    huggingface: str
-    modelscope: str
+    def find(self, *patterns: str) -> list[str]:
+        """The sorted names that match the first pattern to match any. A `*` crosses folders."""
+
+    def get(self, name: str) -> Path:
+        """The file, downloaded if need be."""
 
 
 class Row(Protocol):
@@ -128,21 +84,32 @@ class Row(Protocol):
 class Context(Protocol):
     """What a dataset may use."""
 
+    name: str  # what `--dataset` or `--task` was given as, such as `hf:owner/name`
     tokenizer: Tokenizer | None
+    template_tokens: int  # what the server adds to plain text, as far as that is known
     shape_random: Random  # the same on every run: draw lengths and sizes from it
     text_random: Random  # new on every run: draw content from it, so that no cache knows it
 
     def length_range(self) -> tuple[int, int]:
         """The least and greatest length that synthetic prompts are to have."""
 
-    def words(self, count: int) -> str:
-        """Random text of `count` tokens."""
+    def output_range(self) -> tuple[int, int]:
+        """The least and greatest output cap."""
+
+    def turn_range(self) -> tuple[int, int]:
+        """The fewest and most turns that synthetic conversations are to have."""
+
+    def words(self, count: int, key: str | None = None) -> str:
+        """Random text of `count` tokens. Within a run, texts with one `key` begin alike as far as they go."""
 
     def prompt_of_length(self, tokens: int, prefix: str = "") -> str:
         """Random text after `prefix`, which the server will count as `tokens` with its template."""
 
-    def dataset_path(self, otherwise: HubFile | None = None) -> Path:
-        """`--dataset-path`, or else the downloaded file."""
+    def dataset_path(self) -> Path:
+        """`--dataset-path`, which is then required."""
+
+    def files(self, huggingface: str, modelscope: str | None = None) -> Files:
+        """`--dataset-path`, or else the data set with these names on the hubs."""
 
     def read(self, path: Path, parse: Callable[[Row], T], column: str = "prompt") -> Iterator[T]:
         """Check every row with `parse`, which may raise `BadRowError`; then yield its results."""
@@ -151,13 +118,23 @@ class Context(Protocol):
         """Tell the user something."""
 
 
-class Dataset(Options):
+class Plugin(Options):
+    # Values for other options of the run, used where the user gives none. An API may also
+    # name a `file_dataset`, which reads a `--dataset-path` that comes without `--dataset`.
+    defaults: ClassVar[Mapping[str, Any]] = {}
+
+
+class Dataset(Plugin):
     # A synthetic dataset makes its own lengths and is loaded afresh for each run. Any other is
     # filtered by length, goes on where the last run stopped, and starts again when it runs out.
     synthetic: ClassVar[bool] = False
 
-    def load(self, context: Context) -> Iterable[str | Turn]:
+    def load(self, context: Context) -> Iterable[str | Turn | Conversation]:
         raise NotImplementedError
+
+    def times(self, context: Context) -> Sequence[float] | None:
+        """For a trace: when each item of `load` is due, in rising seconds. It is replayed once, unfiltered."""
+        return None
 
 
 @dataclass(frozen=True)
@@ -185,6 +162,8 @@ class Request:
     max_tokens: int | None = None
     min_tokens: int | None = None
     allowed_token_ids: Sequence[int] = ()
+    inputs: int | None = None  # how many texts, for a request that generates nothing, such as an embedding
+    results: int | None = None  # how many its reply must hold; the parser reports them with `usage`
 
 
 class Reply(Protocol):
@@ -197,20 +176,24 @@ class Reply(Protocol):
     def tool_call(self, index: int, name: str, arguments: str, choice: int = 0) -> None:
         """A fragment of a call; fragments with one index are joined."""
 
-    def token_ids(self, ids: Sequence[int], choice: int = 0) -> None:
-        """The ids that are new in this event."""
+    def token_ids(self, ids: Sequence[int], choice: int = 0, *, textless: bool = False) -> None:
+        """The ids that are new in this event. They count as output only from a server that is `textless`."""
 
     def prompt_token_ids(self, ids: Sequence[int]) -> None: ...
 
     def usage(self, **counts: Any) -> None:
-        """Totals so far: `prompt`, `completion`, `cached`, `reasoning`, `image`, `video`, `audio`."""
+        """Totals so far: `prompt`, `completion`, `cached`, `reasoning`, `image`, `video`, `audio`, `results`."""
+
+    def audio_seconds(self, seconds: float) -> None:
+        """The length of the audio that was sent, used if the dataset did not know it."""
 
     def identify(self, response_id: str) -> None: ...
 
     def extra(self, **values: Any) -> None:
         """JSON values for the row's `extra` column."""
 
-    def finish(self, reason: str, choice: int = 0) -> None: ...
+    def finish(self, reason: str, choice: int = 0) -> None:
+        """`reason` is the server's word, but `length` for any output that was cut off."""
 
     def end(self) -> None:
         """The API's end marker."""
@@ -270,7 +253,7 @@ class ServerMetric:
     by: str | None = None  # a label whose values are kept apart
 
 
-class Api(Options):
+class Api(Plugin):
     known_metrics: ClassVar[Mapping[str, ServerMetric]] = {}  # by Prometheus name, for `--server-metrics`
     key_variable: ClassVar[str | None] = None  # the environment's stand-in for `--api-key`
     starts_server: ClassVar[bool] = False  # always run `server()`, instead of taking a `--url`
@@ -305,7 +288,7 @@ class Api(Options):
         return None
 
 
-class Tracker(Options):
+class Tracker(Plugin):
     """Receives one invocation's redacted settings and numbers.
 
     All but `environment` runs in a process of its own, which is not given the secret options.

@@ -26,7 +26,7 @@ class Choice(msgspec.Struct, array_like=True, gc=False):
 
 
 class Record(msgspec.Struct, array_like=True, gc=False, tag=True):
-    seq: int
+    job: int
     warmup: bool
     due: float
     ended: float
@@ -42,3 +42,7 @@ class Record(msgspec.Struct, array_like=True, gc=False, tag=True):
     prompt_token_ids: list[int] = []
     response_id: str | None = None
     extra: dict[str, Any] = {}
+    audio_seconds: float | None = None
+    turn: int = 0
+    attempt: int = 0
+    last: bool = True  # no later turn or attempt of its job follows

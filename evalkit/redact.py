@@ -25,6 +25,7 @@ _SECRET_VARIABLE = re.compile(
 _FLAG_VALUE = re.compile(r"(?<!\S)(--[\w-]+[= ]\s*)([^\s-]\S*)")
 _USER_INFO = re.compile(r"(?:(?<=://)|^(?![a-zA-Z]+://))([^/?#]*)@")
 _QUERY_VALUE = re.compile(r"([?&#](?:[^=&#]*=)?)([^&#]*)")
+_VERSION_QUERY = re.compile(r"[?&]api-version=(\d{4}-\d\d-\d\d(-preview)?|v\d+|preview)")
 
 
 def _looks_secret(name: str) -> bool:
@@ -84,6 +85,8 @@ class Redactor:
             return f"{user}:{MASK}@" if colon and password else f"{MASK}@"
 
         def query_value(match: re.Match[str]) -> str:
+            if _VERSION_QUERY.fullmatch(match[0]):
+                return match[0]
             for secret in {match[2], unquote(match[2]), unquote_plus(match[2])}:
                 self.add(secret)
             return match[1] + MASK * bool(match[2])

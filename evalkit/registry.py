@@ -72,7 +72,8 @@ def origin(kind: str, name: str) -> str:
 
 
 def find(kind: str, name: str) -> Any:
-    """The class of that name."""
+    """The class of that name. What follows a colon is for the plugin to read."""
+    name = name.partition(":")[0]
     if name in _registered[kind]:
         return _registered[kind][name]
     if name not in _entry_points()[kind]:

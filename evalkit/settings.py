@@ -18,6 +18,7 @@ DEFAULT_DB = "results/evalkit.db"
 _target = partial(option, group="target")
 _load = partial(option, group="load")
 _prompts = partial(option, group="prompts")
+_turns = partial(option, group="conversations")
 _targets = partial(option, group="latency targets")
 _results = partial(option, group="results")
 _network = partial(option, group="network")
@@ -51,6 +52,9 @@ class Settings(Options):
         (), "The server: a base URL, a /v1 URL or a full one. Several are replicas, taken in turn.", metavar="URL"
     )
     model: str | None = _target(None, "The model's name. Default: the first that the server lists.", metavar="NAME")
+    model_mix: tuple[str, ...] = _target(
+        (), "Draw each request's model from these, by weight, as for LoRA adapters.", metavar="NAME=WEIGHT"
+    )
     api: str = _target("openai", "The API plugin; see `evalkit plugins`.", metavar="NAME")
     api_key: str | None = _target(
         None, "Default: the API's variable, such as OPENAI_API_KEY.", metavar="KEY", secret=True
@@ -77,7 +81,7 @@ class Settings(Options):
     )
     number: tuple[int, ...] = _load(
         (),
-        "Measured requests, for all levels or for each. Default: 20, or 4 a stream if that is more.",
+        "Measured requests or conversations, for all levels or for each. Default: 20, or 4 a stream if that is more.",
         short="-n",
         **_COUNT,
     )
@@ -103,8 +107,11 @@ class Settings(Options):
     sleep_interval: float = _load(0.0, "Pause between runs.", minimum=0, **_TIME)
     max_errors: str | None = _load(None, "Abort when failures pass a count (10) or a share (5%).", metavar="N")
 
+    scenario: str | None = _prompts(
+        None, "A ready-made workload: chat, rag, summarize, code or reasoning. Flags win.", metavar="NAME"
+    )
     dataset: str | None = _prompts(
-        None, "The dataset plugin. Default: random, or line_by_line with --dataset-path.", metavar="NAME"
+        None, "The dataset plugin, or hf:OWNER/NAME. Default: random, or line_by_line for a file.", metavar="NAME"
     )
     prompt: str | None = _prompts(
         None, "Send this one prompt, or the text of a file, instead of a dataset.", metavar="TEXT|@FILE"
@@ -135,6 +142,12 @@ class Settings(Options):
         None, "The file's encoding, if it is not UTF-8 and has no byte-order mark.", metavar="NAME"
     )
     skip_bad_rows: bool = _prompts(False, "Leave out rows that cannot be read, instead of refusing the file.")
+    cut_prompts: int | None = _prompts(
+        None, "Cut each prompt's last message to this many tokens.", minimum=1, **_LENGTH
+    )
+    drop_short_prompts: bool = _prompts(False, "Leave out those that are shorter than --cut-prompts.")
+    batch_size: int | None = _prompts(None, "Texts in each request, for embeddings.", maximum=10**5, **_COUNT)
+    tools: str | None = _prompts(None, "Send the tool definitions in this JSON file.", metavar="FILE")
     data_source: Literal["huggingface", "modelscope", "local"] | None = _prompts(
         None, "Where to download from. Default: Hugging Face, then ModelScope if its client is installed."
     )
@@ -147,9 +160,15 @@ class Settings(Options):
         None, "Makes synthetic text repeatable; also seeds lengths and arrivals, and is sent.", metavar="N"
     )
 
+    multi_turn: bool = _turns(False, "Play conversations turn by turn, with the real replies fed back.")
+    min_turns: int | None = _turns(None, "The fewest turns; shorter conversations in a file are dropped.", **_COUNT)
+    max_turns: int | None = _turns(None, "The most turns (synthetic default: 4).", **_COUNT)
+    think_time: float = _turns(0.0, "The pause between a reply and the next turn.", minimum=0, **_TIME)
+
     slo: tuple[str, ...] = _targets(
         (),
-        'Limits for each request, such as "ttft<=300ms", on ttft, tpot, latency, time_to_answer or max_itl.',
+        'Limits such as "ttft<=300ms", for each request, or "ttft.p99<=2s", for a statistic. '
+        "On ttft, tpot, latency, time_to_answer or max_itl.",
         metavar="TARGET",
     )
     slo_attainment: float = _targets(
@@ -217,6 +236,16 @@ class Settings(Options):
         return min(share(self.max_errors), 1 - 1e-12) if self.max_errors.endswith("%") else float(self.max_errors)
 
     @property
+    def model_weights(self) -> dict[str, float]:
+        weights = {}
+        for word in (word.strip() for item in self.model_mix for word in item.split(",")):
+            match = re.fullmatch(r"([^=]+)(?:=(\d*\.?\d+)%?)?", word)
+            if not match or match[1] in weights or not 0 < float(match[2] or 1) < 1e12:
+                raise EvalkitError(f"--model-mix takes each NAME=WEIGHT once, with a weight above 0, not {word!r}.")
+            weights[match[1]] = float(match[2] or 1)
+        return weights
+
+    @property
     def lengths(self) -> list[Lengths]:
         inputs: list[tuple[int | None, int | None]]
         outputs: list[tuple[int | None, int | None]]
@@ -232,13 +261,20 @@ class Settings(Options):
             ("output_tokens", "max_tokens"),
             ("prompt", "input_tokens"),
             ("prompt", "dataset_path"),
+            ("batch_size", "multi_turn"),
             ("sweep", "parallel"),
             ("sweep", "rate"),
             ("sweep", "search"),
         ]:
             if getattr(self, one) and getattr(self, other):
                 raise EvalkitError(f"{flag_of(one)} and {flag_of(other)} do not go together. Leave one out.")
-        for one, other in [("search", "slo"), ("fail_on_slo", "slo"), ("client_key", "client_cert")]:
+        for one, other in [
+            ("search", "slo"),
+            ("fail_on_slo", "slo"),
+            ("client_key", "client_cert"),
+            ("drop_short_prompts", "cut_prompts"),
+            *((name, "multi_turn") for name in ("min_turns", "max_turns", "think_time")),
+        ]:
             if getattr(self, one) and not getattr(self, other):
                 example = ', such as --slo "ttft<=300ms"' if other == "slo" else ""
                 raise EvalkitError(f"{flag_of(one)} needs {flag_of(other)}{example}.")
@@ -262,6 +298,8 @@ class Settings(Options):
         low, high = self.min_prompt_length, self.max_prompt_length
         if low is not None and high is not None and low > high:
             raise EvalkitError(f"--min-prompt-length {low} is above --max-prompt-length {high}. Swap them.")
+        if self.min_turns and self.max_turns and self.min_turns > self.max_turns:
+            raise EvalkitError(f"--min-turns {self.min_turns} is above --max-turns {self.max_turns}. Swap them.")
         if len(self.max_tokens) > 2 or list(self.max_tokens) != sorted(self.max_tokens):
             raise EvalkitError(
                 "--max-tokens takes one cap, or the least and then the greatest. To sweep, use --output-tokens."
@@ -291,4 +329,4 @@ class Settings(Options):
                 raise EvalkitError("A name in --headers has a character that HTTP forbids. Write each as NAME=VALUE.")
             if re.search(r"[\x00-\x08\x0a-\x1f\x7f]", value):
                 raise EvalkitError(f"The value for the header {name} has a line break or a control code. Remove it.")
-        _ = self.slos
+        _ = self.slos, self.model_weights

@@ -14,15 +14,19 @@ _OTHER_NAMES = {"itl": "max_itl", "itl_max": "max_itl", "max_gap": "max_itl", "l
 class Slo:
     metric: str
     limit: float
+    statistic: str | None = None  # mean or a percentile of the run; None is a limit for each request
 
     @classmethod
     def parse(cls, text: str) -> "Slo":
         match = re.fullmatch(r"\s*([\w.-]+)\s*<=?\s*([\d.]+)\s*(\w*)\s*", text)
         if not match:
             raise EvalkitError(f'--slo takes METRIC<=TIME in quotes, such as "ttft<=300ms", not {text!r}.')
-        metric = match[1].lower().replace("-", "_")
-        metric = _OTHER_NAMES.get(metric, metric)
-        if metric not in METRICS:
+        metric, _, statistic = match[1].lower().replace("-", "_").partition(".")
+        if statistic and not re.fullmatch(r"mean|p[1-9]\d?", statistic):
+            raise EvalkitError(f"--slo {text!r}: after the dot comes mean, or a percentile such as p99.")
+        pooled = bool(statistic) and metric == "itl"
+        metric = metric if pooled else _OTHER_NAMES.get(metric, metric)
+        if metric not in METRICS and not pooled:
             raise EvalkitError(f"--slo {text!r}: the metrics are {', '.join(METRICS)}.{suggest(metric, METRICS)}")
         try:
             limit = seconds(match[2] + match[3]) if match[3] else 0.0
@@ -30,7 +34,8 @@ class Slo:
             limit = 0.0
         if limit <= 0:
             raise EvalkitError(f'--slo {text!r} needs a time above zero with its unit, such as "300ms" or "2s".')
-        return cls(metric, limit)
+        return cls(metric, limit, statistic or None)
 
     def __str__(self) -> str:
-        return f"{self.metric}<={self.limit:g}s" if self.limit >= 1 else f"{self.metric}<={self.limit * 1e3:g}ms"
+        name = f"{self.metric}.{self.statistic}" if self.statistic else self.metric
+        return f"{name}<={self.limit:g}s" if self.limit >= 1 else f"{name}<={self.limit * 1e3:g}ms"

@@ -104,10 +104,19 @@ def _backend(given: argparse.Namespace) -> Backend:
         return Simulator(ttft / 1e3, gap / 1e3, given.slots, failures, given.max_queue, context)
     import torch
 
+    from .engine import loading
     from .engine.core import Engine
+    from .engine.embedder import Embedder
 
     if given.threads:
         torch.set_num_threads(given.threads)
+    if loading.is_encoder(given.model, given.data_source, given.trust_remote_code):
+        more = {
+            "attention": given.attn_implementation,
+            "source": given.data_source,
+            "remote_code": given.trust_remote_code,
+        }
+        return Embedder(given.model, given.device, given.dtype, given.max_model_len, **more)
     names = ("device", "dtype", "attn_implementation", "max_model_len", "slots", "max_queue", "prefill_chunk")
     names_too = ("tool_call_parser", "processor_args", "data_source", "trust_remote_code")
     return Engine(given.model, **{name: getattr(given, name) for name in names + names_too})

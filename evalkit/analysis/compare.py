@@ -16,6 +16,7 @@ from .rows import Floats, Rows
 
 FAILURES = "failure_share"
 GATED = ("ttft.p50", "tpot.p50", "latency.p50", "throughput.output_tokens", FAILURES)
+_GATED_WITHOUT_OUTPUT = ("latency.p50", "throughput.requests", FAILURES)
 _SHOWN = (
     *("ttft.p50", "ttft.p90", "ttft.p99", "tpot.p50", "tpot.p90", "tpot.p99", "itl.p50", "itl.p99"),
     *("latency.p50", "latency.p90", "latency.p99", "throughput.requests", "throughput.output_tokens", FAILURES),
@@ -74,7 +75,7 @@ class _Side:
             return intervals.of_runs(values) if len(values := self.values(name)) > 1 else None
         if metric == "throughput":
             return intervals.of_ratio(*self._work_and_time(_AMOUNTS[stat]))
-        blocks = [block.ok.gaps if metric == "itl" else block.ok.known(metric) for block in self.blocks]
+        blocks = [block.ok.values(metric) for block in self.blocks]
         if stat == "mean":
             return intervals.of_ratio(np.array([b.sum() for b in blocks]), np.array([float(len(b)) for b in blocks]))
         return intervals.of_percentile(blocks, int(stat[1:]) / 100)
@@ -182,7 +183,7 @@ def compare(
         if name not in KNOWN:
             hint = suggest(name, (*GATED, *KNOWN)) or f" Some are {', '.join(GATED)}."
             raise EvalkitError(f"There is no metric {name} to compare.{hint}")
-    gated = list(dict.fromkeys(gated or GATED))
+    gated = list(dict.fromkeys(gated or (GATED if baseline[0].run.generates else _GATED_WITHOUT_OUTPUT)))
     by_lengths = any(
         len({(s.run.input_tokens, s.run.output_tokens) for s in side}) > 1 for side in (baseline, candidate)
     )

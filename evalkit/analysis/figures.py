@@ -43,6 +43,35 @@ class Throughput(_Figures, frozen=True):
     requests: float | None
     input_tokens: float | None
     output_tokens: float | None
+    inputs: float | None  # texts embedded or ranked
+    audio_seconds: float | None
+
+
+class Group(_Figures, frozen=True):
+    """The requests of one turn, model or label."""
+
+    name: str
+    requests: Counts
+    throughput: Throughput  # its part of the run's
+    ttft: Statistics | None
+    tpot: Statistics | None
+    latency: Statistics | None
+    prompt_tokens: Statistics | None
+    completion_tokens: Statistics | None
+    cached_tokens: Statistics | None
+
+
+class PrefixCache(_Figures, frozen=True):
+    """Shares of the prompt tokens."""
+
+    allowed: float  # sent before, in a shared prefix or an earlier turn; the chat template's opening comes on top
+    cached: float | None  # by the server's usage
+
+
+class ToolCalls(_Figures, frozen=True):
+    replies: int  # that called a tool
+    calls: int
+    valid: int  # calls whose arguments are a JSON object
 
 
 class FailureGroup(_Figures, frozen=True):
@@ -62,6 +91,7 @@ class SloResult(_Figures, frozen=True):
     attainment: float | None
     met: int
     judged: int
+    statistics_missed: list[str]
     queue_growing: bool
     passed: bool
     confidence: float | None  # that the true share is at least `required`
@@ -108,6 +138,12 @@ class Run(_Figures, frozen=True):
     completion_tokens: Statistics | None
     cached_tokens: Statistics | None
     reasoning_tokens: Statistics | None
+    real_time_factor: Statistics | None  # latency over the audio's length
+    prefix_cache: PrefixCache | None
+    tool_calls: ToolCalls | None
+    by_turn: list[Group]
+    by_model: list[Group]
+    by_label: list[Group]
     peak_gpu_memory: int | None
     tokens_per_chunk: float | None
     server_metrics: dict[str, dict[str, float]]  # a counter's increase, or a gauge's mean and max
@@ -116,6 +152,10 @@ class Run(_Figures, frozen=True):
 
     def _repr_html_(self) -> str:
         return as_html([self])
+
+    @property
+    def generates(self) -> bool:
+        return self.throughput.inputs is None
 
     def warns(self, code: str) -> bool:
         return any(warning.code == code for warning in self.warnings)

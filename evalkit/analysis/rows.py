@@ -11,23 +11,17 @@ Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 
 NUMBERS = (
-    *(
-        "seq",
-        "warmup",
-        "reused",
-        "mask_ignored",
-        "due_time",
-        "start_time",
-        "end_time",
-        "send_delay",
-        "slot_wait",
-        "connect_time",
-    ),
-    *("client_lag", "ttft", "time_to_answer", "latency", "tpot", "max_itl", "output_events"),
+    *("seq", "turn", "attempt", "sitting", "warmup", "reused", "mask_ignored"),
+    *("due_time", "start_time", "end_time", "send_delay", "slot_wait", "connect_time"),
+    *("ttft", "time_to_answer", "latency", "tpot", "max_itl", "output_events"),
     *("prompt_tokens", "completion_tokens", "cached_tokens", "reasoning_tokens"),
     *("asked_prompt_tokens", "shared_tokens", "min_tokens", "max_tokens"),
+    *("inputs", "audio_seconds", "tool_call_count", "valid_tool_calls"),
 )
-OTHERS = ("status", "error_kind", "error", "token_source", "prompt_token_source", "inter_token_latencies")
+OTHERS = (
+    *("status", "error_kind", "error", "model", "label"),
+    *("token_source", "prompt_token_source", "inter_token_latencies"),
+)
 COLUMNS = NUMBERS + OTHERS
 
 
@@ -61,6 +55,19 @@ class Rows:
         values: Floats = self[name]
         return values[~np.isnan(values)]
 
+    def values(self, metric: str) -> Floats:
+        """What a metric's statistics are taken over."""
+        return self.gaps if metric == "itl" else self.known(metric)
+
+    @cached_property
+    def arrivals(self) -> "Rows":
+        """The requests that the schedule sent, and not a reply."""
+        return self.where(~(self["turn"] > 0) & ~(self["attempt"] > 0))
+
+    @property
+    def resumed(self) -> bool:
+        return len(set(self.known("sitting"))) > 1
+
     @cached_property
     def measured(self) -> "Rows":
         return self.where(self["warmup"] == 0)
@@ -76,6 +83,8 @@ class Rows:
 
     @cached_property
     def span(self) -> float | None:
-        """First written to last ended."""
+        """First written to last ended, without the time for which a resumed run lay still."""
+        if self.resumed:
+            return sum(self.where(self["sitting"] == n).span or 0 for n in set(self.known("sitting"))) or None
         starts = self.known("start_time")
         return float(np.nanmax(self["end_time"]) - starts.min()) or None if len(starts) else None

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..slo import Slo
 from . import targets, warnings
-from .figures import PERCENTILES, Counts, FailureGroup, Run, Statistics, Throughput
+from .figures import PERCENTILES, Counts, FailureGroup, Group, PrefixCache, Run, Statistics, Throughput, ToolCalls
 from .rows import Floats, Rows
 
 _COPIED = (
@@ -19,6 +19,8 @@ _PER_REQUEST = (
     *("ttft", "time_to_answer", "tpot", "latency", "send_delay"),
     *("prompt_tokens", "completion_tokens", "cached_tokens", "reasoning_tokens"),
 )
+_BY_GROUP = ("ttft", "tpot", "latency", "prompt_tokens", "completion_tokens", "cached_tokens")
+_MOST_GROUPS = 1000
 
 
 def statistics(values: Floats) -> Statistics | None:
@@ -33,9 +35,45 @@ def _throughput(ok: Rows, weights: Floats, seconds: float | None) -> Throughput:
         # A sum over only the requests whose count is known would be too low.
         return None if not seconds or np.isnan(amounts).any() else float((amounts * weights).sum() / seconds)
 
-    return Throughput(
-        per_second(np.ones(len(ok))), per_second(ok["prompt_tokens"]), per_second(ok["completion_tokens"])
-    )
+    usual = (per_second(amounts) for amounts in (np.ones(len(ok)), ok["prompt_tokens"], ok["completion_tokens"]))
+    special = (per_second(ok[name]) if len(ok) else None for name in ("inputs", "audio_seconds"))
+    return Throughput(*usual, *special)
+
+
+def _counts(rows: Rows) -> Counts:
+    statuses = Counter(rows["status"])
+    return Counts(len(rows), statuses["ok"], statuses["failed"], statuses["cancelled"])
+
+
+def _groups(measured: Rows, column: str, usual: Any) -> list[Group]:
+    """Empty if every request has the `usual` value. Turns are counted from 1."""
+    keys = np.nan_to_num(measured[column]) + 1 if column == "turn" else measured[column].copy()
+    if column != "turn":
+        keys[keys == None] = usual  # noqa: E711
+    found, distinct = [], list(dict.fromkeys(keys.tolist()))
+    for key in [] if distinct == [usual] else distinct[:_MOST_GROUPS]:
+        rows = measured.where(keys == key)
+        throughput = _throughput(rows.ok, np.ones(len(rows.ok)), measured.span)
+        figures = {name: statistics(rows.ok.known(name)) for name in _BY_GROUP}
+        found.append(Group(f"{key:g}" if column == "turn" else key, _counts(rows), throughput, **figures))
+    return sorted(found, key=lambda group: group.name) if column == "model" else found
+
+
+def _prefix_cache(ok: Rows) -> PrefixCache | None:
+    ok = ok.where(ok["prompt_tokens"] > 0)
+    told = ok.where(~np.isnan(ok["cached_tokens"]))
+    if not (len(told) or np.nansum(ok["shared_tokens"])):
+        return None
+    allowed = np.minimum(np.nan_to_num(ok["shared_tokens"]), ok["prompt_tokens"]).sum() / ok["prompt_tokens"].sum()
+    # Some servers report cached tokens only where there were any.
+    cached = float(told["cached_tokens"].sum() / ok["prompt_tokens"].sum()) if len(told) else None
+    return PrefixCache(float(allowed), cached)
+
+
+def _tool_calls(ok: Rows) -> ToolCalls | None:
+    if not len(calls := ok.known("tool_call_count")):
+        return None
+    return ToolCalls(int((calls > 0).sum()), int(calls.sum()), int(ok.known("valid_tool_calls").sum()))
 
 
 def steady_throughput(rows: Rows) -> Throughput | None:
@@ -44,7 +82,7 @@ def steady_throughput(rows: Rows) -> Throughput | None:
     A request counts by the share of its life that lies in that stretch.
     """
     ok = rows.ok
-    if not len(ok):
+    if not len(ok) or rows.resumed:
         return None
     start, end = ok["start_time"], ok["end_time"]
     first = max(end.min(), rows["end_time"][rows["warmup"] == 1].max(initial=0))
@@ -94,9 +132,11 @@ def summarize(
     samples: Sequence[tuple[str, str, float, float]] = (),
 ) -> Run:
     measured, ok, config = rows.measured, rows.ok, run["config"] or {}
-    statuses, starts, duration = Counter(measured["status"]), measured.known("start_time"), measured.span
-    unsent = max(0, (run["scheduled"] or 0) - len(measured))
-    achieved = float((len(starts) - 1) / np.ptp(starts)) if len(starts) > 1 and np.ptp(starts) else None
+    starts, duration = measured.arrivals.known("start_time"), measured.span
+    unsent = max(0, (run["scheduled"] or 0) - len(measured.arrivals))
+    spread = len(starts) > 1 and np.ptp(starts) and not rows.resumed
+    achieved = float((len(starts) - 1) / np.ptp(starts)) if spread else None
+    heard = ok.where(ok["audio_seconds"] > 0)
     slos = [Slo.parse(text) for text in config.get("slo", [])]
     slo = (
         targets.judge(rows, slos, config.get("slo_attainment", 0.99), run["rate"] is not None, unsent) if slos else None
@@ -107,7 +147,7 @@ def summarize(
         **plain,
         tags=run["tags"] or {},
         duration=duration,
-        requests=Counts(len(measured), statuses["ok"], statuses["failed"], statuses["cancelled"]),
+        requests=_counts(measured),
         warmup_requests=len(rows) - len(measured),
         unsent_requests=unsent,
         achieved_rate=len(starts) / config["duration"] if unsent else achieved,
@@ -117,6 +157,12 @@ def summarize(
         goodput=slo.met / duration if slo and duration and not slo.error else None,
         slo=slo,
         itl=statistics(ok.gaps),
+        real_time_factor=statistics(heard["latency"] / heard["audio_seconds"]),
+        prefix_cache=_prefix_cache(ok),
+        tool_calls=_tool_calls(ok),
+        by_turn=_groups(measured, "turn", 1),
+        by_model=_groups(measured, "model", run["model"] or ""),
+        by_label=_groups(measured, "label", "-"),
         peak_gpu_memory=run["peak_gpu_memory"],
         tokens_per_chunk=_tokens_per_chunk(ok),
         server_metrics=_server_metrics(samples),

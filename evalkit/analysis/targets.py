@@ -18,6 +18,8 @@ def meets(columns: Rows | Mapping[str, Any], slos: Sequence[Slo]) -> Any:
     """For arrays of requests or a single one, with NaN for null."""
     met = columns["status"] == "ok"
     for slo in slos:
+        if slo.statistic:
+            continue
         if slo.metric in _FROM_DUE:
             met = met & (columns[slo.metric] + columns["send_delay"] <= slo.limit)
         else:
@@ -63,26 +65,36 @@ def queue_growing(rows: Rows) -> bool:
     return False
 
 
+def _statistic_holds(ok: Rows, slo: Slo) -> bool:
+    assert slo.statistic
+    if not len(values := ok.values(slo.metric)):
+        return False
+    found = values.mean() if slo.statistic == "mean" else np.percentile(values, int(slo.statistic[1:]))
+    return bool(found <= slo.limit)
+
+
 def judge(rows: Rows, slos: Sequence[Slo], required: float, open_loop: bool, unsent: int) -> SloResult:
     judged = rows.measured.where(rows.measured["status"] != "cancelled")
     total, met = len(judged) + unsent, int(meets(judged, slos).sum())
     error = None
-    if len(rows.ok) and (unknown := [slo for slo in slos if not len(rows.ok.known(slo.metric))]):
+    if len(rows.ok) and (unknown := [slo for slo in slos if not len(rows.ok.values(slo.metric))]):
         error = (
             f"--slo {unknown[0]} cannot be judged: no request has a {unknown[0].metric}. It needs streamed replies "
             "with enough output; or set the target on latency."
         )
     growing = open_loop and queue_growing(rows)
-    passed = bool(total) and total - met <= allowed_misses(total, required) and not (growing or error)
+    missed = [str(slo) for slo in slos if slo.statistic and not _statistic_holds(rows.ok, slo)]
+    passed = bool(total) and total - met <= allowed_misses(total, required) and not (growing or error or missed)
     return SloResult(
         targets=[str(slo) for slo in slos],
         required=required,
         attainment=met / total if total and not error else None,
         met=met,
         judged=total,
+        statistics_missed=missed,
         queue_growing=growing,
         passed=passed,
-        confidence=confidence(total, total - met, required) if passed else None,
+        confidence=confidence(total, total - met, required) if passed and not any(s.statistic for s in slos) else None,
         error=error,
     )
 

@@ -11,7 +11,7 @@ class Timeline(NamedTuple):
     """Means over equal stretches of time. `seconds` is the middle of each, from the first request."""
 
     seconds: Floats
-    output_tokens: Floats
+    output_tokens: Floats  # or inputs, where nothing is generated
     in_flight: Floats
 
 
@@ -34,9 +34,11 @@ def timeline(rows: Rows, stretches: int = 120) -> Timeline | None:
     if not sent.span:
         return None
     starts, ends = sent["start_time"] - origin(sent), sent["end_time"] - origin(sent)
-    edges, width = np.linspace(0, sent.span, stretches + 1), sent.span / stretches
+    edges, width = np.linspace(0, ends.max(), stretches + 1), ends.max() / stretches
     ok = sent["status"] == "ok"
     first_output = (starts + np.nan_to_num(sent["ttft"]))[ok]
-    tokens = _accumulated(first_output, ends[ok], np.nan_to_num(sent["completion_tokens"][ok]), edges)
+    tokens = _accumulated(
+        first_output, ends[ok], np.nan_to_num(np.fmax(sent["completion_tokens"], sent["inputs"])[ok]), edges
+    )
     flying = _accumulated(starts, ends, ends - starts, edges)
     return Timeline(edges[:-1] + width / 2, np.diff(tokens).clip(0) / width, np.diff(flying).clip(0) / width)

@@ -91,14 +91,14 @@ def failures(e: _Evidence) -> str | None:
 
 
 def level_not_reached(e: _Evidence) -> str | None:
-    run, sent = e.run, len(e.rows.measured)
+    run, sent = e.run, len(e.rows.measured.arrivals)
     if (run["scheduled"] or 0) > sent:
         return (
             f"{run['scheduled'] - sent:,} of the {run['scheduled']:,} requests that fell due were never sent, "
             "and their wait is in no statistic. Lower --rate, or raise --parallel."
         )
-    if run["status"] == "complete" and not run["rate"] and 0 < len(e.rows) < (run["concurrency"] or 0):
-        return f"{len(e.rows):,} requests cannot fill {run['concurrency']:,} streams. Raise --number."
+    if run["status"] == "complete" and not run["rate"] and 0 < len(e.rows.arrivals) < (run["concurrency"] or 0):
+        return f"{len(e.rows.arrivals):,} requests cannot fill {run['concurrency']:,} streams. Raise --number."
     return None
 
 
@@ -173,9 +173,11 @@ def prompts_reused(e: _Evidence) -> str | None:
 
 def cache_hits(e: _Evidence) -> str | None:
     ok = e.rows.ok
+    if e.config.get("tools") and not e.run["tokenizer"]:
+        return None  # their definitions open every prompt, and their length is unknown
     template = _USUAL_TEMPLATE if e.run["template_tokens"] is None else e.run["template_tokens"]
-    # Two random prompts may share a first word by chance.
-    unplanned = np.nansum(np.clip(ok["cached_tokens"] - np.nan_to_num(ok["shared_tokens"]) - template - 2, 0, None))
+    # Two random prompts may share a first word by chance. A sum, since any user of a prefix may be served first.
+    unplanned = np.nansum(ok["cached_tokens"] - np.nan_to_num(ok["shared_tokens"]) - template - 2)
     if unplanned <= 0.1 * (total := np.nansum(ok["prompt_tokens"])) or not total:
         return None
     return (
@@ -194,8 +196,11 @@ def tokens_estimated(e: _Evidence) -> str | None:
     }
     found = [
         f"{side} tokens of {count:,} of {len(ok):,} requests are {how[source]}"
-        for side, column in (("input", "prompt_token_source"), ("output", "token_source"))
-        for source, count in Counter(ok[column]).items()
+        for side, sources in (
+            ("input", ok["prompt_token_source"]),
+            ("output", ok["token_source"][np.isnan(ok["inputs"])]),
+        )
+        for source, count in Counter(sources).items()
         if source in how
     ]
     if not found:

@@ -40,6 +40,10 @@ class Parser(argparse.ArgumentParser):
                 *flags, dest=option.name, default=None, help=describe(option).replace("%", "%%"), **_shape(option)
             )
 
+    def add_hidden(self, options: Iterable[Option]) -> None:
+        for option in options:
+            self.add_argument(option.flag, default=None, help=argparse.SUPPRESS, **_shape(option))
+
     def add_db(self) -> None:
         self.add_options([Settings.declared()["db"]], "options")
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
 from typing import Any
 
-from .. import config, registry
+from .. import config, evalscope_flags, registry
 from ..report.terminal import Terminal
 from ..settings import Settings
 from .arguments import Parser, check_writable, write_json
@@ -28,12 +28,13 @@ def parser(chosen: Mapping[str, Any], *, with_built_ins: bool = False) -> Parser
     made.add_json()
     made.add_argument("--debug", action="store_true", help="Show tracebacks.")
     made.add_options(Settings.declared().values())
+    made.add_hidden(evalscope_flags.Flags.declared().values())
     add_plugin_options(made, chosen, registry.KINDS if with_built_ins else ())
     return made
 
 
 def read(words: Sequence[str]) -> dict[str, Any]:
-    chosen = choose_plugins(words, ["api", "dataset", "dataset_path", "prompt", "plugin", "visualizer"])
+    chosen = choose_plugins(words, ["api", "scenario", "dataset", "dataset_path", "prompt", "plugin", "visualizer"])
     declared = config.declared_options(chosen)
     full = parser(chosen, with_built_ins=not {"-h", "--help"}.isdisjoint(words))
     given = full.read(words, lambda flag: config.unknown_option(flag[2:], declared, as_flag=True))
@@ -53,7 +54,7 @@ def run(words: Sequence[str], terminal: Terminal) -> int:
         from ..report import tables
         from ..session import invocation
 
-        runs = invocation.perf(built, terminal)
+        runs = invocation.run(built, terminal)
     if runs or runs.plan:
         say = terminal.message if json_path == "-" else terminal.result
         say(tables.plan(runs.plan) if runs.plan else tables.summary(runs, runs.search))

@@ -14,7 +14,7 @@ def choose_plugins(words: Sequence[str], names: Iterable[str]) -> dict[str, Any]
     first.add_argument("--config")
     first.add_options(Settings.declared()[name] for name in names)
     add_plugin_options(first, {}, built_in=["tracker"])
-    return config.merge(vars(first.parse_known_args(words)[0]))
+    return config.merge(vars(first.parse_known_args(words)[0]), whole=False)
 
 
 def add_plugin_options(parser: Parser, chosen: Mapping[str, Any], built_in: Iterable[str] = ()) -> None:

@@ -44,7 +44,7 @@ class Exchange:
         self._begun = self._written = self._last = perf_counter()
         self._lag = -1.0
         self._size, self._next_check = 0, _CHECK_EVERY
-        self._headers: dict[str, str] = {}
+        self.headers: dict[str, str] = {}
         self._opening = b""
         self._framer: Lines | Whole | None = None
         self._feed: Callable[[bytes], None] = self._choose_framing
@@ -76,7 +76,7 @@ class Exchange:
     def head(self, status: int, headers: dict[str, str], at: float) -> None:
         self._last = max(at, self._last)
         self.record.http_status = status
-        self._headers = headers
+        self.headers = headers
         encoding = headers.get("content-encoding", "").strip().lower()
         if encoding in ("gzip", "x-gzip", "deflate"):
             self._inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
@@ -165,7 +165,7 @@ class Exchange:
         if not opening:
             return
         parser = self._parser = self._api.parser(self.reply)
-        labelled = "event-stream" in self._headers.get("content-type", "")
+        labelled = "event-stream" in self.headers.get("content-type", "")
         if self.request.framing == "ndjson":
             self._framer = Lines(parser.event, self.reply)
         elif opening[0] in b"{[<" or not (self.request.framing == "sse" or labelled):
@@ -222,7 +222,7 @@ class Exchange:
         self.freed = at - self._origin
         record.lag = self._lag if self._lag >= 0 else None
         record.usage, record.prompt_token_ids = reply.counts, reply.prompt_ids
-        record.response_id, record.extra = reply.response_id, reply.extras
+        record.response_id, record.extra, record.audio_seconds = reply.response_id, reply.extras, reply.seconds
         # Break the cycles, so that a worker needs no garbage collection to free a request.
         self.__dict__.update(_framer=None, _feed=None, _call=None, _timer=None)
         self._done(self)
@@ -245,7 +245,8 @@ class Exchange:
         if reply.error is not None:
             return Failure("server", reply.error)
         if reply.over or reply.finished(self.request.choices):
-            return None
+            got, wanted = reply.counts.get("results", 0), self.request.results or 0
+            return Failure("truncated", f"the reply has {got} results for {wanted} texts") if got < wanted else None
         if failure:
             return failure
         if isinstance(framer, ServerSentEvents) and framer.stray and not reply.event:
@@ -253,8 +254,8 @@ class Exchange:
         return Failure("truncated", "the reply ended without a finish reason" if framer else "the reply was empty")
 
     def _http_error(self, status: int) -> Failure:
-        if status < 400 and "location" in self._headers:
-            return Failure("http", f"HTTP {status}: redirected to {self._headers['location']}; give that as --url")
+        if status < 400 and "location" in self.headers:
+            return Failure("http", f"HTTP {status}: redirected to {self.headers['location']}; give that as --url")
         try:
             message = self._api.error_message(self._opening)
         except Exception:

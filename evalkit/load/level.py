@@ -1,8 +1,10 @@
 """One load level: how hard, for how long, and when each request is due."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from random import Random
 
@@ -16,6 +18,13 @@ class Level:
     warmup: int = 0
     ramp_up: float = 0.0
     burstiness: float | None = 1.0  # the gamma shape of the gaps: 1 is Poisson, None is constant
+    times: tuple[float, ...] = ()  # a trace's arrivals, warm-up included; `rate` is then their mean
+
+    @cached_property
+    def peak_rate(self) -> float | None:
+        """Requests in the busiest second."""
+        times = self.times
+        return max((bisect_left(times, due + 1) - index for index, due in enumerate(times)), default=self.rate)
 
     @property
     def staggered(self) -> bool:
@@ -29,7 +38,7 @@ class Level:
             while True:
                 yield None, False
         start = None
-        for index, due in enumerate(self._arrivals(self.rate, Random(f"{seed} arrivals"))):
+        for index, due in enumerate(self.times or self._arrivals(self.rate, Random(f"{seed} arrivals"))):
             if index < self.warmup or due < self.ramp_up:
                 yield due, True
                 continue

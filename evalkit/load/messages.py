@@ -43,14 +43,18 @@ class Begin(_Message):
     duration: float | None
     ramp_up: float
     stagger: int  # output events of the first request, over which the other streams start
+    retries: int
 
 
 class Job(_Message):
-    seq: int
+    """A conversation, which most often is one request."""
+
+    id: int
     request: Request
     replica: int
     warmup: bool
     due: float | None  # seconds into the run; None means as soon as a slot is free
+    script: bytes | None = None  # what later turns are built from; see dialogue.py
 
 
 class Connect(_Message):
@@ -77,9 +81,11 @@ class Ready(_Message):
 class Started(_Message):
     """Sent before the request, so that it is known even if the worker dies."""
 
-    seq: int
+    job: int
     warmup: bool
     due: float
+    turn: int
+    attempt: int
 
 
 class Stall(_Message):

@@ -7,6 +7,7 @@ from time import perf_counter, process_time
 
 from ..plugin import Api
 from ..record import Record
+from .dialogue import Dialogue
 from .exchange import Exchange
 from .messages import Begin, Expired, Job, Report, Stall, Started, Stopped
 from .transports import Transport
@@ -25,7 +26,7 @@ class Pacer:
         self._plan, self._api, self._transports, self._tell = plan, api, transports, tell
         self._loop = asyncio.get_running_loop()
         self._jobs: deque[Job] = deque()
-        self._flying: dict[int, Exchange] = {}
+        self._flying: dict[int, tuple[Exchange, Dialogue]] = {}
         self._free: deque[float] = deque()  # when each free slot became so
         self._unopened = plan.slots or 0
         self._pilot: Exchange | None = None
@@ -50,7 +51,7 @@ class Pacer:
 
     def stop(self) -> Stopped:
         was_running, self._running = self._running, False
-        for exchange in list(self._flying.values()):
+        for exchange, _ in list(self._flying.values()):
             exchange.cancel()
         elapsed = self._now()
         return Stopped((process_time() - self._cpu) / elapsed if was_running and elapsed > 0.5 else None)
@@ -118,18 +119,34 @@ class Pacer:
         warmup = job.warmup or due < plan.ramp_up
         if not warmup and plan.duration:
             self._deadline = min(self._deadline, due + plan.duration)
-        self._tell(Started(job.seq, warmup, due))
-        record = Record(job.seq, warmup, due, ended=due, slot_wait=slot_wait)
-        exchange = Exchange(self._api, plan.network, job.request, record, self._origin, self._finished)
-        self._flying[job.seq] = exchange
+        self._exchange(Dialogue(job, warmup), due, slot_wait)
+
+    def _exchange(self, dialogue: Dialogue, due: float, slot_wait: float = 0.0) -> None:
+        job, turn, attempt = dialogue.job, dialogue.turn, dialogue.attempt
+        self._tell(Started(job.id, dialogue.warmup, due, turn, attempt))
+        record = Record(job.id, dialogue.warmup, due, ended=due, slot_wait=slot_wait, turn=turn, attempt=attempt)
+        exchange = Exchange(self._api, self._plan.network, dialogue.request, record, self._origin, self._finished)
+        self._flying[job.id] = exchange, dialogue
         self._pilot = self._pilot or exchange
         exchange.start(self._transports[job.replica])
 
+    def _go_on(self, dialogue: Dialogue, due: float) -> None:
+        if not self._running or self._expired or due >= self._deadline:
+            return
+        if (wait := due - self._now()) > 0:
+            self._loop.call_later(max(wait, 0.001), self._go_on, dialogue, due)
+        else:
+            self._exchange(dialogue, due)
+
     def _finished(self, exchange: Exchange) -> None:
         record = exchange.record
-        del self._flying[record.seq]
+        _, dialogue = self._flying.pop(record.job)
+        wait = dialogue.advance(self._api, record, self._plan.retries, exchange.headers.get("retry-after"))
+        record.last = wait is None
         self._tell(record)
-        if self._plan.slots is not None:
+        if wait is not None:
+            self._go_on(dialogue, exchange.freed + wait)
+        elif self._plan.slots is not None:
             if self._unopened and not self._plan.ramp_up:
                 self._open_slots(self._now(), share=1.0)
             refused = record.failure is not None and record.failure.kind == "connect"

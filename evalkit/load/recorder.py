@@ -78,6 +78,7 @@ class Recorder:
         self.counts: dict[str, int] = {}
         self.prompt_ids: list[int] = []
         self.response_id: str | None = None
+        self.seconds: float | None = None
         self.extras: dict[str, Any] = {}
         self._choices: dict[int, _Choice] = {}
 
@@ -121,8 +122,8 @@ class Recorder:
             names.append(name)
         pieces.append(arguments)
 
-    def token_ids(self, ids: Sequence[int], choice: int = 0) -> None:
-        state = self._choice(choice)
+    def token_ids(self, ids: Sequence[int], choice: int = 0, *, textless: bool = False) -> None:
+        state = self._output(choice) if textless and ids else self._choice(choice)
         state.ids += array("I", ids)
         if state.event == self.event:
             state.counts[len(state.times) - 1] = len(state.ids)
@@ -137,6 +138,10 @@ class Recorder:
             (state,) = self._choices.values()
             if state.times:
                 state.counts.setdefault(len(state.times) - 1, known["completion"])
+
+    def audio_seconds(self, seconds: float) -> None:
+        if type(seconds) in (int, float) and 0 < seconds < 1e9:
+            self.seconds = float(seconds)
 
     def identify(self, response_id: str) -> None:
         self.response_id = valid_text(response_id)

@@ -40,9 +40,7 @@ def _figures_of(run: Run) -> str:
     times = ", ".join(f"{name} {number(values.p50, 1e3)} ms" for name, values in medians if values)
     counts = f"{run.requests.failed:,} of {run.requests.sent:,} requests failed"
     return (
-        f"{number(run.throughput.output_tokens)} output tokens/s"
-        + f", with a median {times}" * bool(times)
-        + f"; {counts}."
+        f"{number(plots.work(run))} {plots.work_unit(run)}" + f", with a median {times}" * bool(times) + f"; {counts}."
     )
 
 
@@ -50,7 +48,7 @@ def conclusions(group: Group) -> list[str]:
     runs = group.runs
     if group.search:
         return [group.search.message]
-    best = max(runs, key=lambda run: run.throughput.output_tokens or 0)
+    best = max(runs, key=plots.work)
     if len({run.step for run in runs}) == 1:
         opening = "The best run, at" if len(runs) > 1 else "At"
         found = [f"{opening} {level_name(best.concurrency, best.rate)}: {_figures_of(best)}"]

@@ -47,6 +47,14 @@ def _name(run: Run) -> str:
     return f"run {run.id}: {level_name(run.concurrency, run.rate)}"
 
 
+def work(run: Run) -> float:
+    return run.throughput.inputs or run.throughput.output_tokens or 0.0
+
+
+def work_unit(run: Run) -> str:
+    return "output tokens/s" if run.generates else "inputs/s"
+
+
 def sweep(runs: Sequence[Run]) -> Figure:
     """Throughput against latency, a line for each workload of each invocation."""
     slos = {slo.metric: slo for run in runs if run.slo for slo in map(Slo.parse, run.slo.targets)}
@@ -58,7 +66,7 @@ def sweep(runs: Sequence[Run]) -> Figure:
     for panel, metric in zip(panels, metrics, strict=False):
         for line, colour in zip(lines.values(), cycle(_COLOURS)):
             line = [run for run in line if getattr(run, metric)]
-            rates, knees = [run.throughput.output_tokens or 0 for run in line], targets.knees(line)
+            rates, knees = [work(run) for run in line], targets.knees(line)
             own = f", run {min(run.id for run in line)} on" if len(lines) > 1 and line else ""
             for stat, style in (("p50", "o-"), ("p99", ".:")):
                 times = [getattr(getattr(run, metric), stat) * 1e3 for run in line]
@@ -76,7 +84,7 @@ def sweep(runs: Sequence[Run]) -> Figure:
         panel.update_datalim([(0, 0)])
         panel.margins(x=0.14, y=0.06)
         panel.autoscale_view()
-        panel.set(xlabel="output tokens/s", ylabel=f"{metric} (ms)", xlim=0, ylim=0)
+        panel.set(xlabel=work_unit(runs[0]), ylabel=f"{metric} (ms)", xlim=0, ylim=0)
     if metrics:
         panels[0].legend(frameon=False, fontsize=8)
     return figure
@@ -84,12 +92,13 @@ def sweep(runs: Sequence[Run]) -> Figure:
 
 def distributions(runs: Sequence[Stored]) -> Figure:
     """The share of values at or under each time."""
-    figure, panels = _figure(1, 3, 3.4, sharey=True)
+    metrics = [m for m in ("ttft", "itl") if any(getattr(stored.run, m) for stored in runs)] + ["latency"]
+    figure, panels = _figure(1, len(metrics), 3.4, sharey=True)
     shares = np.concatenate([np.linspace(0, 0.98, 99), np.linspace(0.982, 1, 10)])
-    for panel, metric in zip(panels, ("ttft", "itl", "latency"), strict=True):
+    for panel, metric in zip(panels, metrics, strict=True):
         least, most = np.inf, 0.0
         for index, stored in enumerate(runs[:_MOST_CURVES]):
-            if len(values := stored.rows.ok.gaps if metric == "itl" else stored.rows.ok.known(metric)):
+            if len(values := stored.rows.ok.values(metric)):
                 times = np.maximum(np.quantile(values, shares) * 1e3, 0.01)
                 least, most = min(least, times[2]), max(most, times[-1])
                 style = {"color": _COLOURS[index % 8], "linestyle": "-" if index < 8 else "--"}
@@ -101,8 +110,8 @@ def distributions(runs: Sequence[Stored]) -> Figure:
             panel.xaxis.set_minor_formatter(NullFormatter())
         panel.set_xlabel(f"{metric} (ms)")
     panels[0].set_ylabel("at or under (%)")
-    if panels[2].lines:
-        figure.legend(*panels[2].get_legend_handles_labels(), loc="outside right center", frameon=False, fontsize=8)
+    if panels[-1].lines:
+        figure.legend(*panels[-1].get_legend_handles_labels(), loc="outside right center", frameon=False, fontsize=8)
     return figure
 
 
@@ -151,7 +160,7 @@ def over_time(stored: Stored, server: Series) -> Figure:
                 times, values = np.array(server[name][:: len(server[name]) // 400 + 1]).T
                 panel.plot(times - timeline.origin(stored.rows), values, color=colour, label=name)
             panel.legend(frameon=False, fontsize=8, loc="upper left", ncols=4)
-    for panel, label in zip(panels, ["output tokens/s", "in flight", *["server"] * len(groups)], strict=True):
+    for panel, label in zip(panels, [work_unit(stored.run), "in flight", *["server"] * len(groups)], strict=True):
         panel.set(ylabel=label, ylim=(0, panel.get_ylim()[1] * 1.2))
     panels[-1].set_xlabel("seconds")
     return figure

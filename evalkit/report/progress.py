@@ -22,7 +22,7 @@ class Progress:
     ) -> None:
         """`publish` gets the figures of the last second or so."""
         self._terminal, self._label, self._number, self._duration = terminal, label, number, duration
-        self._done = self._failed = self._tokens = 0
+        self._ended = self._done = self._failed = self._tokens = 0
         self._recent: deque[float] = deque(maxlen=200)
         self._began = self._measuring_since = time.time()
         self._publish, self._published, self._tokens_then = publish, self._began, 0
@@ -34,11 +34,13 @@ class Progress:
     def __exit__(self, *_: object) -> None:
         self._terminal.draw("")
 
-    def add(self, row: Mapping[str, Any]) -> None:
+    def add(self, row: Mapping[str, Any], last: bool) -> None:
+        """`last` says that the request ends its conversation, which is what the number counts."""
         if row["warmup"]:
             return
-        self._measuring_since = min(self._measuring_since, row["due_time"]) if self._done else row["due_time"]
-        self._done += 1
+        self._measuring_since = min(self._measuring_since, row["due_time"]) if self._ended else row["due_time"]
+        self._ended += 1
+        self._done += last
         self._failed += row["status"] == "failed"
         if row["status"] == "ok":
             self._tokens += row["completion_tokens"] or 0
@@ -48,7 +50,7 @@ class Progress:
     def draw(self) -> None:
         now, terminal = time.time(), self._terminal
         if now - self._published >= max(_PUBLISH_EVERY, (now - self._began) / 600):  # ever rarer in a long run
-            values = {"seconds": now - self._began, "requests.ended": self._done, "requests.failed": self._failed}
+            values = {"seconds": now - self._began, "requests.ended": self._ended, "requests.failed": self._failed}
             values["throughput.output_tokens"] = (self._tokens - self._tokens_then) / (now - self._published)
             self._publish(values | ({"ttft.p50": median(self._recent)} if self._recent else {}))
             self._published, self._tokens_then = now, self._tokens

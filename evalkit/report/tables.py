@@ -8,10 +8,11 @@ from typing import Any
 
 from ..analysis import targets
 from ..analysis.figures import PERCENTILES, Run, Search, Statistics, Throughput
+from ..slo import Slo
 from . import terminal
 from .terminal import wrap
 
-_LABEL = 13
+_LABEL, _MOST_GROUPS = 13, 30
 THIN = "* too few requests to tell this percentile from the maximum"
 
 
@@ -66,6 +67,8 @@ def _load(run: Run) -> str:
 
 def _rates(rates: Throughput) -> str:
     tokens = f"{number(rates.output_tokens)} tokens/s out, {number(rates.input_tokens)} in"
+    if rates.inputs is not None:
+        tokens = f"{number(rates.inputs)} inputs/s, {number(rates.input_tokens)} tokens/s in"
     return f"{number(rates.requests)} requests/s, {tokens}"
 
 
@@ -75,6 +78,10 @@ def _verdict(run: Run) -> str:
         return "not judged"
     queue = ", and the queue kept growing" * run.slo.queue_growing
     met = f"{int(run.slo.attainment * 1000) / 10:g}% met them ({run.slo.required * 100:g}% must){queue}"
+    if run.slo.statistics_missed:
+        met = f"misses {', '.join(run.slo.statistics_missed)}"
+    elif run.slo.passed and all(Slo.parse(text).statistic for text in run.slo.targets):
+        return "pass"
     return f"{'pass' if run.slo.passed else 'FAIL'}: {met}"
 
 
@@ -96,6 +103,15 @@ def overview(run: Run) -> list[tuple[str, str]]:
     if run.tpot and run.tpot.p50:
         chunks = f"; {number(run.tokens_per_chunk)} tokens per chunk" if run.tokens_per_chunk else ""
         lines.append(("Per user", f"{number(1 / run.tpot.p50)} tokens/s at the median{chunks}"))
+    if run.real_time_factor:
+        heard = f"{number(run.throughput.audio_seconds)} s of audio a second"
+        lines.append(("Audio", f"real-time factor {number(run.real_time_factor.p50)} at the median; {heard}"))
+    if (cache := run.prefix_cache) and (cache.allowed or cache.cached):
+        told = "not reported by the server" if cache.cached is None else f"{cache.cached:.1%} of prompt tokens"
+        lines.append(("Cached", f"{told}; the workload allows {cache.allowed:.1%}, and the chat template's opening"))
+    if calls := run.tool_calls:
+        valid = f"{calls.valid:,} of {calls.calls:,} calls had valid JSON arguments"
+        lines.append(("Tools", f"{calls.replies:,} of {counts.ok:,} replies called a tool; {valid}"))
     if run.server_metrics:
         sampled = [(name, v) for name, v in run.server_metrics.items() if any(v.values())]
         shown = (
@@ -131,12 +147,36 @@ def percentile_rows(run: Run) -> list[list[str]]:
     return rows
 
 
+def group_tables(run: Run) -> list[list[list[str]]]:
+    """One for the turns, the models and the labels, each with two rows of heading."""
+    tables = []
+    for title, groups in (("Turn", run.by_turn), ("Model", run.by_model), ("Label", run.by_label)):
+        rows = [[title, "OK", "Failed", "TTFT", "TTFT", "TPOT", "Latency", "In", "Cached", "Out"]]
+        rows += [["", "", "", "p50 ms", "p99 ms", "p50 ms", "p50 ms", "mean", "mean", "mean"]]
+        for group in groups[:_MOST_GROUPS]:
+            times = [_median(group.ttft), _median(group.ttft, "p99"), _median(group.tpot), _median(group.latency)]
+            sizes = [group.prompt_tokens, group.cached_tokens, group.completion_tokens]
+            counts = [f"{group.requests.ok:,}", f"{group.requests.failed:,}"]
+            name = group.name if len(group.name) <= 20 else f"..{group.name[-18:]}"  # adapters differ at the end
+            rows.append([clip(name, 20), *counts, *times, *(f"{s.mean:,.0f}" if s else "-" for s in sizes)])
+        rows += [[f"{len(groups) - _MOST_GROUPS} more in --json", *["-"] * 9]] * (len(groups) > _MOST_GROUPS)
+        tables += [_without_blanks(rows)] * bool(groups)
+    return tables
+
+
+def _without_blanks(rows: list[list[str]]) -> list[list[str]]:
+    """Without the columns in which nothing was measured."""
+    columns = [column for column in zip(*rows, strict=True) if set(column[2:]) != {"-"}]
+    return [list(row) for row in zip(*columns, strict=True)]
+
+
 def _single(run: Run) -> list[str]:
     name, reason = f" ({clip(run.name, 40)})" * bool(run.name), f", {run.stop_reason[:400]}" if run.stop_reason else ""
     lines = [wrap(f"Run {run.id}{name}: {run.status}{reason}", "  ", "")]
     lines += [wrap(text, " " * _LABEL, label.ljust(_LABEL)) for label, text in overview(run)]
     if rows := percentile_rows(run):
         lines += ["", *grid(rows), *[THIN] * any("*" in row[0] for row in rows)]
+    lines += [line for rows in group_tables(run) for line in ["", *grid(rows)]]
     return lines + _doubts(run)
 
 
@@ -158,7 +198,8 @@ def step_rows(runs: Sequence[Run], search: Search | None) -> list[list[str]]:
     marks = {search.best_run: "best"} if search else dict.fromkeys(targets.knees(runs), "knee")
     sized = len({(run.input_tokens, run.output_tokens) for run in runs}) > 1
     judged = any(run.slo for run in runs)
-    head = [("Run", ""), ("Load", ""), *[("In/out", "")] * sized, ("Fail", "%"), ("Req", "/s"), ("Out", "tok/s")]
+    head = [("Run", ""), ("Load", ""), *[("In/out", "")] * sized, ("Fail", "%"), ("Req", "/s")]
+    head += [("Out", "tok/s") if runs[0].generates else ("Inputs", "/s")]
     head += [
         ("TTFT", "p50 ms"),
         ("TTFT", "p99 ms"),
@@ -174,7 +215,7 @@ def step_rows(runs: Sequence[Run], search: Search | None) -> list[list[str]]:
             *[f"{run.input_tokens or '-'}/{run.output_tokens or '-'}"] * sized,
         ]
         row += [_count(100 * run.requests.failed / max(1, run.requests.sent))]
-        row += [number(run.throughput.requests), number(run.throughput.output_tokens)]
+        row += [number(run.throughput.requests), number(run.throughput.inputs or run.throughput.output_tokens)]
         row += [
             _median(run.ttft),
             _median(run.ttft, "p99"),
@@ -185,7 +226,7 @@ def step_rows(runs: Sequence[Run], search: Search | None) -> list[list[str]]:
         row += ["-" if met is None else f"{int(met * 1000) / 10:g}"] * judged
         missed = "FAIL" if run.slo and not run.slo.passed else ""
         rows.append([*row, run.status[:5] if run.status != "complete" else marks.get(run.id) or missed])
-    return rows
+    return _without_blanks(rows)
 
 
 def summary(runs: Sequence[Run], search: Search | None = None) -> str:
@@ -209,6 +250,8 @@ def summary(runs: Sequence[Run], search: Search | None = None) -> str:
 def one_line(run: Run) -> str:
     verdict = "" if not run.slo else ", pass" if run.slo.passed else ", FAIL"
     figures = f"{number(run.throughput.output_tokens)} tok/s, TTFT {_median(run.ttft)} ms"
+    if not run.generates:
+        figures = f"{number(run.throughput.inputs)} inputs/s, latency {_median(run.latency)} ms"
     counts = f"{run.requests.ok:,} of {run.requests.sent:,} ok"
     return f"Run {run.id}, load {_level(run.concurrency, run.rate)}: {counts}, {figures}{verdict}"
 

@@ -6,6 +6,7 @@ from contextlib import ExitStack, suppress
 
 from ..config import Config
 from ..errors import EvalkitError
+from ..load.dialogue import request_for
 from ..load.pool import Pool
 from ..report.terminal import Terminal
 from ..results import Runs
@@ -18,7 +19,7 @@ from ..workload.lengths import Ruler
 from ..workload.source import Source
 from . import own_server, plan, search
 from .preview import preview
-from .runner import Runner, Stopped, build_request
+from .runner import Runner, Stopped
 from .signals import Signals
 from .target import Destination
 
@@ -26,8 +27,10 @@ _SHAPE_SEED = 0
 _DEMONSTRATION_OUTPUT = 32
 
 
-def perf(config: Config, terminal: Terminal) -> Runs:
+def run(config: Config, terminal: Terminal) -> Runs:
     settings = config.settings
+    for note in config.notes:
+        terminal.note(note)
     steps = plan.steps(settings)
     for step in steps:
         plan.check_limits(settings, step.level)
@@ -36,7 +39,10 @@ def perf(config: Config, terminal: Terminal) -> Runs:
     destination = Destination(config, terminal.note)
     if settings.dry_run:
         destination.model = destination.model or "(the first that the server lists)"
-        return Runs(plan=preview(config, destination, _source(config, destination, steps, terminal), steps))
+        source = _source(config, destination, steps, terminal)
+        return Runs(
+            plan=preview(config, destination, source, plan.replay(settings, source.times) if source.times else steps)
+        )
     with Signals() as signals, ExitStack() as stack:
         pool = _pool(settings, stack)
         pool.start(plan.worker_count(settings, steps[0].level))  # they load while we do
@@ -51,6 +57,7 @@ def perf(config: Config, terminal: Terminal) -> Runs:
             stack.enter_context(own_server.running(server, destination.network))
         destination.find_model()
         source = _checked_source(config, destination, steps, terminal)
+        steps = plan.replay(settings, source.times) if source.times else steps
         trackers = stack.enter_context(Trackers(config.trackers, database, terminal))
         name = settings.name or f"{destination.model}_{time.strftime('%Y%m%d_%H%M%S')}"
         trackers.start(name, {"model": destination.model, **config.redacted})
@@ -91,8 +98,8 @@ def _source(config: Config, destination: Destination, steps: list[plan.Step], te
         _DEMONSTRATION_OUTPUT if destination.demonstration else None,
     )
     for lengths in dict.fromkeys(step.lengths for step in steps):
-        turn = source.check(lengths)
-        cap = build_request(config, turn, destination.target()).max_tokens
+        turn = source.first(lengths).turns[0]
+        cap = request_for(config.api, turn, destination.target()).max_tokens
         if len(settings.output_tokens) > 1 and cap not in (None, turn.max_tokens):
             raise EvalkitError(f"Requests ask for {cap} tokens at every step of --output-tokens. Take out that cap.")
     return source

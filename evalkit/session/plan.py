@@ -3,11 +3,13 @@
 import math
 import os
 import resource
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from itertools import product
 
 from ..errors import EvalkitError
 from ..load.level import Level
+from ..options import flag_of
 from ..settings import Lengths, Settings
 
 _LEAST_NUMBER, _PER_STREAM = 20, 4
@@ -45,6 +47,31 @@ def steps(settings: Settings) -> list[Step]:
     numbers = settings.number if len(settings.number) > 1 else (settings.number or (None,)) * len(loads)
     levels = [level_for(settings, *load, number) for load, number in zip(loads, numbers, strict=True)]
     return [Step(level, lengths) for lengths in settings.lengths for level in levels]
+
+
+def replay(settings: Settings, times: Sequence[float]) -> list[Step]:
+    """A trace's steps. It runs to its end unless `--number` or `--duration` ends it sooner."""
+    for name in ("rate", "sweep", "search", "ramp_up", "batch_size"):
+        if getattr(settings, name):
+            raise EvalkitError(f"A trace has its own times. Leave out {flag_of(name)}; --speed changes the pace.")
+
+    def timed(level: Level, parallel: int | None) -> Level:
+        if (warmup := level.warmup if settings.warmup_num else 0) >= len(times):
+            raise EvalkitError(f"The trace has {len(times):,} requests, so --warmup-num leaves none to measure.")
+        end = times[warmup] + (settings.duration or math.inf)
+        kept = [
+            at - times[0]
+            for at in times[: warmup + level.number if settings.number and level.number else None]
+            if at < end
+        ]
+        number = len(kept) - warmup
+        if not kept[-1]:  # all at once, which has no rate
+            return Level(parallel or len(kept), None, number, None, warmup)
+        rate = float(f"{(len(kept) - 1) / kept[-1]:.4g}")
+        return Level(parallel, rate, number, settings.duration, warmup, times=tuple(kept))
+
+    sized = settings if settings.number else replace(settings, number=(len(times),))
+    return [replace(s, level=timed(s.level, s.level.parallel if settings.parallel else None)) for s in steps(sized)]
 
 
 def worker_count(settings: Settings, level: Level) -> int:

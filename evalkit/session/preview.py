@@ -5,12 +5,12 @@ from itertools import islice
 from typing import Any
 
 from ..config import Config
+from ..load.dialogue import request_for
 from ..load.transports import Endpoint
 from ..redact import MASK
 from ..report import tables
 from ..workload.source import Source
 from . import plan
-from .runner import build_request
 from .target import Destination
 
 _SAMPLE = 200
@@ -29,12 +29,19 @@ def _step(config: Config, source: Source, step: plan.Step) -> dict[str, Any]:
     level, total = step.level, None
     if level.number and not (level.ramp_up and level.rate is None):
         total = level.number + level.warmup + round((level.rate or 0) * level.ramp_up / 2)
-    if level.rate and level.duration:
+    if level.rate and level.duration and not level.times:
         timed = level.warmup + round(level.rate * (level.duration + level.ramp_up / 2))
         total = min(total or timed, timed)
     prompts = list(islice(source.prompts(step.lengths, 0), min(total or _SAMPLE, _SAMPLE)))
     source.put_back(step.lengths, prompts)
-    inputs = [prompt.turn.tokens or source.ruler.count(prompt.turn) for prompt in prompts]
+    inputs: list[int | None] = []
+    for prompt in prompts:
+        history = 0  # with every reply at its cap
+        for turn in prompt.turns:
+            own = turn.tokens or source.ruler.count(turn)
+            inputs.append(own and history + own)
+            history += (own or 0) + (turn.max_tokens or 0)
+    outputs = sum(turn.max_tokens or 0 for prompt in prompts for turn in prompt.turns)
     times = total and total * config.settings.repeat / len(prompts)
     return {
         "level": tables.level_name(level.parallel, level.rate),
@@ -45,20 +52,20 @@ def _step(config: Config, source: Source, step: plan.Step) -> dict[str, Any]:
         "warmup": level.warmup,
         "repeat": config.settings.repeat,
         "input_tokens": round(sum(filter(None, inputs)) * times) if times and None not in inputs else None,
-        "output_tokens": round(sum(prompt.turn.max_tokens or 0 for prompt in prompts) * times) if times else None,
+        "output_tokens": round(outputs * times) if times else None,
     }
 
 
 def preview(config: Config, destination: Destination, source: Source, steps: list[plan.Step]) -> dict[str, Any]:
     redactor, network = config.redactor, destination.network
-    request = build_request(config, source.check(steps[0].lengths), destination.target())
+    request = request_for(config.api, source.first(steps[0].lengths).turns[0], destination.target())
     endpoint = Endpoint(network, network.urls[0])
     try:
         body = _shortened(redactor.fields(json.loads(request.body)))
     except ValueError:
         body = f"({len(request.body):,} bytes)"
     plain = _PLAIN_HEADERS - {name.lower() for name in network.headers}
-    choices = request.choices
+    choices = request.choices if request.inputs is None else 0
     planned = [_step(config, source, step) for step in steps]
     for step in planned:
         step["output_tokens"] = step["output_tokens"] and step["output_tokens"] * choices

@@ -2,15 +2,17 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
 from typing import Any
+
+import msgspec
 
 from ..analysis.masks import mask_ignored
 from ..analysis.measure import measure
 from ..load.feeder import Pending
-from ..plugin import Image, Message, Turn
+from ..plugin import Audio, Batch, Image, Turn
 from ..record import Record
 from ..redact import Redactor
+from ..turn import Part
 from ..workload.lengths import Ruler
 from ..workload.source import Prompt
 
@@ -22,28 +24,41 @@ def _digest(kind: str, data: bytes) -> dict[str, Any]:
     return {"type": kind, "bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()}
 
 
-def _shown(part: str | Image | Mapping[str, Any]) -> Any:
-    if isinstance(part, Image):
-        return _digest("image", part.data)
+def _shown(part: Part) -> Any:
+    if isinstance(part, Image | Audio):
+        return _digest(type(part).__name__.lower(), part.data)
     return part if isinstance(part, str) else _digest(str(part.get("type")), json.dumps(part, default=str).encode())
 
 
 def describe(turn: Turn) -> str:
     """Plain text as it is, and anything else as JSON, with media as a size and a hash."""
-    if isinstance(turn.prompt, str):
-        return turn.prompt
-    messages = turn.messages
-    if len(messages) == 1 and messages[0] == Message("user", messages[0].text):
-        return messages[0].text
+    if (text := turn.text) is not None:
+        return text
+    if isinstance(batch := turn.prompt, Batch):
+        texts = list(batch.texts)
+        return json.dumps(texts if batch.query is None else {"query": batch.query, "texts": texts}, ensure_ascii=False)
     shown = [
         {
             "role": m.role,
             "content": m.content if isinstance(m.content, str) else [_shown(p) for p in m.parts],
             **m.fields,
         }
-        for m in messages
+        for m in turn.messages
     ]
     return json.dumps(turn.token_ids or shown, ensure_ascii=False, default=str)
+
+
+def _is_json_object(text: str) -> bool:
+    try:
+        msgspec.json.decode(text, type=dict)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _audio_seconds(media: list[Part], record: Record) -> float | None:
+    lengths = [part.seconds or 0.0 for part in media if isinstance(part, Audio)]
+    return sum(lengths) if lengths and all(lengths) else record.audio_seconds
 
 
 class RowMaker:
@@ -52,27 +67,31 @@ class RowMaker:
     def __init__(self, ruler: Ruler, redactor: Redactor, store_text: str, origin: float) -> None:
         self._ruler, self._redactor, self._store_text, self._origin = ruler, redactor, store_text, origin
         self._decode = ruler.tokenizer.decode if ruler.tokenizer else None
+        self._history: dict[int, int] = {}  # by conversation: the tokens that the server has seen of it
 
     def row(self, sent: Pending[Prompt], record: Record) -> dict[str, Any]:
-        turn, request, redactor, written = sent.prompt.turn, sent.request, self._redactor, record.written
+        turn, request, redactor, written = sent.turn, sent.request, self._redactor, record.written
         first = record.choices[0] if record.choices else None
-        media = (
-            []
-            if isinstance(turn.prompt, str)
-            else [p for m in turn.messages for p in m.parts if not isinstance(p, str)]
-        )
-        calls = [
-            {"name": redactor.text(call["name"]), "arguments": self._text(call["arguments"])}
-            for choice in record.choices
-            for call in choice.tool_calls
-        ]
+        media, calls = turn.media, [call for choice in record.choices for call in choice.tool_calls]
+        has_tools = bool(calls or turn.tools or turn.fields.get("tools"))
         row = measure(record, self._count)
         row["prompt_tokens"], row["prompt_token_source"] = self._prompt_tokens(turn, record, media)
+        if request.inputs is not None:
+            row.update(dict.fromkeys(["completion_tokens", "token_source", "output_words", "output_characters"]))
         row.update(
-            seq=record.seq,
+            seq=sent.seq,
             warmup=record.warmup,
-            conversation=record.seq,
-            turn=0,
+            conversation=record.job,
+            turn=record.turn,
+            attempt=record.attempt,
+            sitting=0,
+            prompt_id=self._label(turn.id),
+            model=self._label(turn.model),
+            label=self._label(turn.label),
+            inputs=request.inputs,
+            audio_seconds=_audio_seconds(media, record),
+            tool_call_count=len(calls) if has_tools else None,
+            valid_tool_calls=sum(_is_json_object(call["arguments"]) for call in calls) if has_tools else None,
             worker=sent.worker,
             replica=sent.replica,
             error=redactor.error(record.failure.message)[:_HEAD] if record.failure else None,
@@ -87,19 +106,28 @@ class RowMaker:
             finish_reason=self._label(row["finish_reason"]),
             response_id=self._label(record.response_id),
             asked_prompt_tokens=None if media else turn.tokens,
-            shared_tokens=turn.shared_tokens,
+            shared_tokens=self._shared_tokens(turn, record, row),
             min_tokens=request.min_tokens and request.min_tokens * request.choices,
             max_tokens=request.max_tokens and request.max_tokens * request.choices,
             mask_ignored=mask_ignored(record, request.allowed_token_ids, self._decode),
             reused=sent.prompt.reused,
             prompt_token_ids=record.prompt_token_ids or None,
             token_ids=first.token_ids or None if first else None,
-            tool_calls=calls or None,
+            tool_calls=[{"name": redactor.text(c["name"]), "arguments": self._text(c["arguments"])} for c in calls]
+            or None,
             extra=redactor.values(record.extra) if record.extra else None,
-            prompt=None if self._store_text == "none" else self._text(describe(turn)),
+            prompt=None if self._store_text == "none" else self._text(describe(sent.prompt.turns[record.turn])),
             output=self._text(first.text) if first else None,
         )
         return row
+
+    def _shared_tokens(self, turn: Turn, record: Record, row: dict[str, Any]) -> int:
+        shared = self._history.pop(record.job, 0) if record.turn else turn.shared_tokens
+        if not record.last and not record.failure:
+            # Reasoning is not fed back, so a cache can hold no more than the prompt before it.
+            plain = len(record.choices) == 1 and not (record.choices[0].reasoning or row["reasoning_tokens"])
+            self._history[record.job] = (row["prompt_tokens"] or 0) + (row["completion_tokens"] or 0) * plain
+        return shared
 
     def _label(self, text: str | None) -> str | None:
         return text and self._redactor.text(text)[:200]

@@ -35,8 +35,8 @@ class Outcome:
 def begin_order(config: Config, network: Network, level: Level, stagger: int, index: int, count: int) -> Begin:
     slots = share_of(level.parallel, index, count) if level.parallel else None
     wanted = [math.ceil((level.number + level.warmup) / count)] if level.number and not level.ramp_up else []
-    if level.rate:  # a second's worth; a busier server will need more, opened as requests fall due
-        wanted += [math.ceil(1.1 * level.rate / count) + 1, _MOST_AHEAD_CONNECTIONS]
+    if level.peak_rate:  # a second's worth; a busier server will need more, opened as requests fall due
+        wanted += [math.ceil(1.1 * level.peak_rate / count) + 1, _MOST_AHEAD_CONNECTIONS]
     return Begin(
         api=registry.address(type(config.api)),
         api_options=config.api.changed(),
@@ -46,15 +46,14 @@ def begin_order(config: Config, network: Network, level: Level, stagger: int, in
         duration=level.duration,
         ramp_up=0.0 if level.rate else level.ramp_up,  # an open loop's ramp is in its schedule
         stagger=stagger if level.staggered else 0,
+        retries=0,
     )
 
 
 class Execution:
-    def __init__(
-        self, links: Sequence[pool.Link], feeder: Feeder[Prompt], failures: Failures, signals: Signals
-    ) -> None:
+    def __init__(self, links: Sequence[pool.Link], feeder: Feeder[Prompt], signals: Signals) -> None:
         self.outcome = Outcome()
-        self._links, self._feeder, self._failures, self._signals = links, feeder, failures, signals
+        self._links, self._feeder, self._signals = links, feeder, signals
         self._waiting_for = set(links)
         self._busy: dict[pool.Link, float | None] = {}
         self._origin = 0.0
@@ -82,7 +81,12 @@ class Execution:
             self._receive(_TICK)
 
     def run(
-        self, maker: Callable[[float], RowMaker], writer: Writer, progress: Progress, hopeless: Hopeless | None
+        self,
+        maker: Callable[[float], RowMaker],
+        writer: Writer,
+        progress: Progress,
+        failures: Failures,
+        hopeless: Hopeless | None,
     ) -> None:
         # Other machines need a moment to hear of the start.
         lead = max(0.002 + 20 * link.clock_error for link in self._links)
@@ -90,9 +94,10 @@ class Execution:
         rows = maker(unix_origin)
 
         def on_record(record: Record) -> None:
-            row = rows.row(self._feeder.take(record.seq), record)
-            self._failures.add(row)
-            progress.add(row)
+            row = rows.row(self._feeder.take(record), record)
+            if record.last or not record.failure:  # an attempt that is tried again decides nothing
+                failures.add(row)
+            progress.add(row, record.last)
             if hopeless and hopeless.add(row) and not self.outcome.reason:
                 self.outcome.reason = "ended early: too many requests had missed the targets"
                 self._tell_all(Drain())
@@ -112,22 +117,22 @@ class Execution:
             progress.draw()
             if writer.error:
                 self.abort(f"the database takes no more rows ({writer.error})")
-            self._check_failures(unix_origin, final=False)
-        self._check_failures(unix_origin, final=True)
+            self._check_failures(failures, unix_origin, final=False)
+        self._check_failures(failures, unix_origin, final=True)
         self._stop()
 
     def abort(self, reason: str) -> None:
         if self.outcome.status == "complete":
             self.outcome = Outcome("aborted", reason)
 
-    def _check_failures(self, unix_origin: float, final: bool) -> None:
-        gone = self._failures.server_gone(final)
+    def _check_failures(self, failures: Failures, unix_origin: float, final: bool) -> None:
+        gone = failures.server_gone(final)
         if gone:
             # A server that has held a stream all through the streak is alive, and merely refuses new connections.
-            began = self._failures.streak_began - unix_origin
+            began = failures.streak_began - unix_origin
             if any(due < began + 0.05 for due in self._feeder.started_dues()):
                 gone = None
-        if reason := gone or self._failures.too_many(final):
+        if reason := gone or failures.too_many(final):
             self.abort(reason)
 
     def _must_stop(self) -> bool:
@@ -171,4 +176,14 @@ class Execution:
         for pending in list(self._feeder.pending.values()):
             if notice := pending.started:
                 ended = perf_counter() - self._origin
-                self._on_record(Record(notice.seq, notice.warmup, notice.due, ended, failure=lost))
+                self._on_record(
+                    Record(
+                        notice.job,
+                        notice.warmup,
+                        notice.due,
+                        ended,
+                        failure=lost,
+                        turn=notice.turn,
+                        attempt=notice.attempt,
+                    )
+                )

@@ -10,20 +10,32 @@ from pathlib import Path
 from typing import Any
 
 from ..config import Config
+from ..load.dialogue import request_for
+from ..plugin import Turn
 from ..version import VERSION
-from ..workload.source import SYNTHETIC_INPUT, Source
+from ..workload.context import SYNTHETIC_INPUT
+from ..workload.source import Source
 from .plan import Step
 from .target import Destination
 
 _TEMPLATE_AT_MOST = 64  # trusted from a probe, when cache hits are judged
+_SHAPING = (
+    *("multi_turn", "min_turns", "max_turns", "think_time"),
+    *("model_mix", "batch_size", "cut_prompts", "drop_short_prompts"),
+)
 
 
 def describe(config: Config, destination: Destination, source: Source, step: Step) -> dict[str, Any]:
     settings, redactor, ruler, lengths = config.settings, config.redactor, source.ruler, step.lengths
     network, synthetic = destination.network, config.dataset.synthetic
     inputs = {lengths.min_input, lengths.max_input} - {None} or {SYNTHETIC_INPUT}
-    outputs = {lengths.min_output or source.default_output, lengths.max_output or source.default_output}
+    outputs, used, first = set(source.outputs(lengths)), source.shared.used, source.first(lengths)
+    # The cap describes the run only if neither the dataset nor the API has put another in its place.
+    capped = request_for(config.api, first.turns[0], destination.target()).max_tokens == first.turns[0].max_tokens
+    capped &= first.drawn[0][0][0].max_tokens is None or "outputs" in used
     template = ruler.overhead if ruler.tokenizer else ruler.overhead and min(ruler.overhead, _TEMPLATE_AT_MOST)
+    if source.tools and ruler.tokenizer:
+        template = len(ruler.encode(Turn("the", tools=source.tools))) - 1
     system = f"{os.uname().sysname} {os.uname().release}"
     return {
         "name": config.redacted.get("name"),
@@ -36,21 +48,23 @@ def describe(config: Config, destination: Destination, source: Source, step: Ste
         "tokenizer": ruler.tokenizer and redactor.text(ruler.tokenizer.name),
         "concurrency": step.level.parallel,
         "rate": step.level.rate,
-        "input_tokens": inputs.pop() if len(inputs) == 1 and synthetic else None,
-        "output_tokens": outputs.pop() if len(outputs) == 1 and (synthetic or settings.output_tokens) else None,
+        "input_tokens": inputs.pop() if len(inputs) == 1 and synthetic and "lengths" in used else None,
+        "output_tokens": outputs.pop()
+        if len(outputs) == 1 and capped and (synthetic or settings.output_tokens)
+        else None,
         "template_tokens": template,
         "shape_seed": source.shape_seed,
         "text_seed": source.text_seed,
         "workload_hash": _workload_hash(config, step, source.default_output),
         "transport": network.transport,
         "clock": "kernel" if network.transport == "direct" else "loop",
-        "config": _step_config(config, step, destination.model),
+        "config": _step_config(config, step, destination.model, source.times is not None),
         "versions": {"evalkit": VERSION, "python": platform.python_version()},
         "machine": {"host": socket.gethostname(), "system": system, "cpus": os.cpu_count()},
     }
 
 
-def _step_config(config: Config, step: Step, model: str | None) -> dict[str, Any]:
+def _step_config(config: Config, step: Step, model: str | None, replayed: bool) -> dict[str, Any]:
     """The redacted options that repeat one run."""
     settings, level, lengths = config.settings, step.level, step.lengths
     dropped = ("sweep", "search", "max_level", "repeat", "sleep_interval", "parallel", "rate", "number")
@@ -58,7 +72,7 @@ def _step_config(config: Config, step: Step, model: str | None) -> dict[str, Any
     own = {
         "model": config.redactor.text(model or "") if settings.url else None,
         "parallel": level.parallel,
-        "rate": level.rate,
+        "rate": None if replayed else level.rate,
         "number": level.number,
         "warmup_num": level.warmup,
         "input_tokens": lengths.min_input if settings.input_tokens else None,
@@ -79,6 +93,8 @@ def _workload_hash(config: Config, step: Step, default_output: int) -> str:
         "dataset": [settings.dataset, config.redactor.fields(config.dataset.changed()), settings.prompt_column],
         "file": _fingerprint(Path(settings.dataset_path).expanduser()) if settings.dataset_path else None,
         "api": {name: config.redacted[name] for name in config.api.changed() if not config.api.declared()[name].group},
+        "shape": {name: value for name, value in settings.changed().items() if name in _SHAPING},
+        "tools": _fingerprint(Path(settings.tools).expanduser()) if settings.tools else None,
         "token_ids": settings.tokenize_prompt,
         "seed": settings.seed,
         "burstiness": step.level.burstiness if step.level.rate else None,

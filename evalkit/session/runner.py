@@ -9,7 +9,6 @@ from ..config import Config
 from ..errors import EvalkitError
 from ..load.feeder import Feeder
 from ..load.pool import Pool
-from ..plugin import Request, Target, Turn
 from ..report import tables
 from ..report.progress import Progress
 from ..report.terminal import Terminal
@@ -31,15 +30,6 @@ _STAGGER_EVENTS = 128  # assumed for a reply whose length is free
 
 class Stopped(Exception):
     """A run was interrupted or aborted, so the invocation goes no further."""
-
-
-def build_request(config: Config, turn: Turn, target: Target) -> Request:
-    try:
-        return config.api.request(turn, target)
-    except EvalkitError:
-        raise
-    except Exception as error:
-        raise EvalkitError(f"The api {config.settings.api} failed: {type(error).__name__}: {error}") from error
 
 
 class Runner:
@@ -82,7 +72,9 @@ class Runner:
         self._signals.defer = True
         run_id = self._add_run(step, repeat)
         writer = Writer(self._database, run_id, self._terminal.note)
-        hopeless = Hopeless(settings.slos, settings.attainment, level.number) if give_up_early else None
+        requests = None if feeder.has_conversations else level.number
+        failures = Failures(settings.error_limit, requests)
+        hopeless = Hopeless(settings.slos, settings.attainment, requests) if give_up_early else None
         maker = partial(RowMaker, source.ruler, self._config.redactor, settings.store_text)
         scraper.start(writer)
 
@@ -92,7 +84,7 @@ class Runner:
         label = tables.level_name(level.parallel, level.rate)
         with Progress(self._terminal, label, level.number, level.duration, publish) as progress:
             try:
-                execution.run(maker, writer, progress, hopeless)
+                execution.run(maker, writer, progress, failures, hopeless)
             except Exception:
                 writer.close()
                 raise
@@ -107,7 +99,7 @@ class Runner:
         self._trackers.add(self.runs[-1])
         if self.runs[-1].status != "complete":
             raise Stopped
-        source.put_back(step.lengths, [pending.prompt for pending in feeder.pending.values()])
+        source.put_back(step.lengths, [pending.prompt for pending in feeder.pending.values() if pending.seq is None])
         return self.runs[-1]
 
     def _prepare(self, step: plan.Step) -> tuple[Feeder[Any], Execution]:
@@ -119,14 +111,9 @@ class Runner:
             link.send(begin_order(config, network, level, stagger, index, len(links)))
         targets = [self._destination.target(replica) for replica in range(len(network.urls))]
         feeder = Feeder(
-            level,
-            source.shape_seed,
-            source.prompts(step.lengths, len(self.runs)),
-            lambda prompt, replica: build_request(config, prompt.turn, targets[replica]),
-            len(targets),
-            links,
+            level, source.shape_seed, source.prompts(step.lengths, len(self.runs)), config.api, targets, links
         )
-        execution = Execution(links, feeder, Failures(self.settings.error_limit, level.number), self._signals)
+        execution = Execution(links, feeder, self._signals)
         try:
             execution.prepare()
             if execution.outcome.status == "aborted" and not self.runs:

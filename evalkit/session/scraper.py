@@ -101,8 +101,8 @@ class Scraper:
             if not record.failure:  # an empty page counts too: some series appear only with the first request
                 self._latest[page], answered = page.values(series, self._known), True
             if not series:
-                why = f"status {record.http_status}" if record.http_status != 200 else "no metric that evalkit knows"
-                why = why if record.http_status else "no reply"
+                status = record.http_status
+                why = {None: "no reply", 200: "no metric that evalkit knows"}.get(status, f"status {status}")
                 self._note(f"The metrics page at {urlsplit(page.url).hostname} gave {why}. The run goes on.")
         groups: dict[tuple[str, str], list[float]] = {}
         for values in self._latest.values() if answered else ():

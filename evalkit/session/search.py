@@ -96,11 +96,10 @@ class Searcher:
             self.passed.clear()
             raise Stopped
         if self._by_rate and run.slo.passed and run.latency:
+            too_brief = run.requests.sent / value < _PROBE_LATENCIES / 2 * run.latency.p50
+            would_be_longer = run.latency.p50 > self._latency
             self._latency = max(self._latency, run.latency.p50)
-            if (
-                run.requests.sent / value < _PROBE_LATENCIES / 2 * run.latency.p50
-                and seconds < _PROBE_LATENCIES * self._latency
-            ):
+            if too_brief and would_be_longer:
                 return self._probe(value, at_least)
         self.passed.pop(value, None)
         (self.passed if run.slo.passed else self.failed)[value] = run
@@ -127,12 +126,14 @@ class Searcher:
             )
         best = max(self.passed)
         run = self.passed[best]
-        assert run.slo and run.slo.confidence is not None
+        assert run.slo
         sure = run.slo.confidence
-        message = (
-            f"The highest level that passes is {best:g} {unit} (run {run.id}): {run.slo.met:,} of {run.slo.judged:,} "
-            f"requests met the targets, which gives {math.floor(sure * 100)}% confidence that "
-            f"{run.slo.required * 100:g}% do."
+        message = f"The highest level that passes is {best:g} {unit} (run {run.id})"
+        message += (
+            f", judged on the statistics of {run.slo.judged:,} requests."
+            if sure is None
+            else f": {run.slo.met:,} of {run.slo.judged:,} requests met the targets, which gives "
+            f"{math.floor(sure * 100)}% confidence that {run.slo.required * 100:g}% do."
         )
         message += {
             None: " The search stopped early, so a higher level may pass.",
@@ -141,5 +142,11 @@ class Searcher:
             "server": "",
         }[limit]
         return Search(
-            variable, best if self._by_rate else int(best), run.id, finished and sure >= 0.95, sure, limit, message
+            variable,
+            best if self._by_rate else int(best),
+            run.id,
+            finished and (sure or 0) >= 0.95,
+            sure,
+            limit,
+            message,
         )

@@ -14,10 +14,11 @@ from ..errors import EvalkitError
 from ..load import oneshot
 from ..load.messages import Network
 from ..load.transports import Endpoint
-from ..plugin import Launch, Request, Target, Turn
+from ..plugin import Launch, Request, ServerMetric, Target, Turn
 from ..record import Record
 from ..settings import DEFAULT_PORT, Settings
 from . import own_server
+from .scraper import read_page
 
 _PROBE = Turn("Hello", max_tokens=1)
 _PROBE_CONNECT_SECONDS = 2.0
@@ -89,7 +90,7 @@ class Destination:
         if api.starts_server and settings.url:
             raise EvalkitError(f"--api {settings.api} starts its own server. Leave out --url, or choose another --api.")
         port, self.server = settings.port or DEFAULT_PORT, None
-        nothing_said = not (settings.url or settings.model)
+        nothing_said = not (settings.url or settings.model or settings.model_mix)
         if api.starts_server or (nothing_said and not settings.wait and not own_server.is_listening(port)):
             if settings.port and own_server.is_listening(port):
                 raise EvalkitError(f"Port {port} is taken. Choose another --port, or leave it out.")
@@ -104,7 +105,7 @@ class Destination:
         self._quick = msgspec.structs.replace(
             self.network, connect_timeout=settings.connect_timeout or _PROBE_CONNECT_SECONDS
         )
-        self.model = self.server.model if self.server else settings.model
+        self.model = self.server.model if self.server else settings.model or next(iter(settings.model_weights), None)
         self.metrics_pages = self._metrics_pages()
         self._wait_until = time.monotonic() + settings.wait
 
@@ -154,11 +155,12 @@ class Destination:
                 while settings.wait and self._should_retry(self._models(replica)[0]):
                     pass
                 continue
-            request = self._config.api.probe(_PROBE, self.target(replica))
-            while (record := self._send(url, request)).failure:
-                if not self._should_retry(record):
-                    raise self._refusal(record, replica)
-            added = record.usage["prompt"] - 1 if record.usage.get("prompt") else None
+            for model in settings.model_weights or [self.model or ""]:
+                request = self._config.api.probe(_PROBE, replace(self.target(replica), model=model))
+                while (record := self._send(url, request)).failure:
+                    if not self._should_retry(record):
+                        raise self._refusal(record, replica, model)
+                added = record.usage["prompt"] - 1 if record.usage.get("prompt") else None
         return added
 
     def peak_gpu_memory(self) -> int | None:
@@ -167,8 +169,8 @@ class Destination:
             return None
         network = msgspec.structs.replace(self._quick, total_timeout=2)
         page = oneshot.fetch(network, network.urls[0], Request("/metrics", method="GET", framing="whole"))[1]
-        lines = [line for line in page.decode().splitlines() if line.startswith(self.server.memory_gauge)]
-        return round(sum(float(line.rpartition(" ")[2]) for line in lines)) if lines else None
+        series = read_page(page.decode(), {self.server.memory_gauge: ServerMetric("memory", "gauge")})
+        return round(sum(series.values())) if series else None
 
     def _send(self, url: str, request: Request) -> Record:
         waiting = "Still waiting for the reply to a one-token probe. --no-test-connection skips it."
@@ -193,7 +195,7 @@ class Destination:
         time.sleep(0.25)
         return True
 
-    def _refusal(self, record: Record, replica: int) -> EvalkitError:
+    def _refusal(self, record: Record, replica: int, model: str | None = None) -> EvalkitError:
         assert record.failure
         status, variable = record.http_status, self._config.api.key_variable
         if status is None:
@@ -202,8 +204,8 @@ class Destination:
             cure = f"{'Check' if self._config.key else 'Give'} --api-key" + (f" or {variable}." if variable else ".")
         elif 300 <= status < 400:
             cure = "Redirects are not followed, since they would be timed too."
-        elif (names := self._models(replica)[1]) and self.model not in names and status not in (429, 503):
-            cure = f"The server has no model {self.model}. Give --model one of: {', '.join(names[:10])}"
+        elif (names := self._models(replica)[1]) and model not in names and status not in (429, 503):
+            cure = f"The server has no model {model}. Give --model one of: {', '.join(names[:10])}"
         elif status in (404, 405) or status < 300:
             cure = "Check the path in --url, which usually ends in /v1, and --api."
         else:

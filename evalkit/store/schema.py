@@ -40,6 +40,7 @@ runs = Table(
     Column("concurrency", Integer),
     Column("rate", Float),
     *_columns(Integer, "input_tokens output_tokens template_tokens shape_seed text_seed scheduled peak_gpu_memory"),
+    Column("samples", Integer),
     *_columns(Text, "workload_hash source_hash transport clock"),
     *_columns(_JSON, "config versions machine workers"),
     Column("process", Text),
@@ -54,11 +55,14 @@ requests = Table(
     Column("warmup", Boolean, nullable=False),
     Column("status", Text, nullable=False),
     *_columns(Text, "error_kind error"),
-    *_columns(Integer, "http_status worker replica conversation turn"),
+    *_columns(Integer, "http_status worker replica conversation turn attempt sitting"),
+    *_columns(Text, "prompt_id model label"),
     *_columns(Float, "due_time start_time end_time send_delay slot_wait connect_time client_lag"),
     *_columns(Float, "ttft time_to_answer latency tpot mean_itl max_itl"),
     *_columns(Integer, "prompt_tokens completion_tokens cached_tokens reasoning_tokens"),
     *_columns(Integer, "image_tokens video_tokens audio_tokens output_events output_words output_characters"),
+    *_columns(Integer, "inputs tool_call_count valid_tool_calls"),
+    Column("audio_seconds", Float),
     *_columns(Text, "token_source prompt_token_source finish_reason response_id"),
     *_columns(Integer, "asked_prompt_tokens shared_tokens min_tokens max_tokens"),
     *_columns(Boolean, "reused mask_ignored"),
@@ -66,6 +70,19 @@ requests = Table(
     *_columns(LargeBinary, "inter_token_latencies tokens_per_event"),
     *_columns(_JSON, "prompt_token_ids token_ids tool_calls extra"),
     *_columns(Text, "prompt output"),
+)
+
+scores = Table(
+    "scores",
+    metadata,
+    _run_id(primary_key=True),
+    Column("sample_id", Text, primary_key=True),
+    Column("seq", Integer, nullable=False),
+    *_columns(Float, "score weight", nullable=False),
+    *_columns(Boolean, "answered cut_off", nullable=False),
+    *_columns(Text, "metric scorer", nullable=False),
+    *_columns(Text, "subset reference prediction output_hash"),
+    Column("details", _JSON),
 )
 
 stalls = Table(

@@ -4,12 +4,14 @@ import logging
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from fnmatch import fnmatchcase
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TypeVar
 
 from ..errors import EvalkitError, need
-from ..plugin import HubFile
 
+T = TypeVar("T")
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.*"]
 _SLOW_TOKENIZER_FILES = ["config.json", "*.model", "*.tiktoken", "vocab.*", "merges.txt", "added_tokens.json"]
 _HUB_NAMES = {"huggingface": "Hugging Face", "modelscope": "ModelScope"}
@@ -23,7 +25,7 @@ def _sources(source: str | None) -> list[str]:
     return ["huggingface", "modelscope"] if find_spec("modelscope_hub") else ["huggingface"]
 
 
-def _first(source: str | None, what: str, cure: str, download: Callable[[str], Path]) -> Path:
+def _first(source: str | None, what: str, cure: str, download: Callable[[str], T]) -> T:
     failures = []
     for hub in _sources(source):
         try:
@@ -34,16 +36,71 @@ def _first(source: str | None, what: str, cure: str, download: Callable[[str], P
     raise EvalkitError(f"Cannot download {what} ({'; '.join(failures) or '--data-source is local'}).\n{cure}")
 
 
-def dataset_file(file: HubFile, source: str | None) -> Path:
-    def download(hub: str) -> Path:
+def _names_under(folder: Path) -> list[str]:
+    found = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    return [path.as_posix() for path in found if not any(part.startswith(".") for part in path.parts)]
+
+
+def _matching(names: Sequence[str], patterns: Sequence[str], where: object) -> list[str]:
+    for pattern in patterns:
+        if found := sorted(name for name in names if fnmatchcase(name, pattern)):
+            return found
+    some = ", ".join(sorted(names)[:8]) or "nothing"
+    raise EvalkitError(f"{where} has no file like {patterns[0]}. It holds {some}.\nName the file with --dataset-path.")
+
+
+class LocalFiles:
+    """`--dataset-path` as `Files`. A single file stands for whatever is sought."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._is_folder = path, path.is_dir()
+
+    def find(self, *patterns: str) -> list[str]:
+        return _matching(_names_under(self._path), patterns, self._path) if self._is_folder else [self._path.name]
+
+    def get(self, name: str) -> Path:
+        return (self._path if self._is_folder else self._path.parent) / name
+
+
+class HubFiles:
+    """A data set on the first hub that has it. Only the files that are asked for are downloaded."""
+
+    _CURE = "Give a local copy with --dataset-path, or try another --data-source."
+
+    def __init__(self, huggingface: str, modelscope: str, source: str | None) -> None:
+        self._ids = {"huggingface": huggingface, "modelscope": modelscope}
+        self._hub, self._names = _first(source, f"the data set {huggingface}", self._CURE, self._list)
+        self._paths: dict[str, Path] = {}
+
+    def _list(self, hub: str) -> tuple[str, list[str]]:
         if hub == "modelscope":
-            return Path(need("modelscope_hub.compat", "modelscope").dataset_file_download(file.modelscope, file.file))
-        from huggingface_hub import hf_hub_download
+            listed = need("modelscope_hub", "modelscope").HubApi().list_repo_files(self._ids[hub], "dataset")
+            return hub, [file.path for file in listed if not file.is_dir]
+        import huggingface_hub
 
-        return Path(hf_hub_download(file.huggingface, file.file, repo_type="dataset"))
+        try:
+            return hub, huggingface_hub.list_repo_files(self._ids[hub], repo_type="dataset")
+        except Exception as error:
+            try:  # without a network, what was downloaded before will do
+                cached = huggingface_hub.snapshot_download(self._ids[hub], repo_type="dataset", local_files_only=True)
+            except Exception:
+                raise error from None
+            return hub, _names_under(Path(str(cached)))
 
-    cure = "Give a local copy with --dataset-path, or try another --data-source."
-    return _first(source, f"{file.file} of {file.huggingface}", cure, download)
+    def find(self, *patterns: str) -> list[str]:
+        return _matching(self._names, patterns, self._ids[self._hub])
+
+    def get(self, name: str) -> Path:
+        def download(hub: str) -> Path:
+            if hub == "modelscope":
+                return Path(need("modelscope_hub.compat", "modelscope").dataset_file_download(self._ids[hub], name))
+            from huggingface_hub import hf_hub_download
+
+            return Path(hf_hub_download(self._ids[hub], name, repo_type="dataset"))
+
+        if name not in self._paths:
+            self._paths[name] = _first(self._hub, f"{name} of {self._ids[self._hub]}", self._CURE, download)
+        return self._paths[name]
 
 
 def cached_tokenizer(name: str) -> Path | None:

@@ -8,7 +8,7 @@ from random import Random
 from string import ascii_lowercase
 
 from ..errors import EvalkitError
-from ..plugin import Turn
+from ..plugin import Batch, Turn
 from .tokenizer import Tokenizer
 
 # Common enough to be one token each in nearly every vocabulary.
@@ -34,7 +34,7 @@ class Ruler:
     """`overhead` is what the server adds to plain text. Without a tokenizer, the probe may tell it."""
 
     def __init__(self, tokenizer: Tokenizer | None, chat: bool) -> None:
-        self.tokenizer, self._chat = tokenizer, chat
+        self.tokenizer, self.chat = tokenizer, chat
         self.overhead: int | None = None
         if tokenizer:
             self.overhead = len(self.encode(Turn("the"))) - len(tokenizer.encode("the"))
@@ -43,8 +43,11 @@ class Ruler:
         if ids := turn.token_ids:
             return ids
         assert self.tokenizer
-        if self.tokenizer.template and (self._chat or not isinstance(turn.prompt, str)):
-            variables = {"tools": turn.fields["tools"]} if "tools" in turn.fields else {}
+        if isinstance(batch := turn.prompt, Batch):
+            texts = batch.texts if batch.query is None else [f"{batch.query} {text}" for text in batch.texts]
+            return [token for text in texts for token in self.tokenizer.encode(text, special_tokens=True)]
+        if self.tokenizer.template and (self.chat or not isinstance(turn.prompt, str)):
+            variables = {"tools": tools} if (tools := turn.fields.get("tools", turn.tools)) else {}
             text, (head, ids) = self.tokenizer.template.render(turn.messages, **variables), self._head
             if text.startswith(head):
                 return ids + self.tokenizer.encode(text[len(head) :])
@@ -93,12 +96,15 @@ class Ruler:
 
 
 def text_of(turn: Turn) -> str:
+    if isinstance(turn.prompt, Batch):
+        return "\n".join([turn.prompt.query or "", *turn.prompt.texts]).lstrip("\n")
     return "\n".join(message.text for message in turn.messages)
 
 
 class TextMaker:
     def __init__(self, ruler: Ruler, random: Random) -> None:
         self._ruler, self._random = ruler, random
+        self._keyed: dict[str, tuple[str, int]] = {}  # each key's first word and seed
 
     @cached_property
     def _openers(self) -> Iterator[str]:
@@ -109,18 +115,26 @@ class TextMaker:
         yield from cycle(single)
         yield from cycle(shuffled)
 
-    def words(self, count: int) -> str:
+    def words(self, count: int, key: str | None = None) -> str:
         if count <= 0:
             return ""
-        if not self._ruler.pool:  # a vocabulary of letters or bytes
-            return "".join(self._random.choices(ascii_lowercase, k=count))
-        first = next(self._openers)
-        return " ".join([first, *self._random.choices(self._ruler.pool, k=count - 1)])
+        pool, random = self._ruler.pool, self._random
+        if key is None:
+            first = next(self._openers) if pool else ""
+        else:
+            if key not in self._keyed:
+                self._keyed[key] = next(self._openers) if pool else "", random.getrandbits(64)
+            first, random = self._keyed[key][0], Random(self._keyed[key][1])
+        if not pool:  # a vocabulary of letters or bytes
+            return "".join(random.choices(ascii_lowercase, k=count))
+        return " ".join([first, *random.choices(pool, k=count - 1)])
 
     def prompt(self, tokens: int, prefix: str = "") -> str:
         ruler = self._ruler
         taken = len(ruler.tokenizer.encode(prefix)) if ruler.tokenizer and prefix else len(prefix.split())
         overhead = ruler.overhead or 0
+        if prefix and tokens - taken == overhead and ruler.count(Turn(prefix)) in (None, tokens):
+            return prefix
         if ruler.tokenizer is None and tokens - taken <= overhead:
             overhead = 0  # it was only an estimate; the run will warn if the server counts otherwise
         wanted = tokens - taken - overhead

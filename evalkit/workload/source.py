@@ -1,32 +1,42 @@
-"""Turns a dataset into an endless supply of turns, each within the lengths asked and with its output cap."""
+"""Turns a dataset into an endless supply of prompts, each within the lengths asked and with its output cap."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from random import Random
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from ..errors import EvalkitError
-from ..plugin import Context, Dataset, HubFile, Row, Tokenizer, Turn
+from ..plugin import Context, Dataset, Turn
 from ..settings import Lengths, Settings
-from . import hubs
-from .files import FileReader
-from .lengths import Ruler, TextMaker, text_of
+from . import shaping
+from .context import RunContext, Shared
+from .lengths import Ruler, text_of
+from .shaping import Turns
 from .text_file import read_text
 
-T = TypeVar("T")
-SYNTHETIC_INPUT, SYNTHETIC_OUTPUT, FILE_OUTPUT = 128, 64, 2048
+SYNTHETIC_OUTPUT, FILE_OUTPUT = 64, 2048
 _LONGEST_FROM_FILE = 131_072
 # Tokenizing all of a huge file would take hours, so lengths are reported for this much of it.
 _SURVEY_CHARACTERS = 2_000_000
 _GIVE_UP_AFTER = 2_000_000  # rows, with none that fits
 
+Drawn = tuple[Turns, bool]  # as the dataset gave them, and whether they have been sent before
+
 
 class Prompt(NamedTuple):
-    turn: Turn
-    reused: bool  # it has been sent before
-    original: Turn  # as the dataset gave it, before the run's cap and tokenizing
+    """One conversation, ready to be sent."""
+
+    turns: Turns
+    drawn: list[Drawn]  # several, for a batch
+
+    @property
+    def reused(self) -> bool:
+        return any(reused for _, reused in self.drawn)
 
 
 class FixedPrompt(Dataset):
@@ -46,58 +56,8 @@ def prompt_text(prompt: str, encoding: str | None) -> str:
     return text
 
 
-class _Context:
-    """The `Context` that datasets are handed."""
-
-    def __init__(self, source: "Source", lengths: Lengths, text_seed: str) -> None:
-        self.tokenizer: Tokenizer | None = source.ruler.tokenizer
-        self.shape_random = Random(f"{source.shape_seed} input")
-        self.text_random = Random(text_seed)
-        self._source, self._lengths = source, lengths
-        self._maker = TextMaker(source.ruler, self.text_random)
-
-    def length_range(self) -> tuple[int, int]:
-        low, high, ruler = self._lengths.min_input, self._lengths.max_input, self._source.ruler
-        high = high or low or SYNTHETIC_INPUT
-        least = (ruler.overhead or 0) + 1 if ruler.tokenizer else 1
-        low = high if low is None else low or least
-        if min(low, high) < least:
-            raise EvalkitError(
-                f"A prompt of {min(low, high)} tokens is too short: the chat template and special tokens take "
-                f"{least - 1}. The least possible length is {least}."
-            )
-        return low, high
-
-    def words(self, count: int) -> str:
-        return self._maker.words(count)
-
-    def prompt_of_length(self, tokens: int, prefix: str = "") -> str:
-        if self.tokenizer is None:
-            self.note(
-                "No tokenizer was found, so each word counts as a token. For exact lengths, give --tokenizer-path."
-            )
-        return self._maker.prompt(tokens, prefix)
-
-    def dataset_path(self, otherwise: HubFile | None = None) -> Path:
-        settings = self._source.settings
-        if settings.dataset_path:
-            path = Path(settings.dataset_path).expanduser()
-            return path / otherwise.file if otherwise and path.is_dir() else path
-        if otherwise is None:
-            raise EvalkitError(f"--dataset {settings.dataset} reads a file: name it with --dataset-path.")
-        if otherwise not in self._source.downloads:
-            self._source.downloads[otherwise] = hubs.dataset_file(otherwise, settings.data_source)
-        return self._source.downloads[otherwise]
-
-    def read(self, path: Path, parse: Callable[[Row], T], column: str = "prompt") -> Iterator[T]:
-        return self._source.reader.read(path, parse, column)
-
-    def note(self, message: str) -> None:
-        self._source.note(message)
-
-
 class Source:
-    """One invocation's prompts."""
+    """One invocation's prompts. `note` must give each message only once."""
 
     def __init__(
         self,
@@ -108,68 +68,118 @@ class Source:
         note: Callable[[str], None],
         default_output: int | None = None,
     ) -> None:
-        self.dataset, self.settings, self.ruler = dataset, settings, ruler
+        self.dataset, self.settings, self.ruler, self.note = dataset, settings, ruler, note
         self.shape_seed, self.text_seed = seeds
         self.default_output = default_output or (SYNTHETIC_OUTPUT if dataset.synthetic else FILE_OUTPUT)
-        self.reader = FileReader(settings.prompt_column, settings.encoding, settings.skip_bad_rows, self.note)
-        self.downloads: dict[HubFile, Path] = {}
-        self._note = note
-        self._noted: set[str] = set()
+        self.shared = Shared(settings.dataset or "prompt", settings, ruler, note)
+        self.tools = shaping.read_tools(settings.tools, settings.encoding) if settings.tools else []
         self._cycles: dict[tuple[int | None, int | None], _Cycle] = {}
+        self._first: dict[Lengths, Prompt] = {}
 
-    def note(self, message: str) -> None:
-        if message not in self._noted:
-            self._noted.add(message)
-            self._note(message)
+    @cached_property
+    def times(self) -> Sequence[float] | None:
+        """A trace's arrivals."""
+        with self._blamed():
+            return self.dataset.times(self._context(Lengths(), 0))
 
-    def check(self, lengths: Lengths) -> Turn:
-        """Find bad input before any load is sent. Returns the first turn."""
-        prompt = next(self.prompts(lengths, 0))
-        self.put_back(lengths, [prompt])
-        return prompt.turn
+    @property
+    def _afresh(self) -> bool:
+        return self.dataset.synthetic or self.times is not None
+
+    def first(self, lengths: Lengths) -> Prompt:
+        """Finds bad input before any load is sent."""
+        if lengths not in self._first:
+            self._first[lengths] = next(self.prompts(lengths, 0))
+            self.put_back(lengths, [self._first[lengths]])
+            self._check_flags(lengths, self._first[lengths])
+        return self._first[lengths]
+
+    def _check_flags(self, lengths: Lengths, first: Prompt) -> None:
+        settings, used, name = self.settings, self.shared.used, self.shared.name
+        if (settings.dataset_path or settings.prompt_column) and "file" not in used:
+            flag = "--dataset-path" if settings.dataset_path else "--prompt-column"
+            raise EvalkitError(f"--dataset {name} reads no file. Leave out {flag}.")
+        if self._afresh and (lengths.min_input or lengths.max_input) and "lengths" not in used:
+            raise EvalkitError(f"--dataset {name} has its own lengths. Leave out the flags for the prompt's length.")
+        if settings.multi_turn and not self.dataset.synthetic:
+            known = [first.turns, *(() if self._afresh else (turns for turns, _ in self._cycle(lengths).ahead))]
+            if all(len(turns) == 1 for turns in known) and settings.max_turns != 1:
+                self.note("--multi-turn: the first prompts have one turn each. Give lists of messages with replies.")
+
+    def outputs(self, lengths: Lengths) -> tuple[int, int]:
+        return lengths.min_output or self.default_output, lengths.max_output or self.default_output
 
     def prompts(self, lengths: Lengths, run_index: int) -> Iterator[Prompt]:
-        low, high = lengths.min_output or self.default_output, lengths.max_output or self.default_output
-        random = Random(f"{self.shape_seed} output")
-        supply = self._synthetic(lengths, run_index) if self.dataset.synthetic else self._cycle(lengths)
-        for turn, reused in supply:
-            cap = turn.max_tokens or (random.randint(low, high) if low < high else low)
-            prompt = self._as_ids(turn) if self.settings.tokenize_prompt else turn.prompt
-            yield Prompt(replace(turn, prompt=prompt, max_tokens=cap), reused, turn)
+        settings, (low, high), mix = self.settings, self.outputs(lengths), self.settings.model_weights
+        caps, models = Random(f"{self.shape_seed} output"), Random(f"{self.shape_seed} model")
+        supply = self._fresh(lengths, run_index) if self._afresh else self._cycle(lengths)
+
+        def ready(turn: Turn, model: str | None) -> Turn:
+            changes: dict[str, Any] = {
+                "max_tokens": turn.max_tokens or (caps.randint(low, high) if low < high else low),
+                "think_time": settings.think_time if turn.think_time is None else turn.think_time,
+                "model": model or turn.model,
+            }
+            if self.tools and not turn.tools:  # servers write them into the prompt in ways of their own
+                changes |= {"tools": self.tools, "tokens": None}
+            if settings.tokenize_prompt:
+                changes["prompt"] = self._as_ids(turn)
+            return replace(turn, **changes)
+
+        while True:
+            drawn = list(islice(supply, settings.batch_size or 1))
+            turns = shaping.batched([turns for turns, _ in drawn]) if settings.batch_size else drawn[0][0]
+            if len(turns) > 1 and not self.ruler.chat:
+                raise EvalkitError("A conversation needs chat, not completions or token ids. End --url in /v1.")
+            model = models.choices(list(mix), list(mix.values()))[0] if mix else None
+            yield Prompt(tuple(ready(turn, model) for turn in turns), drawn)
 
     def _as_ids(self, turn: Turn) -> list[int]:
         if self.ruler.tokenizer is None:
             raise EvalkitError("--tokenize-prompt needs a tokenizer. Give --tokenizer-path.")
-        if any(not isinstance(part, str) for message in turn.messages for part in message.parts):
-            raise EvalkitError("--tokenize-prompt cannot send images or audio. Leave it out.")
+        if turn.media or not (turn.messages or turn.token_ids):
+            raise EvalkitError("--tokenize-prompt cannot send images, audio or batches. Leave it out.")
         return self.ruler.encode(turn)
 
     def put_back(self, lengths: Lengths, unsent: list[Prompt]) -> None:
         """Keep prompts that were built but not sent for the next run."""
-        if not self.dataset.synthetic:
-            self._cycle(lengths).ahead.extendleft((p.original, p.reused) for p in reversed(unsent))
+        if not self._afresh:
+            self._cycle(lengths).ahead.extendleft(reversed([item for prompt in unsent for item in prompt.drawn]))
 
-    def load(self, lengths: Lengths, run_index: int) -> Iterator[Turn]:
-        context, empty = _Context(self, lengths, f"{self.text_seed} {run_index}"), True
+    def _context(self, lengths: Lengths, run_index: int) -> RunContext:
+        seeds = self.shape_seed, f"{self.text_seed} {run_index}"
+        return RunContext(self.shared, lengths, self.outputs(lengths), seeds)
+
+    @contextmanager
+    def _blamed(self) -> Iterator[None]:
         try:
-            for item in self.dataset.load(context):
-                if not isinstance(item, str | Turn):
-                    raise TypeError(f"it yielded a {type(item).__name__}, not a str or a Turn")
-                empty = False
-                yield Turn(item) if isinstance(item, str) else item
+            yield
         except EvalkitError:
             raise
         except Exception as error:
-            raise EvalkitError(
-                f"The dataset {self.settings.dataset} failed: {type(error).__name__}: {error}"
-            ) from error
-        if empty:
-            raise EvalkitError(f"The dataset {self.settings.dataset} gave no prompts.")
+            raise EvalkitError(f"The dataset {self.shared.name} failed: {type(error).__name__}: {error}") from error
 
-    def _synthetic(self, lengths: Lengths, run_index: int) -> Iterator[tuple[Turn, bool]]:
-        yield from ((turn, False) for turn in self.load(lengths, run_index))
+    def load(self, lengths: Lengths, run_index: int) -> Iterator[Turns]:
+        given = kept = 0
+        with self._blamed():
+            for item in self.dataset.load(self._context(lengths, run_index)):
+                given += 1
+                if turns := shaping.shaped(shaping.turns_of(item), self.settings, self.ruler.tokenizer):
+                    kept += 1
+                    yield turns
+                elif self._afresh:
+                    raise EvalkitError(
+                        "--min-turns and --drop-short-prompts cannot filter this dataset. Leave them out."
+                    )
+        if not kept:
+            cure = " that --min-turns or --drop-short-prompts lets through" * bool(given)
+            raise EvalkitError(f"The dataset {self.shared.name} gave no prompts{cure}.")
+
+    def _fresh(self, lengths: Lengths, run_index: int) -> Iterator[Drawn]:
+        again = run_index > 0 and not self.dataset.synthetic
+        yield from ((turns, again) for turns in self.load(lengths, run_index))
         while True:
-            yield from ((turn, True) for turn in self.load(lengths, run_index))
+            yield from ((turns, True) for turns in self.load(lengths, run_index))
 
     def _cycle(self, lengths: Lengths) -> "_Cycle":
         key = (lengths.min_input, lengths.max_input)
@@ -179,10 +189,10 @@ class Source:
 
 
 class _Cycle:
-    """The prompts that fit, in order, and again when they run out."""
+    """The conversations whose first turn fits, in order, and again when they run out."""
 
     def __init__(self, source: Source, lengths: Lengths) -> None:
-        self.ahead: deque[tuple[Turn, bool]] = deque()
+        self.ahead: deque[Drawn] = deque()
         self._source, self._lengths = source, lengths
         self._low, self._high = lengths.min_input or 0, lengths.max_input
         self._filtered = bool(self._low or self._high)
@@ -196,13 +206,13 @@ class _Cycle:
     def __iter__(self) -> "_Cycle":
         return self
 
-    def __next__(self) -> tuple[Turn, bool]:
+    def __next__(self) -> Drawn:
         if self.ahead:
             return self.ahead.popleft()
         while True:
-            for turn in self._turns:
-                if self._fits(self._length(turn)):
-                    return turn, self._again
+            for turns in self._turns:
+                if self._fits(self._length(turns[0])):
+                    return turns, self._again
             self._turns, self._again = self._source.load(self._lengths, 0), True
 
     def _length(self, turn: Turn) -> int:
@@ -219,12 +229,12 @@ class _Cycle:
         if self._filtered and self._unit == "characters":
             self._source.note("No tokenizer was found, so prompt lengths are in characters. Give --tokenizer-path.")
         seen, characters, shortest, longest, extent = 0, 0, 2**63, 0, ""
-        for turn in self._turns:
-            length = self._length(turn)
+        for turns in self._turns:
+            length = self._length(turns[0])
             seen, shortest, longest = seen + 1, min(shortest, length), max(longest, length)
-            characters += len(text_of(turn)) + 100 + 10_000 * any(m.content != m.text for m in turn.messages)
+            characters += sum(len(text_of(turn)) + 100 + 10_000 * bool(turn.media) for turn in turns)
             if self._fits(length):
-                self.ahead.append((turn, False))
+                self.ahead.append((turns, False))
             if (self.ahead and characters > _SURVEY_CHARACTERS) or seen == _GIVE_UP_AFTER:
                 extent = "the first "
                 break

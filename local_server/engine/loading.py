@@ -21,6 +21,7 @@ class Loaded:
     model: Any
     tokenizer: Any
     processor: Any  # for images or audio; None for a model of text alone
+    where: str  # its folder, or its name on Hugging Face
 
 
 def pick_device(name: str) -> torch.device:
@@ -67,6 +68,17 @@ def _locate(name: str, source: str | None, remote_code: bool) -> tuple[str, Any]
         raise
 
 
+def is_encoder(name: str, source: str | None, remote_code: bool) -> bool:
+    """Whether the model was saved without a head to generate with, as those for embeddings are."""
+    try:
+        config = _locate(name, source, remote_code)[1]
+    except Exception:
+        return False  # `load` will say what is wrong
+    saved_as = (getattr(config, "architectures", None) or [""])[0]
+    bare = saved_as.endswith(("Model", "ForMaskedLM")) and "LMHead" not in saved_as
+    return bare and not getattr(config, "is_encoder_decoder", False)
+
+
 def _model_class(config: Any) -> tuple[Any, bool]:
     """The class to load with, and whether the model has a processor."""
     if config.model_type == "whisper":
@@ -78,13 +90,19 @@ def _model_class(config: Any) -> tuple[Any, bool]:
 
 
 def load(
-    name: str, device: torch.device, dtype: str, attention: str | None, source: str | None, remote_code: bool
+    name: str,
+    device: torch.device,
+    dtype: str,
+    attention: str | None,
+    source: str | None,
+    remote_code: bool,
+    encoder: bool = False,
 ) -> Loaded:
     transformers.utils.logging.set_verbosity_error()
     trust = {"trust_remote_code": remote_code}
     try:
         where, config = _locate(name, source, remote_code)
-        kind, has_processor = _model_class(config)
+        kind, has_processor = (transformers.AutoModel, False) if encoder else _model_class(config)
         processor = transformers.AutoProcessor.from_pretrained(where, **trust) if has_processor else None
         tokenizer = processor.tokenizer if processor else transformers.AutoTokenizer.from_pretrained(where, **trust)
         precision = _pick_dtype(dtype, device, config)
@@ -96,7 +114,7 @@ def load(
         raise StartError(
             f"Cannot load {name}: {reason}\nCheck --model; one with its own code needs --trust-remote-code."
         ) from error
-    return Loaded(model, tokenizer, processor)
+    return Loaded(model, tokenizer, processor, where)
 
 
 def cache_budget(device: torch.device) -> int:

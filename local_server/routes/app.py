@@ -11,6 +11,7 @@ from .audio import audio
 from .chat import chat
 from .chat_request import ChatRequest
 from .completions import completions
+from .embeddings import embeddings
 from .service import SERVICE, Service, error_body, reply
 
 MAX_BODY = 32 * 2**20
@@ -93,6 +94,7 @@ def create_app(service: Service, api_key: str | None = None) -> web.Application:
             web.get("/v1/models/{name:.+}", _models),
             web.post("/v1/chat/completions", chat),
             web.post("/v1/completions", completions),
+            web.post("/v1/embeddings", embeddings),
             web.post("/v1/audio/transcriptions", audio),
             web.post("/v1/audio/translations", audio),
             web.post("/tokenize", _tokenize),

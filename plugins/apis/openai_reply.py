@@ -8,10 +8,10 @@ import msgspec
 
 from evalkit.plugin import Parser
 
+from .json_events import IDLE_EVENTS
 from .lenient_json import error_message, excerpt, loads, message_of
 
 _FAILED = {"error", "abort", "aborted"}  # as finish reasons
-_IDLE_EVENTS = {"ping", "keepalive", "keep-alive", "heartbeat"}
 
 
 class _Delta(msgspec.Struct, gc=False):
@@ -109,7 +109,7 @@ class OpenAIParser(Parser):
         if name:
             if name == "error":
                 return self.reply.fail(error_message(data))
-            if name in _IDLE_EVENTS:
+            if name in IDLE_EVENTS:
                 return None
         try:
             chunk = _decode(data)

@@ -3,9 +3,10 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
-from evalkit.plugin import BadRowError, Context, Dataset, Message, Row, Turn
+from evalkit.plugin import BadRowError, Batch, Context, Dataset, Message, Row, Turn
 
 # Beside `prompt`, any of these makes an object a request body, not a record with other columns.
 _REQUEST_FIELDS = {
@@ -52,7 +53,7 @@ def _prompt(value: Any) -> str | list[Message] | list[int]:
     raise BadRowError("its prompt is neither text nor a list of messages")
 
 
-def _turn(row: Row) -> Turn:
+def turn_of(row: Row) -> Turn:
     value, prompt = row.value, row.prompt()
     if row.in_table and isinstance(prompt, str) and _LIST_OF_MESSAGES.match(prompt):
         try:
@@ -63,11 +64,37 @@ def _turn(row: Row) -> Turn:
         return Turn(_prompt(prompt))
     if not (value.get("messages") is prompt or (value.get("prompt") is prompt and _REQUEST_FIELDS & value.keys())):
         return Turn(_prompt(prompt))
-    return Turn(_prompt(prompt), fields={key: item for key, item in value.items() if key not in ("messages", "prompt")})
+    return request_turn(value, prompt)
+
+
+def request_turn(body: dict[str, Any], prompt: Any) -> Turn:
+    """A whole request body, whose fields beat the flags."""
+    fields = {key: item for key, item in body.items() if key not in ("messages", "prompt", "model")}
+    model = body.get("model")
+    return Turn(_prompt(prompt), fields=fields, model=model if isinstance(model, str) else None)
 
 
 class LineByLine(Dataset):
     """Each row of --dataset-path: plain text, a JSON list of messages or a whole request body."""
 
     def load(self, context: Context) -> Iterator[Turn]:
-        return context.read(context.dataset_path(), _turn)
+        return context.read(context.dataset_path(), turn_of)
+
+
+def _ranking(row: Row) -> Turn:
+    value = row.value if isinstance(row.value, dict) else {}
+    query, documents = value.get("query"), value.get("documents") or value.get("passages") or value.get("texts")
+    if row.in_table and isinstance(documents, str):
+        with suppress(ValueError, RecursionError):
+            documents = json.loads(documents)
+    texts = [d.get("text") if isinstance(d, dict) else d for d in documents] if isinstance(documents, list) else []
+    if not (isinstance(query, str) and query.strip() and texts and all(isinstance(text, str) for text in texts)):
+        raise BadRowError('it needs a "query" and a list of texts named "documents"')
+    return Turn(Batch([str(text) for text in texts], query))
+
+
+class Rerank(Dataset):
+    """Each row of --dataset-path: a query and its list of documents."""
+
+    def load(self, context: Context) -> Iterator[Turn]:
+        return context.read(context.dataset_path(), _ranking, column="query")

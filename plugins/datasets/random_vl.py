@@ -2,7 +2,6 @@
 
 import io
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 from random import Random
 from typing import Literal
@@ -23,13 +22,12 @@ class RandomVision(RandomText):
         28, "Pixels to a token's side, to estimate with if the server reports no usage.", minimum=1
     )
 
-    def load(self, context: Context) -> Iterator[Turn]:
+    def finished(self, turn: Turn, context: Context) -> Turn:
         patches = math.ceil(self.image_width / self.image_patch_size) * math.ceil(
             self.image_height / self.image_patch_size
         )
-        for turn in super().load(context):
-            images = [Image(self._draw(context.text_random), tokens=patches) for _ in range(self.image_num)]
-            yield replace(turn, prompt=[Message("user", [turn.messages[0].text, *images])])
+        images = [Image(self._draw(context.text_random), tokens=patches) for _ in range(self.image_num)]
+        return replace(turn, prompt=[Message("user", [turn.messages[0].text, *images])])
 
     def _draw(self, random: Random) -> bytes:
         """Shapes on blotches of colour, which give a PNG of about a photograph's size."""

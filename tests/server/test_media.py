@@ -100,3 +100,18 @@ def test_whisper(host):
                 audio.transcriptions.create(model="m", **bad)
         with pytest.raises(openai.BadRequestError, match="only transcribes"):
             client.completions.create(model="m", prompt="hi")
+
+
+def test_perf_on_whisper(host):
+    Path("clips").mkdir()
+    seconds = soundfile.info(speak("Thank you very much for your question.").rename("clips/a.wav")).duration
+    with Engine("openai/whisper-tiny", device="cpu") as engine:
+        usual = {"url": str(host(engine).base_url), "dataset_path": "clips", "language": "en", "number": 1}
+        (made,) = evalkit.perf(api="openai_transcription", **usual)
+        evalkit.perf(api="openai_translation", stream=False, no_test_connection=True, **usual)
+    streamed, whole = stored()
+    for row in (streamed, whole):
+        assert "thank you very much" in row["output"].lower() and row["audio_seconds"] == pytest.approx(seconds)
+        assert row["audio_tokens"] == row["prompt_tokens"] == np.ceil(50 * seconds) and row["token_source"] == "usage"
+    assert streamed["output_events"] > 3 and whole["ttft"] is None
+    assert made.real_time_factor.p50 == pytest.approx(streamed["latency"] / seconds)

@@ -19,7 +19,21 @@ def llama(smol, tmp_path_factory):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("llama-server is not installed; see `make llama`")
     model = tmp_path_factory.mktemp("llama") / "smol.gguf"
     run(ROOT / "tests/support/to_gguf.py", smol, model, program=sys.executable)
-    flags = ("--alias", "smol", "--host", "127.0.0.1", "-np", 2, "-c", 2048, "-t", 1, "--offline", "--no-webui")
+    flags = (
+        "--alias",
+        "smol",
+        "--host",
+        "127.0.0.1",
+        "-np",
+        2,
+        "-c",
+        2048,
+        "-t",
+        1,
+        "--offline",
+        "--no-webui",
+        "--metrics",
+    )
     with served("-m", model, *flags, program=program) as url:
         yield url
 
@@ -46,3 +60,31 @@ def test_it_is_caught_ignoring_the_mask(llama, smol):
         url=llama, tokenizer_path=smol, prompt="Hello", number=1, max_tokens=8, allowed_token_ids=[40]
     )
     assert made.warns("mask_ignored")
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("api", ["anthropic", "openai_responses"])
+def test_its_other_apis(llama, smol, api, stream):
+    lengths = {"input_tokens": 64, "output_tokens": 4, "ignore_eos": True}
+    evalkit.perf(url=llama, api=api, stream=stream, tokenizer_path=smol, number=3, **lengths)
+    evalkit.perf(url=llama, api=api, stream=stream, multi_turn=True, min_turns=2, number=1, **lengths)
+    *single, first, second = stored()
+    for row in single:
+        assert (row["status"], row["prompt_tokens"], row["cached_tokens"] > 0) == ("ok", 64, True)
+        assert 0 < row["completion_tokens"] <= 4 and row["token_source"] == "usage" and bool(row["ttft"]) == stream
+    assert second["cached_tokens"] >= first["prompt_tokens"] - 1
+
+
+def test_only_turns_and_prefixes_are_cached(llama, smol):
+    usual = {"url": llama, "tokenizer_path": smol, "input_tokens": 64, "output_tokens": 4, "server_metrics": True}
+    (plain,) = evalkit.perf(**usual, number=6)
+    (talk,) = evalkit.perf(**usual, number=2, multi_turn=True, min_turns=3)
+    (shared,) = evalkit.perf(**usual, number=6, prefix_length=100)
+    assert plain.cached_tokens.max <= 24 and plain.prefix_cache.allowed == 0
+    assert plain.server_metrics["tokens_out"]["increase"] > 0
+    first, second, third = talk.by_turn
+    assert first.cached_tokens.max <= 24 and second.cached_tokens.min >= 64
+    assert third.cached_tokens.min >= second.prompt_tokens.min
+    assert talk.prefix_cache.cached == pytest.approx(talk.prefix_cache.allowed, abs=0.1)
+    assert shared.cached_tokens.p50 == 124 and shared.prefix_cache.allowed == 500 / (6 * 164)
+    assert not any(made.warns("cache_hits") for made in (plain, talk, shared))

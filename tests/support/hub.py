@@ -6,7 +6,7 @@ import re
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import parse_qs, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 COMMIT = "0" * 40
 
@@ -17,7 +17,10 @@ class _Handler(BaseHTTPRequestHandler):
         asked = {key: values[0] for key, values in parse_qs(url.query).items()}
         body = None
         if found := re.fullmatch(r"(?:/datasets)?/([^/]+/[^/]+)/resolve/\w+/(.+)", url.path):
-            body = repositories.get(found[1], {}).get(found[2])
+            body = repositories.get(found[1], {}).get(unquote(found[2]))
+        elif (found := re.fullmatch(r"/api/datasets/([^/]+/[^/]+)/tree/main", url.path)) and found[1] in repositories:
+            files = repositories[found[1]].items()
+            body = json.dumps([{"type": "file", "path": n, "size": len(d), "oid": COMMIT} for n, d in files]).encode()
         elif (found := re.fullmatch(r"/api/v1/\w+/([^/]+/[^/]+)(.*)", url.path)) and found[1] in repositories:
             files = repositories[found[1]]
             listed = [

@@ -1,5 +1,6 @@
 """A real HTTP server on loopback that plays scripted replies, and records what it was sent."""
 
+import email
 import json
 import socket
 import threading
@@ -68,6 +69,19 @@ def faithful(seen, wait=0.0, **counts):
     return Reply([wait, text("w ") * cap + delta("length") + usage(cap, words, **counts) + DONE])
 
 
+def whole(payload):
+    return Reply([json.dumps(payload).encode()], content_type="application/json")
+
+
+def says(words, finish="stop", wait=0.0):
+    return Reply([wait, text(words) + delta(finish) + usage(len(words.split()) or 1) + DONE])
+
+
+def _form(kind, body):
+    parts = email.message_from_bytes(f"Content-Type: {kind}\r\n\r\n".encode() + body).get_payload()
+    return {part.get_param("name", header="content-disposition"): part.get_payload(decode=True) for part in parts}
+
+
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
@@ -85,8 +99,9 @@ class _Handler(BaseHTTPRequestHandler):
         self.play(Reply([models], content_type="application/json") if found else error(404, "no such page"))
 
     def do_POST(self):
-        server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        seen = self.seen(body)
+        server, body = self.server, self.rfile.read(int(self.headers["Content-Length"]))
+        kind = self.headers.get("Content-Type", "")
+        seen = self.seen(_form(kind, body) if kind.startswith("multipart") else json.loads(body))
         with server.lock:
             server.seen.append(seen)
             server.in_flight += 1

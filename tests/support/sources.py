@@ -15,4 +15,4 @@ def turns(count, *, chat=True, **options):
     settings = config.settings
     ruler = Ruler(settings.tokenizer_path and tokenizer.load(settings.tokenizer_path), chat)
     source = Source(config.dataset, settings, ruler, (0, 0), lambda note: print(note, file=sys.stderr))
-    return [prompt.turn for prompt in islice(source.prompts(settings.lengths[0], 0), count)]
+    return [prompt.turns[0] for prompt in islice(source.prompts(settings.lengths[0], 0), count)]

@@ -1,0 +1,89 @@
+"""What the run's own flags do to any dataset's prompts: turns, cuts, batches, tools and models."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from ..errors import EvalkitError
+from ..plugin import Batch, Conversation, Message, Tokenizer, Turn
+from ..settings import Settings
+from .text_file import read_text
+
+Turns = tuple[Turn, ...]
+
+
+def turns_of(item: object) -> Turns:
+    given = item.turns if isinstance(item, Conversation) else [item]
+    if not given or not all(isinstance(turn, str | Turn) for turn in given):
+        raise TypeError(f"it yielded a {type(item).__name__}, not a str, a Turn or a Conversation of them")
+    return tuple(Turn(turn) if isinstance(turn, str) else turn for turn in given)  # type: ignore[misc]
+
+
+def _split(turn: Turn) -> Turns:
+    """A recorded conversation, without its replies. Tool calls and their results stay, as part of a turn."""
+
+    def is_reply(message: Message) -> bool:
+        return message.role == "assistant" and not message.fields.get("tool_calls")
+
+    groups = [list(group) for reply, group in groupby(turn.messages, is_reply) if not reply]
+    return tuple(replace(turn, prompt=group, tokens=None) for group in groups) if groups else (turn,)
+
+
+def _cut(turn: Turn, tokens: int, drop_short: bool, tokenizer: Tokenizer | None) -> Turn | None:
+    if tokenizer is None:
+        raise EvalkitError("--cut-prompts needs a tokenizer. Give --tokenizer-path.")
+    if not turn.messages or turn.media:
+        raise EvalkitError("--cut-prompts works on text alone. Leave it out.")
+    *earlier, last = turn.messages
+    ids, text = tokenizer.encode(last.text), last.text
+    if len(ids) <= tokens:
+        return None if drop_short and len(ids) < tokens else turn
+    for kept in range(tokens, 0, -1):  # a cut inside a character decodes to more tokens than were kept
+        if len(tokenizer.encode(text := tokenizer.decode(ids[:kept]).rstrip("\ufffd"))) <= tokens:
+            break
+    prompt = text if isinstance(turn.prompt, str) else [*earlier, replace(last, content=text)]
+    return replace(turn, prompt=prompt, tokens=None)
+
+
+def shaped(turns: Turns, settings: Settings, tokenizer: Tokenizer | None) -> Turns:
+    """Empty if the conversation is to be left out."""
+    if settings.multi_turn:
+        if len(turns) == 1 and not isinstance(turns[0].prompt, str):
+            turns = _split(turns[0])
+        turns = turns[: settings.max_turns] if len(turns) >= (settings.min_turns or 1) else ()
+    if settings.cut_prompts and turns:
+        first = _cut(turns[0], settings.cut_prompts, settings.drop_short_prompts, tokenizer)
+        turns = (first, *turns[1:]) if first else ()
+    return turns
+
+
+def batched(drawn: Sequence[Turns]) -> Turns:
+    texts = [text for turns in drawn if len(turns) == 1 and (text := turns[0].text) is not None]
+    if len(texts) < len(drawn):
+        raise EvalkitError("--batch-size groups prompts of plain text, and this dataset has others. Leave it out.")
+    lengths = [turns[0].tokens or 0 for turns in drawn]
+    shared = sum(turns[0].shared_tokens for turns in drawn)
+    return (Turn(Batch(texts), tokens=sum(lengths) if all(lengths) else None, shared_tokens=shared),)
+
+
+def read_tools(path: str, encoding: str | None) -> list[Mapping[str, Any]]:
+    """A JSON list of tools, an object with one under `tools`, or a tool on each line."""
+    text = read_text(Path(path).expanduser(), encoding)
+    try:
+        try:
+            found = json.loads(text)
+        except ValueError as error:
+            if "Extra data" not in str(error):
+                raise
+            found = [json.loads(line) for line in text.splitlines() if line.strip()]
+    except (ValueError, RecursionError) as error:
+        raise EvalkitError(f"--tools {path} is not valid JSON ({error}). Mend the file.") from None
+    found = found.get("tools", [found]) if isinstance(found, dict) else found
+    if not (isinstance(found, list) and found and all(isinstance(tool, dict) and tool for tool in found)):
+        raise EvalkitError(
+            f"--tools {path} must hold a JSON list of tool definitions, as a request's tools field does."
+        )
+    return found

@@ -1,0 +1,42 @@
+"""/v1/embeddings."""
+
+import base64
+from typing import Annotated, Any, Literal
+
+import msgspec
+from aiohttp import web
+from msgspec import Meta
+
+from ..generation import RequestError, TokenId, checked
+from .service import SERVICE, reply
+
+_MAX_INPUTS = 2048
+
+
+class _Body(msgspec.Struct):
+    input: str | Annotated[list[Any], Meta(min_length=1)]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: None = None  # these models are not trained to be cut short
+
+
+async def embeddings(request: web.Request) -> web.Response:
+    service = request.app[SERVICE]
+    body, backend = checked(await service.read(request), _Body), service.backend
+    if (embed := getattr(backend, "embed", None)) is None:
+        raise RequestError("This model gives no embeddings. Serve one such as sentence-transformers/all-MiniLM-L6-v2.")
+    given = [body.input] if isinstance(body.input, str) or isinstance(body.input[0], int) else body.input
+    if len(given) > _MAX_INPUTS:
+        raise RequestError(f"Give at most {_MAX_INPUTS} inputs.", param="input")
+
+    def work() -> tuple[int, list[Any]]:
+        inputs = [backend.encode(item) if isinstance(item, str) else checked(item, list[TokenId]) for item in given]
+        vectors = embed(inputs)
+        if body.encoding_format == "base64":
+            return sum(map(len, inputs)), [base64.b64encode(row.astype("<f4").tobytes()).decode() for row in vectors]
+        return sum(map(len, inputs)), vectors.tolist()
+
+    tokens, vectors = await service.off_loop(work)
+    service.metrics.prompt_tokens.inc(tokens)
+    data = [{"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(vectors)]
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    return reply({"object": "list", "model": service.model, "data": data, "usage": usage})

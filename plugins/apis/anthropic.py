@@ -1,0 +1,136 @@
+"""Anthropic's Messages API."""
+
+import json
+from typing import Any
+
+from evalkit.plugin import Audio, EvalkitError, Image, Parser, Reply, Request, Target, Turn, option
+
+from . import content
+from .json_api import Generating, whole_number
+from .json_events import Event, JsonParser, section
+
+_INPUTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")  # the prompt is their sum
+_CUT_OFF = ("max_tokens", "model_context_window_exceeded")
+
+
+def _part(part: Any) -> content.Json:
+    if isinstance(part, Image):
+        source = {"type": "base64", "media_type": part.media_type, "data": content.encoded(part)}
+        return {"type": "image", "source": source}
+    if isinstance(part, Audio):
+        raise EvalkitError("--api anthropic takes no audio. Use --api openai or openai_transcription.")
+    return {"type": "text", "text": part} if isinstance(part, str) else dict(part)
+
+
+def _tool(function: dict[str, Any]) -> content.Json:
+    schema = function.pop("parameters", None) or {"type": "object", "properties": {}}
+    return function | {"input_schema": schema}
+
+
+class _Parser(JsonParser):
+    def __init__(self, reply: Reply) -> None:
+        super().__init__(reply)
+        self._inputs: dict[str, int] = {}
+        self._calls: dict[int, str] = {}  # by block: the arguments that it opened with, until others come
+
+    def streamed(self, event: Event, kind: str) -> None:
+        delta, index = section(event, "delta"), event.get("index", 0)
+        if kind == "content_block_delta":
+            self._words(delta)
+            if delta.get("partial_json") and index in self._calls:
+                self._calls[index] = ""
+                self.reply.tool_call(index, "", delta["partial_json"])
+        elif kind == "content_block_start":
+            self._open(index, section(event, "content_block"))
+        elif kind == "content_block_stop":
+            self._close(index)
+        elif kind == "message_start":
+            # Its count of output is a placeholder, which must not outlive a stream without a final one.
+            self._usage(section(section(event, "message"), "usage") | {"output_tokens": None})
+            self._identify(section(event, "message"))
+        elif kind == "message_delta":
+            self._usage(section(event, "usage"))
+            self._finish(delta)
+        elif kind == "message_stop":
+            self.reply.end()
+
+    def complete(self, reply: Any) -> bool:
+        if not (isinstance(reply, dict) and isinstance(reply.get("content"), list)):
+            return False
+        for index, block in enumerate(reply["content"]):
+            self._open(index, block)
+            self._close(index)
+        self._identify(reply)
+        self._usage(section(reply, "usage"))
+        self._finish(reply)
+        return True
+
+    def _words(self, block: Event) -> None:
+        self.reply.reasoning(block.get("thinking") or "")
+        self.reply.text(block.get("text") or "")
+
+    def _open(self, index: int, block: Event) -> None:
+        self._words(block)
+        if block.get("type") == "tool_use":
+            self._calls[index] = json.dumps(block.get("input") or {}, ensure_ascii=False)
+            self.reply.tool_call(index, block.get("name") or "", "")
+
+    def _close(self, index: int) -> None:
+        if arguments := self._calls.pop(index, ""):
+            self.reply.tool_call(index, "", arguments)
+
+    def _identify(self, message: Event) -> None:
+        if message.get("id"):
+            self.reply.identify(str(message["id"]))
+
+    def _finish(self, ending: Event) -> None:
+        if reason := ending.get("stop_reason"):
+            self.reply.finish("length" if reason in _CUT_OFF else reason)
+
+    def _usage(self, usage: Event) -> None:
+        told = {name: usage[name] for name in _INPUTS if type(usage.get(name)) is int}
+        if any(told.values()):  # some servers repeat them as zeros at the end
+            self._inputs |= told
+        self.reply.usage(
+            prompt=sum(self._inputs.values()) or None,
+            completion=usage.get("output_tokens"),
+            cached=self._inputs.get("cache_read_input_tokens"),
+            reasoning=section(usage, "output_tokens_details").get("thinking_tokens"),
+        )
+
+
+class Anthropic(Generating):
+    """Anthropic's Messages API."""
+
+    key_variable = "ANTHROPIC_API_KEY"
+    routes = ("/messages",)
+
+    temperature: float | None = option(None, "Sent if given.", minimum=0)
+    top_k: int | None = option(None, "Sent if given.", minimum=-1)
+    stop: tuple[str, ...] = option((), "Stop strings.", metavar="TEXT")
+
+    def credentials(self, target: Target) -> dict[str, str]:
+        return {"anthropic-version": "2023-06-01"} | ({"x-api-key": target.key} if target.key else {})
+
+    def request(self, turn: Turn, target: Target) -> Request:
+        messages = content.require_messages(turn, "anthropic")
+        own = {
+            "model": target.model,
+            "system": "\n\n".join(m.text for m in messages if m.role == "system") or None,
+            "messages": [content.message(m, _part) for m in messages if m.role != "system"],
+            "tools": content.tools(turn, _tool),
+            "max_tokens": turn.max_tokens,
+            "top_k": self.top_k,
+            "stop_sequences": self.stop or None,
+            "stream": self.stream,
+        }
+        body = self.overlaid(own | self.sampling(target), turn)
+        cap, forced = whole_number(body.get("max_tokens")), body.get("ignore_eos") and not body.get("stop_sequences")
+        return self.post(body, target, max_tokens=cap, min_tokens=cap if forced else None)
+
+    def probe(self, turn: Turn, target: Target) -> Request:
+        # A budget for thinking must be below the cap, so it goes too.
+        return self.request(Turn(turn.prompt, fields={"max_tokens": 1, "thinking": None}), target)
+
+    def parser(self, reply: Reply) -> Parser:
+        return _Parser(reply)

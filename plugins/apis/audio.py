@@ -1,0 +1,118 @@
+"""OpenAI's transcriptions and translations."""
+
+import hashlib
+import io
+import json
+import re
+import wave
+from typing import Any
+
+from evalkit.plugin import Audio, EvalkitError, Launch, Message, Parser, Reply, Request, Server, Target, Turn, option
+
+from .bundled import bundled_server
+from .json_api import JsonApi
+from .json_events import Event, JsonParser, section
+from .openai_reply import OpenAIParser
+
+_DEMO_MODEL = "openai/whisper-tiny"
+
+
+def _silence() -> Audio:
+    file = io.BytesIO()
+    with wave.open(file, "wb") as sound:
+        sound.setparams((1, 2, 16000, 0, "NONE", ""))
+        sound.writeframes(bytes(16000))
+    return Audio(file.getvalue())
+
+
+def _multipart(fields: dict[str, Any], audio: Audio) -> tuple[str, bytes]:
+    """The boundary is a hash of the content, so the content cannot hold it."""
+    suffix, pieces = re.sub(r"\W", "", audio.format), []
+    for name, value in fields.items():
+        name = re.sub(r'["\r\n]', "", name) + "[]" * (isinstance(value, list) and not name.endswith("[]"))
+        for item in value if isinstance(value, list) else [value]:
+            pieces.append(f'name="{name}"\r\n\r\n{item if isinstance(item, str) else json.dumps(item)}'.encode())
+    kind = {"mp3": "mpeg", "m4a": "mp4"}.get(suffix, suffix)
+    pieces.append(f'name="file"; filename="audio.{suffix}"\r\nContent-Type: audio/{kind}\r\n\r\n'.encode() + audio.data)
+    boundary = hashlib.sha256(b"".join(pieces)).hexdigest()[:40].encode()
+    parts = (b"--%b\r\nContent-Disposition: form-data; %b\r\n" % (boundary, piece) for piece in pieces)
+    return boundary.decode(), b"".join([*parts, b"--%b--\r\n" % boundary])
+
+
+class _Parser(JsonParser):
+    def __init__(self, reply: Reply) -> None:
+        super().__init__(reply)
+        self._chunks: Parser | None = None  # vLLM streams a transcript as chat does
+        self._spoke = False
+
+    def event(self, data: bytes, name: str) -> None:
+        if self._chunks:
+            return self._chunks.event(data, name)
+        super().event(data, name)
+        return self._chunks.event(data, name) if self._chunks else None
+
+    def streamed(self, event: Event, kind: str) -> None:
+        if "choices" in event:
+            self._chunks = OpenAIParser(self.reply)
+        elif kind == "transcript.text.delta":
+            self._spoke = True
+            self.reply.text(event["delta"])
+        elif kind == "transcript.text.done":
+            self.complete(event | {"text": ""} if self._spoke else event)
+            self.reply.end()
+
+    def complete(self, reply: Any) -> bool:
+        if not (isinstance(reply, dict) and isinstance(reply.get("text"), str)):
+            return False
+        usage = section(reply, "usage")
+        self.reply.text(reply["text"])
+        heard = section(usage, "input_token_details").get("audio_tokens")
+        self.reply.usage(prompt=usage.get("input_tokens"), completion=usage.get("output_tokens"), audio=heard)
+        self.reply.audio_seconds(reply.get("duration") or usage.get("seconds") or 0)
+        self.reply.finish("stop")
+        return True
+
+
+class Transcription(JsonApi):
+    """Speech to text in its own language."""
+
+    routes = ("/audio/transcriptions",)
+    defaults = {"dataset": "random_audio", "file_dataset": "audio"}
+
+    stream: bool = option(True, "Stream replies, which gives TTFT and the gaps. On by default.")
+    temperature: float = option(0.0, "Always sent. Default: 0.", minimum=0)
+    language: str | None = option(
+        None, "The audio's language, such as en. Default: the server detects it.", metavar="CODE"
+    )
+
+    def is_chat(self, target: Target) -> bool:
+        return False
+
+    def request(self, turn: Turn, target: Target) -> Request:
+        if len(turn.media) != 1 or not isinstance(audio := turn.media[0], Audio):
+            raise EvalkitError("This API takes one piece of audio a request. Use --dataset audio or random_audio.")
+        own = {"model": target.model, "language": self.language, "temperature": self.temperature}
+        fields = self.overlaid(own | {"prompt": turn.messages[-1].text or None, "stream": self.stream or None}, turn)
+        if fields.get("response_format", "json") in ("text", "srt", "vtt"):
+            raise EvalkitError(
+                "Only a response_format of JSON shows that a reply is whole. Take it out of --extra-args."
+            )
+        boundary, body = _multipart(fields, audio)
+        headers = {"Content-Type": f"multipart/form-data; boundary={boundary}", **self.credentials(target)}
+        framing: Any = "sse" if fields.get("stream") else "whole"
+        return Request(self.base(target) + self.route(target), body, headers, framing=framing)
+
+    def probe(self, turn: Turn, target: Target) -> Request:
+        return self.request(Turn([Message("user", [_silence()])]), target)
+
+    def parser(self, reply: Reply) -> Parser:
+        return _Parser(reply)
+
+    def server(self, launch: Launch) -> Server:
+        return bundled_server(launch, demo=_DEMO_MODEL)
+
+
+class Translation(Transcription):
+    """Speech to English text."""
+
+    routes = ("/audio/translations",)

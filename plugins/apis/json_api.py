@@ -1,0 +1,70 @@
+"""What the built-in APIs share: routes under /v1, a bearer key, a list of models and JSON bodies."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import msgspec
+
+from evalkit.plugin import Api, Request, Target, Turn, option
+
+from .lenient_json import error_message, loads
+from .server_metrics import SERVER_METRICS
+
+Body = dict[str, Any]
+
+
+def whole_number(value: Any) -> int | None:
+    return value if type(value) is int and 0 < value < 2**40 else None
+
+
+class JsonApi(Api):
+    key_variable: ClassVar[str | None] = "OPENAI_API_KEY"
+    known_metrics = SERVER_METRICS
+    routes: ClassVar[tuple[str, ...]] = ()  # the endings of a full URL; the first is added to any other
+
+    extra_args: dict[str, Any] = option({}, "Fields to lay over the body; null takes one out.", metavar="JSON")
+
+    def list_models(self, target: Target) -> Request:
+        return Request(self.base(target) + "/models", headers=self.credentials(target), method="GET")
+
+    def model_names(self, body: bytes) -> list[str]:
+        return [str(model["id"]) for model in loads(body)["data"]]
+
+    def error_message(self, body: bytes) -> str:
+        return error_message(body)
+
+    def route(self, target: Target) -> str:
+        return next((route for route in self.routes if target.path.endswith(route)), self.routes[0])
+
+    def base(self, target: Target) -> str:
+        return target.path.removesuffix(self.route(target)) if target.path else "/v1"
+
+    def credentials(self, target: Target) -> dict[str, str]:
+        if not target.key:
+            return {}
+        azure = "/openai/deployments/" in target.path
+        return {"api-key": target.key} if azure else {"Authorization": f"Bearer {target.key}"}
+
+    def overlaid(self, body: Mapping[str, Any], turn: Turn) -> Body:
+        """With the user's own fields, and without nulls."""
+        return {name: value for name, value in {**body, **self.extra_args, **turn.fields}.items() if value is not None}
+
+    def post(self, body: Body, target: Target, path: str | None = None, **asked: Any) -> Request:
+        return Request(
+            path or self.base(target) + self.route(target),
+            msgspec.json.encode(body),
+            {"Content-Type": "application/json", **self.credentials(target)},
+            framing="sse" if body.get("stream") else "whole",
+            **asked,
+        )
+
+
+class Generating(JsonApi):
+    stream: bool = option(True, "Stream replies, which gives TTFT and the gaps. On by default.")
+    ignore_eos: bool = option(False, "Ask the server to go on to the output cap.")
+    temperature: float | None = option(0.0, "Default: 0, but with --api anthropic it is sent only if given.", minimum=0)
+    top_p: float | None = option(None, "Sent if given.", minimum=0, maximum=1)
+
+    def sampling(self, target: Target) -> Body:
+        forced = self.ignore_eos or target.force_length
+        return {"temperature": self.temperature, "top_p": self.top_p, "ignore_eos": forced or None}

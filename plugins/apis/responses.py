@@ -1,0 +1,124 @@
+"""OpenAI's Responses API."""
+
+from dataclasses import replace
+from typing import Any
+
+from evalkit.plugin import Audio, Image, Parser, Reply, Request, Target, Turn
+
+from . import content
+from .json_api import Generating, whole_number
+from .json_events import Event, JsonParser, section
+from .lenient_json import message_of
+
+_LEAST_CAP = 16  # OpenAI refuses less
+_TEXT = {"response.output_text.delta", "response.refusal.delta"}
+_REASONING = {"response.reasoning_text.delta", "response.reasoning_summary_text.delta"}
+_ARGUMENTS = {"response.function_call_arguments.delta", "response.custom_tool_call_input.delta"}
+_ENDS = {"response.completed", "response.incomplete", "response.failed"}
+_CALLS = ("function_call", "custom_tool_call")
+
+
+def _part(part: Any) -> content.Json:
+    if isinstance(part, Image):
+        return {"type": "input_image", "image_url": content.data_url(part), "detail": "auto"}
+    if isinstance(part, Audio):
+        return content.input_audio(part)
+    return {"type": "input_text", "text": part} if isinstance(part, str) else dict(part)
+
+
+class _Parser(JsonParser):
+    def __init__(self, reply: Reply) -> None:
+        super().__init__(reply)
+        self._calls: dict[Any, int] = {}  # by the item's id and by its place, since servers give one or the other
+        self._count = 0
+        self._argued: set[int] = set()
+        self._spoke = False
+
+    def streamed(self, event: Event, kind: str) -> None:
+        if kind in _TEXT:
+            self._spoke = True
+            self.reply.text(event["delta"])
+        elif kind in _REASONING:
+            self._spoke = True
+            self.reply.reasoning(event["delta"])
+        elif kind in _ARGUMENTS and event["delta"]:
+            self._call(event.get("item_id"), event.get("output_index"), "", event["delta"])
+        elif kind in ("response.output_item.added", "response.output_item.done"):
+            item, done = section(event, "item"), kind.endswith("done")
+            index = self._calls.get(item.get("id"), self._calls.get(event.get("output_index")))
+            if item.get("type") in _CALLS and not (done and index in self._argued):
+                self._call(item.get("id"), event.get("output_index"), item.get("name") or "", _arguments(item) * done)
+        elif kind in _ENDS:
+            response = section(event, "response")
+            if not self._spoke:  # some servers give everything in the last event
+                self._output(response)
+            self._end(response, kind.removeprefix("response."))
+
+    def _call(self, item_id: Any, place: Any, name: str, arguments: str) -> None:
+        index = self._calls.get(item_id, self._calls.get(place))
+        if index is None and (name or not self._count):
+            self._count += 1
+        index = self._count - 1 if index is None else index
+        self._calls |= {key: index for key in (item_id, place) if key is not None}
+        self._argued |= {index} if arguments else set()
+        self._spoke = True
+        self.reply.tool_call(index, name, arguments)
+
+    def complete(self, reply: Any) -> bool:
+        if not (isinstance(reply, dict) and isinstance(reply.get("output"), list)):
+            return False
+        self._output(reply)
+        self._end(reply, reply.get("status") or "completed")
+        return True
+
+    def _output(self, response: Event) -> None:
+        for place, item in enumerate(response.get("output") or ()):
+            if item.get("type") in _CALLS:
+                self._call(item.get("id"), place, item.get("name") or "", _arguments(item))
+            report = self.reply.reasoning if item.get("type") == "reasoning" else self.reply.text
+            for part in item.get("content") or item.get("summary") or ():
+                report(part.get("text") or part.get("refusal") or "")
+
+    def _end(self, response: Event, status: str) -> None:
+        usage, status = section(response, "usage"), response.get("status") or status
+        self.reply.usage(
+            prompt=usage.get("input_tokens"),
+            completion=usage.get("output_tokens"),
+            cached=section(usage, "input_tokens_details").get("cached_tokens"),
+            reasoning=section(usage, "output_tokens_details").get("reasoning_tokens"),
+        )
+        if response.get("id"):
+            self.reply.identify(str(response["id"]))
+        if status not in ("completed", "incomplete"):
+            return self.reply.fail(message_of(response.get("error") or f"the response's status is {status!r}"))
+        reason = section(response, "incomplete_details").get("reason") or status
+        self.reply.finish({"max_output_tokens": "length"}.get(reason, reason))
+        return self.reply.end()
+
+
+def _arguments(item: Event) -> str:
+    return str(item.get("arguments") or item.get("input") or "")
+
+
+class Responses(Generating):
+    """OpenAI's Responses API."""
+
+    routes = ("/responses",)
+
+    def request(self, turn: Turn, target: Target) -> Request:
+        own = {
+            "model": target.model,
+            "input": [content.message(m, _part) for m in content.require_messages(turn, "openai_responses")],
+            "tools": content.tools(turn, lambda function: {"type": "function", **function}),
+            "max_output_tokens": turn.max_tokens,
+            "stream": self.stream,
+        }
+        body = self.overlaid(own | self.sampling(target), turn)
+        cap = whole_number(body.get("max_output_tokens"))
+        return self.post(body, target, max_tokens=cap, min_tokens=cap if body.get("ignore_eos") else None)
+
+    def probe(self, turn: Turn, target: Target) -> Request:
+        return self.request(replace(turn, fields={"max_output_tokens": _LEAST_CAP}), target)
+
+    def parser(self, reply: Reply) -> Parser:
+        return _Parser(reply)

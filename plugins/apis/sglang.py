@@ -1,0 +1,112 @@
+"""SGLang's own /generate."""
+
+from typing import Any
+
+from evalkit.plugin import EvalkitError, Parser, Reply, Request, Target, Turn, option
+
+from .json_api import Generating, whole_number
+from .json_events import Event, JsonParser, section
+from .lenient_json import message_of
+
+_SURE_AFTER = 3  # events that each began with the one before; "a", "ab" may be chance
+
+
+class _Parser(JsonParser):
+    """Text and ids are each cumulative or incremental, by the server's version and flags. No field says which."""
+
+    def __init__(self, reply: Reply) -> None:
+        super().__init__(reply)
+        self._text, self._growths, self._incremental = "", 0, False
+        self._ids = 0
+
+    def streamed(self, event: Event, kind: str) -> None:
+        about, ids = section(event, "meta_info"), event.get("output_ids") or []
+        total = about.get("completion_tokens")
+        if self._ids and len(ids) == total:  # all of them again, and then so is the text
+            ids, self._growths = ids[self._ids :], _SURE_AFTER
+        self._ids += len(ids)
+        self.reply.text(self._new_text(event.get("text") or ""))
+        if ids:
+            self.reply.token_ids(ids, textless=event.get("text") is None)
+        self.reply.usage(
+            prompt=about.get("prompt_tokens"),
+            completion=total,
+            cached=about.get("cached_tokens"),
+            reasoning=about.get("reasoning_tokens") or None,
+        )
+        if reason := about.get("finish_reason"):
+            name = str(reason.get("type") if isinstance(reason, dict) else reason)
+            self.reply.identify(str(about.get("id") or ""))
+            self.reply.finish(name)
+            if name == "abort":
+                self.reply.fail(f"the request was aborted: {message_of(reason)}")
+
+    def _new_text(self, text: str) -> str:
+        before = self._text
+        if self._growths < _SURE_AFTER and before and not text.startswith(before):
+            self._incremental = True
+        if self._incremental or not text:
+            return text
+        if text == before and not self._growths:  # likelier a repeated token than half a character
+            return text
+        self._text, self._growths = text, self._growths + bool(before and len(text) > len(before))
+        return text[len(before) :]
+
+    def done(self) -> None:
+        self.reply.end()
+
+    def complete(self, reply: Any) -> bool:
+        if known := isinstance(reply, dict) and "meta_info" in reply:
+            self.streamed(reply, "")
+        return known
+
+
+class SGLang(Generating):
+    """SGLang's own /generate, with text or token ids."""
+
+    key_variable = None
+    routes = ("/generate",)
+
+    top_k: int | None = option(None, "Sent if given.", minimum=-1)
+    min_tokens: int | None = option(None, "The least output.", minimum=0)
+    stop: tuple[str, ...] = option((), "Stop strings.", metavar="TEXT")
+    stop_token_ids: tuple[int, ...] = option((), "Stop tokens.", metavar="ID", minimum=0)
+
+    def is_chat(self, target: Target) -> bool:
+        return False
+
+    def base(self, target: Target) -> str:
+        return super().base(target).removesuffix("/v1") + "/v1"
+
+    def request(self, turn: Turn, target: Target) -> Request:
+        if turn.tools or (turn.text is None and not turn.token_ids):
+            raise EvalkitError("--api sglang takes plain text or ids. For messages, add --tokenize-prompt.")
+        if turn.model:
+            raise EvalkitError(
+                "--api sglang names no model in a request. For a mix of adapters, use --api openai with BASE:ADAPTER."
+            )
+        sampling = self.sampling(target) | {
+            "max_new_tokens": turn.max_tokens,
+            "min_new_tokens": self.min_tokens,
+            "top_k": self.top_k,
+            "stop": self.stop or None,
+            "stop_token_ids": self.stop_token_ids or None,
+            "sampling_seed": target.seed,
+        }
+        sampling |= section(self.extra_args, "sampling_params") | section(dict(turn.fields), "sampling_params")
+        sampling = {name: value for name, value in sampling.items() if value is not None}
+        if sampling.get("n", 1) != 1:
+            raise EvalkitError("--api sglang reads one choice. For more, use --api openai with --n-choices.")
+        prompt = {"input_ids": turn.token_ids} if turn.token_ids else {"text": turn.text}
+        body = self.overlaid({**prompt, "stream": self.stream}, turn) | {"sampling_params": sampling}
+        cap = whole_number(sampling.get("max_new_tokens"))
+        forced = sampling.get("ignore_eos") and not (sampling.get("stop") or sampling.get("stop_token_ids"))
+        least = cap if forced else whole_number(sampling.get("min_new_tokens"))
+        return self.post(body, target, self.base(target)[:-3] + "/generate", max_tokens=cap, min_tokens=least)
+
+    def probe(self, turn: Turn, target: Target) -> Request:
+        one = {"max_new_tokens": 1, "min_new_tokens": None}
+        return self.request(Turn(turn.prompt, fields={"sampling_params": one}), target)
+
+    def parser(self, reply: Reply) -> Parser:
+        return _Parser(reply)

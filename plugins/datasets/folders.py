@@ -1,0 +1,30 @@
+"""A user's folder of images or sounds."""
+
+from pathlib import Path
+
+from evalkit.plugin import EvalkitError
+
+
+def files_in(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
+    """At any depth, in order of name, without hidden files. One file will do as well."""
+    if not folder.is_dir():
+        if not folder.is_file():
+            raise EvalkitError(f"{folder} does not exist. Give --dataset-path a folder.")
+        return [folder]
+    found = sorted(
+        path
+        for path in folder.rglob("*")
+        if path.suffix.lower() in suffixes
+        and path.is_file()
+        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+    )
+    if not found:
+        raise EvalkitError(f"{folder} has no file ending in {', '.join(suffixes)}. Give --dataset-path another folder.")
+    return found
+
+
+def read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise EvalkitError(f"{path} cannot be read: {error.strerror}. Mend or remove it.") from None

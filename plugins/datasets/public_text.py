@@ -1,0 +1,106 @@
+"""Public sets of text, which are downloaded unless --dataset-path has a copy."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from evalkit.plugin import BadRowError, Context, Dataset, EvalkitError, Files, Message, Row, Turn, option
+
+from .line_by_line import turn_of
+
+_SUFFIXES = ("parquet", "jsonl", "json", "csv", "tsv", "jsonl.gz", "json.gz", "csv.gz", "txt")
+_NOT_DATA = re.compile(r"(^|/)(dataset_infos?|dataset_dict|state|configuration)\.json$")
+_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bard": "assistant", "bing": "assistant"}
+
+
+def _text(row: Row) -> str:
+    if row.stray:
+        raise BadRowError("it is not JSON, as the file's other rows are")
+    text = row.prompt()
+    if not (isinstance(text, str) and text.strip()):
+        raise BadRowError("its prompt is not text")
+    return text
+
+
+class OpenQA(Dataset):
+    """The questions in --dataset-path, or else the Chinese ones of HC3."""
+
+    def load(self, context: Context) -> Iterator[str]:
+        files = context.files("Hello-SimpleAI/HC3-Chinese", "AI-ModelScope/HC3-Chinese")
+        return context.read(files.get(files.find("open_qa.jsonl")[0]), _text, column="question")
+
+
+class LongAlpaca(Dataset):
+    """The long instructions of LongAlpaca-12k (CC BY-NC 4.0)."""
+
+    def load(self, context: Context) -> Iterator[str]:
+        files = context.files("Yukang/LongAlpaca-12k", "AI-ModelScope/LongAlpaca-12k")
+        name = files.find(*(f"*LongAlpaca*.{suffix}" for suffix in _SUFFIXES), "*.parquet")[0]
+        return context.read(files.get(name), _text, column="instruction")
+
+
+def _said(item: Any) -> list[tuple[str, Any]]:
+    if not isinstance(item, dict):
+        raise BadRowError("an entry of its conversation is not an object")
+    if "from" in item or "role" in item:
+        role = str(item.get("from") or item.get("role"))
+        return [(_ROLES.get(role, role), item.get("value", item.get("content")))]
+    # A missing reply still parts two turns.
+    return [("user", item["human"]), ("assistant", item.get("assistant") or "...")] if item.get("human") else []
+
+
+def _conversation(row: Row) -> Turn | None:
+    entries = row.value.get("conversation", row.value.get("conversations")) if isinstance(row.value, dict) else None
+    if not isinstance(entries, list):
+        raise BadRowError('it has no list named "conversation" or "conversations"')
+    said = [pair for item in entries for pair in _said(item)]
+    messages = [Message(role, text.strip()) for role, text in said if isinstance(text, str) and text.strip()]
+    while messages and messages[-1].role != "user":
+        messages.pop()
+    while messages and messages[0].role == "assistant":
+        del messages[0]
+    return Turn(messages) if messages else None  # the published files have some that are empty
+
+
+class ShareGptEnglish(Dataset):
+    """ShareGPT's English conversations, up to the last question, or turn by turn with --multi-turn."""
+
+    def file(self) -> str:
+        return "*common_en_70k.jsonl"
+
+    def load(self, context: Context) -> Iterator[Turn]:
+        files = context.files("shareAI/ShareGPT-Chinese-English-90k", "swift/sharegpt")
+        return filter(None, context.read(files.get(files.find(self.file())[0]), _conversation, column="conversation"))
+
+
+class ShareGptChinese(ShareGptEnglish):
+    """The same in Chinese."""
+
+    def file(self) -> str:
+        return "*common_zh_70k.jsonl"
+
+
+class Hub(Dataset):
+    """Any other set, as hf:OWNER/NAME, with --prompt-column."""
+
+    hf_files: str | None = option(
+        None, "Its files to read, such as 'main/test-*'. Default: the first for training.", metavar="PATTERN"
+    )
+
+    def load(self, context: Context) -> Iterator[Turn]:
+        if not re.fullmatch(r"[\w.-]+(/[\w.-]+)?", name := context.name.partition(":")[2]):
+            raise EvalkitError("Name the set as --dataset hf:OWNER/NAME.")
+        files = context.files(name)
+        for path in [files.get(file) for file in self._chosen(files, context)]:  # none is fetched in mid-run
+            yield from context.read(path, turn_of)
+
+    def _chosen(self, files: Files, context: Context) -> list[str]:
+        if self.hf_files:
+            return files.find(self.hf_files)
+        data = [name for name in files.find("*") if name.endswith(_SUFFIXES) and not _NOT_DATA.search(name)]
+        if not data:
+            raise EvalkitError(f"{context.name} has no file of Parquet, JSON, CSV or text. Name one with --hf-files.")
+        first = min(data, key=lambda name: ("train" not in name, name.endswith("txt"), name))
+        if len(data) > 1:
+            context.note(f"Reading {first}, one of {len(data):,} files. --hf-files chooses others.")
+        return [first]
