@@ -8,13 +8,16 @@ from .analysis.figures import Run
 from .config import Config
 from .conformance import check_api
 from .errors import EvalkitError
+from .eval_settings import EvalSettings
 from .notebook import Results
 from .redact import Redactor
 from .report.terminal import Terminal
 from .results import Runs
 from .session import invocation
+from .session.earlier import Earlier
+from .settings import Settings
 
-__all__ = ["Results", "Run", "Runs", "check_api", "open_results", "perf", "show"]
+__all__ = ["Results", "Run", "Runs", "check_api", "evaluate", "open_results", "perf", "show"]
 
 
 def perf(**options: Any) -> Runs:
@@ -23,10 +26,20 @@ def perf(**options: Any) -> Runs:
     Raises `EvalkitError` where the command exits with 2. Where it exits with 1, `problems` says why.
     After Ctrl-C the runs are saved, and then `KeyboardInterrupt` is raised.
     """
+    return _run(Settings, options)
+
+
+def evaluate(**options: Any) -> Runs:
+    """Score a server's answers, as `perf` measures its speed. The keywords are the flags of `evalkit eval`."""
+    earlier = Earlier.find(options)
+    return _run(EvalSettings, earlier.options() if earlier else options, earlier)
+
+
+def _run(kind: type[Settings], options: dict[str, Any], earlier: Earlier | None = None) -> Runs:
     redactor = Redactor()
     try:
-        config = Config.build(options, redactor)
-        runs = invocation.run(config, Terminal(redactor, quiet=config.settings.quiet))
+        config = Config.build(options, redactor, kind)
+        runs = invocation.run(config, Terminal(redactor, quiet=config.settings.quiet), earlier)
     except EvalkitError as error:
         error.args = (redactor.text(str(error)),)
         raise

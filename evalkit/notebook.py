@@ -54,6 +54,11 @@ class Results:
         frame = need("pandas", "notebooks").DataFrame(([row[name] for name in names] for row in rows), columns=names)
         return frame.astype({c.name: float for c in schema.requests.columns if str(c.type) == "FLOAT"})
 
+    def scores(self, run: Which | None = None) -> Any:
+        """A row for each sample that an eval scored, with its prompt and reply."""
+        rows = results.scored_replies(self._database, self._ids(run))
+        return need("pandas", "notebooks").DataFrame(rows, columns=results.SCORE_COLUMNS)
+
     def gaps(self, run: Which | None = None) -> Any:
         """A row for each gap that the statistics cover: `run_id`, `seq`, `position` in the reply, `itl`."""
         pandas, frames = need("pandas", "notebooks"), []
@@ -76,6 +81,9 @@ class Results:
 
     def plot_sweep(self, *runs: Which) -> Any:
         return _plots().sweep([run for which in runs or ["latest"] for run in self.show(which)])
+
+    def plot_accuracy(self, *runs: Which) -> Any:
+        return _plots().accuracy([run for which in runs or ["latest"] for run in self.show(which)])
 
     def plot_distributions(self, *runs: Which) -> Any:
         return _plots().distributions(

@@ -166,11 +166,10 @@ class Options:
 
     def changed(self) -> dict[str, Any]:
         """The options that differ from their defaults, as JSON's types."""
-        values = {name: getattr(self, name) for name in self.declared()}
         return {
-            name: json.loads(json.dumps(value, default=str))
-            for name, value in values.items()
-            if value != self.declared()[name].default
+            name: json.loads(json.dumps(getattr(self, name), default=str))
+            for name, declared in self.declared().items()
+            if getattr(self, name) != declared.default
         }
 
 

@@ -12,9 +12,11 @@ from typing import Any, ClassVar, Literal, Protocol, TypeVar
 from .errors import BadRowError, EvalkitError, missing_extra, need
 from .options import Options, option
 from .registry import register
+from .sample import Answer, Sample, Score
 from .turn import Audio, Batch, Conversation, Image, Message, Turn
 
 __all__ = [
+    "Answer",
     "Api",
     "Audio",
     "BadRowError",
@@ -31,9 +33,12 @@ __all__ = [
     "Reply",
     "Request",
     "Row",
+    "Sample",
+    "Score",
     "Server",
     "ServerMetric",
     "Target",
+    "Task",
     "Tokenizer",
     "Tracker",
     "Turn",
@@ -82,7 +87,7 @@ class Row(Protocol):
 
 
 class Context(Protocol):
-    """What a dataset may use."""
+    """What a dataset or a task may use."""
 
     name: str  # what `--dataset` or `--task` was given as, such as `hf:owner/name`
     tokenizer: Tokenizer | None
@@ -111,8 +116,11 @@ class Context(Protocol):
     def files(self, huggingface: str, modelscope: str | None = None) -> Files:
         """`--dataset-path`, or else the data set with these names on the hubs."""
 
-    def read(self, path: Path, parse: Callable[[Row], T], column: str = "prompt") -> Iterator[T]:
-        """Check every row with `parse`, which may raise `BadRowError`; then yield its results."""
+    def read(self, path: Path, parse: Callable[[Row], T], column: str | Sequence[str] = "prompt") -> Iterator[T]:
+        """Check every row with `parse`, which may raise `BadRowError`; then yield its results.
+
+        `column` is the usual name of the prompt's field, or several in order of preference.
+        """
 
     def note(self, message: str) -> None:
         """Tell the user something."""
@@ -135,6 +143,29 @@ class Dataset(Plugin):
     def times(self, context: Context) -> Sequence[float] | None:
         """For a trace: when each item of `load` is due, in rising seconds. It is replayed once, unfiltered."""
         return None
+
+
+class Task(Plugin):
+    """Samples, and how to score a reply to one."""
+
+    template: ClassVar[str] = "{question}"  # of the last user message, unless `--prompt-template` is given
+    version: ClassVar[int] = 1  # stored with each score; raise it when scoring changes
+    needs_tools: ClassVar[bool] = False  # a sample without any is an error, unless `--tools` is given
+
+    @property
+    def metric(self) -> str:
+        """What the mean score is called. One named `1 - X` is shown with X beside it."""
+        return "accuracy"
+
+    def load(self, context: Context) -> Iterable[Sample]:
+        raise NotImplementedError
+
+    def examples(self, context: Context) -> Iterable[Sample]:
+        """For `--few-shot`, in order. If there are none, other samples serve."""
+        return ()
+
+    def score(self, answer: Answer, reference: str, details: Any) -> Score:
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
 DISTRIBUTION = "evalkit-perf"
-KINDS = {"api": "Api", "dataset": "Dataset", "tracker": "Tracker"}  # each kind's base class in evalkit.plugin
-FLAGS = {"api": "--api", "dataset": "--dataset", "tracker": "--visualizer"}
+KINDS = {"api": "Api", "dataset": "Dataset", "task": "Task", "tracker": "Tracker"}  # and their base classes
+FLAGS = {"api": "--api", "dataset": "--dataset", "task": "--task", "tracker": "--visualizer"}
 _FILE_MODULE = "evalkit_plugin_file_"
 
 C = TypeVar("C", bound=type)

@@ -8,10 +8,14 @@ from sqlalchemy import Connection
 
 from .analysis import rows, summary, targets
 from .analysis.compare import Stored
-from .analysis.figures import Run, Search, as_html
+from .analysis.figures import Run, Search, UnderLoad, as_html
+from .analysis.under_load import under_load
 from .errors import EvalkitError
-from .store import queries
+from .store import queries, schema
 from .store.database import Database
+
+_REPLY_COLUMNS = ("prompt", "output", "tool_calls", "finish_reason", "error", "latency", "completion_tokens")
+SCORE_COLUMNS = [*schema.scores.columns.keys(), *_REPLY_COLUMNS]
 
 
 class Runs(list[Run]):
@@ -23,10 +27,13 @@ class Runs(list[Run]):
         *,
         search: Search | None = None,
         plan: dict[str, Any] | None = None,
+        under_load: UnderLoad | None = None,
         gated: bool = False,
+        min_score: float | None = None,
     ) -> None:
         super().__init__(runs)
-        self.search, self.plan, self._gated = search, plan, gated
+        self.search, self.plan, self.under_load = search, plan, under_load
+        self._gated, self._min_score = gated, min_score
         self.interrupted = False
 
     @property
@@ -42,6 +49,11 @@ class Runs(list[Run]):
                 found.append(f"No request of run {run.id} succeeded.")
             elif self._gated and run.slo and not run.slo.passed:
                 found.append(f"Run {run.id} does not meet its targets.")
+            if (least := self._min_score) is not None and (accuracy := run.accuracy):
+                if accuracy.missing or accuracy.score is None:
+                    found.append(f"Run {run.id} has samples that were not asked, so it cannot pass --min-score.")
+                elif accuracy.score < least - 1e-12:
+                    found.append(f"Run {run.id} scores {accuracy.score:.2%}, below --min-score {least:.2%}.")
         return found
 
     def _repr_html_(self) -> str:
@@ -53,6 +65,8 @@ class Runs(list[Run]):
             document["knees"] = targets.knees(self)
         if self.search:
             document["search"] = self.search.to_dict()
+        if self.under_load:
+            document["under_load"] = self.under_load.to_dict()
         if self.plan:
             document["plan"] = self.plan
         return document
@@ -61,11 +75,17 @@ class Runs(list[Run]):
 def _stored(connection: Connection, run: Mapping[str, Any]) -> Stored:
     table = rows.Rows.of(queries.request_columns(connection, run["id"], rows.COLUMNS))
     evidence = queries.run_stalls(connection, run["id"]), queries.run_samples(connection, run["id"])
-    return Stored(summary.summarize(run, table, *evidence), table, run["config"] or {})
+    scores = queries.run_scores(connection, run["id"])
+    return Stored(summary.summarize(run, table, *evidence, scores), table, run["config"] or {}, scores)
 
 
 def summarize(connection: Connection, run: Mapping[str, Any]) -> Run:
     return _stored(connection, run).run
+
+
+def store_summary(connection: Connection, run_id: int) -> None:
+    run = summarize(connection, queries.find_runs(connection, run_id)[0])
+    queries.set_metrics(connection, run_id, summary.flatten(run))
 
 
 def finish(database: Database, run_id: int, ending: Mapping[str, Any], note: Callable[[str], None]) -> Run:
@@ -85,7 +105,19 @@ def finish(database: Database, run_id: int, ending: Mapping[str, Any], note: Cal
 def load(database: Database, which: str | int) -> Runs:
     with database.reading() as connection:
         runs = [summarize(connection, run) for run in queries.find_runs(connection, which)]
-    return Runs(runs, search=load_search(database, which))
+    return Runs(runs, search=load_search(database, which), under_load=load_effect(database, runs))
+
+
+def load_effect(database: Database, runs: Sequence[Run]) -> UnderLoad | None:
+    if sum(run.accuracy is not None for run in runs) < 2:
+        return None
+    with database.reading() as connection:
+        return under_load([(run, queries.run_scores(connection, run.id)) for run in runs])
+
+
+def scored_replies(database: Database, run_ids: Iterable[int]) -> list[dict[str, Any]]:
+    with database.reading() as connection:
+        return [row for run_id in run_ids for row in queries.run_scores(connection, run_id, *_REPLY_COLUMNS)]
 
 
 def load_rows(database: Database, which: str | int) -> list[Stored]:

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
-from typing import Literal
+from typing import ClassVar, Literal
 
 from .errors import EvalkitError
 from .options import Options, flag_of, option, seconds
@@ -48,6 +48,8 @@ class Lengths:
 
 
 class Settings(Options):
+    command: ClassVar[str] = "perf"
+
     url: tuple[str, ...] = _target(
         (), "The server: a base URL, a /v1 URL or a full one. Several are replicas, taken in turn.", metavar="URL"
     )
@@ -215,6 +217,10 @@ class Settings(Options):
     def __post_init__(self) -> None:
         self._check_conflicts()
         self._check_values()
+
+    @property
+    def workload_name(self) -> str:
+        return self.dataset or "prompt"
 
     @property
     def slo_texts(self) -> list[str]:

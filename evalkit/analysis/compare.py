@@ -10,11 +10,12 @@ import numpy as np
 
 from ..errors import EvalkitError, suggest
 from . import intervals
-from .figures import PERCENTILES, Change, Comparison, LevelChanges, Run
+from .accuracy import Scores, paired
+from .figures import PERCENTILES, Change, Comparison, LevelChanges, Paired, Run
 from .intervals import Spread
 from .rows import Floats, Rows
 
-FAILURES = "failure_share"
+FAILURES, SCORE = "failure_share", "accuracy.score"
 GATED = ("ttft.p50", "tpot.p50", "latency.p50", "throughput.output_tokens", FAILURES)
 _GATED_WITHOUT_OUTPUT = ("latency.p50", "throughput.requests", FAILURES)
 _SHOWN = (
@@ -30,6 +31,7 @@ KNOWN = (
     ),
     *(f"throughput.{name}" for name in _AMOUNTS),
     FAILURES,
+    SCORE,
 )
 _BEYOND = 5  # samples on each side of a percentile, for a verdict
 _FALSE_ALARMS = 0.05  # for all the gated metrics together
@@ -43,6 +45,7 @@ class Stored:
     run: Run
     rows: Rows
     config: Mapping[str, Any]
+    scores: Scores = ()
 
 
 class _Side:
@@ -151,6 +154,24 @@ def _failures(sides: Sequence[_Side], between_runs: bool, threshold: float, conf
     return Change(one[0], other[0], change, low, high, "inconclusive", advice)
 
 
+def _scored(pair: Paired | None) -> Change:
+    if pair is None:
+        return Change(None, None, note="the two have no sample in common that is scored by one metric")
+    note = "more samples would settle it" if pair.verdict == "inconclusive" else None
+    return Change(pair.baseline, pair.candidate, pair.change, pair.low, pair.high, pair.verdict, note)
+
+
+def _scoring_doubts(sides: Sequence[Scores]) -> list[str]:
+    one, other = ({row["sample_id"]: row for row in side} for side in sides)
+    both, found = one.keys() & other.keys(), []
+    if alone := len(one.keys() ^ other.keys()):
+        found.append(f"The scores are those of the {len(both):,} samples on both sides; {alone:,} are on one only.")
+    for name in ("scorer", "reference"):
+        if any(len({one[key][name], other[key][name]} - {None}) > 1 for key in both):
+            found.append(f"The {name}s differ, so a change may not be the server's. --rescore makes them alike.")
+    return found
+
+
 def _levels(runs: Sequence[Stored], by_lengths: bool) -> dict[tuple[Any, ...], list[Stored]]:
     """Where a search tried a level twice, the later step stands for it."""
     found: dict[tuple[Any, ...], list[Stored]] = {}
@@ -165,7 +186,9 @@ def _doubts(pairs: Sequence[tuple[list[Stored], list[Stored]]], every: Sequence[
     found = []
     if any(a[0].run.workload_hash != b[0].run.workload_hash for a, b in pairs):
         found.append("The workloads differ, so a change may not be the server's.")
-    if any(a[0].run.kind != b[0].run.kind for a, b in pairs):
+    if any((a[0].run.concurrency, a[0].run.rate) != (b[0].run.concurrency, b[0].run.rate) for a, b in pairs):
+        found.append("The loads differ, so the timings are not alike.")
+    if any((a[0].run.kind == "imported") != (b[0].run.kind == "imported") for a, b in pairs):
         found.append("One side is imported, and its tool defines TTFT and the gaps differently.")
     used = {id(stored) for pair in pairs for side in pair for stored in side}
     if left_out := [str(stored.run.id) for stored in every if id(stored) not in used]:
@@ -183,26 +206,34 @@ def compare(
         if name not in KNOWN:
             hint = suggest(name, (*GATED, *KNOWN)) or f" Some are {', '.join(GATED)}."
             raise EvalkitError(f"There is no metric {name} to compare.{hint}")
-    gated = list(dict.fromkeys(gated or (GATED if baseline[0].run.generates else _GATED_WITHOUT_OUTPUT)))
+    evals = baseline[0].run.kind == candidate[0].run.kind == "eval"
+    usual = [SCORE] if evals else GATED if baseline[0].run.generates else _GATED_WITHOUT_OUTPUT
+    gated = list(dict.fromkeys(gated or usual))
     by_lengths = any(
         len({(s.run.input_tokens, s.run.output_tokens) for s in side}) > 1 for side in (baseline, candidate)
     )
     before, after = _levels(baseline, by_lengths), _levels(candidate, by_lengths)
     pairs = [(before[key], after[key]) for key in before if key in after]
+    if evals and len(before) == len(after) == 1:  # scores can be paired at any two loads
+        pairs = list(zip(before.values(), after.values(), strict=True))
     if not pairs:
         raise EvalkitError("The two have no load level in common. Compare runs with the same --parallel and --rate.")
     confidence = 1 - _FALSE_ALARMS / (len(gated) * len(pairs))
-    levels, settings = [], {}
+    levels, settings, doubts = [], {}, _doubts(pairs, [*baseline, *candidate])
     for pair in pairs:
         run, against = pair[0][0].run, pair[1][0].run
         same_schedule = (run.workload_hash, run.requests.sent) == (against.workload_hash, against.requests.sent)
         sides = [_Side(runs, same_schedule) for runs in pair]
         between = all(len(runs) > 1 for runs in pair)
-        changes = {
+        scores = [[row for stored in runs for row in stored.scores] for runs in pair]
+        accuracy = paired(scores[0], scores[1], confidence)
+        doubts += [doubt for doubt in _scoring_doubts(scores) if evals and doubt not in doubts]
+        changes = {SCORE: _scored(accuracy) if evals else None} | {
             name: _failures(sides, between, threshold, confidence)
             if name == FAILURES
             else _timed(name, sides, between, threshold, confidence)
             for name in dict.fromkeys([*_SHOWN, *gated])
+            if name != SCORE
         }
         levels.append(
             LevelChanges(
@@ -214,13 +245,13 @@ def compare(
                 [stored.run.id for stored in pair[0]],
                 [stored.run.id for stored in pair[1]],
                 {name: change for name, change in changes.items() if change},
+                accuracy,
             )
         )
         one, other = (runs[0].config for runs in pair)
         for name in sorted({*one, *other} - {*_NOT_SETTINGS}):
             if one.get(name) != other.get(name):
                 settings[name] = {"baseline": one.get(name), "candidate": other.get(name)}
-    doubts = _doubts(pairs, [*baseline, *candidate])
     unjudged = [n for n in gated if any(n not in lv.metrics or lv.metrics[n].verdict is None for lv in levels)]
     doubts += [f"These gated metrics have no verdict, so they cannot fail the gate: {', '.join(unjudged)}."] * bool(
         unjudged

@@ -74,6 +74,33 @@ class ToolCalls(_Figures, frozen=True):
     valid: int  # calls whose arguments are a JSON object
 
 
+class Subset(_Figures, frozen=True):
+    name: str
+    correct: int
+    total: int
+    unanswered: int
+    score: float
+    low: float
+    high: float
+
+
+class Accuracy(_Figures, frozen=True):
+    """Counts are of samples, not of attempts."""
+
+    metric: str | None
+    correct: int
+    total: int
+    unanswered: int  # the request failed; in the total, with a score of 0
+    no_answer: int  # the reply held none
+    cut_off: int
+    missing: int  # not asked yet, and not in the total
+    score: float | None
+    low: float | None
+    high: float | None
+    error_rate: float | None  # 1 - score
+    by_subset: list[Subset]
+
+
 class FailureGroup(_Figures, frozen=True):
     kind: str
     count: int
@@ -128,6 +155,7 @@ class Run(_Figures, frozen=True):
     steady_throughput: Throughput | None
     goodput: float | None
     slo: SloResult | None
+    accuracy: Accuracy | None
     ttft: Statistics | None
     time_to_answer: Statistics | None
     itl: Statistics | None
@@ -174,11 +202,43 @@ class Search(_Figures, frozen=True):
 class Change(_Figures, frozen=True):
     baseline: float | None
     candidate: float | None
-    change: float | None = None  # relative; for the share of failures, a difference
+    change: float | None = None  # relative; for the share of failures and the score, a difference
     low: float | None = None
     high: float | None = None
     verdict: str | None = None
     note: str | None = None  # why there is no verdict, or what would settle it
+
+
+class Paired(_Figures, frozen=True):
+    """Two sets of scores, over the samples that both have. Changes are differences."""
+
+    samples: int
+    baseline: float
+    candidate: float
+    change: float
+    low: float
+    high: float
+    p_value: float
+    verdict: str
+    lost: list[str]  # the ids of the samples whose score fell
+    gained: list[str]
+    identical: float | None  # the share of outputs, among the samples that both sides answered
+
+
+class LoadLevel(_Figures, frozen=True):
+    concurrency: int | None
+    rate: float | None
+    baseline_runs: list[int]
+    candidate_runs: list[int]
+    accuracy: Paired
+
+
+class UnderLoad(_Figures, frozen=True):
+    """Each level of an eval against its lightest."""
+
+    verdict: str
+    message: str
+    levels: list[LoadLevel]
 
 
 class LevelChanges(_Figures, frozen=True):
@@ -190,6 +250,7 @@ class LevelChanges(_Figures, frozen=True):
     baseline_runs: list[int]
     candidate_runs: list[int]
     metrics: dict[str, Change]
+    accuracy: Paired | None
 
 
 class Comparison(_Figures, frozen=True):
@@ -209,17 +270,23 @@ class Comparison(_Figures, frozen=True):
         ]
 
 
+def level_name(concurrency: int | None, rate: float | None) -> str:
+    streams = f"{concurrency or 'unknown'} stream{'s' * (concurrency != 1)}"
+    return streams if rate is None else f"{rate:g} requests/s" + f" capped at {streams}" * bool(concurrency)
+
+
 def as_html(runs: Sequence[Run]) -> str:
     """How a notebook shows runs: a row for each."""
     times = [(metric, stat) for metric in ("ttft", "tpot", "latency") for stat in ("p50", "p99")]
     rows: list[list[Any]] = [["run", "name", "status", "concurrency", "rate", "ok", "failed", "output tokens/s"]]
-    rows[0] += [*(f"{metric}.{stat} (ms)" for metric, stat in times), "warnings"]
+    scored = any(run.accuracy for run in runs)
+    rows[0] += [*(f"{metric}.{stat} (ms)" for metric, stat in times), *["score (%)"] * scored, "warnings"]
     for run in runs:
         row = [run.id, run.name, run.status, run.concurrency, run.rate, run.requests.ok, run.requests.failed]
-        figures = [
-            run.throughput.output_tokens,
-            *(v and getattr(v, s) * 1e3 for m, s in times for v in [getattr(run, m)]),
-        ]
+        figures = [run.throughput.output_tokens]
+        figures += [getattr(getattr(run, m), stat) * 1e3 if getattr(run, m) else None for m, stat in times]
+        score = run.accuracy.score if run.accuracy else None
+        figures += [score and score * 100] * scored
         rows.append(
             [*row, *(None if v is None else f"{v:,.1f}" for v in figures), ", ".join(w.code for w in run.warnings)]
         )

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..slo import Slo
 from . import targets, warnings
+from .accuracy import Scores, accuracy
 from .figures import PERCENTILES, Counts, FailureGroup, Group, PrefixCache, Run, Statistics, Throughput, ToolCalls
 from .rows import Floats, Rows
 
@@ -118,7 +119,7 @@ def _server_metrics(samples: Sequence[tuple[str, str, float, float]]) -> dict[st
     for metric, kind, _, value in samples:
         series.setdefault((metric, kind), []).append(value)
     return {
-        metric: {"increase": values[-1]}
+        metric: {"increase": float(np.diff(values, prepend=0).clip(0).sum())}  # a resumed run counts from 0 again
         if kind == "counter"
         else {"mean": sum(values) / len(values), "max": max(values)}
         for (metric, kind), values in series.items()
@@ -130,6 +131,7 @@ def summarize(
     rows: Rows,
     stalls: Sequence[tuple[int, float, float]],
     samples: Sequence[tuple[str, str, float, float]] = (),
+    scores: Scores = (),
 ) -> Run:
     measured, ok, config = rows.measured, rows.ok, run["config"] or {}
     starts, duration = measured.arrivals.known("start_time"), measured.span
@@ -156,6 +158,7 @@ def summarize(
         steady_throughput=steady_throughput(rows),
         goodput=slo.met / duration if slo and duration and not slo.error else None,
         slo=slo,
+        accuracy=accuracy(scores, run["samples"]) if run["kind"] == "eval" else None,
         itl=statistics(ok.gaps),
         real_time_factor=statistics(heard["latency"] / heard["audio_seconds"]),
         prefix_cache=_prefix_cache(ok),
@@ -167,7 +170,7 @@ def summarize(
         tokens_per_chunk=_tokens_per_chunk(ok),
         server_metrics=_server_metrics(samples),
         failures=_failures(measured),
-        warnings=warnings.find(run, rows, stalls),
+        warnings=warnings.find(run, rows, stalls, scores),
     )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from .accuracy import Scores
 from .figures import RunWarning
 from .rows import Rows
 
@@ -20,6 +21,11 @@ class _Evidence:
     run: Mapping[str, Any]
     rows: Rows
     stalls: Sequence[tuple[int, float, float]]
+    scores: Scores
+
+    @property
+    def is_eval(self) -> bool:
+        return bool(self.run["kind"] == "eval")
 
     @property
     def config(self) -> Mapping[str, Any]:
@@ -84,6 +90,12 @@ def failures(e: _Evidence) -> str | None:
     if not kinds:
         return None
     listed = ", ".join(f"{count:,} {kind or 'unknown'}" for kind, count in kinds.most_common())
+    if e.is_eval:
+        lost = sum(not row["answered"] for row in e.scores)
+        left = f"Unanswered samples ({lost:,}) score 0; --resume {e.run['id']} asks them again."
+        return f"{kinds.total():,} of {len(measured):,} attempts failed ({listed}). " + (
+            left if lost else "The timings cover only the others."
+        )
     return (
         f"{kinds.total():,} of {len(measured):,} requests failed ({listed}), and the statistics cover only the "
         "others. Check the server's log, or lower the load."
@@ -98,7 +110,7 @@ def level_not_reached(e: _Evidence) -> str | None:
             "and their wait is in no statistic. Lower --rate, or raise --parallel."
         )
     if run["status"] == "complete" and not run["rate"] and 0 < len(e.rows.arrivals) < (run["concurrency"] or 0):
-        return f"{len(e.rows.arrivals):,} requests cannot fill {run['concurrency']:,} streams. Raise --number."
+        return f"{len(e.rows.arrivals):,} requests cannot fill {run['concurrency']:,} streams. Send more."
     return None
 
 
@@ -106,7 +118,7 @@ def few_samples(e: _Evidence) -> str | None:
     if 0 < (count := len(e.rows.ok)) < _FEW:
         return (
             f"The statistics rest on {count} request{'s' * (count > 1)}, too few for percentiles. "
-            f"Raise --number to at least {_FEW}, and to some hundreds for p99."
+            f"{'Ask' if e.is_eval else 'Raise --number to'} at least {_FEW}, and some hundreds for p99."
         )
     return None
 
@@ -128,14 +140,14 @@ def prompt_length_mismatch(e: _Evidence) -> str | None:
 
 def short_output(e: _Evidence) -> str | None:
     ok = e.rows.ok
-    got = ok["completion_tokens"]
+    got, fixed = ok["completion_tokens"], e.run["output_tokens"] and not e.is_eval
     exact = np.isin(ok["token_source"], ["usage", "token_ids"])
     # A count that we made ourselves may be a little low, and one of events very low.
     slack = np.where(exact, 1.0, np.where(ok["token_source"] == "tokenizer", 0.8, 0.0))
     if (short := got < ok["min_tokens"] * slack).sum() > len(ok) / 100:
         asked = ok["min_tokens"]
         cure = "The server may ignore ignore_eos and min_tokens, or its context may be too short."
-    elif (short := got < 0.9 * ok["max_tokens"] * slack).sum() > len(ok) / 10 and e.run["output_tokens"]:
+    elif (short := got < 0.9 * ok["max_tokens"] * slack).sum() > len(ok) / 10 and fixed:
         asked, cure = ok["max_tokens"], "To hold the length, add --ignore-eos if the server supports it."
     elif (short := got == 0).sum() > len(ok) / 100:
         return f"{short.sum():,} of {len(ok):,} replies had no output. Check the model, its template and --stop."
@@ -165,6 +177,8 @@ def prompts_reused(e: _Evidence) -> str | None:
     prompt = e.config.get("prompt", "@")
     if not reused or (not prompt.startswith("@") and len(prompt) <= _SHORT_PROMPT):
         return None
+    if e.is_eval:
+        return "An earlier run asked the same samples, so a prefix cache may flatter TTFT."
     return (
         f"{reused:,} of {len(measured):,} prompts had been sent before, so a prefix cache may flatter TTFT. "
         "Give more prompts, or send fewer requests."
@@ -173,8 +187,8 @@ def prompts_reused(e: _Evidence) -> str | None:
 
 def cache_hits(e: _Evidence) -> str | None:
     ok = e.rows.ok
-    if e.config.get("tools") and not e.run["tokenizer"]:
-        return None  # their definitions open every prompt, and their length is unknown
+    if e.is_eval or (e.config.get("tools") and not e.run["tokenizer"]):
+        return None  # instructions, examples or tools open every prompt, and their length is unknown
     template = _USUAL_TEMPLATE if e.run["template_tokens"] is None else e.run["template_tokens"]
     # Two random prompts may share a first word by chance. A sum, since any user of a prefix may be served first.
     unplanned = np.nansum(ok["cached_tokens"] - np.nan_to_num(ok["shared_tokens"]) - template - 2)
@@ -212,18 +226,28 @@ def tokens_estimated(e: _Evidence) -> str | None:
 def mask_ignored(e: _Evidence) -> str | None:
     if ignored := int(np.nansum(e.rows.ok["mask_ignored"])):
         return (
-            f"{ignored:,} of {len(e.rows.ok):,} replies hold tokens outside --allowed-token-ids, so the server ignores "
+            f"{ignored:,} of {len(e.rows.ok):,} replies hold tokens outside allowed_token_ids, so the server ignores "
             "it. Use one that applies it, such as vLLM or evalkit's own."
+        )
+    return None
+
+
+def cut_off(e: _Evidence) -> str | None:
+    if count := sum(row["cut_off"] for row in e.scores):
+        return (
+            f"{count:,} of {len(e.scores):,} replies hit the output cap, which may lower the score. Raise --max-tokens."
         )
     return None
 
 
 _CHECKS = (
     *(client_bound, failures, level_not_reached, few_samples, prompt_length_mismatch, short_output, long_output),
-    *(prompts_reused, cache_hits, tokens_estimated, mask_ignored),
+    *(prompts_reused, cache_hits, tokens_estimated, mask_ignored, cut_off),
 )
 
 
-def find(run: Mapping[str, Any], rows: Rows, stalls: Sequence[tuple[int, float, float]]) -> list[RunWarning]:
-    evidence = _Evidence(run, rows, stalls)
+def find(
+    run: Mapping[str, Any], rows: Rows, stalls: Sequence[tuple[int, float, float]], scores: Scores
+) -> list[RunWarning]:
+    evidence = _Evidence(run, rows, stalls, scores)
     return [RunWarning(check.__name__, message) for check in _CHECKS if (message := check(evidence))]

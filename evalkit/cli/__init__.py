@@ -9,6 +9,7 @@ from ..version import VERSION
 
 COMMANDS = {
     "perf": "Load-test a server, and store every request",
+    "eval": "Score a server's answers, at any load",
     "serve": "Serve a Hugging Face model, or a simulated one",
     "runs": "List the stored runs",
     "show": "Show a stored run's figures or settings",
@@ -16,13 +17,13 @@ COMMANDS = {
     "report": "Write an HTML report",
     "export": "Write runs as a table, or send them to a tracker",
     "import": "Read evalscope's results",
-    "plugins": "List the APIs, datasets and trackers",
+    "plugins": "List the APIs, datasets, tasks and trackers",
 }
 
 _HELP = """\
 usage: evalkit COMMAND [OPTIONS]
 
-Measure LLM servers.
+Measure how fast LLM servers answer, and whether they are right.
 
 {commands}
 

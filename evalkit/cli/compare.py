@@ -16,7 +16,7 @@ class _Flags(Options):
     metric: tuple[str, ...] = option(
         (),
         "The gated metrics, such as ttft.p99. Default: the median ttft, tpot and latency, "
-        "throughput.output_tokens and failure_share.",
+        "throughput.output_tokens and failure_share; for evals, accuracy.score.",
         metavar="NAME",
     )
     fail_on_regression: bool = option(False, "Exit with status 1 if a gated metric is worse.")

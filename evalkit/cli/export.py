@@ -1,7 +1,7 @@
 """`evalkit export`."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from .. import config
@@ -10,7 +10,7 @@ from ..options import Options, option
 from ..report.terminal import Terminal
 from ..settings import Settings, database_path
 from .arguments import Parser, check_writable, replacing
-from .plugin_flags import add_plugin_options, choose_plugins
+from .plugin_flags import add_plugin_options, choosing_flags
 
 if TYPE_CHECKING:
     from ..store.database import Database
@@ -20,7 +20,7 @@ class _Flags(Options):
     output: str | None = option(
         None, "A .csv, .jsonl or .parquet file. Default: CSV on standard output.", metavar="FILE", short="-o"
     )
-    table: Literal["runs", "requests"] = option("runs", "A row for each run, or for each request.")
+    table: Literal["runs", "requests", "scores"] = option("runs", "A row for each run, request or scored sample.")
     format: Literal["csv", "jsonl", "parquet"] | None = option(None, "Default: by the file's extension.")
 
 
@@ -34,7 +34,7 @@ def parser(chosen: Mapping[str, Any] | None = None) -> Parser:
 
 
 def run(words: Sequence[str], terminal: Terminal) -> int:
-    chosen = choose_plugins(words, ["visualizer", "plugin"])
+    chosen = config.merge(choosing_flags(words, Settings, ["visualizer", "plugin"]), Settings, whole=False)
     given = parser(chosen).read(words)
     flags, trackers = _Flags.build(given), config.build_trackers(given | chosen, terminal.redactor)
 
@@ -65,11 +65,16 @@ def _write(database: "Database", names: Sequence[str], flags: _Flags, terminal: 
     kind = export.format_of(output, flags.format)
     check_writable(output, "--output")
     runs = {run.id: run for which in names for run in results.load(database, which)}
-    rows = export.request_rows(database, runs) if flags.table == "requests" else map(export.run_row, runs.values())
-    columns = schema.requests.columns.keys() if flags.table == "requests" else list(export.run_row(runs[min(runs)]))
+    rows: Iterable[dict[str, Any]]
+    if flags.table == "requests":
+        rows, columns = export.request_rows(database, runs), schema.requests.columns.keys()
+    elif flags.table == "scores":
+        rows, columns = results.scored_replies(database, runs), results.SCORE_COLUMNS
+    else:
+        rows, columns = map(export.run_row, runs.values()), list(export.run_row(runs[min(runs)]))
     rows = map(terminal.redactor.strings, rows)
     if output == "-":
-        if flags.table == "requests" and kind == "csv" and sys.stdout.isatty():
+        if flags.table != "runs" and kind == "csv" and sys.stdout.isatty():
             raise EvalkitError("Prompts and outputs may hold control codes. Name a file with --output.")
         export.write_text(rows, columns, kind, sys.stdout)
         return

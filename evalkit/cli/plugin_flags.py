@@ -8,13 +8,14 @@ from ..settings import Settings
 from .arguments import Parser
 
 
-def choose_plugins(words: Sequence[str], names: Iterable[str]) -> dict[str, Any]:
-    """Reads only the options in `names`, the config file and the built-in trackers' flags."""
-    first = Parser("perf", "", add_help=False)
-    first.add_argument("--config")
-    first.add_options(Settings.declared()[name] for name in names)
+def choosing_flags(words: Sequence[str], kind: type[Settings], names: Iterable[str], *more: str) -> dict[str, Any]:
+    """Reads only the options in `names`, the flags in `more`, the config file's name and the trackers' flags."""
+    first = Parser(kind.command, "", add_help=False)
+    for flag in ("--config", *more):
+        first.add_argument(flag)
+    first.add_options(kind.declared()[name] for name in names)
     add_plugin_options(first, {}, built_in=["tracker"])
-    return config.merge(vars(first.parse_known_args(words)[0]), whole=False)
+    return vars(first.parse_known_args(words)[0])
 
 
 def add_plugin_options(parser: Parser, chosen: Mapping[str, Any], built_in: Iterable[str] = ()) -> None:

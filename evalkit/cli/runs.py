@@ -61,6 +61,7 @@ def run(words: Sequence[str], terminal: Terminal) -> int:
 
     from .. import results
     from ..report import tables
+    from ..store import queries
     from ..store.database import Database
 
     with Database(database_path(given["db"])) as database:
@@ -71,8 +72,7 @@ def run(words: Sequence[str], terminal: Terminal) -> int:
         terminal.result(tables.listing(listed))
         if flags.delete:
             count = f"{len(listed)} run{'s' * (len(listed) > 1)}"
-            if running := [run["id"] for run in listed if run["status"] == "running"]:
-                raise EvalkitError(f"Run {running[0]} is still running. Stop it first, or leave it out.")
+            queries.require_over(listed)
             if not flags.yes:
                 terminal.message(f"Delete {count} for good? [y/N]")
                 if not (answer := sys.stdin.readline()):

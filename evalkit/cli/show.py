@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ..errors import EvalkitError
 from ..report.terminal import Terminal
 from ..settings import database_path
 from .arguments import Parser, check_writable, write_json
@@ -12,7 +13,8 @@ def parser() -> Parser:
     made.add_argument(
         "run", nargs="?", default="latest", metavar="RUN", help="An id, a --name, or latest (the default)."
     )
-    made.add_argument("--config", action="store_true", help="Print a file for `perf --config` instead.")
+    made.add_argument("--config", action="store_true", help="Print a file for --config of perf or eval instead.")
+    made.add_argument("--wrong", action="store_true", help="List an eval's misses, with their prompts and replies.")
     made.add_json()
     made.add_db()
     return made
@@ -23,7 +25,7 @@ def run(words: Sequence[str], terminal: Terminal) -> int:
     check_writable(given["json"])
 
     from .. import results
-    from ..report import tables
+    from ..report import scores, tables
     from ..store.database import Database
 
     with Database(database_path(given["db"])) as database:
@@ -31,8 +33,15 @@ def run(words: Sequence[str], terminal: Terminal) -> int:
             write_json(results.load_config(database, given["run"]), given["json"] or "-")
             return 0
         runs = results.load(database, given["run"])
+        text, document = tables.summary(runs, runs.search, runs.under_load), runs.to_dict()
+        if given["wrong"]:
+            if not any(run.accuracy for run in runs):
+                raise EvalkitError(f"Run {runs[0].id} is not an eval, so it has no misses. Leave out --wrong.")
+            scored = results.scored_replies(database, [run.id for run in runs])
+            document["wrong"] = [row for row in scored if row["score"] < 1]
+            text = scores.misses(document["wrong"], len(scored))
     if given["json"] != "-":
-        terminal.result(tables.summary(runs, runs.search))
+        terminal.result(text)
     if given["json"]:
-        write_json(runs.to_dict(), given["json"])
+        write_json(document, given["json"])
     return 0

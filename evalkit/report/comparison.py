@@ -3,9 +3,10 @@
 import json
 import re
 
-from ..analysis.compare import FAILURES
-from ..analysis.figures import Change, Comparison, LevelChanges
-from .tables import clip, grid, level_name, number
+from ..analysis.compare import FAILURES, SCORE
+from ..analysis.figures import Change, Comparison, LevelChanges, level_name
+from . import scores
+from .cells import clip, grid, number
 from .terminal import wrap
 
 HEAD = ["Metric", "Baseline", "Candidate", "Change", "Interval", "Verdict"]
@@ -23,12 +24,13 @@ def _percent(share: float) -> str:
 
 
 def _cells(name: str, change: Change, gated: bool) -> list[str]:
-    scale, unit = (100, " %") if name == FAILURES else (1, "") if name.startswith("throughput") else (1e3, " ms")
+    in_points = name in (FAILURES, SCORE)
+    scale, unit = (100, " %") if in_points else (1, "") if name.startswith("throughput") else (1e3, " ms")
     return [
         name + unit + "*" * gated,
         number(change.baseline, scale),
         number(change.candidate, scale),
-        "-" if change.change is None else _percent(change.change) + ("pt" if name == FAILURES else "%"),
+        "-" if change.change is None else _percent(change.change) + ("pt" if in_points else "%"),
         "-" if change.low is None or change.high is None else f"{_percent(change.low)}..{_percent(change.high)}",
         change.verdict or "-",
     ]
@@ -43,7 +45,10 @@ def level_notes(level: LevelChanges) -> list[str]:
     for name, change in level.metrics.items():
         if change.note:
             by_note.setdefault(change.note, []).append(name)
-    return [f"{', '.join(names)}: {note}." for note, names in by_note.items()]
+    paired = (
+        [f"{SCORE}: {scores.flips(level.accuracy)}.", *scores.flipped_ids(level.accuracy)] if level.accuracy else []
+    )
+    return [*paired, *(f"{', '.join(names)}: {note}." for note, names in by_note.items())]
 
 
 def conclusion(comparison: Comparison) -> str:
@@ -65,6 +70,9 @@ def notes(comparison: Comparison) -> list[str]:
         for name, sides in comparison.settings.items()
     ]
     drift = [_DRIFT] * any(level.basis == "within_run" for level in comparison.levels)
+    if SCORE in comparison.gated:
+        method += " For the score, any drop that the paired test confirms is worse."
+        method += " To gate speed too, give --metric." * (len(comparison.gated) == 1)
     return [method, *drift, *settings, *(f"Warning: {warning}" for warning in comparison.warnings)]
 
 

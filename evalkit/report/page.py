@@ -12,10 +12,11 @@ from markupsafe import Markup
 
 from ..analysis import targets
 from ..analysis.compare import Stored
-from ..analysis.figures import Comparison, Run, Search
+from ..analysis.figures import Comparison, Run, Search, level_name
+from ..analysis.under_load import under_load
 from . import comparison as compared
-from . import plots, tables
-from .tables import level_name, number
+from . import plots, scores, tables
+from .cells import number
 from .terminal import harmless
 
 _MOST_DETAILED = 12  # runs that get figures of their own
@@ -48,12 +49,18 @@ def conclusions(group: Group) -> list[str]:
     runs = group.runs
     if group.search:
         return [group.search.message]
-    best = max(runs, key=plots.work)
+    best, found = max(runs, key=plots.work), []
+    if effect := under_load([(stored.run, stored.scores) for stored in group.stored]):
+        found += [effect.message, *scores.load_levels(effect)]
+    for run in runs:
+        if run.accuracy:
+            words = "; ".join(filter(None, [scores.headline(run.accuracy), scores.gaps(run.accuracy)]))
+            found.append(f"On {run.dataset} at {level_name(run.concurrency, run.rate)}: {words}.")
     if len({run.step for run in runs}) == 1:
         opening = "The best run, at" if len(runs) > 1 else "At"
-        found = [f"{opening} {level_name(best.concurrency, best.rate)}: {_figures_of(best)}"]
+        found += [f"{opening} {level_name(best.concurrency, best.rate)}: {_figures_of(best)}"]
     else:
-        found = [f"Throughput is highest at {level_name(best.concurrency, best.rate)}: {_figures_of(best)}"]
+        found += [f"Throughput is highest at {level_name(best.concurrency, best.rate)}: {_figures_of(best)}"]
         knees = {run.step: run for run in runs if run.id in targets.knees(runs)}.values()
         for run in knees:
             level = level_name(run.concurrency, run.rate)
@@ -110,6 +117,7 @@ def render(groups: Sequence[Group], comparisons: Sequence[tuple[str, Comparison]
         conclusions=conclusions,
         warnings=_warnings(groups),
         detailed=_detailed(groups),
+        level_name=level_name,
         plots=plots,
         tables=tables,
         compared=compared,

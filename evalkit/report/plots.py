@@ -1,7 +1,7 @@
 """The matplotlib figures. Each stays small however many requests there are, and holds no text of a user's."""
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import cycle
 from typing import Any
 
@@ -12,9 +12,8 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from ..analysis import targets, timeline
 from ..analysis.compare import FAILURES, Stored
-from ..analysis.figures import Comparison, Run
+from ..analysis.figures import Comparison, Run, level_name
 from ..slo import Slo
-from .tables import level_name
 
 # Told apart with colour blindness, and legible on white and on black.
 _COLOURS = ("#2f7ed8", "#e08214", "#1a9e77", "#c660a8", "#8a7ad6", "#a6761d", "#56b4e9", "#888888")
@@ -87,6 +86,29 @@ def sweep(runs: Sequence[Run]) -> Figure:
         panel.set(xlabel=work_unit(runs[0]), ylabel=f"{metric} (ms)", xlim=0, ylim=0)
     if metrics:
         panels[0].legend(frameon=False, fontsize=8)
+    return figure
+
+
+def accuracy(runs: Sequence[Run]) -> Figure:
+    """Each eval's score, with its interval, against its speed. A line joins the levels of an invocation."""
+    figure, panels = _figure(1, 2, 3.4, sharey=True)
+    lines: dict[int, list[tuple[Run, list[float]]]] = {}
+    for run in sorted(runs, key=lambda run: (run.invocation_id, run.rate or 0, run.concurrency or 0)):
+        if (scored := run.accuracy) and scored.score is not None and run.latency:
+            shares = [100 * (share or 0) for share in (scored.score, scored.low, scored.high)]
+            lines.setdefault(run.invocation_id, []).append((run, shares))
+    speeds: dict[str, Callable[[Any], float]] = {
+        "requests/s": lambda run: run.throughput.requests,
+        "median latency (ms)": lambda run: run.latency.p50 * 1e3,
+    }
+    for panel, (label, speed) in zip(panels, speeds.items(), strict=True):
+        for line, colour in zip(lines.values(), cycle(_COLOURS)):
+            places, (score, low, high) = [speed(run) for run, _ in line], np.array([s for _, s in line]).T
+            panel.errorbar(places, score, [score - low, high - score], fmt="o-", color=colour, capsize=3, linewidth=1)
+            for (run, _), place, height in zip(line, places, score, strict=True):
+                panel.annotate(_name(run), (place, height), xytext=(5, 5), textcoords="offset points", fontsize=8)
+        panel.set(xlabel=label, xlim=(0, panel.get_xlim()[1] * 1.3))
+    panels[0].set_ylabel("score (%)")
     return figure
 
 

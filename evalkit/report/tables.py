@@ -2,67 +2,27 @@
 
 import json
 import time
-import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..analysis import targets
-from ..analysis.figures import PERCENTILES, Run, Search, Statistics, Throughput
+from ..analysis.figures import PERCENTILES, Run, Search, Statistics, Throughput, UnderLoad, level_name
 from ..slo import Slo
-from . import terminal
+from . import scores
+from .cells import clip, count, grid, number, percent
 from .terminal import wrap
 
 _LABEL, _MOST_GROUPS = 13, 30
 THIN = "* too few requests to tell this percentile from the maximum"
 
 
-def number(value: float | None, scale: float = 1.0) -> str:
-    """At least three significant figures, and a dash for what was not measured."""
-    if value is None:
-        return "-"
-    value *= scale
-    decimals = next(d for d, least in ((0, 999.5), (1, 9.995), (2, 0.1), (3, 0)) if abs(value) >= least)
-    return f"{value:,.{decimals if value else 0}f}"
-
-
-def _count(value: float | None) -> str:
-    return f"{value:,.0f}" if value is not None and value % 1 == 0 else number(value)
-
-
-def _width(text: str) -> int:
-    return sum(2 if unicodedata.east_asian_width(letter) in "WF" else 1 for letter in text)
-
-
-def clip(text: str | None, width: int) -> str:
-    text = terminal.one_line(text or "-")
-    if _width(text) <= width:
-        return text
-    text = text[:width]
-    while _width(text) > width - 2:
-        text = text[:-1]
-    return text + ".."
-
-
-def grid(rows: Sequence[Sequence[str]], left: Sequence[int] = (0,)) -> list[str]:
-    """Aligned columns: those in `left` to the left, and the rest, which are numbers, to the right."""
-    widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
-    gap = "  " if sum(widths) + 2 * (len(widths) - 1) <= 80 else " "
-
-    def pad(index: int, cell: str) -> str:
-        space = " " * (widths[index] - _width(cell))
-        return cell + space if index in left else space + cell
-
-    return [gap.join(pad(index, cell) for index, cell in enumerate(row)).rstrip() for row in rows]
-
-
-def level_name(concurrency: int | None, rate: float | None) -> str:
-    streams = f"{concurrency or 'unknown'} stream{'s' * (concurrency != 1)}"
-    return streams if rate is None else f"{rate:g} requests/s" + f" capped at {streams}" * bool(concurrency)
-
-
 def _load(run: Run) -> str:
     achieved = f" asked, {number(run.achieved_rate)} achieved" * (run.rate is not None)
     return f"{level_name(run.concurrency, run.rate)}{achieved}; at most {run.peak_in_flight:,} in flight"
+
+
+def _workload(run: Run) -> str:
+    return f"{'task' if run.accuracy else 'dataset'} {run.dataset}"
 
 
 def _rates(rates: Throughput) -> str:
@@ -93,7 +53,8 @@ def overview(run: Run) -> list[tuple[str, str]]:
     outcome += f", after {run.warmup_requests:,} for warm-up" * bool(run.warmup_requests)
     lines = [
         ("Target", f"{clip(run.model, 200)} at {run.url}"),
-        ("Load", f"{_load(run)}; dataset {run.dataset}"),
+        ("Load", f"{_load(run)}; {_workload(run)}"),
+        *(scores.overview(run.accuracy, run.id) if run.accuracy else ()),
         ("Requests", outcome),
     ]
     if counts.ok:
@@ -108,14 +69,15 @@ def overview(run: Run) -> list[tuple[str, str]]:
         lines.append(("Audio", f"real-time factor {number(run.real_time_factor.p50)} at the median; {heard}"))
     if (cache := run.prefix_cache) and (cache.allowed or cache.cached):
         told = "not reported by the server" if cache.cached is None else f"{cache.cached:.1%} of prompt tokens"
-        lines.append(("Cached", f"{told}; the workload allows {cache.allowed:.1%}, and the chat template's opening"))
+        allowed = f"; the workload allows {cache.allowed:.1%}, and the chat template's opening"
+        lines.append(("Cached", told if run.accuracy else told + allowed))
     if calls := run.tool_calls:
         valid = f"{calls.valid:,} of {calls.calls:,} calls had valid JSON arguments"
         lines.append(("Tools", f"{calls.replies:,} of {counts.ok:,} replies called a tool; {valid}"))
     if run.server_metrics:
         sampled = [(name, v) for name, v in run.server_metrics.items() if any(v.values())]
         shown = (
-            f"{n} +{_count(v['increase'])}" if "increase" in v else f"{n} up to {_count(v['max'])}" for n, v in sampled
+            f"{n} +{count(v['increase'])}" if "increase" in v else f"{n} up to {count(v['max'])}" for n, v in sampled
         )
         lines.append(("Server", ", ".join(shown) or "every sample was zero"))
     if run.peak_gpu_memory:
@@ -142,14 +104,14 @@ def percentile_rows(run: Run) -> list[list[str]]:
     for stat in ("mean", "min", *(f"p{p}" for p in PERCENTILES), "max"):
         # A percentile means little unless at least one request lies beyond it.
         doubtful = stat[0] == "p" and int(stat[1:]) > 50 and run.requests.ok * (100 - int(stat[1:])) < 100
-        cells = [number(getattr(v, stat), 1e3) if unit == "ms" else _count(getattr(v, stat)) for _, unit, v in columns]
+        cells = [number(getattr(v, stat), 1e3) if unit == "ms" else count(getattr(v, stat)) for _, unit, v in columns]
         rows.append([stat + "*" * doubtful, *cells])
     return rows
 
 
 def group_tables(run: Run) -> list[list[list[str]]]:
-    """One for the turns, the models and the labels, each with two rows of heading."""
-    tables = []
+    """One for the turns, the models and the labels, each with two rows of heading; and one for the subsets."""
+    tables = [scores.subset_rows(run.accuracy)] if run.accuracy and run.accuracy.by_subset else []
     for title, groups in (("Turn", run.by_turn), ("Model", run.by_model), ("Label", run.by_label)):
         rows = [[title, "OK", "Failed", "TTFT", "TTFT", "TPOT", "Latency", "In", "Cached", "Out"]]
         rows += [["", "", "", "p50 ms", "p99 ms", "p50 ms", "p50 ms", "mean", "mean", "mean"]]
@@ -198,45 +160,44 @@ def step_rows(runs: Sequence[Run], search: Search | None) -> list[list[str]]:
     marks = {search.best_run: "best"} if search else dict.fromkeys(targets.knees(runs), "knee")
     sized = len({(run.input_tokens, run.output_tokens) for run in runs}) > 1
     judged = any(run.slo for run in runs)
-    head = [("Run", ""), ("Load", ""), *[("In/out", "")] * sized, ("Fail", "%"), ("Req", "/s")]
-    head += [("Out", "tok/s") if runs[0].generates else ("Inputs", "/s")]
-    head += [
-        ("TTFT", "p50 ms"),
-        ("TTFT", "p99 ms"),
-        ("TPOT", "p50 ms"),
-        *[("Latency", "p50 ms")] * (not (sized and judged)),
-    ]
-    head += [*[("Met", "%")] * judged, ("", "")]
-    rows = [list(line) for line in zip(*head, strict=True)]
-    for run in runs:
-        row = [
-            str(run.id),
-            _level(run.concurrency, run.rate),
-            *[f"{run.input_tokens or '-'}/{run.output_tokens or '-'}"] * sized,
-        ]
-        row += [_count(100 * run.requests.failed / max(1, run.requests.sent))]
-        row += [number(run.throughput.requests), number(run.throughput.inputs or run.throughput.output_tokens)]
-        row += [
-            _median(run.ttft),
-            _median(run.ttft, "p99"),
-            _median(run.tpot),
-            *[_median(run.latency)] * (not (sized and judged)),
-        ]
+    scored = any(run.accuracy for run in runs)
+
+    def cells(run: Run) -> dict[tuple[str, str], str]:
+        row = {("Run", ""): str(run.id), ("Load", ""): _level(run.concurrency, run.rate)}
+        if sized:
+            row["In/out", ""] = f"{run.input_tokens or '-'}/{run.output_tokens or '-'}"
+        if accuracy := run.accuracy:
+            row["Score", "%"] = percent(accuracy.score)
+            row["95%", "interval"] = f"{percent(accuracy.low)}..{percent(accuracy.high)}"
+        row["Fail", "%"] = count(100 * run.requests.failed / max(1, run.requests.sent))
+        row["Req", "/s"] = "-" if scored else number(run.throughput.requests)
+        work = number(run.throughput.inputs or run.throughput.output_tokens)
+        row[("Out", "tok/s") if runs[0].generates else ("Inputs", "/s")] = work
+        row["TTFT", "p50 ms"] = _median(run.ttft)
+        row["TTFT", "p99 ms"] = "-" if scored else _median(run.ttft, "p99")
+        row["TPOT", "p50 ms"] = _median(run.tpot)
+        row["Latency", "p50 ms"] = "-" if sized and judged else _median(run.latency)
         met = run.slo.attainment if run.slo else None
-        row += ["-" if met is None else f"{int(met * 1000) / 10:g}"] * judged
+        row["Met", "%"] = "-" if met is None else f"{int(met * 1000) / 10:g}"
         missed = "FAIL" if run.slo and not run.slo.passed else ""
-        rows.append([*row, run.status[:5] if run.status != "complete" else marks.get(run.id) or missed])
-    return _without_blanks(rows)
+        row["", ""] = run.status[:5] if run.status != "complete" else marks.get(run.id) or missed
+        return row
+
+    rows = [cells(run) for run in runs]
+    return _without_blanks([*map(list, zip(*rows[0], strict=True)), *(list(row.values()) for row in rows)])
 
 
-def summary(runs: Sequence[Run], search: Search | None = None) -> str:
+def summary(runs: Sequence[Run], search: Search | None = None, under_load: UnderLoad | None = None) -> str:
     if len(runs) == 1:
         lines = _single(runs[0])
     else:
         lines = [
-            wrap(f"{clip(runs[0].model, 200)} at {runs[0].url}, dataset {runs[0].dataset}"),
+            wrap(f"{clip(runs[0].model, 200)} at {runs[0].url}, {_workload(runs[0])}"),
             "",
             *grid(step_rows(runs, search), left=()),
+        ]
+        lines += [
+            wrap(f"Run {r.id}: {text}.", "  ", "") for r in runs if r.accuracy and (text := scores.gaps(r.accuracy))
         ]
         lines += ["`evalkit show RUN` gives one run in full."]
         # A search's probes are short on purpose, and all but the last two are left behind.
@@ -244,6 +205,8 @@ def summary(runs: Sequence[Run], search: Search | None = None) -> str:
             run for run in runs if not search or run.id == search.best_run or run.warns("client_bound") or run.failures
         ]
         lines += [line for run in shown for line in _doubts(run, f"run {run.id}: ")]
+    if under_load:
+        lines += ["", *(wrap(line, "  ", "") for line in [*scores.load_levels(under_load), under_load.message])]
     return "\n".join([*lines, "", wrap(search.message)] if search else lines)
 
 
@@ -253,34 +216,37 @@ def one_line(run: Run) -> str:
     if not run.generates:
         figures = f"{number(run.throughput.inputs)} inputs/s, latency {_median(run.latency)} ms"
     counts = f"{run.requests.ok:,} of {run.requests.sent:,} ok"
+    counts += f", score {percent(run.accuracy.score)}%" if run.accuracy else ""
     return f"Run {run.id}, load {_level(run.concurrency, run.rate)}: {counts}, {figures}{verdict}"
 
 
 def listing(runs: Sequence[Mapping[str, Any]]) -> str:
-    rows = [["Run", "Started", "Name or model", "Status", "Load", "OK", "Tok/s", "TTFT ms"]]
+    rows = [["Run", "Started", "Name or model", "Status", "Load", "OK", "Tok/s", "TTFT ms", "Score"]]
+    scored = any(run["kind"] == "eval" for run in runs)
     for run in runs:
         metrics = run["metrics"]
         rows.append([
             str(run["id"]),
             time.strftime("%m-%d %H:%M", time.localtime(run["started_at"])),
-            clip(run["name"] or (run["model"] or "").rstrip("/").rpartition("/")[2], 18),
+            clip(run["name"] or (run["model"] or "").rstrip("/").rpartition("/")[2], 14 if scored else 18),
             run["status"],
             _level(run["concurrency"], run["rate"]),
             f"{metrics['requests.ok']:.0f}/{metrics['requests.sent']:.0f}",
             number(metrics.get("throughput.output_tokens")),
             number(metrics.get("ttft.p50"), 1e3),
+            percent(metrics.get("accuracy.score")),
         ])  # fmt: skip
-    return "\n".join(grid(rows, left=(1, 2, 3)))
+    return "\n".join(grid([row if scored else row[:-1] for row in rows], left=(1, 2, 3)))
 
 
 def plan(planned: Mapping[str, Any]) -> str:
     steps, request = planned["steps"], planned["request"]
     rows = [["Level", "Requests", "Seconds", "Warm-up", "Runs", "Tokens in", "Out, at most"]]
     keys = ("number", "duration", "warmup", "repeat", "input_tokens", "output_tokens")
-    rows += [[step["level"], *(_count(step[key]) for key in keys)] for step in steps]
+    rows += [[step["level"], *(count(step[key]) for key in keys)] for step in steps]
     if len(steps) > 1:
         totals = [[step[key] for step in steps] for key in keys[-2:]]
-        rows.append(["Total", "", "", "", "", *(_count(None if None in column else sum(column)) for column in totals)])
+        rows.append(["Total", "", "", "", "", *(count(None if None in column else sum(column)) for column in totals)])
     lines = ["Dry run: nothing is sent.", "", *grid(rows)]
     lines += ["That is the first step; the later ones depend on the results."] * planned["open_ended"]
     lines += ["", f"{request['method']} {request['url']}", *(f"{k}: {v}" for k, v in request["headers"].items())]

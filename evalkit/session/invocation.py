@@ -1,11 +1,13 @@
-"""`perf`, from settings to runs. Everything that can be refused is refused before any load is sent."""
+"""`perf` and `eval`, from settings to runs. Everything that can be refused is refused before any load is sent."""
 
 import secrets
 import time
 from contextlib import ExitStack, suppress
 
+from .. import results
 from ..config import Config
 from ..errors import EvalkitError
+from ..eval_settings import EvalSettings
 from ..load.dialogue import request_for
 from ..load.pool import Pool
 from ..report.terminal import Terminal
@@ -15,10 +17,14 @@ from ..store import queries
 from ..store.database import Database
 from ..tracking.session import Trackers
 from ..workload import tokenizer
+from ..workload.exam import Exam
 from ..workload.lengths import Ruler
 from ..workload.source import Source
 from . import own_server, plan, search
+from .earlier import Earlier
+from .exam_runner import ExamRunner
 from .preview import preview
+from .rescore import rescore
 from .runner import Runner, Stopped
 from .signals import Signals
 from .target import Destination
@@ -27,8 +33,14 @@ _SHAPE_SEED = 0
 _DEMONSTRATION_OUTPUT = 32
 
 
-def run(config: Config, terminal: Terminal) -> Runs:
+def run(config: Config, terminal: Terminal, earlier: Earlier | None = None) -> Runs:
     settings = config.settings
+    if earlier and earlier.action == "rescore":
+        return rescore(config, earlier, terminal)
+    if earlier and settings.dry_run:
+        raise EvalkitError("--dry-run and --resume do not go together. `evalkit show` says what is missing.")
+    if earlier:
+        earlier.require_same(config)
     for note in config.notes:
         terminal.note(note)
     steps = plan.steps(settings)
@@ -40,9 +52,7 @@ def run(config: Config, terminal: Terminal) -> Runs:
     if settings.dry_run:
         destination.model = destination.model or "(the first that the server lists)"
         source = _source(config, destination, steps, terminal)
-        return Runs(
-            plan=preview(config, destination, source, plan.replay(settings, source.times) if source.times else steps)
-        )
+        return Runs(plan=preview(config, destination, source, _fitted(steps, source)))
     with Signals() as signals, ExitStack() as stack:
         pool = _pool(settings, stack)
         pool.start(plan.worker_count(settings, steps[0].level))  # they load while we do
@@ -57,15 +67,22 @@ def run(config: Config, terminal: Terminal) -> Runs:
             stack.enter_context(own_server.running(server, destination.network))
         destination.find_model()
         source = _checked_source(config, destination, steps, terminal)
-        steps = plan.replay(settings, source.times) if source.times else steps
+        steps = _fitted(steps, source)
         trackers = stack.enter_context(Trackers(config.trackers, database, terminal))
         name = settings.name or f"{destination.model}_{time.strftime('%Y%m%d_%H%M%S')}"
         trackers.start(name, {"model": destination.model, **config.redacted})
-        runner = Runner(config, destination, source, pool, database, terminal, signals, trackers)
+        parts = config, destination, pool, database, terminal, signals, trackers
+        runner = ExamRunner(source, earlier, *parts) if isinstance(source, Exam) else Runner(source, *parts)
         runs = _run_all(runner, steps, database, terminal)
         trackers.finish(runs)
         runs.interrupted = signals.received
         return runs
+
+
+def _fitted(steps: list[plan.Step], source: Source) -> list[plan.Step]:
+    if isinstance(source, Exam):
+        return plan.each_once(steps, len(source.samples))
+    return plan.replay(source.settings, source.times) if source.times else steps
 
 
 def _pool(settings: Settings, stack: ExitStack) -> Pool:
@@ -88,18 +105,21 @@ def _source(config: Config, destination: Destination, steps: list[plan.Step], te
     else:
         found = tokenizer.guess(destination.model or "", *origin, download=not settings.dry_run)
     ruler = Ruler(found, config.api.is_chat(destination.target()))
-    seeds = (_SHAPE_SEED, secrets.randbits(62)) if settings.seed is None else (settings.seed, settings.seed)
-    source = Source(
-        config.dataset,
-        settings,
-        ruler,
-        seeds,
-        terminal.note,
-        _DEMONSTRATION_OUTPUT if destination.demonstration else None,
-    )
+    if config.task and isinstance(settings, EvalSettings):
+        source: Source = Exam(config.task, settings, ruler, terminal.note)
+    else:
+        seeds = (_SHAPE_SEED, secrets.randbits(62)) if settings.seed is None else (settings.seed, settings.seed)
+        output = _DEMONSTRATION_OUTPUT if destination.demonstration else None
+        source = Source(config.dataset, settings, ruler, seeds, terminal.note, output)
     for lengths in dict.fromkeys(step.lengths for step in steps):
         turn = source.first(lengths).turns[0]
-        cap = request_for(config.api, turn, destination.target()).max_tokens
+        request = request_for(config.api, turn, destination.target())
+        cap = request.max_tokens
+        if list(turn.allowed_token_ids) not in ([], list(request.allowed_token_ids)):
+            raise EvalkitError(
+                f"--api {settings.api} with these options does not send the labels as allowed_token_ids. "
+                "Use --api openai, or leave out --constrain."
+            )
         if len(settings.output_tokens) > 1 and cap not in (None, turn.max_tokens):
             raise EvalkitError(f"Requests ask for {cap} tokens at every step of --output-tokens. Take out that cap.")
     return source
@@ -124,10 +144,15 @@ def _run_all(runner: Runner, steps: list[plan.Step], database: Database, termina
         elif settings.sweep:
             terminal.note(search.sweep(runner))
         else:
-            for step in steps:
-                runner.step(step)
+            runner.run_steps(steps)
         finished = True
-    runs = Runs(runner.runs, search=searcher.result(finished) if settings.search else None, gated=settings.fail_on_slo)
+    runs = Runs(
+        runner.runs,
+        search=searcher.result(finished) if settings.search else None,
+        under_load=results.load_effect(database, runner.runs),
+        gated=settings.fail_on_slo,
+        min_score=settings.min_score if isinstance(settings, EvalSettings) else None,
+    )
     if runs.search:
         with suppress(EvalkitError), database.writing() as connection:  # a full disk has been reported
             queries.set_search(connection, runner.invocation_id, runs.search.to_dict())

@@ -74,6 +74,11 @@ def replay(settings: Settings, times: Sequence[float]) -> list[Step]:
     return [replace(s, level=timed(s.level, s.level.parallel if settings.parallel else None)) for s in steps(sized)]
 
 
+def each_once(steps: Sequence[Step], samples: int) -> list[Step]:
+    """An eval's steps."""
+    return [replace(step, level=replace(step.level, number=samples, warmup=0)) for step in steps]
+
+
 def worker_count(settings: Settings, level: Level) -> int:
     if settings.workers == "auto" and level.rate and level.parallel:
         count = 1  # a cap that is split makes requests wait while another worker has a free slot

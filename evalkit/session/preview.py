@@ -4,11 +4,11 @@ import json
 from itertools import islice
 from typing import Any
 
+from ..analysis.figures import level_name
 from ..config import Config
 from ..load.dialogue import request_for
 from ..load.transports import Endpoint
 from ..redact import MASK
-from ..report import tables
 from ..workload.source import Source
 from . import plan
 from .target import Destination
@@ -44,7 +44,7 @@ def _step(config: Config, source: Source, step: plan.Step) -> dict[str, Any]:
     outputs = sum(turn.max_tokens or 0 for prompt in prompts for turn in prompt.turns)
     times = total and total * config.settings.repeat / len(prompts)
     return {
-        "level": tables.level_name(level.parallel, level.rate),
+        "level": level_name(level.parallel, level.rate),
         "concurrency": level.parallel,
         "rate": level.rate,
         "number": level.number,

@@ -9,6 +9,7 @@ from typing import Any
 
 from .. import registry
 from ..config import Config
+from ..eval_settings import EvalSettings
 from ..load import messages, pool
 from ..load.feeder import Feeder
 from ..load.level import Level, share_of
@@ -33,6 +34,7 @@ class Outcome:
 
 
 def begin_order(config: Config, network: Network, level: Level, stagger: int, index: int, count: int) -> Begin:
+    settings = config.settings
     slots = share_of(level.parallel, index, count) if level.parallel else None
     wanted = [math.ceil((level.number + level.warmup) / count)] if level.number and not level.ramp_up else []
     if level.peak_rate:  # a second's worth; a busier server will need more, opened as requests fall due
@@ -46,7 +48,7 @@ def begin_order(config: Config, network: Network, level: Level, stagger: int, in
         duration=level.duration,
         ramp_up=0.0 if level.rate else level.ramp_up,  # an open loop's ramp is in its schedule
         stagger=stagger if level.staggered else 0,
-        retries=0,
+        retries=settings.retries if isinstance(settings, EvalSettings) else 0,
     )
 
 
@@ -84,6 +86,7 @@ class Execution:
         self,
         maker: Callable[[float], RowMaker],
         writer: Writer,
+        keep: Callable[[dict[str, Any], Record], None],
         progress: Progress,
         failures: Failures,
         hopeless: Hopeless | None,
@@ -101,7 +104,7 @@ class Execution:
             if hopeless and hopeless.add(row) and not self.outcome.reason:
                 self.outcome.reason = "ended early: too many requests had missed the targets"
                 self._tell_all(Drain())
-            writer.add_request(row)
+            keep(row, record)
 
         self._on_record = on_record
         self._on_stall = lambda link, stall: writer.add_stall(

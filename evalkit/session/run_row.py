@@ -14,6 +14,7 @@ from ..load.dialogue import request_for
 from ..plugin import Turn
 from ..version import VERSION
 from ..workload.context import SYNTHETIC_INPUT
+from ..workload.exam import Exam
 from ..workload.source import Source
 from .plan import Step
 from .target import Destination
@@ -40,11 +41,12 @@ def describe(config: Config, destination: Destination, source: Source, step: Ste
     return {
         "name": config.redacted.get("name"),
         "tags": config.redacted.get("tag", {}),
-        "kind": "perf",
+        "kind": settings.command,
+        "samples": len(source.samples) if isinstance(source, Exam) else None,
         "api": settings.api,
         "url": " ".join(map(redactor.url, network.urls)),
         "model": redactor.text(destination.model or ""),
-        "dataset": settings.dataset or "prompt",
+        "dataset": settings.workload_name,
         "tokenizer": ruler.tokenizer and redactor.text(ruler.tokenizer.name),
         "concurrency": step.level.parallel,
         "rate": step.level.rate,
@@ -55,7 +57,7 @@ def describe(config: Config, destination: Destination, source: Source, step: Ste
         "template_tokens": template,
         "shape_seed": source.shape_seed,
         "text_seed": source.text_seed,
-        "workload_hash": _workload_hash(config, step, source.default_output),
+        "workload_hash": workload_hash(config, step, source),
         "transport": network.transport,
         "clock": "kernel" if network.transport == "direct" else "loop",
         "config": _step_config(config, step, destination.model, source.times is not None),
@@ -80,16 +82,16 @@ def _step_config(config: Config, step: Step, model: str | None, replayed: bool) 
         "slo": settings.slo_texts or None,
         "slo_attainment": settings.attainment if settings.slo else None,
     }
-    return values | {name: value for name, value in own.items() if value is not None}
+    return values | {name: value for name, value in own.items() if value is not None and name in settings.declared()}
 
 
-def _workload_hash(config: Config, step: Step, default_output: int) -> str:
+def workload_hash(config: Config, step: Step, source: Source) -> str:
     """Equal for runs that ask the same of their servers, whatever the server, the level or a fresh seed."""
     settings, lengths = config.settings, step.lengths
     what = {
         **asdict(lengths),
-        "min_output": lengths.min_output or default_output,
-        "max_output": lengths.max_output or default_output,
+        "min_output": lengths.min_output or source.default_output,
+        "max_output": lengths.max_output or source.default_output,
         "dataset": [settings.dataset, config.redactor.fields(config.dataset.changed()), settings.prompt_column],
         "file": _fingerprint(Path(settings.dataset_path).expanduser()) if settings.dataset_path else None,
         "api": {name: config.redacted[name] for name in config.api.changed() if not config.api.declared()[name].group},
@@ -99,6 +101,8 @@ def _workload_hash(config: Config, step: Step, default_output: int) -> str:
         "seed": settings.seed,
         "burstiness": step.level.burstiness if step.level.rate else None,
     }
+    if isinstance(source, Exam):
+        what |= {"dataset": source.fingerprint, "file": None}
     return hashlib.sha256(json.dumps(what, sort_keys=True).encode()).hexdigest()[:16]
 
 

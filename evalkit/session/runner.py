@@ -4,11 +4,12 @@ from functools import cached_property, partial
 from typing import Any
 
 from .. import results
-from ..analysis.figures import Run
+from ..analysis.figures import Run, level_name
 from ..config import Config
 from ..errors import EvalkitError
 from ..load.feeder import Feeder
 from ..load.pool import Pool
+from ..record import Record
 from ..report import tables
 from ..report.progress import Progress
 from ..report.terminal import Terminal
@@ -35,9 +36,9 @@ class Stopped(Exception):
 class Runner:
     def __init__(
         self,
+        source: Source,
         config: Config,
         destination: Destination,
-        source: Source,
         pool: Pool,
         database: Database,
         terminal: Terminal,
@@ -54,6 +55,10 @@ class Runner:
     def invocation_id(self) -> int:
         with self._database.writing() as connection:
             return queries.add_invocation(connection, self._config.redacted)
+
+    def run_steps(self, steps: list[plan.Step]) -> None:
+        for step in steps:
+            self.step(step)
 
     def step(self, step: plan.Step, *, give_up_early: bool = False) -> list[Run]:
         """A run for each repeat."""
@@ -81,10 +86,10 @@ class Runner:
         def publish(values: dict[str, float]) -> None:
             self._trackers.live({"run_id": run_id, **values})
 
-        label = tables.level_name(level.parallel, level.rate)
+        label = level_name(level.parallel, level.rate)
         with Progress(self._terminal, label, level.number, level.duration, publish) as progress:
             try:
-                execution.run(maker, writer, progress, failures, hopeless)
+                execution.run(maker, writer, partial(self._keep, writer, execution), progress, failures, hopeless)
             except Exception:
                 writer.close()
                 raise
@@ -122,6 +127,9 @@ class Runner:
             feeder.stop(wait=False)
             raise
         return feeder, execution
+
+    def _keep(self, writer: Writer, execution: Execution, row: dict[str, Any], record: Record) -> None:
+        writer.add_request(row)
 
     def _add_run(self, step: plan.Step, repeat: int) -> int:
         place = {"invocation_id": self.invocation_id, "step": self._steps - 1, "repeat": repeat}

@@ -8,7 +8,7 @@ from sqlalchemy import Connection, func, select
 
 from ..errors import EvalkitError, suggest
 from . import liveness
-from .schema import invocations, requests, run_metrics, runs, server_samples, stalls
+from .schema import invocations, requests, run_metrics, runs, scores, server_samples, stalls
 
 Row = dict[str, Any]
 
@@ -25,6 +25,10 @@ def set_search(connection: Connection, invocation_id: int, search: Mapping[str, 
     connection.execute(invocations.update().where(invocations.c.id == invocation_id), {"search": search})
 
 
+def set_config(connection: Connection, invocation_id: int, config: Mapping[str, Any]) -> None:
+    connection.execute(invocations.update().where(invocations.c.id == invocation_id), {"config": config})
+
+
 def invocation(connection: Connection, invocation_id: int) -> Row:
     return dict(connection.execute(invocations.select().where(invocations.c.id == invocation_id)).mappings().one())
 
@@ -37,6 +41,33 @@ def add_run(connection: Connection, **values: Any) -> int:
 
 def update_run(connection: Connection, run_id: int, **values: Any) -> None:
     connection.execute(runs.update().where(runs.c.id == run_id), {"updated_at": time.time()} | values)
+
+
+def reopen_run(connection: Connection, run_id: int) -> tuple[int, int]:
+    """Take a run over. Returns its next request's `seq` and its next `sitting`."""
+    require_over(find_runs(connection, run_id))
+    update_run(connection, run_id, status="running", stop_reason=None, process=liveness.this_process())
+    connection.execute(run_metrics.delete().where(run_metrics.c.run_id == run_id))
+    query = select(func.max(requests.c.seq), func.max(requests.c.sitting)).where(requests.c.run_id == run_id)
+    seq, sitting = connection.execute(query).one()
+    return (0, 0) if seq is None else (seq + 1, (sitting or 0) + 1)
+
+
+def require_over(found: Iterable[Row]) -> None:
+    if running := [run["id"] for run in found if run["status"] == "running"]:
+        raise EvalkitError(f"Run {running[0]} is still running. Stop it first, or wait for its end.")
+
+
+def set_scores(connection: Connection, rows: Sequence[Row]) -> None:
+    if rows:
+        connection.execute(scores.insert().prefix_with("OR REPLACE"), rows)
+
+
+def run_scores(connection: Connection, run_id: int, *request_columns: str) -> list[Row]:
+    """In the order of sending, with these columns of the request that each one scores."""
+    same = (requests.c.run_id == scores.c.run_id) & (requests.c.seq == scores.c.seq)
+    query = select(scores, *(requests.c[name] for name in request_columns)).join_from(scores, requests, same)
+    return list(map(dict, connection.execute(query.where(scores.c.run_id == run_id).order_by(scores.c.seq)).mappings()))
 
 
 def set_metrics(connection: Connection, run_id: int, metrics: Iterable[tuple[str, str, float]]) -> None:
@@ -55,6 +86,10 @@ def _runs(connection: Connection, *conditions: Any) -> list[Row]:
 
 def all_runs(connection: Connection) -> list[Row]:
     return _runs(connection)
+
+
+def runs_of(connection: Connection, invocation_id: int) -> list[Row]:
+    return _runs(connection, runs.c.invocation_id == invocation_id)
 
 
 def find_runs(connection: Connection, which: str | int) -> list[Row]:

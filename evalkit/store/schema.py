@@ -79,7 +79,7 @@ scores = Table(
     Column("sample_id", Text, primary_key=True),
     Column("seq", Integer, nullable=False),
     *_columns(Float, "score weight", nullable=False),
-    *_columns(Boolean, "answered cut_off", nullable=False),
+    *_columns(Boolean, "answered extracted cut_off", nullable=False),
     *_columns(Text, "metric scorer", nullable=False),
     *_columns(Text, "subset reference prediction output_hash"),
     Column("details", _JSON),

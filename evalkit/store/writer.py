@@ -9,7 +9,7 @@ from typing import Any
 from sqlalchemy import Connection, Table
 from sqlalchemy.exc import DBAPIError
 
-from . import schema
+from . import queries, schema
 from .database import Database, is_locked, transaction
 
 _FLUSH_EVERY = 0.25  # what `kill -9` can lose
@@ -25,13 +25,14 @@ class Writer:
     def __init__(self, database: Database, run_id: int, note: Callable[[str], None]) -> None:
         self.error: str | None = None
         self._database, self._run_id, self._note = database, run_id, note
-        self._queue: deque[tuple[Table, Row]] = deque()
+        self._queue: deque[tuple[Table, Row, Row | None]] = deque()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="evalkit-writer", daemon=True)
         self._thread.start()
 
-    def add_request(self, row: Row) -> None:
-        self._add(schema.requests, row)
+    def add_request(self, row: Row, score: Row | None = None) -> None:
+        """A request and its score are committed together. The score replaces any earlier one of its sample."""
+        self._add(schema.requests, row, score and score | {"run_id": self._run_id})
 
     def add_stall(self, row: Row) -> None:
         self._add(schema.stalls, row)
@@ -40,9 +41,9 @@ class Writer:
         for metric, kind, value in samples:
             self._add(schema.server_samples, {"time": at, "metric": metric, "kind": kind, "value": value})
 
-    def _add(self, table: Table, row: Row) -> None:
+    def _add(self, table: Table, row: Row, score: Row | None = None) -> None:
         row["run_id"] = self._run_id
-        self._queue.append((table, row))
+        self._queue.append((table, row, score))
 
     def close(self) -> None:
         self._closing.set()
@@ -63,14 +64,15 @@ class Writer:
         except Exception as error:
             self.error = str(getattr(error, "orig", None) or error)
 
-    def _write(self, connection: Connection, batch: list[tuple[Table, Row]]) -> None:
+    def _write(self, connection: Connection, batch: list[tuple[Table, Row, Row | None]]) -> None:
         touch = schema.runs.update().where(schema.runs.c.id == self._run_id)
         while True:
             try:
                 with transaction(connection):
                     for table in (schema.requests, schema.stalls, schema.server_samples):
-                        if rows := [row for target, row in batch if target is table]:
+                        if rows := [row for target, row, _ in batch if target is table]:
                             connection.execute(table.insert(), rows)
+                    queries.set_scores(connection, [score for *_, score in batch if score])
                     connection.execute(touch, {"updated_at": time.time(), "status": "running"})
             except DBAPIError as error:
                 if not is_locked(error):

@@ -17,7 +17,7 @@ from .child import Child, TrackerError
 PATIENCE = 60.0  # seconds, for each tracker
 _STATS = ("count", "mean", "min", *(f"p{p}" for p in PERCENTILES), "max")
 _LEVEL = ("concurrency", "rate", "input_tokens", "output_tokens")
-_NEVER_SENT = ("prompt", "stop", "extra_args", "db", "visualizer")
+_NEVER_SENT = ("prompt", "prompt_template", "stop", "extra_args", "db", "visualizer")
 
 
 class Trackers:
@@ -100,6 +100,8 @@ class Trackers:
         }
         if len({run.step for run in runs}) > 1:
             figures["sweep"] = plots.sweep(runs)
+        if any(item.scores for item in stored):
+            figures["accuracy"] = plots.accuracy(runs)
         for name, figure in figures.items():
             figure.savefig(folder / f"{name}.png", dpi=110)
         return {name: str(folder / f"{name}.png") for name in figures}

@@ -1,6 +1,6 @@
 """The `Context` that datasets and tasks are handed."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from random import Random
 from typing import TypeVar
@@ -87,7 +87,7 @@ class RunContext:
             shared.downloads[huggingface] = found
         return shared.downloads[huggingface]
 
-    def read(self, path: Path, parse: Callable[[Row], T], column: str = "prompt") -> Iterator[T]:
+    def read(self, path: Path, parse: Callable[[Row], T], column: str | Sequence[str] = "prompt") -> Iterator[T]:
         return self._shared.reader.read(path, parse, column)
 
     def note(self, message: str) -> None:

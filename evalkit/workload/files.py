@@ -1,6 +1,6 @@
 """The one reader of users' data files: picks the format, and names bad rows before any load is sent."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -36,8 +36,8 @@ class FileReader:
         self._column, self._encoding, self._skip_bad, self._note = column, encoding, skip_bad, note
         self._checked: set[Path] = set()
 
-    def read(self, path: Path, parse: Callable[[Row], T], usual_column: str) -> Iterator[T]:
-        column = Column(self._column, usual_column)
+    def read(self, path: Path, parse: Callable[[Row], T], usual: str | Sequence[str]) -> Iterator[T]:
+        column = Column(self._column, [usual] if isinstance(usual, str) else usual)
         if path not in self._checked:
             self._check(path, self._parsed(path, parse, column))
             self._checked.add(path)

@@ -48,11 +48,11 @@ class FixedPrompt(Dataset):
         return [self.text]
 
 
-def prompt_text(prompt: str, encoding: str | None) -> str:
+def prompt_text(prompt: str, encoding: str | None, flag: str = "--prompt") -> str:
     if not prompt.startswith("@"):
         return prompt
     if not (text := read_text(Path(prompt[1:]).expanduser(), encoding).removesuffix("\n")).strip():
-        raise EvalkitError(f"--prompt {prompt}: the file is empty.")
+        raise EvalkitError(f"{flag} {prompt}: the file is empty.")
     return text
 
 
@@ -71,7 +71,7 @@ class Source:
         self.dataset, self.settings, self.ruler, self.note = dataset, settings, ruler, note
         self.shape_seed, self.text_seed = seeds
         self.default_output = default_output or (SYNTHETIC_OUTPUT if dataset.synthetic else FILE_OUTPUT)
-        self.shared = Shared(settings.dataset or "prompt", settings, ruler, note)
+        self.shared = Shared(settings.workload_name, settings, ruler, note)
         self.tools = shaping.read_tools(settings.tools, settings.encoding) if settings.tools else []
         self._cycles: dict[tuple[int | None, int | None], _Cycle] = {}
         self._first: dict[Lengths, Prompt] = {}
@@ -98,7 +98,7 @@ class Source:
         settings, used, name = self.settings, self.shared.used, self.shared.name
         if (settings.dataset_path or settings.prompt_column) and "file" not in used:
             flag = "--dataset-path" if settings.dataset_path else "--prompt-column"
-            raise EvalkitError(f"--dataset {name} reads no file. Leave out {flag}.")
+            raise EvalkitError(f"{name} reads no file. Leave out {flag}.")
         if self._afresh and (lengths.min_input or lengths.max_input) and "lengths" not in used:
             raise EvalkitError(f"--dataset {name} has its own lengths. Leave out the flags for the prompt's length.")
         if settings.multi_turn and not self.dataset.synthetic:
@@ -112,7 +112,7 @@ class Source:
     def prompts(self, lengths: Lengths, run_index: int) -> Iterator[Prompt]:
         settings, (low, high), mix = self.settings, self.outputs(lengths), self.settings.model_weights
         caps, models = Random(f"{self.shape_seed} output"), Random(f"{self.shape_seed} model")
-        supply = self._fresh(lengths, run_index) if self._afresh else self._cycle(lengths)
+        supply = self._supply(lengths, run_index)
 
         def ready(turn: Turn, model: str | None) -> Turn:
             changes: dict[str, Any] = {
@@ -126,13 +126,15 @@ class Source:
                 changes["prompt"] = self._as_ids(turn)
             return replace(turn, **changes)
 
-        while True:
-            drawn = list(islice(supply, settings.batch_size or 1))
+        while drawn := list(islice(supply, settings.batch_size or 1)):
             turns = shaping.batched([turns for turns, _ in drawn]) if settings.batch_size else drawn[0][0]
             if len(turns) > 1 and not self.ruler.chat:
                 raise EvalkitError("A conversation needs chat, not completions or token ids. End --url in /v1.")
             model = models.choices(list(mix), list(mix.values()))[0] if mix else None
             yield Prompt(tuple(ready(turn, model) for turn in turns), drawn)
+
+    def _supply(self, lengths: Lengths, run_index: int) -> Iterator[Drawn]:
+        return self._fresh(lengths, run_index) if self._afresh else self._cycle(lengths)
 
     def _as_ids(self, turn: Turn) -> list[int]:
         if self.ruler.tokenizer is None:
@@ -157,7 +159,7 @@ class Source:
         except EvalkitError:
             raise
         except Exception as error:
-            raise EvalkitError(f"The dataset {self.shared.name} failed: {type(error).__name__}: {error}") from error
+            raise EvalkitError(f"The plugin {self.shared.name} failed: {type(error).__name__}: {error}") from error
 
     def load(self, lengths: Lengths, run_index: int) -> Iterator[Turns]:
         given = kept = 0

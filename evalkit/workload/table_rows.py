@@ -22,16 +22,17 @@ def key_of(name: object) -> str:
 
 @dataclass(frozen=True)
 class Column:
-    """`named` is `--prompt-column`; `usual` is the name that the dataset expects."""
+    """`named` is `--prompt-column`; `usual` are the names that the dataset expects, the likeliest first."""
 
     named: str | None
-    usual: str
+    usual: Sequence[str]
 
     def candidates(self, keys: Iterable[str]) -> list[str]:
         keys = list(keys)
         if self.named is not None:
             return [key for key in keys if key == key_of(self.named)]
-        return [key for key in keys if key == self.usual] or [key for key in keys if key in _PROMPT_NAMES]
+        usual = next((name for name in self.usual if name in keys), None)
+        return [key for key in keys if key == usual] or [key for key in keys if key in _PROMPT_NAMES]
 
     def choose(self, keys: Iterable[str]) -> str:
         keys = list(keys)

@@ -25,7 +25,7 @@ def parser_of(command):
     if command == "serve":
         return importlib.import_module("evalkit_server.command").parser()
     module = importlib.import_module(f"evalkit.cli.{command}")
-    return module.parser({}, with_built_ins=True) if command == "perf" else module.parser()
+    return module.parser({}, with_built_ins=True) if command in ("perf", "eval") else module.parser()
 
 
 def row(action):

@@ -1,0 +1,50 @@
+"""Whether load changed an eval's answers."""
+
+from collections.abc import Sequence
+
+from .accuracy import Scores, paired
+from .figures import LoadLevel, Run, UnderLoad, level_name
+
+_ORDER = ("worse", "better", "inconclusive", "same")  # the first that any level has is the verdict
+
+
+def _message(level: LoadLevel) -> str:
+    pair, where = level.accuracy, level_name(level.concurrency, level.rate)
+    if pair.verdict in ("worse", "better"):
+        moved = "dropped" if pair.change < 0 else "rose"
+        return (
+            f"Load changed the answers: the score {moved} from {pair.baseline:.1%} to {pair.candidate:.1%} at {where}."
+        )
+    if pair.identical == 1 and not (pair.lost or pair.gained):
+        return f"Load did not change the answers: all {pair.samples:,} are identical up to {where}."
+    if pair.verdict == "same":
+        return f"Load did not change the score, though some outputs differ at {where}."
+    return f"Load may have changed the score at {where}; more samples would tell."
+
+
+def under_load(runs: Sequence[tuple[Run, Scores]]) -> UnderLoad | None:
+    """None unless some workload was scored at two levels."""
+    workloads: dict[str | None, dict[tuple[float | None, int | None], list[tuple[Run, Scores]]]] = {}
+    for run, scores in sorted(runs, key=lambda item: (item[0].rate or 0, item[0].concurrency or 0)):
+        if scores:
+            workloads.setdefault(run.workload_hash, {}).setdefault((run.rate, run.concurrency), []).append(
+                (run, scores)
+            )
+    pairs = [(lightest, other) for lightest, *others in (w.values() for w in workloads.values()) for other in others]
+    levels = []
+    for sides in pairs:
+        before, after = ([row for _, scores in side for row in scores] for side in sides)
+        if pair := paired(before, after, 1 - 0.05 / len(pairs)):
+            heavy, ids = sides[1][0][0], [[run.id for run, _ in side] for side in sides]
+            levels.append(LoadLevel(heavy.concurrency, heavy.rate, ids[0], ids[1], pair))
+    if not levels:
+        return None
+    telling = min(
+        reversed(levels),
+        key=lambda level: (
+            _ORDER.index(level.accuracy.verdict),
+            -abs(level.accuracy.change),
+            level.accuracy.identical or 0,
+        ),
+    )
+    return UnderLoad(telling.accuracy.verdict, _message(telling), levels)

@@ -1,0 +1,43 @@
+"""`evalkit eval`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from .. import config
+from ..eval_settings import EvalSettings
+from ..report.terminal import Terminal
+from ..session.earlier import Earlier
+from . import measuring
+from .arguments import Parser
+from .plugin_flags import add_plugin_options, choosing_flags
+
+_DESCRIPTION = """\
+Score a server's answers, and measure its speed in the same run.
+
+examples:
+  evalkit eval --url URL --task gsm8k --limit 200 --parallel 16
+  evalkit eval --url URL --task qa --dataset-path own.csv --min-score 0.8
+  evalkit eval --url URL --task mmlu --parallel 1 32   does load change answers?
+  evalkit eval --resume latest                         finish a stopped run"""
+
+
+def parser(chosen: Mapping[str, Any], *, with_built_ins: bool = False) -> Parser:
+    made = measuring.parser(EvalSettings, _DESCRIPTION)
+    made.add_argument("--resume", metavar="RUN", help="Ask only what a run is missing, with its stored settings.")
+    made.add_argument("--rescore", metavar="RUN", help="Score a run's stored replies again. Send nothing.")
+    add_plugin_options(made, chosen, ("task", "api", "tracker") if with_built_ins else ())
+    return made
+
+
+def read(words: Sequence[str]) -> tuple[dict[str, Any], Earlier | None]:
+    first = choosing_flags(words, EvalSettings, ["api", "task", "plugin", "visualizer", "db"], "--resume", "--rescore")
+    earlier = Earlier.find(first)
+    chosen = config.merge(earlier.options(secrets_needed=False) if earlier else first, EvalSettings, whole=False)
+    given = measuring.read(parser(chosen, with_built_ins=measuring.wants_help(words)), words, EvalSettings, chosen)
+    json_path = given.pop("json")
+    earlier = Earlier.find(given)
+    return (earlier.options() if earlier else given) | {"json": json_path}, earlier
+
+
+def run(words: Sequence[str], terminal: Terminal) -> int:
+    return measuring.run(words, terminal, EvalSettings, read)

@@ -1,0 +1,67 @@
+"""What `perf` and `eval` share: their flags, and the way from a command line to an exit status."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import redirect_stdout
+from typing import TYPE_CHECKING, Any
+
+from .. import config
+from ..report.terminal import Terminal
+from ..settings import Settings
+from .arguments import Parser, check_writable, write_json
+
+if TYPE_CHECKING:
+    from ..session.earlier import Earlier
+
+
+def wants_help(words: Sequence[str]) -> bool:
+    return not {"-h", "--help"}.isdisjoint(words)
+
+
+def parser(kind: type[Settings], description: str) -> Parser:
+    made = Parser(kind.command, description)
+    made.add_argument("--config", metavar="FILE", help="Options from YAML, TOML or JSON. Flags win.")
+    made.add_json()
+    made.add_argument("--debug", action="store_true", help="Show tracebacks.")
+    made.add_options(kind.declared().values())
+    return made
+
+
+def read(full: Parser, words: Sequence[str], kind: type[Settings], chosen: Mapping[str, Any]) -> dict[str, Any]:
+    declared = config.declared_options(chosen, kind)
+    given = full.read(words, lambda flag: config.unknown_option(flag[2:], kind, declared, as_flag=True))
+    del given["debug"]
+    return given
+
+
+def run(
+    words: Sequence[str],
+    terminal: Terminal,
+    kind: type[Settings],
+    read_words: Callable[[Sequence[str]], tuple[dict[str, Any], "Earlier | None"]],
+) -> int:
+    with redirect_stdout(sys.stdout if wants_help(words) else sys.stderr):  # plugins may print
+        given, earlier = read_words(words)
+        json_path = given.pop("json", None)
+        built = config.Config.build(given, terminal.redactor, kind)
+        check_writable(json_path)
+        terminal.quiet = built.settings.quiet
+
+        from .. import results
+        from ..report import tables
+        from ..session import invocation
+
+        runs = invocation.run(built, terminal, earlier)
+    if runs or runs.plan:
+        say = terminal.message if json_path == "-" else terminal.result
+        say(tables.plan(runs.plan) if runs.plan else tables.summary(runs, runs.search, runs.under_load))
+    if json_path:
+        write_json(runs.to_dict(), json_path)
+    if runs.interrupted:
+        rest = " `evalkit eval --resume latest` asks the rest." * bool(built.task and runs and not earlier)
+        terminal.message(f"Interrupted. Every finished request is stored.{rest}")
+        return 130
+    results.require_judged(runs)
+    for problem in runs.problems:
+        terminal.message(f"evalkit: {problem}")
+    return 1 if runs.problems else 0

@@ -1,0 +1,52 @@
+"""Numbers and users' text as cells, and cells as aligned columns."""
+
+import unicodedata
+from collections.abc import Sequence
+
+from . import terminal
+
+
+def number(value: float | None, scale: float = 1.0) -> str:
+    """At least three significant figures, and a dash for what was not measured."""
+    if value is None:
+        return "-"
+    value *= scale
+    decimals = next(d for d, least in ((0, 999.5), (1, 9.995), (2, 0.1), (3, 0)) if abs(value) >= least)
+    return f"{value:,.{decimals if value else 0}f}"
+
+
+def count(value: float | None) -> str:
+    return f"{value:,.0f}" if value is not None and value % 1 == 0 else number(value)
+
+
+def percent(share: float | None) -> str:
+    """Without its sign. Only all rounds to 100, and only none to 0."""
+    if share is None:
+        return "-"
+    return f"{min(max(share, 0.001), 0.999) * 100 if 1e-9 < share < 1 - 1e-9 else share * 100:.1f}"
+
+
+def _width(text: str) -> int:
+    return sum(2 if unicodedata.east_asian_width(letter) in "WF" else 1 for letter in text)
+
+
+def clip(text: str | None, width: int) -> str:
+    text = terminal.one_line(text or "-")
+    if _width(text) <= width:
+        return text
+    text = text[:width]
+    while _width(text) > width - 2:
+        text = text[:-1]
+    return text + ".."
+
+
+def grid(rows: Sequence[Sequence[str]], left: Sequence[int] = (0,)) -> list[str]:
+    """Aligned columns: those in `left` to the left, and the rest, which are numbers, to the right."""
+    widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
+    gap = "  " if sum(widths) + 2 * (len(widths) - 1) <= 80 else " "
+
+    def pad(index: int, cell: str) -> str:
+        space = " " * (widths[index] - _width(cell))
+        return cell + space if index in left else space + cell
+
+    return [gap.join(pad(index, cell) for index, cell in enumerate(row)).rstrip() for row in rows]

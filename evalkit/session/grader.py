@@ -1,0 +1,72 @@
+"""Makes a sample's row of `scores` from its reply, live or stored."""
+
+import hashlib
+import json
+import math
+import re
+from dataclasses import replace
+from typing import Any
+
+from ..config import Config
+from ..errors import EvalkitError
+from ..eval_settings import EvalSettings
+from ..plugin import Answer, Sample, Score
+
+_TAG = re.compile(r"<(/?)think(?:ing)?>")
+
+
+def without_reasoning(text: str) -> str:
+    """A closing tag alone ends reasoning that the chat template opened. An unclosed block runs to the end."""
+    kept, start = list[str](), 0
+    thinking = False
+    for tag in _TAG.finditer(text):
+        if not thinking:
+            kept = [] if tag[1] else [*kept, text[start : tag.start()]]
+        thinking, start = not tag[1], tag.end()
+    return "".join(kept if thinking else [*kept, text[start:]]).strip()
+
+
+class Grader:
+    def __init__(self, config: Config) -> None:
+        assert config.task and isinstance(config.settings, EvalSettings)
+        self._task, self._settings, self._redactor = config.task, config.settings, config.redactor
+        self.scorer = f"{config.settings.task}/{config.task.version}"
+
+    def text(self, text: str | None) -> str | None:
+        """As it is stored."""
+        return None if text is None or self._settings.store_text == "none" else self._redactor.text(text)
+
+    def row(self, sample_id: str, seq: int, sample: Sample, answer: Answer | None) -> dict[str, Any]:
+        """`answer` is None if the request failed."""
+        if answer:  # the one token that `--constrain` asks for is the whole answer
+            cut_off = answer.cut_off and not self._settings.constrain
+            answer = replace(answer, text=without_reasoning(answer.text), cut_off=cut_off)
+        score = self._score(answer or Answer(""), sample)
+        output = answer and json.dumps([answer.text, [[c["name"], c["arguments"]] for c in answer.tool_calls]])
+        prediction = score.prediction if answer else None
+        return {
+            "sample_id": sample_id,
+            "seq": seq,
+            "score": float(score.value) if answer else 0.0,
+            "weight": float(score.weight),
+            "answered": answer is not None,
+            "extracted": prediction is not None,
+            "cut_off": bool(answer and answer.cut_off),
+            "metric": self._task.metric,
+            "scorer": self.scorer,
+            "subset": sample.subset and self._redactor.text(sample.subset),
+            "reference": self.text(sample.reference),
+            "prediction": self.text(None if prediction is None else str(prediction)),
+            "output_hash": output and hashlib.sha256(output.encode()).hexdigest()[:16],
+            "details": None if self._settings.store_text == "none" else self._redactor.values(sample.details),
+        }
+
+    def _score(self, answer: Answer, sample: Sample) -> Score:
+        try:
+            score = self._task.score(answer, sample.reference, sample.details)
+            if not (isinstance(score, Score) and -math.inf < score.value <= 1 and 0 < score.weight < math.inf):
+                raise ValueError("it must return a Score with a value of 1 at most and a weight above 0")
+        except Exception as error:
+            cause = error if isinstance(error, EvalkitError) else f"{type(error).__name__}: {error}"
+            raise EvalkitError(f"The task {self._settings.task} could not score a reply: {cause}") from error
+        return score

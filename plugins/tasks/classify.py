@@ -1,0 +1,78 @@
+"""Texts with one label each."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from evalkit.plugin import Answer, BadRowError, Context, EvalkitError, Row, Sample, Score, option
+
+from . import columns
+from .words import places, words
+
+_TEXTS = ("text", "sentence", "review", *columns.QUESTIONS)
+_LABELS = ("label", "class", *columns.ANSWERS, "sentiment", "intent", "category")
+_MARKER = re.compile(r"\b(?:answer|label|class|classification|category|sentiment)[*_ ]{0,4}(?::|is\b)", re.IGNORECASE)
+_NEGATIONS = {"not", "isnt", "non", "nor", "neither", "than"}
+_MOST_LABELS = 1000
+
+
+def _mentions(text: str, labels: Sequence[str]) -> dict[str, int]:
+    """Where each label is first affirmed. A longer label hides those inside it, as "not spam" does "spam"."""
+    said, found = words(text), dict[str, int]()
+    for label in sorted(labels, key=lambda label: -len(words(label))):
+        for at in places(spelled := words(label), said):
+            said[at : at + len(spelled)] = [""] * len(spelled)
+            if not (at and said[at - 1] in _NEGATIONS):
+                found.setdefault(label, at)
+    return found
+
+
+def label_in(text: str, labels: Sequence[str], *, cut_off: bool = False) -> str | None:
+    """The reply itself; else the last that it announces; else its first sentence; else the only one that it names."""
+    if exact := [label for label in labels if label.casefold() == text.casefold()]:
+        return exact[0]
+    if len({tuple(words(label)) for label in labels}) < len(labels):  # they differ only in punctuation, as A and A-
+        return next((label for label in labels if label.casefold() == text.strip("*.\"' ").casefold()), None)
+    for marker in reversed(list(_MARKER.finditer(text))[-100:]):
+        sentence = re.split(r"\n|[.,;] ", text[marker.end() : marker.end() + 300].strip("*\n "))[0]
+        if len(found := _mentions(sentence, labels)) == 1:
+            return next(iter(found))
+    opening = words(re.split(r"\n|[.:;!] | [-–—(]", text, maxsplit=1)[0])
+    if leading := [label for label in labels if words(label) == opening]:
+        return leading[0]
+    return next(iter(found)) if not cut_off and len(found := _mentions(text, labels)) == 1 else None
+
+
+class Classify(columns.FromRows):
+    """Your own texts and their labels."""
+
+    template = "Classify this text as one of: {labels}.\n\n{question}\n\nAnswer with the label alone."
+
+    labels: tuple[str, ...] = option((), "Every possible label. Default: those in the file.", metavar="LABEL")
+
+    def load(self, context: Context) -> Iterator[Sample]:
+        samples = list(context.read(context.dataset_path(), self._sample, _TEXTS))
+        names = self._given() or sorted({sample.reference for sample in samples}, reverse=True)
+        spelled = {name.casefold(): name for name in reversed(names)}  # one spelling for Spam and spam
+        labels = self._given() or sorted(spelled.values())
+        if not 1 < len(labels) <= _MOST_LABELS:
+            raise EvalkitError(
+                f"There must be 2 to {_MOST_LABELS:,} labels, not {len(labels):,}. Give --labels, or --answer-column."
+            )
+        for sample in samples:
+            yield replace(sample, reference=spelled[sample.reference.casefold()], labels=labels, details=labels)
+
+    def score(self, answer: Answer, reference: str, details: Any) -> Score:
+        label = label_in(answer.text, details, cut_off=answer.cut_off)
+        return Score(label, label == reference)
+
+    def _given(self) -> list[str]:
+        given = self.labels[0].split(",") if len(self.labels) == 1 else self.labels
+        return list(dict.fromkeys(label.strip() for label in given if label.strip()))
+
+    def _sample(self, row: Row) -> Sample:
+        label = columns.text_of(self.answer(row, _LABELS))
+        if self.labels and label.casefold() not in map(str.casefold, self._given()):
+            raise BadRowError(f"its label {label[:40]!r} is not among --labels")
+        return Sample(columns.question(row), label, self.subset(row, but=self.answer_key(row, _LABELS)))

@@ -1,0 +1,90 @@
+"""Questions with answers in free text."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from evalkit.plugin import Answer, BadRowError, Context, Row, Sample, Score, option
+
+from . import columns
+from .numbers import lone_number, score_number
+from .words import places, words
+
+_ARTICLES = ("a", "an", "the")
+
+
+def _essence(text: str) -> list[str]:
+    """Without an opening article. An answer of punctuation alone is kept as it is."""
+    found = words(text) or text.split()
+    return found[1:] if len(found) > 1 and found[0] in _ARTICLES else found
+
+
+def _f1(text: str, reference: str) -> float:
+    said, right = (Counter([w for w in _essence(t) if w not in _ARTICLES] or _essence(t)) for t in (text, reference))
+    return 2 * (said & right).total() / (said.total() + right.total())
+
+
+class QuestionsAndAnswers(columns.FromRows):
+    """Your own questions, each with one right answer or a list of them."""
+
+    template = "{context}\n\n{question}"
+
+    match: Literal["exact", "contains", "number", "regex", "f1"] = option(
+        "exact", "How a reply is held against the answer. With regex, the answer is the pattern."
+    )
+
+    @property
+    def metric(self) -> str:
+        return "F1" if self.match == "f1" else "accuracy"
+
+    def load(self, context: Context) -> Iterator[Sample]:
+        return context.read(context.dataset_path(), self._sample, columns.QUESTIONS)
+
+    def score(self, answer: Answer, reference: str, details: Any) -> Score:
+        text, accepted = answer.text, self._checked(details)
+        if self.match == "number":
+            return score_number(answer, accepted)
+        if not text:
+            return Score(None, 0)
+        if self.match == "regex":
+            found = next(filter(None, (re.search(pattern, text) for pattern in accepted)), None)
+            return Score(found[0] if found else text, found is not None)
+        if self.match == "f1":
+            return Score(text, max(_f1(text, right) for right in accepted))
+        if self.match == "contains":
+            said = words(text)
+            return Score(
+                text, any(places(_essence(right), said) if words(right) else right in text for right in accepted)
+            )
+        return Score(text, _essence(text) in map(_essence, accepted))
+
+    def _checked(self, accepted: list[str]) -> list[str]:
+        for right in accepted:
+            if self.match == "number" and lone_number(right) is None:
+                raise BadRowError(f"its answer {right[:40]!r} is not one number, which --match number needs")
+            if self.match == "regex":
+                try:
+                    re.compile(right)
+                except (re.error, OverflowError, RecursionError) as error:
+                    raise BadRowError(f"its answer {right[:40]!r} is not a regular expression ({error})") from None
+        return accepted
+
+    def _sample(self, row: Row) -> Sample:
+        given = self.answer(row)
+        if self.answer_key(row) == "answers":  # in any other column, text in brackets is text
+            given = columns.structured(given)
+        given = given.get("text") if isinstance(given, dict) else given  # as in SQuAD
+        listed = given if isinstance(given, list) else [given]
+        if not (accepted := list(dict.fromkeys(columns.text_of(a) for a in listed if not columns.is_blank(a)))):
+            raise BadRowError("it has no answer")
+        passage = columns.fields(row).get("context")
+        values = {"context": "" if columns.is_blank(passage) else columns.text_of(passage)}
+        return Sample(
+            columns.question(row),
+            " | ".join(accepted),
+            self.subset(row),
+            values,
+            details=self._checked(accepted),
+            solution=accepted[0],
+        )

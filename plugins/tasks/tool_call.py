@@ -1,0 +1,70 @@
+"""Requests that a model should answer by calling a function."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from evalkit.plugin import Answer, BadRowError, Context, Row, Sample, Score
+
+from . import columns
+
+_CALLS = (*columns.ANSWERS, "tool_calls", "tool_call", "calls", "call")
+
+
+def _plain(value: Any) -> Any:
+    """So that 2 and 2.0 are written alike. True and 1 are not."""
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _written(calls: list[tuple[str, Any]]) -> str:
+    """The same for the same calls, in any order of calls and of keys."""
+    each = (f"{name}({json.dumps(_plain(arguments), sort_keys=True, ensure_ascii=False)})" for name, arguments in calls)
+    return "; ".join(sorted(each)) or "no call"
+
+
+def _expected(call: Any) -> tuple[str, Any]:
+    call = call["function"] if isinstance(call, dict) and isinstance(call.get("function"), dict) else call
+    name = call.get("name") or call.get("function") if isinstance(call, dict) else None
+    arguments = columns.structured(call.get("arguments") or {}) if isinstance(call, dict) else None
+    if not (isinstance(name, str) and isinstance(arguments, dict)):
+        raise BadRowError('its answer must be a call such as {"name": "f", "arguments": {"x": 1}}, or a list of calls')
+    return name, arguments
+
+
+def _made(arguments: str) -> Any:
+    try:
+        return json.loads(arguments or "{}")
+    except (ValueError, RecursionError):
+        return arguments
+
+
+class ToolCall(columns.FromRows):
+    """Your own requests, each with its tools: the right functions with the right arguments."""
+
+    needs_tools = True
+
+    def load(self, context: Context) -> Iterator[Sample]:
+        return context.read(context.dataset_path(), self._sample, columns.QUESTIONS)
+
+    def score(self, answer: Answer, reference: str, details: Any) -> Score:
+        made = _written([(call["name"], _made(call["arguments"])) for call in answer.tool_calls])
+        if not answer.tool_calls and (made != reference or answer.cut_off or not answer.text):
+            return Score(None, 0)
+        return Score(made, made == reference)
+
+    def _sample(self, row: Row) -> Sample:
+        fields = columns.fields(row)
+        in_columns = "arguments" in fields and not self.answer_column
+        given = fields if in_columns else columns.structured(self.answer(row, _CALLS))
+        calls = [_expected(call) for call in (given if isinstance(given, list) else [given])]
+        tools = columns.structured(fields.get("tools") or [])
+        if not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+            raise BadRowError('its "tools" are not a list of definitions')
+        offered = {(tool["function"] if isinstance(tool.get("function"), dict) else tool).get("name") for tool in tools}
+        if tools and (unknown := [name for name, _ in calls if name not in offered]):
+            raise BadRowError(f"its answer calls {unknown[0][:40]!r}, which is not among its tools")
+        return Sample(columns.question(row), _written(calls), self.subset(row), tools=tools)

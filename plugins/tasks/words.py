@@ -1,0 +1,27 @@
+"""Text as the words that count when two answers are compared."""
+
+import re
+import unicodedata
+
+_UNSPACED = re.compile("[\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff]")  # each character counts as a word
+# A number keeps its sign and its inner marks, so that -5 is not 5 and 3.14 is not 314.
+_PIECE = re.compile(r"(?<!\w)-(?=\d)|(?<=\d)[.:/](?=\d)|(?<=\w)#|(?P<mark>[^\w\s]|_)")
+
+
+def _kept(match: re.Match[str]) -> str:
+    mark = match["mark"]
+    if mark is None or unicodedata.category(mark)[0] == "M" or mark == "+":
+        return match[0]
+    return " " if unicodedata.category(mark)[0] == "P" or mark == "`" else f" {mark} "
+
+
+def words(text: str) -> list[str]:
+    """Without letter case or punctuation."""
+    text = unicodedata.normalize("NFKC", text).casefold().replace("−", "-")
+    text = re.sub(r"(?<=\d),(?=\d{3}\b)|(?<=\w)['’](?=\w)", "", text)
+    return _UNSPACED.sub(r" \g<0> ", _PIECE.sub(_kept, text)).split()
+
+
+def places(part: list[str], whole: list[str]) -> list[int]:
+    """Where `part` stands in `whole`, word for word."""
+    return [at for at, word in enumerate(whole) if part and word == part[0] and whole[at : at + len(part)] == part]
