@@ -9,6 +9,7 @@ from tests.support.processes import GPT2, SMOL
 from tests.support.scripted import Scripted
 
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "OMP_NUM_THREADS": "1"}
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of some thousand processes compiles evalkit anew
 os.environ["MODELSCOPE_DOWNLOAD_INTRA_CLOUD"] = "false"  # or its client asks which cloud it is in
 
 

@@ -1,10 +1,13 @@
 import re
+import runpy
 
 import pytest
 
+import evalkit
 from evalkit.store import schema
 from tests.support import reference
 from tests.support.processes import ROOT, query, run
+from tests.support.sources import write_rows
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -34,6 +37,7 @@ def test_every_column_is_described():
 
 def test_the_queries_run(perf, server):
     perf(server, number=3)
+    evalkit.evaluate(url=server.url, task="qa", dataset_path=write_rows([{"question": "Q", "answer": "A"}]))
     for sql in blocks("docs/database.md", "sql"):
         assert query(sql)
 
@@ -44,3 +48,5 @@ def test_the_plugin_examples_work(server, tmp_path):
     run(*flags)
     assert server.prompts[-1].startswith("What is ")
     assert '"num_predict": 2048' in run(*flags, "--api", "ollama", "--dry-run").stdout
+    assert "0 of 3 right" in run("eval", "--url", server.url, "--plugin", "mine.py", "--task", "reverse").stdout
+    runpy.run_path("mine.py")["test_ollama"]()

@@ -50,6 +50,8 @@ def _filled(template: str, sample: Sample) -> str:
 class Exam(Source):
     """Every run asks each of `samples` once, but for those in `done`."""
 
+    kind = "task"
+
     def __init__(self, task: Task, settings: EvalSettings, ruler: Ruler, note: Callable[[str], None]) -> None:
         super().__init__(Dataset(), settings, ruler, (settings.seed or 0, settings.seed or 0), note)
         self.task, self._settings = task, settings

@@ -1,6 +1,7 @@
 """Downloads from Hugging Face and ModelScope, through their own clients."""
 
 import logging
+import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -18,6 +19,7 @@ _HUB_NAMES = {"huggingface": "Hugging Face", "modelscope": "ModelScope"}
 
 
 def _sources(source: str | None) -> list[str]:
+    os.environ.setdefault("MODELSCOPE_LOG_LEVEL", "ERROR")  # or its client logs every listing
     if source == "modelscope":
         need("modelscope_hub", "modelscope")
     if source:

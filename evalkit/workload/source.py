@@ -59,6 +59,8 @@ def prompt_text(prompt: str, encoding: str | None, flag: str = "--prompt") -> st
 class Source:
     """One invocation's prompts. `note` must give each message only once."""
 
+    kind = "dataset"
+
     def __init__(
         self,
         dataset: Dataset,
@@ -159,7 +161,7 @@ class Source:
         except EvalkitError:
             raise
         except Exception as error:
-            raise EvalkitError(f"The plugin {self.shared.name} failed: {type(error).__name__}: {error}") from error
+            raise EvalkitError(f"The {self.kind} {self.shared.name} failed: {type(error).__name__}: {error}") from error
 
     def load(self, lengths: Lengths, run_index: int) -> Iterator[Turns]:
         given = kept = 0

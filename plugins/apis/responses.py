@@ -106,9 +106,10 @@ class Responses(Generating):
     routes = ("/responses",)
 
     def request(self, turn: Turn, target: Target) -> Request:
+        messages = content.require_messages(turn, "openai_responses")
         own = {
             "model": target.model,
-            "input": [content.message(m, _part) for m in content.require_messages(turn, "openai_responses")],
+            "input": [{"type": "message"} | content.message(m, _part) for m in messages],  # llama.cpp needs the type
             "tools": content.tools(turn, lambda function: {"type": "function", **function}),
             "max_output_tokens": turn.max_tokens,
             "stream": self.stream,

@@ -27,7 +27,8 @@ def test_statistics_cover_ok_requests_outside_the_warm_up():
     assert (run.ttft.count, run.ttft.mean, run.ttft.min, run.ttft.max, run.ttft.p50) == (4, 2.5, 1, 4, 2.5)
     assert (run.ttft.p10, run.ttft.p99) == pytest.approx((1.3, 3.97))
     assert (run.itl.count, run.itl.max, run.tokens_per_chunk) == (6, 0.5, 2)
-    assert (run.duration, run.throughput.to_dict()) == (10, {"requests": 0.4, "input_tokens": 40, "output_tokens": 4})
+    rates = {"requests": 0.4, "input_tokens": 40, "output_tokens": 4, "inputs": None, "audio_seconds": None}
+    assert (run.duration, run.throughput.to_dict()) == (10, rates)
 
 
 def test_not_measured_is_null():

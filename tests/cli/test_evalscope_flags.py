@@ -125,7 +125,8 @@ LINES = [
         [4],
     ),
     (
-        f"{CHAT} --number 3 --dataset line_by_line --dataset-path qa.jsonl --outputs-dir {{db}} --no-timestamp --rate -1 "
+        f"{CHAT} --number 3 --dataset line_by_line --dataset-path qa.jsonl --outputs-dir {{db}} "
+        "--no-timestamp --rate -1 "
         """--query-template '{"model": "%m", "messages": [{"role": "user", "content": "%p"}], "max_tokens": 9}'""",
         [3],
     ),

@@ -2,13 +2,41 @@
 
 import sqlite3
 import tempfile
-from contextlib import closing
+from contextlib import chdir, closing
 
 import evalkit
 from tests.support.browser import opened
 from tests.support.processes import ROOT, SMOL, run
+from tests.support.sources import write_rows
 
 SAMPLE = ROOT / "results/sample.db"
+KINDS = {
+    "animal": "otter heron walrus gecko badger mole crane bat trout llama",
+    "fruit": "mango quince lychee plum date guava kiwi fig papaya melon",
+    "color": "teal crimson beige indigo mauve ochre cyan maroon khaki magenta",
+    "country": "peru chad nepal ghana jordan chile latvia oman fiji mali",
+}
+
+
+def evals():
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        rows = write_rows([{"text": word, "label": kind} for kind, words in KINDS.items() for word in words.split()])
+        usual = {"api": "local", "task": "classify", "dataset_path": rows, "constrain": True, "parallel": [1, 8]}
+        template = "Which of these is {question}: {labels}? Answer with one word."
+        for name, model in {"small": SMOL, "large": SMOL.replace("135M", "360M")}.items():
+            evalkit.evaluate(**usual, name=name, model=model, prompt_template=template, max_model_len=256, db=SAMPLE)
+
+
+def anonymise(path):
+    """Without what names the machine, and out of WAL mode, so that reading it leaves no files beside it."""
+    with closing(sqlite3.connect(path)) as db:
+        db.executescript("""
+            update runs set process = null, machine = json_remove(machine, '$.host', '$.system'),
+                workers = json_remove(workers, '$[0].host'), config = json_remove(config, '$.db');
+            update invocations set config = json_remove(config, '$.db');
+            pragma journal_mode = delete;
+            vacuum;
+        """)
 
 
 def main():
@@ -25,15 +53,8 @@ def main():
     evalkit.perf(**usual, name="sweep", parallel=[1, 2, 4, 8, 16], server_args=slots(8), slo="ttft<=3s")
     evalkit.perf(**usual, name="baseline", parallel=8, server_args=slots(8), repeat=3)
     evalkit.perf(**usual, name="candidate", parallel=8, server_args=slots(4), repeat=3)
-    # Without what names the machine, and out of WAL mode, so that reading it leaves no files beside it.
-    with closing(sqlite3.connect(SAMPLE)) as db:
-        db.executescript("""
-            update runs set process = null, machine = json_remove(machine, '$.host', '$.system'),
-                workers = json_remove(workers, '$[0].host'), config = json_remove(config, '$.db');
-            update invocations set config = json_remove(config, '$.db');
-            pragma journal_mode = delete;
-            vacuum;
-        """)
+    evals()
+    anonymise(SAMPLE)
     picture()
 
 

@@ -132,7 +132,7 @@ def test_a_line_is_text_or_messages_or_a_body():
         Turn(AS_TURN, 2048),
         Turn("plain", 2048),
         Turn(AS_TURN, 2048, fields={"max_tokens": 3, "tools": []}),
-        Turn([1, 2], 2048, fields={"model": "x"}),
+        Turn([1, 2], 2048, model="x"),
     ]
 
 

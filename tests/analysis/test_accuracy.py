@@ -1,0 +1,60 @@
+import numpy as np
+import pytest
+
+from evalkit.analysis.accuracy import accuracy, paired
+
+
+def scores(values, weights=None):
+    usual = {"answered": True, "extracted": True, "cut_off": False, "subset": None, "metric": "accuracy"}
+    return [
+        usual | {"sample_id": str(n), "score": value, "weight": weights[n] if weights else 1, "output_hash": str(value)}
+        for n, value in enumerate(values)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("right", "total", "low", "high"), [(81, 263, 0.2553, 0.3662), (0, 20, 0, 0.1611), (1, 29, 0.0061, 0.1718)]
+)
+def test_the_interval_is_wilsons(right, total, low, high):
+    """The examples are from Newcombe, Statistics in Medicine 17 (1998), 857."""
+    found = accuracy(scores([1] * right + [0] * (total - right)), total)
+    assert (found.correct, found.score, found.low, found.high) == pytest.approx(
+        (right, right / total, low, high), abs=1e-4
+    )
+
+
+def test_graded_scores_are_weighted_and_their_interval_covers():
+    assert accuracy(scores([1, 0.5], [1, 3]), 2).score == 0.625
+    random = np.random.default_rng(0)
+    found = [
+        accuracy(scores(random.beta(3, 1, 60).tolist(), random.integers(1, 9, 60).tolist()), 60) for _ in range(1000)
+    ]
+    assert 0.92 < np.mean([one.low < 0.75 < one.high for one in found]) < 0.97
+
+
+@pytest.mark.parametrize(
+    ("lost", "gained", "p_value", "verdict"),
+    [(0, 0, 1, "same"), (5, 0, 2 / 32, "inconclusive"), (6, 0, 2 / 64, "worse"), (2, 10, 158 / 4096, "better")],
+)
+def test_the_paired_test_is_exact(lost, gained, p_value, verdict):
+    found = paired(scores([1] * lost + [0] * gained + [1] * 88), scores([0] * lost + [1] * gained + [1] * 88), 0.95)
+    total = lost + gained + 88
+    assert (found.p_value, found.change, found.identical) == pytest.approx(
+        (p_value, (gained - lost) / total, 88 / total)
+    )
+    assert (found.verdict, len(found.lost), len(found.gained)) == (verdict, lost, gained)
+    assert found.low < found.change < found.high
+
+
+def test_graded_changes_count_by_their_size():
+    before, after = [0.5] * 60, [0.501] * 40 + [0.0] * 20
+    assert paired(scores(before), scores(after), 0.95).verdict == "worse"
+    assert paired(scores([1] * 4), scores([0.9, 0.8, 0.7, 0.6]), 0.95).p_value == 2 / 16
+
+
+def test_noise_is_seldom_called_a_drop():
+    random = np.random.default_rng(0)
+    chance = random.beta(2, 1, 200)
+    pairs = [paired(*(scores((random.random(200) < chance) * 1.0) for _ in range(2)), 0.95) for _ in range(400)]
+    assert np.mean([pair.verdict in ("worse", "better") for pair in pairs]) <= 0.05
+    assert np.mean([pair.low < 0 < pair.high for pair in pairs]) > 0.92

@@ -1,0 +1,244 @@
+import json
+from pathlib import Path
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from evalkit import EvalkitError, registry
+from evalkit.plugin import Answer
+from evalkit_plugins.tasks.classify import label_in
+from evalkit_plugins.tasks.letters import chosen, letters
+from evalkit_plugins.tasks.numbers import score_number
+from tests.support import hub
+from tests.support.processes import query, run
+from tests.support.scripted import says
+from tests.support.sources import exam, write_rows
+
+
+@pytest.mark.parametrize(
+    ("reply", "number"),
+    [
+        ("So 9 * 2 = 18.\n#### 18", "18"),
+        ("#### 1,234,567.", "1234567"),
+        ("#### $18.00", "18"),
+        ("####-3", "-3"),
+        ("#### 18 dollars in 2 days", "18"),
+        ("#### 5\nWait, no.\n#### 6", "6"),
+        ("#### 1. Count the eggs\nShe has 9.\n#### Step 2\nShe makes $18.", "18"),
+        (r"Thus \boxed{18}, as 9 eggs sell at 2.", "18"),
+        (r"$\boxed{\$1{,}200}$ over 3 days", "1200"),
+        (r"\boxed{70\,000}", "70000"),
+        (r"\boxed{\text{18 eggs}} in 2 days", "18"),
+        (r"\boxed{x = 7}", "7"),
+        (r"\boxed{-\frac{1}{4}}", "-0.25"),
+        ("She has 3.\nA: 26", "26"),
+        ("A: 1/5", "0.2"),
+        ("A: 1/3", "1/3"),
+        ("A: -$5", "-5"),
+        ("A: $-5", "-5"),
+        ("The answer is 42. It took 3 steps.", "42"),
+        ("**Final Answer:**\n\n**€1,00,000** in 2 years", "100000"),
+        ("Answer: She makes **$18** from 9 eggs.", "18"),
+        ("Answer: 9 * 2 = 18", "18"),
+        ("It falls to −4 degrees.", "-4"),
+        ("It takes 5-7", "7"),
+        ("That is 25%.", "25"),
+        ("She pays .5", "0.5"),
+        ("They are 1, 2, 3", "3"),
+        ("Plan A: 5 days. Plan B: 3 days. So she saves 2.", "2"),
+        ("So she has **18**", "18"),
+        ("I cannot tell.", None),
+        ("Then it is 32768 feet * 2 =", None),
+        ("It is 100 * 4 = <<400", None),
+        ("A: 10+John's age", None),
+        ("A: 1/0", None),
+        pytest.param("A: " + "18" * 50_000, None, id="digits without end"),
+    ],
+)
+def test_the_final_number(reply, number):
+    assert score_number(Answer(reply), ["0"]).prediction == number
+
+
+def test_a_cut_off_reply_needs_a_marker():
+    assert score_number(Answer("She has 18", cut_off=True), ["18"]).value == 0
+    assert score_number(Answer("#### 18.0\nTo check", cut_off=True), ["18"]).value == 1
+
+
+OPTIONS = ["Paris", "A big dog", "Rome", "New York", *"efghij"]
+
+
+@pytest.mark.parametrize(
+    ("reply", "letter"),
+    [
+        *((reply, "C") for reply in ("C", "c", "C.", "(C)", "**C**", "C) Rome", "C. Rome is older than A.", "Rome.")),
+        ("The answer is C because A is in France.", "C"),
+        ("The answer is A because it is.", "A"),
+        ("**Answer:** (d)", "D"),
+        ("The correct option is **B. A big dog**", "B"),
+        ("The answer is A. No, wait. The final answer is D.", "D"),
+        (r"So \boxed{\text{C}}", "C"),
+        ('{"answer": "D"}', "D"),
+        ("答案是C", "C"),
+        ("Answer: A big dog", "B"),
+        ("A city that old must be C", "C"),
+        ("I think it is D", "D"),
+        ("The answer is I", "I"),
+        ("Answer: I think C", "C"),
+        ("A is wrong, so C is correct.", "C"),
+        ("It is not A but D", "D"),
+        ("A. Paris: no\nC. Rome: yes\nSo the answer is C", "C"),
+        ("It must be New York", "D"),
+        ("The answer is a hard one.", None),
+        ("The answer is A or C", None),
+        ("A. Paris\nC. Rome", None),
+        ("Either B or C", None),
+        ("Z", None),
+        ("", None),
+    ],
+)
+def test_the_chosen_letter(reply, letter):
+    assert chosen(reply, OPTIONS) == letter
+
+
+def test_more_options_than_letters():
+    assert letters(29)[-4:] == ["Z", "AA", "AB", "AC"]
+    assert chosen("Answer: AB", [f"option {n}" for n in range(29)]) == "AB"
+
+
+@pytest.mark.parametrize(
+    ("reply", "label"),
+    [
+        ("Spam.", "spam"),
+        ("This is not spam", "not spam"),
+        ("**Label:** urgent, as it is no spam", "urgent"),
+        ("Urgent. It reads like spam, though.", "urgent"),
+        ("It is not urgent; it is spam", "spam"),
+        ("spam or urgent", None),
+        ("A spammer wrote it", None),
+    ],
+)
+def test_the_label(reply, label):
+    assert label_in(reply, ["spam", "not spam", "urgent"]) == label
+
+
+@pytest.mark.parametrize(
+    ("match", "reply", "accepted", "value"),
+    [
+        ("exact", "The Eiffel tower.", ["x", "Eiffel Tower"], 1),
+        ("exact", "It is Paris", ["Paris"], 0),
+        ("exact", "5", ["-5"], 0),
+        ("exact", "314", ["3.14"], 0),
+        ("exact", "C", ["C++"], 0),
+        ("exact", "Vitamin", ["Vitamin A"], 0),
+        ("exact", "?", ["!"], 0),
+        ("exact", "कील", ["काल"], 0),
+        ("contains", "It is Paris, I think", ["paris"], 1),
+        ("contains", "It is 42", ["4"], 0),
+        ("contains", "首都是北京。", ["北京"], 1),
+        ("number", "About $1,200.00.", ["1200"], 1),
+        ("regex", "Born in 1912.", [r"19\d\d"], 1),
+        ("regex", "Born in 1812.", [r"19\d\d"], 0),
+        ("f1", "the quick brown fox", ["a brown dog", "cat"], 0.4),
+    ],
+)
+def test_matching(match, reply, accepted, value):
+    assert registry.find("task", "qa")(match=match).score(Answer(reply), "", accepted).value == pytest.approx(value)
+
+
+def test_tool_calls():
+    tools = [{"type": "function", "function": {"name": name}} for name in "fg"]
+    calls = [{"name": "f", "arguments": {"x": 2, "on": True}}, {"function": {"name": "g", "arguments": "{}"}}]
+    rows = [{"question": "both", "answer": calls, "tools": tools}, {"question": "none", "answer": [], "tools": tools}]
+    asked = exam(task="tool_call", dataset_path=write_rows(rows))
+    both, none = asked.samples.values()
+
+    def value(sample, *made, text=""):
+        answer = Answer(text, [{"name": name, "arguments": arguments} for name, arguments in made])
+        return asked.task.score(answer, sample.reference, sample.details).value
+
+    assert value(both, ("g", ""), ("f", '{"on": true, "x": 2.0}')) == value(none, text="Hello") == 1
+    for wrong in ('{"on": 1, "x": 2}', '{"on": true, "x": "2"}', '{"on": true, "x": 2, "y": 0}', '{"on": tr'):
+        assert value(both, ("g", "{}"), ("f", wrong)) == 0
+    assert value(both, ("g", "{}")) == value(none, ("g", "{}")) == value(none) == 0
+    with pytest.raises(EvalkitError, match="has no tools to call"):
+        exam(task="tool_call", dataset_path=write_rows([{"question": "q", "name": "f", "arguments": {}}]))
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", '{"question": "Q", "choices": ["x", "y", "z"], "answer": 2}'),
+        ("a.jsonl", '{"question": "Q", "options": {"a": "x", "b": "y", "c": "z"}, "answer": "c"}'),
+        ("a.jsonl", '{"question": "Q", "choices": {"text": ["x","y","z"], "label": ["1","2","3"]}, "answerKey": "3"}'),
+        ("a.csv", "Question,A,B,C,D,Answer\nQ,x,y,z,,C"),
+        ("a.csv", "question;option 1;option 2;option 3;answer\nQ;x;y;z;3"),
+        ("a.csv", "question,choices,answer\nQ,\"['x', 'y', 'z']\",z"),
+    ],
+)
+def test_the_ways_to_write_options(name, content):
+    Path(name).write_text(content)
+    (sample,) = exam(task="multiple_choice", dataset_path=name).samples.values()
+    assert (sample.reference, sample.values["choices"]) == ("C", "A. x\nB. y\nC. z")
+
+
+def test_an_answer_that_could_be_read_two_ways_is_noted(capsys):
+    path = write_rows([{"question": "Q", "choices": [1, 2, 3], "answer": 1}])
+    assert [s.reference for s in exam(task="multiple_choice", dataset_path=path).samples.values()] == ["B"]
+    assert "--answer-format text" in capsys.readouterr().err
+    told = exam(task="multiple_choice", dataset_path=path, answer_format="text")
+    assert [sample.reference for sample in told.samples.values()] == ["A"]
+
+
+@pytest.mark.parametrize(
+    ("options", "row", "message"),
+    [
+        ({"task": "qa"}, {"question": "Q", "result": "x"}, "line 1: .*--answer-column"),
+        ({"task": "qa"}, {"question": "Q", "answer": " "}, "is empty"),
+        ({"task": "qa", "match": "regex"}, {"question": "Q", "answer": "("}, "not a regular expression"),
+        ({"task": "qa", "match": "number"}, {"question": "Q", "answer": "1 or 2"}, "not one number"),
+        ({"task": "gsm8k"}, {"question": "Q", "answer": "many"}, "not a number"),
+        ({"task": "mmlu"}, {"question": "Q", "choices": ["x", "y"], "answer": "C"}, "none of its 2 options"),
+        ({"task": "mmlu"}, {"question": "Q", "a": "x", "b": "", "c": "y", "answer": "C"}, "options is empty"),
+        ({"task": "classify", "labels": ["a", "b"]}, {"text": "Q", "label": "c"}, "not among --labels"),
+        ({"task": "classify"}, {"text": "Q", "label": "c"}, "Give --labels"),
+        ({"task": "transcribe"}, {"audio": "gone.wav", "text": "x"}, "no sound file"),
+    ],
+)
+def test_a_bad_row_is_named(options, row, message):
+    with pytest.raises(EvalkitError, match=message):
+        exam(dataset_path=write_rows([row]), **options)
+
+
+def parquet(rows):
+    sink = pyarrow.BufferOutputStream()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), sink)
+    return sink.getvalue().to_pybytes()
+
+
+@pytest.mark.parametrize("source", ["huggingface", "modelscope"])
+def test_the_public_tasks_come_from_the_hubs(source, serve, monkeypatch, tmp_path):
+    def mmlu(*subjects):
+        return parquet([{"question": q, "subject": s, "choices": [*"wxyz"], "answer": 0} for q, s in subjects])
+
+    gsm8k = {
+        "main/test-00000-of-00001.parquet": parquet([{"question": "Asked", "answer": "So.\n#### 1,000"}]),
+        "main/train-00000-of-00001.parquet": parquet([{"question": "Shown", "answer": "2 <<1+1=2>>\n#### 2"}]),
+        "socratic/test-00000-of-00001.parquet": b"not this",
+    }
+    subjects = {
+        "all/test-00000-of-00001.parquet": mmlu(("Asked", "law"), ("Left out", "art")),
+        "all/dev-00000-of-00001.parquet": mmlu(("Of art", "art"), ("Of law", "law")),
+        "law/test-00000-of-00001.parquet": b"not this",
+    }
+    server = serve(lambda seen: says("#### 1000" if "####" in seen.prompt else "A"))
+    usual = ("eval", "--url", server.url, "--no-test-connection", "--data-source", source, "--few-shot", 1)
+    with hub.stand_in(
+        {"openai/gsm8k": gsm8k, "AI-ModelScope/gsm8k": gsm8k, "cais/mmlu": subjects}, monkeypatch, tmp_path
+    ):
+        run(*usual, "--task", "gsm8k")
+        run(*usual, "--task", "mmlu", "--subset", "law")
+    said = [[message["content"].partition("\n\n")[0] for message in seen.body["messages"]] for seen in server.seen]
+    assert said == [["Shown", "2 \n#### 2", "Asked"], ["Of law", "A", "Asked"]]
+    assert query("select score, subset from scores") == [{"score": 1, "subset": None}, {"score": 1, "subset": "law"}]
+    assert "stop" not in json.dumps([seen.body for seen in server.seen])
