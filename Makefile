@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test quick lint docs sample bench llama
+.PHONY: demo test quick lint docs surface floors sample bench llama
 
 demo: .venv/server
 	$(BIN)/evalkit perf --api openai
@@ -21,6 +21,16 @@ lint: .venv/dev
 
 docs: .venv/dev
 	$(BIN)/python -m tests.support.reference > docs/commands.md
+
+surface: .venv/dev
+	$(BIN)/python -m tests.support.surface
+
+# The tests again, with every dependency at the lower bound that setup.cfg gives it.
+floors: llama
+	$(PYTHON) -m venv .venv/floors
+	sed -nE 's/^ +([A-Za-z0-9_-]+)(\[.*\])?>=([0-9.]+).*/\1==\3/p' setup.cfg > .venv/floors/pins.txt
+	.venv/floors/bin/pip install --quiet --constraint .venv/floors/pins.txt --editable ".[dev]"
+	.venv/floors/bin/pytest -n 2 --dist loadgroup
 
 # Real runs of the bundled server, for the notebooks, and the README's picture of their report.
 sample: .venv/dev

@@ -1,98 +1,21 @@
-"""From flags, keywords and a config file to settings and plugins; and back, without the secrets."""
+"""From layers of options to settings and plugins; and back, without the secrets."""
 
-import json
 import os
-import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from . import evalscope_flags, registry
+from .config_file import USERS_TEXT, overlay, with_file, with_scenario
 from .errors import EvalkitError, suggest
 from .eval_settings import PERF_ONLY, EvalSettings
 from .options import Option, flag_of
 from .plugin import Api, Dataset, Task, Tracker
-from .redact import MASK, Redactor
+from .redact import Redactor
 from .settings import Settings
 from .workload.source import FixedPrompt, prompt_text
-from .workload.text_file import read_text
 
 _SYNTHETIC_DATASET, _FILE_DATASET = "random", "line_by_line"
-_USERS_TEXT = ("prompt", "prompt_template", "stop")  # which may look like anything, a URL or a mask included
-SCENARIOS = Path(__file__).with_name("scenarios")
-# Ways of saying the same thing. A later layer that has one beats the others in an earlier layer.
-_RIVALS = (
-    (("input_tokens",), ("min_prompt_length", "max_prompt_length"), ("prompt",)),
-    (("output_tokens",), ("max_tokens",)),
-    (("prompt",), ("dataset", "dataset_path")),
-    (("sweep",), ("parallel", "rate")),
-)
-
-
-def read_file(path: "str | os.PathLike[str]") -> dict[str, Any]:
-    """YAML, TOML or JSON, with keys spelled as flags or as keywords."""
-    text, suffix = read_text(Path(path).expanduser()), Path(path).suffix.lower()
-    try:
-        if suffix == ".json" or (text.lstrip().startswith("{") and suffix not in (".yaml", ".yml")):
-            values = json.loads(text)
-        elif suffix == ".toml" and not text.lstrip().startswith("{"):
-            values = tomllib.loads(text)
-        else:
-            values = _read_yaml(text)
-    except (ValueError, RecursionError) as error:
-        raise EvalkitError(f"{path} cannot be read as a config file: {error}. Mend it.") from None
-    if not isinstance(values, dict):
-        raise EvalkitError(f"{path} must map options to values, such as `parallel: 8` in YAML.")
-    return {str(key).strip().lstrip("-").replace("-", "_").lower(): value for key, value in values.items()}
-
-
-def _read_yaml(text: str) -> Any:
-    import yaml
-
-    try:
-        if sum(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)) > 20:
-            raise ValueError("it has over 20 aliases")  # they can expand without bound
-        return yaml.safe_load(text)
-    except yaml.YAMLError as error:  # its own message quotes the line, which may hold a key
-        mark = getattr(error, "problem_mark", None)
-        raise ValueError(f"it is not valid YAML at line {mark.line + 1 if mark else 1}") from None
-
-
-def overlay(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
-    beaten: set[str] = set()
-    for rivals in _RIVALS:
-        if any(name in over for group in rivals for name in group):
-            beaten.update(name for group in rivals if over.keys().isdisjoint(group) for name in group)
-    merged = {name: value for name, value in under.items() if name not in beaten} | dict(over)
-    return {name: value for name, value in merged.items() if value is not None}
-
-
-def _with_scenario(values: dict[str, Any]) -> dict[str, Any]:
-    known = {file.stem: file for file in sorted(SCENARIOS.glob("*.toml"))}
-    if (name := str(values["scenario"])) not in known:
-        raise EvalkitError(f"There is no --scenario {name}.{suggest(name, known)} Choose from: {', '.join(known)}.")
-    scenario = read_file(known[name])
-    if "prompt" in values or "dataset_path" in values or values.get("dataset") not in (None, scenario["dataset"]):
-        raise EvalkitError("--scenario chooses the prompts. Leave it out to send your own.")
-    return overlay(scenario, values)
-
-
-def is_masked(name: str, value: Any) -> bool:
-    """Whether a stored option lost a secret to the redactor."""
-    return name not in _USERS_TEXT and MASK in json.dumps(value, default=str)
-
-
-def with_file(given: Mapping[str, Any]) -> dict[str, Any]:
-    """`given`, laid over the config file that it names."""
-    given = {name: value for name, value in given.items() if value is not None}
-    values = read_file(given.pop("config")) if "config" in given else {}
-    for name, value in values.items():
-        if name not in given and is_masked(name, value):
-            raise EvalkitError(
-                f"The config file's {name} has {MASK} for a secret. Fill it in, or give {flag_of(name)}."
-            )
-    return overlay(values, given)
 
 
 def merge(
@@ -107,7 +30,7 @@ def merge(
         raise unknown_option("task" if kind is Settings else "dataset", kind, {}, as_flag=True)
     if kind is Settings:
         values = evalscope_flags.translate(values, note) if whole else values
-        values = _with_scenario(values) if "scenario" in values else values
+        values = with_scenario(values) if "scenario" in values else values
     for file in Settings.declared()["plugin"].convert(values.get("plugin", ())):
         registry.load_file(file)
     # As in evalscope, giving a built-in tracker's key is enough to choose it.
@@ -228,6 +151,6 @@ def _redact(option: Option, value: Any, redactor: Redactor) -> Any:
         return redactor.url(value)
     if option.secret:
         return redactor.fields(value, secret=True)
-    if option.name in _USERS_TEXT and isinstance(value, str):
+    if option.name in USERS_TEXT and isinstance(value, str):
         return redactor.text(value)
     return redactor.fields(value)

@@ -22,13 +22,10 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return f" Did you mean {near[0]}?" if near else ""
 
 
-def missing_extra(library: str, extra: str) -> EvalkitError:
-    return EvalkitError(f'{library} is not installed. In evalkit\'s folder, run: pip install ".[{extra}]"')
-
-
 def need(module: str, extra: str) -> ModuleType:
     """Import a library that comes with one of evalkit's extras."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise missing_extra(module.partition(".")[0], extra) from error
+        cure = f'In evalkit\'s folder, run: pip install ".[{extra}]"'
+        raise EvalkitError(f"{module.partition('.')[0]} is not installed. {cure}") from error

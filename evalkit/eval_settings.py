@@ -16,8 +16,8 @@ PERF_ONLY = (
     *("multi_turn", "min_turns", "max_turns", "think_time"),
 )
 _REWORDED = {
-    "output_tokens": "The output cap (default 2048). A list is a sweep.",
-    "max_tokens": "The same, for one cap.",
+    "output_tokens": "The same as --max-tokens, but a list is a sweep.",
+    "max_tokens": "The output cap. Default: 2048.",
     "prompt_column": "The column or key that holds the question.",
     "seed": "Seeds --limit, the examples and arrivals, and is sent.",
     "store_text": "How much of prompts and outputs to keep. --rescore needs full.",

@@ -9,7 +9,7 @@ from pathlib import Path
 from random import Random
 from typing import Any, ClassVar, Literal, Protocol, TypeVar
 
-from .errors import BadRowError, EvalkitError, missing_extra, need
+from .errors import BadRowError, EvalkitError
 from .options import Options, option
 from .registry import register
 from .sample import Answer, Sample, Score
@@ -42,8 +42,6 @@ __all__ = [
     "Tokenizer",
     "Tracker",
     "Turn",
-    "missing_extra",
-    "need",
     "option",
     "register",
 ]

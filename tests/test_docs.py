@@ -1,15 +1,21 @@
+import json
+import os
 import re
 import runpy
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
 import evalkit
 from evalkit.store import schema
-from tests.support import reference
-from tests.support.processes import ROOT, query, run
+from tests.support import hub, reference
+from tests.support.processes import EVALKIT, ROOT, query, run
+from tests.support.scripted import faithful
 from tests.support.sources import write_rows
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(page, language):
@@ -23,10 +29,35 @@ def test_the_command_reference_is_current():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_and_flags_exist(page):
     text, known = page.read_text(), reference.page()
-    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (page.parent / target).exists(), target
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", text):
+        assert (linked := page.parent / target if target else page).exists(), target
+        headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], anchor
     for line in re.findall(r"^evalkit .*", text, re.MULTILINE):
         assert "--plugin" in line or all(flag in known for flag in re.findall(r" (--[\w-]+)", line)), line
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", ["README.md", "docs/guide.md"])
+def test_the_commands_and_the_code_run(page, serve, monkeypatch, tmp_path):
+    """As written, but for the server's port. The lines with `make` are what runs this test."""
+    server = serve(lambda seen: faithful(seen, 0.35 if server.in_flight > 4 else 0.002))
+    monkeypatch.delenv("EVALKIT_DB")
+    monkeypatch.setenv("PATH", f"{Path(EVALKIT).parent}:{os.environ['PATH']}")
+    problems = "".join(json.dumps({"question": f"Problem {n}", "answer": "#### 1"}) + "\n" for n in range(40))
+    text = (ROOT / page).read_text().replace("http://127.0.0.1:8000", server.url)
+    found = re.findall(r"(?:`([\w.]+)`:\n\n)?```(sh|python|csv)\n(.*?)```", text, re.DOTALL)
+    with hub.stand_in({"openai/gsm8k": {"main/test-0.jsonl": problems.encode()}}, monkeypatch, tmp_path / "hub"):
+        for name, language, block in found:
+            if language == "csv":
+                Path(name).write_text(block)
+            elif language == "python":
+                assert run("-c", block, program=sys.executable).stdout
+            for line in re.findall(r"^evalkit .*", block, re.MULTILINE) if language == "sh" else ():
+                done = subprocess.run(line, shell=True, capture_output=True, text=True)
+                slower = "speed-" in line and "**Regression in" in done.stdout  # this machine's speed is no test
+                assert done.returncode == int(slower), (line, done.stderr)
+    assert {made["status"] for made in query("select status from runs", "results/evalkit.db")} == {"complete"}
 
 
 def test_every_column_is_described():

@@ -13,6 +13,8 @@ from ..errors import EvalkitError, suggest
 from ..options import Option
 from ..settings import Settings
 
+JSON_HELP = "Write the figures as JSON; - is standard output."
+
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, command: str, description: str, usage: str = "[OPTIONS]", **more: Any) -> None:
@@ -29,14 +31,13 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise EvalkitError(f"{message}. See `{self.prog} --help`.")
 
+    def group(self, title: str) -> "argparse._ArgumentGroup":
+        return next((g for g in self._action_groups if g.title == title), None) or self.add_argument_group(title)
+
     def add_options(self, options: Iterable[Option], title: str | None = None) -> None:
-        groups = {group.title: group for group in self._action_groups}
         for option in options:
-            name = title or option.group or "options"
-            if name not in groups:
-                groups[name] = self.add_argument_group(name)
             flags = [flag for flag in (option.short, option.flag) if flag]
-            groups[name].add_argument(
+            self.group(title or option.group or "options").add_argument(
                 *flags, dest=option.name, default=None, help=describe(option).replace("%", "%%"), **_shape(option)
             )
 
@@ -51,7 +52,7 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("runs", nargs="*", metavar="RUNS", help=f"Ids, names or latest. Default: {default}.")
 
     def add_json(self) -> None:
-        self.add_argument("--json", metavar="PATH", help="Write the figures as JSON; - is standard output.")
+        self.add_argument("--json", metavar="PATH", help=JSON_HELP)
 
     def read(self, words: Sequence[str], unknown: Callable[[str], EvalkitError] | None = None) -> dict[str, Any]:
         """Stray words are never quoted, since one may be a key after a misspelt flag."""

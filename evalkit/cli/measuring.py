@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from .. import config
 from ..report.terminal import Terminal
 from ..settings import Settings
-from .arguments import Parser, check_writable, write_json
+from .arguments import JSON_HELP, Parser, check_writable, write_json
 
 if TYPE_CHECKING:
     from ..session.earlier import Earlier
@@ -18,12 +18,15 @@ def wants_help(words: Sequence[str]) -> bool:
     return not {"-h", "--help"}.isdisjoint(words)
 
 
-def parser(kind: type[Settings], description: str) -> Parser:
-    made = Parser(kind.command, description)
-    made.add_argument("--config", metavar="FILE", help="Options from YAML, TOML or JSON. Flags win.")
-    made.add_json()
-    made.add_argument("--debug", action="store_true", help="Show tracebacks.")
-    made.add_options(kind.declared().values())
+def parser(kind: type[Settings], description: str, common: Sequence[str]) -> Parser:
+    made, declared = Parser(kind.command, description, add_help=False), kind.declared()
+    made.add_options((declared[name] for name in common), "common options")
+    made.group("common options").add_argument("--json", metavar="PATH", help=JSON_HELP)
+    made.add_options(option for name, option in declared.items() if name not in common)
+    general = made.group("general")
+    general.add_argument("--config", metavar="FILE", help="Options from YAML, TOML or JSON. Flags win.")
+    general.add_argument("--debug", action="store_true", help="Show tracebacks.")
+    general.add_argument("-h", "--help", action="help", help="Show this help.")
     return made
 
 

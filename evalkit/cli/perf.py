@@ -19,10 +19,14 @@ examples:
   evalkit perf --url URL --parallel 1 8 32 --input-tokens 1024 --ignore-eos
   evalkit perf --url URL --rate 5 --duration 60 --dataset-path prompts.jsonl
   evalkit perf --url URL --search parallel --slo "ttft<=300ms" "tpot<=50ms\""""
+_COMMON = (
+    *("url", "model", "api_key", "parallel", "rate", "number", "duration"),
+    *("input_tokens", "output_tokens", "dataset_path", "slo", "search", "name"),
+)
 
 
 def parser(chosen: Mapping[str, Any], *, with_built_ins: bool = False) -> Parser:
-    made = measuring.parser(Settings, _DESCRIPTION)
+    made = measuring.parser(Settings, _DESCRIPTION, _COMMON)
     made.add_hidden(evalscope_flags.Flags.declared().values())
     add_plugin_options(made, chosen, ("api", "dataset", "tracker") if with_built_ins else ())
     return made

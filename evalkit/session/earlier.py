@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from .. import config as configs
+from .. import config_file
 from ..config import Config
 from ..errors import EvalkitError
 from ..options import flag_of
@@ -41,7 +41,7 @@ class Earlier:
             return None
         if len(actions) > 1:
             raise EvalkitError("--resume and --rescore do not go together. Give one, and then the other.")
-        values = configs.with_file(given)
+        values = config_file.with_file(given)
         which = str(values.pop(actions[0]))
         with Database(database_path(values.get("db"))) as database, database.reading() as connection:
             runs = queries.find_runs(connection, which)
@@ -61,11 +61,11 @@ class Earlier:
     def options(self, *, secrets_needed: bool = True) -> dict[str, Any]:
         """Those given, laid over the stored ones."""
         kept = {name: value for name, value in self.stored.items() if name not in ("api_key", "db")}
-        for name in [name for name in kept if configs.is_masked(name, kept[name]) and name not in self.given]:
+        for name in [name for name in kept if config_file.is_masked(name, kept[name]) and name not in self.given]:
             if secrets_needed and self.action == "resume":
                 raise EvalkitError(f"The run's {name} was stored with {MASK} for a secret. Give {flag_of(name)} again.")
             del kept[name]
-        return configs.overlay(kept, self.given)
+        return config_file.overlay(kept, self.given)
 
     def require_same(self, config: Config, but: Collection[str] = ()) -> None:
         free = _FREE.union(but, *(tracker.declared() for tracker in config.trackers.values()))

@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from importlib.util import find_spec
+from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal
 
-from evalkit.plugin import EvalkitError, Tracker, missing_extra, need, option
+from evalkit.plugin import EvalkitError, Tracker, option
+
+from ..extras import require
 
 # Left on, these record the console, the command line and the git remote. Before 0.10.7 they had other names.
 _PRIVATE = {
@@ -15,6 +17,11 @@ _PRIVATE = {
     "interactive": False,
 }
 _LEAST_VERSION = (0, 10, 7)
+
+
+def _library() -> Any:
+    require("swanlab", "swanlab")
+    return import_module("swanlab")
 
 
 class SwanLab(Tracker):
@@ -46,11 +53,11 @@ class SwanLab(Tracker):
         return {name: value for name, value in given.items() if value}
 
     def start(self, name: str, config: Mapping[str, Any], folder: Path) -> None:
-        swanlab = need("swanlab", "swanlab")
+        swanlab = _library()
         if tuple(int(part) for part in swanlab.__version__.split(".")[:3] if part.isdigit()) < _LEAST_VERSION:
-            raise missing_extra("swanlab 0.10.7 or later, which can keep secrets out,", "swanlab")
-        if os.environ.get("SWANLAB_MODE") == "local" and not find_spec("swanboard"):
-            raise missing_extra("swanboard, which local mode needs,", "swanlab")
+            raise EvalkitError('Only swanlab 0.10.7 or later can keep secrets out. Run: pip install ".[swanlab]"')
+        if os.environ.get("SWANLAB_MODE") == "local":
+            require("swanboard", "swanlab", "Local mode needs the dashboard, but ")
         named = self.swanlab_project or os.environ.get("SWANLAB_PROJ_NAME") or os.environ.get("SWANLAB_PROJECT")
         try:
             swanlab.init(
@@ -66,10 +73,10 @@ class SwanLab(Tracker):
             raise EvalkitError(f"{str(error)[:250]} Check SWANLAB_API_KEY, or use --swanlab-mode offline.") from error
 
     def live(self, values: Mapping[str, float]) -> None:
-        need("swanlab", "swanlab").log({f"live/{name}": value for name, value in values.items()})
+        _library().log({f"live/{name}": value for name, value in values.items()})
 
     def summary(self, values: Mapping[str, float], load: str) -> None:
-        swanlab = need("swanlab", "swanlab")
+        swanlab = _library()
         # It keeps only the first value for each x, which would drop a repeat, so these are a second set.
         by_load = {
             f"by_{load}/{name}": value for name, value in values.items() if name.endswith(("p50", "p99", "_tokens"))
@@ -78,7 +85,7 @@ class SwanLab(Tracker):
         swanlab.log({**values, **by_load})
 
     def finish(self, table: Sequence[Sequence[Any]], figures: Mapping[str, Path]) -> str:
-        swanlab = need("swanlab", "swanlab")
+        swanlab = _library()
         images = {f"figures/{name}": swanlab.Image(str(path)) for name, path in figures.items()}
         rows = [["" if cell is None else cell for cell in row] for row in table[1:]]
         swanlab.log({"percentiles": swanlab.echarts.Table().add(list(table[0]), rows), **images})

@@ -2,10 +2,13 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal
 
-from evalkit.plugin import EvalkitError, Tracker, need, option
+from evalkit.plugin import EvalkitError, Tracker, option
+
+from ..extras import require
 
 # Left on, these record the command line, the console, the machine and the code.
 _PRIVATE = {
@@ -17,6 +20,11 @@ _PRIVATE = {
     "disable_git": True,
     "disable_code": True,
 }
+
+
+def _library() -> Any:
+    require("wandb", "wandb")
+    return import_module("wandb")
 
 
 class Wandb(Tracker):
@@ -37,7 +45,7 @@ class Wandb(Tracker):
         return key | {"WANDB_ERROR_REPORTING": os.environ.get("WANDB_ERROR_REPORTING", "false")}
 
     def start(self, name: str, config: Mapping[str, Any], folder: Path) -> None:
-        wandb = need("wandb", "wandb")
+        wandb = _library()
         try:
             run = wandb.init(
                 project=self.wandb_project or os.environ.get("WANDB_PROJECT") or "evalkit",
@@ -53,17 +61,17 @@ class Wandb(Tracker):
         run.define_metric("live/*", summary="none")
 
     def live(self, values: Mapping[str, float]) -> None:
-        need("wandb", "wandb").log({f"live/{name}": value for name, value in values.items()})
+        _library().log({f"live/{name}": value for name, value in values.items()})
 
     def summary(self, values: Mapping[str, float], load: str) -> None:
-        run = need("wandb", "wandb").run
+        run = _library().run
         for name in values.keys() - {load}:
             run.define_metric(name, step_metric=load)
         run.log(dict(values))
         run.summary.update(dict(values))
 
     def finish(self, table: Sequence[Sequence[Any]], figures: Mapping[str, Path]) -> str:
-        wandb = need("wandb", "wandb")
+        wandb = _library()
         run, images = wandb.run, {f"figures/{name}": wandb.Image(str(path)) for name, path in figures.items()}
         run.log({"percentiles": wandb.Table(columns=list(table[0]), data=[list(row) for row in table[1:]]), **images})
         where = str(Path(run.dir).parent if run.offline or run.disabled else run.url)

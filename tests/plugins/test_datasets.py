@@ -11,7 +11,7 @@ import pyarrow.parquet
 import pytest
 
 import evalkit
-from evalkit.config import SCENARIOS
+from evalkit.config_file import SCENARIOS
 from tests.support.hub import stand_in
 from tests.support.processes import run, stored
 from tests.support.sources import turns

@@ -1,8 +1,11 @@
 """Other people's plugins, and evalkit installed away from its checkout."""
 
 import json
+import re
 import shutil
 import sys
+import tarfile
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -57,6 +60,14 @@ def test_installed_from_a_wheel_and_from_git_with_a_strangers_package(serve, ser
     for words in (["init"], ["add", "."], ["-c", "user.name=t", "-c", "user.email=t@example.com", "commit", "-m", "t"]):
         run(*words, program="git", cwd=source)
     run("-m", "build", "--outdir", "dist", source, program=sys.executable)
+    tracked = {name for name in listed.splitlines() if (ROOT / name).exists()}
+    code = {name for name in tracked if name.startswith(("evalkit/", "plugins/", "local_server/"))}
+    with tarfile.open(next(Path("dist").glob("*.tar.gz"))) as sdist:
+        packed = {file.name.partition("/")[2] for file in sdist if file.isfile() and ".egg-info/" not in file.name}
+    assert packed == code | {"LICENSE", "MANIFEST.in", "PKG-INFO", "README.md", "pyproject.toml", "setup.cfg"}
+    with zipfile.ZipFile(next(Path("dist").glob("*.whl"))) as wheel:
+        packed = {name for name in wheel.namelist() if ".dist-info/" not in name}
+    assert packed == {re.sub("^local_server", "evalkit_server", re.sub("^plugins", "evalkit_plugins", n)) for n in code}
     run("-m", "venv", "--without-pip", "fresh", program=sys.executable)
     fresh = {"program": tmp_path / "fresh/bin/evalkit"}
 

@@ -5,9 +5,11 @@ from pathlib import Path
 
 import pytest
 
+import evalkit
 from tests.support.browser import CHROMIUM, opened
 from tests.support.processes import run
-from tests.support.scripted import STOP, Reply, error, text, usage
+from tests.support.scripted import STOP, Reply, error, says, text, usage
+from tests.support.sources import write_rows
 
 HOSTILE = '</title></dd><script>alert(1)</script><img src=x onerror="alert(2)"> {{ 7 * 7 }} $\\oops$ 汉字'
 BRIGHTNESS = """element => {
@@ -44,6 +46,22 @@ def test_in_a_browser(perf, serve):
             assert (paper - ink) * (1 if scheme == "light" else -1) > 150
             assert page.evaluate("document.documentElement.scrollWidth") <= width
             assert events == []
+
+
+@pytest.mark.slow
+def test_scores_in_a_browser(serve):
+    if not CHROMIUM:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not installed")
+    rows = write_rows([{"question": f"Q{n}", "answer": "A", "subset": HOSTILE} for n in range(8)])
+    for name, reply in (("before", "A"), ("after", "B")):
+        evalkit.evaluate(url=serve(says(reply)).url, task="qa", dataset_path=rows, parallel=[1, 2], name=name)
+    run("report", "before", "after", "--output", "r.html")
+    with opened("r.html") as (page, events):
+        said = page.inner_text("ul")
+        assert "Regression in accuracy.score" in said and "accuracy 100.0%" in said and "Load did not change" in said
+        assert page.locator("h2").all_inner_texts()[1] == "Accuracy against speed"
+        assert "</title></dd><script>" in page.inner_text("details[open]")
+        assert (page.locator("script, img").count(), events) == (0, [])
 
 
 @pytest.mark.parametrize("options", [{"stream": False}, {"prompt": "fail"}, {"rate": 50, "slo": "max_itl<=1s"}])

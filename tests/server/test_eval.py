@@ -21,7 +21,7 @@ REVIEWS = {
 
 def test_constrain_picks_what_a_forward_pass_ranks_highest(host, smol):
     rows = write_rows([{"text": text, "label": label} for label, texts in REVIEWS.items() for text in texts])
-    template = "Review: {question}\nIs the review positive or negative?"
+    template = "Sentiment of: {question}"
     with Engine(smol, device="cpu", slots=4, max_model_len=128) as engine:
         usual = {"url": str(host(engine).base_url), "tokenizer_path": smol, "parallel": 4, "prompt_template": template}
         (made,) = evalkit.evaluate(task="classify", dataset_path=rows, constrain=True, **usual)

@@ -11,7 +11,8 @@ import evalkit
 from evalkit import EvalkitError
 from evalkit.tracking import session
 from tests.support.processes import descendants, is_running, run, started, stored, wait_for
-from tests.support.scripted import STOP, Reply, error, faithful, text, usage
+from tests.support.scripted import STOP, Reply, error, faithful, says, text, usage
+from tests.support.sources import write_rows
 
 
 @pytest.fixture(autouse=True)
@@ -85,6 +86,16 @@ def test_the_figures_are_in_their_files_and_no_canary_is(serve, monkeypatch):
     assert b"CANARY" not in everything()
     assert b"private-" not in everything("out/wandb") + swanlab
     assert {path.name for path in Path().iterdir()} == {".git", "home", "out"}
+
+
+@pytest.mark.slow
+def test_scores_are_sent_and_no_text_of_the_task(serve):
+    rows = write_rows([{"question": f"private-{n}", "answer": f"private-{n % 4}"} for n in range(8)])
+    options = {"task": "qa", "dataset_path": rows, "prompt_template": "private- {question}", "db": "out/r.db"}
+    evalkit.evaluate(url=serve(says("private-1")).url, visualizer=["wandb", "swanlab"], **options)
+    assert [row["accuracy.score"] for row in wandb_history("out") if "run_id" in row] == [0.25]
+    assert b"accuracy.score" in everything("out/swanlog") and list(Path("out/wandb").rglob("accuracy*.png"))
+    assert b"private-" not in everything("out/wandb") + everything("out/swanlog")
 
 
 @pytest.mark.slow

@@ -1,0 +1,84 @@
+"""What a release gave its users stays: its public surface, and its databases."""
+
+import ast
+import configparser
+import json
+import re
+import shutil
+import sqlite3
+import sys
+from contextlib import closing
+from importlib.metadata import packages_distributions
+
+import pytest
+
+import evalkit
+from evalkit.store import migrations
+from tests.support import surface
+from tests.support.processes import ROOT, query, run
+
+FORMATS = sorted(ROOT.glob("tests/store/formats/*.db"))
+
+
+def test_nothing_public_goes_or_changes():
+    current, promised = surface.current(), surface.promised()
+    assert sorted(promised - current) == [], "released programs rely on these"
+    assert sorted(current - promised) == [], "run `make surface` to promise these too"
+
+
+def contents(path):
+    with closing(sqlite3.connect(path)) as db:
+        tables = [name for (name,) in db.execute("select name from sqlite_master where type = 'table'")]
+    return {table: query(f"select * from {table} order by rowid", path) for table in tables}
+
+
+def within(old, new):
+    """Whether all of `old` is in `new`, which may have more keys."""
+    if isinstance(old, dict):
+        return isinstance(new, dict) and all(key in new and within(value, new[key]) for key, value in old.items())
+    if isinstance(old, list):
+        return len(old) == len(new) and all(map(within, old, new))
+    return new == (pytest.approx(old, rel=1e-9) if isinstance(old, float) else old)
+
+
+def test_every_format_has_its_fixture():
+    assert [int(path.stem) for path in FORMATS] == list(range(1, migrations.current_version() + 1))
+
+
+@pytest.mark.parametrize("fixture", FORMATS, ids=lambda path: path.name)
+def test_a_released_database_opens_whole(fixture, perf, server):
+    before = contents(shutil.copy(fixture, "evalkit.db"))
+    assert all(before.values())
+    for name, shown in json.loads(fixture.with_suffix(".json").read_text()).items():
+        assert within(shown, evalkit.show(name).to_dict()), name
+    assert within(before, contents("evalkit.db"))
+    run("report", "sweep", "eval", "imported")
+    assert "0 of 12 scores changed" in run("eval", "--rescore", "eval").stderr
+    assert perf(server, number=2)[0].id == len(before["runs"]) + 1
+
+    def shape(path):
+        tables = (
+            'select m.name as t, c.name, c.type, c."notnull", c.pk from sqlite_master m, pragma_table_info(m.name) c'
+        )
+        return sorted(map(str, query(tables, path)))
+
+    perf(server, number=1, db="new.db")
+    assert shape("evalkit.db") == shape("new.db"), "a change of the schema needs a migration"
+
+
+def test_each_dependency_is_used_and_bounded_and_each_import_declared():
+    config = configparser.ConfigParser()
+    config.read(ROOT / "setup.cfg")
+    extras = [lines for name, lines in config["options.extras_require"].items() if name != "dev"]
+    needed = "\n".join([config["options"]["install_requires"], *extras]).split()
+    assert all(">=" in line for line in needed)
+    imported = set()
+    for path in (path for folder in ("evalkit", "plugins", "local_server") for path in (ROOT / folder).rglob("*.py")):
+        for node in ast.walk(ast.parse(text := path.read_text())):
+            if isinstance(node, ast.Import) or (isinstance(node, ast.ImportFrom) and not node.level):
+                imported |= {getattr(node, "module", alias.name).partition(".")[0] for alias in node.names}
+        imported |= set(re.findall(r'(?:need|import_module)\("(\w+)', text))
+    others = imported - set(sys.stdlib_module_names) - {"evalkit", "evalkit_server"}
+    owners = packages_distributions()
+    used = {re.sub("[-_]", "", owners[name][0]).lower() for name in others}
+    assert used | {"ipykernel"} == {re.sub("[-_]", "", re.match(r"[\w-]+", line)[0]).lower() for line in needed}
