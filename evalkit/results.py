@@ -21,6 +21,10 @@ SCORE_COLUMNS = [*schema.scores.columns.keys(), *_REPLY_COLUMNS]
 class Runs(list[Run]):
     """The runs of one invocation, with the answer of its search or the plan of its dry run."""
 
+    search: Search | None
+    plan: dict[str, Any] | None
+    under_load: UnderLoad | None
+
     def __init__(
         self,
         runs: Iterable[Run] = (),

@@ -30,7 +30,8 @@ def test_the_command_reference_is_current():
 def test_links_and_flags_exist(page):
     text, known = page.read_text(), reference.page()
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", text):
-        assert (linked := page.parent / target if target else page).exists(), target
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
         headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE) if anchor else []
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], anchor
     for line in re.findall(r"^evalkit .*", text, re.MULTILINE):

@@ -55,9 +55,11 @@ def conclusion(comparison: Comparison) -> str:
     if comparison.regressions:
         return f"Regression in {', '.join(comparison.regressions)}."
     verdicts = comparison.gated_verdicts()
+    worse = {name: None for level in comparison.levels for name, c in level.metrics.items() if c.verdict == "worse"}
+    aside = f" Worse, but not gated: {', '.join(worse)}." * bool(worse)
     if unsettled := sum(verdict not in ("same", "better") for verdict in verdicts):
-        return f"No regression is shown, but {unsettled} of {len(verdicts)} gated figures are unsettled."
-    return "No regression."
+        return f"No regression is shown, but {unsettled} of {len(verdicts)} gated figures are unsettled.{aside}"
+    return f"No regression.{aside}"
 
 
 def notes(comparison: Comparison) -> list[str]:

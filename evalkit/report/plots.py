@@ -46,6 +46,14 @@ def _name(run: Run) -> str:
     return f"run {run.id}: {level_name(run.concurrency, run.rate)}"
 
 
+def _load(run: Run) -> str:
+    return f"{run.rate:g}/s" if run.rate else str(run.concurrency or "")
+
+
+def _legend_beside(figure: Figure, panel: Any) -> None:
+    figure.legend(*panel.get_legend_handles_labels(), loc="outside right center", frameon=False, fontsize=8)
+
+
 def work(run: Run) -> float:
     return run.throughput.inputs or run.throughput.output_tokens or 0.0
 
@@ -70,10 +78,10 @@ def sweep(runs: Sequence[Run]) -> Figure:
             for stat, style in (("p50", "o-"), ("p99", ".:")):
                 times = [getattr(getattr(run, metric), stat) * 1e3 for run in line]
                 panel.plot(rates, times, style, color=colour, markersize=4, label=stat + own)
-            levels = {(run.rate or run.concurrency): (run, rate) for run, rate in zip(line, rates, strict=True)}
+            levels = {_load(run): (run, rate) for run, rate in zip(line, rates, strict=True)}
             for load, (run, rate) in levels.items():
                 point = (rate, getattr(run, metric).p50 * 1e3)
-                label = f"{load:g}" + "/s" * bool(run.rate) + " knee" * (run.id in knees)
+                label = load + " knee" * (run.id in knees)
                 if run.id in knees or panel is panels[0]:
                     panel.annotate(label, point, xytext=(5, -11), textcoords="offset points", fontsize=8)
                 if run.id in knees:
@@ -104,11 +112,15 @@ def accuracy(runs: Sequence[Run]) -> Figure:
     for panel, (label, speed) in zip(panels, speeds.items(), strict=True):
         for line, colour in zip(lines.values(), cycle(_COLOURS)):
             places, (score, low, high) = [speed(run) for run, _ in line], np.array([s for _, s in line]).T
-            panel.errorbar(places, score, [score - low, high - score], fmt="o-", color=colour, capsize=3, linewidth=1)
+            style = {"fmt": "o-", "color": colour, "capsize": 3, "linewidth": 1}
+            name = f"run {min(run.id for run, _ in line)}" + " on" * (len(line) > 1)
+            panel.errorbar(places, score, [score - low, high - score], label=name, **style)
             for (run, _), place, height in zip(line, places, score, strict=True):
-                panel.annotate(_name(run), (place, height), xytext=(5, 5), textcoords="offset points", fontsize=8)
-        panel.set(xlabel=label, xlim=(0, panel.get_xlim()[1] * 1.3))
+                panel.annotate(_load(run), (place, height), xytext=(5, 5), textcoords="offset points", fontsize=8)
+        panel.set(xlabel=label, xlim=(0, panel.get_xlim()[1] * 1.1))
     panels[0].set_ylabel("score (%)")
+    if lines:
+        _legend_beside(figure, panels[0])
     return figure
 
 
@@ -133,7 +145,7 @@ def distributions(runs: Sequence[Stored]) -> Figure:
         panel.set_xlabel(f"{metric} (ms)")
     panels[0].set_ylabel("at or under (%)")
     if panels[-1].lines:
-        figure.legend(*panels[-1].get_legend_handles_labels(), loc="outside right center", frameon=False, fontsize=8)
+        _legend_beside(figure, panels[-1])
     return figure
 
 

@@ -3,18 +3,27 @@
 import json
 import os
 import shutil
+import signal
 import tempfile
+import time
 from contextlib import chdir
 from pathlib import Path
 
 import evalkit
 from evalkit.store import migrations
-from tests.support.processes import ROOT, query, run
+from tests.support.processes import ROOT, descendants, run
 from tests.support.sample import anonymise
 from tests.support.scripted import STOP, Reply, Scripted, delta, error, says, text, usage
 from tests.support.sources import write_rows
 
 FIXTURE = ROOT / f"tests/store/formats/{migrations.current_version()}.db"
+
+
+def _stall_the_worker():
+    for number in (signal.SIGSTOP, signal.SIGCONT):
+        for pid in descendants(os.getpid()):
+            os.kill(pid, number)
+        time.sleep(0.03)
 
 
 def make():
@@ -27,6 +36,8 @@ def make():
     evalkit.perf(**perf, name="sweep", parallel=[1, 64], number=[4, 8], tag={"gpu": "none"}, server_metrics=True)
     evalkit.perf(**perf, name="turns", multi_turn=True, min_turns=2, number=2, rate=20)
     evalkit.perf(**perf, name="search", search="parallel", max_level=1, number=2, slo_attainment=0.5)
+    server.answer = Reply([_stall_the_worker, text("a"), STOP])
+    evalkit.perf(**usual, number=2)
     server.answer = lambda _: error(503, "busy") if len(server.seen) % 7 == 0 else says("#### 2")
     rows = write_rows([{"question": f"{n} + 1?", "answer": n + 1, "subset": "ab"[n % 2]} for n in range(6)])
     evalkit.evaluate(**usual, name="eval", task="gsm8k", dataset_path=rows, parallel=[1, 2])
@@ -39,7 +50,6 @@ def make():
         "--db",
         "fixture.db",
     )
-    assert query("select * from stalls", "fixture.db"), "no worker stalled; run this on one core, or a busy one"
     anonymise("fixture.db")
     names = ("sweep", "turns", "search", "eval", "imported")
     return {name: _without_wording(evalkit.show(name, db="fixture.db").to_dict()) for name in names}
@@ -54,7 +64,6 @@ def _without_wording(value):
 
 if __name__ == "__main__":
     assert not FIXTURE.exists(), f"{FIXTURE} exists"
-    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     FIXTURE.parent.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         FIXTURE.with_suffix(".json").write_text(json.dumps(make(), separators=(",", ":")) + "\n")

@@ -29,6 +29,7 @@ from tests.support.sources import write_rows
 
 SNAPSHOT = ROOT / "tests/public_surface.txt"
 _RETURNED = ("Run", "Runs", "Results")  # users get these, and do not make them
+_FOR_THE_ROUTES = ("Engine.submit", "Engine.chat_prompt", "Engine.load", "Result.add")
 
 
 def _signature(name, function):
@@ -47,6 +48,8 @@ def _class(name, cls):
     if made_by_users and any("__init__" in vars(base) for base in ours):
         yield from _signature(name, cls.__init__)
     for member in {m for base in ours for m in (*vars(base), *inspect.get_annotations(base)) if m[0] != "_"}:
+        if f"{cls.__name__}.{member}" in _FOR_THE_ROUTES:
+            continue
         yield f"{name}.{member}"
         if inspect.isfunction(function := inspect.getattr_static(cls, member, None)):
             yield from _signature(f"{name}.{member}", function)
