@@ -60,6 +60,8 @@ class Classify(columns.FromRows):
             raise EvalkitError(
                 f"There must be 2 to {_MOST_LABELS:,} labels, not {len(labels):,}. Give --labels, or --answer-column."
             )
+        if not self.labels:  # so that a misspelt one is seen
+            context.note(f"The file has {len(labels)} labels: {', '.join(labels)[:300]}")
         for sample in samples:
             yield replace(sample, reference=spelled[sample.reference.casefold()], labels=labels, details=labels)
 

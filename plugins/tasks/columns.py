@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -12,6 +13,7 @@ T = TypeVar("T")
 QUESTIONS = ("question", "prompt", "problem", "query", "input", "text")
 ANSWERS = ("answer", "answers", "reference", "target", "expected", "label", "output", "correct_answer", "correct")
 _SUBSETS = ("subset", "subject", "category")
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|NAME\?|(DIV/0|VALUE|REF|NUM|NULL)!)")
 _FORMATS = ("parquet", "jsonl", "json", "csv", "tsv", "jsonl.gz")
 
 
@@ -83,6 +85,8 @@ class FromRows(Task):
     def answer(self, row: Row, usual: Sequence[str] = ANSWERS) -> Any:
         if is_blank(value := fields(row)[key := self.answer_key(row, usual)]):
             raise BadRowError(f"its {key!r} is empty")
+        if isinstance(value, str) and _SPREADSHEET_ERROR.fullmatch(value):
+            raise BadRowError(f"its {key!r} is a spreadsheet's error, {value}")
         return value
 
     def subset(self, row: Row, but: str = "") -> str | None:

@@ -7,7 +7,8 @@ from evalkit.plugin import Answer, Score
 
 _GROUP = r"(?:,|\{,\}|,?\\[,!]|[ \u00a0\u2009\u202f])"
 _DIGITS = rf"\d{{1,3}}(?:(?:,\d\d)*{_GROUP}\d{{3}})+(?!\d)|\d+"
-_PLAIN = rf"(?:(?:{_DIGITS})(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d{{1,2}}\b)?"
+_DECIMAL_COMMA = r"(?<!,)\d+,\d\d?(?!,?\d)"
+_PLAIN = rf"(?:{_DECIMAL_COMMA}|(?:{_DIGITS})(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d{{1,2}}\b)?"
 _CURRENCY = r"(?:\\?[$€£¥₹] ?)"
 _NUMBER = re.compile(
     rf"(?P<minus>(?<![\w)%])[-−–])?{_CURRENCY}?(?P<inner>(?<=[$€£¥₹])-)?"
@@ -21,12 +22,14 @@ _MARKER = re.compile(
 _LEADING = r"[\s*_:`(\[{$\\]*"
 _GOES_ON = re.compile(r"\s*[+*×÷^]\s*[\w(]|\s*[-x/]\s*\d")
 _UNFINISHED = re.compile(r"(?:[-+/=×(]|\s\*|<<[^>]*)\s*$")
+_UNIT = re.compile(r"(?!\s*(?:k|thousand|[mb]illion)\b)(?:[%°$€£¥₹ /]|[^\W\d])*\.?", re.IGNORECASE)
 _LONGEST = 60  # characters; a model that loops writes digits without end
 _REACH = 300  # characters after a marker
 
 
 def _value(match: re.Match[str]) -> Fraction | None:
-    top, bottom = re.sub(_GROUP, "", match["top"] or match["over"]), match["bottom"] or match["under"] or "1"
+    top, bottom = match["top"] or match["over"], match["bottom"] or match["under"] or "1"
+    top = top.replace(",", ".") if re.fullmatch(_DECIMAL_COMMA, top) else re.sub(_GROUP, "", top)
     if len(top) + len(bottom) > _LONGEST or not int(bottom):
         return None
     return Fraction(top) / int(bottom) * (-1 if match["minus"] or match["inner"] else 1)
@@ -70,9 +73,9 @@ def final_number(text: str, *, cut_off: bool = False) -> Fraction | None:
 
 
 def lone_number(text: str) -> Fraction | None:
-    """For a reference, which must hold just one."""
-    numbers = list(_NUMBER.finditer(text))
-    return _value(numbers[0]) if len(numbers) == 1 else None
+    """For a reference: a number, with a unit at most. A spreadsheet's (4) or 4- may mean -4, and is none."""
+    found = _NUMBER.match(text := text.strip())
+    return _value(found) if found and _UNIT.fullmatch(text, found.end()) else None
 
 
 def written(number: Fraction) -> str:
