@@ -16,6 +16,17 @@ from .settings import Settings
 from .workload.source import FixedPrompt, prompt_text
 
 _SYNTHETIC_DATASET, _FILE_DATASET = "random", "line_by_line"
+# What people know these options as from other tools. The nearest spelling would mislead them.
+_OTHER_TOOLS = {
+    **dict.fromkeys(["concurrency", "max_concurrency", "streams", "users", "batch"], "parallel"),
+    **dict.fromkeys(["num_prompts", "num_requests", "max_requests", "request_count", "requests"], "number"),
+    **dict.fromkeys(["request_rate", "qps", "rps"], "rate"),
+    **dict.fromkeys(["base_url", "target", "endpoint", "host", "api_url"], "url"),
+    **dict.fromkeys(["random_input_len", "isl"], "input_tokens"),
+    **dict.fromkeys(["random_output_len", "osl"], "output_tokens"),
+    **dict.fromkeys(["max_seconds", "time"], "duration"),
+    **dict.fromkeys(["num_fewshot", "shots"], "few_shot"),
+}
 
 
 def merge(
@@ -96,6 +107,8 @@ def unknown_option(
                 return EvalkitError(
                     f"{given} is an option of {registry.FLAGS[kind]} {plugin}, which this run does not use."
                 )
+    if (ours := _OTHER_TOOLS.get(name, "")) in declared:
+        return EvalkitError(f"There is no option {given}. Use {spell(ours)}.")
     hint = suggest(spell(name), map(spell, declared)) or f" See `evalkit {settings.command} --help`."
     return EvalkitError(f"There is no option {given}.{hint}")
 

@@ -1,6 +1,7 @@
 """Expected errors. Each message names the cause and the cure in a line or two."""
 
 import importlib
+import os
 from collections.abc import Iterable
 from types import ModuleType
 
@@ -20,6 +21,16 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     choices = list(choices)
     near = difflib.get_close_matches(word, choices, n=1) or [c for c in choices if c.startswith(word)]
     return f" Did you mean {near[0]}?" if near else ""
+
+
+def explain(error: Exception) -> str:
+    """A plugin's exception, with the last line outside evalkit's core that it passed through."""
+    import traceback
+
+    core = os.path.dirname(__file__) + os.sep
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith((core, "<"))]
+    place = f" ({os.path.basename(frames[-1].filename)}, line {frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {error}{place}"
 
 
 def need(module: str, extra: str) -> ModuleType:

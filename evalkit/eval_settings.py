@@ -35,7 +35,9 @@ class EvalSettings(Settings):
         None, "The last user message, with {question} and the task's other placeholders.", metavar="TEXT|@FILE"
     )
     constrain: bool = _task(False, "Ask for one token, with allowed_token_ids set to the labels' ids.")
-    retries: int = _task(3, "More attempts after a 429, a 5xx or a lost connection.", minimum=0, maximum=1000)
+    retries: int = _task(
+        3, "More attempts after a 429, a server's error or a lost connection.", minimum=0, maximum=1000
+    )
     min_score: float | None = _task(
         None, "Exit with status 1 below this score, such as 0.8 or 80%.", metavar="SHARE", parse=share, minimum=0
     )

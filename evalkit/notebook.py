@@ -80,7 +80,7 @@ class Results:
     # The report's figures. Where one run is drawn and `run` names several, it is the last.
 
     def plot_sweep(self, *runs: Which) -> Any:
-        return _plots().sweep([run for which in runs or ["latest"] for run in self.show(which)])
+        return _plots().sweep([(shown, shown.search) for shown in map(self.show, runs or ["latest"])])
 
     def plot_accuracy(self, *runs: Which) -> Any:
         return _plots().accuracy([run for which in runs or ["latest"] for run in self.show(which)])

@@ -45,4 +45,5 @@ class Record(msgspec.Struct, array_like=True, gc=False, tag=True):
     audio_seconds: float | None = None
     turn: int = 0
     attempt: int = 0
+    resent: bool = False
     last: bool = True  # no later turn or attempt of its job follows

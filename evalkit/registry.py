@@ -78,7 +78,12 @@ def find(kind: str, name: str) -> Any:
         return _registered[kind][name]
     if name not in _entry_points()[kind]:
         known = names(kind)
-        raise EvalkitError(f"There is no {FLAGS[kind]} {name}.{suggest(name, known)} Choose from: {', '.join(known)}.")
+        if kind in ("dataset", "task") and Path(name).suffix:
+            raise EvalkitError(f"{FLAGS[kind]} takes a plugin's name. Give a file as --dataset-path {name}.")
+        raise EvalkitError(
+            f"There is no {FLAGS[kind]} {name}.{suggest(name, known)} Choose from: {', '.join(known)}.\n"
+            "For one of your own, add --plugin FILE.py."
+        )
     try:
         cls = _entry_points()[kind][name].load()
         if _kind_of(cls) != kind:

@@ -26,6 +26,8 @@ class Slo:
             raise EvalkitError(f"--slo {text!r}: after the dot comes mean, or a percentile such as p99.")
         pooled = bool(statistic) and metric == "itl"
         metric = metric if pooled else _OTHER_NAMES.get(metric, metric)
+        if turned := re.fullmatch(r"(p\d\d?|mean)_(\w+)|(\w+)_(p\d\d?|mean)", metric):
+            raise EvalkitError(f"--slo {text!r}: write {turned[2] or turned[3]}.{turned[1] or turned[4]}, with a dot.")
         if metric not in METRICS and not pooled:
             raise EvalkitError(f"--slo {text!r}: the metrics are {', '.join(METRICS)}.{suggest(metric, METRICS)}")
         try:

@@ -81,4 +81,6 @@ def test_the_plugin_examples_work(server, tmp_path):
     assert server.prompts[-1].startswith("What is ")
     assert '"num_predict": 2048' in run(*flags, "--api", "ollama", "--dry-run").stdout
     assert "0 of 3 right" in run("eval", "--url", server.url, "--plugin", "mine.py", "--task", "reverse").stdout
+    run(*flags[:5], "--dataset", "personas", "--dataset-path", write_rows([{"Persona": "P", "Question": "Q"}]))
+    assert [message["content"] for message in server.seen[-1].body["messages"]] == ["P", "Q"]
     runpy.run_path("mine.py")["test_ollama"]()

@@ -20,6 +20,7 @@ from tests.support.processes import ROOT, query, run
 FORMATS = sorted(ROOT.glob("tests/store/formats/*.db"))
 
 
+@pytest.mark.slow
 def test_nothing_public_goes_or_changes():
     current, promised = surface.current(), surface.promised()
     assert sorted(promised - current) == [], "released programs rely on these"

@@ -89,8 +89,10 @@ def paired(baseline: Scores, candidate: Scores, confidence: float) -> Paired | N
     before, after = (np.array([fmean(row["score"] for row in side[key]) for key in ids]) for side in sides)
     changes = np.where(np.isclose(before, after, 0, 1e-12), 0.0, after - before) * weights / weights.mean()
     # Agresti and Min's interval: half a sample is added that got better, half that got worse, and one unchanged.
+    # For graded scores, those move as far as any real one did.
     count, total = len(ids) + 2, float(changes.sum())
-    half = NormalDist().inv_cdf((1 + confidence) / 2) * math.sqrt(changes @ changes + 1 - total**2 / count) / count
+    squares = changes @ changes + (np.abs(changes).max() or 1) ** 2
+    half = NormalDist().inv_cdf((1 + confidence) / 2) * math.sqrt(squares - total**2 / count) / count
     low, high, p_value = total / count - half, total / count + half, _p_value(changes)
     if p_value < 1 - confidence:
         verdict = "worse" if total < 0 else "better"
@@ -109,5 +111,9 @@ def paired(baseline: Scores, candidate: Scores, confidence: float) -> Paired | N
         verdict=verdict,
         lost=[key for key, change in zip(ids, changes, strict=True) if change < 0],
         gained=[key for key, change in zip(ids, changes, strict=True) if change > 0],
+        unanswered=sum(
+            change < 0 and not all(row["answered"] for row in sides[1][key])
+            for key, change in zip(ids, changes.tolist(), strict=True)
+        ),
         identical=fmean(alike) if alike else None,
     )

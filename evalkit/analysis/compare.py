@@ -35,7 +35,7 @@ KNOWN = (
 )
 _BEYOND = 5  # samples on each side of a percentile, for a verdict
 _FALSE_ALARMS = 0.05  # for all the gated metrics together
-_NOT_SETTINGS = ("name", "db", "quiet", "tag", "parallel", "rate", "store_text", "visualizer")
+_NOT_SETTINGS = ("name", "db", "quiet", "tag", "parallel", "rate", "store_text", "visualizer", "wait")
 
 
 @dataclass(frozen=True)
@@ -105,6 +105,10 @@ def _advice(change: float, half: float, threshold: float, between_runs: bool) ->
     # The interval narrows with the square root of the samples, and must clear zero or the threshold.
     room = abs(change) if abs(change) > threshold else threshold - abs(change)
     times = math.ceil(1.2 * (half / max(room, 1e-9)) ** 2)
+    if times > 100 and half > 2 * threshold:
+        return (
+            f"the {'runs' if between_runs else 'requests'} vary too much; use a quieter machine, or many more of them"
+        )
     if times > 100:
         return "it lies too near the threshold for more samples to settle; change --threshold"
     return f"about {max(2, times)} times the {'repeats' if between_runs else 'requests'} would settle it"
@@ -146,7 +150,7 @@ def _failures(sides: Sequence[_Side], between_runs: bool, threshold: float, conf
     high = change + math.hypot(other[2] - other[0], one[0] - one[1])
     if abs(change) > threshold * one[0] and (low > 0 or high < 0):
         return Change(one[0], other[0], change, low, high, "worse" if change > 0 else "better")
-    if -threshold <= low and high <= threshold and abs(change) <= threshold / 10:
+    if not (one[0] or other[0]) or (-threshold <= low and high <= threshold and abs(change) <= threshold / 10):
         return Change(one[0], other[0], change, low, high, "same")
     advice = (
         f"about {math.ceil(max(2, 1.2 * max(-low, high) / max(threshold, 0.01)))} times the requests would settle it"
@@ -154,9 +158,16 @@ def _failures(sides: Sequence[_Side], between_runs: bool, threshold: float, conf
     return Change(one[0], other[0], change, low, high, "inconclusive", advice)
 
 
-def _scored(pair: Paired | None) -> Change:
+def _scored(pair: Paired | None, runs: Sequence[Stored], confidence: float) -> Change:
     if pair is None:
         return Change(None, None, note="the two have no sample in common that is scored by one metric")
+    unfinished = [stored.run.id for stored in runs if stored.run.accuracy and stored.run.accuracy.missing]
+    if unfinished and pair.verdict != "worse":
+        return Change(
+            pair.baseline, pair.candidate, pair.change, note=f"run {unfinished[0]} is unfinished; --resume it"
+        )
+    if pair.lost and pair.samples < (needed := math.floor(1 - math.log2(1 - confidence)) + 1):
+        return Change(pair.baseline, pair.candidate, pair.change, note=f"a verdict needs {needed} samples")
     note = "more samples would settle it" if pair.verdict == "inconclusive" else None
     return Change(pair.baseline, pair.candidate, pair.change, pair.low, pair.high, pair.verdict, note)
 
@@ -216,6 +227,10 @@ def compare(
     pairs = [(before[key], after[key]) for key in before if key in after]
     if evals and len(before) == len(after) == 1:  # scores can be paired at any two loads
         pairs = list(zip(before.values(), after.values(), strict=True))
+    if not pairs and "eval" in (baseline[0].run.kind, candidate[0].run.kind) and not evals:
+        raise EvalkitError(
+            "One side is an eval and the other is not. Compare two of a kind; `evalkit runs` lists them."
+        )
     if not pairs:
         raise EvalkitError("The two have no load level in common. Compare runs with the same --parallel and --rate.")
     confidence = 1 - _FALSE_ALARMS / (len(gated) * len(pairs))
@@ -228,7 +243,7 @@ def compare(
         scores = [[row for stored in runs for row in stored.scores] for runs in pair]
         accuracy = paired(scores[0], scores[1], confidence)
         doubts += [doubt for doubt in _scoring_doubts(scores) if evals and doubt not in doubts]
-        changes = {SCORE: _scored(accuracy) if evals else None} | {
+        changes = {SCORE: _scored(accuracy, [*pair[0], *pair[1]], confidence) if evals else None} | {
             name: _failures(sides, between, threshold, confidence)
             if name == FAILURES
             else _timed(name, sides, between, threshold, confidence)

@@ -178,6 +178,10 @@ class Run(_Figures, frozen=True):
     failures: list[FailureGroup]
     warnings: list[RunWarning]
 
+    def __repr__(self) -> str:
+        counts = f"{self.requests.ok} of {self.requests.sent} ok"
+        return f"<Run {self.id}: {level_name(self.concurrency, self.rate)}, {self.status}, {counts}>"
+
     def _repr_html_(self) -> str:
         return as_html([self])
 
@@ -222,6 +226,7 @@ class Paired(_Figures, frozen=True):
     verdict: str
     lost: list[str]  # the ids of the samples whose score fell
     gained: list[str]
+    unanswered: int  # of the lost, those whose request failed
     identical: float | None  # the share of outputs, among the samples that both sides answered
 
 

@@ -11,7 +11,7 @@ Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 
 NUMBERS = (
-    *("seq", "turn", "attempt", "sitting", "warmup", "reused", "mask_ignored"),
+    *("seq", "turn", "attempt", "sitting", "warmup", "resent", "reused", "mask_ignored"),
     *("due_time", "start_time", "end_time", "send_delay", "slot_wait", "connect_time"),
     *("ttft", "time_to_answer", "latency", "tpot", "max_itl", "output_events"),
     *("prompt_tokens", "completion_tokens", "cached_tokens", "reasoning_tokens"),

@@ -104,14 +104,20 @@ def work_rate(run: Run) -> float:
     return throughput.output_tokens or throughput.requests or 0.0
 
 
+def level_of(run: Run) -> tuple[float, int]:
+    return run.rate or 0.0, run.concurrency or 0
+
+
+def last_tries(runs: Sequence[Run]) -> list[Run]:
+    """Of a search, which may try a level again at greater length."""
+    return list({level_of(run): run for run in runs}.values())
+
+
 def knees(runs: Sequence[Run]) -> list[int]:
     """For each workload of a sweep, the runs of the level with the most throughput for its latency.
 
     Beyond it, latency grows faster than throughput. The highest level tried is no knee: it may go on.
     """
-
-    def level(run: Run) -> tuple[float, int]:
-        return run.rate or 0.0, run.concurrency or 0
 
     def power(run: Run) -> float:
         assert run.latency
@@ -120,8 +126,8 @@ def knees(runs: Sequence[Run]) -> list[int]:
     usable = [run for run in runs if run.latency and run.status == "complete"]
     found = []
     for workload in {run.workload_hash for run in usable}:
-        ordered = sorted((run for run in usable if run.workload_hash == workload), key=level)
-        steps = [list(group) for _, group in groupby(ordered, key=level)]
+        ordered = sorted((run for run in usable if run.workload_hash == workload), key=level_of)
+        steps = [list(group) for _, group in groupby(ordered, key=level_of)]
         best = max(steps, key=lambda step: float(np.mean([power(run) for run in step])))
         if best is not steps[-1]:
             found += [run.id for run in best]

@@ -4,12 +4,17 @@ from collections.abc import Sequence
 
 from .accuracy import Scores, paired
 from .figures import LoadLevel, Run, UnderLoad, level_name
+from .targets import level_of
 
 _ORDER = ("worse", "better", "inconclusive", "same")  # the first that any level has is the verdict
 
 
 def _message(level: LoadLevel) -> str:
     pair, where = level.accuracy, level_name(level.concurrency, level.rate)
+    if pair.verdict == "worse" and pair.unanswered > len(pair.lost) / 2:
+        return (
+            f"Load left {pair.unanswered:,} samples unanswered: the score dropped to {pair.candidate:.1%} at {where}."
+        )
     if pair.verdict in ("worse", "better"):
         moved = "dropped" if pair.change < 0 else "rose"
         return (
@@ -25,7 +30,7 @@ def _message(level: LoadLevel) -> str:
 def under_load(runs: Sequence[tuple[Run, Scores]]) -> UnderLoad | None:
     """None unless some workload was scored at two levels."""
     workloads: dict[str | None, dict[tuple[float | None, int | None], list[tuple[Run, Scores]]]] = {}
-    for run, scores in sorted(runs, key=lambda item: (item[0].rate or 0, item[0].concurrency or 0)):
+    for run, scores in sorted(runs, key=lambda item: level_of(item[0])):
         if scores:
             workloads.setdefault(run.workload_hash, {}).setdefault((run.rate, run.concurrency), []).append(
                 (run, scores)

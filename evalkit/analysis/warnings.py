@@ -96,9 +96,23 @@ def failures(e: _Evidence) -> str | None:
         return f"{kinds.total():,} of {len(measured):,} attempts failed ({listed}). " + (
             left if lost else "The timings cover only the others."
         )
+    rest = ", and the statistics cover only the others" * bool(len(e.rows.ok))
+    refused = all(str(error).startswith("HTTP 400") for error in measured["error"][measured["status"] == "failed"])
+    cure = (
+        "The server refuses them: see its message, and --dry-run."
+        if refused
+        else "Check the server's log, or lower the load."
+    )
+    return f"{kinds.total():,} of {len(measured):,} requests failed ({listed}){rest}. {cure}"
+
+
+def resent(e: _Evidence) -> str | None:
+    measured = e.rows.measured
+    if (count := int(np.nansum(measured["resent"]))) <= max(1, len(measured) / 100):
+        return None
     return (
-        f"{kinds.total():,} of {len(measured):,} requests failed ({listed}), and the statistics cover only the "
-        "others. Check the server's log, or lower the load."
+        f"{count:,} of {len(measured):,} requests were sent again, as the server closed a kept connection without a "
+        "reply. They do not count as failures. Check the server's log and its keep-alive timeout."
     )
 
 
@@ -241,8 +255,8 @@ def cut_off(e: _Evidence) -> str | None:
 
 
 _CHECKS = (
-    *(client_bound, failures, level_not_reached, few_samples, prompt_length_mismatch, short_output, long_output),
-    *(prompts_reused, cache_hits, tokens_estimated, mask_ignored, cut_off),
+    *(client_bound, failures, resent, level_not_reached, few_samples, prompt_length_mismatch, short_output),
+    *(long_output, prompts_reused, cache_hits, tokens_estimated, mask_ignored, cut_off),
 )
 
 

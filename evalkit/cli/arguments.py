@@ -63,6 +63,8 @@ class Parser(argparse.ArgumentParser):
             raise EvalkitError(
                 f"There is no option {flag}.{suggest(flag, self._option_string_actions)} See `{self.prog} --help`."
             )
+        if any("://" in word for word in rest) and "--url" in self._option_string_actions:
+            raise EvalkitError("The server's address needs its flag: put --url before it.")
         if rest:
             self.error(f"{len(rest)} of the words belong to no option; quote a value that holds spaces")
         return vars(known)
@@ -72,11 +74,7 @@ def describe(option: Option) -> str:
     shown = isinstance(option.default, str | int | float) and not isinstance(option.default, bool) and option.default
     if not shown or "efault" in option.help:
         return option.help
-    return (
-        f"{option.help} Default: {option.default:g}."
-        if isinstance(shown, float)
-        else f"{option.help} Default: {shown}.".strip()
-    )
+    return f"{option.help} Default: {format(shown, 'g' * isinstance(shown, float)).removesuffix('.')}.".strip()
 
 
 def _shape(option: Option) -> dict[str, Any]:

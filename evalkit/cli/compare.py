@@ -41,7 +41,7 @@ def run(words: Sequence[str], terminal: Terminal) -> int:
     check_writable(given["json"])
 
     from .. import results
-    from ..analysis.compare import compare
+    from ..analysis.compare import SCORE, compare
     from ..report import comparison
     from ..store.database import Database
 
@@ -54,6 +54,10 @@ def run(words: Sequence[str], terminal: Terminal) -> int:
     say(comparison.as_markdown(found) if flags.markdown else comparison.as_text(found))
     if given["json"]:
         write_json(found.to_dict(), given["json"])
+    scores = [level.metrics.get(SCORE) for level in found.levels if SCORE in found.gated and not found.regressions]
+    if flags.fail_on_regression and (unjudged := [score for score in scores if not (score and score.verdict)]):
+        why = unjudged[0].note if unjudged[0] else "both sides must be evals"
+        raise EvalkitError(f"{SCORE} has no verdict, so the gate cannot pass: {why}.")
     if flags.fail_on_regression and not any(found.gated_verdicts()):
         raise EvalkitError(
             "No gated metric has a verdict, so the gate cannot pass. Send more requests, or change --metric."

@@ -16,7 +16,7 @@ Score a server's answers, and measure its speed in the same run.
 
 examples:
   evalkit eval --url URL --task gsm8k --limit 200 --parallel 16
-  evalkit eval --url URL --task qa --dataset-path own.csv --min-score 0.8
+  evalkit eval --url URL --task qa --dataset-path own.csv --match contains
   evalkit eval --url URL --task mmlu --parallel 1 32   does load change answers?
   evalkit eval --resume latest                         finish a stopped run"""
 _COMMON = ("url", "model", "api_key", "task", "dataset_path", "limit", "parallel", "max_tokens", "min_score", "name")

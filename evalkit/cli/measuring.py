@@ -61,8 +61,7 @@ def run(
     if json_path:
         write_json(runs.to_dict(), json_path)
     if runs.interrupted:
-        rest = " `evalkit eval --resume latest` asks the rest." * bool(built.task and runs and not earlier)
-        terminal.message(f"Interrupted. Every finished request is stored.{rest}")
+        terminal.message("Interrupted. Every finished request is stored.")
         return 130
     results.require_judged(runs)
     for problem in runs.problems:

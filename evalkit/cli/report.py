@@ -20,6 +20,8 @@ def parser() -> Parser:
 
 def run(words: Sequence[str], terminal: Terminal) -> int:
     given = parser().read(words)
+    if given["output"].lower().endswith((".pdf", ".png", ".md", ".csv", ".json", ".docx", ".xlsx")):
+        raise EvalkitError("A report is HTML. End --output in .html, and print it from a browser for a PDF.")
     check_writable(given["output"], "--output")
 
     from .. import results

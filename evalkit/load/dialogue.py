@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from ..errors import EvalkitError
+from ..errors import EvalkitError, explain
 from ..plugin import Api, Message, Request, Target, Turn
 from ..record import Record
 from .messages import Job
@@ -22,7 +22,7 @@ def request_for(api: Api, turn: Turn, target: Target) -> Request:
     except EvalkitError:
         raise
     except Exception as error:
-        raise EvalkitError(f"The API plugin {type(api).__name__} failed: {type(error).__name__}: {error}") from error
+        raise EvalkitError(f"The API plugin {type(api).__name__} failed: {explain(error)}") from error
     return replace(request, headers={**turn.headers, **request.headers}) if turn.headers else request
 
 
@@ -45,7 +45,7 @@ def _retry_wait(record: Record, retry_after: str | None) -> float | None:
 
     assert record.failure
     status = record.http_status or 0
-    if not (record.failure.kind in ("connect", "truncated") or status == 429 or status >= 500):
+    if not (record.failure.kind in ("connect", "truncated", "server") or status == 429 or status >= 500):
         return None
     asked = None
     with suppress(ValueError, TypeError, OverflowError):

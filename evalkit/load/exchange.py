@@ -70,6 +70,7 @@ class Exchange:
 
     def written(self, at: float, waited: bool) -> None:
         self._written = self._last = at
+        self.record.resent = self.record.written is not None
         self.record.written = at - self._origin
         self.record.connect_time = at - self._begun if waited else 0.0
 

@@ -22,6 +22,7 @@ class Network(msgspec.Struct, frozen=True):
     client_cert: str | None = None
     client_key: str | None = None
     insecure: bool = False
+    resend: bool = True  # on a new connection, if a kept one turns out closed
 
 
 class _Message(msgspec.Struct, array_like=True, gc=False, tag=True):

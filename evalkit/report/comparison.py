@@ -58,7 +58,7 @@ def conclusion(comparison: Comparison) -> str:
     worse = {name: None for level in comparison.levels for name, c in level.metrics.items() if c.verdict == "worse"}
     aside = f" Worse, but not gated: {', '.join(worse)}." * bool(worse)
     if unsettled := sum(verdict not in ("same", "better") for verdict in verdicts):
-        return f"No regression is shown, but {unsettled} of {len(verdicts)} gated figures are unsettled.{aside}"
+        return f"No regression is shown, but gated figures are unsettled: {unsettled} of {len(verdicts)}.{aside}"
     return f"No regression.{aside}"
 
 

@@ -36,6 +36,17 @@ class Group:
         return [stored.run for stored in self.stored]
 
 
+def setting(group: Group) -> str:
+    """What was measured, for a reader who did not run it."""
+    last = group.runs[-1]
+    sizes = {"in": last.prompt_tokens, "out": last.completion_tokens}
+    lengths = " and ".join(f"{values.mean:,.0f} tokens {way}" for way, values in sizes.items() if values)
+    varied = len({run.workload_hash for run in group.runs}) > 1
+    return f"{last.url}, {last.dataset}" + (
+        ", several lengths" if varied else f", {lengths} on average" * bool(lengths)
+    )
+
+
 def _figures_of(run: Run) -> str:
     medians = [(name, getattr(run, name.lower())) for name in ("TTFT", "TPOT", "latency")]
     times = ", ".join(f"{name} {number(values.p50, 1e3)} ms" for name, values in medians if values)
@@ -48,7 +59,8 @@ def _figures_of(run: Run) -> str:
 def conclusions(group: Group) -> list[str]:
     runs = group.runs
     if group.search:
-        return [group.search.message]
+        answer = [run for run in runs if run.id == group.search.best_run]
+        return [group.search.message, *(f"At that level: {_figures_of(run)}" for run in answer)]
     best, found = max(runs, key=plots.work), []
     if effect := under_load([(stored.run, stored.scores) for stored in group.stored]):
         found += [effect.message, *scores.load_levels(effect)]
@@ -83,8 +95,11 @@ def _warnings(groups: Sequence[Group]) -> list[tuple[str, str]]:
             if run.status != "complete":
                 doubts[run.status] = run.stop_reason or "It did not run to its end."
             for code, message in doubts.items():
-                found.setdefault(code, ([], f"In run {run.id}: {message}"))[0].append(run.id)
-    return [(f"{code} (run {', '.join(map(str, ids))})", message) for code, (ids, message) in found.items()]
+                found.setdefault(code, ([], message))[0].append(run.id)
+    return [
+        (f"{code} (run {', '.join(map(str, ids))})", f"In run {ids[0]}: " * (len(ids) > 1) + message)
+        for code, (ids, message) in found.items()
+    ]
 
 
 def _detailed(groups: Sequence[Group]) -> set[int]:
@@ -113,8 +128,10 @@ def render(groups: Sequence[Group], comparisons: Sequence[tuple[str, Comparison]
         groups=groups,
         comparisons=comparisons,
         stored=stored,
+        sweeps=[(group.runs, group.search) for group in groups],
         is_sweep=any(len({run.step for run in group.runs}) > 1 for group in groups),
         conclusions=conclusions,
+        setting=setting,
         warnings=_warnings(groups),
         detailed=_detailed(groups),
         level_name=level_name,

@@ -12,7 +12,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from ..analysis import targets, timeline
 from ..analysis.compare import FAILURES, Stored
-from ..analysis.figures import Comparison, Run, level_name
+from ..analysis.figures import Comparison, Run, Search, level_name
 from ..slo import Slo
 
 # Told apart with colour blindness, and legible on white and on black.
@@ -62,29 +62,34 @@ def work_unit(run: Run) -> str:
     return "output tokens/s" if run.generates else "inputs/s"
 
 
-def sweep(runs: Sequence[Run]) -> Figure:
-    """Throughput against latency, a line for each workload of each invocation."""
+def sweep(groups: Sequence[tuple[Sequence[Run], Search | None]]) -> Figure:
+    """Throughput against latency, a line for each workload of each invocation, with its knee or its search's answer."""
+    runs, marks = list[Run](), dict[int | None, str]()
+    for own, search in groups:
+        # A probe that ended early spent most of its time filling and draining.
+        runs += [run for run in targets.last_tries(own) if not run.stop_reason] or own if search else own
+        marks |= {search.best_run: " best"} if search else dict.fromkeys(targets.knees(own), " knee")
     slos = {slo.metric: slo for run in runs if run.slo for slo in map(Slo.parse, run.slo.targets)}
     metrics = [m for m in dict.fromkeys(["ttft", "tpot", "latency", *slos]) if any(getattr(r, m, None) for r in runs)]
     figure, panels = _figure(1, max(1, len(metrics)), 3.6)
     lines: dict[tuple[int, str | None], list[Run]] = {}
-    for run in sorted(runs, key=lambda run: (run.rate or 0, run.concurrency or 0)):
+    for run in sorted(runs, key=targets.level_of):
         lines.setdefault((run.invocation_id, run.workload_hash), []).append(run)
     for panel, metric in zip(panels, metrics, strict=False):
         for line, colour in zip(lines.values(), cycle(_COLOURS)):
             line = [run for run in line if getattr(run, metric)]
-            rates, knees = [work(run) for run in line], targets.knees(line)
-            own = f", run {min(run.id for run in line)} on" if len(lines) > 1 and line else ""
+            rates = [work(run) for run in line]
+            whose = f", run {min(run.id for run in line)} on" if len(lines) > 1 and line else ""
             for stat, style in (("p50", "o-"), ("p99", ".:")):
                 times = [getattr(getattr(run, metric), stat) * 1e3 for run in line]
-                panel.plot(rates, times, style, color=colour, markersize=4, label=stat + own)
+                panel.plot(rates, times, style, color=colour, markersize=4, label=stat + whose)
             levels = {_load(run): (run, rate) for run, rate in zip(line, rates, strict=True)}
             for load, (run, rate) in levels.items():
                 point = (rate, getattr(run, metric).p50 * 1e3)
-                label = load + " knee" * (run.id in knees)
-                if run.id in knees or panel is panels[0]:
+                label = load + marks.get(run.id, "")
+                if run.id in marks or panel is panels[0]:
                     panel.annotate(label, point, xytext=(5, -11), textcoords="offset points", fontsize=8)
-                if run.id in knees:
+                if run.id in marks:
                     panel.plot(*point, "o", markersize=12, markerfacecolor="none", color=colour)
         if metric in slos:
             panel.axhline(slos[metric].limit * 1e3, color=_RED, linewidth=1, linestyle="--", label="target")
@@ -101,7 +106,7 @@ def accuracy(runs: Sequence[Run]) -> Figure:
     """Each eval's score, with its interval, against its speed. A line joins the levels of an invocation."""
     figure, panels = _figure(1, 2, 3.4, sharey=True)
     lines: dict[int, list[tuple[Run, list[float]]]] = {}
-    for run in sorted(runs, key=lambda run: (run.invocation_id, run.rate or 0, run.concurrency or 0)):
+    for run in sorted(runs, key=lambda run: (run.invocation_id, targets.level_of(run))):
         if (scored := run.accuracy) and scored.score is not None and run.latency:
             shares = [100 * (share or 0) for share in (scored.score, scored.low, scored.high)]
             lines.setdefault(run.invocation_id, []).append((run, shares))

@@ -18,11 +18,13 @@ class Progress:
         label: str,
         number: int | None,
         duration: float | None,
+        warmup: int,
         publish: Callable[[dict[str, float]], None],
     ) -> None:
         """`publish` gets the figures of the last second or so."""
         self._terminal, self._label, self._number, self._duration = terminal, label, number, duration
         self._ended = self._done = self._failed = self._tokens = 0
+        self._warmup = warmup
         self._recent: deque[float] = deque(maxlen=200)
         self._began = self._measuring_since = time.time()
         self._publish, self._published, self._tokens_then = publish, self._began, 0
@@ -37,6 +39,7 @@ class Progress:
     def add(self, row: Mapping[str, Any], last: bool) -> None:
         """`last` says that the request ends its conversation, which is what the number counts."""
         if row["warmup"]:
+            self._warmup -= 1
             return
         self._measuring_since = min(self._measuring_since, row["due_time"]) if self._ended else row["due_time"]
         self._ended += 1
@@ -58,6 +61,7 @@ class Progress:
             return
         self._drawn, elapsed = now, max(now - self._measuring_since, 1e-3)
         parts = [f"{self._done:,}" + (f"/{self._number:,}" if self._number else " done"), f"{now - self._began:.0f} s"]
+        parts += ["warming up"] * (self._warmup > 0 and not self._ended)
         parts += [f"{self._failed:,} failed"] * bool(self._failed)
         parts += [f"{self._tokens / elapsed:,.0f} tok/s"] * bool(self._tokens)
         if self._recent:

@@ -31,7 +31,8 @@ def gaps(accuracy: Accuracy) -> str:
 
 def overview(accuracy: Accuracy, run_id: int) -> list[tuple[str, str]]:
     rest = f"; `evalkit eval --resume {run_id}` asks the rest" * bool(accuracy.missing or accuracy.unanswered)
-    return [("Score", headline(accuracy)), ("Samples", (gaps(accuracy) or "0 unanswered, 0 cut off") + rest)]
+    wrong = f"; `evalkit show {run_id} --wrong` lists the rest" * (accuracy.correct < accuracy.total)
+    return [("Score", headline(accuracy) + wrong), ("Samples", (gaps(accuracy) or "0 unanswered, 0 cut off") + rest)]
 
 
 def subset_rows(accuracy: Accuracy) -> list[list[str]]:
@@ -45,10 +46,10 @@ def subset_rows(accuracy: Accuracy) -> list[list[str]]:
 
 def flips(pair: Paired) -> str:
     chance = "p < 0.001" if pair.p_value < 0.001 else f"p = {pair.p_value:.2g}"
+    failed = f" ({pair.unanswered:,} unanswered)" * bool(pair.unanswered)
     alike = "" if pair.identical is None else f"; {percent(pair.identical)}% of outputs are identical"
-    return (
-        f"of {pair.samples:,} samples, {len(pair.lost):,} got worse and {len(pair.gained):,} better ({chance}){alike}"
-    )
+    moved = f"{len(pair.lost):,} got worse{failed} and {len(pair.gained):,} better"
+    return f"of {pair.samples:,} samples, {moved} ({chance}){alike}"
 
 
 def flipped_ids(pair: Paired) -> list[str]:

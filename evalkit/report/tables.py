@@ -69,7 +69,7 @@ def overview(run: Run) -> list[tuple[str, str]]:
         lines.append(("Audio", f"real-time factor {number(run.real_time_factor.p50)} at the median; {heard}"))
     if (cache := run.prefix_cache) and (cache.allowed or cache.cached):
         told = "not reported by the server" if cache.cached is None else f"{cache.cached:.1%} of prompt tokens"
-        allowed = f"; the workload allows {cache.allowed:.1%}, and the chat template's opening"
+        allowed = f"; the workload allows {cache.allowed:.1%}, apart from the chat template"
         lines.append(("Cached", told if run.accuracy else told + allowed))
     if calls := run.tool_calls:
         valid = f"{calls.valid:,} of {calls.calls:,} calls had valid JSON arguments"
@@ -139,12 +139,17 @@ def _single(run: Run) -> list[str]:
     if rows := percentile_rows(run):
         lines += ["", *grid(rows), *[THIN] * any("*" in row[0] for row in rows)]
     lines += [line for rows in group_tables(run) for line in ["", *grid(rows)]]
-    return lines + _doubts(run)
+    return lines + _doubts([run], numbered=False)
 
 
-def _doubts(run: Run, prefix: str = "") -> list[str]:
-    lines = [wrap(f"{prefix}{group.count:,} x {group.kind}: {group.example[:300]}", "  ", "") for group in run.failures]
-    lines += [wrap(f"{prefix}{w.code}: {w.message}", "  ", "Warning: ") for w in run.warnings]
+def _doubts(runs: Sequence[Run], *, numbered: bool) -> list[str]:
+    """Each once, with the runs that have it."""
+    found: dict[tuple[str, str], list[str]] = {}
+    for run in runs:
+        failures = [("", f"{group.count:,} x {group.kind}: {group.example[:300]}") for group in run.failures]
+        for doubt in failures + [("Warning: ", f"{warning.code}: {warning.message}") for warning in run.warnings]:
+            found.setdefault(doubt, []).append(str(run.id))
+    lines = [wrap(f"run {', '.join(ids)}: " * numbered + text, "  ", first) for (first, text), ids in found.items()]
     return ["", *lines] if lines else []
 
 
@@ -180,10 +185,11 @@ def step_rows(runs: Sequence[Run], search: Search | None) -> list[list[str]]:
         met = run.slo.attainment if run.slo else None
         row["Met", "%"] = "-" if met is None else f"{int(met * 1000) / 10:g}"
         missed = "FAIL" if run.slo and not run.slo.passed else ""
-        row["", ""] = run.status[:5] if run.status != "complete" else marks.get(run.id) or missed
+        retried = "retried" * bool(search and run not in targets.last_tries(runs))
+        row["", ""] = run.status[:5] if run.status != "complete" else marks.get(run.id) or retried or missed
         return row
 
-    rows = [cells(run) for run in runs]
+    rows = [cells(run) for run in (sorted(runs, key=targets.level_of) if search else runs)]
     return _without_blanks([*map(list, zip(*rows[0], strict=True)), *(list(row.values()) for row in rows)])
 
 
@@ -204,7 +210,7 @@ def summary(runs: Sequence[Run], search: Search | None = None, under_load: Under
         shown = [
             run for run in runs if not search or run.id == search.best_run or run.warns("client_bound") or run.failures
         ]
-        lines += [line for run in shown for line in _doubts(run, f"run {run.id}: ")]
+        lines += _doubts(shown, numbered=True)
     if under_load:
         lines += ["", *(wrap(line, "  ", "") for line in [*scores.load_levels(under_load), under_load.message])]
     return "\n".join([*lines, "", wrap(search.message)] if search else lines)

@@ -8,11 +8,11 @@ from dataclasses import replace
 from typing import Any
 
 from ..config import Config
-from ..errors import EvalkitError
+from ..errors import EvalkitError, explain
 from ..eval_settings import EvalSettings
 from ..plugin import Answer, Sample, Score
 
-_TAG = re.compile(r"<(/?)think(?:ing)?>")
+_TAG = re.compile(r"[<\[](/?)think(?:ing)?[>\]]", re.IGNORECASE)
 
 
 def without_reasoning(text: str) -> str:
@@ -67,6 +67,6 @@ class Grader:
             if not (isinstance(score, Score) and -math.inf < score.value <= 1 and 0 < score.weight < math.inf):
                 raise ValueError("it must return a Score with a value of 1 at most and a weight above 0")
         except Exception as error:
-            cause = error if isinstance(error, EvalkitError) else f"{type(error).__name__}: {error}"
+            cause = error if isinstance(error, EvalkitError) else explain(error)
             raise EvalkitError(f"The task {self._settings.task} could not score a reply: {cause}") from error
         return score

@@ -110,6 +110,7 @@ class RowMaker:
             min_tokens=request.min_tokens and request.min_tokens * request.choices,
             max_tokens=request.max_tokens and request.max_tokens * request.choices,
             mask_ignored=mask_ignored(record, request.allowed_token_ids, self._decode),
+            resent=record.resent,
             reused=sent.prompt.reused,
             prompt_token_ids=record.prompt_token_ids or None,
             token_ids=first.token_ids or None if first else None,

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
+import msgspec
+
 from .. import registry
 from ..config import Config
 from ..eval_settings import EvalSettings
@@ -34,7 +36,7 @@ class Outcome:
 
 
 def begin_order(config: Config, network: Network, level: Level, stagger: int, index: int, count: int) -> Begin:
-    settings = config.settings
+    retries = config.settings.retries if isinstance(config.settings, EvalSettings) else None
     slots = share_of(level.parallel, index, count) if level.parallel else None
     wanted = [math.ceil((level.number + level.warmup) / count)] if level.number and not level.ramp_up else []
     if level.peak_rate:  # a second's worth; a busier server will need more, opened as requests fall due
@@ -42,13 +44,13 @@ def begin_order(config: Config, network: Network, level: Level, stagger: int, in
     return Begin(
         api=registry.address(type(config.api)),
         api_options=config.api.changed(),
-        network=network,
+        network=msgspec.structs.replace(network, resend=retries is None),  # an eval stores every attempt
         connections=min([*wanted, slots] if slots else wanted),
         slots=slots,
         duration=level.duration,
         ramp_up=0.0 if level.rate else level.ramp_up,  # an open loop's ramp is in its schedule
         stagger=stagger if level.staggered else 0,
-        retries=settings.retries if isinstance(settings, EvalSettings) else 0,
+        retries=retries or 0,
     )
 
 

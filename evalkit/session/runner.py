@@ -87,7 +87,7 @@ class Runner:
             self._trackers.live({"run_id": run_id, **values})
 
         label = level_name(level.parallel, level.rate)
-        with Progress(self._terminal, label, level.number, level.duration, publish) as progress:
+        with Progress(self._terminal, label, level.number, level.duration, level.warmup, publish) as progress:
             try:
                 execution.run(maker, writer, partial(self._keep, writer, execution), progress, failures, hopeless)
             except Exception:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 
 from ..analysis import targets
-from ..analysis.figures import Run, Search
+from ..analysis.figures import Run, Search, level_name
 from . import plan
 from .runner import Runner, Stopped
 
@@ -105,9 +105,11 @@ class Searcher:
         (self.passed if run.slo.passed else self.failed)[value] = run
         return run.slo.passed
 
+    def _named(self, value: float) -> str:
+        return level_name(None, value) if self._by_rate else level_name(int(value), None)
+
     def result(self, finished: bool) -> Search:
         variable = self.runner.settings.search or ""
-        unit = "requests/s" if self._by_rate else "streams"
         above = self.failed[min(self.failed)] if self.failed else None
         limit = (
             None
@@ -119,7 +121,7 @@ class Searcher:
             else "server"
         )
         if not self.passed:
-            message = f"No level passes: even {min(self.failed):g} {unit} missed the targets." if finished else ""
+            message = f"No level passes: even {self._named(min(self.failed))} missed the targets." if finished else ""
             message += " The client was the bottleneck there, so the server may do better." * (limit == "client")
             return Search(
                 variable, None, None, False, None, limit, message or "The search stopped before any level passed."
@@ -128,17 +130,19 @@ class Searcher:
         run = self.passed[best]
         assert run.slo
         sure = run.slo.confidence
-        message = f"The highest level that passes is {best:g} {unit} (run {run.id})"
+        message = f"The highest level that passes is {self._named(best)} (run {run.id})"
         message += (
             f", judged on the statistics of {run.slo.judged:,} requests."
             if sure is None
-            else f": {run.slo.met:,} of {run.slo.judged:,} requests met the targets, which gives "
+            else f": {run.slo.met:,} of {run.slo.judged:,} requests met {', '.join(run.slo.targets)}, which gives "
             f"{math.floor(sure * 100)}% confidence that {run.slo.required * 100:g}% do."
         )
+        if sure is not None and sure < 0.95 and (self.runner.settings.number or self.runner.settings.duration):
+            message += " Without --number and --duration, a longer run confirms it."
         message += {
             None: " The search stopped early, so a higher level may pass.",
             "max_level": " No higher level was allowed; raise --max-level, --number or the limit on open files.",
-            "client": " The limit found is the client's, not the server's; add --workers or use a bigger machine.",
+            "client": " The client was strained above it, so the limit may be the client's; add --workers to check.",
             "server": "",
         }[limit]
         return Search(

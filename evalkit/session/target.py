@@ -145,7 +145,12 @@ class Destination:
                     and (record.http_status in (None, 401, 403) or 300 <= record.http_status < 400)
                 ):
                     raise self._refusal(record, 0)
-                raise EvalkitError("The server does not list its models. Name one with --model, and check --url.")
+                if record is None:
+                    raise EvalkitError(f"--api {self._config.settings.api} cannot list models. Name one with --model.")
+                raise EvalkitError(
+                    "The server does not list its models at that address. Check the path in --url, which usually "
+                    "ends in /v1, or name a model with --model."
+                )
 
     def probe(self) -> int | None:
         """Check every replica. Returns the tokens that the server adds to a prompt, if it tells."""

@@ -65,7 +65,7 @@ requests = Table(
     Column("audio_seconds", Float),
     *_columns(Text, "token_source prompt_token_source finish_reason response_id"),
     *_columns(Integer, "asked_prompt_tokens shared_tokens min_tokens max_tokens"),
-    *_columns(Boolean, "reused mask_ignored"),
+    *_columns(Boolean, "resent reused mask_ignored"),
     # The big ones come last, so that reading the others touches no overflow page.
     *_columns(LargeBinary, "inter_token_latencies tokens_per_event"),
     *_columns(_JSON, "prompt_token_ids token_ids tool_calls extra"),

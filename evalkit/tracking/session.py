@@ -1,7 +1,7 @@
 """One invocation as one run of each tracker. Only numbers, figures and redacted settings leave here."""
 
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -66,7 +66,7 @@ class Trackers:
                 )
         self.add(run)
 
-    def finish(self, runs: Sequence[Run]) -> bool:
+    def finish(self, runs: results.Runs) -> bool:
         """Returns whether every tracker took it all. The runs are stored either way."""
         if not self._children:
             return True
@@ -89,7 +89,7 @@ class Trackers:
                     self._terminal.message(f"{child.name} failed: {self._shown(error)}\n{cure}")
         return taken
 
-    def _draw(self, runs: Sequence[Run], folder: Path) -> dict[str, str]:
+    def _draw(self, runs: results.Runs, folder: Path) -> dict[str, str]:
         from ..report import plots
 
         stored = [results.load_rows(self._database, run.id)[0] for run in runs]
@@ -99,7 +99,7 @@ class Trackers:
             "over_time": plots.over_time(stored[-1], results.server_series(self._database, runs[-1].id)),
         }
         if len({run.step for run in runs}) > 1:
-            figures["sweep"] = plots.sweep(runs)
+            figures["sweep"] = plots.sweep([(runs, runs.search)])
         if any(item.scores for item in stored):
             figures["accuracy"] = plots.accuracy(runs)
         for name, figure in figures.items():

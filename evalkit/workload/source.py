@@ -10,7 +10,7 @@ from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple
 
-from ..errors import EvalkitError
+from ..errors import EvalkitError, explain
 from ..plugin import Context, Dataset, Turn
 from ..settings import Lengths, Settings
 from . import shaping
@@ -161,7 +161,7 @@ class Source:
         except EvalkitError:
             raise
         except Exception as error:
-            raise EvalkitError(f"The {self.kind} {self.shared.name} failed: {type(error).__name__}: {error}") from error
+            raise EvalkitError(f"The {self.kind} {self.shared.name} failed: {explain(error)}") from error
 
     def load(self, lengths: Lengths, run_index: int) -> Iterator[Turns]:
         given = kept = 0
@@ -243,10 +243,20 @@ class _Cycle:
                 extent = "the first "
                 break
         bounds = f"{self._low:,} to {self._high:,}" if self._high else f"{self._low:,} or more"
+        settings = self._source.settings
         if not self.ahead:
+            widen = "Widen --min-prompt-length and --max-prompt-length."
             raise EvalkitError(
                 f"No prompt has {bounds} {self._unit}: {extent}{seen:,} were found, of {shortest} to {longest}.\n"
-                "Widen --min-prompt-length and --max-prompt-length."
+                + (
+                    "--input-tokens filters a file; --cut-prompts shortens its prompts."
+                    if settings.input_tokens
+                    else widen
+                )
+            )
+        if settings.dataset_path and not (extent or settings.number or settings.duration or settings.search):
+            self._source.note(
+                f"The data has {len(self.ahead):,} prompts. To send each once, give --number {len(self.ahead)}."
             )
         if dropped := seen - len(self.ahead):
             self._source.note(

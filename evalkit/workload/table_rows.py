@@ -73,13 +73,17 @@ def delimited(path: Path, suffix: str, encoding: str | None, column: Column) -> 
         _, first = next(records, (0, []))
         header = [key_of(cell) for cell in first] if isinstance(first, list) else []
         _require(path, header, column)
+        doubled = {name for name in header if name and header.count(name) > 1}
         for line, cells in records:
             if isinstance(cells, BadRowError):
                 yield line, cells
             elif any(cells[len(header) :]):
                 yield line, BadRowError(f"it has more cells than the header; quote text that holds {separator!r}")
             elif any(cells) and [key_of(cell) for cell in cells] != header:
-                yield line, dict.fromkeys(header, "") | dict(zip(header, cells, strict=False))
+                row: dict[str, Any] = dict.fromkeys(header, "") | dict(zip(header, cells, strict=False))
+                for name in doubled:  # a list, so that no reader takes one of them for the only one
+                    row[name] = [cell for key, cell in zip(header, cells, strict=False) if key == name]
+                yield line, row
 
 
 def _records(lines: Iterator[str], separator: str, first_line: int) -> Iterator[tuple[int, list[str] | BadRowError]]:

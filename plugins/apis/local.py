@@ -17,7 +17,7 @@ class _Started(OpenAI):
     dtype: str | None = option(None, "The server's precision.", metavar="NAME", group="server")
     max_model_len: int | None = option(None, "The server's context.", minimum=1, group="server")
     server_args: str = option(
-        "", "More of the server's flags, as in --server-args='--slots 8'.", metavar="FLAGS", group="server"
+        "", "More of the server's flags, as in --server-args=--slots=8.", metavar="FLAGS", group="server"
     )
 
     def _flags(self, *names: str) -> list[str]:

@@ -1,5 +1,6 @@
 """SGLang's own /generate."""
 
+from functools import cached_property
 from typing import Any
 
 from evalkit.plugin import EvalkitError, Parser, Reply, Request, Target, Turn, option
@@ -14,9 +15,11 @@ _SURE_AFTER = 3  # events that each began with the one before; "a", "ab" may be 
 class _Parser(JsonParser):
     """Text and ids are each cumulative or incremental, by the server's version and flags. No field says which."""
 
-    def __init__(self, reply: Reply) -> None:
+    def __init__(self, reply: Reply, seen: dict[str, bool]) -> None:
+        """`seen` is what the server's earlier replies showed, since a short one such as "2", "25" cannot tell."""
         super().__init__(reply)
-        self._text, self._growths, self._incremental = "", 0, False
+        self._text, self._seen, self._incremental = "", seen, seen.get("incremental", False)
+        self._growths = 0 if seen.get("incremental", True) else _SURE_AFTER
         self._ids = 0
 
     def streamed(self, event: Event, kind: str) -> None:
@@ -44,7 +47,9 @@ class _Parser(JsonParser):
     def _new_text(self, text: str) -> str:
         before = self._text
         if self._growths < _SURE_AFTER and before and not text.startswith(before):
-            self._incremental = True
+            self._incremental = self._seen["incremental"] = True
+        elif self._growths >= _SURE_AFTER:
+            self._seen["incremental"] = False
         if self._incremental or not text:
             return text
         if text == before and not self._growths:  # likelier a repeated token than half a character
@@ -71,6 +76,11 @@ class SGLang(Generating):
     min_tokens: int | None = option(None, "The least output.", minimum=0)
     stop: tuple[str, ...] = option((), "Stop strings.", metavar="TEXT")
     stop_token_ids: tuple[int, ...] = option((), "Stop tokens.", metavar="ID", minimum=0)
+    incremental: bool | None = option(None, "Whether each event holds only new text. Default: told from the replies.")
+
+    @cached_property
+    def _seen(self) -> dict[str, bool]:
+        return {} if self.incremental is None else {"incremental": self.incremental}
 
     def is_chat(self, target: Target) -> bool:
         return False
@@ -109,4 +119,4 @@ class SGLang(Generating):
         return self.request(Turn(turn.prompt, fields={"sampling_params": one}), target)
 
     def parser(self, reply: Reply) -> Parser:
-        return _Parser(reply)
+        return _Parser(reply, self._seen)

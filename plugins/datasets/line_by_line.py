@@ -81,6 +81,10 @@ class LineByLine(Dataset):
         return context.read(context.dataset_path(), turn_of)
 
 
+class Custom(LineByLine):
+    """evalscope's name for line_by_line."""
+
+
 def _ranking(row: Row) -> Turn:
     value = row.value if isinstance(row.value, dict) else {}
     query, documents = value.get("query"), value.get("documents") or value.get("passages") or value.get("texts")

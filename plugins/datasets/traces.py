@@ -17,7 +17,7 @@ from .line_by_line import request_turn
 # These described the recorded connection, or would hand its credentials to the server under test.
 _NOT_REPLAYED = re.compile(
     r"host|connection|keep-alive|upgrade|te|expect|(content|transfer|accept)-(length|encoding|type)"
-    r"|.*(authorization|cookie|api[-_]?key|token|secret|subscription-key)",
+    r"|.*(auth|cookie|secret|password|credential|signature).*|.*(key|token|jwt)",
     re.IGNORECASE,
 )
 

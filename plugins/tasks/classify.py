@@ -13,18 +13,20 @@ from .words import places, words
 _TEXTS = ("text", "sentence", "review", *columns.QUESTIONS)
 _LABELS = ("label", "class", *columns.ANSWERS, "sentiment", "intent", "category")
 _MARKER = re.compile(r"\b(?:answer|label|class|classification|category|sentiment)[*_ ]{0,4}(?::|is\b)", re.IGNORECASE)
-_NEGATIONS = {"not", "isnt", "non", "nor", "neither", "than"}
+_NEGATIONS = {"not", "no", "non", "nor", "neither", "never", "than", "isnt", "wasnt", "dont", "doesnt", "wouldnt"}
 _MOST_LABELS = 1000
 
 
-def _mentions(text: str, labels: Sequence[str]) -> dict[str, int]:
-    """Where each label is first affirmed. A longer label hides those inside it, as "not spam" does "spam"."""
-    said, found = words(text), dict[str, int]()
-    for label in sorted(labels, key=lambda label: -len(words(label))):
-        for at in places(spelled := words(label), said):
-            said[at : at + len(spelled)] = [""] * len(spelled)
-            if not (at and said[at - 1] in _NEGATIONS):
-                found.setdefault(label, at)
+def _mentions(text: str, labels: Sequence[str]) -> set[str]:
+    """The labels that it affirms. A longer one hides those inside it, as "not spam" does "spam"."""
+    found, longest_first = set(), sorted(((words(label), label) for label in labels), key=lambda pair: -len(pair[0]))
+    for said in map(words, re.split(r"\n|[.,;:!] | but ", text)):
+        for spelled, label in longest_first:
+            for at in places(spelled, said):
+                said[at : at + len(spelled)] = [""] * len(spelled)
+                negates = spelled == ["no"] and said[at + 1 :]  # as in "no idea"
+                if not negates and _NEGATIONS.isdisjoint(said[max(0, at - 3) : at]):
+                    found.add(label)
     return found
 
 
@@ -38,7 +40,7 @@ def label_in(text: str, labels: Sequence[str], *, cut_off: bool = False) -> str 
         sentence = re.split(r"\n|[.,;] ", text[marker.end() : marker.end() + 300].strip("*\n "))[0]
         if len(found := _mentions(sentence, labels)) == 1:
             return next(iter(found))
-    opening = words(re.split(r"\n|[.:;!] | [-–—(]", text, maxsplit=1)[0])
+    opening = words(re.split(r"\n|[.:;!] |(?:(?<=^yes)|(?<=^no)), | [-–—(]", text.lower(), maxsplit=1)[0])
     if leading := [label for label in labels if words(label) == opening]:
         return leading[0]
     return next(iter(found)) if not cut_off and len(found := _mentions(text, labels)) == 1 else None
@@ -74,7 +76,7 @@ class Classify(columns.FromRows):
         return list(dict.fromkeys(label.strip() for label in given if label.strip()))
 
     def _sample(self, row: Row) -> Sample:
-        label = columns.text_of(self.answer(row, _LABELS))
+        label = re.sub(r"^(-?\d+)\.0$", r"\1", columns.text_of(self.answer(row, _LABELS)))
         if self.labels and label.casefold() not in map(str.casefold, self._given()):
             raise BadRowError(f"its label {label[:40]!r} is not among --labels")
         return Sample(columns.question(row), label, self.subset(row, but=self.answer_key(row, _LABELS)))

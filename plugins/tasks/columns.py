@@ -14,6 +14,7 @@ QUESTIONS = ("question", "prompt", "problem", "query", "input", "text")
 ANSWERS = ("answer", "answers", "reference", "target", "expected", "label", "output", "correct_answer", "correct")
 _SUBSETS = ("subset", "subject", "category")
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|NAME\?|(DIV/0|VALUE|REF|NUM|NULL)!)")
+_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _FORMATS = ("parquet", "jsonl", "json", "csv", "tsv", "jsonl.gz")
 
 
@@ -37,6 +38,8 @@ def structured(value: Any) -> Any:
     if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
         with suppress(ValueError, RecursionError):
             return json.loads(value)
+        if re.fullmatch(rf"\s*\[\s*(?:(?:{_QUOTED})\s*)+\]\s*", value):  # an array of NumPy's has no commas
+            value = f"[{', '.join(re.findall(_QUOTED, value))}]"
         with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             return json.loads(json.dumps(ast.literal_eval(value.strip())))
     return value
@@ -49,10 +52,22 @@ def fields(row: Row) -> dict[str, Any]:
 
 
 def question(row: Row) -> str:
-    fields(row)
-    if not isinstance(text := row.prompt(), str):
-        raise BadRowError("its question is not text")
+    named = fields(row)
+    try:
+        text = row.prompt()
+    except BadRowError:
+        if not (is_blank(named.get("input", "absent")) and named.keys().isdisjoint(("question", "prompt"))):
+            raise
+        text = named.get("instruction")  # as in Alpaca, where the input is optional
+    if not (isinstance(text, str) and text.strip()):
+        raise BadRowError("its question is empty, or is not text")
     return text
+
+
+def passage(row: Row) -> str:
+    """For {context}: the fields, other than the question, that it cannot be answered without."""
+    found = (fields(row).get(name) for name in ("instruction", "context", "passage", "input"))
+    return "\n\n".join(text for text in found if isinstance(text, str) and text.strip() and text != question(row))
 
 
 def split(context: Context, files: Files, parse: Callable[[Row], T], *patterns: str) -> Iterator[T]:

@@ -11,6 +11,7 @@ from . import columns
 from .letters import chosen, letters
 
 _COLUMN = re.compile(r"(?:option|choice|answer)[ _-]?([a-z]|\d{1,3})|([a-z])")
+_LETTERED = re.compile(r"\(?([A-Za-z])[.):]\s+(.+)", re.DOTALL)
 _MEANINGS = {
     "letter": "a letter",
     "text": "an option's text",
@@ -22,6 +23,7 @@ _MEANINGS = {
 @dataclass(frozen=True)
 class _Question:
     text: str
+    passage: str
     options: list[str]
     subset: str | None
     readings: dict[str, int]  # which option is right, for each format that its answer could be in, likeliest first
@@ -32,6 +34,8 @@ def _options(fields: dict[str, Any]) -> tuple[list[str], list[str]]:
     given = next((columns.structured(fields[key]) for key in ("choices", "options") if fields.get(key)), None)
     if isinstance(given, dict) and isinstance(given.get("text"), list):
         given = dict(zip(given.get("label") or letters(len(given["text"])), given["text"], strict=False))
+    if isinstance(given, list) and given and all(isinstance(item, dict) and "text" in item for item in given):
+        given = {item.get("label", name): item["text"] for name, item in zip(letters(len(given)), given, strict=True)}
     if given is None:
         found = {m[1] or m[2]: value for key, value in fields.items() if (m := _COLUMN.fullmatch(key))}
         order = sorted(found, key=lambda name: name.zfill(3))
@@ -47,12 +51,15 @@ def _options(fields: dict[str, Any]) -> tuple[list[str], list[str]]:
         raise BadRowError('it needs two or more options, in a list named "choices" or in columns A, B and so on')
     if any(value is None for _, value in pairs) or (not fields.get("choices") and any(v == "" for _, v in pairs)):
         raise BadRowError("one of its options is empty")
-    return [columns.text_of(value) for _, value in pairs], [str(name).strip().upper() for name, _ in pairs]
+    texts, names = [columns.text_of(value) for _, value in pairs], [str(name).strip().upper() for name, _ in pairs]
+    lettered = [match for text in texts if (match := _LETTERED.fullmatch(text))]
+    return [match[2] for match in lettered] if [match[1].upper() for match in lettered] == names else texts, names
 
 
 def _readings(answer: Any, options: list[str], names: list[str]) -> dict[str, int]:
     text, found = columns.text_of(answer), {}
-    if (letter := text.strip("().").upper()) in names:
+    lettered = _LETTERED.fullmatch(text)
+    if (letter := (lettered[1] if lettered and lettered[2] in options else text).strip("().").upper()) in names:
         found["letter"] = names.index(letter)
     alike = [at for at, o in enumerate(options) if o == text] or [
         at for at, o in enumerate(options) if o.casefold() == text.casefold()
@@ -68,7 +75,7 @@ def _readings(answer: Any, options: list[str], names: list[str]) -> dict[str, in
 class MultipleChoice(columns.FromRows):
     """Your own questions, each with any number of options: the chosen letter."""
 
-    template = "{question}\n\n{choices}\n\nAnswer with the letter of the right option."
+    template = "{context}\n\n{question}\n\n{choices}\n\nAnswer with the letter of the right option."
 
     answer_format: Literal["letter", "text", "index", "position"] | None = option(
         None, "How the file gives the right option; index counts from 0, and position from 1. Default: what fits."
@@ -89,7 +96,7 @@ class MultipleChoice(columns.FromRows):
             readings = {name: place for name, place in readings.items() if name == self.answer_format}
         if not readings:
             raise BadRowError(f"its answer names none of its {len(options)} options")
-        return _Question(columns.question(row), options, self.subset(row), readings)
+        return _Question(columns.question(row), columns.passage(row), options, self.subset(row), readings)
 
     def _samples(self, rows: Iterable[_Question], context: Context) -> Iterator[Sample]:
         questions = list(rows)
@@ -102,7 +109,8 @@ class MultipleChoice(columns.FromRows):
                 )
             labels = letters(len(question.options))
             choices = "\n".join(f"{label}. {text}" for label, text in zip(labels, question.options, strict=True))
-            yield Sample(question.text, labels[place], question.subset, {"choices": choices}, labels, question.options)
+            values = {"choices": choices, "context": question.passage}
+            yield Sample(question.text, labels[place], question.subset, values, labels, question.options)
 
     def _formats(self, questions: list[_Question], context: Context) -> list[str]:
         """The one that fits every row, or else those that a row may mix."""

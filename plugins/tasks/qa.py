@@ -78,13 +78,11 @@ class QuestionsAndAnswers(columns.FromRows):
         listed = given if isinstance(given, list) else [given]
         if not (accepted := list(dict.fromkeys(columns.text_of(a) for a in listed if not columns.is_blank(a)))):
             raise BadRowError("it has no answer")
-        passage = columns.fields(row).get("context")
-        values = {"context": "" if columns.is_blank(passage) else columns.text_of(passage)}
         return Sample(
             columns.question(row),
             " | ".join(accepted),
             self.subset(row),
-            values,
+            {"context": columns.passage(row)},
             details=self._checked(accepted),
             solution=accepted[0],
         )

@@ -8,6 +8,7 @@ from evalkit.plugin import Answer, BadRowError, Context, Row, Sample, Score
 
 from . import columns
 
+_ARGUMENTS, _OF_A_CALL = ("arguments", "parameters", "args", "input"), {"name", "function", "type", "id"}
 _CALLS = (*columns.ANSWERS, "tool_calls", "tool_call", "calls", "call")
 
 
@@ -28,8 +29,11 @@ def _written(calls: list[tuple[str, Any]]) -> str:
 
 def _expected(call: Any) -> tuple[str, Any]:
     call = call["function"] if isinstance(call, dict) and isinstance(call.get("function"), dict) else call
-    name = call.get("name") or call.get("function") if isinstance(call, dict) else None
-    arguments = columns.structured(call.get("arguments") or {}) if isinstance(call, dict) else None
+    call = call if isinstance(call, dict) else {}
+    name = call.get("name") or call.get("function")
+    key = next((key for key in _ARGUMENTS if key in call), None)
+    # A call with a field that is not known may have its arguments there.
+    arguments = columns.structured(call[key] or {}) if key else None if call.keys() - _OF_A_CALL else {}
     if not (isinstance(name, str) and isinstance(arguments, dict)):
         raise BadRowError('its answer must be a call such as {"name": "f", "arguments": {"x": 1}}, or a list of calls')
     return name, arguments

@@ -4,8 +4,8 @@ import re
 import unicodedata
 
 _UNSPACED = re.compile("[\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff]")  # each character counts as a word
-# A number keeps its sign and its inner marks, so that -5 is not 5 and 3.14 is not 314.
-_PIECE = re.compile(r"(?<!\w)-(?=\d)|(?<=\d)[.:/](?=\d)|(?<=\w)#|(?P<mark>[^\w\s]|_)")
+# A number keeps its sign and its inner marks, so that -5 is not 5 and 3.14 is not 314. So do C# and A-.
+_PIECE = re.compile(r"(?<!\w)-(?=\d)|(?<=\d)[.:/](?=\d)|(?<=\w)#|(?<=\b[a-z])-(?!\w)|(?P<mark>[^\w\s]|_)")
 
 
 def _kept(match: re.Match[str]) -> str:
@@ -19,6 +19,8 @@ def words(text: str) -> list[str]:
     """Without letter case or punctuation."""
     text = unicodedata.normalize("NFKC", text).casefold().replace("−", "-")
     text = re.sub(r"(?<=\d),(?=\d{3}\b)|(?<=\w)['’](?=\w)", "", text)
+    text = re.sub(r"(?<!\w)-([$€£¥₹])(?=\d)", r"\1-", re.sub(r"(?<![\w.])\.(?=\d)", "0.", text))
+    text = re.sub(r"(?<![\w.])(\d+)\.0+(?!\.?\d)", r"\1", text)
     return _UNSPACED.sub(r" \g<0> ", _PIECE.sub(_kept, text)).split()
 
 

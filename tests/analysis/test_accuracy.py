@@ -49,6 +49,8 @@ def test_the_paired_test_is_exact(lost, gained, p_value, verdict):
 def test_graded_changes_count_by_their_size():
     before, after = [0.5] * 60, [0.501] * 40 + [0.0] * 20
     assert paired(scores(before), scores(after), 0.95).verdict == "worse"
+    small = paired(scores([0.9] * 50), scores([0.9, 0.85] * 25), 0.95)
+    assert (small.low, small.high) == pytest.approx((-0.032, -0.018), abs=0.002)
     assert paired(scores([1] * 4), scores([0.9, 0.8, 0.7, 0.6]), 0.95).p_value == 2 / 16
 
 

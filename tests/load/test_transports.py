@@ -16,6 +16,7 @@ from dataclasses import replace
 import pytest
 import trustme
 
+import evalkit
 from evalkit import EvalkitError
 from evalkit.load import oneshot
 from evalkit.load.messages import Network
@@ -24,6 +25,7 @@ from evalkit.plugin import Target, Turn
 from evalkit_plugins.apis.openai import OpenAI
 from tests.support.processes import descendants, gaps, query, run, served, started, stored, wait_for
 from tests.support.scripted import AB, DONE, STOP, Reply, text
+from tests.support.sources import write_rows
 
 KEPT_ALIVE = b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(AB), AB)
 
@@ -61,7 +63,19 @@ def test_a_kept_connection_found_closed_is_retried_into_send_delay(perf, serve, 
     second = stored()[1]
     assert (second["status"], len(server.seen)) == ("ok", 3)
     assert second["send_delay"] >= 0.2
-    assert second["start_time"] > server.seen[1].at + 0.15
+    assert second["start_time"] > server.seen[1].at + 0.15 and [row["resent"] for row in stored()] == [0, 1]
+
+
+def test_dropped_requests_are_warned_of_and_an_eval_stores_them(perf, serve, transport):
+    server = serve(lambda _: Reply([], framing="raw") if len(server.seen) % 2 == 0 else Reply([AB]))
+    (made,) = perf(server, number=4, transport=transport)
+    assert made.warns("resent") and len(server.seen) == 7
+    server.seen.clear()
+    rows = write_rows([{"question": f"Q{n}", "answer": "ab"} for n in range(2)])
+    (made,) = evalkit.evaluate(
+        url=server.url, task="qa", dataset_path=rows, transport=transport, no_test_connection=True
+    )
+    assert (made.accuracy.correct, made.requests.sent, made.requests.failed, len(server.seen)) == (2, 3, 1, 3)
 
 
 @pytest.mark.parametrize(("sent", "expected"), [(b"", "connect"), (b"HTTP/1.1 200 OK\r\nCont", "truncated")])

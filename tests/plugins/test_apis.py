@@ -102,6 +102,18 @@ def test_sglang_is_cumulative_or_incremental(one, events, output):
     assert row["ttft"] and row["completion_tokens"] == 4
 
 
+def test_sglang_remembers_which_for_replies_that_cannot_tell(perf, serve):
+    replies = iter([("a", "b"), ("2", "25"), ("2", "25")])
+
+    def answer(_):
+        first, second = next(replies)
+        return Reply([sglang(first, [1], 1), sglang(second, [2], 2, "stop"), DONE])
+
+    perf(server := serve(answer), api="sglang", number=2)
+    perf(server, api="sglang", number=1, incremental=True)
+    assert [row["output"] for row in stored()] == ["ab", "225", "225"]
+
+
 def test_sglang_merged_events_ids_in_and_abort(one, smol):
     steps = (sglang("abc", [1, 2, 3], 3), 0.05, sglang("abcd", [1, 2, 3, 4], 4, "length"), DONE)
     row = one("sglang", *steps, tokenize_prompt=True, tokenizer_path=smol, input_tokens=9, ignore_eos=True)

@@ -40,7 +40,10 @@ def test_a_plugin_file(serve):
     [
         ("raise SystemExit('no')", "cannot be loaded"),
         ("url: str = ''", "declares --url, which is taken"),
-        ("def load(self, context): return [1 / 0]", "The dataset mine failed: ZeroDivisionError"),
+        (
+            "def load(self, context): return [1 / 0]",
+            "The dataset mine failed: ZeroDivisionError: division by zero (mine.py, line 4)",
+        ),
         ("def load(self, context): return [5]", "not a str, a Turn or a Conversation"),
         ("def load(self, context): return []", "gave no prompts"),
     ],

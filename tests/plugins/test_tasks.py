@@ -7,6 +7,7 @@ import pytest
 
 from evalkit import EvalkitError, registry
 from evalkit.plugin import Answer
+from evalkit.settings import Lengths
 from evalkit_plugins.tasks.classify import label_in
 from evalkit_plugins.tasks.letters import chosen, letters
 from evalkit_plugins.tasks.numbers import score_number
@@ -49,6 +50,20 @@ from tests.support.sources import exam, write_rows
         ("They are 1, 2, 3", "3"),
         ("Plan A: 5 days. Plan B: 3 days. So she saves 2.", "2"),
         ("So she has **18**", "18"),
+        ("**Answer:**\n\n1. Eggs: 16\n2. Left: 9\n\nShe makes $18.", "18"),
+        ("A: She has 16 - 7 = 9 eggs.\nShe makes 9 * 2 = 18.", "18"),
+        ("A: 16 - 7 = 9 eggs.\nSo 18.", "18"),
+        ("Answer: 16 eggs are laid on each day.\nSo 18.", "18"),
+        ("Answer: 18 dollars\n\nShe sells 9 eggs.", "18"),
+        ("#### 18 (because 16-7 = 9)", "18"),
+        ("\\boxed{18}\n\nThe answer is consistent with the 9 eggs left.", "18"),
+        ("The answer is 18, since 16 - 3 - 4 = 9", "18"),
+        ("Answer: She makes $18 a day from 9 eggs.", "18"),
+        ('{"answer": 18, "confidence": 0.9}', "18"),
+        ("Total:\n18\n\n---", "18"),
+        (r"\boxed{2\frac{1}{2}}", "2.5"),
+        ("The answer is 2 1/2", "2.5"),
+        ("The area is 25 m^2.", "25"),
         ("I cannot tell.", None),
         ("Then it is 32768 feet * 2 =", None),
         ("It is 100 * 4 = <<400", None),
@@ -63,10 +78,11 @@ def test_the_final_number(reply, number):
 
 def test_a_cut_off_reply_needs_a_marker():
     assert score_number(Answer("She has 18", cut_off=True), ["18"]).value == 0
+    assert score_number(Answer("Answer: First, she has 18 eggs and", cut_off=True), ["18"]).value == 0
     assert score_number(Answer("#### 18.0\nTo check", cut_off=True), ["18"]).value == 1
 
 
-OPTIONS = ["Paris", "A big dog", "Rome", "New York", *"efghij"]
+OPTIONS = ["Paris", "A big dog", "Rome", "New York", "Vitamin C", *"fghij"]
 
 
 @pytest.mark.parametrize(
@@ -90,6 +106,16 @@ OPTIONS = ["Paris", "A big dog", "Rome", "New York", *"efghij"]
         ("It is not A but D", "D"),
         ("A. Paris: no\nC. Rome: yes\nSo the answer is C", "C"),
         ("It must be New York", "D"),
+        ("Option A best describes it.", "A"),
+        ("The answer is option A which is old", "A"),
+        ("Answer: A due to the above, unlike B", "A"),
+        ("I would say A fits", "A"),
+        ("C. Rome\n\nWhy not:\nA. Paris is French.", "C"),
+        ("It is vitamin C.", "E"),
+        ("The correct answer is B.\n\nA common wrong answer is A.", "B"),
+        ("正确答案是B。不选A", "B"),
+        ("### Answer\nB\n\nA and C are far.", "B"),
+        ("<answer>B</answer> since A is French", "B"),
         ("The answer is a hard one.", None),
         ("The answer is A or C", None),
         ("A. Paris\nC. Rome", None),
@@ -115,12 +141,16 @@ def test_more_options_than_letters():
         ("**Label:** urgent, as it is no spam", "urgent"),
         ("Urgent. It reads like spam, though.", "urgent"),
         ("It is not urgent; it is spam", "spam"),
+        ("Urgent\n\nThe label is not at all spam.", "urgent"),
+        ("It doesn't look like spam", None),
+        ("No, there is no doubt about the spam.", "no"),
+        ("I have no idea.", None),
         ("spam or urgent", None),
         ("A spammer wrote it", None),
     ],
 )
 def test_the_label(reply, label):
-    assert label_in(reply, ["spam", "not spam", "urgent"]) == label
+    assert label_in(reply, ["spam", "not spam", "urgent", "no"]) == label
 
 
 @pytest.mark.parametrize(
@@ -129,6 +159,10 @@ def test_the_label(reply, label):
         ("exact", "The Eiffel tower.", ["x", "Eiffel Tower"], 1),
         ("exact", "It is Paris", ["Paris"], 0),
         ("exact", "5", ["-5"], 0),
+        ("exact", "$5", ["-$5"], 0),
+        ("exact", ".5", ["5"], 0),
+        ("exact", "A", ["A-"], 0),
+        ("exact", "3.0", ["3"], 1),
         ("exact", "314", ["3.14"], 0),
         ("exact", "C", ["C++"], 0),
         ("exact", "Vitamin", ["Vitamin A"], 0),
@@ -149,7 +183,7 @@ def test_matching(match, reply, accepted, value):
 
 def test_tool_calls():
     tools = [{"type": "function", "function": {"name": name}} for name in "fg"]
-    calls = [{"name": "f", "arguments": {"x": 2, "on": True}}, {"function": {"name": "g", "arguments": "{}"}}]
+    calls = [{"name": "f", "parameters": {"x": 2, "on": True}}, {"function": {"name": "g", "arguments": "{}"}}]
     rows = [{"question": "both", "answer": calls, "tools": tools}, {"question": "none", "answer": [], "tools": tools}]
     asked = exam(task="tool_call", dataset_path=write_rows(rows))
     both, none = asked.samples.values()
@@ -172,6 +206,9 @@ def test_tool_calls():
         ("a.jsonl", '{"question": "Q", "choices": ["x", "y", "z"], "answer": 2}'),
         ("a.jsonl", '{"question": "Q", "options": {"a": "x", "b": "y", "c": "z"}, "answer": "c"}'),
         ("a.jsonl", '{"question": "Q", "choices": {"text": ["x","y","z"], "label": ["1","2","3"]}, "answerKey": "3"}'),
+        ("a.jsonl", '{"question": "Q", "choices": [{"text": "x"}, {"text": "y"}, {"text": "z"}], "answer": "C"}'),
+        ("a.jsonl", '{"question": "Q", "choices": ["A) x", "B) y", "C) z"], "answer": "C) z"}'),
+        ("a.csv", "question,choices,answer\nQ,['x' 'y' 'z'],z"),
         ("a.csv", "Question,A,B,C,D,Answer\nQ,x,y,z,,C"),
         ("a.csv", "question;option 1;option 2;option 3;answer\nQ;x;y;z;3"),
         ("a.csv", "question,choices,answer\nQ,\"['x', 'y', 'z']\",z"),
@@ -204,12 +241,27 @@ def test_an_answer_that_could_be_read_two_ways_is_noted(capsys):
         ({"task": "mmlu"}, {"question": "Q", "a": "x", "b": "", "c": "y", "answer": "C"}, "options is empty"),
         ({"task": "classify", "labels": ["a", "b"]}, {"text": "Q", "label": "c"}, "not among --labels"),
         ({"task": "classify"}, {"text": "Q", "label": "c"}, "Give --labels"),
+        ({"task": "tool_call"}, {"question": "Q", "answer": {"name": "f", "kwargs": {"x": 1}}}, "must be a call"),
         ({"task": "transcribe"}, {"audio": "gone.wav", "text": "x"}, "no sound file"),
     ],
 )
 def test_a_bad_row_is_named(options, row, message):
     with pytest.raises(EvalkitError, match=message):
         exam(dataset_path=write_rows([row]), **options)
+
+
+def test_no_part_of_a_row_is_dropped_or_misread():
+    rows = [
+        {"instruction": "Translate", "input": "cat", "output": "chat"},
+        {"instruction": "Hi", "input": "", "output": "x"},
+    ]
+    prompts = exam(task="qa", dataset_path=write_rows(rows)).prompts(Lengths(), 0)
+    assert [prompt.turns[0].text for prompt in prompts] == ["Translate\n\ncat", "Hi"]
+    Path("a.csv").write_text("text,label\na,1.0\nb,0.0")
+    assert [sample.reference for sample in exam(task="classify", dataset_path="a.csv").samples.values()] == ["1", "0"]
+    Path("b.csv").write_text("question,answer,answer\nQ,1,2")
+    with pytest.raises(EvalkitError, match="where text is needed"):
+        exam(task="gsm8k", dataset_path="b.csv")
 
 
 def parquet(rows):

@@ -10,7 +10,7 @@ import pytest
 import evalkit
 from evalkit.session.grader import without_reasoning
 from tests.support.processes import query, run, started, stored, wait_for
-from tests.support.scripted import DONE, STOP, Reply, delta, error, says, text
+from tests.support.scripted import DONE, STOP, Reply, delta, error, event, says, text
 from tests.support.sources import write_rows
 
 
@@ -74,6 +74,7 @@ def test_every_kind_of_miss_is_counted_and_listed(serve):
         ("1</think> 2", "2"),
         ("1 <think>2</think>3", "1 3"),
         ("1<think>2", "1"),
+        ("[THINK]1[/THINK]2", "2"),
         ("<think>1</think>2<think>3</think>", "2"),
     ],
 )
@@ -118,6 +119,18 @@ def test_accuracy_under_load(serve, spoils):
         assert line == "Load did not change the answers: all 300 are identical up to 32 streams."
 
 
+def test_too_few_samples_to_show_a_drop_do_not_pass_the_gate(serve):
+    for answer in (right, says("#### 0")):
+        evaluate(serve(answer), 5)
+    assert "needs 6 samples" in run("compare", 1, 2, "--fail-on-regression", status=2).stderr
+
+
+def test_failures_under_load_are_named_as_such(serve):
+    server = serve(lambda seen: right(seen) if len(server.seen) <= 20 else Reply([event({"error": {"code": 503}})]))
+    runs = evaluate(server, parallel=[1, 20], retries=1)
+    assert runs.under_load.message.startswith("Load left 20 samples unanswered") and len(server.seen) == 60
+
+
 def test_killed_half_way_and_resumed(serve):
     gate = threading.Event()
     server = serve(lambda seen: Reply([gate.wait]) if asked(seen) >= 50 and not gate.is_set() else mostly_right(seen))
@@ -129,6 +142,7 @@ def test_killed_half_way_and_resumed(serve):
     (half,) = evalkit.show()
     assert (half.status, half.accuracy.total, half.accuracy.missing) == ("interrupted", 50, 50)
     run("eval", "--rescore", 1, "--min-score", 0.1, status=1)
+    assert "run 1 is unfinished" in run("compare", 1, 1, "--fail-on-regression", status=2).stderr
 
     again = serve(mostly_right)
     run("eval", "--resume", "long", "--url", again.url, "--no-test-connection")

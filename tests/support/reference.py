@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import textwrap
 
 from evalkit.cli import COMMANDS
 
@@ -17,7 +18,8 @@ HEAD = """# Commands
 | 130 | Interrupted. |
 
 Results go to standard output, and progress and messages to standard error. `--debug` shows tracebacks.
-Flags cannot be abbreviated. Times take a unit (`300ms`, `2m`) or are seconds.
+Flags cannot be abbreviated. Times take a unit (`300ms`, `2m`) or are seconds. A flag that several plugins have
+is listed under the first; `evalkit plugins` gives each one's flags.
 """
 
 
@@ -25,7 +27,8 @@ def parser_of(command):
     if command == "serve":
         return importlib.import_module("evalkit_server.command").parser()
     module = importlib.import_module(f"evalkit.cli.{command}")
-    return module.parser({}, with_built_ins=True) if command in ("perf", "eval") else module.parser()
+    usual = {"perf": {"api": "openai", "dataset": "random"}, "eval": {"api": "openai"}}.get(command)
+    return module.parser(usual, with_built_ins=True) if usual else module.parser()
 
 
 def row(action):
@@ -40,9 +43,14 @@ def page():
     for command in COMMANDS:
         parser = parser_of(command)
         lines += [f"## evalkit {command}", "", parser.description.partition("\n\n")[0], ""]
+        shared = []
         for group in parser._action_groups:
-            if actions := [a for a in group._group_actions if a.dest != "help" and a.help != argparse.SUPPRESS]:
-                lines += [f"| {group.title} | |", "|---|---|", *map(row, actions), ""]
+            actions = [a for a in group._group_actions if a.dest != "help" and a.help != argparse.SUPPRESS]
+            same = [a for a in actions if command == "eval" and row(a) in lines]
+            shared += [f"`{action.option_strings[0]}`" for action in same]
+            if own := [row(action) for action in actions if action not in same]:
+                lines += [f"| {group.title} | |", "|---|---|", *own, ""]
+        lines += [textwrap.fill(f"As for `perf`: {' '.join(shared)}.", 120, break_on_hyphens=False), ""] * bool(shared)
     return "\n".join(lines)
 
 

@@ -16,7 +16,7 @@ from ...record import Failure
 from ..messages import Network
 
 # A server that closed an idle connection shows it within a round trip. A later close is a failure.
-STALE_WITHIN = 2.0
+_STALE_WITHIN = 2.0
 _URL_SAFE = "/%:@!$&'()*+,;=?~"
 
 
@@ -84,6 +84,9 @@ class Endpoint:
         if parts.username or parts.password:
             pair = f"{unquote(parts.username or '')}:{unquote(parts.password or '')}"
             self._basic["Authorization"] = "Basic " + base64.b64encode(pair.encode()).decode()
+
+    def may_resend(self, since_written: float) -> bool:
+        return self.network.resend and since_written < _STALE_WITHIN
 
     def path(self, request: Request) -> str:
         joint = "" if not self._query else "&" if "?" in request.path else "?"

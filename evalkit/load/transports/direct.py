@@ -15,7 +15,7 @@ import httptools
 
 from ...plugin import Request
 from ...record import Failure
-from . import STALE_WITHIN, Endpoint, Receiver, lost, open_many
+from . import Endpoint, Receiver, lost, open_many
 from .clock import KernelClock
 from .poller import Inbox, Poller
 from .tls import Tls
@@ -234,7 +234,7 @@ class _Connection:
         call, now = self._call, perf_counter()
         if call is None:
             self.close()
-        elif not self._head_size and self._was_kept() and now - self._written < STALE_WITHIN:
+        elif not self._head_size and self._was_kept() and self._transport.endpoint.may_resend(now - self._written):
             self.close()
             call.connect()
         elif clean and self._in_body and self._headers.keys().isdisjoint(("content-length", "transfer-encoding")):

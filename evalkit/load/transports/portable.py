@@ -12,7 +12,7 @@ from yarl import URL
 
 from ...plugin import Request
 from ...record import Failure
-from . import STALE_WITHIN, Endpoint, Receiver, lost, open_many
+from . import Endpoint, Receiver, lost, open_many
 
 
 @dataclass
@@ -121,7 +121,7 @@ class AiohttpTransport:
                 failure = lost(answered=True)
             except aiohttp.ClientConnectionError as error:
                 answered = not isinstance(getattr(error, "message", ""), str)  # then it is half a head
-                if attempt.kept and not answered and perf_counter() - attempt.written < STALE_WITHIN:
+                if attempt.kept and not answered and self._endpoint.may_resend(perf_counter() - attempt.written):
                     attempt.kept, session = False, self._fresh
                     continue
                 failure = lost(answered)
