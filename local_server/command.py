@@ -102,6 +102,8 @@ def _backend(given: argparse.Namespace) -> Backend:
         )
         context = given.max_model_len or _SIMULATED_CONTEXT
         return Simulator(ttft / 1e3, gap / 1e3, given.slots, failures, given.max_queue, context)
+    # Threads that spin while they wait are several times slower once any other program wants a core.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     import torch
 
     from .engine import loading
