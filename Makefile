@@ -1,6 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt --editable
+QUICK := analysis load/test_level.py load/test_replies.py session/test_conversations.py cli/test_evalscope_flags.py \
+	workload/test_exam.py workload/test_lengths.py plugins/test_apis.py plugins/test_conformance.py \
+	plugins/test_openai.py plugins/test_tasks.py
 
 .PHONY: demo test quick lint docs surface floors sample bench llama
 
@@ -8,10 +11,10 @@ demo: .venv/server
 	$(BIN)/evalkit perf --api openai
 
 test: lint llama
-	$(BIN)/pytest -n 2 --dist loadgroup
+	$(BIN)/pytest -n 3 --dist loadgroup
 
 quick: .venv/dev
-	$(BIN)/pytest -n 2 -m "not slow"
+	$(BIN)/pytest -n 2 -m "not slow" $(QUICK:%=tests/%)
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -30,7 +33,7 @@ floors: llama
 	$(PYTHON) -m venv .venv/floors
 	sed -nE 's/^ +([A-Za-z0-9_-]+)(\[.*\])?>=([0-9.]+).*/\1==\3/p' setup.cfg > .venv/floors/pins.txt
 	.venv/floors/bin/pip install --quiet --constraint .venv/floors/pins.txt --editable ".[dev]"
-	.venv/floors/bin/pytest -n 2 --dist loadgroup
+	.venv/floors/bin/pytest -n 3 --dist loadgroup
 
 # Real runs of the bundled server, for the notebooks, and the README's picture of their report.
 sample: .venv/dev

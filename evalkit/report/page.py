@@ -42,7 +42,7 @@ def setting(group: Group) -> str:
     sizes = {"in": last.prompt_tokens, "out": last.completion_tokens}
     lengths = " and ".join(f"{values.mean:,.0f} tokens {way}" for way, values in sizes.items() if values)
     varied = len({run.workload_hash for run in group.runs}) > 1
-    return f"{last.url}, {last.dataset}" + (
+    return f"{last.url}, {tables.workload(last)}" + (
         ", several lengths" if varied else f", {lengths} on average" * bool(lengths)
     )
 

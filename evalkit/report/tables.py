@@ -21,7 +21,7 @@ def _load(run: Run) -> str:
     return f"{level_name(run.concurrency, run.rate)}{achieved}; at most {run.peak_in_flight:,} in flight"
 
 
-def _workload(run: Run) -> str:
+def workload(run: Run) -> str:
     return f"{'task' if run.accuracy else 'dataset'} {run.dataset}"
 
 
@@ -53,7 +53,7 @@ def overview(run: Run) -> list[tuple[str, str]]:
     outcome += f", after {run.warmup_requests:,} for warm-up" * bool(run.warmup_requests)
     lines = [
         ("Target", f"{clip(run.model, 200)} at {run.url}"),
-        ("Load", f"{_load(run)}; {_workload(run)}"),
+        ("Load", f"{_load(run)}; {workload(run)}"),
         *(scores.overview(run.accuracy, run.id) if run.accuracy else ()),
         ("Requests", outcome),
     ]
@@ -198,7 +198,7 @@ def summary(runs: Sequence[Run], search: Search | None = None, under_load: Under
         lines = _single(runs[0])
     else:
         lines = [
-            wrap(f"{clip(runs[0].model, 200)} at {runs[0].url}, {_workload(runs[0])}"),
+            wrap(f"{clip(runs[0].model, 200)} at {runs[0].url}, {workload(runs[0])}"),
             "",
             *grid(step_rows(runs, search), left=()),
         ]

@@ -67,9 +67,11 @@ def test_a_kept_connection_found_closed_is_retried_into_send_delay(perf, serve, 
 
 
 def test_dropped_requests_are_warned_of_and_an_eval_stores_them(perf, serve, transport):
-    server = serve(lambda _: Reply([], framing="raw") if len(server.seen) % 2 == 0 else Reply([AB]))
-    (made,) = perf(server, number=4, transport=transport)
-    assert made.warns("resent") and len(server.seen) == 7
+    def drops_kept_connections(seen):
+        return Reply([], framing="raw") if [s.port for s in server.seen].count(seen.port) > 1 else Reply([AB])
+
+    (made,) = perf(server := serve(drops_kept_connections), number=4, transport=transport)
+    assert made.warns("resent") and len(server.seen) == made.requests.ok + len(stored("resent"))
     server.seen.clear()
     rows = write_rows([{"question": f"Q{n}", "answer": "ab"} for n in range(2)])
     (made,) = evalkit.evaluate(

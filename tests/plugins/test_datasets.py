@@ -165,7 +165,7 @@ def test_scenarios_run_and_flags_win(server, scenario):
     run("perf", "--url", server.url, "--scenario", scenario, "-n", 3, *quick)
     assert len({row["prompt_tokens"] for row in stored()}) > 2 and len({row["max_tokens"] for row in stored()}) > 1
     Path("again.json").write_text(run("show", "--config").stdout)
-    run("perf", "--config", "again.json", "--min-prompt-length", 20, "--max-prompt-length", 5000)
+    run("perf", "--config", "again.json", "--min-prompt-length", 20, "--max-prompt-length", 5000, *quick)
     assert all(20 <= row["asked_prompt_tokens"] <= 5000 + 1024 for row in stored("run_id = 2 and turn = 0"))
 
 

@@ -125,8 +125,9 @@ def tracker(body):
 
 
 def test_a_missing_library_is_reported_before_the_load(perf, server):
+    missing = "from evalkit_plugins import extras; extras.require('absent', 'absent')"
     with pytest.raises(EvalkitError, match=r'absent is not installed.*pip install "\.\[absent\]"'):
-        perf(server, **tracker("def start(self, **_): need('absent', 'absent')"))
+        perf(server, **tracker(f"def start(self, **_): {missing}"))
     assert server.seen == []
 
 

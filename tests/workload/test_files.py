@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import resource
+from dataclasses import replace
 from pathlib import Path
 
 import pyarrow
@@ -128,7 +129,7 @@ AS_TURN = [Message("system", "Be brief"), Message("user", ["hi"])]
 def test_a_line_is_text_or_messages_or_a_body():
     body = {"messages": MESSAGES, "max_tokens": 3, "tools": []}
     write("mixed.txt", f"{json.dumps(MESSAGES)}\nplain\n{json.dumps(body)}\n" + '{"prompt": [1, 2], "model": "x"}')
-    assert turns(4, dataset_path="mixed.txt") == [
+    assert [replace(turn, think_time=None) for turn in turns(4, dataset_path="mixed.txt")] == [
         Turn(AS_TURN, 2048),
         Turn("plain", 2048),
         Turn(AS_TURN, 2048, fields={"max_tokens": 3, "tools": []}),
