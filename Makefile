@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt --editable
-QUICK := analysis load/test_level.py load/test_replies.py session/test_conversations.py cli/test_evalscope_flags.py \
+QUICK := analysis load/test_level.py load/test_replies.py session/test_conversations.py \
 	workload/test_exam.py workload/test_lengths.py plugins/test_apis.py plugins/test_conformance.py \
 	plugins/test_openai.py plugins/test_tasks.py
 
