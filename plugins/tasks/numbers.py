@@ -21,7 +21,7 @@ _MARKER = re.compile(
     re.IGNORECASE,
 )
 _SPACING = re.compile(r"[\s*_:]*(?:(?:\\\[|\$\$)\s*)?")
-_LEADING = re.compile(r"(?:[\s*_`\"(\[{$\\≈~]|text\w*|about|approximately|exactly|[a-z] ?=)*", re.IGNORECASE)
+_LEADING = re.compile(r"(?:[\s*_`\"(\[{$\\≈~]|text\w*+|about|approximately|exactly|[a-z] ?=)*", re.IGNORECASE)
 _CLAUSE_ENDS = re.compile(r"[,;.] | \([A-Za-z]| since | because ")
 _GOES_ON = re.compile(r"\s*(?:[+*×÷^]|\\times|\\cdot)\s*[\w($]|\s*[-x/]\s*[\d$]")
 _UNFINISHED = re.compile(r"(?:(?<![-=])[-=]|[+/×(]|\s\*|<<[^>]*)\s*$")

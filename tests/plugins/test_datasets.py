@@ -186,7 +186,7 @@ def test_a_workload_trace(server, perf):
         body = {"model": "prod", "messages": [{"role": "user", "content": words}], "temperature": 0.5}
         return {"timestamp": f"2026-01-01T00:00:{second:06.3f}Z", "body": body, **more}
 
-    headers = {"X-Tenant": "blue", "Authorization": "Bearer recorded", "Content-Length": "1"}
+    headers = {"X-Tenant": "blue", "Authorization": "Bearer recorded", "X-Auth": "recorded", "Content-Length": "1"}
     rows = [row(1, "a", headers=headers, request_id="r1", completion_tokens=3), row(1.6, "c"), row(1.2, "b")]
     Path("t.jsonl").write_bytes(lines(*rows))
     trace = {"dataset": "workload_trace", "dataset_path": "t.jsonl", "max_tokens": 2}
@@ -194,7 +194,7 @@ def test_a_workload_trace(server, perf):
     assert (server.prompts, dues(), made.rate, made.warmup_requests) == (list("abc"), [0, 0.1, 0.3], 6.667, 0)
     first = server.seen[0]
     assert [first.body[name] for name in ("model", "max_tokens", "ignore_eos", "temperature")] == ["test", 3, True, 0.5]
-    assert first.headers["x-tenant"] == "blue" and "authorization" not in first.headers
+    assert first.headers["x-tenant"] == "blue" and "recorded" not in str(first.headers)
     assert (stored()[0]["prompt_id"], made.by_model[0].name) == ("r1", "test")
     perf(server, **trace, number=2)
     perf(server, **trace, duration=0.1)

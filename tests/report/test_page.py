@@ -76,6 +76,15 @@ def test_runs_with_little_to_show(perf, serve, options):
     assert "Conclusions" in Path("report.html").read_text()
 
 
+def test_a_search_opens_on_its_answer(perf, serve):
+    server = serve(lambda _: error(429, "full") if server.in_flight > 2 else says("a", wait=0.1))
+    found = perf(server, search="parallel", slo="ttft<=60s", number=8).search
+    run("report")
+    page = Path("report.html").read_text()
+    assert f"<details open>\n<summary>Run {found.best_run}:" in page and f">{found.best} best<" in page
+    assert "met ttft&lt;=60s" in page and server.url in page.partition("<h2>")[0]
+
+
 @pytest.mark.slow
 def test_a_million_requests_make_a_small_page(perf, server):
     perf(server, number=10, output_tokens=3, store_text="none")
