@@ -83,7 +83,10 @@ def paired(baseline: Scores, candidate: Scores, confidence: float) -> Paired | N
     """A sample that a side has several times, from repeats, counts by its mean. None if they cannot be paired."""
     sides = _by_sample(baseline), _by_sample(candidate)
     ids = [key for key in sides[0] if key in sides[1]]
-    if not ids or baseline[0]["metric"] != candidate[0]["metric"]:
+    if (
+        not (ids and any(row["answered"] for row in (*baseline, *candidate)))
+        or baseline[0]["metric"] != candidate[0]["metric"]
+    ):
         return None
     weights = np.array([sides[0][key][0]["weight"] for key in ids])
     before, after = (np.array([fmean(row["score"] for row in side[key]) for key in ids]) for side in sides)

@@ -160,7 +160,7 @@ def _failures(sides: Sequence[_Side], between_runs: bool, threshold: float, conf
 
 def _scored(pair: Paired | None, runs: Sequence[Stored], confidence: float) -> Change:
     if pair is None:
-        return Change(None, None, note="the two have no sample in common that is scored by one metric")
+        return Change(None, None, note="the two have no answered sample in common, or different metrics")
     unfinished = [stored.run.id for stored in runs if stored.run.accuracy and stored.run.accuracy.missing]
     if unfinished and pair.verdict != "worse":
         return Change(

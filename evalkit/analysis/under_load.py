@@ -23,7 +23,8 @@ def _message(level: LoadLevel) -> str:
     if pair.identical == 1 and not (pair.lost or pair.gained):
         return f"Load did not change the answers: all {pair.samples:,} are identical up to {where}."
     if pair.verdict == "same":
-        return f"Load did not change the score, though some outputs differ at {where}."
+        what = "outputs differ" if (pair.identical or 0) < 1 else "requests failed"
+        return f"Load did not change the score, though some {what} at {where}."
     return f"Load may have changed the score at {where}; more samples would tell."
 
 

@@ -131,6 +131,11 @@ def test_failures_under_load_are_named_as_such(serve):
     assert runs.under_load.message.startswith("Load left 20 samples unanswered") and len(server.seen) == 60
 
 
+def test_no_answers_at_all_are_not_the_same_answers(serve):
+    assert evaluate(serve(error(400, "no")), 8, parallel=[1, 2]).under_load is None
+    run("compare", 1, 2, "--fail-on-regression", status=2)
+
+
 def test_killed_half_way_and_resumed(serve):
     gate = threading.Event()
     server = serve(lambda seen: Reply([gate.wait]) if asked(seen) >= 50 and not gate.is_set() else mostly_right(seen))
