@@ -13,7 +13,7 @@ from .notebook import Results
 from .redact import Redactor
 from .report.terminal import Terminal
 from .results import Runs
-from .session import invocation
+from .session import attempts, invocation
 from .session.earlier import Earlier
 from .settings import Settings
 
@@ -38,7 +38,8 @@ def evaluate(**options: Any) -> Runs:
 def _run(kind: type[Settings], options: dict[str, Any], earlier: Earlier | None = None) -> Runs:
     redactor = Redactor()
     try:
-        config = Config.build(options, redactor, kind)
+        with attempts.noted_if_refused(lambda: {} if earlier else options, redactor):
+            config = Config.build(options, redactor, kind)
         runs = invocation.run(config, Terminal(redactor, quiet=config.settings.quiet), earlier)
     except EvalkitError as error:
         error.args = (redactor.text(str(error)),)

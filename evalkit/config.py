@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from . import evalscope_flags, registry
-from .config_file import USERS_TEXT, overlay, with_file, with_scenario
+from .config_file import NOT_STORED, PROMPT_TEXT, USERS_TEXT, overlay, with_file, with_scenario
 from .errors import EvalkitError, suggest
 from .eval_settings import PERF_ONLY, EvalSettings
 from .options import Option, flag_of
@@ -123,6 +123,7 @@ class Config:
     key: str | None
     redactor: Redactor
     redacted: dict[str, Any]  # the options that differ from their defaults
+    given: frozenset[str]  # the options that were set, even to their defaults
     notes: list[str]  # about options that were translated or are of no use
 
     @classmethod
@@ -154,7 +155,11 @@ class Config:
         for tracker in trackers.values():
             changed |= {name: value for name, value in tracker.changed().items() if not declared[name].secret}
         redacted = {name: _redact(declared[name], value, redactor) for name, value in changed.items()}
-        return cls(settings, api, dataset, plugins.get("task"), trackers, key, redactor, redacted, notes)
+        if settings.store_text == "none":
+            redacted |= {name: NOT_STORED for name in PROMPT_TEXT if not redacted.get(name, "@").startswith("@")}
+        return cls(
+            settings, api, dataset, plugins.get("task"), trackers, key, redactor, redacted, frozenset(values), notes
+        )
 
 
 def _redact(option: Option, value: Any, redactor: Redactor) -> Any:
@@ -166,4 +171,6 @@ def _redact(option: Option, value: Any, redactor: Redactor) -> Any:
         return redactor.fields(value, secret=True)
     if option.name in USERS_TEXT and isinstance(value, str):
         return redactor.text(value)
-    return redactor.fields(value)
+    if option.name in USERS_TEXT:
+        return redactor.fields(value)
+    return redactor.fields(redactor.assignments(value))

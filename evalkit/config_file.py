@@ -12,7 +12,9 @@ from .options import flag_of
 from .redact import MASK
 from .workload.text_file import read_text
 
-USERS_TEXT = ("prompt", "prompt_template", "stop")  # which may look like anything, a URL or a mask included
+PROMPT_TEXT = ("prompt", "prompt_template")
+NOT_STORED = f"{MASK} (not stored)"  # stands for those under `--store-text none`
+USERS_TEXT = (*PROMPT_TEXT, "stop")  # which may look like anything, a URL or a mask included
 SCENARIOS = Path(__file__).with_name("scenarios")
 # Ways of saying the same thing. A later layer that has one beats the others in an earlier layer.
 _RIVALS = (
@@ -72,8 +74,8 @@ def with_scenario(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def is_masked(name: str, value: Any) -> bool:
-    """Whether a stored option lost a secret to the redactor."""
-    return name not in USERS_TEXT and MASK in json.dumps(value, default=str)
+    """Whether a stored option lost a secret to the redactor, or its text to `--store-text none`."""
+    return value == NOT_STORED if name in USERS_TEXT else MASK in json.dumps(value, default=str)
 
 
 def with_file(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -83,6 +85,6 @@ def with_file(given: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in values.items():
         if name not in given and is_masked(name, value):
             raise EvalkitError(
-                f"The config file's {name} has {MASK} for a secret. Fill it in, or give {flag_of(name)}."
+                f"The config file's {name} has {MASK} for a secret or a prompt. Fill it in, or give {flag_of(name)}."
             )
     return overlay(values, given)

@@ -5,6 +5,8 @@ import os
 from collections.abc import Iterable
 from types import ModuleType
 
+_CLOSE = 0.75  # one slip in four letters; a looser match sends people the wrong way
+
 
 class EvalkitError(Exception):
     """Bad usage, bad input or a failed probe. The command line exits with status 2."""
@@ -18,9 +20,10 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest choice, with a leading space; empty if none is near."""
     import difflib
 
-    choices = list(choices)
-    near = difflib.get_close_matches(word, choices, n=1) or [c for c in choices if c.startswith(word)]
-    return f" Did you mean {near[0]}?" if near else ""
+    bare, spelled = word.lstrip("-").lower(), {choice.lstrip("-").lower(): choice for choice in choices}
+    near = difflib.get_close_matches(bare, spelled, n=1, cutoff=_CLOSE)
+    near = near or [choice for choice in spelled if len(bare) >= 3 and choice.startswith(bare)]
+    return f" Did you mean {spelled[near[0]]}?" if near else ""
 
 
 def explain(error: Exception) -> str:

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from . import results
-from .analysis import compare
 from .analysis.figures import Comparison
 from .errors import need
 from .results import Runs
@@ -32,8 +31,9 @@ class Results:
         return results.load(self._database, run)
 
     def compare(self, baseline: Which, candidate: Which, *, threshold: float = 0.05, metric: Any = ()) -> Comparison:
-        sides = (results.load_rows(self._database, which) for which in (baseline, candidate))
-        return compare.compare(next(sides), next(sides), threshold, [metric] if isinstance(metric, str) else metric)
+        sides = {str(which): results.load_rows(self._database, which) for which in (baseline, candidate)}
+        gated = [metric] if isinstance(metric, str) else metric
+        return results.comparison(self._database, sides, str(baseline), str(candidate), threshold, gated)
 
     # Frames. Without `run`, they cover every run.
 
@@ -64,7 +64,7 @@ class Results:
         pandas, frames = need("pandas", "notebooks"), []
         for run_id in self._ids(run):
             ok = results.load_rows(self._database, run_id)[0].rows.ok
-            sizes = np.array([len(blob or b"") // 4 for blob in ok["inter_token_latencies"]], int)
+            sizes = ok.gap_counts
             position = np.arange(sizes.sum()) - np.repeat(sizes.cumsum() - sizes, sizes)
             columns = {"run_id": run_id, "seq": np.repeat(ok["seq"].astype(int), sizes), "position": position}
             frames.append(pandas.DataFrame(columns | {"itl": ok.gaps}))

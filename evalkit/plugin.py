@@ -176,6 +176,7 @@ class Target:
     seed: int | None = None
     token_ids: bool = False  # prompts will be token ids
     force_length: bool = False  # evalkit started this server, and wants every reply to reach its cap
+    refused: Sequence[str] = ()  # those of `Api.optional_fields` that the server does not take
 
 
 @dataclass(frozen=True)
@@ -206,7 +207,7 @@ class Reply(Protocol):
         """A fragment of a call; fragments with one index are joined."""
 
     def token_ids(self, ids: Sequence[int], choice: int = 0, *, textless: bool = False) -> None:
-        """The ids that are new in this event. They count as output only from a server that is `textless`."""
+        """The ids that are new in this event. They are output even without text, so `textless` changes nothing."""
 
     def prompt_token_ids(self, ids: Sequence[int]) -> None: ...
 
@@ -298,8 +299,19 @@ class Api(Plugin):
         return True
 
     def probe(self, turn: Turn, target: Target) -> Request:
-        """The request that checks the connection. `turn` asks for one token."""
+        """The request that checks the connection. `turn` asks for one token, or for a few if one was refused."""
         return self.request(turn, target)
+
+    def optional_fields(self) -> Mapping[str, str | None]:
+        """Fields that `request` adds unasked, each with its other name, or None if it can be left out.
+
+        One that the server refuses in the probe is then in `Target.refused`.
+        """
+        return {}
+
+    def template_variables(self) -> Mapping[str, Any]:
+        """What every request passes to the model's chat template, beside its messages and tools."""
+        return {}
 
     def list_models(self, target: Target) -> Request | None:
         return None
@@ -307,6 +319,10 @@ class Api(Plugin):
     def model_names(self, body: bytes) -> list[str]:
         """The names in the reply to `list_models`."""
         return []
+
+    def context_length(self, body: bytes, model: str) -> int | None:
+        """The most tokens in and out together, if the reply to `list_models` tells."""
+        return None
 
     def error_message(self, body: bytes) -> str:
         """The readable part of an HTTP error's body."""

@@ -23,6 +23,9 @@ class Choice(msgspec.Struct, array_like=True, gc=False):
     tool_calls: list[dict[str, str]]
     token_ids: list[int]
     counts: dict[int, int]  # tokens so far, by output event, where ids or running usage tell
+    pieces: list[str]  # all that each output event held: reasoning, text and fragments of calls
+    calls_at: float | None
+    cumulative: bool  # its events repeated the earlier text, which has been taken out
 
 
 class Record(msgspec.Struct, array_like=True, gc=False, tag=True):
@@ -47,3 +50,12 @@ class Record(msgspec.Struct, array_like=True, gc=False, tag=True):
     attempt: int = 0
     resent: bool = False
     last: bool = True  # no later turn or attempt of its job follows
+
+
+def has_valid_arguments(call: dict[str, str]) -> bool:
+    """Whether they are a JSON object."""
+    try:
+        msgspec.json.decode(call["arguments"], type=dict)
+    except (ValueError, RecursionError):
+        return False
+    return True

@@ -1,11 +1,12 @@
 """The one redactor. Everything that is printed, stored or sent elsewhere goes through it."""
 
 import base64
+import copy
 import html
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote, unquote_plus
 
@@ -23,6 +24,9 @@ _SECRET_VARIABLE = re.compile(
     r"(HF|HUGGING_?FACE|MODELSCOPE|WANDB|SWANLAB|RAY)\w*_(TOKEN|KEY|SECRET|PASSWORD)|\w*_API_(KEY|TOKEN)"
 )
 _FLAG_VALUE = re.compile(r"(?<!\S)(--[\w-]+[= ]\s*)([^\s-]\S*)")
+_ASSIGNMENT = re.compile(
+    r"""(?<![\w.-])([\w.-]{1,64})(\s?=\s?|["']\s?:\s?|: ?(?=\S*\d))(["']?(?:Bearer )?)([^\s,;&"'{}()\[\]]+)"""
+)
 _USER_INFO = re.compile(r"(?:(?<=://)|^(?![a-zA-Z]+://))([^/?#]*)@")
 _QUERY_VALUE = re.compile(r"([?&#](?:[^=&#]*=)?)([^&#]*)")
 _VERSION_QUERY = re.compile(r"[?&]api-version=(\d{4}-\d\d-\d\d(-preview)?|v\d+|preview)")
@@ -31,6 +35,17 @@ _VERSION_QUERY = re.compile(r"[?&]api-version=(\d{4}-\d\d-\d\d(-preview)?|v\d+|p
 def _looks_secret(name: str) -> bool:
     words = re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", "_", name).lower()
     return bool(_SECRET_NAME.search(words)) and not _INNOCENT_NAME.search(words)
+
+
+def _without_assignments(text: str, mask: Callable[[str], str]) -> str:
+    def masked(match: re.Match[str]) -> str:
+        # A value may hold an assignment of its own, as in `args=token=abc`.
+        value = (
+            mask(match[4]) if _looks_secret(match[1]) else _without_assignments(match[4][:512], mask) + match[4][512:]
+        )
+        return "".join(match.group(1, 2, 3)) + value
+
+    return _ASSIGNMENT.sub(masked, text)
 
 
 def _spellings(secret: str) -> set[str]:
@@ -110,6 +125,22 @@ class Redactor:
             return self.header(value)
         return self.url(value) if re.fullmatch(r"\w+://\S+", value) else self.text(_FLAG_VALUE.sub(self._flag, value))
 
+    def assignments(self, value: Any) -> Any:
+        """Learn the likes of `token=abc` inside the strings of a JSON value, and return it without them."""
+        if isinstance(value, Mapping):
+            return {key: self.assignments(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.assignments(item) for item in value]
+        return _without_assignments(value, self.add) if isinstance(value, str) else value
+
+    def knowing(self, header_values: Iterable[str]) -> "Redactor":
+        """A copy for one request's own headers. A trace has too many for one redactor to learn them all."""
+        own = copy.copy(self)
+        own._short = set(self._short)
+        for value in header_values:
+            own.header(value)
+        return own
+
     def _flag(self, match: re.Match[str]) -> str:
         """For another program's command line."""
         return match[1] + self.add(match[2].strip("'\"")) if _looks_secret(match[1].strip("-= ")) else match[0]
@@ -130,7 +161,7 @@ class Redactor:
 
     def error(self, text: str) -> str:
         """For a server's complaint, which is likely to quote what it was sent."""
-        text = self.text(text)
+        text = _without_assignments(self.text(text), lambda value: MASK if len(value) >= _DISTINCT_LENGTH else value)
         for secret in self._short:
             if len(secret) >= 4:
                 text = re.sub(rf"(?<![\w-]){re.escape(secret)}(?![\w-])", MASK, text)

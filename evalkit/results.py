@@ -1,5 +1,6 @@
 """Stored runs as figures. A live run, a killed one and an old one all come through here."""
 
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -7,8 +8,8 @@ import msgspec
 from sqlalchemy import Connection
 
 from .analysis import rows, summary, targets
-from .analysis.compare import Stored
-from .analysis.figures import Run, Search, UnderLoad, as_html
+from .analysis.compare import Stored, compare
+from .analysis.figures import Comparison, Run, Search, UnderLoad, as_html
 from .analysis.under_load import under_load
 from .errors import EvalkitError
 from .store import queries, schema
@@ -47,12 +48,12 @@ class Runs(list[Run]):
         if self.search:
             if self and not any(run.requests.ok for run in self):
                 found.append("No request succeeded.")
-            return found + ["No level meets the targets."] * (self._gated and self.search.best is None)
+            return found + ["No load meets the SLO."] * (self._gated and self.search.best is None)
         for run in self:
             if run.status == "complete" and not run.requests.ok:
                 found.append(f"No request of run {run.id} succeeded.")
             elif self._gated and run.slo and not run.slo.passed:
-                found.append(f"Run {run.id} does not meet its targets.")
+                found.append(f"Run {run.id} does not meet its SLO.")
             if (least := self._min_score) is not None and (accuracy := run.accuracy):
                 if accuracy.missing or accuracy.score is None:
                     found.append(f"Run {run.id} has samples that were not asked, so it cannot pass --min-score.")
@@ -80,7 +81,8 @@ def _stored(connection: Connection, run: Mapping[str, Any]) -> Stored:
     table = rows.Rows.of(queries.request_columns(connection, run["id"], rows.COLUMNS))
     evidence = queries.run_stalls(connection, run["id"]), queries.run_samples(connection, run["id"])
     scores = queries.run_scores(connection, run["id"])
-    return Stored(summary.summarize(run, table, *evidence, scores), table, run["config"] or {}, scores)
+    summarized = summary.summarize(run, table, *evidence, scores)
+    return Stored(summarized, table, run["config"] or {}, scores, run["former_workload_hash"])
 
 
 def summarize(connection: Connection, run: Mapping[str, Any]) -> Run:
@@ -135,6 +137,44 @@ def load_search(database: Database, which: str | int) -> Search | None:
     with database.reading() as connection:
         search = queries.invocation(connection, queries.find_runs(connection, which)[0]["invocation_id"])["search"]
     return msgspec.convert(search, Search) if search else None
+
+
+def superseded(database: Database, which: str | int) -> str | None:
+    """A word of warning if a name, or `latest`, stands for older runs because its last command made none."""
+    if str(which).isdigit():
+        return None
+    with database.reading() as connection:
+        run = queries.find_runs(connection, which)[0]
+        later = queries.fruitless_since(connection, str(which), run["invocation_id"])
+    if later is None:
+        return None
+    when = time.strftime("%Y-%m-%d %H:%M", time.localtime(later["started_at"]))
+    return f"{which} is an older run ({run['id']}): the command of {when} made none. Run it again, or give a run's id."
+
+
+def _missing_repeats(database: Database, which: str | int, runs: Sequence[Stored]) -> str | None:
+    """Of a command that died between two runs, each of which is complete."""
+    planned = load_config(database, which).get("repeat", 1)
+    if (made := sum(stored.run.step == runs[-1].run.step for stored in runs)) >= planned:
+        return None
+    return f"{which} stopped after {made} of its {planned} repeats. Run it again."
+
+
+def comparison(
+    database: Database,
+    sides: Mapping[str, Sequence[Stored]],
+    baseline: str,
+    candidate: str,
+    threshold: float = 0.05,
+    gated: Sequence[str] = (),
+) -> Comparison:
+    """`sides` has the runs that each of the two words names."""
+    blockers = [superseded(database, baseline), superseded(database, candidate)]
+    blockers.append(_missing_repeats(database, candidate, sides[candidate]))
+    # Two searches try different loads. What matters is that the candidate's ended, and at no lower an answer.
+    before, after = load_search(database, baseline), load_search(database, candidate)
+    as_good = bool(before and after and after.limit and (after.best or 0) >= (before.best or 0) * (1 - threshold))
+    return compare(sides[baseline], sides[candidate], threshold, gated, list(filter(None, blockers)), not as_good)
 
 
 def server_series(database: Database, run_id: int) -> dict[str, list[tuple[float, float]]]:

@@ -68,7 +68,12 @@ class Settings(Options):
         maximum=65535,
         **_COUNT,
     )
-    wait: float = _target(0.0, "Wait this long for a server that is starting.", minimum=0, **_TIME)
+    wait: float = _target(
+        0.0,
+        "Wait this long for a server that is starting. One that evalkit starts has 30 minutes unless this is given.",
+        minimum=0,
+        **_TIME,
+    )
     no_test_connection: bool = _target(False, "Skip the one-token probe before the load.")
 
     parallel: tuple[int, ...] = _load(
@@ -76,7 +81,7 @@ class Settings(Options):
     )
     rate: tuple[float, ...] = _load(
         (),
-        "Requests a second, sent whether or not earlier ones ended. A list is a sweep.",
+        "Requests or conversations a second, begun whether or not earlier ones ended. A list is a sweep.",
         metavar="R",
         above=0,
         maximum=1e6,
@@ -198,7 +203,12 @@ class Settings(Options):
     connect_timeout: float | None = _network(
         None, "For opening a connection. Default: 30, and 2 for the probe.", above=0, **_TIME
     )
-    read_timeout: float = _network(600.0, "The longest silence within a reply.", above=0, **_TIME)
+    read_timeout: float = _network(
+        600.0,
+        "The longest silence within a reply. Keep-alives stretch it tenfold, to 10 minutes at most.",
+        above=0,
+        **_TIME,
+    )
     total_timeout: float = _network(21600.0, "The longest request.", above=0, **_TIME)
     ca_cert: str | None = _network(None, "Trust these certificate authorities (PEM).", metavar="FILE")
     client_cert: str | None = _network(
@@ -208,7 +218,11 @@ class Settings(Options):
     insecure: bool = _network(False, "Do not verify the server's certificate.")
 
     workers: str = _client("1", "Processes that send and receive.", metavar="N|auto")
-    ray: str | None = _client(None, "Run the workers on this Ray cluster.", metavar="ADDRESS")
+    ray: str | None = _client(
+        None,
+        "Run the workers on this Ray cluster: HOST:6379 from one of its nodes, or else ray://HOST:10001.",
+        metavar="ADDRESS",
+    )
     transport: Literal["direct", "aiohttp"] | None = _client(
         None, "Default: direct on Linux without a proxy, else aiohttp."
     )

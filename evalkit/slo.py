@@ -38,6 +38,10 @@ class Slo:
             raise EvalkitError(f'--slo {text!r} needs a time above zero with its unit, such as "300ms" or "2s".')
         return cls(metric, limit, statistic or None)
 
+    @property
+    def percentile(self) -> int | None:
+        return int(self.statistic[1:]) if self.statistic and self.statistic != "mean" else None
+
     def __str__(self) -> str:
         name = f"{self.metric}.{self.statistic}" if self.statistic else self.metric
         return f"{name}<={self.limit:g}s" if self.limit >= 1 else f"{name}<={self.limit * 1e3:g}ms"

@@ -9,11 +9,13 @@ import sqlite3
 import sys
 from contextlib import closing
 from importlib.metadata import packages_distributions
+from pathlib import Path
 
 import pytest
 
 import evalkit
 from evalkit.store import migrations
+from evalkit.store.database import Database
 from tests.support import surface
 from tests.support.processes import ROOT, query, run
 
@@ -51,9 +53,15 @@ def test_a_released_database_opens_whole(fixture, perf, server):
     before = contents(shutil.copy(fixture, "evalkit.db"))
     assert all(before.values())
     for name, shown in json.loads(fixture.with_suffix(".json").read_text()).items():
+        for made in shown["runs"] if fixture.stem == "1" else ():
+            # The release counted a request's time in a queue as work. These runs had none, so they hardly move.
+            if steady := made.pop("steady_throughput"):
+                assert evalkit.show(made["id"])[0].steady_throughput.to_dict() == pytest.approx(steady, rel=0.02)
         assert within(shown, evalkit.show(name).to_dict()), name
-    assert within(before, contents("evalkit.db"))
     run("report", "sweep", "eval", "imported")
+    assert Path("evalkit.db").read_bytes() == fixture.read_bytes(), "reading must not migrate"
+    Database("evalkit.db", create=True).close()
+    assert within(before, contents("evalkit.db"))
     assert "0 of 12 scores changed" in run("eval", "--rescore", "eval").stderr
     assert perf(server, number=2)[0].id == len(before["runs"]) + 1
 

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from ..errors import EvalkitError, suggest
-from . import intervals
+from . import gate, intervals
 from .accuracy import Scores, paired
 from .figures import PERCENTILES, Change, Comparison, LevelChanges, Paired, Run
+from .gate import FAILURES, SCORE
 from .intervals import Spread
 from .rows import Floats, Rows
 
-FAILURES, SCORE = "failure_share", "accuracy.score"
 GATED = ("ttft.p50", "tpot.p50", "latency.p50", "throughput.output_tokens", FAILURES)
 _GATED_WITHOUT_OUTPUT = ("latency.p50", "throughput.requests", FAILURES)
 _SHOWN = (
@@ -46,6 +46,13 @@ class Stored:
     rows: Rows
     config: Mapping[str, Any]
     scores: Scores = ()
+    former_workload_hash: str | None = None  # None in a run of format 1, whose own hash is of that kind
+
+    def same_workload(self, other: "Stored") -> bool:
+        if self.run.workload_hash == other.run.workload_hash:
+            return True
+        old, new = (other, self) if self.former_workload_hash else (self, other)
+        return old.former_workload_hash is None and old.run.workload_hash == new.former_workload_hash
 
 
 class _Side:
@@ -97,6 +104,8 @@ class _Side:
 
     def failures(self, between_runs: bool, confidence: float) -> tuple[float, float, float] | None:
         groups = [stored.rows.measured for stored in self.runs] if between_runs else self.blocks
+        if not groups:
+            return None
         failed, ok = (np.array([(g["status"] == kind).sum() for g in groups], float) for kind in ("failed", "ok"))
         return intervals.share_bounds(failed, failed + ok, confidence) if (failed + ok).sum() else None
 
@@ -114,7 +123,9 @@ def _advice(change: float, half: float, threshold: float, between_runs: bool) ->
     return f"about {max(2, times)} times the {'repeats' if between_runs else 'requests'} would settle it"
 
 
-def _timed(name: str, sides: Sequence[_Side], between_runs: bool, threshold: float, confidence: float) -> Change | None:
+def _estimated(
+    name: str, sides: Sequence[_Side], between_runs: bool, threshold: float, confidence: float
+) -> Change | None:
     metric, _, stat = name.partition(".")
     before, after = (float(np.mean(values)) if (values := side.values(name)) else None for side in sides)
     if before is None and after is None:
@@ -138,6 +149,16 @@ def _timed(name: str, sides: Sequence[_Side], between_runs: bool, threshold: flo
     return Change(
         before, after, change, low, high, "inconclusive", _advice(change, (high - low) / 2, threshold, between_runs)
     )
+
+
+def _timed(name: str, sides: Sequence[_Side], between_runs: bool, threshold: float, confidence: float) -> Change | None:
+    found = _estimated(name, sides, between_runs, threshold, confidence)
+    doubts = (gate.unmeasured(stored.run, name) for side in sides for stored in side.runs)
+    if not (doubt := next(filter(None, doubts), None)):
+        return found
+    if found and found.verdict == "worse" and name.startswith(("ttft", "time_to_answer")):
+        return found  # users do wait that much longer, whatever held the output back
+    return Change(found.baseline, found.candidate, note=doubt) if found else Change(None, None, note=doubt)
 
 
 def _failures(sides: Sequence[_Side], between_runs: bool, threshold: float, confidence: float) -> Change | None:
@@ -188,14 +209,19 @@ def _levels(runs: Sequence[Stored], by_lengths: bool) -> dict[tuple[Any, ...], l
     found: dict[tuple[Any, ...], list[Stored]] = {}
     for stored in runs:
         run = stored.run
-        key = (run.concurrency, run.rate, *((run.input_tokens, run.output_tokens) if by_lengths else ()))
+        key = (
+            run.concurrency,
+            run.rate,
+            run.rate and run.rate_unit,
+            *((run.input_tokens, run.output_tokens) if by_lengths else ()),
+        )
         found[key] = [other for other in found.get(key, []) if other.run.step == run.step] + [stored]
     return found
 
 
 def _doubts(pairs: Sequence[tuple[list[Stored], list[Stored]]], every: Sequence[Stored]) -> list[str]:
     found = []
-    if any(a[0].run.workload_hash != b[0].run.workload_hash for a, b in pairs):
+    if any(not a[0].same_workload(b[0]) for a, b in pairs):
         found.append("The workloads differ, so a change may not be the server's.")
     if any((a[0].run.concurrency, a[0].run.rate) != (b[0].run.concurrency, b[0].run.rate) for a, b in pairs):
         found.append("The loads differ, so the timings are not alike.")
@@ -211,8 +237,15 @@ def _doubts(pairs: Sequence[tuple[list[Stored], list[Stored]]], every: Sequence[
 
 
 def compare(
-    baseline: Sequence[Stored], candidate: Sequence[Stored], threshold: float = 0.05, gated: Sequence[str] = ()
+    baseline: Sequence[Stored],
+    candidate: Sequence[Stored],
+    threshold: float = 0.05,
+    gated: Sequence[str] = (),
+    blockers: Sequence[str] = (),
+    every_load: bool = True,
 ) -> Comparison:
+    """`blockers` are those that the runs alone do not show. With `every_load`, no load may be missing."""
+    named = list(gated)
     for name in gated:
         if name not in KNOWN:
             hint = suggest(name, (*GATED, *KNOWN)) or f" Some are {', '.join(GATED)}."
@@ -237,7 +270,7 @@ def compare(
     levels, settings, doubts = [], {}, _doubts(pairs, [*baseline, *candidate])
     for pair in pairs:
         run, against = pair[0][0].run, pair[1][0].run
-        same_schedule = (run.workload_hash, run.requests.sent) == (against.workload_hash, against.requests.sent)
+        same_schedule = pair[0][0].same_workload(pair[1][0]) and run.requests.sent == against.requests.sent
         sides = [_Side(runs, same_schedule) for runs in pair]
         between = all(len(runs) > 1 for runs in pair)
         scores = [[row for stored in runs for row in stored.scores] for runs in pair]
@@ -261,15 +294,22 @@ def compare(
                 [stored.run.id for stored in pair[1]],
                 {name: change for name, change in changes.items() if change},
                 accuracy,
+                run.rate_unit,
             )
         )
-        one, other = (runs[0].config for runs in pair)
+        one, other = ({**runs[0].config, "adapted": runs[0].run.adapted or None} for runs in pair)
         for name in sorted({*one, *other} - {*_NOT_SETTINGS}):
             if one.get(name) != other.get(name):
                 settings[name] = {"baseline": one.get(name), "candidate": other.get(name)}
-    unjudged = [n for n in gated if any(n not in lv.metrics or lv.metrics[n].verdict is None for lv in levels)]
-    doubts += [f"These gated metrics have no verdict, so they cannot fail the gate: {', '.join(unjudged)}."] * bool(
-        unjudged
-    )
+    if unjudged := [n for n in gated if any(n not in lv.metrics or lv.metrics[n].verdict is None for lv in levels)]:
+        doubts.append(f"These gated metrics have no verdict: {', '.join(unjudged)}.")
     worse = [n for n in gated if any(n in lv.metrics and lv.metrics[n].verdict == "worse" for lv in levels)]
-    return Comparison(levels, threshold, confidence, gated, worse, settings, doubts)
+    paired_up = {runs[0].run.id for runs, _ in pairs}
+    lacking = [runs[0].run for runs in before.values() if every_load and runs[0].run.id not in paired_up]
+    judged = [([stored.run for stored in one], [stored.run for stored in other]) for one, other in pairs]
+    found = [
+        *blockers,
+        *gate.of_runs(judged, lacking, [s.run for s in candidate]),
+        *gate.of_metrics(judged, levels, gated, named),
+    ]
+    return Comparison(levels, threshold, confidence, gated, worse, settings, doubts, list(dict.fromkeys(found)))

@@ -65,7 +65,19 @@ class PrefixCache(_Figures, frozen=True):
     """Shares of the prompt tokens."""
 
     allowed: float  # sent before, in a shared prefix or an earlier turn; the chat template's opening comes on top
-    cached: float | None  # by the server's usage
+    cached: float | None  # by the server's usage, or else by its metrics
+
+
+class Conversations(_Figures, frozen=True):
+    started: int
+    turns: float  # the mean that they were to have
+    build_up: float  # the seconds in which nine in ten are over, without queueing
+
+
+class Resume(_Figures, frozen=True):
+    started_at: float
+    url: str
+    adapted: dict[str, str | None]
 
 
 class ToolCalls(_Figures, frozen=True):
@@ -123,6 +135,8 @@ class SloResult(_Figures, frozen=True):
     passed: bool
     confidence: float | None  # that the true share is at least `required`
     error: str | None
+    measured: dict[str, float | None]  # the value of each SLO's statistic
+    unmeasured: list[str]  # the SLOs on a metric that too many requests hid
 
 
 class Run(_Figures, frozen=True):
@@ -174,13 +188,18 @@ class Run(_Figures, frozen=True):
     by_label: list[Group]
     peak_gpu_memory: int | None
     tokens_per_chunk: float | None
-    server_metrics: dict[str, dict[str, float]]  # a counter's increase, or a gauge's mean and max
+    server_metrics: dict[str, dict[str, float | None]]  # a counter's increase, or a gauge's mean and max
     failures: list[FailureGroup]
     warnings: list[RunWarning]
+    rate_unit: str  # what `rate` and `achieved_rate` count: requests or conversations
+    request_rate: float | None  # requests written a second, whatever the unit
+    conversations: Conversations | None
+    adapted: dict[str, str | None]  # fields that the server refused, each with the name that was sent instead
+    resumes: list[Resume]
 
     def __repr__(self) -> str:
         counts = f"{self.requests.ok} of {self.requests.sent} ok"
-        return f"<Run {self.id}: {level_name(self.concurrency, self.rate)}, {self.status}, {counts}>"
+        return f"<Run {self.id}: {load_name(self)}, {self.status}, {counts}>"
 
     def _repr_html_(self) -> str:
         return as_html([self])
@@ -201,6 +220,8 @@ class Search(_Figures, frozen=True):
     confidence: float | None
     limit: str | None  # what stops a higher level: server, client or max_level
     message: str
+    rate_unit: str | None = None
+    request_rate: float | None = None  # at `best`, in a search on rate
 
 
 class Change(_Figures, frozen=True):
@@ -236,6 +257,7 @@ class LoadLevel(_Figures, frozen=True):
     baseline_runs: list[int]
     candidate_runs: list[int]
     accuracy: Paired
+    rate_unit: str = "requests"
 
 
 class UnderLoad(_Figures, frozen=True):
@@ -256,6 +278,7 @@ class LevelChanges(_Figures, frozen=True):
     candidate_runs: list[int]
     metrics: dict[str, Change]
     accuracy: Paired | None
+    rate_unit: str
 
 
 class Comparison(_Figures, frozen=True):
@@ -266,6 +289,7 @@ class Comparison(_Figures, frozen=True):
     regressions: list[str]
     settings: dict[str, dict[str, Any]]
     warnings: list[str]
+    blockers: list[str]  # why a gate cannot pass, even without a regression
 
     def gated_verdicts(self) -> list[str | None]:
         return [
@@ -275,9 +299,19 @@ class Comparison(_Figures, frozen=True):
         ]
 
 
-def level_name(concurrency: int | None, rate: float | None) -> str:
-    streams = f"{concurrency or 'unknown'} stream{'s' * (concurrency != 1)}"
-    return streams if rate is None else f"{rate:g} requests/s" + f" capped at {streams}" * bool(concurrency)
+def rate_unit(conversations: bool) -> str:
+    return "conversations" if conversations else "requests"
+
+
+def level_name(concurrency: int | None, rate: float | None, unit: str) -> str:
+    streams = "1 stream" if concurrency == 1 else f"{concurrency or 'unknown'} streams"
+    if rate is None:
+        return streams
+    return f"{rate:g} {unit}/s capped at {streams}" if concurrency else f"{rate:g} {unit}/s"
+
+
+def load_name(of: Run | LoadLevel | LevelChanges) -> str:
+    return level_name(of.concurrency, of.rate, of.rate_unit)
 
 
 def as_html(runs: Sequence[Run]) -> str:
@@ -287,7 +321,8 @@ def as_html(runs: Sequence[Run]) -> str:
     scored = any(run.accuracy for run in runs)
     rows[0] += [*(f"{metric}.{stat} (ms)" for metric, stat in times), *["score (%)"] * scored, "warnings"]
     for run in runs:
-        row = [run.id, run.name, run.status, run.concurrency, run.rate, run.requests.ok, run.requests.failed]
+        rate = run.rate and f"{run.rate:g} {run.rate_unit}/s"
+        row = [run.id, run.name, run.status, run.concurrency, rate, run.requests.ok, run.requests.failed]
         figures = [run.throughput.output_tokens]
         figures += [getattr(getattr(run, m), stat) * 1e3 if getattr(run, m) else None for m, stat in times]
         score = run.accuracy.score if run.accuracy else None

@@ -3,52 +3,19 @@
 import operator
 import sys
 from array import array
-from collections.abc import Callable
 from typing import Any
 
+from ..plugin import Request
 from ..record import Choice, Record
+from . import bursts
+from .token_counts import Count, Tokens, completion_tokens, estimate
+from .tpot import end_of, tpot
 
 
 def _little_endian(values: "array[Any]") -> bytes:
     if sys.byteorder == "big":
         values.byteswap()
     return values.tobytes()
-
-
-def _completion_tokens(
-    record: Record, events: int, count: Callable[[str], int | None]
-) -> tuple[int | None, str | None]:
-    reported, choices = record.usage.get("completion"), record.choices
-    if reported or (reported == 0 and not events):  # some servers fill usage with zeros
-        return reported, "usage"
-    if ids := sum(len(choice.token_ids) for choice in choices):
-        return ids, "token_ids"
-    texts = [
-        text for c in choices for text in (c.reasoning, c.text, *(t for call in c.tool_calls for t in call.values()))
-    ]
-    counts = [count(text) for text in texts if text]
-    if counts and None not in counts:
-        return sum(filter(None, counts)), "tokenizer"
-    return (events, "events") if record.streamed or not events else (None, None)
-
-
-def _end(choice: Choice, times: "array[float]") -> float | None:
-    return max((at for at in (times[-1] if times else None, choice.finished_at) if at is not None), default=None)
-
-
-def _tpot(record: Record, times: list["array[float]"], tokens: int | None) -> float | None:
-    choices = record.choices
-    if len(choices) == 1 and tokens is not None:
-        unseen = 0 if choices[0].reasoning else record.usage.get("reasoning", 0)
-        later = [tokens - max(choices[0].counts.get(0, 1), unseen + 1)]
-    elif choices and all(choice.token_ids for choice in choices):
-        later = [len(choice.token_ids) - choice.counts.get(0, 1) for choice in choices]
-    else:
-        return None
-    spans = [
-        ((_end(c, t) or t[0]) - t[0], n) for c, t, n in zip(choices, times, later, strict=True) if len(t) > 1 and n > 0
-    ]
-    return sum(span for span, _ in spans) / sum(n for _, n in spans) if spans else None
 
 
 def _tokens_per_event(choices: list[Choice], times: list["array[float]"]) -> bytes | None:
@@ -58,8 +25,23 @@ def _tokens_per_event(choices: list[Choice], times: list["array[float]"]) -> byt
     return _little_endian(array("I", steps)) if min(steps) >= 0 and max(steps) < 2**32 else None
 
 
-def measure(record: Record, count: Callable[[str], int | None]) -> dict[str, Any]:
-    """The columns that follow from the reply alone. `count` gives a text's tokens, if it can."""
+def used_its_cap(tokens: int | None, reasoning: int | None, cap: int | None) -> bool:
+    """Some servers count reasoning against the cap, and some beside it."""
+    return bool(tokens and cap and (tokens in (cap, cap + 1) or tokens - (reasoning or 0) == cap))
+
+
+def _buffered(record: Record, request: Request, gaps: list[float], tokens: Tokens, latency: float) -> bool:
+    if not record.streamed:
+        return request.framing != "whole"
+    if gaps or not record.choices:
+        return bursts.is_buffered(gaps, latency)
+    shown = (tokens.total or 0) - (tokens.unseen or 0) if tokens.source != "events" else sys.maxsize
+    in_text = estimate("".join(record.choices[0].pieces)[:1000])
+    return bursts.is_one_lump(min(shown, in_text), latency)
+
+
+def measure(record: Record, request: Request, count: Count) -> dict[str, Any]:
+    """The columns that follow from the request and its reply alone."""
     choices, failure, streamed = record.choices, record.failure, record.streamed
     times = [array("d", choice.times) for choice in choices]
     gaps = [gap for t in times for gap in map(operator.sub, t[1:], t)] if streamed else []
@@ -81,15 +63,34 @@ def measure(record: Record, count: Callable[[str], int | None]) -> dict[str, Any
         "output_characters": sum(len(choice.text) for choice in choices),
         "latency": None,
         "tpot": None,
+        **dict.fromkeys(["buffered", "cumulative", "summarized", "usage_mismatch", "text_tokens", "n_ignored"]),
         "completion_tokens": record.usage.get("completion"),
         "token_source": "usage" if "completion" in record.usage else None,
     }
     for name in ("cached", "reasoning", "image", "video", "audio"):
         row[f"{name}_tokens"] = record.usage.get(name)
-    if failure is None:
-        assert record.written is not None
-        ends = [end for c, t in zip(choices, times, strict=True) if (end := _end(c, t)) is not None]
-        row["latency"] = max(ends) if ends and streamed else record.ended - record.written
-        row["completion_tokens"], row["token_source"] = _completion_tokens(record, events, count)
-        row["tpot"] = _tpot(record, times, row["completion_tokens"]) if streamed else None
+    if failure is not None:
+        return row
+    assert record.written is not None
+    ends = [end for c, t in zip(choices, times, strict=True) if (end := end_of(c, t)) is not None]
+    latency = max(ends) if ends and streamed else record.ended - record.written
+    tokens = completion_tokens(record, events, count, request.min_tokens and request.min_tokens * len(choices))
+    row.update(
+        latency=latency,
+        completion_tokens=tokens.total,
+        token_source=tokens.source,
+        buffered=_buffered(record, request, gaps, tokens, latency),
+        cumulative=any(choice.cumulative for choice in choices),
+        summarized=tokens.summarized,
+        usage_mismatch=tokens.mismatch,
+        text_tokens=tokens.in_text,
+        n_ignored=0 < len(choices) < request.choices,
+    )
+    if row["buffered"]:
+        row.update(mean_itl=None, max_itl=None)
+    elif streamed:
+        row["tpot"] = tpot(choices, times, tokens, count)
+    capped = len(choices) == 1 and used_its_cap(tokens.total, row["reasoning_tokens"], request.max_tokens)
+    if capped and row["finish_reason"]:
+        row["finish_reason"] = "length"
     return row

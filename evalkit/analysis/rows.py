@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .bursts import TOGETHER, is_buffered
+
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 
@@ -17,9 +19,11 @@ NUMBERS = (
     *("prompt_tokens", "completion_tokens", "cached_tokens", "reasoning_tokens"),
     *("asked_prompt_tokens", "shared_tokens", "min_tokens", "max_tokens"),
     *("inputs", "audio_seconds", "tool_call_count", "valid_tool_calls"),
+    *("buffered", "cumulative", "summarized", "usage_mismatch", "n_ignored"),
+    *("text_tokens", "least_prompt_tokens", "turns", "think_time"),
 )
 OTHERS = (
-    *("status", "error_kind", "error", "model", "label"),
+    *("status", "error_kind", "error", "finish_reason", "model", "label"),
     *("token_source", "prompt_token_source", "inter_token_latencies"),
 )
 COLUMNS = NUMBERS + OTHERS
@@ -33,7 +37,17 @@ class Rows:
     def of(cls, columns: Sequence[Sequence[Any]]) -> "Rows":
         """From one sequence for each of `COLUMNS`."""
         named = zip(COLUMNS, columns, strict=True)
-        return cls({name: np.array(values, float if name in NUMBERS else object) for name, values in named})
+        rows = cls({name: np.array(values, float if name in NUMBERS else object) for name, values in named})
+        rows._find_buffering()
+        return rows
+
+    def _find_buffering(self) -> None:
+        """In rows that were stored without it, as those of format 1 and imported ones were."""
+        for index in np.flatnonzero(np.isnan(self["buffered"]) & (self["latency"] > 0)):
+            gaps = np.frombuffer(self["inter_token_latencies"][index] or b"", "<f4")
+            if len(gaps) and gaps.min() < TOGETHER and is_buffered(gaps.tolist(), self["latency"][index]):
+                self["buffered"][index] = 1
+                self["tpot"][index] = self["max_itl"][index] = np.nan
 
     def __len__(self) -> int:
         return len(self["seq"])
@@ -43,6 +57,10 @@ class Rows:
 
     def where(self, mask: Mask) -> "Rows":
         return self if mask.all() else Rows({name: values[mask] for name, values in self._columns.items()})
+
+    def by_due_time(self) -> "Rows":
+        order = np.argsort(self["due_time"], kind="stable")
+        return Rows({name: values[order] for name, values in self._columns.items()})
 
     def split(self, starts: Sequence[int]) -> list["Rows"]:
         ends = [*starts[1:], len(self)]
@@ -78,8 +96,15 @@ class Rows:
         return self.measured.where(self.measured["status"] == "ok")
 
     @cached_property
+    def gap_counts(self) -> NDArray[np.int_]:
+        """How many of `gaps` each request has."""
+        sizes = np.array([len(blob or b"") // 4 for blob in self["inter_token_latencies"]], int)
+        return np.where(self["buffered"] == 1, 0, sizes)
+
+    @cached_property
     def gaps(self) -> Floats:
-        return np.frombuffer(b"".join(filter(None, self["inter_token_latencies"])), "<f4").astype(float)
+        """Without those of buffered replies, which are not the server's."""
+        return np.frombuffer(b"".join(self["inter_token_latencies"][self.gap_counts > 0]), "<f4").astype(float)
 
     @cached_property
     def span(self) -> float | None:

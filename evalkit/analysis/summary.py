@@ -9,8 +9,23 @@ import numpy as np
 from ..slo import Slo
 from . import targets, warnings
 from .accuracy import Scores, accuracy
-from .figures import PERCENTILES, Counts, FailureGroup, Group, PrefixCache, Run, Statistics, Throughput, ToolCalls
+from .conversations import conversations, has_conversations
+from .figures import (
+    PERCENTILES,
+    Counts,
+    FailureGroup,
+    Group,
+    PrefixCache,
+    Resume,
+    Run,
+    Statistics,
+    Throughput,
+    ToolCalls,
+    rate_unit,
+)
 from .rows import Floats, Rows
+from .server_metrics import cache_hit_fraction, server_metrics
+from .steady import steady_weights
 
 _COPIED = (
     *("id", "invocation_id", "step", "repeat", "name", "kind", "status", "stop_reason", "started_at", "api", "url"),
@@ -60,15 +75,14 @@ def _groups(measured: Rows, column: str, usual: Any) -> list[Group]:
     return sorted(found, key=lambda group: group.name) if column == "model" else found
 
 
-def _prefix_cache(ok: Rows) -> PrefixCache | None:
+def _prefix_cache(ok: Rows, by_server_metrics: float | None) -> PrefixCache | None:
     ok = ok.where(ok["prompt_tokens"] > 0)
-    told = ok.where(~np.isnan(ok["cached_tokens"]))
-    if not (len(told) or np.nansum(ok["shared_tokens"])):
+    told, total = ok.known("cached_tokens"), ok["prompt_tokens"].sum()
+    if not (total and (len(told) or np.nansum(ok["shared_tokens"]) or by_server_metrics is not None)):
         return None
-    allowed = np.minimum(np.nan_to_num(ok["shared_tokens"]), ok["prompt_tokens"]).sum() / ok["prompt_tokens"].sum()
+    allowed = float(np.minimum(np.nan_to_num(ok["shared_tokens"]), ok["prompt_tokens"]).sum() / total)
     # Some servers report cached tokens only where there were any.
-    cached = float(told["cached_tokens"].sum() / ok["prompt_tokens"].sum()) if len(told) else None
-    return PrefixCache(float(allowed), cached)
+    return PrefixCache(allowed, float(told.sum() / total) if len(told) else by_server_metrics)
 
 
 def _tool_calls(ok: Rows) -> ToolCalls | None:
@@ -77,21 +91,13 @@ def _tool_calls(ok: Rows) -> ToolCalls | None:
     return ToolCalls(int((calls > 0).sum()), int(calls.sum()), int(ok.known("valid_tool_calls").sum()))
 
 
-def steady_throughput(rows: Rows) -> Throughput | None:
-    """From when the first measured request and all warm-up had ended, to when the last was written.
+def _steady_throughput(rows: Rows, open_loop: bool) -> Throughput | None:
+    found = steady_weights(rows, open_loop)
+    return found and _throughput(rows.ok, *found)
 
-    A request counts by the share of its life that lies in that stretch.
-    """
-    ok = rows.ok
-    if not len(ok) or rows.resumed:
-        return None
-    start, end = ok["start_time"], ok["end_time"]
-    first = max(end.min(), rows["end_time"][rows["warmup"] == 1].max(initial=0))
-    last = start.max()
-    if last - first < max(np.median(end - start), 1e-6):
-        return None
-    inside = np.clip(np.minimum(end, last) - np.maximum(start, first), 0, None)
-    return _throughput(ok, inside / np.maximum(end - start, 1e-9), float(last - first))
+
+def _rate(starts: Floats) -> float | None:
+    return float((len(starts) - 1) / np.ptp(starts)) if len(starts) > 1 and np.ptp(starts) else None
 
 
 def peak_in_flight(rows: Rows) -> int:
@@ -114,18 +120,6 @@ def _tokens_per_chunk(ok: Rows) -> float | None:
     return float(counted["completion_tokens"].sum() / counted["output_events"].sum()) if len(counted) else None
 
 
-def _server_metrics(samples: Sequence[tuple[str, str, float, float]]) -> dict[str, dict[str, float]]:
-    series: dict[tuple[str, str], list[float]] = {}
-    for metric, kind, _, value in samples:
-        series.setdefault((metric, kind), []).append(value)
-    return {
-        metric: {"increase": float(np.diff(values, prepend=0).clip(0).sum())}  # a resumed run counts from 0 again
-        if kind == "counter"
-        else {"mean": sum(values) / len(values), "max": max(values)}
-        for (metric, kind), values in series.items()
-    }
-
-
 def summarize(
     run: Mapping[str, Any],
     rows: Rows,
@@ -136,8 +130,10 @@ def summarize(
     measured, ok, config = rows.measured, rows.ok, run["config"] or {}
     starts, duration = measured.arrivals.known("start_time"), measured.span
     unsent = max(0, (run["scheduled"] or 0) - len(measured.arrivals))
-    spread = len(starts) > 1 and np.ptp(starts) and not rows.resumed
-    achieved = float((len(starts) - 1) / np.ptp(starts)) if spread else None
+    achieved = None if rows.resumed else _rate(starts)
+    talks = bool(config.get("multi_turn")) or has_conversations(rows)
+    sampled = server_metrics(samples, measured)
+    cache = _prefix_cache(ok, cache_hit_fraction(sampled))
     heard = ok.where(ok["audio_seconds"] > 0)
     slos = [Slo.parse(text) for text in config.get("slo", [])]
     slo = (
@@ -155,22 +151,27 @@ def summarize(
         achieved_rate=len(starts) / config["duration"] if unsent else achieved,
         peak_in_flight=peak_in_flight(rows),
         throughput=_throughput(ok, np.ones(len(ok)), duration),
-        steady_throughput=steady_throughput(rows),
-        goodput=slo.met / duration if slo and duration and not slo.error else None,
+        steady_throughput=_steady_throughput(rows, run["rate"] is not None),
+        goodput=slo.met / duration if slo and duration and not (slo.error or slo.unmeasured) else None,
         slo=slo,
         accuracy=accuracy(scores, run["samples"]) if run["kind"] == "eval" else None,
         itl=statistics(ok.gaps),
         real_time_factor=statistics(heard["latency"] / heard["audio_seconds"]),
-        prefix_cache=_prefix_cache(ok),
+        prefix_cache=cache,
         tool_calls=_tool_calls(ok),
         by_turn=_groups(measured, "turn", 1),
         by_model=_groups(measured, "model", run["model"] or ""),
         by_label=_groups(measured, "label", "-"),
         peak_gpu_memory=run["peak_gpu_memory"],
         tokens_per_chunk=_tokens_per_chunk(ok),
-        server_metrics=_server_metrics(samples),
+        server_metrics=sampled,
         failures=_failures(measured),
-        warnings=warnings.find(run, rows, stalls, scores),
+        warnings=warnings.find(run, rows, stalls, scores, cache),
+        rate_unit=rate_unit(talks),
+        request_rate=None if rows.resumed else _rate(measured.known("start_time")),
+        conversations=conversations(rows) if talks else None,
+        adapted=run["adapted"] or {},
+        resumes=[Resume(**resume) for resume in run["resumes"] or ()],
     )
 
 

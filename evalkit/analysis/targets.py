@@ -8,23 +8,45 @@ from typing import Any
 import numpy as np
 
 from ..slo import Slo
+from .backlog import queue_growing
 from .figures import Run, SloResult
 from .rows import Rows
 
 _FROM_DUE = ("ttft", "time_to_answer", "latency")  # the wait to be sent counts against these
+_NEARLY_ALL = 0.9
+
+
+def unmeasured(columns: Rows | Mapping[str, Any], metric: str) -> Any:
+    """Which requests had a value for a metric that evalkit could not see."""
+    hidden = (columns["buffered"] == 1) | ((columns["output_events"] == 0) & (columns["completion_tokens"] > 1))
+    if metric == "tpot":
+        return hidden | (columns["usage_mismatch"] == 1) | ((columns["summarized"] == 1) & np.isnan(columns["tpot"]))
+    return hidden & (metric in ("itl", "max_itl"))
 
 
 def meets(columns: Rows | Mapping[str, Any], slos: Sequence[Slo]) -> Any:
-    """For arrays of requests or a single one, with NaN for null."""
+    """Whether each request is within every limit. For arrays of requests or a single one, with NaN for null."""
     met = columns["status"] == "ok"
     for slo in slos:
-        if slo.statistic:
-            continue
         if slo.metric in _FROM_DUE:
-            met = met & (columns[slo.metric] + columns["send_delay"] <= slo.limit)
+            met = met & (columns[slo.metric] + (0 if slo.statistic else columns["send_delay"]) <= slo.limit)
+            continue
+        if slo.metric == "itl":
+            assert isinstance(columns, Rows)
+            over = _own_gaps_miss(columns, slo)
         else:
-            met = met & np.logical_not(columns[slo.metric] > slo.limit)  # no gap, no fault
+            over = columns[slo.metric] > slo.limit  # no gap, no fault
+        met = met & np.logical_not(over | unmeasured(columns, slo.metric))
     return met
+
+
+def _own_gaps_miss(rows: Rows, slo: Slo) -> Any:
+    counts = rows.gap_counts
+    amounts, allowed = rows.gaps, slo.limit
+    if slo.percentile:
+        amounts, allowed = (rows.gaps > slo.limit).astype(float), 1 - slo.percentile / 100
+    totals = np.diff(np.append(0, amounts.cumsum())[np.append(0, counts.cumsum())])
+    return totals > allowed * counts + 1e-9
 
 
 def allowed_misses(total: int, required: float) -> int:
@@ -48,43 +70,31 @@ def requests_to_confirm(required: float) -> int:
     return 300 if required >= 1 else max(20, 10 * math.ceil(math.log(0.05) / math.log(required) / 10))
 
 
-def queue_growing(rows: Rows) -> bool:
-    """Whether waits rise through each third of an open loop, too much for noise and too fast to last."""
-    ok = rows.ok
-    if len(ok) < 9:
-        return False
-    due = [np.median(third) for third in np.array_split(ok["due_time"], 3)]
-    for metric in ("ttft", "latency"):
-        waits = ok[metric] + ok["send_delay"]
-        if not np.isnan(waits).any():
-            # A backlog lifts even the shortest waits; a passing burst does not.
-            first, middle, last = (np.percentile(third, 20) for third in np.array_split(waits, 3))
-            rise = last - first
-            if min(middle - first, last - middle) > rise / 5 and rise > max(0.2 * first, 0.02 * (due[2] - due[0])):
-                return True
-    return False
-
-
-def _statistic_holds(ok: Rows, slo: Slo) -> bool:
-    assert slo.statistic
+def _statistic(ok: Rows, slo: Slo) -> float | None:
     if not len(values := ok.values(slo.metric)):
-        return False
-    found = values.mean() if slo.statistic == "mean" else np.percentile(values, int(slo.statistic[1:]))
-    return bool(found <= slo.limit)
+        return None
+    return float(np.percentile(values, slo.percentile) if slo.percentile else values.mean())
 
 
 def judge(rows: Rows, slos: Sequence[Slo], required: float, open_loop: bool, unsent: int) -> SloResult:
-    judged = rows.measured.where(rows.measured["status"] != "cancelled")
+    judged, ok = rows.measured.where(rows.measured["status"] != "cancelled"), rows.ok
     total, met = len(judged) + unsent, int(meets(judged, slos).sum())
+    allowed = allowed_misses(total, required)
+    unseen = [slo for slo in slos if unmeasured(ok, slo.metric).sum() > min(allowed, len(ok) // 20)]
     error = None
-    if len(rows.ok) and (unknown := [slo for slo in slos if not len(rows.ok.values(slo.metric))]):
+    if len(ok) and (unknown := [slo for slo in slos if not len(ok.values(slo.metric)) and slo not in unseen]):
         error = (
             f"--slo {unknown[0]} cannot be judged: no request has a {unknown[0].metric}. It needs streamed replies "
-            "with enough output; or set the target on latency."
+            "with enough output; or set the SLO on latency."
         )
     growing = open_loop and queue_growing(rows)
-    missed = [str(slo) for slo in slos if slo.statistic and not _statistic_holds(rows.ok, slo)]
-    passed = bool(total) and total - met <= allowed_misses(total, required) and not (growing or error or missed)
+    measured = {str(slo): _statistic(ok, slo) for slo in slos if slo.statistic}
+    missed = [
+        str(slo) for slo in slos if slo.statistic and not ((v := measured[str(slo)]) is not None and v <= slo.limit)
+    ]
+    # A statistic allows its own fraction of slow requests, so those do not count against the required attainment.
+    misses = total - int(meets(judged, [slo for slo in slos if not slo.statistic]).sum())
+    passed = bool(total) and misses <= allowed and not (growing or error or missed or unseen)
     return SloResult(
         targets=[str(slo) for slo in slos],
         required=required,
@@ -94,13 +104,15 @@ def judge(rows: Rows, slos: Sequence[Slo], required: float, open_loop: bool, uns
         statistics_missed=missed,
         queue_growing=growing,
         passed=passed,
-        confidence=confidence(total, total - met, required) if passed and not any(s.statistic for s in slos) else None,
+        confidence=confidence(total, misses, required) if passed and not measured else None,
         error=error,
+        measured=measured,
+        unmeasured=[str(slo) for slo in unseen],
     )
 
 
-def work_rate(run: Run) -> float:
-    throughput = run.steady_throughput or run.throughput
+def work_rate(run: Run, steady: bool = True) -> float:
+    throughput = run.steady_throughput if steady and run.steady_throughput else run.throughput
     return throughput.output_tokens or throughput.requests or 0.0
 
 
@@ -114,21 +126,19 @@ def last_tries(runs: Sequence[Run]) -> list[Run]:
 
 
 def knees(runs: Sequence[Run]) -> list[int]:
-    """For each workload of a sweep, the runs of the level with the most throughput for its latency.
+    """For each workload of a sweep, the runs of the lowest load that gives nearly all the throughput.
 
-    Beyond it, latency grows faster than throughput. The highest level tried is no knee: it may go on.
+    The highest load tried is no knee, since throughput may go on growing.
     """
-
-    def power(run: Run) -> float:
-        assert run.latency
-        return work_rate(run) / (run.latency.mean + (run.send_delay.mean if run.send_delay else 0))
-
     usable = [run for run in runs if run.latency and run.status == "complete"]
     found = []
     for workload in {run.workload_hash for run in usable}:
         ordered = sorted((run for run in usable if run.workload_hash == workload), key=level_of)
         steps = [list(group) for _, group in groupby(ordered, key=level_of)]
-        best = max(steps, key=lambda step: float(np.mean([power(run) for run in step])))
+        # A short run has no steady throughput, and the two kinds cannot be held against each other.
+        steady = all(run.steady_throughput for run in ordered)
+        rates = [float(np.mean([work_rate(run, steady) for run in step])) for step in steps]
+        best = next(step for step, rate in zip(steps, rates, strict=True) if rate >= _NEARLY_ALL * max(rates))
         if best is not steps[-1]:
             found += [run.id for run in best]
     return sorted(found)

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 
 from .accuracy import Scores, paired
-from .figures import LoadLevel, Run, UnderLoad, level_name
+from .figures import LoadLevel, Run, UnderLoad, load_name
 from .targets import level_of
 
 _ORDER = ("worse", "better", "inconclusive", "same")  # the first that any level has is the verdict
 
 
 def _message(level: LoadLevel) -> str:
-    pair, where = level.accuracy, level_name(level.concurrency, level.rate)
+    pair, where = level.accuracy, load_name(level)
     if pair.verdict == "worse" and pair.unanswered > len(pair.lost) / 2:
         return (
             f"Load left {pair.unanswered:,} samples unanswered: the score dropped to {pair.candidate:.1%} at {where}."

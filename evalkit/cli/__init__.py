@@ -1,6 +1,7 @@
 """The `evalkit` command. Each subcommand is a module that is imported only when it runs."""
 
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 
@@ -31,7 +32,17 @@ To begin: evalkit perf --url http://127.0.0.1:8000
 `evalkit COMMAND --help` describes a command. --debug shows tracebacks."""
 
 
+def _replace_closed_streams() -> None:
+    """Otherwise the next socket or file would take a closed stream's number, and be written to as the console."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            stream = open(os.devnull, mode)  # noqa: SIM115
+            os.set_inheritable(stream.fileno(), True)
+            setattr(sys, name, stream)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
+    _replace_closed_streams()
     words = list(sys.argv[1:] if arguments is None else arguments)
     debug = "--debug" in words
     command, *rest = [word for word in words if word != "--debug"] or [""]

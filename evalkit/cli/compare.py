@@ -41,25 +41,19 @@ def run(words: Sequence[str], terminal: Terminal) -> int:
     check_writable(given["json"])
 
     from .. import results
-    from ..analysis.compare import SCORE, compare
     from ..report import comparison
     from ..store.database import Database
 
     # A bare 5 is meant as a percentage.
     threshold = flags.threshold / 100 if flags.threshold >= 1 and "%" not in given["threshold"] else flags.threshold
-    with Database(database_path(given["db"])) as database:
-        baseline, candidate = (results.load_rows(database, given[side]) for side in ("baseline", "candidate"))
-    found = compare(baseline, candidate, threshold, [name for word in flags.metric for name in word.split(",")])
+    with Database(database_path(given["db"]), note=terminal.note) as database:
+        sides = {which: results.load_rows(database, which) for which in (given["baseline"], given["candidate"])}
+        gated = [name for word in flags.metric for name in word.split(",")]
+        found = results.comparison(database, sides, given["baseline"], given["candidate"], threshold, gated)
     say = terminal.message if given["json"] == "-" else terminal.result
     say(comparison.as_markdown(found) if flags.markdown else comparison.as_text(found))
     if given["json"]:
         write_json(found.to_dict(), given["json"])
-    scores = [level.metrics.get(SCORE) for level in found.levels if SCORE in found.gated and not found.regressions]
-    if flags.fail_on_regression and (unjudged := [score for score in scores if not (score and score.verdict)]):
-        why = unjudged[0].note if unjudged[0] else "both sides must be evals"
-        raise EvalkitError(f"{SCORE} has no verdict, so the gate cannot pass: {why}.")
-    if flags.fail_on_regression and not any(found.gated_verdicts()):
-        raise EvalkitError(
-            "No gated metric has a verdict, so the gate cannot pass. Send more requests, or change --metric."
-        )
+    if flags.fail_on_regression and found.blockers and not found.regressions:
+        raise EvalkitError(f"The gate cannot pass. {' '.join(found.blockers)}")
     return int(flags.fail_on_regression and bool(found.regressions))

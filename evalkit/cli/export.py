@@ -1,5 +1,6 @@
 """`evalkit export`."""
 
+import io
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
@@ -43,7 +44,7 @@ def run(words: Sequence[str], terminal: Terminal) -> int:
     from ..tracking.session import Trackers
 
     names, sent = list(dict.fromkeys(given["runs"] or ["latest"])), True
-    with Database(database_path(given["db"])) as database:
+    with Database(database_path(given["db"]), note=terminal.note) as database:
         if flags.output or not trackers:
             _write(database, names, flags, terminal)
         for which in names if trackers else ():
@@ -76,6 +77,8 @@ def _write(database: "Database", names: Sequence[str], flags: _Flags, terminal: 
     if output == "-":
         if flags.table != "runs" and kind == "csv" and sys.stdout.isatty():
             raise EvalkitError("Prompts and outputs may hold control codes. Name a file with --output.")
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8")  # as in a file, whatever the console's own encoding
         export.write_text(rows, columns, kind, sys.stdout)
         return
     with replacing(output) as path:

@@ -3,12 +3,15 @@
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import redirect_stdout
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from .. import config
 from ..report.terminal import Terminal
+from ..session.attempts import noted_if_refused
 from ..settings import Settings
 from .arguments import JSON_HELP, Parser, check_writable, write_json
+from .plugin_flags import choosing_flags
 
 if TYPE_CHECKING:
     from ..session.earlier import Earlier
@@ -44,10 +47,12 @@ def run(
     read_words: Callable[[Sequence[str]], tuple[dict[str, Any], "Earlier | None"]],
 ) -> int:
     with redirect_stdout(sys.stdout if wants_help(words) else sys.stderr):  # plugins may print
-        given, earlier = read_words(words)
-        json_path = given.pop("json", None)
-        built = config.Config.build(given, terminal.redactor, kind)
-        check_writable(json_path)
+        named = partial(choosing_flags, words, kind, ["name", "db", "dry_run"], "--resume", "--rescore")
+        with noted_if_refused(named, terminal.redactor):
+            given, earlier = read_words(words)
+            json_path = given.pop("json", None)
+            built = config.Config.build(given, terminal.redactor, kind)
+            check_writable(json_path)
         terminal.quiet = built.settings.quiet
 
         from .. import results

@@ -25,24 +25,24 @@ def run(words: Sequence[str], terminal: Terminal) -> int:
     check_writable(given["output"], "--output")
 
     from .. import results
-    from ..analysis.compare import compare
     from ..report import page
     from ..store.database import Database
 
-    groups, comparisons = [], []
-    with Database(database_path(given["db"])) as database:
-        for which in dict.fromkeys(given["runs"] or ["latest"]):
-            stored = results.load_rows(database, which)
+    groups, comparisons = {}, []
+    with Database(database_path(given["db"]), note=terminal.note) as database:
+        sides = {which: results.load_rows(database, which) for which in dict.fromkeys(given["runs"] or ["latest"])}
+        for which, stored in sides.items():
             server = {item.run.id: results.server_series(database, item.run.id) for item in stored}
             label = f"run {which}" if which.isdigit() else which
-            groups.append(page.Group(label, stored, results.load_search(database, which), server))
-    for group in groups[1:]:
-        label = f"{group.label} against {groups[0].label}"
-        try:
-            comparisons.append((label, compare(groups[0].stored, group.stored)))
-        except EvalkitError as error:
-            terminal.message(f"No comparison of {label}. {error}")
+            groups[which] = page.Group(label, stored, results.load_search(database, which), server)
+        first, *others = groups
+        for which in others:
+            label = f"{groups[which].label} against {groups[first].label}"
+            try:
+                comparisons.append((label, results.comparison(database, sides, first, which)))
+            except EvalkitError as error:
+                terminal.message(f"No comparison of {label}. {error}")
     with replacing(given["output"]) as path:
-        path.write_text(terminal.redactor.text(page.render(groups, comparisons)), encoding="utf-8")
+        path.write_text(terminal.redactor.text(page.render(list(groups.values()), comparisons)), encoding="utf-8")
     terminal.message(f"Wrote {given['output']}.")
     return 0

@@ -64,7 +64,7 @@ def run(words: Sequence[str], terminal: Terminal) -> int:
     from ..store import queries
     from ..store.database import Database
 
-    with Database(database_path(given["db"])) as database:
+    with Database(database_path(given["db"]), note=terminal.note) as database:
         listed = results.listing(database, given["runs"], flags.admit)
         if not listed:
             terminal.message("No run matches.")

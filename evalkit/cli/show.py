@@ -28,7 +28,9 @@ def run(words: Sequence[str], terminal: Terminal) -> int:
     from ..report import scores, tables
     from ..store.database import Database
 
-    with Database(database_path(given["db"])) as database:
+    with Database(database_path(given["db"]), note=terminal.note) as database:
+        if doubt := results.superseded(database, given["run"]):
+            terminal.note(doubt)
         if given["config"]:
             write_json(results.load_config(database, given["run"]), given["json"] or "-")
             return 0

@@ -9,11 +9,12 @@ from dataclasses import replace
 
 from ..errors import EvalkitError, explain
 from ..plugin import Api, Message, Request, Target, Turn
-from ..record import Record
+from ..record import Record, has_valid_arguments
 from .messages import Job
 
 _FIRST_WAIT, _LONGEST_BACKOFF = 0.5, 30.0
 _LONGEST_RETRY_AFTER = 600.0  # a server that asks for more is left for a resumed run
+_NO_ANSWER, _TOOL_RESULT = "...", "Done."  # stand-ins in a conversation's history
 
 
 def request_for(api: Api, turn: Turn, target: Target) -> Request:
@@ -26,13 +27,27 @@ def request_for(api: Api, turn: Turn, target: Target) -> Request:
     return replace(request, headers={**turn.headers, **request.headers}) if turn.headers else request
 
 
-def continued(sent: Turn, answer: str, following: Turn) -> Turn:
-    """`following`, after the conversation so far."""
-    return replace(following, prompt=[*sent.messages, Message("assistant", answer), *following.messages], tokens=None)
+def continued(sent: Turn, record: Record, following: Turn) -> Turn:
+    """`following`, after the conversation so far and the reply in `record`."""
+    return replace(following, prompt=[*sent.messages, *_as_history(record), *following.messages], tokens=None)
 
 
-def answer_of(record: Record) -> str:
-    return record.choices[0].text if record.choices else ""
+def _as_history(record: Record) -> list[Message]:
+    """Servers refuse an empty turn, and a call without its result."""
+    first = record.choices[0] if record.choices else None
+    text = first.text if first and first.text.strip() else None
+    if not (first and first.tool_calls):
+        return [Message("assistant", text or _NO_ANSWER)]
+    calls = [
+        {
+            "id": f"c{record.turn:04}{number:04}",  # Mistral's template takes only nine letters or digits
+            "type": "function",
+            "function": {"name": call["name"], "arguments": call["arguments"] if has_valid_arguments(call) else "{}"},
+        }
+        for number, call in enumerate(first.tool_calls)
+    ]
+    results = [Message("tool", _TOOL_RESULT, {"tool_call_id": call["id"]}) for call in calls]
+    return [Message("assistant", text, {"tool_calls": calls}), *results]
 
 
 def script(turns: Sequence[Turn], target: Target) -> bytes | None:
@@ -65,8 +80,7 @@ class Dialogue:
         self.job, self.request, self.warmup = job, job.request, warmup
         self.turn = self.attempt = 0
         self._turns: Sequence[Turn] = ()
-        # A warm-up ends at its first reply, or it would run on unmeasured beside the measured requests.
-        if job.script and not warmup:
+        if job.script and warmup == job.warmup:  # one that a ramp made a warm-up ends at its first reply
             self._turns, self._target = pickle.loads(job.script)
             self._sent = self._turns[0]
 
@@ -78,6 +92,6 @@ class Dialogue:
         self.turn, self.attempt = self.turn + 1, 0
         if self.turn >= len(self._turns):
             return None
-        self._sent = continued(self._sent, answer_of(record), self._turns[self.turn])
+        self._sent = continued(self._sent, record, self._turns[self.turn])
         self.request = request_for(api, self._sent, self._target)
         return self._sent.think_time or 0.0

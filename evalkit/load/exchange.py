@@ -13,13 +13,15 @@ from .messages import Network
 from .recorder import Recorder, valid_text
 from .transports import Call, Transport
 
-MAX_REPLY = 256 * 2**20
+MAX_WITHOUT_OUTPUT = 256 * 2**20  # not of the whole reply, which is huge where each event repeats the text
 MAX_OUTPUT = 32 * 2**20
 _CHECK_EVERY = 8 * 2**20
 _MAX_ERROR = 2**16
 # After the end marker, the rest of the HTTP body gets this long; then the connection is given up.
 _END_GRACE = 0.25
 _FINISH_GRACE = 5.0  # the same after the finish reason, when usage may still come
+# Keep-alives stretch `--read-timeout` by this factor, and to this many seconds at most.
+_KEEP_ALIVE_FACTOR, _KEEP_ALIVE_SECONDS = 10, 600.0
 
 
 class Exchange:
@@ -44,6 +46,10 @@ class Exchange:
         self._begun = self._written = self._last = perf_counter()
         self._lag = -1.0
         self._size, self._next_check = 0, _CHECK_EVERY
+        self._output_size = self._size_at_output = 0
+        self._hurried = 0.0
+        read = network.read_timeout
+        self._patience = max(read, min(_KEEP_ALIVE_FACTOR * read, _KEEP_ALIVE_SECONDS))
         self.headers: dict[str, str] = {}
         self._opening = b""
         self._framer: Lines | Whole | None = None
@@ -66,6 +72,12 @@ class Exchange:
         self.events()
         self._stop("cancelled", "stopped by evalkit")
 
+    def hurry(self, seconds: float) -> None:
+        """The run's time is up, so keep-alives alone hold the request for only this much longer."""
+        self._hurried, self._patience = perf_counter(), min(seconds, self._network.read_timeout)
+        if not self._finishing:
+            self._check_timeouts()
+
     # What the transport calls.
 
     def written(self, at: float, waited: bool) -> None:
@@ -73,6 +85,9 @@ class Exchange:
         self.record.resent = self.record.written is not None
         self.record.written = at - self._origin
         self.record.connect_time = at - self._begun if waited else 0.0
+
+    def unwritten(self) -> None:
+        self.record.written = None
 
     def head(self, status: int, headers: dict[str, str], at: float) -> None:
         self._last = max(at, self._last)
@@ -147,10 +162,12 @@ class Exchange:
 
     def _check_size(self) -> None:
         self._next_check = self._size + _CHECK_EVERY
-        if self._size > MAX_REPLY:
-            raise ValueError(f"the reply is over the limit of {MAX_REPLY >> 20} MiB")
-        if self.reply.output_size() > MAX_OUTPUT:
+        if (output := self.reply.output_size()) > MAX_OUTPUT:
             raise ValueError(f"the output is over the limit of {MAX_OUTPUT:,} characters")
+        if output > self._output_size:
+            self._output_size, self._size_at_output = output, self._size
+        elif self._size - self._size_at_output > MAX_WITHOUT_OUTPUT:
+            raise ValueError(f"the reply is over the limit of {MAX_WITHOUT_OUTPUT >> 20} MiB without output")
 
     def _keep_error(self, data: bytes) -> None:
         self._opening += data
@@ -191,12 +208,21 @@ class Exchange:
             return
         now, read, total = perf_counter(), self._network.read_timeout, self._network.total_timeout
         silence = 0.0 if self.record.written is None else now - self._last
+        idle = 0.0 if self.record.written is None else now - max(self._last_progress(), self._hurried)
         if now - self._begun >= total:
             self._stop("timeout", f"no end after {total:g} s (--total-timeout)")
         elif silence >= read:
             self._stop("timeout", f"the server was silent for {read:g} s (--read-timeout)")
+        elif idle >= self._patience and silence < idle / 2:
+            self._stop("timeout", f"the server sent only keep-alives for {self._patience:g} s")
         else:
-            self._set_timer(min(read - silence, total - (now - self._begun)) + 0.001, self._check_timeouts)
+            left = min(read - silence, total - (now - self._begun), max(self._patience - idle, 1.0))
+            self._set_timer(left + 0.001, self._check_timeouts)
+
+    def _last_progress(self) -> float:
+        if isinstance(self._framer, Whole):  # white space before it, which is a keep-alive, chooses no framing
+            return self._last
+        return self._written + self.reply.last_output()
 
     def _stop(self, kind: ErrorKind, message: str) -> None:
         if self._call:
@@ -219,6 +245,7 @@ class Exchange:
             record.failure = Failure(failure.kind, valid_text(failure.message[:_MAX_ERROR]))
             for choice in record.choices:
                 choice.text, choice.reasoning = choice.text[: 2**20], choice.reasoning[: 2**20]
+                choice.pieces = []
         record.ended = (at if failure else self._last) - self._origin
         self.freed = at - self._origin
         record.lag = self._lag if self._lag >= 0 else None

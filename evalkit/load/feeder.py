@@ -111,7 +111,7 @@ class Feeder(Generic[P]):
         sent, pending.started = replace(pending), None
         if not record.failure:  # as the worker has just done
             following = pending.prompt.turns[record.turn + 1]
-            pending.turn = dialogue.continued(sent.turn, dialogue.answer_of(record), following)
+            pending.turn = dialogue.continued(sent.turn, record, following)
             pending.request = dialogue.request_for(self._api, pending.turn, self._targets[pending.replica])
         return sent
 
@@ -156,7 +156,9 @@ class Feeder(Generic[P]):
         job, worker = self._jobs, min(range(len(self._links)), key=lambda i: self._held[i] / self._weights[i])
         # Each worker goes round the replicas by itself, or two of each would pair off.
         replica = next(self._rounds[worker]) % len(self._targets)
-        turns, target = prompt.turns[:1] if warmup else prompt.turns, self._targets[replica]
+        # A warm-up ends at its first reply, or it would run on unmeasured beside the measured requests.
+        turns = prompt.turns[:1] if warmup and not self._level.build_up else prompt.turns
+        target = self._targets[replica]
         request = dialogue.request_for(self._api, turns[0], target)
         with self._change:
             self.pending[job] = Pending(prompt, turns[0], request, replica, worker, warmup, self._reserve(len(turns)))

@@ -19,6 +19,7 @@ class Level:
     ramp_up: float = 0.0
     burstiness: float | None = 1.0  # the gamma shape of the gaps: 1 is Poisson, None is constant
     times: tuple[float, ...] = ()  # a trace's arrivals, warm-up included; `rate` is then their mean
+    build_up: float = 0.0  # seconds after the ramp in which whole conversations start, and nothing is measured
 
     @cached_property
     def peak_rate(self) -> float | None:
@@ -39,7 +40,7 @@ class Level:
                 yield None, False
         start = None
         for index, due in enumerate(self.times or self._arrivals(self.rate, Random(f"{seed} arrivals"))):
-            if index < self.warmup or due < self.ramp_up:
+            if index < self.warmup or due < self.ramp_up + self.build_up:
                 yield due, True
                 continue
             start = due if start is None else start

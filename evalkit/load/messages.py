@@ -22,7 +22,7 @@ class Network(msgspec.Struct, frozen=True):
     client_cert: str | None = None
     client_key: str | None = None
     insecure: bool = False
-    resend: bool = True  # on a new connection, if a kept one turns out closed
+    resend: bool = True  # on a new connection, if the server reads a request on a kept one and hangs up
 
 
 class _Message(msgspec.Struct, array_like=True, gc=False, tag=True):
@@ -45,6 +45,7 @@ class Begin(_Message):
     ramp_up: float
     stagger: int  # output events of the first request, over which the other streams start
     retries: int
+    built_up: float  # from then on, the later turns of warm-up conversations are measured
 
 
 class Job(_Message):

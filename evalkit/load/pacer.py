@@ -17,6 +17,7 @@ _NOTABLE_STALL = 0.004
 _SENDS_PER_SLICE = 16  # then the open streams are read, before their next tokens spoil the stamps
 _AFTER_REFUSAL = 0.1  # a stream that cannot connect waits, or it would burn through the whole run
 _STAGGER_BLIND = 3.0  # seconds over which streams start while the first reply shows no progress
+_LEAST_OVERTIME = 30.0  # seconds for which keep-alives may hold a run past its duration
 
 
 class Pacer:
@@ -32,7 +33,7 @@ class Pacer:
         self._pilot: Exchange | None = None
         self._origin = self._cpu = 0.0
         self._deadline = float("inf")
-        self._running = self._expired = False
+        self._running = self._expired = self._overtime = False
         self._wake: asyncio.Handle | None = None
 
     def add(self, job: Job) -> None:
@@ -70,7 +71,13 @@ class Pacer:
         if self._unopened:
             self._open_slots(max(0.0, now - self._origin))
             self._send_due()
-        if now - self._origin >= self._deadline and not (self._flying or self._expired):
+        if now - self._origin < self._deadline:
+            return
+        if not self._overtime:
+            self._overtime = True
+            for exchange, _ in list(self._flying.values()):
+                exchange.hurry(max(_LEAST_OVERTIME, self._plan.duration or 0))
+        if not (self._flying or self._expired):
             self._expired = True
             self._tell(Expired())
 
@@ -123,8 +130,9 @@ class Pacer:
 
     def _exchange(self, dialogue: Dialogue, due: float, slot_wait: float = 0.0) -> None:
         job, turn, attempt = dialogue.job, dialogue.turn, dialogue.attempt
-        self._tell(Started(job.id, dialogue.warmup, due, turn, attempt))
-        record = Record(job.id, dialogue.warmup, due, ended=due, slot_wait=slot_wait, turn=turn, attempt=attempt)
+        warmup = dialogue.warmup and not (turn and due >= self._plan.built_up)
+        self._tell(Started(job.id, warmup, due, turn, attempt))
+        record = Record(job.id, warmup, due, ended=due, slot_wait=slot_wait, turn=turn, attempt=attempt)
         exchange = Exchange(self._api, self._plan.network, dialogue.request, record, self._origin, self._finished)
         self._flying[job.id] = exchange, dialogue
         self._pilot = self._pilot or exchange

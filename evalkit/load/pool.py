@@ -27,7 +27,7 @@ def launch_process(channel: socket.socket) -> Callable[[], None]:
     """Start a worker on its end of a socket pair, and return what stops it."""
     command, environment = run_module("evalkit.load.worker")
     # The worker inherits this mask. Ctrl-C reaches the whole group, and the parent is to decide.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
     try:
         with channel:
             process = subprocess.Popen(command, stdin=channel.fileno(), stdout=2, env=environment)

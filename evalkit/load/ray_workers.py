@@ -34,8 +34,11 @@ def cluster(address: str) -> Iterator[Launch]:
         _check_reachable(address)
         try:
             ray.init(address=address, logging_level="ERROR", log_to_driver=False)
-        except (ConnectionError, ValueError, RuntimeError) as error:
-            raise EvalkitError(f"Cannot join Ray at {address}: {error}") from error
+        except (ConnectionError, ValueError, RuntimeError, ImportError) as error:
+            raise EvalkitError(
+                f"Cannot join Ray at {address}: {error}\nRun evalkit on one of the cluster's nodes, or give --ray "
+                "ray://HOST:10001, which needs ray[client] here and on the head node."
+            ) from error
     host = ray.remote(num_cpus=1, max_concurrency=2, scheduling_strategy="SPREAD")(WorkerHost)
 
     def launch(channel: socket.socket) -> Callable[[], None]:

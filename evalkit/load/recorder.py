@@ -1,16 +1,16 @@
 """Collects what a parser reports, under the time at which the bytes arrived."""
 
 import json
-import re
 from array import array
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
+from .. import reasoning
 from ..record import Choice
 
 MAX_CHOICES = 1024
-_THINK = re.compile(r"\s*<think>(.*?)(?:</think>\s*|\Z)", re.DOTALL)
+_LEAST_REPEAT = 16  # characters; a last event that says so little again may be the model's own repetition
 
 
 def valid_text(text: str) -> str:
@@ -28,14 +28,31 @@ def _count(value: Any) -> int | None:
     return number if number is not None and 0 <= number < 2**40 else None
 
 
+def _without_repeats(pieces: list[str]) -> list[str] | None:
+    """What is new in each event, if each repeats all the earlier text or the last one does. Else None."""
+    spoken = list(filter(None, pieces))
+    if len(spoken) < 3:
+        return None
+    if all(later.startswith(earlier) for earlier, later in pairwise(spoken)) and len(set(spoken)) >= 3:
+        known = accumulate(map(len, pieces), max, initial=0)
+        return [piece[size:] for piece, size in zip(pieces, known, strict=False)]
+    if len(spoken[-1]) >= _LEAST_REPEAT and spoken[-1] == "".join(spoken[:-1]):
+        return ["" if piece == spoken[-1] else piece for piece in pieces]
+    return None
+
+
 class _Choice:
-    __slots__ = ("calls", "calls_at", "counts", "event", "finish", "ids", "reasoning", "text", "times")
+    __slots__ = (
+        *("calls", "calls_at", "counts", "event", "finish", "finish_event"),
+        *("fragments", "ids", "reasoning", "text", "times"),
+    )
 
     def __init__(self) -> None:
-        self.event = -1
+        self.event = self.finish_event = -1
         self.times = array("d")
         self.text: list[str] = []  # one for each of `times`
-        self.reasoning: list[str] = []
+        self.reasoning: dict[int, str] = {}  # by output event, as are the fragments of calls
+        self.fragments: dict[int, str] = {}
         self.calls: dict[int, tuple[list[str], list[str]]] = {}
         self.calls_at: float | None = None
         self.ids: list[int] = []
@@ -43,26 +60,33 @@ class _Choice:
         self.finish: tuple[str, float] | None = None
 
     def close(self) -> Choice:
-        text, reasoning, skipped = "".join(self.text), "".join(self.reasoning), 0
-        if thought := _THINK.match(text):
-            skipped = thought.end()
-            text, reasoning = text[thought.end() :], reasoning + thought[1]
-        answered = (at for at, size in zip(self.times, accumulate(map(len, self.text)), strict=True) if size > skipped)
-        starts = [at for at in (next(answered, None), self.calls_at) if at is not None]
+        new_text, new_thoughts = _without_repeats(self.text), _without_repeats(list(self.reasoning.values()))
+        pieces = texts = new_text or self.text
+        thoughts = dict(zip(self.reasoning, new_thoughts, strict=True)) if new_thoughts else self.reasoning
+        if thoughts or self.fragments:
+            pieces = [thoughts.get(i, "") + text + self.fragments.get(i, "") for i, text in enumerate(texts)]
+        if not "".join(pieces).isascii():
+            pieces = list(map(valid_text, pieces))
+        parts = reasoning.split("".join(texts))
+        ends = zip(self.times, accumulate(map(len, texts)), strict=True)
+        answered = next((at for at, end in ends if end > parts.answer_start), None)
         return Choice(
             times=self.times.tobytes(),
-            answer_at=min(starts, default=None),
+            answer_at=min((at for at in (answered, self.calls_at) if at is not None), default=None),
             finished_at=self.finish[1] if self.finish else None,
             finish_reason=valid_text(self.finish[0]) if self.finish else None,
-            text=valid_text(text),
-            distinct_texts=len(set(self.text) - {""}),
-            reasoning=valid_text(reasoning),
+            text=valid_text(parts.answer),
+            distinct_texts=len(set(texts) - {""}),
+            reasoning=valid_text("".join(thoughts.values()) + parts.reasoning),
             tool_calls=[
                 {"name": valid_text("".join(name)), "arguments": valid_text("".join(arguments))}
                 for name, arguments in self.calls.values()
             ],
             token_ids=self.ids,
             counts=self.counts,
+            pieces=pieces,
+            calls_at=self.calls_at,
+            cumulative=bool(new_text or new_thoughts),
         )
 
 
@@ -111,19 +135,25 @@ class Recorder:
 
     def reasoning(self, text: str, choice: int = 0) -> None:
         if text:
-            self._output(choice).reasoning.append(text)
+            state = self._output(choice)
+            event = len(state.times) - 1
+            state.reasoning[event] = state.reasoning.get(event, "") + text
 
     def tool_call(self, index: int, name: str, arguments: str, choice: int = 0) -> None:
         state = self._output(choice)
         if state.calls_at is None:
             state.calls_at = self.now
         names, pieces = state.calls.setdefault(index, ([], []))
-        if names != [name] and name:  # some servers repeat the name in every fragment
+        if names == [name]:  # some servers repeat the name in every fragment
+            name = ""
+        if name:
             names.append(name)
         pieces.append(arguments)
+        event = len(state.times) - 1
+        state.fragments[event] = state.fragments.get(event, "") + name + arguments
 
     def token_ids(self, ids: Sequence[int], choice: int = 0, *, textless: bool = False) -> None:
-        state = self._output(choice) if textless and ids else self._choice(choice)
+        state = self._output(choice) if ids else self._choice(choice)
         state.ids += array("I", ids)
         if state.event == self.event:
             state.counts[len(state.times) - 1] = len(state.ids)
@@ -133,11 +163,20 @@ class Recorder:
 
     def usage(self, **counts: Any) -> None:
         known = {name: n for name, value in counts.items() if value is not None and (n := _count(value)) is not None}
+        before, made = self.counts.get("completion"), known.get("completion")
         self.counts |= known
-        if known.get("completion") and len(self._choices) == 1:
-            (state,) = self._choices.values()
-            if state.times:
-                state.counts.setdefault(len(state.times) - 1, known["completion"])
+        if not made or len(self._choices) > 1:
+            return
+        index = next(iter(self._choices), 0)
+        state = self._choices.get(index)
+        if before is not None and made > before and (state is None or self._counts_as_it_goes(state)):
+            state = self._output(index)  # a token without text, or one that a parser holds back
+        if state and state.times:
+            state.counts.setdefault(len(state.times) - 1, made)
+
+    def _counts_as_it_goes(self, state: _Choice) -> bool:
+        """Whether each earlier event had its count, so that a rise is a new token and not the total at the end."""
+        return len(state.counts) == len(state.times) and state.finish_event in (-1, self.event)
 
     def audio_seconds(self, seconds: float) -> None:
         if type(seconds) in (int, float) and 0 < seconds < 1e9:
@@ -152,7 +191,7 @@ class Recorder:
     def finish(self, reason: str, choice: int = 0) -> None:
         state = self._choice(choice)
         if state.finish is None:  # a repeat, on the usage chunk, is not a later end
-            state.finish, self.finishes = (str(reason), self.now), True
+            state.finish, state.finish_event, self.finishes = (str(reason), self.now), self.event, True
 
     def end(self) -> None:
         self.over = True
@@ -170,9 +209,13 @@ class Recorder:
         """Characters and ids held so far."""
         size = 0
         for choice in self._choices.values():
-            groups = [choice.text, choice.reasoning, *(group for call in choice.calls.values() for group in call)]
-            size += len(choice.ids) + sum(len(piece) for group in groups for piece in group)
+            groups = (choice.text, choice.reasoning.values(), choice.fragments.values())
+            size += max(len(choice.ids), len(choice.times)) + sum(len(piece) for group in groups for piece in group)
         return size
+
+    def last_output(self) -> float:
+        """When the latest output came, or 0."""
+        return max((choice.times[-1] for choice in self._choices.values() if choice.times), default=0.0)
 
     def close(self) -> list[Choice]:
         return [self._choices[index].close() for index in sorted(self._choices)]

@@ -3,8 +3,8 @@
 import json
 import re
 
-from ..analysis.compare import FAILURES, SCORE
-from ..analysis.figures import Change, Comparison, LevelChanges, level_name
+from ..analysis.figures import Change, Comparison, LevelChanges, load_name
+from ..analysis.gate import FAILURES, SCORE
 from . import scores
 from .cells import clip, grid, number
 from .terminal import wrap
@@ -16,7 +16,7 @@ _DRIFT = "From single runs, an interval does not cover drift between runs. For t
 def title(level: LevelChanges) -> str:
     runs = (", ".join(map(str, ids)) for ids in (level.baseline_runs, level.candidate_runs))
     lengths = f", {level.input_tokens} tokens in and {level.output_tokens} out" if level.input_tokens else ""
-    return f"{level_name(level.concurrency, level.rate)}{lengths}: run {next(runs)} against {next(runs)}"
+    return f"{load_name(level)}{lengths}: run {next(runs)} against {next(runs)}"
 
 
 def _percent(share: float) -> str:
@@ -54,6 +54,8 @@ def level_notes(level: LevelChanges) -> list[str]:
 def conclusion(comparison: Comparison) -> str:
     if comparison.regressions:
         return f"Regression in {', '.join(comparison.regressions)}."
+    if comparison.blockers:
+        return f"The gate cannot pass. {' '.join(comparison.blockers)}"
     verdicts = comparison.gated_verdicts()
     worse = {name: None for level in comparison.levels for name, c in level.metrics.items() if c.verdict == "worse"}
     aside = f" Worse, but not gated: {', '.join(worse)}." * bool(worse)

@@ -12,7 +12,7 @@ from markupsafe import Markup
 
 from ..analysis import targets
 from ..analysis.compare import Stored
-from ..analysis.figures import Comparison, Run, Search, level_name
+from ..analysis.figures import Comparison, Run, Search, load_name
 from ..analysis.under_load import under_load
 from . import comparison as compared
 from . import plots, scores, tables
@@ -67,22 +67,22 @@ def conclusions(group: Group) -> list[str]:
     for run in runs:
         if run.accuracy:
             words = "; ".join(filter(None, [scores.headline(run.accuracy), scores.gaps(run.accuracy)]))
-            found.append(f"On {run.dataset} at {level_name(run.concurrency, run.rate)}: {words}.")
+            found.append(f"On {run.dataset} at {load_name(run)}: {words}.")
     if len({run.step for run in runs}) == 1:
         opening = "The best run, at" if len(runs) > 1 else "At"
-        found += [f"{opening} {level_name(best.concurrency, best.rate)}: {_figures_of(best)}"]
+        found += [f"{opening} {load_name(best)}: {_figures_of(best)}"]
     else:
-        found += [f"Throughput is highest at {level_name(best.concurrency, best.rate)}: {_figures_of(best)}"]
+        found += [f"Throughput is highest at {load_name(best)}: {_figures_of(best)}"]
         knees = {run.step: run for run in runs if run.id in targets.knees(runs)}.values()
         for run in knees:
-            level = level_name(run.concurrency, run.rate)
+            level = load_name(run)
             found.append(
                 "That is also the knee." if run.step == best.step else f"The knee is at {level}: {_figures_of(run)}"
             )
     if judged := [(run, run.slo) for run in runs if run.slo]:
         missed = {run.step for run, slo in judged if not slo.passed}
-        passing = dict.fromkeys(level_name(run.concurrency, run.rate) for run, _ in judged if run.step not in missed)
-        found.append(f"The targets {', '.join(judged[0][1].targets)} are met at {', '.join(passing) or 'no level'}.")
+        passing = dict.fromkeys(load_name(run) for run, _ in judged if run.step not in missed)
+        found.append(f"The SLO {', '.join(judged[0][1].targets)} is met at {', '.join(passing) or 'no load'}.")
     return found
 
 
@@ -134,7 +134,7 @@ def render(groups: Sequence[Group], comparisons: Sequence[tuple[str, Comparison]
         setting=setting,
         warnings=_warnings(groups),
         detailed=_detailed(groups),
-        level_name=level_name,
+        load_name=load_name,
         plots=plots,
         tables=tables,
         compared=compared,

@@ -11,8 +11,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from ..analysis import targets, timeline
-from ..analysis.compare import FAILURES, Stored
-from ..analysis.figures import Comparison, Run, Search, level_name
+from ..analysis.compare import Stored
+from ..analysis.figures import Comparison, Run, Search, load_name
+from ..analysis.gate import FAILURES
 from ..slo import Slo
 
 # Told apart with colour blindness, and legible on white and on black.
@@ -43,11 +44,13 @@ def _figure(rows: int, columns: int, height: float, **options: Any) -> tuple[Fig
 
 
 def _name(run: Run) -> str:
-    return f"run {run.id}: {level_name(run.concurrency, run.rate)}"
+    return f"run {run.id}: {load_name(run)}"
 
 
 def _load(run: Run) -> str:
-    return f"{run.rate:g}/s" if run.rate else str(run.concurrency or "")
+    if not run.rate:
+        return str(run.concurrency or "")
+    return f"{run.rate:g} conv/s" if run.conversations else f"{run.rate:g} req/s"
 
 
 def _legend_beside(figure: Figure, panel: Any) -> None:
@@ -210,7 +213,7 @@ def changes(comparison: Comparison) -> Figure:
     several = len(comparison.levels) > 1
     found = [
         (
-            f"{level_name(level.concurrency, level.rate)}: " * several + name,
+            f"{load_name(level)}: " * several + name,
             change.change,
             change.low,
             change.high,

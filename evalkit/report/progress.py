@@ -18,7 +18,7 @@ class Progress:
         label: str,
         number: int | None,
         duration: float | None,
-        warmup: int,
+        warmup: float,
         publish: Callable[[dict[str, float]], None],
     ) -> None:
         """`publish` gets the figures of the last second or so."""

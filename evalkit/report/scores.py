@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from ..analysis.figures import Accuracy, Paired, UnderLoad, level_name
+from ..analysis.figures import Accuracy, Paired, UnderLoad, load_name
 from .cells import clip, percent
 
 _MOST_IDS = 10
@@ -63,7 +63,7 @@ def flipped_ids(pair: Paired) -> list[str]:
 def load_levels(under_load: UnderLoad) -> list[str]:
     """For each level at which anything changed."""
     return [
-        f"At {level_name(level.concurrency, level.rate)}, {flips(level.accuracy)}."
+        f"At {load_name(level)}, {flips(level.accuracy)}."
         for level in under_load.levels
         if level.accuracy.identical != 1 or level.accuracy.verdict != "same"
     ]

@@ -6,9 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..analysis import targets
-from ..analysis.figures import PERCENTILES, Run, Search, Statistics, Throughput, UnderLoad, level_name
-from ..slo import Slo
-from . import scores
+from ..analysis.figures import PERCENTILES, Run, Search, Statistics, Throughput, UnderLoad, load_name, rate_unit
+from . import scores, slo_verdict
 from .cells import clip, count, grid, number, percent
 from .terminal import wrap
 
@@ -17,8 +16,12 @@ THIN = "* too few requests to tell this percentile from the maximum"
 
 
 def _load(run: Run) -> str:
-    achieved = f" asked, {number(run.achieved_rate)} achieved" * (run.rate is not None)
-    return f"{level_name(run.concurrency, run.rate)}{achieved}; at most {run.peak_in_flight:,} in flight"
+    text = load_name(run)
+    if run.rate is not None:
+        text += f" asked, {number(run.achieved_rate)} achieved"
+        if run.conversations:
+            text += f", as {number(run.request_rate)} requests/s"
+    return f"{text}; at most {run.peak_in_flight:,} in flight"
 
 
 def workload(run: Run) -> str:
@@ -30,19 +33,6 @@ def _rates(rates: Throughput) -> str:
     if rates.inputs is not None:
         tokens = f"{number(rates.inputs)} inputs/s, {number(rates.input_tokens)} tokens/s in"
     return f"{number(rates.requests)} requests/s, {tokens}"
-
-
-def _verdict(run: Run) -> str:
-    assert run.slo
-    if run.slo.attainment is None:
-        return "not judged"
-    queue = ", and the queue kept growing" * run.slo.queue_growing
-    met = f"{int(run.slo.attainment * 1000) / 10:g}% met them ({run.slo.required * 100:g}% must){queue}"
-    if run.slo.statistics_missed:
-        met = f"misses {', '.join(run.slo.statistics_missed)}"
-    elif run.slo.passed and all(Slo.parse(text).statistic for text in run.slo.targets):
-        return "pass"
-    return f"{'pass' if run.slo.passed else 'FAIL'}: {met}"
 
 
 def overview(run: Run) -> list[tuple[str, str]]:
@@ -57,6 +47,9 @@ def overview(run: Run) -> list[tuple[str, str]]:
         *(scores.overview(run.accuracy, run.id) if run.accuracy else ()),
         ("Requests", outcome),
     ]
+    if run.adapted:
+        changes = (f"{other} for {name}" if other else f"no {name}" for name, other in run.adapted.items())
+        lines.insert(1, ("Sent with", f"{', '.join(changes)}, as the server asks"))
     if counts.ok:
         lines.append(("Throughput", _rates(run.throughput)))
     if run.steady_throughput:
@@ -69,6 +62,8 @@ def overview(run: Run) -> list[tuple[str, str]]:
         lines.append(("Audio", f"real-time factor {number(run.real_time_factor.p50)} at the median; {heard}"))
     if (cache := run.prefix_cache) and (cache.allowed or cache.cached):
         told = "not reported by the server" if cache.cached is None else f"{cache.cached:.1%} of prompt tokens"
+        if cache.cached is not None and run.cached_tokens is None:
+            told += ", by the server's metrics"
         allowed = f"; the workload allows {cache.allowed:.1%}, apart from the chat template"
         lines.append(("Cached", told if run.accuracy else told + allowed))
     if calls := run.tool_calls:
@@ -83,8 +78,8 @@ def overview(run: Run) -> list[tuple[str, str]]:
     if run.peak_gpu_memory:
         lines.append(("GPU memory", f"{number(run.peak_gpu_memory / 2**30)} GiB at its peak, cache included"))
     if run.slo:
-        lines.append(("Targets", f"{', '.join(run.slo.targets)}: {_verdict(run)}"))
-        lines.append(("Goodput", f"{number(run.goodput)} requests/s"))
+        lines.append(("SLO", slo_verdict.verdict(run.slo)))
+        lines.append(("Goodput", "unknown" if run.goodput is None else f"{number(run.goodput)} requests/s"))
     return lines
 
 
@@ -157,18 +152,25 @@ def _median(values: Statistics | None, stat: str = "p50") -> str:
     return number(getattr(values, stat, None), 1e3)
 
 
-def _level(concurrency: int | None, rate: float | None) -> str:
-    return str(concurrency or "-") if rate is None else f"{rate:g}/s" + f"<={concurrency}" * bool(concurrency)
+def _level(concurrency: int | None, rate: float | None, unit: str = "") -> str:
+    if rate is None:
+        return str(concurrency or "-")
+    return f"{rate:g}{unit}<={concurrency}" if concurrency else f"{rate:g}{unit}"
+
+
+def _unit(rate_unit: str) -> str:
+    return "conv/s" if rate_unit == "conversations" else "req/s"
 
 
 def step_rows(runs: Sequence[Run], search: Search | None) -> list[list[str]]:
     marks = {search.best_run: "best"} if search else dict.fromkeys(targets.knees(runs), "knee")
     sized = len({(run.input_tokens, run.output_tokens) for run in runs}) > 1
     judged = any(run.slo for run in runs)
+    unit = _unit(runs[0].rate_unit) if runs[0].rate else ""
     scored = any(run.accuracy for run in runs)
 
     def cells(run: Run) -> dict[tuple[str, str], str]:
-        row = {("Run", ""): str(run.id), ("Load", ""): _level(run.concurrency, run.rate)}
+        row = {("Run", ""): str(run.id), ("Load", unit): _level(run.concurrency, run.rate)}
         if sized:
             row["In/out", ""] = f"{run.input_tokens or '-'}/{run.output_tokens or '-'}"
         if accuracy := run.accuracy:
@@ -183,7 +185,7 @@ def step_rows(runs: Sequence[Run], search: Search | None) -> list[list[str]]:
         row["TPOT", "p50 ms"] = _median(run.tpot)
         row["Latency", "p50 ms"] = "-" if sized and judged else _median(run.latency)
         met = run.slo.attainment if run.slo else None
-        row["Met", "%"] = "-" if met is None else f"{int(met * 1000) / 10:g}"
+        row["Met", "%"] = "-" if met is None else slo_verdict.attainment(met)
         missed = "FAIL" if run.slo and not run.slo.passed else ""
         retried = "retried" * bool(search and run not in targets.last_tries(runs))
         row["", ""] = run.status[:5] if run.status != "complete" else marks.get(run.id) or retried or missed
@@ -205,10 +207,14 @@ def summary(runs: Sequence[Run], search: Search | None = None, under_load: Under
         lines += [
             wrap(f"Run {r.id}: {text}.", "  ", "") for r in runs if r.accuracy and (text := scores.gaps(r.accuracy))
         ]
+        failing = [run for run in runs if run.slo and not run.slo.passed]
+        lines += [wrap(f"Run {run.id}: {slo_verdict.verdict(run.slo)}.", "  ", "") for run in failing if run.slo]
         lines += ["`evalkit show RUN` gives one run in full."]
         # A search's probes are short on purpose, and all but the last two are left behind.
         shown = [
-            run for run in runs if not search or run.id == search.best_run or run.warns("client_bound") or run.failures
+            run
+            for run in runs
+            if not search or run.id == (search.best_run or runs[-1].id) or run.warns("client_bound") or run.failures
         ]
         lines += _doubts(shown, numbered=True)
     if under_load:
@@ -223,7 +229,7 @@ def one_line(run: Run) -> str:
         figures = f"{number(run.throughput.inputs)} inputs/s, latency {_median(run.latency)} ms"
     counts = f"{run.requests.ok:,} of {run.requests.sent:,} ok"
     counts += f", score {percent(run.accuracy.score)}%" if run.accuracy else ""
-    return f"Run {run.id}, load {_level(run.concurrency, run.rate)}: {counts}, {figures}{verdict}"
+    return f"Run {run.id}, {load_name(run)}: {counts}, {figures}{verdict}"
 
 
 def listing(runs: Sequence[Mapping[str, Any]]) -> str:
@@ -231,12 +237,13 @@ def listing(runs: Sequence[Mapping[str, Any]]) -> str:
     scored = any(run["kind"] == "eval" for run in runs)
     for run in runs:
         metrics = run["metrics"]
+        talks = "conversations.started" in metrics or bool((run["config"] or {}).get("multi_turn"))
         rows.append([
             str(run["id"]),
             time.strftime("%m-%d %H:%M", time.localtime(run["started_at"])),
             clip(run["name"] or (run["model"] or "").rstrip("/").rpartition("/")[2], 14 if scored else 18),
             run["status"],
-            _level(run["concurrency"], run["rate"]),
+            _level(run["concurrency"], run["rate"], f" {_unit(rate_unit(talks))}"),
             f"{metrics['requests.ok']:.0f}/{metrics['requests.sent']:.0f}",
             number(metrics.get("throughput.output_tokens")),
             number(metrics.get("ttft.p50"), 1e3),

@@ -31,7 +31,8 @@ def wrap(text: str, indent: str = "", first: str | None = None) -> str:
 class Terminal:
     def __init__(self, redactor: Redactor, *, quiet: bool = False) -> None:
         self.redactor, self.quiet = redactor, quiet
-        self.live = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+        self.live = sys.stderr is not None and not sys.stderr.closed and sys.stderr.isatty()
+        self.live &= os.environ.get("TERM") != "dumb"
         self._drawn = False
         self._noted: set[str] = set()
         self._lock = threading.RLock()
@@ -67,11 +68,16 @@ class Terminal:
             return os.get_terminal_size(sys.stderr.fileno()).columns or 80
         return shutil.get_terminal_size().columns
 
-    @staticmethod
-    def _write(stream: TextIO, text: str) -> None:
+    def _write(self, stream: TextIO | None, text: str) -> None:
+        """A console that is gone must not cost the run, or the files that are still to be written."""
+        if stream is None or stream.closed:
+            return
         encoding = stream.encoding or "utf-8"
         try:
             stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
             stream.flush()
-        except BrokenPipeError:  # a reader such as `head` has left, which must not cost the run
-            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        except OSError as error:
+            with suppress(OSError), open(os.devnull, "wb") as nowhere:  # or the flush at exit would fail too
+                os.dup2(nowhere.fileno(), stream.fileno())
+            if stream is not sys.stderr and not isinstance(error, BrokenPipeError):  # a reader such as `head` may leave
+                self.message(f"Standard output cannot be written: {error.strerror}.")

@@ -63,7 +63,9 @@ class Earlier:
         kept = {name: value for name, value in self.stored.items() if name not in ("api_key", "db")}
         for name in [name for name in kept if config_file.is_masked(name, kept[name]) and name not in self.given]:
             if secrets_needed and self.action == "resume":
-                raise EvalkitError(f"The run's {name} was stored with {MASK} for a secret. Give {flag_of(name)} again.")
+                raise EvalkitError(
+                    f"The run's {name} was stored as {MASK}, in whole or in part. Give {flag_of(name)} again."
+                )
             del kept[name]
         return config_file.overlay(kept, self.given)
 

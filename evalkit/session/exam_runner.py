@@ -11,9 +11,9 @@ from ..record import Record
 from ..store import queries
 from ..store.writer import Writer
 from ..workload.exam import Exam
-from . import plan, run_row
+from . import identity, plan
 from .earlier import Earlier
-from .grader import Grader
+from .grader import Grader, was_cut_off
 from .run import Execution
 from .runner import Runner
 
@@ -30,8 +30,6 @@ class ExamRunner(Runner):
         self._resumed: int | None = None
         self._asked: list[str] = []  # the samples of this run's jobs
         self._first_seq = self._sitting = 0
-        if earlier:
-            self.invocation_id = earlier.invocation_id
 
     def run_steps(self, steps: list[plan.Step]) -> None:
         """With `--resume`, the runs that it names; and for a whole invocation, also those that it never began."""
@@ -45,7 +43,7 @@ class ExamRunner(Runner):
                     self._resume(begun["id"], step, repeat)
                 elif not earlier or earlier.whole:
                     self._resumed, self._exam.done = None, set()
-                    self._run(step, repeat, give_up_early=False)
+                    self._run(step, repeat)
 
     def _scores(self, run_id: int) -> list[dict[str, Any]]:
         with self._database.reading() as connection:
@@ -56,7 +54,9 @@ class ExamRunner(Runner):
         name, model = f"Run {run['id']}", self._config.redactor.text(self._destination.model or "")
         if run["model"] != model:
             raise EvalkitError(f"{name} asked {run['model']}, and the server now has {model}. Start a new run.")
-        if run["workload_hash"] != run_row.workload_hash(self._config, step, self._exam):
+        asked = self._config, step, self._exam
+        hashes = identity.workload_hash(*asked, forced_length=False), identity.former_workload_hash(*asked)
+        if run["workload_hash"] not in hashes:
             raise EvalkitError(f"{name} had other samples or prompts. Give it the same data, or start a new run.")
         for row in self._scores(run["id"]):
             reference = self._grader.text(self._exam.samples[row["sample_id"]].reference)
@@ -72,7 +72,7 @@ class ExamRunner(Runner):
         left = len(self._exam.samples) - len(self._exam.done)
         self._terminal.note(f"Run {run_id} has {left:,} of its {len(self._exam.samples):,} samples left to ask.")
         if left:
-            self._run(replace(step, level=replace(step.level, number=left)), repeat, give_up_early=False)
+            self._run(replace(step, level=replace(step.level, number=left)), repeat)
             return
         ending = {"status": "complete", "stop_reason": None}
         self.runs.append(results.finish(self._database, run_id, ending, self._terminal.note))
@@ -83,8 +83,10 @@ class ExamRunner(Runner):
         if self._resumed is None:
             self._first_seq = self._sitting = 0
             return super()._add_run(step, repeat)
+        urls = " ".join(map(self._config.redactor.url, self._destination.network.urls))
+        resume = {"url": urls, "adapted": self._destination.adapted}
         with self._database.writing() as connection:
-            self._first_seq, self._sitting = queries.reopen_run(connection, self._resumed)
+            self._first_seq, self._sitting = queries.reopen_run(connection, self._resumed, resume)
         return self._resumed
 
     def _keep(self, writer: Writer, execution: Execution, row: dict[str, Any], record: Record) -> None:
@@ -96,7 +98,7 @@ class ExamRunner(Runner):
         sample, answer, score = self._exam.samples[sample_id], None, None
         if row["status"] == "ok":
             first = record.choices[0] if record.choices else None
-            answer = Answer(first.text, first.tool_calls, first.finish_reason == "length") if first else Answer("")
+            answer = Answer(first.text, first.tool_calls, was_cut_off(row)) if first else Answer("")
             if self.settings.constrain and (row["mask_ignored"] or answer.text.strip() not in sample.labels):
                 row["mask_ignored"], answer = True, None
                 execution.abort(_MASK_IGNORED)

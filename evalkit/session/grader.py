@@ -3,27 +3,21 @@
 import hashlib
 import json
 import math
-import re
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from ..analysis.measure import used_its_cap
 from ..config import Config
 from ..errors import EvalkitError, explain
 from ..eval_settings import EvalSettings
 from ..plugin import Answer, Sample, Score
 
-_TAG = re.compile(r"[<\[](/?)think(?:ing)?[>\]]", re.IGNORECASE)
 
-
-def without_reasoning(text: str) -> str:
-    """A closing tag alone ends reasoning that the chat template opened. An unclosed block runs to the end."""
-    kept, start = list[str](), 0
-    thinking = False
-    for tag in _TAG.finditer(text):
-        if not thinking:
-            kept = [] if tag[1] else [*kept, text[start : tag.start()]]
-        thinking, start = not tag[1], tag.end()
-    return "".join(kept if thinking else [*kept, text[start:]]).strip()
+def was_cut_off(request: Mapping[str, Any]) -> bool:
+    """From a row of `requests`."""
+    counts = request["completion_tokens"], request["reasoning_tokens"], request["max_tokens"]
+    return request["finish_reason"] == "length" or used_its_cap(*counts)
 
 
 class Grader:
@@ -40,10 +34,11 @@ class Grader:
         """`answer` is None if the request failed."""
         if answer:  # the one token that `--constrain` asks for is the whole answer
             cut_off = answer.cut_off and not self._settings.constrain
-            answer = replace(answer, text=without_reasoning(answer.text), cut_off=cut_off)
+            answer = replace(answer, text=answer.text.strip(), cut_off=cut_off)
         score = self._score(answer or Answer(""), sample)
         output = answer and json.dumps([answer.text, [[c["name"], c["arguments"]] for c in answer.tool_calls]])
         prediction = score.prediction if answer else None
+        scored = [sample.reference, sample.details, answer and [answer.text, list(answer.tool_calls)]]
         return {
             "sample_id": sample_id,
             "seq": seq,
@@ -59,6 +54,7 @@ class Grader:
             "prediction": self.text(None if prediction is None else str(prediction)),
             "output_hash": output and hashlib.sha256(output.encode()).hexdigest()[:16],
             "details": None if self._settings.store_text == "none" else self._redactor.values(sample.details),
+            "redacted": json.dumps(self._redactor.values(scored)) != json.dumps(scored),
         }
 
     def _score(self, answer: Answer, sample: Sample) -> Score:

@@ -16,17 +16,19 @@ from ..settings import Settings, database_path
 from ..store import queries
 from ..store.database import Database
 from ..tracking.session import Trackers
-from ..workload import tokenizer
+from ..workload import shaping, tokenizer
 from ..workload.exam import Exam
 from ..workload.lengths import Ruler
 from ..workload.source import Source
-from . import own_server, plan, search
+from . import attempts, own_server, plan, search
 from .earlier import Earlier
 from .exam_runner import ExamRunner
 from .preview import preview
+from .probe import Probe
 from .rescore import rescore
 from .runner import Runner, Stopped
 from .signals import Signals
+from .sweep import sweep
 from .target import Destination
 
 _SHAPE_SEED = 0
@@ -43,20 +45,21 @@ def run(config: Config, terminal: Terminal, earlier: Earlier | None = None) -> R
         earlier.require_same(config)
     for note in config.notes:
         terminal.note(note)
-    steps = plan.steps(settings)
-    for step in steps:
-        plan.check_limits(settings, step.level)
+    with attempts.noted_if_refused(lambda: {} if earlier else settings.changed(), config.redactor):
+        steps, destination = plan.steps(settings), Destination(config)
+        for step in steps:
+            plan.check_limits(settings, step.level)
     if settings.parallel and settings.rate and plan.worker_count(settings, steps[0].level) > 1:
         terminal.note("Each worker has its share of --parallel, so a request may wait while another has a free slot.")
-    destination = Destination(config, terminal.note)
     if settings.dry_run:
         destination.model = destination.model or "(the first that the server lists)"
-        source = _source(config, destination, steps, terminal)
+        source = _source(config, destination, _ruler(config, destination), steps, terminal)
         return Runs(plan=preview(config, destination, source, _fitted(steps, source)))
     with Signals() as signals, ExitStack() as stack:
+        database = stack.enter_context(Database(database_path(settings.db), create=True, note=terminal.note))
+        invocation_id = earlier.invocation_id if earlier else _record(config, database)
         pool = _pool(settings, stack)
         pool.start(plan.worker_count(settings, steps[0].level))  # they load while we do
-        database = stack.enter_context(Database(database_path(settings.db), create=True))
         if server := destination.server:
             whose = (
                 "evalkit's own demo server, not yours (give --url for that)"
@@ -64,19 +67,24 @@ def run(config: Config, terminal: Terminal, earlier: Earlier | None = None) -> R
                 else "a local server"
             )
             terminal.note(f"Measuring {whose}. Starting it with {server.model}, which is downloaded if need be.")
-            stack.enter_context(own_server.running(server, destination.network))
-        destination.find_model()
+            stack.enter_context(own_server.running(server, destination.network, settings.wait))
         source = _checked_source(config, destination, steps, terminal)
         steps = _fitted(steps, source)
         trackers = stack.enter_context(Trackers(config.trackers, database, terminal))
         name = settings.name or f"{destination.model}_{time.strftime('%Y%m%d_%H%M%S')}"
         trackers.start(name, {"model": destination.model, **config.redacted})
-        parts = config, destination, pool, database, terminal, signals, trackers
+        parts = invocation_id, config, destination, pool, database, terminal, signals, trackers
         runner = ExamRunner(source, earlier, *parts) if isinstance(source, Exam) else Runner(source, *parts)
         runs = _run_all(runner, steps, database, terminal)
         trackers.finish(runs)
         runs.interrupted = signals.received
         return runs
+
+
+def _record(config: Config, database: Database) -> int:
+    """Before anything can fail, so that a gate knows of a command that made no run."""
+    with database.writing() as connection:
+        return queries.add_invocation(connection, config.redacted)
 
 
 def _fitted(steps: list[plan.Step], source: Source) -> list[plan.Step]:
@@ -96,7 +104,7 @@ def _pool(settings: Settings, stack: ExitStack) -> Pool:
     return pool
 
 
-def _source(config: Config, destination: Destination, steps: list[plan.Step], terminal: Terminal) -> Source:
+def _ruler(config: Config, destination: Destination) -> Ruler:
     settings = config.settings
     origin = (settings.data_source, settings.trust_remote_code)
     found: tokenizer.Tokenizer | None
@@ -104,7 +112,13 @@ def _source(config: Config, destination: Destination, steps: list[plan.Step], te
         found = tokenizer.load(settings.tokenizer_path, *origin)
     else:
         found = tokenizer.guess(destination.model or "", *origin, download=not settings.dry_run)
-    ruler = Ruler(found, config.api.is_chat(destination.target()))
+    return Ruler(found, config.api.is_chat(destination.target()), config.api.template_variables())
+
+
+def _source(
+    config: Config, destination: Destination, ruler: Ruler, steps: list[plan.Step], terminal: Terminal
+) -> Source:
+    settings = config.settings
     if config.task and isinstance(settings, EvalSettings):
         source: Source = Exam(config.task, settings, ruler, terminal.note)
     else:
@@ -127,22 +141,31 @@ def _source(config: Config, destination: Destination, steps: list[plan.Step], te
 
 def _checked_source(config: Config, destination: Destination, steps: list[plan.Step], terminal: Terminal) -> Source:
     """The user's own files are checked before the probe. Downloads wait until after, so that it fails fast."""
-    if not (config.settings.dataset_path or config.settings.tokenizer_path):
-        added, source = destination.probe(), _source(config, destination, steps, terminal)
+    settings, probe = config.settings, Probe(config, destination, terminal.note)
+    probe.find_model()
+    ruler = _ruler(config, destination) if settings.dataset_path or settings.tokenizer_path else None
+    source = _source(config, destination, ruler, steps, terminal) if ruler and settings.dataset_path else None
+    if source:
+        first = source.first(steps[0].lengths).turns[0]
+        probe.check(first.fields.get("tools") or first.tools)
     else:
-        source, added = _source(config, destination, steps, terminal), destination.probe()
-    if source.ruler.tokenizer is None:
-        source.ruler.overhead = added
+        probe.check(shaping.read_tools(settings.tools, settings.encoding) if settings.tools else ())
+    ruler = ruler or _ruler(config, destination)
+    probe.calibrate(ruler)
+    filtered = any(step.lengths.min_input or step.lengths.max_input for step in steps)
+    if source is None or (ruler.correction and filtered):
+        source = _source(config, destination, ruler, steps, terminal)
+    source.context_length = destination.context_length
     return source
 
 
 def _run_all(runner: Runner, steps: list[plan.Step], database: Database, terminal: Terminal) -> Runs:
-    settings, searcher, finished = runner.settings, search.Searcher(runner), False
+    settings, searcher, finished = runner.settings, search.Searcher(runner, terminal.note), False
     with suppress(Stopped):
         if settings.search:
             searcher.run()
         elif settings.sweep:
-            terminal.note(search.sweep(runner))
+            terminal.note(sweep(runner))
         else:
             runner.run_steps(steps)
         finished = True

@@ -22,6 +22,7 @@ _STREAMS_PER_WORKER, _RATE_PER_WORKER = 512, 200
 class Step:
     level: Level
     lengths: Lengths
+    most_requests: int | None = None  # about as many as a timed level can send, if that is known
 
 
 def level_for(

@@ -4,7 +4,7 @@ import json
 from itertools import islice
 from typing import Any
 
-from ..analysis.figures import level_name
+from ..analysis.figures import level_name, rate_unit
 from ..config import Config
 from ..load.dialogue import request_for
 from ..load.transports import Endpoint
@@ -42,9 +42,10 @@ def _step(config: Config, source: Source, step: plan.Step) -> dict[str, Any]:
             inputs.append(own and history + own)
             history += (own or 0) + (turn.max_tokens or 0)
     outputs = sum(turn.max_tokens or 0 for prompt in prompts for turn in prompt.turns)
+    conversations = config.settings.multi_turn or any(len(prompt.turns) > 1 for prompt in prompts)
     times = total and total * config.settings.repeat / len(prompts)
     return {
-        "level": level_name(level.parallel, level.rate),
+        "level": level_name(level.parallel, level.rate, rate_unit(conversations)),
         "concurrency": level.parallel,
         "rate": level.rate,
         "number": level.number,

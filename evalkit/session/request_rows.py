@@ -4,17 +4,16 @@ import hashlib
 import json
 from typing import Any
 
-import msgspec
-
 from ..analysis.masks import mask_ignored
 from ..analysis.measure import measure
 from ..load.feeder import Pending
 from ..plugin import Audio, Batch, Image, Turn
-from ..record import Record
+from ..record import Record, has_valid_arguments
 from ..redact import Redactor
 from ..turn import Part
 from ..workload.lengths import Ruler
 from ..workload.source import Prompt
+from .prompt_floor import PromptFloor
 
 _HEAD = 2000
 _LONGEST_SECRET = 8192  # redact this far past the cut, so that no part of one is left before it
@@ -48,14 +47,6 @@ def describe(turn: Turn) -> str:
     return json.dumps(turn.token_ids or shown, ensure_ascii=False, default=str)
 
 
-def _is_json_object(text: str) -> bool:
-    try:
-        msgspec.json.decode(text, type=dict)
-    except (ValueError, RecursionError):
-        return False
-    return True
-
-
 def _audio_seconds(media: list[Part], record: Record) -> float | None:
     lengths = [part.seconds or 0.0 for part in media if isinstance(part, Audio)]
     return sum(lengths) if lengths and all(lengths) else record.audio_seconds
@@ -65,16 +56,20 @@ class RowMaker:
     """`origin` is the run's zero in Unix seconds."""
 
     def __init__(self, ruler: Ruler, redactor: Redactor, store_text: str, origin: float) -> None:
-        self._ruler, self._redactor, self._store_text, self._origin = ruler, redactor, store_text, origin
+        self._ruler, self._store_text, self._origin = ruler, store_text, origin
+        self._run_redactor = self._redactor = redactor  # the second is that of the request in hand
+        self._floor = PromptFloor(ruler)
         self._decode = ruler.tokenizer.decode if ruler.tokenizer else None
         self._history: dict[int, int] = {}  # by conversation: the tokens that the server has seen of it
 
     def row(self, sent: Pending[Prompt], record: Record) -> dict[str, Any]:
-        turn, request, redactor, written = sent.turn, sent.request, self._redactor, record.written
+        turn, request, written, turns = sent.turn, sent.request, record.written, sent.prompt.turns
+        redactor = self._redactor = self._redactor_for(turn, record)
+        choices = len(record.choices) if record.choices and not record.failure else request.choices
         first = record.choices[0] if record.choices else None
         media, calls = turn.media, [call for choice in record.choices for call in choice.tool_calls]
         has_tools = bool(calls or turn.tools or turn.fields.get("tools"))
-        row = measure(record, self._count)
+        row = measure(record, request, self._count)
         row["prompt_tokens"], row["prompt_token_source"] = self._prompt_tokens(turn, record, media)
         if request.inputs is not None:
             row.update(dict.fromkeys(["completion_tokens", "token_source", "output_words", "output_characters"]))
@@ -91,7 +86,7 @@ class RowMaker:
             inputs=request.inputs,
             audio_seconds=_audio_seconds(media, record),
             tool_call_count=len(calls) if has_tools else None,
-            valid_tool_calls=sum(_is_json_object(call["arguments"]) for call in calls) if has_tools else None,
+            valid_tool_calls=sum(map(has_valid_arguments, calls)) if has_tools else None,
             worker=sent.worker,
             replica=sent.replica,
             error=redactor.error(record.failure.message)[:_HEAD] if record.failure else None,
@@ -106,9 +101,12 @@ class RowMaker:
             finish_reason=self._label(row["finish_reason"]),
             response_id=self._label(record.response_id),
             asked_prompt_tokens=None if media else turn.tokens,
+            least_prompt_tokens=self._floor.of(turns[record.turn], record),
+            turns=len(turns),
+            think_time=turns[record.turn + 1].think_time if record.turn + 1 < len(turns) else None,
             shared_tokens=self._shared_tokens(turn, record, row),
-            min_tokens=request.min_tokens and request.min_tokens * request.choices,
-            max_tokens=request.max_tokens and request.max_tokens * request.choices,
+            min_tokens=request.min_tokens and request.min_tokens * choices,
+            max_tokens=request.max_tokens and request.max_tokens * choices,
             mask_ignored=mask_ignored(record, request.allowed_token_ids, self._decode),
             resent=record.resent,
             reused=sent.prompt.reused,
@@ -117,10 +115,20 @@ class RowMaker:
             tool_calls=[{"name": redactor.text(c["name"]), "arguments": self._text(c["arguments"])} for c in calls]
             or None,
             extra=redactor.values(record.extra) if record.extra else None,
-            prompt=None if self._store_text == "none" else self._text(describe(sent.prompt.turns[record.turn])),
+            prompt=None if self._store_text == "none" else self._text(describe(turns[record.turn])),
             output=self._text(first.text) if first else None,
+            reasoning=self._text(first.reasoning) if first and first.reasoning else None,
         )
         return row
+
+    def _redactor_for(self, turn: Turn, record: Record) -> Redactor:
+        """A trace's request has headers and fields of its own, which a server may echo."""
+        if not (turn.headers or (turn.fields and record.failure)):
+            return self._run_redactor
+        redactor = self._run_redactor.knowing(turn.headers.values())
+        if record.failure:
+            redactor.fields({name: value for name, value in turn.fields.items() if name != "tools"})
+        return redactor
 
     def _shared_tokens(self, turn: Turn, record: Record, row: dict[str, Any]) -> int:
         shared = self._history.pop(record.job, 0) if record.turn else turn.shared_tokens

@@ -44,13 +44,14 @@ def begin_order(config: Config, network: Network, level: Level, stagger: int, in
     return Begin(
         api=registry.address(type(config.api)),
         api_options=config.api.changed(),
-        network=msgspec.structs.replace(network, resend=retries is None),  # an eval stores every attempt
+        network=msgspec.structs.replace(network, resend=retries is None),  # an eval stores each attempt
         connections=min([*wanted, slots] if slots else wanted),
         slots=slots,
         duration=level.duration,
         ramp_up=0.0 if level.rate else level.ramp_up,  # an open loop's ramp is in its schedule
         stagger=stagger if level.staggered else 0,
         retries=retries or 0,
+        built_up=level.ramp_up + level.build_up,
     )
 
 
@@ -104,7 +105,7 @@ class Execution:
                 failures.add(row)
             progress.add(row, record.last)
             if hopeless and hopeless.add(row) and not self.outcome.reason:
-                self.outcome.reason = "ended early: too many requests had missed the targets"
+                self.outcome.reason = "ended early: too many requests had missed the SLO"
                 self._tell_all(Drain())
             keep(row, record)
 

@@ -1,12 +1,8 @@
 """What a run's row says of it before it starts: its target, its workload and what made it."""
 
-import hashlib
-import json
 import os
 import platform
 import socket
-from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from ..config import Config
@@ -16,14 +12,11 @@ from ..version import VERSION
 from ..workload.context import SYNTHETIC_INPUT
 from ..workload.exam import Exam
 from ..workload.source import Source
+from . import identity
 from .plan import Step
 from .target import Destination
 
 _TEMPLATE_AT_MOST = 64  # trusted from a probe, when cache hits are judged
-_SHAPING = (
-    *("multi_turn", "min_turns", "max_turns", "think_time"),
-    *("model_mix", "batch_size", "cut_prompts", "drop_short_prompts"),
-)
 
 
 def describe(config: Config, destination: Destination, source: Source, step: Step) -> dict[str, Any]:
@@ -36,7 +29,7 @@ def describe(config: Config, destination: Destination, source: Source, step: Ste
     capped &= first.drawn[0][0][0].max_tokens is None or "outputs" in used
     template = ruler.overhead if ruler.tokenizer else ruler.overhead and min(ruler.overhead, _TEMPLATE_AT_MOST)
     if source.tools and ruler.tokenizer:
-        template = len(ruler.encode(Turn("the", tools=source.tools))) - 1
+        template = (ruler.count(Turn("the", tools=source.tools)) or 1) - 1
     system = f"{os.uname().sysname} {os.uname().release}"
     return {
         "name": config.redacted.get("name"),
@@ -57,7 +50,10 @@ def describe(config: Config, destination: Destination, source: Source, step: Ste
         "template_tokens": template,
         "shape_seed": source.shape_seed,
         "text_seed": source.text_seed,
-        "workload_hash": workload_hash(config, step, source),
+        "workload_hash": identity.workload_hash(config, step, source, destination.target().force_length),
+        "former_workload_hash": identity.former_workload_hash(config, step, source),
+        "context_length": destination.context_length,
+        "adapted": destination.adapted or None,
         "transport": network.transport,
         "clock": "kernel" if network.transport == "direct" else "loop",
         "config": _step_config(config, step, destination.model, source.times is not None),
@@ -76,6 +72,7 @@ def _step_config(config: Config, step: Step, model: str | None, replayed: bool) 
         "parallel": level.parallel,
         "rate": None if replayed else level.rate,
         "number": level.number,
+        "duration": level.duration,
         "warmup_num": level.warmup,
         "input_tokens": lengths.min_input if settings.input_tokens else None,
         "output_tokens": lengths.min_output if settings.output_tokens else None,
@@ -83,31 +80,3 @@ def _step_config(config: Config, step: Step, model: str | None, replayed: bool) 
         "slo_attainment": settings.attainment if settings.slo else None,
     }
     return values | {name: value for name, value in own.items() if value is not None and name in settings.declared()}
-
-
-def workload_hash(config: Config, step: Step, source: Source) -> str:
-    """Equal for runs that ask the same of their servers, whatever the server, the level or a fresh seed."""
-    settings, lengths = config.settings, step.lengths
-    what = {
-        **asdict(lengths),
-        "min_output": lengths.min_output or source.default_output,
-        "max_output": lengths.max_output or source.default_output,
-        "dataset": [settings.dataset, config.redactor.fields(config.dataset.changed()), settings.prompt_column],
-        "file": _fingerprint(Path(settings.dataset_path).expanduser()) if settings.dataset_path else None,
-        "api": {name: config.redacted[name] for name in config.api.changed() if not config.api.declared()[name].group},
-        "shape": {name: value for name, value in settings.changed().items() if name in _SHAPING},
-        "tools": _fingerprint(Path(settings.tools).expanduser()) if settings.tools else None,
-        "token_ids": settings.tokenize_prompt,
-        "seed": settings.seed,
-        "burstiness": step.level.burstiness if step.level.rate else None,
-    }
-    if isinstance(source, Exam):
-        what |= {"dataset": source.fingerprint, "file": None}
-    return hashlib.sha256(json.dumps(what, sort_keys=True).encode()).hexdigest()[:16]
-
-
-def _fingerprint(path: Path) -> str:
-    if not path.is_file():
-        return path.name
-    with path.open("rb") as file:
-        return f"{path.stat().st_size} {hashlib.sha256(file.read(2**22)).hexdigest()}"

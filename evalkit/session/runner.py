@@ -1,10 +1,11 @@
 """Makes an invocation's runs, one for each step that it is given, and stores them."""
 
-from functools import cached_property, partial
+import math
+from functools import partial
 from typing import Any
 
 from .. import results
-from ..analysis.figures import Run, level_name
+from ..analysis.figures import Run, level_name, rate_unit
 from ..config import Config
 from ..errors import EvalkitError
 from ..load.feeder import Feeder
@@ -37,6 +38,7 @@ class Runner:
     def __init__(
         self,
         source: Source,
+        invocation_id: int,
         config: Config,
         destination: Destination,
         pool: Pool,
@@ -46,27 +48,22 @@ class Runner:
         trackers: Trackers,
     ) -> None:
         self.runs: list[Run] = []
-        self.settings = config.settings
+        self.invocation_id, self.settings = invocation_id, config.settings
         self._config, self._destination, self._source = config, destination, source
         self._pool, self._database, self._terminal, self._signals = pool, database, terminal, signals
         self._trackers, self._steps = trackers, 0
-
-    @cached_property
-    def invocation_id(self) -> int:
-        with self._database.writing() as connection:
-            return queries.add_invocation(connection, self._config.redacted)
 
     def run_steps(self, steps: list[plan.Step]) -> None:
         for step in steps:
             self.step(step)
 
-    def step(self, step: plan.Step, *, give_up_early: bool = False) -> list[Run]:
+    def step(self, step: plan.Step) -> list[Run]:
         """A run for each repeat."""
         self._steps += 1
-        return [self._run(step, repeat, give_up_early) for repeat in range(self.settings.repeat)]
+        return [self._run(step, repeat) for repeat in range(self.settings.repeat)]
 
-    def _run(self, step: plan.Step, repeat: int, give_up_early: bool) -> Run:
-        settings, level, source = self.settings, step.level, self._source
+    def _run(self, step: plan.Step, repeat: int) -> Run:
+        settings, source = self.settings, self._source
         if self.runs:
             self._terminal.status(tables.one_line(self.runs[-1]))
             self._signals.sleep(settings.sleep_interval)
@@ -77,17 +74,44 @@ class Runner:
         self._signals.defer = True
         run_id = self._add_run(step, repeat)
         writer = Writer(self._database, run_id, self._terminal.note)
+        try:
+            self._send(run_id, step, feeder, execution, writer, scraper)
+            self.runs.append(self._finish(run_id, step, execution))
+        except BaseException:
+            if lost := writer.abandon():
+                self._terminal.message(f"{lost:,} finished requests of run {run_id} were not stored, and are lost.")
+            raise
+        self._database.checkpoint()
+        self._trackers.add(self.runs[-1])
+        if self.runs[-1].status != "complete":
+            raise Stopped
+        source.put_back(step.lengths, [pending.prompt for pending in feeder.pending.values() if pending.seq is None])
+        return self.runs[-1]
+
+    def _send(
+        self,
+        run_id: int,
+        step: plan.Step,
+        feeder: Feeder[Any],
+        execution: Execution,
+        writer: Writer,
+        scraper: Scraper,
+    ) -> None:
+        settings, level = self.settings, step.level
         requests = None if feeder.has_conversations else level.number
         failures = Failures(settings.error_limit, requests)
-        hopeless = Hopeless(settings.slos, settings.attainment, requests) if give_up_early else None
-        maker = partial(RowMaker, source.ruler, self._config.redactor, settings.store_text)
+        hopeless = (
+            Hopeless(settings.slos, settings.attainment, requests or step.most_requests) if settings.search else None
+        )
+        maker = partial(RowMaker, self._source.ruler, self._config.redactor, settings.store_text)
         scraper.start(writer)
 
         def publish(values: dict[str, float]) -> None:
             self._trackers.live({"run_id": run_id, **values})
 
-        label = level_name(level.parallel, level.rate)
-        with Progress(self._terminal, label, level.number, level.duration, level.warmup, publish) as progress:
+        label = level_name(level.parallel, level.rate, rate_unit(settings.multi_turn or feeder.has_conversations))
+        warmup = math.inf if level.build_up else level.warmup
+        with Progress(self._terminal, label, level.number, level.duration, warmup, publish) as progress:
             try:
                 execution.run(maker, writer, partial(self._keep, writer, execution), progress, failures, hopeless)
             except Exception:
@@ -100,12 +124,6 @@ class Runner:
         writer.close()
         if writer.error:
             execution.abort(f"the database takes no more rows ({writer.error})")
-        self.runs.append(self._finish(run_id, step, execution))
-        self._trackers.add(self.runs[-1])
-        if self.runs[-1].status != "complete":
-            raise Stopped
-        source.put_back(step.lengths, [pending.prompt for pending in feeder.pending.values() if pending.seq is None])
-        return self.runs[-1]
 
     def _prepare(self, step: plan.Step) -> tuple[Feeder[Any], Execution]:
         config, level, source, network = self._config, step.level, self._source, self._destination.network
@@ -144,5 +162,7 @@ class Runner:
         ending["scheduled"] = (
             None if reason or outcome.status != "complete" else step.level.scheduled(self._source.shape_seed)
         )
+        if self._source.cap_lowered:
+            ending["output_tokens"] = None
         ending["peak_gpu_memory"] = self._destination.peak_gpu_memory()
         return results.finish(self._database, run_id, ending, self._terminal.note)

@@ -14,6 +14,7 @@ from ..plugin import Request, ServerMetric
 from ..store.writer import Writer
 
 _EVERY, _TIMEOUT = 1.0, 2.0
+_FIRST_AFTER = 0.3  # so that a short run has a sample of its own
 
 Key = tuple[str, tuple[tuple[str, str], ...]]  # a series: its Prometheus name and labels
 
@@ -34,7 +35,13 @@ def read_page(page: str, known: Mapping[str, ServerMetric]) -> dict[Key, float]:
     # A server may export one metric under its old name and its new, which must not be added up.
     present = {name for name, _ in found}
     preferred = {known[name]: name for name in reversed(list(known)) if name in present}.values()
-    return {key: value for key, value in found.items() if key[0] in preferred}
+    # With priority scheduling, SGLang's gauges give their total under an empty priority, beside its parts.
+    totalled = {name for name, labels in found if ("priority", "") in labels and known[name].kind != "counter"}
+    return {
+        (name, labels): value
+        for (name, labels), value in found.items()
+        if name in preferred and not (name in totalled and dict(labels).get("priority"))
+    }
 
 
 class _Page:
@@ -75,9 +82,9 @@ class Scraper:
     def start(self, writer: Writer) -> None:
         def run() -> None:
             writer.add_samples(*self._first)
-            last = False
+            last, pause = False, _FIRST_AFTER
             while not last:
-                last = self._stop.wait(_EVERY)
+                last, pause = self._stop.wait(pause), _EVERY
                 writer.add_samples(*self._sample())
 
         if self._pages:

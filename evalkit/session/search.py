@@ -1,43 +1,34 @@
-"""Chooses levels one after another: `--sweep` up to saturation, and `--search` for the highest that passes."""
+"""`--search`: the highest concurrency or rate that meets the SLO."""
 
 import math
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from ..analysis import targets
 from ..analysis.figures import Run, Search, level_name
-from . import plan
+from . import plan, probe_size
 from .runner import Runner, Stopped
 
-_FLAT = 1.1  # doubling the streams for less than this gain in throughput is saturation
 _RATE_PRECISION = 0.05
+_RATE_MARGIN = 0.05  # a probe cannot show a smaller overload, which in the end builds any backlog
 _LOWEST_RATE = 0.05
-_PROBE_SECONDS, _PROBE_LATENCIES = 3, 6  # a probe at a rate must outlast its filling, to show a queue
+_LONG_ENOUGH = 0.75  # of the length that a probe turns out to have needed
+_USUAL_PROBES = 10  # with the confirming run counted twice
 
 
-def sweep(runner: Runner) -> str:
-    """Returns why it stopped."""
-    settings, parallel, best = runner.settings, 1, 0.0
-    while True:
-        level = plan.level_for(settings, parallel, None, next(iter(settings.number), None))
-        if parallel > min(settings.max_level, plan.most_streams(settings, level), level.number or math.inf):
-            return "The sweep reached the highest level that its options allow, and throughput was still growing."
-        runs = runner.step(plan.Step(level, settings.lengths[0]))
-        rate = sum(map(targets.work_rate, runs)) / len(runs)
-        if any(run.requests.failed > run.requests.sent / 10 for run in runs):
-            return f"The sweep stopped at {parallel} streams, where over a tenth of the requests failed."
-        if rate < best * _FLAT:
-            whose = "the client's" if any(run.warns("client_bound") for run in runs) else "the server's"
-            return f"The sweep stopped at {parallel} streams, where {whose} throughput had stopped growing."
-        parallel, best = parallel * 2, rate
+def _about(seconds: float) -> str:
+    return f"{math.ceil(seconds)} s" if seconds < 120 else f"{round(seconds / 60)} minutes"
 
 
 @dataclass
 class Searcher:
     runner: Runner
+    note: Callable[[str], None]
     passed: dict[float, Run] = field(default_factory=dict)
     failed: dict[float, Run] = field(default_factory=dict)
-    confirmed: float | None = None
-    _latency: float = 0.0  # the longest median of a passing probe
+    _pace: probe_size.Pace = field(default_factory=probe_size.Pace)
+    _foretold: float = 0.0  # the length of a probe, as the user was last told
+    _backed_off: bool = False
 
     @property
     def _by_rate(self) -> bool:
@@ -53,16 +44,45 @@ class Searcher:
         return max(1, int(min(most, plan.most_streams(settings, plan.level_for(settings, int(most), None, None)))))
 
     def run(self) -> None:
-        settings = self.runner.settings
-        while self.confirmed is None:
-            while (level := self._next_level()) is not None:
-                self._probe(level)
-            if not self.passed:
+        if self._by_rate:
+            self._narrow()
+            self._confirm_rate()
+            return
+        while self._narrow() and not self._user_sized and not self._probe(max(self.passed), self._to_confirm()):
+            pass
+
+    @property
+    def _user_sized(self) -> bool:
+        return bool(self.runner.settings.number or self.runner.settings.duration)
+
+    def _narrow(self) -> bool:
+        """Whether any load passes."""
+        while (level := self._next_level()) is not None:
+            self._probe(level)
+        return bool(self.passed)
+
+    def _to_confirm(self) -> int:
+        """The requests of the confirming run, or 0 to keep the user's size."""
+        needed = targets.requests_to_confirm(self.runner.settings.attainment)
+        return 0 if self._user_sized else max(needed, 2 * self.passed[max(self.passed)].requests.sent)
+
+    def _confirm_rate(self) -> None:
+        """Below the highest that passed by a margin, which doubles after each failure so that the search ends."""
+        if not self.passed or (self._user_sized and not self.failed):
+            return
+        rate, margin = max(self.passed), _RATE_MARGIN if self.failed else 0.0
+        needed = self._to_confirm()
+        while True:
+            if margin:
+                rate, self._backed_off = float(f"{rate * (1 - margin):.3g}"), True
+            passes = self._probe(rate, needed)
+            self.passed = {value: run for value, run in self.passed.items() if value <= rate}
+            if passes:
                 return
-            best, needed = max(self.passed), targets.requests_to_confirm(settings.attainment)
-            user_sized = settings.number or settings.duration
-            if user_sized or self._probe(best, at_least=max(needed, 2 * self.passed[best].requests.sent)):
-                self.confirmed = best
+            if rate < _LOWEST_RATE or self.failed[rate].peak_in_flight <= 1:  # a lower rate will not help
+                self.passed.clear()
+                return
+            margin = min(0.5, 2 * margin or _RATE_MARGIN)
 
     def _next_level(self) -> float | None:
         settings = self.runner.settings
@@ -80,77 +100,104 @@ class Searcher:
 
     def _probe(self, value: float, at_least: int = 0) -> bool:
         settings = self.runner.settings
-        number = next(iter(settings.number), None)
         if self._by_rate:
-            # Whatever size the user asks, a burst that fits the server's batch would pass at any rate.
-            seconds = _PROBE_LATENCIES * self._latency
-            size = max(10, math.ceil(value * _PROBE_SECONDS), at_least)
-            level = plan.level_for(settings, next(iter(settings.parallel), None), float(value), number, size)
-            number, duration = level.number and max(level.number, math.ceil(value * seconds)), level.duration
-            level = replace(level, number=number, duration=duration and max(duration, seconds))
+            step = probe_size.step_at(settings, float(value), self._pace, at_least)
         else:
-            level = plan.level_for(settings, int(value), None, number, max(10, 4 * int(value), at_least))
-        (run,) = self.runner.step(plan.Step(level, settings.lengths[0]), give_up_early=True)
+            usual = max(10, 4 * int(value), at_least)
+            level = plan.level_for(settings, int(value), None, next(iter(settings.number), None), usual)
+            step = plan.Step(level, settings.lengths[0])
+        if at_least and self._by_rate:
+            self.note(f"Confirming {self._named(value)} takes about {_about(self._length(step))}.")
+        (run,) = self.runner.step(step)
         assert run.slo
-        if run.slo.error:
+        if run.slo.error or (run.slo.unmeasured and not self.passed):  # no other load would be judged either
             self.passed.clear()
             raise Stopped
-        if self._by_rate and run.slo.passed and run.latency:
-            too_brief = run.requests.sent / value < _PROBE_LATENCIES / 2 * run.latency.p50
-            would_be_longer = run.latency.p50 > self._latency
-            self._latency = max(self._latency, run.latency.p50)
-            if too_brief and would_be_longer:
-                return self._probe(value, at_least)
+        if self._by_rate and self._was_too_brief(step, run):
+            return self._probe(value, at_least)
+        if not self._by_rate:
+            self._foretell(run.duration or 0)
         self.passed.pop(value, None)
         (self.passed if run.slo.passed else self.failed)[value] = run
         return run.slo.passed
 
+    def _was_too_brief(self, step: plan.Step, run: Run) -> bool:
+        """Learns the workload's pace from the run. Requests that missed the SLO are a failure at any length."""
+        assert run.slo and step.level.rate
+        unsized = not self._pace.latency
+        if run.slo.passed or unsized:
+            self._pace = self._pace.seen_in(run)
+        self._foretell(self._length(probe_size.step_at(self.runner.settings, step.level.rate, self._pace)))
+        still_building = unsized and run.slo.queue_growing and not run.stop_reason
+        brief = probe_size.seconds_of(step) < _LONG_ENOUGH * self._pace.seconds or (unsized and self._pace.turns > 1)
+        return brief and (run.slo.passed or still_building)
+
+    def _length(self, step: plan.Step) -> float:
+        return step.level.ramp_up + self._pace.build_up + probe_size.seconds_of(step) + self._pace.latency
+
+    def _foretell(self, seconds: float) -> None:
+        """Once, and again if the probes turn out far longer."""
+        if seconds > max(3 * self._foretold, 0 if self._foretold == 0 else 60):
+            self._foretold = seconds
+            why = ", so that a backlog has time to show" if self._by_rate else ""
+            whole = _about(_USUAL_PROBES * seconds)
+            self.note(f"A probe takes about {_about(seconds)}{why}. Expect the search to take about {whole}.")
+
     def _named(self, value: float) -> str:
-        return level_name(None, value) if self._by_rate else level_name(int(value), None)
+        unit = self.runner.runs[-1].rate_unit
+        return level_name(None, value, unit) if self._by_rate else level_name(int(value), None, unit)
+
+    def _limit(self) -> str:
+        if not self.failed:
+            return "max_level"
+        return "client" if self.failed[min(self.failed)].warns("client_bound") else "server"
 
     def result(self, finished: bool) -> Search:
-        variable = self.runner.settings.search or ""
-        above = self.failed[min(self.failed)] if self.failed else None
-        limit = (
-            None
-            if not finished
-            else "max_level"
-            if above is None
-            else "client"
-            if above.warns("client_bound")
-            else "server"
-        )
+        variable, runs = self.runner.settings.search or "", self.runner.runs
+        limit = self._limit() if finished else None
+        unit = runs[-1].rate_unit if runs and self._by_rate else None
         if not self.passed:
-            message = f"No level passes: even {self._named(min(self.failed))} missed the targets." if finished else ""
-            message += " The client was the bottleneck there, so the server may do better." * (limit == "client")
-            return Search(
-                variable, None, None, False, None, limit, message or "The search stopped before any level passed."
-            )
+            return Search(variable, None, None, False, None, limit, self._why_none(limit), unit)
         best = max(self.passed)
         run = self.passed[best]
         assert run.slo
-        sure = run.slo.confidence
-        message = f"The highest level that passes is {self._named(best)} (run {run.id})"
-        message += (
-            f", judged on the statistics of {run.slo.judged:,} requests."
-            if sure is None
-            else f": {run.slo.met:,} of {run.slo.judged:,} requests met {', '.join(run.slo.targets)}, which gives "
-            f"{math.floor(sure * 100)}% confidence that {run.slo.required * 100:g}% do."
-        )
-        if sure is not None and sure < 0.95 and (self.runner.settings.number or self.runner.settings.duration):
+        sure, requests = run.slo.confidence, None
+        if self._by_rate:
+            requests = best * (run.conversations.turns if run.conversations else 1)
+        message = f"The highest level that passes is {self._named(best)}"
+        if self._by_rate and run.conversations:
+            message += f", which is {requests:.3g} requests/s"
+        if sure is None:
+            message += f" (run {run.id}), judged on the statistics of {run.slo.judged:,} requests."
+        else:
+            message += (
+                f" (run {run.id}): {run.slo.met:,} of {run.slo.judged:,} requests met {', '.join(run.slo.targets)}, "
+                f"which gives {math.floor(sure * 100)}% confidence that {run.slo.required * 100:g}% do."
+            )
+        if self._backed_off and finished:
+            message += (
+                " It keeps a margin below the highest probe that passed, since a slight overload is slow to show."
+            )
+        if sure is not None and sure < 0.95 and self._user_sized:
             message += " Without --number and --duration, a longer run confirms it."
         message += {
-            None: " The search stopped early, so a higher level may pass.",
-            "max_level": " No higher level was allowed; raise --max-level, --number or the limit on open files.",
-            "client": " The client was strained above it, so the limit may be the client's; add --workers to check.",
+            None: " The search stopped early, so the true limit may be higher or lower.",
+            "max_level": " No higher load was allowed; raise --max-level, --number or the limit on open files.",
+            "client": " The client was saturated above it, so the limit may be the client's; add --workers to check.",
             "server": "",
         }[limit]
+        confirmed = finished and (sure or 0) >= 0.95
         return Search(
-            variable,
-            best if self._by_rate else int(best),
-            run.id,
-            finished and (sure or 0) >= 0.95,
-            sure,
-            limit,
-            message,
+            variable, best if self._by_rate else int(best), run.id, confirmed, sure, limit, message, unit, requests
         )
+
+    def _why_none(self, limit: str | None) -> str:
+        last = self.runner.runs[-1].slo if self.runner.runs else None
+        if last and last.unmeasured:
+            return f"The search stopped, since {', '.join(last.unmeasured)} could not be measured. See the warnings."
+        if limit is None:
+            return "The search stopped before any load passed."
+        message = f"No level passes: even {self._named(min(self.failed))} missed the SLO."
+        if limit == "client":
+            message += " The client was the bottleneck there, so the server may do better."
+        return message

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM: the first lets a run save itself, and the second leaves at once."""
+"""Ctrl-C, SIGTERM and SIGHUP: the first lets a run save itself, and the second leaves at once."""
 
 import signal
 import threading
@@ -21,7 +21,10 @@ class Signals:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            self._before = {number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)}
+            numbers = [signal.SIGINT, signal.SIGTERM]
+            if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as under nohup
+                numbers.append(signal.SIGHUP)
+            self._before = {number: signal.signal(number, self._handle) for number in numbers}
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -39,6 +42,6 @@ class Signals:
             self._first = now
             if self.defer:
                 return
-        elif now - self._first < _ECHO:
+        elif now - self._first < _ECHO or number == signal.SIGHUP:  # the shell and the kernel each send one
             return
         raise KeyboardInterrupt

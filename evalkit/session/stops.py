@@ -54,13 +54,23 @@ class Hopeless:
     """Ends a search's probe once it has missed too often to pass."""
 
     def __init__(self, slos: Sequence[Slo], required: float, number: int | None) -> None:
-        self._slos, self._required, self._number = slos, required, number
-        self._ended = self._missed = 0
+        self._number, self._ended = number, 0
+        # A percentile is missed in the same way as a limit for each request, by its own fraction of them.
+        self._rules = [([slo for slo in slos if not slo.statistic], required)]
+        self._rules += [([slo], slo.percentile / 100) for slo in slos if slo.percentile and slo.metric != "itl"]
+        self._missed = [0] * len(self._rules)
 
     def add(self, row: Mapping[str, Any]) -> bool:
         if not row["warmup"] and row["status"] != "cancelled":
             values = {name: math.nan if value is None else value for name, value in row.items()}
             self._ended += 1
-            self._missed += not targets.meets(values, self._slos)
-        # With only a duration, the total is unknown: give up when ten times the requests would not do.
-        return self._missed > targets.allowed_misses(self._number or 10 * max(self._ended, 30), self._required)
+            self._missed[0] += not targets.meets(values, self._rules[0][0])
+            for index, ([slo], _) in enumerate(self._rules[1:], 1):
+                self._missed[index] += values[slo.metric] > slo.limit
+        # With only a duration, the total may be unknown: give up when ten times the requests would not do.
+        total = self._number or 10 * max(self._ended, 30)
+        # A percentile is interpolated, so it takes one more miss to be sure.
+        return any(
+            missed > targets.allowed_misses(total, required) + bool(index)
+            for index, (missed, (_, required)) in enumerate(zip(self._missed, self._rules, strict=True))
+        )

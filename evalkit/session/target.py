@@ -1,10 +1,7 @@
-"""Finds the server and its model, and probes it."""
+"""Where an invocation's requests go: the servers, the way to them, and what the probe has learnt of them."""
 
 import os
 import sys
-import time
-from collections.abc import Callable
-from dataclasses import replace
 from urllib.parse import urlsplit
 
 import msgspec
@@ -14,14 +11,10 @@ from ..errors import EvalkitError
 from ..load import oneshot
 from ..load.messages import Network
 from ..load.transports import Endpoint
-from ..plugin import Launch, Request, ServerMetric, Target, Turn
-from ..record import Record
+from ..plugin import Launch, Request, ServerMetric, Target
 from ..settings import DEFAULT_PORT, Settings
 from . import own_server
 from .scraper import read_page
-
-_PROBE = Turn("Hello", max_tokens=1)
-_PROBE_CONNECT_SECONDS = 2.0
 
 
 def _full_url(url: str, flag: str = "--url") -> str:
@@ -84,9 +77,9 @@ def _network(settings: Settings, urls: tuple[str, ...], own: bool) -> Network:
 class Destination:
     """The servers of an invocation. `server` is set if evalkit is to start one."""
 
-    def __init__(self, config: Config, note: Callable[[str], None]) -> None:
+    def __init__(self, config: Config) -> None:
         settings, api = config.settings, config.api
-        self._config, self._note = config, note
+        self._config = config
         if api.starts_server and settings.url:
             raise EvalkitError(f"--api {settings.api} starts its own server. Leave out --url, or choose another --api.")
         port, self.server = settings.port or DEFAULT_PORT, None
@@ -102,18 +95,17 @@ class Destination:
         self.demonstration = self.server is not None and nothing_said
         urls = tuple(map(_full_url, settings.url)) or (f"http://127.0.0.1:{port}",)
         self.network = _network(settings, urls, own=self.server is not None)
-        self._quick = msgspec.structs.replace(
-            self.network, connect_timeout=settings.connect_timeout or _PROBE_CONNECT_SECONDS
-        )
         self.model = self.server.model if self.server else settings.model or next(iter(settings.model_weights), None)
+        self.context_length: int | None = None
+        self.adapted: dict[str, str | None] = {}  # fields that the server refuses, each with the name sent instead
         self.metrics_pages = self._metrics_pages()
-        self._wait_until = time.monotonic() + settings.wait
 
     def target(self, replica: int = 0) -> Target:
         config = self._config
         path = urlsplit(self.network.urls[replica]).path.rstrip("/")
         forced = self.server is not None and config.dataset.synthetic
-        return Target(path, self.model or "", config.key, config.settings.seed, config.settings.tokenize_prompt, forced)
+        seed, token_ids = config.settings.seed, config.settings.tokenize_prompt
+        return Target(path, self.model or "", config.key, seed, token_ids, forced, tuple(self.adapted))
 
     def _metrics_pages(self) -> dict[str, tuple[Network, Request]]:
         """Credentials go only to a page on one of the servers that they were given for."""
@@ -131,90 +123,11 @@ class Destination:
             pages[url] = (msgspec.structs.replace(network, headers={}) if replica is None else network, page)
         return pages
 
-    def find_model(self) -> None:
-        while self.model is None:
-            record, names = self._models(0)
-            if names:
-                self.model = names[0]
-                if len(names) > 1:
-                    self._note(f"The server lists {len(names)} models. Using {self.model}; --model chooses another.")
-            elif not self._should_retry(record):
-                if (
-                    record
-                    and record.failure
-                    and (record.http_status in (None, 401, 403) or 300 <= record.http_status < 400)
-                ):
-                    raise self._refusal(record, 0)
-                if record is None:
-                    raise EvalkitError(f"--api {self._config.settings.api} cannot list models. Name one with --model.")
-                raise EvalkitError(
-                    "The server does not list its models at that address. Check the path in --url, which usually "
-                    "ends in /v1, or name a model with --model."
-                )
-
-    def probe(self) -> int | None:
-        """Check every replica. Returns the tokens that the server adds to a prompt, if it tells."""
-        settings, added = self._config.settings, None
-        for replica, url in enumerate(self.network.urls):
-            if settings.no_test_connection:
-                while settings.wait and self._should_retry(self._models(replica)[0]):
-                    pass
-                continue
-            for model in settings.model_weights or [self.model or ""]:
-                request = self._config.api.probe(_PROBE, replace(self.target(replica), model=model))
-                while (record := self._send(url, request)).failure:
-                    if not self._should_retry(record):
-                        raise self._refusal(record, replica, model)
-                added = record.usage["prompt"] - 1 if record.usage.get("prompt") else None
-        return added
-
     def peak_gpu_memory(self) -> int | None:
         """Of the server that evalkit started, since it started."""
         if not (self.server and self.server.memory_gauge):
             return None
-        network = msgspec.structs.replace(self._quick, total_timeout=2)
+        network = msgspec.structs.replace(self.network, total_timeout=2)
         page = oneshot.fetch(network, network.urls[0], Request("/metrics", method="GET", framing="whole"))[1]
         series = read_page(page.decode(), {self.server.memory_gauge: ServerMetric("memory", "gauge")})
         return round(sum(series.values())) if series else None
-
-    def _send(self, url: str, request: Request) -> Record:
-        waiting = "Still waiting for the reply to a one-token probe. --no-test-connection skips it."
-        return oneshot.send(self._config.api, self._quick, url, request, lambda: self._note(waiting))
-
-    def _models(self, replica: int) -> tuple[Record | None, list[str]]:
-        api = self._config.api
-        if (request := api.list_models(self.target(replica))) is None:
-            return None, []
-        network = msgspec.structs.replace(self._quick, total_timeout=10 if self.model is None else 2)
-        record, body = oneshot.fetch(network, self.network.urls[replica], replace(request, framing="whole"), api)
-        try:
-            return record, [] if record.failure else api.model_names(body)
-        except (ValueError, KeyError, TypeError, AttributeError):
-            return record, []
-
-    def _should_retry(self, record: Record | None) -> bool:
-        starting = record and record.failure and (record.http_status is None or record.http_status >= 500)
-        if not starting or time.monotonic() >= self._wait_until:
-            return False
-        self._note(f"Waiting up to {self._config.settings.wait:g} s for the server.")
-        time.sleep(0.25)
-        return True
-
-    def _refusal(self, record: Record, replica: int, model: str | None = None) -> EvalkitError:
-        assert record.failure
-        status, variable = record.http_status, self._config.api.key_variable
-        if status is None:
-            cure = "Check --url and that the server is up; --wait SECONDS waits for one that is starting."
-        elif status in (401, 403):
-            cure = f"{'Check' if self._config.key else 'Give'} --api-key" + (f" or {variable}." if variable else ".")
-        elif 300 <= status < 400:
-            cure = "Redirects are not followed, since they would be timed too."
-        elif (names := self._models(replica)[1]) and model not in names and status not in (429, 503):
-            cure = f"The server has no model {model}. Give --model one of: {', '.join(names[:10])}"
-        elif status in (404, 405) or status < 300:
-            cure = "Check the path in --url, which usually ends in /v1, and --api."
-        else:
-            cure = "Check the request with --dry-run, and the server's log. --wait SECONDS waits for a starting server."
-        redactor = self._config.redactor
-        complaint = " ".join(redactor.error(record.failure.message).split())[:300]
-        return EvalkitError(f"The probe of {redactor.url(self.network.urls[replica])} failed: {complaint}\n{cure}")

@@ -4,8 +4,9 @@ import json
 import os
 import sqlite3
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -16,6 +17,7 @@ from ..errors import EvalkitError
 from . import migrations
 
 _BUSY_SECONDS = 30.0
+_QUIET_SECONDS = 1.0  # SQLite's own wait cannot be interrupted or announced, so a long one is made of these
 # WAL needs shared memory, which these cannot give to processes on several machines.
 _NETWORK_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "cifs", "smb", "ceph", "beegfs", "wekafs", "9p", "afs", "fuse.")
 
@@ -38,10 +40,15 @@ def on_network(folder: Path, mounts: Path = Path("/proc/mounts")) -> bool:
     return bool(above) and max(above)[2].startswith(_NETWORK_FILE_SYSTEMS)
 
 
+def _ignore(_: str) -> None:
+    pass
+
+
 class Database:
-    def __init__(self, path: str, *, create: bool = False) -> None:
-        self.path = Path(path)
-        self._query = "mode=rwc" if create else "mode=rw"
+    """Reading never changes the file. The first write brings an older format up to date."""
+
+    def __init__(self, path: str, *, create: bool = False, note: Callable[[str], None] = _ignore) -> None:
+        self.path, self._create, self._note = Path(path), create, note
         self._engine = create_engine(
             "sqlite://",
             creator=self._connect,
@@ -49,6 +56,7 @@ class Database:
             json_serializer=lambda value: json.dumps(value, ensure_ascii=False),
         )
         self._keeper: sqlite3.Connection | None = None
+        self._writes = False
         try:
             self._prepare_to_write() if create else self._prepare_to_read()
         except (DBAPIError, sqlite3.Error, OSError) as error:
@@ -62,8 +70,15 @@ class Database:
         self.close()
 
     def close(self) -> None:
+        if self._writes:
+            self.checkpoint()
         if self._keeper:
             self._keeper.close()
+
+    def checkpoint(self) -> None:
+        """Move the log into the main file, so that a copy of that file alone has everything so far."""
+        with suppress(sqlite3.Error), closing(self._open()) as connection:
+            connection.execute("PRAGMA wal_checkpoint(FULL)")
 
     def connect(self) -> Connection:
         return self._engine.connect()
@@ -74,21 +89,61 @@ class Database:
         try:
             with self.connect() as connection:
                 connection.exec_driver_sql("BEGIN")
+                if 0 < self._version(connection) < migrations.current_version():
+                    migrations.present_as_current(connection)
                 yield connection
         except DBAPIError as error:
             raise self._refusal(error) from error
 
     @contextmanager
     def writing(self) -> Iterator[Connection]:
+        self._writes = True
         try:
-            with self.connect() as connection, transaction(connection):
+            with self.connect() as connection, connection.begin():
+                self._wait_for(lambda: lock(connection))
+                if (version := self._version(connection)) < migrations.current_version():
+                    migrations.upgrade(connection, version)
                 yield connection
         except DBAPIError as error:
             raise self._refusal(error) from error
 
+    def _wait_for(self, attempt: Callable[[], object]) -> None:
+        deadline = time.monotonic() + _BUSY_SECONDS
+        while True:
+            try:
+                attempt()
+            except (DBAPIError, sqlite3.Error) as error:
+                if not is_locked(error) or time.monotonic() > deadline:
+                    raise
+                self._note(f"{self.path} is locked by another program. Waiting up to {_BUSY_SECONDS:g} s for it.")
+            else:
+                return
+
+    def _access(self) -> str:
+        """Opening a file in WAL mode makes two more beside it, and another user's would lock the owner out."""
+        if self._create:
+            return "mode=rwc"
+        file = self.path.resolve()
+        ours = os.geteuid() in (0, file.stat().st_uid)  # SQLite gives what root makes to the file's owner
+        if self._writes or (ours and os.access(file, os.W_OK) and os.access(file.parent, os.W_OK)):
+            return "mode=rw"
+        if Path(f"{file}-wal").exists() or not self._in_wal_mode:
+            return "mode=rw"
+        return "immutable=1"
+
+    @cached_property
+    def _in_wal_mode(self) -> bool:
+        with self.path.open("rb") as file:
+            return file.read(19)[18:] == b"\x02"
+
+    def _open(self) -> sqlite3.Connection:
+        uri = f"{self.path.resolve().as_uri()}?{self._access()}"
+        return sqlite3.connect(uri, _QUIET_SECONDS, isolation_level=None, check_same_thread=False, uri=True)
+
     def _connect(self) -> sqlite3.Connection:
-        uri = f"{self.path.resolve().as_uri()}?{self._query}"
-        connection = sqlite3.connect(uri, _BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True)
+        connection = self._open()
+        self._wait_for(lambda: connection.execute("PRAGMA schema_version").fetchall())
+        connection.execute(f"PRAGMA busy_timeout = {_BUSY_SECONDS * 1000:.0f}")
         connection.execute("PRAGMA foreign_keys = ON")
         if connection.execute("PRAGMA journal_mode").fetchone()[0] == "wal":
             connection.execute("PRAGMA synchronous = NORMAL")
@@ -107,21 +162,13 @@ class Database:
             )
         return int(version)
 
-    def _upgrade(self) -> None:
-        with self.writing() as connection:
-            migrations.upgrade(connection, self._version(connection))
-
     def _prepare_to_read(self) -> None:
         if not self.path.exists():
             raise EvalkitError(f"There is no database at {self.path}. Run `evalkit perf` first, or give --db.")
-        if not os.access(self.path.resolve().parent, os.W_OK) and not Path(f"{self.path}-wal").exists():
-            self._query = "immutable=1"  # WAL mode would have to make files beside it
         with self.reading() as connection:
             version = self._version(connection)
         if version == 0:
             raise EvalkitError(f"{self.path} holds no runs. Run `evalkit perf` first, or give another --db.")
-        if version < migrations.current_version():
-            self._upgrade()
 
     def _prepare_to_write(self) -> None:
         folder = self.path.resolve().parent
@@ -129,9 +176,10 @@ class Database:
         with self.reading() as connection:
             self._version(connection)  # before anything is changed in a file that may not be ours
         # Held open, or the log would be folded in and deleted after each of our transactions.
-        self._keeper = self._connect()
+        self._keeper = self._open()
         mode = "DELETE" if on_network(folder) else "WAL"
-        for _ in range(50):  # a change of mode does not wait for a lock
+        deadline = time.monotonic() + 2.5
+        while time.monotonic() < deadline:  # a change of mode does not always wait for a lock
             try:
                 self._keeper.execute(f"PRAGMA journal_mode = {mode}")
                 break
@@ -139,7 +187,8 @@ class Database:
                 if not is_locked(error):
                     break  # this file system has no WAL; the rollback journal serves
                 time.sleep(0.05)
-        self._upgrade()
+        with self.writing():
+            pass  # which creates or migrates the tables
         with suppress(sqlite3.OperationalError):
             self._keeper.execute("SELECT count(*) FROM sqlite_master").fetchall()
 
@@ -149,12 +198,17 @@ class Database:
             return EvalkitError(
                 f"{self.path} is locked by another program. End its transaction, or choose another --db."
             )
+        beside = [Path(f"{self.path}{suffix}") for suffix in ("-wal", "-shm")]
+        if foreign := [file.name for file in beside if file.exists() and not os.access(file, os.W_OK)]:
+            return EvalkitError(
+                f"{self.path} cannot be written, as {' and '.join(foreign)} beside it belong to another user. "
+                "Have that user close the database and remove them, or choose another --db."
+            )
         return EvalkitError(f"The database {self.path} cannot be used: {cause}. Check it, or choose another --db.")
 
 
-@contextmanager
-def transaction(connection: Connection) -> Iterator[None]:
-    """Takes the write lock first, since a read lock that must be raised later cannot wait for it."""
-    with connection.begin():
-        connection.exec_driver_sql("BEGIN IMMEDIATE")
-        yield
+def lock(connection: Connection) -> None:
+    """Begin with the write lock, since a read lock that must be raised later cannot wait for it. Waits briefly."""
+    connection.exec_driver_sql(f"PRAGMA busy_timeout = {_QUIET_SECONDS * 1000:.0f}")
+    connection.exec_driver_sql("BEGIN IMMEDIATE")
+    connection.exec_driver_sql(f"PRAGMA busy_timeout = {_BUSY_SECONDS * 1000:.0f}")

@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 _SILENT_FOR = 60.0  # a writer touches its run every few seconds
+_abandoned: list[float] = []  # when this process left a run without being able to mark it
 
 
 def _this_system() -> str:
@@ -27,7 +28,14 @@ def this_process() -> str:
     return f"{_this_system()} {os.getpid()} {_birth(os.getpid())}"
 
 
+def abandon(moment: float) -> None:
+    """This process lives on, but what it last wrote before `moment` is over."""
+    _abandoned.append(moment)
+
+
 def is_alive(process: str | None, updated_at: float) -> bool:
+    if _abandoned and updated_at <= _abandoned[-1] and process == this_process():
+        return False
     system, pid, birth = (process or "  ").split(" ")
     if system and system == _this_system():
         return _birth(pid) == birth

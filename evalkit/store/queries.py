@@ -33,6 +33,14 @@ def invocation(connection: Connection, invocation_id: int) -> Row:
     return dict(connection.execute(invocations.select().where(invocations.c.id == invocation_id)).mappings().one())
 
 
+def fruitless_since(connection: Connection, which: str, invocation_id: int) -> Row | None:
+    """The last command of that name, or of any for `latest`, which came after this one and so has no run."""
+    named = [] if which == "latest" else [invocations.c.config["name"].as_string() == which]
+    query = invocations.select().where(invocations.c.id > invocation_id, *named).order_by(invocations.c.id.desc())
+    found = connection.execute(query).mappings().first()
+    return dict(found) if found else None
+
+
 def add_run(connection: Connection, **values: Any) -> int:
     now = time.time()
     own = {"status": "running", "started_at": now, "updated_at": now, "process": liveness.this_process()}
@@ -43,10 +51,11 @@ def update_run(connection: Connection, run_id: int, **values: Any) -> None:
     connection.execute(runs.update().where(runs.c.id == run_id), {"updated_at": time.time()} | values)
 
 
-def reopen_run(connection: Connection, run_id: int) -> tuple[int, int]:
-    """Take a run over. Returns its next request's `seq` and its next `sitting`."""
-    require_over(find_runs(connection, run_id))
-    update_run(connection, run_id, status="running", stop_reason=None, process=liveness.this_process())
+def reopen_run(connection: Connection, run_id: int, resume: Row) -> tuple[int, int]:
+    """Take a run over, and add `resume` to its history. Returns its next request's `seq` and its next `sitting`."""
+    require_over(found := find_runs(connection, run_id))
+    resumes = [*(found[0]["resumes"] or []), resume | {"started_at": time.time()}]
+    update_run(connection, run_id, status="running", stop_reason=None, process=liveness.this_process(), resumes=resumes)
     connection.execute(run_metrics.delete().where(run_metrics.c.run_id == run_id))
     query = select(func.max(requests.c.seq), func.max(requests.c.sitting)).where(requests.c.run_id == run_id)
     seq, sitting = connection.execute(query).one()

@@ -43,7 +43,9 @@ runs = Table(
     Column("samples", Integer),
     *_columns(Text, "workload_hash source_hash transport clock"),
     *_columns(_JSON, "config versions machine workers"),
-    Column("process", Text),
+    *_columns(Text, "process former_workload_hash"),
+    Column("context_length", Integer),
+    *_columns(_JSON, "adapted resumes"),
     sqlite_autoincrement=True,
 )
 
@@ -66,10 +68,13 @@ requests = Table(
     *_columns(Text, "token_source prompt_token_source finish_reason response_id"),
     *_columns(Integer, "asked_prompt_tokens shared_tokens min_tokens max_tokens"),
     *_columns(Boolean, "resent reused mask_ignored"),
+    *_columns(Boolean, "buffered cumulative summarized usage_mismatch n_ignored"),
+    *_columns(Integer, "text_tokens least_prompt_tokens turns"),
+    Column("think_time", Float),
     # The big ones come last, so that reading the others touches no overflow page.
     *_columns(LargeBinary, "inter_token_latencies tokens_per_event"),
     *_columns(_JSON, "prompt_token_ids token_ids tool_calls extra"),
-    *_columns(Text, "prompt output"),
+    *_columns(Text, "prompt output reasoning"),
 )
 
 scores = Table(
@@ -83,6 +88,7 @@ scores = Table(
     *_columns(Text, "metric scorer", nullable=False),
     *_columns(Text, "subset reference prediction output_hash"),
     Column("details", _JSON),
+    Column("redacted", Boolean),
 )
 
 stalls = Table(

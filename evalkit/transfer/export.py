@@ -18,7 +18,7 @@ from ..store.database import Database
 FORMATS = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet"}
 _PACKED = {"inter_token_latencies": "f", "tokens_per_event": "I"}
 _NESTED: tuple[Any, ...] = (figures.Statistics, figures.Counts, figures.Throughput, figures.SloResult)
-_NESTED += (figures.PrefixCache, figures.ToolCalls, figures.Accuracy)
+_NESTED += (figures.PrefixCache, figures.ToolCalls, figures.Accuracy, figures.Conversations)
 # What a spreadsheet would run: these signs, also in full width, after any white space or control codes.
 _FORMULA = re.compile(r"[\s\x00-\x1f]*[=+\-@＝＋－＠]|[\t\r]")
 

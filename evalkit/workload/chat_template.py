@@ -3,12 +3,15 @@
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
 
 from ..errors import EvalkitError
 from ..plugin import Message
+
+_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 
 
 def _read_json(path: Path) -> dict[str, Any]:
@@ -23,8 +26,18 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
+def _with_parsed_arguments(call: Any) -> Any:
+    """Servers parse them before they render, and many templates raise on the string."""
+    with suppress(ValueError, RecursionError, TypeError, KeyError):
+        return call | {"function": call["function"] | {"arguments": json.loads(call["function"]["arguments"] or "{}")}}
+    return call
+
+
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
+    """`for_tools` is the template that takes its place in a prompt with tools, if the model has one."""
+
+    def __init__(self, source: str, special_tokens: dict[str, str], for_tools: "ChatTemplate | None" = None) -> None:
+        self._for_tools = for_tools
         from jinja2.sandbox import ImmutableSandboxedEnvironment
 
         jinja = ImmutableSandboxedEnvironment(
@@ -39,7 +52,7 @@ class ChatTemplate:
         # Templates of vision models may read content only as a list of parts.
         self._wants_parts = False
         try:
-            self._wants_parts = "marker" not in self.render([Message("user", "marker")])
+            self._wants_parts = "marker" not in self.render([Message("user", "marker")], tools=[])
         except EvalkitError:
             self._wants_parts = True
 
@@ -47,23 +60,30 @@ class ChatTemplate:
     def find(cls, folder: Path) -> "ChatTemplate | None":
         config = _read_json(folder / "special_tokens_map.json") | _read_json(folder / "tokenizer_config.json")
         source = _read_json(folder / "chat_template.json").get("chat_template") or config.get("chat_template")
-        if (file := folder / "chat_template.jinja").exists():
-            source = file.read_text(encoding="utf-8")
-        if isinstance(source, list):
-            source = next((item["template"] for item in source if item["name"] == "default"), None)
+        named: dict[str, Any]
+        named = {item["name"]: item["template"] for item in source} if isinstance(source, list) else {"default": source}
+        for name, file in _FILES.items():
+            if (folder / file).exists():
+                named[name] = (folder / file).read_text(encoding="utf-8")
         tokens = {
             name: value["content"] if isinstance(value, dict) else value
             for name, value in config.items()
             if name.endswith("_token") and isinstance(value, str | dict)
         }
-        return cls(source, tokens) if source else None
+        for_tools = cls(named["tool_use"], tokens) if named.get("tool_use") else None
+        return cls(named["default"], tokens, for_tools) if named.get("default") else None
 
     def render(self, messages: Sequence[Message], **variables: Any) -> str:
         """The text of the prompt. Parts that are not text are left out."""
+        if self._for_tools and variables.get("tools"):
+            return self._for_tools.render(messages, **variables)
         plain = [
             {**m.fields, "role": m.role, "content": [{"type": "text", "text": m.text}] if self._wants_parts else m.text}
             for m in messages
         ]
+        for message in plain:
+            if isinstance(message.get("tool_calls"), list):
+                message["tool_calls"] = list(map(_with_parsed_arguments, message["tool_calls"]))
         try:
             return self._template.render({"add_generation_prompt": True, **variables, "messages": plain})
         except Exception as error:

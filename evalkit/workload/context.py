@@ -42,7 +42,8 @@ class RunContext:
         low, high = self._lengths.min_input, self._lengths.max_input
         high = high or low or SYNTHETIC_INPUT
         least = self.template_tokens + 1 if self.tokenizer else 1
-        low = high if low is None else low or least
+        low = high if low is None else low or min(least, high)
+        least -= max(0, self._shared.ruler.correction)  # what only the server adds is warned of, and not refused
         if min(low, high) < least:
             raise EvalkitError(
                 f"A prompt of {min(low, high)} tokens is too short: the chat template and special tokens take "

@@ -14,7 +14,9 @@ from ..errors import EvalkitError, need
 
 T = TypeVar("T")
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.*"]
+_TOKENIZER_FILES += ["additional_chat_templates/*"]
 _SLOW_TOKENIZER_FILES = ["config.json", "*.model", "*.tiktoken", "vocab.*", "merges.txt", "added_tokens.json"]
+_SLOW_TOKENIZER_FILES += ["tekken.json"]
 _HUB_NAMES = {"huggingface": "Hugging Face", "modelscope": "ModelScope"}
 
 
@@ -38,7 +40,7 @@ def _first(source: str | None, what: str, cure: str, download: Callable[[str], T
     raise EvalkitError(f"Cannot download {what} ({'; '.join(failures) or '--data-source is local'}).\n{cure}")
 
 
-def _names_under(folder: Path) -> list[str]:
+def names_under(folder: Path) -> list[str]:
     found = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
     return [path.as_posix() for path in found if not any(part.startswith(".") for part in path.parts)]
 
@@ -58,7 +60,7 @@ class LocalFiles:
         self._path, self._is_folder = path, path.is_dir()
 
     def find(self, *patterns: str) -> list[str]:
-        return _matching(_names_under(self._path), patterns, self._path) if self._is_folder else [self._path.name]
+        return _matching(names_under(self._path), patterns, self._path) if self._is_folder else [self._path.name]
 
     def get(self, name: str) -> Path:
         return (self._path if self._is_folder else self._path.parent) / name
@@ -87,7 +89,7 @@ class HubFiles:
                 cached = huggingface_hub.snapshot_download(self._ids[hub], repo_type="dataset", local_files_only=True)
             except Exception:
                 raise error from None
-            return hub, _names_under(Path(str(cached)))
+            return hub, names_under(Path(str(cached)))
 
     def find(self, *patterns: str) -> list[str]:
         return _matching(self._names, patterns, self._ids[self._hub])

@@ -1,11 +1,12 @@
 """Counts a prompt as the server will, and makes random text of an exact length."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from itertools import cycle
 from random import Random
 from string import ascii_lowercase
+from typing import Any
 
 from ..errors import EvalkitError
 from ..plugin import Batch, Turn
@@ -31,13 +32,21 @@ _WORD_TOKEN = re.compile(r"[Ġ▁ ]([a-z]{3,})")
 
 
 class Ruler:
-    """`overhead` is what the server adds to plain text. Without a tokenizer, the probe may tell it."""
+    """`overhead` is what the server adds to plain text. `correction` is how much of that our own template lacks."""
 
-    def __init__(self, tokenizer: Tokenizer | None, chat: bool) -> None:
-        self.tokenizer, self.chat = tokenizer, chat
+    def __init__(self, tokenizer: Tokenizer | None, chat: bool, variables: Mapping[str, Any] | None = None) -> None:
+        self.tokenizer, self.chat, self._variables = tokenizer, chat, dict(variables or {})
         self.overhead: int | None = None
+        self.correction = 0
         if tokenizer:
             self.overhead = len(self.encode(Turn("the"))) - len(tokenizer.encode("the"))
+
+    def calibrate(self, text: str, counted: int) -> None:
+        """The server counted so many tokens for this text, and it knows its own template best."""
+        overhead = max(0, counted - (len(self.tokenizer.encode(text)) if self.tokenizer else len(text.split())))
+        if self.overhead is not None and self.tokenizer:
+            self.correction += overhead - self.overhead
+        self.overhead = overhead
 
     def encode(self, turn: Turn) -> list[int]:
         if ids := turn.token_ids:
@@ -47,7 +56,10 @@ class Ruler:
             texts = batch.texts if batch.query is None else [f"{batch.query} {text}" for text in batch.texts]
             return [token for text in texts for token in self.tokenizer.encode(text, special_tokens=True)]
         if self.tokenizer.template and (self.chat or not isinstance(turn.prompt, str)):
-            variables = {"tools": tools} if (tools := turn.fields.get("tools", turn.tools)) else {}
+            own = turn.fields.get("chat_template_kwargs")
+            variables = dict(own if isinstance(own, dict) else self._variables)
+            if tools := turn.fields.get("tools", turn.tools):
+                variables["tools"] = tools
             text, (head, ids) = self.tokenizer.template.render(turn.messages, **variables), self._head
             if text.startswith(head):
                 return ids + self.tokenizer.encode(text[len(head) :])
@@ -59,7 +71,7 @@ class Ruler:
         """The template's opening and its ids. It is cut before a special token, where no merge can cross."""
         tokenizer = self.tokenizer
         assert tokenizer and tokenizer.template
-        text = tokenizer.template.render(Turn("marker").messages)
+        text = tokenizer.template.render(Turn("marker").messages, **self._variables)
         for tag in reversed(list(re.finditer(r"<[^<>\s]+>", text.partition("marker")[0]))):
             head, rest = text[: tag.start()], text[tag.start() :]
             if len(tokenizer.encode(tag[0])) == 1 and tokenizer.encode(head) + tokenizer.encode(
@@ -69,7 +81,11 @@ class Ruler:
         return "", []
 
     def count(self, turn: Turn) -> int | None:
-        return len(self.encode(turn)) if self.tokenizer or turn.token_ids else None
+        if turn.token_ids:
+            return len(turn.token_ids)
+        if self.tokenizer is None:
+            return None
+        return len(self.encode(turn)) + (0 if isinstance(turn.prompt, Batch) else self.correction)
 
     @cached_property
     def pool(self) -> list[str]:
@@ -137,6 +153,8 @@ class TextMaker:
             return prefix
         if ruler.tokenizer is None and tokens - taken <= overhead:
             overhead = 0  # it was only an estimate; the run will warn if the server counts otherwise
+        elif tokens - taken <= overhead:
+            tokens += ruler.correction  # the server's template alone is longer, and the run will warn of that
         wanted = tokens - taken - overhead
         for _ in range(40):
             own = self.words(max(1, wanted))

@@ -26,7 +26,9 @@ def _split(turn: Turn) -> Turns:
     """A recorded conversation, without its replies. Tool calls and their results stay, as part of a turn."""
 
     def is_reply(message: Message) -> bool:
-        return message.role == "assistant" and not message.fields.get("tool_calls")
+        uses = any(isinstance(part, Mapping) and part.get("type") == "tool_use" for part in message.parts)
+        calls = uses or message.fields.get("tool_calls") or message.fields.get("function_call")
+        return message.role == "assistant" and not calls
 
     groups = [list(group) for reply, group in groupby(turn.messages, is_reply) if not reply]
     return tuple(replace(turn, prompt=group, tokens=None) for group in groups) if groups else (turn,)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from ..errors import EvalkitError, explain
 from ..plugin import Context, Dataset, Turn
 from ..settings import Lengths, Settings
-from . import shaping
+from . import output_cap, shaping
 from .context import RunContext, Shared
 from .lengths import Ruler, text_of
 from .shaping import Turns
@@ -73,6 +73,8 @@ class Source:
         self.dataset, self.settings, self.ruler, self.note = dataset, settings, ruler, note
         self.shape_seed, self.text_seed = seeds
         self.default_output = default_output or (SYNTHETIC_OUTPUT if dataset.synthetic else FILE_OUTPUT)
+        self.context_length: int | None = None  # the server's, if it lists one
+        self.cap_lowered = False
         self.shared = Shared(settings.workload_name, settings, ruler, note)
         self.tools = shaping.read_tools(settings.tools, settings.encoding) if settings.tools else []
         self._cycles: dict[tuple[int | None, int | None], _Cycle] = {}
@@ -133,7 +135,21 @@ class Source:
             if len(turns) > 1 and not self.ruler.chat:
                 raise EvalkitError("A conversation needs chat, not completions or token ids. End --url in /v1.")
             model = models.choices(list(mix), list(mix.values()))[0] if mix else None
-            yield Prompt(tuple(ready(turn, model) for turn in turns), drawn)
+            prepared = tuple(ready(turn, model) for turn in turns)
+            if self.context_length and lengths.max_output is None and not any(turn.max_tokens for turn in turns):
+                prepared = self._within_context(prepared, self.context_length)
+            yield Prompt(prepared, drawn)
+
+    def _within_context(self, turns: Turns, context: int) -> Turns:
+        cap = output_cap.fitted(self.default_output, turns, self.ruler, context)
+        if cap == self.default_output:
+            return turns
+        self.cap_lowered = True
+        self.note(
+            f"The server's context is {context:,} tokens, so the default output cap of {self.default_output:,} is "
+            "lowered to what each prompt leaves."
+        )
+        return tuple(replace(turn, max_tokens=cap) for turn in turns)
 
     def _supply(self, lengths: Lengths, run_index: int) -> Iterator[Drawn]:
         return self._fresh(lengths, run_index) if self._afresh else self._cycle(lengths)

@@ -1,13 +1,15 @@
 """Loads a tokenizer, without transformers wherever the model has a tokenizer.json."""
 
+import json
 import os
 import re
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from ..errors import EvalkitError, need
-from . import hubs
+from . import hubs, tekken
 from .chat_template import ChatTemplate
 
 _GUESS_SECONDS = 6
@@ -17,6 +19,8 @@ class Tokenizer:
     def __init__(self, name: str, path: Path, remote_code: bool = False) -> None:
         self.name = name
         file = path if path.is_file() else path / "tokenizer.json"
+        if not file.exists():
+            file = path / "tekken.json"
         self._fast = file.exists()
         try:
             self._backend = _load_fast(file) if self._fast else _load_slow(path, remote_code)
@@ -56,7 +60,14 @@ def _load_fast(file: Path) -> Any:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # a thread pool would crowd the workers
     import tokenizers
 
-    loaded: Any = tokenizers.Tokenizer.from_file(str(file))
+    loaded: Any
+    if file.name == "tekken.json":
+        with tempfile.NamedTemporaryFile("w") as converted:
+            json.dump(tekken.converted(file), converted)
+            converted.flush()
+            loaded = tokenizers.Tokenizer.from_file(converted.name)
+    else:
+        loaded = tokenizers.Tokenizer.from_file(str(file))
     # A file may ask for padding or truncation, which would falsify every count.
     if hasattr(loaded, "compile"):  # tokenizers 1.0 and later
         loaded.padding = loaded.truncation = None
@@ -68,7 +79,7 @@ def _load_fast(file: Path) -> Any:
 
 def _load_slow(folder: Path, remote_code: bool) -> Any:
     if not any((folder / name).exists() for name in ("tokenizer_config.json", "config.json")):
-        raise FileNotFoundError("it has no tokenizer.json or tokenizer_config.json")
+        raise FileNotFoundError("it has no tokenizer.json, tekken.json or tokenizer_config.json")
     auto = need("transformers", "server").AutoTokenizer
     return auto.from_pretrained(folder, trust_remote_code=remote_code, local_files_only=True)
 

@@ -91,9 +91,10 @@ class Answer:
     def _ids(self, ids: list[int]) -> dict[str, Any]:
         return {"token_ids": ids} if self.delivery.return_token_ids else {}
 
-    def _usage(self, made: int) -> dict[str, int]:
+    def _usage(self, made: int) -> dict[str, Any]:
         given = sum(len(prompt.ids) for prompt in self.prompts)
-        return {"prompt_tokens": given, "completion_tokens": made, "total_tokens": given + made}
+        counts = {"prompt_tokens": given, "completion_tokens": made, "total_tokens": given + made}
+        return counts | {"prompt_tokens_details": {"cached_tokens": 0}}  # there is no prefix cache
 
     async def _chunks(self, outputs: AsyncIterator[Output]) -> AsyncIterator[dict[str, Any]]:
         options, made = self.delivery.stream_options, 0

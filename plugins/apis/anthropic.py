@@ -1,15 +1,18 @@
 """Anthropic's Messages API."""
 
 import json
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
-from evalkit.plugin import Audio, EvalkitError, Image, Parser, Reply, Request, Target, Turn, option
+from evalkit.plugin import Audio, EvalkitError, Image, Message, Parser, Reply, Request, Target, Turn, option
 
-from . import content
+from . import content, tool_history
 from .json_api import Generating, whole_number
 from .json_events import Event, JsonParser, section
 
 _INPUTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")  # the prompt is their sum
+_SYSTEM = ("system", "developer")
 _CUT_OFF = ("max_tokens", "model_context_window_exceeded")
 
 
@@ -25,6 +28,33 @@ def _part(part: Any) -> content.Json:
 def _tool(function: dict[str, Any]) -> content.Json:
     schema = function.pop("parameters", None) or {"type": "object", "properties": {}}
     return function | {"input_schema": schema}
+
+
+def _input(arguments: str) -> Any:
+    """Only an object is taken, and the arguments of a call that was cut off are not one."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(parsed := json.loads(arguments), dict):
+            return parsed
+    return {}
+
+
+def _messages(messages: list[Message]) -> list[content.Json]:
+    written: list[dict[str, Any]] = []
+    results: list[content.Json] = []  # those of one assistant turn share one user turn
+    for message, calls, result_of in tool_history.entries(messages):
+        own = content.message(message, _part)["content"]
+        if result_of:
+            if not results:
+                written.append({"role": "user", "content": results})
+            results.append({"type": "tool_result", "tool_use_id": result_of, "content": own or ""})
+            continue
+        results, spoken = [], tool_history.has_content(message)
+        if calls:
+            uses = [{"type": "tool_use", "id": c.id, "name": c.name, "input": _input(c.arguments)} for c in calls]
+            own = [*map(_part, message.parts if spoken else ()), *uses]
+        if calls or spoken or message.role != "assistant":
+            written.append({"role": message.role, "content": own})
+    return list(written)
 
 
 class _Parser(JsonParser):
@@ -116,8 +146,8 @@ class Anthropic(Generating):
         messages = content.require_messages(turn, "anthropic")
         own = {
             "model": target.model,
-            "system": "\n\n".join(m.text for m in messages if m.role == "system") or None,
-            "messages": [content.message(m, _part) for m in messages if m.role != "system"],
+            "system": "\n\n".join(m.text for m in messages if m.role in _SYSTEM) or None,
+            "messages": _messages([m for m in messages if m.role not in _SYSTEM]),
             "tools": content.tools(turn, _tool),
             "max_tokens": turn.max_tokens,
             "top_k": self.top_k,
@@ -130,7 +160,9 @@ class Anthropic(Generating):
 
     def probe(self, turn: Turn, target: Target) -> Request:
         # A budget for thinking must be below the cap, so it goes too.
-        return self.request(Turn(turn.prompt, fields={"max_tokens": 1, "thinking": None}), target)
+        return self.request(
+            replace(turn, fields={**turn.fields, "max_tokens": turn.max_tokens or 1, "thinking": None}), target
+        )
 
     def parser(self, reply: Reply) -> Parser:
         return _Parser(reply)

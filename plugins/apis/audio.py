@@ -10,7 +10,7 @@ from typing import Any
 from evalkit.plugin import Audio, EvalkitError, Launch, Message, Parser, Reply, Request, Server, Target, Turn, option
 
 from .bundled import bundled_server
-from .json_api import JsonApi
+from .json_api import Body, JsonApi
 from .json_events import Event, JsonParser, section
 from .openai_reply import OpenAIParser
 
@@ -39,6 +39,21 @@ def _multipart(fields: dict[str, Any], audio: Audio) -> tuple[str, bytes]:
     return boundary.decode(), b"".join([*parts, b"--%b--\r\n" % boundary])
 
 
+class _Windows(OpenAIParser):
+    """Long audio comes in windows, each with a finish reason of its own. Only `[DONE]` ends the transcript."""
+
+    _reason = ""
+
+    def _finish(self, reason: str, index: int) -> None:
+        if self._reason != "length":
+            self._reason = reason
+
+    def _done(self) -> None:
+        if self._reason:
+            self.reply.finish(self._reason)
+        self.reply.end()
+
+
 class _Parser(JsonParser):
     def __init__(self, reply: Reply) -> None:
         super().__init__(reply)
@@ -53,7 +68,7 @@ class _Parser(JsonParser):
 
     def streamed(self, event: Event, kind: str) -> None:
         if "choices" in event:
-            self._chunks = OpenAIParser(self.reply)
+            self._chunks = _Windows(self.reply)
         elif kind == "transcript.text.delta":
             self._spoke = True
             self.reply.text(event["delta"])
@@ -77,10 +92,11 @@ class Transcription(JsonApi):
     """Speech to text in its own language."""
 
     routes = ("/audio/transcriptions",)
+    optional = {"stream_include_usage": None, "temperature": None}
     defaults = {"dataset": "random_audio", "file_dataset": "audio"}
 
     stream: bool = option(True, "Stream replies, which gives TTFT and the gaps. On by default.")
-    temperature: float = option(0.0, "Always sent. Default: 0.", minimum=0)
+    temperature: float = option(0.0, "Default: 0.", minimum=0)
     language: str | None = option(
         None, "The audio's language, such as en. Default: the server detects it.", metavar="CODE"
     )
@@ -91,8 +107,11 @@ class Transcription(JsonApi):
     def request(self, turn: Turn, target: Target) -> Request:
         if len(turn.media) != 1 or not isinstance(audio := turn.media[0], Audio):
             raise EvalkitError("This API takes one piece of audio a request. Use --dataset audio or random_audio.")
-        own = {"model": target.model, "language": self.language, "temperature": self.temperature}
-        fields = self.overlaid(own | {"prompt": turn.messages[-1].text or None, "stream": self.stream or None}, turn)
+        own: Body = {"model": target.model, "language": self.language, "temperature": self.temperature}
+        own["prompt"] = turn.messages[-1].text or None
+        if self.stream:
+            own |= {"stream": True, "stream_include_usage": True}  # or vLLM sends no usage
+        fields = self.overlaid(self.adapted(own, target), turn)
         if fields.get("response_format", "json") in ("text", "srt", "vtt"):
             raise EvalkitError(
                 "Only a response_format of JSON shows that a reply is whole. Take it out of --extra-args."

@@ -79,9 +79,10 @@ class Embedding(JsonApi):
 
 
 class Rerank(JsonApi):
-    """Ranks documents against a query, as vLLM, SGLang, llama.cpp, Jina and Cohere do."""
+    """Ranks documents against a query, as vLLM, SGLang, llama.cpp, TEI, Jina and Cohere do."""
 
     routes = ("/rerank", "/reranks", "/reranking")
+    optional = {"documents": "texts"}  # as TEI calls them
     defaults = {"dataset": "random_rerank", "file_dataset": "rerank"}
 
     def is_chat(self, target: Target) -> bool:
@@ -92,7 +93,8 @@ class Rerank(JsonApi):
             raise EvalkitError(
                 "--api openai_rerank takes a query with documents. Use --dataset rerank or random_rerank."
             )
-        body = self.overlaid({"model": target.model, "query": batch.query, "documents": list(batch.texts)}, turn)
+        own = {"model": target.model, "query": batch.query, "documents": list(batch.texts)}
+        body = self.overlaid(self.adapted(own, target), turn)
         count = len(batch.texts)
         return self.post(body, target, inputs=count, results=min(count, whole_number(body.get("top_n")) or count))
 

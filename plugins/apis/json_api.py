@@ -7,6 +7,7 @@ import msgspec
 
 from evalkit.plugin import Api, Request, Target, Turn, option
 
+from .json_events import section
 from .lenient_json import error_message, loads
 from .server_metrics import SERVER_METRICS
 
@@ -21,6 +22,7 @@ class JsonApi(Api):
     key_variable: ClassVar[str | None] = "OPENAI_API_KEY"
     known_metrics = SERVER_METRICS
     routes: ClassVar[tuple[str, ...]] = ()  # the endings of a full URL; the first is added to any other
+    optional: ClassVar[Mapping[str, str | None]] = {}  # see `optional_fields`
 
     extra_args: dict[str, Any] = option({}, "Fields to lay over the body; null takes one out.", metavar="JSON")
 
@@ -29,6 +31,26 @@ class JsonApi(Api):
 
     def model_names(self, body: bytes) -> list[str]:
         return [str(model["id"]) for model in loads(body)["data"]]
+
+    def context_length(self, body: bytes, model: str) -> int | None:
+        cards = {card["id"]: card for card in loads(body)["data"]}
+        card = cards.get(model, {})
+        return whole_number(card.get("max_model_len") or cards.get(card.get("parent"), {}).get("max_model_len"))
+
+    def optional_fields(self) -> Mapping[str, str | None]:
+        return {name: other for name, other in self.optional.items() if name not in self.extra_args}
+
+    def template_variables(self) -> Mapping[str, Any]:
+        return section(self.extra_args, "chat_template_kwargs")
+
+    def adapted(self, body: Body, target: Target) -> Body:
+        """Our own fields, with those that the server refuses renamed or left out."""
+        for name in target.refused:
+            if name in body:
+                value = body.pop(name)
+                if other := self.optional[name]:
+                    body[other] = value
+        return body
 
     def error_message(self, body: bytes) -> str:
         return error_message(body)

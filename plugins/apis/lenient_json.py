@@ -34,6 +34,10 @@ def message_of(error: Any) -> str:
 
 def error_message(body: bytes) -> str:
     try:
-        return message_of(loads(body))
+        error = loads(body)
     except ValueError:
         return excerpt(body)
+    message = message_of(error)
+    inner = error.get("error", error) if isinstance(error, dict) else None
+    field = inner.get("param") if isinstance(inner, dict) else None
+    return f"{message} ({field})" if isinstance(field, str) and field not in message else message

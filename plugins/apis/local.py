@@ -4,6 +4,7 @@ import os
 import shlex
 import shutil
 import sys
+from importlib.util import find_spec
 
 from evalkit.plugin import EvalkitError, Launch, Server, option
 
@@ -48,7 +49,19 @@ class LocalVllm(_Started):
             raise EvalkitError("vllm is not installed. Run `pip install vllm`, or use --api local.")
         if launch.model is None:
             raise EvalkitError("--api local_vllm needs --model.")
-        command = ["env", "VLLM_USE_MODELSCOPE=true"] * (launch.data_source == "modelscope")
-        command += [program, "serve", launch.model, "--host", "127.0.0.1", "--port", str(launch.port)]
-        command += ["--trust-remote-code"] * launch.trust_remote_code
-        return Server(command + self._flags(), launch.model)
+        command = [program, "serve", launch.model, "--host", "127.0.0.1", "--port", str(launch.port)]
+        if launch.data_source == "modelscope":
+            _require_modelscope(program)
+            command = ["env", "VLLM_USE_MODELSCOPE=true", *command]
+        if launch.trust_remote_code:
+            command.append("--trust-remote-code")
+        flags = self._flags()
+        if not any("prompt-tokens-details" in flag.replace("_", "-") for flag in flags):
+            command.append("--enable-prompt-tokens-details")  # or it does not report its cache hits
+        return Server(command + flags, launch.model)
+
+
+def _require_modelscope(program: str) -> None:
+    """In another environment, vLLM's own log says the same."""
+    if os.path.dirname(program) == os.path.dirname(sys.executable) and not find_spec("modelscope"):
+        raise EvalkitError("vLLM downloads from ModelScope with the package modelscope. Run `pip install modelscope`.")

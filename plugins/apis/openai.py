@@ -2,9 +2,22 @@
 
 from typing import Any
 
-from evalkit.plugin import Audio, EvalkitError, Image, Launch, Parser, Reply, Request, Server, Target, Turn, option
+from evalkit.plugin import (
+    Audio,
+    EvalkitError,
+    Image,
+    Launch,
+    Message,
+    Parser,
+    Reply,
+    Request,
+    Server,
+    Target,
+    Turn,
+    option,
+)
 
-from . import content
+from . import content, tool_history
 from .bundled import bundled_server
 from .json_api import Body, Generating, whole_number
 from .openai_reply import OpenAIParser
@@ -25,10 +38,18 @@ def _part(part: Any) -> content.Json:
     return {"type": "text", "text": part} if isinstance(part, str) else dict(part)
 
 
+def _message(message: Message) -> content.Json:
+    written = content.message(message, _part)
+    if message.fields.get("tool_calls"):  # a log may hold the arguments as an object, and servers take only text
+        written["tool_calls"] = [tool_history.with_text_arguments(call) for call in message.fields["tool_calls"]]
+    return written
+
+
 class OpenAI(Generating):
     """OpenAI's chat and completions, as vLLM, SGLang, llama.cpp and most others serve them."""
 
     routes = (_CHAT, _COMPLETIONS)
+    optional = {"max_tokens": "max_completion_tokens", "temperature": None, "stream_options": None}
 
     apply_chat_template: bool | None = option(
         None, "Send chat messages, not plain text. On unless the URL is that of completions."
@@ -58,7 +79,7 @@ class OpenAI(Generating):
     def probe(self, turn: Turn, target: Target) -> Request:
         body = self._body(turn, target)
         body.pop("min_tokens", None)
-        return self._request(body | {cap: 1 for cap in _CAPS if cap in body}, target)
+        return self._request(body | {cap: turn.max_tokens or 1 for cap in _CAPS if cap in body}, target)
 
     def parser(self, reply: Reply) -> Parser:
         return OpenAIParser(reply)
@@ -77,18 +98,19 @@ class OpenAI(Generating):
             body["logprobs"] = True if chat else 1
         if self.return_token_ids:
             body["return_token_ids"] = True
+        body = self.adapted(body, target)
         for layer in (self.extra_args, turn.fields):
             if any(layer.get(cap) for cap in _CAPS):
                 body |= dict.fromkeys(_CAPS)
             body |= layer
-        if body["stream"]:
+        if body["stream"] and "stream_options" not in target.refused:
             options = body.get("stream_options", {})
             body["stream_options"] = {"include_usage": True, **options} if isinstance(options, dict) else options
         return {name: value for name, value in body.items() if value is not None}
 
     def _prompt(self, turn: Turn, chat: bool) -> Body:
         if chat or not (turn.messages or turn.token_ids):
-            messages = [content.message(message, _part) for message in content.require_messages(turn, "openai")]
+            messages = [_message(message) for message in content.require_messages(turn, "openai")]
             return {"messages": messages, "tools": content.tools(turn, lambda f: {"type": "function", "function": f})}
         if (turn.text is None and not turn.token_ids) or turn.tools:
             raise EvalkitError("Messages, images and tools need chat, not completions. End --url in /v1.")

@@ -6,12 +6,14 @@ from typing import Any
 
 import msgspec
 
-from evalkit.plugin import Parser
+from evalkit.plugin import Parser, Reply
 
 from .json_events import IDLE_EVENTS
 from .lenient_json import error_message, excerpt, loads, message_of
+from .tool_calls import ToolCalls
 
 _FAILED = {"error", "abort", "aborted"}  # as finish reasons
+_CACHE_COUNTS = ("cache_read_input_tokens", "cache_creation_input_tokens")
 
 
 class _Delta(msgspec.Struct, gc=False):
@@ -19,7 +21,7 @@ class _Delta(msgspec.Struct, gc=False):
     reasoning_content: Any = None
     reasoning: Any = None
     refusal: Any = None
-    tool_calls: list[Any] | None = None
+    tool_calls: list[Any] | dict[str, Any] | None = None
     function_call: Any = None
 
 
@@ -30,6 +32,7 @@ class _Choice(msgspec.Struct, gc=False):
     text: str | None = None
     finish_reason: Any = None
     token_ids: list[int] | None = None
+    response_token_ids: list[int] | None = None  # SGLang's name for them
     prompt_token_ids: list[int] | None = None
     usage: Any = None
     error: Any = None
@@ -65,6 +68,7 @@ class _TextChoice(msgspec.Struct, gc=False):
     text: str = ""
     finish_reason: None = None
     token_ids: None = None
+    response_token_ids: None = None
     prompt_token_ids: None = None
     usage: None = None
     error: None = None
@@ -95,6 +99,10 @@ def _section(usage: dict[str, Any], *names: str) -> dict[str, Any]:
 class OpenAIParser(Parser):
     _identified = _plain = False
 
+    def __init__(self, reply: Reply) -> None:
+        super().__init__(reply)
+        self._calls: dict[int, ToolCalls] = {}  # by choice
+
     def texts(self, events: Iterable[bytes]) -> list[str]:
         found = []
         with suppress(ValueError, RecursionError):
@@ -115,12 +123,15 @@ class OpenAIParser(Parser):
             chunk = _decode(data)
         except (ValueError, RecursionError):
             if (word := data.strip()) == b"[DONE]":
-                return self.reply.end()
+                return self._done()
             if word in (b"", b"null"):
                 return None
             chunk = _decode_leniently(data)
         self._plain = bool(chunk.choices)  # the first chunk with a choice has given the id
         return self._read(chunk, data, streamed=True)
+
+    def _done(self) -> None:
+        self.reply.end()
 
     def whole(self, body: bytes) -> None:
         chunk = _decode_leniently(body)
@@ -159,8 +170,8 @@ class OpenAIParser(Parser):
                     reply.text(content, index)
                 elif content is not None:
                     self._read_parts(content, index, reply.text)
-            if choice.token_ids:
-                reply.token_ids(choice.token_ids, index)
+            if ids := choice.token_ids or choice.response_token_ids:
+                reply.token_ids(ids, index)
             if choice.finish_reason or choice.error or choice.usage or choice.prompt_token_ids:
                 self._read_ending(choice, index)
                 usage = usage or choice.usage
@@ -185,13 +196,10 @@ class OpenAIParser(Parser):
             self.reply.reasoning(thought, index)
         if isinstance(delta.refusal, str):
             self.reply.text(delta.refusal, index)
-        for position, call in enumerate(delta.tool_calls or [{"function": delta.function_call}]):
-            function = (call or {}).get("function") or {}
-            name, arguments = function.get("name") or "", function.get("arguments") or ""
-            if name or arguments or (call or {}).get("id"):
-                text = arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
-                number = call.get("index") if streamed else None
-                self.reply.tool_call(position if number is None else number, str(name), text, index)
+        fragments = delta.tool_calls or [delta.function_call]
+        for fragment in filter(None, [fragments] if isinstance(fragments, dict) else fragments):
+            if found := self._calls.setdefault(index, ToolCalls()).read(fragment, whole=not streamed):
+                self.reply.tool_call(*found, index)
 
     def _read_ending(self, choice: _Choice, index: int) -> None:
         if choice.prompt_token_ids:
@@ -200,9 +208,12 @@ class OpenAIParser(Parser):
             self.reply.fail(message_of(choice.error))
         if reason := choice.finish_reason:
             reason = str(reason.get("type", reason) if isinstance(reason, dict) else reason)
-            self.reply.finish(reason, index)
+            self._finish(reason, index)
             if reason.lower() in _FAILED:
                 self.reply.fail(f"the finish reason is {reason!r}")
+
+    def _finish(self, reason: str, index: int) -> None:
+        self.reply.finish(reason, index)
 
     def _read_usage(self, usage: dict[str, Any]) -> None:
         given = _section(usage, "prompt_tokens_details", "input_tokens_details")
@@ -210,13 +221,18 @@ class OpenAIParser(Parser):
         prompt: Any = usage.get("prompt_tokens", usage.get("input_tokens"))
         completion = usage.get("completion_tokens", usage.get("output_tokens"))
         reasoning = made.get("reasoning_tokens", usage.get("reasoning_tokens"))
-        # Some vendors count reasoning beside the completion instead of within it, as their total shows.
-        if reasoning and {type(prompt), type(completion), type(reasoning)} == {int}:
-            completion += reasoning * (usage.get("total_tokens") == prompt + completion + reasoning)
+        cached = given.get("cached_tokens", usage.get("prompt_cache_hit_tokens", usage.get("cached_tokens")))
+        total: Any = usage.get("total_tokens")
+        if prompt and type(prompt) is type(completion) is type(total) is int:
+            # Some vendors count reasoning beside the completion, or only in the total. Others do so with the cache.
+            rest = total - prompt - completion
+            from_cache = (cached, sum(n for name in _CACHE_COUNTS if type(n := usage.get(name)) is int))
+            if rest > 0 and (rest == reasoning or not (reasoning or rest in from_cache)):
+                completion, reasoning = completion + rest, rest
         self.reply.usage(
             prompt=prompt,
             completion=completion,
-            cached=given.get("cached_tokens", usage.get("prompt_cache_hit_tokens", usage.get("cached_tokens"))),
+            cached=cached,
             reasoning=reasoning,
             image=given.get("image_tokens"),
             video=given.get("video_tokens"),

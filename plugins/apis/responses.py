@@ -1,11 +1,12 @@
 """OpenAI's Responses API."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from evalkit.plugin import Audio, Image, Parser, Reply, Request, Target, Turn
+from evalkit.plugin import Audio, Image, Message, Parser, Reply, Request, Target, Turn
 
-from . import content
+from . import content, tool_history
 from .json_api import Generating, whole_number
 from .json_events import Event, JsonParser, section
 from .lenient_json import message_of
@@ -24,6 +25,22 @@ def _part(part: Any) -> content.Json:
     if isinstance(part, Audio):
         return content.input_audio(part)
     return {"type": "input_text", "text": part} if isinstance(part, str) else dict(part)
+
+
+def _items(messages: list[Message]) -> Iterator[content.Json]:
+    for message, calls, result_of in tool_history.entries(messages):
+        own = content.message(message, _part)["content"]
+        if result_of:
+            yield {"type": "function_call_output", "call_id": result_of, "output": own or ""}
+        elif message.role != "assistant" or tool_history.has_content(message):
+            yield {"type": "message", "role": message.role, "content": own}  # llama.cpp needs the type
+        for call in calls:
+            yield {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": call.arguments}
+
+
+def _tool(function: dict[str, Any]) -> content.Json:
+    """Unlike chat, this API takes a function as strict unless it is told otherwise."""
+    return {"type": "function", "strict": False, **function}
 
 
 class _Parser(JsonParser):
@@ -104,22 +121,24 @@ class Responses(Generating):
     """OpenAI's Responses API."""
 
     routes = ("/responses",)
+    optional = {"temperature": None}
 
     def request(self, turn: Turn, target: Target) -> Request:
         messages = content.require_messages(turn, "openai_responses")
         own = {
             "model": target.model,
-            "input": [{"type": "message"} | content.message(m, _part) for m in messages],  # llama.cpp needs the type
-            "tools": content.tools(turn, lambda function: {"type": "function", **function}),
+            "input": list(_items(messages)),
+            "tools": content.tools(turn, _tool),
             "max_output_tokens": turn.max_tokens,
             "stream": self.stream,
         }
-        body = self.overlaid(own | self.sampling(target), turn)
+        body = self.overlaid(self.adapted(own | self.sampling(target), target), turn)
         cap = whole_number(body.get("max_output_tokens"))
         return self.post(body, target, max_tokens=cap, min_tokens=cap if body.get("ignore_eos") else None)
 
     def probe(self, turn: Turn, target: Target) -> Request:
-        return self.request(replace(turn, fields={"max_output_tokens": _LEAST_CAP}), target)
+        cap = max(_LEAST_CAP, turn.max_tokens or 0)
+        return self.request(replace(turn, fields={**turn.fields, "max_output_tokens": cap}), target)
 
     def parser(self, reply: Reply) -> Parser:
         return _Parser(reply)

@@ -30,7 +30,7 @@ class _Parser(JsonParser):
         self._ids += len(ids)
         self.reply.text(self._new_text(event.get("text") or ""))
         if ids:
-            self.reply.token_ids(ids, textless=event.get("text") is None)
+            self.reply.token_ids(ids)
         self.reply.usage(
             prompt=about.get("prompt_tokens"),
             completion=total,

@@ -39,7 +39,7 @@ def _message(item: Any) -> Message:
     )
     role, content = fields.pop("role", None), fields.pop("content", None)
     if not isinstance(role, str) or not (
-        isinstance(content, str | list) or (content is None and "tool_calls" in fields)
+        isinstance(content, str | list) or (content is None and fields.keys() & {"tool_calls", "function_call"})
     ):
         raise BadRowError('each message needs a "role" and a "content"')
     return Message(role.lower(), [_part(part) for part in content] if isinstance(content, list) else content, fields)

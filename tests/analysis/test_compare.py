@@ -7,7 +7,7 @@ from evalkit import EvalkitError
 from evalkit.analysis import intervals, timeline
 from evalkit.analysis.compare import compare
 from tests.support.processes import run
-from tests.support.scripted import faithful
+from tests.support.scripted import streaming
 from tests.support.simulated import request, simulated, stored
 
 
@@ -95,8 +95,8 @@ def test_the_timeline_keeps_the_totals():
 
 
 def test_the_command(perf, serve):
-    perf(serve(lambda seen: faithful(seen, 0.05)), name="fast", number=40, parallel=4, model="a|<b>@c")
-    perf(serve(lambda seen: faithful(seen, 0.25)), name="slow", number=19, parallel=4)
+    perf(serve(streaming(0.05)), name="fast", number=40, parallel=4, model="a|<b>@c")
+    perf(serve(streaming(0.25)), name="slow", number=19, parallel=4)
     done = run("compare", "fast", "slow", "--fail-on-regression", "--json", "-", status=1)
     ttft = json.loads(done.stdout)["levels"][0]["metrics"]["ttft.p50"]
     assert (ttft["verdict"], ttft["low"] < ttft["change"] < ttft["high"]) == ("worse", True)

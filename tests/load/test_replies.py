@@ -25,16 +25,17 @@ from tests.support.replies import CASES
 TIMES = {"ttft", "time_to_answer", "latency", "tpot", "gaps"}
 
 
-def row_of(record):
-    row, first = measure(record, lambda _: None), record.choices[0] if record.choices else None
+def row_of(record, request, count=lambda _: None):
+    row, first = measure(record, request, count), record.choices[0] if record.choices else None
     more = {"gaps": gaps(row), "output": first and first.text, "calls": first and first.tool_calls}
+    more["reasoning"] = first and first.reasoning
     error = record.failure and record.failure.message
     return row | more | {"error": error, "http_status": record.http_status, "response_id": record.response_id}
 
 
 def request_of(case):
     api = OpenAI.build(case.options)
-    return api, api.request(Turn("hi", max_tokens=8), Target("", "m"))
+    return api, api.request(Turn("hi", max_tokens=case.cap), Target("", "m"))
 
 
 def stamped(case, split=lambda data: [data], together=1):
@@ -55,7 +56,7 @@ def stamped(case, split=lambda data: [data], together=1):
         for start in range(0, len(pieces), together):
             exchange.body(pieces[start : start + together], times[start : start + together], 0.0)
         exchange.closed(now, lost(True) if case.reply.framing == "cut" else None)
-        return row_of(record)
+        return row_of(record, request, case.count)
 
     return asyncio.run(play())
 
@@ -96,7 +97,7 @@ def test_on_a_socket(name, transport, serve):
     case = CASES[name]
     server = serve(replace(case.reply, steps=[step if isinstance(step, bytes) else 0.01 for step in case.reply.steps]))
     api, request = request_of(case)
-    row = row_of(oneshot.send(api, Network((server.url,), transport), server.url, request))
+    row = row_of(oneshot.send(api, Network((server.url,), transport), server.url, request), request, case.count)
     check(row, {column: want for column, want in case.row.items() if column not in TIMES or want is None})
     assert len(server.seen) == 1
 

@@ -134,6 +134,7 @@ def test_transcription_sends_a_form_and_reads_vllms_chunks(one):
         "language": b"en",
         "temperature": b"0.0",
         "stream": b"true",
+        "stream_include_usage": b"true",
         "include[]": b"logprobs",
     }
     assert (row["output"], row["audio_seconds"], one.run.input_tokens, one.run.output_tokens) == ("ab", 2, None, None)
@@ -152,7 +153,8 @@ def test_embeddings_show_inputs_and_no_generation(serve):
     (made,) = evalkit.show("one")
     assert made.throughput.inputs == pytest.approx(4 * made.throughput.requests)
     assert (made.throughput.output_tokens, made.completion_tokens, made.output_tokens) == (None, None, None)
-    assert "no verdict" not in run("compare", "one", "one", "--fail-on-regression").stdout
+    run(*flags, "--name", "two")
+    assert "no verdict" not in run("compare", "one", "two", "--threshold", "9000%", "--fail-on-regression").stdout
     run("report", "latest")
     assert "inputs/s" in Path("report.html").read_text()
 
@@ -186,7 +188,7 @@ def test_azure(server):
     ("api", "sent"),
     [
         ("openai", {"type": "function", "function": WEATHER}),
-        ("openai_responses", {"type": "function", **WEATHER}),
+        ("openai_responses", {"type": "function", "strict": False, **WEATHER}),
         ("anthropic", {"name": "weather", "input_schema": WEATHER["parameters"]}),
     ],
 )

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import evalkit
-from evalkit.session.grader import without_reasoning
+from evalkit import reasoning
 from tests.support.processes import query, run, started, stored, wait_for
 from tests.support.scripted import DONE, STOP, Reply, delta, error, event, says, text
 from tests.support.sources import write_rows
@@ -79,7 +79,7 @@ def test_every_kind_of_miss_is_counted_and_listed(serve):
     ],
 )
 def test_reasoning_is_never_the_answer(reply, answer):
-    assert without_reasoning(reply) == answer
+    assert reasoning.split(reply).answer == answer
 
 
 def test_retries_honour_retry_after_and_each_attempt_is_stored(serve):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -58,11 +59,12 @@ def vllm(tmp_path, monkeypatch):
 def test_vllm_is_started_waited_for_and_stopped(vllm):
     vllm(
         "open('arguments', 'w').write(' '.join(sys.argv[1:]))\nfrom evalkit_server.command import main\n"
-        "main(['--simulate', '--gap-ms=0', '--model', *sys.argv[2:]])"
+        "main(['--simulate', '--gap-ms=0', '--model', *(a for a in sys.argv[2:] if 'details' not in a)])"
     )
     port = free_port()
     assert evalkit.perf(api="local_vllm", model="m", port=port, max_model_len=999, number=2)[0].requests.ok == 2
-    assert Path("arguments").read_text() == f"serve m --host 127.0.0.1 --port {port} --max-model-len=999"
+    flags = "--enable-prompt-tokens-details --max-model-len=999"
+    assert Path("arguments").read_text() == f"serve m --host 127.0.0.1 --port {port} {flags}"
     assert not is_listening(port)
 
 
@@ -81,3 +83,16 @@ def test_peak_gpu_memory_is_stored_with_the_run(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     evalkit.perf(**flags)
     assert evalkit.show()[0].peak_gpu_memory == 3 * 2**30
+
+
+def test_waiting_for_our_own_server_has_a_deadline(vllm):
+    vllm("import time\nprint('still loading', flush=True)\ntime.sleep(600)")
+    with pytest.raises(EvalkitError, match=r"not ready in 2 s; --wait(?s:.*)still loading"):
+        evalkit.perf(api="local_vllm", model="m", wait=2)
+
+
+def test_vllm_needs_modelscope_itself(vllm, monkeypatch):
+    vllm("")
+    monkeypatch.setattr(sys, "executable", str(Path(shutil.which("vllm")).with_name("python")))
+    with pytest.raises(EvalkitError, match="pip install modelscope"):
+        evalkit.perf(api="local_vllm", model="m", data_source="modelscope", dry_run=True)

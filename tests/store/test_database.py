@@ -120,13 +120,16 @@ def test_a_migration_is_all_or_nothing(perf, server, monkeypatch):
     def add_column(connection):
         connection.exec_driver_sql("alter table runs add column added")
 
-    monkeypatch.setattr(migrations, "MIGRATIONS", [add_column, add_column])
+    current = migrations.current_version()
+    monkeypatch.setattr(migrations, "MIGRATIONS", [*migrations.MIGRATIONS, add_column, add_column])
     with pytest.raises(EvalkitError, match="duplicate column"):
-        evalkit.show()
-    assert query("pragma user_version") == [{"user_version": 1}] and "added" not in query("select * from runs")[0]
+        perf(server, number=1)
+    assert query("pragma user_version") == [{"user_version": current}]
+    assert "added" not in query("select * from runs")[0]
     migrations.MIGRATIONS.pop()
-    assert evalkit.show()[0].requests.ok == 2
-    assert query("pragma user_version") == [{"user_version": 2}] and "added" in query("select * from runs")[0]
+    assert perf(server, number=1)[0].id == 2
+    assert query("pragma user_version") == [{"user_version": current + 1}]
+    assert "added" in query("select * from runs")[0]
 
 
 def test_a_run_on_another_machine_is_judged_by_its_last_write():

@@ -16,6 +16,8 @@ class Case:
     reply: Reply
     row: dict
     options: dict = field(default_factory=dict)
+    cap: int = 1000
+    count: object = lambda _: None  # the tokenizer
 
 
 def ok(steps, options=None, **row):

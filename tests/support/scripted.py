@@ -69,6 +69,17 @@ def faithful(seen, wait=0.0, **counts):
     return Reply([wait, text("w ") * cap + delta("length") + usage(cap, words, **counts) + DONE])
 
 
+def streaming(ttft, gap=0.002, tokens=4):
+    """An answer whose tokens come one by one, as a real server's do."""
+
+    def answer(seen):
+        count = min(tokens, seen.body["max_tokens"])
+        ending = delta("stop") + usage(count, len(seen.prompt.split())) + DONE
+        return Reply([ttft, text("w "), *[gap, text("w ")] * (count - 1), ending])
+
+    return answer
+
+
 def whole(payload):
     return Reply([json.dumps(payload).encode()], content_type="application/json")
 

@@ -13,6 +13,7 @@ from evalkit.analysis.summary import summarize
 def request(start, ttft=0.1, latency=1.0, gaps=(0.02, 0.02), **more):
     usual = {"status": "ok", "warmup": 0, "send_delay": 0.0, "slot_wait": 0.0, "connect_time": 0.0, "tpot": 0.02}
     usual |= {"prompt_tokens": 100, "completion_tokens": 10, "token_source": "usage", "prompt_token_source": "usage"}
+    usual |= {"finish_reason": "stop"}
     times = {
         "due_time": start,
         "start_time": start,

@@ -28,7 +28,8 @@ def test_a_failed_download_names_the_cure(server, monkeypatch, tmp_path):
 def test_a_tokenizer_from_modelscope(server, smol, monkeypatch, tmp_path):
     files = {name: (smol / name).read_bytes() for name in ("tokenizer.json", "tokenizer_config.json")}
     with stand_in({"some/model": files}, monkeypatch, tmp_path):
-        run("perf", "--url", server.url, "--tokenizer-path", "some/model", "--data-source", "modelscope", "-n", 1)
+        flags = ("--tokenizer-path", "some/model", "--data-source", "modelscope", "--no-test-connection")
+        run("perf", "--url", server.url, *flags, "-n", 1)
     assert len(server.prompts[-1].split()) == 128 - 30
 
 

@@ -16,13 +16,16 @@ from ...record import Failure
 from ..messages import Network
 
 # A server that closed an idle connection shows it within a round trip. A later close is a failure.
-_STALE_WITHIN = 2.0
+STALE_WITHIN = 2.0
 _URL_SAFE = "/%:@!$&'()*+,;=?~"
 
 
 class Receiver(Protocol):
     def written(self, at: float, waited: bool) -> None:
         """The first byte is about to go out. `waited` is true if a connection had to be opened."""
+
+    def unwritten(self) -> None:
+        """The server had closed the connection, and never read what was written."""
 
     def head(self, status: int, headers: dict[str, str], at: float) -> None: ...
 
@@ -84,9 +87,6 @@ class Endpoint:
         if parts.username or parts.password:
             pair = f"{unquote(parts.username or '')}:{unquote(parts.password or '')}"
             self._basic["Authorization"] = "Basic " + base64.b64encode(pair.encode()).decode()
-
-    def may_resend(self, since_written: float) -> bool:
-        return self.network.resend and since_written < _STALE_WITHIN
 
     def path(self, request: Request) -> str:
         joint = "" if not self._query else "&" if "?" in request.path else "?"

@@ -15,9 +15,10 @@ import httptools
 
 from ...plugin import Request
 from ...record import Failure
-from . import Endpoint, Receiver, lost, open_many
+from . import STALE_WITHIN, Endpoint, Receiver, lost, open_many
 from .clock import KernelClock
 from .poller import Inbox, Poller
+from .stale import went_unread
 from .tls import Tls
 
 _SO_TIMESTAMPNS = 35
@@ -98,6 +99,22 @@ class _Call:
     def connect(self) -> None:
         self.connection = None
         self._task = self.transport.loop.create_task(self._connect())
+
+    def recover(self, closed: socket.socket) -> None:
+        """A kept connection closed before any reply. This call takes over its socket."""
+        self._task = self.transport.loop.create_task(self._recover(closed))
+        self._task.add_done_callback(lambda _: closed.close())
+
+    async def _recover(self, closed: socket.socket) -> None:
+        unread = await went_unread(closed)
+        closed.close()
+        if unread:
+            self.receiver.unwritten()
+        if unread or self.transport.endpoint.network.resend:
+            await self._connect()
+        else:
+            self._task = None
+            self.receiver.closed(perf_counter(), lost(answered=False))
 
     async def _connect(self) -> None:
         try:
@@ -234,9 +251,9 @@ class _Connection:
         call, now = self._call, perf_counter()
         if call is None:
             self.close()
-        elif not self._head_size and self._was_kept() and self._transport.endpoint.may_resend(now - self._written):
-            self.close()
-            call.connect()
+        elif not self._head_size and self._was_kept() and now - self._written < STALE_WITHIN:
+            self._detach()
+            call.recover(self._sock)
         elif clean and self._in_body and self._headers.keys().isdisjoint(("content-length", "transfer-encoding")):
             self._release(call, now, reusable=False)
         else:
@@ -252,13 +269,16 @@ class _Connection:
             call.receiver.closed(perf_counter(), failure)
 
     def close(self) -> None:
+        if self._parser is not None:
+            self._detach()
+            self._sock.close()
+
+    def _detach(self) -> None:
         if self._call:
             self._call.connection = None
             self._call = None
         elif self in self._transport.idle:
             self._transport.idle.remove(self)
-        if self._sock.fileno() >= 0:
-            self._poller.remove(self._inbox)
-            self._transport.loop.remove_writer(self._sock.fileno())
-            self._sock.close()
+        self._poller.remove(self._inbox)
+        self._transport.loop.remove_writer(self._sock.fileno())
         self._parser = None

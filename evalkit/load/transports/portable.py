@@ -2,7 +2,9 @@
 
 import asyncio
 import io
+import socket
 from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
@@ -12,7 +14,8 @@ from yarl import URL
 
 from ...plugin import Request
 from ...record import Failure
-from . import Endpoint, Receiver, lost, open_many
+from . import STALE_WITHIN, Endpoint, Receiver, lost, open_many
+from .stale import went_unread
 
 
 @dataclass
@@ -21,6 +24,26 @@ class _Attempt:
     waited: bool = False
     kept: bool = False
     written: float = 0.0
+    witness: socket.socket | None = None  # a kept connection's socket, until the reply begins
+
+    def release(self) -> None:
+        if self.witness:
+            self.witness.close()
+            self.witness = None
+
+
+_ATTEMPT: ContextVar[_Attempt | None] = ContextVar("attempt", default=None)
+
+
+class _Connector(aiohttp.TCPConnector):
+    """aiohttp closes a socket before it reports the loss, so a copy is kept to ask what became of the request."""
+
+    async def connect(self, *arguments: Any, **options: Any) -> aiohttp.connector.Connection:
+        connection = await super().connect(*arguments, **options)
+        if (attempt := _ATTEMPT.get()) and attempt.kept and connection.transport:
+            with suppress(OSError):
+                attempt.witness = connection.transport.get_extra_info("socket").dup()
+        return connection
 
 
 @dataclass
@@ -42,7 +65,7 @@ class AiohttpTransport:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         self._timeout = aiohttp.ClientTimeout(total=None, connect=endpoint.network.connect_timeout)
-        self._connector = aiohttp.TCPConnector(limit=0, ssl=endpoint.tls or True, keepalive_timeout=3600)
+        self._connector = _Connector(limit=0, ssl=endpoint.tls or True, keepalive_timeout=3600)
         self._opened = perf_counter()
         self._replies = 0
         self._tasks: set[asyncio.Task[None]] = set()
@@ -108,7 +131,24 @@ class AiohttpTransport:
         attempt.receiver.written(attempt.written, attempt.waited)
 
     async def _send(self, request: Request, receiver: Receiver) -> None:
-        attempt, failure, session = _Attempt(receiver), None, self._session
+        attempt = _Attempt(receiver)
+        _ATTEMPT.set(attempt)
+        try:
+            failure = await self._try(request, attempt)
+        finally:
+            attempt.release()
+        receiver.closed(perf_counter(), failure)
+
+    async def _may_resend(self, attempt: _Attempt) -> bool:
+        if not attempt.kept or (attempt.written and perf_counter() - attempt.written >= STALE_WITHIN):
+            return False
+        if attempt.witness and await went_unread(attempt.witness):
+            attempt.receiver.unwritten()
+            return True
+        return self._endpoint.network.resend
+
+    async def _try(self, request: Request, attempt: _Attempt) -> Failure | None:
+        failure, session = None, self._session
         while True:
             try:
                 await self._exchange(session, request, attempt)
@@ -121,13 +161,13 @@ class AiohttpTransport:
                 failure = lost(answered=True)
             except aiohttp.ClientConnectionError as error:
                 answered = not isinstance(getattr(error, "message", ""), str)  # then it is half a head
-                if attempt.kept and not answered and self._endpoint.may_resend(perf_counter() - attempt.written):
+                if not answered and await self._may_resend(attempt):
                     attempt.kept, session = False, self._fresh
                     continue
                 failure = lost(answered)
             except (aiohttp.ClientError, aiohttp.http.HttpProcessingError) as error:
                 failure = Failure("protocol", f"the reply is not valid HTTP ({getattr(error, 'message', error)})")
-            return receiver.closed(perf_counter(), failure)
+            return failure
 
     async def _exchange(self, session: aiohttp.ClientSession, request: Request, attempt: _Attempt) -> None:
         body = request.body
@@ -141,6 +181,7 @@ class AiohttpTransport:
             trace_request_ctx=attempt,
         ) as response:
             self._replies += 1
+            attempt.release()
             headers = {name.lower(): value for name, value in response.headers.items()}
             attempt.receiver.head(response.status, headers, perf_counter())
             try:

@@ -1,0 +1,48 @@
+"""Whether an open loop's waits keep rising, so that the server could not keep up with its rate for long."""
+
+import numpy as np
+
+from . import conversations
+from .rows import Floats, Rows
+
+_LEAST_ROWS = 9
+_OVERLOAD = 0.02  # waits rise by this many seconds a second when the rate is this fraction too high
+_SURE = 2.5  # standard errors of a rank correlation
+
+
+def queue_growing(rows: Rows) -> bool:
+    if not len(rows.ok):
+        return False
+    # Once arrivals end, any backlog drains.
+    ok = rows.ok.where(rows.ok["due_time"] <= rows.arrivals["due_time"].max()).by_due_time()
+    settled = ok.where(ok["due_time"] >= rows["due_time"].min() + conversations.build_up(rows))
+    # While the load builds up, waits rise a little on any server. After that, a conversation's backlog is spread over
+    # its turns; but a wait for a slot of `--parallel` falls on the first alone.
+    return (
+        _rises(ok, _OVERLOAD, 0.2)
+        or _rises(settled, _OVERLOAD / conversations.mean_turns(rows), 0.1)
+        or _rises(ok.arrivals, _OVERLOAD, 0.2)
+    )
+
+
+def _rises(ok: Rows, least_slope: float, least_growth: float) -> bool:
+    """Through each third of the run, too much for noise and too fast to last."""
+    if len(ok) < _LEAST_ROWS:
+        return False
+    due = [np.median(third) for third in np.array_split(ok["due_time"], 3)]
+    for metric in ("ttft", "latency"):
+        waits = ok[metric] + ok["send_delay"]
+        if not np.isnan(waits).any():
+            # A backlog lifts even the shortest waits; a passing burst does not.
+            first, middle, last = (np.percentile(third, 20) for third in np.array_split(waits, 3))
+            rise = last - first
+            steep = rise > max(least_growth * first, least_slope * (due[2] - due[0]))
+            if steep and min(middle - first, last - middle) > rise / 5 and _is_trend(waits):
+                return True
+    return False
+
+
+def _is_trend(values: Floats) -> bool:
+    """By Spearman's test."""
+    ranks = values.argsort().argsort()
+    return bool(np.corrcoef(ranks, np.arange(len(ranks)))[0, 1] * np.sqrt(len(ranks) - 1) > _SURE)

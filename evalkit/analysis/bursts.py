@@ -1,0 +1,36 @@
+"""Events that arrive together: a step of speculative decoding, or what something on the way had held back."""
+
+from collections.abc import Sequence
+
+TOGETHER = 0.00025  # seconds; quicker than any model's step, and enough for the packets of one write
+_INSTANT = 0.025  # a reply that is over this soon has hidden nothing that matters
+MOST_IN_A_STEP = 8
+_MOST_IN_A_LONG_STEP = 17  # llama.cpp drafts up to 16 tokens, and sends each in an event of its own
+
+
+def burst_end(times: Sequence[float], start: int) -> int:
+    """The first event after `start` that did not arrive with it."""
+    end = start + 1
+    while end < len(times) and times[end] - times[end - 1] < TOGETHER:
+        end += 1
+    return end
+
+
+def is_buffered(gaps: Sequence[float], latency: float) -> bool:
+    """Whether a reply's events came all at once, or mostly in bursts that no step of decoding explains."""
+    if not gaps or latency < _INSTANT or min(gaps) >= TOGETHER:
+        return False
+    sizes = [1]
+    for gap in gaps:
+        if gap < TOGETHER:
+            sizes[-1] += 1
+        else:
+            sizes.append(1)
+    # A model's first step gives one token. A buffer holds that one back like the rest.
+    most = _MOST_IN_A_LONG_STEP if sizes[0] == 1 else MOST_IN_A_STEP
+    return len(sizes) == 1 or sum(size for size in sizes if size > most) >= sum(sizes) / 2
+
+
+def is_one_lump(tokens: int, latency: float) -> bool:
+    """Whether a reply of a single event is too long to have been a single step."""
+    return tokens > MOST_IN_A_STEP and latency >= _INSTANT

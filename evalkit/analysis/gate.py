@@ -1,0 +1,55 @@
+"""Why a comparison cannot pass, although it shows no regression."""
+
+from collections.abc import Iterator, Sequence
+
+from .figures import LevelChanges, Run, load_name
+
+FAILURES, SCORE = "failure_share", "accuracy.score"
+# The warnings under which a metric, or all of a kind, is not the server's.
+_SPOILT_BY = {
+    "buffered_stream": ("ttft", "time_to_answer", "tpot", "itl"),
+    "usage_mismatch": ("tpot", "throughput.output_tokens"),
+}
+
+Pairs = Sequence[tuple[Sequence[Run], Sequence[Run]]]  # the baseline's and the candidate's runs at each load
+
+
+def unmeasured(run: Run, name: str) -> str | None:
+    """Why a run cannot vouch for a metric, if it cannot."""
+    for code, metrics in _SPOILT_BY.items():
+        if (name in metrics or name.partition(".")[0] in metrics) and run.warns(code):
+            return f"not measured in run {run.id}; see its warning {code}"
+    return None
+
+
+def of_runs(pairs: Pairs, lacking: Sequence[Run], candidate: Sequence[Run]) -> Iterator[str]:
+    for one, other in pairs:
+        if both := {run.id for run in one} & {run.id for run in other}:
+            yield f"Run {min(both)} is on both sides. Name two different runs; `evalkit runs` lists them."
+            break
+    if lacking:
+        loads = ", ".join(f"{load_name(run)} (run {run.id})" for run in lacking)
+        yield f"The candidate has no run to hold against {loads}. Run it at those too, or compare single runs by id."
+    for run in candidate:
+        if run.status != "complete":
+            yield f"Run {run.id} is unfinished ({run.status}). {'--resume it' if run.accuracy else 'Run it again'}."
+    for run in (run for pair in pairs for side in pair for run in side if not run.requests.ok):
+        yield f"No request of run {run.id} succeeded."
+
+
+def of_metrics(
+    pairs: Pairs, levels: Sequence[LevelChanges], gated: Sequence[str], named: Sequence[str]
+) -> Iterator[str]:
+    """A default metric may lack a verdict where neither side has it, as without streaming, or for too few requests."""
+    for (one, other), level in zip(pairs, levels, strict=True):
+        for name in gated:
+            change = level.metrics.get(name)
+            if change and change.verdict:
+                continue
+            hidden = any(unmeasured(run, name) for run in (*one, *other))
+            lopsided = change is not None and (change.baseline is None) != (change.candidate is None)
+            if hidden or lopsided or name in named or name == SCORE:
+                absent = "both sides must be evals" if name == SCORE else "neither side has it"
+                yield f"{name} has no verdict: {change.note if change else absent}."
+    if not any(change.verdict for level in levels for name, change in level.metrics.items() if name in gated):
+        yield "No gated metric has a verdict. Send more requests, or change --metric."

@@ -1,0 +1,30 @@
+"""Reasons to doubt a run's results. Each is a sentence with the evidence and the cure, under its function's name."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..accuracy import Scores
+from ..figures import PrefixCache, RunWarning
+from ..rows import Rows
+from . import client, load, prompts, replies
+from .evidence import Evidence
+
+_CHECKS = (
+    *(client.client_bound, replies.buffered_stream, prompts.prompt_truncated),
+    *(load.failures, load.resent, load.level_not_reached, load.not_built_up, load.target_changed, load.few_samples),
+    *(prompts.prompt_length_mismatch, replies.short_output, replies.long_output),
+    *(prompts.prompts_reused, prompts.cache_hits, prompts.cache_not_reported),
+    *(replies.tokens_estimated, replies.usage_mismatch, replies.summarized_reasoning, replies.hidden_output),
+    *(replies.cumulative_stream, replies.no_finish_reason, replies.n_ignored, replies.mask_ignored, replies.cut_off),
+)
+
+
+def find(
+    run: Mapping[str, Any],
+    rows: Rows,
+    stalls: Sequence[tuple[int, float, float]],
+    scores: Scores,
+    cache: PrefixCache | None,
+) -> list[RunWarning]:
+    evidence = Evidence(run, rows, stalls, scores, cache)
+    return [RunWarning(check.__name__, message) for check in _CHECKS if (message := check(evidence))]

@@ -1,0 +1,90 @@
+"""Signs that the server did not get, or did not bear, the load that was asked."""
+
+import math
+from collections import Counter
+
+import numpy as np
+
+from ..conversations import build_up, has_conversations
+from ..hints import cure_for
+from .evidence import Evidence
+
+_FEW = 20
+
+
+def failures(e: Evidence) -> str | None:
+    measured = e.rows.measured
+    kinds = Counter(measured["error_kind"][measured["status"] == "failed"])
+    if not kinds:
+        return None
+    listed = ", ".join(f"{count:,} {kind or 'unknown'}" for kind, count in kinds.most_common())
+    commonest = str(Counter(measured["error"][measured["status"] == "failed"]).most_common(1)[0][0])
+    cure = cure_for(commonest)
+    if e.is_eval:
+        lost = sum(not row["answered"] for row in e.scores)
+        left = f"Unanswered samples ({lost:,}) score 0; --resume {e.run['id']} asks them again."
+        outcome = left if lost else "The timings cover only the others."
+        return f"{kinds.total():,} of {len(measured):,} attempts failed ({listed}). {outcome} {cure or ''}".strip()
+    rest = ", and the statistics cover only the others" * bool(len(e.rows.ok))
+    if cure is None and commonest.startswith("HTTP 400"):
+        cure = "The server refuses them: see its message, and --dry-run."
+    cure = cure or "Check the server's log, or lower the load."
+    return f"{kinds.total():,} of {len(measured):,} requests failed ({listed}){rest}. {cure}"
+
+
+def resent(e: Evidence) -> str | None:
+    measured = e.rows.measured
+    if (count := int(np.nansum(measured["resent"]))) <= max(1, len(measured) / 100):
+        return None
+    return (
+        f"{count:,} of {len(measured):,} requests were sent again, as the server read them on a kept connection and "
+        "closed it without a reply. They do not count as failures. Check the server's log and its keep-alive timeout."
+    )
+
+
+def level_not_reached(e: Evidence) -> str | None:
+    run, sent = e.run, len(e.rows.measured.arrivals)
+    if (run["scheduled"] or 0) > sent:
+        return (
+            f"{run['scheduled'] - sent:,} of the {run['scheduled']:,} arrivals that fell due were never sent, "
+            "and their wait is in no statistic. Lower --rate, or raise --parallel."
+        )
+    if run["status"] == "complete" and not run["rate"] and 0 < len(e.rows.arrivals) < (run["concurrency"] or 0):
+        return f"{len(e.rows.arrivals):,} requests cannot fill {run['concurrency']:,} streams. Send more."
+    return None
+
+
+def few_samples(e: Evidence) -> str | None:
+    if 0 < (count := len(e.rows.ok)) < _FEW:
+        return (
+            f"The statistics rest on {count} request{'s' * (count > 1)}, too few for percentiles. "
+            f"{'Ask' if e.is_eval else 'Raise --number to'} at least {_FEW}, and some hundreds for p99."
+        )
+    return None
+
+
+def not_built_up(e: Evidence) -> str | None:
+    rows = e.rows
+    if not (e.run["rate"] and has_conversations(rows) and len(rows.ok)):
+        return None
+    needed, began = build_up(rows), rows["due_time"].min()
+    measured_from, arriving = rows.measured["due_time"].min() - began, rows.arrivals["due_time"].max() - began
+    if needed - measured_from <= (arriving - measured_from) / 3:
+        return None
+    return (
+        f"Conversations take about {needed:,.1f} s to build up, and they arrived for only {arriving:,.1f} s. The "
+        f"server had less load than this rate brings in the end. Give --duration {math.ceil(4 * needed)} or more."
+    )
+
+
+def target_changed(e: Evidence) -> str | None:
+    resumes, adapted = e.run["resumes"] or [], e.run["adapted"] or {}
+    others = [resume["url"] for resume in resumes if resume["url"] != e.run["url"]]
+    if others and e.config.get("url"):  # a server that evalkit starts has another port each time
+        return (
+            f"The run began on {e.run['url']} and was resumed on {', '.join(dict.fromkeys(others))}, so its results "
+            "mix those servers. Start a new run to measure one."
+        )
+    if any(resume["adapted"] != adapted for resume in resumes):
+        return "The server refused other fields when the run was resumed, so its requests differ. Start a new run."
+    return None

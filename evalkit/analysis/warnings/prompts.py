@@ -1,0 +1,120 @@
+"""Signs that the server did not read the prompts as they were sent, or had seen them before."""
+
+import numpy as np
+
+from ...redact import MASK
+from ..rows import Mask
+from .evidence import Evidence
+
+_SHORT_PROMPT, _SHORT_PROMPT_TOKENS = 64, 16  # a cache does not speed up a greeting
+_USUAL_TEMPLATE = 32
+_CONTEXT_STEP = 128  # contexts are multiples of this
+
+
+def _template(e: Evidence) -> int:
+    return _USUAL_TEMPLATE if e.run["template_tokens"] is None else int(e.run["template_tokens"])
+
+
+def truncated(e: Evidence) -> Mask:
+    """Which `ok` requests had their prompt cut."""
+    ok = e.rows.ok
+    got, least = ok["prompt_tokens"], ok["least_prompt_tokens"]
+    # Counted in words, the floor is sure. A tokenizer may not be the server's, unless some counts show that it is.
+    telling = (least >= 50) & ~(ok["turn"] > 0)
+    agrees = (telling & (got - _template(e) >= 0.97 * least)).sum() > telling.sum() / 10
+    cut: Mask = got < (0.8 if e.run["tokenizer"] and not agrees else 0.95) * least - 8
+    return cut | _at_a_ceiling(got, least, ok["asked_prompt_tokens"])
+
+
+def _at_a_ceiling(got: np.ndarray, least: np.ndarray, asked: np.ndarray) -> Mask:
+    """Prompts of different sizes that were all counted alike, and none higher."""
+    ceiling = got[least > 0].max(initial=0)
+    found: Mask = (got == ceiling) & (least > 0) & (got != asked)
+    if ceiling < 64 or len(set(least[found])) < 3:
+        return np.zeros(len(got), bool)
+    is_context = (ceiling + 1) % _CONTEXT_STEP <= 2
+    return found & bool(least[found].max() > (1.1 if is_context else 1.5) * least[found].min())
+
+
+def prompt_truncated(e: Evidence) -> str | None:
+    if not (cut := truncated(e)).any():
+        return None
+    ok = e.rows.ok
+    got, least = ok["prompt_tokens"][cut], ok["least_prompt_tokens"][cut]
+    evidence = f"{got.mean():,.0f} tokens on average, of at least {least.mean():,.0f} sent"
+    if got.mean() >= least.mean():
+        evidence = f"{got.max():,.0f} tokens whatever their size"
+    other = " If it is long enough, check --tokenizer-path." if e.run["tokenizer"] else ""
+    return (
+        f"For {cut.sum():,} of {len(ok):,} prompts the server counted {evidence}. It cut them or dropped old turns, so "
+        f"the {'score is' if e.is_eval else 'timings are'} not of these prompts. Give the server a longer context "
+        f"(in Ollama, num_ctx or OLLAMA_CONTEXT_LENGTH), or shorten them.{other}"
+    )
+
+
+def prompt_length_mismatch(e: Evidence) -> str | None:
+    ok = e.rows.ok
+    asked, got = ok["asked_prompt_tokens"], ok["prompt_tokens"]
+    wrong = np.abs(got - asked) > asked / 200
+    if wrong.sum() <= len(ok) / 100:
+        return None
+    cure = (
+        "Check that --tokenizer-path is the server's own" if e.run["tokenizer"] else "Give the model's --tokenizer-path"
+    )
+    if truncated(e)[wrong].all():
+        cure = "See prompt_truncated"
+    return (
+        f"For {wrong.sum():,} of {len(ok):,} prompts the server counted {got[wrong].mean():,.0f} tokens on average, "
+        f"not the {asked[wrong].mean():,.0f} asked. {cure}."
+    )
+
+
+def prompts_reused(e: Evidence) -> str | None:
+    measured = e.rows.measured
+    reused = int(np.nansum(measured["reused"]))
+    prompt = e.config.get("prompt", "@")
+    short = not prompt.startswith("@") and len(prompt) <= _SHORT_PROMPT
+    if prompt.startswith(MASK):  # its text was not stored
+        short = measured.known("prompt_tokens").max(initial=0) <= _SHORT_PROMPT_TOKENS + _template(e)
+    if not reused or short:
+        return None
+    if e.is_eval:
+        return "An earlier run asked the same samples, so a prefix cache may flatter TTFT."
+    return (
+        f"{reused:,} of {len(measured):,} prompts had been sent before, so a prefix cache may flatter TTFT. "
+        "Give more prompts, or send fewer requests."
+    )
+
+
+def cache_hits(e: Evidence) -> str | None:
+    ok = e.rows.ok
+    if e.is_eval or (e.config.get("tools") and not e.run["tokenizer"]):
+        return None  # instructions, examples or tools open every prompt, and their length is unknown
+    if e.cache is None or e.cache.cached is None:
+        return None
+    # Two random prompts may share a first word by chance. A sum, since any user of a prefix may be served first.
+    explained = np.nan_to_num(ok["shared_tokens"]) + _template(e) + 2
+    total = np.nansum(ok["prompt_tokens"])
+    if len(ok.known("cached_tokens")):
+        explained = explained[~np.isnan(ok["cached_tokens"])]
+    if e.cache.cached - explained.sum() / total <= 0.1:
+        return None
+    return (
+        f"The server took {e.cache.cached:.0%} of prompt tokens from its cache, more than the template and shared "
+        "prefix explain, which flatters TTFT. Use fresh prompts, or restart the server."
+    )
+
+
+def cache_not_reported(e: Evidence) -> str | None:
+    if e.is_eval or (e.cache and e.cache.cached is not None):
+        return None
+    if e.cache and e.cache.allowed >= 0.1:
+        chance = f"A prefix cache could hold {e.cache.allowed:.0%} of the prompt tokens"
+    elif "seed" in e.config and len(e.rows.ok.known("asked_prompt_tokens")):
+        chance = "--seed repeats the prompts of earlier runs"
+    else:
+        return None
+    return (
+        f"{chance}, but the server does not report its cache hits. vLLM needs --enable-prompt-tokens-details and "
+        "SGLang --enable-cache-report; or give evalkit --server-metrics."
+    )

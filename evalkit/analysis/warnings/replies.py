@@ -1,0 +1,179 @@
+"""Signs that the replies were not what was asked, or did not reach us as the server made them."""
+
+from collections import Counter
+
+import numpy as np
+
+from .evidence import Evidence
+from .prompts import truncated
+
+
+def _several(e: Evidence, found: np.ndarray) -> bool:
+    """More than a stray one, which a hiccup may explain."""
+    return bool(found.any() and (found.all() or found.sum() > max(1, len(e.rows.ok) / 50)))
+
+
+def buffered_stream(e: Evidence) -> str | None:
+    ok = e.rows.ok
+    if not _several(e, held := ok["buffered"] == 1):
+        return None
+    which = f"{held.sum():,} of {len(ok):,} replies"
+    if np.isnan(ok["ttft"][held]).mean() > 0.5:
+        return (
+            f"{which} came whole, though a stream was asked, so they have no TTFT, TPOT or ITL. Turn on streaming in "
+            "the server or its gateway, or add --no-stream."
+        )
+    cure = (
+        "Turn off buffering on the way (in nginx, `proxy_buffering off`, and no gzip for streams), or measure the "
+        "server directly."
+    )
+    if (ok["tool_call_count"][held] > 0).all():
+        cure = (
+            f"A tool parser may hold a call until it is whole; --return-token-ids shows its tokens. Otherwise: {cure}"
+        )
+    return (
+        f"{which} arrived all at once or in large bursts, so their TPOT and ITL could not be measured, and their TTFT "
+        f"is too high. {cure}"
+    )
+
+
+def hidden_output(e: Evidence) -> str | None:
+    ok = e.rows.ok
+    if not (silent := (ok["output_events"] == 0) & (ok["completion_tokens"] > 0)).any():
+        return None
+    return (
+        f"{silent.sum():,} of {len(ok):,} replies streamed no output, though the server counted "
+        f"{ok['completion_tokens'][silent].mean():,.0f} tokens on average, so they have no TTFT. Those were end "
+        "tokens, hidden reasoning, or what a tool parser held back; on vLLM, --return-token-ids times them."
+    )
+
+
+def usage_mismatch(e: Evidence) -> str | None:
+    ok = e.rows.ok
+    if not _several(e, wrong := ok["usage_mismatch"] == 1):
+        return None
+    other = ", and that --tokenizer-path is its own" if e.run["tokenizer"] else ""
+    return (
+        f"For {wrong.sum():,} of {len(ok):,} replies the server counted {ok['completion_tokens'][wrong].mean():,.0f} "
+        f"output tokens on average, and their text holds about {ok['text_tokens'][wrong].mean():,.0f}. Tokens/s "
+        f"rest on its count, and those replies have no TPOT. Check whether it hides reasoning or miscounts{other}."
+    )
+
+
+def summarized_reasoning(e: Evidence) -> str | None:
+    ok = e.rows.ok
+    if not _several(e, short := (ok["summarized"] == 1) & ~(ok["reasoning_tokens"] > 0)):
+        return None
+    cure = "" if e.run["tokenizer"] else " To count the answer's tokens, give --tokenizer-path."
+    return (
+        f"For {short.sum():,} of {len(ok):,} replies the server counted far more tokens than it streamed, as it does "
+        f"when it shows only a summary of the reasoning. Their TPOT covers the answer alone, or is unknown.{cure}"
+    )
+
+
+def cumulative_stream(e: Evidence) -> str | None:
+    ok = e.rows.ok
+    if not _several(e, repeating := ok["cumulative"] == 1):
+        return None
+    return (
+        f"In {repeating.sum():,} of {len(ok):,} replies, chunks repeated all the earlier text. evalkit kept only what "
+        "was new, but other clients will show it all. Set the server to stream increments."
+    )
+
+
+def no_finish_reason(e: Evidence) -> str | None:
+    ok = e.rows.ok
+    unfinished = (ok["output_events"] >= 0) & np.array([not reason for reason in ok["finish_reason"]], bool)
+    if e.run["kind"] == "imported" or not unfinished.any():
+        return None
+    return (
+        f"{unfinished.sum():,} of {len(ok):,} streams had their end marker but no finish reason. They count as ok, yet "
+        "a gateway may have ended a stream that broke. Check its log and the server's."
+    )
+
+
+def n_ignored(e: Evidence) -> str | None:
+    if count := int(np.nansum(e.rows.ok["n_ignored"])):
+        return (
+            f"{count:,} of {len(e.rows.ok):,} replies had fewer choices than were asked, so the server ignores n. "
+            "Leave out --n-choices."
+        )
+    return None
+
+
+def short_output(e: Evidence) -> str | None:
+    ok = e.rows.ok
+    got, fixed = ok["completion_tokens"], e.run["output_tokens"] and not e.is_eval
+    exact = np.isin(ok["token_source"], ["usage", "token_ids"])
+    # A count that we made ourselves may be a little low, and one of events very low.
+    slack = np.where(exact, 1.0, np.where(ok["token_source"] == "tokenizer", 0.8, 0.0))
+    if (short := got < ok["min_tokens"] * slack).sum() > len(ok) / 100:
+        asked = ok["min_tokens"]
+        cure = "The server may ignore ignore_eos and min_tokens, or its context may be too short."
+    elif (short := got < 0.9 * ok["max_tokens"] * slack).sum() > len(ok) / 10 and fixed:
+        asked, cure = ok["max_tokens"], "To hold the length, add --ignore-eos if the server supports it."
+    elif (short := got == 0).sum() > len(ok) / 100:
+        return f"{short.sum():,} of {len(ok):,} replies had no output. Check the model, its template and --stop."
+    else:
+        return None
+    return (
+        f"{short.sum():,} of {len(ok):,} replies stopped at {got[short].mean():,.0f} tokens on average, short of "
+        f"the {asked[short].mean():,.0f} asked. {cure}"
+    )
+
+
+def long_output(e: Evidence) -> str | None:
+    ok = e.rows.ok
+    got, cap = ok["completion_tokens"], ok["max_tokens"]
+    over = got > np.where(ok["token_source"] == "tokenizer", cap * 1.25 + 2, cap + 1)
+    if not over.any():
+        return None
+    return (
+        f"{over.sum():,} of {len(ok):,} replies ran to {got[over].mean():,.0f} tokens on average, past the cap of "
+        f"{cap[over].mean():,.0f}. The server ignores the cap; set the field that it reads with --extra-args."
+    )
+
+
+def tokens_estimated(e: Evidence) -> str | None:
+    ok = e.rows.ok
+    how = {
+        "tokenizer": "counted by the tokenizer",
+        "events": "taken as one to a chunk",
+        "estimate": "estimated",
+        None: "unknown",
+    }
+    found = [
+        f"{side} tokens of {count:,} of {len(ok):,} requests are {how[source]}"
+        for side, sources in (
+            ("input", ok["prompt_token_source"]),
+            ("output", ok["token_source"][np.isnan(ok["inputs"])]),
+        )
+        for source, count in Counter(sources).items()
+        if source in how
+    ]
+    if not found:
+        return None
+    cure = "" if e.run["tokenizer"] else ", or give --tokenizer-path"
+    return f"The server reported no usage, so {' and '.join(found)}. Have it report usage{cure}."
+
+
+def mask_ignored(e: Evidence) -> str | None:
+    if ignored := int(np.nansum(e.rows.ok["mask_ignored"])):
+        return (
+            f"{ignored:,} of {len(e.rows.ok):,} replies hold tokens outside allowed_token_ids, so the server ignores "
+            "it. Use one that applies it, such as vLLM or evalkit's own."
+        )
+    return None
+
+
+def cut_off(e: Evidence) -> str | None:
+    if not (count := sum(row["cut_off"] for row in e.scores)):
+        return None
+    cure = "Raise --max-tokens."
+    if truncated(e).any():
+        cure = "First see prompt_truncated, since a model that was shown part of a prompt tends to ramble."
+    elif (context := e.run["context_length"]) and (
+        e.rows.ok["prompt_tokens"] + e.rows.ok["max_tokens"] > 0.75 * context
+    ).any():
+        cure = f"The server's context of {context:,} tokens leaves little more room, so give it a longer one."
+    return f"{count:,} of {len(e.scores):,} replies hit the output cap, which may lower the score. {cure}"

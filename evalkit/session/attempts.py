@@ -1,0 +1,33 @@
+"""Leaves a trace of a named command that was refused at once, or an older run of that name would pass for it."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from ..config_file import with_file
+from ..errors import EvalkitError
+from ..redact import Redactor
+from ..settings import database_path
+
+
+@contextmanager
+def noted_if_refused(options: Callable[[], Mapping[str, Any]], redactor: Redactor) -> Iterator[None]:
+    """For the checks that come before the database is opened. Of the options, only the name is stored."""
+    try:
+        yield
+    except EvalkitError:
+        with suppress(EvalkitError, TypeError):
+            _note(with_file(options()), redactor)
+        raise
+
+
+def _note(given: Mapping[str, Any], redactor: Redactor) -> None:
+    path = database_path(given.get("db"))
+    starts_runs = not any(given.get(name) for name in ("dry_run", "resume", "rescore"))
+    if given.get("name") and starts_runs and os.path.isfile(path):
+        from ..store import queries
+        from ..store.database import Database
+
+        with Database(path) as database, database.writing() as connection:
+            queries.add_invocation(connection, {"name": redactor.text(str(given["name"]))})

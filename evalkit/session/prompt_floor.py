@@ -1,0 +1,40 @@
+"""The fewest tokens that a server can have counted for a prompt, if it read all of it."""
+
+from functools import lru_cache
+
+from ..analysis.token_counts import at_least
+from ..plugin import Turn
+from ..record import Record
+from ..workload.lengths import Ruler, text_of
+
+_WORTH_TOKENIZING = 200  # characters
+
+
+class PromptFloor:
+    """It counts the text alone, since a server's template and its way of writing tools may not be ours."""
+
+    def __init__(self, ruler: Ruler) -> None:
+        self._ruler = ruler
+        self._tokens = lru_cache(maxsize=4)(self._count)  # one prompt may be sent again and again
+        self._history: dict[int, int] = {}  # by conversation
+
+    def of(self, new: Turn, record: Record) -> int | None:
+        """`new` is what this request adds to its conversation."""
+        if record.failure or not (counted := record.usage.get("prompt")):
+            if record.last:
+                self._history.pop(record.job, None)
+            return None
+        if new.token_ids:
+            return len(new.token_ids)
+        exact = new.tokens if isinstance(new.prompt, str) and self._ruler.tokenizer else None
+        own = max(0, exact - (self._ruler.overhead or 0)) if exact else self._tokens(text_of(new))
+        least = self._history.pop(record.job, 0) + own
+        if not record.last:
+            self._history[record.job] = max(least, counted) + self._tokens(
+                record.choices[0].text if record.choices else ""
+            )
+        return least
+
+    def _count(self, text: str) -> int:
+        tokenizer = self._ruler.tokenizer
+        return len(tokenizer.encode(text)) if tokenizer and len(text) > _WORTH_TOKENIZING else at_least(text)

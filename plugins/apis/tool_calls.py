@@ -1,0 +1,69 @@
+"""Sorts the fragments of a chat reply's tool calls into calls, however the server numbers them."""
+
+from typing import Any
+
+import msgspec
+
+
+def _is_whole(arguments: str) -> bool:
+    try:
+        msgspec.json.decode(arguments, type=msgspec.Raw)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+class _Call:
+    def __init__(self, number: int) -> None:
+        self.number, self.id, self.name = number, "", ""
+        self.arguments: list[str] = []
+
+    def is_continued_by(self, call_id: str, name: str, arguments: str) -> bool:
+        if call_id and self.id and call_id != self.id:
+            return bool(arguments) and not name  # some servers make up an id for every fragment
+        if not name or (call_id and call_id == self.id) or (name == self.name and not arguments):
+            return True
+        return not _is_whole("".join(self.arguments))
+
+
+class ToolCalls:
+    """The calls of one choice."""
+
+    def __init__(self) -> None:
+        self._by_id: dict[str, _Call] = {}
+        self._by_index: dict[str, _Call] = {}
+        self._last: _Call | None = None
+        self._count = 0
+
+    def read(self, fragment: Any, *, whole: bool) -> tuple[int, str, str] | None:
+        """The call's number, and what the fragment adds to its name and its arguments. None if it is empty."""
+        function = fragment.get("function") or fragment  # older servers have no wrapping
+        name, call_id = str(function.get("name") or ""), str(fragment.get("id") or "")
+        arguments = function.get("arguments")
+        if arguments is None:
+            arguments = function.get("parameters")
+        if not isinstance(arguments, str):
+            arguments = "" if arguments is None else msgspec.json.encode(arguments).decode()
+        if not (name or arguments or call_id):
+            return None
+        index = None if fragment.get("index") is None else str(fragment["index"])
+        call = None if whole else self._continued(call_id, index, name, arguments)
+        if call is None:
+            call = _Call(self._count)
+            self._count += 1
+        call.id, call.name = call.id or call_id, call.name or name
+        call.arguments.append(arguments)
+        if call_id:
+            self._by_id[call_id] = call
+        if index is not None:
+            self._by_index[index] = call
+        self._last = call
+        return call.number, name, arguments
+
+    def _continued(self, call_id: str, index: str | None, name: str, arguments: str) -> _Call | None:
+        numbered = self._last if index is None else self._by_index.get(index)
+        if numbered is None:  # a new index with a name is a new call, even under an id that is used again
+            return None if name else self._by_id.get(call_id)
+        if call_id in self._by_id and call_id != numbered.id:
+            return self._by_id[call_id]
+        return numbered if numbered.is_continued_by(call_id, name, arguments) else None
