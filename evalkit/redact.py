@@ -25,7 +25,7 @@ _SECRET_VARIABLE = re.compile(
 )
 _FLAG_VALUE = re.compile(r"(?<!\S)(--[\w-]+[= ]\s*)([^\s-]\S*)")
 _ASSIGNMENT = re.compile(
-    r"""(?<![\w.-])([\w.-]{1,64})(\s?=\s?|["']\s?:\s?|: ?(?=\S*\d))(["']?(?:Bearer )?)([^\s,;&"'{}()\[\]]+)"""
+    r"""(?<![\w.-])([\w.-]{1,64})(\s?=\s?|["']\s?:\s?|: ?(?=Bearer |\S*\d))(["']?(?:Bearer )?)([^\s,;&"'{}()\[\]]+)"""
 )
 _USER_INFO = re.compile(r"(?:(?<=://)|^(?![a-zA-Z]+://))([^/?#]*)@")
 _QUERY_VALUE = re.compile(r"([?&#](?:[^=&#]*=)?)([^&#]*)")

@@ -51,7 +51,14 @@ def _span(choice: Choice, times: Sequence[float], tokens: Tokens, count: Count) 
         # A tool parser held back an opening that no event shows, so only the later events can be counted.
         made = max(later_events, count(rest) or sum(map(estimate, choice.pieces[later:])))
         return times[-1] - times[start], min(made, shown - first_events)
-    held = count(first) or round(shown * len(first) / max(1, len(first) + len(rest)))
-    if held <= 3 and shown < 1.5 * (first_events + later_events) and len(first.split()) <= first_events:
-        held = first_events  # one long word, and the surplus is tokens without text
+    # Tokens without text, such as the end tokens of a forced length, make a surplus that is not in the first event.
+    text_seconds = times[-1] - times[start]
+    silent_end = seconds - text_seconds > 2 * text_seconds / later_events
+    one_word = len(first.split()) <= first_events and (count(first) or estimate(first)) <= 3
+    if one_word and shown < 1.5 * (first_events + later_events):
+        held = first_events
+    elif silent_end and tokens.in_text and shown > 2 * tokens.in_text:
+        held = count(first) or estimate(first.strip())
+    else:
+        held = count(first) or round(shown * len(first) / max(1, len(first) + len(rest)))
     return seconds, shown - min(max(held, first_events), shown - later_events)

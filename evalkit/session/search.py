@@ -72,6 +72,7 @@ class Searcher:
             return
         rate, margin = max(self.passed), _RATE_MARGIN if self.failed else 0.0
         needed = self._to_confirm()
+        rate = min(rate, self._most_served())
         while True:
             if margin:
                 rate, self._backed_off = float(f"{rate * (1 - margin):.3g}"), True
@@ -83,6 +84,17 @@ class Searcher:
                 self.passed.clear()
                 return
             margin = min(0.5, 2 * margin or _RATE_MARGIN)
+
+    def _most_served(self) -> float:
+        """The highest rate that the server was seen to complete, once a probe has overloaded it.
+
+        A conversation that waits sends its next turn later, so an overload can take minutes to show as a backlog.
+        """
+        overloaded = [run for run in self.failed.values() if run.slo and run.slo.queue_growing]
+        if not any(run.steady_throughput for run in overloaded):
+            return math.inf
+        served = [run.steady_throughput.requests or 0 for run in self.runner.runs if run.steady_throughput]
+        return max(served) / self._pace.turns
 
     def _next_level(self) -> float | None:
         settings = self.runner.settings

@@ -98,7 +98,9 @@ def test_on_a_socket(name, transport, serve):
     server = serve(replace(case.reply, steps=[step if isinstance(step, bytes) else 0.01 for step in case.reply.steps]))
     api, request = request_of(case)
     row = row_of(oneshot.send(api, Network((server.url,), transport), server.url, request), request, case.count)
-    check(row, {column: want for column, want in case.row.items() if column not in TIMES or want is None})
+    timed = {"buffered", "mean_itl", "max_itl", *TIMES}  # the waits are shortened here
+    expected = {column: want for column, want in case.row.items() if column not in timed}
+    check(row, expected | {column: None for column in ("ttft", "latency") if case.row.get(column, 0) is None})
     assert len(server.seen) == 1
 
 

@@ -80,6 +80,16 @@ def test_dropped_requests_are_warned_of_and_an_eval_stores_them(perf, serve, tra
     assert (made.accuracy.correct, made.requests.sent, made.requests.failed, len(server.seen)) == (2, 3, 1, 3)
 
 
+@pytest.mark.parametrize("delay", [0, 0.05], ids=["at once", "after our next request came"])
+def test_a_kept_connection_that_the_server_had_closed_is_no_failure(serve, transport, delay):
+    """As llama.cpp does, without saying so."""
+    server = serve(Reply([b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n" % len(AB) + AB, delay], framing="raw"))
+    rows = write_rows([{"question": f"Q{n}", "answer": "ab"} for n in range(12)])
+    (made,) = evalkit.evaluate(url=server.url, task="qa", dataset_path=rows, transport=transport, retries=0, parallel=2)
+    assert (made.accuracy.correct, made.requests.failed, len(server.seen)) == (12, 0, 1 + 12)
+    assert stored("resent") == []
+
+
 @pytest.mark.parametrize(("sent", "expected"), [(b"", "connect"), (b"HTTP/1.1 200 OK\r\nCont", "truncated")])
 def test_a_new_connection_that_closes_is_not_retried(perf, serve, transport, sent, expected):
     server = serve(Reply([sent], framing="raw"))

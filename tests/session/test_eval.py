@@ -147,7 +147,7 @@ def test_killed_half_way_and_resumed(serve):
     (half,) = evalkit.show()
     assert (half.status, half.accuracy.total, half.accuracy.missing) == ("interrupted", 50, 50)
     run("eval", "--rescore", 1, "--min-score", 0.1, status=1)
-    assert "run 1 is unfinished" in run("compare", 1, 1, "--fail-on-regression", status=2).stderr
+    assert "Run 1 is unfinished" in run("compare", 1, 1, "--fail-on-regression", status=2).stderr
 
     again = serve(mostly_right)
     run("eval", "--resume", "long", "--url", again.url, "--no-test-connection")

@@ -2,20 +2,24 @@
 
 import json
 import os
+import pty
 import signal
 import sqlite3
+import subprocess
+import sys
 import threading
 import time
 from collections import Counter
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
 import evalkit
 from evalkit import EvalkitError
 from evalkit.session.own_server import free_port
-from tests.support.processes import descendants, is_running, run, started, stored, wait_for
-from tests.support.scripted import Reply, error, faithful, text
+from tests.support.processes import EVALKIT, descendants, is_running, run, started, stored, wait_for
+from tests.support.scripted import Reply, error, faithful, says, text
 
 LOAD = ("--parallel", 4, "-n", 1000, "--no-test-connection", "--json", "-")
 
@@ -32,7 +36,7 @@ def statuses():
 
 
 @pytest.mark.parametrize("kill", [os.kill, os.killpg], ids=["process", "group"])
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_keeps_every_request(hanging, number, kill):
     with started("perf", "--url", hanging.url, *LOAD, "--workers", 2, "--repeat", 2) as client:
         wait_for(lambda: len(hanging.seen) == 34)
@@ -73,6 +77,56 @@ def test_a_second_ctrl_c_leaves_though_the_first_cannot_finish(hanging):
             assert client.poll() is None
             client.send_signal(signal.SIGINT)
             assert client.wait(10) == 130
+        err = client.stderr.read()
+    assert f"{34 - len(stored())} finished requests of run 1 were not stored" in err
+
+
+def test_after_a_second_ctrl_c_python_has_an_interrupted_run(hanging):
+    program = f"""
+import evalkit, sys
+try:
+    evalkit.perf(url={hanging.url!r}, parallel=4, number=1000, no_test_connection=True)
+except KeyboardInterrupt:
+    print(evalkit.show()[0].status, flush=True)
+    sys.stdin.read()
+"""
+    with started("-c", program, program=sys.executable, stdin=subprocess.PIPE) as client:
+        wait_for(lambda: len(hanging.seen) == 34)
+        with closing(sqlite3.connect(os.environ["EVALKIT_DB"], timeout=30)) as holder:
+            holder.execute("begin immediate")
+            client.send_signal(signal.SIGINT)
+            assert any("is locked" in line for line in client.stderr)
+            client.send_signal(signal.SIGINT)
+            assert client.stdout.readline() == "interrupted\n"
+        wait_for(lambda: evalkit.show()[0].status == "interrupted")
+        assert client.poll() is None
+
+
+def test_a_detached_sweep_outlives_its_terminal(serve):
+    server, (ours, theirs) = serve(lambda seen: faithful(seen, 0.02)), pty.openpty()
+    flags = ("perf", "--url", server.url, "--parallel", 1, 2, "-n", 30, "--json", "r.json")
+    with started(
+        *flags, stdout=theirs, stderr=theirs, preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    ) as client:
+        wait_for(lambda: len(server.seen) > 5)
+        os.close(ours)
+        os.killpg(client.pid, signal.SIGHUP)
+        assert client.wait() == 0
+    os.close(theirs)
+    assert [made["requests"]["ok"] for made in json.loads(Path("r.json").read_text())["runs"]] == [30, 30]
+
+
+@pytest.mark.parametrize("console", [">&- 2>&-", ">/dev/full 2>/dev/full"])
+def test_a_console_that_cannot_be_written_stops_nothing(server, console):
+    for words in (f"perf --url {server.url} -n 3 --json r.json", "export -o r.csv"):
+        run("-c", f"{EVALKIT} {words} {console}", program="sh")
+    assert json.loads(Path("r.json").read_text())["runs"][0]["requests"]["ok"] == 3
+    assert len(Path("r.csv").read_text().splitlines()) == 2
+
+
+def test_export_writes_utf8_whatever_the_console(perf, serve):
+    perf(serve(says("m² 🙂")), number=1)
+    assert "m² 🙂" in run("export", "--table", "requests", env=os.environ | {"PYTHONIOENCODING": "gbk"}).stdout
 
 
 def test_a_worker_that_dies_leaves_cancelled_requests(hanging):

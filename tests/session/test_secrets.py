@@ -7,8 +7,9 @@ from urllib.parse import quote
 import pytest
 
 from evalkit.redact import Redactor
-from tests.support.processes import run
+from tests.support.processes import run, stored
 from tests.support.scripted import STOP, Reply, delta, error, event, text
+from tests.support.sources import write_rows
 
 ENVIRONMENT = ("HF_TOKEN", "MODELSCOPE_API_TOKEN", "WANDB_API_KEY", "SWANLAB_API_KEY", "OPENAI_API_KEY")
 
@@ -124,3 +125,43 @@ def test_secrets_under_other_names():
 def test_a_name_that_is_also_a_headers_value_stays_a_name(perf, server):
     (made,) = perf(server, number=1, model="llama-3-8b", name="production", headers=["A=llama-3-8b", "B=production"])
     assert (made.model, made.name) == ("llama-3-8b", "production")
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        "pretrained=x,token={}",
+        "--opts api_key={} -v",
+        '{{"password": "{}"}}',
+        "Authorization: Bearer {}",
+        "a=secret={}",
+    ],
+)
+def test_a_secret_inside_a_string(perf, serve, written):
+    secret, field = "hf_dummy12345678", written.format("hf_dummy12345678")
+    perf(serve(error(400, f"Bad value {secret}")), number=1, extra_args={"model_args": field, "note": "max_tokens=5"})
+    assert secret.encode() not in Path("evalkit.db").read_bytes()
+    assert json.loads(run("show", "--config").stdout)["extra_args"] == {
+        "model_args": written.format("***"),
+        "note": "max_tokens=5",
+    }
+
+
+def test_a_traces_own_headers_are_masked_where_echoed(perf, serve):
+    def answer(seen):
+        said = f"Tenant {seen.headers['x-tenant']}"
+        return error(403, said) if len(server.seen) == 1 else Reply([text(said), STOP])
+
+    server = serve(answer)
+    rows = [
+        {"timestamp": n / 10, "headers": {"X-Tenant": f"CANARY-tenant-{n}"}, "body": {"prompt": "Hi"}} for n in (0, 1)
+    ]
+    perf(server, dataset="workload_trace", dataset_path=write_rows(rows))
+    assert [row["error"] or row["output"] for row in stored()] == ["HTTP 403: Tenant ***", "Tenant ***"]
+
+
+def test_store_text_none_keeps_no_prompt_in_the_settings(perf, server):
+    perf(server, prompt="A CANARY of a prompt", number=1, store_text="none")
+    assert b"CANARY" not in Path("evalkit.db").read_bytes()
+    Path("again.json").write_text(run("show", "--config").stdout)
+    assert "give --prompt" in run("perf", "--config", "again.json", status=2).stderr

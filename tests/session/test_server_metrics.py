@@ -2,7 +2,7 @@ import evalkit
 from evalkit.session.scraper import read_page
 from evalkit_plugins.apis.server_metrics import SERVER_METRICS
 from tests.support.processes import ROOT, query, run, served
-from tests.support.scripted import Reply
+from tests.support.scripted import Reply, faithful
 
 
 def page(server, offset=1000):
@@ -78,3 +78,28 @@ def test_series_that_appear_late_or_under_two_names(perf, server):
 
     server.pages["/metrics"] = lazy
     assert perf(server, server_metrics=True, number=4)[0].server_metrics == {"prefix_hits": {"increase": 4}}
+
+
+def test_a_gauges_mean_leaves_out_the_idle_samples(perf, serve):
+    server = serve(lambda seen: faithful(seen, 1.5))
+    server.pages["/metrics"] = lambda: Reply([b"vllm:num_requests_running %d\n" % server.in_flight], 200, "text/plain")
+    (made,) = perf(server, parallel=8, number=8, server_metrics=True)
+    assert made.server_metrics["requests_running"] == {"mean": 8, "max": 8}
+
+
+def test_a_gauge_with_a_total_and_its_parts_counts_once():
+    lines = [f'sglang:num_running_reqs{{priority="{label}"}} {n}' for label, n in (("", 5), ("0", 2), ("1", 3))]
+    assert sum(read_page("\n".join(lines), SERVER_METRICS).values()) == 5
+
+
+def test_cache_hits_that_usage_lacks_come_from_the_metrics_or_are_called_unreported(perf, server):
+    def counters():
+        done = len(server.seen)
+        lines = f"vllm:prefix_cache_hits_total {3 * done}\nvllm:prefix_cache_queries_total {4 * done}\n"
+        return Reply([lines.encode()], 200, "text/plain")
+
+    server.pages["/metrics"] = counters
+    (blind,) = perf(server, prefix_length=100, number=4)
+    assert "--enable-prompt-tokens-details" in {w.code: w.message for w in blind.warnings}["cache_not_reported"]
+    (told,) = perf(server, number=4, server_metrics=True)
+    assert (told.prefix_cache.cached, told.warns("cache_hits")) == (0.75, True)

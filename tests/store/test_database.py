@@ -1,6 +1,8 @@
 import os
 import resource
+import shutil
 import sqlite3
+import tempfile
 import time
 from contextlib import closing
 from pathlib import Path
@@ -11,7 +13,7 @@ import evalkit
 from evalkit import EvalkitError
 from evalkit.store import database, liveness, migrations
 from evalkit.store.database import Database
-from tests.support.processes import query, run, started, stored, wait_for
+from tests.support.processes import ROOT, query, run, started, stored, wait_for
 from tests.support.scripted import faithful
 
 
@@ -137,3 +139,44 @@ def test_a_run_on_another_machine_is_judged_by_its_last_write():
     assert not liveness.is_alive("elsewhere 1 1", time.time() - 600)
     assert liveness.is_alive(liveness.this_process(), 0)
     assert not liveness.is_alive(liveness.this_process() + "0", time.time())
+
+
+def test_a_copy_of_the_file_alone_has_every_completed_run(serve):
+    server = serve(lambda seen: faithful(seen, 600 * (len(server.seen) > 4)))
+    with started("perf", "--url", server.url, "-n", 3, "--repeat", 2):
+        wait_for(lambda: len(server.seen) == 5)
+        shutil.copy("evalkit.db", "copy.db")
+    (made,) = evalkit.show(1, db="copy.db")
+    assert (made.status, made.requests.ok) == ("complete", 3)
+
+
+def test_a_lock_is_announced_before_the_wait(perf, server):
+    perf(server, number=1)
+    with closing(sqlite3.connect("evalkit.db")) as holder:
+        holder.execute("begin immediate")
+        with started("perf", "--url", server.url, "-n", 1) as client:
+            assert "is locked by another program. Waiting" in client.stderr.readline()
+            holder.rollback()
+            assert client.wait() == 0
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can read as another user")
+@pytest.mark.parametrize("folder_mode", [0o777, 0o755], ids=["shared", "read-only"])
+@pytest.mark.parametrize("journal", ["wal", "delete"])
+def test_another_user_reads_format_1_and_leaves_nothing(folder_mode, journal):
+    evalkit.show("sweep", db=shutil.copy(ROOT / "tests/store/formats/1.db", "own.db"))  # loads the modules as root
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(shutil.copy("own.db", folder))
+        execute(path, f"pragma journal_mode = {journal}")
+        path.chmod(0o644)
+        os.chmod(folder, folder_mode)
+        before = path.read_bytes()
+        if not (child := os.fork()):
+            try:
+                os.setuid(65534)
+                os._exit(len(evalkit.show("sweep", db=path)))
+            finally:
+                os._exit(99)
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 2
+        assert os.listdir(folder) == ["own.db"]
+        assert path.read_bytes() == before

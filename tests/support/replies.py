@@ -3,7 +3,7 @@
 import gzip
 import json
 import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from .scripted import AB, DONE, ROLE, STOP, Reply, delta, error, event, text, usage
@@ -22,6 +22,25 @@ class Case:
 
 def ok(steps, options=None, **row):
     return Case(steps if isinstance(steps, Reply) else Reply(steps), {"status": "ok", **row}, options or {})
+
+
+def spaced(events, gap, together=1):
+    """The events, `together` at a time with `gap` before each group."""
+    groups = [events[at : at + together] for at in range(0, len(events), together)]
+    return [step for group in groups for step in (gap, b"".join(group))]
+
+
+def with_tokenizer(case):
+    """One that has a token for each word."""
+    return replace(case, count=lambda text: len(text.split()))
+
+
+def called(*fragments):
+    return [*(delta(tool_calls=[fragment]) for fragment in fragments), STOP]
+
+
+def fragment(name, arguments, **fields):
+    return {"function": {"name": name, "arguments": arguments}, **fields}
 
 
 def failed(steps, kind, options=None, **row):
@@ -62,6 +81,8 @@ WHOLE = {
 }
 HIDDEN = {"completion_tokens_details": {"reasoning_tokens": 10}}
 A, B, TWO = text("a"), text("b"), {"n_choices": 2}
+WORD, THOUGHT = text("word "), delta(reasoning_content="hm ")
+TWO_CALLS = [{"name": "f", "arguments": '{"x": 1}'}, {"name": "f", "arguments": '{"x": 2}'}]
 
 CASES = {
     # What is output, and when.
@@ -161,6 +182,98 @@ CASES = {
     "two_choices_with_ids": ok(
         [with_ids("a", [1]), with_ids("x", [2], 1), 0.2, with_ids("b", [3]), with_ids("y", [4], 1), DONE], TWO, tpot=0.2
     ),
+    "thinking_only_in_the_total": ok(
+        [0.5, A, 0.1, B, STOP, usage(2, total_tokens=107)], completion_tokens=102, reasoning_tokens=100, tpot=0.1
+    ),
+    "cache_only_in_the_total": ab([A, B, STOP, usage(2, total_tokens=107, cache_read_input_tokens=100)]),
+    "the_whole_cap": replace(ab([AB], finish_reason="length"), cap=2),
+    "past_the_cap": replace(ok([WORD * 4, STOP, usage(4)], finish_reason="stop"), cap=2),
+    "fewer_choices": ok([AB], TWO, n_ignored=True),
+    "sglangs_ids": ok([choice(delta={"content": "a"}, response_token_ids=[7, 8]), STOP], completion_tokens=2),
+    # Several tokens in an event. In each, a token takes 40 ms.
+    "sixteen_to_a_chunk": ok([*spaced([text("word " * 16)] * 2, 0.64), STOP, usage(32)], tpot=0.04, buffered=False),
+    "one_and_then_sixteen": ok([WORD, *spaced([text("word " * 16)] * 2, 0.64), STOP, usage(33)], tpot=0.04),
+    "uneven_words": with_tokenizer(ok([text("a " * 8), 0.32, text("extraordinary " * 8), STOP, usage(16)], tpot=0.04)),
+    "a_long_first_word": ok(
+        [text("Absolutely"), *spaced([text(" a")] * 8, 0.04), 0.08, STOP, usage(11)], tpot=0.04, usage_mismatch=False
+    ),
+    "held_by_a_tool_parser": ok(
+        [0.9, call(name="f"), *spaced([call(arguments=" x")] * 10, 0.04), 0.1, STOP, usage(33)], tpot=0.04
+    ),
+    "ids_without_text": ok(
+        [0.1, with_ids("", [1]), 0.04, with_ids("", [2]), 0.04, with_ids("ab", [3]), STOP],
+        ttft=0.1,
+        time_to_answer=0.18,
+        gaps=[0.04, 0.04],
+    ),
+    "running_usage_without_text": ok(
+        [counted("", 0), 0.1, counted("", 1), 0.04, counted("", 2), 0.04, counted("ab", 3), STOP, 0.3, usage(4)],
+        ttft=0.1,
+        gaps=[0.04, 0.04],
+    ),
+    "speculative_steps": ok([*spaced([WORD] * 20, 0.16, 4), STOP, usage(20)], tpot=0.04, buffered=False),
+    "long_speculative_steps": ok([WORD, *spaced([WORD] * 24, 0.48, 12), STOP, usage(25)], tpot=0.04, buffered=False),
+    # Buffering.
+    "all_at_once": ok([0.2, WORD * 5, STOP, usage(5)], buffered=True, tpot=None, max_itl=None, mean_itl=None),
+    "in_bursts": ok([*spaced([WORD] * 48, 0.64, 16), STOP, usage(48)], buffered=True, tpot=None),
+    "all_but_the_first": ok([WORD, 1.6, WORD * 40, STOP, usage(41)], buffered=True),
+    "in_one_event": ok([0.8, text("word " * 20), STOP, usage(20)], buffered=True),
+    "a_short_answer_in_one_event": ok([0.2, text("Paris."), STOP, usage(3)], buffered=False),
+    "one_stall": ok([*spaced([WORD] * 30, 0.04), 0.4, WORD * 10, STOP, usage(40)], buffered=False, tpot=0.04),
+    # Counts that the text does not bear out.
+    "thrice_the_text": with_tokenizer(
+        ok([*spaced([WORD] * 20, 0.04), STOP, usage(60)], usage_mismatch=True, text_tokens=20, tpot=None)
+    ),
+    "thrice_without_a_tokenizer": ok([*spaced([WORD] * 20, 0.04), STOP, usage(60)], usage_mismatch=True),
+    "chunks_counted_as_tokens": ok([*spaced([text("word " * 4)] * 9, 0.04), STOP, usage(9)], usage_mismatch=True),
+    "end_tokens_under_ignore_eos": replace(
+        ok([WORD, 0.04, WORD, 2.32, STOP, usage(60)], {"ignore_eos": True}, usage_mismatch=False, tpot=0.04), cap=60
+    ),
+    "a_summary_with_its_count": ok(
+        [*spaced([THOUGHT] * 3 + [WORD] * 11, 0.04), STOP, usage(211, reasoning_tokens=200)],
+        tpot=0.04,
+        summarized=True,
+        usage_mismatch=False,
+    ),
+    "a_summary_without_a_count": with_tokenizer(
+        ok([THOUGHT, *spaced([text("word " * 5)] * 3, 0.2), STOP, usage(215)], tpot=0.04, summarized=True)
+    ),
+    "a_summary_and_nothing_to_count_by": ok(
+        [THOUGHT, *spaced([text("word " * 5)] * 3, 0.2), STOP, usage(215)], tpot=None, summarized=True
+    ),
+    "all_of_the_reasoning": ok(
+        [*spaced([THOUGHT] * 30 + [WORD], 0.04), STOP, usage(31, reasoning_tokens=30)], tpot=0.04, summarized=False
+    ),
+    "cumulative": ok([A, text("ab"), text("abc"), STOP], output="abc", cumulative=True),
+    "all_again_at_the_end": ok([WORD * 4, text("word " * 4), STOP], output="word " * 4, cumulative=True),
+    "a_repeated_token": ok([A, A, A, text("ab"), STOP], output="aaaab", cumulative=False),
+    # Reasoning inside the text.
+    "a_lone_closing_tag": ok(
+        [0.1, text("hm"), 0.1, text("</think>\n"), 0.1, A, STOP], time_to_answer=0.3, output="a", reasoning="hm"
+    ),
+    "channels": ok([text("analysisHm."), 0.1, text("assistantfinal"), 0.1, A, STOP], time_to_answer=0.2, output="a"),
+    # Tool calls.
+    "a_new_id_under_the_same_index": ok(
+        called(*(fragment(**made, id=f"c{n}", index=0) for n, made in enumerate(TWO_CALLS))), calls=TWO_CALLS
+    ),
+    "neither_index_nor_id": ok(called(*(fragment(**made) for made in TWO_CALLS)), calls=TWO_CALLS),
+    "interleaved_by_id": ok(
+        called(
+            *(fragment("f", '{"x": ', id=name) for name in "ab"), fragment("", "1}", id="a"), fragment("", "2}", id="b")
+        ),
+        calls=TWO_CALLS,
+    ),
+    "one_id_for_both": ok(
+        called(*(fragment(**made, id="c", index=n) for n, made in enumerate(TWO_CALLS))), calls=TWO_CALLS
+    ),
+    "an_id_for_each_fragment": ok(
+        called(fragment("f", '{"x"', id="a", index=0), fragment("", ": 1}", id="b", index=0)), calls=TWO_CALLS[:1]
+    ),
+    "function_call": ok([delta(function_call=TWO_CALLS[0]), STOP], calls=TWO_CALLS[:1]),
+    "a_call_outside_a_list": ok([delta(tool_calls=fragment(**TWO_CALLS[0])), STOP], calls=TWO_CALLS[:1]),
+    "a_call_without_wrapping": ok(
+        called({"name": "f", "parameters": {"x": 1}}), calls=[{"name": "f", "arguments": '{"x":1}'}]
+    ),
     # Framing and JSON.
     "crlf": ab([AB.replace(b"\n", b"\r\n")]),
     "bare_cr": ab([AB.replace(b"\n", b"\r")]),
@@ -193,7 +306,7 @@ CASES = {
     "gzip": ab(Reply([gzip.compress(AB)], headers={"Content-Encoding": "gzip"})),
     "deflate": ab(Reply([zlib.compress(AB)], headers={"Content-Encoding": "deflate"})),
     "not_streamed": ok(whole(WHOLE), {"stream": False}, output="ab", ttft=None, latency=0.3, gaps=[], tpot=None),
-    "whole_though_streaming": ab(whole(b"\n\n" + json.dumps(WHOLE).encode()), ttft=None),
+    "whole_though_streaming": ab(whole(b"\n\n" + json.dumps(WHOLE).encode()), ttft=None, buffered=True),
     "whole_without_usage": ok(whole({"choices": [{"text": "a b c"}]}), output="a b c", completion_tokens=None),
     "llama_cpp_chat": ok(recorded("chat_stream_multibyte"), completion_tokens=16, cached_tokens=24, output_events=7),
     "llama_cpp_usage": ok(

@@ -8,6 +8,7 @@ from .evidence import Evidence
 
 _SHORT_PROMPT, _SHORT_PROMPT_TOKENS = 64, 16  # a cache does not speed up a greeting
 _USUAL_TEMPLATE = 32
+_SLACK = 24  # tokens; no context is so small that a shortfall of this much is a cut
 _CONTEXT_STEP = 128  # contexts are multiples of this
 
 
@@ -22,7 +23,7 @@ def truncated(e: Evidence) -> Mask:
     # Counted in words, the floor is sure. A tokenizer may not be the server's, unless some counts show that it is.
     telling = (least >= 50) & ~(ok["turn"] > 0)
     agrees = (telling & (got - _template(e) >= 0.97 * least)).sum() > telling.sum() / 10
-    cut: Mask = got < (0.8 if e.run["tokenizer"] and not agrees else 0.95) * least - 8
+    cut: Mask = got < (0.8 if e.run["tokenizer"] and not agrees else 0.95) * least - _SLACK
     return cut | _at_a_ceiling(got, least, ok["asked_prompt_tokens"])
 
 

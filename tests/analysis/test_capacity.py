@@ -1,0 +1,128 @@
+"""Searches and throughput on a queue whose capacity is plain arithmetic. No time passes here."""
+
+import heapq
+from random import Random
+
+import pytest
+
+from evalkit.analysis import targets
+from evalkit.report import slo_verdict
+from evalkit.session import plan
+from evalkit.session.search import Searcher
+from evalkit.settings import Settings
+from tests.support.simulated import request, summary
+
+
+class Queue:
+    """A runner whose server has so many slots, each taking `ttft` and then `gap` for every later token."""
+
+    def __init__(self, slots, ttft, gap, tokens, turns=1, think=0.0, **options):
+        self.settings = Settings.build({"arrival": "constant", "multi_turn": turns > 1} | options)
+        self.slots, self.ttft, self.gaps, self.turns, self.think = slots, ttft, [gap] * (tokens - 1), turns, think
+        self.service = ttft + sum(self.gaps)
+        self.capacity = slots / self.service / turns
+        self.runs, self.longest_waits = [], []
+
+    def step(self, step):
+        level, arrivals = step.level, []
+        for due, warmup in level.schedule(0):
+            if len(arrivals) - level.warmup == level.number:
+                break
+            arrivals.append((due, warmup))
+        deadline = min(due for due, warmup in arrivals if not warmup) + (level.duration or 1e9)
+        waiting = [(due, 0, warmup) for due, warmup in arrivals if level.build_up or not warmup or self.turns == 1]
+        free, rows = [0.0] * self.slots, []
+        while waiting and waiting[0][0] < deadline:
+            due, turn, warmup = heapq.heappop(waiting)
+            wait = max(0.0, free[0] - due)
+            heapq.heapreplace(free, due + wait + self.service)
+            about = {"turn": turn, "turns": self.turns, "think_time": self.think, "warmup": warmup}
+            rows.append(
+                request(
+                    due, wait + self.ttft, wait + self.service, self.gaps, completion_tokens=len(self.gaps) + 1, **about
+                )
+            )
+            if turn + 1 < self.turns:
+                later = due + wait + self.service + self.think
+                heapq.heappush(waiting, (later, turn + 1, warmup and later < level.build_up))
+        self.longest_waits.append((level.rate, max(row["ttft"] for row in rows) - self.ttft))
+        config = {"slo": self.settings.slo_texts}
+        self.runs.append(summary(rows, id=len(self.runs), rate=level.rate, config=config))
+        return self.runs[-1:]
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_a_search_answers_just_below_the_capacity(seed):
+    random = Random(seed)
+    server = [random.choice([2, 4, 16]), random.choice([0.02, 0.15, 1.0]), 0.005, random.choice([4, 32, 256])]
+    turns, think = random.choice([(1, 0), (1, 0), (2, 0), (3, 2), (6, 0.5)])
+    slo = random.choice([f"ttft<={server[1] + 0.3}s", f"ttft.p99<={server[1] + 0.65}s", "latency<=600s"])
+    size = random.choice([{}, {"duration": 2}, {"number": 10}])
+    queue = Queue(*server, turns, think, search="rate", rate=random.uniform(0.5, 6), slo=slo, **size)
+    searcher = Searcher(queue, lambda _: None)
+    searcher.run()
+    found = searcher.result(finished=True)
+    # With few slots, the turns of different conversations collide, and miss a tight SLO at a rate below the capacity.
+    late = [rate for rate, wait in queue.longest_waits if turns > 1 and "ttft" in slo and wait > 0.3]
+    assert 0.85 * min([queue.capacity, *late]) <= found.best <= queue.capacity
+    assert found.rate_unit == ("conversations" if turns > 1 else "requests")
+    assert found.request_rate == pytest.approx(found.best * turns)
+    assert len(queue.runs) < 25
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_no_throughput_passes_the_ceiling(seed):
+    random = Random(seed)
+    server = [random.choice([1, 4, 16]), random.choice([0.02, 0.5]), 0.05, random.choice([2, 8, 64])]
+    queue = Queue(*server, rate=1)
+    overload, number = random.choice([1.5, 4, 50]), server[0] * random.choice([4, 5, 20])
+    level = plan.level_for(queue.settings, None, overload * queue.capacity, number)
+    (made,) = queue.step(plan.Step(level, None))
+    ceiling = queue.capacity * server[3]
+    assert made.throughput.output_tokens <= ceiling * 1.0001
+    assert made.steady_throughput.output_tokens == pytest.approx(ceiling, rel=0.02)
+    assert made.steady_throughput.requests == pytest.approx(queue.capacity, rel=0.02)
+
+
+def test_a_short_run_of_conversations_says_that_they_had_not_built_up():
+    def run_for(duration):
+        queue = Queue(16, 0.15, 0.005, 256, 4, 2, rate=2, duration=duration)
+        return queue.step(plan.steps(queue.settings)[0])[0]
+
+    assert run_for(10).warns("not_built_up")
+    assert not run_for(48).warns("not_built_up")
+    assert run_for(48).steady_throughput.requests == pytest.approx(2 * 4, rel=0.02)
+
+
+def test_noise_is_seldom_taken_for_a_backlog():
+    def growing(random):
+        rows = [request(float(at), 0.1, random.lognormvariate(0, 0.5)) for at in range(12)]
+        return summary(rows, rate=1.0, config={"slo": ["ttft<=1s"]}).slo.queue_growing
+
+    assert sum(growing(Random(seed)) for seed in range(300)) <= 3
+
+
+def test_the_knee_is_the_lowest_load_with_nearly_all_the_throughput():
+    def level(streams, latency):
+        made = [request(turn * latency, latency=latency) for turn in range(5) for _ in range(streams)]
+        return summary(made, id=streams, concurrency=streams)
+
+    latencies = {1: 1.455, 2: 2.374, 4: 3.317, 8: 4.297, 16: 8.386}  # of the bundled server with eight slots
+    assert targets.knees([level(*item) for item in latencies.items()]) == [8]
+
+
+@pytest.mark.parametrize("slo", ["ttft.p99<=800ms", "itl.p90<=30ms"])
+def test_a_missed_statistic_shows_in_attainment_goodput_and_the_verdict(slo):
+    rows = [request(float(i), 3.87, 4, [3.87] * 2) if i % 2 else request(float(i)) for i in range(100)]
+    made = summary(rows, config={"slo": [slo]})
+    assert (made.slo.attainment, made.slo.passed) == (0.5, False)
+    assert made.goodput == pytest.approx(made.throughput.requests / 2)
+    assert made.slo.measured == {slo: pytest.approx(3.87)}
+    assert slo_verdict.verdict(made.slo).startswith("FAIL: ")
+    assert " is 3,870 ms; the SLO is " in slo_verdict.verdict(made.slo)
+
+
+def test_a_failed_requests_time_is_not_idle():
+    rows = [request(at / 100, 0.001, 0.01, send_delay=0.015) for at in range(5)]
+    rows += [request(0.1, None, None, status="failed", error_kind="timeout", end_time=3.1), request(3.1, 0.001, 0.01)]
+    assert not summary(rows).warns("client_bound")
