@@ -5,12 +5,12 @@ QUICK := analysis load/test_level.py load/test_replies.py session/test_conversat
 	workload/test_exam.py workload/test_lengths.py plugins/test_apis.py plugins/test_conformance.py \
 	plugins/test_openai.py plugins/test_tasks.py
 
-.PHONY: demo test quick lint docs surface floors sample bench llama
+.PHONY: demo test quick lint docs surface floors sample bench llama ollama
 
 demo: .venv/server
 	$(BIN)/evalkit perf --api openai
 
-test: lint llama
+test: lint llama ollama
 	$(BIN)/pytest -n 3 --dist loadgroup
 
 quick: .venv/dev
@@ -29,7 +29,7 @@ surface: .venv/dev
 	$(BIN)/python -m tests.support.surface
 
 # The tests again, with every dependency at the lower bound that setup.cfg gives it.
-floors: llama
+floors: llama ollama
 	$(PYTHON) -m venv .venv/floors
 	sed -nE 's/^ +([A-Za-z0-9_-]+)(\[.*\])?>=([0-9.]+).*/\1==\3/p' setup.cfg > .venv/floors/pins.txt
 	.venv/floors/bin/pip install --quiet --constraint .venv/floors/pins.txt --editable ".[dev]"
@@ -43,12 +43,17 @@ sample: .venv/dev
 bench: .venv/dev
 	$(BIN)/python -m benchmarks.client $(VLLM_RS:%=--vllm-rs %) $(EVALSCOPE:%=--evalscope %)
 	$(BIN)/python -m benchmarks.gate
+	$(BIN)/python -m benchmarks.capacity
 	$(BIN)/python -m benchmarks.engine
 
-# The tests run against llama.cpp's server. Outside CI they are skipped if it cannot be had.
+# The tests run against llama.cpp's server and Ollama. Outside CI they are skipped if these cannot be had.
 llama:
 	@if [ ! -x .tools/bin/llama-server ] && ! command -v llama-server >/dev/null && command -v micromamba >/dev/null; \
 	then micromamba create --yes --quiet --prefix "$(CURDIR)/.tools" --channel conda-forge 'llama.cpp=*=cpu*'; fi
+
+ollama: llama
+	@if [ ! -x .tools/ollama/bin/ollama ] && ! command -v ollama >/dev/null && command -v micromamba >/dev/null; \
+	then micromamba create --yes --quiet --prefix "$(CURDIR)/.tools/ollama" --channel conda-forge 'ollama=*=cpu*'; fi
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -12,7 +12,7 @@ import evalkit
 from evalkit.store import schema
 from tests.support import hub, reference
 from tests.support.processes import EVALKIT, ROOT, query, run
-from tests.support.scripted import faithful
+from tests.support.scripted import streaming
 from tests.support.sources import write_rows
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -42,7 +42,7 @@ def test_links_and_flags_exist(page):
 @pytest.mark.parametrize("page", ["README.md", "docs/guide.md"])
 def test_the_commands_and_the_code_run(page, serve, monkeypatch, tmp_path):
     """As written, but for the server's port. The lines with `make` are what runs this test."""
-    server = serve(lambda seen: faithful(seen, 0.35 if server.in_flight > 4 else 0.002))
+    server = serve(lambda seen: streaming(0.35 if server.in_flight > 4 else 0.002)(seen))
     monkeypatch.delenv("EVALKIT_DB")
     monkeypatch.setenv("PATH", f"{Path(EVALKIT).parent}:{os.environ['PATH']}")
     problems = "".join(json.dumps({"question": f"Problem {n}", "answer": "#### 1"}) + "\n" for n in range(40))

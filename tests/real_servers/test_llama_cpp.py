@@ -1,41 +1,10 @@
-"""Against a real server that is not ours."""
-
-import os
-import shutil
-import sys
-
 import pytest
 
 import evalkit
-from tests.support.processes import ROOT, run, served, stored
+from tests.support.processes import stored
+from tests.support.sources import write_rows
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("llama_cpp")]
-
-
-@pytest.fixture(scope="module")
-def llama(smol, tmp_path_factory):
-    program = shutil.which("llama-server", path=f"{ROOT}/.tools/bin:{os.environ['PATH']}")
-    if not program:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("llama-server is not installed; see `make llama`")
-    model = tmp_path_factory.mktemp("llama") / "smol.gguf"
-    run(ROOT / "tests/support/to_gguf.py", smol, model, program=sys.executable)
-    flags = (
-        "--alias",
-        "smol",
-        "--host",
-        "127.0.0.1",
-        "-np",
-        2,
-        "-c",
-        2048,
-        "-t",
-        1,
-        "--offline",
-        "--no-webui",
-        "--metrics",
-    )
-    with served("-m", model, *flags, program=program) as url:
-        yield url
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("real_servers")]
 
 
 @pytest.mark.parametrize(("path", "options"), [("", {}), ("/v1/completions", {}), ("", {"tokenize_prompt": True})])
@@ -88,3 +57,13 @@ def test_only_turns_and_prefixes_are_cached(llama, smol):
     assert talk.prefix_cache.cached == pytest.approx(talk.prefix_cache.allowed, abs=0.1)
     assert shared.cached_tokens.p50 == 124 and shared.prefix_cache.allowed == 500 / (6 * 164)
     assert not any(made.warns("cache_hits") for made in (plain, talk, shared))
+
+
+def test_an_eval_loses_nothing_to_the_connections_that_it_closes(llama, transport):
+    rows = [{"question": f"What is {n} plus {n}?", "answer": str(2 * n)} for n in range(32)]
+    usual = {"url": llama, "parallel": 4, "max_tokens": 3, "transport": transport}
+    (made,) = evalkit.evaluate(**usual, task="qa", dataset_path=write_rows(rows), retries=0)
+    (timed,) = evalkit.perf(**usual, prompt="Hello", number=32)
+    assert [row["error"] for row in stored("status != 'ok'")] == []
+    assert made.requests.ok == 32
+    assert not timed.warns("resent")

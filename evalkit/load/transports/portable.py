@@ -24,6 +24,8 @@ class _Attempt:
     waited: bool = False
     kept: bool = False
     written: float = 0.0
+    transport: asyncio.Transport | None = None
+    body_sent: bool = False
     witness: socket.socket | None = None  # a kept connection's socket, until the reply begins
 
     def release(self) -> None:
@@ -41,6 +43,7 @@ class _Connector(aiohttp.TCPConnector):
     async def connect(self, *arguments: Any, **options: Any) -> aiohttp.connector.Connection:
         connection = await super().connect(*arguments, **options)
         if (attempt := _ATTEMPT.get()) and attempt.kept and connection.transport:
+            attempt.transport = connection.transport
             with suppress(OSError):
                 attempt.witness = connection.transport.get_extra_info("socket").dup()
         return connection
@@ -73,6 +76,7 @@ class AiohttpTransport:
         trace.on_connection_reuseconn.append(self._on_reuse)
         trace.on_connection_create_end.append(self._on_create)
         trace.on_request_headers_sent.append(self._on_write)
+        trace.on_request_chunk_sent.append(self._on_body)
         # The second is for a retry, which must not take another kept connection.
         self._session, self._fresh = (
             aiohttp.ClientSession(
@@ -130,6 +134,12 @@ class AiohttpTransport:
         attempt.written = perf_counter()
         attempt.receiver.written(attempt.written, attempt.waited)
 
+    async def _on_body(self, _: Any, context: Any, __: Any) -> None:
+        """The body is written a turn of the loop after the head, and the server's close may be read in between."""
+        attempt: _Attempt = context.trace_request_ctx
+        if attempt.transport and not attempt.transport.is_closing():
+            attempt.body_sent = True
+
     async def _send(self, request: Request, receiver: Receiver) -> None:
         attempt = _Attempt(receiver)
         _ATTEMPT.set(attempt)
@@ -142,7 +152,7 @@ class AiohttpTransport:
     async def _may_resend(self, attempt: _Attempt) -> bool:
         if not attempt.kept or (attempt.written and perf_counter() - attempt.written >= STALE_WITHIN):
             return False
-        if attempt.witness and await went_unread(attempt.witness):
+        if not attempt.body_sent or (attempt.witness and await went_unread(attempt.witness)):
             attempt.receiver.unwritten()
             return True
         return self._endpoint.network.resend

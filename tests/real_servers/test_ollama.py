@@ -1,0 +1,62 @@
+"""Ollama, which has a chat template of its own, and cuts a long prompt without a word."""
+
+import pytest
+
+import evalkit
+from tests.support import real_servers
+from tests.support.processes import stored
+from tests.support.sources import write_rows
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("real_servers")]
+
+CONTEXT = 256
+LONG = "The quick brown fox jumps over the lazy dog. " * 50
+
+
+@pytest.fixture(scope="module")
+def ollama(gguf, tmp_path_factory):
+    with real_servers.ollama(gguf, tmp_path_factory.mktemp("ollama"), CONTEXT) as url:
+        yield url
+
+
+@pytest.fixture(params=["with_tokenizer", "without"])
+def usual(request, ollama, smol):
+    tokenizer = smol if request.param == "with_tokenizer" else None
+    return {"url": ollama, "model": "smol", "tokenizer_path": tokenizer, "max_tokens": 4}
+
+
+def test_prompts_have_the_asked_length_under_its_own_template(usual):
+    (made,) = evalkit.perf(**usual, input_tokens=48, number=3)
+    assert [row["prompt_tokens"] for row in stored()] == [48] * 3
+    assert not made.warns("prompt_truncated")
+    assert not made.warns("buffered_stream")
+
+
+def test_a_cut_prompt_from_a_file_is_flagged(usual):
+    (made,) = evalkit.perf(**usual, dataset="line_by_line", dataset_path=write_rows([{"prompt": LONG}]), number=1)
+    assert stored()[0]["prompt_tokens"] <= CONTEXT
+    assert made.warns("prompt_truncated")
+
+
+def test_dropped_turns_are_flagged(usual):
+    (made,) = evalkit.perf(**usual, multi_turn=True, min_turns=5, max_turns=5, input_tokens=100, number=1)
+    assert stored()[-1]["prompt_tokens"] <= CONTEXT
+    assert made.warns("prompt_truncated")
+
+
+@pytest.mark.parametrize("passage", ["", LONG], ids=["whole", "cut"])
+def test_an_eval_says_whether_its_prompts_were_cut(usual, passage):
+    path = write_rows([{"question": f"{passage}What is the capital of France?", "answer": "Paris"}])
+    (made,) = evalkit.evaluate(**usual, task="qa", dataset_path=path)
+    assert made.requests.ok == 1
+    assert made.warns("prompt_truncated") == bool(passage)
+
+
+def test_a_reply_at_its_cap_is_cut_off_though_responses_calls_it_completed(usual):
+    evalkit.perf(**usual, api="openai_responses", prompt="Count to fifty.", number=1)
+    assert (stored()[0]["completion_tokens"], stored()[0]["finish_reason"]) == (4, "length")
+
+
+def test_it_is_caught_ignoring_n(usual):
+    (made,) = evalkit.perf(**usual, prompt="Hello", number=1, n_choices=2)
+    assert made.warns("n_ignored")

@@ -1,0 +1,84 @@
+"""Starts servers that are not ours: llama.cpp, Ollama and nginx, each on loopback and with files of its own."""
+
+import os
+import shutil
+import socket
+import subprocess
+from contextlib import contextmanager
+
+import pytest
+import trustme
+
+from evalkit.session.own_server import free_port
+from tests.support.processes import ROOT, run, served, started, wait_for
+
+QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+NGINX = """
+daemon off;
+master_process off;
+pid nginx.pid;
+error_log error.log;
+events {{}}
+http {{
+    access_log off;
+    client_body_temp_path body;
+    proxy_temp_path proxy;
+    fastcgi_temp_path fastcgi;
+    uwsgi_temp_path uwsgi;
+    scgi_temp_path scgi;
+    server {{
+        listen 127.0.0.1:{port} ssl;
+        ssl_certificate server.pem;
+        ssl_certificate_key server.pem;
+        location / {{ proxy_pass {upstream}; }}
+        location /unbuffered/ {{ proxy_pass {upstream}/; proxy_buffering off; }}
+    }}
+}}
+"""
+
+
+def program(name):
+    folders = f"{ROOT}/.tools/bin:{ROOT}/.tools/ollama/bin:{os.environ['PATH']}:/usr/sbin"
+    if found := shutil.which(name, path=folders):
+        return found
+    give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+    give_up(f"{name} is not installed; see CONTRIBUTING.md")
+
+
+def _wait_for_port(process, port):
+    def listens():
+        assert process.poll() is None
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    wait_for(listens)
+
+
+def llama_cpp(model):
+    sizes = ("-np", 2, "-c", 2048, "-t", 1)
+    flags = ("--alias", "smol", "--host", "127.0.0.1", "--offline", "--no-webui", "--metrics")
+    return served("-m", model, *sizes, *flags, program=program("llama-server"))
+
+
+@contextmanager
+def ollama(model, folder, context):
+    port, path = free_port(), program("ollama")
+    own = {"HOME": folder, "OLLAMA_MODELS": folder / "models", "OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": 1}
+    env = os.environ | {name: str(value) for name, value in own.items()}
+    (folder / "Modelfile").write_text(f"FROM {model}\nPARAMETER num_ctx {context}\nPARAMETER num_thread 1\n")
+    with started("serve", program=path, env=env, **QUIET) as process:
+        _wait_for_port(process, port)
+        run("create", "smol", "-f", folder / "Modelfile", program=path, env=env)
+        yield f"http://127.0.0.1:{port}"
+
+
+@contextmanager
+def nginx(upstream, folder):
+    """With TLS and otherwise stock settings. Gives its URL, and the file of the authority that vouches for it."""
+    port, authority = free_port(), trustme.CA()
+    authority.cert_pem.write_to_path(folder / "authority.pem")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(folder / "server.pem")
+    (folder / "nginx.conf").write_text(NGINX.format(port=port, upstream=upstream))
+    with started("-p", folder, "-c", "nginx.conf", "-e", "error.log", program=program("nginx"), **QUIET) as process:
+        _wait_for_port(process, port)
+        yield f"https://127.0.0.1:{port}", folder / "authority.pem"
