@@ -30,6 +30,9 @@ def pick_device(name: str) -> torch.device:
         name = next(kind for kind, there in available.items() if there)
     if not available.get(name.partition(":")[0]):
         raise StartError(f"This torch has no {name} device. Use --device cpu, or install a build that has one.")
+    if name.startswith("cuda"):
+        # cuDNN's attention builds a plan for each new shape, and the keys are one longer at every step.
+        torch.backends.cuda.enable_cudnn_sdp(False)
     return torch.device(name)
 
 

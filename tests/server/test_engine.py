@@ -235,6 +235,13 @@ def test_half_precision_sampling_on_a_gpu(folder, caplog):
     assert "falls back" not in caplog.text
 
 
+@pytest.mark.gpu
+@needs_cuda
+def test_attention_on_a_gpu_plans_nothing_for_each_new_length(folder):
+    with Engine(folder):
+        assert not torch.backends.cuda.cudnn_sdp_enabled()
+
+
 def test_tags_survive_a_tokenizer_that_marks_them_special(tiny):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder := tiny(vocab_size=259))
     tokenizer.add_tokens(["<tool_call>", "<other>"], special_tokens=True)
