@@ -162,3 +162,12 @@ def test_tool_history_goes_in_each_apis_own_form(arguments):
         *({"type": "function_call", "call_id": i, "name": "f", "arguments": '{"x": 1}'} for i in "ab"),
         *({"type": "function_call_output", "call_id": i, "output": "1"} for i in "ab"),
     ]
+
+
+@pytest.mark.parametrize(("counted", "warned"), [(12, False), (40, True)])
+def test_tokens_that_a_tool_parser_kept_back_are_warned_of(perf, serve, counted, warned):
+    def call(**function):
+        return delta(tool_calls=[{"index": 0, "function": function}])
+
+    server = serve(Reply([call(name="f"), *[0.002, call(arguments=" x")] * 10, STOP, usage(counted)]))
+    assert perf(server, prompt="Hi", number=2)[0].warns("hidden_output") == warned

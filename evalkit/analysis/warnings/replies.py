@@ -4,6 +4,7 @@ from collections import Counter
 
 import numpy as np
 
+from ..bursts import MOST_IN_A_STEP
 from .evidence import Evidence
 from .prompts import truncated
 
@@ -40,11 +41,25 @@ def buffered_stream(e: Evidence) -> str | None:
 def hidden_output(e: Evidence) -> str | None:
     ok = e.rows.ok
     if not (silent := (ok["output_events"] == 0) & (ok["completion_tokens"] > 0)).any():
-        return None
+        return _held_by_a_tool_parser(e)
     return (
         f"{silent.sum():,} of {len(ok):,} replies streamed no output, though the server counted "
         f"{ok['completion_tokens'][silent].mean():,.0f} tokens on average, so they have no TTFT. Those were end "
         "tokens, hidden reasoning, or what a tool parser held back; on vLLM, --return-token-ids times them."
+    )
+
+
+def _held_by_a_tool_parser(e: Evidence) -> str | None:
+    ok = e.rows.ok
+    streamed = np.maximum(ok["text_tokens"], ok["output_events"])
+    held = ok["completion_tokens"] - np.nan_to_num(ok["reasoning_tokens"]) - streamed
+    found = (ok["tool_call_count"] > 0) & (held > MOST_IN_A_STEP) & (ok["buffered"] != 1) & ~np.isnan(ok["ttft"])
+    if not _several(e, found):
+        return None
+    return (
+        f"In {found.sum():,} of {len(ok):,} replies, about {held[found].mean():,.0f} tokens of the tool call were "
+        "never streamed, as when a tool parser holds them back. Their TTFT, ITL and TPOT are then higher than the "
+        "model's own. On vLLM, --return-token-ids times every token."
     )
 
 
