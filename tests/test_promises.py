@@ -56,7 +56,8 @@ def test_a_released_database_opens_whole(fixture, perf, server):
         for made in shown["runs"] if fixture.stem == "1" else ():
             # The release counted a request's time in a queue as work. These runs had none, so they hardly move.
             if steady := made.pop("steady_throughput"):
-                assert evalkit.show(made["id"])[0].steady_throughput.to_dict() == pytest.approx(steady, rel=0.02)
+                now = evalkit.show(made["id"])[0].steady_throughput.to_dict()
+                assert now == {key: value and pytest.approx(value, rel=0.02) for key, value in steady.items()}
         assert within(shown, evalkit.show(name).to_dict()), name
     run("report", "sweep", "eval", "imported")
     assert Path("evalkit.db").read_bytes() == fixture.read_bytes(), "reading must not migrate"

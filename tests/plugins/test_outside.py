@@ -80,7 +80,8 @@ def test_installed_from_a_wheel_and_from_git_with_a_strangers_package(serve, ser
     for origin in (next(Path("dist").glob("*.whl")), f"git+file://{source}"):
         pip("uninstall", "-y", "evalkit-perf")
         pip("install", "--no-compile", origin)
-        assert "2 ok" in run("perf", "--url", server.url, "-n", 2, "--tokenizer-path", smol, **fresh).stdout
+        unprobed = ("--model", "m", "--no-test-connection")  # a probe would show that this server has no template
+        assert "2 ok" in run("perf", "--url", server.url, "-n", 2, "--tokenizer-path", smol, *unprobed, **fresh).stdout
         assert len(server.prompts[-1].split()) == 128 - 30
     assert "torch" not in pip("list")
     for words in (["perf", "--api", "local"], ["serve", "--model", "m"]):

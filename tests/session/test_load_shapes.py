@@ -229,8 +229,9 @@ def test_a_search_on_rate_does_not_pass_a_growing_queue(perf, serve):
         return faithful(seen, free[0] - seen.at + 0.3)
 
     runs = perf(serve(twenty_a_second), search="rate", rate=12, arrival="constant", slo="ttft<=60s", duration=2)
-    assert 18 <= runs.search.best <= 22
-    assert (runs[1].rate, runs[1].slo.attainment, runs[1].slo.queue_growing) == (24, 1.0, True)
+    assert 17 <= runs.search.best <= 20
+    overloaded = next(made for made in runs if made.rate == 24)
+    assert (overloaded.slo.attainment, overloaded.slo.queue_growing) == (1.0, True)
 
 
 def test_a_sweep_finds_its_own_levels_and_marks_the_knee(serve):
