@@ -2,15 +2,14 @@
 
 import json
 import os
-import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from .errors import EvalkitError, suggest
+from .files.config_formats import read_config
 from .options import flag_of
 from .redact import MASK
-from .workload.text_file import read_text
 
 PROMPT_TEXT = ("prompt", "prompt_template")
 NOT_STORED = f"{MASK} (not stored)"  # stands for those under `--store-text none`
@@ -27,31 +26,13 @@ _RIVALS = (
 
 def _read(path: "str | os.PathLike[str]") -> dict[str, Any]:
     """YAML, TOML or JSON, with keys spelled as flags or as keywords."""
-    text, suffix = read_text(Path(path).expanduser()), Path(path).suffix.lower()
     try:
-        if suffix == ".json" or (text.lstrip().startswith("{") and suffix not in (".yaml", ".yml")):
-            values = json.loads(text)
-        elif suffix == ".toml" and not text.lstrip().startswith("{"):
-            values = tomllib.loads(text)
-        else:
-            values = _read_yaml(text)
+        values = read_config(Path(path).expanduser())
     except (ValueError, RecursionError) as error:
-        raise EvalkitError(f"{path} cannot be read as a config file: {error}. Mend it.") from None
+        raise EvalkitError(f"{path} cannot be read as a config file: {error}. Fix it.") from None
     if not isinstance(values, dict):
         raise EvalkitError(f"{path} must map options to values, such as `parallel: 8` in YAML.")
     return {str(key).strip().lstrip("-").replace("-", "_").lower(): value for key, value in values.items()}
-
-
-def _read_yaml(text: str) -> Any:
-    import yaml
-
-    try:
-        if sum(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)) > 20:
-            raise ValueError("it has over 20 aliases")  # they can expand without bound
-        return yaml.safe_load(text)
-    except yaml.YAMLError as error:  # its own message quotes the line, which may hold a key
-        mark = getattr(error, "problem_mark", None)
-        raise ValueError(f"it is not valid YAML at line {mark.line + 1 if mark else 1}") from None
 
 
 def overlay(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from .errors import EvalkitError
+from .files.text import read_text
 from .options import Option, Options, flag_of, option
 from .settings import Settings
-from .workload.text_file import read_text
 
 Values = dict[str, Any]
 Note = Callable[[str], None]
@@ -93,7 +93,7 @@ def translate(values: Values, note: Note) -> Values:
     if not isinstance(values.get("sla_params", ""), str):  # a config file or a keyword
         values = values | {"sla_params": json.dumps(values["sla_params"])}
     flags = Flags.build(values)
-    given = [name for name in Flags.declared() if values.get(name, False) is not False]
+    given = [name for name in Flags.declared() if name in values and getattr(flags, name) is not False]
     values = {name: value for name, value in values.items() if name not in Flags.declared()}
     for name in given:
         if name in _REFUSED:

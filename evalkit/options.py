@@ -19,6 +19,29 @@ _TIME_UNITS = {"us": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "min": 60.0, "h": 36
 _NOUNS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
 
+class Unquoted(str):
+    """A config file's bare word, such as `1.10` or `no`. An option reads it as it would on the command line.
+
+    Inside a JSON object, where nothing says what type is wanted, it is its `meaning`.
+    """
+
+    meaning: bool | int | float
+
+    @classmethod
+    def of(cls, text: str, meaning: bool | int | float) -> "Unquoted":
+        word = cls(text)
+        word.meaning = meaning
+        return word
+
+
+def _meant(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _meant(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_meant(item) for item in value]
+    return value.meaning if isinstance(value, Unquoted) else value
+
+
 @dataclasses.dataclass(frozen=True)
 class Option:
     """One option: `kind` is its type without the None, and the rest is as given to `option()`."""
@@ -52,15 +75,19 @@ class Option:
 
     def convert(self, value: Any) -> Any:
         """Turn a flag's words, a config file's value or a keyword into the declared type."""
+        if self.bare and isinstance(value, Unquoted) and isinstance(value.meaning, bool):
+            value = value.meaning
         origin, value = typing.get_origin(self.kind), self.bare if self.bare and value is True else value
         if origin is dict:
             return self._pairs(value) if self.many else self._object(value)
+        if self.kind is Any:
+            return _meant(value)
         if origin not in (tuple, list):
             return self._scalar(value, self.kind)
         item = typing.get_args(self.kind)[0]
         values = value if isinstance(value, list | tuple | range) else [value]
         if item in (int, float):
-            values = [part for v in values for part in (self._split(v) if isinstance(v, str) else [v])]
+            values = [part for v in values for part in (self._split(v) if type(v) is str else [v])]
         return origin(self._scalar(v, item) for v in values)
 
     def _split(self, numbers: str) -> list[str]:
@@ -69,6 +96,8 @@ class Option:
         return numbers.split(",")
 
     def _scalar(self, value: Any, kind: Any) -> Any:
+        if isinstance(value, Unquoted):
+            value = str(value) if kind is str or self.choices else value.meaning
         if isinstance(value, os.PathLike):
             value = os.fspath(value)
         elif hasattr(value, "item"):  # a NumPy scalar
@@ -115,7 +144,7 @@ class Option:
     def _object(self, value: Any) -> dict[str, Any]:
         example = """such as '{"name": 1}'"""
         try:
-            value = json.loads(value if isinstance(value, str) else json.dumps(value))
+            value = json.loads(value if isinstance(value, str) else json.dumps(_meant(value)))
         except (ValueError, TypeError, RecursionError) as error:
             raise EvalkitError(f"{self.flag} takes a JSON object, {example}: {error}.") from None
         if not isinstance(value, dict):
@@ -128,7 +157,9 @@ def flag_of(name: str) -> str:
 
 
 def seconds(text: str) -> float:
-    """Read `90`, `300ms`, `1.5m` or `2h`."""
+    """Read `90`, `300ms`, `1.5m`, `2h` or `1:30`."""
+    if re.fullmatch(r"\d+(:[0-5]?\d){1,2}", text.strip()):
+        return float(sum(int(part) * 60**place for place, part in enumerate(reversed(text.split(":")))))
     match = re.fullmatch(rf"(.*?)\s*({'|'.join(_TIME_UNITS)})?", text.strip(), re.DOTALL)
     assert match
     return float(match[1]) * _TIME_UNITS[match[2] or "s"]

@@ -70,7 +70,7 @@ class Row(Protocol):
 
     @property
     def value(self) -> Any:
-        """A line of text, a JSON value, or a table's row. The keys of a mapping are in lower case."""
+        """A line of text, a JSON value, or a table's row. A mapping takes keys in lower case, and dotted paths."""
 
     @property
     def stray(self) -> bool:
@@ -78,10 +78,17 @@ class Row(Protocol):
 
     @property
     def in_table(self) -> bool:
-        """Whether it comes from CSV, TSV or Parquet."""
+        """Whether it comes from CSV, TSV, Parquet or a workbook."""
+
+    @property
+    def subset(self) -> str | None:
+        """The name of its file or its sheet, where there are several or a folder was given."""
 
     def prompt(self) -> Any:
         """The field that `--prompt-column` names, or that plainly holds the prompt; else `value`."""
+
+    def missing(self, name: str, flag: str | None = None) -> BadRowError:
+        """The error for a field that the row lacks. It lists those that it has, and the flag that names another."""
 
 
 class Context(Protocol):
@@ -114,10 +121,19 @@ class Context(Protocol):
     def files(self, huggingface: str, modelscope: str | None = None) -> Files:
         """`--dataset-path`, or else the data set with these names on the hubs."""
 
-    def read(self, path: Path, parse: Callable[[Row], T], column: str | Sequence[str] = "prompt") -> Iterator[T]:
+    def read(
+        self,
+        path: Path | Sequence[Path],
+        parse: Callable[[Row], T],
+        column: str | Sequence[str] = "prompt",
+        *,
+        recognise: bool = False,
+    ) -> Iterator[T]:
         """Check every row with `parse`, which may raise `BadRowError`; then yield its results.
 
-        `column` is the usual name of the prompt's field, or several in order of preference.
+        `path` is a file, a folder or several files. `column` is the usual name of the prompt's field, or several in
+        order of preference. With `recognise`, layouts such as Alpaca's, ShareGPT's and SQuAD's are read as plain rows,
+        and the user is told of fields that `parse` did not read.
         """
 
     def note(self, message: str) -> None:

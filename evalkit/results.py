@@ -80,7 +80,7 @@ class Runs(list[Run]):
 def _stored(connection: Connection, run: Mapping[str, Any]) -> Stored:
     table = rows.Rows.of(queries.request_columns(connection, run["id"], rows.COLUMNS))
     evidence = queries.run_stalls(connection, run["id"]), queries.run_samples(connection, run["id"])
-    scores = queries.run_scores(connection, run["id"])
+    scores = queries.run_scores(connection, run["id"], "ending")
     summarized = summary.summarize(run, table, *evidence, scores)
     return Stored(summarized, table, run["config"] or {}, scores, run["former_workload_hash"])
 

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from .turn import Part
+from .turn import Message, Part
 
 
 @dataclass(frozen=True)
 class Sample:
-    """Its id is a hash of `question`, `values`, `subset`, `media` and `tools`."""
+    """Its id is a hash of `question`, `values`, `subset`, `media`, `tools` and `history`."""
 
     question: str
     reference: str
@@ -20,6 +20,7 @@ class Sample:
     solution: str | None = None  # the reply when it serves as an example; left out, it is the reference
     media: Sequence[Part] = ()
     tools: Sequence[Mapping[str, Any]] = ()
+    history: Sequence[Message] = ()  # before the question, such as a system message
 
 
 @dataclass(frozen=True)

@@ -198,9 +198,12 @@ def _scoring_doubts(sides: Sequence[Scores]) -> list[str]:
     both, found = one.keys() & other.keys(), []
     if alone := len(one.keys() ^ other.keys()):
         found.append(f"The scores are those of the {len(both):,} samples on both sides; {alone:,} are on one only.")
-    for name in ("scorer", "reference"):
-        if any(len({one[key][name], other[key][name]} - {None}) > 1 for key in both):
-            found.append(f"The {name}s differ, so a change may not be the server's. --rescore makes them alike.")
+    cure = "so a change may not be the server's. --rescore makes them alike"
+    if any(one[key]["scorer"] != other[key]["scorer"] for key in both):
+        scorers = (" and ".join(sorted({row["scorer"] for row in side})).replace("/", " version ") for side in sides)
+        found.append(f"The scorers differ ({' against '.join(scorers)}), {cure}.")
+    if any(len({one[key]["reference"], other[key]["reference"]} - {None}) > 1 for key in both):
+        found.append(f"The references differ, {cure}.")
     return found
 
 

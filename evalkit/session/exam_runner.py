@@ -14,6 +14,7 @@ from ..workload.exam import Exam
 from . import identity, plan
 from .earlier import Earlier
 from .grader import Grader, was_cut_off
+from .rescore import bring_up_to_date
 from .run import Execution
 from .runner import Runner
 
@@ -60,14 +61,17 @@ class ExamRunner(Runner):
             raise EvalkitError(f"{name} had other samples or prompts. Give it the same data, or start a new run.")
         for row in self._scores(run["id"]):
             reference = self._grader.text(self._exam.samples[row["sample_id"]].reference)
-            if (row["scorer"], row["reference"]) != (self._grader.scorer, reference):
+            # An earlier version may have read the same reference otherwise, and its rows are scored again.
+            if row["scorer"] == self._grader.scorer and row["reference"] != reference:
                 raise EvalkitError(
-                    f"{name} was scored by other references or another version of the task. First bring it up to "
-                    f"date with --rescore {run['id']}, and --dataset-path if the references changed."
+                    f"{name} was scored by other references. First bring it up to date with --rescore {run['id']} "
+                    "and --dataset-path."
                 )
 
     def _resume(self, run_id: int, step: plan.Step, repeat: int) -> None:
         self._resumed = run_id
+        if note := bring_up_to_date(self._config, self._database, run_id, self._exam.samples):
+            self._terminal.note(note)
         self._exam.done = {row["sample_id"] for row in self._scores(run_id) if row["answered"]}
         left = len(self._exam.samples) - len(self._exam.done)
         self._terminal.note(f"Run {run_id} has {left:,} of its {len(self._exam.samples):,} samples left to ask.")

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from ..config import Config
+from ..files.folders import names_under
 from ..redact import Redactor
 from ..workload.exam import Exam
-from ..workload.hubs import names_under
 from ..workload.source import Source
 from .plan import Step
 
@@ -62,6 +62,8 @@ def _described(config: Config, step: Step, source: Source) -> dict[str, Any]:
     }
     if isinstance(source, Exam):
         what |= {"dataset": source.fingerprint, "file": None}
+    elif added := source.shared.reader.added_to_prompts:  # which 0.1.0 left out, so its runs asked something else
+        what["added"] = sorted(added)
     return what
 
 

@@ -75,6 +75,26 @@ def _scored_again(
     return found, kept
 
 
+def bring_up_to_date(config: Config, database: Database, run_id: int, samples: dict[str, Sample]) -> str | None:
+    """Before a run is resumed, scores again what an earlier version of its task scored. Returns a note on that."""
+    grader = Grader(config)
+    with database.reading() as connection:
+        old = [row for row in queries.run_scores(connection, run_id, *_REPLY) if row["scorer"] != grader.scorer]
+    if not old:
+        return None
+    had_secrets = any(is_masked(name, value) for name, value in config.redacted.items())
+    whole = [row for row in old if config.settings.store_text == "full" and not _is_masked(row, had_secrets)]
+    scored = [_again(grader, row, samples[row["sample_id"]]) for row in whole]
+    if scored:
+        with database.writing() as connection:
+            queries.set_scores(connection, scored)
+    changed = sum(before["score"] != after["score"] for before, after in zip(whole, scored, strict=True))
+    note = f"Run {run_id} was scored by an earlier version of the task. {len(whole):,} replies were scored again"
+    if len(whole) < len(old):
+        return f"{note}; {len(old) - len(whole):,} keep their old score, since their text was not stored whole."
+    return f"{note}, and {changed:,} scores changed."
+
+
 def rescore(config: Config, earlier: Earlier, terminal: Terminal) -> Runs:
     """Every run of the invocation is scored, so that they stay comparable; or else none is."""
     settings, task = config.settings, config.task

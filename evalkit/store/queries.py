@@ -4,13 +4,14 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection, case, func, select
 
 from ..errors import EvalkitError, suggest
 from . import liveness
 from .schema import invocations, requests, run_metrics, runs, scores, server_samples, stalls
 
 Row = dict[str, Any]
+_ENDING = case((~scores.c.extracted, func.substr(requests.c.output, -160))).label("ending")
 
 
 def add_invocation(connection: Connection, config: Mapping[str, Any]) -> int:
@@ -73,9 +74,13 @@ def set_scores(connection: Connection, rows: Sequence[Row]) -> None:
 
 
 def run_scores(connection: Connection, run_id: int, *request_columns: str) -> list[Row]:
-    """In the order of sending, with these columns of the request that each one scores."""
+    """In the order of sending, with these columns of the request that each one scores.
+
+    The column `ending` has the last characters of a reply that held no answer.
+    """
     same = (requests.c.run_id == scores.c.run_id) & (requests.c.seq == scores.c.seq)
-    query = select(scores, *(requests.c[name] for name in request_columns)).join_from(scores, requests, same)
+    columns = (_ENDING if name == "ending" else requests.c[name] for name in request_columns)
+    query = select(scores, *columns).join_from(scores, requests, same)
     return list(map(dict, connection.execute(query.where(scores.c.run_id == run_id).order_by(scores.c.seq)).mappings()))
 
 

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import EvalkitError
+from ..files.text import read_text
 from ..redact import Redactor
-from ..workload.text_file import read_text
 
 FILE = "benchmark_data.db"
 _NEEDED = ("start_time", "completed_time", "success", "latency", "first_chunk_latency")

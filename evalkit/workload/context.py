@@ -6,10 +6,10 @@ from random import Random
 from typing import TypeVar
 
 from ..errors import EvalkitError
+from ..files.reader import FileReader
 from ..plugin import Files, Row, Tokenizer
 from ..settings import Lengths, Settings
 from . import hubs
-from .files import FileReader
 from .lengths import Ruler, TextMaker
 
 T = TypeVar("T")
@@ -88,8 +88,15 @@ class RunContext:
             shared.downloads[huggingface] = found
         return shared.downloads[huggingface]
 
-    def read(self, path: Path, parse: Callable[[Row], T], column: str | Sequence[str] = "prompt") -> Iterator[T]:
-        return self._shared.reader.read(path, parse, column)
+    def read(
+        self,
+        path: Path | Sequence[Path],
+        parse: Callable[[Row], T],
+        column: str | Sequence[str] = "prompt",
+        *,
+        recognise: bool = False,
+    ) -> Iterator[T]:
+        return self._shared.reader.read(path, parse, column, recognise)
 
     def note(self, message: str) -> None:
         self._shared.note(message)

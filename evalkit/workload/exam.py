@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 from typing import Any
 
 from ..errors import EvalkitError, suggest
@@ -17,6 +17,7 @@ from .lengths import Ruler
 from .source import Drawn, Prompt, Source, prompt_text
 
 _PLACEHOLDER = re.compile(r"\{(\w+)\}(\s*)")
+_INSTRUCTING = ("system", "developer")
 
 
 def _hash(*values: Any) -> str:
@@ -26,9 +27,13 @@ def _hash(*values: Any) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True, default=plain).encode()).hexdigest()[:16]
 
 
+def _history(sample: Sample) -> list[Any]:
+    return [[message.role, list(message.parts), message.fields] for message in sample.history]
+
+
 def identified(samples: Sequence[Sample]) -> dict[str, Sample]:
     """By ids that depend neither on the rows' order nor on their references, which may be corrected later."""
-    ids = [_hash(s.question, s.values, s.subset, list(s.media), list(s.tools)) for s in samples]
+    ids = [_hash(s.question, s.values, s.subset, list(s.media), list(s.tools), *_history(s)) for s in samples]
     seen: Counter[str] = Counter()
     for index in sorted(range(len(samples)), key=lambda index: samples[index].reference):
         seen[plain := ids[index]] += 1
@@ -114,12 +119,16 @@ class Exam(Source):
         text, prompt = _filled(self._template, sample), list[Message]()
         for example in self._examples_for(sample):
             solution = example.reference if self._settings.constrain else example.solution or example.reference
+            prompt += [message for message in example.history if message.role not in _INSTRUCTING]
             prompt += [Message("user", _filled(self._template, example)), Message("assistant", solution)]
+        instructions = list(takewhile(lambda message: message.role in _INSTRUCTING, sample.history))
+        prompt += sample.history[len(instructions) :]
         if self.ruler.chat or sample.media:
+            prompt[:0] = instructions
             prompt.append(Message("user", [*filter(None, [text]), *sample.media] if sample.media else text))
-        elif prompt:
-            pairs = (f"{q.text}\n{a.text}\n\n" for q, a in zip(prompt[::2], prompt[1::2], strict=True))
-            text, prompt = "".join(pairs) + text + "\n", []
+        elif prompt or instructions:
+            earlier = (m.text + ("\n" if m.role == "user" else "\n\n") for m in (*instructions, *prompt))
+            text, prompt = "".join(earlier) + text + "\n", []
         mask = self._mask(tuple(sample.labels)) if self._settings.constrain else []
         return Turn(prompt or text, 1 if mask else None, tools=sample.tools, allowed_token_ids=mask, id=key)
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from ..errors import EvalkitError, need
+from ..files.folders import names_under
 
 T = TypeVar("T")
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.*"]
@@ -38,11 +39,6 @@ def _first(source: str | None, what: str, cure: str, download: Callable[[str], T
             reason = (str(error).strip() or type(error).__name__).splitlines()[0][:160]
             failures.append(f"{_HUB_NAMES[hub]}: {reason}")
     raise EvalkitError(f"Cannot download {what} ({'; '.join(failures) or '--data-source is local'}).\n{cure}")
-
-
-def names_under(folder: Path) -> list[str]:
-    found = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
-    return [path.as_posix() for path in found if not any(part.startswith(".") for part in path.parts)]
 
 
 def _matching(names: Sequence[str], patterns: Sequence[str], where: object) -> list[str]:

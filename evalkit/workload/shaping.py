@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import EvalkitError
+from ..files.text import read_text
 from ..plugin import Batch, Conversation, Message, Tokenizer, Turn
 from ..settings import Settings
-from .text_file import read_text
 
 Turns = tuple[Turn, ...]
 

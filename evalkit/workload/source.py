@@ -11,13 +11,13 @@ from random import Random
 from typing import Any, NamedTuple
 
 from ..errors import EvalkitError, explain
+from ..files.text import read_text
 from ..plugin import Context, Dataset, Turn
 from ..settings import Lengths, Settings
 from . import output_cap, shaping
 from .context import RunContext, Shared
 from .lengths import Ruler, text_of
 from .shaping import Turns
-from .text_file import read_text
 
 SYNTHETIC_OUTPUT, FILE_OUTPUT = 64, 2048
 _LONGEST_FROM_FILE = 131_072

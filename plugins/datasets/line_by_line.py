@@ -1,12 +1,14 @@
 """A user's own prompts."""
 
 import json
-import re
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
-from evalkit.plugin import BadRowError, Batch, Context, Dataset, Message, Row, Turn
+from evalkit.plugin import BadRowError, Batch, Context, Dataset, Row, Turn
+
+from ..row_prompts import as_prompt, given_prompt, prompt_key, whole_prompt
 
 # Beside `prompt`, any of these makes an object a request body, not a record with other columns.
 _REQUEST_FIELDS = {
@@ -20,65 +22,62 @@ _REQUEST_FIELDS = {
     "n",
     "ignore_eos",
 }
-_LIST_OF_MESSAGES = re.compile(r'\[\s*\{\s*"(role|content)"', re.IGNORECASE)
-
-
-def _part(part: Any) -> Any:
-    if not isinstance(part, str | dict):
-        raise BadRowError("a part of a message's content is neither text nor an object")
-    if isinstance(part, dict) and part.keys() == {"type", "text"} and isinstance(part["text"], str):
-        return part["text"]
-    return part
-
-
-def _message(item: Any) -> Message:
-    fields = (
-        {key.strip().lower(): value for key, value in item.items() if value is not None}
-        if isinstance(item, dict)
-        else {}
-    )
-    role, content = fields.pop("role", None), fields.pop("content", None)
-    if not isinstance(role, str) or not (
-        isinstance(content, str | list) or (content is None and fields.keys() & {"tool_calls", "function_call"})
-    ):
-        raise BadRowError('each message needs a "role" and a "content"')
-    return Message(role.lower(), [_part(part) for part in content] if isinstance(content, list) else content, fields)
-
-
-def _prompt(value: Any) -> str | list[Message] | list[int]:
-    if isinstance(value, str) and value.strip():
-        return value
-    if isinstance(value, list) and value:
-        return value if all(type(item) is int and item >= 0 for item in value) else [_message(item) for item in value]
-    raise BadRowError("its prompt is neither text nor a list of messages")
+_NOT_FOR_THE_SERVER = ("model", "label")
 
 
 def turn_of(row: Row) -> Turn:
-    value, prompt = row.value, row.prompt()
-    if row.in_table and isinstance(prompt, str) and _LIST_OF_MESSAGES.match(prompt):
-        try:
-            prompt = json.loads(prompt)
-        except (ValueError, RecursionError):
-            raise BadRowError("its list of messages is not valid JSON") from None
-    if row.in_table or not isinstance(value, dict):
-        return Turn(_prompt(prompt))
-    if not (value.get("messages") is prompt or (value.get("prompt") is prompt and _REQUEST_FIELDS & value.keys())):
-        return Turn(_prompt(prompt))
-    return request_turn(value, prompt)
+    fields, given = row.value, given_prompt(row)
+    if not isinstance(fields, dict):
+        return Turn(as_prompt(given), label=row.subset)
+    if key := prompt_key(given):
+        turn = request_turn(given, key)
+    elif not row.in_table and (key := _own_prompt_key(fields, given)):
+        prompt = whole_prompt(row, given)
+        sent_already = [name for name in ("system", "system_prompt", "context") if isinstance(fields.get(name), str)]
+        turn = replace(
+            request_turn({name: fields[name] for name in fields if name not in sent_already}, key), prompt=prompt
+        )
+    else:
+        turn = Turn(whole_prompt(row, given), tools=_tools(row))
+    label, request_id = fields.get("label"), fields.get("custom_id")
+    has_label = isinstance(label, str | int | float) and label == label and label != ""
+    return replace(turn, label=str(label) if has_label else row.subset, id=str(request_id) if request_id else None)
 
 
-def request_turn(body: dict[str, Any], prompt: Any) -> Turn:
-    """A whole request body, whose fields beat the flags."""
-    fields = {key: item for key, item in body.items() if key not in ("messages", "prompt", "model")}
-    model = body.get("model")
-    return Turn(_prompt(prompt), fields=fields, model=model if isinstance(model, str) else None)
+def _own_prompt_key(fields: dict[str, Any], given: Any) -> str | None:
+    """The prompt's key, if the row is itself a request."""
+    if fields.get("messages") is given:
+        return "messages"
+    return "prompt" if dict.get(fields, "prompt") is given and _REQUEST_FIELDS & fields.keys() else None
+
+
+def _tools(row: Row) -> list[dict[str, Any]]:
+    tools = row.value.get("tools") or []
+    if isinstance(tools, str):
+        with suppress(ValueError, RecursionError):
+            tools = json.loads(tools)
+    if not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+        raise BadRowError('its "tools" are not a list of definitions')
+    return tools
+
+
+def request_turn(body: dict[str, Any], key: str) -> Turn:
+    """A whole request, whose fields beat the flags. `key` is that of its prompt."""
+    prompt, model = body.get(key), body.get("model")
+    fields = {name: body[name] for name in body if name not in (key, "messages", "prompt", *_NOT_FOR_THE_SERVER)}
+    is_batch = key == "input" and isinstance(prompt, list) and all(isinstance(text, str) for text in prompt)
+    return Turn(
+        Batch(body[key]) if is_batch else as_prompt(prompt),
+        fields=fields,
+        model=model if isinstance(model, str) else None,
+    )
 
 
 class LineByLine(Dataset):
     """Each row of --dataset-path: plain text, a JSON list of messages or a whole request body."""
 
     def load(self, context: Context) -> Iterator[Turn]:
-        return context.read(context.dataset_path(), turn_of)
+        return context.read(context.dataset_path(), turn_of, recognise=True)
 
 
 class Custom(LineByLine):
@@ -87,7 +86,9 @@ class Custom(LineByLine):
 
 def _ranking(row: Row) -> Turn:
     value = row.value if isinstance(row.value, dict) else {}
-    query, documents = value.get("query"), value.get("documents") or value.get("passages") or value.get("texts")
+    if not (name := next((name for name in ("documents", "passages", "texts") if name in value), None)):
+        raise row.missing("documents")
+    query, documents = row.prompt(), value[name]
     if row.in_table and isinstance(documents, str):
         with suppress(ValueError, RecursionError):
             documents = json.loads(documents)

@@ -2,64 +2,45 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
 
-from evalkit.plugin import BadRowError, Context, Dataset, EvalkitError, Files, Message, Row, Turn, option
+from evalkit.plugin import BadRowError, Context, Dataset, EvalkitError, Files, Row, Turn, option
 
+from ..row_prompts import whole_prompt
 from .line_by_line import turn_of
 
 _SUFFIXES = ("parquet", "jsonl", "json", "csv", "tsv", "jsonl.gz", "json.gz", "csv.gz", "txt")
 _NOT_DATA = re.compile(r"(^|/)(dataset_infos?|dataset_dict|state|configuration)\.json$")
-_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bard": "assistant", "bing": "assistant"}
 
 
-def _text(row: Row) -> str:
+def _question(row: Row) -> Turn:
     if row.stray:
         raise BadRowError("it is not JSON, as the file's other rows are")
-    text = row.prompt()
-    if not (isinstance(text, str) and text.strip()):
+    if not isinstance(text := row.prompt(), str):
         raise BadRowError("its prompt is not text")
-    return text
+    return Turn(whole_prompt(row, text))
 
 
 class OpenQA(Dataset):
     """The questions in --dataset-path, or else the Chinese ones of HC3."""
 
-    def load(self, context: Context) -> Iterator[str]:
+    def load(self, context: Context) -> Iterator[Turn]:
         files = context.files("Hello-SimpleAI/HC3-Chinese", "AI-ModelScope/HC3-Chinese")
-        return context.read(files.get(files.find("open_qa.jsonl")[0]), _text, column="question")
+        return context.read(files.get(files.find("open_qa.jsonl")[0]), _question, column="question", recognise=True)
 
 
 class LongAlpaca(Dataset):
     """The long instructions of LongAlpaca-12k (CC BY-NC 4.0)."""
 
-    def load(self, context: Context) -> Iterator[str]:
+    def load(self, context: Context) -> Iterator[Turn]:
         files = context.files("Yukang/LongAlpaca-12k", "AI-ModelScope/LongAlpaca-12k")
         name = files.find(*(f"*LongAlpaca*.{suffix}" for suffix in _SUFFIXES), "*.parquet")[0]
-        return context.read(files.get(name), _text, column="instruction")
-
-
-def _said(item: Any) -> list[tuple[str, Any]]:
-    if not isinstance(item, dict):
-        raise BadRowError("an entry of its conversation is not an object")
-    if "from" in item or "role" in item:
-        role = str(item.get("from") or item.get("role"))
-        return [(_ROLES.get(role, role), item.get("value", item.get("content")))]
-    # A missing reply still parts two turns.
-    return [("user", item["human"]), ("assistant", item.get("assistant") or "...")] if item.get("human") else []
+        return context.read(files.get(name), _question, column="instruction", recognise=True)
 
 
 def _conversation(row: Row) -> Turn | None:
-    entries = row.value.get("conversation", row.value.get("conversations")) if isinstance(row.value, dict) else None
-    if not isinstance(entries, list):
-        raise BadRowError('it has no list named "conversation" or "conversations"')
-    said = [pair for item in entries for pair in _said(item)]
-    messages = [Message(role, text.strip()) for role, text in said if isinstance(text, str) and text.strip()]
-    while messages and messages[-1].role != "user":
-        messages.pop()
-    while messages and messages[0].role == "assistant":
-        del messages[0]
-    return Turn(messages) if messages else None  # the published files have some that are empty
+    if not isinstance(messages := row.prompt(), list):
+        raise BadRowError('its list "conversation" or "conversations" is missing')
+    return Turn(whole_prompt(row, messages)) if messages else None
 
 
 class ShareGptEnglish(Dataset):
@@ -70,7 +51,7 @@ class ShareGptEnglish(Dataset):
 
     def load(self, context: Context) -> Iterator[Turn]:
         files = context.files("shareAI/ShareGPT-Chinese-English-90k", "swift/sharegpt")
-        return filter(None, context.read(files.get(files.find(self.file())[0]), _conversation, column="conversation"))
+        return filter(None, context.read(files.get(files.find(self.file())[0]), _conversation, recognise=True))
 
 
 class ShareGptChinese(ShareGptEnglish):
@@ -92,7 +73,7 @@ class Hub(Dataset):
             raise EvalkitError("Name the set as --dataset hf:OWNER/NAME.")
         files = context.files(name)
         for path in [files.get(file) for file in self._chosen(files, context)]:  # none is fetched in mid-run
-            yield from context.read(path, turn_of)
+            yield from context.read(path, turn_of, recognise=True)
 
     def _chosen(self, files: Files, context: Context) -> list[str]:
         if self.hf_files:

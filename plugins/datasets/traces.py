@@ -8,10 +8,11 @@ from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import pairwise
-from typing import Any
+from typing import Any, ClassVar
 
 from evalkit.plugin import BadRowError, Context, Dataset, Row, Turn, option
 
+from ..row_prompts import prompt_key
 from .line_by_line import request_turn
 
 # These described the recorded connection, or would hand its credentials to the server under test.
@@ -20,18 +21,34 @@ _NOT_REPLAYED = re.compile(
     r"|.*(auth|cookie|secret|password|credential|signature).*|.*(key|token|jwt)",
     re.IGNORECASE,
 )
+_UNITS = {"seconds": 1, "milliseconds": 10**3, "microseconds": 10**6, "nanoseconds": 10**9}
+_LONG_REPLAY = 3600  # seconds
 
 
-def _moment(row: Row) -> float:
-    stamp = row.value.get("timestamp") if isinstance(row.value, dict) else None
+def _stamp(row: Row) -> float | datetime:
+    stamp = row.value.get("timestamp") if isinstance(row.value, dict) and "timestamp" in row.value else row.prompt()
+    if isinstance(stamp, datetime):
+        return stamp
     if type(stamp) in (int, float, str):
+        text = str(stamp).strip()
+        with suppress(ValueError):
+            if re.fullmatch(r"20\d{12}", text):
+                return datetime.strptime(text, "%Y%m%d%H%M%S")
         with suppress(ValueError, OverflowError):
-            if math.isfinite(number := float(stamp)):  # type: ignore[arg-type]
+            if math.isfinite(number := float(text)):
                 return number
         with suppress(ValueError):
-            moment = datetime.fromisoformat(str(stamp).strip())
-            return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+            return datetime.fromisoformat(text)
     raise BadRowError('it needs a "timestamp" that is a number or an ISO 8601 date')
+
+
+def _moment(row: Row, usual_unit: str) -> tuple[float, str]:
+    """Its time in seconds, and the unit that it was in. A Unix time of this century shows its unit by its size."""
+    stamp = _stamp(row)
+    if isinstance(stamp, datetime):
+        return stamp.replace(tzinfo=stamp.tzinfo or UTC).timestamp(), "dates"
+    unit = next((unit for unit, size in _UNITS.items() if 1e9 <= stamp / size < 4e9), usual_unit)
+    return stamp / _UNITS[unit], unit
 
 
 def _nested(value: Any, kind: type, name: str) -> Any:
@@ -44,8 +61,14 @@ def _nested(value: Any, kind: type, name: str) -> Any:
     return value
 
 
+def _field(row: Row, name: str) -> Any:
+    if not (isinstance(row.value, dict) and name in row.value):
+        raise row.missing(name)
+    return row.value[name]
+
+
 def _count(row: Row, name: str, least: int = 1) -> int:
-    if not re.fullmatch(r"\d{1,8}(\.0)?", text := str(row.value.get(name)).strip()) or float(text) < least:
+    if not re.fullmatch(r"\d{1,8}(\.0)?", text := str(_field(row, name)).strip()) or float(text) < least:
         raise BadRowError(f"its {name!r} is not a whole number of at least {least}")
     return int(float(text))
 
@@ -53,23 +76,37 @@ def _count(row: Row, name: str, least: int = 1) -> int:
 class _Trace(Dataset):
     speed: float = option(1.0, "Replay it this many times as fast.", minimum=1e-6, maximum=1e9)
 
-    def parse(self, row: Row) -> tuple[float, Any]:
-        """Its time in seconds, and the rest."""
+    unit: ClassVar[str] = "seconds"  # of timestamps that count from the trace's start
+
+    def parse(self, row: Row) -> Any:
+        """All but its time."""
         raise NotImplementedError
 
-    def _rows(self, context: Context) -> Iterator[tuple[float, Any]]:
-        return context.read(context.dataset_path(), self.parse, column="timestamp")
+    def _timed(self, row: Row) -> tuple[float, Any, str]:
+        at, unit = _moment(row, self.unit)
+        return at, self.parse(row), unit
+
+    def _rows(self, context: Context) -> Iterator[tuple[float, Any, str]]:
+        return context.read(context.dataset_path(), self._timed, column="timestamp")
 
     def times(self, context: Context) -> list[float]:
-        times = sorted(at for at, _ in self._rows(context))
-        return [(at - times[0]) / self.speed for at in times]
+        stamps = sorted((at, unit) for at, _, unit in self._rows(context))
+        times = [(at - stamps[0][0]) / self.speed for at, _ in stamps]
+        if units := sorted({unit for _, unit in stamps} - {self.unit, "dates"}):
+            context.note(f"The timestamps are read as Unix time in {' and '.join(units)}, going by their size.")
+        if times[-1] >= _LONG_REPLAY:
+            context.note(
+                f"The trace takes {times[-1] / 3600:,.1f} hours to replay, with its timestamps as {stamps[0][1]}. "
+                "--speed shortens it, and --speed 1000 reads milliseconds in place of seconds."
+            )
+        return times
 
     def in_order(self, context: Context) -> Iterator[Any]:
-        rows: Iterable[tuple[float, Any]] = self._rows(context)
-        if any(later < earlier for (earlier, _), (later, _) in pairwise(self._rows(context))):
+        rows: Iterable[tuple[float, Any, str]] = self._rows(context)
+        if any(later[0] < earlier[0] for earlier, later in pairwise(self._rows(context))):
             context.note("The trace is not in order of time, so it is sorted in memory.")
             rows = sorted(rows, key=lambda row: row[0])
-        return (item for _, item in rows)
+        return (item for _, item, _ in rows)
 
 
 class WorkloadTrace(_Trace):
@@ -79,8 +116,8 @@ class WorkloadTrace(_Trace):
     model_mapping: dict[str, Any] = option({}, "Recorded names and the ones to send for them.", metavar="JSON")
     match_output_length: bool = option(False, "Hold each reply to its recorded completion_tokens, by ignore_eos.")
 
-    def parse(self, row: Row) -> tuple[float, Turn]:
-        at, body = _moment(row), dict(_nested(row.value.get("body"), dict, "body"))
+    def parse(self, row: Row) -> Turn:
+        body = dict(_nested(_field(row, "body"), dict, "body"))
         if self.match_output_length and row.value.get("completion_tokens"):
             body.pop("max_completion_tokens", None)
             body["max_tokens"] = _count(row, "completion_tokens")
@@ -90,14 +127,14 @@ class WorkloadTrace(_Trace):
                 "none",
             )
             body |= {} if shaped else {"ignore_eos": True}  # a grammar has nothing to say after its end
-        turn = request_turn(body, body.get("messages") or body.get("prompt"))
+        turn = request_turn(body, prompt_key(body) or "prompt")
         headers = {str(k): str(v) for k, v in _nested(row.value.get("headers") or {}, dict, "headers").items()}
         headers = {name: value for name, value in headers.items() if not _NOT_REPLAYED.fullmatch(name)}
         if not all(re.fullmatch(r"[\w.-]+", k, re.ASCII) and v.isprintable() for k, v in headers.items()):
             raise BadRowError("one of its headers has a character that HTTP forbids")
         model = self.model_mapping.get(turn.model or "") or self.model_override or turn.model
         request_id = row.value.get("request_id")
-        return at, replace(turn, headers=headers, model=model, id=str(request_id) if request_id else None)
+        return replace(turn, headers=headers, model=model, id=str(request_id) if request_id else None)
 
     def load(self, context: Context) -> Iterator[Turn]:
         return self.in_order(context)
@@ -107,15 +144,16 @@ class Mooncake(_Trace):
     """Mooncake's rows in --dataset-path: lengths, and ids for the blocks that prompts share."""
 
     synthetic = True
+    unit = "milliseconds"
 
     block_size: int = option(512, "Tokens for each of hash_ids.", minimum=1, maximum=10**6)
 
-    def parse(self, row: Row) -> tuple[float, tuple[int, int, list[str]]]:
-        at, ids = _moment(row) / 1000, _nested(row.value.get("hash_ids") or [], list, "hash_ids")
+    def parse(self, row: Row) -> tuple[int, int, list[str]]:
         length = _count(row, "input_length")
+        ids = _nested(row.value.get("hash_ids") or [], list, "hash_ids")
         if len(ids) > math.ceil(length / self.block_size):
             raise BadRowError(f"it has {len(ids)} hash_ids for {length} tokens; give the trace's own --block-size")
-        return at, (length, max(1, _count(row, "output_length", 0)), [str(block) for block in ids])
+        return length, max(1, _count(row, "output_length", 0)), [str(block) for block in ids]
 
     def load(self, context: Context) -> Iterator[Turn]:
         size, template = self.block_size, context.template_tokens

@@ -1,7 +1,7 @@
 """Texts with one label each."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -30,12 +30,28 @@ def _mentions(text: str, labels: Sequence[str]) -> set[str]:
     return found
 
 
+def _key(label: str) -> str:
+    """The same for labels that differ only in letter case, surrounding space, or a final . or !."""
+    return (label.strip().rstrip(".!。！ ") or label.strip()).casefold()
+
+
+def _spellings(names: Iterable[str]) -> dict[str, str]:
+    """One for each label, by its key: without the final mark if any is, and then in lower case if any is."""
+    ordered = sorted(names, key=lambda name: (name.casefold() == _key(name), name))
+    return {_key(name): name for name in ordered}
+
+
 def label_in(text: str, labels: Sequence[str], *, cut_off: bool = False) -> str | None:
     """The reply itself; else the last that it announces; else its first sentence; else the only one that it names."""
-    if exact := [label for label in labels if label.casefold() == text.casefold()]:
+    if exact := [label for label in labels if _key(label) in (_key(text), _key(text.strip("*\"'` .")))]:
         return exact[0]
-    if len({tuple(words(label)) for label in labels}) < len(labels):  # they differ only in punctuation, as A and A-
-        return next((label for label in labels if label.casefold() == text.strip("*.\"' ").casefold()), None)
+    # Labels that differ only in punctuation, as "why" and "why?" do, are told apart only when they stand alone.
+    alike = {" ".join(words(label)): label for label in labels}
+    found = _label_in_words(text, list(alike.values()), cut_off)
+    return found if found and sum(words(label) == words(found) for label in labels) == 1 else None
+
+
+def _label_in_words(text: str, labels: Sequence[str], cut_off: bool) -> str | None:
     for marker in reversed(list(_MARKER.finditer(text))[-100:]):
         sentence = re.split(r"\n|[.,;] ", text[marker.end() : marker.end() + 300].strip("*\n "))[0]
         if len(found := _mentions(sentence, labels)) == 1:
@@ -50,33 +66,38 @@ class Classify(columns.FromRows):
     """Your own texts and their labels."""
 
     template = "Classify this text as one of: {labels}.\n\n{question}\n\nAnswer with the label alone."
+    version = 2
 
     labels: tuple[str, ...] = option((), "Every possible label. Default: those in the file.", metavar="LABEL")
 
     def load(self, context: Context) -> Iterator[Sample]:
-        samples = list(context.read(context.dataset_path(), self._sample, _TEXTS))
-        names = self._given() or sorted({sample.reference for sample in samples}, reverse=True)
-        spelled = {name.casefold(): name for name in reversed(names)}  # one spelling for Spam and spam
-        labels = self._given() or sorted(spelled.values())
+        samples = list(columns.read(context, self._sample, _TEXTS))
+        written = sorted({sample.reference for sample in samples})
+        spelled = {_key(name): name for name in reversed(self._given())} or _spellings(written)
+        labels = [name for name in self._given() if spelled[_key(name)] == name] or sorted(spelled.values())
         if not 1 < len(labels) <= _MOST_LABELS:
             raise EvalkitError(
                 f"There must be 2 to {_MOST_LABELS:,} labels, not {len(labels):,}. Give --labels, or --answer-column."
             )
         if not self.labels:  # so that a misspelt one is seen
             context.note(f"The file has {len(labels)} labels: {', '.join(labels)[:300]}")
+        if merged := [f"{name!r} as {spelled[_key(name)]!r}" for name in written if name not in labels]:
+            context.note(f"Labels that differ only in case or a final mark are one: {', '.join(merged)[:300]}.")
         for sample in samples:
-            yield replace(sample, reference=spelled[sample.reference.casefold()], labels=labels, details=labels)
+            yield replace(sample, reference=spelled[_key(sample.reference)], labels=labels, details=labels)
 
     def score(self, answer: Answer, reference: str, details: Any) -> Score:
-        label = label_in(answer.text, details, cut_off=answer.cut_off)
-        return Score(label, label == reference)
+        labels = list(_spellings(details).values())  # version 1 stored each spelling
+        label = label_in(answer.text, labels, cut_off=answer.cut_off)
+        return Score(label, label is not None and _key(label) == _key(reference))
 
     def _given(self) -> list[str]:
         given = self.labels[0].split(",") if len(self.labels) == 1 else self.labels
         return list(dict.fromkeys(label.strip() for label in given if label.strip()))
 
     def _sample(self, row: Row) -> Sample:
+        asked = columns.asked(row)
         label = re.sub(r"^(-?\d+)\.0$", r"\1", columns.text_of(self.answer(row, _LABELS)))
-        if self.labels and label.casefold() not in map(str.casefold, self._given()):
+        if self.labels and _key(label) not in map(_key, self._given()):
             raise BadRowError(f"its label {label[:40]!r} is not among --labels")
-        return Sample(columns.question(row), label, self.subset(row, but=self.answer_key(row, _LABELS)))
+        return Sample(asked.whole, label, self.subset(row, but=self.answer_key(row, _LABELS)), history=asked.history)

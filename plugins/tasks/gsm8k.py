@@ -2,12 +2,16 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from evalkit.plugin import Answer, BadRowError, Context, Files, Row, Sample, Score
 
 from . import columns
+from .decimal_commas import has_decimal_commas, with_decimal_points
 from .numbers import lone_number, score_number, written
+
+_DECIMAL_COMMA = {"decimal_comma": True}
 
 
 def _files(context: Context) -> Files:
@@ -18,19 +22,39 @@ class Gsm8k(columns.FromRows):
     """GSM8K's word problems, or your own: the final number."""
 
     template = "{question}\n\nSolve this step by step. End with a line that has #### and then the final number."
+    version = 2
 
     def load(self, context: Context) -> Iterator[Sample]:
-        return columns.split(context, _files(context), self._sample, "main/test*", "test*", "*/test")
+        patterns = ("main/test*", "test*", "*/test")
+        return _samples(list(columns.split(context, _files(context), self._problem, *patterns)), context)
 
     def examples(self, context: Context) -> Iterator[Sample]:
-        return columns.other_split(context, _files(context), self._sample, "main/train*", "train", "*/train")
+        patterns = ("main/train*", "train", "*/train")
+        return _samples(list(columns.other_split(context, _files(context), self._problem, *patterns)), context)
 
     def score(self, answer: Answer, reference: str, details: Any) -> Score:
+        if details == _DECIMAL_COMMA:
+            return score_number(answer, [reference.replace(".", ",")], decimal_comma=True)
         return score_number(answer, [reference])
 
-    def _sample(self, row: Row) -> Sample:
-        working, _, last = columns.text_of(self.answer(row)).rpartition("####")
-        if (number := lone_number(last)) is None:
+    def _problem(self, row: Row) -> Sample:
+        """With its reference as the file has it."""
+        asked = columns.asked(row)
+        working, marker, last = columns.text_of(self.answer(row)).rpartition("####")
+        if lone_number(last) is None:
             raise BadRowError("its answer is not a number, and does not end in #### and a number")
-        solution = re.sub(r"<<[^<>]*>>", "", working) + f"#### {written(number)}"
-        return Sample(columns.question(row), written(number), self.subset(row), solution=solution)
+        solution = re.sub(r"<<[^<>]*>>", "", working) + marker
+        return Sample(asked.whole, last, self.subset(row), solution=solution, history=asked.history)
+
+
+def _samples(problems: list[Sample], context: Context) -> Iterator[Sample]:
+    # GSM8K's own answers, which follow ####, group thousands with commas, and need no note of that.
+    note = context.note if not all(problem.solution for problem in problems) else lambda _: None
+    decimal_comma = has_decimal_commas((problem.reference for problem in problems), note)
+    for problem in problems:
+        number = lone_number(with_decimal_points(problem.reference) if decimal_comma else problem.reference)
+        assert number is not None
+        solution = f"{problem.solution or '####'} {written(number)}"
+        yield replace(
+            problem, reference=written(number), solution=solution, details=_DECIMAL_COMMA if decimal_comma else None
+        )

@@ -3,11 +3,13 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, Literal
 
 from evalkit.plugin import Answer, BadRowError, Context, Row, Sample, Score, option
 
 from . import columns
+from .decimal_commas import has_decimal_commas
 from .numbers import lone_number, score_number
 from .words import places, words
 
@@ -29,6 +31,7 @@ class QuestionsAndAnswers(columns.FromRows):
     """Your own questions, each with one right answer or a list of them."""
 
     template = "{context}\n\n{question}"
+    version = 2
 
     match: Literal["exact", "contains", "number", "regex", "f1"] = option(
         "exact", "How a reply is held against the answer. With regex, the answer is the pattern."
@@ -39,12 +42,17 @@ class QuestionsAndAnswers(columns.FromRows):
         return "F1" if self.match == "f1" else "accuracy"
 
     def load(self, context: Context) -> Iterator[Sample]:
-        return context.read(context.dataset_path(), self._sample, columns.QUESTIONS)
+        samples = list(columns.read(context, self._sample))
+        answers = [right for sample in samples for right in sample.details]
+        if self.match == "number" and has_decimal_commas(answers, context.note):
+            return (replace(sample, details={"decimal_comma": sample.details}) for sample in samples)
+        return iter(samples)
 
     def score(self, answer: Answer, reference: str, details: Any) -> Score:
-        text, accepted = answer.text, self._checked(details)
+        decimal_comma = isinstance(details, dict)
+        text, accepted = answer.text, self._checked(details["decimal_comma"] if decimal_comma else details)
         if self.match == "number":
-            return score_number(answer, accepted)
+            return score_number(answer, accepted, decimal_comma=decimal_comma)
         if not text:
             return Score(None, 0)
         if self.match == "regex":
@@ -71,18 +79,20 @@ class QuestionsAndAnswers(columns.FromRows):
         return accepted
 
     def _sample(self, row: Row) -> Sample:
-        given = self.answer(row)
-        if self.answer_key(row) == "answers":  # in any other column, text in brackets is text
+        asked, given = columns.asked(row), self.answer(row)
+        if self.answer_key(row).rpartition(".")[2] == "answers":  # in any other column, text in brackets is text
             given = columns.structured(given)
         given = given.get("text") if isinstance(given, dict) else given  # as in SQuAD
         listed = given if isinstance(given, list) else [given]
+        listed = [each.get("text", each) if isinstance(each, dict) else each for each in listed]
         if not (accepted := list(dict.fromkeys(columns.text_of(a) for a in listed if not columns.is_blank(a)))):
             raise BadRowError("it has no answer")
         return Sample(
-            columns.question(row),
+            asked.question,
             " | ".join(accepted),
             self.subset(row),
-            {"context": columns.passage(row)},
+            {"context": asked.passage},
             details=self._checked(accepted),
             solution=accepted[0],
+            history=asked.history,
         )

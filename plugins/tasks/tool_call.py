@@ -52,7 +52,7 @@ class ToolCall(columns.FromRows):
     needs_tools = True
 
     def load(self, context: Context) -> Iterator[Sample]:
-        return context.read(context.dataset_path(), self._sample, columns.QUESTIONS)
+        return columns.read(context, self._sample)
 
     def score(self, answer: Answer, reference: str, details: Any) -> Score:
         made = _written([(call["name"], _made(call["arguments"])) for call in answer.tool_calls])
@@ -61,7 +61,7 @@ class ToolCall(columns.FromRows):
         return Score(made, made == reference)
 
     def _sample(self, row: Row) -> Sample:
-        fields = columns.fields(row)
+        asked, fields = columns.asked(row), columns.fields(row)
         in_columns = "arguments" in fields and not self.answer_column
         given = fields if in_columns else columns.structured(self.answer(row, _CALLS))
         calls = [_expected(call) for call in (given if isinstance(given, list) else [given])]
@@ -71,4 +71,4 @@ class ToolCall(columns.FromRows):
         offered = {(tool["function"] if isinstance(tool.get("function"), dict) else tool).get("name") for tool in tools}
         if tools and (unknown := [name for name, _ in calls if name not in offered]):
             raise BadRowError(f"its answer calls {unknown[0][:40]!r}, which is not among its tools")
-        return Sample(columns.question(row), _written(calls), self.subset(row), tools=tools)
+        return Sample(asked.whole, _written(calls), self.subset(row), tools=tools, history=asked.history)

@@ -43,7 +43,10 @@ class Transcribe(columns.FromRows):
         return Score(answer.text or None, 1 - rate, len(right))
 
     def _row(self, folder: Path, row: Row) -> tuple[Path, str, str | None]:
-        clip, text = folder / Path(columns.question(row)).expanduser(), columns.text_of(self.answer(row, _TRANSCRIPTS))
+        clip, text = (
+            folder / Path(columns.text_of(row.prompt())).expanduser(),
+            columns.text_of(self.answer(row, _TRANSCRIPTS)),
+        )
         if clip.suffix.lower() not in SUFFIXES or not clip.is_file():
             raise BadRowError(f"there is no sound file {str(clip)[:200]}")
         if not words(text):

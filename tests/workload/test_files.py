@@ -13,8 +13,8 @@ import pyarrow.parquet
 import pytest
 
 from evalkit import EvalkitError
+from evalkit.files import json_rows
 from evalkit.plugin import Message, Turn
-from evalkit.workload import json_rows
 from tests.support.processes import run
 from tests.support.sources import turns
 
@@ -149,7 +149,7 @@ GOOD = '{"question": "fine"}\n'
     ("name", "content", "message"),
     [
         ("a.jsonl", GOOD + '\n{"question": "cut', "line 3: it is not valid JSON"),
-        ("a.jsonl", GOOD + '{"answer": 1}', "line 2: name the field"),
+        ("a.jsonl", GOOD + '{"answer": 1}', "line 2: 'prompt' is missing"),
         ("a.jsonl", GOOD + '{"question": null}', "line 2: its 'question' is empty"),
         ("a.jsonl", GOOD + '{"question": {"a": 1}}', "line 2: its prompt is neither"),
         ("a.jsonl", GOOD + '[{"role": "user"}]', "line 2: each message needs"),
@@ -181,7 +181,7 @@ def test_a_bad_row_is_named_or_skipped(name, content, message, capsys):
         ("a.csv", "left,right\n1,2\n", r"--prompt-column \(its fields: left, right\)"),
         ("a.csv", "text,input\n1,2\n", "--prompt-column"),
         ("a.txt", "hi".encode("utf-16-le"), "--encoding"),
-        ("a.xlsx", b"PK\x03\x04", "Save it as CSV"),
+        ("a.xlsx", b"PK\x03\x04", "not a readable workbook"),
         ("a.gz", gzip.compress(LINES.encode(), mtime=0)[:-9], "damaged gzip"),
         ("a.parquet", b"PAR1", "not a readable Parquet"),
     ],

@@ -192,3 +192,21 @@ def cut_off(e: Evidence) -> str | None:
     ).any():
         cure = f"The server's context of {context:,} tokens leaves little more room, so give it a longer one."
     return f"{count:,} of {len(e.scores):,} replies hit the output cap, which may lower the score. {cure}"
+
+
+def no_answer(e: Evidence) -> str | None:
+    answered = [row for row in e.scores if row["answered"]]
+    lacking = [row for row in answered if not row["extracted"]]
+    if not lacking or (len(lacking) < len(answered) and len(lacking) < max(2, len(answered) / 10)):
+        return None
+    example = min(lacking, key=lambda row: (row["cut_off"], not row["ending"]))
+    if example["ending"] is None:
+        shown = "Their text was not stored."
+    elif example["ending"].strip():
+        shown = f"One ends: {' '.join(example['ending'].split())!r}."
+    else:
+        shown = "One has no text."
+    return (
+        f"{len(lacking):,} of {len(answered):,} replies had no answer to extract, and score 0. {shown} "
+        f"`evalkit show {e.run['id']} --wrong` lists them; --prompt-template can ask for another form."
+    )

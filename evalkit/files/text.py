@@ -21,8 +21,8 @@ _MARKS = [  # UTF-32's mark begins with UTF-16's
     (codecs.BOM_UTF8, "utf-8-sig"),
 ]
 _NOT_TEXT = {
-    b"PK\x03\x04": "a zip archive or a workbook",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook",
+    b"PK\x03\x04": "a zip archive, or a workbook that is not named .xlsx",
+    b"\xd0\xcf\x11\xe0": "an old or a password-protected Excel workbook",
     b"%PDF-": "a PDF",
     b"\x28\xb5\x2f\xfd": "compressed with zstd",
     b"\xfd7zXZ": "compressed with xz",

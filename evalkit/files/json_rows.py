@@ -7,19 +7,21 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from ..errors import BadRowError, EvalkitError
-from .text_file import MAX_LINE, TextFile, open_text
+from .fields import key_of
+from .text import MAX_LINE, TextFile, open_text
 
 MAX_DEPTH = 100
 _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
 # Prompts may well begin with "[INST]" or "{name}", so a bracket alone does not make a line JSON.
 _LOOKS_JSON = re.compile(r"""\s*(\[\s*)*\{\s*("|\}|'\w+'\s*:)""")
 _OPENS_ARRAY = re.compile(r'\s*\[\s*(\{\s*["}]|"|\[\s*[{\d]|\]\s*$)')
-_SPACE = re.compile(r"\s*")
+# What may stand before a value, or at the end of the text: outside an array, and after one of its elements.
+_OUTSIDE = re.compile(r"\s*(?:\[\s*\]\s*)*(?P<opens>\[\s*)?")
+_INSIDE = re.compile(r"\s*(?:,?\s*(?P<closes>\])|,\s*)")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _CHUNK = 2**20
+_DECODER = json.JSONDecoder(strict=False)  # scripts leave raw tabs in strings
 
 Found = Iterator[tuple[int, Any]]  # a line number, with a value or a BadRowError
 
@@ -44,15 +46,15 @@ def rows(path: Path, suffix: str, encoding: str | None) -> Found:
     spread = first_line == "{" or (named_json and first_line.endswith((",", "[", "{")))
     with open_text(path, encoding) as file:
         if (_OPENS_ARRAY.match(start) or spread) and not _lines_of_lists(start, path, encoding):
-            yield from _Document(file).rows()
+            yield from _document(file)
         else:
             yield from _lines(
                 file, named_json or looks_like_json(start) or bool(_LOOKS_JSON.match(start.partition("\n")[2]))
             )
 
 
-def _is_message(value: Any) -> bool:
-    return isinstance(value, dict) and "role" in {key.strip().lower() for key in value}
+def is_message(value: Any) -> bool:
+    return isinstance(value, dict) and "role" in {key_of(key) for key in value}
 
 
 def _lines_of_lists(start: str, path: Path, encoding: str | None) -> bool:
@@ -85,10 +87,7 @@ def _members(container: Any) -> Any:
 
 def _parse(line: str) -> Any:
     try:
-        try:
-            value = msgspec.json.decode(line)
-        except msgspec.DecodeError:
-            value = json.loads(line, strict=False)  # NaN, or a raw tab in a string
+        value = _DECODER.decode(line)
     except RecursionError:
         return BadRowError(f"its JSON is nested over {MAX_DEPTH} deep")
     except ValueError as error:
@@ -110,71 +109,44 @@ def _lines(file: TextFile, json_file: bool) -> Found:
             yield number, Stray(line) if json_file else line
 
 
-class _Document:
-    """An array's elements, or objects that span lines, one at a time."""
+def _document(file: TextFile) -> Found:
+    """An array's elements, or objects that span lines. A list of messages is one row."""
+    values = _values(file)
+    for line, value, in_array in values:
+        if in_array and is_message(value):
+            yield line, [value, *(item for _, item, _ in values)]
+        else:
+            yield line, value
 
-    def __init__(self, file: TextFile) -> None:
-        self._file = file
-        self._text, self._at, self._line = "", 0, 1
-        self._decode = json.JSONDecoder(strict=False).raw_decode
 
-    def rows(self) -> Found:
-        while mark := self._peek():
-            if mark != "[":
-                yield self._value()
-                continue
-            elements = self._elements()
-            for line, value in elements:
-                # A list of messages is one conversation, not one row for each message.
-                yield line, [value, *(item for _, item in elements)] if _is_message(value) else value
+def _values(file: TextFile) -> Iterator[tuple[int, Any, bool]]:
+    """Hands the decoder a window of the text, so that an array may be larger than memory."""
+    text, at, line, in_array, whole = "", 0, 1, False, False
+    while at < len(text) or in_array or not whole:
+        gap = (_INSIDE if in_array else _OUTSIDE).match(text, at)
+        try:
+            if gap is None:
+                place = len(text) - len(text[at:].lstrip())
+                raise json.JSONDecodeError("a comma or a closing bracket is missing", text, place)
+            has_value = gap.lastgroup != "closes" and (in_array or gap.lastgroup == "opens" or gap.end() < len(text))
+            value, end = _DECODER.raw_decode(text, gap.end()) if has_value else (None, gap.end())
+            if end == len(text) and not whole:  # a number may go on beyond the window
+                raise json.JSONDecodeError("the text ends", text, end)
+        except json.JSONDecodeError as error:
+            if whole or not (error.pos > len(text) - 16 or error.msg.startswith("Unterminated")):
+                raise _broken(file, line + text.count("\n", at, error.pos), error.msg) from None
+            if (held := len(text) - at) > MAX_LINE:
+                raise file.too_long(line) from None
+            more = file.read(max(_CHUNK, min(held, MAX_LINE - held)))
+            text, at, whole = text[at:] + more, 0, not more
+            continue
+        except (RecursionError, ValueError):
+            raise _broken(file, line, f"it is nested over {MAX_DEPTH} deep, or has a huge number") from None
+        in_array = gap.lastgroup == "opens" or (in_array and has_value)
+        if has_value:
+            yield line + text.count("\n", at, gap.end()), _checked(value, text[gap.end() : end]), in_array
+        at, line = end, line + text.count("\n", at, end)
 
-    def _elements(self) -> Found:
-        self._advance(self._at + 1)
-        while self._peek() != "]":
-            yield self._value()
-            if self._peek() == ",":
-                self._advance(self._at + 1)
-            elif self._peek() != "]":
-                raise self._broken(self._line, "a comma or a closing bracket is missing")
-        self._advance(self._at + 1)
 
-    def _advance(self, to: int) -> None:
-        self._line += self._text.count("\n", self._at, to)
-        self._at = to
-
-    def _more(self) -> bool:
-        rest = self._text[self._at :]
-        if len(rest) > MAX_LINE:
-            raise self._file.too_long(self._line)
-        more = self._file.read(max(_CHUNK, min(len(rest), MAX_LINE - len(rest))))
-        self._text, self._at = rest + more, 0
-        return bool(more)
-
-    def _peek(self) -> str:
-        while True:
-            self._advance(_SPACE.match(self._text, self._at).end())  # type: ignore[union-attr]
-            if self._at < len(self._text) or not self._more():
-                return self._text[self._at : self._at + 1]
-
-    def _value(self) -> tuple[int, Any]:
-        while True:
-            try:
-                value, end = self._decode(self._text, self._at)
-            except json.JSONDecodeError as error:
-                line = self._line + self._text.count("\n", self._at, error.pos)
-                cut_off = error.pos > len(self._text) - 16 or error.msg.startswith("Unterminated")
-                if not (cut_off and self._more()):
-                    raise self._broken(line, error.msg) from None
-            except (RecursionError, ValueError):
-                raise self._broken(self._line, f"it is nested over {MAX_DEPTH} deep, or has a huge number") from None
-            else:
-                size = end - self._at
-                if end == len(self._text) and self._more():  # a number may go on in the next chunk
-                    continue
-                end = self._at + size
-                found = self._line, _checked(value, self._text[self._at : end])
-                self._advance(end)
-                return found
-
-    def _broken(self, line: int, reason: str) -> EvalkitError:
-        return EvalkitError(f"{self._file.path}, line {line}: this is not valid JSON ({reason}). Mend the file.")
+def _broken(file: TextFile, line: int, reason: str) -> EvalkitError:
+    return EvalkitError(f"{file.path}, line {line}: this is not valid JSON ({reason}). Fix the file.")

@@ -1,0 +1,1 @@
+"""Reading users' files, and recognising their layouts."""

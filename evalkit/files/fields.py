@@ -1,0 +1,109 @@
+"""A row's named fields, and the choice of the one that holds the prompt."""
+
+import json
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import BadRowError
+
+PROMPT_NAMES = ("prompt", "prompts", "question", "questions", "messages", "text", "input", "instruction", "query")
+_ABSENT = object()
+
+
+def key_of(name: object) -> str:
+    return str(name).strip().lower()
+
+
+def nested(value: Any) -> Any:
+    """A list or an object that a table's cell holds as JSON. Any other value is unchanged."""
+    if isinstance(value, str) and value.startswith(("{", "[")):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value
+
+
+def _follow(value: Any, steps: Sequence[str]) -> Any:
+    for step in steps:
+        value = nested(value)
+        if isinstance(value, dict):
+            value = next((item for key, item in value.items() if key_of(key) == step), _ABSENT)
+        elif isinstance(value, list) and step.removeprefix("-").isdecimal() and -len(value) <= int(step) < len(value):
+            value = value[int(step)]
+        else:
+            return _ABSENT
+    return value
+
+
+class Fields(dict[str, Any]):
+    """A row by its names in lower case. A dotted path, such as `data.question`, reaches a nested field.
+
+    It remembers which fields were read, so that the reader can name those that were not.
+    """
+
+    def __init__(self, row: dict[Any, Any]) -> None:
+        super().__init__({key_of(name): value for name, value in row.items()})
+        self.used: set[str] = set()
+
+    def _find(self, path: str) -> tuple[str, Any]:
+        if "." not in path or super().__contains__(path):  # a flattened table has the dots in its header
+            return path, super().get(path, _ABSENT)
+        first, *rest = path.split(".")
+        return first, _follow(super().get(first, _ABSENT), rest)
+
+    def __contains__(self, path: object) -> bool:
+        return self._find(str(path))[1] is not _ABSENT
+
+    def __getitem__(self, path: str) -> Any:
+        name, value = self._find(path)
+        if value is _ABSENT:
+            raise KeyError(path)
+        self.used.add(name)
+        return value
+
+    def get(self, path: str, default: Any = None) -> Any:
+        try:
+            return self[path]
+        except KeyError:
+            return default
+
+
+def missing(row: dict[str, Any], name: str, flag: str | None) -> BadRowError:
+    """It lists the row's fields, with the paths to nested ones."""
+    names = []
+    for own, value in row.items():
+        inner = value if isinstance(value, dict) and len(value) < 9 else {}
+        names += [f"{own}.{key_of(key)}" for key in inner] or [own]
+    shown = ", ".join(own[:40] for own in names[:20] if own and not own.startswith("<")) or "none"
+    more = f" and {len(names) - 20:,} more" if len(names) > 20 else ""
+    cure = f"; name the right one with {flag}" if flag else ""
+    return BadRowError(f"{name!r} is missing{cure} (its fields: {shown}{more})")
+
+
+@dataclass(frozen=True)
+class Column:
+    """`named` is `--prompt-column`; `usual` are the names that the dataset expects, the likeliest first."""
+
+    named: str | None
+    usual: Sequence[str]
+
+    def candidates(self, names: Iterable[str]) -> list[str]:
+        """Those of a header's or a row's names that may hold the prompt."""
+        names = list(names)
+        if self.named is not None:
+            named = key_of(self.named)
+            return [name for name in names if name in (named, named.partition(".")[0])]
+        usual = next((name for name in self.usual if name in names), None)
+        return [usual] if usual else [name for name in names if name in PROMPT_NAMES]
+
+    def choose(self, row: Fields) -> str:
+        if self.named is not None:
+            found = [key_of(self.named)] if key_of(self.named) in row else []
+        else:
+            found = self.candidates(row)
+        if len(found) > 1:
+            raise BadRowError(f"the prompt could be in {' or '.join(found)}; name the field with --prompt-column")
+        if not found:
+            raise missing(row, self.named or self.usual[0], "--prompt-column")
+        return found[0]

@@ -1,0 +1,46 @@
+"""Tells a file's format, and gives its tables: one, or for a workbook one for each sheet."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from ..errors import EvalkitError
+from . import json_rows, tables, workbook
+from .fields import Column
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str  # for messages
+    rows: Callable[[], json_rows.Found]  # from the start, each time
+    unit: str = "line"  # what the rows' numbers count
+    has_header: bool = True
+    sheet: str | None = None
+
+
+def tables_in(path: Path, column: Column, encoding: str | None, note: Callable[[str], None]) -> list[Table]:
+    if not path.is_file():
+        problem = "is not a regular file" if path.exists() else "does not exist"
+        raise EvalkitError(f"{path} {problem}. Give --dataset-path the file that holds the prompts.")
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix in (".xlsx", ".xlsm"):
+        return [
+            Table(f"{path}, sheet {sheet}", partial(workbook.rows, path, sheet, column), "row", sheet=sheet)
+            for sheet in workbook.sheet_names(path)
+        ]
+    if suffix in (".parquet", ".pq") or _is_parquet(path):
+        return [Table(str(path), partial(tables.parquet, path), "row")]
+    start = json_rows.opening(path, encoding)
+    is_table = suffix in (".csv", ".tsv", ".tab") or column.named is not None
+    if is_table and not json_rows.looks_like_json(start):
+        return [Table(str(path), partial(tables.delimited, path, suffix, encoding, column, note))]
+    return [Table(str(path), partial(json_rows.rows, path, suffix, encoding), has_header=False)]
+
+
+def _is_parquet(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return file.read(5) == b"PAR1\x15"
+    except OSError:
+        return False

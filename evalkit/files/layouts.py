@@ -1,0 +1,162 @@
+"""Recognises a file's layout from its first rows, and gives each row the fields that datasets and tasks read."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+from string import ascii_uppercase
+from typing import Any
+
+from ..errors import BadRowError
+from . import nesting
+from .fields import PROMPT_NAMES, Column, Fields, key_of, nested
+
+HEAD = 20  # the rows that a layout is told from
+_PROMPT = "<prompt>"  # where a layout puts the prompt; no user's field is in the way
+_SHAREGPT_ROLES = {
+    **dict.fromkeys(["human", "user"], "user"),
+    **dict.fromkeys(["gpt", "chatgpt", "bard", "bing", "model", "assistant"], "assistant"),
+    "system": "system",
+}
+_BATCH_ROUTES = {
+    "/v1/completions": "a --url that ends in /v1/completions",
+    "/v1/embeddings": "--api openai_embedding",
+    "/v1/responses": "--api openai_responses",
+}
+
+
+@dataclass(frozen=True)
+class Layout:
+    column: Column
+    unwrap: nesting.Unwrap = nesting.as_it_is
+    convert: Callable[[Fields], None] = lambda _: None  # adds fields to a row
+    note: str | None = None
+
+    @property
+    def finds_prompt(self) -> bool:
+        """Whether it knows where the prompt is, whatever the fields are called."""
+        return self.column.named == _PROMPT
+
+
+def recognise(head: Sequence[Any], column: Column) -> Layout:
+    """`head` has the file's first values."""
+    unwrap = nesting.unwrapper(head, column)
+    values = islice((inner.value for value in head for inner in unwrap(value)), HEAD)
+    rows = [Fields(value) for value in values if isinstance(value, dict)]
+    named = None if column.named is None else key_of(column.named)
+    prompts = {name for row in rows for name in row if name in (*PROMPT_NAMES, *column.usual)}
+    plain, converted = Layout(column, unwrap), Layout(Column(_PROMPT, column.usual), unwrap)
+    if not rows:
+        return plain
+    if names := [name for name in _conversation_names(named, prompts) if _is_sharegpt(rows, name)]:
+        return replace(converted, convert=partial(_sharegpt, names))
+    if (
+        named is None
+        and not prompts
+        and (name := next((n for n in ("body", "params") if _is_request(rows[0], n)), None))
+    ):
+        needs = _BATCH_ROUTES.get(str(rows[0].get("url")))
+        note = needs and f"Its requests were written for {rows[0]['url']}, which takes {needs}."
+        return replace(converted, convert=partial(_batch, name), note=note)
+    is_alpaca = prompts == {"instruction"} or {"instruction", "input"} <= prompts <= {"instruction", "input", "text"}
+    if (named is None and is_alpaca) or (named in ("instruction", "input") and {"instruction", "input"} <= prompts):
+        return replace(converted, convert=_alpaca)
+    if "function" in rows[0] and isinstance(rows[0].get("question"), list):
+        return replace(plain, convert=_refuse_bfcl)
+    if named and "." in named:
+        return replace(plain, convert=lambda row: _lift_neighbours(row, named))
+    return plain
+
+
+def implied_header(records: Sequence[Sequence[str]], column: Column) -> list[str] | None:
+    """For a table as MMLU's own, which has none: a question, its options, and the right one's letter."""
+    records = [cells for cells in records if any(cells)]
+    if column.named is not None or not records or len(records[0]) < 5:
+        return None
+    letters, names = list(ascii_uppercase[: len(records[0]) - 2]), [key_of(cell) for cell in records[0]]
+    if column.candidates(names[:1]) or (column.candidates(names) and {"a", "b"} <= set(names)):
+        return None  # a header whose last column is an option's
+    if all(len(cells) == len(names) and cells[-1].strip() in letters for cells in records):
+        return ["question", *letters, "answer"]
+    return None
+
+
+def _conversation_names(named: str | None, prompts: set[str]) -> Sequence[str]:
+    if named:
+        return [named]
+    return ("conversations", "conversation", "messages") if prompts <= {"messages"} else ()
+
+
+def _is_sharegpt(rows: Sequence[Fields], name: str) -> bool:
+    """A list of messages under chat's own name and in chat's own form needs no converting."""
+    lists = (nested(row.get(name)) for row in rows)
+    first = next((entries[0] for entries in lists if isinstance(entries, list) and entries), None)
+    signs = {"from", "human", "role"} if name.startswith("conversation") else {"from", "human"}
+    return isinstance(first, dict) and not signs.isdisjoint(first)
+
+
+def _spoken(entry: Any) -> list[dict[str, Any]]:
+    if isinstance(entry, dict) and "role" in entry and "content" in entry:
+        return [{"role": _SHAREGPT_ROLES.get(entry["role"], entry["role"]), "content": entry["content"]}]
+    if isinstance(entry, dict) and "from" in entry:
+        if (role := _SHAREGPT_ROLES.get(key_of(entry["from"]))) is None:
+            raise BadRowError(f"its conversation has a speaker {str(entry['from'])[:40]!r}, not human, gpt or system")
+        return [{"role": role, "content": entry.get("value", entry.get("text"))}]
+    if isinstance(entry, dict) and "human" in entry:
+        # A missing reply still parts two turns.
+        reply = {"role": "assistant", "content": entry.get("assistant") or "..."}
+        return [{"role": "user", "content": entry["human"]}, reply] if entry["human"] else []
+    raise BadRowError('an entry of its conversation has no "from" and "value"')
+
+
+def _sharegpt(names: Sequence[str], row: Fields) -> None:
+    """The prompt ends at the last question, and the reply to that is the row's answer unless it has another."""
+    if not isinstance(entries := nested(row.get(next((name for name in names if name in row), ""))), list):
+        raise BadRowError(f"its list {names[0]!r} is missing")
+    messages = [message for entry in entries for message in _spoken(entry) if str(message["content"] or "").strip()]
+    while messages and messages[0]["role"] == "assistant":  # the published files cut long conversations anywhere
+        del messages[0]
+    while messages and messages[-1]["role"] != "user":
+        row["recorded_reply"] = messages.pop()["content"]
+    row[_PROMPT] = [m | {"content": m["content"].strip()} if isinstance(m["content"], str) else m for m in messages]
+
+
+def _is_request(row: Fields, name: str) -> bool:
+    body = nested(row.get(name))
+    return isinstance(body, dict) and not body.keys().isdisjoint(("messages", "prompt", "input"))
+
+
+def _batch(name: str, row: Fields) -> None:
+    """OpenAI's batch files have each request under `body`, and Anthropic's under `params`."""
+    if not _is_request(row, name):
+        raise BadRowError(f"its {name!r} is missing, or is no request with messages, a prompt or an input")
+    row[_PROMPT] = nested(row[name])
+
+
+def _alpaca(row: Fields) -> None:
+    """The input is optional. Where there is one, the instruction goes before it, as any row's does."""
+    for name in ("input", "instruction"):
+        value = row.get(name)
+        if type(value) in (int, float) and value == value:
+            value = str(value)
+        if isinstance(value, dict | list) and value:
+            raise BadRowError(f"its {name!r} is not text")
+        if isinstance(value, str) and value.strip():
+            row[_PROMPT] = value
+            row.used.add("text")  # the published file has all of a row again there, with its answer
+            return
+    raise BadRowError("its 'instruction' is missing or empty")
+
+
+def _refuse_bfcl(_: Fields) -> None:
+    raise BadRowError(
+        'it is in the layout of BFCL, which is not supported; write a "question", "tools" and an "answer"'
+    )
+
+
+def _lift_neighbours(row: Fields, path: str) -> None:
+    """The fields beside a nested prompt, such as its answer or its context, count as the row's own."""
+    if isinstance(parent := nested(row.get(path.rpartition(".")[0])), dict):
+        for name, value in Fields(parent).items():
+            if name != path.rpartition(".")[2]:
+                row.setdefault(name, value)

@@ -1,0 +1,162 @@
+"""The one reader of users' data files. It names bad rows before any load is sent."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ..errors import BadRowError, EvalkitError
+from ..plugin import Row
+from . import folders, formats, json_rows, layouts, unused
+from .fields import Column, Fields, missing
+
+T = TypeVar("T")
+_LOOK_AHEAD = 1000  # rows after a bad one, in search of a good one that skipping would leave
+
+
+@dataclass(frozen=True)
+class _Row:
+    value: Any
+    stray: bool
+    in_table: bool
+    subset: str | None
+    column: Column
+
+    def prompt(self) -> Any:
+        if not isinstance(self.value, Fields):
+            return self.value
+        key = self.column.choose(self.value)
+        value = self.value[key]
+        if value is None or value != value or (isinstance(value, str) and not value.strip()):
+            raise BadRowError(f"its {key!r} is empty")
+        return str(value) if type(value) in (int, float) else value
+
+    def missing(self, name: str, flag: str | None = None) -> BadRowError:
+        return missing(self.value if isinstance(self.value, Fields) else {}, name, flag)
+
+
+@dataclass(frozen=True)
+class _Part:
+    """A file or a sheet, with its layout."""
+
+    table: formats.Table
+    layout: layouts.Layout
+    subset: str | None
+
+
+class FileReader:
+    def __init__(self, column: str | None, encoding: str | None, skip_bad: bool, note: Callable[[str], None]) -> None:
+        self._column, self._encoding, self._skip_bad, self._note = column, encoding, skip_bad, note
+        self._checked: dict[tuple[Path, ...], list[_Part]] = {}
+        self.added_to_prompts: set[str] = set()  # the fields, beside the prompt's own, that were sent
+
+    def read(
+        self, path: Path | Sequence[Path], parse: Callable[[Row], T], usual: str | Sequence[str], recognise: bool
+    ) -> Iterator[T]:
+        paths = (path,) if isinstance(path, Path) else tuple(path)
+        if paths not in self._checked:
+            parts = self._parts(paths, Column(self._column, [usual] if isinstance(usual, str) else usual), recognise)
+            self._check(", ".join(map(str, paths[:3])), parts, parse, recognise)
+            self._checked[paths] = parts
+        items = (item for part in self._checked[paths] for _, _, item in _parsed(part, parse))
+        return (item for item in items if not isinstance(item, BadRowError))
+
+    def _parts(self, paths: Sequence[Path], column: Column, recognise: bool) -> list[_Part]:
+        is_folder = len(paths) == 1 and paths[0].is_dir()
+        if is_folder:
+            paths = folders.data_files(paths[0])
+        names = folders.subset_names(paths)
+        parts, refusals = [], []
+        for path, name in zip(paths, names, strict=True):
+            for table in formats.tables_in(path, column, self._encoding, self._note):
+                head = [value for _, value in islice(table.rows(), layouts.HEAD) if not isinstance(value, BadRowError)]
+                layout = layouts.recognise(head, column) if recognise else layouts.Layout(column)
+                part = _Part(table, layout, name if is_folder or len(set(names)) > 1 else None)
+                problem = _without_prompts(part, head)
+                # A workbook may have a sheet of notes, and a folder a file of settings.
+                if problem and (table.sheet or (is_folder and len(head) == 1 and not table.has_header)):
+                    refusals.append(f"{table.name}: {problem}")
+                elif problem and table.has_header:
+                    cure = "\nIf it has no header, add one that names its columns." if table.unit == "line" else ""
+                    raise EvalkitError(f"{table.name}: {problem}.{cure}")
+                elif head or not table.sheet:
+                    parts.append(part)
+        if refusals and not parts:
+            raise EvalkitError(f"{refusals[0]}.")
+        for refusal in refusals:
+            self._note(f"Left out {refusal}.")
+        return _with_sheets_as_subsets(parts)
+
+    def _check(self, name: str, parts: Sequence[_Part], parse: Callable[[Row], Any], recognise: bool) -> None:
+        good, bad, first, left_out = 0, 0, "", dict[str, None]()
+        rows = ((part, *found) for part in parts for found in _parsed(part, parse))
+        told_of_stray = False
+        for part, place, row, item in rows:
+            if isinstance(item, BadRowError):
+                bad, first = bad + 1, first or f"{part.table.name}, {place}: {item}"
+                if self._skip_bad:
+                    continue
+                if good or any(not isinstance(later[3], BadRowError) for later in islice(rows, _LOOK_AHEAD)):
+                    raise EvalkitError(f"{first}.\nFix the row, or leave such rows out with --skip-bad-rows.")
+                raise EvalkitError(f"{first}.")
+            good += 1
+            if row.stray and not told_of_stray:
+                told_of_stray = True
+                self._note(f"{part.table.name}, {place}, is not JSON. It and any like it are sent as plain text.")
+            if recognise and isinstance(row.value, Fields):
+                self.added_to_prompts.update(unused.added_to(row.prompt(), row.value))
+                if len(left_out) < 20:
+                    left_out |= dict.fromkeys(unused.left_out(row.value))
+        if not good:
+            raise EvalkitError(f"{name} has no usable rows. {first or 'It is empty'}.")
+        if bad:
+            self._note(f"Skipped {bad:,} bad {'row' if bad == 1 else 'rows'} of {good + bad:,}. The first is {first}.")
+        for part in parts:
+            if part.layout.note:
+                self._note(f"{part.table.name}: {part.layout.note}")
+        if left_out:
+            self._note(
+                f"These fields of {name} are not used: {', '.join(field[:40] for field in left_out)}. "
+                "Text that belongs in the prompt is sent if its field is named context, or system."
+            )
+
+
+def _without_prompts(part: _Part, head: Sequence[Any]) -> BadRowError | None:
+    """Why the first row has no field for the prompt, if it is a plain one and has none."""
+    first = next((inner.value for value in head for inner in part.layout.unwrap(value)), None)
+    if isinstance(first, dict) and not part.layout.finds_prompt:
+        try:
+            part.layout.column.choose(Fields(first))
+        except BadRowError as error:
+            return error
+    return None
+
+
+def _with_sheets_as_subsets(parts: list[_Part]) -> list[_Part]:
+    named = []
+    for part in parts:
+        if part.table.sheet and sum(other.subset == part.subset for other in parts) > 1:
+            part = replace(part, subset="/".join(filter(None, [part.subset, part.table.sheet])))
+        named.append(part)
+    return named
+
+
+def _parsed(part: _Part, parse: Callable[[Row], T]) -> Iterator[tuple[str, _Row, T | BadRowError]]:
+    table, layout = part.table, part.layout
+    for number, found in table.rows():
+        for inner_place, value, subset in layout.unwrap(found):
+            stray = isinstance(value, json_rows.Stray)
+            fields = Fields(value) if isinstance(value, dict) else str(value) if stray else value
+            subset = "/".join(filter(None, [part.subset, subset])) or None
+            row = _Row(fields, stray, table.has_header, subset, layout.column)
+            item: T | BadRowError
+            try:
+                if isinstance(value, BadRowError):
+                    raise value
+                if isinstance(fields, Fields):
+                    layout.convert(fields)
+                item = parse(row)
+            except BadRowError as error:
+                item = error
+            yield ", ".join(filter(None, [f"{table.unit} {number}", inner_place])), row, item

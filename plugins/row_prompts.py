@@ -1,0 +1,116 @@
+"""What a row of a user's file asks. Datasets and tasks both read it here, so that they send the same."""
+
+import json
+import re
+from contextlib import suppress
+from typing import Any
+
+from evalkit.plugin import BadRowError, Message, Row
+
+_PASSAGES = ("instruction", "context", "passage", "input")
+_LIST_OF_MESSAGES = re.compile(r'\[\s*\{\s*"(role|content)"', re.IGNORECASE)
+
+Prompt = str | list[Message] | list[int]
+
+
+def _part(part: Any) -> Any:
+    if not isinstance(part, str | dict):
+        raise BadRowError("a part of a message's content is neither text nor an object")
+    if isinstance(part, dict) and part.keys() == {"type", "text"} and isinstance(part["text"], str):
+        return part["text"]
+    return part
+
+
+def _message(item: Any) -> Message:
+    given = item if isinstance(item, dict) else {}
+    fields = {key.strip().lower(): value for key, value in given.items() if value is not None}
+    role, content = fields.pop("role", None), fields.pop("content", None)
+    only_calls = content is None and fields.keys() & {"tool_calls", "function_call"}
+    if not (isinstance(role, str) and (isinstance(content, str | list) or only_calls)):
+        raise BadRowError('each message needs a "role" and a "content"')
+    return Message(role.lower(), [_part(part) for part in content] if isinstance(content, list) else content, fields)
+
+
+def as_prompt(value: Any) -> Prompt:
+    if isinstance(value, str) and value.strip():
+        return value
+    if isinstance(value, list) and value:
+        return value if all(type(item) is int and item >= 0 for item in value) else [_message(item) for item in value]
+    if value == []:
+        raise BadRowError("its conversation has no question")
+    if isinstance(value, dict) and value:
+        raise BadRowError(
+            "its prompt is neither text nor a list of messages, but an object; add a dot and one of its fields "
+            f"({', '.join(map(str, value))[:200]}) to its name in --prompt-column"
+        )
+    raise BadRowError("its prompt is neither text nor a list of messages")
+
+
+def given_prompt(row: Row) -> Any:
+    """The prompt's field, which may also be a whole request. A table's cell holds messages as JSON."""
+    prompt = row.prompt()
+    if row.in_table and isinstance(prompt, str) and _LIST_OF_MESSAGES.match(prompt):
+        try:
+            return json.loads(prompt)
+        except (ValueError, RecursionError):
+            raise BadRowError("its list of messages is not valid JSON") from None
+    return prompt
+
+
+def prompt_key(body: Any) -> str | None:
+    """Where a request has its prompt. None if it is no request."""
+    return next((key for key in ("messages", "prompt", "input") if isinstance(body, dict) and body.get(key)), None)
+
+
+def _texts(row: Row, name: str) -> list[str]:
+    """A field's text, or its list of texts. A field of any other kind is left unread, so that the user hears of it."""
+    value = dict.get(row.value, name) if isinstance(row.value, dict) else None
+    texts: list[Any] = value if isinstance(value, list) else [value]
+    if not all(isinstance(text, str) for text in texts):
+        return []
+    given = row.value[name]  # which marks it as read
+    return [text for text in (given if isinstance(given, list) else [given]) if text.strip()]
+
+
+def passages(row: Row, question: Any) -> list[str]:
+    """The fields, other than the question, that it cannot be answered without."""
+    return [text for name in _PASSAGES for text in _texts(row, name) if text != question]
+
+
+def with_passages(row: Row, question: str) -> str:
+    """Some files have the finished prompt beside its parts, which are then not sent twice."""
+    lacking = [text for text in passages(row, question) if len(text) < 12 or text not in question]
+    return "\n\n".join([*lacking, question])
+
+
+def earlier_messages(row: Row) -> list[Message]:
+    """A row's system prompt, and its `history`: messages, or pairs of a question and its reply."""
+    if not isinstance(row.value, dict):
+        return []
+    system = "\n\n".join(_texts(row, "system") or _texts(row, "system_prompt"))
+    messages = [Message("system", system)] if system else []
+    history = dict.get(row.value, "history")
+    if row.in_table and isinstance(history, str):
+        with suppress(ValueError, RecursionError):
+            history = json.loads(history)
+    if not isinstance(history, list):
+        return messages
+    row.value["history"] = history
+    for item in row.value["history"]:
+        if isinstance(item, list) and len(item) == 2 and all(isinstance(text, str) for text in item):
+            messages += [Message("user", item[0]), Message("assistant", item[1])]
+        else:
+            messages.append(_message(item))
+    return messages
+
+
+def whole_prompt(row: Row, given: Any) -> Prompt:
+    """`given`, with the passages and the earlier messages that its row has."""
+    prompt = as_prompt(given)
+    if isinstance(prompt, str):
+        prompt, earlier = with_passages(row, prompt), earlier_messages(row)
+        return [*earlier, Message("user", prompt)] if earlier else prompt
+    messages = [item for item in prompt if isinstance(item, Message)]
+    if not messages:
+        return prompt
+    return [*(message for message in earlier_messages(row) if message not in messages), *messages]

@@ -1,0 +1,87 @@
+"""A row's options, in any of the ways that files hold them."""
+
+import re
+from typing import Any, NamedTuple
+
+from evalkit.plugin import BadRowError, Row
+
+from . import columns
+from .letters import letters
+
+LETTERED = re.compile(r"\(?([A-Za-z])[.):]\s+(.+)", re.DOTALL)
+_USUAL = ("choices", "options", "endings", "candidates", "alternatives", "mc1_targets", "target_scores")
+_COLUMN = re.compile(r"(?:option|choice|answer|op)[ _-]?([a-z]|\d{1,3})|([a-z])")
+
+
+class Choices(NamedTuple):
+    texts: list[str]
+    names: list[str]  # what the file calls them
+    marked: int | None  # the right one, where the options themselves tell
+
+
+def _is_mark(value: Any) -> bool:
+    return isinstance(value, int | float) and value in (0, 1)
+
+
+def _marked(given: Any) -> tuple[list[Any], int] | None:
+    """The options and the right one, if each has a 1 or a 0, as in TruthfulQA and BIG-bench."""
+    if not isinstance(given, dict):
+        return None
+    if isinstance(given.get("choices"), list) and isinstance(given.get("labels"), list):
+        texts, marks = given["choices"], given["labels"]
+    else:  # Parquet gives every row the keys of all rows
+        texts = [text for text, mark in given.items() if mark is not None]
+        marks = [given[text] for text in texts]
+        if [str(text).upper() for text in texts] == letters(len(texts)):  # options that are 0 and 1
+            return None
+    if not (marks and len(marks) == len(texts) and all(map(_is_mark, marks))):
+        return None
+    if sum(marks) != 1:
+        raise BadRowError(f"it marks {sum(marks):g} of its options as right, not one")
+    return texts, marks.index(1)
+
+
+def _in_columns(fields: dict[str, Any], answer_key: str | None) -> list[Any]:
+    found = {m[1] or m[2]: key for key in fields if key != answer_key and (m := _COLUMN.fullmatch(key))}
+    order = sorted(found, key=lambda name: name.zfill(3))
+    if len(order) > 1 and order[0].isalpha() and order != [name.lower() for name in letters(len(order))]:
+        raise BadRowError(f"its options' columns ({', '.join(order)}) leave out a letter")
+    return [fields[found[name]] for name in order] if len(order) > 1 else []
+
+
+def _by_name(given: Any) -> list[tuple[Any, Any]]:
+    if isinstance(given, dict) and isinstance(given.get("text"), list):
+        return list(zip(given.get("label") or letters(len(given["text"])), given["text"], strict=False))
+    if isinstance(given, dict):
+        is_lettered = sorted(str(name).upper() for name in given) == letters(len(given))
+        return sorted(given.items(), key=lambda pair: str(pair[0]).upper()) if is_lettered else list(given.items())
+    if not isinstance(given, list):
+        raise BadRowError('its options are not a list; write them as ["one", "two"], or in columns A, B and so on')
+    pairs = zip(letters(len(given)), given, strict=True)
+    if given and all(isinstance(item, dict) and "text" in item for item in given):
+        return [(item.get("label", name), item["text"]) for name, item in pairs]
+    return list(pairs)
+
+
+def choices_of(row: Row, named: str | None, answer_key: str | None) -> Choices:
+    """`named` is `--choices-column`."""
+    fields = columns.fields(row)
+    usual = [name for name in _USUAL if name in fields and name != answer_key and fields[name]]
+    is_listed = bool(named or usual)
+    if is_listed:
+        given = columns.structured(fields[columns.key(row, named, usual, "--choices-column")])
+    elif not (given := _in_columns(fields, answer_key)):
+        raise row.missing("choices", "--choices-column")
+    given, marked = _marked(given) or (given, None)
+    pairs = _by_name(given)
+    while pairs and columns.is_blank(pairs[-1][1]):
+        pairs.pop()
+    if len(pairs) < 2:
+        raise BadRowError("it has fewer than two options")
+    if any(value is None or (value == "" and not is_listed) for _, value in pairs):
+        raise BadRowError("one of its options is empty")
+    texts, names = [columns.text_of(value) for _, value in pairs], [str(name).strip().upper() for name, _ in pairs]
+    lettered = [match for text in texts if (match := LETTERED.fullmatch(text))]
+    if [match[1].upper() for match in lettered] == names:
+        texts = [match[2] for match in lettered]
+    return Choices(texts, names, marked)

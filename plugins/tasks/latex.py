@@ -1,0 +1,85 @@
+"""Evaluates a formula with math-verify, in a process of its own with limits on time and memory."""
+
+import atexit
+import json
+import re
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from fractions import Fraction
+from functools import lru_cache
+
+from evalkit.plugin import EvalkitError
+
+from . import amounts
+
+LONGEST = 200  # characters
+_LETTERS = "abcfghjkmnpqrsuvwxyz"  # that mean nothing to the parser, unlike d, e and i
+_AMOUNT = re.compile(amounts.AMOUNT)
+
+
+class _Worker:
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[str] | None = None
+        self._lock = threading.Lock()
+        atexit.register(self._stop)
+
+    def ask(self, line: str) -> str:
+        """Its answer, which is empty if it has none or a limit ended it."""
+        with self._lock:
+            try:
+                process = self._process if self._process and self._process.poll() is None else self._start()
+                assert process.stdin and process.stdout
+                print(line, file=process.stdin, flush=True)
+                if answer := process.stdout.readline():
+                    return str(answer).strip()
+            except BaseException:  # after a Ctrl-C, its late answer would be taken for the next formula's
+                self._stop()
+                raise
+            self._stop()
+            return ""
+
+    def _start(self) -> "subprocess.Popen[str]":
+        self._stop()
+        command = [sys.executable, "-P", "-m", f"{__package__}.latex_worker"]
+        self._process = process = subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            text=True,
+            start_new_session=True,
+        )
+        if not process.stdout or process.stdout.readline() != "2/1\n":
+            raise EvalkitError(f"math-verify does not work here. To see why, run: {' '.join(command)}")
+        return process
+
+    def _stop(self) -> None:
+        if process := self._process:
+            self._process = None
+            with suppress(OSError), process:
+                process.kill()
+
+
+_WORKER = _Worker()
+
+
+@lru_cache(maxsize=4096)
+def value(formula: str) -> Fraction | None:
+    """None if it is no real number, or is past a limit.
+
+    Each number is replaced by a letter. The parser would pass its digits to `sympify`, and read 2(3) as 2 + 3.
+    """
+    if len(formula) > LONGEST or re.search(r"[^\W\de]|[=<>$]", re.sub(r"\\[A-Za-z]+", "", _AMOUNT.sub("", formula))):
+        return None
+    found = list(dict.fromkeys(_AMOUNT.findall(formula)))
+    numbers = {letter: amounts.value(text) for letter, text in zip(_LETTERS, found, strict=False)}
+    ratios = {letter: number.as_integer_ratio() for letter, number in numbers.items() if number is not None}
+    if len(ratios) < len(found):
+        return None
+    lettered = _AMOUNT.sub(lambda match: f"\0{_LETTERS[found.index(match[0])]}\1", formula)
+    if re.search("\1\\s*\0", lettered):  # two numbers side by side are no product
+        return None
+    answer = _WORKER.ask(json.dumps([lettered.replace("\0", "{").replace("\1", "}"), ratios]))
+    return Fraction(answer) if answer else None
