@@ -16,6 +16,7 @@ _SPELLINGS = {
     r"\\(?:left|right|displaystyle)\b": "",
     r"\\[][()]|\\[ ;:]|\\q?quad\b|\\[,!](?!\d{3})|(?<=\d)~(?=[A-Za-z ])": " ",
     r"(?<=\S)[ \t]{2,}": " ",
+    r"(?<=[A-Za-z]) \^": "^",
     r"\\[dtc](frac|binom)": r"\\\1",
     r"\\frac ?(\d)": r"\\frac{\1}",
     r"(\\frac\{[^{}]{0,40}\}) ?(\d)": r"\1{\2}",
@@ -55,8 +56,8 @@ _GOES_ON = re.compile(
     rf"| {SCALE_WORD}| to \$?\d| (?:hours?|feet|foot),? (?:and )?\d+ (?:minutes?|inch)"
 )
 _WENT_BEFORE = re.compile(
-    rf"(?:[\w%)}}] ?(?:{_JOINS}|/)|[\w%] \*|\b[a-z] ?-|\b(?:plus|minus|divided by)|\d to|[<>≤≥≠]=?(?<![->]>)"
-    r"|\d (?:hours?|feet|foot),?(?: and)?) ?$"
+    rf"(?:[\w%)}}] ?(?:{_JOINS}|/)|[\w%] \*|(?:\b[a-z]|\^\{{?\d+\}}?) ?-|\b(?:plus|minus|divided by)|\d to|[<>≤≥≠]=?(?<![->]>)"
+    r"|\d (?:hours?|feet|foot),?(?: and)?|\\(?:overline|bar|dot)\{?) ?$"
 )
 _RANGE = re.compile(rf"({AMOUNT})-{CURRENCY}?({AMOUNT})")
 
@@ -107,6 +108,7 @@ def _as_latex(text: str) -> str:
     text = re.sub(rf"√ ?({DIGITS}|{_BRACKETED})", r"\\sqrt{\1}", text)
     text = re.sub(rf"\^ ?({_BRACKETED}|-{DIGITS})", r"^{\1}", text)
     text = re.sub(r"(?<![\\a-z])(log|ln|exp|sin|cos|tan)(?![a-z])", r"\\\1", text)
+    text = re.sub(rf"(\\log_(?:\d++|{_BRACED})) ?({DIGITS})", r"\1(\2)", text)
     if re.search(r"\\(?:sin|cos|tan)", text):
         text = re.sub(rf"({DIGITS})°", r"(\1 \\cdot \\frac{\\pi}{180})", text)
     for sign, command in (("[*×·]", "cdot"), ("÷", "div"), ("π", "pi"), ("±", "pm")):

@@ -17,6 +17,8 @@ from . import amounts
 LONGEST = 200  # characters
 _LETTERS = "abcfghjkmnpqrsuvwxyz"  # that mean nothing to the parser, unlike d, e and i
 _AMOUNT = re.compile(amounts.AMOUNT)
+_COMMAND = re.compile(r"\\log_|\\[A-Za-z]+")
+_NOT_ARITHMETIC = re.compile(r"[^\W\de]|[=<>$]")  # a variable, or a relation
 
 
 class _Worker:
@@ -71,7 +73,7 @@ def value(formula: str) -> Fraction | None:
 
     Each number is replaced by a letter. The parser would pass its digits to `sympify`, and read 2(3) as 2 + 3.
     """
-    if len(formula) > LONGEST or re.search(r"[^\W\de]|[=<>$]", re.sub(r"\\[A-Za-z]+", "", _AMOUNT.sub("", formula))):
+    if len(formula) > LONGEST or _NOT_ARITHMETIC.search(_COMMAND.sub("", _AMOUNT.sub("", formula))):
         return None
     found = list(dict.fromkeys(_AMOUNT.findall(formula)))
     numbers = {letter: amounts.value(text) for letter, text in zip(_LETTERS, found, strict=False)}
