@@ -96,6 +96,7 @@ class Context(Protocol):
 
     name: str  # what `--dataset` or `--task` was given as, such as `hf:owner/name`
     tokenizer: Tokenizer | None
+    chat: bool  # whether the server takes messages, and not only text
     template_tokens: int  # what the server adds to plain text, as far as that is known
     shape_random: Random  # the same on every run: draw lengths and sizes from it
     text_random: Random  # new on every run: draw content from it, so that no cache knows it

@@ -104,12 +104,14 @@ def earlier_messages(row: Row) -> list[Message]:
     return messages
 
 
-def whole_prompt(row: Row, given: Any) -> Prompt:
-    """`given`, with the passages and the earlier messages that its row has."""
+def whole_prompt(row: Row, given: Any, *, chat: bool = True) -> Prompt:
+    """`given`, with the passages and the earlier messages that its row has. Without `chat`, text stays text."""
     prompt = as_prompt(given)
     if isinstance(prompt, str):
         prompt, earlier = with_passages(row, prompt), earlier_messages(row)
-        return [*earlier, Message("user", prompt)] if earlier else prompt
+        if earlier and chat:
+            return [*earlier, Message("user", prompt)]
+        return "\n\n".join([*(message.text for message in earlier), prompt])
     messages = [item for item in prompt if isinstance(item, Message)]
     if not messages:
         return prompt

@@ -136,9 +136,14 @@ def _records(lines: Iterator[str], separator: str, first_line: int, note: Callab
 
 
 def _are_rows(lines: Sequence[str], separator: str, width: int) -> bool:
-    """Whether each line has just a row's cells, without regard to quotes. In prose, a space follows a comma."""
-    between_cells = re.compile(re.escape(separator) + ("" if separator == "\t" else "(?! )"))
-    return all(len(between_cells.findall(line)) == width - 1 for line in lines if line.strip())
+    """Whether each line has just a row's cells, without regard to quotes, and nothing shows that they are one cell."""
+    if any('""' in line for line in lines):  # only a program that quotes its cells doubles a quote
+        return False
+    if separator == "\t":
+        return all(line.count("\t") == width - 1 for line in lines)
+    # Two lines of prose or code may well have a comma each. In prose a space follows it, or thousands.
+    between_cells = re.compile(re.escape(separator) + r"(?! )(?!(?<=\d,)\d{3}\b)")
+    return len(lines) > 2 and all(len(between_cells.findall(line)) == width - 1 for line in lines)
 
 
 def parquet(path: Path) -> Found:

@@ -32,6 +32,7 @@ class RunContext:
         self, shared: Shared, lengths: Lengths, outputs: tuple[int, int], seeds: tuple[object, object]
     ) -> None:
         self.name, self.template_tokens = shared.name, shared.ruler.overhead or 0
+        self.chat = shared.ruler.chat
         self.tokenizer: Tokenizer | None = shared.ruler.tokenizer
         self.shape_random, self.text_random = Random(f"{seeds[0]} input"), Random(str(seeds[1]))
         self._shared, self._lengths, self._outputs = shared, lengths, outputs

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from evalkit.plugin import BadRowError, Batch, Context, Dataset, Row, Turn
@@ -25,20 +26,20 @@ _REQUEST_FIELDS = {
 _NOT_FOR_THE_SERVER = ("model", "label")
 
 
-def turn_of(row: Row) -> Turn:
+def turn_of(row: Row, chat: bool) -> Turn:
     fields, given = row.value, given_prompt(row)
     if not isinstance(fields, dict):
         return Turn(as_prompt(given), label=row.subset)
     if key := prompt_key(given):
         turn = request_turn(given, key)
     elif not row.in_table and (key := _own_prompt_key(fields, given)):
-        prompt = whole_prompt(row, given)
+        prompt = whole_prompt(row, given, chat=chat)
         sent_already = [name for name in ("system", "system_prompt", "context") if isinstance(fields.get(name), str)]
         turn = replace(
             request_turn({name: fields[name] for name in fields if name not in sent_already}, key), prompt=prompt
         )
     else:
-        turn = Turn(whole_prompt(row, given), tools=_tools(row))
+        turn = Turn(whole_prompt(row, given, chat=chat), tools=_tools(row))
     label, request_id = fields.get("label"), fields.get("custom_id")
     has_label = isinstance(label, str | int | float) and label == label and label != ""
     return replace(turn, label=str(label) if has_label else row.subset, id=str(request_id) if request_id else None)
@@ -77,7 +78,7 @@ class LineByLine(Dataset):
     """Each row of --dataset-path: plain text, a JSON list of messages or a whole request body."""
 
     def load(self, context: Context) -> Iterator[Turn]:
-        return context.read(context.dataset_path(), turn_of, recognise=True)
+        return context.read(context.dataset_path(), partial(turn_of, chat=context.chat), recognise=True)
 
 
 class Custom(LineByLine):

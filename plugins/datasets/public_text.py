@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import partial
 
 from evalkit.plugin import BadRowError, Context, Dataset, EvalkitError, Files, Row, Turn, option
 
@@ -12,12 +13,12 @@ _SUFFIXES = ("parquet", "jsonl", "json", "csv", "tsv", "jsonl.gz", "json.gz", "c
 _NOT_DATA = re.compile(r"(^|/)(dataset_infos?|dataset_dict|state|configuration)\.json$")
 
 
-def _question(row: Row) -> Turn:
+def _question(row: Row, chat: bool) -> Turn:
     if row.stray:
         raise BadRowError("it is not JSON, as the file's other rows are")
     if not isinstance(text := row.prompt(), str):
         raise BadRowError("its prompt is not text")
-    return Turn(whole_prompt(row, text))
+    return Turn(whole_prompt(row, text, chat=chat))
 
 
 class OpenQA(Dataset):
@@ -25,7 +26,8 @@ class OpenQA(Dataset):
 
     def load(self, context: Context) -> Iterator[Turn]:
         files = context.files("Hello-SimpleAI/HC3-Chinese", "AI-ModelScope/HC3-Chinese")
-        return context.read(files.get(files.find("open_qa.jsonl")[0]), _question, column="question", recognise=True)
+        path = files.get(files.find("open_qa.jsonl")[0])
+        return context.read(path, partial(_question, chat=context.chat), column="question", recognise=True)
 
 
 class LongAlpaca(Dataset):
@@ -34,7 +36,9 @@ class LongAlpaca(Dataset):
     def load(self, context: Context) -> Iterator[Turn]:
         files = context.files("Yukang/LongAlpaca-12k", "AI-ModelScope/LongAlpaca-12k")
         name = files.find(*(f"*LongAlpaca*.{suffix}" for suffix in _SUFFIXES), "*.parquet")[0]
-        return context.read(files.get(name), _question, column="instruction", recognise=True)
+        return context.read(
+            files.get(name), partial(_question, chat=context.chat), column="instruction", recognise=True
+        )
 
 
 def _conversation(row: Row) -> Turn | None:
@@ -73,7 +77,7 @@ class Hub(Dataset):
             raise EvalkitError("Name the set as --dataset hf:OWNER/NAME.")
         files = context.files(name)
         for path in [files.get(file) for file in self._chosen(files, context)]:  # none is fetched in mid-run
-            yield from context.read(path, turn_of, recognise=True)
+            yield from context.read(path, partial(turn_of, chat=context.chat), recognise=True)
 
     def _chosen(self, files: Files, context: Context) -> list[str]:
         if self.hf_files:

@@ -116,6 +116,19 @@ OPTIONS = ["Paris", "A big dog", "Rome", "New York", "Vitamin C", *"fghij"]
         ("正确答案是B。不选A", "B"),
         ("### Answer\nB\n\nA and C are far.", "B"),
         ("<answer>B</answer> since A is French", "B"),
+        *(
+            (reply, "B")
+            for reply in ("Ｂ", "（Ｂ）", "答案是Ｂ。", "A不对。答案应该是B", "A不对。正確答案為 B", "故选B，不是A")
+        ),
+        *(
+            (reply, "B")
+            for reply in ("A不对。【答案】B", "A和C都有问题，只有选项B是对的。", "A. 不符\nB. 符合\n选择B选项。")
+        ),
+        *(
+            (reply, "B")
+            for reply in ("Aは誤り。正解はBです。", "答えは「Ｂ」です。Aではありません", "AよりBが正しい。")
+        ),
+        ("答案是A或B", None),
         ("The answer is a hard one.", None),
         ("The answer is A or C", None),
         ("A. Paris\nC. Rome", None),
@@ -151,6 +164,24 @@ def test_more_options_than_letters():
 )
 def test_the_label(reply, label):
     assert label_in(reply, ["spam", "not spam", "urgent", "no"]) == label
+
+
+@pytest.mark.parametrize("typed", ["negative.", "Negative", " negative ", "NEGATIVE!"])
+def test_a_label_typed_another_way_is_the_same_label(typed, capsys):
+    labels = ["positive", "negative", "negative", typed]
+    rows = [{"text": f"Review {n}", "label": label} for n, label in enumerate(labels)]
+    made = exam(task="classify", dataset_path=write_rows(rows))
+    values = [made.task.score(Answer("It is negative"), s.reference, s.details).value for s in made.samples.values()]
+    assert sum(values) == 3
+    assert "The file has 2 labels: negative, positive" in capsys.readouterr().err
+
+
+def test_labels_that_differ_in_other_marks_stay_apart():
+    labels = ["C", "C++", "C#"]
+    made = exam(task="classify", dataset_path=write_rows({"text": f"in {label}", "label": label} for label in labels))
+    for sample in made.samples.values():
+        right = [r for r in labels if made.task.score(Answer(f"It is {r}."), sample.reference, sample.details).value]
+        assert right == [sample.reference]
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,8 @@ import pytest
 
 import evalkit
 from evalkit import reasoning
+from evalkit.plugin import Score
+from evalkit_plugins.tasks.gsm8k import Gsm8k
 from tests.support.processes import query, run, started, stored, wait_for
 from tests.support.scripted import DONE, STOP, Reply, delta, error, event, says, text
 from tests.support.sources import write_rows
@@ -186,6 +188,27 @@ def test_resume_refuses_other_settings(serve):
     assert len(server.seen) == 5
     evaluate(server, 5, **again, temperature=0, parallel=1, model="m")
     assert len(server.seen) == 6
+
+
+@pytest.mark.parametrize(("lacking", "warned"), [(1, False), (6, True)])
+def test_many_replies_with_no_answer_are_warned_of(serve, lacking, warned):
+    (made,) = evaluate(serve(lambda seen: says("I would rather not say.") if asked(seen) < lacking else right(seen)))
+    messages = [warning.message for warning in made.warnings if warning.code == "no_answer"]
+    assert len(messages) == warned
+    assert all("6 of 20" in message and "I would rather not say." in message for message in messages)
+
+
+def test_an_earlier_version_of_a_task_is_named_and_scored_again_on_resuming(serve, monkeypatch):
+    server = serve(lambda seen: says(f"#### {asked(seen) + 1}^2") if asked(seen) else error(400, "no"))
+    with monkeypatch.context() as earlier:
+        earlier.setattr(Gsm8k, "version", 1)
+        earlier.setattr(Gsm8k, "score", lambda *_: Score("lifted", 1))
+        (old,) = evaluate(server, 5)
+    evaluate(server, 5)
+    assert "gsm8k version 1 against gsm8k version 2" in " ".join(run("compare", 1, 2).stdout.split())
+    (resumed,) = evalkit.evaluate(resume=1, quiet=True)
+    assert (old.accuracy.correct, resumed.accuracy.correct) == (4, 0)
+    assert "version" not in run("compare", 1, 2).stdout
 
 
 def test_rescoring_sends_nothing(serve):
