@@ -71,12 +71,14 @@ def recognise(head: Sequence[Any], column: Column) -> Layout:
 def implied_header(records: Sequence[Sequence[str]], column: Column) -> list[str] | None:
     """For a table as MMLU's own, which has none: a question, its options, and the right one's letter."""
     records = [cells for cells in records if any(cells)]
+    while records and not any(cells[-1].strip() for cells in records if cells):  # a sheet's empty columns
+        records = [cells[:-1] for cells in records if cells[:-1]]
     if column.named is not None or not records or len(records[0]) < 5:
         return None
     letters, names = list(ascii_uppercase[: len(records[0]) - 2]), [key_of(cell) for cell in records[0]]
     if column.candidates(names[:1]) or (column.candidates(names) and {"a", "b"} <= set(names)):
         return None  # a header whose last column is an option's
-    if all(len(cells) == len(names) and cells[-1].strip() in letters for cells in records):
+    if all(len(cells) == len(names) and cells[-1].strip().upper() in letters for cells in records):
         return ["question", *letters, "answer"]
     return None
 

@@ -23,6 +23,7 @@ _NOT_REPLAYED = re.compile(
 )
 _UNITS = {"seconds": 1, "milliseconds": 10**3, "microseconds": 10**6, "nanoseconds": 10**9}
 _LONG_REPLAY = 3600  # seconds
+_SHEET_DAYS = (43831, 54789)  # the years 2020 to 2049
 
 
 def _stamp(row: Row) -> float | datetime:
@@ -94,6 +95,12 @@ class _Trace(Dataset):
         times = [(at - stamps[0][0]) / self.speed for at, _ in stamps]
         if units := sorted({unit for _, unit in stamps} - {self.unit, "dates"}):
             context.note(f"The timestamps are read as Unix time in {' and '.join(units)}, going by their size.")
+        first, last = (at * _UNITS[self.unit] for at, _ in (stamps[0], stamps[-1]))
+        if _SHEET_DAYS[0] <= first and last < min(first + 31, _SHEET_DAYS[1]):
+            context.note(
+                f"The timestamps are read as {self.unit}, but look like a spreadsheet's dates, which count days. "
+                "If they are, format them as yyyy-mm-dd hh:mm:ss.000 and save the file again."
+            )
         if times[-1] >= _LONG_REPLAY:
             context.note(
                 f"The trace takes {times[-1] / 3600:,.1f} hours to replay, with its timestamps as {stamps[0][1]}. "

@@ -56,7 +56,8 @@ _GOES_ON = re.compile(
     rf"| {SCALE_WORD}| to \$?\d| (?:hours?|feet|foot),? (?:and )?\d+ (?:minutes?|inch)"
 )
 _WENT_BEFORE = re.compile(
-    rf"(?:[\w%)}}] ?(?:{_JOINS}|/)|[\w%] \*|(?:\b[a-z]|\^\{{?\d+\}}?) ?-|\b(?:plus|minus|divided by)|\d to|[<>≤≥≠]=?(?<![->]>)"
+    rf"(?:[\w%)}}] ?(?:{_JOINS}|/)|[\w%] \*|(?:\b[a-z]|\^\{{?\d+\}}?) ?-|\b(?:plus|minus|divided by)"
+    r"|\d to|[<>≤≥≠]=?(?<![->]>)"
     r"|\d (?:hours?|feet|foot),?(?: and)?|\\(?:overline|bar|dot)\{?) ?$"
 )
 _RANGE = re.compile(rf"({AMOUNT})-{CURRENCY}?({AMOUNT})")

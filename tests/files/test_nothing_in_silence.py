@@ -151,6 +151,12 @@ def test_a_minute_of_a_trace_is_a_minute(dataset, stamps, server):
     assert second - first == pytest.approx(60 / 200, abs=1e-3)
 
 
+def test_a_spreadsheets_days_are_not_taken_for_seconds_in_silence(server):
+    name = write_rows({"timestamp": 45246.75 + n / 1440, "body": {"prompt": "a"}} for n in range(2))
+    done = run("perf", "--url", server.url, "--dataset", "workload_trace", "--dataset-path", name)
+    assert "look like a spreadsheet's dates" in " ".join(done.stderr.split())
+
+
 def test_a_column_that_a_trace_lacks_is_called_missing(server):
     name = written("a.csv", "TIMESTAMP,ContextTokens\n1,20\n")
     done = run("perf", "--url", server.url, "--dataset", "mooncake", "--dataset-path", name, status=2)
