@@ -12,7 +12,7 @@ _ASIAN_ANSWER = (
     "答案|正解|正答|解答|答え|정답|答(?=:)"
     "|(?:正[确確]|最佳|最合[适適]|正しい|適切な)的?(?:选项|選項|選択肢|一[项項]|の|もの|(?=[是为為]))"
 )
-_OPEN = r"(?:[\s*_`$(\[{:\"'“【「『、]|选项|選項|選択肢|\\text\w*|\\[(\[]|(?i:option|choice|letter|is|be)\b)*"
+_OPEN = r"(?:[\s*_`$(\[{:\"'“【「『、…]|\.\.\.|选项|選項|選択肢|\\text\w*|\\[(\[]|(?i:option|choice|letter|is|be)\b)*"
 _MARKER = re.compile(
     r"\\boxed|(?i:\b(?<!wrong )(?<!incorrect )(?<!tempting )(?:answer|(?:correct|best|right) (?:option|choice|one))\b"
     r"[*_ ]{0,4}(?:(?:to|for) [^\n.]{1,80}? )?(?:[\":：=>\n-]|is\b|(?:would|must|should) be\b)"

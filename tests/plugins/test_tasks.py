@@ -90,6 +90,7 @@ OPTIONS = ["Paris", "A big dog", "Rome", "New York", "Vitamin C", *"fghij"]
     [
         *((reply, "C") for reply in ("C", "c", "C.", "(C)", "**C**", "C) Rome", "C. Rome is older than A.", "Rome.")),
         ("The answer is C because A is in France.", "C"),
+        ("A is wrong, and the answer is ... C", "C"),
         ("The answer is A because it is.", "A"),
         ("**Answer:** (d)", "D"),
         ("The correct option is **B. A big dog**", "B"),
