@@ -16,6 +16,7 @@ from .settings import Settings
 from .workload.source import FixedPrompt, prompt_text
 
 _SYNTHETIC_DATASET, _FILE_DATASET = "random", "line_by_line"
+_PROMPT_FIELDS = ("messages", "system", "prompt", "input", "instructions")  # of a request's body
 # What people know these options as from other tools. The nearest spelling would mislead them.
 _OTHER_TOOLS = {
     **dict.fromkeys(["concurrency", "max_concurrency", "streams", "users", "batch"], "parallel"),
@@ -123,6 +124,7 @@ class Config:
     key: str | None
     redactor: Redactor
     redacted: dict[str, Any]  # the options that differ from their defaults
+    with_prompts: dict[str, Any]  # the same, with the text that `--store-text none` leaves out
     given: frozenset[str]  # the options that were set, even to their defaults
     notes: list[str]  # about options that were translated or are of no use
 
@@ -155,11 +157,16 @@ class Config:
         for tracker in trackers.values():
             changed |= {name: value for name, value in tracker.changed().items() if not declared[name].secret}
         redacted = {name: _redact(declared[name], value, redactor) for name, value in changed.items()}
-        if settings.store_text == "none":
-            redacted |= {name: NOT_STORED for name in PROMPT_TEXT if not redacted.get(name, "@").startswith("@")}
-        return cls(
-            settings, api, dataset, plugins.get("task"), trackers, key, redactor, redacted, frozenset(values), notes
-        )
+        stored = _without_prompts(redacted) if settings.store_text == "none" else redacted
+        task = plugins.get("task")
+        return cls(settings, api, dataset, task, trackers, key, redactor, stored, redacted, frozenset(values), notes)
+
+
+def _without_prompts(options: dict[str, Any]) -> dict[str, Any]:
+    hidden: dict[str, Any] = {name: NOT_STORED for name in PROMPT_TEXT if not options.get(name, "@").startswith("@")}
+    if fields := options.get("extra_args"):
+        hidden["extra_args"] = {name: NOT_STORED if name in _PROMPT_FIELDS else value for name, value in fields.items()}
+    return options | hidden
 
 
 def _redact(option: Option, value: Any, redactor: Redactor) -> Any:

@@ -11,7 +11,7 @@ from .files.config_formats import read_config
 from .options import flag_of
 from .redact import MASK
 
-PROMPT_TEXT = ("prompt", "prompt_template")
+PROMPT_TEXT = ("prompt", "prompt_template", "image_prompt")
 NOT_STORED = f"{MASK} (not stored)"  # stands for those under `--store-text none`
 USERS_TEXT = (*PROMPT_TEXT, "stop")  # which may look like anything, a URL or a mask included
 SCENARIOS = Path(__file__).with_name("scenarios")

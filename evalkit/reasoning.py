@@ -46,6 +46,8 @@ def _by_tags(text: str) -> Parts:
     reasoning: list[str] = []
     start, thinking = 0, False
     for tag in _TAG.finditer(text):
+        if text[tag.start() - 1 : tag.start()] == "`" == text[tag.end() : tag.end() + 1]:
+            continue  # the tag is quoted as code
         if thinking and not tag["open"]:
             reasoning.append(text[start : tag.start()])
         elif not tag["open"]:

@@ -52,10 +52,13 @@ class Record(msgspec.Struct, array_like=True, gc=False, tag=True):
     last: bool = True  # no later turn or attempt of its job follows
 
 
-def has_valid_arguments(call: dict[str, str]) -> bool:
-    """Whether they are a JSON object."""
+def is_json_object(text: str) -> bool:
     try:
-        msgspec.json.decode(call["arguments"], type=dict)
+        msgspec.json.decode(text, type=dict)
     except (ValueError, RecursionError):
         return False
     return True
+
+
+def has_valid_arguments(call: dict[str, str]) -> bool:
+    return is_json_object(call["arguments"])

@@ -58,6 +58,23 @@ def _spellings(secret: str) -> set[str]:
     }
 
 
+def without_quotations(message: str, text: str) -> str:
+    """Masks each stretch of a server's complaint that quotes the text, in whole or in part."""
+    if len(text) < _DISTINCT_LENGTH:
+        return message
+    size, spellings = min(len(text), 2 * _DISTINCT_LENGTH), (text, json.dumps(text), repr(text))
+    kept, quoted_until = [], -1
+    for at, character in enumerate(message):
+        stretch = message[at : at + size]
+        if len(stretch) == size and any(stretch in spelling for spelling in spellings):
+            if at > quoted_until:
+                kept.append(MASK)
+            quoted_until = at + size
+        elif at >= quoted_until:
+            kept.append(character)
+    return "".join(kept)
+
+
 class Redactor:
     """Masks the secrets that it has been shown, and the environment's tokens."""
 

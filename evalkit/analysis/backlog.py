@@ -14,7 +14,8 @@ def queue_growing(rows: Rows) -> bool:
     if not len(rows.ok):
         return False
     # Once arrivals end, any backlog drains.
-    ok = rows.ok.where(rows.ok["due_time"] <= rows.arrivals["due_time"].max()).by_due_time()
+    last_arrival = rows.arrivals["due_time"].max()
+    ok = rows.ok.where(rows.ok["due_time"] <= last_arrival).by_due_time()
     settled = ok.where(ok["due_time"] >= rows["due_time"].min() + conversations.build_up(rows))
     # While the load builds up, waits rise a little on any server. After that, a conversation's backlog is spread over
     # its turns; but a wait for a slot of `--parallel` falls on the first alone.
@@ -22,6 +23,8 @@ def queue_growing(rows: Rows) -> bool:
         _rises(ok, _OVERLOAD, 0.2)
         or _rises(settled, _OVERLOAD / conversations.mean_turns(rows), 0.1)
         or _rises(ok.arrivals, _OVERLOAD, 0.2)
+        # A server that batches every request slows them all, and the last speed up again as the batch empties.
+        or _rises(ok.where(ok["end_time"] <= last_arrival), _OVERLOAD, 0.5)
     )
 
 

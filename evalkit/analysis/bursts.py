@@ -1,6 +1,7 @@
 """Events that arrive together: a step of speculative decoding, or what something on the way had held back."""
 
 from collections.abc import Sequence
+from statistics import median
 
 TOGETHER = 0.00025  # seconds; quicker than any model's step, and enough for the packets of one write
 _INSTANT = 0.025  # a reply that is over this soon has hidden nothing that matters
@@ -26,9 +27,13 @@ def is_buffered(gaps: Sequence[float], latency: float) -> bool:
             sizes[-1] += 1
         else:
             sizes.append(1)
+    if len(sizes) == 1:
+        return True
     # A model's first step gives one token. A buffer holds that one back like the rest.
+    if sizes[0] > MOST_IN_A_STEP and sizes[0] * median(gap for gap in gaps if gap >= TOGETHER) >= _INSTANT:
+        return True
     most = _MOST_IN_A_LONG_STEP if sizes[0] == 1 else MOST_IN_A_STEP
-    return len(sizes) == 1 or sum(size for size in sizes if size > most) >= sum(sizes) / 2
+    return sum(size for size in sizes if size > most) >= sum(sizes) / 2
 
 
 def is_one_lump(tokens: int, latency: float) -> bool:

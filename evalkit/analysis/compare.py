@@ -313,6 +313,6 @@ def compare(
     found = [
         *blockers,
         *gate.of_runs(judged, lacking, [s.run for s in candidate]),
-        *gate.of_metrics(judged, levels, gated, named),
+        *gate.of_metrics(judged, levels, gated, named, threshold),
     ]
     return Comparison(levels, threshold, confidence, gated, worse, settings, doubts, list(dict.fromkeys(found)))

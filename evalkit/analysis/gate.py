@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from .figures import LevelChanges, Run, load_name
+from .figures import Change, LevelChanges, Run, load_name
 
 FAILURES, SCORE = "failure_share", "accuracy.score"
 # The warnings under which a metric, or all of a kind, is not the server's.
@@ -35,10 +35,19 @@ def of_runs(pairs: Pairs, lacking: Sequence[Run], candidate: Sequence[Run]) -> I
             yield f"Run {run.id} is unfinished ({run.status}). {'--resume it' if run.accuracy else 'Run it again'}."
     for run in (run for pair in pairs for side in pair for run in side if not run.requests.ok):
         yield f"No request of run {run.id} succeeded."
+    for run in (run for _, other in pairs for run in other if run.warns("prompt_truncated")):
+        yield f"The server cut prompts of run {run.id}, so it had less to do. See its warning prompt_truncated."
+
+
+def _far_worse(name: str, change: Change | None, threshold: float) -> bool:
+    """By a factor of two, which too few requests must not wave through."""
+    if change is None or change.change is None or abs(change.change) <= threshold:
+        return False
+    return change.change < -0.5 if name.startswith("throughput") else change.change > 1
 
 
 def of_metrics(
-    pairs: Pairs, levels: Sequence[LevelChanges], gated: Sequence[str], named: Sequence[str]
+    pairs: Pairs, levels: Sequence[LevelChanges], gated: Sequence[str], named: Sequence[str], threshold: float
 ) -> Iterator[str]:
     """A default metric may lack a verdict where neither side has it, as without streaming, or for too few requests."""
     for (one, other), level in zip(pairs, levels, strict=True):
@@ -48,7 +57,7 @@ def of_metrics(
                 continue
             hidden = any(unmeasured(run, name) for run in (*one, *other))
             lopsided = change is not None and (change.baseline is None) != (change.candidate is None)
-            if hidden or lopsided or name in named or name == SCORE:
+            if hidden or lopsided or name in named or name == SCORE or _far_worse(name, change, threshold):
                 absent = "both sides must be evals" if name == SCORE else "neither side has it"
                 yield f"{name} has no verdict: {change.note if change else absent}."
     if not any(change.verdict for level in levels for name, change in level.metrics.items() if name in gated):

@@ -27,6 +27,8 @@ OTHERS = (
     *("token_source", "prompt_token_source", "inter_token_latencies"),
 )
 COLUMNS = NUMBERS + OTHERS
+_REPLAY_GAP = 0.0025  # seconds; few models decode faster
+_NETWORK_SECONDS = 0.25
 
 
 class Rows:
@@ -39,6 +41,7 @@ class Rows:
         named = zip(COLUMNS, columns, strict=True)
         rows = cls({name: np.array(values, float if name in NUMBERS else object) for name, values in named})
         rows._find_buffering()
+        rows._find_replays()
         return rows
 
     def _find_buffering(self) -> None:
@@ -46,8 +49,28 @@ class Rows:
         for index in np.flatnonzero(np.isnan(self["buffered"]) & (self["latency"] > 0)):
             gaps = np.frombuffer(self["inter_token_latencies"][index] or b"", "<f4")
             if len(gaps) and gaps.min() < TOGETHER and is_buffered(gaps.tolist(), self["latency"][index]):
-                self["buffered"][index] = 1
-                self["tpot"][index] = self["max_itl"][index] = np.nan
+                self._mark_buffered(index)
+
+    def _find_replays(self) -> None:
+        """A gateway may hold a whole reply and then play it back quickly, so that no two events come together.
+
+        A model reads a prompt token sooner than it writes one, so a fast stream cannot follow a very long silence.
+        A queue could explain that for some requests, but not for the quickest of a run.
+        """
+        streaming = self["latency"] - self["ttft"]
+        long_enough = (self["output_events"] >= 16) & (streaming > 0) & ~(self["reasoning_tokens"] > 0)
+        if not long_enough.any():
+            return
+        gap = streaming / np.fmax(self["output_events"] - 1, 1)
+        silence = self["ttft"] - np.nan_to_num(self["prompt_tokens"]) * gap - _NETWORK_SECONDS
+        replayed = long_enough & (gap < _REPLAY_GAP) & (silence > 5 * streaming)
+        quickest = np.where(long_enough, self["ttft"], np.inf).argmin()
+        if replayed[quickest] and replayed.sum() >= long_enough.sum() / 2:
+            self._mark_buffered(replayed)
+
+    def _mark_buffered(self, which: Any) -> None:
+        self["buffered"][which] = 1
+        self["tpot"][which] = self["max_itl"][which] = np.nan
 
     def __len__(self) -> int:
         return len(self["seq"])

@@ -81,6 +81,8 @@ def _prefix_cache(ok: Rows, by_server_metrics: float | None) -> PrefixCache | No
     if not (total and (len(told) or np.nansum(ok["shared_tokens"]) or by_server_metrics is not None)):
         return None
     allowed = float(np.minimum(np.nan_to_num(ok["shared_tokens"]), ok["prompt_tokens"]).sum() / total)
+    if (ok["cached_tokens"] > ok["prompt_tokens"]).any():
+        return PrefixCache(allowed, by_server_metrics)
     # Some servers report cached tokens only where there were any.
     return PrefixCache(allowed, float(told.sum() / total) if len(told) else by_server_metrics)
 

@@ -1,7 +1,10 @@
 """A reply's tokens: how many there were, and whether the server's count fits the text that came."""
 
 import re
+from array import array
 from collections.abc import Callable
+from itertools import pairwise
+from statistics import median_low
 from typing import NamedTuple
 
 from ..record import Choice, Record
@@ -14,6 +17,7 @@ _UNSPACED = re.compile("[\u3040-\u30ff\u3400-\u9fff]")
 _SLACK = 8  # end tokens, tags and stop strings, which are counted and not shown
 _AROUND_A_CALL = 32  # a tool parser removes the call's wrapping
 _FACTOR, _FACTOR_WITHOUT_TOKENIZER = 1.5, 2.0
+_AFTER_REASONING, _AFTER_REASONING_WITHOUT_TOKENIZER = 1.25, 1.5  # where a surplus has a likely cause, less will do
 
 
 class Tokens(NamedTuple):
@@ -82,7 +86,19 @@ def _checked(record: Record, reported: int, events: int, count: Count, forced: i
     in_text, factor = (counted, _FACTOR) if counted else (estimate(text), _FACTOR_WITHOUT_TOKENIZER)
     slack = _SLACK * len(choices) + _AROUND_A_CALL * sum(len(choice.tool_calls) for choice in choices)
     too_many = shown > max(factor * in_text, _FACTOR * events) + slack
-    if too_many and thought and not itemized:
-        return tokens._replace(unseen=None, summarized=True, in_text=in_text)
+    if not itemized and (thought or "hidden_reasoning" in record.extra):
+        factor = _AFTER_REASONING if counted else _AFTER_REASONING_WITHOUT_TOKENIZER
+        if shown > max(factor * in_text, _AFTER_REASONING * events) + slack:
+            return tokens._replace(unseen=None, summarized=True, in_text=in_text)
+    if too_many and reported == forced and _had_time_for(record, shown / max(in_text, events)):
+        too_many = False
     too_few = counted is not None and counted > _FACTOR * shown + slack
-    return tokens._replace(mismatch=too_few or (too_many and reported != forced), in_text=in_text)
+    return tokens._replace(mismatch=too_few or too_many, in_text=in_text)
+
+
+def _had_time_for(record: Record, multiple: float) -> bool:
+    """Whether the reply lasted long enough for this multiple of the tokens that it showed, at half their cost each."""
+    assert record.written is not None
+    times = array("d", max((choice.times for choice in record.choices), key=len))
+    gaps = [later - earlier for earlier, later in pairwise(times)]
+    return not gaps or record.ended - record.written - times[0] >= multiple * len(gaps) * median_low(gaps) / 2

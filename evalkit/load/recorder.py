@@ -8,6 +8,7 @@ from typing import Any
 
 from .. import reasoning
 from ..record import Choice
+from . import arguments
 
 MAX_CHOICES = 1024
 _LEAST_REPEAT = 16  # characters; a last event that says so little again may be the model's own repetition
@@ -70,6 +71,7 @@ class _Choice:
         parts = reasoning.split("".join(texts))
         ends = zip(self.times, accumulate(map(len, texts)), strict=True)
         answered = next((at for at, end in ends if end > parts.answer_start), None)
+        calls = [("".join(name), arguments.join(fragments)) for name, fragments in self.calls.values()]
         return Choice(
             times=self.times.tobytes(),
             answer_at=min((at for at in (answered, self.calls_at) if at is not None), default=None),
@@ -79,14 +81,15 @@ class _Choice:
             distinct_texts=len(set(texts) - {""}),
             reasoning=valid_text("".join(thoughts.values()) + parts.reasoning),
             tool_calls=[
-                {"name": valid_text("".join(name)), "arguments": valid_text("".join(arguments))}
-                for name, arguments in self.calls.values()
+                {"name": valid_text(name), "arguments": valid_text(text)}
+                for name, joined in calls
+                for text in joined.calls
             ],
             token_ids=self.ids,
             counts=self.counts,
             pieces=pieces,
             calls_at=self.calls_at,
-            cumulative=bool(new_text or new_thoughts),
+            cumulative=bool(new_text or new_thoughts) or any(joined.repeated for _, joined in calls),
         )
 
 

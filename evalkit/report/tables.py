@@ -188,7 +188,7 @@ def step_rows(runs: Sequence[Run], search: Search | None) -> list[list[str]]:
         row["Met", "%"] = "-" if met is None else slo_verdict.attainment(met)
         missed = "FAIL" if run.slo and not run.slo.passed else ""
         retried = "retried" * bool(search and run not in targets.last_tries(runs))
-        row["", ""] = run.status[:5] if run.status != "complete" else marks.get(run.id) or retried or missed
+        row["", ""] = run.status[:5] if run.status != "complete" else retried or missed or marks.get(run.id, "")
         return row
 
     rows = [cells(run) for run in (sorted(runs, key=targets.level_of) if search else runs)]

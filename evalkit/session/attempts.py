@@ -18,8 +18,15 @@ def noted_if_refused(options: Callable[[], Mapping[str, Any]], redactor: Redacto
         yield
     except EvalkitError:
         with suppress(EvalkitError, TypeError):
-            _note(with_file(options()), redactor)
+            _note(_readable(options()), redactor)
         raise
+
+
+def _readable(given: Mapping[str, Any]) -> Mapping[str, Any]:
+    try:
+        return with_file(given)
+    except EvalkitError:  # the config file may be what was refused
+        return given
 
 
 def _note(given: Mapping[str, Any], redactor: Redactor) -> None:

@@ -53,7 +53,9 @@ def _described(config: Config, step: Step, source: Source) -> dict[str, Any]:
         "max_output": lengths.max_output or source.default_output,
         "dataset": [settings.dataset, config.redactor.fields(config.dataset.changed()), settings.prompt_column],
         "file": _fingerprint(Path(settings.dataset_path).expanduser()) if settings.dataset_path else None,
-        "api": {name: config.redacted[name] for name in config.api.changed() if not config.api.declared()[name].group},
+        "api": {
+            name: config.with_prompts[name] for name in config.api.changed() if not config.api.declared()[name].group
+        },
         "shape": {name: value for name, value in settings.changed().items() if name in _SHAPING},
         "tools": _fingerprint(Path(settings.tools).expanduser()) if settings.tools else None,
         "token_ids": settings.tokenize_prompt,

@@ -28,7 +28,16 @@ _BAD_LISTING = (ValueError, KeyError, TypeError, AttributeError)
 
 
 def _names(complaint: str, field: str | None) -> bool:
-    return bool(field and re.search(rf"\b{re.escape(field)}\b", complaint))
+    return bool(field and re.search(rf"\b{re.escape(field)}\b", complaint, re.IGNORECASE))
+
+
+def _inner_keys(request: Request) -> dict[str, list[str]]:
+    """A server may name `include_usage` where it refuses `stream_options`."""
+    try:
+        body = msgspec.json.decode(request.body, type=dict)
+    except ValueError:
+        return {}
+    return {field: list(value) for field, value in body.items() if isinstance(value, dict)}
 
 
 class Probe:
@@ -108,8 +117,11 @@ class Probe:
             complaint = record.failure.message
             if record.http_status not in (400, 422) and record.failure.kind != "server":
                 raise self._refusal(record, replica, model)
+            inner = _inner_keys(self._request(replica, model, asked))
             named = {
-                f: other for f, other in self._optional().items() if _names(complaint, f) or _names(complaint, other)
+                field: other
+                for field, other in self._optional().items()
+                if any(_names(complaint, name) for name in (field, other, *inner.get(field, ())))
             }
             # A complaint that names the cap, and no other name for it, is likelier about its size.
             sure = {field: other for field, other in named.items() if other is None or _names(complaint, other)}

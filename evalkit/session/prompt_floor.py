@@ -1,5 +1,6 @@
 """The fewest tokens that a server can have counted for a prompt, if it read all of it."""
 
+import re
 from functools import lru_cache
 
 from ..analysis.token_counts import at_least
@@ -7,7 +8,8 @@ from ..plugin import Turn
 from ..record import Record
 from ..workload.lengths import Ruler, text_of
 
-_WORTH_TOKENIZING = 200  # characters
+_WORTH_TOKENIZING = 200  # bytes
+_RUNS = re.compile(r"[A-Za-z]+|[0-9]{1,4}")  # a token is seldom more than one, even in code or a table of numbers
 
 
 class PromptFloor:
@@ -37,4 +39,6 @@ class PromptFloor:
 
     def _count(self, text: str) -> int:
         tokenizer = self._ruler.tokenizer
-        return len(tokenizer.encode(text)) if tokenizer and len(text) > _WORTH_TOKENIZING else at_least(text)
+        if tokenizer and len(text.encode(errors="replace")) > _WORTH_TOKENIZING:
+            return len(tokenizer.encode(text))
+        return max(at_least(text), _RUNS.subn("", text)[1] * 9 // 10)

@@ -9,9 +9,9 @@ from ..analysis.measure import measure
 from ..load.feeder import Pending
 from ..plugin import Audio, Batch, Image, Turn
 from ..record import Record, has_valid_arguments
-from ..redact import Redactor
+from ..redact import Redactor, without_quotations
 from ..turn import Part
-from ..workload.lengths import Ruler
+from ..workload.lengths import Ruler, text_of
 from ..workload.source import Prompt
 from .prompt_floor import PromptFloor
 
@@ -89,7 +89,7 @@ class RowMaker:
             valid_tool_calls=sum(map(has_valid_arguments, calls)) if has_tools else None,
             worker=sent.worker,
             replica=sent.replica,
-            error=redactor.error(record.failure.message)[:_HEAD] if record.failure else None,
+            error=self._error(record.failure.message, turn) if record.failure else None,
             http_status=record.http_status,
             due_time=self._origin + record.due,
             start_time=None if written is None else self._origin + written,
@@ -120,6 +120,10 @@ class RowMaker:
             reasoning=self._text(first.reasoning) if first and first.reasoning else None,
         )
         return row
+
+    def _error(self, message: str, turn: Turn) -> str:
+        message = self._redactor.error(message)[:_HEAD]
+        return without_quotations(message, text_of(turn)) if self._store_text == "none" else message
 
     def _redactor_for(self, turn: Turn, record: Record) -> Redactor:
         """A trace's request has headers and fields of its own, which a server may echo."""

@@ -78,7 +78,12 @@ class Database:
     def checkpoint(self) -> None:
         """Move the log into the main file, so that a copy of that file alone has everything so far."""
         with suppress(sqlite3.Error), closing(self._open()) as connection:
-            connection.execute("PRAGMA wal_checkpoint(FULL)")
+            _, logged, moved = connection.execute("PRAGMA wal_checkpoint(FULL)").fetchone()
+            if moved < logged:
+                self._note(
+                    f"Another program is using {self.path}, so the newest rows are still in {self.path.name}-wal. "
+                    "To copy the database now, copy that file too."
+                )
 
     def connect(self) -> Connection:
         return self._engine.connect()

@@ -62,11 +62,12 @@ class _Parser(JsonParser):
         super().__init__(reply)
         self._inputs: dict[str, int] = {}
         self._calls: dict[int, str] = {}  # by block: the arguments that it opened with, until others come
+        self._unshown: set[int] = set()  # the blocks of thinking that have shown no text
 
     def streamed(self, event: Event, kind: str) -> None:
         delta, index = section(event, "delta"), event.get("index", 0)
         if kind == "content_block_delta":
-            self._words(delta)
+            self._words(index, delta)
             if delta.get("partial_json") and index in self._calls:
                 self._calls[index] = ""
                 self.reply.tool_call(index, "", delta["partial_json"])
@@ -95,17 +96,23 @@ class _Parser(JsonParser):
         self._finish(reply)
         return True
 
-    def _words(self, block: Event) -> None:
+    def _words(self, index: int, block: Event) -> None:
+        if block.get("thinking"):
+            self._unshown.discard(index)
         self.reply.reasoning(block.get("thinking") or "")
         self.reply.text(block.get("text") or "")
 
     def _open(self, index: int, block: Event) -> None:
-        self._words(block)
+        if block.get("type") in ("thinking", "redacted_thinking"):
+            self._unshown.add(index)
+        self._words(index, block)
         if block.get("type") == "tool_use":
             self._calls[index] = json.dumps(block.get("input") or {}, ensure_ascii=False)
             self.reply.tool_call(index, block.get("name") or "", "")
 
     def _close(self, index: int) -> None:
+        if index in self._unshown:
+            self.reply.extra(hidden_reasoning=True)
         if arguments := self._calls.pop(index, ""):
             self.reply.tool_call(index, "", arguments)
 

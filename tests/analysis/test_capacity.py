@@ -94,6 +94,21 @@ def test_a_short_run_of_conversations_says_that_they_had_not_built_up():
     assert run_for(48).steady_throughput.requests == pytest.approx(2 * 4, rel=0.02)
 
 
+@pytest.mark.parametrize(
+    ("rate", "seconds", "growing"), [(5, 10, False), (9, 20, False), (13, 10, True), (20, 8, True)]
+)
+def test_an_overload_shows_on_a_server_that_batches_every_request(rate, seconds, growing):
+    """A step takes 2.5 ms for each request in it, so 40 steps each give a capacity of 10 requests a second."""
+    waiting, running, rows, now = [index / rate for index in range(rate * seconds)], {}, [], 0.0
+    while waiting or running:
+        while waiting and waiting[0] <= now:
+            running[waiting.pop(0)] = 40
+        now += max(0.01, 0.0025 * len(running))
+        rows += [request(due, 0.02, now - due) for due, left in running.items() if left == 1]
+        running = {due: left - 1 for due, left in running.items() if left > 1}
+    assert summary(rows, rate=rate, config={"slo": ["ttft<=1s"]}).slo.queue_growing == growing
+
+
 def test_noise_is_seldom_taken_for_a_backlog():
     def growing(random):
         rows = [request(float(at), 0.1, random.lognormvariate(0, 0.5)) for at in range(12)]

@@ -27,7 +27,17 @@ def test_each_form_with_its_opening_without_it_and_cut_off(opening, closing):
 
 
 @pytest.mark.parametrize(
-    "text", ["analysis", "analysis shows that", "The final analysis", "a < b [1]", "use <think>", ""]
+    "text",
+    [
+        "analysis",
+        "analysis shows that",
+        "The final analysis",
+        "a < b [1]",
+        "use <think>",
+        "",
+        "End with `</think>` so",
+        "`<think>` opens",
+    ],
 )
 def test_plain_text_is_all_answer(text):
     assert split(text) == (text, "", 0)

@@ -95,7 +95,8 @@ def test_the_row_is_the_same_however_the_bytes_are_split(name):
 @pytest.mark.parametrize("name", CASES)
 def test_on_a_socket(name, transport, serve):
     case = CASES[name]
-    server = serve(replace(case.reply, steps=[step if isinstance(step, bytes) else 0.01 for step in case.reply.steps]))
+    steps = [step if isinstance(step, bytes) else 0.01 if step < 2 else 1.0 for step in case.reply.steps]
+    server = serve(replace(case.reply, steps=steps))
     api, request = request_of(case)
     row = row_of(oneshot.send(api, Network((server.url,), transport), server.url, request), request, case.count)
     timed = {"buffered", "mean_itl", "max_itl", *TIMES}  # the waits are shortened here

@@ -32,8 +32,13 @@ def test_prompts_have_the_asked_length_under_its_own_template(usual):
     assert not made.warns("buffered_stream")
 
 
-def test_a_cut_prompt_from_a_file_is_flagged(usual):
-    (made,) = evalkit.perf(**usual, dataset="line_by_line", dataset_path=write_rows([{"prompt": LONG}]), number=1)
+@pytest.mark.parametrize(
+    "prompt",
+    [LONG, LONG[:1200], "今天的天气很好。" * 24, "x[31]=f(y,4096);" * 40],
+    ids=["long", "slightly", "chinese", "code"],
+)
+def test_a_cut_prompt_from_a_file_is_flagged(usual, prompt):
+    (made,) = evalkit.perf(**usual, dataset="line_by_line", dataset_path=write_rows([{"prompt": prompt}]), number=1)
     assert stored()[0]["prompt_tokens"] <= CONTEXT
     assert made.warns("prompt_truncated")
 

@@ -11,7 +11,7 @@ import pytest
 import evalkit
 from evalkit import EvalkitError
 from tests.support.processes import query, run, started, wait_for
-from tests.support.scripted import Reply, says, streaming, text
+from tests.support.scripted import Reply, faithful, says, streaming, text
 from tests.support.sources import write_rows
 
 GATE = ("--fail-on-regression", "--threshold", "9000%")
@@ -40,7 +40,8 @@ def test_a_candidate_must_have_every_load_and_repeat(perf, server):
 
 
 @pytest.mark.parametrize(
-    "fault", [("--url", "CLOSED"), ("--dataset-path", "nowhere.txt"), ("--parallel", 0), ("--typo",)]
+    "fault",
+    [("--url", "CLOSED"), ("--dataset-path", "nowhere.txt"), ("--parallel", 0), ("--typo",), ("--config", "no.yaml")],
 )
 def test_an_older_run_does_not_stand_in_for_one_that_failed(perf, server, closed_port, fault):
     for name in ("before", "after"):
@@ -52,6 +53,21 @@ def test_an_older_run_does_not_stand_in_for_one_that_failed(perf, server, closed
     run("compare", "before", 2, *GATE)
     perf(server, name="after", number=10)
     run("compare", "before", "after", *GATE)
+
+
+def test_a_candidate_whose_prompts_were_cut_passes_nothing(perf, serve):
+    usual = {"prompt": "word " * 500, "number": 10, "slo": "latency<=60s", "fail_on_slo": True}
+    assert not perf(serve(faithful), **usual, max_tokens=1).problems
+    assert perf(serve(says("a")), **usual, max_tokens=1).problems
+    assert "cut prompts of run 2" in run("compare", 1, 2, *GATE, status=2).stderr
+
+
+def test_too_few_requests_do_not_pass_a_far_slower_candidate(perf, serve):
+    for ttft in (0.003, 0.2):
+        perf(serve(streaming(ttft, gap=0.2, tokens=6)), number=8, parallel=8, input_tokens=8)
+    assert (
+        "ttft.p50 has no verdict" in run("compare", 1, 2, "--fail-on-regression", "--threshold", "50%", status=2).stderr
+    )
 
 
 def test_a_run_of_only_cancelled_requests(perf, server, serve):

@@ -44,6 +44,14 @@ def test_only_the_refused_fields_change(serve, adapted, say, capfd):
     assert capfd.readouterr().err.count("The server refuses") == len(adapted)
 
 
+@pytest.mark.parametrize(
+    ("field", "say"),
+    [("temperature", "Temperature must be 1."), ("stream_options", "Unknown parameter: include_usage")],
+)
+def test_a_field_may_be_named_in_another_way(serve, field, say):
+    assert evalkit.perf(url=serve(refusing(field, say=say)).url, number=1)[0].adapted == {field: None}
+
+
 def test_a_value_that_the_user_gave_is_never_dropped(serve):
     with pytest.raises(EvalkitError, match="Change --temperature"):
         evalkit.perf(url=serve(refusing("temperature")).url, temperature=0)

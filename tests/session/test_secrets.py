@@ -5,7 +5,9 @@ from pathlib import Path
 from urllib.parse import quote
 
 import pytest
+from PIL import Image
 
+import evalkit
 from evalkit.redact import Redactor
 from tests.support.processes import run, stored
 from tests.support.scripted import STOP, Reply, delta, error, event, text
@@ -165,3 +167,13 @@ def test_store_text_none_keeps_no_prompt_in_the_settings(perf, server):
     assert b"CANARY" not in Path("evalkit.db").read_bytes()
     Path("again.json").write_text(run("show", "--config").stdout)
     assert "give --prompt" in run("perf", "--config", "again.json", status=2).stderr
+
+
+def test_store_text_none_keeps_no_prompt_from_a_field_or_an_error(perf, serve):
+    server = serve(lambda seen: error(400, f"Refused: {json.dumps(seen.prompt)[:30]}... is not allowed"))
+    usual = {"number": 1, "store_text": "none"}
+    perf(server, prompt='A "CANARY" of a prompt, and a long one', extra_args={"system": "CANARY"}, **usual)
+    Image.new("RGB", (8, 8)).save("a.png")
+    perf(server, dataset="images", dataset_path=".", image_prompt="A CANARY of an image's prompt", **usual)
+    assert b"CANARY" not in Path("evalkit.db").read_bytes()
+    assert evalkit.show(1)[0].failures[0].example.endswith("... is not allowed")

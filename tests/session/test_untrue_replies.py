@@ -1,5 +1,7 @@
 """Servers and paths whose replies would mislead: each is warned of, and passes nothing that it hides."""
 
+import json
+
 import pytest
 
 import evalkit
@@ -22,6 +24,58 @@ def test_an_unmeasured_metric_passes_no_slo(perf, serve, reply, slo, transport):
     assert (made.tpot, made.itl, made.goodput) == (None, None, None)
     assert (made.slo.passed, made.slo.unmeasured) == (False, [slo])
     assert runs.problems
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [[0.8, *[0.0005, WORD] * 32], [0.2, WORD * 12, *[0.005, WORD] * 20]],
+    ids=["played back quickly", "the start held"],
+)
+def test_output_that_was_held_without_coming_all_at_once(perf, serve, steps):
+    (made,) = perf(serve(Reply([*steps, STOP, usage(32)])), prompt="Hi", number=3, parallel=3, slo="tpot<=10ms")
+    assert made.warns("buffered_stream")
+    assert not made.slo.passed
+
+
+@pytest.mark.parametrize(("silence", "believed"), [(0, False), (0.4, True)])
+def test_a_forced_length_is_believed_only_if_there_was_time_for_it(perf, serve, silence, believed):
+    server = serve(Reply([*[0.004, WORD] * 20, silence, STOP, usage(100)]))
+    (made,) = perf(server, prompt="Hi", number=2, max_tokens=100, ignore_eos=True)
+    assert made.warns("usage_mismatch") != believed
+
+
+@pytest.mark.parametrize("block", [{"type": "thinking", "thinking": "hm " * 10}, {"type": "redacted_thinking"}])
+def test_thinking_that_anthropic_does_not_show_is_not_in_tpot(perf, serve, block):
+    word = event({"type": "content_block_delta", "index": 1, "delta": {"text": " word"}})
+    opening = event({"type": "content_block_start", "content_block": block}) + event({"type": "content_block_stop"})
+    ending = event({"type": "message_delta", "delta": {"stop_reason": "end_turn"}, "usage": {"output_tokens": 80}})
+    server = serve(Reply([opening, *[0.005, word] * 30, ending, event({"type": "message_stop"})]))
+    (made,) = perf(server, api="anthropic", prompt="Hi", number=2)
+    assert made.warns("summarized_reasoning")
+    assert made.tpot.min > 0.0045
+
+
+def test_more_cached_tokens_than_prompt_tokens_are_no_fraction(perf, serve):
+    (made,) = perf(serve(Reply([WORD, STOP, usage(1, 10, cached_tokens=39)])), prompt="Hi", number=2)
+    assert made.prefix_cache.cached is None
+    assert made.warns("cache_hits")
+
+
+@pytest.mark.parametrize(
+    ("fragments", "calls"),
+    [
+        (['{"a":', '{"a":', "1}}"], ['{"a":{"a":1}}']),
+        (['{"a":', "1}", '{"a":1}'], ['{"a":1}']),
+        (['{"', '{"a":', '{"a":1}'], ['{"a":1}']),
+        (["{}", '{"a":', "1}"], ['{"a":1}']),
+        (['{"a":1}', '{"a":2}'], ['{"a":1}', '{"a":2}']),
+        (['{"a":1}', '{"a"'], ['{"a":1}{"a"']),
+    ],
+)
+def test_arguments_that_are_repeated_or_run_together(perf, serve, fragments, calls):
+    steps = [delta(tool_calls=[{"index": 0, "id": "x", "function": {"name": "f", "arguments": f}}]) for f in fragments]
+    perf(serve(Reply([*steps, STOP])), prompt="Hi", number=1)
+    assert [call["arguments"] for call in json.loads(stored()[0]["tool_calls"])] == calls
 
 
 def test_one_buffered_replica_fails_the_slo_of_both(perf, serve):

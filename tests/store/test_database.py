@@ -141,6 +141,15 @@ def test_a_run_on_another_machine_is_judged_by_its_last_write():
     assert not liveness.is_alive(liveness.this_process() + "0", time.time())
 
 
+def test_a_reader_that_keeps_runs_out_of_the_main_file_is_announced(perf, server, capfd):
+    perf(server, number=1)
+    with closing(sqlite3.connect("evalkit.db")) as reader:
+        reader.execute("begin")
+        reader.execute("select * from runs").fetchall()
+        perf(server, number=1, quiet=False)
+    assert "still in evalkit.db-wal" in capfd.readouterr().err
+
+
 def test_a_copy_of_the_file_alone_has_every_completed_run(serve):
     server = serve(lambda seen: faithful(seen, 600 * (len(server.seen) > 4)))
     with started("perf", "--url", server.url, "-n", 3, "--repeat", 2):

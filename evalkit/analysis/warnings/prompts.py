@@ -9,6 +9,7 @@ from .evidence import Evidence
 _SHORT_PROMPT, _SHORT_PROMPT_TOKENS = 64, 16  # a cache does not speed up a greeting
 _USUAL_TEMPLATE = 32
 _SLACK = 24  # tokens; no context is so small that a shortfall of this much is a cut
+_LEAST_CONTEXT = 256
 _CONTEXT_STEP = 128  # contexts are multiples of this
 
 
@@ -23,8 +24,26 @@ def truncated(e: Evidence) -> Mask:
     # Counted in words, the floor is sure. A tokenizer may not be the server's, unless some counts show that it is.
     telling = (least >= 50) & ~(ok["turn"] > 0)
     agrees = (telling & (got - _template(e) >= 0.97 * least)).sum() > telling.sum() / 10
-    cut: Mask = got < (0.8 if e.run["tokenizer"] and not agrees else 0.95) * least - _SLACK
-    return cut | _at_a_ceiling(got, least, ok["asked_prompt_tokens"])
+    # A later turn's floor builds on the server's own count, which has the template in it.
+    template = np.where(ok["turn"] > 0, 0, min(e.run["template_tokens"] or 0, _USUAL_TEMPLATE))
+    cut: Mask = got - template < (0.8 if e.run["tokenizer"] and not agrees else 0.95) * least - _SLACK
+    return cut | _at_a_ceiling(got, least, ok["asked_prompt_tokens"]) | _fills_a_context(e, template)
+
+
+def _fills_a_context(e: Evidence, template: np.ndarray) -> Mask:
+    """The longest prompts were counted at just the size of a usual context, which their text does not bear out."""
+    ok = e.rows.ok
+    got, least = ok["prompt_tokens"], ok["least_prompt_tokens"]
+    ceiling = int(got[least > 0].max(initial=0))
+    size = round(ceiling / _LEAST_CONTEXT) * _LEAST_CONTEXT
+    found: Mask = (got == ceiling) & (least > 0) & np.isnan(ok["asked_prompt_tokens"])
+    if not size or abs(ceiling - size) > 1:
+        return np.zeros(len(ok), bool)
+    if e.run["tokenizer"]:
+        found &= got < least + template - 2
+    else:
+        found &= (size.bit_count() == 1) & (got != least) & (got != least + template)
+    return found
 
 
 def _at_a_ceiling(got: np.ndarray, least: np.ndarray, asked: np.ndarray) -> Mask:
@@ -43,9 +62,10 @@ def prompt_truncated(e: Evidence) -> str | None:
     ok = e.rows.ok
     got, least = ok["prompt_tokens"][cut], ok["least_prompt_tokens"][cut]
     evidence = f"{got.mean():,.0f} tokens on average, of at least {least.mean():,.0f} sent"
-    if got.mean() >= least.mean():
-        evidence = f"{got.max():,.0f} tokens whatever their size"
     other = " If it is long enough, check --tokenizer-path." if e.run["tokenizer"] else ""
+    if got.mean() >= least.mean():
+        evidence = f"{got.max():,.0f} tokens and never more, as at the end of a context"
+        other = other or " If they are just that long, give --tokenizer-path to show it."
     return (
         f"For {cut.sum():,} of {len(ok):,} prompts the server counted {evidence}. It cut them or dropped old turns, so "
         f"the {'score is' if e.is_eval else 'timings are'} not of these prompts. Give the server a longer context "
@@ -89,6 +109,12 @@ def prompts_reused(e: Evidence) -> str | None:
 
 def cache_hits(e: Evidence) -> str | None:
     ok = e.rows.ok
+    if (impossible := ok["cached_tokens"] > ok["prompt_tokens"]).any():
+        return (
+            f"For {impossible.sum():,} of {len(ok):,} prompts the server reported more cached tokens than prompt "
+            "tokens. Its count may leave them out, so input tokens/s may be too low, and the fraction cached is "
+            "unknown. Check its usage, or measure it without the gateway."
+        )
     if e.is_eval or (e.config.get("tools") and not e.run["tokenizer"]):
         return None  # instructions, examples or tools open every prompt, and their length is unknown
     if e.cache is None or e.cache.cached is None:
@@ -107,7 +133,7 @@ def cache_hits(e: Evidence) -> str | None:
 
 
 def cache_not_reported(e: Evidence) -> str | None:
-    if e.is_eval or (e.cache and e.cache.cached is not None):
+    if e.is_eval or (e.cache and e.cache.cached is not None) or len(e.rows.ok.known("cached_tokens")):
         return None
     if e.cache and e.cache.allowed >= 0.1:
         chance = f"A prefix cache could hold {e.cache.allowed:.0%} of the prompt tokens"
