@@ -14,7 +14,7 @@ _DECIMAL_COMMA = r"(?<!,)(?:(?:0|\d{1,3}(?:\.\d{3})+),\d++|\d+,(?:\d\d?|\d{4,}+)
 _DOTTED = r"\d{1,3}(?:\.\d{3}){2,}(?!\d)"
 DIGITS = rf"(?:{_DECIMAL_COMMA}|{_DOTTED}|(?:{_GROUPED}|\d+)(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d{{1,2}}\b)?"
 _PART = r"[¼-¾⅐-⅞]|\\frac\{\d+\}\{\d+\}"
-_MIXED = rf"\d+(?: ?(?:{_PART})| \d\d?/\d\d?\b| and a half\b)|[¼-¾⅐-⅞]"
+_MIXED = rf"\d+(?: ?(?:{_PART})| \d\d?/\d\d?(?![\dA-Za-z_])| and a half\b)|[¼-¾⅐-⅞]"
 
 _WORDS = {
     "hundred": 2, "thousand": 3, "lakh": 5, "million": 6, "crore": 7, "billion": 9, "trillion": 12,
@@ -26,6 +26,7 @@ SCALE_WORD = r"(?i:hundred|thousand|lakh|crore|[mb]illion|trillion|[mb]n)s?\b"
 _SCALE = rf"(?: ?{SCALE_WORD})+|[kK]\b|[MB]\b"
 _ASIAN_SCALE = rf"(?!千[米克瓦卡焦帕赫字]|百分)[{''.join(_LARGE | _SMALL)}]"  # 千米 is a kilometre
 _ASIAN = rf"(?:{DIGITS} ?(?:{_ASIAN_SCALE})+)+\d*"
+SCALES = rf"(?: ?{SCALE_WORD})+| ?{_ASIAN_SCALE}(?:\d|{_ASIAN_SCALE})*"  # all that scales the number before it
 # Only money has a small m for a million; elsewhere it is a metre.
 _MONEY = rf"(?<={CURRENCY}){DIGITS}[mb]\b(?!\$)"
 AMOUNT = rf"(?>{_ASIAN}|{_MONEY}|(?:{_MIXED}|{DIGITS})(?:{_SCALE})?)"

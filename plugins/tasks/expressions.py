@@ -4,7 +4,7 @@ import re
 from fractions import Fraction
 
 from . import amounts, latex
-from .amounts import AMOUNT, CURRENCY, DIGITS, SCALE_WORD
+from .amounts import AMOUNT, CURRENCY, DIGITS, SCALE_WORD, SCALES
 
 _ASCII = str.maketrans("０１２３４５６７８９．＋－＊／＝％＄￥−⋅∗⁄", "0123456789.+-*/=%$¥-·*/")
 _RAISED = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
@@ -16,6 +16,10 @@ _SPELLINGS = {
     r"\\(?:left|right|displaystyle)\b": "",
     r"\\[][()]|\\[ ;:]|\\q?quad\b|\\[,!](?!\d{3})|(?<=\d)~(?=[A-Za-z ])": " ",
     r"(?<=\S)[ \t]{2,}": " ",
+    # A scale joins its number inside the markup, which stays so that its marks still pair up.
+    rf"(?<=[\d}}]) ?((?:[*_`$]|</[a-z]{{1,6}}>){{1,6}})({SCALES})": r"\2\1",
+    r"(?<=[万萬亿億])[*$]{1,6}(?=\d)": "",
+    r"(?<![<\w])<(-?\$?\d[\d.,/]{0,30}(?: [a-z]{1,20})?)>": r"\1",
     r"(?<=[A-Za-z]) \^": "^",
     r"\\[dtc](frac|binom)": r"\\\1",
     r"\\frac ?(\d)": r"\\frac{\1}",
@@ -29,7 +33,13 @@ _SPELLINGS = {
     r"(?<=\d) cubed\b": "^3",
     r"(?:\bthe )?\bsquare root of (?=\d)|(?<![\\a-z])sqrt(?=\()": "√",
     r"(?<=\d)([ *]*)pi\b": r"\1π",
-    r"\bnegative (?=[\d$])": "-",
+    r"(?:根[号號]|ルート) ?(?=[\d(])": "√",
+    r"(?<![\d.])(\d{1,9}) ?分[之の] ?(\d{1,9})(?!\.?\d)": r"\\frac{\2}{\1}",
+    r"(?<![\d./])(\d{1,9})(?: and | ?[又と] ?)(?=\d\d?/\d\d?(?!\d)|\\frac\{\d+\}\{\d+\}|[¼-¾⅐-⅞])": r"\1 ",
+    r"正[负負]|プラスマイナス": "±",
+    r"(?:\bnegative |(?:[负負]|零下|マイナス) ?)(?=[\d$√]|\\frac)": "-",
+    r"(?<=[\d)]) ?[的の] ?(-?\d{1,9}) ?(?:次[方幂冪]|乗)(?!根)": r"^{\1}",
+    r"<sup>(-?\d{1,9})</sup>": r"^{\1}",
 }
 _REPLACEMENTS = [(re.compile(pattern), replacement) for pattern, replacement in _SPELLINGS.items()]
 
@@ -47,18 +57,19 @@ _FACTOR = (
 )
 _PRODUCT = rf"{_FACTOR}{_POWERS}(?:(?: ?(?:{_FUNCTION})|{_BRACKETED}){_POWERS})*+"
 _OPERATOR = r"(?: ?(?:[-+*/×÷·±]|\\(?:times|cdot|div|pm)) ?|[:–])"
-EXPRESSION = re.compile(rf"(?:(?<![\w)%])[-–])?{_PRODUCT}(?:{_OPERATOR}-?{_PRODUCT})*+")
+# A dash after a word is a hyphen, except in the scripts that put no space before a sign.
+_SIGN = r"(?<![^\W\u3040-\u9fff])(?<![)%])[-–]"
+EXPRESSION = re.compile(rf"(?:{_SIGN})?{_PRODUCT}(?:{_OPERATOR}-?{_PRODUCT})*+")
 
-# What shows that an expression is only a part of something: of algebra, a range, or a quantity in two units.
+# What shows that an expression is only a part of something, such as algebra or a formula in words.
 _JOINS = r"(?:[+×÷^]|\\(?:times|cdot|div|pm)\b)"
 _GOES_ON = re.compile(
     rf" ?(?:[a-z%]+ )?(?:{_JOINS} ?[\w($\\]|\* [\d$(])|\*[\w(]| ?[-/] ?[xyn]\b|[xyzni]\b|\.?\\(?:overline|bar|dot)"
-    rf"| {SCALE_WORD}| to \$?\d| (?:hours?|feet|foot),? (?:and )?\d+ (?:minutes?|inch)"
+    rf"| {SCALE_WORD}|[的の]\w{{0,3}}(?:[平立次]方|[阶階]乘|乗)|(?:[个個年天]|小时|時間)半(?![圆径])"
 )
 _WENT_BEFORE = re.compile(
     rf"(?:[\w%)}}] ?(?:{_JOINS}|/)|[\w%] \*|(?:\b[a-z]|\^\{{?\d+\}}?) ?-|\b(?:plus|minus|divided by)"
-    r"|\d to|[<>≤≥≠]=?(?<![->]>)"
-    r"|\d (?:hours?|feet|foot),?(?: and)?|\\(?:overline|bar|dot)\{?) ?$"
+    r"|[<>≤≥≠±]=?(?<![->]>)|(?<!百)分[之の]|\\(?:overline|bar|dot)\{?) ?$"
 )
 _RANGE = re.compile(rf"({AMOUNT})-{CURRENCY}?({AMOUNT})")
 
@@ -77,6 +88,11 @@ def is_a_part(match: re.Match[str]) -> bool:
     return bool(_GOES_ON.match(match.string, match.end()) or (_WENT_BEFORE.search(before) and not is_tag))
 
 
+def _is_a_point(text: str) -> bool:
+    """Such as (3,4) or [0,1], whose comma would pass for a decimal one."""
+    return bool(re.fullmatch(r"[(\[] ?-?\d+,(?!\d{3}\b)\d+ ?[)\]]", text))
+
+
 def _is_range_or_date(text: str) -> bool:
     if re.search(r"\d[:–]|^\d+([-/])\d+\1\d+$", text):  # a time and a ratio too
         return True
@@ -86,7 +102,8 @@ def _is_range_or_date(text: str) -> bool:
 
 def value_in_prose(match: re.Match[str]) -> Fraction | None:
     """Of a match of EXPRESSION."""
-    if is_a_part(match) or _is_range_or_date(match[0]):
+    with_neighbours = match.string[max(0, match.start() - 1) : match.end() + 1]
+    if is_a_part(match) or _is_range_or_date(match[0]) or _is_a_point(with_neighbours):
         return None
     return value(match[0], percent=match.string.startswith("%", match.end()))
 
@@ -94,6 +111,8 @@ def value_in_prose(match: re.Match[str]) -> Fraction | None:
 def value(text: str, *, percent: bool = False) -> Fraction | None:
     """`percent` says that a per cent sign follows. That is a unit after one number, but not inside a product."""
     bare = re.sub(f"{CURRENCY} ?", "", text).strip()
+    if _is_a_point(bare):
+        return None
     if re.fullmatch(r"\([^()]*\)", bare):
         bare = bare[1:-1].strip()
     unsigned = bare.lstrip("-–")

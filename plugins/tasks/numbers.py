@@ -7,9 +7,10 @@ from typing import NamedTuple
 from evalkit.plugin import Answer, Score
 
 from . import expressions
-from .amounts import CURRENCY
+from .amounts import CURRENCY, SCALES
 from .decimal_commas import with_decimal_points
 from .expressions import EXPRESSION, tidied, value_in_prose
+from .pairs import is_one_of_two
 
 _MARKER = re.compile(
     r"(?P<box>\\(?:boxed|fbox)\s*\{)|(?P<hashes>(?<!#)####)|(?P<stated>\banswer is\b|答案[是为])"
@@ -22,6 +23,7 @@ _CLAUSE_ENDS = re.compile(r"[,;.] | \([A-Za-z]| since | because ")
 _UNFINISHED = re.compile(r"(?:(?<![-=])[-=]|[+/×(]|\s\*|<<[^>]*)\s*$")
 _UNIT = re.compile(r"(?:[%°$€£¥₹ /]|[^\W\d]|(?<=[a-z])(?: ?\^\{?[23]\}?))*\.?")
 _VARIABLE = re.compile(r"(?<![A-Za-z])[^\WA-Z\dmgshlt\u0400-\uffff](?![A-Za-z])")
+_BEYOND_THE_BOX = re.compile(rf"{SCALES}| ?(?:[√π^]|\\sqrt|\\pi|(?:×|\\times|\\cdot) ?10 ?\^)")
 _REACH = 300  # characters after a marker
 _ENDING = 2000  # characters in which the last number is sought
 
@@ -38,6 +40,22 @@ def _inside_box(text: str) -> str:
         if not (depth := depth + (letter == "{") - (letter == "}")):
             return text[:at]
     return text
+
+
+def _with_what_follows(inside: str, after: str) -> str:
+    """A box's content, with a scale or a factor that the reply left outside the box."""
+    if not _BEYOND_THE_BOX.match(after):
+        return inside
+    inside = inside.rstrip()
+    for found in EXPRESSION.finditer(inside + after):
+        if found.start() < len(inside) < found.end():
+            return found.string[: found.end()]
+    return inside
+
+
+def _value(found: re.Match[str]) -> Fraction | None:
+    """Of an expression in prose, if it stands alone."""
+    return None if is_one_of_two(found.string, *found.span()) else value_in_prose(found)
 
 
 def _boxed(inside: str) -> _Stated | None:
@@ -60,7 +78,7 @@ def _whole_value(text: str) -> Fraction | None:
 def _result(text: str) -> _Stated | None:
     """Of a calculation. None if it is left undone."""
     found = EXPRESSION.search(text, text.rfind("=")) if "=" in text else None
-    return _Stated(value_in_prose(found)) if found else None
+    return _Stated(_value(found)) if found else None
 
 
 def _announced(marker: re.Match[str], cut_off: bool) -> _Stated | None:
@@ -68,7 +86,11 @@ def _announced(marker: re.Match[str], cut_off: bool) -> _Stated | None:
     rest = marker.string[marker.end() : marker.end() + _REACH]
     if marker["box"]:
         inside = _inside_box(rest)
-        return _Stated(None) if inside == rest else _boxed(inside)
+        if inside == rest or is_one_of_two(marker.string, marker.end(), marker.end() + len(inside)):
+            return _Stated(None)
+        return _boxed(_with_what_follows(inside, rest[len(inside) + 1 :]))
+    if marker[0] == "A:" and re.search(r"\bB:", rest):  # the first item of a list
+        return None
     spacing = _SPACING.match(rest)[0]  # type: ignore[index]
     line = rest.removeprefix(spacing).partition("\n")[0]
     if not (found := list(EXPRESSION.finditer(line))):
@@ -80,18 +102,18 @@ def _announced(marker: re.Match[str], cut_off: bool) -> _Stated | None:
         if marker["hashes"] or marker["stated"] or not is_last:
             return None
         if bold := [each for each in found if line.count("**", 0, each.start()) % 2]:
-            return _Stated(value_in_prose(bold[-1]))
+            return _Stated(_value(bold[-1]))
         money = [each for each in found if re.search(CURRENCY, each[0])]
-        return _result(line) or _Stated(value_in_prose((money if len(money) == 1 else found)[-1]))
+        return _result(line) or _Stated(_value((money if len(money) == 1 else found)[-1]))
     if (marker["hashes"] or "\n" in spacing) and re.match(r"[.):]\**\s+\S", tail):  # an item of a list
         return None
     clause = _CLAUSE_ENDS.split(tail)[0]
     if "=" in clause:
         return _result(clause) if is_final else None
-    if re.match(r" or [\d$\\-]", tail) and found[1:] and value_in_prose(found[1]) != value_in_prose(first):
-        return _Stated(None)  # it hedges
+    if " or " in clause and is_one_of_two(line, *first.span()):
+        return _Stated(None)  # it hedges, even if more working follows
     is_brief = len(clause.split()) <= 3 and not re.search(r"\d", clause) and not expressions.is_a_part(first)
-    return _Stated(value_in_prose(first)) if is_brief or is_final else None
+    return _Stated(_value(first)) if is_brief or is_final else None
 
 
 def final_number(text: str, *, cut_off: bool = False) -> Fraction | None:
@@ -103,7 +125,7 @@ def final_number(text: str, *, cut_off: bool = False) -> Fraction | None:
     ending = text[-_ENDING:]
     if cut_off or _UNFINISHED.search(ending) or not (found := list(EXPRESSION.finditer(ending))):
         return None
-    return value_in_prose(found[-1])
+    return _value(found[-1])
 
 
 def lone_number(text: str) -> Fraction | None:

@@ -72,6 +72,18 @@ EXPRESSIONS = {
     **dict.fromkeys(["2x", "2x + 1", "x + 3", "x^2 - 4", "n/2", "3 + 2i", r"2 \pm 1", "(2, 3)", "3:30", "x > 3"]),
     **dict.fromkeys([r"8 \times 50\%", r"0.\overline{3}", r"\frac{1}{0}", r"\sqrt{-4}", "3万5", "10^{999}", "5 to 7"]),
     "2 hours 30 minutes": None,
+    **dict.fromkeys(["负5", "マイナス5", "零下5度"], "-5"),
+    **dict.fromkeys(["4分之3", "4分の3"], "0.75"),
+    **dict.fromkeys(["2的10次方", "2の10乗", "2<sup>10</sup>"], "1024"),
+    **dict.fromkeys(["2 and 1/2", "2又1/2", "2又2分之1", r"2 and \frac{1}{2}"], "2.5"),
+    "负4分之3": "-0.75",
+    "2的负2次方": "0.25",
+    "2根号3": "3.46410161513775",
+    **dict.fromkeys(["5 dollars and 50 cents", "$5 and 50 cents", "2小时30分钟", "3 years, 2 months", "3个半小时"]),
+    **dict.fromkeys(["20% of 50", "1/2 of 50", "50的20%", "9的平方根", "8の3乗根", "正负5"]),
+    **dict.fromkeys(["(3,4)", "(-3,4)", "[0,1]", "[2, 3]"]),
+    **dict.fromkeys(["$2$ or $3$", "**2** or **3**", "2或3", "2个或者3个", "2か3", "2 eggs or 3 eggs", "2% or 3%"]),
+    **dict.fromkeys(["between 5 and 7", "between $5 and $7", "5到7", "5～7", "5和7之间", "**5** to **7**"]),
 }
 
 
@@ -92,6 +104,46 @@ def test_a_box_is_evaluated_whole(inside, number):
 def test_a_hedge_is_no_answer():
     assert final_number("The answer is 2 or 3") is None
     assert final_number("The answer is 0.5 or 1/2") == Fraction(1, 2)
+
+
+@pytest.mark.parametrize(
+    ("reply", "number"),
+    [
+        ("The answer is $1.2$ million.", "1200000"),
+        (r"So it is \(\boxed{1.2}\) million dollars.", "1200000"),
+        ("So it is **$1.2** million.", "1200000"),
+        ("Answer: She makes **$1.2** million from 9 shops.", "1200000"),
+        ("It is <b>1.2</b> million", "1200000"),
+        (r"$\boxed{\frac{1}{2}}$ million", "500000"),
+        (r"答案是 $\boxed{3}$ 万元", "30000"),
+        ("答案是**3**万元", "30000"),
+        ("答案是**1**亿**2000**万", "120000000"),
+        ("答案是**3**千米", "3"),
+        (r"\boxed{1.5} \times 10^3", "1500"),
+        (r"\boxed{2}\sqrt{4}", "4"),
+        (r"\boxed{3} + 4 = 7", "3"),
+        ("答案是-5", "-5"),
+        ("答案是2又1/2小时", "2.5"),
+        ("答案是百分之20", "20"),
+        (r"$\boxed{2}$ or $\boxed{3}$", None),
+        (r"x = \boxed{2} or x = \boxed{3}", None),
+        (r"between \boxed{5} and \boxed{7}", None),
+        ("Answer: 2 or 3\nShe has 9.", None),
+        (r"$\boxed{0.5}$ or $\boxed{\frac12}$", "0.5"),
+        ("It takes 120 minutes, or 2 hours.", "2"),
+        ("The chance is 0.25 or 25%.", "25"),
+        ("The answer is 18 of 30 pupils.", "18"),
+        ("The gap between 20 and 38 is 18.", "18"),
+        ("20% of 50 = 10", "10"),
+        ("12 floors + 6 floors = 18 floors", "18"),
+        ("A: 20\nB: 38\nThe difference is 18 dollars.", "18"),
+        ("A: 20\nB: 38\nA: 18", "18"),
+        ("#### <18>", "18"),
+        ("#### <18", None),
+    ],
+)
+def test_what_stands_around_a_number(reply, number):
+    assert score_number(Answer(reply), ["0"]).prediction == number
 
 
 def test_a_reference_may_be_an_expression():
