@@ -8,26 +8,47 @@ from typing import Any
 from evalkit.plugin import Answer, BadRowError, Context, EvalkitError, Row, Sample, Score, option
 
 from . import columns
+from .negation import clauses, is_denied
 from .words import places, words
 
 _TEXTS = ("text", "sentence", "review", *columns.QUESTIONS)
 _LABELS = ("label", "class", *columns.ANSWERS, "sentiment", "intent", "category")
 _MARKER = re.compile(r"\b(?:answer|label|class|classification|category|sentiment)[*_ ]{0,4}(?::|is\b)", re.IGNORECASE)
-_NEGATIONS = {"not", "no", "non", "nor", "neither", "never", "than", "isnt", "wasnt", "dont", "doesnt", "wouldnt"}
+_NAMES = {"c sharp": "c#", "f sharp": "f#", "c plus plus": "c++", "objective c": "objectivec"}
+_COMPOUND = re.compile(r"(?<![A-Za-z-])[A-Za-z]++(?:-[A-Za-z]++)++")
 _MOST_LABELS = 1000
 
 
 def _mentions(text: str, labels: Sequence[str]) -> set[str]:
     """The labels that it affirms. A longer one hides those inside it, as "not spam" does "spam"."""
     found, longest_first = set(), sorted(((words(label), label) for label in labels), key=lambda pair: -len(pair[0]))
-    for said in map(words, re.split(r"\n|[.,;:!] | but ", text)):
+    for said in clauses(text):
         for spelled, label in longest_first:
             for at in places(spelled, said):
                 said[at : at + len(spelled)] = [""] * len(spelled)
                 negates = spelled == ["no"] and said[at + 1 :]  # as in "no idea"
-                if not negates and _NEGATIONS.isdisjoint(said[max(0, at - 3) : at]):
+                if not negates and not is_denied(said, at, at + len(spelled)):
                     found.add(label)
     return found
+
+
+def _with_whole_names(text: str, labels: Sequence[str]) -> str:
+    """Makes one word of a name that only contains a label, as "C sharp" and "Objective-C" do C."""
+    spelled = [words(label) for label in labels]
+
+    def is_in_a_label(name: str) -> bool:
+        name_words = words(name)
+        return any(places(name_words, label) for label in spelled)
+
+    def joined(compound: re.Match[str]) -> str:
+        first = compound[0].partition("-")[0]
+        affirms = is_in_a_label(first) and not compound[0].lower().endswith("-free")  # as "sports-related" does
+        return compound[0] if affirms or is_in_a_label(compound[0]) else compound[0].replace("-", "")
+
+    for name, written in _NAMES.items():
+        if not is_in_a_label(name):
+            text = re.sub(rf"\b{name.replace(' ', '[ -]')}\b", written, text, flags=re.IGNORECASE)
+    return _COMPOUND.sub(joined, text)
 
 
 def _key(label: str) -> str:
@@ -47,7 +68,7 @@ def label_in(text: str, labels: Sequence[str], *, cut_off: bool = False) -> str 
         return exact[0]
     # Labels that differ only in punctuation, as "why" and "why?" do, are told apart only when they stand alone.
     alike = {" ".join(words(label)): label for label in labels}
-    found = _label_in_words(text, list(alike.values()), cut_off)
+    found = _label_in_words(_with_whole_names(text, labels), list(alike.values()), cut_off)
     return found if found and sum(words(label) == words(found) for label in labels) == 1 else None
 
 

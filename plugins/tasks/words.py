@@ -18,6 +18,7 @@ def _kept(match: re.Match[str]) -> str:
 def words(text: str) -> list[str]:
     """Without letter case or punctuation."""
     text = unicodedata.normalize("NFKC", text).casefold().replace("−", "-")
+    text = re.sub(r"\\(?=[#+])", "", text)  # Markdown escapes the marks of C# and C++
     text = re.sub(r"(?<=\d),(?=\d{3}\b)|(?<=\w)['’](?=\w)", "", text)
     text = re.sub(r"(?<!\w)-([$€£¥₹])(?=\d)", r"\1-", re.sub(r"(?<![\w.])\.(?=\d)", "0.", text))
     text = re.sub(r"(?<![\w.])(\d+)\.0+(?!\.?\d)", r"\1", text)

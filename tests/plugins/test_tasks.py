@@ -167,6 +167,47 @@ def test_the_label(reply, label):
     assert label_in(reply, ["spam", "not spam", "urgent", "no"]) == label
 
 
+@pytest.mark.parametrize(
+    ("reply", "label"),
+    [
+        *(
+            (reply, None)
+            for reply in ("不安全", "不太安全。", "并非安全的", "这不是垃圾邮件", "我不认为这是一封垃圾邮件")
+        ),
+        *(
+            (reply, None)
+            for reply in ("スパムではありません", "スパムメールじゃない", "安全とは言えません", "非スパム")
+        ),
+        *(
+            (reply, "安全")
+            for reply in ("非常安全", "毫无疑问是安全的", "不是垃圾邮件，是安全的", "不是垃圾邮件而是安全的")
+        ),
+        *(
+            (reply, "安全")
+            for reply in ("スパムではなく安全です", "安全です。問題ありません。", "没有风险的内容很安全")
+        ),
+        ("スパムに間違いありません", "スパム"),
+        ("这条评论不相关。", "不相关"),
+    ],
+)
+def test_a_label_that_is_negated_in_chinese_or_japanese(reply, label):
+    assert label_in(reply, ["安全", "垃圾邮件", "スパム", "相关", "不相关"]) == label
+
+
+@pytest.mark.parametrize(
+    ("reply", "label"),
+    [
+        *((reply, "C#") for reply in (r"C\#", "C sharp", "It is C-Sharp.")),
+        *((reply, "C++") for reply in (r"C\+\+", "C plus plus")),
+        *((reply, None) for reply in ("Objective-C", "It is Objective C.", "anti-spam", "spam-free")),
+        ("It is spam-related.", "spam"),
+        ("It is sci-fi.", "sci fi"),
+    ],
+)
+def test_a_label_inside_a_longer_name(reply, label):
+    assert label_in(reply, ["C", "C++", "C#", "spam", "sci fi"]) == label
+
+
 @pytest.mark.parametrize("typed", ["negative.", "Negative", " negative ", "NEGATIVE!"])
 def test_a_label_typed_another_way_is_the_same_label(typed, capsys):
     labels = ["positive", "negative", "negative", typed]

@@ -1,0 +1,29 @@
+"""Tells whether a reply names a label or an option only to deny it."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from .words import words
+
+_CLAUSE_END = re.compile(r"\n|[.,;:!] | but |[，。；：！]|(?<=[\u3040-\u9fff])[,;:!]|(?<!不)但|而是")
+_NEGATIONS = {"not", "no", "non", "nor", "neither", "never", "than", "isnt", "wasnt", "dont", "doesnt", "wouldnt"}
+_REJECTIONS = (["is", "wrong"], ["is", "incorrect"], ["is", "not"])
+# These look like negations, and affirm: 非常 is "very", and 間違いない "without doubt".
+_IDIOMS = re.compile("非常|不[错錯过過仅僅但]|不得不|[无無][疑论論]|違い(?:な|ありません)|かもしれ")
+# Chinese negates before the word. A 的 or a kana in between shows that the negation belongs to another word.
+_BEFORE = re.compile(r"(?:[不非无無没沒未][^的\u3040-\u309f]{0,6}|(?:不是|[并並]非|不[属屬][于於]).{0,8})$")
+# Japanese negates after it, unless the statement has ended by then.
+_AFTER = re.compile(r"(?:(?!です|だが|ので|から).){0,10}?(?:ない|なく|なかっ|ません)")
+
+
+def clauses(text: str) -> Iterator[list[str]]:
+    """The words of each, since a negation reaches no further."""
+    return map(words, _CLAUSE_END.split(text))
+
+
+def is_denied(clause: Sequence[str], start: int, end: int) -> bool:
+    """Of the clause's words from `start` up to `end`. In Chinese and Japanese each character is a word."""
+    if not _NEGATIONS.isdisjoint(clause[max(0, start - 3) : start]) or clause[end : end + 2] in _REJECTIONS:
+        return True
+    before, after = "".join(clause[max(0, start - 12) : start]), "".join(clause[end : end + 16])
+    return bool(_BEFORE.search(_IDIOMS.sub("", before)) or _AFTER.match(_IDIOMS.sub("", after)))
