@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from itertools import count, islice, product
 from string import ascii_uppercase
 
+from .negation import clauses, is_denied
 from .words import places, words
 
 _ASIAN_ANSWER = (
@@ -20,7 +21,19 @@ _MARKER = re.compile(
     rf"|(?<!错误)(?<!錯誤)(?<!错误的)(?<!不)(?:{_ASIAN_ANSWER})[】\]」*]*\s*(?:应该|應該|应当|應當|应|應|就)?(?:[是为為は은는]|选择?|選擇?)?"
     r"|(?<![不别別勿])(?<!不能)(?<!不应)(?<!不應)(?:选择?|選擇?)(?![项項択択肢择擇])"
 )
-_ANNOUNCED = re.compile(rf"{_OPEN}([A-Z]{{1,3}}(?![A-Za-z\d'’])|[a-z](?=[.)\]}}*]*[ \t]*(?:\n|$)|\)))")
+_ANNOUNCED = re.compile(rf"{_OPEN}([A-Z]{{1,3}}(?![A-Za-z\d'’+]|#(?!#))|[a-z](?=[.)\]}}*]*[ \t]*(?:\n|$)|\)))")
+# A choice that is warned against, supposed, or put in other people's mouths.
+_CHOOSING = r"[选選][择擇]?了?[\s*(【「]{0,4}(?:选项|選項)?[A-Z](?![A-Za-z])[)】」*]{0,4}(?:[、和或][A-Z])*+"
+_NOT_CHOSEN = re.compile(
+    r"(?:(?<!不得)(?:[不别別勿没沒]|避免)[应應该該当當能要可以会會宜有建议議]{0,2}|(?<![错錯A-Z])[误誤错錯]|易"
+    rf"|(?:如果|假如|要是|若|人|同学|[学考]生)[你我们都会可能常往]{{0,4}}){_CHOOSING}"
+    rf"|{_CHOOSING}(?:项|的话)?[就是则]?(?:[错錯]|不[对對]|不正[确確])"
+)
+_CONCLUDED = re.compile(
+    r"(?:(?i:\b(?:therefore|thus|so|hence|that leaves|which is|that is)\b,?(?: it is| it's| it must be)?)"
+    r"|(?:所以|因此|よって|したがって)[,、]?是?)"
+    r"[\s*(「]{0,4}(?i:option |choice )?[*(]{0,3}([A-Z])(?:[\s*)」.。!]|です){0,8}$"
+)
 _PRAISED = re.compile(r"\b([A-Z]{1,3})[)*]* is (?:the )?(?:correct|right|best|answer)\b")
 _PRAISED_IN_ASIA = re.compile(
     r"(?<![A-Za-z])([A-Z])[)】」*]*\s*(?:选项|選項|项|項)?(?:(?:才?是|为|為)?最?(?:正[确確]|[对對]的)|(?:が|は)(?:正解|正しい|正答)(?!では|じゃ)|を選び)"
@@ -37,6 +50,11 @@ _HEDGE_IN_ASIA = re.compile(
 _PRONOUN = re.compile(r"I (?!is\b|because\b|since\b|as\b|and\b|or\b)[a-z]")
 # "A" is an article only where a sentence begins.
 _A_WORD = re.compile(rf"{_PRONOUN.pattern}|(?<![a-z,] )A (?!(?:is|and|or|because|since|as|seems|fits|would)\b)[a-z]")
+# After a marker "A" is the letter, unless a noun or an adjective seems to follow it.
+_ARTICLE = re.compile(
+    r"[\s*:]*A (?!(?:is|and|or|but|not|as|since|because|due|given|based|for|in|by|with|which|here|best|would|should"
+    r"|[a-z]+ly|[a-z]*[^\Wsu]s)\b)[a-z]{2}"
+)
 
 
 def letters(number: int) -> list[str]:
@@ -49,9 +67,21 @@ def _one(found: set[str]) -> str | None:
     return found.pop() if len(found) == 1 else None
 
 
+def _concluded(text: str, labels: Sequence[str]) -> str | None:
+    """The letter at its very end, as in "Therefore, B."."""
+    found = _CONCLUDED.search(text.rstrip()[-60:])
+    return found[1] if found and found[1] in labels else None
+
+
+def _is_affirmed(option: list[str], said: list[str], said_by_clause: list[list[str]]) -> bool:
+    denials = (is_denied(clause, at, at + len(option)) for clause in said_by_clause for at in places(option, clause))
+    return sum(denials) < len(places(option, said))
+
+
 def chosen(text: str, options: Sequence[str], *, cut_off: bool = False) -> str | None:
     """The last answer that is announced; else a letter that opens the reply; else the only option that it names."""
     text, labels = unicodedata.normalize("NFKC", text), letters(len(options))
+    text = _NOT_CHOSEN.sub(" ", text.replace("\\#", "#").replace("\\+", "+"))
     spelled = {label: words(option) for label, option in zip(labels, options, strict=True)}
 
     def by_text(said: str) -> str | None:
@@ -59,15 +89,22 @@ def chosen(text: str, options: Sequence[str], *, cut_off: bool = False) -> str |
 
     for marker in reversed(list(_MARKER.finditer(text))[-100:]):
         rest = text[marker.end() : marker.end() + 300]
-        letter, quoted = _ANNOUNCED.match(rest), by_text(rest.strip().partition("\n")[0])
-        if quoted and len(spelled[quoted]) > 1:  # it may open with "A"
+        line = rest.strip().partition("\n")[0]
+        letter, quoted = _ANNOUNCED.match(rest), by_text(line)
+        if quoted and " ".join(spelled[quoted]).upper() not in labels:  # it may open with a letter, as "A dog" does
             return quoted
+        if _ARTICLE.match(rest) and not places(spelled["A"], words(line)):
+            if found := _concluded(line, labels):
+                return found
+            continue
         if letter and letter[1].upper() in labels and not _PRONOUN.match(rest, letter.start(1)):
             other = _HEDGE.match(rest, letter.end()) or _HEDGE_IN_ASIA.match(rest, letter.end())
             return None if other and other[1] in labels else letter[1].upper()
         if quoted:
             return quoted
     if found := _one({*_PRAISED.findall(text), *_PRAISED_IN_ASIA.findall(text)} & {*labels}):
+        return found
+    if not cut_off and (found := _concluded(text, labels)):
         return found
     opening = [match and match[1].upper() for match in map(_LEADING.match, filter(str.strip, text.splitlines()))]
     if opening and opening[0] in labels and not (opening[1:] and opening[1] in labels):  # or it lists the options
@@ -76,8 +113,8 @@ def chosen(text: str, options: Sequence[str], *, cut_off: bool = False) -> str |
         return None
     if found := by_text(text):
         return found
-    said = words(text)
+    said, said_by_clause = words(text), list(clauses(text))
     for option in options:  # a letter within an option, as in "vitamin C", is no choice
         text = re.sub(re.escape(option), " ", text, flags=re.IGNORECASE) if " " in option else text
     named = {match[1] for match in _ALONE.finditer(text) if not _A_WORD.match(text, match.start(1))} & {*labels}
-    return _one(named or {label for label in labels if places(spelled[label], said)})
+    return _one(named or {label for label in labels if _is_affirmed(spelled[label], said, said_by_clause)})

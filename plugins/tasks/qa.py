@@ -9,11 +9,15 @@ from typing import Any, Literal
 from evalkit.plugin import Answer, BadRowError, Context, Row, Sample, Score, option
 
 from . import columns
+from .amounts import SCALES
 from .decimal_commas import has_decimal_commas
+from .expressions import EXPRESSION, tidied
 from .numbers import lone_number, score_number
 from .words import places, words
 
 _ARTICLES = ("a", "an", "the")
+_A_AS_ARTICLE = re.compile(r"\ba (?=\w)|(?:^|(?<=[.!?:] ))A (?!(?:is|and|or)\b)(?=\w)", re.MULTILINE)
+_CHANGES_A_NUMBER = re.compile(rf"[\^√π]|\\(?:frac|sqrt|pi)|\d(?:{SCALES})")
 
 
 def _essence(text: str) -> list[str]:
@@ -25,6 +29,21 @@ def _essence(text: str) -> list[str]:
 def _f1(text: str, reference: str) -> float:
     said, right = (Counter([w for w in _essence(t) if w not in _ARTICLES] or _essence(t)) for t in (text, reference))
     return 2 * (said & right).total() / (said.total() + right.total())
+
+
+def _contains(text: str, reference: str) -> bool:
+    if not words(reference):
+        return reference in text
+    right = _essence(reference)
+    if right == ["a"]:
+        text = _A_AS_ARTICLE.sub("", text)
+    if not places(right, words(text)):
+        return False
+    if not re.fullmatch(r"-?[\d.]+", " ".join(right)):
+        return True
+    # 2^10 and 10 million have the word 10 in them, but are other numbers.
+    plain = EXPRESSION.sub(lambda found: " " if _CHANGES_A_NUMBER.search(found[0]) else found[0], tidied(text))
+    return bool(places(right, words(plain)))
 
 
 class QuestionsAndAnswers(columns.FromRows):
@@ -61,10 +80,7 @@ class QuestionsAndAnswers(columns.FromRows):
         if self.match == "f1":
             return Score(text, max(_f1(text, right) for right in accepted))
         if self.match == "contains":
-            said = words(text)
-            return Score(
-                text, any(places(_essence(right), said) if words(right) else right in text for right in accepted)
-            )
+            return Score(text, any(_contains(text, right) for right in accepted))
         return Score(text, _essence(text) in map(_essence, accepted))
 
     def _checked(self, accepted: list[str]) -> list[str]:

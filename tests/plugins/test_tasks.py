@@ -129,6 +129,21 @@ OPTIONS = ["Paris", "A big dog", "Rome", "New York", "Vitamin C", *"fghij"]
             (reply, "B")
             for reply in ("Aは誤り。正解はBです。", "答えは「Ｂ」です。Aではありません", "AよりBが正しい。")
         ),
+        *(
+            (f"答案是B。{aside}。", "B")
+            for aside in ("不应该选A", "很多人误选A", "如果选A就错了", "易错选A", "选A是错的")
+        ),
+        *((reply, "B") for reply in ("答案是A。不对，应该选B。", "A错误选B", "A不对所以选B")),
+        ("不应该选A。", None),
+        ("Answer: A large city on the Tiber, which is option C.", "C"),
+        ("Answer: A large city called Rome", "C"),
+        ("Answer: A large city", None),
+        ("Answer: A describes it better than C", "A"),
+        ("Not Paris.", None),
+        ("Paris is wrong.", None),
+        ("Not Paris. Rome.", "C"),
+        ("**A.** Paris is French.\n**C.** Rome is old.\n\nTherefore, **C**.", "C"),
+        ("A. Paris\nC. Rome\nSo A or C.", None),
         ("答案是A或B", None),
         ("The answer is a hard one.", None),
         ("The answer is A or C", None),
@@ -140,6 +155,19 @@ OPTIONS = ["Paris", "A big dog", "Rome", "New York", "Vitamin C", *"fghij"]
 )
 def test_the_chosen_letter(reply, letter):
     assert chosen(reply, OPTIONS) == letter
+
+
+@pytest.mark.parametrize(
+    ("reply", "letter"),
+    [
+        *((reply, "B") for reply in ("Answer: C++", "The answer is C++, as it has classes.")),
+        *((reply, "D") for reply in ("The answer is C#", r"Answer: **C\#**")),
+        ("The answer is A-", "E"),
+        ("The answer is C", "C"),
+    ],
+)
+def test_an_option_whose_text_opens_with_a_letter(reply, letter):
+    assert chosen(reply, ["C", "C++", "Go", "C#", "A-"]) == letter
 
 
 def test_more_options_than_letters():
@@ -244,6 +272,13 @@ def test_labels_that_differ_in_other_marks_stay_apart():
         ("contains", "It is Paris, I think", ["paris"], 1),
         ("contains", "It is 42", ["4"], 0),
         ("contains", "首都是北京。", ["北京"], 1),
+        ("contains", "答案是18个", ["18"], 1),
+        ("contains", "From 1990-1995", ["1995"], 1),
+        *(("contains", reply, ["10"], 0) for reply in ("2^10", "10²", "10万", "**10** million", r"\frac{1}{10}")),
+        ("contains", "2^10 has the exponent 10", ["10"], 1),
+        ("contains", "It is 3 million", ["3 million"], 1),
+        *(("contains", reply, ["A"], 0) for reply in ("This is a dog", "A dog did it")),
+        *(("contains", reply, ["A"], 1) for reply in ("a", "It is vitamin A.", "Grade A eggs", "A is right")),
         ("number", "About $1,200.00.", ["1200"], 1),
         ("regex", "Born in 1912.", [r"19\d\d"], 1),
         ("regex", "Born in 1812.", [r"19\d\d"], 0),
