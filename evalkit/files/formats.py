@@ -26,7 +26,7 @@ def tables_in(path: Path, column: Column, encoding: str | None, note: Callable[[
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix in (".xlsx", ".xlsm"):
         return [
-            Table(f"{path}, sheet {sheet}", partial(workbook.rows, path, sheet, column), "row", sheet=sheet)
+            Table(f"{path}, sheet {sheet}", partial(workbook.rows, path, sheet, column, note), "row", sheet=sheet)
             for sheet in workbook.sheet_names(path)
         ]
     if suffix in (".parquet", ".pq") or _is_parquet(path):

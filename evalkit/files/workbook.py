@@ -1,13 +1,15 @@
-"""Rows from an Excel workbook's sheets, with each cell as the text that the sheet shows."""
+"""Rows from an Excel workbook's sheets, with each cell's value as text."""
 
+import re
 import warnings
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from datetime import date, datetime, time
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
+from xml.parsers import expat
 
 from ..errors import EvalkitError
 from . import layouts, tables
@@ -15,6 +17,7 @@ from .fields import Column
 from .json_rows import Found
 
 MAX_UNPACKED = 512 * 2**20
+_LITERAL = re.compile(r'"[^"]*"|\\.|\[[^][]*\]')  # the parts of a number format that do not shape the value
 
 
 @contextmanager
@@ -50,7 +53,7 @@ def _text(cell: Any) -> str:
         return str(value).lower()
     if isinstance(value, int | float):
         shown = cell.number_format or ""
-        if "%" in shown and '"%"' not in shown and "\\%" not in shown:
+        if "%" in _LITERAL.sub("", shown):
             return f"{100 * value:.15g}%"
         if isinstance(value, int):
             return str(value).zfill(len(shown) if set(shown) == {"0"} else 0)
@@ -62,15 +65,78 @@ def _text(cell: Any) -> str:
     return unescape(str(value)).replace("\r\n", "\n").strip()
 
 
-def rows(path: Path, name: str, column: Column) -> Found:
+def _is_shown_otherwise(cell: Any, text: str) -> bool:
+    """Whether its format rounds the number, or writes the date in another way than `text` does."""
+    shown = (cell.number_format or "General").lower().partition(";")[0]
+    if isinstance(cell.value, date | time):
+        return shown.replace("\\", "") != "yyyy-mm-dd" or len(text) != len("yyyy-mm-dd")
+    shown = _LITERAL.sub("", shown)
+    if type(cell.value) not in (int, float) or not re.search("[0#?]", shown):
+        return False
+    if re.search("[0#],(?![0#])", shown):  # it shows thousands or millions
+        return True
+    number, decimals = float(text.removesuffix("%")), len(re.findall("[0#?]", shown.partition(".")[2]))
+    return round(number, decimals) != number
+
+
+def _texts(sheet: Any, note: Callable[[str], None]) -> Iterator[list[str]]:
+    told = False
+    for row in sheet.iter_rows():
+        texts = [_text(cell) for cell in row]
+        for cell, text in zip(row, texts, strict=True):
+            if text and not told and _is_shown_otherwise(cell, text):
+                told = True
+                note(
+                    f"cell {cell.coordinate}, is read as {text}, and not as its format {cell.number_format} shows it. "
+                    "So is any like it. To use what is shown, store it as text."
+                )
+        yield texts
+
+
+def _merged_downwards(sheet: Any) -> dict[int, dict[int, int]]:
+    """By a merged cell's first row and then its column's index, its last row."""
+    from openpyxl.worksheet.cell_range import CellRange
+
+    merged: dict[int, dict[int, int]] = {}
+
+    def element(tag: str, attributes: dict[str, str]) -> None:
+        if tag.rpartition(":")[2] == "mergeCell":
+            area = CellRange(attributes["ref"])
+            merged.setdefault(area.min_row, {})[area.min_col - 1] = area.max_row
+
+    # openpyxl gives merged cells only if it holds the whole workbook in memory.
+    parser = expat.ParserCreate()
+    parser.StartElementHandler = element
+    with sheet._get_source() as source:
+        parser.ParseFile(source)
+    return merged
+
+
+def _with_merged_cells(records: Iterator[tuple[int, list[str]]], sheet: Any) -> tables.Records:
+    """A cell that is merged over several rows belongs to each, but the file has it only in the first."""
+    merged = _merged_downwards(sheet)
+    carried: dict[int, tuple[int, str]] = {}  # by column: the last row, and the text
+    for number, cells in records:
+        carried = {at: (last, text) for at, (last, text) in carried.items() if number <= last}
+        for at, (_, text) in carried.items():
+            cells += [""] * (at + 1 - len(cells))
+            cells[at] = text
+        for at, last in merged.get(number, {}).items():
+            if at < len(cells):
+                carried[at] = last, cells[at]
+        yield number, cells
+
+
+def rows(path: Path, name: str, column: Column, note: Callable[[str], None]) -> Found:
     with _opened(path) as book:
         sheet = book[name]
         sheet.reset_dimensions()  # some programs record a wrong size, which would cut the sheet short
-        numbered = enumerate(([_text(cell) for cell in row] for row in sheet.iter_rows()), 1)
+        numbered = enumerate(_texts(sheet, lambda text: note(f"{path}, sheet {name}, {text}")), 1)
         filled = ((number, cells) for number, cells in numbered if any(cells))
         if not (head := list(islice(filled, tables.HEAD))):
             return
         if (header := layouts.implied_header([cells for _, cells in head[:5]], column)) is None:
             at = min(tables.header_rank(cells, at, column) for at, (_, cells) in enumerate(head))[2]
             header, head = head[at][1], head[at + 1 :]
-        yield from tables.named_rows(header, chain(head, filled), "it has a cell to the right of the header's last")
+        records = _with_merged_cells(chain(head, filled), sheet)
+        yield from tables.named_rows(header, records, "it has a cell to the right of the header's last")
