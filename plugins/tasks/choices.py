@@ -9,6 +9,7 @@ from . import columns
 from .letters import letters
 
 LETTERED = re.compile(r"\(?([A-Za-z])[.):]\s+(.+)", re.DOTALL)
+_OPTION_LINE = re.compile(r"(?:\(?(?P<letter>[A-Z])[.)]|-) ++(?P<text>.+)")
 _USUAL = ("choices", "options", "endings", "candidates", "alternatives", "mc1_targets", "target_scores")
 _COLUMN = re.compile(r"(?:option|choice|answer|op)[ _-]?([a-z]|\d{1,3})|([a-z])")
 
@@ -17,6 +18,15 @@ class Choices(NamedTuple):
     texts: list[str]
     names: list[str]  # what the file calls them
     marked: int | None  # the right one, where the options themselves tell
+
+    @property
+    def are_relettered(self) -> bool:
+        """Whether the file's letters are other than those that the model is shown."""
+        return all(map(_is_letter, self.names)) and self.names != letters(len(self.names))
+
+
+def _is_letter(name: str) -> bool:
+    return bool(re.fullmatch("[A-Z]", name))
 
 
 def _is_mark(value: Any) -> bool:
@@ -53,8 +63,11 @@ def _by_name(given: Any) -> list[tuple[Any, Any]]:
     if isinstance(given, dict) and isinstance(given.get("text"), list):
         return list(zip(given.get("label") or letters(len(given["text"])), given["text"], strict=False))
     if isinstance(given, dict):
-        is_lettered = sorted(str(name).upper() for name in given) == letters(len(given))
-        return sorted(given.items(), key=lambda pair: str(pair[0]).upper()) if is_lettered else list(given.items())
+        names = sorted(str(name).strip().upper() for name in given)
+        is_lettered = names == letters(len(given)) or all(map(_is_letter, names))
+        return (
+            sorted(given.items(), key=lambda pair: str(pair[0]).strip().upper()) if is_lettered else list(given.items())
+        )
     if not isinstance(given, list):
         raise BadRowError('its options are not a list; write them as ["one", "two"], or in columns A, B and so on')
     pairs = zip(letters(len(given)), given, strict=True)
@@ -63,15 +76,32 @@ def _by_name(given: Any) -> list[tuple[Any, Any]]:
     return list(pairs)
 
 
-def choices_of(row: Row, named: str | None, answer_key: str | None) -> Choices:
-    """`named` is `--choices-column`."""
+def split_off(question: str) -> tuple[str, Choices] | None:
+    """The question alone and its options, if it ends in a line for each, as in BIG-Bench Hard."""
+    lines = question.rstrip().split("\n")
+    options: list[re.Match[str]] = []
+    while lines and (option := _OPTION_LINE.fullmatch(lines[-1].strip())):
+        options.append(option)
+        lines.pop()
+    options.reverse()
+    stem, names = "\n".join(lines).rstrip(), letters(len(options))
+    is_lettered = [match["letter"] for match in options] == names
+    is_listed = stem.endswith("Options:") and not any(match["letter"] for match in options)
+    stem = stem.removesuffix("Options:").rstrip()
+    if not (stem and len(options) > 1 and (is_lettered or is_listed)):
+        return None
+    return stem, Choices([match["text"] for match in options], names, None)
+
+
+def choices_of(row: Row, named: str | None, answer_key: str | None) -> Choices | None:
+    """None if no field holds them. `named` is `--choices-column`."""
     fields = columns.fields(row)
     usual = [name for name in _USUAL if name in fields and name != answer_key and fields[name]]
     is_listed = bool(named or usual)
     if is_listed:
         given = columns.structured(fields[columns.key(row, named, usual, "--choices-column")])
     elif not (given := _in_columns(fields, answer_key)):
-        raise row.missing("choices", "--choices-column")
+        return None
     given, marked = _marked(given) or (given, None)
     pairs = _by_name(given)
     while pairs and columns.is_blank(pairs[-1][1]):

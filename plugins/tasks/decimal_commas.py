@@ -39,4 +39,9 @@ def has_decimal_commas(cells: Iterable[str], note: Callable[[str], None]) -> boo
             f"The answer {grouped} is read as {grouped.replace(',', '')}. "
             f"If its comma is a decimal one, write it as {grouped.replace(',', '.')}."
         )
+    if not (comma or point) and (dotted := next((number for number in doubtful if "." in number), None)):
+        note(
+            f"The answer {dotted} is read with a decimal point. "
+            f"If that point groups thousands, write it as {dotted.replace('.', '')}."
+        )
     return bool(comma) and not point

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from evalkit.plugin import Answer, BadRowError, Context, EvalkitError, Files, Row, Sample, Score, option
 
 from . import columns
-from .choices import LETTERED, choices_of
+from .choices import LETTERED, Choices, choices_of, split_off
 from .letters import chosen, letters
 
 _ANSWERS = (*columns.ANSWERS, "answerkey", "answer_index", "answer_idx")
@@ -23,7 +23,7 @@ _MEANINGS = {
 @dataclass(frozen=True)
 class _Question:
     asked: columns.Asked
-    options: list[str]
+    choices: Choices
     subset: str | None
     readings: dict[str, int]  # which option is right, for each format that its answer could be in, likeliest first
 
@@ -70,8 +70,13 @@ class MultipleChoice(columns.FromRows):
         asked = columns.asked(row)
         has_answer = self.answer_column or any(name in columns.fields(row) for name in _ANSWERS)
         choices = choices_of(row, self.choices_column, self.answer_key(row, _ANSWERS) if has_answer else None)
+        if choices is None:
+            if (parts := split_off(asked.question)) is None:
+                missing = row.missing("choices", "--choices-column")
+                raise BadRowError(f"{missing}; for questions without options, use --task qa")
+            asked, choices = asked._replace(question=parts[0]), parts[1]
         if choices.marked is not None and not self.answer_column:
-            return _Question(asked, choices.texts, self.subset(row), {"letter": choices.marked})
+            return _Question(asked, choices, self.subset(row), {"letter": choices.marked})
         answer = self.answer(row, _ANSWERS)
         readings = _readings(answer, choices.texts, choices.names)
         if self.answer_format:
@@ -79,7 +84,7 @@ class MultipleChoice(columns.FromRows):
         if not readings:
             shown = columns.text_of(answer)[:40]
             raise BadRowError(f"its answer {shown!r} names none of its {len(choices.texts)} options")
-        return _Question(asked, choices.texts, self.subset(row), readings)
+        return _Question(asked, choices, self.subset(row), readings)
 
     def _samples(self, rows: Iterable[_Question], context: Context) -> Iterator[Sample]:
         questions = list(rows)
@@ -88,19 +93,25 @@ class MultipleChoice(columns.FromRows):
             context.note(
                 "The right option has the same place in every row, so a model that favours it scores too high."
             )
+        if relettered := [question for question in questions if question.choices.are_relettered]:
+            names = relettered[0].choices.names
+            context.note(
+                f"In {len(relettered):,} of {len(questions):,} rows the options get new letters: those of "
+                f"{relettered[0].asked.question[:60]!r} are {', '.join(names)} in the file, and are asked as "
+                f"{', '.join(letters(len(names)))}. The answer follows, but a letter inside an option's text does not."
+            )
         for question in questions:
             if (place := next((question.readings[n] for n in formats if n in question.readings), None)) is None:
                 raise EvalkitError(
                     f"The answer to {question.asked.question[:60]!r} counts from 1, and others count from 0. "
                     "Fix it, or give --answer-format."
                 )
-            labels = letters(len(question.options))
-            choices = "\n".join(f"{label}. {text}" for label, text in zip(labels, question.options, strict=True))
+            options = question.choices.texts
+            labels = letters(len(options))
+            choices = "\n".join(f"{label}. {text}" for label, text in zip(labels, options, strict=True))
             values = {"choices": choices, "context": question.asked.passage}
             asked, right = question.asked, labels[place]
-            yield Sample(
-                asked.question, right, question.subset, values, labels, question.options, history=asked.history
-            )
+            yield Sample(asked.question, right, question.subset, values, labels, options, history=asked.history)
 
     def _formats(self, questions: list[_Question], context: Context) -> list[str]:
         """The one that fits every row, or else those that a row may mix."""

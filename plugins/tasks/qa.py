@@ -102,6 +102,11 @@ class QuestionsAndAnswers(columns.FromRows):
         listed = given if isinstance(given, list) else [given]
         listed = [each.get("text", each) if isinstance(each, dict) else each for each in listed]
         if not (accepted := list(dict.fromkeys(columns.text_of(a) for a in listed if not columns.is_blank(a)))):
+            if not listed:
+                raise BadRowError(
+                    "its list of answers is empty, as for SQuAD 2's unanswerable questions; these are not scored, "
+                    "so a score without them covers only the questions that have an answer"
+                )
             raise BadRowError("it has no answer")
         return Sample(
             asked.question,
