@@ -59,7 +59,7 @@ class Fields(dict[str, Any]):
         name, value = self._find(path)
         if value is _ABSENT:
             raise KeyError(path)
-        self.used.add(name)
+        self.used.update((name, path))
         return value
 
     def get(self, path: str, default: Any = None) -> Any:

@@ -1,7 +1,7 @@
 """The data files in a folder, and the subset that each one is."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from os.path import commonpath
 from pathlib import Path
 
@@ -20,12 +20,18 @@ def names_under(folder: Path) -> list[str]:
     return [path.as_posix() for path in found if not any(part.startswith(".") for part in path.parts)]
 
 
-def data_files(folder: Path) -> list[Path]:
+def data_files(folder: Path, note: Callable[[str], None]) -> list[Path]:
     """Plain text counts only where there is nothing else, since it is more often a note."""
     paths = [folder / name for name in sorted(names_under(folder)) if not _ABOUT_THE_DATA.match(Path(name).name)]
     found = [path for path in paths if _DATA.search(path.name)] or [path for path in paths if _TEXT.search(path.name)]
     if not found:
         raise EvalkitError(f"{folder} holds no file of JSON, CSV, TSV, Parquet, .xlsx or .txt. Check --dataset-path.")
+    if others := sorted(path.relative_to(folder).as_posix() for path in set(paths).difference(found)):
+        more = f" and {len(others) - 5:,} more" if len(others) > 5 else ""
+        note(
+            f"Left out of {folder}: {', '.join(others[:5])}{more}. A folder is read for its JSON, CSV, TSV, Parquet "
+            "and .xlsx files, and for .txt only if it has none of those."
+        )
     return found
 
 

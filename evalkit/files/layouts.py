@@ -1,5 +1,6 @@
 """Recognises a file's layout from its first rows, and gives each row the fields that datasets and tasks read."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,6 +19,7 @@ _SHAREGPT_ROLES = {
     **dict.fromkeys(["gpt", "chatgpt", "bard", "bing", "model", "assistant"], "assistant"),
     "system": "system",
 }
+_TOOL_SPEAKERS = ("function_call", "observation", "function", "tool")
 _BATCH_ROUTES = {
     "/v1/completions": "a --url that ends in /v1/completions",
     "/v1/embeddings": "--api openai_embedding",
@@ -57,6 +59,8 @@ def recognise(head: Sequence[Any], column: Column) -> Layout:
     ):
         needs = _BATCH_ROUTES.get(str(rows[0].get("url")))
         note = needs and f"Its requests were written for {rows[0]['url']}, which takes {needs}."
+        if _system_text(nested(rows[0][name]).get("system") or "") is None:
+            note = "Its system prompts are blocks for Anthropic's API, which perf sends rightly with --api anthropic."
         return replace(converted, convert=partial(_batch, name), note=note)
     is_alpaca = prompts == {"instruction"} or {"instruction", "input"} <= prompts <= {"instruction", "input", "text"}
     if (named is None and is_alpaca) or (named in ("instruction", "input") and {"instruction", "input"} <= prompts):
@@ -78,9 +82,23 @@ def implied_header(records: Sequence[Sequence[str]], column: Column) -> list[str
     letters, names = list(ascii_uppercase[: len(records[0]) - 2]), [key_of(cell) for cell in records[0]]
     if column.candidates(names[:1]) or (column.candidates(names) and {"a", "b"} <= set(names)):
         return None  # a header whose last column is an option's
-    if all(len(cells) == len(names) and cells[-1].strip().upper() in letters for cells in records):
-        return ["question", *letters, "answer"]
+    if not all(len(cells) == len(names) for cells in records):
+        return None
+    front = ["question"]
+    if all(cells[0].strip().isdecimal() for cells in records):
+        front, letters = ["id", "question"], letters[:-1]
+    elif all(_may_open_with_a_name(cells) for cells in records):
+        return None  # only a header can tell which column is the question
+    if len(letters) > 2 and all(cells[-1].strip().upper() in letters for cells in records):
+        return [*front, *letters, "answer"]
     return None
+
+
+def _may_open_with_a_name(cells: Sequence[str]) -> bool:
+    """Whether an id or a subject seems to come first: one word, before a cell that looks more like a question."""
+    is_word = re.fullmatch(r"[\w.-]+", cells[0].strip(), re.ASCII)
+    is_longest = len(cells[1]) > max(map(len, [cells[0], *cells[2:]]))
+    return bool(is_word) and (is_longest or cells[1].rstrip().endswith(("?", "？")))
 
 
 def _conversation_names(named: str | None, prompts: set[str]) -> Sequence[str]:
@@ -101,13 +119,19 @@ def _spoken(entry: Any) -> list[dict[str, Any]]:
     if isinstance(entry, dict) and "role" in entry and "content" in entry:
         return [{"role": _SHAREGPT_ROLES.get(entry["role"], entry["role"]), "content": entry["content"]}]
     if isinstance(entry, dict) and "from" in entry:
+        if key_of(entry["from"]) in _TOOL_SPEAKERS:
+            raise BadRowError(
+                f"its conversation has a {key_of(entry['from'])!r} turn, and ShareGPT's tool turns are not supported; "
+                'write it as OpenAI does, in "messages" with "tool_calls" and the role "tool"'
+            )
         if (role := _SHAREGPT_ROLES.get(key_of(entry["from"]))) is None:
             raise BadRowError(f"its conversation has a speaker {str(entry['from'])[:40]!r}, not human, gpt or system")
         return [{"role": role, "content": entry.get("value", entry.get("text"))}]
     if isinstance(entry, dict) and "human" in entry:
         # A missing reply still parts two turns.
         reply = {"role": "assistant", "content": entry.get("assistant") or "..."}
-        return [{"role": "user", "content": entry["human"]}, reply] if entry["human"] else []
+        system = {"role": "system", "content": entry.get("system")}  # left out later if it is empty
+        return [system, {"role": "user", "content": entry["human"]}, reply] if entry["human"] else [system]
     raise BadRowError('an entry of its conversation has no "from" and "value"')
 
 
@@ -132,7 +156,19 @@ def _batch(name: str, row: Fields) -> None:
     """OpenAI's batch files have each request under `body`, and Anthropic's under `params`."""
     if not _is_request(row, name):
         raise BadRowError(f"its {name!r} is missing, or is no request with messages, a prompt or an input")
-    row[_PROMPT] = nested(row[name])
+    body = dict(nested(row[name]))
+    if isinstance(body.get("messages"), list) and (system := _system_text(body.get("system"))):
+        # Only Anthropic's API reads this field. As a message it reaches any.
+        del body["system"]
+        body["messages"] = [{"role": "system", "content": system}, *body["messages"]]
+    row[_PROMPT] = body
+
+
+def _system_text(system: Any) -> str | None:
+    """None for blocks with more than text, such as a mark for the cache, which a message would lose."""
+    if isinstance(system, list) and all(isinstance(b, dict) and b.keys() == {"type", "text"} for b in system):
+        return "\n\n".join(str(block["text"]) for block in system)
+    return system if isinstance(system, str) else None
 
 
 def _alpaca(row: Fields) -> None:
@@ -142,7 +178,7 @@ def _alpaca(row: Fields) -> None:
         if type(value) in (int, float) and value == value:
             value = str(value)
         if isinstance(value, dict | list) and value:
-            raise BadRowError(f"its {name!r} is not text")
+            raise BadRowError(f"its {name!r} is not text; write it as one string, just as the model should see it")
         if isinstance(value, str) and value.strip():
             row[_PROMPT] = value
             row.used.add("text")  # the published file has all of a row again there, with its answer

@@ -65,7 +65,7 @@ class FileReader:
     def _parts(self, paths: Sequence[Path], column: Column, recognise: bool) -> list[_Part]:
         is_folder = len(paths) == 1 and paths[0].is_dir()
         if is_folder:
-            paths = folders.data_files(paths[0])
+            paths = folders.data_files(paths[0], self._note)
         names = folders.subset_names(paths)
         parts, refusals = [], []
         for path, name in zip(paths, names, strict=True):
@@ -89,7 +89,7 @@ class FileReader:
         return _with_sheets_as_subsets(parts)
 
     def _check(self, name: str, parts: Sequence[_Part], parse: Callable[[Row], Any], recognise: bool) -> None:
-        good, bad, first, left_out = 0, 0, "", dict[str, None]()
+        good, bad, first, left_out = 0, 0, "", dict[str, Any]()
         rows = ((part, *found) for part in parts for found in _parsed(part, parse))
         told_of_stray = False
         for part, place, row, item in rows:
@@ -107,7 +107,7 @@ class FileReader:
             if recognise and isinstance(row.value, Fields):
                 self.added_to_prompts.update(unused.added_to(row.prompt(), row.value))
                 if len(left_out) < 20:
-                    left_out |= dict.fromkeys(unused.left_out(row.value))
+                    left_out.update(unused.left_out(row.value))
         if not good:
             raise EvalkitError(f"{name} has no usable rows. {first or 'It is empty'}.")
         if bad:
@@ -116,10 +116,7 @@ class FileReader:
             if part.layout.note:
                 self._note(f"{part.table.name}: {part.layout.note}")
         if left_out:
-            self._note(
-                f"These fields of {name} are not used: {', '.join(field[:40] for field in left_out)}. "
-                "Text that belongs in the prompt is sent if its field is named context, or system."
-            )
+            self._note(unused.note(name, left_out))
 
 
 def _without_prompts(part: _Part, head: Sequence[Any]) -> BadRowError | None:

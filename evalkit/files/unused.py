@@ -1,19 +1,23 @@
 """Which of a row's fields went into its prompt, and which were left out although they may belong there."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from .fields import Fields
+from .fields import Fields, nested
 
 _BEFORE_THE_PROMPT = ("system", "system_prompt", "history", "instruction", "context", "passage", "input")
 # These tell about a row, or hold what a model should answer.
 _BOOKKEEPING = re.compile(
     r"(.*[_ -])?(id|idx|index|uid|uuid|no|number|answers?|answerkey|outputs?|responses?|reply|completion|targets?"
-    r"|references?|ideal|expected|correct|solution|explanation|rationale|cot_content|subset|subject|category|source|src"
+    r"|references?|ideal|expected|correct|solution|explanation|rationale|cot_content|subset|subject|category"
     r"|split|type|level|difficulty|language|lang|date|time|timestamp|url|method|file|meta|metadata|tags|notes?|comments?)"
     r"|unnamed: \d+|<prompt>|"
 )
+_SOURCE = re.compile(r"(.*[_ -])?(source|src)")
+_METADATA = ("meta", "metadata")
+_REQUEST = "request."  # before the name of a whole request's setting that an eval does not send
+_NOT_PROSE = re.compile(r"(.*[_. -])?(images?|img|audio|video|choices|options|tools|label|tokens|temperature|top_p)|.")
 _NUMBERS_THAT_MATTER = ("label", "max_tokens", "max_completion_tokens", "temperature", "top_p")
 
 
@@ -26,10 +30,48 @@ def _holds_something(name: str, value: Any) -> bool:
     return value is not None and name in _NUMBERS_THAT_MATTER
 
 
-def left_out(row: Fields) -> Iterator[str]:
+def _may_matter(name: str, value: Any, row: Fields) -> bool:
+    if name.startswith(_REQUEST):
+        return value is not None
+    if _BOOKKEEPING.fullmatch(name) or not _holds_something(name, value):
+        return False
+    if _SOURCE.fullmatch(name):  # either the name of the row's origin, or the text to translate or to sum up
+        is_a_name = isinstance(value, str) and re.fullmatch(r"[!-~]+", value)
+        return not is_a_name or (name in ("source", "src") and "target" in row)
+    return True
+
+
+def left_out(row: Fields) -> Iterator[tuple[str, Any]]:
+    """Each field's name and value."""
     for name, value in row.items():
-        if name not in row.used and _holds_something(name, value) and not _BOOKKEEPING.fullmatch(name):
-            yield name
+        if name in _METADATA and isinstance(inner := nested(value), dict):
+            for key, item in Fields(inner).items():
+                is_read = f"{name}.{key}" in row.used or (key in row.used and row[key] == item)
+                if not is_read and _may_matter(key, item, row):
+                    yield f"{name}.{key}", item
+        elif name not in row.used and _may_matter(name, value, row):
+            yield name, value
+
+
+def _advice(name: str, value: Any) -> str | None:
+    is_text = isinstance(value, str) or (isinstance(value, list) and all(isinstance(item, str) for item in value))
+    if name.startswith(_REQUEST):
+        return "An eval takes a request's settings from the flags, such as --max-tokens and --extra-args."
+    if name == "history":
+        return "A history is sent only if it is a list of messages, or of pairs of a question and its reply."
+    if name in _BEFORE_THE_PROMPT:
+        return None if is_text else f"The field {name} is sent only if it is text, or a list of texts."
+    if name in ("choices", "options"):
+        return "Options are sent by eval --task multiple_choice."
+    if not is_text or _NOT_PROSE.fullmatch(name):
+        return None
+    return "Text that belongs in the prompt is sent if the row has it in a top-level field named context, or system."
+
+
+def note(file: str, fields: Mapping[str, Any]) -> str:
+    """Names the fields that were left out, with only such advice as would work for them."""
+    advice = dict.fromkeys(filter(None, (_advice(name, value) for name, value in fields.items())))
+    return " ".join([f"These fields of {file} are not used: {', '.join(name[:40] for name in fields)}.", *advice])
 
 
 def added_to(prompt: Any, row: Fields) -> Iterator[str]:

@@ -27,6 +27,7 @@ ANSWERS = (
     "ideal",
     "recorded_reply",
 )
+_NOT_SETTINGS = ("system", "instructions", "tools", "model", "stream", "stream_options")
 _SUBSETS = ("subset", "subject", "category")
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|NAME\?|(DIV/0|VALUE|REF|NUM|NULL)!)")
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
@@ -83,6 +84,9 @@ def asked(row: Row) -> Asked:
     if prompt_key := row_prompts.prompt_key(given):  # a whole request
         row_fields.setdefault("system", given.get("system") or given.get("instructions"))
         row_fields.setdefault("tools", given.get("tools"))
+        # The reader names the fields that nothing has read, and so tells the user of these.
+        settings = {name: value for name, value in given.items() if name not in (prompt_key, *_NOT_SETTINGS)}
+        row_fields.update({f"request.{name}": value for name, value in settings.items()})
         given = given[prompt_key]
     prompt = row_prompts.as_prompt(given)
     if isinstance(prompt, str):

@@ -183,6 +183,7 @@ CHOICE_LAYOUTS = {
     ),
     "columns": lambda t: as_csv([["question", *LETTERS, "answer"], *mmlu(t)]),
     "mmlu": lambda t: as_csv(mmlu(t)),
+    "mmlu with row numbers": lambda t: as_csv([[n, *row] for n, row in enumerate(mmlu(t))]),
     "mmlu with empty columns": lambda t: as_csv([[*row, "", ""] for row in mmlu(t)]),
     "mmlu as xlsx": lambda t: as_workbook(mmlu(t)),
     "xlsx": lambda t: as_workbook([["Question", *(f"Option {letter}" for letter in LETTERS), "Answer"], *mmlu(t)]),

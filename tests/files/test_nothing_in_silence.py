@@ -112,6 +112,7 @@ def test_a_quoted_cell_with_commas_and_lines_is_one_cell(cell):
         (["2,5", "1.000"], ["2.5", "1000"], "1.000 is 1000"),
         (["2.5", "1,125"], ["2.5", "1125"], ""),
         (["3", "1,125"], ["3", "1125"], "1,125 is read as 1125"),
+        (["1.250", "12.000"], ["1.25", "12"], "1.250 is read with a decimal point"),
     ],
 )
 def test_one_reading_of_commas_holds_for_a_column(cells, numbers, note, capsys):
@@ -200,7 +201,7 @@ def test_each_file_of_a_folder_is_a_subset(serve):
     assert [(s.name, s.correct, s.total) for s in made.accuracy.by_subset] == [("art", 1, 1), ("law", 1, 2)]
 
 
-def test_a_workbooks_cells_are_read_as_they_are_shown(capsys):
+def test_a_workbooks_cells_are_read_by_their_values(capsys):
     book = openpyxl.Workbook()
     book.active.title = "Sums"
     book.active.append(["question", "answer"])
@@ -230,3 +231,153 @@ def test_sharegpt_keeps_its_system_prompt_and_earlier_turns():
     (turn,) = turns(1, dataset_path=write_rows([{"conversations": [{"from": f, "value": v} for f, v in said]}]))
     roles = ["system", "user", "assistant", "user"]
     assert turn.prompt == [Message(role, text) for role, (_, text) in zip(roles, said, strict=False)]
+
+
+@pytest.mark.parametrize(
+    ("more", "name", "advice"),
+    [
+        ({"source": "The cat sat."}, "source", "Text that belongs"),
+        ({"source": "cat", "target": "chat"}, "source", "Text that belongs"),
+        ({"metadata": {"id": "a1", "context": "It is 1850."}}, "metadata.context", "Text that belongs"),
+        ({"context": {"title": ["T"]}}, "context", "The field context is sent only if it is text"),
+        ({"choices": ["x", "y"]}, "choices", "Options are sent by"),
+        ({"image": "x.png"}, "image", "\n"),
+    ],
+)
+def test_a_field_that_is_left_out_gets_advice_that_fits_it(more, name, advice, capsys):
+    exam(task="qa", dataset_path=write_rows([{"question": "Q", "answer": "a", **more}]))
+    said = capsys.readouterr().err
+    assert said.partition(f"are not used: {name}.")[2].lstrip(" ").startswith(advice)
+    assert ("named context" in said) == (advice == "Text that belongs")
+
+
+def test_fields_that_describe_a_row_or_are_read_get_no_note(capsys):
+    row = {"question": "Q", "answer": "a", "source": "wiki/en", "metadata": {"id": "a1", "topic": "law"}}
+    exam(task="qa", dataset_path=write_rows([row]), subset_column="metadata.topic")
+    assert "not used" not in capsys.readouterr().err
+
+
+def test_an_eval_names_the_settings_of_a_request_that_it_leaves_out(capsys):
+    body = {"model": "m", "messages": MESSAGES, "response_format": {"type": "json_object"}, "seed": 0}
+    exam(task="qa", dataset_path=write_rows([{"body": body, "answer": "a"}]))
+    assert "are not used: request.response_format, request.seed. An eval takes" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"conversation": [{"system": "Be brief.", "human": "Hi", "assistant": "Hello"}]},
+        {"params": {"system": "Be brief.", "messages": [{"role": "user", "content": "Hi"}]}},
+        {
+            "params": {
+                "system": [{"type": "text", "text": "Be brief."}],
+                "messages": [{"role": "user", "content": "Hi"}],
+            }
+        },
+    ],
+)
+def test_a_system_prompt_inside_a_layout_becomes_a_message(row):
+    (turn,) = turns(1, dataset_path=write_rows([row]))
+    assert turn.prompt == [Message("system", "Be brief."), Message("user", "Hi")]
+    assert "system" not in turn.fields
+
+
+def test_a_system_prompt_with_a_mark_for_the_cache_stays_as_it_is(capsys):
+    system = [{"type": "text", "text": "Be brief.", "cache_control": {"type": "ephemeral"}}]
+    (turn,) = turns(1, dataset_path=write_rows([{"params": {"system": system, "messages": MESSAGES[1:]}}]))
+    assert turn.fields["system"] == system
+    assert "--api anthropic" in capsys.readouterr().err
+
+
+def test_a_folders_files_that_are_left_out_are_named(capsys):
+    written("set/a.csv", "question,answer\nQ,1\n")
+    written("set/b.txt", "Another")
+    written("set/README.md", "About")
+    exam(task="gsm8k", dataset_path="set")
+    assert "Left out of set: b.txt. " in capsys.readouterr().err
+
+
+def test_a_merged_cell_is_sent_with_each_of_its_rows():
+    book = openpyxl.Workbook()
+    for row in (["question", "answer", "context"], ["Q1", "a", "Shared"], ["Q2", "b"], [], ["Q3", "c"]):
+        book.active.append(row)
+    book.active.merge_cells("C2:C4")
+    book.save("a.xlsx")
+    samples = exam(task="qa", dataset_path="a.xlsx").samples.values()
+    assert {s.question: s.values["context"] for s in samples} == {"Q1": "Shared", "Q2": "Shared", "Q3": ""}
+
+
+@pytest.mark.parametrize(
+    ("value", "form", "read", "is_noted"),
+    [
+        (10 / 3, "0.00", "3.33333333333333", True),
+        (0.125, "0%", "12.5%", True),
+        (2_500_000, '0.0,,"M"', "2500000", True),
+        (datetime(2024, 3, 5), "d mmmm yyyy", "2024-03-05", True),
+        (datetime(2024, 3, 5), "yyyy-mm-dd", "2024-03-05", False),
+        (1234.5, "#,##0.00", "1234.5", False),
+        (10 / 3, "General", "3.33333333333333", False),
+    ],
+)
+def test_a_cell_that_the_sheet_shows_otherwise_is_noted(value, form, read, is_noted, capsys):
+    book = openpyxl.Workbook()
+    book.active.append(["question", "answer"])
+    book.active.append(["Q", value])
+    book.active["B2"].number_format = form
+    book.save("a.xlsx")
+    assert references(task="qa", dataset_path="a.xlsx") == {"Q": read}
+    assert (f"cell B2, is read as {read}" in capsys.readouterr().err) == is_noted
+
+
+@pytest.mark.parametrize("first", ["geo_1", "geography"])
+def test_a_table_with_no_header_and_a_name_in_front_is_refused(first):
+    row = f"{first},Capital of Italy?,Paris,Rome,Oslo,Bern,B\n"
+    with pytest.raises(EvalkitError, match="If it has no header, add one"):
+        exam(task="multiple_choice", dataset_path=written("a.csv", row * 2 + row.replace("Italy", "it")))
+    cured = written("b.csv", "id,question,A,B,C,D,answer\n" + row)
+    assert references(task="multiple_choice", dataset_path=cured) == {"Capital of Italy?": "B"}
+
+
+def test_options_are_ordered_by_their_letters_and_new_letters_are_noted(capsys):
+    row = {"question": "Q", "options": {"D": "z", "A": "x", "C": "y"}, "answer": "D"}
+    (sample,) = exam(task="multiple_choice", dataset_path=write_rows([row])).samples.values()
+    assert sample.values["choices"] == "A. x\nB. y\nC. z"
+    assert sample.reference == "C"
+    assert "are A, C, D in the file, and are asked as A, B, C" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("text", "target"), [("Q\nOptions:\n(A) x\n(B) y", "(B)"), ("Q\nOptions:\n- x\n- y", "y"), ("Q\nA. x\nB. y", "B")]
+)
+def test_options_at_the_end_of_a_question(text, target):
+    name = written("a.json", json.dumps({"examples": [{"input": text, "target": target}]}))
+    (sample,) = exam(task="multiple_choice", dataset_path=name).samples.values()
+    assert sample.question == "Q"
+    assert sample.values["choices"] == "A. x\nB. y"
+    assert sample.reference == "B"
+
+
+def test_squads_unanswerable_questions_are_called_so(capsys):
+    asked = [{"question": "Q1", "answers": [{"text": "a"}]}, {"question": "Q2", "answers": [], "is_impossible": True}]
+    name = written("a.json", json.dumps({"data": [{"paragraphs": [{"context": "C", "qas": asked}]}]}))
+    with pytest.raises(EvalkitError, match="SQuAD 2's unanswerable"):
+        exam(task="qa", dataset_path=name)
+    assert references(task="qa", dataset_path=name, skip_bad_rows=True) == {"Q1": "a"}
+    assert "covers only the questions that have an answer" in capsys.readouterr().err
+
+
+def test_the_advice_for_sharegpts_tool_turns_works():
+    said = [{"from": "human", "value": "Q"}, {"from": "function_call", "value": "{}"}]
+    with pytest.raises(EvalkitError, match='in "messages" with "tool_calls"'):
+        turns(1, dataset_path=write_rows([{"conversations": said}]))
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    messages = [MESSAGES[1], {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "42"}]
+    (turn,) = turns(1, dataset_path=write_rows([{"messages": messages}]))
+    assert [message.role for message in turn.prompt] == ["user", "assistant", "tool"]
+
+
+def test_the_advice_for_an_input_that_is_a_list_works():
+    with pytest.raises(EvalkitError, match="write it as one string"):
+        turns(1, dataset_path=write_rows([{"instruction": "Sum", "input": [1, 2]}]))
+    (turn,) = turns(1, dataset_path=write_rows([{"instruction": "Sum", "input": "[1, 2]"}]))
+    assert turn.prompt == "Sum\n\n[1, 2]"
