@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt --editable
-QUICK := analysis load/test_level.py load/test_replies.py session/test_conversations.py \
-	workload/test_exam.py workload/test_lengths.py plugins/test_apis.py plugins/test_conformance.py \
+QUICK := analysis load/test_schedule.py load/test_replies.py run/test_conversations.py \
+	load/test_pacer.py run/test_planners.py run/test_stop_rules.py \
+	workload/test_samples.py workload/test_lengths.py plugins/test_apis.py plugins/test_conformance.py \
 	plugins/test_openai.py plugins/test_tasks.py
 
 .PHONY: demo test quick lint docs surface floors sample bench llama ollama
@@ -43,6 +44,7 @@ sample: .venv/dev
 bench: .venv/dev
 	$(BIN)/python -m benchmarks.client $(VLLM_RS:%=--vllm-rs %) $(EVALSCOPE:%=--evalscope %)
 	$(BIN)/python -m benchmarks.gate
+	$(BIN)/python -m benchmarks.reading
 	$(BIN)/python -m benchmarks.capacity
 	$(BIN)/python -m benchmarks.engine
 

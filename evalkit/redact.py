@@ -121,7 +121,7 @@ class Redactor:
                 return match[0]
             for secret in {match[2], unquote(match[2]), unquote_plus(match[2])}:
                 self.add(secret)
-            return match[1] + MASK * bool(match[2])
+            return match[1] + MASK if match[2] else match[1]
 
         return _QUERY_VALUE.sub(query_value, _USER_INFO.sub(user_info, url, count=1))
 
@@ -159,11 +159,11 @@ class Redactor:
         return own
 
     def _flag(self, match: re.Match[str]) -> str:
-        """For another program's command line."""
+        """Masks a secret's value in another program's command line."""
         return match[1] + self.add(match[2].strip("'\"")) if _looks_secret(match[1].strip("-= ")) else match[0]
 
     def text(self, text: str) -> str:
-        """For prompts, outputs and our own words, where a short secret is likelier a coincidence."""
+        """Masks prompts, outputs and our own words, where a short secret is likelier a coincidence."""
         for secret in self._long:
             if secret in text:
                 text = text.replace(secret, MASK)
@@ -177,7 +177,7 @@ class Redactor:
         return text
 
     def error(self, text: str) -> str:
-        """For a server's complaint, which is likely to quote what it was sent."""
+        """Masks a server's complaint more strictly, since it is likely to quote what it was sent."""
         text = _without_assignments(self.text(text), lambda value: MASK if len(value) >= _DISTINCT_LENGTH else value)
         for secret in self._short:
             if len(secret) >= 4:
@@ -185,7 +185,7 @@ class Redactor:
         return text
 
     def values(self, value: Any) -> Any:
-        """`text`, on every string of a JSON value."""
+        """Applies `text` to every string of a JSON value."""
         if isinstance(value, Mapping):
             return {self.values(key): self.values(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
@@ -193,5 +193,5 @@ class Redactor:
         return self.text(value) if isinstance(value, str) else value
 
     def strings(self, row: Mapping[str, Any]) -> dict[str, Any]:
-        """`text`, on the values of a flat row."""
+        """Applies `text` to the values of a flat row."""
         return {name: self.text(value) if isinstance(value, str) else value for name, value in row.items()}

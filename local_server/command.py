@@ -89,7 +89,7 @@ def parser() -> argparse.ArgumentParser:
     add("--simulate", action="store_true", help="Answer with set times, and no model or torch.")
     add("--ttft-ms", type=time, metavar="MS", help="From getting a slot to the first token. Default: 100.")
     add("--gap-ms", type=time, metavar="MS", help="Between tokens. Default: 20.")
-    add("--failure-rate", type=_between(float, 0, 1), metavar="SHARE", help="Requests that get a 500. Default: 0.")
+    add("--failure-rate", type=_between(float, 0, 1), metavar="FRACTION", help="Requests that get a 500. Default: 0.")
     return made
 
 

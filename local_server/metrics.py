@@ -29,7 +29,7 @@ class Metrics:
 
         self._running = gauge("num_requests_running", "Sequences that hold a slot.")
         self._waiting = gauge("num_requests_waiting", "Sequences in the queue.")
-        self._cache = gauge("kv_cache_usage_perc", "The share of the cache in use, from 0 to 1.")
+        self._cache = gauge("kv_cache_usage_perc", "The fraction of the cache in use, from 0 to 1.")
         self._memory = gauge("gpu_memory_peak_bytes", "The most that torch has held. No value without a GPU.")
         self.prompt_tokens = counter("prompt_tokens", "Tokens of accepted prompts.")
         self.generation_tokens = counter("generation_tokens", "Tokens generated.")

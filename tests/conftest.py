@@ -66,17 +66,28 @@ def transport(request):
     return request.param
 
 
-def _download(name):
+def _download(name, *more):
     from huggingface_hub import snapshot_download
 
-    return Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="*/*"))
+    return Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", *more], ignore_patterns="*/*"))
 
 
 @pytest.fixture(scope="session")
 def smol():
+    """Only its tokenizer and its config, as for `gpt2`."""
     return _download(SMOL)
 
 
 @pytest.fixture(scope="session")
 def gpt2():
     return _download(GPT2)
+
+
+@pytest.fixture(scope="session")
+def smol_model():
+    return _download(SMOL, "model.safetensors")
+
+
+@pytest.fixture(scope="session")
+def gpt2_model():
+    return _download(GPT2, "model.safetensors")

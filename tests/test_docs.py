@@ -2,6 +2,7 @@ import json
 import os
 import re
 import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +13,7 @@ import evalkit
 from evalkit.store import schema
 from tests.support import hub, reference
 from tests.support.processes import EVALKIT, ROOT, query, run
-from tests.support.scripted import streaming
+from tests.support.scripted import error, streaming
 from tests.support.sources import write_rows
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -42,7 +43,14 @@ def test_links_and_flags_exist(page):
 @pytest.mark.parametrize("page", ["README.md", "docs/guide.md"])
 def test_the_commands_and_the_code_run(page, serve, monkeypatch, tmp_path):
     """As written, but for the server's port. The lines with `make` are what runs this test."""
-    server = serve(lambda seen: streaming(0.35 if server.in_flight > 4 else 0.002)(seen))
+    line = ""
+
+    def answer(seen):
+        if "speed-before" in line:  # so much slower that this machine's noise cannot make the later runs a regression
+            return streaming(0.6, gap=0.05)(seen)
+        return streaming(0.35 if server.in_flight > 4 else 0.002)(seen)
+
+    server = serve(answer)
     monkeypatch.delenv("EVALKIT_DB")
     monkeypatch.setenv("PATH", f"{Path(EVALKIT).parent}:{os.environ['PATH']}")
     problems = "".join(json.dumps({"question": f"Problem {n}", "answer": "#### 1"}) + "\n" for n in range(40))
@@ -56,8 +64,7 @@ def test_the_commands_and_the_code_run(page, serve, monkeypatch, tmp_path):
                 assert run("-c", block, program=sys.executable).stdout
             for line in re.findall(r"^evalkit .*", block, re.MULTILINE) if language == "sh" else ():
                 done = subprocess.run(line, shell=True, capture_output=True, text=True)
-                slower = "speed-" in line and "**Regression in" in done.stdout  # this machine's speed is no test
-                assert done.returncode == int(slower), (line, done.stderr)
+                assert done.returncode == 0, (line, done.stderr)
     assert {made["status"] for made in query("select status from runs", "results/evalkit.db")} == {"complete"}
 
 
@@ -84,3 +91,35 @@ def test_the_plugin_examples_work(server, tmp_path):
     run(*flags[:5], "--dataset", "personas", "--dataset-path", write_rows([{"Persona": "P", "Question": "Q"}]))
     assert [message["content"] for message in server.seen[-1].body["messages"]] == ["P", "Q"]
     runpy.run_path("mine.py")["test_ollama"]()
+
+
+def test_the_ways_to_add_a_planner_a_stop_rule_and_a_metric_work(serve, tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "evalkit", "copy/evalkit", ignore=shutil.ignore_patterns("__pycache__"))
+    page = (ROOT / "docs/architecture.md").read_text()
+    edits = re.findall(r"In (?:`(\w+)` of )?`([\w/.]+)`:\n\n```\w+\n(.*?)```", page, re.DOTALL)
+    assert len(edits) == 6
+    ends = {"Run": "    resumes: list[Resume]\n", "_PLANNERS": "    (lambda settings: settings.sweep, sweep),\n"}
+    ends |= {"usual_stop_rules": "        ServerGone,\n", "_DECLARED": "_DECLARED = (\n"}
+    added = ""
+    for place, name, code in edits:
+        file = Path("copy", name)
+        if place:
+            file.write_text(added + file.read_text().replace(ends[place], f"{ends[place]}    {code}"))
+            added = ""
+        else:
+            file.write_text(code)
+            added = f"from .{file.stem} import *\n"
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "copy"))
+
+    flags = ("perf", "--url", serve(streaming(0.002, tokens=64)).url, "--parallel", 4, "-n", 400, "--json", "-")
+    done = run(*flags, "--slo", "decode<=60s")
+    (made,) = json.loads(done.stdout)["runs"]
+    assert made["stop_reason"] == "it used up its budget of tokens"
+    assert made["decode"]["mean"] == pytest.approx(made["latency"]["mean"] - made["ttft"]["mean"])
+    assert made["slo"]["attainment"] == 1
+    assert "Decode" in done.stderr
+    assert "decode.p50 ms*" in run("compare", 1, 1, "--metric", "decode.p50").stdout
+    assert "decode.p50" in run("export").stdout
+
+    flags = ("perf", "--url", serve(error(503, "no")).url, "--no-test-connection", "-n", 2, "--parallel", 1, 2)
+    assert "Run 2 had failures" in run(*flags, "--tag", "plan=cautious", status=1).stderr

@@ -75,8 +75,12 @@ def test_an_eval_that_the_release_left_interrupted_resumes(serve):
     before = query("select * from scores order by seq")
     server = serve(says("#### 0"))
     first, second = evalkit.evaluate(resume="stopped", url=server.url, no_test_connection=True)
-    assert (first.id, first.status, first.accuracy.total, first.accuracy.correct) == (1, "complete", 8, 3)
-    assert (second.concurrency, second.accuracy.total) == (2, 8)
+    assert first.id == 1
+    assert first.status == "complete"
+    assert first.accuracy.total == 8
+    assert first.accuracy.correct == 3
+    assert second.concurrency == 2
+    assert second.accuracy.total == 8
     assert second.workload_hash == first.workload_hash
     assert len(server.seen) == 5 + 8
     assert [row["sample_id"] for row in query("select * from scores order by run_id, seq")[:3]] == [

@@ -15,7 +15,7 @@ import pytest
 
 import evalkit
 from evalkit.store import migrations
-from evalkit.store.database import Database
+from evalkit.store.store import Store
 from tests.support import surface
 from tests.support.processes import ROOT, query, run
 
@@ -61,7 +61,7 @@ def test_a_released_database_opens_whole(fixture, perf, server):
         assert within(shown, evalkit.show(name).to_dict()), name
     run("report", "sweep", "eval", "imported")
     assert Path("evalkit.db").read_bytes() == fixture.read_bytes(), "reading must not migrate"
-    Database("evalkit.db", create=True).close()
+    Store("evalkit.db", create=True).close()
     assert within(before, contents("evalkit.db"))
     assert "0 of 12 scores changed" in run("eval", "--rescore", "eval").stderr
     assert perf(server, number=2)[0].id == len(before["runs"]) + 1

@@ -1,27 +1,28 @@
 """From a run's scores to its accuracy, and from two sets of scores to their difference."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from statistics import NormalDist, fmean
-from typing import Any
 
 import numpy as np
 
+from ..store.rows import StoredScore
 from . import intervals
-from .figures import Accuracy, Paired, Subset
-from .rows import Floats
+from .changes import Paired
+from .run import Accuracy, Subset
+from .values import Floats
 
-Scores = Sequence[Mapping[str, Any]]  # rows of the table
+Scores = Sequence[StoredScore]
 _NEGLIGIBLE = 0.02  # an interval within this of zero means "same"
 _FLIPS = 2**14
 
 
 def _mean(scores: Scores) -> tuple[float, float, float]:
-    """With its 95% interval: Wilson's for right and wrong, and Student's for a ratio of graded scores."""
-    values, weights = (np.array([row[name] for row in scores], float) for name in ("score", "weight"))
+    """The mean score and its 95% interval: Wilson's for right and wrong, and Student's for graded scores."""
+    values, weights = np.array([(row.score, row.weight) for row in scores], float).T
     mean, count = float(values @ weights / weights.sum()), len(values)
     if np.isin(values, (0, 1)).all() or np.ptp(values) == 0:
-        _, low, high = intervals.share_bounds(np.array([max(mean, 0) * count]), np.array([count], float), 0.95)
+        _, low, high = intervals.fraction_bounds(np.array([max(mean, 0) * count]), np.array([count], float), 0.95)
         return mean, min(max(low, 0.0), mean), max(min(high, 1.0), mean)
     error = float(((values - mean) * weights / weights.mean()).std(ddof=1)) / math.sqrt(count)
     half = intervals.t_quantile(0.975, count - 1) * error
@@ -29,19 +30,19 @@ def _mean(scores: Scores) -> tuple[float, float, float]:
 
 
 def _counts(scores: Scores) -> tuple[int, int, int]:
-    return sum(row["score"] >= 1 for row in scores), len(scores), sum(not row["answered"] for row in scores)
+    return sum(row.score >= 1 for row in scores), len(scores), sum(not row.answered for row in scores)
 
 
 def accuracy(scores: Scores, samples: int) -> Accuracy:
-    subsets: dict[str, list[Mapping[str, Any]]] = {}
-    for row in scores if any(row["subset"] for row in scores) else ():
-        subsets.setdefault(row["subset"] or "-", []).append(row)
+    subsets: dict[str, list[StoredScore]] = {}
+    for row in scores if any(row.subset for row in scores) else ():
+        subsets.setdefault(row.subset or "-", []).append(row)
     score, low, high = _mean(scores) if scores else (None, None, None)
     return Accuracy(
-        scores[0]["metric"] if scores else None,
+        scores[0].metric if scores else None,
         *_counts(scores),
-        no_answer=sum(row["answered"] and not row["extracted"] for row in scores),
-        cut_off=sum(row["cut_off"] for row in scores),
+        no_answer=sum(row.answered and not row.extracted for row in scores),
+        cut_off=sum(row.cut_off for row in scores),
         missing=samples - len(scores),
         score=score,
         low=low,
@@ -72,10 +73,10 @@ def _p_value(changes: Floats) -> float:
     return (1 + sum(int((np.abs(part) >= seen).sum()) for part in sums)) / (1 + _FLIPS)
 
 
-def _by_sample(scores: Scores) -> dict[str, list[Mapping[str, Any]]]:
-    found: dict[str, list[Mapping[str, Any]]] = {}
+def _by_sample(scores: Scores) -> dict[str, list[StoredScore]]:
+    found: dict[str, list[StoredScore]] = {}
     for row in scores:
-        found.setdefault(row["sample_id"], []).append(row)
+        found.setdefault(row.sample_id, []).append(row)
     return found
 
 
@@ -83,13 +84,10 @@ def paired(baseline: Scores, candidate: Scores, confidence: float) -> Paired | N
     """A sample that a side has several times, from repeats, counts by its mean. None if they cannot be paired."""
     sides = _by_sample(baseline), _by_sample(candidate)
     ids = [key for key in sides[0] if key in sides[1]]
-    if (
-        not (ids and any(row["answered"] for row in (*baseline, *candidate)))
-        or baseline[0]["metric"] != candidate[0]["metric"]
-    ):
+    if not (ids and any(row.answered for row in (*baseline, *candidate))) or baseline[0].metric != candidate[0].metric:
         return None
-    weights = np.array([sides[0][key][0]["weight"] for key in ids])
-    before, after = (np.array([fmean(row["score"] for row in side[key]) for key in ids]) for side in sides)
+    weights = np.array([sides[0][key][0].weight for key in ids])
+    before, after = (np.array([fmean(row.score for row in side[key]) for key in ids]) for side in sides)
     changes = np.where(np.isclose(before, after, 0, 1e-12), 0.0, after - before) * weights / weights.mean()
     # Agresti and Min's interval: half a sample is added that got better, half that got worse, and one unchanged.
     # For graded scores, those move as far as any real one did.
@@ -101,7 +99,7 @@ def paired(baseline: Scores, candidate: Scores, confidence: float) -> Paired | N
         verdict = "worse" if total < 0 else "better"
     else:
         verdict = "same" if not changes.any() or max(-low, high) <= _NEGLIGIBLE else "inconclusive"
-    outputs = [{row["output_hash"] for side in sides for row in side[key]} for key in ids]
+    outputs = [{row.output_hash for side in sides for row in side[key]} for key in ids]
     alike = [len(hashes) == 1 for hashes in outputs if None not in hashes]
     return Paired(
         samples=len(ids),
@@ -115,7 +113,7 @@ def paired(baseline: Scores, candidate: Scores, confidence: float) -> Paired | N
         lost=[key for key, change in zip(ids, changes, strict=True) if change < 0],
         gained=[key for key, change in zip(ids, changes, strict=True) if change > 0],
         unanswered=sum(
-            change < 0 and not all(row["answered"] for row in sides[1][key])
+            change < 0 and not all(row.answered for row in sides[1][key])
             for key, change in zip(ids, changes.tolist(), strict=True)
         ),
         identical=fmean(alike) if alike else None,

@@ -3,7 +3,8 @@
 import numpy as np
 
 from . import conversations
-from .rows import Floats, Rows
+from .rows import Rows
+from .values import Floats
 
 _LEAST_ROWS = 9
 _OVERLOAD = 0.02  # waits rise by this many seconds a second when the rate is this fraction too high
@@ -29,7 +30,7 @@ def queue_growing(rows: Rows) -> bool:
 
 
 def _rises(ok: Rows, least_slope: float, least_growth: float) -> bool:
-    """Through each third of the run, too much for noise and too fast to last."""
+    """Whether the waits rise through each third of the run, too much for noise and too fast to go on."""
     if len(ok) < _LEAST_ROWS:
         return False
     due = [np.median(third) for third in np.array_split(ok["due_time"], 3)]
@@ -46,6 +47,6 @@ def _rises(ok: Rows, least_slope: float, least_growth: float) -> bool:
 
 
 def _is_trend(values: Floats) -> bool:
-    """By Spearman's test."""
+    """Whether the values rise with time, by Spearman's test."""
     ranks = values.argsort().argsort()
     return bool(np.corrcoef(ranks, np.arange(len(ranks)))[0, 1] * np.sqrt(len(ranks) - 1) > _SURE)

@@ -1,8 +1,7 @@
 """Is the difference between two sets of runs real? docs/results.md gives the method."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -11,10 +10,14 @@ import numpy as np
 from ..errors import EvalkitError, suggest
 from . import gate, intervals
 from .accuracy import Scores, paired
-from .figures import PERCENTILES, Change, Comparison, LevelChanges, Paired, Run
+from .changes import Change, Comparison, LevelChanges, Paired
 from .gate import FAILURES, SCORE
 from .intervals import Spread
-from .rows import Floats, Rows
+from .metrics import metric_of
+from .rows import Rows
+from .run import PERCENTILES, SUMMARIZED
+from .run_data import RunData
+from .values import Floats
 
 GATED = ("ttft.p50", "tpot.p50", "latency.p50", "throughput.output_tokens", FAILURES)
 _GATED_WITHOUT_OUTPUT = ("latency.p50", "throughput.requests", FAILURES)
@@ -25,8 +28,9 @@ _SHOWN = (
 _AMOUNTS = {"requests": None, "input_tokens": "prompt_tokens", "output_tokens": "completion_tokens"}
 KNOWN = (
     *(
-        f"{metric}.{stat}"
-        for metric in ("ttft", "time_to_answer", "tpot", "itl", "latency", "send_delay")
+        f"{metric.name}.{stat}"
+        for metric in SUMMARIZED
+        if metric.better
         for stat in ("mean", *(f"p{p}" for p in PERCENTILES))
     ),
     *(f"throughput.{name}" for name in _AMOUNTS),
@@ -35,35 +39,17 @@ KNOWN = (
 )
 _BEYOND = 5  # samples on each side of a percentile, for a verdict
 _FALSE_ALARMS = 0.05  # for all the gated metrics together
-_NOT_SETTINGS = ("name", "db", "quiet", "tag", "parallel", "rate", "store_text", "visualizer", "wait")
-
-
-@dataclass(frozen=True)
-class Stored:
-    """A run with what it was computed from."""
-
-    run: Run
-    rows: Rows
-    config: Mapping[str, Any]
-    scores: Scores = ()
-    former_workload_hash: str | None = None  # None in a run of format 1, whose own hash is of that kind
-
-    def same_workload(self, other: "Stored") -> bool:
-        if self.run.workload_hash == other.run.workload_hash:
-            return True
-        old, new = (other, self) if self.former_workload_hash else (self, other)
-        return old.former_workload_hash is None and old.run.workload_hash == new.former_workload_hash
 
 
 class _Side:
-    """The runs of one level, on one side of a comparison."""
+    """The runs at one load, on one side of a comparison."""
 
-    def __init__(self, runs: Sequence[Stored], same_schedule: bool) -> None:
+    def __init__(self, runs: Sequence[RunData], same_schedule: bool) -> None:
         self.runs, self._same_schedule = runs, same_schedule
 
     @cached_property
     def blocks(self) -> list[Rows]:
-        """Of the requests that ended by themselves, in the order of sending."""
+        """The requests that were not cancelled, in blocks for resampling."""
         found = []
         for stored in self.runs:
             ended = stored.rows.measured.where(stored.rows.measured["status"] != "cancelled")
@@ -87,12 +73,12 @@ class _Side:
             return intervals.of_ratio(*self._work_and_time(_AMOUNTS[stat]))
         blocks = [block.ok.values(metric) for block in self.blocks]
         if stat == "mean":
-            return intervals.of_ratio(np.array([b.sum() for b in blocks]), np.array([float(len(b)) for b in blocks]))
+            return intervals.of_ratio(np.array([b.total() for b in blocks]), np.array([float(len(b)) for b in blocks]))
         return intervals.of_percentile(blocks, int(stat[1:]) / 100)
 
     def _work_and_time(self, column: str | None) -> tuple[Floats, Floats]:
         work = np.array([block.ok[column].sum() if column else len(block.ok) for block in self.blocks], float)
-        if self.runs[0].run.rate is None:  # a closed loop's time is its requests' own, over the number of streams
+        if self.runs[0].run.rate is None:  # a closed loop's time is its requests' own, over the concurrency
             return work, np.array([np.nansum(block["end_time"] - block["start_time"]) for block in self.blocks])
         behind = np.array([np.median(block["end_time"] - block["due_time"]) for block in self.blocks])
         if self._same_schedule and not np.isnan(behind).any():
@@ -107,7 +93,7 @@ class _Side:
         if not groups:
             return None
         failed, ok = (np.array([(g["status"] == kind).sum() for g in groups], float) for kind in ("failed", "ok"))
-        return intervals.share_bounds(failed, failed + ok, confidence) if (failed + ok).sum() else None
+        return intervals.fraction_bounds(failed, failed + ok, confidence) if (failed + ok).sum() else None
 
 
 def _advice(change: float, half: float, threshold: float, between_runs: bool) -> str:
@@ -142,7 +128,12 @@ def _estimated(
     low, high = intervals.change(after / before, one, other, confidence)
     if abs(change) > threshold and (low > 0 or high < 0):
         return Change(
-            before, after, change, low, high, "worse" if (change > 0) != (metric == "throughput") else "better"
+            before,
+            after,
+            change,
+            low,
+            high,
+            "worse" if (change > 0) == (metric_of(name).better == "lower") else "better",
         )
     if -threshold <= low and high <= threshold:
         return Change(before, after, change, low, high, "same")
@@ -179,7 +170,7 @@ def _failures(sides: Sequence[_Side], between_runs: bool, threshold: float, conf
     return Change(one[0], other[0], change, low, high, "inconclusive", advice)
 
 
-def _scored(pair: Paired | None, runs: Sequence[Stored], confidence: float) -> Change:
+def _scored(pair: Paired | None, runs: Sequence[RunData], confidence: float) -> Change:
     if pair is None:
         return Change(None, None, note="the two have no answered sample in common, or different metrics")
     unfinished = [stored.run.id for stored in runs if stored.run.accuracy and stored.run.accuracy.missing]
@@ -194,22 +185,22 @@ def _scored(pair: Paired | None, runs: Sequence[Stored], confidence: float) -> C
 
 
 def _scoring_doubts(sides: Sequence[Scores]) -> list[str]:
-    one, other = ({row["sample_id"]: row for row in side} for side in sides)
+    one, other = ({row.sample_id: row for row in side} for side in sides)
     both, found = one.keys() & other.keys(), []
     if alone := len(one.keys() ^ other.keys()):
         found.append(f"The scores are those of the {len(both):,} samples on both sides; {alone:,} are on one only.")
     cure = "so a change may not be the server's. --rescore makes them alike"
-    if any(one[key]["scorer"] != other[key]["scorer"] for key in both):
-        scorers = (" and ".join(sorted({row["scorer"] for row in side})).replace("/", " version ") for side in sides)
+    if any(one[key].scorer != other[key].scorer for key in both):
+        scorers = (" and ".join(sorted({row.scorer for row in side})).replace("/", " version ") for side in sides)
         found.append(f"The scorers differ ({' against '.join(scorers)}), {cure}.")
-    if any(len({one[key]["reference"], other[key]["reference"]} - {None}) > 1 for key in both):
+    if any(len({one[key].reference, other[key].reference} - {None}) > 1 for key in both):
         found.append(f"The references differ, {cure}.")
     return found
 
 
-def _levels(runs: Sequence[Stored], by_lengths: bool) -> dict[tuple[Any, ...], list[Stored]]:
-    """Where a search tried a level twice, the later step stands for it."""
-    found: dict[tuple[Any, ...], list[Stored]] = {}
+def _by_load(runs: Sequence[RunData], by_lengths: bool) -> dict[tuple[Any, ...], list[RunData]]:
+    """Groups the runs by load. Where a search tried a load twice, the later step stands for it."""
+    found: dict[tuple[Any, ...], list[RunData]] = {}
     for stored in runs:
         run = stored.run
         key = (
@@ -222,7 +213,7 @@ def _levels(runs: Sequence[Stored], by_lengths: bool) -> dict[tuple[Any, ...], l
     return found
 
 
-def _doubts(pairs: Sequence[tuple[list[Stored], list[Stored]]], every: Sequence[Stored]) -> list[str]:
+def _doubts(pairs: Sequence[tuple[list[RunData], list[RunData]]], every: Sequence[RunData]) -> list[str]:
     found = []
     if any(not a[0].same_workload(b[0]) for a, b in pairs):
         found.append("The workloads differ, so a change may not be the server's.")
@@ -234,20 +225,27 @@ def _doubts(pairs: Sequence[tuple[list[Stored], list[Stored]]], every: Sequence[
     if left_out := [str(stored.run.id) for stored in every if id(stored) not in used]:
         found.append(f"Left out, as on one side only or as tried again later: run {', '.join(left_out)}.")
     for run in {stored.run.id: stored.run for pair in pairs for side in pair for stored in side}.values():
-        if signs := [run.status] * (run.status != "complete") + [warning.code for warning in run.warnings]:
+        signs = [warning.code for warning in run.warnings]
+        if run.status != "complete":
+            signs.insert(0, run.status)
+        if signs:
             found.append(f"Run {run.id} has warnings: {', '.join(signs)}. See `evalkit show {run.id}`.")
     return found
 
 
 def compare(
-    baseline: Sequence[Stored],
-    candidate: Sequence[Stored],
+    baseline: Sequence[RunData],
+    candidate: Sequence[RunData],
     threshold: float = 0.05,
     gated: Sequence[str] = (),
     blockers: Sequence[str] = (),
     every_load: bool = True,
+    incidental: Collection[str] = (),
 ) -> Comparison:
-    """`blockers` are those that the runs alone do not show. With `every_load`, no load may be missing."""
+    """Compares load by load. `blockers` are known reasons not to pass. With `every_load`, no load may be missing.
+
+    The `incidental` options are not listed as differences.
+    """
     named = list(gated)
     for name in gated:
         if name not in KNOWN:
@@ -259,7 +257,7 @@ def compare(
     by_lengths = any(
         len({(s.run.input_tokens, s.run.output_tokens) for s in side}) > 1 for side in (baseline, candidate)
     )
-    before, after = _levels(baseline, by_lengths), _levels(candidate, by_lengths)
+    before, after = _by_load(baseline, by_lengths), _by_load(candidate, by_lengths)
     pairs = [(before[key], after[key]) for key in before if key in after]
     if evals and len(before) == len(after) == 1:  # scores can be paired at any two loads
         pairs = list(zip(before.values(), after.values(), strict=True))
@@ -268,7 +266,7 @@ def compare(
             "One side is an eval and the other is not. Compare two of a kind; `evalkit runs` lists them."
         )
     if not pairs:
-        raise EvalkitError("The two have no load level in common. Compare runs with the same --parallel and --rate.")
+        raise EvalkitError("The two have no load in common. Compare runs with the same --parallel and --rate.")
     confidence = 1 - _FALSE_ALARMS / (len(gated) * len(pairs))
     levels, settings, doubts = [], {}, _doubts(pairs, [*baseline, *candidate])
     for pair in pairs:
@@ -301,7 +299,7 @@ def compare(
             )
         )
         one, other = ({**runs[0].config, "adapted": runs[0].run.adapted or None} for runs in pair)
-        for name in sorted({*one, *other} - {*_NOT_SETTINGS}):
+        for name in sorted({*one, *other} - {*incidental}):
             if one.get(name) != other.get(name):
                 settings[name] = {"baseline": one.get(name), "candidate": other.get(name)}
     if unjudged := [n for n in gated if any(n not in lv.metrics or lv.metrics[n].verdict is None for lv in levels)]:

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from .figures import Conversations
 from .rows import Rows
+from .run import Conversations
 
 
 def has_conversations(rows: Rows) -> bool:

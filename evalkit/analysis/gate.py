@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from .figures import Change, LevelChanges, Run, load_name
+from .changes import Change, LevelChanges
+from .metrics import metric_of
+from .run import Run, load_name
 
 FAILURES, SCORE = "failure_share", "accuracy.score"
 # The warnings under which a metric, or all of a kind, is not the server's.
@@ -40,10 +42,10 @@ def of_runs(pairs: Pairs, lacking: Sequence[Run], candidate: Sequence[Run]) -> I
 
 
 def _far_worse(name: str, change: Change | None, threshold: float) -> bool:
-    """By a factor of two, which too few requests must not wave through."""
-    if change is None or change.change is None or abs(change.change) <= threshold:
+    """Whether a metric is worse by a factor of two, which must not pass for want of requests."""
+    if name in (FAILURES, SCORE) or change is None or change.change is None or abs(change.change) <= threshold:
         return False
-    return change.change < -0.5 if name.startswith("throughput") else change.change > 1
+    return change.change < -0.5 if metric_of(name).better == "higher" else change.change > 1
 
 
 def of_metrics(

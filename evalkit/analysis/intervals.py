@@ -1,4 +1,4 @@
-"""How far a figure could be off by chance, from blocks of requests or from repeated runs."""
+"""How far a metric could be off by chance, from blocks of requests or from repeated runs."""
 
 import functools
 import math
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .rows import Floats
+from .values import Floats, Values
 
 _RESAMPLES = 400
 _LEAST_BLOCKS, _MOST_BLOCKS = 4, 200
@@ -16,7 +16,7 @@ _GRID = 1000
 
 
 class Spread(NamedTuple):
-    """The standard error of a figure's logarithm, and its degrees of freedom."""
+    """The standard error of a metric's logarithm, and its degrees of freedom."""
 
     error: float
     freedom: float
@@ -31,7 +31,7 @@ def t_quantile(chance: float, freedom: float) -> float:
 
 
 def block_starts(count: int, in_flight: int) -> list[int]:
-    """Neighbours in time are alike, and requests in flight together more so. A block holds both kinds."""
+    """Where each block begins. Requests near in time are alike, so a block is longer than the number in flight."""
     length = max(math.ceil(1.5 * count ** (1 / 3)), in_flight)
     blocks = min(count, max(_LEAST_BLOCKS, min(count // length, _MOST_BLOCKS)))
     return [count * index // blocks for index in range(blocks)]
@@ -50,21 +50,21 @@ def _spread(resampled: Floats, blocks: int) -> Spread | None:
 
 
 def of_ratio(tops: Floats, bottoms: Floats) -> Spread | None:
-    """For a sum over a sum, given the two for each block."""
+    """The spread of a sum over a sum, given the two sums for each block."""
     draws = _draws(len(tops))
     with np.errstate(divide="ignore", invalid="ignore"):
         return _spread(draws @ tops / (draws @ bottoms), len(tops))
 
 
-def of_percentile(blocks: Sequence[Floats], share: float) -> Spread | None:
-    """Each block is counted once against a grid of values, so that resampling costs the same for any size."""
+def of_percentile(blocks: Sequence[Values], fraction: float) -> Spread | None:
+    """The spread of a percentile. Blocks are counted against a grid, so resampling costs the same at any size."""
     blocks = [block for block in blocks if len(block)]
-    pooled, reach = np.sort(np.concatenate(blocks)), 2 * min(share, 1 - share)
-    places = np.linspace(max(0, share - reach), min(1, share + reach), _GRID) * (len(pooled) - 1)
-    grid = np.unique(pooled[places.round().astype(int)])
-    below = np.array([np.searchsorted(np.sort(block), grid, side="right") for block in blocks], float)
+    pooled, reach = Values.joined(blocks), 2 * min(fraction, 1 - fraction)
+    places = np.linspace(max(0, fraction - reach), min(1, fraction + reach), _GRID) * (len(pooled) - 1)
+    grid = np.unique(pooled.at_ranks(places.round().astype(int)))
+    below = np.array([block.counts_up_to(grid) for block in blocks])
     draws = _draws(len(blocks))
-    short = draws @ below < share * (draws @ np.array([len(block) for block in blocks], float))[:, None]
+    short = draws @ below < fraction * (draws @ np.array([len(block) for block in blocks], float))[:, None]
     return _spread(grid[np.minimum(short.sum(1), len(grid) - 1)], len(blocks))
 
 
@@ -84,14 +84,14 @@ def change(ratio: float, one: Spread, other: Spread, confidence: float) -> tuple
     return ratio * math.exp(-half) - 1, ratio * math.exp(half) - 1
 
 
-def share_bounds(hits: Floats, totals: Floats, confidence: float) -> tuple[float, float, float]:
-    """A share and Wilson's interval for it, given counts by block. Hits that come in bursts count for less."""
+def fraction_bounds(hits: Floats, totals: Floats, confidence: float) -> tuple[float, float, float]:
+    """A fraction and Wilson's interval for it, given counts by block. Hits that come in bursts count for less."""
     count, blocks = float(totals.sum()), len(totals)
-    share = float(hits.sum()) / count
-    if 0 < share < 1 and blocks > 1:
-        seen = float(((hits - share * totals) ** 2).sum()) * blocks / (blocks - 1)
-        count /= max(1.0, seen / (count * share * (1 - share)))
+    fraction = float(hits.sum()) / count
+    if 0 < fraction < 1 and blocks > 1:
+        seen = float(((hits - fraction * totals) ** 2).sum()) * blocks / (blocks - 1)
+        count /= max(1.0, seen / (count * fraction * (1 - fraction)))
     z = NormalDist().inv_cdf((1 + confidence) / 2)
-    half = z * math.sqrt(share * (1 - share) / count + (z / count) ** 2 / 4)
-    low, high = ((share + z * z / count / 2 + side * half) / (1 + z * z / count) for side in (-1, 1))
-    return share, low, high
+    half = z * math.sqrt(fraction * (1 - fraction) / count + (z / count) ** 2 / 4)
+    low, high = ((fraction + z * z / count / 2 + side * half) / (1 + z * z / count) for side in (-1, 1))
+    return fraction, low, high

@@ -3,14 +3,14 @@
 import functools
 from collections.abc import Callable, Sequence
 
-from ..record import Record
+from ..load.record import Record
 
 Decode = Callable[[Sequence[int]], str]
 _CHECKED = 200  # characters; a server that ignores the mask shows it early
 
 
 def _bare(text: str) -> str:
-    """Without white space, which depends on a token's neighbours."""
+    """The text without white space, which depends on a token's neighbours."""
     return "".join(text.split())
 
 
@@ -28,7 +28,7 @@ def _can_spell(text: str, pieces: frozenset[str]) -> bool:
 
 
 def mask_ignored(record: Record, allowed: Sequence[int], decode: Decode | None) -> bool | None:
-    """None if there was no mask, or the reply cannot tell."""
+    """Whether the reply has tokens outside the mask. None if there was no mask, or the reply cannot tell."""
     choices = record.choices
     if not allowed or record.failure or not choices:
         return None

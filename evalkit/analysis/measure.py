@@ -5,8 +5,9 @@ import sys
 from array import array
 from typing import Any
 
+from ..load.record import Choice, Record
 from ..plugin import Request
-from ..record import Choice, Record
+from ..store.rows import RequestRow
 from . import bursts
 from .token_counts import Count, Tokens, completion_tokens, estimate
 from .tpot import end_of, tpot
@@ -26,7 +27,7 @@ def _tokens_per_event(choices: list[Choice], times: list["array[float]"]) -> byt
 
 
 def used_its_cap(tokens: int | None, reasoning: int | None, cap: int | None) -> bool:
-    """Some servers count reasoning against the cap, and some beside it."""
+    """Whether a reply reached its cap. Some servers count reasoning against the cap, and some beside it."""
     return bool(tokens and cap and (tokens in (cap, cap + 1) or tokens - (reasoning or 0) == cap))
 
 
@@ -40,57 +41,49 @@ def _buffered(record: Record, request: Request, gaps: list[float], tokens: Token
     return bursts.is_one_lump(min(shown, in_text), latency)
 
 
-def measure(record: Record, request: Request, count: Count) -> dict[str, Any]:
-    """The columns that follow from the request and its reply alone."""
-    choices, failure, streamed = record.choices, record.failure, record.streamed
-    times = [array("d", choice.times) for choice in choices]
-    gaps = [gap for t in times for gap in map(operator.sub, t[1:], t)] if streamed else []
+def measure(record: Record, request: Request, count: Count) -> RequestRow:
+    """A row with the columns that follow from the request and its reply alone."""
+    choices, failure, usage = record.choices, record.failure, record.usage
+    row = RequestRow(
+        status="ok",
+        inter_token_latencies=b"",
+        finish_reason=choices[0].finish_reason if choices else None,
+        output_words=sum(len(choice.text.split()) for choice in choices),
+        output_characters=sum(len(choice.text) for choice in choices),
+        completion_tokens=usage.get("completion"),
+        token_source="usage" if "completion" in usage else None,
+        cached_tokens=usage.get("cached"),
+        reasoning_tokens=usage.get("reasoning"),
+        image_tokens=usage.get("image"),
+        video_tokens=usage.get("video"),
+        audio_tokens=usage.get("audio"),
+    )
+    times, gaps = [array("d", choice.times) for choice in choices], []
     events = sum(map(len, times))
-    row: dict[str, Any] = {
-        "status": "ok" if failure is None else "cancelled" if failure.kind == "cancelled" else "failed",
-        "error_kind": failure.kind if failure and failure.kind != "cancelled" else None,
-        "ttft": min((t[0] for t in times if t), default=None) if streamed else None,
-        "time_to_answer": min((c.answer_at for c in choices if c.answer_at is not None), default=None)
-        if streamed
-        else None,
-        "inter_token_latencies": _little_endian(array("f", gaps)),
-        "mean_itl": sum(gaps) / len(gaps) if gaps else None,
-        "max_itl": max(gaps, default=None),
-        "output_events": events if streamed else None,
-        "tokens_per_event": _tokens_per_event(choices, times) if streamed else None,
-        "finish_reason": choices[0].finish_reason if choices else None,
-        "output_words": sum(len(choice.text.split()) for choice in choices),
-        "output_characters": sum(len(choice.text) for choice in choices),
-        "latency": None,
-        "tpot": None,
-        **dict.fromkeys(["buffered", "cumulative", "summarized", "usage_mismatch", "text_tokens", "n_ignored"]),
-        "completion_tokens": record.usage.get("completion"),
-        "token_source": "usage" if "completion" in record.usage else None,
-    }
-    for name in ("cached", "reasoning", "image", "video", "audio"):
-        row[f"{name}_tokens"] = record.usage.get(name)
+    if record.streamed:
+        gaps = [gap for t in times for gap in map(operator.sub, t[1:], t)]
+        row.ttft = min((t[0] for t in times if t), default=None)
+        row.time_to_answer = min((c.answer_at for c in choices if c.answer_at is not None), default=None)
+        row.inter_token_latencies = _little_endian(array("f", gaps))
+        row.output_events, row.tokens_per_event = events, _tokens_per_event(choices, times)
+    if gaps:
+        row.mean_itl, row.max_itl = sum(gaps) / len(gaps), max(gaps)
     if failure is not None:
+        row.status, row.error_kind = ("cancelled", None) if failure.kind == "cancelled" else ("failed", failure.kind)
         return row
     assert record.written is not None
     ends = [end for c, t in zip(choices, times, strict=True) if (end := end_of(c, t)) is not None]
-    latency = max(ends) if ends and streamed else record.ended - record.written
+    row.latency = max(ends) if ends and record.streamed else record.ended - record.written
     tokens = completion_tokens(record, events, count, request.min_tokens and request.min_tokens * len(choices))
-    row.update(
-        latency=latency,
-        completion_tokens=tokens.total,
-        token_source=tokens.source,
-        buffered=_buffered(record, request, gaps, tokens, latency),
-        cumulative=any(choice.cumulative for choice in choices),
-        summarized=tokens.summarized,
-        usage_mismatch=tokens.mismatch,
-        text_tokens=tokens.in_text,
-        n_ignored=0 < len(choices) < request.choices,
-    )
-    if row["buffered"]:
-        row.update(mean_itl=None, max_itl=None)
-    elif streamed:
-        row["tpot"] = tpot(choices, times, tokens, count)
-    capped = len(choices) == 1 and used_its_cap(tokens.total, row["reasoning_tokens"], request.max_tokens)
-    if capped and row["finish_reason"]:
-        row["finish_reason"] = "length"
+    row.completion_tokens, row.token_source, row.text_tokens = tokens.total, tokens.source, tokens.in_text
+    row.summarized, row.usage_mismatch = tokens.summarized, tokens.mismatch
+    row.cumulative = any(choice.cumulative for choice in choices)
+    row.n_ignored = 0 < len(choices) < request.choices
+    row.buffered = _buffered(record, request, gaps, tokens, row.latency)
+    if row.buffered:
+        row.mean_itl = row.max_itl = None
+    elif record.streamed:
+        row.tpot = tpot(choices, times, tokens, count)
+    if len(choices) == 1 and row.finish_reason and used_its_cap(tokens.total, row.reasoning_tokens, request.max_tokens):
+        row.finish_reason = "length"
     return row

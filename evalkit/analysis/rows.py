@@ -1,6 +1,6 @@
 """A run's stored requests as arrays, where NaN stands for null."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -8,50 +8,37 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .bursts import TOGETHER, is_buffered
+from .columns import Columns
+from .metrics import METRICS
+from .values import Floats, Values
 
-Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
-
-NUMBERS = (
-    *("seq", "turn", "attempt", "sitting", "warmup", "resent", "reused", "mask_ignored"),
-    *("due_time", "start_time", "end_time", "send_delay", "slot_wait", "connect_time"),
-    *("ttft", "time_to_answer", "latency", "tpot", "max_itl", "output_events"),
-    *("prompt_tokens", "completion_tokens", "cached_tokens", "reasoning_tokens"),
-    *("asked_prompt_tokens", "shared_tokens", "min_tokens", "max_tokens"),
-    *("inputs", "audio_seconds", "tool_call_count", "valid_tool_calls"),
-    *("buffered", "cumulative", "summarized", "usage_mismatch", "n_ignored"),
-    *("text_tokens", "least_prompt_tokens", "turns", "think_time"),
-)
-OTHERS = (
-    *("status", "error_kind", "error", "finish_reason", "model", "label"),
-    *("token_source", "prompt_token_source", "inter_token_latencies"),
-)
-COLUMNS = NUMBERS + OTHERS
 _REPLAY_GAP = 0.0025  # seconds; few models decode faster
 _NETWORK_SECONDS = 0.25
+_GAPS_AT_ONCE = 2**20
 
 
 class Rows:
-    def __init__(self, columns: Mapping[str, NDArray[Any]]) -> None:
-        self._columns = columns
+    """Some of a run's requests. Selecting copies nothing: a column is gathered when it is asked for."""
+
+    def __init__(self, columns: Columns, places: NDArray[np.int32]) -> None:
+        self._columns, self._places = columns, places
 
     @classmethod
-    def of(cls, columns: Sequence[Sequence[Any]]) -> "Rows":
-        """From one sequence for each of `COLUMNS`."""
-        named = zip(COLUMNS, columns, strict=True)
-        rows = cls({name: np.array(values, float if name in NUMBERS else object) for name, values in named})
-        rows._find_buffering()
-        rows._find_replays()
+    def of(cls, count: int, batches: Iterable[Sequence[Sequence[Any]]]) -> "Rows":
+        rows = cls(Columns(count, batches), np.arange(count, dtype=np.int32))
+        rows._mark_buffered(rows._unmarked_buffering() | rows._replays())
         return rows
 
-    def _find_buffering(self) -> None:
-        """In rows that were stored without it, as those of format 1 and imported ones were."""
-        for index in np.flatnonzero(np.isnan(self["buffered"]) & (self["latency"] > 0)):
-            gaps = np.frombuffer(self["inter_token_latencies"][index] or b"", "<f4")
-            if len(gaps) and gaps.min() < TOGETHER and is_buffered(gaps.tolist(), self["latency"][index]):
-                self._mark_buffered(index)
+    def _unmarked_buffering(self) -> Mask:
+        """Finds buffered replies among rows that lack the mark, as those of format 1 and imported ones do."""
+        found, latency = np.zeros(len(self), bool), self["latency"]
+        for index in np.flatnonzero(np.isnan(self["buffered"]) & (latency > 0)).tolist():
+            gaps = self.gaps_of(index)
+            found[index] = len(gaps) and gaps.min() < TOGETHER and is_buffered(gaps.tolist(), latency[index])
+        return found
 
-    def _find_replays(self) -> None:
+    def _replays(self) -> Mask:
         """A gateway may hold a whole reply and then play it back quickly, so that no two events come together.
 
         A model reads a prompt token sooner than it writes one, so a fast stream cannot follow a very long silence.
@@ -59,55 +46,58 @@ class Rows:
         """
         streaming = self["latency"] - self["ttft"]
         long_enough = (self["output_events"] >= 16) & (streaming > 0) & ~(self["reasoning_tokens"] > 0)
-        if not long_enough.any():
-            return
         gap = streaming / np.fmax(self["output_events"] - 1, 1)
         silence = self["ttft"] - np.nan_to_num(self["prompt_tokens"]) * gap - _NETWORK_SECONDS
-        replayed = long_enough & (gap < _REPLAY_GAP) & (silence > 5 * streaming)
-        quickest = np.where(long_enough, self["ttft"], np.inf).argmin()
-        if replayed[quickest] and replayed.sum() >= long_enough.sum() / 2:
-            self._mark_buffered(replayed)
+        replayed: Mask = long_enough & (gap < _REPLAY_GAP) & (silence > 5 * streaming)
+        if replayed.any() and replayed.sum() >= long_enough.sum() / 2:
+            quickest = np.where(long_enough, self["ttft"], np.inf).argmin()
+            if replayed[quickest]:
+                return replayed
+        return np.zeros(len(self), bool)
 
-    def _mark_buffered(self, which: Any) -> None:
-        self["buffered"][which] = 1
-        self["tpot"][which] = self["max_itl"][which] = np.nan
+    def _mark_buffered(self, which: Mask) -> None:
+        if which.any():
+            for name, value in (("buffered", 1), ("tpot", np.nan), ("max_itl", np.nan)):
+                self._columns.arrays[name] = np.where(which, value, self[name])
 
     def __len__(self) -> int:
-        return len(self["seq"])
+        return len(self._places)
 
     def __getitem__(self, name: str) -> NDArray[Any]:
-        return self._columns[name]
+        if name in METRICS and (derive := METRICS[name].derive):
+            with np.errstate(divide="ignore", invalid="ignore"):
+                derived = derive(self)
+            return np.where(np.isfinite(derived), derived, np.nan)
+        values = self._columns.arrays[name][self._places]
+        return values if values.dtype == object else values.astype(float, copy=False)
 
     def where(self, mask: Mask) -> "Rows":
-        return self if mask.all() else Rows({name: values[mask] for name, values in self._columns.items()})
+        return self if mask.all() else Rows(self._columns, self._places[mask])
 
     def by_due_time(self) -> "Rows":
-        order = np.argsort(self["due_time"], kind="stable")
-        return Rows({name: values[order] for name, values in self._columns.items()})
+        return Rows(self._columns, self._places[np.argsort(self["due_time"], kind="stable")])
 
     def split(self, starts: Sequence[int]) -> list["Rows"]:
-        ends = [*starts[1:], len(self)]
-        return [
-            Rows({name: v[start:end] for name, v in self._columns.items()})
-            for start, end in zip(starts, ends, strict=True)
-        ]
+        return [Rows(self._columns, places) for places in np.split(self._places, starts[1:])]
 
     def known(self, name: str) -> Floats:
         values: Floats = self[name]
         return values[~np.isnan(values)]
 
-    def values(self, metric: str) -> Floats:
+    def values(self, metric: str) -> Values:
         """What a metric's statistics are taken over."""
-        return self.gaps if metric == "itl" else self.known(metric)
+        if metric == "itl":
+            return Values(int(self.gap_counts().sum()), lambda: (gaps for _, gaps in self.gap_chunks()))
+        return Values.of(self.known(metric))
 
     @cached_property
     def arrivals(self) -> "Rows":
         """The requests that the schedule sent, and not a reply."""
         return self.where(~(self["turn"] > 0) & ~(self["attempt"] > 0))
 
-    @property
+    @cached_property
     def resumed(self) -> bool:
-        return len(set(self.known("sitting"))) > 1
+        return len(np.unique(self.known("sitting"))) > 1
 
     @cached_property
     def measured(self) -> "Rows":
@@ -118,21 +108,32 @@ class Rows:
         """The requests that statistics cover."""
         return self.measured.where(self.measured["status"] == "ok")
 
-    @cached_property
-    def gap_counts(self) -> NDArray[np.int_]:
-        """How many of `gaps` each request has."""
-        sizes = np.array([len(blob or b"") // 4 for blob in self["inter_token_latencies"]], int)
-        return np.where(self["buffered"] == 1, 0, sizes)
+    def gaps_of(self, index: int) -> NDArray[np.float32]:
+        return self._columns.gaps(self._places[index], self._places[index])
 
-    @cached_property
-    def gaps(self) -> Floats:
-        """Without those of buffered replies, which are not the server's."""
-        return np.frombuffer(b"".join(self["inter_token_latencies"][self.gap_counts > 0]), "<f4").astype(float)
+    def gap_counts(self) -> NDArray[np.int_]:
+        """How many gaps each request adds to the statistics. Those of a buffered reply are not the server's."""
+        starts = self._columns.gap_starts
+        return np.where(self["buffered"] == 1, 0, starts[self._places + 1] - starts[self._places])
+
+    def gap_chunks(self) -> Iterator[tuple[NDArray[np.int_], NDArray[np.float32]]]:
+        """The gaps that count, a chunk at a time, with the indices of the requests that they belong to.
+
+        The requests must be in the order of sending.
+        """
+        starts, having = self._columns.gap_starts, np.flatnonzero(self.gap_counts())
+        parts = starts[self._places[having]] // _GAPS_AT_ONCE
+        for indices in np.split(having, np.flatnonzero(np.diff(parts)) + 1) if len(having) else ():
+            places = self._places[indices]
+            first, last = places[0], places[-1]
+            chosen = np.zeros(last - first + 1, bool)
+            chosen[places - first] = True
+            yield indices, self._columns.gaps(first, last)[np.repeat(chosen, np.diff(starts[first : last + 2]))]
 
     @cached_property
     def span(self) -> float | None:
         """First written to last ended, without the time for which a resumed run lay still."""
         if self.resumed:
-            return sum(self.where(self["sitting"] == n).span or 0 for n in set(self.known("sitting"))) or None
+            return sum(self.where(self["sitting"] == n).span or 0 for n in np.unique(self.known("sitting"))) or None
         starts = self.known("start_time")
         return float(np.nanmax(self["end_time"]) - starts.min()) or None if len(starts) else None

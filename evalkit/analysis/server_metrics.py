@@ -4,16 +4,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .rows import Floats, Rows
+from ..store.rows import ServerSampleRow
+from .rows import Rows
+from .values import Floats
 
-Samples = Sequence[tuple[str, str, float, float]]  # each one's metric, kind, time and value
 ServerMetrics = dict[str, dict[str, float | None]]
 
 
-def server_metrics(samples: Samples, measured: Rows) -> ServerMetrics:
+def server_metrics(samples: Sequence[ServerSampleRow], measured: Rows) -> ServerMetrics:
     series: dict[tuple[str, str], list[tuple[float, float]]] = {}
-    for metric, kind, at, value in samples:
-        series.setdefault((metric, kind), []).append((at, value))
+    for sample in samples:
+        series.setdefault((sample.metric, sample.kind), []).append((sample.time, sample.value))
     found: ServerMetrics = {}
     for (metric, kind), points in series.items():
         times, values = np.array(points).T
@@ -27,7 +28,7 @@ def server_metrics(samples: Samples, measured: Rows) -> ServerMetrics:
 def _during(times: Floats, measured: Rows) -> np.ndarray:
     sent = measured.where(~np.isnan(measured["start_time"]))
     sittings, during = np.nan_to_num(sent["sitting"]), np.zeros(len(times), bool)
-    for sitting in set(sittings):
+    for sitting in np.unique(sittings):
         own = sent.where(sittings == sitting)
         during |= (own["start_time"].min() <= times) & (times <= own["end_time"].max())
     return during
@@ -43,7 +44,7 @@ def _gauge(values: Floats, during: np.ndarray) -> dict[str, float | None]:
 
 
 def cache_hit_fraction(metrics: ServerMetrics) -> float | None:
-    """Of the prompt tokens that the server saw during the run, from any client."""
+    """The fraction of prompt tokens that the server took from its cache during the run, for any client."""
     hits, queries, tokens = (
         metrics.get(name, {}).get("increase") for name in ("prefix_hits", "prefix_queries", "tokens_in")
     )

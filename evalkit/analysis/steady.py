@@ -3,7 +3,8 @@
 import numpy as np
 
 from . import conversations
-from .rows import Floats, Rows
+from .rows import Rows
+from .values import Floats
 
 _LEAST_CYCLES = 1.5
 
@@ -29,11 +30,12 @@ def steady_weights(rows: Rows, open_loop: bool) -> tuple[Floats, float] | None:
         return faded.clip(0, 1)
 
     weights = weight(first_output)
-    inside = (first_output >= begin + cycle) & (ok["end_time"] <= end - cycle)
-    outside = (first_output >= end) | (ok["end_time"] <= begin)
-    for index in np.flatnonzero(streamed & ~inside & ~outside):
-        after = np.frombuffer(ok["inter_token_latencies"][index] or b"", "<f4").cumsum(dtype=float)
-        room = ok["end_time"][index] - first_output[index]
+    ends = ok["end_time"]
+    inside = (first_output >= begin + cycle) & (ends <= end - cycle)
+    outside = (first_output >= end) | (ends <= begin)
+    for index in np.flatnonzero(streamed & ~inside & ~outside).tolist():
+        after = ok.gaps_of(index).cumsum(dtype=float)
+        room = ends[index] - first_output[index]
         if len(after) and after[-1] > room > 0:  # the gaps of several choices are stored end to end
             after *= room / after[-1]
         weights[index] = weight(first_output[index] + np.append(0, after)).mean()
@@ -41,7 +43,7 @@ def steady_weights(rows: Rows, open_loop: bool) -> tuple[Floats, float] | None:
 
 
 def _stretch(rows: Rows, cycle: float, open_loop: bool) -> tuple[float, float]:
-    """From the end of filling, to when the last arrival's output began: until then the server does not run dry."""
+    """The steady stretch: from when the server was filled, to when the last arrival's output began."""
     ok = rows.ok
     arrivals = ok.where(~(ok["turn"] > 0))
     begin = max(ok["end_time"].min(), rows["end_time"][rows["warmup"] == 1].max(initial=0))

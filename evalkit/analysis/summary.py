@@ -1,17 +1,21 @@
-"""From a run's stored rows to its figures."""
+"""From a run's stored rows to its metrics."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from ..slo import Slo
-from . import targets, warnings
+from ..store.rows import MetricRow, RunRow, ServerSampleRow, StallRow
+from . import warnings
 from .accuracy import Scores, accuracy
+from .attainment import judge
 from .conversations import conversations, has_conversations
-from .figures import (
+from .metrics import METRICS
+from .rows import Rows
+from .run import (
     PERCENTILES,
+    SUMMARIZED,
     Counts,
     FailureGroup,
     Group,
@@ -23,27 +27,24 @@ from .figures import (
     ToolCalls,
     rate_unit,
 )
-from .rows import Floats, Rows
 from .server_metrics import cache_hit_fraction, server_metrics
+from .slo import Slo
 from .steady import steady_weights
+from .values import Floats, Values
 
-_COPIED = (
+_FROM_ROW = (
     *("id", "invocation_id", "step", "repeat", "name", "kind", "status", "stop_reason", "started_at", "api", "url"),
     *("model", "dataset", "workload_hash", "concurrency", "rate", "input_tokens", "output_tokens"),
 )
-_PER_REQUEST = (
-    *("ttft", "time_to_answer", "tpot", "latency", "send_delay"),
-    *("prompt_tokens", "completion_tokens", "cached_tokens", "reasoning_tokens"),
-)
-_BY_GROUP = ("ttft", "tpot", "latency", "prompt_tokens", "completion_tokens", "cached_tokens")
+_BY_GROUP = [name for name in METRICS if name in Group.__struct_fields__]
 _MOST_GROUPS = 1000
 
 
-def statistics(values: Floats) -> Statistics | None:
+def statistics(values: Values) -> Statistics | None:
     if not len(values):
         return None
-    low, *percentiles, high = np.percentile(values, (0, *PERCENTILES, 100)).tolist()
-    return Statistics(len(values), float(values.mean()), low, high, *percentiles)
+    low, *percentiles, high = values.percentiles((0, *PERCENTILES, 100)).tolist()
+    return Statistics(len(values), values.mean(), low, high, *percentiles)
 
 
 def _throughput(ok: Rows, weights: Floats, seconds: float | None) -> Throughput:
@@ -62,16 +63,16 @@ def _counts(rows: Rows) -> Counts:
 
 
 def _groups(measured: Rows, column: str, usual: Any) -> list[Group]:
-    """Empty if every request has the `usual` value. Turns are counted from 1."""
-    keys = np.nan_to_num(measured[column]) + 1 if column == "turn" else measured[column].copy()
+    """The metrics for each value of a column; none if every request has the `usual` one. Turns count from 1."""
+    keys = np.nan_to_num(measured[column]) + 1 if column == "turn" else measured[column]
     if column != "turn":
         keys[keys == None] = usual  # noqa: E711
     found, distinct = [], list(dict.fromkeys(keys.tolist()))
     for key in [] if distinct == [usual] else distinct[:_MOST_GROUPS]:
         rows = measured.where(keys == key)
         throughput = _throughput(rows.ok, np.ones(len(rows.ok)), measured.span)
-        figures = {name: statistics(rows.ok.known(name)) for name in _BY_GROUP}
-        found.append(Group(f"{key:g}" if column == "turn" else key, _counts(rows), throughput, **figures))
+        metrics = {name: statistics(rows.ok.values(name)) for name in _BY_GROUP}
+        found.append(Group(f"{key:g}" if column == "turn" else key, _counts(rows), throughput, **metrics))
     return sorted(found, key=lambda group: group.name) if column == "model" else found
 
 
@@ -123,29 +124,26 @@ def _tokens_per_chunk(ok: Rows) -> float | None:
 
 
 def summarize(
-    run: Mapping[str, Any],
+    run: RunRow,
     rows: Rows,
-    stalls: Sequence[tuple[int, float, float]],
-    samples: Sequence[tuple[str, str, float, float]] = (),
+    stalls: Sequence[StallRow] = (),
+    samples: Sequence[ServerSampleRow] = (),
     scores: Scores = (),
 ) -> Run:
-    measured, ok, config = rows.measured, rows.ok, run["config"] or {}
+    measured, ok, config = rows.measured, rows.ok, run.config or {}
     starts, duration = measured.arrivals.known("start_time"), measured.span
-    unsent = max(0, (run["scheduled"] or 0) - len(measured.arrivals))
+    unsent = max(0, (run.scheduled or 0) - len(measured.arrivals))
     achieved = None if rows.resumed else _rate(starts)
     talks = bool(config.get("multi_turn")) or has_conversations(rows)
     sampled = server_metrics(samples, measured)
     cache = _prefix_cache(ok, cache_hit_fraction(sampled))
-    heard = ok.where(ok["audio_seconds"] > 0)
     slos = [Slo.parse(text) for text in config.get("slo", [])]
-    slo = (
-        targets.judge(rows, slos, config.get("slo_attainment", 0.99), run["rate"] is not None, unsent) if slos else None
-    )
-    plain: dict[str, Any] = {name: run[name] for name in _COPIED}
-    plain |= {name: statistics(ok.known(name)) for name in _PER_REQUEST}
+    slo = judge(rows, slos, config.get("slo_attainment", 0.99), run.rate is not None, unsent) if slos else None
+    plain: dict[str, Any] = {name: getattr(run, name) for name in _FROM_ROW}
+    plain |= {metric.name: statistics(ok.values(metric.name)) for metric in SUMMARIZED}
     return Run(
         **plain,
-        tags=run["tags"] or {},
+        tags=run.tags or {},
         duration=duration,
         requests=_counts(measured),
         warmup_requests=len(rows) - len(measured),
@@ -153,18 +151,16 @@ def summarize(
         achieved_rate=len(starts) / config["duration"] if unsent else achieved,
         peak_in_flight=peak_in_flight(rows),
         throughput=_throughput(ok, np.ones(len(ok)), duration),
-        steady_throughput=_steady_throughput(rows, run["rate"] is not None),
+        steady_throughput=_steady_throughput(rows, run.rate is not None),
         goodput=slo.met / duration if slo and duration and not (slo.error or slo.unmeasured) else None,
         slo=slo,
-        accuracy=accuracy(scores, run["samples"]) if run["kind"] == "eval" else None,
-        itl=statistics(ok.gaps),
-        real_time_factor=statistics(heard["latency"] / heard["audio_seconds"]),
+        accuracy=accuracy(scores, run.samples or 0) if run.kind == "eval" else None,
         prefix_cache=cache,
         tool_calls=_tool_calls(ok),
         by_turn=_groups(measured, "turn", 1),
-        by_model=_groups(measured, "model", run["model"] or ""),
+        by_model=_groups(measured, "model", run.model or ""),
         by_label=_groups(measured, "label", "-"),
-        peak_gpu_memory=run["peak_gpu_memory"],
+        peak_gpu_memory=run.peak_gpu_memory,
         tokens_per_chunk=_tokens_per_chunk(ok),
         server_metrics=sampled,
         failures=_failures(measured),
@@ -172,16 +168,16 @@ def summarize(
         rate_unit=rate_unit(talks),
         request_rate=None if rows.resumed else _rate(measured.known("start_time")),
         conversations=conversations(rows) if talks else None,
-        adapted=run["adapted"] or {},
-        resumes=[Resume(**resume) for resume in run["resumes"] or ()],
+        adapted=run.adapted or {},
+        resumes=[Resume(**resume) for resume in run.resumes or ()],
     )
 
 
-def flatten(run: Run) -> Iterator[tuple[str, str, float]]:
+def flatten(run: Run) -> Iterator[MetricRow]:
     """The rows of `run_metrics`: the JSON's numbers, under the JSON's names."""
     server = {f"server_metrics.{name}": stats for name, stats in run.server_metrics.items()}
     for metric, value in (run.to_dict() | server).items():
-        if metric not in _COPIED:
+        if metric not in _FROM_ROW:
             for stat, number in value.items() if isinstance(value, dict) else [("value", value)]:
                 if isinstance(number, int | float):
-                    yield metric, stat, float(number)
+                    yield MetricRow(run_id=run.id, metric=metric, stat=stat, value=float(number))

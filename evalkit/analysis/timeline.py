@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .rows import Floats, Rows
+from .rows import Rows
+from .values import Floats
 
 
 class Timeline(NamedTuple):

@@ -7,7 +7,7 @@ from itertools import pairwise
 from statistics import median_low
 from typing import NamedTuple
 
-from ..record import Choice, Record
+from ..load.record import Choice, Record
 
 Count = Callable[[str], int | None]  # a text's tokens, or None without a tokenizer
 
@@ -45,7 +45,7 @@ def _answer(choice: Choice) -> str:
 
 
 def completion_tokens(record: Record, events: int, count: Count, forced: int | None) -> Tokens:
-    """`forced` is the length that the request obliged, which may be reached with end tokens that have no text."""
+    """Counts a reply's tokens. `forced` is the length asked, which may be reached with tokens that have no text."""
     reported, choices = record.usage.get("completion"), record.choices
     ids = sum(len(choice.token_ids) for choice in choices)
     if reported and events and reported != ids:

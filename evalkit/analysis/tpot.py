@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 
-from ..record import Choice
+from ..load.record import Choice
 from .bursts import burst_end
 from .token_counts import Count, Tokens, estimate
 

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 from .accuracy import Scores, paired
-from .figures import LoadLevel, Run, UnderLoad, load_name
-from .targets import level_of
+from .changes import LoadLevel, UnderLoad
+from .run import Run, load_name
+from .sweeps import load_of
 
-_ORDER = ("worse", "better", "inconclusive", "same")  # the first that any level has is the verdict
+_ORDER = ("worse", "better", "inconclusive", "same")  # the first that any load has is the verdict
 
 
 def _message(level: LoadLevel) -> str:
@@ -29,9 +30,9 @@ def _message(level: LoadLevel) -> str:
 
 
 def under_load(runs: Sequence[tuple[Run, Scores]]) -> UnderLoad | None:
-    """None unless some workload was scored at two levels."""
+    """Compares each load's scores with the lightest's. None unless some workload was scored at two loads."""
     workloads: dict[str | None, dict[tuple[float | None, int | None], list[tuple[Run, Scores]]]] = {}
-    for run, scores in sorted(runs, key=lambda item: level_of(item[0])):
+    for run, scores in sorted(runs, key=lambda item: load_of(item[0])):
         if scores:
             workloads.setdefault(run.workload_hash, {}).setdefault((run.rate, run.concurrency), []).append(
                 (run, scores)

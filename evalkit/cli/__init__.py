@@ -13,7 +13,7 @@ COMMANDS = {
     "eval": "Score a server's answers, at any load",
     "serve": "Serve a Hugging Face model, or a simulated one",
     "runs": "List the stored runs",
-    "show": "Show a stored run's figures or settings",
+    "show": "Show a stored run's results or settings",
     "compare": "Say whether a difference between runs is real",
     "report": "Write an HTML report",
     "export": "Write runs as a table, or send them to a tracker",

@@ -9,11 +9,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
+from ..config.settings import Settings
 from ..errors import EvalkitError, suggest
-from ..options import Option
-from ..settings import Settings
+from ..plugin.options import Option
 
-JSON_HELP = "Write the figures as JSON; - is standard output."
+JSON_HELP = "Write the results as JSON; - is standard output."
 
 
 class Parser(argparse.ArgumentParser):
@@ -74,7 +74,8 @@ def describe(option: Option) -> str:
     shown = isinstance(option.default, str | int | float) and not isinstance(option.default, bool) and option.default
     if not shown or "efault" in option.help:
         return option.help
-    return f"{option.help} Default: {format(shown, 'g' * isinstance(shown, float)).removesuffix('.')}.".strip()
+    text = f"{shown:g}" if isinstance(shown, float) else str(shown)
+    return f"{option.help} Default: {text.removesuffix('.')}.".strip()
 
 
 def _shape(option: Option) -> dict[str, Any]:
@@ -88,7 +89,7 @@ def _shape(option: Option) -> dict[str, Any]:
 
 
 def check_writable(path: str | None, flag: str = "--json") -> None:
-    """Before the load, so that a typing slip does not cost its figures."""
+    """Refuses a file that cannot be written before the load, so that a typing slip does not cost the results."""
     if path and path != "-":
         file = Path(path).expanduser()
         try:

@@ -2,16 +2,21 @@
 
 from collections.abc import Sequence
 
+from ..config.results import database_path
 from ..errors import EvalkitError
-from ..options import Options, option
+from ..plugin.options import Options, fraction, option
 from ..report.terminal import Terminal
-from ..settings import database_path, share
 from .arguments import Parser, check_writable, write_json
 
 
 class _Flags(Options):
     threshold: float = option(
-        0.05, "The least change that matters, such as 5% or 0.05.", metavar="SHARE", parse=share, minimum=0, maximum=100
+        0.05,
+        "The least change that matters, such as 5% or 0.05.",
+        metavar="FRACTION",
+        parse=fraction,
+        minimum=0,
+        maximum=100,
     )
     metric: tuple[str, ...] = option(
         (),
@@ -40,16 +45,16 @@ def run(words: Sequence[str], terminal: Terminal) -> int:
     flags = _Flags.build(given)
     check_writable(given["json"])
 
-    from .. import results
     from ..report import comparison
-    from ..store.database import Database
+    from ..results import selection
+    from ..store.store import Store
 
     # A bare 5 is meant as a percentage.
     threshold = flags.threshold / 100 if flags.threshold >= 1 and "%" not in given["threshold"] else flags.threshold
-    with Database(database_path(given["db"]), note=terminal.note) as database:
-        sides = {which: results.load_rows(database, which) for which in (given["baseline"], given["candidate"])}
+    with Store(database_path(given["db"]), note=terminal.note) as store:
+        sides = {which: selection.load_data(store, which) for which in (given["baseline"], given["candidate"])}
         gated = [name for word in flags.metric for name in word.split(",")]
-        found = results.comparison(database, sides, given["baseline"], given["candidate"], threshold, gated)
+        found = selection.compare_named(store, sides, given["baseline"], given["candidate"], threshold, gated)
     say = terminal.message if given["json"] == "-" else terminal.result
     say(comparison.as_markdown(found) if flags.markdown else comparison.as_text(found))
     if given["json"]:

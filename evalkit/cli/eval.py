@@ -3,13 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .. import config
-from ..eval_settings import EvalSettings
+from ..config.settings import EvalSettings
+from ..evaluation.earlier import Earlier
 from ..report.terminal import Terminal
-from ..session.earlier import Earlier
 from . import measuring
 from .arguments import Parser
-from .plugin_flags import add_plugin_options, choosing_flags
+from .plugin_flags import add_plugin_options, choosing_flags, chosen_by
 
 _DESCRIPTION = """\
 Score a server's answers, and measure its speed in the same run.
@@ -34,7 +33,7 @@ def parser(chosen: Mapping[str, Any], *, with_built_ins: bool = False) -> Parser
 def read(words: Sequence[str]) -> tuple[dict[str, Any], Earlier | None]:
     first = choosing_flags(words, EvalSettings, ["api", "task", "plugin", "visualizer", "db"], "--resume", "--rescore")
     earlier = Earlier.find(first)
-    chosen = config.merge(earlier.options(secrets_needed=False) if earlier else first, EvalSettings, whole=False)
+    chosen = chosen_by(earlier.options(secrets_needed=False) if earlier else first, EvalSettings)
     given = measuring.read(parser(chosen, with_built_ins=measuring.wants_help(words)), words, EvalSettings, chosen)
     json_path = given.pop("json")
     earlier = Earlier.find(given)
@@ -42,4 +41,10 @@ def read(words: Sequence[str]) -> tuple[dict[str, Any], Earlier | None]:
 
 
 def run(words: Sequence[str], terminal: Terminal) -> int:
-    return measuring.run(words, terminal, EvalSettings, read)
+    with measuring.reading(words, terminal, EvalSettings):
+        given, earlier = read(words)
+        config, json_path = measuring.configure(given, terminal, EvalSettings)
+
+    from ..evaluation.command import run_eval
+
+    return measuring.conclude(lambda: run_eval(config, terminal, earlier), terminal, json_path)

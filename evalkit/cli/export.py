@@ -5,16 +5,17 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from .. import config
+from ..config.build import build_trackers
+from ..config.results import database_path
+from ..config.settings import PerfSettings, Settings
 from ..errors import EvalkitError
-from ..options import Options, option
+from ..plugin.options import Options, option
 from ..report.terminal import Terminal
-from ..settings import Settings, database_path
 from .arguments import Parser, check_writable, replacing
-from .plugin_flags import add_plugin_options, choosing_flags
+from .plugin_flags import add_plugin_options, choosing_flags, chosen_by
 
 if TYPE_CHECKING:
-    from ..store.database import Database
+    from ..store.store import Store
 
 
 class _Flags(Options):
@@ -35,42 +36,40 @@ def parser(chosen: Mapping[str, Any] | None = None) -> Parser:
 
 
 def run(words: Sequence[str], terminal: Terminal) -> int:
-    chosen = config.merge(choosing_flags(words, Settings, ["visualizer", "plugin"]), Settings, whole=False)
+    chosen = chosen_by(choosing_flags(words, PerfSettings, ["visualizer", "plugin"]), PerfSettings)
     given = parser(chosen).read(words)
-    flags, trackers = _Flags.build(given), config.build_trackers(given | chosen, terminal.redactor)
+    flags, trackers = _Flags.build(given), build_trackers(given | chosen, terminal.redactor)
 
-    from .. import results
-    from ..store.database import Database
-    from ..tracking.session import Trackers
+    from ..results import selection
+    from ..store.store import Store
+    from ..tracking.trackers import Trackers
 
     names, sent = list(dict.fromkeys(given["runs"] or ["latest"])), True
-    with Database(database_path(given["db"]), note=terminal.note) as database:
+    with Store(database_path(given["db"]), note=terminal.note) as store:
         if flags.output or not trackers:
-            _write(database, names, flags, terminal)
+            _write(store, names, flags, terminal)
         for which in names if trackers else ():
-            runs = results.load(database, which)
-            with Trackers(trackers, database, terminal) as session:
-                session.start(runs[0].name or f"{runs[0].model}_{runs[0].id}", results.load_config(database, which))
+            runs = selection.load(store, which)
+            with Trackers(trackers, store, terminal) as session:
+                session.start(runs[0].name or f"{runs[0].model}_{runs[0].id}", selection.load_config(store, which))
                 for stored in runs:
                     session.replay(stored)
                 sent &= session.finish(runs)
     return 0 if sent else 1
 
 
-def _write(database: "Database", names: Sequence[str], flags: _Flags, terminal: Terminal) -> None:
-    from .. import results
-    from ..store import schema
-    from ..transfer import export
+def _write(store: "Store", names: Sequence[str], flags: _Flags, terminal: Terminal) -> None:
+    from ..results import export, selection
 
     output = flags.output or "-"
     kind = export.format_of(output, flags.format)
     check_writable(output, "--output")
-    runs = {run.id: run for which in names for run in results.load(database, which)}
+    runs = {run.id: run for which in names for run in selection.load(store, which)}
     rows: Iterable[dict[str, Any]]
     if flags.table == "requests":
-        rows, columns = export.request_rows(database, runs), schema.requests.columns.keys()
+        rows, columns = export.request_rows(store, runs), list(export.REQUEST_TYPES)
     elif flags.table == "scores":
-        rows, columns = results.scored_replies(database, runs), results.SCORE_COLUMNS
+        rows, columns = export.score_rows(store, runs), export.SCORE_COLUMNS
     else:
         rows, columns = map(export.run_row, runs.values()), list(export.run_row(runs[min(runs)]))
     rows = map(terminal.redactor.strings, rows)

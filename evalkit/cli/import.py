@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from ..config.results import ResultSettings, database_path
+from ..config.settings import Settings
+from ..report.cells import plural
 from ..report.terminal import Terminal
-from ..settings import Settings, database_path
 from .arguments import Parser
 
 
@@ -20,16 +22,14 @@ def parser() -> Parser:
 
 def run(words: Sequence[str], terminal: Terminal) -> int:
     given = parser().read(words)
-    settings = Settings.build(given)
+    settings = ResultSettings.build(given)
 
-    from ..transfer.importing import import_folder
+    from ..compat.importing import import_folder
 
     added, known = import_folder(
         Path(given["folder"]).expanduser(), database_path(settings.db), settings.name, terminal.redactor
     )
     ids = f": {', '.join(map(str, added))}" if added else ""
-    terminal.result(
-        f"Imported {len(added)} run{'s' * (len(added) != 1)}{ids}."
-        + f" {known} had been imported before." * bool(known)
-    )
+    before = f" {known} had been imported before." if known else ""
+    terminal.result(f"Imported {plural(len(added), 'run')}{ids}.{before}")
     return 0

@@ -1,20 +1,22 @@
 """What `perf` and `eval` share: their flags, and the way from a command line to an exit status."""
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import redirect_stdout
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from .. import config
+from ..compat.flags import own_options
+from ..config.build import Config, S, build_config, declared_options
+from ..config.settings import Settings
+from ..config.unknown import unknown_option
 from ..report.terminal import Terminal
-from ..session.attempts import noted_if_refused
-from ..settings import Settings
+from ..run.attempts import noted_if_refused
 from .arguments import JSON_HELP, Parser, check_writable, write_json
 from .plugin_flags import choosing_flags
 
 if TYPE_CHECKING:
-    from ..session.earlier import Earlier
+    from ..results.runs import Runs
 
 
 def wants_help(words: Sequence[str]) -> bool:
@@ -34,32 +36,37 @@ def parser(kind: type[Settings], description: str, common: Sequence[str]) -> Par
 
 
 def read(full: Parser, words: Sequence[str], kind: type[Settings], chosen: Mapping[str, Any]) -> dict[str, Any]:
-    declared = config.declared_options(chosen, kind)
-    given = full.read(words, lambda flag: config.unknown_option(flag[2:], kind, declared, as_flag=True))
+    declared = declared_options(chosen, kind)
+    given = full.read(words, lambda flag: unknown_option(flag[2:], kind, declared, as_flag=True))
     del given["debug"]
     return given
 
 
-def run(
-    words: Sequence[str],
-    terminal: Terminal,
-    kind: type[Settings],
-    read_words: Callable[[Sequence[str]], tuple[dict[str, Any], "Earlier | None"]],
-) -> int:
-    with redirect_stdout(sys.stdout if wants_help(words) else sys.stderr):  # plugins may print
-        named = partial(choosing_flags, words, kind, ["name", "db", "dry_run"], "--resume", "--rescore")
-        with noted_if_refused(named, terminal.redactor):
-            given, earlier = read_words(words)
-            json_path = given.pop("json", None)
-            built = config.Config.build(given, terminal.redactor, kind)
-            check_writable(json_path)
-        terminal.quiet = built.settings.quiet
+@contextmanager
+def reading(words: Sequence[str], terminal: Terminal, kind: type[Settings]) -> Iterator[None]:
+    """The context in which a command line is read, and may be refused."""
+    named = partial(choosing_flags, words, kind, ["name", "db", "dry_run"], "--resume", "--rescore")
+    # Plugins may print, and standard output is for results.
+    with redirect_stdout(sys.stdout if wants_help(words) else sys.stderr), noted_if_refused(named, terminal.redactor):
+        yield
 
-        from .. import results
-        from ..report import tables
-        from ..session import invocation
 
-        runs = invocation.run(built, terminal, earlier)
+def configure(given: dict[str, Any], terminal: Terminal, kind: type[S]) -> tuple[Config[S], str | None]:
+    """Returns the command's configuration, and the path of `--json`."""
+    json_path = given.pop("json", None)
+    config = build_config(own_options(given, kind, terminal.note), terminal.redactor, kind)
+    check_writable(json_path)
+    terminal.quiet = config.settings.quiet
+    return config, json_path
+
+
+def conclude(measure: Callable[[], "Runs"], terminal: Terminal, json_path: str | None) -> int:
+    """Measure, show the results, and return the exit status."""
+    from ..report import tables
+    from ..results.runs import require_judged
+
+    with redirect_stdout(sys.stderr):
+        runs = measure()
     if runs or runs.plan:
         say = terminal.message if json_path == "-" else terminal.result
         say(tables.plan(runs.plan) if runs.plan else tables.summary(runs, runs.search, runs.under_load))
@@ -68,7 +75,7 @@ def run(
     if runs.interrupted:
         terminal.message("Interrupted. Every finished request is stored.")
         return 130
-    results.require_judged(runs)
+    require_judged(runs)
     for problem in runs.problems:
         terminal.message(f"evalkit: {problem}")
     return 1 if runs.problems else 0

@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .. import config, evalscope_flags
+from ..compat import flags
+from ..config.settings import PerfSettings
 from ..report.terminal import Terminal
-from ..settings import Settings
 from . import measuring
 from .arguments import Parser
-from .plugin_flags import add_plugin_options, choosing_flags
+from .plugin_flags import add_plugin_options, choosing_flags, chosen_by
 
 _DESCRIPTION = """\
 Load-test a server, and store every request.
@@ -26,17 +26,22 @@ _COMMON = (
 
 
 def parser(chosen: Mapping[str, Any], *, with_built_ins: bool = False) -> Parser:
-    made = measuring.parser(Settings, _DESCRIPTION, _COMMON)
-    made.add_hidden(evalscope_flags.Flags.declared().values())
+    made = measuring.parser(PerfSettings, _DESCRIPTION, _COMMON)
+    made.add_hidden(flags.Flags.declared().values())
     add_plugin_options(made, chosen, ("api", "dataset", "tracker") if with_built_ins else ())
     return made
 
 
 def read(words: Sequence[str]) -> dict[str, Any]:
     names = ["api", "scenario", "dataset", "dataset_path", "prompt", "plugin", "visualizer"]
-    chosen = config.merge(choosing_flags(words, Settings, names), Settings, whole=False)
-    return measuring.read(parser(chosen, with_built_ins=measuring.wants_help(words)), words, Settings, chosen)
+    chosen = chosen_by(choosing_flags(words, PerfSettings, names), PerfSettings)
+    return measuring.read(parser(chosen, with_built_ins=measuring.wants_help(words)), words, PerfSettings, chosen)
 
 
 def run(words: Sequence[str], terminal: Terminal) -> int:
-    return measuring.run(words, terminal, Settings, lambda words: (read(words), None))
+    with measuring.reading(words, terminal, PerfSettings):
+        config, json_path = measuring.configure(read(words), terminal, PerfSettings)
+
+    from ..run.perf import run_perf
+
+    return measuring.conclude(lambda: run_perf(config, terminal), terminal, json_path)

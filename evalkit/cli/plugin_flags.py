@@ -3,8 +3,11 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from .. import config, registry
-from ..settings import Settings
+from ..compat.flags import renamed
+from ..config.build import chosen_plugins, merge
+from ..config.layers import with_file
+from ..config.settings import Settings
+from ..plugin import registry
 from .arguments import Parser
 
 
@@ -18,10 +21,15 @@ def choosing_flags(words: Sequence[str], kind: type[Settings], names: Iterable[s
     return vars(first.parse_known_args(words)[0])
 
 
+def chosen_by(given: Mapping[str, Any], kind: type[Settings]) -> dict[str, Any]:
+    """The plugins that these few flags choose, with the config file that they name."""
+    return merge(renamed(with_file(given)), kind)
+
+
 def add_plugin_options(parser: Parser, chosen: Mapping[str, Any], built_in: Iterable[str] = ()) -> None:
-    """Those of the chosen plugins, and of every built-in one of some kinds."""
+    """Adds the flags of the chosen plugins, and of every built-in plugin of the kinds in `built_in`."""
     wanted = [
-        *config.chosen_plugins(chosen),
+        *chosen_plugins(chosen),
         *((k, name) for k in built_in for name in registry.names(k, built_in_only=True)),
     ]
     seen: set[str] = set()

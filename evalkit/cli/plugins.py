@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from .. import registry
+from ..config.settings import Settings
 from ..errors import EvalkitError
+from ..plugin import registry
 from ..report.terminal import Terminal, wrap
-from ..settings import Settings
 from .arguments import Parser
 
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from ..config.results import database_path
 from ..errors import EvalkitError
 from ..report.terminal import Terminal
-from ..settings import database_path
 from .arguments import Parser, check_writable, replacing
 
 
@@ -24,22 +24,22 @@ def run(words: Sequence[str], terminal: Terminal) -> int:
         raise EvalkitError("A report is HTML. End --output in .html, and print it from a browser for a PDF.")
     check_writable(given["output"], "--output")
 
-    from .. import results
     from ..report import page
-    from ..store.database import Database
+    from ..results import selection
+    from ..store.store import Store
 
     groups, comparisons = {}, []
-    with Database(database_path(given["db"]), note=terminal.note) as database:
-        sides = {which: results.load_rows(database, which) for which in dict.fromkeys(given["runs"] or ["latest"])}
+    with Store(database_path(given["db"]), note=terminal.note) as store:
+        sides = {which: selection.load_data(store, which) for which in dict.fromkeys(given["runs"] or ["latest"])}
         for which, stored in sides.items():
-            server = {item.run.id: results.server_series(database, item.run.id) for item in stored}
+            server = {item.run.id: selection.server_series(store, item.run.id) for item in stored}
             label = f"run {which}" if which.isdigit() else which
-            groups[which] = page.Group(label, stored, results.load_search(database, which), server)
+            groups[which] = page.Group(label, stored, selection.load_search(store, which), server)
         first, *others = groups
         for which in others:
             label = f"{groups[which].label} against {groups[first].label}"
             try:
-                comparisons.append((label, results.comparison(database, sides, first, which)))
+                comparisons.append((label, selection.compare_named(store, sides, first, which)))
             except EvalkitError as error:
                 terminal.message(f"No comparison of {label}. {error}")
     with replacing(given["output"]) as path:

@@ -1,15 +1,16 @@
 """`evalkit runs`."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from datetime import datetime, timedelta
 from fnmatch import fnmatch
-from typing import Any
 
+from ..config.results import database_path
 from ..errors import EvalkitError
-from ..options import Options, option
+from ..plugin.options import Options, option
+from ..report.cells import plural
 from ..report.terminal import Terminal
-from ..settings import database_path
+from ..store.rows import RunRow
 from .arguments import Parser
 
 
@@ -34,12 +35,12 @@ class _Flags(Options):
         if empty := [name for name in ("name", "model", "since", "until") if getattr(self, name) == ""]:
             raise EvalkitError(f"--{empty[0]} is empty, and would match every run. Give a value, or leave it out.")
 
-    def admit(self, run: Mapping[str, Any]) -> bool:
-        name, started = run["name"] or "", run["started_at"]
+    def admit(self, run: RunRow) -> bool:
+        name, started = run.name or "", run.started_at
         return (
             (self.name is None or self.name == name or ("*" in self.name and fnmatch(name, self.name)))
-            and (self.model or "").lower() in (run["model"] or "").lower()
-            and self.tag.items() <= (run["tags"] or {}).items()
+            and (self.model or "").lower() in (run.model or "").lower()
+            and self.tag.items() <= (run.tags or {}).items()
             and (not self.since or started >= _moment(self.since, "--since", end=False))
             and (not self.until or started <= _moment(self.until, "--until", end=True))
         )
@@ -59,20 +60,21 @@ def run(words: Sequence[str], terminal: Terminal) -> int:
     given = parser().read(words)
     flags = _Flags.build(given)
 
-    from .. import results
     from ..report import tables
-    from ..store import queries
-    from ..store.database import Database
+    from ..results.summaries import summaries_of
+    from ..store.liveness import require_over
+    from ..store.store import Store
 
-    with Database(database_path(given["db"]), note=terminal.note) as database:
-        listed = results.listing(database, given["runs"], flags.admit)
+    with Store(database_path(given["db"]), note=terminal.note) as store:
+        named = {row.id for which in given["runs"] for row in store.runs(which)}
+        listed = [row for row in store.runs() if (not named or row.id in named) and flags.admit(row)]
         if not listed:
             terminal.message("No run matches.")
             return 0
-        terminal.result(tables.listing(listed))
+        terminal.result(tables.listing(summaries_of(store, listed)))
         if flags.delete:
-            count = f"{len(listed)} run{'s' * (len(listed) > 1)}"
-            queries.require_over(listed)
+            count = plural(len(listed), "run")
+            require_over(listed)
             if not flags.yes:
                 terminal.message(f"Delete {count} for good? [y/N]")
                 if not (answer := sys.stdin.readline()):
@@ -80,6 +82,6 @@ def run(words: Sequence[str], terminal: Terminal) -> int:
                 if answer.strip().lower() not in ("y", "yes"):
                     terminal.message("Nothing was deleted.")
                     return 0
-            results.delete(database, [run["id"] for run in listed])
+            store.delete_runs(listed)
             terminal.message(f"Deleted {count}.")
     return 0

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
+from ..config.results import database_path
 from ..errors import EvalkitError
 from ..report.terminal import Terminal
-from ..settings import database_path
 from .arguments import Parser, check_writable, write_json
 
 
 def parser() -> Parser:
-    made = Parser("show", "Show a stored run's figures, or the settings that repeat it.", "[RUN] [OPTIONS]")
+    made = Parser("show", "Show a stored run's results, or the settings that repeat it.", "[RUN] [OPTIONS]")
     made.add_argument(
         "run", nargs="?", default="latest", metavar="RUN", help="An id, a --name, or latest (the default)."
     )
@@ -24,22 +24,22 @@ def run(words: Sequence[str], terminal: Terminal) -> int:
     given = parser().read(words)
     check_writable(given["json"])
 
-    from .. import results
     from ..report import scores, tables
-    from ..store.database import Database
+    from ..results import export, selection
+    from ..store.store import Store
 
-    with Database(database_path(given["db"]), note=terminal.note) as database:
-        if doubt := results.superseded(database, given["run"]):
+    with Store(database_path(given["db"]), note=terminal.note) as store:
+        if doubt := selection.superseded(store, given["run"]):
             terminal.note(doubt)
         if given["config"]:
-            write_json(results.load_config(database, given["run"]), given["json"] or "-")
+            write_json(selection.load_config(store, given["run"]), given["json"] or "-")
             return 0
-        runs = results.load(database, given["run"])
+        runs = selection.load(store, given["run"])
         text, document = tables.summary(runs, runs.search, runs.under_load), runs.to_dict()
         if given["wrong"]:
             if not any(run.accuracy for run in runs):
                 raise EvalkitError(f"Run {runs[0].id} is not an eval, so it has no misses. Leave out --wrong.")
-            scored = results.scored_replies(database, [run.id for run in runs])
+            scored = export.score_rows(store, [run.id for run in runs])
             document["wrong"] = [row for row in scored if row["score"] < 1]
             text = scores.misses(document["wrong"], len(scored))
     if given["json"] != "-":

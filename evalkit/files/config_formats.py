@@ -6,7 +6,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from ..options import Unquoted
+from ..plugin.options import Unquoted
 from .text import read_text
 
 _MOST_ALIASES = 20  # they can expand without bound

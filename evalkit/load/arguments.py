@@ -3,7 +3,7 @@
 from itertools import pairwise
 from typing import NamedTuple
 
-from ..record import is_json_object
+from .record import is_json_object
 
 
 class Joined(NamedTuple):

@@ -3,18 +3,17 @@
 import pickle
 import random
 import time
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 from ..errors import EvalkitError, explain
-from ..plugin import Api, Message, Request, Target, Turn
-from ..record import Record, has_valid_arguments
+from ..plugin import Api, Request, Target, Turn
+from .conversation import Script
 from .messages import Job
+from .record import Record
 
 _FIRST_WAIT, _LONGEST_BACKOFF = 0.5, 30.0
 _LONGEST_RETRY_AFTER = 600.0  # a server that asks for more is left for a resumed run
-_NO_ANSWER, _TOOL_RESULT = "...", "Done."  # stand-ins in a conversation's history
 
 
 def request_for(api: Api, turn: Turn, target: Target) -> Request:
@@ -25,34 +24,6 @@ def request_for(api: Api, turn: Turn, target: Target) -> Request:
     except Exception as error:
         raise EvalkitError(f"The API plugin {type(api).__name__} failed: {explain(error)}") from error
     return replace(request, headers={**turn.headers, **request.headers}) if turn.headers else request
-
-
-def continued(sent: Turn, record: Record, following: Turn) -> Turn:
-    """`following`, after the conversation so far and the reply in `record`."""
-    return replace(following, prompt=[*sent.messages, *_as_history(record), *following.messages], tokens=None)
-
-
-def _as_history(record: Record) -> list[Message]:
-    """Servers refuse an empty turn, and a call without its result."""
-    first = record.choices[0] if record.choices else None
-    text = first.text if first and first.text.strip() else None
-    if not (first and first.tool_calls):
-        return [Message("assistant", text or _NO_ANSWER)]
-    calls = [
-        {
-            "id": f"c{record.turn:04}{number:04}",  # Mistral's template takes only nine letters or digits
-            "type": "function",
-            "function": {"name": call["name"], "arguments": call["arguments"] if has_valid_arguments(call) else "{}"},
-        }
-        for number, call in enumerate(first.tool_calls)
-    ]
-    results = [Message("tool", _TOOL_RESULT, {"tool_call_id": call["id"]}) for call in calls]
-    return [Message("assistant", text, {"tool_calls": calls}), *results]
-
-
-def script(turns: Sequence[Turn], target: Target) -> bytes | None:
-    """For `Job.script`. It is pickled because parts are of any type, and goes only to our own workers."""
-    return pickle.dumps((turns, target)) if len(turns) > 1 else None
 
 
 def _retry_wait(record: Record, retry_after: str | None) -> float | None:
@@ -74,24 +45,26 @@ def _retry_wait(record: Record, retry_after: str | None) -> float | None:
 class Dialogue:
     """One job in a worker. It holds its slot from its first request to its last."""
 
-    __slots__ = ("_sent", "_target", "_turns", "attempt", "job", "request", "turn", "warmup")
+    __slots__ = ("_script", "_target", "attempt", "job", "request", "sent", "turn", "warmup")
 
     def __init__(self, job: Job, warmup: bool) -> None:
         self.job, self.request, self.warmup = job, job.request, warmup
         self.turn = self.attempt = 0
-        self._turns: Sequence[Turn] = ()
+        self.sent: bytes | None = None  # for `Started.sent`
+        self._script: Script | None = None
         if job.script and warmup == job.warmup:  # one that a ramp made a warm-up ends at its first reply
-            self._turns, self._target = pickle.loads(job.script)
-            self._sent = self._turns[0]
+            self._script, self._target = pickle.loads(job.script)
 
     def advance(self, api: Api, record: Record, retries: int, retry_after: str | None) -> float | None:
         """Make `request` the next one, and return the seconds to wait before it. None if there is none."""
         if record.failure:
             self.attempt += 1
             return _retry_wait(record, retry_after) if self.attempt <= retries else None
-        self.turn, self.attempt = self.turn + 1, 0
-        if self.turn >= len(self._turns):
+        following = self._script and self._script.next_turn(record.choices[0] if record.choices else None)
+        if not following:
             return None
-        self._sent = continued(self._sent, record, self._turns[self.turn])
-        self.request = request_for(api, self._sent, self._target)
-        return self._sent.think_time or 0.0
+        self.turn, self.attempt = self.turn + 1, 0
+        self.request = request_for(api, following.whole, self._target)
+        self.sent = pickle.dumps((following, replace(self.request, body=b"")))
+        record.think_time = following.new.think_time or 0.0
+        return record.think_time

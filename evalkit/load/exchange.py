@@ -7,9 +7,9 @@ from collections.abc import Callable
 from time import perf_counter
 
 from ..plugin import Api, Request
-from ..record import ErrorKind, Failure, Record
 from .framing import Lines, ServerSentEvents, Whole
 from .messages import Network
+from .record import ErrorKind, Failure, Record
 from .recorder import Recorder, valid_text
 from .transports import Call, Transport
 
@@ -256,7 +256,7 @@ class Exchange:
         self._done(self)
 
     def _verdict(self, failure: Failure | None) -> Failure | None:
-        """`failure` is what the transport or a timer saw. A reply that had properly ended overrules it."""
+        """How the request ended. A reply that had properly ended overrules the `failure` of a transport or a timer."""
         reply, framer, status = self.reply, self._framer, self.record.http_status
         if status and status >= 300:
             return self._http_error(status)

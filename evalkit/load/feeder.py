@@ -2,68 +2,75 @@
 
 import math
 import os
+import pickle
 import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import count
 from time import perf_counter
-from typing import Generic, Protocol, TypeVar
+from typing import Any, NamedTuple
 
 from ..plugin import Api, Request, Target, Turn
-from ..record import Record
 from . import dialogue
-from .level import Level, share_of
+from .conversation import NextTurn, Script
 from .messages import Job, Started
 from .pool import Link
+from .record import Record
+from .schedule import Load, part_of
 
-
-class _Prompt(Protocol):
-    @property
-    def turns(self) -> Sequence[Turn]: ...
-
-
-P = TypeVar("P", bound=_Prompt)
 _AHEAD = 256  # requests waiting at each worker, at least
 _AHEAD_SECONDS = 2  # of an open loop's schedule
 _AHEAD_BYTES = 256 * 2**20
 _PRIME_SECONDS = 10  # after the first wave is built, the longest wait for a full buffer
 
 
+class Prompt(NamedTuple):
+    """One conversation, ready to be sent."""
+
+    script: Script
+    reused: bool = False  # it has been sent before
+    origin: Any = None  # the workload's own, for when it is put back
+
+    @property
+    def turns(self) -> Sequence[Turn]:
+        return self.script.planned
+
+
 @dataclass
-class Pending(Generic[P]):
+class Pending:
     """A job that has been handed to a worker, and has not had its last record."""
 
-    prompt: P
-    turn: Turn  # with `request`, what is in flight or is to be sent next
+    prompt: Prompt
+    turn: NextTurn  # with `request`, the latest that has begun, or the first
     request: Request
     replica: int
     worker: int
     warmup: bool
-    first_seq: int
+    seqs: range  # kept for its planned turns
     seq: int | None = None  # of its latest request; None until it has begun
     started: Started | None = None  # while one is in flight
 
 
-class Feeder(Generic[P]):
+class Feeder:
     def __init__(
         self,
-        level: Level,
+        load: Load,
         seed: int,
-        prompts: Iterator[P],
+        prompts: Iterator[Prompt],
         api: Api,
         targets: Sequence[Target],
         links: Sequence[Link],
     ) -> None:
-        self.pending: dict[int, Pending[P]] = {}
+        self.pending: dict[int, Pending] = {}
         self.error: Exception | None = None
         self.has_conversations = False
-        self._level, self._prompts, self._api, self._targets, self._links = level, prompts, api, targets, links
-        self._schedule = level.schedule(seed)
-        self._weights = [share_of(level.parallel or len(links), i, len(links)) for i in range(len(links))]
-        self._first_wave = math.ceil(level.peak_rate) if level.peak_rate else level.parallel or 1
-        self._room = self._first_wave * (_AHEAD_SECONDS if level.rate else 1) + max(
+        self._load, self._prompts, self._api, self._targets, self._links = load, prompts, api, targets, links
+        self._schedule = load.schedule(seed)
+        self._weights = [part_of(load.concurrency or len(links), i, len(links)) for i in range(len(links))]
+        self._first_wave = math.ceil(load.peak_rate) if load.peak_rate else load.concurrency or 1
+        self._room = self._first_wave * (_AHEAD_SECONDS if load.rate else 1) + max(
             _AHEAD * len(links), self._first_wave
         )
         self._rounds = [count(index) for index in range(len(links))]
@@ -94,30 +101,31 @@ class Feeder(Generic[P]):
                     self._measured -= 1  # a closed loop's ramp took it, so one more is needed
                 self._change.notify()
             pending.started = notice
-            pending.seq = self._reserve(1) if notice.attempt else pending.first_seq + notice.turn
+            planned = not notice.attempt and notice.turn < len(pending.seqs)
+            pending.seq = pending.seqs[notice.turn] if planned else self._reserve(1)[0]
+            if notice.sent:
+                pending.turn, pending.request = pickle.loads(notice.sent)
 
-    def started_dues(self) -> list[float]:
-        """When each request in flight was due."""
+    def has_in_flight(self, due_before: float) -> bool:
         with self._change:
-            return [pending.started.due for pending in self.pending.values() if pending.started]
+            return any(pending.started and pending.started.due < due_before for pending in self.pending.values())
 
-    def take(self, record: Record) -> Pending[P]:
+    def unsent(self) -> list[Prompt]:
+        return [pending.prompt for pending in self.pending.values() if pending.seq is None]
+
+    def take(self, record: Record) -> Pending:
         """What was sent for this record."""
-        pending = self.pending[record.job]
-        if record.last:
-            with self._change:
+        with self._change:
+            pending = self.pending[record.job]
+            pending.started = None
+            if record.last:
                 self._held[pending.worker] -= 1
-                return self.pending.pop(record.job)
-        sent, pending.started = replace(pending), None
-        if not record.failure:  # as the worker has just done
-            following = pending.prompt.turns[record.turn + 1]
-            pending.turn = dialogue.continued(sent.turn, record, following)
-            pending.request = dialogue.request_for(self._api, pending.turn, self._targets[pending.replica])
-        return sent
+                del self.pending[record.job]
+            return pending
 
-    def _reserve(self, count: int) -> int:
+    def _reserve(self, count: int) -> range:
         self._seq += count
-        return self._seq - count
+        return range(self._seq - count, self._seq)
 
     def stop(self, wait: bool) -> None:
         with self._change:
@@ -127,7 +135,7 @@ class Feeder(Generic[P]):
             self._thread.join()
 
     def _has_enough(self) -> bool:
-        return self._level.number is not None and self._measured >= self._level.number
+        return self._load.number is not None and self._measured >= self._load.number
 
     def _may_build(self) -> bool:
         full = self._waiting >= self._room or (self._bytes > _AHEAD_BYTES and self._waiting >= self._first_wave)
@@ -157,15 +165,17 @@ class Feeder(Generic[P]):
         # Each worker goes round the replicas by itself, or two of each would pair off.
         replica = next(self._rounds[worker]) % len(self._targets)
         # A warm-up ends at its first reply, or it would run on unmeasured beside the measured requests.
-        turns = prompt.turns[:1] if warmup and not self._level.build_up else prompt.turns
-        target = self._targets[replica]
-        request = dialogue.request_for(self._api, turns[0], target)
+        continues = prompt.script.may_continue and (not warmup or bool(self._load.build_up))
+        opening, target = prompt.turns[0], self._targets[replica]
+        request = dialogue.request_for(self._api, opening, target)
         with self._change:
-            self.pending[job] = Pending(prompt, turns[0], request, replica, worker, warmup, self._reserve(len(turns)))
-            self.has_conversations |= len(turns) > 1
+            seqs = self._reserve(len(prompt.turns) if continues else 1)
+            self.pending[job] = Pending(prompt, NextTurn(opening, opening), request, replica, worker, warmup, seqs)
+            self.has_conversations |= continues
             self._held[worker] += 1
             self._jobs += 1
             self._waiting += 1
             self._measured += not warmup
             self._bytes += len(request.body)
-        self._links[worker].send(Job(job, request, replica, warmup, due, dialogue.script(turns, target)))
+        script = pickle.dumps((prompt.script, target)) if continues else None
+        self._links[worker].send(Job(job, request, replica, warmup, due, script))

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import msgspec
 
 from ..plugin import Request
-from ..record import Record
+from .record import Record
 
 
 class Network(msgspec.Struct, frozen=True):
@@ -56,7 +56,7 @@ class Job(_Message):
     replica: int
     warmup: bool
     due: float | None  # seconds into the run; None means as soon as a slot is free
-    script: bytes | None = None  # what later turns are built from; see dialogue.py
+    script: bytes | None = None  # its `Script` and `Target`, pickled, since parts are of any type
 
 
 class Connect(_Message):
@@ -88,6 +88,7 @@ class Started(_Message):
     due: float
     turn: int
     attempt: int
+    sent: bytes | None = None  # for a later turn: its `NextTurn` and its `Request` without the body, pickled
 
 
 class Stall(_Message):
@@ -100,7 +101,7 @@ class Expired(_Message):
 
 
 class Stopped(_Message):
-    busy: float | None  # the share of the run that the worker spent on a processor
+    busy: float | None  # the fraction of the run that the worker spent on a processor
 
 
 class Crashed(_Message):

@@ -7,10 +7,10 @@ from concurrent.futures import Future
 from time import perf_counter
 
 from ..plugin import Api, Parser, Reply, Request
-from ..record import Record
 from . import transports
 from .exchange import Exchange
 from .messages import Network
+from .record import Record
 
 
 def send(api: Api, network: Network, url: str, request: Request, slow: Callable[[], None] | None = None) -> Record:

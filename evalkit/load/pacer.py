@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from time import perf_counter, process_time
 
 from ..plugin import Api
-from ..record import Record
 from .dialogue import Dialogue
 from .exchange import Exchange
 from .messages import Begin, Expired, Job, Report, Stall, Started, Stopped
+from .record import Record
 from .transports import Transport
 
 _HEARTBEAT = 0.01
@@ -81,20 +81,20 @@ class Pacer:
             self._expired = True
             self._tell(Expired())
 
-    def _open_slots(self, now: float, share: float | None = None) -> None:
+    def _open_slots(self, now: float, fraction: float | None = None) -> None:
         """Bring streams in: all at once, over the ramp, or in step with the first stream's output."""
         plan, pilot = self._plan, self._pilot
-        if share is None:
+        if fraction is None:
             if plan.ramp_up:
-                share = now / plan.ramp_up
+                fraction = now / plan.ramp_up
             elif not plan.stagger:
-                share = 1.0
+                fraction = 1.0
             elif pilot is None or pilot.events() < 2:
-                share = now / _STAGGER_BLIND
+                fraction = now / _STAGGER_BLIND
             else:
-                share = pilot.events() / plan.stagger
+                fraction = pilot.events() / plan.stagger
         slots = plan.slots or 0
-        while self._unopened and slots - self._unopened <= share * slots:
+        while self._unopened and slots - self._unopened <= fraction * slots:
             self._unopened -= 1
             self._free.append(now)
 
@@ -131,7 +131,7 @@ class Pacer:
     def _exchange(self, dialogue: Dialogue, due: float, slot_wait: float = 0.0) -> None:
         job, turn, attempt = dialogue.job, dialogue.turn, dialogue.attempt
         warmup = dialogue.warmup and not (turn and due >= self._plan.built_up)
-        self._tell(Started(job.id, warmup, due, turn, attempt))
+        self._tell(Started(job.id, warmup, due, turn, attempt, dialogue.sent))
         record = Record(job.id, warmup, due, ended=due, slot_wait=slot_wait, turn=turn, attempt=attempt)
         exchange = Exchange(self._api, self._plan.network, dialogue.request, record, self._origin, self._finished)
         self._flying[job.id] = exchange, dialogue
@@ -156,7 +156,7 @@ class Pacer:
             self._go_on(dialogue, exchange.freed + wait)
         elif self._plan.slots is not None:
             if self._unopened and not self._plan.ramp_up:
-                self._open_slots(self._now(), share=1.0)
+                self._open_slots(self._now(), fraction=1.0)
             refused = record.failure is not None and record.failure.kind == "connect"
             self._free.append(exchange.freed + (_AFTER_REFUSAL if refused else 0.0))
             self._send_due()

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
-from .. import reasoning
-from ..record import Choice
-from . import arguments
+from . import arguments, reasoning
+from .record import Choice
 
 MAX_CHOICES = 1024
 _LEAST_REPEAT = 16  # characters; a last event that says so little again may be the model's own repetition

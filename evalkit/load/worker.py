@@ -1,4 +1,4 @@
-"""A worker process. It only sends and receives, and talks to its parent over the socket on its stdin."""
+"""A worker process. It sends requests and parses replies, and talks to its parent over the socket on its stdin."""
 
 import asyncio
 import gc
@@ -11,7 +11,7 @@ from time import perf_counter
 from typing import Any, NoReturn
 
 from ..errors import EvalkitError
-from ..registry import load_address
+from ..plugin.registry import load_address
 from . import transports
 from .messages import Begin, Connect, Crashed, Drain, Go, Job, Order, Ping, Ready, Report, Stop, Stopped, Unpacker, pack
 from .pacer import Pacer

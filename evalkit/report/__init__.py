@@ -1,1 +1,1 @@
-"""Figures for people to read."""
+"""Results for people to read: console tables, charts and the HTML page."""

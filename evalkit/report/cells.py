@@ -19,11 +19,11 @@ def count(value: float | None) -> str:
     return f"{value:,.0f}" if value is not None and value % 1 == 0 else number(value)
 
 
-def percent(share: float | None) -> str:
-    """Without its sign. Only all rounds to 100, and only none to 0."""
-    if share is None:
+def percent(fraction: float | None) -> str:
+    """A fraction in percent, without the % sign. It rounds to 100 only if it is all, and to 0 only if it is none."""
+    if fraction is None:
         return "-"
-    return f"{min(max(share, 0.001), 0.999) * 100 if 1e-9 < share < 1 - 1e-9 else share * 100:.1f}"
+    return f"{min(max(fraction, 0.001), 0.999) * 100 if 1e-9 < fraction < 1 - 1e-9 else fraction * 100:.1f}"
 
 
 def _width(text: str) -> int:
@@ -50,3 +50,7 @@ def grid(rows: Sequence[Sequence[str]], left: Sequence[int] = (0,)) -> list[str]
         return cell + space if index in left else space + cell
 
     return [gap.join(pad(index, cell) for index, cell in enumerate(row)).rstrip() for row in rows]
+
+
+def plural(amount: int, noun: str) -> str:
+    return f"1 {noun}" if amount == 1 else f"{amount:,} {noun}s"

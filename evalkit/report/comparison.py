@@ -3,10 +3,12 @@
 import json
 import re
 
-from ..analysis.figures import Change, Comparison, LevelChanges, load_name
+from ..analysis.changes import Change, Comparison, LevelChanges
 from ..analysis.gate import FAILURES, SCORE
+from ..analysis.metrics import metric_of
+from ..analysis.run import load_name
 from . import scores
-from .cells import clip, grid, number
+from .cells import clip, grid, number, plural
 from .terminal import wrap
 
 HEAD = ["Metric", "Baseline", "Candidate", "Change", "Interval", "Verdict"]
@@ -19,15 +21,16 @@ def title(level: LevelChanges) -> str:
     return f"{load_name(level)}{lengths}: run {next(runs)} against {next(runs)}"
 
 
-def _percent(share: float) -> str:
-    return f"{min(share, 99.99) * 100:+.{1 if abs(share) < 0.9995 else 0}f}"
+def _percent(fraction: float) -> str:
+    return f"{min(fraction, 99.99) * 100:+.{1 if abs(fraction) < 0.9995 else 0}f}"
 
 
 def _cells(name: str, change: Change, gated: bool) -> list[str]:
     in_points = name in (FAILURES, SCORE)
-    scale, unit = (100, " %") if in_points else (1, "") if name.startswith("throughput") else (1e3, " ms")
+    scale, unit = (100.0, "%") if in_points else (metric_of(name).scale, metric_of(name).shown_unit)
+    label = f"{name} {unit}".strip()
     return [
-        name + unit + "*" * gated,
+        f"{label}*" if gated else label,
         number(change.baseline, scale),
         number(change.candidate, scale),
         "-" if change.change is None else _percent(change.change) + ("pt" if in_points else "%"),
@@ -53,15 +56,21 @@ def level_notes(level: LevelChanges) -> list[str]:
 
 def conclusion(comparison: Comparison) -> str:
     if comparison.regressions:
-        return f"Regression in {', '.join(comparison.regressions)}."
+        return f"FAIL: regression in {', '.join(_largest_change(comparison, name) for name in comparison.regressions)}."
     if comparison.blockers:
         return f"The gate cannot pass. {' '.join(comparison.blockers)}"
     verdicts = comparison.gated_verdicts()
     worse = {name: None for level in comparison.levels for name, c in level.metrics.items() if c.verdict == "worse"}
-    aside = f" Worse, but not gated: {', '.join(worse)}." * bool(worse)
-    if unsettled := sum(verdict not in ("same", "better") for verdict in verdicts):
-        return f"No regression is shown, but gated figures are unsettled: {unsettled} of {len(verdicts)}.{aside}"
-    return f"No regression.{aside}"
+    aside = f" Worse, but not gated: {', '.join(worse)}." if worse else ""
+    if undecided := sum(verdict not in ("same", "better") for verdict in verdicts):
+        return f"Inconclusive: {undecided} of the {len(verdicts)} gated metrics may or may not be worse.{aside}"
+    return f"Pass: no regression in {plural(len(verdicts), 'gated metric')}.{aside}"
+
+
+def _largest_change(comparison: Comparison, name: str) -> str:
+    changes = (level.metrics[name] for level in comparison.levels if name in level.metrics)
+    largest = max((change.change or 0.0 for change in changes if change.verdict == "worse"), key=abs)
+    return f"{name} ({_percent(largest)}{'pt' if name in (FAILURES, SCORE) else '%'})"
 
 
 def notes(comparison: Comparison) -> list[str]:
@@ -73,10 +82,11 @@ def notes(comparison: Comparison) -> list[str]:
         f"{name} differs: {' against '.join(clip(json.dumps(v, ensure_ascii=False), 100) for v in sides.values())}."
         for name, sides in comparison.settings.items()
     ]
-    drift = [_DRIFT] * any(level.basis == "within_run" for level in comparison.levels)
+    drift = [_DRIFT] if any(level.basis == "within_run" for level in comparison.levels) else []
     if SCORE in comparison.gated:
         method += " For the score, any drop that the paired test confirms is worse."
-        method += " To gate speed too, give --metric." * (len(comparison.gated) == 1)
+    if comparison.gated == [SCORE]:
+        method += " To gate speed too, give --metric."
     return [method, *drift, *settings, *(f"Warning: {warning}" for warning in comparison.warnings)]
 
 

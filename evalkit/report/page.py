@@ -10,16 +10,17 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from ..analysis import targets
-from ..analysis.compare import Stored
-from ..analysis.figures import Comparison, Run, Search, load_name
+from ..analysis import sweeps
+from ..analysis.changes import Comparison
+from ..analysis.run import Run, Search, load_name
+from ..analysis.run_data import RunData
 from ..analysis.under_load import under_load
+from . import charts, scores, tables
 from . import comparison as compared
-from . import plots, scores, tables
 from .cells import number
 from .terminal import harmless
 
-_MOST_DETAILED = 12  # runs that get figures of their own
+_MOST_DETAILED = 12  # runs that get charts of their own
 
 
 @dataclass(frozen=True)
@@ -27,9 +28,9 @@ class Group:
     """The runs that one word of the command line names."""
 
     label: str
-    stored: Sequence[Stored]
+    stored: Sequence[RunData]
     search: Search | None
-    server: Mapping[int, plots.Series]
+    server: Mapping[int, charts.Series]
 
     @property
     def runs(self) -> list[Run]:
@@ -41,27 +42,28 @@ def setting(group: Group) -> str:
     last = group.runs[-1]
     sizes = {"in": last.prompt_tokens, "out": last.completion_tokens}
     lengths = " and ".join(f"{values.mean:,.0f} tokens {way}" for way, values in sizes.items() if values)
-    varied = len({run.workload_hash for run in group.runs}) > 1
-    return f"{last.url}, {tables.workload(last)}" + (
-        ", several lengths" if varied else f", {lengths} on average" * bool(lengths)
-    )
+    parts = [str(last.url), tables.workload(last)]
+    if len({run.workload_hash for run in group.runs}) > 1:
+        parts.append("several lengths")
+    elif lengths:
+        parts.append(f"{lengths} on average")
+    return ", ".join(parts)
 
 
-def _figures_of(run: Run) -> str:
+def _results_of(run: Run) -> str:
     medians = [(name, getattr(run, name.lower())) for name in ("TTFT", "TPOT", "latency")]
     times = ", ".join(f"{name} {number(values.p50, 1e3)} ms" for name, values in medians if values)
     counts = f"{run.requests.failed:,} of {run.requests.sent:,} requests failed"
-    return (
-        f"{number(plots.work(run))} {plots.work_unit(run)}" + f", with a median {times}" * bool(times) + f"; {counts}."
-    )
+    speed = f"{number(charts.work(run))} {charts.work_unit(run)}"
+    return f"{speed}, with a median {times}; {counts}." if times else f"{speed}; {counts}."
 
 
 def conclusions(group: Group) -> list[str]:
     runs = group.runs
     if group.search:
         answer = [run for run in runs if run.id == group.search.best_run]
-        return [group.search.message, *(f"At that level: {_figures_of(run)}" for run in answer)]
-    best, found = max(runs, key=plots.work), []
+        return [group.search.message, *(f"At that load: {_results_of(run)}" for run in answer)]
+    best, found = max(runs, key=charts.work), []
     if effect := under_load([(stored.run, stored.scores) for stored in group.stored]):
         found += [effect.message, *scores.load_levels(effect)]
     for run in runs:
@@ -70,14 +72,14 @@ def conclusions(group: Group) -> list[str]:
             found.append(f"On {run.dataset} at {load_name(run)}: {words}.")
     if len({run.step for run in runs}) == 1:
         opening = "The best run, at" if len(runs) > 1 else "At"
-        found += [f"{opening} {load_name(best)}: {_figures_of(best)}"]
+        found += [f"{opening} {load_name(best)}: {_results_of(best)}"]
     else:
-        found += [f"Throughput is highest at {load_name(best)}: {_figures_of(best)}"]
-        knees = {run.step: run for run in runs if run.id in targets.knees(runs)}.values()
+        found += [f"Throughput is highest at {load_name(best)}: {_results_of(best)}"]
+        knees = {run.step: run for run in runs if run.id in sweeps.knees(runs)}.values()
         for run in knees:
-            level = load_name(run)
+            load = load_name(run)
             found.append(
-                "That is also the knee." if run.step == best.step else f"The knee is at {level}: {_figures_of(run)}"
+                "That is also the knee." if run.step == best.step else f"The knee is at {load}: {_results_of(run)}"
             )
     if judged := [(run, run.slo) for run in runs if run.slo]:
         missed = {run.step for run, slo in judged if not slo.passed}
@@ -87,7 +89,7 @@ def conclusions(group: Group) -> list[str]:
 
 
 def _warnings(groups: Sequence[Group]) -> list[tuple[str, str]]:
-    """One for each kind, with every run that has it."""
+    """One warning of each kind, with every run that has it."""
     found: dict[str, tuple[list[int], str]] = {}
     for group in groups:
         for run in group.runs:
@@ -97,7 +99,7 @@ def _warnings(groups: Sequence[Group]) -> list[tuple[str, str]]:
             for code, message in doubts.items():
                 found.setdefault(code, ([], message))[0].append(run.id)
     return [
-        (f"{code} (run {', '.join(map(str, ids))})", f"In run {ids[0]}: " * (len(ids) > 1) + message)
+        (f"{code} (run {', '.join(map(str, ids))})", f"In run {ids[0]}: {message}" if len(ids) > 1 else message)
         for code, (ids, message) in found.items()
     ]
 
@@ -105,7 +107,7 @@ def _warnings(groups: Sequence[Group]) -> list[tuple[str, str]]:
 def _detailed(groups: Sequence[Group]) -> set[int]:
     """The runs that matter most: a search's answer and the knees, and then the latest."""
     runs = [run for group in groups for run in group.runs]
-    marked = {i for g in groups for i in ([g.search.best_run] if g.search else targets.knees(g.runs))}
+    marked = {i for g in groups for i in ([g.search.best_run] if g.search else sweeps.knees(g.runs))}
     return {run.id for run in sorted(runs, key=lambda run: (run.id in marked, run.id))[-_MOST_DETAILED:]}
 
 
@@ -118,7 +120,7 @@ def render(groups: Sequence[Group], comparisons: Sequence[tuple[str, Comparison]
         finalize=lambda value: harmless(value) if type(value) is str else value,
     )
     filters: dict[str, Any] = {
-        "svg": lambda figure: Markup(plots.as_svg(figure)),
+        "svg": lambda figure: Markup(charts.as_svg(figure)),
         "shown": lambda value: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False),
         "date": lambda moment: f"{datetime.fromtimestamp(moment, UTC):%Y-%m-%d %H:%M} UTC",
     }
@@ -135,7 +137,7 @@ def render(groups: Sequence[Group], comparisons: Sequence[tuple[str, Comparison]
         warnings=_warnings(groups),
         detailed=_detailed(groups),
         load_name=load_name,
-        plots=plots,
+        charts=charts,
         tables=tables,
         compared=compared,
     )

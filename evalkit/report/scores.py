@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from ..analysis.figures import Accuracy, Paired, UnderLoad, load_name
+from ..analysis.changes import Paired, UnderLoad
+from ..analysis.run import Accuracy, load_name
 from .cells import clip, percent
 
 _MOST_IDS = 10
@@ -30,9 +31,12 @@ def gaps(accuracy: Accuracy) -> str:
 
 
 def overview(accuracy: Accuracy, run_id: int) -> list[tuple[str, str]]:
-    rest = f"; `evalkit eval --resume {run_id}` asks the rest" * bool(accuracy.missing or accuracy.unanswered)
-    wrong = f"; `evalkit show {run_id} --wrong` lists the rest" * (accuracy.correct < accuracy.total)
-    return [("Score", headline(accuracy) + wrong), ("Samples", (gaps(accuracy) or "0 unanswered, 0 cut off") + rest)]
+    score, samples = headline(accuracy), gaps(accuracy) or "0 unanswered, 0 cut off"
+    if accuracy.correct < accuracy.total:
+        score += f"; `evalkit show {run_id} --wrong` lists the rest"
+    if accuracy.missing or accuracy.unanswered:
+        samples += f"; `evalkit eval --resume {run_id}` asks the rest"
+    return [("Score", score), ("Samples", samples)]
 
 
 def subset_rows(accuracy: Accuracy) -> list[list[str]]:
@@ -46,7 +50,7 @@ def subset_rows(accuracy: Accuracy) -> list[list[str]]:
 
 def flips(pair: Paired) -> str:
     chance = "p < 0.001" if pair.p_value < 0.001 else f"p = {pair.p_value:.2g}"
-    failed = f" ({pair.unanswered:,} unanswered)" * bool(pair.unanswered)
+    failed = f" ({pair.unanswered:,} unanswered)" if pair.unanswered else ""
     alike = "" if pair.identical is None else f"; {percent(pair.identical)}% of outputs are identical"
     moved = f"{len(pair.lost):,} got worse{failed} and {len(pair.gained):,} better"
     return f"of {pair.samples:,} samples, {moved} ({chance}){alike}"
@@ -61,7 +65,7 @@ def flipped_ids(pair: Paired) -> list[str]:
 
 
 def load_levels(under_load: UnderLoad) -> list[str]:
-    """For each level at which anything changed."""
+    """A sentence for each load at which anything changed."""
     return [
         f"At {load_name(level)}, {flips(level.accuracy)}."
         for level in under_load.levels
@@ -82,7 +86,10 @@ def misses(rows: Sequence[Mapping[str, Any]], total: int) -> str:
     blocks = []
     for row in rows:
         why = "unanswered" if not row["answered"] else "no answer" if not row["extracted"] else "wrong"
-        why += f", score {row['score']:.2f}" * bool(row["score"]) + ", cut off" * row["cut_off"]
+        if row["score"]:
+            why += f", score {row['score']:.2f}"
+        if row["cut_off"]:
+            why += ", cut off"
         calls = json.dumps(row["tool_calls"], ensure_ascii=False) if row["tool_calls"] else ""
         parts = {
             "Prompt": row["prompt"] and _question(row["prompt"]),
@@ -90,11 +97,8 @@ def misses(rows: Sequence[Mapping[str, Any]], total: int) -> str:
             "Prediction": row["prediction"],
             "Reference": row["reference"],
         }
-        lines = [
-            f"Run {row['run_id']}, sample {row['sample_id']}"
-            + f" ({clip(row['subset'], 30)})" * bool(row["subset"])
-            + f": {why}"
-        ]
+        subset = f" ({clip(row['subset'], 30)})" if row["subset"] else ""
+        lines = [f"Run {row['run_id']}, sample {row['sample_id']}{subset}: {why}"]
         for label, text in parts.items():
             lines.append(f"  {label:12}" + textwrap.indent((text or "-").expandtabs(4), " " * 14).lstrip())
         blocks.append("\n".join(lines))

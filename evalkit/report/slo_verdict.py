@@ -1,16 +1,9 @@
 """An SLO's verdict in words. It leads with its word, and carries its number."""
 
-from ..analysis.figures import SloResult
-from ..slo import Slo
+from ..analysis.metrics import METRICS
+from ..analysis.run import SloResult
+from ..analysis.slo import Slo
 from .cells import count, number
-
-_LABELS = {
-    "ttft": "TTFT",
-    "tpot": "TPOT",
-    "itl": "ITL",
-    "max_itl": "the longest gap",
-    "time_to_answer": "time to answer",
-}
 
 
 def attainment(fraction: float) -> str:
@@ -20,7 +13,7 @@ def attainment(fraction: float) -> str:
 
 def _statistic(text: str, value: float | None) -> str:
     slo = Slo.parse(text)
-    name = f"{_LABELS.get(slo.metric, slo.metric)} {slo.statistic}"
+    name = f"{METRICS[slo.metric].label} {slo.statistic}"
     found = "unknown" if value is None else f"{number(value, 1e3)} ms"
     return f"{name} is {found}; the SLO is {count(round(slo.limit * 1e3, 6))} ms"
 

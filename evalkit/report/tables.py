@@ -5,8 +5,10 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..analysis import targets
-from ..analysis.figures import PERCENTILES, Run, Search, Statistics, Throughput, UnderLoad, load_name, rate_unit
+from ..analysis import sweeps
+from ..analysis.changes import UnderLoad
+from ..analysis.metrics import Metric
+from ..analysis.run import PERCENTILES, SUMMARIZED, Run, Search, Statistics, Throughput, load_name
 from . import scores, slo_verdict
 from .cells import clip, count, grid, number, percent
 from .terminal import wrap
@@ -38,9 +40,12 @@ def _rates(rates: Throughput) -> str:
 def overview(run: Run) -> list[tuple[str, str]]:
     counts = run.requests
     outcome = f"{counts.ok:,} ok, {counts.failed:,} failed ({counts.failed / max(1, counts.sent):.1%})"
-    outcome += f", {counts.cancelled:,} cancelled" * bool(counts.cancelled)
-    outcome += f" in {number(run.duration)} s" * bool(run.duration)
-    outcome += f", after {run.warmup_requests:,} for warm-up" * bool(run.warmup_requests)
+    if counts.cancelled:
+        outcome += f", {counts.cancelled:,} cancelled"
+    if run.duration:
+        outcome += f" in {number(run.duration)} s"
+    if run.warmup_requests:
+        outcome += f", after {run.warmup_requests:,} for warm-up"
     lines = [
         ("Target", f"{clip(run.model, 200)} at {run.url}"),
         ("Load", f"{_load(run)}; {workload(run)}"),
@@ -84,28 +89,26 @@ def overview(run: Run) -> list[tuple[str, str]]:
 
 
 def percentile_rows(run: Run) -> list[list[str]]:
-    thinks = run.time_to_answer not in (None, run.ttft)
-    timed = {"TTFT": run.ttft, "Answer": run.time_to_answer if thinks else None, "ITL": run.itl, "TPOT": run.tpot}
-    timed |= {"Latency": run.latency, "Delay": run.send_delay}
-    columns: list[tuple[str, str, Statistics]] = [(name, "ms", values) for name, values in timed.items() if values]
-    columns += [
-        (name, "tokens", values)
-        for name, values in (("In", run.prompt_tokens), ("Out", run.completion_tokens))
-        if values
-    ]
+    columns = [(metric, getattr(run, metric.name)) for metric in SUMMARIZED if metric.heading]
+    # Without reasoning, the time to answer would only repeat TTFT.
+    columns = [(m, values) for m, values in columns if values and (m.name != "time_to_answer" or values != run.ttft)]
     if not columns:
         return []
-    rows = [["", *(name for name, _, _ in columns)], ["", *(unit for _, unit, _ in columns)]]
+    rows = [["", *(metric.heading or "" for metric, _ in columns)], ["", *(metric.shown_unit for metric, _ in columns)]]
     for stat in ("mean", "min", *(f"p{p}" for p in PERCENTILES), "max"):
         # A percentile means little unless at least one request lies beyond it.
         doubtful = stat[0] == "p" and int(stat[1:]) > 50 and run.requests.ok * (100 - int(stat[1:])) < 100
-        cells = [number(getattr(v, stat), 1e3) if unit == "ms" else count(getattr(v, stat)) for _, unit, v in columns]
-        rows.append([stat + "*" * doubtful, *cells])
+        cells = [_cell(metric, getattr(values, stat)) for metric, values in columns]
+        rows.append([f"{stat}*" if doubtful else stat, *cells])
     return rows
 
 
+def _cell(metric: Metric, value: float) -> str:
+    return count(value) if metric.unit == "tokens" else number(value, metric.scale)
+
+
 def group_tables(run: Run) -> list[list[list[str]]]:
-    """One for the turns, the models and the labels, each with two rows of heading; and one for the subsets."""
+    """A table each for subsets, turns, models and labels, with two rows of heading."""
     tables = [scores.subset_rows(run.accuracy)] if run.accuracy and run.accuracy.by_subset else []
     for title, groups in (("Turn", run.by_turn), ("Model", run.by_model), ("Label", run.by_label)):
         rows = [[title, "OK", "Failed", "TTFT", "TTFT", "TPOT", "Latency", "In", "Cached", "Out"]]
@@ -116,35 +119,42 @@ def group_tables(run: Run) -> list[list[list[str]]]:
             counts = [f"{group.requests.ok:,}", f"{group.requests.failed:,}"]
             name = group.name if len(group.name) <= 20 else f"..{group.name[-18:]}"  # adapters differ at the end
             rows.append([clip(name, 20), *counts, *times, *(f"{s.mean:,.0f}" if s else "-" for s in sizes)])
-        rows += [[f"{len(groups) - _MOST_GROUPS} more in --json", *["-"] * 9]] * (len(groups) > _MOST_GROUPS)
-        tables += [_without_blanks(rows)] * bool(groups)
+        if len(groups) > _MOST_GROUPS:
+            rows.append([f"{len(groups) - _MOST_GROUPS} more in --json", *["-"] * 9])
+        if groups:
+            tables.append(_without_blanks(rows))
     return tables
 
 
 def _without_blanks(rows: list[list[str]]) -> list[list[str]]:
-    """Without the columns in which nothing was measured."""
+    """The table without the columns in which nothing was measured."""
     columns = [column for column in zip(*rows, strict=True) if set(column[2:]) != {"-"}]
     return [list(row) for row in zip(*columns, strict=True)]
 
 
 def _single(run: Run) -> list[str]:
-    name, reason = f" ({clip(run.name, 40)})" * bool(run.name), f", {run.stop_reason[:400]}" if run.stop_reason else ""
+    name = f" ({clip(run.name, 40)})" if run.name else ""
+    reason = f", {run.stop_reason[:400]}" if run.stop_reason else ""
     lines = [wrap(f"Run {run.id}{name}: {run.status}{reason}", "  ", "")]
     lines += [wrap(text, " " * _LABEL, label.ljust(_LABEL)) for label, text in overview(run)]
     if rows := percentile_rows(run):
-        lines += ["", *grid(rows), *[THIN] * any("*" in row[0] for row in rows)]
+        lines += ["", *grid(rows)]
+        if any("*" in row[0] for row in rows):
+            lines.append(THIN)
     lines += [line for rows in group_tables(run) for line in ["", *grid(rows)]]
     return lines + _doubts([run], numbered=False)
 
 
 def _doubts(runs: Sequence[Run], *, numbered: bool) -> list[str]:
-    """Each once, with the runs that have it."""
+    """Each failure and warning once, with the runs that have it."""
     found: dict[tuple[str, str], list[str]] = {}
     for run in runs:
         failures = [("", f"{group.count:,} x {group.kind}: {group.example[:300]}") for group in run.failures]
         for doubt in failures + [("Warning: ", f"{warning.code}: {warning.message}") for warning in run.warnings]:
             found.setdefault(doubt, []).append(str(run.id))
-    lines = [wrap(f"run {', '.join(ids)}: " * numbered + text, "  ", first) for (first, text), ids in found.items()]
+    lines = [
+        wrap(f"run {', '.join(ids)}: {text}" if numbered else text, "  ", first) for (first, text), ids in found.items()
+    ]
     return ["", *lines] if lines else []
 
 
@@ -152,7 +162,7 @@ def _median(values: Statistics | None, stat: str = "p50") -> str:
     return number(getattr(values, stat, None), 1e3)
 
 
-def _level(concurrency: int | None, rate: float | None, unit: str = "") -> str:
+def _load_cell(concurrency: int | None, rate: float | None, unit: str = "") -> str:
     if rate is None:
         return str(concurrency or "-")
     return f"{rate:g}{unit}<={concurrency}" if concurrency else f"{rate:g}{unit}"
@@ -163,14 +173,14 @@ def _unit(rate_unit: str) -> str:
 
 
 def step_rows(runs: Sequence[Run], search: Search | None) -> list[list[str]]:
-    marks = {search.best_run: "best"} if search else dict.fromkeys(targets.knees(runs), "knee")
+    marks = {search.best_run: "best"} if search else dict.fromkeys(sweeps.knees(runs), "knee")
     sized = len({(run.input_tokens, run.output_tokens) for run in runs}) > 1
     judged = any(run.slo for run in runs)
     unit = _unit(runs[0].rate_unit) if runs[0].rate else ""
     scored = any(run.accuracy for run in runs)
 
     def cells(run: Run) -> dict[tuple[str, str], str]:
-        row = {("Run", ""): str(run.id), ("Load", unit): _level(run.concurrency, run.rate)}
+        row = {("Run", ""): str(run.id), ("Load", unit): _load_cell(run.concurrency, run.rate)}
         if sized:
             row["In/out", ""] = f"{run.input_tokens or '-'}/{run.output_tokens or '-'}"
         if accuracy := run.accuracy:
@@ -187,11 +197,11 @@ def step_rows(runs: Sequence[Run], search: Search | None) -> list[list[str]]:
         met = run.slo.attainment if run.slo else None
         row["Met", "%"] = "-" if met is None else slo_verdict.attainment(met)
         missed = "FAIL" if run.slo and not run.slo.passed else ""
-        retried = "retried" * bool(search and run not in targets.last_tries(runs))
+        retried = "retried" if search and run not in sweeps.last_tries(runs) else ""
         row["", ""] = run.status[:5] if run.status != "complete" else retried or missed or marks.get(run.id, "")
         return row
 
-    rows = [cells(run) for run in (sorted(runs, key=targets.level_of) if search else runs)]
+    rows = [cells(run) for run in (sorted(runs, key=sweeps.load_of) if search else runs)]
     return _without_blanks([*map(list, zip(*rows[0], strict=True)), *(list(row.values()) for row in rows)])
 
 
@@ -224,43 +234,42 @@ def summary(runs: Sequence[Run], search: Search | None = None, under_load: Under
 
 def one_line(run: Run) -> str:
     verdict = "" if not run.slo else ", pass" if run.slo.passed else ", FAIL"
-    figures = f"{number(run.throughput.output_tokens)} tok/s, TTFT {_median(run.ttft)} ms"
+    speed = f"{number(run.throughput.output_tokens)} tok/s, TTFT {_median(run.ttft)} ms"
     if not run.generates:
-        figures = f"{number(run.throughput.inputs)} inputs/s, latency {_median(run.latency)} ms"
+        speed = f"{number(run.throughput.inputs)} inputs/s, latency {_median(run.latency)} ms"
     counts = f"{run.requests.ok:,} of {run.requests.sent:,} ok"
     counts += f", score {percent(run.accuracy.score)}%" if run.accuracy else ""
-    return f"Run {run.id}, {load_name(run)}: {counts}, {figures}{verdict}"
+    return f"Run {run.id}, {load_name(run)}: {counts}, {speed}{verdict}"
 
 
-def listing(runs: Sequence[Mapping[str, Any]]) -> str:
+def listing(runs: Sequence[Run]) -> str:
     rows = [["Run", "Started", "Name or model", "Status", "Load", "OK", "Tok/s", "TTFT ms", "Score"]]
-    scored = any(run["kind"] == "eval" for run in runs)
+    scored = any(run.accuracy for run in runs)
     for run in runs:
-        metrics = run["metrics"]
-        talks = "conversations.started" in metrics or bool((run["config"] or {}).get("multi_turn"))
         rows.append([
-            str(run["id"]),
-            time.strftime("%m-%d %H:%M", time.localtime(run["started_at"])),
-            clip(run["name"] or (run["model"] or "").rstrip("/").rpartition("/")[2], 14 if scored else 18),
-            run["status"],
-            _level(run["concurrency"], run["rate"], f" {_unit(rate_unit(talks))}"),
-            f"{metrics['requests.ok']:.0f}/{metrics['requests.sent']:.0f}",
-            number(metrics.get("throughput.output_tokens")),
-            number(metrics.get("ttft.p50"), 1e3),
-            percent(metrics.get("accuracy.score")),
+            str(run.id),
+            time.strftime("%m-%d %H:%M", time.localtime(run.started_at)),
+            clip(run.name or (run.model or "").rstrip("/").rpartition("/")[2], 14 if scored else 18),
+            run.status,
+            _load_cell(run.concurrency, run.rate, f" {_unit(run.rate_unit)}"),
+            f"{run.requests.ok}/{run.requests.sent}",
+            number(run.throughput.output_tokens),
+            _median(run.ttft),
+            percent(run.accuracy.score if run.accuracy else None),
         ])  # fmt: skip
     return "\n".join(grid([row if scored else row[:-1] for row in rows], left=(1, 2, 3)))
 
 
 def plan(planned: Mapping[str, Any]) -> str:
     steps, request = planned["steps"], planned["request"]
-    rows = [["Level", "Requests", "Seconds", "Warm-up", "Runs", "Tokens in", "Out, at most"]]
+    rows = [["Load", "Requests", "Seconds", "Warm-up", "Runs", "Tokens in", "Out, at most"]]
     keys = ("number", "duration", "warmup", "repeat", "input_tokens", "output_tokens")
     rows += [[step["level"], *(count(step[key]) for key in keys)] for step in steps]
     if len(steps) > 1:
         totals = [[step[key] for step in steps] for key in keys[-2:]]
         rows.append(["Total", "", "", "", "", *(count(None if None in column else sum(column)) for column in totals)])
     lines = ["Dry run: nothing is sent.", "", *grid(rows)]
-    lines += ["That is the first step; the later ones depend on the results."] * planned["open_ended"]
+    if planned["open_ended"]:
+        lines.append("That is the first step; the later ones depend on the results.")
     lines += ["", f"{request['method']} {request['url']}", *(f"{k}: {v}" for k, v in request["headers"].items())]
     return "\n".join([*lines, "", json.dumps(request["body"], indent=2, ensure_ascii=False)])

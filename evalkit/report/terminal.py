@@ -56,7 +56,7 @@ class Terminal:
             self.message(text)
 
     def draw(self, line: str) -> None:
-        """Replace the progress line, which holds only our own words and figures."""
+        """Replace the progress line, which holds only our own words and numbers."""
         with self._lock:
             if line or self._drawn:
                 self._write(sys.stderr, f"\r{line[: self.width - 1]}\x1b[K")

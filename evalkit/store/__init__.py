@@ -1,1 +1,1 @@
-"""The SQLite database: the only source of figures."""
+"""The SQLite database: the only source of metrics."""

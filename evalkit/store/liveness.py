@@ -2,7 +2,11 @@
 
 import os
 import time
+from collections.abc import Iterable
 from pathlib import Path
+
+from ..errors import EvalkitError
+from .rows import RunRow
 
 _SILENT_FOR = 60.0  # a writer touches its run every few seconds
 _abandoned: list[float] = []  # when this process left a run without being able to mark it
@@ -40,3 +44,8 @@ def is_alive(process: str | None, updated_at: float) -> bool:
     if system and system == _this_system():
         return _birth(pid) == birth
     return time.time() - updated_at < _SILENT_FOR
+
+
+def require_over(runs: Iterable[RunRow]) -> None:
+    if running := [run.id for run in runs if run.status == "running"]:
+        raise EvalkitError(f"Run {running[0]} is still running. Stop it first, or wait for its end.")

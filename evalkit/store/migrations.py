@@ -3,22 +3,20 @@
 from collections.abc import Callable
 from typing import Any
 
-from sqlalchemy import Column, Connection, Table
+from sqlalchemy import Column, Connection, Table, inspect
 
 from .schema import metadata
 
-APPLICATION_ID = 0x45564B54  # "EVKT"
 
-
-def _missing_columns(connection: Connection, table: Table) -> list[Column[Any]]:
-    present = set(connection.exec_driver_sql("SELECT name FROM pragma_table_info(?, 'main')", (table.name,)).scalars())
+def missing_columns(connection: Connection, table: Table) -> list[Column[Any]]:
+    present = {column["name"] for column in inspect(connection).get_columns(table.name)}
     return [column for column in table.columns if column.name not in present]
 
 
 def _add_columns(connection: Connection) -> None:
-    """For a format that only adds columns, which are null in the older rows."""
+    """Migrates to a format that only adds columns, which are null in the older rows."""
     for table in metadata.tables.values():
-        for column in _missing_columns(connection, table):
+        for column in missing_columns(connection, table):
             kind = column.type.compile(connection.dialect)
             connection.exec_driver_sql(f"ALTER TABLE {table.name} ADD COLUMN {column.name} {kind}")
 
@@ -32,22 +30,9 @@ def current_version() -> int:
 
 
 def upgrade(connection: Connection, version: int) -> None:
-    """Bring a database of `version`, 0 if it is empty, up to date within the caller's transaction."""
+    """Bring the tables of format `version`, 0 if there are none, up to date within the caller's transaction."""
     if version == 0:
         metadata.create_all(connection, checkfirst=False)
-        connection.exec_driver_sql(f"PRAGMA application_id = {APPLICATION_ID}")
     else:
         for step in MIGRATIONS[version - 1 :]:
             step(connection)
-    connection.exec_driver_sql(f"PRAGMA user_version = {current_version()}")
-
-
-def present_as_current(connection: Connection) -> None:
-    """Let one connection read an older format without changing the file, which may be read-only or shared.
-
-    A temporary view hides the table of the same name.
-    """
-    for table in metadata.tables.values():
-        if missing := _missing_columns(connection, table):
-            nulls = ", ".join(f"NULL AS {column.name}" for column in missing)
-            connection.exec_driver_sql(f"CREATE TEMP VIEW {table.name} AS SELECT *, {nulls} FROM main.{table.name}")

@@ -5,13 +5,13 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 from sqlalchemy import Connection, Table
 from sqlalchemy.exc import DBAPIError
 
 from . import liveness, queries, schema
-from .database import Database, is_locked, lock
+from .rows import RequestRow, ScoreRow, ServerSampleRow, StallRow
+from .sqlite import SQLite
 
 _FLUSH_EVERY = 0.25  # what `kill -9` can lose
 _TOUCH_EVERY = 5.0
@@ -19,37 +19,37 @@ _BATCH = 500
 _LAST_CHANCE = 1.0  # seconds for the waiting rows, once the user has asked to leave
 _INTERRUPTED = {"status": "interrupted"}
 
-Row = dict[str, Any]
+_Entry = tuple[Table, RequestRow | StallRow | ServerSampleRow, ScoreRow | None]
 
 
 class Writer:
-    """`error` is set if the database takes no more, as when the disk is full."""
+    """Writes one run's rows. `problem` is set if the database takes no more, as when the disk is full."""
 
-    def __init__(self, database: Database, run_id: int, note: Callable[[str], None]) -> None:
-        self.error: str | None = None
+    def __init__(self, database: SQLite, run_id: int, note: Callable[[str], None]) -> None:
+        self.problem: str | None = None
         self._database, self._run_id, self._note = database, run_id, note
-        self._queue: deque[tuple[Table, Row, Row | None]] = deque()
+        self._queue: deque[_Entry] = deque()
         self._closing, self._stopped = threading.Event(), threading.Event()
         self._abandoned_at: float | None = None
         self._requests_added = self._requests_stored = 0
         self._thread = threading.Thread(target=self._run, name="evalkit-writer", daemon=True)
         self._thread.start()
 
-    def add_request(self, row: Row, score: Row | None = None) -> None:
+    def add_request(self, row: RequestRow, score: ScoreRow | None = None) -> None:
         """A request and its score are committed together. The score replaces any earlier one of its sample."""
         self._requests_added += 1
-        self._add(schema.requests, row, score and score | {"run_id": self._run_id})
+        row.run_id = self._run_id
+        if score:
+            score.run_id = self._run_id
+        self._queue.append((schema.requests, row, score))
 
-    def add_stall(self, row: Row) -> None:
-        self._add(schema.stalls, row)
+    def add_stall(self, row: StallRow) -> None:
+        row.run_id = self._run_id
+        self._queue.append((schema.stalls, row, None))
 
-    def add_samples(self, at: float, samples: list[tuple[str, str, float]]) -> None:
-        for metric, kind, value in samples:
-            self._add(schema.server_samples, {"time": at, "metric": metric, "kind": kind, "value": value})
-
-    def _add(self, table: Table, row: Row, score: Row | None = None) -> None:
-        row["run_id"] = self._run_id
-        self._queue.append((table, row, score))
+    def add_sample(self, row: ServerSampleRow) -> None:
+        row.run_id = self._run_id
+        self._queue.append((schema.server_samples, row, None))
 
     def close(self) -> None:
         self._closing.set()
@@ -73,7 +73,7 @@ class Writer:
             (runs.c.id == self._run_id) & (runs.c.status == "running") & (runs.c.updated_at <= self._abandoned_at)
         )
         with suppress(DBAPIError, OSError), self._database.connect() as connection:
-            while not self._attempt(
+            while not self._database.try_writing(
                 connection, lambda: connection.execute(runs.update().where(untouched), _INTERRUPTED)
             ):
                 pass
@@ -91,33 +91,19 @@ class Writer:
                         if len(batch) < _BATCH and not last:
                             break
         except Exception as error:
-            self.error = str(getattr(error, "orig", None) or error)
+            self.problem = f"the database takes no more rows ({getattr(error, 'orig', None) or error})"
         finally:
             self._stopped.set()
 
-    def _write(self, connection: Connection, batch: list[tuple[Table, Row, Row | None]]) -> None:
+    def _write(self, connection: Connection, batch: list[_Entry]) -> None:
         def insert() -> None:
             if self._abandoned_at is not None:  # they were counted as lost, and the run may have been resumed
                 return
             for table in (schema.requests, schema.stalls, schema.server_samples):
-                if rows := [row for target, row, _ in batch if target is table]:
-                    connection.execute(table.insert(), rows)
-            queries.set_scores(connection, [score for *_, score in batch if score])
+                queries.insert(connection, table, (row for into, row, _ in batch if into is table))
+            queries.replace_scores(connection, [score for *_, score in batch if score])
             queries.update_run(connection, self._run_id, status="running")
 
-        while not self._attempt(connection, insert):
+        while not self._database.try_writing(connection, insert):
             self._note(f"{self._database.path} is locked by another program; rows wait in memory until it is free.")
         self._requests_stored += sum(table is schema.requests for table, _, _ in batch)
-
-    @staticmethod
-    def _attempt(connection: Connection, work: Callable[[], object]) -> bool:
-        """One transaction. False if the database is locked."""
-        try:
-            with connection.begin():
-                lock(connection)
-                work()
-        except DBAPIError as error:
-            if not is_locked(error):
-                raise
-            return False
-        return True

@@ -11,9 +11,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from .. import registry
 from ..load.pool import run_module
-from ..plugin import Tracker
+from ..plugin import Tracker, registry
 
 # All that a tracker inherits, besides its own variables: what it takes to run, and to reach its service.
 _PASSED = ("PATH", "HOME", "LANG", "TZ", "TMPDIR", "NETRC", "PYTHONPATH", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..errors import EvalkitError
 from ..plugin import Tracker
-from ..registry import load_address
+from ..plugin.registry import load_address
 
 
 def _read(orders: "queue.SimpleQueue[tuple[str, dict[str, Any]]]", descriptor: int) -> None:

@@ -129,14 +129,14 @@ def tokenizer_folder(name: str, source: str | None, remote_code: bool) -> Path:
         folder = snapshot(hub, _TOKENIZER_FILES)
         if (folder / "tokenizer.json").exists():
             return folder
-        return snapshot(hub, _SLOW_TOKENIZER_FILES + ["*.py"] * remote_code)
+        return snapshot(hub, [*_SLOW_TOKENIZER_FILES, "*.py"] if remote_code else _SLOW_TOKENIZER_FILES)
 
     cure = "--tokenizer-path takes a folder, or a model's name on Hugging Face or ModelScope."
     return _first(None if source == "local" else source, f"the tokenizer {name}", cure, download)
 
 
 def tokenizer_folder_quickly(name: str, source: str | None, remote_code: bool, seconds: float) -> Path | None:
-    """For a guess from the model's name, which is worth no long wait and no error."""
+    """Finds the tokenizer for a guess from the model's name, which is worth no long wait and no error."""
     result: Future[Path | None] = Future()
 
     def run() -> None:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 
 from ..plugin import Turn
-from .lengths import Ruler, text_of
+from .token_counter import TokenCounter, text_of
 
 _UNKNOWN_TEMPLATE = 64
 _AROUND_A_MESSAGE = 16
@@ -12,12 +12,12 @@ _BYTES_A_TOKEN = 2.5  # on the safe side, for when there is no tokenizer
 _LEAST_GUESS = 16
 
 
-def _size(turn: Turn, ruler: Ruler, context: int) -> int:
+def _size(turn: Turn, counter: TokenCounter, context: int) -> int:
     media = sum(getattr(part, "tokens", None) or context // 4 for part in turn.media)
-    if (counted := turn.tokens or ruler.count(turn)) is not None:
+    if (counted := turn.tokens or counter.count(turn)) is not None:
         margin = 0 if turn.tokens else _AROUND_A_MESSAGE  # the server's template may not be ours
         return counted + media + margin
-    template = _UNKNOWN_TEMPLATE if ruler.overhead is None else ruler.overhead
+    template = _UNKNOWN_TEMPLATE if counter.overhead is None else counter.overhead
     return round(_bytes(turn) / _BYTES_A_TOKEN) + media + template + _AROUND_A_MESSAGE * len(turn.messages)
 
 
@@ -26,10 +26,10 @@ def _bytes(turn: Turn) -> int:
     return len(text_of(turn).encode(errors="replace")) + len(beside) + len(turn.token_ids)
 
 
-def fitted(cap: int, turns: Sequence[Turn], ruler: Ruler, context: int) -> int:
+def fitted(cap: int, turns: Sequence[Turn], counter: TokenCounter, context: int) -> int:
     """The cap for each turn of a conversation, whose replies all stay in the context."""
-    most = sum(_bytes(turn) + cap + (ruler.overhead or 0) + _UNKNOWN_TEMPLATE * len(turn.messages) for turn in turns)
+    most = sum(_bytes(turn) + cap + (counter.overhead or 0) + _UNKNOWN_TEMPLATE * len(turn.messages) for turn in turns)
     if most <= context and not any(turn.media for turn in turns):
         return cap  # a token has at least a byte, so nothing needs tokenizing
-    room = (context - sum(_size(turn, ruler, context) for turn in turns)) // len(turns)
-    return min(cap, max(room, 1 if ruler.tokenizer else _LEAST_GUESS))
+    room = (context - sum(_size(turn, counter, context) for turn in turns)) // len(turns)
+    return min(cap, max(room, 1 if counter.tokenizer else _LEAST_GUESS))

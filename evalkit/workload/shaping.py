@@ -7,10 +7,10 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from ..config.workload import DatasetSettings
 from ..errors import EvalkitError
 from ..files.text import read_text
 from ..plugin import Batch, Conversation, Message, Tokenizer, Turn
-from ..settings import Settings
 
 Turns = tuple[Turn, ...]
 
@@ -50,8 +50,8 @@ def _cut(turn: Turn, tokens: int, drop_short: bool, tokenizer: Tokenizer | None)
     return replace(turn, prompt=prompt, tokens=None)
 
 
-def shaped(turns: Turns, settings: Settings, tokenizer: Tokenizer | None) -> Turns:
-    """Empty if the conversation is to be left out."""
+def shaped(turns: Turns, settings: DatasetSettings, tokenizer: Tokenizer | None) -> Turns:
+    """A conversation after the flags for turns and cuts. Empty if it is to be left out."""
     if settings.multi_turn:
         if len(turns) == 1 and not isinstance(turns[0].prompt, str):
             turns = _split(turns[0])
@@ -82,7 +82,7 @@ def read_tools(path: str, encoding: str | None) -> list[Mapping[str, Any]]:
                 raise
             found = [json.loads(line) for line in text.splitlines() if line.strip()]
     except (ValueError, RecursionError) as error:
-        raise EvalkitError(f"--tools {path} is not valid JSON ({error}). Mend the file.") from None
+        raise EvalkitError(f"--tools {path} is not valid JSON ({error}). Fix the file.") from None
     found = found.get("tools", [found]) if isinstance(found, dict) else found
     if not (isinstance(found, list) and found and all(isinstance(tool, dict) and tool for tool in found)):
         raise EvalkitError(

@@ -85,7 +85,7 @@ def _load_slow(folder: Path, remote_code: bool) -> Any:
 
 
 def load(name: str, source: str | None = None, remote_code: bool = False) -> Tokenizer:
-    """From `--tokenizer-path`."""
+    """Loads the tokenizer that `--tokenizer-path` names."""
     path = Path(name).expanduser()
     if not path.exists():
         if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
@@ -96,7 +96,7 @@ def load(name: str, source: str | None = None, remote_code: bool = False) -> Tok
 
 
 def guess(model: str, source: str | None, remote_code: bool, download: bool = True) -> Tokenizer | None:
-    """From the model's name. Only a name of the form OWNER/NAME is looked up on a hub."""
+    """Finds a tokenizer from the model's name. Only a name of the form OWNER/NAME is looked up on a hub."""
     path = Path(model) if os.path.isdir(model) else hubs.cached_tokenizer(model)
     if path is None and download and source != "local" and re.fullmatch(r"\w[\w.-]*/[\w.-]+", model):
         path = hubs.tokenizer_folder_quickly(model, source, remote_code, _GUESS_SECONDS)

@@ -24,7 +24,7 @@ def _penalize(logits: torch.Tensor, batch: Many[Sequence]) -> None:
         given, made = sequence.sampling, sequence.made
         if given.repetition_penalty != 1 or given.frequency_penalty or given.presence_penalty:
             for token in set(sequence.ids) if given.repetition_penalty != 1 else made:
-                cost = given.frequency_penalty * made[token] + given.presence_penalty * (token in made)
+                cost = given.frequency_penalty * made[token] + (given.presence_penalty if token in made else 0.0)
                 places.append((row, token))
                 terms.append((given.repetition_penalty, cost))
     if places:

@@ -144,7 +144,7 @@ class Anthropic(Generating):
 
     temperature: float | None = option(None, "Sent if given.", minimum=0)
     top_k: int | None = option(None, "Sent if given.", minimum=-1)
-    stop: tuple[str, ...] = option((), "Stop strings.", metavar="TEXT")
+    stop: tuple[str, ...] = option((), "Stop strings.", metavar="TEXT", roles=("private", "verbatim"))
 
     def credentials(self, target: Target) -> dict[str, str]:
         return {"anthropic-version": "2023-06-01"} | ({"x-api-key": target.key} if target.key else {})

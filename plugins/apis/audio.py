@@ -29,7 +29,9 @@ def _multipart(fields: dict[str, Any], audio: Audio) -> tuple[str, bytes]:
     """The boundary is a hash of the content, so the content cannot hold it."""
     suffix, pieces = re.sub(r"\W", "", audio.format), []
     for name, value in fields.items():
-        name = re.sub(r'["\r\n]', "", name) + "[]" * (isinstance(value, list) and not name.endswith("[]"))
+        name = re.sub(r'["\r\n]', "", name)
+        if isinstance(value, list) and not name.endswith("[]"):
+            name += "[]"
         for item in value if isinstance(value, list) else [value]:
             pieces.append(f'name="{name}"\r\n\r\n{item if isinstance(item, str) else json.dumps(item)}'.encode())
     kind = {"mp3": "mpeg", "m4a": "mp4"}.get(suffix, suffix)

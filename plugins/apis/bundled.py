@@ -14,6 +14,8 @@ def bundled_server(launch: Launch, *flags: str, demo: str = DEMO_MODEL) -> Serve
         require(library, "server", "Without --url, evalkit starts its own server, but ")
     model = launch.model or demo
     command = [sys.executable, "-P", "-m", "evalkit_server", f"--model={model}", f"--port={launch.port}"]
-    command += [f"--data-source={launch.data_source}"] * bool(launch.data_source)
-    command += ["--trust-remote-code"] * launch.trust_remote_code
+    if launch.data_source:
+        command.append(f"--data-source={launch.data_source}")
+    if launch.trust_remote_code:
+        command.append("--trust-remote-code")
     return Server([*command, *flags], model, memory_gauge="evalkit:gpu_memory_peak_bytes")

@@ -24,7 +24,9 @@ class JsonApi(Api):
     routes: ClassVar[tuple[str, ...]] = ()  # the endings of a full URL; the first is added to any other
     optional: ClassVar[Mapping[str, str | None]] = {}  # see `optional_fields`
 
-    extra_args: dict[str, Any] = option({}, "Fields to lay over the body; null takes one out.", metavar="JSON")
+    extra_args: dict[str, Any] = option(
+        {}, "Fields to lay over the body; null takes one out.", metavar="JSON", roles=("private",)
+    )
 
     def list_models(self, target: Target) -> Request:
         return Request(self.base(target) + "/models", headers=self.credentials(target), method="GET")

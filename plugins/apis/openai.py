@@ -61,7 +61,7 @@ class OpenAI(Generating):
     min_tokens: int | None = option(None, "The least output.", minimum=0)
     n_choices: int | None = option(None, "Choices for each request, sent as n.", minimum=1, maximum=1024)
     logprobs: bool = option(False, "Ask for log probabilities.")
-    stop: tuple[str, ...] = option((), "Stop strings.", metavar="TEXT")
+    stop: tuple[str, ...] = option((), "Stop strings.", metavar="TEXT", roles=("private", "verbatim"))
     stop_token_ids: tuple[int, ...] = option((), "Stop tokens.", metavar="ID", minimum=0)
     allowed_token_ids: tuple[int, ...] = option((), "Let the output hold only these tokens.", metavar="ID", minimum=0)
     return_token_ids: bool = option(False, "Ask for the prompt's and the output's ids, and store them.")

@@ -74,7 +74,7 @@ class SGLang(Generating):
 
     top_k: int | None = option(None, "Sent if given.", minimum=-1)
     min_tokens: int | None = option(None, "The least output.", minimum=0)
-    stop: tuple[str, ...] = option((), "Stop strings.", metavar="TEXT")
+    stop: tuple[str, ...] = option((), "Stop strings.", metavar="TEXT", roles=("private", "verbatim"))
     stop_token_ids: tuple[int, ...] = option((), "Stop tokens.", metavar="ID", minimum=0)
     incremental: bool | None = option(None, "Whether each event holds only new text. Default: told from the replies.")
 

@@ -24,7 +24,7 @@ def length_of(path: Path) -> float | None:
             return seconds
     except (TinyTagException, OSError):
         pass
-    raise EvalkitError(f"{path} is missing, empty or not the audio that its name says. Mend or remove it.")
+    raise EvalkitError(f"{path} is missing, empty or not the audio that its name says. Fix or remove it.")
 
 
 def sound_of(path: Path) -> Audio:

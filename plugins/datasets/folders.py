@@ -27,4 +27,4 @@ def read(path: Path) -> bytes:
     try:
         return path.read_bytes()
     except OSError as error:
-        raise EvalkitError(f"{path} cannot be read: {error.strerror}. Mend or remove it.") from None
+        raise EvalkitError(f"{path} cannot be read: {error.strerror}. Fix or remove it.") from None

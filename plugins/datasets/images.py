@@ -22,7 +22,7 @@ def _media_type(source: Path | bytes, name: object) -> str:
         with PIL.Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as picture:
             kind = str(picture.format).lower()
     except (OSError, ValueError, PIL.Image.DecompressionBombError):
-        raise EvalkitError(f"{name} cannot be read as an image. Mend or remove it.") from None
+        raise EvalkitError(f"{name} cannot be read as an image. Fix or remove it.") from None
     return f"image/{'jpeg' if kind == 'mpo' else kind}"
 
 
@@ -33,7 +33,9 @@ def _turn(text: str, data: bytes, name: object) -> Turn:
 class Images(Dataset):
     """Each image in the folder --dataset-path."""
 
-    image_prompt: str = option(_DESCRIBE, "The text that goes with each.", metavar="TEXT")
+    image_prompt: str = option(
+        _DESCRIBE, "The text that goes with each.", metavar="TEXT", roles=("prompt", "private", "verbatim")
+    )
 
     def load(self, context: Context) -> Iterator[Turn]:
         paths = files_in(context.dataset_path(), _SUFFIXES)

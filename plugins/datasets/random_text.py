@@ -62,7 +62,7 @@ class RandomText(Dataset):
         for index in count():
             if index < self.prefix_count:
                 prefixes.append(context.words(self.prefix_length))
-            tokens, shared = self.prefix_length + length(), self.prefix_length * (index >= self.prefix_count)
+            tokens, shared = self.prefix_length + length(), self.prefix_length if index >= self.prefix_count else 0
             prompt = context.prompt_of_length(tokens, prefixes[index % self.prefix_count])
             first = self.finished(Turn(prompt, cap(), tokens, shared), context)
             if turns == (1, 1):

@@ -8,7 +8,7 @@ _SPEED_LENGTHS, _LONG_SPEED_LENGTHS = (1, 6144, 14336, 30720), (63488, 129024)
 
 
 class SpeedBenchmark(Dataset):
-    """Two completions each of 1, 6144, 14336 and 30720 tokens, with figures for each length."""
+    """Two completions each of 1, 6144, 14336 and 30720 tokens, with metrics for each length."""
 
     synthetic = True
     defaults = {"apply_chat_template": False, "number": 2 * len(_SPEED_LENGTHS), "output_tokens": 2048}

@@ -32,7 +32,8 @@ class _Worker:
         with self._lock:
             try:
                 process = self._process if self._process and self._process.poll() is None else self._start()
-                assert process.stdin and process.stdout
+                assert process.stdin
+                assert process.stdout
                 print(line, file=process.stdin, flush=True)
                 if answer := process.stdout.readline():
                     return str(answer).strip()

@@ -58,5 +58,5 @@ class Transcribe(columns.FromRows):
             raise EvalkitError(f"{clip} has no transcript. Write it in {file.name}, or list the clips in metadata.csv.")
         text = " ".join(context.read(file, lambda row: str(row.value)))
         if not words(text):
-            raise EvalkitError(f"{file} has no words. Mend it, or remove its clip.")
+            raise EvalkitError(f"{file} has no words. Fix it, or remove its clip.")
         return clip, text, None

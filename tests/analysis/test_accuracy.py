@@ -2,12 +2,15 @@ import numpy as np
 import pytest
 
 from evalkit.analysis.accuracy import accuracy, paired
+from evalkit.store.rows import StoredScore
 
 
 def scores(values, weights=None):
-    usual = {"answered": True, "extracted": True, "cut_off": False, "subset": None, "metric": "accuracy"}
+    usual = {"answered": True, "extracted": True, "cut_off": False, "scorer": "qa/1", "metric": "accuracy"}
     return [
-        usual | {"sample_id": str(n), "score": value, "weight": weights[n] if weights else 1, "output_hash": str(value)}
+        StoredScore(
+            sample_id=str(n), seq=n, score=value, weight=weights[n] if weights else 1, output_hash=str(value), **usual
+        )
         for n, value in enumerate(values)
     ]
 
@@ -42,7 +45,9 @@ def test_the_paired_test_is_exact(lost, gained, p_value, verdict):
     assert (found.p_value, found.change, found.identical) == pytest.approx(
         (p_value, (gained - lost) / total, 88 / total)
     )
-    assert (found.verdict, len(found.lost), len(found.gained)) == (verdict, lost, gained)
+    assert found.verdict == verdict
+    assert len(found.lost) == lost
+    assert len(found.gained) == gained
     assert found.low < found.change < found.high
 
 

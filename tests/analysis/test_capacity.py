@@ -5,26 +5,35 @@ from random import Random
 
 import pytest
 
-from evalkit.analysis import targets
+from evalkit.analysis import sweeps
+from evalkit.config.settings import PerfSettings
 from evalkit.report import slo_verdict
-from evalkit.session import plan
-from evalkit.session.search import Searcher
-from evalkit.settings import Settings
+from evalkit.run.loads import listed_loads, load_for
+from evalkit.run.planners.search import search
+from evalkit.run.step import Step
 from tests.support.simulated import request, summary
 
 
 class Queue:
-    """A runner whose server has so many slots, each taking `ttft` and then `gap` for every later token."""
+    """A server that has so many slots, each taking `ttft` and then `gap` for every later token."""
 
     def __init__(self, slots, ttft, gap, tokens, turns=1, think=0.0, **options):
-        self.settings = Settings.build({"arrival": "constant", "multi_turn": turns > 1} | options)
+        self.settings = PerfSettings.build({"arrival": "constant", "multi_turn": turns > 1} | options)
         self.slots, self.ttft, self.gaps, self.turns, self.think = slots, ttft, [gap] * (tokens - 1), turns, think
         self.service = ttft + sum(self.gaps)
         self.capacity = slots / self.service / turns
         self.runs, self.longest_waits = [], []
 
-    def step(self, step):
-        level, arrivals = step.level, []
+    def follow(self, planner):
+        try:
+            step = next(planner)
+            while True:
+                step = planner.send(self.run(step.load))
+        except StopIteration as end:
+            return end.value
+
+    def run(self, level):
+        arrivals = []
         for due, warmup in level.schedule(0):
             if len(arrivals) - level.warmup == level.number:
                 break
@@ -48,7 +57,7 @@ class Queue:
         self.longest_waits.append((level.rate, max(row["ttft"] for row in rows) - self.ttft))
         config = {"slo": self.settings.slo_texts}
         self.runs.append(summary(rows, id=len(self.runs), rate=level.rate, config=config))
-        return self.runs[-1:]
+        return self.runs[-1]
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -59,9 +68,7 @@ def test_a_search_answers_just_below_the_capacity(seed):
     slo = random.choice([f"ttft<={server[1] + 0.3}s", f"ttft.p99<={server[1] + 0.65}s", "latency<=600s"])
     size = random.choice([{}, {"duration": 2}, {"number": 10}])
     queue = Queue(*server, turns, think, search="rate", rate=random.uniform(0.5, 6), slo=slo, **size)
-    searcher = Searcher(queue, lambda _: None)
-    searcher.run()
-    found = searcher.result(finished=True)
+    found = queue.follow(search(queue.settings, [Step(None, None, None)], lambda _: None))
     # With few slots, the turns of different conversations collide, and miss a tight SLO at a rate below the capacity.
     late = [rate for rate, wait in queue.longest_waits if turns > 1 and "ttft" in slo and wait > 0.3]
     assert 0.85 * min([queue.capacity, *late]) <= found.best <= queue.capacity
@@ -76,8 +83,8 @@ def test_no_throughput_passes_the_ceiling(seed):
     server = [random.choice([1, 4, 16]), random.choice([0.02, 0.5]), 0.05, random.choice([2, 8, 64])]
     queue = Queue(*server, rate=1)
     overload, number = random.choice([1.5, 4, 50]), server[0] * random.choice([4, 5, 20])
-    level = plan.level_for(queue.settings, None, overload * queue.capacity, number)
-    (made,) = queue.step(plan.Step(level, None))
+    level = load_for(queue.settings, None, overload * queue.capacity, number)
+    made = queue.run(level)
     ceiling = queue.capacity * server[3]
     assert made.throughput.output_tokens <= ceiling * 1.0001
     assert made.steady_throughput.output_tokens == pytest.approx(ceiling, rel=0.02)
@@ -87,7 +94,7 @@ def test_no_throughput_passes_the_ceiling(seed):
 def test_a_short_run_of_conversations_says_that_they_had_not_built_up():
     def run_for(duration):
         queue = Queue(16, 0.15, 0.005, 256, 4, 2, rate=2, duration=duration)
-        return queue.step(plan.steps(queue.settings)[0])[0]
+        return queue.run(listed_loads(queue.settings)[0])
 
     assert run_for(10).warns("not_built_up")
     assert not run_for(48).warns("not_built_up")
@@ -123,14 +130,15 @@ def test_the_knee_is_the_lowest_load_with_nearly_all_the_throughput():
         return summary(made, id=streams, concurrency=streams)
 
     latencies = {1: 1.455, 2: 2.374, 4: 3.317, 8: 4.297, 16: 8.386}  # of the bundled server with eight slots
-    assert targets.knees([level(*item) for item in latencies.items()]) == [8]
+    assert sweeps.knees([level(*item) for item in latencies.items()]) == [8]
 
 
 @pytest.mark.parametrize("slo", ["ttft.p99<=800ms", "itl.p90<=30ms"])
 def test_a_missed_statistic_shows_in_attainment_goodput_and_the_verdict(slo):
     rows = [request(float(i), 3.87, 4, [3.87] * 2) if i % 2 else request(float(i)) for i in range(100)]
     made = summary(rows, config={"slo": [slo]})
-    assert (made.slo.attainment, made.slo.passed) == (0.5, False)
+    assert made.slo.attainment == 0.5
+    assert made.slo.passed is False
     assert made.goodput == pytest.approx(made.throughput.requests / 2)
     assert made.slo.measured == {slo: pytest.approx(3.87)}
     assert slo_verdict.verdict(made.slo).startswith("FAIL: ")

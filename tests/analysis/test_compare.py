@@ -45,8 +45,10 @@ def test_intervals_cover_the_truth_although_neighbours_are_alike(random):
 def test_verdicts(random, slowdown, count, verdict):
     found = compare([simulated(random, count=count)], [simulated(random, slowdown, count)])
     metrics = found.levels[0].metrics
-    assert (metrics["ttft.p50"].verdict, metrics["throughput.output_tokens"].verdict) == (verdict, verdict)
-    assert (bool(found.regressions), found.levels[0].basis) == (verdict == "worse", "within_run")
+    assert metrics["ttft.p50"].verdict == verdict
+    assert metrics["throughput.output_tokens"].verdict == verdict
+    assert bool(found.regressions) == (verdict == "worse")
+    assert found.levels[0].basis == "within_run"
     assert ("would settle it" in (metrics["ttft.p50"].note or "")) == (verdict == "inconclusive")
     assert (metrics["ttft.p99"].verdict is None) == (count < 500)
 
@@ -57,7 +59,8 @@ def test_with_repeats_the_interval_is_the_spread_between_runs():
 
     (level,) = compare(side(1.0, 1.0, 1.0), side(1.0, 1.2, 1.44), gated=["ttft.p50"]).levels
     change, half = level.metrics["ttft.p50"], 4.303 * np.log(1.2) / 3**0.5
-    assert (level.basis, change.verdict) == ("between_runs", "inconclusive")
+    assert level.basis == "between_runs"
+    assert change.verdict == "inconclusive"
     assert (change.low + 1, change.high + 1) == pytest.approx(3.64 / 3 * np.exp([-half, half]), rel=1e-3)
 
 
@@ -74,7 +77,8 @@ def test_with_repeats_the_interval_is_the_spread_between_runs():
 def test_the_share_of_failures(random, failing, verdict):
     found = compare([simulated(random)], [simulated(random, failing=failing)])
     change = found.levels[0].metrics["failure_share"]
-    assert (change.change, change.verdict) == (len(failing) / 320, verdict)
+    assert change.change == len(failing) / 320
+    assert change.verdict == verdict
     assert ("failure_share" in found.regressions) == (verdict == "worse")
 
 
@@ -82,16 +86,19 @@ def test_levels_are_matched_and_more_of_them_widen_the_intervals(random):
     before = [simulated(random, streams=n, step=n, workload_hash="a", config={"model": "a"}) for n in (1, 2, 4)]
     after = [simulated(random, streams=n, step=n, workload_hash="b", config={"model": "b"}) for n in (4, 2, 8)]
     found = compare(before, after)
-    assert ([level.concurrency for level in found.levels], found.confidence) == ([2, 4], 0.995)
+    assert [level.concurrency for level in found.levels] == [2, 4]
+    assert found.confidence == 0.995
     assert found.settings == {"model": {"baseline": "a", "candidate": "b"}}
-    assert "workloads differ" in found.warnings[0] and "Left out" in found.warnings[1]
-    with pytest.raises(EvalkitError, match="no load level in common"):
+    assert "workloads differ" in found.warnings[0]
+    assert "Left out" in found.warnings[1]
+    with pytest.raises(EvalkitError, match="no load in common"):
         compare(before[:1], after)
 
 
 def test_the_timeline_keeps_the_totals():
     line = timeline.timeline(stored([request(0, 1.0, 2.0), request(1, 1.0, 3.0)]).rows, 4)
-    assert (line.in_flight.tolist(), line.output_tokens.tolist()) == ([1, 2, 1, 1], [0, 10, 5, 5])
+    assert line.in_flight.tolist() == [1, 2, 1, 1]
+    assert line.output_tokens.tolist() == [0, 10, 5, 5]
 
 
 def test_the_command(perf, serve):
@@ -99,11 +106,13 @@ def test_the_command(perf, serve):
     perf(serve(streaming(0.25)), name="slow", number=19, parallel=4)
     done = run("compare", "fast", "slow", "--fail-on-regression", "--json", "-", status=1)
     ttft = json.loads(done.stdout)["levels"][0]["metrics"]["ttft.p50"]
-    assert (ttft["verdict"], ttft["low"] < ttft["change"] < ttft["high"]) == ("worse", True)
-    assert all(part in done.stderr for part in ("drift", "model differs", "few_samples", "Regression in"))
+    assert ttft["verdict"] == "worse"
+    assert ttft["low"] < ttft["change"] < ttft["high"]
+    assert all(part in done.stderr for part in ("drift", "model differs", "few_samples", "FAIL: regression in"))
     assert max(map(len, done.stderr.splitlines())) <= 80
     markdown = run("compare", 1, 2, "--markdown").stdout
-    assert "| **worse** |" in markdown and r"a\|&lt;b&gt;@&#8203;c" in markdown
+    assert "| **worse** |" in markdown
+    assert r"a\|&lt;b&gt;@&#8203;c" in markdown
     run("compare", 1, 2, "--fail-on-regression", "--metric", "failure_share")
     assert "cannot pass" in run("compare", 1, 2, "--fail-on-regression", "--metric", "ttft.p99", status=2).stderr
     run("compare", 2, 1, "--fail-on-regression", "--metric", "ttft.p50")

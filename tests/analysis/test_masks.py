@@ -22,4 +22,5 @@ def test_an_ignored_mask_is_noticed(perf, serve, gpt2, steps, tokenizer, ignored
     server = serve(Reply([*steps, STOP]))
     (run,) = perf(server, number=1, allowed_token_ids=[HELLO, WORLD], tokenizer_path=gpt2 if tokenizer else None)
     assert server.seen[0].body["allowed_token_ids"] == [HELLO, WORLD]
-    assert (stored()[0]["mask_ignored"], run.warns("mask_ignored")) == (ignored, bool(ignored))
+    assert stored()[0]["mask_ignored"] == ignored
+    assert run.warns("mask_ignored") == bool(ignored)

@@ -2,7 +2,7 @@ from random import Random
 
 import pytest
 
-from evalkit.reasoning import split
+from evalkit.load.reasoning import split
 
 PAIRS = [
     *((f"<{name}>", f"</{name}>") for name in ("think", "thinking", "thought", "seed:think", "reasoning")),

@@ -2,7 +2,8 @@
 
 import pytest
 
-from evalkit.analysis import targets
+from evalkit.analysis import sweeps
+from evalkit.analysis.attainment import confidence, requests_to_confirm
 from tests.support.simulated import request, summary
 
 
@@ -24,23 +25,34 @@ def test_statistics_cover_ok_requests_outside_the_warm_up():
         ]
     )
     assert run.requests.to_dict() == {"sent": 6, "ok": 4, "failed": 1, "cancelled": 1}
-    assert (run.ttft.count, run.ttft.mean, run.ttft.min, run.ttft.max, run.ttft.p50) == (4, 2.5, 1, 4, 2.5)
+    assert run.ttft.count == 4
+    assert run.ttft.mean == 2.5
+    assert run.ttft.min == 1
+    assert run.ttft.max == 4
+    assert run.ttft.p50 == 2.5
     assert (run.ttft.p10, run.ttft.p99) == pytest.approx((1.3, 3.97))
-    assert (run.itl.count, run.itl.max, run.tokens_per_chunk) == (6, 0.5, 2)
+    assert run.itl.count == 6
+    assert run.itl.max == 0.5
+    assert run.tokens_per_chunk == 2
     rates = {"requests": 0.4, "input_tokens": 40, "output_tokens": 4, "inputs": None, "audio_seconds": None}
-    assert (run.duration, run.throughput.to_dict()) == (10, rates)
+    assert run.duration == 10
+    assert run.throughput.to_dict() == rates
 
 
 def test_not_measured_is_null():
     run = summary([request(0, None, gaps=(), tpot=None, prompt_tokens=None), request(1, None, gaps=(), tpot=None)])
     assert (run.ttft, run.itl, run.tpot, run.throughput.input_tokens, run.goodput, run.steady_throughput) == (None,) * 6
     empty = summary([])
-    assert (empty.duration, empty.latency, empty.throughput.requests, empty.warnings) == (None, None, None, [])
+    assert empty.duration is None
+    assert empty.latency is None
+    assert empty.throughput.requests is None
+    assert empty.warnings == []
 
 
 def test_steady_throughput_leaves_out_filling_and_draining():
     run = summary([request(turn + stream / 4) for turn in range(4) for stream in range(4)])
-    assert (run.throughput.requests, run.peak_in_flight) == (16 / 4.75, 4)
+    assert run.throughput.requests == 16 / 4.75
+    assert run.peak_in_flight == 4
     assert (run.steady_throughput.requests, run.steady_throughput.output_tokens) == pytest.approx((4, 40))
     assert summary([request(turn * 1.001) for turn in range(2) for _ in range(8)]).steady_throughput is None
 
@@ -62,7 +74,10 @@ def test_goodput():
         ],
         *("ttft<=300ms", "tpot<=50ms", "max_itl<=0.1s"),
     )
-    assert (run.slo.met, run.slo.attainment, run.goodput, run.slo.passed) == (2, 2 / 7, 1.0, False)
+    assert run.slo.met == 2
+    assert run.slo.attainment == 2 / 7
+    assert run.goodput == 1.0
+    assert run.slo.passed is False
 
 
 def test_a_level_passes_at_exactly_the_required_share():
@@ -73,23 +88,26 @@ def test_a_level_passes_at_exactly_the_required_share():
 
 def test_a_target_on_a_null_metric_is_an_error():
     run = judged(steady(tpot=None), "tpot<=1s")
-    assert ("cannot be judged" in run.slo.error, run.slo.passed, run.goodput) == (True, False, None)
+    assert "cannot be judged" in run.slo.error
+    assert run.slo.passed is False
+    assert run.goodput is None
 
 
 def test_confidence():
-    assert targets.requests_to_confirm(0.99) == 300
-    assert targets.confidence(300, 0, 0.99) == pytest.approx(1 - 0.99**300)
-    assert targets.confidence(300, 1, 0.99) == pytest.approx(1 - 0.99**300 - 3 * 0.99**299)
+    assert requests_to_confirm(0.99) == 300
+    assert confidence(300, 0, 0.99) == pytest.approx(1 - 0.99**300)
+    assert confidence(300, 1, 0.99) == pytest.approx(1 - 0.99**300 - 3 * 0.99**299)
 
 
 @pytest.mark.parametrize(
     ("wait", "growing"),
-    [(lambda i: 0.1 + i / 10, True), (lambda i: 0.1 + i % 7, False), (lambda i: 0.1 + 3 * (i > 30), False)],
+    [(lambda i: 0.1 + i / 10, True), (lambda i: 0.1 + i % 7, False), (lambda i: 3.1 if i > 30 else 0.1, False)],
     ids=["backlog", "noise", "late_burst"],
 )
 def test_a_growing_queue_does_not_pass(wait, growing):
     run = summary([request(i, wait(i), wait(i) + 1) for i in range(42)], rate=1.0, config={"slo": ["ttft<=60s"]})
-    assert (run.slo.queue_growing, run.slo.passed) == (growing, not growing)
+    assert run.slo.queue_growing == growing
+    assert run.slo.passed == (not growing)
 
 
 def test_the_knee_is_where_latency_starts_to_outgrow_throughput():
@@ -98,8 +116,8 @@ def test_the_knee_is_where_latency_starts_to_outgrow_throughput():
         made = [request(turn * latency, latency=latency) for turn in range(5) for _ in range(streams)]
         return summary(made, id=streams, concurrency=streams)
 
-    assert targets.knees([level(streams) for streams in (1, 2, 4, 8, 16)]) == [4]
-    assert targets.knees([level(streams) for streams in (1, 2, 4)]) == []
+    assert sweeps.knees([level(streams) for streams in (1, 2, 4, 8, 16)]) == [4]
+    assert sweeps.knees([level(streams) for streams in (1, 2, 4)]) == []
 
 
 HEALTHY = {"asked_prompt_tokens": 100, "min_tokens": 10, "max_tokens": 10, "reused": 0, "cached_tokens": 24}
@@ -125,7 +143,7 @@ HEALTHY = {"asked_prompt_tokens": 100, "min_tokens": 10, "max_tokens": 10, "reus
     ],
 )
 def test_each_warning_and_its_silence(code, change):
-    assert codes(summary(steady(**HEALTHY | change))) == [code] * bool(code)
+    assert codes(summary(steady(**HEALTHY | change))) == ([code] if code else [])
 
 
 def test_warnings_about_the_whole_run():

@@ -31,7 +31,7 @@ def test_help_imports_nothing_heavy():
         ("--duration soon", "--duration takes a number"),
         ("--min-prompt-length 9 --max-prompt-length 3", "Swap them"),
         ("--max-tokens 9 3", "the least and then the greatest"),
-        ("--parallel 1 2 3 --number 1 2", "2 values for 3 load levels"),
+        ("--parallel 1 2 3 --number 1 2", "2 values for 3 loads"),
         ("--dataset randon", "Did you mean random?"),
         ("--api opnai", "Did you mean openai?"),
         ("--paralel 2", "Did you mean --parallel?"),
@@ -70,7 +70,10 @@ def test_nonsense_is_refused_with_a_suggestion(server, capsys, words, message, g
     words = words.replace("{gpt2}", str(gpt2))
     assert main(["perf", "--url", server.url, "--no-test-connection", *words.split()]) == 2
     out, err = capsys.readouterr()
-    assert (message in err, len(err.splitlines()) <= 2, out, server.seen) == (True, True, "", []), err
+    assert message in err, err
+    assert len(err.splitlines()) <= 2, err
+    assert out == "", err
+    assert server.seen == [], err
 
 
 def test_streams_against_the_limit_on_open_files(server):
@@ -95,10 +98,14 @@ def test_the_json_and_the_summary(serve):
         "max",
         *(f"p{p}" for p in (10, 25, 50, 66, 75, 80, 90, 95, 98, 99)),
     ]
-    assert (made["name"], made["tags"], made["concurrency"], made["rate"]) == ("first", {"gpu": "a=b"}, 1, None)
+    assert made["name"] == "first"
+    assert made["tags"] == {"gpu": "a=b"}
+    assert made["concurrency"] == 1
+    assert made["rate"] is None
     assert run("show", "first", "--json", "-").stdout == done.stdout
     shown = run("show", 1).stdout
-    assert shown in done.stderr and "1 failed (12.5%)" in shown
+    assert shown in done.stderr
+    assert "1 failed (12.5%)" in shown
     sweep = run(*flags, "--parallel", 1, 2, "--rate", 500, "--input-tokens", 10, 20000).stdout
     assert max(map(len, (shown + sweep + run("runs").stdout + run("plugins").stdout).splitlines())) <= 80
     assert "Did you mean first?" in run("show", "frist", status=2).stderr
@@ -110,7 +117,9 @@ def test_a_terminal_gets_a_bar(serve):
     with started("perf", "--url", url, "-n", 10, stderr=theirs, env=os.environ | {"TERM": "xterm"}) as client:
         client.communicate()
     drawn = os.read(ours, 65536).decode()
-    assert "\r1 stream [#" in drawn and "TTFT" in drawn and drawn.endswith("\r\x1b[K")
+    assert "\rconcurrency 1 [#" in drawn
+    assert "TTFT" in drawn
+    assert drawn.endswith("\r\x1b[K")
     os.close(ours), os.close(theirs)
 
 
@@ -156,12 +165,15 @@ def test_a_shown_config_repeats_the_run(server, which, levels):
     run("perf", "--config", "again.yaml")
     runs = query("select concurrency, workload_hash, text_seed from runs")
     assert [made["concurrency"] for made in runs[2:]] == levels
-    assert len({made["workload_hash"] for made in runs}) == 1 and runs[0]["text_seed"] != runs[2]["text_seed"]
+    assert len({made["workload_hash"] for made in runs}) == 1
+    assert runs[0]["text_seed"] != runs[2]["text_seed"]
 
 
 def test_a_dry_run_sends_and_writes_nothing(server):
     done = run("perf", "--url", server.url, "--dry-run", "--parallel", 1, 10, "--input-tokens", 100, "--json", "-")
     steps = json.loads(done.stdout)["plan"]["steps"]
     assert [(step["input_tokens"], step["output_tokens"]) for step in steps] == [(2100, 21 * 64), (5000, 50 * 64)]
-    assert f"POST {server.url}/v1/chat/completions" in done.stderr and "7,100" in done.stderr
-    assert (server.sockets, list(Path().iterdir())) == ([], [])
+    assert f"POST {server.url}/v1/chat/completions" in done.stderr
+    assert "7,100" in done.stderr
+    assert server.sockets == []
+    assert list(Path().iterdir()) == []

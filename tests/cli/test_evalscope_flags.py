@@ -9,7 +9,9 @@ import pytest
 import evalkit
 from evalkit.cli import main
 from evalkit.cli import perf as command
-from evalkit.config import Config
+from evalkit.compat.flags import own_options
+from evalkit.config.build import build_config
+from evalkit.config.settings import PerfSettings
 from evalkit.redact import Redactor
 from tests.support.processes import ROOT, query
 from tests.support.scripted import faithful, whole
@@ -61,10 +63,10 @@ REFUSED = {
 }
 
 
-def built(line):
+def built(line, note=print):
     given = command.read(shlex.split(line))
     del given["json"]
-    return Config.build(given, Redactor())
+    return build_config(own_options(given, PerfSettings, note), Redactor(), PerfSettings)
 
 
 def test_the_walk_covers_every_flag_and_the_manual_names_each():
@@ -82,7 +84,9 @@ def test_it_has_an_effect(beside, flag):
 
 @pytest.mark.parametrize("flag", NOTED)
 def test_it_is_noted(flag):
-    (note,) = built(f"{SLA} {flag}").notes
+    notes = []
+    built(f"{SLA} {flag}", notes.append)
+    (note,) = notes
     assert note.startswith(f"{flag.split()[0]} has no effect: ")
 
 
@@ -95,7 +99,8 @@ def test_it_is_refused_with_a_cure(flag, cure):
 
 def test_they_stay_out_of_the_help():
     shown = command.parser({}, with_built_ins=True).format_help()
-    assert "--sla" not in shown and "--outputs-dir" not in shown
+    assert "--sla" not in shown
+    assert "--outputs-dir" not in shown
 
 
 def test_bare_numbers_have_evalscopes_units():
@@ -105,7 +110,9 @@ def test_bare_numbers_have_evalscopes_units():
 
 def test_flags_beat_the_template():
     config = built("""--query-template '{"model": "t", "messages": [1], "top_p": 1, "n": 2, "x": 3}' --top-p 0.5""")
-    assert (config.settings.model, config.api.top_p, config.api.extra_args) == ("t", 0.5, {"n": 2, "x": 3})
+    assert config.settings.model == "t"
+    assert config.api.top_p == 0.5
+    assert config.api.extra_args == {"n": 2, "x": 3}
 
 
 CHAT = "--url {url}/v1/chat/completions --model m --api openai"
@@ -178,5 +185,6 @@ def test_a_command_line_runs(serve, smol, tmp_path, line, counts):
 def test_a_search_on_a_statistic(serve, perf):
     server = serve(lambda seen: faithful(seen, 0.9 if server.peak > 2 else 0.02))
     found = perf(server, sla_auto_tune=True, sla_params=[{"avg_latency": "<=0.3"}], duration=0.5, output_tokens=1)
-    assert (found.search.best, found.search.confidence) == (2, None)
+    assert found.search.best == 2
+    assert found.search.confidence is None
     assert found[-1].slo.statistics_missed == ["latency.mean<=300ms"]

@@ -225,7 +225,7 @@ def test_the_same_prompts_and_score(task, layout, seed):
     table = questions(seed)
     replies, right = always_the_second(task, table)
     made = exam(**options_for(task, layout, table))
-    prompts = {key: text_of(made._turns[key]) for key in made.samples}
+    prompts = {key: text_of(made.turns[key]) for key in made.samples}
     assert sorted(prompts.values()) == sorted(replies)
     scores = [made.task.score(Answer(replies[prompts[key]]), s.reference, s.details) for key, s in made.samples.items()]
     assert sum(score.value for score in scores) == right
@@ -251,4 +251,5 @@ def test_the_same_requests_reach_a_server(task, layout, serve):
     usual = {"model": "m", "max_tokens": 2048, "temperature": 0, "stream": True}
     usual["stream_options"] = {"include_usage": True}
     assert sent == [usual | {"messages": [{"role": "user", "content": text}]} for text in sorted(replies)]
-    assert (made.accuracy.correct, made.accuracy.total) == (right, len(table))
+    assert made.accuracy.correct == right
+    assert made.accuracy.total == len(table)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from random import Random
 from time import perf_counter
 
+import msgspec
 import pytest
 
 from evalkit.analysis.measure import measure
@@ -14,10 +15,10 @@ from evalkit.load import oneshot
 from evalkit.load.exchange import Exchange
 from evalkit.load.framing import Lines
 from evalkit.load.messages import Network
+from evalkit.load.record import Record
 from evalkit.load.recorder import Recorder
 from evalkit.load.transports import lost
 from evalkit.plugin import Target, Turn
-from evalkit.record import Record
 from evalkit_plugins.apis.openai import OpenAI
 from tests.support.processes import gaps
 from tests.support.replies import CASES
@@ -26,7 +27,8 @@ TIMES = {"ttft", "time_to_answer", "latency", "tpot", "gaps"}
 
 
 def row_of(record, request, count=lambda _: None):
-    row, first = measure(record, request, count), record.choices[0] if record.choices else None
+    row = msgspec.structs.asdict(measure(record, request, count))
+    first = record.choices[0] if record.choices else None
     more = {"gaps": gaps(row), "output": first and first.text, "calls": first and first.tool_calls}
     more["reasoning"] = first and first.reasoning
     error = record.failure and record.failure.message

@@ -54,16 +54,19 @@ def test_connections_are_open_before_the_clock_starts_and_are_kept(perf, serve, 
 def test_more_than_a_hundred_streams_are_really_in_flight(perf, serve, transport):
     together = threading.Barrier(150, timeout=60)
     (run_,) = perf(serve(Reply([together.wait, AB])), parallel=150, number=150, transport=transport)
-    assert (run_.requests.ok, run_.peak_in_flight) == (150, 150)
+    assert run_.requests.ok == 150
+    assert run_.peak_in_flight == 150
 
 
 def test_a_kept_connection_found_closed_is_retried_into_send_delay(perf, serve, transport):
     server = serve(lambda _: Reply([0.2], framing="raw") if len(server.seen) == 2 else Reply([AB]))
     perf(server, number=2, transport=transport)
     second = stored()[1]
-    assert (second["status"], len(server.seen)) == ("ok", 3)
+    assert second["status"] == "ok"
+    assert len(server.seen) == 3
     assert second["send_delay"] >= 0.2
-    assert second["start_time"] > server.seen[1].at + 0.15 and [row["resent"] for row in stored()] == [0, 1]
+    assert second["start_time"] > server.seen[1].at + 0.15
+    assert [row["resent"] for row in stored()] == [0, 1]
 
 
 def test_dropped_requests_are_warned_of_and_an_eval_stores_them(perf, serve, transport):
@@ -71,13 +74,17 @@ def test_dropped_requests_are_warned_of_and_an_eval_stores_them(perf, serve, tra
         return Reply([], framing="raw") if [s.port for s in server.seen].count(seen.port) > 1 else Reply([AB])
 
     (made,) = perf(server := serve(drops_kept_connections), number=4, transport=transport)
-    assert made.warns("resent") and len(server.seen) == made.requests.ok + len(stored("resent"))
+    assert made.warns("resent")
+    assert len(server.seen) == made.requests.ok + len(stored("resent"))
     server.seen.clear()
     rows = write_rows([{"question": f"Q{n}", "answer": "ab"} for n in range(2)])
     (made,) = evalkit.evaluate(
         url=server.url, task="qa", dataset_path=rows, transport=transport, no_test_connection=True
     )
-    assert (made.accuracy.correct, made.requests.sent, made.requests.failed, len(server.seen)) == (2, 3, 1, 3)
+    assert made.accuracy.correct == 2
+    assert made.requests.sent == 3
+    assert made.requests.failed == 1
+    assert len(server.seen) == 3
 
 
 @pytest.mark.parametrize("delay", [0, 0.05], ids=["at once", "after our next request came"])
@@ -86,7 +93,9 @@ def test_a_kept_connection_that_the_server_had_closed_is_no_failure(serve, trans
     server = serve(Reply([b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n" % len(AB) + AB, delay], framing="raw"))
     rows = write_rows([{"question": f"Q{n}", "answer": "ab"} for n in range(12)])
     (made,) = evalkit.evaluate(url=server.url, task="qa", dataset_path=rows, transport=transport, retries=0, parallel=2)
-    assert (made.accuracy.correct, made.requests.failed, len(server.seen)) == (12, 0, 1 + 12)
+    assert made.accuracy.correct == 12
+    assert made.requests.failed == 0
+    assert len(server.seen) == 1 + 12
     assert stored("resent") == []
 
 
@@ -121,22 +130,27 @@ def test_odd_http(send, serve, raw, expected):
 
 def test_silence_is_a_timeout(send, serve):
     record = send(serve(Reply([text("a"), 60])).url, read_timeout=0.3)
-    assert (kind(record), "--read-timeout" in record.failure.message) == ("timeout", True)
+    assert kind(record) == "timeout"
+    assert "--read-timeout" in record.failure.message
 
 
 def test_the_total_timeout_ends_endless_comments(send, serve):
     record = send(serve(Reply(itertools.cycle([b": wait\n\n", 0.01]))).url, total_timeout=0.4)
-    assert (kind(record), "--total-timeout" in record.failure.message) == ("timeout", True)
+    assert kind(record) == "timeout"
+    assert "--total-timeout" in record.failure.message
 
 
 def test_a_body_left_open_after_the_end_marker_is_not_waited_for(send, serve):
     server = serve(Reply([AB, 600]))
-    assert (kind(send(server.url)), server.seen[0].finished) == (None, None)
+    assert kind(send(server.url)) is None
+    assert server.seen[0].finished is None
 
 
 def test_a_closed_port(send, closed_port):
     record = send(f"http://127.0.0.1:{closed_port}")
-    assert (kind(record), record.written, "refused" in record.failure.message) == ("connect", None, True)
+    assert kind(record) == "connect"
+    assert record.written is None
+    assert "refused" in record.failure.message
 
 
 def test_a_big_request_arrives_whole(send, server):
@@ -220,7 +234,8 @@ def test_the_proxy_variables(perf, serve, monkeypatch):
     for exempt in ("127.0.0.1", "other.example, 127.0.0.0/8", "*"):
         monkeypatch.setenv("no_proxy", exempt)
         perf(server, number=1)
-    assert (len(server.seen), len(proxy.seen)) == (3, 2)
+    assert len(server.seen) == 3
+    assert len(proxy.seen) == 2
     assert [row["transport"] for row in query("select * from runs")] == ["aiohttp", "direct", "direct", "direct"]
 
 
@@ -274,7 +289,8 @@ def test_an_endless_reply_fails_within_a_memory_cap(serve, transport, steps, mes
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (500 * 2**20,) * 2),
     )
     (row,) = stored()
-    assert (row["error_kind"], message in row["error"]) == ("protocol", True)
+    assert row["error_kind"] == "protocol"
+    assert message in row["error"]
 
 
 def test_the_kernel_stamps_a_token_that_a_stopped_client_reads_late(serve):
@@ -312,7 +328,8 @@ def test_chunks_that_are_parsed_late_under_load_are_all_there(perf):
         (run_,) = perf(url, model="simulated", parallel=64, number=128, output_tokens=70, read_timeout=20)
     assert run_.requests.ok == 128
     for row in stored():
-        assert (len(gaps(row)), row["output_words"]) == (69, 70)
+        assert len(gaps(row)) == 69
+        assert row["output_words"] == 70
         assert min(gaps(row)) >= 0
         assert row["ttft"] + sum(gaps(row)) == pytest.approx(row["latency"], abs=1e-4)
 
@@ -320,4 +337,5 @@ def test_chunks_that_are_parsed_late_under_load_are_all_there(perf):
 def test_a_request_is_retried_only_once(perf, serve, transport):
     server = serve(lambda _: Reply([0.2, AB]) if len(server.seen) <= 4 else Reply([0.3], framing="raw"))
     perf(server, number=5, parallel=4, transport=transport)
-    assert (len(server.seen), stored()[4]["error_kind"]) == (6, "connect")
+    assert len(server.seen) == 6
+    assert stored()[4]["error_kind"] == "connect"

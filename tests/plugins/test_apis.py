@@ -53,8 +53,12 @@ def test_messages_thinking_and_tools(one):
         typed("message_stop"),
     )
     calls = [{"name": "weather", "arguments": '{"a":1}'}, {"name": "now", "arguments": "{}"}]
-    assert (json.loads(row["tool_calls"]), row["valid_tool_calls"], row["finish_reason"]) == (calls, 2, "length")
-    assert (row["prompt_tokens"], row["cached_tokens"], row["completion_tokens"]) == (7, 2, 9)
+    assert json.loads(row["tool_calls"]) == calls
+    assert row["valid_tool_calls"] == 2
+    assert row["finish_reason"] == "length"
+    assert row["prompt_tokens"] == 7
+    assert row["cached_tokens"] == 2
+    assert row["completion_tokens"] == 9
     assert row["time_to_answer"] > row["ttft"]
 
 
@@ -63,7 +67,8 @@ def test_messages_opening_count_is_not_the_output(one):
     row = one(
         "anthropic", typed("message_start", message={"usage": {"output_tokens": 1}}), *pieces, typed("message_stop")
     )
-    assert (row["completion_tokens"], row["token_source"]) == (3, "events")
+    assert row["completion_tokens"] == 3
+    assert row["token_source"] == "events"
 
 
 def test_responses_reasoning_tools_and_incomplete(one):
@@ -79,7 +84,10 @@ def test_responses_reasoning_tools_and_incomplete(one):
         typed("response.incomplete", response=ending),
     )
     assert json.loads(row["tool_calls"]) == [{"name": "weather", "arguments": '{"city'}]
-    assert (row["status"], row["finish_reason"], row["reasoning_tokens"], row["output"]) == ("ok", "length", 5, "")
+    assert row["status"] == "ok"
+    assert row["finish_reason"] == "length"
+    assert row["reasoning_tokens"] == 5
+    assert row["output"] == ""
     assert one.run.tool_calls.to_dict() == {"replies": 1, "calls": 1, "valid": 0}
 
 
@@ -98,8 +106,11 @@ def test_a_gateways_done_does_not_end_a_broken_response(one):
 )
 def test_sglang_is_cumulative_or_incremental(one, events, output):
     row = one("sglang", *(sglang(*item, n, "stop" if n == 4 else None) for n, item in enumerate(events, 1)), DONE)
-    assert (row["output"], row["token_ids"], row["finish_reason"]) == (output, "[1, 1, 2, 3]", "stop")
-    assert row["ttft"] and row["completion_tokens"] == 4
+    assert row["output"] == output
+    assert row["token_ids"] == "[1, 1, 2, 3]"
+    assert row["finish_reason"] == "stop"
+    assert row["ttft"]
+    assert row["completion_tokens"] == 4
 
 
 def test_sglang_remembers_which_for_replies_that_cannot_tell(perf, serve):
@@ -119,7 +130,8 @@ def test_sglang_merged_events_ids_in_and_abort(one, smol):
     row = one("sglang", *steps, tokenize_prompt=True, tokenizer_path=smol, input_tokens=9, ignore_eos=True)
     assert row["tpot"] == pytest.approx(gaps(row)[0], rel=1e-3)  # one token came after the first event
     (seen,) = one.server.seen
-    assert (seen.path, len(seen.body["input_ids"])) == ("/generate", 9)
+    assert seen.path == "/generate"
+    assert len(seen.body["input_ids"]) == 9
     assert seen.body["sampling_params"] == {"temperature": 0, "ignore_eos": True, "max_new_tokens": 64}
     assert one("sglang", sglang("a", [1], 1, "abort"), DONE)["error_kind"] == "server"
 
@@ -128,7 +140,8 @@ def test_transcription_sends_a_form_and_reads_vllms_chunks(one):
     options = {"audio_seconds": 2, "language": "en", "extra_args": {"include": ["logprobs"]}}
     row = one("openai_transcription", text("a") + text("b") + delta("stop") + usage(2) + DONE, **options)
     (seen,) = one.server.seen
-    assert seen.path == "/v1/audio/transcriptions" and seen.body.pop("file")[:4] == b"RIFF"
+    assert seen.path == "/v1/audio/transcriptions"
+    assert seen.body.pop("file")[:4] == b"RIFF"
     assert seen.body == {
         "model": b"m",
         "language": b"en",
@@ -137,7 +150,10 @@ def test_transcription_sends_a_form_and_reads_vllms_chunks(one):
         "stream_include_usage": b"true",
         "include[]": b"logprobs",
     }
-    assert (row["output"], row["audio_seconds"], one.run.input_tokens, one.run.output_tokens) == ("ab", 2, None, None)
+    assert row["output"] == "ab"
+    assert row["audio_seconds"] == 2
+    assert one.run.input_tokens is None
+    assert one.run.output_tokens is None
     assert one.run.real_time_factor.p50 == pytest.approx(row["latency"] / 2)
 
 
@@ -149,10 +165,13 @@ def test_embeddings_show_inputs_and_no_generation(serve):
     flags = ("perf", "--url", serve(answer).url, "--api", "openai_embedding", "--batch-size", 4, "--input-tokens", 10)
     for more in (["--name", "one"], ["--parallel", 1, 2]):
         shown = run(*flags, *more).stdout
-        assert "nputs" in shown and not any(word in shown for word in ("TTFT", "TPOT", "Out", "tok/s", "estimated"))
+        assert "nputs" in shown
+        assert not any(word in shown for word in ("TTFT", "TPOT", "Out", "tok/s", "estimated"))
     (made,) = evalkit.show("one")
     assert made.throughput.inputs == pytest.approx(4 * made.throughput.requests)
-    assert (made.throughput.output_tokens, made.completion_tokens, made.output_tokens) == (None, None, None)
+    assert made.throughput.output_tokens is None
+    assert made.completion_tokens is None
+    assert made.output_tokens is None
     run(*flags, "--name", "two")
     assert "no verdict" not in run("compare", "one", "two", "--threshold", "9000%", "--fail-on-regression").stdout
     run("report", "latest")
@@ -161,14 +180,16 @@ def test_embeddings_show_inputs_and_no_generation(serve):
 
 def test_a_batch_with_vectors_missing_fails(one):
     row = one("openai_embedding", whole({"data": [{"embedding": [1.5]}, {"embedding": []}]}), batch_size=2)
-    assert (row["error_kind"], row["error"]) == ("truncated", "the reply has 1 results for 2 texts")
+    assert row["error_kind"] == "truncated"
+    assert row["error"] == "the reply has 1 results for 2 texts"
 
 
 def test_rerank_from_a_file(one):
     Path("q.jsonl").write_text('{"query": "q", "documents": ["a", {"text": "b"}, "c"]}')
     row = one("openai_rerank", whole([{"score": 1}] * 2), dataset_path="q.jsonl", extra_args={"top_n": 2})
     assert one.server.seen[0].body == {"model": "m", "query": "q", "documents": ["a", "b", "c"], "top_n": 2}
-    assert (row["status"], row["inputs"]) == ("ok", 3)
+    assert row["status"] == "ok"
+    assert row["inputs"] == 3
 
 
 def test_azure(server):
@@ -176,9 +197,11 @@ def test_azure(server):
     for flags in (["--api-key", "azure-secret-1"], ["--headers", "api-key=azure-secret-1"]):
         run("perf", "--url", url, "--model", "gpt", "-n", 1, *flags)
         seen = server.seen[-1]
-        assert (server.url + seen.path, seen.headers["api-key"]) == (url, "azure-secret-1")
+        assert server.url + seen.path == url
+        assert seen.headers["api-key"] == "azure-secret-1"
         assert "authorization" not in seen.headers
-    assert query("select url from runs")[0]["url"] == url and "azure-secret" not in str(query("select * from runs"))
+    assert query("select url from runs")[0]["url"] == url
+    assert "azure-secret" not in str(query("select * from runs"))
 
 
 @pytest.mark.parametrize(
@@ -215,6 +238,7 @@ def test_messages_request():
         url="127.0.0.1:1/v1", model="m", api="anthropic", api_key="k", dataset_path="p.jsonl", dry_run=True
     ).plan
     request = plan["request"]
-    assert request["url"].endswith(":1/v1/messages") and {"x-api-key", "anthropic-version"} < request["headers"].keys()
+    assert request["url"].endswith(":1/v1/messages")
+    assert {"x-api-key", "anthropic-version"} < request["headers"].keys()
     messages = [{"role": "user", "content": "u"}]
     assert request["body"] == {"model": "m", "system": "s", "messages": messages, "max_tokens": 2048, "stream": True}

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import evalkit
-from evalkit import registry
+from evalkit.plugin import registry
 from tests.support.processes import ROOT
 from tests.support.scripted import DONE, ROLE, STOP, event, text, usage
 

@@ -11,7 +11,8 @@ import pyarrow.parquet
 import pytest
 
 import evalkit
-from evalkit.config_file import SCENARIOS
+from evalkit.config.layers import SCENARIOS
+from evalkit.workload.token_counter import TokenCounter
 from tests.support.hub import stand_in
 from tests.support.processes import run, stored
 from tests.support.sources import turns
@@ -96,7 +97,8 @@ def test_public_sets(server, monkeypatch, tmp_path, dataset, source):
         assert prompt[0] == {"type": "text", "text": "it"}
         assert prompt[1]["image_url"]["url"].startswith("data:image/jpeg;base64,/9j/")
     else:
-        assert prompt == "it" and len(server.seen[-1].body["messages"]) == (3 if "share" in dataset else 1)
+        assert prompt == "it"
+        assert len(server.seen[-1].body["messages"]) == (3 if "share" in dataset else 1)
 
 
 def test_a_downloaded_set_serves_without_the_hub(server, monkeypatch, tmp_path):
@@ -125,8 +127,10 @@ def test_folders_of_images_and_sounds(server, perf):
     perf(server, dataset="images", dataset_path="in", number=1)
     perf(server, dataset="audio", dataset_path="in", audio_prompt="Who?", number=1)
     assert server.prompts[0][1]["image_url"]["url"].startswith("data:image/png")
-    assert (server.prompts[1][0]["text"], server.prompts[1][1]["input_audio"]["format"]) == ("Who?", "wav")
-    assert stored()[1]["audio_seconds"] == 1.5 and "sha256" in stored()[1]["prompt"]
+    assert server.prompts[1][0]["text"] == "Who?"
+    assert server.prompts[1][1]["input_audio"]["format"] == "wav"
+    assert stored()[1]["audio_seconds"] == 1.5
+    assert "sha256" in stored()[1]["prompt"]
     for dataset, name in (("images", "z.png"), ("audio", "z.wav")):
         Path("in", name).write_text("text")
         with pytest.raises(evalkit.EvalkitError, match=name):
@@ -136,7 +140,8 @@ def test_folders_of_images_and_sounds(server, perf):
 
 def test_speed_benchmark(server, perf, smol):
     (made,) = perf(server.url + "/v1/chat/completions", dataset="speed_benchmark", tokenizer_path=smol, max_tokens=2)
-    assert {seen.path for seen in server.seen} == {"/v1/completions"} and made.input_tokens is None
+    assert {seen.path for seen in server.seen} == {"/v1/completions"}
+    assert made.input_tokens is None
     assert [(group.prompt_tokens.mean, group.requests.ok) for group in made.by_label] == [
         (n, 2) for n in (1, 6144, 14336, 30720)
     ]
@@ -150,20 +155,25 @@ def test_length_distributions(shape, skewed):
     assert all(len(turn.prompt.split()) == turn.tokens for turn in drawn)
     for values, mean in (([t.tokens for t in drawn], 100), ([t.max_tokens for t in drawn], 40)):
         scores = (np.array(values) - mean) / (mean / 4)
-        assert abs(scores.mean()) < 0.06 and abs(scores.std() - 1) < 0.06 and ((scores**3).mean() > 0.4) == skewed
+        assert abs(scores.mean()) < 0.06
+        assert abs(scores.std() - 1) < 0.06
+        assert ((scores**3).mean() > 0.4) == skewed
         assert (abs(scores).max() < 1.8) == (shape == "uniform")
     bounded = [
         turn.tokens for turn in turns(500, length_distribution=shape, min_prompt_length=50, max_prompt_length=60)
     ]
-    assert min(bounded) >= 50 and max(bounded) <= 60 and len(set(bounded)) > 6
+    assert min(bounded) >= 50
+    assert max(bounded) <= 60
+    assert len(set(bounded)) > 6
 
 
 @pytest.mark.parametrize("scenario", ["chat", "rag", "summarize", "code", "reasoning"])
 def test_scenarios_run_and_flags_win(server, scenario):
     assert (SCENARIOS / f"{scenario}.toml").exists()
-    quick = ["--think-time", 0] * (scenario == "chat")
+    quick = ["--think-time", 0] if scenario == "chat" else []
     run("perf", "--url", server.url, "--scenario", scenario, "-n", 3, *quick)
-    assert len({row["prompt_tokens"] for row in stored()}) > 2 and len({row["max_tokens"] for row in stored()}) > 1
+    assert len({row["prompt_tokens"] for row in stored()}) > 2
+    assert len({row["max_tokens"] for row in stored()}) > 1
     Path("again.json").write_text(run("show", "--config").stdout)
     run("perf", "--config", "again.json", "--min-prompt-length", 20, "--max-prompt-length", 5000, *quick)
     assert all(20 <= row["asked_prompt_tokens"] <= 5000 + 1024 for row in stored("run_id = 2 and turn = 0"))
@@ -191,14 +201,20 @@ def test_a_workload_trace(server, perf):
     Path("t.jsonl").write_bytes(lines(*rows))
     trace = {"dataset": "workload_trace", "dataset_path": "t.jsonl", "max_tokens": 2}
     (made,) = perf(server, **trace, speed=2, model_mapping={"prod": "test"}, match_output_length=True)
-    assert (server.prompts, dues(), made.rate, made.warmup_requests) == (list("abc"), [0, 0.1, 0.3], 6.667, 0)
+    assert server.prompts == list("abc")
+    assert dues() == [0, 0.1, 0.3]
+    assert made.rate == 6.667
+    assert made.warmup_requests == 0
     first = server.seen[0]
     assert [first.body[name] for name in ("model", "max_tokens", "ignore_eos", "temperature")] == ["test", 3, True, 0.5]
-    assert first.headers["x-tenant"] == "blue" and "recorded" not in str(first.headers)
-    assert (stored()[0]["prompt_id"], made.by_model[0].name) == ("r1", "test")
+    assert first.headers["x-tenant"] == "blue"
+    assert "recorded" not in str(first.headers)
+    assert stored()[0]["prompt_id"] == "r1"
+    assert made.by_model[0].name == "test"
     perf(server, **trace, number=2)
     perf(server, **trace, duration=0.1)
-    assert (dues(2), dues(3)) == ([0, 0.2], [0])
+    assert dues(2) == [0, 0.2]
+    assert dues(3) == [0]
     Path("again.json").write_text(run("show", 1, "--config").stdout)
     run("perf", "--config", "again.json")
     assert dues(4) == dues(1)
@@ -213,14 +229,14 @@ def test_a_trace_runs_to_its_end(server, perf):
 
 
 def test_mooncakes_equal_ids_are_equal_blocks(smol):
-    from evalkit.workload import lengths, tokenizer
+    from evalkit.workload import tokenizer
 
     rows = [(1100, [0, 1, 2]), (1024, [0, 1]), (700, [0, 3]), (1200, [0, 1, 2]), (600, [4, 1])]
     Path("t.jsonl").write_bytes(
         lines(*({"timestamp": 0, "input_length": n, "output_length": 7, "hash_ids": ids} for n, ids in rows))
     )
     made = turns(5, dataset="mooncake", dataset_path="t.jsonl", tokenizer_path=str(smol))
-    ids = [lengths.Ruler(tokenizer.load(str(smol)), True).encode(turn) for turn in made]
+    ids = [TokenCounter(tokenizer.load(str(smol)), True).encode(turn) for turn in made]
     assert [(len(tokens), turn.max_tokens) for tokens, turn in zip(ids, made, strict=True)] == [(n, 7) for n, _ in rows]
     common = [next(i for i, (a, b) in enumerate(zip(ids[0], other, strict=False)) if a != b) for other in ids[1:]]
     assert common == [1018, 506, 1094, 24]  # the template closes with 6 tokens, and opens with 24

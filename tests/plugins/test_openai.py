@@ -26,7 +26,8 @@ def body(turn=None, path="", **options):
 )
 def test_any_form_of_url(perf, server, given, path):
     perf(server.url + given, model=None, number=1)
-    assert (server.seen[0].path, "messages" in server.seen[0].body) == (path, "chat" in path)
+    assert server.seen[0].path == path
+    assert ("messages" in server.seen[0].body) == ("chat" in path)
 
 
 def test_only_standard_fields_are_sent_unasked():
@@ -46,17 +47,20 @@ def test_extra_args_come_last_but_for_a_rows_own_fields():
     extra = {"max_completion_tokens": 3, "temperature": None, "stream_options": {"a": 1}, "user": "flag"}
     sent = body(Turn("hi", 7, fields={"user": "row"}), extra_args=extra)
     assert sent.keys().isdisjoint({"max_tokens", "temperature"})
-    assert (sent["user"], sent["stream_options"]) == ("row", {"include_usage": True, "a": 1})
+    assert sent["user"] == "row"
+    assert sent["stream_options"] == {"include_usage": True, "a": 1}
     api = OpenAI(extra_args=extra, min_tokens=2, ignore_eos=True)
     assert api.request(Turn("hi", 7), Target("", "m")).min_tokens == 3
     probe = json.loads(api.probe(Turn("hi", 1), Target("", "m")).body)
-    assert (probe["max_completion_tokens"], "min_tokens" in probe) == (1, False)
+    assert probe["max_completion_tokens"] == 1
+    assert "min_tokens" not in probe
 
 
 def test_images_go_as_data_urls_and_text_alone_as_a_string():
     turn = Turn([Message("system", ["a"]), Message("user", ["b", Image(b"123")])])
     system, user = body(turn)["messages"]
-    assert (system["content"], user["content"][1]["image_url"]) == ("a", {"url": "data:image/png;base64,MTIz"})
+    assert system["content"] == "a"
+    assert user["content"][1]["image_url"] == {"url": "data:image/png;base64,MTIz"}
     with pytest.raises(EvalkitError, match="need chat"):
         body(turn, "/v1/completions")
 
@@ -76,7 +80,9 @@ def test_the_key_comes_from_the_flag_or_the_environment(perf, server, monkeypatc
 def test_token_ids_are_sent_and_stored(perf, serve, gpt2):
     server = serve(Reply([event({"prompt_token_ids": [8, 9]}), with_ids("a", [1]), with_ids("b", [2, 3]), STOP]))
     perf(server, number=1, prompt="Hello world", tokenize_prompt=True, tokenizer_path=gpt2, return_token_ids=True)
-    assert (server.seen[0].path, server.prompts) == ("/v1/completions", [[15496, 995]])
+    assert server.seen[0].path == "/v1/completions"
+    assert server.prompts == [[15496, 995]]
     (row,) = stored()
-    assert (row["prompt_token_ids"], row["token_ids"]) == ("[8, 9]", "[1, 2, 3]")
+    assert row["prompt_token_ids"] == "[8, 9]"
+    assert row["token_ids"] == "[1, 2, 3]"
     assert row["tokens_per_event"] == bytes([1, 0, 0, 0, 2, 0, 0, 0])

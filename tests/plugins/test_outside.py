@@ -26,7 +26,9 @@ def use_both(serve, *flags, **options):
         (f"Count to {n}", "bright") for n in (1, 2, 3)
     ]
     row = stored()[-1]
-    assert (row["output"], row["completion_tokens"], row["extra"]) == ("ab", 2, '{"load": 5}')
+    assert row["output"] == "ab"
+    assert row["completion_tokens"] == 2
+    assert row["extra"] == '{"load": 5}'
     assert "open-sesame" not in str(query("select * from runs, invocations"))
 
 

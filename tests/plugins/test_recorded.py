@@ -7,7 +7,7 @@ import pytest
 
 import evalkit
 from evalkit import EvalkitError
-from evalkit.session.scraper import read_page
+from evalkit.target.scraper import read_page
 from evalkit_plugins.apis.openai import OpenAI
 from evalkit_plugins.apis.server_metrics import SERVER_METRICS
 from tests.load.test_replies import stamped
@@ -129,7 +129,9 @@ def test_a_reply(name, perf, serve):
     (row,) = stored()
     assert row["status"] == "ok"
     assert (row["output"], row["prompt_tokens"], row["completion_tokens"]) == REPLIES[name]
-    assert not (row["usage_mismatch"] or row["cumulative"] or row["summarized"])
+    assert not (row["usage_mismatch"])
+    assert not (row["cumulative"])
+    assert not (row["summarized"])
 
 
 @pytest.mark.parametrize("name", ERRORS)

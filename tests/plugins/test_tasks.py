@@ -5,9 +5,10 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from evalkit import EvalkitError, registry
-from evalkit.plugin import Answer
-from evalkit.settings import Lengths
+from evalkit import EvalkitError
+from evalkit.config.workload import Lengths
+from evalkit.evaluation.workload import EvalWorkload
+from evalkit.plugin import Answer, registry
 from evalkit_plugins.tasks.classify import label_in
 from evalkit_plugins.tasks.letters import chosen, letters
 from evalkit_plugins.tasks.numbers import score_number
@@ -325,7 +326,8 @@ def test_tool_calls():
 def test_the_ways_to_write_options(name, content):
     Path(name).write_text(content)
     (sample,) = exam(task="multiple_choice", dataset_path=name).samples.values()
-    assert (sample.reference, sample.values["choices"]) == ("C", "A. x\nB. y\nC. z")
+    assert sample.reference == "C"
+    assert sample.values["choices"] == "A. x\nB. y\nC. z"
 
 
 def test_an_answer_that_could_be_read_two_ways_is_noted(capsys):
@@ -363,7 +365,7 @@ def test_no_part_of_a_row_is_dropped_or_misread():
         {"instruction": "Translate", "input": "cat", "output": "chat"},
         {"instruction": "Hi", "input": "", "output": "x"},
     ]
-    prompts = exam(task="qa", dataset_path=write_rows(rows)).prompts(Lengths(), 0)
+    prompts = EvalWorkload(exam(task="qa", dataset_path=write_rows(rows)), Lengths()).prompts(0)
     assert [prompt.turns[0].text for prompt in prompts] == ["Translate\n\ncat", "Hi"]
     Path("a.csv").write_text("text,label\na,1.0\nb,0.0")
     assert [sample.reference for sample in exam(task="classify", dataset_path="a.csv").samples.values()] == ["1", "0"]

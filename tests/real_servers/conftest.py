@@ -7,9 +7,9 @@ from tests.support.processes import ROOT, run
 
 
 @pytest.fixture(scope="session")
-def gguf(smol, tmp_path_factory):
+def gguf(smol_model, tmp_path_factory):
     model = tmp_path_factory.mktemp("gguf") / "smol.gguf"
-    run(ROOT / "tests/support/to_gguf.py", smol, model, program=sys.executable)
+    run(ROOT / "tests/support/to_gguf.py", smol_model, model, program=sys.executable)
     return model
 
 

@@ -14,13 +14,17 @@ def test_random_prompts_have_the_asked_length(llama, smol, path, options):
     rows = stored()
     assert len({row["asked_prompt_tokens"] for row in rows}) > 4
     for row in rows:
-        assert (row["status"], row["prompt_token_source"], row["completion_tokens"]) == ("ok", "usage", 4)
+        assert row["status"] == "ok"
+        assert row["prompt_token_source"] == "usage"
+        assert row["completion_tokens"] == 4
         assert row["prompt_tokens"] == row["asked_prompt_tokens"]
 
 
 def test_the_url_alone_is_enough(llama):
     (made,) = evalkit.perf(url=llama, number=3, output_tokens=2)
-    assert (made.model, made.prompt_tokens.min, made.prompt_tokens.max) == ("smol", 128, 128)
+    assert made.model == "smol"
+    assert made.prompt_tokens.min == 128
+    assert made.prompt_tokens.max == 128
     assert not made.warns("cache_hits")
 
 
@@ -39,8 +43,12 @@ def test_its_other_apis(llama, smol, api, stream):
     evalkit.perf(url=llama, api=api, stream=stream, multi_turn=True, min_turns=2, number=1, **lengths)
     *single, first, second = stored()
     for row in single:
-        assert (row["status"], row["prompt_tokens"], row["cached_tokens"] > 0) == ("ok", 64, True)
-        assert 0 < row["completion_tokens"] <= 4 and row["token_source"] == "usage" and bool(row["ttft"]) == stream
+        assert row["status"] == "ok"
+        assert row["prompt_tokens"] == 64
+        assert row["cached_tokens"] > 0
+        assert 0 < row["completion_tokens"] <= 4
+        assert row["token_source"] == "usage"
+        assert bool(row["ttft"]) == stream
     assert second["cached_tokens"] >= first["prompt_tokens"] - 1
 
 
@@ -49,13 +57,16 @@ def test_only_turns_and_prefixes_are_cached(llama, smol):
     (plain,) = evalkit.perf(**usual, number=6)
     (talk,) = evalkit.perf(**usual, number=2, multi_turn=True, min_turns=3)
     (shared,) = evalkit.perf(**usual, number=6, prefix_length=100)
-    assert plain.cached_tokens.max <= 24 and plain.prefix_cache.allowed == 0
+    assert plain.cached_tokens.max <= 24
+    assert plain.prefix_cache.allowed == 0
     assert plain.server_metrics["tokens_out"]["increase"] > 0
     first, second, third = talk.by_turn
-    assert first.cached_tokens.max <= 24 and second.cached_tokens.min >= 64
+    assert first.cached_tokens.max <= 24
+    assert second.cached_tokens.min >= 64
     assert third.cached_tokens.min >= second.prompt_tokens.min
     assert talk.prefix_cache.cached == pytest.approx(talk.prefix_cache.allowed, abs=0.1)
-    assert shared.cached_tokens.p50 == 124 and shared.prefix_cache.allowed == 500 / (6 * 164)
+    assert shared.cached_tokens.p50 == 124
+    assert shared.prefix_cache.allowed == 500 / (6 * 164)
     assert not any(made.warns("cache_hits") for made in (plain, talk, shared))
 
 

@@ -59,7 +59,8 @@ def test_an_eval_says_whether_its_prompts_were_cut(usual, passage):
 
 def test_a_reply_at_its_cap_is_cut_off_though_responses_calls_it_completed(usual):
     evalkit.perf(**usual, api="openai_responses", prompt="Count to fifty.", number=1)
-    assert (stored()[0]["completion_tokens"], stored()[0]["finish_reason"]) == (4, "length")
+    assert stored()[0]["completion_tokens"] == 4
+    assert stored()[0]["finish_reason"] == "length"
 
 
 def test_it_is_caught_ignoring_n(usual):

@@ -25,8 +25,11 @@ def test_the_frames_agree_with_the_summary(perf, server):
     results = evalkit.open_results()
     assert results.runs()["ttft.p99"].tolist() == [first.ttft.p99, second.ttft.p99]
     measured = results.requests(second.id).query("not warmup")
-    assert (len(results.requests()), measured.latency.quantile(0.9)) == (43, pytest.approx(second.latency.p90))
+    assert len(results.requests()) == 43
+    assert measured.latency.quantile(0.9) == pytest.approx(second.latency.p90)
     gaps = results.gaps(second.id)
-    assert (gaps.position.tolist(), gaps.seq.tolist()) == ([0, 1, 2] * 20, np.repeat(measured.seq, 3).tolist())
+    assert gaps.position.tolist() == [0, 1, 2] * 20
+    assert gaps.seq.tolist() == np.repeat(measured.seq, 3).tolist()
     assert gaps.itl.mean() == pytest.approx(second.itl.mean)
-    assert "<td>&lt;b&gt;</td>" in first._repr_html_() and results.show()._repr_html_().count("<tr>") == 3
+    assert "<td>&lt;b&gt;</td>" in first._repr_html_()
+    assert results.show()._repr_html_().count("<tr>") == 3

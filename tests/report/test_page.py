@@ -31,7 +31,8 @@ def test_in_a_browser(perf, serve):
     run("report", "before", HOSTILE, "--output", "r.html")
     for scheme, width in (("light", 1100), ("dark", 400)):
         with opened("r.html", color_scheme=scheme, viewport={"width": width, "height": 800}) as (page, events):
-            assert (page.inner_text("h1"), page.locator("script, img").count()) == (HOSTILE, 0)
+            assert page.inner_text("h1") == HOSTILE
+            assert page.locator("script, img").count() == 0
             headings = page.locator("h2").all_inner_texts()
             assert headings[:4] == [
                 "Conclusions",
@@ -58,10 +59,13 @@ def test_scores_in_a_browser(serve):
     run("report", "before", "after", "--output", "r.html")
     with opened("r.html") as (page, events):
         said = page.inner_text("ul")
-        assert "Regression in accuracy.score" in said and "accuracy 100.0%" in said and "Load did not change" in said
+        assert "FAIL: regression in accuracy.score" in said
+        assert "accuracy 100.0%" in said
+        assert "Load did not change" in said
         assert page.locator("h2").all_inner_texts()[1] == "Accuracy against speed"
         assert "</title></dd><script>" in page.inner_text("details[open]")
-        assert (page.locator("script, img").count(), events) == (0, [])
+        assert page.locator("script, img").count() == 0
+        assert events == []
 
 
 @pytest.mark.parametrize("options", [{"stream": False}, {"prompt": "fail"}, {"rate": 50, "slo": "max_itl<=1s"}])
@@ -81,8 +85,10 @@ def test_a_search_opens_on_its_answer(perf, serve):
     found = perf(server, search="parallel", slo="ttft<=60s", number=8).search
     run("report")
     page = Path("report.html").read_text()
-    assert f"<details open>\n<summary>Run {found.best_run}:" in page and f">{found.best} best<" in page
-    assert "met ttft&lt;=60s" in page and server.url in page.partition("<h2>")[0]
+    assert f"<details open>\n<summary>Run {found.best_run}:" in page
+    assert f">{found.best} best<" in page
+    assert "met ttft&lt;=60s" in page
+    assert server.url in page.partition("<h2>")[0]
 
 
 @pytest.mark.slow
@@ -97,4 +103,5 @@ def test_a_million_requests_make_a_small_page(perf, server):
         """)
     run("report")
     page = Path("report.html").read_text()
-    assert "1,000,000 ok" in page and len(page) < 300_000
+    assert "1,000,000 ok" in page
+    assert len(page) < 300_000

@@ -41,7 +41,7 @@ def check_greedy(folder, device="cpu", **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["smol", "gpt2"])
+@pytest.mark.parametrize("name", ["smol_model", "gpt2_model"])
 def test_greedy_ids_equal_those_alone_and_those_of_generate(name, request, caplog):
     check_greedy(request.getfixturevalue(name))
     assert "falls back" not in caplog.text
@@ -63,14 +63,16 @@ def test_greedy_ids_equal_those_alone_and_those_of_generate(name, request, caplo
 def test_other_architectures(tiny, caplog, kind, changes, options, falls_back):
     with caplog.at_level(logging.INFO, "evalkit_server"):
         check_greedy(tiny(kind, **changes), **options)
-    assert ("falls back to generate()" in caplog.text, "Batching" in caplog.text) == (falls_back, not falls_back)
+    assert ("falls back to generate()" in caplog.text) == falls_back
+    assert ("Batching" in caplog.text) == (not falls_back)
 
 
 def test_a_seed_gives_the_same_ids_in_any_batch(engine):
     settings = {"seed": 5, "max_tokens": 20, "ignore_eos": True, "n": 2}
     first, second = engine.generate("Hello", **settings)
     assert engine.generate([*TEXTS, "Hello"], **settings)[-2:] == [first, second]
-    assert first != second and engine.generate("Hello", **settings | {"seed": 6})[0] != first
+    assert first != second
+    assert engine.generate("Hello", **settings | {"seed": 6})[0] != first
 
 
 @pytest.mark.parametrize("settings", [{}, {"temperature": 0.5}, {"top_k": 3}, {"top_p": 0.4}, {"top_p": 0.0}])
@@ -101,7 +103,8 @@ def test_the_mask_is_absolute_and_logprobs_are_the_models_own(engine, folder):
     worst = logprobs.argsort()[:2].tolist()
     (result,) = engine.generate([5], allowed_token_ids=worst, top_logprobs=3, **GREEDY)
     first = result.logprobs[0]
-    assert (first.token_id, first.logprob) == (worst[1], pytest.approx(float(logprobs[worst[1]]), abs=1e-4))
+    assert first.token_id == worst[1]
+    assert first.logprob == pytest.approx(float(logprobs[worst[1]]), abs=1e-4)
     assert [token for token, _ in first.top] == logprobs.topk(3).indices.tolist()
     hot = engine.generate([5], allowed_token_ids=worst, temperature=100, max_tokens=50, n=4)
     assert {token for result in hot for token in result.token_ids} == set(worst)
@@ -123,7 +126,9 @@ def test_the_mask_is_absolute_and_logprobs_are_the_models_own(engine, folder):
 def test_stopping(engine, say, settings, text, reason, count):
     say("one two, three")
     (result,) = engine.generate("Hello", **settings)
-    assert (result.text, result.finish_reason, len(result.token_ids)) == (text, reason, count)
+    assert result.text == text
+    assert result.finish_reason == reason
+    assert len(result.token_ids) == count
 
 
 def test_min_tokens_holds_off_the_end(engine, say):
@@ -131,13 +136,14 @@ def test_min_tokens_holds_off_the_end(engine, say):
     assert len(engine.generate("Hello", min_tokens=6)[0].token_ids) == 7
 
 
-@pytest.mark.parametrize("name", ["smol", "gpt2"])
+@pytest.mark.parametrize("name", ["smol_model", "gpt2_model"])
 def test_streaming_never_splits_a_character(name, request):
     tokenizer = transformers.AutoTokenizer.from_pretrained(request.getfixturevalue(name))
     text = " naïve 汉字🧑‍🔬👍🏽 , done ."
     detokenizer, ids = Detokenizer(tokenizer.decode, tokenizer.encode("after 😀")), tokenizer.encode(text)
     pieces = [detokenizer.add(token, last=False) for token in ids]
-    assert "".join(pieces) == text and "" in pieces
+    assert "".join(pieces) == text
+    assert "" in pieces
 
 
 def submit(engine, ids, **settings):
@@ -199,7 +205,8 @@ def test_the_cache_is_sized_from_memory():
 def test_generate_takes_text_ids_and_messages(engine):
     ids = engine.encode("<user>hi<assistant>")
     results = engine.generate(["<user>hi<assistant>", ids, [{"role": "user", "content": "hi"}]], **GREEDY)
-    assert results == engine.generate(torch.tensor(ids), **GREEDY) * 3 and results[0].prompt_token_ids == ids
+    assert results == engine.generate(torch.tensor(ids), **GREEDY) * 3
+    assert results[0].prompt_token_ids == ids
     with pytest.raises(RequestError, match="vocabulary"):
         engine.generate([257])
     with pytest.raises(TypeError, match="max_new_tokens"):
@@ -230,7 +237,8 @@ def test_half_precision_sampling_on_a_gpu(folder, caplog):
     settings = {"seed": 1, "top_p": 0.9, "max_tokens": 30, "allowed_token_ids": [3, 4, 5], "top_logprobs": 2}
     with Engine(folder) as engine:
         results = engine.generate(TEXTS, **settings)
-        assert engine._model.dtype in (torch.float16, torch.bfloat16) and engine.load().peak_gpu_memory > 0
+        assert engine._model.dtype in (torch.float16, torch.bfloat16)
+        assert engine.load().peak_gpu_memory > 0
     assert {token for result in results for token in result.token_ids} <= {3, 4, 5}
     assert "falls back" not in caplog.text
 

@@ -19,14 +19,19 @@ REVIEWS = {
 }
 
 
-def test_constrain_picks_what_a_forward_pass_ranks_highest(host, smol):
+def test_constrain_picks_what_a_forward_pass_ranks_highest(host, smol_model):
     rows = write_rows([{"text": text, "label": label} for label, texts in REVIEWS.items() for text in texts])
     template = "Sentiment of: {question}"
-    with Engine(smol, device="cpu", slots=4, max_model_len=128) as engine:
-        usual = {"url": str(host(engine).base_url), "tokenizer_path": smol, "parallel": 4, "prompt_template": template}
+    with Engine(smol_model, device="cpu", slots=4, max_model_len=128) as engine:
+        usual = {
+            "url": str(host(engine).base_url),
+            "tokenizer_path": smol_model,
+            "parallel": 4,
+            "prompt_template": template,
+        }
         (made,) = evalkit.evaluate(task="classify", dataset_path=rows, constrain=True, **usual)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(smol)
-    model = transformers.AutoModelForCausalLM.from_pretrained(smol, dtype="float32")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(smol_model)
+    model = transformers.AutoModelForCausalLM.from_pretrained(smol_model, dtype="float32")
     ids, best = tokenizer.convert_tokens_to_ids(list(REVIEWS)), []
     for row in stored():
         chat = tokenizer.apply_chat_template(
@@ -35,7 +40,9 @@ def test_constrain_picks_what_a_forward_pass_ranks_highest(host, smol):
         with torch.no_grad():
             best.append(list(REVIEWS)[model(**chat).logits[0, -1, ids].argmax()])
     assert [row["prediction"] for row in query("select prediction from scores order by seq")] == best
-    assert set(best) == set(REVIEWS) and (made.accuracy.cut_off, made.completion_tokens.max) == (0, 1)
+    assert set(best) == set(REVIEWS)
+    assert made.accuracy.cut_off == 0
+    assert made.completion_tokens.max == 1
 
 
 def test_the_word_error_rate_is_of_the_whole_set(host):
@@ -52,4 +59,5 @@ def test_the_word_error_rate_is_of_the_whole_set(host):
         usual = {"url": str(host(engine).base_url), "task": "transcribe", "language": "en", "no_test_connection": True}
         (folder,), (listed,) = (evalkit.evaluate(dataset_path=path, **usual) for path in ("clips", "list.csv"))
     assert (folder.accuracy.error_rate, listed.accuracy.error_rate) == pytest.approx((2 / 13, 2 / 6))
-    assert (folder.accuracy.correct, folder.accuracy.metric) == (1, "1 - WER")
+    assert folder.accuracy.correct == 1
+    assert folder.accuracy.metric == "1 - WER"

@@ -77,7 +77,8 @@ def test_whisper(host):
         whole = audio.transcriptions.create(model="m", file=spoken)
         assert "thank you very much for your question" in whole.text.lower()
         *deltas, done = audio.transcriptions.create(model="m", file=spoken, stream=True)
-        assert "".join(event.delta for event in deltas) == done.text == whole.text and len(deltas) > 3
+        assert "".join(event.delta for event in deltas) == done.text == whole.text
+        assert len(deltas) > 3
         assert done.usage.input_tokens == whole.usage.input_tokens > 50
         assert audio.transcriptions.create(model="m", file=spoken, language="en", response_format="text") == whole.text
 
@@ -85,7 +86,8 @@ def test_whisper(host):
         twice = np.concatenate([samples, np.zeros(28 * rate), samples])
         soundfile.write("long.flac", np.stack([twice, twice], 1), rate)
         long = audio.transcriptions.create(model="m", file=Path("long.flac"), response_format="verbose_json")
-        assert (long.text.lower().count("question"), long.language) == (2, "english")
+        assert long.text.lower().count("question") == 2
+        assert long.language == "english"
         assert long.duration == pytest.approx(len(twice) / rate, abs=0.01)
 
         german = speak("Guten Morgen. Ich habe ein Haus und einen Hund.", "de")
@@ -111,7 +113,10 @@ def test_perf_on_whisper(host):
         evalkit.perf(api="openai_translation", stream=False, no_test_connection=True, **usual)
     streamed, whole = stored()
     for row in (streamed, whole):
-        assert "thank you very much" in row["output"].lower() and row["audio_seconds"] == pytest.approx(seconds)
-        assert row["audio_tokens"] == row["prompt_tokens"] == np.ceil(50 * seconds) and row["token_source"] == "usage"
-    assert streamed["output_events"] > 3 and whole["ttft"] is None
+        assert "thank you very much" in row["output"].lower()
+        assert row["audio_seconds"] == pytest.approx(seconds)
+        assert row["audio_tokens"] == row["prompt_tokens"] == np.ceil(50 * seconds)
+        assert row["token_source"] == "usage"
+    assert streamed["output_events"] > 3
+    assert whole["ttft"] is None
     assert made.real_time_factor.p50 == pytest.approx(streamed["latency"] / seconds)

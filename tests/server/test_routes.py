@@ -56,12 +56,16 @@ def test_chat_streamed_and_whole_agree(client, engine):
     whole = client.chat.completions.create(**options)
     chunks = list(client.chat.completions.create(**options, stream=True, stream_options={"include_usage": True}))
     assert whole.prompt_token_ids == chunks[0].prompt_token_ids == engine.encode("<user>hi<assistant>")
-    assert whole.usage == chunks[-1].usage and (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (19, 18)
+    assert whole.usage == chunks[-1].usage
+    assert whole.usage.prompt_tokens == 19
+    assert whole.usage.completion_tokens == 18
     for choice, result in zip(
         whole.choices, engine.generate(HI, seed=1, n=2, max_tokens=9, ignore_eos=True), strict=True
     ):
         role, *parts = [c for chunk in chunks for c in chunk.choices if c.index == choice.index]
-        assert (role.delta.role, parts[-1].finish_reason, choice.finish_reason) == ("assistant", "length", "length")
+        assert role.delta.role == "assistant"
+        assert parts[-1].finish_reason == "length"
+        assert choice.finish_reason == "length"
         assert "".join(part.delta.content or "" for part in parts) == choice.message.content == result.text
         assert [i for part in parts for i in part.token_ids] == choice.token_ids == result.token_ids
         assert [len(item.top_logprobs) for item in choice.logprobs.content] == [2] * 9
@@ -71,12 +75,14 @@ def test_completions_streamed_and_whole_agree(client):
     options = {"model": "m", "prompt": [[1, 2], [3]], "temperature": 0, "logprobs": 1}
     options["extra_body"] = {"return_token_ids": True, "allowed_token_ids": [64, 65]}
     whole, chunks = client.completions.create(**options), list(client.completions.create(**options, stream=True))
-    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (3, 32)
+    assert whole.usage.prompt_tokens == 3
+    assert whole.usage.completion_tokens == 32
     for choice, prompt in zip(whole.choices, options["prompt"], strict=True):
         parts = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
         assert choice.prompt_token_ids == parts[0].prompt_token_ids == prompt
         assert "".join(part.text for part in parts) == choice.text == "".join(choice.logprobs.tokens)
-        assert [part.token_ids[0] for part in parts] == choice.token_ids and set(choice.text) <= set("ab")
+        assert [part.token_ids[0] for part in parts] == choice.token_ids
+        assert set(choice.text) <= set("ab")
     assert [s.value for s in samples(client, "evalkit:generation_tokens_total")] == [64]
     assert [s.value for s in samples(client, "evalkit:time_to_first_token_seconds_count")] == [2]
 
@@ -84,7 +90,8 @@ def test_completions_streamed_and_whole_agree(client):
 def test_models_and_tokens(client):
     assert [model.id for model in client.models.list()] == [client.models.retrieve("m").id] == ["m"]
     tokens = post(client, "/tokenize", prompt="né")
-    assert (tokens["count"], post(client, "/detokenize", tokens=tokens["tokens"])) == (3, {"prompt": "né"})
+    assert tokens["count"] == 3
+    assert post(client, "/detokenize", tokens=tokens["tokens"]) == {"prompt": "né"}
     assert post(client, "/tokenize", messages=HI)["count"] == 19
     assert post(client, "/tokenize", messages=HI, add_generation_prompt=False)["count"] == 8
 
@@ -94,7 +101,9 @@ class TestParsing:
     def test_reasoning(self, client, say, streamed):
         say("<think>hm</think>\n\nYes")
         message = chat(client, streamed).message
-        assert (message.reasoning, message.reasoning_content, message.content) == ("hm", "hm", "Yes")
+        assert message.reasoning == "hm"
+        assert message.reasoning_content == "hm"
+        assert message.content == "Yes"
         assert outcomes(client) == {}
 
     @pytest.mark.parametrize(
@@ -110,7 +119,8 @@ class TestParsing:
         choice = chat(client, streamed, tools=TOOLS)
         calls = [(call.function.name, json.loads(call.function.arguments)) for call in choice.message.tool_calls]
         assert calls == [("weather", {"city": "Köln </tool_call>"})] * 2
-        assert (choice.finish_reason, choice.message.content or None) == ("tool_calls", content)
+        assert choice.finish_reason == "tool_calls"
+        assert (choice.message.content or None) == content
         if streamed:
             assert sum(outcomes(client).values()) == len(said.encode()) + 1
         else:
@@ -133,18 +143,22 @@ class TestParsing:
         monkeypatch.setattr(engine, "tool_format", form)
         say(said)
         choice = chat(client, streamed, tools=TOOLS)
-        assert (choice.message.content, choice.message.tool_calls, choice.finish_reason) == (said, None, "stop")
+        assert choice.message.content == said
+        assert choice.message.tool_calls is None
+        assert choice.finish_reason == "stop"
         assert outcomes(client).get(("streaming" if streamed else "non_streaming", "error"), 0) == errors
 
     def test_a_named_choice_opens_the_call(self, client, say, streamed):
         say(" {}}\n</tool_call>")
         choice = chat(client, streamed, tools=TOOLS, tool_choice={"type": "function", "function": {"name": "weather"}})
-        assert (choice.message.tool_calls[0].function.name, choice.message.content or None) == ("weather", None)
+        assert choice.message.tool_calls[0].function.name == "weather"
+        assert (choice.message.content or None) is None
 
 
 def test_a_template_that_has_opened_the_thinking():
     parsed = ReplyParser(None, thinking=True).feed("hm</think> Yes", last=True)
-    assert (parsed.reasoning, parsed.content) == ("hm", "Yes")
+    assert parsed.reasoning == "hm"
+    assert parsed.content == "Yes"
 
 
 def test_tools_reach_a_template_that_knows_none(client):
@@ -197,7 +211,8 @@ def image(url):
 def test_errors(client, change, status, message, streamed):
     with pytest.raises(openai.APIStatusError) as caught:
         post(client, "/v1/chat/completions", **{"model": "m", "messages": HI, "stream": streamed} | change)
-    assert (caught.value.status_code, message in caught.value.body["message"]) == (status, True)
+    assert caught.value.status_code == status
+    assert message in caught.value.body["message"]
     assert caught.value.body.keys() == {"message", "type", "param", "code"}
     assert chat(client, False, max_tokens=1).finish_reason
 
@@ -212,7 +227,8 @@ def test_the_key(host, engine):
     client = host(engine, api_key="right")
     with pytest.raises(openai.AuthenticationError):
         client.models.list()
-    assert client.with_options(api_key="right").models.list().data and is_healthy(root(client))
+    assert client.with_options(api_key="right").models.list().data
+    assert is_healthy(root(client))
 
 
 def test_health_waits_for_the_model(host):
@@ -239,9 +255,13 @@ def test_a_full_queue_and_a_client_that_leaves(host, tiny, streamed):
 def test_the_simulated_server(perf):
     with served("serve", "--simulate", "--ttft-ms", 100, "--gap-ms", 10, "--slots", 2, "--failure-rate", 0.25) as url:
         (made,) = perf(url, model=None, parallel=6, number=24, output_tokens=6)
-    assert (made.prompt_tokens.p50, made.completion_tokens.p50) == (128, 6)
-    assert made.requests.failed == 6 and made.failures[0].kind == "http"
-    assert made.ttft.min > 0.095 and made.latency.min > 0.145 and made.throughput.requests < 2 / 0.145
+    assert made.prompt_tokens.p50 == 128
+    assert made.completion_tokens.p50 == 6
+    assert made.requests.failed == 6
+    assert made.failures[0].kind == "http"
+    assert made.ttft.min > 0.095
+    assert made.latency.min > 0.145
+    assert made.throughput.requests < 2 / 0.145
 
 
 @pytest.mark.parametrize(
@@ -263,7 +283,8 @@ def test_a_port_that_is_taken(server):
 def test_offsets_follow_the_text_when_a_character_spans_tokens(client, say):
     say("汉a")
     choice = client.completions.create(model="m", prompt="x", logprobs=0).choices[0]
-    assert (choice.text, choice.logprobs.text_offset) == ("汉a", [0, 0, 0, 1, 2])
+    assert choice.text == "汉a"
+    assert choice.logprobs.text_offset == [0, 0, 0, 1, 2]
 
 
 def test_arguments_that_are_no_text_are_passed_on_as_they_came(client):

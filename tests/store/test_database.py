@@ -11,8 +11,8 @@ import pytest
 
 import evalkit
 from evalkit import EvalkitError
-from evalkit.store import database, liveness, migrations
-from evalkit.store.database import Database
+from evalkit.store import liveness, migrations, sqlite
+from evalkit.store.store import Store
 from tests.support.processes import ROOT, query, run, started, stored, wait_for
 from tests.support.scripted import faithful
 
@@ -23,7 +23,7 @@ def execute(path, script):
 
 
 def newer(path):
-    Database(path, create=True).close()
+    Store(path, create=True).close()
     execute(path, "pragma user_version = 999")
 
 
@@ -42,7 +42,8 @@ def test_a_database_that_is_not_ours_is_refused_untouched(perf, server, prepare,
     for attempt in (lambda: perf(server, db="other.db"), lambda: evalkit.show(db="other.db")):
         with pytest.raises(EvalkitError, match=message):
             attempt()
-    assert (Path("other.db").read_bytes(), server.seen) == (before, [])
+    assert Path("other.db").read_bytes() == before
+    assert server.seen == []
 
 
 @pytest.mark.parametrize("path", ["/proc/evalkit.db", ".", "/dev/null/evalkit.db"])
@@ -71,7 +72,7 @@ def test_two_runs_write_while_a_third_program_reads(serve, journal, monkeypatch)
     flags = ("perf", "--url", server.url, "-n", 300, "--parallel", 2, "--output-tokens", 4)
     if journal == "delete":  # each program is shown a network file system
         Path("site").mkdir()
-        Path("site/sitecustomize.py").write_text("import evalkit.store.database as d\nd.on_network = lambda _: True")
+        Path("site/sitecustomize.py").write_text("import evalkit.store.sqlite as d\nd.on_network = lambda _: True")
         monkeypatch.setenv("PYTHONPATH", str(Path("site").resolve()))
     with started(*flags) as one, started(*flags) as two:
         wait_for(lambda: len(server.seen) > 10)
@@ -79,7 +80,8 @@ def test_two_runs_write_while_a_third_program_reads(serve, journal, monkeypatch)
         while one.poll() is None or two.poll() is None:
             counts.append(len(stored()))
             time.sleep(0.05)
-        assert (one.returncode, two.returncode) == (0, 0), one.stderr.read() + two.stderr.read()
+        assert one.returncode == 0, one.stderr.read() + two.stderr.read()
+        assert two.returncode == 0, one.stderr.read() + two.stderr.read()
     assert counts == sorted(counts)
     assert query("select count(*) as n from requests group by run_id") == [{"n": 300}] * 2
     assert query("pragma journal_mode") == [{"journal_mode": journal}]
@@ -87,7 +89,7 @@ def test_two_runs_write_while_a_third_program_reads(serve, journal, monkeypatch)
 
 def test_network_file_systems_are_recognised():
     Path("mounts").write_text("/dev/a / ext4 rw\nhost:/h /home nfs4 rw\n/dev/b /home/my\\040disk ext4 rw\n")
-    kinds = [database.on_network(Path(p), Path("mounts")) for p in ("/home/me", "/homer", "/home/my disk/x")]
+    kinds = [sqlite.on_network(Path(p), Path("mounts")) for p in ("/home/me", "/homer", "/home/my disk/x")]
     assert kinds == [True, False, False]
 
 
@@ -151,12 +153,13 @@ def test_a_reader_that_keeps_runs_out_of_the_main_file_is_announced(perf, server
 
 
 def test_a_copy_of_the_file_alone_has_every_completed_run(serve):
-    server = serve(lambda seen: faithful(seen, 600 * (len(server.seen) > 4)))
+    server = serve(lambda seen: faithful(seen, 600 if len(server.seen) > 4 else 0))
     with started("perf", "--url", server.url, "-n", 3, "--repeat", 2):
         wait_for(lambda: len(server.seen) == 5)
         shutil.copy("evalkit.db", "copy.db")
     (made,) = evalkit.show(1, db="copy.db")
-    assert (made.status, made.requests.ok) == ("complete", 3)
+    assert made.status == "complete"
+    assert made.requests.ok == 3
 
 
 def test_a_lock_is_announced_before_the_wait(perf, server):

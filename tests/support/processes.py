@@ -10,7 +10,7 @@ import urllib.request
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from evalkit.session.own_server import free_port
+from evalkit.target.launch import free_port
 
 EVALKIT = str(Path(sys.executable).with_name("evalkit"))
 ROOT = Path(__file__).parents[2]

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import pytest
 import trustme
 
-from evalkit.session.own_server import free_port
+from evalkit.target.launch import free_port
 from tests.support.processes import ROOT, run, served, started, wait_for
 
 QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}

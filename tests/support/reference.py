@@ -33,7 +33,10 @@ def parser_of(command):
 
 def row(action):
     value = action.metavar or "|".join(action.choices or ()) or action.dest.upper()
-    words = [", ".join(action.option_strings), value * (action.nargs != 0), "..." * (action.nargs in ("+", "*"))]
+    words = [
+        ", ".join(action.option_strings),
+        {0: "", "+": f"{value} ...", "*": f"{value} ..."}.get(action.nargs, value),
+    ]
     cells = f"`{' '.join(filter(None, words))}`", action.help.replace("%%", "%")
     return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
 
@@ -50,7 +53,8 @@ def page():
             shared += [f"`{action.option_strings[0]}`" for action in same]
             if own := [row(action) for action in actions if action not in same]:
                 lines += [f"| {group.title} | |", "|---|---|", *own, ""]
-        lines += [textwrap.fill(f"As for `perf`: {' '.join(shared)}.", 120, break_on_hyphens=False), ""] * bool(shared)
+        if shared:
+            lines += [textwrap.fill(f"As for `perf`: {' '.join(shared)}.", 120, break_on_hyphens=False), ""]
     return "\n".join(lines)
 
 

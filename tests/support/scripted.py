@@ -168,7 +168,7 @@ class Scripted(ThreadingHTTPServer):
         self.seen, self.gets, self.sockets = [], [], []
         self.in_flight = self.peak = 0
         self.lock, self.closing = threading.Lock(), threading.Event()
-        self.url = f"http{'s' * bool(tls)}://{f'[{host}]' if ':' in host else host}:{self.server_port}"
+        self.url = f"{'https' if tls else 'http'}://{f'[{host}]' if ':' in host else host}:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def server_bind(self):

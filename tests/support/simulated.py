@@ -1,13 +1,14 @@
 """Runs made of rows that a test chooses."""
 
 import struct
-from collections import defaultdict
 
 import numpy as np
 
-from evalkit.analysis import rows
-from evalkit.analysis.compare import Stored
+from evalkit.analysis.columns import COLUMNS
+from evalkit.analysis.rows import Rows
+from evalkit.analysis.run_data import RunData
 from evalkit.analysis.summary import summarize
+from evalkit.store.rows import RunRow, StallRow
 
 
 def request(start, ttft=0.1, latency=1.0, gaps=(0.02, 0.02), **more):
@@ -25,9 +26,11 @@ def request(start, ttft=0.1, latency=1.0, gaps=(0.02, 0.02), **more):
 
 
 def stored(requests, stalls=(), **run):
-    table = rows.Rows.of([[(r | {"seq": i}).get(name) for i, r in enumerate(requests)] for name in rows.COLUMNS])
-    described = defaultdict(lambda: None, {"clock": "kernel", "status": "complete", "id": 1} | run)
-    return Stored(summarize(described, table, stalls), table, run.get("config", {}))
+    values = [tuple((made | {"seq": seq}).get(name) for name in COLUMNS) for seq, made in enumerate(requests)]
+    table = Rows.of(len(values), [values] if values else [])
+    row = RunRow(**{"clock": "kernel", "status": "complete", "id": 1, "kind": "perf"} | run)
+    stalled = [StallRow(worker=worker, time=at, seconds=seconds) for worker, at, seconds in stalls]
+    return RunData(summarize(row, table, stalled), table, run.get("config", {}))
 
 
 def summary(requests, stalls=(), **run):

@@ -5,21 +5,34 @@ import sys
 from itertools import islice
 from pathlib import Path
 
-from evalkit.config import Config
-from evalkit.eval_settings import EvalSettings
+from evalkit.compat.flags import own_options
+from evalkit.config.build import build_config
+from evalkit.config.settings import EvalSettings, PerfSettings
+from evalkit.evaluation.samples import SampleSet
+from evalkit.evaluation.workload import EvalWorkload
 from evalkit.redact import Redactor
 from evalkit.workload import tokenizer
-from evalkit.workload.exam import Exam
-from evalkit.workload.lengths import Ruler
-from evalkit.workload.source import Source
+from evalkit.workload.dataset import DatasetSource, DatasetWorkload, dataset_of
+from evalkit.workload.inputs import FILE_OUTPUT, SYNTHETIC_OUTPUT, Inputs
+from evalkit.workload.token_counter import TokenCounter
+
+
+def _note(message):
+    print(message, file=sys.stderr)
+
+
+def _counter(settings, chat):
+    return TokenCounter(settings.tokenizer_path and tokenizer.load(settings.tokenizer_path), chat)
 
 
 def turns(count, *, chat=True, **options):
-    config = Config.build(options, Redactor())
+    config = build_config(own_options(options, PerfSettings, _note), Redactor(), PerfSettings)
     settings = config.settings
-    ruler = Ruler(settings.tokenizer_path and tokenizer.load(settings.tokenizer_path), chat)
-    source = Source(config.dataset, settings, ruler, (0, 0), lambda note: print(note, file=sys.stderr))
-    return [prompt.turns[0] for prompt in islice(source.prompts(settings.lengths[0], 0), count)]
+    dataset = dataset_of(settings, config.dataset)
+    output = SYNTHETIC_OUTPUT if dataset.synthetic else FILE_OUTPUT
+    inputs = Inputs("dataset", settings.dataset or "prompt", settings, _counter(settings, chat), _note, 0, 0, output)
+    workload = DatasetWorkload(DatasetSource(dataset, settings, inputs, config.redactor), settings.lengths[0])
+    return [prompt.turns[0] for prompt in islice(workload.prompts(0), count)]
 
 
 def write_rows(rows, name="rows.jsonl"):
@@ -28,9 +41,7 @@ def write_rows(rows, name="rows.jsonl"):
 
 
 def exam(*, chat=True, **options):
-    config = Config.build(options, Redactor(), EvalSettings)
-    settings = config.settings
-    ruler = Ruler(settings.tokenizer_path and tokenizer.load(settings.tokenizer_path), chat)
-    made = Exam(config.task, settings, ruler, lambda note: print(note, file=sys.stderr))
-    made.first(settings.lengths[0])
+    config = build_config(own_options(options, EvalSettings, _note), Redactor(), EvalSettings)
+    made = SampleSet(config.task, config.settings, _counter(config.settings, chat), _note)
+    EvalWorkload(made, config.settings.lengths[0]).first()
     return made

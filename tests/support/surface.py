@@ -12,13 +12,12 @@ from contextlib import chdir
 
 import msgspec
 
-from evalkit import registry
-from evalkit.analysis import figures, warnings
+from evalkit.analysis import changes, run, warnings
 from evalkit.cli import COMMANDS
-from evalkit.config_file import SCENARIOS
-from evalkit.eval_settings import EvalSettings
-from evalkit.options import Options
-from evalkit.settings import Settings
+from evalkit.config.layers import SCENARIOS
+from evalkit.config.settings import EvalSettings, PerfSettings
+from evalkit.plugin import registry
+from evalkit.plugin.options import Options
 from evalkit.store import schema
 from evalkit_server.routes.app import create_app
 from evalkit_server.routes.service import Service
@@ -70,7 +69,7 @@ def flags():
             for flag in action.option_strings or [action.metavar]:
                 yield f"{command} {flag} takes {'one' if action.nargs is None else action.nargs}"
                 yield from (f"{command} {flag} {choice}" for choice in action.choices or ())
-    owners = {"perf": Settings, "eval": EvalSettings}
+    owners = {"perf": PerfSettings, "eval": EvalSettings}
     for kind, flag in registry.FLAGS.items():
         owners |= {f"{flag} {name}": registry.find(kind, name) for name in registry.names(kind, built_in_only=True)}
     for owner, cls in owners.items():
@@ -85,12 +84,12 @@ def flags():
 def _keys(path, value):
     for key, item in value.items() if isinstance(value, dict) else ():
         yield f"{path}.{key}"
-        if path.endswith("plan") or key in ("plan", "wrong"):  # the rest are the types of figures.py
+        if path.endswith("plan") or key in ("plan", "wrong"):  # the rest are typed
             yield from _keys(f"{path}.{key}", item[0] if isinstance(item, list) else item if key != "body" else None)
 
 
 def figures_and_tables():
-    for name, cls in vars(figures).items():
+    for name, cls in (vars(run) | vars(changes)).items():
         if inspect.isclass(cls) and issubclass(cls, msgspec.Struct):
             yield from (f"json {name}.{field}" for field in cls.__struct_fields__)
     yield from (f"warning {check.__name__}" for check in warnings._CHECKS)

@@ -9,7 +9,7 @@ import pytest
 
 import evalkit
 from evalkit import EvalkitError
-from evalkit.tracking import session
+from evalkit.tracking import trackers
 from tests.support.processes import descendants, is_running, run, started, stored, wait_for
 from tests.support.scripted import STOP, Reply, error, faithful, says, text, usage
 from tests.support.sources import write_rows
@@ -72,7 +72,9 @@ def test_the_figures_are_in_their_files_and_no_canary_is(serve, monkeypatch):
     assert steps == [(made.concurrency, made.ttft.p50, made.throughput.output_tokens) for made in runs]
     assert 2 <= sum("live/seconds" in row for row in history) <= sum(made.duration for made in runs) + 2
     first = next(record.run for record in wandb_records("out") if record.HasField("run"))
-    assert (first.project, first.display_name) == ("ours", "both") and "***" in str(first.config)
+    assert first.project == "ours"
+    assert first.display_name == "both"
+    assert "***" in str(first.config)
     (table,) = Path("out/wandb").glob("offline-*/files/media/table/*.json")
     assert repr(runs[1].ttft.p99) in table.read_text()
     assert (
@@ -94,7 +96,8 @@ def test_scores_are_sent_and_no_text_of_the_task(serve):
     options = {"task": "qa", "dataset_path": rows, "prompt_template": "private- {question}", "db": "out/r.db"}
     evalkit.evaluate(url=serve(says("private-1")).url, visualizer=["wandb", "swanlab"], **options)
     assert [row["accuracy.score"] for row in wandb_history("out") if "run_id" in row] == [0.25]
-    assert b"accuracy.score" in everything("out/swanlog") and list(Path("out/wandb").rglob("accuracy*.png"))
+    assert b"accuracy.score" in everything("out/swanlog")
+    assert list(Path("out/wandb").rglob("accuracy*.png"))
     assert b"private-" not in everything("out/wandb") + everything("out/swanlog")
 
 
@@ -136,7 +139,8 @@ def test_a_tracker_sees_no_other_secret(perf, server, monkeypatch):
     seen = "[given, dict(os.environ), open('/proc/self/cmdline').read()]"
     options = tracker(f"def start(self, **given): json.dump({seen}, open('seen', 'w'), default=str)")
     perf(server, number=1, api_key="key-CANARY", **options)
-    assert '"api_key": "***"' in Path("seen").read_text() and "CANARY" not in Path("seen").read_text()
+    assert '"api_key": "***"' in Path("seen").read_text()
+    assert "CANARY" not in Path("seen").read_text()
 
 
 @pytest.mark.parametrize(
@@ -144,10 +148,12 @@ def test_a_tracker_sees_no_other_secret(perf, server, monkeypatch):
     [("time.sleep(999)", "did not answer"), ("1 / 0", "ZeroDivisionError"), ("os._exit(1)", "ended")],
 )
 def test_a_tracker_that_fails_later_costs_no_run(perf, server, monkeypatch, capsys, fault, message):
-    monkeypatch.setattr(session, "PATIENCE", 5.0)
+    monkeypatch.setattr(trackers, "PATIENCE", 5.0)
     before = set(descendants(os.getpid()))
     runs = perf(server, repeat=2, number=3, **tracker(f"def summary(self, **_): {fault}"))
-    assert (runs.problems, len(stored("status = 'ok'")), message in capsys.readouterr().err) == ([], 6, True)
+    assert runs.problems == []
+    assert len(stored("status = 'ok'")) == 6
+    assert message in capsys.readouterr().err
     assert set(descendants(os.getpid())) <= before
 
 

@@ -22,7 +22,8 @@ def test_openqa_downloads_its_set(server, monkeypatch, tmp_path, flags, name):
 def test_a_failed_download_names_the_cure(server, monkeypatch, tmp_path):
     with stand_in({}, monkeypatch, tmp_path):
         done = run("perf", "--url", server.url, "--dataset", "openqa", status=2)
-    assert "--dataset-path" in done.stderr and len(done.stderr.splitlines()) == 2
+    assert "--dataset-path" in done.stderr
+    assert len(done.stderr.splitlines()) == 2
 
 
 def test_a_tokenizer_from_modelscope(server, smol, monkeypatch, tmp_path):

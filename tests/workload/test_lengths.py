@@ -41,7 +41,8 @@ def test_random_prompts_are_exact(name, chat):
     count = counter(snapshot_download(name, allow_patterns=["tokenizer*", "config.json", "special*"]), chat)
     made = turns(60, chat=chat, tokenizer_path=name, min_prompt_length=31, max_prompt_length=600, prefix_length=9)
     assert [count(turn.prompt) for turn in made] == [turn.tokens for turn in made]
-    assert 40 <= min(turn.tokens for turn in made) < 100 and 550 < max(turn.tokens for turn in made) <= 609
+    assert 40 <= min(turn.tokens for turn in made) < 100
+    assert 550 < max(turn.tokens for turn in made) <= 609
     assert len({tuple(turn.prompt.split()[:9]) for turn in made}) == 1
     assert len({turn.prompt.split()[9] for turn in made}) == 60
 
@@ -74,7 +75,9 @@ def test_images():
     words, *images = turn.prompt[0].content
     pictures = [PIL.Image.open(io.BytesIO(image.data)) for image in images]
     assert [(p.size, p.mode, p.format) for p in pictures] == [((100, 30), "L", "PNG")] * 2
-    assert (len(words.split()), images[0].tokens, images[0].data != images[1].data) == (128, 8, True)
+    assert len(words.split()) == 128
+    assert images[0].tokens == 8
+    assert images[0].data != images[1].data
 
 
 def test_a_file_is_filtered_in_tokens_inclusively(smol, capsys):

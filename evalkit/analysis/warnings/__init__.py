@@ -1,11 +1,11 @@
 """Reasons to doubt a run's results. Each is a sentence with the evidence and the cure, under its function's name."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
+from ...store.rows import RunRow, StallRow
 from ..accuracy import Scores
-from ..figures import PrefixCache, RunWarning
 from ..rows import Rows
+from ..run import PrefixCache, RunWarning
 from . import client, load, prompts, replies
 from .evidence import Evidence
 
@@ -21,9 +21,9 @@ _CHECKS = (
 
 
 def find(
-    run: Mapping[str, Any],
+    run: RunRow,
     rows: Rows,
-    stalls: Sequence[tuple[int, float, float]],
+    stalls: Sequence[StallRow],
     scores: Scores,
     cache: PrefixCache | None,
 ) -> list[RunWarning]:

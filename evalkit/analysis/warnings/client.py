@@ -14,9 +14,9 @@ def _stalled(e: Evidence) -> str | None:
     ok, measured = e.rows.ok, e.rows.measured
     if not (e.stalls and measured.span and len(ok)):
         return None
-    scale = ok.gaps.mean() if len(ok.gaps) else np.median(ok["latency"]) / 5
-    harmless = np.clip(scale if e.run["clock"] == "kernel" else scale / 2, 0.005, 0.1)
-    worker, at, seconds = np.array(e.stalls).T
+    scale = gaps.mean() if len(gaps := ok.values("itl")) else np.median(ok["latency"]) / 5
+    harmless = np.clip(scale if e.run.clock == "kernel" else scale / 2, 0.005, 0.1)
+    worker, at, seconds = np.array([(stall.worker, stall.time, stall.seconds) for stall in e.stalls]).T
     counted = (seconds > harmless) & (at + seconds > measured.known("start_time").min())
     worst = max(float(seconds[counted & (worker == index)].sum()) for index in set(worker))
     if worst < max(0.15, 0.01 * measured.span):
@@ -33,27 +33,27 @@ def _late(e: Evidence) -> str | None:
     if np.isnan(own).all():
         return None
     # On a schedule, lateness bends the arrivals and counts against TTFT. In a closed loop it idles a stream.
-    beside = ok.known("ttft") if e.run["rate"] and len(ok.known("ttft")) else ok["latency"]
+    beside = ok.known("ttft") if e.run.rate and len(ok.known("ttft")) else ok["latency"]
     late = own > max(0.02, 0.1 * np.median(beside))
     if late.sum() >= max(3, 0.05 * len(ok)) and own[late].sum() > 0.15:
         return f"the client sent {late.mean():.0%} of requests late, by up to {_ms(np.nanmax(own))}"
     measured = e.rows.measured  # a failed request kept its stream busy too
     waited = np.nansum(measured["send_delay"] - measured["slot_wait"] - measured["connect_time"])
     idle = waited / np.nansum(measured["end_time"] - measured["due_time"])
-    if not e.run["rate"] and idle > 0.2 and (ok.span or 0) > 1:
-        return f"streams spent {idle:.0%} of the run waiting for the client to send"
+    if not e.run.rate and idle > 0.2 and (ok.span or 0) > 1:
+        return f"the slots were idle for {idle:.0%} of the run, waiting for the client to send"
     return None
 
 
 def _busy(e: Evidence) -> str | None:
-    busy = max((worker.get("busy") or 0 for worker in e.run["workers"] or []), default=0)
+    busy = max((worker.get("busy") or 0 for worker in e.run.workers or []), default=0)
     return f"a worker kept its processor {min(busy, 1):.0%} busy" if busy > 0.9 else None
 
 
 def client_bound(e: Evidence) -> str | None:
     if signs := [sign for check in (_stalled, _late, _busy) if (sign := check(e))]:
         return (
-            f"These figures partly describe the client: {'; '.join(signs)}. Give it an idle machine, "
+            f"These metrics partly describe the client: {'; '.join(signs)}. Give it an idle machine, "
             "more --workers or less load."
         )
     return None

@@ -4,23 +4,24 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ...store.rows import RunRow, StallRow
 from ..accuracy import Scores
-from ..figures import PrefixCache
 from ..rows import Rows
+from ..run import PrefixCache
 
 
 @dataclass(frozen=True)
 class Evidence:
-    run: Mapping[str, Any]
+    run: RunRow
     rows: Rows
-    stalls: Sequence[tuple[int, float, float]]
+    stalls: Sequence[StallRow]
     scores: Scores
     cache: PrefixCache | None
 
     @property
     def is_eval(self) -> bool:
-        return bool(self.run["kind"] == "eval")
+        return bool(self.run.kind == "eval")
 
     @property
     def config(self) -> Mapping[str, Any]:
-        return self.run["config"] or {}
+        return self.run.config or {}

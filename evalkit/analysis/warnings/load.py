@@ -21,11 +21,11 @@ def failures(e: Evidence) -> str | None:
     commonest = str(Counter(measured["error"][measured["status"] == "failed"]).most_common(1)[0][0])
     cure = cure_for(commonest)
     if e.is_eval:
-        lost = sum(not row["answered"] for row in e.scores)
-        left = f"Unanswered samples ({lost:,}) score 0; --resume {e.run['id']} asks them again."
+        lost = sum(not row.answered for row in e.scores)
+        left = f"Unanswered samples ({lost:,}) score 0; --resume {e.run.id} asks them again."
         outcome = left if lost else "The timings cover only the others."
         return f"{kinds.total():,} of {len(measured):,} attempts failed ({listed}). {outcome} {cure or ''}".strip()
-    rest = ", and the statistics cover only the others" * bool(len(e.rows.ok))
+    rest = ", and the statistics cover only the others" if len(e.rows.ok) else ""
     if cure is None and commonest.startswith("HTTP 400"):
         cure = "The server refuses them: see its message, and --dry-run."
     cure = cure or "Check the server's log, or lower the load."
@@ -44,20 +44,20 @@ def resent(e: Evidence) -> str | None:
 
 def level_not_reached(e: Evidence) -> str | None:
     run, sent = e.run, len(e.rows.measured.arrivals)
-    if (run["scheduled"] or 0) > sent:
+    if run.scheduled and run.scheduled > sent:
         return (
-            f"{run['scheduled'] - sent:,} of the {run['scheduled']:,} arrivals that fell due were never sent, "
+            f"{run.scheduled - sent:,} of the {run.scheduled:,} arrivals that fell due were never sent, "
             "and their wait is in no statistic. Lower --rate, or raise --parallel."
         )
-    if run["status"] == "complete" and not run["rate"] and 0 < len(e.rows.arrivals) < (run["concurrency"] or 0):
-        return f"{len(e.rows.arrivals):,} requests cannot fill {run['concurrency']:,} streams. Send more."
+    if run.status == "complete" and not run.rate and 0 < len(e.rows.arrivals) < (run.concurrency or 0):
+        return f"{len(e.rows.arrivals):,} requests cannot reach a concurrency of {run.concurrency:,}. Send more."
     return None
 
 
 def few_samples(e: Evidence) -> str | None:
     if 0 < (count := len(e.rows.ok)) < _FEW:
         return (
-            f"The statistics rest on {count} request{'s' * (count > 1)}, too few for percentiles. "
+            f"The statistics rest on {count} {'request' if count == 1 else 'requests'}, too few for percentiles. "
             f"{'Ask' if e.is_eval else 'Raise --number to'} at least {_FEW}, and some hundreds for p99."
         )
     return None
@@ -65,7 +65,7 @@ def few_samples(e: Evidence) -> str | None:
 
 def not_built_up(e: Evidence) -> str | None:
     rows = e.rows
-    if not (e.run["rate"] and has_conversations(rows) and len(rows.ok)):
+    if not (e.run.rate and has_conversations(rows) and len(rows.ok)):
         return None
     needed, began = build_up(rows), rows["due_time"].min()
     measured_from, arriving = rows.measured["due_time"].min() - began, rows.arrivals["due_time"].max() - began
@@ -78,11 +78,11 @@ def not_built_up(e: Evidence) -> str | None:
 
 
 def target_changed(e: Evidence) -> str | None:
-    resumes, adapted = e.run["resumes"] or [], e.run["adapted"] or {}
-    others = [resume["url"] for resume in resumes if resume["url"] != e.run["url"]]
+    resumes, adapted = e.run.resumes or [], e.run.adapted or {}
+    others = [resume["url"] for resume in resumes if resume["url"] != e.run.url]
     if others and e.config.get("url"):  # a server that evalkit starts has another port each time
         return (
-            f"The run began on {e.run['url']} and was resumed on {', '.join(dict.fromkeys(others))}, so its results "
+            f"The run began on {e.run.url} and was resumed on {', '.join(dict.fromkeys(others))}, so its results "
             "mix those servers. Start a new run to measure one."
         )
     if any(resume["adapted"] != adapted for resume in resumes):

@@ -14,7 +14,7 @@ _CONTEXT_STEP = 128  # contexts are multiples of this
 
 
 def _template(e: Evidence) -> int:
-    return _USUAL_TEMPLATE if e.run["template_tokens"] is None else int(e.run["template_tokens"])
+    return _USUAL_TEMPLATE if e.run.template_tokens is None else int(e.run.template_tokens)
 
 
 def truncated(e: Evidence) -> Mask:
@@ -25,8 +25,8 @@ def truncated(e: Evidence) -> Mask:
     telling = (least >= 50) & ~(ok["turn"] > 0)
     agrees = (telling & (got - _template(e) >= 0.97 * least)).sum() > telling.sum() / 10
     # A later turn's floor builds on the server's own count, which has the template in it.
-    template = np.where(ok["turn"] > 0, 0, min(e.run["template_tokens"] or 0, _USUAL_TEMPLATE))
-    cut: Mask = got - template < (0.8 if e.run["tokenizer"] and not agrees else 0.95) * least - _SLACK
+    template = np.where(ok["turn"] > 0, 0, min(e.run.template_tokens or 0, _USUAL_TEMPLATE))
+    cut: Mask = got - template < (0.8 if e.run.tokenizer and not agrees else 0.95) * least - _SLACK
     return cut | _at_a_ceiling(got, least, ok["asked_prompt_tokens"]) | _fills_a_context(e, template)
 
 
@@ -39,7 +39,7 @@ def _fills_a_context(e: Evidence, template: np.ndarray) -> Mask:
     found: Mask = (got == ceiling) & (least > 0) & np.isnan(ok["asked_prompt_tokens"])
     if not size or abs(ceiling - size) > 1:
         return np.zeros(len(ok), bool)
-    if e.run["tokenizer"]:
+    if e.run.tokenizer:
         found &= got < least + template - 2
     else:
         found &= (size.bit_count() == 1) & (got != least) & (got != least + template)
@@ -62,7 +62,7 @@ def prompt_truncated(e: Evidence) -> str | None:
     ok = e.rows.ok
     got, least = ok["prompt_tokens"][cut], ok["least_prompt_tokens"][cut]
     evidence = f"{got.mean():,.0f} tokens on average, of at least {least.mean():,.0f} sent"
-    other = " If it is long enough, check --tokenizer-path." if e.run["tokenizer"] else ""
+    other = " If it is long enough, check --tokenizer-path." if e.run.tokenizer else ""
     if got.mean() >= least.mean():
         evidence = f"{got.max():,.0f} tokens and never more, as at the end of a context"
         other = other or " If they are just that long, give --tokenizer-path to show it."
@@ -79,9 +79,7 @@ def prompt_length_mismatch(e: Evidence) -> str | None:
     wrong = np.abs(got - asked) > asked / 200
     if wrong.sum() <= len(ok) / 100:
         return None
-    cure = (
-        "Check that --tokenizer-path is the server's own" if e.run["tokenizer"] else "Give the model's --tokenizer-path"
-    )
+    cure = "Check that --tokenizer-path is the server's own" if e.run.tokenizer else "Give the model's --tokenizer-path"
     if truncated(e)[wrong].all():
         cure = "See prompt_truncated"
     return (
@@ -115,7 +113,7 @@ def cache_hits(e: Evidence) -> str | None:
             "tokens. Its count may leave them out, so input tokens/s may be too low, and the fraction cached is "
             "unknown. Check its usage, or measure it without the gateway."
         )
-    if e.is_eval or (e.config.get("tools") and not e.run["tokenizer"]):
+    if e.is_eval or (e.config.get("tools") and not e.run.tokenizer):
         return None  # instructions, examples or tools open every prompt, and their length is unknown
     if e.cache is None or e.cache.cached is None:
         return None

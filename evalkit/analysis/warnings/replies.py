@@ -67,7 +67,7 @@ def usage_mismatch(e: Evidence) -> str | None:
     ok = e.rows.ok
     if not _several(e, wrong := ok["usage_mismatch"] == 1):
         return None
-    other = ", and that --tokenizer-path is its own" if e.run["tokenizer"] else ""
+    other = ", and that --tokenizer-path is its own" if e.run.tokenizer else ""
     return (
         f"For {wrong.sum():,} of {len(ok):,} replies the server counted {ok['completion_tokens'][wrong].mean():,.0f} "
         f"output tokens on average, and their text holds about {ok['text_tokens'][wrong].mean():,.0f}. Tokens/s "
@@ -79,7 +79,7 @@ def summarized_reasoning(e: Evidence) -> str | None:
     ok = e.rows.ok
     if not _several(e, short := (ok["summarized"] == 1) & ~(ok["reasoning_tokens"] > 0)):
         return None
-    cure = "" if e.run["tokenizer"] else " To count the answer's tokens, give --tokenizer-path."
+    cure = "" if e.run.tokenizer else " To count the answer's tokens, give --tokenizer-path."
     return (
         f"For {short.sum():,} of {len(ok):,} replies the server counted far more tokens than it streamed, as it does "
         f"when it shows only a summary of the reasoning. Their TPOT covers the answer alone, or is unknown.{cure}"
@@ -99,7 +99,7 @@ def cumulative_stream(e: Evidence) -> str | None:
 def no_finish_reason(e: Evidence) -> str | None:
     ok = e.rows.ok
     unfinished = (ok["output_events"] >= 0) & np.array([not reason for reason in ok["finish_reason"]], bool)
-    if e.run["kind"] == "imported" or not unfinished.any():
+    if e.run.kind == "imported" or not unfinished.any():
         return None
     return (
         f"{unfinished.sum():,} of {len(ok):,} streams had their end marker but no finish reason. They count as ok, yet "
@@ -118,7 +118,7 @@ def n_ignored(e: Evidence) -> str | None:
 
 def short_output(e: Evidence) -> str | None:
     ok = e.rows.ok
-    got, fixed = ok["completion_tokens"], e.run["output_tokens"] and not e.is_eval
+    got, fixed = ok["completion_tokens"], e.run.output_tokens and not e.is_eval
     exact = np.isin(ok["token_source"], ["usage", "token_ids"])
     # A count that we made ourselves may be a little low, and one of events very low.
     slack = np.where(exact, 1.0, np.where(ok["token_source"] == "tokenizer", 0.8, 0.0))
@@ -168,7 +168,7 @@ def tokens_estimated(e: Evidence) -> str | None:
     ]
     if not found:
         return None
-    cure = "" if e.run["tokenizer"] else ", or give --tokenizer-path"
+    cure = "" if e.run.tokenizer else ", or give --tokenizer-path"
     return f"The server reported no usage, so {' and '.join(found)}. Have it report usage{cure}."
 
 
@@ -182,12 +182,12 @@ def mask_ignored(e: Evidence) -> str | None:
 
 
 def cut_off(e: Evidence) -> str | None:
-    if not (count := sum(row["cut_off"] for row in e.scores)):
+    if not (count := sum(row.cut_off for row in e.scores)):
         return None
     cure = "Raise --max-tokens."
     if truncated(e).any():
         cure = "First see prompt_truncated, since a model that was shown part of a prompt tends to ramble."
-    elif (context := e.run["context_length"]) and (
+    elif (context := e.run.context_length) and (
         e.rows.ok["prompt_tokens"] + e.rows.ok["max_tokens"] > 0.75 * context
     ).any():
         cure = f"The server's context of {context:,} tokens leaves little more room, so give it a longer one."
@@ -195,18 +195,18 @@ def cut_off(e: Evidence) -> str | None:
 
 
 def no_answer(e: Evidence) -> str | None:
-    answered = [row for row in e.scores if row["answered"]]
-    lacking = [row for row in answered if not row["extracted"]]
+    answered = [row for row in e.scores if row.answered]
+    lacking = [row for row in answered if not row.extracted]
     if not lacking or (len(lacking) < len(answered) and len(lacking) < max(2, len(answered) / 10)):
         return None
-    example = min(lacking, key=lambda row: (row["cut_off"], not row["ending"]))
-    if example["ending"] is None:
+    example = min(lacking, key=lambda row: (row.cut_off, not row.ending))
+    if example.ending is None:
         shown = "Their text was not stored."
-    elif example["ending"].strip():
-        shown = f"One ends: {' '.join(example['ending'].split())!r}."
+    elif example.ending.strip():
+        shown = f"One ends: {' '.join(example.ending.split())!r}."
     else:
         shown = "One has no text."
     return (
         f"{len(lacking):,} of {len(answered):,} replies had no answer to extract, and score 0. {shown} "
-        f"`evalkit show {e.run['id']} --wrong` lists them; --prompt-template can ask for another form."
+        f"`evalkit show {e.run.id} --wrong` lists them; --prompt-template can ask for another form."
     )

@@ -12,8 +12,8 @@ from urllib.parse import quote, unquote, urlsplit
 
 from ...errors import EvalkitError
 from ...plugin import Request
-from ...record import Failure
 from ..messages import Network
+from ..record import Failure
 
 # A server that closed an idle connection shows it within a round trip. A later close is a failure.
 STALE_WITHIN = 2.0

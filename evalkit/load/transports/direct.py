@@ -14,7 +14,7 @@ import aiohappyeyeballs
 import httptools
 
 from ...plugin import Request
-from ...record import Failure
+from ..record import Failure
 from . import STALE_WITHIN, Endpoint, Receiver, lost, open_many
 from .clock import KernelClock
 from .poller import Inbox, Poller

@@ -13,7 +13,7 @@ import aiohttp
 from yarl import URL
 
 from ...plugin import Request
-from ...record import Failure
+from ..record import Failure
 from . import STALE_WITHIN, Endpoint, Receiver, lost, open_many
 from .stale import went_unread
 

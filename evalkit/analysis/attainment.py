@@ -1,0 +1,122 @@
+"""Whether a run meets its SLOs, and how sure that is."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..store.rows import RequestRow
+from .backlog import queue_growing
+from .metrics import METRICS
+from .rows import Rows
+from .run import SloResult
+from .slo import Slo
+
+
+class OneRow:
+    """One request, read as `Rows` is."""
+
+    def __init__(self, row: RequestRow) -> None:
+        self._row = row
+
+    def __getitem__(self, name: str) -> Any:
+        if name in METRICS and (derive := METRICS[name].derive):
+            return derive(self)
+        value = getattr(self._row, name)
+        return math.nan if value is None else value
+
+
+def unmeasured(columns: Rows | OneRow, metric: str) -> Any:
+    """Which requests had a value for a metric that evalkit could not see."""
+    hidden = (columns["buffered"] == 1) | ((columns["output_events"] == 0) & (columns["completion_tokens"] > 1))
+    if metric == "tpot":
+        return hidden | (columns["usage_mismatch"] == 1) | ((columns["summarized"] == 1) & np.isnan(columns["tpot"]))
+    return hidden & (metric in ("itl", "max_itl"))
+
+
+def meets(columns: Rows | OneRow, slos: Sequence[Slo]) -> Any:
+    """Whether each request is within every limit."""
+    met = columns["status"] == "ok"
+    for slo in slos:
+        if METRICS[slo.metric].from_due:
+            met = met & (columns[slo.metric] + (0 if slo.statistic else columns["send_delay"]) <= slo.limit)
+            continue
+        if slo.metric == "itl":
+            assert isinstance(columns, Rows)
+            over = _own_gaps_miss(columns, slo)
+        else:
+            over = columns[slo.metric] > slo.limit  # no gap, no fault
+        met = met & np.logical_not(over | unmeasured(columns, slo.metric))
+    return met
+
+
+def _own_gaps_miss(rows: Rows, slo: Slo) -> Any:
+    counts, totals = rows.gap_counts(), np.zeros(len(rows))
+    for indices, gaps in rows.gap_chunks():
+        amounts = gaps.astype(float) > slo.limit if slo.percentile else gaps
+        totals[indices] = np.add.reduceat(amounts, counts[indices].cumsum() - counts[indices], dtype=float)
+    allowed = 1 - slo.percentile / 100 if slo.percentile else slo.limit
+    return totals > allowed * counts + 1e-9
+
+
+def allowed_misses(total: int, required: float) -> int:
+    return math.floor(total * (1 - required) + 1e-9)
+
+
+def confidence(total: int, misses: int, required: float) -> float:
+    """The chance that a server which only just attains `required` would have missed more often."""
+    if required >= 1:
+        return 0.0
+    miss, hit, whole = math.log1p(-required), math.log(required), math.lgamma(total + 1)
+    terms = (
+        whole - math.lgamma(k + 1) - math.lgamma(total - k + 1) + k * miss + (total - k) * hit
+        for k in range(misses + 1)
+    )
+    return max(0.0, 1 - sum(map(math.exp, terms)))
+
+
+def requests_to_confirm(required: float) -> int:
+    """How many requests give 95% confidence if none misses: about 300 for 99%."""
+    return 300 if required >= 1 else max(20, 10 * math.ceil(math.log(0.05) / math.log(required) / 10))
+
+
+def _statistic(ok: Rows, slo: Slo) -> float | None:
+    if not len(values := ok.values(slo.metric)):
+        return None
+    return float(values.percentiles([slo.percentile])[0]) if slo.percentile else values.mean()
+
+
+def judge(rows: Rows, slos: Sequence[Slo], required: float, open_loop: bool, unsent: int) -> SloResult:
+    judged, ok = rows.measured.where(rows.measured["status"] != "cancelled"), rows.ok
+    total, met = len(judged) + unsent, int(meets(judged, slos).sum())
+    allowed = allowed_misses(total, required)
+    unseen = [slo for slo in slos if unmeasured(ok, slo.metric).sum() > min(allowed, len(ok) // 20)]
+    error = None
+    if len(ok) and (unknown := [slo for slo in slos if not len(ok.values(slo.metric)) and slo not in unseen]):
+        error = (
+            f"--slo {unknown[0]} cannot be judged: no request has a {unknown[0].metric}. It needs streamed replies "
+            "with enough output; or set the SLO on latency."
+        )
+    growing = open_loop and queue_growing(rows)
+    measured = {str(slo): _statistic(ok, slo) for slo in slos if slo.statistic}
+    missed = [
+        str(slo) for slo in slos if slo.statistic and not ((v := measured[str(slo)]) is not None and v <= slo.limit)
+    ]
+    # A statistic allows its own fraction of slow requests, so those do not count against the required attainment.
+    misses = total - int(meets(judged, [slo for slo in slos if not slo.statistic]).sum())
+    passed = bool(total) and misses <= allowed and not (growing or error or missed or unseen)
+    return SloResult(
+        targets=[str(slo) for slo in slos],
+        required=required,
+        attainment=met / total if total and not error else None,
+        met=met,
+        judged=total,
+        statistics_missed=missed,
+        queue_growing=growing,
+        passed=passed,
+        confidence=confidence(total, misses, required) if passed and not measured else None,
+        error=error,
+        measured=measured,
+        unmeasured=[str(slo) for slo in unseen],
+    )

@@ -1,0 +1,50 @@
+"""The metrics of a request, each declared once. Summaries, tables, SLOs, comparisons and exports follow from this."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    label: str  # in a sentence
+    unit: Literal["seconds", "tokens", ""]
+    better: Literal["lower", "higher"] | None = None  # one with neither is not compared
+    heading: str | None = None  # of its column in the table of percentiles, if it has one
+    has_slo: bool = False
+    from_due: bool = False  # an SLO on each request also counts the wait to be sent
+    derive: Callable[[Any], Any] | None = None  # from other columns, by name; otherwise it is a column itself
+
+    @property
+    def scale(self) -> float:
+        """The factor from the stored value to the one that is shown."""
+        return 1e3 if self.unit == "seconds" else 1.0
+
+    @property
+    def shown_unit(self) -> str:
+        return "ms" if self.unit == "seconds" else self.unit
+
+
+_DECLARED = (
+    Metric("ttft", "TTFT", "seconds", "lower", "TTFT", has_slo=True, from_due=True),
+    Metric("time_to_answer", "time to answer", "seconds", "lower", "Answer", has_slo=True, from_due=True),
+    Metric("itl", "ITL", "seconds", "lower", "ITL"),
+    Metric("max_itl", "the longest gap", "seconds", "lower", has_slo=True),
+    Metric("tpot", "TPOT", "seconds", "lower", "TPOT", has_slo=True),
+    Metric("latency", "latency", "seconds", "lower", "Latency", has_slo=True, from_due=True),
+    Metric("send_delay", "send delay", "seconds", "lower", "Delay"),
+    Metric("prompt_tokens", "prompt tokens", "tokens", heading="In"),
+    Metric("completion_tokens", "output tokens", "tokens", heading="Out"),
+    Metric("cached_tokens", "cached tokens", "tokens"),
+    Metric("reasoning_tokens", "reasoning tokens", "tokens"),
+    Metric("real_time_factor", "real-time factor", "", derive=lambda rows: rows["latency"] / rows["audio_seconds"]),
+)
+METRICS = {metric.name: metric for metric in _DECLARED}
+THROUGHPUT = Metric("throughput", "throughput", "", "higher")  # of a whole run
+
+
+def metric_of(statistic: str) -> Metric:
+    """The metric of a name such as `ttft.p50` or `throughput.requests`."""
+    name = statistic.partition(".")[0]
+    return THROUGHPUT if name == THROUGHPUT.name else METRICS[name]

@@ -1,0 +1,284 @@
+"""The types of a run's summary. They are its JSON, and what the Python API returns."""
+
+import html
+from collections.abc import Iterable, Sequence
+from itertools import product
+from typing import Any, Protocol
+
+import msgspec
+
+from .metrics import METRICS
+
+PERCENTILES = (10, 25, 50, 66, 75, 80, 90, 95, 98, 99)
+
+
+class JsonStruct(msgspec.Struct, frozen=True, kw_only=True):
+    def to_dict(self) -> dict[str, Any]:
+        result: dict[str, Any] = msgspec.to_builtins(self)
+        return result
+
+
+class Statistics(JsonStruct, frozen=True):
+    count: int
+    mean: float
+    min: float
+    max: float
+    p10: float
+    p25: float
+    p50: float
+    p66: float
+    p75: float
+    p80: float
+    p90: float
+    p95: float
+    p98: float
+    p99: float
+
+
+class Counts(JsonStruct, frozen=True):
+    sent: int
+    ok: int
+    failed: int
+    cancelled: int
+
+
+class Throughput(JsonStruct, frozen=True):
+    requests: float | None
+    input_tokens: float | None
+    output_tokens: float | None
+    inputs: float | None  # texts embedded or ranked
+    audio_seconds: float | None
+
+
+class Group(JsonStruct, frozen=True):
+    """The requests of one turn, model or label."""
+
+    name: str
+    requests: Counts
+    throughput: Throughput  # its part of the run's
+    ttft: Statistics | None
+    tpot: Statistics | None
+    latency: Statistics | None
+    prompt_tokens: Statistics | None
+    completion_tokens: Statistics | None
+    cached_tokens: Statistics | None
+
+
+class PrefixCache(JsonStruct, frozen=True):
+    """Fractions of the prompt tokens."""
+
+    allowed: float  # sent before, in a shared prefix or an earlier turn; the chat template's opening comes on top
+    cached: float | None  # by the server's usage, or else by its metrics
+
+
+class Conversations(JsonStruct, frozen=True):
+    started: int
+    turns: float  # the mean that they were to have
+    build_up: float  # the seconds in which nine in ten are over, without queueing
+
+
+class Resume(JsonStruct, frozen=True):
+    started_at: float
+    url: str
+    adapted: dict[str, str | None]
+
+
+class ToolCalls(JsonStruct, frozen=True):
+    replies: int  # that called a tool
+    calls: int
+    valid: int  # calls whose arguments are a JSON object
+
+
+class Subset(JsonStruct, frozen=True):
+    name: str
+    correct: int
+    total: int
+    unanswered: int
+    score: float
+    low: float
+    high: float
+
+
+class Accuracy(JsonStruct, frozen=True):
+    """Counts are of samples, not of attempts."""
+
+    metric: str | None
+    correct: int
+    total: int
+    unanswered: int  # the request failed; in the total, with a score of 0
+    no_answer: int  # the reply held none
+    cut_off: int
+    missing: int  # not asked yet, and not in the total
+    score: float | None
+    low: float | None
+    high: float | None
+    error_rate: float | None  # 1 - score
+    by_subset: list[Subset]
+
+
+class FailureGroup(JsonStruct, frozen=True):
+    kind: str
+    count: int
+    example: str
+
+
+class RunWarning(JsonStruct, frozen=True):
+    code: str
+    message: str
+
+
+class SloResult(JsonStruct, frozen=True):
+    targets: list[str]
+    required: float
+    attainment: float | None
+    met: int
+    judged: int
+    statistics_missed: list[str]
+    queue_growing: bool
+    passed: bool
+    confidence: float | None  # that the true fraction is at least `required`
+    error: str | None
+    measured: dict[str, float | None]  # the value of each SLO's statistic
+    unmeasured: list[str]  # the SLOs on a metric that too many requests hid
+
+
+class Run(JsonStruct, frozen=True):
+    id: int
+    invocation_id: int
+    step: int
+    repeat: int
+    name: str | None
+    tags: dict[str, str]
+    kind: str
+    status: str
+    stop_reason: str | None
+    started_at: float
+    api: str | None
+    url: str | None
+    model: str | None
+    dataset: str | None
+    workload_hash: str | None
+    concurrency: int | None
+    rate: float | None
+    input_tokens: int | None
+    output_tokens: int | None
+    duration: float | None
+    requests: Counts
+    warmup_requests: int
+    unsent_requests: int  # they fell due, and the duration ended before a slot was free
+    achieved_rate: float | None
+    peak_in_flight: int
+    throughput: Throughput
+    steady_throughput: Throughput | None
+    goodput: float | None
+    slo: SloResult | None
+    accuracy: Accuracy | None
+    ttft: Statistics | None
+    time_to_answer: Statistics | None
+    itl: Statistics | None
+    tpot: Statistics | None
+    latency: Statistics | None
+    send_delay: Statistics | None
+    prompt_tokens: Statistics | None
+    completion_tokens: Statistics | None
+    cached_tokens: Statistics | None
+    reasoning_tokens: Statistics | None
+    real_time_factor: Statistics | None  # latency over the audio's length
+    prefix_cache: PrefixCache | None
+    tool_calls: ToolCalls | None
+    by_turn: list[Group]
+    by_model: list[Group]
+    by_label: list[Group]
+    peak_gpu_memory: int | None
+    tokens_per_chunk: float | None
+    server_metrics: dict[str, dict[str, float | None]]  # a counter's increase, or a gauge's mean and max
+    failures: list[FailureGroup]
+    warnings: list[RunWarning]
+    rate_unit: str  # what `rate` and `achieved_rate` count: requests or conversations
+    request_rate: float | None  # requests written a second, whatever the unit
+    conversations: Conversations | None
+    adapted: dict[str, str | None]  # fields that the server refused, each with the name that was sent instead
+    resumes: list[Resume]
+
+    def __repr__(self) -> str:
+        counts = f"{self.requests.ok} of {self.requests.sent} ok"
+        return f"<Run {self.id}: {load_name(self)}, {self.status}, {counts}>"
+
+    def _repr_html_(self) -> str:
+        return as_html([self])
+
+    @property
+    def generates(self) -> bool:
+        return self.throughput.inputs is None
+
+    def warns(self, code: str) -> bool:
+        return any(warning.code == code for warning in self.warnings)
+
+
+class Search(JsonStruct, frozen=True):
+    variable: str
+    best: int | float | None
+    best_run: int | None
+    confirmed: bool
+    confidence: float | None
+    limit: str | None  # what stops a higher load: server, client or max_level
+    message: str
+    rate_unit: str | None = None
+    request_rate: float | None = None  # at `best`, in a search on rate
+
+
+# The metrics that a run has statistics of.
+SUMMARIZED = [metric for metric in METRICS.values() if metric.name in Run.__struct_fields__]
+
+
+def rate_unit(conversations: bool) -> str:
+    return "conversations" if conversations else "requests"
+
+
+def describe_load(concurrency: int | None, rate: float | None, unit: str) -> str:
+    if rate is None:
+        return f"concurrency {concurrency or 'unknown'}"
+    return f"{rate:g} {unit}/s with concurrency up to {concurrency}" if concurrency else f"{rate:g} {unit}/s"
+
+
+class _HasLoad(Protocol):
+    @property
+    def concurrency(self) -> int | None: ...
+
+    @property
+    def rate(self) -> float | None: ...
+
+    @property
+    def rate_unit(self) -> str: ...
+
+
+def load_name(of: _HasLoad) -> str:
+    return describe_load(of.concurrency, of.rate, of.rate_unit)
+
+
+def as_html(runs: Sequence[Run]) -> str:
+    """How a notebook shows runs: a row for each."""
+    scored = any(run.accuracy for run in runs)
+
+    def cells(run: Run) -> dict[str, Any]:
+        row = {"run": run.id, "name": run.name, "status": run.status, "concurrency": run.concurrency}
+        row["rate"] = f"{run.rate:g} {run.rate_unit}/s" if run.rate else None
+        row |= {"ok": run.requests.ok, "failed": run.requests.failed}
+        row["output tokens/s"] = _decimal(run.throughput.output_tokens)
+        for metric, stat in product(("ttft", "tpot", "latency"), ("p50", "p99")):
+            row[f"{metric}.{stat} (ms)"] = _decimal(getattr(getattr(run, metric), stat, None), 1e3)
+        if scored:
+            row["score (%)"] = _decimal(run.accuracy.score if run.accuracy else None, 100)
+        return row | {"warnings": ", ".join(warning.code for warning in run.warnings)}
+
+    def line(tag: str, values: Iterable[Any]) -> str:
+        texts = (html.escape("" if value is None else str(value)) for value in values)
+        return "<tr>" + "".join(f"<{tag}>{text}</{tag}>" for text in texts) + "</tr>"
+
+    rows = list(map(cells, runs))
+    head = line("th", rows[0]) if rows else ""
+    return "<table>" + head + "".join(line("td", row.values()) for row in rows) + "</table>"
+
+
+def _decimal(value: float | None, scale: float = 1.0) -> str | None:
+    return None if value is None else f"{value * scale:,.1f}"

@@ -1,0 +1,48 @@
+"""SLOs, as `--slo` gives them."""
+
+import re
+from dataclasses import dataclass
+
+from ..errors import EvalkitError, suggest
+from ..plugin.options import seconds
+from .metrics import METRICS
+
+_WITH_SLO = [metric.name for metric in METRICS.values() if metric.has_slo]
+_OTHER_NAMES = {"itl": "max_itl", "itl_max": "max_itl", "max_gap": "max_itl", "longest_gap": "max_itl"}
+
+
+@dataclass(frozen=True)
+class Slo:
+    metric: str
+    limit: float
+    statistic: str | None = None  # mean or a percentile of the run; None is a limit for each request
+
+    @classmethod
+    def parse(cls, text: str) -> "Slo":
+        match = re.fullmatch(r"\s*([\w.-]+)\s*<=?\s*([\d.]+)\s*(\w*)\s*", text)
+        if not match:
+            raise EvalkitError(f'--slo takes METRIC<=TIME in quotes, such as "ttft<=300ms", not {text!r}.')
+        metric, _, statistic = match[1].lower().replace("-", "_").partition(".")
+        if statistic and not re.fullmatch(r"mean|p[1-9]\d?", statistic):
+            raise EvalkitError(f"--slo {text!r}: after the dot comes mean, or a percentile such as p99.")
+        pooled = bool(statistic) and metric == "itl"
+        metric = metric if pooled else _OTHER_NAMES.get(metric, metric)
+        if turned := re.fullmatch(r"(p\d\d?|mean)_(\w+)|(\w+)_(p\d\d?|mean)", metric):
+            raise EvalkitError(f"--slo {text!r}: write {turned[2] or turned[3]}.{turned[1] or turned[4]}, with a dot.")
+        if metric not in _WITH_SLO and not pooled:
+            raise EvalkitError(f"--slo {text!r}: the metrics are {', '.join(_WITH_SLO)}.{suggest(metric, _WITH_SLO)}")
+        try:
+            limit = seconds(match[2] + match[3]) if match[3] else 0.0
+        except ValueError:
+            limit = 0.0
+        if limit <= 0:
+            raise EvalkitError(f'--slo {text!r} needs a time above zero with its unit, such as "300ms" or "2s".')
+        return cls(metric, limit, statistic or None)
+
+    @property
+    def percentile(self) -> int | None:
+        return int(self.statistic[1:]) if self.statistic and self.statistic != "mean" else None
+
+    def __str__(self) -> str:
+        name = f"{self.metric}.{self.statistic}" if self.statistic else self.metric
+        return f"{name}<={self.limit:g}s" if self.limit >= 1 else f"{name}<={self.limit * 1e3:g}ms"

@@ -1,0 +1,65 @@
+"""The commands, as functions."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from ..compat.flags import own_options
+from ..config.build import Config, S, build_config
+from ..config.settings import EvalSettings, PerfSettings
+from ..errors import EvalkitError
+from ..evaluation.command import run_eval
+from ..evaluation.earlier import Earlier
+from ..redact import Redactor
+from ..report.terminal import Terminal
+from ..results.results import Results
+from ..results.runs import Runs, require_judged
+from ..run.attempts import noted_if_refused
+from ..run.perf import run_perf
+
+
+def perf(**options: Any) -> Runs:
+    """Run a load test. The keywords are the flags of `evalkit perf`, with underscores.
+
+    Raises `EvalkitError` where the command exits with 2. Where it exits with 1, `problems` says why.
+    After Ctrl-C the runs are saved, and then `KeyboardInterrupt` is raised.
+    """
+    return _run(PerfSettings, options, run_perf)
+
+
+def evaluate(**options: Any) -> Runs:
+    """Score a server's answers, as `perf` measures its speed. The keywords are the flags of `evalkit eval`."""
+    earlier = Earlier.find(options)
+    return _run(
+        EvalSettings, earlier.options() if earlier else options, partial(run_eval, earlier=earlier), new=not earlier
+    )
+
+
+def _run(
+    kind: type[S], options: dict[str, Any], command: Callable[[Config[S], Terminal], Runs], new: bool = True
+) -> Runs:
+    redactor = Redactor()
+    terminal = Terminal(redactor)
+    try:
+        with noted_if_refused(lambda: options if new else {}, redactor):
+            config = build_config(own_options(options, kind, terminal.note), redactor, kind)
+        terminal.quiet = config.settings.quiet
+        runs = command(config, terminal)
+    except EvalkitError as error:
+        error.args = (redactor.text(str(error)),)
+        raise
+    if runs.interrupted:
+        raise KeyboardInterrupt("The runs so far are saved; evalkit.show() returns them.")
+    require_judged(runs)
+    return runs
+
+
+def show(run: str | int = "latest", *, db: str | os.PathLike[str] | None = None) -> Runs:
+    """The results of a stored run, by its id, or of the latest invocation with that name."""
+    return Results(db).show(run)
+
+
+def open_results(path: str | os.PathLike[str] | None = None) -> Results:
+    """A database as pandas frames, comparisons and charts."""
+    return Results(path)

@@ -1,0 +1,1 @@
+"""evalscope's flags and result files."""

@@ -1,0 +1,63 @@
+"""Config files and scenarios, and how one layer of options is laid over another."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..errors import EvalkitError, suggest
+from ..files.config_formats import read_config
+from ..plugin.options import flag_of
+from ..redact import MASK
+from .stored import is_masked
+
+SCENARIOS = Path(__file__).with_name("scenarios")
+# Ways of saying the same thing. A later layer that has one beats the others in an earlier layer.
+_RIVALS = (
+    (("input_tokens",), ("min_prompt_length", "max_prompt_length"), ("prompt",)),
+    (("output_tokens",), ("max_tokens",)),
+    (("prompt",), ("dataset", "dataset_path")),
+    (("sweep",), ("parallel", "rate")),
+)
+
+
+def _read(path: "str | os.PathLike[str]") -> dict[str, Any]:
+    """YAML, TOML or JSON, with keys spelled as flags or as keywords."""
+    try:
+        values = read_config(Path(path).expanduser())
+    except (ValueError, RecursionError) as error:
+        raise EvalkitError(f"{path} cannot be read as a config file: {error}. Fix it.") from None
+    if not isinstance(values, dict):
+        raise EvalkitError(f"{path} must map options to values, such as `parallel: 8` in YAML.")
+    return {str(key).strip().lstrip("-").replace("-", "_").lower(): value for key, value in values.items()}
+
+
+def overlay(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    beaten: set[str] = set()
+    for rivals in _RIVALS:
+        if any(name in over for group in rivals for name in group):
+            beaten.update(name for group in rivals if over.keys().isdisjoint(group) for name in group)
+    merged = {name: value for name, value in under.items() if name not in beaten} | dict(over)
+    return {name: value for name, value in merged.items() if value is not None}
+
+
+def with_scenario(values: dict[str, Any]) -> dict[str, Any]:
+    known = {file.stem: file for file in sorted(SCENARIOS.glob("*.toml"))}
+    if (name := str(values["scenario"])) not in known:
+        raise EvalkitError(f"There is no --scenario {name}.{suggest(name, known)} Choose from: {', '.join(known)}.")
+    scenario = _read(known[name])
+    if "prompt" in values or "dataset_path" in values or values.get("dataset") not in (None, scenario["dataset"]):
+        raise EvalkitError("--scenario chooses the prompts. Leave it out to send your own.")
+    return overlay(scenario, values)
+
+
+def with_file(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Lays the options over the config file that they name."""
+    given = {name: value for name, value in given.items() if value is not None}
+    values = _read(given.pop("config")) if "config" in given else {}
+    for name, value in values.items():
+        if name not in given and is_masked(name, value):
+            raise EvalkitError(
+                f"The config file's {name} has {MASK} for a secret or a prompt. Fill it in, or give {flag_of(name)}."
+            )
+    return overlay(values, given)

@@ -1,0 +1,169 @@
+"""The options that say how hard to load a server, which SLOs it must meet, and what sends the load."""
+
+import re
+from functools import partial
+from typing import Literal
+
+from ..analysis.slo import Slo
+from ..errors import EvalkitError
+from ..plugin.options import Options, fraction, option
+from .common import COUNT, TIME, refuse_together, require
+
+_load = partial(option, group="load", roles=("plan",))
+_slo = partial(option, group="SLOs")
+_client = partial(option, group="client", roles=("resumable",))
+_SLO_EXAMPLE = ', such as --slo "ttft<=300ms"'
+
+
+class LoadSettings(Options):
+    parallel: tuple[int, ...] = _load(
+        (), "The concurrency (default 1); with --rate, a cap. A list is a sweep.", **COUNT, roles=("plan", "incidental")
+    )
+    rate: tuple[float, ...] = _load(
+        (),
+        "Requests or conversations a second, begun whether or not earlier ones ended. A list is a sweep.",
+        metavar="R",
+        above=0,
+        maximum=1000000.0,
+        roles=("plan", "incidental"),
+    )
+    arrival: Literal["poisson", "constant", "gamma"] | None = _load(
+        None, "The gaps between requests at a --rate. Default: poisson.", roles=()
+    )
+    burstiness: float | None = _load(
+        None,
+        "The shape of gamma arrivals: 1 is Poisson, less is burstier, more is steadier.",
+        metavar="K",
+        minimum=0.01,
+        roles=(),
+    )
+    repeat: int = _load(1, "Run each step this many times.", **COUNT)
+    sleep_interval: float = _load(0.0, "Pause between runs.", minimum=0, **TIME, roles=("plan", "resumable"))
+    max_errors: str | None = _load(
+        None, "Abort when failures pass a count (10) or a fraction (5%).", metavar="N", roles=("resumable",)
+    )
+
+    slo: tuple[str, ...] = _slo(
+        (),
+        'Limits such as "ttft<=300ms", for each request, or "ttft.p99<=2s", for a statistic. '
+        "On ttft, tpot, latency, time_to_answer or max_itl.",
+        metavar="SLO",
+    )
+    slo_attainment: float = _slo(
+        0.99,
+        "The fraction of requests that must meet every SLO.",
+        metavar="FRACTION",
+        parse=fraction,
+        above=0,
+        maximum=100,
+    )
+    fail_on_slo: bool = _slo(False, "Exit with status 1 if a run fails its SLO.", roles=("resumable",))
+
+    workers: str = _client("1", "Processes that send and receive.", metavar="N|auto")
+    ray: str | None = _client(
+        None,
+        "Run the workers on this Ray cluster: HOST:6379 from one of its nodes, or else ray://HOST:10001.",
+        metavar="ADDRESS",
+    )
+    transport: Literal["direct", "aiohttp"] | None = _client(
+        None, "Default: direct on Linux without a proxy, else aiohttp."
+    )
+    plugin: tuple[str, ...] = _client((), "Load the plugins in a Python file.", metavar="FILE.py")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self, "slo", by=["fail_on_slo"], example=_SLO_EXAMPLE)
+        if (self.arrival or self.burstiness) and not self.open_loop:
+            raise EvalkitError("--arrival and --burstiness shape an open loop. Add --rate.")
+        if self.burstiness and self.arrival not in (None, "gamma"):
+            raise EvalkitError("--burstiness goes with --arrival gamma.")
+        if 1 < self.slo_attainment < 50:
+            raise EvalkitError("--slo-attainment takes a fraction such as 0.99 or 99%, of 100% at most.")
+        if not re.fullmatch(r"auto|[1-9]\d{0,2}", self.workers):
+            raise EvalkitError(f"--workers takes a number from 1 to 999, or auto, not {self.workers!r}.")
+        if self.max_errors is not None and not re.fullmatch(r"\d+|0?\.\d+|(\d{1,2}(\.\d+)?|100)%", self.max_errors):
+            raise EvalkitError(
+                f"--max-errors takes a count such as 10, or a fraction such as 5%, not {self.max_errors!r}."
+            )
+        _ = self.slos
+
+    @property
+    def open_loop(self) -> bool:
+        return bool(self.rate)
+
+    @property
+    def arrival_shape(self) -> float | None:
+        """The gamma shape of the gaps between arrivals, or None if they are constant."""
+        return None if self.arrival == "constant" else self.burstiness or 1.0
+
+    @property
+    def slo_texts(self) -> list[str]:
+        return [text for item in self.slo for text in item.split(",")]
+
+    @property
+    def slos(self) -> list[Slo]:
+        return [Slo.parse(text) for text in self.slo_texts]
+
+    @property
+    def attainment(self) -> float:
+        return self.slo_attainment / 100 if self.slo_attainment > 1 else self.slo_attainment
+
+    @property
+    def error_limit(self) -> float | None:
+        """A count, or a fraction if it lies between 0 and 1."""
+        if self.max_errors is None:
+            return None
+        return min(fraction(self.max_errors), 1 - 1e-12) if self.max_errors.endswith("%") else float(self.max_errors)
+
+
+class PerfLoadSettings(LoadSettings):
+    """`perf` also chooses how long a run is, and may choose the loads by itself."""
+
+    number: tuple[int, ...] = _load(
+        (),
+        "Measured requests or conversations, for all loads or for each. Default: 20, or 4 times --parallel if more.",
+        short="-n",
+        **COUNT,
+    )
+    duration: float | None = _load(
+        None, "Stop sending after this long; requests in flight finish.", above=0, **TIME, roles=()
+    )
+    warmup_num: float | None = _load(
+        None,
+        "Unmeasured requests first; below 1, a fraction of --number. Default: --parallel, or none with --number.",
+        metavar="N",
+        minimum=0,
+        roles=(),
+    )
+    ramp_up: float = _load(0.0, "Rise to the load over this time, which is not measured.", minimum=0, **TIME, roles=())
+    sweep: bool = _load(False, "Double the concurrency from one until throughput stops growing.")
+
+    search: Literal["parallel", "rate"] | None = _slo(
+        None, "Find the highest load that passes, from --parallel or --rate, or 1.", roles=("plan",)
+    )
+    max_level: float = _slo(
+        4096.0, "The highest load that --search or --sweep may try.", metavar="N", above=0, roles=("plan",)
+    )
+
+    def __post_init__(self) -> None:
+        refuse_together(self, "sweep", "parallel", "rate", "search")
+        require(self, "slo", by=["search"], example=_SLO_EXAMPLE)
+        super().__post_init__()
+        if self.search == "parallel" and self.rate:
+            raise EvalkitError("--search parallel is a closed loop. Leave out --rate, or use --search rate.")
+        if len(self.number) not in (0, 1, self.load_count):
+            raise EvalkitError(
+                f"--number has {len(self.number)} values for {self.load_count} loads. Give one, or one each."
+            )
+        if self.search and self.repeat > 1:
+            raise EvalkitError("--search confirms its answer by itself. Leave out --repeat.")
+        if self.warmup_num and self.warmup_num > 1 and self.warmup_num % 1:
+            raise EvalkitError("--warmup-num takes a whole number, or a fraction below 1.")
+
+    @property
+    def open_loop(self) -> bool:
+        return bool(self.rate) or self.search == "rate"
+
+    @property
+    def load_count(self) -> int:
+        return max(1, len(self.parallel)) * max(1, len(self.rate))

@@ -1,0 +1,53 @@
+"""The options that say what is stored, where, and who else is told."""
+
+import os
+import re
+from functools import partial
+from typing import Literal
+
+from ..errors import EvalkitError
+from ..plugin.options import Options, option
+
+DEFAULT_DB = "results/evalkit.db"
+
+_results = partial(option, group="results")
+
+
+def database_path(given: "str | os.PathLike[str] | None") -> str:
+    return os.path.expanduser(given or os.environ.get("EVALKIT_DB") or DEFAULT_DB)
+
+
+class ResultSettings(Options):
+    db: str | None = _results(
+        None,
+        f"The database. Default: $EVALKIT_DB, or {DEFAULT_DB}.",
+        metavar="PATH",
+        roles=("resumable", "incidental", "local", "private"),
+    )
+    name: str | None = _results(None, "A name for these runs.", metavar="NAME", roles=("incidental",))
+    tag: dict[str, str] = _results({}, "Labels to store with them.", metavar="KEY=VALUE", roles=("incidental",))
+    store_text: Literal["head", "full", "none"] = _results(
+        "head", "How much of prompts and outputs to keep; head is 2,000 characters.", roles=("incidental",)
+    )
+    server_metrics: str | None = _results(
+        None,
+        "Sample the server's Prometheus page; without a URL, its /metrics.",
+        metavar="URL",
+        bare="auto",
+        roles=("resumable", "address"),
+    )
+    visualizer: tuple[str, ...] = _results(
+        (),
+        "Send the results to wandb, swanlab or another tracker.",
+        metavar="NAME",
+        roles=("resumable", "incidental", "private"),
+    )
+    dry_run: bool = _results(
+        False, "Show the plan, the first request and the tokens to spend. Send nothing.", roles=("resumable",)
+    )
+    quiet: bool = _results(False, "Show no progress.", roles=("resumable", "incidental"))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.name is not None and re.fullmatch(r"\d*|latest", self.name):
+            raise EvalkitError(f"--name {self.name!r} would be read as a run's id. Choose a name with a letter in it.")

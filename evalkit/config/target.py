@@ -1,0 +1,72 @@
+"""The options that say which server to measure, and how to reach it."""
+
+import re
+from functools import partial
+
+from ..errors import EvalkitError
+from ..plugin.options import Options, option
+from .common import COUNT, TIME, require
+
+DEFAULT_PORT = 8877
+
+_target = partial(option, group="target", roles=("resumable",))
+_network = partial(option, group="network", roles=("resumable",))
+
+
+class TargetSettings(Options):
+    url: tuple[str, ...] = _target(
+        (),
+        "The server: a base URL, a /v1 URL or a full one. Several are replicas, taken in turn.",
+        metavar="URL",
+        roles=("resumable", "address"),
+    )
+    model: str | None = _target(None, "The model's name. Default: the first that the server lists.", metavar="NAME")
+    api: str = _target("openai", "The API plugin; see `evalkit plugins`.", metavar="NAME", roles=())
+    api_key: str | None = _target(
+        None,
+        "Default: the API's variable, such as OPENAI_API_KEY.",
+        metavar="KEY",
+        secret=True,
+        roles=("resumable", "local"),
+    )
+    headers: dict[str, str] = _target({}, "More request headers.", metavar="NAME=VALUE", secret=True)
+    port: int | None = _target(
+        None,
+        f"Without --url, the port on 127.0.0.1. Default: {DEFAULT_PORT}, or a free one if evalkit starts the server.",
+        maximum=65535,
+        **COUNT,
+    )
+    wait: float = _target(
+        0.0,
+        "Wait this long for a server that is starting. One that evalkit starts has 30 minutes unless this is given.",
+        minimum=0,
+        **TIME,
+        roles=("resumable", "incidental"),
+    )
+    no_test_connection: bool = _target(False, "Skip the one-token probe before the load.")
+
+    connect_timeout: float | None = _network(
+        None, "For opening a connection. Default: 30, and 2 for the probe.", above=0, **TIME
+    )
+    read_timeout: float = _network(
+        600.0,
+        "The longest silence within a reply. Keep-alives stretch it tenfold, to 10 minutes at most.",
+        above=0,
+        **TIME,
+    )
+    total_timeout: float = _network(21600.0, "The longest request.", above=0, **TIME)
+    ca_cert: str | None = _network(None, "Trust these certificate authorities (PEM).", metavar="FILE")
+    client_cert: str | None = _network(
+        None, "Present this certificate (PEM), with its key unless --client-key has it.", metavar="FILE"
+    )
+    client_key: str | None = _network(None, "The key of --client-cert.", metavar="FILE")
+    insecure: bool = _network(False, "Do not verify the server's certificate.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self, "client_cert", by=["client_key"])
+        for name, value in [*self.headers.items(), ("Authorization", (self.api_key or "").strip())]:
+            if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII):
+                raise EvalkitError("A name in --headers has a character that HTTP forbids. Write each as NAME=VALUE.")
+            if re.search(r"[\x00-\x08\x0a-\x1f\x7f]", value):
+                raise EvalkitError(f"The value for the header {name} has a line break or a control code. Remove it.")

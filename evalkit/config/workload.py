@@ -1,0 +1,199 @@
+"""The options that say what is asked: a dataset's prompts for `perf`, and a task's samples for `eval`.
+
+The workload's hash has the value of each with the role `workload`. The others count by what they lead to, such as the
+lengths, a file's contents or the samples' text; or not at all, if they only say where and how to read.
+"""
+
+import codecs
+import re
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
+from typing import Literal
+
+from ..errors import EvalkitError
+from ..plugin.options import Options, fraction, option
+from .common import COUNT, LENGTH, TIME, refuse_together, require
+
+_prompts = partial(option, group="prompts", roles=("workload",))
+_turns = partial(option, group="conversations", roles=("workload",))
+_target = partial(option, group="target", roles=("workload",))
+_task = partial(option, group="task")
+Bounds = tuple[int | None, int | None]
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """One step's lengths in tokens. None is the dataset's default."""
+
+    min_input: int | None = None
+    max_input: int | None = None
+    min_output: int | None = None
+    max_output: int | None = None
+
+
+class DataSettings(Options):
+    """The options that datasets and tasks both have."""
+
+    output_tokens: tuple[int, ...] = _prompts(
+        (), "The output cap (default 64; 2048 for files). A list is a sweep.", minimum=1, **LENGTH, roles=()
+    )
+    max_tokens: tuple[int, ...] = _prompts(
+        (), "The output cap, or the least and greatest to draw it from.", minimum=1, **LENGTH, roles=()
+    )
+    dataset_path: str | None = _prompts(
+        None, "Text, JSON Lines, JSON, CSV, TSV or Parquet; text may be gzipped.", metavar="FILE", roles=("resumable",)
+    )
+    prompt_column: str | None = _prompts(None, "The column or key that holds the prompt.", metavar="NAME", roles=())
+    encoding: str | None = _prompts(
+        None,
+        "The file's encoding, if it is not UTF-8 and has no byte-order mark.",
+        metavar="NAME",
+        roles=("resumable",),
+    )
+    skip_bad_rows: bool = _prompts(False, "Leave out rows that cannot be read, instead of refusing the file.", roles=())
+    tools: str | None = _prompts(None, "Send the tool definitions in this JSON file.", metavar="FILE", roles=())
+    data_source: Literal["huggingface", "modelscope", "local"] | None = _prompts(
+        None,
+        "Where to download from. Default: Hugging Face, then ModelScope if its client is installed.",
+        roles=("resumable",),
+    )
+    tokenizer_path: str | None = _prompts(
+        None, "A folder, or a name on a hub. Default: the model's name.", metavar="PATH", roles=("resumable",)
+    )
+    trust_remote_code: bool = _prompts(False, "Let the tokenizer's repository run its own code.", roles=("resumable",))
+    seed: int | None = _prompts(
+        None, "Makes synthetic text repeatable; also seeds lengths and arrivals, and is sent.", metavar="N", roles=()
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        refuse_together(self, "output_tokens", "max_tokens")
+        if len(self.max_tokens) > 2 or list(self.max_tokens) != sorted(self.max_tokens):
+            raise EvalkitError(
+                "--max-tokens takes one cap, or the least and then the greatest. To sweep, use --output-tokens."
+            )
+        if self.encoding:
+            try:
+                codecs.lookup(self.encoding)
+                "".encode(self.encoding)
+            except LookupError:
+                raise EvalkitError(f"--encoding {self.encoding} is unknown. Try cp1252, gbk or utf-16-le.") from None
+
+    @property
+    def lengths(self) -> list[Lengths]:
+        caps: Bounds = (self.max_tokens[0], self.max_tokens[-1]) if self.max_tokens else (None, None)
+        outputs: list[Bounds] = [(n, n) for n in self.output_tokens]
+        return [Lengths(*bounds, *cap) for bounds, cap in product(self._input_bounds(), outputs or [caps])]
+
+    def _input_bounds(self) -> list[Bounds]:
+        return [(None, None)]
+
+
+class DatasetSettings(DataSettings):
+    model_mix: tuple[str, ...] = _target(
+        (), "Draw each request's model from these, by weight, as for LoRA adapters.", metavar="NAME=WEIGHT"
+    )
+
+    scenario: str | None = _prompts(
+        None, "A ready-made workload: chat, rag, summarize, code or reasoning. Flags win.", metavar="NAME", roles=()
+    )
+    dataset: str | None = _prompts(
+        None,
+        "The dataset plugin, or hf:OWNER/NAME. Default: random, or line_by_line for a file.",
+        metavar="NAME",
+        roles=(),
+    )
+    prompt: str | None = _prompts(
+        None,
+        "Send this one prompt, or the text of a file, instead of a dataset.",
+        metavar="TEXT|@FILE",
+        roles=("prompt", "private", "verbatim"),
+    )
+    input_tokens: tuple[int, ...] = _prompts(
+        (),
+        "The prompt's length as the server counts it (synthetic default: 128). A list is a sweep.",
+        minimum=1,
+        **LENGTH,
+        roles=(),
+    )
+    min_prompt_length: int | None = _prompts(
+        None, "The shortest prompt, in tokens; shorter ones in a file are dropped.", minimum=0, **LENGTH, roles=()
+    )
+    max_prompt_length: int | None = _prompts(
+        None, "The longest prompt, in tokens (default for files: 131072).", minimum=1, **LENGTH, roles=()
+    )
+    cut_prompts: int | None = _prompts(None, "Cut each prompt's last message to this many tokens.", minimum=1, **LENGTH)
+    drop_short_prompts: bool = _prompts(False, "Leave out those that are shorter than --cut-prompts.")
+    batch_size: int | None = _prompts(None, "Texts in each request, for embeddings.", maximum=10**5, **COUNT)
+    tokenize_prompt: bool = _prompts(False, "Send prompts as token ids, to completions. Needs a tokenizer.", roles=())
+
+    multi_turn: bool = _turns(False, "Play conversations turn by turn, with the real replies fed back.")
+    min_turns: int | None = _turns(None, "The fewest turns; shorter conversations in a file are dropped.", **COUNT)
+    max_turns: int | None = _turns(None, "The most turns (synthetic default: 4).", **COUNT)
+    think_time: float = _turns(0.0, "The pause between a reply and the next turn.", minimum=0, **TIME)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        refuse_together(self, "input_tokens", "min_prompt_length", "max_prompt_length")
+        refuse_together(self, "prompt", "input_tokens", "dataset_path")
+        refuse_together(self, "batch_size", "multi_turn")
+        require(self, "cut_prompts", by=["drop_short_prompts"])
+        require(self, "multi_turn", by=["min_turns", "max_turns", "think_time"])
+        low, high = self.min_prompt_length, self.max_prompt_length
+        if low is not None and high is not None and low > high:
+            raise EvalkitError(f"--min-prompt-length {low} is above --max-prompt-length {high}. Swap them.")
+        if self.min_turns and self.max_turns and self.min_turns > self.max_turns:
+            raise EvalkitError(f"--min-turns {self.min_turns} is above --max-turns {self.max_turns}. Swap them.")
+        if self.prompt is not None and not self.prompt.strip():
+            raise EvalkitError("--prompt is empty. Give some text, or @FILE.")
+        _ = self.model_weights
+
+    @property
+    def model_weights(self) -> dict[str, float]:
+        weights = {}
+        for word in (word.strip() for item in self.model_mix for word in item.split(",")):
+            match = re.fullmatch(r"([^=]+)(?:=(\d*\.?\d+)%?)?", word)
+            if not match or match[1] in weights or not 0 < float(match[2] or 1) < 1e12:
+                raise EvalkitError(f"--model-mix takes each NAME=WEIGHT once, with a weight above 0, not {word!r}.")
+            weights[match[1]] = float(match[2] or 1)
+        return weights
+
+    def _input_bounds(self) -> list[Bounds]:
+        return [(n, n) for n in self.input_tokens] or [(self.min_prompt_length, self.max_prompt_length)]
+
+
+class TaskSettings(DataSettings):
+    task: str = _task("", "The task plugin, such as gsm8k or qa; see `evalkit plugins`.", metavar="NAME")
+    limit: int | None = _task(None, "Ask a seeded sample of this many rows. Default: every row.", minimum=1)
+    subset: tuple[str, ...] = _task((), "Ask only these subsets.", metavar="NAME")
+    few_shot: int = _task(0, "Put this many solved examples before each question.", minimum=0)
+    prompt_template: str | None = _task(
+        None,
+        "The last user message, with {question} and the task's other placeholders.",
+        metavar="TEXT|@FILE",
+        roles=("prompt", "private", "verbatim"),
+    )
+    constrain: bool = _task(False, "Ask for one token, with allowed_token_ids set to the labels' ids.")
+    retries: int = _task(
+        3,
+        "More attempts after a 429, a server's error or a lost connection.",
+        minimum=0,
+        maximum=1000,
+        roles=("resumable",),
+    )
+    min_score: float | None = _task(
+        None,
+        "Exit with status 1 below this score, such as 0.8 or 80%.",
+        metavar="FRACTION",
+        parse=fraction,
+        minimum=0,
+        roles=("resumable",),
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.max_tokens) > 1:
+            raise EvalkitError("--max-tokens takes one cap here. To try several, use --output-tokens.")
+        if self.min_score is not None and self.min_score > 1:
+            raise EvalkitError("--min-score takes a fraction such as 0.8 or 80%, of 100% at most.")

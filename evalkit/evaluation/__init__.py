@@ -1,0 +1,1 @@
+"""An eval's samples, their scoring, resuming and rescoring."""

@@ -1,0 +1,175 @@
+"""A task's samples as prompts: which are asked, under what ids, and in what words."""
+
+import hashlib
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from itertools import chain, islice, takewhile
+from typing import Any
+
+from ..config.workload import Lengths, TaskSettings
+from ..errors import EvalkitError, suggest
+from ..plugin import Message, Sample, Task, Turn
+from ..workload.context import RunContext
+from ..workload.inputs import Inputs, prompt_text
+from ..workload.token_counter import TokenCounter
+
+_PLACEHOLDER = re.compile(r"\{(\w+)\}(\s*)")
+_INSTRUCTING = ("system", "developer")
+
+
+def _hash(*values: Any) -> str:
+    def plain(part: Any) -> Any:
+        return hashlib.sha256(part.data).hexdigest() if hasattr(part, "data") else dict(part)
+
+    return hashlib.sha256(json.dumps(values, sort_keys=True, default=plain).encode()).hexdigest()[:16]
+
+
+def _history(sample: Sample) -> list[Any]:
+    return [[message.role, list(message.parts), message.fields] for message in sample.history]
+
+
+def identified(samples: Sequence[Sample]) -> dict[str, Sample]:
+    """The samples by id. An id depends neither on the rows' order nor on the reference, which may be corrected."""
+    ids = [_hash(s.question, s.values, s.subset, list(s.media), list(s.tools), *_history(s)) for s in samples]
+    seen: Counter[str] = Counter()
+    for index in sorted(range(len(samples)), key=lambda index: samples[index].reference):
+        seen[plain := ids[index]] += 1
+        if seen[plain] > 1:
+            ids[index] += f"-{seen[plain]}"
+    return dict(zip(ids, samples, strict=True))
+
+
+def _placeholders(sample: Sample) -> dict[str, str]:
+    labels = {"labels": ", ".join(sample.labels)} if sample.labels else {}
+    return {**labels, **sample.values, "question": sample.question}
+
+
+def _filled(template: str, sample: Sample) -> str:
+    """Fills the template in one pass, so that braces in a question stay. An empty value takes its spacing with it."""
+    values = _placeholders(sample)
+    return _PLACEHOLDER.sub(lambda m: values[m[1]] and values[m[1]] + m[2] if m[1] in values else m[0], template)
+
+
+class SampleSet:
+    """A task's samples, loaded once for an invocation."""
+
+    def __init__(self, task: Task, settings: TaskSettings, counter: TokenCounter, note: Callable[[str], None]) -> None:
+        self.task, self._settings = task, settings
+        self.inputs = Inputs("task", settings.task, settings, counter, note, settings.seed or 0, settings.seed or 0)
+        self._masks: dict[tuple[str, ...], list[int]] = {}
+        self.every = identified(self._loaded(task.load))
+        if not self.every:
+            raise EvalkitError(f"The task {settings.task} gave no samples.")
+
+    @cached_property
+    def samples(self) -> dict[str, Sample]:
+        """The samples that `--subset` and `--limit` leave, in the data's order."""
+        known = sorted({sample.subset for sample in self.every.values() if sample.subset})
+        wanted = [name for word in self._settings.subset for name in ([word] if word in known else word.split(","))]
+        for name in wanted:
+            if name not in known:
+                listed = f" Choose from: {', '.join(known[:60])}." if known else " The data has none."
+                raise EvalkitError(f"There is no --subset {name}.{suggest(name, known) or listed}")
+        ids = [key for key, sample in self.every.items() if not wanted or sample.subset in wanted]
+        kept = set(self._shuffled(ids, "limit")[: self._settings.limit])
+        return {key: self.every[key] for key in ids if key in kept}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of all that is asked, whatever its order."""
+        asked = ((key, turn.messages, list(turn.allowed_token_ids)) for key, turn in self.turns.items())
+        return _hash(sorted(_hash(key, [message.text for message in said], mask) for key, said, mask in asked))
+
+    def _loaded(self, load: Callable[[Any], Iterable[Sample]]) -> list[Sample]:
+        with self.inputs.blamed():
+            samples = list(load(RunContext(self.inputs, Lengths(), 0)))
+            for sample in samples:
+                if not (isinstance(sample, Sample) and type(sample.question) is type(sample.reference) is str):
+                    raise TypeError("it must yield a Sample whose question and reference are text")
+                json.dumps([sample.details, dict(sample.values)])
+        return samples
+
+    def _shuffled(self, ids: Iterable[str], purpose: str) -> list[str]:
+        """A greater `--limit` holds a lesser one's samples, on any machine."""
+        return sorted(ids, key=lambda key: _hash(self.inputs.shape_seed, purpose, key))
+
+    @cached_property
+    def turns(self) -> dict[str, Turn]:
+        return {key: self._turn(key, sample) for key, sample in self.samples.items()}
+
+    def _turn(self, key: str, sample: Sample) -> Turn:
+        if self.task.needs_tools and not (sample.tools or self.inputs.tools):
+            raise EvalkitError(f"{sample.question[:60]!r} has no tools to call. Give them in its row, or with --tools.")
+        text, prompt = _filled(self._template, sample), list[Message]()
+        for example in self._examples_for(sample):
+            solution = example.reference if self._settings.constrain else example.solution or example.reference
+            prompt += [message for message in example.history if message.role not in _INSTRUCTING]
+            prompt += [Message("user", _filled(self._template, example)), Message("assistant", solution)]
+        instructions = list(takewhile(lambda message: message.role in _INSTRUCTING, sample.history))
+        prompt += sample.history[len(instructions) :]
+        if self.inputs.counter.chat or sample.media:
+            prompt[:0] = instructions
+            prompt.append(Message("user", [*filter(None, [text]), *sample.media] if sample.media else text))
+        elif prompt or instructions:
+            earlier = (m.text + ("\n" if m.role == "user" else "\n\n") for m in (*instructions, *prompt))
+            text, prompt = "".join(earlier) + text + "\n", []
+        mask = self._mask(tuple(sample.labels)) if self._settings.constrain else []
+        return Turn(prompt or text, 1 if mask else None, tools=sample.tools, allowed_token_ids=mask, id=key)
+
+    @cached_property
+    def _template(self) -> str:
+        if (given := self._settings.prompt_template) is None:
+            return self.task.template
+        template = prompt_text(given, self._settings.encoding, "--prompt-template")
+        offered = {name for sample in self.samples.values() for name, value in _placeholders(sample).items() if value}
+        unused = sorted(offered - {match[1] for match in _PLACEHOLDER.finditer(template)})
+        if "question" in unused:
+            listed = ", ".join(f"{{{name}}}" for name in sorted(offered))
+            raise EvalkitError(f"--prompt-template needs {{question}} in it. This task has: {listed}.")
+        for name in unused:
+            if f"{{{name}}}" in self.task.template:
+                self.inputs.note(f"--prompt-template has no {{{name}}}, so the model is not shown that.")
+        return template
+
+    @cached_property
+    def _examples(self) -> dict[str | None, list[Sample]]:
+        """The examples for `--few-shot` by subset, and all of them under None."""
+        if not (examples := self._loaded(self.task.examples)):
+            self.inputs.note("The examples of --few-shot are other rows of the same data.")
+            examples = [self.every[key] for key in self._shuffled(self.every, "examples")]
+        grouped: dict[str | None, list[Sample]] = {None: examples}
+        for example in examples:
+            if example.subset:
+                grouped.setdefault(example.subset, []).append(example)
+        return grouped
+
+    def _examples_for(self, sample: Sample) -> list[Sample]:
+        if not (count := self._settings.few_shot):
+            return []
+        if sample.media or sample.tools or self.inputs.tools:
+            raise EvalkitError("--few-shot gives examples as text, and cannot show audio, images or tool calls.")
+        own, every = self._examples.get(sample.subset, []), self._examples[None]
+        candidates = chain(own, (other for other in every if other.subset != sample.subset and own is not every))
+        others = (e for e in candidates if (e.question, e.values) != (sample.question, sample.values))
+        if len(found := list(islice(others, count))) < count:
+            raise EvalkitError(f"--few-shot {count}: there are only {len(found)} examples. Lower it.")
+        return found
+
+    def _mask(self, labels: tuple[str, ...]) -> list[int]:
+        if labels in self._masks:
+            return self._masks[labels]
+        if not labels:
+            raise EvalkitError(f"--constrain needs a task with labels, and {self._settings.task} has none.")
+        if (tokenizer := self.inputs.counter.tokenizer) is None:
+            raise EvalkitError("--constrain needs the model's tokenizer, for the labels' ids. Give --tokenizer-path.")
+        encoded = [tokenizer.encode(label) for label in labels]
+        for label, ids in zip(labels, encoded, strict=True):
+            if len(ids) != 1 or tokenizer.decode(ids).strip() != label:
+                raise EvalkitError(
+                    f"--constrain: the label {label!r} is not one token of {tokenizer.name}. "
+                    "Use shorter labels, or leave out --constrain."
+                )
+        return self._masks.setdefault(labels, [ids[0] for ids in encoded])

@@ -1,0 +1,43 @@
+"""An eval's samples as a step's workload."""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+from ..config.workload import Lengths
+from ..load.conversation import FixedTurns
+from ..load.feeder import Prompt
+from ..workload.protocol import WorkloadFacts
+from .samples import SampleSet
+
+
+class EvalWorkload:
+    """A run asks each sample once, but for those that are `done`."""
+
+    has_conversations = False
+
+    def __init__(self, sample_set: SampleSet, lengths: Lengths, done: Collection[str] = ()) -> None:
+        self.sample_set, self.lengths, self._inputs = sample_set, lengths, sample_set.inputs
+        self.asked = [key for key in sample_set.samples if key not in done]  # by job
+        self.counter, self.usual_events = self._inputs.counter, self._inputs.usual_events(lengths, fixed=False)
+
+    def first(self) -> Prompt:
+        prompt = next(self.prompts(0))
+        self._inputs.require_file_used()
+        if prompt.turns[0].allowed_token_ids and self.lengths.max_output not in (None, 1):
+            self._inputs.note("--constrain asks for one token, whatever the output cap.")
+        return prompt
+
+    def prompts(self, run_index: int) -> Iterator[Prompt]:
+        finish, turns = self._inputs.finisher(self.lengths), self.sample_set.turns
+        return (Prompt(FixedTurns(finish((turns[key],))), reused=run_index > 0) for key in self.asked)
+
+    def put_back(self, unsent: Sequence[Prompt]) -> None:
+        """The next run starts again."""
+
+    def facts(self) -> WorkloadFacts:
+        own_caps = next(iter(self.sample_set.turns.values())).max_tokens is not None
+        facts = self._inputs.facts(self.lengths, fixed=False, own_caps=own_caps)
+        return facts._replace(samples=len(self.sample_set.samples))
+
+    def identity(self, *, format_1: bool) -> dict[str, Any]:
+        return self._inputs.identity(self.lengths) | {"dataset": self.sample_set.fingerprint}

@@ -1,0 +1,72 @@
+"""A load: how hard, for how long, and when each request is due."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice, repeat
+from random import Random
+
+
+@dataclass(frozen=True)
+class Load:
+    concurrency: int | None  # with a rate, a cap
+    rate: float | None
+    number: int | None
+    duration: float | None
+    warmup: int = 0
+    ramp_up: float = 0.0
+    burstiness: float | None = 1.0  # the gamma shape of the gaps: 1 is Poisson, None is constant
+    times: tuple[float, ...] = ()  # a trace's arrivals, warm-up included; `rate` is then their mean
+    build_up: float = 0.0  # seconds after the ramp in which whole conversations start, and nothing is measured
+    retries: int | None = None  # more attempts after a failure, each stored; with None, a lost request is sent again
+
+    @cached_property
+    def peak_rate(self) -> float | None:
+        """Requests in the busiest second."""
+        times = self.times
+        return max((bisect_left(times, due + 1) - index for index, due in enumerate(times)), default=self.rate)
+
+    @property
+    def staggered(self) -> bool:
+        """Whether every stream has a warm-up request in which to fall out of step with the others."""
+        return self.rate is None and self.warmup >= (self.concurrency or 1) > 1
+
+    def schedule(self, seed: int) -> Iterator[tuple[float | None, bool]]:
+        """Each request's due time and whether it is warm-up, up to the duration. `number` is not applied."""
+        if self.rate is None:
+            yield from repeat((None, True), self.warmup)
+            while True:
+                yield None, False
+        start = None
+        for index, due in enumerate(self.times or self._arrivals(self.rate, Random(f"{seed} arrivals"))):
+            if index < self.warmup or due < self.ramp_up + self.build_up:
+                yield due, True
+                continue
+            start = due if start is None else start
+            if self.duration and due - start >= self.duration - 1e-9:
+                return
+            yield due, False
+
+    def scheduled(self, seed: int) -> int | None:
+        """How many measured requests fall due in an open loop with a duration, sent or not."""
+        if not (self.rate and self.duration):
+            return None
+        return sum(1 for _ in islice((due for due, warmup in self.schedule(seed) if not warmup), self.number))
+
+    def _arrivals(self, rate: float, random: Random) -> Iterator[float]:
+        """Arrivals at a rate of one, moved onto the time at which that many are expected."""
+        in_ramp = rate * self.ramp_up / 2
+        count = 0.0
+        while True:
+            if count < in_ramp:
+                yield math.sqrt(2 * count * self.ramp_up / rate)
+            else:
+                yield self.ramp_up + (count - in_ramp) / rate
+            count += 1 if self.burstiness is None else random.gammavariate(self.burstiness, 1 / self.burstiness)
+
+
+def part_of(total: int, index: int, count: int) -> int:
+    """Part `index` of `total` split as evenly as can be."""
+    return total // count + (index < total % count)

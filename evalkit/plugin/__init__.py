@@ -1,0 +1,44 @@
+"""The plugin interfaces and the types that they exchange. Plugins import nothing else from evalkit.
+
+A plugin is a class whose annotated attributes are its options. It never touches a socket or a clock.
+"""
+
+from ..errors import BadRowError, EvalkitError
+from .api import Api, Launch, Parser, Reply, Request, Server, ServerMetric, Target
+from .dataset import Context, Dataset, Files, Row, Tokenizer
+from .options import option
+from .registry import register
+from .task import Answer, Sample, Score, Task
+from .tracker import Tracker
+from .turn import Audio, Batch, Conversation, Image, Message, Turn
+
+__all__ = [
+    "Answer",
+    "Api",
+    "Audio",
+    "BadRowError",
+    "Batch",
+    "Context",
+    "Conversation",
+    "Dataset",
+    "EvalkitError",
+    "Files",
+    "Image",
+    "Launch",
+    "Message",
+    "Parser",
+    "Reply",
+    "Request",
+    "Row",
+    "Sample",
+    "Score",
+    "Server",
+    "ServerMetric",
+    "Target",
+    "Task",
+    "Tokenizer",
+    "Tracker",
+    "Turn",
+    "option",
+    "register",
+]

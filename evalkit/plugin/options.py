@@ -1,0 +1,238 @@
+"""Typed options, declared once: flags, config files, keywords and the reference all come from these."""
+
+import dataclasses
+import functools
+import json
+import math
+import os
+import re
+import types
+import typing
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, Self, dataclass_transform
+
+import msgspec
+
+from ..errors import EvalkitError, suggest
+
+_TIME_UNITS = {"us": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
+# What an option means to the rest of evalkit.
+Role = Literal[
+    "workload",  # its value is part of the workload's hash
+    "plan",  # it chooses the steps, so one run's options do not have it
+    "resumable",  # it changes neither what is asked nor how hard, so it may differ on --resume
+    "incidental",  # compare does not list it as a difference
+    "local",  # it is the reader's to give, and is never taken from stored options
+    "private",  # it is never sent to trackers
+    "prompt",  # --store-text none leaves it out
+    "verbatim",  # users' text, which may look like a URL, a secret's assignment or a mask
+    "address",  # a URL, whose password and query are secrets
+]
+_NOUNS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+
+
+class Unquoted(str):
+    """A config file's bare word, such as `1.10` or `no`. An option reads it as it would on the command line.
+
+    Inside a JSON object, where nothing says what type is wanted, it is its `meaning`.
+    """
+
+    meaning: bool | int | float
+
+    @classmethod
+    def of(cls, text: str, meaning: bool | int | float) -> "Unquoted":
+        word = cls(text)
+        word.meaning = meaning
+        return word
+
+
+def _meant(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _meant(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_meant(item) for item in value]
+    return value.meaning if isinstance(value, Unquoted) else value
+
+
+@dataclasses.dataclass(frozen=True)
+class Option:
+    """One option: `kind` is its type without the None, and the rest is as given to `option()`."""
+
+    name: str
+    kind: Any
+    default: Any
+    help: str = ""
+    metavar: str | None = None
+    short: str | None = None
+    group: str | None = None  # of the help; an API's option with one is no part of the workload
+    minimum: float | None = None
+    above: float | None = None
+    maximum: float | None = None
+    secret: bool = False
+    bare: str | None = None  # the value of the flag when it is given without one, or as true
+    parse: Callable[[str], Any] | None = None
+    roles: tuple[Role, ...] = ()
+
+    @property
+    def flag(self) -> str:
+        return flag_of(self.name)
+
+    @property
+    def many(self) -> bool:
+        """Whether the flag takes several words."""
+        return typing.get_origin(self.kind) in (tuple, list) or self.kind == dict[str, str]
+
+    @property
+    def choices(self) -> tuple[str, ...]:
+        return typing.get_args(self.kind) if typing.get_origin(self.kind) is Literal else ()
+
+    def convert(self, value: Any) -> Any:
+        """Turn a flag's words, a config file's value or a keyword into the declared type."""
+        if self.bare and isinstance(value, Unquoted) and isinstance(value.meaning, bool):
+            value = value.meaning
+        origin, value = typing.get_origin(self.kind), self.bare if self.bare and value is True else value
+        if origin is dict:
+            return self._pairs(value) if self.many else self._object(value)
+        if self.kind is Any:
+            return _meant(value)
+        if origin not in (tuple, list):
+            return self._scalar(value, self.kind)
+        item = typing.get_args(self.kind)[0]
+        values = value if isinstance(value, list | tuple | range) else [value]
+        if item in (int, float):
+            values = [part for v in values for part in (self._split(v) if type(v) is str else [v])]
+        return origin(self._scalar(v, item) for v in values)
+
+    def _split(self, numbers: str) -> list[str]:
+        if re.search(r"\d,0\d", numbers):
+            raise EvalkitError(f"{self.flag}: write {numbers} without a comma, which separates values.")
+        return numbers.split(",")
+
+    def _scalar(self, value: Any, kind: Any) -> Any:
+        if isinstance(value, Unquoted):
+            value = str(value) if kind is str or self.choices else value.meaning
+        if isinstance(value, os.PathLike):
+            value = os.fspath(value)
+        elif hasattr(value, "item"):  # a NumPy scalar
+            value = value.item()
+        if kind is str and type(value) in (int, float):
+            value = str(value)
+        if self.choices and value not in self.choices:
+            hint = suggest(str(value), self.choices)
+            raise EvalkitError(f"{self.flag} takes one of {', '.join(self.choices)}, not {value!r}.{hint}")
+        try:
+            if isinstance(value, str) and (parse := self.parse or (kind if kind in (int, float) else None)):
+                value = parse(value)
+            if isinstance(kind, type) and issubclass(kind, os.PathLike):
+                return typing.cast(Any, kind)(value)
+            value = msgspec.convert(value, kind, strict=False)
+        except (ValueError, TypeError):
+            shown = "that" if self.secret else repr(value)
+            raise EvalkitError(f"{self.flag} takes {_NOUNS.get(kind, kind)}, not {shown}.") from None
+        if kind in (int, float):
+            self._check_range(value)
+        return value
+
+    def _check_range(self, value: float) -> None:
+        if not (abs(value) < 2**63 and math.isfinite(value)):
+            raise EvalkitError(f"{self.flag} takes a finite number of ordinary size, not {value}.")
+        if self.minimum is not None and value < self.minimum:
+            raise EvalkitError(f"{self.flag} must be at least {self.minimum:g}, not {value:g}.")
+        if self.above is not None and value <= self.above:
+            raise EvalkitError(f"{self.flag} must be above {self.above:g}, not {value:g}.")
+        if self.maximum is not None and value > self.maximum:
+            raise EvalkitError(f"{self.flag} must be at most {self.maximum:,.10g}, not {value:,.10g}.")
+
+    # The two below never quote the value, which may hold a secret.
+
+    def _pairs(self, value: Any) -> dict[str, str]:
+        if isinstance(value, Mapping):
+            return {str(key): str(item) for key, item in value.items()}
+        words = value if isinstance(value, list | tuple) else [value]
+        found = [re.fullmatch(r"\s*([^=:]+?)\s*[=:](.*)", str(word), re.DOTALL) for word in words]
+        if not all(found):
+            raise EvalkitError(f"{self.flag} takes NAME=VALUE pairs; quote a pair that holds a space.")
+        return {match[1]: match[2].strip() for match in found if match}
+
+    def _object(self, value: Any) -> dict[str, Any]:
+        example = """such as '{"name": 1}'"""
+        try:
+            value = json.loads(value if isinstance(value, str) else json.dumps(_meant(value)))
+        except (ValueError, TypeError, RecursionError) as error:
+            raise EvalkitError(f"{self.flag} takes a JSON object, {example}: {error}.") from None
+        if not isinstance(value, dict):
+            raise EvalkitError(f"{self.flag} takes a JSON object, {example}.")
+        return value
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def seconds(text: str) -> float:
+    """Read `90`, `300ms`, `1.5m`, `2h` or `1:30`."""
+    if re.fullmatch(r"\d+(:[0-5]?\d){1,2}", text.strip()):
+        return float(sum(int(part) * 60**place for place, part in enumerate(reversed(text.split(":")))))
+    match = re.fullmatch(rf"(.*?)\s*({'|'.join(_TIME_UNITS)})?", text.strip(), re.DOTALL)
+    assert match
+    return float(match[1]) * _TIME_UNITS[match[2] or "s"]
+
+
+def fraction(text: str) -> float:
+    """Read `0.99` or `99%`."""
+    return float(text[:-1]) / 100 if text.endswith("%") else float(text)
+
+
+def option(default: Any, help: str = "", **details: Any) -> Any:
+    """Declare an option with its help. `details` are the fields of `Option`, such as `minimum=1`."""
+    metadata = {"help": help, **details}
+    if isinstance(default, dict | list):
+        return dataclasses.field(default_factory=default.copy, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True)
+class Options:
+    """A frozen dataclass whose annotated attributes are options."""
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)(cls)
+
+    def __post_init__(self) -> None:
+        """Checks the options against each other."""
+
+    @classmethod
+    def declared(cls) -> dict[str, Option]:
+        return _declared(typing.cast(Any, cls))
+
+    @classmethod
+    def build(cls, values: Mapping[str, Any]) -> Self:
+        """Make an instance from those of `values` that this class declares. None means not given."""
+        given = {}
+        for name, declared in cls.declared().items():
+            if values.get(name) is not None:
+                given[name] = declared.convert(values[name])
+            elif declared.default is dataclasses.MISSING:
+                raise EvalkitError(f"{declared.flag} is required. {declared.help}".strip())
+        return cls(**given)
+
+    def changed(self) -> dict[str, Any]:
+        """The options that differ from their defaults, as JSON's types."""
+        return {
+            name: json.loads(json.dumps(getattr(self, name), default=str))
+            for name, declared in self.declared().items()
+            if getattr(self, name) != declared.default
+        }
+
+
+@functools.cache
+def _declared(cls: Any) -> dict[str, Option]:
+    hints = typing.get_type_hints(cls)
+    found = {}
+    for field in dataclasses.fields(cls):
+        kind = hints[field.name]
+        if typing.get_origin(kind) in (typing.Union, types.UnionType):
+            kind = next(member for member in typing.get_args(kind) if member is not types.NoneType)
+        default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+        found[field.name] = Option(field.name, kind, default, **field.metadata)
+    return found

@@ -1,0 +1,136 @@
+"""Finds plugins by name: entry points, `--plugin` files and decorated classes. Each loads on first use."""
+
+import functools
+import importlib
+import importlib.util
+import sys
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from ..errors import EvalkitError, suggest
+from .api import Api
+from .dataset import Dataset
+from .task import Task
+from .tracker import Tracker
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
+DISTRIBUTION = "evalkit-perf"
+KINDS = {"api": Api, "dataset": Dataset, "task": Task, "tracker": Tracker}  # and their base classes
+FLAGS = {"api": "--api", "dataset": "--dataset", "task": "--task", "tracker": "--visualizer"}
+_FILE_MODULE = "evalkit_plugin_file_"
+
+C = TypeVar("C", bound=type)
+_registered: dict[str, dict[str, type]] = {kind: {} for kind in KINDS}
+
+
+def register(name: str) -> Callable[[C], C]:
+    """Name a plugin class that has no entry point, such as one in a `--plugin` file."""
+
+    def decorate(cls: C) -> C:
+        kind = _kind_of(cls)
+        if kind is None:
+            raise TypeError(f"@register needs a subclass of {' or '.join(base.__name__ for base in KINDS.values())}")
+        _registered[kind][name] = cls
+        return cls
+
+    return decorate
+
+
+def _kind_of(cls: Any) -> str | None:
+    return next((kind for kind, base in KINDS.items() if isinstance(cls, type) and issubclass(cls, base)), None)
+
+
+@functools.cache
+def _entry_points() -> dict[str, dict[str, "EntryPoint"]]:
+    from importlib.metadata import entry_points
+
+    everything = entry_points()
+    # Built-ins come last, so that no installed package takes over their names.
+    return {
+        kind: {e.name: e for e in sorted(everything.select(group=f"evalkit.{kind}s"), key=_is_built_in)}
+        for kind in KINDS
+    }
+
+
+def _is_built_in(entry: "EntryPoint") -> bool:
+    return entry.module.startswith("evalkit_plugins.")
+
+
+def names(kind: str, *, built_in_only: bool = False) -> list[str]:
+    if built_in_only:
+        return sorted(name for name, entry in _entry_points()[kind].items() if _is_built_in(entry))
+    return sorted({*_entry_points()[kind], *_registered[kind]})
+
+
+def origin(kind: str, name: str) -> str:
+    """The package or file that a plugin comes from."""
+    if name in _registered[kind]:
+        return Path(address(_registered[kind][name])[0]).name
+    entry = _entry_points()[kind][name]
+    return "built in" if _is_built_in(entry) else entry.dist.name if entry.dist else entry.module
+
+
+def find(kind: str, name: str) -> Any:
+    """The class of that name. What follows a colon is for the plugin to read."""
+    name = name.partition(":")[0]
+    if name in _registered[kind]:
+        return _registered[kind][name]
+    if name not in _entry_points()[kind]:
+        known = names(kind)
+        if kind in ("dataset", "task") and Path(name).suffix:
+            raise EvalkitError(f"{FLAGS[kind]} takes a plugin's name. Give a file as --dataset-path {name}.")
+        raise EvalkitError(
+            f"There is no {FLAGS[kind]} {name}.{suggest(name, known)} Choose from: {', '.join(known)}.\n"
+            "For one of your own, add --plugin FILE.py."
+        )
+    try:
+        cls = _entry_points()[kind][name].load()
+        if _kind_of(cls) != kind:
+            raise TypeError(f"it is not a subclass of evalkit.plugin.{KINDS[kind].__name__}")
+        cls.declared()
+    except (Exception, SystemExit) as error:
+        raise EvalkitError(
+            f"The {kind} plugin {name} is broken ({type(error).__name__}: {error}). "
+            f"Fix or uninstall {origin(kind, name)}."
+        ) from error
+    return cls
+
+
+def load_file(path: str) -> Any:
+    """Run a `--plugin` file, once for each version of it."""
+    file = Path(path).expanduser().resolve()
+    if not file.is_file():
+        raise EvalkitError(f"--plugin {path}: there is no such file.")
+    name = f"{_FILE_MODULE}{zlib.crc32(bytes(file) + file.read_bytes()):x}"
+    if name in sys.modules:
+        return sys.modules[name]
+    spec = importlib.util.spec_from_file_location(name, file)
+    if spec is None or spec.loader is None:
+        raise EvalkitError(f"--plugin {path}: give a Python file, ending in .py.")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+        if not any(cls.__module__ == name for found in _registered.values() for cls in found.values()):
+            raise TypeError('no class in it is decorated with @register("name")')
+    except (Exception, SystemExit) as error:
+        del sys.modules[name]
+        raise EvalkitError(f"--plugin {path} cannot be loaded: {type(error).__name__}: {error}") from error
+    return module
+
+
+def address(cls: type) -> tuple[str, str]:
+    """The module or file of a class, and its name there, for another process to `load_address`."""
+    if cls.__module__.startswith(_FILE_MODULE):
+        return str(sys.modules[cls.__module__].__file__), cls.__qualname__
+    return cls.__module__, cls.__qualname__
+
+
+def load_address(source: str, name: str) -> Any:
+    if source == "__main__" or "<locals>" in name:
+        raise EvalkitError(f"Workers cannot import {name}. Move it to a file, and name that with --plugin.")
+    module = load_file(source) if Path(source).is_absolute() else importlib.import_module(source)
+    return functools.reduce(getattr, name.split("."), module)

@@ -1,0 +1,1 @@
+"""Stored runs for people: selection, frames and export."""

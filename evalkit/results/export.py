@@ -1,0 +1,113 @@
+"""Runs or requests as CSV, JSON Lines or Parquet."""
+
+import csv
+import json
+import re
+import struct
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, islice
+from pathlib import Path
+from typing import IO, Any, get_args, get_type_hints
+
+import msgspec
+
+from ..analysis.run import (
+    Accuracy,
+    Conversations,
+    Counts,
+    PrefixCache,
+    Run,
+    SloResult,
+    Statistics,
+    Throughput,
+    ToolCalls,
+)
+from ..errors import EvalkitError, need
+from ..store.rows import Json, RequestRow, ScoreRow, column_types
+from ..store.store import Store
+
+FORMATS = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet"}
+REQUEST_TYPES = column_types(RequestRow)
+_REPLY_COLUMNS = ("prompt", "output", "tool_calls", "finish_reason", "error", "latency", "completion_tokens")
+SCORE_COLUMNS = [*ScoreRow.__struct_fields__, *_REPLY_COLUMNS]
+_PACKED = {"inter_token_latencies": "f", "tokens_per_event": "I"}
+_NESTED: tuple[Any, ...] = (Statistics, Counts, Throughput, SloResult, PrefixCache, ToolCalls, Accuracy, Conversations)
+_RUN_TYPES = get_type_hints(Run)
+# What a spreadsheet would run: these signs, also in full width, after any white space or control codes.
+_FORMULA = re.compile(r"[\s\x00-\x1f]*[=+\-@＝＋－＠]|[\t\r]")
+
+
+def run_row(run: Run) -> Json:
+    """The JSON's metrics as columns such as `ttft.p50`. Every run has the same columns."""
+    row: Json = {}
+    values = run.to_dict()
+    for name, hint in _RUN_TYPES.items():
+        if nested := next((kind for kind in (hint, *get_args(hint)) if kind in _NESTED), None):
+            row |= {f"{name}.{part}": (values[name] or {}).get(part) for part in nested.__struct_fields__}
+        else:
+            row[name] = values[name]
+    return row
+
+
+def request_rows(store: Store, run_ids: Iterable[int]) -> Iterator[Json]:
+    for request in store.requests(run_ids):
+        row = msgspec.structs.asdict(request)
+        for name, code in _PACKED.items():
+            if row[name] is not None:
+                row[name] = list(struct.unpack(f"<{len(row[name]) // 4}{code}", row[name]))
+        yield row
+
+
+def score_rows(store: Store, run_ids: Iterable[int]) -> list[Json]:
+    """The runs' scores, each with the reply that it scores."""
+    return [
+        {name: getattr(request if name in _REPLY_COLUMNS else score, name) for name in SCORE_COLUMNS}
+        for run_id in run_ids
+        for score, request in store.scored_requests(run_id)
+    ]
+
+
+def format_of(path: str, named: str | None) -> str:
+    if found := named or ("csv" if path == "-" else FORMATS.get(Path(path).suffix.lower())):
+        if found == "parquet":
+            need("pyarrow", "parquet")
+            if path == "-":
+                raise EvalkitError("Parquet needs a file. Name one with --output.")
+        return found
+    raise EvalkitError(f"{path} does not end in .csv, .jsonl or .parquet. Rename it, or give --format.")
+
+
+def _flat(value: Any) -> Any:
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, dict | list) else value
+
+
+def _cell(value: Any) -> Any:
+    value = _flat(value)
+    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
+
+
+def write_text(rows: Iterable[Json], columns: Sequence[str], kind: str, file: IO[str]) -> None:
+    if kind == "jsonl":
+        file.writelines(json.dumps(row) + "\n" for row in rows)
+    else:
+        # All text is quoted, or a spreadsheet that splits at semicolons could find a formula inside it.
+        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+        writer.writerows(chain([columns], ([_cell(row[name]) for name in columns] for row in rows)))
+
+
+def write_parquet(rows: Iterable[Json], path: Path, *, requests: bool) -> None:
+    arrow, parquet = need("pyarrow", "parquet"), need("pyarrow.parquet", "parquet")
+
+    def plain(row: Mapping[str, Any]) -> Json:
+        return {name: value if name in _PACKED else _flat(value) for name, value in row.items()}
+
+    flat = map(plain, rows)
+    if not requests:
+        return parquet.write_table(arrow.Table.from_pylist(list(flat)), path)  # type: ignore[no-any-return]
+    kinds = {int: arrow.int64(), float: arrow.float64(), bool: arrow.bool_()}
+    fields = {name: kinds.get(kind, arrow.string()) for name, kind in REQUEST_TYPES.items()}
+    fields |= {name: arrow.list_(arrow.float32() if code == "f" else arrow.uint32()) for name, code in _PACKED.items()}
+    with parquet.ParquetWriter(path, arrow.schema(fields)) as writer:
+        while batch := list(islice(flat, 5000)):
+            writer.write_table(arrow.Table.from_pylist(batch, arrow.schema(fields)))
+    return None

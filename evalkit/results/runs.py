@@ -1,0 +1,78 @@
+"""The runs of one invocation, as `perf`, `evaluate` and `show` return them."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from ..analysis import sweeps
+from ..analysis.changes import UnderLoad
+from ..analysis.run import Run, Search, as_html
+from ..errors import EvalkitError
+
+
+class Runs(list[Run]):
+    """The runs of one invocation, with the answer of its search or the plan of its dry run."""
+
+    search: Search | None
+    plan: dict[str, Any] | None
+    under_load: UnderLoad | None
+
+    def __init__(
+        self,
+        runs: Iterable[Run] = (),
+        *,
+        search: Search | None = None,
+        plan: dict[str, Any] | None = None,
+        under_load: UnderLoad | None = None,
+        gated: bool = False,
+        min_score: float | None = None,
+    ) -> None:
+        super().__init__(runs)
+        self.search, self.plan, self.under_load = search, plan, under_load
+        self._gated, self._min_score = gated, min_score
+        self.interrupted = False
+
+    @property
+    def problems(self) -> list[str]:
+        """What makes the command exit with status 1."""
+        found = [f"Run {run.id} was aborted: {run.stop_reason}." for run in self if run.status == "aborted"]
+        if self._gated:
+            cut = [run for run in self if run.warns("prompt_truncated")]
+            found += [f"The server cut prompts of run {run.id}, so it cannot pass its SLO." for run in cut[:1]]
+        if self.search:
+            if self and not any(run.requests.ok for run in self):
+                found.append("No request succeeded.")
+            if self._gated and self.search.best is None:
+                found.append("No load meets the SLO.")
+            return found
+        for run in self:
+            if run.status == "complete" and not run.requests.ok:
+                found.append(f"No request of run {run.id} succeeded.")
+            elif self._gated and run.slo and not run.slo.passed:
+                found.append(f"Run {run.id} does not meet its SLO.")
+            if (least := self._min_score) is not None and (accuracy := run.accuracy):
+                if accuracy.missing or accuracy.score is None:
+                    found.append(f"Run {run.id} has samples that were not asked, so it cannot pass --min-score.")
+                elif accuracy.score < least - 1e-12:
+                    found.append(f"Run {run.id} scores {accuracy.score:.2%}, below --min-score {least:.2%}.")
+        return found
+
+    def _repr_html_(self) -> str:
+        return as_html(self)
+
+    def to_dict(self) -> dict[str, Any]:
+        document: dict[str, Any] = {"runs": [run.to_dict() for run in self]}
+        if len({run.step for run in self}) > 1 and not self.search:
+            document["knees"] = sweeps.knees(self)
+        if self.search:
+            document["search"] = self.search.to_dict()
+        if self.under_load:
+            document["under_load"] = self.under_load.to_dict()
+        if self.plan:
+            document["plan"] = self.plan
+        return document
+
+
+def require_judged(runs: Runs) -> None:
+    for run in runs:
+        if run.slo and run.slo.error:
+            raise EvalkitError(run.slo.error)

@@ -1,0 +1,100 @@
+"""A run's summary: the stored one if this version of the analysis made it, and otherwise one from its rows.
+
+Only a command that writes anyway stores summaries. A reader computes a stale one in memory.
+"""
+
+import time
+import zlib
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import msgspec
+
+from .. import analysis
+from ..analysis import summary
+from ..analysis.columns import COLUMNS
+from ..analysis.rows import Rows
+from ..analysis.run import Run
+from ..analysis.run_data import RunData
+from ..errors import EvalkitError
+from ..store.rows import RunRow
+from ..store.store import Recorded, Store
+from ..version import VERSION
+
+_REFRESH_SECONDS = 2.0
+
+
+@cache
+def analysis_version() -> str:
+    """A checksum of the analysis's source, so that nobody has to remember to raise a version."""
+    sources = sorted(Path(analysis.__file__).parent.rglob("*.py"))
+    return f"{VERSION}-{zlib.crc32(b''.join(source.read_bytes() for source in sources)):08x}"
+
+
+def _recorded(store: Store, run_id: int) -> Recorded[Rows]:
+    return store.recorded(run_id, COLUMNS, Rows.of)
+
+
+def _computed(recorded: Recorded[Rows]) -> Run:
+    return summary.summarize(*recorded)
+
+
+def _stored(store: Store, runs: Sequence[RunRow]) -> dict[int, Run]:
+    found = {}
+    for run_id, text in store.summaries([run.id for run in runs], analysis_version()).items():
+        with suppress(msgspec.DecodeError):  # it is then computed
+            found[run_id] = msgspec.json.decode(text, type=Run)
+    return found
+
+
+def summaries_of(store: Store, runs: Sequence[RunRow]) -> list[Run]:
+    stored = _stored(store, runs)
+    return [stored.get(run.id) or _computed(_recorded(store, run.id)) for run in runs]
+
+
+def data_of(store: Store, run_id: int) -> RunData:
+    recorded = _recorded(store, run_id)
+    run = recorded.run
+    summarized = (run.status != "running" and _stored(store, [run]).get(run_id)) or _computed(recorded)
+    return RunData(summarized, recorded.requests, run.config or {}, recorded.scores, run.former_workload_hash)
+
+
+def _keep(store: Store, run: RunRow, summarized: Run) -> None:
+    store.set_summary(run, analysis_version(), msgspec.json.encode(summarized).decode(), summary.flatten(summarized))
+
+
+def store_summary(store: Store, run_id: int) -> None:
+    recorded = _recorded(store, run_id)
+    _keep(store, recorded.run, _computed(recorded))
+
+
+def finish_run(store: Store, run: RunRow, note: Callable[[str], None]) -> Run:
+    """Store how a run ended, and its summary. If the disk is full, the summary is still returned."""
+
+    def complain(error: EvalkitError) -> None:
+        note(f"The rows written so far are kept, but the summary could not be stored. {error}")
+
+    try:
+        store.end_run(run)
+    except EvalkitError as error:
+        complain(error)
+        return _computed(_recorded(store, run.id)._replace(run=run))
+    recorded = _recorded(store, run.id)
+    summarized = _computed(recorded)
+    try:
+        _keep(store, recorded.run, summarized)
+    except EvalkitError as error:
+        complain(error)
+    return summarized
+
+
+def refresh_summaries(store: Store) -> None:
+    """For a moment, store the summaries that an upgrade or a killed run left stale, the newest first."""
+    deadline = time.monotonic() + _REFRESH_SECONDS
+    with suppress(EvalkitError):  # readers can do without them
+        for run in reversed(store.runs_without_summary(analysis_version())):
+            if time.monotonic() > deadline:
+                return
+            store_summary(store, run.id)

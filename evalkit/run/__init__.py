@@ -1,0 +1,1 @@
+"""From steps to stored runs: planners, the executor, stop rules and sinks."""

@@ -1,0 +1,81 @@
+"""`--dry-run`: what would be sent, without sending it."""
+
+import json
+from collections.abc import Sequence
+from itertools import islice
+from typing import Any
+
+from ..analysis.run import describe_load, rate_unit
+from ..load.dialogue import request_for
+from ..load.transports import Endpoint
+from ..redact import MASK, Redactor
+from .step import Step
+
+_SAMPLE = 200
+_PLAIN_HEADERS = {"host", "user-agent", "accept", "accept-encoding", "content-type", "content-length"}
+
+
+def _shortened(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _shortened(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [*map(_shortened, value[:32]), *([f"... {len(value):,} in all"] if len(value) > 32 else [])]
+    return f"{value[:1000]}... ({len(value):,} characters)" if isinstance(value, str) and len(value) > 1000 else value
+
+
+def _step(step: Step, repeat: int) -> dict[str, Any]:
+    load, workload, total = step.load, step.workload, None
+    if load.number and not (load.ramp_up and load.rate is None):
+        total = load.number + load.warmup + round((load.rate or 0) * load.ramp_up / 2)
+    if load.rate and load.duration and not load.times:
+        timed = load.warmup + round(load.rate * (load.duration + load.ramp_up / 2))
+        total = min(total or timed, timed)
+    prompts = list(islice(workload.prompts(0), min(total or _SAMPLE, _SAMPLE)))
+    workload.put_back(prompts)
+    inputs: list[int | None] = []
+    for prompt in prompts:
+        history = 0  # with every reply at its cap
+        for turn in prompt.turns:
+            own = turn.tokens or workload.counter.count(turn)
+            inputs.append(own and history + own)
+            history += (own or 0) + (turn.max_tokens or 0)
+    outputs = sum(turn.max_tokens or 0 for prompt in prompts for turn in prompt.turns)
+    conversations = workload.has_conversations or any(len(prompt.turns) > 1 for prompt in prompts)
+    times = total and total * repeat / len(prompts)
+    return {
+        "level": describe_load(load.concurrency, load.rate, rate_unit(conversations)),
+        "concurrency": load.concurrency,
+        "rate": load.rate,
+        "number": load.number,
+        "duration": load.duration,
+        "warmup": load.warmup,
+        "repeat": repeat,
+        "input_tokens": round(sum(filter(None, inputs)) * times) if times and None not in inputs else None,
+        "output_tokens": round(outputs * times) if times else None,
+    }
+
+
+def preview(steps: Sequence[Step], repeat: int, redactor: Redactor, open_ended: bool = False) -> dict[str, Any]:
+    """The plan of a dry run. `open_ended` says that the later steps depend on the results."""
+    target = steps[0].target
+    network, request = target.network, request_for(target.api, steps[0].workload.first().turns[0], target.api_target())
+    endpoint = Endpoint(network, network.urls[0])
+    try:
+        body = _shortened(redactor.fields(json.loads(request.body)))
+    except ValueError:
+        body = f"({len(request.body):,} bytes)"
+    plain = _PLAIN_HEADERS - {name.lower() for name in network.headers}
+    choices = request.choices if request.inputs is None else 0
+    planned = [_step(step, repeat) for step in steps]
+    for step in planned:
+        step["output_tokens"] = step["output_tokens"] and step["output_tokens"] * choices
+    return {
+        "steps": planned,
+        "open_ended": open_ended,
+        "request": {
+            "method": request.method,
+            "url": redactor.url(endpoint.origin + endpoint.path(request)),
+            "headers": {k: v if k.lower() in plain else MASK for k, v in endpoint.headers(request).items()},
+            "body": body,
+        },
+    }

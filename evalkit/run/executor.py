@@ -1,0 +1,233 @@
+"""Runs one step: keeps the workers fed, turns their reports into rows, and decides when it is over.
+
+The receive loop has a thread of its own. Sinks run in the caller's thread, where a plugin may use signals.
+"""
+
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from time import perf_counter
+from typing import Any, NamedTuple, Self
+
+import msgspec
+
+from ..load import messages, pool
+from ..load.feeder import Feeder
+from ..load.messages import Begin, Crashed, Drain, Expired, Go, Ready, Stall, Started, Stop, Stopped
+from ..load.record import Failure, Record
+from ..load.schedule import part_of
+from ..plugin import registry
+from ..store.rows import RequestRow, StallRow
+from .request_rows import RowMaker
+from .sinks import Sink
+from .step import Step
+from .stop_rules.base import StopReason, StopRule
+
+_TICK = 0.02  # reports are read in batches, which costs less than waking for each
+_SINK_TICK = 0.05
+_STOP_SECONDS = 10
+_MOST_AHEAD_CONNECTIONS = 1024
+
+
+class Outcome(NamedTuple):
+    status: str = "complete"
+    reason: str | None = None
+
+
+def _begin_order(step: Step, index: int, count: int) -> Begin:
+    """The order that prepares worker `index` of `count` for a step."""
+    load, target = step.load, step.target
+    slots = part_of(load.concurrency, index, count) if load.concurrency else None
+    wanted = [math.ceil((load.number + load.warmup) / count)] if load.number and not load.ramp_up else []
+    if load.peak_rate:  # a second's worth; a busier server will need more, opened as requests fall due
+        wanted += [math.ceil(1.1 * load.peak_rate / count) + 1, _MOST_AHEAD_CONNECTIONS]
+    return Begin(
+        api=registry.address(type(target.api)),
+        api_options=target.api.changed(),
+        network=msgspec.structs.replace(target.network, resend=load.retries is None),
+        connections=min([*wanted, slots] if slots else wanted),
+        slots=slots,
+        duration=load.duration,
+        ramp_up=0.0 if load.rate else load.ramp_up,  # an open loop's ramp is in its schedule
+        stagger=step.workload.usual_events if load.staggered else 0,
+        retries=load.retries or 0,
+        built_up=load.ramp_up + load.build_up,
+    )
+
+
+class Executor:
+    def __init__(self, step: Step, links: Sequence[pool.Link], run_index: int, interrupted: Callable[[], bool]) -> None:
+        self.outcome = Outcome()
+        self._step, self._links, self._interrupted = step, links, interrupted
+        for index, link in enumerate(links):
+            link.send(_begin_order(step, index, len(links)))
+        target, workload = step.target, step.workload
+        replicas = [target.api_target(replica) for replica in range(len(target.network.urls))]
+        self.feeder = Feeder(
+            step.load, workload.facts().shape_seed, workload.prompts(run_index), target.api, replicas, links
+        )
+        self._waiting_for = set(links)
+        self._busy: dict[pool.Link, float | None] = {}
+        self._origin = self._unix_origin = 0.0
+        self._rules: list[StopRule] = []
+        self._finished: deque[tuple[RequestRow, Record]] = deque()  # on their way to the sinks
+        self._left = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._left = True
+        self.feeder.stop(wait=False)
+
+    @property
+    def planned_requests(self) -> int | None:
+        return None if self.feeder.has_conversations else self._step.load.number
+
+    def has_in_flight(self, due_before: float) -> bool:
+        return self.feeder.has_in_flight(due_before - self._unix_origin)
+
+    @property
+    def undelivered(self) -> int:
+        """Rows that no sink has had yet."""
+        return len(self._finished)
+
+    @property
+    def workers(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "host": link.host,
+                "clock_offset": link.clock_offset,
+                "clock_error": link.clock_error,
+                "busy": self._busy.get(link),
+            }
+            for link in self._links
+        ]
+
+    def prepare(self) -> None:
+        """Wait for the first requests, and only then connect: a server closes connections that idle."""
+        while not (self.feeder.primed or self._must_stop()):
+            self._receive(_TICK / 4)
+        self._tell_all(messages.Connect())
+        while self._waiting_for and not self._must_stop():
+            self._receive(_TICK)
+
+    def run(self, maker: RowMaker, sinks: Sequence[Sink], on_stall: Callable[[StallRow], None]) -> None:
+        """Returns once the sinks have had every row. They are still to be closed."""
+        self._maker, self._on_stall = maker, on_stall
+        self._rules = [make(self) for make in self._step.stop_rules]
+        over: Future[None] = Future()
+
+        def receive() -> None:
+            try:
+                self._receive_all()
+            except BaseException as error:
+                over.set_exception(error)
+            else:
+                over.set_result(None)
+
+        threading.Thread(target=receive, name="evalkit-receiver", daemon=True).start()
+        while not over.done() or self._finished:
+            if not self._finished:
+                wait([over], _SINK_TICK)
+            self._deliver(sinks)
+            self.tick(sinks)
+        over.result()
+
+    def tick(self, sinks: Sequence[Sink]) -> None:
+        for sink in sinks:
+            if problem := sink.tick():
+                self._abort(problem)
+
+    def _deliver(self, sinks: Sequence[Sink]) -> None:
+        until = perf_counter() + _SINK_TICK
+        while self._finished and perf_counter() < until:
+            for sink in sinks:
+                sink.add(*self._finished[0])
+            self._finished.popleft()
+
+    def _receive_all(self) -> None:
+        # Other machines need a moment to hear of the start.
+        lead = max(0.002 + 20 * link.clock_error for link in self._links)
+        self._origin, self._unix_origin = perf_counter() + lead, time.time() + lead
+        self._waiting_for = set(self._links)
+        if not self._must_stop():
+            for link in self._links:
+                link.send(Go(self._origin + link.clock_offset))
+        while self._waiting_for and not (self._must_stop() or self.feeder.finished):
+            time.sleep(_TICK)
+            self._receive(0.2)
+        if not self._left:
+            for rule in self._rules:
+                self._obey(rule.conclude())
+            self._stop()
+
+    def _on_record(self, record: Record) -> None:
+        row = self._maker.row(self.feeder.take(record), record, self._unix_origin)
+        if record.last or not record.failure:
+            for rule in self._rules:
+                self._obey(rule.observe(row))
+        self._finished.append((row, record))
+
+    def _obey(self, reason: StopReason | None) -> None:
+        if reason and reason.abort:
+            self._abort(reason.text)
+        elif reason and self.outcome == Outcome():
+            self.outcome = Outcome("complete", reason.text)
+            self._tell_all(Drain())
+
+    def _abort(self, reason: str) -> None:
+        if self.outcome.status == "complete":
+            self.outcome = Outcome("aborted", reason)
+
+    def _must_stop(self) -> bool:
+        if (self._left or self._interrupted()) and self.outcome.status == "complete":
+            self.outcome = Outcome("interrupted")
+        if self.feeder.error:
+            self._abort(str(self.feeder.error))
+        return self.outcome.status != "complete"
+
+    def _tell_all(self, order: messages.Order) -> None:
+        for link in self._links:
+            link.send(order)
+
+    def _receive(self, timeout: float) -> None:
+        for link, report in pool.poll(self._links, timeout):
+            match report:
+                case Record():
+                    self._on_record(report)
+                case Started():
+                    self.feeder.started(report)
+                case Stall():
+                    self._on_stall(
+                        StallRow(worker=link.index, time=self._unix_origin + report.at, seconds=report.seconds)
+                    )
+                case Ready():
+                    link.host = report.host
+                    self._waiting_for.discard(link)
+                case Expired():
+                    self._tell_all(Drain())  # a worker that has had no measured request has no deadline
+                    self._waiting_for.discard(link)
+                case Stopped():
+                    self._busy[link] = report.busy
+                case Crashed():
+                    self._abort(f"worker {link.index} died: {report.message}")
+
+    def _stop(self) -> None:
+        self.feeder.stop(wait=self.outcome.status == "complete")
+        self._tell_all(Stop())
+        deadline = perf_counter() + _STOP_SECONDS
+        while any(link.alive and link not in self._busy for link in self._links) and perf_counter() < deadline:
+            self._receive(_TICK)
+        for pending in list(self.feeder.pending.values()):
+            if notice := pending.started:
+                lost = Record(notice.job, notice.warmup, notice.due, ended=perf_counter() - self._origin)
+                lost.failure, lost.turn, lost.attempt = (
+                    Failure("cancelled", "its worker died"),
+                    notice.turn,
+                    notice.attempt,
+                )
+                self._on_record(lost)

@@ -1,0 +1,56 @@
+"""What every measuring command holds from its start to its end: signals, the store, workers and trackers."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from ..analysis.run import Search
+from ..config.build import Config
+from ..config.results import database_path
+from ..config.settings import Settings
+from ..errors import EvalkitError
+from ..load.schedule import Load
+from ..report.terminal import Terminal
+from ..results.runs import Runs
+from ..results.selection import load_effect
+from ..results.summaries import refresh_summaries
+from ..store.store import Store
+from ..tracking.trackers import Trackers
+from .planners.base import Planner
+from .runner import Runner
+from .signals import Signals
+from .workers import worker_count, worker_pool
+
+
+@contextmanager
+def invocation(
+    config: Config[Settings], terminal: Terminal, first_load: Load, earlier_id: int | None = None
+) -> Iterator[Runner]:
+    """Opens an invocation, and yields its runner. `earlier_id` is that of a stored one to add to."""
+    settings = config.settings
+    with Signals() as signals, Store(database_path(settings.db), create=True, note=terminal.note) as store:
+        # Stored before anything can fail, so that a gate knows of a command that made no run.
+        invocation_id = earlier_id or store.add_invocation(config.redacted)
+        with worker_pool(settings.ray) as pool, Trackers(config.trackers, store, terminal) as trackers:
+            pool.start(worker_count(settings, first_load))  # they load while we do
+            yield Runner(config, invocation_id, store, pool, trackers, terminal, signals)
+        if not signals.received:
+            refresh_summaries(store)
+
+
+def carry_out(
+    runner: Runner, planner: Planner[Search | None], model: str | None, min_score: float | None = None
+) -> Runs:
+    """Follow the planner, with the trackers told of all that it does."""
+    config, store = runner.config, runner.store
+    name = config.settings.name or f"{model}_{time.strftime('%Y%m%d_%H%M%S')}"
+    runner.trackers.start(name, {"model": model, **config.redacted})
+    search = runner.follow(planner)
+    if search:
+        with suppress(EvalkitError):  # a full disk has been reported
+            store.set_search(runner.invocation_id, search.to_dict())
+    effect = load_effect(store, runner.runs)
+    runs = Runs(runner.runs, search=search, under_load=effect, gated=config.settings.fail_on_slo, min_score=min_score)
+    runner.trackers.finish(runs)
+    runs.interrupted = runner.signals.received
+    return runs

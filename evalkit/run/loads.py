@@ -1,0 +1,61 @@
+"""The loads that the options of `perf` ask for."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import product
+
+from ..config.load import PerfLoadSettings
+from ..errors import EvalkitError
+from ..load.schedule import Load
+from ..plugin.options import flag_of
+
+_LEAST_NUMBER, _PER_SLOT = 20, 4
+
+
+def load_for(
+    settings: PerfLoadSettings, parallel: int | None, rate: float | None, number: int | None, usual: int | None = None
+) -> Load:
+    """One load, with the default warm-up and size. `number` is the user's, and `usual` a search's own choice."""
+    parallel = parallel or (None if rate else 1)
+    warmup = settings.warmup_num
+    if warmup is None:
+        warmup = 0 if number or settings.ramp_up else min(parallel or 1, math.ceil(rate or parallel or 1))
+    if number is None and settings.duration is None:
+        number = usual or max(_LEAST_NUMBER, _PER_SLOT * (parallel or 1))
+    if 0 < warmup < 1:
+        if number is None:
+            raise EvalkitError("A --warmup-num below 1 is a fraction of --number. With --duration, give a count.")
+        warmup = max(1, round(warmup * number))
+    return Load(parallel, rate, number, settings.duration, int(warmup), settings.ramp_up, settings.arrival_shape)
+
+
+def listed_loads(settings: PerfLoadSettings) -> list[Load]:
+    pairs = list(product(settings.parallel or [None], settings.rate or [None]))
+    numbers = settings.number if len(settings.number) > 1 else (settings.number or (None,)) * len(pairs)
+    return [load_for(settings, *pair, number) for pair, number in zip(pairs, numbers, strict=True)]
+
+
+def replayed_loads(settings: PerfLoadSettings, times: Sequence[float]) -> list[Load]:
+    """A trace's loads. It runs to its end unless `--number` or `--duration` ends it sooner."""
+    for name in ("rate", "sweep", "search", "ramp_up", "batch_size"):
+        if getattr(settings, name, None):
+            raise EvalkitError(f"A trace has its own times. Leave out {flag_of(name)}; --speed changes the pace.")
+
+    def timed(load: Load, parallel: int | None) -> Load:
+        if (warmup := load.warmup if settings.warmup_num else 0) >= len(times):
+            raise EvalkitError(f"The trace has {len(times):,} requests, so --warmup-num leaves none to measure.")
+        end = times[warmup] + (settings.duration or math.inf)
+        kept = [
+            at - times[0]
+            for at in times[: warmup + load.number if settings.number and load.number else None]
+            if at < end
+        ]
+        number = len(kept) - warmup
+        if not kept[-1]:  # all at once, which has no rate
+            return Load(parallel or len(kept), None, number, None, warmup)
+        rate = float(f"{(len(kept) - 1) / kept[-1]:.4g}")
+        return Load(parallel, rate, number, settings.duration, warmup, times=tuple(kept))
+
+    sized = settings if settings.number else replace(settings, number=(len(times),))
+    return [timed(load, load.concurrency if settings.parallel else None) for load in listed_loads(sized)]

@@ -1,0 +1,33 @@
+"""What a planner is, and the simplest one."""
+
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from ...analysis.run import Run
+from ..step import Step
+
+T = TypeVar("T")
+# It yields steps, is sent the summary of each, and may return a conclusion.
+Planner = Generator[Step, Run, T]
+Note = Callable[[str], None]
+
+
+class CutShort(Exception):
+    """Thrown into a planner when its step was interrupted or aborted. It may still return a conclusion."""
+
+    def __init__(self, run: Run | None) -> None:
+        self.run = run  # None if the step never began
+
+
+def repeats(step: Step, count: int) -> Planner[list[Run]]:
+    runs = []
+    for repeat in range(count):
+        runs.append((yield replace(step, repeat=repeat)))
+    return runs
+
+
+def each_step(steps: Sequence[Step], count: int) -> Planner[None]:
+    """Runs the steps in order, each `count` times."""
+    for step in steps:
+        yield from repeats(step, count)

@@ -1,0 +1,71 @@
+"""Fits workloads to a target. Everything that can be refused is refused here, before any load is sent."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from ..errors import EvalkitError
+from ..load.dialogue import request_for
+from ..target.probe import Probe
+from ..target.server import TargetServer
+from ..workload import shaping, tokenizer
+from ..workload.inputs import Inputs
+from ..workload.protocol import Workload
+from ..workload.token_counter import TokenCounter
+
+W = TypeVar("W", bound=Workload)
+MakeWorkloads = Callable[[TokenCounter], tuple[Inputs, list[W]]]
+
+
+def unprobed_workloads(target: TargetServer, make: MakeWorkloads[W]) -> list[W]:
+    """The workloads of a dry run, which sends and downloads nothing."""
+    target.model = target.model or "(the first that the server lists)"
+    return _checked(target, make, _counter(target))[1]
+
+
+def probed_workloads(target: TargetServer, make: MakeWorkloads[W], probe: Probe) -> list[W]:
+    """The user's own files are checked before the probe. Downloads wait until after, so that it fails fast."""
+    settings = target.settings
+    probe.find_model()
+    counter = _counter(target) if settings.dataset_path or settings.tokenizer_path else None
+    made = _checked(target, make, counter) if counter and settings.dataset_path else None
+    if made:
+        opening = made[1][0].first().turns[0]
+        probe.check(opening.fields.get("tools") or opening.tools)
+    else:
+        probe.check(shaping.read_tools(settings.tools, settings.encoding) if settings.tools else ())
+    counter = counter or _counter(target)
+    probe.calibrate(counter)
+    filtered = any(lengths.min_input or lengths.max_input for lengths in settings.lengths)
+    if made is None or (counter.correction and filtered):
+        made = _checked(target, make, counter)
+    inputs, workloads = made
+    inputs.context_length = target.context_length
+    return workloads
+
+
+def _counter(target: TargetServer) -> TokenCounter:
+    settings = target.settings
+    origin = (settings.data_source, settings.trust_remote_code)
+    found: tokenizer.Tokenizer | None
+    if settings.tokenizer_path:
+        found = tokenizer.load(settings.tokenizer_path, *origin)
+    else:
+        found = tokenizer.guess(target.model or "", *origin, download=not settings.dry_run)
+    return TokenCounter(found, target.api.is_chat(target.api_target()), target.api.template_variables())
+
+
+def _checked(target: TargetServer, make: MakeWorkloads[W], counter: TokenCounter) -> tuple[Inputs, list[W]]:
+    """That the API sends what each asks for."""
+    inputs, workloads = make(counter)
+    for workload in workloads:
+        turn = workload.first().turns[0]
+        request = request_for(target.api, turn, target.api_target())
+        cap = request.max_tokens
+        if list(turn.allowed_token_ids) not in ([], list(request.allowed_token_ids)):
+            raise EvalkitError(
+                f"--api {target.settings.api} with these options does not send the labels as allowed_token_ids. "
+                "Use --api openai, or leave out --constrain."
+            )
+        if len(target.settings.output_tokens) > 1 and cap not in (None, turn.max_tokens):
+            raise EvalkitError(f"Requests ask for {cap} tokens at every step of --output-tokens. Take out that cap.")
+    return inputs, workloads

@@ -1,0 +1,44 @@
+"""The fewest tokens that a server can have counted for a prompt, if it read all of it."""
+
+import re
+from functools import lru_cache
+
+from ..analysis.token_counts import at_least
+from ..load.record import Record
+from ..plugin import Turn
+from ..workload.token_counter import TokenCounter, text_of
+
+_WORTH_TOKENIZING = 200  # bytes
+_RUNS = re.compile(r"[A-Za-z]+|[0-9]{1,4}")  # a token is seldom more than one, even in code or a table of numbers
+
+
+class PromptFloor:
+    """Counts a prompt's text alone, since a server's template and its way of writing tools may not be ours."""
+
+    def __init__(self, counter: TokenCounter) -> None:
+        self._counter = counter
+        self._tokens = lru_cache(maxsize=4)(self._count)  # one prompt may be sent again and again
+        self._history: dict[int, int] = {}  # by conversation
+
+    def of(self, new: Turn, record: Record) -> int | None:
+        """The floor for one request. `new` is what it adds to its conversation."""
+        if record.failure or not (counted := record.usage.get("prompt")):
+            if record.last:
+                self._history.pop(record.job, None)
+            return None
+        if new.token_ids:
+            return len(new.token_ids)
+        exact = new.tokens if isinstance(new.prompt, str) and self._counter.tokenizer else None
+        own = max(0, exact - (self._counter.overhead or 0)) if exact else self._tokens(text_of(new))
+        least = self._history.pop(record.job, 0) + own
+        if not record.last:
+            self._history[record.job] = max(least, counted) + self._tokens(
+                record.choices[0].text if record.choices else ""
+            )
+        return least
+
+    def _count(self, text: str) -> int:
+        tokenizer = self._counter.tokenizer
+        if tokenizer and len(text.encode(errors="replace")) > _WORTH_TOKENIZING:
+            return len(tokenizer.encode(text))
+        return max(at_least(text), _RUNS.subn("", text)[1] * 9 // 10)

@@ -1,0 +1,167 @@
+"""Makes a request's row from what was sent and what came back, redacted and cut to size."""
+
+import hashlib
+import json
+from typing import Any
+
+from ..analysis.masks import mask_ignored
+from ..analysis.measure import measure
+from ..load.feeder import Pending
+from ..load.record import Record, has_valid_arguments
+from ..plugin import Audio, Batch, Image, Turn
+from ..plugin.turn import Part
+from ..redact import Redactor, without_quotations
+from ..store.rows import RequestRow
+from ..workload.token_counter import TokenCounter, text_of
+from .prompt_floor import PromptFloor
+
+_HEAD = 2000
+_LONGEST_SECRET = 8192  # redact this far past the cut, so that no part of one is left before it
+
+
+def _digest(kind: str, data: bytes) -> dict[str, Any]:
+    return {"type": kind, "bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()}
+
+
+def _shown(part: Part) -> Any:
+    if isinstance(part, Image | Audio):
+        return _digest(type(part).__name__.lower(), part.data)
+    return part if isinstance(part, str) else _digest(str(part.get("type")), json.dumps(part, default=str).encode())
+
+
+def describe(turn: Turn) -> str:
+    """Plain text as it is, and anything else as JSON, with media as a size and a hash."""
+    if (text := turn.text) is not None:
+        return text
+    if isinstance(batch := turn.prompt, Batch):
+        texts = list(batch.texts)
+        return json.dumps(texts if batch.query is None else {"query": batch.query, "texts": texts}, ensure_ascii=False)
+    shown = [
+        {
+            "role": m.role,
+            "content": m.content if isinstance(m.content, str) else [_shown(p) for p in m.parts],
+            **m.fields,
+        }
+        for m in turn.messages
+    ]
+    return json.dumps(turn.token_ids or shown, ensure_ascii=False, default=str)
+
+
+def _audio_seconds(media: list[Part], record: Record) -> float | None:
+    lengths = [part.seconds or 0.0 for part in media if isinstance(part, Audio)]
+    return sum(lengths) if lengths and all(lengths) else record.audio_seconds
+
+
+class RowMaker:
+    def __init__(
+        self, counter: TokenCounter, redactor: Redactor, store_text: str, first_seq: int = 0, sitting: int = 0
+    ) -> None:
+        """A resumed run goes on from `first_seq`, in a later `sitting`."""
+        self._counter, self._store_text, self._first_seq, self._sitting = counter, store_text, first_seq, sitting
+        self._run_redactor = self._redactor = redactor  # the second is that of the request in hand
+        self._floor = PromptFloor(counter)
+        self._decode = counter.tokenizer.decode if counter.tokenizer else None
+        self._history: dict[int, int] = {}  # by conversation: the tokens that the server has seen of it
+
+    def row(self, sent: Pending, record: Record, origin: float) -> RequestRow:
+        """One request's row. `origin` is the run's zero in Unix seconds."""
+        self._redactor = self._redactor_for(sent.turn.whole, record)
+        row = measure(record, sent.request, self._count)
+        self._add_place(row, sent, record, origin)
+        self._add_request(row, sent, record)
+        self._add_reply(row, sent, record)
+        return row
+
+    def _add_place(self, row: RequestRow, sent: Pending, record: Record, origin: float) -> None:
+        """Adds where the request stands in the run, and in time."""
+        assert sent.seq is not None
+        row.seq, row.conversation = self._first_seq + sent.seq, self._first_seq + record.job
+        row.warmup, row.turn, row.attempt, row.sitting = record.warmup, record.turn, record.attempt, self._sitting
+        row.turns, row.think_time = max(len(sent.prompt.turns), record.turn + 1), record.think_time
+        row.worker, row.replica, row.resent = sent.worker, sent.replica, record.resent
+        row.due_time, row.end_time = origin + record.due, origin + record.ended
+        if record.written is not None:
+            row.start_time, row.send_delay = origin + record.written, max(0.0, record.written - record.due)
+        row.slot_wait, row.connect_time, row.client_lag = record.slot_wait, record.connect_time, record.lag
+
+    def _add_request(self, row: RequestRow, sent: Pending, record: Record) -> None:
+        (new, turn), request = sent.turn, sent.request
+        media = turn.media
+        choices = len(record.choices) if record.choices and not record.failure else request.choices
+        row.prompt_id, row.model, row.label = self._label(turn.id), self._label(turn.model), self._label(turn.label)
+        row.inputs, row.audio_seconds, row.reused = request.inputs, _audio_seconds(media, record), sent.prompt.reused
+        row.prompt_tokens, row.prompt_token_source = self._prompt_tokens(turn, record, media)
+        row.asked_prompt_tokens = None if media else turn.tokens
+        row.least_prompt_tokens = self._floor.of(new, record)
+        row.shared_tokens = self._shared_tokens(turn, record, row)
+        row.min_tokens = request.min_tokens and request.min_tokens * choices
+        row.max_tokens = request.max_tokens and request.max_tokens * choices
+        row.prompt_token_ids = record.prompt_token_ids or None
+        row.prompt = None if self._store_text == "none" else self._text(describe(new))
+
+    def _add_reply(self, row: RequestRow, sent: Pending, record: Record) -> None:
+        turn, calls = sent.turn.whole, [call for choice in record.choices for call in choice.tool_calls]
+        row.http_status, row.response_id = record.http_status, self._label(record.response_id)
+        row.error = self._error(record.failure.message, turn) if record.failure else None
+        row.finish_reason = self._label(row.finish_reason)
+        row.mask_ignored = mask_ignored(record, sent.request.allowed_token_ids, self._decode)
+        row.extra = self._redactor.values(record.extra) if record.extra else None
+        if sent.request.inputs is not None:
+            row.completion_tokens = row.token_source = row.output_words = row.output_characters = None
+        if calls or turn.tools or turn.fields.get("tools"):
+            row.tool_call_count, row.valid_tool_calls = len(calls), sum(map(has_valid_arguments, calls))
+        if calls:
+            row.tool_calls = [
+                {"name": self._redactor.text(call["name"]), "arguments": self._text(call["arguments"])}
+                for call in calls
+            ]
+        if record.choices:
+            first = record.choices[0]
+            row.output, row.token_ids = self._text(first.text), first.token_ids or None
+            row.reasoning = self._text(first.reasoning) if first.reasoning else None
+
+    def _error(self, message: str, turn: Turn) -> str:
+        message = self._redactor.error(message)[:_HEAD]
+        return without_quotations(message, text_of(turn)) if self._store_text == "none" else message
+
+    def _redactor_for(self, turn: Turn, record: Record) -> Redactor:
+        """A trace's request has headers and fields of its own, which a server may echo."""
+        if not (turn.headers or (turn.fields and record.failure)):
+            return self._run_redactor
+        redactor = self._run_redactor.knowing(turn.headers.values())
+        if record.failure:
+            redactor.fields({name: value for name, value in turn.fields.items() if name != "tools"})
+        return redactor
+
+    def _shared_tokens(self, turn: Turn, record: Record, row: RequestRow) -> int:
+        shared = self._history.pop(record.job, 0) if record.turn else turn.shared_tokens
+        if not record.last and not record.failure:
+            # Reasoning is not fed back, so a cache can hold no more than the prompt before it.
+            plain = len(record.choices) == 1 and not (record.choices[0].reasoning or row.reasoning_tokens)
+            fed_back = row.completion_tokens if plain else None
+            self._history[record.job] = (row.prompt_tokens or 0) + (fed_back or 0)
+        return shared
+
+    def _label(self, text: str | None) -> str | None:
+        return text and self._redactor.text(text)[:200]
+
+    def _text(self, text: str) -> str | None:
+        if self._store_text == "head":
+            return self._redactor.text(text[: _HEAD + _LONGEST_SECRET])[:_HEAD]
+        return self._redactor.text(text) if self._store_text == "full" else None
+
+    def _count(self, text: str) -> int | None:
+        return len(self._counter.tokenizer.encode(text)) if self._counter.tokenizer else None
+
+    def _prompt_tokens(self, turn: Turn, record: Record, media: list[Any]) -> tuple[int | None, str | None]:
+        if record.usage.get("prompt"):
+            return record.usage["prompt"], "usage"
+        if ids := record.prompt_token_ids or turn.token_ids:
+            return len(ids), "token_ids"
+        if record.failure:
+            return None, None
+        if not media:
+            count = (turn.tokens or self._counter.count(turn)) if self._counter.tokenizer else None
+            return count, None if count is None else "tokenizer"
+        counts = [turn.tokens or self._counter.count(turn), *(getattr(part, "tokens", None) for part in media)]
+        return (None, None) if None in counts else (sum(filter(None, counts)), "estimate")

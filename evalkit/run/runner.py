@@ -1,0 +1,141 @@
+"""Follows a planner: has each of its steps executed, and stores it as a run."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import msgspec
+
+from ..analysis.run import Run, rate_unit
+from ..config.build import Config
+from ..config.settings import Settings
+from ..errors import EvalkitError
+from ..load.pool import Pool
+from ..report import tables
+from ..report.progress import Progress
+from ..report.terminal import Terminal
+from ..results.summaries import finish_run
+from ..store.rows import RunRow
+from ..store.store import Store
+from ..store.writer import Writer
+from ..target.scraper import Scraper
+from ..tracking.trackers import Trackers
+from .executor import Executor, Outcome
+from .planners.base import CutShort, Planner
+from .request_rows import RowMaker
+from .run_row import describe_run
+from .signals import Signals
+from .sinks import Sink
+from .step import Step
+from .workers import worker_count
+
+T = TypeVar("T")
+
+
+@dataclass
+class Runner:
+    config: Config[Settings]
+    invocation_id: int
+    store: Store
+    pool: Pool
+    trackers: Trackers
+    terminal: Terminal
+    signals: Signals
+    runs: list[Run] = field(default_factory=list)
+
+    def follow(self, planner: Planner[T]) -> T | None:
+        """Returns the planner's conclusion. It goes no further than a run that is interrupted or aborted."""
+        try:
+            step = next(planner)
+            while (run := self._run(step)) and run.status == "complete":
+                step = planner.send(run)
+            planner.throw(CutShort(run))
+        except StopIteration as end:
+            conclusion: T = end.value
+            return conclusion
+        except CutShort:
+            pass
+        return None
+
+    def _run(self, step: Step) -> Run | None:
+        """Runs and stores one step. Returns None if the user interrupted before it began."""
+        if self.runs and step.load.number != 0:
+            self.terminal.status(tables.one_line(self.runs[-1]))
+            self.signals.sleep(self.config.settings.sleep_interval)
+        if self.signals.received:
+            return None
+        if step.continues and step.load.number == 0:
+            row = msgspec.structs.replace(step.continues, status="complete", stop_reason=None)
+            run = finish_run(self.store, row, self.terminal.note)
+        else:
+            run = self._execute(step)
+        self.runs.append(run)
+        self.store.checkpoint()
+        self.trackers.add(run)
+        return run
+
+    def _execute(self, step: Step) -> Run:
+        target, settings = step.target, self.config.settings
+        scraper = Scraper(target.metrics_pages, target.api.known_metrics, self.terminal.note)
+        links = self.pool.take(worker_count(settings, step.load))
+        with Executor(step, links, len(self.runs), lambda: self.signals.received) as executor:
+            executor.prepare()
+            if executor.outcome.status == "aborted" and not self.runs:
+                raise EvalkitError(executor.outcome.reason) from executor.feeder.error
+            self.signals.defer = True
+            row, first_seq, sitting = self._begin(step)
+            maker = RowMaker(step.workload.counter, self.config.redactor, settings.store_text, first_seq, sitting)
+            writer = self.store.writer(row.id)
+            try:
+                sinks = self._sinks(step, executor, row.id, writer)
+                with _closed_unless_interrupted(sinks), scraper.sampling(writer.add_sample):
+                    executor.run(maker, sinks, writer.add_stall)
+                executor.tick(sinks[:1])
+                run = finish_run(self.store, self._ended(row, step, executor), self.terminal.note)
+            except BaseException:
+                if lost := writer.abandon() + executor.undelivered:
+                    self.terminal.message(f"{lost:,} finished requests of run {row.id} were not stored, and are lost.")
+                raise
+        if run.status == "complete":
+            step.workload.put_back(executor.feeder.unsent())
+        return run
+
+    def _begin(self, step: Step) -> tuple[RunRow, int, int]:
+        """The run's row, its next `seq` and its next `sitting`."""
+        config = self.config
+        if step.continues:
+            resume = {"url": step.target.shown_urls(config.redactor), "adapted": step.target.adapted}
+            return self.store.reopen_run(step.continues.id, resume)
+        row = describe_run(step, config.settings, config.redacted, config.redactor)
+        row.invocation_id = self.invocation_id
+        return self.store.begin_run(row), 0, 0
+
+    def _sinks(self, step: Step, executor: Executor, run_id: int, writer: Writer) -> list[Sink]:
+        unit = rate_unit(step.workload.has_conversations or executor.feeder.has_conversations)
+        return [step.keeper(writer), Progress(self.terminal, step.load, unit), *self.trackers.live_sinks(run_id)]
+
+    def _ended(self, row: RunRow, step: Step, executor: Executor) -> RunRow:
+        (status, reason), facts = executor.outcome, step.workload.facts()
+        return msgspec.structs.replace(
+            row,
+            status=status,
+            stop_reason=reason and self.config.redactor.error(reason),
+            workers=executor.workers,
+            scheduled=step.load.scheduled(facts.shape_seed) if executor.outcome == Outcome() else None,
+            output_tokens=row.output_tokens if facts.output_tokens else None,  # the cap may have been lowered since
+            peak_gpu_memory=step.target.peak_gpu_memory(),
+        )
+
+
+@contextmanager
+def _closed_unless_interrupted(sinks: Sequence[Sink]) -> Iterator[None]:
+    """Closing may wait for a locked database, and a second Ctrl-C must not."""
+    with ExitStack() as stack:
+        for sink in sinks:
+            stack.callback(sink.close)
+        try:
+            yield
+        except KeyboardInterrupt:
+            stack.pop_all()
+            raise

@@ -1,0 +1,25 @@
+"""A step: all that one run needs."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from ..load.schedule import Load
+from ..store.rows import RunRow
+from ..store.writer import Writer
+from ..target.server import TargetServer
+from ..workload.protocol import Workload
+from .sinks import Sink, StoreSink
+from .stop_rules.base import MakeStopRule
+
+
+@dataclass(frozen=True)
+class Step:
+    target: TargetServer
+    workload: Workload
+    load: Load
+    stop_rules: tuple[MakeStopRule, ...] = ()
+    tags: Mapping[str, str] = field(default_factory=dict)  # stored with the run, over those of `--tag`
+    index: int = 0  # its place in the invocation, which its repeats share
+    repeat: int = 0
+    keeper: Callable[[Writer], Sink] = StoreSink  # makes the sink that stores its rows
+    continues: RunRow | None = None  # a stored run to add to, instead of making a new one

@@ -1,0 +1,15 @@
+"""Reasons to end a run before its time."""
+
+from functools import partial
+
+from ...config.load import LoadSettings
+from .base import MakeStopRule
+from .failures import ServerGone, TooManyErrors
+
+
+def usual_stop_rules(settings: LoadSettings) -> tuple[MakeStopRule, ...]:
+    """The stop rules of every run. A planner may add to them."""
+    return (
+        ServerGone,
+        partial(TooManyErrors, settings.error_limit),
+    )

@@ -1,0 +1,36 @@
+"""What a stop rule is."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from ...store.rows import RequestRow
+
+
+class StopReason(NamedTuple):
+    text: str
+    abort: bool = True  # otherwise the requests in flight finish, and the run is complete
+
+
+class RunView(Protocol):
+    """What a rule may know of its run, beside the rows."""
+
+    @property
+    def planned_requests(self) -> int | None:
+        """How many will be measured, if that is known."""
+
+    def has_in_flight(self, due_before: float) -> bool:
+        """Whether a request that was due before this Unix time is still going on."""
+
+
+class StopRule:
+    """Watches a run's rows, but for attempts that are tried again. It runs in the receive loop, so it must be quick."""
+
+    def observe(self, row: RequestRow) -> StopReason | None:
+        raise NotImplementedError
+
+    def conclude(self) -> StopReason | None:
+        """Called once the last request has ended."""
+        return None
+
+
+MakeStopRule = Callable[[RunView], StopRule]  # a rule keeps count, so each run has its own

@@ -1,0 +1,56 @@
+"""Aborts a run whose server is gone, or that has passed `--max-errors`."""
+
+import math
+
+from ...store.rows import RequestRow
+from .base import RunView, StopReason, StopRule
+
+_STREAK, _STREAK_SECONDS = 5, 1.0
+_FRACTION_NEEDS = 100  # requests, before a fraction of an open-ended run is believed
+
+
+class ServerGone(StopRule):
+    def __init__(self, run: RunView) -> None:
+        self._run = run
+        self._refused, self._since, self._error = 0, math.inf, ""  # of the latest streak of failures to connect
+
+    def observe(self, row: RequestRow) -> StopReason | None:
+        if row.status == "cancelled":
+            return None
+        if row.error_kind != "connect":
+            self._refused, self._since = 0, math.inf
+            return None
+        assert row.end_time is not None
+        self._refused, self._since, self._error = self._refused + 1, min(self._since, row.end_time), row.error or ""
+        return self.conclude() if row.end_time - self._since >= _STREAK_SECONDS else None
+
+    def conclude(self) -> StopReason | None:
+        # A server that has held a stream all through the streak is alive, and merely refuses new connections.
+        if self._refused < _STREAK or self._run.has_in_flight(due_before=self._since + 0.05):
+            return None
+        return StopReason(f"the server is gone ({self._error})")
+
+
+class TooManyErrors(StopRule):
+    def __init__(self, limit: float | None, run: RunView) -> None:
+        """`limit` is a count, or a fraction if it lies between 0 and 1."""
+        self._limit, self._planned = limit, run.planned_requests
+        self._ended = self._failed = 0
+
+    def observe(self, row: RequestRow) -> StopReason | None:
+        if row.warmup or row.status == "cancelled":
+            return None
+        self._ended += 1
+        self._failed += row.status == "failed"
+        return self._judge(self._planned or max(self._ended, _FRACTION_NEEDS))
+
+    def conclude(self) -> StopReason | None:
+        return self._judge(self._ended)
+
+    def _judge(self, total: int) -> StopReason | None:
+        if self._limit is None:
+            return None
+        allowed = self._limit * total if 0 < self._limit < 1 else self._limit
+        if self._failed <= allowed + 1e-6:
+            return None
+        return StopReason(f"{self._failed:,} of {self._ended:,} requests failed, which passes --max-errors")

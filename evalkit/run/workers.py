@@ -1,0 +1,64 @@
+"""How many workers a load needs, where they run, and how many connections they can hold."""
+
+import math
+import os
+import resource
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+
+from ..config.load import LoadSettings
+from ..errors import EvalkitError
+from ..load.pool import Pool
+from ..load.schedule import Load
+
+_SPARE_FILES = 32
+# What one worker carries with room to spare, for `--workers auto`.
+_CONCURRENCY_PER_WORKER, _RATE_PER_WORKER = 512, 200
+
+
+def worker_count(settings: LoadSettings, load: Load) -> int:
+    if settings.workers == "auto" and load.rate and load.concurrency:
+        count = 1  # a cap that is split makes requests wait while another worker has a free slot
+    elif settings.workers == "auto":
+        need = load.rate / _RATE_PER_WORKER if load.rate else (load.concurrency or 1) / _CONCURRENCY_PER_WORKER
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        count = math.ceil(need) if settings.ray else max(1, min(math.ceil(need), cores - 1))
+    else:
+        count = int(settings.workers)
+    return min(count, load.concurrency or count)
+
+
+def most_concurrency(settings: LoadSettings, load: Load) -> float:
+    """What the limit on open files allows. Each worker raises its own to the hard limit."""
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    if hard == resource.RLIM_INFINITY or settings.ray:
+        return math.inf
+    return (min(hard, 2**20) - _SPARE_FILES) * worker_count(settings, load)
+
+
+def _check_open_files(settings: LoadSettings, load: Load) -> None:
+    needed = min(load.concurrency or 0, load.number + load.warmup if load.number else math.inf)
+    if needed > (most := most_concurrency(settings, load)):
+        raise EvalkitError(
+            f"--parallel {load.concurrency} is over the {most:,.0f} connections that the limit on open files allows. "
+            "Raise it (ulimit -Hn), or add --workers."
+        )
+
+
+@contextmanager
+def worker_pool(ray_address: str | None) -> Iterator[Pool]:
+    if ray_address:
+        from ..load.ray_workers import cluster
+
+        with cluster(ray_address) as launch, closing(Pool(launch, remote=True)) as pool:
+            yield pool
+    else:
+        with closing(Pool()) as pool:
+            yield pool
+
+
+def check_loads(settings: LoadSettings, loads: Sequence[Load], note: Callable[[str], None]) -> None:
+    for load in loads:
+        _check_open_files(settings, load)
+    if settings.parallel and settings.rate and worker_count(settings, loads[0]) > 1:
+        note("Each worker has its part of --parallel, so a request may wait while another has a free slot.")

@@ -1,1 +1,0 @@
-"""One invocation from start to end: joins the workload, the load, the store and the analysis."""

@@ -1,0 +1,187 @@
+"""A typed row for each table. Times are seconds, and None means not measured. docs/database.md describes each column.
+
+The tables are made from these, so a new field is a new column, and needs a migration.
+"""
+
+from typing import Any, get_args
+
+import msgspec
+
+Json = dict[str, Any]
+
+
+class InvocationRow(msgspec.Struct, kw_only=True):
+    id: int
+    started_at: float
+    config: Json | None = None
+    search: Json | None = None
+
+
+class RunRow(msgspec.Struct, kw_only=True):
+    id: int = 0
+    invocation_id: int = 0
+    step: int = 0
+    repeat: int = 0
+    name: str | None = None
+    tags: dict[str, str] | None = None
+    kind: str
+    status: str = "running"
+    stop_reason: str | None = None
+    started_at: float = 0.0
+    updated_at: float = 0.0
+    api: str | None = None
+    url: str | None = None
+    model: str | None = None
+    dataset: str | None = None
+    tokenizer: str | None = None
+    concurrency: int | None = None
+    rate: float | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    template_tokens: int | None = None
+    shape_seed: int | None = None
+    text_seed: int | None = None
+    scheduled: int | None = None
+    peak_gpu_memory: int | None = None
+    samples: int | None = None
+    workload_hash: str | None = None
+    source_hash: str | None = None
+    transport: str | None = None
+    clock: str | None = None
+    config: Json | None = None
+    versions: Json | None = None
+    machine: Json | None = None
+    workers: list[Json] | None = None
+    process: str | None = None
+    former_workload_hash: str | None = None
+    context_length: int | None = None
+    adapted: dict[str, str | None] | None = None
+    resumes: list[Json] | None = None
+
+
+class RequestRow(msgspec.Struct, kw_only=True, gc=False):
+    run_id: int = 0
+    seq: int = 0
+    warmup: bool = False
+    status: str
+    error_kind: str | None = None
+    error: str | None = None
+    http_status: int | None = None
+    worker: int | None = None
+    replica: int | None = None
+    conversation: int | None = None
+    turn: int | None = None
+    attempt: int | None = None
+    sitting: int | None = None
+    prompt_id: str | None = None
+    model: str | None = None
+    label: str | None = None
+    due_time: float | None = None
+    start_time: float | None = None
+    end_time: float | None = None
+    send_delay: float | None = None
+    slot_wait: float | None = None
+    connect_time: float | None = None
+    client_lag: float | None = None
+    ttft: float | None = None
+    time_to_answer: float | None = None
+    latency: float | None = None
+    tpot: float | None = None
+    mean_itl: float | None = None
+    max_itl: float | None = None
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    cached_tokens: int | None = None
+    reasoning_tokens: int | None = None
+    image_tokens: int | None = None
+    video_tokens: int | None = None
+    audio_tokens: int | None = None
+    output_events: int | None = None
+    output_words: int | None = None
+    output_characters: int | None = None
+    inputs: int | None = None
+    tool_call_count: int | None = None
+    valid_tool_calls: int | None = None
+    audio_seconds: float | None = None
+    token_source: str | None = None
+    prompt_token_source: str | None = None
+    finish_reason: str | None = None
+    response_id: str | None = None
+    asked_prompt_tokens: int | None = None
+    shared_tokens: int | None = None
+    min_tokens: int | None = None
+    max_tokens: int | None = None
+    resent: bool | None = None
+    reused: bool | None = None
+    mask_ignored: bool | None = None
+    buffered: bool | None = None
+    cumulative: bool | None = None
+    summarized: bool | None = None
+    usage_mismatch: bool | None = None
+    n_ignored: bool | None = None
+    text_tokens: int | None = None
+    least_prompt_tokens: int | None = None
+    turns: int | None = None
+    think_time: float | None = None
+    # The big ones come last, so that reading the others touches no overflow page.
+    inter_token_latencies: bytes | None = None
+    tokens_per_event: bytes | None = None
+    prompt_token_ids: list[int] | None = None
+    token_ids: list[int] | None = None
+    tool_calls: list[Json] | None = None
+    extra: Json | None = None
+    prompt: str | None = None
+    output: str | None = None
+    reasoning: str | None = None
+
+
+class ScoreRow(msgspec.Struct, kw_only=True):
+    run_id: int = 0
+    sample_id: str
+    seq: int
+    score: float
+    weight: float
+    answered: bool
+    extracted: bool
+    cut_off: bool
+    metric: str
+    scorer: str
+    subset: str | None = None
+    reference: str | None = None
+    prediction: str | None = None
+    output_hash: str | None = None
+    details: Any | None = None
+    redacted: bool | None = None
+
+
+class StoredScore(ScoreRow, kw_only=True):
+    """A score as it is read back."""
+
+    ending: str | None = None  # the last characters of a reply that held no answer
+
+
+class StallRow(msgspec.Struct, kw_only=True):
+    run_id: int = 0
+    worker: int
+    time: float
+    seconds: float
+
+
+class ServerSampleRow(msgspec.Struct, kw_only=True):
+    run_id: int = 0
+    metric: str
+    kind: str
+    time: float
+    value: float
+
+
+class MetricRow(msgspec.Struct, kw_only=True):
+    run_id: int
+    metric: str
+    stat: str
+    value: float | None
+
+
+def column_types(row: type[msgspec.Struct]) -> dict[str, Any]:
+    """Each field's type, without its None."""
+    return {field.name: (get_args(field.type) or (field.type,))[0] for field in msgspec.structs.fields(row)}

@@ -1,0 +1,249 @@
+"""SQLite's own ways: opening the file or refusing it, its log, its locks, and where it keeps the format's version."""
+
+import json
+import os
+import sqlite3
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+
+from sqlalchemy import Connection, NullPool, create_engine
+from sqlalchemy.exc import DBAPIError
+
+from ..errors import EvalkitError
+from . import migrations, schema
+
+_APPLICATION_ID = 0x45564B54  # "EVKT"
+_BUSY_SECONDS = 30.0
+_QUIET_SECONDS = 1.0  # SQLite's own wait cannot be interrupted or announced, so a long one is made of these
+# WAL needs shared memory, which these cannot give to processes on several machines.
+_NETWORK_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "cifs", "smb", "ceph", "beegfs", "wekafs", "9p", "afs", "fuse.")
+
+
+def _is_locked(error: BaseException) -> bool:
+    code = getattr(getattr(error, "orig", error), "sqlite_errorcode", 0)
+    return code & 0xFF in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED)
+
+
+def on_network(folder: Path, mounts: Path = Path("/proc/mounts")) -> bool:
+    try:
+        table = [line.split()[1:3] for line in mounts.read_text(errors="replace").splitlines()]
+    except OSError:
+        return False
+    above = [
+        (len(point), i, kind)
+        for i, (point, kind) in enumerate(table)
+        if folder.is_relative_to(point.replace("\\040", " "))
+    ]
+    return bool(above) and max(above)[2].startswith(_NETWORK_FILE_SYSTEMS)
+
+
+class SQLite:
+    """Reading never changes the file. The first write brings an older format up to date."""
+
+    def __init__(self, path: str, *, create: bool, note: Callable[[str], None]) -> None:
+        self.path, self._create, self._note = Path(path), create, note
+        self._engine = create_engine(
+            "sqlite://",
+            creator=self._connect,
+            poolclass=NullPool,
+            json_serializer=lambda value: json.dumps(value, ensure_ascii=False),
+        )
+        self._keeper: sqlite3.Connection | None = None
+        self._writes = False
+        try:
+            self._prepare_to_write() if create else self._prepare_to_read()
+        except (DBAPIError, sqlite3.Error, OSError) as error:
+            self.close()
+            raise self._refusal(error) from error
+
+    def close(self) -> None:
+        if self._writes:
+            self.checkpoint()
+        if self._keeper:
+            self._keeper.close()
+
+    def checkpoint(self) -> None:
+        """Move the log into the main file, so that a copy of that file alone has everything so far."""
+        with suppress(sqlite3.Error), closing(self._open()) as connection:
+            _, logged, moved = connection.execute("PRAGMA wal_checkpoint(FULL)").fetchone()
+            if moved < logged:
+                self._note(
+                    f"Another program is using {self.path}, so the newest rows are still in {self.path.name}-wal. "
+                    "To copy the database now, copy that file too."
+                )
+
+    def connect(self) -> Connection:
+        return self._engine.connect()
+
+    @contextmanager
+    def reading(self) -> Iterator[Connection]:
+        """One snapshot, although a run may be writing."""
+        try:
+            with self.connect() as connection:
+                connection.exec_driver_sql("BEGIN")
+                if 0 < self._version(connection) < migrations.current_version():
+                    _present_as_current(connection)
+                yield connection
+        except DBAPIError as error:
+            raise self._refusal(error) from error
+
+    @contextmanager
+    def writing(self) -> Iterator[Connection]:
+        self._writes = True
+        try:
+            with self.connect() as connection, connection.begin():
+                self._wait_for(lambda: _lock(connection))
+                if (version := self._version(connection)) < migrations.current_version():
+                    migrations.upgrade(connection, version)
+                    _add_triggers(connection)
+                    connection.exec_driver_sql(f"PRAGMA application_id = {_APPLICATION_ID}")
+                    connection.exec_driver_sql(f"PRAGMA user_version = {migrations.current_version()}")
+                yield connection
+        except DBAPIError as error:
+            raise self._refusal(error) from error
+
+    @staticmethod
+    def try_writing(connection: Connection, work: Callable[[], object]) -> bool:
+        """One transaction, which waits only briefly for the lock. Returns False if it did not get it."""
+        try:
+            with connection.begin():
+                _lock(connection)
+                work()
+        except DBAPIError as error:
+            if not _is_locked(error):
+                raise
+            return False
+        return True
+
+    def _wait_for(self, attempt: Callable[[], object]) -> None:
+        deadline = time.monotonic() + _BUSY_SECONDS
+        while True:
+            try:
+                attempt()
+            except (DBAPIError, sqlite3.Error) as error:
+                if not _is_locked(error) or time.monotonic() > deadline:
+                    raise
+                self._note(f"{self.path} is locked by another program. Waiting up to {_BUSY_SECONDS:g} s for it.")
+            else:
+                return
+
+    def _access(self) -> str:
+        """Opening a file in WAL mode makes two more beside it, and another user's would lock the owner out."""
+        if self._create:
+            return "mode=rwc"
+        file = self.path.resolve()
+        ours = os.geteuid() in (0, file.stat().st_uid)  # SQLite gives what root makes to the file's owner
+        if self._writes or (ours and os.access(file, os.W_OK) and os.access(file.parent, os.W_OK)):
+            return "mode=rw"
+        if Path(f"{file}-wal").exists() or not self._in_wal_mode:
+            return "mode=rw"
+        return "immutable=1"
+
+    @cached_property
+    def _in_wal_mode(self) -> bool:
+        with self.path.open("rb") as file:
+            return file.read(19)[18:] == b"\x02"
+
+    def _open(self) -> sqlite3.Connection:
+        uri = f"{self.path.resolve().as_uri()}?{self._access()}"
+        return sqlite3.connect(uri, _QUIET_SECONDS, isolation_level=None, check_same_thread=False, uri=True)
+
+    def _connect(self) -> sqlite3.Connection:
+        connection = self._open()
+        self._wait_for(lambda: connection.execute("PRAGMA schema_version").fetchall())
+        connection.execute(f"PRAGMA busy_timeout = {_BUSY_SECONDS * 1000:.0f}")
+        connection.execute("PRAGMA foreign_keys = ON")
+        if connection.execute("PRAGMA journal_mode").fetchone()[0] == "wal":
+            connection.execute("PRAGMA synchronous = NORMAL")
+        return connection
+
+    def _version(self, connection: Connection) -> int:
+        owner, version, tables = connection.exec_driver_sql(
+            "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master) "
+            "FROM pragma_application_id, pragma_user_version"
+        ).one()
+        if owner != _APPLICATION_ID and (owner or version or tables):
+            raise EvalkitError(f"{self.path} is another program's database. Choose another file with --db.")
+        if version > migrations.current_version():
+            raise EvalkitError(
+                f"{self.path} was written by a newer evalkit (format {version}). Upgrade, or choose another --db."
+            )
+        return int(version)
+
+    def _prepare_to_read(self) -> None:
+        if not self.path.exists():
+            raise EvalkitError(f"There is no database at {self.path}. Run `evalkit perf` first, or give --db.")
+        with self.reading() as connection:
+            version = self._version(connection)
+        if version == 0:
+            raise EvalkitError(f"{self.path} holds no runs. Run `evalkit perf` first, or give another --db.")
+
+    def _prepare_to_write(self) -> None:
+        folder = self.path.resolve().parent
+        folder.mkdir(parents=True, exist_ok=True)
+        with self.reading() as connection:
+            self._version(connection)  # before anything is changed in a file that may not be ours
+        # Held open, or the log would be folded in and deleted after each of our transactions.
+        self._keeper = self._open()
+        mode = "DELETE" if on_network(folder) else "WAL"
+        deadline = time.monotonic() + 2.5
+        while time.monotonic() < deadline:  # a change of mode does not always wait for a lock
+            try:
+                self._keeper.execute(f"PRAGMA journal_mode = {mode}")
+                break
+            except sqlite3.OperationalError as error:
+                if not _is_locked(error):
+                    break  # this file system has no WAL; the rollback journal serves
+                time.sleep(0.05)
+        with self.writing():
+            pass  # which creates or migrates the tables
+        with suppress(sqlite3.OperationalError):
+            self._keeper.execute("SELECT count(*) FROM sqlite_master").fetchall()
+
+    def _refusal(self, error: Exception) -> EvalkitError:
+        cause = getattr(error, "orig", None) or getattr(error, "strerror", None) or error
+        if _is_locked(error):
+            return EvalkitError(
+                f"{self.path} is locked by another program. End its transaction, or choose another --db."
+            )
+        beside = [Path(f"{self.path}{suffix}") for suffix in ("-wal", "-shm")]
+        if foreign := [file.name for file in beside if file.exists() and not os.access(file, os.W_OK)]:
+            return EvalkitError(
+                f"{self.path} cannot be written, as {' and '.join(foreign)} beside it belong to another user. "
+                "Have that user close the database and remove them, or choose another --db."
+            )
+        return EvalkitError(f"The database {self.path} cannot be used: {cause}. Check it, or choose another --db.")
+
+
+def _lock(connection: Connection) -> None:
+    """Begin with the write lock, since a read lock that must be raised later cannot wait for it. Waits briefly."""
+    connection.exec_driver_sql(f"PRAGMA busy_timeout = {_QUIET_SECONDS * 1000:.0f}")
+    connection.exec_driver_sql("BEGIN IMMEDIATE")
+    connection.exec_driver_sql(f"PRAGMA busy_timeout = {_BUSY_SECONDS * 1000:.0f}")
+
+
+def _add_triggers(connection: Connection) -> None:
+    """They discard a stored summary when what it came from changes, also by the user's own SQL."""
+    triggers = {"runs_update": ("UPDATE ON runs WHEN new.summary_version IS old.summary_version", "new.id")}
+    for table in (schema.requests, schema.scores, schema.stalls, schema.server_samples):
+        for change, row in (("insert", "new"), ("update", "new"), ("delete", "old")):
+            triggers[f"{table.name}_{change}"] = (f"{change} ON {table.name}", f"{row}.run_id")
+    for name, (event, run_id) in triggers.items():
+        connection.exec_driver_sql(
+            f"CREATE TRIGGER IF NOT EXISTS {name} AFTER {event} BEGIN UPDATE runs SET summary = NULL, "
+            f"summary_version = NULL WHERE id = {run_id} AND summary_version IS NOT NULL; END"
+        )
+
+
+def _present_as_current(connection: Connection) -> None:
+    """Let one connection read an older format without changing the file, which may be read-only or shared.
+
+    A temporary view hides the table of the same name.
+    """
+    for table in schema.metadata.tables.values():
+        if missing := migrations.missing_columns(connection, table):
+            nulls = ", ".join(f"NULL AS {column.name}" for column in missing)
+            connection.exec_driver_sql(f"CREATE TEMP VIEW {table.name} AS SELECT *, {nulls} FROM main.{table.name}")

@@ -1,0 +1,222 @@
+"""`Store`: the way to the database. Each method is one transaction."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, Generic, NamedTuple, Self, TypeVar
+
+import msgspec
+from sqlalchemy import func, select
+
+from . import liveness, queries
+from .rows import InvocationRow, Json, MetricRow, RequestRow, RunRow, ScoreRow, ServerSampleRow, StallRow, StoredScore
+from .schema import invocations, requests, run_metrics, runs, scores, stalls
+from .sqlite import SQLite
+from .writer import Writer
+
+T = TypeVar("T")
+_BATCH = 5000  # requests that are read at a time
+
+
+class Recorded(NamedTuple, Generic[T]):
+    """All that is stored of a run, from one snapshot."""
+
+    run: RunRow
+    requests: T
+    stalls: list[StallRow]
+    samples: list[ServerSampleRow]
+    scores: list[StoredScore]
+
+
+class ImportedRun(NamedTuple):
+    run: RunRow
+    requests: list[RequestRow]
+    command: object  # runs with the same one share an invocation
+
+
+def _ignore(_: str) -> None:
+    pass
+
+
+class Store:
+    def __init__(self, path: str, *, create: bool = False, note: Callable[[str], None] = _ignore) -> None:
+        self._database, self._note = SQLite(path, create=create, note=note), note
+        self.path = self._database.path
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._database.close()
+
+    def checkpoint(self) -> None:
+        self._database.checkpoint()
+
+    # Reading.
+
+    def runs(self, which: str | int | None = None) -> list[RunRow]:
+        """The runs that an id, a name or `latest` stands for; or all runs."""
+        with self._database.reading() as connection:
+            return queries.select_runs(connection) if which is None else queries.find_runs(connection, which)
+
+    def runs_of(self, invocation_id: int) -> list[RunRow]:
+        with self._database.reading() as connection:
+            return queries.select_runs(connection, runs.c.invocation_id == invocation_id)
+
+    def runs_without_summary(self, version: str) -> list[RunRow]:
+        stale = runs.c.summary_version.is_distinct_from(version)
+        with self._database.reading() as connection:
+            return queries.select_runs(connection, stale, runs.c.status != "running")
+
+    def summaries(self, run_ids: Sequence[int], version: str) -> dict[int, str]:
+        """The JSON of those that this version of the analysis stored."""
+        query, found = select(runs.c.id, runs.c.summary).where(runs.c.summary_version == version), {}
+        with self._database.reading() as connection:
+            for at in range(0, len(run_ids), 500):  # a statement takes only so many values
+                rows = connection.execute(query.where(runs.c.id.in_(run_ids[at : at + 500])))
+                found.update({row.id: row.summary for row in rows})
+        return found
+
+    def invocation(self, invocation_id: int) -> InvocationRow:
+        query = invocations.select().where(invocations.c.id == invocation_id)
+        with self._database.reading() as connection:
+            return next(queries.typed(connection, InvocationRow, query))
+
+    def later_invocation(self, name: str | None, invocation_id: int) -> InvocationRow | None:
+        """The last one after this, of that name or of any."""
+        query = invocations.select().where(invocations.c.id > invocation_id).order_by(invocations.c.id.desc())
+        if name is not None:
+            query = query.where(invocations.c.config["name"].as_string() == name)
+        with self._database.reading() as connection:
+            return next(queries.typed(connection, InvocationRow, query.limit(1)), None)
+
+    def recorded(
+        self, run_id: int, columns: Sequence[str], collect: Callable[[int, Iterable[Sequence[Any]]], T]
+    ) -> Recorded[T]:
+        """Reads a run whole. `collect` gets the number of requests, and their `columns` as batches of tuples."""
+        own = requests.c.run_id == run_id
+        with self._database.reading() as connection:
+            (run,) = queries.find_runs(connection, run_id)
+            count = connection.scalar(select(func.count()).where(own)) or 0
+            query = select(*(requests.c[name] for name in columns)).where(own).order_by(requests.c.seq)
+            with connection.execute(query) as result:
+                # From the driver's cursor, since wrapping each row would take longer than reading it.
+                collected = collect(count, iter(partial(result.cursor.fetchmany, _BATCH), []))
+            return Recorded(
+                run,
+                collected,
+                list(queries.typed(connection, StallRow, stalls.select().where(stalls.c.run_id == run_id))),
+                queries.select_samples(connection, run_id),
+                queries.select_scores(connection, run_id),
+            )
+
+    def requests(self, run_ids: Iterable[int]) -> Iterator[RequestRow]:
+        with self._database.reading() as connection:
+            for run_id in run_ids:
+                query = requests.select().where(requests.c.run_id == run_id).order_by(requests.c.seq)
+                yield from queries.typed(connection, RequestRow, query)
+
+    def scores(self, run_id: int) -> list[StoredScore]:
+        with self._database.reading() as connection:
+            return queries.select_scores(connection, run_id)
+
+    def scored_requests(self, run_id: int) -> list[tuple[StoredScore, RequestRow]]:
+        query = select(requests).join_from(scores, requests, queries.SCORED_REQUEST).where(scores.c.run_id == run_id)
+        with self._database.reading() as connection:
+            by_seq = {row.seq: row for row in queries.typed(connection, RequestRow, query)}
+            return [(score, by_seq[score.seq]) for score in queries.select_scores(connection, run_id)]
+
+    def server_samples(self, run_id: int) -> list[ServerSampleRow]:
+        with self._database.reading() as connection:
+            return queries.select_samples(connection, run_id)
+
+    # Writing.
+
+    def add_invocation(self, config: Mapping[str, Any]) -> int:
+        with self._database.writing() as connection:
+            return queries.add_invocation(connection, config)
+
+    def set_search(self, invocation_id: int, search: Mapping[str, Any]) -> None:
+        with self._database.writing() as connection:
+            connection.execute(invocations.update().where(invocations.c.id == invocation_id), {"search": search})
+
+    def begin_run(self, run: RunRow) -> RunRow:
+        with self._database.writing() as connection:
+            return queries.add_run(connection, msgspec.structs.replace(run, process=liveness.this_process()))
+
+    def reopen_run(self, run_id: int, resume: Mapping[str, Any]) -> tuple[RunRow, int, int]:
+        """Take a run over, and add `resume` to its history. Returns it, with its next `seq` and its next `sitting`."""
+        with self._database.writing() as connection:
+            (run,) = queries.find_runs(connection, run_id)
+            liveness.require_over([run])
+            run.resumes = [*(run.resumes or []), {**resume, "started_at": time.time()}]
+            taken = {"status": "running", "stop_reason": None, "process": liveness.this_process()}
+            queries.update_run(connection, run_id, resumes=run.resumes, **taken)
+            connection.execute(run_metrics.delete().where(run_metrics.c.run_id == run_id))
+            query = select(func.max(requests.c.seq), func.max(requests.c.sitting)).where(requests.c.run_id == run_id)
+            seq, sitting = connection.execute(query).one()
+        return (run, 0, 0) if seq is None else (run, seq + 1, (sitting or 0) + 1)
+
+    def writer(self, run_id: int) -> Writer:
+        return Writer(self._database, run_id, self._note)
+
+    def end_run(self, run: RunRow) -> None:
+        ending = ("status", "stop_reason", "workers", "scheduled", "output_tokens", "peak_gpu_memory")
+        with self._database.writing() as connection:
+            queries.update_run(connection, run.id, **{name: getattr(run, name) for name in ending})
+
+    def set_summary(self, run: RunRow, version: str, summary: str, metrics: Iterable[MetricRow]) -> None:
+        """Nothing is stored if the run has changed since `run` was read."""
+        unchanged = (runs.c.id == run.id) & (runs.c.updated_at == run.updated_at) & (runs.c.status != "running")
+        stale = runs.c.summary_version.is_distinct_from(version)
+        with self._database.writing() as connection:
+            values = {"summary": summary, "summary_version": version}
+            if connection.execute(runs.update().where(unchanged, stale), values).rowcount:
+                connection.execute(run_metrics.delete().where(run_metrics.c.run_id == run.id))
+                queries.insert(connection, run_metrics, metrics)
+
+    def replace_scores(
+        self, run_ids: Iterable[int], rows: Sequence[ScoreRow], reconfigure: Callable[[Json], Json] | None = None
+    ) -> None:
+        """Stores new scores. `reconfigure` turns the stored options of the runs and their invocation into new ones."""
+        with self._database.writing() as connection:
+            found = [run for run_id in run_ids for run in queries.find_runs(connection, run_id)]
+            liveness.require_over(found)
+            queries.replace_scores(connection, rows)
+            for run in found:
+                config = reconfigure(run.config or {}) if reconfigure else run.config
+                queries.update_run(connection, run.id, config=config, status=run.status)
+            if reconfigure:
+                own = invocations.c.id == found[0].invocation_id
+                config = reconfigure(connection.scalar(select(invocations.c.config).where(own)) or {})
+                connection.execute(invocations.update().where(own), {"config": config})
+
+    def import_runs(self, imported: Iterable[ImportedRun]) -> list[int]:
+        """Returns the ids of those that were not there already."""
+        added: dict[object, list[RunRow]] = {}
+        with self._database.writing() as connection:
+            known = set(connection.scalars(select(runs.c.source_hash)))
+            for run, rows, command in imported:
+                if run.source_hash in known:
+                    continue
+                known.add(run.source_hash)
+                steps = added.setdefault(command, [])
+                invocation = steps[0].invocation_id if steps else queries.add_invocation(connection, run.config or {})
+                placed = msgspec.structs.replace(run, invocation_id=invocation, step=len(steps))
+                steps.append(queries.add_run(connection, placed))
+                queries.insert(connection, requests, (msgspec.structs.replace(r, run_id=steps[-1].id) for r in rows))
+        return sorted(run.id for steps in added.values() for run in steps)
+
+    def delete_runs(self, doomed: Iterable[RunRow]) -> None:
+        """A run's rows go with it. So does its invocation if this was the last run, and a search that it answered."""
+        with self._database.writing() as connection:
+            for run in doomed:
+                own = invocations.c.id == run.invocation_id
+                answered = invocations.c.search["best_run"].as_integer() == run.id
+                connection.execute(runs.delete().where(runs.c.id == run.id))
+                connection.execute(invocations.update().where(own, answered), {"search": None})
+                emptied = invocations.c.id.not_in(select(runs.c.invocation_id))
+                connection.execute(invocations.delete().where(own, emptied))

@@ -1,0 +1,1 @@
+"""Probing, launching and scraping a server."""

@@ -1,0 +1,218 @@
+"""Asks each server for its models and for one token, adapts to what it refuses, and names the cure if that fails."""
+
+import re
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from ..analysis.hints import cure_for
+from ..errors import EvalkitError
+from ..load import oneshot
+from ..load.record import Record
+from ..plugin import Request, Turn
+from ..plugin.options import flag_of
+from ..redact import Redactor
+from ..workload.token_counter import TokenCounter
+from .server import TargetServer
+
+_TEXT = "Hello"
+_CONNECT_SECONDS = 2.0
+_CAPS = (1, 16, 256)  # reasoning models refuse a cap that leaves no room for an answer
+_ABOUT_THE_CAP = re.compile(r"max_\w*tokens|output limit")
+_WITHOUT_TOOLS = dict.fromkeys(["tools", "tool_choice", "parallel_tool_calls"])
+_BAD_LISTING = (ValueError, KeyError, TypeError, AttributeError)
+
+
+def _names(complaint: str, field: str | None) -> bool:
+    return bool(field and re.search(rf"\b{re.escape(field)}\b", complaint, re.IGNORECASE))
+
+
+def _inner_keys(request: Request) -> dict[str, list[str]]:
+    """A server may name `include_usage` where it refuses `stream_options`."""
+    try:
+        body = msgspec.json.decode(request.body, type=dict)
+    except ValueError:
+        return {}
+    return {field: list(value) for field, value in body.items() if isinstance(value, dict)}
+
+
+class Probe:
+    """Checks a target, and fills in its `model`, `context_length` and `adapted`."""
+
+    def __init__(
+        self, target: TargetServer, given: Collection[str], redactor: Redactor, note: Callable[[str], None]
+    ) -> None:
+        """`given` are the options that the user set."""
+        self._target, self._given, self._redactor, self._note = target, given, redactor, note
+        self._api, self._settings = target.api, target.settings
+        timeout = self._settings.connect_timeout or _CONNECT_SECONDS
+        self._network = msgspec.structs.replace(target.network, connect_timeout=timeout)
+        self._wait_until = time.monotonic() + self._settings.wait
+        self._listings: dict[int, bytes] = {}
+        self._counted: int | None = None
+
+    def find_model(self) -> None:
+        target = self._target
+        while target.model is None:
+            record, names = self._models(0)
+            if names:
+                target.model = names[0]
+                if len(names) > 1:
+                    self._note(f"The server lists {len(names)} models. Using {names[0]}; --model chooses another.")
+            elif record is None:
+                raise EvalkitError(f"--api {self._settings.api} cannot list models. Name one with --model.")
+            elif not self._should_retry(record):
+                status = record.http_status
+                plain = status is None or status in (401, 403) or 300 <= status < 400 or status >= 500
+                if record.failure and (plain or cure_for(record.failure.message)):
+                    raise self._refusal(record, 0)
+                raise EvalkitError(
+                    "The server does not list its models at that address. Check the path in --url, which usually "
+                    "ends in /v1, or name a model with --model."
+                )
+
+    def check(self, tools: Sequence[Mapping[str, Any]]) -> None:
+        """Every model on every replica, with the run's tools."""
+        target, settings = self._target, self._settings
+        models = list(target.model_mix) or [target.model or ""]
+        for replica in range(len(target.network.urls)):
+            if settings.no_test_connection:
+                while settings.wait and self._should_retry(self._models(replica)[0]):
+                    pass
+            else:
+                for model in models:
+                    turn, record = self._negotiate(replica, model, Turn(_TEXT, tools=tools))
+                if tools and target.synthetic:  # their tokens come on top of a prompt's length
+                    record = self._send(replica, model, replace(turn, tools=(), fields=_WITHOUT_TOOLS))
+                if target.synthetic or not tools:
+                    self._counted = record.usage.get("prompt")
+            self._find_context(replica, models)
+        for field, other in target.adapted.items():
+            self._note(
+                f"The server refuses {field}, so requests " + (f"have {other} instead." if other else "leave it out.")
+            )
+
+    def calibrate(self, counter: TokenCounter) -> None:
+        if self._counted and not self._target.token_ids:
+            counter.calibrate(_TEXT, self._counted)
+
+    def _find_context(self, replica: int, models: Sequence[str]) -> None:
+        settings, target = self._settings, self._target
+        if settings.output_tokens or settings.max_tokens:
+            return
+        if replica not in self._listings and not settings.no_test_connection:
+            self._models(replica)
+        with suppress(*_BAD_LISTING):
+            listed = [self._api.context_length(self._listings[replica], model) for model in models]
+            target.context_length = min(filter(None, [target.context_length, *listed]), default=None)
+
+    def _negotiate(self, replica: int, model: str, turn: Turn) -> tuple[Turn, Record]:
+        """Returns the probe that was taken, and its reply."""
+        adapted, before = self._target.adapted, len(self._target.adapted)
+        caps = list(_CAPS)
+        while (record := self._send(replica, model, asked := replace(turn, max_tokens=caps[0]))).failure:
+            if self._should_retry(record):
+                continue
+            complaint = record.failure.message
+            if record.http_status not in (400, 422) and record.failure.kind != "server":
+                raise self._refusal(record, replica, model)
+            inner = _inner_keys(self._request(replica, model, asked))
+            named = {
+                field: other
+                for field, other in self._optional().items()
+                if any(_names(complaint, name) for name in (field, other, *inner.get(field, ())))
+            }
+            # A complaint that names the cap, and no other name for it, is likelier about its size.
+            sure = {field: other for field, other in named.items() if other is None or _names(complaint, other)}
+            if not sure and _ABOUT_THE_CAP.search(complaint) and len(caps) > 1:
+                del caps[0]
+            elif named:
+                adapted.update(sure or named)
+                caps = list(_CAPS)
+            else:
+                raise self._refusal(record, replica, model)
+        if len(adapted) > before + 1:  # a complaint may quote the whole request, so each change must prove needed
+            for field in list(adapted)[before:]:
+                other = adapted.pop(field)
+                if self._send(replica, model, asked).failure:
+                    adapted[field] = other
+        return asked, record
+
+    def _optional(self) -> dict[str, str | None]:
+        """A value that the user gave may be renamed, but never left out."""
+        return {
+            field: other
+            for field, other in self._api.optional_fields().items()
+            if field not in self._target.adapted and (other or field not in self._given)
+        }
+
+    def _request(self, replica: int, model: str, turn: Turn) -> Request:
+        return self._api.probe(turn, replace(self._target.api_target(replica), model=model))
+
+    def _send(self, replica: int, model: str, turn: Turn) -> Record:
+        waiting = "Still waiting for the reply to a one-token probe. --no-test-connection skips it."
+        url, request = self._network.urls[replica], self._request(replica, model, turn)
+        return oneshot.send(self._api, self._network, url, request, lambda: self._note(waiting))
+
+    def _models(self, replica: int) -> tuple[Record | None, list[str]]:
+        if (request := self._api.list_models(self._target.api_target(replica))) is None:
+            return None, []
+        network = msgspec.structs.replace(self._network, total_timeout=10 if self._target.model is None else 2)
+        record, body = oneshot.fetch(network, network.urls[replica], replace(request, framing="whole"), self._api)
+        with suppress(*_BAD_LISTING):
+            if not record.failure:
+                self._listings[replica] = body
+                return record, self._api.model_names(body)
+        return record, []
+
+    def _should_retry(self, record: Record | None) -> bool:
+        starting = record and record.failure and (record.http_status is None or record.http_status >= 500)
+        if not starting or time.monotonic() >= self._wait_until:
+            return False
+        self._note(f"Waiting up to {self._settings.wait:g} s for the server.")
+        time.sleep(0.25)
+        return True
+
+    def _refusal(self, record: Record, replica: int, model: str | None = None) -> EvalkitError:
+        assert record.failure
+        redactor, url = self._redactor, self._network.urls[replica]
+        complaint = " ".join(redactor.error(record.failure.message).split())[:300]
+        return EvalkitError(
+            f"The probe of {redactor.url(url)} failed: {complaint}\n{self._cure(record, replica, model)}"
+        )
+
+    def _cure(self, record: Record, replica: int, model: str | None) -> str:
+        assert record.failure
+        status, complaint, variable = record.http_status, record.failure.message, self._api.key_variable
+        key = "--api-key" + (f" or {variable}" if variable else "")
+        if status in (401, 403):
+            return f"{'Check' if self._target.key else 'Give'} {key}."
+        if cure := cure_for(complaint):
+            return cure
+        if status is None:
+            hung_up = record.written is not None and record.failure.kind != "timeout"
+            if hung_up and self._network.urls[replica].startswith("http:"):
+                return "If that port speaks TLS, begin --url with https://. Otherwise check the server's log."
+            return "Check --url and that the server is up; --wait SECONDS waits for one that is starting."
+        if 300 <= status < 400:
+            return "Redirects are not followed, since they would be timed too."
+        if model and (status == 404 or "model" in complaint.lower()) and status != 503:
+            names = self._models(replica)[1]
+            if names and not {model, f"{model}:latest"} & set(names):
+                return f"The server has no model {model}. Give --model one of: {', '.join(names[:10])}"
+        if record.failure.kind == "truncated" and record.choices:
+            if model and len(record.choices) < self._request(replica, model, Turn(_TEXT)).choices:
+                return "The server gives only one choice. Leave out --n-choices."
+            return "The reply broke off. Check the server's log, and any proxy on the way."
+        if status in (404, 405) or (status < 300 and record.failure.kind != "server"):
+            return "Check the path in --url, which usually ends in /v1, and --api."
+        if status >= 500:
+            unkeyed = "" if self._target.key else f" Some gateways answer so without {key}."
+            return f"Check the server's log; --wait SECONDS waits for one that is starting.{unkeyed}"
+        if own := [name for name in self._api.declared() if name in self._given and _names(complaint, name)]:
+            return f"Change {flag_of(own[0])}, or leave it out."
+        return "Check the request with --dry-run, and the server's log."

@@ -1,0 +1,128 @@
+"""`--server-metrics`: samples a server's Prometheus page during a run. A missing page only gets a note."""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from urllib.parse import urlsplit
+
+import msgspec
+
+from ..load import oneshot
+from ..load.messages import Network
+from ..plugin import Request, ServerMetric
+from ..store.rows import ServerSampleRow
+
+_EVERY, _TIMEOUT = 1.0, 2.0
+_FIRST_AFTER = 0.3  # so that a short run has a sample of its own
+
+Key = tuple[str, tuple[tuple[str, str], ...]]  # a series: its Prometheus name and labels
+
+
+def read_page(page: str, known: Mapping[str, ServerMetric]) -> dict[Key, float]:
+    from prometheus_client.parser import text_string_to_metric_families
+
+    found = {}
+    for line in page.splitlines():
+        if line.startswith(tuple(known)):  # a whole page of histograms takes far longer to parse
+            try:
+                samples = [s for family in text_string_to_metric_families(line) for s in family.samples]
+            except (ValueError, IndexError):
+                continue
+            for sample in samples:
+                if sample.name in known and math.isfinite(sample.value):
+                    found[sample.name, tuple(sorted(sample.labels.items()))] = float(sample.value)
+    # A server may export one metric under its old name and its new, which must not be added up.
+    present = {name for name, _ in found}
+    preferred = {known[name]: name for name in reversed(list(known)) if name in present}.values()
+    # With priority scheduling, SGLang's gauges give their total under an empty priority, beside its parts.
+    totalled = {name for name, labels in found if ("priority", "") in labels and known[name].kind != "counter"}
+    return {
+        (name, labels): value
+        for (name, labels), value in found.items()
+        if name in preferred and not (name in totalled and dict(labels).get("priority"))
+    }
+
+
+class _Page:
+    """One server's page, and each counter's increase since the first reading."""
+
+    def __init__(self, url: str, network: Network, request: Request) -> None:
+        self.url, self.network, self.request = url, network, request
+        self._last: dict[Key, float] | None = None
+        self._risen: dict[Key, float] = {}
+
+    def values(self, series: dict[Key, float], known: Mapping[str, ServerMetric]) -> dict[Key, float]:
+        last = series if self._last is None else self._last
+        for key, value in series.items():
+            if known[key[0]].kind == "counter":
+                before = last.get(key, 0.0)
+                self._risen[key] = self._risen.get(key, 0.0) + (
+                    value - before if value >= before else value
+                )  # a restart
+        self._last = last | series
+        return series | self._risen
+
+
+class Scraper:
+    def __init__(
+        self,
+        pages: Mapping[str, tuple[Network, Request]],
+        known: Mapping[str, ServerMetric],
+        note: Callable[[str], None],
+    ) -> None:
+        quick = {"total_timeout": _TIMEOUT, "connect_timeout": _TIMEOUT}
+        self._pages = [_Page(url, msgspec.structs.replace(n, **quick), request) for url, (n, request) in pages.items()]
+        self._known, self._note = known, note
+        self._latest: dict[_Page, dict[Key, float]] = {}
+        self._first = self._sample()  # before the connections are opened, since it may take a while
+
+    @contextmanager
+    def sampling(self, keep: Callable[[ServerSampleRow], None]) -> Iterator[None]:
+        """Samples from a thread while the context lasts, and once more at its end."""
+        stop = threading.Event()
+
+        def run() -> None:
+            samples, last, pause = self._first, False, _FIRST_AFTER
+            while True:
+                for sample in samples:
+                    keep(sample)
+                if last:
+                    return
+                last, pause = stop.wait(pause), _EVERY
+                samples = self._sample()
+
+        thread = threading.Thread(target=run, name="evalkit-scraper", daemon=True)
+        if self._pages:
+            thread.start()
+        try:
+            yield
+        finally:
+            stop.set()
+        if self._pages:
+            thread.join()
+
+    def _sample(self) -> list[ServerSampleRow]:
+        """Reads each metric, over all replicas."""
+        answered = False
+        for page in self._pages:
+            record, body = oneshot.fetch(page.network, page.url, page.request)
+            series = read_page(body.decode(), self._known)
+            if not record.failure:  # an empty page counts too: some series appear only with the first request
+                self._latest[page], answered = page.values(series, self._known), True
+            if not series:
+                status = record.http_status
+                why = {None: "no reply", 200: "no metric that evalkit knows"}.get(status, f"status {status}")
+                self._note(f"The metrics page at {urlsplit(page.url).hostname} gave {why}. The run goes on.")
+        groups: dict[tuple[str, str], list[float]] = {}
+        for values in self._latest.values() if answered else ():
+            for (name, labels), value in values.items():
+                metric = self._known[name]
+                suffix = f"_{dict(labels).get(metric.by, 'other')[:40]}" if metric.by else ""
+                groups.setdefault((metric.name + suffix, metric.kind), []).append(value)
+        now = time.time()
+        return [
+            ServerSampleRow(metric=name, kind=kind, time=now, value=sum(parts) / (len(parts) if kind == "share" else 1))
+            for (name, kind), parts in groups.items()
+        ]

@@ -1,0 +1,99 @@
+"""The server that is measured: the way to it, how to start it, and what the probe has learnt of it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from urllib.parse import urlsplit
+
+import msgspec
+
+from ..config.settings import Settings
+from ..config.target import DEFAULT_PORT
+from ..errors import EvalkitError
+from ..load import oneshot
+from ..load.messages import Network
+from ..plugin import Api, Launch, Request, ServerMetric, Target
+from ..redact import Redactor
+from . import launch
+from .network import full_url, network_for
+from .scraper import read_page
+
+
+class TargetServer:
+    """A URL with its replicas; or, if `server` is set, one that evalkit starts, and may stop and start again."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        api: Api,
+        key: str | None,
+        *,
+        model_mix: Sequence[str] = (),
+        token_ids: bool = False,
+        synthetic: bool = False,
+    ) -> None:
+        """The keywords say what will be sent: to which models, whether as token ids, and whether of set lengths."""
+        self.settings, self.api, self.key = settings, api, key
+        self.model_mix, self.token_ids, self.synthetic = model_mix, token_ids, synthetic
+        if api.starts_server and settings.url:
+            raise EvalkitError(f"--api {settings.api} starts its own server. Leave out --url, or choose another --api.")
+        port, self.server = settings.port or DEFAULT_PORT, None
+        nothing_said = not (settings.url or settings.model or model_mix)
+        if api.starts_server or (nothing_said and not settings.wait and not launch.is_listening(port)):
+            if settings.port and launch.is_listening(port):
+                raise EvalkitError(f"Port {port} is taken. Choose another --port, or leave it out.")
+            own_port = settings.port or launch.free_port()
+            if server := api.server(Launch(settings.model, own_port, settings.data_source, settings.trust_remote_code)):
+                port, self.server = own_port, server
+        if self.server and settings.ray:
+            raise EvalkitError("Workers on --ray cannot reach a server on this machine's loopback. Give a --url.")
+        self.demonstration = self.server is not None and nothing_said
+        urls = tuple(map(full_url, settings.url)) or (f"http://127.0.0.1:{port}",)
+        self.network = network_for(settings, urls, own=self.server is not None)
+        self.model = self.server.model if self.server else settings.model or next(iter(model_mix), None)
+        self.context_length: int | None = None
+        self.adapted: dict[str, str | None] = {}  # fields that the server refuses, each with the name sent instead
+        self.metrics_pages = self._metrics_pages()
+
+    @contextmanager
+    def running(self, note: Callable[[str], None]) -> Iterator[None]:
+        if self.server is None:
+            yield
+            return
+        whose = "evalkit's own demo server, not yours (give --url for that)" if self.demonstration else "a local server"
+        note(f"Measuring {whose}. Starting it with {self.server.model}, which is downloaded if need be.")
+        with launch.running(self.server, self.network, self.settings.wait):
+            yield
+
+    def api_target(self, replica: int = 0) -> Target:
+        """What an API plugin is told of it."""
+        path = urlsplit(self.network.urls[replica]).path.rstrip("/")
+        forced = self.server is not None and self.synthetic
+        return Target(path, self.model or "", self.key, self.settings.seed, self.token_ids, forced, tuple(self.adapted))
+
+    def shown_urls(self, redactor: Redactor) -> str:
+        return " ".join(map(redactor.url, self.network.urls))
+
+    def _metrics_pages(self) -> dict[str, tuple[Network, Request]]:
+        """Credentials go only to a page on one of the servers that they were given for."""
+        settings, pages = self.settings, {}
+        servers = {urlsplit(url)[:2]: replica for replica, url in enumerate(self.network.urls)}
+        if settings.server_metrics == "auto":
+            urls = [f"{scheme}://{authority}/metrics" for scheme, authority in servers]
+        else:
+            urls = [full_url(settings.server_metrics, "--server-metrics")] if settings.server_metrics else []
+        for url in urls:
+            replica = servers.get(urlsplit(url)[:2])
+            listing = None if replica is None else self.api.list_models(self.api_target(replica))
+            network = network_for(settings, (url,), own=self.server is not None and replica is not None)
+            page = Request(urlsplit(url).path or "/metrics", b"", listing.headers if listing else {}, "GET", "whole")
+            pages[url] = (msgspec.structs.replace(network, headers={}) if replica is None else network, page)
+        return pages
+
+    def peak_gpu_memory(self) -> int | None:
+        """The most GPU memory that the server has used, if evalkit started it."""
+        if not (self.server and self.server.memory_gauge):
+            return None
+        network = msgspec.structs.replace(self.network, total_timeout=2)
+        page = oneshot.fetch(network, network.urls[0], Request("/metrics", method="GET", framing="whole"))[1]
+        series = read_page(page.decode(), {self.server.memory_gauge: ServerMetric("memory", "gauge")})
+        return round(sum(series.values())) if series else None

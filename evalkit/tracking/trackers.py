@@ -1,0 +1,117 @@
+"""One invocation as one run of each tracker. Only numbers, drawn and redacted settings leave here."""
+
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from ..analysis import summary, timeline
+from ..analysis.run import PERCENTILES, Run, Statistics
+from ..config.roles import has_role
+from ..errors import EvalkitError
+from ..plugin import Tracker
+from ..report.terminal import Terminal
+from ..results import selection
+from ..results.runs import Runs
+from ..store.store import Store
+from .child import Child, TrackerError
+from .live import LiveSeries
+
+PATIENCE = 60.0  # seconds, for each tracker
+_STATS = ("count", "mean", "min", *(f"p{p}" for p in PERCENTILES), "max")
+_LOAD = ("concurrency", "rate", "input_tokens", "output_tokens")
+
+
+class Trackers:
+    def __init__(self, trackers: Mapping[str, Tracker], store: Store, terminal: Terminal) -> None:
+        self._trackers, self._store, self._terminal = trackers, store, terminal
+        self._children: list[Child] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        while self._children:
+            self._children.pop().close()
+
+    def start(self, name: str, config: Mapping[str, Any]) -> None:
+        """Raises if a tracker is missing or misconfigured."""
+        if not self._trackers:
+            return
+        sent = self._terminal.redactor.values({k: v for k, v in config.items() if not has_role(k, "private")})
+        for label, tracker in self._trackers.items():
+            self._children.append(Child(label, tracker))
+            folder = str(self._store.path.resolve().parent)
+            self._children[-1].start(name=self._terminal.redactor.text(name), config=sent, folder=folder)
+        for child in self._children:
+            try:
+                child.result("start", PATIENCE)
+            except TrackerError as error:
+                raise EvalkitError(f"--visualizer {child.name} cannot start: {self._shown(error)}") from None
+
+    def live_sinks(self, run_id: int) -> list[LiveSeries]:
+        return [LiveSeries(run_id, self._live)] if self._children else []
+
+    def _live(self, values: Mapping[str, float]) -> None:
+        for child in self._children:
+            child.send("live", {"values": values})
+
+    def add(self, run: Run) -> None:
+        values = {m.metric if m.stat == "value" else f"{m.metric}.{m.stat}": m.value for m in summary.flatten(run)}
+        values |= {name: value for name in _LOAD if (value := getattr(run, name)) is not None}
+        for child in self._children:
+            child.send(
+                "summary", {"values": {"run_id": run.id, **values}, "load": "rate" if run.rate else "concurrency"}
+            )
+
+    def replay(self, run: Run) -> None:
+        """A stored run, with its series worked out from its rows."""
+        if line := timeline.timeline(selection.load_data(self._store, run.id)[0].rows, 60):
+            for seconds, tokens, in_flight in zip(*(values.tolist() for values in line), strict=True):
+                self._live(
+                    {"run_id": run.id, "seconds": seconds, "throughput.output_tokens": tokens, "in_flight": in_flight}
+                )
+        self.add(run)
+
+    def finish(self, runs: Runs) -> bool:
+        """Returns whether every tracker took it all. The runs are stored either way."""
+        if not self._children:
+            return True
+        table: list[list[Any]] = [["run_id", *_LOAD[:2], "metric", *_STATS]]
+        for run in runs:
+            for metric in run.__struct_fields__:
+                if isinstance(values := getattr(run, metric), Statistics):
+                    table.append([run.id, run.concurrency, run.rate, metric, *(getattr(values, s) for s in _STATS)])
+        taken = True
+        with tempfile.TemporaryDirectory() as folder:
+            drawn = self._draw(runs, Path(folder)) if runs else {}
+            for child in self._children:
+                child.send("finish", {"table": table, "figures": drawn})
+            for child in self._children:
+                try:
+                    self._terminal.status(f"Sent to {child.name}: {child.result('finish', PATIENCE) or 'done'}")
+                except TrackerError as error:
+                    taken = False
+                    cure = f"`evalkit export --visualizer {child.name}` sends the stored runs again."
+                    self._terminal.message(f"{child.name} failed: {self._shown(error)}\n{cure}")
+        return taken
+
+    def _draw(self, runs: Runs, folder: Path) -> dict[str, str]:
+        from ..report import charts
+
+        stored = [selection.load_data(self._store, run.id)[0] for run in runs]
+        drawn = {
+            "distributions": charts.distributions(stored),
+            "requests": charts.requests(stored[-1]),
+            "over_time": charts.over_time(stored[-1], selection.server_series(self._store, runs[-1].id)),
+        }
+        if len({run.step for run in runs}) > 1:
+            drawn["sweep"] = charts.sweep([(runs, runs.search)])
+        if any(item.scores for item in stored):
+            drawn["accuracy"] = charts.accuracy(runs)
+        for name, figure in drawn.items():
+            figure.savefig(folder / f"{name}.png", dpi=110)
+        return {name: str(folder / f"{name}.png") for name in drawn}
+
+    def _shown(self, error: TrackerError) -> str:
+        return " ".join(self._terminal.redactor.error(str(error)).split())[:400]

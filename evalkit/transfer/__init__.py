@@ -1,1 +1,0 @@
-"""Runs going into the database from other tools, and out of it as tables."""

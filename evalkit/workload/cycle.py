@@ -1,0 +1,95 @@
+"""The prompts of a file that fit the lengths asked, in order, and again when they run out."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+
+from ..config.workload import Lengths
+from ..errors import EvalkitError
+from ..plugin import Turn
+from .inputs import Inputs
+from .shaping import Turns
+from .token_counter import text_of
+
+_LONGEST_FROM_FILE = 131_072
+# Tokenizing all of a huge file would take hours, so lengths are reported for this much of it.
+_SURVEY_CHARACTERS = 2_000_000
+_GIVE_UP_AFTER = 2_000_000  # rows, with none that fits
+Drawn = tuple[Turns, bool]  # as the dataset gave them, and whether they have been sent before
+
+
+class Cycle:
+    """A conversation fits if its first turn does."""
+
+    def __init__(
+        self,
+        load: Callable[[], Iterator[Turns]],
+        inputs: Inputs,
+        lengths: Lengths,
+        *,
+        limited: bool,
+        by_exact_length: bool,
+    ) -> None:
+        """Unless `limited`, no prompt is too long by default. With `by_exact_length`, --input-tokens was given."""
+        self.ahead: deque[Drawn] = deque()
+        self._load, self._inputs, self._by_exact_length = load, inputs, by_exact_length
+        self.size: int | None = None  # if the survey reached the end
+        self._low, self._high = lengths.min_input or 0, lengths.max_input
+        self._filtered = bool(self._low or self._high)
+        self._unit = "tokens" if inputs.counter.tokenizer else "characters"
+        if self._high is None and inputs.counter.tokenizer and limited:
+            self._high = max(_LONGEST_FROM_FILE, 2 * self._low)
+        self._turns = load()
+        self._again = False
+        self._survey()
+
+    def __iter__(self) -> "Cycle":
+        return self
+
+    def __next__(self) -> Drawn:
+        if self.ahead:
+            return self.ahead.popleft()
+        while True:
+            for turns in self._turns:
+                if self._fits(self._length(turns[0])):
+                    return turns, self._again
+            self._turns, self._again = self._load(), True
+
+    def _length(self, turn: Turn) -> int:
+        size = len(text_of(turn))
+        if not self._filtered and 4 * size + 1000 < _LONGEST_FROM_FILE:
+            return size  # it fits, whatever the tokenizer makes of it
+        count = self._inputs.counter.count(turn)
+        return size if count is None else count
+
+    def _fits(self, length: int) -> bool:
+        return self._low <= length and (self._high is None or length <= self._high)
+
+    def _survey(self) -> None:
+        if self._filtered and self._unit == "characters":
+            self._inputs.note("No tokenizer was found, so prompt lengths are in characters. Give --tokenizer-path.")
+        seen, characters, shortest, longest, extent = 0, 0, 2**63, 0, ""
+        for turns in self._turns:
+            length = self._length(turns[0])
+            seen, shortest, longest = seen + 1, min(shortest, length), max(longest, length)
+            characters += sum(len(text_of(turn)) + (10_100 if turn.media else 100) for turn in turns)
+            if self._fits(length):
+                self.ahead.append((turns, False))
+            if (self.ahead and characters > _SURVEY_CHARACTERS) or seen == _GIVE_UP_AFTER:
+                extent = "the first "
+                break
+        bounds = f"{self._low:,} to {self._high:,}" if self._high else f"{self._low:,} or more"
+        if not self.ahead:
+            widen = "Widen --min-prompt-length and --max-prompt-length."
+            raise EvalkitError(
+                f"No prompt has {bounds} {self._unit}: {extent}{seen:,} were found, of {shortest} to {longest}.\n"
+                + (
+                    "--input-tokens filters a file; --cut-prompts shortens its prompts."
+                    if self._by_exact_length
+                    else widen
+                )
+            )
+        self.size = None if extent else len(self.ahead)
+        if dropped := seen - len(self.ahead):
+            self._inputs.note(
+                f"Dropped {dropped:,} of {extent}{seen:,} prompts, which are not of {bounds} {self._unit}."
+            )

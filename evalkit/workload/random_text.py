@@ -1,0 +1,62 @@
+"""Makes random text of an exact length in tokens."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import cycle
+from random import Random
+from string import ascii_lowercase
+
+from ..errors import EvalkitError
+from ..plugin import Turn
+from .token_counter import TokenCounter
+
+
+class TextMaker:
+    def __init__(self, counter: TokenCounter, random: Random) -> None:
+        self._counter, self._random = counter, random
+        self._keyed: dict[str, tuple[str, int]] = {}  # each key's first word and seed
+
+    @cached_property
+    def _openers(self) -> Iterator[str]:
+        """First words, in rotation, so that no two prompts near in time share even one token."""
+        pool, tokenizer = self._counter.pool, self._counter.tokenizer
+        shuffled = self._random.sample(pool, len(pool))
+        single = (w for w in shuffled if tokenizer is None or (tokenizer.has(w) and len(tokenizer.encode(w)) == 1))
+        yield from cycle(single)
+        yield from cycle(shuffled)
+
+    def words(self, count: int, key: str | None = None) -> str:
+        if count <= 0:
+            return ""
+        pool, random = self._counter.pool, self._random
+        if key is None:
+            first = next(self._openers) if pool else ""
+        else:
+            if key not in self._keyed:
+                self._keyed[key] = next(self._openers) if pool else "", random.getrandbits(64)
+            first, random = self._keyed[key][0], Random(self._keyed[key][1])
+        if not pool:  # a vocabulary of letters or bytes
+            return "".join(random.choices(ascii_lowercase, k=count))
+        return " ".join([first, *random.choices(pool, k=count - 1)])
+
+    def prompt(self, tokens: int, prefix: str = "") -> str:
+        counter = self._counter
+        taken = len(counter.tokenizer.encode(prefix)) if counter.tokenizer and prefix else len(prefix.split())
+        overhead = counter.overhead or 0
+        if prefix and tokens - taken == overhead and counter.count(Turn(prefix)) in (None, tokens):
+            return prefix
+        if counter.tokenizer is None and tokens - taken <= overhead:
+            overhead = 0  # it was only an estimate; the run will warn if the server counts otherwise
+        elif tokens - taken <= overhead:
+            tokens += counter.correction  # the server's template alone is longer, and the run will warn of that
+        wanted = tokens - taken - overhead
+        for _ in range(40):
+            own = self.words(max(1, wanted))
+            text = f"{prefix} {own}" if prefix and counter.pool else prefix + own
+            got = counter.count(Turn(text))
+            if got is None or got == tokens:
+                return text
+            wanted += tokens - got
+        raise EvalkitError(
+            f"This tokenizer gave no text of exactly {tokens} tokens. Try another length, or prompts from a file."
+        )

@@ -1,0 +1,114 @@
+"""Counts a prompt's tokens as the server will."""
+
+import re
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from ..plugin import Batch, Turn
+from .tokenizer import Tokenizer
+
+# Common enough to be one token each in nearly every vocabulary.
+_COMMON_WORDS = """
+the and for are but not you all any can had her was one our out day get has him his how man new now old
+see two way who boy did its let put say she too use that with have this will your from they know want
+been good much some time very when come here just like long make many more only over such take than them
+well were work year back call came each even find give hand high keep last left life live look made most
+move must name need next open part play read right same seem show side small tell turn about after again
+also around because before between both change city could different down end every first found great
+group help home house into large learn light line little might never night number off often other own
+page people place point school set should sound start state still story study system their then there
+these thing think those three through under until water what where which while why word world would write
+young air book car case child class close country door early face fact family far food form free full
+game head hold idea land law level list love mind money music order paper power question real room run
+second short stand stop table talk team today top town tree true try war week white
+""".split()  # noqa: SIM905
+_POOL_SIZE = 4096
+_WORD_TOKEN = re.compile(r"[Ġ▁ ]([a-z]{3,})")
+
+
+class TokenCounter:
+    """Counts prompts. `overhead` is what the server adds to text, and `correction` the part that our template lacks."""
+
+    def __init__(self, tokenizer: Tokenizer | None, chat: bool, variables: Mapping[str, Any] | None = None) -> None:
+        self.tokenizer, self.chat, self._variables = tokenizer, chat, dict(variables or {})
+        self.overhead: int | None = None
+        self.correction = 0
+        if tokenizer:
+            self.overhead = len(self.encode(Turn("the"))) - len(tokenizer.encode("the"))
+
+    def calibrate(self, text: str, counted: int) -> None:
+        """The server counted so many tokens for this text, and it knows its own template best."""
+        overhead = max(0, counted - (len(self.tokenizer.encode(text)) if self.tokenizer else len(text.split())))
+        if self.overhead is not None and self.tokenizer:
+            self.correction += overhead - self.overhead
+        self.overhead = overhead
+
+    def encode(self, turn: Turn) -> list[int]:
+        if ids := turn.token_ids:
+            return ids
+        assert self.tokenizer
+        if isinstance(batch := turn.prompt, Batch):
+            texts = batch.texts if batch.query is None else [f"{batch.query} {text}" for text in batch.texts]
+            return [token for text in texts for token in self.tokenizer.encode(text, special_tokens=True)]
+        if self.tokenizer.template and (self.chat or not isinstance(turn.prompt, str)):
+            own = turn.fields.get("chat_template_kwargs")
+            variables = dict(own if isinstance(own, dict) else self._variables)
+            if tools := turn.fields.get("tools", turn.tools):
+                variables["tools"] = tools
+            text, (head, ids) = self.tokenizer.template.render(turn.messages, **variables), self._head
+            if text.startswith(head):
+                return ids + self.tokenizer.encode(text[len(head) :])
+            return self.tokenizer.encode(text)
+        return self.tokenizer.encode(text_of(turn), special_tokens=True)
+
+    @cached_property
+    def _head(self) -> tuple[str, list[int]]:
+        """The template's opening and its ids. It is cut before a special token, where no merge can cross."""
+        tokenizer = self.tokenizer
+        assert tokenizer
+        assert tokenizer.template
+        text = tokenizer.template.render(Turn("marker").messages, **self._variables)
+        for tag in reversed(list(re.finditer(r"<[^<>\s]+>", text.partition("marker")[0]))):
+            head, rest = text[: tag.start()], text[tag.start() :]
+            if len(tokenizer.encode(tag[0])) == 1 and tokenizer.encode(head) + tokenizer.encode(
+                rest
+            ) == tokenizer.encode(text):
+                return head, tokenizer.encode(head)
+        return "", []
+
+    def count(self, turn: Turn) -> int | None:
+        if turn.token_ids:
+            return len(turn.token_ids)
+        if self.tokenizer is None:
+            return None
+        return len(self.encode(turn)) + (0 if isinstance(turn.prompt, Batch) else self.correction)
+
+    @cached_property
+    def pool(self) -> list[str]:
+        """Words that cost one token after a space. Empty if the vocabulary has too few."""
+        tokenizer = self.tokenizer
+        if tokenizer is None:
+            return _COMMON_WORDS
+        words: list[str] = []
+        for index in range(8 * _POOL_SIZE):
+            if match := _WORD_TOKEN.fullmatch(tokenizer.token(index) or ""):
+                words.append(match[1])
+                if len(words) == _POOL_SIZE:
+                    break
+        words = list(dict.fromkeys(words + _COMMON_WORDS))
+        lead = len(tokenizer.encode("a"))
+
+        def sound(group: list[str]) -> list[str]:
+            if len(tokenizer.encode("a " + " ".join(group))) == lead + len(group):
+                return group
+            return sound(group[: len(group) // 2]) + sound(group[len(group) // 2 :]) if len(group) > 1 else []
+
+        words = [word for at in range(0, len(words), 256) for word in sound(words[at : at + 256])]
+        return words if len(words) >= 16 else []
+
+
+def text_of(turn: Turn) -> str:
+    if isinstance(turn.prompt, Batch):
+        return "\n".join([turn.prompt.query or "", *turn.prompt.texts]).lstrip("\n")
+    return "\n".join(message.text for message in turn.messages)

@@ -1,0 +1,98 @@
+"""Planners, on servers that are only arithmetic. No time passes here."""
+
+import pytest
+
+from evalkit.analysis import sweeps
+from evalkit.config.settings import PerfSettings
+from evalkit.report import tables
+from evalkit.run.loads import listed_loads
+from evalkit.run.planners import choose_planner
+from evalkit.run.planners.base import CutShort
+from evalkit.run.step import Step
+from tests.support.simulated import request, summary
+
+
+def follow(answer, **options):
+    """`answer(load)` gives a request's TTFT at that load, or None if it fails. Returns the runs and the conclusion."""
+    settings, runs, notes = PerfSettings.build(options), [], []
+    steps = [Step(None, None, load, index=index) for index, load in enumerate(listed_loads(settings))]
+    planner = choose_planner(settings, steps, notes.append)
+    try:
+        step = next(planner)
+        while True:
+            load, rows = step.load, []
+            ttft = answer(load)
+            for seq in range(load.number):
+                start = seq / load.rate if load.rate else seq // load.concurrency * (ttft or 1)
+                rows.append(request(start, ttft, ttft) if ttft else request(start, None, None, status="failed"))
+            place = {"id": len(runs) + 1, "step": step.index, "repeat": step.repeat, "model": "m"}
+            config = {"slo": settings.slo_texts}
+            runs.append(summary(rows, concurrency=load.concurrency, rate=load.rate, config=config, **place))
+            step = planner.send(runs[-1])
+    except StopIteration as end:
+        return runs, end.value or notes
+
+
+def test_listed_loads_run_in_order_with_their_repeats():
+    runs, _ = follow(lambda load: 0.1, parallel=[4, 1], repeat=2)
+    assert [(run.step, run.repeat, run.concurrency) for run in runs] == [(0, 0, 4), (0, 1, 4), (1, 0, 1), (1, 1, 1)]
+
+
+def test_a_search_finds_the_highest_concurrency_and_confirms_it():
+    runs, found = follow(lambda load: 0.1 if load.concurrency <= 11 else None, search="parallel", slo="ttft<=1s")
+    assert [run.concurrency for run in runs] == [1, 2, 4, 8, 16, 12, 10, 11, 11]
+    assert runs[-1].requests.ok == 300
+    assert found.best == 11
+    assert found.best_run == runs[-1].id
+    assert found.confirmed
+
+
+def test_a_load_that_fails_its_confirmation_is_given_up():
+    def tiring(load):
+        return None if load.concurrency > 3 and load.number > 16 else 0.1
+
+    runs, found = follow(tiring, search="parallel", slo="ttft<=1s", max_level=4)
+    assert [(run.concurrency, run.slo.passed) for run in runs[2:]] == [(4, True), (4, False), (3, True), (3, True)]
+    assert found.best == 3
+
+
+def test_a_short_search_says_how_sure_it_is():
+    _, found = follow(lambda load: 0.1, search="parallel", slo="ttft<=1s", number=20, max_level=2)
+    assert found.best == 2
+    assert found.limit == "max_level"
+    assert not found.confirmed
+    assert "18% confidence" in found.message
+
+
+def test_a_rate_probe_outlasts_its_replies_whatever_the_number():
+    def ten_at_once(load):
+        return None if min(load.number, load.rate * 0.2) > 10 else 0.2
+
+    runs, found = follow(ten_at_once, search="rate", rate=200, arrival="constant", number=8, slo="ttft<=60s")
+    assert runs[0].slo.passed
+    assert 42 <= found.best <= 50
+
+
+def test_a_search_that_is_cut_short_gives_what_it_knows():
+    settings = PerfSettings.build({"search": "parallel", "slo": "ttft<=1s"})
+    planner = choose_planner(settings, [Step(None, None, None)], print)
+    next(planner)
+    planner.send(summary([request(0.0)], concurrency=1, config={"slo": ["ttft<=1s"]}))
+    with pytest.raises(StopIteration) as end:
+        planner.throw(CutShort(None))
+    assert end.value.value.best == 1
+    assert end.value.value.limit is None
+
+
+def test_a_sweep_goes_one_past_the_knee_and_marks_it():
+    runs, notes = follow(lambda load: 0.15 * max(1, load.concurrency / 4), sweep=True)
+    assert [run.concurrency for run in runs] == [1, 2, 4, 8]
+    assert sweeps.knees(runs) == [3]
+    assert [line.split()[:2] for line in tables.summary(runs).splitlines() if line.endswith("knee")] == [["3", "4"]]
+    assert "throughput had stopped growing" in notes[0]
+
+
+def test_a_sweep_stops_at_failures():
+    runs, notes = follow(lambda load: 0.1 if load.concurrency < 4 else None, sweep=True)
+    assert runs[-1].concurrency == 4
+    assert "requests failed" in notes[0]
