@@ -6,7 +6,7 @@ QUICK := analysis load/test_schedule.py load/test_replies.py run/test_conversati
 	workload/test_samples.py workload/test_lengths.py plugins/test_apis.py plugins/test_conformance.py \
 	plugins/test_openai.py plugins/test_tasks.py
 
-.PHONY: demo test quick lint docs surface floors sample bench llama ollama
+.PHONY: demo test quick lint docs surface floors sample bench sanitize llama ollama
 
 demo: .venv/server
 	$(BIN)/evalkit perf --api openai
@@ -42,11 +42,14 @@ sample: .venv/dev
 
 # Peers are optional: make bench VLLM_RS=path/to/vllm-rs EVALSCOPE=path/to/evalscope
 bench: .venv/dev
-	$(BIN)/python -m benchmarks.client $(VLLM_RS:%=--vllm-rs %) $(EVALSCOPE:%=--evalscope %)
-	$(BIN)/python -m benchmarks.gate
-	$(BIN)/python -m benchmarks.reading
-	$(BIN)/python -m benchmarks.capacity
-	$(BIN)/python -m benchmarks.engine
+	missed=0; \
+	for benchmark in "client $(VLLM_RS:%=--vllm-rs %) $(EVALSCOPE:%=--evalscope %)" gate reading capacity engine; \
+	do $(BIN)/python -m benchmarks.$$benchmark || missed=1; done; \
+	exit $$missed
+
+# The native reader's tests, with its random input, under AddressSanitizer and then ThreadSanitizer.
+sanitize: .venv/dev
+	for sanitizer in address thread; do $(BIN)/python -m tests.support.sanitized $$sanitizer || exit 1; done
 
 # The tests run against llama.cpp's server and Ollama. Outside CI they are skipped if these cannot be had.
 llama:
@@ -60,6 +63,6 @@ ollama: llama
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-.venv/server .venv/dev: setup.cfg constraints.txt | $(BIN)/pip
+.venv/server .venv/dev: setup.cfg constraints.txt evalkit/load/transports/_reader.c | $(BIN)/pip
 	$(PIP) ".[$(@F)]"
 	touch $@

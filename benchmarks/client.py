@@ -67,70 +67,73 @@ def timings(_):
     judge_errors("256 streams", rounds)
 
 
-def cost(peers):
+def _cost_commands(peers):
+    """For each client and kind of stream, the command that sends a number of requests."""
     folder = tokenizer()
-    commands = {
-        "evalkit": lambda n: perf(
-            "--tokenizer-path", folder, "--input-tokens", 64, "--output-tokens", 128, "--parallel", 256, "-n", n
-        )
-    }
+
+    def ours(*flags):
+        load = ("--tokenizer-path", folder, "--input-tokens", 64, "--output-tokens", 128, "--parallel", 256)
+        return lambda count: perf(*load, "-n", count, *flags)
+
+    commands = {"evalkit": ours()}
     if peers.vllm_rs:
-        commands["vllm-rs"] = lambda n: [
-            *(
-                peers.vllm_rs,
-                "bench",
-                "serve",
-                "--backend",
-                "openai-chat",
-                "--base-url",
-                "{url}",
-                "--model",
-                "metronome",
-            ),
-            *(
-                "--endpoint",
-                "/v1/chat/completions",
-                "--tokenizer",
-                folder,
-                "--dataset-name",
-                "random",
-                "--disable-tqdm",
-            ),
-            *("--random-input-len", 64, "--random-output-len", 128, "--max-concurrency", 256, "--num-prompts", n),
+        commands["vllm-rs"] = lambda count: [
+            *(peers.vllm_rs, "bench", "serve", "--backend", "openai-chat", "--base-url", "{url}"),
+            *("--model", "metronome", "--endpoint", "/v1/chat/completions", "--tokenizer", folder),
+            *("--dataset-name", "random", "--disable-tqdm", "--random-input-len", 64, "--random-output-len", 128),
+            *("--max-concurrency", 256, "--num-prompts", count),
         ]
+    commands["reasoning"] = ours("--extra-args", '{"reasoning_effort": "low"}')
+    commands["running usage"] = ours("--extra-args", '{"stream_options": {"continuous_usage_stats": true}}')
+    commands["TLS"] = lambda count: ["{tls_url}" if word == "{url}" else word for word in ours("--insecure")(count)]
     if peers.evalscope:
-        commands["evalscope"] = lambda n: [
-            *(
-                peers.evalscope,
-                "perf",
-                "--url",
-                "{url}/v1/chat/completions",
-                "--model",
-                "metronome",
-                "--dataset",
-                "random",
-            ),
-            *("--tokenizer-path", folder, "--min-prompt-length", 64, "--max-prompt-length", 64, "--max-tokens", 128),
-            *("--parallel", 256, "--number", n, "--no-test-connection"),
+        commands["evalscope"] = lambda count: [
+            *(peers.evalscope, "perf", "--url", "{url}/v1/chat/completions", "--model", "metronome"),
+            *("--dataset", "random", "--tokenizer-path", folder, "--min-prompt-length", 64, "--max-prompt-length", 64),
+            *("--max-tokens", 128, "--parallel", 256, "--number", count, "--no-test-connection"),
         ]
+    return commands
+
+
+def cost(peers):
+    commands = _cost_commands(peers)
     rounds = {name: [] for name in commands}
     for index in range(3):
         for name, command in commands.items():
-            if name != "evalscope" or index == 0:  # it is only shown, and is slow
-                few, many = measure(command(256)), measure(command(2304))
-                chunks = many.column("tokens").sum() - few.column("tokens").sum()
-                rounds[name].append(((many.cpu - few.cpu) / chunks * 1e6, few.start_up))
-        verdicts.holds("every row is stored", latest().itl.count == 2304 * 127)
-    figures = {name: np.median(values, axis=0) for name, values in rounds.items()}
-    for name, (cpu, start_up) in figures.items():
+            if name == "evalscope" and index:  # it is only shown, and is slow
+                continue
+            few, many = measure(command(256)), measure(command(2304))
+            chunks = many.column("tokens").sum() - few.column("tokens").sum()
+            rounds[name].append(((many.cpu - few.cpu) / chunks * 1e6, few.start_up))
+            if name not in ("vllm-rs", "evalscope"):
+                verdicts.holds(f"{name}: every gap is stored", latest().itl.count == 2304 * 127)
+    medians = {name: np.median(values, axis=0) for name, values in rounds.items()}
+    for name, (cpu, start_up) in medians.items():
         print(
             f"     {name}: {cpu:.1f} µs a chunk, first request after {start_up:.2f} s"
             f"; rounds {np.round(rounds[name], 2).tolist()}"
         )
+    verdicts.at_most(
+        "CPU a chunk of reasoning, against plain text", medians["reasoning"][0] / medians["evalkit"][0], 1.1
+    )
     if peers.vllm_rs:
-        cpu, start_up = figures["evalkit"] / figures["vllm-rs"]
-        verdicts.at_most("CPU a chunk, against vllm-rs", cpu, 1.25)
-        verdicts.at_most("start-up, against vllm-rs", start_up, 6)
+        cpu, start_up = medians["evalkit"] / medians["vllm-rs"]
+        verdicts.at_most("CPU a chunk, against vllm-rs", cpu, 1.0)
+        verdicts.at_most("start-up, against vllm-rs", start_up, 4)
+
+
+def crowd(_):
+    """1,024 streams of random prompts, on the client's one core."""
+    load = ("--tokenizer-path", tokenizer(), "--input-tokens", 64, "--output-tokens", 128, "--parallel", 1024)
+    allowed, rounds = 1024 * 128 / (0.1 + 127 * 0.02), []
+    for _ in range(3):
+        truth = measure(perf(*load, "--number", 8 * 1024, "--no-test-connection"))
+        rounds.append([*errors(truth, latest())[1:], truth.tokens_a_second / allowed * 100])
+    ttft, itl, sent = np.median(rounds, axis=0)
+    print(f"     rounds {np.round(rounds, 3).tolist()}")
+    verdicts.at_most("1,024 streams: error in TTFT p99, ms", ttft, 0.5)
+    verdicts.at_most("1,024 streams: error in ITL p99, ms", itl, 0.5)
+    verdicts.at_least("1,024 streams: tokens a second that the server sent, % of what the load allows", sent, 70)
 
 
 def pause_now_and_then(pid):
@@ -250,7 +253,7 @@ def big_prompts(_):
 
 
 def main():
-    every = {f.__name__: f for f in (timings, cost, rate, trace, search, streams, memory, big_prompts)}
+    every = {f.__name__: f for f in (timings, cost, crowd, rate, trace, search, streams, memory, big_prompts)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--vllm-rs", type=os.path.abspath, help="the file vllm/vllm-rs in the vllm wheel")
     parser.add_argument("--evalscope", type=os.path.abspath, help="the evalscope command")

@@ -11,11 +11,13 @@ import subprocess
 import tempfile
 import time
 import urllib.request
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+
+from tests.support.real_servers import nginx
 
 PR_SET_CHILD_SUBREAPER = 36
 CPUS = sorted(os.sched_getaffinity(0))
@@ -36,6 +38,12 @@ class Truth:
         return np.array([request[name] for request in self.requests if request["tokens"] > 1])
 
     @property
+    def tokens_a_second(self):
+        """From the first request's arrival to the last token."""
+        arrived = self.column("arrived")
+        return self.column("tokens").sum() / ((arrived + self.column("latency")).max() - arrived.min())
+
+    @property
     def start_up(self):
         return min(request["arrived"] for request in self.requests) - self.began
 
@@ -48,16 +56,25 @@ def _binary():
 
 
 def measure(command, ttft_ms=100, gap_ms=20, meanwhile=None):
-    """Each {url} in `command` becomes the server's. `meanwhile` is given the command's process id."""
+    """Each {url} in `command` becomes the server's, and {tls_url} that of nginx before it, on the server's processor.
+
+    `meanwhile` is given the command's process id.
+    """
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)  # so that orphaned workers are counted
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
     with (
         subprocess.Popen([_binary(), "0", str(ttft_ms), str(gap_ms)], stdout=subprocess.PIPE) as server,
         tempfile.TemporaryFile() as log,
+        ExitStack() as stack,
     ):
         try:
             os.sched_setaffinity(server.pid, CPUS[:1])
             url = f"http://127.0.0.1:{int(server.stdout.readline())}"
+            if "{tls_url}" in command:
+                os.sched_setaffinity(0, CPUS[:1])
+                proxy, _ = stack.enter_context(nginx(url, Path(tempfile.mkdtemp(dir=FOLDER.name))))
+                os.sched_setaffinity(0, CPUS)
+                command = [f"{proxy}/kept/v1" if word == "{tls_url}" else word for word in command]
             began = time.time()
             client = subprocess.Popen(
                 [str(word).replace("{url}", url) for word in command],

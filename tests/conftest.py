@@ -1,5 +1,6 @@
 import os
 import socket
+import sys
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,8 @@ import pytest
 import evalkit
 from tests.support.processes import GPT2, SMOL
 from tests.support.scripted import Scripted
+
+NATIVE_READER = "evalkit.load.transports.native_reader"
 
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "OMP_NUM_THREADS": "1"}
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of some thousand processes compiles evalkit anew
@@ -61,9 +64,27 @@ def perf():
     return run
 
 
-@pytest.fixture(params=["direct", "aiohttp"])
-def transport(request):
+def _use_reader(name, folder, monkeypatch):
+    """Without the native one, here and in every process that is started, as if it had not been built."""
+    if name == "python":
+        folder.mkdir()
+        (folder / "sitecustomize.py").write_text(f"import sys\nsys.modules[{NATIVE_READER!r}] = None\n")
+        monkeypatch.setitem(sys.modules, NATIVE_READER, None)
+        monkeypatch.syspath_prepend(folder)
+        monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+
+
+@pytest.fixture(params=["native", "python"])
+def reader(request, tmp_path, monkeypatch):
+    _use_reader(request.param, tmp_path / "no_reader", monkeypatch)
     return request.param
+
+
+@pytest.fixture(params=["native", "python", "aiohttp"])
+def transport(request, tmp_path, monkeypatch):
+    """The direct one with each of its readers, and aiohttp."""
+    _use_reader(request.param, tmp_path / "no_reader", monkeypatch)
+    return "aiohttp" if request.param == "aiohttp" else "direct"
 
 
 def _download(name, *more):

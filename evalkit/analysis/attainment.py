@@ -11,7 +11,7 @@ from .backlog import queue_growing
 from .metrics import METRICS
 from .rows import Rows
 from .run import SloResult
-from .slo import Slo
+from .slo import Slo, allowed_misses, confidence
 
 
 class OneRow:
@@ -58,27 +58,6 @@ def _own_gaps_miss(rows: Rows, slo: Slo) -> Any:
         totals[indices] = np.add.reduceat(amounts, counts[indices].cumsum() - counts[indices], dtype=float)
     allowed = 1 - slo.percentile / 100 if slo.percentile else slo.limit
     return totals > allowed * counts + 1e-9
-
-
-def allowed_misses(total: int, required: float) -> int:
-    return math.floor(total * (1 - required) + 1e-9)
-
-
-def confidence(total: int, misses: int, required: float) -> float:
-    """The chance that a server which only just attains `required` would have missed more often."""
-    if required >= 1:
-        return 0.0
-    miss, hit, whole = math.log1p(-required), math.log(required), math.lgamma(total + 1)
-    terms = (
-        whole - math.lgamma(k + 1) - math.lgamma(total - k + 1) + k * miss + (total - k) * hit
-        for k in range(misses + 1)
-    )
-    return max(0.0, 1 - sum(map(math.exp, terms)))
-
-
-def requests_to_confirm(required: float) -> int:
-    """How many requests give 95% confidence if none misses: about 300 for 99%."""
-    return 300 if required >= 1 else max(20, 10 * math.ceil(math.log(0.05) / math.log(required) / 10))
 
 
 def _statistic(ok: Rows, slo: Slo) -> float | None:

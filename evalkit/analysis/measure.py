@@ -3,6 +3,7 @@
 import operator
 import sys
 from array import array
+from itertools import chain
 from typing import Any
 
 from ..load.record import Choice, Record
@@ -61,7 +62,7 @@ def measure(record: Record, request: Request, count: Count) -> RequestRow:
     times, gaps = [array("d", choice.times) for choice in choices], []
     events = sum(map(len, times))
     if record.streamed:
-        gaps = [gap for t in times for gap in map(operator.sub, t[1:], t)]
+        gaps = list(chain.from_iterable(map(operator.sub, t[1:], t) for t in times))
         row.ttft = min((t[0] for t in times if t), default=None)
         row.time_to_answer = min((c.answer_at for c in choices if c.answer_at is not None), default=None)
         row.inter_token_latencies = _little_endian(array("f", gaps))

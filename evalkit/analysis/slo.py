@@ -1,5 +1,6 @@
-"""SLOs, as `--slo` gives them."""
+"""SLOs, as `--slo` gives them, and how many requests it takes to be sure of one."""
 
+import math
 import re
 from dataclasses import dataclass
 
@@ -46,3 +47,24 @@ class Slo:
     def __str__(self) -> str:
         name = f"{self.metric}.{self.statistic}" if self.statistic else self.metric
         return f"{name}<={self.limit:g}s" if self.limit >= 1 else f"{name}<={self.limit * 1e3:g}ms"
+
+
+def allowed_misses(total: int, required: float) -> int:
+    return math.floor(total * (1 - required) + 1e-9)
+
+
+def confidence(total: int, misses: int, required: float) -> float:
+    """The chance that a server which only just attains `required` would have missed more often."""
+    if required >= 1:
+        return 0.0
+    miss, hit, whole = math.log1p(-required), math.log(required), math.lgamma(total + 1)
+    terms = (
+        whole - math.lgamma(k + 1) - math.lgamma(total - k + 1) + k * miss + (total - k) * hit
+        for k in range(misses + 1)
+    )
+    return max(0.0, 1 - sum(map(math.exp, terms)))
+
+
+def requests_to_confirm(required: float) -> int:
+    """How many requests give 95% confidence if none misses: about 300 for 99%."""
+    return 300 if required >= 1 else max(20, 10 * math.ceil(math.log(0.05) / math.log(required) / 10))

@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import groupby
-
-import numpy as np
+from statistics import fmean
 
 from .run import Run
 
@@ -36,7 +35,7 @@ def knees(runs: Sequence[Run]) -> list[int]:
         steps = [list(group) for _, group in groupby(ordered, key=load_of)]
         # A short run has no steady throughput, and the two kinds cannot be held against each other.
         steady = all(run.steady_throughput for run in ordered)
-        rates = [float(np.mean([work_rate(run, steady) for run in step])) for step in steps]
+        rates = [fmean(work_rate(run, steady) for run in step) for step in steps]
         best = next(step for step, rate in zip(steps, rates, strict=True) if rate >= _NEARLY_ALL * max(rates))
         if best is not steps[-1]:
             found += [run.id for run in best]

@@ -1,5 +1,6 @@
 """The `evalkit` command. Each subcommand is a module that is imported only when it runs."""
 
+import gc
 import importlib
 import os
 import sys
@@ -50,6 +51,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         listed = "\n".join(f"  {name:9}{summary}" for name, summary in COMMANDS.items())
         print(f"evalkit {VERSION}" if command == "--version" else _HELP.format(commands=listed))
         return 0 if command else 2
+
+    gc.set_threshold(50_000)  # the usual 700 has the collector take a tenth of the start-up
 
     from ..redact import Redactor
     from ..report.terminal import Terminal

@@ -4,6 +4,7 @@ import asyncio
 import codecs
 import zlib
 from collections.abc import Callable
+from itertools import accumulate
 from time import perf_counter
 
 from ..plugin import Api, Request
@@ -17,6 +18,7 @@ MAX_WITHOUT_OUTPUT = 256 * 2**20  # not of the whole reply, which is huge where 
 MAX_OUTPUT = 32 * 2**20
 _CHECK_EVERY = 8 * 2**20
 _MAX_ERROR = 2**16
+_MOST_MISSES = 8  # pieces in a row that the quick way could not take, after which a batch is not offered to it
 # After the end marker, the rest of the HTTP body gets this long; then the connection is given up.
 _END_GRACE = 0.25
 _FINISH_GRACE = 5.0  # the same after the finish reason, when usage may still come
@@ -47,7 +49,7 @@ class Exchange:
         self._lag = -1.0
         self._size, self._next_check = 0, _CHECK_EVERY
         self._output_size = self._size_at_output = 0
-        self._hurried = 0.0
+        self._hurried, self._misses = 0.0, 0
         read = network.read_timeout
         self._patience = max(read, min(_KEEP_ALIVE_FACTOR * read, _KEEP_ALIVE_SECONDS))
         self.headers: dict[str, str] = {}
@@ -60,7 +62,7 @@ class Exchange:
 
     def start(self, transport: Transport) -> None:
         self._call = transport.send(self.request, self)
-        self._check_timeouts()
+        self._set_timer(min(self._network.read_timeout, self._network.total_timeout) + 0.001, self._check_timeouts)
 
     def events(self) -> int:
         """How many have come so far."""
@@ -101,27 +103,32 @@ class Exchange:
         if status >= 300:
             self._feed = self._keep_error
 
-    def body(self, pieces: list[bytes], times: list[float], lag: float) -> None:
+    def body(self, pieces: list[bytes], times: list[float], lag: float, last: bool = False) -> None:
         reply = self.reply
         if reply.over or self._concluded:
             return
         self._lag = max(self._lag, lag)
         try:
             self._size += sum(map(len, pieces))
-            plain = self._take_plain_text(pieces, times)
-            for data, at in zip(pieces[plain:], times[plain:], strict=True):
-                if at > self._last:
-                    self._last = at
+            if [self._last, *times] != sorted([self._last, *times]):  # the clock was set, or a stamp is missing
+                times = list(accumulate(times, max, initial=self._last))[1:]
+            done = self._misses = 0
+            while done < len(pieces) and not (reply.over or self._concluded):
+                if self._misses < _MOST_MISSES and (taken := self._take_deltas(pieces[done:], times[done:])):
+                    done += taken
+                    continue
+                self._last = times[done]
                 reply.now = self._last - self._written
                 if self._inflater:
-                    self._inflate(self._inflater, data)
+                    self._inflate(self._inflater, pieces[done])
                 else:
-                    self._feed(data)
+                    self._feed(pieces[done])
+                done += 1
             if self._size > self._next_check:
                 self._check_size()
         except Exception as error:
             self._stop("protocol", _describe(error))
-        if self._concluded:
+        if self._concluded or last:
             return
         if reply.over or (reply.finishes and not self._finishing and reply.finished(self.request.choices)):
             self._finishing = True
@@ -138,19 +145,16 @@ class Exchange:
 
     # Reading the body.
 
-    def _take_plain_text(self, pieces: list[bytes], times: list[float]) -> int:
-        """The quick way, for leading pieces that are each one event of text. Returns how many there were."""
+    def _take_deltas(self, pieces: list[bytes], times: list[float]) -> int:
+        """The quick way, for leading pieces that are each one event of plain output. Returns how many there were."""
         framer = self._framer
-        if (
-            self._inflater
-            or not isinstance(framer, ServerSentEvents)
-            or [self._last, *times] != sorted([self._last, *times])
-        ):
+        lone = framer.lone_events(pieces) if isinstance(framer, ServerSentEvents) and not self._inflater else None
+        if lone is None or not (taken := len((deltas := self._parser.deltas(*lone)).texts)):
+            self._misses += 1
             return 0
-        if texts := self._parser.texts(framer.lone_events(pieces)):
-            written, self._last = self._written, times[len(texts) - 1]
-            self.reply.texts(texts, [at - written for at in times[: len(texts)]])
-        return len(texts)
+        written, self._last, self._misses = self._written, times[taken - 1], 0
+        self.reply.deltas(deltas, [at - written for at in times[:taken]])
+        return taken
 
     def _inflate(self, inflater: "zlib._Decompress", data: bytes) -> None:
         while not (self._concluded or self.reply.over) and (piece := inflater.decompress(data, 2**20)):

@@ -1,12 +1,9 @@
 """Builds requests ahead of the workers, in a thread of the main process, through a bounded buffer."""
 
 import math
-import os
 import pickle
-import sys
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from time import perf_counter
@@ -17,10 +14,13 @@ from . import dialogue
 from .conversation import NextTurn, Script
 from .messages import Job, Started
 from .pool import Link
+from .priority import give_way
 from .record import Record
 from .schedule import Load, part_of
 
 _AHEAD = 256  # requests waiting at each worker, at least
+_REFILL = 64  # requests are built and sent so many at a time, which takes far less CPU than one by one
+_FLUSH_SECONDS = 0.01  # the longest between two sendings, unless one request takes longer to build
 _AHEAD_SECONDS = 2  # of an open loop's schedule
 _AHEAD_BYTES = 256 * 2**20
 _PRIME_SECONDS = 10  # after the first wave is built, the longest wait for a full buffer
@@ -74,6 +74,8 @@ class Feeder:
             _AHEAD * len(links), self._first_wave
         )
         self._rounds = [count(index) for index in range(len(links))]
+        self._built: list[list[Job]] = [[] for _ in links]  # and not yet sent to their workers
+        self._flush_at = 0.0
         self._held = [0] * len(links)
         self._waiting = self._bytes = self._measured = self._jobs = self._seq = 0
         self._idle = self._ended = self._stopped = False
@@ -99,7 +101,8 @@ class Feeder:
                 self._bytes -= len(pending.request.body)
                 if notice.warmup and not pending.warmup:
                     self._measured -= 1  # a closed loop's ramp took it, so one more is needed
-                self._change.notify()
+                if self._waiting <= self._room - _REFILL:
+                    self._change.notify()
             pending.started = notice
             planned = not notice.attempt and notice.turn < len(pending.seqs)
             pending.seq = pending.seqs[notice.turn] if planned else self._reserve(1)[0]
@@ -142,11 +145,11 @@ class Feeder:
         return not (full or self._has_enough())
 
     def _run(self) -> None:
-        if sys.platform == "linux":  # where a thread has a priority of its own
-            with suppress(OSError):
-                os.nice(10)
+        give_way()
         try:
             for due, warmup in self._schedule:
+                if not self._may_build():
+                    self._flush()
                 with self._change:
                     while not (self._stopped or self._may_build()):
                         self._idle = True
@@ -154,10 +157,20 @@ class Feeder:
                     if self._stopped:
                         return
                 self._hand_over(due, warmup)
+                if perf_counter() > self._flush_at:
+                    self._flush()
+            self._flush()
         except Exception as error:
             self.error = error
         finally:
             self._idle = self._ended = True
+
+    def _flush(self) -> None:
+        for link, jobs in zip(self._links, self._built, strict=True):
+            if jobs:
+                link.send(*jobs)
+                jobs.clear()
+        self._flush_at = perf_counter() + _FLUSH_SECONDS
 
     def _hand_over(self, due: float | None, warmup: bool) -> None:
         prompt = next(self._prompts)
@@ -178,4 +191,4 @@ class Feeder:
             self._measured += not warmup
             self._bytes += len(request.body)
         script = pickle.dumps((prompt.script, target)) if continues else None
-        self._links[worker].send(Job(job, request, replica, warmup, due, script))
+        self._built[worker].append(Job(job, request, replica, warmup, due, script))

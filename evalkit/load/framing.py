@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from itertools import takewhile
 from operator import itemgetter
 from typing import Protocol
@@ -10,7 +11,7 @@ MAX_EVENT = 16 * 2**20
 MAX_WHOLE = 64 * 2**20
 # By the rules it is a line to ignore, but a handler that fails in mid-stream writes this.
 _BARE_ERROR = re.compile(rb'\{\s*"(error"\s*:\s*[{"]|object"\s*:\s*"error")').match
-_ONE_EVENT = re.compile(rb"data: (.+)\n\n").fullmatch
+_EVENT_FRAME = re.compile(rb"((?:event: ?([\w.-]{1,64})\r?\n)?data: ?)\{.*?(\r?\n\r?\n)\Z").match
 
 Parse = Callable[[bytes, str], None]
 
@@ -22,6 +23,11 @@ class Tally(Protocol):
 
 def _too_big(what: str, limit: int) -> ValueError:
     return ValueError(f"{what} is over the limit of {limit >> 20} MiB")
+
+
+@lru_cache(maxsize=32)
+def _framed_by(opening: bytes, closing: bytes) -> Callable[[bytes], re.Match[bytes] | None]:
+    return re.compile(re.escape(opening) + b"(.+)" + closing).fullmatch
 
 
 class Lines:
@@ -70,11 +76,12 @@ class ServerSentEvents(Lines):
         self._name = ""
         self.stray = b""  # the first line that is no SSE field: a sign that this is something else
 
-    def lone_events(self, pieces: list[bytes]) -> Iterator[bytes]:
-        """The data of the leading pieces that are each exactly one event of one line, as nearly all are."""
-        if self._partial or self._data or self._name or self._after_cr:
-            return iter(())
-        return map(itemgetter(1), takewhile(bool, map(_ONE_EVENT, pieces)))  # type: ignore[arg-type]
+    def lone_events(self, pieces: list[bytes]) -> tuple[Iterator[bytes], str] | None:
+        """The data of the leading pieces that are each one whole event, framed like the first; and their type."""
+        if self._partial or self._data or self._name or self._after_cr or not (frame := _EVENT_FRAME(pieces[0])):
+            return None
+        matches = takewhile(bool, map(_framed_by(frame[1], frame[3]), pieces))
+        return map(itemgetter(1), matches), (frame[2] or b"").decode()  # type: ignore[arg-type]
 
     def _line(self, line: bytes) -> None:
         if not line:

@@ -78,6 +78,7 @@ class Stop(_Message):
 class Ready(_Message):
     clock: float
     host: str
+    reader: str | None = None
 
 
 class Started(_Message):

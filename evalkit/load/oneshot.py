@@ -11,6 +11,7 @@ from . import transports
 from .exchange import Exchange
 from .messages import Network
 from .record import Record
+from .transports.reader import best_reader
 
 
 def send(api: Api, network: Network, url: str, request: Request, slow: Callable[[], None] | None = None) -> Record:
@@ -18,11 +19,14 @@ def send(api: Api, network: Network, url: str, request: Request, slow: Callable[
     result: Future[Record] = Future()
 
     async def exchange() -> Record:
-        transport, done = transports.create(network, url), asyncio.Event()
+        reader = best_reader() if network.transport == "direct" else None
+        transport, done = transports.create(network, url, reader), asyncio.Event()
         record = Record(0, False, 0.0, 0.0)
         Exchange(api, network, request, record, perf_counter(), lambda _: done.set()).start(transport)
         await done.wait()
         await transport.close()
+        if reader:
+            reader.close()
         return record
 
     def run() -> None:

@@ -11,8 +11,9 @@ from .exchange import Exchange
 from .messages import Begin, Expired, Job, Report, Stall, Started, Stopped
 from .record import Record
 from .transports import Transport
+from .transports.reader import Reader
 
-_HEARTBEAT = 0.01
+_HEARTBEAT, _SLOW_HEARTBEAT = 0.01, 0.05
 _NOTABLE_STALL = 0.004
 _SENDS_PER_SLICE = 16  # then the open streams are read, before their next tokens spoil the stamps
 _AFTER_REFUSAL = 0.1  # a stream that cannot connect waits, or it would burn through the whole run
@@ -23,15 +24,23 @@ _LEAST_OVERTIME = 30.0  # seconds for which keep-alives may hold a run past its 
 class Pacer:
     """Times here are seconds into the run."""
 
-    def __init__(self, plan: Begin, api: Api, transports: Sequence[Transport], tell: Callable[[Report], None]) -> None:
+    def __init__(
+        self,
+        plan: Begin,
+        api: Api,
+        transports: Sequence[Transport],
+        reader: Reader | None,
+        tell: Callable[[Report], None],
+    ) -> None:
         self._plan, self._api, self._transports, self._tell = plan, api, transports, tell
+        self._reader_stalls = reader.stalls if reader else lambda: None
         self._loop = asyncio.get_running_loop()
         self._jobs: deque[Job] = deque()
         self._flying: dict[int, tuple[Exchange, Dialogue]] = {}
         self._free: deque[float] = deque()  # when each free slot became so
         self._unopened = plan.slots or 0
         self._pilot: Exchange | None = None
-        self._origin = self._cpu = 0.0
+        self._origin = self._cpu = self._stalled_until = 0.0
         self._deadline = float("inf")
         self._running = self._expired = self._overtime = False
         self._wake: asyncio.Handle | None = None
@@ -54,6 +63,8 @@ class Pacer:
         was_running, self._running = self._running, False
         for exchange, _ in list(self._flying.values()):
             exchange.cancel()
+        if was_running:
+            self._report(self._reader_stalls() or ())
         elapsed = self._now()
         return Stopped((process_time() - self._cpu) / elapsed if was_running and elapsed > 0.5 else None)
 
@@ -61,13 +72,16 @@ class Pacer:
         return perf_counter() - self._origin
 
     def _beat(self, expected: float) -> None:
-        """A timer's lateness shows the stalls that a packet's stamp understates."""
         if not self._running:
             return
         now = perf_counter()
-        if now - expected > _NOTABLE_STALL:
-            self._tell(Stall(expected - self._origin, now - expected))
-        self._loop.call_later(_HEARTBEAT, self._beat, now + _HEARTBEAT)
+        stalls = self._reader_stalls()
+        if stalls is None:  # this loop does the reading, and a timer's lateness shows what a packet's stamp understates
+            self._report([(expected, now - expected)])
+        else:
+            self._report(stalls)
+        pause = _HEARTBEAT if stalls is None or self._unopened else _SLOW_HEARTBEAT
+        self._loop.call_later(pause, self._beat, now + pause)
         if self._unopened:
             self._open_slots(max(0.0, now - self._origin))
             self._send_due()
@@ -80,6 +94,14 @@ class Pacer:
         if not (self._flying or self._expired):
             self._expired = True
             self._tell(Expired())
+
+    def _report(self, stalls: Sequence[tuple[float, float]]) -> None:
+        """Each stretch of time only once, however many sockets it held up."""
+        for began, seconds in stalls:
+            ended, began = began + seconds, max(began, self._stalled_until, self._origin)
+            if ended - began > _NOTABLE_STALL:
+                self._stalled_until = ended
+                self._tell(Stall(began - self._origin, ended - began))
 
     def _open_slots(self, now: float, fraction: float | None = None) -> None:
         """Bring streams in: all at once, over the ramp, or in step with the first stream's output."""

@@ -47,6 +47,7 @@ class Link:
     def __init__(self, index: int, launch: Launch) -> None:
         self.index = index
         self.host = ""
+        self.reader: str | None = None
         self.clock_offset = self.clock_error = 0.0
         self.alive = True
         self._socket, theirs = socket.socketpair()

@@ -2,10 +2,13 @@
 
 import json
 from array import array
+from bisect import bisect_right
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, compress, islice, repeat, zip_longest
+from operator import add
 from typing import Any
 
+from ..plugin import Deltas
 from . import arguments, reasoning
 from .record import Choice
 
@@ -33,7 +36,7 @@ def _without_repeats(pieces: list[str]) -> list[str] | None:
     spoken = list(filter(None, pieces))
     if len(spoken) < 3:
         return None
-    if all(later.startswith(earlier) for earlier, later in pairwise(spoken)) and len(set(spoken)) >= 3:
+    if spoken[0] != spoken[-1] and all(map(str.startswith, spoken[1:], spoken)) and len(set(spoken)) >= 3:
         known = accumulate(map(len, pieces), max, initial=0)
         return [piece[size:] for piece, size in zip(pieces, known, strict=False)]
     if len(spoken[-1]) >= _LEAST_REPEAT and spoken[-1] == "".join(spoken[:-1]):
@@ -63,13 +66,15 @@ class _Choice:
         new_text, new_thoughts = _without_repeats(self.text), _without_repeats(list(self.reasoning.values()))
         pieces = texts = new_text or self.text
         thoughts = dict(zip(self.reasoning, new_thoughts, strict=True)) if new_thoughts else self.reasoning
-        if thoughts or self.fragments:
-            pieces = [thoughts.get(i, "") + text + self.fragments.get(i, "") for i, text in enumerate(texts)]
+        if thoughts:
+            pieces = list(map(add, map(thoughts.get, range(len(texts)), repeat("")), pieces))
+        if self.fragments:
+            pieces = [piece + self.fragments.get(index, "") for index, piece in enumerate(pieces)]
         if not "".join(pieces).isascii():
             pieces = list(map(valid_text, pieces))
         parts = reasoning.split("".join(texts))
-        ends = zip(self.times, accumulate(map(len, texts)), strict=True)
-        answered = next((at for at, end in ends if end > parts.answer_start), None)
+        answering = bisect_right(list(accumulate(map(len, texts))), parts.answer_start)
+        answered = self.times[answering] if answering < len(texts) else None
         calls = [("".join(name), arguments.join(fragments)) for name, fragments in self.calls.values()]
         return Choice(
             times=self.times.tobytes(),
@@ -127,13 +132,42 @@ class Recorder:
         if text:
             self._output(choice).text[-1] += text
 
-    def texts(self, texts: list[str], times: list[float]) -> None:
-        """Several events, each one piece of the first choice's text."""
+    def deltas(self, deltas: Deltas, times: list[float]) -> None:
+        """Several events at once, with the same result as one by one."""
+        texts, thoughts, ids, totals = deltas
+        all_have_output = all(texts) or (bool(thoughts) and all(map(add, texts, thoughts))) or (bool(ids) and all(ids))
+        if (
+            not all_have_output
+            or (ids and not all(ids))
+            or (totals and not (all(totals) and self._choices.keys() <= {0}))
+        ):
+            return self._one_by_one(deltas, times)
         state = self._choice(0)
+        places = range(len(state.times), len(state.times) + len(times))
         state.text += texts
         state.times.fromlist(times)
-        self.event += len(texts)
+        state.reasoning.update(compress(zip(places, thoughts, strict=False), thoughts))
+        if totals:
+            state.counts.update(zip(places, totals, strict=True))
+            self.counts["completion"] = totals[-1]
+        if ids:  # they count for more than the server's totals
+            state.counts.update(
+                zip(places, islice(accumulate(map(len, ids), initial=len(state.ids)), 1, None), strict=True)
+            )
+            state.ids += array("I", chain.from_iterable(ids))
+        self.event += len(times)
         state.event, self.now = self.event, times[-1]
+        return None
+
+    def _one_by_one(self, deltas: Deltas, times: list[float]) -> None:
+        for self.now, text, thought, ids, total in zip_longest(times, *deltas):
+            self.event += 1
+            self.reasoning(thought)
+            self.text(text)
+            if ids:
+                self.token_ids(ids)
+            if total is not None:
+                self.usage(completion=total)
 
     def reasoning(self, text: str, choice: int = 0) -> None:
         if text:

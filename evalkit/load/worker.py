@@ -15,6 +15,8 @@ from ..plugin.registry import load_address
 from . import transports
 from .messages import Begin, Connect, Crashed, Drain, Go, Job, Order, Ping, Ready, Report, Stop, Stopped, Unpacker, pack
 from .pacer import Pacer
+from .priority import BEHIND_THE_READER, give_way
+from .transports.reader import Reader, best_reader
 
 
 class Worker(asyncio.Protocol):
@@ -22,6 +24,7 @@ class Worker(asyncio.Protocol):
         self._unpacker = Unpacker(Order)
         self._pacer: Pacer | None = None
         self._transports: list[transports.Transport] = []
+        self._reader: Reader | None = None
         self._connections = 0
         self._task: asyncio.Task[None] | None = None
 
@@ -51,8 +54,9 @@ class Worker(asyncio.Protocol):
                 self._pacer.add(order)
             case Begin():
                 api = load_address(*order.api).build(order.api_options)
-                self._transports = [transports.create(order.network, url) for url in order.network.urls]
-                self._pacer = Pacer(order, api, self._transports, self._tell)
+                reader = self._own_reader() if order.network.transport == "direct" else None
+                self._transports = [transports.create(order.network, url, reader) for url in order.network.urls]
+                self._pacer = Pacer(order, api, self._transports, reader, self._tell)
                 self._connections = order.connections
             case Connect():
                 self._task = asyncio.ensure_future(self._connect())
@@ -65,7 +69,15 @@ class Worker(asyncio.Protocol):
                 self._pacer = None
                 self._task = asyncio.ensure_future(self._disconnect(self._task, stopped))
             case Ping():
-                self._tell(Ready(perf_counter(), socket.gethostname()))
+                self._tell(Ready(perf_counter(), socket.gethostname(), self._reader.name if self._reader else None))
+
+    def _own_reader(self) -> Reader:
+        """One for all runs: a thread inherits its maker's priority, and a lowered one cannot be raised again."""
+        if self._reader is None:
+            self._reader = best_reader()
+            if self._reader.stalls() is not None:  # it has a thread of its own
+                give_way(BEHIND_THE_READER)
+        return self._reader
 
     async def _connect(self) -> None:
         each = -(-self._connections // len(self._transports))

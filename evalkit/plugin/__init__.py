@@ -4,7 +4,7 @@ A plugin is a class whose annotated attributes are its options. It never touches
 """
 
 from ..errors import BadRowError, EvalkitError
-from .api import Api, Launch, Parser, Reply, Request, Server, ServerMetric, Target
+from .api import Api, Deltas, Launch, Parser, Reply, Request, Server, ServerMetric, Target
 from .dataset import Context, Dataset, Files, Row, Tokenizer
 from .options import option
 from .registry import register
@@ -21,6 +21,7 @@ __all__ = [
     "Context",
     "Conversation",
     "Dataset",
+    "Deltas",
     "EvalkitError",
     "Files",
     "Image",

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, Protocol
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 from .base import Plugin
 from .turn import Turn
@@ -74,6 +74,15 @@ class Reply(Protocol):
         """The server reported an error."""
 
 
+class Deltas(NamedTuple):
+    """What some consecutive events add to the first choice. A field has an entry for each event, or is empty."""
+
+    texts: Sequence[str]  # "" where an event has none
+    reasoning: Sequence[str] = ()
+    token_ids: Sequence[Sequence[int]] = ()  # those that are new
+    completion_tokens: Sequence[int] = ()  # the server's running count
+
+
 class Parser:
     """Reads one reply. An exception, such as ValueError for bad JSON, fails that request as `protocol`."""
 
@@ -90,6 +99,13 @@ class Parser:
         Those are not given to `event`.
         """
         return []
+
+    def deltas(self, events: Iterable[bytes], name: str) -> Deltas:
+        """Optional, and more general than `texts`: the leading events that hold nothing but what `Deltas` has.
+
+        They are all of the SSE type `name`. Those that this returns are not given to `event`.
+        """
+        return Deltas([] if name else self.texts(events))
 
     def whole(self, body: bytes) -> None:
         """A reply that was not streamed. It counts as ended unless this raises or calls `fail`."""

@@ -145,12 +145,16 @@ def _single(run: Run) -> list[str]:
     return lines + _doubts([run], numbered=False)
 
 
-def _doubts(runs: Sequence[Run], *, numbered: bool) -> list[str]:
+def _doubts(runs: Sequence[Run], *, numbered: bool, of_search: bool = False) -> list[str]:
     """Each failure and warning once, with the runs that have it."""
     found: dict[tuple[str, str], list[str]] = {}
+    client_bound = ""
     for run in runs:
         failures = [("", f"{group.count:,} x {group.kind}: {group.example[:300]}") for group in run.failures]
-        for doubt in failures + [("Warning: ", f"{warning.code}: {warning.message}") for warning in run.warnings]:
+        messages = {warning.code: warning.message for warning in run.warnings}
+        if of_search and "client_bound" in messages:  # every heavy probe has it, each with its own numbers
+            messages["client_bound"] = client_bound = client_bound or f"In run {run.id}: {messages['client_bound']}"
+        for doubt in failures + [("Warning: ", f"{code}: {message}") for code, message in messages.items()]:
             found.setdefault(doubt, []).append(str(run.id))
     lines = [
         wrap(f"run {', '.join(ids)}: {text}" if numbered else text, "  ", first) for (first, text), ids in found.items()
@@ -226,7 +230,7 @@ def summary(runs: Sequence[Run], search: Search | None = None, under_load: Under
             for run in runs
             if not search or run.id == (search.best_run or runs[-1].id) or run.warns("client_bound") or run.failures
         ]
-        lines += _doubts(shown, numbered=True)
+        lines += _doubts(shown, numbered=True, of_search=search is not None)
     if under_load:
         lines += ["", *(wrap(line, "  ", "") for line in [*scores.load_levels(under_load), under_load.message])]
     return "\n".join([*lines, "", wrap(search.message)] if search else lines)

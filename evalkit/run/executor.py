@@ -17,6 +17,7 @@ import msgspec
 from ..load import messages, pool
 from ..load.feeder import Feeder
 from ..load.messages import Begin, Crashed, Drain, Expired, Go, Ready, Stall, Started, Stop, Stopped
+from ..load.priority import give_way
 from ..load.record import Failure, Record
 from ..load.schedule import part_of
 from ..plugin import registry
@@ -26,8 +27,9 @@ from .sinks import Sink
 from .step import Step
 from .stop_rules.base import StopReason, StopRule
 
-_TICK = 0.02  # reports are read in batches, which costs less than waking for each
-_SINK_TICK = 0.05
+_TICK = 0.02
+_BATCH_SECONDS, _LARGE_BATCH = 0.1, 100  # reports are read in batches, which costs less than waking for each
+_SINK_TICK = 0.1
 _STOP_SECONDS = 10
 _MOST_AHEAD_CONNECTIONS = 1024
 
@@ -96,6 +98,13 @@ class Executor:
         return len(self._finished)
 
     @property
+    def reader(self) -> str | None:
+        """The Python one if any worker had to use it."""
+        return max(
+            (link.reader for link in self._links if link.reader), key=lambda name: name == "python", default=None
+        )
+
+    @property
     def workers(self) -> list[dict[str, Any]]:
         return [
             {
@@ -122,6 +131,7 @@ class Executor:
         over: Future[None] = Future()
 
         def receive() -> None:
+            give_way()
             try:
                 self._receive_all()
             except BaseException as error:
@@ -153,13 +163,14 @@ class Executor:
         # Other machines need a moment to hear of the start.
         lead = max(0.002 + 20 * link.clock_error for link in self._links)
         self._origin, self._unix_origin = perf_counter() + lead, time.time() + lead
-        self._waiting_for = set(self._links)
+        self._waiting_for, received = set(self._links), _LARGE_BATCH
         if not self._must_stop():
             for link in self._links:
                 link.send(Go(self._origin + link.clock_offset))
         while self._waiting_for and not (self._must_stop() or self.feeder.finished):
-            time.sleep(_TICK)
-            self._receive(0.2)
+            # A run's last reports are not kept waiting, nor so many that the feeder would fall behind.
+            time.sleep(_BATCH_SECONDS if received < _LARGE_BATCH < len(self.feeder.pending) else _TICK)
+            received = self._receive(0.2)
         if not self._left:
             for rule in self._rules:
                 self._obey(rule.conclude())
@@ -194,8 +205,10 @@ class Executor:
         for link in self._links:
             link.send(order)
 
-    def _receive(self, timeout: float) -> None:
-        for link, report in pool.poll(self._links, timeout):
+    def _receive(self, timeout: float) -> int:
+        """Returns how many reports there were."""
+        reports = pool.poll(self._links, timeout)
+        for link, report in reports:
             match report:
                 case Record():
                     self._on_record(report)
@@ -206,7 +219,7 @@ class Executor:
                         StallRow(worker=link.index, time=self._unix_origin + report.at, seconds=report.seconds)
                     )
                 case Ready():
-                    link.host = report.host
+                    link.host, link.reader = report.host, report.reader
                     self._waiting_for.discard(link)
                 case Expired():
                     self._tell_all(Drain())  # a worker that has had no measured request has no deadline
@@ -215,6 +228,7 @@ class Executor:
                     self._busy[link] = report.busy
                 case Crashed():
                     self._abort(f"worker {link.index} died: {report.message}")
+        return len(reports)
 
     def _stop(self) -> None:
         self.feeder.stop(wait=self.outcome.status == "complete")

@@ -12,8 +12,6 @@ from ..errors import EvalkitError
 from ..load.schedule import Load
 from ..report.terminal import Terminal
 from ..results.runs import Runs
-from ..results.selection import load_effect
-from ..results.summaries import refresh_summaries
 from ..store.store import Store
 from ..tracking.trackers import Trackers
 from .planners.base import Planner
@@ -35,6 +33,8 @@ def invocation(
             pool.start(worker_count(settings, first_load))  # they load while we do
             yield Runner(config, invocation_id, store, pool, trackers, terminal, signals)
         if not signals.received:
+            from ..results.summaries import refresh_summaries
+
             refresh_summaries(store)
 
 
@@ -49,6 +49,8 @@ def carry_out(
     if search:
         with suppress(EvalkitError):  # a full disk has been reported
             store.set_search(runner.invocation_id, search.to_dict())
+    from ..results.selection import load_effect
+
     effect = load_effect(store, runner.runs)
     runs = Runs(runner.runs, search=search, under_load=effect, gated=config.settings.fail_on_slo, min_score=min_score)
     runner.trackers.finish(runs)

@@ -15,7 +15,6 @@ from ..load.pool import Pool
 from ..report import tables
 from ..report.progress import Progress
 from ..report.terminal import Terminal
-from ..results.summaries import finish_run
 from ..store.rows import RunRow
 from ..store.store import Store
 from ..store.writer import Writer
@@ -67,7 +66,7 @@ class Runner:
             return None
         if step.continues and step.load.number == 0:
             row = msgspec.structs.replace(step.continues, status="complete", stop_reason=None)
-            run = finish_run(self.store, row, self.terminal.note)
+            run = self._finish(row)
         else:
             run = self._execute(step)
         self.runs.append(run)
@@ -84,7 +83,7 @@ class Runner:
             if executor.outcome.status == "aborted" and not self.runs:
                 raise EvalkitError(executor.outcome.reason) from executor.feeder.error
             self.signals.defer = True
-            row, first_seq, sitting = self._begin(step)
+            row, first_seq, sitting = self._begin(step, executor.reader)
             maker = RowMaker(step.workload.counter, self.config.redactor, settings.store_text, first_seq, sitting)
             writer = self.store.writer(row.id)
             try:
@@ -92,7 +91,7 @@ class Runner:
                 with _closed_unless_interrupted(sinks), scraper.sampling(writer.add_sample):
                     executor.run(maker, sinks, writer.add_stall)
                 executor.tick(sinks[:1])
-                run = finish_run(self.store, self._ended(row, step, executor), self.terminal.note)
+                run = self._finish(self._ended(row, step, executor))
             except BaseException:
                 if lost := writer.abandon() + executor.undelivered:
                     self.terminal.message(f"{lost:,} finished requests of run {row.id} were not stored, and are lost.")
@@ -101,14 +100,19 @@ class Runner:
             step.workload.put_back(executor.feeder.unsent())
         return run
 
-    def _begin(self, step: Step) -> tuple[RunRow, int, int]:
+    def _finish(self, row: RunRow) -> Run:
+        from ..results.summaries import finish_run  # with NumPy, which the first request need not wait for
+
+        return finish_run(self.store, row, self.terminal.note)
+
+    def _begin(self, step: Step, reader: str | None) -> tuple[RunRow, int, int]:
         """The run's row, its next `seq` and its next `sitting`."""
         config = self.config
         if step.continues:
             resume = {"url": step.target.shown_urls(config.redactor), "adapted": step.target.adapted}
             return self.store.reopen_run(step.continues.id, resume)
         row = describe_run(step, config.settings, config.redacted, config.redactor)
-        row.invocation_id = self.invocation_id
+        row.invocation_id, row.reader = self.invocation_id, reader
         return self.store.begin_run(row), 0, 0
 
     def _sinks(self, step: Step, executor: Executor, run_id: int, writer: Writer) -> list[Sink]:

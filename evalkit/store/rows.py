@@ -48,6 +48,7 @@ class RunRow(msgspec.Struct, kw_only=True):
     source_hash: str | None = None
     transport: str | None = None
     clock: str | None = None
+    reader: str | None = None
     config: Json | None = None
     versions: Json | None = None
     machine: Json | None = None

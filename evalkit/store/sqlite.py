@@ -4,12 +4,13 @@ import json
 import os
 import sqlite3
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 
-from sqlalchemy import Connection, NullPool, create_engine
+import msgspec
+from sqlalchemy import JSON, Connection, NullPool, Table, create_engine
 from sqlalchemy.exc import DBAPIError
 
 from ..errors import EvalkitError
@@ -49,7 +50,7 @@ class SQLite:
             "sqlite://",
             creator=self._connect,
             poolclass=NullPool,
-            json_serializer=lambda value: json.dumps(value, ensure_ascii=False),
+            json_serializer=_as_json,
         )
         self._keeper: sqlite3.Connection | None = None
         self._writes = False
@@ -223,6 +224,23 @@ def _lock(connection: Connection) -> None:
     connection.exec_driver_sql(f"PRAGMA busy_timeout = {_QUIET_SECONDS * 1000:.0f}")
     connection.exec_driver_sql("BEGIN IMMEDIATE")
     connection.exec_driver_sql(f"PRAGMA busy_timeout = {_BUSY_SECONDS * 1000:.0f}")
+
+
+def _as_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def insert_quickly(connection: Connection, table: Table, rows: Sequence[msgspec.Struct]) -> None:
+    """Straight to the driver, since SQLAlchemy's handling of each value would cost more than storing it."""
+    if not rows:
+        return
+    values = [list(msgspec.structs.astuple(row)) for row in rows]
+    for place, column in enumerate(table.columns):
+        if isinstance(column.type, JSON):
+            for own in values:
+                own[place] = None if own[place] is None else _as_json(own[place])
+    names, marks = ", ".join(table.columns.keys()), ", ".join("?" for _ in table.columns)
+    connection.exec_driver_sql(f"INSERT INTO {table.name} ({names}) VALUES ({marks})", list(map(tuple, values)))
 
 
 def _add_triggers(connection: Connection) -> None:

@@ -9,9 +9,10 @@ from contextlib import suppress
 from sqlalchemy import Connection, Table
 from sqlalchemy.exc import DBAPIError
 
+from ..load.priority import give_way
 from . import liveness, queries, schema
 from .rows import RequestRow, ScoreRow, ServerSampleRow, StallRow
-from .sqlite import SQLite
+from .sqlite import SQLite, insert_quickly
 
 _FLUSH_EVERY = 0.25  # what `kill -9` can lose
 _TOUCH_EVERY = 5.0
@@ -79,6 +80,7 @@ class Writer:
                 pass
 
     def _run(self) -> None:
+        give_way()
         try:
             with self._database.connect() as connection:
                 touched, last = time.monotonic(), False
@@ -100,7 +102,7 @@ class Writer:
             if self._abandoned_at is not None:  # they were counted as lost, and the run may have been resumed
                 return
             for table in (schema.requests, schema.stalls, schema.server_samples):
-                queries.insert(connection, table, (row for into, row, _ in batch if into is table))
+                insert_quickly(connection, table, [row for into, row, _ in batch if into is table])
             queries.replace_scores(connection, [score for *_, score in batch if score])
             queries.update_run(connection, self._run_id, status="running")
 

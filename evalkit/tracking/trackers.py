@@ -1,17 +1,15 @@
-"""One invocation as one run of each tracker. Only numbers, drawn and redacted settings leave here."""
+"""One invocation as one run of each tracker. Only numbers, charts and redacted settings leave here."""
 
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from ..analysis import summary, timeline
 from ..analysis.run import PERCENTILES, Run, Statistics
 from ..config.roles import has_role
 from ..errors import EvalkitError
 from ..plugin import Tracker
 from ..report.terminal import Terminal
-from ..results import selection
 from ..results.runs import Runs
 from ..store.store import Store
 from .child import Child, TrackerError
@@ -57,6 +55,8 @@ class Trackers:
             child.send("live", {"values": values})
 
     def add(self, run: Run) -> None:
+        from ..analysis import summary  # here and below, so that the first request does not wait for NumPy
+
         values = {m.metric if m.stat == "value" else f"{m.metric}.{m.stat}": m.value for m in summary.flatten(run)}
         values |= {name: value for name in _LOAD if (value := getattr(run, name)) is not None}
         for child in self._children:
@@ -66,6 +66,9 @@ class Trackers:
 
     def replay(self, run: Run) -> None:
         """A stored run, with its series worked out from its rows."""
+        from ..analysis import timeline
+        from ..results import selection
+
         if line := timeline.timeline(selection.load_data(self._store, run.id)[0].rows, 60):
             for seconds, tokens, in_flight in zip(*(values.tolist() for values in line), strict=True):
                 self._live(
@@ -98,6 +101,7 @@ class Trackers:
 
     def _draw(self, runs: Runs, folder: Path) -> dict[str, str]:
         from ..report import charts
+        from ..results import selection
 
         stored = [selection.load_data(self._store, run.id)[0] for run in runs]
         drawn = {

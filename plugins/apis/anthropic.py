@@ -1,13 +1,17 @@
 """Anthropic's Messages API."""
 
 import json
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
-from evalkit.plugin import Audio, EvalkitError, Image, Message, Parser, Reply, Request, Target, Turn, option
+import msgspec
+
+from evalkit.plugin import Audio, Deltas, EvalkitError, Image, Message, Parser, Reply, Request, Target, Turn, option
 
 from . import content, tool_history
+from .batches import leading
 from .json_api import Generating, whole_number
 from .json_events import Event, JsonParser, section
 
@@ -57,12 +61,35 @@ def _messages(messages: list[Message]) -> list[content.Json]:
     return list(written)
 
 
+class _Words(msgspec.Struct, gc=False):
+    text: str = ""
+    thinking: str = ""
+    partial_json: None = None
+
+
+class _WordsEvent(msgspec.Struct, gc=False):
+    """Nearly every event is one of these."""
+
+    type: Literal["content_block_delta"]
+    delta: _Words
+    index: int = 0
+    error: None = None
+
+
+_decode_words = msgspec.json.Decoder(_WordsEvent).decode
+
+
 class _Parser(JsonParser):
     def __init__(self, reply: Reply) -> None:
         super().__init__(reply)
         self._inputs: dict[str, int] = {}
         self._calls: dict[int, str] = {}  # by block: the arguments that it opened with, until others come
         self._unshown: set[int] = set()  # the blocks of thinking that have shown no text
+
+    def deltas(self, events: Iterable[bytes], name: str) -> Deltas:
+        found = leading(_decode_words, events) if name in ("", "content_block_delta") else []
+        self._unshown -= {event.index for event in found if event.delta.thinking}
+        return Deltas([event.delta.text for event in found], [event.delta.thinking for event in found])
 
     def streamed(self, event: Event, kind: str) -> None:
         delta, index = section(event, "delta"), event.get("index", 0)

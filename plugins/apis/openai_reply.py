@@ -1,15 +1,15 @@
 """Reads chat and completions replies, from OpenAI and from the servers that imitate it."""
 
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import Any
 
 import msgspec
 
-from evalkit.plugin import Parser, Reply
+from evalkit.plugin import Deltas, Parser, Reply
 
 from .json_events import IDLE_EVENTS
 from .lenient_json import error_message, excerpt, loads, message_of
+from .openai_deltas import plain_deltas
 from .tool_calls import ToolCalls
 
 _FAILED = {"error", "abort", "aborted"}  # as finish reasons
@@ -50,39 +50,7 @@ class _Chunk(msgspec.Struct, gc=False):
     error: Any = None
 
 
-# Nearly every chunk is one piece of text and nothing else. These types decode only such a chunk.
-
-
-class _TextDelta(msgspec.Struct, gc=False):
-    content: str
-    reasoning_content: None = None
-    reasoning: None = None
-    refusal: None = None
-    tool_calls: None = None
-    function_call: None = None
-
-
-class _TextChoice(msgspec.Struct, gc=False):
-    index: int = 0
-    delta: _TextDelta | None = None
-    text: str = ""
-    finish_reason: None = None
-    token_ids: None = None
-    response_token_ids: None = None
-    prompt_token_ids: None = None
-    usage: None = None
-    error: None = None
-
-
-class _TextChunk(msgspec.Struct, gc=False):
-    choices: tuple[_TextChoice]
-    usage: None = None
-    prompt_token_ids: None = None
-    error: None = None
-
-
 _decode = msgspec.json.Decoder(_Chunk).decode
-_decode_text = msgspec.json.Decoder(_TextChunk).decode
 
 
 def _decode_leniently(data: bytes) -> _Chunk:
@@ -97,21 +65,18 @@ def _section(usage: dict[str, Any], *names: str) -> dict[str, Any]:
 
 
 class OpenAIParser(Parser):
-    _identified = _plain = False
+    _identified = _plain = _irregular = False
 
     def __init__(self, reply: Reply) -> None:
         super().__init__(reply)
         self._calls: dict[int, ToolCalls] = {}  # by choice
 
-    def texts(self, events: Iterable[bytes]) -> list[str]:
-        found = []
-        with suppress(ValueError, RecursionError):
-            for chunk in map(_decode_text, events if self._plain else ()):
-                (choice,) = chunk.choices
-                if choice.index or not (text := choice.delta.content if choice.delta else choice.text):
-                    break
-                found.append(text)
-        return found
+    def deltas(self, events: Iterable[bytes], name: str) -> Deltas:
+        if name or not self._plain or self._irregular:
+            return Deltas([])
+        deltas = plain_deltas(events)
+        self._irregular = deltas is None
+        return deltas or Deltas([])
 
     def event(self, data: bytes, name: str) -> None:
         if name:

@@ -1,12 +1,15 @@
 """OpenAI's Responses API."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
-from evalkit.plugin import Audio, Image, Message, Parser, Reply, Request, Target, Turn
+import msgspec
+
+from evalkit.plugin import Audio, Deltas, Image, Message, Parser, Reply, Request, Target, Turn
 
 from . import content, tool_history
+from .batches import leading
 from .json_api import Generating, whole_number
 from .json_events import Event, JsonParser, section
 from .lenient_json import message_of
@@ -43,6 +46,19 @@ def _tool(function: dict[str, Any]) -> content.Json:
     return {"type": "function", "strict": False, **function}
 
 
+class _WordsEvent(msgspec.Struct, gc=False):
+    """Nearly every event is one of these."""
+
+    type: Literal[
+        "response.output_text.delta", "response.reasoning_text.delta", "response.reasoning_summary_text.delta"
+    ]
+    delta: str
+    error: None = None
+
+
+_decode_words = msgspec.json.Decoder(_WordsEvent).decode
+
+
 class _Parser(JsonParser):
     def __init__(self, reply: Reply) -> None:
         super().__init__(reply)
@@ -50,6 +66,12 @@ class _Parser(JsonParser):
         self._count = 0
         self._argued: set[int] = set()
         self._spoke = False
+
+    def deltas(self, events: Iterable[bytes], name: str) -> Deltas:
+        found = leading(_decode_words, events) if not name or name.endswith(".delta") else []
+        self._spoke |= bool(found)
+        texts = [event.delta if event.type in _TEXT else "" for event in found]
+        return Deltas(texts, [event.delta if event.type in _REASONING else "" for event in found])
 
     def streamed(self, event: Event, kind: str) -> None:
         if kind in _TEXT:
@@ -64,7 +86,9 @@ class _Parser(JsonParser):
             item, done = section(event, "item"), kind.endswith("done")
             index = self._calls.get(item.get("id"), self._calls.get(event.get("output_index")))
             if item.get("type") in _CALLS and not (done and index in self._argued):
-                self._call(item.get("id"), event.get("output_index"), item.get("name") or "", _arguments(item) * done)
+                self._call(
+                    item.get("id"), event.get("output_index"), item.get("name") or "", _arguments(item) if done else ""
+                )
         elif kind in _ENDS:
             response = section(event, "response")
             if not self._spoke:  # some servers give everything in the last event

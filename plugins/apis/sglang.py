@@ -1,15 +1,36 @@
 """SGLang's own /generate."""
 
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
-from evalkit.plugin import EvalkitError, Parser, Reply, Request, Target, Turn, option
+import msgspec
 
+from evalkit.plugin import Deltas, EvalkitError, Parser, Reply, Request, Target, Turn, option
+
+from .batches import Count, leading
 from .json_api import Generating, whole_number
 from .json_events import Event, JsonParser, section
 from .lenient_json import message_of
 
 _SURE_AFTER = 3  # events that each began with the one before; "a", "ab" may be chance
+
+
+class _About(msgspec.Struct, gc=False):
+    completion_tokens: Count
+    finish_reason: None = None
+
+
+class _Step(msgspec.Struct, gc=False):
+    """Every event but the last is one of these."""
+
+    meta_info: _About
+    text: str = ""
+    output_ids: list[Count] = []
+    error: None = None
+
+
+_decode_step = msgspec.json.Decoder(_Step).decode
 
 
 class _Parser(JsonParser):
@@ -22,12 +43,25 @@ class _Parser(JsonParser):
         self._growths = 0 if seen.get("incremental", True) else _SURE_AFTER
         self._ids = 0
 
-    def streamed(self, event: Event, kind: str) -> None:
-        about, ids = section(event, "meta_info"), event.get("output_ids") or []
-        total = about.get("completion_tokens")
+    def deltas(self, events: Iterable[bytes], name: str) -> Deltas:
+        # The last is left to `streamed`, which reads the rest of the usage.
+        steps = [] if name else leading(_decode_step, events)[:-1]
+        texts, ids, totals = [], [], [step.meta_info.completion_tokens for step in steps]
+        for step, total in zip(steps, totals, strict=True):
+            ids.append(self._new_ids(step.output_ids, total))
+            texts.append(self._new_text(step.text))
+        return Deltas(texts, (), ids if any(ids) else (), totals)
+
+    def _new_ids(self, ids: list[int], total: int | None) -> list[int]:
         if self._ids and len(ids) == total:  # all of them again, and then so is the text
             ids, self._growths = ids[self._ids :], _SURE_AFTER
         self._ids += len(ids)
+        return ids
+
+    def streamed(self, event: Event, kind: str) -> None:
+        about = section(event, "meta_info")
+        total = about.get("completion_tokens")
+        ids = self._new_ids(event.get("output_ids") or [], total)
         self.reply.text(self._new_text(event.get("text") or ""))
         if ids:
             self.reply.token_ids(ids)

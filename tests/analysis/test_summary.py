@@ -3,7 +3,9 @@
 import pytest
 
 from evalkit.analysis import sweeps
-from evalkit.analysis.attainment import confidence, requests_to_confirm
+from evalkit.analysis.run import Search
+from evalkit.analysis.slo import confidence, requests_to_confirm
+from evalkit.report import tables
 from tests.support.simulated import request, summary
 
 
@@ -161,3 +163,19 @@ def test_stalls_matter_only_when_they_outlast_a_gap():
     assert codes(summary(steady(), [(0, 5, 0.2)])) == []
     assert codes(summary(steady(), [(0, at / 10, 0.015) for at in range(400)], clock="loop")) == ["client_bound"]
     assert "up to 200 ms" in summary(steady(), [(0, at, 0.2) for at in (5, 15, 25)]).warnings[0].message
+
+
+@pytest.mark.parametrize(("reader", "warned"), [("native", False), ("python", True)])
+def test_a_busy_worker_spoils_stamps_only_without_the_native_reader(reader, warned):
+    made = summary([request(float(at)) for at in range(20)], reader=reader, workers=[{"busy": 0.95}])
+    assert any("native reader is not built" in warning.message for warning in made.warnings) == warned
+    assert made.warns("client_bound") == warned
+
+
+def test_a_search_warns_of_the_client_once():
+    runs = [
+        summary([request(0.0)], id=n, concurrency=n, model="m", workers=[{"busy": 0.9 + n / 100}]) for n in (1, 2, 3)
+    ]
+    shown = tables.summary(runs, Search("parallel", 3, 3, False, None, "client", ""))
+    assert shown.count("client_bound") == 1
+    assert "run 1, 2, 3: client_bound" in shown

@@ -27,7 +27,7 @@ class Worker:
         monkeypatch.setattr(pacer, "asyncio", SimpleNamespace(get_running_loop=lambda: self))
         monkeypatch.setattr(pacer, "Exchange", self._exchange)
         usual = {"slots": None, "duration": None, "ramp_up": 0.0, "stagger": 0, "retries": 0, "built_up": 0.0}
-        self.pacer = pacer.Pacer(Begin(None, {}, None, 0, **usual | plan), OpenAI(), [None], self.reports.append)
+        self.pacer = pacer.Pacer(Begin(None, {}, None, 0, **usual | plan), OpenAI(), [None], None, self.reports.append)
 
     def call_later(self, delay, function, *arguments):
         timer = SimpleNamespace(call=lambda: function(*arguments))

@@ -1,4 +1,4 @@
-"""One suite for both transports: connections, timeouts, TLS, proxies and limits."""
+"""One suite for both transports and both readers: connections, timeouts, TLS, proxies and limits."""
 
 import itertools
 import os
@@ -6,7 +6,6 @@ import resource
 import signal
 import socket
 import ssl
-import struct
 import threading
 import time
 import zlib
@@ -262,6 +261,11 @@ def test_https_through_a_proxy(perf, serve, authority, monkeypatch):
     assert asked == [[b"CONNECT", f"127.0.0.1:{server.server_port}".encode()]]
 
 
+def cap_memory():
+    """Not under a sanitizer, which reserves terabytes."""
+    resource.setrlimit(resource.RLIMIT_DATA, (500 * 2**20,) * 2)
+
+
 def bomb():
     squeezer = zlib.compressobj(wbits=31)
     while True:
@@ -286,14 +290,14 @@ def test_an_endless_reply_fails_within_a_memory_cap(serve, transport, steps, mes
     run(
         *("perf", "--url", server.url, "--prompt", "hi", "-n", 1, "--no-test-connection", "--transport", transport),
         status=1,
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (500 * 2**20,) * 2),
+        preexec_fn=None if "SANITIZER" in os.environ else cap_memory,
     )
     (row,) = stored()
     assert row["error_kind"] == "protocol"
     assert message in row["error"]
 
 
-def test_the_kernel_stamps_a_token_that_a_stopped_client_reads_late(serve):
+def test_the_kernel_stamps_a_token_that_a_stopped_client_reads_late(serve, reader):
     go, marks = threading.Event(), []
     server = serve(Reply([go.wait, text("a") + STOP + DONE, lambda: marks.append(time.time())]))
     with started("perf", "--url", server.url, "--prompt", "hi", "-n", 1, "--no-test-connection") as client:
@@ -313,17 +317,18 @@ def test_the_kernel_stamps_a_token_that_a_stopped_client_reads_late(serve):
 @pytest.mark.parametrize("step", [-3600, -0.01, 0.01, 3600])
 def test_setting_the_wall_clock_moves_no_stamp(monkeypatch, step):
     offset = [1000.0]
-    monkeypatch.setattr(kernel_clock, "_wall_minus_monotonic", lambda: offset[0])
+    monkeypatch.setattr(kernel_clock, "time", lambda: 60 + offset[0])
+    monkeypatch.setattr(kernel_clock, "perf_counter", lambda: 60)
     clock = kernel_clock.KernelClock()
     offset[0] += step
     clock.follow()
-    before, after = (struct.pack("ll", *divmod(round(t * 1e9), 10**9)) for t in (1050, offset[0] + 50.002))
-    assert clock.arrivals([after], 50.003, 50.003)[0] == pytest.approx([50.002])
+    before, after = 1050, offset[0] + 50.002
+    assert clock.arrivals([after], [50.003])[0] == pytest.approx([50.002])
     if abs(step) > 1:
-        assert clock.arrivals([before], 50.001, 50.001)[0] == pytest.approx([50.0])
+        assert clock.arrivals([before, after], [50.001, 50.003])[0] == pytest.approx([50.0, 50.002])
 
 
-def test_chunks_that_are_parsed_late_under_load_are_all_there(perf):
+def test_chunks_that_are_parsed_late_under_load_are_all_there(perf, reader):
     with served("serve", "--simulate", "--ttft-ms", 10, "--gap-ms", 10) as url:
         (run_,) = perf(url, model="simulated", parallel=64, number=128, output_tokens=70, read_timeout=20)
     assert run_.requests.ok == 128

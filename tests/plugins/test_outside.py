@@ -1,6 +1,7 @@
 """Other people's plugins, and evalkit installed away from its checkout."""
 
 import json
+import os
 import re
 import shutil
 import sys
@@ -69,22 +70,34 @@ def test_installed_from_a_wheel_and_from_git_with_a_strangers_package(serve, ser
     code = {name for name in tracked if name.startswith(("evalkit/", "plugins/", "local_server/"))}
     with tarfile.open(next(Path("dist").glob("*.tar.gz"))) as sdist:
         packed = {file.name.partition("/")[2] for file in sdist if file.isfile() and ".egg-info/" not in file.name}
-    assert packed == code | {"LICENSE", "MANIFEST.in", "PKG-INFO", "README.md", "pyproject.toml", "setup.cfg"}
+    assert packed == code | {
+        "LICENSE",
+        "MANIFEST.in",
+        "PKG-INFO",
+        "README.md",
+        "pyproject.toml",
+        "setup.cfg",
+        "setup.py",
+    }
     with zipfile.ZipFile(next(Path("dist").glob("*.whl"))) as wheel:
         packed = {name for name in wheel.namelist() if ".dist-info/" not in name}
+    code.add("evalkit/load/transports/_reader.abi3.so")
     assert packed == {re.sub("^local_server", "evalkit_server", re.sub("^plugins", "evalkit_plugins", n)) for n in code}
     run("-m", "venv", "--without-pip", "fresh", program=sys.executable)
     fresh = {"program": tmp_path / "fresh/bin/evalkit"}
 
-    def pip(*words):
-        return run("-m", "pip", "--python", "fresh/bin/python", *words, program=sys.executable).stdout
+    def pip(*words, **variables):
+        environment = os.environ | variables
+        return run("-m", "pip", "--python", "fresh/bin/python", *words, program=sys.executable, env=environment).stdout
 
-    for origin in (next(Path("dist").glob("*.whl")), f"git+file://{source}"):
+    wheel, url = next(Path("dist").glob("*-abi3-*.whl")), f"git+file://{source}"
+    for origin, variables, reader in ((wheel, {}, "native"), (url, {"CC": "false"}, "python"), (url, {}, "native")):
         pip("uninstall", "-y", "evalkit-perf")
-        pip("install", "--no-compile", origin)
+        pip("install", "--no-compile", origin, **variables)
         unprobed = ("--model", "m", "--no-test-connection")  # a probe would show that this server has no template
         assert "2 ok" in run("perf", "--url", server.url, "-n", 2, "--tokenizer-path", smol, *unprobed, **fresh).stdout
         assert len(server.prompts[-1].split()) == 128 - 30
+        assert query("select reader from runs")[-1] == {"reader": reader}
     assert "torch" not in pip("list")
     for words in (["perf", "--api", "local"], ["serve", "--model", "m"]):
         (line,) = run(*words, status=2, **fresh).stderr.splitlines()

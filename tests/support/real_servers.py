@@ -18,7 +18,7 @@ daemon off;
 master_process off;
 pid nginx.pid;
 error_log error.log;
-events {{}}
+events {{ worker_connections 2048; }}
 http {{
     access_log off;
     client_body_temp_path body;
@@ -32,6 +32,7 @@ http {{
         ssl_certificate_key server.pem;
         location / {{ proxy_pass {upstream}; }}
         location /unbuffered/ {{ proxy_pass {upstream}/; proxy_buffering off; }}
+        location /kept/ {{ proxy_pass {upstream}/; proxy_buffering off; proxy_http_version 1.1; }}
     }}
 }}
 """

@@ -46,14 +46,16 @@ def _late(e: Evidence) -> str | None:
 
 
 def _busy(e: Evidence) -> str | None:
+    if e.run.reader == "native":  # its stamps do not depend on Python keeping up
+        return None
     busy = max((worker.get("busy") or 0 for worker in e.run.workers or []), default=0)
     return f"a worker kept its processor {min(busy, 1):.0%} busy" if busy > 0.9 else None
 
 
 def client_bound(e: Evidence) -> str | None:
     if signs := [sign for check in (_stalled, _late, _busy) if (sign := check(e))]:
-        return (
-            f"These metrics partly describe the client: {'; '.join(signs)}. Give it an idle machine, "
-            "more --workers or less load."
-        )
+        cure = "Give it an idle machine, more --workers or less load."
+        if e.run.reader == "python":
+            cure += " The native reader is not built; install evalkit again with a C compiler and Python's headers."
+        return f"These metrics partly describe the client: {'; '.join(signs)}. {cure}"
     return None

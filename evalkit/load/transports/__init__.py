@@ -14,6 +14,7 @@ from ...errors import EvalkitError
 from ...plugin import Request
 from ..messages import Network
 from ..record import Failure
+from .reader import Reader
 
 # A server that closed an idle connection shows it within a round trip. A later close is a failure.
 STALE_WITHIN = 2.0
@@ -29,8 +30,11 @@ class Receiver(Protocol):
 
     def head(self, status: int, headers: dict[str, str], at: float) -> None: ...
 
-    def body(self, pieces: list[bytes], times: list[float], lag: float) -> None:
-        """Each with its time. `lag` is the longest that one waited to be read, or negative if unknown."""
+    def body(self, pieces: list[bytes], times: list[float], lag: float, last: bool = False) -> None:
+        """Pieces of the body, each with its time. With `last`, `closed` follows at once.
+
+        `lag` is the longest that one waited to be read, or negative if that is unknown.
+        """
 
     def closed(self, at: float, failure: Failure | None) -> None: ...
 
@@ -51,11 +55,13 @@ class Transport(Protocol):
     async def close(self) -> None: ...
 
 
-def create(network: Network, url: str) -> Transport:
+def create(network: Network, url: str, reader: Reader | None) -> Transport:
+    """The direct transport needs a reader, which any number of them can share."""
     if network.transport == "direct":
+        assert reader
         from .direct import DirectTransport
 
-        return DirectTransport(Endpoint(network, url))
+        return DirectTransport(Endpoint(network, url), reader)
     from .portable import AiohttpTransport
 
     return AiohttpTransport(Endpoint(network, url))

@@ -1,11 +1,10 @@
 """Moves the kernel's stamps, which are wall-clock times, onto the monotonic clock."""
 
-import struct
 from collections.abc import Sequence
+from operator import sub
 from time import perf_counter, time
-from typing import Any
 
-_timespecs = struct.Struct("ll").iter_unpack
+_USUAL_LAG = 0.02
 
 
 def _wall_minus_monotonic() -> float:
@@ -21,23 +20,22 @@ class KernelClock:
 
     def follow(self) -> None:
         """Notice if the wall clock has been set."""
+        if abs(time() - perf_counter() - self._offset) <= 1e-4:
+            return
         if abs((offset := _wall_minus_monotonic()) - self._offset) > 1e-4:
             self._earlier, self._offset = self._offset, offset
 
-    def arrivals(self, stamps: Sequence[Any], first_read: float, now: float) -> tuple[list[float], float]:
-        """When each read's bytes arrived, and how long the first waited to be read, or -1 without stamps."""
-        if None in stamps:
-            unstamped = [first_read, *[now] * (len(stamps) - 1)]
-            return [
-                self.arrivals([s], at, at)[0][0] if s else at for s, at in zip(stamps, unstamped, strict=True)
-            ], -1.0
+    def arrivals(self, stamps: Sequence[float], read_at: Sequence[float]) -> tuple[list[float], float]:
+        """When each read's bytes arrived, and the longest that one waited to be read, or -1 without stamps."""
         offset = self._offset
-        times = [seconds + nanoseconds * 1e-9 - offset for seconds, nanoseconds in _timespecs(b"".join(stamps))]
-        if not (0 <= first_read - times[0] < 0.02 and times[0] <= times[-1] <= now):
-            times = [self._doubtful(at + offset, now if index else first_read) for index, at in enumerate(times)]
-        return times, first_read - times[0]
+        times = [stamp - offset for stamp in stamps]
+        lags = list(map(sub, read_at, times))
+        if min(lags) >= 0 and (longest := max(lags)) < _USUAL_LAG:
+            return times, longest
+        self.follow()
+        times = [self._doubtful(stamp, at) if stamp else at for stamp, at in zip(stamps, read_at, strict=True)]
+        return times, max(map(sub, read_at, times)) if all(stamps) else -1.0
 
     def _doubtful(self, stamp: float, read_at: float) -> float:
-        self.follow()
-        # The packet may have been stamped before the clock was set, or after.
+        """The packet may have been stamped before the clock was set, or after."""
         return max((t for t in (stamp - self._offset, stamp - self._earlier) if t <= read_at), default=read_at)

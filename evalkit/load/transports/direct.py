@@ -3,10 +3,11 @@
 import asyncio
 import socket
 import ssl
-from bisect import bisect_right
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import chain, repeat
+from operator import sub
 from time import perf_counter
 from typing import Any
 
@@ -17,7 +18,7 @@ from ...plugin import Request
 from ..record import Failure
 from . import STALE_WITHIN, Endpoint, Receiver, lost, open_many
 from .clock import KernelClock
-from .poller import Inbox, Poller
+from .reader import Reader
 from .stale import went_unread
 from .tls import Tls
 
@@ -27,10 +28,10 @@ _MAX_HEAD = 2**18
 
 
 class DirectTransport:
-    def __init__(self, endpoint: Endpoint) -> None:
+    def __init__(self, endpoint: Endpoint, reader: Reader) -> None:
         self.endpoint = endpoint
         self.loop = asyncio.get_running_loop()
-        self.poller = Poller()
+        self.reader = reader
         self.idle: deque[_Connection] = deque()
         self.clock = KernelClock()
         self._addresses: list[Any] = []
@@ -54,7 +55,6 @@ class DirectTransport:
     async def close(self) -> None:
         while self.idle:
             self.idle.pop().close()
-        self.poller.close()
 
     def _encode(self, request: Request) -> bytes:
         key = (request.method, request.path, request.headers)
@@ -140,17 +140,16 @@ class _Call:
 class _Connection:
     def __init__(self, transport: DirectTransport, sock: socket.socket, tls: Tls | None) -> None:
         self._transport, self._sock, self._tls = transport, sock, tls
-        self._opened = self._written = self._last_read = perf_counter()
+        self._opened = self._written = perf_counter()
         self._used = self._in_body = False
         self._status = self._head_size = 0
-        self._poller = transport.poller
-        self._inbox = Inbox(sock, self.catch_up, self._hung_up)
+        self._reader = transport.reader
         self._call: _Call | None = None
         self._unsent = memoryview(b"")
         self._pieces: list[bytes] = []
         self.on_body = self._pieces.append
         self._parser: Any = httptools.HttpResponseParser(self)
-        self._poller.add(self._inbox)
+        self._reader.add(sock, self, encrypted=tls is not None)
 
     def begin(self, call: _Call, waited: bool) -> None:
         self._call, call.connection = call, self
@@ -179,36 +178,33 @@ class _Connection:
 
     def catch_up(self) -> None:
         """Parse what has been read. The receiver gets all of it in one call."""
-        held, self._inbox.held = self._inbox.held, []
-        if not held or self._parser is None:
+        if self._parser is None:
             return
-        reads = held[::2]
-        times, lag = self._transport.clock.arrivals(held[1::2], self._inbox.read_at, perf_counter())
-        gap = times[1] - times[0] if len(times) > 1 else times[0] - self._last_read
-        self._poller.note_gap(gap if lag >= 0 else 0.0)
-        self._last_read, call = times[-1], self._call
+        reads, stamps, read_at = self._reader.take(self._sock)
+        if not reads:
+            return
+        (times, lag), call = self._transport.clock.arrivals(stamps, read_at), self._call
         ends, failure = self._unwrap(reads)
         if call and not self._in_body and self._status:
             self._in_body = True
             call.receiver.head(self._status, self._headers, times[0])
         if call and (pieces := self._pieces.copy()):
             self._pieces.clear()
-            if ends != list(range(1, len(pieces) + 1)):  # not one piece for each read
-                times = [times[bisect_right(ends, index)] for index in range(len(pieces))]
-            call.receiver.body(pieces, times, lag)
+            each = map(repeat, times, map(sub, ends, [0, *ends]))  # a read's time, for each of its pieces
+            call.receiver.body(pieces, list(chain.from_iterable(each)), lag, last=self._complete)
         if self._call and self._complete:
-            self._release(self._call, self._last_read, reusable=self._keep and not (failure or self._unsent))
+            self._release(self._call, times[-1], reusable=self._keep and not (failure or self._unsent))
         elif failure:
             self._fail(failure)
         elif self._tls and self._tls.ended:
-            self._hung_up(clean=True)
+            self.hung_up(clean=True)
 
     def _unwrap(self, reads: Sequence[bytes]) -> tuple[list[int], Failure | None]:
         """Takes off TLS and HTTP. Returns how many pieces of body there were after each read."""
         ends: list[int] = []
         feed, pieces = self._parser.feed_data, self._pieces
         try:
-            for data in map(self._tls.decrypt, reads) if self._tls else reads:
+            for data in self._tls.decrypt(reads) if self._tls else reads:
                 if not self._status and data:
                     self._head_size += len(data)
                     if self._call is None or self._head_size > _MAX_HEAD:  # an idle connection is just closed
@@ -246,7 +242,7 @@ class _Connection:
             self.close()
         call.receiver.closed(at, None)
 
-    def _hung_up(self, clean: bool) -> None:
+    def hung_up(self, clean: bool) -> None:
         self.catch_up()
         call, now = self._call, perf_counter()
         if call is None:
@@ -279,6 +275,6 @@ class _Connection:
             self._call = None
         elif self in self._transport.idle:
             self._transport.idle.remove(self)
-        self._poller.remove(self._inbox)
+        self._reader.remove(self._sock)
         self._transport.loop.remove_writer(self._sock.fileno())
         self._parser = None

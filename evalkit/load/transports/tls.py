@@ -3,9 +3,9 @@
 import asyncio
 import socket
 import ssl
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
 
-_READ_SIZE = 2**16
+_READ_SIZE, _RECORD_SIZE = 2**16, 2**14
 
 
 class Tls:
@@ -30,12 +30,16 @@ class Tls:
         self._session.write(data)
         return self._outgoing.read()
 
-    def decrypt(self, data: bytes) -> bytes:
-        self._incoming.write(data)
-        plain = b""
-        with suppress(ssl.SSLWantReadError):
-            while self._incoming.pending and not self.ended:
-                piece = self._session.read(_READ_SIZE)
-                plain += piece
-                self.ended = not piece
-        return plain
+    def decrypt(self, reads: Iterable[bytes]) -> Iterator[bytes]:
+        """The plain text that each read completes."""
+        incoming, read = self._incoming, self._session.read
+        for data in reads:
+            incoming.write(data)
+            plain = b""
+            try:
+                while incoming.pending and not self.ended:
+                    plain += (piece := read(_RECORD_SIZE))
+                    self.ended = not piece
+            except ssl.SSLWantReadError:
+                pass
+            yield plain

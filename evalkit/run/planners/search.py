@@ -4,13 +4,12 @@ import math
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from ...analysis.attainment import requests_to_confirm
 from ...analysis.run import Run, Search, describe_load
+from ...analysis.slo import requests_to_confirm
 from ...config.settings import PerfSettings
 from ...load.schedule import Load
 from ..loads import load_for
 from ..step import Step
-from ..stop_rules.slo import SloEarlyStop
 from ..workers import most_concurrency
 from . import probe_size
 from .base import CutShort, Note, Planner
@@ -130,6 +129,8 @@ class _Searcher:
         return float(f"{(low + high) / 2:.4g}") if high - low > _RATE_PRECISION * low else None
 
     def _probe(self, value: float, at_least: int = 0) -> Planner[bool]:
+        from ..stop_rules.slo import SloEarlyStop
+
         settings = self.settings
         if self._by_rate:
             load = probe_size.load_at(settings, float(value), self._pace, at_least)

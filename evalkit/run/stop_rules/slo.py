@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from ...analysis.attainment import OneRow, allowed_misses, meets
-from ...analysis.slo import Slo
+from ...analysis.attainment import OneRow, meets
+from ...analysis.slo import Slo, allowed_misses
 from ...store.rows import RequestRow
 from .base import RunView, StopReason, StopRule
 

@@ -1,4 +1,4 @@
-"""Watches the direct transport's sockets, and batches its work where that costs no accuracy.
+"""The reader in Python, for where the native one is not built. It batches its work where that costs no accuracy.
 
 Reading comes first, since a stamp lasts only until the stream's next packet: all parsing is done in short
 slices between reads.
@@ -14,44 +14,51 @@ safe because the time of arrival is the kernel's:
 import asyncio
 import select
 import socket
+import struct
 from collections import deque
 from collections.abc import Callable
 from functools import partial
 from time import perf_counter, sleep
 from typing import Any
 
-_NAP_SHARE = 0.1  # of the gap that nine in ten exceed
+from .reader import Owner, Reads
+
+_NAP_FRACTION = 0.1  # of the gap that nine in ten exceed
 _SHORTEST_NAP, _LONGEST_NAP = 0.0003, 0.001
 _HOLD = 0.6  # the longest that a chunk waits to be parsed
 _SLICE = 0.001  # of parsing, between reads
 _WINDOW = 0.1  # between decisions
 _BUSY = 200  # reads in a window
 _BATCH = 128
-_MOST_HELD = 2 * 32
+_MOST_HELD = 3 * 32
 _SMALL_READ, _BIG_READ = 470, 2**16  # the first fits Python's own allocator, and most chunks
+_TIMESPEC = struct.Struct("ll")
+_NO_STAMP = _TIMESPEC.pack(0, 0)
 _EVENTS = select.EPOLLIN | select.EPOLLRDHUP | select.EPOLLET
 
 
-class Inbox:
+class _Inbox:
     """A socket, with what has been read from it and not yet parsed."""
 
-    __slots__ = ("held", "hung_up", "parse", "read_at", "receive", "size", "socket")
+    __slots__ = ("held", "hung_up", "last_stamp", "parse", "receive", "size", "socket")
 
     def __init__(self, sock: socket.socket, parse: Callable[[], None], hung_up: Callable[[bool], None]) -> None:
         self.socket, self.parse, self.hung_up = sock, parse, hung_up
         self.receive = sock.recvmsg
-        self.held: list[Any] = []  # each read's bytes, and then its stamp or None
-        self.read_at = 0.0  # when the first of them was read
+        self.held: list[Any] = []  # each read's bytes, its packed stamp, and when it was read
+        self.last_stamp = 0.0
         self.size = _SMALL_READ
 
 
-class Poller:
+class PythonReader:
+    name = "python"
+
     def __init__(self) -> None:
         self._busy = False
         self._gaps: list[float] = []  # since the last decision
         self._nap = 0.0
         self._reads, self._since = 0, perf_counter()
-        self._inboxes: dict[int, Inbox] = {}
+        self._inboxes: dict[int, _Inbox] = {}
         self._held: deque[tuple[float, Callable[[], None]]] = deque()
         self._urgent: deque[Callable[[], None]] = deque()
         self._resuming = False
@@ -59,29 +66,37 @@ class Poller:
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._epoll.fileno(), self._poll)
 
-    def add(self, inbox: Inbox) -> None:
-        self._inboxes[inbox.socket.fileno()] = inbox
-        self._epoll.register(inbox.socket, _EVENTS)
+    def add(self, sock: socket.socket, owner: Owner, encrypted: bool) -> None:
+        self._inboxes[sock.fileno()] = _Inbox(sock, owner.catch_up, owner.hung_up)
+        self._epoll.register(sock, _EVENTS)
 
-    def remove(self, inbox: Inbox) -> None:
-        del self._inboxes[inbox.socket.fileno()]
+    def remove(self, sock: socket.socket) -> None:
+        del self._inboxes[sock.fileno()]
         if not self._epoll.closed:
-            self._epoll.unregister(inbox.socket)
+            self._epoll.unregister(sock)
+
+    def take(self, sock: socket.socket) -> Reads:
+        inbox = self._inboxes[sock.fileno()]
+        held, inbox.held = inbox.held, []
+        stamps = [seconds + nanoseconds * 1e-9 for seconds, nanoseconds in _TIMESPEC.iter_unpack(b"".join(held[1::3]))]
+        if stamps:  # a sample of the time between two reads of one stream
+            self._gaps.append(stamps[1] - stamps[0] if len(stamps) > 1 else stamps[0] - inbox.last_stamp)
+            inbox.last_stamp = stamps[-1]
+        return held[::3], stamps, held[2::3]
+
+    def stalls(self) -> None:
+        return None
 
     def close(self) -> None:
         self._loop.remove_reader(self._epoll.fileno())
         self._epoll.close()
 
-    def note_gap(self, seconds: float) -> None:
-        """A sample of the time between two reads of one stream."""
-        self._gaps.append(seconds)
-
-    def _read_again(self, inbox: Inbox, full: bool) -> None:
+    def _read_again(self, inbox: _Inbox, full: bool) -> None:
         """More waits than one read gave. Registering anew has it reported, after the other streams' turn."""
         inbox.size = _BIG_READ if full else inbox.size
         self._epoll.modify(inbox.socket, _EVENTS)
 
-    def _parse_later(self, inbox: Inbox) -> None:
+    def _parse_later(self, inbox: _Inbox) -> None:
         if not self._held:
             self._loop.call_later(_HOLD, self._parse_held)
         self._held.append((perf_counter() + _HOLD, inbox.parse))
@@ -109,7 +124,7 @@ class Poller:
     def _poll(self) -> None:
         """The hot loop: for most chunks, one system call and one append."""
         ready, inboxes, urgent = self._epoll.poll(0, _BATCH), self._inboxes, self._urgent
-        most, data_only = _MOST_HELD * self._busy, select.EPOLLIN
+        most, data_only = _MOST_HELD if self._busy else 0, select.EPOLLIN
         for descriptor, events in ready:
             inbox = inboxes[descriptor]
             try:
@@ -123,14 +138,11 @@ class Poller:
                 urgent.append(partial(inbox.hung_up, True))
                 continue
             held = inbox.held
-            held.append(data)
-            held.append(control[0][2] if control else None)
+            held += data, control[0][2] if control else _NO_STAMP, perf_counter()
             # A chunk that ends in a blank line is an event, with more of the reply to come.
             can_wait: Any = control and len(held) < most and data[-4:] == b"\n\n\r\n"
-            if len(held) == 2:
-                inbox.read_at = perf_counter()
-                if can_wait := can_wait and not data.startswith(b"HTTP/"):
-                    self._parse_later(inbox)
+            if len(held) == 3 and (can_wait := can_wait and not data.startswith(b"HTTP/")):
+                self._parse_later(inbox)
             if not can_wait:
                 urgent.append(inbox.parse)
             if events != data_only or len(data) == inbox.size:
@@ -150,6 +162,6 @@ class Poller:
         if not self._busy:
             self._nap = 0.0
         elif sample := sorted(self._gaps):
-            self._nap = min(_LONGEST_NAP, _NAP_SHARE * sample[len(sample) // 10])
+            self._nap = min(_LONGEST_NAP, _NAP_FRACTION * sample[len(sample) // 10])
         self._gaps.clear()
         self._reads, self._since = 0, self._since + elapsed
