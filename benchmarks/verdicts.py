@@ -1,4 +1,4 @@
-"""Prints each figure beside its target, and remembers a miss."""
+"""Prints each result beside its target, and remembers a miss."""
 
 import sys
 
