@@ -64,10 +64,10 @@ def perf():
     return run
 
 
-def _use_reader(name, folder, monkeypatch):
+def _use_reader(name, folders, monkeypatch):
     """Without the native one, here and in every process that is started, as if it had not been built."""
     if name == "python":
-        folder.mkdir()
+        folder = folders.mktemp("no_reader")
         (folder / "sitecustomize.py").write_text(f"import sys\nsys.modules[{NATIVE_READER!r}] = None\n")
         monkeypatch.setitem(sys.modules, NATIVE_READER, None)
         monkeypatch.syspath_prepend(folder)
@@ -75,15 +75,15 @@ def _use_reader(name, folder, monkeypatch):
 
 
 @pytest.fixture(params=["native", "python"])
-def reader(request, tmp_path, monkeypatch):
-    _use_reader(request.param, tmp_path / "no_reader", monkeypatch)
+def reader(request, tmp_path_factory, monkeypatch):
+    _use_reader(request.param, tmp_path_factory, monkeypatch)
     return request.param
 
 
 @pytest.fixture(params=["native", "python", "aiohttp"])
-def transport(request, tmp_path, monkeypatch):
+def transport(request, tmp_path_factory, monkeypatch):
     """The direct one with each of its readers, and aiohttp."""
-    _use_reader(request.param, tmp_path / "no_reader", monkeypatch)
+    _use_reader(request.param, tmp_path_factory, monkeypatch)
     return "aiohttp" if request.param == "aiohttp" else "direct"
 
 

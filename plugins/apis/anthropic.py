@@ -13,7 +13,7 @@ from evalkit.plugin import Audio, Deltas, EvalkitError, Image, Message, Parser, 
 from . import content, tool_history
 from .batches import leading
 from .json_api import Generating, whole_number
-from .json_events import Event, JsonParser, section
+from .json_events import Event, JsonParser, NoError, section
 
 _INPUTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")  # the prompt is their sum
 _SYSTEM = ("system", "developer")
@@ -67,13 +67,12 @@ class _Words(msgspec.Struct, gc=False):
     partial_json: None = None
 
 
-class _WordsEvent(msgspec.Struct, gc=False):
+class _WordsEvent(NoError):
     """Nearly every event is one of these."""
 
     type: Literal["content_block_delta"]
     delta: _Words
     index: int = 0
-    error: None = None
 
 
 _decode_words = msgspec.json.Decoder(_WordsEvent).decode

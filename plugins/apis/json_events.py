@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import msgspec
+
 from evalkit.plugin import Parser
 
 from .lenient_json import error_message, excerpt, loads
@@ -50,3 +52,11 @@ def _is_error(event: Any) -> bool:
     if not isinstance(event, dict):
         return False
     return bool(event.get("error") or event.get("detail")) or "error" in (event.get("type"), event.get("object"))
+
+
+class NoError(msgspec.Struct, gc=False, kw_only=True):
+    """The base of a type for plain events. It refuses any field by which `_is_error` might know one."""
+
+    error: None = None
+    detail: None = None
+    object: None = None

@@ -41,6 +41,8 @@ class _Usage(msgspec.Struct, gc=False):
 
 class _Chunk(msgspec.Struct, gc=False):
     choices: tuple[_Choice]
+    object: Literal["chat.completion.chunk", "text_completion", "transcription.chunk", "translation.chunk", ""] = ""
+    type: None = None  # either of these two may say "error"
     usage: _Usage | None = None
     prompt_token_ids: None = None
     error: None = None

@@ -11,7 +11,7 @@ from evalkit.plugin import Audio, Deltas, Image, Message, Parser, Reply, Request
 from . import content, tool_history
 from .batches import leading
 from .json_api import Generating, whole_number
-from .json_events import Event, JsonParser, section
+from .json_events import Event, JsonParser, NoError, section
 from .lenient_json import message_of
 
 _LEAST_CAP = 16  # OpenAI refuses less
@@ -46,14 +46,13 @@ def _tool(function: dict[str, Any]) -> content.Json:
     return {"type": "function", "strict": False, **function}
 
 
-class _WordsEvent(msgspec.Struct, gc=False):
+class _WordsEvent(NoError):
     """Nearly every event is one of these."""
 
     type: Literal[
         "response.output_text.delta", "response.reasoning_text.delta", "response.reasoning_summary_text.delta"
     ]
     delta: str
-    error: None = None
 
 
 _decode_words = msgspec.json.Decoder(_WordsEvent).decode

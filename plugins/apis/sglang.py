@@ -10,7 +10,7 @@ from evalkit.plugin import Deltas, EvalkitError, Parser, Reply, Request, Target,
 
 from .batches import Count, leading
 from .json_api import Generating, whole_number
-from .json_events import Event, JsonParser, section
+from .json_events import Event, JsonParser, NoError, section
 from .lenient_json import message_of
 
 _SURE_AFTER = 3  # events that each began with the one before; "a", "ab" may be chance
@@ -21,13 +21,13 @@ class _About(msgspec.Struct, gc=False):
     finish_reason: None = None
 
 
-class _Step(msgspec.Struct, gc=False):
+class _Step(NoError):
     """Every event but the last is one of these."""
 
     meta_info: _About
     text: str = ""
     output_ids: list[Count] = []
-    error: None = None
+    type: None = None
 
 
 _decode_step = msgspec.json.Decoder(_Step).decode

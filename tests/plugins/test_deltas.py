@@ -101,6 +101,11 @@ def test_batches_equal_single_events(kind, stream, monkeypatch):
             {"ensure_ascii": seed % 2, "separators": random.choice([None, (",", ":")])},
         )
         events = stream(random, random.choices(WORDS, k=60), random.choice([0, 20, 60]))
+        if seed % 5 == 0:  # an error, in each of the ways that servers mark one, beside what looks like output
+            events = list(events)
+            events[30][1].update(
+                [random.choice([("error", "no"), ("object", "error"), ("type", "error"), ("detail", "no")])]
+            )
         pieces = [
             ((f"event: {name}{end}" if name else "") + f"data: {json.dumps(data, **style)}{end}{end}").encode()
             for name, data in events
