@@ -9,7 +9,7 @@ from ..errors import EvalkitError
 from ..plugin.options import Options, fraction, option
 from .common import COUNT, TIME, refuse_together, require
 
-_load = partial(option, group="load", roles=("plan",))
+_load = partial(option, group="load")
 _slo = partial(option, group="SLOs")
 _client = partial(option, group="client", roles=("resumable",))
 _SLO_EXAMPLE = ', such as --slo "ttft<=300ms"'
@@ -24,20 +24,19 @@ class LoadSettings(Options):
         "Requests or conversations a second, begun whether or not earlier ones ended. A list is a sweep.",
         metavar="R",
         above=0,
-        maximum=1000000.0,
+        maximum=1e6,
         roles=("plan", "incidental"),
     )
     arrival: Literal["poisson", "constant", "gamma"] | None = _load(
-        None, "The gaps between requests at a --rate. Default: poisson.", roles=()
+        None, "The gaps between requests at a --rate. Default: poisson."
     )
     burstiness: float | None = _load(
         None,
         "The shape of gamma arrivals: 1 is Poisson, less is burstier, more is steadier.",
         metavar="K",
         minimum=0.01,
-        roles=(),
     )
-    repeat: int = _load(1, "Run each step this many times.", **COUNT)
+    repeat: int = _load(1, "Run each step this many times.", **COUNT, roles=("plan",))
     sleep_interval: float = _load(0.0, "Pause between runs.", minimum=0, **TIME, roles=("plan", "resumable"))
     max_errors: str | None = _load(
         None, "Abort when failures pass a count (10) or a fraction (5%).", metavar="N", roles=("resumable",)
@@ -123,20 +122,18 @@ class PerfLoadSettings(LoadSettings):
         (),
         "Measured requests or conversations, for all loads or for each. Default: 20, or 4 times --parallel if more.",
         short="-n",
+        roles=("plan",),
         **COUNT,
     )
-    duration: float | None = _load(
-        None, "Stop sending after this long; requests in flight finish.", above=0, **TIME, roles=()
-    )
+    duration: float | None = _load(None, "Stop sending after this long; requests in flight finish.", above=0, **TIME)
     warmup_num: float | None = _load(
         None,
         "Unmeasured requests first; below 1, a fraction of --number. Default: --parallel, or none with --number.",
         metavar="N",
         minimum=0,
-        roles=(),
     )
-    ramp_up: float = _load(0.0, "Rise to the load over this time, which is not measured.", minimum=0, **TIME, roles=())
-    sweep: bool = _load(False, "Double the concurrency from one until throughput stops growing.")
+    ramp_up: float = _load(0.0, "Rise to the load over this time, which is not measured.", minimum=0, **TIME)
+    sweep: bool = _load(False, "Double the concurrency from one until throughput stops growing.", roles=("plan",))
 
     search: Literal["parallel", "rate"] | None = _slo(
         None, "Find the highest load that passes, from --parallel or --rate, or 1.", roles=("plan",)

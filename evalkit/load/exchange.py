@@ -252,6 +252,7 @@ class Exchange:
                 choice.pieces = []
         record.ended = (at if failure else self._last) - self._origin
         self.freed = at - self._origin
+        record.linger = self.freed - record.ended
         record.lag = self._lag if self._lag >= 0 else None
         record.usage, record.prompt_token_ids = reply.counts, reply.prompt_ids
         record.response_id, record.extra, record.audio_seconds = reply.response_id, reply.extras, reply.seconds

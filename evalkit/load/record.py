@@ -37,6 +37,7 @@ class Record(msgspec.Struct, array_like=True, gc=False, tag=True):
     written: float | None = None
     connect_time: float = 0.0
     lag: float | None = None
+    linger: float = 0.0  # from its end until its connection was done with
     failure: Failure | None = None
     http_status: int | None = None
     streamed: bool = False

@@ -266,7 +266,7 @@ def listing(runs: Sequence[Run]) -> str:
 
 def plan(planned: Mapping[str, Any]) -> str:
     steps, request = planned["steps"], planned["request"]
-    rows = [["Load", "Requests", "Seconds", "Warm-up", "Runs", "Tokens in", "Out, at most"]]
+    rows = [["Load", "Number", "Seconds", "Warm-up", "Runs", "Tokens in", "Out, at most"]]
     keys = ("number", "duration", "warmup", "repeat", "input_tokens", "output_tokens")
     rows += [[step["level"], *(count(step[key]) for key in keys)] for step in steps]
     if len(steps) > 1:

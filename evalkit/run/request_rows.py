@@ -83,6 +83,7 @@ class RowMaker:
         if record.written is not None:
             row.start_time, row.send_delay = origin + record.written, max(0.0, record.written - record.due)
         row.slot_wait, row.connect_time, row.client_lag = record.slot_wait, record.connect_time, record.lag
+        row.linger = record.linger
 
     def _add_request(self, row: RequestRow, sent: Pending, record: Record) -> None:
         (new, turn), request = sent.turn, sent.request

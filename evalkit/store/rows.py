@@ -124,6 +124,7 @@ class RequestRow(msgspec.Struct, kw_only=True, gc=False):
     least_prompt_tokens: int | None = None
     turns: int | None = None
     think_time: float | None = None
+    linger: float | None = None
     # The big ones come last, so that reading the others touches no overflow page.
     inter_token_latencies: bytes | None = None
     tokens_per_event: bytes | None = None

@@ -245,15 +245,15 @@ def insert_quickly(connection: Connection, table: Table, rows: Sequence[msgspec.
 
 def _add_triggers(connection: Connection) -> None:
     """They discard a stored summary when what it came from changes, also by the user's own SQL."""
-    triggers = {"runs_update": ("UPDATE ON runs WHEN new.summary_version IS old.summary_version", "new.id")}
+    discard = "UPDATE runs SET summary = NULL, summary_version = NULL WHERE id = {} AND summary_version IS NOT NULL;"
+    create = "CREATE TRIGGER IF NOT EXISTS {0}_{1} AFTER {1} ON {0} WHEN {2} BEGIN {3} END".format
+    unless_stored = "new.summary_version IS old.summary_version"
+    connection.exec_driver_sql(create("runs", "update", unless_stored, discard.format("new.id")))
     for table in (schema.requests, schema.scores, schema.stalls, schema.server_samples):
-        for change, row in (("insert", "new"), ("update", "new"), ("delete", "old")):
-            triggers[f"{table.name}_{change}"] = (f"{change} ON {table.name}", f"{row}.run_id")
-    for name, (event, run_id) in triggers.items():
-        connection.exec_driver_sql(
-            f"CREATE TRIGGER IF NOT EXISTS {name} AFTER {event} BEGIN UPDATE runs SET summary = NULL, "
-            f"summary_version = NULL WHERE id = {run_id} AND summary_version IS NOT NULL; END"
-        )
+        for change, run_id in (("insert", "new.run_id"), ("update", "new.run_id"), ("delete", "old.run_id")):
+            summarized = f"(SELECT summary_version FROM runs WHERE id = {run_id}) IS NOT NULL"
+            steps = f"{discard.format(run_id)} DELETE FROM run_metrics WHERE run_id = {run_id};"
+            connection.exec_driver_sql(create(table.name, change, summarized, steps))
 
 
 def _present_as_current(connection: Connection) -> None:

@@ -56,3 +56,4 @@ def test_a_rescore_and_changes_by_sql_show(serve):
     evalkit.evaluate(rescore=1)
     change("update requests set ttft = 7")
     assert evalkit.show()[0].ttft.max == 7
+    assert query("select * from run_metrics") == []

@@ -223,6 +223,13 @@ def test_the_servers_delay_in_ending_its_body_is_not_the_clients(perf, serve):
     assert second["due_time"] - first["end_time"] > 0.15
 
 
+@pytest.mark.parametrize(("wait", "warned"), [(0, False), (600, True)])
+def test_slots_that_a_reply_left_open_holds_idle_are_warned_of(perf, serve, wait, warned):
+    (made,) = perf(serve(Reply([1.0, AB, wait])), number=2, parallel=2)
+    assert made.requests.ok == 2
+    assert made.warns("level_not_reached") == warned
+
+
 def test_a_stream_left_open_after_its_finish_reason_is_ok(perf, serve):
     assert perf(serve(Reply([text("a"), STOP, *[0.1, b":\n\n"] * 9999])), number=1, read_timeout=1)[0].requests.ok == 1
 

@@ -10,6 +10,7 @@ from ..hints import cure_for
 from .evidence import Evidence
 
 _FEW = 20
+_LEAST_LINGER = 0.02  # seconds; any server may take a moment to end a body
 
 
 def failures(e: Evidence) -> str | None:
@@ -51,7 +52,20 @@ def level_not_reached(e: Evidence) -> str | None:
         )
     if run.status == "complete" and not run.rate and 0 < len(e.rows.arrivals) < (run.concurrency or 0):
         return f"{len(e.rows.arrivals):,} requests cannot reach a concurrency of {run.concurrency:,}. Send more."
-    return None
+    return _left_open(e)
+
+
+def _left_open(e: Evidence) -> str | None:
+    """A slot is free only once the reply's body has ended, or has been given up."""
+    ok = e.rows.ok
+    waited = float(np.nansum(ok["linger"]))
+    if not e.run.concurrency or waited <= max(_LEAST_LINGER * len(ok), 0.05 * np.nansum(ok["latency"])):
+        return None
+    return (
+        f"The server left replies open for {waited / len(ok) * 1e3:,.0f} ms on average after their end, and their "
+        "slots sent nothing meanwhile. So it had less load than was asked, and throughput is too low. Have it, or its "
+        "gateway, end the body with the stream; or use --rate without --parallel."
+    )
 
 
 def few_samples(e: Evidence) -> str | None:
