@@ -11,6 +11,7 @@ import time
 import zlib
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import trustme
@@ -304,6 +305,8 @@ def test_the_kernel_stamps_a_token_that_a_stopped_client_reads_late(serve, reade
         wait_for(lambda: server.seen)
         (worker,) = descendants(client.pid)
         os.kill(worker, signal.SIGSTOP)
+        threads = list(Path(f"/proc/{worker}/task").iterdir())  # each stops in its own time
+        wait_for(lambda: all("T (stopped)" in (thread / "status").read_text() for thread in threads))
         go.set()
         wait_for(lambda: marks)
         time.sleep(0.5)

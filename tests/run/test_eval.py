@@ -294,7 +294,8 @@ def test_scores_reach_frames_exports_and_configs(serve):
     assert len(run("export", "--table", "scores", "--format", "jsonl").stdout.splitlines()) == 10
     run("export", "--table", "scores", "--output", "scores.parquet")
     Path("again.json").write_text(run("show", 1, "--config").stdout)
-    assert "Requests" in run("eval", "--config", "again.json", "--dry-run").stdout
+    plan = run("eval", "--config", "again.json", "--dry-run").stdout
+    assert "concurrency 1 10 " in " ".join(plan.split())
     assert len(server.seen) == 10
     assert evalkit.evaluate(config="again.json")[0].workload_hash == made.workload_hash
     assert results.compare(1, 2).levels[0].accuracy.identical == 1
