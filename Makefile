@@ -6,7 +6,7 @@ QUICK := analysis load/test_schedule.py load/test_replies.py run/test_conversati
 	workload/test_samples.py workload/test_lengths.py plugins/test_apis.py plugins/test_conformance.py \
 	plugins/test_openai.py plugins/test_tasks.py
 
-.PHONY: demo test quick lint docs surface floors sample bench sanitize llama ollama
+.PHONY: demo test quick lint docs surface floors sample bench gpu sanitize llama ollama
 
 demo: .venv/server
 	$(BIN)/evalkit perf --api openai
@@ -46,6 +46,10 @@ bench: .venv/dev
 	for benchmark in "client $(VLLM_RS:%=--vllm-rs %) $(EVALSCOPE:%=--evalscope %)" gate reading capacity engine; \
 	do $(BIN)/python -m benchmarks.$$benchmark || missed=1; done; \
 	exit $$missed
+
+# Downloads nothing, so it installs nothing: it uses .venv if there is one, and else $(PYTHON).
+gpu:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu
 
 # The native reader's tests, with its random input, under AddressSanitizer and then ThreadSanitizer.
 sanitize: .venv/dev

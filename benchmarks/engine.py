@@ -1,4 +1,4 @@
-"""The bundled engine against transformers' own ways to generate, in one run.
+"""The bundled engine against transformers' own ways to generate, and its prefix cache, in one run.
 
 python -m benchmarks.engine [--device cuda --dtype bfloat16] [--model NAME_OR_FOLDER]
 """
@@ -16,6 +16,8 @@ from evalkit_server import Engine
 from .verdicts import Verdicts
 
 TOKENS = 32
+PREFIX = 1024
+BLOCK = 16
 
 
 def rate(generate, prompts):
@@ -23,6 +25,25 @@ def rate(generate, prompts):
     made = generate(prompts)
     assert made == TOKENS * len(prompts), made
     return made / (time.perf_counter() - began)
+
+
+def prefix_cache(engine, draw, rounds, verdicts):
+    def first_token(prefix):
+        began = time.perf_counter()
+        (result,) = engine.generate(prefix + draw(TOKENS), max_tokens=1, temperature=0)
+        return time.perf_counter() - began, result.cached_tokens
+
+    misses, hits = [], []
+    for _ in range(rounds):
+        prefix = draw(PREFIX)
+        misses.append(first_token(prefix))
+        hits.append(first_token(prefix))
+    miss, hit = (statistics.median(seconds for seconds, _ in pairs) for pairs in (misses, hits))
+    print(f"TTFT after a prefix of {PREFIX} tokens: {1e3 * miss:.0f} ms on a miss, {1e3 * hit:.0f} ms on a hit")
+    verdicts.at_most("TTFT on a hit against a miss", hit / miss, 0.2)
+    verdicts.at_most(
+        "tokens of the prefix that a hit computed again", max(PREFIX - cached for _, cached in hits), BLOCK
+    )
 
 
 def main():
@@ -36,7 +57,9 @@ def main():
     model = transformers.AutoModelForCausalLM.from_pretrained(given.model, dtype=given.dtype).to(given.device)
     config = transformers.GenerationConfig(max_new_tokens=TOKENS, do_sample=False, eos_token_id=-1, pad_token_id=0)
     model.generation_config.eos_token_id = None
-    engine = Engine(given.model, device=given.device, dtype=given.dtype, max_model_len=256, slots=32)
+    engine = Engine(
+        given.model, device=given.device, dtype=given.dtype, max_model_len=2048, slots=32, kv_cache_tokens=8192
+    )
 
     def ours(prompts):
         results = engine.generate(prompts, max_tokens=TOKENS, temperature=0, ignore_eos=True)
@@ -51,22 +74,32 @@ def main():
         rows = [torch.tensor([prompt], device=given.device) for prompt in prompts]
         return sum(model.generate(row, max_new_tokens=TOKENS, do_sample=False).shape[1] - TOKENS for row in rows)
 
-    draw = random.Random(0)
-    ways = [(ours, 8), (their_batching, 8), (ours, 32), (their_batching, 32), (one_at_a_time, 32)]
+    def static_batch(prompts):
+        rows = torch.tensor(prompts, device=given.device)
+        made = model.generate(rows, attention_mask=torch.ones_like(rows), max_new_tokens=TOKENS, do_sample=False)
+        return made[:, TOKENS:].numel()
+
+    def draw(count):
+        return [chance.randrange(100, 10_000) for _ in range(count)]
+
+    chance = random.Random(0)
+    ways = [(ours, 8), (their_batching, 8), (ours, 32), (their_batching, 32), (static_batch, 32), (one_at_a_time, 4)]
     rates = {way: [] for way in ways}
-    for generate in (ours, their_batching, one_at_a_time):
+    for generate in (ours, their_batching, static_batch, one_at_a_time):
         rate(generate, [[5] * TOKENS])
     for _ in range(given.rounds):
         for generate, count in ways:
-            prompts = [[draw.randrange(100, 10_000) for _ in range(TOKENS)] for _ in range(count)]
+            prompts = [draw(TOKENS) for _ in range(count)]
             rates[generate, count].append(rate(generate, prompts))
     median = {way: statistics.median(values) for way, values in rates.items()}
     for (generate, count), value in median.items():
         print(f"{generate.__name__} at {count} requests: {value:.1f} tokens/s")
     verdicts = Verdicts()
     verdicts.at_least("against transformers' batching at 8", median[ours, 8] / median[their_batching, 8], 1.0)
-    verdicts.at_least("against transformers' batching at 32", median[ours, 32] / median[their_batching, 32], 1.1)
-    verdicts.at_least("against one at a time at 32", median[ours, 32] / median[one_at_a_time, 32], 5)
+    verdicts.at_least("against transformers' batching at 32", median[ours, 32] / median[their_batching, 32], 1.3)
+    verdicts.at_least("against one at a time at 32", median[ours, 32] / median[one_at_a_time, 4], 5)
+    print(f"     against one static batch at 32, the ceiling: {median[ours, 32] / median[static_batch, 32]:.3g}")
+    prefix_cache(engine, draw, given.rounds, verdicts)
     verdicts.exit()
 
 

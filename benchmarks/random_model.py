@@ -21,6 +21,7 @@ SHAPE = {
     "max_position_embeddings": 8192,
     "tie_word_embeddings": True,
 }
+TINY = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
 
 
 def make_tokenizer():
@@ -37,9 +38,11 @@ def make_tokenizer():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder")
-    folder = parser.parse_args().folder
+    parser.add_argument("--tiny", action="store_true", help="8 million parameters, for a CPU.")
+    given = parser.parse_args()
+    folder, shape = given.folder, SHAPE | TINY if given.tiny else SHAPE
     tokenizer = make_tokenizer()
-    config = transformers.LlamaConfig(**SHAPE, eos_token_id=tokenizer.eos_token_id, bos_token_id=None)
+    config = transformers.LlamaConfig(**shape, eos_token_id=tokenizer.eos_token_id, bos_token_id=None)
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)

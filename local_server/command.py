@@ -11,15 +11,18 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import fields
 from importlib.util import find_spec
 from typing import Any, NoReturn
 
 from .generation import Backend, StartError
 from .reply_parser import TOOL_FORMATS
+from .simulator import Behaviour, Simulator
 
 log = logging.getLogger("evalkit_server")
 _SIMULATED_CONTEXT = 2**21
-_SIMULATED = {"ttft_ms": 100.0, "gap_ms": 20.0, "failure_rate": 0.0}
+_SIMULATED_CACHE = 2**22
+_SIMULATED = [field.name for field in fields(Behaviour)]
 
 
 class _Parser(argparse.ArgumentParser):
@@ -65,6 +68,12 @@ def parser() -> argparse.ArgumentParser:
         help="Waiting sequences before a 429. Default: 4096.",
     )
     add("--max-model-len", type=count, metavar="N", help="Tokens in and out. Default: the model's, memory allowing.")
+    add("--kv-cache-tokens", type=count, metavar="N", help="The size of the KV cache. Default: what memory allows.")
+    add(
+        "--prefix-cache",
+        action=argparse.BooleanOptionalAction,
+        help="Reuse what prompts have in common. Default: on for a real model, off for a simulated one.",
+    )
     add = made.add_argument_group("a real model").add_argument
     add("--device", choices=["auto", "cuda", "mps", "cpu"], default="auto", help="Default: a GPU if there is one.")
     add(
@@ -89,19 +98,19 @@ def parser() -> argparse.ArgumentParser:
     add("--simulate", action="store_true", help="Answer with set times, and no model or torch.")
     add("--ttft-ms", type=time, metavar="MS", help="From getting a slot to the first token. Default: 100.")
     add("--gap-ms", type=time, metavar="MS", help="Between tokens. Default: 20.")
+    add("--prefill-ms-per-token", type=time, metavar="MS", help="Added to TTFT for each uncached token. Default: 0.")
+    add("--gap-ms-per-request", type=time, metavar="MS", help="Added to a gap for each other running. Default: 0.")
     add("--failure-rate", type=_between(float, 0, 1), metavar="FRACTION", help="Requests that get a 500. Default: 0.")
     return made
 
 
 def _backend(given: argparse.Namespace) -> Backend:
     if given.simulate:
-        from .simulator import Simulator
-
-        ttft, gap, failures = (
-            usual if (v := getattr(given, name)) is None else v for name, usual in _SIMULATED.items()
+        behaviour = Behaviour(**{name: value for name in _SIMULATED if (value := getattr(given, name)) is not None})
+        cache_tokens = (given.kv_cache_tokens or _SIMULATED_CACHE) if given.prefix_cache else 0
+        return Simulator(
+            behaviour, given.slots, given.max_queue, given.max_model_len or _SIMULATED_CONTEXT, cache_tokens
         )
-        context = given.max_model_len or _SIMULATED_CONTEXT
-        return Simulator(ttft / 1e3, gap / 1e3, given.slots, failures, given.max_queue, context)
     # Threads that spin while they wait are several times slower once any other program wants a core.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     import torch
@@ -120,8 +129,9 @@ def _backend(given: argparse.Namespace) -> Backend:
         }
         return Embedder(given.model, given.device, given.dtype, given.max_model_len, **more)
     names = ("device", "dtype", "attn_implementation", "max_model_len", "slots", "max_queue", "prefill_chunk")
-    names_too = ("tool_call_parser", "processor_args", "data_source", "trust_remote_code")
-    return Engine(given.model, **{name: getattr(given, name) for name in names + names_too})
+    names_too = ("kv_cache_tokens", "tool_call_parser", "processor_args", "data_source", "trust_remote_code")
+    options = {name: getattr(given, name) for name in names + names_too}
+    return Engine(given.model, prefix_cache=given.prefix_cache is not False, **options)
 
 
 async def _serve(given: argparse.Namespace) -> int:
@@ -164,6 +174,8 @@ async def _serve(given: argparse.Namespace) -> int:
 def main(words: Sequence[str]) -> NoReturn:
     made = parser()
     given = made.parse_args(words)
+    if given.simulate and given.kv_cache_tokens and not given.prefix_cache:
+        made.error("with --simulate, --kv-cache-tokens sizes only the prefix cache, so add --prefix-cache")
     if not given.simulate:
         if not given.model:
             made.error("give --model, or --simulate")

@@ -1,8 +1,9 @@
 """What the routes and an engine exchange."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Protocol
+from typing import Annotated, Any, Literal, Protocol
 
 import msgspec
 from msgspec import Meta
@@ -31,6 +32,8 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True):
     temperature: Annotated[float, Meta(ge=0, le=100)] = 1.0
     top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0
     top_k: Annotated[int, Meta(ge=-1)] = 0
+    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    logit_bias: dict[TokenId, Annotated[float, Meta(ge=-100, le=100)]] = {}
     seed: int | None = None
     frequency_penalty: _Penalty = 0.0
     presence_penalty: _Penalty = 0.0
@@ -40,18 +43,30 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True):
     ignore_eos: bool = False
     allowed_token_ids: Annotated[list[TokenId], Meta(min_length=1)] | None = None
     top_logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None  # None asks for no log probabilities
+    prompt_logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None  # likewise, for the prompt's own tokens
+    cache_salt: str = ""  # only requests with the same salt share a prefix
 
     @classmethod
     def of(cls, fields: dict[str, Any]) -> "Sampling":
         given = {name: value for name, value in fields.items() if value is not None}
         if isinstance(given.get("stop"), str):
             given["stop"] = [given["stop"]] if given["stop"] else []
+        if isinstance(given.get("logit_bias"), dict):  # JSON's keys are text
+            given["logit_bias"] = {
+                int(token) if isinstance(token, str) and re.fullmatch("[0-9]{1,18}", token) else token: bias
+                for token, bias in given["logit_bias"].items()
+            }
         sampling: Sampling = checked(given, cls)
         return sampling
 
     def fitted(self, prompt: Sequence[int], vocabulary: int, context: int) -> "Sampling":
         """Check against a model, and settle `max_tokens`."""
-        named = {"prompt": prompt, "allowed_token_ids": self.allowed_token_ids, "stop_token_ids": self.stop_token_ids}
+        named = {
+            "prompt": prompt,
+            "allowed_token_ids": self.allowed_token_ids,
+            "stop_token_ids": self.stop_token_ids,
+            "logit_bias": list(self.logit_bias),
+        }
         for name, ids in named.items():
             if ids and not 0 <= min(ids) <= max(ids) < vocabulary:
                 raise RequestError(f"{name} has a token id outside the vocabulary of {vocabulary}.", param=name)
@@ -77,12 +92,48 @@ def checked(value: Any, kind: Any) -> Any:
         raise RequestError(str(error).replace("`$.", "`"), param=place) from None
 
 
+@dataclass(frozen=True)
+class Function:
+    name: str
+    parameters: dict[str, Any] | None
+    strict: bool
+
+
+@dataclass(frozen=True)
+class ReplyFormat:
+    """What a reply must look like."""
+
+    schema: dict[str, Any] | None = None  # of its answer; None is any text
+    functions: Sequence[Function] = ()  # that it may call
+    tool_choice: Literal["auto", "required", "named"] = "auto"
+    parallel_calls: bool = True
+
+    @property
+    def is_free(self) -> bool:
+        strict = any(function.strict for function in self.functions)
+        return self.schema is None and self.tool_choice == "auto" and not strict
+
+
+class Grammar(Protocol):
+    """Follows one reply, and says which tokens keep it in its format."""
+
+    def copy(self) -> "Grammar": ...
+
+    def allowed(self) -> bytearray:
+        """A byte for each token of the vocabulary, which is 0 if it may not come next."""
+
+    def accept(self, token: int) -> None: ...
+
+
 @dataclass
 class Prompt:
     ids: list[int]
     thinking: bool = False  # the template has opened a <think> block
     embeddings: Any = None  # in place of the ids', where images are among them
     inputs: dict[str, Any] = field(default_factory=dict)  # more arguments for `generate()`
+    images: dict[int, bytes] = field(default_factory=dict)  # for each position that an image fills, its digest
+    text: str | None = None  # as it was given, for `echo`
+    grammar: Grammar | None = None  # at the start of the reply
 
 
 @dataclass(frozen=True)
@@ -91,6 +142,15 @@ class Logprob:
     logprob: float
     top: list[tuple[int, float]]
     characters: int = 0  # that the token added to the text
+    rank: int = 1  # 1 is the likeliest token
+
+
+@dataclass(frozen=True)
+class Prefill:
+    """What reading the prompt showed. It comes with a choice's first token."""
+
+    cached_tokens: int
+    logprobs: Sequence[Logprob] = ()  # of the tokens after the first, if `prompt_logprobs` asked for them
 
 
 @dataclass(frozen=True)
@@ -102,6 +162,7 @@ class Output:
     text: str
     logprob: Logprob | None = None
     finish_reason: str | None = None
+    prefill: Prefill | None = None
 
 
 @dataclass
@@ -113,8 +174,12 @@ class Result:
     text: str = ""
     finish_reason: str | None = None
     logprobs: list[Logprob] = field(default_factory=list)
+    prompt_logprobs: list[Logprob] = field(default_factory=list)  # the first token has none
+    cached_tokens: int = field(default=0, compare=False)
 
     def add(self, output: Output) -> None:
+        if output.prefill:
+            self.cached_tokens, self.prompt_logprobs = output.prefill.cached_tokens, list(output.prefill.logprobs)
         self.token_ids.append(output.token_id)
         self.text += output.text
         self.finish_reason = output.finish_reason
@@ -128,6 +193,7 @@ class Load:
     waiting: int
     cache_usage: float
     peak_gpu_memory: int | None = None
+    preemptions: int = 0  # since the start
 
 
 Deliver = Callable[[Output | RequestError], None]
@@ -150,7 +216,12 @@ class Backend(Protocol):
     ) -> Prompt:
         """`opening` is put in the assistant's mouth. An image part holds its bytes under `data`."""
 
+    def grammar(self, reply_format: ReplyFormat, thinking: bool) -> Grammar | None:
+        """`thinking` says that the reply begins inside a <think> block. This may take a second."""
+
     def submit(self, prompt: Prompt, sampling: Sampling, deliver: Deliver) -> Callable[[], None]:
         """Start `sampling.n` choices, and return what cancels them. `deliver` may be called from any thread."""
+
+    def reset_prefix_cache(self) -> None: ...
 
     def load(self) -> Load: ...

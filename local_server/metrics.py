@@ -29,10 +29,14 @@ class Metrics:
 
         self._running = gauge("num_requests_running", "Sequences that hold a slot.")
         self._waiting = gauge("num_requests_waiting", "Sequences in the queue.")
-        self._cache = gauge("kv_cache_usage_perc", "The fraction of the cache in use, from 0 to 1.")
+        self._cache = gauge("kv_cache_usage_perc", "The fraction of the KV cache that running sequences hold.")
         self._memory = gauge("gpu_memory_peak_bytes", "The most that torch has held. No value without a GPU.")
         self.prompt_tokens = counter("prompt_tokens", "Tokens of accepted prompts.")
         self.generation_tokens = counter("generation_tokens", "Tokens generated.")
+        self.prefix_queries = counter("prefix_cache_queries", "Tokens of the prompts that have been read.")
+        self.prefix_hits = counter("prefix_cache_hits", "Those of them that the prefix cache had.")
+        self._preemptions = counter("num_preemptions", "Times that a sequence gave up its blocks to an older one.")
+        self._preemptions_counted = 0
         self.ttft = histogram("time_to_first_token_seconds", "From a request's arrival to its first token.")
         self.gaps = histogram("inter_token_latency_seconds", "Between the tokens of one choice.")
         self._parsed = Counter(
@@ -51,6 +55,8 @@ class Metrics:
         self._running.labels(self._model).set(load.running)
         self._waiting.labels(self._model).set(load.waiting)
         self._cache.labels(self._model).set(load.cache_usage)
+        self._preemptions.inc(load.preemptions - self._preemptions_counted)
+        self._preemptions_counted = load.preemptions
         if load.peak_gpu_memory is not None:
             self._memory.labels(self._model).set(load.peak_gpu_memory)
         return generate_latest(self._registry)

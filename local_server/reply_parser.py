@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 TOOL_FORMATS = ("hermes", "llama3_json")
-_OPEN, _CLOSE = "<tool_call>", "</tool_call>"
-TAGS = (_OPEN, _CLOSE, "<think>", "</think>")
+OPEN_CALL, CLOSE_CALL = "<tool_call>", "</tool_call>"
+TAGS = (OPEN_CALL, CLOSE_CALL, "<think>", "</think>")
 _PYTHON_TAG = "<|python_tag|>"
 
 
@@ -30,12 +30,12 @@ def unfinished(text: str, marks: list[str]) -> int:
 
 def call_opening(tool_format: str, name: str | None) -> str:
     """The text that commits a model to a call, and to a function if `name` is given."""
-    start, key = (f"{_OPEN}\n", "arguments") if tool_format == "hermes" else ("", "parameters")
+    start, key = (f"{OPEN_CALL}\n", "arguments") if tool_format == "hermes" else ("", "parameters")
     return start + ('{"name": "' if name is None else f'{{"name": {json.dumps(name)}, "{key}":')
 
 
 def call_text(name: str, arguments: Any) -> str:
-    return f"{_OPEN}\n{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}\n{_CLOSE}"
+    return f"{OPEN_CALL}\n{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}\n{CLOSE_CALL}"
 
 
 def _no_constants(name: str) -> None:
@@ -122,29 +122,29 @@ class ReplyParser:
             self._trim = not self._text
         if self._format != "hermes":
             parsed.content += self._take(len(self._text))
-        elif (at := self._text.find(_OPEN)) >= 0:
+        elif (at := self._text.find(OPEN_CALL)) >= 0:
             parsed.content += self._take(at)
             self._state = "tagged"
         else:
-            parsed.content += self._take_safe(_OPEN, last)
+            parsed.content += self._take_safe(OPEN_CALL, last)
         return self._state != "content"
 
     def _in_tagged(self, parsed: Parsed, last: bool) -> bool:
         # The closing tag may also stand inside a string of the arguments.
-        at = self._text.find(_CLOSE)
+        at = self._text.find(CLOSE_CALL)
         while at >= 0 and self._in_string(self._text[:at]):
-            at = self._text.find(_CLOSE, at + 1)
+            at = self._text.find(CLOSE_CALL, at + 1)
         if at < 0 and not last:
             return False
-        block = self._take(at + len(_CLOSE) if at >= 0 else len(self._text))
-        self._trim = self._read_calls(parsed, block, block.removeprefix(_OPEN).rstrip().removesuffix(_CLOSE))
+        block = self._take(at + len(CLOSE_CALL) if at >= 0 else len(self._text))
+        self._trim = self._read_calls(parsed, block, block.removeprefix(OPEN_CALL).rstrip().removesuffix(CLOSE_CALL))
         self._state = "content"
         return True
 
     @staticmethod
     def _in_string(text: str) -> bool:
         try:
-            _values(text.removeprefix(_OPEN))
+            _values(text.removeprefix(OPEN_CALL))
         except (ValueError, RecursionError) as error:
             return "Unterminated string" in str(error)
         return False

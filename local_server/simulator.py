@@ -2,24 +2,63 @@
 
 import asyncio
 import zlib
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any
 
-from .generation import Deliver, Load, Logprob, Output, Prompt, RequestError, Sampling
+from .generation import Deliver, Load, Logprob, Output, Prefill, Prompt, ReplyFormat, RequestError, Sampling
+from .prefixes import BLOCK_SIZE, BlockKeys, blocks_for
 
 _WORDS = ("the", "quick", "brown", "fox", "jumps", "over", "a", "lazy", "dog")
 _VOCABULARY = 2**20
 _UNCAPPED = 64
 
 
+@dataclass(frozen=True)
+class Behaviour:
+    """Named as the flags are."""
+
+    ttft_ms: float = 100.0
+    gap_ms: float = 20.0
+    prefill_ms_per_token: float = 0.0
+    gap_ms_per_request: float = 0.0
+    failure_rate: float = 0.0
+
+
 @dataclass(eq=False)
 class _Stream:
+    ids: list[int]  # the prompt's, and then those that the reply's text would have in a later prompt
     sampling: Sampling
     deliver: Deliver
+    cached_tokens: int = 0
     timer: asyncio.TimerHandle | None = None
+    keys: BlockKeys = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.keys = BlockKeys(self.ids, {}, self.sampling.cache_salt)
+
+
+class _PrefixCache:
+    """Hits and evicts as the real one does, but holds nothing, and so keeps no request waiting."""
+
+    def __init__(self, tokens: int) -> None:
+        self._blocks = blocks_for(tokens)
+        self.keys: OrderedDict[bytes, None] = OrderedDict()  # the next to be evicted first
+
+    def cached_tokens(self, stream: _Stream) -> int:
+        hits = 0
+        while hits < (len(stream.ids) - 1) // BLOCK_SIZE and stream.keys[hits] in self.keys:
+            hits += 1
+        return hits * BLOCK_SIZE
+
+    def add(self, stream: _Stream) -> None:
+        for block in reversed(range(len(stream.ids) // BLOCK_SIZE)):
+            self.keys[stream.keys[block]] = None
+            self.keys.move_to_end(stream.keys[block])
+        while len(self.keys) > self._blocks:
+            self.keys.popitem(last=False)
 
 
 class Simulator:
@@ -27,10 +66,11 @@ class Simulator:
     transcribes = False
     vocabulary_size = _VOCABULARY
 
-    def __init__(self, ttft: float, gap: float, slots: int, failure_rate: float, max_queue: int, context: int) -> None:
+    def __init__(self, behaviour: Behaviour, slots: int, max_queue: int, context: int, cache_tokens: int = 0) -> None:
         self.max_model_len = context
-        self._ttft, self._gap, self._slots, self._max_queue = ttft, gap, slots, max_queue
-        self._failure_rate, self._requests = failure_rate, 0
+        self._behaviour, self._slots, self._max_queue = behaviour, slots, max_queue
+        self._cache = _PrefixCache(cache_tokens) if cache_tokens else None
+        self._requests = 0
         self._running: set[_Stream] = set()
         self._waiting: deque[_Stream] = deque()
 
@@ -45,17 +85,28 @@ class Simulator:
     ) -> Prompt:
         return Prompt(self.encode(" ".join(part.get("text", "") for m in messages for part in m["content"])))
 
+    def grammar(self, reply_format: ReplyFormat, thinking: bool) -> None:
+        if reply_format.schema is not None:
+            raise RequestError("A simulated model does not support response_format.", param="response_format")
+
+    def reset_prefix_cache(self) -> None:
+        if self._cache:
+            self._cache.keys.clear()
+
     def load(self) -> Load:
         return Load(len(self._running), len(self._waiting), len(self._running) / self._slots)
 
     def submit(self, prompt: Prompt, sampling: Sampling, deliver: Deliver) -> Callable[[], None]:
         sampling.fitted(prompt.ids, _VOCABULARY, self.max_model_len)
+        if sampling.prompt_logprobs is not None:
+            raise RequestError("A simulated model cannot score a prompt.", param="prompt_logprobs")
         if len(self._waiting) >= self._max_queue and len(self._running) >= self._slots:
             raise RequestError("The queue is full. Try again later.", 429)
         self._requests += 1
-        if int(self._requests * self._failure_rate) > int((self._requests - 1) * self._failure_rate):  # evenly spread
+        rate = self._behaviour.failure_rate
+        if int(self._requests * rate) > int((self._requests - 1) * rate):  # evenly spread
             raise RequestError("A simulated failure.", 500)
-        stream = _Stream(sampling, deliver)
+        stream = _Stream(list(prompt.ids), sampling, deliver)
         self._waiting.append(stream)
         self._admit()
         return lambda: self._release(stream)
@@ -64,7 +115,11 @@ class Simulator:
         while self._waiting and len(self._running) < self._slots:
             stream = self._waiting.popleft()
             self._running.add(stream)
-            self._schedule(stream, 0, monotonic() + self._ttft)
+            admitted = monotonic()
+            if self._cache:
+                stream.cached_tokens = self._cache.cached_tokens(stream)
+            prefill_ms = self._behaviour.prefill_ms_per_token * (len(stream.ids) - stream.cached_tokens)
+            self._schedule(stream, 0, admitted + (self._behaviour.ttft_ms + prefill_ms) / 1e3)
 
     def _schedule(self, stream: _Stream, position: int, due: float) -> None:
         stream.timer = asyncio.get_running_loop().call_later(due - monotonic(), self._emit, stream, position, due)
@@ -76,12 +131,18 @@ class Simulator:
         logprob = (
             None if sampling.top_logprobs is None else Logprob(token, 0.0, [(token, 0.0)], len(self.decode([token])))
         )
+        text, prefill = self.decode([token]), None if position else Prefill(stream.cached_tokens)
+        if self._cache:
+            stream.ids += self.encode(text)
+            if last or not position:
+                self._cache.add(stream)
         for index in range(sampling.n):
-            stream.deliver(Output(index, token, self.decode([token]), logprob, "length" if last else None))
+            stream.deliver(Output(index, token, text, logprob, "length" if last else None, prefill))
         if last:
             self._release(stream)
         else:
-            self._schedule(stream, position + 1, due + self._gap)
+            gap_ms = self._behaviour.gap_ms + self._behaviour.gap_ms_per_request * (len(self._running) - 1)
+            self._schedule(stream, position + 1, due + gap_ms / 1e3)
 
     def _release(self, stream: _Stream) -> None:
         if stream in self._running:

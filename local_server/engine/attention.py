@@ -1,7 +1,8 @@
-"""Attention over a cache with a slot for each sequence.
+"""Attention over the paged KV cache.
 
 A step lays all its tokens side by side in one row: first one from each sequence that is generating, then
 chunks of prompts. The model's own layers need to know nothing of this, except attention, which is replaced.
+It gathers the keys and values of a group of sequences from their blocks, and hands them to torch's own kernel.
 """
 
 from collections.abc import Sequence
@@ -12,108 +13,117 @@ import torch
 import transformers
 from torch.nn.functional import scaled_dot_product_attention
 
+from ..prefixes import BLOCK_SIZE, blocks_for
+from .kv_cache import KVCache
 from .sampler import upload
 
-NAME = "evalkit_slots"
+NAME = "evalkit_paged"
+_SHORT = 256  # below this length, padding costs less than another group does
 
 
 class Span(NamedTuple):
-    slot: int
+    """The tokens of one sequence that a step computes."""
+
+    blocks: Sequence[int]
     start: int
     size: int
 
-
-class SlotCache:
-    """For each layer, keys and values as [slot, head, position, feature]."""
-
-    def __init__(self, slots: int, length: int) -> None:
-        self.slots, self.length = slots, length
-        self.layers: list[tuple[torch.Tensor, torch.Tensor]] = []
-        self._clean = (0, 0)
-
-    def add_layer(self, key: torch.Tensor, value: torch.Tensor) -> None:
-        keys, values = (t.new_empty(self.slots, t.shape[1], self.length, t.shape[3]) for t in (key, value))
-        for tensor in (keys, values):
-            tensor[: self._clean[0], :, : self._clean[1]] = 0
-        self.layers.append((keys, values))
-
     @property
-    def token_bytes(self) -> int:
-        return sum(tensor[0, :, 0].numel() * tensor.element_size() for layer in self.layers for tensor in layer)
+    def end(self) -> int:
+        return self.start + self.size
 
-    def reach(self, slots: int, length: int) -> None:
-        """Zero the cache as use extends into it: a mask does not hide NaN, and untouched pages cost no memory."""
-        had_slots, had_length = self._clean
-        slots, length = max(slots, had_slots), max(min(self.length, -(-length // 64) * 64), had_length)
-        if (slots, length) != self._clean:
-            for tensor in (tensor for layer in self.layers for tensor in layer):
-                tensor[had_slots:slots, :, :length] = 0
-                tensor[:had_slots, :, had_length:length] = 0
-            self._clean = (slots, length)
+    def table(self, width: int) -> list[int]:
+        return [*self.blocks[:width], *[0] * (width - len(self.blocks))]
 
-    def wipe(self, slot: int, length: int) -> None:
-        for tensor in (tensor for layer in self.layers for tensor in layer):
-            tensor[slot, :, :length] = 0
+
+def gather_limit(device: torch.device) -> int:
+    """The most tokens that a group of several sequences gathers, which bounds the memory of a step."""
+    return 2**13 if device.type == "cpu" else 2**17
+
+
+class Group:
+    """What attends in one call: a token from each of several sequences, or a chunk of one."""
+
+    def __init__(self, tables: torch.Tensor, positions: torch.Tensor, length: int) -> None:
+        """`tables` is [row, block] and `positions` [row, token]. Only the device reads them, as a CUDA graph needs."""
+        self.positions = positions
+        self._seen = torch.arange(length, device=positions.device)
+        self._masks: dict[int | None, torch.Tensor] = {}
+        self.writes = self._places(tables, positions)
+        # A mask does not hide NaN, so a short row is padded with its own last token, and never with unwritten memory.
+        self.reads = self._places(tables, torch.minimum(self._seen, positions[:, -1:]))
+
+    @classmethod
+    def of(cls, spans: Sequence[Span], device: torch.device) -> "Group":
+        length = max(span.end for span in spans)
+        tables = upload([span.table(blocks_for(length)) for span in spans], device)
+        return cls(tables, upload([range(span.start, span.end) for span in spans], device), length)
+
+    @staticmethod
+    def _places(tables: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        return tables.gather(1, positions // BLOCK_SIZE) * BLOCK_SIZE + positions % BLOCK_SIZE
+
+    def mask(self, window: int | None) -> torch.Tensor:
+        if window not in self._masks:
+            asking = self.positions[:, None, :, None]
+            mask = self._seen <= asking
+            if window:
+                mask &= self._seen > asking - window
+            self._masks[window] = mask
+        return self._masks[window]
+
+
+def grouped(spans: Sequence[Span], device: torch.device) -> list[Group]:
+    """Neighbouring single tokens share a group while their lengths are alike, so give them longest first."""
+    groups: list[list[Span]] = []
+    for span in spans:
+        if groups and _may_join(groups[-1], span, gather_limit(device)):
+            groups[-1].append(span)
+        else:
+            groups.append([span])
+    return [Group.of(group, device) for group in groups]
+
+
+def _may_join(group: list[Span], span: Span, limit: int) -> bool:
+    longest = group[0].end
+    if span.size > 1 or group[0].size > 1 or (len(group) + 1) * longest > limit:
+        return False
+    return longest <= max(_SHORT, 2 * span.end)
 
 
 class Step:
-    """What attention needs to know of one forward pass. Spans of one token come first."""
+    """What attention needs to know of one forward pass."""
 
-    def __init__(self, cache: SlotCache, spans: Sequence[Span], device: torch.device, fused: bool) -> None:
+    def __init__(self, cache: KVCache, groups: Sequence[Group], fused: bool) -> None:
         self.windows: set[int | None] = set()
-        self._cache, self._device, self._fused, self._layer = cache, device, fused, 0
-        self._singles = [span for span in spans if span.size == 1]
-        self._chunks = spans[len(self._singles) :]
-        cache.reach(max(span.slot for span in spans) + 1, max(span.start + span.size for span in spans))
-        places = [(span.slot, span.start + i) for span in spans for i in range(span.size)]
-        self._slots, self.positions = upload(places, device).unbind(1)
-        # Single tokens attend as one batch over the leading slots, idle ones too, so nothing is copied.
-        self._rows = max((span.slot + 1 for span in self._singles), default=0)
-        self._reach = max((span.start + 1 for span in self._singles), default=0)
-        ends = {span.slot: span.start for span in self._singles}
-        self._ends = upload([ends.get(slot, 0) for slot in range(self._rows)], device)
-        self._masks: dict[tuple[Span | None, int | None], torch.Tensor] = {}
+        self.positions = torch.cat([group.positions.flatten() for group in groups])
+        self._writes = torch.cat([group.writes.flatten() for group in groups])
+        self._cache, self._groups, self._fused, self._layer = cache, groups, fused, 0
 
     def attend(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None, window: int | None
     ) -> torch.Tensor:
-        if self._layer == len(self._cache.layers):
-            self._cache.add_layer(key, value)
-        keys, values = self._cache.layers[self._layer]
+        """From [1, head, token, feature] to [1, token, head, feature]."""
+        layer = self._layer
         self._layer += 1
         self.windows.add(window)
-        keys[self._slots, :, self.positions] = key[0].transpose(0, 1).to(keys.dtype)
-        values[self._slots, :, self.positions] = value[0].transpose(0, 1)
-        query, heads, at = query[0].to(keys.dtype), key.shape[1], len(self._singles)
-        parts = []
-        if self._singles:
-            slots, seen = self._slots[:at], (slice(self._rows), slice(None), slice(self._reach))
-            padded = query.new_zeros(self._rows, query.shape[0], query.shape[2])
-            padded[slots] = query[:, :at].transpose(0, 1)
-            # Query heads that share a key head stand in for positions, which spares repeating the keys.
-            mixed = self._mix(
-                torch.unflatten(padded, 1, (heads, -1)), keys[seen], values[seen], self._mask(None, window), scale
-            )
-            parts.append(mixed.flatten(1, 2)[slots])
-        for span in self._chunks:
-            grouped = torch.unflatten(query[:, at : at + span.size], 0, (heads, -1))
-            shape = (-1, grouped.shape[1], -1, -1)
-            own = (tensor[span.slot, :, None, : span.start + span.size].expand(shape) for tensor in (keys, values))
-            mixed = self._mix(grouped, next(own), next(own), self._mask(span, window), scale)
-            parts.append(mixed.flatten(0, 1).transpose(0, 1))
-            at += span.size
-        return torch.cat(parts)[None]
-
-    def _mask(self, span: Span | None, window: int | None) -> torch.Tensor:
-        if (span, window) not in self._masks:
-            if span is None:
-                asking, length = self._ends[:, None, None, None], self._reach
+        self._cache.write(layer, self._writes, key[0].transpose(0, 1), value[0].transpose(0, 1))
+        queries = torch.unflatten(query[0].to(value.dtype), 0, (key.shape[1], -1))  # by the key head that they share
+        parts, at = [], 0
+        for group in self._groups:
+            keys, values = self._cache.read(layer, group.reads)
+            rows, size = group.positions.shape
+            own = queries[:, :, at : at + rows * size]
+            if size == 1:
+                # Query heads that share a key head stand in for positions, which spares repeating the keys.
+                mixed = self._mix(own.permute(2, 0, 1, 3), keys, values, group.mask(window), scale)
+                parts.append(mixed.flatten(1, 2))
             else:
-                length = span.start + span.size
-                asking = torch.arange(span.start, length, device=self._device)[:, None]
-            behind = asking - torch.arange(length, device=self._device)
-            self._masks[span, window] = (behind >= 0) & (behind < (window or length))
-        return self._masks[span, window]
+                keys, values = (tensor[0, :, None].expand(-1, own.shape[1], -1, -1) for tensor in (keys, values))
+                mixed = self._mix(own, keys, values, group.mask(window), scale)
+                parts.append(mixed.flatten(0, 1).transpose(0, 1))
+            at += rows * size
+        return torch.cat(parts)[None]
 
     def _mix(
         self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor, scale: float | None

@@ -10,18 +10,38 @@ from typing import Any, Self
 
 import torch
 
-from ..generation import Deliver, Load, Output, Prompt, RequestError, Result, Sampling, StartError, checked
+from ..detokenizer import Detokenizer
+from ..generation import (
+    Deliver,
+    Grammar,
+    Load,
+    Output,
+    Prompt,
+    ReplyFormat,
+    RequestError,
+    Result,
+    Sampling,
+    StartError,
+    checked,
+)
+from ..prefixes import blocks_for
 from ..reply_parser import TAGS
-from . import loading
-from .batched import Batcher, UnbatchableError, fit_cache
+from ..response_format import response_schema
+from . import loading, memory
+from .batched import Batcher
+from .blocks import BlockManager
+from .grammars import Grammars
+from .graphs import cuda_graphs
+from .paged_model import PagedModel, UnbatchableError
 from .prompts import ChatPrompts
-from .scheduler import Scheduler, Stepper
-from .sequence import Detokenizer, Sequence
+from .scheduler import Scheduler
+from .sequence import Sequence
 from .speech import Speech
 from .unbatched import OneAtATime
 
 log = logging.getLogger("evalkit_server")
 _UNSTATED_CONTEXT = 2048
+_COSTLIEST = Sampling(top_logprobs=20, prompt_logprobs=20)
 
 
 class Engine:
@@ -38,6 +58,8 @@ class Engine:
         slots: int = 256,
         max_queue: int = 4096,
         prefill_chunk: int | None = None,
+        kv_cache_tokens: int | None = None,
+        prefix_cache: bool = True,
         tool_call_parser: str | None = None,
         processor_args: dict[str, Any] | None = None,
         data_source: str | None = None,
@@ -60,29 +82,51 @@ class Engine:
         self._unspoken = {i for i in {*special, *loaded.tokenizer.all_special_ids} if self.decode([i]) not in TAGS}
         self.speech = Speech(loaded) if config.model_type == "whisper" else None
         self.transcribes = self.speech is not None
+        self._has_encoder = getattr(loaded.model.config, "is_encoder_decoder", False)
+        self._grammars = Grammars(loaded.tokenizer, self.vocabulary_size, self._eos, self._unspoken)
         chunk = prefill_chunk or (256 if self._device.type == "cpu" else 2048)
+        sizes = memory.Sizes(slots, chunk, self.max_model_len, max_model_len is None, kv_cache_tokens)
         with torch.inference_mode():
-            stepper = self._stepper(chunk, attn_implementation, slots, may_shorten=max_model_len is None)
-        self._prompts = ChatPrompts(loaded, processor_args or {}, embed_images=isinstance(stepper, Batcher))
+            try:
+                paged = PagedModel(self._model, attn_implementation, self.max_model_len)
+            except UnbatchableError as reason:
+                batched, self._scheduler = False, self._one_at_a_time(str(reason), max_queue)
+            else:
+                batched, self._scheduler = True, self._batching(paged, sizes, prefix_cache, max_queue)
+        self._prompts = ChatPrompts(loaded, processor_args or {}, embed_images=batched)
         self.tool_format = tool_call_parser or self._prompts.tool_format
-        self._scheduler = Scheduler(stepper, max_queue)
 
-    def _stepper(self, chunk: int, attention: str | None, slots: int, may_shorten: bool) -> Stepper:
-        where = f"{self._device} in {str(self._model.dtype).removeprefix('torch.')}"
-        try:
-            batcher = Batcher(self._model, chunk, attention, self.max_model_len)
-        except UnbatchableError as reason:
-            log.warning(
-                "This model cannot be batched (%s), so it falls back to generate(), one request at a time, on %s.",
-                reason,
-                where,
-            )
-            return OneAtATime(self._model)
-        budget = loading.cache_budget(self._device)
-        slots, self.max_model_len = fit_cache(budget, batcher.cache.token_bytes, slots, self.max_model_len, may_shorten)
-        batcher.allocate(slots, self.max_model_len)
-        log.info("Batching on %s, with %d slots of %d tokens.", where, slots, self.max_model_len)
-        return batcher
+    @property
+    def _where(self) -> str:
+        return f"{self._device} in {str(self._model.dtype).removeprefix('torch.')}"
+
+    def _one_at_a_time(self, reason: str, max_queue: int) -> Scheduler:
+        log.warning(
+            "This model cannot be batched (%s), so it falls back to generate() on %s: "
+            "one request at a time, and no prefix cache.",
+            reason,
+            self._where,
+        )
+        blocks = BlockManager(blocks_for(self.max_model_len), prefix_cache=False)
+        return Scheduler(OneAtATime(self._model), blocks, 1, self.max_model_len, max_queue)
+
+    def _batching(self, paged: PagedModel, sizes: memory.Sizes, prefix_cache: bool, max_queue: int) -> Scheduler:
+        sampled = Sequence(Prompt([0]), _COSTLIEST, 0, lambda _: None, Detokenizer(self._spoken, []), ())
+        sizes, peak = memory.size_cache(paged, sizes, sampled)
+        assert sizes.cache_tokens
+        self.max_model_len = sizes.context
+        blocks = BlockManager(blocks_for(sizes.cache_tokens), prefix_cache)
+        paged.allocate(blocks.count)
+        log.info(
+            "Batching on %s, with a context of %s tokens and a KV cache of %s (%.2f GiB). A full step takes %.2f GiB.",
+            self._where,
+            f"{sizes.context:,}",
+            f"{sizes.cache_tokens:,}",
+            sizes.cache_tokens * paged.cache.token_bytes / 2**30,
+            peak / 2**30,
+        )
+        graphs = cuda_graphs(paged, sizes.slots, sizes.context)
+        return Scheduler(Batcher(paged, graphs), blocks, sizes.slots, sizes.chunk, max_queue)
 
     def __enter__(self) -> Self:
         return self
@@ -99,12 +143,15 @@ class Engine:
 
         `sampling` takes the fields of a request, such as `max_tokens`, `seed` and `allowed_token_ids`.
         """
-        if unknown := sampling.keys() - Sampling.__struct_fields__:
-            raise TypeError(f"generate() takes no {unknown.pop()}, but {', '.join(Sampling.__struct_fields__)}")
+        known = (*Sampling.__struct_fields__, "response_format")
+        if unknown := sampling.keys() - known:
+            raise TypeError(f"generate() takes no {unknown.pop()}, but {', '.join(known)}")
         settings = Sampling.of(sampling)
         prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
         several = not isinstance(prompts, str) and not any(isinstance(item, int | dict) for item in prompts)
         made = [self._prompt(item) for item in (prompts if several else [prompts])]
+        for prompt in made:
+            prompt.grammar = self.grammar(ReplyFormat(response_schema(sampling)), prompt.thinking)
         results = [Result(list(prompt.ids)) for prompt in made for _ in range(settings.n)]
         outputs: queue.SimpleQueue[tuple[int, Output | RequestError]] = queue.SimpleQueue()
 
@@ -155,6 +202,12 @@ class Engine:
     ) -> Prompt:
         return self._prompts.make(messages, tools, opening, variables, self.max_model_len)
 
+    def grammar(self, reply_format: ReplyFormat, thinking: bool) -> Grammar | None:
+        return None if reply_format.is_free else self._grammars.compile(reply_format, self.tool_format, thinking)
+
+    def reset_prefix_cache(self) -> None:
+        self._scheduler.reset_prefix_cache()
+
     def submit(self, prompt: Prompt, sampling: Sampling, deliver: Deliver) -> Callable[[], None]:
         sequences = self._sequences(prompt, sampling, deliver)
         self._scheduler.add(sequences)
@@ -163,13 +216,18 @@ class Engine:
     def load(self) -> Load:
         scheduler = self._scheduler
         running = [sequence for sequence in scheduler.running if not sequence.done]
-        usage = sum(sequence.cached for sequence in running) / (scheduler.stepper.slots * self.max_model_len)
+        usage = 1 - scheduler.blocks.free / scheduler.blocks.count
         peak = torch.cuda.max_memory_allocated(self._device) if self._device.type == "cuda" else None
-        return Load(len(running), len(scheduler.waiting), usage, peak)
+        return Load(len(running), len(scheduler.waiting), usage, peak, scheduler.preemptions)
 
     def _sequences(self, prompt: Prompt, sampling: Sampling, deliver: Deliver) -> list[Sequence]:
         sampling = sampling.fitted(prompt.ids, self.vocabulary_size, self.max_model_len)
-        before = [] if getattr(self._model.config, "is_encoder_decoder", False) else prompt.ids
+        if self._has_encoder and sampling.prompt_logprobs is not None:
+            raise RequestError("A model with an encoder gives its prompt no probabilities.", param="prompt_logprobs")
+        if prompt.grammar and sampling.allowed_token_ids:
+            message = "allowed_token_ids cannot go with response_format, or with a forced or strict tool."
+            raise RequestError(message, param="allowed_token_ids")
+        before = [] if self._has_encoder else prompt.ids
         return [
             Sequence(prompt, sampling, i, deliver, Detokenizer(self._spoken, before), self._eos)
             for i in range(sampling.n)

@@ -1,26 +1,16 @@
-"""An encoder's embeddings, pooled as its sentence-transformers files say, or else by the mean."""
+"""An encoder's embeddings."""
 
-import json
 import threading
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
-import transformers
 
-from ..generation import Deliver, Load, Prompt, RequestError, Sampling
+from ..generation import Deliver, Load, Prompt, ReplyFormat, RequestError, Sampling
 from . import loading
+from .pooling import Pooling
 
 _TOKENS_A_PASS = 8192
-
-
-def _pooling(where: str) -> str:
-    try:
-        config = json.loads(Path(transformers.utils.cached_file(where, "1_Pooling/config.json")).read_text())
-    except (OSError, TypeError, ValueError):
-        return "mean"
-    return "cls" if config.get("pooling_mode_cls_token") else "last" if config.get("pooling_mode_lasttoken") else "mean"
 
 
 class Embedder:
@@ -30,7 +20,11 @@ class Embedder:
 
     def __init__(self, model: str, device: str, dtype: str, max_model_len: int | None, **origin: Any) -> None:
         loaded = loading.load(model, loading.pick_device(device), dtype, encoder=True, **origin)
-        self._model, self._tokenizer, self._pooling = loaded.model, loaded.tokenizer, _pooling(loaded.where)
+        self._model, self._tokenizer, self._pooling = (
+            loaded.model,
+            loaded.tokenizer,
+            Pooling(loaded.where, loaded.model.device),
+        )
         config = loaded.model.config
         self.vocabulary_size: int = config.vocab_size
         limits = (max_model_len, getattr(config, "max_position_embeddings", None), loaded.tokenizer.model_max_length)
@@ -44,7 +38,7 @@ class Embedder:
         return str(self._tokenizer.decode(list(ids), skip_special_tokens=False))
 
     def embed(self, inputs: Sequence[Sequence[int]]) -> Any:
-        """A unit vector for each list of ids, as a NumPy array."""
+        """A vector for each list of ids, as a NumPy array."""
         for ids in inputs:
             if not ids or not 0 <= min(ids) <= max(ids) < self.vocabulary_size:
                 raise RequestError("An input is empty, or has an id outside the vocabulary.", param="input")
@@ -54,7 +48,7 @@ class Embedder:
         step = max(1, _TOKENS_A_PASS // max(map(len, inputs)))
         with self._turn, torch.inference_mode():
             vectors = torch.cat([self._pass(inputs[at : at + step]) for at in range(0, len(inputs), step)])
-        return torch.nn.functional.normalize(vectors.float()).cpu().numpy()
+        return vectors.cpu().numpy()
 
     def _pass(self, inputs: Sequence[Sequence[int]]) -> torch.Tensor:
         width, pad, device = max(map(len, inputs)), self._tokenizer.pad_token_id or 0, self._model.device
@@ -62,11 +56,7 @@ class Embedder:
         lengths = torch.tensor([len(row) for row in inputs], device=device)
         mask = torch.arange(width, device=device) < lengths[:, None]
         states: torch.Tensor = self._model(input_ids=ids, attention_mask=mask.long()).last_hidden_state.float()
-        if self._pooling == "cls":
-            return states[:, 0]
-        if self._pooling == "last":
-            return states[torch.arange(len(inputs)), lengths - 1]
-        return (states * mask[..., None]).sum(1) / lengths[:, None]
+        return self._pooling(states, mask)
 
     def load(self) -> Load:
         return Load(int(self._turn.locked()), 0, 0.0)
@@ -78,6 +68,12 @@ class Embedder:
         self, messages: list[dict[str, Any]], tools: list[Any], opening: str, variables: dict[str, Any]
     ) -> Prompt:
         self._refuse()
+
+    def grammar(self, reply_format: ReplyFormat, thinking: bool) -> None:
+        self._refuse()
+
+    def reset_prefix_cache(self) -> None:
+        """It has none."""
 
     def submit(self, prompt: Prompt, sampling: Sampling, deliver: Deliver) -> Callable[[], None]:
         self._refuse()

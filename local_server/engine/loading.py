@@ -1,6 +1,6 @@
-"""Finds a model, picks its device and precision, and measures the memory that is left."""
+"""Finds a model, and loads it on its device and in its precision."""
 
-import os
+import logging
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -13,6 +13,7 @@ from transformers.models.auto import modeling_auto
 
 from ..generation import StartError
 
+log = logging.getLogger("evalkit_server")
 _OTHER_WEIGHTS = ["*.onnx", "*.onnx_data", "*.gguf", "*.h5", "*.msgpack", "*.tflite", "*.ot", "original/*"]
 
 
@@ -92,6 +93,22 @@ def _model_class(config: Any) -> tuple[Any, bool]:
     return transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM, False
 
 
+def _widened(config: Any, precision: torch.dtype) -> dict[str, Any]:
+    """transformers' FP8 kernels are code from the hub, for a few GPUs. Widened weights run everywhere."""
+    quantization = getattr(config, "quantization_config", None) or {}
+    method = quantization.get("quant_method")
+    if method not in ("fp8", "compressed-tensors"):
+        return {}
+    log.warning(
+        "The %s weights are widened to %s, so speed and memory are those of that precision, and activations are not "
+        "quantized.",
+        method,
+        str(precision).removeprefix("torch."),
+    )
+    config.quantization_config = quantization | {"dequantize": True}
+    return {"config": config}
+
+
 def load(
     name: str,
     device: torch.device,
@@ -109,7 +126,8 @@ def load(
         processor = transformers.AutoProcessor.from_pretrained(where, **trust) if has_processor else None
         tokenizer = processor.tokenizer if processor else transformers.AutoTokenizer.from_pretrained(where, **trust)
         precision = _pick_dtype(dtype, device, config)
-        model = kind.from_pretrained(where, dtype=precision, attn_implementation=attention, **trust).to(device).eval()
+        options = {"dtype": precision, "attn_implementation": attention, **_widened(config, precision), **trust}
+        model = kind.from_pretrained(where, **options).to(device).eval()
     except StartError:
         raise
     except Exception as error:
@@ -118,20 +136,3 @@ def load(
             f"Cannot load {name}: {reason}\nCheck --model; one with its own code needs --trust-remote-code."
         ) from error
     return Loaded(model, tokenizer, processor, where)
-
-
-def cache_budget(device: torch.device) -> int:
-    """The bytes that the cache may take. The rest is for activations and, on a CPU, for other programs."""
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        return int(0.8 * torch.cuda.mem_get_info(device)[0])
-    if device.type == "mps":
-        return int(0.6 * (torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()))
-    free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
-    with suppress(OSError, IndexError):
-        free = 1024 * int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0])
-    with suppress(OSError, ValueError):  # a container's limit; "max" is no number
-        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-        held = int(Path("/sys/fs/cgroup/memory.stat").read_text().split()[1])  # anonymous memory
-        free = min(free, limit - held)
-    return int(0.6 * free)

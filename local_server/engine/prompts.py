@@ -1,5 +1,6 @@
 """From chat messages, tools and images to a prompt."""
 
+import hashlib
 import io
 import json
 import threading
@@ -82,9 +83,11 @@ class ChatPrompts:
             ids = inputs["input_ids"][0].tolist()
             if len(ids) >= context:
                 return Prompt(ids)  # it will be refused, so the images need no encoding
+            pixels = [inputs[name][0] for name in ("pixel_values", "pixel_attention_mask") if name in inputs]
             inputs = dict(inputs.to(self._model.device, dtype=self._model.dtype))
             if self._embed_images:
-                return Prompt(ids, thinking, embeddings=self._embed(inputs))
+                embeddings = self._embed(inputs)
+                return Prompt(ids, thinking, embeddings=embeddings, images=self._digests(ids, pixels))
             return Prompt(ids, thinking, inputs=inputs)
 
     def _render(self, messages: list[dict[str, Any]], tools: list[Any], variables: dict[str, Any]) -> str:
@@ -116,3 +119,12 @@ class ChatPrompts:
             raise RequestError("The text holds the model's own image token.", param="messages")
         embeddings[places] = features.to(embeddings.dtype)
         return embeddings
+
+    def _digests(self, ids: list[int], pixels: list[torch.Tensor]) -> dict[int, bytes]:
+        """For each image token, a digest of the tile that it came from. All tiles give equally many tokens."""
+        positions = [position for position, token in enumerate(ids) if token == self._model.config.image_token_id]
+        tiles = [
+            hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in tile)).digest()
+            for tile in zip(*pixels, strict=True)
+        ]
+        return {position: tiles[index * len(tiles) // len(positions)] for index, position in enumerate(positions)}

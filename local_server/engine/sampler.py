@@ -1,5 +1,6 @@
-"""Picks the next token of a whole batch on the device. Only `choose` waits for the device, and only once."""
+"""Picks the next token of a whole batch on the device. That waits for the device only once, in `choose`."""
 
+import math
 from collections.abc import Sequence as Many
 from typing import Any
 
@@ -11,6 +12,8 @@ from .sequence import Sequence
 _GREEDY_BELOW = 1e-5
 _SHUNNED = -1e30  # worse than any real logit, but still better than a masked one
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
+_SCORED_AT_ONCE = 256  # each row takes a whole vocabulary in float32
+_NOT_FINITE = "the model's logits are not finite; try --dtype float32"
 
 
 def upload(values: Any, device: torch.device, dtype: torch.dtype = torch.long) -> torch.Tensor:
@@ -34,10 +37,20 @@ def _penalize(logits: torch.Tensor, batch: Many[Sequence]) -> None:
         logits[rows, tokens] = torch.where(seen > 0, seen / factor, seen * factor) - costs
 
 
+def _bias(logits: torch.Tensor, batch: Many[Sequence]) -> None:
+    for row, sequence in enumerate(batch):
+        if biases := sequence.sampling.logit_bias:
+            amounts = upload(list(biases.values()), logits.device, torch.float32)
+            logits[row].index_add_(0, upload(list(biases), logits.device), amounts)
+
+
 def _constrain(logits: torch.Tensor, batch: Many[Sequence]) -> None:
     for row, sequence in enumerate(batch):
-        if sequence.length < sequence.sampling.min_tokens and sequence.enders:
-            logits[row].index_fill_(0, upload(list(sequence.enders), logits.device), _SHUNNED)
+        if shunned := sequence.shunned:
+            logits[row].index_fill_(0, upload(list(shunned), logits.device), _SHUNNED)
+        if sequence.grammar:
+            allowed = torch.frombuffer(sequence.grammar.allowed(), dtype=torch.uint8, count=logits.shape[1])
+            logits[row].masked_fill_(allowed.to(logits.device, non_blocking=logits.is_cuda) == 0, -torch.inf)
         if ids := sequence.sampling.allowed_token_ids:
             if sequence.allowed is None:
                 nothing = torch.zeros_like(logits[row], dtype=torch.bool)
@@ -47,12 +60,15 @@ def _constrain(logits: torch.Tensor, batch: Many[Sequence]) -> None:
 
 def _draw(logits: torch.Tensor, batch: Many[Sequence]) -> torch.Tensor:
     size = logits.shape[1]
-    settings = [(s.sampling.temperature, s.sampling.top_p, min(s.sampling.top_k, size), s.luck) for s in batch]
-    temperature, top_p, top_k, luck = upload(settings, logits.device, torch.float32)[:, :, None].unbind(1)
+    settings = [
+        (s.sampling.temperature, s.sampling.top_p, min(s.sampling.top_k, size), s.sampling.min_p, s.luck) for s in batch
+    ]
+    temperature, top_p, top_k, min_p, luck = upload(settings, logits.device, torch.float32)[:, :, None].unbind(1)
     ordered, tokens = logits.sort(dim=1, descending=True, stable=True)
     rank = torch.arange(size, device=logits.device)
     scaled = (ordered - ordered[:, :1]) / temperature
-    chances = scaled.masked_fill((rank >= top_k) & (top_k > 0), -torch.inf).softmax(1)
+    dropped = ((rank >= top_k) & (top_k > 0)) | (scaled < min_p.log())
+    chances = scaled.masked_fill(dropped, -torch.inf).softmax(1)
     chances = chances.masked_fill((chances.cumsum(1) - chances >= top_p) & (top_p < 1) & (rank > 0), 0)
     totals = chances.cumsum(1)
     drawn = (totals <= luck * totals[:, -1:]).sum(1, keepdim=True)
@@ -64,6 +80,7 @@ def sample(raw: torch.Tensor, batch: Many[Sequence]) -> torch.Tensor:
     """A row for each sequence: the token, whether its logits were numbers, and any log probabilities."""
     raw = raw.float()
     logits = raw.clamp(min=_SHUNNED / 1e3)
+    _bias(logits, batch)
     _penalize(logits, batch)
     _constrain(logits, batch)
     best, tokens = logits.max(1)
@@ -73,19 +90,43 @@ def sample(raw: torch.Tensor, batch: Many[Sequence]) -> torch.Tensor:
     columns = [tokens[:, None].float(), best.isfinite()[:, None].float()]  # float32 holds any id exactly
     if wanted := [s.sampling.top_logprobs for s in batch if s.sampling.top_logprobs is not None]:
         logprobs = raw.log_softmax(1).clamp(min=_LEAST_LOGPROB)  # the model's own, before any setting
-        values, ids = logprobs.topk(min(max(wanted), raw.shape[1]), 1)
-        columns += [logprobs.gather(1, tokens[:, None]), torch.stack([ids.float(), values], 2).flatten(1)]
+        columns += _logprob_columns(logprobs, tokens, max(wanted))
     return torch.cat(columns, 1)
+
+
+def _logprob_columns(logprobs: torch.Tensor, tokens: torch.Tensor, count: int) -> list[torch.Tensor]:
+    """The token's log probability and its rank, and then the id and log probability of each of the likeliest."""
+    own = logprobs.gather(1, tokens[:, None])
+    rank = (logprobs > own).sum(1, keepdim=True, dtype=torch.float32) + 1
+    values, ids = logprobs.topk(min(count, logprobs.shape[1]), 1)
+    return [own, rank, torch.stack([ids.float(), values], 2).flatten(1)]
+
+
+def _logprob(token: int, columns: list[float], count: int) -> Logprob:
+    own, rank, *rest = columns
+    top = [(int(other), value) for other, value in zip(rest[::2], rest[1::2], strict=True)]
+    return Logprob(token, own, top[:count], rank=int(rank))
 
 
 def choose(logits: torch.Tensor, batch: Many[Sequence]) -> list[tuple[int, Logprob | None]]:
     chosen = []
     for sequence, (token, sound, *rest) in zip(batch, sample(logits, batch).tolist(), strict=True):
         if not sound:
-            raise FloatingPointError("the model's logits are not finite; try --dtype float32")
-        count, logprob = sequence.sampling.top_logprobs, None
-        if count is not None:
-            top = [(int(other), value) for other, value in zip(rest[1::2], rest[2::2], strict=True)]
-            logprob = Logprob(int(token), rest[0], top[:count])
-        chosen.append((int(token), logprob))
+            raise FloatingPointError(_NOT_FINITE)
+        count = sequence.sampling.top_logprobs
+        chosen.append((int(token), None if count is None else _logprob(int(token), rest, count)))
     return chosen
+
+
+def score(logits: torch.Tensor, scored: Many[tuple[Sequence, int]]) -> list[Logprob]:
+    """How likely each row of logits makes the token that follows it in a prompt."""
+    scores = []
+    for at in range(0, len(scored), _SCORED_AT_ONCE):
+        tokens = [token for _, token in scored[at : at + _SCORED_AT_ONCE]]
+        counts = [sequence.sampling.prompt_logprobs or 0 for sequence, _ in scored[at : at + _SCORED_AT_ONCE]]
+        logprobs = logits[at : at + len(tokens)].float().log_softmax(1).clamp(min=_LEAST_LOGPROB)
+        rows = torch.cat(_logprob_columns(logprobs, upload(tokens, logits.device), max(counts)), 1).tolist()
+        scores += [_logprob(token, row, count) for token, row, count in zip(tokens, rows, counts, strict=True)]
+    if any(math.isnan(item.logprob) for item in scores):
+        raise FloatingPointError(_NOT_FINITE)
+    return scores

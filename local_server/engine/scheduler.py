@@ -4,32 +4,36 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Sequence as Many
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
 from ..generation import RequestError
+from .blocks import BlockManager
 from .sequence import Sequence
 
 log = logging.getLogger("evalkit_server")
 
 
+class Work(NamedTuple):
+    """A sequence, and how many more of its tokens a step computes."""
+
+    sequence: Sequence
+    size: int
+
+
 class Stepper(Protocol):
-    @property
-    def slots(self) -> int: ...
-
-    def step(self, running: Many[Sequence]) -> None: ...
-
-    def release(self, sequence: Sequence) -> None: ...
+    def step(self, batch: Many[Work]) -> None: ...
 
 
 class Scheduler:
-    def __init__(self, stepper: Stepper, max_queue: int) -> None:
-        self.running: list[Sequence] = []
+    def __init__(self, stepper: Stepper, blocks: BlockManager, slots: int, chunk: int, max_queue: int) -> None:
+        self.running: list[Sequence] = []  # the oldest first
         self.waiting: deque[Sequence] = deque()
-        self.stepper, self._max_queue = stepper, max_queue
+        self.blocks, self.slots, self.preemptions = blocks, slots, 0
+        self._stepper, self._chunk, self._max_queue = stepper, chunk, max_queue
         self._closed = False
-        self._change = threading.Condition()
+        self._change = threading.Condition()  # it also guards the blocks
         self._thread = threading.Thread(target=self._run, name="evalkit-engine", daemon=True)
         self._thread.start()
 
@@ -38,7 +42,7 @@ class Scheduler:
             if self._closed:
                 raise RequestError("The engine is closed.", 503)
             held = len(self.waiting) + sum(not sequence.done for sequence in self.running)
-            if limited and held and held + len(sequences) > self.stepper.slots + self._max_queue:
+            if limited and held and held + len(sequences) > self.slots + self._max_queue:
                 raise RequestError("The queue is full. Try again later, or raise --max-queue.", 429)
             self.waiting += sequences
             self._change.notify()
@@ -46,64 +50,87 @@ class Scheduler:
     def cancel(self, sequences: Many[Sequence]) -> None:
         with self._change:
             for sequence in sequences:
-                if not sequence.done and sequence.slot < 0:
+                if not sequence.done and not sequence.blocks:
                     self.waiting.remove(sequence)
                 sequence.done = True
+
+    def reset_prefix_cache(self) -> None:
+        with self._change:
+            self.blocks.reset_prefix_cache()
 
     def close(self) -> None:
         with self._change:
             self._closed = True
             for sequence in (*self.running, *self.waiting):
-                self._fail(sequence, RequestError("The engine is closed.", 503))
+                sequence.fail(RequestError("The engine is closed.", 503))
             self._change.notify()
         self._thread.join()
 
     def _run(self) -> None:
         with torch.inference_mode():
-            while self._admit():
-                self._step(self.running)
-                for sequence in self.running:
-                    if sequence.done:
-                        self._release(sequence)
+            while batch := self._next_batch():
+                self._step(batch)
 
-    def _admit(self) -> bool:
+    def _next_batch(self) -> list[Work]:
+        """Waits until there is work. Nothing means that the engine is closed."""
         with self._change:
-            self.running = [sequence for sequence in self.running if sequence.slot >= 0]
+            for sequence in self.running:
+                self.blocks.publish(sequence)
+                if sequence.done:
+                    self.blocks.release(sequence)
+            self.running = [sequence for sequence in self.running if sequence.blocks]
             self._change.wait_for(lambda: self._closed or self.running or self.waiting)
-            if self.waiting:
-                # The lowest slots first, since attention reads every slot up to the highest in use.
-                for slot in sorted(set(range(self.stepper.slots)) - {s.slot for s in self.running})[
-                    : len(self.waiting)
-                ]:
-                    self.waiting[0].slot = slot
-                    self.running.append(self.waiting.popleft())
-            return not self._closed
+            if self._closed:
+                return []
+            self._grow()
+            return self._plan()
 
-    def _release(self, sequence: Sequence) -> None:
-        try:
-            self.stepper.release(sequence)
-        except Exception:
-            log.exception("A slot could not be wiped")
-        sequence.slot = -1
+    def _grow(self) -> None:
+        """When blocks run out, the newest sequence gives up its own. It is computed again when there is room."""
+        index = 0
+        while index < len(self.running):
+            if self.blocks.grow(self.running[index]):
+                index += 1
+            else:
+                self.blocks.release(self.running[-1])
+                self.waiting.appendleft(self.running.pop())
+                self.preemptions += 1
 
-    def _step(self, batch: Many[Sequence]) -> None:
+    def _plan(self) -> list[Work]:
+        """A token for each sequence that is generating, and a chunk of the prompts, in their order of arrival."""
+        batch = [Work(sequence, 1) for sequence in self.running if sequence.generating]
+        reading = deque(sequence for sequence in self.running if not sequence.generating)
+        room = self._chunk
+        # A sequence is admitted only when its turn comes, so that it finds all that was cached by then.
+        while room and (sequence := reading.popleft() if reading else self._admit()):
+            batch.append(Work(sequence, min(room, len(sequence.ids) - sequence.computed)))
+            room -= batch[-1].size
+        return batch
+
+    def _admit(self) -> Sequence | None:
+        if not self.waiting or len(self.running) == self.slots:
+            return None
+        # Without a block to spare for each of the others, the newcomer would soon be preempted.
+        if not self.blocks.admit(self.waiting[0], headroom=len(self.running)):
+            return None
+        sequence = self.waiting.popleft()
+        self.running.append(sequence)
+        if sequence.cached_tokens is None:  # what it finds again after a preemption is its own work
+            sequence.cached_tokens = sequence.computed
+        return sequence
+
+    def _step(self, batch: Many[Work]) -> None:
         """If a step fails, its halves are tried apart, down to the sequence that fails alone."""
-        if not (batch := [sequence for sequence in batch if not sequence.done]):
+        if not (batch := [work for work in batch if not work.sequence.done]):
             return
         try:
-            return self.stepper.step(batch)
+            return self._stepper.step(batch)
         except Exception as error:
             # The error itself is dropped here, and with it the tensors that its frames hold.
             reason = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:300]}"
         if len(batch) == 1:
             log.error("A request failed: %s", reason)
-            self._fail(batch[0], RequestError(f"Generation failed: {reason}", 500))
+            batch[0].sequence.fail(RequestError(f"Generation failed: {reason}", 500))
         else:
             self._step(batch[: len(batch) // 2])
             self._step(batch[len(batch) // 2 :])
-
-    @staticmethod
-    def _fail(sequence: Sequence, error: RequestError) -> None:
-        if not sequence.done:
-            sequence.done = True
-            sequence.deliver(error)

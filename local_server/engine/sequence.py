@@ -1,54 +1,37 @@
 """One choice being generated: its tokens, its text, and when it stops."""
 
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import replace
 from random import Random
 from typing import Any
 
-from ..generation import Deliver, Logprob, Output, Prompt, Sampling
+from ..detokenizer import Detokenizer
+from ..generation import Deliver, Logprob, Output, Prefill, Prompt, RequestError, Sampling
+from ..prefixes import BlockKeys
 from ..reply_parser import unfinished
-
-_CONTEXT_TOKENS = 6
-_INCOMPLETE = "\ufffd"
-
-Decode = Callable[[list[int]], str]
-
-
-class Detokenizer:
-    """Decodes each token after the one before it, since spacing depends on that, and never splits a character."""
-
-    def __init__(self, decode: Decode, before: list[int]) -> None:
-        self._decode = decode
-        self._window = before[-_CONTEXT_TOKENS:]
-        while self._window and _INCOMPLETE in decode(self._window):
-            self._window = self._window[1:]
-        self._settled = len(self._window)  # tokens up to the last whole character
-        self._given = len(decode(self._window))
-
-    def add(self, token: int | None, last: bool) -> str:
-        self._window += [] if token is None else [token]
-        text = self._decode(self._window)
-        whole = text if last else text.rstrip(_INCOMPLETE)
-        new, self._given = whole[self._given :], max(self._given, len(whole))
-        if new and whole == text:
-            self._window = self._window[self._settled :]
-            self._settled, self._given = len(self._window), len(self._decode(self._window))
-        return new
 
 
 class Sequence:
     def __init__(
         self, prompt: Prompt, sampling: Sampling, index: int, deliver: Deliver, text: Detokenizer, eos: Collection[int]
     ) -> None:
-        self.prompt, self.sampling, self.deliver = prompt, sampling, deliver
+        self.prompt, self.sampling, self._deliver = prompt, sampling, deliver
         self.ids = list(prompt.ids)
         self.made: Counter[int] = Counter()
-        self.enders = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else eos)}
+        self.scores: list[Logprob] = []  # of the prompt's tokens after the first, if they are asked for
+        self.grammar = prompt.grammar.copy() if prompt.grammar else None
+        self._eos = eos
+        self._enders = set(sampling.stop_token_ids)
+        if self.grammar or not sampling.ignore_eos:  # a grammar that is complete allows nothing but the end
+            self._enders.update(eos)
         self.allowed: Any = None  # the sampler's mask, kept on the device
-        self.cached = 0  # tokens whose keys and values are in the cache
-        self.slot = -1
+        self.keys = BlockKeys(self.ids, prompt.images, sampling.cache_salt)
+        self.blocks: list[int] = []  # none while it waits
+        self.computed = 0  # tokens whose keys and values are in its blocks
+        self.cached_tokens: int | None = None  # of the prompt, that the prefix cache had
         self.done = False  # finished, failed or cancelled
+        self.failed = False
         self._index, self._detokenizer, self._held = index, text, ""
         # Its own generator, so that a seed gives the same text whatever else is in the batch.
         self._random = Random(None if sampling.seed is None else f"{sampling.seed} {index}")
@@ -59,17 +42,48 @@ class Sequence:
         """Of the output so far."""
         return len(self.ids) - len(self.prompt.ids)
 
+    @property
+    def generating(self) -> bool:
+        return self.length > 0 and self.computed == len(self.ids) - 1
+
+    @property
+    def reusable(self) -> int:
+        """How many tokens may come from the prefix cache, which keeps no logits."""
+        unscored = self.unscored(len(self.ids))
+        return unscored.start if unscored else len(self.ids) - 1
+
+    @property
+    def shunned(self) -> Collection[int]:
+        """The tokens that are chosen now only if no other is allowed."""
+        if self.length < self.sampling.min_tokens:
+            return self._enders
+        return self._eos if self.grammar and self.sampling.ignore_eos else ()
+
+    def unscored(self, end: int) -> range:
+        """The positions before `end` whose logits are still needed to score the prompt."""
+        if self.sampling.prompt_logprobs is None:
+            return range(0)
+        return range(len(self.scores), min(end, len(self.prompt.ids) - 1))
+
     def accept(self, token: int, logprob: Logprob | None) -> None:
         self.ids.append(token)
         self.made[token] += 1
         self.luck = self._random.random()
-        reason = "stop" if token in self.enders else "length" if self.length == self.sampling.max_tokens else None
-        text = self._detokenizer.add(None if token in self.enders else token, last=reason is not None)
+        if self.grammar:
+            self.grammar.accept(token)
+        reason = "stop" if token in self._enders else "length" if self.length == self.sampling.max_tokens else None
+        text = self._detokenizer.add(None if token in self._enders else token, last=reason is not None)
         logprob = logprob and replace(logprob, characters=len(text))
         if self.sampling.stop:
             text, reason = self._apply_stops(text, reason)
         self.done = self.done or reason is not None
-        self.deliver(Output(self._index, token, text, logprob, reason))
+        prefill = Prefill(self.cached_tokens or 0, self.scores) if self.length == 1 else None
+        self._deliver(Output(self._index, token, text, logprob, reason, prefill))
+
+    def fail(self, error: RequestError) -> None:
+        if not self.done:
+            self.done = self.failed = True
+            self._deliver(error)
 
     def _apply_stops(self, new: str, reason: str | None) -> tuple[str, str | None]:
         text, stops = self._held + new, self.sampling.stop

@@ -7,28 +7,26 @@ import torch
 import transformers
 
 from . import sampler
-from .sequence import Sequence
+from .scheduler import Work
 
 _KEPT = ("decoder_start_token_id", "bos_token_id", "suppress_tokens", "begin_suppress_tokens")
 
 
 class OneAtATime:
-    slots = 1
-
     def __init__(self, model: Any) -> None:
         self._model = model
         # A model's own defaults for sampling and stopping would be applied on top of the request's.
         kept = {name: getattr(model.generation_config, name, None) for name in _KEPT}
         model.generation_config = transformers.GenerationConfig(**kept, do_sample=False)
 
-    def step(self, running: Many[Sequence]) -> None:
-        (sequence,), model = running, self._model
+    def step(self, batch: Many[Work]) -> None:
+        sequence, model = batch[0].sequence, self._model
 
         def choose(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
             forced = torch.full_like(scores, -torch.inf)
             if not sequence.done:  # `generate()` may run a step ahead of its stopping check
                 sequence.accept(*sampler.choose(scores, [sequence])[0])
-                sequence.cached = len(sequence.ids)
+                sequence.computed = len(sequence.ids)
             forced[0, sequence.ids[-1]] = 0
             return forced
 
@@ -40,6 +38,9 @@ class OneAtATime:
             inputs["decoder_input_ids"] = ids
         else:
             inputs |= {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        if sequence.sampling.prompt_logprobs is not None:
+            logits = model(**inputs, use_cache=False).logits[0]
+            sequence.scores = sampler.score(logits, [(sequence, token) for token in sequence.prompt.ids[1:]])
         # Whisper's own `generate` would choose the language and the windows again.
         generate = transformers.GenerationMixin.generate if "input_features" in inputs else type(model).generate
         generate(
@@ -51,6 +52,3 @@ class OneAtATime:
         )
         if not sequence.done:
             raise RuntimeError("generate() stopped before the sequence ended")
-
-    def release(self, sequence: Sequence) -> None:
-        """`generate()` keeps nothing."""

@@ -8,20 +8,9 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from ..generation import Output, Prompt, RequestError, Result, Sampling, checked
+from ..generation import Logprob, Output, Prompt, ReplyFormat, RequestError, Result, Sampling, checked
 from .service import Service, reply, stream
-
-# Fields that would change the output if they were honoured, with the values that ask for nothing.
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "response_format": ({"type": "text"},),
-    "logit_bias": ({},),
-    "echo": (False,),
-    "suffix": ("",),
-    "best_of": (1,),
-    "min_p": (0,),
-    "functions": ([],),
-    **dict.fromkeys(["structured_outputs", "guided_choice", "guided_json", "guided_regex", "guided_grammar"], (None,)),
-}
+from .unsupported import refuse_unsupported
 
 
 class _StreamOptions(msgspec.Struct):
@@ -33,6 +22,14 @@ class _Delivery(msgspec.Struct):
     stream: bool = False
     stream_options: _StreamOptions = msgspec.field(default_factory=_StreamOptions)
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+
+
+_COMMON_FIELDS = {
+    *Sampling.__struct_fields__,
+    *_Delivery.__struct_fields__,
+    *("logprobs", "max_completion_tokens", "response_format"),
+} - {"top_logprobs"}
 
 
 class Answer:
@@ -40,18 +37,20 @@ class Answer:
 
     id_prefix = whole_object = chunk_object = ""
     default_cap: int | None = None
+    own_fields: tuple[str, ...] = ()
 
     def __init__(self, service: Service, body: dict[str, Any], top_logprobs: Any) -> None:
-        for name, harmless in _UNSUPPORTED.items():
-            if body.get(name, harmless[0]) not in harmless:
-                raise RequestError(f"This server does not support {name}.", param=name)
+        refuse_unsupported(body, _COMMON_FIELDS.union(self.own_fields))
         if service.backend.transcribes:
             raise RequestError("This model only transcribes. Use /v1/audio/transcriptions.")
         self.service, self.arrived = service, time.monotonic()
         self.delivery: _Delivery = checked(body, _Delivery)
         cap = body.get("max_completion_tokens", body.get("max_tokens", self.default_cap))
         self.sampling = Sampling.of(body | {"max_tokens": cap, "top_logprobs": top_logprobs})
+        if self.delivery.stream and self.sampling.prompt_logprobs is not None:
+            raise RequestError("prompt_logprobs cannot be streamed. Set stream to false.", param="prompt_logprobs")
         self.prompts: Sequence[Prompt] = ()
+        self._cached_tokens = 0
         self._envelope = {"id": self.id_prefix + uuid.uuid4().hex, "created": int(time.time()), "model": service.model}
 
     def whole_choice(self, index: int, result: Result) -> dict[str, Any]:
@@ -64,29 +63,65 @@ class Answer:
     def opening_choices(self) -> list[dict[str, Any]]:
         return []
 
-    def beside_choices(self) -> dict[str, Any]:
-        """More top-level fields, for a whole reply or a stream's opening."""
+    def beside_choices(self, first: Result | None = None) -> dict[str, Any]:
+        """More top-level fields, for a whole reply with this first choice, or for a stream's opening."""
         return {}
+
+    def token_name(self, token_id: int) -> str:
+        if self.delivery.return_tokens_as_token_ids:
+            return f"token_id:{token_id}"
+        return self.service.backend.decode([token_id])
+
+    def prompt_logprobs(self, scores: Sequence[Logprob], count: int) -> list[dict[str, Any] | None]:
+        """For each token of the prompt but the first: itself and the `count` likeliest, by their ids."""
+
+        def entry(token_id: int, logprob: float, rank: int) -> dict[str, Any]:
+            return {"logprob": logprob, "rank": rank, "decoded_token": self.service.backend.decode([token_id])}
+
+        positions: list[dict[str, Any] | None] = [None]
+        for score in scores:
+            entries = {str(score.token_id): entry(score.token_id, score.logprob, score.rank)}
+            for rank, (token_id, logprob) in enumerate(score.top[:count], 1):
+                entries[str(token_id)] = entry(token_id, logprob, rank)
+            positions.append(entries)
+        return positions
 
     @property
     def sends_every_token(self) -> bool:
         return self.delivery.return_token_ids or self.sampling.top_logprobs is not None
 
-    async def respond(self, request: web.Request, prompts: Sequence[Prompt]) -> web.StreamResponse:
-        self.prompts = prompts
-        with self.service.generate(prompts, self.sampling, self.arrived) as outputs:
+    async def respond(
+        self, request: web.Request, prompts: Sequence[Prompt], reply_format: ReplyFormat
+    ) -> web.StreamResponse:
+        service, self.prompts = self.service, prompts
+        if not reply_format.is_free:
+            grammar = await service.off_loop(service.backend.grammar, reply_format, prompts[0].thinking)
+            for prompt in prompts:
+                prompt.grammar = grammar
+        with service.generate(prompts, self.sampling, self.arrived) as outputs:
             if self.delivery.stream:
                 return await stream(request, self._chunks(outputs))
             results = [Result(prompt.ids) for prompt in prompts for _ in range(self.sampling.n)]
             async for output in outputs:
+                self._count_cached(output)
                 results[output.index].add(output)
+        if self.sampling.prompt_logprobs is None:
+            return self._whole(results)
+        return await service.off_loop(self._whole, results)  # naming every token of a long prompt takes time
+
+    def _whole(self, results: Sequence[Result]) -> web.Response:
         choices = [
             {"index": index, **self.whole_choice(index, result), **self._ids(result.token_ids)}
             for index, result in enumerate(results)
         ]
         usage = self._usage(sum(len(result.token_ids) for result in results))
         fields = {"object": self.whole_object, "choices": choices, "usage": usage}
-        return reply(self._envelope | fields | self.beside_choices())
+        return reply(self._envelope | fields | self.beside_choices(results[0]))
+
+    def _count_cached(self, output: Output) -> None:
+        """A prompt counts once, however many choices it has."""
+        if output.prefill and output.index % self.sampling.n == 0:
+            self._cached_tokens += output.prefill.cached_tokens
 
     def _ids(self, ids: list[int]) -> dict[str, Any]:
         return {"token_ids": ids} if self.delivery.return_token_ids else {}
@@ -94,7 +129,7 @@ class Answer:
     def _usage(self, made: int) -> dict[str, Any]:
         given = sum(len(prompt.ids) for prompt in self.prompts)
         counts = {"prompt_tokens": given, "completion_tokens": made, "total_tokens": given + made}
-        return counts | {"prompt_tokens_details": {"cached_tokens": 0}}  # there is no prefix cache
+        return counts | {"prompt_tokens_details": {"cached_tokens": self._cached_tokens}}
 
     async def _chunks(self, outputs: AsyncIterator[Output]) -> AsyncIterator[dict[str, Any]]:
         options, made = self.delivery.stream_options, 0
@@ -108,6 +143,7 @@ class Answer:
             yield chunk(opening) | self.beside_choices()
         async for output in outputs:
             made += 1
+            self._count_cached(output)
             if (choice := self.streamed_choice(output)) is not None:
                 yield chunk({"index": output.index, **choice, **self._ids([output.token_id])})
         if options.include_usage:

@@ -29,6 +29,11 @@ async def _metrics(request: web.Request) -> web.Response:
     return web.Response(body=page, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
 
 
+async def _reset_prefix_cache(request: web.Request) -> web.Response:
+    request.app[SERVICE].backend.reset_prefix_cache()
+    return reply({"success": True})
+
+
 async def _models(request: web.Request) -> web.Response:
     service = request.app[SERVICE]
     card = {"id": service.model, "object": "model", "created": service.started, "owned_by": "evalkit"}
@@ -97,6 +102,7 @@ def create_app(service: Service, api_key: str | None = None) -> web.Application:
             web.post("/v1/embeddings", embeddings),
             web.post("/v1/audio/transcriptions", audio),
             web.post("/v1/audio/translations", audio),
+            web.post("/reset_prefix_cache", _reset_prefix_cache),
             web.post("/tokenize", _tokenize),
             web.post("/detokenize", _detokenize),
         ]

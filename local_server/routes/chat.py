@@ -9,12 +9,13 @@ from aiohttp import web
 from ..generation import Logprob, Output, RequestError, Result, checked
 from ..reply_parser import Parsed, ReplyParser
 from .answering import Answer
-from .chat_request import ChatRequest
+from .chat_request import FIELDS, ChatRequest
 from .service import SERVICE, Service
 
 
 class _Chat(Answer):
     id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+    own_fields = ("top_logprobs", *FIELDS)
 
     def __init__(self, service: Service, body: dict[str, Any]) -> None:
         wanted = checked(body.get("logprobs", False), bool)
@@ -29,8 +30,13 @@ class _Chat(Answer):
         opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
         return [{"index": index, **opening} for index in range(self.sampling.n)]
 
-    def beside_choices(self) -> dict[str, Any]:
-        return {"prompt_token_ids": self.prompts[0].ids} if self.delivery.return_token_ids else {}
+    def beside_choices(self, first: Result | None = None) -> dict[str, Any]:
+        fields: dict[str, Any] = {}
+        if self.delivery.return_token_ids:
+            fields["prompt_token_ids"] = self.prompts[0].ids
+        if first and self.sampling.prompt_logprobs is not None:
+            fields["prompt_logprobs"] = self.prompt_logprobs(first.prompt_logprobs, self.sampling.prompt_logprobs)
+        return fields
 
     def whole_choice(self, index: int, result: Result) -> dict[str, Any]:
         parsed = self._parse(index, result.text, last=True)
@@ -51,6 +57,8 @@ class _Chat(Answer):
         if index not in self._parsers:
             self._parsers[index] = ReplyParser(request.tool_format, self.prompts[0].thinking, request.opening)
         parsed = self._parsers[index].feed(text, last)
+        if not request.reply_format.parallel_calls:
+            parsed.calls = [] if self._calls[index] else parsed.calls[:1]
         if request.tool_format:
             self.service.metrics.parsed(self.delivery.stream, parsed.outcome)
         return parsed
@@ -69,7 +77,8 @@ class _Chat(Answer):
     def _ending(self, index: int, logprobs: Sequence[Logprob], reason: str | None) -> dict[str, Any]:
         def entry(token_id: int, logprob: float) -> dict[str, Any]:
             token = self.service.backend.decode([token_id])
-            return {"token": token, "logprob": logprob, "bytes": None if "\ufffd" in token else list(token.encode())}
+            encoded = None if "\ufffd" in token else list(token.encode())
+            return {"token": self.token_name(token_id), "logprob": logprob, "bytes": encoded}
 
         content = [entry(p.token_id, p.logprob) | {"top_logprobs": [entry(*top) for top in p.top]} for p in logprobs]
         return {
@@ -81,4 +90,5 @@ class _Chat(Answer):
 async def chat(request: web.Request) -> web.StreamResponse:
     service = request.app[SERVICE]
     answer = _Chat(service, await service.read(request))
-    return await answer.respond(request, [await service.off_loop(answer.request.prompt)])
+    prompt = await service.off_loop(answer.request.prompt)
+    return await answer.respond(request, [prompt], answer.request.reply_format)

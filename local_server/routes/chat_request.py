@@ -3,12 +3,14 @@
 import base64
 import binascii
 from contextlib import suppress
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import msgspec
 
-from ..generation import Backend, Prompt, RequestError, checked
+from ..generation import Backend, Function, Prompt, ReplyFormat, RequestError, checked
 from ..reply_parser import call_opening
+from ..response_format import response_schema
 
 _MAX_IMAGES = 16
 
@@ -16,6 +18,8 @@ _MAX_IMAGES = 16
 class _Function(msgspec.Struct):
     name: Annotated[str, msgspec.Meta(min_length=1)]
     arguments: str | dict[str, Any] = "{}"
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
 
 
 class _Tool(msgspec.Struct):
@@ -41,6 +45,11 @@ class _Chat(msgspec.Struct):
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+
+
+FIELDS = _Chat.__struct_fields__
 
 
 def _image(part: dict[str, Any]) -> bytes:
@@ -89,16 +98,26 @@ class ChatRequest:
         self._backend, choice = backend, self._chat.tool_choice
         self._tools = body.get("tools", []) if choice != "none" else []
         self.tool_format = backend.tool_format if self._tools else None
+        offered = [tool.function for tool in self._chat.tools if choice != "none"]
+        name = choice.function.name if isinstance(choice, _Tool) else None
+        functions = [Function(f.name, f.parameters, bool(f.strict)) for f in offered if name in (None, f.name)]
         self.opening = ""
+        self.reply_format = ReplyFormat(response_schema(body), functions, "auto", self._chat.parallel_tool_calls)
         if choice not in ("none", "auto"):
-            name = choice.function.name if isinstance(choice, _Tool) else None
-            if not any(name in (None, tool.function.name) for tool in self._chat.tools):
+            if not functions:
                 raise RequestError("tool_choice needs its function among the tools.", param="tool_choice")
             self.opening = call_opening(backend.tool_format, name)
+            self.reply_format = replace(self.reply_format, tool_choice="named" if name else "required")
+        if self.reply_format.schema is not None and self._chat.continue_final_message:
+            message = "response_format applies to a whole message, so it cannot go with continue_final_message."
+            raise RequestError(message, param="response_format")
 
     def prompt(self) -> Prompt:
         messages = [_message(message) for message in self._chat.messages]
         if sum(part["type"] == "image" for message in messages for part in message["content"]) > _MAX_IMAGES:
             raise RequestError(f"A request may hold {_MAX_IMAGES} images at most.", param="messages")
         ending = {name: getattr(self._chat, name) for name in ("add_generation_prompt", "continue_final_message")}
-        return self._backend.chat_prompt(messages, self._tools, self.opening, self._chat.chat_template_kwargs | ending)
+        variables = self._chat.chat_template_kwargs | ending
+        if self._chat.reasoning_effort:  # a model that has such a setting takes it through its template
+            variables["reasoning_effort"] = self._chat.reasoning_effort
+        return self._backend.chat_prompt(messages, self._tools, self.opening, variables)

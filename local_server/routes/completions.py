@@ -1,52 +1,99 @@
 """/v1/completions."""
 
 from collections.abc import Sequence
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
+import msgspec
 from aiohttp import web
 
-from ..generation import Logprob, Output, Prompt, RequestError, Result, checked
+from ..detokenizer import Detokenizer
+from ..generation import Logprob, Output, Prompt, ReplyFormat, RequestError, Result, checked
+from ..response_format import response_schema
 from .answering import Answer
 from .service import SERVICE, Service
+
+
+class _Row(NamedTuple):
+    """What a reply's `logprobs` lists for one token, under these names."""
+
+    tokens: str
+    token_logprobs: float | None
+    top_logprobs: dict[str, float] | None
+    text_offset: int
 
 
 class _Completion(Answer):
     id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
     default_cap = 16
+    own_fields = ("prompt", "add_special_tokens", "echo")
 
     def __init__(self, service: Service, body: dict[str, Any]) -> None:
         wanted = body.get("logprobs", False)
         top = (0 if wanted else None) if isinstance(wanted, bool) else wanted
+        self._echo = checked(body.get("echo", False), bool)
+        self._prompt_only = self._echo and body.get("max_tokens") == 0
+        if self._prompt_only:
+            body = body | {"max_tokens": 1}  # as in vLLM, that token is counted and not shown
         super().__init__(service, body, top_logprobs=top)
+        self._listed = self.sampling.prompt_logprobs  # the alternatives under `prompt_logprobs`
+        if self._echo and top is not None:
+            self.sampling = msgspec.structs.replace(self.sampling, prompt_logprobs=max(top, self._listed or 0))
+            if self._listed is None:
+                self._listed = top
         self._offsets: dict[int, int] = {}  # of each choice's next token in its text
 
     def whole_choice(self, index: int, result: Result) -> dict[str, Any]:
-        return self._choice(index, result.text, result.logprobs, result.finish_reason)
+        choice = self._choice(index, result)
+        if self._listed is not None:
+            choice["prompt_logprobs"] = self.prompt_logprobs(result.prompt_logprobs, self._listed)
+        return choice
 
     def streamed_choice(self, output: Output) -> dict[str, Any] | None:
-        if not (output.text or output.finish_reason or self.sends_every_token):
+        echoes = self._echo and output.prefill
+        if not (output.text or output.finish_reason or self.sends_every_token or echoes):
             return None
-        return self._choice(output.index, output.text, [output.logprob] if output.logprob else [], output.finish_reason)
+        part = Result([])
+        part.add(output)
+        return self._choice(output.index, part)
 
-    def _choice(self, index: int, text: str, logprobs: Sequence[Logprob], reason: str | None) -> dict[str, Any]:
-        choice: dict[str, Any] = {"text": text, "logprobs": None, "finish_reason": reason}
+    def _choice(self, index: int, part: Result) -> dict[str, Any]:
+        """Of a whole reply, or of one token."""
+        if self._prompt_only:
+            part = Result([], finish_reason="length", prompt_logprobs=part.prompt_logprobs)
+        choice: dict[str, Any] = {"text": part.text, "logprobs": None, "finish_reason": part.finish_reason}
+        rows: list[_Row] = []
         if index not in self._offsets:
+            prompt = self.prompts[index // self.sampling.n]
             self._offsets[index] = 0
             if self.delivery.return_token_ids:
-                choice["prompt_token_ids"] = self.prompts[index // self.sampling.n].ids
-        if logprobs:
-            decode = self.service.backend.decode
-            tokens, offsets = [decode([item.token_id]) for item in logprobs], []
-            for item in logprobs:
-                offsets.append(self._offsets[index])
-                self._offsets[index] += item.characters
-            choice["logprobs"] = {
-                "tokens": tokens,
-                "token_logprobs": [item.logprob for item in logprobs],
-                "top_logprobs": [{decode([token]): value for token, value in item.top} for item in logprobs],
-                "text_offset": offsets,
-            }
+                choice["prompt_token_ids"] = prompt.ids
+            if self._echo:
+                text = self.service.backend.decode(prompt.ids) if prompt.text is None else prompt.text
+                choice["text"], self._offsets[index] = text + part.text, len(text)
+                if self.sampling.top_logprobs is not None:
+                    rows = self._prompt_rows(prompt.ids, text, part.prompt_logprobs)
+        for item in part.logprobs:
+            rows.append(self._row(item, self._offsets[index]))
+            self._offsets[index] += item.characters
+        if rows:
+            choice["logprobs"] = dict(zip(_Row._fields, zip(*rows, strict=True), strict=True))
         return choice
+
+    def _prompt_rows(self, ids: list[int], text: str, scores: Sequence[Logprob]) -> list[_Row]:
+        detokenizer = Detokenizer(self.service.backend.decode, [])
+        pieces = [detokenizer.add(token, last=False) for token in ids]
+        decoded = "".join(pieces)
+        added = max(0, decoded.find(text))  # such as the tokenizer's own first token, which the text does not show
+        starts = [min(max(0, start - added), len(text)) for start in accumulate(map(len, pieces))]
+        rows = [self._row(score, start) for score, start in zip(scores, starts, strict=False)]
+        return [_Row(self.token_name(ids[0]), None, None, 0), *rows]
+
+    def _row(self, item: Logprob, offset: int) -> _Row:
+        top: dict[str, float] = {}
+        for token_id, logprob in [(item.token_id, item.logprob), *item.top[: self.sampling.top_logprobs]]:
+            top.setdefault(self.token_name(token_id), logprob)  # parts of characters all look alike
+        return _Row(self.token_name(item.token_id), item.logprob, top, offset)
 
 
 def _prompts(service: Service, body: dict[str, Any]) -> list[Prompt]:
@@ -56,7 +103,9 @@ def _prompts(service: Service, body: dict[str, Any]) -> list[Prompt]:
     several = isinstance(given, list) and isinstance(given[0], str | list)
     special = checked(body.get("add_special_tokens", True), bool)
     return [
-        Prompt(service.backend.encode(item, special) if isinstance(item, str) else checked(item, list[int]))
+        Prompt(service.backend.encode(item, special), text=item)
+        if isinstance(item, str)
+        else Prompt(checked(item, list[int]))
         for item in (given if several else [given])
     ]
 
@@ -65,4 +114,5 @@ async def completions(request: web.Request) -> web.StreamResponse:
     service = request.app[SERVICE]
     body = await service.read(request)
     answer = _Completion(service, body)
-    return await answer.respond(request, await service.off_loop(_prompts, service, body))
+    prompts = await service.off_loop(_prompts, service, body)
+    return await answer.respond(request, prompts, ReplyFormat(response_schema(body)))

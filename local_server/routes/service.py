@@ -55,7 +55,7 @@ class Service:
     def generate(
         self, prompts: Sequence[Prompt], sampling: Sampling, arrived: float
     ) -> Iterator[AsyncIterator[Output]]:
-        """Outputs of all choices, numbered on from prompt to prompt. Leaving frees their slots."""
+        """Outputs of all choices, numbered on from prompt to prompt. Leaving frees their slots and blocks."""
         if not 0 < len(prompts) <= _MAX_PROMPTS:
             raise RequestError(f"Give from 1 to {_MAX_PROMPTS} prompts.", param="prompt")
         loop = asyncio.get_running_loop()
@@ -70,12 +70,13 @@ class Service:
             for place, prompt in enumerate(prompts):
                 cancels.callback(self.backend.submit(prompt, sampling, partial(deliver, place * sampling.n)))
             self.metrics.prompt_tokens.inc(sum(len(prompt.ids) for prompt in prompts))
-            yield self._outputs(queue, len(prompts) * sampling.n, arrived)
+            yield self._outputs(queue, prompts, sampling.n, arrived)
 
     async def _outputs(
-        self, queue: "asyncio.Queue[Output | RequestError]", choices: int, arrived: float
+        self, queue: "asyncio.Queue[Output | RequestError]", prompts: Sequence[Prompt], n: int, arrived: float
     ) -> AsyncIterator[Output]:
         last: dict[int, float] = {}
+        choices = len(prompts) * n
         while choices:
             item = await queue.get()
             if isinstance(item, RequestError):
@@ -86,6 +87,9 @@ class Service:
             elif not last:
                 self.metrics.ttft.observe(now - arrived)
             last[item.index] = now
+            if item.prefill and item.index % n == 0:
+                self.metrics.prefix_queries.inc(len(prompts[item.index // n].ids))
+                self.metrics.prefix_hits.inc(item.prefill.cached_tokens)
             self.metrics.generation_tokens.inc()
             choices -= item.finish_reason is not None
             yield item

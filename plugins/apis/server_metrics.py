@@ -14,9 +14,12 @@ _NAMES = {
         "evalkit:kv_cache_usage_perc"
     ),
     ServerMetric("prefix_hits", "counter"): (
-        "vllm:prefix_cache_hits_total vllm:gpu_prefix_cache_hits_total sglang:cached_tokens_total"
+        "vllm:prefix_cache_hits_total vllm:gpu_prefix_cache_hits_total sglang:cached_tokens_total "
+        "evalkit:prefix_cache_hits_total"
     ),
-    ServerMetric("prefix_queries", "counter"): "vllm:prefix_cache_queries_total vllm:gpu_prefix_cache_queries_total",
+    ServerMetric("prefix_queries", "counter"): (
+        "vllm:prefix_cache_queries_total vllm:gpu_prefix_cache_queries_total evalkit:prefix_cache_queries_total"
+    ),
     ServerMetric("tokens_in", "counter"): (
         "vllm:prompt_tokens_total sglang:prompt_tokens_total llamacpp:prompt_tokens_total evalkit:prompt_tokens_total"
     ),

@@ -7,43 +7,23 @@ import torch
 import transformers
 
 from evalkit_server import Engine, RequestError
-from evalkit_server.engine import attention, batched, sampler
-from evalkit_server.engine.sequence import Detokenizer
-from evalkit_server.generation import Prompt, Sampling, StartError
+from evalkit_server.detokenizer import Detokenizer
+from evalkit_server.engine import sampler
+from evalkit_server.engine.attention import Span
+from evalkit_server.engine.kv_cache import KVCache
+from evalkit_server.engine.paged_model import PagedModel
+from evalkit_server.generation import Prompt, Sampling
+from tests.support.fp8 import FORMATS, quantize
+from tests.support.greedy import GREEDY, TEXTS, check_greedy, check_preempted, reference, their_ids
 from tests.support.hub import stand_in
 from tests.support.processes import served, wait_for
-
-GREEDY = {"temperature": 0, "max_tokens": 12, "ignore_eos": True}
-TEXTS = ["A", "The capital of France is", "Once upon a time, " * 9, "def add(a, b):\n    return", "1, 2, 3, " * 4]
-
-
-def reference(folder, device="cpu"):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(device)
-    model.generation_config.eos_token_id = None
-    return model
-
-
-def their_ids(model, prompt, **options):
-    given = torch.tensor([prompt], device=model.device)
-    made = model.generate(given, attention_mask=torch.ones_like(given), max_new_tokens=12, do_sample=False, **options)
-    return made[0, len(prompt) :].tolist()
-
-
-def check_greedy(folder, device="cpu", **options):
-    with Engine(
-        folder, device=device, dtype="float32", slots=3, prefill_chunk=16, max_model_len=256, **options
-    ) as engine:
-        together = engine.generate(TEXTS, **GREEDY)
-        alone = [engine.generate(text, **GREEDY)[0] for text in TEXTS]
-    model = reference(folder, device)
-    assert together == alone
-    assert [result.token_ids for result in together] == [their_ids(model, r.prompt_token_ids) for r in together]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["smol_model", "gpt2_model"])
 def test_greedy_ids_equal_those_alone_and_those_of_generate(name, request, caplog):
-    check_greedy(request.getfixturevalue(name))
+    assert check_greedy(request.getfixturevalue(name))[2].cached_tokens == 32
+    check_preempted(request.getfixturevalue(name))
     assert "falls back" not in caplog.text
 
 
@@ -75,9 +55,13 @@ def test_a_seed_gives_the_same_ids_in_any_batch(engine):
     assert engine.generate("Hello", **settings | {"seed": 6})[0] != first
 
 
-@pytest.mark.parametrize("settings", [{}, {"temperature": 0.5}, {"top_k": 3}, {"top_p": 0.4}, {"top_p": 0.0}])
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"temperature": 0.5}, {"top_k": 3}, {"top_p": 0.4}, {"top_p": 0.0}, {"min_p": 0.3, "temperature": 0.7}],
+)
 def test_tokens_are_drawn_with_the_right_chances(engine, folder, settings):
     scores = reference(folder)(torch.tensor([[5]])).logits[:, -1].detach() / settings.get("temperature", 1)
+    scores = transformers.MinPLogitsWarper(settings.get("min_p", 0))(None, scores)
     scores = transformers.TopKLogitsWarper(settings.get("top_k", 257))(None, scores)
     chances = transformers.TopPLogitsWarper(settings.get("top_p", 1.0))(None, scores).softmax(1)[0]
     results = [r for seed in range(12) for r in engine.generate([5], n=128, max_tokens=1, seed=seed, **settings)]
@@ -96,6 +80,14 @@ def test_the_penalties(engine, folder):
         return scores + 0.7 * counts + 2.0 * (counts > 0)
 
     assert result.token_ids == their_ids(model, [5], logits_processor=[penalize]) != their_ids(model, [5])
+
+
+def test_logit_bias(engine, folder):
+    biases = {7: 4.5, 9: 3.0, their_ids(reference(folder), [5])[0]: -100}
+    (result,) = engine.generate([5], logit_bias=biases, **GREEDY)
+    theirs = their_ids(reference(folder), [5], sequence_bias=[[[token], float(bias)] for token, bias in biases.items()])
+    assert result.token_ids == theirs
+    assert 7 in theirs
 
 
 def test_the_mask_is_absolute_and_logprobs_are_the_models_own(engine, folder):
@@ -182,24 +174,16 @@ def test_a_request_that_fails_harms_no_other(engine, monkeypatch, fault):
 def test_a_step_waits_for_the_device_only_to_read_its_tokens(folder, engine):
     """Tensors on the meta device have no values, so any other read of one would raise."""
     model = reference(folder)
-    batcher = batched.Batcher(model, 16, None, 64)
+    paged = PagedModel(model, None, 64)
     model.to("meta")
-    batcher.cache = attention.SlotCache(4, 64)
+    paged.cache = KVCache(4)
     settings = Sampling(top_k=5, top_p=0.5, repetition_penalty=2, min_tokens=2, allowed_token_ids=[1], top_logprobs=2)
     batch = [
         *engine._sequences(Prompt([1]), settings, print),
-        *engine._sequences(Prompt([1]), Sampling(temperature=0), print),
+        *engine._sequences(Prompt([1]), Sampling(temperature=0, logit_bias={1: 2}), print),
     ]
-    logits, _ = batcher.forward([attention.Span(0, 9, 1), attention.Span(2, 0, 5)], [1] * 6, [0, 5])
-    assert sampler.sample(logits, batch).shape == (2, 7)
-
-
-def test_the_cache_is_sized_from_memory():
-    assert batched.fit_cache(10**9, 1000, 256, 8192, True) == (122, 8192)
-    assert batched.fit_cache(10**8, 1000, 256, 131072, True) == (24, 4096)
-    assert batched.fit_cache(10**8, 1000, 256, 50_000, False) == (2, 50_000)
-    with pytest.raises(StartError, match="--max-model-len"):
-        batched.fit_cache(10**8, 1000, 256, 131072, False)
+    logits = paged.forward([Span([0], 9, 1), Span([2], 0, 5)], [1] * 6, [0, 5])
+    assert sampler.sample(logits, batch).shape == (2, 8)
 
 
 def test_generate_takes_text_ids_and_messages(engine):
@@ -222,34 +206,6 @@ def test_a_model_from_modelscope(folder, perf, monkeypatch, tmp_path):
         assert perf(url, number=1, prompt="hi", max_tokens=2)[0].requests.ok == 1
 
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
-
-
-@pytest.mark.gpu
-@needs_cuda
-def test_greedy_ids_on_a_gpu(folder):
-    check_greedy(folder, "cuda")
-
-
-@pytest.mark.gpu
-@needs_cuda
-def test_half_precision_sampling_on_a_gpu(folder, caplog):
-    settings = {"seed": 1, "top_p": 0.9, "max_tokens": 30, "allowed_token_ids": [3, 4, 5], "top_logprobs": 2}
-    with Engine(folder) as engine:
-        results = engine.generate(TEXTS, **settings)
-        assert engine._model.dtype in (torch.float16, torch.bfloat16)
-        assert engine.load().peak_gpu_memory > 0
-    assert {token for result in results for token in result.token_ids} <= {3, 4, 5}
-    assert "falls back" not in caplog.text
-
-
-@pytest.mark.gpu
-@needs_cuda
-def test_attention_on_a_gpu_plans_nothing_for_each_new_length(folder):
-    with Engine(folder):
-        assert not torch.backends.cuda.cudnn_sdp_enabled()
-
-
 def test_tags_survive_a_tokenizer_that_marks_them_special(tiny):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder := tiny(vocab_size=259))
     tokenizer.add_tokens(["<tool_call>", "<other>"], special_tokens=True)
@@ -257,3 +213,16 @@ def test_tags_survive_a_tokenizer_that_marks_them_special(tiny):
     with Engine(folder, device="cpu") as engine:
         texts = [engine.generate("a", allowed_token_ids=[token], max_tokens=1)[0].text for token in (257, 258)]
     assert texts == ["<tool_call>", ""]
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_an_fp8_checkpoint_loads_and_says_that_it_is_widened(folder, tmp_path, caplog, form):
+    widened = quantize(folder, tmp_path / "fp8", form)
+    with Engine(tmp_path / "fp8", device="cpu", slots=2) as engine:
+        (result,) = engine.generate(TEXTS[1], prompt_logprobs=0, **GREEDY)
+    ids = result.prompt_token_ids
+    assert result.token_ids == their_ids(widened, ids)
+    last = widened(torch.tensor([ids])).logits[0, -2].log_softmax(0)[ids[-1]].item()
+    assert result.prompt_logprobs[-1].logprob == pytest.approx(last, abs=1e-4)
+    assert "widened to float32" in caplog.text
+    assert "falls back" not in caplog.text

@@ -28,9 +28,9 @@ def test_a_picture_gives_the_ids_that_generate_gives(host, batched, monkeypatch)
     question = {"type": "text", "text": "What colour is this?"}
     url = {"url": "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()}
     if not batched:
-        monkeypatch.setattr("evalkit_server.engine.batched._PLAIN_VISION", ())
+        monkeypatch.setattr("evalkit_server.engine.paged_model._PLAIN_VISION", ())
     with Engine(VLM, device="cpu", processor_args=WHOLE_IMAGE, prefill_chunk=32, slots=2, max_model_len=256) as engine:
-        assert engine._scheduler.stepper.slots == 1 + batched
+        assert engine._scheduler.slots == 1 + batched
         messages = [{"role": "user", "content": [{"type": "image_url", "image_url": url}, question]}]
         reply = host(engine).chat.completions.create(
             model="m", messages=messages, temperature=0, max_tokens=6, extra_body={"return_token_ids": True}
@@ -45,6 +45,27 @@ def test_a_picture_gives_the_ids_that_generate_gives(host, batched, monkeypatch)
     )
     assert reply.prompt_token_ids + reply.choices[0].token_ids == theirs[0].tolist()
     assert "red" in reply.choices[0].message.content.lower()
+
+
+def test_a_picture_is_part_of_a_cached_prefix(host):
+    def ask(*colours):
+        content = [{"type": "text", "text": "Look at this closely, and then tell me one thing. " * 2}]
+        for colour in colours:
+            PIL.Image.new("RGB", (64, 64), colour).save(file := io.BytesIO(), "PNG")
+            url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+            content.append({"type": "image_url", "image_url": {"url": url}})
+        messages = [{"role": "user", "content": [*content, {"type": "text", "text": "What colour is this?"}]}]
+        reply = client.chat.completions.create(model="m", messages=messages, temperature=0, max_tokens=6)
+        return reply.choices[0].message.content.lower(), reply.usage.prompt_tokens_details.cached_tokens
+
+    with Engine(VLM, device="cpu", processor_args=WHOLE_IMAGE, slots=4, max_model_len=256) as engine:
+        client = host(engine)
+        (red, _), (blue, before_the_picture) = ask("red"), ask("blue")
+        assert "red" in red
+        assert "blue" in blue
+        assert before_the_picture == 16
+        assert ask("red") == (red, 96)
+        assert ask("red", "blue")[1] == 80
 
 
 def test_perf_on_a_vision_model():

@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from evalkit_server import Engine
 from evalkit_server.reply_parser import ReplyParser
-from tests.support.processes import is_healthy, run, served, wait_for
+from tests.support.processes import is_healthy, run, wait_for
 
 HI = [{"role": "user", "content": "hi"}]
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}]
@@ -53,7 +53,9 @@ def chat(client, streamed, **options):
 def test_chat_streamed_and_whole_agree(client, engine):
     options = {"model": "m", "messages": HI, "seed": 1, "n": 2, "max_tokens": 99, "max_completion_tokens": 9}
     options |= {"logprobs": True, "top_logprobs": 2, "extra_body": {"return_token_ids": True, "ignore_eos": True}}
+    engine.reset_prefix_cache()
     whole = client.chat.completions.create(**options)
+    engine.reset_prefix_cache()
     chunks = list(client.chat.completions.create(**options, stream=True, stream_options={"include_usage": True}))
     assert whole.prompt_token_ids == chunks[0].prompt_token_ids == engine.encode("<user>hi<assistant>")
     assert whole.usage == chunks[-1].usage
@@ -199,7 +201,16 @@ def image(url):
         ({"stop_token_ids": [10**30]}, 400, "stop_token_ids"),
         ({"tool_choice": "required"}, 400, "among the tools"),
         ({"guided_choice": ["a"]}, 400, "does not support"),
-        ({"response_format": {"type": "json_object"}}, 400, "does not support"),
+        ({"use_beam_search": True}, 400, "does not support"),
+        ({"bad_words": ["a"]}, 400, "does not support"),
+        ({"truncate_prompt_tokens": 4}, 400, "does not support"),
+        ({"skip_special_tokens": False}, 400, "does not support"),
+        ({"echo": True}, 400, "does not support"),
+        ({"logit_bias": {"257": 1}}, 400, "outside the vocabulary"),
+        ({"logit_bias": {"a": 1}}, 400, "logit_bias"),
+        ({"logit_bias": {"1": 101}}, 400, "logit_bias"),
+        ({"min_p": 2}, 400, "min_p"),
+        ({"prompt_logprobs": 21}, 400, "prompt_logprobs"),
         ({"chat_template_kwargs": {"chat_template": "x"}}, 400, "plain variables"),
         ({"messages": image("picture.png")}, 400, "opens no file"),
         ({"messages": image("data:image/png;base64,AAAA")}, 400, "cannot be read"),
@@ -252,18 +263,6 @@ def test_a_full_queue_and_a_client_that_leaves(host, tiny, streamed):
         wait_for(lambda: engine.load().running == 0)
 
 
-def test_the_simulated_server(perf):
-    with served("serve", "--simulate", "--ttft-ms", 100, "--gap-ms", 10, "--slots", 2, "--failure-rate", 0.25) as url:
-        (made,) = perf(url, model=None, parallel=6, number=24, output_tokens=6)
-    assert made.prompt_tokens.p50 == 128
-    assert made.completion_tokens.p50 == 6
-    assert made.requests.failed == 6
-    assert made.failures[0].kind == "http"
-    assert made.ttft.min > 0.095
-    assert made.latency.min > 0.145
-    assert made.throughput.requests < 2 / 0.145
-
-
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -290,3 +289,13 @@ def test_offsets_follow_the_text_when_a_character_spans_tokens(client, say):
 def test_arguments_that_are_no_text_are_passed_on_as_they_came(client):
     call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": '{"a": "\\ud83d"}'}}
     assert post(client, "/tokenize", messages=[*HI, {"role": "assistant", "tool_calls": [call]}])["count"] > 19
+
+
+def test_an_unknown_field_is_served_and_logged(client, caplog):
+    more = {"a_gateways_own": 1, "user": "someone", "use_beam_search": False}
+    assert chat(client, False, max_tokens=1, extra_body=more).finish_reason
+    assert [record.args for record in caplog.records if record.name == "evalkit_server"] == [("a_gateways_own",)]
+
+
+def test_logit_bias_takes_ids_as_text(client):
+    assert chat(client, False, max_tokens=3, logit_bias={"64": 100}).message.content == "aaa"

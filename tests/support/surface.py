@@ -28,7 +28,7 @@ from tests.support.sources import write_rows
 
 SNAPSHOT = ROOT / "tests/public_surface.txt"
 _RETURNED = ("Run", "Runs", "Results")  # users get these, and do not make them
-_FOR_THE_ROUTES = ("Engine.submit", "Engine.chat_prompt", "Engine.load", "Result.add")
+_FOR_THE_ROUTES = ("Engine.submit", "Engine.chat_prompt", "Engine.grammar", "Engine.load", "Result.add")
 
 
 def _signature(name, function):

@@ -1,0 +1,93 @@
+"""From an encoder's states to one vector for each input, by the steps that its sentence-transformers files list."""
+
+import json
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+import transformers
+from torch.nn import functional
+
+from ..generation import StartError
+
+# Each has a flag in older files, and a name in newer ones. Several are joined, in this order.
+_MODES = {
+    "cls": "cls_token",
+    "max": "max_tokens",
+    "mean": "mean_tokens",
+    "mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+    "weightedmean": "weightedmean_tokens",
+    "lasttoken": "lasttoken",
+}
+_ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "Sigmoid")
+_USUAL_STEPS = [{"type": "Pooling", "path": "1_Pooling"}, {"type": "Normalize", "path": ""}]
+
+
+def _file(where: str, name: str) -> str | None:
+    try:
+        return str(transformers.utils.cached_file(where, name))
+    except OSError:
+        return None
+
+
+def _settings(where: str, name: str) -> Any:
+    path = _file(where, name)
+    return json.loads(Path(path).read_bytes()) if path else None
+
+
+def _pool(mode: str, states: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    lengths = mask.sum(1)
+    if mode == "cls":
+        return states[:, 0]
+    if mode == "lasttoken":
+        return states[torch.arange(len(states)), lengths - 1]
+    if mode == "max":
+        return states.masked_fill(~mask[..., None], -torch.inf).amax(1)
+    weights = mask * mask.cumsum(1) if mode == "weightedmean" else mask
+    total = weights.sum(1, keepdim=True)
+    return (states * weights[..., None]).sum(1) / (total.sqrt() if mode == "mean_sqrt_len_tokens" else total)
+
+
+def _modes(config: dict[str, Any]) -> list[str]:
+    named = config.get("pooling_mode") or [mode for mode, flag in _MODES.items() if config.get(f"pooling_mode_{flag}")]
+    modes = [named] if isinstance(named, str) else named or ["mean"]
+    if unknown := set(modes) - set(_MODES):
+        raise StartError(f"This model pools by {unknown.pop()}, which this server cannot. Serve it with another.")
+    return modes
+
+
+def _dense(where: str, folder: str, device: torch.device) -> Callable[[torch.Tensor], torch.Tensor]:
+    config, path = _settings(where, f"{folder}/config.json") or {}, _file(where, f"{folder}/model.safetensors")
+    activation = config.get("activation_function", "Tanh").rpartition(".")[2]
+    if path is None or activation not in _ACTIVATIONS:
+        raise StartError(f"The model's {folder} needs model.safetensors, and one of {', '.join(_ACTIVATIONS)}.")
+    weights = {name: tensor.to(device, torch.float32) for name, tensor in safetensors.torch.load_file(path).items()}
+    activate = getattr(torch.nn, activation)()
+    return lambda vectors: activate(functional.linear(vectors, weights["linear.weight"], weights.get("linear.bias")))
+
+
+class Pooling:
+    """A model without such files gets the mean, at unit length."""
+
+    def __init__(self, where: str, device: torch.device) -> None:
+        self._modes = ["mean"]
+        self._after: list[Callable[[torch.Tensor], torch.Tensor]] = []
+        for step in _settings(where, "modules.json") or _USUAL_STEPS:
+            kind = step["type"].rpartition(".")[2]
+            if kind == "Pooling":
+                self._modes = _modes(_settings(where, f"{step['path']}/config.json") or {})
+            elif kind == "Dense":
+                self._after.append(_dense(where, step["path"], device))
+            elif kind == "Normalize":
+                self._after.append(partial(functional.normalize, dim=1))
+            elif kind != "Transformer":
+                raise StartError(f"This model has a step of {kind}, which this server lacks. Serve it with another.")
+
+    def __call__(self, states: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        vectors = torch.cat([_pool(mode, states, mask) for mode in self._modes], 1)
+        for step in self._after:
+            vectors = step(vectors)
+        return vectors

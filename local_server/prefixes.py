@@ -1,0 +1,30 @@
+"""Names for the blocks of a prompt, by which a prefix cache finds them again."""
+
+import hashlib
+from array import array
+from collections.abc import Mapping, Sequence
+
+BLOCK_SIZE = 16
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_SIZE)
+
+
+class BlockKeys:
+    """A key for each full block of a growing list of ids. Equal keys mean that all up to the block's end is equal."""
+
+    def __init__(self, ids: Sequence[int], images: Mapping[int, bytes], salt: str) -> None:
+        self._ids, self._images = ids, images
+        self._chain = [hashlib.sha256(salt.encode(errors="surrogatepass")).digest()]
+
+    def __getitem__(self, block: int) -> bytes:
+        while len(self._chain) <= block + 1:
+            start = (len(self._chain) - 1) * BLOCK_SIZE
+            digest = hashlib.sha256(self._chain[-1])
+            digest.update(array("q", self._ids[start : start + BLOCK_SIZE]))
+            # All images have the same token ids, so their pixels must tell them apart.
+            for position in range(start, start + BLOCK_SIZE):
+                digest.update(self._images.get(position, b""))
+            self._chain.append(digest.digest())
+        return self._chain[block + 1]

@@ -1,0 +1,115 @@
+"""`prompt_logprobs` and `echo`, against a direct forward pass and against what vLLM answered."""
+
+import json
+from pathlib import Path
+
+import openai
+import pytest
+import torch
+
+from evalkit_server import Engine, RequestError
+from tests.support.greedy import TEXTS, reference
+
+RECORDED = Path(__file__).parents[1] / "support/recorded/vllm"
+CAPITAL = {"model": "m", "prompt": "The capital of France is", "temperature": 0}
+
+
+def check_scores(model, result, count):
+    ids = result.prompt_token_ids
+    logprobs = model(torch.tensor([ids])).logits[0, :-1].log_softmax(1).detach()
+    assert [item.token_id for item in result.prompt_logprobs] == ids[1:]
+    for item, row in zip(result.prompt_logprobs, logprobs, strict=True):
+        assert item.logprob == pytest.approx(float(row[item.token_id]), abs=1e-3)
+        assert (row > item.logprob + 1e-3).sum() < item.rank <= (row > item.logprob - 1e-3).sum()
+        assert [value for _, value in item.top] == pytest.approx(row.topk(count).values.tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["llama", "bloom"])
+def test_scores_equal_a_direct_forward_pass_even_with_the_prompt_cached(tiny, kind):
+    with Engine(folder := tiny(kind), device="cpu", slots=4, prefill_chunk=16) as engine:
+        engine.generate(TEXTS, max_tokens=1)
+        for result in engine.generate(TEXTS, max_tokens=2, prompt_logprobs=3, n=2):
+            check_scores(reference(folder), result, 3)
+
+
+def test_a_prompt_that_is_preempted_half_scored(folder):
+    with Engine(folder, device="cpu", prefill_chunk=2, kv_cache_tokens=160) as engine:
+        results = engine.generate([[1], list(range(127))], max_tokens=33, ignore_eos=True, prompt_logprobs=1)
+        assert engine.load().preemptions > 0
+    check_scores(reference(folder), results[1], 1)
+
+
+def test_the_refusals(client, engine, monkeypatch):
+    with pytest.raises(openai.BadRequestError, match="cannot be streamed"):
+        client.completions.create(**CAPITAL, stream=True, extra_body={"prompt_logprobs": 0})
+    with pytest.raises(openai.BadRequestError, match="max_tokens"):
+        client.completions.create(**CAPITAL, max_tokens=0)
+    monkeypatch.setattr(engine, "_has_encoder", True)
+    with pytest.raises(RequestError, match="encoder"):
+        engine.generate("a", prompt_logprobs=0)
+
+
+def test_echo_of_ids_and_of_split_characters(client, engine):
+    more = {"return_tokens_as_token_ids": True}
+    prompts = [engine.encode("汉a"), [64]]
+    reply = client.completions.create(model="m", prompt=prompts, echo=True, logprobs=0, max_tokens=0, extra_body=more)
+    assert [choice.text for choice in reply.choices] == ["汉a", "a"]
+    assert reply.choices[0].logprobs.text_offset == [0, 0, 0, 1]
+    assert reply.choices[0].logprobs.tokens == [f"token_id:{token}" for token in prompts[0]]
+    assert reply.choices[1].logprobs.token_logprobs == [None]
+    plain = client.completions.create(model="m", prompt="hi", echo=True, max_tokens=2, logit_bias={64: 100}).choices[0]
+    assert plain.text == "hiaa"
+    assert plain.logprobs is None
+
+
+def without_nulls(value):
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [without_nulls(item) for item in value]
+    return value
+
+
+def assert_alike(ours, theirs):
+    if isinstance(theirs, dict):
+        assert ours.keys() == theirs.keys()
+        for key in theirs:
+            assert_alike(ours[key], theirs[key])
+    elif isinstance(theirs, list):
+        for our_item, their_item in zip(ours, theirs, strict=True):
+            assert_alike(our_item, their_item)
+    elif isinstance(theirs, float):
+        assert ours == pytest.approx(theirs, abs=1e-3)
+    else:
+        assert ours == theirs
+
+
+@pytest.mark.slow
+def test_the_replies_are_those_of_vllm(host, smol_model):
+    def ask(route="/completions", **body):
+        return without_nulls(client.post(route, body=body, cast_to=object))
+
+    def recorded(name):
+        return without_nulls(json.loads((RECORDED / f"{name}.json").read_text()))
+
+    with Engine(smol_model, device="cpu", slots=2, max_model_len=256, prefill_chunk=32) as engine:
+        client = host(engine)
+        for name, body in {
+            "completions-logprobs-echo": {"max_tokens": 1, "logprobs": 1, "echo": True},
+            "completions-logprobs-echo-max0": {"max_tokens": 0, "logprobs": 0, "echo": True},
+            "completions-prompt-logprobs": {"max_tokens": 1, "prompt_logprobs": 1},
+        }.items():
+            assert_alike(ask(**CAPITAL, **body)["choices"], recorded(name)["choices"])
+
+        question = [{"role": "user", "content": "What is the capital of France?"}]
+        chat = ask("/chat/completions", messages=question, max_tokens=1, prompt_logprobs=0)
+        assert_alike(chat["prompt_logprobs"], recorded("chat-prompt-logprobs")["prompt_logprobs"])
+
+        chunks = client.completions.create(**CAPITAL, max_tokens=2, stream=True, logprobs=1, echo=True)
+        events = (RECORDED / "completions-echo-stream.sse").read_text().split("data: ")[1:3]
+        for chunk, event in zip(chunks, events, strict=True):
+            theirs = json.loads(event)["choices"][0]
+            assert chunk.choices[0].text == theirs["text"]
+            assert_alike(chunk.choices[0].logprobs.to_dict(), theirs["logprobs"])
+
+        check_scores(reference(smol_model), engine.generate(TEXTS[2], max_tokens=1, prompt_logprobs=5)[0], 5)

@@ -1,0 +1,100 @@
+"""The simulator's times are arithmetic, which other tests take as the truth."""
+
+import asyncio
+
+import openai
+import pytest
+
+from evalkit_server import simulator
+from evalkit_server.generation import Prompt, Sampling
+from evalkit_server.simulator import Behaviour, Simulator
+from tests.support.processes import served
+
+
+def test_the_simulated_server(perf):
+    with served("serve", "--simulate", "--ttft-ms", 100, "--gap-ms", 10, "--slots", 2, "--failure-rate", 0.25) as url:
+        (made,) = perf(url, model=None, parallel=6, number=24, output_tokens=6)
+    assert made.prompt_tokens.p50 == 128
+    assert made.completion_tokens.p50 == 6
+    assert made.requests.failed == 6
+    assert made.failures[0].kind == "http"
+    assert made.ttft.min > 0.095
+    assert made.latency.min > 0.145
+    assert made.throughput.requests < 2 / 0.145
+
+
+class Clock(asyncio.SelectorEventLoop):
+    """Jumps to each timer instead of waiting for it."""
+
+    now = 0.0
+
+    def __init__(self):
+        super().__init__()
+        self._selector.select = self._jump
+
+    def time(self):
+        return self.now
+
+    def _jump(self, timeout):
+        self.now += timeout
+        return []
+
+
+@pytest.fixture
+def token_times(monkeypatch):
+    """For requests that start together, each (prompt, output tokens): the milliseconds to each of their tokens."""
+    loop = Clock()
+    monkeypatch.setattr(simulator, "monotonic", loop.time)
+
+    async def ask(backend, *requests):
+        began, times = loop.time(), [[] for _ in requests]
+        for own, (ids, count) in zip(times, requests, strict=True):
+            backend.submit(Prompt(ids), Sampling(max_tokens=count), lambda _, own=own: own.append(loop.time() - began))
+        await asyncio.sleep(60)
+        return [[round(1e3 * time, 6) for time in own] for own in times]
+
+    yield lambda *given: loop.run_until_complete(ask(*given))
+    loop.close()
+
+
+def test_by_default_neither_the_batch_nor_the_prompt_costs_anything(token_times):
+    backend = Simulator(Behaviour(), 4, 10, 9999)
+    assert token_times(backend, ([1] * 999, 3), ([1], 2)) == [[100, 120, 140], [100, 120]]
+
+
+def test_a_gap_grows_with_the_batch(token_times):
+    backend = Simulator(Behaviour(gap_ms_per_request=5), 3, 10, 9999)
+    assert token_times(backend, ([1], 3)) == [[100, 120, 140]]
+    assert token_times(backend, ([1], 2), ([1], 2), ([1], 2)) == [[100, 130]] * 3
+
+
+def test_a_prompt_costs_for_each_token_that_is_not_cached(token_times):
+    backend = Simulator(Behaviour(prefill_ms_per_token=0.5), 4, 10, 9999, cache_tokens=160)
+    first, second = list(range(100)), list(range(1, 101))
+    assert token_times(backend, (first, 1)) == [[150]]
+    assert token_times(backend, (first, 1)) == [[102]]
+    assert token_times(backend, (second, 1)) == [[150]]
+    assert token_times(backend, (first, 1)) == [[118]]  # two of its six blocks were evicted
+    backend.reset_prefix_cache()
+    assert token_times(backend, (first, 1)) == [[150]]
+
+
+@pytest.mark.parametrize(("flags", "hit"), [((), 0), (("--prefix-cache",), 48)])
+def test_a_conversation_hits_its_earlier_turn_and_reply(flags, hit):
+    with (
+        served("serve", "--simulate", "--ttft-ms", 0, "--gap-ms", 0, *flags) as url,
+        openai.OpenAI(base_url=f"{url}/v1", api_key="none") as client,
+    ):
+        messages = [{"role": "user", "content": "word " * 30}]
+        reply = client.chat.completions.create(model="simulated", messages=messages, max_tokens=20)
+        messages += [reply.choices[0].message, {"role": "user", "content": "and then"}]
+        second = client.chat.completions.create(model="simulated", messages=messages, max_tokens=1)
+        client.post(f"{url}/reset_prefix_cache", cast_to=object)
+        third = client.chat.completions.create(model="simulated", messages=messages, max_tokens=1)
+    assert [item.usage.prompt_tokens_details.cached_tokens for item in (reply, second, third)] == [0, hit, 0]
+
+
+@pytest.mark.parametrize("field", [{"prompt_logprobs": 0}, {"response_format": {"type": "json_object"}}])
+def test_what_needs_a_model_is_refused(host, field):
+    with pytest.raises(openai.BadRequestError, match="A simulated model"):
+        host(Simulator(Behaviour(), 1, 1, 99)).completions.create(model="m", prompt="a", extra_body=field)
