@@ -26,9 +26,9 @@ class Parts:
     def __init__(self):
         self.verdicts, self._deadline = Verdicts(), time.monotonic() + SECONDS
 
-    def run(self, what, *words, stdout=None):
+    def run(self, what, *words):
         began = time.monotonic()
-        with subprocess.Popen([sys.executable, "-m", *map(str, words)], stdout=stdout, process_group=0) as process:
+        with subprocess.Popen([sys.executable, "-m", *map(str, words)], process_group=0) as process:
             try:
                 status = process.wait(max(0, self._deadline - began))
             except (subprocess.TimeoutExpired, KeyboardInterrupt):
@@ -41,11 +41,10 @@ class Parts:
 
 def perf(parts, model, device, folder):
     load = f"--parallel 64 --number {REQUESTS} --input-tokens {TOKENS_IN} --output-tokens {TOKENS_OUT}".split()
-    with open(folder / "perf.json", "w") as output:
-        words = ["--api", "local", "--model", model, "--device", device, "--db", folder / "runs.db", *load, "--json"]
-        if not parts.run("evalkit perf --api local", "evalkit", "perf", *words, stdout=output):
-            return
-    parts.run("its results", "evalkit", "show", "--db", folder / "runs.db")
+    files = ["--db", folder / "runs.db", "--json", folder / "perf.json"]
+    server = ["--api", "local", "--model", model, "--device", device]
+    if not parts.run("evalkit perf --api local", "evalkit", "perf", *server, *load, *files):
+        return
     (run,) = json.loads((folder / "perf.json").read_text())["runs"]
     parts.verdicts.holds("every request is ok", run["requests"]["ok"] == REQUESTS)
     lengths = [run[name][end] for name in ("prompt_tokens", "completion_tokens") for end in ("min", "max")]
