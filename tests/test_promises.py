@@ -89,6 +89,8 @@ def test_each_dependency_is_used_and_bounded_and_each_import_declared():
                 imported |= {getattr(node, "module", alias.name).partition(".")[0] for alias in node.names}
         imported |= set(re.findall(r'(?:need|import_module)\("(\w+)', text))
     others = imported - set(sys.stdlib_module_names) - {"evalkit", "evalkit_server"}
-    owners = packages_distributions()
+    owners = packages_distributions()  # transformers imports accelerate and compressed-tensors, for FP8
     used = {re.sub("[-_]", "", owners[name][0]).lower() for name in others}
-    assert used | {"ipykernel"} == {re.sub("[-_]", "", re.match(r"[\w-]+", line)[0]).lower() for line in needed}
+    assert used | {"ipykernel", "accelerate", "compressedtensors"} == {
+        re.sub("[-_]", "", re.match(r"[\w-]+", line)[0]).lower() for line in needed
+    }
