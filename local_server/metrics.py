@@ -31,9 +31,9 @@ class Metrics:
         self._waiting = gauge("num_requests_waiting", "Sequences in the queue.")
         self._cache = gauge("kv_cache_usage_perc", "The fraction of the KV cache that running sequences hold.")
         self._memory = gauge("gpu_memory_peak_bytes", "The most that torch has held. No value without a GPU.")
-        self.prompt_tokens = counter("prompt_tokens", "Tokens of accepted prompts.")
+        self.prompt_tokens = counter("prompt_tokens", "Tokens of the prompts that have been read.")
         self.generation_tokens = counter("generation_tokens", "Tokens generated.")
-        self.prefix_queries = counter("prefix_cache_queries", "Tokens of the prompts that have been read.")
+        self.prefix_queries = counter("prefix_cache_queries", "Tokens that were looked up in the prefix cache.")
         self.prefix_hits = counter("prefix_cache_hits", "Those of them that the prefix cache had.")
         self._preemptions = counter("num_preemptions", "Times that a sequence gave up its blocks to an older one.")
         self._preemptions_counted = 0

@@ -10,6 +10,7 @@ from typing import Any
 
 from .generation import Deliver, Load, Logprob, Output, Prefill, Prompt, ReplyFormat, RequestError, Sampling
 from .prefixes import BLOCK_SIZE, BlockKeys, blocks_for
+from .reply_parser import CLOSE_CALL, call_opening
 
 _WORDS = ("the", "quick", "brown", "fox", "jumps", "over", "a", "lazy", "dog")
 _VOCABULARY = 2**20
@@ -32,6 +33,7 @@ class _Stream:
     ids: list[int]  # the prompt's, and then those that the reply's text would have in a later prompt
     sampling: Sampling
     deliver: Deliver
+    call: str | None  # the rest of a forced tool call, which is sent with the last token
     cached_tokens: int = 0
     timer: asyncio.TimerHandle | None = None
     keys: BlockKeys = field(init=False)
@@ -83,7 +85,12 @@ class Simulator:
     def chat_prompt(
         self, messages: list[dict[str, Any]], tools: list[Any], opening: str, variables: dict[str, Any]
     ) -> Prompt:
-        return Prompt(self.encode(" ".join(part.get("text", "") for m in messages for part in m["content"])))
+        ids = self.encode(" ".join(part.get("text", "") for m in messages for part in m["content"]))
+        if not opening:
+            return Prompt(ids)
+        is_named = opening != call_opening(self.tool_format, None)
+        begun = opening if is_named else call_opening(self.tool_format, tools[0]["function"]["name"])
+        return Prompt(ids, inputs={"call": f"{begun.removeprefix(opening)} {{}}}}{CLOSE_CALL}"})
 
     def grammar(self, reply_format: ReplyFormat, thinking: bool) -> None:
         if reply_format.schema is not None:
@@ -106,7 +113,7 @@ class Simulator:
         rate = self._behaviour.failure_rate
         if int(self._requests * rate) > int((self._requests - 1) * rate):  # evenly spread
             raise RequestError("A simulated failure.", 500)
-        stream = _Stream(list(prompt.ids), sampling, deliver)
+        stream = _Stream(list(prompt.ids), sampling, deliver, prompt.inputs.get("call"))
         self._waiting.append(stream)
         self._admit()
         return lambda: self._release(stream)
@@ -136,8 +143,11 @@ class Simulator:
             stream.ids += self.encode(text)
             if last or not position:
                 self._cache.add(stream)
+        reason = "length" if last else None
+        if stream.call:
+            text, reason = (stream.call, "stop") if last else ("", None)
         for index in range(sampling.n):
-            stream.deliver(Output(index, token, text, logprob, "length" if last else None, prefill))
+            stream.deliver(Output(index, token, text, logprob, reason, prefill))
         if last:
             self._release(stream)
         else:

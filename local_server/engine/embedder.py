@@ -1,5 +1,6 @@
 """An encoder's embeddings."""
 
+import logging
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -8,8 +9,9 @@ import torch
 
 from ..generation import Deliver, Load, Prompt, ReplyFormat, RequestError, Sampling
 from . import loading
-from .pooling import Pooling
+from .pooling import Pooling, differences
 
+log = logging.getLogger("evalkit_server")
 _TOKENS_A_PASS = 8192
 
 
@@ -29,6 +31,8 @@ class Embedder:
         self.vocabulary_size: int = config.vocab_size
         limits = (max_model_len, getattr(config, "max_position_embeddings", None), loaded.tokenizer.model_max_length)
         self.max_model_len: int = min(filter(None, limits))
+        for difference in differences(loaded.where, self.max_model_len):
+            log.warning("For this model, sentence-transformers %s.", difference)
         self._turn = threading.Lock()
 
     def encode(self, text: str, special_tokens: bool = True) -> list[int]:

@@ -56,7 +56,14 @@ class _Vocabulary:
         ]
 
     def __call__(self, text: bytes) -> list[int]:
-        return self._read.tokenize_bytes(text, parse_special=True)
+        """Other special tokens are spelt out, as where a schema's `const` holds one."""
+        tokens = []
+        for token in self._read.tokenize_bytes(text, parse_special=True):
+            if token in self.special_token_ids:
+                tokens += [part for byte in self.tokens[token] for part in self._read.tokenize_bytes(bytes([byte]))]
+            else:
+                tokens.append(token)
+        return tokens
 
 
 class Grammars:

@@ -9,12 +9,30 @@ from ..reply_parser import CLOSE_CALL, OPEN_CALL, call_opening
 
 # Enough to indent with. Given any amount of white space, a weak model writes nothing else.
 _SPACING = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,40}"}
+_EXCLUSIVE_BOUNDS = {"exclusiveMinimum": ("maximum", 1), "exclusiveMaximum": ("minimum", -1)}
+_JUST_INSIDE = 1e-9
+
+
+def _with_closed_bounds(schema: Any) -> Any:
+    """llguidance allows an exclusive bound that is a whole number, if the other is near: 0 is in its (0, 0.5]."""
+    if isinstance(schema, list):
+        return [_with_closed_bounds(item) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    schema = {key: value if key in ("const", "enum") else _with_closed_bounds(value) for key, value in schema.items()}
+    for name, (opposite, inwards) in _EXCLUSIVE_BOUNDS.items():
+        bound, others = schema.get(name), [schema.get(opposite), schema.get(f"exclusive{opposite.title()}")]
+        if not isinstance(bound, int | float) or bound % 1:
+            continue
+        if any(isinstance(other, int | float) and abs(other - bound) <= 1 for other in others):
+            schema[name] = bound + inwards * _JUST_INSIDE
+    return schema
 
 
 def json_rule(schema: dict[str, Any], lenient: bool = False) -> str:
     """`lenient` passes over the keywords that llguidance cannot enforce."""
     options = _SPACING | {"lenient": lenient, "coerce_one_of": lenient}
-    return "%json " + json.dumps(schema | {"x-guidance": options})
+    return "%json " + json.dumps(_with_closed_bounds(schema) | {"x-guidance": options})
 
 
 def _literal(text: str) -> str:

@@ -57,7 +57,10 @@ def fit_cache(free: int, fraction: float, token_bytes: int, sizes: Sizes) -> Siz
     most = max(0, int(_MOST_FRACTION * free)) // token_bytes
     if tokens > most:
         flag = "--kv-cache-tokens" if asked else "--max-model-len"
-        raise StartError(f"Free memory holds {most:,} tokens, not {tokens:,}. Lower {flag}.")
+        raise StartError(
+            f"Free memory holds {most:,} tokens, not {tokens:,}. Lower {flag}, "
+            "or leave more free with a lower --prefill-chunk or --slots."
+        )
     return replace(sizes, context=context, cache_tokens=blocks_for(tokens) * BLOCK_SIZE)
 
 
@@ -84,6 +87,7 @@ def _linux_bytes(path: str, name: str) -> int:
 def _peak_bytes(device: torch.device, work: Callable[[], None]) -> int:
     """How far memory rises during the work. It is 0 for a CPU outside Linux, which keeps no such record."""
     if device.type == "cuda":
+        torch.cuda.empty_cache()  # or the work would reuse what is reserved, and seem to need nothing
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_reserved(device)
         work()

@@ -69,7 +69,10 @@ class ChatPrompts:
         images = [_image(part.pop("data")) for m in messages for part in m["content"] if part["type"] == "image"]
         if images and not hasattr(self._processor, "image_processor"):
             raise RequestError("This model takes no images.", param="messages")
-        text = self._render(messages, tools, variables) + opening
+        text = self._render(messages, tools, variables)
+        if opening and text.rstrip().endswith("<think>"):  # a forced call comes after the thinking, not inside it
+            text += "\n</think>\n\n"
+        text += opening
         thinking = text.rstrip().endswith("<think>")
         if not images:
             return Prompt(self._tokenizer.encode(text, add_special_tokens=not self._template), thinking)

@@ -3,6 +3,7 @@
 import time
 import uuid
 from collections.abc import AsyncIterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -70,13 +71,23 @@ class Answer:
     def token_name(self, token_id: int) -> str:
         if self.delivery.return_tokens_as_token_ids:
             return f"token_id:{token_id}"
-        return self.service.backend.decode([token_id])
+        return self.token_text(token_id)
+
+    def token_text(self, token_id: int) -> str:
+        """As it reads after another token. Alone, SentencePiece's would lose the space before it."""
+        before, text = self._letter
+        return self.service.backend.decode([*before, token_id]).removeprefix(text)
+
+    @cached_property
+    def _letter(self) -> tuple[list[int], str]:
+        ids = self.service.backend.encode("a", special_tokens=False)
+        return ids, self.service.backend.decode(ids)
 
     def prompt_logprobs(self, scores: Sequence[Logprob], count: int) -> list[dict[str, Any] | None]:
         """For each token of the prompt but the first: itself and the `count` likeliest, by their ids."""
 
         def entry(token_id: int, logprob: float, rank: int) -> dict[str, Any]:
-            return {"logprob": logprob, "rank": rank, "decoded_token": self.service.backend.decode([token_id])}
+            return {"logprob": logprob, "rank": rank, "decoded_token": self.token_text(token_id)}
 
         positions: list[dict[str, Any] | None] = [None]
         for score in scores:

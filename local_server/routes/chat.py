@@ -76,7 +76,7 @@ class _Chat(Answer):
 
     def _ending(self, index: int, logprobs: Sequence[Logprob], reason: str | None) -> dict[str, Any]:
         def entry(token_id: int, logprob: float) -> dict[str, Any]:
-            token = self.service.backend.decode([token_id])
+            token = self.token_text(token_id)
             encoded = None if "\ufffd" in token else list(token.encode())
             return {"token": self.token_name(token_id), "logprob": logprob, "bytes": encoded}
 

@@ -91,8 +91,9 @@ class _Completion(Answer):
 
     def _row(self, item: Logprob, offset: int) -> _Row:
         top: dict[str, float] = {}
-        for token_id, logprob in [(item.token_id, item.logprob), *item.top[: self.sampling.top_logprobs]]:
-            top.setdefault(self.token_name(token_id), logprob)  # parts of characters all look alike
+        for token_id, logprob in dict([(item.token_id, item.logprob), *item.top[: self.sampling.top_logprobs]]).items():
+            name = self.token_name(token_id)
+            top[f"token_id:{token_id}" if name in top else name] = logprob  # parts of characters all look alike
         return _Row(self.token_name(item.token_id), item.logprob, top, offset)
 
 

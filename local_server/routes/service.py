@@ -69,7 +69,6 @@ class Service:
         with ExitStack() as cancels:
             for place, prompt in enumerate(prompts):
                 cancels.callback(self.backend.submit(prompt, sampling, partial(deliver, place * sampling.n)))
-            self.metrics.prompt_tokens.inc(sum(len(prompt.ids) for prompt in prompts))
             yield self._outputs(queue, prompts, sampling.n, arrived)
 
     async def _outputs(
@@ -88,6 +87,7 @@ class Service:
                 self.metrics.ttft.observe(now - arrived)
             last[item.index] = now
             if item.prefill and item.index % n == 0:
+                self.metrics.prompt_tokens.inc(len(prompts[item.index // n].ids))
                 self.metrics.prefix_queries.inc(len(prompts[item.index // n].ids))
                 self.metrics.prefix_hits.inc(item.prefill.cached_tokens)
             self.metrics.generation_tokens.inc()

@@ -14,10 +14,13 @@ _NEUTRAL: dict[str, Any] = {
     "add_special_tokens": False,
     "bad_words": [],
     "best_of": 1,
+    "cache_prompt": True,
     "documents": [],
     "dry_multiplier": 0,
     "dynatemp_range": 0,
     "echo": False,
+    "embed_dtype": "float32",
+    "endianness": "native",
     "function_call": "none",
     "functions": [],
     "include_reasoning": True,
@@ -28,6 +31,7 @@ _NEUTRAL: dict[str, Any] = {
     "mirostat": 0,
     "mm_processor_kwargs": {},
     "modalities": ["text"],
+    "n_cmpl": 1,
     "no_repeat_ngram_size": 0,
     "no_stop_trim": False,
     "num_beams": 1,
@@ -40,14 +44,17 @@ _NEUTRAL: dict[str, Any] = {
     "suffix": "",
     "tools": [],
     "top_logprobs": 0,
+    "top_n_sigma": -1,
     "typical_p": 1,
     "use_beam_search": False,
+    "verbosity": "medium",
     "xtc_probability": 0,
 }
 _NEVER_NEUTRAL_NAMES = """
-    audio chat_template ebnf grammar guided_choice guided_grammar guided_json guided_regex json_schema logits_processors
-    lora lora_path max_new_tokens min_new_tokens n_predict n_probs prompt_embeds regex repetition_detection stop_regex
-    structural_tag structured_outputs thinking_token_budget truncate_prompt_tokens watermarking web_search_options
+    audio chat_template custom_logit_processor dimensions ebnf grammar guided_choice guided_grammar guided_json
+    guided_regex json_schema logits_processors lora lora_path max_new_tokens min_new_tokens n_predict n_probs normalize
+    prompt_embeds regex repeat_last_n repetition_detection samplers stop_regex structural_tag structured_outputs
+    thinking_token_budget truncate_prompt_tokens use_activation watermarking web_search_options
 """
 _HARMLESS_NAMES = """
     metadata model prediction priority prompt_cache_key request_id safety_identifier service_tier session_id store user

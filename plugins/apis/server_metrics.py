@@ -20,6 +20,7 @@ _NAMES = {
     ServerMetric("prefix_queries", "counter"): (
         "vllm:prefix_cache_queries_total vllm:gpu_prefix_cache_queries_total evalkit:prefix_cache_queries_total"
     ),
+    ServerMetric("preemptions", "counter"): "vllm:num_preemptions_total evalkit:num_preemptions_total",
     ServerMetric("tokens_in", "counter"): (
         "vllm:prompt_tokens_total sglang:prompt_tokens_total llamacpp:prompt_tokens_total evalkit:prompt_tokens_total"
     ),

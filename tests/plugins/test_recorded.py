@@ -96,7 +96,13 @@ PAGES = {
     "litellm/metrics.txt": {},
     "ollama/metrics-404.txt": {},
     "llama.cpp/metrics.txt": {"requests_running": 0, "requests_waiting": 0, "tokens_in": 284, "tokens_out": 607},
-    "vllm/metrics-after-load.txt": {"prefix_queries": 7191, "prefix_hits": 1152, "tokens_in": 7248, "tokens_out": 1163},
+    "vllm/metrics-after-load.txt": {
+        "prefix_queries": 7191,
+        "prefix_hits": 1152,
+        "preemptions": 0,
+        "tokens_in": 7248,
+        "tokens_out": 1163,
+    },
 }
 OTHER_ROUTES = ["ollama/version.json", "vllm/tokenize.json", "vllm/version.json"]
 TIMED = ["nginx/arrival-times.json", "nginx/chat-stream-buffered-tls.sse"]

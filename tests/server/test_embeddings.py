@@ -32,7 +32,15 @@ def test_vectors_are_the_mean_of_a_plain_forward_pass(url):
 
 
 @pytest.mark.parametrize(
-    "body", [{"input": []}, {"input": "a " * 600}, {"input": [10**6]}, {"input": "a", "dimensions": 8}]
+    "body",
+    [
+        {"input": []},
+        {"input": "a " * 600},
+        {"input": [10**6]},
+        {"input": "a", "dimensions": 8},
+        {"input": "a", "extra_body": {"truncate_prompt_tokens": 1}},
+        {"input": "a", "extra_body": {"normalize": False}},
+    ],
 )
 def test_bad_requests(url, body):
     with pytest.raises(openai.BadRequestError):

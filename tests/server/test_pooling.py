@@ -6,7 +6,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from evalkit_server.engine.pooling import Pooling
+from evalkit_server.engine.pooling import Pooling, differences
 from evalkit_server.generation import StartError
 
 STATES = torch.tensor([[[3.0, 0.0], [0.0, 6.0], [9.0, 9.0]]])
@@ -53,3 +53,14 @@ def test_a_dense_step(tmp_path):
 def test_an_unknown_step_is_refused(tmp_path):
     with pytest.raises(StartError, match="step of LSTM"):
         pooled(tmp_path, ["Transformer", "Pooling", "LSTM"], {})
+
+
+def test_what_sentence_transformers_would_do_to_an_input_is_told(tmp_path):
+    assert differences(str(tmp_path), 512) == []
+    (tmp_path / "sentence_bert_config.json").write_text('{"max_seq_length": 256}')
+    (tmp_path / "config_sentence_transformers.json").write_text(
+        '{"prompts": {"q": "ask: "}, "default_prompt_name": "q"}'
+    )
+    cut, prompt = differences(str(tmp_path), 512)
+    assert "at 256 tokens" in cut
+    assert "'ask: '" in prompt

@@ -5,7 +5,9 @@ from pathlib import Path
 
 import openai
 import pytest
+import tokenizers
 import torch
+import transformers
 
 from evalkit_server import Engine, RequestError
 from tests.support.greedy import TEXTS, reference
@@ -113,3 +115,19 @@ def test_the_replies_are_those_of_vllm(host, smol_model):
             assert_alike(chunk.choices[0].logprobs.to_dict(), theirs["logprobs"])
 
         check_scores(reference(smol_model), engine.generate(TEXTS[2], max_tokens=1, prompt_logprobs=5)[0], 5)
+
+
+def test_alternatives_that_look_alike_are_all_listed(client):
+    reply = client.completions.create(model="m", prompt="汉字", echo=True, logprobs=20, max_tokens=0)
+    assert {len(top) for top in reply.choices[0].logprobs.top_logprobs[1:]} <= {20, 21}
+
+
+def test_a_sentencepiece_token_keeps_its_space(host, tiny):
+    vocabulary = {"<unk>": 0, "▁a": 1, "▁cat": 2}
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>"))
+    core.pre_tokenizer, core.decoder = tokenizers.pre_tokenizers.Metaspace(), tokenizers.decoders.Metaspace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=core).save_pretrained(folder := tiny())
+    with Engine(folder, device="cpu", slots=1) as engine:
+        reply = host(engine).completions.create(model="m", prompt="a", logprobs=0, max_tokens=2, logit_bias={2: 100})
+    assert reply.choices[0].logprobs.tokens == [" cat", " cat"]
+    assert reply.choices[0].text == " cat cat"

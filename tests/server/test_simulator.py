@@ -98,3 +98,15 @@ def test_a_conversation_hits_its_earlier_turn_and_reply(flags, hit):
 def test_what_needs_a_model_is_refused(host, field):
     with pytest.raises(openai.BadRequestError, match="A simulated model"):
         host(Simulator(Behaviour(), 1, 1, 99)).completions.create(model="m", prompt="a", extra_body=field)
+
+
+@pytest.mark.parametrize(
+    ("choice", "name"), [("required", "f"), ({"type": "function", "function": {"name": "g"}}, "g")]
+)
+def test_a_forced_call(choice, name):
+    tools = [{"type": "function", "function": {"name": name}} for name in "fg"]
+    with served("serve", "--simulate", "--ttft-ms", 0, "--gap-ms", 0) as url:
+        create = openai.OpenAI(base_url=f"{url}/v1", api_key="none").chat.completions.create
+        reply = create(model="", messages=[{"role": "user", "content": "hi"}], tools=tools, tool_choice=choice)
+    message = reply.choices[0].message
+    assert (message.content, message.tool_calls[0].function.name) == (None, name)

@@ -143,8 +143,9 @@ def test_tags_that_are_single_tokens_and_a_template_that_opens_the_thinking(host
         assert message.reasoning
         validate(message.content, SCHEMAS[1])
         more = {"extra_body": {"return_token_ids": True}, "logit_bias": {256: 100}}
-        (choice,) = ask(client, tools=[tool("f", SCHEMAS[1])], tool_choice="required", **more).choices
-    assert choice.token_ids[-2:] == [259, 256]
+        reply = ask(client, tools=[tool("f", SCHEMAS[1])], tool_choice="required", **more)
+    assert reply.choices[0].token_ids[-2:] == [259, 256]
+    assert "<think>\n</think>\n\n<tool_call>" in tokenizer.decode(reply.prompt_token_ids)
 
 
 UNIQUE = record(items={"type": "array", "items": SMALL, "uniqueItems": True, "maxItems": 1})
@@ -180,3 +181,18 @@ def test_no_reference_is_fetched(client, server):
     with pytest.raises(openai.BadRequestError, match="cannot be enforced"):
         ask(client, response_format=following({"$ref": f"{server.url}/schema.json"}))
     assert server.sockets == []
+
+
+@pytest.mark.parametrize(
+    "bounds", [{"exclusiveMinimum": 0, "maximum": 0.5}, {"exclusiveMaximum": 0, "minimum": -0.5}, {"minimum": 0}]
+)
+def test_an_exclusive_bound_is_never_written(client, say, bounds):
+    schema = record(p={"type": "number", **bounds})
+    say('{"p":0}')
+    text = ask(client, response_format=following(schema), logit_bias={92: 20}).choices[0].message.content
+    validate(text, schema)
+    assert (text == '{"p":0}') == (bounds == {"minimum": 0})
+
+
+def test_a_constant_may_spell_a_special_token(client):
+    assert ask(client, response_format=following({"const": "a<end>b"})).choices[0].message.content == '"a<end>b"'
