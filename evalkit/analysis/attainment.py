@@ -1,7 +1,7 @@
 """Whether a run meets its SLOs, and how sure that is."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -66,8 +66,49 @@ def _statistic(ok: Rows, slo: Slo) -> float | None:
     return float(values.percentiles([slo.percentile])[0]) if slo.percentile else values.mean()
 
 
+def _to_judge(measured: Rows) -> Rows:
+    """Of those whose users would leave, only the quick ones end. To judge them would flatter the server."""
+    kept = measured["status"] != "cancelled"
+    if (measured["status"] == "abandoned").any():
+        kept &= np.isnan(measured["abandon_after"]) | (measured["status"] == "failed")
+    return measured.where(kept)
+
+
+def goodput(rows: Rows, slos: Sequence[Slo], result: SloResult, seconds: float | None) -> float | None:
+    if not seconds or result.error or result.unmeasured:
+        return None
+    return int(meets(rows.ok, slos).sum()) / seconds
+
+
+def all_of(results: Mapping[str, SloResult]) -> SloResult:
+    """The verdict on a load with classes of traffic, which passes only if each of them does."""
+
+    def named(texts: Callable[[SloResult], Iterable[str]]) -> list[str]:
+        return [f"{name}: {text}" for name, result in results.items() for text in texts(result)]
+
+    each = list(results.values())
+    met, judged = sum(result.met for result in each), sum(result.judged for result in each)
+    error = next(iter(named(lambda result: filter(None, [result.error]))), None)
+    passed, sure = all(result.passed for result in each), [result.confidence for result in each if result.targets]
+    return SloResult(
+        targets=named(lambda result: result.targets),
+        required=min(result.required for result in each),
+        attainment=met / judged if judged and not error else None,
+        met=met,
+        judged=judged,
+        statistics_missed=named(lambda result: result.statistics_missed),
+        queue_growing=any(result.queue_growing for result in each),
+        passed=passed,
+        confidence=min(value or 0.0 for value in sure) if passed and None not in sure else None,
+        error=error,
+        measured={f"{name}: {slo}": value for name, own in results.items() for slo, value in own.measured.items()},
+        unmeasured=named(lambda result: result.unmeasured),
+    )
+
+
 def judge(rows: Rows, slos: Sequence[Slo], required: float, open_loop: bool, unsent: int) -> SloResult:
-    judged, ok = rows.measured.where(rows.measured["status"] != "cancelled"), rows.ok
+    judged = _to_judge(rows.measured)
+    ok = judged.ok
     total, met = len(judged) + unsent, int(meets(judged, slos).sum())
     allowed = allowed_misses(total, required)
     unseen = [slo for slo in slos if unmeasured(ok, slo.metric).sum() > min(allowed, len(ok) // 20)]

@@ -14,7 +14,10 @@ from .values import Floats
 
 _TYPES = column_types(RequestRow)
 _NUMBERS = tuple(name for name, kind in _TYPES.items() if kind in (int, float, bool))
-_TEXTS = ("status", "error_kind", "error", "finish_reason", "model", "label", "token_source", "prompt_token_source")
+_TEXTS = (
+    *("status", "error_kind", "error", "finish_reason", "model", "label", "token_source", "prompt_token_source"),
+    "traffic_class",
+)
 COLUMNS = (*_NUMBERS, *_TEXTS, "inter_token_latencies")
 _GAPS_IN_MEMORY = 2**23  # bytes; beyond them, the gaps go to a temporary file
 

@@ -207,6 +207,7 @@ def _by_load(runs: Sequence[RunData], by_lengths: bool) -> dict[tuple[Any, ...],
             run.concurrency,
             run.rate,
             run.rate and run.rate_unit,
+            None if run.rate else run.speed or 1.0,
             *((run.input_tokens, run.output_tokens) if by_lengths else ()),
         )
         found[key] = [other for other in found.get(key, []) if other.run.step == run.step] + [stored]

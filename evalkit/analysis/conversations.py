@@ -3,7 +3,6 @@
 import numpy as np
 
 from .rows import Rows
-from .run import Conversations
 
 
 def has_conversations(rows: Rows) -> bool:
@@ -11,7 +10,22 @@ def has_conversations(rows: Rows) -> bool:
 
 
 def _planned_turns(rows: Rows) -> np.ndarray:
-    return rows.arrivals.known("turns")
+    """For each conversation. Tool loops add turns that were not planned, so its last request knows best."""
+    known = rows.where(~np.isnan(rows["turns"]))
+    if not (known["turn"] > 0).any():
+        return rows.arrivals.known("turns")
+    _, places = np.unique(known["conversation"], return_inverse=True)
+    turns = np.zeros(places.max() + 1)
+    np.maximum.at(turns, places, known["turns"])
+    return turns
+
+
+def durations(rows: Rows) -> np.ndarray:
+    """Of the measured conversations that ran to their end: from the first turn's due time to the last reply."""
+    first, last = rows.measured.arrivals, rows.where(rows["ends_conversation"] == 1)
+    _, began, ended = np.intersect1d(first["conversation"], last["conversation"], return_indices=True)
+    seconds: np.ndarray = last["end_time"][ended] - first["due_time"][began]
+    return seconds
 
 
 def mean_turns(rows: Rows) -> float:
@@ -34,7 +48,3 @@ def service_time(ok: Rows) -> float:
     if np.isnan(ok["ttft"]).any():
         return float(np.percentile(ok["latency"], 10))
     return float(np.median(ok["latency"] - ok["ttft"]) + ok["ttft"].min())
-
-
-def conversations(rows: Rows) -> Conversations:
-    return Conversations(len(rows.measured.arrivals), mean_turns(rows), build_up(rows))

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..load.record import Choice, Record
 from ..plugin import Request
-from ..store.rows import RequestRow
+from ..store.rows import CUT_SHORT, RequestRow
 from . import bursts
 from .token_counts import Count, Tokens, completion_tokens, estimate
 from .tpot import end_of, tpot
@@ -70,7 +70,7 @@ def measure(record: Record, request: Request, count: Count) -> RequestRow:
     if gaps:
         row.mean_itl, row.max_itl = sum(gaps) / len(gaps), max(gaps)
     if failure is not None:
-        row.status, row.error_kind = ("cancelled", None) if failure.kind == "cancelled" else ("failed", failure.kind)
+        row.status, row.error_kind = (failure.kind, None) if failure.kind in CUT_SHORT else ("failed", failure.kind)
         return row
     assert record.written is not None
     ends = [end for c, t in zip(choices, times, strict=True) if (end := end_of(c, t)) is not None]

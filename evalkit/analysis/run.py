@@ -40,6 +40,7 @@ class Counts(JsonStruct, frozen=True):
     ok: int
     failed: int
     cancelled: int
+    abandoned: int = 0  # their users left
 
 
 class Throughput(JsonStruct, frozen=True):
@@ -75,6 +76,7 @@ class Conversations(JsonStruct, frozen=True):
     started: int
     turns: float  # the mean that they were to have
     build_up: float  # the seconds in which nine in ten are over, without queueing
+    duration: Statistics | None = None  # of those that ran to their end, from when they were due, with their pauses
 
 
 class Resume(JsonStruct, frozen=True):
@@ -142,6 +144,25 @@ class SloResult(JsonStruct, frozen=True):
     unmeasured: list[str]  # the SLOs on a metric that too many requests hid
 
 
+class ClassResult(JsonStruct, frozen=True):
+    """The requests of one class of traffic."""
+
+    name: str
+    requests: Counts
+    throughput: Throughput  # its part of the run's
+    ttft: Statistics | None
+    itl: Statistics | None
+    tpot: Statistics | None
+    latency: Statistics | None
+    prompt_tokens: Statistics | None
+    completion_tokens: Statistics | None
+    cached_tokens: Statistics | None
+    goodput: float | None
+    slo: SloResult | None
+    prefix_cache: PrefixCache | None
+    conversations: Conversations | None
+
+
 class Run(JsonStruct, frozen=True):
     id: int
     invocation_id: int
@@ -199,6 +220,8 @@ class Run(JsonStruct, frozen=True):
     conversations: Conversations | None
     adapted: dict[str, str | None]  # fields that the server refused, each with the name that was sent instead
     resumes: list[Resume]
+    by_class: dict[str, ClassResult] = {}
+    speed: float | None = None  # of a trace
 
     def __repr__(self) -> str:
         counts = f"{self.requests.ok} of {self.requests.sent} ok"
@@ -224,7 +247,8 @@ class Search(JsonStruct, frozen=True):
     limit: str | None  # what stops a higher load: server, client or max_level
     message: str
     rate_unit: str | None = None
-    request_rate: float | None = None  # at `best`, in a search on rate
+    request_rate: float | None = None  # at `best`, in a search on rate or speed
+    limited_by: list[str] = []  # the classes of traffic that failed at the next load
 
 
 # The metrics that a run has statistics of.

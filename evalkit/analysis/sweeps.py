@@ -14,8 +14,8 @@ def work_rate(run: Run, steady: bool = True) -> float:
     return throughput.output_tokens or throughput.requests or 0.0
 
 
-def load_of(run: Run) -> tuple[float, int]:
-    return run.rate or 0.0, run.concurrency or 0
+def load_of(run: Run) -> tuple[float, int, float]:
+    return run.rate or 0.0, run.concurrency or 0, run.speed or 1.0
 
 
 def last_tries(runs: Sequence[Run]) -> list[Run]:

@@ -7,7 +7,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ..compat.flags import own_options
-from ..config.build import Config, S, build_config, declared_options
+from ..config.build import Config, S, build_config
+from ..config.merging import declared_options
 from ..config.settings import Settings
 from ..config.unknown import unknown_option
 from ..report.terminal import Terminal
@@ -24,7 +25,7 @@ def wants_help(words: Sequence[str]) -> bool:
 
 
 def parser(kind: type[Settings], description: str, common: Sequence[str]) -> Parser:
-    made, declared = Parser(kind.command, description, add_help=False), kind.declared()
+    made, declared = Parser(kind.command, description, add_help=False, conflict_handler="resolve"), kind.declared()
     made.add_options((declared[name] for name in common), "common options")
     made.group("common options").add_argument("--json", metavar="PATH", help=JSON_HELP)
     made.add_options(option for name, option in declared.items() if name not in common)

@@ -33,8 +33,9 @@ def parser(chosen: Mapping[str, Any], *, with_built_ins: bool = False) -> Parser
 
 
 def read(words: Sequence[str]) -> dict[str, Any]:
-    names = ["api", "scenario", "dataset", "dataset_path", "prompt", "plugin", "visualizer"]
-    chosen = chosen_by(choosing_flags(words, PerfSettings, names), PerfSettings)
+    names = ["api", "scenario", "classes", "dataset", "dataset_path", "prompt", "plugin", "visualizer"]
+    columns = ["--prompt-column", "--encoding", "--time-column", "--input-column", "--output-column"]
+    chosen = chosen_by(choosing_flags(words, PerfSettings, names, *columns), PerfSettings)
     return measuring.read(parser(chosen, with_built_ins=measuring.wants_help(words)), words, PerfSettings, chosen)
 
 

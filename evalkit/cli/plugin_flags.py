@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ..compat.flags import renamed
-from ..config.build import chosen_plugins, merge
 from ..config.layers import with_file
+from ..config.merging import chosen_plugins, merge
 from ..config.settings import Settings
 from ..plugin import registry
 from .arguments import Parser

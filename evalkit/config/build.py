@@ -1,61 +1,23 @@
 """From layers of options to settings and plugins; and back, without the secrets."""
 
+import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
-from ..errors import EvalkitError
+from ..errors import EvalkitError, suggest
 from ..plugin import Api, Dataset, Task, Tracker, registry
 from ..plugin.options import Option
 from ..redact import Redactor
-from .layers import overlay, with_scenario
-from .settings import Settings
+from . import classes
+from .layers import scenario_options
+from .merging import declared_options, merge, merged_classes, own_options_by_class, plugin_options
+from .settings import PerfSettings, Settings
 from .stored import redact_option, without_prompt
 from .unknown import unknown_option
 
-_SYNTHETIC_DATASET, _FILE_DATASET = "random", "line_by_line"
-
-
 S = TypeVar("S", bound=Settings, covariant=True)
-
-
-def merge(given: Mapping[str, Any], kind: type[Settings]) -> dict[str, Any]:
-    """Lay `given` over its scenario and its plugins' defaults, and choose the plugins."""
-    values = dict(given)
-    for name in ("task", "dataset", "scenario"):
-        if name in values and name not in kind.declared():
-            raise unknown_option(name, kind, {}, as_flag=True)
-    if "scenario" in values:
-        values = with_scenario(values)
-    for file in Settings.declared()["plugin"].convert(values.get("plugin", ())):
-        registry.load_file(file)
-    # As in evalscope, giving a built-in tracker's key is enough to choose it.
-    named = [
-        name
-        for word in Settings.declared()["visualizer"].convert(values.get("visualizer", ()))
-        for name in word.split(",")
-    ]
-    keyed = [name for name in registry.names("tracker", built_in_only=True) if f"{name}_api_key" in values]
-    values["visualizer"] = tuple(dict.fromkeys(named + keyed))
-    task_defaults = registry.find("task", str(values["task"])).defaults if "task" in values else {}
-    values.setdefault("api", task_defaults.get("api", Settings.api))
-    if "prompt" in values:
-        values.pop("dataset", None)
-    elif "dataset" not in values and "dataset" in kind.declared():
-        key, usual = ("file_dataset", _FILE_DATASET) if "dataset_path" in values else ("dataset", _SYNTHETIC_DATASET)
-        values["dataset"] = registry.find("api", str(values["api"])).defaults.get(key, usual)
-    declared = declared_options(values, kind)
-    for plugin in chosen_plugins(values):
-        defaults = registry.find(*plugin).defaults
-        values = overlay({key: value for key, value in defaults.items() if key in declared}, values)
-    return values
-
-
-def chosen_plugins(values: Mapping[str, Any]) -> list[tuple[str, str]]:
-    """The kind and the name of each plugin that the options choose."""
-    single = [(kind, str(values[kind])) for kind in ("api", "dataset", "task") if kind in values]
-    return single + [("tracker", name) for name in values.get("visualizer", ())]
 
 
 def build_trackers(values: Mapping[str, Any], redactor: Redactor) -> dict[str, Tracker]:
@@ -64,17 +26,6 @@ def build_trackers(values: Mapping[str, Any], redactor: Redactor) -> dict[str, T
         for name, value in tracker.changed().items():
             redact_option(tracker.declared()[name], value, redactor)
     return trackers
-
-
-def declared_options(values: Mapping[str, Any], settings: type[Settings]) -> dict[str, Option]:
-    """The options of the command and of its chosen plugins."""
-    declared = dict(settings.declared())
-    for kind, plugin in chosen_plugins(values):
-        for name, own in registry.find(kind, plugin).declared().items():
-            if name in declared or name in ("config", "json", "debug", "help", "resume", "rescore"):
-                raise EvalkitError(f"The {kind} plugin {plugin} declares {own.flag}, which is taken. Rename it.")
-            declared[name] = own
-    return declared
 
 
 @dataclass(frozen=True, repr=False)
@@ -90,12 +41,32 @@ class Config(Generic[S]):
     redactor: Redactor
     redacted: dict[str, Any]  # the options that differ from their defaults, as they are stored
     given: frozenset[str]  # the options that were set, even to their defaults
+    classes: Mapping[str, "TrafficClass"] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, repr=False)
+class TrafficClass:
+    weight: float
+    config: Config[PerfSettings]  # as of a run that had this class alone
 
 
 def build_config(given: Mapping[str, Any], redactor: Redactor, kind: type[S]) -> Config[S]:
     values = merge(given, kind)
-    declared = declared_options(values, kind)
-    redactor.public = {str(values[name]) for name in ("model", "name") if name in values}
+    config = _with_classes(values, redactor, kind) if _has_classes(values, kind) else _built(values, redactor, kind)
+    datasets = [own.config.dataset for own in config.classes.values()] or [config.dataset]
+    of_classes = any(own.config.settings.slo for own in config.classes.values())
+    if not (of_classes or any(dataset and dataset.class_slos() for dataset in datasets)):
+        config.settings.require_slo()
+    return config
+
+
+def _has_classes(values: Mapping[str, Any], kind: type[Settings]) -> bool:
+    return kind is PerfSettings and bool(own_options_by_class(values))
+
+
+def _built(merged: Mapping[str, Any], redactor: Redactor, kind: type[S]) -> Config[S]:
+    values, declared = dict(merged), declared_options(merged, kind)
+    redactor.public |= {str(values[name]) for name in ("model", "name") if name in values}
     for name, value in values.items():
         if name not in declared:
             raise unknown_option(name, kind, declared, as_flag=False)
@@ -103,11 +74,14 @@ def build_config(given: Mapping[str, Any], redactor: Redactor, kind: type[S]) ->
         redact_option(declared[name], values[name], redactor)  # known before any message can quote it
     if "task" in declared and "task" not in values:
         raise EvalkitError(f"Name a --task: {', '.join(registry.names('task'))}.")
-    settings = kind.build(values)
-    plugins = {k: registry.find(k, name).build(values) for k, name in chosen_plugins(values) if k != "tracker"}
+    of_plugins = plugin_options(values, kind)
+    settings = kind.build({name: value for name, value in values.items() if name not in of_plugins})
+    plugins = {k: registry.find(k, str(values[k])).build(values) for k in ("api", "dataset", "task") if k in values}
     changed = {"api": settings.api} | settings.changed()
     for plugin in plugins.values():
         changed |= plugin.changed()
+    for scenario in classes.scenario_words(values):  # a flag may have set one of its options back to the default
+        changed = {name: values[name] for name in scenario_options(scenario) if name in values} | changed
     api = plugins["api"]
     key = (settings.api_key or os.environ.get(api.key_variable or "", "")).strip() or None
     redactor.add(key or "")
@@ -116,8 +90,63 @@ def build_config(given: Mapping[str, Any], redactor: Redactor, kind: type[S]) ->
     trackers = build_trackers(values, redactor)
     for tracker in trackers.values():
         changed |= {name: value for name, value in tracker.changed().items() if not declared[name].secret}
-    stored = {name: redact_option(declared[name], value, redactor) for name, value in changed.items()}
-    if settings.store_text == "none":
-        stored = {name: without_prompt(declared[name], value) for name, value in stored.items()}
+    stored = _stored(changed, declared, redactor, settings)
     dataset, task = plugins.get("dataset"), plugins.get("task")
     return Config(settings, api, dataset, task, trackers, key, redactor, stored, frozenset(values))
+
+
+def _stored(
+    values: Mapping[str, Any], declared: Mapping[str, Option], redactor: Redactor, settings: Settings
+) -> dict[str, Any]:
+    stored = {name: redact_option(declared[name], value, redactor) for name, value in values.items()}
+    if settings.store_text == "none":
+        return {name: without_prompt(declared[name], value) for name, value in stored.items()}
+    return stored
+
+
+def _stored_as_given(
+    values: Mapping[str, Any], declared: Mapping[str, Option], redactor: Redactor, settings: Settings
+) -> dict[str, Any]:
+    converted = {name: declared[name].stored(declared[name].convert(value)) for name, value in values.items()}
+    return _stored(json.loads(json.dumps(converted, default=str)), declared, redactor, settings)
+
+
+def _with_classes(values: Mapping[str, Any], redactor: Redactor, kind: type[S]) -> Config[S]:
+    """The run's own settings have no workload. What it gives of one is handed down, and stored as it was given."""
+    declared, own_options = declared_options(values, kind), own_options_by_class(values)
+    of_the_run = declared_options({"api": values["api"], "visualizer": values["visualizer"]}, kind)
+    handed_down = {
+        name: value
+        for name, value in values.items()
+        if name in classes.WORKLOAD_OPTIONS or (name in declared and name not in of_the_run)
+    }
+    run = _built({k: v for k, v in values.items() if k not in handed_down and k != "classes"}, redactor, kind)
+    stored, found = run.redacted | _stored_as_given(handed_down, declared, redactor, run.settings), {}
+    for name, merged in merged_classes(values).items():
+        with classes.blamed_on(name):
+            found[name], own_stored = _built_class(own_options[name], merged, redactor)
+        if "classes" in values:
+            stored.setdefault("classes", {})[name] = own_stored
+    return replace(run, redacted=stored, classes=found)
+
+
+def _built_class(
+    own: Mapping[str, Any], merged: Mapping[str, Any], redactor: Redactor
+) -> tuple[TrafficClass, dict[str, Any]]:
+    """The class, and its own options as they are stored."""
+    declared = declared_options(merged, PerfSettings) | {"weight": classes.WEIGHT}
+    of_plugins = plugin_options({**merged, "visualizer": ()}, PerfSettings)
+    allowed = ["weight", *classes.CLASS_OPTIONS, *(name for name, option in of_plugins.items() if not option.group)]
+    for name in own:
+        if name not in allowed and name in declared:
+            raise EvalkitError(f"{name} is an option of the whole run. Move it out of the class.")
+        if name not in allowed and (hint := suggest(name, allowed)):
+            raise EvalkitError(f"There is no option {name}.{hint}")
+        if name not in allowed:
+            raise unknown_option(name, PerfSettings, declared, as_flag=False)
+    # The run may give options that only the dataset of another class has.
+    config = _built({name: value for name, value in merged.items() if name in declared}, redactor, PerfSettings)
+    if len(config.settings.lengths) > 1:
+        raise EvalkitError("Classes are measured at one length each. Give one value for each length.")
+    weight = classes.WEIGHT.convert(own.get("weight", 1))
+    return TrafficClass(weight, config), _stored_as_given(own, declared, redactor, config.settings)

@@ -7,6 +7,7 @@ from ..plugin.options import Options, flag_of, seconds
 
 TIME = {"metavar": "SECONDS", "parse": seconds, "maximum": 1e8}
 COUNT = {"metavar": "N", "minimum": 1}
+HEADER_NAME = r"[\w!#$%&'*+.^`|~-]+"
 LENGTH = {"metavar": "N", "maximum": 10_000_000}
 
 

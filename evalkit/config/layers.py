@@ -29,6 +29,10 @@ def _read(path: "str | os.PathLike[str]") -> dict[str, Any]:
         raise EvalkitError(f"{path} cannot be read as a config file: {error}. Fix it.") from None
     if not isinstance(values, dict):
         raise EvalkitError(f"{path} must map options to values, such as `parallel: 8` in YAML.")
+    return as_keywords(values)
+
+
+def as_keywords(values: Mapping[Any, Any]) -> dict[str, Any]:
     return {str(key).strip().lstrip("-").replace("-", "_").lower(): value for key, value in values.items()}
 
 
@@ -41,11 +45,15 @@ def overlay(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]
     return {name: value for name, value in merged.items() if value is not None}
 
 
-def with_scenario(values: dict[str, Any]) -> dict[str, Any]:
+def scenario_options(name: str) -> dict[str, Any]:
     known = {file.stem: file for file in sorted(SCENARIOS.glob("*.toml"))}
-    if (name := str(values["scenario"])) not in known:
+    if name not in known:
         raise EvalkitError(f"There is no --scenario {name}.{suggest(name, known)} Choose from: {', '.join(known)}.")
-    scenario = _read(known[name])
+    return _read(known[name])
+
+
+def with_scenario(values: dict[str, Any], name: str) -> dict[str, Any]:
+    scenario = scenario_options(name)
     if "prompt" in values or "dataset_path" in values or values.get("dataset") not in (None, scenario["dataset"]):
         raise EvalkitError("--scenario chooses the prompts. Leave it out to send your own.")
     return overlay(scenario, values)

@@ -71,7 +71,6 @@ class LoadSettings(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(self, "slo", by=["fail_on_slo"], example=_SLO_EXAMPLE)
         if (self.arrival or self.burstiness) and not self.open_loop:
             raise EvalkitError("--arrival and --burstiness shape an open loop. Add --rate.")
         if self.burstiness and self.arrival not in (None, "gamma"):
@@ -85,6 +84,15 @@ class LoadSettings(Options):
                 f"--max-errors takes a count such as 10, or a fraction such as 5%, not {self.max_errors!r}."
             )
         _ = self.slos
+
+    def require_slo(self) -> None:
+        """For a workload that has no SLOs of its own."""
+        require(
+            self,
+            "slo",
+            by=[name for name in ("search", "fail_on_slo") if name in self.declared()],
+            example=_SLO_EXAMPLE,
+        )
 
     @property
     def open_loop(self) -> bool:
@@ -135,8 +143,8 @@ class PerfLoadSettings(LoadSettings):
     ramp_up: float = _load(0.0, "Rise to the load over this time, which is not measured.", minimum=0, **TIME)
     sweep: bool = _load(False, "Double the concurrency from one until throughput stops growing.", roles=("plan",))
 
-    search: Literal["parallel", "rate"] | None = _slo(
-        None, "Find the highest load that passes, from --parallel or --rate, or 1.", roles=("plan",)
+    search: Literal["parallel", "rate", "speed"] | None = _slo(
+        None, "Find the highest load that passes, from --parallel, --rate or a trace's --speed, or 1.", roles=("plan",)
     )
     max_level: float = _slo(
         4096.0, "The highest load that --search or --sweep may try.", metavar="N", above=0, roles=("plan",)
@@ -144,7 +152,6 @@ class PerfLoadSettings(LoadSettings):
 
     def __post_init__(self) -> None:
         refuse_together(self, "sweep", "parallel", "rate", "search")
-        require(self, "slo", by=["search"], example=_SLO_EXAMPLE)
         super().__post_init__()
         if self.search == "parallel" and self.rate:
             raise EvalkitError("--search parallel is a closed loop. Leave out --rate, or use --search rate.")

@@ -5,7 +5,7 @@ from functools import partial
 
 from ..errors import EvalkitError
 from ..plugin.options import Options, option
-from .common import COUNT, TIME, require
+from .common import COUNT, HEADER_NAME, TIME, require
 
 DEFAULT_PORT = 8877
 
@@ -66,7 +66,7 @@ class TargetSettings(Options):
         super().__post_init__()
         require(self, "client_cert", by=["client_key"])
         for name, value in [*self.headers.items(), ("Authorization", (self.api_key or "").strip())]:
-            if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII):
+            if not re.fullmatch(HEADER_NAME, name, re.ASCII):
                 raise EvalkitError("A name in --headers has a character that HTTP forbids. Write each as NAME=VALUE.")
             if re.search(r"[\x00-\x08\x0a-\x1f\x7f]", value):
                 raise EvalkitError(f"The value for the header {name} has a line break or a control code. Remove it.")

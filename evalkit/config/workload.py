@@ -9,16 +9,17 @@ import re
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
-from typing import Literal
+from typing import Any, Literal
 
 from ..errors import EvalkitError
 from ..plugin.options import Options, fraction, option
-from .common import COUNT, LENGTH, TIME, refuse_together, require
+from .common import COUNT, HEADER_NAME, LENGTH, TIME, refuse_together, require
 
 _prompts = partial(option, group="prompts", roles=("workload",))
 _turns = partial(option, group="conversations", roles=("workload",))
 _target = partial(option, group="target", roles=("workload",))
 _task = partial(option, group="task")
+_newer = partial(option, group="conversations", roles=("workload", "yields"))
 Bounds = tuple[int | None, int | None]
 
 
@@ -95,8 +96,19 @@ class DatasetSettings(DataSettings):
         (), "Draw each request's model from these, by weight, as for LoRA adapters.", metavar="NAME=WEIGHT"
     )
 
-    scenario: str | None = _prompts(
-        None, "A ready-made workload: chat, rag, summarize, code or reasoning. Flags win.", metavar="NAME", roles=()
+    scenario: tuple[str, ...] = _prompts(
+        (),
+        "A ready-made workload: chat, agent, rag, summarize, code or reasoning. Flags win. Several, such as "
+        "chat=4 agent=1, are classes of traffic.",
+        metavar="NAME[=WEIGHT]",
+        roles=(),
+        widened=True,
+    )
+    classes: dict[str, Any] = _prompts(
+        {},
+        "Classes of traffic by name, each with a weight and its own options; usually in a config file.",
+        metavar="JSON",
+        roles=("private", "yields"),
     )
     dataset: str | None = _prompts(
         None,
@@ -132,6 +144,23 @@ class DatasetSettings(DataSettings):
     min_turns: int | None = _turns(None, "The fewest turns; shorter conversations in a file are dropped.", **COUNT)
     max_turns: int | None = _turns(None, "The most turns (synthetic default: 4).", **COUNT)
     think_time: float = _turns(0.0, "The pause between a reply and the next turn.", minimum=0, **TIME)
+    tool_rounds: int | None = _newer(
+        None,
+        "Answer a reply's tool calls up to this many times in a row. Default: 8 in a conversation.",
+        metavar="N",
+        minimum=0,
+    )
+    tool_result_tokens: int | None = _newer(
+        None, "The length of a result that was not recorded. Default: 128.", minimum=1, **LENGTH
+    )
+    tool_delay: float | None = _newer(None, "The time that a tool takes. Default: --think-time.", minimum=0, **TIME)
+    session_header: str | None = _newer(
+        None, "Send each conversation's id in this header, for a router.", metavar="NAME", roles=("yields",)
+    )
+    abandon: float | None = _newer(
+        None, "The fraction of requests whose user leaves, such as 10%.", metavar="FRACTION", parse=fraction, minimum=0
+    )
+    abandon_after: float | None = _newer(None, "When those leave, unless the reply is over by then.", above=0, **TIME)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -140,6 +169,13 @@ class DatasetSettings(DataSettings):
         refuse_together(self, "batch_size", "multi_turn")
         require(self, "cut_prompts", by=["drop_short_prompts"])
         require(self, "multi_turn", by=["min_turns", "max_turns", "think_time"])
+        require(self, "abandon_after", by=["abandon"], example=", such as 2s")
+        if self.abandon_after and self.abandon is None:
+            raise EvalkitError("--abandon-after needs --abandon, such as 10%.")
+        if self.abandon and self.abandon > 1:
+            raise EvalkitError("--abandon takes a fraction such as 0.1 or 10%, of 100% at most.")
+        if self.session_header is not None and not re.fullmatch(HEADER_NAME, self.session_header, re.ASCII):
+            raise EvalkitError("--session-header takes a header's name, such as X-Session-Id.")
         low, high = self.min_prompt_length, self.max_prompt_length
         if low is not None and high is not None and low > high:
             raise EvalkitError(f"--min-prompt-length {low} is above --max-prompt-length {high}. Swap them.")
@@ -148,6 +184,15 @@ class DatasetSettings(DataSettings):
         if self.prompt is not None and not self.prompt.strip():
             raise EvalkitError("--prompt is empty. Give some text, or @FILE.")
         _ = self.model_weights
+
+    @property
+    def tool_options(self) -> list[str]:
+        """Those of the options for tool loops that were given."""
+        return [name for name in ("tool_rounds", "tool_result_tokens", "tool_delay") if getattr(self, name) is not None]
+
+    @property
+    def tool_seconds(self) -> float:
+        return self.think_time if self.tool_delay is None else self.tool_delay
 
     @property
     def model_weights(self) -> dict[str, float]:

@@ -1,12 +1,13 @@
 """An eval's samples as a step's workload."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from ..config.workload import Lengths
-from ..load.conversation import FixedTurns
+from ..load.conversation import PlannedTurns
 from ..load.feeder import Prompt
 from ..workload.protocol import WorkloadFacts
+from ..workload.token_counter import TokenCounter
 from .samples import SampleSet
 
 
@@ -14,6 +15,7 @@ class EvalWorkload:
     """A run asks each sample once, but for those that are `done`."""
 
     has_conversations = False
+    class_counters: Mapping[str, TokenCounter] = {}
 
     def __init__(self, sample_set: SampleSet, lengths: Lengths, done: Collection[str] = ()) -> None:
         self.sample_set, self.lengths, self._inputs = sample_set, lengths, sample_set.inputs
@@ -29,7 +31,7 @@ class EvalWorkload:
 
     def prompts(self, run_index: int) -> Iterator[Prompt]:
         finish, turns = self._inputs.finisher(self.lengths), self.sample_set.turns
-        return (Prompt(FixedTurns(finish((turns[key],))), reused=run_index > 0) for key in self.asked)
+        return (Prompt(PlannedTurns(finish((turns[key],))), reused=run_index > 0) for key in self.asked)
 
     def put_back(self, unsent: Sequence[Prompt]) -> None:
         """The next run starts again."""

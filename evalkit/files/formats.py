@@ -17,6 +17,7 @@ class Table:
     unit: str = "line"  # what the rows' numbers count
     has_header: bool = True
     sheet: str | None = None
+    has_lower_names: bool = False
 
 
 def tables_in(path: Path, column: Column, encoding: str | None, note: Callable[[str], None]) -> list[Table]:
@@ -34,7 +35,7 @@ def tables_in(path: Path, column: Column, encoding: str | None, note: Callable[[
     start = json_rows.opening(path, encoding)
     is_table = suffix in (".csv", ".tsv", ".tab") or column.named is not None
     if is_table and not json_rows.looks_like_json(start):
-        return [Table(str(path), partial(tables.delimited, path, suffix, encoding, column, note))]
+        return [Table(str(path), partial(tables.delimited, path, suffix, encoding, column, note), has_lower_names=True)]
     return [Table(str(path), partial(json_rows.rows, path, suffix, encoding), has_header=False)]
 
 

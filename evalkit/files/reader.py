@@ -1,6 +1,7 @@
 """The one reader of users' data files. It names bad rows before any load is sent."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -13,6 +14,7 @@ from .fields import Column, Fields, missing
 
 T = TypeVar("T")
 _LOOK_AHEAD = 1000  # rows after a bad one, in search of a good one that skipping would leave
+_CURE = "\nFix the row, or leave such rows out with --skip-bad-rows."
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,32 @@ class FileReader:
         items = (item for part in self._checked[paths] for _, _, item in _parsed(part, parse))
         return (item for item in items if not isinstance(item, BadRowError))
 
+    def table(self, path: Path, parse: Callable[[dict[str, Any]], T], columns: Sequence[str]) -> Iterator[T]:
+        """Rows without a prompt, in one pass and with no regard to layouts."""
+        good, bad, first = 0, 0, ""
+        for table in self._tables(path, Column(None, columns)):
+            for number, value in table.rows():
+                try:
+                    item = parse(value if table.has_lower_names and type(value) is dict else _by_names(value))
+                except BadRowError as error:
+                    bad, first = bad + 1, first or f"{table.name}, {table.unit} {number}: {error}"
+                    if self._skip_bad:
+                        continue
+                    raise EvalkitError(f"{first}.{_CURE if good else ''}") from None
+                good += 1
+                yield item
+        self._conclude(str(path), good, bad, first)
+
+    def _tables(self, path: Path, column: Column) -> Iterator[formats.Table]:
+        for file in folders.data_files(path, self._note) if path.is_dir() else [path]:
+            yield from formats.tables_in(file, column, self._encoding, self._note)
+
+    def _conclude(self, name: str, good: int, bad: int, first: str) -> None:
+        if not good:
+            raise EvalkitError(f"{name} has no usable rows. {first or 'It is empty'}.")
+        if bad:
+            self._note(f"Skipped {bad:,} bad {'row' if bad == 1 else 'rows'} of {good + bad:,}. The first is {first}.")
+
     def _parts(self, paths: Sequence[Path], column: Column, recognise: bool) -> list[_Part]:
         is_folder = len(paths) == 1 and paths[0].is_dir()
         if is_folder:
@@ -98,7 +126,7 @@ class FileReader:
                 if self._skip_bad:
                     continue
                 if good or any(not isinstance(later[3], BadRowError) for later in islice(rows, _LOOK_AHEAD)):
-                    raise EvalkitError(f"{first}.\nFix the row, or leave such rows out with --skip-bad-rows.")
+                    raise EvalkitError(f"{first}.{_CURE}")
                 raise EvalkitError(f"{first}.")
             good += 1
             if row.stray and not told_of_stray:
@@ -108,15 +136,30 @@ class FileReader:
                 self.added_to_prompts.update(unused.added_to(row.prompt(), row.value))
                 if len(left_out) < 20:
                     left_out.update(unused.left_out(row.value))
-        if not good:
-            raise EvalkitError(f"{name} has no usable rows. {first or 'It is empty'}.")
-        if bad:
-            self._note(f"Skipped {bad:,} bad {'row' if bad == 1 else 'rows'} of {good + bad:,}. The first is {first}.")
+        self._conclude(name, good, bad, first)
         for part in parts:
             if part.layout.note:
                 self._note(f"{part.table.name}: {part.layout.note}")
         if left_out:
             self._note(unused.note(name, left_out))
+
+
+def _by_names(value: Any) -> dict[str, Any]:
+    if isinstance(value, BadRowError):
+        raise value
+    if not isinstance(value, dict):
+        raise BadRowError("it is neither a JSON object nor a row of a table; a table's name must end in .csv or .tsv")
+    return {name.strip().lower(): cell for name, cell in value.items()}
+
+
+def first_names(path: Path, encoding: str | None) -> list[str]:
+    """The names in a file's first row, if it holds no prompt. What is wrong with a file is said when it is read."""
+    column = Column(None, ("timestamp",))
+    with suppress(EvalkitError, BadRowError, StopIteration):
+        table = next(FileReader(None, encoding, False, lambda _: None)._tables(path, column))
+        names = list(_by_names(next(table.rows())[1]))
+        return [] if Column(None, ("prompt",)).candidates(names) else names
+    return []
 
 
 def _without_prompts(part: _Part, head: Sequence[Any]) -> BadRowError | None:

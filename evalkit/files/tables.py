@@ -32,10 +32,12 @@ def named_rows(header: Sequence[str], records: Records, too_wide: str) -> Found:
     for line, cells in records:
         if isinstance(cells, BadRowError):
             yield line, cells
-        elif any(cells[len(names) :]):
+        elif len(cells) > len(names) and any(cells[len(names) :]):
             yield line, BadRowError(too_wide)
-        elif any(cells) and [key_of(cell) for cell in cells] != names:
-            row: dict[str, Any] = dict.fromkeys(names, "") | dict(zip(names, cells, strict=False))
+        elif any(cells) and (cells[0].lower() != names[0] or [key_of(cell) for cell in cells] != names):
+            row: dict[str, Any] = dict(zip(names, cells, strict=False))
+            if len(cells) < len(names):
+                row = dict.fromkeys(names, "") | row
             for name in doubled:  # a list, so that no reader takes one of them for the only one
                 row[name] = [cell for key, cell in zip(names, cells, strict=False) if key == name]
             yield line, row
@@ -88,21 +90,29 @@ def delimited(path: Path, suffix: str, encoding: str | None, column: Column, not
 
 def _records(lines: Iterator[str], separator: str, first_line: int, note: Callable[[str], None]) -> Records:
     raw: list[str] = []  # the lines of the record in hand
+    opened: list[str] = []
 
     def remembered() -> Iterator[str]:
+        """The record's first line, which is in hand, and as many more as the reader asks for."""
         quotes = 0
-        for line in lines:
+        while (line := opened.pop() if opened else next(lines, None)) is not None:
             quotes = (quotes if raw else 0) + line.count('"')
             raw.append(line)
             closed = quotes % 2 == 0 and line.endswith(" \n")
             yield line.rstrip(" \n") + "\n" if closed else line  # a space after the last quote is harmless
 
     reader = csv.reader(remembered(), delimiter=separator, strict=True, skipinitialspace=True)
-    width, told = 0, False
-    while True:
-        line = first_line + reader.line_num
-        raw.clear()
+    width, told, last = 0, False, first_line - 1
+    for first in lines:
+        line = last = last + 1
         cells: list[str] | BadRowError
+        if '"' not in first and separator != " ":  # as nearly every line of a large log is
+            cells = list(map(str.strip, first.split(separator)))
+            width = width or len(cells)
+            yield line, cells
+            continue
+        raw.clear()
+        opened.append(first)
         try:
             cells = [cell.strip() for cell in next(reader)]
         except StopIteration:

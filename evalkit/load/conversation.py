@@ -4,15 +4,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple, Protocol
 
-from ..plugin import Message, Turn
-from .record import Choice, has_valid_arguments
-
-_NO_ANSWER, _TOOL_RESULT = "...", "Done."  # stand-ins in a conversation's history
+from ..plugin import Turn
+from . import history
+from .record import Choice
 
 
 class NextTurn(NamedTuple):
     new: Turn  # what it adds to the conversation
-    whole: Turn  # what is sent: that, after all that went before
+    whole: Turn  # what is sent
+    follows_history: bool = False  # the last prompt and its reply come before what is new
+
+
+class Fork(NamedTuple):
+    """Sub-agents that run at once. When all are over, the conversation is asked again, without a reply."""
+
+    sub_agents: Sequence["Script"]
 
 
 class Script(Protocol):
@@ -26,39 +32,48 @@ class Script(Protocol):
     def may_continue(self) -> bool:
         """Whether anything can follow the first reply."""
 
-    def next_turn(self, reply: Choice | None) -> NextTurn | None:
+    def next_turn(self, reply: Choice | None) -> NextTurn | Fork | None:
         """Called with the first choice of each reply. None ends the conversation."""
 
 
-class FixedTurns:
-    """Turns that follow each other whatever the replies say."""
+class PlannedTurns:
+    """Turns in their order, with rounds of tool results between them wherever a reply asks for those."""
 
     def __init__(self, planned: Sequence[Turn]) -> None:
-        self.planned, self.may_continue = planned, len(planned) > 1
-        self._sent, self._replies = planned[0], 0
+        self.planned = planned
+        self.may_continue = len(planned) > 1 or planned[0].tool_loop is not None
+        self._sent, self._place = planned[0], 1
+        self._rounds = 0  # that were not planned, since the last turn that was
+        self._before_fork: Choice | None = None
 
-    def next_turn(self, reply: Choice | None) -> NextTurn | None:
-        self._replies += 1
-        if self._replies == len(self.planned):
+    def next_turn(self, reply: Choice | None) -> NextTurn | Fork | None:
+        reply, self._before_fork = reply or self._before_fork, None
+        new = self.planned[self._place] if self._place < len(self.planned) else None
+        loop = self._sent.tool_loop
+        is_recorded = new is not None and history.is_recorded_round(new)
+        if reply and reply.tool_calls and loop and self._rounds < loop.rounds and not is_recorded:
+            self._rounds += 1
+            return self._after(reply, replace(self._sent, prompt=[], think_time=loop.delay, abandon_after=None))
+        if new is None:
             return None
-        new = self.planned[self._replies]
-        messages = [*self._sent.messages, *_as_history(reply, self._replies - 1), *new.messages]
-        self._sent = replace(new, prompt=messages, tokens=None)
+        if new.sub_agent != self.planned[0].sub_agent:
+            self._before_fork = reply
+            return self._fork()
+        self._place, self._rounds = self._place + 1, 0
+        if new.kept_characters is None:
+            return self._after(reply, new)
+        self._sent = replace(new, prompt=(self._sent.text or "")[: new.kept_characters] + (new.text or ""))
         return NextTurn(new, self._sent)
 
+    def _after(self, reply: Choice | None, new: Turn) -> NextTurn:
+        earlier = self._sent.messages
+        answer, added = history.continuation(reply, new, self._sent.tool_loop, len(earlier))
+        self._sent = replace(new, prompt=[*earlier, answer, *added], tokens=None)
+        return NextTurn(replace(new, prompt=added, tokens=None), self._sent, follows_history=True)
 
-def _as_history(reply: Choice | None, turn: int) -> list[Message]:
-    """Servers refuse an empty turn, and a call without its result."""
-    text = reply.text if reply and reply.text.strip() else None
-    if not (reply and reply.tool_calls):
-        return [Message("assistant", text or _NO_ANSWER)]
-    calls = [
-        {
-            "id": f"c{turn:04}{number:04}",  # Mistral's template takes only nine letters or digits
-            "type": "function",
-            "function": {"name": call["name"], "arguments": call["arguments"] if has_valid_arguments(call) else "{}"},
-        }
-        for number, call in enumerate(reply.tool_calls)
-    ]
-    results = [Message("tool", _TOOL_RESULT, {"tool_call_id": call["id"]}) for call in calls]
-    return [Message("assistant", text, {"tool_calls": calls}), *results]
+    def _fork(self) -> Fork:
+        turns: dict[str, list[Turn]] = {}
+        while self._place < len(self.planned) and (name := self.planned[self._place].sub_agent) is not None:
+            turns.setdefault(name, []).append(self.planned[self._place])
+            self._place += 1
+        return Fork([PlannedTurns(own) for own in turns.values()])

@@ -1,22 +1,37 @@
-"""What follows a reply: the conversation's next turn, another attempt, or nothing."""
+"""What follows a reply: the conversation's next turn, its sub-agents, another attempt, or nothing."""
 
 import pickle
 import random
 import time
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
+from copy import copy
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from ..errors import EvalkitError, explain
 from ..plugin import Api, Request, Target, Turn
-from .conversation import Script
+from .conversation import Fork, NextTurn, Script
 from .messages import Job
-from .record import Record
+from .record import Choice, Record
 
 _FIRST_WAIT, _LONGEST_BACKOFF = 0.5, 30.0
 _LONGEST_RETRY_AFTER = 600.0  # a server that asks for more is left for a resumed run
 
 
-def request_for(api: Api, turn: Turn, target: Target) -> Request:
+class Overrides(NamedTuple):
+    """How the requests of one class of traffic differ from the run's."""
+
+    api_options: Mapping[str, Any] | None
+    headers: Mapping[str, str]
+    force_length: bool
+
+
+def request_for(api: Api, turn: Turn, target: Target, overrides: Overrides | None = None) -> Request:
+    if overrides:
+        own_api = api if overrides.api_options is None else api.build(overrides.api_options)
+        request = request_for(own_api, turn, replace(target, force_length=overrides.force_length))
+        return replace(request, headers={**request.headers, **overrides.headers})
     try:
         request = api.request(turn, replace(target, model=turn.model) if turn.model else target)
     except EvalkitError:
@@ -42,29 +57,75 @@ def _retry_wait(record: Record, retry_after: str | None) -> float | None:
     return max(0.0, asked) if asked <= _LONGEST_RETRY_AFTER else None
 
 
-class Dialogue:
-    """One job in a worker. It holds its slot from its first request to its last."""
+@dataclass
+class _Conversation:
+    """What the agents of one job share."""
 
-    __slots__ = ("_script", "_target", "attempt", "job", "request", "sent", "turn", "warmup")
+    target: Target
+    overrides: Overrides | None
+    turns: int = 1  # that have begun, or are about to
+    agents: int = 1
+    broken: bool = False  # a request has failed, so no parent goes on
+
+
+class Dialogue:
+    """One job in a worker, or one of its sub-agents. The job holds its slot from its first request to its last."""
 
     def __init__(self, job: Job, warmup: bool) -> None:
-        self.job, self.request, self.warmup = job, job.request, warmup
-        self.turn = self.attempt = 0
+        self.job, self.request, self.warmup, self.abandon_after = job, job.request, warmup, job.abandon_after
+        self.turn = self.attempt = self.agent = 0
         self.sent: bytes | None = None  # for `Started.sent`
         self._script: Script | None = None
+        self._parent: Dialogue | None = None
+        self._running_children = 0
         if job.script and warmup == job.warmup:  # one that a ramp made a warm-up ends at its first reply
-            self._script, self._target = pickle.loads(job.script)
+            self._script, target, overrides = pickle.loads(job.script)
+            self._conversation = _Conversation(target, overrides)
 
-    def advance(self, api: Api, record: Record, retries: int, retry_after: str | None) -> float | None:
-        """Make `request` the next one, and return the seconds to wait before it. None if there is none."""
+    def advance(
+        self, api: Api, record: Record, retries: int, retry_after: str | None
+    ) -> list[tuple["Dialogue", float]]:
+        """Those that send next, each with the seconds that it waits first. It also says in `record` what follows."""
         if record.failure:
             self.attempt += 1
-            return _retry_wait(record, retry_after) if self.attempt <= retries else None
-        following = self._script and self._script.next_turn(record.choices[0] if record.choices else None)
-        if not following:
-            return None
-        self.turn, self.attempt = self.turn + 1, 0
-        self.request = request_for(api, following.whole, self._target)
+            if self.attempt <= retries and (wait := _retry_wait(record, retry_after)) is not None:
+                record.last = False
+                return [(self, wait)]
+        if self._script is None:
+            record.completes = not (record.failure or self.job.script)
+            return []
+        self._conversation.broken |= record.failure is not None
+        following = [] if record.failure else self._go_on(api, record.choices[0] if record.choices else None)
+        if not following and self._parent:
+            self._parent._running_children -= 1
+            if self._parent._running_children:
+                record.last = False
+                return []
+            following = [] if self._conversation.broken else self._parent._go_on(api, None)
+        record.last = not following
+        record.completes = record.last and not self._conversation.broken
+        record.think_time = min((wait for _, wait in following), default=None)
+        return following
+
+    def _go_on(self, api: Api, reply: Choice | None) -> list[tuple["Dialogue", float]]:
+        assert self._script
+        following = self._script.next_turn(reply)
+        if not isinstance(following, Fork):
+            return [self._take(api, following)] if following else []
+        self._running_children = len(following.sub_agents)
+        openings = [(self._child(script), script.planned[0]) for script in following.sub_agents]
+        return [child._take(api, NextTurn(opening, opening)) for child, opening in openings]
+
+    def _child(self, script: Script) -> "Dialogue":
+        child = copy(self)
+        child._script, child._parent, child.agent = script, self, self._conversation.agents
+        self._conversation.agents += 1
+        return child
+
+    def _take(self, api: Api, following: NextTurn) -> tuple["Dialogue", float]:
+        conversation = self._conversation
+        self.turn, self.attempt, self.abandon_after = conversation.turns, 0, following.new.abandon_after
+        conversation.turns += 1
+        self.request = request_for(api, following.whole, conversation.target, conversation.overrides)
         self.sent = pickle.dumps((following, replace(self.request, body=b"")))
-        record.think_time = following.new.think_time or 0.0
-        return record.think_time
+        return self, following.new.think_time or 0.0

@@ -59,6 +59,7 @@ class Exchange:
         self._inflater: zlib._Decompress | None = None
         self._call: Call | None = None
         self._timer: asyncio.TimerHandle | None = None
+        self._leaving: asyncio.TimerHandle | None = None
 
     def start(self, transport: Transport) -> None:
         self._call = transport.send(self.request, self)
@@ -73,6 +74,15 @@ class Exchange:
     def cancel(self) -> None:
         self.events()
         self._stop("cancelled", "stopped by evalkit")
+
+    def abandon_in(self, seconds: float) -> None:
+        if not self._concluded:
+            self._leaving = asyncio.get_running_loop().call_later(seconds, self._abandon)
+
+    def _abandon(self) -> None:
+        self.events()
+        if not self._finishing:
+            self._stop("abandoned", "its user left")
 
     def hurry(self, seconds: float) -> None:
         """The run's time is up, so keep-alives alone hold the request for only this much longer."""
@@ -239,6 +249,8 @@ class Exchange:
         self._concluded = True
         if self._timer:
             self._timer.cancel()
+        if self._leaving:
+            self._leaving.cancel()
         record, reply = self.record, self.reply
         failure = self._verdict(failure)
         try:
@@ -257,7 +269,7 @@ class Exchange:
         record.usage, record.prompt_token_ids = reply.counts, reply.prompt_ids
         record.response_id, record.extra, record.audio_seconds = reply.response_id, reply.extras, reply.seconds
         # Break the cycles, so that a worker needs no garbage collection to free a request.
-        self.__dict__.update(_framer=None, _feed=None, _call=None, _timer=None)
+        self.__dict__.update(_framer=None, _feed=None, _call=None, _timer=None, _leaving=None)
         self._done(self)
 
     def _verdict(self, failure: Failure | None) -> Failure | None:

@@ -4,7 +4,7 @@ import math
 import pickle
 import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import count
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -32,6 +32,7 @@ class Prompt(NamedTuple):
     script: Script
     reused: bool = False  # it has been sent before
     origin: Any = None  # the workload's own, for when it is put back
+    overrides: dialogue.Overrides | None = None
 
     @property
     def turns(self) -> Sequence[Turn]:
@@ -49,8 +50,10 @@ class Pending:
     worker: int
     warmup: bool
     seqs: range  # kept for its planned turns
+    size: int  # the bytes that it holds while it waits
     seq: int | None = None  # of its latest request; None until it has begun
     started: Started | None = None  # while one is in flight
+    sub_agents: dict[int, "Pending"] = field(default_factory=dict)  # those with a request in flight
 
 
 class Feeder:
@@ -98,11 +101,14 @@ class Feeder:
             pending = self.pending[notice.job]
             if pending.seq is None:
                 self._waiting -= 1
-                self._bytes -= len(pending.request.body)
+                self._bytes -= pending.size
                 if notice.warmup and not pending.warmup:
                     self._measured -= 1  # a closed loop's ramp took it, so one more is needed
                 if self._waiting <= self._room - _REFILL:
                     self._change.notify()
+            if notice.agent:
+                pending.sub_agents[notice.agent] = replace(pending, sub_agents={})
+                pending = pending.sub_agents[notice.agent]
             pending.started = notice
             planned = not notice.attempt and notice.turn < len(pending.seqs)
             pending.seq = pending.seqs[notice.turn] if planned else self._reserve(1)[0]
@@ -111,7 +117,11 @@ class Feeder:
 
     def has_in_flight(self, due_before: float) -> bool:
         with self._change:
-            return any(pending.started and pending.started.due < due_before for pending in self.pending.values())
+            return any(notice.due < due_before for notice in self.in_flight())
+
+    def in_flight(self) -> list[Started]:
+        agents = (agent for pending in self.pending.values() for agent in (pending, *pending.sub_agents.values()))
+        return [agent.started for agent in agents if agent.started]
 
     def unsent(self) -> list[Prompt]:
         return [pending.prompt for pending in self.pending.values() if pending.seq is None]
@@ -124,7 +134,7 @@ class Feeder:
             if record.last:
                 self._held[pending.worker] -= 1
                 del self.pending[record.job]
-            return pending
+            return pending.sub_agents.pop(record.agent) if record.agent else pending
 
     def _reserve(self, count: int) -> range:
         self._seq += count
@@ -180,15 +190,16 @@ class Feeder:
         # A warm-up ends at its first reply, or it would run on unmeasured beside the measured requests.
         continues = prompt.script.may_continue and (not warmup or bool(self._load.build_up))
         opening, target = prompt.turns[0], self._targets[replica]
-        request = dialogue.request_for(self._api, opening, target)
+        request = dialogue.request_for(self._api, opening, target, prompt.overrides)
+        script = pickle.dumps((prompt.script, target, prompt.overrides)) if continues else None
+        size, turn = len(request.body) + len(script or b""), NextTurn(opening, opening)
         with self._change:
             seqs = self._reserve(len(prompt.turns) if continues else 1)
-            self.pending[job] = Pending(prompt, NextTurn(opening, opening), request, replica, worker, warmup, seqs)
+            self.pending[job] = Pending(prompt, turn, request, replica, worker, warmup, seqs, size)
             self.has_conversations |= continues
             self._held[worker] += 1
             self._jobs += 1
             self._waiting += 1
             self._measured += not warmup
-            self._bytes += len(request.body)
-        script = pickle.dumps((prompt.script, target)) if continues else None
-        self._built[worker].append(Job(job, request, replica, warmup, due, script))
+            self._bytes += size
+        self._built[worker].append(Job(job, request, replica, warmup, due, script, opening.abandon_after))

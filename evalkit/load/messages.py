@@ -56,7 +56,8 @@ class Job(_Message):
     replica: int
     warmup: bool
     due: float | None  # seconds into the run; None means as soon as a slot is free
-    script: bytes | None = None  # its `Script` and `Target`, pickled, since parts are of any type
+    script: bytes | None = None  # its `Script`, `Target` and `Overrides`, pickled, since parts are of any type
+    abandon_after: float | None = None
 
 
 class Connect(_Message):
@@ -90,6 +91,7 @@ class Started(_Message):
     turn: int
     attempt: int
     sent: bytes | None = None  # for a later turn: its `NextTurn` and its `Request` without the body, pickled
+    agent: int = 0
 
 
 class Stall(_Message):

@@ -36,7 +36,7 @@ class Pacer:
         self._reader_stalls = reader.stalls if reader else lambda: None
         self._loop = asyncio.get_running_loop()
         self._jobs: deque[Job] = deque()
-        self._flying: dict[int, tuple[Exchange, Dialogue]] = {}
+        self._flying: dict[Exchange, Dialogue] = {}
         self._free: deque[float] = deque()  # when each free slot became so
         self._unopened = plan.slots or 0
         self._pilot: Exchange | None = None
@@ -61,7 +61,7 @@ class Pacer:
 
     def stop(self) -> Stopped:
         was_running, self._running = self._running, False
-        for exchange, _ in list(self._flying.values()):
+        for exchange in list(self._flying):
             exchange.cancel()
         if was_running:
             self._report(self._reader_stalls() or ())
@@ -89,7 +89,7 @@ class Pacer:
             return
         if not self._overtime:
             self._overtime = True
-            for exchange, _ in list(self._flying.values()):
+            for exchange in list(self._flying):
                 exchange.hurry(max(_LEAST_OVERTIME, self._plan.duration or 0))
         if not (self._flying or self._expired):
             self._expired = True
@@ -153,12 +153,16 @@ class Pacer:
     def _exchange(self, dialogue: Dialogue, due: float, slot_wait: float = 0.0) -> None:
         job, turn, attempt = dialogue.job, dialogue.turn, dialogue.attempt
         warmup = dialogue.warmup and not (turn and due >= self._plan.built_up)
-        self._tell(Started(job.id, warmup, due, turn, attempt, dialogue.sent))
-        record = Record(job.id, warmup, due, ended=due, slot_wait=slot_wait, turn=turn, attempt=attempt)
+        self._tell(Started(job.id, warmup, due, turn, attempt, dialogue.sent, dialogue.agent))
+        record = Record(
+            job.id, warmup, due, ended=due, slot_wait=slot_wait, turn=turn, attempt=attempt, agent=dialogue.agent
+        )
         exchange = Exchange(self._api, self._plan.network, dialogue.request, record, self._origin, self._finished)
-        self._flying[job.id] = exchange, dialogue
+        self._flying[exchange] = dialogue
         self._pilot = self._pilot or exchange
         exchange.start(self._transports[job.replica])
+        if dialogue.abandon_after is not None:
+            exchange.abandon_in(dialogue.abandon_after)
 
     def _go_on(self, dialogue: Dialogue, due: float) -> None:
         if not self._running or self._expired or due >= self._deadline:
@@ -170,13 +174,12 @@ class Pacer:
 
     def _finished(self, exchange: Exchange) -> None:
         record = exchange.record
-        _, dialogue = self._flying.pop(record.job)
-        wait = dialogue.advance(self._api, record, self._plan.retries, exchange.headers.get("retry-after"))
-        record.last = wait is None
+        dialogue = self._flying.pop(exchange)
+        following = dialogue.advance(self._api, record, self._plan.retries, exchange.headers.get("retry-after"))
         self._tell(record)
-        if wait is not None:
-            self._go_on(dialogue, exchange.freed + wait)
-        elif self._plan.slots is not None:
+        for sender, wait in following:
+            self._go_on(sender, exchange.freed + wait)
+        if record.last and self._plan.slots is not None:
             if self._unopened and not self._plan.ramp_up:
                 self._open_slots(self._now(), fraction=1.0)
             refused = record.failure is not None and record.failure.kind == "connect"

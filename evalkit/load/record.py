@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 import msgspec
 
-ErrorKind = Literal["connect", "timeout", "http", "server", "truncated", "protocol", "cancelled"]
+ErrorKind = Literal["connect", "timeout", "http", "server", "truncated", "protocol", "cancelled", "abandoned"]
 
 
 class Failure(msgspec.Struct, array_like=True, gc=False):
@@ -26,6 +26,7 @@ class Choice(msgspec.Struct, array_like=True, gc=False):
     pieces: list[str]  # all that each output event held: reasoning, text and fragments of calls
     calls_at: float | None
     cumulative: bool  # its events repeated the earlier text, which has been taken out
+    call_ids: list[str] = []  # the server's own for each of `tool_calls`, or empty
 
 
 class Record(msgspec.Struct, array_like=True, gc=False, tag=True):
@@ -51,7 +52,9 @@ class Record(msgspec.Struct, array_like=True, gc=False, tag=True):
     attempt: int = 0
     resent: bool = False
     think_time: float | None = None  # before the next turn
-    last: bool = True  # no later turn or attempt of its job follows
+    last: bool = True  # no other record of its job follows
+    agent: int = 0  # its sub-agent's number, or 0
+    completes: bool = False  # it is the last of a conversation that ran to its end
 
 
 def is_json_object(text: str) -> bool:

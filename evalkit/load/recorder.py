@@ -46,7 +46,7 @@ def _without_repeats(pieces: list[str]) -> list[str] | None:
 
 class _Choice:
     __slots__ = (
-        *("calls", "calls_at", "counts", "event", "finish", "finish_event"),
+        *("call_ids", "calls", "calls_at", "counts", "event", "finish", "finish_event"),
         *("fragments", "ids", "reasoning", "text", "times"),
     )
 
@@ -57,6 +57,7 @@ class _Choice:
         self.reasoning: dict[int, str] = {}  # by output event, as are the fragments of calls
         self.fragments: dict[int, str] = {}
         self.calls: dict[int, tuple[list[str], list[str]]] = {}
+        self.call_ids: dict[int, str] = {}
         self.calls_at: float | None = None
         self.ids: list[int] = []
         self.counts: dict[int, int] = {}
@@ -93,6 +94,11 @@ class _Choice:
             counts=self.counts,
             pieces=pieces,
             calls_at=self.calls_at,
+            call_ids=[
+                valid_text(self.call_ids.get(index, ""))
+                for index, (_, joined) in zip(self.calls, calls, strict=True)
+                for _ in joined.calls
+            ],
             cumulative=bool(new_text or new_thoughts) or any(joined.repeated for _, joined in calls),
         )
 
@@ -187,6 +193,10 @@ class Recorder:
         pieces.append(arguments)
         event = len(state.times) - 1
         state.fragments[event] = state.fragments.get(event, "") + name + arguments
+
+    def tool_call_id(self, index: int, call_id: str, choice: int = 0) -> None:
+        if call_id:
+            self._choice(choice).call_ids[index] = call_id
 
     def token_ids(self, ids: Sequence[int], choice: int = 0, *, textless: bool = False) -> None:
         state = self._output(choice) if ids else self._choice(choice)

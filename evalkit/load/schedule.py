@@ -2,11 +2,46 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice, repeat
 from random import Random
+
+
+@dataclass(frozen=True)
+class Replay:
+    """The first `count` of a trace's times, at a speed, and several times over. It copies none of them."""
+
+    recorded: Sequence[float]
+    count: int
+    speed: float = 1.0
+    laps: int = 1
+
+    @property
+    def span(self) -> float:
+        """From the first arrival of a lap to its last."""
+        return (self.recorded[self.count - 1] - self.recorded[0]) / self.speed
+
+    @property
+    def rate(self) -> float:
+        return (self.count - 1) / self.span
+
+    def __iter__(self) -> Iterator[float]:
+        first, period = self.recorded[0], self.count / self.rate  # a mean gap lies between two laps
+        for lap in range(self.laps):
+            for at in islice(self.recorded, self.count):
+                yield lap * period + (at - first) / self.speed
+
+    def peak_rate(self) -> float:
+        """By whole seconds, which is near enough to size buffers by."""
+        if self.span < 1:
+            return min(self.count * self.laps, max(self.count, self.rate))
+        peak = place = 0
+        while place < self.count:
+            end = bisect_left(self.recorded, self.recorded[place] + self.speed, place + 1, self.count)
+            peak, place = max(peak, end - place), end
+        return peak
 
 
 @dataclass(frozen=True)
@@ -18,15 +53,14 @@ class Load:
     warmup: int = 0
     ramp_up: float = 0.0
     burstiness: float | None = 1.0  # the gamma shape of the gaps: 1 is Poisson, None is constant
-    times: tuple[float, ...] = ()  # a trace's arrivals, warm-up included; `rate` is then their mean
+    times: Replay | None = None  # a trace's arrivals, warm-up included; `rate` is then their mean
     build_up: float = 0.0  # seconds after the ramp in which whole conversations start, and nothing is measured
     retries: int | None = None  # more attempts after a failure, each stored; with None, a lost request is sent again
 
     @cached_property
     def peak_rate(self) -> float | None:
         """Requests in the busiest second."""
-        times = self.times
-        return max((bisect_left(times, due + 1) - index for index, due in enumerate(times)), default=self.rate)
+        return self.times.peak_rate() if self.times else self.rate
 
     @property
     def staggered(self) -> bool:

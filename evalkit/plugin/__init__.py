@@ -5,12 +5,12 @@ A plugin is a class whose annotated attributes are its options. It never touches
 
 from ..errors import BadRowError, EvalkitError
 from .api import Api, Deltas, Launch, Parser, Reply, Request, Server, ServerMetric, Target
-from .dataset import Context, Dataset, Files, Row, Tokenizer
-from .options import option
+from .dataset import Context, Dataset, Files, Row, Tokenizer, Trace, TraceSize
+from .options import option, seconds
 from .registry import register
 from .task import Answer, Sample, Score, Task
 from .tracker import Tracker
-from .turn import Audio, Batch, Conversation, Image, Message, Turn
+from .turn import Audio, Batch, Conversation, Image, Message, ToolCall, ToolLoop, ToolResult, Turn
 
 __all__ = [
     "Answer",
@@ -38,8 +38,14 @@ __all__ = [
     "Target",
     "Task",
     "Tokenizer",
+    "ToolCall",
+    "ToolLoop",
+    "ToolResult",
+    "Trace",
+    "TraceSize",
     "Tracker",
     "Turn",
     "option",
     "register",
+    "seconds",
 ]

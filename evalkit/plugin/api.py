@@ -17,7 +17,7 @@ class Target:
     key: str | None = field(default=None, repr=False)
     seed: int | None = None
     token_ids: bool = False  # prompts will be token ids
-    force_length: bool = False  # evalkit started this server, and wants every reply to reach its cap
+    force_length: bool = False  # every reply is to reach its cap, as on a server that evalkit started
     refused: Sequence[str] = ()  # those of `Api.optional_fields` that the server does not take
 
 
@@ -47,6 +47,9 @@ class Reply(Protocol):
 
     def tool_call(self, index: int, name: str, arguments: str, choice: int = 0) -> None:
         """A fragment of a call; fragments with one index are joined."""
+
+    def tool_call_id(self, index: int, call_id: str, choice: int = 0) -> None:
+        """The server's id for that call, by which a conversation gives its result."""
 
     def token_ids(self, ids: Sequence[int], choice: int = 0, *, textless: bool = False) -> None:
         """The ids that are new in this event. They are output even without text, so `textless` changes nothing."""

@@ -1,12 +1,13 @@
 """Dataset plugins, and what they and tasks may use to make or read prompts."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from random import Random
-from typing import Any, ClassVar, Protocol, TypeVar
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 from ..errors import BadRowError
 from .base import Plugin
+from .options import option
 from .turn import Conversation, Turn
 
 T = TypeVar("T")
@@ -73,6 +74,9 @@ class Context(Protocol):
     def turn_range(self) -> tuple[int, int]:
         """The fewest and most turns that synthetic conversations are to have."""
 
+    def tool_delay(self) -> float:
+        """The seconds that a tool takes."""
+
     def words(self, count: int, key: str | None = None) -> str:
         """Random text of `count` tokens. Within a run, texts with one `key` begin alike as far as they go."""
 
@@ -100,6 +104,13 @@ class Context(Protocol):
         and the user is told of fields that `parse` did not read.
         """
 
+    def table(self, path: Path, parse: Callable[[dict[str, Any]], T], columns: Sequence[str]) -> Iterator[T]:
+        """Like `read`, for rows that hold no prompt. It is several times quicker, and reads the file only once.
+
+        `parse` gets each row by its names in lower case. The header is the line that has one of `columns`.
+        A bad row is found only when it is reached, so read them all before yielding the first prompt.
+        """
+
     def note(self, message: str) -> None:
         """Tell the user something."""
 
@@ -108,10 +119,43 @@ class Dataset(Plugin):
     # A synthetic dataset makes its own lengths and is loaded afresh for each run. Any other is
     # filtered by length, goes on where the last run stopped, and starts again when it runs out.
     synthetic: ClassVar[bool] = False
+    # Whether its output caps are recorded lengths, which the server is asked to reach.
+    holds_output_lengths: ClassVar[bool] = False
 
     def load(self, context: Context) -> Iterable[str | Turn | Conversation]:
         raise NotImplementedError
 
     def times(self, context: Context) -> Sequence[float] | None:
         """For a trace: when each item of `load` is due, in rising seconds. It is replayed once, unfiltered."""
+        return None
+
+    def class_slos(self) -> Mapping[str, Sequence[str]]:
+        """The SLOs of each `traffic_class` that its turns name, as `--slo` takes them."""
+        return {}
+
+
+class TraceSize(NamedTuple):
+    items: int
+    longest: int  # the most tokens, in and out, of one request
+
+
+class Trace(Dataset):
+    """Recorded traffic. Give its times and pauses as they were: evalkit applies the speed."""
+
+    speed: tuple[float, ...] = option(
+        (1.0,),
+        "Replay it this many times as fast. A list is a sweep.",
+        metavar="X",
+        minimum=1e-6,
+        maximum=1e9,
+        widened=True,
+    )
+
+    @classmethod
+    def recognises(cls, fields: Collection[str]) -> bool:
+        """Whether a file with these fields, and no prompt, is of this kind. It then needs no --dataset."""
+        return False
+
+    def size(self, context: Context) -> TraceSize | None:
+        """If it is known, a run has that many items by default, and is warned of a context that is too short."""
         return None

@@ -27,6 +27,7 @@ Role = Literal[
     "prompt",  # --store-text none leaves it out
     "verbatim",  # users' text, which may look like a URL, a secret's assignment or a mask
     "address",  # a URL, whose password and query are secrets
+    "yields",  # a released plugin may have an option of this name, which then takes its place
 ]
 _NOUNS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
@@ -70,6 +71,7 @@ class Option:
     maximum: float | None = None
     secret: bool = False
     bare: str | None = None  # the value of the flag when it is given without one, or as true
+    widened: bool = False  # it was released with one value and now takes a list, so one value is stored bare
     parse: Callable[[str], Any] | None = None
     roles: tuple[Role, ...] = ()
 
@@ -102,6 +104,9 @@ class Option:
         if item in (int, float):
             values = [part for v in values for part in (self._split(v) if type(v) is str else [v])]
         return origin(self._scalar(v, item) for v in values)
+
+    def stored(self, value: Any) -> Any:
+        return value[0] if self.widened and len(value) == 1 else value
 
     def _split(self, numbers: str) -> list[str]:
         if re.search(r"\d,0\d", numbers):
@@ -219,7 +224,7 @@ class Options:
     def changed(self) -> dict[str, Any]:
         """The options that differ from their defaults, as JSON's types."""
         return {
-            name: json.loads(json.dumps(getattr(self, name), default=str))
+            name: json.loads(json.dumps(declared.stored(getattr(self, name)), default=str))
             for name, declared in self.declared().items()
             if getattr(self, name) != declared.default
         }

@@ -1,5 +1,6 @@
 """What a request asks, in no API's format."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,8 +20,29 @@ class Audio:
     seconds: float | None = None
 
 
+@dataclass(frozen=True)
+class ToolCall:
+    """A part of an assistant's message."""
+
+    id: str
+    name: str
+    arguments: str = "{}"  # as JSON
+
+
+@dataclass(frozen=True)
+class ToolResult:
+    """A part of the message that follows the call."""
+
+    call_id: str
+    text: str
+
+
 # A mapping is a part in the API's own format, and is sent as it is.
-Part = str | Image | Audio | Mapping[str, Any]
+Part = str | Image | Audio | ToolCall | ToolResult | Mapping[str, Any]
+
+
+def _arguments_as_text(arguments: Any) -> str:
+    return arguments if isinstance(arguments, str) else json.dumps(arguments or {}, ensure_ascii=False)
 
 
 @dataclass(frozen=True)
@@ -36,6 +58,50 @@ class Message:
     @property
     def text(self) -> str:
         return "\n".join(part for part in self.parts if isinstance(part, str))
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        """Whether they are parts or fields. A call of an older log has no id."""
+        calls = [part for part in self.parts if isinstance(part, ToolCall)]
+        for call in filter(None, self.fields.get("tool_calls") or [self.fields.get("function_call")]):
+            function = call.get("function", call)
+            arguments = _arguments_as_text(function.get("arguments"))
+            calls.append(ToolCall(str(call.get("id") or ""), str(function.get("name", "")), arguments))
+        return calls
+
+    @property
+    def tool_results(self) -> list[ToolResult]:
+        """Whether they are parts, or the whole of a tool's message."""
+        results = [part for part in self.parts if isinstance(part, ToolResult)]
+        if not results and self.role in ("tool", "function"):
+            return [ToolResult(str(self.fields.get("tool_call_id") or ""), self.text)]
+        return results
+
+
+def _in_chat_form(message: Message) -> list[Message]:
+    """Calls as a field, and each result as a message of its own, which is what chat templates read."""
+    others = [part for part in message.parts if not isinstance(part, ToolCall | ToolResult)]
+    if len(others) == len(message.parts):
+        return [message]
+    written = [Message("tool", result.text, {"tool_call_id": result.call_id}) for result in message.tool_results]
+    calls = [
+        {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+        for call in message.tool_calls
+    ]
+    if calls:
+        written.append(Message(message.role, others or None, {**message.fields, "tool_calls": calls}))
+    elif others:
+        written.append(Message("user", others, message.fields))
+    return written
+
+
+@dataclass(frozen=True)
+class ToolLoop:
+    """What happens when a reply calls a tool, and the conversation has no result of its own for the call."""
+
+    rounds: int  # the most in a row
+    result: str
+    delay: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -62,6 +128,13 @@ class Turn:
     think_time: float | None = None  # seconds after the reply before it; left out, it is the run's
     id: str | None = None  # stored with the request
     label: str | None = None  # metrics are also given for each label
+    traffic_class: str | None = None  # likewise, and a class may have SLOs of its own
+    abandon_after: float | None = None  # seconds after which its user leaves, and the conversation ends
+    tool_loop: ToolLoop | None = None  # left out, it is the run's
+    # A sub-agent has a history of its own. Those whose turns stand together run at once, and the others wait for them.
+    sub_agent: str | None = None
+    # Instead of the history and the real reply, so many characters of the same agent's last prompt come first.
+    kept_characters: int | None = None
 
     @property
     def token_ids(self) -> list[int]:
@@ -70,10 +143,12 @@ class Turn:
 
     @property
     def messages(self) -> list[Message]:
-        """The prompt as messages: plain text is one message from the user."""
+        """The prompt as messages: plain text is one from the user, and tool parts are in chat's form."""
         if isinstance(self.prompt, str):
             return [Message("user", self.prompt)]
-        return [] if isinstance(self.prompt, Batch) else [item for item in self.prompt if isinstance(item, Message)]
+        if isinstance(self.prompt, Batch):
+            return []
+        return [message for item in self.prompt if isinstance(item, Message) for message in _in_chat_form(item)]
 
     @property
     def text(self) -> str | None:
@@ -93,6 +168,10 @@ class Turn:
 
 @dataclass(frozen=True)
 class Conversation:
-    """Each turn holds only its new messages. evalkit puts the earlier ones, and the real replies, before them."""
+    """Each turn holds only its new messages. evalkit puts the earlier ones, and the real replies, before them.
+
+    A turn that opens with an assistant's tool calls is a recorded round. Its results go to the calls of the real
+    reply, if that has any.
+    """
 
     turns: Sequence[str | Turn]

@@ -1,7 +1,7 @@
 """An SLO's verdict in words. It leads with its word, and carries its number."""
 
 from ..analysis.metrics import METRICS
-from ..analysis.run import SloResult
+from ..analysis.run import Run, SloResult
 from ..analysis.slo import Slo
 from .cells import count, number
 
@@ -18,17 +18,29 @@ def _statistic(text: str, value: float | None) -> str:
     return f"{name} is {found}; the SLO is {count(round(slo.limit * 1e3, 6))} ms"
 
 
-def verdict(result: SloResult) -> str:
+def reasons(result: SloResult) -> str:
+    if result.unmeasured:
+        return f"{', '.join(result.unmeasured)} could not be measured for too many requests"
+    if result.attainment is None:
+        return "it could not be judged" if result.judged else "no request was measured"
+    shown = result.statistics_missed or list(result.measured)
+    found = [_statistic(text, result.measured[text]) for text in shown]
+    for_each = len(result.measured) < len(result.targets) or not result.targets
+    if for_each or not (result.passed or result.statistics_missed or result.queue_growing):
+        what = f"met {', '.join(result.targets)}" if result.targets else "succeeded"
+        met = f"{attainment(result.attainment)}% of requests {what}"
+        found.append(met if result.measured else f"{met}; {result.required * 100:g}% must")
+    if result.queue_growing:
+        found.insert(0, "the backlog kept growing")
+    return "; ".join(found)
+
+
+def verdict(run: Run) -> str:
+    result = run.slo
+    assert result
     if result.attainment is None:
         return f"not judged: {', '.join(result.targets)}"
-    if result.unmeasured:
-        return f"FAIL: {', '.join(result.unmeasured)} could not be measured for too many requests"
-    shown = result.statistics_missed or list(result.measured)
-    reasons = [_statistic(text, result.measured[text]) for text in shown]
-    for_each = len(result.measured) < len(result.targets)
-    if for_each or not (result.passed or result.statistics_missed or result.queue_growing):
-        met = f"{attainment(result.attainment)}% of requests met {', '.join(result.targets)}"
-        reasons.append(met if result.measured else f"{met}; {result.required * 100:g}% must")
-    if result.queue_growing:
-        reasons.insert(0, "the backlog kept growing")
-    return f"{'pass' if result.passed else 'FAIL'}: {'; '.join(reasons)}"
+    word = "pass" if result.passed else "FAIL"
+    # A verdict names the classes that it rests on: all of them, or those that failed.
+    classes = {name: own.slo for name, own in run.by_class.items() if own.slo and own.slo.passed == result.passed}
+    return f"{word}: " + (". ".join(f"in {name}, {reasons(own)}" for name, own in classes.items()) or reasons(result))

@@ -8,7 +8,7 @@ from typing import Any
 from ..analysis import sweeps
 from ..analysis.changes import UnderLoad
 from ..analysis.metrics import Metric
-from ..analysis.run import PERCENTILES, SUMMARIZED, Run, Search, Statistics, Throughput, load_name
+from ..analysis.run import PERCENTILES, SUMMARIZED, ClassResult, Group, Run, Search, Statistics, Throughput, load_name
 from . import scores, slo_verdict
 from .cells import clip, count, grid, number, percent
 from .terminal import wrap
@@ -23,11 +23,14 @@ def _load(run: Run) -> str:
         text += f" asked, {number(run.achieved_rate)} achieved"
         if run.conversations:
             text += f", as {number(run.request_rate)} requests/s"
+    if run.speed not in (None, 1):
+        text += f"; {run.speed:g} times the trace's speed"
     return f"{text}; at most {run.peak_in_flight:,} in flight"
 
 
 def workload(run: Run) -> str:
-    return f"{'task' if run.accuracy else 'dataset'} {run.dataset}"
+    kind = "task" if run.accuracy else "classes" if run.by_class and "=" in (run.dataset or "") else "dataset"
+    return f"{kind} {run.dataset}"
 
 
 def _rates(rates: Throughput) -> str:
@@ -42,6 +45,8 @@ def overview(run: Run) -> list[tuple[str, str]]:
     outcome = f"{counts.ok:,} ok, {counts.failed:,} failed ({counts.failed / max(1, counts.sent):.1%})"
     if counts.cancelled:
         outcome += f", {counts.cancelled:,} cancelled"
+    if counts.abandoned:
+        outcome += f", {counts.abandoned:,} abandoned"
     if run.duration:
         outcome += f" in {number(run.duration)} s"
     if run.warmup_requests:
@@ -71,6 +76,9 @@ def overview(run: Run) -> list[tuple[str, str]]:
             told += ", by the server's metrics"
         allowed = f"; the workload allows {cache.allowed:.1%}, apart from the chat template"
         lines.append(("Cached", told if run.accuracy else told + allowed))
+    if (talks := run.conversations) and talks.duration:
+        times = f"{number(talks.duration.p50)} s at the median and {number(talks.duration.max)} s at most"
+        lines.append(("Whole", f"{talks.duration.count:,} of {talks.started:,} conversations ended, in {times}"))
     if calls := run.tool_calls:
         valid = f"{calls.valid:,} of {calls.calls:,} calls had valid JSON arguments"
         lines.append(("Tools", f"{calls.replies:,} of {counts.ok:,} replies called a tool; {valid}"))
@@ -83,7 +91,7 @@ def overview(run: Run) -> list[tuple[str, str]]:
     if run.peak_gpu_memory:
         lines.append(("GPU memory", f"{number(run.peak_gpu_memory / 2**30)} GiB at its peak, cache included"))
     if run.slo:
-        lines.append(("SLO", slo_verdict.verdict(run.slo)))
+        lines.append(("SLO", slo_verdict.verdict(run)))
         lines.append(("Goodput", "unknown" if run.goodput is None else f"{number(run.goodput)} requests/s"))
     return lines
 
@@ -108,9 +116,11 @@ def _cell(metric: Metric, value: float) -> str:
 
 
 def group_tables(run: Run) -> list[list[list[str]]]:
-    """A table each for subsets, turns, models and labels, with two rows of heading."""
+    """A table each for subsets, classes, turns, models and labels, with two rows of heading."""
     tables = [scores.subset_rows(run.accuracy)] if run.accuracy and run.accuracy.by_subset else []
-    for title, groups in (("Turn", run.by_turn), ("Model", run.by_model), ("Label", run.by_label)):
+    kinds: dict[str, Sequence[Group | ClassResult]] = {"Class": list(run.by_class.values())}
+    kinds |= {"Turn": [] if run.by_class else run.by_turn, "Model": run.by_model, "Label": run.by_label}
+    for title, groups in kinds.items():
         rows = [[title, "OK", "Failed", "TTFT", "TTFT", "TPOT", "Latency", "In", "Cached", "Out"]]
         rows += [["", "", "", "p50 ms", "p99 ms", "p50 ms", "p50 ms", "mean", "mean", "mean"]]
         for group in groups[:_MOST_GROUPS]:
@@ -179,12 +189,15 @@ def _unit(rate_unit: str) -> str:
 def step_rows(runs: Sequence[Run], search: Search | None) -> list[list[str]]:
     marks = {search.best_run: "best"} if search else dict.fromkeys(sweeps.knees(runs), "knee")
     sized = len({(run.input_tokens, run.output_tokens) for run in runs}) > 1
+    paced = len({run.speed for run in runs}) > 1
     judged = any(run.slo for run in runs)
     unit = _unit(runs[0].rate_unit) if runs[0].rate else ""
     scored = any(run.accuracy for run in runs)
 
     def cells(run: Run) -> dict[tuple[str, str], str]:
         row = {("Run", ""): str(run.id), ("Load", unit): _load_cell(run.concurrency, run.rate)}
+        if paced:
+            row["Speed", "times"] = f"{run.speed or 1:g}"
         if sized:
             row["In/out", ""] = f"{run.input_tokens or '-'}/{run.output_tokens or '-'}"
         if accuracy := run.accuracy:
@@ -222,7 +235,7 @@ def summary(runs: Sequence[Run], search: Search | None = None, under_load: Under
             wrap(f"Run {r.id}: {text}.", "  ", "") for r in runs if r.accuracy and (text := scores.gaps(r.accuracy))
         ]
         failing = [run for run in runs if run.slo and not run.slo.passed]
-        lines += [wrap(f"Run {run.id}: {slo_verdict.verdict(run.slo)}.", "  ", "") for run in failing if run.slo]
+        lines += [wrap(f"Run {run.id}: {slo_verdict.verdict(run)}.", "  ", "") for run in failing if run.slo]
         lines += ["`evalkit show RUN` gives one run in full."]
         # A search's probes are short on purpose, and all but the last two are left behind.
         shown = [

@@ -1,6 +1,7 @@
 """`--dry-run`: what would be sent, without sending it."""
 
 import json
+from collections import Counter
 from collections.abc import Sequence
 from itertools import islice
 from typing import Any
@@ -34,11 +35,12 @@ def _step(step: Step, repeat: int) -> dict[str, Any]:
     workload.put_back(prompts)
     inputs: list[int | None] = []
     for prompt in prompts:
-        history = 0  # with every reply at its cap
+        history: Counter[str | None] = Counter()  # by agent, with every reply at its cap
         for turn in prompt.turns:
             own = turn.tokens or workload.counter.count(turn)
-            inputs.append(own and history + own)
-            history += (own or 0) + (turn.max_tokens or 0)
+            before = history[turn.sub_agent] if turn.kept_characters is None else 0
+            inputs.append(own and before + own)
+            history[turn.sub_agent] = before + (own or 0) + (turn.max_tokens or 0)
     outputs = sum(turn.max_tokens or 0 for prompt in prompts for turn in prompt.turns)
     conversations = workload.has_conversations or any(len(prompt.turns) > 1 for prompt in prompts)
     times = total and total * repeat / len(prompts)
@@ -58,13 +60,14 @@ def _step(step: Step, repeat: int) -> dict[str, Any]:
 def preview(steps: Sequence[Step], repeat: int, redactor: Redactor, open_ended: bool = False) -> dict[str, Any]:
     """The plan of a dry run. `open_ended` says that the later steps depend on the results."""
     target = steps[0].target
-    network, request = target.network, request_for(target.api, steps[0].workload.first().turns[0], target.api_target())
+    network, first = target.network, steps[0].workload.first()
+    request = request_for(target.api, first.turns[0], target.api_target(), first.overrides)
     endpoint = Endpoint(network, network.urls[0])
     try:
         body = _shortened(redactor.fields(json.loads(request.body)))
     except ValueError:
         body = f"({len(request.body):,} bytes)"
-    plain = _PLAIN_HEADERS - {name.lower() for name in network.headers}
+    plain = _PLAIN_HEADERS - {name.lower() for name in (first.overrides or network).headers}
     choices = request.choices if request.inputs is None else 0
     planned = [_step(step, repeat) for step in steps]
     for step in planned:

@@ -22,7 +22,7 @@ from ..load.record import Failure, Record
 from ..load.schedule import part_of
 from ..plugin import registry
 from ..store.rows import RequestRow, StallRow
-from .request_rows import RowMaker
+from .request_rows import RowMakers
 from .sinks import Sink
 from .step import Step
 from .stop_rules.base import StopReason, StopRule
@@ -124,7 +124,7 @@ class Executor:
         while self._waiting_for and not self._must_stop():
             self._receive(_TICK)
 
-    def run(self, maker: RowMaker, sinks: Sequence[Sink], on_stall: Callable[[StallRow], None]) -> None:
+    def run(self, maker: RowMakers, sinks: Sequence[Sink], on_stall: Callable[[StallRow], None]) -> None:
         """Returns once the sinks have had every row. They are still to be closed."""
         self._maker, self._on_stall = maker, on_stall
         self._rules = [make(self) for make in self._step.stop_rules]
@@ -178,7 +178,7 @@ class Executor:
 
     def _on_record(self, record: Record) -> None:
         row = self._maker.row(self.feeder.take(record), record, self._unix_origin)
-        if record.last or not record.failure:
+        if record.last or record.agent or not record.failure:  # and not an attempt that is made again
             for rule in self._rules:
                 self._obey(rule.observe(row))
         self._finished.append((row, record))
@@ -236,12 +236,8 @@ class Executor:
         deadline = perf_counter() + _STOP_SECONDS
         while any(link.alive and link not in self._busy for link in self._links) and perf_counter() < deadline:
             self._receive(_TICK)
-        for pending in list(self.feeder.pending.values()):
-            if notice := pending.started:
-                lost = Record(notice.job, notice.warmup, notice.due, ended=perf_counter() - self._origin)
-                lost.failure, lost.turn, lost.attempt = (
-                    Failure("cancelled", "its worker died"),
-                    notice.turn,
-                    notice.attempt,
-                )
-                self._on_record(lost)
+        for notice in self.feeder.in_flight():
+            lost = Record(notice.job, notice.warmup, notice.due, ended=perf_counter() - self._origin, last=False)
+            lost.turn, lost.attempt, lost.agent = notice.turn, notice.attempt, notice.agent
+            lost.failure = Failure("cancelled", "its worker died")
+            self._on_record(lost)

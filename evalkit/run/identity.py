@@ -15,11 +15,14 @@ from .step import Step
 
 
 def workload_hash(step: Step, redactor: Redactor, *, forced_length: bool) -> str:
-    api = step.target.api
+    return _digest(step, asked_of(step.target.api, redactor, forced_length=forced_length), format_1=False)
+
+
+def asked_of(api: Api, redactor: Redactor, *, forced_length: bool) -> dict[str, Any]:
     asked = {option.name: redact_option(option, value, redactor) for option, value in _request_options(api)}
     if forced_length and "ignore_eos" in api.declared():
         asked["ignore_eos"] = True
-    return _digest(step, asked, format_1=False)
+    return asked
 
 
 def former_workload_hash(step: Step, redactor: Redactor) -> str:

@@ -1,13 +1,14 @@
 """The loads that the options of `perf` ask for."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
 
 from ..config.load import PerfLoadSettings
 from ..errors import EvalkitError
-from ..load.schedule import Load
+from ..load.schedule import Load, Replay
 from ..plugin.options import flag_of
 
 _LEAST_NUMBER, _PER_SLOT = 20, 4
@@ -36,26 +37,33 @@ def listed_loads(settings: PerfLoadSettings) -> list[Load]:
     return [load_for(settings, *pair, number) for pair, number in zip(pairs, numbers, strict=True)]
 
 
-def replayed_loads(settings: PerfLoadSettings, times: Sequence[float]) -> list[Load]:
+def sized_loads(settings: PerfLoadSettings, items: int) -> list[Load]:
+    """The listed loads, each with all of a trace's conversations, or enough to fill its slots."""
+    pairs = product(settings.parallel or [None], settings.rate or [None])
+    return [load_for(settings, parallel, rate, max(items, parallel or 1)) for parallel, rate in pairs]
+
+
+def replayed_loads(settings: PerfLoadSettings, times: Sequence[float], speed: float) -> list[Load]:
     """A trace's loads. It runs to its end unless `--number` or `--duration` ends it sooner."""
-    for name in ("rate", "sweep", "search", "ramp_up", "batch_size"):
+    for name in ("rate", "sweep", "ramp_up", "batch_size"):
         if getattr(settings, name, None):
             raise EvalkitError(f"A trace has its own times. Leave out {flag_of(name)}; --speed changes the pace.")
+    if settings.search not in (None, "speed"):
+        raise EvalkitError("A trace has its own times. Use --search speed.")
 
     def timed(load: Load, parallel: int | None) -> Load:
         if (warmup := load.warmup if settings.warmup_num else 0) >= len(times):
             raise EvalkitError(f"The trace has {len(times):,} requests, so --warmup-num leaves none to measure.")
-        end = times[warmup] + (settings.duration or math.inf)
-        kept = [
-            at - times[0]
-            for at in times[: warmup + load.number if settings.number and load.number else None]
-            if at < end
-        ]
-        number = len(kept) - warmup
-        if not kept[-1]:  # all at once, which has no rate
-            return Load(parallel or len(kept), None, number, None, warmup)
-        rate = float(f"{(len(kept) - 1) / kept[-1]:.4g}")
-        return Load(parallel, rate, number, settings.duration, warmup, times=tuple(kept))
+        count = bisect_left(times, times[warmup] + (settings.duration or math.inf) * speed)
+        replay = Replay(times, min(count, warmup + load.number) if load.number else count, speed)
+        if not replay.span:  # all at once, which has no rate
+            return Load(parallel or replay.count, None, replay.count - warmup, None, warmup)
+        return replaying(replay, parallel, settings.duration, warmup)
 
     sized = settings if settings.number else replace(settings, number=(len(times),))
     return [timed(load, load.concurrency if settings.parallel else None) for load in listed_loads(sized)]
+
+
+def replaying(replay: Replay, cap: int | None, duration: float | None, warmup: int) -> Load:
+    number = replay.count * replay.laps - warmup
+    return Load(cap, float(f"{replay.rate:.4g}"), number, duration, warmup, times=replay)

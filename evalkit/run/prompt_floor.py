@@ -4,9 +4,10 @@ import re
 from functools import lru_cache
 
 from ..analysis.token_counts import at_least
+from ..load.conversation import NextTurn
 from ..load.record import Record
-from ..plugin import Turn
 from ..workload.token_counter import TokenCounter, text_of
+from .histories import Histories
 
 _WORTH_TOKENIZING = 200  # bytes
 _RUNS = re.compile(r"[A-Za-z]+|[0-9]{1,4}")  # a token is seldom more than one, even in code or a table of numbers
@@ -18,23 +19,21 @@ class PromptFloor:
     def __init__(self, counter: TokenCounter) -> None:
         self._counter = counter
         self._tokens = lru_cache(maxsize=4)(self._count)  # one prompt may be sent again and again
-        self._history: dict[int, int] = {}  # by conversation
+        self._history = Histories()
 
-    def of(self, new: Turn, record: Record) -> int | None:
-        """The floor for one request. `new` is what it adds to its conversation."""
+    def of(self, turn: NextTurn, record: Record) -> int | None:
+        """The floor for one request."""
+        before = self._history.before(record) if turn.follows_history else 0
         if record.failure or not (counted := record.usage.get("prompt")):
-            if record.last:
-                self._history.pop(record.job, None)
+            self._history.keep(record, before)
             return None
+        new = turn.new if turn.follows_history else turn.whole
         if new.token_ids:
             return len(new.token_ids)
         exact = new.tokens if isinstance(new.prompt, str) and self._counter.tokenizer else None
-        own = max(0, exact - (self._counter.overhead or 0)) if exact else self._tokens(text_of(new))
-        least = self._history.pop(record.job, 0) + own
-        if not record.last:
-            self._history[record.job] = max(least, counted) + self._tokens(
-                record.choices[0].text if record.choices else ""
-            )
+        least = before + (max(0, exact - (self._counter.overhead or 0)) if exact else self._tokens(text_of(new)))
+        replied = self._tokens(record.choices[0].text) if record.choices and not record.last else 0
+        self._history.keep(record, max(least, counted) + replied)
         return least
 
     def _count(self, text: str) -> int:

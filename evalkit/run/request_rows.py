@@ -2,10 +2,13 @@
 
 import hashlib
 import json
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from ..analysis.masks import mask_ignored
 from ..analysis.measure import measure
+from ..load.conversation import NextTurn
 from ..load.feeder import Pending
 from ..load.record import Record, has_valid_arguments
 from ..plugin import Audio, Batch, Image, Turn
@@ -13,6 +16,7 @@ from ..plugin.turn import Part
 from ..redact import Redactor, without_quotations
 from ..store.rows import RequestRow
 from ..workload.token_counter import TokenCounter, text_of
+from .histories import Histories
 from .prompt_floor import PromptFloor
 
 _HEAD = 2000
@@ -23,7 +27,7 @@ def _digest(kind: str, data: bytes) -> dict[str, Any]:
     return {"type": kind, "bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()}
 
 
-def _shown(part: Part) -> Any:
+def _shown(part: Any) -> Any:
     if isinstance(part, Image | Audio):
         return _digest(type(part).__name__.lower(), part.data)
     return part if isinstance(part, str) else _digest(str(part.get("type")), json.dumps(part, default=str).encode())
@@ -61,7 +65,7 @@ class RowMaker:
         self._run_redactor = self._redactor = redactor  # the second is that of the request in hand
         self._floor = PromptFloor(counter)
         self._decode = counter.tokenizer.decode if counter.tokenizer else None
-        self._history: dict[int, int] = {}  # by conversation: the tokens that the server has seen of it
+        self._history = Histories()  # the tokens that the server has seen
 
     def row(self, sent: Pending, record: Record, origin: float) -> RequestRow:
         """One request's row. `origin` is the run's zero in Unix seconds."""
@@ -83,18 +87,20 @@ class RowMaker:
         if record.written is not None:
             row.start_time, row.send_delay = origin + record.written, max(0.0, record.written - record.due)
         row.slot_wait, row.connect_time, row.client_lag = record.slot_wait, record.connect_time, record.lag
-        row.linger = record.linger
+        row.linger, row.ends_conversation = record.linger, record.completes
 
     def _add_request(self, row: RequestRow, sent: Pending, record: Record) -> None:
-        (new, turn), request = sent.turn, sent.request
+        new, turn, request = sent.turn.new, sent.turn.whole, sent.request
         media = turn.media
         choices = len(record.choices) if record.choices and not record.failure else request.choices
         row.prompt_id, row.model, row.label = self._label(turn.id), self._label(turn.model), self._label(turn.label)
+        row.traffic_class, row.sub_agent = self._label(turn.traffic_class), self._label(turn.sub_agent)
+        row.abandon_after = turn.abandon_after
         row.inputs, row.audio_seconds, row.reused = request.inputs, _audio_seconds(media, record), sent.prompt.reused
         row.prompt_tokens, row.prompt_token_source = self._prompt_tokens(turn, record, media)
         row.asked_prompt_tokens = None if media else turn.tokens
-        row.least_prompt_tokens = self._floor.of(new, record)
-        row.shared_tokens = self._shared_tokens(turn, record, row)
+        row.least_prompt_tokens = self._floor.of(sent.turn, record)
+        row.shared_tokens = self._shared_tokens(sent.turn, record, row)
         row.min_tokens = request.min_tokens and request.min_tokens * choices
         row.max_tokens = request.max_tokens and request.max_tokens * choices
         row.prompt_token_ids = record.prompt_token_ids or None
@@ -134,13 +140,12 @@ class RowMaker:
             redactor.fields({name: value for name, value in turn.fields.items() if name != "tools"})
         return redactor
 
-    def _shared_tokens(self, turn: Turn, record: Record, row: RequestRow) -> int:
-        shared = self._history.pop(record.job, 0) if record.turn else turn.shared_tokens
-        if not record.last and not record.failure:
-            # Reasoning is not fed back, so a cache can hold no more than the prompt before it.
-            plain = len(record.choices) == 1 and not (record.choices[0].reasoning or row.reasoning_tokens)
-            fed_back = row.completion_tokens if plain else None
-            self._history[record.job] = (row.prompt_tokens or 0) + (fed_back or 0)
+    def _shared_tokens(self, turn: NextTurn, record: Record, row: RequestRow) -> int:
+        shared = self._history.before(record) if turn.follows_history else turn.whole.shared_tokens
+        # Reasoning is not fed back, so a cache can hold no more than the prompt before it.
+        plain = len(record.choices) == 1 and not (record.choices[0].reasoning or row.reasoning_tokens)
+        fed_back = row.completion_tokens if plain else None
+        self._history.keep(record, shared if record.failure else (row.prompt_tokens or 0) + (fed_back or 0))
         return shared
 
     def _label(self, text: str | None) -> str | None:
@@ -166,3 +171,13 @@ class RowMaker:
             return count, None if count is None else "tokenizer"
         counts = [turn.tokens or self._counter.count(turn), *(getattr(part, "tokens", None) for part in media)]
         return (None, None) if None in counts else (sum(filter(None, counts)), "estimate")
+
+
+class RowMakers:
+    """A maker for each class of traffic, since a class may have a tokenizer of its own."""
+
+    def __init__(self, make: Callable[[str | None], RowMaker]) -> None:
+        self._of_class = cache(make)
+
+    def row(self, sent: Pending, record: Record, origin: float) -> RequestRow:
+        return self._of_class(sent.prompt.turns[0].traffic_class).row(sent, record, origin)

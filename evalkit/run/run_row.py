@@ -13,6 +13,7 @@ from ..redact import Redactor
 from ..store.rows import RunRow
 from ..version import VERSION
 from . import identity
+from .judged_classes import judged_classes
 from .step import Step
 
 
@@ -46,6 +47,7 @@ def describe_run(step: Step, settings: Settings, stored: Mapping[str, Any], reda
         former_workload_hash=identity.former_workload_hash(step, redactor),
         context_length=target.context_length,
         adapted=target.adapted or None,
+        classes={redactor.text(name): own for name, own in judged_classes(facts, settings).items()} or None,
         transport=network.transport,
         clock="kernel" if network.transport == "direct" else "loop",
         config=without_role(stored, "plan") | _own_options(step, settings, redactor) | dict(facts.options),

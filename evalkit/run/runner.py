@@ -22,7 +22,7 @@ from ..target.scraper import Scraper
 from ..tracking.trackers import Trackers
 from .executor import Executor, Outcome
 from .planners.base import CutShort, Planner
-from .request_rows import RowMaker
+from .request_rows import RowMaker, RowMakers
 from .run_row import describe_run
 from .signals import Signals
 from .sinks import Sink
@@ -84,7 +84,7 @@ class Runner:
                 raise EvalkitError(executor.outcome.reason) from executor.feeder.error
             self.signals.defer = True
             row, first_seq, sitting = self._begin(step, executor.reader)
-            maker = RowMaker(step.workload.counter, self.config.redactor, settings.store_text, first_seq, sitting)
+            maker = self._row_makers(step, first_seq, sitting)
             writer = self.store.writer(row.id)
             try:
                 sinks = self._sinks(step, executor, row.id, writer)
@@ -114,6 +114,13 @@ class Runner:
         row = describe_run(step, config.settings, config.redacted, config.redactor)
         row.invocation_id, row.reader = self.invocation_id, reader
         return self.store.begin_run(row), 0, 0
+
+    def _row_makers(self, step: Step, first_seq: int, sitting: int) -> RowMakers:
+        def make(traffic_class: str | None) -> RowMaker:
+            counter = step.workload.class_counters.get(traffic_class or "", step.workload.counter)
+            return RowMaker(counter, self.config.redactor, self.config.settings.store_text, first_seq, sitting)
+
+        return RowMakers(make)
 
     def _sinks(self, step: Step, executor: Executor, run_id: int, writer: Writer) -> list[Sink]:
         unit = rate_unit(step.workload.has_conversations or executor.feeder.has_conversations)

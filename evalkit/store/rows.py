@@ -8,6 +8,7 @@ from typing import Any, get_args
 import msgspec
 
 Json = dict[str, Any]
+CUT_SHORT = ("cancelled", "abandoned")  # the statuses of requests that evalkit ended, which say nothing of the server
 
 
 class InvocationRow(msgspec.Struct, kw_only=True):
@@ -58,6 +59,7 @@ class RunRow(msgspec.Struct, kw_only=True):
     context_length: int | None = None
     adapted: dict[str, str | None] | None = None
     resumes: list[Json] | None = None
+    classes: dict[str, Json] | None = None
 
 
 class RequestRow(msgspec.Struct, kw_only=True, gc=False):
@@ -125,6 +127,10 @@ class RequestRow(msgspec.Struct, kw_only=True, gc=False):
     turns: int | None = None
     think_time: float | None = None
     linger: float | None = None
+    traffic_class: str | None = None
+    sub_agent: str | None = None
+    abandon_after: float | None = None
+    ends_conversation: bool | None = None
     # The big ones come last, so that reading the others touches no overflow page.
     inter_token_latencies: bytes | None = None
     tokens_per_event: bytes | None = None

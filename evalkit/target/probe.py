@@ -78,7 +78,7 @@ class Probe:
     def check(self, tools: Sequence[Mapping[str, Any]]) -> None:
         """Every model on every replica, with the run's tools."""
         target, settings = self._target, self._settings
-        models = list(target.model_mix) or [target.model or ""]
+        models = list(target.traffic.model_mix) or [target.model or ""]
         for replica in range(len(target.network.urls)):
             if settings.no_test_connection:
                 while settings.wait and self._should_retry(self._models(replica)[0]):
@@ -86,9 +86,9 @@ class Probe:
             else:
                 for model in models:
                     turn, record = self._negotiate(replica, model, Turn(_TEXT, tools=tools))
-                if tools and target.synthetic:  # their tokens come on top of a prompt's length
+                if tools and target.traffic.synthetic:  # their tokens come on top of a prompt's length
                     record = self._send(replica, model, replace(turn, tools=(), fields=_WITHOUT_TOOLS))
-                if target.synthetic or not tools:
+                if target.traffic.synthetic or not tools:
                     self._counted = record.usage.get("prompt")
             self._find_context(replica, models)
         for field, other in target.adapted.items():
@@ -97,7 +97,7 @@ class Probe:
             )
 
     def calibrate(self, counter: TokenCounter) -> None:
-        if self._counted and not self._target.token_ids:
+        if self._counted and not self._target.traffic.token_ids:
             counter.calibrate(_TEXT, self._counted)
 
     def _find_context(self, replica: int, models: Sequence[str]) -> None:

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 import msgspec
@@ -18,6 +20,18 @@ from .network import full_url, network_for
 from .scraper import read_page
 
 
+class Traffic(NamedTuple):
+    """What will be sent, as far as the target must know."""
+
+    model_mix: Sequence[str] = ()
+    token_ids: bool = False
+    synthetic: bool = False  # its prompts have set lengths
+    holds_output_lengths: bool = False
+
+
+_PLAIN = Traffic()
+
+
 class TargetServer:
     """A URL with its replicas; or, if `server` is set, one that evalkit starts, and may stop and start again."""
 
@@ -26,14 +40,10 @@ class TargetServer:
         settings: Settings,
         api: Api,
         key: str | None,
-        *,
-        model_mix: Sequence[str] = (),
-        token_ids: bool = False,
-        synthetic: bool = False,
+        traffic: Traffic = _PLAIN,
     ) -> None:
-        """The keywords say what will be sent: to which models, whether as token ids, and whether of set lengths."""
-        self.settings, self.api, self.key = settings, api, key
-        self.model_mix, self.token_ids, self.synthetic = model_mix, token_ids, synthetic
+        self.settings, self.api, self.key, self.traffic = settings, api, key, traffic
+        model_mix = traffic.model_mix
         if api.starts_server and settings.url:
             raise EvalkitError(f"--api {settings.api} starts its own server. Leave out --url, or choose another --api.")
         port, self.server = settings.port or DEFAULT_PORT, None
@@ -67,8 +77,18 @@ class TargetServer:
     def api_target(self, replica: int = 0) -> Target:
         """What an API plugin is told of it."""
         path = urlsplit(self.network.urls[replica]).path.rstrip("/")
-        forced = self.server is not None and self.synthetic
-        return Target(path, self.model or "", self.key, self.settings.seed, self.token_ids, forced, tuple(self.adapted))
+        traffic, refused = self.traffic, tuple(self.adapted)
+        forced = traffic.holds_output_lengths or (self.server is not None and traffic.synthetic)
+        return Target(path, self.model or "", self.key, self.settings.seed, traffic.token_ids, forced, refused)
+
+    def for_class(self, settings: Settings, api: Api, traffic: Traffic) -> "TargetServer":
+        """The same server, as one class of traffic reaches it. What either learns to leave out, both do."""
+        own = copy(self)
+        own.settings, own.api, own.traffic = settings, api, traffic
+        own.model = settings.model if settings.model != self.settings.model else self.model
+        own.model = own.model or next(iter(traffic.model_mix), None)
+        own.network = msgspec.structs.replace(self.network, headers=settings.headers)
+        return own
 
     def shown_urls(self, redactor: Redactor) -> str:
         return " ".join(map(redactor.url, self.network.urls))

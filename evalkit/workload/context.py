@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from random import Random
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ..config.workload import Lengths
 from ..errors import EvalkitError
@@ -17,13 +17,21 @@ SYNTHETIC_INPUT = 128
 
 
 class RunContext:
-    def __init__(self, inputs: Inputs, lengths: Lengths, run_index: int, turns: tuple[int, int] = (1, 1)) -> None:
+    def __init__(
+        self,
+        inputs: Inputs,
+        lengths: Lengths,
+        draw: int | str,
+        turns: tuple[int, int] = (1, 1),
+        tool_delay: float = 0.0,
+    ) -> None:
+        """Contexts with the same `draw` make the same text."""
         self.name, self.template_tokens = inputs.name, inputs.counter.overhead or 0
         self.chat = inputs.counter.chat
         self.tokenizer: Tokenizer | None = inputs.counter.tokenizer
         self.shape_random = Random(f"{inputs.shape_seed} input")
-        self.text_random = Random(f"{inputs.text_seed} {run_index}")
-        self._inputs, self._lengths, self._turns = inputs, lengths, turns
+        self.text_random = Random(f"{inputs.text_seed} {draw}")
+        self._inputs, self._lengths, self._turns, self._tool_delay = inputs, lengths, turns, tool_delay
         self._maker = TextMaker(inputs.counter, self.text_random)
 
     def length_range(self) -> tuple[int, int]:
@@ -46,6 +54,10 @@ class RunContext:
 
     def turn_range(self) -> tuple[int, int]:
         return self._turns
+
+    def tool_delay(self) -> float:
+        self._inputs.used.add("tool_delay")
+        return self._tool_delay
 
     def words(self, count: int, key: str | None = None) -> str:
         return self._maker.words(count, key)
@@ -82,6 +94,9 @@ class RunContext:
         recognise: bool = False,
     ) -> Iterator[T]:
         return self._inputs.reader.read(path, parse, column, recognise)
+
+    def table(self, path: Path, parse: Callable[[dict[str, Any]], T], columns: Sequence[str]) -> Iterator[T]:
+        return self._inputs.reader.table(path, parse, columns)
 
     def note(self, message: str) -> None:
         self._inputs.note(message)

@@ -48,7 +48,7 @@ class Inputs:
         self.reader = FileReader(settings.prompt_column, settings.encoding, settings.skip_bad_rows, self.note)
         self.tools = shaping.read_tools(settings.tools, settings.encoding) if settings.tools else []
         self.downloads: dict[str, Files] = {}
-        self.used: set[str] = set()  # of "lengths", "outputs" and "file": a flag for any other would be ignored
+        self.used: set[str] = set()  # such as "lengths" and "file": a flag for any other would be ignored
         self._cap_lowered = False
 
     @contextmanager

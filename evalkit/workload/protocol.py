@@ -18,11 +18,17 @@ class WorkloadFacts(NamedTuple):
     output_tokens: int | None  # if every reply has this cap
     samples: int | None = None
     options: Mapping[str, Any] = {}  # those that choose this workload among an invocation's
+    # By name: a class's `slo`, and if it has them its `slo_attainment` and its `fraction` of the arrivals.
+    classes: Mapping[str, dict[str, Any]] = {}
 
 
 class Workload(Protocol):
     @property
     def counter(self) -> TokenCounter: ...
+
+    @property
+    def class_counters(self) -> Mapping[str, TokenCounter]:
+        """For the classes of traffic that have their own."""
 
     @property
     def has_conversations(self) -> bool:

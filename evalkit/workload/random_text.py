@@ -10,11 +10,17 @@ from ..errors import EvalkitError
 from ..plugin import Turn
 from .token_counter import TokenCounter
 
+_MOST_KEYS = 2**15
+
 
 class TextMaker:
     def __init__(self, counter: TokenCounter, random: Random) -> None:
         self._counter, self._random = counter, random
         self._keyed: dict[str, tuple[str, int]] = {}  # each key's first word and seed
+
+    @cached_property
+    def _remembered(self) -> list[tuple[str, int]]:
+        return list(self._keyed.values())
 
     @cached_property
     def _openers(self) -> Iterator[str]:
@@ -31,10 +37,13 @@ class TextMaker:
         pool, random = self._counter.pool, self._random
         if key is None:
             first = next(self._openers) if pool else ""
-        else:
+        elif key in self._keyed or len(self._keyed) < _MOST_KEYS:
             if key not in self._keyed:
                 self._keyed[key] = next(self._openers) if pool else "", random.getrandbits(64)
             first, random = self._keyed[key][0], Random(self._keyed[key][1])
+        else:  # a long trace has too many keys to remember, so these follow from the key alone
+            random = Random(f"{self._remembered[0][1]} {key}")
+            first = random.choice(self._remembered)[0]
         if not pool:  # a vocabulary of letters or bytes
             return "".join(random.choices(ascii_lowercase, k=count))
         return " ".join([first, *random.choices(pool, k=count - 1)])

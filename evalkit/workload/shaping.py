@@ -3,7 +3,6 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -19,19 +18,28 @@ def turns_of(item: object) -> Turns:
     given = item.turns if isinstance(item, Conversation) else [item]
     if not given or not all(isinstance(turn, str | Turn) for turn in given):
         raise TypeError(f"it yielded a {type(item).__name__}, not a str, a Turn or a Conversation of them")
-    return tuple(Turn(turn) if isinstance(turn, str) else turn for turn in given)  # type: ignore[misc]
+    turns = tuple(Turn(turn) if isinstance(turn, str) else turn for turn in given)
+    if turns[0].sub_agent is not None or turns[0].kept_characters is not None:  # type: ignore[attr-defined]
+        raise TypeError("its first turn has sub_agent or kept_characters, and nothing came before it")
+    return turns  # type: ignore[return-value]
 
 
 def _split(turn: Turn) -> Turns:
-    """A recorded conversation, without its replies. Tool calls and their results stay, as part of a turn."""
+    """A recorded conversation, without its replies. A reply's tool calls open the turn that has their results."""
+    groups: list[list[Message]] = [[]]
+    for message in turn.messages:
+        if message.role != "assistant" or _has_own_tool_parts(message):
+            groups[-1].append(message)
+        else:
+            groups.append([message] if message.tool_calls else [])
+    # A recording may end with calls that were never answered.
+    asking = [group for group in groups if any(message.role != "assistant" for message in group)]
+    return tuple(replace(turn, prompt=group, tokens=None) for group in asking) or (turn,)
 
-    def is_reply(message: Message) -> bool:
-        uses = any(isinstance(part, Mapping) and part.get("type") == "tool_use" for part in message.parts)
-        calls = uses or message.fields.get("tool_calls") or message.fields.get("function_call")
-        return message.role == "assistant" and not calls
 
-    groups = [list(group) for reply, group in groupby(turn.messages, is_reply) if not reply]
-    return tuple(replace(turn, prompt=group, tokens=None) for group in groups) if groups else (turn,)
+def _has_own_tool_parts(message: Message) -> bool:
+    """Those in one API's own format can only be sent as they are, with their results."""
+    return any(isinstance(part, Mapping) and part.get("type") == "tool_use" for part in message.parts)
 
 
 def _cut(turn: Turn, tokens: int, drop_short: bool, tokenizer: Tokenizer | None) -> Turn | None:
@@ -89,3 +97,13 @@ def read_tools(path: str, encoding: str | None) -> list[Mapping[str, Any]]:
             f"--tools {path} must hold a JSON list of tool definitions, as a request's tools field does."
         )
     return found
+
+
+def feeds_replies_back(turns: Turns) -> bool:
+    """Whether any turn has a history before it."""
+    begun = set()
+    for turn in turns:
+        if turn.tool_loop or (turn.sub_agent in begun and turn.kept_characters is None):
+            return True
+        begun.add(turn.sub_agent)
+    return False

@@ -135,6 +135,7 @@ class _Parser(JsonParser):
         if block.get("type") == "tool_use":
             self._calls[index] = json.dumps(block.get("input") or {}, ensure_ascii=False)
             self.reply.tool_call(index, block.get("name") or "", "")
+            self.reply.tool_call_id(index, str(block.get("id") or ""))
 
     def _close(self, index: int) -> None:
         if index in self._unshown:
@@ -167,6 +168,7 @@ class Anthropic(Generating):
 
     key_variable = "ANTHROPIC_API_KEY"
     routes = ("/messages",)
+    optional = {"ignore_eos": None}
 
     temperature: float | None = option(None, "Sent if given.", minimum=0)
     top_k: int | None = option(None, "Sent if given.", minimum=-1)
@@ -187,7 +189,7 @@ class Anthropic(Generating):
             "stop_sequences": self.stop or None,
             "stream": self.stream,
         }
-        body = self.overlaid(own | self.sampling(target), turn)
+        body = self.overlaid(self.adapted(own | self.sampling(target), target), turn)
         cap, forced = whole_number(body.get("max_tokens")), body.get("ignore_eos") and not body.get("stop_sequences")
         return self.post(body, target, max_tokens=cap, min_tokens=cap if forced else None)
 

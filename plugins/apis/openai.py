@@ -49,7 +49,7 @@ class OpenAI(Generating):
     """OpenAI's chat and completions, as vLLM, SGLang, llama.cpp and most others serve them."""
 
     routes = (_CHAT, _COMPLETIONS)
-    optional = {"max_tokens": "max_completion_tokens", "temperature": None, "stream_options": None}
+    optional = {"max_tokens": "max_completion_tokens", "temperature": None, "stream_options": None, "ignore_eos": None}
 
     apply_chat_template: bool | None = option(
         None, "Send chat messages, not plain text. On unless the URL is that of completions."

@@ -164,7 +164,9 @@ class OpenAIParser(Parser):
         fragments = delta.tool_calls or [delta.function_call]
         for fragment in filter(None, [fragments] if isinstance(fragments, dict) else fragments):
             if found := self._calls.setdefault(index, ToolCalls()).read(fragment, whole=not streamed):
-                self.reply.tool_call(*found, index)
+                number, call_id, name, arguments = found
+                self.reply.tool_call(number, name, arguments, index)
+                self.reply.tool_call_id(number, call_id, index)
 
     def _read_ending(self, choice: _Choice, index: int) -> None:
         if choice.prompt_token_ids:

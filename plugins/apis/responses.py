@@ -85,16 +85,18 @@ class _Parser(JsonParser):
             item, done = section(event, "item"), kind.endswith("done")
             index = self._calls.get(item.get("id"), self._calls.get(event.get("output_index")))
             if item.get("type") in _CALLS and not (done and index in self._argued):
-                self._call(
-                    item.get("id"), event.get("output_index"), item.get("name") or "", _arguments(item) if done else ""
-                )
+                self._call_item(item, event.get("output_index"), _arguments(item) if done else "")
         elif kind in _ENDS:
             response = section(event, "response")
             if not self._spoke:  # some servers give everything in the last event
                 self._output(response)
             self._end(response, kind.removeprefix("response."))
 
-    def _call(self, item_id: Any, place: Any, name: str, arguments: str) -> None:
+    def _call_item(self, item: Event, place: Any, arguments: str) -> None:
+        index = self._call(item.get("id"), place, item.get("name") or "", arguments)
+        self.reply.tool_call_id(index, str(item.get("call_id") or ""))
+
+    def _call(self, item_id: Any, place: Any, name: str, arguments: str) -> int:
         index = self._calls.get(item_id, self._calls.get(place))
         if index is None and (name or not self._count):
             self._count += 1
@@ -103,6 +105,7 @@ class _Parser(JsonParser):
         self._argued |= {index} if arguments else set()
         self._spoke = True
         self.reply.tool_call(index, name, arguments)
+        return index
 
     def complete(self, reply: Any) -> bool:
         if not (isinstance(reply, dict) and isinstance(reply.get("output"), list)):
@@ -114,7 +117,7 @@ class _Parser(JsonParser):
     def _output(self, response: Event) -> None:
         for place, item in enumerate(response.get("output") or ()):
             if item.get("type") in _CALLS:
-                self._call(item.get("id"), place, item.get("name") or "", _arguments(item))
+                self._call_item(item, place, _arguments(item))
             report = self.reply.reasoning if item.get("type") == "reasoning" else self.reply.text
             for part in item.get("content") or item.get("summary") or ():
                 report(part.get("text") or part.get("refusal") or "")
@@ -144,7 +147,7 @@ class Responses(Generating):
     """OpenAI's Responses API."""
 
     routes = ("/responses",)
-    optional = {"temperature": None}
+    optional = {"temperature": None, "ignore_eos": None}
 
     def request(self, turn: Turn, target: Target) -> Request:
         messages = content.require_messages(turn, "openai_responses")

@@ -35,8 +35,8 @@ class ToolCalls:
         self._last: _Call | None = None
         self._count = 0
 
-    def read(self, fragment: Any, *, whole: bool) -> tuple[int, str, str] | None:
-        """The call's number, and what the fragment adds to its name and its arguments. None if it is empty."""
+    def read(self, fragment: Any, *, whole: bool) -> tuple[int, str, str, str] | None:
+        """The call's number and id, and what the fragment adds to its name and its arguments. None if it is empty."""
         function = fragment.get("function") or fragment  # older servers have no wrapping
         name, call_id = str(function.get("name") or ""), str(fragment.get("id") or "")
         arguments = function.get("arguments")
@@ -58,7 +58,7 @@ class ToolCalls:
         if index is not None:
             self._by_index[index] = call
         self._last = call
-        return call.number, name, arguments
+        return call.number, call.id, name, arguments
 
     def _continued(self, call_id: str, index: str | None, name: str, arguments: str) -> _Call | None:
         numbered = self._last if index is None else self._by_index.get(index)

@@ -1,21 +1,16 @@
-"""Earlier tool calls and their results, which messages hold in chat's form, for the APIs that have their own."""
+"""Earlier tool calls and their results, paired up, for the APIs that do not take them in chat's form."""
 
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from evalkit.plugin import Message
-
-
-class Call(NamedTuple):
-    id: str
-    name: str
-    arguments: str
+from evalkit.plugin import Message, ToolCall
 
 
 class Entry(NamedTuple):
     message: Message
-    calls: list[Call]
+    calls: list[ToolCall]
     result_of: str | None  # the id of the call that this message answers
 
 
@@ -33,17 +28,12 @@ def entries(messages: Sequence[Message]) -> Iterator[Entry]:
     """Older logs have `function_call` and no ids. There, results answer calls in order."""
     unanswered: list[str] = []
     for place, message in enumerate(messages):
-        fields = message.fields
-        if message.role in ("tool", "function"):
-            call_id = str(fields.get("tool_call_id") or next(iter(unanswered), f"call_{place}"))
+        if results := message.tool_results:
+            call_id = results[0].call_id or next(iter(unanswered), f"call_{place}")
             unanswered = [other for other in unanswered if other != call_id]
             yield Entry(message, [], call_id)
             continue
-        calls = []
-        for number, call in enumerate(filter(None, fields.get("tool_calls") or [fields.get("function_call")])):
-            function = call.get("function", call)
-            call_id = str(call.get("id") or f"call_{place}_{number}")
-            calls.append(Call(call_id, str(function.get("name", "")), _text(function.get("arguments"))))
+        calls = [replace(call, id=call.id or f"call_{place}_{n}") for n, call in enumerate(message.tool_calls)]
         unanswered = [call.id for call in calls]
         yield Entry(message, calls, None)
 

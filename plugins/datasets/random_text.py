@@ -52,12 +52,17 @@ class RandomText(Dataset):
         if self.prefix_count > 1 and not self.prefix_length:
             raise EvalkitError("--prefix-count needs --prefix-length.")
 
-    def load(self, context: Context) -> Iterator[Turn | Conversation]:
-        random, shape, turns = context.shape_random, self.length_distribution, context.turn_range()
+    def drawers(self, context: Context) -> tuple[Callable[[], int], Callable[[], int | None]]:
+        """Functions that draw a prompt's length, and an output cap or None for the run's."""
+        random, shape = context.shape_random, self.length_distribution
         length = _drawer(random, shape, context.length_range(), self.input_stdev, context.template_tokens + 1)
-        cap = (
-            _drawer(random, shape, context.output_range(), self.output_stdev, 1) if self.output_stdev else lambda: None
-        )
+        if not self.output_stdev:
+            return length, lambda: None
+        return length, _drawer(random, shape, context.output_range(), self.output_stdev, 1)
+
+    def load(self, context: Context) -> Iterator[Turn | Conversation]:
+        random, turns = context.shape_random, context.turn_range()
+        length, cap = self.drawers(context)
         prefixes: list[str] = []
         for index in count():
             if index < self.prefix_count:

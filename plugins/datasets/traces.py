@@ -1,19 +1,20 @@
-"""Recorded traffic, replayed at its own times."""
+"""Recorded requests, replayed at their own times."""
 
 import json
-import math
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from datetime import UTC, datetime
+from datetime import datetime
 from itertools import pairwise
-from typing import Any, ClassVar
+from typing import Any
 
-from evalkit.plugin import BadRowError, Context, Dataset, Row, Turn, option
+from evalkit.plugin import BadRowError, Context, Row, Trace, Turn, option
 
 from ..row_prompts import prompt_key
+from . import timestamps
 from .line_by_line import request_turn
+from .timestamps import PER_SECOND, UNIT_NAMES
 
 # These described the recorded connection, or would hand its credentials to the server under test.
 _NOT_REPLAYED = re.compile(
@@ -21,35 +22,16 @@ _NOT_REPLAYED = re.compile(
     r"|.*(auth|cookie|secret|password|credential|signature).*|.*(key|token|jwt)",
     re.IGNORECASE,
 )
-_UNITS = {"seconds": 1, "milliseconds": 10**3, "microseconds": 10**6, "nanoseconds": 10**9}
-_LONG_REPLAY = 3600  # seconds
-_SHEET_DAYS = (43831, 54789)  # the years 2020 to 2049
 
 
-def _stamp(row: Row) -> float | datetime:
-    stamp = row.value.get("timestamp") if isinstance(row.value, dict) and "timestamp" in row.value else row.prompt()
+def _moment(row: Row) -> tuple[float, str]:
+    """Its time in seconds, and the unit that it was in."""
+    given = row.value["timestamp"] if isinstance(row.value, dict) and "timestamp" in row.value else row.prompt()
+    stamp = timestamps.stamp_of(given, "timestamp")
     if isinstance(stamp, datetime):
-        return stamp
-    if type(stamp) in (int, float, str):
-        text = str(stamp).strip()
-        with suppress(ValueError):
-            if re.fullmatch(r"20\d{12}", text):
-                return datetime.strptime(text, "%Y%m%d%H%M%S")
-        with suppress(ValueError, OverflowError):
-            if math.isfinite(number := float(text)):
-                return number
-        with suppress(ValueError):
-            return datetime.fromisoformat(text)
-    raise BadRowError('it needs a "timestamp" that is a number or an ISO 8601 date')
-
-
-def _moment(row: Row, usual_unit: str) -> tuple[float, str]:
-    """Its time in seconds, and the unit that it was in. A Unix time of this century shows its unit by its size."""
-    stamp = _stamp(row)
-    if isinstance(stamp, datetime):
-        return stamp.replace(tzinfo=stamp.tzinfo or UTC).timestamp(), "dates"
-    unit = next((unit for unit, size in _UNITS.items() if 1e9 <= stamp / size < 4e9), usual_unit)
-    return stamp / _UNITS[unit], unit
+        return timestamps.seconds_since_1970(stamp), "dates"
+    unit = timestamps.unix_unit(stamp) or "s"
+    return stamp / PER_SECOND[unit], unit
 
 
 def _nested(value: Any, kind: type, name: str) -> Any:
@@ -74,49 +56,7 @@ def _count(row: Row, name: str, least: int = 1) -> int:
     return int(float(text))
 
 
-class _Trace(Dataset):
-    speed: float = option(1.0, "Replay it this many times as fast.", minimum=1e-6, maximum=1e9)
-
-    unit: ClassVar[str] = "seconds"  # of timestamps that count from the trace's start
-
-    def parse(self, row: Row) -> Any:
-        """All but its time."""
-        raise NotImplementedError
-
-    def _timed(self, row: Row) -> tuple[float, Any, str]:
-        at, unit = _moment(row, self.unit)
-        return at, self.parse(row), unit
-
-    def _rows(self, context: Context) -> Iterator[tuple[float, Any, str]]:
-        return context.read(context.dataset_path(), self._timed, column="timestamp")
-
-    def times(self, context: Context) -> list[float]:
-        stamps = sorted((at, unit) for at, _, unit in self._rows(context))
-        times = [(at - stamps[0][0]) / self.speed for at, _ in stamps]
-        if units := sorted({unit for _, unit in stamps} - {self.unit, "dates"}):
-            context.note(f"The timestamps are read as Unix time in {' and '.join(units)}, going by their size.")
-        first, last = (at * _UNITS[self.unit] for at, _ in (stamps[0], stamps[-1]))
-        if _SHEET_DAYS[0] <= first and last < min(first + 31, _SHEET_DAYS[1]):
-            context.note(
-                f"The timestamps are read as {self.unit}, but look like a spreadsheet's dates, which count days. "
-                "If they are, format them as yyyy-mm-dd hh:mm:ss.000 and save the file again."
-            )
-        if times[-1] >= _LONG_REPLAY:
-            context.note(
-                f"The trace takes {times[-1] / 3600:,.1f} hours to replay, with its timestamps as {stamps[0][1]}. "
-                "--speed shortens it, and --speed 1000 reads milliseconds in place of seconds."
-            )
-        return times
-
-    def in_order(self, context: Context) -> Iterator[Any]:
-        rows: Iterable[tuple[float, Any, str]] = self._rows(context)
-        if any(later[0] < earlier[0] for earlier, later in pairwise(self._rows(context))):
-            context.note("The trace is not in order of time, so it is sorted in memory.")
-            rows = sorted(rows, key=lambda row: row[0])
-        return (item for _, item, _ in rows)
-
-
-class WorkloadTrace(_Trace):
+class WorkloadTrace(Trace):
     """Request bodies in --dataset-path, each with its timestamp in seconds, as evalscope reads them."""
 
     model_override: str | None = option(None, "Send this model's name, not the recorded one.", metavar="NAME")
@@ -143,36 +83,30 @@ class WorkloadTrace(_Trace):
         request_id = row.value.get("request_id")
         return replace(turn, headers=headers, model=model, id=str(request_id) if request_id else None)
 
+    def _timed(self, row: Row) -> tuple[float, Turn, str]:
+        at, unit = _moment(row)
+        return at, self.parse(row), unit
+
+    def _rows(self, context: Context) -> Iterator[tuple[float, Turn, str]]:
+        return context.read(context.dataset_path(), self._timed, column="timestamp")
+
+    def times(self, context: Context) -> list[float]:
+        stamps = sorted((at, unit) for at, _, unit in self._rows(context))
+        times = [at - stamps[0][0] for at, _ in stamps]
+        if units := sorted({UNIT_NAMES[unit] for _, unit in stamps} - {"seconds", "dates"}):
+            context.note(f"The timestamps are read as Unix time in {' and '.join(units)}, going by their size.")
+        timestamps.warn_of_sheet_days(context, stamps[0][0], stamps[-1][0], "s")
+        if (length := times[-1] / max(self.speed)) >= timestamps.LONG_REPLAY:
+            context.note(
+                f"The trace takes {length / 3600:,.1f} hours to replay, with its timestamps as "
+                f"{UNIT_NAMES[stamps[0][1]]}. --speed shortens it, "
+                "and --speed 1000 reads milliseconds in place of seconds."
+            )
+        return times
+
     def load(self, context: Context) -> Iterator[Turn]:
-        return self.in_order(context)
-
-
-class Mooncake(_Trace):
-    """Mooncake's rows in --dataset-path: lengths, and ids for the blocks that prompts share."""
-
-    synthetic = True
-    unit = "milliseconds"
-
-    block_size: int = option(512, "Tokens for each of hash_ids.", minimum=1, maximum=10**6)
-
-    def parse(self, row: Row) -> tuple[int, int, list[str]]:
-        length = _count(row, "input_length")
-        ids = _nested(row.value.get("hash_ids") or [], list, "hash_ids")
-        if len(ids) > math.ceil(length / self.block_size):
-            raise BadRowError(f"it has {len(ids)} hash_ids for {length} tokens; give the trace's own --block-size")
-        return length, max(1, _count(row, "output_length", 0)), [str(block) for block in ids]
-
-    def load(self, context: Context) -> Iterator[Turn]:
-        size, template = self.block_size, context.template_tokens
-        seen: dict[int, int] = {}  # for each chain of ids, by its hash: the most of its last block that was sent
-        for length, cap, ids in self.in_order(context):
-            tokens = max(length, template + 1)
-            # The template takes its tokens from the first block, so that the others keep their places.
-            blocks, shared, chain = [], 0, 0
-            for place, block in enumerate(ids):
-                start, end = max(place * size, template), min((place + 1) * size, tokens)
-                chain, wanted = hash((chain, block)), max(0, end - start)
-                shared += min(wanted, seen.get(chain, 0))
-                seen[chain] = max(wanted, seen.get(chain, 0))
-                blocks.append(context.words(wanted, key=block))
-            yield Turn(context.prompt_of_length(tokens, " ".join(filter(None, blocks))), cap, tokens, shared)
+        rows: Iterable[tuple[float, Turn, str]] = self._rows(context)
+        if any(later[0] < earlier[0] for earlier, later in pairwise(self._rows(context))):
+            context.note("The trace is not in order of time, so it is sorted in memory.")
+            rows = sorted(rows, key=lambda row: row[0])
+        return (turn for _, turn, _ in rows)

@@ -10,8 +10,7 @@ from evalkit.config.settings import PerfSettings
 from evalkit.report import slo_verdict
 from evalkit.run.loads import listed_loads, load_for
 from evalkit.run.planners.search import search
-from evalkit.run.step import Step
-from tests.support.simulated import request, summary
+from tests.support.simulated import pattern, request, summary
 
 
 class Queue:
@@ -68,7 +67,7 @@ def test_a_search_answers_just_below_the_capacity(seed):
     slo = random.choice([f"ttft<={server[1] + 0.3}s", f"ttft.p99<={server[1] + 0.65}s", "latency<=600s"])
     size = random.choice([{}, {"duration": 2}, {"number": 10}])
     queue = Queue(*server, turns, think, search="rate", rate=random.uniform(0.5, 6), slo=slo, **size)
-    found = queue.follow(search(queue.settings, [Step(None, None, None)], lambda _: None))
+    found = queue.follow(search(queue.settings, [pattern()], lambda _: None))
     # With few slots, the turns of different conversations collide, and miss a tight SLO at a rate below the capacity.
     late = [rate for rate, wait in queue.longest_waits if turns > 1 and "ttft" in slo and wait > 0.3]
     assert 0.85 * min([queue.capacity, *late]) <= found.best <= queue.capacity
@@ -141,8 +140,8 @@ def test_a_missed_statistic_shows_in_attainment_goodput_and_the_verdict(slo):
     assert made.slo.passed is False
     assert made.goodput == pytest.approx(made.throughput.requests / 2)
     assert made.slo.measured == {slo: pytest.approx(3.87)}
-    assert slo_verdict.verdict(made.slo).startswith("FAIL: ")
-    assert " is 3,870 ms; the SLO is " in slo_verdict.verdict(made.slo)
+    assert slo_verdict.verdict(made).startswith("FAIL: ")
+    assert " is 3,870 ms; the SLO is " in slo_verdict.verdict(made)
 
 
 def test_a_failed_requests_time_is_not_idle():

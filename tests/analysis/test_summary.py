@@ -26,7 +26,7 @@ def test_statistics_cover_ok_requests_outside_the_warm_up():
             request(18, 9.0, None, status="cancelled"),
         ]
     )
-    assert run.requests.to_dict() == {"sent": 6, "ok": 4, "failed": 1, "cancelled": 1}
+    assert run.requests.to_dict() == {"sent": 6, "ok": 4, "failed": 1, "cancelled": 1, "abandoned": 0}
     assert run.ttft.count == 4
     assert run.ttft.mean == 2.5
     assert run.ttft.min == 1

@@ -90,7 +90,7 @@ def test_the_json_and_the_summary(serve):
     flags = ("perf", "--url", server.url, "--name", "first", "--tag", "gpu=a=b", "-n", 8, "--slo", "ttft<=9s")
     done = run(*flags, "--json", "-")
     (made,) = json.loads(done.stdout)["runs"]
-    assert made["requests"] == {"sent": 8, "ok": 7, "failed": 1, "cancelled": 0}
+    assert made["requests"] == {"sent": 8, "ok": 7, "failed": 1, "cancelled": 0, "abandoned": 0}
     assert list(made["ttft"]) == [
         "count",
         "mean",

@@ -18,6 +18,10 @@ from evalkit_plugins.apis.openai import OpenAI
 EVENTS = 16  # in each reply, evenly spread
 
 
+class Exchange(SimpleNamespace):
+    __hash__, __eq__ = object.__hash__, object.__eq__
+
+
 class Worker:
     """A pacer with its loop, and a server that takes `seconds` for every request."""
 
@@ -40,7 +44,7 @@ class Worker:
 
     def _exchange(self, api, network, request, record, origin, finished):
         record.written, record.ended = self.now, self.now + self.seconds
-        made = SimpleNamespace(record=record, freed=record.ended, headers={}, hurry=lambda _: None)
+        made = Exchange(record=record, freed=record.ended, headers={}, hurry=lambda _: None)
         made.events = lambda: int((self.now - record.written) / self.seconds * EVENTS)
         made.start = lambda _: self.call_later(self.seconds, finished, made)
         return made
@@ -105,7 +109,7 @@ class UntilThreeReplies:
 def test_a_conversation_is_asked_for_each_turn_and_holds_its_slot_through_its_pauses(monkeypatch):
     monkeypatch.setitem(sys.modules, __name__, SimpleNamespace(UntilThreeReplies=UntilThreeReplies))  # for pickle
     worker = Worker(monkeypatch, slots=1)
-    records = worker.run([None] * 2, pickle.dumps((UntilThreeReplies(), Target("", "m"))))
+    records = worker.run([None] * 2, pickle.dumps((UntilThreeReplies(), Target("", "m"), None)))
     assert sent_at(records) == [0, 3, 6, 7, 10, 13]
     assert [record.last for record in records[:3]] == [False, False, True]
     told = [pickle.loads(report.sent)[0] for report in worker.reports if type(report) is Started and report.sent]

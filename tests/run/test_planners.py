@@ -8,14 +8,13 @@ from evalkit.report import tables
 from evalkit.run.loads import listed_loads
 from evalkit.run.planners import choose_planner
 from evalkit.run.planners.base import CutShort
-from evalkit.run.step import Step
-from tests.support.simulated import request, summary
+from tests.support.simulated import pattern, request, summary
 
 
 def follow(answer, **options):
     """`answer(load)` gives a request's TTFT at that load, or None if it fails. Returns the runs and the conclusion."""
     settings, runs, notes = PerfSettings.build(options), [], []
-    steps = [Step(None, None, load, index=index) for index, load in enumerate(listed_loads(settings))]
+    steps = [pattern(load, index) for index, load in enumerate(listed_loads(settings))]
     planner = choose_planner(settings, steps, notes.append)
     try:
         step = next(planner)
@@ -75,7 +74,7 @@ def test_a_rate_probe_outlasts_its_replies_whatever_the_number():
 
 def test_a_search_that_is_cut_short_gives_what_it_knows():
     settings = PerfSettings.build({"search": "parallel", "slo": "ttft<=1s"})
-    planner = choose_planner(settings, [Step(None, None, None)], print)
+    planner = choose_planner(settings, [pattern()], print)
     next(planner)
     planner.send(summary([request(0.0)], concurrency=1, config={"slo": ["ttft<=1s"]}))
     with pytest.raises(StopIteration) as end:

@@ -1,6 +1,7 @@
 """Runs made of rows that a test chooses."""
 
 import struct
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -8,7 +9,10 @@ from evalkit.analysis.columns import COLUMNS
 from evalkit.analysis.rows import Rows
 from evalkit.analysis.run_data import RunData
 from evalkit.analysis.summary import summarize
+from evalkit.load.schedule import Load
+from evalkit.run.step import Step
 from evalkit.store.rows import RunRow, StallRow
+from evalkit.workload.protocol import WorkloadFacts
 
 
 def request(start, ttft=0.1, latency=1.0, gaps=(0.02, 0.02), **more):
@@ -54,3 +58,11 @@ def simulated(random, slowdown=1.0, count=320, streams=8, failing=(), **run):
         made.append(request(free[stream], ttft, latency, [tpot] * 9, tpot=tpot, **status))
         free[stream] += latency
     return stored(made, **{"concurrency": streams} | run)
+
+
+def pattern(load=None, index=0):
+    """A step for a planner that no server follows."""
+    facts = WorkloadFacts("none", 0, 0, None, None, None)
+    return Step(
+        None, SimpleNamespace(facts=lambda: facts, has_conversations=False), load or Load(1, None, 1, None), index=index
+    )

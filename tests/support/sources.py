@@ -12,8 +12,9 @@ from evalkit.evaluation.samples import SampleSet
 from evalkit.evaluation.workload import EvalWorkload
 from evalkit.redact import Redactor
 from evalkit.workload import tokenizer
-from evalkit.workload.dataset import DatasetSource, DatasetWorkload, dataset_of
+from evalkit.workload.dataset import DatasetWorkload
 from evalkit.workload.inputs import FILE_OUTPUT, SYNTHETIC_OUTPUT, Inputs
+from evalkit.workload.source import DatasetSource, dataset_of
 from evalkit.workload.token_counter import TokenCounter
 
 

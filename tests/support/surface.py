@@ -28,6 +28,7 @@ from tests.support.sources import write_rows
 
 SNAPSHOT = ROOT / "tests/public_surface.txt"
 _RETURNED = ("Run", "Runs", "Results")  # users get these, and do not make them
+_WIDENED = ("--scenario", "--speed")  # a flag that takes a list still takes one value
 _FOR_THE_ROUTES = ("Engine.submit", "Engine.chat_prompt", "Engine.grammar", "Engine.load", "Result.add")
 
 
@@ -68,6 +69,8 @@ def flags():
         for action in parser_of(command)._actions:
             for flag in action.option_strings or [action.metavar]:
                 yield f"{command} {flag} takes {'one' if action.nargs is None else action.nargs}"
+                if flag in _WIDENED and action.nargs == "+":
+                    yield f"{command} {flag} takes one"
                 yield from (f"{command} {flag} {choice}" for choice in action.choices or ())
     owners = {"perf": PerfSettings, "eval": EvalSettings}
     for kind, flag in registry.FLAGS.items():
@@ -77,6 +80,8 @@ def flags():
         for option in cls.declared().values():
             default = "required" if option.default is dataclasses.MISSING else json.dumps(option.default)
             yield f"{owner} {option.flag} = {default}"
+            if option.widened:  # its one value, or none, as it was released
+                yield f"{owner} {option.flag} = {json.dumps(next(iter(option.default), None))}"
             yield from (f"{owner} {option.flag} {choice}" for choice in option.choices)
     yield from (f"--scenario {file.stem}" for file in SCENARIOS.glob("*.toml"))
 

@@ -68,6 +68,17 @@ def _left_open(e: Evidence) -> str | None:
     )
 
 
+def abandoned_slow(e: Evidence) -> str | None:
+    measured = e.rows.measured
+    left, quick = int((measured["status"] == "abandoned").sum()), len(e.rows.ok.known("abandon_after"))
+    if min(left, quick) <= len(e.rows.ok) / 100:
+        return None
+    return (
+        f"{left:,} users left, and {quick:,} more would have if their replies had not ended first. So the slowest "
+        "requests are too rare in the statistics; the SLO leaves out both kinds. Lower --abandon-after."
+    )
+
+
 def few_samples(e: Evidence) -> str | None:
     if 0 < (count := len(e.rows.ok)) < _FEW:
         return (

@@ -113,7 +113,7 @@ def cache_hits(e: Evidence) -> str | None:
             "tokens. Its count may leave them out, so input tokens/s may be too low, and the fraction cached is "
             "unknown. Check its usage, or measure it without the gateway."
         )
-    if e.is_eval or (e.config.get("tools") and not e.run.tokenizer):
+    if e.is_eval or (len(ok.known("tool_call_count")) and not e.run.tokenizer):
         return None  # instructions, examples or tools open every prompt, and their length is unknown
     if e.cache is None or e.cache.cached is None:
         return None

@@ -1,12 +1,12 @@
-"""How long a search's probe at a rate must last. A short burst passes at any rate, as no backlog can show."""
+"""How long a probe at a rate or a speed must last. A short burst passes at any rate, as no backlog can show."""
 
 import math
 from dataclasses import dataclass, replace
 
-from ...analysis.run import Run
+from ...analysis.run import ClassResult, Run
 from ...config.settings import PerfSettings
 from ...load.schedule import Load
-from ..loads import load_for
+from ..loads import load_for, replaying
 
 _LEAST_SECONDS, _LEAST_REQUESTS = 3, 10
 _LATENCIES, _BUILD_UPS = 8, 2
@@ -29,24 +29,37 @@ class Pace:
         return max(_LATENCIES * self.latency, _BUILD_UPS * self.build_up, _WAITS * self.turns * self.first_wait)
 
     def seen_in(self, run: Run) -> "Pace":
-        if run.latency is None:
-            return self
-        talks = run.conversations
-        # The quickest start and the time after it are free of queueing, which would stretch the next probe.
-        first_wait = (run.ttft or run.latency).min
-        latency = run.latency.p50 - (run.ttft.p50 - first_wait if run.ttft else 0)
-        return Pace(
-            max(self.latency, latency),
-            max(self.build_up, talks.build_up if talks else latency),
-            max(self.first_wait, first_wait),
-            talks.turns if talks else 1.0,
-        )
+        pace, talks = self, run.conversations
+        parts: list[Run | ClassResult] = [*run.by_class.values()] or [run]
+        for part in parts:  # a slow class hides in the statistics of all
+            if part.latency is None:
+                continue
+            # The quickest start and the time after it are free of queueing, which would stretch the next probe.
+            first_wait = (part.ttft or part.latency).min
+            latency = part.latency.p50 - (part.ttft.p50 - first_wait if part.ttft else 0)
+            build_up = part.conversations.build_up if part.conversations else latency
+            pace = Pace(
+                max(pace.latency, latency),
+                max(pace.build_up, build_up),
+                max(pace.first_wait, first_wait),
+                talks.turns if talks else 1.0,
+            )
+        return pace
 
 
-def load_at(settings: PerfSettings, rate: float, pace: Pace, least_requests: int = 0) -> Load:
+def load_at(
+    settings: PerfSettings,
+    rate: float,
+    pace: Pace,
+    least_requests: int = 0,
+    least_arrivals: int = 0,
+    conversations: bool = False,
+) -> Load:
     """The load of a probe at this rate. It lasts as long as the user asks, or longer."""
     cap, number = next(iter(settings.parallel), None), next(iter(settings.number), None)
-    least = max(_LEAST_REQUESTS, math.ceil(rate * _LEAST_SECONDS), math.ceil(least_requests / pace.turns))
+    least = max(
+        _LEAST_REQUESTS, least_arrivals, math.ceil(rate * _LEAST_SECONDS), math.ceil(least_requests / pace.turns)
+    )
     load = load_for(settings, cap, rate, number, least)
     if pace.turns > 1:
         # By the clock, since a count would end with conversations that dwindle away while still measured.
@@ -61,9 +74,19 @@ def load_at(settings: PerfSettings, rate: float, pace: Pace, least_requests: int
             duration=load.duration and max(load.duration, pace.seconds),
             warmup=max(load.warmup, math.ceil(rate * pace.build_up)),
         )
-    if settings.multi_turn and not pace.latency:  # the first only has to show how long a turn takes
+    if conversations and not pace.latency:  # the first only has to show how long a turn takes
         load = replace(load, number=None, duration=load.duration or (load.number or least) / rate)
     return load
+
+
+def replay_at(first: Load, speed: float, pace: Pace, least_requests: int = 0) -> Load:
+    """The requests of the `first` probe at another speed, repeated until they last as long as a probe must."""
+    assert first.times
+    replay = replace(first.times, speed=speed)
+    seconds = max(pace.seconds + pace.build_up, first.duration or _LEAST_SECONDS)
+    wanted = max(_LEAST_REQUESTS, least_requests, 0.95 * seconds * replay.rate)
+    laps = math.ceil((wanted + first.warmup) / replay.count)
+    return replaying(replace(replay, laps=laps), first.concurrency, None, first.warmup)
 
 
 def most_requests(load: Load, pace: Pace) -> int | None:

@@ -1,15 +1,20 @@
-"""`--search`: the highest concurrency or rate that meets the SLO."""
+"""`--search`: the highest concurrency, rate or speed of a trace that meets the SLO."""
 
 import math
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
+from typing import Any
 
 from ...analysis.run import Run, Search, describe_load
-from ...analysis.slo import requests_to_confirm
+from ...analysis.slo import Slo, requests_to_confirm
 from ...config.settings import PerfSettings
 from ...load.schedule import Load
+from ...report import slo_verdict
+from ...workload.dataset import DatasetWorkload
+from ..judged_classes import judged_classes
 from ..loads import load_for
 from ..step import Step
+from ..stop_rules.base import MakeStopRule
 from ..workers import most_concurrency
 from . import probe_size
 from .base import CutShort, Note, Planner
@@ -18,6 +23,7 @@ _RATE_PRECISION = 0.05
 _RATE_MARGIN = 0.05  # a probe cannot show a smaller overload, which in the end builds any backlog
 _LOWEST_RATE = 0.05
 _LONG_ENOUGH = 0.75  # of the length that a probe turns out to have needed
+_LEAST_OF_A_CLASS = 5
 _USUAL_PROBES = 10  # with the confirming run counted twice
 
 
@@ -50,7 +56,28 @@ class _Searcher:
 
     @property
     def _by_rate(self) -> bool:
-        return self.settings.search == "rate"
+        """A trace's speed is a rate too, in units of the trace's own."""
+        return self.settings.search != "parallel"
+
+    @cached_property
+    def _classes(self) -> dict[str, dict[str, Any]]:
+        return judged_classes(self.pattern.workload.facts(), self.settings)
+
+    @property
+    def _least_arrivals(self) -> int:
+        """So that the rarest class has some requests to be judged by."""
+        rarest = min((own.get("fraction", 1) for own in self._classes.values()), default=1)
+        return math.ceil(_LEAST_OF_A_CLASS / rarest) if rarest < 1 else 0
+
+    def _rate_at(self, value: float) -> float:
+        replay = self.pattern.load.times
+        return replace(replay, speed=value).rate if replay else value
+
+    def _open_load(self, value: float, at_least: int = 0) -> Load:
+        if self.pattern.load.times:
+            return probe_size.replay_at(self.pattern.load, value, self._pace, at_least)
+        talks = self.pattern.workload.has_conversations
+        return probe_size.load_at(self.settings, value, self._pace, at_least, self._least_arrivals, talks)
 
     @property
     def _highest(self) -> float:
@@ -81,8 +108,14 @@ class _Searcher:
 
     def _to_confirm(self) -> int:
         """The requests of the confirming run, or 0 to keep the user's size."""
-        needed = requests_to_confirm(self.settings.attainment)
-        return 0 if self._user_sized else max(needed, 2 * self.passed[max(self.passed)].requests.sent)
+        if self._user_sized:
+            return 0
+        best = self.passed[max(self.passed)]
+        needed = [requests_to_confirm(self.settings.attainment)]
+        for own in best.by_class.values():
+            if own.slo and own.slo.targets:  # each needs that many of its own
+                needed.append(math.ceil(requests_to_confirm(own.slo.required) * best.requests.sent / own.slo.judged))
+        return max(*needed, 0 if self.pattern.load.times else 2 * best.requests.sent)
 
     def _confirm_rate(self) -> Planner[None]:
         """Tries a rate a margin below the highest that passed. The margin doubles after each failure."""
@@ -112,14 +145,15 @@ class _Searcher:
         if not any(run.steady_throughput for run in overloaded):
             return math.inf
         served = [run.steady_throughput.requests or 0 for run in self.runs if run.steady_throughput]
-        return max(served) / self._pace.turns
+        return max(served) / self._pace.turns / self._rate_at(1)
 
     def _next_load(self) -> float | None:
         settings = self.settings
         low, high = max(self.passed, default=None), min(self.failed, default=None)
         if high is None:
             if low is None:
-                return min(next(iter(settings.rate if self._by_rate else settings.parallel), 1), self._highest)
+                replay, given = self.pattern.load.times, settings.rate if self._by_rate else settings.parallel
+                return min(replay.speed if replay else next(iter(given), 1), self._highest)
             return min(2 * low, self._highest) if low < self._highest else None
         if not self._by_rate:
             return ((low or 0) + high) // 2 if high - (low or 0) > 1 else None
@@ -129,28 +163,24 @@ class _Searcher:
         return float(f"{(low + high) / 2:.4g}") if high - low > _RATE_PRECISION * low else None
 
     def _probe(self, value: float, at_least: int = 0) -> Planner[bool]:
-        from ..stop_rules.slo import SloEarlyStop
-
-        settings = self.settings
+        settings, workload = self.settings, self.pattern.workload
         if self._by_rate:
-            load = probe_size.load_at(settings, float(value), self._pace, at_least)
+            load = self._open_load(float(value), at_least)
         else:
-            usual = max(10, 4 * int(value), at_least)
+            usual = max(10, 4 * int(value), at_least, self._least_arrivals)
             load = load_for(settings, int(value), None, next(iter(settings.number), None), usual)
         if at_least and self._by_rate:
             self.note(f"Confirming {self._named(value)} takes about {_about(self._length(load))}.")
-        early_stop = partial(
-            SloEarlyStop, settings.slos, settings.attainment, probe_size.most_requests(load, self._pace)
-        )
-        run = yield replace(
-            self.pattern, load=load, stop_rules=(*self.pattern.stop_rules, early_stop), index=len(self.runs)
-        )
+        if load.times and isinstance(workload, DatasetWorkload):
+            workload = DatasetWorkload(workload.source, workload.lengths, value, lap=load.times.count)
+        rules = (*self.pattern.stop_rules, *self._early_stops(load))
+        run = yield replace(self.pattern, workload=workload, load=load, stop_rules=rules, index=len(self.runs))
         self.runs.append(run)
         assert run.slo
         if run.slo.error or (run.slo.unmeasured and not self.passed):  # no other load would be judged either
             self.passed.clear()
             raise CutShort(None)
-        if self._by_rate and self._was_too_brief(load, run):
+        if self._by_rate and self._was_too_brief(value, load, run):
             return (yield from self._probe(value, at_least))
         if not self._by_rate:
             self._foretell(run.duration or 0)
@@ -158,16 +188,29 @@ class _Searcher:
         (self.passed if run.slo.passed else self.failed)[value] = run
         return run.slo.passed
 
-    def _was_too_brief(self, load: Load, run: Run) -> bool:
+    def _early_stops(self, load: Load) -> list[MakeStopRule]:
+        from ..stop_rules.slo import OfOneClass, SloEarlyStop
+
+        most = probe_size.most_requests(load, self._pace)
+        if not self._classes:
+            return [partial(SloEarlyStop, self.settings.slos, self.settings.attainment, most)]
+        rules: list[MakeStopRule] = []
+        for name, own in self._classes.items():
+            rule = partial(SloEarlyStop, list(map(Slo.parse, own["slo"])), own["slo_attainment"], most)
+            rules.append(partial(OfOneClass, name, own.get("fraction", 1), rule))
+        return rules
+
+    def _was_too_brief(self, value: float, load: Load, run: Run) -> bool:
         """Learns the workload's pace from the run. Requests that missed the SLO are a failure at any length."""
         assert run.slo
-        assert load.rate
         unsized = not self._pace.latency
         if run.slo.passed or unsized:
             self._pace = self._pace.seen_in(run)
-        self._foretell(self._length(probe_size.load_at(self.settings, load.rate, self._pace)))
+        self._foretell(self._length(self._open_load(value)))
         still_building = unsized and run.slo.queue_growing and not run.stop_reason
         brief = probe_size.seconds_of(load) < _LONG_ENOUGH * self._pace.seconds or (unsized and self._pace.turns > 1)
+        if load.times and self._open_load(value).number == load.number:  # it would be the same probe again
+            return False
         return brief and (run.slo.passed or still_building)
 
     def _length(self, load: Load) -> float:
@@ -182,6 +225,8 @@ class _Searcher:
             self.note(f"A probe takes about {_about(seconds)}{why}. Expect the search to take about {whole}.")
 
     def _named(self, value: float) -> str:
+        if self.pattern.load.times:
+            return f"{value:g} times the trace's speed"
         unit = self.runs[-1].rate_unit
         return describe_load(None, value, unit) if self._by_rate else describe_load(int(value), None, unit)
 
@@ -190,20 +235,36 @@ class _Searcher:
             return "max_level"
         return "client" if self.failed[min(self.failed)].warns("client_bound") else "server"
 
+    def _limiting_classes(self) -> dict[str, str]:
+        """Those that failed at the lowest load that failed, each with its verdict."""
+        failed = [value for value in self.failed if value > max(self.passed, default=0)]
+        classes = self.failed[min(failed)].by_class if failed else {}
+        return {name: slo_verdict.reasons(own.slo) for name, own in classes.items() if own.slo and not own.slo.passed}
+
+    def _about_classes(self) -> str:
+        if not (limiting := self._limiting_classes()):
+            return ""
+        load = self._named(min(value for value in self.failed if value > max(self.passed, default=0)))
+        reasons = "; ".join(f"in {name}, {reason}" for name, reason in limiting.items())
+        noun = "class" if len(limiting) == 1 else "classes"
+        return f" It is limited by the {noun} {' and '.join(limiting)}. At {load}: {reasons}."
+
     def result(self, finished: bool) -> Search:
         variable, runs = self.settings.search or "", self.runs
         limit = self._limit() if finished else None
         unit = runs[-1].rate_unit if runs and self._by_rate else None
+        limiting = list(self._limiting_classes())
         if not self.passed:
-            return Search(variable, None, None, False, None, limit, self._why_none(limit), unit)
+            message = self._why_none(limit) + self._about_classes()
+            return Search(variable, None, None, False, None, limit, message, unit, None, limiting)
         best = max(self.passed)
         run = self.passed[best]
         assert run.slo
         sure, requests = run.slo.confidence, None
         if self._by_rate:
-            requests = best * (run.conversations.turns if run.conversations else 1)
+            requests = self._rate_at(best) * (run.conversations.turns if run.conversations else 1)
         message = f"The highest load that passes is {self._named(best)}"
-        if self._by_rate and run.conversations:
+        if self._by_rate and (run.conversations or self.pattern.load.times):
             message += f", which is {requests:.3g} requests/s"
         if sure is None:
             message += f" (run {run.id}), judged on the statistics of {run.slo.judged:,} requests."
@@ -212,6 +273,7 @@ class _Searcher:
                 f" (run {run.id}): {run.slo.met:,} of {run.slo.judged:,} requests met {', '.join(run.slo.targets)}, "
                 f"which gives {math.floor(sure * 100)}% confidence that {run.slo.required * 100:g}% do."
             )
+        message += self._about_classes()
         if self._backed_off and finished:
             message += (
                 " It keeps a margin below the highest probe that passed, since a slight overload is slow to show."
@@ -226,7 +288,16 @@ class _Searcher:
         }[limit]
         confirmed = finished and (sure or 0) >= 0.95
         return Search(
-            variable, best if self._by_rate else int(best), run.id, confirmed, sure, limit, message, unit, requests
+            variable,
+            best if self._by_rate else int(best),
+            run.id,
+            confirmed,
+            sure,
+            limit,
+            message,
+            unit,
+            requests,
+            limiting,
         )
 
     def _why_none(self, limit: str | None) -> str:

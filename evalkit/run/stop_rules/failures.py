@@ -2,7 +2,7 @@
 
 import math
 
-from ...store.rows import RequestRow
+from ...store.rows import CUT_SHORT, RequestRow
 from .base import RunView, StopReason, StopRule
 
 _STREAK, _STREAK_SECONDS = 5, 1.0
@@ -15,7 +15,7 @@ class ServerGone(StopRule):
         self._refused, self._since, self._error = 0, math.inf, ""  # of the latest streak of failures to connect
 
     def observe(self, row: RequestRow) -> StopReason | None:
-        if row.status == "cancelled":
+        if row.status in CUT_SHORT:
             return None
         if row.error_kind != "connect":
             self._refused, self._since = 0, math.inf
@@ -38,7 +38,7 @@ class TooManyErrors(StopRule):
         self._ended = self._failed = 0
 
     def observe(self, row: RequestRow) -> StopReason | None:
-        if row.warmup or row.status == "cancelled":
+        if row.warmup or row.status in CUT_SHORT:
             return None
         self._ended += 1
         self._failed += row.status == "failed"

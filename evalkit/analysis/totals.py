@@ -1,0 +1,56 @@
+"""The counts, rates and statistics of any set of requests."""
+
+from collections import Counter
+
+import numpy as np
+
+from . import conversations
+from .rows import Rows
+from .run import (
+    PERCENTILES,
+    Conversations,
+    Counts,
+    PrefixCache,
+    Statistics,
+    Throughput,
+)
+from .values import Floats, Values
+
+
+def statistics(values: Values) -> Statistics | None:
+    if not len(values):
+        return None
+    low, *percentiles, high = values.percentiles((0, *PERCENTILES, 100)).tolist()
+    return Statistics(len(values), values.mean(), low, high, *percentiles)
+
+
+def throughput(ok: Rows, weights: Floats, seconds: float | None) -> Throughput:
+    def per_second(amounts: Floats) -> float | None:
+        # A sum over only the requests whose count is known would be too low.
+        return None if not seconds or np.isnan(amounts).any() else float((amounts * weights).sum() / seconds)
+
+    usual = (per_second(amounts) for amounts in (np.ones(len(ok)), ok["prompt_tokens"], ok["completion_tokens"]))
+    special = (per_second(ok[name]) if len(ok) else None for name in ("inputs", "audio_seconds"))
+    return Throughput(*usual, *special)
+
+
+def counts(rows: Rows) -> Counts:
+    statuses = Counter(rows["status"])
+    return Counts(len(rows), statuses["ok"], statuses["failed"], statuses["cancelled"], statuses["abandoned"])
+
+
+def prefix_cache(ok: Rows, by_server_metrics: float | None) -> PrefixCache | None:
+    ok = ok.where(ok["prompt_tokens"] > 0)
+    told, total = ok.known("cached_tokens"), ok["prompt_tokens"].sum()
+    if not (total and (len(told) or np.nansum(ok["shared_tokens"]) or by_server_metrics is not None)):
+        return None
+    allowed = float(np.minimum(np.nan_to_num(ok["shared_tokens"]), ok["prompt_tokens"]).sum() / total)
+    if (ok["cached_tokens"] > ok["prompt_tokens"]).any():
+        return PrefixCache(allowed, by_server_metrics)
+    # Some servers report cached tokens only where there were any.
+    return PrefixCache(allowed, float(told.sum() / total) if len(told) else by_server_metrics)
+
+
+def of_conversations(rows: Rows) -> Conversations:
+    started, duration = len(rows.measured.arrivals), statistics(Values.of(conversations.durations(rows)))
+    return Conversations(started, conversations.mean_turns(rows), conversations.build_up(rows), duration)

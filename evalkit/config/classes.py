@@ -1,0 +1,86 @@
+"""Classes of traffic: which options each has of its own, and which it takes from the run."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from ..errors import EvalkitError
+from ..plugin.options import Option
+from .layers import as_keywords, overlay
+from .settings import PerfSettings
+from .workload import DatasetSettings
+
+WEIGHT = Option("weight", float, 1.0, above=0, maximum=1e12)
+_MOST_CLASSES = 100
+_OF_THE_WHOLE_RUN = ("classes", "seed")
+# The run's own settings keep these too, since they say where to find things.
+_ALSO_THE_RUNS = (*_OF_THE_WHOLE_RUN, "data_source", "trust_remote_code", "tokenizer_path")
+WORKLOAD_OPTIONS = [name for name in DatasetSettings.declared() if name not in _ALSO_THE_RUNS]
+CLASS_OPTIONS = [
+    *(name for name in DatasetSettings.declared() if name not in _OF_THE_WHOLE_RUN),
+    *("model", "headers", "slo", "slo_attainment"),
+]
+_ONLY_IN_CONVERSATIONS = ("min_turns", "max_turns", "think_time")
+
+
+@contextmanager
+def blamed_on(name: str) -> Iterator[None]:
+    try:
+        yield
+    except EvalkitError as error:
+        raise EvalkitError(f"In the class {name}: {error}") from error
+
+
+def scenario_words(values: Mapping[str, Any]) -> list[str]:
+    given = DatasetSettings.declared()["scenario"].convert(values.get("scenario", ()))
+    return [word for item in given for word in re.sub(r"\s*=\s*", "=", item).replace(",", " ").split()]
+
+
+def own_options_by_class(values: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """Empty if the run has no classes. Several scenarios are the short form."""
+    words, given = scenario_words(values), values.get("classes")
+    if given and words:
+        raise EvalkitError("--scenario and classes do not go together. Give each class its own scenario.")
+    if len(words) > 1 or "=" in "".join(words):
+        pairs = [word.partition("=") for word in words]
+        given = {name: {"scenario": name, "weight": weight if sign else 1} for name, sign, weight in pairs}
+        if len(given) < len(pairs):
+            raise EvalkitError("--scenario names one twice. For two classes of one scenario, use a config file.")
+    if not given:
+        return {}
+    if not isinstance(given, Mapping):
+        given = DatasetSettings.declared()["classes"].convert(given) if isinstance(given, str) else {"": None}
+    if not all(isinstance(own, Mapping) and re.fullmatch(r"\S.{0,63}", str(name)) for name, own in given.items()):
+        raise EvalkitError(
+            "classes must map names of up to 64 characters to options, such as `chat: {weight: 4, scenario: chat}`."
+        )
+    if len(given) > _MOST_CLASSES:
+        raise EvalkitError(f"There are {len(given):,} classes, and the limit is {_MOST_CLASSES}.")
+    return {str(name): overlay({}, as_keywords(own)) for name, own in given.items()}
+
+
+def inherited(run: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """A class's options over the run's. Their SLOs and headers add up, so that none of the run's is lost."""
+    if "classes" in own or len(scenario_words(own)) > 1 or "=" in "".join(scenario_words(own)):
+        raise EvalkitError("A class has one scenario, and no classes of its own.")
+    shared = {name: value for name, value in run.items() if name not in ("classes", "scenario")}
+    if own.keys() & {"scenario", "dataset", "dataset_path", "prompt"}:
+        shared = {name: value for name, value in shared.items() if name not in ("dataset", "dataset_path", "prompt")}
+    values = overlay(shared, {name: value for name, value in own.items() if name != "weight"})
+    if "slo" in run and "slo" in own:
+        values["slo"] = tuple(dict.fromkeys([*_converted(run, "slo"), *_converted(own, "slo")]))
+    if "headers" in run and "headers" in own:
+        values["headers"] = _converted(run, "headers") | _converted(own, "headers")
+    return values
+
+
+def without_what_does_not_apply(values: dict[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """The run's --think-time is for those of its classes that converse."""
+    if DatasetSettings.declared()["multi_turn"].convert(values.get("multi_turn", False)):
+        return values
+    return {name: value for name, value in values.items() if name in own or name not in _ONLY_IN_CONVERSATIONS}
+
+
+def _converted(values: Mapping[str, Any], name: str) -> Any:
+    return PerfSettings.declared()[name].convert(values[name])

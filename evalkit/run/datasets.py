@@ -1,0 +1,94 @@
+"""From the options of `perf` to its workloads: a dataset at each length, or a mix of classes."""
+
+import secrets
+from collections.abc import Callable
+
+import msgspec
+
+from ..config.build import Config
+from ..config.classes import blamed_on
+from ..config.settings import PerfSettings
+from ..errors import EvalkitError
+from ..load.dialogue import Overrides
+from ..plugin import Dataset
+from ..target.probe import Probe
+from ..target.server import TargetServer, Traffic
+from ..workload.dataset import DatasetWorkload
+from ..workload.inputs import SYNTHETIC_OUTPUT, Inputs
+from ..workload.mix import ClassWorkload, MixedWorkload
+from ..workload.source import DatasetSource, dataset_of
+from ..workload.token_counter import TokenCounter
+from .identity import asked_of
+from .preparation import probed_workloads, unprobed_workloads
+
+_SHAPE_SEED = 0
+_DEMONSTRATION_OUTPUT = 32
+
+Note = Callable[[str], None]
+
+
+def traffic_of(settings: PerfSettings, dataset: Dataset) -> Traffic:
+    return Traffic(
+        list(settings.model_weights), settings.tokenize_prompt, dataset.synthetic, dataset.holds_output_lengths
+    )
+
+
+def dataset_workloads(
+    config: Config[PerfSettings], dataset: Dataset, target: TargetServer, note: Note, place: int = 0
+) -> list[DatasetWorkload]:
+    """One for each length, probed unless this is a dry run. `place` is that of a class, whose draws are its own."""
+    settings = config.settings
+    seeds = (_SHAPE_SEED, secrets.randbits(62)) if settings.seed is None else (settings.seed, settings.seed)
+    shape_seed, text_seed = (seed + 1_000_003 * place for seed in seeds)
+
+    def make(counter: TokenCounter) -> tuple[Inputs, list[DatasetWorkload]]:
+        inputs = Inputs("dataset", settings.dataset or "prompt", settings, counter, note, shape_seed, text_seed)
+        if target.demonstration:
+            inputs.default_output = _DEMONSTRATION_OUTPUT
+        elif dataset.synthetic:
+            inputs.default_output = SYNTHETIC_OUTPUT
+        source = DatasetSource(dataset, settings, inputs, config.redactor)
+        return inputs, [DatasetWorkload(source, lengths, source.speeds[0]) for lengths in settings.lengths]
+
+    if settings.dry_run:
+        workloads = unprobed_workloads(target, make)
+    else:
+        workloads = probed_workloads(target, make, Probe(target, config.given, config.redactor, note))
+    size, context = workloads[0].source.size, target.context_length
+    if size and context and size.longest > context:
+        note(
+            f"The trace's longest request has {size.longest:,} tokens, and the server's context is {context:,}, so "
+            "some may be refused. For all to fit, "
+            f"multiply --length-scale by {0.98 * context / size.longest:.2g} or less."
+        )
+    return workloads
+
+
+def mixed_workload(config: Config[PerfSettings], target: TargetServer, note: Note) -> MixedWorkload:
+    """Each class is probed as a run of its own would be."""
+    classes = {}
+    for place, (name, traffic_class) in enumerate(config.classes.items()):
+        own, settings = traffic_class.config, traffic_class.config.settings
+        with blamed_on(name):
+            dataset = dataset_of(settings, own.dataset)
+            reached = target.for_class(settings, own.api, traffic_of(settings, dataset))
+            (workload,) = dataset_workloads(own, dataset, reached, note, place)
+            if workload.source.times or len(workload.source.speeds) > 1:
+                raise EvalkitError("Weights divide the arrivals, so a class has no times or speeds of its own.")
+        if not (settings.model or settings.model_mix):
+            target.model = reached.model
+        forced = reached.api_target().force_length
+        api_options = None if own.api.changed() == config.api.changed() else own.api.changed()
+        classes[name] = ClassWorkload(
+            traffic_class.weight,
+            workload,
+            reached.model,
+            Overrides(api_options, settings.headers, forced),
+            settings.slo_texts,
+            settings.attainment,
+            asked_of(own.api, config.redactor, forced_length=forced),
+        )
+    target.model = target.model or next(iter(classes.values())).model
+    # Every class has the run's headers among its own, where it may have replaced some.
+    target.network = msgspec.structs.replace(target.network, headers={})
+    return MixedWorkload(classes)

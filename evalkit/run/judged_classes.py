@@ -1,0 +1,16 @@
+"""The SLOs that each class of traffic must meet."""
+
+from typing import Any
+
+from ..analysis.slo import Slo
+from ..config.load import LoadSettings
+from ..workload.protocol import WorkloadFacts
+
+
+def judged_classes(facts: WorkloadFacts, settings: LoadSettings) -> dict[str, dict[str, Any]]:
+    """As a run's row has them. The run's own SLOs hold for every class."""
+    found = {}
+    for name, own in facts.classes.items():
+        slos = dict.fromkeys(str(Slo.parse(text)) for text in [*settings.slo_texts, *own["slo"]])
+        found[name] = {"slo_attainment": settings.attainment, **own, "slo": list(slos)}
+    return found

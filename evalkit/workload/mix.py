@@ -1,0 +1,74 @@
+"""Classes of traffic as one workload, whose arrivals are divided among them by weight."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from random import Random
+from typing import Any
+
+from ..load.conversation import PlannedTurns
+from ..load.dialogue import Overrides
+from ..load.feeder import Prompt
+from .dataset import DatasetWorkload
+from .dealing import dealt
+from .protocol import WorkloadFacts
+
+
+@dataclass(frozen=True)
+class ClassWorkload:
+    weight: float
+    workload: DatasetWorkload
+    model: str | None
+    overrides: Overrides
+    slos: Sequence[str]
+    attainment: float
+    asked: Mapping[str, Any]  # its API's options, as a workload's hash has them
+
+
+class MixedWorkload:
+    def __init__(self, classes: Mapping[str, ClassWorkload]) -> None:
+        self._classes = classes
+        workloads = [own.workload for own in classes.values()]
+        self.counter = workloads[0].counter
+        self.class_counters = {name: own.workload.counter for name, own in classes.items()}
+        self.has_conversations = any(workload.has_conversations for workload in workloads)
+        self.usual_events = min(workload.usual_events for workload in workloads)
+
+    def first(self) -> Prompt:
+        name = next(iter(self._classes))
+        return self._in_class(name, self._classes[name].workload.first())
+
+    def prompts(self, run_index: int) -> Iterator[Prompt]:
+        supplies = {name: own.workload.prompts(run_index) for name, own in self._classes.items()}
+        weights = {name: own.weight for name, own in self._classes.items()}
+        for name in dealt(weights, Random(f"{self.facts().shape_seed} classes")):
+            yield self._in_class(name, next(supplies[name]))
+
+    def _in_class(self, name: str, prompt: Prompt) -> Prompt:
+        own = self._classes[name]
+        turns = [replace(turn, traffic_class=name, model=turn.model or own.model) for turn in prompt.turns]
+        return prompt._replace(script=PlannedTurns(turns), overrides=own.overrides)
+
+    def put_back(self, unsent: Sequence[Prompt]) -> None:
+        for name, own in self._classes.items():
+            own.workload.put_back([prompt for prompt in unsent if prompt.turns[0].traffic_class == name])
+
+    def facts(self) -> WorkloadFacts:
+        each = [own.workload.facts() for own in self._classes.values()]
+        total = sum(own.weight for own in self._classes.values())
+        classes = {
+            name: {"fraction": own.weight / total, "slo": list(own.slos), "slo_attainment": own.attainment}
+            for name, own in self._classes.items()
+        }
+        name = " ".join(f"{name}={own.weight:g}" for name, own in self._classes.items())
+        templates = [facts.template_tokens for facts in each if facts.template_tokens is not None]
+        template = max(templates, default=None)
+        return WorkloadFacts(name, each[0].shape_seed, each[0].text_seed, template, None, None, classes=classes)
+
+    def identity(self, *, format_1: bool) -> dict[str, Any]:
+        total = sum(own.weight for own in self._classes.values())
+        return {
+            "classes": {
+                name: [round(own.weight / total, 9), own.workload.identity(format_1=format_1), own.asked]
+                for name, own in self._classes.items()
+            }
+        }

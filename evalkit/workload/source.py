@@ -1,0 +1,105 @@
+"""A dataset plugin as a supply of conversations, which all the steps of an invocation draw on."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property, partial
+from itertools import count, islice
+
+from ..config.workload import DatasetSettings, Lengths
+from ..errors import EvalkitError
+from ..plugin import Context, Dataset, Trace, TraceSize
+from ..redact import Redactor
+from . import shaping
+from .context import RunContext
+from .cycle import Cycle, Drawn
+from .inputs import Inputs, prompt_text
+from .shaping import Turns
+
+_SYNTHETIC_TURNS = 4
+
+
+class FixedPrompt(Dataset):
+    """The dataset of `--prompt`."""
+
+    text: str
+
+    def load(self, context: Context) -> Iterable[str]:
+        return [self.text]
+
+
+def dataset_of(settings: DatasetSettings, plugin: Dataset | None) -> Dataset:
+    return plugin or FixedPrompt(text=prompt_text(settings.prompt or "", settings.encoding))
+
+
+class DatasetSource:
+    """One invocation's dataset. A file goes on from step to step where the last one stopped."""
+
+    def __init__(self, dataset: Dataset, settings: DatasetSettings, inputs: Inputs, redactor: Redactor) -> None:
+        self.dataset, self.settings, self.inputs, self.redactor = dataset, settings, inputs, redactor
+        self._cycles: dict[tuple[int | None, int | None], Cycle] = {}
+
+    @cached_property
+    def times(self) -> Sequence[float] | None:
+        """A trace's arrivals."""
+        with self.inputs.blamed():
+            return self.dataset.times(self._context(Lengths(), 0))
+
+    @cached_property
+    def size(self) -> TraceSize | None:
+        with self.inputs.blamed():
+            return self.dataset.size(self._context(Lengths(), 0)) if isinstance(self.dataset, Trace) else None
+
+    @property
+    def speeds(self) -> Sequence[float | None]:
+        return self.dataset.speed if isinstance(self.dataset, Trace) else [None]
+
+    @property
+    def afresh(self) -> bool:
+        """Whether each run loads it anew."""
+        return self.dataset.synthetic or self.times is not None
+
+    def supply(self, lengths: Lengths, run_index: int, lap: int | None) -> Iterator[Drawn]:
+        """After each `lap` of so many, a trace begins again."""
+        if lap:
+            return self._in_laps(lengths, run_index, lap)
+        return self._fresh(lengths, run_index) if self.afresh else self.cycle(lengths)
+
+    def cycle(self, lengths: Lengths) -> Cycle:
+        key, settings = (lengths.min_input, lengths.max_input), self.settings
+        if key not in self._cycles:
+            load, exact = partial(self._load, lengths, 0), bool(settings.input_tokens)
+            self._cycles[key] = Cycle(load, self.inputs, lengths, limited=not settings.prompt, by_exact_length=exact)
+        return self._cycles[key]
+
+    def _fresh(self, lengths: Lengths, run_index: int) -> Iterator[Drawn]:
+        again = run_index > 0 and not self.dataset.synthetic
+        yield from ((turns, again) for turns in self._load(lengths, run_index))
+        while True:
+            yield from ((turns, True) for turns in self._load(lengths, run_index))
+
+    def _in_laps(self, lengths: Lengths, run_index: int, size: int) -> Iterator[Drawn]:
+        for lap in count():
+            again = bool(run_index or lap) and not self.dataset.synthetic
+            yield from ((turns, again) for turns in islice(self._load(lengths, f"{run_index} lap {lap}"), size))
+
+    def _context(self, lengths: Lengths, draw: int | str) -> RunContext:
+        settings, turns = self.settings, (1, 1)
+        if settings.multi_turn:
+            most = settings.max_turns or settings.min_turns or _SYNTHETIC_TURNS
+            turns = settings.min_turns or (1 if settings.max_turns else most), most
+        return RunContext(self.inputs, lengths, draw, turns, settings.tool_seconds)
+
+    def _load(self, lengths: Lengths, draw: int | str) -> Iterator[Turns]:
+        given = kept = 0
+        with self.inputs.blamed():
+            for item in self.dataset.load(self._context(lengths, draw)):
+                given += 1
+                if turns := shaping.shaped(shaping.turns_of(item), self.settings, self.inputs.counter.tokenizer):
+                    kept += 1
+                    yield turns
+                elif self.afresh:
+                    raise EvalkitError(
+                        "--min-turns and --drop-short-prompts cannot filter this dataset. Leave them out."
+                    )
+        if not kept:
+            cure = " that --min-turns or --drop-short-prompts lets through" if given else ""
+            raise EvalkitError(f"The dataset {self.inputs.name} gave no prompts{cure}.")

@@ -1,0 +1,204 @@
+"""Production logs of arrival times and lengths, replayed with random text."""
+
+import re
+from array import array
+from bisect import bisect_left
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from evalkit.plugin import Context, EvalkitError, Trace, TraceSize, Turn, option, seconds
+
+from . import timestamps
+from .prefix_blocks import SentBlocks, block_sizes, scaled
+from .timestamps import PER_SECOND, UNIT_NAMES, spoken
+from .trace_columns import TIME_NAMES, Columns, find_columns, has_lengths, listed
+from .trace_log import TraceLog
+
+_MOONCAKE = Columns("timestamp", "input_length", "output_length")
+_USUAL_BLOCK = 512
+
+
+@dataclass(frozen=True)
+class _Window:
+    """The part of a log that is replayed."""
+
+    log: TraceLog
+    first: int
+    times: Sequence[float]  # in seconds
+    block_size: int
+
+
+class ScaledTrace(Trace):
+    synthetic = True
+
+    length_scale: float = option(
+        1.0, "Multiply every length by this, as to fit a smaller context.", metavar="X", above=0, maximum=1000
+    )
+
+
+class _LengthTrace(ScaledTrace):
+    trace_start: str | None = option(
+        None, "Begin this far into the trace, or at this date. --duration ends it.", metavar="SECONDS|DATE"
+    )
+
+    def __post_init__(self) -> None:
+        self._windows: list[_Window]
+        object.__setattr__(self, "_windows", [])  # a large log is read only once
+
+    def open_log(self, first_row: dict[str, Any], where: str) -> TraceLog:
+        raise NotImplementedError
+
+    def unit_of(self, log: TraceLog, fields: Collection[str]) -> str:
+        """Of plain numbers that count from the trace's start."""
+        raise NotImplementedError
+
+    def block_size_of(self, log: TraceLog, context: Context) -> int:
+        raise NotImplementedError
+
+    def time_names(self) -> Sequence[str]:
+        return TIME_NAMES
+
+    def times(self, context: Context) -> Sequence[float]:
+        return self._window(context).times
+
+    def size(self, context: Context) -> TraceSize:
+        window = self._window(context)
+        log, template = window.log, context.template_tokens
+        longest = short = 0
+        for row in log.rows_from(window.first):
+            longest = max(longest, log.inputs[row] + log.outputs[row])
+            short += log.inputs[row] * self.length_scale < template + 0.5
+        if short and template:
+            context.note(
+                f"{short:,} of {len(window.times):,} prompts are no longer than the chat template, so they get "
+                f"{template + 1} tokens. A --url that ends in /v1/completions has no template."
+            )
+        return TraceSize(len(window.times), scaled(longest, self.length_scale))
+
+    def load(self, context: Context) -> Iterator[Turn]:
+        window, template, sent = self._window(context), context.template_tokens, SentBlocks()
+        for given, made, ids in window.log.requests(window.first):
+            tokens = max(scaled(given, self.length_scale), template + 1)
+            sizes = list(block_sizes(len(ids), window.block_size * self.length_scale, template, tokens))
+            blocks = [context.words(size, key=str(block)) for block, size in zip(ids, sizes, strict=True) if size]
+            prompt = context.prompt_of_length(tokens, " ".join(blocks))
+            yield Turn(prompt, scaled(made, self.length_scale), tokens, sent.shared(ids, sizes))
+
+    def _window(self, context: Context) -> _Window:
+        context.dataset_path()
+        if not self._windows:
+            self._windows.append(self._read(context))
+        return self._windows[0]
+
+    def _read(self, context: Context) -> _Window:
+        path = context.dataset_path()
+        fields = next(context.table(path, dict, self.time_names()))
+        log = self.open_log(fields, str(path))
+        for _ in context.table(path, log.add, self.time_names()):
+            pass
+        log.finish()
+        if not log.times:
+            raise EvalkitError(f"No row of {path} has tokens both in {log.columns.input!r} and {log.columns.output!r}.")
+        unit = log.time_column.unit or self.unit_of(log, fields)
+        size = PER_SECOND.get(unit, 1)
+        first = self._first_row(log, unit)
+        origin = log.times[first]
+        times = array("d", ((log.times[row] - origin) / size for row in range(first, len(log.times))))
+        window = _Window(log, first, times, self.block_size_of(log, context))
+        self._tell(context, window, unit, fields)
+        return window
+
+    def _first_row(self, log: TraceLog, unit: str) -> int:
+        if self.trace_start is None:
+            return 0
+        size = PER_SECOND.get(unit, 1)
+        if date := timestamps.as_date(self.trace_start):
+            if unit != "dates" and not log.time_column.is_unix:
+                raise EvalkitError("The trace's times are not dates, so give --trace-start as a time, such as 10m.")
+            start = timestamps.seconds_since_1970(date) * size
+        else:
+            try:
+                start = log.times[0] + seconds(self.trace_start) * size
+            except ValueError:
+                raise EvalkitError(
+                    "--trace-start takes a time such as 10m, or a date such as 2024-02-03T09:00."
+                ) from None
+        if (first := bisect_left(log.times, start)) == len(log.times):
+            length = spoken((log.times[-1] - log.times[0]) / size)
+            raise EvalkitError(f"--trace-start {self.trace_start} is after the end of the trace, which takes {length}.")
+        return first
+
+    def _tell(self, context: Context, window: _Window, unit: str, fields: Collection[str]) -> None:
+        log, length = window.log, window.times[-1]
+        kind = f"Unix time in {UNIT_NAMES[unit]}" if log.time_column.is_unix else UNIT_NAMES[unit]
+        message = (
+            f"The trace has {len(window.times):,} requests in {spoken(length)}, with {log.columns.time!r} as {kind}."
+        )
+        if length / max(self.speed) >= timestamps.LONG_REPLAY:
+            message += " --trace-start and --duration pick a part of it, and --speed shortens it."
+        context.note(message)
+        timestamps.warn_of_sheet_days(context, log.times[0], log.times[-1], unit)
+        if log.without_tokens:
+            total = log.without_tokens + len(log.times)
+            context.note(f"Skipped {log.without_tokens:,} of {total:,} rows, which have no tokens in or none out.")
+        if unread := [name for name in fields if name and name not in (*log.columns, "hash_ids")]:
+            context.note(f"These columns are not replayed: {listed(unread)}.")
+
+
+class LengthTrace(_LengthTrace):
+    """Any table or JSON Lines of arrival times and lengths, such as Azure's, BurstGPT's or Mooncake's."""
+
+    holds_output_lengths = True
+
+    time_column: str | None = option(None, "The column of arrival times. Default: by its name.", metavar="NAME")
+    input_column: str | None = option(None, "That of prompt tokens. Default: likewise.", metavar="NAME")
+    output_column: str | None = option(None, "That of output tokens. Default: likewise.", metavar="NAME")
+    time_unit: Literal["s", "ms", "us", "ns"] | None = option(
+        None, "Of times that are numbers. Default: a Unix time's by its size, Mooncake's ms, and otherwise s."
+    )
+    block_size: int | None = option(
+        None, "Tokens for each of hash_ids. Default: 512, or less if they need it.", minimum=1, maximum=10**6
+    )
+
+    @classmethod
+    def recognises(cls, fields: Collection[str]) -> bool:
+        return has_lengths(fields)
+
+    def time_names(self) -> Sequence[str]:
+        return [self.time_column.strip().lower()] if self.time_column else TIME_NAMES
+
+    def open_log(self, first_row: dict[str, Any], where: str) -> TraceLog:
+        columns = find_columns(first_row, (self.time_column, self.input_column, self.output_column), where)
+        return TraceLog(columns, self.time_unit, self.block_size, keep_empty_output=False)
+
+    def unit_of(self, log: TraceLog, fields: Collection[str]) -> str:
+        if named := re.search(r"[\W_](ms|us|ns)\W?$", log.columns.time):
+            return named[1]
+        # Other logs have taken over Mooncake's names, with seconds and their fractions.
+        is_mooncakes = log.columns == _MOONCAKE and "chat_id" not in fields and all(map(float.is_integer, log.times))
+        return "ms" if is_mooncakes else "s"
+
+    def block_size_of(self, log: TraceLog, context: Context) -> int:
+        if self.block_size or log.widest_block >= _USUAL_BLOCK:
+            return self.block_size or _USUAL_BLOCK
+        size: int = 2 ** (int(log.widest_block).bit_length() - 1)
+        context.note(f"Each of hash_ids is taken as {size} tokens, going by their number. --block-size sets another.")
+        return size
+
+
+class Mooncake(_LengthTrace):
+    """Mooncake's rows in --dataset-path: lengths, and ids for the blocks that prompts share."""
+
+    block_size: int = option(_USUAL_BLOCK, "Tokens for each of hash_ids.", minimum=1, maximum=10**6)
+
+    def open_log(self, first_row: dict[str, Any], where: str) -> TraceLog:
+        if not set(_MOONCAKE) <= first_row.keys() and has_lengths(first_row):
+            raise EvalkitError(f"{where} has other columns than Mooncake's: {listed(first_row)}. Use --dataset trace.")
+        return TraceLog(_MOONCAKE, None, self.block_size, keep_empty_output=True)
+
+    def unit_of(self, log: TraceLog, fields: Collection[str]) -> str:
+        return "ms"
+
+    def block_size_of(self, log: TraceLog, context: Context) -> int:
+        return self.block_size

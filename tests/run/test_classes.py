@@ -1,0 +1,134 @@
+"""Classes of traffic, and users who leave."""
+
+import json
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+import evalkit
+from evalkit import EvalkitError
+from tests.support.processes import query, run, served, stored
+from tests.support.scripted import Reply, error, faithful, streaming, text
+
+CONFIG = """
+classes:
+  chat: {weight: 4, input_tokens: 10, output_tokens: 3, slo: ["latency<=5s"], temperature: 0.5}
+  batch:
+    input_tokens: 40
+    output_tokens: 6
+    model: big
+    headers: {X-Tier: low, X-Api-Key: hunter2hunter2}
+    slo: ["latency<=100ms"]
+"""
+
+
+def test_each_class_has_its_own_requests_metrics_and_verdict(serve):
+    server = serve(lambda seen: faithful(seen, wait=0.15 * (seen.body["model"] == "big")), models=("m", "big"))
+    Path("mix.yaml").write_text(CONFIG)
+    words = ["--config", "mix.yaml", "--url", server.url, "--model", "m", "--headers", "X-Tier=usual", "--number", 20]
+    done = run("perf", *words, "--no-test-connection", "--fail-on-slo", "--json", "-", status=1)
+    asked = Counter(
+        (len(s.prompt.split()), s.body["max_tokens"], s.body["model"], s.headers["x-tier"], s.body["temperature"])
+        for s in server.seen
+    )
+    assert asked == {(10, 3, "m", "usual", 0.5): 16, (40, 6, "big", "low", 0): 4}
+    (made,) = json.loads(done.stdout)["runs"]
+    chat, batch = made["by_class"]["chat"], made["by_class"]["batch"]
+    assert (chat["requests"]["ok"], chat["prompt_tokens"]["mean"], chat["slo"]["attainment"]) == (16, 10, 1)
+    assert (batch["requests"]["ok"], batch["prompt_tokens"]["mean"], batch["slo"]["attainment"]) == (4, 40, 0)
+    assert not made["slo"]["passed"]
+    assert "FAIL: in batch" in run("show").stdout
+    assert "hunter2" not in done.stdout + str(query("select * from runs") + query("select * from invocations"))
+
+
+def test_a_rare_class_cannot_hide_in_the_attainment_of_all(serve, perf):
+    server = serve(lambda seen: error(500, "no") if seen.body["max_tokens"] == 2 else faithful(seen))
+    classes = {"usual": {"weight": 19, "output_tokens": 1, "slo": "latency<=9s"}, "rare": {"output_tokens": 2}}
+    (made,) = perf(server, classes=classes, slo_attainment=0.9, number=40)
+    assert made.slo.attainment == 0.95
+    assert not made.slo.passed
+
+
+@pytest.mark.parametrize(
+    ("words", "counts"),
+    [
+        (["--scenario", "code=3", "rag=1"], {"code": 6, "rag": 2}),
+        (["--scenario", "code", "rag"], {"code": 4, "rag": 4}),
+        (["--scenario", "code", "--scenario", "rag"], {"code": 4, "rag": 4}),
+    ],
+)
+def test_two_scenarios_never_become_one(server, words, counts):
+    run("perf", "--url", server.url, *words, "--number", 8)
+    assert Counter(row["traffic_class"] for row in stored()) == counts
+
+
+def test_a_stored_config_repeats_the_run(server, perf):
+    (first,) = perf(server, classes={"a": {"scenario": "code"}, "b": {"prompt": "hi", "weight": 2}}, number=3)
+    (again,) = evalkit.perf(**json.loads(query("select config from runs")[0]["config"]))
+    assert again.workload_hash == first.workload_hash
+    (other,) = perf(server, classes={"a": {"scenario": "code"}, "b": {"prompt": "hi"}}, number=3)
+    assert other.workload_hash != first.workload_hash
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"classes": {"a": {"wieght": 2}}}, "class a: There is no option wieght.*weight"),
+        ({"classes": {"a": {"weight": 0}}}, "class a: .*weight"),
+        ({"classes": {"a": {"rate": 2}}}, "class a: rate is an option of the whole run"),
+        ({"classes": {"a": {"slo": "speed<=1"}}}, "class a: "),
+        ({"classes": {"a": {}, "b": {"dataset_path": "missing.txt"}}}, "class b: .*missing.txt"),
+        ({"classes": {"a": {"input_tokens": [1, 2]}}}, "one length each"),
+        ({"classes": ["a", "b"]}, "classes must map names"),
+        ({"classes": {"a": {}}, "scenario": "chat"}, "do not go together"),
+        ({"scenario": "chat=x agent=1"}, "class chat: .*weight"),
+        ({"scenario": "chat=1 agnet=1"}, "agent"),
+        ({"scenario": "chat=1 chat=2"}, "names one twice"),
+        ({"abandon": "10%"}, "--abandon-after"),
+        ({"abandon_after": 1}, "--abandon"),
+        ({"abandon": 10, "abandon_after": 1}, "--abandon"),
+        ({"session_header": "a b"}, "--session-header"),
+    ],
+)
+def test_a_fault_is_named_before_any_load(server, perf, options, message):
+    with pytest.raises(EvalkitError, match=message):
+        perf(server, **options)
+    assert not server.seen
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tight", ["chat", "batch"])
+def test_a_search_is_limited_by_the_class_with_the_tighter_slo(tight):
+    """With 4 slots, a fifth user waits 100 ms or more. Only the tight class minds."""
+    classes = {"chat": {"weight": 2, "output_tokens": 11}, "batch": {"output_tokens": 21}}
+    for name, own in classes.items():
+        own["slo"] = "ttft<=130ms" if name == tight else "ttft<=20s"
+    with served("serve", "--simulate", "--slots", 4, "--ttft-ms", 50, "--gap-ms", 20) as url:
+        found = evalkit.perf(url=url, classes=classes, search="parallel", slo_attainment=0.8, quiet=True).search
+    assert found.best in (4, 5)
+    assert found.limited_by == [tight]
+    assert f"limited by the class {tight}" in found.message
+
+
+def test_users_who_leave_are_neither_failures_nor_samples(serve, perf, transport):
+    server = serve(streaming(0.01, gap=0.1, tokens=6))
+    options = {"abandon": "25%", "abandon_after": "150ms", "slo": "latency<=9s"}
+    (made,) = perf(server, number=8, parallel=8, transport=transport, **options)
+    assert made.requests.to_dict() == {"sent": 8, "ok": 6, "failed": 0, "cancelled": 0, "abandoned": 2}
+    assert sum(seen.finished is None for seen in server.seen) == 2
+    assert (made.latency.count, made.slo.judged, made.slo.attainment, made.failures) == (6, 6, 1, [])
+    assert made.latency.min > 0.5
+    assert all(row["end_time"] - row["due_time"] >= 0.149 for row in stored("status = 'abandoned'"))
+
+
+def test_replies_that_end_before_their_users_leave_cannot_flatter_the_server(serve, perf):
+    server = serve(lambda seen: Reply([text("a"), 0.3 * (len(server.seen) % 2), *faithful(seen).steps]))
+    (made,) = perf(server, number=16, abandon=0.5, abandon_after=0.15, slo="latency<=200ms")
+    assert made.warns("abandoned_slow")
+    assert made.slo.judged == 8
+
+
+def test_a_user_who_leaves_ends_the_conversation(serve, perf):
+    (made,) = perf(serve(streaming(0.3)), multi_turn=True, min_turns=3, number=2, abandon=1, abandon_after=0.05)
+    assert (made.requests.sent, made.requests.abandoned, made.status) == (2, 2, "complete")
