@@ -12,6 +12,7 @@ import subprocess
 import sys
 import time
 from contextlib import closing, suppress
+from datetime import datetime, timedelta
 from pathlib import Path
 from statistics import median
 
@@ -176,6 +177,25 @@ def trace(_):
     verdicts.at_most(f"a trace's arrivals (p50 {np.median(late):.2f}): error at p99, ms", np.percentile(late, 99), 5)
 
 
+def _write_logs(rows):
+    """At 100 requests a second, in Azure's layout and in Mooncake's."""
+    start, table, lines = datetime(2024, 5, 10), Path(FOLDER.name, "log.csv"), Path(FOLDER.name, "log.jsonl")
+    with table.open("w") as azure, lines.open("w") as mooncake:
+        azure.write("TIMESTAMP,ContextTokens,GeneratedTokens\n")
+        for n in range(rows):
+            azure.write(f"{start + timedelta(seconds=n / 100):%Y-%m-%d %H:%M:%S.%f}0,{20 + n % 90},{2 + n % 7}\n")
+            row = {"timestamp": 10 * n, "input_length": 520 + n % 90, "output_length": 2, "hash_ids": [n % 8, 8 + n]}
+            mooncake.write(json.dumps(row) + "\n")
+    return table, lines
+
+
+def long_trace(_):
+    for log in _write_logs(10**6):
+        truth = measure(perf("--dataset-path", log, "--number", 10, "--no-test-connection"))
+        verdicts.at_most(f"a million rows of {log.name}: first request after, s", truth.start_up, 10)
+    _judge_memory("long_trace", "--dataset-path", "log.csv", "--speed", 20)
+
+
 def search(_):
     server = Scripted(lambda seen: faithful(seen, 0.4 if server.in_flight > 11 else 0.2))
     command = [
@@ -205,7 +225,7 @@ def streams(_):
     )
 
 
-def memory(_):
+def _judge_memory(name, *flags):
     def resident(pid):
         return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
 
@@ -216,18 +236,19 @@ def memory(_):
             while len(readings) < 2 and is_running(pid):
                 time.sleep(0.2)
                 with suppress(sqlite3.OperationalError):
-                    sql = (
-                        "select max(seq) from requests where run_id = (select max(id) from runs where name = 'memory')"
-                    )
-                    sent = db.execute(sql).fetchone()[0] or 0
+                    sql = "select max(seq) from requests where run_id = (select max(id) from runs where name = ?)"
+                    sent = db.execute(sql, [name]).fetchone()[0] or 0
                     for mark in (20_000, 200_000):
                         if sent >= mark and mark not in readings:
                             readings[mark] = sum(map(resident, [pid, *descendants(pid)]))
 
-    flags = ("--name", "memory", "--input-tokens", 64, "--output-tokens", 51, "--parallel", 256, "--number", 205_000)
-    measure(perf(*flags), ttft_ms=1, gap_ms=0.01, meanwhile=watch)
+    measure(perf("--name", name, "--number", 205_000, *flags), ttft_ms=1, gap_ms=0.01, meanwhile=watch)
     print(f"     resident: {readings[20_000]:.0f} MiB at 20,000 requests, {readings[200_000]:.0f} MiB at 200,000")
     verdicts.at_most("memory at 200,000 against 20,000", readings[200_000] / readings[20_000], 1.1)
+
+
+def memory(_):
+    _judge_memory("memory", "--input-tokens", 64, "--output-tokens", 51, "--parallel", 256)
     began = time.perf_counter()
     shown = subprocess.run([EVALKIT, "show", "--db", DB, "--json", "-"], capture_output=True, check=True).stdout
     verdicts.at_most(
@@ -253,7 +274,9 @@ def big_prompts(_):
 
 
 def main():
-    every = {f.__name__: f for f in (timings, cost, crowd, rate, trace, search, streams, memory, big_prompts)}
+    every = {
+        f.__name__: f for f in (timings, cost, crowd, rate, trace, long_trace, search, streams, memory, big_prompts)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--vllm-rs", type=os.path.abspath, help="the file vllm/vllm-rs in the vllm wheel")
     parser.add_argument("--evalscope", type=os.path.abspath, help="the evalscope command")

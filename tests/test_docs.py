@@ -13,8 +13,9 @@ import evalkit
 from evalkit.store import schema
 from tests.support import hub, reference
 from tests.support.processes import EVALKIT, ROOT, query, run
-from tests.support.scripted import error, streaming
+from tests.support.scripted import error, says, streaming
 from tests.support.sources import write_rows
+from tests.support.tool_server import ToolCaller
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -91,6 +92,17 @@ def test_the_plugin_examples_work(server, tmp_path):
     run(*flags[:5], "--dataset", "personas", "--dataset-path", write_rows([{"Persona": "P", "Question": "Q"}]))
     assert [message["content"] for message in server.seen[-1].body["messages"]] == ["P", "Q"]
     runpy.run_path("mine.py")["test_ollama"]()
+
+
+def test_the_plugin_example_of_traffic_works(serve, perf):
+    caller = ToolCaller(rounds=2)
+    server = serve(lambda seen: caller(seen) if "tools" in seen.body else says("Hello."))
+    Path("mine.py").write_text("\n".join(blocks("docs/plugins.md", "python")))
+    Path("sessions.csv").write_text("Start,Kind,Size\n0,chat,5\n0.2,agent,9\n0.4,chat,7\n")
+    (made,) = perf(server, plugin="mine.py", dataset="sessions", dataset_path="sessions.csv", speed=2)
+    assert {name: own.requests.ok for name, own in made.by_class.items()} == {"agent": 6, "chat": 2}
+    assert made.slo.targets == ["agent: ttft<=2s", "chat: ttft<=500ms"]
+    assert made.rate == 10
 
 
 def test_the_ways_to_add_a_planner_a_stop_rule_and_a_metric_work(serve, tmp_path, monkeypatch):

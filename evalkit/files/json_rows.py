@@ -7,6 +7,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from ..errors import BadRowError, EvalkitError
 from .fields import key_of
 from .text import MAX_LINE, TextFile, open_text
@@ -86,6 +88,11 @@ def _members(container: Any) -> Any:
 
 
 def _parse(line: str) -> Any:
+    if line.count("{") + line.count("[") <= MAX_DEPTH:
+        try:
+            return msgspec.json.decode(line)  # several times quicker, but it takes only strict JSON
+        except ValueError:
+            pass
     try:
         value = _DECODER.decode(line)
     except RecursionError:
@@ -101,7 +108,11 @@ def _lines(file: TextFile, json_file: bool) -> Found:
     head = list(islice(numbered, 3))
     quoted = len(head) > 1 and all(line[0] == '"' and isinstance(_parse(line), str) for _, line in head)
     for number, line in chain(head, numbered):
-        if _LOOKS_JSON.match(line) or (json_file and re.match(r"\{|\[\s*($|[^A-Za-z\s])", line)):
+        if (
+            line.startswith('{"')
+            or _LOOKS_JSON.match(line)
+            or (json_file and re.match(r"\{|\[\s*($|[^A-Za-z\s])", line))
+        ):
             yield number, _parse(line)
         elif (json_file or quoted) and line[0] == '"' and isinstance(value := _parse(line), str):
             yield number, value

@@ -1,4 +1,4 @@
-"""A production log, read once and held in 16 bytes a row, with its block ids in a temporary file."""
+"""A production log, read once and held in arrays, with its block ids in a temporary file."""
 
 import json
 import marshal
