@@ -43,7 +43,7 @@ sample: .venv/dev
 # Peers are optional: make bench VLLM_RS=path/to/vllm-rs EVALSCOPE=path/to/evalscope
 bench: .venv/dev
 	missed=0; \
-	for benchmark in "client $(VLLM_RS:%=--vllm-rs %) $(EVALSCOPE:%=--evalscope %)" gate reading capacity engine; \
+	for benchmark in "client $(VLLM_RS:%=--vllm-rs %) $(EVALSCOPE:%=--evalscope %)" gate ab reading capacity engine; \
 	do $(BIN)/python -m benchmarks.$$benchmark || missed=1; done; \
 	exit $$missed
 

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote, unquote_plus
 
+from . import postgres_url
+
 MASK = "***"
 
 # Anything shorter could be an ordinary word, and is masked only where it reads as a credential.
@@ -85,6 +87,8 @@ class Redactor:
         for name, value in os.environ.items():
             if _SECRET_VARIABLE.fullmatch(name.upper()):
                 self.add(value)
+            elif name == "EVALKIT_DB":
+                self.database(value)
             elif name.lower().endswith(("_proxy", "_endpoint")):
                 self.url(value)
 
@@ -124,6 +128,12 @@ class Redactor:
             return match[1] + MASK if match[2] else match[1]
 
         return _QUERY_VALUE.sub(query_value, _USER_INFO.sub(user_info, url, count=1))
+
+    def database(self, location: str) -> None:
+        """Learn the password, if this is a PostgreSQL URL."""
+        if postgres_url.is_postgres(location):
+            for secret in postgres_url.split(location).secrets.values():
+                self.add(secret)
 
     def fields(self, value: Any, secret: bool = False) -> Any:
         """Learn the secret-looking fields of a JSON value, and return it without them."""

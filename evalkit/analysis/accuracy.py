@@ -8,12 +8,11 @@ import numpy as np
 
 from ..store.rows import StoredScore
 from . import intervals
-from .changes import Paired
+from .changes import NEGLIGIBLE_DROP, Paired
 from .run import Accuracy, Subset
 from .values import Floats
 
 Scores = Sequence[StoredScore]
-_NEGLIGIBLE = 0.02  # an interval within this of zero means "same"
 _FLIPS = 2**14
 
 
@@ -98,7 +97,7 @@ def paired(baseline: Scores, candidate: Scores, confidence: float) -> Paired | N
     if p_value < 1 - confidence:
         verdict = "worse" if total < 0 else "better"
     else:
-        verdict = "same" if not changes.any() or max(-low, high) <= _NEGLIGIBLE else "inconclusive"
+        verdict = "same" if not changes.any() or max(-low, high) <= NEGLIGIBLE_DROP else "inconclusive"
     outputs = [{row.output_hash for side in sides for row in side[key]} for key in ids]
     alike = [len(hashes) == 1 for hashes in outputs if None not in hashes]
     return Paired(

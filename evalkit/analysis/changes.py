@@ -4,6 +4,8 @@ from typing import Any
 
 from .run import JsonStruct
 
+NEGLIGIBLE_DROP = 0.02  # of a score
+
 
 class Change(JsonStruct, frozen=True):
     baseline: float | None
@@ -60,9 +62,17 @@ class LevelChanges(JsonStruct, frozen=True):
     metrics: dict[str, Change]
     accuracy: Paired | None
     rate_unit: str
+    requests: int = 0  # of the side that has fewer
 
 
-class Comparison(JsonStruct, frozen=True):
+class Comparison(JsonStruct, frozen=True, kw_only=True):
+    verdict: str = "inconclusive"  # or pass, or fail
+    message: str = ""  # the verdict, with the number behind it
+    more_needed: int | None = None  # requests or samples on each side, that would settle an inconclusive one
+    baseline: str = "baseline"  # the names of the two sides
+    candidate: str = "candidate"
+    strict: bool = False
+    max_drop: float = NEGLIGIBLE_DROP
     levels: list[LevelChanges]
     threshold: float
     confidence: float
@@ -72,9 +82,6 @@ class Comparison(JsonStruct, frozen=True):
     warnings: list[str]
     blockers: list[str]  # why a gate cannot pass, even without a regression
 
-    def gated_verdicts(self) -> list[str | None]:
-        return [
-            level.metrics[name].verdict if name in level.metrics else None
-            for level in self.levels
-            for name in self.gated
-        ]
+    def gated_changes(self) -> list[tuple[LevelChanges, str, Change]]:
+        """A default metric is missing where neither side has it, as without streaming."""
+        return [(lv, name, lv.metrics[name]) for lv in self.levels for name in self.gated if name in lv.metrics]

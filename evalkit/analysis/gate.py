@@ -24,9 +24,14 @@ def unmeasured(run: Run, name: str) -> str | None:
     return None
 
 
+def _identity(run: Run) -> tuple[object, ...]:
+    """An id tells nothing, as the two sides may come from different databases."""
+    return run.started_at, run.step, run.repeat, run.duration
+
+
 def of_runs(pairs: Pairs, lacking: Sequence[Run], candidate: Sequence[Run]) -> Iterator[str]:
     for one, other in pairs:
-        if both := {run.id for run in one} & {run.id for run in other}:
+        if both := [run.id for run in one if _identity(run) in map(_identity, other)]:
             yield f"Run {min(both)} is on both sides. Name two different runs; `evalkit runs` lists them."
             break
     if lacking:

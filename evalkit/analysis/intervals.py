@@ -22,12 +22,17 @@ class Spread(NamedTuple):
     freedom: float
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=1024)
 def t_quantile(chance: float, freedom: float) -> float:
     """Student's t, above the median. With t = √freedom tan θ, its density goes as cos θ to a power."""
     edges = np.linspace(0, math.pi / 2, 20_001)
     mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
     return math.sqrt(freedom) * math.tan(np.interp(2 * chance - 1, np.append(0, mass / mass[-1]), edges))
+
+
+def most_at_once(starts: Floats, ends: Floats) -> int:
+    starts, ends = np.sort(starts), np.sort(ends)
+    return int((np.arange(1, len(starts) + 1) - np.searchsorted(ends, starts, side="right")).max(initial=0))
 
 
 def block_starts(count: int, in_flight: int) -> list[int]:
@@ -68,19 +73,48 @@ def of_percentile(blocks: Sequence[Values], fraction: float) -> Spread | None:
     return _spread(grid[np.minimum(short.sum(1), len(grid) - 1)], len(blocks))
 
 
-def of_runs(values: Sequence[float]) -> Spread | None:
-    if min(values) <= 0:
-        return None
-    return Spread(float(np.log(values).std(ddof=1)) / math.sqrt(len(values)), len(values) - 1)
-
-
-def change(ratio: float, one: Spread, other: Spread, confidence: float) -> tuple[float, float]:
-    """The interval of a relative change, by Welch's method."""
+def of_difference(one: Spread, other: Spread) -> Spread:
+    """By Welch's method, which lets the two sides vary differently."""
     variance = one.error**2 + other.error**2
     if variance < 1e-24:
-        return ratio - 1, ratio - 1
-    freedom = variance**2 / sum(side.error**4 / side.freedom for side in (one, other))
-    half = min(t_quantile((1 + confidence) / 2, round(freedom, 1)) * math.sqrt(variance), 20)
+        return Spread(0.0, one.freedom + other.freedom)
+    return Spread(math.sqrt(variance), variance**2 / sum(side.error**4 / side.freedom for side in (one, other)))
+
+
+def between_runs(one: Sequence[float], other: Sequence[float]) -> Spread | None:
+    """Of the difference between two sets of runs. A lone run is taken to vary as those of the other side do.
+
+    Pooling the two spreads is sound for equally many runs, even if one side is the noisier. Otherwise it is not.
+    """
+    sizes = len(one), len(other)
+    if min(*one, *other) <= 0 or sum(sizes) < 3:
+        return None
+    squares = [float(np.log(side).var()) * len(side) for side in (one, other)]
+    if sizes[0] == sizes[1] or min(sizes) == 1:
+        freedom = sum(sizes) - 2
+        return Spread(math.sqrt(sum(squares) / freedom * (1 / sizes[0] + 1 / sizes[1])), freedom)
+    return of_difference(*(Spread(math.sqrt(s / (n - 1) / n), n - 1) for s, n in zip(squares, sizes, strict=True)))
+
+
+def half_width(spread: Spread, confidence: float) -> float:
+    """Of the interval of a logarithm."""
+    return min(t_quantile((1 + confidence) / 2, round(spread.freedom, 1)) * spread.error, 20)
+
+
+def half_width_at_any_time(values: Floats, confidence: float) -> float | None:
+    """Of an interval for their mean that holds however often it is looked at as values come. None for too few.
+
+    This is the confidence sequence of a t-test, mixed over normal effect sizes (Wang and Ramdas, 2023).
+    """
+    count = len(values)
+    bound = ((1 - confidence) ** 2 / (count + 1)) ** (1 / count) if count else 0.0
+    if bound * (count + 1) <= 1:
+        return None
+    return min(math.sqrt(float(values.var()) * (count + 1) * (1 - bound) / (bound * (count + 1) - 1)), 20)
+
+
+def change(ratio: float, half: float) -> tuple[float, float]:
+    """The interval of a relative change."""
     return ratio * math.exp(-half) - 1, ratio * math.exp(half) - 1
 
 

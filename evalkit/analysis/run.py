@@ -144,6 +144,21 @@ class SloResult(JsonStruct, frozen=True):
     unmeasured: list[str]  # the SLOs on a metric that too many requests hid
 
 
+class Interval(JsonStruct, frozen=True):
+    value: float
+    low: float
+    high: float
+
+
+class Precision(JsonStruct, frozen=True):
+    """How closely a run with `--precision` has measured its main metrics, at 95%."""
+
+    target: float
+    widest: float | None  # the furthest that any interval reaches from its value, as a fraction; None for too few
+    reached: bool
+    intervals: dict[str, Interval]
+
+
 class ClassResult(JsonStruct, frozen=True):
     """The requests of one class of traffic."""
 
@@ -222,6 +237,9 @@ class Run(JsonStruct, frozen=True):
     resumes: list[Resume]
     by_class: dict[str, ClassResult] = {}
     speed: float | None = None  # of a trace
+    precision: Precision | None = None
+    versions: dict[str, Any] = {}  # of evalkit, of Python, and of the server if it tells
+    machine: dict[str, Any] = {}  # that sent the load
 
     def __repr__(self) -> str:
         counts = f"{self.requests.ok} of {self.requests.sent} ok"

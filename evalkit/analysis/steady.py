@@ -16,7 +16,9 @@ def steady_weights(rows: Rows, open_loop: bool) -> tuple[Floats, float] | None:
     edge fades over one request's time.
     """
     ok = rows.ok
-    if (ok["turn"] > 0).all() or rows.resumed:
+    if rows.resumed:
+        return _over_sittings(rows, open_loop)
+    if (ok["turn"] > 0).all():
         return None
     cycle = max(conversations.service_time(ok), 1e-6)
     streamed = ~np.isnan(ok["ttft"])
@@ -40,6 +42,15 @@ def steady_weights(rows: Rows, open_loop: bool) -> tuple[Floats, float] | None:
             after *= room / after[-1]
         weights[index] = weight(first_output[index] + np.append(0, after)).mean()
     return weights, float(end - begin - cycle)
+
+
+def _over_sittings(rows: Rows, open_loop: bool) -> tuple[Floats, float] | None:
+    weights, seconds, sittings = np.zeros(len(rows.ok)), 0.0, rows["sitting"]
+    for sitting in np.unique(rows.known("sitting")):
+        if found := steady_weights(rows.where(sittings == sitting), open_loop):
+            weights[rows.ok["sitting"] == sitting] = found[0]
+            seconds += found[1]
+    return (weights, seconds) if seconds else None
 
 
 def _stretch(rows: Rows, cycle: float, open_loop: bool) -> tuple[float, float]:

@@ -4,13 +4,15 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from ..store.rows import MetricRow, RunRow, ServerSampleRow, StallRow
-from . import groups, totals, warnings
+from . import groups, intervals, totals, warnings
 from .accuracy import Scores, accuracy
 from .attainment import all_of, goodput, judge
 from .conversations import has_conversations
+from .precision import precision_of
 from .rows import Rows
 from .run import (
     SUMMARIZED,
@@ -35,7 +37,7 @@ _FROM_ROW = (
 
 
 def _verdict(
-    run: RunRow, rows: Rows, classes: Mapping[str, ClassResult], unsent: int
+    run: RunRow, rows: Rows, classes: Mapping[str, ClassResult], unsent: int, seconds: float | None
 ) -> tuple[SloResult | None, float | None]:
     """The SLO's result, and the goodput."""
     config = run.config or {}
@@ -45,7 +47,7 @@ def _verdict(
     if not (slos := [Slo.parse(text) for text in config.get("slo", [])]):
         return None, None
     slo = judge(rows, slos, config.get("slo_attainment", 0.99), run.rate is not None, unsent)
-    return slo, goodput(rows, slos, slo, rows.measured.span)
+    return slo, goodput(rows, slos, slo, seconds)
 
 
 def _tool_calls(ok: Rows) -> ToolCalls | None:
@@ -65,8 +67,7 @@ def _rate(starts: Floats) -> float | None:
 
 def peak_in_flight(rows: Rows) -> int:
     sent = rows.where(~np.isnan(rows["start_time"]))
-    starts, ends = np.sort(sent["start_time"]), np.sort(sent["end_time"])
-    return int((np.arange(1, len(starts) + 1) - np.searchsorted(ends, starts, side="right")).max(initial=0))
+    return intervals.most_at_once(sent["start_time"], sent["end_time"])
 
 
 def _failures(measured: Rows) -> list[FailureGroup]:
@@ -97,11 +98,14 @@ def summarize(
     talks = bool(config.get("multi_turn")) or has_conversations(rows)
     sampled = server_metrics(samples, measured)
     cache = totals.prefix_cache(ok, cache_hit_fraction(sampled))
-    classes = groups.by_class(run, rows, unsent)
-    slo, within_slo = _verdict(run, rows, classes, unsent)
+    steady, seconds = _steady_throughput(rows, run.rate is not None), duration
+    if config.get("interleaved") and steady and steady.requests:
+        seconds = len(ok) / steady.requests  # every block fills and drains, which would take a fifth off its rates
+    classes = groups.by_class(run, rows, unsent, seconds)
+    slo, within_slo = _verdict(run, rows, classes, unsent, seconds)
     plain: dict[str, Any] = {name: getattr(run, name) for name in _FROM_ROW}
     plain |= {metric.name: totals.statistics(ok.values(metric.name)) for metric in SUMMARIZED}
-    return Run(
+    summary = Run(
         **plain,
         tags=run.tags or {},
         duration=duration,
@@ -110,16 +114,16 @@ def summarize(
         unsent_requests=unsent,
         achieved_rate=len(starts) / config["duration"] if unsent else achieved,
         peak_in_flight=peak_in_flight(rows),
-        throughput=totals.throughput(ok, np.ones(len(ok)), duration),
-        steady_throughput=_steady_throughput(rows, run.rate is not None),
+        throughput=totals.throughput(ok, np.ones(len(ok)), seconds),
+        steady_throughput=steady,
         goodput=within_slo,
         slo=slo,
         accuracy=accuracy(scores, run.samples or 0) if run.kind == "eval" else None,
         prefix_cache=cache,
         tool_calls=_tool_calls(ok),
-        by_turn=groups.by_column(measured, "turn", 1),
-        by_model=groups.by_column(measured, "model", run.model or ""),
-        by_label=groups.by_column(measured, "label", "-"),
+        by_turn=groups.by_column(measured, "turn", 1, seconds),
+        by_model=groups.by_column(measured, "model", run.model or "", seconds),
+        by_label=groups.by_column(measured, "label", "-", seconds),
         peak_gpu_memory=run.peak_gpu_memory,
         tokens_per_chunk=_tokens_per_chunk(ok),
         server_metrics=sampled,
@@ -132,7 +136,12 @@ def summarize(
         resumes=[Resume(**resume) for resume in run.resumes or ()],
         by_class=classes,
         speed=config["speed"] if isinstance(config.get("speed"), int | float) else None,
+        versions=run.versions or {},
+        machine=run.machine or {},
     )
+    if isinstance(target := config.get("precision"), float):
+        return msgspec.structs.replace(summary, precision=precision_of(summary, ok, target))
+    return summary
 
 
 def flatten(run: Run) -> Iterator[MetricRow]:
@@ -144,7 +153,7 @@ def flatten(run: Run) -> Iterator[MetricRow]:
     }
     nested["conversations.duration"] = (document["conversations"] or {}).get("duration")
     for metric, value in (document | server | nested).items():
-        if metric not in _FROM_ROW:
+        if metric not in (*_FROM_ROW, "machine"):
             for stat, number in value.items() if isinstance(value, dict) else [("value", value)]:
                 if isinstance(number, int | float):
                     yield MetricRow(run_id=run.id, metric=metric, stat=stat, value=float(number))

@@ -1,12 +1,16 @@
 """The commands, as functions."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from ..analysis.changes import Comparison
 from ..compat.flags import own_options
+from ..config.ab import build_ab
 from ..config.build import Config, S, build_config
+from ..config.results import database_path
 from ..config.settings import EvalSettings, PerfSettings
 from ..errors import EvalkitError
 from ..evaluation.command import run_eval
@@ -15,8 +19,12 @@ from ..redact import Redactor
 from ..report.terminal import Terminal
 from ..results.results import Results
 from ..results.runs import Runs, require_judged
+from ..results.selection import Finder
+from ..run.ab import run_ab
 from ..run.attempts import noted_if_refused
 from ..run.perf import run_perf
+
+_SAVED = "The runs so far are saved; evalkit.show() returns them."
 
 
 def perf(**options: Any) -> Runs:
@@ -36,28 +44,52 @@ def evaluate(**options: Any) -> Runs:
     )
 
 
+def ab(url_a: str, url_b: str, **options: Any) -> Comparison:
+    """Compare two servers in alternating blocks. The keywords are the flags of `evalkit ab`; read `verdict`."""
+    redactor = Redactor()
+    terminal = Terminal(redactor)
+    with _redacted_errors(redactor):
+        with noted_if_refused(lambda: options, redactor):
+            config = build_ab((url_a, url_b), own_options(options, PerfSettings, terminal.note), redactor)
+        if config.sides[0].settings.dry_run:
+            raise EvalkitError("A dry run has no comparison to return. Use evalkit.perf(dry_run=True) for one side.")
+        terminal.quiet = config.sides[0].settings.quiet
+        found, runs = run_ab(config, terminal)
+        if runs.interrupted:
+            raise KeyboardInterrupt(_SAVED)
+        if found is None:
+            raise EvalkitError(" ".join(runs.problems))
+    return found
+
+
+@contextmanager
+def _redacted_errors(redactor: Redactor) -> Iterator[None]:
+    try:
+        yield
+    except EvalkitError as error:
+        error.args = (redactor.text(str(error)),)
+        raise
+
+
 def _run(
     kind: type[S], options: dict[str, Any], command: Callable[[Config[S], Terminal], Runs], new: bool = True
 ) -> Runs:
     redactor = Redactor()
     terminal = Terminal(redactor)
-    try:
+    with _redacted_errors(redactor):
         with noted_if_refused(lambda: options if new else {}, redactor):
             config = build_config(own_options(options, kind, terminal.note), redactor, kind)
         terminal.quiet = config.settings.quiet
         runs = command(config, terminal)
-    except EvalkitError as error:
-        error.args = (redactor.text(str(error)),)
-        raise
     if runs.interrupted:
-        raise KeyboardInterrupt("The runs so far are saved; evalkit.show() returns them.")
+        raise KeyboardInterrupt(_SAVED)
     require_judged(runs)
     return runs
 
 
 def show(run: str | int = "latest", *, db: str | os.PathLike[str] | None = None) -> Runs:
     """The results of a stored run, by its id, or of the latest invocation with that name."""
-    return Results(db).show(run)
+    return Finder(database_path(db)).select(run).runs()
 
 
 def open_results(path: str | os.PathLike[str] | None = None) -> Results:

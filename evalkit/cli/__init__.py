@@ -12,13 +12,15 @@ from ..version import VERSION
 COMMANDS = {
     "perf": "Load-test a server, and store every request",
     "eval": "Score a server's answers, at any load",
+    "ab": "Compare two servers in alternating blocks, so that drift cancels",
     "serve": "Serve a Hugging Face model, or a simulated one",
     "runs": "List the stored runs",
     "show": "Show a stored run's results or settings",
     "compare": "Say whether a difference between runs is real",
+    "history": "Show metrics over time, and where a lasting change began",
     "report": "Write an HTML report",
-    "export": "Write runs as a table, or send them to a tracker",
-    "import": "Read evalscope's results",
+    "export": "Write runs as a table or a database, or send them to a tracker",
+    "import": "Read runs from another database, or evalscope's results",
     "plugins": "List the APIs, datasets, tasks and trackers",
 }
 
@@ -58,6 +60,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     from ..report.terminal import Terminal
 
     terminal = Terminal(Redactor())
+    for word in rest:
+        terminal.redactor.database(word.partition("=")[2] if word.startswith("-") else word)
     try:
         if command not in COMMANDS:
             name = command.partition("=")[0]

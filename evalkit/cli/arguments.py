@@ -4,8 +4,7 @@ import argparse
 import json
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -14,6 +13,7 @@ from ..errors import EvalkitError, suggest
 from ..plugin.options import Option
 
 JSON_HELP = "Write the results as JSON; - is standard output."
+RUNS_HELP = "An id, a --name, latest, tag:KEY=VALUE, FILE.db or FILE.db:NAME. NAME~1 is the one before."
 
 
 class Parser(argparse.ArgumentParser):
@@ -43,13 +43,14 @@ class Parser(argparse.ArgumentParser):
 
     def add_hidden(self, options: Iterable[Option]) -> None:
         for option in options:
-            self.add_argument(option.flag, default=None, help=argparse.SUPPRESS, **_shape(option))
+            flags = [flag for flag in (option.short, option.flag) if flag]
+            self.add_argument(*flags, dest=option.name, default=None, help=argparse.SUPPRESS, **_shape(option))
 
     def add_db(self) -> None:
         self.add_options([Settings.declared()["db"]], "options")
 
     def add_runs(self, default: str = "latest") -> None:
-        self.add_argument("runs", nargs="*", metavar="RUNS", help=f"Ids, names or latest. Default: {default}.")
+        self.add_argument("runs", nargs="*", metavar="RUNS", help=f"{RUNS_HELP} Default: {default}.")
 
     def add_json(self) -> None:
         self.add_argument("--json", metavar="PATH", help=JSON_HELP)
@@ -86,38 +87,6 @@ def _shape(option: Option) -> dict[str, Any]:
     if option.bare:
         return {"metavar": metavar, "nargs": "?", "const": option.bare}
     return {"metavar": metavar} | ({"nargs": "+", "action": "extend"} if option.many else {})
-
-
-def check_writable(path: str | None, flag: str = "--json") -> None:
-    """Refuses a file that cannot be written before the load, so that a typing slip does not cost the results."""
-    if path and path != "-":
-        file = Path(path).expanduser()
-        try:
-            file.parent.mkdir(parents=True, exist_ok=True)
-            if not file.exists():
-                file.touch()
-                file.unlink()
-            elif file.is_file() or file.is_dir():
-                with file.open("rb+") as opened:
-                    if opened.read(6) == b"SQLite":
-                        raise EvalkitError(f"{flag} {path} would overwrite a database. Choose another file.")
-        except OSError as error:
-            raise EvalkitError(f"{flag} {path} cannot be written: {error.strerror}. Choose another file.") from error
-
-
-@contextmanager
-def replacing(path: str) -> Iterator[Path]:
-    """A file to write, which takes the place of `path` only once it is whole."""
-    final = Path(path).expanduser().resolve()
-    draft = final.with_name(f".{final.name}.part") if final.is_file() or not final.exists() else final
-    try:
-        yield draft
-        draft.replace(final)
-    except OSError as error:
-        raise EvalkitError(f"{path} cannot be written: {error.strerror or error}. Choose another file.") from error
-    finally:
-        if draft != final:
-            draft.unlink(missing_ok=True)
 
 
 def write_json(document: Any, path: str) -> None:

@@ -2,39 +2,21 @@
 
 from collections.abc import Sequence
 
+from ..config.gate import GateSettings
 from ..config.results import database_path
-from ..errors import EvalkitError
-from ..plugin.options import Options, fraction, option
+from ..config.settings import Settings
+from ..files.output import check_writable
 from ..report.terminal import Terminal
-from .arguments import Parser, check_writable, write_json
-
-
-class _Flags(Options):
-    threshold: float = option(
-        0.05,
-        "The least change that matters, such as 5% or 0.05.",
-        metavar="FRACTION",
-        parse=fraction,
-        minimum=0,
-        maximum=100,
-    )
-    metric: tuple[str, ...] = option(
-        (),
-        "The gated metrics, such as ttft.p99. Default: the median ttft, tpot and latency, "
-        "throughput.output_tokens and failure_share; for evals, accuracy.score.",
-        metavar="NAME",
-    )
-    fail_on_regression: bool = option(False, "Exit with status 1 if a gated metric is worse.")
-    markdown: bool = option(False, "Print Markdown, as for a pull request.")
+from .arguments import RUNS_HELP, Parser, write_json
 
 
 def parser() -> Parser:
     made = Parser(
         "compare", "Say whether the difference between two sets of runs is real.", "BASELINE CANDIDATE [OPTIONS]"
     )
-    for name in ("baseline", "candidate"):
-        made.add_argument(name, metavar=name.upper(), help="An id, a --name, or latest.")
-    made.add_options(_Flags.declared().values())
+    made.add_argument("baseline", metavar="BASELINE", help=f"{RUNS_HELP} NAME~1..5 is the five before.")
+    made.add_argument("candidate", metavar="CANDIDATE", help="Likewise.")
+    made.add_options([*GateSettings.declared().values(), Settings.declared()["junit"]], "options")
     made.add_json()
     made.add_db()
     return made
@@ -42,23 +24,20 @@ def parser() -> Parser:
 
 def run(words: Sequence[str], terminal: Terminal) -> int:
     given = parser().read(words)
-    flags = _Flags.build(given)
+    gate = GateSettings.build(given)
     check_writable(given["json"])
+    check_writable(given["junit"], "--junit")
 
-    from ..report import comparison
-    from ..results import selection
-    from ..store.store import Store
+    from ..report import junit
+    from ..results.comparing import compare_selected
+    from ..results.selection import Finder
+    from . import gating
 
-    # A bare 5 is meant as a percentage.
-    threshold = flags.threshold / 100 if flags.threshold >= 1 and "%" not in given["threshold"] else flags.threshold
-    with Store(database_path(given["db"]), note=terminal.note) as store:
-        sides = {which: selection.load_data(store, which) for which in (given["baseline"], given["candidate"])}
-        gated = [name for word in flags.metric for name in word.split(",")]
-        found = selection.compare_named(store, sides, given["baseline"], given["candidate"], threshold, gated)
-    say = terminal.message if given["json"] == "-" else terminal.result
-    say(comparison.as_markdown(found) if flags.markdown else comparison.as_text(found))
+    finder = Finder(database_path(given["db"]), terminal.note)
+    found = compare_selected(finder.select(given["baseline"]), finder.select(given["candidate"]), gate.criteria(given))
+    gating.show(found, gate, terminal, given["json"])
     if given["json"]:
         write_json(found.to_dict(), given["json"])
-    if flags.fail_on_regression and found.blockers and not found.regressions:
-        raise EvalkitError(f"The gate cannot pass. {' '.join(found.blockers)}")
-    return int(flags.fail_on_regression and bool(found.regressions))
+    if given["junit"]:
+        junit.write(given["junit"], "evalkit compare", list(junit.of_comparison(found)), terminal.redactor)
+    return gating.exit_status(found, gate)

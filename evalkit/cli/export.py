@@ -9,25 +9,34 @@ from ..config.build import build_trackers
 from ..config.results import database_path
 from ..config.settings import PerfSettings, Settings
 from ..errors import EvalkitError
+from ..files.output import check_writable, replacing
 from ..plugin.options import Options, option
+from ..postgres_url import is_postgres, shown
 from ..report.terminal import Terminal
-from .arguments import Parser, check_writable, replacing
+from ..store.rows import RunRow
+from .arguments import Parser
 from .plugin_flags import add_plugin_options, choosing_flags, chosen_by
 
 if TYPE_CHECKING:
+    from ..results.selection import Selection
     from ..store.store import Store
 
 
 class _Flags(Options):
     output: str | None = option(
-        None, "A .csv, .jsonl or .parquet file. Default: CSV on standard output.", metavar="FILE", short="-o"
+        None,
+        "A .csv, .jsonl, .parquet or .db file, or a postgresql:// URL. Default: CSV on standard output.",
+        metavar="FILE",
+        short="-o",
     )
     table: Literal["runs", "requests", "scores"] = option("runs", "A row for each run, request or scored sample.")
     format: Literal["csv", "jsonl", "parquet"] | None = option(None, "Default: by the file's extension.")
 
 
 def parser(chosen: Mapping[str, Any] | None = None) -> Parser:
-    made = Parser("export", "Write stored runs as a table, or send them to a tracker.", "[RUNS ...] [OPTIONS]")
+    made = Parser(
+        "export", "Write stored runs as a table or a database, or send them to a tracker.", "[RUNS ...] [OPTIONS]"
+    )
     made.add_runs()
     made.add_options(_Flags.declared().values())
     made.add_options((Settings.declared()[name] for name in ("visualizer", "plugin", "db")), "options")
@@ -40,38 +49,63 @@ def run(words: Sequence[str], terminal: Terminal) -> int:
     given = parser(chosen).read(words)
     flags, trackers = _Flags.build(given), build_trackers(given | chosen, terminal.redactor)
 
-    from ..results import selection
-    from ..store.store import Store
+    from ..results.selection import Finder
     from ..tracking.trackers import Trackers
 
-    names, sent = list(dict.fromkeys(given["runs"] or ["latest"])), True
-    with Store(database_path(given["db"]), note=terminal.note) as store:
-        if flags.output or not trackers:
-            _write(store, names, flags, terminal)
-        for which in names if trackers else ():
-            runs = selection.load(store, which)
-            with Trackers(trackers, store, terminal) as session:
-                session.start(runs[0].name or f"{runs[0].model}_{runs[0].id}", selection.load_config(store, which))
-                for stored in runs:
-                    session.replay(stored)
-                sent &= session.finish(runs)
+    finder, sent = Finder(database_path(given["db"]), terminal.note), True
+    selections = [finder.select_all(which) for which in dict.fromkeys(given["runs"] or ["latest"])]
+    for doubt in filter(None, (selection.superseded() for selection in selections)):
+        terminal.note(doubt)
+    if flags.output and not flags.format and (is_postgres(flags.output) or flags.output.lower().endswith(".db")):
+        _copy(selections, flags, terminal)
+    elif flags.output or not trackers:
+        _write(selections, flags, terminal)
+    for selection in selections if trackers else ():
+        runs = selection.runs()
+        with Trackers(trackers, selection.store, terminal) as session:
+            session.start(runs[0].name or f"{runs[0].model}_{runs[0].id}", selection.config())
+            for stored in runs:
+                session.replay(stored)
+            sent &= session.finish(runs)
     return 0 if sent else 1
 
 
-def _write(store: "Store", names: Sequence[str], flags: _Flags, terminal: Terminal) -> None:
-    from ..results import export, selection
+def _by_store(selections: Sequence["Selection"]) -> list[tuple["Store", list[RunRow]]]:
+    """Each run once."""
+    stores = {selection.store.name: selection.store for selection in selections}
+    rows = {(selection.store.name, row.id): row for selection in selections for row in selection.rows}
+    return [(store, [row for (name, _), row in rows.items() if name == store.name]) for store in stores.values()]
+
+
+def _copy(selections: Sequence["Selection"], flags: _Flags, terminal: Terminal) -> None:
+    from ..report.tables import transferred
+    from ..results.sharing import copy_runs
+
+    if flags.table != "runs":
+        raise EvalkitError("A database gets whole runs. Leave out --table.")
+    location = database_path(flags.output)
+    for store, rows in _by_store(selections):
+        added, updated, known = copy_runs(store, rows, location, terminal.note)
+        terminal.message(transferred(added, updated, len(known), "Wrote", f" to {shown(location)}"))
+
+
+def _write(selections: Sequence["Selection"], flags: _Flags, terminal: Terminal) -> None:
+    from ..results import export
+    from ..results.summaries import summaries_of
 
     output = flags.output or "-"
+    if is_postgres(output):
+        raise EvalkitError("A database gets whole runs. Leave out --format.")
     kind = export.format_of(output, flags.format)
     check_writable(output, "--output")
-    runs = {run.id: run for which in names for run in selection.load(store, which)}
     rows: Iterable[dict[str, Any]]
-    if flags.table == "requests":
-        rows, columns = export.request_rows(store, runs), list(export.REQUEST_TYPES)
-    elif flags.table == "scores":
-        rows, columns = export.score_rows(store, runs), export.SCORE_COLUMNS
+    if flags.table == "runs":
+        rows = [export.run_row(run) for store, own in _by_store(selections) for run in summaries_of(store, own)]
+        columns = list(rows[0])
     else:
-        rows, columns = map(export.run_row, runs.values()), list(export.run_row(runs[min(runs)]))
+        read = export.request_rows if flags.table == "requests" else export.score_rows
+        rows = (row for store, own in _by_store(selections) for row in read(store, [run.id for run in own]))
+        columns = list(export.REQUEST_TYPES) if flags.table == "requests" else export.SCORE_COLUMNS
     rows = map(terminal.redactor.strings, rows)
     if output == "-":
         if flags.table != "runs" and kind == "csv" and sys.stdout.isatty():

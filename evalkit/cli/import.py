@@ -5,16 +5,20 @@ from pathlib import Path
 
 from ..config.results import ResultSettings, database_path
 from ..config.settings import Settings
-from ..report.cells import plural
+from ..errors import EvalkitError
+from ..postgres_url import is_postgres
 from ..report.terminal import Terminal
 from .arguments import Parser
 
 
 def parser() -> Parser:
-    made = Parser(
-        "import", "Read the results of `evalscope perf`. A run that is there already is skipped.", "FOLDER [OPTIONS]"
+    about = "Read runs from another database, or the results of `evalscope perf`. None is added twice."
+    made = Parser("import", about, "SOURCE [OPTIONS]")
+    made.add_argument(
+        "folder",
+        metavar="SOURCE",
+        help="FILE.db, FILE.db:NAME or a postgresql:// URL; or any folder above evalscope's results.",
     )
-    made.add_argument("folder", metavar="FOLDER", help="One result folder, or any folder above several.")
     made.add_options([Settings.declared()["name"]], "options")
     made.add_db()
     return made
@@ -22,14 +26,25 @@ def parser() -> Parser:
 
 def run(words: Sequence[str], terminal: Terminal) -> int:
     given = parser().read(words)
-    settings = ResultSettings.build(given)
+    name = ResultSettings.build({"name": given["name"]}).name
+    source, location = given["folder"], database_path(given["db"])
 
     from ..compat.importing import import_folder
+    from ..report.tables import transferred
+    from ..results.selection import split_file
+    from ..results.sharing import copy_runs
+    from ..store.sqlite import is_ours
+    from ..store.store import Store
 
-    added, known = import_folder(
-        Path(given["folder"]).expanduser(), database_path(settings.db), settings.name, terminal.redactor
-    )
-    ids = f": {', '.join(map(str, added))}" if added else ""
-    before = f" {known} had been imported before." if known else ""
-    terminal.result(f"Imported {plural(len(added), 'run')}{ids}.{before}")
+    path = Path(source).expanduser()
+    file, word = (None if path.exists() or is_postgres(source) else split_file(source)) or (source, None)
+    if not (is_postgres(source) or word or is_ours(path)):
+        added, known = import_folder(path, location, name, terminal.redactor)
+        terminal.result(transferred(added, [], known, "Imported"))
+        return 0
+    if name:
+        raise EvalkitError("evalkit's own runs keep their names. Leave out --name.")
+    with Store(database_path(file), note=terminal.note) as store:
+        copied = copy_runs(store, store.runs(word), location, terminal.note)
+    terminal.result(transferred(copied.added, copied.updated, len(copied.known), "Imported"))
     return 0

@@ -11,9 +11,10 @@ from ..config.build import Config, S, build_config
 from ..config.merging import declared_options
 from ..config.settings import Settings
 from ..config.unknown import unknown_option
+from ..files.output import check_writable
 from ..report.terminal import Terminal
 from ..run.attempts import noted_if_refused
-from .arguments import JSON_HELP, Parser, check_writable, write_json
+from .arguments import JSON_HELP, Parser, write_json
 from .plugin_flags import choosing_flags
 
 if TYPE_CHECKING:

@@ -32,10 +32,14 @@ def parser(chosen: Mapping[str, Any], *, with_built_ins: bool = False) -> Parser
     return made
 
 
-def read(words: Sequence[str]) -> dict[str, Any]:
+def chosen_plugins(words: Sequence[str]) -> dict[str, Any]:
     names = ["api", "scenario", "classes", "dataset", "dataset_path", "prompt", "plugin", "visualizer"]
     columns = ["--prompt-column", "--encoding", "--time-column", "--input-column", "--output-column"]
-    chosen = chosen_by(choosing_flags(words, PerfSettings, names, *columns), PerfSettings)
+    return chosen_by(choosing_flags(words, PerfSettings, names, *columns), PerfSettings)
+
+
+def read(words: Sequence[str]) -> dict[str, Any]:
+    chosen = chosen_plugins(words)
     return measuring.read(parser(chosen, with_built_ins=measuring.wants_help(words)), words, PerfSettings, chosen)
 
 

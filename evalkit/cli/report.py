@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 
+from ..config.gate import Criteria
 from ..config.results import database_path
 from ..errors import EvalkitError
+from ..files.output import check_writable, replacing
 from ..report.terminal import Terminal
-from .arguments import Parser, check_writable, replacing
+from .arguments import Parser
 
 
 def parser() -> Parser:
@@ -25,24 +27,22 @@ def run(words: Sequence[str], terminal: Terminal) -> int:
     check_writable(given["output"], "--output")
 
     from ..report import page
-    from ..results import selection
-    from ..store.store import Store
+    from ..results.comparing import compare_selected
+    from ..results.selection import Finder, server_series
 
-    groups, comparisons = {}, []
-    with Store(database_path(given["db"]), note=terminal.note) as store:
-        sides = {which: selection.load_data(store, which) for which in dict.fromkeys(given["runs"] or ["latest"])}
-        for which, stored in sides.items():
-            server = {item.run.id: selection.server_series(store, item.run.id) for item in stored}
-            label = f"run {which}" if which.isdigit() else which
-            groups[which] = page.Group(label, stored, selection.load_search(store, which), server)
-        first, *others = groups
-        for which in others:
-            label = f"{groups[which].label} against {groups[first].label}"
-            try:
-                comparisons.append((label, selection.compare_named(store, sides, first, which)))
-            except EvalkitError as error:
-                terminal.message(f"No comparison of {label}. {error}")
+    finder = Finder(database_path(given["db"]), terminal.note)
+    selections = [finder.select(which) for which in dict.fromkeys(given["runs"] or ["latest"])]
+    groups, comparisons = [], []
+    for chosen in selections:
+        server = {run_id: server_series(chosen.store, run_id) for run_id in chosen.ids}
+        groups.append(page.Group(chosen.label, chosen.data, chosen.search(), server))
+    for chosen in selections[1:]:
+        label = f"{chosen.label} against {selections[0].label}"
+        try:
+            comparisons.append((label, compare_selected(selections[0], chosen, Criteria())))
+        except EvalkitError as error:
+            terminal.message(f"No comparison of {label}. {error}")
     with replacing(given["output"]) as path:
-        path.write_text(terminal.redactor.text(page.render(list(groups.values()), comparisons)), encoding="utf-8")
+        path.write_text(terminal.redactor.text(page.render(groups, comparisons)), encoding="utf-8")
     terminal.message(f"Wrote {given['output']}.")
     return 0

@@ -61,12 +61,16 @@ def run(words: Sequence[str], terminal: Terminal) -> int:
     flags = _Flags.build(given)
 
     from ..report import tables
+    from ..results.selection import Finder
     from ..results.summaries import summaries_of
     from ..store.liveness import require_over
-    from ..store.store import Store
 
-    with Store(database_path(given["db"]), note=terminal.note) as store:
-        named = {row.id for which in given["runs"] for row in store.runs(which)}
+    finder = Finder(database_path(given["db"]), terminal.note)
+    selections = [finder.select_all(which) for which in given["runs"]]
+    if len({chosen.store.name for chosen in selections}) > 1:
+        raise EvalkitError("Ids belong to their database, so list one database at a time.")
+    named = {run_id for chosen in selections for run_id in chosen.ids}
+    with selections[0].store if selections else finder.store as store:
         listed = [row for row in store.runs() if (not named or row.id in named) and flags.admit(row)]
         if not listed:
             terminal.message("No run matches.")

@@ -4,15 +4,14 @@ from collections.abc import Sequence
 
 from ..config.results import database_path
 from ..errors import EvalkitError
+from ..files.output import check_writable
 from ..report.terminal import Terminal
-from .arguments import Parser, check_writable, write_json
+from .arguments import RUNS_HELP, Parser, write_json
 
 
 def parser() -> Parser:
     made = Parser("show", "Show a stored run's results, or the settings that repeat it.", "[RUN] [OPTIONS]")
-    made.add_argument(
-        "run", nargs="?", default="latest", metavar="RUN", help="An id, a --name, or latest (the default)."
-    )
+    made.add_argument("run", nargs="?", default="latest", metavar="RUN", help=f"{RUNS_HELP} Default: latest.")
     made.add_argument("--config", action="store_true", help="Print a file for --config of perf or eval instead.")
     made.add_argument("--wrong", action="store_true", help="List an eval's misses, with their prompts and replies.")
     made.add_json()
@@ -25,23 +24,23 @@ def run(words: Sequence[str], terminal: Terminal) -> int:
     check_writable(given["json"])
 
     from ..report import scores, tables
-    from ..results import export, selection
-    from ..store.store import Store
+    from ..results import export
+    from ..results.selection import Finder
 
-    with Store(database_path(given["db"]), note=terminal.note) as store:
-        if doubt := selection.superseded(store, given["run"]):
-            terminal.note(doubt)
-        if given["config"]:
-            write_json(selection.load_config(store, given["run"]), given["json"] or "-")
-            return 0
-        runs = selection.load(store, given["run"])
-        text, document = tables.summary(runs, runs.search, runs.under_load), runs.to_dict()
-        if given["wrong"]:
-            if not any(run.accuracy for run in runs):
-                raise EvalkitError(f"Run {runs[0].id} is not an eval, so it has no misses. Leave out --wrong.")
-            scored = export.score_rows(store, [run.id for run in runs])
-            document["wrong"] = [row for row in scored if row["score"] < 1]
-            text = scores.misses(document["wrong"], len(scored))
+    chosen = Finder(database_path(given["db"]), terminal.note).select(given["run"])
+    if doubt := chosen.superseded():
+        terminal.note(doubt)
+    if given["config"]:
+        write_json(chosen.config(), given["json"] or "-")
+        return 0
+    runs = chosen.runs()
+    text, document = tables.summary(runs, runs.search, runs.under_load), runs.to_dict()
+    if given["wrong"]:
+        if not any(run.accuracy for run in runs):
+            raise EvalkitError(f"Run {runs[0].id} is not an eval, so it has no misses. Leave out --wrong.")
+        scored = export.score_rows(chosen.store, chosen.ids)
+        document["wrong"] = [row for row in scored if row["score"] < 1]
+        text = scores.misses(document["wrong"], len(scored))
     if given["json"] != "-":
         terminal.result(text)
     if given["json"]:

@@ -12,6 +12,7 @@ from .common import COUNT, TIME, refuse_together, require
 _load = partial(option, group="load")
 _slo = partial(option, group="SLOs")
 _client = partial(option, group="client", roles=("resumable",))
+USUAL_MAX_DURATION = 600.0
 _SLO_EXAMPLE = ', such as --slo "ttft<=300ms"'
 
 
@@ -141,6 +142,22 @@ class PerfLoadSettings(LoadSettings):
         minimum=0,
     )
     ramp_up: float = _load(0.0, "Rise to the load over this time, which is not measured.", minimum=0, **TIME)
+    precision: float | None = _load(
+        None,
+        "Go on until the main metrics are known this closely, such as 2%.",
+        metavar="FRACTION",
+        parse=fraction,
+        above=0,
+        maximum=50,
+        roles=("yields",),
+    )
+    max_duration: float | None = _load(
+        None,
+        "The longest that a run with --precision, or all of `ab`, may take. Default: 10m.",
+        above=0,
+        **TIME,
+        roles=("yields",),
+    )
     sweep: bool = _load(False, "Double the concurrency from one until throughput stops growing.", roles=("plan",))
 
     search: Literal["parallel", "rate", "speed"] | None = _slo(
@@ -152,6 +169,8 @@ class PerfLoadSettings(LoadSettings):
 
     def __post_init__(self) -> None:
         refuse_together(self, "sweep", "parallel", "rate", "search")
+        refuse_together(self, "precision", "search")
+        require(self, "precision", by=["max_duration"], example="; --duration sets the length of any other run")
         super().__post_init__()
         if self.search == "parallel" and self.rate:
             raise EvalkitError("--search parallel is a closed loop. Leave out --rate, or use --search rate.")
@@ -167,6 +186,18 @@ class PerfLoadSettings(LoadSettings):
     @property
     def open_loop(self) -> bool:
         return bool(self.rate) or self.search == "rate"
+
+    @property
+    def wanted_precision(self) -> float | None:
+        """A bare 2 is meant as a percentage."""
+        return self.precision / 100 if self.precision and self.precision >= 1 else self.precision
+
+    @property
+    def longest(self) -> float | None:
+        """The seconds after which a run stops sending."""
+        if self.precision is None:
+            return self.duration
+        return min(filter(None, [self.duration, self.max_duration]), default=USUAL_MAX_DURATION)
 
     @property
     def load_count(self) -> int:

@@ -7,6 +7,7 @@ from typing import Literal
 
 from ..errors import EvalkitError
 from ..plugin.options import Options, option
+from ..postgres_url import is_postgres
 
 DEFAULT_DB = "results/evalkit.db"
 
@@ -14,13 +15,25 @@ _results = partial(option, group="results")
 
 
 def database_path(given: "str | os.PathLike[str] | None") -> str:
+    """A file, or a PostgreSQL URL."""
     return os.path.expanduser(given or os.environ.get("EVALKIT_DB") or DEFAULT_DB)
+
+
+def local_database(given: "str | os.PathLike[str] | None") -> str:
+    """The file that a measuring command writes, where no fault of a network can lose a row."""
+    if given and is_postgres(os.fspath(given)):
+        raise EvalkitError(
+            "Measuring writes to a SQLite file. Leave out --db, and send the runs on afterwards with "
+            "`evalkit export --output postgresql://…`."
+        )
+    location = database_path(given)
+    return DEFAULT_DB if is_postgres(location) else location
 
 
 class ResultSettings(Options):
     db: str | None = _results(
         None,
-        f"The database. Default: $EVALKIT_DB, or {DEFAULT_DB}.",
+        f"The database: a file, or for stored runs a postgresql:// URL. Default: $EVALKIT_DB, or {DEFAULT_DB}.",
         metavar="PATH",
         roles=("resumable", "incidental", "local", "private"),
     )
@@ -42,6 +55,9 @@ class ResultSettings(Options):
         metavar="NAME",
         roles=("resumable", "incidental", "private"),
     )
+    junit: str | None = _results(
+        None, "Write the verdicts as JUnit's XML.", metavar="FILE", roles=("resumable", "incidental", "local", "yields")
+    )
     dry_run: bool = _results(
         False, "Show the plan, the first request and the tokens to spend. Send nothing.", roles=("resumable",)
     )
@@ -49,5 +65,6 @@ class ResultSettings(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        local_database(self.db)
         if self.name is not None and re.fullmatch(r"\d*|latest", self.name):
             raise EvalkitError(f"--name {self.name!r} would be read as a run's id. Choose a name with a letter in it.")

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..config.build import Config
 from ..config.layers import overlay, with_file
-from ..config.results import database_path
+from ..config.results import local_database
 from ..config.roles import named, without_role
 from ..config.settings import EvalSettings
 from ..config.stored import is_masked
@@ -37,9 +37,11 @@ class Earlier:
             raise EvalkitError("--resume and --rescore do not go together. Give one, and then the other.")
         values = with_file(given)
         which = str(values.pop(actions[0]))
-        with Store(database_path(values.get("db"))) as store:
+        with Store(local_database(values.get("db"))) as store:
             runs = store.runs(which)
             stored = store.invocation(runs[0].invocation_id).config or {}
+        if runs[0].invocation_id != runs[-1].invocation_id:
+            raise EvalkitError(f"{which} names several commands. Give one at a time.")
         if runs[0].kind != "eval":
             raise EvalkitError(f"Run {runs[0].id} is not an eval. `evalkit runs` lists the runs.")
         require_over(runs)

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from ..config.build import Config
-from ..config.results import database_path
+from ..config.results import local_database
 from ..config.settings import EvalSettings
 from ..config.stored import is_masked
 from ..errors import EvalkitError
@@ -18,7 +18,7 @@ from ..redact import MASK
 from ..report.terminal import Terminal
 from ..results import selection
 from ..results.runs import Runs
-from ..results.summaries import store_summary
+from ..results.summaries import store_summary, summaries_of
 from ..store.rows import RequestRow, ScoreRow
 from ..store.store import Store
 from ..workload.token_counter import TokenCounter
@@ -119,7 +119,7 @@ def rescore(config: Config[EvalSettings], earlier: Earlier, terminal: Terminal) 
         kept = {name: value for name, value in stored.items() if name not in task.declared()}
         return kept | {name: config.redacted[name] for name in task.changed()}
 
-    with Store(database_path(settings.db), note=terminal.note) as store:
+    with Store(local_database(settings.db), note=terminal.note) as store:
         run_ids = [run.id for run in store.runs_of(earlier.invocation_id)]
         rows = [pair for run_id in run_ids for pair in store.scored_requests(run_id)]
         scored, kept = _scored_again(config, earlier, rows, samples)
@@ -130,5 +130,5 @@ def rescore(config: Config[EvalSettings], earlier: Earlier, terminal: Terminal) 
         terminal.note(f"{changed:,} of {len(rows):,} scores changed, in run {', '.join(map(str, run_ids))}.")
         if kept:
             terminal.note(f"{kept:,} were left as they are, since their stored text has {MASK} for a secret.")
-        shown = [selection.load(store, run.id)[0] for run in earlier.runs]
+        shown = summaries_of(store, [store.runs(run.id)[0] for run in earlier.runs])
         return Runs(shown, under_load=selection.load_effect(store, shown), min_score=settings.min_score)

@@ -185,6 +185,14 @@ class Api(Plugin):
         """The most tokens in and out together, if the reply to `list_models` tells."""
         return None
 
+    def version_pages(self, target: Target) -> Sequence[Request]:
+        """Where a server may tell its version. They are tried in order."""
+        return ()
+
+    def server_version(self, body: bytes) -> str | None:
+        """From the reply to one of `version_pages`."""
+        return None
+
     def error_message(self, body: bytes) -> str:
         """The readable part of an HTTP error's body."""
         return body.decode(errors="replace")

@@ -54,3 +54,7 @@ def grid(rows: Sequence[Sequence[str]], left: Sequence[int] = (0,)) -> list[str]
 
 def plural(amount: int, noun: str) -> str:
     return f"1 {noun}" if amount == 1 else f"{amount:,} {noun}s"
+
+
+def tags_text(tags: dict[str, str]) -> str:
+    return " ".join(f"{key}={value}" for key, value in tags.items())

@@ -1,6 +1,7 @@
 """The matplotlib charts. Each stays small however many requests there are, and holds no text of a user's."""
 
 import io
+import time
 from collections.abc import Callable, Mapping, Sequence
 from itertools import cycle
 from typing import Any
@@ -13,9 +14,11 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from ..analysis import sweeps, timeline
 from ..analysis.changes import Comparison
 from ..analysis.gate import FAILURES
+from ..analysis.history import Series as OverTime
 from ..analysis.run import Run, Search, load_name
 from ..analysis.run_data import RunData
 from ..analysis.slo import Slo
+from .history import unit_of
 
 # Told apart with colour blindness, and legible on white and on black.
 _COLOURS = ("#2f7ed8", "#e08214", "#1a9e77", "#c660a8", "#8a7ad6", "#a6761d", "#56b4e9", "#888888")
@@ -233,6 +236,25 @@ def changes(comparison: Comparison) -> Figure:
         panel.plot(middle, place, "o", color=colour)
     panel.set_yticks(range(len(found)), [f"{name} ({verdict})" for name, *_, verdict in found], fontsize=9)
     panel.set(xlabel="change from the baseline (%)", ylim=(max(1, len(found)) - 0.4, -0.6))
+    return figure
+
+
+def history(series: OverTime) -> Figure:
+    """A panel for each metric, from zero, so that noise looks small."""
+    figure, panels = _figure(len(series.metrics), 1, 0.6 + 1.4 * len(series.metrics), sharex=True)
+    runs = [point.runs[0] for point in series.points]
+    for panel, metric in zip(panels, series.metrics, strict=True):
+        scale, unit = unit_of(metric)
+        values = np.array([point.values[metric] for point in series.points], float) * scale
+        panel.plot(values, "o-", color=_COLOURS[0], markersize=4)
+        for shift in (shift for shift in series.changes if shift.metric == metric):
+            colour = _RED if shift.verdict == "worse" else _COLOURS[2]
+            panel.axvline(runs.index(shift.run) - 0.5, color=colour, linestyle="--", linewidth=1)
+        panel.set_title(f"{metric} ({unit})", loc="left", fontsize=9)
+        panel.set_ylim(0, 1.15 * np.nanmax(values) or 1)
+    places = range(0, len(runs), -(-len(runs) // 12))
+    days = (time.strftime("%m-%d", time.localtime(series.points[place].started_at)) for place in places)
+    panels[-1].set_xticks(places, [f"run {runs[place]}\n{day}" for place, day in zip(places, days, strict=True)])
     return figure
 
 

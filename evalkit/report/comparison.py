@@ -7,22 +7,21 @@ from ..analysis.changes import Change, Comparison, LevelChanges
 from ..analysis.gate import FAILURES, SCORE
 from ..analysis.metrics import metric_of
 from ..analysis.run import load_name
+from ..analysis.verdicts import signed_percent
 from . import scores
 from .cells import clip, grid, number, plural
 from .terminal import wrap
 
 HEAD = ["Metric", "Baseline", "Candidate", "Change", "Interval", "Verdict"]
-_DRIFT = "From single runs, an interval does not cover drift between runs. For that, use --repeat 3 on both sides."
+_STAR = "* is gated. "
+_DRIFT = "From single runs, an interval does not cover drift between runs. For that, use `evalkit ab`, or --repeat 3."
+_PAIRED = "A change is the mean of those in each pair of blocks, so drift between blocks cancels."
 
 
 def title(level: LevelChanges) -> str:
     runs = (", ".join(map(str, ids)) for ids in (level.baseline_runs, level.candidate_runs))
     lengths = f", {level.input_tokens} tokens in and {level.output_tokens} out" if level.input_tokens else ""
     return f"{load_name(level)}{lengths}: run {next(runs)} against {next(runs)}"
-
-
-def _percent(fraction: float) -> str:
-    return f"{min(fraction, 99.99) * 100:+.{1 if abs(fraction) < 0.9995 else 0}f}"
 
 
 def _cells(name: str, change: Change, gated: bool) -> list[str]:
@@ -33,14 +32,18 @@ def _cells(name: str, change: Change, gated: bool) -> list[str]:
         f"{label}*" if gated else label,
         number(change.baseline, scale),
         number(change.candidate, scale),
-        "-" if change.change is None else _percent(change.change) + ("pt" if in_points else "%"),
-        "-" if change.low is None or change.high is None else f"{_percent(change.low)}..{_percent(change.high)}",
+        "-" if change.change is None else signed_percent(change.change) + ("pt" if in_points else "%"),
+        "-"
+        if change.low is None or change.high is None
+        else f"{signed_percent(change.low)}..{signed_percent(change.high)}",
         change.verdict or "-",
     ]
 
 
-def rows(comparison: Comparison, level: LevelChanges) -> list[list[str]]:
-    return [_cells(name, change, name in comparison.gated) for name, change in level.metrics.items()]
+def rows(comparison: Comparison, level: LevelChanges, gated: bool | None = None) -> list[list[str]]:
+    """Of all metrics, or of those that are `gated` or not."""
+    chosen = {name: own for name, own in level.metrics.items() if gated in (None, name in comparison.gated)}
+    return [_cells(name, change, name in comparison.gated) for name, change in chosen.items()]
 
 
 def level_notes(level: LevelChanges) -> list[str]:
@@ -54,28 +57,9 @@ def level_notes(level: LevelChanges) -> list[str]:
     return [*paired, *(f"{', '.join(names)}: {note}." for note, names in by_note.items())]
 
 
-def conclusion(comparison: Comparison) -> str:
-    if comparison.regressions:
-        return f"FAIL: regression in {', '.join(_largest_change(comparison, name) for name in comparison.regressions)}."
-    if comparison.blockers:
-        return f"The gate cannot pass. {' '.join(comparison.blockers)}"
-    verdicts = comparison.gated_verdicts()
-    worse = {name: None for level in comparison.levels for name, c in level.metrics.items() if c.verdict == "worse"}
-    aside = f" Worse, but not gated: {', '.join(worse)}." if worse else ""
-    if undecided := sum(verdict not in ("same", "better") for verdict in verdicts):
-        return f"Inconclusive: {undecided} of the {len(verdicts)} gated metrics may or may not be worse.{aside}"
-    return f"Pass: no regression in {plural(len(verdicts), 'gated metric')}.{aside}"
-
-
-def _largest_change(comparison: Comparison, name: str) -> str:
-    changes = (level.metrics[name] for level in comparison.levels if name in level.metrics)
-    largest = max((change.change or 0.0 for change in changes if change.verdict == "worse"), key=abs)
-    return f"{name} ({_percent(largest)}{'pt' if name in (FAILURES, SCORE) else '%'})"
-
-
 def notes(comparison: Comparison) -> list[str]:
     method = (
-        f"* is gated. The threshold is {comparison.threshold * 100:g}%. Intervals are at "
+        f"{_STAR}The threshold is {comparison.threshold * 100:g}%. Intervals are at "
         f"{comparison.confidence * 100:.4g}%, so that the gated ones hold together at 95%."
     )
     settings = [
@@ -83,19 +67,22 @@ def notes(comparison: Comparison) -> list[str]:
         for name, sides in comparison.settings.items()
     ]
     drift = [_DRIFT] if any(level.basis == "within_run" for level in comparison.levels) else []
+    drift += [_PAIRED] if any(level.basis == "paired" for level in comparison.levels) else []
     if SCORE in comparison.gated:
         method += " For the score, any drop that the paired test confirms is worse."
+    if SCORE in comparison.gated and comparison.strict:
+        method += f" --strict allows a drop of {comparison.max_drop * 100:g} points."
     if comparison.gated == [SCORE]:
         method += " To gate speed too, give --metric."
     return [method, *drift, *settings, *(f"Warning: {warning}" for warning in comparison.warnings)]
 
 
 def as_text(comparison: Comparison) -> str:
-    lines = []
+    lines = [wrap(comparison.message), "", wrap(f"{comparison.baseline} against {comparison.candidate}")]
     for level in comparison.levels:
         lines += [wrap(title(level)), *grid([HEAD, *rows(comparison, level)], left=(0, 5))]
         lines += [*(wrap(note, "  ", "") for note in level_notes(level)), ""]
-    return "\n".join([*lines, *(wrap(note, "  ", "") for note in notes(comparison)), "", wrap(conclusion(comparison))])
+    return "\n".join([*lines, *(wrap(note, "  ", "") for note in notes(comparison))])
 
 
 def _plain(text: str) -> str:
@@ -104,11 +91,22 @@ def _plain(text: str) -> str:
     return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;").replace("@", "@&#8203;")
 
 
+def _markdown_table(comparison: Comparison, level: LevelChanges, gated: bool) -> list[str]:
+    head = [HEAD[0], _plain(clip(comparison.baseline, 40)), _plain(clip(comparison.candidate, 40)), *HEAD[3:]]
+    lines = [_plain(title(level)), "", f"| {' | '.join(head)} |", "|---|--:|--:|--:|--:|---|"]
+    for name, *cells, verdict in rows(comparison, level, gated):
+        shown = " | ".join(map(_plain, [name.removesuffix("*"), *cells]))
+        lines.append(f"| {shown} | {'**worse**' if verdict == 'worse' else verdict} |")
+    return [*lines, ""]
+
+
 def as_markdown(comparison: Comparison) -> str:
-    lines = [f"**{_plain(conclusion(comparison))}**", ""]
+    """The verdict and the gated metrics, with the rest folded away."""
+    lines, folded = [f"**{_plain(comparison.message)}**", ""], []
     for level in comparison.levels:
-        lines += [f"#### {_plain(title(level))}", "", f"| {' | '.join(HEAD)} |", "|---|--:|--:|--:|--:|---|"]
-        for *cells, verdict in rows(comparison, level):
-            lines.append(f"| {' | '.join(map(_plain, cells))} | {'**worse**' if verdict == 'worse' else verdict} |")
-        lines += ["", *(f"- {_plain(note)}" for note in level_notes(level)), ""]
-    return "\n".join([*lines, *(f"{_plain(note)}\n" for note in notes(comparison))]).rstrip()
+        lines += _markdown_table(comparison, level, gated=True)
+        folded += _markdown_table(comparison, level, gated=False)
+        folded += [*(f"- {_plain(note)}" for note in level_notes(level)), ""]
+    folded += [f"{_plain(note.removeprefix(_STAR))}\n" for note in notes(comparison)]
+    warned = f", and {plural(len(comparison.warnings), 'warning')}" if comparison.warnings else ""
+    return "\n".join([*lines, f"<details><summary>Other metrics{warned}</summary>", "", *folded, "</details>"])

@@ -12,10 +12,11 @@ from markupsafe import Markup
 
 from ..analysis import sweeps
 from ..analysis.changes import Comparison
+from ..analysis.history import History
 from ..analysis.run import Run, Search, load_name
 from ..analysis.run_data import RunData
 from ..analysis.under_load import under_load
-from . import charts, scores, tables
+from . import charts, history, scores, tables
 from . import comparison as compared
 from .cells import number
 from .terminal import harmless
@@ -111,8 +112,9 @@ def _detailed(groups: Sequence[Group]) -> set[int]:
     return {run.id for run in sorted(runs, key=lambda run: (run.id in marked, run.id))[-_MOST_DETAILED:]}
 
 
-def render(groups: Sequence[Group], comparisons: Sequence[tuple[str, Comparison]]) -> str:
+def _template(name: str) -> jinja2.Template:
     jinja = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -125,8 +127,16 @@ def render(groups: Sequence[Group], comparisons: Sequence[tuple[str, Comparison]
         "date": lambda moment: f"{datetime.fromtimestamp(moment, UTC):%Y-%m-%d %H:%M} UTC",
     }
     jinja.filters.update(filters)
+    return jinja.get_template(name)
+
+
+def render_history(found: History) -> str:
+    return _template("history.html").render(history=found, words=history, charts=charts)
+
+
+def render(groups: Sequence[Group], comparisons: Sequence[tuple[str, Comparison]]) -> str:
     stored = [item for group in groups for item in group.stored]
-    return jinja.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8")).render(
+    return _template("page.html").render(
         groups=groups,
         comparisons=comparisons,
         stored=stored,

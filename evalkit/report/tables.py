@@ -8,9 +8,20 @@ from typing import Any
 from ..analysis import sweeps
 from ..analysis.changes import UnderLoad
 from ..analysis.metrics import Metric
-from ..analysis.run import PERCENTILES, SUMMARIZED, ClassResult, Group, Run, Search, Statistics, Throughput, load_name
+from ..analysis.run import (
+    PERCENTILES,
+    SUMMARIZED,
+    ClassResult,
+    Group,
+    Precision,
+    Run,
+    Search,
+    Statistics,
+    Throughput,
+    load_name,
+)
 from . import scores, slo_verdict
-from .cells import clip, count, grid, number, percent
+from .cells import clip, count, grid, number, percent, plural, tags_text
 from .terminal import wrap
 
 _LABEL, _MOST_GROUPS = 13, 30
@@ -40,8 +51,16 @@ def _rates(rates: Throughput) -> str:
     return f"{number(rates.requests)} requests/s, {tokens}"
 
 
+def _precision(precision: Precision) -> str:
+    asked = f"{precision.target * 100:g}%"
+    if precision.widest is None:
+        return f"{asked} is not reached: there are too few requests for an interval"
+    reaches = ", ".join(f"{name} ±{own.high / own.value - 1:.1%}" for name, own in precision.intervals.items())
+    return f"{asked} is {'reached' if precision.reached else 'not reached'}, with 95% confidence: {reaches}"
+
+
 def overview(run: Run) -> list[tuple[str, str]]:
-    counts = run.requests
+    counts, version = run.requests, run.versions.get("server")
     outcome = f"{counts.ok:,} ok, {counts.failed:,} failed ({counts.failed / max(1, counts.sent):.1%})"
     if counts.cancelled:
         outcome += f", {counts.cancelled:,} cancelled"
@@ -52,7 +71,7 @@ def overview(run: Run) -> list[tuple[str, str]]:
     if run.warmup_requests:
         outcome += f", after {run.warmup_requests:,} for warm-up"
     lines = [
-        ("Target", f"{clip(run.model, 200)} at {run.url}"),
+        ("Target", f"{clip(run.model, 200)} at {run.url}{f', version {version}' if version else ''}"),
         ("Load", f"{_load(run)}; {workload(run)}"),
         *(scores.overview(run.accuracy, run.id) if run.accuracy else ()),
         ("Requests", outcome),
@@ -90,6 +109,8 @@ def overview(run: Run) -> list[tuple[str, str]]:
         lines.append(("Server", ", ".join(shown) or "every sample was zero"))
     if run.peak_gpu_memory:
         lines.append(("GPU memory", f"{number(run.peak_gpu_memory / 2**30)} GiB at its peak, cache included"))
+    if run.precision:
+        lines.append(("Precision", _precision(run.precision)))
     if run.slo:
         lines.append(("SLO", slo_verdict.verdict(run)))
         lines.append(("Goodput", "unknown" if run.goodput is None else f"{number(run.goodput)} requests/s"))
@@ -274,7 +295,11 @@ def listing(runs: Sequence[Run]) -> str:
             _median(run.ttft),
             percent(run.accuracy.score if run.accuracy else None),
         ])  # fmt: skip
-    return "\n".join(grid([row if scored else row[:-1] for row in rows], left=(1, 2, 3)))
+    head, *lines = grid([row if scored else row[:-1] for row in rows], left=(1, 2, 3))
+    if not any(run.tags for run in runs):
+        return "\n".join([head, *lines])
+    tags = (clip(tags_text(run.tags), 200) if run.tags else "" for run in runs)
+    return "\n".join(f"{line}  {own}".rstrip() for line, own in zip([head, *lines], ["Tags", *tags], strict=True))
 
 
 def plan(planned: Mapping[str, Any]) -> str:
@@ -290,3 +315,13 @@ def plan(planned: Mapping[str, Any]) -> str:
         lines.append("That is the first step; the later ones depend on the results.")
     lines += ["", f"{request['method']} {request['url']}", *(f"{k}: {v}" for k, v in request["headers"].items())]
     return "\n".join([*lines, "", json.dumps(request["body"], indent=2, ensure_ascii=False)])
+
+
+def transferred(added: Sequence[int], updated: Sequence[int], known: int, verb: str, place: str = "") -> str:
+    ids = f": {', '.join(map(str, added))}" if added else ""
+    sentences = [f"{verb} {plural(len(added), 'run')}{place}{ids}."]
+    if updated:
+        sentences.append(f"Brought up to date: run {', '.join(map(str, updated))}.")
+    if known:
+        sentences.append(f"{known} had been imported before.")
+    return " ".join(sentences)

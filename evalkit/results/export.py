@@ -74,7 +74,7 @@ def format_of(path: str, named: str | None) -> str:
             if path == "-":
                 raise EvalkitError("Parquet needs a file. Name one with --output.")
         return found
-    raise EvalkitError(f"{path} does not end in .csv, .jsonl or .parquet. Rename it, or give --format.")
+    raise EvalkitError(f"{path} does not end in .csv, .jsonl, .parquet or .db. Rename it, or give --format.")
 
 
 def _flat(value: Any) -> Any:

@@ -1,43 +1,59 @@
 """`Results`: a database as pandas frames, comparisons and charts."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ..analysis.changes import Comparison
+from ..analysis.history import History
+from ..config.gate import Criteria
 from ..config.results import database_path
 from ..errors import need
+from ..store.rows import RunRow
 from ..store.store import Store
-from . import export, selection
+from . import export
+from .comparing import compare_selected, history_of
 from .runs import Runs
-from .selection import Which
-from .summaries import summaries_of
+from .selection import Finder, Which, server_series
+from .summaries import data_of, summaries_of
 
 
 class Results:
-    """A store. `run` is an id, or the name of an invocation, or `latest`."""
+    """A database. `run` is an id, a name, `latest`, or any other word that the commands take for runs."""
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
-        self._store = Store(database_path(path))  # a reader holds no connection between calls
-        self.path = self._store.path
+        self._finder = Finder(database_path(path))  # a reader holds no connection between calls
+        self.path = self._finder.store.path or self._finder.store.name
 
     def __repr__(self) -> str:
         return f"evalkit.open_results({str(self.path)!r})"
 
     def show(self, run: Which = "latest") -> Runs:
-        return selection.load(self._store, run)
+        return self._finder.select(run).runs()
 
-    def compare(self, baseline: Which, candidate: Which, *, threshold: float = 0.05, metric: Any = ()) -> Comparison:
-        sides = {str(which): selection.load_data(self._store, which) for which in (baseline, candidate)}
-        gated = [metric] if isinstance(metric, str) else metric
-        return selection.compare_named(self._store, sides, str(baseline), str(candidate), threshold, gated)
+    def compare(
+        self,
+        baseline: Which,
+        candidate: Which,
+        *,
+        threshold: float = 0.05,
+        metric: Any = (),
+        strict: bool = False,
+        max_drop: float = 2.0,
+    ) -> Comparison:
+        criteria = Criteria(threshold, _names(metric), strict, max_drop / 100)
+        return compare_selected(self._finder.select(baseline), self._finder.select(candidate), criteria)
+
+    def history(self, name: Which, *, threshold: float = 0.05, metric: Any = ()) -> History:
+        return history_of(self._finder.select(name, every=True), Criteria(threshold, _names(metric)))
 
     # Frames. Without `run`, they cover every run.
 
     def runs(self, run: Which | None = None) -> Any:
         """A row for each run, with columns such as `ttft.p50`."""
-        rows = list(map(export.run_row, summaries_of(self._store, self._store.runs(run))))
+        rows = list(map(export.run_row, summaries_of(*self._chosen(run))))
         frame = need("pandas", "notebooks").DataFrame(rows)
         return (
             frame.assign(started_at=need("pandas", "notebooks").to_datetime(frame.started_at, unit="s"))
@@ -48,20 +64,21 @@ class Results:
     def requests(self, run: Which | None = None) -> Any:
         """A row for each request, the warm-up and failures included."""
         names = [name for name in export.REQUEST_TYPES if name != "inter_token_latencies"]
-        rows = export.request_rows(self._store, self._ids(run))
+        rows = export.request_rows(*self._ids(run))
         frame = need("pandas", "notebooks").DataFrame(([row[name] for name in names] for row in rows), columns=names)
         return frame.astype({name: float for name, kind in export.REQUEST_TYPES.items() if kind is float})
 
     def scores(self, run: Which | None = None) -> Any:
         """A row for each sample that an eval scored, with its prompt and reply."""
-        rows = export.score_rows(self._store, self._ids(run))
+        rows = export.score_rows(*self._ids(run))
         return need("pandas", "notebooks").DataFrame(rows, columns=export.SCORE_COLUMNS)
 
     def gaps(self, run: Which | None = None) -> Any:
         """A row for each gap that the statistics cover: `run_id`, `seq`, `position` in the reply, `itl`."""
         pandas, frames = need("pandas", "notebooks"), []
-        for run_id in self._ids(run):
-            ok = selection.load_data(self._store, run_id)[0].rows.ok
+        store, ids = self._ids(run)
+        for run_id in ids:
+            ok = data_of(store, run_id).rows.ok
             sizes = ok.gap_counts()
             position = np.arange(sizes.sum()) - np.repeat(sizes.cumsum() - sizes, sizes)
             columns = {"run_id": run_id, "seq": np.repeat(ok["seq"].astype(int), sizes), "position": position}
@@ -70,8 +87,15 @@ class Results:
             frames or [pandas.DataFrame(columns=["run_id", "seq", "position", "itl"])], ignore_index=True
         )
 
-    def _ids(self, run: Which | None) -> list[int]:
-        return [row.id for row in self._store.runs(run)]
+    def _chosen(self, run: Which | None) -> tuple[Store, Sequence[RunRow]]:
+        if run is None:
+            return self._finder.store, self._finder.store.runs()
+        chosen = self._finder.select_all(run)
+        return chosen.store, chosen.rows
+
+    def _ids(self, run: Which | None) -> tuple[Store, list[int]]:
+        store, rows = self._chosen(run)
+        return store, [row.id for row in rows]
 
     # The report's charts. Where one run is drawn and `run` names several, it is the last.
 
@@ -82,19 +106,26 @@ class Results:
         return _charts().accuracy([run for which in runs or ["latest"] for run in self.show(which)])
 
     def plot_distributions(self, *runs: Which) -> Any:
-        return _charts().distributions(
-            [s for which in runs or ["latest"] for s in selection.load_data(self._store, which)]
-        )
+        return _charts().distributions([s for which in runs or ["latest"] for s in self._finder.select(which).data])
 
     def plot_requests(self, run: Which = "latest") -> Any:
-        return _charts().requests(selection.load_data(self._store, self._ids(run)[-1])[0])
+        chosen = self._finder.select(run)
+        return _charts().requests(data_of(chosen.store, chosen.ids[-1]))
 
     def plot_over_time(self, run: Which = "latest") -> Any:
-        (stored,) = selection.load_data(self._store, self._ids(run)[-1])
-        return _charts().over_time(stored, selection.server_series(self._store, stored.run.id))
+        chosen = self._finder.select(run)
+        return _charts().over_time(data_of(chosen.store, chosen.ids[-1]), server_series(chosen.store, chosen.ids[-1]))
 
     def plot_comparison(self, baseline: Which, candidate: Which) -> Any:
         return _charts().changes(self.compare(baseline, candidate))
+
+    def plot_history(self, name: Which) -> Any:
+        """Of the load that has the most commands."""
+        return _charts().history(max(self.history(name).series, key=lambda series: len(series.points)))
+
+
+def _names(metric: Any) -> Sequence[str]:
+    return [metric] if isinstance(metric, str) else list(metric)
 
 
 def _charts() -> Any:

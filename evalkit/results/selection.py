@@ -1,35 +1,139 @@
-"""The stored runs that a word names: an id, the name of an invocation, or `latest`."""
+"""The stored runs that a word names, in the usual database or in a file of its own."""
 
+import os
+import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import msgspec
 
-from ..analysis.changes import Comparison, UnderLoad
-from ..analysis.compare import compare
+from ..analysis.changes import UnderLoad
 from ..analysis.run import Run, Search
 from ..analysis.run_data import RunData
 from ..analysis.under_load import under_load
-from ..config.roles import named, without_role
+from ..config.roles import without_role
+from ..errors import EvalkitError
+from ..postgres_url import is_postgres
+from ..store.names import is_id
+from ..store.rows import RunRow
 from ..store.store import Store
 from .runs import Runs
 from .summaries import data_of, summaries_of
 
-Which = str | int
+Which = str | int | os.PathLike[str]
+_IN_A_FILE = re.compile(r"(.+?\.(?:db|sqlite3?))(?::(.+))?", re.DOTALL | re.IGNORECASE)
 
 
-def _is_id(which: Which) -> bool:
-    return str(which).isdigit()
+@dataclass(frozen=True)
+class Selection:
+    store: Store
+    rows: Sequence[RunRow]
+    word: str  # within that store
+    label: str  # for people
+
+    @cached_property
+    def _is_one_command(self) -> bool:
+        """Whether these are all the runs of one command, and not picked from it."""
+        return not is_id(self.word) and self.ids == [run.id for run in self.store.runs_of(self.rows[0].invocation_id)]
+
+    @property
+    def ids(self) -> list[int]:
+        return [run.id for run in self.rows]
+
+    @cached_property
+    def data(self) -> list[RunData]:
+        return [data_of(self.store, run.id) for run in self.rows]
+
+    def runs(self) -> Runs:
+        runs = summaries_of(self.store, self.rows)
+        of_one = len({run.invocation_id for run in runs}) == 1
+        return Runs(runs, search=self.search(), under_load=load_effect(self.store, runs) if of_one else None)
+
+    def search(self) -> Search | None:
+        search = self.store.invocation(self.rows[0].invocation_id).search if self._is_one_command else None
+        return msgspec.convert(search, Search) if search else None
+
+    def config(self) -> dict[str, Any]:
+        """The options that repeat a run or a command."""
+        run = self.rows[0]
+        config = self.store.invocation(run.invocation_id).config if self._is_one_command else run.config
+        return without_role(without_marks(config or {}), "local")
+
+    def superseded(self) -> str | None:
+        """A warning if a name, or `latest`, stands for older runs because its last command made none."""
+        word, run = self.word.removesuffix("~0"), self.rows[-1]
+        if word not in ("latest", run.name):
+            return None
+        later = self.store.later_invocation(None if word == "latest" else word, run.invocation_id)
+        if later is None:
+            return None
+        when = time.strftime("%Y-%m-%d %H:%M", time.localtime(later.started_at))
+        return f"{word} is an older run ({run.id}): the command of {when} made none. Run it again, or give a run's id."
+
+    def missing_repeats(self) -> str | None:
+        """A blocker if the command died between two repeats, each of which is complete."""
+        planned = self.config().get("repeat", 1)
+        if (made := sum(run.step == self.rows[-1].step for run in self.rows)) >= planned:
+            return None
+        return f"{self.word} stopped after {made} of its {planned} repeats. Run it again."
 
 
-def load(store: Store, which: Which) -> Runs:
-    runs = summaries_of(store, store.runs(which))
-    return Runs(runs, search=load_search(store, which), under_load=load_effect(store, runs))
+def without_marks(config: dict[str, Any]) -> dict[str, Any]:
+    """A run's config also says how it was measured, which is no option."""
+    return {name: value for name, value in config.items() if name != "interleaved"}
 
 
-def load_data(store: Store, which: Which) -> list[RunData]:
-    return [data_of(store, run.id) for run in store.runs(which)]
+def split_file(word: str) -> tuple[str, str | None] | None:
+    """`FILE.db:NAME` as its two parts."""
+    match = _IN_A_FILE.fullmatch(word)
+    return (match[1], match[2]) if match else None
+
+
+class Finder:
+    """The usual database is opened only if a word needs it."""
+
+    def __init__(self, location: str, note: Callable[[str], None] = lambda _: None) -> None:
+        self._location, self._note = location, note
+
+    @cached_property
+    def store(self) -> Store:
+        return Store(self._location, note=self._note)
+
+    def select(self, which: Which, *, every: bool = False) -> Selection:
+        """Of the latest command that the word fits, or of `every` one."""
+        given = os.fspath(which) if isinstance(which, os.PathLike) else str(which)
+        if file := self.file_in(given):
+            store, word = Store(os.path.expanduser(file[0]), note=self._note), file[1] or "latest"
+        else:
+            store, word = self.store, given
+        rows = store.runs(word, every=every)
+        label = f"run {given}" if is_id(given) else given
+        if rows[0].name and not every and (is_id(given) or given.startswith("latest")):
+            label = f"{rows[0].name} ({label})"
+        return Selection(store, rows, word, label)
+
+    def select_all(self, which: Which) -> Selection:
+        """As `select`, but a file without a name stands for all of its runs."""
+        file = self.file_in(str(which))
+        return self.select(which, every=bool(file and not file[1]))
+
+    def file_in(self, word: str) -> tuple[str, str | None] | None:
+        """The file that a word names, and the word within it."""
+        if is_postgres(word) or not (found := split_file(word)):
+            return None
+        if is_postgres(self._location) or os.path.exists(self._location):
+            with suppress(EvalkitError):
+                if any(self.store.has_name(name) for name in {word, word.partition("~")[0]}):
+                    return None
+        if os.path.isfile(os.path.expanduser(found[0])):
+            return found
+        if word.startswith("tag:"):
+            return None
+        raise EvalkitError(f"There is no run or file {found[0]!r}. `evalkit export --output` writes such a file.")
 
 
 def load_effect(store: Store, runs: Sequence[Run]) -> UnderLoad | None:
@@ -38,60 +142,8 @@ def load_effect(store: Store, runs: Sequence[Run]) -> UnderLoad | None:
     return under_load([(run, store.scores(run.id)) for run in runs])
 
 
-def load_search(store: Store, which: Which) -> Search | None:
-    if _is_id(which):
-        return None
-    search = store.invocation(store.runs(which)[0].invocation_id).search
-    return msgspec.convert(search, Search) if search else None
-
-
-def load_config(store: Store, which: Which) -> dict[str, Any]:
-    """The options that repeat a run or an invocation."""
-    run = store.runs(which)[0]
-    config = run.config if _is_id(which) else store.invocation(run.invocation_id).config
-    return without_role(config or {}, "local")
-
-
 def server_series(store: Store, run_id: int) -> dict[str, list[tuple[float, float]]]:
     series: dict[str, list[tuple[float, float]]] = {}
     for sample in store.server_samples(run_id):
         series.setdefault(sample.metric, []).append((sample.time, sample.value))
     return series
-
-
-def superseded(store: Store, which: Which) -> str | None:
-    """A warning if a name, or `latest`, stands for older runs because its last command made none."""
-    if _is_id(which):
-        return None
-    run = store.runs(which)[0]
-    later = store.later_invocation(None if which == "latest" else str(which), run.invocation_id)
-    if later is None:
-        return None
-    when = time.strftime("%Y-%m-%d %H:%M", time.localtime(later.started_at))
-    return f"{which} is an older run ({run.id}): the command of {when} made none. Run it again, or give a run's id."
-
-
-def _missing_repeats(store: Store, which: Which, runs: Sequence[RunData]) -> str | None:
-    """A blocker if the command died between two repeats, each of which is complete."""
-    planned = load_config(store, which).get("repeat", 1)
-    if (made := sum(data.run.step == runs[-1].run.step for data in runs)) >= planned:
-        return None
-    return f"{which} stopped after {made} of its {planned} repeats. Run it again."
-
-
-def compare_named(
-    store: Store,
-    sides: Mapping[str, Sequence[RunData]],
-    baseline: str,
-    candidate: str,
-    threshold: float = 0.05,
-    gated: Sequence[str] = (),
-) -> Comparison:
-    """Compares the runs that two words name. `sides` has the runs for each word."""
-    doubts = [superseded(store, baseline), superseded(store, candidate)]
-    doubts.append(_missing_repeats(store, candidate, sides[candidate]))
-    # Two searches try different loads. What matters is that the candidate's ended, and at no lower an answer.
-    before, after = load_search(store, baseline), load_search(store, candidate)
-    as_good = bool(before and after and after.limit and (after.best or 0) >= (before.best or 0) * (1 - threshold))
-    blockers = list(filter(None, doubts))
-    return compare(sides[baseline], sides[candidate], threshold, gated, blockers, not as_good, named("incidental"))

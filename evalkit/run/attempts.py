@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from ..config.layers import with_file
-from ..config.results import database_path
+from ..config.results import local_database
 from ..errors import EvalkitError
 from ..redact import Redactor
 
@@ -30,7 +30,7 @@ def _readable(given: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _note(given: Mapping[str, Any], redactor: Redactor) -> None:
-    path = database_path(given.get("db"))
+    path = local_database(given.get("db"))
     starts_runs = not any(given.get(name) for name in ("dry_run", "resume", "rescore"))
     if given.get("name") and starts_runs and os.path.isfile(path):
         from ..store.store import Store

@@ -18,6 +18,7 @@ from ..workload.inputs import SYNTHETIC_OUTPUT, Inputs
 from ..workload.mix import ClassWorkload, MixedWorkload
 from ..workload.source import DatasetSource, dataset_of
 from ..workload.token_counter import TokenCounter
+from ..workload.twins import Twin
 from .identity import asked_of
 from .preparation import probed_workloads, unprobed_workloads
 
@@ -34,11 +35,13 @@ def traffic_of(settings: PerfSettings, dataset: Dataset) -> Traffic:
 
 
 def dataset_workloads(
-    config: Config[PerfSettings], dataset: Dataset, target: TargetServer, note: Note, place: int = 0
+    config: Config[PerfSettings], dataset: Dataset, target: TargetServer, note: Note, twin: Twin | None, place: int = 0
 ) -> list[DatasetWorkload]:
     """One for each length, probed unless this is a dry run. `place` is that of a class, whose draws are its own."""
     settings = config.settings
     seeds = (_SHAPE_SEED, secrets.randbits(62)) if settings.seed is None else (settings.seed, settings.seed)
+    if twin:
+        seeds = seeds[0], (twin.text_seed if settings.seed is None else settings.seed) + twin.side * dataset.synthetic
     shape_seed, text_seed = (seed + 1_000_003 * place for seed in seeds)
 
     def make(counter: TokenCounter) -> tuple[Inputs, list[DatasetWorkload]]:
@@ -48,6 +51,7 @@ def dataset_workloads(
         elif dataset.synthetic:
             inputs.default_output = SYNTHETIC_OUTPUT
         source = DatasetSource(dataset, settings, inputs, config.redactor)
+        source.twin = twin
         return inputs, [DatasetWorkload(source, lengths, source.speeds[0]) for lengths in settings.lengths]
 
     if settings.dry_run:
@@ -64,7 +68,7 @@ def dataset_workloads(
     return workloads
 
 
-def mixed_workload(config: Config[PerfSettings], target: TargetServer, note: Note) -> MixedWorkload:
+def mixed_workload(config: Config[PerfSettings], target: TargetServer, note: Note, twin: Twin | None) -> MixedWorkload:
     """Each class is probed as a run of its own would be."""
     classes = {}
     for place, (name, traffic_class) in enumerate(config.classes.items()):
@@ -72,11 +76,12 @@ def mixed_workload(config: Config[PerfSettings], target: TargetServer, note: Not
         with blamed_on(name):
             dataset = dataset_of(settings, own.dataset)
             reached = target.for_class(settings, own.api, traffic_of(settings, dataset))
-            (workload,) = dataset_workloads(own, dataset, reached, note, place)
+            (workload,) = dataset_workloads(own, dataset, reached, note, twin, place)
             if workload.source.times or len(workload.source.speeds) > 1:
                 raise EvalkitError("Weights divide the arrivals, so a class has no times or speeds of its own.")
         if not (settings.model or settings.model_mix):
             target.model = reached.model
+        target.version = target.version or reached.version
         forced = reached.api_target().force_length
         api_options = None if own.api.changed() == config.api.changed() else own.api.changed()
         classes[name] = ClassWorkload(

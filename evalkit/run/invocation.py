@@ -6,10 +6,12 @@ from contextlib import contextmanager, suppress
 
 from ..analysis.run import Search
 from ..config.build import Config
-from ..config.results import database_path
+from ..config.results import database_path, local_database
 from ..config.settings import Settings
 from ..errors import EvalkitError
+from ..files.output import check_writable
 from ..load.schedule import Load
+from ..postgres_url import is_postgres
 from ..report.terminal import Terminal
 from ..results.runs import Runs
 from ..store.store import Store
@@ -26,7 +28,10 @@ def invocation(
 ) -> Iterator[Runner]:
     """Opens an invocation, and yields its runner. `earlier_id` is that of a stored one to add to."""
     settings = config.settings
-    with Signals() as signals, Store(database_path(settings.db), create=True, note=terminal.note) as store:
+    check_writable(settings.junit, "--junit")
+    with Signals() as signals, Store(local_database(settings.db), create=True, note=terminal.note) as store:
+        if is_postgres(database_path(settings.db)):
+            terminal.note(f"EVALKIT_DB is PostgreSQL, so the runs go to {store.name}. `evalkit import` sends them on.")
         # Stored before anything can fail, so that a gate knows of a command that made no run.
         invocation_id = earlier_id or store.add_invocation(config.redacted)
         with worker_pool(settings.ray) as pool, Trackers(config.trackers, store, terminal) as trackers:
@@ -39,13 +44,19 @@ def invocation(
 
 
 def carry_out(
-    runner: Runner, planner: Planner[Search | None], model: str | None, min_score: float | None = None
+    runner: Runner,
+    planner: Planner[Search | None],
+    model: str | None,
+    min_score: float | None = None,
+    in_blocks: bool = False,
 ) -> Runs:
     """Follow the planner, with the trackers told of all that it does."""
     config, store = runner.config, runner.store
     name = config.settings.name or f"{model}_{time.strftime('%Y%m%d_%H%M%S')}"
     runner.trackers.start(name, {"model": model, **config.redacted})
     search = runner.follow(planner)
+    for run in runner.runs if in_blocks else ():  # only now are they whole
+        runner.trackers.add(run)
     if search:
         with suppress(EvalkitError):  # a full disk has been reported
             store.set_search(runner.invocation_id, search.to_dict())
@@ -55,4 +66,9 @@ def carry_out(
     runs = Runs(runner.runs, search=search, under_load=effect, gated=config.settings.fail_on_slo, min_score=min_score)
     runner.trackers.finish(runs)
     runs.interrupted = runner.signals.received
+    if config.settings.junit and not in_blocks:
+        from ..report import junit
+
+        cases = junit.of_runs(runs, search, [*runs.problems, *(["It was interrupted."] if runs.interrupted else [])])
+        junit.write(config.settings.junit, f"evalkit {config.settings.command}", list(cases), config.redactor)
     return runs

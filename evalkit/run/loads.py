@@ -22,13 +22,13 @@ def load_for(
     warmup = settings.warmup_num
     if warmup is None:
         warmup = 0 if number or settings.ramp_up else min(parallel or 1, math.ceil(rate or parallel or 1))
-    if number is None and settings.duration is None:
+    if number is None and settings.longest is None:
         number = usual or max(_LEAST_NUMBER, _PER_SLOT * (parallel or 1))
     if 0 < warmup < 1:
         if number is None:
             raise EvalkitError("A --warmup-num below 1 is a fraction of --number. With --duration, give a count.")
         warmup = max(1, round(warmup * number))
-    return Load(parallel, rate, number, settings.duration, int(warmup), settings.ramp_up, settings.arrival_shape)
+    return Load(parallel, rate, number, settings.longest, int(warmup), settings.ramp_up, settings.arrival_shape)
 
 
 def listed_loads(settings: PerfLoadSettings) -> list[Load]:
@@ -54,11 +54,11 @@ def replayed_loads(settings: PerfLoadSettings, times: Sequence[float], speed: fl
     def timed(load: Load, parallel: int | None) -> Load:
         if (warmup := load.warmup if settings.warmup_num else 0) >= len(times):
             raise EvalkitError(f"The trace has {len(times):,} requests, so --warmup-num leaves none to measure.")
-        count = bisect_left(times, times[warmup] + (settings.duration or math.inf) * speed)
+        count = bisect_left(times, times[warmup] + (settings.longest or math.inf) * speed)
         replay = Replay(times, min(count, warmup + load.number) if load.number else count, speed)
         if not replay.span:  # all at once, which has no rate
             return Load(parallel or replay.count, None, replay.count - warmup, None, warmup)
-        return replaying(replay, parallel, settings.duration, warmup)
+        return replaying(replay, parallel, settings.longest, warmup)
 
     sized = settings if settings.number else replace(settings, number=(len(times),))
     return [timed(load, load.concurrency if settings.parallel else None) for load in listed_loads(sized)]

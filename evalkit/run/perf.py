@@ -1,5 +1,7 @@
 """`perf`, from its settings to its runs."""
 
+from functools import partial
+
 from ..config.build import Config
 from ..config.settings import PerfSettings
 from ..errors import EvalkitError
@@ -10,6 +12,7 @@ from ..target.server import TargetServer, Traffic
 from ..workload.dataset import DatasetWorkload
 from ..workload.protocol import Workload
 from ..workload.source import dataset_of
+from ..workload.twins import Twin
 from .attempts import noted_if_refused
 from .datasets import dataset_workloads, mixed_workload, traffic_of
 from .dry_run import preview
@@ -19,42 +22,51 @@ from .planners import choose_planner
 from .planners.base import Note
 from .step import Step
 from .stop_rules import usual_stop_rules
+from .stop_rules.precise import PreciseEnough
 from .workers import check_loads
 
 _NO_TIMES = "--search speed needs a trace of arrival times. Give one as --dataset-path, or use --search rate."
 
 
-def run_perf(config: Config[PerfSettings], terminal: Terminal) -> Runs:
-    settings, note = config.settings, terminal.note
-    with noted_if_refused(settings.changed, config.redactor):
-        dataset = None if config.classes else dataset_of(settings, config.dataset)
-        traffic = traffic_of(settings, dataset) if dataset else _of_classes(config)
-        target, loads = TargetServer(settings, config.api, config.key, traffic), listed_loads(settings)
-        check_loads(settings, loads, note)
+class Measurement:
+    """One server, and what the options of `perf` ask of it."""
 
-    def steps() -> list[Step]:
+    def __init__(self, config: Config[PerfSettings], note: Note, twin: Twin | None = None) -> None:
+        settings, self._config, self._note, self._twin = config.settings, config, note, twin
+        with noted_if_refused(settings.changed, config.redactor):
+            self._dataset = None if config.classes else dataset_of(settings, config.dataset)
+            traffic = traffic_of(settings, self._dataset) if self._dataset else _of_classes(config)
+            self.target, self.loads = TargetServer(settings, config.api, config.key, traffic), listed_loads(settings)
+            check_loads(settings, self.loads, note)
+
+    def steps(self) -> list[Step]:
+        """This probes the server, unless it is a dry run."""
+        config, settings, target, note = self._config, self._config.settings, self.target, self._note
         pairs: list[tuple[Workload, Load]]
-        if dataset:
-            pairs = [
-                pair
-                for own in dataset_workloads(config, dataset, target, note)
-                for pair in _loaded(settings, own, note)
-            ]
+        if self._dataset:
+            workloads = dataset_workloads(config, self._dataset, target, note, self._twin)
+            pairs = [pair for own in workloads for pair in _loaded(settings, own, note)]
         else:
-            mix = mixed_workload(config, target, note)
-            pairs = [(mix, load) for load in loads]
+            mix = mixed_workload(config, target, note, self._twin)
+            pairs = [(mix, load) for load in self.loads]
         if settings.search == "speed" and not (pairs[0][1].times and pairs[0][0].facts().options.get("speed")):
             raise EvalkitError(_NO_TIMES)
         if (settings.search or settings.sweep) and len(pairs) > 1:
             raise EvalkitError("--search and --sweep choose the loads. Give one value for --speed.")
         rules = usual_stop_rules(settings)
+        if precision := settings.wanted_precision:
+            rules += (partial(PreciseEnough, precision, pairs[0][1].rate is not None),)
         return [Step(target, workload, load, rules, index=index) for index, (workload, load) in enumerate(pairs)]
 
+
+def run_perf(config: Config[PerfSettings], terminal: Terminal) -> Runs:
+    settings, measurement = config.settings, Measurement(config, terminal.note)
     if settings.dry_run:
-        return Runs(plan=preview(steps(), settings.repeat, config.redactor, bool(settings.search or settings.sweep)))
-    with invocation(config, terminal, loads[0]) as runner, target.running(note):
-        planner = choose_planner(settings, steps(), note)
-        return carry_out(runner, planner, target.model)
+        open_ended = bool(settings.search or settings.sweep)
+        return Runs(plan=preview(measurement.steps(), settings.repeat, config.redactor, open_ended))
+    with invocation(config, terminal, measurement.loads[0]) as runner, measurement.target.running(terminal.note):
+        planner = choose_planner(settings, measurement.steps(), terminal.note)
+        return carry_out(runner, planner, measurement.target.model)
 
 
 def _of_classes(config: Config[PerfSettings]) -> Traffic:
@@ -66,7 +78,7 @@ def _of_classes(config: Config[PerfSettings]) -> Traffic:
 def _loaded(settings: PerfSettings, workload: DatasetWorkload, note: Note) -> list[tuple[Workload, Load]]:
     """The workload at each of its speeds, with each load."""
     source = workload.source
-    unsized = not (settings.number or settings.duration or settings.search)
+    unsized = not (settings.number or settings.longest or settings.search or workload.source.twin)
     if settings.dataset_path and unsized and not source.afresh and (size := source.cycle(workload.lengths).size):
         note(f"The data has {size:,} prompts. To send each once, give --number {size}.")
     pairs: list[tuple[Workload, Load]] = []

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..config.roles import without_role
-from ..config.settings import Settings
+from ..config.settings import PerfSettings, Settings
 from ..load.dialogue import request_for
 from ..redact import Redactor
 from ..store.rows import RunRow
@@ -19,10 +19,12 @@ from .step import Step
 
 def describe_run(step: Step, settings: Settings, stored: Mapping[str, Any], redactor: Redactor) -> RunRow:
     """A new run's row. `stored` are the invocation's redacted options."""
+    stored = step.options or stored
     target, facts, tokenizer = step.target, step.workload.facts(), step.workload.counter.tokenizer
     opening, network = step.workload.first().turns[0], target.network
     # The cap describes the run only if the API has not put another in its place.
     capped = request_for(target.api, opening, target.api_target()).max_tokens == opening.max_tokens
+    server = {"server": redactor.text(target.version)} if target.version else {}
     system = f"{os.uname().sysname} {os.uname().release}"
     return RunRow(
         step=step.index,
@@ -51,7 +53,7 @@ def describe_run(step: Step, settings: Settings, stored: Mapping[str, Any], reda
         transport=network.transport,
         clock="kernel" if network.transport == "direct" else "loop",
         config=without_role(stored, "plan") | _own_options(step, settings, redactor) | dict(facts.options),
-        versions={"evalkit": VERSION, "python": platform.python_version()},
+        versions={"evalkit": VERSION, "python": platform.python_version()} | server,
         machine={"host": socket.gethostname(), "system": system, "cpus": os.cpu_count()},
     )
 
@@ -63,9 +65,10 @@ def _own_options(step: Step, settings: Settings, redactor: Redactor) -> dict[str
         "model": redactor.text(step.target.model or "") if settings.url else None,
         "parallel": load.concurrency,
         "rate": None if load.times else load.rate,
-        "number": load.number,
-        "duration": load.duration,
+        "number": None if step.is_block else load.number,
+        "duration": None if step.is_block else load.duration,
         "warmup_num": load.warmup,
+        "precision": settings.wanted_precision if isinstance(settings, PerfSettings) else None,
         "slo": settings.slo_texts or None,
         "slo_attainment": settings.attainment if settings.slo else None,
     }

@@ -60,7 +60,8 @@ class Runner:
     def _run(self, step: Step) -> Run | None:
         """Runs and stores one step. Returns None if the user interrupted before it began."""
         if self.runs and step.load.number != 0:
-            self.terminal.status(tables.one_line(self.runs[-1]))
+            if not step.is_block:
+                self.terminal.status(tables.one_line(self.runs[-1]))
             self.signals.sleep(self.config.settings.sleep_interval)
         if self.signals.received:
             return None
@@ -69,9 +70,10 @@ class Runner:
             run = self._finish(row)
         else:
             run = self._execute(step)
-        self.runs.append(run)
+        self.runs = list({one.id: one for one in [*self.runs, run]}.values())  # a block adds to a run that is there
         self.store.checkpoint()
-        self.trackers.add(run)
+        if not step.is_block:
+            self.trackers.add(run)
         return run
 
     def _execute(self, step: Step) -> Run:
@@ -110,7 +112,7 @@ class Runner:
         config = self.config
         if step.continues:
             resume = {"url": step.target.shown_urls(config.redactor), "adapted": step.target.adapted}
-            return self.store.reopen_run(step.continues.id, resume)
+            return self.store.reopen_run(step.continues.id, None if step.is_block else resume)
         row = describe_run(step, config.settings, config.redacted, config.redactor)
         row.invocation_id, row.reader = self.invocation_id, reader
         return self.store.begin_run(row), 0, 0
@@ -128,12 +130,13 @@ class Runner:
 
     def _ended(self, row: RunRow, step: Step, executor: Executor) -> RunRow:
         (status, reason), facts = executor.outcome, step.workload.facts()
+        ran_its_course = executor.outcome == Outcome() and not step.is_block
         return msgspec.structs.replace(
             row,
             status=status,
             stop_reason=reason and self.config.redactor.error(reason),
             workers=executor.workers,
-            scheduled=step.load.scheduled(facts.shape_seed) if executor.outcome == Outcome() else None,
+            scheduled=step.load.scheduled(facts.shape_seed) if ran_its_course else None,
             output_tokens=row.output_tokens if facts.output_tokens else None,  # the cap may have been lowered since
             peak_gpu_memory=step.target.peak_gpu_memory(),
         )

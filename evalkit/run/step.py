@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from ..load.schedule import Load
 from ..store.rows import RunRow
@@ -23,3 +24,5 @@ class Step:
     repeat: int = 0
     keeper: Callable[[Writer], Sink] = StoreSink  # makes the sink that stores its rows
     continues: RunRow | None = None  # a stored run to add to, instead of making a new one
+    is_block: bool = False  # its run is made of several such steps, each a sitting
+    options: Mapping[str, Any] | None = None  # to store with its run, if they are not the invocation's

@@ -8,13 +8,14 @@ from typing import Any, TypeVar
 import msgspec
 from sqlalchemy import Connection, Select, Table, bindparam, case, func, select
 
-from ..errors import EvalkitError, suggest
 from . import liveness
+from .names import Names, is_id
 from .rows import RunRow, ScoreRow, ServerSampleRow, StoredScore
 from .schema import invocations, requests, runs, scores, server_samples
 
 R = TypeVar("R", bound=msgspec.Struct)
-_ENDING = case((~scores.c.extracted, func.substr(requests.c.output, -160))).label("ending")
+_ENDING = 160  # characters
+_UNREAD = case((~scores.c.extracted, requests.c.output)).label("ending")
 SCORED_REQUEST = (requests.c.run_id == scores.c.run_id) & (requests.c.seq == scores.c.seq)
 
 
@@ -33,7 +34,9 @@ def add_invocation(connection: Connection, config: Mapping[str, Any]) -> int:
     for run in select_runs(connection, runs.c.status == "running"):
         if run.status != "running":  # so that plain SQL sees it too
             update_run(connection, run.id, status=run.status, updated_at=run.updated_at)
-    values = {"started_at": time.time(), "config": config}
+    # A new command is the latest, whatever the clock of an imported one said.
+    last = connection.scalar(select(func.max(invocations.c.started_at))) or 0.0
+    values = {"started_at": max(time.time(), last), "config": config}
     return int(connection.execute(invocations.insert(), values).inserted_primary_key[0])  # type: ignore[index]
 
 
@@ -58,29 +61,30 @@ def select_runs(connection: Connection, *conditions: Any) -> list[RunRow]:
     return found
 
 
-def find_runs(connection: Connection, which: str | int) -> list[RunRow]:
-    """An id names one run. A name, or `latest`, names the runs of the latest such invocation."""
-    which = str(which)
-    if which.isascii() and which.isdigit() and len(which) < 18:
-        found = select_runs(connection, runs.c.id == int(which))
-    else:
-        named = [] if which == "latest" else [runs.c.name == which]
-        latest = select(func.max(runs.c.invocation_id)).where(*named).scalar_subquery()
-        found = select_runs(connection, runs.c.invocation_id == latest)
-    if not found:
-        names = connection.scalars(select(runs.c.name).distinct().where(runs.c.name.is_not(None)))
-        raise EvalkitError(f"There is no run {which!r}.{suggest(which, names)} `evalkit runs` lists them.")
-    return found
+def find_runs(connection: Connection, which: str | int, every: bool = False) -> list[RunRow]:
+    """An id names one run. Any other word names those of the latest command that it fits, or of `every` one."""
+    word = str(which)
+    if is_id(word):
+        if found := select_runs(connection, runs.c.id == int(word)):
+            return found
+        raise Names(connection).missing(word)
+    names = Names(connection)
+    ids = names.all_ids(word) if every else names.ids(word)
+    by_id = {run.id: run for run in select_runs(connection, runs.c.id.between(min(ids), max(ids)))}
+    return [by_id[run_id] for run_id in ids]
 
 
 def select_scores(connection: Connection, run_id: int) -> list[StoredScore]:
-    query = select(scores, _ENDING).join_from(scores, requests, SCORED_REQUEST).where(scores.c.run_id == run_id)
-    return list(typed(connection, StoredScore, query.order_by(scores.c.seq)))
+    query = select(scores, _UNREAD).join_from(scores, requests, SCORED_REQUEST).where(scores.c.run_id == run_id)
+    found = list(typed(connection, StoredScore, query.order_by(scores.c.seq)))
+    for score in found:
+        score.ending = score.ending and score.ending[-_ENDING:]
+    return found
 
 
 def select_samples(connection: Connection, run_id: int) -> list[ServerSampleRow]:
-    query = server_samples.select().where(server_samples.c.run_id == run_id).order_by(server_samples.c.time)
-    return list(typed(connection, ServerSampleRow, query))
+    query = server_samples.select().where(server_samples.c.run_id == run_id)
+    return sorted(typed(connection, ServerSampleRow, query), key=lambda sample: (sample.time, sample.metric))
 
 
 def replace_scores(connection: Connection, rows: Sequence[ScoreRow]) -> None:

@@ -4,12 +4,47 @@ from collections.abc import Iterator
 from typing import Any, get_args
 
 import msgspec
-from sqlalchemy import JSON, Boolean, Column, Float, ForeignKey, Integer, LargeBinary, MetaData, Table, Text
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Boolean,
+    Column,
+    Dialect,
+    Float,
+    ForeignKey,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    TypeDecorator,
+)
 
 from .rows import InvocationRow, MetricRow, RequestRow, RunRow, ScoreRow, ServerSampleRow, StallRow, column_types
 
+_ESCAPE = "\ufdd0"  # a code point that Unicode keeps for a program's own use
+
+
+class _TextWithNuls(TypeDecorator[str]):
+    """PostgreSQL's text cannot hold U+0000, which a model can write."""
+
+    impl, cache_ok = Text, True
+
+    def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
+        return value and value.replace(_ESCAPE, f"{_ESCAPE}1").replace("\0", f"{_ESCAPE}0")
+
+    def process_result_value(self, value: str | None, dialect: Dialect) -> str | None:
+        return value and value.replace(f"{_ESCAPE}0", "\0").replace(f"{_ESCAPE}1", _ESCAPE)
+
+
 metadata = MetaData()
-_TYPES: dict[Any, Any] = {int: Integer, float: Float, bool: Boolean, str: Text, bytes: LargeBinary}
+_TYPES: dict[Any, Any] = {
+    int: Integer().with_variant(BigInteger(), "postgresql"),
+    float: Float,
+    bool: Boolean,
+    str: Text().with_variant(_TextWithNuls(), "postgresql"),
+    bytes: LargeBinary,
+}
 _PARENTS = {"invocation_id": ("invocations.id", None), "run_id": ("runs.id", "CASCADE")}
 
 

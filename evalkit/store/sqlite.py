@@ -6,15 +6,17 @@ import sqlite3
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import msgspec
-from sqlalchemy import JSON, Connection, NullPool, Table, create_engine
+from sqlalchemy import JSON, Connection, NullPool, Select, Table, create_engine
 from sqlalchemy.exc import DBAPIError
 
 from ..errors import EvalkitError
 from . import migrations, schema
+from .database import BATCH
 
 _APPLICATION_ID = 0x45564B54  # "EVKT"
 _BUSY_SECONDS = 30.0
@@ -26,6 +28,16 @@ _NETWORK_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "cifs", "smb", "ceph", "beegfs
 def _is_locked(error: BaseException) -> bool:
     code = getattr(getattr(error, "orig", error), "sqlite_errorcode", 0)
     return code & 0xFF in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED)
+
+
+def is_ours(path: Path) -> bool:
+    try:
+        SQLite(str(path), create=False, note=lambda _: None)
+    except EvalkitError:
+        with suppress(OSError), path.open("rb") as file:  # such as one of a newer format
+            return file.read(72)[68:] == _APPLICATION_ID.to_bytes(4)
+        return False
+    return True
 
 
 def on_network(folder: Path, mounts: Path = Path("/proc/mounts")) -> bool:
@@ -45,6 +57,7 @@ class SQLite:
     """Reading never changes the file. The first write brings an older format up to date."""
 
     def __init__(self, path: str, *, create: bool, note: Callable[[str], None]) -> None:
+        self.name = path
         self.path, self._create, self._note = Path(path), create, note
         self._engine = create_engine(
             "sqlite://",
@@ -105,6 +118,15 @@ class SQLite:
                 yield connection
         except DBAPIError as error:
             raise self._refusal(error) from error
+
+    def batches(self, connection: Connection, query: Select[Any]) -> Iterator[Sequence[Sequence[Any]]]:
+        """From the driver's cursor, since wrapping each row would take longer than reading it."""
+        with connection.execute(query) as result:
+            yield from iter(partial(result.cursor.fetchmany, BATCH), [])
+
+    def claim_id(self, connection: Connection, table: Table, wanted: int) -> int:
+        used = connection.exec_driver_sql("SELECT seq FROM sqlite_sequence WHERE name = ?", (table.name,)).scalar()
+        return max(wanted, int(used or 0) + 1)
 
     @staticmethod
     def try_writing(connection: Connection, work: Callable[[], object]) -> bool:

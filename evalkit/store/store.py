@@ -2,20 +2,24 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from pathlib import Path
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import msgspec
 from sqlalchemy import func, select
 
+from ..postgres_url import is_postgres
 from . import liveness, queries
+from .database import BATCH, Database
+from .names import Names
+from .postgres import Postgres
 from .rows import InvocationRow, Json, MetricRow, RequestRow, RunRow, ScoreRow, ServerSampleRow, StallRow, StoredScore
 from .schema import invocations, requests, run_metrics, runs, scores, stalls
 from .sqlite import SQLite
+from .transfer import Transfer, Transferred
 from .writer import Writer
 
 T = TypeVar("T")
-_BATCH = 5000  # requests that are read at a time
 
 
 class Recorded(NamedTuple, Generic[T]):
@@ -39,9 +43,16 @@ def _ignore(_: str) -> None:
 
 
 class Store:
-    def __init__(self, path: str, *, create: bool = False, note: Callable[[str], None] = _ignore) -> None:
-        self._database, self._note = SQLite(path, create=create, note=note), note
-        self.path = self._database.path
+    path: Path | None
+
+    def __init__(self, location: str, *, create: bool = False, note: Callable[[str], None] = _ignore) -> None:
+        """`location` is a file, or a PostgreSQL URL."""
+        self._database: Database
+        if is_postgres(location):
+            self._database, self.path = Postgres(location, create=create), None
+        else:
+            self._database, self.path = SQLite(location, create=create, note=note), Path(location)
+        self.name, self._note = self._database.name, note
 
     def __enter__(self) -> Self:
         return self
@@ -57,10 +68,14 @@ class Store:
 
     # Reading.
 
-    def runs(self, which: str | int | None = None) -> list[RunRow]:
-        """The runs that an id, a name or `latest` stands for; or all runs."""
+    def runs(self, which: str | int | None = None, *, every: bool = False) -> list[RunRow]:
+        """The runs that a word stands for, in the latest command that it fits or in `every` one; or all runs."""
         with self._database.reading() as connection:
-            return queries.select_runs(connection) if which is None else queries.find_runs(connection, which)
+            return queries.select_runs(connection) if which is None else queries.find_runs(connection, which, every)
+
+    def has_name(self, name: str) -> bool:
+        with self._database.reading() as connection:
+            return name in Names(connection).known
 
     def runs_of(self, invocation_id: int) -> list[RunRow]:
         with self._database.reading() as connection:
@@ -86,12 +101,13 @@ class Store:
             return next(queries.typed(connection, InvocationRow, query))
 
     def later_invocation(self, name: str | None, invocation_id: int) -> InvocationRow | None:
-        """The last one after this, of that name or of any."""
-        query = invocations.select().where(invocations.c.id > invocation_id).order_by(invocations.c.id.desc())
-        if name is not None:
-            query = query.where(invocations.c.config["name"].as_string() == name)
+        """The last one after this that made no run, of that name or of any."""
+        began = select(invocations.c.started_at).where(invocations.c.id == invocation_id).scalar_subquery()
+        later = (invocations.c.id > invocation_id) & (invocations.c.started_at >= began)
+        query = invocations.select().where(later, invocations.c.id.not_in(select(runs.c.invocation_id)))
         with self._database.reading() as connection:
-            return next(queries.typed(connection, InvocationRow, query.limit(1)), None)
+            found = list(queries.typed(connection, InvocationRow, query.order_by(invocations.c.id.desc())))
+        return next((one for one in found if name in (None, (one.config or {}).get("name"))), None)
 
     def recorded(
         self, run_id: int, columns: Sequence[str], collect: Callable[[int, Iterable[Sequence[Any]]], T]
@@ -102,13 +118,12 @@ class Store:
             (run,) = queries.find_runs(connection, run_id)
             count = connection.scalar(select(func.count()).where(own)) or 0
             query = select(*(requests.c[name] for name in columns)).where(own).order_by(requests.c.seq)
-            with connection.execute(query) as result:
-                # From the driver's cursor, since wrapping each row would take longer than reading it.
-                collected = collect(count, iter(partial(result.cursor.fetchmany, _BATCH), []))
+            collected = collect(count, self._database.batches(connection, query))
+            stalled = stalls.select().where(stalls.c.run_id == run_id)
             return Recorded(
                 run,
                 collected,
-                list(queries.typed(connection, StallRow, stalls.select().where(stalls.c.run_id == run_id))),
+                list(queries.typed(connection, StallRow, stalled.order_by(stalls.c.time, stalls.c.worker))),
                 queries.select_samples(connection, run_id),
                 queries.select_scores(connection, run_id),
             )
@@ -117,7 +132,7 @@ class Store:
         with self._database.reading() as connection:
             for run_id in run_ids:
                 query = requests.select().where(requests.c.run_id == run_id).order_by(requests.c.seq)
-                yield from queries.typed(connection, RequestRow, query)
+                yield from queries.typed(connection, RequestRow, query.execution_options(yield_per=BATCH))
 
     def scores(self, run_id: int) -> list[StoredScore]:
         with self._database.reading() as connection:
@@ -147,12 +162,13 @@ class Store:
         with self._database.writing() as connection:
             return queries.add_run(connection, msgspec.structs.replace(run, process=liveness.this_process()))
 
-    def reopen_run(self, run_id: int, resume: Mapping[str, Any]) -> tuple[RunRow, int, int]:
-        """Take a run over, and add `resume` to its history. Returns it, with its next `seq` and its next `sitting`."""
+    def reopen_run(self, run_id: int, resume: Mapping[str, Any] | None) -> tuple[RunRow, int, int]:
+        """Take a run over, and add any `resume` to its history. Returns it, its next `seq` and its next `sitting`."""
         with self._database.writing() as connection:
             (run,) = queries.find_runs(connection, run_id)
             liveness.require_over([run])
-            run.resumes = [*(run.resumes or []), {**resume, "started_at": time.time()}]
+            if resume is not None:
+                run.resumes = [*(run.resumes or []), {**resume, "started_at": time.time()}]
             taken = {"status": "running", "stop_reason": None, "process": liveness.this_process()}
             queries.update_run(connection, run_id, resumes=run.resumes, **taken)
             connection.execute(run_metrics.delete().where(run_metrics.c.run_id == run_id))
@@ -161,6 +177,7 @@ class Store:
         return (run, 0, 0) if seq is None else (run, seq + 1, (sitting or 0) + 1)
 
     def writer(self, run_id: int) -> Writer:
+        assert isinstance(self._database, SQLite)  # see `local_database`
         return Writer(self._database, run_id, self._note)
 
     def end_run(self, run: RunRow) -> None:
@@ -210,13 +227,19 @@ class Store:
                 queries.insert(connection, requests, (msgspec.structs.replace(r, run_id=steps[-1].id) for r in rows))
         return sorted(run.id for steps in added.values() for run in steps)
 
+    def take_runs(self, source: "Store", run_ids: Sequence[int]) -> Transferred:
+        """Copies all of them from another database, or none. One that is here already is not added again."""
+        with self._database.writing() as destination, source._database.reading() as connection:
+            return Transfer(connection, destination, self._database).copy(run_ids)
+
     def delete_runs(self, doomed: Iterable[RunRow]) -> None:
         """A run's rows go with it. So does its invocation if this was the last run, and a search that it answered."""
         with self._database.writing() as connection:
             for run in doomed:
                 own = invocations.c.id == run.invocation_id
-                answered = invocations.c.search["best_run"].as_integer() == run.id
+                search = connection.scalar(select(invocations.c.search).where(own))
                 connection.execute(runs.delete().where(runs.c.id == run.id))
-                connection.execute(invocations.update().where(own, answered), {"search": None})
+                if search and search["best_run"] == run.id:
+                    connection.execute(invocations.update().where(own), {"search": None})
                 emptied = invocations.c.id.not_in(select(runs.c.invocation_id))
                 connection.execute(invocations.delete().where(own, emptied))

@@ -20,7 +20,7 @@ from ..workload.token_counter import TokenCounter
 from .server import TargetServer
 
 _TEXT = "Hello"
-_CONNECT_SECONDS = 2.0
+_CONNECT_SECONDS, _VERSION_SECONDS = 2.0, 1.0
 _CAPS = (1, 16, 256)  # reasoning models refuse a cap that leaves no room for an answer
 _ABOUT_THE_CAP = re.compile(r"max_\w*tokens|output limit")
 _WITHOUT_TOOLS = dict.fromkeys(["tools", "tool_choice", "parallel_tool_calls"])
@@ -41,7 +41,7 @@ def _inner_keys(request: Request) -> dict[str, list[str]]:
 
 
 class Probe:
-    """Checks a target, and fills in its `model`, `context_length` and `adapted`."""
+    """Checks a target, and fills in its `model`, `context_length`, `version` and `adapted`."""
 
     def __init__(
         self, target: TargetServer, given: Collection[str], redactor: Redactor, note: Callable[[str], None]
@@ -91,6 +91,8 @@ class Probe:
                 if target.traffic.synthetic or not tools:
                     self._counted = record.usage.get("prompt")
             self._find_context(replica, models)
+        if not (settings.no_test_connection or target.version):
+            self._find_version()
         for field, other in target.adapted.items():
             self._note(
                 f"The server refuses {field}, so requests " + (f"have {other} instead." if other else "leave it out.")
@@ -99,6 +101,17 @@ class Probe:
     def calibrate(self, counter: TokenCounter) -> None:
         if self._counted and not self._target.traffic.token_ids:
             counter.calibrate(_TEXT, self._counted)
+
+    def _find_version(self) -> None:
+        target, network = self._target, msgspec.structs.replace(self._network, total_timeout=_VERSION_SECONDS)
+        for page in self._api.version_pages(target.api_target()):
+            record, body = oneshot.fetch(network, network.urls[0], replace(page, framing="whole"))
+            if record.failure and record.failure.kind != "http":
+                return  # it is not worth another wait
+            with suppress(*_BAD_LISTING):
+                if not record.failure and (version := self._api.server_version(body)):
+                    target.version = version[:100]
+                    return
 
     def _find_context(self, replica: int, models: Sequence[str]) -> None:
         settings, target = self._settings, self._target

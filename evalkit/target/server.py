@@ -61,6 +61,7 @@ class TargetServer:
         self.network = network_for(settings, urls, own=self.server is not None)
         self.model = self.server.model if self.server else settings.model or next(iter(model_mix), None)
         self.context_length: int | None = None
+        self.version: str | None = None
         self.adapted: dict[str, str | None] = {}  # fields that the server refuses, each with the name sent instead
         self.metrics_pages = self._metrics_pages()
 

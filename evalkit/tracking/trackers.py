@@ -39,7 +39,7 @@ class Trackers:
         sent = self._terminal.redactor.values({k: v for k, v in config.items() if not has_role(k, "private")})
         for label, tracker in self._trackers.items():
             self._children.append(Child(label, tracker))
-            folder = str(self._store.path.resolve().parent)
+            folder = str(self._store.path.resolve().parent if self._store.path else Path.cwd())
             self._children[-1].start(name=self._terminal.redactor.text(name), config=sent, folder=folder)
         for child in self._children:
             try:
@@ -67,9 +67,9 @@ class Trackers:
     def replay(self, run: Run) -> None:
         """A stored run, with its series worked out from its rows."""
         from ..analysis import timeline
-        from ..results import selection
+        from ..results.summaries import data_of
 
-        if line := timeline.timeline(selection.load_data(self._store, run.id)[0].rows, 60):
+        if line := timeline.timeline(data_of(self._store, run.id).rows, 60):
             for seconds, tokens, in_flight in zip(*(values.tolist() for values in line), strict=True):
                 self._live(
                     {"run_id": run.id, "seconds": seconds, "throughput.output_tokens": tokens, "in_flight": in_flight}
@@ -102,8 +102,9 @@ class Trackers:
     def _draw(self, runs: Runs, folder: Path) -> dict[str, str]:
         from ..report import charts
         from ..results import selection
+        from ..results.summaries import data_of
 
-        stored = [selection.load_data(self._store, run.id)[0] for run in runs]
+        stored = [data_of(self._store, run.id) for run in runs]
         drawn = {
             "distributions": charts.distributions(stored),
             "requests": charts.requests(stored[-1]),

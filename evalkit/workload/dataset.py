@@ -75,6 +75,8 @@ class DatasetWorkload:
                 and (settings.tokenize_prompt or shaping.feeds_replies_back(turns))
             ):
                 raise EvalkitError("A conversation needs chat, not completions or token ids. End --url in /v1.")
+            if self.source.twin and not self.source.dataset.synthetic:
+                turns = self.source.twin.marked(turns)
             if mix:
                 (model,) = models.choices(list(mix), list(mix.values()))
                 turns = tuple(replace(turn, model=model) for turn in turns)

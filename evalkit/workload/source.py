@@ -13,6 +13,7 @@ from .context import RunContext
 from .cycle import Cycle, Drawn
 from .inputs import Inputs, prompt_text
 from .shaping import Turns
+from .twins import Twin
 
 _SYNTHETIC_TURNS = 4
 
@@ -35,6 +36,7 @@ class DatasetSource:
 
     def __init__(self, dataset: Dataset, settings: DatasetSettings, inputs: Inputs, redactor: Redactor) -> None:
         self.dataset, self.settings, self.inputs, self.redactor = dataset, settings, inputs, redactor
+        self.twin: Twin | None = None
         self._cycles: dict[tuple[int | None, int | None], Cycle] = {}
 
     @cached_property

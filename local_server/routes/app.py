@@ -2,6 +2,7 @@
 
 import hmac
 import logging
+from importlib.metadata import version
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -58,6 +59,10 @@ async def _tokenize(request: web.Request) -> web.Response:
     return reply({"count": len(ids), "max_model_len": backend.max_model_len, "tokens": ids})
 
 
+async def _version(_: web.Request) -> web.Response:
+    return reply({"version": f"evalkit {version('evalkit-perf')}"})
+
+
 async def _detokenize(request: web.Request) -> web.Response:
     service = request.app[SERVICE]
     ids = checked((await service.read(request)).get("tokens"), list[TokenId])
@@ -94,6 +99,7 @@ def create_app(service: Service, api_key: str | None = None) -> web.Application:
     app.add_routes(
         [
             web.get("/health", _health),
+            web.get("/version", _version),
             web.get("/metrics", _metrics),
             web.get("/v1/models", _models),
             web.get("/v1/models/{name:.+}", _models),

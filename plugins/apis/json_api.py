@@ -12,6 +12,7 @@ from .lenient_json import error_message, loads
 from .server_metrics import SERVER_METRICS
 
 Body = dict[str, Any]
+_VERSION_PAGES = ("/version", "/props", "/api/version", "/server_info")  # of vLLM, llama.cpp, Ollama and SGLang
 
 
 def whole_number(value: Any) -> int | None:
@@ -38,6 +39,15 @@ class JsonApi(Api):
         cards = {card["id"]: card for card in loads(body)["data"]}
         card = cards.get(model, {})
         return whole_number(card.get("max_model_len") or cards.get(card.get("parent"), {}).get("max_model_len"))
+
+    def version_pages(self, target: Target) -> list[Request]:
+        root = self.base(target).removesuffix("/v1")
+        return [Request(root + page, headers=self.credentials(target), method="GET") for page in _VERSION_PAGES]
+
+    def server_version(self, body: bytes) -> str | None:
+        page = loads(body)
+        version = page.get("version") or page.get("build_info")
+        return version if isinstance(version, str) else None
 
     def optional_fields(self) -> Mapping[str, str | None]:
         return {name: other for name, other in self.optional.items() if name not in self.extra_args}

@@ -58,7 +58,7 @@ def test_with_repeats_the_interval_is_the_spread_between_runs():
         return [stored([request(i, ttft) for i in range(20)], concurrency=1) for ttft in ttfts]
 
     (level,) = compare(side(1.0, 1.0, 1.0), side(1.0, 1.2, 1.44), gated=["ttft.p50"]).levels
-    change, half = level.metrics["ttft.p50"], 4.303 * np.log(1.2) / 3**0.5
+    change, half = level.metrics["ttft.p50"], 2.776 * np.log(1.2) / 3**0.5  # pooled, so with four degrees of freedom
     assert level.basis == "between_runs"
     assert change.verdict == "inconclusive"
     assert (change.low + 1, change.high + 1) == pytest.approx(3.64 / 3 * np.exp([-half, half]), rel=1e-3)
@@ -87,7 +87,7 @@ def test_levels_are_matched_and_more_of_them_widen_the_intervals(random):
     after = [simulated(random, streams=n, step=n, workload_hash="b", config={"model": "b"}) for n in (4, 2, 8)]
     found = compare(before, after)
     assert [level.concurrency for level in found.levels] == [2, 4]
-    assert found.confidence == 0.995
+    assert found.confidence == 1 - 0.05 / 4  # two loads, and TTFT and TPOT
     assert found.settings == {"model": {"baseline": "a", "candidate": "b"}}
     assert "workloads differ" in found.warnings[0]
     assert "Left out" in found.warnings[1]

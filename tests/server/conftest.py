@@ -1,8 +1,8 @@
-import asyncio
-import threading
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 import pytest
+
+from tests.support.hosting import hosted
 
 TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
@@ -50,25 +50,6 @@ def engine(folder):
         yield engine
 
 
-@contextmanager
-def _hosted(backend, api_key=None):
-    from aiohttp import web
-
-    from evalkit_server.routes.app import create_app
-    from evalkit_server.routes.service import Service
-
-    loop = asyncio.new_event_loop()
-    runner = web.AppRunner(create_app(Service("m", backend), api_key), handler_cancellation=True, shutdown_timeout=0.1)
-    loop.run_until_complete(runner.setup())
-    loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", 0).start())
-    thread = threading.Thread(target=loop.run_forever, daemon=True)
-    thread.start()
-    yield f"http://127.0.0.1:{runner.addresses[0][1]}"
-    asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result()
-    loop.call_soon_threadsafe(loop.stop)
-    thread.join()
-
-
 @pytest.fixture
 def host():
     """Serves a backend as "m" from this process, and returns the official client for it."""
@@ -77,7 +58,7 @@ def host():
     with ExitStack() as stack:
 
         def start(backend, api_key=None):
-            url = stack.enter_context(_hosted(backend, api_key))
+            url = stack.enter_context(hosted(backend, api_key))
             return stack.enter_context(openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0))
 
         yield start

@@ -1,10 +1,13 @@
-"""Starts servers that are not ours: llama.cpp, Ollama and nginx, each on loopback and with files of its own."""
+"""Starts llama.cpp, Ollama, nginx and PostgreSQL, each on loopback and with files of its own."""
 
 import os
 import shutil
+import signal
 import socket
 import subprocess
+import tempfile
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 import trustme
@@ -39,7 +42,8 @@ http {{
 
 
 def program(name):
-    folders = f"{ROOT}/.tools/bin:{ROOT}/.tools/ollama/bin:{os.environ['PATH']}:/usr/sbin"
+    debians = ":".join(map(str, Path("/usr/lib/postgresql").glob("*/bin")))
+    folders = f"{ROOT}/.tools/bin:{ROOT}/.tools/ollama/bin:{os.environ['PATH']}:/usr/sbin:{debians}"
     if found := shutil.which(name, path=folders):
         return found
     give_up = pytest.fail if os.environ.get("CI") else pytest.skip
@@ -83,3 +87,26 @@ def nginx(upstream, folder):
     with started("-p", folder, "-c", "nginx.conf", "-e", "error.log", program=program("nginx"), **QUIET) as process:
         _wait_for_port(process, port)
         yield f"https://127.0.0.1:{port}", folder / "authority.pem"
+
+
+@contextmanager
+def postgres(password):
+    """Gives the port. Its user is `team`. PostgreSQL refuses to run as root."""
+    initdb, port = program("initdb"), free_port()
+    owner = {"user": "nobody"} if os.geteuid() == 0 else {}
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "password").write_text(password)
+        if owner:
+            shutil.chown(folder, "nobody")
+        options = ("--username=team", "--pwfile=password", "--auth=scram-sha-256", "--encoding=UTF8", "--no-sync")
+        run(*options, "--locale=C", "data", program=initdb, cwd=folder, **owner)
+        flags = ("-D", "data", "-p", port, "-h", "127.0.0.1", "-k", "", "-F")
+        binaries = Path(initdb).resolve().parent
+        with started(*flags, program=binaries / "postgres", cwd=folder, **QUIET, **owner) as process:
+            ready = [binaries / "pg_isready", "-q", "-h", "127.0.0.1", "-p", str(port)]
+            wait_for(lambda: subprocess.run(ready).returncode == 0)
+            try:
+                yield port
+            finally:
+                process.send_signal(signal.SIGINT)
+                process.wait(30)

@@ -41,7 +41,7 @@ def summary(requests, stalls=(), **run):
     return stored(requests, stalls, **run).run
 
 
-def _log_normal(random, count, sigma=0.2, correlation=0.5):
+def log_normal(random, count, sigma=0.2, correlation=0.5):
     values = random.normal(size=count)
     for index in range(1, count):
         values[index] = correlation * values[index - 1] + (1 - correlation**2) ** 0.5 * values[index]
@@ -51,7 +51,7 @@ def _log_normal(random, count, sigma=0.2, correlation=0.5):
 def simulated(random, slowdown=1.0, count=320, streams=8, failing=(), **run):
     """A closed loop whose TTFT and TPOT are log-normal, with sigma 0.2 and a lag-one correlation of 0.5."""
     free, made = [0.0] * streams, []
-    times = zip(0.1 * slowdown * _log_normal(random, count), 0.02 * slowdown * _log_normal(random, count), strict=True)
+    times = zip(0.1 * slowdown * log_normal(random, count), 0.02 * slowdown * log_normal(random, count), strict=True)
     for seq, (ttft, tpot) in enumerate(times):
         stream, latency = int(np.argmin(free)), ttft + 9 * tpot
         status = {"status": "failed", "error_kind": "http"} if seq in failing else {}
@@ -63,6 +63,6 @@ def simulated(random, slowdown=1.0, count=320, streams=8, failing=(), **run):
 def pattern(load=None, index=0):
     """A step for a planner that no server follows."""
     facts = WorkloadFacts("none", 0, 0, None, None, None)
-    return Step(
-        None, SimpleNamespace(facts=lambda: facts, has_conversations=False), load or Load(1, None, 1, None), index=index
-    )
+    workload = SimpleNamespace(facts=lambda: facts, prompts=lambda _: iter(()), has_conversations=False)
+    workload.counter = workload.class_counters = workload.usual_events = None
+    return Step(None, workload, load or Load(1, None, 1, None), index=index)

@@ -1,0 +1,142 @@
+"""One metric's change between two sides, with its interval and its verdict."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from statistics import fmean
+
+from . import gate, intervals, paired_blocks
+from .changes import Change, Paired
+from .metrics import metric_of
+from .run_data import RunData
+from .sides import Side
+
+_BEYOND = 5  # samples on each side of a percentile, for a verdict
+_LEAST_PAIRS = 6
+_LEAST_COMMANDS = 3  # of a baseline, for its spread to stand for that of a lone candidate
+
+
+def times_to_settle(half: float, room: float, repeats: int | None, confidence: float) -> float:
+    """How many times the data would narrow an interval from `half` to `room`. More repeats also lower Student's t."""
+    times = 1.2 * (half / max(room, 1e-9)) ** 2
+    if not repeats or repeats < 2:
+        return times
+
+    def t(count: int) -> float:
+        return intervals.t_quantile((1 + confidence) / 2, 2 * count - 2)
+
+    counts = (count for count in range(repeats + 1, 50) if count >= repeats * times * (t(count) / t(repeats)) ** 2)
+    return next(counts, max(50, repeats * times * (t(50) / t(repeats)) ** 2)) / repeats
+
+
+class Estimator:
+    """For the runs at one load."""
+
+    def __init__(
+        self, baseline: Sequence[RunData], candidate: Sequence[RunData], threshold: float, confidence: float
+    ) -> None:
+        one, other = baseline[0], candidate[0]
+        same_schedule = one.same_workload(other) and one.run.requests.sent == other.run.requests.sent
+        self._sides = Side(baseline, same_schedule), Side(candidate, same_schedule)
+        self._threshold, self._confidence = threshold, confidence
+        self._by_command = len({stored.run.invocation_id for stored in baseline}) >= _LEAST_COMMANDS
+        if len(baseline) == len(candidate) == 1 and paired_blocks.are_interleaved(one, other):
+            self.basis = "paired"
+        elif self._by_command or min(len(baseline), len(candidate)) > 1:
+            self.basis = "between_runs"
+        else:
+            self.basis = "within_run"
+
+    @cached_property
+    def _pairs(self) -> list[paired_blocks.Pair]:
+        return paired_blocks.pairs_of(*(side.runs[0] for side in self._sides))
+
+    def timed(self, name: str) -> Change | None:
+        found = self._estimated(name)
+        doubts = (gate.unmeasured(stored.run, name) for side in self._sides for stored in side.runs)
+        if not (doubt := next(filter(None, doubts), None)):
+            return found
+        if found and found.verdict == "worse" and name.startswith(("ttft", "time_to_answer")):
+            return found  # users do wait that much longer, whatever held the output back
+        return Change(found.baseline, found.candidate, note=doubt) if found else Change(None, None, note=doubt)
+
+    def _estimated(self, name: str) -> Change | None:
+        metric, _, stat = name.partition(".")
+        each = [side.values(name, self._by_command) for side in self._sides]
+        before, after = (fmean(values) if values else None for values in each)
+        if before is None and after is None:
+            return None
+        if not before or after is None:
+            return Change(before, after, note="one side has no value for it, or the baseline is zero")
+        needed = math.ceil(100 * _BEYOND / min(int(stat[1:]), 100 - int(stat[1:]))) if stat[0] == "p" else _BEYOND
+        ratio = after / before
+        if min(side.samples(metric) for side in self._sides) < needed:
+            return Change(before, after, ratio - 1, note=f"a verdict needs {needed} samples in each run")
+        if self.basis == "paired":
+            ratios = paired_blocks.log_ratios(self._pairs, name)
+            half = intervals.half_width_at_any_time(ratios, self._confidence)
+            if half is None or len(ratios) < _LEAST_PAIRS:
+                return Change(before, after, ratio - 1, note="a verdict needs more blocks")
+            return self._judged(name, before, after, math.exp(ratios.mean()), half)
+        if self.basis == "between_runs":
+            spread = intervals.between_runs(*each)
+        else:
+            one, other = (side.spread(name) for side in self._sides)
+            spread = intervals.of_difference(one, other) if one and other else None
+        if spread is None:
+            return Change(before, after, ratio - 1, note="too many of its values are zero for an interval")
+        return self._judged(name, before, after, ratio, intervals.half_width(spread, self._confidence))
+
+    def _judged(self, name: str, before: float, after: float, ratio: float, half: float) -> Change:
+        change, (low, high) = ratio - 1, intervals.change(ratio, half)
+        if abs(change) > self._threshold and (low > 0 or high < 0):
+            is_worse = (change > 0) == (metric_of(name).better == "lower")
+            return Change(before, after, change, low, high, "worse" if is_worse else "better")
+        if -self._threshold <= low and high <= self._threshold:
+            return Change(before, after, change, low, high, "same")
+        return Change(before, after, change, low, high, "inconclusive", self._advice(change, half))
+
+    def _advice(self, change: float, half: float) -> str:
+        # The interval must clear zero or the threshold.
+        room = abs(math.log1p(change)) if abs(change) > self._threshold else self._threshold - abs(change)
+        repeats = min(len(side.runs) for side in self._sides) if self.basis == "between_runs" else None
+        times = math.ceil(times_to_settle(half, room, repeats, self._confidence))
+        if times > 100 and half > 2 * self._threshold:
+            return f"the {'runs' if repeats else 'requests'} vary too much; use a quieter machine, or many more of them"
+        if times > 100:
+            return "it lies too near the threshold for more samples to settle; change --threshold"
+        return f"about {max(2, times)} times the {'repeats' if repeats else 'requests'} would settle it"
+
+    def failures(self) -> Change:
+        """A difference, not a ratio, since the baseline is often zero. Its interval is Newcombe's."""
+        threshold, confidence = self._threshold, self._confidence
+        if self.basis == "paired":  # the looks share the chance of error, since 1/2 + 1/6 + 1/12 + ... is 1
+            looks = max(1, len(self._pairs))
+            confidence = 1 - (1 - confidence) / (looks * (looks + 1))
+        one, other = (side.failures(self.basis == "between_runs", confidence) for side in self._sides)
+        if one is None or other is None:
+            return Change(one[0] if one else None, other[0] if other else None, note="one side has no requests")
+        change = other[0] - one[0]
+        low = change - math.hypot(other[0] - other[1], one[2] - one[0])
+        high = change + math.hypot(other[2] - other[0], one[0] - one[1])
+        if abs(change) > threshold * one[0] and (low > 0 or high < 0):
+            return Change(one[0], other[0], change, low, high, "worse" if change > 0 else "better")
+        if not (one[0] or other[0]) or (-threshold <= low and high <= threshold and abs(change) <= threshold / 10):
+            return Change(one[0], other[0], change, low, high, "same")
+        times = math.ceil(max(2, 1.2 * max(-low, high) / max(threshold, 0.01)))
+        advice = f"about {times} times the requests would settle it"
+        return Change(one[0], other[0], change, low, high, "inconclusive", advice)
+
+
+def scored(pair: Paired | None, runs: Sequence[RunData], confidence: float) -> Change:
+    if pair is None:
+        return Change(None, None, note="the two have no answered sample in common, or different metrics")
+    unfinished = [stored.run.id for stored in runs if stored.run.accuracy and stored.run.accuracy.missing]
+    if unfinished and pair.verdict != "worse":
+        return Change(
+            pair.baseline, pair.candidate, pair.change, note=f"run {unfinished[0]} is unfinished; --resume it"
+        )
+    if pair.lost and pair.samples < (needed := math.floor(1 - math.log2(1 - confidence)) + 1):
+        return Change(pair.baseline, pair.candidate, pair.change, note=f"a verdict needs {needed} samples")
+    note = "more samples would settle it" if pair.verdict == "inconclusive" else None
+    return Change(pair.baseline, pair.candidate, pair.change, pair.low, pair.high, pair.verdict, note)

@@ -1,0 +1,78 @@
+"""The runs at one load on one side of a comparison: their values, and how far chance could move those."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from statistics import fmean
+
+import numpy as np
+
+from ..store.rows import CUT_SHORT
+from . import intervals
+from .intervals import Spread
+from .rows import Rows
+from .run import Run
+from .run_data import RunData
+from .values import Floats
+
+AMOUNTS = {"requests": None, "input_tokens": "prompt_tokens", "output_tokens": "completion_tokens"}
+
+
+def value_of(run: Run, name: str) -> float | None:
+    """Of a metric such as `ttft.p50`."""
+    metric, _, stat = name.partition(".")
+    return getattr(getattr(run, metric), stat, None)
+
+
+class Side:
+    def __init__(self, runs: Sequence[RunData], same_schedule: bool) -> None:
+        self.runs, self._same_schedule = runs, same_schedule
+
+    @cached_property
+    def blocks(self) -> list[Rows]:
+        """The requests that were not cut short, in blocks for resampling."""
+        found = []
+        for stored in self.runs:
+            ended = stored.rows.measured.where(~np.isin(stored.rows.measured["status"], CUT_SHORT))
+            if len(ended):
+                found += ended.split(intervals.block_starts(len(ended), stored.run.peak_in_flight))
+        return found
+
+    def values(self, name: str, by_command: bool = False) -> list[float]:
+        """One for each run; or for each command, since its repeats are more alike than two commands are."""
+        found: dict[int, list[float]] = {}
+        for place, stored in enumerate(self.runs):
+            if (value := value_of(stored.run, name)) is not None:
+                found.setdefault(stored.run.invocation_id if by_command else place, []).append(value)
+        return list(map(fmean, found.values()))
+
+    def samples(self, metric: str) -> int:
+        return min(getattr(getattr(stored.run, metric), "count", stored.run.requests.sent) for stored in self.runs)
+
+    def spread(self, name: str) -> Spread | None:
+        """Within its runs."""
+        metric, _, stat = name.partition(".")
+        if metric == "throughput":
+            return intervals.of_ratio(*self._work_and_time(AMOUNTS[stat]))
+        blocks = [block.ok.values(metric) for block in self.blocks]
+        if stat == "mean":
+            return intervals.of_ratio(np.array([b.total() for b in blocks]), np.array([float(len(b)) for b in blocks]))
+        return intervals.of_percentile(blocks, int(stat[1:]) / 100)
+
+    def _work_and_time(self, column: str | None) -> tuple[Floats, Floats]:
+        work = np.array([block.ok[column].sum() if column else len(block.ok) for block in self.blocks], float)
+        if self.runs[0].run.rate is None:  # a closed loop's time is its requests' own, over the concurrency
+            return work, np.array([np.nansum(block["end_time"] - block["start_time"]) for block in self.blocks])
+        behind = np.array([np.median(block["end_time"] - block["due_time"]) for block in self.blocks])
+        if self._same_schedule and not np.isnan(behind).any():
+            # The luck of the arrivals is the same on both sides. What is left is how far the server falls behind.
+            due = np.array([len(block) for block in self.blocks]) / self.runs[0].run.rate
+            return work, np.maximum(due + np.diff(behind, prepend=behind[0]), due / 10)
+        ends = [np.sort(block["end_time"]) for block in self.blocks]
+        return work, np.array([np.ptp(end) * len(end) / max(1, len(end) - 1) for end in ends])
+
+    def failures(self, between_runs: bool, confidence: float) -> tuple[float, float, float] | None:
+        groups = [stored.rows.measured for stored in self.runs] if between_runs else self.blocks
+        if not groups:
+            return None
+        failed, ok = (np.array([(g["status"] == kind).sum() for g in groups], float) for kind in ("failed", "ok"))
+        return intervals.fraction_bounds(failed, failed + ok, confidence) if (failed + ok).sum() else None

@@ -1,0 +1,148 @@
+"""A comparison's one verdict, and the number behind it."""
+
+import math
+from typing import NamedTuple
+
+import msgspec
+
+from .changes import Change, Comparison, LevelChanges
+from .estimates import times_to_settle
+from .gate import FAILURES, SCORE
+from .metrics import metric_of
+from .run import load_name
+
+_HOPELESS = 1000  # times the data
+
+
+def signed_percent(fraction: float) -> str:
+    return f"{min(fraction, 99.99) * 100:+.{1 if abs(fraction) < 0.9995 else 0}f}"
+
+
+class Check(NamedTuple):
+    """One gated metric at one load. Its figures are turned so that more is worse."""
+
+    level: LevelChanges
+    name: str
+    change: Change
+    verdict: str
+    limit: float
+    estimate: float | None
+    at_worst: float | None
+
+    def amount(self, fraction: float) -> str:
+        unit = " points" if self.name in (FAILURES, SCORE) else "%"
+        return f"{float(f'{min(fraction, 99.99) * 100:.3g}'):g}{unit}"
+
+
+def checks(comparison: Comparison) -> list[Check]:
+    return [_check(comparison, *gated) for gated in comparison.gated_changes()]
+
+
+def _check(comparison: Comparison, level: LevelChanges, name: str, change: Change) -> Check:
+    limit = comparison.max_drop if name == SCORE else comparison.threshold
+    if change.change is None or change.low is None or change.high is None:
+        return Check(level, name, change, "inconclusive", limit, None, None)
+    if name == FAILURES or (name != SCORE and metric_of(name).better == "lower"):
+        estimate, at_worst = change.change, change.high
+    else:
+        estimate, at_worst = -change.change, -change.low
+    shown, fails = at_worst <= limit, change.verdict == "worse"
+    if name == FAILURES:
+        shown = not change.candidate or (shown and estimate <= limit / 10)
+    elif name == SCORE and comparison.strict:
+        fails = fails and estimate > limit
+    elif name == SCORE:
+        shown = shown or change.verdict == "same"  # no sample changed, however few there are
+    verdict = "fail" if fails else "pass" if shown else "inconclusive"
+    return Check(level, name, change, verdict, limit, estimate, at_worst)
+
+
+def concluded(comparison: Comparison) -> Comparison:
+    found, more = checks(comparison), None
+    failed, unsettled = ([check for check in found if check.verdict == word] for word in ("fail", "inconclusive"))
+    if failed:
+        verdict, message = "fail", f"FAIL: regression in {_largest_changes(failed)}."
+    elif comparison.blockers:
+        verdict, message = "inconclusive", f"Inconclusive. The gate cannot pass. {' '.join(comparison.blockers)}"
+    elif unsettled:
+        furthest = max(unsettled, key=lambda check: _times_needed(check, comparison) or 0)
+        more, advice = _settling(furthest, comparison)
+        verdict, message = "inconclusive", f"Inconclusive: {describe(furthest, comparison)}. {advice}"
+    else:
+        speeds = [check for check in found if check.name != FAILURES] or found
+        nearest = max(speeds, key=lambda check: (check.at_worst or 0) - check.limit)
+        count = f"{len(found)} gated metric{'' if len(found) == 1 else 's'}"
+        verdict, message = "pass", f"Pass: no regression in {count}; {describe(nearest, comparison)}."
+    worse = {name: None for lv in comparison.levels for name, own in lv.metrics.items() if own.verdict == "worse"}
+    if verdict != "fail" and (aside := [name for name in worse if name not in comparison.gated]):
+        message += f" Worse, but not gated: {', '.join(aside)}."
+    return msgspec.structs.replace(comparison, verdict=verdict, message=message, more_needed=more)
+
+
+def _largest_changes(failed: list[Check]) -> str:
+    words = []
+    for name in dict.fromkeys(check.name for check in failed):
+        largest = max((check.change.change or 0.0 for check in failed if check.name == name), key=abs)
+        words.append(f"{name} ({signed_percent(largest)}{'pt' if name in (FAILURES, SCORE) else '%'})")
+    return ", ".join(words)
+
+
+def describe(check: Check, comparison: Comparison) -> str:
+    name = check.name if len(comparison.levels) == 1 else f"{check.name} at {load_name(check.level)}"
+    if check.estimate is None or check.at_worst is None:
+        return f"for {name}, {check.change.note}"
+    if check.name == FAILURES and not check.change.candidate:
+        return "no request of the candidate failed"
+    if check.verdict == "pass" and check.at_worst > check.limit:
+        return "no sample's score changed"
+    limit = f"{'--max-drop' if check.name == SCORE else 'the threshold'} is {check.amount(check.limit)}"
+    if check.verdict == "fail":
+        return f"{name} is {check.amount(check.estimate)} worse, and {limit}"
+    if check.at_worst <= 0:
+        return f"{name} is no worse"
+    verb = "is at most" if check.verdict == "pass" else "may be"
+    return f"{name} {verb} {check.amount(check.at_worst)} worse, and {limit}"
+
+
+def _repeats(check: Check) -> int | None:
+    level = check.level
+    if check.name == SCORE or level.basis != "between_runs":
+        return None
+    return min(len(level.baseline_runs), len(level.candidate_runs))
+
+
+def _times_needed(check: Check, comparison: Comparison) -> float | None:
+    """For the interval to clear the limit; or zero, if the estimate is beyond the limit."""
+    if check.estimate is None or check.at_worst is None:
+        return None
+    limit = check.limit / 10 if check.name == FAILURES and check.estimate > check.limit / 10 else check.limit
+    room = check.estimate if check.estimate > limit else limit - check.estimate
+    half = check.at_worst - check.estimate
+    if check.name not in (FAILURES, SCORE):
+        half = math.log((1 + (check.change.high or 0)) / (1 + (check.change.change or 0)))
+    times = times_to_settle(half, room, _repeats(check), comparison.confidence)
+    # Where nothing has changed or failed, an interval narrows with the count itself, not with its root.
+    return math.sqrt(times) if check.name in (FAILURES, SCORE) and not _has_events(check) else times
+
+
+def _has_events(check: Check) -> bool:
+    if pair := check.level.accuracy if check.name == SCORE else None:
+        return bool(pair.lost or pair.gained)
+    return bool(check.change.baseline or check.change.candidate)
+
+
+def _settling(check: Check, comparison: Comparison) -> tuple[int | None, str]:
+    level, times = check.level, _times_needed(check, comparison)
+    pair = level.accuracy if check.name == SCORE else None
+    had, unit = (pair.samples, "samples") if pair else (level.requests, "requests")
+    if times is None:
+        return None, f"Each side has only {had:,} {unit}; send several times as many."
+    if times > _HOPELESS:
+        flag = "--max-drop" if pair else "--threshold"
+        return None, f"No likely number of {unit} would settle it. Use a quieter machine, or another {flag}."
+    if repeats := _repeats(check):
+        needed = max(repeats + 1, math.ceil(repeats * times - 1e-9))
+        more = round(had * (needed / repeats - 1))
+        return more, f"About {more:,} more requests on each side would settle it: --repeat {needed}."
+    more = math.ceil(float(f"{had * max(times - 1, 0.2):.2g}"))
+    return more, f"About {more:,} more {unit} on each side would settle it."

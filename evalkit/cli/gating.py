@@ -1,0 +1,20 @@
+"""What `compare` and `ab` share: the way from a comparison to their output and their exit status."""
+
+from ..analysis.changes import Comparison
+from ..config.gate import GateSettings
+from ..errors import EvalkitError
+from ..report import comparison
+from ..report.terminal import Terminal
+
+
+def show(found: Comparison, gate: GateSettings, terminal: Terminal, json_path: str | None) -> None:
+    say = terminal.message if json_path == "-" else terminal.result
+    say(comparison.as_markdown(found) if gate.markdown else comparison.as_text(found))
+
+
+def exit_status(found: Comparison, gate: GateSettings) -> int:
+    if (gate.strict and found.verdict != "pass") or (gate.fail_on_regression and found.regressions):
+        return 1
+    if gate.fail_on_regression and found.blockers:
+        raise EvalkitError(f"The gate cannot pass. {' '.join(found.blockers)}")
+    return 0

@@ -1,0 +1,31 @@
+"""Tells a PostgreSQL URL from a file's name, and takes its password out."""
+
+import re
+from typing import NamedTuple
+from urllib.parse import unquote
+
+_SCHEME = re.compile(r"postgres(ql)?(\+\w+)?://", re.IGNORECASE)
+_IN_QUERY = re.compile(r"(?<=[?&])(password|sslpassword)=([^&]*)&?")
+
+
+class PostgresUrl(NamedTuple):
+    public: str
+    secrets: dict[str, str]  # by libpq's names for them
+
+
+def is_postgres(location: str) -> bool:
+    return bool(_SCHEME.match(location))
+
+
+def split(url: str) -> PostgresUrl:
+    """People paste passwords unescaped, and libpq's complaint would quote them. So it never sees one in the URL."""
+    rest = _SCHEME.sub("", url, count=1)
+    secrets = {name: unquote(value) for name, value in _IN_QUERY.findall(rest)}
+    rest = _IN_QUERY.sub("", rest).rstrip("?&")
+    if login := re.fullmatch(r"([^:/?]*):(?!\d+[/?][^@]*=)(.*)@([^@]*)", rest, re.DOTALL):
+        rest, secrets["password"] = f"{login[1]}@{login[3]}", unquote(login[2])
+    return PostgresUrl(f"postgresql://{rest}", secrets)
+
+
+def shown(location: str) -> str:
+    return split(location).public if is_postgres(location) else location

@@ -1,0 +1,41 @@
+"""Holds stored runs against each other: two selections, or one over time."""
+
+import msgspec
+
+from ..analysis.changes import Comparison
+from ..analysis.compare import compare, require_known
+from ..analysis.history import History, history
+from ..config.gate import Criteria
+from ..config.roles import named
+from .selection import Selection
+from .summaries import summaries_of
+
+
+def compare_selected(baseline: Selection, candidate: Selection, criteria: Criteria) -> Comparison:
+    doubts = [baseline.superseded(), candidate.superseded(), candidate.missing_repeats()]
+    # Two searches try different loads. What matters is that the candidate's ended, and at no lower an answer.
+    before, after = baseline.search(), candidate.search()
+    least = (before.best or 0) * (1 - criteria.threshold) if before else 0
+    as_good = bool(before and after and after.limit and (after.best or 0) >= least)
+    earlier = baseline.data
+    if len({stored.run.invocation_id for stored in earlier}) > 1:  # one bad night must not spoil a week's baseline
+        earlier = [
+            stored for stored in earlier if stored.run.status == "complete" and stored.run.requests.ok
+        ] or earlier
+    found = compare(
+        earlier,
+        candidate.data,
+        criteria.threshold,
+        criteria.metrics,
+        list(filter(None, doubts)),
+        not as_good,
+        named("incidental"),
+        strict=criteria.strict,
+        max_drop=criteria.max_drop,
+    )
+    return msgspec.structs.replace(found, baseline=baseline.label, candidate=candidate.label)
+
+
+def history_of(chosen: Selection, criteria: Criteria) -> History:
+    require_known(criteria.metrics)
+    return history(chosen.label, summaries_of(chosen.store, chosen.rows), criteria.metrics, criteria.threshold)

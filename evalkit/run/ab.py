@@ -1,0 +1,79 @@
+"""`ab`, from its settings to its comparison."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import msgspec
+
+from ..analysis.changes import Comparison
+from ..analysis.compare import require_known
+from ..analysis.gate import SCORE
+from ..analysis.paired_blocks import SIDE_TAG
+from ..config.ab import AbConfig
+from ..errors import EvalkitError
+from ..report import junit
+from ..report.terminal import Terminal
+from ..results.comparing import compare_selected
+from ..results.runs import Runs
+from ..results.selection import Selection
+from ..store.store import Store
+from ..workload.twins import Twin
+from .dry_run import preview
+from .invocation import carry_out, invocation
+from .perf import Measurement
+from .planners.alternate import Alternation, Limits
+from .planners.block_size import block_load
+from .planners.probe_size import Pace
+from .step import Step
+
+
+class AbResult(NamedTuple):
+    comparison: Comparison | None  # None in a dry run, or if a side has no run
+    runs: Runs
+
+
+def run_ab(config: AbConfig, terminal: Terminal) -> AbResult:
+    require_known(config.criteria.metrics)
+    if SCORE in config.criteria.metrics:
+        raise EvalkitError("ab compares speed. For scores, run `evalkit eval` on each server, and `compare` the two.")
+    first, settings, text_seed = config.sides[0], config.sides[0].settings, secrets.randbits(62)
+    sides = [Measurement(side, terminal.note, Twin(index, text_seed)) for index, side in enumerate(config.sides)]
+    warmup = None if settings.warmup_num is None else int(settings.warmup_num)
+    limits = Limits(config.seconds, next(iter(settings.number), None), warmup)
+
+    def steps_of(side: int) -> list[Step]:
+        name, stored = "ab"[side], {**config.sides[side].redacted, "interleaved": f"{text_seed:x}"}
+        try:
+            return [replace(step, tags={SIDE_TAG: name}, options=stored) for step in sides[side].steps()]
+        except EvalkitError as error:
+            raise EvalkitError(f"On side {name.upper()}: {error}") from error
+
+    if settings.dry_run:
+        size = partial(block_load, pace=Pace(), sent=0, most=limits.requests, warmup=warmup)
+        blocks = [
+            replace(one, load=size(one.load, conversations=one.workload.has_conversations)) for one in steps_of(0)
+        ]
+        return AbResult(None, Runs(plan=preview(blocks, 2, first.redactor, open_ended=True)))
+    with invocation(first, terminal, sides[0].loads[0]) as runner:
+        judge = partial(_compared, runner.store, config)
+        alternation = Alternation(list(zip(steps_of(0), steps_of(1), strict=True)), limits, judge, terminal.status)
+        runs = carry_out(runner, alternation.plan(), sides[0].target.model, in_blocks=True)
+        found = alternation.comparison()
+    if found and found.verdict == "inconclusive":
+        ending = f" It stopped after {alternation.pairs} pairs of blocks, as {alternation.ending}."
+        found = msgspec.structs.replace(found, message=found.message + ending)
+    if settings.junit:
+        cases = junit.of_comparison(found) if found else junit.of_runs(runs, None, ["A side has no run."])
+        junit.write(settings.junit, "evalkit ab", list(cases), first.redactor)
+    return AbResult(found, runs)
+
+
+def _compared(store: Store, config: AbConfig, baseline: Sequence[int], candidate: Sequence[int]) -> Comparison:
+    def side(ids: Sequence[int], label: str) -> Selection:
+        rows = [run for run_id in ids for run in store.runs(run_id)]
+        return Selection(store, rows, str(ids[0]), f"{label} ({rows[0].url})")
+
+    return compare_selected(side(baseline, "A"), side(candidate, "B"), config.criteria)

@@ -1,0 +1,86 @@
+"""Copies whole runs from one database to another, within the caller's two transactions."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+from sqlalchemy import Connection, select
+
+from . import queries
+from .database import Database
+from .rows import InvocationRow, Json, RunRow
+from .schema import invocations, requests, runs, scores, server_samples, stalls
+
+_BATCH = 500  # rows, with their texts
+_OF_A_RUN = (requests, scores, stalls, server_samples)
+# These tell a run from any other, in every format and in whichever database it lies.
+_IDENTITY = ("started_at", "step", "repeat", "kind", "url", "model", "text_seed", "source_hash")
+
+
+class Transferred(NamedTuple):
+    """Runs by their ids in the destination."""
+
+    added: list[int]
+    updated: list[int]  # they were there, but have been resumed or scored again since
+    known: list[int]
+
+
+def _identity(run: Any) -> tuple[Any, ...]:
+    return (run.source_hash,) if run.source_hash else tuple(getattr(run, name) for name in _IDENTITY)
+
+
+class Transfer:
+    def __init__(self, source: Connection, destination: Connection, database: Database) -> None:
+        self._source, self._destination, self._database = source, destination, database
+        wanted = (runs.c[name] for name in ("id", "invocation_id", "updated_at", *_IDENTITY))
+        self._there = {_identity(run): run for run in destination.execute(select(*wanted))}
+
+    def copy(self, chosen: Sequence[int]) -> Transferred:
+        """Ids are kept where they can be, so that a run keeps the number by which people know it."""
+        result, commands, wanted = Transferred([], [], []), dict[int, list[RunRow]](), set(chosen)
+        for run in queries.select_runs(self._source):
+            commands.setdefault(run.invocation_id, []).append(run)
+        for own in commands.values():
+            if any(run.id in wanted for run in own):
+                self._copy_command(own, wanted, result)
+        return result
+
+    def _copy_command(self, own: Sequence[RunRow], wanted: set[int], result: Transferred) -> None:
+        query = invocations.select().where(invocations.c.id == own[0].invocation_id)
+        command = next(queries.typed(self._source, InvocationRow, query))
+        there = {run.id: self._there[key] for run in own if (key := _identity(run)) in self._there}
+        ids = {run_id: run.id for run_id, run in there.items()}
+        command_id = next((run.invocation_id for run in there.values()), None) or self._add_command(command)
+        for run in (run for run in own if run.id in wanted):
+            if run.id not in there:
+                ids[run.id] = self._database.claim_id(self._destination, runs, run.id)
+                result.added.append(ids[run.id])
+            elif run.updated_at > there[run.id].updated_at and not run.source_hash:
+                self._destination.execute(runs.delete().where(runs.c.id == ids[run.id]))
+                result.updated.append(ids[run.id])
+            else:
+                result.known.append(ids[run.id])
+                continue
+            self._copy_run(run, ids[run.id], command_id)
+        if len(ids) == len(own) and set(ids.values()) - set(result.known):
+            values = {"config": command.config, "search": _renumbered(command.search, ids)}
+            self._destination.execute(invocations.update().where(invocations.c.id == command_id), values)
+
+    def _add_command(self, command: InvocationRow) -> int:
+        """Without its search's answer, which needs all of its runs."""
+        own_id = self._database.claim_id(self._destination, invocations, command.id)
+        queries.insert(self._destination, invocations, [msgspec.structs.replace(command, id=own_id, search=None)])
+        return own_id
+
+    def _copy_run(self, run: RunRow, run_id: int, command_id: int) -> None:
+        queries.insert(self._destination, runs, [msgspec.structs.replace(run, id=run_id, invocation_id=command_id)])
+        for table in _OF_A_RUN:
+            query = table.select().where(table.c.run_id == run.id).execution_options(yield_per=_BATCH)
+            for batch in self._source.execute(query).mappings().partitions():
+                self._destination.execute(table.insert(), [{**row, "run_id": run_id} for row in batch])
+
+
+def _renumbered(search: Json | None, ids: dict[int, int]) -> Json | None:
+    if not search or (best := search["best_run"]) not in ids:
+        return search
+    return search | {"best_run": ids[best], "message": search["message"].replace(f"(run {best})", f"(run {ids[best]})")}

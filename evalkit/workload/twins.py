@@ -1,0 +1,66 @@
+"""The same workload for two servers, which may stand before one prefix cache."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ..load.feeder import Prompt
+from ..plugin import Message, Turn
+from .protocol import Workload, WorkloadFacts
+from .shaping import Turns
+
+
+class Twin(NamedTuple):
+    """Random text is drawn anew for each twin, at the same lengths. Any other prompt opens with the twin's mark."""
+
+    side: int
+    text_seed: int
+
+    @property
+    def mark(self) -> str:
+        """It is new for each command too, or a server that has been up for longer would have the warmer cache."""
+        return f"[{self.side + 1}{self.text_seed % 1000:03}]"
+
+    def marked(self, turns: Turns) -> Turns:
+        openings = {turn.sub_agent: place for place, turn in reversed(list(enumerate(turns)))}.values()
+        return tuple(self._opened(turn) if place in openings else turn for place, turn in enumerate(turns))
+
+    def _opened(self, turn: Turn) -> Turn:
+        if isinstance(turn.prompt, str):
+            return replace(turn, prompt=f"{self.mark} {turn.prompt}", tokens=None)
+        if turn.token_ids:
+            return replace(turn, prompt=[*self.mark[1:-1].encode(), *turn.token_ids], tokens=None)
+        if not (turn.messages and turn.messages[0].text):  # a batch or a recording
+            return turn
+        first, *rest = turn.messages
+        content = f"{self.mark} {first.content}" if isinstance(first.content, str) else [self.mark, *first.parts]
+        return replace(turn, prompt=[Message(first.role, content, first.fields), *rest], tokens=None)
+
+
+class InBlocks:
+    """A workload whose steps go on through one supply of prompts, as if they were one run."""
+
+    def __init__(self, workload: Workload, run_index: int) -> None:
+        self._workload, self._supply, self._unsent = workload, workload.prompts(run_index), deque[Prompt]()
+        self.counter, self.class_counters = workload.counter, workload.class_counters
+        self.has_conversations, self.usual_events = workload.has_conversations, workload.usual_events
+        self.block = 0
+
+    def first(self) -> Prompt:
+        return self._workload.first()
+
+    def prompts(self, run_index: int) -> Iterator[Prompt]:
+        while True:
+            yield self._unsent.popleft() if self._unsent else next(self._supply)
+
+    def put_back(self, unsent: Sequence[Prompt]) -> None:
+        self._unsent.extendleft(reversed(unsent))
+
+    def facts(self) -> WorkloadFacts:
+        """Each block has arrivals of its own."""
+        facts = self._workload.facts()
+        return facts._replace(shape_seed=facts.shape_seed + self.block)
+
+    def identity(self, *, format_1: bool) -> dict[str, Any]:
+        return self._workload.identity(format_1=format_1)

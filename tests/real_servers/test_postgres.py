@@ -1,0 +1,134 @@
+"""A team's database, on a real PostgreSQL."""
+
+import json
+import re
+import shutil
+import signal
+import uuid
+from contextlib import ExitStack
+from pathlib import Path
+from urllib.parse import quote
+
+import psycopg
+import pytest
+
+import evalkit
+from tests.support import real_servers
+from tests.support.processes import ROOT, query, run, started, wait_for
+from tests.support.scripted import says
+from tests.support.sources import write_rows
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("postgres")]
+PASSWORD = "s3cr@t/pa:ss#w0rd"
+TABLES = ("invocations", "requests", "scores", "stalls", "server_samples")
+
+
+@pytest.fixture(scope="module")
+def port():
+    with real_servers.postgres(PASSWORD) as number:
+        yield number
+
+
+@pytest.fixture
+def team(port):
+    """The URL of a new database."""
+    name, server = f"d{uuid.uuid4().hex}", f"postgresql://team:{quote(PASSWORD, safe='')}@127.0.0.1:{port}"
+    with psycopg.connect(f"{server}/postgres", autocommit=True) as connection:
+        connection.execute(f"CREATE DATABASE {name}")
+    return f"{server}/{name}"
+
+
+def ask(url, sql):
+    with psycopg.connect(url) as connection:
+        return connection.execute(sql).fetchall()
+
+
+def shown(db, names):
+    return [json.dumps(evalkit.show(name, db=db).to_dict()) for name in names]
+
+
+@pytest.mark.parametrize("number", [1, 2])
+def test_a_released_database_goes_there_and_back(team, number):
+    fixture = ROOT / f"tests/store/formats/{number}.db"
+    shutil.copy(fixture, "old.db")
+    names = list(json.loads(fixture.with_suffix(".json").read_text()))
+    run("import", "old.db", "--db", team)
+    run("export", *names, "--db", team, "--output", "back.db")
+    assert shown("old.db", names) == shown(team, names) == shown("back.db", names)
+    assert Path("old.db").read_bytes() == fixture.read_bytes()
+    for table in TABLES:
+        with_runs = "where id in (select invocation_id from runs)" if table == "invocations" else ""
+        before, after = (
+            query(f"select * from {table} {with_runs} order by 1, 2, 3", db) for db in ("old.db", "back.db")
+        )
+        assert len(before) == len(after)
+        for old, new in zip(before, after, strict=True):
+            assert all(new[name] == value or json.loads(new[name]) == json.loads(value) for name, value in old.items())
+    assert "Imported 0 runs" in run("import", "back.db", "--db", team).stdout
+
+
+def test_every_reader_works_on_it(team, serve, perf):
+    server = serve(says("nul \0 and \ufdd00 and ü"))
+    for _ in range(2):
+        perf(server, name="night", number=12, tag={"a": "\0"})
+        run("export", "night", "--output", team)
+    evalkit.evaluate(url=server.url, task="qa", dataset_path=write_rows([{"question": "Q", "answer": "A"}]))
+    run("import", "evalkit.db", "--db", team)
+    for words in (["runs"], ["show", "--wrong"], ["compare", "night~1", "night"], ["history", "night"], ["export", 1]):
+        assert run(*words, "--db", team).stdout == run(*words).stdout
+    run("report", "night", "--db", team)
+    results = evalkit.open_results(team)
+    assert set(results.requests("night").output) == {"nul \0 and \ufdd00 and ü"}
+    assert "s3cr" not in repr(results)
+    (panel,) = re.findall(r"```sql\n(.*?)```", (ROOT / "docs/gates.md").read_text(), re.DOTALL)
+    rows = ask(team, panel.replace("$__timeFilter(to_timestamp(started_at))", "true").replace("'nightly'", "'night'"))
+    assert [row[-1] for row in rows] == [pytest.approx(results.show(n)[0].ttft.p50 * 1e3) for n in (1, 2)]
+    run("runs", 1, "--delete", "--yes", "--db", team)
+    assert ask(team, "select distinct run_id from requests order by 1") == [(2,), (3,)]
+
+
+def test_four_imports_at_once_with_one_killed_leave_whole_runs(team, server, perf):
+    for name in "abcd":
+        perf(server, name=name, number=300, parallel=[1, 2], output_tokens=2, db=f"{name}.db")
+    perf(server, number=1)
+    run("export", "--output", team)
+    blocked = "select count(*) from pg_locks where not granted"
+    with ExitStack() as stack, psycopg.connect(team) as holder:
+        holder.execute("LOCK TABLE requests IN SHARE MODE")  # so that the first is killed in its transaction
+        doomed = stack.enter_context(started("import", "a.db", "--db", team))
+        wait_for(lambda: ask(team, blocked) == [(1,)])
+        others = [stack.enter_context(started("import", f"{name}.db", "--db", team)) for name in "bcc"]
+        wait_for(lambda: ask(team, blocked) == [(4,)])
+        doomed.send_signal(signal.SIGKILL)
+        holder.commit()
+        assert [process.wait(120) for process in others] == [0, 0, 0]
+    counts = (
+        "select name, count(distinct id), count(*) from runs left join requests on id = run_id group by 1 order by 1"
+    )
+    assert ask(team, counts) == [("b", 2, 600), ("c", 2, 600), (None, 1, 1)]
+    run("import", "a.db", "--db", team)
+    assert ask(team, counts)[0] == ("a", 2, 600)
+
+
+def test_the_password_is_never_shown_or_stored(team, port, server, perf, monkeypatch, closed_port):
+    perf(server, number=1)
+    unescaped = team.replace(quote(PASSWORD, safe=""), PASSWORD)
+    told = [run("export", "--output", unescaped), run("runs", "--db", unescaped)]
+    wrong = [team.replace("s3cr", "s3cr%zz"), team.replace(str(port), str(closed_port)), f"{team}x", f"{team}?bad=1"]
+    wrong.append(f"postgres://team@127.0.0.1:{port}/postgres?password=s3cr-wrong")
+    told += [run("runs", "--db", url, "--debug", status=2) for url in wrong]
+    told += [run("show", team, status=2), run("perf", "--url", server.url, "--db", team, status=2)]
+    assert "Measuring writes to a SQLite file" in told[-1].stderr
+    monkeypatch.setenv("EVALKIT_DB", team)
+    told += [run("perf", "--url", server.url, "-n", 1), run("import", "results/evalkit.db")]
+    assert not [done.args for done in told if "s3cr" in done.stdout + done.stderr]
+    assert "s3cr" not in str(ask(team, "select * from runs join invocations on invocations.id = invocation_id"))
+    assert ask(team, "select count(*) from runs") == [(2,)]
+
+
+def test_another_programs_tables_are_left_alone(team, server, perf):
+    perf(server, number=1)
+    assert "holds no runs" in run("runs", "--db", team, status=2).stderr
+    with psycopg.connect(team) as connection:
+        connection.execute("CREATE TABLE runs (id int)")
+    assert "another program's table runs" in run("export", "--output", team, status=2).stderr

@@ -1,0 +1,101 @@
+"""Runs that travel between files, and the words that name them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import evalkit
+from evalkit import EvalkitError
+from tests.support.processes import ROOT, query, run
+from tests.support.scripted import says, streaming, whole
+from tests.support.sources import write_rows
+
+
+def ids(word, db=None):
+    return [made.id for made in evalkit.show(word, db=db)]
+
+
+def test_the_words_for_runs(server, perf):
+    for name, commit in [("n", "a"), ("other", "a"), ("n", "b"), ("n", "c=d")]:
+        perf(server, name=name, tag={"commit": commit}, number=1, repeat=1 + (commit == "b"))
+    words = {"n": [5], "n~0": [5], "n~1": [3, 4], "n~2": [1], "n~1..9": [1, 3, 4], "latest~2": [2]}
+    words |= {"tag:commit=a": [2], "tag:commit=a~1": [1], "tag:commit=c=d": [5], "evalkit.db:n~1": [3, 4]}
+    assert {word: ids(word) for word in words} == words
+    for word, message in [("n~3", "only 3 commands"), ("tag:commit", "KEY=VALUE"), ("gone.db", "no run or file")]:
+        with pytest.raises(EvalkitError, match=message):
+            ids(word)
+    assert "commit=c=d" in run("runs").stdout
+    for name in ("n~1", "tag:commit=a", "evalkit.db"):
+        (made,) = perf(server, name=name, number=1)
+        perf(server, number=1)
+        assert ids(name) == [made.id]
+    run("runs", "n", "--delete", "--yes")
+    assert ids("n") == [3, 4]
+
+
+def test_an_exported_file_is_whole_and_is_imported_once(server, perf):
+    perf(server, number=30)
+    found = perf(server, name="cap", search="parallel", slo="latency<=9s", max_level=2, number=4)
+    run("export", "cap", "--output", "out/cap.db")
+    assert [path.name for path in Path("out").iterdir()] == ["cap.db"]
+    assert evalkit.show("out/cap.db", db="none.db").to_dict() == found.to_dict()
+    perf(server, number=1, repeat=4, db="team.db")
+    assert "Imported 2 runs: 5, 6." in run("import", "out/cap.db", "--db", "team.db").stdout
+    assert "Imported 0 runs. 2 had been" in run("import", "evalkit.db:cap", "--db", "team.db").stdout
+    moved = evalkit.show("cap", db="team.db")
+    assert moved.search.best_run == 6
+    assert "(run 6)" in moved.search.message
+    assert ids("latest", "team.db") == [1, 2, 3, 4]
+    assert query("select distinct run_id from run_metrics where run_id > 4", "team.db") == [
+        {"run_id": 5},
+        {"run_id": 6},
+    ]
+
+
+def test_runs_of_two_machines_are_compared_although_their_ids_are_equal(serve, perf):
+    for db, wait in (("one.db", 0.01), ("two.db", 0.1)):
+        perf(serve(streaming(wait)), name="ci", number=20, parallel=4, db=db)
+    found = json.loads(run("compare", "one.db", "two.db:ci", "--strict", "--json", "-", status=1).stdout)
+    assert (found["verdict"], found["blockers"], found["candidate"]) == ("fail", [], "two.db:ci")
+    run("report", "one.db", "two.db")
+    assert len(run("export", "one.db", "two.db").stdout.splitlines()) == 3
+    assert not Path("evalkit.db").exists()
+    run("export", "one.db", "--output", "copy.db")
+    assert "on both sides" in run("compare", "one.db", "copy.db", "--fail-on-regression", status=2).stderr
+
+
+def test_a_run_that_was_scored_again_replaces_its_copy(serve):
+    rows = write_rows([{"question": "Q", "answer": "Paris"}])
+    evalkit.evaluate(url=serve(says("It is in Paris, I think")).url, task="qa", dataset_path=rows, name="e")
+    run("export", "--output", "copy.db")
+    assert evalkit.show("copy.db")[0].accuracy.score == 0
+    run("eval", "--rescore", "e", "--match", "contains")
+    assert "Brought up to date: run 1" in run("export", "--output", "copy.db").stderr
+    assert [made.accuracy.score for made in evalkit.show("copy.db")] == [1]
+
+
+def test_format_1_is_read_without_being_changed():
+    fixture = ROOT / "tests/store/formats/1.db"
+    shutil.copy(fixture, "old")
+    run("import", "old")
+    assert Path("old").read_bytes() == fixture.read_bytes()
+    assert evalkit.show("sweep").to_dict() == evalkit.show("sweep", db="old").to_dict()
+
+
+def test_nothing_is_overwritten(server, perf):
+    perf(server, number=1)
+    Path("notes.db").write_text("my notes " * 20)
+    run("export", "--output", "notes.db", status=2)
+    assert Path("notes.db").read_text() == "my notes " * 20
+    assert "already" in run("export", "--output", "evalkit.db", status=2).stderr
+
+
+@pytest.mark.parametrize(("page", "field"), [("/version", "version"), ("/props", "build_info"), ("/none", "version")])
+def test_a_run_records_the_servers_version(server, page, field):
+    server.pages[page] = lambda: whole({field: "1.2.3"})
+    (made,) = evalkit.perf(url=f"{server.url}/v1", number=1, quiet=True)
+    assert made.versions.get("server") == (None if page == "/none" else "1.2.3")
+    assert made.versions["evalkit"] == evalkit.__version__
+    assert made.machine["cpus"] > 0
