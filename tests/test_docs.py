@@ -49,12 +49,14 @@ def test_the_commands_and_the_code_run(page, serve, monkeypatch, tmp_path):
     def answer(seen):
         if "speed-before" in line:  # so much slower that this machine's noise cannot make the later runs a regression
             return streaming(0.6, gap=0.05)(seen)
+        if "speed-after" in line:
+            return streaming(0.1, gap=0.01)(seen)
         return streaming(0.35 if server.in_flight > 4 else 0.002)(seen)
 
     server = serve(answer)
     monkeypatch.delenv("EVALKIT_DB")
     monkeypatch.setenv("PATH", f"{Path(EVALKIT).parent}:{os.environ['PATH']}")
-    problems = "".join(json.dumps({"question": f"Problem {n}", "answer": "#### 1"}) + "\n" for n in range(40))
+    problems = "".join(json.dumps({"question": f"Problem {n}", "answer": "#### 1"}) + "\n" for n in range(100))
     text = (ROOT / page).read_text().replace("http://127.0.0.1:8000", server.url)
     found = re.findall(r"(?:`([\w.]+)`:\n\n)?```(sh|python|csv)\n(.*?)```", text, re.DOTALL)
     with hub.stand_in({"openai/gsm8k": {"main/test-0.jsonl": problems.encode()}}, monkeypatch, tmp_path / "hub"):
@@ -65,7 +67,7 @@ def test_the_commands_and_the_code_run(page, serve, monkeypatch, tmp_path):
                 assert run("-c", block, program=sys.executable).stdout
             for line in re.findall(r"^evalkit .*", block, re.MULTILINE) if language == "sh" else ():
                 done = subprocess.run(line, shell=True, capture_output=True, text=True)
-                assert done.returncode == 0, (line, done.stderr)
+                assert done.returncode == 0, (line, done.stdout + done.stderr)
     assert {made["status"] for made in query("select status from runs", "results/evalkit.db")} == {"complete"}
 
 

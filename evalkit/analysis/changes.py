@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .run import JsonStruct
+from .run import JsonStruct, load_name
 
 NEGLIGIBLE_DROP = 0.02  # of a score
 
@@ -63,6 +63,11 @@ class LevelChanges(JsonStruct, frozen=True):
     accuracy: Paired | None
     rate_unit: str
     requests: int = 0  # of the side that has fewer
+    traffic_class: str | None = None  # None is all the requests
+
+    @property
+    def name(self) -> str:
+        return load_name(self) + (f", class {self.traffic_class}" if self.traffic_class else "")
 
 
 class Comparison(JsonStruct, frozen=True, kw_only=True):

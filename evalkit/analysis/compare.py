@@ -33,6 +33,8 @@ KNOWN = (
 )
 _FALSE_ALARMS = 0.05  # for all the gated metrics together
 
+_Pair = tuple[list[RunData], list[RunData]]  # the two sides at one load
+
 
 def _scoring_doubts(sides: Sequence[Scores]) -> list[str]:
     one, other = ({row.sample_id: row for row in side} for side in sides)
@@ -64,6 +66,15 @@ def _by_load(runs: Sequence[RunData], by_lengths: bool) -> dict[tuple[Any, ...],
         kept = [one for one in earlier if one.run.step == run.step or one.run.invocation_id != run.invocation_id]
         found[key] = [*kept, stored]
     return found
+
+
+def _with_its_classes(pair: _Pair) -> list[tuple[str | None, _Pair]]:
+    """A rare class can get far worse without moving the medians of all."""
+    names = [name for name in pair[0][0].run.by_class if all(name in own.run.by_class for own in (*pair[0], *pair[1]))]
+    classes = [
+        (name, ([own.of_class(name) for own in pair[0]], [own.of_class(name) for own in pair[1]])) for name in names
+    ]
+    return [(None, pair), *(classes if len(classes) > 1 else [])]
 
 
 def _settings(stored: RunData) -> dict[str, Any]:
@@ -144,9 +155,10 @@ def compare(
         )
     if not pairs:
         raise EvalkitError("The two have no load in common. Compare runs with the same --parallel and --rate.")
-    confidence = 1 - _FALSE_ALARMS / (_separate_tests(gated, [*baseline, *candidate]) * len(pairs))
+    parts = [part for pair in pairs for part in _with_its_classes(pair)]
+    confidence = 1 - _FALSE_ALARMS / (_separate_tests(gated, [*baseline, *candidate]) * len(parts))
     levels, settings, doubts = [], {}, _doubts(pairs, [*baseline, *candidate])
-    for pair in pairs:
+    for traffic_class, pair in parts:
         run, estimator = pair[0][0].run, Estimator(*pair, threshold, confidence)
         scores = [[row for stored in runs for row in stored.scores] for runs in pair]
         accuracy = paired(scores[0], scores[1], confidence)
@@ -169,13 +181,15 @@ def compare(
                 accuracy,
                 run.rate_unit,
                 min(sum(stored.run.requests.sent for stored in runs) for runs in pair),
+                traffic_class,
             )
         )
         one, other = (_settings(runs[-1]) for runs in pair)
         for name in sorted({*one, *other} - {*incidental}):
             if one.get(name) != other.get(name):
                 settings[name] = {"baseline": one.get(name), "candidate": other.get(name)}
-    if unjudged := [n for n in gated if any(n not in lv.metrics or lv.metrics[n].verdict is None for lv in levels)]:
+    whole = [level for level in levels if level.traffic_class is None]
+    if unjudged := [n for n in gated if any(n not in lv.metrics or lv.metrics[n].verdict is None for lv in whole)]:
         doubts.append(f"These gated metrics have no verdict: {', '.join(unjudged)}.")
     worse = [n for n in gated if any(n in lv.metrics and lv.metrics[n].verdict == "worse" for lv in levels)]
     paired_up = {runs[0].run.id for runs, _ in pairs}
@@ -184,7 +198,7 @@ def compare(
     found = [
         *blockers,
         *gate.of_runs(judged, lacking, [s.run for s in candidate]),
-        *gate.of_metrics(judged, levels, gated, named, threshold),
+        *gate.of_metrics(judged, whole, gated, named, threshold),
     ]
     comparison = Comparison(
         strict=strict,

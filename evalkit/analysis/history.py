@@ -134,7 +134,7 @@ def change_points(values: Floats, least: float, chance: float) -> list[int]:
     if len(values) < 2 * LASTING:
         return []
     places = np.flatnonzero(~_spikes(values))
-    tests = 2 * max(1, len(places) - 2 * LASTING + 1)  # the windows overlap so much that they count as two
+    tests = len(_WINDOWS) * max(1, len(places) - 2 * LASTING + 1)
     return [int(places[start]) for start in _split(values[places], least, chance / tests)]
 
 

@@ -77,6 +77,7 @@ class Conversations(JsonStruct, frozen=True):
     turns: float  # the mean that they were to have
     build_up: float  # the seconds in which nine in ten are over, without queueing
     duration: Statistics | None = None  # of those that ran to their end, from when they were due, with their pauses
+    ended: int | None = None  # how many those are; None in a run that is too old to tell
 
 
 class Resume(JsonStruct, frozen=True):

@@ -1,12 +1,16 @@
 """A run's summary together with what it was computed from, for comparisons and charts."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+
+import msgspec
 
 from .accuracy import Scores
 from .rows import Rows
-from .run import Run
+from .run import SUMMARIZED, Run, Throughput
+
+_NO_THROUGHPUT = Throughput(None, None, None, None, None)
 
 
 @dataclass(frozen=True)
@@ -16,6 +20,13 @@ class RunData:
     config: Mapping[str, Any]
     scores: Scores = ()
     former_workload_hash: str | None = None  # None in a run of format 1, whose own hash is of that kind
+
+    def of_class(self, name: str) -> "RunData":
+        """As a run of that class alone. Its throughput only follows the run's, so it has none."""
+        own = self.run.by_class[name]
+        metrics = {metric.name: getattr(own, metric.name, None) for metric in SUMMARIZED}
+        run = msgspec.structs.replace(self.run, requests=own.requests, throughput=_NO_THROUGHPUT, **metrics)
+        return replace(self, run=run, rows=self.rows.where(self.rows["traffic_class"] == name))
 
     def same_workload(self, other: "RunData") -> bool:
         if self.run.workload_hash == other.run.workload_hash:

@@ -50,6 +50,13 @@ def _verdict(
     return slo, goodput(rows, slos, slo, seconds)
 
 
+def _ended_in_pauses(run: RunRow, rows: Rows) -> bool:
+    """Whether its time ran out on conversations that were pausing. Those pauses are part of the load."""
+    if not (run.config or {}).get("duration") or run.status != "complete" or run.stop_reason:
+        return False
+    return bool(len(rows.known("think_time")) > ((rows["turn"] > 0) | (rows["attempt"] > 0)).sum())
+
+
 def _tool_calls(ok: Rows) -> ToolCalls | None:
     if not len(calls := ok.known("tool_call_count")):
         return None
@@ -101,6 +108,8 @@ def summarize(
     steady, seconds = _steady_throughput(rows, run.rate is not None), duration
     if config.get("interleaved") and steady and steady.requests:
         seconds = len(ok) / steady.requests  # every block fills and drains, which would take a fifth off its rates
+    elif duration and talks and _ended_in_pauses(run, rows):
+        seconds = max(duration, config["duration"])
     classes = groups.by_class(run, rows, unsent, seconds)
     slo, within_slo = _verdict(run, rows, classes, unsent, seconds)
     plain: dict[str, Any] = {name: getattr(run, name) for name in _FROM_ROW}

@@ -53,4 +53,5 @@ def prefix_cache(ok: Rows, by_server_metrics: float | None) -> PrefixCache | Non
 
 def of_conversations(rows: Rows) -> Conversations:
     started, duration = len(rows.measured.arrivals), statistics(Values.of(conversations.durations(rows)))
-    return Conversations(started, conversations.mean_turns(rows), conversations.build_up(rows), duration)
+    ended = (duration.count if duration else 0) if len(rows.known("ends_conversation")) else None
+    return Conversations(started, conversations.mean_turns(rows), conversations.build_up(rows), duration, ended)

@@ -9,7 +9,6 @@ from .changes import Change, Comparison, LevelChanges
 from .estimates import times_to_settle
 from .gate import FAILURES, SCORE
 from .metrics import metric_of
-from .run import load_name
 
 _HOPELESS = 1000  # times the data
 
@@ -83,12 +82,14 @@ def _largest_changes(failed: list[Check]) -> str:
     words = []
     for name in dict.fromkeys(check.name for check in failed):
         largest = max((check.change.change or 0.0 for check in failed if check.name == name), key=abs)
-        words.append(f"{name} ({signed_percent(largest)}{'pt' if name in (FAILURES, SCORE) else '%'})")
+        classes = dict.fromkeys(check.level.traffic_class for check in failed if check.name == name)
+        where = "" if None in classes else f" of {' and '.join(filter(None, classes))}"
+        words.append(f"{name}{where} ({signed_percent(largest)}{'pt' if name in (FAILURES, SCORE) else '%'})")
     return ", ".join(words)
 
 
 def describe(check: Check, comparison: Comparison) -> str:
-    name = check.name if len(comparison.levels) == 1 else f"{check.name} at {load_name(check.level)}"
+    name = check.name if len(comparison.levels) == 1 else f"{check.name} at {check.level.name}"
     if check.estimate is None or check.at_worst is None:
         return f"for {name}, {check.change.note}"
     if check.name == FAILURES and not check.change.candidate:

@@ -13,10 +13,10 @@ from .arguments import Parser
 
 def parser() -> Parser:
     about = "Read runs from another database, or the results of `evalscope perf`. None is added twice."
-    made = Parser("import", about, "SOURCE [OPTIONS]")
+    made = Parser("import", about, "FILE.db|FOLDER [OPTIONS]")
     made.add_argument(
         "folder",
-        metavar="SOURCE",
+        metavar="FOLDER",
         help="FILE.db, FILE.db:NAME or a postgresql:// URL; or any folder above evalscope's results.",
     )
     made.add_options([Settings.declared()["name"]], "options")

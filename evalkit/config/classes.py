@@ -6,12 +6,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..errors import EvalkitError
+from ..files.config_formats import ReadMapping
 from ..plugin.options import Option
 from .layers import as_keywords, overlay
 from .settings import PerfSettings
 from .workload import DatasetSettings
 
-WEIGHT = Option("weight", float, 1.0, above=0, maximum=1e12)
+WEIGHT = Option("weight", float, 1.0, above=0, maximum=1e12, parse=lambda text: float(text.removesuffix("%")))
 _MOST_CLASSES = 100
 _OF_THE_WHOLE_RUN = ("classes", "seed")
 # The run's own settings keep these too, since they say where to find things.
@@ -55,6 +56,8 @@ def own_options_by_class(values: Mapping[str, Any]) -> dict[str, dict[str, Any]]
         raise EvalkitError(
             "classes must map names of up to 64 characters to options, such as `chat: {weight: 4, scenario: chat}`."
         )
+    if isinstance(given, ReadMapping):
+        raise EvalkitError(f"The class {given.repeated[0]} is there twice. Give each its own name.")
     if len(given) > _MOST_CLASSES:
         raise EvalkitError(f"There are {len(given):,} classes, and the limit is {_MOST_CLASSES}.")
     return {str(name): overlay({}, as_keywords(own)) for name, own in given.items()}
@@ -67,6 +70,8 @@ def inherited(run: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
     shared = {name: value for name, value in run.items() if name not in ("classes", "scenario")}
     if own.keys() & {"scenario", "dataset", "dataset_path", "prompt"}:
         shared = {name: value for name, value in shared.items() if name not in ("dataset", "dataset_path", "prompt")}
+    if "model" in own:
+        shared.pop("model_mix", None)
     values = overlay(shared, {name: value for name, value in own.items() if name != "weight"})
     if "slo" in run and "slo" in own:
         values["slo"] = tuple(dict.fromkeys([*_converted(run, "slo"), *_converted(own, "slo")]))
@@ -76,7 +81,9 @@ def inherited(run: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def without_what_does_not_apply(values: dict[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-    """The run's --think-time is for those of its classes that converse."""
+    """The run's --think-time is for those of its classes that converse, and --tool-delay for those with tools."""
+    if not ("tools" in values or "dataset_path" in values or values.get("dataset") == "random_agent"):
+        values = {name: value for name, value in values.items() if name in own or not name.startswith("tool_")}
     if DatasetSettings.declared()["multi_turn"].convert(values.get("multi_turn", False)):
         return values
     return {name: value for name, value in values.items() if name in own or name not in _ONLY_IN_CONVERSATIONS}

@@ -3,6 +3,8 @@
 import json
 import re
 import tomllib
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +18,23 @@ def _number(text: str) -> Unquoted:
     return Unquoted.of(text, float(text))
 
 
+class ReadMapping(dict[Any, Any]):
+    """As in any reader, the last of a key's values counts. This one also remembers that there were others."""
+
+    def __init__(self, pairs: Sequence[tuple[Any, Any]]) -> None:
+        super().__init__(pairs)
+        self.repeated = [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]
+
+
+def _mapping(pairs: Sequence[tuple[Any, Any]]) -> dict[Any, Any]:
+    return ReadMapping(pairs) if len(plain := dict(pairs)) < len(pairs) else plain
+
+
 def read_config(path: Path) -> Any:
     """Raises ValueError if it is not valid."""
     text, suffix = read_text(path), path.suffix.lower()
     if suffix == ".json" or (text.lstrip().startswith("{") and suffix not in (".yaml", ".yml")):
-        return json.loads(text, parse_float=_number)
+        return json.loads(text, parse_float=_number, object_pairs_hook=_mapping)
     if suffix == ".toml":
         return tomllib.loads(text, parse_float=_number)
     return _read_yaml(text)
@@ -48,6 +62,12 @@ def _read_yaml(text: str) -> Any:
     def as_written(loader: Loader, node: yaml.ScalarNode) -> Any:
         return _scalar(node.value) if node.style is None else node.value
 
+    def mapping(loader: Loader, node: yaml.MappingNode) -> dict[Any, Any]:
+        written = Counter(key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode))
+        made = loader.construct_mapping(node, deep=True)
+        return _mapping([*((key, made[key]) for key in written if written[key] > 1 and key in made), *made.items()])
+
+    Loader.add_constructor("tag:yaml.org,2002:map", mapping)
     for tag in ("str", "bool", "int", "float", "timestamp", "value"):
         Loader.add_constructor(f"tag:yaml.org,2002:{tag}", as_written)
     try:

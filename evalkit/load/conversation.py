@@ -52,8 +52,9 @@ class PlannedTurns:
         loop = self._sent.tool_loop
         is_recorded = new is not None and history.is_recorded_round(new)
         if reply and reply.tool_calls and loop and self._rounds < loop.rounds and not is_recorded:
+            leaves = loop.abandon_after[self._rounds] if self._rounds < len(loop.abandon_after) else None
             self._rounds += 1
-            return self._after(reply, replace(self._sent, prompt=[], think_time=loop.delay, abandon_after=None))
+            return self._after(reply, replace(self._sent, prompt=[], think_time=loop.delay, abandon_after=leaves))
         if new is None:
             return None
         if new.sub_agent != self.planned[0].sub_agent:

@@ -102,6 +102,7 @@ class ToolLoop:
     rounds: int  # the most in a row
     result: str
     delay: float = 0.0
+    abandon_after: Sequence[float | None] = ()  # as `Turn.abandon_after`, for each round
 
 
 @dataclass(frozen=True)

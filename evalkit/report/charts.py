@@ -217,7 +217,7 @@ def changes(comparison: Comparison) -> Figure:
     several = len(comparison.levels) > 1
     found = [
         (
-            f"{load_name(level)}: {name}" if several else name,
+            f"{load_name(level)}{' (a class)' if level.traffic_class else ''}: {name}" if several else name,
             change.change,
             change.low,
             change.high,

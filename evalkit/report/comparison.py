@@ -6,7 +6,6 @@ import re
 from ..analysis.changes import Change, Comparison, LevelChanges
 from ..analysis.gate import FAILURES, SCORE
 from ..analysis.metrics import metric_of
-from ..analysis.run import load_name
 from ..analysis.verdicts import signed_percent
 from . import scores
 from .cells import clip, grid, number, plural
@@ -21,7 +20,7 @@ _PAIRED = "A change is the mean of those in each pair of blocks, so drift betwee
 def title(level: LevelChanges) -> str:
     runs = (", ".join(map(str, ids)) for ids in (level.baseline_runs, level.candidate_runs))
     lengths = f", {level.input_tokens} tokens in and {level.output_tokens} out" if level.input_tokens else ""
-    return f"{load_name(level)}{lengths}: run {next(runs)} against {next(runs)}"
+    return f"{level.name}{lengths}: run {next(runs)} against {next(runs)}"
 
 
 def _cells(name: str, change: Change, gated: bool) -> list[str]:

@@ -27,7 +27,7 @@ def of_comparison(comparison: Comparison) -> Iterator[Case]:
         level, text = check.level, describe(check, comparison)
         lengths = f", {level.input_tokens} in and {level.output_tokens} out" if level.input_tokens else ""
         outcome = None if check.verdict == "pass" else "failure" if check.verdict == "fail" else unsettled
-        yield Case(load_name(level) + lengths, check.name, outcome, text)
+        yield Case(level.name + lengths, check.name, outcome, text)
     if comparison.blockers:
         yield Case("comparison", "can be judged", "failure", " ".join(comparison.blockers))
 

@@ -12,6 +12,7 @@ from ..analysis.run import (
     PERCENTILES,
     SUMMARIZED,
     ClassResult,
+    Conversations,
     Group,
     Precision,
     Run,
@@ -49,6 +50,13 @@ def _rates(rates: Throughput) -> str:
     if rates.inputs is not None:
         tokens = f"{number(rates.inputs)} inputs/s, {number(rates.input_tokens)} tokens/s in"
     return f"{number(rates.requests)} requests/s, {tokens}"
+
+
+def _whole(talks: Conversations) -> str:
+    ended = f"{talks.ended:,} of {talks.started:,} conversations ended"
+    if not talks.duration:
+        return ended
+    return f"{ended}, in {number(talks.duration.p50)} s at the median and {number(talks.duration.max)} s at most"
 
 
 def _precision(precision: Precision) -> str:
@@ -95,9 +103,10 @@ def overview(run: Run) -> list[tuple[str, str]]:
             told += ", by the server's metrics"
         allowed = f"; the workload allows {cache.allowed:.1%}, apart from the chat template"
         lines.append(("Cached", told if run.accuracy else told + allowed))
-    if (talks := run.conversations) and talks.duration:
-        times = f"{number(talks.duration.p50)} s at the median and {number(talks.duration.max)} s at most"
-        lines.append(("Whole", f"{talks.duration.count:,} of {talks.started:,} conversations ended, in {times}"))
+    talking = {f"in {name}, ": own.conversations for name, own in run.by_class.items()} or {"": run.conversations}
+    for where, talks in talking.items():
+        if talks and talks.ended is not None:
+            lines.append(("Whole", where + _whole(talks)))
     if calls := run.tool_calls:
         valid = f"{calls.valid:,} of {calls.calls:,} calls had valid JSON arguments"
         lines.append(("Tools", f"{calls.replies:,} of {counts.ok:,} replies called a tool; {valid}"))
@@ -295,11 +304,11 @@ def listing(runs: Sequence[Run]) -> str:
             _median(run.ttft),
             percent(run.accuracy.score if run.accuracy else None),
         ])  # fmt: skip
-    head, *lines = grid([row if scored else row[:-1] for row in rows], left=(1, 2, 3))
+    rows = [row if scored else row[:-1] for row in rows]
     if not any(run.tags for run in runs):
-        return "\n".join([head, *lines])
-    tags = (clip(tags_text(run.tags), 200) if run.tags else "" for run in runs)
-    return "\n".join(f"{line}  {own}".rstrip() for line, own in zip([head, *lines], ["Tags", *tags], strict=True))
+        return "\n".join(grid(rows, left=(1, 2, 3)))
+    tags = ["Tags", *(clip(tags_text(run.tags), 200) for run in runs)]
+    return "\n".join(grid([[*row, own] for row, own in zip(rows, tags, strict=True)], left=(1, 2, 3, len(rows[0]))))
 
 
 def plan(planned: Mapping[str, Any]) -> str:

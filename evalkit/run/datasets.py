@@ -6,7 +6,7 @@ from collections.abc import Callable
 import msgspec
 
 from ..config.build import Config
-from ..config.classes import blamed_on
+from ..config.classes import WORKLOAD_OPTIONS, blamed_on
 from ..config.settings import PerfSettings
 from ..errors import EvalkitError
 from ..load.dialogue import Overrides
@@ -71,6 +71,10 @@ def dataset_workloads(
 def mixed_workload(config: Config[PerfSettings], target: TargetServer, note: Note, twin: Twin | None) -> MixedWorkload:
     """Each class is probed as a run of its own would be."""
     classes = {}
+    given = config.redacted.get("classes") or {}
+    for name in config.redacted.keys() & set(WORKLOAD_OPTIONS) if given else ():
+        if all(name in own for own in given.values()):
+            note(f"Every class has its own {name}, so the run's has no effect.")
     for place, (name, traffic_class) in enumerate(config.classes.items()):
         own, settings = traffic_class.config, traffic_class.config.settings
         with blamed_on(name):

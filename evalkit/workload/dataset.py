@@ -56,8 +56,16 @@ class DatasetWorkload:
         known = [first.turns, *(() if source.afresh else (turns for turns, _ in source.cycle(lengths).ahead))]
         if unused and not any(has_tools(turn) or is_recorded_round(turn) for turns in known for turn in turns):
             raise EvalkitError(f"{flag_of(unused[0])} needs tools for the model to call. Give --tools FILE.")
-        if isinstance(source.dataset, Trace) and source.dataset.synthetic and lengths.max_output:
-            inputs.note("A trace has its own output lengths, so the output cap has no effect. See --length-scale.")
+        given = first.origin[0][0]
+        if (
+            isinstance(source.dataset, Trace)
+            and source.dataset.synthetic
+            and lengths.max_output
+            and given[0].max_tokens
+        ):
+            inputs.note("The trace has its own output lengths, so the output cap has no effect.")
+        if isinstance(source.dataset, Trace) and settings.think_time and given[-1].think_time is not None:
+            inputs.note("The trace has its own pauses, so --think-time has no effect.")
         lone = all(len(turns) == 1 and not has_tools(turns[0]) for turns in known)
         if settings.multi_turn and lone and not source.dataset.synthetic and settings.max_turns != 1:
             inputs.note("--multi-turn: the first prompts have one turn each. Give lists of messages with replies.")

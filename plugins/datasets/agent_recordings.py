@@ -58,6 +58,7 @@ class _Reader:
     def agent(self, owner: dict[str, Any], place: str, name: str | None, first_pause: float) -> float:
         """Adds an agent's requests. Returns when its last reply ended, in its own time."""
         ended, began, forked = 0.0, False, None
+        timed, last_at = True, 0.0  # whether the last request has its `api_time`, and when it was sent
         for own_place, entry in _entries(owner, place):
             at = _seconds(entry, "t", own_place)
             if _is_sub_agent(entry):
@@ -71,6 +72,9 @@ class _Reader:
             thought = _seconds(entry, "think_time", own_place)
             # A recorded pause after sub-agents takes in their own time, which is waited for anyway.
             pause = since if thought is None or forked is not None else max(0.0, thought)
+            if not timed and at is not None and at > last_at:  # after such a request, public traces add pauses up
+                pause = min(pause, at - last_at)
+            timed, last_at = entry.get("api_time") is not None, at or 0.0
             if self._add(entry, own_place, name, pause if began else first_pause):
                 began, forked = True, None
             ended = (ended + pause if at is None else at) + (_seconds(entry, "api_time", own_place) or 0.0)

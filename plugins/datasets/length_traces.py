@@ -5,6 +5,7 @@ from array import array
 from bisect import bisect_left
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Any, Literal
 
 from evalkit.plugin import Context, EvalkitError, Trace, TraceSize, Turn, option, seconds
@@ -135,6 +136,15 @@ class _LengthTrace(ScaledTrace):
         message = (
             f"The trace has {len(window.times):,} requests in {spoken(length)}, with {log.columns.time!r} as {kind}."
         )
+        if self.trace_start is not None:
+            first = log.times[window.first] / PER_SECOND.get(unit, 1)
+            skipped = spoken(first - log.times[0] / PER_SECOND.get(unit, 1))
+            dated = unit == "dates" or log.time_column.is_unix
+            date = f", at {datetime.fromtimestamp(first, UTC):%Y-%m-%d %H:%M:%S} UTC" if dated else ""
+            message += f" They begin {skipped} into the file{date}."
+        opening = window.times[:1000]
+        if opening[-1] and len(opening) > 2 * len(set(opening)) and all(at % 60 == 0 for at in opening):
+            message += " Its times are whole minutes, so each minute's requests go at once. Save them with seconds."
         if length / max(self.speed) >= timestamps.LONG_REPLAY:
             message += " --trace-start and --duration pick a part of it, and --speed shortens it."
         context.note(message)
@@ -173,10 +183,11 @@ class LengthTrace(_LengthTrace):
         return TraceLog(columns, self.time_unit, self.block_size, keep_empty_output=False)
 
     def unit_of(self, log: TraceLog, fields: Collection[str]) -> str:
-        if named := re.search(r"[\W_](ms|us|ns)\W?$", log.columns.time):
+        if named := re.search(r"(?:[\W_]|time|stamp|arrival)(ms|us|ns)\W?$", log.columns.time):
             return named[1]
         # Other logs have taken over Mooncake's names, with seconds and their fractions.
-        is_mooncakes = log.columns == _MOONCAKE and "chat_id" not in fields and all(map(float.is_integer, log.times))
+        is_whole = sum(map(float.is_integer, log.times)) > 0.9 * len(log.times)
+        is_mooncakes = log.columns == _MOONCAKE and "chat_id" not in fields and is_whole
         return "ms" if is_mooncakes else "s"
 
     def block_size_of(self, log: TraceLog, context: Context) -> int:

@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from evalkit.plugin import BadRowError, Batch, Context, Dataset, Row, Turn
@@ -78,7 +77,12 @@ class LineByLine(Dataset):
     """Each row of --dataset-path: plain text, a JSON list of messages or a whole request body."""
 
     def load(self, context: Context) -> Iterator[Turn]:
-        return context.read(context.dataset_path(), partial(turn_of, chat=context.chat), recognise=True)
+        def parse(row: Row) -> Turn:
+            if isinstance(row.value, dict) and "prompt_tokens" in row.value and "completion_tokens" in row.value:
+                context.note("The rows' text is sent. To replay their times and lengths instead, give --dataset trace.")
+            return turn_of(row, context.chat)
+
+        return context.read(context.dataset_path(), parse, recognise=True)
 
 
 class Custom(LineByLine):

@@ -89,6 +89,8 @@ def token_count(value: Any, name: str) -> int:
         return 0
     if re.fullmatch(r"[1-9]\d{0,2}([, '\u00a0\u202f]\d{3})+", text):
         text = re.sub(r"\D", "", text)
+    if re.fullmatch(r"\d(\.\d+)?[eE]\+?0?\d", text):
+        text = f"{float(text):.2f}"
     if not (match := re.fullmatch(r"(\d{1,8})([.,]0{1,2})?", text)) or int(match[1]) > MOST_TOKENS:
         raise BadRowError(f"its {name!r} is not a whole number from 0 to {MOST_TOKENS:,}")
     return int(match[1])

@@ -53,14 +53,11 @@ def test_a_released_database_goes_there_and_back(team, number):
     shutil.copy(fixture, "old.db")
     names = list(json.loads(fixture.with_suffix(".json").read_text()))
     run("import", "old.db", "--db", team)
-    run("export", *names, "--db", team, "--output", "back.db")
+    run("export", "latest~0..99", "--db", team, "--output", "back.db")
     assert shown("old.db", names) == shown(team, names) == shown("back.db", names)
     assert Path("old.db").read_bytes() == fixture.read_bytes()
     for table in TABLES:
-        with_runs = "where id in (select invocation_id from runs)" if table == "invocations" else ""
-        before, after = (
-            query(f"select * from {table} {with_runs} order by 1, 2, 3", db) for db in ("old.db", "back.db")
-        )
+        before, after = (query(f"select * from {table} order by 1, 2, 3", db) for db in ("old.db", "back.db"))
         assert len(before) == len(after)
         for old, new in zip(before, after, strict=True):
             assert all(new[name] == value or json.loads(new[name]) == json.loads(value) for name, value in old.items())

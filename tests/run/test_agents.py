@@ -121,3 +121,9 @@ def test_the_simulators_cache_holds_what_the_workloads_allow(perf):
     assert recorded.prefix_cache.allowed == pytest.approx(16 * (8 + 7 + 7 + 10 + 8) / 1128)
     assert recorded.prefix_cache.cached == pytest.approx(recorded.prefix_cache.allowed)
     assert made_up.prefix_cache.cached == pytest.approx(made_up.prefix_cache.allowed, rel=0.01)
+
+
+def test_pauses_that_a_trace_has_added_up_are_not_waited_twice(server, perf):
+    requests = [{"t": at, "in": 20, "out": 1, "think_time": at} for at in range(4)]
+    perf(server, dataset_path=agents.write({"block_size": 16, "requests": requests}), speed=100)
+    assert [row["think_time"] for row in stored()] == [0.01, 0.01, 0.01, None]

@@ -132,3 +132,34 @@ def test_replies_that_end_before_their_users_leave_cannot_flatter_the_server(ser
 def test_a_user_who_leaves_ends_the_conversation(serve, perf):
     (made,) = perf(serve(streaming(0.3)), multi_turn=True, min_turns=3, number=2, abandon=1, abandon_after=0.05)
     assert (made.requests.sent, made.requests.abandoned, made.status) == (2, 2, "complete")
+
+
+def test_a_rare_class_that_got_slower_fails_a_comparison(serve, perf):
+    classes = {"usual": {"weight": 4, "output_tokens": 2}, "vip": {"output_tokens": 3}}
+    for slow in (0.02, 0.2):
+        server = serve(lambda seen, slow=slow: faithful(seen, slow if seen.body["max_tokens"] == 3 else 0.02))
+        perf(server, classes=classes, number=100, parallel=4)
+    found = evalkit.open_results().compare(1, 2, metric="latency.p50", threshold=0.5)
+    assert [level.traffic_class for level in found.levels] == [None, "usual", "vip"]
+    assert found.message.startswith("FAIL: regression in latency.p50 of vip")
+
+
+def test_a_classs_own_model_beats_the_runs_mix(server, perf):
+    perf(server, model=None, model_mix=["a"], classes={"x": {"model": "b"}, "y": {}}, number=4)
+    assert Counter(seen.body["model"] for seen in server.seen) == {"a": 2, "b": 2}
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("a.yaml", "classes:\n  a: {}\n  a: {weight: 2}\n"), ("a.json", '{"classes": {"a": {}, "a": {"weight": 2}}}')],
+)
+def test_a_class_that_is_named_twice_is_refused(server, perf, name, text):
+    Path(name).write_text(text)
+    with pytest.raises(EvalkitError, match="twice"):
+        perf(server, config=name)
+
+
+def test_a_timed_run_that_ends_in_pauses_counts_them(server, perf):
+    (made,) = perf(server, multi_turn=True, think_time="1h", duration=1, parallel=4, warmup_num=0)
+    assert made.throughput.requests == 4
+    assert "0 of 4 conversations ended" in run("show").stdout

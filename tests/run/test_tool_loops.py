@@ -1,6 +1,7 @@
 """A reply's calls get results, in a history that the server checks."""
 
 import json
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -77,3 +78,10 @@ def test_recorded_calls_stand_in_for_a_model_that_makes_none(serve, perf):
 def test_the_options_need_tools(server, perf):
     with pytest.raises(EvalkitError, match="--tool-delay needs tools"):
         perf(server, tool_delay=1)
+
+
+def test_users_leave_in_later_rounds_too(serve, perf, tools):
+    caller = ToolCaller(rounds=99)
+    server = serve(lambda seen: replace(reply := caller(seen), steps=[0.15, *reply.steps]))
+    (made,) = perf(server, tools=tools, tool_rounds=8, number=40, parallel=40, abandon="25%", abandon_after=0.02)
+    assert made.requests.abandoned / made.requests.sent == pytest.approx(0.25, abs=0.08)

@@ -46,6 +46,7 @@ LAYOUTS = {
         for at, given, made in ROWS
     ),
     "unix milliseconds": lambda: table("ts,prompt_tokens,completion_tokens", lambda at: int(17e11 + at * 1e3)),
+    "unit in its name": lambda: table("TimestampMs,isl,osl", lambda at: at * 1000),
     "decimal commas": lambda: table("time;input_tokens;output_tokens", lambda at: f"{at}".replace(".", ","), ROWS, ";"),
     "out of order": lambda: table("timestamp,input_tokens,output_tokens", str, ROWS[::-1]),
 }

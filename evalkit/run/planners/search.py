@@ -268,6 +268,11 @@ class _Searcher:
             message += f", which is {requests:.3g} requests/s"
         if sure is None:
             message += f" (run {run.id}), judged on the statistics of {run.slo.judged:,} requests."
+        elif run.by_class:
+            message += (
+                f" (run {run.id}): {run.slo.met:,} of {run.slo.judged:,} requests met the SLOs of their classes, which "
+                f"gives each class at least {math.floor(sure * 100)}% confidence of its attainment."
+            )
         else:
             message += (
                 f" (run {run.id}): {run.slo.met:,} of {run.slo.judged:,} requests met {', '.join(run.slo.targets)}, "
