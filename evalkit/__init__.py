@@ -4,11 +4,24 @@ from .errors import EvalkitError
 from .version import VERSION
 
 __version__ = VERSION
-__all__ = ["EvalkitError", "Results", "Run", "Runs", "ab", "check_api", "evaluate", "open_results", "perf", "show"]
+__all__ = [
+    "EvalkitError",
+    "Results",
+    "Run",
+    "Runs",
+    "ab",
+    "check",
+    "check_api",
+    "evaluate",
+    "fidelity",
+    "open_results",
+    "perf",
+    "show",
+]
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .api import Results, Run, Runs, ab, check_api, evaluate, open_results, perf, show
+    from .api import Results, Run, Runs, ab, check, check_api, evaluate, fidelity, open_results, perf, show
 else:
 
     def __getattr__(name):

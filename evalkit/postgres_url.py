@@ -4,8 +4,11 @@ import re
 from typing import NamedTuple
 from urllib.parse import unquote
 
+from .errors import EvalkitError
+
 _SCHEME = re.compile(r"postgres(ql)?(\+\w+)?://", re.IGNORECASE)
-_IN_QUERY = re.compile(r"(?<=[?&])(password|sslpassword)=([^&]*)&?")
+_IN_QUERY = re.compile(r"(?<=[?&])(password|sslpassword)=((?:[^&]|&(?!\w+=))*)&?")
+_GARBLED = re.compile(r"\bpostgres(ql)?(\+\w+)?:|\b(password|dbname)=", re.IGNORECASE)
 
 
 class PostgresUrl(NamedTuple):
@@ -17,12 +20,18 @@ def is_postgres(location: str) -> bool:
     return bool(_SCHEME.match(location))
 
 
+def refuse_garbled(location: str) -> None:
+    """It would be taken for a file's name, and its password shown."""
+    if _GARBLED.search(location) and not is_postgres(location):
+        raise EvalkitError("Write a PostgreSQL database as postgresql://USER@HOST:PORT/NAME, with nothing before it.")
+
+
 def split(url: str) -> PostgresUrl:
     """People paste passwords unescaped, and libpq's complaint would quote them. So it never sees one in the URL."""
     rest = _SCHEME.sub("", url, count=1)
     secrets = {name: unquote(value) for name, value in _IN_QUERY.findall(rest)}
     rest = _IN_QUERY.sub("", rest).rstrip("?&")
-    if login := re.fullmatch(r"([^:/?]*):(?!\d+[/?][^@]*=)(.*)@([^@]*)", rest, re.DOTALL):
+    if login := re.fullmatch(r"([^:/?]*):(?!\d+(?:/[^@?]*)?\?[^@]*=)(.*)@([^@]*)", rest, re.DOTALL):
         rest, secrets["password"] = f"{login[1]}@{login[3]}", unquote(login[2])
     return PostgresUrl(f"postgresql://{rest}", secrets)
 

@@ -93,6 +93,7 @@ def test_the_plugin_examples_work(server, tmp_path):
     assert "0 of 3 right" in run("eval", "--url", server.url, "--plugin", "mine.py", "--task", "reverse").stdout
     run(*flags[:5], "--dataset", "personas", "--dataset-path", write_rows([{"Persona": "P", "Question": "Q"}]))
     assert [message["content"] for message in server.seen[-1].body["messages"]] == ["P", "Q"]
+    assert "status 200" in run("check", *flags[1:5], "--only", "n_choices", status=1).stdout
     runpy.run_path("mine.py")["test_ollama"]()
 
 

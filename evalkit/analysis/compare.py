@@ -1,6 +1,6 @@
 """Is the difference between two sets of runs real? docs/results.md gives the method."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from ..errors import EvalkitError, suggest
@@ -9,6 +9,7 @@ from .accuracy import Scores, paired
 from .changes import NEGLIGIBLE_DROP, Comparison, LevelChanges
 from .estimates import Estimator, scored
 from .gate import FAILURES, SCORE
+from .paired_blocks import SIDE_TAG
 from .run import PERCENTILES, SUMMARIZED
 from .run_data import RunData
 from .sides import AMOUNTS
@@ -68,6 +69,16 @@ def _by_load(runs: Sequence[RunData], by_lengths: bool) -> dict[tuple[Any, ...],
     return found
 
 
+def _unlike(pairs: Sequence[_Pair], evals: bool) -> Iterator[str]:
+    """A candidate that was asked something else, or less, has not been shown to be no worse."""
+    for before, after in pairs:
+        asked = [{row.sample_id for stored in side for row in stored.scores} for side in (before, after)]
+        if missing := len(asked[0] - asked[1]):
+            yield f"The candidate was not asked {missing:,} of the baseline's samples. Give both the same data."
+        if not evals and not before[-1].same_workload(after[0]):
+            yield "The workloads differ. Run both with the same options; `evalkit show RUN --config` gives them."
+
+
 def _with_its_classes(pair: _Pair) -> list[tuple[str | None, _Pair]]:
     """A rare class can get far worse without moving the medians of all."""
     names = [name for name in pair[0][0].run.by_class if all(name in own.run.by_class for own in (*pair[0], *pair[1]))]
@@ -97,6 +108,8 @@ def _doubts(pairs: Sequence[tuple[list[RunData], list[RunData]]], every: Sequenc
         signs = [warning.code for warning in run.warnings]
         if run.status != "complete":
             signs.insert(0, run.status)
+        if run.slo and not run.slo.passed:
+            found.append(f"Run {run.id} misses its SLO.")
         if signs:
             found.append(f"Run {run.id} has warnings: {', '.join(signs)}. See `evalkit show {run.id}`.")
     return found
@@ -139,6 +152,9 @@ def compare(
     """
     named = list(gated)
     require_known(gated)
+    for side in (baseline, candidate):
+        if len({stored.run.tags.get(SIDE_TAG) for stored in side if "interleaved" in stored.config}) > 1:
+            raise EvalkitError("That names both sides of an ab. Name one, by its id or as tag:side=b.")
     evals = baseline[0].run.kind == candidate[0].run.kind == "eval"
     usual = [SCORE] if evals else GATED if baseline[0].run.generates else _GATED_WITHOUT_OUTPUT
     gated = list(dict.fromkeys(gated or usual))
@@ -198,6 +214,7 @@ def compare(
     found = [
         *blockers,
         *gate.of_runs(judged, lacking, [s.run for s in candidate]),
+        *(_unlike(pairs, evals) if strict else ()),
         *gate.of_metrics(judged, whole, gated, named, threshold),
     ]
     comparison = Comparison(

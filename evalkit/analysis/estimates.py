@@ -63,6 +63,8 @@ class Estimator:
     def _estimated(self, name: str) -> Change | None:
         metric, _, stat = name.partition(".")
         each = [side.values(name, self._by_command) for side in self._sides]
+        if self.basis == "paired" and metric == "throughput":
+            each = self._throughputs_alike(each)
         before, after = (fmean(values) if values else None for values in each)
         if before is None and after is None:
             return None
@@ -76,7 +78,7 @@ class Estimator:
             ratios = paired_blocks.log_ratios(self._pairs, name)
             half = intervals.half_width_at_any_time(ratios, self._confidence)
             if half is None or len(ratios) < _LEAST_PAIRS:
-                return Change(before, after, ratio - 1, note="a verdict needs more blocks")
+                return Change(before, after, ratio - 1, note="there are too few blocks for a verdict")
             return self._judged(name, before, after, math.exp(ratios.mean()), half)
         if self.basis == "between_runs":
             spread = intervals.between_runs(*each)
@@ -86,6 +88,16 @@ class Estimator:
         if spread is None:
             return Change(before, after, ratio - 1, note="too many of its values are zero for an interval")
         return self._judged(name, before, after, ratio, intervals.half_width(spread, self._confidence))
+
+    def _throughputs_alike(self, each: list[list[float]]) -> list[list[float]]:
+        """Short blocks may have a steady stretch on one side only. Both then count their filling and draining."""
+        runs = [side.runs[0].run for side in self._sides]
+        if all(run.steady_throughput for run in runs) or not all(
+            run.duration and run.throughput.requests for run in runs
+        ):
+            return each
+        factors = (run.requests.ok / (run.duration or 1) / (run.throughput.requests or 1) for run in runs)
+        return [[value * factor for value in values] for values, factor in zip(each, factors, strict=True)]
 
     def _judged(self, name: str, before: float, after: float, ratio: float, half: float) -> Change:
         change, (low, high) = ratio - 1, intervals.change(ratio, half)

@@ -145,6 +145,16 @@ class SloResult(JsonStruct, frozen=True):
     unmeasured: list[str]  # the SLOs on a metric that too many requests hid
 
 
+class Isolation(JsonStruct, frozen=True):
+    """What `--isolation` found in the replies, the warm-up's included."""
+
+    result: str  # pass, fail, or skipped if no reply repeated any marker
+    replies: int
+    own: int  # that repeated their own marker
+    foreign: int  # that held another request's
+    first_foreign: int | None  # its `seq`
+
+
 class Interval(JsonStruct, frozen=True):
     value: float
     low: float
@@ -239,6 +249,7 @@ class Run(JsonStruct, frozen=True):
     by_class: dict[str, ClassResult] = {}
     speed: float | None = None  # of a trace
     precision: Precision | None = None
+    isolation: Isolation | None = None
     versions: dict[str, Any] = {}  # of evalkit, of Python, and of the server if it tells
     machine: dict[str, Any] = {}  # that sent the load
 

@@ -145,6 +145,7 @@ def summarize(
         resumes=[Resume(**resume) for resume in run.resumes or ()],
         by_class=classes,
         speed=config["speed"] if isinstance(config.get("speed"), int | float) else None,
+        isolation=totals.isolation(rows),
         versions=run.versions or {},
         machine=run.machine or {},
     )

@@ -10,6 +10,7 @@ from .run import (
     PERCENTILES,
     Conversations,
     Counts,
+    Isolation,
     PrefixCache,
     Statistics,
     Throughput,
@@ -55,3 +56,12 @@ def of_conversations(rows: Rows) -> Conversations:
     started, duration = len(rows.measured.arrivals), statistics(Values.of(conversations.durations(rows)))
     ended = (duration.count if duration else 0) if len(rows.known("ends_conversation")) else None
     return Conversations(started, conversations.mean_turns(rows), conversations.build_up(rows), duration, ended)
+
+
+def isolation(rows: Rows) -> Isolation | None:
+    marked = rows.where(~np.isnan(rows["foreign_marker"]))
+    if not len(marked):
+        return None
+    own, foreign = int(marked["own_marker"].sum()), marked["seq"][marked["foreign_marker"] == 1]
+    result = "fail" if len(foreign) else "pass" if own else "skipped"
+    return Isolation(result, len(marked), own, len(foreign), int(foreign[0]) if len(foreign) else None)

@@ -7,14 +7,20 @@ from functools import partial
 from typing import Any
 
 from ..analysis.changes import Comparison
+from ..analysis.fidelity import Fidelity
+from ..checking.command import CheckResult, run_checks
 from ..compat.flags import own_options
 from ..config.ab import build_ab
 from ..config.build import Config, S, build_config
+from ..config.check import build_check
+from ..config.fidelity import build_fidelity
+from ..config.layers import with_file
 from ..config.results import database_path
 from ..config.settings import EvalSettings, PerfSettings
 from ..errors import EvalkitError
 from ..evaluation.command import run_eval
 from ..evaluation.earlier import Earlier
+from ..likeness.command import run_fidelity
 from ..redact import Redactor
 from ..report.terminal import Terminal
 from ..results.results import Results
@@ -60,6 +66,30 @@ def ab(url_a: str, url_b: str, **options: Any) -> Comparison:
         if found is None:
             raise EvalkitError(" ".join(runs.problems))
     return found
+
+
+def fidelity(reference: str | int, candidate: str | int | None = None, **options: Any) -> Fidelity | None:
+    """Say whether a server is still the same model. Each side is a URL or a stored run; read `verdict`.
+
+    Returns None if it only recorded a reference.
+    """
+    redactor, words = Redactor(), [str(side) for side in (reference, candidate) if side is not None]
+    with _redacted_errors(redactor):
+        config = build_fidelity(words, with_file(options), redactor)
+        found, runs = run_fidelity(config, Terminal(redactor, quiet=config.sides[0].config.settings.quiet))
+        if runs.interrupted:
+            raise KeyboardInterrupt(_SAVED)
+        if runs.problems:
+            raise EvalkitError(" ".join(runs.problems))
+    return found
+
+
+def check(**options: Any) -> list[CheckResult]:
+    """Say whether an endpoint behaves. The keywords are the flags of `evalkit check`; read each one's `result`."""
+    redactor = Redactor()
+    with _redacted_errors(redactor):
+        config = build_check(with_file(options), redactor)
+        return run_checks(config, Terminal(redactor, quiet=config.target.settings.quiet)).checks
 
 
 @contextmanager

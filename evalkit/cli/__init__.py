@@ -13,6 +13,8 @@ COMMANDS = {
     "perf": "Load-test a server, and store every request",
     "eval": "Score a server's answers, at any load",
     "ab": "Compare two servers in alternating blocks, so that drift cancels",
+    "fidelity": "Say whether a server is still the same model",
+    "check": "Say whether an endpoint behaves as it should",
     "serve": "Serve a Hugging Face model, or a simulated one",
     "runs": "List the stored runs",
     "show": "Show a stored run's results or settings",
@@ -21,7 +23,7 @@ COMMANDS = {
     "report": "Write an HTML report",
     "export": "Write runs as a table or a database, or send them to a tracker",
     "import": "Read runs from another database, or evalscope's results",
-    "plugins": "List the APIs, datasets, tasks and trackers",
+    "plugins": "List the APIs, datasets, tasks, checks and trackers",
 }
 
 _HELP = """\
@@ -50,7 +52,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     debug = "--debug" in words
     command, *rest = [word for word in words if word != "--debug"] or [""]
     if command in ("", "-h", "--help", "help", "--version"):
-        listed = "\n".join(f"  {name:9}{summary}" for name, summary in COMMANDS.items())
+        listed = "\n".join(f"  {name:10}{summary}" for name, summary in COMMANDS.items())
         print(f"evalkit {VERSION}" if command == "--version" else _HELP.format(commands=listed))
         return 0 if command else 2
 

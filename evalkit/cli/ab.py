@@ -6,9 +6,10 @@ from contextlib import redirect_stdout
 from typing import Any
 
 from ..compat import flags
-from ..config.ab import SideSettings, build_ab
+from ..config.ab import build_ab
 from ..config.gate import GateSettings
 from ..config.settings import PerfSettings
+from ..config.sides import SideSettings
 from ..errors import EvalkitError
 from ..files.output import check_writable
 from ..report.terminal import Terminal
@@ -67,9 +68,4 @@ def run(words: Sequence[str], terminal: Terminal) -> int:
     gating.show(found, config.gate, terminal, json_path)
     if json_path:
         write_json(found.to_dict(), json_path)
-    if runs.interrupted:
-        terminal.message("Interrupted. Every finished request is stored.")
-        return 130
-    for problem in runs.problems:
-        terminal.message(f"evalkit: {problem}")
-    return 1 if runs.problems else gating.exit_status(found, config.gate)
+    return measuring.trouble(runs, terminal) or gating.exit_status(found, config.gate)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ..config.gate import GateSettings
 from ..config.results import database_path
 from ..config.settings import Settings
-from ..files.output import check_writable
+from ..files.output import check_writable, clear_junit
 from ..report.terminal import Terminal
 from .arguments import RUNS_HELP, Parser, write_json
 
@@ -26,7 +26,7 @@ def run(words: Sequence[str], terminal: Terminal) -> int:
     given = parser().read(words)
     gate = GateSettings.build(given)
     check_writable(given["json"])
-    check_writable(given["junit"], "--junit")
+    clear_junit(given["junit"])
 
     from ..report import junit
     from ..results.comparing import compare_selected

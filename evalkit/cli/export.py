@@ -11,7 +11,7 @@ from ..config.settings import PerfSettings, Settings
 from ..errors import EvalkitError
 from ..files.output import check_writable, replacing
 from ..plugin.options import Options, option
-from ..postgres_url import is_postgres, shown
+from ..postgres_url import is_postgres, refuse_garbled, shown
 from ..report.terminal import Terminal
 from ..store.rows import RunRow
 from .arguments import Parser
@@ -49,13 +49,13 @@ def run(words: Sequence[str], terminal: Terminal) -> int:
     given = parser(chosen).read(words)
     flags, trackers = _Flags.build(given), build_trackers(given | chosen, terminal.redactor)
 
+    refuse_garbled(flags.output or "")
+
     from ..results.selection import Finder
     from ..tracking.trackers import Trackers
 
     finder, sent = Finder(database_path(given["db"]), terminal.note), True
     selections = [finder.select_all(which) for which in dict.fromkeys(given["runs"] or ["latest"])]
-    for doubt in filter(None, (selection.superseded() for selection in selections)):
-        terminal.note(doubt)
     if flags.output and not flags.format and (is_postgres(flags.output) or flags.output.lower().endswith(".db")):
         _copy(selections, flags, terminal)
     elif flags.output or not trackers:
@@ -83,6 +83,8 @@ def _copy(selections: Sequence["Selection"], flags: _Flags, terminal: Terminal) 
 
     if flags.table != "runs":
         raise EvalkitError("A database gets whole runs. Leave out --table.")
+    for doubt in filter(None, (selection.superseded() for selection in selections)):
+        raise EvalkitError(doubt)  # a gate elsewhere would take the older runs for the new ones
     location = database_path(flags.output)
     for store, rows in _by_store(selections):
         added, updated, known = copy_runs(store, rows, location, terminal.note)

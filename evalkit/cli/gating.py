@@ -10,6 +10,10 @@ from ..report.terminal import Terminal
 def show(found: Comparison, gate: GateSettings, terminal: Terminal, json_path: str | None) -> None:
     say = terminal.message if json_path == "-" else terminal.result
     say(comparison.as_markdown(found) if gate.markdown else comparison.as_text(found))
+    if "max_drop" in gate.changed() and not gate.strict:
+        terminal.message("--max-drop allows a drop only with --strict.")
+    if gate.fail_on_regression and found.regressions and found.verdict != "fail":
+        terminal.message("The drop is within --max-drop, but it is real, so --fail-on-regression exits with 1.")
 
 
 def exit_status(found: Comparison, gate: GateSettings) -> int:

@@ -74,10 +74,16 @@ def conclude(measure: Callable[[], "Runs"], terminal: Terminal, json_path: str |
         say(tables.plan(runs.plan) if runs.plan else tables.summary(runs, runs.search, runs.under_load))
     if json_path:
         write_json(runs.to_dict(), json_path)
+    if not runs.interrupted:
+        require_judged(runs)
+    return trouble(runs, terminal)
+
+
+def trouble(runs: "Runs", terminal: Terminal) -> int:
+    """Says what went wrong with the runs, and returns the exit status for it."""
     if runs.interrupted:
         terminal.message("Interrupted. Every finished request is stored.")
         return 130
-    require_judged(runs)
     for problem in runs.problems:
         terminal.message(f"evalkit: {problem}")
     return 1 if runs.problems else 0

@@ -7,7 +7,7 @@ from typing import Literal
 
 from ..errors import EvalkitError
 from ..plugin.options import Options, option
-from ..postgres_url import is_postgres
+from ..postgres_url import is_postgres, refuse_garbled
 
 DEFAULT_DB = "results/evalkit.db"
 
@@ -16,7 +16,9 @@ _results = partial(option, group="results")
 
 def database_path(given: "str | os.PathLike[str] | None") -> str:
     """A file, or a PostgreSQL URL."""
-    return os.path.expanduser(given or os.environ.get("EVALKIT_DB") or DEFAULT_DB)
+    location = os.path.expanduser(given or os.environ.get("EVALKIT_DB") or DEFAULT_DB)
+    refuse_garbled(location)
+    return location
 
 
 def local_database(given: "str | os.PathLike[str] | None") -> str:

@@ -140,6 +140,12 @@ class DatasetSettings(DataSettings):
     batch_size: int | None = _prompts(None, "Texts in each request, for embeddings.", maximum=10**5, **COUNT)
     tokenize_prompt: bool = _prompts(False, "Send prompts as token ids, to completions. Needs a tokenizer.", roles=())
 
+    isolation: bool = _prompts(
+        False,
+        "End each synthetic prompt with a marker, and exit with status 1 if another's is in a reply.",
+        roles=("workload", "yields"),
+    )
+
     multi_turn: bool = _turns(False, "Play conversations turn by turn, with the real replies fed back.")
     min_turns: int | None = _turns(None, "The fewest turns; shorter conversations in a file are dropped.", **COUNT)
     max_turns: int | None = _turns(None, "The most turns (synthetic default: 4).", **COUNT)

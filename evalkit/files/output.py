@@ -37,3 +37,10 @@ def replacing(path: str) -> Iterator[Path]:
     finally:
         if draft != final:
             draft.unlink(missing_ok=True)
+
+
+def clear_junit(path: str | None) -> None:
+    """If the command fails, an earlier file must not be published as its result."""
+    check_writable(path, "--junit")
+    if path and (file := Path(path).expanduser()).is_file():
+        file.resolve().unlink()

@@ -267,6 +267,7 @@ class Exchange:
         record.linger = self.freed - record.ended
         record.lag = self._lag if self._lag >= 0 else None
         record.usage, record.prompt_token_ids = reply.counts, reply.prompt_ids
+        record.logprobs, record.prompt_logprobs = reply.positions, reply.prompt_positions
         record.response_id, record.extra, record.audio_seconds = reply.response_id, reply.extras, reply.seconds
         # Break the cycles, so that a worker needs no garbage collection to free a request.
         self.__dict__.update(_framer=None, _feed=None, _call=None, _timer=None, _leaving=None)

@@ -10,6 +10,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from ..plugin import Api, Request, Target, Turn
+from ..plugin.markers import Markers
 from . import dialogue
 from .conversation import NextTurn, Script
 from .messages import Job, Started
@@ -33,6 +34,7 @@ class Prompt(NamedTuple):
     reused: bool = False  # it has been sent before
     origin: Any = None  # the workload's own, for when it is put back
     overrides: dialogue.Overrides | None = None
+    markers: Markers | None = None  # to look for in its replies
 
     @property
     def turns(self) -> Sequence[Turn]:

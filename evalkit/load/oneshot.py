@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from time import perf_counter
 
@@ -15,23 +15,48 @@ from .transports.reader import best_reader
 
 
 def send(api: Api, network: Network, url: str, request: Request, slow: Callable[[], None] | None = None) -> Record:
-    """Runs in a thread, since the caller's may have a running event loop. `slow` is called after 5 s."""
-    result: Future[Record] = Future()
+    """`slow` is called after 5 s."""
+    return send_all(api, network, url, [(request, None)], 1, slow)[0]
 
-    async def exchange() -> Record:
+
+def send_all(
+    api: Api,
+    network: Network,
+    url: str,
+    requests: Sequence[tuple[Request, float | None]],
+    concurrency: int,
+    slow: Callable[[], None] | None = None,
+) -> list[Record]:
+    """Each request comes with the seconds after which it is abandoned, if it is. Times count from the call.
+
+    It runs in a thread, since the caller's may have a running event loop.
+    """
+    result: Future[list[Record]] = Future()
+    origin = perf_counter()
+
+    async def exchange_all() -> list[Record]:
         reader = best_reader() if network.transport == "direct" else None
-        transport, done = transports.create(network, url, reader), asyncio.Event()
-        record = Record(0, False, 0.0, 0.0)
-        Exchange(api, network, request, record, perf_counter(), lambda _: done.set()).start(transport)
-        await done.wait()
+        transport, slots = transports.create(network, url, reader), asyncio.Semaphore(concurrency)
+
+        async def exchange(request: Request, abandon_after: float | None) -> Record:
+            async with slots:
+                record, done = Record(0, False, perf_counter() - origin, 0.0), asyncio.Event()
+                under_way = Exchange(api, network, request, record, origin, lambda _: done.set())
+                under_way.start(transport)
+                if abandon_after is not None:
+                    under_way.abandon_in(abandon_after)
+                await done.wait()
+                return record
+
+        records = await asyncio.gather(*(exchange(*own) for own in requests))
         await transport.close()
         if reader:
             reader.close()
-        return record
+        return records
 
     def run() -> None:
         try:
-            result.set_result(asyncio.run(exchange()))
+            result.set_result(asyncio.run(exchange_all()))
         except Exception as error:
             result.set_exception(error)
 

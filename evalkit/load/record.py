@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 import msgspec
 
+from ..plugin import Logprob
+
 ErrorKind = Literal["connect", "timeout", "http", "server", "truncated", "protocol", "cancelled", "abandoned"]
 
 
@@ -55,6 +57,8 @@ class Record(msgspec.Struct, array_like=True, gc=False, tag=True):
     last: bool = True  # no other record of its job follows
     agent: int = 0  # its sub-agent's number, or 0
     completes: bool = False  # it is the last of a conversation that ran to its end
+    logprobs: list[Logprob] = []
+    prompt_logprobs: list[Logprob] = []
 
 
 def is_json_object(text: str) -> bool:

@@ -8,11 +8,12 @@ from itertools import accumulate, chain, compress, islice, repeat, zip_longest
 from operator import add
 from typing import Any
 
-from ..plugin import Deltas
+from ..plugin import Deltas, Logprob
 from . import arguments, reasoning
 from .record import Choice
 
 MAX_CHOICES = 1024
+_MOST_POSITIONS = 2**17
 _LEAST_REPEAT = 16  # characters; a last event that says so little again may be the model's own repetition
 
 
@@ -21,6 +22,11 @@ def valid_text(text: str) -> str:
     if text.isascii():
         return text
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def _sound(position: Logprob) -> Logprob:
+    top = [(valid_text(str(token)), float(logprob)) for token, logprob in position.top]
+    return Logprob(valid_text(str(position.token)), float(position.logprob), top, _count(position.id))
 
 
 def _count(value: Any) -> int | None:
@@ -114,6 +120,8 @@ class Recorder:
         self.error: str | None = None
         self.counts: dict[str, int] = {}
         self.prompt_ids: list[int] = []
+        self.positions: list[Logprob] = []
+        self.prompt_positions: list[Logprob] = []
         self.response_id: str | None = None
         self.seconds: float | None = None
         self.extras: dict[str, Any] = {}
@@ -206,6 +214,12 @@ class Recorder:
 
     def prompt_token_ids(self, ids: Sequence[int]) -> None:
         self.prompt_ids = array("I", ids).tolist()
+
+    def logprobs(self, positions: Sequence[Logprob]) -> None:
+        self.positions += map(_sound, positions[: max(0, _MOST_POSITIONS - len(self.positions))])
+
+    def prompt_logprobs(self, positions: Sequence[Logprob]) -> None:
+        self.prompt_positions = list(map(_sound, positions[:_MOST_POSITIONS]))
 
     def usage(self, **counts: Any) -> None:
         known = {name: n for name, value in counts.items() if value is not None and (n := _count(value)) is not None}

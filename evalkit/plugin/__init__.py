@@ -4,8 +4,10 @@ A plugin is a class whose annotated attributes are its options. It never touches
 """
 
 from ..errors import BadRowError, EvalkitError
-from .api import Api, Deltas, Launch, Parser, Reply, Request, Server, ServerMetric, Target
+from .api import Api, Deltas, Launch, Logprob, Parser, Reply, Request, Server, ServerMetric, Target
+from .check import Check, Endpoint, Finding, Observed
 from .dataset import Context, Dataset, Files, Row, Tokenizer, Trace, TraceSize
+from .markers import Markers
 from .options import option, seconds
 from .registry import register
 from .task import Answer, Sample, Score, Task
@@ -18,15 +20,21 @@ __all__ = [
     "Audio",
     "BadRowError",
     "Batch",
+    "Check",
     "Context",
     "Conversation",
     "Dataset",
     "Deltas",
+    "Endpoint",
     "EvalkitError",
     "Files",
+    "Finding",
     "Image",
     "Launch",
+    "Logprob",
+    "Markers",
     "Message",
+    "Observed",
     "Parser",
     "Reply",
     "Request",

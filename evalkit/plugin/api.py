@@ -38,6 +38,15 @@ class Request:
     results: int | None = None  # how many its reply must hold; the parser reports them with `usage`
 
 
+class Logprob(NamedTuple):
+    """One position. A token is named by its text; one that is part of a character has U+FFFD, or its bytes as \\xNN."""
+
+    token: str
+    logprob: float
+    top: Sequence[tuple[str, float]] = ()  # the likeliest tokens there
+    id: int | None = None
+
+
 class Reply(Protocol):
     """Where a parser reports what an event holds. Report its output before its counts."""
 
@@ -55,6 +64,12 @@ class Reply(Protocol):
         """The ids that are new in this event. They are output even without text, so `textless` changes nothing."""
 
     def prompt_token_ids(self, ids: Sequence[int]) -> None: ...
+
+    def logprobs(self, positions: Sequence[Logprob]) -> None:
+        """Those of the first choice that are new in this event."""
+
+    def prompt_logprobs(self, positions: Sequence[Logprob]) -> None:
+        """One for each token of a prompt that was scored. The first token's is a stand-in."""
 
     def usage(self, **counts: Any) -> None:
         """Totals so far: `prompt`, `completion`, `cached`, `reasoning`, `image`, `video`, `audio`, `results`."""

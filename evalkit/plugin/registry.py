@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..errors import EvalkitError, suggest
 from .api import Api
+from .check import Check
 from .dataset import Dataset
 from .task import Task
 from .tracker import Tracker
@@ -19,8 +20,8 @@ if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
 DISTRIBUTION = "evalkit-perf"
-KINDS = {"api": Api, "dataset": Dataset, "task": Task, "tracker": Tracker}  # and their base classes
-FLAGS = {"api": "--api", "dataset": "--dataset", "task": "--task", "tracker": "--visualizer"}
+KINDS = {"api": Api, "dataset": Dataset, "task": Task, "check": Check, "tracker": Tracker}
+FLAGS = {"api": "--api", "dataset": "--dataset", "task": "--task", "check": "check --only", "tracker": "--visualizer"}
 _FILE_MODULE = "evalkit_plugin_file_"
 
 C = TypeVar("C", bound=type)

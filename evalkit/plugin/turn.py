@@ -136,6 +136,8 @@ class Turn:
     sub_agent: str | None = None
     # Instead of the history and the real reply, so many characters of the same agent's last prompt come first.
     kept_characters: int | None = None
+    top_logprobs: int | None = None  # ask for log probabilities, with this many alternatives
+    score_prompt: bool = False  # ask for them of the prompt's own tokens, whose last message is left open
 
     @property
     def token_ids(self) -> list[int]:

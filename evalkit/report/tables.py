@@ -14,6 +14,7 @@ from ..analysis.run import (
     ClassResult,
     Conversations,
     Group,
+    Isolation,
     Precision,
     Run,
     Search,
@@ -57,6 +58,15 @@ def _whole(talks: Conversations) -> str:
     if not talks.duration:
         return ended
     return f"{ended}, in {number(talks.duration.p50)} s at the median and {number(talks.duration.max)} s at most"
+
+
+def _isolation(found: Isolation) -> str:
+    if found.foreign:
+        first = f"the first has the seq {found.first_foreign}"
+        return f"FAIL: {found.foreign:,} of {found.replies:,} replies hold another request's marker; {first}"
+    if not found.own:
+        return "not judged, since no reply repeats any marker; raise the output cap"
+    return f"pass: {found.own:,} of {found.replies:,} replies repeat their own marker, and none another's"
 
 
 def _precision(precision: Precision) -> str:
@@ -118,6 +128,8 @@ def overview(run: Run) -> list[tuple[str, str]]:
         lines.append(("Server", ", ".join(shown) or "every sample was zero"))
     if run.peak_gpu_memory:
         lines.append(("GPU memory", f"{number(run.peak_gpu_memory / 2**30)} GiB at its peak, cache included"))
+    if run.isolation:
+        lines.append(("Isolation", _isolation(run.isolation)))
     if run.precision:
         lines.append(("Precision", _precision(run.precision)))
     if run.slo:

@@ -23,6 +23,7 @@ from ..analysis.run import (
     ToolCalls,
 )
 from ..errors import EvalkitError, need
+from ..store import logprobs
 from ..store.rows import Json, RequestRow, ScoreRow, column_types
 from ..store.store import Store
 
@@ -55,6 +56,8 @@ def request_rows(store: Store, run_ids: Iterable[int]) -> Iterator[Json]:
         for name, code in _PACKED.items():
             if row[name] is not None:
                 row[name] = list(struct.unpack(f"<{len(row[name]) // 4}{code}", row[name]))
+        if row["logprobs"] is not None:
+            row["logprobs"] = [position._asdict() for position in logprobs.unpack(row["logprobs"])]
         yield row
 
 

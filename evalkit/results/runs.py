@@ -35,6 +35,9 @@ class Runs(list[Run]):
     def problems(self) -> list[str]:
         """What makes the command exit with status 1."""
         found = [f"Run {run.id} was aborted: {run.stop_reason}." for run in self if run.status == "aborted"]
+        for run in self:
+            if run.isolation and run.isolation.foreign:
+                found.append(f"In run {run.id}, {run.isolation.foreign:,} replies hold another request's marker.")
         if self._gated:
             cut = [run for run in self if run.warns("prompt_truncated")]
             found += [f"The server cut prompts of run {run.id}, so it cannot pass its SLO." for run in cut[:1]]

@@ -64,11 +64,14 @@ class Selection:
         return without_role(without_marks(config or {}), "local")
 
     def superseded(self) -> str | None:
-        """A warning if a name, or `latest`, stands for older runs because its last command made none."""
+        """A warning if a name, a tag or `latest` stands for older runs because its last command made none."""
         word, run = self.word.removesuffix("~0"), self.rows[-1]
-        if word not in ("latest", run.name):
-            return None
-        later = self.store.later_invocation(None if word == "latest" else word, run.invocation_id)
+
+        def fits(options: dict[str, Any]) -> bool:
+            tags = (f"tag:{key}={value}" for key, value in options.get("tag", {}).items())
+            return word in ("latest", options.get("name"), *tags)
+
+        later = self.store.later_invocation(run.invocation_id, fits)
         if later is None:
             return None
         when = time.strftime("%Y-%m-%d %H:%M", time.localtime(later.started_at))

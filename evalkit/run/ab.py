@@ -15,6 +15,7 @@ from ..analysis.paired_blocks import SIDE_TAG
 from ..config.ab import AbConfig
 from ..errors import EvalkitError
 from ..report import junit
+from ..report.cells import plural
 from ..report.terminal import Terminal
 from ..results.comparing import compare_selected
 from ..results.runs import Runs
@@ -28,6 +29,8 @@ from .planners.alternate import Alternation, Limits
 from .planners.block_size import block_load
 from .planners.probe_size import Pace
 from .step import Step
+
+_LEAST_ROUNDS = 12  # six pairs of blocks, in which each slot is filled twice
 
 
 class AbResult(NamedTuple):
@@ -43,6 +46,11 @@ def run_ab(config: AbConfig, terminal: Terminal) -> AbResult:
     sides = [Measurement(side, terminal.note, Twin(index, text_seed)) for index, side in enumerate(config.sides)]
     warmup = None if settings.warmup_num is None else int(settings.warmup_num)
     limits = Limits(config.seconds, next(iter(settings.number), None), warmup)
+
+    if limits.requests and limits.requests < (least := _LEAST_ROUNDS * max(settings.parallel, default=1)):
+        terminal.note(
+            f"--number {limits.requests} is too few for a verdict at this load, which needs at least {least}."
+        )
 
     def steps_of(side: int) -> list[Step]:
         name, stored = "ab"[side], {**config.sides[side].redacted, "interleaved": f"{text_seed:x}"}
@@ -60,10 +68,10 @@ def run_ab(config: AbConfig, terminal: Terminal) -> AbResult:
     with invocation(first, terminal, sides[0].loads[0]) as runner:
         judge = partial(_compared, runner.store, config)
         alternation = Alternation(list(zip(steps_of(0), steps_of(1), strict=True)), limits, judge, terminal.status)
-        runs = carry_out(runner, alternation.plan(), sides[0].target.model, in_blocks=True)
+        runs = carry_out(runner, alternation.plan(), sides[0].target.model, in_blocks=True, own_junit=True)
         found = alternation.comparison()
     if found and found.verdict == "inconclusive":
-        ending = f" It stopped after {alternation.pairs} pairs of blocks, as {alternation.ending}."
+        ending = f" It stopped after {plural(alternation.pairs, 'pair')} of blocks, as {alternation.ending}."
         found = msgspec.structs.replace(found, message=found.message + ending)
     if settings.junit:
         cases = junit.of_comparison(found) if found else junit.of_runs(runs, None, ["A side has no run."])

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Callable
+from random import Random
 
 import msgspec
 
@@ -11,6 +12,7 @@ from ..config.settings import PerfSettings
 from ..errors import EvalkitError
 from ..load.dialogue import Overrides
 from ..plugin import Dataset
+from ..plugin.markers import Markers
 from ..target.probe import Probe
 from ..target.server import TargetServer, Traffic
 from ..workload.dataset import DatasetWorkload
@@ -35,7 +37,13 @@ def traffic_of(settings: PerfSettings, dataset: Dataset) -> Traffic:
 
 
 def dataset_workloads(
-    config: Config[PerfSettings], dataset: Dataset, target: TargetServer, note: Note, twin: Twin | None, place: int = 0
+    config: Config[PerfSettings],
+    dataset: Dataset,
+    target: TargetServer,
+    note: Note,
+    twin: Twin | None,
+    place: int = 0,
+    markers: Markers | None = None,
 ) -> list[DatasetWorkload]:
     """One for each length, probed unless this is a dry run. `place` is that of a class, whose draws are its own."""
     settings = config.settings
@@ -51,7 +59,7 @@ def dataset_workloads(
         elif dataset.synthetic:
             inputs.default_output = SYNTHETIC_OUTPUT
         source = DatasetSource(dataset, settings, inputs, config.redactor)
-        source.twin = twin
+        source.twin, source.markers = twin, markers or source.markers
         return inputs, [DatasetWorkload(source, lengths, source.speeds[0]) for lengths in settings.lengths]
 
     if settings.dry_run:
@@ -70,7 +78,7 @@ def dataset_workloads(
 
 def mixed_workload(config: Config[PerfSettings], target: TargetServer, note: Note, twin: Twin | None) -> MixedWorkload:
     """Each class is probed as a run of its own would be."""
-    classes = {}
+    classes, markers = {}, Markers(Random())  # one class's marker may turn up in the reply to another
     given = config.redacted.get("classes") or {}
     for name in config.redacted.keys() & set(WORKLOAD_OPTIONS) if given else ():
         if all(name in own for own in given.values()):
@@ -80,7 +88,7 @@ def mixed_workload(config: Config[PerfSettings], target: TargetServer, note: Not
         with blamed_on(name):
             dataset = dataset_of(settings, own.dataset)
             reached = target.for_class(settings, own.api, traffic_of(settings, dataset))
-            (workload,) = dataset_workloads(own, dataset, reached, note, twin, place)
+            (workload,) = dataset_workloads(own, dataset, reached, note, twin, place, markers)
             if workload.source.times or len(workload.source.speeds) > 1:
                 raise EvalkitError("Weights divide the arrivals, so a class has no times or speeds of its own.")
         if not (settings.model or settings.model_mix):

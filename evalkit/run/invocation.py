@@ -9,7 +9,7 @@ from ..config.build import Config
 from ..config.results import database_path, local_database
 from ..config.settings import Settings
 from ..errors import EvalkitError
-from ..files.output import check_writable
+from ..files.output import clear_junit
 from ..load.schedule import Load
 from ..postgres_url import is_postgres
 from ..report.terminal import Terminal
@@ -28,7 +28,7 @@ def invocation(
 ) -> Iterator[Runner]:
     """Opens an invocation, and yields its runner. `earlier_id` is that of a stored one to add to."""
     settings = config.settings
-    check_writable(settings.junit, "--junit")
+    clear_junit(settings.junit)
     with Signals() as signals, Store(local_database(settings.db), create=True, note=terminal.note) as store:
         if is_postgres(database_path(settings.db)):
             terminal.note(f"EVALKIT_DB is PostgreSQL, so the runs go to {store.name}. `evalkit import` sends them on.")
@@ -49,6 +49,7 @@ def carry_out(
     model: str | None,
     min_score: float | None = None,
     in_blocks: bool = False,
+    own_junit: bool = False,
 ) -> Runs:
     """Follow the planner, with the trackers told of all that it does."""
     config, store = runner.config, runner.store
@@ -66,7 +67,7 @@ def carry_out(
     runs = Runs(runner.runs, search=search, under_load=effect, gated=config.settings.fail_on_slo, min_score=min_score)
     runner.trackers.finish(runs)
     runs.interrupted = runner.signals.received
-    if config.settings.junit and not in_blocks:
+    if config.settings.junit and not own_junit:
         from ..report import junit
 
         cases = junit.of_runs(runs, search, [*runs.problems, *(["It was interrupted."] if runs.interrupted else [])])

@@ -14,6 +14,7 @@ from ..load.record import Record, has_valid_arguments
 from ..plugin import Audio, Batch, Image, Turn
 from ..plugin.turn import Part
 from ..redact import Redactor, without_quotations
+from ..store import logprobs
 from ..store.rows import RequestRow
 from ..workload.token_counter import TokenCounter, text_of
 from .histories import Histories
@@ -126,6 +127,13 @@ class RowMaker:
             first = record.choices[0]
             row.output, row.token_ids = self._text(first.text), first.token_ids or None
             row.reasoning = self._text(first.reasoning) if first.reasoning else None
+            # They spell the reply out, so they are kept only where all of it is.
+            if record.logprobs and row.output == first.text and (row.reasoning or "") == first.reasoning:
+                row.logprobs = logprobs.pack(record.logprobs)
+        if markers := sent.prompt.markers:
+            said = markers.found_in(" ".join(f"{choice.reasoning} {choice.text}" for choice in record.choices))
+            own = markers.found_in(" ".join(text_of(planned) for planned in sent.prompt.turns))
+            row.own_marker, row.foreign_marker = bool(said & own), bool(said - own)
 
     def _error(self, message: str, turn: Turn) -> str:
         message = self._redactor.error(message)[:_HEAD]

@@ -31,7 +31,7 @@ def describe_run(step: Step, settings: Settings, stored: Mapping[str, Any], reda
         repeat=step.repeat,
         name=stored.get("name"),
         tags=stored.get("tag", {}) | redactor.values(step.tags),
-        kind=settings.command,
+        kind=step.kind or settings.command,
         samples=facts.samples,
         api=target.settings.api,
         url=target.shown_urls(redactor),

@@ -24,5 +24,6 @@ class Step:
     repeat: int = 0
     keeper: Callable[[Writer], Sink] = StoreSink  # makes the sink that stores its rows
     continues: RunRow | None = None  # a stored run to add to, instead of making a new one
+    kind: str | None = None  # of its run, if that is not the command's own
     is_block: bool = False  # its run is made of several such steps, each a sitting
     options: Mapping[str, Any] | None = None  # to store with its run, if they are not the invocation's

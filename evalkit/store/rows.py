@@ -131,9 +131,12 @@ class RequestRow(msgspec.Struct, kw_only=True, gc=False):
     sub_agent: str | None = None
     abandon_after: float | None = None
     ends_conversation: bool | None = None
+    own_marker: bool | None = None
+    foreign_marker: bool | None = None
     # The big ones come last, so that reading the others touches no overflow page.
     inter_token_latencies: bytes | None = None
     tokens_per_event: bytes | None = None
+    logprobs: bytes | None = None
     prompt_token_ids: list[int] | None = None
     token_ids: list[int] | None = None
     tool_calls: list[Json] | None = None

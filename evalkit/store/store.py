@@ -100,14 +100,14 @@ class Store:
         with self._database.reading() as connection:
             return next(queries.typed(connection, InvocationRow, query))
 
-    def later_invocation(self, name: str | None, invocation_id: int) -> InvocationRow | None:
-        """The last one after this that made no run, of that name or of any."""
+    def later_invocation(self, invocation_id: int, fits: Callable[[Json], bool]) -> InvocationRow | None:
+        """The last one after this that made no run, and whose options fit."""
         began = select(invocations.c.started_at).where(invocations.c.id == invocation_id).scalar_subquery()
         later = (invocations.c.id > invocation_id) & (invocations.c.started_at >= began)
         query = invocations.select().where(later, invocations.c.id.not_in(select(runs.c.invocation_id)))
         with self._database.reading() as connection:
             found = list(queries.typed(connection, InvocationRow, query.order_by(invocations.c.id.desc())))
-        return next((one for one in found if name in (None, (one.config or {}).get("name"))), None)
+        return next((one for one in found if fits(one.config or {})), None)
 
     def recorded(
         self, run_id: int, columns: Sequence[str], collect: Callable[[int, Iterable[Sequence[Any]]], T]

@@ -15,7 +15,7 @@ from ..load.feeder import Prompt
 from ..load.history import is_recorded_round
 from ..plugin import Trace, Turn
 from ..plugin.options import flag_of
-from . import shaping
+from . import marking, shaping
 from .context import SYNTHETIC_INPUT
 from .protocol import WorkloadFacts
 from .source import DatasetSource
@@ -52,6 +52,10 @@ class DatasetWorkload:
             raise EvalkitError(
                 f"--dataset {inputs.name} has its own lengths. Leave out the flags for the prompt's length."
             )
+        if settings.isolation and (not source.dataset.synthetic or settings.tokenize_prompt):
+            raise EvalkitError(
+                "--isolation needs synthetic prompts, as text. For any server, `evalkit check` has it too."
+            )
         unused = [name for name in settings.tool_options if name not in inputs.used]
         known = [first.turns, *(() if source.afresh else (turns for turns, _ in source.cycle(lengths).ahead))]
         if unused and not any(has_tools(turn) or is_recorded_round(turn) for turns in known for turn in turns):
@@ -74,6 +78,7 @@ class DatasetWorkload:
         settings, mix = self._settings, self._settings.model_weights
         models, finish = Random(f"{self._inputs.shape_seed} model"), self._inputs.finisher(self.lengths)
         supply = self.source.supply(self.lengths, run_index, self._lap)
+        markers = self.source.markers if settings.isolation else None
         users = Users(settings, self._inputs, run_index, self.speed or 1.0)
         while drawn := list(islice(supply, settings.batch_size or 1)):
             turns = shaping.batched([turns for turns, _ in drawn]) if settings.batch_size else drawn[0][0]
@@ -85,12 +90,16 @@ class DatasetWorkload:
                 raise EvalkitError("A conversation needs chat, not completions or token ids. End --url in /v1.")
             if self.source.twin and not self.source.dataset.synthetic:
                 turns = self.source.twin.marked(turns)
+            if markers:
+                turns = marking.marked(turns, markers, self.counter)
             if mix:
                 (model,) = models.choices(list(mix), list(mix.values()))
                 turns = tuple(replace(turn, model=model) for turn in turns)
             if settings.tokenize_prompt:
                 turns = tuple(replace(turn, prompt=self._as_ids(turn)) for turn in turns)
-            yield Prompt(PlannedTurns(users.playing(finish(turns))), any(reused for _, reused in drawn), drawn)
+            yield Prompt(
+                PlannedTurns(users.playing(finish(turns))), any(reused for _, reused in drawn), drawn, markers=markers
+            )
 
     def _as_ids(self, turn: Turn) -> list[int]:
         if self.counter.tokenizer is None:

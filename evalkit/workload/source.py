@@ -3,10 +3,12 @@
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from itertools import count, islice
+from random import Random
 
 from ..config.workload import DatasetSettings, Lengths
 from ..errors import EvalkitError
 from ..plugin import Context, Dataset, Trace, TraceSize
+from ..plugin.markers import Markers
 from ..redact import Redactor
 from . import shaping
 from .context import RunContext
@@ -36,6 +38,7 @@ class DatasetSource:
 
     def __init__(self, dataset: Dataset, settings: DatasetSettings, inputs: Inputs, redactor: Redactor) -> None:
         self.dataset, self.settings, self.inputs, self.redactor = dataset, settings, inputs, redactor
+        self.markers = Markers(Random(f"{inputs.text_seed} markers"))
         self.twin: Twin | None = None
         self._cycles: dict[tuple[int | None, int | None], Cycle] = {}
 

@@ -1,5 +1,6 @@
 """OpenAI's chat and completions requests."""
 
+from dataclasses import replace
 from typing import Any
 
 from evalkit.plugin import (
@@ -60,7 +61,7 @@ class OpenAI(Generating):
     repetition_penalty: float | None = option(None, "Sent if given.", minimum=0)
     min_tokens: int | None = option(None, "The least output.", minimum=0)
     n_choices: int | None = option(None, "Choices for each request, sent as n.", minimum=1, maximum=1024)
-    logprobs: bool = option(False, "Ask for log probabilities.")
+    logprobs: bool = option(False, "Ask for log probabilities, and store them.")
     stop: tuple[str, ...] = option((), "Stop strings.", metavar="TEXT", roles=("private", "verbatim"))
     stop_token_ids: tuple[int, ...] = option((), "Stop tokens.", metavar="ID", minimum=0)
     allowed_token_ids: tuple[int, ...] = option((), "Let the output hold only these tokens.", metavar="ID", minimum=0)
@@ -74,6 +75,8 @@ class OpenAI(Generating):
         return self.route(target) == _CHAT
 
     def request(self, turn: Turn, target: Target) -> Request:
+        if turn.score_prompt and turn.token_ids:
+            target = replace(target, token_ids=True)
         return self._request(self._body(turn, target), target)
 
     def probe(self, turn: Turn, target: Target) -> Request:
@@ -96,6 +99,11 @@ class OpenAI(Generating):
             body["allowed_token_ids"] = list(turn.allowed_token_ids)
         if self.logprobs:
             body["logprobs"] = True if chat else 1
+        if turn.score_prompt:
+            body |= {"prompt_logprobs": turn.top_logprobs, "stream": False}
+            body |= {"add_generation_prompt": False, "continue_final_message": True} if chat else {}
+        elif turn.top_logprobs:
+            body |= {"logprobs": True, "top_logprobs": turn.top_logprobs} if chat else {"logprobs": turn.top_logprobs}
         if self.return_token_ids:
             body["return_token_ids"] = True
         body = self.adapted(body, target)

@@ -28,6 +28,7 @@ class _Choice(msgspec.Struct, gc=False):
     token_ids: list[Count] | None = None
     finish_reason: None = None
     response_token_ids: None = None
+    logprobs: None = None
     prompt_token_ids: None = None
     usage: None = None
     error: None = None

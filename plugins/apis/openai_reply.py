@@ -1,12 +1,14 @@
 """Reads chat and completions replies, from OpenAI and from the servers that imitate it."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 
 from evalkit.plugin import Deltas, Parser, Reply
 
+from . import logprobs
 from .json_events import IDLE_EVENTS
 from .lenient_json import error_message, excerpt, loads, message_of
 from .openai_deltas import plain_deltas
@@ -34,6 +36,8 @@ class _Choice(msgspec.Struct, gc=False):
     token_ids: list[int] | None = None
     response_token_ids: list[int] | None = None  # SGLang's name for them
     prompt_token_ids: list[int] | None = None
+    logprobs: Any = None
+    prompt_logprobs: Any = None
     usage: Any = None
     error: Any = None
 
@@ -47,6 +51,7 @@ class _Chunk(msgspec.Struct, gc=False):
     choices: list[_Choice] | None = None
     usage: Any = None
     prompt_token_ids: list[int] | None = None
+    prompt_logprobs: Any = None
     error: Any = None
 
 
@@ -137,6 +142,8 @@ class OpenAIParser(Parser):
                     self._read_parts(content, index, reply.text)
             if ids := choice.token_ids or choice.response_token_ids:
                 reply.token_ids(ids, index)
+            if not index and (choice.logprobs or choice.prompt_logprobs or chunk.prompt_logprobs):
+                self._read_logprobs(choice.logprobs, choice.prompt_logprobs or chunk.prompt_logprobs)
             if choice.finish_reason or choice.error or choice.usage or choice.prompt_token_ids:
                 self._read_ending(choice, index)
                 usage = usage or choice.usage
@@ -144,6 +151,12 @@ class OpenAIParser(Parser):
             reply.prompt_token_ids(chunk.prompt_token_ids)
         if usage and isinstance(usage, dict):
             self._read_usage(usage)
+
+    def _read_logprobs(self, of_reply: Any, of_prompt: Any) -> None:
+        with suppress(AttributeError, TypeError, ValueError):  # a shape that is not known spoils no timing
+            self.reply.logprobs(logprobs.of_choice(of_reply))
+            if of_prompt:
+                self.reply.prompt_logprobs(logprobs.of_prompt(of_prompt))
 
     def _read_parts(self, parts: Any, index: int, report: Any) -> None:
         if not isinstance(parts, list | str):

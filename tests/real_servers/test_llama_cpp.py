@@ -1,7 +1,8 @@
 import pytest
 
 import evalkit
-from tests.support.processes import stored
+from tests.support import real_servers
+from tests.support.processes import run, stored
 from tests.support.sources import write_rows
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("real_servers")]
@@ -78,3 +79,18 @@ def test_an_eval_loses_nothing_to_the_connections_that_it_closes(llama, transpor
     assert [row["error"] for row in stored("status != 'ok'")] == []
     assert made.requests.ok == 32
     assert not timed.warns("resent")
+
+
+def test_fidelity_passes_load_and_fails_4_bit_weights(llama, gguf):
+    same = evalkit.fidelity(llama, parallel=[1, 2], number=8, output_tokens=12, name="q8")
+    run("--allow-requantize", gguf, "q4.gguf", "Q4_0", 1, program=real_servers.program("llama-quantize"))
+    with real_servers.llama_cpp("q4.gguf") as url:
+        worse = evalkit.fidelity("q8", url)
+    assert (same.verdict, worse.verdict) == ("pass", "fail")
+    assert worse.kl.low > 10 * same.kl.high
+
+
+def test_check_finds_only_that_this_template_drops_tools(llama):
+    found = {check.name: check.result for check in evalkit.check(url=llama)}
+    assert found == dict.fromkeys(found, "pass") | {"tools": "fail"}
+    assert evalkit.show()[0].versions["server"]

@@ -56,3 +56,8 @@ def test_an_eval_gets_the_same_answers_through_it(llama, url):
     answers = [row["output"] for row in stored()]
     assert "Paris" in answers[0]
     assert answers[:2] == answers[2:]
+
+
+def test_check_fails_streaming_behind_a_buffer(url):
+    found = [evalkit.check(url=f"{url}{path}/v1", only="streaming")[0].result for path in ("", "/unbuffered")]
+    assert found == ["fail", "pass"]

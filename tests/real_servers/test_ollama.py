@@ -66,3 +66,9 @@ def test_a_reply_at_its_cap_is_cut_off_though_responses_calls_it_completed(usual
 def test_it_is_caught_ignoring_n(usual):
     (made,) = evalkit.perf(**usual, prompt="Hello", number=1, n_choices=2)
     assert made.warns("n_ignored")
+
+
+def test_check_fails_context(ollama):
+    (found,) = evalkit.check(url=ollama, model="smol", only="context", context_tokens=1000)
+    assert (found.result, "read only" in found.evidence) == ("fail", True)
+    assert evalkit.show()[0].versions["server"]

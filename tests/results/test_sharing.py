@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import evalkit
-from evalkit import EvalkitError
+from evalkit import EvalkitError, postgres_url
 from tests.support.processes import ROOT, query, run
 from tests.support.scripted import says, streaming, whole
 from tests.support.sources import write_rows
@@ -99,3 +99,26 @@ def test_a_run_records_the_servers_version(server, page, field):
     assert made.versions.get("server") == (None if page == "/none" else "1.2.3")
     assert made.versions["evalkit"] == evalkit.__version__
     assert made.machine["cpus"] > 0
+
+
+@pytest.mark.parametrize(
+    "location",
+    ["host=h password=s3cr3t", "postgresql:/u:s3cr3t@h/a.db", " postgresql://u:s3cr3t@h/d", "jdbc:postgresql://h"],
+)
+def test_a_garbled_connection_string_is_not_taken_for_a_file(server, perf, location):
+    perf(server, number=1)
+    for words in (["runs", "--db"], ["export", "--output"], ["perf", "--url", server.url, "--db"]):
+        assert "s3cr3t" not in run(*words, location, status=2).stderr
+    assert not list(Path().rglob("*s3cr3t*"))
+
+
+@pytest.mark.parametrize(
+    ("url", "public", "password"),
+    [
+        ("postgresql://u:12/a=b@h:5/d", "u@h:5/d", "12/a=b"),
+        ("postgres://h:5/d?user=a@b&password=x&y&sslmode=require", "h:5/d?user=a@b&sslmode=require", "x&y"),
+        ("postgresql+psycopg://u:p%40@h/d", "u@h/d", "p@"),
+    ],
+)
+def test_a_password_is_taken_out_of_its_url(url, public, password):
+    assert postgres_url.split(url) == (f"postgresql://{public}", {"password": password})

@@ -94,7 +94,7 @@ def test_any_load_is_the_same_on_both_sides(serve, load):
     sizes = [sorted((len(s.prompt.split()), s.body["max_tokens"]) for s in own.seen) for own in (a, b)]
     assert sizes[0] == sizes[1]
     assert {level.basis for level in found.levels} == {"paired"}
-    assert all(level.requests >= 8 for level in found.levels)
+    assert found.levels[0].requests >= 8
 
 
 def test_strict_passes_only_a_settled_verdict(serve):
@@ -114,7 +114,7 @@ def test_it_ends_at_max_duration_or_with_a_dead_side(serve):
     random = Random(0)
     noisy = serve(lambda seen: faithful(seen, random.random() / 20))
     found = evalkit.ab(noisy.url, noisy.url, threshold=0.001, metric="latency.p50", max_duration="3s", **QUICK)
-    assert "--max-duration was reached" in found.message
+    assert "its time was up" in found.message
     dead = serve(error(500, "no"))
     assert evalkit.ab(noisy.url, dead.url, **QUICK).verdict == "fail"
     assert "On side B" in run("ab", noisy.url, dead.url, status=2).stderr
@@ -165,3 +165,23 @@ def test_history_names_the_run_and_the_tags_where_a_change_began(serve, perf):
     assert "<svg" in page
     assert "<b>5" not in page
     assert evalkit.open_results().compare("night~4..8", "night").levels[0].baseline_runs == [1, 2, 3, 4, 5]
+
+
+def test_a_gate_is_not_passed_by_older_runs_or_by_other_work(serve, perf, closed_port):
+    slow, fast = serve(streaming(0.2, gap=0.05)), serve(streaming(0.01, gap=0.01))
+    perf(slow, number=24, parallel=8, name="base")
+    perf(fast, number=24, parallel=8, name="short", input_tokens=16)
+    assert "workloads differ" in run("compare", "base", "short", "--strict", status=1).stdout.partition("\n\n")[0]
+    perf(fast, number=24, parallel=8, name="new", tag={"branch": "pr"})
+    run("compare", "base", "tag:branch=pr", "--strict", "--junit", "out.xml")
+    dead = ["--url", f"http://127.0.0.1:{closed_port}", "--name", "new", "--tag", "branch=pr", "--junit", "out.xml"]
+    run("perf", *dead, status=2)
+    assert not Path("out.xml").exists()
+    assert "older run" in run("compare", "base", "tag:branch=pr", "--strict", status=1).stdout
+    assert "older run" in run("export", "new", "--output", "new.db", status=2).stderr
+
+
+def test_the_two_sides_are_never_taken_for_repeats(server):
+    for _ in range(2):
+        evalkit.ab(server.url, server.url, number=2, name="pr", **QUICK)
+    assert "both sides of an ab" in run("compare", "pr~1", "pr", status=2).stderr

@@ -93,6 +93,13 @@ def _form(kind, body):
     return {part.get_param("name", header="content-disposition"): part.get_payload(decode=True) for part in parts}
 
 
+def _json(body):
+    try:
+        return json.loads(body)
+    except ValueError:
+        return {}
+
+
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
@@ -112,7 +119,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         server, body = self.server, self.rfile.read(int(self.headers["Content-Length"]))
         kind = self.headers.get("Content-Type", "")
-        seen = self.seen(_form(kind, body) if kind.startswith("multipart") else json.loads(body))
+        seen = self.seen(_form(kind, body) if kind.startswith("multipart") else _json(body))
         with server.lock:
             server.seen.append(seen)
             server.in_flight += 1

@@ -63,7 +63,7 @@ class Alternation:
                 continue
             found = self.comparison()
             assert found
-            requests = sum(level.measured for level in self._levels)
+            requests = sum(level.runs[0].requests.sent for level in self._levels if level.runs)
             self._status(f"{levels[0].pairs} pairs of blocks, {requests:,} requests to each side. {_brief(found)}")
             if found.verdict != "inconclusive" or self._is_hopeless(found):
                 self.ending = "the verdict was settled" if found.verdict != "inconclusive" else "no more would help"
@@ -82,7 +82,7 @@ class Alternation:
             self.ending = "--number was reached"
             return False
         if level.pairs and self._clock() + sum(own.seconds for own in self._levels) > self._deadline:
-            self.ending = "--max-duration was reached"
+            self.ending = "its time was up"
             return False
         return True
 

@@ -1,0 +1,197 @@
+"""Is a candidate still the same model as a reference? docs/fidelity.md gives the method."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import NormalDist
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from ..plugin import Logprob
+from . import divergence, intervals
+from .run import JsonStruct
+
+_RESAMPLES, _WORST, _CONTEXT, _ALTERNATIVES = 2000, 3, 60, 3
+
+
+class Greedy(NamedTuple):
+    """A server's reply to one prompt."""
+
+    prompt: str
+    prompt_tokens: int | None  # by the server's own count
+    text: str
+    positions: Sequence[Logprob]
+
+
+class Kl(JsonStruct, frozen=True):
+    """In nats for each position, with its 95% interval. It is a lower bound."""
+
+    mean: float
+    low: float | None
+    high: float | None
+
+
+class Divergence(JsonStruct, frozen=True):
+    prompt_id: str
+    prompt: str
+    position: int
+    before: str  # the end of the reference's reply so far
+    kl: float
+    reference: list[tuple[str, float]]  # the likeliest tokens, with their probabilities
+    candidate: list[tuple[str, float]]
+
+
+class Fidelity(JsonStruct, frozen=True, kw_only=True):
+    verdict: str  # pass or fail
+    message: str
+    kl: Kl | None
+    max_kl: float
+    top1_agreement: float | None
+    positions: int
+    prompts: int  # that were compared
+    identical: int  # of those, the replies
+    scored: int  # of the others, those where the candidate scored the reference's reply to its end
+    unanswered: int  # prompts that only the reference answered
+    prompt_token_mismatches: int
+    concurrency: int | None
+    reference_run: int
+    candidate_run: int
+    worst: list[Divergence]
+    levels: "list[Fidelity]" = []  # with several loads, each of them; the fields above are then the worst one's
+
+
+class _Position(NamedTuple):
+    place: int
+    reference: Logprob
+    candidate: Logprob
+    agrees: bool
+
+
+def shared_length(reference: Greedy, candidate: Greedy) -> int:
+    """How many tokens open both replies."""
+    for place, (one, other) in enumerate(zip(reference.positions, candidate.positions, strict=False)):
+        same = divergence.same_token(one, other)
+        if same is False or (same is None and reference.text != candidate.text):
+            return place
+    return min(len(reference.positions), len(candidate.positions))
+
+
+def scored_length(reference: Greedy, scored: Sequence[Logprob]) -> int:
+    """How far a scored prompt's ending really is the reference's reply."""
+    pairs = enumerate(zip(reference.positions, scored, strict=False))
+    length = min(len(reference.positions), len(scored))
+    return next((place for place, (one, other) in pairs if divergence.same_token(one, other) is False), length)
+
+
+def _positions(reference: Greedy, candidate: Greedy, scored: Sequence[Logprob]) -> Iterator[_Position]:
+    """Those at which both had the same text before them. The generated ones go first, since load affects those."""
+    shared = shared_length(reference, candidate)
+    generated = min(shared + 1, len(candidate.positions))
+    for place, one in enumerate(reference.positions[: max(generated, scored_length(reference, scored))]):
+        other = candidate.positions[place] if place < generated else scored[place]
+        if not (divergence.is_sound(one) and divergence.is_sound(other)):
+            continue
+        if place < generated:
+            yield _Position(place, one, other, place < shared or divergence.same_token(one, other) is None)
+        else:  # a scored token is listed however unlikely it is, and the two kinds of position must be measured alike
+            top = sorted(other.top, key=lambda entry: -entry[1])[: len(one.top)]
+            yield _Position(place, one, other._replace(top=top), other.logprob >= top[0][1])
+
+
+def _mean_and_interval(sums: np.ndarray, counts: np.ndarray) -> Kl:
+    """Prompts are resampled, since the positions of one reply are alike."""
+    mean, size = float(sums.sum() / counts.sum()), len(sums)
+    if size < 2:
+        return Kl(mean, None, None)
+    draws = np.random.default_rng(0).multinomial(size, [1 / size] * size, _RESAMPLES)
+    low, high = np.percentile(draws @ sums / (draws @ counts), [2.5, 97.5]).tolist()
+    # Resampling a few prompts gives too narrow an interval.
+    wider = intervals.t_quantile(0.975, size - 1) / NormalDist().inv_cdf(0.975) * math.sqrt(size / (size - 1))
+    return Kl(mean, max(0.0, mean - (mean - low) * wider), mean + max(0.0, high - mean) * wider)
+
+
+def _divergence(key: str, reference: Greedy, position: _Position, kl: float) -> Divergence:
+    def likeliest(own: Logprob) -> list[tuple[str, float]]:
+        ranked = sorted(own.top, key=lambda entry: -entry[1])[:_ALTERNATIVES]
+        return [(token, math.exp(min(0.0, logprob))) for token, logprob in ranked]
+
+    before = "".join(own.token for own in reference.positions[: position.place])[-_CONTEXT:]
+    tops = likeliest(position.reference), likeliest(position.candidate)
+    return Divergence(key, reference.prompt[:200], position.place, before, kl, *tops)
+
+
+def fidelity(
+    reference: Mapping[str, Greedy],
+    candidate: Mapping[str, Greedy],
+    scored: Mapping[str, Sequence[Logprob]],
+    max_kl: float,
+    runs: tuple[int, int],
+    concurrency: int | None,
+) -> Fidelity:
+    """Each mapping is by a prompt's id. `scored` has the candidate's log probabilities for the reference's replies."""
+    sums, counts, worst, agreeing, identical, whole, mismatches = [], [], [], 0, 0, 0, []
+    for key, one in reference.items():
+        if (other := candidate.get(key)) is None:
+            continue
+        if one.prompt_tokens and other.prompt_tokens and one.prompt_tokens != other.prompt_tokens:
+            mismatches.append((one.prompt_tokens, other.prompt_tokens))
+        if not (positions := list(_positions(one, other, scored.get(key, ())))):
+            continue
+        kls = [divergence.kl(position.reference, position.candidate) for position in positions]
+        sums.append(math.fsum(kls))
+        counts.append(len(kls))
+        agreeing += sum(position.agrees for position in positions)
+        identical += one.text == other.text
+        whole += one.text != other.text and scored_length(one, scored.get(key, ())) >= max(1, len(one.positions) - 1)
+        worst.append(_divergence(key, one, positions[kls.index(max(kls))], max(kls)))
+    found = Fidelity(
+        verdict="fail",
+        message="",
+        kl=_mean_and_interval(np.array(sums), np.array(counts)) if sums else None,
+        max_kl=max_kl,
+        top1_agreement=agreeing / sum(counts) if counts else None,
+        positions=sum(counts),
+        prompts=len(sums),
+        identical=identical,
+        scored=whole,
+        unanswered=len(reference.keys() - candidate.keys()),
+        prompt_token_mismatches=len(mismatches),
+        concurrency=concurrency,
+        reference_run=runs[0],
+        candidate_run=runs[1],
+        worst=sorted((own for own in worst if own.kl > 1e-6), key=lambda own: -own.kl)[:_WORST],
+    )
+    passes, message = _verdict(found, mismatches)
+    return msgspec.structs.replace(found, verdict="pass" if passes else "fail", message=message)
+
+
+def _verdict(found: Fidelity, mismatches: Sequence[tuple[int, int]]) -> tuple[bool, str]:
+    kl, limit = found.kl, f"--max-kl is {found.max_kl:g}"
+    if mismatches:
+        return False, (
+            f"FAIL: the chat template or the tokenizer has changed. The two count {len(mismatches)} prompts "
+            f"differently, such as {mismatches[0][0]:,} against {mismatches[0][1]:,} tokens, "
+            "so the KL is not that of the model alone."
+        )
+    if found.unanswered:
+        return (
+            False,
+            f"FAIL: the candidate gave no log probabilities for {found.unanswered} of the prompts. See its run.",
+        )
+    if kl is None or kl.low is None or kl.high is None:
+        return False, "FAIL: an interval needs at least two prompts that can be compared. Raise --number."
+    measured = f"KL is {kl.mean:.2g} ({kl.low:.2g} to {kl.high:.2g})"
+    if kl.high <= found.max_kl:
+        return True, f"Pass: {measured}, and {limit}."
+    if kl.low > found.max_kl:
+        return False, f"FAIL: it is not the same model. {measured}, and {limit}."
+    return (
+        False,
+        f"FAIL: it is not shown to be the same model. {measured}, and {limit}. A larger --number narrows that.",
+    )
+
+
+def worst_of(levels: Sequence[Fidelity]) -> Fidelity:
+    worst = max(levels, key=lambda level: (level.verdict == "fail", level.kl.mean if level.kl else math.inf))
+    return msgspec.structs.replace(worst, levels=list(levels)) if len(levels) > 1 else worst

@@ -1,0 +1,1 @@
+"""`check`: does an endpoint behave?"""

@@ -1,0 +1,81 @@
+"""The `Endpoint` that checks are given. It sends their requests, and stores each as a row."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from random import Random
+
+from ..load import oneshot
+from ..load.conversation import NextTurn, PlannedTurns
+from ..load.dialogue import request_for
+from ..load.feeder import Pending, Prompt
+from ..load.record import Record
+from ..plugin import Markers, Observed, Request, Turn
+from ..run.request_rows import RowMaker
+from ..store.writer import Writer
+from ..target.server import TargetServer
+from ..workload.random_text import TextMaker
+from ..workload.token_counter import TokenCounter
+
+_BUSY_WAITS = (1.0, 4.0, 10.0)  # seconds after a 429, which says nothing of what was asked
+
+
+class StoredEndpoint:
+    def __init__(self, target: TargetServer, maker: RowMaker, writer: Writer) -> None:
+        self._target, self._maker, self._writer = target, maker, writer
+        self._text = TextMaker(TokenCounter(None, chat=True), Random())
+        self.context_length = target.context_length
+        self.label = ""  # of the rows: the check that is running
+        self.sent = 0
+
+    def ask(self, turn: Turn, *, stream: bool = True) -> Observed:
+        turn = replace(turn, fields={"stream": stream, **turn.fields})
+        (reply,) = self.ask_together([turn], 1)
+        for wait in _BUSY_WAITS:
+            if reply.http_status == 429:
+                time.sleep(wait)
+                (reply,) = self.ask_together([turn], 1)
+        return reply
+
+    def ask_together(self, turns: Sequence[Turn], concurrency: int) -> list[Observed]:
+        return self._send([(turn, self._request(turn)) for turn in turns], concurrency)
+
+    def send_bytes(self, body: bytes) -> Observed:
+        turn = Turn(body.decode(errors="replace"), 1, fields={"stream": False})
+        return self._send([(turn, replace(self._request(turn), body=body))], 1)[0]
+
+    def words(self, count: int) -> str:
+        return self._text.words(count)
+
+    def markers(self) -> Markers:
+        return Markers(Random())
+
+    def _request(self, turn: Turn) -> Request:
+        return request_for(self._target.api, turn, self._target.api_target())
+
+    def _send(self, asked: Sequence[tuple[Turn, Request]], concurrency: int) -> list[Observed]:
+        target, origin = self._target, time.time()
+        requests = [(request, turn.abandon_after) for turn, request in asked]
+        records = oneshot.send_all(target.api, target.network, target.network.urls[0], requests, concurrency)
+        return [self._keep(*own, record, origin) for own, record in zip(asked, records, strict=True)]
+
+    def _keep(self, turn: Turn, request: Request, record: Record, origin: float) -> Observed:
+        turn, record.job = replace(turn, label=self.label), self.sent
+        sent = Pending(Prompt(PlannedTurns([turn])), NextTurn(turn, turn), request, 0, 0, False, range(0), 0, self.sent)
+        row = self._maker.row(sent, record, origin)
+        self._writer.add_request(row)
+        self.sent += 1
+        choice = record.choices[0] if record.choices else None
+        return Observed(
+            error=row.error if record.failure else None,
+            http_status=record.http_status,
+            text=choice.text if choice else "",
+            reasoning=choice.reasoning if choice else "",
+            tool_calls=choice.tool_calls if choice else (),
+            finish_reason=choice.finish_reason if choice else None,
+            usage=record.usage,
+            pieces=choice.pieces if choice and record.streamed else (),
+            seconds=record.ended - (record.written or record.due),
+            buffered=bool(row.buffered),
+            logprobs=record.logprobs,
+        )

@@ -1,0 +1,57 @@
+"""`evalkit fidelity`."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+
+from ..config.fidelity import build_fidelity, declared
+from ..config.layers import with_file
+from ..config.settings import PerfSettings
+from ..files.output import check_writable
+from ..report.terminal import Terminal
+from . import measuring
+from .arguments import Parser, write_json
+
+_DESCRIPTION = """\
+Say whether a server is still the same model, from its log probabilities. It needs no labels.
+
+examples:
+  evalkit fidelity URL_A URL_B
+  evalkit fidelity URL --name bf16      record a reference
+  evalkit fidelity bf16 URL             hold another server against it
+  evalkit fidelity URL --parallel 1 32  what load alone does"""
+
+
+def parser() -> Parser:
+    made = Parser("fidelity", _DESCRIPTION, "REFERENCE [CANDIDATE] [OPTIONS]")
+    made.add_argument("reference", metavar="REFERENCE", help="A URL, or a stored run of this command.")
+    made.add_argument("candidate", nargs="?", metavar="CANDIDATE", help="Likewise.")
+    made.add_options(declared().values(), "options")
+    made.add_argument("--config", metavar="FILE", help="Options from YAML, TOML or JSON. Flags win.")
+    made.add_json()
+    return made
+
+
+def run(words: Sequence[str], terminal: Terminal) -> int:
+    with measuring.reading(words, terminal, PerfSettings):
+        given = parser().read(words)
+        sides = list(filter(None, [given.pop("reference"), given.pop("candidate")]))
+        json_path = given.pop("json")
+        config = build_fidelity(sides, with_file(given), terminal.redactor)
+    check_writable(json_path)
+    terminal.quiet = config.sides[0].config.settings.quiet
+
+    from ..likeness.command import run_fidelity
+    from ..report import fidelity
+
+    with redirect_stdout(sys.stderr):
+        found, runs = result = run_fidelity(config, terminal)
+    say = terminal.message if json_path == "-" else terminal.result
+    if found:
+        say(fidelity.as_text(found))
+    elif not (runs.interrupted or runs.problems):
+        word = runs[0].name or runs[0].id
+        say(f"Recorded {runs[0].requests.ok} replies as run {runs[0].id}. Next: evalkit fidelity {word} URL")
+    if json_path:
+        write_json(result.to_dict(), json_path)
+    return measuring.trouble(runs, terminal) or int(bool(found and found.verdict == "fail"))

@@ -1,0 +1,1 @@
+"""`fidelity`: is a server still the same model as a reference?"""

@@ -1,0 +1,147 @@
+"""`fidelity`, from its settings to its verdict."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import count
+from typing import Any, NamedTuple
+
+from ..analysis.fidelity import Fidelity, fidelity, worst_of
+from ..config.fidelity import FidelityConfig, is_url
+from ..config.results import database_path
+from ..errors import EvalkitError
+from ..files.output import clear_junit
+from ..load.schedule import Load
+from ..plugin import Turn
+from ..plugin.options import flag_of
+from ..report import junit
+from ..report.terminal import Terminal
+from ..results.runs import Runs
+from ..results.selection import Finder
+from ..run.invocation import carry_out, invocation
+from ..run.planners.base import Planner
+from ..store.rows import RunRow
+from ..store.store import Store
+from . import prompts, recording
+from .server import GreedyServer
+
+
+class FidelityResult(NamedTuple):
+    fidelity: Fidelity | None  # None if a reference was only recorded
+    runs: Runs  # those that this command made
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"fidelity": self.fidelity and self.fidelity.to_dict(), "runs": [run.to_dict() for run in self.runs]}
+
+
+@dataclass
+class _Recorded:
+    """One side's runs: one at each load, and any in which it scored the reference's replies."""
+
+    store: Store
+    runs: list[RunRow]
+
+    @property
+    def levels(self) -> list[RunRow]:
+        return [run for run in self.runs if run.kind != recording.SCORING_KIND]
+
+
+def run_fidelity(config: FidelityConfig, terminal: Terminal) -> FidelityResult:
+    settings = config.sides[0].config.settings
+    clear_junit(settings.junit)
+    finder = Finder(database_path(settings.db), terminal.note)
+    stored = [None if is_url(side.word) else _stored(finder, side.word, at) for at, side in enumerate(config.sides)]
+    _check_options(config, stored, terminal.note)
+    runs = Runs()
+    if None in stored:
+        first = config.sides[stored.index(None)].config
+        with invocation(first, terminal, Load(max(settings.parallel, default=1), None, None, None)) as runner:
+            measuring = _Measuring(config, stored, runner.store, terminal.note)
+            runs = carry_out(runner, measuring.plan(), measuring.model, own_junit=True)
+        stored = list(measuring.sides)
+    found = None if runs.interrupted or runs.problems else _compared([side for side in stored if side], config)
+    if settings.junit:
+        cases = (
+            [junit.Case("fidelity", "could be measured", "failure", " ".join(runs.problems))] if runs.problems else []
+        )
+        for level in (found.levels or [found]) if found else ():
+            outcome: Any = None if level.verdict == "pass" else "failure"
+            cases.append(junit.Case("fidelity", f"concurrency {level.concurrency}", outcome, level.message))
+        junit.write(settings.junit, "evalkit fidelity", cases, terminal.redactor)
+    return FidelityResult(found, runs)
+
+
+def _stored(finder: Finder, word: str, place: int) -> _Recorded:
+    chosen = finder.select(word)
+    if doubt := chosen.superseded():
+        raise EvalkitError(doubt)
+    # A command with two URLs has runs of both. As a candidate, it stands for its second.
+    server = chosen.rows[-1 if place else 0]
+    own = [run for run in chosen.rows if (run.url, run.model) == (server.url, server.model)]
+    side = _Recorded(chosen.store, own)
+    if not (side.levels and recording.answered(side.store, side.levels[0])):
+        raise EvalkitError(f"{word} has no replies with log probabilities. Record it again.")
+    if unfinished := [run.id for run in side.levels if run.status != "complete"]:
+        raise EvalkitError(f"Run {unfinished[0]} is unfinished. Record it again.")
+    return side
+
+
+def _check_options(config: FidelityConfig, stored: Sequence[_Recorded | None], note: Callable[[str], None]) -> None:
+    if any(stored) and (given := config.given & {"dataset_path", "number", "output_tokens"}):
+        note(f"A stored run brings its own prompts and output cap, so {flag_of(min(given))} has no effect.")
+    if len(stored) == 1:
+        loads = len(stored[0].levels) if stored[0] else len(config.sides[0].config.settings.parallel)
+        if loads < 2 and (stored[0] or config.given & {"max_kl", "junit"}):
+            raise EvalkitError("There is nothing to compare. Give a candidate too, or several values for --parallel.")
+
+
+class _Measuring:
+    """Asks the sides that are servers."""
+
+    def __init__(
+        self, config: FidelityConfig, stored: Sequence[_Recorded | None], store: Store, note: Callable[[str], None]
+    ) -> None:
+        settings, pairs = config.sides[0].config.settings, zip(config.sides, stored, strict=True)
+        self._servers = [None if recorded else GreedyServer(side.config, note) for side, recorded in pairs]
+        self.sides = [recorded or _Recorded(store, []) for recorded in stored]
+        self._loads, self._indices = settings.parallel or (1,), count()
+        server, number = next(filter(None, self._servers)), next(iter(settings.number), None)
+        self.model = server.pattern.target.model
+        self._turns: list[Turn]
+        if known := next(filter(None, stored), None):
+            self._turns = prompts.of_rows(recording.answered(known.store, known.levels[0]))
+        else:
+            self._turns = prompts.of_workload(server.pattern.workload, number, settings.output_tokens[0], note)
+        if not self._turns:
+            raise EvalkitError("The stored prompts have secrets masked, so they cannot be asked again. Use two URLs.")
+
+    def plan(self) -> Planner[None]:
+        for place, (server, side) in enumerate(zip(self._servers, self.sides, strict=True)):
+            is_last = place == len(self.sides) - 1
+            for concurrency in (self._loads if is_last else self._loads[:1]) if server else ():
+                assert server
+                run = yield replace(server.asking(self._turns, concurrency), index=next(self._indices))
+                side.runs += side.store.runs(run.id)
+        reference, candidate = self.sides[0], self.sides[-1]
+        if server := self._servers[-1]:
+            replies = recording.replies(recording.answered(reference.store, reference.levels[0]))
+            own = [row for run in candidate.levels for row in recording.answered(candidate.store, run)]
+            if step := server.scoring(self._turns, replies, own):
+                run = yield replace(step, index=next(self._indices))
+                candidate.runs += candidate.store.runs(run.id)
+
+
+def _compared(sides: Sequence[_Recorded], config: FidelityConfig) -> Fidelity | None:
+    first, last = sides[0], sides[-1]
+    against, levels = first.levels[0], last.levels[1:] if len(sides) == 1 else last.levels
+    reference = recording.replies(recording.answered(first.store, against))
+    if not reference:
+        raise EvalkitError(f"No reply of run {against.id} has log probabilities. See `evalkit show {against.id}`.")
+    if any(run.started_at == against.started_at for run in levels):
+        raise EvalkitError(f"Run {against.id} is on both sides. Name two different ones; `evalkit runs` lists them.")
+    found, scored = [], recording.scores(last.store, last.runs)
+    for run in levels:
+        candidate = recording.replies(recording.answered(last.store, run))
+        if candidate and not candidate.keys() & reference.keys():
+            raise EvalkitError("The two were asked different prompts. Give the candidate as a URL, or record it again.")
+        found.append(fidelity(reference, candidate, scored, config.max_kl, (against.id, run.id), run.concurrency))
+    return worst_of(found) if found else None

@@ -1,0 +1,89 @@
+"""A server that `fidelity` asks: what it can give, and the steps that ask for it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+from ..analysis.fidelity import Greedy, shared_length
+from ..config.build import Config
+from ..config.settings import PerfSettings
+from ..errors import EvalkitError
+from ..load import oneshot
+from ..load.dialogue import request_for
+from ..load.record import Record
+from ..load.schedule import Load
+from ..plugin import Message, Turn
+from ..run.perf import Measurement
+from ..run.step import Step
+from ..store.rows import RequestRow
+from ..workload.listed import ListedWorkload
+from . import prompts, recording
+
+_RETRIES = 3
+_TRIAL = Turn("Name an animal.", 2, top_logprobs=prompts.ALTERNATIVES)
+_WITH_IDS = {"return_token_ids": True}
+
+
+class GreedyServer:
+    def __init__(self, config: Config[PerfSettings], note: Callable[[str], None]) -> None:
+        """Probes it, and refuses one that gives no log probabilities."""
+        self._config, self._note = config, note
+        self.pattern = Measurement(config, note).steps()[0]
+        self._fields = _WITH_IDS
+        if (trial := self._try(replace(_TRIAL, fields=_WITH_IDS))).failure:
+            self._fields, trial = {}, self._try(_TRIAL)
+        self._require_logprobs(trial)
+
+    def _try(self, turn: Turn) -> Record:
+        target = self.pattern.target
+        request = request_for(target.api, turn, target.api_target())
+        return oneshot.send(target.api, target.network, target.network.urls[0], request)
+
+    def _require_logprobs(self, trial: Record) -> None:
+        redactor, url = self._config.redactor, self.pattern.target.shown_urls(self._config.redactor)
+        cure = "Without them, compare accuracy with `evalkit eval`."
+        if trial.failure:
+            complaint = " ".join(redactor.error(trial.failure.message).split())[:300]
+            fewer = """If it gives fewer than 10 alternatives, try --extra-args '{"top_logprobs": 5}'."""
+            raise EvalkitError(f"{url} refuses to give log probabilities: {complaint}\n{fewer} {cure}")
+        if not trial.logprobs:
+            chat = "" if self.pattern.workload.counter.chat else " Some servers give them only in chat, at /v1."
+            raise EvalkitError(f"{url} gives no log probabilities, so fidelity cannot be measured.{chat} {cure}")
+        if not any(len([value for _, value in position.top if value > -100]) > 1 for position in trial.logprobs):
+            raise EvalkitError(
+                f"{url} gives log probabilities only for the token that it chose, so fidelity cannot be measured. "
+                f"They must be those from before sampling. {cure}"
+            )
+
+    def _step(self, turns: Sequence[Turn], concurrency: int, kind: str) -> Step:
+        workload = ListedWorkload(self.pattern.workload.facts().name, turns, self.pattern.workload.counter)
+        load = Load(concurrency, None, len(turns), None, retries=_RETRIES)
+        return replace(self.pattern, workload=workload, load=load, kind=kind, options=self._config.redacted)
+
+    def asking(self, turns: Sequence[Turn], concurrency: int) -> Step:
+        step = self._step([replace(turn, fields=self._fields) for turn in turns], concurrency, recording.KIND)
+        return replace(step, keeper=partial(recording.GreedySink, turns, self._config.redactor))
+
+    def scoring(self, turns: Sequence[Turn], reference: Mapping[str, Greedy], own: Sequence[RequestRow]) -> Step | None:
+        """Has it score the reference's replies where its `own` part from them. None if it cannot, or need not."""
+        asked, starts, scored = {turn.id: turn for turn in turns}, {}, {}
+        for row in own:
+            ((key, reply),) = recording.replies([row]).items()
+            if key in reference and shared_length(reference[key], reply) + 1 < len(reference[key].positions):
+                starts[row.prompt_id] = row.prompt_tokens or 0
+                scored[key] = self._with_reply(asked[key], reference[key], row.prompt_token_ids)
+        if not scored or not self._try(next(iter(scored.values()))).prompt_logprobs:
+            return None
+        step = self._step(list(scored.values()), 1, recording.SCORING_KIND)
+        return replace(step, keeper=partial(recording.ScoringSink, starts))
+
+    def _with_reply(self, turn: Turn, reply: Greedy, prompt_ids: Sequence[int] | None) -> Turn:
+        """By ids where both sides gave them, since text may be split into other tokens than the model wrote."""
+        ids, text = [position.id for position in reply.positions], "".join(own.token for own in reply.positions)
+        if prompt_ids and None not in ids:
+            turn = replace(turn, prompt=[*prompt_ids, *(own or 0 for own in ids)], tools=())
+        elif self.pattern.workload.counter.chat:
+            turn = replace(turn, prompt=[*turn.messages, Message("assistant", text)])
+        else:
+            turn = replace(turn, prompt=(turn.text or "") + text)
+        return replace(turn, max_tokens=1, score_prompt=True)

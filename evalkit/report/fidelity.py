@@ -1,0 +1,54 @@
+"""A fidelity result as text."""
+
+import json
+from itertools import zip_longest
+
+from ..analysis.fidelity import Divergence, Fidelity
+from .cells import clip, grid, percent
+from .terminal import wrap
+
+_BOUND = "KL is in nats for each position. It covers only the likeliest tokens, so it is a lower bound."
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _row(level: Fidelity) -> list[str]:
+    kl = level.kl
+    interval = f"{kl.low:.2g}..{kl.high:.2g}" if kl and kl.low is not None and kl.high is not None else "-"
+    cells = [str(level.candidate_run), str(level.concurrency or "-"), f"{kl.mean:.2g}" if kl else "-", interval]
+    return [
+        *cells,
+        percent(level.top1_agreement),
+        f"{level.identical}/{level.prompts}",
+        f"{level.positions:,}",
+        level.verdict,
+    ]
+
+
+def _side_by_side(found: Divergence) -> list[str]:
+    rows = [["Reference", "%", "Candidate", "%"]]
+    for pair in zip_longest(found.reference, found.candidate):
+        rows.append(
+            [cell for own in pair for cell in ([clip(_quoted(own[0]), 24), percent(own[1])] if own else ["", ""])]
+        )
+    place = f"after {_quoted(found.before)}" if found.position else "at its start"
+    title = f"KL {found.kl:.2g} in the reply to {_quoted(clip(found.prompt, 50))}, {place}"
+    return ["", wrap(title, "  ", ""), *(f"    {line}" for line in grid(rows, left=(0, 2)))]
+
+
+def as_text(found: Fidelity) -> str:
+    rows = [["Run", "Load", "KL", "95%", "Same top", "Identical", "Positions", ""]]
+    rows += [["", "", "mean", "interval", "token %", "replies", "", ""], *map(_row, found.levels or [found])]
+    method = "Replies are compared up to the first token that differs."
+    if found.scored:
+        method = "Where the replies differ, the candidate scored the rest of the reference's."
+    lines = [
+        wrap(found.message),
+        "",
+        f"Against run {found.reference_run}:",
+        *grid(rows, left=()),
+        wrap(f"{_BOUND} {method}"),
+    ]
+    return "\n".join([*lines, *(line for own in found.worst for line in _side_by_side(own))])

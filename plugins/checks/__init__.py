@@ -1,0 +1,1 @@
+"""The built-in checks. Each rests on evidence that the defects of the others leave alone."""

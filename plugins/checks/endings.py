@@ -1,0 +1,101 @@
+"""The checks of how a reply ends: by its cap, by a stop string, and with what reason."""
+
+import re
+
+from evalkit.plugin import Check, Endpoint, Finding, Observed, Turn
+
+from .replies import in_ascii, quoted, size_of, story, trouble, words_in
+
+_SHORT, _LONG, _AMPLE = 5, 32, 96
+_BRIEF = "Answer with one word. What colour is snow?"
+
+
+def _both_ways(server: Endpoint, turn: Turn) -> dict[str, Observed]:
+    """Without the stream if the server has none."""
+    replies = {"streamed": server.ask(turn), "not streamed": server.ask(turn, stream=False)}
+    return {"not streamed": replies["not streamed"]} if replies["streamed"].refused else replies
+
+
+class FinishReason(Check):
+    """It is `length` where the cap cut a reply off, and not otherwise."""
+
+    order = 3
+
+    def run(self, server: Endpoint) -> Finding:
+        longer = server.ask(story(_LONG), stream=False)
+        capped, brief = _both_ways(server, story(_SHORT)), _both_ways(server, Turn(_BRIEF, _AMPLE))
+        if found := trouble(longer, *capped.values(), *brief.values()):
+            return found
+        shown = {}
+        for way, reply in (*capped.items(), *brief.items()):
+            if not reply.finish_reason:
+                return Finding("fail", f"A reply that was {way} has no finish reason.")
+        for way, reply in capped.items():
+            if len(reply.said) < len(longer.said) / 2:
+                shown["length at the cap"] = True
+                if reply.finish_reason != "length":
+                    return Finding(
+                        "fail", f"A reply that the cap cut off ({way}) has {quoted(reply.finish_reason or '')}."
+                    )
+        for way, reply in brief.items():
+            if reply.text and max(size_of(reply), reply.usage.get("completion", 0)) < _AMPLE / 2:
+                shown[f"{reply.finish_reason} at a reply's own end"] = True
+                if reply.finish_reason == "length":
+                    return Finding("fail", f'{quoted(reply.text)} ended far below its cap ({way}), and has "length".')
+        if not shown:
+            return Finding("skipped", "There is always a finish reason, but no reply showed what ended it.")
+        return Finding("pass", f"It is {' and '.join(shown)}.")
+
+
+class MaxTokens(Check):
+    """A reply ends at its cap."""
+
+    order = 4
+
+    def run(self, server: Endpoint) -> Finding:
+        longer, capped = server.ask(story(_LONG), stream=False), _both_ways(server, story(_SHORT))
+        if found := trouble(longer, *capped.values()):
+            return found
+        for way, reply in capped.items():
+            # Usage alone may be wrong, and a gateway may split a token over events, so those two must agree.
+            least = max(words_in(reply), min(len(reply.pieces), reply.usage.get("completion", 0)))
+            if least > _SHORT or len(reply.said) > 20 * _SHORT:
+                return Finding("fail", f"With a cap of {_SHORT} tokens, a reply ({way}) is {quoted(reply.said, 80)}.")
+        if not all(len(reply.said) < len(longer.said) for reply in capped.values()):
+            return Finding("skipped", "The model's reply was no longer with a higher cap, so nothing had to be cut.")
+        return Finding("pass", f"A cap of {_SHORT} cut the reply to {quoted(reply.said)}.")
+
+
+class Stop(Check):
+    """A reply ends before a stop string, also one of several tokens."""
+
+    order = 5
+
+    def run(self, server: Endpoint) -> Finding:
+        plain = server.ask(story(_LONG), stream=False)
+        if found := trouble(plain):
+            return found
+        # The second is for a server whose replies vary: nearly any text has it.
+        for stop in filter(None, [_later_words(plain.text), "e" if "e" in plain.text[1:] else None]):
+            replies = _both_ways(server, story(_LONG, {"stop": [stop]}))
+            if found := trouble(*replies.values()):
+                return found
+            before = in_ascii(plain.text.partition(stop)[0])
+            for way, reply in replies.items():
+                text = in_ascii(reply.text)
+                leaked = len(text) > len(before) and in_ascii(f"{before} {stop}").replace(" ", "").startswith(
+                    text.replace(" ", "")
+                )
+                if stop in reply.text or (leaked and reply.finish_reason != "length"):
+                    return Finding(
+                        "fail", f"With the stop {quoted(stop)}, a reply ({way}) is {quoted(reply.text, 120)}."
+                    )
+            if stop == "e" or all(in_ascii(reply.text) == before for reply in replies.values()):
+                return Finding("pass", f"The stop {quoted(stop)} ended the reply after {quoted(reply.text[-30:])}.")
+        return Finding("skipped", f"The reply, {quoted(plain.text)}, has nothing to stop at.")
+
+
+def _later_words(text: str) -> str | None:
+    """Two words that first occur together some way into the text."""
+    pairs = re.finditer(r"(?= ([A-Za-z0-9]+ [A-Za-z0-9]+))", text[: 3 * len(text) // 4])
+    return next((pair[1] for pair in pairs if text.find(pair[1]) == pair.start(1) >= 10), None)

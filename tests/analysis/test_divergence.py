@@ -1,0 +1,45 @@
+"""KL from the likeliest tokens alone, held against KL over a whole vocabulary."""
+
+import numpy as np
+import pytest
+
+from evalkit.analysis.divergence import kl
+from evalkit.analysis.fidelity import Greedy, fidelity
+from evalkit.plugin import Logprob
+
+
+def listed(chances, count=10):
+    top = [(f"t{token}", float(np.log(chances[token]))) for token in np.argsort(-chances)[:count]]
+    return Logprob(*top[0], top)
+
+
+@pytest.mark.parametrize("seed", range(50))
+def test_it_is_a_lower_bound(seed):
+    random = np.random.default_rng(seed)
+    logits = random.normal(0, random.uniform(1, 4), 300)
+    p, q = (np.exp(own) / np.exp(own).sum() for own in (logits, logits + random.normal(0, random.uniform(0, 5), 300)))
+    assert 0 <= kl(listed(p), listed(q)) <= float(p @ np.log(p / q)) + 1e-6
+    assert kl(listed(p), listed(p)) == pytest.approx(0, abs=1e-12)
+
+
+def test_two_lists_with_no_token_in_common_are_far_apart():
+    p = np.array([0.9, *[0.1 / 99] * 99]) * np.linspace(1, 0.99, 100)
+    assert kl(listed(p), listed(p[::-1])) > 5
+
+
+def reply(*tokens):
+    positions = [Logprob(token, -0.1, [(token, -0.1), ("other", -3.0)]) for token in tokens]
+    return Greedy("p", 5, "".join(tokens), positions)
+
+
+def test_positions_count_up_to_the_first_that_differs():
+    reference = {"1": reply("a", "b", "c", "d"), "2": reply("a", "b")}
+    found = fidelity(reference, {"1": reply("a", "x", "c", "d"), "2": reply("a", "b")}, {}, 0.01, (1, 2), 1)
+    assert (found.positions, found.top1_agreement, found.identical, found.verdict) == (4, 0.75, 1, "fail")
+
+
+def test_a_prompt_that_the_candidate_did_not_answer_fails_it():
+    reference = {key: reply("a", "b") for key in "123"}
+    assert fidelity(reference, reference, {}, 0.01, (1, 2), 1).verdict == "pass"
+    found = fidelity(reference, {key: reference[key] for key in "12"}, {}, 0.01, (1, 2), 1)
+    assert (found.verdict, found.unanswered) == ("fail", 1)
