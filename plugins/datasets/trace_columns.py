@@ -1,7 +1,9 @@
 """Finds the columns of a production log by their names, and reads its counts of tokens."""
 
+import json
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from evalkit.plugin import BadRowError, EvalkitError
@@ -94,3 +96,13 @@ def token_count(value: Any, name: str) -> int:
     if not (match := re.fullmatch(r"(\d{1,8})([.,]0{1,2})?", text)) or int(match[1]) > MOST_TOKENS:
         raise BadRowError(f"its {name!r} is not a whole number from 0 to {MOST_TOKENS:,}")
     return int(match[1])
+
+
+def nested(value: Any, kind: type, name: str) -> Any:
+    """A table's cell holds it as JSON."""
+    if isinstance(value, str):
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value)
+    if not isinstance(value, kind):
+        raise BadRowError(f"its {name!r} is not a JSON {'list' if kind is list else 'object'}")
+    return value

@@ -1,6 +1,5 @@
 """A production log, read once and held in arrays, with its block ids in a temporary file."""
 
-import json
 import marshal
 import math
 import os
@@ -8,7 +7,6 @@ import tempfile
 import weakref
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from itertools import islice
 from operator import le
 from typing import Any, NamedTuple
@@ -16,23 +14,13 @@ from typing import Any, NamedTuple
 from evalkit.plugin import BadRowError
 
 from .timestamps import TimeColumn
-from .trace_columns import MOST_TOKENS, Columns, cell, token_count
+from .trace_columns import MOST_TOKENS, Columns, cell, nested, token_count
 
 
 class LoggedRequest(NamedTuple):
     input: int
     output: int
     block_ids: Sequence[Any]
-
-
-def json_list(value: Any, name: str) -> list[Any]:
-    """A table's cell holds it as JSON."""
-    if isinstance(value, str):
-        with suppress(ValueError, RecursionError):
-            value = json.loads(value)
-    if not isinstance(value, list):
-        raise BadRowError(f"its {name!r} is not a JSON list")
-    return value
 
 
 class TraceLog:
@@ -70,7 +58,7 @@ class TraceLog:
                 return
         at = self.time_column.read(stamp)
         if (ids := row.get("hash_ids")) or self._id_ends:
-            self._add_ids(ids if type(ids) is list else json_list(ids or [], "hash_ids"), given)
+            self._add_ids(ids if type(ids) is list else nested(ids or [], list, "hash_ids"), given)
         self.times.append(at)
         self.inputs.append(given)
         self.outputs.append(made)

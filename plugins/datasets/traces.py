@@ -1,9 +1,7 @@
 """Recorded requests, replayed at their own times."""
 
-import json
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from itertools import pairwise
@@ -15,6 +13,7 @@ from ..row_prompts import prompt_key
 from . import timestamps
 from .line_by_line import request_turn
 from .timestamps import PER_SECOND, UNIT_NAMES
+from .trace_columns import nested
 
 # These described the recorded connection, or would hand its credentials to the server under test.
 _NOT_REPLAYED = re.compile(
@@ -32,16 +31,6 @@ def _moment(row: Row) -> tuple[float, str]:
         return timestamps.seconds_since_1970(stamp), "dates"
     unit = timestamps.unix_unit(stamp) or "s"
     return stamp / PER_SECOND[unit], unit
-
-
-def _nested(value: Any, kind: type, name: str) -> Any:
-    """A table's cell holds it as JSON."""
-    if isinstance(value, str):
-        with suppress(ValueError, RecursionError):
-            value = json.loads(value)
-    if not isinstance(value, kind):
-        raise BadRowError(f"its {name!r} is not a JSON {'list' if kind is list else 'object'}")
-    return value
 
 
 def _field(row: Row, name: str) -> Any:
@@ -64,7 +53,7 @@ class WorkloadTrace(Trace):
     match_output_length: bool = option(False, "Hold each reply to its recorded completion_tokens, by ignore_eos.")
 
     def parse(self, row: Row) -> Turn:
-        body = dict(_nested(_field(row, "body"), dict, "body"))
+        body = dict(nested(_field(row, "body"), dict, "body"))
         if self.match_output_length and row.value.get("completion_tokens"):
             body.pop("max_completion_tokens", None)
             body["max_tokens"] = _count(row, "completion_tokens")
@@ -75,7 +64,7 @@ class WorkloadTrace(Trace):
             )
             body |= {} if shaped else {"ignore_eos": True}  # a grammar has nothing to say after its end
         turn = request_turn(body, prompt_key(body) or "prompt")
-        headers = {str(k): str(v) for k, v in _nested(row.value.get("headers") or {}, dict, "headers").items()}
+        headers = {str(k): str(v) for k, v in nested(row.value.get("headers") or {}, dict, "headers").items()}
         headers = {name: value for name, value in headers.items() if not _NOT_REPLAYED.fullmatch(name)}
         if not all(re.fullmatch(r"[\w.-]+", k, re.ASCII) and v.isprintable() for k, v in headers.items()):
             raise BadRowError("one of its headers has a character that HTTP forbids")
