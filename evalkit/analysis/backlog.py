@@ -34,16 +34,29 @@ def _rises(ok: Rows, least_slope: float, least_growth: float) -> bool:
     if len(ok) < _LEAST_ROWS:
         return False
     due = [np.median(third) for third in np.array_split(ok["due_time"], 3)]
-    for metric in ("ttft", "latency"):
+    for metric, length in (("ttft", "prompt_tokens"), ("latency", "completion_tokens")):
         waits = ok[metric] + ok["send_delay"]
         if not np.isnan(waits).any():
             # A backlog lifts even the shortest waits; a passing burst does not.
-            first, middle, last = (np.percentile(third, 20) for third in np.array_split(waits, 3))
-            rise = last - first
-            steep = rise > max(least_growth * first, least_slope * (due[2] - due[0]))
+            first, middle, last = _lows(waits)
+            rise, unexplained = last - first, last - first * _lengthening(ok[length])
+            steep = unexplained > max(least_growth * first, least_slope * (due[2] - due[0]))
             if steep and min(middle - first, last - middle) > rise / 5 and _is_trend(waits):
                 return True
     return False
+
+
+def _lows(values: Floats) -> list[float]:
+    return [float(np.percentile(third, 20)) for third in np.array_split(values, 3)]
+
+
+def _lengthening(tokens: Floats) -> float:
+    """By what factor the requests have grown, as they may in a trace. They take longer without any backlog."""
+    if np.isnan(tokens).any() or not tokens.all():
+        return 1.0
+    first, _, last = _lows(tokens)
+    luck = np.random.default_rng(0).random(len(tokens))  # or equal lengths would be ranked in order of time
+    return last / first if last > first and _is_trend(tokens + luck) else 1.0
 
 
 def _is_trend(values: Floats) -> bool:

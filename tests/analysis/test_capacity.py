@@ -148,3 +148,12 @@ def test_a_failed_requests_time_is_not_idle():
     rows = [request(at / 100, 0.001, 0.01, send_delay=0.015) for at in range(5)]
     rows += [request(0.1, None, None, status="failed", error_kind="timeout", end_time=3.1), request(3.1, 0.001, 0.01)]
     assert not summary(rows).warns("client_bound")
+
+
+@pytest.mark.parametrize(("wait", "growing"), [(0.0, False), (0.1, True)])
+def test_replies_that_grow_longer_are_no_backlog(wait, growing):
+    rows = [
+        request(n / 4, 0.07 + wait * n, 0.07 + wait * n + 0.01 * (20 + 2 * n), completion_tokens=20 + 2 * n)
+        for n in range(200)
+    ]
+    assert summary(rows, rate=4, config={"slo": ["ttft<=60s"]}).slo.queue_growing == growing
