@@ -13,6 +13,8 @@ from . import divergence, intervals
 from .run import JsonStruct
 
 _RESAMPLES, _WORST, _CONTEXT, _ALTERNATIVES = 2000, 3, 60, 3
+_NEAR_TIE = 0.25
+_MOST_UNEXPLAINED = 0.1  # some servers do not list the end token, at which two sound replies may part
 
 
 class Greedy(NamedTuple):
@@ -53,6 +55,7 @@ class Fidelity(JsonStruct, frozen=True, kw_only=True):
     identical: int  # of those, the replies
     scored: int  # of the others, those where the candidate scored the reference's reply to its end
     unanswered: int  # prompts that only the reference answered
+    unexplained: int  # replies that the log probabilities do not cover, or that part where those show no reason to
     prompt_token_mismatches: int
     concurrency: int | None
     reference_run: int
@@ -97,6 +100,24 @@ def _positions(reference: Greedy, candidate: Greedy, scored: Sequence[Logprob]) 
         else:  # a scored token is listed however unlikely it is, and the two kinds of position must be measured alike
             top = sorted(other.top, key=lambda entry: -entry[1])[: len(one.top)]
             yield _Position(place, one, other._replace(top=top), other.logprob >= top[0][1])
+
+
+def _is_covered(reply: Greedy) -> bool:
+    return 2 * sum(len(own.token) or 1 for own in reply.positions if len(own.top) > 1) >= len(reply.text)
+
+
+def _is_explained(reference: Greedy, candidate: Greedy) -> bool:
+    """A KL of the positions that agree says nothing of a reply that turns to rubbish, or just stops."""
+    if not (_is_covered(reference) and _is_covered(candidate)):
+        return False
+    if reference.text.strip() == candidate.text.strip():
+        return True
+    place = shared_length(reference, candidate)
+    if place >= min(len(reference.positions), len(candidate.positions)):
+        return False
+    one, other = reference.positions[place], candidate.positions[place]
+    # Greedy decoding cannot pass over the reference's token for a much less likely one.
+    return len(other.top) > 1 and dict(other.top).get(one.token, -math.inf) - other.logprob < _NEAR_TIE
 
 
 def _mean_and_interval(sums: np.ndarray, counts: np.ndarray) -> Kl:
@@ -156,6 +177,7 @@ def fidelity(
         identical=identical,
         scored=whole,
         unanswered=len(reference.keys() - candidate.keys()),
+        unexplained=sum(not _is_explained(one, candidate[key]) for key, one in reference.items() if key in candidate),
         prompt_token_mismatches=len(mismatches),
         concurrency=concurrency,
         reference_run=runs[0],
@@ -177,7 +199,12 @@ def _verdict(found: Fidelity, mismatches: Sequence[tuple[int, int]]) -> tuple[bo
     if found.unanswered:
         return (
             False,
-            f"FAIL: the candidate gave no log probabilities for {found.unanswered} of the prompts. See its run.",
+            f"FAIL: the candidate gave no scored reply to {found.unanswered} of the prompts. See its run.",
+        )
+    if found.unexplained > _MOST_UNEXPLAINED * max(1, found.prompts):
+        return False, (
+            f"FAIL: the log probabilities do not account for {found.unexplained} of the replies. The candidate stops "
+            "early, does not decode greedily, or a side gives them for only some tokens. Export the requests to see."
         )
     if kl is None or kl.low is None or kl.high is None:
         return False, "FAIL: an interval needs at least two prompts that can be compared. Raise --number."

@@ -1,5 +1,6 @@
 """`check`, from its settings to its findings."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import msgspec
@@ -56,7 +57,7 @@ def run_checks(config: CheckConfig, terminal: Terminal) -> Checked:
         writer, run.status = store.writer(run.id), "interrupted"
         endpoint = StoredEndpoint(target, RowMaker(counter, redactor, "head"), writer)
         try:
-            results = [_checked(name, check, endpoint, terminal) for name, check in config.checks.items()]
+            results = list(_results(config, endpoint, terminal))
             run.status = "complete"
         finally:
             writer.close()
@@ -66,6 +67,20 @@ def run_checks(config: CheckConfig, terminal: Terminal) -> Checked:
         cases = [junit.Case("check", r.name, outcomes.get(r.result, "skipped"), r.evidence) for r in results]
         junit.write(settings.junit, "evalkit check", cases, redactor)
     return Checked(results, run.id)
+
+
+def _results(config: CheckConfig, endpoint: StoredEndpoint, terminal: Terminal) -> Iterator[CheckResult]:
+    """A server that has died, or run out of credit, fails once. It must not read as refusing each feature."""
+    gone = False
+    for name, check in config.checks.items():
+        if gone:
+            yield CheckResult(name, "skipped", "The server had stopped answering.", 0)
+            continue
+        result = _checked(name, check, endpoint, terminal)
+        if result.result != "pass" and (failure := endpoint.plain_failure()):
+            gone, evidence = True, f"The server no longer answers a plain request: {failure[:200]}"
+            result = CheckResult(name, "fail", evidence, result.requests)
+        yield msgspec.structs.replace(result, requests=result.requests + (result.result != "pass"))
 
 
 def _checked(name: str, check: Check, endpoint: StoredEndpoint, terminal: Terminal) -> CheckResult:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from random import Random
 
 from ..load import oneshot
@@ -17,6 +18,7 @@ from ..target.server import TargetServer
 from ..workload.random_text import TextMaker
 from ..workload.token_counter import TokenCounter
 
+_PLAIN_CAP = 16
 _BUSY_WAITS = (1.0, 4.0, 10.0)  # seconds after a 429, which says nothing of what was asked
 
 
@@ -28,8 +30,17 @@ class StoredEndpoint:
         self.label = ""  # of the rows: the check that is running
         self.sent = 0
 
+    @cached_property
+    def streams(self) -> bool:
+        turn = Turn("Hello", _PLAIN_CAP, fields={"stream": True})
+        return not self._send([(turn, self._request(turn))], 1)[0].refused
+
+    def plain_failure(self) -> str | None:
+        """Why it no longer answers even a plain request, if it does not."""
+        return self.ask(Turn("Hello", _PLAIN_CAP), stream=False).error
+
     def ask(self, turn: Turn, *, stream: bool = True) -> Observed:
-        turn = replace(turn, fields={"stream": stream, **turn.fields})
+        turn = replace(turn, fields={"stream": stream and self.streams, **turn.fields})
         (reply,) = self.ask_together([turn], 1)
         for wait in _BUSY_WAITS:
             if reply.http_status == 429:
@@ -38,6 +49,10 @@ class StoredEndpoint:
         return reply
 
     def ask_together(self, turns: Sequence[Turn], concurrency: int) -> list[Observed]:
+        turns = [
+            turn if "stream" in turn.fields else replace(turn, fields={"stream": self.streams, **turn.fields})
+            for turn in turns
+        ]
         return self._send([(turn, self._request(turn)) for turn in turns], concurrency)
 
     def send_bytes(self, body: bytes) -> Observed:

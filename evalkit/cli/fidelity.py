@@ -51,7 +51,8 @@ def run(words: Sequence[str], terminal: Terminal) -> int:
         say(fidelity.as_text(found))
     elif not (runs.interrupted or runs.problems):
         word = runs[0].name or runs[0].id
-        say(f"Recorded {runs[0].requests.ok} replies as run {runs[0].id}. Next: evalkit fidelity {word} URL")
+        failed = f", and {runs[0].requests.failed} failures," if runs[0].requests.failed else ""
+        say(f"Recorded {runs[0].requests.ok} replies{failed} as run {runs[0].id}. Next: evalkit fidelity {word} URL")
     if json_path:
         write_json(result.to_dict(), json_path)
     return measuring.trouble(runs, terminal) or int(bool(found and found.verdict == "fail"))

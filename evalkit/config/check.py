@@ -1,6 +1,7 @@
 """The options of `check`."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..errors import EvalkitError, suggest
@@ -25,6 +26,7 @@ class CheckConfig(NamedTuple):
 
 def _of_target() -> dict[str, Option]:
     of_perf = {name: own for name, own in PerfSettings.declared().items() if name in _OF_PERF or own.group == "network"}
+    of_perf["url"] = replace(of_perf["url"], help="The server: a base URL, or a /v1 URL.")
     return of_perf | {"extra_args": registry.find("api", "openai").declared()["extra_args"]}
 
 
@@ -52,5 +54,5 @@ def build_check(values: Mapping[str, Any], redactor: Redactor) -> CheckConfig:
     if not checks:
         raise EvalkitError("--only and --skip leave no check to run.")
     of_target = {name: value for name, value in values.items() if name in _of_target()}
-    target = build_config(of_target, redactor, PerfSettings)
+    target = build_config(of_target | {"stream": False}, redactor, PerfSettings)
     return CheckConfig(target, dict(sorted(checks.items(), key=lambda item: item[1].order)))

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any, NamedTuple
 
+import msgspec
+
 from ..analysis.fidelity import Fidelity, fidelity, worst_of
 from ..config.fidelity import FidelityConfig, is_url
 from ..config.results import database_path
@@ -23,6 +25,8 @@ from ..store.rows import RunRow
 from ..store.store import Store
 from . import prompts, recording
 from .server import GreedyServer
+
+_LEAST_ANSWERED = 0.5  # of the reference's prompts
 
 
 class FidelityResult(NamedTuple):
@@ -134,8 +138,10 @@ def _compared(sides: Sequence[_Recorded], config: FidelityConfig) -> Fidelity | 
     first, last = sides[0], sides[-1]
     against, levels = first.levels[0], last.levels[1:] if len(sides) == 1 else last.levels
     reference = recording.replies(recording.answered(first.store, against))
-    if not reference:
-        raise EvalkitError(f"No reply of run {against.id} has log probabilities. See `evalkit show {against.id}`.")
+    asked = len({row.prompt_id for row in first.store.requests([against.id])})
+    had = f"The reference has replies to {len(reference)} of its {asked} prompts; see `evalkit show {against.id}`."
+    if len(reference) < _LEAST_ANSWERED * asked or not reference:
+        raise EvalkitError(f"{had} Mend that, and record it again.")
     if any(run.started_at == against.started_at for run in levels):
         raise EvalkitError(f"Run {against.id} is on both sides. Name two different ones; `evalkit runs` lists them.")
     found, scored = [], recording.scores(last.store, last.runs)
@@ -144,4 +150,7 @@ def _compared(sides: Sequence[_Recorded], config: FidelityConfig) -> Fidelity | 
         if candidate and not candidate.keys() & reference.keys():
             raise EvalkitError("The two were asked different prompts. Give the candidate as a URL, or record it again.")
         found.append(fidelity(reference, candidate, scored, config.max_kl, (against.id, run.id), run.concurrency))
-    return worst_of(found) if found else None
+    if not found:
+        return None
+    worst = worst_of(found)
+    return worst if len(reference) == asked else msgspec.structs.replace(worst, message=f"{worst.message} {had}")

@@ -52,6 +52,10 @@ class Endpoint(Protocol):
     def context_length(self) -> int | None:
         """If the server lists it."""
 
+    @property
+    def streams(self) -> bool:
+        """If it refuses to, every request goes without."""
+
     def ask(self, turn: Turn, *, stream: bool = True) -> Observed:
         """Sends it alone."""
 

@@ -3,7 +3,7 @@
 import re
 from random import Random
 
-_MARKER = re.compile(r"\d{10}")
+_MARKER = re.compile(r"(?=(\d{10}))")
 
 
 class Markers:

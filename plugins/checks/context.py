@@ -37,6 +37,10 @@ class Context(Check):
         fitting = min(int((0.9 * limit - small.usage.get("prompt", 0)) / max(1, each)) if limit else _USUAL_LONG, words)
         while fitting > _LARGER and (long := _asked(server, fitting)).refused:
             fitting //= 2
+        if server.context_length and fitting * max(1, each) < min(server.context_length, words) / 4:
+            return Finding(
+                "fail", f"It lists a context of {server.context_length:,} tokens, and refuses {2 * fitting:,} words."
+            )
         if fitting <= _LARGER:
             return Finding("pass", f"It refuses {words:,} words, and any prompt much over {_LARGER}.")
         found = trouble(long) or _judged(long, fitting, small, each, limit)

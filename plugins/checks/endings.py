@@ -4,10 +4,9 @@ import re
 
 from evalkit.plugin import Check, Endpoint, Finding, Observed, Turn
 
-from .replies import in_ascii, quoted, size_of, story, trouble, words_in
+from .replies import BRIEF, in_ascii, quoted, size_of, story, trouble, words_in
 
 _SHORT, _LONG, _AMPLE = 5, 32, 96
-_BRIEF = "Answer with one word. What colour is snow?"
 
 
 def _both_ways(server: Endpoint, turn: Turn) -> dict[str, Observed]:
@@ -23,7 +22,7 @@ class FinishReason(Check):
 
     def run(self, server: Endpoint) -> Finding:
         longer = server.ask(story(_LONG), stream=False)
-        capped, brief = _both_ways(server, story(_SHORT)), _both_ways(server, Turn(_BRIEF, _AMPLE))
+        capped, brief = _both_ways(server, story(_SHORT)), _both_ways(server, Turn(BRIEF, _AMPLE))
         if found := trouble(longer, *capped.values(), *brief.values()):
             return found
         shown = {}
@@ -90,9 +89,25 @@ class Stop(Check):
                     return Finding(
                         "fail", f"With the stop {quoted(stop)}, a reply ({way}) is {quoted(reply.text, 120)}."
                     )
-            if stop == "e" or all(in_ascii(reply.text) == before for reply in replies.values()):
+            if stop != "e" and (short := _ends_too_soon(server, plain, before, replies)):
+                return Finding(
+                    "fail", f"With the stop {quoted(stop)}, the reply ends already after {quoted(short.text)}."
+                )
+            if stop == "e":
+                return Finding(
+                    "pass", "A stop of one letter ended the reply. Replies vary too much to try a longer one."
+                )
+            if all(in_ascii(reply.text) == before for reply in replies.values()):
                 return Finding("pass", f"The stop {quoted(stop)} ended the reply after {quoted(reply.text[-30:])}.")
         return Finding("skipped", f"The reply, {quoted(plain.text)}, has nothing to stop at.")
+
+
+def _ends_too_soon(server: Endpoint, plain: Observed, before: str, replies: dict[str, Observed]) -> Observed | None:
+    """A reply that lost over half of what comes before the stop, on a server whose replies do not vary."""
+    for reply in replies.values():
+        if before.startswith(text := in_ascii(reply.text)) and len(text) < len(before) / 2:
+            return reply if server.ask(story(_LONG), stream=False).text == plain.text else None
+    return None
 
 
 def _later_words(text: str) -> str | None:

@@ -35,7 +35,10 @@ class Isolation(Check):
                     f"A request marked {min(own)} got another's marker, {min(foreign)}: {quoted(reply.said, 80)}.",
                 )
             repeated += bool(said)
+        stayed = [reply for turn, reply in zip(turns, replies, strict=True) if turn.abandon_after is None]
+        if len(failed := [reply.error for reply in stayed if reply.error]) > len(stayed) / 2:
+            return Finding("skipped", f"{len(failed)} of {len(stayed)} requests failed under load: {failed[0][:200]}")
         if not repeated:
             return Finding("skipped", "No reply repeats any marker, so a mix-up would not show.")
-        load = f"{_REQUESTS} replies at concurrency {_CONCURRENCY}"
+        load = f"{sum(bool(reply.said) for reply in replies)} replies at concurrency {_CONCURRENCY}"
         return Finding("pass", f"Of {load}, {repeated} repeat their own marker, and none another's.")

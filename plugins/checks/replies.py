@@ -6,6 +6,7 @@ from typing import Any
 
 from evalkit.plugin import Finding, Observed, Turn
 
+BRIEF = "Answer with one word. What colour is snow?"
 STORY = "Write a long story about a lighthouse keeper and the ships that pass by."
 
 

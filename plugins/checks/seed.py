@@ -25,6 +25,10 @@ class Seed(Check):
             return found
         if replies[-1].said != replies[-2].said:
             return Finding("fail", f"One seed gave {quoted(replies[-2].said)}, and then {quoted(replies[-1].said)}.")
+        if not replies[-1].said:
+            return Finding(
+                "skipped", "The replies are empty. If the model reasons first, turn that off with --extra-args."
+            )
         if all(sampled(seed).said == replies[-1].said for seed in (8, 9)):
             return Finding(
                 "skipped", "Every seed gives the same reply at temperature 1, so nothing shows that it counts."

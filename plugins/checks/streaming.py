@@ -17,6 +17,8 @@ class Streaming(Check):
     order = 1
 
     def run(self, server: Endpoint) -> Finding:
+        if not server.streams:
+            return Finding("unsupported", "The server refuses to stream, so the other checks do without.")
         whole, streamed = server.ask(story(_CAP), stream=False), server.ask(story(_CAP))
         if streamed.buffered:  # this machine may have stalled
             streamed = server.ask(story(_CAP))

@@ -1,5 +1,6 @@
 """The check of characters that take several tokens."""
 
+import json
 import re
 from contextlib import suppress
 
@@ -21,17 +22,27 @@ class Unicode(Check):
 
     def run(self, server: Endpoint) -> Finding:
         # A weak model cannot repeat them, but a schema can make it.
+        found = Finding("skipped", "The model wrote no character of several tokens.")
         for turn in (Turn(_REPEAT, _CAP), Turn(_REPEAT, _CAP, fields=following({"type": "string", "enum": [_PHRASE]}))):
             whole, streamed = server.ask(turn, stream=False), server.ask(turn)
-            if found := trouble(whole, streamed):
-                if turn.fields:
-                    break
-                return found
-            if damage := _damage(whole, streamed):
+            if problem := trouble(whole, streamed):
+                return found if turn.fields else problem
+            if damage := _damage(whole, streamed) or (_not_as_forced(whole.text) if turn.fields else None):
                 return Finding("fail", damage)
-            if intact := [letter for letter in _RARE if letter in whole.said and letter in streamed.said]:
-                return Finding("pass", f"{' '.join(intact)} came through whole, streamed and not.")
-        return Finding("skipped", "The model wrote no character of several tokens.")
+            intact = [letter for letter in _RARE if letter in whole.said and letter in streamed.said]
+            if intact and "\ufffd" not in whole.said.rstrip("\ufffd"):
+                found = Finding("pass", f"{' '.join(intact)} came through whole, streamed and not.")
+            if len(intact) == len(_RARE):
+                break
+        return found
+
+
+def _not_as_forced(text: str) -> str | None:
+    """The quotes show that the schema was enforced, so the model had no say in what is between them."""
+    with suppress(ValueError):
+        if isinstance(said := json.loads(text), str) and said != _PHRASE and in_ascii(said) == in_ascii(_PHRASE):
+            return f"A schema allows only {quoted(_PHRASE)}, and the reply is {quoted(said)}."
+    return None
 
 
 def _damage(whole: Observed, streamed: Observed) -> str | None:

@@ -2,7 +2,7 @@
 
 from evalkit.plugin import Check, Endpoint, Finding, Observed, Turn
 
-from .replies import STORY, size_of, story, trouble, words_in
+from .replies import BRIEF, STORY, quoted, size_of, story, trouble, words_in
 
 _CAP, _ADDED = 24, 100
 _WORD = " the"  # one token in any vocabulary of words, and four in one of letters
@@ -27,13 +27,21 @@ class Usage(Check):
         counts = [reply.usage["prompt"] for reply in replies.values()]
         if len(set(counts)) > 1:
             return Finding("fail", f"One prompt has {counts[0]} tokens without streaming, and {counts[1]} with it.")
+        brief = server.ask(Turn(BRIEF, _CAP), stream=False)
+        if brief.text and brief.usage.get("completion") == _CAP and _hides_nothing(brief) and size_of(brief) < _CAP / 4:
+            return Finding("fail", f"The usage has its cap of {_CAP} tokens out, for the reply {quoted(brief.text)}.")
+        by_letters = whole.usage.get("completion", 0) > 0.6 * len(whole.said)
         rise = longer.usage.get("prompt", 0) - counts[0]
-        if not any(abs(rise - _ADDED * each) <= 0.05 * _ADDED * each for each in (1, len(_WORD))):
+        if not any(abs(rise - _ADDED * each) <= 0.05 * _ADDED * each for each in (1, len(_WORD) if by_letters else 1)):
             return Finding("fail", f"{_ADDED} more tokens in the prompt raised its count by {rise}.")
         made = whole.usage.get("completion", 0)
         return Finding(
             "pass", f"{made} tokens out fit the text, and {_ADDED} more words in raised the count by {rise}."
         )
+
+
+def _hides_nothing(reply: Observed) -> bool:
+    return reply.finish_reason != "length" and not reply.usage.get("reasoning")
 
 
 def _about_the_output(reply: Observed, streamed: Observed) -> str | None:

@@ -43,3 +43,25 @@ def test_a_prompt_that_the_candidate_did_not_answer_fails_it():
     assert fidelity(reference, reference, {}, 0.01, (1, 2), 1).verdict == "pass"
     found = fidelity(reference, {key: reference[key] for key in "12"}, {}, 0.01, (1, 2), 1)
     assert (found.verdict, found.unanswered) == ("fail", 1)
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        [],
+        [Logprob("!", -9999.0)],
+        [Logprob("other", -3.0, [("b", -0.1), ("other", -3.0)])],
+    ],
+    ids=["stops early", "turns to rubbish", "is not greedy"],
+)
+def test_a_reply_that_parts_for_no_reason_fails_at_a_kl_of_zero(rest):
+    positions = [*reply("a").positions, *rest]
+    candidate = Greedy("p", 5, "".join(position.token for position in positions), positions)
+    found = fidelity(dict.fromkeys("123", reply("a", "b")), dict.fromkeys("123", candidate), {}, 0.01, (1, 2), 1)
+    assert (found.kl.mean, found.unexplained, found.verdict) == (0, 3, "fail")
+
+
+def test_log_probabilities_for_only_the_first_token_pass_nothing():
+    whole = reply("a", "b", "c", "d")
+    partial = whole._replace(positions=whole.positions[:1])
+    assert fidelity(dict.fromkeys("12", whole), dict.fromkeys("12", partial), {}, 0.01, (1, 2), 1).verdict == "fail"

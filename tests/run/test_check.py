@@ -15,7 +15,8 @@ from tests.support.processes import run, stored
 DEFECTS = [
     *("streaming: buffered", "streaming: drops a token"),
     *("usage: none", "usage: not streamed", "usage: prompt doubled", "usage: prompt fixed"),
-    *("usage: output doubled", "usage: output halved"),
+    *("usage: output doubled", "usage: output halved", "usage: always the cap", "usage: prompt in letters"),
+    *("stop: loses all", "unicode: emoji broken both ways"),
     *("finish_reason: stop", "finish_reason: length", "finish_reason: none", "max_tokens: ignored"),
     *("stop: ignored", "stop: kept", "stop: leaks", "seed: ignored", "unicode: broken", "unicode: dropped"),
     *("context: cut", "context: crash", "tools: ignored", "tools: broken"),
@@ -44,7 +45,7 @@ def test_a_sound_server_passes_all_and_its_requests_are_stored(model):
     assert [check["result"] for check in checks] == ["pass"] * 12
     assert all(check["evidence"] for check in checks)
     assert Counter(row["label"] for row in stored()) == {check["name"]: check["requests"] for check in checks}
-    assert len(server.seen) <= 70
+    assert len(server.seen) <= 75
     assert ElementTree.parse("out.xml").getroot().get("tests") == "12"
     assert [(made.kind, made.status) for made in evalkit.show("c")] == [("check", "complete")]
 
@@ -102,3 +103,12 @@ def test_isolation_throughout_a_run(model, perf, options, result):
 def test_isolation_needs_synthetic_prompts(server, perf):
     with pytest.raises(EvalkitError, match="synthetic"):
         perf(server, isolation=True, prompt="Hello")
+
+
+def test_a_server_that_cannot_stream_is_checked_without(model):
+    found = results(model("refuses streams"))
+    assert found == dict.fromkeys(found, "pass") | {"streaming": "unsupported"}
+
+
+def test_a_server_that_stops_answering_fails_once(model):
+    assert Counter(results(model("out of credit")).values()) == {"fail": 1, "skipped": 11}

@@ -32,17 +32,26 @@ class Model:
         for field in ("tools", "response_format", "seed", "stop"):
             if field in body and defect == f"refuses {field}":
                 return error(400, f"{field} is not supported")
+        if defect == "refuses streams" and body["stream"]:
+            return error(400, "stream is not supported")
+        if defect == "out of credit" and len(self.server.seen) > 3:
+            return error(402, "Out of credit.")
         tokens, is_call = self._tokens(body)
+        if defect == "unicode: emoji broken both ways":
+            tokens = [re.sub("[\U00010000-\U0010ffff]", "\ufffd\ufffd", token) for token in tokens]
         cap, reason = 60 if defect == "max_tokens: ignored" else body["max_tokens"], "tool_calls" if is_call else "stop"
         if len(tokens) > cap:
             tokens, reason = tokens[:cap], "length"
         if (stop := next(iter(body.get("stop", ())), None)) and stop in (text := "".join(tokens)):
             end = text.index(stop) + {"stop: kept": len(stop), "stop: ignored": len(text)}.get(defect, 0)
+            end *= defect != "stop: loses all"
             end += 2 * (defect == "stop: leaks" and body["stream"])
             tokens, reason = re.findall(r"\s*\S+", text[:end]), reason if end > len(text) else "stop"
         reason = {"finish_reason: stop": "stop", "finish_reason: none": None}.get(defect, reason)
         reason = "length" if defect == "finish_reason: length" else reason
-        usage = self._usage(min(given, CONTEXT), len(tokens), body["stream"])
+        usage = self._usage(
+            min(given, CONTEXT), cap if defect == "usage: always the cap" else len(tokens), body["stream"]
+        )
         return (self._streamed if body["stream"] else self._whole)(tokens, is_call, reason, usage)
 
     def _tokens(self, body):
@@ -68,7 +77,11 @@ class Model:
     def _usage(self, given, made, stream):
         if self.defect == "usage: none" or (self.defect == "usage: not streamed" and stream):
             return {}
-        given = {"usage: prompt doubled": 2 * given, "usage: prompt fixed": 32}.get(self.defect, given)
+        given = {
+            "usage: prompt doubled": 2 * given,
+            "usage: prompt fixed": 32,
+            "usage: prompt in letters": 4 * given,
+        }.get(self.defect, given)
         made = {"usage: output doubled": 2 * made, "usage: output halved": (made + 1) // 2}.get(self.defect, made)
         return {"usage": {"prompt_tokens": given, "completion_tokens": made}}
 
@@ -81,7 +94,7 @@ class Model:
     def _streamed(self, tokens, is_call, reason, usage):
         if self.defect == "streaming: drops a token" and len(tokens) == 48:
             tokens = tokens[:20] + tokens[21:]
-        if self.defect.startswith("unicode"):
+        if self.defect in ("unicode: broken", "unicode: dropped"):
             tokens = [re.sub(r"[^ -~]", "\ufffd\ufffd" if "broken" in self.defect else "", token) for token in tokens]
         events = [delta(content=token) for token in tokens]
         if is_call:
