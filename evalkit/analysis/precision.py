@@ -11,6 +11,8 @@ from .run import Interval, Precision, Run
 from .sides import value_of
 from .values import Floats, Values
 
+COLUMNS = ("start_time", "end_time", "ttft", "tpot", "latency", "completion_tokens")
+_GROWTH = 1.2
 _LEAST_REQUESTS, _LEAST_FOR_EACH_SLOT = 50, 10  # with fewer, an interval is often narrow by luck
 
 
@@ -18,9 +20,24 @@ class Columns(Protocol):
     def __getitem__(self, name: str, /) -> Floats: ...
 
 
-def reaches(ok: Columns, in_flight: int, open_loop: bool) -> dict[str, float]:
+def next_look(count: int) -> int:
+    """Intervals are taken at these numbers of requests."""
+    return max(_LEAST_REQUESTS, math.ceil(count * _GROWTH))
+
+
+def _at_the_last_look(ok: Columns) -> dict[str, Floats]:
+    """An interval is itself an estimate. The few requests that end after a run is told to stop must not change it."""
+    count = 0
+    while next_look(count) <= len(ok["end_time"]):
+        count = next_look(count)
+    first = np.argsort(ok["end_time"], kind="stable")[:count]
+    return {name: ok[name][first] for name in COLUMNS}
+
+
+def reaches(every: Columns, open_loop: bool) -> dict[str, float]:
     """How far each interval reaches above its value, as a fraction. An open loop's throughput is only its rate."""
-    count = len(ok["latency"])
+    ok = _at_the_last_look(every)
+    count, in_flight = len(ok["latency"]), intervals.most_at_once(ok["start_time"], ok["end_time"])
     if count < max(_LEAST_REQUESTS, _LEAST_FOR_EACH_SLOT * in_flight):
         return {}
     starts = intervals.block_starts(count, in_flight)
@@ -38,7 +55,7 @@ def reaches(ok: Columns, in_flight: int, open_loop: bool) -> dict[str, float]:
 
 
 def precision_of(run: Run, ok: Columns, target: float) -> Precision:
-    found = reaches(ok, run.peak_in_flight, run.rate is not None)
+    found = reaches(ok, run.rate is not None)
     bounds = {
         name: Interval(value, value / (1 + reach), value * (1 + reach))
         for name, reach in found.items()
