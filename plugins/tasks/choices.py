@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from evalkit.plugin import BadRowError, Row
 
+from ..scorers.letters import letters
 from . import columns
-from .letters import letters
 
 LETTERED = re.compile(r"\(?([A-Za-z])[.):]\s+(.+)", re.DOTALL)
 _OPTION_LINE = re.compile(r"(?:\(?(?P<letter>[A-Z])[.)]|-) ++(?P<text>.+)")

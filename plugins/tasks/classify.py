@@ -7,9 +7,9 @@ from typing import Any
 
 from evalkit.plugin import Answer, BadRowError, Context, EvalkitError, Row, Sample, Score, option
 
+from ..scorers.negation import clauses, is_denied
+from ..scorers.words import places, words
 from . import columns
-from .negation import clauses, is_denied
-from .words import places, words
 
 _TEXTS = ("text", "sentence", "review", *columns.QUESTIONS)
 _LABELS = ("label", "class", *columns.ANSWERS, "sentiment", "intent", "category")

@@ -7,9 +7,9 @@ from typing import Any
 
 from evalkit.plugin import Answer, BadRowError, Context, Files, Row, Sample, Score
 
+from ..scorers.decimal_commas import has_decimal_commas, with_decimal_points
+from ..scorers.numbers import lone_number, score_number, written
 from . import columns
-from .decimal_commas import has_decimal_commas, with_decimal_points
-from .numbers import lone_number, score_number, written
 
 _DECIMAL_COMMA = {"decimal_comma": True}
 

@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 from evalkit.plugin import Answer, BadRowError, Context, EvalkitError, Files, Row, Sample, Score, option
 
+from ..scorers.letters import chosen, letters
 from . import columns
 from .choices import LETTERED, Choices, choices_of, split_off
-from .letters import chosen, letters
 
 _ANSWERS = (*columns.ANSWERS, "answerkey", "answer_index", "answer_idx")
 _MEANINGS = {

@@ -8,12 +8,12 @@ from typing import Any, Literal
 
 from evalkit.plugin import Answer, BadRowError, Context, Row, Sample, Score, option
 
+from ..scorers.amounts import SCALES
+from ..scorers.decimal_commas import has_decimal_commas
+from ..scorers.expressions import EXPRESSION, tidied
+from ..scorers.numbers import lone_number, score_number
+from ..scorers.words import places, words
 from . import columns
-from .amounts import SCALES
-from .decimal_commas import has_decimal_commas
-from .expressions import EXPRESSION, tidied
-from .numbers import lone_number, score_number
-from .words import places, words
 
 _ARTICLES = ("a", "an", "the")
 _A_AS_ARTICLE = re.compile(r"\ba (?=\w)|(?:^|(?<=[.!?:] ))A (?!(?:is|and|or)\b)(?=\w)", re.MULTILINE)

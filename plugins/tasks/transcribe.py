@@ -9,8 +9,8 @@ from evalkit.plugin import Answer, BadRowError, Context, EvalkitError, Row, Samp
 
 from ..datasets.audio import SUFFIXES, sound_of
 from ..datasets.folders import files_in
+from ..scorers.words import words
 from . import columns
-from .words import words
 
 _FILES = ("audio", "file_name", "file", "path", "audio_path", "audio_filepath")
 _TRANSCRIPTS = ("text", "transcript", "transcription", "sentence", *columns.ANSWERS)

@@ -8,8 +8,8 @@ from random import Random
 import pytest
 
 from evalkit.plugin import Answer
-from evalkit_plugins.tasks import latex, latex_worker
-from evalkit_plugins.tasks.numbers import final_number, lone_number, score_number, written
+from evalkit_plugins.scorers import latex, latex_worker
+from evalkit_plugins.scorers.numbers import final_number, lone_number, score_number, written
 
 EXPRESSIONS = {
     r"2\sqrt{3}": "3.46410161513775",

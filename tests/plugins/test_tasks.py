@@ -9,9 +9,9 @@ from evalkit import EvalkitError
 from evalkit.config.workload import Lengths
 from evalkit.evaluation.workload import EvalWorkload
 from evalkit.plugin import Answer, registry
+from evalkit_plugins.scorers.letters import chosen, letters
+from evalkit_plugins.scorers.numbers import score_number
 from evalkit_plugins.tasks.classify import label_in
-from evalkit_plugins.tasks.letters import chosen, letters
-from evalkit_plugins.tasks.numbers import score_number
 from tests.support import hub
 from tests.support.processes import query, run
 from tests.support.scripted import says

@@ -3,8 +3,8 @@
 import re
 from fractions import Fraction
 
+from ..scorers.amounts import AMOUNT, CURRENCY, DIGITS, SCALE_WORD, SCALES
 from . import amounts, latex
-from .amounts import AMOUNT, CURRENCY, DIGITS, SCALE_WORD, SCALES
 
 _ASCII = str.maketrans("０１２３４５６７８９．＋－＊／＝％＄￥−⋅∗⁄", "0123456789.+-*/=%$¥-·*/")
 _RAISED = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")

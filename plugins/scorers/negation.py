@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from .words import words
+from ..scorers.words import words
 
 _CLAUSE_END = re.compile(r"\n|[.,;:!] | but |[，。；：！]|(?<=[\u3040-\u9fff])[,;:!]|(?<!不)但|而是")
 _NEGATIONS = {"not", "no", "non", "nor", "neither", "never", "than", "isnt", "wasnt", "dont", "doesnt", "wouldnt"}

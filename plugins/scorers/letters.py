@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from itertools import count, islice, product
 from string import ascii_uppercase
 
+from ..scorers.words import places, words
 from .negation import clauses, is_denied
-from .words import places, words
 
 _ASIAN_ANSWER = (
     "答案|正解|正答|解答|答え|정답|答(?=:)"
