@@ -1,53 +1,66 @@
 """From a run's scores to its accuracy, and from two sets of scores to their difference."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import NormalDist, fmean
 
 import numpy as np
+from msgspec.structs import astuple
 
-from ..store.rows import StoredScore
-from . import intervals
+from ..store.rows import NO_VERDICT, WAITING, StoredScore, question_of, variant_of
 from .changes import NEGLIGIBLE_DROP, Paired
-from .run import Accuracy, Subset
+from .means import Mark, mean_of
+from .run import Accuracy, Mean, Subset
+from .sampling import sampling
 from .values import Floats
 
 Scores = Sequence[StoredScore]
 _FLIPS = 2**14
 
 
-def _mean(scores: Scores) -> tuple[float, float, float]:
-    """The mean score and its 95% interval: Wilson's for right and wrong, and Student's for graded scores."""
-    values, weights = np.array([(row.score, row.weight) for row in scores], float).T
-    mean, count = float(values @ weights / weights.sum()), len(values)
-    if np.isin(values, (0, 1)).all() or np.ptp(values) == 0:
-        _, low, high = intervals.fraction_bounds(np.array([max(mean, 0) * count]), np.array([count], float), 0.95)
-        return mean, min(max(low, 0.0), mean), max(min(high, 1.0), mean)
-    error = float(((values - mean) * weights / weights.mean()).std(ddof=1)) / math.sqrt(count)
-    half = intervals.t_quantile(0.975, count - 1) * error
-    return mean, max(mean - half, 0.0) if values.min() >= 0 else mean - half, min(mean + half, 1.0)
+def _mean(scores: Scores) -> Mean:
+    return mean_of(Mark(row.sample_id, row.score, row.weight) for row in scores)
 
 
 def _counts(scores: Scores) -> tuple[int, int, int]:
     return sum(row.score >= 1 for row in scores), len(scores), sum(not row.answered for row in scores)
 
 
-def accuracy(scores: Scores, samples: int) -> Accuracy:
-    subsets: dict[str, list[StoredScore]] = {}
-    for row in scores if any(row.subset for row in scores) else ():
-        subsets.setdefault(row.subset or "-", []).append(row)
-    score, low, high = _mean(scores) if scores else (None, None, None)
+def _grouped(scores: Scores, name_of: Callable[[StoredScore], str | None]) -> list[Subset]:
+    groups: dict[str, list[StoredScore]] = {}
+    for row in scores if any(map(name_of, scores)) else ():
+        groups.setdefault(name_of(row) or "-", []).append(row)
+    return [Subset(name, *_counts(rows), *astuple(_mean(rows))) for name, rows in sorted(groups.items())]
+
+
+def _other_scores(rows: Scores) -> dict[str, Mean]:
+    marks: dict[str, list[Mark]] = {}
+    for row in rows:
+        for other in row.other_scores or ():
+            marks.setdefault(other["name"], []).append(Mark(row.sample_id, other["score"], other["weight"]))
+    return {name: mean_of(own) for name, own in marks.items()}
+
+
+def accuracy(rows: Scores, samples: int) -> Accuracy:
+    scores = [row for row in rows if not row.unscored]
+    score, low, high = astuple(_mean(scores)) if scores else (None, None, None)
     return Accuracy(
-        scores[0].metric if scores else None,
+        rows[0].metric if rows else None,
         *_counts(scores),
         no_answer=sum(row.answered and not row.extracted for row in scores),
-        cut_off=sum(row.cut_off for row in scores),
-        missing=samples - len(scores),
+        cut_off=sum(row.cut_off for row in rows),
+        missing=samples - len(rows),
         score=score,
         low=low,
         high=high,
         error_rate=None if score is None else 1 - score,
-        by_subset=[Subset(name, *_counts(rows), *_mean(rows)) for name, rows in sorted(subsets.items())],
+        by_subset=_grouped(scores, lambda row: row.subset),
+        by_variant=_grouped(scores, lambda row: variant_of(row.sample_id)),
+        other_scores=_other_scores(rows),
+        sampling=sampling(scores),
+        judge=rows[0].judge if rows else None,
+        unscored=sum(row.unscored == NO_VERDICT for row in rows),
+        unjudged=sum(row.unscored == WAITING for row in rows),
     )
 
 
@@ -72,16 +85,26 @@ def _p_value(changes: Floats) -> float:
     return (1 + sum(int((np.abs(part) >= seen).sum()) for part in sums)) / (1 + _FLIPS)
 
 
-def _by_sample(scores: Scores) -> dict[str, list[StoredScore]]:
+def _by_question(scores: Scores) -> dict[str, list[StoredScore]]:
     found: dict[str, list[StoredScore]] = {}
     for row in scores:
-        found.setdefault(row.sample_id, []).append(row)
+        if not row.unscored:
+            found.setdefault(question_of(row.sample_id), []).append(row)
     return found
 
 
+def _identical(baseline: Scores, candidate: Scores) -> float | None:
+    outputs: dict[str, set[str | None]] = {}
+    for row in (*baseline, *candidate):
+        outputs.setdefault(row.sample_id, set()).add(row.output_hash)
+    both = {row.sample_id for row in baseline} & {row.sample_id for row in candidate}
+    alike = [len(outputs[key]) == 1 for key in both if None not in outputs[key]]
+    return fmean(alike) if alike else None
+
+
 def paired(baseline: Scores, candidate: Scores, confidence: float) -> Paired | None:
-    """A sample that a side has several times, from repeats, counts by its mean. None if they cannot be paired."""
-    sides = _by_sample(baseline), _by_sample(candidate)
+    """A question that a side was asked several times counts by its mean. None if they cannot be paired."""
+    sides = _by_question(baseline), _by_question(candidate)
     ids = [key for key in sides[0] if key in sides[1]]
     if not (ids and any(row.answered for row in (*baseline, *candidate))) or baseline[0].metric != candidate[0].metric:
         return None
@@ -98,8 +121,6 @@ def paired(baseline: Scores, candidate: Scores, confidence: float) -> Paired | N
         verdict = "worse" if total < 0 else "better"
     else:
         verdict = "same" if not changes.any() or max(-low, high) <= NEGLIGIBLE_DROP else "inconclusive"
-    outputs = [{row.output_hash for side in sides for row in side[key]} for key in ids]
-    alike = [len(hashes) == 1 for hashes in outputs if None not in hashes]
     return Paired(
         samples=len(ids),
         baseline=float(np.average(before, weights=weights)),
@@ -115,5 +136,5 @@ def paired(baseline: Scores, candidate: Scores, confidence: float) -> Paired | N
             change < 0 and not all(row.answered for row in sides[1][key])
             for key, change in zip(ids, changes.tolist(), strict=True)
         ),
-        identical=fmean(alike) if alike else None,
+        identical=_identical(baseline, candidate),
     )

@@ -17,6 +17,18 @@ class Change(JsonStruct, frozen=True):
     note: str | None = None  # why there is no verdict, or what would settle it
 
 
+class Flip(JsonStruct, frozen=True):
+    """A question whose score changed. A text is None if it was not stored."""
+
+    sample_id: str
+    change: str  # worse or better
+    question: str | None
+    reference: str | None
+    baseline: str | None  # its reply
+    candidate: str | None
+    explanation: str | None  # of the candidate's score
+
+
 class Paired(JsonStruct, frozen=True):
     """Two sets of scores, over the samples that both have. Changes are differences."""
 
@@ -32,6 +44,7 @@ class Paired(JsonStruct, frozen=True):
     gained: list[str]
     unanswered: int  # of the lost, those whose request failed
     identical: float | None  # the fraction of outputs, among the samples that both sides answered
+    flips: list[Flip] = []  # the first of the lost and of the gained
 
 
 class LoadLevel(JsonStruct, frozen=True):
@@ -41,6 +54,11 @@ class LoadLevel(JsonStruct, frozen=True):
     candidate_runs: list[int]
     accuracy: Paired
     rate_unit: str = "requests"
+    task: str | None = None  # where the command had several
+
+    @property
+    def name(self) -> str:
+        return load_name(self) + (f" on {self.task}" if self.task else "")
 
 
 class UnderLoad(JsonStruct, frozen=True):
@@ -64,10 +82,12 @@ class LevelChanges(JsonStruct, frozen=True):
     rate_unit: str
     requests: int = 0  # of the side that has fewer
     traffic_class: str | None = None  # None is all the requests
+    task: str | None = None  # where a side has several
 
     @property
     def name(self) -> str:
-        return load_name(self) + (f", class {self.traffic_class}" if self.traffic_class else "")
+        named = {"task": self.task, "class": self.traffic_class}
+        return ", ".join([load_name(self), *(f"{kind} {name}" for kind, name in named.items() if name)])
 
 
 class Comparison(JsonStruct, frozen=True, kw_only=True):

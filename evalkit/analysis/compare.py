@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from ..errors import EvalkitError, suggest
+from ..store.rows import prompt_of, question_of
 from . import gate
 from .accuracy import Scores, paired
 from .changes import NEGLIGIBLE_DROP, Comparison, LevelChanges
@@ -37,26 +38,35 @@ _FALSE_ALARMS = 0.05  # for all the gated metrics together
 _Pair = tuple[list[RunData], list[RunData]]  # the two sides at one load
 
 
+def _scored_questions(scores: Scores) -> set[str]:
+    return {question_of(row.sample_id) for row in scores if not row.unscored}
+
+
 def _scoring_doubts(sides: Sequence[Scores]) -> list[str]:
     one, other = ({row.sample_id: row for row in side} for side in sides)
     both, found = one.keys() & other.keys(), []
-    if alone := len(one.keys() ^ other.keys()):
-        found.append(f"The scores are those of the {len(both):,} samples on both sides; {alone:,} are on one only.")
+    before, after = map(_scored_questions, sides)
+    if alone := len(before ^ after):
+        shared = len(before & after)
+        found.append(f"The scores are those of the {shared:,} samples on both sides; {alone:,} are on one only.")
     cure = "so a change may not be the server's. --rescore makes them alike"
     if any(one[key].scorer != other[key].scorer for key in both):
         scorers = (" and ".join(sorted({row.scorer for row in side})).replace("/", " version ") for side in sides)
         found.append(f"The scorers differ ({' against '.join(scorers)}), {cure}.")
+    if any(one[key].judge != other[key].judge for key in both):
+        found.append(f"The judges differ ({' against '.join(side[0].judge or 'none' for side in sides)}), {cure}.")
     if any(len({one[key].reference, other[key].reference} - {None}) > 1 for key in both):
         found.append(f"The references differ, {cure}.")
     return found
 
 
-def _by_load(runs: Sequence[RunData], by_lengths: bool) -> dict[tuple[Any, ...], list[RunData]]:
+def _by_load(runs: Sequence[RunData], by_lengths: bool, by_task: bool) -> dict[tuple[Any, ...], list[RunData]]:
     """Groups the runs by load. Where a search tried a load twice, the later step stands for it."""
     found: dict[tuple[Any, ...], list[RunData]] = {}
     for stored in runs:
         run = stored.run
         key = (
+            run.dataset if by_task else None,
             run.concurrency,
             run.rate,
             run.rate and run.rate_unit,
@@ -72,9 +82,12 @@ def _by_load(runs: Sequence[RunData], by_lengths: bool) -> dict[tuple[Any, ...],
 def _unlike(pairs: Sequence[_Pair], evals: bool) -> Iterator[str]:
     """A candidate that was asked something else, or less, has not been shown to be no worse."""
     for before, after in pairs:
-        asked = [{row.sample_id for stored in side for row in stored.scores} for side in (before, after)]
+        rows = [[row for stored in side for row in stored.scores] for side in (before, after)]
+        asked = [{prompt_of(row.sample_id) for row in side} for side in rows]
         if missing := len(asked[0] - asked[1]):
             yield f"The candidate was not asked {missing:,} of the baseline's samples. Give both the same data."
+        elif unscored := len(_scored_questions(rows[0]) - _scored_questions(rows[1])):
+            yield f"The candidate has no verdict on {unscored:,} of the baseline's samples. --rescore with --judge-url."
         if not evals and not before[-1].same_workload(after[0]):
             yield "The workloads differ. Run both with the same options; `evalkit show RUN --config` gives them."
 
@@ -161,10 +174,14 @@ def compare(
     by_lengths = any(
         len({(s.run.input_tokens, s.run.output_tokens) for s in side}) > 1 for side in (baseline, candidate)
     )
-    before, after = _by_load(baseline, by_lengths), _by_load(candidate, by_lengths)
+    by_task = evals and any(len({stored.run.dataset for stored in side}) > 1 for side in (baseline, candidate))
+    before, after = _by_load(baseline, by_lengths, by_task), _by_load(candidate, by_lengths, by_task)
     pairs = [(before[key], after[key]) for key in before if key in after]
-    if evals and len(before) == len(after) == 1:  # scores can be paired at any two loads
-        pairs = list(zip(before.values(), after.values(), strict=True))
+    one_each = [{key[0]: runs for key, runs in side.items()} for side in (before, after)]
+    if evals and (len(before), len(after)) == tuple(map(len, one_each)):  # scores can be paired at any two loads
+        pairs = [(runs, one_each[1][task]) for task, runs in one_each[0].items() if task in one_each[1]]
+    if not pairs and by_task:
+        raise EvalkitError("The two have no task and load in common. Compare evals with the same --task.")
     if not pairs and "eval" in (baseline[0].run.kind, candidate[0].run.kind) and not evals:
         raise EvalkitError(
             "One side is an eval and the other is not. Compare two of a kind; `evalkit runs` lists them."
@@ -198,6 +215,7 @@ def compare(
                 run.rate_unit,
                 min(sum(stored.run.requests.sent for stored in runs) for runs in pair),
                 traffic_class,
+                run.dataset if by_task else None,
             )
         )
         one, other = (_settings(runs[-1]) for runs in pair)

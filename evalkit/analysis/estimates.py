@@ -143,7 +143,7 @@ class Estimator:
 def scored(pair: Paired | None, runs: Sequence[RunData], confidence: float) -> Change:
     if pair is None:
         return Change(None, None, note="the two have no answered sample in common, or different metrics")
-    unfinished = [stored.run.id for stored in runs if stored.run.accuracy and stored.run.accuracy.missing]
+    unfinished = [s.run.id for s in runs if (accuracy := s.run.accuracy) and (accuracy.missing or accuracy.unjudged)]
     if unfinished and pair.verdict != "worse":
         return Change(
             pair.baseline, pair.candidate, pair.change, note=f"run {unfinished[0]} is unfinished; --resume it"

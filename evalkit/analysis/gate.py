@@ -29,19 +29,26 @@ def _identity(run: Run) -> tuple[object, ...]:
     return run.started_at, run.step, run.repeat, run.duration
 
 
+def _task_and_load(run: Run) -> str:
+    return f"{run.dataset} at {load_name(run)}" if run.accuracy else load_name(run)
+
+
 def of_runs(pairs: Pairs, lacking: Sequence[Run], candidate: Sequence[Run]) -> Iterator[str]:
     for one, other in pairs:
         if both := [run.id for run in one if _identity(run) in map(_identity, other)]:
             yield f"Run {min(both)} is on both sides. Name two different runs; `evalkit runs` lists them."
             break
     if lacking:
-        loads = ", ".join(f"{load_name(run)} (run {run.id})" for run in lacking)
+        loads = ", ".join(f"{_task_and_load(run)} (run {run.id})" for run in lacking)
         yield f"The candidate has no run to hold against {loads}. Run it at those too, or compare single runs by id."
     for run in candidate:
         if run.status != "complete":
             yield f"Run {run.id} is unfinished ({run.status}). {'--resume it' if run.accuracy else 'Run it again'}."
-    for run in (run for pair in pairs for side in pair for run in side if not run.requests.ok):
-        yield f"No request of run {run.id} succeeded."
+    for run in (run for pair in pairs for side in pair for run in side):
+        if not run.requests.ok:
+            yield f"No request of run {run.id} succeeded."
+        if run.accuracy and run.accuracy.unscored > run.accuracy.total / 10:
+            yield f"Run {run.id} has too many replies without a verdict. See its warning unscored."
     for run in (run for _, other in pairs for run in other if run.warns("prompt_truncated")):
         yield f"The server cut prompts of run {run.id}, so it had less to do. See its warning prompt_truncated."
 

@@ -102,6 +102,21 @@ class Subset(JsonStruct, frozen=True):
     high: float
 
 
+class Mean(JsonStruct, frozen=True):
+    score: float
+    low: float
+    high: float
+
+
+class Sampling(JsonStruct, frozen=True):
+    """Of an eval with `--samples`."""
+
+    questions: int
+    samples: int  # of each
+    pass_at: dict[str, Mean]  # by k
+    majority: Mean | None  # None if the answers were not stored
+
+
 class Accuracy(JsonStruct, frozen=True):
     """Counts are of samples, not of attempts."""
 
@@ -117,6 +132,12 @@ class Accuracy(JsonStruct, frozen=True):
     high: float | None
     error_rate: float | None  # 1 - score
     by_subset: list[Subset]
+    by_variant: list[Subset] = []
+    other_scores: dict[str, Mean] = {}
+    sampling: Sampling | None = None
+    judge: str | None = None  # its model and its rubric's hash
+    unscored: int = 0  # the judge gave no verdict that could be read; not in the total
+    unjudged: int = 0  # still waiting for the judge; not in the total
 
 
 class FailureGroup(JsonStruct, frozen=True):
@@ -322,6 +343,7 @@ def as_html(runs: Sequence[Run]) -> str:
         for metric, stat in product(("ttft", "tpot", "latency"), ("p50", "p99")):
             row[f"{metric}.{stat} (ms)"] = _decimal(getattr(getattr(run, metric), stat, None), 1e3)
         if scored:
+            row["task"] = run.dataset
             row["score (%)"] = _decimal(run.accuracy.score if run.accuracy else None, 100)
         return row | {"warnings": ", ".join(warning.code for warning in run.warnings)}
 

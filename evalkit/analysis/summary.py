@@ -162,6 +162,11 @@ def flatten(run: Run) -> Iterator[MetricRow]:
         f"by_class.{name}.{key}": value for name, own in document["by_class"].items() for key, value in own.items()
     }
     nested["conversations.duration"] = (document["conversations"] or {}).get("duration")
+    accuracy = document["accuracy"] or {}
+    sampling = accuracy.get("sampling") or {}
+    nested |= {f"accuracy.other_scores.{name}": mean for name, mean in accuracy.get("other_scores", {}).items()}
+    nested |= {f"accuracy.sampling.pass_at.{k}": mean for k, mean in sampling.get("pass_at", {}).items()}
+    nested["accuracy.sampling.majority"] = sampling.get("majority")
     for metric, value in (document | server | nested).items():
         if metric not in (*_FROM_ROW, "machine"):
             for stat, number in value.items() if isinstance(value, dict) else [("value", value)]:

@@ -18,6 +18,11 @@ def load_of(run: Run) -> tuple[float, int, float]:
     return run.rate or 0.0, run.concurrency or 0, run.speed or 1.0
 
 
+def is_sweep(runs: Sequence[Run]) -> bool:
+    """Several tasks are several steps too, but their speeds do not lie on one curve."""
+    return len({run.step for run in runs}) > 1 and len({run.dataset for run in runs if run.accuracy}) < 2
+
+
 def last_tries(runs: Sequence[Run]) -> list[Run]:
     """The last run at each load, since a search may try a load again at greater length."""
     return list({load_of(run): run for run in runs}.values())

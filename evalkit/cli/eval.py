@@ -16,6 +16,7 @@ Score a server's answers, and measure its speed in the same run.
 examples:
   evalkit eval --url URL --task gsm8k --limit 200 --parallel 16
   evalkit eval --url URL --task qa --dataset-path own.csv --match contains
+  evalkit eval --url URL --task ifeval bfcl my_task.toml
   evalkit eval --url URL --task mmlu --parallel 1 32   does load change answers?
   evalkit eval --resume latest                         finish a stopped run"""
 _COMMON = ("url", "model", "api_key", "task", "dataset_path", "limit", "parallel", "max_tokens", "min_score", "name")
@@ -25,7 +26,7 @@ def parser(chosen: Mapping[str, Any], *, with_built_ins: bool = False) -> Parser
     made = measuring.parser(EvalSettings, _DESCRIPTION, _COMMON)
     common = made.group("common options")
     common.add_argument("--resume", metavar="RUN", help="Ask only what a run is missing, with its stored settings.")
-    common.add_argument("--rescore", metavar="RUN", help="Score a run's stored replies again. Send nothing.")
+    common.add_argument("--rescore", metavar="RUN", help="Score a run's stored replies again, without its server.")
     add_plugin_options(made, chosen, ("task", "api", "tracker") if with_built_ins else ())
     return made
 

@@ -39,7 +39,7 @@ def run(words: Sequence[str], terminal: Terminal) -> int:
         if not any(run.accuracy for run in runs):
             raise EvalkitError(f"Run {runs[0].id} is not an eval, so it has no misses. Leave out --wrong.")
         scored = export.score_rows(chosen.store, chosen.ids)
-        document["wrong"] = [row for row in scored if row["score"] < 1]
+        document["wrong"] = [row for row in scored if scores.is_miss(row)]
         text = scores.misses(document["wrong"], len(scored))
     if given["json"] != "-":
         terminal.result(text)

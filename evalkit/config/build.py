@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
@@ -12,10 +12,12 @@ from ..plugin.options import Option
 from ..redact import Redactor
 from . import classes
 from .layers import scenario_options
-from .merging import declared_options, merge, merged_classes, own_options_by_class, plugin_options
+from .merging import declared_options, merge, merged_classes, named_plugins, own_options_by_class, plugin_options
 from .settings import PerfSettings, Settings
 from .stored import redact_option, without_prompt
+from .tasks import options_by_task, task_words
 from .unknown import unknown_option
+from .workload import is_task_file
 
 S = TypeVar("S", bound=Settings, covariant=True)
 
@@ -42,6 +44,11 @@ class Config(Generic[S]):
     redacted: dict[str, Any]  # the options that differ from their defaults, as they are stored
     given: frozenset[str]  # the options that were set, even to their defaults
     classes: Mapping[str, "TrafficClass"] = field(default_factory=dict)
+    tasks: Sequence["Config[S]"] = ()  # several, or a file's; each as of a command that had it alone
+
+    @property
+    def by_task(self) -> Sequence["Config[S]"]:
+        return self.tasks or [self]
 
 
 @dataclass(frozen=True, repr=False)
@@ -52,12 +59,27 @@ class TrafficClass:
 
 def build_config(given: Mapping[str, Any], redactor: Redactor, kind: type[S]) -> Config[S]:
     values = merge(given, kind)
+    if len(words := task_words(values)) > 1 or any(map(is_task_file, words)):
+        return _with_tasks(given, words, redactor, kind)
     config = _with_classes(values, redactor, kind) if _has_classes(values, kind) else _built(values, redactor, kind)
     datasets = [own.config.dataset for own in config.classes.values()] or [config.dataset]
     of_classes = any(own.config.settings.slo for own in config.classes.values())
     if not (of_classes or any(dataset and dataset.class_slos() for dataset in datasets)):
         config.settings.require_slo()
     return config
+
+
+def _with_tasks(given: Mapping[str, Any], words: Sequence[str], redactor: Redactor, kind: type[S]) -> Config[S]:
+    """The command stores only what it was given, since each task lays that over defaults of its own."""
+    tasks = [_built(merge(own, kind), redactor, kind) for own in options_by_task(given, words)]
+    tasks[0].settings.require_slo()
+    for word, own in zip(words, tasks, strict=True):
+        if own.settings.api != tasks[0].settings.api:
+            raise EvalkitError(f"{words[0]} and {word} need different APIs. Run each by itself, or give one --api.")
+    stored = {name: value for own in tasks for name, value in own.redacted.items() if name in given or name == "api"}
+    as_given = {name: given[name] for name in ("task", "dataset_path") if name in given}
+    stored |= _stored_as_given(as_given, kind.declared(), redactor, tasks[0].settings)
+    return replace(tasks[0], redacted=stored, tasks=tasks)
 
 
 def _has_classes(values: Mapping[str, Any], kind: type[Settings]) -> bool:
@@ -72,16 +94,19 @@ def _built(merged: Mapping[str, Any], redactor: Redactor, kind: type[S]) -> Conf
             raise unknown_option(name, kind, declared, as_flag=False)
         values[name] = declared[name].convert(value)
         redact_option(declared[name], values[name], redactor)  # known before any message can quote it
-    if "task" in declared and "task" not in values:
+    if "task" in declared and not task_words(values):
         raise EvalkitError(f"Name a --task: {', '.join(registry.names('task'))}.")
     of_plugins = plugin_options(values, kind)
     settings = kind.build({name: value for name, value in values.items() if name not in of_plugins})
-    plugins = {k: registry.find(k, str(values[k])).build(values) for k in ("api", "dataset", "task") if k in values}
+    plugins = {of: registry.find(of, name).build(values) for of, name in named_plugins(values)}
     changed = {"api": settings.api} | settings.changed()
     for plugin in plugins.values():
         changed |= plugin.changed()
     for scenario in classes.scenario_words(values):  # a flag may have set one of its options back to the default
         changed = {name: values[name] for name in scenario_options(scenario) if name in values} | changed
+    if "task" in plugins:  # or one of the task's
+        own_defaults = {name: values[name] for name in plugins["task"].defaults if name in values}
+        changed = json.loads(json.dumps(own_defaults, default=str)) | changed
     api = plugins["api"]
     key = (settings.api_key or os.environ.get(api.key_variable or "", "")).strip() or None
     redactor.add(key or "")

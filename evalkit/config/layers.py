@@ -21,14 +21,16 @@ _RIVALS = (
 )
 
 
-def _read(path: "str | os.PathLike[str]") -> dict[str, Any]:
+def read_options(
+    path: "str | os.PathLike[str]", kind: str = "a config file", example: str = "parallel: 8"
+) -> dict[str, Any]:
     """YAML, TOML or JSON, with keys spelled as flags or as keywords."""
     try:
         values = read_config(Path(path).expanduser())
     except (ValueError, RecursionError) as error:
-        raise EvalkitError(f"{path} cannot be read as a config file: {error}. Fix it.") from None
+        raise EvalkitError(f"{path} cannot be read as {kind}: {error}. Fix it.") from None
     if not isinstance(values, dict):
-        raise EvalkitError(f"{path} must map options to values, such as `parallel: 8` in YAML.")
+        raise EvalkitError(f"{path} must map options to values, such as `{example}` in YAML.")
     return as_keywords(values)
 
 
@@ -49,7 +51,7 @@ def scenario_options(name: str) -> dict[str, Any]:
     known = {file.stem: file for file in sorted(SCENARIOS.glob("*.toml"))}
     if name not in known:
         raise EvalkitError(f"There is no --scenario {name}.{suggest(name, known)} Choose from: {', '.join(known)}.")
-    return _read(known[name])
+    return read_options(known[name])
 
 
 def with_scenario(values: dict[str, Any], name: str) -> dict[str, Any]:
@@ -62,7 +64,7 @@ def with_scenario(values: dict[str, Any], name: str) -> dict[str, Any]:
 def with_file(given: Mapping[str, Any]) -> dict[str, Any]:
     """Lays the options over the config file that they name."""
     given = {name: value for name, value in given.items() if value is not None}
-    values = _read(given.pop("config")) if "config" in given else {}
+    values = read_options(given.pop("config")) if "config" in given else {}
     for name, value in values.items():
         if name not in given and is_masked(name, value):
             raise EvalkitError(

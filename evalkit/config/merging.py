@@ -11,6 +11,7 @@ from ..plugin.options import Option
 from . import classes
 from .layers import overlay, with_scenario
 from .settings import PerfSettings, Settings
+from .tasks import load_task_file, task_words
 from .unknown import unknown_option
 
 _SYNTHETIC_DATASET, _FILE_DATASET = "random", "line_by_line"
@@ -36,7 +37,10 @@ def merge(given: Mapping[str, Any], kind: type[Settings]) -> dict[str, Any]:
     ]
     keyed = [name for name in registry.names("tracker", built_in_only=True) if f"{name}_api_key" in values]
     values["visualizer"] = tuple(dict.fromkeys(named + keyed))
-    task_defaults = registry.find("task", str(values["task"])).defaults if "task" in values else {}
+    tasks = task_words(values)
+    for word in tasks:
+        load_task_file(word)
+    task_defaults = registry.find("task", tasks[0]).defaults if tasks else {}
     values.setdefault("api", task_defaults.get("api", Settings.api))
     if has_classes:
         return values
@@ -72,8 +76,7 @@ def _names_columns(dataset: type[Trace], values: Mapping[str, Any]) -> bool:
 
 def own_options_by_class(values: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     """Empty also where `classes` is the option of a plugin."""
-    named = [(kind, str(values[kind])) for kind in ("api", "dataset", "task") if kind in values]
-    if "classes" in values and any("classes" in registry.find(*plugin).declared() for plugin in named):
+    if "classes" in values and any("classes" in registry.find(*plugin).declared() for plugin in named_plugins(values)):
         return {}
     return classes.own_options_by_class(values)
 
@@ -87,9 +90,15 @@ def merged_classes(values: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     return found
 
 
+def named_plugins(values: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """The kind and the name of the API, and of the dataset or each task."""
+    single = [(kind, str(values[kind])) for kind in ("api", "dataset") if kind in values]
+    return [*single, *(("task", word) for word in task_words(values))]
+
+
 def chosen_plugins(values: Mapping[str, Any]) -> list[tuple[str, str]]:
     """The kind and the name of each plugin that the options choose, the datasets of their classes included."""
-    single = [(kind, str(values[kind])) for kind in ("api", "dataset", "task") if kind in values]
+    single = named_plugins(values)
     by_class = {} if "task" in values else merged_classes(values)
     single += [("dataset", str(own["dataset"])) for own in by_class.values() if "dataset" in own]
     return [*dict.fromkeys(single), *(("tracker", name) for name in values.get("visualizer", ()))]
@@ -100,7 +109,8 @@ def plugin_options(values: Mapping[str, Any], settings: type[Settings]) -> dict[
     for kind, plugin in chosen_plugins(values):
         for name, own in registry.find(kind, plugin).declared().items():
             is_the_cores = name in _RESERVED or (name in core and "yields" not in core[name].roles)
-            is_anothers = name in found and not kind == found[name][0] == "dataset"  # each class has one dataset
+            # Each class of traffic has its own dataset, and each task its own settings.
+            is_anothers = name in found and not (kind == found[name][0] and kind in ("dataset", "task"))
             if is_the_cores or is_anothers:
                 raise EvalkitError(f"The {kind} plugin {plugin} declares {own.flag}, which is taken. Rename it.")
             found.setdefault(name, (kind, own))

@@ -5,12 +5,13 @@ from typing import ClassVar, Literal
 
 from ..errors import EvalkitError
 from ..plugin.options import Option, option
+from .judge import JudgeSettings
 from .load import LoadSettings, PerfLoadSettings
 from .results import ResultSettings
 from .target import TargetSettings
 from .workload import DatasetSettings, DataSettings, TaskSettings
 
-_HELP_ORDER = ("task", "target", "load", "prompts", "conversations", "SLOs", "results", "network", "client")
+_HELP_ORDER = ("task", "judge", "target", "load", "prompts", "conversations", "SLOs", "results", "network", "client")
 _REWORDED = {
     "output_tokens": "The same as --max-tokens, but a list is a sweep.",
     "max_tokens": "The output cap. Default: 2048.",
@@ -40,7 +41,7 @@ class PerfSettings(DatasetSettings, PerfLoadSettings, Settings):
             raise EvalkitError("--search and --sweep choose the loads. Give one value for each of the other options.")
 
 
-class EvalSettings(TaskSettings, Settings):
+class EvalSettings(JudgeSettings, TaskSettings, Settings):
     command: ClassVar[str] = "eval"
 
     store_text: Literal["head", "full", "none"] = option("full", group="results", roles=("incidental",))

@@ -9,6 +9,7 @@ import re
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
+from pathlib import Path
 from typing import Any, Literal
 
 from ..errors import EvalkitError
@@ -215,9 +216,21 @@ class DatasetSettings(DataSettings):
 
 
 class TaskSettings(DataSettings):
-    task: str = _task("", "The task plugin, such as gsm8k or qa; see `evalkit plugins`.", metavar="NAME")
+    task: tuple[str, ...] = _task(
+        (),
+        "A task such as gsm8k or qa (see `evalkit plugins`), or a task's TOML or YAML file. Several give one table.",
+        metavar="NAME",
+        widened=True,
+    )
     limit: int | None = _task(None, "Ask a seeded sample of this many rows. Default: every row.", minimum=1)
     subset: tuple[str, ...] = _task((), "Ask only these subsets.", metavar="NAME")
+    samples: int = _task(
+        1,
+        "Ask each question this many times, for pass@k and a majority vote.",
+        maximum=1024,
+        roles=("yields",),
+        **COUNT,
+    )
     few_shot: int = _task(0, "Put this many solved examples before each question.", minimum=0)
     prompt_template: str | None = _task(
         None,
@@ -248,3 +261,19 @@ class TaskSettings(DataSettings):
             raise EvalkitError("--max-tokens takes one cap here. To try several, use --output-tokens.")
         if self.min_score is not None and self.min_score > 1:
             raise EvalkitError("--min-score takes a fraction such as 0.8 or 80%, of 100% at most.")
+
+    @property
+    def task_name(self) -> str:
+        """Each of several tasks has settings of its own, which name only it."""
+        return task_name(self.task[0])
+
+
+def is_task_file(word: str) -> bool:
+    """A plugin's name may be followed by a colon and a file for it to read."""
+    is_for_a_plugin = ":" in word and not Path(word).expanduser().is_file()
+    return word.lower().endswith((".toml", ".yaml", ".yml")) and not is_for_a_plugin
+
+
+def task_name(word: str) -> str:
+    """A file is the same task wherever it lies."""
+    return Path(word).name if is_task_file(word) else word

@@ -11,6 +11,8 @@ from ..config.results import local_database
 from ..config.roles import named, without_role
 from ..config.settings import EvalSettings
 from ..config.stored import is_masked
+from ..config.tasks import task_words
+from ..config.workload import task_name
 from ..errors import EvalkitError
 from ..plugin.options import flag_of
 from ..redact import MASK
@@ -72,6 +74,8 @@ class Earlier:
             before, now = self.stored.get(name), config.redacted.get(name)
             if name in lengths:
                 before = self.stored.get(lengths[0]) or self.stored.get(lengths[1])
+            if name == "task":
+                before, now = (list(map(task_name, task_words({name: words}))) for words in (before, now))
             if name == "parallel" and not config.settings.rate:
                 before = before or [1]
             if before != now:

@@ -1,13 +1,15 @@
-"""`--rescore`: scores stored replies again, and sends nothing."""
+"""`--rescore`: scores stored replies again. It sends nothing, unless a judge is named."""
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from functools import partial
 from typing import Any
 
 import msgspec
 
 from ..config.build import Config
+from ..config.judge import JudgeSettings
 from ..config.results import local_database
 from ..config.settings import EvalSettings
 from ..config.stored import is_masked
@@ -19,12 +21,15 @@ from ..report.terminal import Terminal
 from ..results import selection
 from ..results.runs import Runs
 from ..results.summaries import store_summary, summaries_of
-from ..store.rows import RequestRow, ScoreRow
+from ..run.signals import Signals
+from ..store.rows import WAITING, Json, RequestRow, RunRow, ScoreRow, prompt_of
 from ..store.store import Store
 from ..workload.token_counter import TokenCounter
 from .earlier import Earlier
+from .judging import judge_run
 from .samples import SampleSet
-from .scoring import Scorer, was_cut_off
+from .scoring import RowScorer, was_cut_off, with_verdict
+from .steps import Grading, gradings_of
 
 
 def _is_masked(score: ScoreRow, request: RequestRow, had_secrets: bool) -> bool:
@@ -43,48 +48,51 @@ def _could_be(stored: Any, fresh: Any) -> bool:
 def _sample(score: ScoreRow, samples: dict[str, Sample] | None) -> Sample:
     if samples is None:
         return Sample("", score.reference or "", score.subset, details=score.details)
-    if score.sample_id not in samples:
+    if prompt_of(score.sample_id) not in samples:
         raise EvalkitError(f"--dataset-path lacks questions of run {score.run_id}. Only the references may change.")
-    return samples[score.sample_id]
+    return samples[prompt_of(score.sample_id)]
 
 
-def _again(scorer: Scorer, score: ScoreRow, request: RequestRow, sample: Sample) -> ScoreRow:
+def _again(scorer: RowScorer, score: ScoreRow, request: RequestRow, sample: Sample) -> ScoreRow:
+    """A verdict stands for as long as its judge and its reference do."""
     text = reasoning.split(request.output or "").answer  # format 1 left some kinds in the output
     answer = Answer(text, request.tool_calls or (), was_cut_off(request))
     made = scorer.row(score.sample_id, score.seq, sample, answer if score.answered else None)
+    is_same_case = (made.judge, made.reference) == (score.judge, score.reference)
+    if made.unscored and is_same_case and score.unscored != WAITING:
+        made = with_verdict(made, None if score.unscored else score.score, score.explanation)
     return msgspec.structs.replace(made, run_id=score.run_id, output_hash=score.output_hash)
 
 
 def _scored_again(
-    config: Config[EvalSettings],
-    earlier: Earlier,
-    rows: Sequence[tuple[ScoreRow, RequestRow]],
-    samples: dict[str, Sample] | None,
-) -> tuple[list[tuple[float, ScoreRow]], int]:
-    """Each old score with its new row, and how many rows keep their score because a mask hides what was scored."""
+    grading: Grading, stored: Json, rows: Sequence[tuple[ScoreRow, RequestRow]], samples: dict[str, Sample] | None
+) -> list[ScoreRow]:
+    """The new rows. One keeps its score, and is left out, if a mask hides what was scored."""
+    config, scorer, found = grading.config, grading.scorer, []
     assert config.task
-    scorer, found, kept = Scorer(config.task, config.settings, config.redactor), [], 0
-    had_secrets = any(is_masked(name, value) for name, value in earlier.stored.items())
-    same_options = all(earlier.stored.get(name) == config.redacted.get(name) for name in config.task.declared())
+    had_secrets = any(is_masked(name, value) for name, value in stored.items())
+    same_options = all(stored.get(name) == config.redacted.get(name) for name in config.task.declared())
     for score, request in rows:
         sample = _sample(score, samples)
-        if not _is_masked(score, request, had_secrets):
-            found.append((score.score, _again(scorer, score, request, sample)))
+        # A judge only ever sees the stored text.
+        if not _is_masked(score, request, had_secrets) or not config.task.has_own_score:
+            made = _again(scorer, score, request, sample)
+            if grading.judge and made.unscored:  # a judge that is named again has another try
+                made.unscored = WAITING
+            found.append(made)
             continue
         same_answer = _could_be([score.reference, score.details], [sample.reference, sample.details])
-        if not (same_options and same_answer and score.scorer == scorer.name):
+        if not (same_options and same_answer and (score.scorer, score.judge) == (scorer.name, scorer.judge)):
             raise EvalkitError(
                 f"Run {score.run_id} has replies or references in which a secret, such as a header's value, is "
                 f"stored as {MASK}. They cannot be scored in a new way, so nothing was changed. Run the eval again."
             )
-        kept += 1
-    return found, kept
+    return found
 
 
-def bring_up_to_date(
-    config: Config[EvalSettings], scorer: Scorer, store: Store, run_id: int, samples: dict[str, Sample]
-) -> str | None:
+def bring_up_to_date(grading: Grading, store: Store, run_id: int, samples: dict[str, Sample]) -> str | None:
     """Before a run is resumed, scores again what an earlier version of its task scored. Returns a note on that."""
+    config, scorer = grading.config, grading.scorer
     old = [(score, request) for score, request in store.scored_requests(run_id) if score.scorer != scorer.name]
     if not old:
         return None
@@ -100,35 +108,54 @@ def bring_up_to_date(
     return f"{note}, and {changed:,} scores changed."
 
 
+def _samples(config: Config[EvalSettings], earlier: Earlier, terminal: Terminal) -> dict[str, Sample] | None:
+    assert config.task
+    if "dataset_path" in earlier.given and config.settings.dataset_path:
+        return SampleSet(config.task, config.settings, TokenCounter(None, chat=True), terminal.note).every
+    terminal.note("The references are the stored ones. To read them again, give --dataset-path.")
+    return None
+
+
+def _reconfigured(config: Config[EvalSettings], changeable: Collection[str], stored: Json, run: RunRow | None) -> Json:
+    """The stored options of a run, or of the whole command, with those that `--rescore` may change as they now are."""
+    own = next((own for own in config.tasks if run and own.settings.task_name == run.dataset), config)
+    kept = {name: value for name, value in stored.items() if name not in changeable}
+    return kept | {name: value for name, value in own.redacted.items() if name in changeable}
+
+
 def rescore(config: Config[EvalSettings], earlier: Earlier, terminal: Terminal) -> Runs:
     """Every run of the invocation is scored, so that they stay comparable; or else none is."""
-    settings, task = config.settings, config.task
-    assert task
-    earlier.require_same(config, but=[*task.declared(), "skip_bad_rows"])
+    settings = config.settings
+    of_tasks = [name for own in config.by_task if own.task for name in own.task.declared()]
+    earlier.require_same(config, but=[*of_tasks, "skip_bad_rows"])
     if settings.store_text != "full":
         raise EvalkitError(f"--store-text {settings.store_text} kept too little of the replies to score them again.")
     if settings.dry_run:
         raise EvalkitError("--rescore sends nothing as it is. Leave out --dry-run.")
-    samples = None
-    if "dataset_path" in earlier.given:
-        samples = SampleSet(task, settings, TokenCounter(None, chat=True), terminal.note).every
-    else:
-        terminal.note("The references are the stored ones. To read them again, give --dataset-path.")
-
-    def with_options(stored: dict[str, Any]) -> dict[str, Any]:
-        kept = {name: value for name, value in stored.items() if name not in task.declared()}
-        return kept | {name: config.redacted[name] for name in task.changed()}
-
-    with Store(local_database(settings.db), note=terminal.note) as store:
-        run_ids = [run.id for run in store.runs_of(earlier.invocation_id)]
-        rows = [pair for run_id in run_ids for pair in store.scored_requests(run_id)]
-        scored, kept = _scored_again(config, earlier, rows, samples)
-        store.replace_scores(run_ids, [row for _, row in scored], with_options)
-        for run_id in run_ids:
-            store_summary(store, run_id)
-        changed = sum(old != new.score for old, new in scored)
-        terminal.note(f"{changed:,} of {len(rows):,} scores changed, in run {', '.join(map(str, run_ids))}.")
-        if kept:
+    of_the_judge = [name for name in JudgeSettings.declared() if name not in of_tasks]
+    is_judge_named = any(name in earlier.given for name in of_the_judge)
+    gradings = {own.name: own for own in gradings_of(config, terminal.note)} if is_judge_named else {}
+    with Store(local_database(settings.db), note=terminal.note) as store, Signals() as signals:
+        runs, scored = store.runs_of(earlier.invocation_id), []
+        before = {(run.id, row.sample_id): row.score for run in runs for row in store.scores(run.id)}
+        for own in config.by_task:
+            name = own.settings.task_name
+            own_runs = [run for run in runs if run.dataset == name or not config.tasks]
+            if rows := [pair for run in own_runs for pair in store.scored_requests(run.id)]:
+                grading = gradings.get(name) or Grading(own, RowScorer(own, rows[0][0].judge), None)
+                scored += _scored_again(grading, own_runs[0].config or {}, rows, _samples(own, earlier, terminal))
+        run_ids = [run.id for run in runs]
+        store.replace_scores(run_ids, scored, partial(_reconfigured, config, [*of_tasks, *of_the_judge]))
+        signals.defer = True
+        for run in runs:
+            if (judging := gradings.get(run.dataset or "")) and judging.judge:
+                judge_run(judging.judge, store, run.id, terminal, config.redactor, lambda: signals.received)
+            store_summary(store, run.id)
+        changed = sum(before[run.id, row.sample_id] != row.score for run in runs for row in store.scores(run.id))
+        terminal.note(f"{changed:,} of {len(before):,} scores changed, in run {', '.join(map(str, run_ids))}.")
+        if kept := len(before) - len(scored):
             terminal.note(f"{kept:,} were left as they are, since their stored text has {MASK} for a secret.")
         shown = summaries_of(store, [store.runs(run.id)[0] for run in earlier.runs])
-        return Runs(shown, under_load=selection.load_effect(store, shown), min_score=settings.min_score)
+        result = Runs(shown, under_load=selection.load_effect(store, shown), min_score=settings.min_score)
+        result.interrupted = signals.received
+        return result

@@ -1,6 +1,6 @@
 """`--resume`: the planner that asks what stored runs are missing."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
@@ -9,37 +9,55 @@ from ..config.settings import EvalSettings
 from ..errors import EvalkitError
 from ..run import identity
 from ..run.planners.base import Note, Planner
-from ..run.step import Step
 from ..store.rows import RunRow
 from ..store.store import Store
 from .earlier import Earlier
+from .judge import Judge
 from .rescore import bring_up_to_date
-from .scoring import Scorer
-from .steps import asking
+from .steps import EvalStep, eval_loads
 from .workload import EvalWorkload
+
+
+def is_all_asked(earlier: Earlier, config: Config[EvalSettings], store: Store) -> bool:
+    settings = config.settings
+    planned = sum(len(own.settings.lengths) for own in config.by_task) * len(eval_loads(settings)) * settings.repeat
+    if earlier.whole and len(earlier.runs) < planned:
+        return False
+    return all(
+        run.status == "complete" and sum(row.answered for row in store.scores(run.id)) == run.samples
+        for run in earlier.runs
+    )
+
+
+def require_same_judge(earlier: Earlier, store: Store, judges: Mapping[str, Judge]) -> None:
+    for run in earlier.runs:
+        name = judge.name if (judge := judges.get(run.dataset or "")) else None
+        if others := {row.judge for row in store.scores(run.id)} - {name}:
+            raise EvalkitError(
+                f"The judge of run {run.id} was {others.pop() or 'none'}, and is now {name or 'none'}. Give the same "
+                f"one, or have the new one judge every reply: --rescore {run.id} with --judge-url."
+            )
 
 
 @dataclass
 class Resumer:
-    config: Config[EvalSettings]
     earlier: Earlier
     store: Store
-    scorer: Scorer
     note: Note
 
-    def plan(self, steps: Sequence[tuple[Step, EvalWorkload]]) -> Planner[None]:
+    def plan(self, steps: Sequence[EvalStep], repeats: int) -> Planner[None]:
         """The runs that were named; and for a whole invocation, also those that it never began."""
         for run in self.earlier.runs:
-            self._check(run, *steps[run.step])
-        for (step, workload), repeat in product(steps, range(self.config.settings.repeat)):
-            if begun := self.earlier.run_at(step.index, repeat):
-                yield replace(asking(step, self._left(begun, workload), self.scorer), repeat=repeat, continues=begun)
+            self._check(run, steps[run.step])
+        for planned, repeat in product(steps, range(repeats)):
+            if begun := self.earlier.run_at(planned.step.index, repeat):
+                yield replace(planned.asking(self._left(begun, planned)), repeat=repeat, continues=begun)
             elif self.earlier.whole:
-                yield replace(step, repeat=repeat)
+                yield replace(planned.step, repeat=repeat)
 
-    def _check(self, run: RunRow, step: Step, workload: EvalWorkload) -> None:
+    def _check(self, run: RunRow, planned: EvalStep) -> None:
         """What the flags alone do not show."""
-        redactor = self.config.redactor
+        step, scorer, redactor = planned.step, planned.grading.scorer, planned.grading.config.redactor
         if run.model != (model := redactor.text(step.target.model or "")):
             raise EvalkitError(f"Run {run.id} asked {run.model}, and the server now has {model}. Start a new run.")
         hashes = (
@@ -49,17 +67,18 @@ class Resumer:
         if run.workload_hash not in hashes:
             raise EvalkitError(f"Run {run.id} had other samples or prompts. Give it the same data, or start a new run.")
         for row in self.store.scores(run.id):
-            reference = self.scorer.text(workload.sample_set.samples[row.sample_id].reference)
+            reference = scorer.text(planned.workload.sample_set.samples[row.sample_id].reference)
             # An earlier version may have read the same reference otherwise, and its rows are scored again.
-            if row.scorer == self.scorer.name and row.reference != reference:
+            if row.scorer == scorer.name and row.reference != reference:
                 raise EvalkitError(
                     f"Run {run.id} was scored by other references. First bring it up to date with --rescore {run.id} "
                     "and --dataset-path."
                 )
 
-    def _left(self, run: RunRow, workload: EvalWorkload) -> EvalWorkload:
+    def _left(self, run: RunRow, planned: EvalStep) -> EvalWorkload:
+        workload = planned.workload
         samples = workload.sample_set.samples
-        if message := bring_up_to_date(self.config, self.scorer, self.store, run.id, samples):
+        if message := bring_up_to_date(planned.grading, self.store, run.id, samples):
             self.note(message)
         done = {row.sample_id for row in self.store.scores(run.id) if row.answered}
         left = EvalWorkload(workload.sample_set, workload.lengths, done)

@@ -5,6 +5,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import chain, islice, takewhile
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 from ..config.workload import Lengths, TaskSettings
 from ..errors import EvalkitError, suggest
 from ..plugin import Message, Sample, Task, Turn
+from ..store.rows import question_of
 from ..workload.context import RunContext
 from ..workload.inputs import Inputs, prompt_text
 from ..workload.token_counter import TokenCounter
@@ -22,6 +24,9 @@ _INSTRUCTING = ("system", "developer")
 
 def _hash(*values: Any) -> str:
     def plain(part: Any) -> Any:
+        if callable(part):
+            loaded = part()
+            return loaded if isinstance(loaded, str) else plain(loaded)
         return hashlib.sha256(part.data).hexdigest() if hasattr(part, "data") else dict(part)
 
     return hashlib.sha256(json.dumps(values, sort_keys=True, default=plain).encode()).hexdigest()[:16]
@@ -31,14 +36,24 @@ def _history(sample: Sample) -> list[Any]:
     return [[message.role, list(message.parts), message.fields] for message in sample.history]
 
 
+def _question_id(sample: Sample) -> str:
+    if sample.key is not None:
+        return _hash(sample.key)
+    media, tools = list(sample.media), list(sample.tools)
+    return _hash(sample.question, sample.values, sample.subset, media, tools, *_history(sample))
+
+
 def identified(samples: Sequence[Sample]) -> dict[str, Sample]:
     """The samples by id. An id depends neither on the rows' order nor on the reference, which may be corrected."""
-    ids = [_hash(s.question, s.values, s.subset, list(s.media), list(s.tools), *_history(s)) for s in samples]
-    seen: Counter[str] = Counter()
+    ids = list(map(_question_id, samples))
+    seen: Counter[tuple[str, str | None]] = Counter()
     for index in sorted(range(len(samples)), key=lambda index: samples[index].reference):
-        seen[plain := ids[index]] += 1
+        variant = samples[index].variant
+        seen[plain := (ids[index], variant)] += 1
         if seen[plain] > 1:
             ids[index] += f"-{seen[plain]}"
+        if variant:
+            ids[index] += f".{variant}"
     return dict(zip(ids, samples, strict=True))
 
 
@@ -58,24 +73,38 @@ class SampleSet:
 
     def __init__(self, task: Task, settings: TaskSettings, counter: TokenCounter, note: Callable[[str], None]) -> None:
         self.task, self._settings = task, settings
-        self.inputs = Inputs("task", settings.task, settings, counter, note, settings.seed or 0, settings.seed or 0)
+        name, seed = settings.task_name, settings.seed or 0
+        self.inputs = Inputs("task", name, settings, counter, note, seed, seed)
         self._masks: dict[tuple[str, ...], list[int]] = {}
-        self.every = identified(self._loaded(task.load))
+        with self.inputs.blamed():
+            self.every = identified(self._loaded(task.load))
         if not self.every:
-            raise EvalkitError(f"The task {settings.task} gave no samples.")
+            raise EvalkitError(f"The task {name} gave no samples.")
 
     @cached_property
     def samples(self) -> dict[str, Sample]:
+        """What is asked. Every question has its first reply before any has its second."""
+        suffixes = ["", *(f"#{number}" for number in range(2, self._settings.samples + 1))]
+        return {key + suffix: sample for suffix in suffixes for key, sample in self._chosen.items()}
+
+    @cached_property
+    def _chosen(self) -> dict[str, Sample]:
         """The samples that `--subset` and `--limit` leave, in the data's order."""
-        known = sorted({sample.subset for sample in self.every.values() if sample.subset})
+        subsets = {sample.subset for sample in self.every.values() if sample.subset}
+        variants = {sample.variant for sample in self.every.values() if sample.variant}
+        known = sorted(subsets | variants)
         wanted = [name for word in self._settings.subset for name in ([word] if word in known else word.split(","))]
         for name in wanted:
             if name not in known:
                 listed = f" Choose from: {', '.join(known[:60])}." if known else " The data has none."
                 raise EvalkitError(f"There is no --subset {name}.{suggest(name, known) or listed}")
-        ids = [key for key, sample in self.every.items() if not wanted or sample.subset in wanted]
-        kept = set(self._shuffled(ids, "limit")[: self._settings.limit])
-        return {key: self.every[key] for key in ids if key in kept}
+        found = self.every
+        if subsets.intersection(wanted):
+            found = {key: sample for key, sample in found.items() if sample.subset in wanted}
+        if variants.intersection(wanted):
+            found = {key: sample for key, sample in found.items() if sample.variant in wanted}
+        kept = set(self._shuffled(set(map(question_of, found)), "limit")[: self._settings.limit])
+        return {key: sample for key, sample in found.items() if question_of(key) in kept}
 
     @cached_property
     def fingerprint(self) -> str:
@@ -89,7 +118,9 @@ class SampleSet:
             for sample in samples:
                 if not (isinstance(sample, Sample) and type(sample.question) is type(sample.reference) is str):
                     raise TypeError("it must yield a Sample whose question and reference are text")
-                json.dumps([sample.details, dict(sample.values)])
+                if not re.fullmatch(r"[\w -]*", sample.variant or ""):
+                    raise ValueError("a variant's name may have only letters, digits, spaces, _ and -")
+                json.dumps([sample.details, dict(sample.values), dict(sample.fields)])
         return samples
 
     def _shuffled(self, ids: Iterable[str], purpose: str) -> list[str]:
@@ -98,7 +129,22 @@ class SampleSet:
 
     @cached_property
     def turns(self) -> dict[str, Turn]:
-        return {key: self._turn(key, sample) for key, sample in self.samples.items()}
+        """With only the text of a sample's media, which is all that the fingerprint needs."""
+        first, found = {key: self._turn(key, sample) for key, sample in self._chosen.items()}, {}
+        for key in self.samples:
+            prompt, _, number = key.partition("#")
+            found[key] = replace(first[prompt], id=key, draw=int(number) - 1) if number else first[key]
+        return found
+
+    def with_media(self, key: str) -> Turn:
+        turn, media = self.turns[key], self.samples[key].media
+        if not media:
+            return turn
+        *earlier, last = turn.messages
+        with self.inputs.blamed():
+            parts = [part() if callable(part) else part for part in media]
+        question = last.parts[: len(last.parts) - sum(isinstance(part, str) for part in media)]
+        return replace(turn, prompt=[*earlier, replace(last, content=[*question, *parts])])
 
     def _turn(self, key: str, sample: Sample) -> Turn:
         if self.task.needs_tools and not (sample.tools or self.inputs.tools):
@@ -106,18 +152,30 @@ class SampleSet:
         text, prompt = _filled(self._template, sample), list[Message]()
         for example in self._examples_for(sample):
             solution = example.reference if self._settings.constrain else example.solution or example.reference
+            if not solution:
+                raise EvalkitError(f"--few-shot needs solved examples, and {self.inputs.name} has none. Leave it out.")
             prompt += [message for message in example.history if message.role not in _INSTRUCTING]
             prompt += [Message("user", _filled(self._template, example)), Message("assistant", solution)]
         instructions = list(takewhile(lambda message: message.role in _INSTRUCTING, sample.history))
         prompt += sample.history[len(instructions) :]
         if self.inputs.counter.chat or sample.media:
             prompt[:0] = instructions
-            prompt.append(Message("user", [*filter(None, [text]), *sample.media] if sample.media else text))
+            texts = [*filter(None, [text]), *(part for part in sample.media if isinstance(part, str))]
+            prompt.append(Message("user", texts if sample.media else text))
         elif prompt or instructions:
             earlier = (m.text + ("\n" if m.role == "user" else "\n\n") for m in (*instructions, *prompt))
             text, prompt = "".join(earlier) + text + "\n", []
         mask = self._mask(tuple(sample.labels)) if self._settings.constrain else []
-        return Turn(prompt or text, 1 if mask else None, tools=sample.tools, allowed_token_ids=mask, id=key)
+        is_as_planned = self._settings.prompt_template is None and not self._settings.few_shot
+        return Turn(
+            prompt or text,
+            1 if mask else None,
+            sample.tokens if is_as_planned else None,
+            fields=sample.fields,
+            tools=sample.tools,
+            allowed_token_ids=mask,
+            id=key,
+        )
 
     @cached_property
     def _template(self) -> str:
@@ -162,7 +220,7 @@ class SampleSet:
         if labels in self._masks:
             return self._masks[labels]
         if not labels:
-            raise EvalkitError(f"--constrain needs a task with labels, and {self._settings.task} has none.")
+            raise EvalkitError(f"--constrain needs a task with labels, and {self.inputs.name} has none.")
         if (tokenizer := self.inputs.counter.tokenizer) is None:
             raise EvalkitError("--constrain needs the model's tokenizer, for the labels' ids. Give --tokenizer-path.")
         encoded = [tokenizer.encode(label) for label in labels]

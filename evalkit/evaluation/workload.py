@@ -30,8 +30,9 @@ class EvalWorkload:
         return prompt
 
     def prompts(self, run_index: int) -> Iterator[Prompt]:
-        finish, turns = self._inputs.finisher(self.lengths), self.sample_set.turns
-        return (Prompt(PlannedTurns(finish((turns[key],))), reused=run_index > 0) for key in self.asked)
+        finish = self._inputs.finisher(self.lengths)
+        for turn in map(self.sample_set.with_media, self.asked):
+            yield Prompt(PlannedTurns(finish((turn,))), reused=run_index > 0 or turn.draw > 0)
 
     def put_back(self, unsent: Sequence[Prompt]) -> None:
         """The next run starts again."""

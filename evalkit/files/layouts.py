@@ -187,9 +187,7 @@ def _alpaca(row: Fields) -> None:
 
 
 def _refuse_bfcl(_: Fields) -> None:
-    raise BadRowError(
-        'it is in the layout of BFCL, which is not supported; write a "question", "tools" and an "answer"'
-    )
+    raise BadRowError("it is in the layout of BFCL, which `evalkit eval --task bfcl` reads")
 
 
 def _lift_neighbours(row: Fields, path: str) -> None:

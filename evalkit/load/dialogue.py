@@ -32,6 +32,8 @@ def request_for(api: Api, turn: Turn, target: Target, overrides: Overrides | Non
         own_api = api if overrides.api_options is None else api.build(overrides.api_options)
         request = request_for(own_api, turn, replace(target, force_length=overrides.force_length))
         return replace(request, headers={**request.headers, **overrides.headers})
+    if turn.draw and target.seed is not None:  # or every draw would be the same reply
+        target = replace(target, seed=target.seed + turn.draw)
     try:
         request = api.request(turn, replace(target, model=turn.model) if turn.model else target)
     except EvalkitError:
@@ -41,7 +43,7 @@ def request_for(api: Api, turn: Turn, target: Target, overrides: Overrides | Non
     return replace(request, headers={**turn.headers, **request.headers}) if turn.headers else request
 
 
-def _retry_wait(record: Record, retry_after: str | None) -> float | None:
+def retry_wait(record: Record, retry_after: str | None) -> float | None:
     from email.utils import parsedate_to_datetime
 
     assert record.failure
@@ -88,7 +90,7 @@ class Dialogue:
         """Those that send next, each with the seconds that it waits first. It also says in `record` what follows."""
         if record.failure:
             self.attempt += 1
-            if self.attempt <= retries and (wait := _retry_wait(record, retry_after)) is not None:
+            if self.attempt <= retries and (wait := retry_wait(record, retry_after)) is not None:
                 record.last = False
                 return [(self, wait)]
         if self._script is None:

@@ -3,14 +3,15 @@
 A plugin is a class whose annotated attributes are its options. It never touches a socket or a clock.
 """
 
-from ..errors import BadRowError, EvalkitError
+from ..errors import BadRowError, EvalkitError, suggest
 from .api import Api, Deltas, Launch, Logprob, Parser, Reply, Request, Server, ServerMetric, Target
 from .check import Check, Endpoint, Finding, Observed
 from .dataset import Context, Dataset, Files, Row, Tokenizer, Trace, TraceSize
 from .markers import Markers
-from .options import option, seconds
-from .registry import register
-from .task import Answer, Sample, Score, Task
+from .options import Options, option, seconds
+from .registry import find_scorer, register
+from .scorer import Answer, Score, Scorer, Scores
+from .task import Sample, Task
 from .tracker import Tracker
 from .turn import Audio, Batch, Conversation, Image, Message, ToolCall, ToolLoop, ToolResult, Turn
 
@@ -35,12 +36,15 @@ __all__ = [
     "Markers",
     "Message",
     "Observed",
+    "Options",
     "Parser",
     "Reply",
     "Request",
     "Row",
     "Sample",
     "Score",
+    "Scorer",
+    "Scores",
     "Server",
     "ServerMetric",
     "Target",
@@ -53,7 +57,9 @@ __all__ = [
     "TraceSize",
     "Tracker",
     "Turn",
+    "find_scorer",
     "option",
     "register",
     "seconds",
+    "suggest",
 ]

@@ -13,6 +13,7 @@ from ..errors import EvalkitError, suggest
 from .api import Api
 from .check import Check
 from .dataset import Dataset
+from .scorer import Scorer
 from .task import Task
 from .tracker import Tracker
 
@@ -20,8 +21,15 @@ if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
 DISTRIBUTION = "evalkit-perf"
-KINDS = {"api": Api, "dataset": Dataset, "task": Task, "check": Check, "tracker": Tracker}
-FLAGS = {"api": "--api", "dataset": "--dataset", "task": "--task", "check": "check --only", "tracker": "--visualizer"}
+KINDS = {"api": Api, "dataset": Dataset, "task": Task, "scorer": Scorer, "check": Check, "tracker": Tracker}
+FLAGS = {
+    "api": "--api",
+    "dataset": "--dataset",
+    "task": "--task",
+    "scorer": "scorer",  # which only a task's file names
+    "check": "check --only",
+    "tracker": "--visualizer",
+}
 _FILE_MODULE = "evalkit_plugin_file_"
 
 C = TypeVar("C", bound=type)
@@ -77,13 +85,15 @@ def origin(kind: str, name: str) -> str:
 
 def find(kind: str, name: str) -> Any:
     """The class of that name. What follows a colon is for the plugin to read."""
-    name = name.partition(":")[0]
+    if name not in _registered[kind]:  # a file's path may have a colon too
+        name = name.partition(":")[0]
     if name in _registered[kind]:
         return _registered[kind][name]
     if name not in _entry_points()[kind]:
         known = names(kind)
         if kind in ("dataset", "task") and Path(name).suffix:
-            raise EvalkitError(f"{FLAGS[kind]} takes a plugin's name. Give a file as --dataset-path {name}.")
+            takes = "a plugin's name" if kind == "dataset" else "a plugin's name, or a task's TOML or YAML file"
+            raise EvalkitError(f"{FLAGS[kind]} takes {takes}. Give a file of data as --dataset-path {name}.")
         raise EvalkitError(
             f"There is no {FLAGS[kind]} {name}.{suggest(name, known)} Choose from: {', '.join(known)}.\n"
             "For one of your own, add --plugin FILE.py."
@@ -99,6 +109,16 @@ def find(kind: str, name: str) -> Any:
             f"Fix or uninstall {origin(kind, name)}."
         ) from error
     return cls
+
+
+def find_scorer(name: str, /, **options: Any) -> Scorer:
+    """The scorer plugin of that name, with these options."""
+    kind = find("scorer", name)
+    if unknown := sorted(options.keys() - kind.declared().keys()):
+        known = ", ".join(kind.declared()) or "none"
+        raise EvalkitError(f"The scorer {name} has no option {unknown[0]}. It has: {known}.")
+    scorer: Scorer = kind.build(options)
+    return scorer
 
 
 def load_file(path: str) -> Any:

@@ -138,6 +138,7 @@ class Turn:
     kept_characters: int | None = None
     top_logprobs: int | None = None  # ask for log probabilities, with this many alternatives
     score_prompt: bool = False  # ask for them of the prompt's own tokens, whose last message is left open
+    draw: int = 0  # which of several replies to one prompt this asks for; it is added to the run's seed
 
     @property
     def token_ids(self) -> list[int]:

@@ -112,11 +112,11 @@ def sweep(groups: Sequence[tuple[Sequence[Run], Search | None]]) -> Figure:
 def accuracy(runs: Sequence[Run]) -> Figure:
     """Each eval's score, with its interval, against its speed. A line joins the loads of an invocation."""
     figure, panels = _figure(1, 2, 3.4, sharey=True)
-    lines: dict[int, list[tuple[Run, list[float]]]] = {}
+    lines: dict[tuple[int, str | None], list[tuple[Run, list[float]]]] = {}
     for run in sorted(runs, key=lambda run: (run.invocation_id, sweeps.load_of(run))):
         if (scored := run.accuracy) and scored.score is not None and run.latency:
             fractions = [100 * (fraction or 0) for fraction in (scored.score, scored.low, scored.high)]
-            lines.setdefault(run.invocation_id, []).append((run, fractions))
+            lines.setdefault((run.invocation_id, run.dataset), []).append((run, fractions))
     speeds: dict[str, Callable[[Any], float]] = {
         "requests/s": lambda run: run.throughput.requests,
         "median latency (ms)": lambda run: run.latency.p50 * 1e3,
@@ -126,6 +126,8 @@ def accuracy(runs: Sequence[Run]) -> Figure:
             places, (score, low, high) = [speed(run) for run, _ in line], np.array([s for _, s in line]).T
             style = {"fmt": "o-", "color": colour, "capsize": 3, "linewidth": 1}
             name = f"run {min(run.id for run, _ in line)}" + (" on" if len(line) > 1 else "")
+            if len({task for _, task in lines}) > 1:
+                name = f"{line[0][0].dataset}, {name}".replace("$", r"\$")
             panel.errorbar(places, score, [score - low, high - score], label=name, **style)
             for (run, _), place, height in zip(line, places, score, strict=True):
                 panel.annotate(_load(run), (place, height), xytext=(5, 5), textcoords="offset points", fontsize=8)

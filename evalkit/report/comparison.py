@@ -50,9 +50,7 @@ def level_notes(level: LevelChanges) -> list[str]:
     for name, change in level.metrics.items():
         if change.note:
             by_note.setdefault(change.note, []).append(name)
-    paired = (
-        [f"{SCORE}: {scores.flips(level.accuracy)}.", *scores.flipped_ids(level.accuracy)] if level.accuracy else []
-    )
+    paired = [f"{SCORE}: {scores.flips(level.accuracy)}."] if level.accuracy else []
     return [*paired, *(f"{', '.join(names)}: {note}." for note, names in by_note.items())]
 
 
@@ -81,6 +79,8 @@ def as_text(comparison: Comparison) -> str:
     for level in comparison.levels:
         lines += [wrap(title(level)), *grid([HEAD, *rows(comparison, level)], left=(0, 5))]
         lines += [*(wrap(note, "  ", "") for note in level_notes(level)), ""]
+        for heading, texts in scores.shown_flips(level.accuracy):
+            lines += [heading, *(wrap(text, " " * 13, f"  {label:11}") for label, text in texts.items()), ""]
     return "\n".join([*lines, *(wrap(note, "  ", "") for note in notes(comparison))])
 
 
@@ -105,7 +105,10 @@ def as_markdown(comparison: Comparison) -> str:
     for level in comparison.levels:
         lines += _markdown_table(comparison, level, gated=True)
         folded += _markdown_table(comparison, level, gated=False)
-        folded += [*(f"- {_plain(note)}" for note in level_notes(level)), ""]
+        folded += [f"- {_plain(note)}" for note in level_notes(level)]
+        for heading, texts in scores.shown_flips(level.accuracy):
+            folded += [f"- {heading}", *(f"  - {label}: {_plain(text)}" for label, text in texts.items())]
+        folded.append("")
     folded += [f"{_plain(note.removeprefix(_STAR))}\n" for note in notes(comparison)]
     warned = f", and {plural(len(comparison.warnings), 'warning')}" if comparison.warnings else ""
     return "\n".join([*lines, f"<details><summary>Other metrics{warned}</summary>", "", *folded, "</details>"])

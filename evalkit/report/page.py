@@ -43,7 +43,9 @@ def setting(group: Group) -> str:
     last = group.runs[-1]
     sizes = {"in": last.prompt_tokens, "out": last.completion_tokens}
     lengths = " and ".join(f"{values.mean:,.0f} tokens {way}" for way, values in sizes.items() if values)
-    parts = [str(last.url), tables.workload(last)]
+    parts = [str(last.url), tables.workload(*group.runs)]
+    if len({run.dataset for run in group.runs}) > 1:
+        return ", ".join(parts)
     if len({run.workload_hash for run in group.runs}) > 1:
         parts.append("several lengths")
     elif lengths:
@@ -71,6 +73,8 @@ def conclusions(group: Group) -> list[str]:
         if run.accuracy:
             words = "; ".join(filter(None, [scores.headline(run.accuracy), scores.gaps(run.accuracy)]))
             found.append(f"On {run.dataset} at {load_name(run)}: {words}.")
+    if len({run.dataset for run in runs}) > 1:
+        return found  # the speeds of different tasks say nothing of each other
     if len({run.step for run in runs}) == 1:
         opening = "The best run, at" if len(runs) > 1 else "At"
         found += [f"{opening} {load_name(best)}: {_results_of(best)}"]
@@ -141,7 +145,7 @@ def render(groups: Sequence[Group], comparisons: Sequence[tuple[str, Comparison]
         comparisons=comparisons,
         stored=stored,
         sweeps=[(group.runs, group.search) for group in groups],
-        is_sweep=any(len({run.step for run in group.runs}) > 1 for group in groups),
+        is_sweep=any(sweeps.is_sweep(group.runs) for group in groups),
         conclusions=conclusions,
         setting=setting,
         warnings=_warnings(groups),
@@ -149,5 +153,6 @@ def render(groups: Sequence[Group], comparisons: Sequence[tuple[str, Comparison]
         load_name=load_name,
         charts=charts,
         tables=tables,
+        scores=scores,
         compared=compared,
     )

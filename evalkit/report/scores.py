@@ -1,16 +1,19 @@
 """An eval's scores in words and cells."""
 
 import json
+import re
 import textwrap
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
-from ..analysis.changes import Paired, UnderLoad
-from ..analysis.run import Accuracy, load_name
+from ..analysis.changes import Flip, Paired, UnderLoad
+from ..analysis.run import Accuracy, Mean, Subset
+from ..store.rows import NO_VERDICT, WAITING
 from .cells import clip, percent
+from .stored_prompts import question_in
 
-_MOST_IDS = 10
+_MOST_FLIPS = {"worse": 5, "better": 3}
+_UNSCORED = {WAITING: "not judged yet", NO_VERDICT: "no verdict"}
 
 
 def headline(accuracy: Accuracy) -> str:
@@ -27,6 +30,7 @@ def gaps(accuracy: Accuracy) -> str:
     """What lowers the score other than wrong answers, or is left out of it. Empty if there is nothing."""
     counts = {"unanswered": accuracy.unanswered, "with no answer to extract": accuracy.no_answer}
     counts |= {"cut off": accuracy.cut_off, "not asked, and not in the score": accuracy.missing}
+    counts |= {"with no verdict, and not in the score": accuracy.unscored, "not judged yet": accuracy.unjudged}
     return ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
 
 
@@ -34,17 +38,77 @@ def overview(accuracy: Accuracy, run_id: int) -> list[tuple[str, str]]:
     score, samples = headline(accuracy), gaps(accuracy) or "0 unanswered, 0 cut off"
     if accuracy.correct < accuracy.total:
         score += f"; `evalkit show {run_id} --wrong` lists the rest"
-    if accuracy.missing or accuracy.unanswered:
+    if accuracy.missing or accuracy.unanswered or accuracy.unjudged:
         samples += f"; `evalkit eval --resume {run_id}` asks the rest"
-    return [("Score", score), ("Samples", samples)]
+    if drawn := accuracy.sampling:
+        samples = f"{drawn.samples:,} for each of {drawn.questions:,} questions; {samples}"
+    judge = [("Judge", accuracy.judge)] if accuracy.judge else []
+    return [("Score", score), *judge, ("Samples", samples)]
 
 
-def subset_rows(accuracy: Accuracy) -> list[list[str]]:
-    rows = [["Subset", "Right", "Of", "Unanswered", "Score", "95%"], ["", "", "", "", "%", "interval"]]
-    for subset in accuracy.by_subset:
-        counts = (f"{count:,}" for count in (subset.correct, subset.total, subset.unanswered))
-        interval = f"{percent(subset.low)}..{percent(subset.high)}"
-        rows.append([clip(subset.name, 36), *counts, percent(subset.score), interval])
+def others(accuracy: Accuracy) -> dict[str, Mean]:
+    """The scores beside the headline."""
+    found = dict(accuracy.other_scores)
+    if drawn := accuracy.sampling:
+        found |= {f"pass@{k}": mean for k, mean in drawn.pass_at.items()}
+        if drawn.majority:
+            found[f"majority of {drawn.samples}"] = drawn.majority
+    return found
+
+
+def footnote(accuracy: Accuracy) -> str:
+    """What a row of a table of runs leaves unsaid."""
+    parts = [f"the score is {accuracy.metric}"] if accuracy.metric not in (None, "accuracy") else []
+    beside = {name: mean.score for name, mean in others(accuracy).items()}
+    beside |= {variant.name: variant.score for variant in accuracy.by_variant}
+    parts.append(", ".join(f"{name} {percent(score)}%" for name, score in beside.items()))
+    return "; ".join(filter(None, [*parts, gaps(accuracy)]))
+
+
+def interval(of: Mean | Subset | Accuracy) -> str:
+    return "-" if of.score is None else f"{percent(of.low)}..{percent(of.high)}"
+
+
+def tables(accuracy: Accuracy) -> list[list[list[str]]]:
+    """Each has two rows of heading."""
+    found = []
+    if means := others(accuracy):
+        rows = [[clip(name, 50), percent(mean.score), interval(mean)] for name, mean in means.items()]
+        found.append([["Also", "Score", "95%"], ["", "%", "interval"], *rows])
+    if accuracy.by_variant:
+        found.append(_group_rows("Asked with", accuracy.by_variant))
+    if subsets := sorted(accuracy.by_subset, key=lambda subset: _by_numbers(subset.name)):
+        found.append(_two_way_rows(subsets) or _group_rows("Subset", subsets))
+    return found
+
+
+def _by_numbers(name: str) -> str:
+    """Sorts 512 before 1024."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), name)
+
+
+def _group_rows(title: str, groups: Sequence[Subset]) -> list[list[str]]:
+    rows = [[title, "Right", "Of", "Unanswered", "Score", "95%"], ["", "", "", "", "%", "interval"]]
+    for group in groups:
+        counts = (f"{count:,}" for count in (group.correct, group.total, group.unanswered))
+        rows.append([clip(group.name, 36), *counts, percent(group.score), interval(group)])
+    return rows
+
+
+def _two_way_rows(subsets: Sequence[Subset]) -> list[list[str]] | None:
+    """For subsets that are all named ROW @ COLUMN."""
+    cells = {tuple(subset.name.split(" @ ")): subset for subset in subsets}
+    if any(len(place) != 2 for place in cells):
+        return None
+    lines, columns = (sorted({place[axis] for place in cells}, key=_by_numbers) for axis in (0, 1))
+    heads = [clip(column, 24).rpartition(" ") for column in columns]
+    rows = [["Score", *(head[0] for head in heads)], ["%", *(head[2] for head in heads)]]
+    for line in lines:
+        found = [cells.get((line, column)) for column in columns]
+        shown = [
+            percent(own.score) if own and own.unanswered < own.total else "failed" if own else "-" for own in found
+        ]
+        rows.append([clip(line, 24), *shown])
     return rows
 
 
@@ -56,47 +120,70 @@ def flips(pair: Paired) -> str:
     return f"of {pair.samples:,} samples, {moved} ({chance}){alike}"
 
 
-def flipped_ids(pair: Paired) -> list[str]:
-    return [
-        f"{way}: {', '.join(ids[:_MOST_IDS])}" + (", and more in --json." if len(ids) > _MOST_IDS else ".")
-        for way, ids in (("Worse", pair.lost), ("Better", pair.gained))
-        if ids
-    ]
+def shown_flips(pair: Paired | None) -> list[tuple[str, dict[str, str]]]:
+    """A title for each of the first few, and its texts by their labels."""
+    found = []
+    for way, most in _MOST_FLIPS.items() if pair else ():
+        assert pair
+        count = len(pair.lost if way == "worse" else pair.gained)
+        for place, flip in enumerate([flip for flip in pair.flips if flip.change == way][:most], 1):
+            found.append((f"{way.capitalize()}, {place} of {count:,} (sample {flip.sample_id})", _texts(flip)))
+    return found
+
+
+def _texts(flip: Flip) -> dict[str, str]:
+    texts = {"Question": flip.question, "Reference": flip.reference or None}
+    texts |= {"Baseline": flip.baseline, "Candidate": flip.candidate, "Why": flip.explanation}
+    return {label: _both_ends(text) or "(empty)" for label, text in texts.items() if text is not None}
+
+
+def _both_ends(text: str) -> str:
+    """An answer is more often at the end of a reply than at its start."""
+    text = " ".join(text.split())
+    return text if len(text) <= 260 else f"{text[:110]} [...] {text[-140:]}"
 
 
 def load_levels(under_load: UnderLoad) -> list[str]:
     """A sentence for each load at which anything changed."""
     return [
-        f"At {load_name(level)}, {flips(level.accuracy)}."
+        f"At {level.name}, {flips(level.accuracy)}."
         for level in under_load.levels
         if level.accuracy.identical != 1 or level.accuracy.verdict != "same"
     ]
 
 
-def _question(prompt: str) -> str:
-    """The last message, without the examples before it."""
-    with suppress(ValueError, LookupError, TypeError, RecursionError):
-        last = json.loads(prompt)[-1]
-        if last["role"] == "user":
-            return last["content"] if isinstance(last["content"], str) else json.dumps(last["content"])
-    return prompt
+def is_miss(row: Mapping[str, Any]) -> bool:
+    return row["unscored"] == NO_VERDICT or (row["score"] is not None and row["score"] < 1)
+
+
+def _reasons(row: Mapping[str, Any]) -> str:
+    """The headline's explanation, and each other score that is not full."""
+    lines = [row["explanation"]]
+    for other in row["other_scores"] or ():
+        if other["score"] < 1 and row["answered"]:
+            why = other["explanation"] if other["explanation"] != row["explanation"] else None
+            lines.append(f"{other['name']} is {other['score']:.2f}" + (f": {why}" if why else ""))
+    return "\n".join(filter(None, lines))
 
 
 def misses(rows: Sequence[Mapping[str, Any]], total: int) -> str:
     blocks = []
     for row in rows:
         why = "unanswered" if not row["answered"] else "no answer" if not row["extracted"] else "wrong"
+        why = _UNSCORED.get(row["unscored"], why)
         if row["score"]:
             why += f", score {row['score']:.2f}"
         if row["cut_off"]:
             why += ", cut off"
         calls = json.dumps(row["tool_calls"], ensure_ascii=False) if row["tool_calls"] else ""
         parts = {
-            "Prompt": row["prompt"] and _question(row["prompt"]),
+            "Prompt": row["prompt"] and question_in(row["prompt"]),
             "Reply": row["error"] or "\n".join(filter(None, [row["output"], calls])),
             "Prediction": row["prediction"],
             "Reference": row["reference"],
         }
+        if reasons := _reasons(row):
+            parts["Why"] = reasons
         subset = f" ({clip(row['subset'], 30)})" if row["subset"] else ""
         lines = [f"Run {row['run_id']}, sample {row['sample_id']}{subset}: {why}"]
         for label, text in parts.items():

@@ -41,7 +41,9 @@ def _load(run: Run) -> str:
     return f"{text}; at most {run.peak_in_flight:,} in flight"
 
 
-def workload(run: Run) -> str:
+def workload(run: Run, *others: Run) -> str:
+    if run.accuracy and len(tasks := dict.fromkeys(str(own.dataset) for own in (run, *others))) > 1:
+        return f"tasks {', '.join(tasks)}"
     kind = "task" if run.accuracy else "classes" if run.by_class and "=" in (run.dataset or "") else "dataset"
     return f"{kind} {run.dataset}"
 
@@ -159,7 +161,7 @@ def _cell(metric: Metric, value: float) -> str:
 
 def group_tables(run: Run) -> list[list[list[str]]]:
     """A table each for subsets, classes, turns, models and labels, with two rows of heading."""
-    tables = [scores.subset_rows(run.accuracy)] if run.accuracy and run.accuracy.by_subset else []
+    tables = scores.tables(run.accuracy) if run.accuracy else []
     kinds: dict[str, Sequence[Group | ClassResult]] = {"Class": list(run.by_class.values())}
     kinds |= {"Turn": [] if run.by_class else run.by_turn, "Model": run.by_model, "Label": run.by_label}
     for title, groups in kinds.items():
@@ -235,16 +237,18 @@ def step_rows(runs: Sequence[Run], search: Search | None) -> list[list[str]]:
     judged = any(run.slo for run in runs)
     unit = _unit(runs[0].rate_unit) if runs[0].rate else ""
     scored = any(run.accuracy for run in runs)
+    has_tasks = scored and len({run.dataset for run in runs}) > 1
 
     def cells(run: Run) -> dict[tuple[str, str], str]:
-        row = {("Run", ""): str(run.id), ("Load", unit): _load_cell(run.concurrency, run.rate)}
+        row = {("Run", ""): str(run.id), ("Task", ""): clip(run.dataset, 14) if has_tasks else "-"}
+        row["Load", unit] = _load_cell(run.concurrency, run.rate)
         if paced:
             row["Speed", "times"] = f"{run.speed or 1:g}"
-        if sized:
+        if sized and not has_tasks:
             row["In/out", ""] = f"{run.input_tokens or '-'}/{run.output_tokens or '-'}"
         if accuracy := run.accuracy:
             row["Score", "%"] = percent(accuracy.score)
-            row["95%", "interval"] = f"{percent(accuracy.low)}..{percent(accuracy.high)}"
+            row["95%", "interval"] = scores.interval(accuracy)
         row["Fail", "%"] = count(100 * run.requests.failed / max(1, run.requests.sent))
         row["Req", "/s"] = "-" if scored else number(run.throughput.requests)
         work = number(run.throughput.inputs or run.throughput.output_tokens)
@@ -252,7 +256,7 @@ def step_rows(runs: Sequence[Run], search: Search | None) -> list[list[str]]:
         row["TTFT", "p50 ms"] = _median(run.ttft)
         row["TTFT", "p99 ms"] = "-" if scored else _median(run.ttft, "p99")
         row["TPOT", "p50 ms"] = _median(run.tpot)
-        row["Latency", "p50 ms"] = "-" if sized and judged else _median(run.latency)
+        row["Latency", "p50 ms"] = "-" if has_tasks or (sized and judged) else _median(run.latency)
         met = run.slo.attainment if run.slo else None
         row["Met", "%"] = "-" if met is None else slo_verdict.attainment(met)
         missed = "FAIL" if run.slo and not run.slo.passed else ""
@@ -269,12 +273,12 @@ def summary(runs: Sequence[Run], search: Search | None = None, under_load: Under
         lines = _single(runs[0])
     else:
         lines = [
-            wrap(f"{clip(runs[0].model, 200)} at {runs[0].url}, {workload(runs[0])}"),
+            wrap(f"{clip(runs[0].model, 200)} at {runs[0].url}, {workload(*runs)}"),
             "",
             *grid(step_rows(runs, search), left=()),
         ]
         lines += [
-            wrap(f"Run {r.id}: {text}.", "  ", "") for r in runs if r.accuracy and (text := scores.gaps(r.accuracy))
+            wrap(f"Run {r.id}: {text}.", "  ", "") for r in runs if r.accuracy and (text := scores.footnote(r.accuracy))
         ]
         failing = [run for run in runs if run.slo and not run.slo.passed]
         lines += [wrap(f"Run {run.id}: {slo_verdict.verdict(run)}.", "  ", "") for run in failing if run.slo]
@@ -297,7 +301,8 @@ def one_line(run: Run) -> str:
     if not run.generates:
         speed = f"{number(run.throughput.inputs)} inputs/s, latency {_median(run.latency)} ms"
     counts = f"{run.requests.ok:,} of {run.requests.sent:,} ok"
-    counts += f", score {percent(run.accuracy.score)}%" if run.accuracy else ""
+    if run.accuracy and not run.accuracy.unjudged:
+        counts += f", {run.dataset} score {percent(run.accuracy.score)}%"
     return f"Run {run.id}, {load_name(run)}: {counts}, {speed}{verdict}"
 
 

@@ -2,11 +2,12 @@
 
 import msgspec
 
-from ..analysis.changes import Comparison
+from ..analysis.changes import Comparison, LevelChanges
 from ..analysis.compare import compare, require_known
 from ..analysis.history import History, history
 from ..config.gate import Criteria
 from ..config.roles import named
+from .flips import with_flips
 from .selection import Selection
 from .summaries import summaries_of
 
@@ -33,7 +34,15 @@ def compare_selected(baseline: Selection, candidate: Selection, criteria: Criter
         strict=criteria.strict,
         max_drop=criteria.max_drop,
     )
-    return msgspec.structs.replace(found, baseline=baseline.label, candidate=candidate.label)
+    levels = [_with_flips(level, baseline, candidate) for level in found.levels]
+    return msgspec.structs.replace(found, baseline=baseline.label, candidate=candidate.label, levels=levels)
+
+
+def _with_flips(level: LevelChanges, baseline: Selection, candidate: Selection) -> LevelChanges:
+    if level.accuracy is None:
+        return level
+    sides = (baseline.store, level.baseline_runs), (candidate.store, level.candidate_runs)
+    return msgspec.structs.replace(level, accuracy=with_flips(level.accuracy, *sides))
 
 
 def history_of(chosen: Selection, criteria: Criteria) -> History:

@@ -65,6 +65,7 @@ def score_rows(store: Store, run_ids: Iterable[int]) -> list[Json]:
     """The runs' scores, each with the reply that it scores."""
     return [
         {name: getattr(request if name in _REPLY_COLUMNS else score, name) for name in SCORE_COLUMNS}
+        | {"score": None if score.unscored else score.score}
         for run_id in run_ids
         for score, request in store.scored_requests(run_id)
     ]

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..analysis import sweeps
 from ..analysis.changes import UnderLoad
-from ..analysis.run import Run, Search, as_html
+from ..analysis.run import Accuracy, Run, Search, as_html
 from ..errors import EvalkitError
 
 
@@ -52,11 +52,8 @@ class Runs(list[Run]):
                 found.append(f"No request of run {run.id} succeeded.")
             elif self._gated and run.slo and not run.slo.passed:
                 found.append(f"Run {run.id} does not meet its SLO.")
-            if (least := self._min_score) is not None and (accuracy := run.accuracy):
-                if accuracy.missing or accuracy.score is None:
-                    found.append(f"Run {run.id} has samples that were not asked, so it cannot pass --min-score.")
-                elif accuracy.score < least - 1e-12:
-                    found.append(f"Run {run.id} scores {accuracy.score:.2%}, below --min-score {least:.2%}.")
+            if run.accuracy and (problem := _score_problem(run.id, run.accuracy, self._min_score)):
+                found.append(problem)
         return found
 
     def _repr_html_(self) -> str:
@@ -73,6 +70,25 @@ class Runs(list[Run]):
         if self.plan:
             document["plan"] = self.plan
         return document
+
+
+def _score_problem(run_id: int, accuracy: Accuracy, least: float | None) -> str | None:
+    if accuracy.unjudged:
+        return f"{accuracy.unjudged:,} replies of run {run_id} are not judged yet. Use --resume {run_id}."
+    if accuracy.unscored and accuracy.total == accuracy.unanswered + accuracy.no_answer:
+        return f"The judge gave no verdict that could be read in run {run_id}."
+    if least is None:
+        return None
+    if accuracy.missing or accuracy.score is None:
+        return f"Run {run_id} has samples that were not asked, so it cannot pass --min-score."
+    if accuracy.score < least - 1e-12:
+        return f"Run {run_id} scores {accuracy.score:.2%}, below --min-score {least:.2%}."
+    if (at_worst := accuracy.score * accuracy.total / (accuracy.total + accuracy.unscored)) < least - 1e-12:
+        return (
+            f"Run {run_id} scores only {at_worst:.2%} if its {accuracy.unscored:,} replies without a verdict are "
+            f"wrong, so it cannot pass --min-score {least:.2%}."
+        )
+    return None
 
 
 def require_judged(runs: Runs) -> None:

@@ -21,6 +21,7 @@ from ..postgres_url import is_postgres
 from ..store.names import is_id
 from ..store.rows import RunRow
 from ..store.store import Store
+from .flips import with_flips
 from .runs import Runs
 from .summaries import data_of, summaries_of
 
@@ -142,7 +143,13 @@ class Finder:
 def load_effect(store: Store, runs: Sequence[Run]) -> UnderLoad | None:
     if sum(run.accuracy is not None for run in runs) < 2:
         return None
-    return under_load([(run, store.scores(run.id)) for run in runs])
+    if (effect := under_load([(run, store.scores(run.id)) for run in runs])) is None:
+        return None
+    levels = []
+    for level in effect.levels:
+        pair = with_flips(level.accuracy, (store, level.baseline_runs), (store, level.candidate_runs))
+        levels.append(msgspec.structs.replace(level, accuracy=pair))
+    return msgspec.structs.replace(effect, levels=levels)
 
 
 def server_series(store: Store, run_id: int) -> dict[str, list[tuple[float, float]]]:

@@ -48,7 +48,6 @@ def carry_out(
     planner: Planner[Search | None],
     model: str | None,
     min_score: float | None = None,
-    in_blocks: bool = False,
     own_junit: bool = False,
 ) -> Runs:
     """Follow the planner, with the trackers told of all that it does."""
@@ -56,8 +55,8 @@ def carry_out(
     name = config.settings.name or f"{model}_{time.strftime('%Y%m%d_%H%M%S')}"
     runner.trackers.start(name, {"model": model, **config.redacted})
     search = runner.follow(planner)
-    for run in runner.runs if in_blocks else ():  # only now are they whole
-        runner.trackers.add(run)
+    for run in runner.runs:
+        runner.track(run)
     if search:
         with suppress(EvalkitError):  # a full disk has been reported
             store.set_search(runner.invocation_id, search.to_dict())

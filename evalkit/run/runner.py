@@ -42,6 +42,7 @@ class Runner:
     terminal: Terminal
     signals: Signals
     runs: list[Run] = field(default_factory=list)
+    _tracked: set[int] = field(default_factory=set)
 
     def follow(self, planner: Planner[T]) -> T | None:
         """Returns the planner's conclusion. It goes no further than a run that is interrupted or aborted."""
@@ -72,9 +73,15 @@ class Runner:
             run = self._execute(step)
         self.runs = list({one.id: one for one in [*self.runs, run]}.values())  # a block adds to a run that is there
         self.store.checkpoint()
-        if not step.is_block:
-            self.trackers.add(run)
+        if not (step.is_block or step.awaits_judge):
+            self.track(run)
         return run
+
+    def track(self, run: Run) -> None:
+        """Trackers are told of a run once, when it is whole."""
+        if run.id not in self._tracked:
+            self._tracked.add(run.id)
+            self.trackers.add(run)
 
     def _execute(self, step: Step) -> Run:
         target, settings = step.target, self.config.settings

@@ -26,4 +26,5 @@ class Step:
     continues: RunRow | None = None  # a stored run to add to, instead of making a new one
     kind: str | None = None  # of its run, if that is not the command's own
     is_block: bool = False  # its run is made of several such steps, each a sitting
+    awaits_judge: bool = False  # its run has no score until a second pass
     options: Mapping[str, Any] | None = None  # to store with its run, if they are not the invocation's

@@ -9,6 +9,7 @@ import msgspec
 
 Json = dict[str, Any]
 CUT_SHORT = ("cancelled", "abandoned")  # the statuses of requests that evalkit ended, which say nothing of the server
+WAITING, NO_VERDICT = "waiting", "no_verdict"  # why a reply is `unscored`: the judge has not seen it, or gave none
 
 
 class InvocationRow(msgspec.Struct, kw_only=True):
@@ -163,6 +164,25 @@ class ScoreRow(msgspec.Struct, kw_only=True):
     output_hash: str | None = None
     details: Any | None = None
     redacted: bool | None = None
+    explanation: str | None = None
+    other_scores: list[Json] | None = None
+    judge: str | None = None
+    unscored: str | None = None
+
+
+# A sample's id is QUESTION, then .VARIANT if it has one, and then #2, #3 and so on for the later of its --samples.
+
+
+def prompt_of(sample_id: str) -> str:
+    return sample_id.partition("#")[0]
+
+
+def question_of(sample_id: str) -> str:
+    return prompt_of(sample_id).partition(".")[0]
+
+
+def variant_of(sample_id: str) -> str:
+    return prompt_of(sample_id).partition(".")[2]
 
 
 class StoredScore(ScoreRow, kw_only=True):

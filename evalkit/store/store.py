@@ -196,19 +196,22 @@ class Store:
                 queries.insert(connection, run_metrics, metrics)
 
     def replace_scores(
-        self, run_ids: Iterable[int], rows: Sequence[ScoreRow], reconfigure: Callable[[Json], Json] | None = None
+        self,
+        run_ids: Iterable[int],
+        rows: Sequence[ScoreRow],
+        reconfigure: Callable[[Json, RunRow | None], Json] | None = None,
     ) -> None:
-        """Stores new scores. `reconfigure` turns the stored options of the runs and their invocation into new ones."""
+        """Stores new scores. `reconfigure` makes new options of those stored with a run, or with their invocation."""
         with self._database.writing() as connection:
             found = [run for run_id in run_ids for run in queries.find_runs(connection, run_id)]
             liveness.require_over(found)
             queries.replace_scores(connection, rows)
             for run in found:
-                config = reconfigure(run.config or {}) if reconfigure else run.config
+                config = reconfigure(run.config or {}, run) if reconfigure else run.config
                 queries.update_run(connection, run.id, config=config, status=run.status)
             if reconfigure:
                 own = invocations.c.id == found[0].invocation_id
-                config = reconfigure(connection.scalar(select(invocations.c.config).where(own)) or {})
+                config = reconfigure(connection.scalar(select(invocations.c.config).where(own)) or {}, None)
                 connection.execute(invocations.update().where(own), {"config": config})
 
     def import_runs(self, imported: Iterable[ImportedRun]) -> list[int]:

@@ -100,6 +100,7 @@ class Trackers:
         return taken
 
     def _draw(self, runs: Runs, folder: Path) -> dict[str, str]:
+        from ..analysis.sweeps import is_sweep
         from ..report import charts
         from ..results import selection
         from ..results.summaries import data_of
@@ -110,7 +111,7 @@ class Trackers:
             "requests": charts.requests(stored[-1]),
             "over_time": charts.over_time(stored[-1], selection.server_series(self._store, runs[-1].id)),
         }
-        if len({run.step for run in runs}) > 1:
+        if is_sweep(runs):
             drawn["sweep"] = charts.sweep([(runs, runs.search)])
         if any(item.scores for item in stored):
             drawn["accuracy"] = charts.accuracy(runs)

@@ -1,4 +1,4 @@
-"""Evaluates a formula with math-verify, in a process of its own with limits on time and memory."""
+"""Evaluates and compares formulas with math-verify, in a process of its own with limits on time and memory."""
 
 import atexit
 import json
@@ -14,7 +14,7 @@ from evalkit.plugin import EvalkitError
 
 from . import amounts
 
-LONGEST = 200  # characters
+LONGEST, LONGEST_ANSWER = 200, 1000  # characters of a number's formula, and of any other
 _LETTERS = "abcfghjkmnpqrsuvwxyz"  # that mean nothing to the parser, unlike d, e and i
 _AMOUNT = re.compile(amounts.AMOUNT)
 _COMMAND = re.compile(r"\\log_|\\[A-Za-z]+")
@@ -86,3 +86,12 @@ def value(formula: str) -> Fraction | None:
         return None
     answer = _WORKER.ask(json.dumps([lettered.replace("\0", "{").replace("\1", "}"), ratios]))
     return Fraction(answer) if answer else None
+
+
+@lru_cache(maxsize=4096)
+def is_equivalent(right: str, given: str) -> bool | None:
+    """None if either cannot be read, or is past a limit."""
+    if len(given) > LONGEST_ANSWER:
+        return None
+    answer = _WORKER.ask(json.dumps({"right": right, "given": given}))
+    return answer == "same" if answer else None

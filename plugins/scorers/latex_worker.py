@@ -1,14 +1,19 @@
-"""The process in which math-verify evaluates LaTeX. It reads a formula from each line, and writes its value."""
+"""The process in which math-verify reads LaTeX. Each line asks for a formula's value, or whether two are the same."""
 
 import json
 import logging
+import re
 import resource
 import signal
 import sys
 from contextlib import suppress
+from fractions import Fraction
+from typing import Any
 
 import math_verify
 import sympy
+from latex2sympy2_extended import latex2sympy2, normalize_latex
+from math_verify.grader import should_treat_as_complex
 
 CPU_SECONDS, MEMORY = 2.0, 2**30
 _LARGEST = 10**60
@@ -17,6 +22,11 @@ _AS_WRITTEN = math_verify.LatexExtractionConfig(
         basic_latex=True, units=False, malformed_operators=False, nits=False, boxed="none", equations=False
     )
 )
+_TIDIED = math_verify.LatexNormalizationConfig(
+    basic_latex=True, units=True, malformed_operators=True, nits=False, boxed="none", equations=False
+)
+# The parser would add these as it does the parts of a mixed number, and so read 2(3) as 5.
+_SILENT_PRODUCT = re.compile(r"(?<![_^{\d.])[\d.]++(?=\s*\()|\)(?=\s*(?:[(\d]|\\frac))")
 
 
 def evaluate(formula: str, numbers: dict[str, list[int]]) -> str | None:
@@ -36,8 +46,28 @@ def evaluate(formula: str, numbers: dict[str, list[int]]) -> str | None:
     return f"{float(near):.15g}" if near.is_Number and near.is_finite and abs(near) < _LARGEST else None
 
 
+def _number(text: str) -> Any:
+    """The parser's own way hands the digits to `sympify`, and rounds a decimal, so that 0.0000001 would equal 0."""
+    return sympy.Rational(*Fraction(re.sub(r"[,\s]", "", text)).as_integer_ratio())
+
+
+def _parsed(formula: str) -> Any:
+    tidied = _SILENT_PRODUCT.sub(r"\g<0> \\cdot ", normalize_latex(formula, _TIDIED))
+    return latex2sympy2.latex2sympy(tidied, is_real=not should_treat_as_complex(tidied), normalization_config=None)
+
+
+def compare(right: str, given: str) -> str:
+    return "same" if math_verify.verify(_parsed(right), _parsed(given), timeout_seconds=None) else "different"
+
+
+def read_numbers_exactly() -> None:
+    latex2sympy2.convert_number = _number
+    latex2sympy2._Latex2Sympy.parse_number = staticmethod(_number)
+
+
 def main() -> None:
     logging.disable()
+    read_numbers_exactly()
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY, MEMORY))
     print(evaluate("{a}+{a}", {"a": [1, 1]}), flush=True)  # the parser is built on its first use
@@ -46,7 +76,8 @@ def main() -> None:
         # gives the same scores as an idle one.
         signal.setitimer(signal.ITIMER_VIRTUAL, CPU_SECONDS)
         try:
-            value = evaluate(*json.loads(line))
+            asked = json.loads(line)
+            value = compare(**asked) if isinstance(asked, dict) else evaluate(*asked)
         except Exception:  # whatever a formula makes the library raise, it has no value
             value = None
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)

@@ -1,10 +1,12 @@
 """A row's options, in any of the ways that files hold them."""
 
 import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from evalkit.plugin import BadRowError, Row
 
+from ..scorers.cells import is_blank, structured, text_of
 from ..scorers.letters import letters
 from . import columns
 
@@ -93,24 +95,34 @@ def split_off(question: str) -> tuple[str, Choices] | None:
     return stem, Choices([match["text"] for match in options], names, None)
 
 
+def with_wrong_answers(row: Row, right: Any, wrong_columns: Sequence[str]) -> Choices:
+    """For a row that has its right answer in one column and each wrong one in another, as in GPQA."""
+    texts = [text_of(right)]
+    for name in wrong_columns:
+        if (text := columns.cell(row, name)) is None:
+            raise BadRowError(f"its {name!r} is missing or empty")
+        texts.append(text)
+    return Choices(texts, letters(len(texts)), 0)
+
+
 def choices_of(row: Row, named: str | None, answer_key: str | None) -> Choices | None:
     """None if no field holds them. `named` is `--choices-column`."""
     fields = columns.fields(row)
     usual = [name for name in _USUAL if name in fields and name != answer_key and fields[name]]
     is_listed = bool(named or usual)
     if is_listed:
-        given = columns.structured(fields[columns.key(row, named, usual, "--choices-column")])
+        given = structured(fields[columns.key(row, named, usual, "--choices-column")])
     elif not (given := _in_columns(fields, answer_key)):
         return None
     given, marked = _marked(given) or (given, None)
     pairs = _by_name(given)
-    while pairs and columns.is_blank(pairs[-1][1]):
+    while pairs and is_blank(pairs[-1][1]):
         pairs.pop()
     if len(pairs) < 2:
         raise BadRowError("it has fewer than two options")
     if any(value is None or (value == "" and not is_listed) for _, value in pairs):
         raise BadRowError("one of its options is empty")
-    texts, names = [columns.text_of(value) for _, value in pairs], [str(name).strip().upper() for name, _ in pairs]
+    texts, names = [text_of(value) for _, value in pairs], [str(name).strip().upper() for name, _ in pairs]
     lettered = [match for text in texts if (match := LETTERED.fullmatch(text))]
     if [match[1].upper() for match in lettered] == names:
         texts = [match[2] for match in lettered]

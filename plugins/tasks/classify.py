@@ -7,6 +7,7 @@ from typing import Any
 
 from evalkit.plugin import Answer, BadRowError, Context, EvalkitError, Row, Sample, Score, option
 
+from ..scorers.cells import text_of
 from ..scorers.negation import clauses, is_denied
 from ..scorers.words import places, words
 from . import columns
@@ -118,7 +119,7 @@ class Classify(columns.FromRows):
 
     def _sample(self, row: Row) -> Sample:
         asked = columns.asked(row)
-        label = re.sub(r"^(-?\d+)\.0$", r"\1", columns.text_of(self.answer(row, _LABELS)))
+        label = re.sub(r"^(-?\d+)\.0$", r"\1", text_of(self.answer(row, _LABELS)))
         if self.labels and _key(label) not in map(_key, self._given()):
             raise BadRowError(f"its label {label[:40]!r} is not among --labels")
         return Sample(asked.whole, label, self.subset(row, but=self.answer_key(row, _LABELS)), history=asked.history)

@@ -1,15 +1,13 @@
 """What the tasks share: finding the reference and the subset in a user's rows."""
 
-import ast
-import json
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 from evalkit.plugin import BadRowError, Context, EvalkitError, Files, Message, Row, Task, option
 
 from .. import row_prompts
+from ..scorers.cells import is_blank, structured, text_of
 
 T = TypeVar("T")
 QUESTIONS = ("question", "prompt", "problem", "query", "input", "text")
@@ -30,41 +28,29 @@ ANSWERS = (
 _NOT_SETTINGS = ("system", "instructions", "tools", "model", "stream", "stream_options")
 _SUBSETS = ("subset", "subject", "category")
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|NAME\?|(DIV/0|VALUE|REF|NUM|NULL)!)")
-_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _FORMATS = ("parquet", "jsonl", "json", "csv", "tsv", "jsonl.gz", "xlsx")
-
-
-def text_of(value: Any) -> str:
-    """A cell as text. A spreadsheet writes the whole number 3 as 3.0."""
-    if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, float) and value.is_integer():
-        return str(int(value))
-    if not isinstance(value, str | int | float):
-        raise BadRowError(f"it has {json.dumps(value, default=str)[:40]} where text is needed")
-    return str(value).strip()
-
-
-def is_blank(value: Any) -> bool:
-    return value is None or value != value or (isinstance(value, str) and not value.strip())
-
-
-def structured(value: Any) -> Any:
-    """A list or an object that a table holds as text, in JSON or as pandas writes it. Anything else is unchanged."""
-    if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
-        with suppress(ValueError, RecursionError):
-            return json.loads(value)
-        if re.fullmatch(rf"\s*\[\s*(?:(?:{_QUOTED})\s*)+\]\s*", value):  # an array of NumPy's has no commas
-            value = f"[{', '.join(re.findall(_QUOTED, value))}]"
-        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            return json.loads(json.dumps(ast.literal_eval(value.strip())))
-    return value
 
 
 def fields(row: Row) -> dict[str, Any]:
     if not isinstance(row.value, dict):
         raise BadRowError("it has no named fields; give JSON objects, or a table with a header")
     return row.value
+
+
+def key_of(name: object) -> str:
+    """A column's name as a row has it."""
+    return str(name).strip().lower()
+
+
+def cell(row: Row, name: str | None) -> str | None:
+    """The text in a column that a row may lack, or have empty."""
+    value = fields(row).get(key_of(name)) if name else None
+    return None if is_blank(value) else text_of(value)
+
+
+def usual_subset(row: Row, but: str = "") -> str | None:
+    name = next((name for name in _SUBSETS if name != but and name in fields(row)), None)
+    return cell(row, name) or row.subset
 
 
 class Asked(NamedTuple):
@@ -105,10 +91,17 @@ def read(context: Context, parse: Callable[[Row], T], column: Sequence[str] = QU
 
 
 def _names(files: Files, patterns: Sequence[str]) -> list[str]:
-    return files.find(*(f"{pattern}.{suffix}" for pattern in patterns for suffix in _FORMATS))
+    """A pattern without a format's suffix stands for every format."""
+    whole: list[str] = []
+    for pattern in patterns:
+        has_suffix = pattern.endswith(tuple(f".{suffix}" for suffix in _FORMATS))
+        whole += [pattern] if has_suffix else [f"{pattern}.{suffix}" for suffix in _FORMATS]
+    return files.find(*whole)
 
 
-def split(context: Context, files: Files, parse: Callable[[Row], T], *patterns: str) -> Iterator[T]:
+def split(
+    context: Context, files: Files, parse: Callable[[Row], T], *patterns: str, column: Sequence[str] = QUESTIONS
+) -> Iterator[T]:
     """The rows of the files that the first matching pattern names, in any format; or else all of a user's folder."""
     try:
         names = _names(files, patterns)
@@ -117,8 +110,9 @@ def split(context: Context, files: Files, parse: Callable[[Row], T], *patterns: 
             context.dataset_path()
         except EvalkitError:
             raise error from None
-        return read(context, parse)
-    return context.read([files.get(name) for name in names], parse, QUESTIONS, recognise=True)
+        context.note(f"{context.dataset_path()} has no file like {patterns[0]}, so all of its files are read.")
+        return read(context, parse, column)
+    return context.read([files.get(name) for name in names], parse, column, recognise=True)
 
 
 def other_split(context: Context, files: Files, parse: Callable[[Row], T], *patterns: str) -> Iterator[T]:
@@ -149,17 +143,32 @@ class FromRows(Task):
             raise BadRowError(f"its {name!r} is a spreadsheet's error, {value}")
         return value
 
+    def accepted_answers(self, row: Row, usual: Sequence[str] = ANSWERS) -> list[str]:
+        """The row's one right answer, or its list of them."""
+        given = self.answer(row, usual)
+        if self.answer_key(row, usual).rpartition(".")[2] == "answers":  # in any other column, brackets are text
+            given = structured(given)
+        given = given.get("text") if isinstance(given, dict) else given  # as in SQuAD
+        listed = given if isinstance(given, list) else [given]
+        if not listed:
+            raise BadRowError(
+                "its list of answers is empty, as for SQuAD 2's unanswerable questions; these are not scored, "
+                "so a score without them covers only the questions that have an answer"
+            )
+        listed = [each.get("text", each) if isinstance(each, dict) else each for each in listed]
+        if not (accepted := list(dict.fromkeys(text_of(each) for each in listed if not is_blank(each)))):
+            raise BadRowError("it has no answer")
+        return accepted
+
     def subset(self, row: Row, but: str = "") -> str | None:
-        usual = [name for name in _SUBSETS if name != but and name in fields(row)]
-        if not (usual or self.subset_column):
-            return row.subset
-        value = fields(row)[key(row, self.subset_column, usual, "--subset-column")]
-        return row.subset if is_blank(value) else text_of(value)
+        if self.subset_column:
+            return cell(row, key(row, self.subset_column, (), "--subset-column")) or row.subset
+        return usual_subset(row, but)
 
 
 def key(row: Row, named: str | None, usual: Sequence[str], flag: str) -> str:
     """The field that `flag` names, or else the first of the usual ones that the row has."""
-    names = [named.strip().lower()] if named else usual
+    names = [key_of(named)] if named else usual
     if found := next((name for name in names if name in fields(row)), None):
         return found
     raise row.missing(names[0], flag)

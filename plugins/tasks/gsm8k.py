@@ -7,6 +7,7 @@ from typing import Any
 
 from evalkit.plugin import Answer, BadRowError, Context, Files, Row, Sample, Score
 
+from ..scorers.cells import text_of
 from ..scorers.decimal_commas import has_decimal_commas, with_decimal_points
 from ..scorers.numbers import lone_number, score_number, written
 from . import columns
@@ -23,6 +24,7 @@ class Gsm8k(columns.FromRows):
 
     template = "{question}\n\nSolve this step by step. End with a line that has #### and then the final number."
     version = 2
+    has_data = True
 
     def load(self, context: Context) -> Iterator[Sample]:
         patterns = ("main/test*", "test*", "*/test")
@@ -40,7 +42,7 @@ class Gsm8k(columns.FromRows):
     def _problem(self, row: Row) -> Sample:
         """With its reference as the file has it."""
         asked = columns.asked(row)
-        working, marker, last = columns.text_of(self.answer(row)).rpartition("####")
+        working, marker, last = text_of(self.answer(row)).rpartition("####")
         if lone_number(last) is None:
             raise BadRowError("its answer is not a number, and does not end in #### and a number")
         solution = re.sub(r"<<[^<>]*>>", "", working) + marker

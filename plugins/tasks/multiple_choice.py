@@ -1,13 +1,15 @@
 """Questions with lettered options."""
 
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from evalkit.plugin import Answer, BadRowError, Context, EvalkitError, Files, Row, Sample, Score, option
+from evalkit.plugin import Answer, BadRowError, Context, EvalkitError, Row, Sample, Score, option
 
-from ..scorers.letters import chosen, letters
+from ..scorers.cells import text_of
+from ..scorers.choice import Letter
+from ..scorers.letters import letters
 from . import columns
 from .choices import LETTERED, Choices, choices_of, split_off
 
@@ -21,15 +23,22 @@ _MEANINGS = {
 
 
 @dataclass(frozen=True)
-class _Question:
+class Question:
     asked: columns.Asked
     choices: Choices
     subset: str | None
     readings: dict[str, int]  # which option is right, for each format that its answer could be in, likeliest first
+    values: Mapping[str, str] = field(default_factory=dict)  # for the template's other placeholders
+    solution: str | None = None
+    must_shuffle: bool = False
+
+    @property
+    def right(self) -> int:
+        return next(iter(self.readings.values()))
 
 
 def _readings(answer: Any, options: list[str], names: list[str]) -> dict[str, int]:
-    text, found = columns.text_of(answer), {}
+    text, found = text_of(answer), {}
     lettered = LETTERED.fullmatch(text)
     if (letter := (lettered[1] if lettered and lettered[2] in options else text).strip("().").upper()) in names:
         found["letter"] = names.index(letter)
@@ -60,13 +69,12 @@ class MultipleChoice(columns.FromRows):
     )
 
     def load(self, context: Context) -> Iterator[Sample]:
-        return self._samples(columns.read(context, self._question), context)
+        return self.as_samples(self.settled(list(columns.read(context, self.question)), context), context)
 
     def score(self, answer: Answer, reference: str, details: Any) -> Score:
-        letter = chosen(answer.text, details, cut_off=answer.cut_off)
-        return Score(letter, letter == reference)
+        return Letter().score(answer, reference, details)
 
-    def _question(self, row: Row) -> _Question:
+    def question(self, row: Row) -> Question:
         asked = columns.asked(row)
         has_answer = self.answer_column or any(name in columns.fields(row) for name in _ANSWERS)
         choices = choices_of(row, self.choices_column, self.answer_key(row, _ANSWERS) if has_answer else None)
@@ -76,20 +84,30 @@ class MultipleChoice(columns.FromRows):
                 raise BadRowError(f"{missing}; for questions without options, use --task qa")
             asked, choices = asked._replace(question=parts[0]), parts[1]
         if choices.marked is not None and not self.answer_column:
-            return _Question(asked, choices, self.subset(row), {"letter": choices.marked})
+            return Question(asked, choices, self.subset(row), {"letter": choices.marked})
         answer = self.answer(row, _ANSWERS)
         readings = _readings(answer, choices.texts, choices.names)
         if self.answer_format:
             readings = {name: place for name, place in readings.items() if name == self.answer_format}
         if not readings:
-            shown = columns.text_of(answer)[:40]
+            shown = text_of(answer)[:40]
             raise BadRowError(f"its answer {shown!r} names none of its {len(choices.texts)} options")
-        return _Question(asked, choices, self.subset(row), readings)
+        return Question(asked, choices, self.subset(row), readings)
 
-    def _samples(self, rows: Iterable[_Question], context: Context) -> Iterator[Sample]:
-        questions = list(rows)
-        formats = self._formats(questions, context) if questions else []
-        if len(questions) >= 20 and len({question.readings.get(formats[0]) for question in questions}) == 1:
+    def settled(self, questions: Sequence[Question], context: Context) -> list[Question]:
+        """Each with only the reading of its answer that the whole file bears out."""
+        formats, found = self._formats(questions, context) if questions else [], []
+        for question in questions:
+            if (name := next((name for name in formats if name in question.readings), None)) is None:
+                raise EvalkitError(
+                    f"The answer to {question.asked.question[:60]!r} counts from 1, and others count from 0. "
+                    "Fix it, or give --answer-format."
+                )
+            found.append(replace(question, readings={name: question.readings[name]}))
+        return found
+
+    def as_samples(self, questions: Sequence[Question], context: Context) -> Iterator[Sample]:
+        if len(questions) >= 20 and len({question.right for question in questions}) == 1:
             context.note(
                 "The right option has the same place in every row, so a model that favours it scores too high."
             )
@@ -101,19 +119,16 @@ class MultipleChoice(columns.FromRows):
                 f"{', '.join(letters(len(names)))}. The answer follows, but a letter inside an option's text does not."
             )
         for question in questions:
-            if (place := next((question.readings[n] for n in formats if n in question.readings), None)) is None:
-                raise EvalkitError(
-                    f"The answer to {question.asked.question[:60]!r} counts from 1, and others count from 0. "
-                    "Fix it, or give --answer-format."
-                )
-            options = question.choices.texts
+            options, asked = question.choices.texts, question.asked
             labels = letters(len(options))
             choices = "\n".join(f"{label}. {text}" for label, text in zip(labels, options, strict=True))
-            values = {"choices": choices, "context": question.asked.passage}
-            asked, right = question.asked, labels[place]
-            yield Sample(asked.question, right, question.subset, values, labels, options, history=asked.history)
+            values = {**question.values, "choices": choices, "context": asked.passage}
+            right, solution = labels[question.right], question.solution
+            yield Sample(
+                asked.question, right, question.subset, values, labels, options, solution, history=asked.history
+            )
 
-    def _formats(self, questions: list[_Question], context: Context) -> list[str]:
+    def _formats(self, questions: Sequence[Question], context: Context) -> list[str]:
         """The one that fits every row, or else those that a row may mix."""
         fitting = [name for name in questions[0].readings if all(name in q.readings for q in questions)]
         for rival in fitting[1:]:
@@ -123,19 +138,3 @@ class MultipleChoice(columns.FromRows):
                     f"If it is, give --answer-format {rival}."
                 )
         return fitting[:1] or ["letter", "text", "index"]
-
-
-def _files(context: Context) -> Files:
-    return context.files("cais/mmlu")
-
-
-class Mmlu(MultipleChoice):
-    """MMLU's 57 subjects, each a subset: the chosen letter."""
-
-    def load(self, context: Context) -> Iterator[Sample]:
-        rows = columns.split(context, _files(context), self._question, "all/test*", "test*", "*/test*", "*_test")
-        return self._samples(rows, context)
-
-    def examples(self, context: Context) -> Iterator[Sample]:
-        rows = columns.other_split(context, _files(context), self._question, "all/dev*", "dev*", "*/dev*", "*_dev")
-        return self._samples(rows, context)

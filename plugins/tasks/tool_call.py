@@ -6,6 +6,7 @@ from typing import Any
 
 from evalkit.plugin import Answer, BadRowError, Context, Row, Sample, Score
 
+from ..scorers.cells import structured
 from . import columns
 
 _ARGUMENTS, _OF_A_CALL = ("arguments", "parameters", "args", "input"), {"name", "function", "type", "id"}
@@ -33,7 +34,7 @@ def _expected(call: Any) -> tuple[str, Any]:
     name = call.get("name") or call.get("function")
     key = next((key for key in _ARGUMENTS if key in call), None)
     # A call with a field that is not known may have its arguments there.
-    arguments = columns.structured(call[key] or {}) if key else None if call.keys() - _OF_A_CALL else {}
+    arguments = structured(call[key] or {}) if key else None if call.keys() - _OF_A_CALL else {}
     if not (isinstance(name, str) and isinstance(arguments, dict)):
         raise BadRowError('its answer must be a call such as {"name": "f", "arguments": {"x": 1}}, or a list of calls')
     return name, arguments
@@ -63,9 +64,9 @@ class ToolCall(columns.FromRows):
     def _sample(self, row: Row) -> Sample:
         asked, fields = columns.asked(row), columns.fields(row)
         in_columns = "arguments" in fields and not self.answer_column
-        given = fields if in_columns else columns.structured(self.answer(row, _CALLS))
+        given = fields if in_columns else structured(self.answer(row, _CALLS))
         calls = [_expected(call) for call in (given if isinstance(given, list) else [given])]
-        tools = columns.structured(fields.get("tools") or [])
+        tools = structured(fields.get("tools") or [])
         if not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
             raise BadRowError('its "tools" are not a list of definitions')
         offered = {(tool["function"] if isinstance(tool.get("function"), dict) else tool).get("name") for tool in tools}

@@ -9,6 +9,7 @@ from evalkit.plugin import Answer, BadRowError, Context, EvalkitError, Row, Samp
 
 from ..datasets.audio import SUFFIXES, sound_of
 from ..datasets.folders import files_in
+from ..scorers.cells import text_of
 from ..scorers.words import words
 from . import columns
 
@@ -32,7 +33,7 @@ class Transcribe(columns.FromRows):
             rows = context.read(listing, partial(self._row, listing.parent), _FILES)
         else:
             rows = (self._beside(clip, context) for clip in files_in(path, SUFFIXES))
-        return (Sample("", text, subset, media=[sound_of(clip)]) for clip, text, subset in rows)
+        return (Sample("", text, subset, media=[partial(sound_of, clip)]) for clip, text, subset in rows)
 
     def score(self, answer: Answer, reference: str, details: Any) -> Score:
         import jiwer
@@ -44,8 +45,8 @@ class Transcribe(columns.FromRows):
 
     def _row(self, folder: Path, row: Row) -> tuple[Path, str, str | None]:
         clip, text = (
-            folder / Path(columns.text_of(row.prompt())).expanduser(),
-            columns.text_of(self.answer(row, _TRANSCRIPTS)),
+            folder / Path(text_of(row.prompt())).expanduser(),
+            text_of(self.answer(row, _TRANSCRIPTS)),
         )
         if clip.suffix.lower() not in SUFFIXES or not clip.is_file():
             raise BadRowError(f"there is no sound file {str(clip)[:200]}")

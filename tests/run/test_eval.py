@@ -305,7 +305,7 @@ def test_scores_reach_frames_exports_and_configs(serve):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("eval", "Name a --task: classify"),
+        ("eval", "Name a --task: aime"),
         ("eval --task gsm", "Did you mean gsm8k?"),
         ("eval --task gsm8k --number 5", "Use --limit"),
         ("eval --task gsm8k --match f1", "an option of --task qa"),

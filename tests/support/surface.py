@@ -28,7 +28,8 @@ from tests.support.sources import write_rows
 
 SNAPSHOT = ROOT / "tests/public_surface.txt"
 _RETURNED = ("Run", "Runs", "Results")  # users get these, and do not make them
-_WIDENED = ("--scenario", "--speed")  # a flag that takes a list still takes one value
+_WIDENED = ("--scenario", "--speed", "--task")  # a flag that takes a list still takes one value
+_NONE_GIVEN = {"--task": ""}  # what an empty list was when the flag took one value, if not null
 _FOR_THE_ROUTES = ("Engine.submit", "Engine.chat_prompt", "Engine.grammar", "Engine.load", "Result.add")
 
 
@@ -81,7 +82,7 @@ def flags():
             default = "required" if option.default is dataclasses.MISSING else json.dumps(option.default)
             yield f"{owner} {option.flag} = {default}"
             if option.widened:  # its one value, or none, as it was released
-                yield f"{owner} {option.flag} = {json.dumps(next(iter(option.default), None))}"
+                yield f"{owner} {option.flag} = {json.dumps(next(iter(option.default), _NONE_GIVEN.get(option.flag)))}"
             yield from (f"{owner} {option.flag} {choice}" for choice in option.choices)
     yield from (f"--scenario {file.stem}" for file in SCENARIOS.glob("*.toml"))
 

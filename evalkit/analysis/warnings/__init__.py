@@ -17,7 +17,7 @@ _CHECKS = (
     *(prompts.prompts_reused, prompts.cache_hits, prompts.cache_not_reported),
     *(replies.tokens_estimated, replies.usage_mismatch, replies.summarized_reasoning, replies.hidden_output),
     *(replies.cumulative_stream, replies.no_finish_reason, replies.n_ignored, replies.mask_ignored, replies.cut_off),
-    replies.no_answer,
+    *(replies.no_answer, replies.unscored, replies.identical_samples),
 )
 
 

@@ -98,7 +98,7 @@ def prompts_reused(e: Evidence) -> str | None:
     if not reused or short:
         return None
     if e.is_eval:
-        return "An earlier run asked the same samples, so a prefix cache may flatter TTFT."
+        return "The same questions had been asked before, so a prefix cache may flatter TTFT."
     return (
         f"{reused:,} of {len(measured):,} prompts had been sent before, so a prefix cache may flatter TTFT. "
         "Give more prompts, or send fewer requests."

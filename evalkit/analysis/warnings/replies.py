@@ -4,7 +4,9 @@ from collections import Counter
 
 import numpy as np
 
+from ...store.rows import NO_VERDICT
 from ..bursts import MOST_IN_A_STEP
+from ..sampling import by_prompt
 from .evidence import Evidence
 from .prompts import truncated
 
@@ -192,6 +194,27 @@ def cut_off(e: Evidence) -> str | None:
     ).any():
         cure = f"The server's context of {context:,} tokens leaves little more room, so give it a longer one."
     return f"{count:,} of {len(e.scores):,} replies hit the output cap, which may lower the score. {cure}"
+
+
+def unscored(e: Evidence) -> str | None:
+    if not (rows := [row for row in e.scores if row.unscored == NO_VERDICT]):
+        return None
+    ending = " ".join((rows[0].explanation or "").split())[-160:]
+    return (
+        f"For {len(rows):,} of {len(e.scores):,} replies the judge gave no verdict that could be read, so the score "
+        f"is that of the others. It once ended: {ending!r}. --rescore {e.run.id} with --judge-url asks it again, or a "
+        "stronger one."
+    )
+
+
+def identical_samples(e: Evidence) -> str | None:
+    several = [draws for draws in by_prompt([row for row in e.scores if row.answered]).values() if len(draws) > 1]
+    if not several or any(row.output_hash != draws[0].output_hash for draws in several for row in draws):
+        return None
+    return (
+        "Every question got the same reply each time, so pass@k and the vote tell no more than one sample would. "
+        "Raise --temperature, and check that no cache answers for the model."
+    )
 
 
 def no_answer(e: Evidence) -> str | None:

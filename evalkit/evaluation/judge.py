@@ -1,0 +1,96 @@
+"""The model that grades replies. It is a server of its own, with its own key."""
+
+import hashlib
+import os
+import re
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+from ..config.judge import KEY_VARIABLE
+from ..config.settings import EvalSettings
+from ..errors import EvalkitError
+from ..load import oneshot
+from ..load.dialogue import request_for, retry_wait
+from ..load.record import Record
+from ..plugin import Turn, registry
+from ..redact import Redactor
+from ..target.network import full_url
+from ..target.probe import Probe
+from ..target.server import TargetServer
+from ..workload import output_cap
+from ..workload.inputs import FILE_OUTPUT, prompt_text
+from ..workload.token_counter import TokenCounter
+from .judge_prompt import USUAL_RUBRIC, Case
+
+_ABOUT_THIS_CASE = (400, 413, 422)  # as when it is too long for the judge; asking again would not help
+_SHARED = ("connect_timeout", "read_timeout", "total_timeout", "wait", "no_test_connection")
+
+
+class Verdict(NamedTuple):
+    grade: float | None  # None if there is none to read
+    explanation: str
+
+
+class JudgeError(EvalkitError):
+    """The judge did not answer, and may when it is asked again."""
+
+
+class Judge:
+    def __init__(self, settings: EvalSettings, redactor: Redactor) -> None:
+        assert settings.judge_url
+        key = (settings.judge_api_key or os.environ.get(KEY_VARIABLE, "")).strip() or None
+        redactor.add(key or "")
+        if key and not key.isprintable():
+            raise EvalkitError("The judge's key has a line break or a control code in it. Remove it.")
+        own = {"url": full_url(settings.judge_url, "--judge-url"), "model": settings.judge_model}
+        reaching = EvalSettings.build(own | {name: getattr(settings, name) for name in _SHARED})
+        self._target = TargetServer(reaching, registry.find("api", "openai")(), key)
+        self._retries, self._redactor = settings.retries, redactor
+        self._rubric = prompt_text(settings.judge_rubric or USUAL_RUBRIC, settings.encoding, "--judge-rubric")
+        self.concurrency = max(settings.parallel, default=1)
+
+    @property
+    def name(self) -> str:
+        """Stored with each score. Verdicts can be held against each other only under one name."""
+        rubric = hashlib.sha256(self._rubric.encode(errors="replace")).hexdigest()[:8]
+        return self._redactor.text(f"{self._target.model} with rubric {rubric}")
+
+    def probe(self, note: Callable[[str], None]) -> None:
+        """Before the eval, so that no run is made for a judge that cannot be had."""
+        probe = Probe(self._target, (), self._redactor, lambda text: note(f"The judge: {_with_own_flags(text)}"))
+        try:
+            probe.find_model()
+            probe.check(())
+        except EvalkitError as error:
+            raise EvalkitError(f"The judge cannot be used. {_with_own_flags(str(error))}") from error
+
+    def verdict(self, question: str, reference: str, reply: str) -> Verdict:
+        case = Case(self._rubric, question, reference, reply)
+        record = self._ask(Turn(case.prompt))
+        if record.failure:
+            complaint = self._redactor.error(record.failure.message)[:300]
+            if record.http_status in _ABOUT_THIS_CASE:
+                return Verdict(None, f"The judge refused it: {complaint}")
+            raise JudgeError(complaint)
+        if not record.choices:
+            return Verdict(None, "")
+        said = record.choices[0].text.strip()
+        return Verdict(case.grade(said, cut_off=record.choices[0].finish_reason == "length"), said)
+
+    def _ask(self, turn: Turn) -> Record:
+        target, cap = self._target, FILE_OUTPUT
+        if target.context_length:
+            cap = output_cap.fitted(cap, [turn], TokenCounter(None, chat=True), target.context_length)
+        request, attempt = request_for(target.api, replace(turn, max_tokens=cap), target.api_target()), 0
+        while (record := oneshot.send(target.api, target.network, target.network.urls[0], request)).failure:
+            record.attempt, attempt = attempt, attempt + 1
+            if attempt > self._retries or (wait := retry_wait(record, None)) is None:
+                break
+            time.sleep(wait)
+        return record
+
+
+def _with_own_flags(message: str) -> str:
+    return re.sub(r"--(url|model|api-key)\b", r"--judge-\1", message).replace("OPENAI_API_KEY", KEY_VARIABLE)

@@ -1,0 +1,38 @@
+"""The values in a row's cells, as people and their tools write them."""
+
+import ast
+import json
+import re
+from contextlib import suppress
+from typing import Any
+
+from evalkit.plugin import BadRowError
+
+_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+
+
+def text_of(value: Any) -> str:
+    """A cell as text. A spreadsheet writes the whole number 3 as 3.0."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    if not isinstance(value, str | int | float):
+        raise BadRowError(f"it has {json.dumps(value, default=str)[:40]} where text is needed")
+    return str(value).strip()
+
+
+def is_blank(value: Any) -> bool:
+    return value is None or value != value or (isinstance(value, str) and not value.strip())
+
+
+def structured(value: Any) -> Any:
+    """A list or an object that a table holds as text, in JSON or as pandas writes it. Anything else is unchanged."""
+    if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+        if re.fullmatch(rf"\s*\[\s*(?:(?:{_QUOTED})\s*)+\]\s*", value):  # an array of NumPy's has no commas
+            value = f"[{', '.join(re.findall(_QUOTED, value))}]"
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            return json.loads(json.dumps(ast.literal_eval(value.strip())))
+    return value

@@ -1,0 +1,108 @@
+"""Scores an answer in LaTeX by what it means: a number, an expression, an interval, a set or a matrix."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from evalkit.plugin import Answer, BadRowError, Score, Scorer
+
+from . import latex
+from .expressions import tidied
+from .numbers import final_number, lone_number, written
+
+_BOX = re.compile(r"\\(?:boxed|fbox)\s*(?:\{|(?=\d))")
+_BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
+_BETWEEN_BOXES = re.compile(r"(?:[\s$,*]|\\[][() ]|\\q?quad|\\text\{|\}|and|or|[a-z] ?=)*")
+_LINK = re.compile(",|and|or")
+_ANNOUNCED = re.compile(r"(?:\banswer(?: is\b|[*_ ]{0,4}:)|答案[是为:：])[\s*_:]*(.+)", re.IGNORECASE)
+_FORMULA = re.compile(r"\$\$?([^$]+)\$|\\\((.+?)\\\)|\\\[(.+?)\\\]", re.DOTALL)
+_PLAIN_NUMBER = re.compile(r"-?\$?(?:\d+(?:\.\d+)?|\.\d+|\d+/\d+|\\frac\{\d+\}\{\d+\})[°%]?")
+_FOR_LOOKS = re.compile(r"\\(?:left|right|displaystyle|[ ,;!])|[\s$]")
+_WORDS = re.compile(r"\\(?:text[a-z]*|mathrm|mbox)\{([^{}]*)\}")
+_ENDING = 4000  # characters in which an answer without a box is sought
+
+
+class _Box(NamedTuple):
+    start: int
+    end: int
+    inside: str | None  # None if it is never closed
+
+
+def _boxes(text: str) -> Iterator[_Box]:
+    for opening in list(_BOX.finditer(text))[-20:]:
+        if not opening[0].endswith("{"):  # as in \boxed 2
+            yield _Box(opening.start(), opening.end() + 1, text[opening.end()])
+            continue
+        depth = 1
+        for brace in _BRACE.finditer(text, opening.end()):
+            depth += {"{": 1, "}": -1}.get(brace[0], 0)
+            if depth == 0:
+                yield _Box(opening.start(), brace.end(), text[opening.end() : brace.start()].strip())
+                break
+        else:
+            yield _Box(opening.start(), len(text), None)
+
+
+def _boxed(text: str) -> list[str] | None:
+    """What the last box holds, with those that are listed just before it. None if there is no box."""
+    boxes = [box for box in _boxes(text) if box.inside != ""]  # an empty one only repeats the instruction
+    if not boxes:
+        return None
+    listed = [boxes.pop()]
+    while boxes:
+        between = text[boxes[-1].end : listed[0].start]
+        if not (_BETWEEN_BOXES.fullmatch(between) and _LINK.search(between)):
+            break
+        listed.insert(0, boxes.pop())
+    return [] if listed[-1].inside is None else list(dict.fromkeys(box.inside or "" for box in listed))
+
+
+def _without_a_box(answer: Answer) -> str | None:
+    ending = answer.text[-_ENDING:]
+    if announced := _ANNOUNCED.findall(ending):
+        if answer.cut_off and ending.endswith(announced[-1]):
+            return None
+        formulas = ["".join(groups) for groups in _FORMULA.findall(announced[-1])]
+        return ", ".join(formulas) or announced[-1].strip(" .*。")
+    if answer.cut_off:
+        return None
+    if formulas := _FORMULA.findall(ending):
+        return "".join(formulas[-1])
+    return ending.strip(" .") if len(ending.split()) <= 5 else None
+
+
+def _spelling(formula: str) -> str:
+    """The same for formulas that differ only in how they are set."""
+    formula = re.sub(r"\\[dt]frac", r"\\frac", formula).removesuffix(".")
+    plain = _FOR_LOOKS.sub("", _WORDS.sub(r"\1", formula))
+    return plain.strip("()").casefold() if re.fullmatch(r"\(?[A-Za-z]+\)?", plain) else plain
+
+
+class Maths(Scorer):
+    """The reply's last \\boxed{} answer is mathematically equivalent to the row's."""
+
+    def prepare(self, references: list[str], fields: Mapping[str, Any]) -> list[str]:
+        found = [", ".join(_boxed(text) or [text]) for text in references]  # some files have a worked solution
+        if any(len(formula) > latex.LONGEST_ANSWER for formula in found):
+            raise BadRowError(f"its answer has over {latex.LONGEST_ANSWER} characters; put the result in \\boxed{{}}")
+        return found
+
+    def score(self, answer: Answer, reference: str, details: Any) -> Score:
+        return max((self._against(answer, right) for right in details), key=lambda score: score.value)
+
+    def _against(self, answer: Answer, right: str) -> Score:
+        boxed = _boxed(answer.text)
+        given = _without_a_box(answer) if boxed is None else ", ".join(boxed)
+        is_one_value = len(boxed or ()) < 2 and not (boxed and "," in boxed[0] and "=" in boxed[0])
+        if is_one_value and _PLAIN_NUMBER.fullmatch(tidied(right).strip()):
+            if (number := final_number(answer.text, cut_off=answer.cut_off)) is not None:
+                return Score(written(number), number == lone_number(right))
+            if boxed is None:
+                return Score(None, 0)
+        if not given:
+            return Score(None, 0)
+        if _spelling(given) == _spelling(right):
+            return Score(_spelling(given), 1)
+        same = latex.is_equivalent(right, given)
+        why = "math-verify could not read it, or not within its limits" if same is None else None
+        return Score(_spelling(given), bool(same), explanation=why)
