@@ -41,7 +41,9 @@ def sampling(scores: Sequence[StoredScore]) -> Sampling | None:
     for k in sorted({most, *(2**power for power in range(most.bit_length()))}):
         # Leaving out the questions that have too few replies would change what is measured.
         if all(len(draws) >= k for draws in prompts.values()):
-            pass_at[str(k)] = mean_of(Mark(key, _chance_of_a_pass(draws, k)) for key, draws in prompts.items())
+            chances = [Mark(key, _chance_of_a_pass(draws, k)) for key, draws in prompts.items()]
+            pass_at[str(k)] = mean_of(chances, of_draws=True)
     has_answers = all(row.prediction is not None for row in scores if row.extracted)  # not under --store-text none
-    majority = mean_of(Mark(key, _vote(draws)) for key, draws in prompts.items()) if has_answers else None
+    votes = [Mark(key, _vote(draws)) for key, draws in prompts.items()]
+    majority = mean_of(votes, of_draws=True) if has_answers else None
     return Sampling(len(set(map(question_of, prompts))), most, pass_at, majority)

@@ -11,9 +11,9 @@ USUAL_RUBRIC = (
     "The reply passes if it is right and answers what was asked. Where there is a reference answer, the reply must "
     "agree with it in substance, though its words may differ."
 )
-_PASSING, _FAILING = ("pass", "passed", "correct", "yes"), ("fail", "failed", "incorrect", "no")
+_PASSING = ("pass", "passed", "correct", "yes")
 _NUMBER = r"\d{1,6}(?:\.\d{1,6})?"
-_GRADE = rf"({'|'.join(_PASSING + _FAILING)}|({_NUMBER}) *(?:/|out of) *({_NUMBER}))"
+_GRADE = rf"({'|'.join(_PASSING)}|fail|failed|incorrect|no(?! \w)|({_NUMBER}) *(?:/|out of) *({_NUMBER}))"
 _AROUND = r"""[\s*_`"'\[\]]{0,8}"""
 _UNDECIDED = r"(?![\w/-]|\.\d|\W{0,4} (?:or|verdict)\b)"  # as in a copy of the instruction, "PASS or FAIL"
 

@@ -60,7 +60,7 @@ class _Declared(columns.FromRows):
                 values[name] = "" if is_blank(value) else text_of(value)
         for name, value in values.items():
             if value != str(row.prompt()).strip():
-                fields.pop(columns.key_of(name), None)
+                fields[columns.key_of(name)] = None
         for name in fields:
             if any(fnmatchcase(name, columns.key_of(pattern)) for pattern in self.declaration.unused_columns):
                 fields.get(name)  # the reader names only the fields that nothing has read

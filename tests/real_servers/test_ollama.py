@@ -72,3 +72,14 @@ def test_check_fails_context(ollama):
     (found,) = evalkit.check(url=ollama, model="smol", only="context", context_tokens=1000)
     assert (found.result, "read only" in found.evidence) == ("fail", True)
     assert evalkit.show()[0].versions["server"]
+
+
+def test_needle_shows_where_the_prompt_is_cut(ollama, smol):
+    lengths = {"input_tokens": [CONTEXT // 2, CONTEXT * 2], "depths": [0, 100], "trials": 3, "max_tokens": 24}
+    (made,) = evalkit.evaluate(url=ollama, model="smol", tokenizer_path=smol, task="needle", **lengths)
+    found = {subset.name: subset.correct for subset in made.accuracy.by_subset}
+    assert found["128 tokens @ depth 0%"] > 0
+    assert found["512 tokens @ depth 0%"] == 0
+    assert found["512 tokens @ depth 100%"] > 0
+    assert [row["prompt_tokens"] for row in stored()[:6]] == [128] * 6
+    assert made.warns("prompt_truncated")

@@ -42,7 +42,7 @@ def write_rows(rows, name="rows.jsonl"):
 
 
 def exam(*, chat=True, **options):
-    config = build_config(own_options(options, EvalSettings, _note), Redactor(), EvalSettings)
+    config = build_config(own_options(options, EvalSettings, _note), Redactor(), EvalSettings).by_task[0]
     made = SampleSet(config.task, config.settings, _counter(config.settings, chat), _note)
     EvalWorkload(made, config.settings.lengths[0]).first()
     return made
