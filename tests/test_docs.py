@@ -97,6 +97,15 @@ def test_the_plugin_examples_work(server, tmp_path):
     runpy.run_path("mine.py")["test_ollama"]()
 
 
+def test_the_examples_of_a_task_file_and_a_scorer_work(serve):
+    Path("mine.py").write_text("\n".join(blocks("docs/plugins.md", "python")))
+    Path("capitals.toml").write_text(blocks("docs/tasks.md", "toml")[0].replace('"exact"', '"exact", "brief"'))
+    Path("capitals.csv").write_text("country,capital,continent\nPeru,Lima,America\n")
+    (made,) = evalkit.evaluate(url=serve(says("It is Lima.")).url, task="capitals.toml", plugin="mine.py")
+    assert made.accuracy.score == 1
+    assert {name: mean.score for name, mean in made.accuracy.other_scores.items()} == {"exact": 0, "brief": 1}
+
+
 def test_the_plugin_example_of_traffic_works(serve, perf):
     caller = ToolCaller(rounds=2)
     server = serve(lambda seen: caller(seen) if "tools" in seen.body else says("Hello."))
