@@ -62,7 +62,10 @@ def python():
         for word in module.__all__:
             name, value = f"{package}.{word}", getattr(module, word)
             yield name
-            yield from _class(name, value) if inspect.isclass(value) else _signature(name, value)
+            if inspect.isclass(value):
+                yield from _class(name, value)
+            elif inspect.isfunction(value):  # and not a type's alias
+                yield from _signature(name, value)
 
 
 def flags():
