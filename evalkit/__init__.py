@@ -17,11 +17,12 @@ __all__ = [
     "open_results",
     "perf",
     "show",
+    "tune",
 ]
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .api import Results, Run, Runs, ab, check, check_api, evaluate, fidelity, open_results, perf, show
+    from .api import Results, Run, Runs, ab, check, check_api, evaluate, fidelity, open_results, perf, show, tune
 else:
 
     def __getattr__(name):

@@ -6,7 +6,8 @@ import html
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote, unquote_plus
 
@@ -31,7 +32,7 @@ _ASSIGNMENT = re.compile(
 )
 _USER_INFO = re.compile(r"(?:(?<=://)|^(?![a-zA-Z]+://))([^/?#]*)@")
 _QUERY_VALUE = re.compile(r"([?&#](?:[^=&#]*=)?)([^&#]*)")
-_VERSION_QUERY = re.compile(r"[?&]api-version=(\d{4}-\d\d-\d\d(-preview)?|v\d+|preview)")
+_PUBLIC_QUERY = re.compile(r"[?&]api-version=(\d{4}-\d\d-\d\d(-preview)?|v\d+|preview)|#gpu=\d{1,2}(,\d{1,2})*")
 
 
 def _looks_secret(name: str) -> bool:
@@ -121,7 +122,7 @@ class Redactor:
             return f"{user}:{MASK}@" if colon and password else f"{MASK}@"
 
         def query_value(match: re.Match[str]) -> str:
-            if _VERSION_QUERY.fullmatch(match[0]):
+            if _PUBLIC_QUERY.fullmatch(match[0]):
                 return match[0]
             for secret in {match[2], unquote(match[2]), unquote_plus(match[2])}:
                 self.add(secret)
@@ -159,6 +160,18 @@ class Redactor:
         if isinstance(value, list | tuple):
             return [self.assignments(item) for item in value]
         return _without_assignments(value, self.add) if isinstance(value, str) else value
+
+    def command(self, words: Sequence[str]) -> list[str]:
+        """Learn the secrets among another program's arguments, and return those without them."""
+        for flag, value in pairwise(words):
+            if (
+                flag.startswith("-")
+                and "=" not in flag
+                and _looks_secret(flag.strip("-"))
+                and not re.match(r"[-{]", value)
+            ):
+                self.add(value)
+        return [MASK if word in self._short else self.fields(self.assignments(word)) for word in words]
 
     def knowing(self, header_values: Iterable[str]) -> "Redactor":
         """A copy for one request's own headers. A trace has too many for one redactor to learn them all."""

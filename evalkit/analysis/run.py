@@ -191,6 +191,23 @@ class Precision(JsonStruct, frozen=True):
     intervals: dict[str, Interval]
 
 
+class Gpu(JsonStruct, frozen=True):
+    """Of all the GPUs on the DCGM pages together."""
+
+    count: int
+    watts: float | None
+    joules_per_token: float | None  # for each output token, idle power included
+    memory: int | None  # bytes, at the peak
+    note: str | None  # a reason to doubt the power
+
+
+class Speculation(JsonStruct, frozen=True):
+    """Speculative decoding, by the server's metrics."""
+
+    acceptance: float | None  # the fraction of drafted tokens
+    tokens_per_step: float | None  # with the one that the model adds to each draft
+
+
 class ClassResult(JsonStruct, frozen=True):
     """The requests of one class of traffic."""
 
@@ -271,6 +288,8 @@ class Run(JsonStruct, frozen=True):
     speed: float | None = None  # of a trace
     precision: Precision | None = None
     isolation: Isolation | None = None
+    gpu: Gpu | None = None
+    speculation: Speculation | None = None
     versions: dict[str, Any] = {}  # of evalkit, of Python, and of the server if it tells
     machine: dict[str, Any] = {}  # that sent the load
 

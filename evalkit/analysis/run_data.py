@@ -1,14 +1,17 @@
 """A run's summary together with what it was computed from, for comparisons and charts."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import msgspec
 
+from ..store.rows import ServerSampleRow, StallRow
 from .accuracy import Scores
 from .rows import Rows
 from .run import SUMMARIZED, Run, Throughput
+from .windows import Windows, windows
 
 _NO_THROUGHPUT = Throughput(None, None, None, None, None)
 
@@ -20,6 +23,12 @@ class RunData:
     config: Mapping[str, Any]
     scores: Scores = ()
     former_workload_hash: str | None = None  # None in a run of format 1, whose own hash is of that kind
+    stalls: Sequence[StallRow] = ()
+    samples: Sequence[ServerSampleRow] = ()
+
+    @cached_property
+    def windows(self) -> Windows | None:
+        return windows(self.rows, self.samples)
 
     def of_class(self, name: str) -> "RunData":
         """As a run of that class alone. Its throughput only follows the run's, so it has none."""

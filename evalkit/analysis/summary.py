@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from ..store.rows import MetricRow, RunRow, ServerSampleRow, StallRow
-from . import groups, intervals, totals, warnings
+from . import energy, groups, intervals, totals, warnings
 from .accuracy import Scores, accuracy
 from .attainment import all_of, goodput, judge
 from .conversations import has_conversations
@@ -25,7 +25,7 @@ from .run import (
     ToolCalls,
     rate_unit,
 )
-from .server_metrics import cache_hit_fraction, server_metrics
+from .server_metrics import cache_hit_fraction, server_metrics, speculation
 from .slo import Slo
 from .steady import steady_weights
 from .values import Floats
@@ -114,6 +114,7 @@ def summarize(
     slo, within_slo = _verdict(run, rows, classes, unsent, seconds)
     plain: dict[str, Any] = {name: getattr(run, name) for name in _FROM_ROW}
     plain |= {metric.name: totals.statistics(ok.values(metric.name)) for metric in SUMMARIZED}
+    throughput = totals.throughput(ok, np.ones(len(ok)), seconds)
     summary = Run(
         **plain,
         tags=run.tags or {},
@@ -123,7 +124,7 @@ def summarize(
         unsent_requests=unsent,
         achieved_rate=len(starts) / config["duration"] if unsent else achieved,
         peak_in_flight=peak_in_flight(rows),
-        throughput=totals.throughput(ok, np.ones(len(ok)), seconds),
+        throughput=throughput,
         steady_throughput=steady,
         goodput=within_slo,
         slo=slo,
@@ -146,6 +147,8 @@ def summarize(
         by_class=classes,
         speed=config["speed"] if isinstance(config.get("speed"), int | float) else None,
         isolation=totals.isolation(rows),
+        gpu=energy.gpu(samples, sampled, measured, throughput.output_tokens),
+        speculation=speculation(sampled),
         versions=run.versions or {},
         machine=run.machine or {},
     )

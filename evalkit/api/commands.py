@@ -15,7 +15,6 @@ from ..config.build import Config, S, build_config
 from ..config.check import build_check
 from ..config.fidelity import build_fidelity
 from ..config.layers import with_file
-from ..config.results import database_path
 from ..config.settings import EvalSettings, PerfSettings
 from ..errors import EvalkitError
 from ..evaluation.command import run_eval
@@ -25,10 +24,11 @@ from ..redact import Redactor
 from ..report.terminal import Terminal
 from ..results.results import Results
 from ..results.runs import Runs, require_judged
-from ..results.selection import Finder
 from ..run.ab import run_ab
 from ..run.attempts import noted_if_refused
 from ..run.perf import run_perf
+from ..tuning.command import run_tune
+from ..tuning.plan import build_plan
 
 _SAVED = "The runs so far are saved; evalkit.show() returns them."
 
@@ -48,6 +48,18 @@ def evaluate(**options: Any) -> Runs:
     return _run(
         EvalSettings, earlier.options() if earlier else options, partial(run_eval, earlier=earlier), new=not earlier
     )
+
+
+def tune(file: str | os.PathLike[str] | None = None, *, resume: str | bool = False, **options: Any) -> Runs:
+    """Try each setting of a grid. The keywords are the keys of the file, and go over it; read `tune.best`."""
+    redactor = Redactor()
+    terminal = Terminal(redactor)
+    with _redacted_errors(redactor):
+        plan = build_plan({"config": file} | options, redactor, terminal.note)
+        runs = run_tune(plan, terminal, "latest" if resume is True else resume or None)
+    if runs.interrupted:
+        raise KeyboardInterrupt(_SAVED)
+    return runs
 
 
 def ab(url_a: str, url_b: str, **options: Any) -> Comparison:
@@ -117,9 +129,16 @@ def _run(
     return runs
 
 
-def show(run: str | int = "latest", *, db: str | os.PathLike[str] | None = None) -> Runs:
+def show(
+    run: str | int = "latest",
+    *,
+    db: str | os.PathLike[str] | None = None,
+    gpus: int | None = None,
+    gpu_hour_cost: float | None = None,
+    expected_rate: float | None = None,
+) -> Runs:
     """The results of a stored run, by its id, or of the latest invocation with that name."""
-    return Finder(database_path(db)).select(run).runs()
+    return Results(db).show(run, gpus=gpus, gpu_hour_cost=gpu_hour_cost, expected_rate=expected_rate)
 
 
 def open_results(path: str | os.PathLike[str] | None = None) -> Results:

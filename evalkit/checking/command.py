@@ -59,6 +59,7 @@ def run_checks(config: CheckConfig, terminal: Terminal) -> Checked:
         try:
             results = list(_results(config, endpoint, terminal))
             run.status = "complete"
+            store.set_findings(invocation_id, {"checks": [result.to_dict() for result in results]})
         finally:
             writer.close()
             finish_run(store, run, terminal.note)
@@ -96,5 +97,5 @@ def _checked(name: str, check: Check, endpoint: StoredEndpoint, terminal: Termin
     except Exception as error:
         raise EvalkitError(f"The check {name} is broken: {explain(error)}. Fix it, or give --skip {name}.") from error
     finally:
-        terminal.draw("")
+        terminal.draw()
     return CheckResult(name, finding.result, terminal.redactor.error(finding.evidence), endpoint.sent - before)

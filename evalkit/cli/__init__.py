@@ -12,6 +12,7 @@ from ..version import VERSION
 COMMANDS = {
     "perf": "Load-test a server, and store every request",
     "eval": "Score a server's answers, at any load",
+    "tune": "Find the server settings that serve the most within an SLO",
     "ab": "Compare two servers in alternating blocks, so that drift cancels",
     "fidelity": "Say whether a server is still the same model",
     "check": "Say whether an endpoint behaves as it should",

@@ -79,11 +79,18 @@ def describe(option: Option) -> str:
     return f"{option.help} Default: {text.removesuffix('.')}.".strip()
 
 
+class _ExtendOrBare(argparse.Action):
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, flag: str | None = None) -> None:
+        setattr(namespace, self.dest, [*(getattr(namespace, self.dest) or ()), *(values or [self.const])])
+
+
 def _shape(option: Option) -> dict[str, Any]:
     if option.kind is bool:
         plain = option.name.startswith("no_") or option.default is False
         return {"action": "store_true" if plain else argparse.BooleanOptionalAction}
     metavar = option.metavar or "|".join(option.choices) or {int: "N", float: "X"}.get(option.kind, "VALUE")
+    if option.bare and option.many:
+        return {"metavar": metavar, "nargs": "*", "const": option.bare, "action": _ExtendOrBare}
     if option.bare:
         return {"metavar": metavar, "nargs": "?", "const": option.bare}
     return {"metavar": metavar} | ({"nargs": "+", "action": "extend"} if option.many else {})

@@ -48,4 +48,6 @@ def run(words: Sequence[str], terminal: Terminal) -> int:
 
     from ..evaluation.command import run_eval
 
-    return measuring.conclude(lambda: run_eval(config, terminal, earlier), terminal, json_path)
+    return measuring.conclude(
+        lambda: run_eval(config, terminal, earlier), terminal, json_path, config.settings.all_percentiles
+    )

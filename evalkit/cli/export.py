@@ -29,7 +29,9 @@ class _Flags(Options):
         metavar="FILE",
         short="-o",
     )
-    table: Literal["runs", "requests", "scores"] = option("runs", "A row for each run, request or scored sample.")
+    table: Literal["runs", "requests", "scores", "windows"] = option(
+        "runs", "A row for each run, request, scored sample or window of time."
+    )
     format: Literal["csv", "jsonl", "parquet"] | None = option(None, "Default: by the file's extension.")
 
 
@@ -83,7 +85,7 @@ def _copy(selections: Sequence["Selection"], flags: _Flags, terminal: Terminal) 
 
     if flags.table != "runs":
         raise EvalkitError("A database gets whole runs. Leave out --table.")
-    for doubt in filter(None, (selection.superseded() for selection in selections)):
+    if doubt := next(filter(None, (selection.superseded() for selection in selections)), None):
         raise EvalkitError(doubt)  # a gate elsewhere would take the older runs for the new ones
     location = database_path(flags.output)
     for store, rows in _by_store(selections):
@@ -104,13 +106,16 @@ def _write(selections: Sequence["Selection"], flags: _Flags, terminal: Terminal)
     if flags.table == "runs":
         rows = [export.run_row(run) for store, own in _by_store(selections) for run in summaries_of(store, own)]
         columns = list(rows[0])
+    elif flags.table == "windows":
+        rows = export.window_rows((store, run.id) for store, own in _by_store(selections) for run in own)
+        columns = list(rows[0]) if rows else ["run_id"]
     else:
         read = export.request_rows if flags.table == "requests" else export.score_rows
         rows = (row for store, own in _by_store(selections) for row in read(store, [run.id for run in own]))
         columns = list(export.REQUEST_TYPES) if flags.table == "requests" else export.SCORE_COLUMNS
     rows = map(terminal.redactor.strings, rows)
     if output == "-":
-        if flags.table != "runs" and kind == "csv" and sys.stdout.isatty():
+        if flags.table in ("requests", "scores") and kind == "csv" and sys.stdout.isatty():
             raise EvalkitError("Prompts and outputs may hold control codes. Name a file with --output.")
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(encoding="utf-8")  # as in a file, whatever the console's own encoding

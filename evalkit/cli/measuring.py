@@ -62,19 +62,21 @@ def configure(given: dict[str, Any], terminal: Terminal, kind: type[S]) -> tuple
     return config, json_path
 
 
-def conclude(measure: Callable[[], "Runs"], terminal: Terminal, json_path: str | None) -> int:
+def conclude(
+    measure: Callable[[], "Runs"], terminal: Terminal, json_path: str | None, all_percentiles: bool = False
+) -> int:
     """Measure, show the results, and return the exit status."""
-    from ..report import tables
+    from ..results.console import as_text
     from ..results.runs import require_judged
 
     with redirect_stdout(sys.stderr):
         runs = measure()
-    if runs or runs.plan:
+    if runs or runs.plan or runs.tune:
         say = terminal.message if json_path == "-" else terminal.result
-        say(tables.plan(runs.plan) if runs.plan else tables.summary(runs, runs.search, runs.under_load))
+        say(as_text(runs, all_percentiles))
     if json_path:
         write_json(runs.to_dict(), json_path)
-    if not runs.interrupted:
+    if not (runs.interrupted or runs.tune):
         require_judged(runs)
     return trouble(runs, terminal)
 

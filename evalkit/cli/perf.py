@@ -49,4 +49,4 @@ def run(words: Sequence[str], terminal: Terminal) -> int:
 
     from ..run.perf import run_perf
 
-    return measuring.conclude(lambda: run_perf(config, terminal), terminal, json_path)
+    return measuring.conclude(lambda: run_perf(config, terminal), terminal, json_path, config.settings.all_percentiles)

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from ..config.results import database_path
+from ..config.results import ResultSettings, database_path
+from ..config.sizing import SizingSettings
 from ..errors import EvalkitError
 from ..files.output import check_writable
 from ..report.terminal import Terminal
@@ -14,6 +15,7 @@ def parser() -> Parser:
     made.add_argument("run", nargs="?", default="latest", metavar="RUN", help=f"{RUNS_HELP} Default: latest.")
     made.add_argument("--config", action="store_true", help="Print a file for --config of perf or eval instead.")
     made.add_argument("--wrong", action="store_true", help="List an eval's misses, with their prompts and replies.")
+    made.add_options([ResultSettings.declared()["all_percentiles"], *SizingSettings.declared().values()], "options")
     made.add_json()
     made.add_db()
     return made
@@ -23,8 +25,8 @@ def run(words: Sequence[str], terminal: Terminal) -> int:
     given = parser().read(words)
     check_writable(given["json"])
 
-    from ..report import scores, tables
-    from ..results import export
+    from ..report import scores
+    from ..results import console, export
     from ..results.selection import Finder
 
     chosen = Finder(database_path(given["db"]), terminal.note).select(given["run"])
@@ -33,8 +35,8 @@ def run(words: Sequence[str], terminal: Terminal) -> int:
     if given["config"]:
         write_json(chosen.config(), given["json"] or "-")
         return 0
-    runs = chosen.runs()
-    text, document = tables.summary(runs, runs.search, runs.under_load), runs.to_dict()
+    runs = chosen.runs(given)
+    text, document = console.as_text(runs, given["all_percentiles"]), runs.to_dict()
     if given["wrong"]:
         if not any(run.accuracy for run in runs):
             raise EvalkitError(f"Run {runs[0].id} is not an eval, so it has no misses. Leave out --wrong.")

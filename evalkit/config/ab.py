@@ -11,6 +11,7 @@ from .gate import Criteria, GateSettings
 from .load import USUAL_MAX_DURATION
 from .settings import PerfSettings
 from .sides import side_configs
+from .sizing import SizingSettings
 
 # These choose a server or the size of a run, which `ab` does itself.
 _NOT_FOR_AB = ("url", "port", "repeat", "search", "sweep", "max_level", "ramp_up", "precision")
@@ -27,6 +28,8 @@ class AbConfig(NamedTuple):
 def build_ab(urls: tuple[str, str], values: Mapping[str, Any], redactor: Redactor) -> AbConfig:
     if refused := [name for name in _NOT_FOR_AB if name in values]:
         raise EvalkitError(f"ab has its two URLs, and sizes its blocks by itself. Leave out {flag_of(refused[0])}.")
+    if sized := [name for name in SizingSettings.declared() if name in values]:
+        raise EvalkitError(f"ab compares two servers, and sizes neither. Give {flag_of(sized[0])} to `evalkit perf`.")
     if values.get("fail_on_slo"):
         raise EvalkitError("The blocks of ab are too short to vouch for an SLO. Give --fail-on-slo to `evalkit perf`.")
     gate, taken, seconds = GateSettings.build(values), {*GateSettings.declared(), "max_duration"}, _seconds(values)

@@ -42,13 +42,13 @@ def declared(plugin_files: Any = ()) -> dict[str, Option]:
 
 def build_check(values: Mapping[str, Any], redactor: Redactor) -> CheckConfig:
     known = declared(values.get("plugin"))
-    for name in values.keys() - known.keys():
+    if name := min(values.keys() - known.keys(), default=None):
         raise EvalkitError(f"check has no option {flag_of(name)}.{suggest(flag_of(name), map(flag_of, known))}")
     if len(known["url"].convert(values.get("url", ()))) != 1:
         raise EvalkitError("check takes one --url.")
     settings, names = CheckSettings.build(values), registry.names("check")
     only, skip = ([name for word in words for name in word.split(",")] for words in (settings.only, settings.skip))
-    for name in {*only, *skip} - set(names):
+    if name := min({*only, *skip} - set(names), default=None):
         raise EvalkitError(f"There is no check {name}.{suggest(name, names)} Choose from: {', '.join(names)}.")
     checks = {name: registry.find("check", name).build(values) for name in only or names if name not in skip}
     if not checks:

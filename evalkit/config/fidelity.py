@@ -54,7 +54,7 @@ class FidelityConfig(NamedTuple):
 
 
 def build_fidelity(words: Sequence[str], values: Mapping[str, Any], redactor: Redactor) -> FidelityConfig:
-    for name in values.keys() - declared().keys():
+    if name := min(values.keys() - declared().keys(), default=None):
         raise EvalkitError(f"fidelity has no option {flag_of(name)}.{suggest(flag_of(name), map(flag_of, declared()))}")
     own = _USUAL | {name: value for name, value in values.items() if name != "max_kl"}
     own["dataset"] = "line_by_line" if "dataset_path" in values else "varied"

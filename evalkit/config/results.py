@@ -44,11 +44,12 @@ class ResultSettings(Options):
     store_text: Literal["head", "full", "none"] = _results(
         "head", "How much of prompts and outputs to keep; head is 2,000 characters.", roles=("incidental",)
     )
-    server_metrics: str | None = _results(
-        None,
-        "Sample the server's Prometheus page; without a URL, its /metrics.",
+    server_metrics: tuple[str, ...] = _results(
+        (),
+        "Sample Prometheus pages, of the server or of DCGM. Without a URL, or as auto, the server's /metrics.",
         metavar="URL",
         bare="auto",
+        widened=True,
         roles=("resumable", "address"),
     )
     visualizer: tuple[str, ...] = _results(
@@ -62,6 +63,9 @@ class ResultSettings(Options):
     )
     dry_run: bool = _results(
         False, "Show the plan, the first request and the tokens to spend. Send nothing.", roles=("resumable",)
+    )
+    all_percentiles: bool = _results(
+        False, "Show every percentile that the JSON has.", roles=("resumable", "incidental", "local", "yields")
     )
     quiet: bool = _results(False, "Show no progress.", roles=("resumable", "incidental"))
 

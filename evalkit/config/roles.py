@@ -7,11 +7,12 @@ from typing import Any
 from ..plugin import registry
 from ..plugin.options import Option, Role
 from .settings import EvalSettings, PerfSettings
+from .tuning import TuneSettings
 
 
 @cache
 def _core() -> dict[str, Option]:
-    return PerfSettings.declared() | EvalSettings.declared()
+    return TuneSettings.declared() | PerfSettings.declared() | EvalSettings.declared()
 
 
 @cache

@@ -8,10 +8,23 @@ from ..plugin.options import Option, option
 from .judge import JudgeSettings
 from .load import LoadSettings, PerfLoadSettings
 from .results import ResultSettings
+from .sizing import SizingSettings
 from .target import TargetSettings
 from .workload import DatasetSettings, DataSettings, TaskSettings
 
-_HELP_ORDER = ("task", "judge", "target", "load", "prompts", "conversations", "SLOs", "results", "network", "client")
+_HELP_ORDER = (
+    "task",
+    "judge",
+    "target",
+    "load",
+    "prompts",
+    "conversations",
+    "SLOs",
+    "sizing",
+    "results",
+    "network",
+    "client",
+)
 _REWORDED = {
     "output_tokens": "The same as --max-tokens, but a list is a sweep.",
     "max_tokens": "The output cap. Default: 2048.",
@@ -21,7 +34,7 @@ _REWORDED = {
 }
 
 
-class Settings(ResultSettings, DataSettings, LoadSettings, TargetSettings):
+class Settings(ResultSettings, SizingSettings, DataSettings, LoadSettings, TargetSettings):
     """What both commands have."""
 
     command: ClassVar[str]

@@ -14,7 +14,7 @@ _PROMPT_FIELDS = ("messages", "system", "prompt", "input", "instructions")  # of
 def redact_option(option: Option, value: Any, redactor: Redactor) -> Any:
     """The redactor also learns the secrets in it."""
     if "address" in option.roles:
-        return [redactor.url(url) for url in value] if option.many else redactor.url(value)
+        return redactor.url(value) if isinstance(value, str) else [redactor.url(url) for url in value]
     if option.secret:
         return redactor.fields(value, secret=True)
     if "verbatim" in option.roles:

@@ -30,6 +30,8 @@ def unknown_option(
         return EvalkitError(f"{given} is an option of `evalkit perf`, not of eval.{instead}")
     if name not in settings.declared() and name in EvalSettings.declared():
         return EvalkitError(f"{given} is an option of `evalkit eval`, not of perf.")
+    if name in ("command", "grid"):
+        return EvalkitError(f"{given} belongs to a tuning. Only `evalkit tune FILE` starts a file's command.")
     for kind in registry.KINDS:
         for plugin in registry.names(kind, built_in_only=True):
             if name not in declared and name in registry.find(kind, plugin).declared():

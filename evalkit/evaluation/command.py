@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 
 from ..config.build import Config
@@ -64,6 +65,21 @@ def run_eval(config: Config[EvalSettings], terminal: Terminal, earlier: Earlier 
                 else:
                     planner = each_step([own.step for own in planned], settings.repeat)
             return carry_out(runner, _then_judged(planner, runner, judges), model, settings.min_score)
+
+
+def check_samples(config: Config[EvalSettings], note: Note) -> None:
+    """Reads every task's data, and asks no server."""
+    dry = [replace(own, settings=replace(own.settings, dry_run=True)) for own in config.by_task]
+    _planned(gradings_of(replace(dry[0], tasks=dry), None), TargetServer(dry[0].settings, config.api, config.key), note)
+
+
+def eval_planner(config: Config[EvalSettings], runner: Runner) -> Planner[None]:
+    """An eval within another command, on a server that is running."""
+    note = runner.terminal.note
+    gradings = gradings_of(config, note)
+    planned = _planned(gradings, TargetServer(config.settings, config.api, config.key), note)
+    judges = {grading.name: grading.judge for grading in gradings if grading.judge}
+    return _then_judged(each_step([own.step for own in planned], config.settings.repeat), runner, judges)
 
 
 def _workloads(config: Config[EvalSettings], note: Note, counter: TokenCounter) -> tuple[Inputs, list[EvalWorkload]]:

@@ -33,7 +33,7 @@ def judge_run(
                 terminal.draw(f"{done:,} of {len(waiting):,} judged")
     except JudgeError as error:
         terminal.message(f"The judge stopped answering: {error}")
-    terminal.draw("")
+    terminal.draw()
     store_summary(store, run_id)
 
 

@@ -9,7 +9,7 @@ import msgspec
 
 from ..analysis.fidelity import Fidelity, fidelity, worst_of
 from ..config.fidelity import FidelityConfig, is_url
-from ..config.results import database_path
+from ..config.results import database_path, local_database
 from ..errors import EvalkitError
 from ..files.output import clear_junit
 from ..load.schedule import Load
@@ -63,6 +63,9 @@ def run_fidelity(config: FidelityConfig, terminal: Terminal) -> FidelityResult:
             runs = carry_out(runner, measuring.plan(), measuring.model, own_junit=True)
         stored = list(measuring.sides)
     found = None if runs.interrupted or runs.problems else _compared([side for side in stored if side], config)
+    if found and runs:
+        with Store(local_database(settings.db), create=True) as store:
+            store.set_findings(runs[0].invocation_id, {"fidelity": found.to_dict()})
     if settings.junit:
         cases = (
             [junit.Case("fidelity", "could be measured", "failure", " ".join(runs.problems))] if runs.problems else []
@@ -72,6 +75,16 @@ def run_fidelity(config: FidelityConfig, terminal: Terminal) -> FidelityResult:
             cases.append(junit.Case("fidelity", f"concurrency {level.concurrency}", outcome, level.message))
         junit.write(settings.junit, "evalkit fidelity", cases, terminal.redactor)
     return FidelityResult(found, runs)
+
+
+def hold_against(
+    reference: int | None, config: FidelityConfig, store: Store, note: Callable[[str], None]
+) -> Planner[Fidelity | None]:
+    """Within another command. The last side is a server, and without a `reference` it is recorded as one."""
+    stored = [_Recorded(store, store.runs(reference)), None] if reference else [None]
+    measuring = _Measuring(config, stored, store, note)
+    yield from measuring.plan()
+    return _compared(measuring.sides, config)
 
 
 def _stored(finder: Finder, word: str, place: int) -> _Recorded:

@@ -46,6 +46,7 @@ class Begin(_Message):
     stagger: int  # output events of the first request, over which the other streams start
     retries: int
     built_up: float  # from then on, the later turns of warm-up conversations are measured
+    pulses: bool = False  # somebody is watching
 
 
 class Job(_Message):
@@ -99,6 +100,17 @@ class Stall(_Message):
     seconds: float
 
 
+class Pulse(_Message):
+    """What arrived in the last `seconds`, on streams that have ended or not."""
+
+    seconds: float
+    in_flight: int
+    events: int
+    ttfts: list[float]
+    gaps: list[float]  # an even sample of them
+    longest_gap: float | None
+
+
 class Expired(_Message):
     """Sending is over, and nothing is in flight."""
 
@@ -112,7 +124,7 @@ class Crashed(_Message):
 
 
 Order = Ping | Begin | Job | Connect | Go | Drain | Stop
-Report = Ready | Started | Record | Stall | Expired | Stopped | Crashed
+Report = Ready | Started | Record | Stall | Pulse | Expired | Stopped | Crashed
 
 _encode = msgspec.msgpack.Encoder().encode
 

@@ -9,6 +9,7 @@ from ..plugin import Api
 from .dialogue import Dialogue
 from .exchange import Exchange
 from .messages import Begin, Expired, Job, Report, Stall, Started, Stopped
+from .pulses import Pulses
 from .record import Record
 from .transports import Transport
 from .transports.reader import Reader
@@ -44,6 +45,7 @@ class Pacer:
         self._deadline = float("inf")
         self._running = self._expired = self._overtime = False
         self._wake: asyncio.Handle | None = None
+        self._pulses = Pulses(tell) if plan.pulses else None
 
     def add(self, job: Job) -> None:
         self._jobs.append(job)
@@ -85,6 +87,8 @@ class Pacer:
         if self._unopened:
             self._open_slots(max(0.0, now - self._origin))
             self._send_due()
+        if self._pulses:
+            self._pulses.beat(now - self._origin)
         if now - self._origin < self._deadline:
             return
         if not self._overtime:
@@ -160,6 +164,8 @@ class Pacer:
         exchange = Exchange(self._api, self._plan.network, dialogue.request, record, self._origin, self._finished)
         self._flying[exchange] = dialogue
         self._pilot = self._pilot or exchange
+        if self._pulses:
+            self._pulses.began(exchange)
         exchange.start(self._transports[job.replica])
         if dialogue.abandon_after is not None:
             exchange.abandon_in(dialogue.abandon_after)
@@ -185,3 +191,5 @@ class Pacer:
             refused = record.failure is not None and record.failure.kind == "connect"
             self._free.append(exchange.freed + (_AFTER_REFUSAL if refused else 0.0))
             self._send_due()
+        if self._pulses:  # last, since the next request must not wait for it
+            self._pulses.ended(exchange)

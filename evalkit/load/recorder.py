@@ -273,6 +273,10 @@ class Recorder:
             size += max(len(choice.ids), len(choice.times)) + sum(len(piece) for group in groups for piece in group)
         return size
 
+    def output_times(self) -> "dict[int, array[float]]":
+        """Of each choice's output events so far."""
+        return {index: choice.times for index, choice in self._choices.items()}
+
     def last_output(self) -> float:
         """When the latest output came, or 0."""
         return max((choice.times[-1] for choice in self._choices.values() if choice.times), default=0.0)

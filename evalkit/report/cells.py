@@ -3,6 +3,7 @@
 import unicodedata
 from collections.abc import Sequence
 
+from ..analysis.run import Run
 from . import terminal
 
 
@@ -24,6 +25,12 @@ def percent(fraction: float | None) -> str:
     if fraction is None:
         return "-"
     return f"{min(max(fraction, 0.001), 0.999) * 100 if 1e-9 < fraction < 1 - 1e-9 else fraction * 100:.1f}"
+
+
+def clock(seconds: float) -> str:
+    """A length of time, such as 0:07 or 1:02:03."""
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}" if minutes >= 60 else f"{minutes}:{rest:02}"
 
 
 def _width(text: str) -> int:
@@ -50,6 +57,26 @@ def grid(rows: Sequence[Sequence[str]], left: Sequence[int] = (0,)) -> list[str]
         return cell + space if index in left else space + cell
 
     return [gap.join(pad(index, cell) for index, cell in enumerate(row)).rstrip() for row in rows]
+
+
+def without_blanks(rows: list[list[str]]) -> list[list[str]]:
+    """A table with two rows of heading, without the columns in which nothing was measured."""
+    columns = [column for column in zip(*rows, strict=True) if set(column[2:]) != {"-"}]
+    return [list(row) for row in zip(*columns, strict=True)]
+
+
+def load_cell(concurrency: int | None, rate: float | None, unit: str = "") -> str:
+    if rate is None:
+        return str(concurrency or "-")
+    return f"{rate:g}{unit}<={concurrency}" if concurrency else f"{rate:g}{unit}"
+
+
+def work(run: Run) -> float:
+    return run.throughput.inputs or run.throughput.output_tokens or 0.0
+
+
+def work_unit(run: Run) -> str:
+    return "output tokens/s" if run.generates else "inputs/s"
 
 
 def plural(amount: int, noun: str) -> str:

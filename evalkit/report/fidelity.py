@@ -27,28 +27,42 @@ def _row(level: Fidelity) -> list[str]:
     ]
 
 
-def _side_by_side(found: Divergence) -> list[str]:
+def side_by_side(found: Divergence) -> list[list[str]]:
     rows = [["Reference", "%", "Candidate", "%"]]
     for pair in zip_longest(found.reference, found.candidate):
         rows.append(
             [cell for own in pair for cell in ([clip(_quoted(own[0]), 24), percent(own[1])] if own else ["", ""])]
         )
+    return rows
+
+
+def title(found: Divergence) -> str:
     place = f"after {_quoted(found.before)}" if found.position else "at its start"
-    title = f"KL {found.kl:.2g} in the reply to {_quoted(clip(found.prompt, 50))}, {place}"
-    return ["", wrap(title, "  ", ""), *(f"    {line}" for line in grid(rows, left=(0, 2)))]
+    return f"KL {found.kl:.2g} in the reply to {_quoted(clip(found.prompt, 50))}, {place}"
+
+
+def rows(found: Fidelity) -> list[list[str]]:
+    return [
+        ["Run", "Load", "KL", "95%", "Same top", "Identical", "Positions", ""],
+        ["", "", "mean", "interval", "token %", "replies", "", ""],
+        *map(_row, found.levels or [found]),
+    ]
+
+
+def method(found: Fidelity) -> str:
+    if found.scored:
+        return f"{_BOUND} Where the replies differ, the candidate scored the rest of the reference's."
+    return f"{_BOUND} Replies are compared up to the first token that differs."
 
 
 def as_text(found: Fidelity) -> str:
-    rows = [["Run", "Load", "KL", "95%", "Same top", "Identical", "Positions", ""]]
-    rows += [["", "", "mean", "interval", "token %", "replies", "", ""], *map(_row, found.levels or [found])]
-    method = "Replies are compared up to the first token that differs."
-    if found.scored:
-        method = "Where the replies differ, the candidate scored the rest of the reference's."
     lines = [
         wrap(found.message),
         "",
         f"Against run {found.reference_run}:",
-        *grid(rows, left=()),
-        wrap(f"{_BOUND} {method}"),
+        *grid(rows(found), left=()),
+        wrap(method(found)),
     ]
-    return "\n".join([*lines, *(line for own in found.worst for line in _side_by_side(own))])
+    for own in found.worst:
+        lines += ["", wrap(title(own), "  ", ""), *(f"    {line}" for line in grid(side_by_side(own), left=(0, 2)))]
+    return "\n".join(lines)

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 from xml.etree import ElementTree
 
 from ..analysis.changes import Comparison
+from ..analysis.ranking import Ranking
 from ..analysis.run import Run, Search, load_name
 from ..analysis.verdicts import checks, describe
 from ..files.output import replacing
@@ -46,6 +47,11 @@ def of_runs(runs: Sequence[Run], search: Search | None, problems: Sequence[str])
     others = [problem for problem in problems if not (failed and problem.endswith("meet its SLO."))]
     others = [problem for problem in others if problem != "No load meets the SLO."]
     yield Case("runs", "have no other problem", "failure" if others else None, " ".join(others))
+
+
+def of_tuning(ranking: Ranking) -> Iterator[Case]:
+    """Its settings are meant to differ, so only the answer counts."""
+    yield Case("tune", "a setting wins", None if ranking.winner else "failure", ranking.message)
 
 
 def write(path: str, title: str, cases: Sequence[Case], redactor: Redactor) -> None:

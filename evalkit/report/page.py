@@ -1,8 +1,7 @@
 """The HTML report: one file, with no script and nothing to fetch."""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -13,107 +12,63 @@ from markupsafe import Markup
 from ..analysis import sweeps
 from ..analysis.changes import Comparison
 from ..analysis.history import History
-from ..analysis.run import Run, Search, load_name
+from ..analysis.ranking import Ranking
+from ..analysis.run import Run, load_name
 from ..analysis.run_data import RunData
-from ..analysis.under_load import under_load
-from . import charts, history, scores, tables
+from . import answer, charts, contest, fidelity, history, ranking, scores, spikes, tables
 from . import comparison as compared
-from .cells import number
+from .group import Group
 from .terminal import harmless
 
 _MOST_DETAILED = 12  # runs that get charts of their own
 
 
-@dataclass(frozen=True)
-class Group:
-    """The runs that one word of the command line names."""
-
-    label: str
-    stored: Sequence[RunData]
-    search: Search | None
-    server: Mapping[int, charts.Series]
-
-    @property
-    def runs(self) -> list[Run]:
-        return [stored.run for stored in self.stored]
-
-
 def setting(group: Group) -> str:
     """What was measured, for a reader who did not run it."""
-    last = group.runs[-1]
-    sizes = {"in": last.prompt_tokens, "out": last.completion_tokens}
+    runs = [run for run in group.runs if run.kind == "perf"] or group.runs
+    sizes = {"in": runs[-1].prompt_tokens, "out": runs[-1].completion_tokens}
     lengths = " and ".join(f"{values.mean:,.0f} tokens {way}" for way, values in sizes.items() if values)
-    parts = [str(last.url), tables.workload(*group.runs)]
-    if len({run.dataset for run in group.runs}) > 1:
+    parts = [f"{len(group.tune.ranking)} settings" if group.tune else str(runs[-1].url), tables.workload(*runs)]
+    if len({run.dataset for run in runs}) > 1:
         return ", ".join(parts)
-    if len({run.workload_hash for run in group.runs}) > 1:
+    if len({(run.input_tokens, run.output_tokens) for run in runs}) > 1:
         parts.append("several lengths")
     elif lengths:
         parts.append(f"{lengths} on average")
     return ", ".join(parts)
 
 
-def _results_of(run: Run) -> str:
-    medians = [(name, getattr(run, name.lower())) for name in ("TTFT", "TPOT", "latency")]
-    times = ", ".join(f"{name} {number(values.p50, 1e3)} ms" for name, values in medians if values)
-    counts = f"{run.requests.failed:,} of {run.requests.sent:,} requests failed"
-    speed = f"{number(charts.work(run))} {charts.work_unit(run)}"
-    return f"{speed}, with a median {times}; {counts}." if times else f"{speed}; {counts}."
-
-
-def conclusions(group: Group) -> list[str]:
-    runs = group.runs
-    if group.search:
-        answer = [run for run in runs if run.id == group.search.best_run]
-        return [group.search.message, *(f"At that load: {_results_of(run)}" for run in answer)]
-    best, found = max(runs, key=charts.work), []
-    if effect := under_load([(stored.run, stored.scores) for stored in group.stored]):
-        found += [effect.message, *scores.load_levels(effect)]
-    for run in runs:
-        if run.accuracy:
-            words = "; ".join(filter(None, [scores.headline(run.accuracy), scores.gaps(run.accuracy)]))
-            found.append(f"On {run.dataset} at {load_name(run)}: {words}.")
-    if len({run.dataset for run in runs}) > 1:
-        return found  # the speeds of different tasks say nothing of each other
-    if len({run.step for run in runs}) == 1:
-        opening = "The best run, at" if len(runs) > 1 else "At"
-        found += [f"{opening} {load_name(best)}: {_results_of(best)}"]
-    else:
-        found += [f"Throughput is highest at {load_name(best)}: {_results_of(best)}"]
-        knees = {run.step: run for run in runs if run.id in sweeps.knees(runs)}.values()
-        for run in knees:
-            load = load_name(run)
-            found.append(
-                "That is also the knee." if run.step == best.step else f"The knee is at {load}: {_results_of(run)}"
-            )
-    if judged := [(run, run.slo) for run in runs if run.slo]:
-        missed = {run.step for run, slo in judged if not slo.passed}
-        passing = dict.fromkeys(load_name(run) for run, _ in judged if run.step not in missed)
-        found.append(f"The SLO {', '.join(judged[0][1].targets)} is met at {', '.join(passing) or 'no load'}.")
-    return found
-
-
-def _warnings(groups: Sequence[Group]) -> list[tuple[str, str]]:
+def _warnings(runs: Iterable[Run]) -> list[tuple[str, str]]:
     """One warning of each kind, with every run that has it."""
     found: dict[str, tuple[list[int], str]] = {}
-    for group in groups:
-        for run in group.runs:
-            doubts = {w.code: w.message for w in run.warnings if not (group.search and w.code == "few_samples")}
-            if run.status != "complete":
-                doubts[run.status] = run.stop_reason or "It did not run to its end."
-            for code, message in doubts.items():
-                found.setdefault(code, ([], message))[0].append(run.id)
+    for run in runs:
+        doubts = {warning.code: warning.message for warning in run.warnings}
+        if run.status != "complete":
+            doubts[run.status] = run.stop_reason or "It did not run to its end."
+        for code, message in doubts.items():
+            found.setdefault(code, ([], message))[0].append(run.id)
     return [
         (f"{code} (run {', '.join(map(str, ids))})", f"In run {ids[0]}: {message}" if len(ids) > 1 else message)
         for code, (ids, message) in found.items()
     ]
 
 
-def _detailed(groups: Sequence[Group]) -> set[int]:
-    """The runs that matter most: a search's answer and the knees, and then the latest."""
-    runs = [run for group in groups for run in group.runs]
-    marked = {i for g in groups for i in ([g.search.best_run] if g.search else sweeps.knees(g.runs))}
-    return {run.id for run in sorted(runs, key=lambda run: (run.id in marked, run.id))[-_MOST_DETAILED:]}
+def _doubtful(group: Group) -> list[Run]:
+    """The runs whose warnings bear on the answer. The client may have set a search's limit in any probe."""
+    deciding = {stored.run.id for stored in group.deciding}
+    if group.tune:
+        return [run for run in group.runs if run.id in deciding]
+    return [run for run in group.runs if run.id in deciding or run.status != "complete" or run.warns("client_bound")]
+
+
+def _detailed(groups: Sequence[Group]) -> list[RunData]:
+    """The runs that matter most: answers and knees, and then the latest. A tuning's are each setting's best."""
+    found = []
+    for group in groups:
+        best = {entry.run for entry in group.tune.ranking} if group.tune else None
+        own = [stored for stored in group.stored if group.is_load and (best is None or stored.run.id in best)]
+        found += [(stored.run.id in group.marked, stored.run.id, stored) for stored in own]
+    return [stored for *_, stored in sorted(found, key=lambda item: item[:2])[-_MOST_DETAILED:]]
 
 
 def _template(name: str) -> jinja2.Template:
@@ -131,28 +86,68 @@ def _template(name: str) -> jinja2.Template:
         "date": lambda moment: f"{datetime.fromtimestamp(moment, UTC):%Y-%m-%d %H:%M} UTC",
     }
     jinja.filters.update(filters)
+    modules = {"answer": answer, "charts": charts, "compared": compared, "fidelity": fidelity, "history": history}
+    jinja.globals.update(modules, ranking=ranking, scores=scores, tables=tables, load_name=load_name)
     return jinja.get_template(name)
 
 
 def render_history(found: History) -> str:
-    return _template("history.html").render(history=found, words=history, charts=charts)
+    return _template("history.html").render(found=found)
 
 
-def render(groups: Sequence[Group], comparisons: Sequence[tuple[str, Comparison]]) -> str:
-    stored = [item for group in groups for item in group.stored]
+def _rankings(groups: Sequence[Group]) -> list[tuple[Ranking, list[charts.Curve]]]:
+    found = [(group.tune, contest.curves_of(group)) for group in groups if group.tune]
+    loads = [group for group in groups if group.is_load and not group.tune]
+    return [*found, contest.of_groups(loads)] if len(loads) > 1 else found
+
+
+def render(groups: Sequence[Group], comparison: tuple[str, Comparison] | None = None) -> str:
+    """`comparison` is of a baseline and a candidate, with its title."""
+    rankings, loads = _rankings(groups), [group for group in groups if group.is_load and not group.tune]
+    if comparison:
+        lead, answered = answer.of_comparison(*comparison), []
+    elif len(loads) > 1:
+        lead, answered = answer.of_ranking(rankings[-1][0], loads), loads
+    else:
+        answered = [next((group for group in groups if group.is_load), groups[0])]
+        lead = answer.of_group(answered[0])
+    detailed = _detailed(groups)
     return _template("page.html").render(
         groups=groups,
-        comparisons=comparisons,
-        stored=stored,
-        sweeps=[(group.runs, group.search) for group in groups],
-        is_sweep=any(sweeps.is_sweep(group.runs) for group in groups),
-        conclusions=conclusions,
+        loads=loads,
+        stored=[stored for group in groups for stored in group.stored],
+        lead=lead,
+        conclusions=[(group, list(_conclusions(group, answered))) for group in groups],
+        comparison=comparison,
+        rankings=rankings,
+        curves=[charts.Curve(group.label, group.runs, group.search) for group in loads],
+        is_sweep=any(sweeps.is_sweep(group.runs) for group in loads),
         setting=setting,
-        warnings=_warnings(groups),
-        detailed=_detailed(groups),
-        load_name=load_name,
-        charts=charts,
-        tables=tables,
-        scores=scores,
-        compared=compared,
+        warnings=_warnings(run for group in groups for run in _doubtful(group)),
+        detailed=detailed,
+        timed=_timed(loads),
+        title=_title(groups),
     )
+
+
+def _conclusions(group: Group, answered: Sequence[Group]) -> Iterable[str]:
+    """In a ranking, a set's row stands for its answer and its details."""
+    is_answered = any(group is own for own in answered)
+    if not is_answered:
+        yield answer.of_group(group).sentence
+    if len(answered) < 2 or not is_answered:
+        yield from answer.conclusions(group)
+    yield from answer.spikes_of(group)
+
+
+def _timed(loads: Sequence[Group]) -> RunData | None:
+    """The run whose chart over time is not folded away: a lone one, or the first with a spike."""
+    if len(loads) == 1 and len(loads[0].stored) == 1 and not loads[0].stored[0].scores:
+        return loads[0].stored[0]
+    return next((stored for group in loads for stored in group.deciding if spikes.sentences(stored)), None)
+
+
+def _title(groups: Sequence[Group]) -> str:
+    if groups[0].tune:
+        return f"Tuning {groups[0].runs[0].name or ''}".strip()
+    return ", ".join(dict.fromkeys(str(run.model) for group in groups for run in group.runs))

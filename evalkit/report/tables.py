@@ -13,20 +13,23 @@ from ..analysis.run import (
     SUMMARIZED,
     ClassResult,
     Conversations,
+    Gpu,
     Group,
     Isolation,
     Precision,
     Run,
     Search,
+    Speculation,
     Statistics,
     Throughput,
     load_name,
 )
 from . import scores, slo_verdict
-from .cells import clip, count, grid, number, percent, plural, tags_text
+from .cells import clip, count, grid, load_cell, number, percent, plural, tags_text, without_blanks
 from .terminal import wrap
 
 _LABEL, _MOST_GROUPS = 13, 30
+_USUAL_STATS = ("mean", "p50", "p90", "p99", "max")
 THIN = "* too few requests to tell this percentile from the maximum"
 
 
@@ -79,6 +82,22 @@ def _precision(precision: Precision) -> str:
     return f"{asked} is {'reached' if precision.reached else 'not reached'}, with 95% confidence: {reaches}"
 
 
+def _speculation(found: Speculation) -> str:
+    parts = [] if found.acceptance is None else [f"{found.acceptance:.1%} of drafted tokens accepted"]
+    return ", ".join([*parts, f"{found.tokens_per_step:.2f} tokens a step"] if found.tokens_per_step else parts)
+
+
+def _gpu(gpu: Gpu) -> str:
+    parts = [f"{plural(gpu.count, 'GPU')} on the DCGM page"]
+    if gpu.watts:
+        parts.append(f"{number(gpu.watts)} W")
+    if gpu.joules_per_token:
+        parts.append(f"{number(gpu.joules_per_token)} J for each output token")
+    if gpu.memory:
+        parts.append(f"up to {number(gpu.memory / 2**30)} GiB")
+    return f"{', '.join(parts)}. {gpu.note or ''}".strip()
+
+
 def overview(run: Run) -> list[tuple[str, str]]:
     counts, version = run.requests, run.versions.get("server")
     outcome = f"{counts.ok:,} ok, {counts.failed:,} failed ({counts.failed / max(1, counts.sent):.1%})"
@@ -122,12 +141,16 @@ def overview(run: Run) -> list[tuple[str, str]]:
     if calls := run.tool_calls:
         valid = f"{calls.valid:,} of {calls.calls:,} calls had valid JSON arguments"
         lines.append(("Tools", f"{calls.replies:,} of {counts.ok:,} replies called a tool; {valid}"))
-    if run.server_metrics:
-        sampled = [(name, v) for name, v in run.server_metrics.items() if any(v.values())]
+    if of_server := {name: v for name, v in run.server_metrics.items() if not name.startswith(("gpu_", "spec_"))}:
+        sampled = [(name, v) for name, v in of_server.items() if any(v.values())]
         shown = (
             f"{n} +{count(v['increase'])}" if "increase" in v else f"{n} up to {count(v['max'])}" for n, v in sampled
         )
         lines.append(("Server", ", ".join(shown) or "every sample was zero"))
+    if run.speculation:
+        lines.append(("Speculation", _speculation(run.speculation)))
+    if run.gpu:
+        lines.append(("GPUs", _gpu(run.gpu)))
     if run.peak_gpu_memory:
         lines.append(("GPU memory", f"{number(run.peak_gpu_memory / 2**30)} GiB at its peak, cache included"))
     if run.isolation:
@@ -140,14 +163,14 @@ def overview(run: Run) -> list[tuple[str, str]]:
     return lines
 
 
-def percentile_rows(run: Run) -> list[list[str]]:
+def percentile_rows(run: Run, every: bool = True) -> list[list[str]]:
     columns = [(metric, getattr(run, metric.name)) for metric in SUMMARIZED if metric.heading]
     # Without reasoning, the time to answer would only repeat TTFT.
     columns = [(m, values) for m, values in columns if values and (m.name != "time_to_answer" or values != run.ttft)]
     if not columns:
         return []
     rows = [["", *(metric.heading or "" for metric, _ in columns)], ["", *(metric.shown_unit for metric, _ in columns)]]
-    for stat in ("mean", "min", *(f"p{p}" for p in PERCENTILES), "max"):
+    for stat in ("mean", "min", *(f"p{p}" for p in PERCENTILES), "max") if every else _USUAL_STATS:
         # A percentile means little unless at least one request lies beyond it.
         doubtful = stat[0] == "p" and int(stat[1:]) > 50 and run.requests.ok * (100 - int(stat[1:])) < 100
         cells = [_cell(metric, getattr(values, stat)) for metric, values in columns]
@@ -176,30 +199,40 @@ def group_tables(run: Run) -> list[list[list[str]]]:
         if len(groups) > _MOST_GROUPS:
             rows.append([f"{len(groups) - _MOST_GROUPS} more in --json", *["-"] * 9])
         if groups:
-            tables.append(_without_blanks(rows))
+            tables.append(without_blanks(rows))
     return tables
 
 
-def _without_blanks(rows: list[list[str]]) -> list[list[str]]:
-    """The table without the columns in which nothing was measured."""
-    columns = [column for column in zip(*rows, strict=True) if set(column[2:]) != {"-"}]
-    return [list(row) for row in zip(*columns, strict=True)]
+def class_rows(run: Run) -> list[list[str]]:
+    """How each class of traffic fared against its SLO."""
+    rows = [
+        ["Class", "OK", "Failed", "TTFT", "TPOT", "Goodput", "Met", "SLO"],
+        ["", "", "", "p99 ms", "p50 ms", "req/s", "%", ""],
+    ]
+    for name, own in run.by_class.items():
+        counts, slo = [f"{own.requests.ok:,}", f"{own.requests.failed:,}"], own.slo
+        met = slo_verdict.attainment(slo.attainment) if slo and slo.attainment is not None else "-"
+        verdict = "-" if not slo else "pass" if slo.passed else "FAIL"
+        rows.append(
+            [clip(name, 40), *counts, _median(own.ttft, "p99"), _median(own.tpot), number(own.goodput), met, verdict]
+        )
+    return without_blanks(rows)
 
 
-def _single(run: Run) -> list[str]:
+def _single(run: Run, all_percentiles: bool) -> list[str]:
     name = f" ({clip(run.name, 40)})" if run.name else ""
     reason = f", {run.stop_reason[:400]}" if run.stop_reason else ""
     lines = [wrap(f"Run {run.id}{name}: {run.status}{reason}", "  ", "")]
     lines += [wrap(text, " " * _LABEL, label.ljust(_LABEL)) for label, text in overview(run)]
-    if rows := percentile_rows(run):
+    if rows := percentile_rows(run, all_percentiles):
         lines += ["", *grid(rows)]
         if any("*" in row[0] for row in rows):
             lines.append(THIN)
     lines += [line for rows in group_tables(run) for line in ["", *grid(rows)]]
-    return lines + _doubts([run], numbered=False)
+    return lines + doubts([run], numbered=False)
 
 
-def _doubts(runs: Sequence[Run], *, numbered: bool, of_search: bool = False) -> list[str]:
+def doubts(runs: Sequence[Run], *, numbered: bool, of_search: bool = False) -> list[str]:
     """Each failure and warning once, with the runs that have it."""
     found: dict[tuple[str, str], list[str]] = {}
     client_bound = ""
@@ -220,12 +253,6 @@ def _median(values: Statistics | None, stat: str = "p50") -> str:
     return number(getattr(values, stat, None), 1e3)
 
 
-def _load_cell(concurrency: int | None, rate: float | None, unit: str = "") -> str:
-    if rate is None:
-        return str(concurrency or "-")
-    return f"{rate:g}{unit}<={concurrency}" if concurrency else f"{rate:g}{unit}"
-
-
 def _unit(rate_unit: str) -> str:
     return "conv/s" if rate_unit == "conversations" else "req/s"
 
@@ -241,7 +268,7 @@ def step_rows(runs: Sequence[Run], search: Search | None) -> list[list[str]]:
 
     def cells(run: Run) -> dict[tuple[str, str], str]:
         row = {("Run", ""): str(run.id), ("Task", ""): clip(run.dataset, 14) if has_tasks else "-"}
-        row["Load", unit] = _load_cell(run.concurrency, run.rate)
+        row["Load", unit] = load_cell(run.concurrency, run.rate)
         if paced:
             row["Speed", "times"] = f"{run.speed or 1:g}"
         if sized and not has_tasks:
@@ -265,12 +292,17 @@ def step_rows(runs: Sequence[Run], search: Search | None) -> list[list[str]]:
         return row
 
     rows = [cells(run) for run in (sorted(runs, key=sweeps.load_of) if search else runs)]
-    return _without_blanks([*map(list, zip(*rows[0], strict=True)), *(list(row.values()) for row in rows)])
+    return without_blanks([*map(list, zip(*rows[0], strict=True)), *(list(row.values()) for row in rows)])
 
 
-def summary(runs: Sequence[Run], search: Search | None = None, under_load: UnderLoad | None = None) -> str:
+def summary(
+    runs: Sequence[Run],
+    search: Search | None = None,
+    under_load: UnderLoad | None = None,
+    all_percentiles: bool = False,
+) -> str:
     if len(runs) == 1:
-        lines = _single(runs[0])
+        lines = _single(runs[0], all_percentiles)
     else:
         lines = [
             wrap(f"{clip(runs[0].model, 200)} at {runs[0].url}, {workload(*runs)}"),
@@ -289,7 +321,7 @@ def summary(runs: Sequence[Run], search: Search | None = None, under_load: Under
             for run in runs
             if not search or run.id == (search.best_run or runs[-1].id) or run.warns("client_bound") or run.failures
         ]
-        lines += _doubts(shown, numbered=True, of_search=search is not None)
+        lines += doubts(shown, numbered=True, of_search=search is not None)
     if under_load:
         lines += ["", *(wrap(line, "  ", "") for line in [*scores.load_levels(under_load), under_load.message])]
     return "\n".join([*lines, "", wrap(search.message)] if search else lines)
@@ -315,7 +347,7 @@ def listing(runs: Sequence[Run]) -> str:
             time.strftime("%m-%d %H:%M", time.localtime(run.started_at)),
             clip(run.name or (run.model or "").rstrip("/").rpartition("/")[2], 14 if scored else 18),
             run.status,
-            _load_cell(run.concurrency, run.rate, f" {_unit(run.rate_unit)}"),
+            load_cell(run.concurrency, run.rate, f" {_unit(run.rate_unit)}"),
             f"{run.requests.ok}/{run.requests.sent}",
             number(run.throughput.output_tokens),
             _median(run.ttft),
@@ -336,7 +368,12 @@ def plan(planned: Mapping[str, Any]) -> str:
     if len(steps) > 1:
         totals = [[step[key] for step in steps] for key in keys[-2:]]
         rows.append(["Total", "", "", "", "", *(count(None if None in column else sum(column)) for column in totals)])
-    lines = ["Dry run: nothing is sent.", "", *grid(rows)]
+    lines = ["Dry run: nothing is sent.", ""]
+    if "settings" in planned:
+        lines += [f"{place:3}. {own['command']}" for place, own in enumerate(planned["settings"], 1)]
+        gates = " and ".join(f"{name} {limit:g}" for name, limit in planned["gates"].items() if limit is not None)
+        lines += ["", f"Each is held to {gates}, and gets this load:" if gates else "Each gets this load:"]
+    lines += grid(rows)
     if planned["open_ended"]:
         lines.append("That is the first step; the later ones depend on the results.")
     lines += ["", f"{request['method']} {request['url']}", *(f"{k}: {v}" for k, v in request["headers"].items())]

@@ -33,7 +33,7 @@ class Terminal:
         self.redactor, self.quiet = redactor, quiet
         self.live = sys.stderr is not None and not sys.stderr.closed and sys.stderr.isatty()
         self.live &= os.environ.get("TERM") != "dumb"
-        self._drawn = False
+        self._drawn = 0  # lines
         self._noted: set[str] = set()
         self._lock = threading.RLock()
 
@@ -42,7 +42,7 @@ class Terminal:
 
     def message(self, text: str) -> None:
         with self._lock:
-            self.draw("")
+            self.draw()
             self._write(sys.stderr, harmless(self.redactor.text(text)) + "\n")
 
     def note(self, text: str) -> None:
@@ -55,12 +55,15 @@ class Terminal:
         if not self.quiet:
             self.message(text)
 
-    def draw(self, line: str) -> None:
-        """Replace the progress line, which holds only our own words and numbers."""
+    def draw(self, *lines: str) -> None:
+        """Replaces the live view. With no lines, it clears it."""
         with self._lock:
-            if line or self._drawn:
-                self._write(sys.stderr, f"\r{line[: self.width - 1]}\x1b[K")
-            self._drawn = bool(line)
+            if lines or self._drawn:
+                up, width = f"\x1b[{self._drawn - 1}A" if self._drawn > 1 else "", self.width - 1
+                # Wrapping is off meanwhile, since wide characters would make a line take two.
+                text = "\x1b[K\n".join(harmless(self.redactor.text(line))[:width] for line in lines)
+                self._write(sys.stderr, f"\r{up}\x1b[?7l{text}\x1b[?7h\x1b[J")
+            self._drawn = len(lines)
 
     @property
     def width(self) -> int:

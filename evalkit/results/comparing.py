@@ -7,12 +7,21 @@ from ..analysis.compare import compare, require_known
 from ..analysis.history import History, history
 from ..config.gate import Criteria
 from ..config.roles import named
+from ..errors import EvalkitError
 from .flips import with_flips
 from .selection import Selection
 from .summaries import summaries_of
 
 
+def _require_one_setting(*selections: Selection) -> None:
+    if mixed := [chosen for chosen in selections if chosen.mixes_settings]:
+        raise EvalkitError(
+            f"{mixed[0].label} has several settings of a tuning. Name one run, by the id in its ranking."
+        )
+
+
 def compare_selected(baseline: Selection, candidate: Selection, criteria: Criteria) -> Comparison:
+    _require_one_setting(baseline, candidate)
     doubts = [baseline.superseded(), candidate.superseded(), candidate.missing_repeats()]
     # Two searches try different loads. What matters is that the candidate's ended, and at no lower an answer.
     before, after = baseline.search(), candidate.search()
@@ -47,4 +56,5 @@ def _with_flips(level: LevelChanges, baseline: Selection, candidate: Selection) 
 
 def history_of(chosen: Selection, criteria: Criteria) -> History:
     require_known(criteria.metrics)
+    _require_one_setting(chosen)
     return history(chosen.label, summaries_of(chosen.store, chosen.rows), criteria.metrics, criteria.threshold)

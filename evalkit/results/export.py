@@ -1,4 +1,4 @@
-"""Runs or requests as CSV, JSON Lines or Parquet."""
+"""Runs, requests, scores or windows as CSV, JSON Lines or Parquet."""
 
 import csv
 import json
@@ -15,9 +15,11 @@ from ..analysis.run import (
     Accuracy,
     Conversations,
     Counts,
+    Gpu,
     PrefixCache,
     Run,
     SloResult,
+    Speculation,
     Statistics,
     Throughput,
     ToolCalls,
@@ -26,13 +28,25 @@ from ..errors import EvalkitError, need
 from ..store import logprobs
 from ..store.rows import Json, RequestRow, ScoreRow, column_types
 from ..store.store import Store
+from .summaries import data_of
 
 FORMATS = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet"}
 REQUEST_TYPES = column_types(RequestRow)
 _REPLY_COLUMNS = ("prompt", "output", "tool_calls", "finish_reason", "error", "latency", "completion_tokens")
 SCORE_COLUMNS = [*ScoreRow.__struct_fields__, *_REPLY_COLUMNS]
 _PACKED = {"inter_token_latencies": "f", "tokens_per_event": "I"}
-_NESTED: tuple[Any, ...] = (Statistics, Counts, Throughput, SloResult, PrefixCache, ToolCalls, Accuracy, Conversations)
+_NESTED: tuple[Any, ...] = (
+    Statistics,
+    Counts,
+    Throughput,
+    SloResult,
+    PrefixCache,
+    ToolCalls,
+    Accuracy,
+    Conversations,
+    Gpu,
+    Speculation,
+)
 _RUN_TYPES = get_type_hints(Run)
 # What a spreadsheet would run: these signs, also in full width, after any white space or control codes.
 _FORMULA = re.compile(r"[\s\x00-\x1f]*[=+\-@＝＋－＠]|[\t\r]")
@@ -69,6 +83,16 @@ def score_rows(store: Store, run_ids: Iterable[int]) -> list[Json]:
         for run_id in run_ids
         for score, request in store.scored_requests(run_id)
     ]
+
+
+def window_rows(runs: Iterable[tuple[Store, int]]) -> list[Json]:
+    """Every row has the same columns, whichever of the server's metrics its run has."""
+    rows: list[Json] = []
+    for store, run_id in runs:
+        if windows := data_of(store, run_id).windows:
+            rows += [{"run_id": run_id, "width": windows.width, **row} for row in windows.rows()]
+    blank = dict.fromkeys(name for row in rows for name in row)
+    return [blank | row for row in rows]
 
 
 def format_of(path: str, named: str | None) -> str:

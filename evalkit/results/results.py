@@ -16,7 +16,7 @@ from ..store.store import Store
 from . import export
 from .comparing import compare_selected, history_of
 from .runs import Runs
-from .selection import Finder, Which, server_series
+from .selection import Finder, Which
 from .summaries import data_of, summaries_of
 
 
@@ -30,8 +30,18 @@ class Results:
     def __repr__(self) -> str:
         return f"evalkit.open_results({str(self.path)!r})"
 
-    def show(self, run: Which = "latest") -> Runs:
-        return self._finder.select(run).runs()
+    def show(
+        self,
+        run: Which = "latest",
+        *,
+        gpus: int | None = None,
+        gpu_hour_cost: float | None = None,
+        expected_rate: float | None = None,
+    ) -> Runs:
+        """Any of the keywords gives it a `sizing`."""
+        return self._finder.select(run).runs(
+            {"gpus": gpus, "gpu_hour_cost": gpu_hour_cost, "expected_rate": expected_rate}
+        )
 
     def compare(
         self,
@@ -73,6 +83,12 @@ class Results:
         rows = export.score_rows(*self._ids(run))
         return need("pandas", "notebooks").DataFrame(rows, columns=export.SCORE_COLUMNS)
 
+    def windows(self, run: Which | None = None) -> Any:
+        """A row for each window of a run's time: its load, waits and errors, and the server's metrics."""
+        store, ids = self._ids(run)
+        rows = export.window_rows((store, run_id) for run_id in ids)
+        return need("pandas", "notebooks").DataFrame(rows, dtype=float).astype({"run_id": int} if rows else {})
+
     def gaps(self, run: Which | None = None) -> Any:
         """A row for each gap that the statistics cover: `run_id`, `seq`, `position` in the reply, `itl`."""
         pandas, frames = need("pandas", "notebooks"), []
@@ -100,10 +116,22 @@ class Results:
     # The report's charts. Where one run is drawn and `run` names several, it is the last.
 
     def plot_sweep(self, *runs: Which) -> Any:
-        return _charts().sweep([(shown, shown.search) for shown in map(self.show, runs or ["latest"])])
+        return _charts().sweep(self._curves(runs))
+
+    def plot_ranking(self, *runs: Which) -> Any:
+        """Of a tuning, or of several sets of runs."""
+        from ..report import contest
+        from .reporting import group_of
+
+        groups = [group_of(self._finder.select(which), {}) for which in runs or ["latest"]]
+        return _charts().pareto(contest.curves_of(groups[0]) if groups[0].tune else contest.of_groups(groups)[1])
+
+    def _curves(self, runs: Sequence[Which]) -> list[Any]:
+        chosen = map(self._finder.select, runs or ["latest"])
+        return [_charts().Curve(own.label, summaries_of(own.store, own.rows), own.search()) for own in chosen]
 
     def plot_accuracy(self, *runs: Which) -> Any:
-        return _charts().accuracy([run for which in runs or ["latest"] for run in self.show(which)])
+        return _charts().accuracy(self._curves(runs))
 
     def plot_distributions(self, *runs: Which) -> Any:
         return _charts().distributions([s for which in runs or ["latest"] for s in self._finder.select(which).data])
@@ -114,7 +142,7 @@ class Results:
 
     def plot_over_time(self, run: Which = "latest") -> Any:
         chosen = self._finder.select(run)
-        return _charts().over_time(data_of(chosen.store, chosen.ids[-1]), server_series(chosen.store, chosen.ids[-1]))
+        return _charts().over_time(data_of(chosen.store, chosen.ids[-1]))
 
     def plot_comparison(self, baseline: Which, candidate: Which) -> Any:
         return _charts().changes(self.compare(baseline, candidate))

@@ -5,7 +5,9 @@ from typing import Any
 
 from ..analysis import sweeps
 from ..analysis.changes import UnderLoad
+from ..analysis.ranking import Ranking
 from ..analysis.run import Accuracy, Run, Search, as_html
+from ..analysis.sizing import Sizing
 from ..errors import EvalkitError
 
 
@@ -15,6 +17,8 @@ class Runs(list[Run]):
     search: Search | None
     plan: dict[str, Any] | None
     under_load: UnderLoad | None
+    sizing: Sizing | None
+    tune: Ranking | None
 
     def __init__(
         self,
@@ -25,15 +29,20 @@ class Runs(list[Run]):
         under_load: UnderLoad | None = None,
         gated: bool = False,
         min_score: float | None = None,
+        sizing: Sizing | None = None,
+        tune: Ranking | None = None,
     ) -> None:
         super().__init__(runs)
         self.search, self.plan, self.under_load = search, plan, under_load
+        self.sizing, self.tune = sizing, tune
         self._gated, self._min_score = gated, min_score
         self.interrupted = False
 
     @property
     def problems(self) -> list[str]:
         """What makes the command exit with status 1."""
+        if self.tune:  # its settings may fail, and their runs with them
+            return [] if self.tune.winner else ["No setting won."]
         found = [f"Run {run.id} was aborted: {run.stop_reason}." for run in self if run.status == "aborted"]
         for run in self:
             if run.isolation and run.isolation.foreign:
@@ -61,12 +70,10 @@ class Runs(list[Run]):
 
     def to_dict(self) -> dict[str, Any]:
         document: dict[str, Any] = {"runs": [run.to_dict() for run in self]}
-        if len({run.step for run in self}) > 1 and not self.search:
+        if len({run.step for run in self}) > 1 and not (self.search or self.tune):
             document["knees"] = sweeps.knees(self)
-        if self.search:
-            document["search"] = self.search.to_dict()
-        if self.under_load:
-            document["under_load"] = self.under_load.to_dict()
+        answers = {"search": self.search, "under_load": self.under_load, "sizing": self.sizing, "tune": self.tune}
+        document |= {name: answer.to_dict() for name, answer in answers.items() if answer}
         if self.plan:
             document["plan"] = self.plan
         return document

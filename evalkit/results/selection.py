@@ -3,7 +3,7 @@
 import os
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,15 +12,19 @@ from typing import Any
 import msgspec
 
 from ..analysis.changes import UnderLoad
+from ..analysis.ranking import Ranking
 from ..analysis.run import Run, Search
 from ..analysis.run_data import RunData
+from ..analysis.sizing import sizing
 from ..analysis.under_load import under_load
 from ..config.roles import without_role
+from ..config.sizing import assumed_by
 from ..errors import EvalkitError
 from ..postgres_url import is_postgres
 from ..store.names import is_id
 from ..store.rows import RunRow
 from ..store.store import Store
+from .answers import tuned
 from .flips import with_flips
 from .runs import Runs
 from .summaries import data_of, summaries_of
@@ -49,10 +53,24 @@ class Selection:
     def data(self) -> list[RunData]:
         return [data_of(self.store, run.id) for run in self.rows]
 
-    def runs(self) -> Runs:
-        runs = summaries_of(self.store, self.rows)
-        of_one = len({run.invocation_id for run in runs}) == 1
-        return Runs(runs, search=self.search(), under_load=load_effect(self.store, runs) if of_one else None)
+    @cached_property
+    def findings(self) -> dict[str, Any]:
+        """What their command concluded, if it was one of `fidelity`, `check` or `tune`."""
+        return self.store.invocation(self.rows[0].invocation_id).findings or {}
+
+    @property
+    def mixes_settings(self) -> bool:
+        """Whether it has several of a tuning's servers, whose runs would pass for repeats of one."""
+        return "tune" in self.findings and len({str(run.tags) for run in self.rows}) > 1
+
+    def runs(self, given: Mapping[str, Any] | None = None) -> Runs:
+        """`given` are sizing options, which go over those that the runs were made with."""
+        runs, search = summaries_of(self.store, self.rows), self.search()
+        if "tune" in self.findings and self._is_one_command:
+            return tuned(self.store, runs, msgspec.convert(self.findings["tune"], Ranking), given or {})
+        of_one = len({run.invocation_id for run in runs}) == 1 and not self.mixes_settings
+        sized = sizing(runs, search, assumed_by(self.rows[-1].config or {}, given or {}))
+        return Runs(runs, search=search, under_load=load_effect(self.store, runs) if of_one else None, sizing=sized)
 
     def search(self) -> Search | None:
         search = self.store.invocation(self.rows[0].invocation_id).search if self._is_one_command else None
@@ -150,10 +168,3 @@ def load_effect(store: Store, runs: Sequence[Run]) -> UnderLoad | None:
         pair = with_flips(level.accuracy, (store, level.baseline_runs), (store, level.candidate_runs))
         levels.append(msgspec.structs.replace(level, accuracy=pair))
     return msgspec.structs.replace(effect, levels=levels)
-
-
-def server_series(store: Store, run_id: int) -> dict[str, list[tuple[float, float]]]:
-    series: dict[str, list[tuple[float, float]]] = {}
-    for sample in store.server_samples(run_id):
-        series.setdefault(sample.metric, []).append((sample.time, sample.value))
-    return series

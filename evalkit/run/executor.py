@@ -16,7 +16,7 @@ import msgspec
 
 from ..load import messages, pool
 from ..load.feeder import Feeder
-from ..load.messages import Begin, Crashed, Drain, Expired, Go, Ready, Stall, Started, Stop, Stopped
+from ..load.messages import Begin, Crashed, Drain, Expired, Go, Pulse, Ready, Stall, Started, Stop, Stopped
 from ..load.priority import give_way
 from ..load.record import Failure, Record
 from ..load.schedule import part_of
@@ -39,7 +39,7 @@ class Outcome(NamedTuple):
     reason: str | None = None
 
 
-def _begin_order(step: Step, index: int, count: int) -> Begin:
+def _begin_order(step: Step, index: int, count: int, watched: bool) -> Begin:
     """The order that prepares worker `index` of `count` for a step."""
     load, target = step.load, step.target
     slots = part_of(load.concurrency, index, count) if load.concurrency else None
@@ -57,15 +57,19 @@ def _begin_order(step: Step, index: int, count: int) -> Begin:
         stagger=step.workload.usual_events if load.staggered else 0,
         retries=load.retries or 0,
         built_up=load.ramp_up + load.build_up,
+        pulses=watched,
     )
 
 
 class Executor:
-    def __init__(self, step: Step, links: Sequence[pool.Link], run_index: int, interrupted: Callable[[], bool]) -> None:
+    def __init__(
+        self, step: Step, links: Sequence[pool.Link], run_index: int, interrupted: Callable[[], bool], watched: bool
+    ) -> None:
+        """Workers send pulses only if the run is `watched`."""
         self.outcome = Outcome()
         self._step, self._links, self._interrupted = step, links, interrupted
         for index, link in enumerate(links):
-            link.send(_begin_order(step, index, len(links)))
+            link.send(_begin_order(step, index, len(links), watched))
         target, workload = step.target, step.workload
         replicas = [target.api_target(replica) for replica in range(len(target.network.urls))]
         self.feeder = Feeder(
@@ -124,9 +128,15 @@ class Executor:
         while self._waiting_for and not self._must_stop():
             self._receive(_TICK)
 
-    def run(self, maker: RowMakers, sinks: Sequence[Sink], on_stall: Callable[[StallRow], None]) -> None:
+    def run(
+        self,
+        maker: RowMakers,
+        sinks: Sequence[Sink],
+        on_stall: Callable[[StallRow], None],
+        on_pulse: Callable[[int, Pulse], None],
+    ) -> None:
         """Returns once the sinks have had every row. They are still to be closed."""
-        self._maker, self._on_stall = maker, on_stall
+        self._maker, self._on_stall, self._on_pulse = maker, on_stall, on_pulse
         self._rules = [make(self) for make in self._step.stop_rules]
         over: Future[None] = Future()
 
@@ -218,6 +228,8 @@ class Executor:
                     self._on_stall(
                         StallRow(worker=link.index, time=self._unix_origin + report.at, seconds=report.seconds)
                     )
+                case Pulse():
+                    self._on_pulse(link.index, report)
                 case Ready():
                     link.host, link.reader = report.host, report.reader
                     self._waiting_for.discard(link)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from ..analysis.run import Search
+from ..analysis.sizing import sizing
 from ..config.build import Config
 from ..config.results import database_path, local_database
 from ..config.settings import Settings
@@ -64,6 +65,7 @@ def carry_out(
 
     effect = load_effect(store, runner.runs)
     runs = Runs(runner.runs, search=search, under_load=effect, gated=config.settings.fail_on_slo, min_score=min_score)
+    runs.sizing = sizing(runs, search, config.settings.assumed)
     runner.trackers.finish(runs)
     runs.interrupted = runner.signals.received
     if config.settings.junit and not own_junit:

@@ -1,6 +1,6 @@
 """Follows a planner: has each of its steps executed, and stores it as a run."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -13,11 +13,9 @@ from ..config.settings import Settings
 from ..errors import EvalkitError
 from ..load.pool import Pool
 from ..report import tables
-from ..report.progress import Progress
 from ..report.terminal import Terminal
 from ..store.rows import RunRow
 from ..store.store import Store
-from ..store.writer import Writer
 from ..target.scraper import Scraper
 from ..tracking.trackers import Trackers
 from .executor import Executor, Outcome
@@ -27,6 +25,7 @@ from .run_row import describe_run
 from .signals import Signals
 from .sinks import Sink
 from .step import Step
+from .watchers import Watchers
 from .workers import worker_count
 
 T = TypeVar("T")
@@ -44,11 +43,11 @@ class Runner:
     runs: list[Run] = field(default_factory=list)
     _tracked: set[int] = field(default_factory=set)
 
-    def follow(self, planner: Planner[T]) -> T | None:
+    def follow(self, planner: Planner[T], adjust: Callable[[Step], Step] = lambda step: step) -> T | None:
         """Returns the planner's conclusion. It goes no further than a run that is interrupted or aborted."""
         try:
             step = next(planner)
-            while (run := self._run(step)) and run.status == "complete":
+            while (run := self._run(adjust(step))) and run.status == "complete":
                 step = planner.send(run)
             planner.throw(CutShort(run))
         except StopIteration as end:
@@ -87,7 +86,8 @@ class Runner:
         target, settings = step.target, self.config.settings
         scraper = Scraper(target.metrics_pages, target.api.known_metrics, self.terminal.note)
         links = self.pool.take(worker_count(settings, step.load))
-        with Executor(step, links, len(self.runs), lambda: self.signals.received) as executor:
+        watched = self.trackers.started or not self.terminal.quiet
+        with Executor(step, links, len(self.runs), lambda: self.signals.received, watched) as executor:
             executor.prepare()
             if executor.outcome.status == "aborted" and not self.runs:
                 raise EvalkitError(executor.outcome.reason) from executor.feeder.error
@@ -96,9 +96,11 @@ class Runner:
             maker = self._row_makers(step, first_seq, sitting)
             writer = self.store.writer(row.id)
             try:
-                sinks = self._sinks(step, executor, row.id, writer)
-                with _closed_unless_interrupted(sinks), scraper.sampling(writer.add_sample):
-                    executor.run(maker, sinks, writer.add_stall)
+                unit = rate_unit(step.workload.has_conversations or executor.feeder.has_conversations)
+                watchers = Watchers(step, settings, unit, self.terminal, self.trackers.live_series(row.id))
+                sinks = [step.keeper(writer), *watchers.sinks]
+                with _closed_unless_interrupted(sinks), scraper.sampling(writer.add_sample, watchers.add_sample):
+                    executor.run(maker, sinks, writer.add_stall, watchers.add_pulse)
                 executor.tick(sinks[:1])
                 run = self._finish(self._ended(row, step, executor))
             except BaseException:
@@ -130,10 +132,6 @@ class Runner:
             return RowMaker(counter, self.config.redactor, self.config.settings.store_text, first_seq, sitting)
 
         return RowMakers(make)
-
-    def _sinks(self, step: Step, executor: Executor, run_id: int, writer: Writer) -> list[Sink]:
-        unit = rate_unit(step.workload.has_conversations or executor.feeder.has_conversations)
-        return [step.keeper(writer), Progress(self.terminal, step.load, unit), *self.trackers.live_sinks(run_id)]
 
     def _ended(self, row: RunRow, step: Step, executor: Executor) -> RunRow:
         (status, reason), facts = executor.outcome, step.workload.facts()

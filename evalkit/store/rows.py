@@ -17,6 +17,7 @@ class InvocationRow(msgspec.Struct, kw_only=True):
     started_at: float
     config: Json | None = None
     search: Json | None = None
+    findings: Json | None = None
 
 
 class RunRow(msgspec.Struct, kw_only=True):
@@ -204,6 +205,11 @@ class ServerSampleRow(msgspec.Struct, kw_only=True):
     kind: str
     time: float
     value: float
+
+
+def series_name(metric: str, kind: str) -> str:
+    """Of a server's metric over time, where a counter is a rate."""
+    return f"server.{metric}_per_second" if kind == "counter" else f"server.{metric}"
 
 
 class MetricRow(msgspec.Struct, kw_only=True):

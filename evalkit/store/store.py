@@ -100,6 +100,12 @@ class Store:
         with self._database.reading() as connection:
             return next(queries.typed(connection, InvocationRow, query))
 
+    def invocations_with(self, finding: str) -> list[InvocationRow]:
+        """The latest first. They need have no run."""
+        query = invocations.select().where(invocations.c.findings.is_not(None)).order_by(invocations.c.id.desc())
+        with self._database.reading() as connection:
+            return [own for own in queries.typed(connection, InvocationRow, query) if finding in (own.findings or {})]
+
     def later_invocation(self, invocation_id: int, fits: Callable[[Json], bool]) -> InvocationRow | None:
         """The last one after this that made no run, and whose options fit."""
         began = select(invocations.c.started_at).where(invocations.c.id == invocation_id).scalar_subquery()
@@ -144,10 +150,6 @@ class Store:
             by_seq = {row.seq: row for row in queries.typed(connection, RequestRow, query)}
             return [(score, by_seq[score.seq]) for score in queries.select_scores(connection, run_id)]
 
-    def server_samples(self, run_id: int) -> list[ServerSampleRow]:
-        with self._database.reading() as connection:
-            return queries.select_samples(connection, run_id)
-
     # Writing.
 
     def add_invocation(self, config: Mapping[str, Any]) -> int:
@@ -157,6 +159,12 @@ class Store:
     def set_search(self, invocation_id: int, search: Mapping[str, Any]) -> None:
         with self._database.writing() as connection:
             connection.execute(invocations.update().where(invocations.c.id == invocation_id), {"search": search})
+
+    def set_findings(self, invocation_id: int, findings: Json, config: Json | None = None) -> None:
+        """`config` replaces the options that it began with."""
+        values = {"findings": findings} | ({"config": config} if config else {})
+        with self._database.writing() as connection:
+            connection.execute(invocations.update().where(invocations.c.id == invocation_id), values)
 
     def begin_run(self, run: RunRow) -> RunRow:
         with self._database.writing() as connection:

@@ -12,6 +12,7 @@ from .rows import InvocationRow, Json, RunRow
 from .schema import invocations, requests, runs, scores, server_samples, stalls
 
 _BATCH = 500  # rows, with their texts
+_RUN_KEYS = ("run", "runs", "reference_run", "candidate_run")
 _OF_A_RUN = (requests, scores, stalls, server_samples)
 # These tell a run from any other, in every format and in whichever database it lies.
 _IDENTITY = ("started_at", "step", "repeat", "kind", "url", "model", "text_seed", "source_hash")
@@ -64,12 +65,15 @@ class Transfer:
             self._copy_run(run, ids[run.id], command_id)
         if len(ids) == len(own) and set(ids.values()) - set(result.known):
             values = {"config": command.config, "search": _renumbered(command.search, ids)}
+            values["findings"] = _with_new_ids(command.findings, ids)
             self._destination.execute(invocations.update().where(invocations.c.id == command_id), values)
 
     def _add_command(self, command: InvocationRow) -> int:
-        """Without its search's answer, which needs all of its runs."""
+        """Without its search's answer and its findings, which need all of its runs."""
         own_id = self._database.claim_id(self._destination, invocations, command.id)
-        queries.insert(self._destination, invocations, [msgspec.structs.replace(command, id=own_id, search=None)])
+        queries.insert(
+            self._destination, invocations, [msgspec.structs.replace(command, id=own_id, search=None, findings=None)]
+        )
         return own_id
 
     def _copy_run(self, run: RunRow, run_id: int, command_id: int) -> None:
@@ -78,6 +82,15 @@ class Transfer:
             query = table.select().where(table.c.run_id == run.id).execution_options(yield_per=_BATCH)
             for batch in self._source.execute(query).mappings().partitions():
                 self._destination.execute(table.insert(), [{**row, "run_id": run_id} for row in batch])
+
+
+def _with_new_ids(found: Any, ids: dict[int, int], key: str = "") -> Any:
+    """Findings name runs only under the keys of `_RUN_KEYS`. A tuning's `setting` and `best` are the user's own."""
+    if isinstance(found, dict) and key not in ("setting", "best"):
+        return {name: _with_new_ids(value, ids, name) for name, value in found.items()}
+    if isinstance(found, list):
+        return [_with_new_ids(value, ids, key) for value in found]
+    return ids.get(found, 0) if key in _RUN_KEYS and isinstance(found, int) else found
 
 
 def _renumbered(search: Json | None, ids: dict[int, int]) -> Json | None:

@@ -1,11 +1,15 @@
-"""Starts a server for an invocation, waits for it, and stops it."""
+"""Starts a server, waits for it, and stops it."""
 
+import os
 import socket
 import subprocess
+import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import urlsplit
 
 import msgspec
 
@@ -17,6 +21,12 @@ from ..plugin import Request, Server
 
 _START_SECONDS = 1800.0  # a download may come first
 _HEALTH_SECONDS = 5.0
+_LOG_LINES, _LOG_BYTES = 40, 8000
+_GUARD = Path(__file__).with_name("guard.py")
+
+
+class NotStartedError(EvalkitError):
+    pass
 
 
 def is_listening(port: int) -> bool:
@@ -30,26 +40,70 @@ def free_port() -> int:
         return int(holder.getsockname()[1])
 
 
+def _status(network: Network, url: str, path: str) -> int | None:
+    quick = msgspec.structs.replace(network, total_timeout=_HEALTH_SECONDS, connect_timeout=_HEALTH_SECONDS)
+    return oneshot.fetch(quick, url, Request(path, method="GET", framing="whole"))[0].http_status
+
+
+class Process:
+    """A server's command. Without a `health_path`, it is ready once /health gives any answer but a server's error."""
+
+    def __init__(
+        self, command: Sequence[str], environment: Mapping[str, str] | None = None, health_path: str | None = None
+    ) -> None:
+        # A user's command finds `evalkit` and its Python even if their environment is not activated.
+        path = os.pathsep.join([os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)])
+        self._command, self._health_path = command, health_path
+        self._environment = environment or {**os.environ, "PATH": path}
+        self.log = ""  # its end, once the server has stopped
+
+    @contextmanager
+    def started(self, network: Network, wait: float) -> Iterator[None]:
+        """Keeps it running while the context lasts. `wait` is `--wait`, or 0 for the default."""
+        for url in () if self._health_path else network.urls:
+            if _status(network, url, "/health"):  # that one would be measured in its place
+                raise NotStartedError(f"Another server answers at port {urlsplit(url).port}. Stop it first.")
+        with tempfile.TemporaryFile() as log:
+            # In a session of its own, so that Ctrl-C does not end it under the requests in flight.
+            guard = subprocess.Popen(
+                [sys.executable, "-I", _GUARD, *self._command],
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                env=self._environment,
+                start_new_session=True,
+            )
+            try:
+                self._wait_until_ready(guard, network, wait or _START_SECONDS)
+                yield
+            finally:
+                guard.communicate()  # it closes the pipe, and waits
+                log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_BYTES))
+                self.log = "\n".join(log.read().decode(errors="replace").strip().splitlines()[-_LOG_LINES:])
+
+    def _is_ready(self, network: Network, url: str) -> bool:
+        status = _status(network, url, self._health_path or "/health")
+        return status == 200 if self._health_path else status is not None and status < 500
+
+    def _wait_until_ready(self, guard: "subprocess.Popen[bytes]", network: Network, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not all(self._is_ready(network, url) for url in network.urls):
+            if (status := guard.poll()) is not None:
+                cure = "" if status else " The command must stay in the foreground."
+                raise NotStartedError(f"The server did not start: it ended with status {status}.{cure}")
+            if time.monotonic() > deadline:
+                raise NotStartedError(f"The server was not ready in {seconds:g} s; --wait SECONDS allows longer.")
+            time.sleep(0.2)
+
+
 @contextmanager
 def running(server: Server, network: Network, wait: float) -> Iterator[None]:
-    """Keeps a server running while the context lasts. `wait` is `--wait`, or 0 for the default."""
-    seconds = wait or _START_SECONDS
-    deadline, network = time.monotonic() + seconds, msgspec.structs.replace(network, total_timeout=_HEALTH_SECONDS)
-    command, environment = run_module("evalkit.load.guard", *server.command)
-    health = Request(server.health_path, method="GET", framing="whole")
-    # In a session of its own, so that Ctrl-C does not end it under the requests in flight.
-    with (
-        tempfile.TemporaryFile() as log,
-        subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment, start_new_session=True
-        ) as guard,
-    ):
-        while oneshot.fetch(network, network.urls[0], health)[0].http_status != 200:
-            ended = guard.poll() is not None
-            if ended or time.monotonic() > deadline:
-                log.seek(0)
-                tail = "\n".join(log.read().decode(errors="replace").strip().splitlines()[-12:])
-                what = "did not start" if ended else f"was not ready in {seconds:g} s; --wait SECONDS allows longer"
-                raise EvalkitError(f"The server for {server.model} {what}. Its log ends:\n{tail}")
-            time.sleep(0.2)
-        yield
+    """The server of an API plugin, which imports what this process does."""
+    process = Process(server.command, run_module("evalkit")[1], server.health_path)
+    try:
+        with process.started(network, wait):
+            yield
+    except NotStartedError as error:
+        tail = "\n".join(process.log.splitlines()[-12:])
+        named = str(error).replace("The server", f"The server for {server.model}", 1)
+        raise EvalkitError(f"{named} Its log ends:\n{tail}") from None

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import product
 from urllib.parse import urlsplit
 
 import msgspec
@@ -13,11 +14,11 @@ from ..load import oneshot
 from ..load.messages import Network
 from ..plugin import Request, ServerMetric
 from ..store.rows import ServerSampleRow
+from . import dcgm
+from .dcgm import Key
 
 _EVERY, _TIMEOUT = 1.0, 2.0
 _FIRST_AFTER = 0.3  # so that a short run has a sample of its own
-
-Key = tuple[str, tuple[tuple[str, str], ...]]  # a series: its Prometheus name and labels
 
 
 def read_page(page: str, known: Mapping[str, ServerMetric]) -> dict[Key, float]:
@@ -74,19 +75,19 @@ class Scraper:
     ) -> None:
         quick = {"total_timeout": _TIMEOUT, "connect_timeout": _TIMEOUT}
         self._pages = [_Page(url, msgspec.structs.replace(n, **quick), request) for url, (n, request) in pages.items()]
-        self._known, self._note = known, note
+        self._known, self._note = {**dcgm.METRICS, **known}, note
         self._latest: dict[_Page, dict[Key, float]] = {}
         self._first = self._sample()  # before the connections are opened, since it may take a while
 
     @contextmanager
-    def sampling(self, keep: Callable[[ServerSampleRow], None]) -> Iterator[None]:
+    def sampling(self, *keepers: Callable[[ServerSampleRow], None]) -> Iterator[None]:
         """Samples from a thread while the context lasts, and once more at its end."""
         stop = threading.Event()
 
         def run() -> None:
             samples, last, pause = self._first, False, _FIRST_AFTER
             while True:
-                for sample in samples:
+                for sample, keep in product(samples, keepers):
                     keep(sample)
                 if last:
                     return
@@ -105,19 +106,22 @@ class Scraper:
 
     def _sample(self) -> list[ServerSampleRow]:
         """Reads each metric, over all replicas."""
-        answered = False
+        answered: set[str] = set()  # a page that answers must not make the last reading of a silent one look new
         for page in self._pages:
             record, body = oneshot.fetch(page.network, page.url, page.request)
-            series = read_page(body.decode(), self._known)
+            series = dcgm.by_gpu(read_page(body.decode(), self._known), page.url)
             if not record.failure:  # an empty page counts too: some series appear only with the first request
-                self._latest[page], answered = page.values(series, self._known), True
+                self._latest[page] = page.values(series, self._known)
+                answered.update(name for name, _ in self._latest[page])
             if not series:
                 status = record.http_status
                 why = {None: "no reply", 200: "no metric that evalkit knows"}.get(status, f"status {status}")
                 self._note(f"The metrics page at {urlsplit(page.url).hostname} gave {why}. The run goes on.")
         groups: dict[tuple[str, str], list[float]] = {}
-        for values in self._latest.values() if answered else ():
+        for values in self._latest.values():
             for (name, labels), value in values.items():
+                if name not in answered:
+                    continue
                 metric = self._known[name]
                 suffix = f"_{dict(labels).get(metric.by, 'other')[:40]}" if metric.by else ""
                 groups.setdefault((metric.name + suffix, metric.kind), []).append(value)

@@ -98,10 +98,9 @@ class TargetServer:
         """Credentials go only to a page on one of the servers that they were given for."""
         settings, pages = self.settings, {}
         servers = {urlsplit(url)[:2]: replica for replica, url in enumerate(self.network.urls)}
-        if settings.server_metrics == "auto":
-            urls = [f"{scheme}://{authority}/metrics" for scheme, authority in servers]
-        else:
-            urls = [full_url(settings.server_metrics, "--server-metrics")] if settings.server_metrics else []
+        urls = [full_url(word, "--server-metrics") for word in settings.server_metrics if word != "auto"]
+        if "auto" in settings.server_metrics:
+            urls += [f"{scheme}://{authority}/metrics" for scheme, authority in servers]
         for url in urls:
             replica = servers.get(urlsplit(url)[:2])
             listing = None if replica is None else self.api.list_models(self.api_target(replica))

@@ -1,11 +1,11 @@
-"""The sink that sends trackers a run's metrics while it goes on."""
+"""The sink that sends trackers a run's windows while it goes on."""
 
 import time
 from collections.abc import Callable, Mapping
 
 from ..load.record import Record
-from ..report.tally import Tally
-from ..store.rows import RequestRow
+from ..report.live_window import LiveWindow
+from ..store.rows import RequestRow, ServerSampleRow, series_name
 
 _EVERY = 1.0
 _RARER = 600  # points are at least this part of the run so far apart, so that a long run has few
@@ -13,28 +13,38 @@ _RARER = 600  # points are at least this part of the run so far apart, so that a
 
 class LiveSeries:
     def __init__(self, run_id: int, publish: Callable[[Mapping[str, float]], None]) -> None:
-        self._run_id, self._publish, self._tally = run_id, publish, Tally()
+        self.window = LiveWindow()
+        self._run_id, self._publish = run_id, publish
         self._began = self._published = time.time()
-        self._tokens_then = 0
+        self._samples: dict[str, ServerSampleRow] = {}  # the latest of each metric; the scraper's thread sets them
+        self._published_samples: dict[str, ServerSampleRow] = {}
 
     def add(self, row: RequestRow, record: Record) -> None:
-        self._tally.add(row)
+        self.window.add_row(row)
+
+    def add_sample(self, sample: ServerSampleRow) -> None:
+        self._samples[sample.metric] = sample
 
     def tick(self) -> None:
-        now, tally = time.time(), self._tally
+        now, window = time.time(), self.window
         if now - self._published < max(_EVERY, (now - self._began) / _RARER):
             return
-        values = {
-            "run_id": self._run_id,
-            "seconds": now - self._began,
-            "requests.ended": tally.ended,
-            "requests.failed": tally.failed,
-            "throughput.output_tokens": (tally.tokens - self._tokens_then) / (now - self._published),
-        }
-        if tally.recent_ttft is not None:
-            values["ttft.p50"] = tally.recent_ttft
-        self._publish(values)
-        self._published, self._tokens_then = now, tally.tokens
+        totals = {"requests.ended": window.ended, "requests.failed": window.failed}
+        values = window.values(self._published) | totals | self._of_the_server()
+        self._publish({"run_id": self._run_id, "seconds": now - self._began, **values})
+        self._published = now
+
+    def _of_the_server(self) -> dict[str, float]:
+        """Only what was sampled since the last point."""
+        found, latest = {}, self._samples.copy()
+        for metric, sample in latest.items():
+            before, name = self._published_samples.get(metric), series_name(metric, sample.kind)
+            if sample.kind != "counter" and sample is not before:
+                found[name] = sample.value
+            elif before and sample.time > before.time:
+                found[name] = (sample.value - before.value) / (sample.time - before.time)
+        self._published_samples = latest
+        return found
 
     def close(self) -> None:
         pass

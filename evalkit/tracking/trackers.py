@@ -47,8 +47,12 @@ class Trackers:
             except TrackerError as error:
                 raise EvalkitError(f"--visualizer {child.name} cannot start: {self._shown(error)}") from None
 
-    def live_sinks(self, run_id: int) -> list[LiveSeries]:
-        return [LiveSeries(run_id, self._live)] if self._children else []
+    @property
+    def started(self) -> bool:
+        return bool(self._children)
+
+    def live_series(self, run_id: int) -> LiveSeries | None:
+        return LiveSeries(run_id, self._live) if self.started else None
 
     def _live(self, values: Mapping[str, float]) -> None:
         for child in self._children:
@@ -66,14 +70,11 @@ class Trackers:
 
     def replay(self, run: Run) -> None:
         """A stored run, with its series worked out from its rows."""
-        from ..analysis import timeline
         from ..results.summaries import data_of
 
-        if line := timeline.timeline(data_of(self._store, run.id).rows, 60):
-            for seconds, tokens, in_flight in zip(*(values.tolist() for values in line), strict=True):
-                self._live(
-                    {"run_id": run.id, "seconds": seconds, "throughput.output_tokens": tokens, "in_flight": in_flight}
-                )
+        windows = data_of(self._store, run.id).windows
+        for row in windows.rows() if windows else ():
+            self._live({"run_id": run.id} | {k: v for k, v in row.items() if v is not None and k != "time"})
         self.add(run)
 
     def finish(self, runs: Runs) -> bool:
@@ -101,20 +102,23 @@ class Trackers:
 
     def _draw(self, runs: Runs, folder: Path) -> dict[str, str]:
         from ..analysis.sweeps import is_sweep
-        from ..report import charts
-        from ..results import selection
+        from ..report import charts, contest
+        from ..report.group import Group
         from ..results.summaries import data_of
 
         stored = [data_of(self._store, run.id) for run in runs]
         drawn = {
             "distributions": charts.distributions(stored),
             "requests": charts.requests(stored[-1]),
-            "over_time": charts.over_time(stored[-1], selection.server_series(self._store, runs[-1].id)),
+            "over_time": charts.over_time(stored[-1]),
         }
-        if is_sweep(runs):
-            drawn["sweep"] = charts.sweep([(runs, runs.search)])
-        if any(item.scores for item in stored):
-            drawn["accuracy"] = charts.accuracy(runs)
+        curves = [charts.Curve(runs[0].name or str(runs[0].model), runs, runs.search)]
+        if runs.tune:
+            drawn["ranking"] = charts.pareto(contest.curves_of(Group("", stored, tune=runs.tune)))
+        if is_sweep(runs) and not runs.tune:
+            drawn["sweep"] = charts.sweep(curves)
+        if any(item.scores for item in stored) and not runs.tune:
+            drawn["accuracy"] = charts.accuracy(curves)
         for name, figure in drawn.items():
             figure.savefig(folder / f"{name}.png", dpi=110)
         return {name: str(folder / f"{name}.png") for name in drawn}

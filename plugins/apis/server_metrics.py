@@ -28,6 +28,15 @@ _NAMES = {
         "vllm:generation_tokens_total sglang:generation_tokens_total llamacpp:tokens_predicted_total "
         "evalkit:generation_tokens_total"
     ),
+    ServerMetric("spec_drafts", "counter"): "vllm:spec_decode_num_drafts_total llamacpp:spec_decode_num_drafts_total",
+    ServerMetric("spec_drafted", "counter"): (
+        "vllm:spec_decode_num_draft_tokens_total llamacpp:spec_decode_num_draft_tokens_total"
+    ),
+    ServerMetric("spec_accepted", "counter"): (
+        "vllm:spec_decode_num_accepted_tokens_total llamacpp:spec_decode_num_accepted_tokens_total"
+    ),
+    ServerMetric("spec_acceptance", "share"): "sglang:spec_accept_rate",
+    ServerMetric("spec_length", "share"): "sglang:spec_accept_length",
     ServerMetric("parser", "counter", by="outcome"): (
         "vllm:tool_call_parser_invocations_total evalkit:tool_call_parser_invocations_total"
     ),

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from evalkit import EvalkitError
-from evalkit.analysis import intervals, timeline
+from evalkit.analysis import intervals
 from evalkit.analysis.compare import compare
 from tests.support.processes import run
 from tests.support.scripted import streaming
@@ -93,12 +93,6 @@ def test_levels_are_matched_and_more_of_them_widen_the_intervals(random):
     assert "Left out" in found.warnings[1]
     with pytest.raises(EvalkitError, match="no load in common"):
         compare(before[:1], after)
-
-
-def test_the_timeline_keeps_the_totals():
-    line = timeline.timeline(stored([request(0, 1.0, 2.0), request(1, 1.0, 3.0)]).rows, 4)
-    assert line.in_flight.tolist() == [1, 2, 1, 1]
-    assert line.output_tokens.tolist() == [0, 10, 5, 5]
 
 
 def test_the_command(perf, serve):

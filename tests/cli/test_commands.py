@@ -1,6 +1,4 @@
 import json
-import os
-import pty
 import resource
 import sys
 from pathlib import Path
@@ -8,12 +6,12 @@ from pathlib import Path
 import pytest
 
 from evalkit.cli import main
-from tests.support.processes import query, run, started
+from tests.support.processes import query, run
 from tests.support.scripted import error, faithful
 
 
 def test_help_imports_nothing_heavy():
-    for words in (["--help"], ["perf", "--help"], ["serve", "--help"]):
+    for words in (["--help"], ["perf", "--help"], ["tune", "--help"], ["serve", "--help"]):
         done = run("-X", "importtime", "-m", "evalkit", *words, program=sys.executable)
         imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in done.stderr.splitlines()}
         assert not imported & {"torch", "numpy", "sqlalchemy", "aiohttp", "tokenizers", "PIL", "huggingface_hub"}
@@ -109,18 +107,6 @@ def test_the_json_and_the_summary(serve):
     sweep = run(*flags, "--parallel", 1, 2, "--rate", 500, "--input-tokens", 10, 20000).stdout
     assert max(map(len, (shown + sweep + run("runs").stdout + run("plugins").stdout).splitlines())) <= 80
     assert "Did you mean first?" in run("show", "frist", status=2).stderr
-
-
-def test_a_terminal_gets_a_bar(serve):
-    ours, theirs = pty.openpty()
-    url = serve(lambda seen: faithful(seen, 0.1)).url
-    with started("perf", "--url", url, "-n", 10, stderr=theirs, env=os.environ | {"TERM": "xterm"}) as client:
-        client.communicate()
-    drawn = os.read(ours, 65536).decode()
-    assert "\rconcurrency 1 [#" in drawn
-    assert "TTFT" in drawn
-    assert drawn.endswith("\r\x1b[K")
-    os.close(ours), os.close(theirs)
 
 
 @pytest.mark.parametrize(

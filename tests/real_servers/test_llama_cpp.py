@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 import evalkit
@@ -88,9 +90,29 @@ def test_fidelity_passes_load_and_fails_4_bit_weights(llama, gguf):
         worse = evalkit.fidelity("q8", url)
     assert (same.verdict, worse.verdict) == ("pass", "fail")
     assert worse.kl.low > 10 * same.kl.high
+    run("report")
+    assert worse.message in Path("report.html").read_text().partition("<h2>Fidelity")[0]
 
 
 def test_check_finds_only_that_this_template_drops_tools(llama):
     found = {check.name: check.result for check in evalkit.check(url=llama)}
     assert found == dict.fromkeys(found, "pass") | {"tools": "fail"}
     assert evalkit.show()[0].versions["server"]
+
+
+def test_a_tuning_rejects_4_bit_weights(gguf):
+    run("--allow-requantize", gguf, "q4.gguf", "Q4_0", 1, program=real_servers.program("llama-quantize"))
+    flags = "-m {weights} -np 2 -c 1024 -t 1 --host 127.0.0.1 --port {port} --offline --no-webui"
+    made = evalkit.tune(
+        command=[real_servers.program("llama-server"), *flags.split()],
+        grid={"weights": [str(gguf), "q4.gguf"]},
+        max_kl=0.01,
+        fidelity={"number": 6, "output_tokens": 8},
+        prompt="Hello",
+        output_tokens=4,
+        parallel=2,
+        number=4,
+    )
+    assert made.tune.best == {"weights": str(gguf)}
+    assert made.tune.ranking[1].status == "rejected"
+    assert made.tune.ranking[1].kl > 0.02

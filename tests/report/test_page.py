@@ -1,6 +1,9 @@
+import html
 import os
+import re
 import sqlite3
 from contextlib import closing
+from itertools import combinations
 from pathlib import Path
 
 import pytest
@@ -8,7 +11,7 @@ import pytest
 import evalkit
 from tests.support.browser import CHROMIUM, opened
 from tests.support.processes import run
-from tests.support.scripted import STOP, Reply, error, says, text, usage
+from tests.support.scripted import STOP, Reply, error, says, streaming, text, usage
 from tests.support.sources import write_rows
 
 HOSTILE = '</title></dd><script>alert(1)</script><img src=x onerror="alert(2)"> {{ 7 * 7 }} $\\oops$ 汉字'
@@ -34,15 +37,11 @@ def test_in_a_browser(perf, serve):
             assert page.inner_text("h1") == HOSTILE
             assert page.locator("script, img").count() == 0
             headings = page.locator("h2").all_inner_texts()
-            assert headings[:4] == [
-                "Conclusions",
-                "Throughput against latency",
-                "Distributions",
-                f"{HOSTILE} against before",
-            ]
+            assert headings[:3] == [f"{HOSTILE} against before", "Ranking", "Latency against throughput"]
             assert page.locator("p.warning").first.bounding_box()["y"] < page.locator("svg").first.bounding_box()["y"]
-            assert page.locator("figure svg").count() == 3 + 2 * 4
-            assert f"HTTP 500: {HOSTILE}" in page.inner_text("details[open]")
+            assert page.locator("figure svg:visible").count() >= 2
+            assert page.locator(".narrow svg").first.is_visible() == (width == 400)
+            assert f"HTTP 500: {HOSTILE}" in page.locator("details.run").last.text_content()
             paper, ink = page.locator("body").evaluate(BRIGHTNESS), page.locator("svg text").first.evaluate(BRIGHTNESS)
             assert (paper - ink) * (1 if scheme == "light" else -1) > 150
             assert page.evaluate("document.documentElement.scrollWidth") <= width
@@ -58,12 +57,12 @@ def test_scores_in_a_browser(serve):
         evalkit.evaluate(url=serve(says(reply)).url, task="qa", dataset_path=rows, parallel=[1, 2], name=name)
     run("report", "before", "after", "--output", "r.html")
     with opened("r.html") as (page, events):
-        said = page.inner_text("ul")
+        said = page.inner_text(".answer") + page.inner_text("ul")
         assert "FAIL: regression in accuracy.score" in said
         assert "accuracy 100.0%" in said
         assert "Load did not change" in said
-        assert page.locator("h2").all_inner_texts()[1] == "Accuracy against speed"
-        assert "</title></dd><script>" in page.inner_text("details[open]")
+        assert "Accuracy against speed" in page.locator("h2").all_inner_texts()
+        assert "</title></dd><script>" in page.locator("details.run").last.text_content()
         assert page.locator("script, img").count() == 0
         assert events == []
 
@@ -76,19 +75,68 @@ def test_runs_with_little_to_show(perf, serve, options):
         lambda seen: error(500, "no") if seen.prompt == "fail" else streamed if seen.body["stream"] else whole
     )
     perf(server, number=1, parallel=[1, 2], **options)
-    run("report", "latest", 1, 2)
-    assert "Conclusions" in Path("report.html").read_text()
+    for words in (["latest", 1, 2], ["latest"], [1]):
+        run("report", *words, "--gpus", 2)
+        assert re.search(r'<p class="answer[ a-z]*">\w', Path("report.html").read_text())
+
+
+def opening(*words):
+    run("report", *words)
+    return html.unescape(Path("report.html").read_text().partition("</style>")[2].partition("<h2>")[0])
+
+
+@pytest.mark.slow
+def test_several_names_are_ranked_and_no_label_overprints(perf, serve):
+    if not CHROMIUM:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not installed")
+    for name, gap in {"_slow": 0.08, "fast $1": 0.01, "middle": 0.04}.items():
+        perf(serve(streaming(0.01, gap)), name=name, parallel=[1, 2, 3, 4], number=12, slo="ttft<=9s")
+    assert "fast $1 wins" in opening("_slow", "fast $1", "middle")
+    with opened("report.html") as (page, _):
+        texts = page.locator(".broad svg").first.locator("text").all()
+        boxes = [text.bounding_box() for text in texts]
+        assert {"_slow", "fast $1", "middle", "Pareto front"} <= {text.text_content().strip() for text in texts}
+        assert [pair for pair in combinations(boxes, 2) if overlap(*pair)] == []
+        assert page.locator("table.ranking td:nth-child(2)").all_inner_texts() == ["fast $1", "middle", "_slow"]
+        assert "regression" not in page.content()
+
+
+def overlap(one, other):
+    def shared(start, size):
+        return min(one[start] + one[size], other[start] + other[size]) - max(one[start], other[start])
+
+    return shared("x", "width") > 1 and shared("y", "height") > 1
+
+
+@pytest.mark.parametrize(
+    ("odd", "why"), [({"input_tokens": 9}, "workloads differ"), ({"slo": "ttft<=8s"}, "SLOs differ")]
+)
+def test_unlike_runs_have_no_winner(perf, server, odd, why):
+    for name in "abc":
+        perf(server, name=name, number=2, **{"slo": "ttft<=9s"} | (odd if name == "c" else {}))
+    assert f"no winner, since their {why}" in opening("a", "b", "c")
+
+
+def test_checks_classes_and_history_are_in_it(perf, server):
+    for _ in range(2):
+        perf(server, name="nightly", number=6, classes={"chat": {"slo": "ttft<=9s"}, "batch": {"weight": 1}})
+    evalkit.check(url=server.url, only="seed", name="checked")
+    run("report", "nightly", "checked")
+    page = Path("report.html").read_text()
+    assert "<h2>Classes of nightly" in page
+    assert "<h2>Checks of checked" in page
+    assert "<summary>History of nightly" in page
 
 
 def test_a_search_opens_on_its_answer(perf, serve):
     server = serve(lambda _: error(429, "full") if server.in_flight > 2 else says("a", wait=0.1))
-    found = perf(server, search="parallel", slo="ttft<=60s", number=8).search
-    run("report")
-    page = Path("report.html").read_text()
-    assert f"<details open>\n<summary>Run {found.best_run}:" in page
-    assert f">{found.best} best<" in page
-    assert "met ttft&lt;=60s" in page
-    assert server.url in page.partition("<h2>")[0]
+    found = perf(server, search="parallel", slo="ttft<=60s", number=8, prompt="Hi").search
+    said = opening("--gpus", 2, "--gpu-hour-cost", 3, "--expected-rate", 100)
+    assert f"The highest load that meets the SLO ttft<=60s is concurrency {found.best}." in said
+    assert f"<b>{evalkit.show(gpus=2, expected_rate=100).sizing.gpus_needed}</b>GPUs for 100 requests/s" in said
+    assert "cost of a million output tokens" in said
+    assert server.url in said
+    assert f">{found.best} best<" in Path("report.html").read_text()
 
 
 @pytest.mark.slow

@@ -1,3 +1,7 @@
+import time
+
+import pytest
+
 import evalkit
 from evalkit.target.scraper import read_page
 from evalkit_plugins.apis.server_metrics import SERVER_METRICS
@@ -106,3 +110,48 @@ def test_cache_hits_that_usage_lacks_come_from_the_metrics_or_are_called_unrepor
     (told,) = perf(server, number=4, server_metrics=True)
     assert told.prefix_cache.cached == 0.75
     assert told.warns("cache_hits")
+
+
+def dcgm_page(watts, joules):
+    """GPU 1 is split into two MIG instances, and GPU 0 is listed for each of two pods."""
+    labels = ['gpu="0",pod="a"', 'gpu="0",pod="b"', 'gpu="1",GPU_I_ID="3"', 'gpu="1",GPU_I_ID="4"']
+    values = {"POWER_USAGE": watts, "TOTAL_ENERGY_CONSUMPTION": joules and joules * 1e3, "FB_USED": 1024}
+    lines = [f"DCGM_FI_DEV_{name}{{{own}}} {value}\n" for name, value in values.items() if value for own in labels]
+    return Reply(["".join(lines).encode()], content_type="text/plain")
+
+
+@pytest.mark.parametrize(("ending", "count", "gibibytes"), [("", 2, 3), ("#gpu=1", 1, 2)])
+def test_a_dcgm_page_beside_the_servers(serve, ending, count, gibibytes):
+    server, exporter = serve(lambda seen: faithful(seen, 0.1)), serve()
+    server.pages["/metrics"] = lambda: page(server)
+    exporter.pages["/metrics"] = lambda: dcgm_page(300, 300 * time.monotonic())
+    flags = ("--duration", 3.5, "--output-tokens", 10, "--server-metrics", "auto", f"{exporter.url}/metrics{ending}")
+    done = run("perf", "--url", server.url, *flags)
+    (made,) = evalkit.show()
+    assert (made.gpu.count, made.gpu.memory) == (count, gibibytes * 2**30)
+    assert made.gpu.watts == pytest.approx(300 * count, rel=0.1)
+    assert made.gpu.joules_per_token == pytest.approx(made.gpu.watts * made.duration / (10 * made.requests.ok))
+    assert made.server_metrics["requests_waiting"]["max"] == 5
+    assert "J for each output token" in done.stdout
+    assert ending in run("show", "--config").stdout
+
+
+def test_a_dcgm_page_that_is_not_refreshed_gives_no_power(perf, serve):
+    server = serve(lambda seen: faithful(seen, 0.5))
+    server.pages["/gpu"] = lambda: dcgm_page(70, 5000)
+    (made,) = perf(server, number=1, server_metrics=f"{server.url}/gpu")
+    assert made.gpu.joules_per_token is None
+    assert "--collect-interval" in made.gpu.note
+
+
+@pytest.mark.parametrize("prefix", ["vllm", "llamacpp", "sglang"])
+def test_speculative_decodings_acceptance(perf, server, prefix):
+    def counters():
+        counts = {"drafts": 10, "draft_tokens": 40, "accepted_tokens": 30}
+        lines = [f"{prefix}:spec_decode_num_{name}_total {7 + n * len(server.seen)}\n" for name, n in counts.items()]
+        gauges = ["sglang:spec_accept_rate 0.75\nsglang:spec_accept_length 4\n"]
+        return Reply(["".join(gauges if prefix == "sglang" else lines).encode()], content_type="text/plain")
+
+    server.pages["/metrics"] = counters
+    (made,) = perf(server, number=3, server_metrics=True)
+    assert made.speculation.to_dict() == {"acceptance": 0.75, "tokens_per_step": 4}

@@ -1,12 +1,18 @@
-"""Makes results/sample.db and docs/report.png from real runs of the bundled server. `make sample` runs it."""
+"""Makes results/sample.db and docs/report.png from real runs of the bundled server and of llama.cpp."""
 
+import os
 import sqlite3
+import sys
 import tempfile
 from contextlib import chdir, closing
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
 
 import evalkit
 from tests.support.browser import opened
 from tests.support.processes import ROOT, SMOL, run
+from tests.support.real_servers import program
 from tests.support.sources import write_rows
 
 SAMPLE = ROOT / "results/sample.db"
@@ -25,6 +31,16 @@ def evals():
         template = "Which of these is {question}: {labels}? Answer with one word."
         for name, model in {"small": SMOL, "large": SMOL.replace("135M", "360M")}.items():
             evalkit.evaluate(**usual, name=name, model=model, prompt_template=template, max_model_len=256, db=SAMPLE)
+
+
+def tuning(db=SAMPLE):
+    weights = snapshot_download(SMOL, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="*/*")
+    os.environ["PATH"] += os.pathsep + os.path.dirname(program("llama-server"))
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        run(ROOT / "tests/support/to_gguf.py", weights, "q8_0.gguf", program=sys.executable)
+        run("--allow-requantize", "q8_0.gguf", "q4_0.gguf", "Q4_0", program="llama-quantize")
+        Path("tune.yaml").write_text((ROOT / "docs/tuning.md").read_text().split("```yaml\n")[1].partition("```")[0])
+        evalkit.tune("tune.yaml", db=db)
 
 
 def anonymise(path):
@@ -54,13 +70,14 @@ def main():
     evalkit.perf(**usual, name="baseline", parallel=8, server_args=slots(8), repeat=3)
     evalkit.perf(**usual, name="candidate", parallel=8, server_args=slots(4), repeat=3)
     evals()
+    tuning()
     anonymise(SAMPLE)
     picture()
 
 
 def picture():
     with tempfile.TemporaryDirectory() as folder:
-        run("report", "sweep", "--db", SAMPLE, "--output", f"{folder}/report.html")
+        run("report", "smol", "--db", SAMPLE, "--output", f"{folder}/report.html")
         with opened(f"{folder}/report.html", viewport={"width": 1040, "height": 1155}) as (page, _):
             page.screenshot(path=ROOT / "docs/report.png")
 

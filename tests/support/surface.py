@@ -12,7 +12,7 @@ from contextlib import chdir
 
 import msgspec
 
-from evalkit.analysis import changes, run, warnings
+from evalkit.analysis import changes, ranking, run, sizing, warnings
 from evalkit.cli import COMMANDS
 from evalkit.config.layers import SCENARIOS
 from evalkit.config.settings import EvalSettings, PerfSettings
@@ -28,7 +28,8 @@ from tests.support.sources import write_rows
 
 SNAPSHOT = ROOT / "tests/public_surface.txt"
 _RETURNED = ("Run", "Runs", "Results")  # users get these, and do not make them
-_WIDENED = ("--scenario", "--speed", "--task")  # a flag that takes a list still takes one value
+_WIDENED = ("--scenario", "--server-metrics", "--speed", "--task")  # a flag that takes a list still takes one value
+_BEFORE_WIDENING = {"+": "one", "*": "?"}
 _NONE_GIVEN = {"--task": ""}  # what an empty list was when the flag took one value, if not null
 _FOR_THE_ROUTES = ("Engine.submit", "Engine.chat_prompt", "Engine.grammar", "Engine.load", "Result.add")
 
@@ -73,8 +74,8 @@ def flags():
         for action in parser_of(command)._actions:
             for flag in action.option_strings or [action.metavar]:
                 yield f"{command} {flag} takes {'one' if action.nargs is None else action.nargs}"
-                if flag in _WIDENED and action.nargs == "+":
-                    yield f"{command} {flag} takes one"
+                if flag in _WIDENED and action.nargs in _BEFORE_WIDENING:
+                    yield f"{command} {flag} takes {_BEFORE_WIDENING[action.nargs]}"
                 yield from (f"{command} {flag} {choice}" for choice in action.choices or ())
     owners = {"perf": PerfSettings, "eval": EvalSettings}
     for kind, flag in registry.FLAGS.items():
@@ -98,7 +99,7 @@ def _keys(path, value):
 
 
 def figures_and_tables():
-    for name, cls in (vars(run) | vars(changes)).items():
+    for name, cls in (vars(run) | vars(changes) | vars(ranking) | vars(sizing)).items():
         if inspect.isclass(cls) and issubclass(cls, msgspec.Struct):
             yield from (f"json {name}.{field}" for field in cls.__struct_fields__)
     yield from (f"warning {check.__name__}" for check in warnings._CHECKS)

@@ -1,8 +1,10 @@
 """The real libraries, offline."""
 
-import json
+import csv
 import os
+import re
 import struct
+import time
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,7 @@ from evalkit.tracking import trackers
 from tests.support.processes import descendants, is_running, run, started, stored, wait_for
 from tests.support.scripted import STOP, Reply, error, faithful, says, text, usage
 from tests.support.sources import write_rows
+from tests.support.trackers import everything, wandb_history, wandb_records
 
 
 @pytest.fixture(autouse=True)
@@ -23,33 +26,6 @@ def offline(monkeypatch, tmp_path, closed_port):
         monkeypatch.setenv(name, "offline")
     for name in ("WANDB_BASE_URL", "SWANLAB_API_HOST"):
         monkeypatch.setenv(name, f"http://127.0.0.1:{closed_port}")
-
-
-def wandb_records(folder):
-    from wandb.proto.wandb_internal_pb2 import Record
-
-    (file,) = Path(folder).glob("wandb/offline-run-*/*.wandb")
-    data, at, whole = file.read_bytes(), 7, b""
-    while at + 7 <= len(data):
-        if (left := 32768 - at % 32768) < 7:
-            at += left
-            continue
-        _, size, kind = struct.unpack_from("<IHB", data, at)
-        whole, at = whole + data[at + 7 : at + 7 + size], at + 7 + size
-        if kind in (1, 4):  # a whole record, or the last part of one
-            yield Record.FromString(whole)
-            whole = b""
-
-
-def wandb_history(folder):
-    items = (record.history.item for record in wandb_records(folder) if record.HasField("history"))
-    return [{item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in row} for row in items]
-
-
-def everything(folder="."):
-    return b"".join(
-        path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and ".git" not in path.parts
-    )
 
 
 @pytest.mark.slow
@@ -169,3 +145,45 @@ def test_a_hung_tracker_does_not_outlive_its_parent(serve):
         children = descendants(client.pid)
         client.kill()
         wait_for(lambda: not any(map(is_running, children)), 10)
+
+
+@pytest.mark.slow
+def test_a_stall_in_a_soak_is_in_the_report_the_windows_and_both_trackers(serve):
+    def is_stalled():
+        return bool(server.seen) and 0 <= time.time() - began[0] - 8 < 3
+
+    def wait():
+        while is_stalled():
+            time.sleep(0.01)
+
+    def answer(_):
+        began.append(time.time())
+        return Reply([0.05, *[wait, text("a"), 0.03] * 20, STOP, usage(20)])
+
+    began, server = [], serve(answer)
+    server.pages["/metrics"] = lambda: Reply(
+        [b"vllm:num_requests_waiting %d\nvllm:num_preemptions_total %d\n" % (30 * is_stalled(), len(began))],
+        content_type="text/plain",
+    )
+    options = {"parallel": 4, "duration": 18, "server_metrics": True, "no_test_connection": True}
+    evalkit.perf(url=server.url, visualizer=["wandb", "swanlab"], **options)
+    planted = began[0] + 8 - min(row["start_time"] for row in stored())
+
+    run("report")
+    opening = Path("report.html").read_text().partition("<h2>")[0]
+    spikes = re.findall(r"A spike at (\d+) s into the run.*", opening)
+    assert any(abs(int(start) - planted) <= 1.1 for start in spikes)
+    assert "requests_waiting rose from 0 to 30" in opening
+
+    frame = evalkit.open_results().windows()
+    assert abs(frame.seconds[frame["itl.max"].idxmax()] - planted) <= 1.1
+    exported = list(csv.DictReader(run("export", "--table", "windows").stdout.splitlines()))
+    assert [float(row["seconds"]) for row in exported] == list(frame.seconds)
+
+    live = [row for row in wandb_history(".") if "live/seconds" in row]
+    worst = max(live, key=lambda row: row.get("live/itl.max", 0))
+    assert worst["live/itl.max"] == pytest.approx(frame["itl.max"].max(), rel=1e-5)
+    assert min(row["live/throughput.output_tokens"] for row in live) == 0
+    assert max(row.get("live/server.requests_waiting", 0) for row in live) == 30
+    assert any("live/server.preemptions_per_second" in row for row in live)
+    assert struct.pack("<d", worst["live/itl.max"]) in everything("swanlog")

@@ -32,7 +32,10 @@ def _about(seconds: float) -> str:
 
 
 def search(settings: PerfSettings, steps: list[Step], note: Note) -> Planner[Search]:
-    searcher = _Searcher(settings, steps[0], note)
+    return concluded(Searcher(settings, steps[0], note))
+
+
+def concluded(searcher: "Searcher") -> Planner[Search]:
     try:
         yield from searcher.run()
     except CutShort as stop:
@@ -43,7 +46,7 @@ def search(settings: PerfSettings, steps: list[Step], note: Note) -> Planner[Sea
 
 
 @dataclass
-class _Searcher:
+class Searcher:
     settings: PerfSettings
     pattern: Step
     note: Note
@@ -90,13 +93,16 @@ class _Searcher:
 
     def run(self) -> Planner[None]:
         yield from self._narrow()
-        if self._by_rate:
+        if self._by_rate and self._needs_confirming():
             yield from self._confirm_rate()
             return
-        while self.passed and not self._user_sized:
+        while self.passed and not self._user_sized and self._needs_confirming():
             if (yield from self._probe(max(self.passed), self._to_confirm())):
                 return
             yield from self._narrow()
+
+    def _needs_confirming(self) -> bool:
+        return True
 
     @property
     def _user_sized(self) -> bool:

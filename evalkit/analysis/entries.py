@@ -1,0 +1,48 @@
+"""One set of runs as an entry of a ranking."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean
+
+from . import intervals
+from .capacity import Capacity
+from .ranking import MISSED, RANKED, Entry
+from .run_data import RunData
+from .sides import Side
+
+
+def _noise(runs: Sequence[RunData]) -> float | None:
+    """Between the repeats if there are three, and otherwise within the runs. A rate is set, and has none."""
+    if runs[0].run.rate:
+        return None
+    side = Side(runs, same_schedule=False)
+    values = side.values("throughput.requests")
+    if len(values) >= 3 and (twice := intervals.between_runs(values, values)):
+        spread: intervals.Spread | None = intervals.Spread(twice.error / math.sqrt(2), len(values) - 1)
+    else:
+        spread = side.spread("throughput.requests")
+    return math.expm1(intervals.half_width(spread, 0.95)) if spread else None
+
+
+def entry(name: str, found: Capacity | None, stored: Sequence[RunData], gpus: int) -> Entry:
+    """`stored` has at least the runs of `found`."""
+    if found is None:
+        return Entry(name=name, status=MISSED, reason="No load passed.", gpus=gpus)
+    last, ids = found.runs[-1], {run.id for run in found.runs}
+    speeds = [1 / run.tpot.p50 for run in found.runs if run.tpot and run.tpot.p50]
+    return Entry(
+        name=name,
+        status=RANKED,
+        goodput_per_gpu=found.goodput / gpus,
+        tokens_per_gpu=found.output_tokens and found.output_tokens / gpus,
+        tokens_per_user=fmean(speeds) if speeds else None,
+        ttft_p99=max((run.ttft.p99 for run in found.runs if run.ttft), default=None),
+        output_tokens=last.completion_tokens.mean if last.completion_tokens else None,
+        noise=_noise([own for own in stored if own.run.id in ids]),
+        gpus=gpus,
+        concurrency=last.concurrency,
+        rate=last.rate,
+        rate_unit=last.rate_unit,
+        run=last.id,
+        score=last.accuracy.score if last.accuracy else None,
+    )

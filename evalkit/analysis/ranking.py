@@ -1,0 +1,108 @@
+"""Several settings, or named sets of runs, ranked by their goodput for each GPU."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from .run import JsonStruct, describe_load
+
+RANKED, DROPPED, REJECTED, MISSED, FAILED, NOT_RUN = "ranked", "dropped", "rejected", "missed_slo", "failed", "not_run"
+_ORDER = {RANKED: 0, DROPPED: 0, REJECTED: 1, MISSED: 2, FAILED: 3, NOT_RUN: 4}
+_LEAST_LEAD = 0.05  # two starts of one server differ by about this, which no interval within a run shows
+_LEAST_LEAD_BY_RATE = 0.10  # a search finds a rate to 5%, and keeps a margin of 5%
+_LIKE_LENGTHS = 1.1
+
+
+class Entry(JsonStruct, frozen=True, kw_only=True):
+    name: str
+    setting: dict[str, Any] = {}
+    status: str
+    rank: int | None = None  # only of those that could win
+    reason: str | None = None  # why it cannot
+    goodput_per_gpu: float | None = None  # requests a second
+    tokens_per_gpu: float | None = None
+    tokens_per_user: float | None = None  # a second, at the median
+    ttft_p99: float | None = None
+    output_tokens: float | None = None  # of a request, on average
+    noise: float | None = None  # half the goodput's 95% interval, as a fraction
+    gpus: int = 1
+    concurrency: int | None = None
+    rate: float | None = None
+    rate_unit: str = "requests"
+    run: int | None = None  # at that load
+    runs: list[int] = []
+    kl: float | None = None
+    score: float | None = None
+    log: str | None = None  # its end, if the server failed
+
+    @property
+    def load(self) -> str:
+        return describe_load(self.concurrency, self.rate, self.rate_unit)
+
+
+class Ranking(JsonStruct, frozen=True):
+    best: dict[str, Any] | None  # the winner's setting
+    tied: list[str]  # the names of those that the winner leads by no more than the noise
+    message: str
+    ranking: list[Entry]
+
+    @property
+    def winner(self) -> Entry | None:
+        return None if self.best is None else self.ranking[0]
+
+    @property
+    def deciding_runs(self) -> list[int]:
+        """Those of the first two, whose warnings bear on the answer."""
+        return [entry.run for entry in self.ranking[:2] if entry.rank and entry.run]
+
+
+def _is_tie(leader: Entry, other: Entry) -> bool:
+    least = _LEAST_LEAD_BY_RATE if leader.rate else _LEAST_LEAD
+    return _lead(leader, other) <= max(least, math.hypot(leader.noise or 0, other.noise or 0))
+
+
+def _lead(leader: Entry, other: Entry) -> float:
+    return (leader.goodput_per_gpu or 0) / (other.goodput_per_gpu or math.inf) - 1
+
+
+def _caveats(leader: Entry, entries: Sequence[Entry]) -> list[str]:
+    found = []
+    if faster := [
+        own for own in entries if own.status == REJECTED and _lead(own, leader) > 0 and not _is_tie(own, leader)
+    ]:
+        found.append(f"{faster[0].name} is {_lead(faster[0], leader):.0%} faster, but is rejected.")
+    lengths = [own.output_tokens for own in entries if own.rank and own.output_tokens]
+    if lengths and max(lengths) > _LIKE_LENGTHS * min(lengths):
+        found.append(
+            f"Replies range from {min(lengths):,.0f} to {max(lengths):,.0f} tokens on average, "
+            "and short ones are quicker. --ignore-eos evens that out."
+        )
+    return found
+
+
+def _verdict(contenders: Sequence[Entry], tied: Sequence[Entry]) -> str:
+    leader = contenders[0]
+    result = f"{leader.goodput_per_gpu:.3g} requests/s for each GPU at {leader.load}"
+    if tied:
+        others = " and ".join(own.name for own in tied)
+        return f"A tie: {leader.name} has {result}, and its lead over {others} is within the noise."
+    if len(contenders) == 1:
+        return f"{leader.name} wins, with {result}. No other qualifies."
+    return f"{leader.name} wins, with {result}: {_lead(leader, contenders[1]):.0%} ahead of {contenders[1].name}."
+
+
+def rank(entries: Sequence[Entry], doubt: str | None = None) -> Ranking:
+    """With a `doubt`, which says why they cannot be held against each other, none wins."""
+    ordered = sorted(entries, key=lambda own: (_ORDER[own.status], -(own.goodput_per_gpu or 0)))
+    ordered = [
+        msgspec.structs.replace(own, rank=place if own.status in (RANKED, DROPPED) else None)
+        for place, own in enumerate(ordered, 1)
+    ]
+    contenders = [own for own in ordered if own.rank]
+    if doubt or not contenders:
+        return Ranking(None, [], f"There is no winner, since {doubt or 'none qualifies.'}", ordered)
+    tied = [own for own in contenders[1:] if _is_tie(contenders[0], own)]
+    message = " ".join([_verdict(contenders, tied), *_caveats(contenders[0], ordered)])
+    return Ranking(contenders[0].setting, [own.name for own in tied], message, ordered)

@@ -1,0 +1,109 @@
+"""From a capacity to GPUs and money."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from .capacity import Capacity, capacity, has_one_workload, why_none_passed
+from .run import JsonStruct, Run, Search, load_name
+from .sweeps import load_of
+
+_HOUR = 3600
+
+
+class Assumed(NamedTuple):
+    gpus: int | None = None
+    gpu_hour_cost: float | None = None
+    expected_rate: float | None = None
+
+
+class Sizing(JsonStruct, frozen=True, kw_only=True):
+    message: str
+    tokens_per_gpu: float | None = None  # output tokens a second
+    cost_per_million_output_tokens: float | None = None
+    cost_per_thousand_requests: float | None = None
+    gpus_needed: int | None = None
+    replicas_needed: int | None = None
+    cost_per_hour: float | None = None  # of the GPUs needed
+    capacity: float | None = None  # of one replica, in `rate_unit` a second
+    rate_unit: str
+    runs: list[int] = []
+    gpus: int
+    gpu_hour_cost: float | None
+    expected_rate: float | None
+    assumptions: list[str] = []
+
+
+def _assumptions(found: Capacity, tried: Sequence[Run], search: Search | None, assumed: Assumed) -> Iterator[str]:
+    run, gpus = found.runs[0], assumed.gpus or 1
+    replica = (
+        f"A replica has {gpus} GPU{'s' if gpus > 1 else ''}{'' if assumed.gpus else ', since --gpus is not given'}"
+    )
+    yield f"{replica}, and the run's {found.replicas} URLs are one each." if found.replicas > 1 else f"{replica}."
+    if run.prompt_tokens and run.completion_tokens:
+        lengths = f"{run.prompt_tokens.mean:,.0f} tokens in and {run.completion_tokens.mean:,.0f} out"
+        yield f"Traffic is like the run's, with {lengths} on average."
+    if assumed.gpu_hour_cost:
+        yield f"A GPU costs {assumed.gpu_hour_cost:g} an hour and is always at this load. Output bears all the cost."
+    if assumed.expected_rate:
+        yield "Replicas share the load evenly, and there is no headroom for peaks or failures."
+        if not run.rate:
+            yield "The load was a fixed concurrency. Random arrivals queue more; --search rate measures those."
+    if not run.slo:
+        yield "There is no --slo, so this is the highest throughput, whatever the latency."
+    if found.basis == "overall":
+        yield "The run was too short for a steady stretch, so the capacity may be too low."
+    if any(own.warns("client_bound") for own in found.runs):
+        yield "The client held the run back, so the capacity may be too low."
+    elif search.limit != "server" if search else load_of(run) == max(map(load_of, tried)):
+        yield "No higher load was seen to fail, so the server may take more."
+
+
+def sizing_at(found: Capacity, tried: Sequence[Run], search: Search | None, assumed: Assumed) -> Sizing:
+    gpus, price, unit = assumed.gpus or 1, assumed.gpu_hour_cost, found.runs[0].rate_unit
+    tokens = found.output_tokens and found.output_tokens / gpus
+    message = f"At {load_name(found.runs[0])}, one replica serves {found.arrivals:.3g} {unit}/s."
+    replicas = None
+    if assumed.expected_rate:
+        replicas = max(1, math.ceil(assumed.expected_rate / found.arrivals - 1e-9))
+        needed = f"{replicas * gpus:,} GPU{'s' if replicas * gpus > 1 else ''}"
+        parts = f", as {replicas:,} replicas of {gpus}" if gpus > 1 and replicas > 1 else ""
+        message += f" {assumed.expected_rate:g} {unit}/s need {needed}{parts}."
+    return Sizing(
+        message=message,
+        tokens_per_gpu=tokens,
+        cost_per_million_output_tokens=price / (tokens * _HOUR) * 1e6 if price and tokens else None,
+        cost_per_thousand_requests=price * gpus / (found.requests * _HOUR) * 1e3 if price else None,
+        gpus_needed=replicas and replicas * gpus,
+        replicas_needed=replicas,
+        cost_per_hour=replicas * gpus * price if replicas and price else None,
+        capacity=found.arrivals,
+        rate_unit=unit,
+        runs=[run.id for run in found.runs],
+        gpus=gpus,
+        gpu_hour_cost=price,
+        expected_rate=assumed.expected_rate,
+        assumptions=list(_assumptions(found, tried, search, assumed)),
+    )
+
+
+def unsized(why: str, unit: str, assumed: Assumed) -> Sizing:
+    return Sizing(
+        message=f"There is no sizing, since {why}",
+        rate_unit=unit,
+        gpus=assumed.gpus or 1,
+        gpu_hour_cost=assumed.gpu_hour_cost,
+        expected_rate=assumed.expected_rate,
+    )
+
+
+def sizing(runs: Sequence[Run], search: Search | None, assumed: Assumed) -> Sizing | None:
+    """None if none was asked for."""
+    if not (runs and any(assumed)):
+        return None
+    if not has_one_workload(runs):
+        why = "the runs differ in their workload or their server. Give the same flags to `evalkit show RUN`."
+        return unsized(why, runs[0].rate_unit, assumed)
+    if found := capacity(runs, search):
+        return sizing_at(found, runs, search, assumed)
+    return unsized(why_none_passed(runs), runs[0].rate_unit, assumed)

@@ -1,0 +1,160 @@
+"""A run over time, in equal windows. A wait belongs to the window in which it began."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..store.rows import ServerSampleRow, series_name
+from .rows import Rows
+from .server_metrics import series_of
+from .values import Floats
+
+WAITS = ("ttft", "itl", "latency")
+_STATS = ("p50", "p99", "max")
+_MOST_WINDOWS, _LEAST_WINDOWS = 120, 10
+_WIDTHS = (0.001, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800)
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Each array has a value for each window, or NaN where nothing was measured."""
+
+    origin: float  # the Unix time of the first request
+    width: float
+    starts: Floats  # in seconds from the origin
+    series: dict[str, Floats]
+    server: dict[str, Floats]
+    # For each kind of wait, one that was not a lone request's: p99, or what a quarter of the streams reached if more.
+    tails: dict[str, Floats]
+
+    def rows(self) -> Iterator[dict[str, float | None]]:
+        columns = {"seconds": self.starts, "time": self.origin + self.starts} | self.series | self.server
+        for values in zip(*(column.tolist() for column in columns.values()), strict=True):
+            yield {name: None if math.isnan(value) else value for name, value in zip(columns, values, strict=True)}
+
+
+def origin(rows: Rows) -> float:
+    return float(rows.known("start_time").min())
+
+
+def _width(span: float) -> float:
+    """A round one. It is under a second only if the run is very short."""
+    least = max(span / _MOST_WINDOWS, min(1, span / _LEAST_WINDOWS))
+    return next((width for width in _WIDTHS if width >= least), 3600 * math.ceil(least / 3600))
+
+
+def _accumulated(starts: Floats, ends: Floats, amounts: Floats, edges: Floats) -> Floats:
+    """How much is done by each edge, if each amount is spread evenly from its start to its end."""
+    ends = np.maximum(ends, starts + 1e-6)
+    times, slopes = np.concatenate([starts, ends]), amounts / (ends - starts)
+    order = np.argsort(times)
+    rate = np.cumsum(np.concatenate([slopes, -slopes])[order])
+    total = np.append(0, np.cumsum(rate[:-1] * np.diff(times[order])))
+    return np.interp(edges, times[order], total) if len(starts) else np.zeros_like(edges)
+
+
+class _Grid:
+    def __init__(self, rows: Rows) -> None:
+        self.origin = origin(rows)
+        span = float(np.nanmax(rows["end_time"])) - self.origin
+        self.width = _width(span)
+        self.count = max(1, round(span / self.width))  # the last takes the rest, since a sliver's rates would be noise
+        self.edges = np.append(np.arange(self.count) * self.width, span)
+        self.lengths = np.diff(self.edges)
+
+    def places(self, times: Floats) -> NDArray[np.int16]:
+        return ((times - self.origin) / self.width).clip(0, self.count - 1).astype(np.int16)
+
+    def sums(self, times: Floats, amounts: Floats | None = None) -> Floats:
+        return np.bincount(self.places(times), amounts, self.count).astype(float)
+
+    def means(self, times: Floats, values: Floats) -> Floats:
+        known = ~np.isnan(values)
+        with np.errstate(invalid="ignore"):
+            return self.sums(times[known], values[known]) / self.sums(times[known])
+
+    def spread(self, starts: Floats, ends: Floats, amounts: Floats) -> Floats:
+        return np.diff(_accumulated(starts - self.origin, ends - self.origin, amounts, self.edges)).clip(0)
+
+
+class _Waits:
+    """Exact percentiles for each window. A run's gaps may not fit in memory, so a window is closed once it is whole."""
+
+    def __init__(self, grid: _Grid, in_flight: Floats) -> None:
+        self._grid, self._in_flight = grid, in_flight
+        self._open: dict[int, list[NDArray[Any]]] = {}
+        self.stats = np.full((len(_STATS), grid.count), np.nan)
+        self.tails = np.full(grid.count, np.nan)
+
+    def add(self, began: Floats, seconds: NDArray[Any]) -> None:
+        places = self._grid.places(began)
+        order = np.argsort(places, kind="stable")
+        found, firsts = np.unique(places[order], return_index=True)
+        for place, part in zip(found.tolist(), np.split(seconds[order], firsts[1:]), strict=False):
+            self._open.setdefault(place, []).append(part.copy())
+
+    def close(self, before: int) -> None:
+        for place in [place for place in self._open if place < before]:
+            values = np.sort(np.concatenate(self._open.pop(place)))
+            self.stats[:, place] = np.percentile(values, [50, 99, 100])
+            self.tails[place] = values[-max(1, math.ceil(min(len(values) / 100, self._in_flight[place] / 4)))]
+
+
+def _add_streams(sent: Rows, grid: _Grid, waits: _Waits) -> Floats:
+    """Adds every gap to `waits`, and returns the output in each window."""
+    counts, first, ends = sent.gap_counts(), sent["start_time"] + np.nan_to_num(sent["ttft"]), sent["end_time"]
+    work = np.where(sent["status"] == "ok", np.nan_to_num(np.fmax(sent["completion_tokens"], sent["inputs"])), 0)
+    whole, each, measured = counts == 0, work / (counts + 1), sent["warmup"] == 0
+    output = grid.spread(first[whole], ends[whole], work[whole]) + grid.sums(first[~whole], each[~whole])
+    earliest_to_come = np.minimum.accumulate(grid.places(first)[::-1])[::-1]
+    for indices, gaps in sent.gap_chunks():
+        waits.close(earliest_to_come[indices[0]])
+        sizes, elapsed = counts[indices], gaps.cumsum(dtype=float)
+        before = np.append(0, elapsed)[sizes.cumsum() - sizes]
+        # The gaps of several choices are stored end to end, and must not run past their request.
+        arrived = np.minimum(elapsed + np.repeat(first[indices] - before, sizes), np.repeat(ends[indices], sizes))
+        output += grid.sums(arrived, np.repeat(each[indices], sizes))
+        kept = np.repeat(measured[indices], sizes)
+        waits.add(np.maximum(arrived - gaps, np.repeat(first[indices], sizes))[kept], gaps[kept])
+    return output
+
+
+def _server(samples: Sequence[ServerSampleRow], grid: _Grid) -> dict[str, Floats]:
+    found, edges = {}, grid.origin + grid.edges
+    for (metric, kind), (times, values) in series_of(samples).items():
+        if kind == "counter":
+            at_edges = np.interp(edges, times, values, left=np.nan, right=np.nan)
+            found[series_name(metric, kind)] = np.diff(at_edges) / grid.lengths
+        else:
+            during = (edges[0] <= times) & (times <= edges[-1])
+            found[series_name(metric, kind)] = grid.means(times[during], values[during])
+    return found
+
+
+def windows(rows: Rows, samples: Sequence[ServerSampleRow] = ()) -> Windows | None:
+    """The load covers the warm-up, and the waits do not. None if nothing was sent."""
+    sent = rows.where(~np.isnan(rows["start_time"]))
+    if not sent.span:
+        return None
+    grid, starts, ends = _Grid(sent), sent["start_time"], sent["end_time"]
+    in_flight = grid.spread(starts, ends, ends - starts) / grid.lengths
+    waits = {metric: _Waits(grid, in_flight) for metric in WAITS}
+    series = {
+        "in_flight": in_flight,
+        "throughput.output_tokens": _add_streams(sent, grid, waits["itl"]) / grid.lengths,
+        "throughput.requests": grid.sums(ends[sent["status"] == "ok"]) / grid.lengths,
+        "errors": grid.sums(rows["end_time"][rows["status"] == "failed"]),
+        "prompt_tokens.mean": grid.means(starts, sent["prompt_tokens"]),
+    }
+    for metric in ("ttft", "latency"):
+        own = sent.measured.where(~np.isnan(sent.measured[metric]))
+        waits[metric].add(own["start_time"], own[metric])
+    for metric, own_waits in waits.items():
+        own_waits.close(grid.count)
+        series |= {f"{metric}.{stat}": values for stat, values in zip(_STATS, own_waits.stats, strict=True)}
+    tails = {metric: own_waits.tails for metric, own_waits in waits.items()}
+    return Windows(grid.origin, grid.width, grid.edges[:-1], series, _server(samples, grid), tails)

@@ -1,0 +1,20 @@
+"""The matplotlib charts. Those with `narrow` can also be drawn for a phone."""
+
+from .canvas import as_svg
+from .changes import changes, history
+from .loads import Curve, accuracy, pareto, sweep
+from .over_time import over_time
+from .requests import distributions, requests
+
+__all__ = [
+    "Curve",
+    "accuracy",
+    "as_svg",
+    "changes",
+    "distributions",
+    "history",
+    "over_time",
+    "pareto",
+    "requests",
+    "sweep",
+]

@@ -1,0 +1,173 @@
+"""Charts in which each run is a point, and a line joins the loads of one set."""
+
+from collections.abc import Callable, Sequence
+from itertools import cycle
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from ...analysis import capacity, sweeps
+from ...analysis.metrics import METRICS
+from ...analysis.run import Run, Search
+from ...analysis.slo import Slo
+from ..cells import work, work_unit
+from .canvas import COLOURS, GREY, RED, Label, as_label, from_zero, legend_below, new_figure, place_labels
+
+_MARKERS = "osD^vP"
+
+
+class Curve(NamedTuple):
+    name: str
+    runs: Sequence[Run]
+    search: Search | None = None
+    gpus: int = 1
+    rejected: bool = False
+    answer: int | None = None  # the run to mark as the best of all
+
+
+def _whole(runs: Sequence[Run]) -> list[Run]:
+    """By their load, without the probes that ended early, which spent most of their time filling and draining."""
+    return sorted([run for run in runs if capacity.passed(run) or not run.stop_reason] or runs, key=sweeps.load_of)
+
+
+def _load(run: Run) -> str:
+    if not run.rate:
+        return str(run.concurrency or "")
+    return f"{run.rate:g} conv/s" if run.conversations else f"{run.rate:g} req/s"
+
+
+def _lines(curves: Sequence[Curve]) -> list[tuple[str, list[Run]]]:
+    """One for each workload of each curve, with its name."""
+    found = []
+    for curve in curves:
+        by_workload: dict[tuple[Any, ...], list[Run]] = {}
+        for run in _whole(sweeps.last_tries(curve.runs) if curve.search else curve.runs):
+            by_workload.setdefault((run.dataset, run.input_tokens, run.output_tokens), []).append(run)
+        for (dataset, tokens_in, tokens_out), runs in by_workload.items():
+            parts = [curve.name] if len(curves) > 1 or len(by_workload) == 1 else []
+            if len({key[0] for key in by_workload}) > 1:
+                parts.append(str(dataset))
+            elif len(by_workload) > 1:
+                parts.append(f"{tokens_in or '-'} in, {tokens_out or '-'} out")
+            found.append((as_label(", ".join(parts)), runs))
+    return found
+
+
+def _ring(panel: Any, point: tuple[float, float], colour: str) -> None:
+    panel.scatter(*point, s=170, facecolors="none", edgecolors=colour, linewidths=1.3)
+
+
+def sweep(curves: Sequence[Curve], narrow: bool = False) -> Figure:
+    """Latency against throughput, with each knee or each search's answer."""
+    marks: dict[int | None, str] = {}
+    for curve in curves:
+        marks |= {curve.search.best_run: " best"} if curve.search else dict.fromkeys(sweeps.knees(curve.runs), " knee")
+    lines = _lines(curves)
+    runs = [run for _, own in lines for run in own]
+    slos = {slo.metric: slo for run in runs if run.slo for slo in map(Slo.parse, run.slo.targets)}
+    metrics = [m for m in dict.fromkeys(["ttft", "tpot", "latency", *slos]) if any(getattr(r, m, None) for r in runs)]
+    figure, panels = new_figure(1, max(1, len(metrics)), 3.4, narrow)
+    labels: list[Label] = []
+    for panel, metric in zip(panels, metrics, strict=False):
+        for (name, line), colour in zip(lines, cycle(COLOURS)):
+            line = [run for run in line if getattr(run, metric)]
+            for stat, style in (("p50", "o-"), ("p99", ".:")):
+                times = [getattr(getattr(run, metric), stat) * 1e3 for run in line]
+                label = f"{name}: {stat}" if len(lines) > 1 else stat
+                panel.plot(list(map(work, line)), times, style, color=colour, markersize=4, label=label)
+            for load, run in {_load(run): run for run in line}.items():
+                point = (work(run), getattr(run, metric).p50 * 1e3)
+                if run.id in marks:
+                    _ring(panel, point, colour)
+                    labels.insert(0, Label(panel, load + marks[run.id], point))
+                elif panel is panels[0]:
+                    labels.append(Label(panel, load, point))
+        if metric in slos:
+            panel.axhline(slos[metric].limit * 1e3, color=RED, linewidth=1, linestyle="--", label="SLO")
+        from_zero(panel)
+        panel.set(xlabel=work_unit(runs[0]), ylabel=f"{METRICS[metric].label} (ms)")
+    legend_below(figure, *panels)
+    place_labels(figure, labels)
+    return figure
+
+
+def pareto_front(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
+    """Those that no other point beats on both axes, from left to right."""
+    front: list[tuple[float, float]] = []
+    for point in sorted(points, reverse=True):
+        if not front or point[1] > front[-1][1]:
+            front.append(point)
+    return front[::-1]
+
+
+def pareto(curves: Sequence[Curve], narrow: bool = False) -> Figure:
+    """Throughput against each user's speed. Without streams, both are in requests."""
+    figure, (panel,) = new_figure(1, 1, 4.0, narrow)
+    streams = all(run.tpot and run.tpot.p50 for curve in curves for run in curve.runs if run.latency)
+    labels: list[Label] = []
+    eligible = []
+    for index, curve in enumerate(curves):
+        colour, marker = COLOURS[index % len(COLOURS)], _MARKERS[index % len(_MARKERS)]
+        runs = [run for run in _whole(sweeps.last_tries(curve.runs)) if run.latency and run.throughput.requests]
+        points = [_point(run, curve, streams) for run in runs]
+        name = as_label(curve.name, 36 if narrow else 60) + (" (rejected)" if curve.rejected else "")
+        style = {"color": colour, "marker": marker, "markersize": 6}
+        if points:
+            panel.plot(
+                *zip(*points, strict=True), linestyle=":" if curve.rejected else "-", linewidth=1, label=name, **style
+            )
+        for run, point in zip(runs, points, strict=True):
+            if not capacity.passed(run):
+                panel.plot(*point, linestyle="", **style | {"color": "white", "markeredgecolor": colour})
+            elif not curve.rejected:
+                eligible.append(point)
+            if run.id == curve.answer:
+                _ring(panel, point, colour)
+                labels.insert(0, Label(panel, f"{_load(run)}, best", point))
+            else:
+                labels.append(Label(panel, _load(run), point))
+    if front := pareto_front(eligible):
+        style = {"color": GREY, "linewidth": 9, "alpha": 0.3, "solid_capstyle": "round", "zorder": 1}
+        panel.plot(*zip(front[0], *front, strict=True), label="Pareto front", **style)
+    from_zero(panel)
+    unit = "output tokens/s" if streams else "requests/s"
+    panel.set(xlabel=f"{unit} for each user (median)", ylabel=f"{unit} for each GPU")
+    legend_below(figure, panel)
+    place_labels(figure, labels)
+    return figure
+
+
+def _point(run: Run, curve: Curve, streams: bool) -> tuple[float, float]:
+    rates = capacity.at([run], searched=bool(curve.search) and capacity.passed(run))
+    if streams and run.tpot:
+        return 1 / run.tpot.p50, (rates.output_tokens or 0) / curve.gpus
+    assert run.latency
+    return 1 / max(run.latency.p50, 1e-9), rates.requests / curve.gpus
+
+
+def accuracy(curves: Sequence[Curve], narrow: bool = False) -> Figure:
+    """Each eval's score, with its interval, against its speed."""
+    figure, panels = new_figure(1, 2, 3.4, narrow, sharey=True)
+    speeds: dict[str, Callable[[Any], float]] = {
+        "requests/s": lambda run: run.throughput.requests,
+        "median latency (ms)": lambda run: run.latency.p50 * 1e3,
+    }
+    labels = []
+    for panel, (label, speed) in zip(panels, speeds.items(), strict=True):
+        for (name, line), colour in zip(_lines(curves), cycle(COLOURS)):
+            scored = [(run, own) for run in line if (own := run.accuracy) and own.score is not None and run.latency]
+            if not scored:
+                continue
+            places = [speed(run) for run, _ in scored]
+            score, low, high = 100 * np.array([[own.score, own.low or 0, own.high or 0] for _, own in scored]).T
+            errors = np.array([score - low, high - score]).clip(0)
+            panel.errorbar(places, score, errors, label=name, fmt="o-", color=colour, capsize=3, linewidth=1)
+            labels += [
+                Label(panel, _load(run), at)
+                for (run, _), at in zip(scored, zip(places, score, strict=True), strict=True)
+            ]
+        panel.set(xlabel=label, ylabel="score (%)", xlim=(0, panel.get_xlim()[1] * 1.1))
+    legend_below(figure, panels[0])
+    place_labels(figure, labels)
+    return figure

@@ -1,0 +1,78 @@
+"""A run's spikes in words."""
+
+import time
+from collections.abc import Sequence
+
+from ..analysis.metrics import METRICS
+from ..analysis.run_data import RunData
+from ..analysis.spikes import Move, Spike, spikes
+from .cells import clock, number, plural
+
+_MOST_SPIKES, _MOST_MOVES = 3, 6
+_OWN = {
+    "in_flight": ("requests in flight", 1.0, ""),
+    "throughput.output_tokens": ("output", 1.0, "tokens/s"),
+    "prompt_tokens.mean": ("the mean prompt", 1.0, "tokens"),
+}
+_SERVER_UNITS = {
+    **dict.fromkeys(["requests_running", "requests_waiting"], (1.0, "requests")),
+    **dict.fromkeys(["cache_usage", "gpu_utilization", "spec_acceptance"], (100.0, "%")),
+    **dict.fromkeys(["tokens_in", "prefix_hits", "prefix_queries"], (1.0, "prompt tokens/s")),
+    **dict.fromkeys(["tokens_out", "spec_drafted", "spec_accepted"], (1.0, "output tokens/s")),
+    **dict.fromkeys(["gpu_count", "gpu_energy", "spec_drafts"], (1.0, "")),  # the others say it better
+    "spec_length": (1.0, "tokens a step"),
+    "gpu_power": (1.0, "W"),
+    "gpu_memory": (2.0**-30, "GiB"),
+}
+
+
+def server_unit(series: str) -> tuple[str, float, str]:
+    """A server's series as its metric, the factor to what is shown, and its unit, which is empty if it is not shown."""
+    metric = series.removeprefix("server.").removesuffix("_per_second")
+    return metric, *_SERVER_UNITS.get(metric, (1.0, "per second" if series.endswith("_per_second") else "value"))
+
+
+def _move(move: Move) -> str | None:
+    if move.name in _OWN:
+        label, scale, unit = _OWN[move.name]
+    else:
+        metric, scale, unit = server_unit(move.name)
+        if not unit:
+            return None
+        label, unit = f"the server's {metric}", "" if unit in ("requests", "value") else unit
+    way = "rose" if move.reached > move.usual else "fell"
+    return f"{label} {way} from {number(move.usual, scale)} to {number(move.reached, scale)} {unit}".strip()
+
+
+def _listed(parts: Sequence[str]) -> str:
+    return f"{', '.join(parts[:-1])} and {parts[-1]}" if len(parts) > 1 else parts[0]
+
+
+def _sentence(spike: Spike, origin: float) -> str:
+    start, end = (f"{own:g} s" if spike.end < 600 else clock(own) for own in (spike.start, spike.end))
+    moment = time.strftime("%H:%M:%S", time.gmtime(origin + spike.start))
+    what = [
+        f"{METRICS[wait.name].label} reached {number(wait.reached, 1e3)} ms (usual p99: {number(wait.usual, 1e3)})"
+        for wait in reversed(spike.waits)
+    ]
+    if spike.errors:
+        what.append(f"{plural(spike.errors, 'request')} failed")
+    text = f"A spike at {start} into the run ({moment} UTC), until {end}: {_listed(what)}."
+    if spike.waits and spike.client_stalled > spike.waits[-1].reached / 2:
+        return (
+            f"{text} The client itself was stalled for {number(spike.client_stalled)} s, so it may not be the server's."
+        )
+    moved = list(filter(None, map(_move, spike.moved)))[:_MOST_MOVES]
+    return f"{text} With it, {_listed(moved)}." if moved else f"{text} Nothing else that was recorded moved with it."
+
+
+def sentences(stored: RunData) -> list[str]:
+    """The largest, in the order of time."""
+    if (windows := stored.windows) is None:
+        return []
+    found = spikes(windows, stored.stalls)
+    largest = sorted(found, key=lambda own: (-own.errors, -max((wait.reached for wait in own.waits), default=0)))
+    named = [_sentence(spike, windows.origin) for spike in found if spike in largest[:_MOST_SPIKES]]
+    if smaller := [f"{spike.start:g}" for spike in found if spike not in largest[:_MOST_SPIKES]]:
+        named.append(f"Smaller spikes began at {_listed(smaller)} s.")
+    return named

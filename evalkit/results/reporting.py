@@ -1,0 +1,78 @@
+"""From the runs that a report's words name to its page."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from ..analysis.fidelity import Fidelity
+from ..analysis.history import History
+from ..analysis.paired_blocks import SIDE_TAG
+from ..config.gate import Criteria
+from ..config.sizing import assumed_by
+from ..errors import EvalkitError
+from ..report import page
+from ..report.group import Group
+from .comparing import compare_selected, history_of
+from .selection import Selection
+
+
+def _sides(chosen: Selection) -> list[Selection]:
+    """The two of an `ab`, whose runs would otherwise pass for one server's."""
+    sides = {name: [run for run in chosen.rows if (run.tags or {}).get(SIDE_TAG) == name] for name in "ab"}
+    if not (all(sides.values()) and "interleaved" in (chosen.rows[0].config or {})):
+        return [chosen]
+    return [
+        replace(chosen, rows=rows, word=str(rows[0].id), label=f"{name.upper()} ({rows[0].url})")
+        for name, rows in sides.items()
+    ]
+
+
+def _history(chosen: Selection) -> History | None:
+    """Of the commands that share its name, if there are others."""
+    name = chosen.rows[0].name
+    if not name or chosen.findings or not chosen.store.has_name(name):
+        return None
+    rows = chosen.store.runs(name, every=True)
+    if len({run.invocation_id for run in rows}) > 1:
+        with suppress(EvalkitError):  # they may have nothing in common
+            return history_of(Selection(chosen.store, rows, name, name), Criteria())
+    return None
+
+
+def group_of(chosen: Selection, given: Mapping[str, Any], history: History | None = None) -> Group:
+    runs, findings = chosen.runs(given), chosen.findings
+    return Group(
+        chosen.label,
+        chosen.data,
+        gpus=assumed_by(chosen.rows[-1].config or {}, given).gpus or 1,
+        search=runs.search,
+        under_load=runs.under_load,
+        sizing=runs.sizing,
+        tune=runs.tune,
+        fidelity=msgspec.convert(findings["fidelity"], Fidelity) if "fidelity" in findings else None,
+        checks=findings.get("checks", []),
+        history=history,
+    )
+
+
+def report_of(selections: Sequence[Selection], given: Mapping[str, Any], note: Callable[[str], None]) -> str:
+    """`given` are sizing options. Exactly two sets of runs are a baseline and a candidate."""
+    selections = [side for chosen in selections for side in _sides(chosen)]
+    last_of_its_name = {chosen.rows[0].name: chosen for chosen in selections}
+    groups = [
+        group_of(chosen, given, _history(chosen) if last_of_its_name[chosen.rows[0].name] is chosen else None)
+        for chosen in selections
+    ]
+    loads = [chosen for chosen, group in zip(selections, groups, strict=True) if group.is_load and not group.tune]
+    if len(loads) == 2:
+        title = f"{loads[1].label} against {loads[0].label}"
+        try:
+            comparison = compare_selected(loads[0], loads[1], Criteria())
+        except EvalkitError as error:
+            note(f"No comparison of {title}. {error}")
+        else:
+            return page.render(groups, (title, comparison))
+    return page.render(groups)

@@ -1,0 +1,96 @@
+"""`tune`, from its plan to its ranking."""
+
+import shlex
+import time
+from contextlib import suppress
+from dataclasses import replace
+
+from ..analysis.ranking import NOT_RUN, RANKED, Entry, Ranking, rank
+from ..config.build import Config
+from ..config.settings import PerfSettings
+from ..evaluation.command import check_samples
+from ..likeness.recording import KIND as FIDELITY
+from ..report import junit
+from ..report.ranking import outcome
+from ..report.terminal import Terminal
+from ..results.answers import tuned
+from ..results.runs import Runs
+from ..results.summaries import summaries_of
+from ..run.dry_run import preview
+from ..run.invocation import invocation
+from ..run.perf import Measurement
+from ..run.runner import Runner
+from . import grid
+from .plan import ANY_PORT, Plan
+from .resume import find_earlier
+from .trial import Trial
+
+
+def run_tune(plan: Plan, terminal: Terminal, resume: str | None = None) -> Runs:
+    first = plan.perf(plan.settings[0], ANY_PORT)
+    settings, measurement = first.settings, Measurement(first, terminal.note)
+    terminal.quiet = settings.quiet
+    if settings.dataset_path:  # a bad file must not fail each setting in turn
+        Measurement(replace(first, settings=replace(settings, dry_run=True)), lambda _: None).steps()
+    if plan.gates.eval:
+        check_samples(plan.evaluation(plan.settings[0], ANY_PORT), terminal.note)
+    earlier = find_earlier(plan, resume, settings.db) if resume else None
+    entries = _unrun(plan) | (earlier.entries if earlier else {})
+    if settings.dry_run:
+        return _dry_run(plan, first, measurement, entries)
+    whole = replace(first, redacted=plan.stored())
+    with invocation(whole, terminal, measurement.loads[0], earlier and earlier.invocation_id) as runner:
+        runner.runs = summaries_of(runner.store, runner.store.runs_of(runner.invocation_id))
+        runner.trackers.start(settings.name or f"tune_{time.strftime('%Y%m%d_%H%M%S')}", whole.redacted)
+        with suppress(KeyboardInterrupt):
+            _try_each(plan, runner, entries)
+        runs = tuned(runner.store, runner.runs, _ranked(entries), {})
+        runner.trackers.finish(runs)
+        runs.interrupted = runner.signals.received
+    if settings.junit and runs.tune:
+        junit.write(settings.junit, "evalkit tune", list(junit.of_tuning(runs.tune)), plan.redactor)
+    return runs
+
+
+def _unrun(plan: Plan) -> dict[str, Entry]:
+    shown = [plan.redactor.values(values) for values in plan.settings]
+    return {grid.name_of(own): Entry(name=grid.name_of(own), setting=own, status=NOT_RUN) for own in shown}
+
+
+def _ranked(entries: dict[str, Entry]) -> Ranking:
+    left = sum(own.status == NOT_RUN for own in entries.values())
+    doubt = f"{left} of the {len(entries)} settings are not tried yet. --resume goes on." if left else None
+    return rank(list(entries.values()), doubt)
+
+
+def _try_each(plan: Plan, runner: Runner, entries: dict[str, Entry]) -> None:
+    def keep() -> None:
+        runner.store.set_findings(runner.invocation_id, {"tune": _ranked(entries).to_dict()}, runner.config.redacted)
+
+    keep()
+    for place, (values, name) in enumerate(zip(plan.settings, list(entries), strict=True), 1):
+        if entries[name].status != NOT_RUN or runner.signals.received:
+            continue
+        runner.terminal.status(f"Setting {place} of {len(entries)}: {name}")
+        first = next(iter(entries.values()))
+        recorded = [run.id for run in runner.runs if run.kind == FIDELITY and run.id in first.runs and first.kl == 0]
+        leader = max((own.goodput_per_gpu or 0 for own in entries.values() if own.status == RANKED), default=0)
+        entries[name] = Trial(plan, values, runner, next(iter(recorded), None), leader).run()
+        runner.signals.defer = True
+        keep()
+        runner.terminal.status(f"{name}: {outcome(entries[name])}\n")
+
+
+def _dry_run(plan: Plan, first: Config[PerfSettings], measurement: Measurement, entries: dict[str, Entry]) -> Runs:
+    settings = first.settings
+    planned = preview(measurement.steps(), settings.repeat, plan.redactor, bool(settings.search or settings.sweep))
+    planned["settings"] = [
+        {
+            "setting": own.setting,
+            "command": shlex.join(plan.redactor.command(plan.command(values, settings.port or ANY_PORT))),
+        }
+        for values, own in zip(plan.settings, entries.values(), strict=True)
+        if own.status == NOT_RUN
+    ]
+    planned["gates"] = {"max_kl": plan.gates.max_kl, "min_score": plan.gates.min_score}
+    return Runs(plan=planned)

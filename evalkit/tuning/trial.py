@@ -1,0 +1,149 @@
+"""One setting, from the start of its server to its entry in the ranking."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+import msgspec
+
+from ..analysis.capacity import capacity
+from ..analysis.entries import entry
+from ..analysis.ranking import DROPPED, FAILED, RANKED, REJECTED, Entry
+from ..analysis.run import Run
+from ..config.build import Config
+from ..config.settings import PerfSettings, Settings
+from ..errors import EvalkitError
+from ..evaluation.command import eval_planner
+from ..likeness.command import hold_against
+from ..report import slo_verdict, tables
+from ..results.runs import Runs
+from ..results.summaries import data_of
+from ..run.perf import Measurement
+from ..run.planners import choose_planner
+from ..run.planners.base import Planner
+from ..run.planners.search import concluded
+from ..run.runner import Runner
+from ..run.step import Step
+from ..target import launch
+from . import grid
+from .contest import Contest
+from .plan import Plan
+
+T = TypeVar("T")
+NO_REFERENCE = "Its fidelity is unknown, since the first setting gave no reference."
+
+
+class CutShortError(Exception):
+    """A run was interrupted or aborted."""
+
+
+@dataclass
+class Trial:
+    plan: Plan
+    values: grid.Values
+    runner: Runner  # the tuning's, which gets this setting's runs
+    reference: int | None  # the run with the first setting's greedy replies
+    to_beat: float  # the leader's goodput for each GPU
+    runs: list[Run] = field(default_factory=list)
+    _found: dict[str, Any] = field(default_factory=dict)  # what the gates add to its entry
+
+    @property
+    def _is_first(self) -> bool:
+        return self.values is self.plan.settings[0]
+
+    def run(self) -> Entry:
+        """Raises KeyboardInterrupt if the user interrupts. The server is gone either way."""
+        redactor, signals = self.plan.redactor, self.runner.signals
+        signals.defer = False  # nothing is lost while a server starts
+        given_port = self.plan.perf(self.values, 1).settings.port
+        port = given_port or launch.free_port()
+        config = self.plan.perf(self.values, port)
+        measurement, gpus = Measurement(config, self.runner.terminal.note), config.settings.gpus or 1
+        server = launch.Process(self.plan.command(self.values, port))
+        try:
+            with server.started(measurement.target.network, config.settings.wait):
+                rejection = self._gates(port)
+                found = self._load(config, measurement, math.inf if rejection else self.to_beat * gpus)
+            if rejection:
+                found = msgspec.structs.replace(found, status=REJECTED, reason=rejection)
+        except (EvalkitError, CutShortError) as error:
+            if signals.received:
+                raise KeyboardInterrupt from None
+            reason, log = redactor.error(str(error)), redactor.error(server.log)
+            found = Entry(name="", status=FAILED, reason=reason, log=log, gpus=gpus)
+        shown = redactor.values(self.values)
+        own = {"name": grid.name_of(shown), "setting": shown, "runs": [run.id for run in self.runs]}
+        return msgspec.structs.replace(found, **own, **self._found)
+
+    def _follow(self, config: Config[Settings], make: Callable[[Runner], Planner[T]]) -> tuple[T | None, list[Run]]:
+        """Each part has a runner of its own, as if it were a command, but its steps come after all earlier ones."""
+        whole, tags = self.runner, grid.tags_of(self.plan.redactor.values(self.values))
+        part, first = replace(whole, config=config, runs=[]), max((run.step + 1 for run in whole.runs), default=0)
+
+        def placed(step: Step) -> Step:
+            return replace(step, index=first + step.index, tags={**step.tags, **tags})
+
+        try:
+            conclusion = part.follow(make(part), placed)
+        finally:
+            whole.runs += part.runs
+            self.runs += part.runs
+        if part.runs:
+            whole.terminal.status(tables.one_line(part.runs[-1]))
+        if whole.signals.received or any(run.status != "complete" for run in part.runs):
+            raise CutShortError(f"A run was aborted: {part.runs[-1].stop_reason if part.runs else None}.")
+        return conclusion, part.runs
+
+    def _gates(self, port: int) -> str | None:
+        """Why the setting cannot win, if a gate says so. A gate that cannot be measured passes nothing."""
+        gates, reasons = self.plan.gates, []
+        for wanted, gate in ((gates.max_kl, self._fidelity), (gates.min_score, self._score)):
+            try:
+                reasons.append(None if wanted is None else gate(port))
+            except EvalkitError as error:
+                reasons.append(self.plan.redactor.error(str(error)))
+        return " ".join(filter(None, reasons)) or None
+
+    def _fidelity(self, port: int) -> str | None:
+        if not (self._is_first or self.reference):
+            return NO_REFERENCE
+        store, note = self.runner.store, self.runner.terminal.note
+        reference = None if self._is_first else self.reference
+        config = self.plan.fidelity(self.values, port, reference)
+        found, _ = self._follow(config.sides[-1].config, lambda _: hold_against(reference, config, store, note))
+        self._found["kl"] = found.kl and found.kl.mean if found else 0.0
+        if found and found.verdict == "fail":
+            return found.message.replace("FAIL:", "It fails on fidelity:", 1).replace("--max-kl", "max_kl")
+        return None
+
+    def _score(self, port: int) -> str | None:
+        config = self.plan.evaluation(self.values, port)
+        _, runs = self._follow(config, lambda part: eval_planner(config, part))
+        scores = [run.accuracy.score for run in runs if run.accuracy and run.accuracy.score is not None]
+        self._found["score"] = min(scores, default=None)
+        problems = Runs(runs, min_score=config.settings.min_score).problems
+        return problems[0].replace("--min-score", "min_score") if problems else None
+
+    def _load(self, config: Config[PerfSettings], measurement: Measurement, to_beat: float) -> Entry:
+        settings, steps = config.settings, measurement.steps()
+        contest = Contest(settings, steps[0], lambda _: None, to_beat=to_beat)
+        planner = (
+            concluded(contest) if settings.search else choose_planner(settings, steps, self.runner.terminal.status)
+        )
+        search, runs = self._follow(config, lambda _: planner)
+        best = capacity(runs, search, fastest=True)
+        stored = [data_of(self.runner.store, run.id) for run in (best.runs if best else ())]
+        found = entry("", best, stored, settings.gpus or 1)
+        if found.status != RANKED:
+            return msgspec.structs.replace(found, reason=_why_none(runs))
+        return msgspec.structs.replace(found, status=DROPPED) if contest.dropped else found
+
+
+def _why_none(runs: list[Run]) -> str:
+    if any(run.warns("prompt_truncated") for run in runs):
+        return "The server cut the prompts short."
+    run = min(reversed(runs), key=lambda own: (own.rate or 0, own.concurrency or 0))
+    if run.failures:
+        return f"No load passed: {run.requests.failed:,} requests failed, such as with {run.failures[0].example[:200]}"
+    return f"No load passed: {slo_verdict.reasons(run.slo)}." if run.slo else "No load passed."

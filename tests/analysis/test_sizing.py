@@ -1,0 +1,78 @@
+import msgspec
+import pytest
+
+from evalkit.analysis.ranking import DROPPED, FAILED, RANKED, REJECTED, Entry, rank
+from evalkit.analysis.sizing import Assumed, sizing
+from evalkit.report.charts.loads import pareto_front
+from tests.support.simulated import request, summary
+
+SLO = {"slo": ["ttft<=200ms"]}
+
+
+def closed(streams, ttft=0.1, **run):
+    """Each stream ends a request of 10 tokens every second."""
+    starts = sorted(turn + stream / streams for turn in range(40) for stream in range(streams))
+    made = [request(start, ttft, 1.0, [(1 - ttft) / 9] * 9) for start in starts]
+    return summary(made, **{"concurrency": streams, "id": streams, "step": streams, "config": SLO} | run)
+
+
+def test_the_arithmetic_at_the_highest_load_that_passed():
+    found = sizing([closed(4), closed(8), closed(16, ttft=0.5)], None, Assumed(2, 3.0, 100))
+    assert found.runs == [8]
+    assert found.tokens_per_gpu == pytest.approx(40, rel=1e-3)
+    assert found.cost_per_million_output_tokens == pytest.approx(6 / (80 * 3600) * 1e6, rel=1e-3)
+    assert found.cost_per_thousand_requests == pytest.approx(6 / (8 * 3600) * 1e3, rel=1e-3)
+    assert (found.replicas_needed, found.gpus_needed, found.cost_per_hour) == (13, 26, 78)
+    assert "may take more" not in " ".join(found.assumptions)
+
+
+def test_each_url_is_a_replica():
+    found = sizing([closed(8, url="http://a http://b")], None, Assumed(1, None, 10))
+    assert found.gpus_needed == 3
+    assert "may take more" in " ".join(found.assumptions)
+
+
+def test_a_load_passes_only_if_every_repeat_does():
+    runs = [closed(4), closed(8), closed(8, ttft=0.5, id=9)]
+    assert sizing(runs, None, Assumed(1)).runs == [4]
+
+
+@pytest.mark.parametrize(
+    "runs", [[closed(8, ttft=0.5)], [closed(8, status="interrupted")], [closed(4, input_tokens=1), closed(8)]]
+)
+def test_no_number_without_a_passing_load_of_one_workload(runs):
+    found = sizing(runs, None, Assumed(1, 2.0, 10))
+    assert found.message.startswith("There is no sizing")
+    assert [found.tokens_per_gpu, found.cost_per_million_output_tokens, found.gpus_needed] == [None] * 3
+
+
+def test_a_rate_counts_as_offered_only_if_the_server_kept_up():
+    kept_up = summary([request(n / 4.99) for n in range(200)], rate=5.0, config=SLO)
+    behind = summary([request(n / 5, n / 5 + 0.1, n / 5 + 0.14) for n in range(200)], rate=5.0)
+    assert sizing([kept_up], None, Assumed(1, None, 50)).gpus_needed == 10
+    assert sizing([behind], None, Assumed(1)).capacity == pytest.approx(2.5, rel=0.02)
+
+
+def entry(name, goodput, status=RANKED, **more):
+    return Entry(name=name, setting={"n": name}, status=status, goodput_per_gpu=goodput, concurrency=4, **more)
+
+
+def test_only_those_that_qualify_are_ranked():
+    found = rank([entry("a", None, FAILED), entry("b", 9, REJECTED), entry("c", 2, DROPPED), entry("d", 6)])
+    assert [(own.name, own.rank) for own in found.ranking] == [("d", 1), ("c", 2), ("b", None), ("a", None)]
+    assert found.best == {"n": "d"}
+    assert "b is 50% faster, but is rejected" in found.message
+
+
+@pytest.mark.parametrize(("lead", "noise", "tied"), [(1.04, 0.0, ["b"]), (1.1, 0.01, []), (1.1, 0.08, ["b"])])
+def test_a_lead_within_the_noise_is_a_tie(lead, noise, tied):
+    assert rank([entry("a", lead, noise=noise), entry("b", 1, noise=noise)]).tied == tied
+
+
+def test_shorter_replies_are_pointed_out():
+    short = msgspec.structs.replace(entry("a", 2), output_tokens=20)
+    assert "--ignore-eos" in rank([short, entry("b", 1, output_tokens=40)]).message
+
+
+def test_the_pareto_front():
+    assert pareto_front([(1, 9), (2, 5), (2, 6), (3, 6), (4, 1), (0.5, 9)]) == [(1, 9), (3, 6), (4, 1)]

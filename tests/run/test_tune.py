@@ -1,0 +1,193 @@
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+import evalkit
+from evalkit import EvalkitError
+from evalkit.tuning import grid
+from tests.support.processes import ROOT, is_running, query, run, started, wait_for
+from tests.support.sources import write_rows
+
+TUNABLE = ["env", f"PYTHONPATH={ROOT}", sys.executable, "-m", "tests.support.tunable", "{port}", "{answer}"]
+SMALL = {"command": TUNABLE, "parallel": 2, "number": 6, "prompt": "Hello", "quiet": True}
+
+
+def starts():
+    log = Path("started.jsonl")
+    return [json.loads(line) for line in log.read_text().splitlines()] if log.exists() else []
+
+
+def left_running():
+    return [pid for start in starts() for pid in start["pids"] if is_running(pid)]
+
+
+def statuses(tune):
+    return {own.name: own.status for own in tune.ranking}
+
+
+@pytest.mark.slow
+def test_six_simulators_are_ranked_and_sized_by_their_arithmetic():
+    """A request holds a slot for 100 ms and ten gaps. One more than the slots waits, and misses the SLO."""
+    Path("t.yaml").write_text("""
+        command: evalkit serve --simulate --slots {slots} --gap-ms {gap} --ttft-ms 100 --port {port}
+        grid: {slots: [2, 0, 8, 5], gap: [30, 60]}
+        slo: ["ttft.p90<=170ms"]
+        output_tokens: 11
+        duration: 3
+        gpus: 2
+        gpu_hour_cost: 3
+    """)
+    found = json.loads(run("tune", "t.yaml", "--expected-rate", 90, "--json", "-").stdout)
+    ranking = found["tune"]["ranking"]
+    assert found["tune"]["best"] == {"slots": 8, "gap": 30}
+    assert [tuple(own["setting"].values()) for own in ranking[:2]] == [(8, 30), (5, 30)]
+    for own in ranking[:6]:
+        slots, gap = own["setting"].values()
+        assert own["goodput_per_gpu"] == pytest.approx(slots / (0.1 + gap / 100) / 2, rel=0.06)
+    assert [own["status"] for own in ranking[6:]] == ["failed", "failed"]
+    assert "--slots" in ranking[6]["log"]
+    assert found["sizing"]["gpus_needed"] == 10
+    assert found["sizing"]["cost_per_million_output_tokens"] == pytest.approx(6 / (220 * 3600) * 1e6, rel=0.06)
+    assert evalkit.show(expected_rate=30).sizing.gpus_needed == 4
+    run("report")
+    page = Path("report.html").read_text()
+    assert "slots=8 gap=30 wins" in page.partition("<h2>")[0]
+    assert "regression" not in page
+    assert "several settings" in run("compare", "latest", "latest", status=2).stderr
+
+
+def test_values_are_arguments_and_never_shell_text():
+    values = ["a b; touch pwned", "$(touch pwned)", "{port}", ["--x", 1], []]
+    command = [*TUNABLE[:-1], "A", "{value}", '--json={"a": {port}}']
+    made = evalkit.tune(**SMALL | {"command": command, "number": 2}, grid={"value": values})
+    assert [start["arguments"][1:-1] for start in starts()] == [*([own] for own in values[:3]), ["--x", "1"], []]
+    assert not Path("pwned").exists()
+    assert [own.status for own in made.tune.ranking] == ["ranked"] * 5
+    assert left_running() == []
+
+
+def test_bare_words_reach_the_server_as_they_were_written():
+    Path("t.yaml").write_text("command: x -a {a} 'b {a}' {port}\ngrid: {a: [on, 1.10, 010, 4, 0.5, true]}")
+    planned = json.loads(run("tune", "t.yaml", "--dry-run", "--json", "-").stdout)["plan"]["settings"]
+    assert [own["setting"]["a"] for own in planned] == ["on", "1.10", "010", 4, 0.5, True]
+    assert planned[1]["command"] == "x -a 1.10 'b 1.10' 8000"
+    assert not Path(os.environ["EVALKIT_DB"]).exists()
+    assert "evalkit tune" in run("perf", "--config", "t.yaml", status=2).stderr
+
+
+def test_a_server_that_fails_is_recorded_and_is_tried_again_on_resuming():
+    options = SMALL | {"grid": {"answer": ["broken", "dies", "A"]}, "number": 40, "parallel": 8}
+    first = evalkit.tune(**options).tune
+    assert statuses(first) == {"answer=A": "ranked", "answer=broken": "failed", "answer=dies": "failed"}
+    assert first.ranking[1].log.endswith("out of memory")
+    Path("mended").touch()
+    again = evalkit.tune(**options | {"grid": {"answer": ["broken", "A"]}}, resume=True).tune
+    assert [start["arguments"][0] for start in starts()] == ["broken", "dies", "A", "broken"]
+    assert statuses(again) == {"answer=A": "ranked", "answer=broken": "ranked"}
+    assert left_running() == []
+    with pytest.raises(EvalkitError, match="number has changed"):
+        evalkit.tune(**options | {"number": 41}, resume=True)
+
+
+def test_no_setting_starts():
+    Path("t.yaml").write_text("command: no-such-program {a} {port}\ngrid: {a: [1, 2]}")
+    done = run("tune", "t.yaml", "--json", "-", "--junit", "j.xml", status=1)
+    assert json.loads(done.stdout)["tune"]["best"] is None
+    assert "no-such-program: No such file" in done.stderr
+    assert 'failures="1"' in Path("j.xml").read_text()
+
+
+@pytest.mark.parametrize("sign", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("second", ["slow", "B"], ids=["starting", "loaded"])
+def test_no_process_is_left_and_it_resumes(sign, second):
+    Path("t.json").write_text(json.dumps(SMALL | {"grid": {"answer": ["A", second]}, "number": 16}))
+    with started("tune", "t.json") as tuning:
+        wait_for(lambda: len(starts()) == 2)
+        if second == "B":
+            wait_for(lambda: len(query("select id from runs")) == 2)
+        os.killpg(tuning.pid, sign)
+        tuning.communicate()
+    if sign == signal.SIGKILL:
+        wait_for(lambda: not left_running())
+    assert tuning.returncode == (-sign if sign == signal.SIGKILL else 130)
+    assert left_running() == []
+    assert evalkit.show().tune.best is None
+    Path("mended").touch()
+    done = json.loads(run("tune", "t.json", "--resume", "--json", "-").stdout)
+    assert [start["arguments"][0] for start in starts()] == ["A", second, second]
+    assert [own["status"] for own in done["tune"]["ranking"]] == ["ranked", "ranked"]
+
+
+def test_the_fastest_cannot_win_below_the_minimum_score():
+    rows = write_rows([{"question": f"Q{n}", "answer": "right"} for n in range(3)])
+    gate = {"min_score": 0.9, "eval": {"task": "qa", "dataset_path": str(rows)}}
+    made = evalkit.tune(**SMALL, **gate, grid={"answer": ["wrong", "right"]})
+    winner, loser = made.tune.ranking
+    assert made.tune.best == {"answer": "right"}
+    assert (loser.status, loser.score) == ("rejected", 0)
+    assert loser.goodput_per_gpu > winner.goodput_per_gpu
+    assert evalkit.show().under_load is None
+
+
+def test_a_gate_that_cannot_be_measured_passes_nothing():
+    made = evalkit.tune(**SMALL, max_kl=0.01, grid={"answer": ["A", "B"]})
+    assert made.tune.best is None
+    assert "no log probabilities" in " ".join(own.reason for own in made.tune.ranking)
+
+
+def test_goodput_is_for_each_gpu_and_the_ranking_travels(perf, server):
+    made = evalkit.tune(**SMALL | {"command": [*TUNABLE[:-1], "A"]}, grid={"gpus": [4, 1]}, name="sizes")
+    perf(server, number=1, db="other.db")
+    run("export", "sizes", "--output", "other.db")
+    copied = evalkit.show("sizes", db="other.db")
+    assert made.tune.best == {"gpus": 1}
+    assert [own.run for own in copied.tune.ranking] == [copied[1].id, copied[0].id] == [3, 2]
+
+
+def test_a_server_that_is_there_already_is_not_measured(server):
+    made = evalkit.tune(**SMALL, port=server.server_port, grid={"answer": ["A"]})
+    assert "Another server answers" in made.tune.ranking[0].reason
+    assert server.seen == []
+
+
+def test_the_commands_secrets_are_kept_nowhere():
+    command = ["env", "MY_TOKEN=env-CANARY-1", *TUNABLE[1:], "--api-key", "flag-CANARY-2", "--hf-token=own-CANARY-3"]
+    Path("t.json").write_text(json.dumps(SMALL | {"command": command, "grid": {"answer": ["broken", "A"]}}))
+    outputs = [run("tune", "t.json", *flags) for flags in (["--dry-run"], ["--json", "-"])]
+    assert "CANARY" not in "".join(done.stdout + done.stderr for done in outputs)
+    assert "CANARY" not in str(query("select * from runs, invocations"))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"command": "x {answer} {port} > log"}, "Put it in a script"),
+        ({"command": "cd x && y {answer} {port}"}, "Put it in a script"),
+        ({"command": "A=1 x {answer} {port}"}, "put `env` before it"),
+        ({"command": "x 'y {answer}"}, "not closed"),
+        ({"command": "x {answr} {port}"}, "Did you mean answer"),
+        ({"command": "x {port}"}, "has no {answer}"),
+        ({"command": "x {answer}"}, "has no {port}"),
+        ({"command": None}, "needs a command"),
+        ({"grid": {"answer": []}}, "at least one value"),
+        ({"grid": {"answer": [1, "1"]}}, "only once"),
+        ({"grid": {"answer": [None]}}, "not a word"),
+        ({"grid": {"answer": list(range(grid.MOST_SETTINGS + 1))}}, "the limit is 256"),
+        ({"grid": {"port": [1]}}, "evalkit's to choose"),
+        ({"task": "gsm8k"}, "option of eval"),
+        ({"min_score": 0.5}, "go together"),
+        ({"min_score": 0.5, "eval": {"task": "qa", "dataset_path": "none.csv"}}, "none.csv"),
+        ({"dataset_path": "none.csv", "prompt": None}, "none.csv"),
+        ({"maxkl": 0.1}, "Did you mean max_kl"),
+        ({"output_tokens": [8, 16]}, "one workload"),
+        ({"resume": "nightly"}, "There is no"),
+    ],
+)
+def test_a_bad_plan_starts_nothing(change, message):
+    with pytest.raises(EvalkitError, match=message):
+        evalkit.tune(**SMALL | {"grid": {"answer": ["A"]}} | change)
+    assert starts() == []
