@@ -36,8 +36,8 @@ floors: llama ollama
 	.venv/floors/bin/pip install --quiet --constraint .venv/floors/pins.txt --editable ".[dev]"
 	.venv/floors/bin/pytest -n 3 --dist loadgroup
 
-# Real runs of the bundled server, for the notebooks, and the README's picture of their report.
-sample: .venv/dev
+# Real runs of the bundled server and of llama.cpp, for the notebooks, and the README's picture of a report.
+sample: .venv/dev llama
 	$(BIN)/python -m tests.support.sample
 
 # Peers are optional: make bench VLLM_RS=path/to/vllm-rs EVALSCOPE=path/to/evalscope

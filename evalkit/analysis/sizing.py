@@ -62,7 +62,8 @@ def _assumptions(found: Capacity, tried: Sequence[Run], search: Search | None, a
 def sizing_at(found: Capacity, tried: Sequence[Run], search: Search | None, assumed: Assumed) -> Sizing:
     gpus, price, unit = assumed.gpus or 1, assumed.gpu_hour_cost, found.runs[0].rate_unit
     tokens = found.output_tokens and found.output_tokens / gpus
-    message = f"At {load_name(found.runs[0])}, one replica serves {found.arrivals:.3g} {unit}/s."
+    message = f"One replica serves {found.arrivals:.3g} {unit}/s"
+    message += "." if found.basis == "offered" else f", at {load_name(found.runs[0])}."
     replicas = None
     if assumed.expected_rate:
         replicas = max(1, math.ceil(assumed.expected_rate / found.arrivals - 1e-9))

@@ -14,7 +14,7 @@ from ..analysis.verdicts import signed_percent
 from . import history, scores, slo_verdict, spikes
 from .cells import number, percent, work, work_unit
 from .group import Group
-from .ranking import sizing_numbers
+from .ranking import assumptions, sizing_numbers
 
 Numbers = list[tuple[str, str]]  # each value with what it is
 _MOST_CHANGES = 5
@@ -98,9 +98,9 @@ def _of_loads(group: Group) -> Answer:
     if len({run.step for run in runs}) == 1 and not search:
         run = next((own for own in runs if own.slo and not own.slo.passed), runs[-1])
         if run.slo:
-            verdict = slo_verdict.verdict(run)
+            word, _, reasons = slo_verdict.verdict(run).partition(": ")
             return Answer(
-                f"{verdict[0].upper()}{verdict[1:]}, at {load_name(run)}.", _numbers_of(run), not run.slo.passed
+                f"{word[0].upper()}{word[1:]} at {load_name(run)}: {reasons}.", _numbers_of(run), not run.slo.passed
             )
         return Answer(f"At {load_name(run)}: {_results_of(run)}", _numbers_of(run), not run.requests.ok)
     if not (any(run.slo for run in runs) and has_one_workload(runs)):
@@ -161,7 +161,7 @@ def conclusions(group: Group) -> Iterator[str]:
             words = "; ".join(filter(None, [scores.headline(run.accuracy), scores.gaps(run.accuracy)]))
             yield f"On {run.dataset} at {load_name(run)}: {words}."
     if group.sizing:
-        yield " ".join(group.sizing.assumptions) or group.sizing.message
+        yield assumptions(group.sizing) or group.sizing.message
     if group.history and any(series.changes for series in group.history.series):
         yield from history.findings(group.history)
 

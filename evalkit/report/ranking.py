@@ -31,7 +31,7 @@ def rows(ranking: Ranking, width: int) -> list[list[str]]:
             "Name": clip(entry.name, 2 * width)
         }
         return {
-            ("#", ""): str(entry.rank or ""),
+            ("#", ""): f"{entry.rank or ''} {word(ranking, entry)}".strip(),
             **{(clip(key, width), " "): text for key, text in names.items()},
             ("GPUs", ""): str(entry.gpus) if several_sizes and "gpus" not in names else "-",
             ("Load", ""): load_cell(entry.concurrency, entry.rate, "/s"),
@@ -45,7 +45,6 @@ def rows(ranking: Ranking, width: int) -> list[list[str]]:
             if entry.kl >= 1e-4 or not entry.kl
             else "<0.0001",
             ("Score", "%"): percent(entry.score),
-            ("", ""): word(ranking, entry),
         }
 
     several_sizes = len({entry.gpus for entry in ranking.ranking if entry.status != NOT_RUN}) > 1
@@ -76,7 +75,7 @@ def footnotes(ranking: Ranking) -> list[tuple[str, str | None]]:
 
 def as_text(ranking: Ranking) -> str:
     table = rows(ranking, 20)
-    lines = [wrap(ranking.message), "", *grid(table, left=[*text_columns(ranking), len(table[0]) - 1])]
+    lines = [wrap(ranking.message), "", *grid(table, left=text_columns(ranking))]
     for text, log in footnotes(ranking):
         lines += ["", wrap(text, "  ", "")]
         lines += [f"  | {clip(line, 200)}" for line in (log or "").splitlines()[-_LOG_LINES:] if line.strip()]
@@ -105,6 +104,10 @@ def sizing_numbers(sizing: Sizing) -> list[tuple[str, str]]:
     return [(value, label) for value, label in found if isinstance(value, str)]
 
 
+def assumptions(sizing: Sizing) -> str:
+    return f"Assumptions. {' '.join(sizing.assumptions)}" if sizing.assumptions else ""
+
+
 def sizing_text(sizing: Sizing) -> str:
     lines = [wrap(sizing.message), *(f"  {line}" for line in grid(sizing_numbers(sizing), left=(1,)))]
-    return "\n".join([*lines, wrap(" ".join(sizing.assumptions))]).rstrip()
+    return "\n".join([*lines, wrap(assumptions(sizing))]).rstrip()

@@ -14,6 +14,7 @@ _OWN = {
     "throughput.output_tokens": ("output", 1.0, "tokens/s"),
     "prompt_tokens.mean": ("the mean prompt", 1.0, "tokens"),
 }
+_ECHOES = ("tokens_in", "tokens_out", "prefix_queries", "spec_drafted", "spec_accepted")  # of the run's own throughput
 _SERVER_UNITS = {
     **dict.fromkeys(["requests_running", "requests_waiting"], (1.0, "requests")),
     **dict.fromkeys(["cache_usage", "gpu_utilization", "spec_acceptance"], (100.0, "%")),
@@ -37,7 +38,7 @@ def _move(move: Move) -> str | None:
         label, scale, unit = _OWN[move.name]
     else:
         metric, scale, unit = server_unit(move.name)
-        if not unit:
+        if not unit or metric in _ECHOES:
             return None
         label, unit = f"the server's {metric}", "" if unit in ("requests", "value") else unit
     way = "rose" if move.reached > move.usual else "fell"

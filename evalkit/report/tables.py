@@ -328,6 +328,8 @@ def summary(
 
 
 def one_line(run: Run) -> str:
+    if run.kind not in ("perf", "eval"):
+        return f"Run {run.id}, {run.kind}: {run.requests.ok:,} of {run.requests.sent:,} ok"
     verdict = "" if not run.slo else ", pass" if run.slo.passed else ", FAIL"
     speed = f"{number(run.throughput.output_tokens)} tok/s, TTFT {_median(run.ttft)} ms"
     if not run.generates:

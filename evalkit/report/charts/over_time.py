@@ -50,17 +50,10 @@ def over_time(stored: RunData, narrow: bool = False) -> Figure:
         for index, (name, values) in enumerate(lines.items()):
             style, colour = _LINES.get(name, ("-", COLOURS[index % len(COLOURS)]))
             known = ~np.isnan(values)
-            marker = "." if known.sum() < 30 else None
-            panel.plot(
-                middles[known],
-                values[known],
-                style,
-                color=colour,
-                linewidth=1.3,
-                marker=marker,
-                markersize=4,
-                label=name,
-            )
+            # A line breaks where nothing was measured, unless that is most of the time.
+            drawn = known if known.mean() < 0.7 else np.ones_like(known)
+            dots = {"marker": ".", "markersize": 3} if not known.all() else {}
+            panel.plot(middles[drawn], values[drawn], style, color=colour, linewidth=1.3, label=name, **dots)
         for spike in found:
             panel.axvspan(spike.start, spike.end, color=RED, alpha=0.13, linewidth=0)
         panel.set_title(title, loc="left", fontsize=9, fontweight="bold", pad=4)
