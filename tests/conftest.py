@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import evalkit
+from evalkit.plugin import registry
 from tests.support.processes import GPT2, SMOL
 from tests.support.scripted import Scripted
 
@@ -33,6 +34,8 @@ def isolated(tmp_path, monkeypatch, closed_port):
     if any(name.lower().endswith("_proxy") for name in os.environ):
         monkeypatch.setenv("no_proxy", "127.0.0.1,localhost,::1")
     monkeypatch.chdir(tmp_path)
+    for kind, plugins in registry._registered.items():  # a plugin's file must not reach later tests
+        monkeypatch.setitem(registry._registered, kind, dict(plugins))
 
 
 @pytest.fixture

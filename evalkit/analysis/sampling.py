@@ -1,5 +1,6 @@
 """What several replies to each question tell: pass@k, and the score of a majority vote."""
 
+import re
 from collections.abc import Sequence
 from math import comb
 from statistics import fmean
@@ -21,12 +22,17 @@ def _chance_of_a_pass(draws: Sequence[StoredScore], k: int) -> float:
     return 1 - comb(sum(row.score < 1 for row in draws), k) / comb(len(draws), k)
 
 
+def _ballot(row: StoredScore) -> tuple[str, float]:
+    """Case, an opening article and a closing full stop make no other answer, unless the scorer says that they do."""
+    return re.sub(r"^(?:an?|the) |[.!。]+$", "", " ".join((row.prediction or "").casefold().split())), row.score
+
+
 def _vote(draws: Sequence[StoredScore]) -> float:
     """A reply without an answer has no vote. A tie scores what a choice by lot would on average."""
-    votes: dict[str | None, list[float]] = {}
+    votes: dict[tuple[str, float], list[float]] = {}
     for row in draws:
         if row.extracted:
-            votes.setdefault(row.prediction, []).append(row.score)
+            votes.setdefault(_ballot(row), []).append(row.score)
     most = max(map(len, votes.values()), default=0)
     return fmean(fmean(own) for own in votes.values() if len(own) == most) if votes else 0.0
 

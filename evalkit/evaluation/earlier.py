@@ -62,7 +62,7 @@ class Earlier:
         for name in [name for name in kept if is_masked(name, kept[name]) and name not in self.given]:
             if secrets_needed and self.action == "resume":
                 raise EvalkitError(
-                    f"The run's {name} was stored as {MASK}, in whole or in part. Give {flag_of(name)} again."
+                    f"The run's option {name} was stored as {MASK}, in whole or in part. Give {flag_of(name)} again."
                 )
             del kept[name]
         return overlay(kept, self.given)

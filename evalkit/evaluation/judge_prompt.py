@@ -15,7 +15,11 @@ _PASSING = ("pass", "passed", "correct", "yes")
 _NUMBER = r"\d{1,6}(?:\.\d{1,6})?"
 _GRADE = rf"({'|'.join(_PASSING)}|fail|failed|incorrect|no(?! \w)|({_NUMBER}) *(?:/|out of) *({_NUMBER}))"
 _AROUND = r"""[\s*_`"'\[\]]{0,8}"""
-_UNDECIDED = r"(?![\w/-]|\.\d|\W{0,4} (?:or|verdict)\b)"  # as in a copy of the instruction, "PASS or FAIL"
+_UNDECIDED = r"(?![\w/?-]|\.\d|\W{0,4} (?:or|verdict)\b)"  # as in a copy of the instruction, "PASS or FAIL"
+_WITHHELD = re.compile(
+    rf"(?:\bnot|n['’]t|\bcannot|\bnever|\bor)(?: (?:give|say|write|award|output|be|get|deserve|it|a|the))*{_AROUND}$",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,11 @@ class Case:
         if cut_off:  # 1/10 may have been cut to 1/1
             said = said.rpartition("\n")[0]
         announced = rf"{self.keyword}(?: is)?{_AROUND}[:：=]{_AROUND}{_GRADE}{_UNDECIDED}"
-        found = list(re.finditer(announced, said, re.IGNORECASE))
+        found = [
+            verdict
+            for verdict in re.finditer(announced, said, re.IGNORECASE)
+            if not _WITHHELD.search(said[max(0, verdict.start() - 50) : verdict.start()].rpartition("\n")[2])
+        ]
         alone = re.fullmatch(rf"{_AROUND}{_GRADE}[.!]?{_AROUND}", said, re.IGNORECASE)
         if alone and not re.search(rf"\b{re.escape(alone[1])}\b", self.reply, re.IGNORECASE):  # else it may be an echo
             found.append(alone)

@@ -75,6 +75,7 @@ class SampleSet:
         self.task, self._settings = task, settings
         name, seed = settings.task_name, settings.seed or 0
         self.inputs = Inputs("task", name, settings, counter, note, seed, seed)
+        self.asked_in: set[int] = set()  # the places of its runs among the command's, which may have other tasks
         self._masks: dict[tuple[str, ...], list[int]] = {}
         with self.inputs.blamed():
             self.every = identified(self._loaded(task.load))

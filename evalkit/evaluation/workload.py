@@ -23,16 +23,20 @@ class EvalWorkload:
         self.counter, self.usual_events = self._inputs.counter, self._inputs.usual_events(lengths, fixed=False)
 
     def first(self) -> Prompt:
-        prompt = next(self.prompts(0))
+        prompt = next(self._prompts(asked_before=False))
         self._inputs.require_file_used()
         if prompt.turns[0].allowed_token_ids and self.lengths.max_output not in (None, 1):
             self._inputs.note("--constrain asks for one token, whatever the output cap.")
         return prompt
 
     def prompts(self, run_index: int) -> Iterator[Prompt]:
+        self.sample_set.asked_in.add(run_index)
+        return self._prompts(asked_before=run_index > min(self.sample_set.asked_in))
+
+    def _prompts(self, *, asked_before: bool) -> Iterator[Prompt]:
         finish = self._inputs.finisher(self.lengths)
         for turn in map(self.sample_set.with_media, self.asked):
-            yield Prompt(PlannedTurns(finish((turn,))), reused=run_index > 0 or turn.draw > 0)
+            yield Prompt(PlannedTurns(finish((turn,))), reused=asked_before or turn.draw > 0)
 
     def put_back(self, unsent: Sequence[Prompt]) -> None:
         """The next run starts again."""

@@ -17,6 +17,7 @@ from math_verify.grader import should_treat_as_complex
 
 CPU_SECONDS, MEMORY = 2.0, 2**30
 _LARGEST = 10**60
+_DIGITS = 400  # a difference below these counts as none, so with the usual 15 any two tiny values would be equal
 _AS_WRITTEN = math_verify.LatexExtractionConfig(
     normalization_config=math_verify.LatexNormalizationConfig(
         basic_latex=True, units=False, malformed_operators=False, nits=False, boxed="none", equations=False
@@ -57,7 +58,8 @@ def _parsed(formula: str) -> Any:
 
 
 def compare(right: str, given: str) -> str:
-    return "same" if math_verify.verify(_parsed(right), _parsed(given), timeout_seconds=None) else "different"
+    same = math_verify.verify(_parsed(right), _parsed(given), numeric_precision=_DIGITS, timeout_seconds=None)
+    return "same" if same else "different"
 
 
 def read_numbers_exactly() -> None:

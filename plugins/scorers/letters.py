@@ -29,6 +29,11 @@ _NOT_CHOSEN = re.compile(
     rf"|(?:如果|假如|要是|若|人|同学|[学考]生)[你我们都会可能常往]{{0,4}}){_CHOOSING}"
     rf"|{_CHOOSING}(?:项|的话)?[就是则]?(?:[错錯]|不[对對]|不正[确確])"
 )
+# A letter that is ruled out. The words around it stay, since they may deny the option's text too.
+_RULED_OUT = re.compile(
+    r"((?i:\bnot|n['’]t|\bcannot|\brule[sd]? out|\beliminate[sd]?)(?: be)? (?i:option |choice )?)"
+    r"[*(]{0,3}[A-Z](?![\w'’])[*)]{0,3}|\([A-Z]\)\**(?= is (?:wrong|incorrect)\b)"
+)
 _CONCLUDED = re.compile(
     r"(?:(?i:\b(?:therefore|thus|so|hence|that leaves|which is|that is)\b,?(?: it is| it's| it must be)?)"
     r"|(?:所以|因此|よって|したがって)[,、]?是?)"
@@ -102,6 +107,7 @@ def chosen(text: str, options: Sequence[str], *, cut_off: bool = False) -> str |
             return None if other and other[1] in labels else letter[1].upper()
         if quoted:
             return quoted
+    text = _RULED_OUT.sub(r"\1", text)
     if found := _one({*_PRAISED.findall(text), *_PRAISED_IN_ASIA.findall(text)} & {*labels}):
         return found
     if not cut_off and (found := _concluded(text, labels)):

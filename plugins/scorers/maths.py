@@ -17,8 +17,10 @@ _LINK = re.compile(",|and|or")
 _ANNOUNCED = re.compile(r"(?:\banswer(?: is\b|[*_ ]{0,4}:)|答案[是为:：])[\s*_:]*(.+)", re.IGNORECASE)
 _FORMULA = re.compile(r"\$\$?([^$]+)\$|\\\((.+?)\\\)|\\\[(.+?)\\\]", re.DOTALL)
 _PLAIN_NUMBER = re.compile(r"-?\$?(?:\d+(?:\.\d+)?|\.\d+|\d+/\d+|\\frac\{\d+\}\{\d+\})[°%]?")
+_DENIED = re.compile(r"(?:\\text\w*\{)?\s*not\b", re.IGNORECASE)
 _FOR_LOOKS = re.compile(r"\\(?:left|right|displaystyle|[ ,;!])|[\s$]")
 _WORDS = re.compile(r"\\(?:text[a-z]*|mathrm|mbox)\{([^{}]*)\}")
+_BASE = re.compile(r"^-?[\dA-F.]*\d[\dA-F]*_\{?(\d+)\}?$")  # as in 52_8; the parser drops it
 _ENDING = 4000  # characters in which an answer without a box is sought
 
 
@@ -97,12 +99,14 @@ class Maths(Scorer):
         if is_one_value and _PLAIN_NUMBER.fullmatch(tidied(right).strip()):
             if (number := final_number(answer.text, cut_off=answer.cut_off)) is not None:
                 return Score(written(number), number == lone_number(right))
-            if boxed is None:
+            if boxed is None or _DENIED.match(given or ""):
                 return Score(None, 0)
         if not given:
             return Score(None, 0)
         if _spelling(given) == _spelling(right):
             return Score(_spelling(given), 1)
+        if len({base[1] for own in (right, given) if (base := _BASE.search(_spelling(own)))}) > 1:
+            return Score(_spelling(given), 0, explanation="it is in another base")
         same = latex.is_equivalent(right, given)
         why = "math-verify could not read it, or not within its limits" if same is None else None
         return Score(_spelling(given), bool(same), explanation=why)

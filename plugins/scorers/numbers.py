@@ -24,6 +24,7 @@ _UNFINISHED = re.compile(r"(?:(?<![-=])[-=]|[+/×(]|\s\*|<<[^>]*)\s*$")
 _UNIT = re.compile(r"(?:[%°$€£¥₹ /]|[^\W\d]|(?<=[a-z])(?: ?\^\{?[23]\}?))*\.?")
 _VARIABLE = re.compile(r"(?<![A-Za-z])[^\WA-Z\dmgshlt\u0400-\uffff](?![A-Za-z])")
 _BEYOND_THE_BOX = re.compile(rf"{SCALES}| ?(?:[√π^]|\\sqrt|\\pi|(?:×|\\times|\\cdot) ?10 ?\^)")
+_DENIAL = re.compile(r"(?:\bnot|n['’]t|\bcannot)(?: be| equal(?: to)?)?[\s*$]*$|(?<!是)不是\s*$", re.IGNORECASE)
 _REACH = 300  # characters after a marker
 _ENDING = 2000  # characters in which the last number is sought
 
@@ -54,7 +55,9 @@ def _with_what_follows(inside: str, after: str) -> str:
 
 
 def _value(found: re.Match[str]) -> Fraction | None:
-    """Of an expression in prose, if it stands alone."""
+    """Of an expression in prose, if it stands alone and is not denied."""
+    if _DENIAL.search(found.string[max(0, found.start() - 30) : found.start()]):
+        return None
     return None if is_one_of_two(found.string, *found.span()) else value_in_prose(found)
 
 
@@ -70,6 +73,8 @@ def _whole_value(text: str) -> Fraction | None:
     if found := EXPRESSION.search(text):
         before, after = text[: found.start()], text[found.end() :]
         in_words = _UNIT.fullmatch(before.replace(":", "")) and _UNIT.fullmatch(after)
+        if _DENIAL.search(before):
+            return None
         if in_words and not (expressions.is_a_part(found) or _VARIABLE.search(f"{before} {after}")):
             return expressions.value(found[0], percent=after.startswith("%"))
     return expressions.value(text) if text else None

@@ -89,6 +89,7 @@ def test_five_from_the_hub_in_one_command(serve, monkeypatch, tmp_path):
         runs = evalkit.show()
         run("eval", "--url", server.url, "--task", "ceval", "mmlu_pro", "--few-shot", 1, "--no-test-connection")
     assert done.stderr == ""
+    assert not any(own.warns("prompts_reused") for own in runs)
     assert [(own.dataset, own.accuracy.correct) for own in runs] == list(zip(tasks, [1, 1, 2, 1, 1], strict=True))
     subsets = [[subset.name for subset in own.accuracy.by_subset] for own in runs]
     assert subsets == [["law"], ["Physics"], ["law", "logic"], ["Algebra"], []]
@@ -128,6 +129,15 @@ def test_a_file_whose_right_option_is_always_first_is_shuffled(capsys):
         (r"\frac{\sqrt{2}}{2}", r"\boxed{\frac{1}{\sqrt2}}", 1),
         (r"x^2+2x+1", r"So $\boxed{(x+1)^2}$.", 1),
         (r"\left( 3, \frac{\pi}{2} \right)", r"\boxed{(3,\pi/2)}", 1),
+        (r"1.6\times10^{-19}", r"\boxed{3.2\times10^{-19}}", 0),
+        (r"1.6\times10^{-19}", r"\boxed{16\cdot10^{-20}}", 1),
+        (r"\frac{1}{2^{99}}", r"\boxed{\frac{1}{2^{98}}}", 0),
+        (r"\frac{1}{20!}", r"\boxed{\frac{1}{21!}}", 0),
+        (r"\sqrt{2}+\sqrt{3}", r"\boxed{\sqrt{5+2\sqrt{6}}}", 1),
+        (r"52_8", r"\boxed{52_9}", 0),
+        (r"4210_{5}", r"\boxed{4210_5}", 1),
+        (r"15", r"\boxed{\text{not } 15}", 0),
+        (r"113", "The answer is not 113.", 0),
         (r"(3,4)", r"\boxed{(4,3)}", 0),
         (r"[0,1)", r"\boxed{[0,1]}", 0),
         (r"1,-2", r"\boxed{-2} and \boxed{1}", 1),

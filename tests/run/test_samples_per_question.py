@@ -38,6 +38,12 @@ def test_the_scores_equal_a_count_of_every_case(serve):
     assert "majority of 4" in run("show").stdout
 
 
+def test_spellings_of_one_answer_vote_together(serve):
+    server = serve(lambda seen: says(["Paris", "paris.", "The PARIS", "Lyon", "Lyon"][seen.body["seed"] - 10]))
+    path = write_rows([{"question": "Q", "answer": "Paris"}], "paris.jsonl")
+    assert evaluate(server, dataset_path=path, match="exact", samples=5).accuracy.sampling.majority.score == 1
+
+
 def test_a_resume_asks_only_the_missing_draws(serve):
     server = serve(lambda seen: error(400, "no") if seen.body["seed"] == 12 else drawn(seen))
     evaluate(server)
