@@ -5,11 +5,11 @@ from statistics import fmean
 from typing import NamedTuple
 
 from .run import Run, Search
-from .sweeps import load_of, work_rate
+from .sweeps import knees, load_of, work_rate
 
 _MOST_FAILURES = 0.01  # for a run without an SLO
-# A server that completes this much of a rate has borne it. With an SLO, a growing backlog has been ruled out too.
-_KEPT_UP, _KEPT_UP_WITH_SLO = 0.98, 0.9
+_AS_GOOD = 0.98  # of a rate or a throughput
+_FELL_BEHIND = 0.9  # of the rate that was sent
 
 
 class Capacity(NamedTuple):
@@ -18,7 +18,7 @@ class Capacity(NamedTuple):
     runs: list[Run]
     replicas: int
     arrivals: float  # in the runs' `rate_unit`
-    requests: float
+    requests: float  # with those that their users abandoned
     output_tokens: float | None
     goodput: float  # the requests that met the SLO, or all that succeeded if there is none
     basis: str  # offered, steady or overall
@@ -33,6 +33,8 @@ def passed(run: Run) -> bool:
 def why_none_passed(runs: Sequence[Run]) -> str:
     if any(run.warns("prompt_truncated") for run in runs):
         return "the server cut the prompts short."
+    if runs[0].slo is None and any(run.requests.failed for run in runs):
+        return f"over {_MOST_FAILURES:.0%} of the requests failed."
     return "no run was completed." if all(run.status != "complete" for run in runs) else "no load passed."
 
 
@@ -42,15 +44,18 @@ def has_one_workload(runs: Sequence[Run]) -> bool:
     return len(kinds) == 1
 
 
+def _with_leavers(run: Run) -> float:
+    return 1 + run.requests.abandoned / run.requests.ok
+
+
 def _rates(run: Run, searched: bool) -> tuple[float, float, str]:
     """The arrivals and the successful requests of a second, and where those come from."""
     completed = (run.steady_throughput or run.throughput).requests or 0.0
-    succeeded = run.requests.ok / run.requests.sent
     turns = run.conversations.turns if run.conversations else 1
-    arrivals = completed / succeeded / turns
-    # Random arrivals come a little faster or slower than their rate, which is luck and not the server's doing.
-    if run.rate and (searched or arrivals >= run.rate * (_KEPT_UP_WITH_SLO if run.slo else _KEPT_UP)):
-        return run.rate, run.rate * turns * succeeded, "offered"
+    arrivals = completed * _with_leavers(run) / turns
+    # Only a search shows that a rate can be kept up. Any other run vouches for no more than it completed.
+    if run.rate and (searched or arrivals >= run.rate * _AS_GOOD):
+        return run.rate, run.rate * turns * run.requests.ok / run.requests.sent, "offered"
     return arrivals, completed, "steady" if run.steady_throughput else "overall"
 
 
@@ -60,7 +65,7 @@ def at(runs: Sequence[Run], searched: bool = False) -> Capacity:
     requests, tokens, goodput = [], [], []
     for run, (_, own, basis) in zip(runs, rates, strict=True):
         source = run.steady_throughput if basis == "steady" and run.steady_throughput else run.throughput
-        requests.append(own)
+        requests.append(own * _with_leavers(run))
         tokens.append(own * (source.output_tokens or 0) / (source.requests or 1))
         goodput.append(own * (1 if run.goodput is None else run.goodput / (run.throughput.requests or 1)))
     arrivals = fmean(own for own, _, _ in rates)
@@ -84,4 +89,13 @@ def capacity(runs: Sequence[Run], search: Search | None = None, *, fastest: bool
         return None
     if runs[0].slo and not fastest:
         return at(passing[max(passing)])
-    return at(max(passing.values(), key=lambda own: fmean(map(work_rate, own))))
+    rates = {load: fmean(map(work_rate, own)) for load, own in passing.items()}
+    return at(passing[min(load for load, rate in rates.items() if rate >= _AS_GOOD * max(rates.values()))])
+
+
+def may_take_more(found: Capacity, tried: Sequence[Run]) -> bool:
+    """Whether it is the highest load that was tried, with no sign that the server was full."""
+    run = found.runs[0]
+    if run.rate and found.arrivals * found.replicas < _FELL_BEHIND * min(run.rate, run.achieved_rate or run.rate):
+        return False
+    return load_of(run) == max(map(load_of, tried)) and not knees(tried)

@@ -5,14 +5,15 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from . import intervals
-from .capacity import Capacity
+from .capacity import Capacity, may_take_more
 from .ranking import MISSED, RANKED, Entry
+from .run import Run
 from .run_data import RunData
 from .sides import Side
 
 
 def _noise(runs: Sequence[RunData]) -> float | None:
-    """Between the repeats if there are three, and otherwise within the runs. A rate is set, and has none."""
+    """Between the repeats if there are three, and otherwise within the runs. A rate's is the luck of its arrivals."""
     if runs[0].run.rate:
         return None
     side = Side(runs, same_schedule=False)
@@ -24,8 +25,8 @@ def _noise(runs: Sequence[RunData]) -> float | None:
     return math.expm1(intervals.half_width(spread, 0.95)) if spread else None
 
 
-def entry(name: str, found: Capacity | None, stored: Sequence[RunData], gpus: int) -> Entry:
-    """`stored` has at least the runs of `found`."""
+def entry(name: str, found: Capacity | None, tried: Sequence[Run], stored: Sequence[RunData], gpus: int) -> Entry:
+    """`stored` has at least the runs of `found`, and `tried` has those of every load."""
     if found is None:
         return Entry(name=name, status=MISSED, reason="No load passed.", gpus=gpus)
     last, ids = found.runs[-1], {run.id for run in found.runs}
@@ -44,5 +45,6 @@ def entry(name: str, found: Capacity | None, stored: Sequence[RunData], gpus: in
         rate=last.rate,
         rate_unit=last.rate_unit,
         run=last.id,
+        may_take_more=may_take_more(found, tried),
         score=last.accuracy.score if last.accuracy else None,
     )

@@ -33,6 +33,7 @@ class Entry(JsonStruct, frozen=True, kw_only=True):
     rate_unit: str = "requests"
     run: int | None = None  # at that load
     runs: list[int] = []
+    may_take_more: bool = False  # it passed the highest load that was tried
     kl: float | None = None
     score: float | None = None
     log: str | None = None  # its end, if the server failed
@@ -73,6 +74,9 @@ def _caveats(leader: Entry, entries: Sequence[Entry]) -> list[str]:
         own for own in entries if own.status == REJECTED and _lead(own, leader) > 0 and not _is_tie(own, leader)
     ]:
         found.append(f"{faster[0].name} is {_lead(faster[0], leader):.0%} faster, but is rejected.")
+    if unspent := [own.name for own in entries if own.rank and own.may_take_more]:
+        whose = "All" if len(unspent) == sum(bool(own.rank) for own in entries) > 1 else " and ".join(unspent)
+        found.append(f"{whose} passed the highest load that was tried, so a higher one may change the order.")
     lengths = [own.output_tokens for own in entries if own.rank and own.output_tokens]
     if lengths and max(lengths) > _LIKE_LENGTHS * min(lengths):
         found.append(
@@ -84,10 +88,12 @@ def _caveats(leader: Entry, entries: Sequence[Entry]) -> list[str]:
 
 def _verdict(contenders: Sequence[Entry], tied: Sequence[Entry]) -> str:
     leader = contenders[0]
-    result = f"{leader.goodput_per_gpu:.3g} requests/s for each GPU at {leader.load}"
+    result = f"{leader.goodput_per_gpu:.3g} requests/s for each GPU"
+    if not leader.rate:
+        result += f" at {leader.load}"
     if tied:
         others = " and ".join(own.name for own in tied)
-        return f"A tie: {leader.name} has {result}, and its lead over {others} is within the noise."
+        return f"It is a tie. {leader.name} has {result}, and its lead over {others} is within the noise."
     if len(contenders) == 1:
         return f"{leader.name} wins, with {result}. No other qualifies."
     return f"{leader.name} wins, with {result}: {_lead(leader, contenders[1]):.0%} ahead of {contenders[1].name}."

@@ -4,9 +4,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from .capacity import Capacity, capacity, has_one_workload, why_none_passed
+from .capacity import Capacity, capacity, has_one_workload, may_take_more, why_none_passed
 from .run import JsonStruct, Run, Search, load_name
-from .sweeps import load_of
 
 _HOUR = 3600
 
@@ -34,7 +33,7 @@ class Sizing(JsonStruct, frozen=True, kw_only=True):
     assumptions: list[str] = []
 
 
-def _assumptions(found: Capacity, tried: Sequence[Run], search: Search | None, assumed: Assumed) -> Iterator[str]:
+def _assumptions(found: Capacity, tried: Sequence[Run], assumed: Assumed) -> Iterator[str]:
     run, gpus = found.runs[0], assumed.gpus or 1
     replica = (
         f"A replica has {gpus} GPU{'s' if gpus > 1 else ''}{'' if assumed.gpus else ', since --gpus is not given'}"
@@ -51,19 +50,23 @@ def _assumptions(found: Capacity, tried: Sequence[Run], search: Search | None, a
             yield "The load was a fixed concurrency. Random arrivals queue more; --search rate measures those."
     if not run.slo:
         yield "There is no --slo, so this is the highest throughput, whatever the latency."
+    if run.requests.abandoned:
+        yield f"Users leave {run.requests.abandoned / run.requests.sent:.0%} of the requests, and those count too."
+    if run.rate and found.basis != "offered":
+        yield f"The rate was set to {run.rate:g}, but only what was completed counts. --search rate finds the limit."
     if found.basis == "overall":
         yield "The run was too short for a steady stretch, so the capacity may be too low."
     if any(own.warns("client_bound") for own in found.runs):
         yield "The client held the run back, so the capacity may be too low."
-    elif search.limit != "server" if search else load_of(run) == max(map(load_of, tried)):
+    elif may_take_more(found, tried):
         yield "No higher load was seen to fail, so the server may take more."
 
 
-def sizing_at(found: Capacity, tried: Sequence[Run], search: Search | None, assumed: Assumed) -> Sizing:
+def sizing_at(found: Capacity, tried: Sequence[Run], assumed: Assumed) -> Sizing:
     gpus, price, unit = assumed.gpus or 1, assumed.gpu_hour_cost, found.runs[0].rate_unit
     tokens = found.output_tokens and found.output_tokens / gpus
     message = f"One replica serves {found.arrivals:.3g} {unit}/s"
-    message += "." if found.basis == "offered" else f", at {load_name(found.runs[0])}."
+    message += "." if found.runs[0].rate else f", at {load_name(found.runs[0])}."
     replicas = None
     if assumed.expected_rate:
         replicas = max(1, math.ceil(assumed.expected_rate / found.arrivals - 1e-9))
@@ -84,7 +87,7 @@ def sizing_at(found: Capacity, tried: Sequence[Run], search: Search | None, assu
         gpus=gpus,
         gpu_hour_cost=price,
         expected_rate=assumed.expected_rate,
-        assumptions=list(_assumptions(found, tried, search, assumed)),
+        assumptions=list(_assumptions(found, tried, assumed)),
     )
 
 
@@ -106,5 +109,5 @@ def sizing(runs: Sequence[Run], search: Search | None, assumed: Assumed) -> Sizi
         why = "the runs differ in their workload or their server. Give the same flags to `evalkit show RUN`."
         return unsized(why, runs[0].rate_unit, assumed)
     if found := capacity(runs, search):
-        return sizing_at(found, runs, search, assumed)
+        return sizing_at(found, runs, assumed)
     return unsized(why_none_passed(runs), runs[0].rate_unit, assumed)

@@ -31,6 +31,7 @@ class Spike(NamedTuple):
     errors: int
     moved: list[Move]
     client_stalled: float  # for how many of its seconds
+    lasted: bool  # to the run's end
 
 
 class _Episode(NamedTuple):
@@ -43,10 +44,24 @@ def _limit(usual: float) -> float:
     return max(_TIMES_THE_USUAL * usual, usual + _LEAST_RISE)
 
 
+def _long_stretch(values: Floats) -> tuple[int, int] | None:
+    """One that fills half the run would pass for the usual. So a sudden rise is also held against what came before."""
+    for first in range(_LEAST_CALM_WINDOWS, len(values) // 2 + 1):
+        is_high = values[first:] > _limit(float(np.percentile(values[:first], 75)))
+        last = first + int(np.flatnonzero(is_high).max(initial=0))
+        is_sudden = is_high[0] and values[first + 1] > _limit(float(values[first - 2]))
+        if is_sudden and is_high.sum() >= max(len(values) / 2, 0.9 * (last - first)):
+            return first, last
+    return None
+
+
 def _stretches(values: Floats) -> Iterator[tuple[int, int]]:
     """Each stands out from three quarters of the other windows too, so that a heavy tail is not a row of spikes."""
     known = np.flatnonzero(~np.isnan(values))
     if not len(known):
+        return
+    if long := _long_stretch(values[known]):
+        yield int(known[long[0]]), int(known[long[1]])
         return
     high = np.flatnonzero(values[known] > _limit(float(np.median(values[known]))))
     for part in np.split(high, np.flatnonzero(np.diff(high) > 1) + 1) if len(high) else ():
@@ -62,7 +77,8 @@ def _episodes(windows: Windows) -> Iterator[_Episode]:
         for first, last in _stretches(windows.tails[metric]):
             longest = series[f"{metric}.max"][first : last + 1]
             reach = first + int(np.nanmax(np.arange(len(longest)) + longest / windows.width))
-            wait = Move(metric, float(np.nanmedian(series[f"{metric}.p99"])), float(np.nanmax(longest)))
+            usual = np.nanmedian(np.delete(series[f"{metric}.p99"], slice(first, last + 1)))
+            wait = Move(metric, float(usual), float(np.nanmax(longest)))
             yield _Episode(first, min(reach, len(windows.starts) - 1), wait)
     with np.errstate(invalid="ignore"):
         failing = series["errors"] / (series["errors"] + series["throughput.requests"] * windows.width)
@@ -103,7 +119,10 @@ def _spike(windows: Windows, stalls: Sequence[StallRow], episodes: Sequence[_Epi
     moved = [move for name, values in companions.items() if (move := _moved(name, values, first, last))]
     errors = int(windows.series["errors"][first : last + 2].sum())
     stalled = _stalled(stalls, windows.origin + start, windows.origin + end)
-    return Spike(start, end, list({wait.name: wait for wait in waits}.values()), errors, moved, stalled)
+    longest = list({wait.name: wait for wait in waits}.values())
+    later = np.concatenate([windows.tails[wait.name][last + 1 :] for wait in longest] or [windows.starts[last + 1 :]])
+    lasted = bool(np.isnan(later).all()) and last - first >= _LEAST_CALM_WINDOWS
+    return Spike(start, end, longest, errors, moved, stalled, lasted)
 
 
 def spikes(windows: Windows, stalls: Sequence[StallRow] = ()) -> list[Spike]:

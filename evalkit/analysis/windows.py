@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..store.rows import ServerSampleRow, series_name
+from ..store.rows import NOT_OVER_TIME, ServerSampleRow, series_name
 from .rows import Rows
 from .server_metrics import series_of
 from .values import Floats
@@ -126,6 +126,8 @@ def _add_streams(sent: Rows, grid: _Grid, waits: _Waits) -> Floats:
 def _server(samples: Sequence[ServerSampleRow], grid: _Grid) -> dict[str, Floats]:
     found, edges = {}, grid.origin + grid.edges
     for (metric, kind), (times, values) in series_of(samples).items():
+        if metric in NOT_OVER_TIME:
+            continue
         if kind == "counter":
             at_edges = np.interp(edges, times, values, left=np.nan, right=np.nan)
             found[series_name(metric, kind)] = np.diff(at_edges) / grid.lengths

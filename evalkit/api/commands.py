@@ -15,6 +15,7 @@ from ..config.build import Config, S, build_config
 from ..config.check import build_check
 from ..config.fidelity import build_fidelity
 from ..config.layers import with_file
+from ..config.results import database_path
 from ..config.settings import EvalSettings, PerfSettings
 from ..errors import EvalkitError
 from ..evaluation.command import run_eval
@@ -24,6 +25,7 @@ from ..redact import Redactor
 from ..report.terminal import Terminal
 from ..results.results import Results
 from ..results.runs import Runs, require_judged
+from ..results.selection import Finder
 from ..run.ab import run_ab
 from ..run.attempts import noted_if_refused
 from ..run.perf import run_perf
@@ -138,7 +140,8 @@ def show(
     expected_rate: float | None = None,
 ) -> Runs:
     """The results of a stored run, by its id, or of the latest invocation with that name."""
-    return Results(db).show(run, gpus=gpus, gpu_hour_cost=gpu_hour_cost, expected_rate=expected_rate)
+    sizing = {"gpus": gpus, "gpu_hour_cost": gpu_hour_cost, "expected_rate": expected_rate}
+    return Finder(database_path(db)).select(run).runs(sizing)
 
 
 def open_results(path: str | os.PathLike[str] | None = None) -> Results:

@@ -65,7 +65,10 @@ def of_ranking(ranking: Ranking, groups: Sequence[Group]) -> Answer:
         found.append((number(winner.tokens_per_gpu), "output tokens/s for each GPU"))
     if winner.tokens_per_user and len(found) < 5:
         found.append((number(winner.tokens_per_user), "tokens/s for each user"))
-    return Answer(f"Within {_slo_of(group.runs)}: {ranking.message}" if has_slo else ranking.message, found)
+    return Answer(
+        f"{ranking.message} {_slo_of(group.runs).replace('the SLO', 'The SLO is', 1)}." if has_slo else ranking.message,
+        found,
+    )
 
 
 def of_comparison(label: str, comparison: Comparison) -> Answer:

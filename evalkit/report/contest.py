@@ -13,14 +13,14 @@ from .group import Group
 
 def _entry(group: Group) -> Entry:
     runs = group.runs
-    found = entry(group.label, capacity(runs, group.search, fastest=True), group.stored, group.gpus)
+    found = entry(group.label, capacity(runs, group.search, fastest=True), runs, group.stored, group.gpus)
     return msgspec.structs.replace(found, runs=[run.id for run in runs])
 
 
 def _doubt(groups: Sequence[Group]) -> str | None:
     first = groups[0].stored[0]
     if not all(has_one_workload(group.runs) and group.stored[0].same_workload(first) for group in groups):
-        return "their workloads differ."
+        return "their workloads differ, in their prompts, their lengths or the way that requests arrive."
     slos = {(*sorted(slo.targets), slo.required) if (slo := run.slo) else () for group in groups for run in group.runs}
     if len(slos) > 1:
         return "their SLOs differ."

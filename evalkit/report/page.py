@@ -111,13 +111,13 @@ def render(groups: Sequence[Group], comparison: tuple[str, Comparison] | None = 
     else:
         answered = [next((group for group in groups if group.is_load), groups[0])]
         lead = answer.of_group(answered[0])
-    detailed = _detailed(groups)
+    detailed, winner = _detailed(groups), rankings[-1][0].winner if rankings else None
     return _template("page.html").render(
         groups=groups,
         loads=loads,
         stored=[stored for group in groups for stored in group.stored],
         lead=lead,
-        conclusions=[(group, list(_conclusions(group, answered))) for group in groups],
+        conclusions=[(group, list(_conclusions(group, answered, winner.name if winner else None))) for group in groups],
         comparison=comparison,
         rankings=rankings,
         curves=[charts.Curve(group.label, group.runs, group.search) for group in loads],
@@ -130,13 +130,15 @@ def render(groups: Sequence[Group], comparison: tuple[str, Comparison] | None = 
     )
 
 
-def _conclusions(group: Group, answered: Sequence[Group]) -> Iterable[str]:
+def _conclusions(group: Group, answered: Sequence[Group], winner: str | None) -> Iterable[str]:
     """In a ranking, a set's row stands for its answer and its details."""
     is_answered = any(group is own for own in answered)
     if not is_answered:
         yield answer.of_group(group).sentence
     if len(answered) < 2 or not is_answered:
         yield from answer.conclusions(group)
+    elif group.sizing and group.label == winner:
+        yield f"The GPUs and costs above are its own. {ranking.assumptions(group.sizing)}"
     yield from answer.spikes_of(group)
 
 
@@ -150,4 +152,6 @@ def _timed(loads: Sequence[Group]) -> RunData | None:
 def _title(groups: Sequence[Group]) -> str:
     if groups[0].tune:
         return f"Tuning {groups[0].runs[0].name or ''}".strip()
-    return ", ".join(dict.fromkeys(str(run.model) for group in groups for run in group.runs))
+    models = ", ".join(dict.fromkeys(str(run.model) for group in groups for run in group.runs))
+    name = groups[0].runs[0].name
+    return f"{name}: {models}" if name and len(groups) == 1 else models

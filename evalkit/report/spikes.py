@@ -20,7 +20,7 @@ _SERVER_UNITS = {
     **dict.fromkeys(["cache_usage", "gpu_utilization", "spec_acceptance"], (100.0, "%")),
     **dict.fromkeys(["tokens_in", "prefix_hits", "prefix_queries"], (1.0, "prompt tokens/s")),
     **dict.fromkeys(["tokens_out", "spec_drafted", "spec_accepted"], (1.0, "output tokens/s")),
-    **dict.fromkeys(["gpu_count", "gpu_energy", "spec_drafts"], (1.0, "")),  # the others say it better
+    "spec_drafts": (1.0, ""),  # the others say it better
     "spec_length": (1.0, "tokens a step"),
     "gpu_power": (1.0, "W"),
     "gpu_memory": (2.0**-30, "GiB"),
@@ -59,6 +59,8 @@ def _sentence(spike: Spike, origin: float) -> str:
     if spike.errors:
         what.append(f"{plural(spike.errors, 'request')} failed")
     text = f"A spike at {start} into the run ({moment} UTC), until {end}: {_listed(what)}."
+    if spike.lasted:
+        text = f"From {start} into the run ({moment} UTC) it was worse, and did not recover: {_listed(what)}."
     if spike.waits and spike.client_stalled > spike.waits[-1].reached / 2:
         return (
             f"{text} The client itself was stalled for {number(spike.client_stalled)} s, so it may not be the server's."

@@ -25,8 +25,7 @@ def _sides(chosen: Selection) -> list[Selection]:
     if not (all(sides.values()) and "interleaved" in (chosen.rows[0].config or {})):
         return [chosen]
     return [
-        replace(chosen, rows=rows, word=str(rows[0].id), label=f"{name.upper()} ({rows[0].url})")
-        for name, rows in sides.items()
+        replace(chosen, rows=rows, word=str(rows[0].id), label=f"side {name.upper()}") for name, rows in sides.items()
     ]
 
 
@@ -61,6 +60,9 @@ def group_of(chosen: Selection, given: Mapping[str, Any], history: History | Non
 def report_of(selections: Sequence[Selection], given: Mapping[str, Any], note: Callable[[str], None]) -> str:
     """`given` are sizing options. Exactly two sets of runs are a baseline and a candidate."""
     selections = [side for chosen in selections for side in _sides(chosen)]
+    sizes = {assumed_by(chosen.rows[-1].config or {}, {}).gpus for chosen in selections}
+    if given.get("gpus") and len(sizes) > 1:
+        note("--gpus now holds for all of them, though they were run with different numbers of GPUs.")
     last_of_its_name = {chosen.rows[0].name: chosen for chosen in selections}
     groups = [
         group_of(chosen, given, _history(chosen) if last_of_its_name[chosen.rows[0].name] is chosen else None)

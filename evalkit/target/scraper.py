@@ -85,13 +85,13 @@ class Scraper:
         stop = threading.Event()
 
         def run() -> None:
-            samples, last, pause = self._first, False, _FIRST_AFTER
+            samples, last, first_due = self._first, False, time.monotonic() + _FIRST_AFTER
             while True:
                 for sample, keep in product(samples, keepers):
                     keep(sample)
                 if last:
                     return
-                last, pause = stop.wait(pause), _EVERY
+                last = stop.wait((first_due - time.monotonic()) % _EVERY)  # on a fixed beat, so each window has one
                 samples = self._sample()
 
         thread = threading.Thread(target=run, name="evalkit-scraper", daemon=True)

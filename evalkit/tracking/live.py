@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 from ..load.record import Record
 from ..report.live_window import LiveWindow
-from ..store.rows import RequestRow, ServerSampleRow, series_name
+from ..store.rows import NOT_OVER_TIME, RequestRow, ServerSampleRow, series_name
 
 _EVERY = 1.0
 _RARER = 600  # points are at least this part of the run so far apart, so that a long run has few
@@ -23,7 +23,8 @@ class LiveSeries:
         self.window.add_row(row)
 
     def add_sample(self, sample: ServerSampleRow) -> None:
-        self._samples[sample.metric] = sample
+        if sample.metric not in NOT_OVER_TIME:
+            self._samples[sample.metric] = sample
 
     def tick(self) -> None:
         now, window = time.time(), self.window

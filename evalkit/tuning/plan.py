@@ -19,7 +19,7 @@ from . import grid
 from .grid import PORT, Values
 
 # These describe the server, so they may differ between settings. The workload may not.
-_MAY_VARY = ("url", "model", "gpus", "gpu_hour_cost", "tokenizer_path", "server_metrics")
+_MAY_VARY = ("url", "model", "gpus", "tokenizer_path", "server_metrics")
 _FOR_THE_GATES = (
     "url",
     "model",

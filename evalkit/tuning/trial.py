@@ -134,7 +134,7 @@ class Trial:
         search, runs = self._follow(config, lambda _: planner)
         best = capacity(runs, search, fastest=True)
         stored = [data_of(self.runner.store, run.id) for run in (best.runs if best else ())]
-        found = entry("", best, stored, settings.gpus or 1)
+        found = entry("", best, runs, stored, settings.gpus or 1)
         if found.status != RANKED:
             return msgspec.structs.replace(found, reason=_why_none(runs))
         return msgspec.structs.replace(found, status=DROPPED) if contest.dropped else found

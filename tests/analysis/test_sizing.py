@@ -53,6 +53,21 @@ def test_a_rate_counts_as_offered_only_if_the_server_kept_up():
     assert sizing([behind], None, Assumed(1)).capacity == pytest.approx(2.5, rel=0.02)
 
 
+def test_a_rate_that_passed_a_short_run_counts_only_as_what_was_completed():
+    run = summary([request(n / 19) for n in range(200)], rate=21.0, config=SLO)
+    assert sizing([run], None, Assumed(1, None, 105)).gpus_needed == 6
+
+
+def test_abandoned_requests_count_in_the_cost_as_in_the_capacity():
+    made = [request(n / 4, status="abandoned" if n % 2 else "ok") for n in range(200)]
+    found = sizing([summary(made, concurrency=4)], None, Assumed(1, 3.6))
+    assert found.cost_per_thousand_requests == pytest.approx(1 / found.capacity)
+
+
+def test_a_load_too_low_to_tell_is_said_to_be():
+    assert "All passed the highest load" in rank([entry(name, 5, may_take_more=True) for name in "ab"]).message
+
+
 def entry(name, goodput, status=RANKED, **more):
     return Entry(name=name, setting={"n": name}, status=status, goodput_per_gpu=goodput, concurrency=4, **more)
 

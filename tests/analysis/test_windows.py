@@ -85,5 +85,13 @@ def test_noise_is_no_spike(seed):
     assert spikes(windows(simulated(np.random.default_rng(seed), slowdown=5, count=1500).rows)) == []
 
 
+@pytest.mark.parametrize(("begin", "end"), [(8, 99), (18, 99), (30, 99), (6, 32)])
+def test_a_slowdown_is_named_however_much_of_the_run_it_fills(begin, end):
+    (spike,) = spikes(windows(stored(soak(40, slow=lambda start: 0.6 * (begin <= start < end))).rows))
+    assert spike.start == begin
+    assert spike.lasted == (end > 40)
+    assert spike.waits[0].usual == pytest.approx(0.1)
+
+
 def test_a_backlog_that_grows_evenly_is_no_spike():
     assert spikes(windows(stored(soak(100, slow=lambda start: start / 50)).rows)) == []
