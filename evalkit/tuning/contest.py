@@ -20,7 +20,7 @@ class Contest(Searcher):
 
     def _narrow(self) -> Planner[None]:
         yield from super()._narrow()
-        if self._is_saturated():  # more streams would only wait longer
+        if self._is_saturated() or self._is_past_its_peak():  # more streams would only wait longer
             self.passed = {value: run for value, run in self.passed.items() if value <= self._knee()}
         self.dropped = self.dropped or self._is_hopeless(at_best=1)
 
@@ -47,6 +47,11 @@ class Contest(Searcher):
     def _knee(self) -> float:
         most = max(map(work_rate, self.passed.values()))
         return min(value for value, run in self.passed.items() if work_rate(run) >= _NEARLY_ALL * most)
+
+    def _is_past_its_peak(self) -> bool:
+        if self._by_rate or not self.passed:
+            return False
+        return work_rate(self.passed[max(self.passed)]) < _NEARLY_ALL * max(map(work_rate, self.passed.values()))
 
     def _is_saturated(self) -> bool:
         if self._by_rate or not self.passed:

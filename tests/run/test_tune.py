@@ -8,8 +8,12 @@ import pytest
 
 import evalkit
 from evalkit import EvalkitError
+from evalkit.config.settings import PerfSettings
+from evalkit.run.planners.search import concluded
 from evalkit.tuning import grid
+from evalkit.tuning.contest import Contest
 from tests.support.processes import ROOT, is_running, query, run, started, wait_for
+from tests.support.simulated import pattern, request, summary
 from tests.support.sources import write_rows
 
 TUNABLE = ["env", f"PYTHONPATH={ROOT}", sys.executable, "-m", "tests.support.tunable", "{port}", "{answer}"]
@@ -191,3 +195,19 @@ def test_a_bad_plan_starts_nothing(change, message):
     with pytest.raises(EvalkitError, match=message):
         evalkit.tune(**SMALL | {"grid": {"answer": ["A"]}} | change)
     assert starts() == []
+
+
+@pytest.mark.parametrize(
+    ("speeds", "best"),
+    [({1: 2, 2: 4, 3: 3}, 2), ({1: 2, 2: 4, 3: 6}, 3), (dict.fromkeys(range(1, 99), 2), 1)],
+    ids=["past its peak", "still growing", "saturated"],
+)
+def test_a_settings_search_ends_at_its_best_goodput(speeds, best):
+    """`speeds` are the requests a second at each concurrency that meets the SLO."""
+    options = {"slo": ["ttft<=200ms"], "search": "parallel", "number": 100}
+    planner, made = concluded(Contest(PerfSettings.build(options), pattern(), print)), None
+    with pytest.raises(StopIteration) as end:  # noqa: PT012
+        while streams := planner.send(made).load.concurrency:
+            rows = [request(n / speeds.get(streams, 1), 0.1 if streams in speeds else 0.5) for n in range(100)]
+            made = summary(rows, concurrency=streams, id=streams, config=options)
+    assert end.value.value.best == best

@@ -78,7 +78,7 @@ def main():
 def picture():
     with tempfile.TemporaryDirectory() as folder:
         run("report", "smol", "--db", SAMPLE, "--output", f"{folder}/report.html")
-        with opened(f"{folder}/report.html", viewport={"width": 1040, "height": 1155}) as (page, _):
+        with opened(f"{folder}/report.html", viewport={"width": 1040, "height": 1215}) as (page, _):
             page.screenshot(path=ROOT / "docs/report.png")
 
 
