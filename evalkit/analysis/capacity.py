@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from .run import Run, Search
-from .sweeps import knees, load_of, work_rate
+from .sweeps import knees, load_of
 
 _MOST_FAILURES = 0.01  # for a run without an SLO
 _AS_GOOD = 0.98  # of a rate or a throughput
@@ -77,7 +77,7 @@ def at(runs: Sequence[Run], searched: bool = False) -> Capacity:
 
 
 def capacity(runs: Sequence[Run], search: Search | None = None, *, fastest: bool = False) -> Capacity | None:
-    """A load passes if all of its repeats do. Without an SLO, or for the `fastest`, throughput chooses the load."""
+    """A load passes if all of its repeats do. Without an SLO, or for the `fastest`, goodput chooses the load."""
     if search:
         answer = [run for run in runs if run.id == search.best_run and passed(run)]
         return at(answer, searched=True) if answer else None
@@ -89,7 +89,7 @@ def capacity(runs: Sequence[Run], search: Search | None = None, *, fastest: bool
         return None
     if runs[0].slo and not fastest:
         return at(passing[max(passing)])
-    rates = {load: fmean(map(work_rate, own)) for load, own in passing.items()}
+    rates = {load: at(own).goodput for load, own in passing.items()}
     return at(passing[min(load for load, rate in rates.items() if rate >= _AS_GOOD * max(rates.values()))])
 
 

@@ -125,7 +125,7 @@ def test_a_dcgm_page_beside_the_servers(serve, ending, count, gibibytes):
     server, exporter = serve(lambda seen: faithful(seen, 0.1)), serve()
     server.pages["/metrics"] = lambda: page(server)
     exporter.pages["/metrics"] = lambda: dcgm_page(300, 300 * time.monotonic())
-    flags = ("--duration", 3.5, "--output-tokens", 10, "--server-metrics", "auto", f"{exporter.url}/metrics{ending}")
+    flags = ("--duration", 6.5, "--output-tokens", 10, "--server-metrics", "auto", f"{exporter.url}/metrics{ending}")
     done = run("perf", "--url", server.url, *flags)
     (made,) = evalkit.show()
     assert (made.gpu.count, made.gpu.memory) == (count, gibibytes * 2**30)

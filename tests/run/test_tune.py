@@ -35,11 +35,12 @@ def statuses(tune):
 
 @pytest.mark.slow
 def test_six_simulators_are_ranked_and_sized_by_their_arithmetic():
-    """A request holds a slot for 100 ms and ten gaps. One more than the slots waits, and misses the SLO."""
+    """A request holds a slot for 100 ms and ten gaps. More than the slots only wait."""
     Path("t.yaml").write_text("""
         command: evalkit serve --simulate --slots {slots} --gap-ms {gap} --ttft-ms 100 --port {port}
         grid: {slots: [2, 0, 8, 5], gap: [30, 60]}
-        slo: ["ttft.p90<=170ms"]
+        slo: ["ttft.p90<=400ms"]
+        parallel: [2, 5, 8]
         output_tokens: 11
         duration: 3
         gpus: 2
