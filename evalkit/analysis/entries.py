@@ -13,7 +13,7 @@ from .sides import Side
 
 
 def _noise(runs: Sequence[RunData]) -> float | None:
-    """Between the repeats if there are three, and otherwise within the runs. A rate's is the luck of its arrivals."""
+    """Between the repeats if there are three, and otherwise within the runs. A rate has a fixed margin instead."""
     if runs[0].run.rate:
         return None
     side = Side(runs, same_schedule=False)

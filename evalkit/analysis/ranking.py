@@ -1,7 +1,7 @@
 """Several settings, or named sets of runs, ranked by their goodput for each GPU."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import msgspec
@@ -10,7 +10,7 @@ from .run import JsonStruct, describe_load
 
 RANKED, DROPPED, REJECTED, MISSED, FAILED, NOT_RUN = "ranked", "dropped", "rejected", "missed_slo", "failed", "not_run"
 _ORDER = {RANKED: 0, DROPPED: 0, REJECTED: 1, MISSED: 2, FAILED: 3, NOT_RUN: 4}
-_LEAST_LEAD = 0.05  # two starts of one server differ by about this, which no interval within a run shows
+_LEAST_LEAD = 0.05  # as in `compare`; no interval within a run shows how two starts of one server differ
 _LEAST_LEAD_BY_RATE = 0.10  # a search finds a rate to 5%, and keeps a margin of 5%
 _LIKE_LENGTHS = 1.1
 
@@ -57,6 +57,11 @@ class Ranking(JsonStruct, frozen=True):
     def deciding_runs(self) -> list[int]:
         """Those of the first two, whose warnings bear on the answer."""
         return [entry.run for entry in self.ranking[:2] if entry.rank and entry.run]
+
+
+def goodput_to_beat(entries: Iterable[Entry]) -> float:
+    """The leader's, for each GPU, among those that were measured in full."""
+    return max((own.goodput_per_gpu or 0 for own in entries if own.status == RANKED), default=0)
 
 
 def _is_tie(leader: Entry, other: Entry) -> bool:

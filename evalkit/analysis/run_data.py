@@ -11,6 +11,7 @@ from ..store.rows import ServerSampleRow, StallRow
 from .accuracy import Scores
 from .rows import Rows
 from .run import SUMMARIZED, Run, Throughput
+from .spikes import Spike, spikes
 from .windows import Windows, windows
 
 _NO_THROUGHPUT = Throughput(None, None, None, None, None)
@@ -29,6 +30,10 @@ class RunData:
     @cached_property
     def windows(self) -> Windows | None:
         return windows(self.rows, self.samples)
+
+    @cached_property
+    def spikes(self) -> list[Spike]:
+        return spikes(self.windows, self.stalls) if self.windows else []
 
     def of_class(self, name: str) -> "RunData":
         """As a run of that class alone. Its throughput only follows the run's, so it has none."""

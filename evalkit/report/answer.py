@@ -142,7 +142,8 @@ def of_group(group: Group) -> Answer:
 
 
 def _of_a_sweep(runs: Sequence[Run]) -> Iterator[str]:
-    for run in {run.step: run for run in runs if run.id in sweeps.knees(runs)}.values():
+    knees = sweeps.knees(runs)
+    for run in {run.step: run for run in runs if run.id in knees}.values():
         yield f"The knee is at {load_name(run)}: {_results_of(run)}"
     if any(run.slo for run in runs):
         missed = {run.step for run in runs if run.slo and not run.slo.passed}

@@ -1,7 +1,7 @@
 """Numbers and users' text as cells, and cells as aligned columns."""
 
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ..analysis.run import Run
 from . import terminal
@@ -63,6 +63,11 @@ def without_blanks(rows: list[list[str]]) -> list[list[str]]:
     """A table with two rows of heading, without the columns in which nothing was measured."""
     columns = [column for column in zip(*rows, strict=True) if set(column[2:]) != {"-"}]
     return [list(row) for row in zip(*columns, strict=True)]
+
+
+def table_of(rows: Sequence[Mapping[tuple[str, str], str]]) -> list[list[str]]:
+    """From rows whose keys are the two lines of each column's heading."""
+    return without_blanks([*map(list, zip(*rows[0], strict=True)), *(list(row.values()) for row in rows)])
 
 
 def load_cell(concurrency: int | None, rate: float | None, unit: str = "") -> str:

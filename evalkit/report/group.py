@@ -37,6 +37,11 @@ class Group:
         return any(run.kind not in ("fidelity", "scoring", "check") for run in self.runs)
 
     @property
+    def is_one_server(self) -> bool:
+        """Whether it can be ranked against other groups, or compared with one."""
+        return self.is_load and not self.tune
+
+    @property
     def deciding(self) -> list[RunData]:
         """The runs that its answer rests on. A search's other probes are meant to be short, or to fail."""
         if self.tune:

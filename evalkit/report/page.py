@@ -12,10 +12,9 @@ from markupsafe import Markup
 from ..analysis import sweeps
 from ..analysis.changes import Comparison
 from ..analysis.history import History
-from ..analysis.ranking import Ranking
 from ..analysis.run import Run, load_name
 from ..analysis.run_data import RunData
-from . import answer, charts, contest, fidelity, history, ranking, scores, spikes, tables
+from . import answer, charts, contest, fidelity, history, ranking, scores, tables
 from . import comparison as compared
 from .group import Group
 from .terminal import harmless
@@ -67,7 +66,8 @@ def _detailed(groups: Sequence[Group]) -> list[RunData]:
     for group in groups:
         best = {entry.run for entry in group.tune.ranking} if group.tune else None
         own = [stored for stored in group.stored if group.is_load and (best is None or stored.run.id in best)]
-        found += [(stored.run.id in group.marked, stored.run.id, stored) for stored in own]
+        marked = group.marked
+        found += [(stored.run.id in marked, stored.run.id, stored) for stored in own]
     return [stored for *_, stored in sorted(found, key=lambda item: item[:2])[-_MOST_DETAILED:]]
 
 
@@ -95,15 +95,12 @@ def render_history(found: History) -> str:
     return _template("history.html").render(found=found)
 
 
-def _rankings(groups: Sequence[Group]) -> list[tuple[Ranking, list[charts.Curve]]]:
-    found = [(group.tune, contest.curves_of(group)) for group in groups if group.tune]
-    loads = [group for group in groups if group.is_load and not group.tune]
-    return [*found, contest.of_groups(loads)] if len(loads) > 1 else found
-
-
 def render(groups: Sequence[Group], comparison: tuple[str, Comparison] | None = None) -> str:
     """`comparison` is of a baseline and a candidate, with its title."""
-    rankings, loads = _rankings(groups), [group for group in groups if group.is_load and not group.tune]
+    loads = [group for group in groups if group.is_one_server]
+    rankings = [(group.tune, contest.curves_of(group)) for group in groups if group.tune]
+    if len(loads) > 1:
+        rankings.append(contest.of_groups(loads))
     if comparison:
         lead, answered = answer.of_comparison(*comparison), []
     elif len(loads) > 1:
@@ -146,7 +143,7 @@ def _timed(loads: Sequence[Group]) -> RunData | None:
     """The run whose chart over time is not folded away: a lone one, or the first with a spike."""
     if len(loads) == 1 and len(loads[0].stored) == 1 and not loads[0].stored[0].scores:
         return loads[0].stored[0]
-    return next((stored for group in loads for stored in group.deciding if spikes.sentences(stored)), None)
+    return next((stored for group in loads for stored in group.deciding if stored.spikes), None)
 
 
 def _title(groups: Sequence[Group]) -> str:

@@ -2,7 +2,7 @@
 
 from ..analysis.ranking import DROPPED, FAILED, MISSED, NOT_RUN, REJECTED, Entry, Ranking
 from ..analysis.sizing import Sizing
-from .cells import clip, grid, load_cell, number, percent, without_blanks
+from .cells import clip, grid, load_cell, number, percent, table_of
 from .terminal import wrap
 
 _WORDS = {DROPPED: "dropped", REJECTED: "rejected", MISSED: "no pass", FAILED: "failed", NOT_RUN: "not run"}
@@ -39,17 +39,18 @@ def rows(ranking: Ranking, width: int) -> list[list[str]]:
             ("Output", "tok/s/GPU"): number(entry.tokens_per_gpu),
             ("User", "tok/s"): number(entry.tokens_per_user),
             ("TTFT", "p99 ms"): number(entry.ttft_p99, 1e3),
-            ("KL", ""): "-"
-            if entry.kl is None
-            else f"{entry.kl:.2g}"
-            if entry.kl >= 1e-4 or not entry.kl
-            else "<0.0001",
+            ("KL", ""): _kl(entry.kl),
             ("Score", "%"): percent(entry.score),
         }
 
     several_sizes = len({entry.gpus for entry in ranking.ranking if entry.status != NOT_RUN}) > 1
-    found = [cells(entry) for entry in ranking.ranking]
-    return without_blanks([*map(list, zip(*found[0], strict=True)), *(list(row.values()) for row in found)])
+    return table_of([cells(entry) for entry in ranking.ranking])
+
+
+def _kl(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:.2g}" if value >= 1e-4 or not value else "<0.0001"
 
 
 def text_columns(ranking: Ranking) -> list[int]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ..analysis.metrics import METRICS
 from ..analysis.run_data import RunData
-from ..analysis.spikes import Move, Spike, spikes
+from ..analysis.spikes import Move, Spike
 from .cells import clock, number, plural
 
 _MOST_SPIKES, _MOST_MOVES = 3, 6
@@ -73,7 +73,7 @@ def sentences(stored: RunData) -> list[str]:
     """The largest, in the order of time."""
     if (windows := stored.windows) is None:
         return []
-    found = spikes(windows, stored.stalls)
+    found = stored.spikes
     largest = sorted(found, key=lambda own: (-own.errors, -max((wait.reached for wait in own.waits), default=0)))
     named = [_sentence(spike, windows.origin) for spike in found if spike in largest[:_MOST_SPIKES]]
     if smaller := [f"{spike.start:g}" for spike in found if spike not in largest[:_MOST_SPIKES]]:

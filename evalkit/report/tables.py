@@ -25,7 +25,7 @@ from ..analysis.run import (
     load_name,
 )
 from . import scores, slo_verdict
-from .cells import clip, count, grid, load_cell, number, percent, plural, tags_text, without_blanks
+from .cells import clip, count, grid, load_cell, number, percent, plural, table_of, tags_text, without_blanks
 from .terminal import wrap
 
 _LABEL, _MOST_GROUPS = 13, 30
@@ -291,8 +291,7 @@ def step_rows(runs: Sequence[Run], search: Search | None) -> list[list[str]]:
         row["", ""] = run.status[:5] if run.status != "complete" else retried or missed or marks.get(run.id, "")
         return row
 
-    rows = [cells(run) for run in (sorted(runs, key=sweeps.load_of) if search else runs)]
-    return without_blanks([*map(list, zip(*rows[0], strict=True)), *(list(row.values()) for row in rows)])
+    return table_of([cells(run) for run in (sorted(runs, key=sweeps.load_of) if search else runs)])
 
 
 def summary(

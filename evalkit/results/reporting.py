@@ -68,7 +68,7 @@ def report_of(selections: Sequence[Selection], given: Mapping[str, Any], note: C
         group_of(chosen, given, _history(chosen) if last_of_its_name[chosen.rows[0].name] is chosen else None)
         for chosen in selections
     ]
-    loads = [chosen for chosen, group in zip(selections, groups, strict=True) if group.is_load and not group.tune]
+    loads = [chosen for chosen, group in zip(selections, groups, strict=True) if group.is_one_server]
     if len(loads) == 2:
         title = f"{loads[1].label} against {loads[0].label}"
         try:

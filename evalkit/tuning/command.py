@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 
-from ..analysis.ranking import NOT_RUN, RANKED, Entry, Ranking, rank
+from ..analysis.ranking import NOT_RUN, Entry, Ranking, goodput_to_beat, rank
 from ..config.build import Config
 from ..config.settings import PerfSettings
 from ..evaluation.command import check_samples
@@ -74,7 +74,7 @@ def _try_each(plan: Plan, runner: Runner, entries: dict[str, Entry]) -> None:
         runner.terminal.status(f"Setting {place} of {len(entries)}: {name}")
         first = next(iter(entries.values()))
         recorded = [run.id for run in runner.runs if run.kind == FIDELITY and run.id in first.runs and first.kl == 0]
-        leader = max((own.goodput_per_gpu or 0 for own in entries.values() if own.status == RANKED), default=0)
+        leader = goodput_to_beat(entries.values())
         entries[name] = Trial(plan, values, runner, next(iter(recorded), None), leader).run()
         runner.signals.defer = True
         keep()

@@ -15,6 +15,7 @@ from ..config.tuning import TuneSettings
 from ..errors import EvalkitError, suggest
 from ..plugin import registry
 from ..redact import Redactor
+from ..target.network import full_url
 from . import grid
 from .grid import PORT, Values
 
@@ -27,6 +28,7 @@ _FOR_THE_GATES = (
     "headers",
     "db",
     "name",
+    "tag",
     "quiet",
     "plugin",
     "tokenizer_path",
@@ -69,13 +71,12 @@ class Plan:
         shared = {
             name: value for name, value in self._filled(values, port).items() if name in (*_FOR_THE_GATES, *network)
         }
-        return overlay(shared | {k: v for k, v in self.options.items() if k == "tag"}, as_keywords(own))
+        return overlay(shared, as_keywords(own))
 
     def fidelity(self, values: Values, port: int, reference: int | None) -> FidelityConfig:
         options = self._of_a_gate(values, port, self.gates.fidelity) | {"max_kl": self.gates.max_kl}
-        url = self.perf(values, port).settings.url[0]
         options.pop("url")
-        sides = [url if "://" in url else f"http://{url}"]
+        sides = [full_url(self.perf(values, port).settings.url[0])]
         return build_fidelity([str(reference), *sides] if reference else sides, options, self.redactor)
 
     def evaluation(self, values: Values, port: int) -> Config[EvalSettings]:

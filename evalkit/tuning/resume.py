@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from ..analysis.ranking import DROPPED, FAILED, NOT_RUN, RANKED, Entry, Ranking
+from ..analysis.ranking import DROPPED, FAILED, NOT_RUN, Entry, Ranking, goodput_to_beat
 from ..config.results import local_database
 from ..config.roles import named
 from ..errors import EvalkitError
@@ -56,7 +56,7 @@ def find_earlier(plan: Plan, which: str, db: str | None) -> Earlier:
         if NO_REFERENCE not in (own.reason or "")
     }
     # One that was dropped for a leader that has since left the grid may win after all.
-    leader = max((own.goodput_per_gpu or 0 for own in kept.values() if own.status == RANKED), default=0)
+    leader = goodput_to_beat(kept.values())
     return Earlier(
         found.id, {n: own for n, own in kept.items() if own.status != DROPPED or (own.goodput_per_gpu or 0) < leader}
     )

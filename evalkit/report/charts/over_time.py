@@ -8,7 +8,6 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from ...analysis.metrics import METRICS
 from ...analysis.run_data import RunData
-from ...analysis.spikes import spikes
 from ...analysis.values import Floats
 from ...analysis.windows import Windows
 from ..cells import clock, work_unit
@@ -43,7 +42,7 @@ def _panels(stored: RunData, windows: Windows) -> list[_Panel]:
 def over_time(stored: RunData, narrow: bool = False) -> Figure:
     if (windows := stored.windows) is None:
         return new_figure(1, 1, 1.5, narrow)[0]
-    wanted, found = _panels(stored, windows), spikes(windows, stored.stalls)
+    wanted = _panels(stored, windows)
     figure, panels = new_figure(len(wanted), 1, 0.5 + 1.3 * len(wanted), narrow, sharex=True)
     middles = windows.starts + windows.width / 2
     for panel, (title, lines) in zip(panels, wanted, strict=True):
@@ -54,7 +53,7 @@ def over_time(stored: RunData, narrow: bool = False) -> Figure:
             drawn = known if known.mean() < 0.7 else np.ones_like(known)
             dots = {"marker": ".", "markersize": 3} if not known.all() else {}
             panel.plot(middles[drawn], values[drawn], style, color=colour, linewidth=1.3, label=name, **dots)
-        for spike in found:
+        for spike in stored.spikes:
             panel.axvspan(spike.start, spike.end, color=RED, alpha=0.13, linewidth=0)
         panel.set_title(title, loc="left", fontsize=9, fontweight="bold", pad=4)
         panel.set(ylim=(0, panel.get_ylim()[1] * 1.1), xlim=(0, windows.starts[-1] + windows.width))
