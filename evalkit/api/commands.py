@@ -53,11 +53,9 @@ def evaluate(**options: Any) -> Runs:
 
 
 def tune(file: str | os.PathLike[str] | None = None, *, resume: str | bool = False, **options: Any) -> Runs:
-    """Try each setting of a grid. The keywords are the keys of the file, and go over it; read `tune.best`."""
-    redactor = Redactor()
-    terminal = Terminal(redactor)
-    with _redacted_errors(redactor):
-        plan = build_plan({"config": file} | options, redactor, terminal.note)
+    """Try each setting of a grid. The keywords override the file's keys. The winner is the result's `tune.best`."""
+    with _terminal() as terminal:
+        plan = build_plan({"config": file} | options, terminal.redactor, terminal.note)
         runs = run_tune(plan, terminal, "latest" if resume is True else resume or None)
     if runs.interrupted:
         raise KeyboardInterrupt(_SAVED)
@@ -65,12 +63,10 @@ def tune(file: str | os.PathLike[str] | None = None, *, resume: str | bool = Fal
 
 
 def ab(url_a: str, url_b: str, **options: Any) -> Comparison:
-    """Compare two servers in alternating blocks. The keywords are the flags of `evalkit ab`; read `verdict`."""
-    redactor = Redactor()
-    terminal = Terminal(redactor)
-    with _redacted_errors(redactor):
-        with noted_if_refused(lambda: options, redactor):
-            config = build_ab((url_a, url_b), own_options(options, PerfSettings, terminal.note), redactor)
+    """Compare two servers in alternating blocks. The keywords are the flags of `evalkit ab`."""
+    with _terminal() as terminal:
+        with noted_if_refused(lambda: options, terminal.redactor):
+            config = build_ab((url_a, url_b), own_options(options, PerfSettings, terminal.note), terminal.redactor)
         if config.sides[0].settings.dry_run:
             raise EvalkitError("A dry run has no comparison to return. Use evalkit.perf(dry_run=True) for one side.")
         terminal.quiet = config.sides[0].settings.quiet
@@ -83,14 +79,15 @@ def ab(url_a: str, url_b: str, **options: Any) -> Comparison:
 
 
 def fidelity(reference: str | int, candidate: str | int | None = None, **options: Any) -> Fidelity | None:
-    """Say whether a server is still the same model. Each side is a URL or a stored run; read `verdict`.
+    """Test whether a server is still the same model. Each side is a URL or a stored run.
 
     Returns None if it only recorded a reference.
     """
-    redactor, words = Redactor(), [str(side) for side in (reference, candidate) if side is not None]
-    with _redacted_errors(redactor):
-        config = build_fidelity(words, with_file(options), redactor)
-        found, runs = run_fidelity(config, Terminal(redactor, quiet=config.sides[0].config.settings.quiet))
+    words = [str(side) for side in (reference, candidate) if side is not None]
+    with _terminal() as terminal:
+        config = build_fidelity(words, with_file(options), terminal.redactor)
+        terminal.quiet = config.sides[0].config.settings.quiet
+        found, runs = run_fidelity(config, terminal)
         if runs.interrupted:
             raise KeyboardInterrupt(_SAVED)
         if runs.problems:
@@ -99,30 +96,30 @@ def fidelity(reference: str | int, candidate: str | int | None = None, **options
 
 
 def check(**options: Any) -> list[CheckResult]:
-    """Say whether an endpoint behaves. The keywords are the flags of `evalkit check`; read each one's `result`."""
-    redactor = Redactor()
-    with _redacted_errors(redactor):
-        config = build_check(with_file(options), redactor)
-        return run_checks(config, Terminal(redactor, quiet=config.target.settings.quiet)).checks
+    """Test an endpoint, and return each check's result. The keywords are the flags of `evalkit check`."""
+    with _terminal() as terminal:
+        config = build_check(with_file(options), terminal.redactor)
+        terminal.quiet = config.target.settings.quiet
+        return run_checks(config, terminal).checks
 
 
 @contextmanager
-def _redacted_errors(redactor: Redactor) -> Iterator[None]:
+def _terminal() -> Iterator[Terminal]:
+    """Its redactor learns the command's secrets, and masks them in any error that is raised to the caller."""
+    terminal = Terminal(Redactor())
     try:
-        yield
+        yield terminal
     except EvalkitError as error:
-        error.args = (redactor.text(str(error)),)
+        error.args = (terminal.redactor.text(str(error)),)
         raise
 
 
 def _run(
     kind: type[S], options: dict[str, Any], command: Callable[[Config[S], Terminal], Runs], new: bool = True
 ) -> Runs:
-    redactor = Redactor()
-    terminal = Terminal(redactor)
-    with _redacted_errors(redactor):
-        with noted_if_refused(lambda: options if new else {}, redactor):
-            config = build_config(own_options(options, kind, terminal.note), redactor, kind)
+    with _terminal() as terminal:
+        with noted_if_refused(lambda: options if new else {}, terminal.redactor):
+            config = build_config(own_options(options, kind, terminal.note), terminal.redactor, kind)
         terminal.quiet = config.settings.quiet
         runs = command(config, terminal)
     if runs.interrupted:

@@ -44,7 +44,7 @@ def _cases(reply: bytes, error: bytes) -> list[_Case]:
         _Case("HTTP 401 that quotes the key", [echo], ("http",), 401),
         _Case("HTTP 503 with the reply as its body", [reply], ("http",), 503),
     ]
-    # A cut may spare all of the output. Then the request may count, but only with all of it.
+    # A cut may fall after the last output. The request may then be ok, but only if its output is complete.
     cuts = range(1, len(reply), max(1, len(reply) // _CUTS))
     return cases + [_Case(f"the reply cut after {at} bytes", [reply[:at]], (*broken, "output")) for at in cuts]
 
@@ -91,7 +91,7 @@ def check_api(
     completion_tokens: int | None = None,
     **options: Any,
 ) -> None:
-    """Raise AssertionError unless the plugin reads `reply` rightly, and fails every spoilt form of it.
+    """Raise AssertionError unless the plugin parses `reply` correctly, and fails every corrupted form of it.
 
     `reply` is a good body, which holds `output` and, if given, these counts. `error` is how the server reports
     a failure inside a 200: an event, or a body. `options` are more keywords of `perf`, such as `plugin`.

@@ -4,18 +4,25 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ..errors import EvalkitError
-from ..plugin.options import flag_of
+from ..plugin.options import Options, flag_of, option
 from ..redact import Redactor
 from .build import Config
+from .common import TIME
 from .gate import Criteria, GateSettings
-from .load import USUAL_MAX_DURATION
+from .load import DEFAULT_TIME_LIMIT
 from .settings import PerfSettings
 from .sides import side_configs
 from .sizing import SizingSettings
 
 # These choose a server or the size of a run, which `ab` does itself.
 _NOT_FOR_AB = ("url", "port", "repeat", "search", "sweep", "max_level", "ramp_up", "precision")
-_LEAST_PATIENCE = 10.0  # seconds for one request
+_SHORTEST_TIMEOUT = 10.0  # seconds for one request
+
+
+class AbSettings(Options):
+    max_duration: float | None = option(
+        None, "Stop after this long, even without a verdict. Default: 10m.", above=0, **TIME
+    )
 
 
 class AbConfig(NamedTuple):
@@ -32,10 +39,11 @@ def build_ab(urls: tuple[str, str], values: Mapping[str, Any], redactor: Redacto
         raise EvalkitError(f"ab compares two servers, and sizes neither. Give {flag_of(sized[0])} to `evalkit perf`.")
     if values.get("fail_on_slo"):
         raise EvalkitError("The blocks of ab are too short to vouch for an SLO. Give --fail-on-slo to `evalkit perf`.")
-    gate, taken, seconds = GateSettings.build(values), {*GateSettings.declared(), "max_duration"}, _seconds(values)
-    shared = {name: value for name, value in values.items() if name not in taken}
-    # A server that hangs must not hold it far past its end.
-    a, b = side_configs(urls, {"total_timeout": max(seconds, _LEAST_PATIENCE)} | shared, redactor)
+    gate, seconds = GateSettings.build(values), _time_limit(values)
+    own = GateSettings.declared() | AbSettings.declared()
+    shared = {name: value for name, value in values.items() if name not in own}
+    # A server that hangs must not keep the command running far past its time limit.
+    a, b = side_configs(urls, {"total_timeout": max(seconds, _SHORTEST_TIMEOUT)} | shared, redactor)
     if "side" in a.settings.tag:
         raise EvalkitError("ab sets the tag side itself. Choose another name for yours.")
     if len(a.settings.number) > 1 or 0 < (a.settings.warmup_num or 0) < 1:
@@ -43,8 +51,9 @@ def build_ab(urls: tuple[str, str], values: Mapping[str, Any], redactor: Redacto
     return AbConfig((a, b), gate, gate.criteria(values), seconds)
 
 
-def _seconds(values: Mapping[str, Any]) -> float:
-    """--duration is each side's."""
-    declared, factors = PerfSettings.declared(), {"duration": 2, "max_duration": 1}
-    limits = [factor * declared[name].convert(values[name]) for name, factor in factors.items() if name in values]
-    return float(min(limits, default=USUAL_MAX_DURATION))
+def _time_limit(values: Mapping[str, Any]) -> float:
+    """--max-duration is for the whole command, and --duration for each of its two sides."""
+    limits = [AbSettings.build(values).max_duration]
+    if "duration" in values:
+        limits.append(2 * PerfSettings.declared()["duration"].convert(values["duration"]))
+    return min(filter(None, limits), default=DEFAULT_TIME_LIMIT)

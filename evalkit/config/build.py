@@ -1,4 +1,4 @@
-"""From layers of options to settings and plugins; and back, without the secrets."""
+"""Builds a command's settings and plugins from its options, and the redacted form in which those are stored."""
 
 import json
 import os
@@ -44,7 +44,7 @@ class Config(Generic[S]):
     redacted: dict[str, Any]  # the options that differ from their defaults, as they are stored
     given: frozenset[str]  # the options that were set, even to their defaults
     classes: Mapping[str, "TrafficClass"] = field(default_factory=dict)
-    tasks: Sequence["Config[S]"] = ()  # several, or a file's; each as of a command that had it alone
+    tasks: Sequence["Config[S]"] = ()  # with several tasks or a task file: each task's own config
 
     @property
     def by_task(self) -> Sequence["Config[S]"]:
@@ -54,7 +54,7 @@ class Config(Generic[S]):
 @dataclass(frozen=True, repr=False)
 class TrafficClass:
     weight: float
-    config: Config[PerfSettings]  # as of a run that had this class alone
+    config: Config[PerfSettings]  # as if the run had only this class
 
 
 def build_config(given: Mapping[str, Any], redactor: Redactor, kind: type[S]) -> Config[S]:
@@ -137,7 +137,7 @@ def _stored_as_given(
 
 
 def _with_classes(values: Mapping[str, Any], redactor: Redactor, kind: type[S]) -> Config[S]:
-    """The run's own settings have no workload. What it gives of one is handed down, and stored as it was given."""
+    """Workload options that are given for the whole run are defaults of its classes, and are stored as given."""
     declared, own_options = declared_options(values, kind), own_options_by_class(values)
     of_the_run = declared_options({"api": values["api"], "visualizer": values["visualizer"]}, kind)
     handed_down = {

@@ -16,7 +16,7 @@ _OF_PERF = ("url", "model", "api_key", "headers", "wait", "db", "name", "tag", "
 
 class CheckSettings(Options):
     only: tuple[str, ...] = option((), "Run only these checks; `evalkit plugins` lists them.", metavar="NAME")
-    skip: tuple[str, ...] = option((), "Leave these out.", metavar="NAME")
+    skip: tuple[str, ...] = option((), "Leave out these checks.", metavar="NAME")
 
 
 class CheckConfig(NamedTuple):
@@ -31,7 +31,7 @@ def _of_target() -> dict[str, Option]:
 
 
 def declared(plugin_files: Any = ()) -> dict[str, Option]:
-    """With the options of every check."""
+    """The command's options, which include those of every check."""
     for file in PerfSettings.declared()["plugin"].convert(plugin_files or ()):
         registry.load_file(file)
     found = _of_target() | CheckSettings.declared()

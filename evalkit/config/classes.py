@@ -81,7 +81,7 @@ def inherited(run: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def without_what_does_not_apply(values: dict[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-    """The run's --think-time is for those of its classes that converse, and --tool-delay for those with tools."""
+    """The run's --think-time applies only to multi-turn classes, and its --tool-delay only to those with tools."""
     if not ("tools" in values or "dataset_path" in values or values.get("dataset") == "random_agent"):
         values = {name: value for name, value in values.items() if name in own or not name.startswith("tool_")}
     if DatasetSettings.declared()["multi_turn"].convert(values.get("multi_turn", False)):

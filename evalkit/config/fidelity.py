@@ -19,16 +19,18 @@ _OF_PERF = (
     *("db", "name", "tag", "junit", "quiet", "plugin"),
 )
 _REWORDED = {
-    "parallel": "The concurrency. With a list, each later one is held against the first. Default: 1.",
-    "number": "The most prompts. Default: 40.",
-    "output_tokens": "The output cap. Default: 32.",
-    "dataset_path": "Your own prompts. Default: varied ones that come with evalkit.",
+    "parallel": "The concurrency. With a list, each is compared with the first. Default: 1.",
+    "number": "How many prompts to send, at most. Default: 40.",
+    "output_tokens": "The most tokens in a reply. Default: 32.",
+    "dataset_path": "Your own prompts. Default: the 40 that come with evalkit.",
 }
-_USUAL = {"output_tokens": 32, "store_text": "full"}
+_DEFAULTS = {"output_tokens": 32, "store_text": "full"}
 
 
 class FidelitySettings(Options):
-    max_kl: float = option(0.01, "Exit with status 1 unless the interval of the mean KL is under this.", minimum=0)
+    max_kl: float = option(
+        0.01, "Exit with status 1 unless the mean KL divergence is shown to be under this.", minimum=0
+    )
 
 
 def declared() -> dict[str, Option]:
@@ -43,7 +45,7 @@ def is_url(word: str) -> bool:
 
 
 class Side(NamedTuple):
-    word: str  # a URL, or a word for stored runs
+    word: str  # a URL, or the name of stored runs
     config: Config[PerfSettings]
 
 
@@ -56,7 +58,7 @@ class FidelityConfig(NamedTuple):
 def build_fidelity(words: Sequence[str], values: Mapping[str, Any], redactor: Redactor) -> FidelityConfig:
     if name := min(values.keys() - declared().keys(), default=None):
         raise EvalkitError(f"fidelity has no option {flag_of(name)}.{suggest(flag_of(name), map(flag_of, declared()))}")
-    own = _USUAL | {name: value for name, value in values.items() if name != "max_kl"}
+    own = _DEFAULTS | {name: value for name, value in values.items() if name != "max_kl"}
     own["dataset"] = "line_by_line" if "dataset_path" in values else "varied"
     if "stream" in registry.find("api", str(values.get("api", "openai"))).declared():
         own["stream"] = False  # some servers leave positions out of a stream

@@ -20,7 +20,7 @@ class Criteria(NamedTuple):
 class ThresholdSettings(Options):
     threshold: float = _gate(
         0.05,
-        "The least change that matters, such as 5% or 0.05.",
+        "The smallest change that matters, such as 5% or 0.05.",
         metavar="FRACTION",
         parse=fraction,
         minimum=0,
@@ -44,7 +44,7 @@ class GateSettings(ThresholdSettings):
     strict: bool = _gate(False, "Exit with status 1 unless every gated metric is shown to be within the threshold.")
     max_drop: float = _gate(
         NEGLIGIBLE_DROP * 100,
-        "For a score, the threshold of --strict, in points out of 100.",
+        "The largest drop in an eval's score that --strict passes, in points out of 100.",
         metavar="POINTS",
         parse=lambda text: float(text.removesuffix("%")),
         minimum=0,

@@ -1,4 +1,4 @@
-"""The options that say which model judges an eval's replies, and by what."""
+"""The options that say which model judges an eval's replies, and by what rubric."""
 
 from functools import partial
 
@@ -17,10 +17,10 @@ class JudgeSettings(Options):
         roles=("resumable", "address", "yields"),
     )
     judge_model: str | None = _judge(
-        "Default: the first that the judge lists.", metavar="NAME", roles=("resumable", "yields")
+        "The judge's model. Default: the first that it lists.", metavar="NAME", roles=("resumable", "yields")
     )
     judge_api_key: str | None = _judge(
-        f"Default: {KEY_VARIABLE}. The judge is never sent the server's key or headers.",
+        f"The judge's key. Default: ${KEY_VARIABLE}. The judge is never sent the server's key or headers.",
         metavar="KEY",
         secret=True,
         roles=("resumable", "local", "yields"),

@@ -12,8 +12,8 @@ from ..redact import MASK
 from .stored import is_masked
 
 SCENARIOS = Path(__file__).with_name("scenarios")
-# Ways of saying the same thing. A later layer that has one beats the others in an earlier layer.
-_RIVALS = (
+# Each line has alternative ways to set one thing. If a later layer uses one, the others are dropped from earlier ones.
+_ALTERNATIVES = (
     (("input_tokens",), ("min_prompt_length", "max_prompt_length"), ("prompt",)),
     (("output_tokens",), ("max_tokens",)),
     (("prompt",), ("dataset", "dataset_path")),
@@ -39,11 +39,11 @@ def as_keywords(values: Mapping[Any, Any]) -> dict[str, Any]:
 
 
 def overlay(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
-    beaten: set[str] = set()
-    for rivals in _RIVALS:
-        if any(name in over for group in rivals for name in group):
-            beaten.update(name for group in rivals if over.keys().isdisjoint(group) for name in group)
-    merged = {name: value for name, value in under.items() if name not in beaten} | dict(over)
+    dropped: set[str] = set()
+    for alternatives in _ALTERNATIVES:
+        if any(name in over for group in alternatives for name in group):
+            dropped.update(name for group in alternatives if over.keys().isdisjoint(group) for name in group)
+    merged = {name: value for name, value in under.items() if name not in dropped} | dict(over)
     return {name: value for name, value in merged.items() if value is not None}
 
 

@@ -12,24 +12,26 @@ from .common import COUNT, TIME, refuse_together, require
 _load = partial(option, group="load")
 _slo = partial(option, group="SLOs")
 _client = partial(option, group="client", roles=("resumable",))
-USUAL_MAX_DURATION = 600.0
-_SLO_EXAMPLE = ', such as --slo "ttft<=300ms"'
+DEFAULT_TIME_LIMIT = 600.0  # of a measurement that goes on until it is precise enough
 
 
 class LoadSettings(Options):
     parallel: tuple[int, ...] = _load(
-        (), "The concurrency (default 1); with --rate, a cap. A list is a sweep.", **COUNT, roles=("plan", "incidental")
+        (),
+        "The concurrency (default 1). With --rate, the most requests in flight. A list is a sweep.",
+        **COUNT,
+        roles=("plan", "incidental"),
     )
     rate: tuple[float, ...] = _load(
         (),
-        "Requests or conversations a second, begun whether or not earlier ones ended. A list is a sweep.",
+        "The request rate per second, in an open loop; with --multi-turn, conversations. A list is a sweep.",
         metavar="R",
         above=0,
         maximum=1e6,
         roles=("plan", "incidental"),
     )
     arrival: Literal["poisson", "constant", "gamma"] | None = _load(
-        None, "The gaps between requests at a --rate. Default: poisson."
+        None, "The arrival process at a --rate. Default: poisson."
     )
     burstiness: float | None = _load(
         None,
@@ -37,7 +39,7 @@ class LoadSettings(Options):
         metavar="K",
         minimum=0.01,
     )
-    repeat: int = _load(1, "Run each step this many times.", **COUNT, roles=("plan",))
+    repeat: int = _load(1, "Measure each load this many times.", **COUNT, roles=("plan",))
     sleep_interval: float = _load(0.0, "Pause between runs.", minimum=0, **TIME, roles=("plan", "resumable"))
     max_errors: str | None = _load(
         None, "Abort when failures pass a count (10) or a fraction (5%).", metavar="N", roles=("resumable",)
@@ -45,8 +47,8 @@ class LoadSettings(Options):
 
     slo: tuple[str, ...] = _slo(
         (),
-        'Limits such as "ttft<=300ms", for each request, or "ttft.p99<=2s", for a statistic. '
-        "On ttft, tpot, latency, time_to_answer or max_itl.",
+        'A limit for each request, such as "ttft<=300ms", or for a statistic, such as "ttft.p99<=2s". '
+        "The metric is ttft, tpot, latency, time_to_answer or max_itl.",
         metavar="SLO",
     )
     slo_attainment: float = _slo(
@@ -59,21 +61,21 @@ class LoadSettings(Options):
     )
     fail_on_slo: bool = _slo(False, "Exit with status 1 if a run fails its SLO.", roles=("resumable",))
 
-    workers: str = _client("1", "Processes that send and receive.", metavar="N|auto")
+    workers: str = _client("1", "The number of processes that send the load.", metavar="N|auto")
     ray: str | None = _client(
         None,
         "Run the workers on this Ray cluster: HOST:6379 from one of its nodes, or else ray://HOST:10001.",
         metavar="ADDRESS",
     )
     transport: Literal["direct", "aiohttp"] | None = _client(
-        None, "Default: direct on Linux without a proxy, else aiohttp."
+        None, "The HTTP client. Default: direct on Linux without a proxy, else aiohttp."
     )
     plugin: tuple[str, ...] = _client((), "Load the plugins in a Python file.", metavar="FILE.py")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if (self.arrival or self.burstiness) and not self.open_loop:
-            raise EvalkitError("--arrival and --burstiness shape an open loop. Add --rate.")
+            raise EvalkitError("--arrival and --burstiness apply only at a request rate. Add --rate.")
         if self.burstiness and self.arrival not in (None, "gamma"):
             raise EvalkitError("--burstiness goes with --arrival gamma.")
         if 1 < self.slo_attainment < 50:
@@ -87,13 +89,9 @@ class LoadSettings(Options):
         _ = self.slos
 
     def require_slo(self) -> None:
-        """For a workload that has no SLOs of its own."""
-        require(
-            self,
-            "slo",
-            by=[name for name in ("search", "fail_on_slo") if name in self.declared()],
-            example=_SLO_EXAMPLE,
-        )
+        """Refuses options that need an SLO. Call it only if the workload brings no SLOs of its own."""
+        needing = [name for name in ("search", "fail_on_slo") if name in self.declared()]
+        require(self, "slo", by=needing, example=', such as --slo "ttft<=300ms"')
 
     @property
     def open_loop(self) -> bool:
@@ -129,7 +127,8 @@ class PerfLoadSettings(LoadSettings):
 
     number: tuple[int, ...] = _load(
         (),
-        "Measured requests or conversations, for all loads or for each. Default: 20, or 4 times --parallel if more.",
+        "How many requests or conversations to measure: one value, or one for each load. "
+        "Default: 20, or 4 times --parallel if that is more.",
         short="-n",
         roles=("plan",),
         **COUNT,
@@ -137,31 +136,28 @@ class PerfLoadSettings(LoadSettings):
     duration: float | None = _load(None, "Stop sending after this long; requests in flight finish.", above=0, **TIME)
     warmup_num: float | None = _load(
         None,
-        "Unmeasured requests first; below 1, a fraction of --number. Default: --parallel, or none with --number.",
+        "Warm-up requests, which are not measured. Below 1, a fraction of --number. "
+        "Default: --parallel, or none if --number is given.",
         metavar="N",
         minimum=0,
     )
-    ramp_up: float = _load(0.0, "Rise to the load over this time, which is not measured.", minimum=0, **TIME)
+    ramp_up: float = _load(0.0, "Raise the load gradually over this time, which is not measured.", minimum=0, **TIME)
     precision: float | None = _load(
         None,
-        "Go on until the main metrics are known this closely, such as 2%.",
+        "Run until the main metrics' 95% intervals are this narrow, such as 2%, or for --duration (default 10m).",
         metavar="FRACTION",
         parse=fraction,
         above=0,
         maximum=50,
         roles=("yields",),
     )
-    max_duration: float | None = _load(
-        None,
-        "The longest that a run with --precision, or all of `ab`, may take. Default: 10m.",
-        above=0,
-        **TIME,
-        roles=("yields",),
-    )
-    sweep: bool = _load(False, "Double the concurrency from one until throughput stops growing.", roles=("plan",))
+    sweep: bool = _load(False, "Double the concurrency, from 1, until throughput stops growing.", roles=("plan",))
 
     search: Literal["parallel", "rate", "speed"] | None = _slo(
-        None, "Find the highest load that passes, from --parallel, --rate or a trace's --speed, or 1.", roles=("plan",)
+        None,
+        "Find the highest concurrency, request rate or trace speed that meets the SLO. "
+        "It starts at --parallel, --rate or --speed, or else at 1.",
+        roles=("plan",),
     )
     max_level: float = _slo(
         4096.0, "The highest load that --search or --sweep may try.", metavar="N", above=0, roles=("plan",)
@@ -170,7 +166,6 @@ class PerfLoadSettings(LoadSettings):
     def __post_init__(self) -> None:
         refuse_together(self, "sweep", "parallel", "rate", "search")
         refuse_together(self, "precision", "search")
-        require(self, "precision", by=["max_duration"], example="; --duration sets the length of any other run")
         super().__post_init__()
         if self.search == "parallel" and self.rate:
             raise EvalkitError("--search parallel is a closed loop. Leave out --rate, or use --search rate.")
@@ -195,9 +190,9 @@ class PerfLoadSettings(LoadSettings):
     @property
     def longest(self) -> float | None:
         """The seconds after which a run stops sending."""
-        if self.precision is None:
-            return self.duration
-        return min(filter(None, [self.duration, self.max_duration]), default=USUAL_MAX_DURATION)
+        if self.duration is None and self.precision is not None:
+            return DEFAULT_TIME_LIMIT
+        return self.duration
 
     @property
     def load_count(self) -> int:

@@ -47,7 +47,7 @@ def merge(given: Mapping[str, Any], kind: type[Settings]) -> dict[str, Any]:
     if "prompt" in values:
         values.pop("dataset", None)
     elif "dataset" not in values and "dataset" in kind.declared():
-        values["dataset"] = _usual_dataset(values)
+        values["dataset"] = _default_dataset(values)
     declared = declared_options(values, kind)
     for plugin in chosen_plugins(values):
         defaults = registry.find(*plugin).defaults
@@ -55,7 +55,7 @@ def merge(given: Mapping[str, Any], kind: type[Settings]) -> dict[str, Any]:
     return values
 
 
-def _usual_dataset(values: Mapping[str, Any]) -> str:
+def _default_dataset(values: Mapping[str, Any]) -> str:
     defaults = registry.find("api", str(values["api"])).defaults
     if "dataset_path" not in values:
         return str(defaults.get("dataset", _SYNTHETIC_DATASET))
@@ -75,7 +75,7 @@ def _names_columns(dataset: type[Trace], values: Mapping[str, Any]) -> bool:
 
 
 def own_options_by_class(values: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """Empty also where `classes` is the option of a plugin."""
+    """Empty if the run has no classes of traffic, as when `classes` is an option of one of its plugins."""
     if "classes" in values and any("classes" in registry.find(*plugin).declared() for plugin in named_plugins(values)):
         return {}
     return classes.own_options_by_class(values)

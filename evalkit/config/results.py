@@ -35,18 +35,18 @@ def local_database(given: "str | os.PathLike[str] | None") -> str:
 class ResultSettings(Options):
     db: str | None = _results(
         None,
-        f"The database: a file, or for stored runs a postgresql:// URL. Default: $EVALKIT_DB, or {DEFAULT_DB}.",
+        f"The SQLite file; for stored runs, also a postgresql:// URL. Default: $EVALKIT_DB, or {DEFAULT_DB}.",
         metavar="PATH",
         roles=("resumable", "incidental", "local", "private"),
     )
     name: str | None = _results(None, "A name for these runs.", metavar="NAME", roles=("incidental",))
-    tag: dict[str, str] = _results({}, "Labels to store with them.", metavar="KEY=VALUE", roles=("incidental",))
+    tag: dict[str, str] = _results({}, "Tags to store with these runs.", metavar="KEY=VALUE", roles=("incidental",))
     store_text: Literal["head", "full", "none"] = _results(
-        "head", "How much of prompts and outputs to keep; head is 2,000 characters.", roles=("incidental",)
+        "head", "How much of prompts and outputs to store; head is 2,000 characters.", roles=("incidental",)
     )
     server_metrics: tuple[str, ...] = _results(
         (),
-        "Sample Prometheus pages, of the server or of DCGM. Without a URL, or as auto, the server's /metrics.",
+        "Scrape Prometheus metrics, of the server or a DCGM exporter. No URL, or auto, means the server's /metrics.",
         metavar="URL",
         bare="auto",
         widened=True,
@@ -59,13 +59,13 @@ class ResultSettings(Options):
         roles=("resumable", "incidental", "private"),
     )
     junit: str | None = _results(
-        None, "Write the verdicts as JUnit's XML.", metavar="FILE", roles=("resumable", "incidental", "local", "yields")
+        None, "Write the verdicts as JUnit XML.", metavar="FILE", roles=("resumable", "incidental", "local", "yields")
     )
     dry_run: bool = _results(
-        False, "Show the plan, the first request and the tokens to spend. Send nothing.", roles=("resumable",)
+        False, "Show the plan, the first request and the token total. Send nothing.", roles=("resumable",)
     )
     all_percentiles: bool = _results(
-        False, "Show every percentile that the JSON has.", roles=("resumable", "incidental", "local", "yields")
+        False, "Show all percentiles, from p10 to p99.", roles=("resumable", "incidental", "local", "yields")
     )
     quiet: bool = _results(False, "Show no progress.", roles=("resumable", "incidental"))
 

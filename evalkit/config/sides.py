@@ -9,14 +9,14 @@ from ..redact import Redactor
 from .build import Config, build_config
 from .settings import PerfSettings
 
-_side = partial(option, group="sides")
+_side = partial(option, group="two servers")
 
 
 class SideSettings(Options):
-    model_a: str | None = _side(None, "The first side's model. Default: --model.", metavar="NAME")
-    model_b: str | None = _side(None, "The second's.", metavar="NAME")
-    api_key_a: str | None = _side(None, "The first side's key. Default: --api-key.", metavar="KEY", secret=True)
-    api_key_b: str | None = _side(None, "The second's.", metavar="KEY", secret=True)
+    model_a: str | None = _side(None, "The first server's model. Default: --model.", metavar="NAME")
+    model_b: str | None = _side(None, "The second server's model.", metavar="NAME")
+    api_key_a: str | None = _side(None, "The first server's key. Default: --api-key.", metavar="KEY", secret=True)
+    api_key_b: str | None = _side(None, "The second server's key.", metavar="KEY", secret=True)
 
 
 def side_configs(

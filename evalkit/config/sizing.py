@@ -13,10 +13,10 @@ _sizing = partial(option, group="sizing", above=0, roles=("resumable", "incident
 
 
 class SizingSettings(Options):
-    gpus: int | None = _sizing(None, "The GPUs of one replica. Default: 1.", metavar="N")
+    gpus: int | None = _sizing(None, "The number of GPUs in one replica. Default: 1.", metavar="N")
     gpu_hour_cost: float | None = _sizing(None, "The price of one GPU for an hour.", metavar="PRICE")
     expected_rate: float | None = _sizing(
-        None, "The requests a second to size for, or conversations if the run counts those.", metavar="R"
+        None, "The requests per second to size for; conversations, if the run counts those.", metavar="R"
     )
 
     @property
@@ -25,7 +25,7 @@ class SizingSettings(Options):
 
 
 def assumed_by(stored: Mapping[str, Any], given: Mapping[str, Any]) -> Assumed:
-    """What a run was made with, under what is given now."""
+    """The sizing options that a run was made with, overridden by those that are given now."""
     before = Assumed()
     with suppress(EvalkitError):  # a plugin may have had an option of such a name
         before = SizingSettings.build(stored).assumed

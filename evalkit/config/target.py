@@ -16,7 +16,7 @@ _network = partial(option, group="network", roles=("resumable",))
 class TargetSettings(Options):
     url: tuple[str, ...] = _target(
         (),
-        "The server: a base URL, a /v1 URL or a full one. Several are replicas, taken in turn.",
+        "The server: a base URL, a /v1 URL or a full one. Several are replicas, used round-robin.",
         metavar="URL",
         roles=("resumable", "address"),
     )
@@ -24,12 +24,12 @@ class TargetSettings(Options):
     api: str = _target("openai", "The API plugin; see `evalkit plugins`.", metavar="NAME", roles=())
     api_key: str | None = _target(
         None,
-        "Default: the API's variable, such as OPENAI_API_KEY.",
+        "The server's key. Default: the API's environment variable, such as OPENAI_API_KEY.",
         metavar="KEY",
         secret=True,
         roles=("resumable", "local"),
     )
-    headers: dict[str, str] = _target({}, "More request headers.", metavar="NAME=VALUE", secret=True)
+    headers: dict[str, str] = _target({}, "Extra request headers.", metavar="NAME=VALUE", secret=True)
     port: int | None = _target(
         None,
         f"Without --url, the port on 127.0.0.1. Default: {DEFAULT_PORT}, or a free one if evalkit starts the server.",
@@ -46,15 +46,15 @@ class TargetSettings(Options):
     no_test_connection: bool = _target(False, "Skip the one-token probe before the load.")
 
     connect_timeout: float | None = _network(
-        None, "For opening a connection. Default: 30, and 2 for the probe.", above=0, **TIME
+        None, "The timeout for connecting. Default: 30, and 2 for the probe.", above=0, **TIME
     )
     read_timeout: float = _network(
         600.0,
-        "The longest silence within a reply. Keep-alives stretch it tenfold, to 10 minutes at most.",
+        "The timeout for silence within a reply. Keep-alives extend it tenfold, to 10 minutes at most.",
         above=0,
         **TIME,
     )
-    total_timeout: float = _network(21600.0, "The longest request.", above=0, **TIME)
+    total_timeout: float = _network(21600.0, "The timeout for a whole request.", above=0, **TIME)
     ca_cert: str | None = _network(None, "Trust these certificate authorities (PEM).", metavar="FILE")
     client_cert: str | None = _network(
         None, "Present this certificate (PEM), with its key unless --client-key has it.", metavar="FILE"

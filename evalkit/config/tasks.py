@@ -1,4 +1,4 @@
-"""What `--task` names: one task or several, each a plugin or a file; and which data is whose."""
+"""Reads `--task`, which names one task or several, each a plugin or a file, and gives each its options and data."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -22,7 +22,7 @@ def task_words(values: Mapping[str, Any]) -> list[str]:
 
 
 def load_task_file(word: str) -> None:
-    """If the word is a task's file, its task can then be found under that word."""
+    """If the word names a task file, registers the task that it declares under that word."""
     if not is_task_file(word):
         return
     path = Path(word).expanduser()

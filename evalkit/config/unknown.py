@@ -15,7 +15,7 @@ _OTHER_TOOLS = {
     **dict.fromkeys(["base_url", "target", "endpoint", "host", "api_url"], "url"),
     **dict.fromkeys(["random_input_len", "isl"], "input_tokens"),
     **dict.fromkeys(["random_output_len", "osl"], "output_tokens"),
-    **dict.fromkeys(["max_seconds", "time"], "duration"),
+    **dict.fromkeys(["max_seconds", "max_duration", "time"], "duration"),
     **dict.fromkeys(["num_fewshot", "shots"], "few_shot"),
 }
 

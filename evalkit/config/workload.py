@@ -20,7 +20,7 @@ _prompts = partial(option, group="prompts", roles=("workload",))
 _turns = partial(option, group="conversations", roles=("workload",))
 _target = partial(option, group="target", roles=("workload",))
 _task = partial(option, group="task")
-_newer = partial(option, group="conversations", roles=("workload", "yields"))
+_yielding = partial(option, group="conversations", roles=("workload", "yields"))
 Bounds = tuple[int | None, int | None]
 
 
@@ -38,13 +38,16 @@ class DataSettings(Options):
     """The options that datasets and tasks both have."""
 
     output_tokens: tuple[int, ...] = _prompts(
-        (), "The output cap (default 64; 2048 for files). A list is a sweep.", minimum=1, **LENGTH, roles=()
+        (), "The most tokens in a reply (default 64; 2048 for files). A list is a sweep.", minimum=1, **LENGTH, roles=()
     )
     max_tokens: tuple[int, ...] = _prompts(
-        (), "The output cap, or the least and greatest to draw it from.", minimum=1, **LENGTH, roles=()
+        (), "The same as --output-tokens, but two values are a range to draw from.", minimum=1, **LENGTH, roles=()
     )
     dataset_path: str | None = _prompts(
-        None, "Text, JSON Lines, JSON, CSV, TSV or Parquet; text may be gzipped.", metavar="FILE", roles=("resumable",)
+        None,
+        "Your own data: text, JSON Lines, JSON, CSV, TSV, Excel or Parquet, or a folder of them.",
+        metavar="FILE",
+        roles=("resumable",),
     )
     prompt_column: str | None = _prompts(None, "The column or key that holds the prompt.", metavar="NAME", roles=())
     encoding: str | None = _prompts(
@@ -61,11 +64,14 @@ class DataSettings(Options):
         roles=("resumable",),
     )
     tokenizer_path: str | None = _prompts(
-        None, "A folder, or a name on a hub. Default: the model's name.", metavar="PATH", roles=("resumable",)
+        None,
+        "The tokenizer: a folder, or a name on a hub. Default: the model's name.",
+        metavar="PATH",
+        roles=("resumable",),
     )
     trust_remote_code: bool = _prompts(False, "Let the tokenizer's repository run its own code.", roles=("resumable",))
     seed: int | None = _prompts(
-        None, "Makes synthetic text repeatable; also seeds lengths and arrivals, and is sent.", metavar="N", roles=()
+        None, "The seed of synthetic text, lengths and arrivals. It is also sent to the server.", metavar="N", roles=()
     )
 
     def __post_init__(self) -> None:
@@ -99,7 +105,7 @@ class DatasetSettings(DataSettings):
 
     scenario: tuple[str, ...] = _prompts(
         (),
-        "A ready-made workload: chat, agent, rag, summarize, code or reasoning. Flags win. Several, such as "
+        "A ready-made workload: chat, agent, rag, summarize, code or reasoning. Flags override it. Several, such as "
         "chat=4 agent=1, are classes of traffic.",
         metavar="NAME[=WEIGHT]",
         roles=(),
@@ -113,7 +119,7 @@ class DatasetSettings(DataSettings):
     )
     dataset: str | None = _prompts(
         None,
-        "The dataset plugin, or hf:OWNER/NAME. Default: random, or line_by_line for a file.",
+        "The dataset plugin, or hf:OWNER/NAME. Default: random, or what the --dataset-path holds.",
         metavar="NAME",
         roles=(),
     )
@@ -125,7 +131,7 @@ class DatasetSettings(DataSettings):
     )
     input_tokens: tuple[int, ...] = _prompts(
         (),
-        "The prompt's length as the server counts it (synthetic default: 128). A list is a sweep.",
+        "The prompt's length, chat template included (default 128 for synthetic text). A list is a sweep.",
         minimum=1,
         **LENGTH,
         roles=(),
@@ -137,13 +143,13 @@ class DatasetSettings(DataSettings):
         None, "The longest prompt, in tokens (default for files: 131072).", minimum=1, **LENGTH, roles=()
     )
     cut_prompts: int | None = _prompts(None, "Cut each prompt's last message to this many tokens.", minimum=1, **LENGTH)
-    drop_short_prompts: bool = _prompts(False, "Leave out those that are shorter than --cut-prompts.")
+    drop_short_prompts: bool = _prompts(False, "Leave out prompts that are shorter than --cut-prompts.")
     batch_size: int | None = _prompts(None, "Texts in each request, for embeddings.", maximum=10**5, **COUNT)
     tokenize_prompt: bool = _prompts(False, "Send prompts as token ids, to completions. Needs a tokenizer.", roles=())
 
     isolation: bool = _prompts(
         False,
-        "End each synthetic prompt with a marker, and exit with status 1 if another's is in a reply.",
+        "End each synthetic prompt with a unique marker. Exit with status 1 if a reply has another request's.",
         roles=("workload", "yields"),
     )
 
@@ -151,23 +157,25 @@ class DatasetSettings(DataSettings):
     min_turns: int | None = _turns(None, "The fewest turns; shorter conversations in a file are dropped.", **COUNT)
     max_turns: int | None = _turns(None, "The most turns (synthetic default: 4).", **COUNT)
     think_time: float = _turns(0.0, "The pause between a reply and the next turn.", minimum=0, **TIME)
-    tool_rounds: int | None = _newer(
+    tool_rounds: int | None = _yielding(
         None,
         "Answer a reply's tool calls up to this many times in a row. Default: 8 in a conversation.",
         metavar="N",
         minimum=0,
     )
-    tool_result_tokens: int | None = _newer(
-        None, "The length of a result that was not recorded. Default: 128.", minimum=1, **LENGTH
+    tool_result_tokens: int | None = _yielding(
+        None, "The length of a synthetic tool result. Default: 128.", minimum=1, **LENGTH
     )
-    tool_delay: float | None = _newer(None, "The time that a tool takes. Default: --think-time.", minimum=0, **TIME)
-    session_header: str | None = _newer(
+    tool_delay: float | None = _yielding(None, "The time that a tool takes. Default: --think-time.", minimum=0, **TIME)
+    session_header: str | None = _yielding(
         None, "Send each conversation's id in this header, for a router.", metavar="NAME", roles=("yields",)
     )
-    abandon: float | None = _newer(
-        None, "The fraction of requests whose user leaves, such as 10%.", metavar="FRACTION", parse=fraction, minimum=0
+    abandon: float | None = _yielding(
+        None, "Close this fraction of requests early, such as 10%.", metavar="FRACTION", parse=fraction, minimum=0
     )
-    abandon_after: float | None = _newer(None, "When those leave, unless the reply is over by then.", above=0, **TIME)
+    abandon_after: float | None = _yielding(
+        None, "How long after their start those requests are closed.", above=0, **TIME
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -241,7 +249,7 @@ class TaskSettings(DataSettings):
     constrain: bool = _task(False, "Ask for one token, with allowed_token_ids set to the labels' ids.")
     retries: int = _task(
         3,
-        "More attempts after a 429, a server's error or a lost connection.",
+        "How many times to retry after a 429, a server error or a lost connection.",
         minimum=0,
         maximum=1000,
         roles=("resumable",),

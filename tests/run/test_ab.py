@@ -136,7 +136,7 @@ def test_precision_goes_on_until_the_intervals_are_narrow(serve, perf):
     assert all(own.high <= 1.05 * own.value for own in fine.precision.intervals.values())
     assert fine.precision.intervals["ttft.p50"].value == fine.ttft.p50
     assert "5% is reached" in run("show").stdout
-    (short,) = perf(server, precision="0.1%", parallel=4, max_duration=1, output_tokens=1)
+    (short,) = perf(server, precision="0.1%", parallel=4, duration=1, output_tokens=1)
     assert not short.precision.reached
 
 
