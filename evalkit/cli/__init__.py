@@ -9,33 +9,50 @@ from collections.abc import Sequence
 from ..errors import EvalkitError, suggest
 from ..version import VERSION
 
-COMMANDS = {
-    "perf": "Load-test a server, and store every request",
-    "eval": "Score a server's answers, at any load",
-    "tune": "Find the server settings that serve the most within an SLO",
-    "ab": "Compare two servers in alternating blocks, so that drift cancels",
-    "fidelity": "Say whether a server is still the same model",
-    "check": "Say whether an endpoint behaves as it should",
-    "serve": "Serve a Hugging Face model, or a simulated one",
-    "runs": "List the stored runs",
-    "show": "Show a stored run's results or settings",
-    "compare": "Say whether a difference between runs is real",
-    "history": "Show metrics over time, and where a lasting change began",
-    "report": "Write an HTML report",
-    "export": "Write runs as a table or a database, or send them to a tracker",
-    "import": "Read runs from another database, or evalscope's results",
-    "plugins": "List the APIs, datasets, tasks, checks and trackers",
+_GROUPS = {
+    "Measure speed and capacity": {
+        "perf": "Load-test a server, or find the highest load within an SLO",
+        "tune": "Find the server settings with the most goodput per GPU",
+    },
+    "Test correctness": {
+        "eval": "Score a server's answers on a benchmark or your own data",
+        "fidelity": "Test whether a server is still the same model",
+        "check": "Test whether an endpoint follows OpenAI's chat API",
+    },
+    "Catch regressions": {
+        "ab": "Compare two running servers, in alternating blocks",
+        "compare": "Compare stored runs, and pass or fail the change",
+        "history": "Show a benchmark over time, and where a change began",
+    },
+    "Read and share results": {
+        "runs": "List or delete stored runs",
+        "show": "Show a stored run's results or settings",
+        "report": "Write an HTML report",
+        "export": "Write runs to a table, a database or a tracker",
+        "import": "Read runs from another database, or from evalscope",
+    },
+    "Other": {
+        "serve": "Serve a Hugging Face model, or a simulated one",
+        "plugins": "List the APIs, datasets, tasks, scorers, checks and trackers",
+    },
 }
+COMMANDS = [name for commands in _GROUPS.values() for name in commands]
 
 _HELP = """\
 usage: evalkit COMMAND [OPTIONS]
 
-Measure how fast LLM servers answer, and whether they are right.
+Load-test and evaluate LLM servers.
 
 {commands}
-
 To begin: evalkit perf --url http://127.0.0.1:8000
 `evalkit COMMAND --help` describes a command. --debug shows tracebacks."""
+
+
+def _help() -> str:
+    lines = []
+    for title, commands in _GROUPS.items():
+        lines += [f"{title}:", *(f"  {name:10}{summary}" for name, summary in commands.items()), ""]
+    return _HELP.format(commands="\n".join(lines))
 
 
 def _replace_closed_streams() -> None:
@@ -52,9 +69,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
     debug = "--debug" in words
     command, *rest = [word for word in words if word != "--debug"] or [""]
-    if command in ("", "-h", "--help", "help", "--version"):
-        listed = "\n".join(f"  {name:10}{summary}" for name, summary in COMMANDS.items())
-        print(f"evalkit {VERSION}" if command == "--version" else _HELP.format(commands=listed))
+    if command == "--version":
+        print(f"evalkit {VERSION}")
+        return 0
+    if command in ("", "-h", "--help", "help"):
+        print(_help())
         return 0 if command else 2
 
     gc.set_threshold(50_000)  # the usual 700 has the collector take a tenth of the start-up

@@ -6,7 +6,7 @@ from contextlib import redirect_stdout
 from typing import Any
 
 from ..compat import flags
-from ..config.ab import build_ab
+from ..config.ab import AbSettings, build_ab
 from ..config.gate import GateSettings
 from ..config.settings import PerfSettings
 from ..config.sides import SideSettings
@@ -18,25 +18,27 @@ from .arguments import Parser, write_json
 from .plugin_flags import add_plugin_options
 
 _DESCRIPTION = """\
-Send the same requests to two servers in alternating blocks, until it is settled whether B is worse than A.
+Send the same requests to two servers in alternating blocks, until it is clear
+whether B is slower than A.
 
-It takes the workload and load options of `evalkit perf`. --number is the most requests for each side.
+It also takes the workload and load options of `evalkit perf`. There, --number
+and --duration are limits for each side.
 
 example:
   evalkit ab http://old:8000 http://new:8000 --parallel 8 --ignore-eos --strict"""
-_COMMON = ("model", "api_key", "parallel", "rate", "max_duration", "junit", "name")
+_COMMON = ("parallel", "rate", "threshold", "strict", "max_duration", "name", "json")
+_SHOWN = ("parallel", "rate", "name", "model", "api_key", "junit")  # of the options of `perf`
 
 
 def parser(chosen: Mapping[str, Any] | None = None) -> Parser:
-    made = Parser("ab", _DESCRIPTION, "URL_A URL_B [OPTIONS]", conflict_handler="resolve")
+    made = Parser("ab", _DESCRIPTION, "URL_A URL_B [OPTIONS]", _COMMON)
     made.add_argument("urls", nargs="*", metavar="URL_A URL_B", help="The baseline, and the candidate.")
-    declared = PerfSettings.declared()
-    made.add_hidden(own for name, own in declared.items() if name not in _COMMON)
+    measuring.add_perf_options(made, _SHOWN)
     add_plugin_options(made, chosen or {})
-    made.add_options([*(declared[name] for name in _COMMON), *SideSettings.declared().values()], "options")
+    for settings in (AbSettings, SideSettings, GateSettings):
+        made.add_options(settings.declared().values())
     made.add_json()
-    made.add_argument("--config", metavar="FILE", help="Options from YAML, TOML or JSON. Flags win.")
-    made.add_options(GateSettings.declared().values())
+    made.add_config()
     return made
 
 

@@ -1,4 +1,4 @@
-"""What the commands share: flags made from declared options, `--db` and `--json`."""
+"""What the commands share: a parser that makes flags from declared options, and the writing of `--json`."""
 
 import argparse
 import json
@@ -12,48 +12,80 @@ from ..config.settings import Settings
 from ..errors import EvalkitError, suggest
 from ..plugin.options import Option
 
-JSON_HELP = "Write the results as JSON; - is standard output."
-RUNS_HELP = "An id, a --name, latest, tag:KEY=VALUE, FILE.db or FILE.db:NAME. NAME~1 is the one before."
+RUNS_HELP = "A run's id, a --name, latest, tag:KEY=VALUE, FILE.db or FILE.db:NAME. NAME~1 is the one before the latest."
+_COMMON, _OTHER = "common options", "other options"
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, command: str, description: str, usage: str = "[OPTIONS]", **more: Any) -> None:
-        # No abbreviations: a later flag would break the scripts that use them.
+    """Its help opens with the options named in `common`, in that order. The others follow in their groups."""
+
+    def __init__(
+        self,
+        command: str,
+        description: str,
+        usage: str = "[OPTIONS]",
+        common: Sequence[str] = (),
+        add_help: bool = True,
+    ) -> None:
         super().__init__(
             f"evalkit {command}",
             f"%(prog)s {usage}",
             description,
             formatter_class=argparse.RawDescriptionHelpFormatter,
-            allow_abbrev=False,
-            **more,
+            allow_abbrev=False,  # a later flag would break the scripts that used an abbreviation
+            conflict_handler="resolve",  # a plugin's option may take the place of one of the core's
+            add_help=False,
         )
+        self._common = common
+        if add_help:
+            self.add_flag("-h", "--help", action="help", help="Show this help.")
+            # `main` takes it off the command line, so it is here only to be described.
+            self.add_flag("--debug", action="store_true", default=argparse.SUPPRESS, help="Show tracebacks.")
 
     def error(self, message: str) -> NoReturn:
         raise EvalkitError(f"{message}. See `{self.prog} --help`.")
 
-    def group(self, title: str) -> "argparse._ArgumentGroup":
+    def format_help(self) -> str:
+        self._action_groups = self.groups()
+        return super().format_help()
+
+    def groups(self) -> list["argparse._ArgumentGroup"]:
+        """In the order of the help."""
+        first, last = [self._positionals, self._group(_COMMON)], self._group(_OTHER)
+        first[1]._group_actions.sort(key=lambda action: self._common.index(action.dest))
+        last._group_actions.sort(key=lambda action: action.dest in ("help", "debug"))
+        return [*first, *(group for group in self._action_groups if group not in (*first, last)), last]
+
+    def _group(self, title: str) -> "argparse._ArgumentGroup":
         return next((g for g in self._action_groups if g.title == title), None) or self.add_argument_group(title)
 
-    def add_options(self, options: Iterable[Option], title: str | None = None) -> None:
+    def add_flag(self, *flags: str, group: str | None = None, **details: Any) -> None:
+        is_common = flags[-1].removeprefix("--").replace("-", "_") in self._common
+        self._group(_COMMON if is_common else group or _OTHER).add_argument(*flags, **details)
+
+    def add_options(self, options: Iterable[Option], group: str | None = None) -> None:
         for option in options:
-            flags = [flag for flag in (option.short, option.flag) if flag]
-            self.group(title or option.group or "options").add_argument(
-                *flags, dest=option.name, default=None, help=describe(option).replace("%", "%%"), **_shape(option)
-            )
+            text = describe(option).replace("%", "%%")
+            self.add_flag(*_flags(option), group=group or option.group, dest=option.name, help=text, **_shape(option))
 
     def add_hidden(self, options: Iterable[Option]) -> None:
         for option in options:
-            flags = [flag for flag in (option.short, option.flag) if flag]
-            self.add_argument(*flags, dest=option.name, default=None, help=argparse.SUPPRESS, **_shape(option))
+            self.add_argument(*_flags(option), dest=option.name, help=argparse.SUPPRESS, **_shape(option))
 
-    def add_db(self) -> None:
-        self.add_options([Settings.declared()["db"]], "options")
+    def add_shared(self, *names: str) -> None:
+        """Options of `perf` and `eval`, for a command that has too few of them to need their groups."""
+        self.add_options((Settings.declared()[name] for name in names), _OTHER)
 
     def add_runs(self, default: str = "latest") -> None:
         self.add_argument("runs", nargs="*", metavar="RUNS", help=f"{RUNS_HELP} Default: {default}.")
 
     def add_json(self) -> None:
-        self.add_argument("--json", metavar="PATH", help=JSON_HELP)
+        self.add_flag("--json", metavar="PATH", help="Write the results as JSON. Use - for standard output.")
+
+    def add_config(self) -> None:
+        self.add_flag(
+            "--config", metavar="FILE", help="Read options from a YAML, TOML or JSON file. Flags override it."
+        )
 
     def read(self, words: Sequence[str], unknown: Callable[[str], EvalkitError] | None = None) -> dict[str, Any]:
         """Stray words are never quoted, since one may be a key after a misspelt flag."""
@@ -84,10 +116,15 @@ class _ExtendOrBare(argparse.Action):
         setattr(namespace, self.dest, [*(getattr(namespace, self.dest) or ()), *(values or [self.const])])
 
 
+def _flags(option: Option) -> list[str]:
+    return [option.short, option.flag] if option.short else [option.flag]
+
+
 def _shape(option: Option) -> dict[str, Any]:
+    """The keywords of `add_argument` that say which values the flag takes."""
     if option.kind is bool:
         plain = option.name.startswith("no_") or option.default is False
-        return {"action": "store_true" if plain else argparse.BooleanOptionalAction}
+        return {"action": "store_true" if plain else argparse.BooleanOptionalAction, "default": None}
     metavar = option.metavar or "|".join(option.choices) or {int: "N", float: "X"}.get(option.kind, "VALUE")
     if option.bare and option.many:
         return {"metavar": metavar, "nargs": "*", "const": option.bare, "action": _ExtendOrBare}

@@ -14,12 +14,20 @@ from ..report.terminal import Terminal, wrap
 from .arguments import Parser, write_json
 from .plugin_flags import choosing_flags
 
+_DESCRIPTION = """\
+Test whether an endpoint follows OpenAI's chat API, in about sixty small
+requests.
+
+examples:
+  evalkit check --url URL
+  evalkit check --url URL --skip tools json_schema"""
+_COMMON = ("url", "model", "api_key", "only", "skip", "json")
+
 
 def parser(plugin_files: Any = ()) -> Parser:
-    about = "Say whether a chat endpoint behaves as it should, in a few dozen small requests."
-    made = Parser("check", about, "--url URL [OPTIONS]")
-    made.add_options(declared(plugin_files).values(), "options")
-    made.add_argument("--config", metavar="FILE", help="Options from YAML, TOML or JSON. Flags win.")
+    made = Parser("check", _DESCRIPTION, "--url URL [OPTIONS]", _COMMON)
+    made.add_options(declared(plugin_files).values())
+    made.add_config()
     made.add_json()
     return made
 

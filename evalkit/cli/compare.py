@@ -4,21 +4,27 @@ from collections.abc import Sequence
 
 from ..config.gate import GateSettings
 from ..config.results import database_path
-from ..config.settings import Settings
 from ..files.output import check_writable, clear_junit
 from ..report.terminal import Terminal
 from .arguments import RUNS_HELP, Parser, write_json
 
+_DESCRIPTION = """\
+Compare two sets of stored runs, and say whether the candidate is a regression.
+
+examples:
+  evalkit compare before after
+  evalkit compare before after --strict     exit with 1 unless it passes
+  evalkit compare nightly~1..7 nightly      the latest against the seven before"""
+_COMMON = ("threshold", "strict", "metric", "markdown", "json")
+
 
 def parser() -> Parser:
-    made = Parser(
-        "compare", "Say whether the difference between two sets of runs is real.", "BASELINE CANDIDATE [OPTIONS]"
-    )
+    made = Parser("compare", _DESCRIPTION, "BASELINE CANDIDATE [OPTIONS]", _COMMON)
     made.add_argument("baseline", metavar="BASELINE", help=f"{RUNS_HELP} NAME~1..5 is the five before.")
-    made.add_argument("candidate", metavar="CANDIDATE", help="Likewise.")
-    made.add_options([*GateSettings.declared().values(), Settings.declared()["junit"]], "options")
+    made.add_argument("candidate", metavar="CANDIDATE", help="The runs to judge, named in the same way.")
+    made.add_options(GateSettings.declared().values())
     made.add_json()
-    made.add_db()
+    made.add_shared("junit", "db")
     return made
 
 

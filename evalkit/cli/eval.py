@@ -19,14 +19,16 @@ examples:
   evalkit eval --url URL --task ifeval bfcl my_task.toml
   evalkit eval --url URL --task mmlu --parallel 1 32   does load change answers?
   evalkit eval --resume latest                         finish a stopped run"""
-_COMMON = ("url", "model", "api_key", "task", "dataset_path", "limit", "parallel", "max_tokens", "min_score", "name")
+_COMMON = (
+    *("url", "model", "api_key", "task", "dataset_path", "limit"),
+    *("parallel", "max_tokens", "min_score", "name", "json"),
+)
 
 
 def parser(chosen: Mapping[str, Any], *, with_built_ins: bool = False) -> Parser:
     made = measuring.parser(EvalSettings, _DESCRIPTION, _COMMON)
-    common = made.group("common options")
-    common.add_argument("--resume", metavar="RUN", help="Ask only what a run is missing, with its stored settings.")
-    common.add_argument("--rescore", metavar="RUN", help="Score a run's stored replies again, without its server.")
+    made.add_flag("--resume", group="task", metavar="RUN", help="Finish a stopped run, with its stored settings.")
+    made.add_flag("--rescore", group="task", metavar="RUN", help="Score a run's stored replies again, with no server.")
     add_plugin_options(made, chosen, ("task", "api", "tracker") if with_built_ins else ())
     return made
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from ..config.build import build_trackers
 from ..config.results import database_path
-from ..config.settings import PerfSettings, Settings
+from ..config.settings import PerfSettings
 from ..errors import EvalkitError
 from ..files.output import check_writable, replacing
 from ..plugin.options import Options, option
@@ -22,6 +22,16 @@ if TYPE_CHECKING:
     from ..store.store import Store
 
 
+_DESCRIPTION = """\
+Write stored runs to a table or a database, or send them to a tracker.
+
+examples:
+  evalkit export before after --output runs.csv
+  evalkit export before --table requests --output requests.parquet
+  evalkit export before --output before.db     a database with only these runs
+  evalkit export before --visualizer wandb"""
+
+
 class _Flags(Options):
     output: str | None = option(
         None,
@@ -32,16 +42,14 @@ class _Flags(Options):
     table: Literal["runs", "requests", "scores", "windows"] = option(
         "runs", "A row for each run, request, scored sample or window of time."
     )
-    format: Literal["csv", "jsonl", "parquet"] | None = option(None, "Default: by the file's extension.")
+    format: Literal["csv", "jsonl", "parquet"] | None = option(None, "Default: the file's extension decides.")
 
 
 def parser(chosen: Mapping[str, Any] | None = None) -> Parser:
-    made = Parser(
-        "export", "Write stored runs as a table or a database, or send them to a tracker.", "[RUNS ...] [OPTIONS]"
-    )
+    made = Parser("export", _DESCRIPTION, "[RUNS ...] [OPTIONS]", ["output", "table", "visualizer"])
     made.add_runs()
     made.add_options(_Flags.declared().values())
-    made.add_options((Settings.declared()[name] for name in ("visualizer", "plugin", "db")), "options")
+    made.add_shared("visualizer", "plugin", "db")
     add_plugin_options(made, {"visualizer": (chosen or {}).get("visualizer", ())}, built_in=["tracker"])
     return made
 
@@ -73,7 +81,7 @@ def run(words: Sequence[str], terminal: Terminal) -> int:
 
 
 def _by_store(selections: Sequence["Selection"]) -> list[tuple["Store", list[RunRow]]]:
-    """Each run once."""
+    """The selected runs of each database. A run that was selected twice is there once."""
     stores = {selection.store.name: selection.store for selection in selections}
     rows = {(selection.store.name, row.id): row for selection in selections for row in selection.rows}
     return [(store, [row for (name, _), row in rows.items() if name == store.name]) for store in stores.values()]

@@ -13,21 +13,23 @@ from . import measuring
 from .arguments import Parser, write_json
 
 _DESCRIPTION = """\
-Say whether a server is still the same model, from its log probabilities. It needs no labels.
+Test whether a server is still the same model, from its log probabilities.
+It needs no labelled data.
 
 examples:
   evalkit fidelity URL_A URL_B
   evalkit fidelity URL --name bf16      record a reference
-  evalkit fidelity bf16 URL             hold another server against it
-  evalkit fidelity URL --parallel 1 32  what load alone does"""
+  evalkit fidelity bf16 URL             compare a server with it
+  evalkit fidelity URL --parallel 1 32  measure the effect of batching alone"""
+_COMMON = ("max_kl", "name", "number", "parallel", "dataset_path", "json")
 
 
 def parser() -> Parser:
-    made = Parser("fidelity", _DESCRIPTION, "REFERENCE [CANDIDATE] [OPTIONS]")
+    made = Parser("fidelity", _DESCRIPTION, "REFERENCE [CANDIDATE] [OPTIONS]", _COMMON)
     made.add_argument("reference", metavar="REFERENCE", help="A URL, or a stored run of this command.")
-    made.add_argument("candidate", nargs="?", metavar="CANDIDATE", help="Likewise.")
-    made.add_options(declared().values(), "options")
-    made.add_argument("--config", metavar="FILE", help="Options from YAML, TOML or JSON. Flags win.")
+    made.add_argument("candidate", nargs="?", metavar="CANDIDATE", help="The URL or the stored run to compare with it.")
+    made.add_options(declared().values())
+    made.add_config()
     made.add_json()
     return made
 

@@ -9,14 +9,20 @@ from ..files.output import check_writable, replacing
 from ..report.terminal import Terminal
 from .arguments import Parser, write_json
 
+_DESCRIPTION = """\
+Show a repeated benchmark's metrics over time, and where a lasting change began.
+
+example:
+  evalkit history nightly --output history.html"""
+
 
 def parser() -> Parser:
-    made = Parser("history", "Show each metric over time, and where a lasting change began.", "NAME [OPTIONS]")
+    made = Parser("history", _DESCRIPTION, "NAME [OPTIONS]", ["output", "threshold", "metric", "json"])
     made.add_argument("name", metavar="NAME", help="A --name, tag:KEY=VALUE, FILE.db or FILE.db:NAME.")
-    made.add_options(ThresholdSettings.declared().values(), "options")
-    made.add_argument("-o", "--output", metavar="FILE", help="Also write an HTML page, with charts.")
+    made.add_options(ThresholdSettings.declared().values())
+    made.add_flag("-o", "--output", metavar="FILE", help="Also write an HTML page, with charts.")
     made.add_json()
-    made.add_db()
+    made.add_shared("db")
     return made
 
 

@@ -4,23 +4,28 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..config.results import ResultSettings, database_path
-from ..config.settings import Settings
 from ..errors import EvalkitError
 from ..postgres_url import is_postgres
 from ..report.terminal import Terminal
 from .arguments import Parser
 
+_DESCRIPTION = """\
+Read runs from another database, or the results of `evalscope perf`. No run is
+added twice.
+
+examples:
+  evalkit import baseline.db
+  evalkit import outputs/ --name old"""
+
 
 def parser() -> Parser:
-    about = "Read runs from another database, or the results of `evalscope perf`. None is added twice."
-    made = Parser("import", about, "FILE.db|FOLDER [OPTIONS]")
+    made = Parser("import", _DESCRIPTION, "FILE.db|FOLDER [OPTIONS]", ["name", "db"])
     made.add_argument(
         "folder",
         metavar="FOLDER",
         help="FILE.db, FILE.db:NAME or a postgresql:// URL; or any folder above evalscope's results.",
     )
-    made.add_options([Settings.declared()["name"]], "options")
-    made.add_db()
+    made.add_shared("name", "db")
     return made
 
 

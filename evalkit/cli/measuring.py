@@ -1,4 +1,4 @@
-"""What `perf` and `eval` share: their flags, and the way from a command line to an exit status."""
+"""What the commands that send requests share: their flags, and the way from a command line to an exit status."""
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 from ..compat.flags import own_options
 from ..config.build import Config, S, build_config
 from ..config.merging import declared_options
-from ..config.settings import Settings
+from ..config.settings import PerfSettings, Settings
 from ..config.unknown import unknown_option
 from ..files.output import check_writable
 from ..report.terminal import Terminal
 from ..run.attempts import noted_if_refused
-from .arguments import JSON_HELP, Parser, write_json
+from .arguments import Parser, write_json
 from .plugin_flags import choosing_flags
 
 if TYPE_CHECKING:
@@ -26,27 +26,28 @@ def wants_help(words: Sequence[str]) -> bool:
 
 
 def parser(kind: type[Settings], description: str, common: Sequence[str]) -> Parser:
-    made, declared = Parser(kind.command, description, add_help=False, conflict_handler="resolve"), kind.declared()
-    made.add_options((declared[name] for name in common), "common options")
-    made.group("common options").add_argument("--json", metavar="PATH", help=JSON_HELP)
-    made.add_options(option for name, option in declared.items() if name not in common)
-    general = made.group("general")
-    general.add_argument("--config", metavar="FILE", help="Options from YAML, TOML or JSON. Flags win.")
-    general.add_argument("--debug", action="store_true", help="Show tracebacks.")
-    general.add_argument("-h", "--help", action="help", help="Show this help.")
+    made = Parser(kind.command, description, common=common)
+    made.add_options(kind.declared().values())
+    made.add_json()
+    made.add_config()
     return made
+
+
+def add_perf_options(made: Parser, shown: Sequence[str]) -> None:
+    """For a command that takes the options of `perf`, and describes only some. It prints no percentile table."""
+    declared = PerfSettings.declared()
+    made.add_hidden(own for name, own in declared.items() if name not in (*shown, "all_percentiles"))
+    made.add_shared(*shown)
 
 
 def read(full: Parser, words: Sequence[str], kind: type[Settings], chosen: Mapping[str, Any]) -> dict[str, Any]:
     declared = declared_options(chosen, kind)
-    given = full.read(words, lambda flag: unknown_option(flag[2:], kind, declared, as_flag=True))
-    del given["debug"]
-    return given
+    return full.read(words, lambda flag: unknown_option(flag[2:], kind, declared, as_flag=True))
 
 
 @contextmanager
 def reading(words: Sequence[str], terminal: Terminal, kind: type[Settings]) -> Iterator[None]:
-    """The context in which a command line is read, and may be refused."""
+    """Wraps the reading of a command line. If it is refused, the database records the failed attempt."""
     named = partial(choosing_flags, words, kind, ["name", "db", "dry_run"], "--resume", "--rescore")
     # Plugins may print, and standard output is for results.
     with redirect_stdout(sys.stdout if wants_help(words) else sys.stderr), noted_if_refused(named, terminal.redactor):

@@ -11,7 +11,7 @@ from .arguments import Parser
 from .plugin_flags import add_plugin_options, choosing_flags, chosen_by
 
 _DESCRIPTION = """\
-Load-test a server, and store every request.
+Load-test a server, and store every request's timings.
 
 examples:
   evalkit perf                      measure the bundled demo server
@@ -21,7 +21,7 @@ examples:
   evalkit perf --url URL --search parallel --slo "ttft<=300ms" "tpot<=50ms\""""
 _COMMON = (
     *("url", "model", "api_key", "parallel", "rate", "number", "duration"),
-    *("input_tokens", "output_tokens", "dataset_path", "slo", "search", "name"),
+    *("input_tokens", "output_tokens", "dataset_path", "slo", "search", "name", "json"),
 )
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from ..config.settings import Settings
 from ..errors import EvalkitError
 from ..plugin import registry
 from ..report.terminal import Terminal, wrap
@@ -10,8 +9,8 @@ from .arguments import Parser
 
 
 def parser() -> Parser:
-    made = Parser("plugins", "List the plugins, with where each comes from and its own flags.")
-    made.add_options([Settings.declared()["plugin"]], "options")
+    made = Parser("plugins", "List the plugins, with where each comes from and its own flags.", common=["plugin"])
+    made.add_shared("plugin")
     return made
 
 

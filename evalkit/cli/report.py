@@ -9,14 +9,21 @@ from ..files.output import check_writable, replacing
 from ..report.terminal import Terminal
 from .arguments import Parser
 
+_DESCRIPTION = """\
+Write a report as one self-contained HTML page.
+
+examples:
+  evalkit report capacity         one command's runs
+  evalkit report before after     two are a baseline and a candidate
+  evalkit report tp1 tp2 tp4      three or more are ranked"""
+
 
 def parser() -> Parser:
-    about = "Write one self-contained HTML page. Two RUNS are a baseline and a candidate; more are ranked."
-    made = Parser("report", about, "[RUNS ...] [OPTIONS]")
+    made = Parser("report", _DESCRIPTION, "[RUNS ...] [OPTIONS]", ["output"])
     made.add_runs()
-    made.add_argument("-o", "--output", default="report.html", metavar="FILE", help="Default: report.html.")
-    made.add_options(SizingSettings.declared().values(), "options")
-    made.add_db()
+    made.add_flag("-o", "--output", default="report.html", metavar="FILE", help="The page. Default: report.html.")
+    made.add_options(SizingSettings.declared().values())
+    made.add_shared("db")
     return made
 
 

@@ -13,13 +13,23 @@ from ..report.terminal import Terminal
 from ..store.rows import RunRow
 from .arguments import Parser
 
+_DESCRIPTION = """\
+List the stored runs, oldest first, or delete some. TTFT is the median.
+
+examples:
+  evalkit runs --model llama --since 2026-01-01
+  evalkit runs --name 'scratch*' --delete"""
+
 
 def _moment(text: str, flag: str, *, end: bool) -> float:
+    """With `end`, a date without a time means the end of that day."""
     try:
         moment = datetime.fromisoformat(text)
     except ValueError:
         raise EvalkitError(f"{flag} takes a date such as 2026-01-31 or 2026-01-31T14:00, not {text!r}.") from None
-    return (moment + timedelta(days=end and len(text) <= 10)).timestamp()
+    if end and len(text) <= len("2026-01-31"):
+        moment += timedelta(days=1)
+    return moment.timestamp()
 
 
 class _Flags(Options):
@@ -29,7 +39,7 @@ class _Flags(Options):
     since: str | None = option(None, "Only runs from this local date or time on.", metavar="DATE")
     until: str | None = option(None, "Only runs up to this date or time, inclusive.", metavar="DATE")
     delete: bool = option(False, "Delete the listed runs, after asking.")
-    yes: bool = option(False, "Do not ask.", short="-y")
+    yes: bool = option(False, "Delete without asking.", short="-y")
 
     def __post_init__(self) -> None:
         if empty := [name for name in ("name", "model", "since", "until") if getattr(self, name) == ""]:
@@ -47,12 +57,10 @@ class _Flags(Options):
 
 
 def parser() -> Parser:
-    made = Parser(
-        "runs", "List the stored runs, oldest first, or delete some. TTFT is the median.", "[RUNS ...] [OPTIONS]"
-    )
+    made = Parser("runs", _DESCRIPTION, "[RUNS ...] [OPTIONS]", ["name", "model", "tag", "since", "delete"])
     made.add_runs("every run")
     made.add_options(_Flags.declared().values())
-    made.add_db()
+    made.add_shared("db")
     return made
 
 

@@ -2,22 +2,30 @@
 
 from collections.abc import Sequence
 
-from ..config.results import ResultSettings, database_path
+from ..config.results import database_path
 from ..config.sizing import SizingSettings
 from ..errors import EvalkitError
 from ..files.output import check_writable
 from ..report.terminal import Terminal
 from .arguments import RUNS_HELP, Parser, write_json
 
+_DESCRIPTION = """\
+Show a stored run's results, or the settings that repeat it.
+
+examples:
+  evalkit show 7 --all-percentiles
+  evalkit show capacity --gpu-hour-cost 2.5 --expected-rate 200
+  evalkit show baseline --config > baseline.json"""
+
 
 def parser() -> Parser:
-    made = Parser("show", "Show a stored run's results, or the settings that repeat it.", "[RUN] [OPTIONS]")
+    made = Parser("show", _DESCRIPTION, "[RUN] [OPTIONS]", ["all_percentiles", "wrong", "config", "json"])
     made.add_argument("run", nargs="?", default="latest", metavar="RUN", help=f"{RUNS_HELP} Default: latest.")
-    made.add_argument("--config", action="store_true", help="Print a file for --config of perf or eval instead.")
-    made.add_argument("--wrong", action="store_true", help="List an eval's misses, with their prompts and replies.")
-    made.add_options([ResultSettings.declared()["all_percentiles"], *SizingSettings.declared().values()], "options")
+    made.add_flag("--config", action="store_true", help="Print its settings, as a file for --config of perf or eval.")
+    made.add_flag("--wrong", action="store_true", help="List an eval's wrong answers, with their prompts.")
+    made.add_options(SizingSettings.declared().values())
     made.add_json()
-    made.add_db()
+    made.add_shared("all_percentiles", "db")
     return made
 
 

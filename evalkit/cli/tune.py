@@ -10,30 +10,32 @@ from . import measuring
 from .arguments import Parser
 
 _DESCRIPTION = """\
-Start a server with each setting of a grid, load it, and rank the settings by goodput for each GPU.
+Start a server with each setting of a grid, load-test it, and rank the settings
+by goodput per GPU.
 
-FILE is YAML, TOML or JSON. Any option of `evalkit perf` may stand beside these:
+FILE is YAML, TOML or JSON. It takes the options of `evalkit perf`, and these:
   command: llama-server -m {weights} -np {slots} --host 127.0.0.1 --port {port}
   grid: {weights: [q8.gguf, q4.gguf], slots: [1, 4, 8]}
   slo: ["ttft<=800ms"]
-  max_kl: 0.01                      optional: against the first setting
-  min_score: 0.8                    optional, with the next
+  max_kl: 0.01                      optional: fidelity to the first setting
+  min_score: 0.8                    optional: the lowest score on the eval below
   eval: {task: gsm8k, limit: 200}"""
-_COMMON = ("name", "db", "junit", "dry_run", "quiet")
+_COMMON = ("dry_run", "resume", "name", "json")
+_SHOWN = ("dry_run", "name", "db", "junit", "quiet")  # of the options of `perf`
 
 
 def parser() -> Parser:
-    made, declared = Parser("tune", _DESCRIPTION, "FILE [OPTIONS]"), PerfSettings.declared()
-    made.add_argument("config", metavar="FILE", help="The tuning. Flags win over it.")
-    made.add_argument(
+    made = Parser("tune", _DESCRIPTION, "FILE [OPTIONS]", _COMMON)
+    made.add_argument("config", metavar="FILE", help="The command, the grid and the workload. Flags override it.")
+    made.add_flag(
         "--resume",
         nargs="?",
         const="latest",
         metavar="NAME",
         help="Try only the settings that are left, or that failed.",
     )
-    made.add_options([*(declared[name] for name in _COMMON), *SizingSettings.declared().values()], "options")
-    made.add_hidden(own for name, own in declared.items() if name not in (*_COMMON, *SizingSettings.declared()))
+    measuring.add_perf_options(made, _SHOWN)
+    made.add_options(SizingSettings.declared().values())
     made.add_json()
     return made
 

@@ -1,11 +1,12 @@
 import json
+import re
 import resource
 import sys
 from pathlib import Path
 
 import pytest
 
-from evalkit.cli import main
+from evalkit.cli import COMMANDS, main
 from tests.support.processes import query, run
 from tests.support.scripted import error, faithful
 
@@ -16,6 +17,18 @@ def test_help_imports_nothing_heavy():
         imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in done.stderr.splitlines()}
         assert not imported & {"torch", "numpy", "sqlalchemy", "aiohttp", "tokenizers", "PIL", "huggingface_hub"}
         assert done.stdout.startswith("usage: evalkit")
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_each_commands_help_opens_with_a_few_common_options(command, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "82")
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    text = capsys.readouterr().out
+    first = next(section for section in text.split("\n\n") if re.search(r"^  -", section, re.MULTILINE))
+    assert first.startswith("common options:")
+    assert len(re.findall(r"^  -", first, re.MULTILINE)) <= 14
+    assert max(map(len, text.splitlines())) <= 80
 
 
 @pytest.mark.parametrize(

@@ -47,8 +47,10 @@ def page():
         parser = parser_of(command)
         lines += [f"## evalkit {command}", "", parser.description.partition("\n\n")[0], ""]
         shared = []
-        for group in parser._action_groups:
-            actions = [a for a in group._group_actions if a.dest != "help" and a.help != argparse.SUPPRESS]
+        for group in parser._action_groups if command == "serve" else parser.groups():
+            actions = [
+                a for a in group._group_actions if a.dest not in ("help", "debug") and a.help != argparse.SUPPRESS
+            ]
             same = [a for a in actions if command == "eval" and row(a) in lines]
             shared += [f"`{action.option_strings[0]}`" for action in same]
             if own := [row(action) for action in actions if action not in same]:
