@@ -22,12 +22,11 @@ from ..results.summaries import data_of
 from ..run.perf import Measurement
 from ..run.planners import choose_planner
 from ..run.planners.base import Planner
-from ..run.planners.search import concluded
 from ..run.runner import Runner
 from ..run.step import Step
 from ..target import launch
 from . import grid
-from .contest import Contest
+from .goodput_search import GoodputSearcher
 from .plan import Plan
 
 T = TypeVar("T")
@@ -127,17 +126,15 @@ class Trial:
 
     def _load(self, config: Config[PerfSettings], measurement: Measurement, to_beat: float) -> Entry:
         settings, steps = config.settings, measurement.steps()
-        contest = Contest(settings, steps[0], lambda _: None, to_beat=to_beat)
-        planner = (
-            concluded(contest) if settings.search else choose_planner(settings, steps, self.runner.terminal.status)
-        )
+        searcher = GoodputSearcher(settings, steps[0], to_beat)
+        planner = searcher.plan() if settings.search else choose_planner(settings, steps, self.runner.terminal.status)
         search, runs = self._follow(config, lambda _: planner)
         best = capacity(runs, search, fastest=True)
         stored = [data_of(self.runner.store, run.id) for run in (best.runs if best else ())]
         found = entry("", best, runs, stored, settings.gpus or 1)
         if found.status != RANKED:
             return msgspec.structs.replace(found, reason=_why_none(runs))
-        return msgspec.structs.replace(found, status=DROPPED) if contest.dropped else found
+        return msgspec.structs.replace(found, status=DROPPED) if searcher.dropped else found
 
 
 def _why_none(runs: list[Run]) -> str:

@@ -9,9 +9,8 @@ import pytest
 import evalkit
 from evalkit import EvalkitError
 from evalkit.config.settings import PerfSettings
-from evalkit.run.planners.search import concluded
 from evalkit.tuning import grid
-from evalkit.tuning.contest import Contest
+from evalkit.tuning.goodput_search import GoodputSearcher
 from tests.support.processes import ROOT, is_running, query, run, started, wait_for
 from tests.support.simulated import pattern, request, summary
 from tests.support.sources import write_rows
@@ -206,7 +205,7 @@ def test_a_bad_plan_starts_nothing(change, message):
 def test_a_settings_search_ends_at_its_best_goodput(speeds, best):
     """`speeds` are the requests a second at each concurrency that meets the SLO."""
     options = {"slo": ["ttft<=200ms"], "search": "parallel", "number": 100}
-    planner, made = concluded(Contest(PerfSettings.build(options), pattern(), print)), None
+    planner, made = GoodputSearcher(PerfSettings.build(options), pattern()).plan(), None
     with pytest.raises(StopIteration) as end:  # noqa: PT012
         while streams := planner.send(made).load.concurrency:
             rows = [request(n / speeds.get(streams, 1), 0.1 if streams in speeds else 0.5) for n in range(100)]
