@@ -1,7 +1,6 @@
 """`eval`, from its settings to its runs."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -23,12 +22,11 @@ from ..target.server import TargetServer
 from ..workload.inputs import Inputs
 from ..workload.token_counter import TokenCounter
 from .earlier import Earlier
-from .judge import Judge
 from .judging import judge_run
 from .rescore import rescore
-from .resume import Resumer, is_all_asked, require_same_judge
+from .resume import Resumer, is_all_answered, require_same_judge
 from .samples import SampleSet
-from .steps import EvalStep, Grading, eval_loads, eval_steps, gradings_of
+from .steps import EvalStep, Grading, eval_loads, eval_steps, gradings_of, judges_of
 from .workload import EvalWorkload
 
 
@@ -40,6 +38,10 @@ def run_eval(config: Config[EvalSettings], terminal: Terminal, earlier: Earlier 
         raise EvalkitError("--dry-run and --resume do not go together. `evalkit show` says what is missing.")
     if earlier:
         earlier.require_same(config)
+        if settings.judge_url and is_all_answered(earlier, config):
+            return _resume_judging(config, terminal, earlier)
+        earlier.require_server_secrets()
+    # A resume adds to a stored command, so its refusal is not recorded as a new one.
     with noted_if_refused(dict if earlier else settings.changed, config.redactor):
         loads, target = eval_loads(settings), TargetServer(settings, config.api, config.key)
         check_loads(settings, loads, note)
@@ -48,27 +50,30 @@ def run_eval(config: Config[EvalSettings], terminal: Terminal, earlier: Earlier 
         steps = [planned.step for planned in _planned(gradings, target, note)]
         return Runs(plan=preview(steps, settings.repeat, config.redactor))
     with invocation(config, terminal, loads[0], earlier.invocation_id if earlier else None) as runner:
-        judges = {grading.name: grading.judge for grading in gradings if grading.judge}
-        if earlier and judges:
-            require_same_judge(earlier, runner.store, judges)
-        # The server may be gone by the time that a judge is resumed, as when one GPU serves both in turn.
-        only_judging = earlier if earlier and judges and is_all_asked(earlier, config, runner.store) else None
-        with nullcontext() if only_judging else target.running(note):
-            if only_judging:
-                runner.runs = summaries_of(runner.store, only_judging.runs)
-                planner, model = each_step([], 1), only_judging.runs[0].model
+        if earlier:
+            require_same_judge(earlier, runner.store, judges_of(gradings))
+        with target.running(note):
+            planned = _planned(gradings, target, note)
+            if earlier:
+                planner = Resumer(earlier, runner.store, note).plan(planned, settings.repeat)
             else:
-                planned = _planned(gradings, target, note)
-                model = planned[0].step.target.model
-                if earlier:
-                    planner = Resumer(earlier, runner.store, note).plan(planned, settings.repeat)
-                else:
-                    planner = each_step([own.step for own in planned], settings.repeat)
-            return carry_out(runner, _then_judged(planner, runner, judges), model, settings.min_score)
+                planner = each_step([own.step for own in planned], settings.repeat)
+            model = planned[0].step.target.model
+            return carry_out(runner, _then_judged(planner, runner, gradings), model, settings.min_score)
+
+
+def _resume_judging(config: Config[EvalSettings], terminal: Terminal, earlier: Earlier) -> Runs:
+    """Needs nothing of the server, which may be gone by now, as when one GPU serves it and the judge in turn."""
+    settings, gradings = config.settings, gradings_of(config, terminal.note)
+    with invocation(config, terminal, eval_loads(settings)[0], earlier.invocation_id) as runner:
+        require_same_judge(earlier, runner.store, judges_of(gradings))
+        runner.runs = summaries_of(runner.store, earlier.runs)
+        planner = _then_judged(each_step([], 1), runner, gradings)
+        return carry_out(runner, planner, earlier.runs[0].model, settings.min_score)
 
 
 def check_samples(config: Config[EvalSettings], note: Note) -> None:
-    """Reads every task's data, and asks no server."""
+    """Reads every task's data, so that bad data fails early. It sends nothing."""
     dry = [replace(own, settings=replace(own.settings, dry_run=True)) for own in config.by_task]
     _planned(gradings_of(replace(dry[0], tasks=dry), None), TargetServer(dry[0].settings, config.api, config.key), note)
 
@@ -78,8 +83,7 @@ def eval_planner(config: Config[EvalSettings], runner: Runner) -> Planner[None]:
     note = runner.terminal.note
     gradings = gradings_of(config, note)
     planned = _planned(gradings, TargetServer(config.settings, config.api, config.key), note)
-    judges = {grading.name: grading.judge for grading in gradings if grading.judge}
-    return _then_judged(each_step([own.step for own in planned], config.settings.repeat), runner, judges)
+    return _then_judged(each_step([own.step for own in planned], config.settings.repeat), runner, gradings)
 
 
 def _workloads(config: Config[EvalSettings], note: Note, counter: TokenCounter) -> tuple[Inputs, list[EvalWorkload]]:
@@ -89,7 +93,7 @@ def _workloads(config: Config[EvalSettings], note: Note, counter: TokenCounter) 
 
 
 def _planned(gradings: Sequence[Grading], server: TargetServer, note: Note) -> list[EvalStep]:
-    """Every task's data is read before any is asked."""
+    """Every task's data is read before any sample is sent."""
     planned: list[EvalStep] = []
     for grading in gradings:
         config = grading.config
@@ -104,10 +108,10 @@ def _planned(gradings: Sequence[Grading], server: TargetServer, note: Note) -> l
     return planned
 
 
-def _then_judged(planner: Planner[None], runner: Runner, judges: dict[str, Judge]) -> Planner[None]:
+def _then_judged(planner: Planner[None], runner: Runner, gradings: Sequence[Grading]) -> Planner[None]:
     """The judge waits for the last run, since it may share a machine with the server."""
     yield from planner
-    store, signals = runner.store, runner.signals
+    store, signals, judges = runner.store, runner.signals, judges_of(gradings)
     signals.defer = True
     for place, run in enumerate(runner.runs):
         if judge := judges.get(run.dataset or ""):

@@ -1,7 +1,7 @@
 """`--resume` and `--rescore`: the runs that they name, and the options that those were made with."""
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from ..config.results import local_database
 from ..config.roles import named, without_role
 from ..config.settings import EvalSettings
 from ..config.stored import is_masked
+from ..config.target import TargetSettings
 from ..config.tasks import task_words
 from ..config.workload import task_name
 from ..errors import EvalkitError
@@ -19,6 +20,13 @@ from ..redact import MASK
 from ..store.liveness import require_over
 from ..store.rows import RunRow
 from ..store.store import Store
+
+
+def _refuse_masked(names: Sequence[str]) -> None:
+    if names:
+        raise EvalkitError(
+            f"The run's option {names[0]} was stored as {MASK}, in whole or in part. Give {flag_of(names[0])} again."
+        )
 
 
 @dataclass(frozen=True)
@@ -57,15 +65,21 @@ class Earlier:
         return next((run for run in self.runs if (run.step, run.repeat) == (step, repeat)), None)
 
     def options(self, *, secrets_needed: bool = True) -> dict[str, Any]:
-        """The options that were given, laid over the stored ones."""
-        kept = without_role(self.stored, "local")
-        for name in [name for name in kept if is_masked(name, kept[name]) and name not in self.given]:
-            if secrets_needed and self.action == "resume":
-                raise EvalkitError(
-                    f"The run's option {name} was stored as {MASK}, in whole or in part. Give {flag_of(name)} again."
-                )
-            del kept[name]
+        """The options that were given, laid over the stored ones. Those stored with a secret masked are left out."""
+        masked = self._masked()
+        if secrets_needed and self.action == "resume":
+            # The server's own are needed only if samples are left to send; see `require_server_secrets`.
+            _refuse_masked([name for name in masked if name not in TargetSettings.declared()])
+        kept = {name: value for name, value in without_role(self.stored, "local").items() if name not in masked}
         return overlay(kept, self.given)
+
+    def require_server_secrets(self) -> None:
+        _refuse_masked(self._masked())
+
+    def _masked(self) -> list[str]:
+        """The stored options that lost a secret, and that were not given again."""
+        stored = without_role(self.stored, "local")
+        return [name for name, value in stored.items() if is_masked(name, value) and name not in self.given]
 
     def require_same(self, config: Config[EvalSettings], but: Collection[str] = ()) -> None:
         free = named("resumable").union(but, *(tracker.declared() for tracker in config.trackers.values()))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from ..config.build import Config
+from ..config.results import local_database
 from ..config.settings import EvalSettings
 from ..errors import EvalkitError
 from ..run import identity
@@ -18,18 +19,22 @@ from .steps import EvalStep, eval_loads
 from .workload import EvalWorkload
 
 
-def is_all_asked(earlier: Earlier, config: Config[EvalSettings], store: Store) -> bool:
+def is_all_answered(earlier: Earlier, config: Config[EvalSettings]) -> bool:
+    """Whether a resume has nothing left to send to the server."""
     settings = config.settings
     planned = sum(len(own.settings.lengths) for own in config.by_task) * len(eval_loads(settings)) * settings.repeat
     if earlier.whole and len(earlier.runs) < planned:
         return False
-    return all(
-        run.status == "complete" and sum(row.answered for row in store.scores(run.id)) == run.samples
-        for run in earlier.runs
-    )
+    with Store(local_database(settings.db)) as store:
+        return all(
+            run.status == "complete" and sum(row.answered for row in store.scores(run.id)) == run.samples
+            for run in earlier.runs
+        )
 
 
 def require_same_judge(earlier: Earlier, store: Store, judges: Mapping[str, Judge]) -> None:
+    if not judges:
+        return
     for run in earlier.runs:
         name = judge.name if (judge := judges.get(run.dataset or "")) else None
         if others := {row.judge for row in store.scores(run.id)} - {name}:

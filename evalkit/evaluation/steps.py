@@ -45,7 +45,7 @@ class EvalStep:
 
 
 def gradings_of(config: Config[EvalSettings], note: Note | None) -> list[Grading]:
-    """With `note`, each judge is probed."""
+    """One for each task. Each judge is probed, unless `note` is None, as in a dry run."""
     judged = [own.settings.task_name for own in config.by_task if own.task and own.task.needs_judge]
     found = []
     for own in config.by_task:
@@ -61,6 +61,11 @@ def gradings_of(config: Config[EvalSettings], note: Note | None) -> list[Grading
                 judge.probe(note)
         found.append(Grading(own, RowScorer(own, judge.name if judge else None), judge))
     return found
+
+
+def judges_of(gradings: Sequence[Grading]) -> dict[str, Judge]:
+    """By the name of the task."""
+    return {grading.name: grading.judge for grading in gradings if grading.judge}
 
 
 def eval_loads(settings: EvalSettings) -> list[Load]:

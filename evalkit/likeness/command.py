@@ -45,7 +45,7 @@ class _Recorded:
     runs: list[RunRow]
 
     @property
-    def levels(self) -> list[RunRow]:
+    def load_runs(self) -> list[RunRow]:
         return [run for run in self.runs if run.kind != recording.SCORING_KIND]
 
 
@@ -67,20 +67,26 @@ def run_fidelity(config: FidelityConfig, terminal: Terminal) -> FidelityResult:
         with Store(local_database(settings.db), create=True) as store:
             store.set_findings(runs[0].invocation_id, {"fidelity": found.to_dict()})
     if settings.junit:
-        cases = (
-            [junit.Case("fidelity", "could be measured", "failure", " ".join(runs.problems))] if runs.problems else []
-        )
-        for level in (found.levels or [found]) if found else ():
-            outcome: Any = None if level.verdict == "pass" else "failure"
-            cases.append(junit.Case("fidelity", f"concurrency {level.concurrency}", outcome, level.message))
-        junit.write(settings.junit, "evalkit fidelity", cases, terminal.redactor)
+        junit.write(settings.junit, "evalkit fidelity", _junit_cases(found, runs), terminal.redactor)
     return FidelityResult(found, runs)
 
 
-def hold_against(
+def _junit_cases(found: Fidelity | None, runs: Runs) -> list[junit.Case]:
+    if found is None:
+        problems = [*runs.problems, "It was interrupted."] if runs.interrupted else runs.problems
+        return [junit.Case("fidelity", "could be measured", "failure", " ".join(problems))] if problems else []
+    return [
+        junit.Case(
+            "fidelity", f"concurrency {own.concurrency}", None if own.verdict == "pass" else "failure", own.message
+        )
+        for own in found.levels or [found]
+    ]
+
+
+def fidelity_planner(
     reference: int | None, config: FidelityConfig, store: Store, note: Callable[[str], None]
 ) -> Planner[Fidelity | None]:
-    """Within another command. The last side is a server, and without a `reference` it is recorded as one."""
+    """`fidelity` within another command. The last side is a server; without a `reference`, it becomes the reference."""
     stored = [_Recorded(store, store.runs(reference)), None] if reference else [None]
     measuring = _Measuring(config, stored, store, note)
     yield from measuring.plan()
@@ -91,13 +97,13 @@ def _stored(finder: Finder, word: str, place: int) -> _Recorded:
     chosen = finder.select(word)
     if doubt := chosen.superseded():
         raise EvalkitError(doubt)
-    # A command with two URLs has runs of both. As a candidate, it stands for its second.
+    # A command with two URLs has runs of both. Named as the candidate, it means its second server.
     server = chosen.rows[-1 if place else 0]
     own = [run for run in chosen.rows if (run.url, run.model) == (server.url, server.model)]
     side = _Recorded(chosen.store, own)
-    if not (side.levels and recording.answered(side.store, side.levels[0])):
+    if not (side.load_runs and recording.answered(side.store, side.load_runs[0])):
         raise EvalkitError(f"{word} has no replies with log probabilities. Record it again.")
-    if unfinished := [run.id for run in side.levels if run.status != "complete"]:
+    if unfinished := [run.id for run in side.load_runs if run.status != "complete"]:
         raise EvalkitError(f"Run {unfinished[0]} is unfinished. Record it again.")
     return side
 
@@ -106,13 +112,13 @@ def _check_options(config: FidelityConfig, stored: Sequence[_Recorded | None], n
     if any(stored) and (given := config.given & {"dataset_path", "number", "output_tokens"}):
         note(f"A stored run brings its own prompts and output cap, so {flag_of(min(given))} has no effect.")
     if len(stored) == 1:
-        loads = len(stored[0].levels) if stored[0] else len(config.sides[0].config.settings.parallel)
+        loads = len(stored[0].load_runs) if stored[0] else len(config.sides[0].config.settings.parallel)
         if loads < 2 and (stored[0] or config.given & {"max_kl", "junit"}):
             raise EvalkitError("There is nothing to compare. Give a candidate too, or several values for --parallel.")
 
 
 class _Measuring:
-    """Asks the sides that are servers."""
+    """Sends the prompts to each side that is a server, not a stored run."""
 
     def __init__(
         self, config: FidelityConfig, stored: Sequence[_Recorded | None], store: Store, note: Callable[[str], None]
@@ -125,23 +131,24 @@ class _Measuring:
         self.model = server.pattern.target.model
         self._turns: list[Turn]
         if known := next(filter(None, stored), None):
-            self._turns = prompts.of_rows(recording.answered(known.store, known.levels[0]))
+            self._turns = prompts.of_rows(recording.answered(known.store, known.load_runs[0]))
         else:
             self._turns = prompts.of_workload(server.pattern.workload, number, settings.output_tokens[0], note)
         if not self._turns:
-            raise EvalkitError("The stored prompts have secrets masked, so they cannot be asked again. Use two URLs.")
+            raise EvalkitError("The stored prompts have secrets masked, so they cannot be sent again. Use two URLs.")
 
     def plan(self) -> Planner[None]:
         for place, (server, side) in enumerate(zip(self._servers, self.sides, strict=True)):
+            if server is None:
+                continue
             is_last = place == len(self.sides) - 1
-            for concurrency in (self._loads if is_last else self._loads[:1]) if server else ():
-                assert server
+            for concurrency in self._loads if is_last else self._loads[:1]:
                 run = yield replace(server.asking(self._turns, concurrency), index=next(self._indices))
                 side.runs += side.store.runs(run.id)
         reference, candidate = self.sides[0], self.sides[-1]
         if server := self._servers[-1]:
-            replies = recording.replies(recording.answered(reference.store, reference.levels[0]))
-            own = [row for run in candidate.levels for row in recording.answered(candidate.store, run)]
+            replies = recording.replies(recording.answered(reference.store, reference.load_runs[0]))
+            own = [row for run in candidate.load_runs for row in recording.answered(candidate.store, run)]
             if step := server.scoring(self._turns, replies, own):
                 run = yield replace(step, index=next(self._indices))
                 candidate.runs += candidate.store.runs(run.id)
@@ -149,19 +156,22 @@ class _Measuring:
 
 def _compared(sides: Sequence[_Recorded], config: FidelityConfig) -> Fidelity | None:
     first, last = sides[0], sides[-1]
-    against, levels = first.levels[0], last.levels[1:] if len(sides) == 1 else last.levels
+    against = first.load_runs[0]
+    candidates = last.load_runs[1:] if len(sides) == 1 else last.load_runs
     reference = recording.replies(recording.answered(first.store, against))
     asked = len({row.prompt_id for row in first.store.requests([against.id])})
     had = f"The reference has replies to {len(reference)} of its {asked} prompts; see `evalkit show {against.id}`."
     if len(reference) < _LEAST_ANSWERED * asked or not reference:
-        raise EvalkitError(f"{had} Mend that, and record it again.")
-    if any(run.started_at == against.started_at for run in levels):
+        raise EvalkitError(f"{had} Fix that, and record it again.")
+    if any(run.started_at == against.started_at for run in candidates):
         raise EvalkitError(f"Run {against.id} is on both sides. Name two different ones; `evalkit runs` lists them.")
     found, scored = [], recording.scores(last.store, last.runs)
-    for run in levels:
+    for run in candidates:
         candidate = recording.replies(recording.answered(last.store, run))
         if candidate and not candidate.keys() & reference.keys():
-            raise EvalkitError("The two were asked different prompts. Give the candidate as a URL, or record it again.")
+            raise EvalkitError(
+                "The two sides were sent different prompts. Give the candidate as a URL, or record it again."
+            )
         found.append(fidelity(reference, candidate, scored, config.max_kl, (against.id, run.id), run.concurrency))
     if not found:
         return None

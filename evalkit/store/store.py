@@ -12,7 +12,6 @@ from ..postgres_url import is_postgres
 from . import liveness, queries
 from .database import BATCH, Database
 from .names import Names
-from .postgres import Postgres
 from .rows import InvocationRow, Json, MetricRow, RequestRow, RunRow, ScoreRow, ServerSampleRow, StallRow, StoredScore
 from .schema import invocations, requests, run_metrics, runs, scores, stalls
 from .sqlite import SQLite
@@ -49,6 +48,8 @@ class Store:
         """`location` is a file, or a PostgreSQL URL."""
         self._database: Database
         if is_postgres(location):
+            from .postgres import Postgres
+
             self._database, self.path = Postgres(location, create=create), None
         else:
             self._database, self.path = SQLite(location, create=create, note=note), Path(location)

@@ -2,10 +2,12 @@
 
 import shlex
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 from ..analysis.ranking import NOT_RUN, Entry, Ranking, goodput_to_beat, rank
+from ..analysis.run import Run
 from ..config.build import Config
 from ..config.settings import PerfSettings
 from ..evaluation.command import check_samples
@@ -35,7 +37,7 @@ def run_tune(plan: Plan, terminal: Terminal, resume: str | None = None) -> Runs:
     if plan.gates.eval:
         check_samples(plan.evaluation(plan.settings[0], ANY_PORT), terminal.note)
     earlier = find_earlier(plan, resume, settings.db) if resume else None
-    entries = _unrun(plan) | (earlier.entries if earlier else {})
+    entries = _untried_entries(plan) | (earlier.entries if earlier else {})
     if settings.dry_run:
         return _dry_run(plan, first, measurement, entries)
     whole = replace(first, redacted=plan.stored())
@@ -43,7 +45,7 @@ def run_tune(plan: Plan, terminal: Terminal, resume: str | None = None) -> Runs:
         runner.runs = summaries_of(runner.store, runner.store.runs_of(runner.invocation_id))
         runner.trackers.start(settings.name or f"tune_{time.strftime('%Y%m%d_%H%M%S')}", whole.redacted)
         with suppress(KeyboardInterrupt):
-            _try_each(plan, runner, entries)
+            _try_each(plan, runner, entries, settings.port)
         runs = tuned(runner.store, runner.runs, _ranked(entries), {})
         runner.trackers.finish(runs)
         runs.interrupted = runner.signals.received
@@ -52,33 +54,40 @@ def run_tune(plan: Plan, terminal: Terminal, resume: str | None = None) -> Runs:
     return runs
 
 
-def _unrun(plan: Plan) -> dict[str, Entry]:
+def _untried_entries(plan: Plan) -> dict[str, Entry]:
     shown = [plan.redactor.values(values) for values in plan.settings]
     return {grid.name_of(own): Entry(name=grid.name_of(own), setting=own, status=NOT_RUN) for own in shown}
 
 
 def _ranked(entries: dict[str, Entry]) -> Ranking:
     left = sum(own.status == NOT_RUN for own in entries.values())
-    doubt = f"{left} of the {len(entries)} settings are not tried yet. --resume goes on." if left else None
+    doubt = (
+        f"{left} of the {len(entries)} settings have not been tried yet. Use --resume to try them." if left else None
+    )
     return rank(list(entries.values()), doubt)
 
 
-def _try_each(plan: Plan, runner: Runner, entries: dict[str, Entry]) -> None:
-    def keep() -> None:
+def _try_each(plan: Plan, runner: Runner, entries: dict[str, Entry], port: int | None) -> None:
+    def save_ranking() -> None:
         runner.store.set_findings(runner.invocation_id, {"tune": _ranked(entries).to_dict()}, runner.config.redacted)
 
-    keep()
+    save_ranking()
     for place, (values, name) in enumerate(zip(plan.settings, list(entries), strict=True), 1):
         if entries[name].status != NOT_RUN or runner.signals.received:
             continue
         runner.terminal.status(f"Setting {place} of {len(entries)}: {name}")
-        first = next(iter(entries.values()))
-        recorded = [run.id for run in runner.runs if run.kind == FIDELITY and run.id in first.runs and first.kl == 0]
-        leader = goodput_to_beat(entries.values())
-        entries[name] = Trial(plan, values, runner, next(iter(recorded), None), leader).run()
+        reference = _reference_run(next(iter(entries.values())), runner.runs)
+        entries[name] = Trial(plan, values, runner, port, reference, goodput_to_beat(entries.values())).run()
         runner.signals.defer = True
-        keep()
+        save_ranking()
         runner.terminal.status(f"{name}: {outcome(entries[name])}\n")
+
+
+def _reference_run(first: Entry, runs: Sequence[Run]) -> int | None:
+    """The run with the first setting's greedy replies, if its fidelity could be measured."""
+    if first.kl is None:
+        return None
+    return next((run.id for run in runs if run.kind == FIDELITY and run.id in first.runs), None)
 
 
 def _dry_run(plan: Plan, first: Config[PerfSettings], measurement: Measurement, entries: dict[str, Entry]) -> Runs:

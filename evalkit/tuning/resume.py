@@ -1,4 +1,4 @@
-"""`tune --resume`: the stored tuning that a file goes on with, and its settings that need not be tried again."""
+"""`tune --resume`: finds the stored tuning to continue, and the settings that need not be tried again."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -13,9 +13,8 @@ from ..store.liveness import require_over
 from ..store.store import Store
 from . import grid
 from .plan import Plan
-from .trial import NO_REFERENCE
 
-_OF_THE_RESULTS = ("url", "model", "gpus")  # an eval may change these on resuming, but a ranking rests on them
+_MUST_NOT_CHANGE = ("url", "model", "gpus")  # an eval may change these on resuming, but a ranking rests on them
 
 
 class Earlier(NamedTuple):
@@ -28,12 +27,17 @@ def _first_values(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _require_same(before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    free = named("resumable").difference(_OF_THE_RESULTS) | {"grid", "name"}
+    free = named("resumable").difference(_MUST_NOT_CHANGE) | {"grid", "name"}
     differing = sorted(name for name in {*before, *now} - free if before.get(name) != now.get(name))
     if "max_kl" in now and _first_values(before) != _first_values(now):
         differing.append("first setting")
     if differing:
         raise EvalkitError(f"The tuning's {differing[0]} has changed. Change it back, or leave out --resume.")
+
+
+def _was_measured(entry: Entry, plan: Plan) -> bool:
+    lacks_fidelity = plan.gates.max_kl is not None and entry.kl is None
+    return entry.status not in (FAILED, NOT_RUN) and not lacks_fidelity
 
 
 def find_earlier(plan: Plan, which: str, db: str | None) -> Earlier:
@@ -48,12 +52,12 @@ def find_earlier(plan: Plan, which: str, db: str | None) -> Earlier:
         _require_same(found.config or {}, now)
         runs = store.runs_of(found.id)
     require_over(runs)
-    wanted, there = {grid.name_of(plan.redactor.values(values)) for values in plan.settings}, {run.id for run in runs}
+    wanted = {grid.name_of(plan.redactor.values(values)) for values in plan.settings}
+    stored_ids = {run.id for run in runs}
     kept = {
         own.name: own
         for own in msgspec.convert((found.findings or {})["tune"], Ranking).ranking
-        if own.name in wanted and own.status not in (FAILED, NOT_RUN) and there.issuperset(own.runs)
-        if NO_REFERENCE not in (own.reason or "")
+        if own.name in wanted and stored_ids.issuperset(own.runs) and _was_measured(own, plan)
     }
     # One that was dropped for a leader that has since left the grid may win after all.
     leader = goodput_to_beat(kept.values())

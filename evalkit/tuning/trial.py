@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 
@@ -15,7 +15,7 @@ from ..config.build import Config
 from ..config.settings import PerfSettings, Settings
 from ..errors import EvalkitError
 from ..evaluation.command import eval_planner
-from ..likeness.command import hold_against
+from ..likeness.command import fidelity_planner
 from ..report import slo_verdict, tables
 from ..results.runs import Runs
 from ..results.summaries import data_of
@@ -30,10 +30,9 @@ from .goodput_search import GoodputSearcher
 from .plan import Plan
 
 T = TypeVar("T")
-NO_REFERENCE = "Its fidelity is unknown, since the first setting gave no reference."
 
 
-class CutShortError(Exception):
+class _RunCutShortError(Exception):
     """A run was interrupted or aborted."""
 
 
@@ -42,10 +41,11 @@ class Trial:
     plan: Plan
     values: grid.Values
     runner: Runner  # the tuning's, which gets this setting's runs
+    port: int | None  # the user's; without one, a free port is chosen
     reference: int | None  # the run with the first setting's greedy replies
     to_beat: float  # the leader's goodput for each GPU
     runs: list[Run] = field(default_factory=list)
-    _found: dict[str, Any] = field(default_factory=dict)  # what the gates add to its entry
+    _gate_results: dict[str, float | None] = field(default_factory=dict)  # its entry's `kl` and `score`
 
     @property
     def _is_first(self) -> bool:
@@ -55,8 +55,7 @@ class Trial:
         """Raises KeyboardInterrupt if the user interrupts. The server is gone either way."""
         redactor, signals = self.plan.redactor, self.runner.signals
         signals.defer = False  # nothing is lost while a server starts
-        given_port = self.plan.perf(self.values, 1).settings.port
-        port = given_port or launch.free_port()
+        port = self.port or launch.free_port()
         config = self.plan.perf(self.values, port)
         measurement, gpus = Measurement(config, self.runner.terminal.note), config.settings.gpus or 1
         server = launch.Process(self.plan.command(self.values, port))
@@ -66,17 +65,19 @@ class Trial:
                 found = self._load(config, measurement, math.inf if rejection else self.to_beat * gpus)
             if rejection:
                 found = msgspec.structs.replace(found, status=REJECTED, reason=rejection)
-        except (EvalkitError, CutShortError) as error:
+        except (EvalkitError, _RunCutShortError) as error:
             if signals.received:
                 raise KeyboardInterrupt from None
             reason, log = redactor.error(str(error)), redactor.error(server.log)
             found = Entry(name="", status=FAILED, reason=reason, log=log, gpus=gpus)
         shown = redactor.values(self.values)
-        own = {"name": grid.name_of(shown), "setting": shown, "runs": [run.id for run in self.runs]}
-        return msgspec.structs.replace(found, **own, **self._found)
+        run_ids = [run.id for run in self.runs]
+        return msgspec.structs.replace(
+            found, name=grid.name_of(shown), setting=shown, runs=run_ids, **self._gate_results
+        )
 
     def _follow(self, config: Config[Settings], make: Callable[[Runner], Planner[T]]) -> tuple[T | None, list[Run]]:
-        """Each part has a runner of its own, as if it were a command, but its steps come after all earlier ones."""
+        """Runs a gate or the load test with a runner of its own. Its steps are numbered after all earlier ones."""
         whole, tags = self.runner, grid.tags_of(self.plan.redactor.values(self.values))
         part, first = replace(whole, config=config, runs=[]), max((run.step + 1 for run in whole.runs), default=0)
 
@@ -91,11 +92,11 @@ class Trial:
         if part.runs:
             whole.terminal.status(tables.one_line(part.runs[-1]))
         if whole.signals.received or any(run.status != "complete" for run in part.runs):
-            raise CutShortError(f"A run was aborted: {part.runs[-1].stop_reason if part.runs else None}.")
+            raise _RunCutShortError(f"A run was aborted: {part.runs[-1].stop_reason if part.runs else None}.")
         return conclusion, part.runs
 
     def _gates(self, port: int) -> str | None:
-        """Why the setting cannot win, if a gate says so. A gate that cannot be measured passes nothing."""
+        """Why the setting cannot win, if a gate says so. A gate that cannot be measured rejects it too."""
         gates, reasons = self.plan.gates, []
         for wanted, gate in ((gates.max_kl, self._fidelity), (gates.min_score, self._score)):
             try:
@@ -106,13 +107,16 @@ class Trial:
 
     def _fidelity(self, port: int) -> str | None:
         if not (self._is_first or self.reference):
-            return NO_REFERENCE
+            return "Its fidelity is unknown, since the first setting gave no reference."
         store, note = self.runner.store, self.runner.terminal.note
         reference = None if self._is_first else self.reference
         config = self.plan.fidelity(self.values, port, reference)
-        found, _ = self._follow(config.sides[-1].config, lambda _: hold_against(reference, config, store, note))
-        self._found["kl"] = found.kl and found.kl.mean if found else 0.0
-        if found and found.verdict == "fail":
+        found, _ = self._follow(config.sides[-1].config, lambda _: fidelity_planner(reference, config, store, note))
+        if found is None:  # the reference was only recorded, and does not differ from itself
+            self._gate_results["kl"] = 0.0
+            return None
+        self._gate_results["kl"] = found.kl.mean if found.kl else None
+        if found.verdict == "fail":
             return found.message.replace("FAIL:", "It fails on fidelity:", 1).replace("--max-kl", "max_kl")
         return None
 
@@ -120,7 +124,7 @@ class Trial:
         config = self.plan.evaluation(self.values, port)
         _, runs = self._follow(config, lambda part: eval_planner(config, part))
         scores = [run.accuracy.score for run in runs if run.accuracy and run.accuracy.score is not None]
-        self._found["score"] = min(scores, default=None)
+        self._gate_results["score"] = min(scores, default=None)
         problems = Runs(runs, min_score=config.settings.min_score).problems
         return problems[0].replace("--min-score", "min_score") if problems else None
 
@@ -133,14 +137,14 @@ class Trial:
         stored = [data_of(self.runner.store, run.id) for run in (best.runs if best else ())]
         found = entry("", best, runs, stored, settings.gpus or 1)
         if found.status != RANKED:
-            return msgspec.structs.replace(found, reason=_why_none(runs))
+            return msgspec.structs.replace(found, reason=_why_no_load_passed(runs))
         return msgspec.structs.replace(found, status=DROPPED) if searcher.dropped else found
 
 
-def _why_none(runs: list[Run]) -> str:
+def _why_no_load_passed(runs: list[Run]) -> str:
     if any(run.warns("prompt_truncated") for run in runs):
-        return "The server cut the prompts short."
+        return "The server truncated the prompts."
     run = min(reversed(runs), key=lambda own: (own.rate or 0, own.concurrency or 0))
     if run.failures:
-        return f"No load passed: {run.requests.failed:,} requests failed, such as with {run.failures[0].example[:200]}"
+        return f"No load passed: {run.requests.failed:,} requests failed. For example: {run.failures[0].example[:200]}"
     return f"No load passed: {slo_verdict.reasons(run.slo)}." if run.slo else "No load passed."

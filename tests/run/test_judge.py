@@ -115,6 +115,14 @@ def test_a_judge_that_goes_away_leaves_the_rest_waiting(model, serve):
     assert "is now other" in run("eval", "--resume", 1, "--judge-model", "other", status=2).stderr
 
 
+def test_resuming_the_judge_needs_none_of_the_servers_secrets(model, serve):
+    judge = serve(error(503, "down"))
+    evalkit.evaluate(**options(model, judge), retries=0, headers={"X-Team": "private-header"})
+    judge.answer = fair
+    assert evalkit.evaluate(resume=1)[0].accuracy.score == 0.75
+    assert len(model.seen) == 8
+
+
 def test_a_stored_run_can_be_judged_later_and_by_another_rubric(model, serve):
     judge = serve(fair)
     evalkit.evaluate(**options(model, judge) | {"judge_url": None})

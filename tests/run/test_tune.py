@@ -143,6 +143,20 @@ def test_a_gate_that_cannot_be_measured_passes_nothing():
     assert "no log probabilities" in " ".join(own.reason for own in made.tune.ranking)
 
 
+def test_the_first_setting_is_the_reference_although_it_differs_from_itself_under_load():
+    gate = {"max_kl": 0.01, "fidelity": {"parallel": [1, 2], "number": 4}}
+    made = evalkit.tune(**SMALL | {"command": [*TUNABLE[:-1], "noisy", "{n}"]}, **gate, grid={"n": [1, 2]})
+    assert statuses(made.tune) == {"n=1": "ranked", "n=2": "ranked"}
+    assert all(own.kl > 0 for own in made.tune.ranking)
+
+
+def test_resuming_tries_again_each_setting_whose_fidelity_is_unknown():
+    options = SMALL | {"max_kl": 0.01, "fidelity": {"number": 4}, "grid": {"answer": ["A", "B"]}}
+    assert statuses(evalkit.tune(**options).tune) == {"answer=A": "rejected", "answer=B": "rejected"}
+    Path("mended").touch()
+    assert statuses(evalkit.tune(**options, resume=True).tune) == {"answer=A": "ranked", "answer=B": "ranked"}
+
+
 def test_goodput_is_for_each_gpu_and_the_ranking_travels(perf, server):
     made = evalkit.tune(**SMALL | {"command": [*TUNABLE[:-1], "A"]}, grid={"gpus": [4, 1]}, name="sizes")
     perf(server, number=1, db="other.db")

@@ -2,6 +2,7 @@
 
 import json
 import math
+import signal
 from pathlib import Path
 
 import pytest
@@ -12,8 +13,8 @@ import evalkit
 from evalkit import EvalkitError
 from evalkit.store import logprobs
 from evalkit_server import Engine
-from tests.support.processes import query, run, stored
-from tests.support.scripted import says, whole
+from tests.support.processes import query, run, started, stored, wait_for
+from tests.support.scripted import Reply, says, whole, with_logprobs
 
 SMALL = {"dataset_path": "prompts.txt", "output_tokens": 12, "quiet": True}
 
@@ -113,6 +114,16 @@ def test_a_server_without_log_probabilities_never_passes(url, serve):
         with pytest.raises(EvalkitError, match=message):
             evalkit.fidelity(url("same"), serve(answer).url, **SMALL)
     assert not query("select id from runs")
+
+
+def test_an_interrupted_comparison_fails_in_junit(serve):
+    reference = serve(with_logprobs(0.9))
+    candidate = serve(lambda seen: Reply([60]) if len(candidate.seen) > 4 else with_logprobs(0.9))
+    with started("fidelity", reference.url, candidate.url, "--number", 8, "--junit", "out.xml") as process:
+        wait_for(lambda: len(candidate.seen) > 4)
+        process.send_signal(signal.SIGINT)
+        process.wait()
+    assert 'failures="1"' in Path("out.xml").read_text()
 
 
 @pytest.mark.parametrize("stream", [True, False])

@@ -2,6 +2,7 @@
 
 import email
 import json
+import math
 import socket
 import threading
 import time
@@ -86,6 +87,13 @@ def whole(payload):
 
 def says(words, finish="stop", wait=0.0):
     return Reply([wait, text(words) + delta(finish) + usage(len(words.split()) or 1) + DONE])
+
+
+def with_logprobs(probability):
+    """A reply of one token, "a", which had this probability against "b"."""
+    top = [{"token": "a", "logprob": math.log(probability)}, {"token": "b", "logprob": math.log(1 - probability)}]
+    choice = {"message": {"content": "a"}, "logprobs": {"content": [top[0] | {"top_logprobs": top}]}}
+    return whole({"choices": [choice | {"finish_reason": "length"}]})
 
 
 def _form(kind, body):
