@@ -1,1 +1,1 @@
-"""The SQLite database: the only source of metrics."""
+"""The database: the only source of metrics."""

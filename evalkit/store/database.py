@@ -1,4 +1,4 @@
-"""What the store needs of a database. sqlite.py and postgres.py each give it in their own way."""
+"""What the store needs of a database. sqlite.py and postgres.py implement it."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -18,7 +18,7 @@ class Database(Protocol):
         """One snapshot."""
 
     def writing(self) -> AbstractContextManager[Connection]:
-        """One transaction, beside which nobody else writes."""
+        """One transaction, which holds the write lock."""
 
     def batches(self, connection: Connection, query: Select[Any]) -> Iterator[Sequence[Sequence[Any]]]:
         """The rows of a large query of plain columns."""

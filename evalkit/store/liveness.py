@@ -19,7 +19,7 @@ def _this_system() -> str:
         return ""
 
 
-def _birth(pid: int | str) -> str | None:
+def _start_time(pid: int | str) -> str | None:
     """The start time, which a later process with the same id does not share."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")[2].split()
@@ -29,20 +29,20 @@ def _birth(pid: int | str) -> str | None:
 
 
 def this_process() -> str:
-    return f"{_this_system()} {os.getpid()} {_birth(os.getpid())}"
+    return f"{_this_system()} {os.getpid()} {_start_time(os.getpid())}"
 
 
 def abandon(moment: float) -> None:
-    """This process lives on, but what it last wrote before `moment` is over."""
+    """Makes the runs that this process last updated before `moment` count as dead, although it lives on."""
     _abandoned.append(moment)
 
 
 def is_alive(process: str | None, updated_at: float) -> bool:
     if _abandoned and updated_at <= _abandoned[-1] and process == this_process():
         return False
-    system, pid, birth = (process or "  ").split(" ")
+    system, pid, start_time = (process or "  ").split(" ")
     if system and system == _this_system():
-        return _birth(pid) == birth
+        return _start_time(pid) == start_time
     return time.time() - updated_at < _SILENT_FOR
 
 

@@ -1,4 +1,4 @@
-"""The runs that a word names within one database."""
+"""Resolves a run selector, such as `nightly~1`, `tag:k=v` or `latest`, within one database."""
 
 import re
 from typing import NamedTuple
@@ -35,7 +35,7 @@ class Names:
         self.known = {run.name for run in self._runs if run.name is not None}
 
     def ids(self, word: str) -> list[int]:
-        """Of the latest command that the word fits; with `~1`, the one before; with `~1..5`, five of them."""
+        """The runs of the latest matching command; with `~1`, of the one before; with `~1..5`, of five of them."""
         if word in self.known or not (earlier := _EARLIER.fullmatch(word)):
             return self.commands(word)[-1]
         commands = self.commands(earlier[1])
@@ -47,7 +47,7 @@ class Names:
         return [run_id for own in reversed(chosen) for run_id in own]
 
     def all_ids(self, word: str) -> list[int]:
-        """Of every command that the word fits, or of those that it counts back to."""
+        """The runs of every matching command, unless the word picks some with `~`."""
         if word not in self.known and _EARLIER.fullmatch(word):
             return self.ids(word)
         return [run_id for own in self.commands(word) for run_id in own]

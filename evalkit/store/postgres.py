@@ -1,4 +1,4 @@
-"""PostgreSQL's own ways: connecting, one writer at a time, and where it keeps the format's version."""
+"""What is specific to PostgreSQL: connecting, one writer at a time, and where it keeps the format's version."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -19,7 +19,7 @@ _FORMAT = "evalkit_format"
 
 
 class Postgres:
-    """A team's database. Whole runs are copied into it, and nothing is measured into it."""
+    """A shared database. Finished runs are copied into it; a live run never writes to it."""
 
     def __init__(self, url: str, *, create: bool) -> None:
         psycopg = need("psycopg", "postgres")

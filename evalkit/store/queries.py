@@ -15,7 +15,7 @@ from .schema import invocations, requests, runs, scores, server_samples
 
 R = TypeVar("R", bound=msgspec.Struct)
 _ENDING = 160  # characters
-_UNREAD = case((~scores.c.extracted, requests.c.output)).label("ending")
+_UNEXTRACTED_OUTPUT = case((~scores.c.extracted, requests.c.output)).label("ending")
 SCORED_REQUEST = (requests.c.run_id == scores.c.run_id) & (requests.c.seq == scores.c.seq)
 
 
@@ -75,7 +75,9 @@ def find_runs(connection: Connection, which: str | int, every: bool = False) -> 
 
 
 def select_scores(connection: Connection, run_id: int) -> list[StoredScore]:
-    query = select(scores, _UNREAD).join_from(scores, requests, SCORED_REQUEST).where(scores.c.run_id == run_id)
+    query = (
+        select(scores, _UNEXTRACTED_OUTPUT).join_from(scores, requests, SCORED_REQUEST).where(scores.c.run_id == run_id)
+    )
     found = list(typed(connection, StoredScore, query.order_by(scores.c.seq)))
     for score in found:
         score.ending = score.ending and score.ending[-_ENDING:]

@@ -207,11 +207,11 @@ class ServerSampleRow(msgspec.Struct, kw_only=True):
     value: float
 
 
-NOT_OVER_TIME = ("gpu_energy", "gpu_count")  # the energy rises in jumps, and gpu_power is its true rate
+NOT_OVER_TIME = ("gpu_energy", "gpu_count")  # no time series: energy rises in jumps, and gpu_power is its rate
 
 
 def series_name(metric: str, kind: str) -> str:
-    """Of a server's metric over time, where a counter is a rate."""
+    """The name of a server metric's time series. A counter is shown as a rate."""
     return f"server.{metric}_per_second" if kind == "counter" else f"server.{metric}"
 
 

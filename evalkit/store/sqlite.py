@@ -1,4 +1,4 @@
-"""SQLite's own ways: opening the file or refusing it, its log, its locks, and where it keeps the format's version."""
+"""What is specific to SQLite: opening the file, its write-ahead log, its locks and the format's version."""
 
 import json
 import os
@@ -65,7 +65,7 @@ class SQLite:
             poolclass=NullPool,
             json_serializer=_as_json,
         )
-        self._keeper: sqlite3.Connection | None = None
+        self._held_open: sqlite3.Connection | None = None
         self._writes = False
         try:
             self._prepare_to_write() if create else self._prepare_to_read()
@@ -76,8 +76,8 @@ class SQLite:
     def close(self) -> None:
         if self._writes:
             self.checkpoint()
-        if self._keeper:
-            self._keeper.close()
+        if self._held_open:
+            self._held_open.close()
 
     def checkpoint(self) -> None:
         """Move the log into the main file, so that a copy of that file alone has everything so far."""
@@ -210,12 +210,12 @@ class SQLite:
         with self.reading() as connection:
             self._version(connection)  # before anything is changed in a file that may not be ours
         # Held open, or the log would be folded in and deleted after each of our transactions.
-        self._keeper = self._open()
+        self._held_open = self._open()
         mode = "DELETE" if on_network(folder) else "WAL"
         deadline = time.monotonic() + 2.5
         while time.monotonic() < deadline:  # a change of mode does not always wait for a lock
             try:
-                self._keeper.execute(f"PRAGMA journal_mode = {mode}")
+                self._held_open.execute(f"PRAGMA journal_mode = {mode}")
                 break
             except sqlite3.OperationalError as error:
                 if not _is_locked(error):
@@ -224,7 +224,7 @@ class SQLite:
         with self.writing():
             pass  # which creates or migrates the tables
         with suppress(sqlite3.OperationalError):
-            self._keeper.execute("SELECT count(*) FROM sqlite_master").fetchall()
+            self._held_open.execute("SELECT count(*) FROM sqlite_master").fetchall()
 
     def _refusal(self, error: Exception) -> EvalkitError:
         cause = getattr(error, "orig", None) or getattr(error, "strerror", None) or error

@@ -102,13 +102,13 @@ class Store:
             return next(queries.typed(connection, InvocationRow, query))
 
     def invocations_with(self, finding: str) -> list[InvocationRow]:
-        """The latest first. They need have no run."""
+        """Those with this key in their `findings`, the latest first. They may have no runs."""
         query = invocations.select().where(invocations.c.findings.is_not(None)).order_by(invocations.c.id.desc())
         with self._database.reading() as connection:
             return [own for own in queries.typed(connection, InvocationRow, query) if finding in (own.findings or {})]
 
     def later_invocation(self, invocation_id: int, fits: Callable[[Json], bool]) -> InvocationRow | None:
-        """The last one after this that made no run, and whose options fit."""
+        """The latest invocation after this one that made no run, and whose options satisfy `fits`."""
         began = select(invocations.c.started_at).where(invocations.c.id == invocation_id).scalar_subquery()
         later = (invocations.c.id > invocation_id) & (invocations.c.started_at >= began)
         query = invocations.select().where(later, invocations.c.id.not_in(select(runs.c.invocation_id)))
@@ -244,10 +244,10 @@ class Store:
         with self._database.writing() as destination, source._database.reading() as connection:
             return Transfer(connection, destination, self._database).copy(run_ids)
 
-    def delete_runs(self, doomed: Iterable[RunRow]) -> None:
-        """A run's rows go with it. So does its invocation if this was the last run, and a search that it answered."""
+    def delete_runs(self, chosen: Iterable[RunRow]) -> None:
+        """Also deletes their rows, any invocation left without runs, and any search result that names them."""
         with self._database.writing() as connection:
-            for run in doomed:
+            for run in chosen:
                 own = invocations.c.id == run.invocation_id
                 search = connection.scalar(select(invocations.c.search).where(own))
                 connection.execute(runs.delete().where(runs.c.id == run.id))
