@@ -46,14 +46,14 @@ def run_checks(config: CheckConfig, terminal: Terminal) -> Checked:
     clear_junit(settings.junit)
     target, counter = TargetServer(settings, own.api, own.key), TokenCounter(None, chat=True)
     if not own.api.is_chat(target.api_target()):
-        raise EvalkitError("The checks are of chat. End --url in /v1.")
+        raise EvalkitError("The checks need a chat endpoint. End --url in /v1.")
     with Store(local_database(settings.db), create=True, note=terminal.note) as store:
         invocation_id, probe = store.add_invocation(own.redacted), Probe(target, own.given, redactor, terminal.note)
         probe.find_model()
         probe.check(())
         step = Step(target, ListedWorkload("checks", [Turn("Hello")], counter), Load(1, None, None, None), kind="check")
         run = describe_run(step, settings, own.redacted, redactor)
-        run = store.begin_run(msgspec.structs.replace(run, invocation_id=invocation_id, status="running"))
+        run = store.begin_run(msgspec.structs.replace(run, invocation_id=invocation_id))
         writer, run.status = store.writer(run.id), "interrupted"
         endpoint = StoredEndpoint(target, RowMaker(counter, redactor, "head"), writer)
         try:
@@ -78,10 +78,12 @@ def _results(config: CheckConfig, endpoint: StoredEndpoint, terminal: Terminal) 
             yield CheckResult(name, "skipped", "The server had stopped answering.", 0)
             continue
         result = _checked(name, check, endpoint, terminal)
-        if result.result != "pass" and (failure := endpoint.plain_failure()):
-            gone, evidence = True, f"The server no longer answers a plain request: {failure[:200]}"
-            result = CheckResult(name, "fail", evidence, result.requests)
-        yield msgspec.structs.replace(result, requests=result.requests + (result.result != "pass"))
+        if result.result != "pass":
+            result = msgspec.structs.replace(result, requests=result.requests + 1)  # with the plain request below
+            if failure := endpoint.plain_failure():
+                gone, evidence = True, f"The server no longer answers a plain request: {failure[:200]}"
+                result = CheckResult(name, "fail", evidence, result.requests)
+        yield result
 
 
 def _checked(name: str, check: Check, endpoint: StoredEndpoint, terminal: Terminal) -> CheckResult:

@@ -19,7 +19,7 @@ from ..workload.random_text import TextMaker
 from ..workload.token_counter import TokenCounter
 
 _PLAIN_CAP = 16
-_BUSY_WAITS = (1.0, 4.0, 10.0)  # seconds after a 429, which says nothing of what was asked
+_BUSY_WAITS = (1.0, 4.0, 10.0)  # seconds before each retry after a 429, which says nothing about the feature
 
 
 class StoredEndpoint:
@@ -36,7 +36,7 @@ class StoredEndpoint:
         return not self._send([(turn, self._request(turn))], 1)[0].refused
 
     def plain_failure(self) -> str | None:
-        """Why it no longer answers even a plain request, if it does not."""
+        """Sends a plain request. Returns its error, or None if the server still answers."""
         return self.ask(Turn("Hello", _PLAIN_CAP), stream=False).error
 
     def ask(self, turn: Turn, *, stream: bool = True) -> Observed:

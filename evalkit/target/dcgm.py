@@ -1,4 +1,4 @@
-"""NVIDIA's DCGM exporter, whose page may stand beside that of any server."""
+"""NVIDIA's DCGM exporter, whose page may be scraped along with any server's."""
 
 from collections.abc import Mapping
 from urllib.parse import parse_qs, urlsplit
@@ -7,7 +7,7 @@ from ..plugin import ServerMetric
 
 Key = tuple[str, tuple[tuple[str, str], ...]]  # a series: its Prometheus name and labels
 
-_COUNT, _MEMORY = "DCGM_GPU_COUNT", "DCGM_FI_DEV_FB_USED"  # the first is ours
+_COUNT, _MEMORY = "DCGM_GPU_COUNT", "DCGM_FI_DEV_FB_USED"  # the count is evalkit's own series
 _SERIES = {  # each with the factor to watts, joules, bytes or a fraction
     "DCGM_FI_DEV_POWER_USAGE": (ServerMetric("gpu_power", "gauge"), 1.0),
     "DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION": (ServerMetric("gpu_energy", "counter"), 1e-3),

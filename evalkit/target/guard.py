@@ -17,7 +17,7 @@ _SET_CHILD_SUBREAPER = 36
 
 
 def _end_orphans() -> None:
-    """Those that left the server's process group. They are ours once their parents have died."""
+    """Kills the processes that left the server's group. They become our children once their parents have died."""
     while children := [
         int(pid) for own in Path("/proc/self/task").glob("*/children") for pid in own.read_text().split()
     ]:

@@ -55,7 +55,7 @@ class Process:
         path = os.pathsep.join([os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)])
         self._command, self._health_path = command, health_path
         self._environment = environment or {**os.environ, "PATH": path}
-        self.log = ""  # its end, once the server has stopped
+        self.log = ""  # the last lines of its output, once it has stopped
 
     @contextmanager
     def started(self, network: Network, wait: float) -> Iterator[None]:
@@ -89,8 +89,8 @@ class Process:
         deadline = time.monotonic() + seconds
         while not all(self._is_ready(network, url) for url in network.urls):
             if (status := guard.poll()) is not None:
-                cure = "" if status else " The command must stay in the foreground."
-                raise NotStartedError(f"The server did not start: it ended with status {status}.{cure}")
+                hint = "" if status else " The command must stay in the foreground."
+                raise NotStartedError(f"The server did not start: it ended with status {status}.{hint}")
             if time.monotonic() > deadline:
                 raise NotStartedError(f"The server was not ready in {seconds:g} s; --wait SECONDS allows longer.")
             time.sleep(0.2)
@@ -98,7 +98,7 @@ class Process:
 
 @contextmanager
 def running(server: Server, network: Network, wait: float) -> Iterator[None]:
-    """The server of an API plugin, which imports what this process does."""
+    """Runs an API plugin's server, with the same import path as this process."""
     process = Process(server.command, run_module("evalkit")[1], server.health_path)
     try:
         with process.started(network, wait):

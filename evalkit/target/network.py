@@ -1,4 +1,4 @@
-"""From URLs and the network options to the way that requests take, proxies included."""
+"""Builds a `Network` from URLs, the network options and the environment's proxies."""
 
 import os
 import sys

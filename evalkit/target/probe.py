@@ -1,4 +1,4 @@
-"""Asks each server for its models and for one token, adapts to what it refuses, and names the cure if that fails."""
+"""Asks each server for its models and for one token, adapts to what it refuses, and suggests a fix if that fails."""
 
 import re
 import time
@@ -76,7 +76,7 @@ class Probe:
                 )
 
     def check(self, tools: Sequence[Mapping[str, Any]]) -> None:
-        """Every model on every replica, with the run's tools."""
+        """Probes every model on every replica, with the run's tools."""
         target, settings = self._target, self._settings
         models = list(target.traffic.model_mix) or [target.model or ""]
         for replica in range(len(target.network.urls)):
@@ -124,7 +124,7 @@ class Probe:
             target.context_length = min(filter(None, [target.context_length, *listed]), default=None)
 
     def _negotiate(self, replica: int, model: str, turn: Turn) -> tuple[Turn, Record]:
-        """Returns the probe that was taken, and its reply."""
+        """Adapts the probe until the server accepts it. Returns that turn, and its reply."""
         adapted, before = self._target.adapted, len(self._target.adapted)
         caps = list(_CAPS)
         while (record := self._send(replica, model, asked := replace(turn, max_tokens=caps[0]))).failure:
@@ -195,17 +195,17 @@ class Probe:
         redactor, url = self._redactor, self._network.urls[replica]
         complaint = " ".join(redactor.error(record.failure.message).split())[:300]
         return EvalkitError(
-            f"The probe of {redactor.url(url)} failed: {complaint}\n{self._cure(record, replica, model)}"
+            f"The probe of {redactor.url(url)} failed: {complaint}\n{self._suggested_fix(record, replica, model)}"
         )
 
-    def _cure(self, record: Record, replica: int, model: str | None) -> str:
+    def _suggested_fix(self, record: Record, replica: int, model: str | None) -> str:
         assert record.failure
         status, complaint, variable = record.http_status, record.failure.message, self._api.key_variable
         key = "--api-key" + (f" or {variable}" if variable else "")
         if status in (401, 403):
             return f"{'Check' if self._target.key else 'Give'} {key}."
-        if cure := cure_for(complaint):
-            return cure
+        if fix := cure_for(complaint):
+            return fix
         if status is None:
             hung_up = record.written is not None and record.failure.kind != "timeout"
             if hung_up and self._network.urls[replica].startswith("http:"):
@@ -224,7 +224,7 @@ class Probe:
         if status in (404, 405) or (status < 300 and record.failure.kind != "server"):
             return "Check the path in --url, which usually ends in /v1, and --api."
         if status >= 500:
-            unkeyed = "" if self._target.key else f" Some gateways answer so without {key}."
+            unkeyed = "" if self._target.key else f" Some gateways give this error when {key} is missing."
             return f"Check the server's log; --wait SECONDS waits for one that is starting.{unkeyed}"
         if own := [name for name in self._api.declared() if name in self._given and _names(complaint, name)]:
             return f"Change {flag_of(own[0])}, or leave it out."

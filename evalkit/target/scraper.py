@@ -59,9 +59,8 @@ class _Page:
         for key, value in series.items():
             if known[key[0]].kind == "counter":
                 before = last.get(key, 0.0)
-                self._risen[key] = self._risen.get(key, 0.0) + (
-                    value - before if value >= before else value
-                )  # a restart
+                increase = value - before if value >= before else value  # a counter that fell was reset by a restart
+                self._risen[key] = self._risen.get(key, 0.0) + increase
         self._last = last | series
         return series | self._risen
 
@@ -80,15 +79,15 @@ class Scraper:
         self._first = self._sample()  # before the connections are opened, since it may take a while
 
     @contextmanager
-    def sampling(self, *keepers: Callable[[ServerSampleRow], None]) -> Iterator[None]:
+    def sampling(self, *consumers: Callable[[ServerSampleRow], None]) -> Iterator[None]:
         """Samples from a thread while the context lasts, and once more at its end."""
         stop = threading.Event()
 
         def run() -> None:
             samples, last, first_due = self._first, False, time.monotonic() + _FIRST_AFTER
             while True:
-                for sample, keep in product(samples, keepers):
-                    keep(sample)
+                for sample, consume in product(samples, consumers):
+                    consume(sample)
                 if last:
                     return
                 last = stop.wait((first_due - time.monotonic()) % _EVERY)  # on a fixed beat, so each window has one

@@ -1,4 +1,4 @@
-"""The server that is measured: the way to it, how to start it, and what the probe has learnt of it."""
+"""The server that is measured: how to reach it, how to start it, and what the probe has learnt about it."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -47,8 +47,8 @@ class TargetServer:
         if api.starts_server and settings.url:
             raise EvalkitError(f"--api {settings.api} starts its own server. Leave out --url, or choose another --api.")
         port, self.server = settings.port or DEFAULT_PORT, None
-        nothing_said = not (settings.url or settings.model or model_mix)
-        if api.starts_server or (nothing_said and not settings.wait and not launch.is_listening(port)):
+        unspecified = not (settings.url or settings.model or model_mix)
+        if api.starts_server or (unspecified and not settings.wait and not launch.is_listening(port)):
             if settings.port and launch.is_listening(port):
                 raise EvalkitError(f"Port {port} is taken. Choose another --port, or leave it out.")
             own_port = settings.port or launch.free_port()
@@ -56,7 +56,7 @@ class TargetServer:
                 port, self.server = own_port, server
         if self.server and settings.ray:
             raise EvalkitError("Workers on --ray cannot reach a server on this machine's loopback. Give a --url.")
-        self.demonstration = self.server is not None and nothing_said
+        self.demonstration = self.server is not None and unspecified
         urls = tuple(map(full_url, settings.url)) or (f"http://127.0.0.1:{port}",)
         self.network = network_for(settings, urls, own=self.server is not None)
         self.model = self.server.model if self.server else settings.model or next(iter(model_mix), None)
@@ -83,7 +83,7 @@ class TargetServer:
         return Target(path, self.model or "", self.key, self.settings.seed, traffic.token_ids, forced, refused)
 
     def for_class(self, settings: Settings, api: Api, traffic: Traffic) -> "TargetServer":
-        """The same server, as one class of traffic reaches it. What either learns to leave out, both do."""
+        """The same server, as one class of traffic reaches it. The copy shares `adapted` with the original."""
         own = copy(self)
         own.settings, own.api, own.traffic = settings, api, traffic
         own.model = settings.model if settings.model != self.settings.model else self.model
