@@ -13,7 +13,7 @@ from ..plugin.options import Unquoted
 Values = dict[str, Any]  # one setting's, each a scalar or a list of them
 MOST_SETTINGS = 256
 PORT = "port"
-PLACEHOLDER = re.compile(r"(?<!\$)\{([A-Za-z_][\w-]*)\}")  # the braces of a JSON argument are none
+PLACEHOLDER = re.compile(r"(?<!\$)\{([A-Za-z_][\w-]*)\}")  # does not match the braces of a JSON argument
 _OPERATOR = re.compile(r"&&?|\|\|?|;|\d?(>>?|<)\S*|&>\S*")
 
 
@@ -43,7 +43,9 @@ def name_of(values: Values) -> str:
 def _checked(name: str, value: Any) -> Any:
     for part in value if isinstance(value, list) else [value]:
         if not isinstance(part, str | int | float) or "\0" in str(part):
-            raise EvalkitError(f"A value of {name} in the grid is not a word. Quote it; [] stands for no argument.")
+            raise EvalkitError(
+                f"A value of {name} in the grid is not text or a number. Quote it; [] stands for no argument."
+            )
     return as_json(value)
 
 
@@ -54,7 +56,7 @@ def settings_of(grid: Any) -> list[Values]:
     if repeated := getattr(grid, "repeated", None):
         raise EvalkitError(f"The grid has {repeated[0]} twice. Put its values in one list.")
     if PORT in grid:
-        raise EvalkitError("{port} is evalkit's to choose. Take it out of the grid; `port: 8000` beside it sets one.")
+        raise EvalkitError("The grid cannot vary the port. Leave it out, or set one with `port: 8000`.")
     choices = {}
     for name, given in grid.items():
         values = [_checked(name, value) for value in (given if isinstance(given, list | tuple | range) else [given])]

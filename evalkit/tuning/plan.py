@@ -21,7 +21,7 @@ from .grid import PORT, Values
 
 # These describe the server, so they may differ between settings. The workload may not.
 _MAY_VARY = ("url", "model", "gpus", "tokenizer_path", "server_metrics")
-_FOR_THE_GATES = (
+_SHARED_WITH_GATES = (
     "url",
     "model",
     "api_key",
@@ -66,21 +66,21 @@ class Plan:
     def perf(self, values: Values, port: int) -> Config[PerfSettings]:
         return build_config(self._filled(values, port), self.redactor, PerfSettings)
 
-    def _of_a_gate(self, values: Values, port: int, own: Mapping[str, Any]) -> dict[str, Any]:
+    def _gate_options(self, values: Values, port: int, own: Mapping[str, Any]) -> dict[str, Any]:
         network = [name for name, option in PerfSettings.declared().items() if option.group == "network"]
         shared = {
-            name: value for name, value in self._filled(values, port).items() if name in (*_FOR_THE_GATES, *network)
+            name: value for name, value in self._filled(values, port).items() if name in (*_SHARED_WITH_GATES, *network)
         }
         return overlay(shared, as_keywords(own))
 
     def fidelity(self, values: Values, port: int, reference: int | None) -> FidelityConfig:
-        options = self._of_a_gate(values, port, self.gates.fidelity) | {"max_kl": self.gates.max_kl}
+        options = self._gate_options(values, port, self.gates.fidelity) | {"max_kl": self.gates.max_kl}
         options.pop("url")
         sides = [full_url(self.perf(values, port).settings.url[0])]
         return build_fidelity([str(reference), *sides] if reference else sides, options, self.redactor)
 
     def evaluation(self, values: Values, port: int) -> Config[EvalSettings]:
-        options = self._of_a_gate(values, port, self.gates.eval) | {"min_score": self.gates.min_score}
+        options = self._gate_options(values, port, self.gates.eval) | {"min_score": self.gates.min_score}
         return build_config(options, self.redactor, EvalSettings)
 
     def stored(self) -> dict[str, Any]:
@@ -157,7 +157,7 @@ def build_plan(given: Mapping[str, Any], redactor: Redactor, note: Callable[[str
     if not (plan.has_port or "port" in options or ("url" in options and PORT not in used)):
         raise EvalkitError("The command has no {port}. Put it where the server takes its port, or give `port: N`.")
     for own in settings:
-        redactor.command(plan.command(own, ANY_PORT))  # it learns the secrets
+        redactor.command(plan.command(own, ANY_PORT))  # the redactor learns the command's secrets
         if len(plan.perf(own, ANY_PORT).settings.lengths) > 1:
             raise EvalkitError("Settings are ranked on one workload. Give one value for each length.")
     if gates.max_kl is not None:
