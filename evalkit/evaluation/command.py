@@ -99,7 +99,7 @@ def _planned(gradings: Sequence[Grading], server: TargetServer, note: Note) -> l
         config = grading.config
         target, make = server.for_class(config.settings, config.api, server.traffic), partial(_workloads, config, note)
         if config.settings.samples > 1 and getattr(config.api, "temperature", None) == 0:
-            note("At temperature 0, a question's --samples will be alike. Give a --temperature, such as 0.7.")
+            note("At temperature 0, a question's --samples will be identical. Give a --temperature, such as 0.7.")
         if config.settings.dry_run:
             workloads = unprobed_workloads(target, make)
         else:

@@ -24,7 +24,7 @@ from ..workload.inputs import FILE_OUTPUT, prompt_text
 from ..workload.token_counter import TokenCounter
 from .judge_prompt import USUAL_RUBRIC, Case
 
-_ABOUT_THIS_CASE = (400, 413, 422)  # as when it is too long for the judge; asking again would not help
+_CASE_REFUSED = (400, 413, 422)  # as when a case is too long for the judge, so a retry would not help
 _SHARED = ("connect_timeout", "read_timeout", "total_timeout", "wait", "no_test_connection")
 
 
@@ -34,7 +34,7 @@ class Verdict(NamedTuple):
 
 
 class JudgeError(EvalkitError):
-    """The judge did not answer, and may when it is asked again."""
+    """The judge did not answer. A later attempt may succeed."""
 
 
 class Judge:
@@ -45,20 +45,20 @@ class Judge:
         if key and not key.isprintable():
             raise EvalkitError("The judge's key has a line break or a control code in it. Remove it.")
         own = {"url": full_url(settings.judge_url, "--judge-url"), "model": settings.judge_model}
-        reaching = EvalSettings.build(own | {name: getattr(settings, name) for name in _SHARED})
-        self._target = TargetServer(reaching, registry.find("api", "openai")(), key)
+        judge_settings = EvalSettings.build(own | {name: getattr(settings, name) for name in _SHARED})
+        self._target = TargetServer(judge_settings, registry.find("api", "openai")(), key)
         self._retries, self._redactor = settings.retries, redactor
         self._rubric = prompt_text(settings.judge_rubric or USUAL_RUBRIC, settings.encoding, "--judge-rubric")
         self.concurrency = max(settings.parallel, default=1)
 
     @property
     def name(self) -> str:
-        """Stored with each score. Verdicts can be held against each other only under one name."""
+        """Stored with each score. Only verdicts with the same name are comparable."""
         rubric = hashlib.sha256(self._rubric.encode(errors="replace")).hexdigest()[:8]
         return self._redactor.text(f"{self._target.model} with rubric {rubric}")
 
     def probe(self, note: Callable[[str], None]) -> None:
-        """Before the eval, so that no run is made for a judge that cannot be had."""
+        """Called before the eval, so that an unusable judge fails before any run is made."""
         probe = Probe(self._target, (), self._redactor, lambda text: note(f"The judge: {_with_own_flags(text)}"))
         try:
             probe.find_model()
@@ -71,7 +71,7 @@ class Judge:
         record = self._ask(Turn(case.prompt))
         if record.failure:
             complaint = self._redactor.error(record.failure.message)[:300]
-            if record.http_status in _ABOUT_THIS_CASE:
+            if record.http_status in _CASE_REFUSED:
                 return Verdict(None, f"The judge refused it: {complaint}")
             raise JudgeError(complaint)
         if not record.choices:

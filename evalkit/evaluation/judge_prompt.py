@@ -30,7 +30,7 @@ class Case:
     reply: str
 
     def _marks(self) -> Iterator[str]:
-        """Those that none of the texts has. They follow from the texts, so a case is always asked alike."""
+        """Delimiters that occur in none of the texts. They are hashes, so a case always gets the same prompt."""
         quoted = f"{self.question}\n{self.reference}\n{self.reply}".casefold()
         hashes = (hashlib.sha256(f"{at} {quoted}".encode(errors="replace")).hexdigest()[:12] for at in count())
         return (mark for mark in hashes if mark not in quoted)
@@ -59,7 +59,7 @@ class Case:
         )
 
     def grade(self, said: str, *, cut_off: bool) -> float | None:
-        """From 0 to 1. None unless the judge gave one verdict, and no other."""
+        """From 0 to 1. None if the judge gave no verdict, or conflicting ones."""
         if cut_off:  # 1/10 may have been cut to 1/1
             said = said.rpartition("\n")[0]
         announced = rf"{self.keyword}(?: is)?{_AROUND}[:：=]{_AROUND}{_GRADE}{_UNDECIDED}"

@@ -40,7 +40,7 @@ def _is_masked(score: ScoreRow, request: RequestRow, had_secrets: bool) -> bool:
 
 
 def _could_be(stored: Any, fresh: Any) -> bool:
-    """Whether two JSON values are equal, but for what a mask hides."""
+    """Whether two JSON values are equal, apart from masked secrets."""
     pattern = ".+".join(map(re.escape, json.dumps(stored).split(MASK)))
     return bool(re.fullmatch(pattern, json.dumps(fresh)))
 
@@ -53,9 +53,9 @@ def _sample(score: ScoreRow, samples: dict[str, Sample] | None) -> Sample:
     return samples[prompt_of(score.sample_id)]
 
 
-def _again(scorer: RowScorer, score: ScoreRow, request: RequestRow, sample: Sample) -> ScoreRow:
-    """A verdict stands for as long as its judge and its reference do."""
-    text = reasoning.split(request.output or "").answer  # format 1 left some kinds in the output
+def _score_again(scorer: RowScorer, score: ScoreRow, request: RequestRow, sample: Sample) -> ScoreRow:
+    """Scores a stored reply. A judge's verdict is kept if the judge and the reference are unchanged."""
+    text = reasoning.split(request.output or "").answer  # format 1 left some kinds of reasoning in the output
     answer = Answer(text, request.tool_calls or (), was_cut_off(request))
     made = scorer.row(score.sample_id, score.seq, sample, answer if score.answered else None)
     is_same_case = (made.judge, made.reference) == (score.judge, score.reference)
@@ -64,10 +64,10 @@ def _again(scorer: RowScorer, score: ScoreRow, request: RequestRow, sample: Samp
     return msgspec.structs.replace(made, run_id=score.run_id, output_hash=score.output_hash)
 
 
-def _scored_again(
+def _rescored_rows(
     grading: Grading, stored: Json, rows: Sequence[tuple[ScoreRow, RequestRow]], samples: dict[str, Sample] | None
 ) -> list[ScoreRow]:
-    """The new rows. One keeps its score, and is left out, if a mask hides what was scored."""
+    """The new rows. A reply whose stored text has a masked secret keeps its score, and is left out."""
     config, scorer, found = grading.config, grading.scorer, []
     assert config.task
     had_secrets = any(is_masked(name, value) for name, value in stored.items())
@@ -76,7 +76,7 @@ def _scored_again(
         sample = _sample(score, samples)
         # A judge only ever sees the stored text.
         if not _is_masked(score, request, had_secrets) or not config.task.has_own_score:
-            made = _again(scorer, score, request, sample)
+            made = _score_again(scorer, score, request, sample)
             if grading.judge and made.unscored:  # a judge that is named again has another try
                 made.unscored = WAITING
             found.append(made)
@@ -98,13 +98,13 @@ def bring_up_to_date(grading: Grading, store: Store, run_id: int, samples: dict[
         return None
     had_secrets = any(is_masked(name, value) for name, value in config.redacted.items())
     whole = [pair for pair in old if config.settings.store_text == "full" and not _is_masked(*pair, had_secrets)]
-    scored = [_again(scorer, score, request, samples[score.sample_id]) for score, request in whole]
+    scored = [_score_again(scorer, score, request, samples[score.sample_id]) for score, request in whole]
     if scored:
         store.replace_scores([run_id], scored)
     changed = sum(before.score != after.score for (before, _), after in zip(whole, scored, strict=True))
     note = f"Run {run_id} was scored by an earlier version of the task. {len(whole):,} replies were scored again"
     if len(whole) < len(old):
-        return f"{note}; {len(old) - len(whole):,} keep their old score, since their text was not stored whole."
+        return f"{note}; {len(old) - len(whole):,} keep their old score, since their text was not stored in full."
     return f"{note}, and {changed:,} scores changed."
 
 
@@ -126,14 +126,14 @@ def _reconfigured(config: Config[EvalSettings], changeable: Collection[str], sto
 def rescore(config: Config[EvalSettings], earlier: Earlier, terminal: Terminal) -> Runs:
     """Every run of the invocation is scored, so that they stay comparable; or else none is."""
     settings = config.settings
-    of_tasks = [name for own in config.by_task if own.task for name in own.task.declared()]
-    earlier.require_same(config, but=[*of_tasks, "skip_bad_rows"])
+    task_options = [name for own in config.by_task if own.task for name in own.task.declared()]
+    earlier.require_same(config, but=[*task_options, "skip_bad_rows"])
     if settings.store_text != "full":
         raise EvalkitError(f"--store-text {settings.store_text} kept too little of the replies to score them again.")
     if settings.dry_run:
-        raise EvalkitError("--rescore sends nothing as it is. Leave out --dry-run.")
-    of_the_judge = [name for name in JudgeSettings.declared() if name not in of_tasks]
-    is_judge_named = any(name in earlier.given for name in of_the_judge)
+        raise EvalkitError("--rescore sends nothing to the server anyway. Leave out --dry-run.")
+    judge_options = [name for name in JudgeSettings.declared() if name not in task_options]
+    is_judge_named = any(name in earlier.given for name in judge_options)
     gradings = {own.name: own for own in gradings_of(config, terminal.note)} if is_judge_named else {}
     with Store(local_database(settings.db), note=terminal.note) as store, Signals() as signals:
         runs, scored = store.runs_of(earlier.invocation_id), []
@@ -143,9 +143,9 @@ def rescore(config: Config[EvalSettings], earlier: Earlier, terminal: Terminal) 
             own_runs = [run for run in runs if run.dataset == name or not config.tasks]
             if rows := [pair for run in own_runs for pair in store.scored_requests(run.id)]:
                 grading = gradings.get(name) or Grading(own, RowScorer(own, rows[0][0].judge), None)
-                scored += _scored_again(grading, own_runs[0].config or {}, rows, _samples(own, earlier, terminal))
+                scored += _rescored_rows(grading, own_runs[0].config or {}, rows, _samples(own, earlier, terminal))
         run_ids = [run.id for run in runs]
-        store.replace_scores(run_ids, scored, partial(_reconfigured, config, [*of_tasks, *of_the_judge]))
+        store.replace_scores(run_ids, scored, partial(_reconfigured, config, [*task_options, *judge_options]))
         signals.defer = True
         for run in runs:
             if (judging := gradings.get(run.dataset or "")) and judging.judge:

@@ -1,4 +1,4 @@
-"""`--resume`: the planner that asks what stored runs are missing."""
+"""`--resume`: the planner that sends the samples that stored runs are missing."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -61,10 +61,10 @@ class Resumer:
                 yield replace(planned.step, repeat=repeat)
 
     def _check(self, run: RunRow, planned: EvalStep) -> None:
-        """What the flags alone do not show."""
+        """Refuses a changed model, prompts or references, which comparing the options does not reveal."""
         step, scorer, redactor = planned.step, planned.grading.scorer, planned.grading.config.redactor
         if run.model != (model := redactor.text(step.target.model or "")):
-            raise EvalkitError(f"Run {run.id} asked {run.model}, and the server now has {model}. Start a new run.")
+            raise EvalkitError(f"Run {run.id} used {run.model}, and the server now has {model}. Start a new run.")
         hashes = (
             identity.workload_hash(step, redactor, forced_length=False),
             identity.former_workload_hash(step, redactor),
@@ -73,7 +73,7 @@ class Resumer:
             raise EvalkitError(f"Run {run.id} had other samples or prompts. Give it the same data, or start a new run.")
         for row in self.store.scores(run.id):
             reference = scorer.text(planned.workload.sample_set.samples[row.sample_id].reference)
-            # An earlier version may have read the same reference otherwise, and its rows are scored again.
+            # An earlier version may have parsed the same reference differently, and its rows are scored again.
             if row.scorer == scorer.name and row.reference != reference:
                 raise EvalkitError(
                     f"Run {run.id} was scored by other references. First bring it up to date with --rescore {run.id} "

@@ -75,7 +75,7 @@ class SampleSet:
         self.task, self._settings = task, settings
         name, seed = settings.task_name, settings.seed or 0
         self.inputs = Inputs("task", name, settings, counter, note, seed, seed)
-        self.asked_in: set[int] = set()  # the places of its runs among the command's, which may have other tasks
+        self.asked_in: set[int] = set()  # the indices of this task's runs within the command
         self._masks: dict[tuple[str, ...], list[int]] = {}
         with self.inputs.blamed():
             self.every = identified(self._loaded(task.load))
@@ -125,12 +125,12 @@ class SampleSet:
         return samples
 
     def _shuffled(self, ids: Iterable[str], purpose: str) -> list[str]:
-        """A greater `--limit` holds a lesser one's samples, on any machine."""
+        """A fixed order on every machine, so a larger `--limit` includes the samples of a smaller one."""
         return sorted(ids, key=lambda key: _hash(self.inputs.shape_seed, purpose, key))
 
     @cached_property
     def turns(self) -> dict[str, Turn]:
-        """With only the text of a sample's media, which is all that the fingerprint needs."""
+        """Each sample's turn, without loading its images or audio. `with_media` adds those."""
         first, found = {key: self._turn(key, sample) for key, sample in self._chosen.items()}, {}
         for key in self.samples:
             prompt, _, number = key.partition("#")

@@ -20,7 +20,7 @@ JUDGED = "model-judged score"
 _LONGEST_EXPLANATION = 4000
 _MASK_IGNORED = (
     "a reply is not one of the labels, so the server ignores allowed_token_ids, or took the token as reasoning. "
-    "Use one that applies it, or leave out --constrain"
+    "Use a server that applies it, or leave out --constrain"
 )
 
 
@@ -30,6 +30,7 @@ def was_cut_off(row: RequestRow) -> bool:
 
 def with_verdict(row: ScoreRow, grade: float | None, explanation: str | None) -> ScoreRow:
     """The row of a reply that waited for the judge."""
+    # Not `replace`, since `row` may be a StoredScore, which has a field that the table lacks.
     made = ScoreRow(**{name: getattr(row, name) for name in ScoreRow.__struct_fields__})
     made.explanation = explanation and explanation[-_LONGEST_EXPLANATION:]
     if grade is None:
@@ -40,7 +41,7 @@ def with_verdict(row: ScoreRow, grade: float | None, explanation: str | None) ->
 
 
 class RowScorer:
-    """With a `judge`, which is its name, a reply's own scores are only named ones, and its row waits for a verdict."""
+    """`judge` is a judge's name. With one, each row waits for a verdict, and the task's scores are `other_scores`."""
 
     def __init__(self, config: Config[EvalSettings], judge: str | None) -> None:
         assert config.task
@@ -109,7 +110,7 @@ class RowScorer:
         try:
             made = self._task.score(answer, sample.reference, sample.details)
             scores = made if isinstance(made, Mapping) else {self._task.metric: made}
-            if not (scores and all(map(_is_sound, scores.values())) and all(type(name) is str for name in scores)):
+            if not (scores and all(map(_is_valid, scores.values())) and all(type(name) is str for name in scores)):
                 raise ValueError(
                     "it must return a Score with a value of 1 at most and a weight above 0, or several by their names"
                 )
@@ -119,7 +120,7 @@ class RowScorer:
         return scores
 
 
-def _is_sound(score: object) -> bool:
+def _is_valid(score: object) -> bool:
     return isinstance(score, Score) and -math.inf < score.value <= 1 and 0 < score.weight < math.inf
 
 

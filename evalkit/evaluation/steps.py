@@ -40,7 +40,7 @@ class EvalStep:
     def asking(self, workload: EvalWorkload) -> Step:
         load = replace(self.step.load, number=len(workload.asked))
         return replace(
-            self.step, workload=workload, load=load, keeper=partial(ScoringSink, self.grading.scorer, workload)
+            self.step, workload=workload, load=load, make_sink=partial(ScoringSink, self.grading.scorer, workload)
         )
 
 
@@ -52,10 +52,12 @@ def gradings_of(config: Config[EvalSettings], note: Note | None) -> list[Grading
         settings, judge = own.settings, None
         if settings.task_name in judged and not settings.judge_url:
             raise EvalkitError(f"--task {settings.task_name} is scored by a judge. Give one with --judge-url.")
-        # Beside a task that asks for the judge, the others keep their own scores.
+        # If some tasks need the judge, only those get it. Otherwise it judges every task.
         if settings.judge_url and (settings.task_name in judged or not judged):
             if settings.store_text != "full":
-                raise EvalkitError("A judge reads the stored replies, so it needs them whole. Leave out --store-text.")
+                raise EvalkitError(
+                    "A judge reads the stored replies, so it needs them in full. Leave out --store-text."
+                )
             judge = Judge(settings, config.redactor)
             if note:
                 judge.probe(note)

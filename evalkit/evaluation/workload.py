@@ -12,7 +12,7 @@ from .samples import SampleSet
 
 
 class EvalWorkload:
-    """A run asks each sample once, but for those that are `done`."""
+    """A run asks each sample once, except those that are `done`."""
 
     has_conversations = False
     class_counters: Mapping[str, TokenCounter] = {}
@@ -39,7 +39,7 @@ class EvalWorkload:
             yield Prompt(PlannedTurns(finish((turn,))), reused=asked_before or turn.draw > 0)
 
     def put_back(self, unsent: Sequence[Prompt]) -> None:
-        """The next run starts again."""
+        """Does nothing, since every run starts from the first sample."""
 
     def facts(self) -> WorkloadFacts:
         own_caps = next(iter(self.sample_set.turns.values())).max_tokens is not None

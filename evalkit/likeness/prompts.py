@@ -23,7 +23,7 @@ def _asked(turn: Turn, max_tokens: int | None) -> Turn:
 
 
 def of_workload(workload: Workload, number: int | None, cap: int, note: Callable[[str], None]) -> list[Turn]:
-    """The first that differ from one another."""
+    """The workload's first `number` distinct prompts."""
     found: dict[str | None, Turn] = {}
     number = number or _USUAL_NUMBER
     for prompt in islice(workload.prompts(0), 100 * number):
@@ -31,7 +31,7 @@ def of_workload(workload: Workload, number: int | None, cap: int, note: Callable
         if prompt.reused or len(found) == number:
             break
         if turn.media or not turn.messages:
-            raise EvalkitError("fidelity takes prompts of text. Leave out rows with images, audio or token ids.")
+            raise EvalkitError("fidelity takes only text prompts. Leave out rows with images, audio or token ids.")
         if turn.fields.keys() - {"tools"}:
             note("The rows' own settings are left out, since both sides must decode greedily.")
         asked = _asked(replace(turn, tools=turn.fields.get("tools") or turn.tools), cap)
@@ -45,7 +45,7 @@ def how_to_ask_again(turn: Turn) -> dict[str, object]:
 
 
 def of_rows(rows: Iterable[RequestRow]) -> list[Turn]:
-    """One whose stored text had a secret masked cannot be asked again."""
+    """The prompts of stored rows, except those in which a secret was masked."""
     found = []
     for row in rows:
         extra, text = row.extra or {}, row.prompt or ""

@@ -45,7 +45,7 @@ class ScoringSink(StoreSink):
 def answered(store: Store, run: RunRow) -> list[RequestRow]:
     """The rows that have log probabilities."""
     if run.kind != KIND:
-        raise EvalkitError(f"Run {run.id} is not one of fidelity. Record one with `evalkit fidelity URL --name NAME`.")
+        raise EvalkitError(f"Run {run.id} is not a fidelity run. Record one with `evalkit fidelity URL --name NAME`.")
     return [row for row in store.requests([run.id]) if row.status == "ok" and row.logprobs]
 
 

@@ -41,18 +41,18 @@ class GreedyServer:
 
     def _require_logprobs(self, trial: Record) -> None:
         redactor, url = self._config.redactor, self.pattern.target.shown_urls(self._config.redactor)
-        cure = "Without them, compare accuracy with `evalkit eval`."
+        fix = "Without them, compare accuracy with `evalkit eval`."
         if trial.failure:
             complaint = " ".join(redactor.error(trial.failure.message).split())[:300]
             fewer = """If it gives fewer than 10 alternatives, try --extra-args '{"top_logprobs": 5}'."""
-            raise EvalkitError(f"{url} refuses to give log probabilities: {complaint}\n{fewer} {cure}")
+            raise EvalkitError(f"{url} refuses to give log probabilities: {complaint}\n{fewer} {fix}")
         if not trial.logprobs:
             chat = "" if self.pattern.workload.counter.chat else " Some servers give them only in chat, at /v1."
-            raise EvalkitError(f"{url} gives no log probabilities, so fidelity cannot be measured.{chat} {cure}")
+            raise EvalkitError(f"{url} gives no log probabilities, so fidelity cannot be measured.{chat} {fix}")
         if not any(len([value for _, value in position.top if value > -100]) > 1 for position in trial.logprobs):
             raise EvalkitError(
                 f"{url} gives log probabilities only for the token that it chose, so fidelity cannot be measured. "
-                f"They must be those from before sampling. {cure}"
+                f"They must be those from before sampling. {fix}"
             )
 
     def _step(self, turns: Sequence[Turn], concurrency: int, kind: str) -> Step:
@@ -62,10 +62,10 @@ class GreedyServer:
 
     def asking(self, turns: Sequence[Turn], concurrency: int) -> Step:
         step = self._step([replace(turn, fields=self._fields) for turn in turns], concurrency, recording.KIND)
-        return replace(step, keeper=partial(recording.GreedySink, turns, self._config.redactor))
+        return replace(step, make_sink=partial(recording.GreedySink, turns, self._config.redactor))
 
     def scoring(self, turns: Sequence[Turn], reference: Mapping[str, Greedy], own: Sequence[RequestRow]) -> Step | None:
-        """Has it score the reference's replies where its `own` part from them. None if it cannot, or need not."""
+        """A step that scores the reference's replies where the server's `own` diverge, if it can and any do."""
         asked, starts, scored = {turn.id: turn for turn in turns}, {}, {}
         for row in own:
             ((key, reply),) = recording.replies([row]).items()
@@ -75,7 +75,7 @@ class GreedyServer:
         if not scored or not self._try(next(iter(scored.values()))).prompt_logprobs:
             return None
         step = self._step(list(scored.values()), 1, recording.SCORING_KIND)
-        return replace(step, keeper=partial(recording.ScoringSink, starts))
+        return replace(step, make_sink=partial(recording.ScoringSink, starts))
 
     def _with_reply(self, turn: Turn, reply: Greedy, prompt_ids: Sequence[int] | None) -> Turn:
         """By ids where both sides gave them, since text may be split into other tokens than the model wrote."""

@@ -30,7 +30,7 @@ from .planners.block_size import block_load
 from .planners.probe_size import Pace
 from .step import Step
 
-_LEAST_ROUNDS = 12  # six pairs of blocks, in which each slot is filled twice
+_MIN_ROUNDS = 12  # requests per unit of concurrency that a verdict needs: six pairs of blocks, with two in each
 
 
 class AbResult(NamedTuple):
@@ -47,12 +47,13 @@ def run_ab(config: AbConfig, terminal: Terminal) -> AbResult:
     warmup = None if settings.warmup_num is None else int(settings.warmup_num)
     limits = Limits(config.seconds, next(iter(settings.number), None), warmup)
 
-    if limits.requests and limits.requests < (least := _LEAST_ROUNDS * max(settings.parallel, default=1)):
+    if limits.requests and limits.requests < (least := _MIN_ROUNDS * max(settings.parallel, default=1)):
         terminal.note(
             f"--number {limits.requests} is too few for a verdict at this load, which needs at least {least}."
         )
 
     def steps_of(side: int) -> list[Step]:
+        # Both sides store the same `interleaved`, by which the analysis knows that their blocks are paired.
         name, stored = "ab"[side], {**config.sides[side].redacted, "interleaved": f"{text_seed:x}"}
         try:
             return [replace(step, tags={SIDE_TAG: name}, options=stored) for step in sides[side].steps()]
@@ -66,8 +67,8 @@ def run_ab(config: AbConfig, terminal: Terminal) -> AbResult:
         ]
         return AbResult(None, Runs(plan=preview(blocks, 2, first.redactor, open_ended=True)))
     with invocation(first, terminal, sides[0].loads[0]) as runner:
-        judge = partial(_compared, runner.store, config)
-        alternation = Alternation(list(zip(steps_of(0), steps_of(1), strict=True)), limits, judge, terminal.status)
+        compare = partial(_compared, runner.store, config)
+        alternation = Alternation(list(zip(steps_of(0), steps_of(1), strict=True)), limits, compare, terminal.status)
         runs = carry_out(runner, alternation.plan(), sides[0].target.model, own_junit=True)
         found = alternation.comparison()
     if found and found.verdict == "inconclusive":

@@ -1,4 +1,4 @@
-"""Leaves a trace of a named command that was refused at once, or an older run of that name would pass for it."""
+"""Records a named command that was refused, so that a gate does not take an older run of that name for its result."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping

@@ -1,7 +1,6 @@
 """From the options of `perf` to its workloads: a dataset at each length, or a mix of classes."""
 
 import secrets
-from collections.abc import Callable
 from random import Random
 
 import msgspec
@@ -21,13 +20,12 @@ from ..workload.mix import ClassWorkload, MixedWorkload
 from ..workload.source import DatasetSource, dataset_of
 from ..workload.token_counter import TokenCounter
 from ..workload.twins import Twin
-from .identity import asked_of
+from .identity import request_options
+from .planners.base import Note
 from .preparation import probed_workloads, unprobed_workloads
 
-_SHAPE_SEED = 0
+_SHAPE_SEED = 0  # without --seed, lengths and arrivals repeat, while the text is new to the server's cache
 _DEMONSTRATION_OUTPUT = 32
-
-Note = Callable[[str], None]
 
 
 def traffic_of(settings: PerfSettings, dataset: Dataset) -> Traffic:
@@ -42,15 +40,17 @@ def dataset_workloads(
     target: TargetServer,
     note: Note,
     twin: Twin | None,
-    place: int = 0,
+    class_index: int = 0,
     markers: Markers | None = None,
 ) -> list[DatasetWorkload]:
-    """One for each length, probed unless this is a dry run. `place` is that of a class, whose draws are its own."""
+    """One for each length, probed unless this is a dry run. `class_index` gives each class its own seeds."""
     settings = config.settings
     seeds = (_SHAPE_SEED, secrets.randbits(62)) if settings.seed is None else (settings.seed, settings.seed)
     if twin:
-        seeds = seeds[0], (twin.text_seed if settings.seed is None else settings.seed) + twin.side * dataset.synthetic
-    shape_seed, text_seed = (seed + 1_000_003 * place for seed in seeds)
+        shared_seed = twin.text_seed if settings.seed is None else settings.seed
+        # The two sides of `ab` get different synthetic text, in case they share a prefix cache.
+        seeds = seeds[0], shared_seed + twin.side if dataset.synthetic else shared_seed
+    shape_seed, text_seed = (seed + 1_000_003 * class_index for seed in seeds)
 
     def make(counter: TokenCounter) -> tuple[Inputs, list[DatasetWorkload]]:
         inputs = Inputs("dataset", settings.dataset or "prompt", settings, counter, note, shape_seed, text_seed)
@@ -80,17 +80,19 @@ def mixed_workload(config: Config[PerfSettings], target: TargetServer, note: Not
     """Each class is probed as a run of its own would be."""
     classes, markers = {}, Markers(Random())  # one class's marker may turn up in the reply to another
     given = config.redacted.get("classes") or {}
-    for name in config.redacted.keys() & set(WORKLOAD_OPTIONS) if given else ():
-        if all(name in own for own in given.values()):
+    for name in config.redacted.keys() & set(WORKLOAD_OPTIONS):
+        if given and all(name in own for own in given.values()):
             note(f"Every class has its own {name}, so the run's has no effect.")
-    for place, (name, traffic_class) in enumerate(config.classes.items()):
+    for class_index, (name, traffic_class) in enumerate(config.classes.items()):
         own, settings = traffic_class.config, traffic_class.config.settings
         with blamed_on(name):
             dataset = dataset_of(settings, own.dataset)
             reached = target.for_class(settings, own.api, traffic_of(settings, dataset))
-            (workload,) = dataset_workloads(own, dataset, reached, note, twin, place, markers)
+            (workload,) = dataset_workloads(own, dataset, reached, note, twin, class_index, markers)
             if workload.source.times or len(workload.source.speeds) > 1:
-                raise EvalkitError("Weights divide the arrivals, so a class has no times or speeds of its own.")
+                raise EvalkitError(
+                    "A class cannot have its own arrival times or speeds, since the weights split one load."
+                )
         if not (settings.model or settings.model_mix):
             target.model = reached.model
         target.version = target.version or reached.version
@@ -103,9 +105,9 @@ def mixed_workload(config: Config[PerfSettings], target: TargetServer, note: Not
             Overrides(api_options, settings.headers, forced),
             settings.slo_texts,
             settings.attainment,
-            asked_of(own.api, config.redactor, forced_length=forced),
+            request_options(own.api, config.redactor, forced_length=forced),
         )
     target.model = target.model or next(iter(classes.values())).model
-    # Every class has the run's headers among its own, where it may have replaced some.
+    # Each class sends its own headers, which already include the run's.
     target.network = msgspec.structs.replace(target.network, headers={})
     return MixedWorkload(classes)

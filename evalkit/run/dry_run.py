@@ -43,7 +43,7 @@ def _step(step: Step, repeat: int) -> dict[str, Any]:
             history[turn.sub_agent] = before + (own or 0) + (turn.max_tokens or 0)
     outputs = sum(turn.max_tokens or 0 for prompt in prompts for turn in prompt.turns)
     conversations = workload.has_conversations or any(len(prompt.turns) > 1 for prompt in prompts)
-    times = total and total * repeat / len(prompts)
+    scale = total and total * repeat / len(prompts)  # from the sampled prompts to the whole step
     return {
         "level": describe_load(load.concurrency, load.rate, rate_unit(conversations)),
         "concurrency": load.concurrency,
@@ -52,8 +52,8 @@ def _step(step: Step, repeat: int) -> dict[str, Any]:
         "duration": load.duration,
         "warmup": load.warmup,
         "repeat": repeat,
-        "input_tokens": round(sum(filter(None, inputs)) * times) if times and None not in inputs else None,
-        "output_tokens": round(outputs * times) if times else None,
+        "input_tokens": round(sum(filter(None, inputs)) * scale) if scale and None not in inputs else None,
+        "output_tokens": round(outputs * scale) if scale else None,
     }
 
 

@@ -44,7 +44,7 @@ def _begin_order(step: Step, index: int, count: int, watched: bool) -> Begin:
     load, target = step.load, step.target
     slots = part_of(load.concurrency, index, count) if load.concurrency else None
     wanted = [math.ceil((load.number + load.warmup) / count)] if load.number and not load.ramp_up else []
-    if load.peak_rate:  # a second's worth; a busier server will need more, opened as requests fall due
+    if load.peak_rate:  # enough for one second of arrivals; more are opened when they are needed
         wanted += [math.ceil(1.1 * load.peak_rate / count) + 1, _MOST_AHEAD_CONNECTIONS]
     return Begin(
         api=registry.address(type(target.api)),
@@ -80,13 +80,13 @@ class Executor:
         self._origin = self._unix_origin = 0.0
         self._rules: list[StopRule] = []
         self._finished: deque[tuple[RequestRow, Record]] = deque()  # on their way to the sinks
-        self._left = False
+        self._exited = False
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._left = True
+        self._exited = True
         self.feeder.stop(wait=False)
 
     @property
@@ -103,7 +103,7 @@ class Executor:
 
     @property
     def reader(self) -> str | None:
-        """The Python one if any worker had to use it."""
+        """The socket reader in use. It is "python" if any worker had to fall back to that."""
         return max(
             (link.reader for link in self._links if link.reader), key=lambda name: name == "python", default=None
         )
@@ -170,7 +170,7 @@ class Executor:
             self._finished.popleft()
 
     def _receive_all(self) -> None:
-        # Other machines need a moment to hear of the start.
+        # The start lies a little ahead, so that workers on other machines get the order in time.
         lead = max(0.002 + 20 * link.clock_error for link in self._links)
         self._origin, self._unix_origin = perf_counter() + lead, time.time() + lead
         self._waiting_for, received = set(self._links), _LARGE_BATCH
@@ -178,17 +178,17 @@ class Executor:
             for link in self._links:
                 link.send(Go(self._origin + link.clock_offset))
         while self._waiting_for and not (self._must_stop() or self.feeder.finished):
-            # A run's last reports are not kept waiting, nor so many that the feeder would fall behind.
+            # Wait longer to batch reports, except near the run's end or when so many come that the feeder would lag.
             time.sleep(_BATCH_SECONDS if received < _LARGE_BATCH < len(self.feeder.pending) else _TICK)
             received = self._receive(0.2)
-        if not self._left:
+        if not self._exited:
             for rule in self._rules:
                 self._obey(rule.conclude())
             self._stop()
 
     def _on_record(self, record: Record) -> None:
         row = self._maker.row(self.feeder.take(record), record, self._unix_origin)
-        if record.last or record.agent or not record.failure:  # and not an attempt that is made again
+        if record.last or record.agent or not record.failure:  # rules do not see a failed attempt that is retried
             for rule in self._rules:
                 self._obey(rule.observe(row))
         self._finished.append((row, record))
@@ -205,7 +205,7 @@ class Executor:
             self.outcome = Outcome("aborted", reason)
 
     def _must_stop(self) -> bool:
-        if (self._left or self._interrupted()) and self.outcome.status == "complete":
+        if (self._exited or self._interrupted()) and self.outcome.status == "complete":
             self.outcome = Outcome("interrupted")
         if self.feeder.error:
             self._abort(str(self.feeder.error))

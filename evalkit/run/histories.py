@@ -1,10 +1,10 @@
-"""What each conversation has sent so far, from which its next request's counts of tokens follow."""
+"""The tokens in each conversation's history so far, which its next request's prompt includes."""
 
 from ..load.record import Record
 
 
 class Histories:
-    """A number of tokens for each agent of each conversation that goes on."""
+    """A token count for each agent of each open conversation."""
 
     def __init__(self) -> None:
         self._tokens: dict[int, dict[int, int]] = {}

@@ -15,11 +15,12 @@ from .step import Step
 
 
 def workload_hash(step: Step, redactor: Redactor, *, forced_length: bool) -> str:
-    return _digest(step, asked_of(step.target.api, redactor, forced_length=forced_length), format_1=False)
+    return _digest(step, request_options(step.target.api, redactor, forced_length=forced_length), format_1=False)
 
 
-def asked_of(api: Api, redactor: Redactor, *, forced_length: bool) -> dict[str, Any]:
-    asked = {option.name: redact_option(option, value, redactor) for option, value in _request_options(api)}
+def request_options(api: Api, redactor: Redactor, *, forced_length: bool) -> dict[str, Any]:
+    """The API's options that shape a request, redacted."""
+    asked = {option.name: redact_option(option, value, redactor) for option, value in _changed_options(api)}
     if forced_length and "ignore_eos" in api.declared():
         asked["ignore_eos"] = True
     return asked
@@ -28,16 +29,16 @@ def asked_of(api: Api, redactor: Redactor, *, forced_length: bool) -> dict[str, 
 def former_workload_hash(step: Step, redactor: Redactor) -> str:
     """The hash as format 1 had it, to match the runs stored then.
 
-    It missed a forced `ignore_eos`, and held the likes of `token=abc` unmasked.
+    It missed a forced `ignore_eos`, and left values such as `token=abc` unmasked.
     """
     asked = {
         option.name: redact_option(option, value, redactor) if option.secret else Redactor().fields(value)
-        for option, value in _request_options(step.target.api)
+        for option, value in _changed_options(step.target.api)
     }
     return _digest(step, asked, format_1=True)
 
 
-def _request_options(api: Api) -> list[tuple[Option, Any]]:
+def _changed_options(api: Api) -> list[tuple[Option, Any]]:
     declared = api.declared()
     return [(declared[name], value) for name, value in api.changed().items() if not declared[name].group]
 

@@ -32,11 +32,11 @@ def invocation(
     clear_junit(settings.junit)
     with Signals() as signals, Store(local_database(settings.db), create=True, note=terminal.note) as store:
         if is_postgres(database_path(settings.db)):
-            terminal.note(f"EVALKIT_DB is PostgreSQL, so the runs go to {store.name}. `evalkit import` sends them on.")
+            terminal.note(f"EVALKIT_DB is PostgreSQL, so runs go to {store.name}. `evalkit import` copies them over.")
         # Stored before anything can fail, so that a gate knows of a command that made no run.
         invocation_id = earlier_id or store.add_invocation(config.redacted)
         with worker_pool(settings.ray) as pool, Trackers(config.trackers, store, terminal) as trackers:
-            pool.start(worker_count(settings, first_load))  # they load while we do
+            pool.start(worker_count(settings, first_load))  # the workers start up while the workload is prepared
             yield Runner(config, invocation_id, store, pool, trackers, terminal, signals)
         if not signals.received:
             from ..results.summaries import refresh_summaries
@@ -51,7 +51,7 @@ def carry_out(
     min_score: float | None = None,
     own_junit: bool = False,
 ) -> Runs:
-    """Follow the planner, with the trackers told of all that it does."""
+    """Follows the planner and reports to the trackers. With `own_junit`, the caller writes the JUnit report."""
     config, store = runner.config, runner.store
     name = config.settings.name or f"{model}_{time.strftime('%Y%m%d_%H%M%S')}"
     runner.trackers.start(name, {"model": model, **config.redacted})

@@ -8,7 +8,7 @@ from ..workload.protocol import WorkloadFacts
 
 
 def judged_classes(facts: WorkloadFacts, settings: LoadSettings) -> dict[str, dict[str, Any]]:
-    """As a run's row has them. The run's own SLOs hold for every class."""
+    """Each class with its SLOs, as `runs.classes` stores them. The run's own SLOs apply to every class."""
     found = {}
     for name, own in facts.classes.items():
         slos = dict.fromkeys(str(Slo.parse(text)) for text in [*settings.slo_texts, *own["slo"]])

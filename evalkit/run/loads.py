@@ -11,7 +11,7 @@ from ..errors import EvalkitError
 from ..load.schedule import Load, Replay
 from ..plugin.options import flag_of
 
-_LEAST_NUMBER, _PER_SLOT = 20, 4
+_MIN_NUMBER, _NUMBER_PER_CONCURRENCY = 20, 4  # for the default --number
 
 
 def load_for(
@@ -23,7 +23,7 @@ def load_for(
     if warmup is None:
         warmup = 0 if number or settings.ramp_up else min(parallel or 1, math.ceil(rate or parallel or 1))
     if number is None and settings.longest is None:
-        number = usual or max(_LEAST_NUMBER, _PER_SLOT * (parallel or 1))
+        number = usual or max(_MIN_NUMBER, _NUMBER_PER_CONCURRENCY * (parallel or 1))
     if 0 < warmup < 1:
         if number is None:
             raise EvalkitError("A --warmup-num below 1 is a fraction of --number. With --duration, give a count.")
@@ -38,7 +38,7 @@ def listed_loads(settings: PerfLoadSettings) -> list[Load]:
 
 
 def sized_loads(settings: PerfLoadSettings, items: int) -> list[Load]:
-    """The listed loads, each with all of a trace's conversations, or enough to fill its slots."""
+    """The listed loads, each with all of a trace's conversations, or enough to reach its concurrency."""
     pairs = product(settings.parallel or [None], settings.rate or [None])
     return [load_for(settings, parallel, rate, max(items, parallel or 1)) for parallel, rate in pairs]
 

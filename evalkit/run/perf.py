@@ -35,7 +35,7 @@ class Measurement:
         settings, self._config, self._note, self._twin = config.settings, config, note, twin
         with noted_if_refused(settings.changed, config.redactor):
             self._dataset = None if config.classes else dataset_of(settings, config.dataset)
-            traffic = traffic_of(settings, self._dataset) if self._dataset else _of_classes(config)
+            traffic = traffic_of(settings, self._dataset) if self._dataset else _traffic_of_classes(config)
             self.target, self.loads = TargetServer(settings, config.api, config.key, traffic), listed_loads(settings)
             check_loads(settings, self.loads, note)
 
@@ -45,7 +45,7 @@ class Measurement:
         pairs: list[tuple[Workload, Load]]
         if self._dataset:
             workloads = dataset_workloads(config, self._dataset, target, note, self._twin)
-            pairs = [pair for own in workloads for pair in _loaded(settings, own, note)]
+            pairs = [pair for own in workloads for pair in _with_loads(settings, own, note)]
         else:
             mix = mixed_workload(config, target, note, self._twin)
             pairs = [(mix, load) for load in self.loads]
@@ -69,13 +69,13 @@ def run_perf(config: Config[PerfSettings], terminal: Terminal) -> Runs:
         return carry_out(runner, planner, measurement.target.model)
 
 
-def _of_classes(config: Config[PerfSettings]) -> Traffic:
-    """If every class names its model, none needs to be looked up, and no demonstration is meant."""
+def _traffic_of_classes(config: Config[PerfSettings]) -> Traffic:
+    """If every class names its model, none needs to be looked up, and the demo server is not started."""
     models = [own.config.settings.model for own in config.classes.values()]
     return Traffic(list(filter(None, models)) if all(models) else [])
 
 
-def _loaded(settings: PerfSettings, workload: DatasetWorkload, note: Note) -> list[tuple[Workload, Load]]:
+def _with_loads(settings: PerfSettings, workload: DatasetWorkload, note: Note) -> list[tuple[Workload, Load]]:
     """The workload at each of its speeds, with each load."""
     source = workload.source
     unsized = not (settings.number or settings.longest or settings.search or workload.source.twin)

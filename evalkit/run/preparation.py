@@ -55,7 +55,7 @@ def _counter(target: TargetServer) -> TokenCounter:
 
 
 def _checked(target: TargetServer, make: MakeWorkloads[W], counter: TokenCounter) -> tuple[Inputs, list[W]]:
-    """That the API sends what each asks for."""
+    """Makes the workloads, and checks that the API really sends their token masks and output caps."""
     inputs, workloads = make(counter)
     for workload in workloads:
         turn = workload.first().turns[0]
@@ -67,5 +67,5 @@ def _checked(target: TargetServer, make: MakeWorkloads[W], counter: TokenCounter
                 "Use --api openai, or leave out --constrain."
             )
         if len(target.settings.output_tokens) > 1 and cap not in (None, turn.max_tokens):
-            raise EvalkitError(f"Requests ask for {cap} tokens at every step of --output-tokens. Take out that cap.")
+            raise EvalkitError(f"Requests ask for {cap} tokens at every step of --output-tokens. Remove that cap.")
     return inputs, workloads

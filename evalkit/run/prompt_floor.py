@@ -1,4 +1,4 @@
-"""The fewest tokens that a server can have counted for a prompt, if it read all of it."""
+"""A lower bound on a prompt's tokens. A server that reports fewer has truncated the prompt."""
 
 import re
 from functools import lru_cache
@@ -10,7 +10,7 @@ from ..workload.token_counter import TokenCounter, text_of
 from .histories import Histories
 
 _WORTH_TOKENIZING = 200  # bytes
-_RUNS = re.compile(r"[A-Za-z]+|[0-9]{1,4}")  # a token is seldom more than one, even in code or a table of numbers
+_RUNS = re.compile(r"[A-Za-z]+|[0-9]{1,4}")  # a token seldom spans two of these, even in code or tables
 
 
 class PromptFloor:
@@ -22,7 +22,7 @@ class PromptFloor:
         self._history = Histories()
 
     def of(self, turn: NextTurn, record: Record) -> int | None:
-        """The floor for one request."""
+        """The lower bound for one request."""
         before = self._history.before(record) if turn.follows_history else 0
         if record.failure or not (counted := record.usage.get("prompt")):
             self._history.keep(record, before)

@@ -63,7 +63,7 @@ class RowMaker:
     ) -> None:
         """A resumed run goes on from `first_seq`, in a later `sitting`."""
         self._counter, self._store_text, self._first_seq, self._sitting = counter, store_text, first_seq, sitting
-        self._run_redactor = self._redactor = redactor  # the second is that of the request in hand
+        self._run_redactor = self._redactor = redactor  # `_redactor` is set again for each request
         self._floor = PromptFloor(counter)
         self._decode = counter.tokenizer.decode if counter.tokenizer else None
         self._history = Histories()  # the tokens that the server has seen
@@ -127,7 +127,7 @@ class RowMaker:
             first = record.choices[0]
             row.output, row.token_ids = self._text(first.text), first.token_ids or None
             row.reasoning = self._text(first.reasoning) if first.reasoning else None
-            # They spell the reply out, so they are kept only where all of it is.
+            # Log probabilities reveal the reply's text, so they are stored only if all of that text is.
             if record.logprobs and row.output == first.text and (row.reasoning or "") == first.reasoning:
                 row.logprobs = logprobs.pack(record.logprobs)
         if markers := sent.prompt.markers:

@@ -1,4 +1,4 @@
-"""What a run's row says of it before it starts: its target, its workload and what made it."""
+"""A new run's row: its target, workload, options and versions."""
 
 import os
 import platform

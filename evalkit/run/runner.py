@@ -77,7 +77,7 @@ class Runner:
         return run
 
     def track(self, run: Run) -> None:
-        """Trackers are told of a run once, when it is whole."""
+        """Trackers are told of a run once, when it has all its blocks and scores."""
         if run.id not in self._tracked:
             self._tracked.add(run.id)
             self.trackers.add(run)
@@ -98,10 +98,10 @@ class Runner:
             try:
                 unit = rate_unit(step.workload.has_conversations or executor.feeder.has_conversations)
                 watchers = Watchers(step, settings, unit, self.terminal, self.trackers.live_series(row.id))
-                sinks = [step.keeper(writer), *watchers.sinks]
+                sinks = [step.make_sink(writer), *watchers.sinks]
                 with _closed_unless_interrupted(sinks), scraper.sampling(writer.add_sample, watchers.add_sample):
                     executor.run(maker, sinks, writer.add_stall, watchers.add_pulse)
-                executor.tick(sinks[:1])
+                executor.tick(sinks[:1])  # the last write may have failed
                 run = self._finish(self._ended(row, step, executor))
             except BaseException:
                 if lost := writer.abandon() + executor.undelivered:
@@ -135,13 +135,13 @@ class Runner:
 
     def _ended(self, row: RunRow, step: Step, executor: Executor) -> RunRow:
         (status, reason), facts = executor.outcome, step.workload.facts()
-        ran_its_course = executor.outcome == Outcome() and not step.is_block
+        ran_to_the_end = executor.outcome == Outcome() and not step.is_block
         return msgspec.structs.replace(
             row,
             status=status,
             stop_reason=reason and self.config.redactor.error(reason),
             workers=executor.workers,
-            scheduled=step.load.scheduled(facts.shape_seed) if ran_its_course else None,
+            scheduled=step.load.scheduled(facts.shape_seed) if ran_to_the_end else None,
             output_tokens=row.output_tokens if facts.output_tokens else None,  # the cap may have been lowered since
             peak_gpu_memory=step.target.peak_gpu_memory(),
         )

@@ -6,7 +6,7 @@ import time
 from types import FrameType
 from typing import Any, Self
 
-_ECHO = 0.05  # a wrapper such as `timeout` delivers one signal twice: to us, and to our group
+_DUPLICATE_SECONDS = 0.05  # a wrapper such as `timeout` delivers one signal twice: to us, and to our group
 
 
 class Signals:
@@ -42,6 +42,6 @@ class Signals:
             self._first = now
             if self.defer:
                 return
-        elif now - self._first < _ECHO or number == signal.SIGHUP:  # the shell and the kernel each send one
-            return
+        elif now - self._first < _DUPLICATE_SECONDS or number == signal.SIGHUP:
+            return  # on a hang-up, the shell and the kernel each send a SIGHUP
         raise KeyboardInterrupt

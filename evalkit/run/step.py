@@ -22,9 +22,9 @@ class Step:
     tags: Mapping[str, str] = field(default_factory=dict)  # stored with the run, over those of `--tag`
     index: int = 0  # its place in the invocation, which its repeats share
     repeat: int = 0
-    keeper: Callable[[Writer], Sink] = StoreSink  # makes the sink that stores its rows
+    make_sink: Callable[[Writer], Sink] = StoreSink  # the sink that stores its rows
     continues: RunRow | None = None  # a stored run to add to, instead of making a new one
-    kind: str | None = None  # of its run, if that is not the command's own
-    is_block: bool = False  # its run is made of several such steps, each a sitting
+    kind: str | None = None  # the run's `kind`, if that is not the command's name
+    is_block: bool = False  # one of the blocks of `ab`, which together make one run
     awaits_judge: bool = False  # its run has no score until a second pass
     options: Mapping[str, Any] | None = None  # to store with its run, if they are not the invocation's

@@ -1,4 +1,4 @@
-"""Those who watch a run while it goes on: the live view, and the trackers."""
+"""The sinks that show a run while it goes on: the live view and the trackers."""
 
 from typing import TYPE_CHECKING
 

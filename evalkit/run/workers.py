@@ -61,4 +61,4 @@ def check_loads(settings: LoadSettings, loads: Sequence[Load], note: Callable[[s
     for load in loads:
         _check_open_files(settings, load)
     if settings.parallel and settings.rate and worker_count(settings, loads[0]) > 1:
-        note("Each worker has its part of --parallel, so a request may wait while another has a free slot.")
+        note("--parallel is split among the workers, so a request may wait at one while another has room.")

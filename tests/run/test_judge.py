@@ -151,7 +151,7 @@ def test_only_the_task_that_asks_for_the_judge_is_judged(model, serve):
     [
         ({"task": "free_form", "judge_url": None}, "Give one with --judge-url"),
         ({"judge_url": None, "judge_model": "m"}, "needs --judge-url"),
-        ({"store_text": "none"}, "needs them whole"),
+        ({"store_text": "none"}, "needs them in full"),
         ({"no_test_connection": False}, "Give --judge-api-key or EVALKIT_JUDGE_API_KEY"),
     ],
 )

@@ -9,7 +9,7 @@ from .base import Note, Planner, each_step
 from .search import search
 from .sweep import sweep
 
-# Each with the test of the settings that chooses it.
+# Each planner, after the condition on the settings that chooses it.
 _PLANNERS: list[tuple[Callable[[PerfSettings], object], Callable[[PerfSettings, list[Step], Note], Planner[Any]]]] = [
     (lambda settings: settings.search, search),
     (lambda settings: settings.sweep, sweep),

@@ -1,4 +1,4 @@
-"""`ab`: the same requests to two servers in turn, in the order ABBA, until the verdict is settled."""
+"""`ab`: the same requests to two servers in turn, in the order ABBA, until the verdict is pass or fail."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,9 +14,9 @@ from . import block_size
 from .base import Planner
 from .probe_size import Pace
 
-_PAIRS_FOR_A_FAILURE = 8  # a side whose pace is hidden can still be shown to be worse
+_PAIRS_FOR_A_FAILURE = 8  # a side with an unmeasured metric cannot pass, but gets this long to fail on another
 
-Judge = Callable[[Sequence[int], Sequence[int]], Comparison]  # from the ids of each side's runs
+Compare = Callable[[Sequence[int], Sequence[int]], Comparison]  # from the ids of each side's runs
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Limits:
 
 
 @dataclass
-class _Level:
+class _LoadState:
     """One load. Each side has one run, which every block adds to."""
 
     steps: tuple[Step, Step]
@@ -35,9 +35,9 @@ class _Level:
     runs: dict[int, Run] = field(default_factory=dict)  # by side
     pace: Pace = field(default_factory=Pace)
     pairs: int = 0
-    measured: int = 0
-    drawn: int = 0
-    seconds: float = 0.0  # that its last pair took
+    measured: int = 0  # requests, on each side
+    drawn: int = 0  # the same, with the warm-ups
+    seconds: float = 0.0  # how long its last pair took
 
 
 class Alternation:
@@ -45,77 +45,78 @@ class Alternation:
         self,
         steps: Sequence[tuple[Step, Step]],
         limits: Limits,
-        judge: Judge,
+        compare: Compare,
         status: Callable[[str], None],
         clock: Callable[[], float] = monotonic,
     ) -> None:
-        self._levels = [_Level(pair, [InBlocks(step.workload, step.index) for step in pair]) for pair in steps]
-        self._limits, self._judge, self._status, self._clock = limits, judge, status, clock
+        self._states = [_LoadState(pair, [InBlocks(step.workload, step.index) for step in pair]) for pair in steps]
+        self._limits, self._compare, self._status, self._clock = limits, compare, status, clock
         self._deadline = clock() + limits.seconds
-        self.ending = "it was cut short"
+        self.ending = "it was cut short"  # why it stopped, for the message of an inconclusive verdict
 
     def plan(self) -> Planner[None]:
-        levels = self._levels
-        while levels := [level for level in levels if self._has_room(level)]:
-            for level in levels:
-                yield from self._pair(level)
-            if levels[0].pairs % 2:  # only a whole ABBA cancels a steady drift
+        states = self._states
+        while states := [state for state in states if self._has_room(state)]:
+            for state in states:
+                yield from self._pair(state)
+            if states[0].pairs % 2:  # only a whole ABBA cancels a steady drift
                 continue
             found = self.comparison()
             assert found
-            requests = sum(level.runs[0].requests.sent for level in self._levels if level.runs)
-            self._status(f"{levels[0].pairs} pairs of blocks, {requests:,} requests to each side. {_brief(found)}")
+            requests = sum(state.runs[0].requests.sent for state in self._states if state.runs)
+            self._status(f"{states[0].pairs} pairs of blocks, {requests:,} requests to each side. {_brief(found)}")
             if found.verdict != "inconclusive" or self._is_hopeless(found):
-                self.ending = "the verdict was settled" if found.verdict != "inconclusive" else "no more would help"
+                self.ending = "no more would help"
                 return
 
     def comparison(self) -> Comparison | None:
-        sides = [[level.runs[side].id for level in self._levels if len(level.runs) == 2] for side in (0, 1)]
-        return self._judge(*sides) if sides[0] else None
+        sides = [[state.runs[side].id for state in self._states if len(state.runs) == 2] for side in (0, 1)]
+        return self._compare(*sides) if sides[0] else None
 
     @property
     def pairs(self) -> int:
-        return max(level.pairs for level in self._levels)
+        return max(state.pairs for state in self._states)
 
-    def _has_room(self, level: _Level) -> bool:
-        if self._limits.requests and level.measured >= self._limits.requests:
+    def _has_room(self, state: _LoadState) -> bool:
+        if self._limits.requests and state.measured >= self._limits.requests:
             self.ending = "--number was reached"
             return False
-        if level.pairs and self._clock() + sum(own.seconds for own in self._levels) > self._deadline:
+        if state.pairs and self._clock() + sum(own.seconds for own in self._states) > self._deadline:
             self.ending = "its time was up"
             return False
         return True
 
-    def _pair(self, level: _Level) -> Planner[None]:
+    def _pair(self, state: _LoadState) -> Planner[None]:
         limits, began = self._limits, self._clock()
-        talks = level.workloads[0].has_conversations or any(run.conversations for run in level.runs.values())
+        multi_turn = state.workloads[0].has_conversations or any(run.conversations for run in state.runs.values())
         load = block_size.block_load(
-            level.steps[0].load, level.pace, talks, level.measured, limits.requests, limits.warmup
+            state.steps[0].load, state.pace, multi_turn, state.measured, limits.requests, limits.warmup
         )
         if load.times:
-            load = block_size.next_of_trace(load, level.drawn)
+            load = block_size.next_of_trace(load, state.drawn)
         # No block runs far past the end, however slow the server is.
         load = replace(load, duration=max(self._deadline - began, limits.seconds / 10) / 2)
-        for side in (1, 0) if level.pairs % 2 else (0, 1):
-            workload, earlier = level.workloads[side], level.runs.get(side)
-            workload.block = level.pairs
+        for side in (1, 0) if state.pairs % 2 else (0, 1):
+            workload, earlier = state.workloads[side], state.runs.get(side)
+            workload.block = state.pairs
             continues = RunRow(id=earlier.id, kind=earlier.kind) if earlier else None
-            level.runs[side] = yield replace(
-                level.steps[side], workload=workload, load=load, continues=continues, is_block=True
+            state.runs[side] = yield replace(
+                state.steps[side], workload=workload, load=load, continues=continues, is_block=True
             )
-        for run in level.runs.values() if not level.pace.latency else ():
-            level.pace = level.pace.seen_in(run)
-        level.pairs, level.seconds = level.pairs + 1, self._clock() - began
-        level.measured += load.number or 0
-        level.drawn += (load.number or 0) + load.warmup
+        if not state.pace.latency:
+            for run in state.runs.values():
+                state.pace = state.pace.seen_in(run)
+        state.pairs, state.seconds = state.pairs + 1, self._clock() - began
+        state.measured += load.number or 0
+        state.drawn += (load.number or 0) + load.warmup
 
     def _is_hopeless(self, found: Comparison) -> bool:
         """Whether something stands in the way of a verdict that more blocks would not remove."""
-        runs = [run for level in self._levels for run in level.runs.values()]
+        runs = [run for state in self._states for run in state.runs.values()]
         if any(not run.requests.ok or run.warns("prompt_truncated") for run in runs):
             return True
-        hidden = any(gate.unmeasured(run, name) for run in runs for name in found.gated)
-        return hidden and self.pairs >= _PAIRS_FOR_A_FAILURE
+        unmeasured = any(gate.unmeasured(run, name) for run in runs for name in found.gated)
+        return unmeasured and self.pairs >= _PAIRS_FOR_A_FAILURE
 
 
 def _brief(found: Comparison) -> str:

@@ -1,4 +1,4 @@
-"""How large a block of `ab` is: as short as lets the load be steady, since drift cancels best over a short time."""
+"""The size of a block of `ab`: just long enough for a steady load, since drift cancels best over a short time."""
 
 import math
 from array import array
@@ -8,14 +8,14 @@ from dataclasses import replace
 from ...load.schedule import Load, Replay
 from .probe_size import Pace
 
-_LEAST_REQUESTS, _LEAST_SECONDS = 10, 0.5
-_ROUNDS, _ROUNDS_OF_CONVERSATIONS = 4, 2  # how often each slot is filled, or how many latencies pass
-_WANTED_PAIRS = 8  # out of a small --number
-_MOST_EQUAL_BLOCKS = 32  # later ones grow, since each look at the runs reads them whole
+_MIN_REQUESTS, _MIN_SECONDS = 10, 0.5
+_ROUNDS, _ROUNDS_OF_CONVERSATIONS = 4, 2  # a block's size, as a multiple of the requests in flight
+_WANTED_PAIRS = 8  # a small --number is split into this many pairs of blocks
+_MAX_EQUAL_BLOCKS = 32  # later ones grow, since each comparison reads both runs in full
 
 
 def block_load(load: Load, pace: Pace, conversations: bool, sent: int, most: int | None, warmup: int | None) -> Load:
-    """`sent` were measured in earlier blocks, of `most` in all. `warmup` is the user's own."""
+    """The next block's load. `sent` counts earlier blocks' requests, `most` is --number and `warmup` --warmup-num."""
     rounds = _ROUNDS_OF_CONVERSATIONS if conversations else _ROUNDS
     if load.rate:
         in_flight = math.ceil(load.rate * pace.build_up)
@@ -23,11 +23,12 @@ def block_load(load: Load, pace: Pace, conversations: bool, sent: int, most: int
     else:
         in_flight = load.concurrency or 1
         per_second = in_flight / pace.build_up if pace.build_up else 0
-    least = 1 if conversations and not load.rate else _LEAST_REQUESTS
-    number = max(least, rounds * in_flight, math.ceil(per_second * _LEAST_SECONDS), sent // _MOST_EQUAL_BLOCKS)
+    least = 1 if conversations and not load.rate else _MIN_REQUESTS
+    number = max(least, rounds * in_flight, math.ceil(per_second * _MIN_SECONDS), sent // _MAX_EQUAL_BLOCKS)
     if most:
         number = min(number, max(most // _WANTED_PAIRS, 2 * in_flight, 1), most - sent)
-    if conversations and load.rate and not load.times:  # whole ones must be going on, and a warm-up has one turn
+    if conversations and load.rate and not load.times:
+        # A warm-up request has only one turn, so whole conversations build the load up instead.
         return replace(load, number=number, warmup=warmup or 0, build_up=pace.build_up)
     return replace(load, number=number, warmup=max(1, in_flight) if warmup is None else warmup)
 

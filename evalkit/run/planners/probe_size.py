@@ -8,41 +8,41 @@ from ...config.settings import PerfSettings
 from ...load.schedule import Load
 from ..loads import load_for, replaying
 
-_LEAST_SECONDS, _LEAST_REQUESTS = 3, 10
-_LATENCIES, _BUILD_UPS = 8, 2
-_WAITS = 5  # for each turn of a conversation, so that an overload of 3% lifts its waits by a tenth
-_POISSON_LUCK = 1.2  # how many more requests than the mean a timed probe may have
+_MIN_SECONDS, _MIN_REQUESTS = 3, 10
+_LATENCIES, _BUILD_UPS = 8, 2  # a probe lasts at least this many times the latency, and the build-up
+_TTFTS_PER_TURN = 5  # long enough for an overload of 3% to raise a conversation's waits by a tenth
+_POISSON_HEADROOM = 1.2  # a timed probe may send this many times its expected number of requests
 
 
 @dataclass(frozen=True)
 class Pace:
-    """What the probes so far have shown of the workload."""
+    """The workload's timing without queueing, as the runs so far have shown it. Times are in seconds."""
 
     latency: float = 0.0
-    build_up: float = 0.0
-    first_wait: float = 0.0
-    turns: float = 1.0
+    build_up: float = 0.0  # until the number of requests in flight is steady
+    min_ttft: float = 0.0  # the lowest TTFT
+    turns: float = 1.0  # per conversation
 
     @property
     def seconds(self) -> float:
-        """That are measured, after the build-up."""
-        return max(_LATENCIES * self.latency, _BUILD_UPS * self.build_up, _WAITS * self.turns * self.first_wait)
+        """How long a probe must be measured for, after its build-up."""
+        return max(_LATENCIES * self.latency, _BUILD_UPS * self.build_up, _TTFTS_PER_TURN * self.turns * self.min_ttft)
 
     def seen_in(self, run: Run) -> "Pace":
-        pace, talks = self, run.conversations
+        pace, conversations = self, run.conversations
         parts: list[Run | ClassResult] = [*run.by_class.values()] or [run]
         for part in parts:  # a slow class hides in the statistics of all
             if part.latency is None:
                 continue
-            # The quickest start and the time after it are free of queueing, which would stretch the next probe.
-            first_wait = (part.ttft or part.latency).min
-            latency = part.latency.p50 - (part.ttft.p50 - first_wait if part.ttft else 0)
+            # The lowest TTFT plus the decode time leaves out queueing, which would stretch the next probe.
+            min_ttft = (part.ttft or part.latency).min
+            latency = part.latency.p50 - (part.ttft.p50 - min_ttft if part.ttft else 0)
             build_up = part.conversations.build_up if part.conversations else latency
             pace = Pace(
                 max(pace.latency, latency),
                 max(pace.build_up, build_up),
-                max(pace.first_wait, first_wait),
-                talks.turns if talks else 1.0,
+                max(pace.min_ttft, min_ttft),
+                conversations.turns if conversations else 1.0,
             )
         return pace
 
@@ -51,20 +51,18 @@ def load_at(
     settings: PerfSettings,
     rate: float,
     pace: Pace,
-    least_requests: int = 0,
-    least_arrivals: int = 0,
+    min_requests: int = 0,
+    min_arrivals: int = 0,
     conversations: bool = False,
 ) -> Load:
     """The load of a probe at this rate. It lasts as long as the user asks, or longer."""
     cap, number = next(iter(settings.parallel), None), next(iter(settings.number), None)
-    least = max(
-        _LEAST_REQUESTS, least_arrivals, math.ceil(rate * _LEAST_SECONDS), math.ceil(least_requests / pace.turns)
-    )
+    least = max(_MIN_REQUESTS, min_arrivals, math.ceil(rate * _MIN_SECONDS), math.ceil(min_requests / pace.turns))
     load = load_for(settings, cap, rate, number, least)
     if pace.turns > 1:
-        # By the clock, since a count would end with conversations that dwindle away while still measured.
+        # Timed, since with a fixed count the load would tail off while it is still being measured.
         seconds = max(
-            pace.seconds, load.duration or 0, (load.number or 0) / rate * (_POISSON_LUCK if least_requests else 1)
+            pace.seconds, load.duration or 0, (load.number or 0) / rate * (_POISSON_HEADROOM if min_requests else 1)
         )
         load = replace(load, number=None, duration=float(math.ceil(seconds)), build_up=pace.build_up)
     else:
@@ -74,26 +72,26 @@ def load_at(
             duration=load.duration and max(load.duration, pace.seconds),
             warmup=max(load.warmup, math.ceil(rate * pace.build_up)),
         )
-    if conversations and not pace.latency:  # the first only has to show how long a turn takes
+    if conversations and not pace.latency:  # the first probe only has to show how long a turn takes
         load = replace(load, number=None, duration=load.duration or (load.number or least) / rate)
     return load
 
 
-def replay_at(first: Load, speed: float, pace: Pace, least_requests: int = 0) -> Load:
+def replay_at(first: Load, speed: float, pace: Pace, min_requests: int = 0) -> Load:
     """The requests of the `first` probe at another speed, repeated until they last as long as a probe must."""
     assert first.times
     replay = replace(first.times, speed=speed)
-    seconds = max(pace.seconds + pace.build_up, first.duration or _LEAST_SECONDS)
-    wanted = max(_LEAST_REQUESTS, least_requests, 0.95 * seconds * replay.rate)
+    seconds = max(pace.seconds + pace.build_up, first.duration or _MIN_SECONDS)
+    wanted = max(_MIN_REQUESTS, min_requests, 0.95 * seconds * replay.rate)
     laps = math.ceil((wanted + first.warmup) / replay.count)
     return replaying(replace(replay, laps=laps), first.concurrency, None, first.warmup)
 
 
 def most_requests(load: Load, pace: Pace) -> int | None:
-    """About as many as a timed probe can send, if that is known."""
+    """An upper estimate of the requests that a timed probe sends, or None if it is unknown."""
     if not (load.rate and load.duration and pace.latency):
         return None
-    return math.ceil(_POISSON_LUCK * load.rate * pace.turns * load.duration)
+    return math.ceil(_POISSON_HEADROOM * load.rate * pace.turns * load.duration)
 
 
 def seconds_of(load: Load) -> float:

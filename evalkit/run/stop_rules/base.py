@@ -23,7 +23,7 @@ class RunView(Protocol):
 
 
 class StopRule:
-    """Watches a run's rows, but for attempts that are tried again. It runs in the receive loop, so it must be quick."""
+    """Watches a run's rows, except attempts that are retried. It runs in the receive loop, so it must be quick."""
 
     def observe(self, row: RequestRow) -> StopReason | None:
         raise NotImplementedError

@@ -1,4 +1,4 @@
-"""Aborts a run whose server is gone, or that has passed `--max-errors`."""
+"""Aborts a run whose server is gone, or that has more failures than `--max-errors` allows."""
 
 import math
 
@@ -6,7 +6,7 @@ from ...store.rows import CUT_SHORT, RequestRow
 from .base import RunView, StopReason, StopRule
 
 _STREAK, _STREAK_SECONDS = 5, 1.0
-_FRACTION_NEEDS = 100  # requests, before a fraction of an open-ended run is believed
+_MIN_TOTAL = 100  # in a run of unknown size, a fraction is taken of at least this many requests
 
 
 class ServerGone(StopRule):
@@ -42,7 +42,7 @@ class TooManyErrors(StopRule):
             return None
         self._ended += 1
         self._failed += row.status == "failed"
-        return self._judge(self._planned or max(self._ended, _FRACTION_NEEDS))
+        return self._judge(self._planned or max(self._ended, _MIN_TOTAL))
 
     def conclude(self) -> StopReason | None:
         return self._judge(self._ended)
@@ -53,4 +53,4 @@ class TooManyErrors(StopRule):
         allowed = self._limit * total if 0 < self._limit < 1 else self._limit
         if self._failed <= allowed + 1e-6:
             return None
-        return StopReason(f"{self._failed:,} of {self._ended:,} requests failed, which passes --max-errors")
+        return StopReason(f"{self._failed:,} of {self._ended:,} requests failed, which exceeds --max-errors")

@@ -11,27 +11,27 @@ from .base import MakeStopRule, RunView, StopReason, StopRule
 
 class SloEarlyStop(StopRule):
     def __init__(self, slos: Sequence[Slo], required: float, most_requests: int | None, run: RunView) -> None:
-        """`most_requests` is about as many as a timed run can send, if that is known."""
+        """`most_requests` is an upper estimate of a timed run's requests, if there is one."""
         self._total, self._required = run.planned_requests or most_requests, required
-        self._for_each = [slo for slo in slos if not slo.statistic]
+        self._per_request = [slo for slo in slos if not slo.statistic]
         self._ended = self._missed = 0
-        # A percentile is missed in the same way as a limit for each request, by its own fraction of them.
-        self._beyond = {slo: 0 for slo in slos if slo.percentile and slo.metric != "itl"}
+        # An SLO on a percentile fails once too many requests are over its limit, so those are counted.
+        self._over_limit = {slo: 0 for slo in slos if slo.percentile and slo.metric != "itl"}
 
     def observe(self, row: RequestRow) -> StopReason | None:
         if row.warmup or row.status in CUT_SHORT:
             return None
         values = OneRow(row)
         self._ended += 1
-        self._missed += not meets(values, self._for_each)
-        # With only a duration, the total may be unknown: give up when ten times the requests would not do.
+        self._missed += not meets(values, self._per_request)
+        # With only a duration, the total may be unknown: give up if even ten times as many requests could not pass.
         total = self._total or 10 * max(self._ended, 30)
         lost = self._missed > allowed_misses(total, self._required)
-        for slo in self._beyond:
+        for slo in self._over_limit:
             assert slo.percentile
-            self._beyond[slo] += values[slo.metric] > slo.limit
+            self._over_limit[slo] += values[slo.metric] > slo.limit
             # A percentile is interpolated, so it takes one more miss to be sure.
-            lost |= self._beyond[slo] > allowed_misses(total, slo.percentile / 100) + 1
+            lost |= self._over_limit[slo] > allowed_misses(total, slo.percentile / 100) + 1
         return StopReason("ended early: too many requests had missed the SLO", abort=False) if lost else None
 
 
