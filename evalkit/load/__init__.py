@@ -1,1 +1,1 @@
-"""When to send, when to stop, and the workers that send and receive."""
+"""Load generation: request schedules, and the worker processes that send requests and time the replies."""

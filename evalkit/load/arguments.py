@@ -7,19 +7,19 @@ from .record import is_json_object
 
 
 class Joined(NamedTuple):
-    calls: list[str]  # the arguments of each
+    calls: list[str]  # the arguments of each call
     repeated: bool = False
 
 
 def join(fragments: list[str]) -> Joined:
-    """Another reading is taken only if the plain one gives no JSON object and that one does."""
+    """Concatenate the fragments. If that is not a JSON object, try them as cumulative, and then as several calls."""
     pieces, plain = list(filter(None, fragments)), "".join(fragments)
     if len(pieces) < 2 or is_json_object(plain):
         return Joined([plain])
     cumulative = all(later.startswith(earlier) for earlier, later in pairwise(pieces))
     if (cumulative or plain == 2 * pieces[-1]) and is_json_object(pieces[-1]):
         return Joined(pieces[-1:], repeated=True)
-    if pieces[0] == "{}":  # a placeholder, until the real ones come
+    if pieces[0] == "{}":  # a placeholder that some servers send before the real arguments
         del pieces[0]
     calls = pieces[:1]
     for piece in pieces[1:]:

@@ -16,11 +16,11 @@ from .messages import Job
 from .record import Choice, Record
 
 _FIRST_WAIT, _LONGEST_BACKOFF = 0.5, 30.0
-_LONGEST_RETRY_AFTER = 600.0  # a server that asks for more is left for a resumed run
+_LONGEST_RETRY_AFTER = 600.0  # a request with a longer Retry-After is not retried, and is left for --resume
 
 
 class Overrides(NamedTuple):
-    """How the requests of one class of traffic differ from the run's."""
+    """How the requests of one traffic class differ from the run's."""
 
     api_options: Mapping[str, Any] | None
     headers: Mapping[str, str]
@@ -32,7 +32,7 @@ def request_for(api: Api, turn: Turn, target: Target, overrides: Overrides | Non
         own_api = api if overrides.api_options is None else api.build(overrides.api_options)
         request = request_for(own_api, turn, replace(target, force_length=overrides.force_length))
         return replace(request, headers={**request.headers, **overrides.headers})
-    if turn.draw and target.seed is not None:  # or every draw would be the same reply
+    if turn.draw and target.seed is not None:  # with one seed, every repeat would get the same reply
         target = replace(target, seed=target.seed + turn.draw)
     try:
         request = api.request(turn, replace(target, model=turn.model) if turn.model else target)
@@ -44,6 +44,7 @@ def request_for(api: Api, turn: Turn, target: Target, overrides: Overrides | Non
 
 
 def retry_wait(record: Record, retry_after: str | None) -> float | None:
+    """The seconds to wait before retrying a failed request, or None if it should not be retried."""
     from email.utils import parsedate_to_datetime
 
     assert record.failure
@@ -61,13 +62,13 @@ def retry_wait(record: Record, retry_after: str | None) -> float | None:
 
 @dataclass
 class _Conversation:
-    """What the agents of one job share."""
+    """State shared by a conversation and its sub-agents."""
 
     target: Target
     overrides: Overrides | None
-    turns: int = 1  # that have begun, or are about to
+    turns: int = 1  # how many have started, or are about to
     agents: int = 1
-    broken: bool = False  # a request has failed, so no parent goes on
+    broken: bool = False  # a request has failed, so parents do not continue
 
 
 class Dialogue:
@@ -80,14 +81,14 @@ class Dialogue:
         self._script: Script | None = None
         self._parent: Dialogue | None = None
         self._running_children = 0
-        if job.script and warmup == job.warmup:  # one that a ramp made a warm-up ends at its first reply
+        if job.script and warmup == job.warmup:  # a job that the ramp-up turned into a warm-up ends at its first reply
             self._script, target, overrides = pickle.loads(job.script)
             self._conversation = _Conversation(target, overrides)
 
     def advance(
         self, api: Api, record: Record, retries: int, retry_after: str | None
     ) -> list[tuple["Dialogue", float]]:
-        """Those that send next, each with the seconds that it waits first. It also says in `record` what follows."""
+        """Return the dialogues that send next, each with its delay in seconds. It also sets `record.last`."""
         if record.failure:
             self.attempt += 1
             if self.attempt <= retries and (wait := retry_wait(record, retry_after)) is not None:
@@ -97,26 +98,26 @@ class Dialogue:
             record.completes = not (record.failure or self.job.script)
             return []
         self._conversation.broken |= record.failure is not None
-        following = [] if record.failure else self._go_on(api, record.choices[0] if record.choices else None)
+        following = [] if record.failure else self._next_requests(api, record.choices[0] if record.choices else None)
         if not following and self._parent:
             self._parent._running_children -= 1
             if self._parent._running_children:
                 record.last = False
                 return []
-            following = [] if self._conversation.broken else self._parent._go_on(api, None)
+            following = [] if self._conversation.broken else self._parent._next_requests(api, None)
         record.last = not following
         record.completes = record.last and not self._conversation.broken
         record.think_time = min((wait for _, wait in following), default=None)
         return following
 
-    def _go_on(self, api: Api, reply: Choice | None) -> list[tuple["Dialogue", float]]:
+    def _next_requests(self, api: Api, reply: Choice | None) -> list[tuple["Dialogue", float]]:
         assert self._script
         following = self._script.next_turn(reply)
         if not isinstance(following, Fork):
-            return [self._take(api, following)] if following else []
+            return [self._prepare(api, following)] if following else []
         self._running_children = len(following.sub_agents)
         openings = [(self._child(script), script.planned[0]) for script in following.sub_agents]
-        return [child._take(api, NextTurn(opening, opening)) for child, opening in openings]
+        return [child._prepare(api, NextTurn(opening, opening)) for child, opening in openings]
 
     def _child(self, script: Script) -> "Dialogue":
         child = copy(self)
@@ -124,7 +125,7 @@ class Dialogue:
         self._conversation.agents += 1
         return child
 
-    def _take(self, api: Api, following: NextTurn) -> tuple["Dialogue", float]:
+    def _prepare(self, api: Api, following: NextTurn) -> tuple["Dialogue", float]:
         conversation = self._conversation
         self.turn, self.attempt, self.abandon_after = conversation.turns, 0, following.new.abandon_after
         conversation.turns += 1

@@ -1,4 +1,4 @@
-"""One request and its reply: from stamped bytes to a record, with the verdict on how it ended."""
+"""One request and its reply: turns timestamped bytes into a `Record`, and decides whether the request succeeded."""
 
 import asyncio
 import codecs
@@ -14,12 +14,12 @@ from .record import ErrorKind, Failure, Record
 from .recorder import Recorder, valid_text
 from .transports import Call, Transport
 
-MAX_WITHOUT_OUTPUT = 256 * 2**20  # not of the whole reply, which is huge where each event repeats the text
+MAX_WITHOUT_OUTPUT = 256 * 2**20  # the total is not limited, since a cumulative stream can be huge
 MAX_OUTPUT = 32 * 2**20
 _CHECK_EVERY = 8 * 2**20
 _MAX_ERROR = 2**16
-_MOST_MISSES = 8  # pieces in a row that the quick way could not take, after which a batch is not offered to it
-# After the end marker, the rest of the HTTP body gets this long; then the connection is given up.
+_MAX_MISSES = 8  # after this many misses in a row, the rest of a batch skips the fast path
+# After the end marker, wait this many seconds for the HTTP body to end, and then close the connection.
 _END_GRACE = 0.25
 _FINISH_GRACE = 5.0  # the same after the finish reason, when usage may still come
 # Keep-alives stretch `--read-timeout` by this factor, and to this many seconds at most.
@@ -41,7 +41,7 @@ class Exchange:
         self.request = request
         self.record = record
         self.reply = Recorder()
-        self.freed = 0.0  # when its connection was done with, which may be after the reply's end
+        self.freed = 0.0  # when its connection was released, which may be after the reply's end
         self._finishing = False
         self._api, self._network, self._origin = api, network, origin
         self._done, self._concluded = done, False
@@ -49,9 +49,9 @@ class Exchange:
         self._lag = -1.0
         self._size, self._next_check = 0, _CHECK_EVERY
         self._output_size = self._size_at_output = 0
-        self._hurried, self._misses = 0.0, 0
+        self._overtime_at, self._misses = 0.0, 0
         read = network.read_timeout
-        self._patience = max(read, min(_KEEP_ALIVE_FACTOR * read, _KEEP_ALIVE_SECONDS))
+        self._idle_timeout = max(read, min(_KEEP_ALIVE_FACTOR * read, _KEEP_ALIVE_SECONDS))
         self.headers: dict[str, str] = {}
         self._opening = b""
         self._framer: Lines | Whole | None = None
@@ -59,14 +59,14 @@ class Exchange:
         self._inflater: zlib._Decompress | None = None
         self._call: Call | None = None
         self._timer: asyncio.TimerHandle | None = None
-        self._leaving: asyncio.TimerHandle | None = None
+        self._abandon_timer: asyncio.TimerHandle | None = None
 
     def start(self, transport: Transport) -> None:
         self._call = transport.send(self.request, self)
         self._set_timer(min(self._network.read_timeout, self._network.total_timeout) + 0.001, self._check_timeouts)
 
     def events(self) -> int:
-        """How many have come so far."""
+        """Parse any bytes that are buffered, and return how many events have arrived so far."""
         if self._call:
             self._call.catch_up()
         return self.reply.event
@@ -77,16 +77,16 @@ class Exchange:
 
     def abandon_in(self, seconds: float) -> None:
         if not self._concluded:
-            self._leaving = asyncio.get_running_loop().call_later(seconds, self._abandon)
+            self._abandon_timer = asyncio.get_running_loop().call_later(seconds, self._abandon)
 
     def _abandon(self) -> None:
         self.events()
         if not self._finishing:
-            self._stop("abandoned", "its user left")
+            self._stop("abandoned", "abandoned by the client")
 
-    def hurry(self, seconds: float) -> None:
-        """The run's time is up, so keep-alives alone hold the request for only this much longer."""
-        self._hurried, self._patience = perf_counter(), min(seconds, self._network.read_timeout)
+    def start_overtime(self, seconds: float) -> None:
+        """The run's duration is over, so time out the request if it gets only keep-alives for this long."""
+        self._overtime_at, self._idle_timeout = perf_counter(), min(seconds, self._network.read_timeout)
         if not self._finishing:
             self._check_timeouts()
 
@@ -124,7 +124,7 @@ class Exchange:
                 times = list(accumulate(times, max, initial=self._last))[1:]
             done = self._misses = 0
             while done < len(pieces) and not (reply.over or self._concluded):
-                if self._misses < _MOST_MISSES and (taken := self._take_deltas(pieces[done:], times[done:])):
+                if self._misses < _MAX_MISSES and (taken := self._take_deltas(pieces[done:], times[done:])):
                     done += taken
                     continue
                 self._last = times[done]
@@ -156,7 +156,7 @@ class Exchange:
     # Reading the body.
 
     def _take_deltas(self, pieces: list[bytes], times: list[float]) -> int:
-        """The quick way, for leading pieces that are each one event of plain output. Returns how many there were."""
+        """The fast path, for leading pieces that are each one event of plain output. Returns how many it parsed."""
         framer = self._framer
         lone = framer.lone_events(pieces) if isinstance(framer, ServerSentEvents) and not self._inflater else None
         if lone is None or not (taken := len((deltas := self._parser.deltas(*lone)).texts)):
@@ -189,7 +189,7 @@ class Exchange:
             self._stop("http", "")
 
     def _choose_framing(self, data: bytes) -> None:
-        """Go by the first bytes: servers mislabel streams, and answer whole when asked to stream."""
+        """Choose by the first bytes, since servers mislabel streams, or do not stream when asked to."""
         self._opening = (self._opening + data).lstrip()
         if codecs.BOM_UTF8.startswith(self._opening):
             return
@@ -222,19 +222,19 @@ class Exchange:
             return
         now, read, total = perf_counter(), self._network.read_timeout, self._network.total_timeout
         silence = 0.0 if self.record.written is None else now - self._last
-        idle = 0.0 if self.record.written is None else now - max(self._last_progress(), self._hurried)
+        idle = 0.0 if self.record.written is None else now - max(self._last_progress(), self._overtime_at)
         if now - self._begun >= total:
-            self._stop("timeout", f"no end after {total:g} s (--total-timeout)")
+            self._stop("timeout", f"the reply did not finish in {total:g} s (--total-timeout)")
         elif silence >= read:
             self._stop("timeout", f"the server was silent for {read:g} s (--read-timeout)")
-        elif idle >= self._patience and silence < idle / 2:
-            self._stop("timeout", f"the server sent only keep-alives for {self._patience:g} s")
+        elif idle >= self._idle_timeout and silence < idle / 2:
+            self._stop("timeout", f"the server sent only keep-alives for {self._idle_timeout:g} s")
         else:
-            left = min(read - silence, total - (now - self._begun), max(self._patience - idle, 1.0))
+            left = min(read - silence, total - (now - self._begun), max(self._idle_timeout - idle, 1.0))
             self._set_timer(left + 0.001, self._check_timeouts)
 
     def _last_progress(self) -> float:
-        if isinstance(self._framer, Whole):  # white space before it, which is a keep-alive, chooses no framing
+        if isinstance(self._framer, Whole):  # whitespace keep-alives before the body do not get this far
             return self._last
         return self._written + self.reply.last_output()
 
@@ -249,8 +249,8 @@ class Exchange:
         self._concluded = True
         if self._timer:
             self._timer.cancel()
-        if self._leaving:
-            self._leaving.cancel()
+        if self._abandon_timer:
+            self._abandon_timer.cancel()
         record, reply = self.record, self.reply
         failure = self._verdict(failure)
         try:
@@ -270,11 +270,11 @@ class Exchange:
         record.logprobs, record.prompt_logprobs = reply.positions, reply.prompt_positions
         record.response_id, record.extra, record.audio_seconds = reply.response_id, reply.extras, reply.seconds
         # Break the cycles, so that a worker needs no garbage collection to free a request.
-        self.__dict__.update(_framer=None, _feed=None, _call=None, _timer=None, _leaving=None)
+        self.__dict__.update(_framer=None, _feed=None, _call=None, _timer=None, _abandon_timer=None)
         self._done(self)
 
     def _verdict(self, failure: Failure | None) -> Failure | None:
-        """How the request ended. A reply that had properly ended overrules the `failure` of a transport or a timer."""
+        """The request's failure, or None. If the reply ended properly, a transport's or timer's failure is ignored."""
         reply, framer, status = self.reply, self._framer, self.record.http_status
         if status and status >= 300:
             return self._http_error(status)

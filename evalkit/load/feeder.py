@@ -19,10 +19,10 @@ from .priority import give_way
 from .record import Record
 from .schedule import Load, part_of
 
-_AHEAD = 256  # requests waiting at each worker, at least
-_REFILL = 64  # requests are built and sent so many at a time, which takes far less CPU than one by one
-_FLUSH_SECONDS = 0.01  # the longest between two sendings, unless one request takes longer to build
-_AHEAD_SECONDS = 2  # of an open loop's schedule
+_AHEAD = 256  # the minimum number of requests to queue at each worker
+_REFILL = 64  # requests go to workers in batches of this size, which takes far less CPU than one by one
+_FLUSH_SECONDS = 0.01  # the longest between two batches, unless one request takes longer to build
+_AHEAD_SECONDS = 2  # how much of an open loop's schedule is built ahead
 _AHEAD_BYTES = 256 * 2**20
 _PRIME_SECONDS = 10  # after the first wave is built, the longest wait for a full buffer
 
@@ -32,7 +32,7 @@ class Prompt(NamedTuple):
 
     script: Script
     reused: bool = False  # it has been sent before
-    origin: Any = None  # the workload's own, for when it is put back
+    origin: Any = None  # what the workload needs to put it back if it is not sent
     overrides: dialogue.Overrides | None = None
     markers: Markers | None = None  # to look for in its replies
 
@@ -46,13 +46,13 @@ class Pending:
     """A job that has been handed to a worker, and has not had its last record."""
 
     prompt: Prompt
-    turn: NextTurn  # with `request`, the latest that has begun, or the first
+    turn: NextTurn  # the latest turn that has started, or else the first; the same goes for `request`
     request: Request
     replica: int
     worker: int
     warmup: bool
-    seqs: range  # kept for its planned turns
-    size: int  # the bytes that it holds while it waits
+    seqs: range  # the sequence numbers reserved for its planned turns
+    size: int  # the bytes that it takes up in the buffer
     seq: int | None = None  # of its latest request; None until it has begun
     started: Started | None = None  # while one is in flight
     sub_agents: dict[int, "Pending"] = field(default_factory=dict)  # those with a request in flight
@@ -79,7 +79,7 @@ class Feeder:
             _AHEAD * len(links), self._first_wave
         )
         self._rounds = [count(index) for index in range(len(links))]
-        self._built: list[list[Job]] = [[] for _ in links]  # and not yet sent to their workers
+        self._built: list[list[Job]] = [[] for _ in links]  # jobs not yet sent to their workers
         self._flush_at = 0.0
         self._held = [0] * len(links)
         self._waiting = self._bytes = self._measured = self._jobs = self._seq = 0
@@ -105,7 +105,7 @@ class Feeder:
                 self._waiting -= 1
                 self._bytes -= pending.size
                 if notice.warmup and not pending.warmup:
-                    self._measured -= 1  # a closed loop's ramp took it, so one more is needed
+                    self._measured -= 1  # the ramp-up turned it into a warm-up, so one more is needed
                 if self._waiting <= self._room - _REFILL:
                     self._change.notify()
             if notice.agent:
@@ -187,7 +187,7 @@ class Feeder:
     def _hand_over(self, due: float | None, warmup: bool) -> None:
         prompt = next(self._prompts)
         job, worker = self._jobs, min(range(len(self._links)), key=lambda i: self._held[i] / self._weights[i])
-        # Each worker goes round the replicas by itself, or two of each would pair off.
+        # Each worker has its own round robin. With a shared one, two workers would each get only one of two replicas.
         replica = next(self._rounds[worker]) % len(self._targets)
         # A warm-up ends at its first reply, or it would run on unmeasured beside the measured requests.
         continues = prompt.script.may_continue and (not warmup or bool(self._load.build_up))

@@ -1,4 +1,4 @@
-"""Cuts a reply's bytes into events, at any split: server-sent events, JSON lines or one whole body."""
+"""Splits a reply's bytes into events, however they arrive: server-sent events, JSON Lines or one whole body."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -9,7 +9,7 @@ from typing import Protocol
 
 MAX_EVENT = 16 * 2**20
 MAX_WHOLE = 64 * 2**20
-# By the rules it is a line to ignore, but a handler that fails in mid-stream writes this.
+# The SSE standard says to ignore such a line, but servers write one when a handler fails in mid-stream.
 _BARE_ERROR = re.compile(rb'\{\s*"(error"\s*:\s*[{"]|object"\s*:\s*"error")').match
 _EVENT_FRAME = re.compile(rb"((?:event: ?([\w.-]{1,64})\r?\n)?data: ?)\{.*?(\r?\n\r?\n)\Z").match
 
@@ -17,8 +17,8 @@ Parse = Callable[[bytes, str], None]
 
 
 class Tally(Protocol):
-    event: int  # counted up before each is parsed
-    over: bool  # set when no more are wanted
+    event: int  # incremented before each event is parsed
+    over: bool  # set once later events should be ignored
 
 
 def _too_big(what: str, limit: int) -> ValueError:
@@ -31,7 +31,7 @@ def _framed_by(opening: bytes, closing: bytes) -> Callable[[bytes], re.Match[byt
 
 
 class Lines:
-    """One event to a line. A line ends in CR, LF or both."""
+    """One event per line. A line ends in CR, LF or CRLF."""
 
     def __init__(self, parse: Parse, tally: Tally) -> None:
         self._parse, self._tally = parse, tally
@@ -63,21 +63,21 @@ class Lines:
             self._emit(line, "")
 
     def flush(self) -> None:
-        """Offer what is left at the end. If it is not a whole event, the parser will raise."""
+        """Parse what is left at the end of the body. If it is an incomplete event, the parser raises."""
         self.feed(b"\n\n\n")
 
 
 class ServerSentEvents(Lines):
-    """The WHATWG rules, but a last event needs no blank line."""
+    """Follows the WHATWG standard, except that the last event needs no blank line after it."""
 
     def __init__(self, parse: Parse, tally: Tally) -> None:
         super().__init__(parse, tally)
         self._data = bytearray()
         self._name = ""
-        self.stray = b""  # the first line that is no SSE field: a sign that this is something else
+        self.stray = b""  # the first line that is not an SSE field, a sign that the reply is not SSE
 
     def lone_events(self, pieces: list[bytes]) -> tuple[Iterator[bytes], str] | None:
-        """The data of the leading pieces that are each one whole event, framed like the first; and their type."""
+        """The data and the type of the leading pieces that are each exactly one event, framed like the first."""
         if self._partial or self._data or self._name or self._after_cr or not (frame := _EVENT_FRAME(pieces[0])):
             return None
         matches = takewhile(bool, map(_framed_by(frame[1], frame[3]), pieces))

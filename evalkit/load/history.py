@@ -1,4 +1,4 @@
-"""A reply as part of a conversation's history. Servers refuse an empty turn, and a call without its result."""
+"""Adds a reply to a conversation's history. Servers reject empty messages, and tool calls without results."""
 
 from ..plugin import Message, ToolCall, ToolLoop, ToolResult, Turn
 from .record import Choice, has_valid_arguments
@@ -12,12 +12,12 @@ def is_recorded_round(turn: Turn) -> bool:
 
 
 def continuation(reply: Choice | None, new: Turn, loop: ToolLoop | None, place: int) -> tuple[Message, list[Message]]:
-    """The assistant's message, and those that follow it. `place` is how many came before."""
+    """The assistant's message, and the messages after it. `place` is the number of earlier messages."""
     text = reply.text if reply and reply.text.strip() else None
     calls, added = _calls(reply, place) if reply else [], new.messages
     recorded: list[tuple[str, str]] = []
     if is_recorded_round(new):
-        if not calls:  # the recorded calls stand in, so that the context grows as it did
+        if not calls:  # use the recorded calls, so that the context grows as it did in the recording
             return Message("assistant", text or added[0].content, added[0].fields), added[1:]
         recorded, added = _recorded_results(added)
     if not calls:

@@ -1,4 +1,4 @@
-"""What the main process and a worker say to each other: MessagePack, each with its length before it."""
+"""The messages between the main process and a worker, sent as length-prefixed MessagePack."""
 
 from typing import Any, Literal
 
@@ -22,7 +22,7 @@ class Network(msgspec.Struct, frozen=True):
     client_cert: str | None = None
     client_key: str | None = None
     insecure: bool = False
-    resend: bool = True  # on a new connection, if the server reads a request on a kept one and hangs up
+    resend: bool = True  # whether to resend if the server reads a request on a reused connection and then closes it
 
 
 class _Message(msgspec.Struct, array_like=True, gc=False, tag=True):
@@ -43,10 +43,10 @@ class Begin(_Message):
     slots: int | None
     duration: float | None
     ramp_up: float
-    stagger: int  # output events of the first request, over which the other streams start
+    stagger: int  # a closed loop opens its slots over this many output events of the first request
     retries: int
-    built_up: float  # from then on, the later turns of warm-up conversations are measured
-    pulses: bool = False  # somebody is watching
+    built_up: float  # seconds into the run from which the later turns of warm-up conversations are measured
+    pulses: bool = False  # whether to send `Pulse` messages, for the live view or a tracker
 
 
 class Job(_Message):
@@ -96,18 +96,20 @@ class Started(_Message):
 
 
 class Stall(_Message):
+    """A period in which the worker could not read its sockets."""
+
     at: float
     seconds: float
 
 
 class Pulse(_Message):
-    """What arrived in the last `seconds`, on streams that have ended or not."""
+    """Live statistics of what arrived in the last `seconds`, on both finished and unfinished requests."""
 
     seconds: float
     in_flight: int
     events: int
     ttfts: list[float]
-    gaps: list[float]  # an even sample of them
+    gaps: list[float]  # an evenly spaced sample of the inter-token latencies
     longest_gap: float | None
 
 
@@ -116,7 +118,7 @@ class Expired(_Message):
 
 
 class Stopped(_Message):
-    busy: float | None  # the fraction of the run that the worker spent on a processor
+    busy: float | None  # the worker's CPU time, as a fraction of the run's duration
 
 
 class Crashed(_Message):

@@ -15,7 +15,7 @@ from .transports.reader import best_reader
 
 
 def send(api: Api, network: Network, url: str, request: Request, slow: Callable[[], None] | None = None) -> Record:
-    """`slow` is called after 5 s."""
+    """Send one request, and wait for its record. `slow` is called if it takes over 5 s."""
     return send_all(api, network, url, [(request, None)], 1, slow)[0]
 
 
@@ -27,9 +27,9 @@ def send_all(
     concurrency: int,
     slow: Callable[[], None] | None = None,
 ) -> list[Record]:
-    """Each request comes with the seconds after which it is abandoned, if it is. Times count from the call.
+    """Send requests, each paired with its `abandon_after`. The records' times count from this call.
 
-    It runs in a thread, since the caller's may have a running event loop.
+    It runs in a thread, since the caller's thread may already have a running event loop.
     """
     result: Future[list[Record]] = Future()
     origin = perf_counter()

@@ -16,10 +16,10 @@ from .transports.reader import Reader
 
 _HEARTBEAT, _SLOW_HEARTBEAT = 0.01, 0.05
 _NOTABLE_STALL = 0.004
-_SENDS_PER_SLICE = 16  # then the open streams are read, before their next tokens spoil the stamps
-_AFTER_REFUSAL = 0.1  # a stream that cannot connect waits, or it would burn through the whole run
-_STAGGER_BLIND = 3.0  # seconds over which streams start while the first reply shows no progress
-_LEAST_OVERTIME = 30.0  # seconds for which keep-alives may hold a run past its duration
+_SENDS_PER_SLICE = 16  # between slices the sockets are read, before newer packets overwrite the timestamps
+_AFTER_REFUSAL = 0.1  # a slot waits this long after a failed connect, or it would use up the run's requests at once
+_STAGGER_SECONDS = 3.0  # seconds over which slots open while the first reply is not streaming
+_MIN_OVERTIME = 30.0  # the minimum seconds for which keep-alives may hold a request past the run's duration
 
 
 class Pacer:
@@ -37,10 +37,10 @@ class Pacer:
         self._reader_stalls = reader.stalls if reader else lambda: None
         self._loop = asyncio.get_running_loop()
         self._jobs: deque[Job] = deque()
-        self._flying: dict[Exchange, Dialogue] = {}
-        self._free: deque[float] = deque()  # when each free slot became so
+        self._in_flight: dict[Exchange, Dialogue] = {}
+        self._free: deque[float] = deque()  # the time at which each free slot became free
         self._unopened = plan.slots or 0
-        self._pilot: Exchange | None = None
+        self._first: Exchange | None = None
         self._origin = self._cpu = self._stalled_until = 0.0
         self._deadline = float("inf")
         self._running = self._expired = self._overtime = False
@@ -63,10 +63,10 @@ class Pacer:
 
     def stop(self) -> Stopped:
         was_running, self._running = self._running, False
-        for exchange in list(self._flying):
+        for exchange in list(self._in_flight):
             exchange.cancel()
         if was_running:
-            self._report(self._reader_stalls() or ())
+            self._report_stalls(self._reader_stalls() or ())
         elapsed = self._now()
         return Stopped((process_time() - self._cpu) / elapsed if was_running and elapsed > 0.5 else None)
 
@@ -78,10 +78,10 @@ class Pacer:
             return
         now = perf_counter()
         stalls = self._reader_stalls()
-        if stalls is None:  # this loop does the reading, and a timer's lateness shows what a packet's stamp understates
-            self._report([(expected, now - expected)])
+        if stalls is None:  # this loop reads the sockets itself, so its timer's lateness measures the stall
+            self._report_stalls([(expected, now - expected)])
         else:
-            self._report(stalls)
+            self._report_stalls(stalls)
         pause = _HEARTBEAT if stalls is None or self._unopened else _SLOW_HEARTBEAT
         self._loop.call_later(pause, self._beat, now + pause)
         if self._unopened:
@@ -93,14 +93,14 @@ class Pacer:
             return
         if not self._overtime:
             self._overtime = True
-            for exchange in list(self._flying):
-                exchange.hurry(max(_LEAST_OVERTIME, self._plan.duration or 0))
-        if not (self._flying or self._expired):
+            for exchange in list(self._in_flight):
+                exchange.start_overtime(max(_MIN_OVERTIME, self._plan.duration or 0))
+        if not (self._in_flight or self._expired):
             self._expired = True
             self._tell(Expired())
 
-    def _report(self, stalls: Sequence[tuple[float, float]]) -> None:
-        """Each stretch of time only once, however many sockets it held up."""
+    def _report_stalls(self, stalls: Sequence[tuple[float, float]]) -> None:
+        """Report each period only once, however many sockets it held up."""
         for began, seconds in stalls:
             ended, began = began + seconds, max(began, self._stalled_until, self._origin)
             if ended - began > _NOTABLE_STALL:
@@ -108,17 +108,17 @@ class Pacer:
                 self._tell(Stall(began - self._origin, ended - began))
 
     def _open_slots(self, now: float, fraction: float | None = None) -> None:
-        """Bring streams in: all at once, over the ramp, or in step with the first stream's output."""
-        plan, pilot = self._plan, self._pilot
+        """Open concurrency slots: all at once, over the ramp-up, or in step with the first request's output."""
+        plan, first = self._plan, self._first
         if fraction is None:
             if plan.ramp_up:
                 fraction = now / plan.ramp_up
             elif not plan.stagger:
                 fraction = 1.0
-            elif pilot is None or pilot.events() < 2:
-                fraction = now / _STAGGER_BLIND
+            elif first is None or first.events() < 2:
+                fraction = now / _STAGGER_SECONDS
             else:
-                fraction = pilot.events() / plan.stagger
+                fraction = first.events() / plan.stagger
         slots = plan.slots or 0
         while self._unopened and slots - self._unopened <= fraction * slots:
             self._unopened -= 1
@@ -162,29 +162,29 @@ class Pacer:
             job.id, warmup, due, ended=due, slot_wait=slot_wait, turn=turn, attempt=attempt, agent=dialogue.agent
         )
         exchange = Exchange(self._api, self._plan.network, dialogue.request, record, self._origin, self._finished)
-        self._flying[exchange] = dialogue
-        self._pilot = self._pilot or exchange
+        self._in_flight[exchange] = dialogue
+        self._first = self._first or exchange
         if self._pulses:
             self._pulses.began(exchange)
         exchange.start(self._transports[job.replica])
         if dialogue.abandon_after is not None:
             exchange.abandon_in(dialogue.abandon_after)
 
-    def _go_on(self, dialogue: Dialogue, due: float) -> None:
+    def _send_next(self, dialogue: Dialogue, due: float) -> None:
         if not self._running or self._expired or due >= self._deadline:
             return
         if (wait := due - self._now()) > 0:
-            self._loop.call_later(max(wait, 0.001), self._go_on, dialogue, due)
+            self._loop.call_later(max(wait, 0.001), self._send_next, dialogue, due)
         else:
             self._exchange(dialogue, due)
 
     def _finished(self, exchange: Exchange) -> None:
         record = exchange.record
-        dialogue = self._flying.pop(exchange)
+        dialogue = self._in_flight.pop(exchange)
         following = dialogue.advance(self._api, record, self._plan.retries, exchange.headers.get("retry-after"))
         self._tell(record)
         for sender, wait in following:
-            self._go_on(sender, exchange.freed + wait)
+            self._send_next(sender, exchange.freed + wait)
         if record.last and self._plan.slots is not None:
             if self._unopened and not self._plan.ramp_up:
                 self._open_slots(self._now(), fraction=1.0)

@@ -1,4 +1,4 @@
-"""The main process's end of its workers."""
+"""Starts the worker processes, and exchanges messages with them from the main process."""
 
 import os
 import select
@@ -26,7 +26,7 @@ def run_module(module: str, *arguments: str) -> tuple[list[str], dict[str, str]]
 def launch_process(channel: socket.socket) -> Callable[[], None]:
     """Start a worker on its end of a socket pair, and return what stops it."""
     command, environment = run_module("evalkit.load.worker")
-    # The worker inherits this mask. Ctrl-C reaches the whole group, and the parent is to decide.
+    # The worker inherits this mask. Ctrl-C reaches the whole process group, and only the parent should handle it.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
     try:
         with channel:
@@ -42,7 +42,7 @@ def launch_process(channel: socket.socket) -> Callable[[], None]:
 
 
 class Link:
-    """One worker. `clock_offset` is its clock minus ours, known to within `clock_error`."""
+    """The connection to one worker. `clock_offset` is its clock minus ours, known to within `clock_error`."""
 
     def __init__(self, index: int, launch: Launch) -> None:
         self.index = index
@@ -81,14 +81,16 @@ class Link:
         return reports
 
     def compare_clocks(self) -> None:
-        """Keep the reading with the shortest round trip."""
+        """Measure the worker's clock offset, from the ping with the shortest round trip."""
         self.clock_error = float("inf")
         for _ in range(12):
             before = perf_counter()
             self.send(Ping())
             while not (reports := self.receive()):
                 if not select.select([self], [], [], 120)[0]:
-                    raise EvalkitError(f"Worker {self.index} did not answer in 120 s. Has the cluster a free CPU?")
+                    raise EvalkitError(
+                        f"Worker {self.index} did not answer in 120 s. Check that the cluster has a free CPU."
+                    )
             half = (perf_counter() - before) / 2
             if not isinstance(reports[0], Ready):
                 raise EvalkitError(f"Worker {self.index} did not start. Is evalkit installed on every node?")
@@ -102,7 +104,7 @@ class Link:
 
 
 class Pool:
-    """Workers are started when first wanted, and serve every run of an invocation."""
+    """Workers are started on first use, and serve every run of a command."""
 
     def __init__(self, launch: Launch = launch_process, *, remote: bool = False) -> None:
         self._launch, self._remote = launch, remote

@@ -1,4 +1,4 @@
-"""Reading comes first: every other thread of ours gives way to it, since a stamp lasts only until the next packet."""
+"""Lowers the priority of every thread but the socket reader, since the next packet overwrites a socket's timestamp."""
 
 import os
 import sys
@@ -9,7 +9,7 @@ BEHIND_THE_READER = 8  # for a worker's Python thread, which also sends
 
 
 def give_way(niceness: int = BACKGROUND) -> None:
-    """Lower this thread's priority for good, so call it only in a thread that evalkit made."""
+    """Lower this thread's priority. It cannot be undone, so call it only in a thread that evalkit started."""
     if sys.platform == "linux":  # elsewhere it would lower the whole process, which may be the user's own
         with suppress(OSError):
             os.nice(niceness)

@@ -1,4 +1,4 @@
-"""Tells the main process how a worker's streams are doing while they are still open. Nothing stored comes from this."""
+"""Sends the main process live statistics of a worker's requests in flight. Nothing stored comes from these."""
 
 import math
 from collections.abc import Callable
@@ -9,14 +9,15 @@ from .exchange import Exchange
 from .messages import Pulse
 
 _EVERY = 0.25
-_ROUND = 1.0  # seconds in which each stream is looked at, a few at a time, so that no send waits for them all
-_MOST_GAPS = 500  # in one pulse
+_ROUND = 1.0  # seconds in which every request is visited, a few at a time, so that sending is not delayed
+_MAX_GAPS = 500  # in one pulse
 
 
 class Pulses:
     def __init__(self, tell: Callable[[Pulse], None]) -> None:
         self._tell = tell
-        self._seen: dict[Exchange, dict[int, int]] = {}  # how many events of each choice; the longest unvisited first
+        # The number of events counted for each choice, with the least recently visited request first.
+        self._seen: dict[Exchange, dict[int, int]] = {}
         self._ttfts: list[float] = []
         self._gaps: list[float] = []
         self._events = 0
@@ -37,7 +38,7 @@ class Pulses:
                 self._seen[exchange] = seen
                 self._take(exchange, seen)
         if now - self._told >= _EVERY:
-            gaps = self._gaps[:: len(self._gaps) // _MOST_GAPS + 1]
+            gaps = self._gaps[:: len(self._gaps) // _MAX_GAPS + 1]
             longest = max(self._gaps, default=None)
             self._tell(Pulse(now - self._told, len(self._seen), self._events, self._ttfts, gaps, longest))
             self._ttfts, self._gaps, self._events, self._told = [], [], 0, now

@@ -73,7 +73,7 @@ def cluster(address: str) -> Iterator[Launch]:
 
 
 def _check_reachable(address: str) -> None:
-    """Ray itself would retry for minutes."""
+    """Fail quickly if nothing listens there, since Ray itself would retry for minutes."""
     host, _, port = address.rpartition("://")[2].rpartition(":")
     if port.isdigit():
         try:

@@ -1,4 +1,4 @@
-"""Tells a reply's reasoning from its answer, where the server has left the two in one text."""
+"""Splits reasoning from the answer, where the server returns both in one text."""
 
 import re
 from typing import NamedTuple

@@ -16,7 +16,8 @@ class Failure(msgspec.Struct, array_like=True, gc=False):
 
 class Choice(msgspec.Struct, array_like=True, gc=False):
     times: bytes  # of each output event, as float64, from the moment the request was written
-    answer_at: float | None  # on the same scale, as is `finished_at`
+    # When the answer began, after any reasoning; measured like `times`, as are the other `_at` fields.
+    answer_at: float | None
     finished_at: float | None
     finish_reason: str | None
     text: str
@@ -24,11 +25,11 @@ class Choice(msgspec.Struct, array_like=True, gc=False):
     reasoning: str
     tool_calls: list[dict[str, str]]
     token_ids: list[int]
-    counts: dict[int, int]  # tokens so far, by output event, where ids or running usage tell
+    counts: dict[int, int]  # the running token count by output event, where token ids or running usage give it
     pieces: list[str]  # all that each output event held: reasoning, text and fragments of calls
-    calls_at: float | None
+    calls_at: float | None  # when the first tool call began
     cumulative: bool  # its events repeated the earlier text, which has been taken out
-    call_ids: list[str] = []  # the server's own for each of `tool_calls`, or empty
+    call_ids: list[str] = []  # the server's id for each of `tool_calls`, or ""
 
 
 class Record(msgspec.Struct, array_like=True, gc=False, tag=True):
@@ -39,8 +40,8 @@ class Record(msgspec.Struct, array_like=True, gc=False, tag=True):
     slot_wait: float = 0.0
     written: float | None = None
     connect_time: float = 0.0
-    lag: float | None = None
-    linger: float = 0.0  # from its end until its connection was done with
+    lag: float | None = None  # the longest that any of its bytes waited to be read, if known
+    linger: float = 0.0  # seconds from the reply's end until its connection was released
     failure: Failure | None = None
     http_status: int | None = None
     streamed: bool = False

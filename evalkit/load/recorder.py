@@ -1,4 +1,4 @@
-"""Collects what a parser reports, under the time at which the bytes arrived."""
+"""Collects what a parser reports, with the arrival time of each event."""
 
 import json
 from array import array
@@ -13,8 +13,8 @@ from . import arguments, reasoning
 from .record import Choice
 
 MAX_CHOICES = 1024
-_MOST_POSITIONS = 2**17
-_LEAST_REPEAT = 16  # characters; a last event that says so little again may be the model's own repetition
+_MAX_LOGPROBS = 2**17
+_MIN_REPEAT = 16  # characters; a shorter repeat in the last event may be the model's own output
 
 
 def valid_text(text: str) -> str:
@@ -24,7 +24,7 @@ def valid_text(text: str) -> str:
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-def _sound(position: Logprob) -> Logprob:
+def _sanitized(position: Logprob) -> Logprob:
     top = [(valid_text(str(token)), float(logprob)) for token, logprob in position.top]
     return Logprob(valid_text(str(position.token)), float(position.logprob), top, _count(position.id))
 
@@ -38,15 +38,15 @@ def _count(value: Any) -> int | None:
 
 
 def _without_repeats(pieces: list[str]) -> list[str] | None:
-    """What is new in each event, if each repeats all the earlier text or the last one does. Else None."""
-    spoken = list(filter(None, pieces))
-    if len(spoken) < 3:
+    """The new text of each event, if the stream is cumulative or its last event repeats it all. Otherwise None."""
+    nonempty = list(filter(None, pieces))
+    if len(nonempty) < 3:
         return None
-    if spoken[0] != spoken[-1] and all(map(str.startswith, spoken[1:], spoken)) and len(set(spoken)) >= 3:
+    if nonempty[0] != nonempty[-1] and all(map(str.startswith, nonempty[1:], nonempty)) and len(set(nonempty)) >= 3:
         known = accumulate(map(len, pieces), max, initial=0)
         return [piece[size:] for piece, size in zip(pieces, known, strict=False)]
-    if len(spoken[-1]) >= _LEAST_REPEAT and spoken[-1] == "".join(spoken[:-1]):
-        return ["" if piece == spoken[-1] else piece for piece in pieces]
+    if len(nonempty[-1]) >= _MIN_REPEAT and nonempty[-1] == "".join(nonempty[:-1]):
+        return ["" if piece == nonempty[-1] else piece for piece in pieces]
     return None
 
 
@@ -110,7 +110,7 @@ class _Choice:
 
 
 class Recorder:
-    """The `Reply` that parsers are given. Its owner sets `now`, and counts `event` up."""
+    """The `Reply` that parsers are given. Before each event, its owner sets `now` and increments `event`."""
 
     def __init__(self) -> None:
         self.now = 0.0
@@ -164,7 +164,7 @@ class Recorder:
         if totals:
             state.counts.update(zip(places, totals, strict=True))
             self.counts["completion"] = totals[-1]
-        if ids:  # they count for more than the server's totals
+        if ids:  # counts from token ids override the server's running totals
             state.counts.update(
                 zip(places, islice(accumulate(map(len, ids), initial=len(state.ids)), 1, None), strict=True)
             )
@@ -216,23 +216,23 @@ class Recorder:
         self.prompt_ids = array("I", ids).tolist()
 
     def logprobs(self, positions: Sequence[Logprob]) -> None:
-        self.positions += map(_sound, positions[: max(0, _MOST_POSITIONS - len(self.positions))])
+        self.positions += map(_sanitized, positions[: max(0, _MAX_LOGPROBS - len(self.positions))])
 
     def prompt_logprobs(self, positions: Sequence[Logprob]) -> None:
-        self.prompt_positions = list(map(_sound, positions[:_MOST_POSITIONS]))
+        self.prompt_positions = list(map(_sanitized, positions[:_MAX_LOGPROBS]))
 
     def usage(self, **counts: Any) -> None:
         known = {name: n for name, value in counts.items() if value is not None and (n := _count(value)) is not None}
-        before, made = self.counts.get("completion"), known.get("completion")
+        before, completion = self.counts.get("completion"), known.get("completion")
         self.counts |= known
-        if not made or len(self._choices) > 1:
+        if not completion or len(self._choices) > 1:
             return
         index = next(iter(self._choices), 0)
         state = self._choices.get(index)
-        if before is not None and made > before and (state is None or self._counts_as_it_goes(state)):
+        if before is not None and completion > before and (state is None or self._counts_as_it_goes(state)):
             state = self._output(index)  # a token without text, or one that a parser holds back
         if state and state.times:
-            state.counts.setdefault(len(state.times) - 1, made)
+            state.counts.setdefault(len(state.times) - 1, completion)
 
     def _counts_as_it_goes(self, state: _Choice) -> bool:
         """Whether each earlier event had its count, so that a rise is a new token and not the total at the end."""
@@ -266,7 +266,7 @@ class Recorder:
         return len(self._choices) >= expected and all(c.finish for c in self._choices.values())
 
     def output_size(self) -> int:
-        """Characters and ids held so far."""
+        """The number of characters and token ids held so far."""
         size = 0
         for choice in self._choices.values():
             groups = (choice.text, choice.reasoning.values(), choice.fragments.values())
@@ -274,7 +274,7 @@ class Recorder:
         return size
 
     def output_times(self) -> "dict[int, array[float]]":
-        """Of each choice's output events so far."""
+        """The times of each choice's output events so far."""
         return {index: choice.times for index, choice in self._choices.items()}
 
     def last_output(self) -> float:

@@ -1,4 +1,4 @@
-"""A load: how hard, for how long, and when each request is due."""
+"""A run's load: its concurrency or request rate, its length, and when each request is due."""
 
 import math
 from bisect import bisect_left
@@ -11,7 +11,7 @@ from random import Random
 
 @dataclass(frozen=True)
 class Replay:
-    """The first `count` of a trace's times, at a speed, and several times over. It copies none of them."""
+    """The first `count` arrival times of a trace, at a given speed, repeated `laps` times."""
 
     recorded: Sequence[float]
     count: int
@@ -28,13 +28,13 @@ class Replay:
         return (self.count - 1) / self.span
 
     def __iter__(self) -> Iterator[float]:
-        first, period = self.recorded[0], self.count / self.rate  # a mean gap lies between two laps
+        first, period = self.recorded[0], self.count / self.rate  # two laps are one mean interval apart
         for lap in range(self.laps):
             for at in islice(self.recorded, self.count):
                 yield lap * period + (at - first) / self.speed
 
     def peak_rate(self) -> float:
-        """By whole seconds, which is near enough to size buffers by."""
+        """The most arrivals in one second, approximately. It is used only to size buffers."""
         if self.span < 1:
             return min(self.count * self.laps, max(self.count, self.rate))
         peak = place = 0
@@ -46,16 +46,16 @@ class Replay:
 
 @dataclass(frozen=True)
 class Load:
-    concurrency: int | None  # with a rate, a cap
+    concurrency: int | None  # with a rate, the maximum number of requests in flight
     rate: float | None
     number: int | None
     duration: float | None
     warmup: int = 0
     ramp_up: float = 0.0
-    burstiness: float | None = 1.0  # the gamma shape of the gaps: 1 is Poisson, None is constant
+    burstiness: float | None = 1.0  # the gamma shape of the intervals between arrivals: 1 is Poisson, None is constant
     times: Replay | None = None  # a trace's arrivals, warm-up included; `rate` is then their mean
     build_up: float = 0.0  # seconds after the ramp in which whole conversations start, and nothing is measured
-    retries: int | None = None  # more attempts after a failure, each stored; with None, a lost request is sent again
+    retries: int | None = None  # extra attempts after a failure, each stored; with None, only the transport resends
 
     @cached_property
     def peak_rate(self) -> float | None:
@@ -64,7 +64,7 @@ class Load:
 
     @property
     def staggered(self) -> bool:
-        """Whether every stream has a warm-up request in which to fall out of step with the others."""
+        """Whether every concurrency slot has a warm-up request, so that the slots can start at different times."""
         return self.rate is None and self.warmup >= (self.concurrency or 1) > 1
 
     def schedule(self, seed: int) -> Iterator[tuple[float | None, bool]]:
@@ -90,7 +90,7 @@ class Load:
         return sum(1 for _ in islice((due for due, warmup in self.schedule(seed) if not warmup), self.number))
 
     def _arrivals(self, rate: float, random: Random) -> Iterator[float]:
-        """Arrivals at a rate of one, moved onto the time at which that many are expected."""
+        """Draw arrivals at a rate of one, and map each to the time at which that many are expected, given the ramp."""
         in_ramp = rate * self.ramp_up / 2
         count = 0.0
         while True:
@@ -102,5 +102,5 @@ class Load:
 
 
 def part_of(total: int, index: int, count: int) -> int:
-    """Part `index` of `total` split as evenly as can be."""
+    """The size of part `index`, when `total` is split into `count` parts as evenly as possible."""
     return total // count + (index < total % count)

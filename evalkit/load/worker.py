@@ -37,7 +37,7 @@ class Worker(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         try:
             for order in self._unpacker.feed(data):
-                self._obey(order)
+                self._handle(order)
         except Exception as error:
             self.crash(error)
 
@@ -48,7 +48,7 @@ class Worker(asyncio.Protocol):
     def _tell(self, report: Report) -> None:
         self._parent.write(pack(report))
 
-    def _obey(self, order: Order) -> None:
+    def _handle(self, order: Order) -> None:
         match order:
             case Job() if self._pacer:
                 self._pacer.add(order)
@@ -72,7 +72,7 @@ class Worker(asyncio.Protocol):
                 self._tell(Ready(perf_counter(), socket.gethostname(), self._reader.name if self._reader else None))
 
     def _own_reader(self) -> Reader:
-        """One for all runs: a thread inherits its maker's priority, and a lowered one cannot be raised again."""
+        """One reader for all runs: a new thread would inherit this one's lowered priority, which cannot be raised."""
         if self._reader is None:
             self._reader = best_reader()
             if self._reader.stalls() is not None:  # it has a thread of its own
@@ -83,7 +83,7 @@ class Worker(asyncio.Protocol):
         each = -(-self._connections // len(self._transports))
         await asyncio.gather(*(transport.open(each) for transport in self._transports))
         gc.freeze()  # a full collection in mid-run would stall every stream
-        self._obey(Ping())
+        self._handle(Ping())
 
     async def _disconnect(self, connecting: asyncio.Task[None] | None, stopped: Stopped) -> None:
         if connecting:

@@ -44,7 +44,7 @@ class Worker:
 
     def _exchange(self, api, network, request, record, origin, finished):
         record.written, record.ended = self.now, self.now + self.seconds
-        made = Exchange(record=record, freed=record.ended, headers={}, hurry=lambda _: None)
+        made = Exchange(record=record, freed=record.ended, headers={}, start_overtime=lambda _: None)
         made.events = lambda: int((self.now - record.written) / self.seconds * EVENTS)
         made.start = lambda _: self.call_later(self.seconds, finished, made)
         return made

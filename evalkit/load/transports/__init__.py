@@ -1,4 +1,4 @@
-"""Two transports, one interface: request bytes in, stamped bytes out. Times are `perf_counter`'s."""
+"""The interface of both transports: request bytes in, timestamped bytes out. Times are from `perf_counter`."""
 
 import asyncio
 import base64
@@ -16,7 +16,7 @@ from ..messages import Network
 from ..record import Failure
 from .reader import Reader
 
-# A server that closed an idle connection shows it within a round trip. A later close is a failure.
+# If a server had closed an idle connection, that shows within a round trip. A later close is a failure.
 STALE_WITHIN = 2.0
 _URL_SAFE = "/%:@!$&'()*+,;=?~"
 
@@ -31,9 +31,9 @@ class Receiver(Protocol):
     def head(self, status: int, headers: dict[str, str], at: float) -> None: ...
 
     def body(self, pieces: list[bytes], times: list[float], lag: float, last: bool = False) -> None:
-        """Pieces of the body, each with its time. With `last`, `closed` follows at once.
+        """Pieces of the body, each with its arrival time. With `last`, `closed` follows at once.
 
-        `lag` is the longest that one waited to be read, or negative if that is unknown.
+        `lag` is the longest that a piece waited to be read, or negative if that is unknown.
         """
 
     def closed(self, at: float, failure: Failure | None) -> None: ...
@@ -48,7 +48,7 @@ class Call(Protocol):
 
 class Transport(Protocol):
     async def open(self, count: int) -> None:
-        """Open connections ahead of time. A failure is left for the requests to find."""
+        """Open connections ahead of time. Errors are ignored here, since the requests will report them."""
 
     def send(self, request: Request, receiver: Receiver) -> Call: ...
 
@@ -129,7 +129,7 @@ def lost(answered: bool) -> Failure:
 
 
 async def open_many(count: int, connect: Callable[[], Awaitable[None]]) -> None:
-    """A few at a time, so as not to overflow the server's queue of connections."""
+    """Open connections a few at a time, so as not to overflow the server's listen backlog."""
     wanted = iter(range(count))
 
     async def lane() -> None:

@@ -1,6 +1,6 @@
-/* Reads sockets in a thread that holds no GIL, and keeps each read with the kernel's stamp until Python takes it.
+/* Reads sockets in a thread that holds no GIL, and keeps each read with its kernel timestamp until Python takes it.
  *
- * A stamp lasts only until the socket's next packet, so reading must never wait for Python. Python, in turn, is far
+ * The socket's next packet overwrites the timestamp, so reading must never wait for Python. Python, in turn, is far
  * cheaper when it gets many reads at once. So the thread wakes it for a socket only when a reply may be over, has
  * paused, or has filled its buffer. A wrong guess about that delays the parsing, and changes no byte and no stamp.
  *
@@ -116,7 +116,7 @@ static bool ends_in_mid_stream(const char *data, size_t size) {
 
 static bool can_wait(const Reader *self, const Inbox *inbox, ssize_t size) {
     if (!inbox->encrypted) return ends_in_mid_stream(self->scratch, size);
-    /* Tokens come in reads of one size, and a reply's end seldom does. That is only a guess, so it needs a reason. */
+    /* Tokens come in reads of one size, and a reply's end seldom does. That is a guess, made only under load. */
     return self->busy && labs(size - inbox->last_size) <= SIZE_SLACK;
 }
 
@@ -157,7 +157,7 @@ static void read_once(Reader *self, int fd, uint32_t events) {
         hand_over(self, fd);
         return;
     }
-    /* Without stamps the time of reading must serve, so the gap counts as too short for any nap. */
+    /* Without timestamps the time of the read is used, so the gap counts as too short for any nap. */
     double gap = head.stamp ? head.stamp - inbox->last_stamp : 0;
     self->gaps[gap < 1e-6 ? 0 : gap > 1000 ? GAP_BINS - 1 : 63 - __builtin_clzll((uint64_t)(gap * 1e6) | 1)]++;
     self->reads++;
@@ -181,8 +181,8 @@ static void hand_over_paused(Reader *self, double time) {
     }
 }
 
-/* A nap lets chunks gather, which saves most of the wake-ups. It would spoil a stamp if one socket got two chunks
- * within it, so it lasts a small part of the gap that nine in ten exceed. */
+/* A short sleep lets chunks accumulate, which saves most of the wake-ups. A timestamp would be lost if one socket got
+ * two chunks within it, so it lasts a small fraction of the 10th percentile of the gaps between chunks. */
 static void choose_nap(Reader *self, double elapsed) {
     int bin = 0;
     for (int shorter = self->gaps[0]; shorter < self->reads / 10; shorter += self->gaps[bin]) bin++;
@@ -294,7 +294,7 @@ static PyObject *reader_remove(Reader *self, PyObject *number) {
     Py_RETURN_NONE;
 }
 
-/* Takes the reference. */
+/* Steals the reference to `item`. */
 static bool append(PyObject *list, PyObject *item) {
     bool appended = item && PyList_Append(list, item) == 0;
     Py_XDECREF(item);

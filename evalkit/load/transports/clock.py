@@ -1,4 +1,4 @@
-"""Moves the kernel's stamps, which are wall-clock times, onto the monotonic clock."""
+"""Converts the kernel's receive timestamps, which are wall-clock times, to the monotonic clock."""
 
 from collections.abc import Sequence
 from operator import sub
@@ -19,23 +19,23 @@ class KernelClock:
         self._offset = self._earlier = _wall_minus_monotonic()
 
     def follow(self) -> None:
-        """Notice if the wall clock has been set."""
+        """Update the offset if the wall clock has been adjusted."""
         if abs(time() - perf_counter() - self._offset) <= 1e-4:
             return
         if abs((offset := _wall_minus_monotonic()) - self._offset) > 1e-4:
             self._earlier, self._offset = self._offset, offset
 
     def arrivals(self, stamps: Sequence[float], read_at: Sequence[float]) -> tuple[list[float], float]:
-        """When each read's bytes arrived, and the longest that one waited to be read, or -1 without stamps."""
+        """Each read's arrival time, and the longest that any waited to be read, which is -1 without timestamps."""
         offset = self._offset
         times = [stamp - offset for stamp in stamps]
         lags = list(map(sub, read_at, times))
         if min(lags) >= 0 and (longest := max(lags)) < _USUAL_LAG:
             return times, longest
         self.follow()
-        times = [self._doubtful(stamp, at) if stamp else at for stamp, at in zip(stamps, read_at, strict=True)]
+        times = [self._across_adjustment(stamp, at) if stamp else at for stamp, at in zip(stamps, read_at, strict=True)]
         return times, max(map(sub, read_at, times)) if all(stamps) else -1.0
 
-    def _doubtful(self, stamp: float, read_at: float) -> float:
-        """The packet may have been stamped before the clock was set, or after."""
+    def _across_adjustment(self, stamp: float, read_at: float) -> float:
+        """The arrival time of a packet that may have been timestamped before or after the wall clock was adjusted."""
         return max((t for t in (stamp - self._offset, stamp - self._earlier) if t <= read_at), default=read_at)

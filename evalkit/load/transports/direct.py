@@ -1,4 +1,4 @@
-"""HTTP/1.1 on non-blocking sockets, where the time of arrival is the kernel's. Linux only."""
+"""HTTP/1.1 on non-blocking sockets, with arrival times from kernel timestamps. Linux only."""
 
 import asyncio
 import socket
@@ -77,11 +77,11 @@ class DirectTransport:
                 peer = sock.getpeername()[0]
                 self._addresses = sorted(self._addresses, key=lambda info: info[4][0] != peer)
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                with suppress(OSError):  # some sandboxes have no stamps; the time of reading then serves
+                with suppress(OSError):  # some sandboxes have no timestamps, and the time of the read is used
                     sock.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
                 tls = Tls(endpoint.tls, endpoint.host) if endpoint.tls else None
                 if tls:
-                    await tls.shake_hands(self.loop, sock)
+                    await tls.handshake(self.loop, sock)
             except BaseException:
                 sock.close()
                 raise
@@ -101,7 +101,7 @@ class _Call:
         self._task = self.transport.loop.create_task(self._connect())
 
     def recover(self, closed: socket.socket) -> None:
-        """A kept connection closed before any reply. This call takes over its socket."""
+        """Handle a reused connection that closed before any reply. This call takes ownership of its socket."""
         self._task = self.transport.loop.create_task(self._recover(closed))
         self._task.add_done_callback(lambda _: closed.close())
 
@@ -200,7 +200,7 @@ class _Connection:
             self.hung_up(clean=True)
 
     def _unwrap(self, reads: Sequence[bytes]) -> tuple[list[int], Failure | None]:
-        """Takes off TLS and HTTP. Returns how many pieces of body there were after each read."""
+        """Decode TLS and HTTP. Returns the number of body pieces so far after each read, and any failure."""
         ends: list[int] = []
         feed, pieces = self._parser.feed_data, self._pieces
         try:
@@ -247,7 +247,7 @@ class _Connection:
         call, now = self._call, perf_counter()
         if call is None:
             self.close()
-        elif not self._head_size and self._was_kept() and now - self._written < STALE_WITHIN:
+        elif not self._head_size and self._was_reused() and now - self._written < STALE_WITHIN:
             self._detach()
             call.recover(self._sock)
         elif clean and self._in_body and self._headers.keys().isdisjoint(("content-length", "transfer-encoding")):
@@ -255,7 +255,7 @@ class _Connection:
         else:
             self._fail(lost(answered=bool(self._head_size)))
 
-    def _was_kept(self) -> bool:
+    def _was_reused(self) -> bool:
         return self._used or self._written - self._opened > 1
 
     def _fail(self, failure: Failure) -> None:

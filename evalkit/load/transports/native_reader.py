@@ -8,7 +8,7 @@ from time import perf_counter
 from . import _reader
 from .reader import Owner, Reads
 
-_SLICE = 0.002  # of parsing, after which requests that have fallen due are sent
+_SLICE = 0.002  # seconds of parsing, after which any requests that are due are sent
 _CLOSED = 1
 
 

@@ -1,4 +1,4 @@
-"""aiohttp, for proxies and for systems other than Linux. The time of arrival is that of reading."""
+"""The aiohttp transport, for proxies and for systems other than Linux. Arrival times are the times of reading."""
 
 import asyncio
 import io
@@ -22,30 +22,30 @@ from .stale import went_unread
 class _Attempt:
     receiver: Receiver
     waited: bool = False
-    kept: bool = False
+    reused: bool = False
     written: float = 0.0
     transport: asyncio.Transport | None = None
     body_sent: bool = False
-    witness: socket.socket | None = None  # a kept connection's socket, until the reply begins
+    duplicate: socket.socket | None = None  # a copy of a reused connection's socket, until the reply begins
 
     def release(self) -> None:
-        if self.witness:
-            self.witness.close()
-            self.witness = None
+        if self.duplicate:
+            self.duplicate.close()
+            self.duplicate = None
 
 
 _ATTEMPT: ContextVar[_Attempt | None] = ContextVar("attempt", default=None)
 
 
 class _Connector(aiohttp.TCPConnector):
-    """aiohttp closes a socket before it reports the loss, so a copy is kept to ask what became of the request."""
+    """aiohttp closes a socket before it reports the loss, so keep a copy to see if the request was read."""
 
     async def connect(self, *arguments: Any, **options: Any) -> aiohttp.connector.Connection:
         connection = await super().connect(*arguments, **options)
-        if (attempt := _ATTEMPT.get()) and attempt.kept and connection.transport:
+        if (attempt := _ATTEMPT.get()) and attempt.reused and connection.transport:
             attempt.transport = connection.transport
             with suppress(OSError):
-                attempt.witness = connection.transport.get_extra_info("socket").dup()
+                attempt.duplicate = connection.transport.get_extra_info("socket").dup()
         return connection
 
 
@@ -77,7 +77,7 @@ class AiohttpTransport:
         trace.on_connection_create_end.append(self._on_create)
         trace.on_request_headers_sent.append(self._on_write)
         trace.on_request_chunk_sent.append(self._on_body)
-        # The second is for a retry, which must not take another kept connection.
+        # The second is for a retry, which must not take another pooled connection.
         self._session, self._fresh = (
             aiohttp.ClientSession(
                 connector=connector,
@@ -124,10 +124,10 @@ class AiohttpTransport:
         await self._fresh.close()
 
     async def _on_reuse(self, _: Any, context: Any, __: Any) -> None:
-        context.trace_request_ctx.kept = self._replies > 0 or perf_counter() - self._opened > 1
+        context.trace_request_ctx.reused = self._replies > 0 or perf_counter() - self._opened > 1
 
     async def _on_create(self, _: Any, context: Any, __: Any) -> None:
-        context.trace_request_ctx.waited, context.trace_request_ctx.kept = True, False
+        context.trace_request_ctx.waited, context.trace_request_ctx.reused = True, False
 
     async def _on_write(self, _: Any, context: Any, __: Any) -> None:
         attempt: _Attempt = context.trace_request_ctx
@@ -135,7 +135,7 @@ class AiohttpTransport:
         attempt.receiver.written(attempt.written, attempt.waited)
 
     async def _on_body(self, _: Any, context: Any, __: Any) -> None:
-        """The body is written a turn of the loop after the head, and the server's close may be read in between."""
+        """The body is written one loop iteration after the headers, and the server's close may be read in between."""
         attempt: _Attempt = context.trace_request_ctx
         if attempt.transport and not attempt.transport.is_closing():
             attempt.body_sent = True
@@ -150,9 +150,9 @@ class AiohttpTransport:
         receiver.closed(perf_counter(), failure)
 
     async def _may_resend(self, attempt: _Attempt) -> bool:
-        if not attempt.kept or (attempt.written and perf_counter() - attempt.written >= STALE_WITHIN):
+        if not attempt.reused or (attempt.written and perf_counter() - attempt.written >= STALE_WITHIN):
             return False
-        if not attempt.body_sent or (attempt.witness and await went_unread(attempt.witness)):
+        if not attempt.body_sent or (attempt.duplicate and await went_unread(attempt.duplicate)):
             attempt.receiver.unwritten()
             return True
         return self._endpoint.network.resend
@@ -170,9 +170,9 @@ class AiohttpTransport:
             except aiohttp.ClientPayloadError:
                 failure = lost(answered=True)
             except aiohttp.ClientConnectionError as error:
-                answered = not isinstance(getattr(error, "message", ""), str)  # then it is half a head
+                answered = not isinstance(getattr(error, "message", ""), str)  # aiohttp then holds partial headers
                 if not answered and await self._may_resend(attempt):
-                    attempt.kept, session = False, self._fresh
+                    attempt.reused, session = False, self._fresh
                     continue
                 failure = lost(answered)
             except (aiohttp.ClientError, aiohttp.http.HttpProcessingError) as error:

@@ -1,14 +1,15 @@
-"""The reader in Python, for where the native one is not built. It batches its work where that costs no accuracy.
+"""The socket reader in Python, used if the native one is not built.
 
-Reading comes first, since a stamp lasts only until the stream's next packet: all parsing is done in short
-slices between reads.
+A socket's next packet overwrites its timestamp, so reading comes first, and parsing is done in short slices between
+reads.
 
-Most of a chunk's cost is cold caches, not instructions. Under heavy load two things cut it, and both are
-safe because the time of arrival is the kernel's:
+Most of a chunk's cost is cold CPU caches, not instructions. Under heavy load, two things reduce it. Both are safe
+because arrival times come from the kernel:
 
 - Chunks are read at once but parsed later, several of one stream together.
-- A short nap lets chunks gather. It would spoil a stamp if one stream got two chunks within it, so it
-  lasts a small part of even the shorter gaps. It can delay a send by as much, which `send_delay` shows.
+
+- A short sleep (a "nap") lets chunks accumulate. A timestamp would be lost if one stream got two chunks within it, so
+it lasts a small fraction of even the shorter gaps. It can delay a send by as much, which `send_delay` shows.
 """
 
 import asyncio
@@ -23,14 +24,14 @@ from typing import Any
 
 from .reader import Owner, Reads
 
-_NAP_FRACTION = 0.1  # of the gap that nine in ten exceed
+_NAP_FRACTION = 0.1  # of the 10th percentile of the gaps between a stream's chunks
 _SHORTEST_NAP, _LONGEST_NAP = 0.0003, 0.001
 _HOLD = 0.6  # the longest that a chunk waits to be parsed
-_SLICE = 0.001  # of parsing, between reads
-_WINDOW = 0.1  # between decisions
-_BUSY = 200  # reads in a window
+_SLICE = 0.001  # seconds of parsing between reads
+_WINDOW = 0.1  # seconds between updates of the nap's length
+_BUSY = 200  # reads in one window that count as heavy load
 _BATCH = 128
-_MOST_HELD = 3 * 32
+_MAX_HELD = 3 * 32  # 32 reads, each of which is three entries of `_Inbox.held`
 _SMALL_READ, _BIG_READ = 470, 2**16  # the first fits Python's own allocator, and most chunks
 _TIMESPEC = struct.Struct("ll")
 _NO_STAMP = _TIMESPEC.pack(0, 0)
@@ -92,7 +93,7 @@ class PythonReader:
         self._epoll.close()
 
     def _read_again(self, inbox: _Inbox, full: bool) -> None:
-        """More waits than one read gave. Registering anew has it reported, after the other streams' turn."""
+        """The socket has more data. Re-arming epoll reports it again, after the other sockets have had their turn."""
         inbox.size = _BIG_READ if full else inbox.size
         self._epoll.modify(inbox.socket, _EVENTS)
 
@@ -124,7 +125,7 @@ class PythonReader:
     def _poll(self) -> None:
         """The hot loop: for most chunks, one system call and one append."""
         ready, inboxes, urgent = self._epoll.poll(0, _BATCH), self._inboxes, self._urgent
-        most, data_only = _MOST_HELD if self._busy else 0, select.EPOLLIN
+        most, data_only = _MAX_HELD if self._busy else 0, select.EPOLLIN
         for descriptor, events in ready:
             inbox = inboxes[descriptor]
             try:

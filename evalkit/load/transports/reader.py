@@ -1,11 +1,10 @@
-"""What the direct transport needs of a reader. There is a native one, and one in Python for where that is not built."""
+"""The interface of the direct transport's socket readers. There is a native one, and a fallback in Python."""
 
 import socket
 from typing import Protocol
 
-Reads = tuple[
-    list[bytes], list[float], list[float]
-]  # the bytes of each, its wall-clock stamp or 0, and when it was read
+# For each read: its bytes, the kernel's wall-clock timestamp or 0, and when it was read.
+Reads = tuple[list[bytes], list[float], list[float]]
 
 
 class Owner(Protocol):
@@ -25,13 +24,13 @@ class Reader(Protocol):
     def take(self, sock: socket.socket) -> Reads: ...
 
     def stalls(self) -> list[tuple[float, float]] | None:
-        """When reading was held up since the last call, and for how long. None if it stalls whenever the loop does."""
+        """The start and length of each stall since the last call. None if it reads in the event loop's thread."""
 
     def close(self) -> None: ...
 
 
 def best_reader() -> Reader:
-    """For the running loop."""
+    """The native reader if it is built, or else the Python one. It must be called in a running event loop."""
     try:
         from .native_reader import NativeReader
     except ImportError:

@@ -1,4 +1,4 @@
-"""Tells a kept connection that the server had already closed from one on which it read a request and then hung up."""
+"""When a reused connection closes without a reply, finds out whether the server had read the request."""
 
 import asyncio
 import fcntl

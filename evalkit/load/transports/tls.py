@@ -1,4 +1,4 @@
-"""TLS in memory, so that the socket is still ours to read with its stamps."""
+"""TLS through memory buffers, so that evalkit still reads the socket itself and gets the kernel's timestamps."""
 
 import asyncio
 import socket
@@ -14,14 +14,14 @@ class Tls:
         self._session = context.wrap_bio(self._incoming, self._outgoing, server_hostname=host)
         self.ended = False
 
-    async def shake_hands(self, loop: asyncio.AbstractEventLoop, sock: socket.socket) -> None:
+    async def handshake(self, loop: asyncio.AbstractEventLoop, sock: socket.socket) -> None:
         while True:
             try:
                 self._session.do_handshake()
             except ssl.SSLWantReadError:
                 await loop.sock_sendall(sock, self._outgoing.read())
                 if not (data := await loop.sock_recv(sock, _READ_SIZE)):
-                    raise ConnectionError("the server hung up in the TLS handshake") from None
+                    raise ConnectionError("the server closed the connection during the TLS handshake") from None
                 self._incoming.write(data)
             else:
                 return await loop.sock_sendall(sock, self._outgoing.read())
