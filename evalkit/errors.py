@@ -1,11 +1,11 @@
-"""Expected errors. Each message names the cause and the cure in a line or two."""
+"""Expected errors. Each message gives the cause and the fix in a line or two."""
 
 import importlib
 import os
 from collections.abc import Iterable
 from types import ModuleType
 
-_CLOSE = 0.75  # one slip in four letters; a looser match sends people the wrong way
+_CLOSE = 0.75  # one typo in four letters; a looser match gives misleading suggestions
 
 
 class EvalkitError(Exception):
@@ -17,7 +17,7 @@ class BadRowError(EvalkitError):
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest choice, with a leading space; empty if none is near."""
+    """Return " Did you mean X?" for the closest choice, to append to an error. It is empty if none is close."""
     import difflib
 
     bare, spelled = word.lstrip("-").lower(), {choice.lstrip("-").lower(): choice for choice in choices}
@@ -27,7 +27,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 def explain(error: Exception) -> str:
-    """A plugin's exception, with the last line outside evalkit's core that it passed through."""
+    """Describe a plugin's exception, with the file and line of its innermost frame outside evalkit's core."""
     import traceback
 
     core = os.path.dirname(__file__) + os.sep
@@ -41,5 +41,5 @@ def need(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        cure = f'In evalkit\'s folder, run: pip install ".[{extra}]"'
-        raise EvalkitError(f"{module.partition('.')[0]} is not installed. {cure}") from error
+        fix = f'In evalkit\'s folder, run: pip install ".[{extra}]"'
+        raise EvalkitError(f"{module.partition('.')[0]} is not installed. {fix}") from error

@@ -1,4 +1,4 @@
-"""Tells a PostgreSQL URL from a file's name, and takes its password out."""
+"""Recognises a PostgreSQL URL, and separates its passwords from the rest."""
 
 import re
 from typing import NamedTuple
@@ -13,7 +13,7 @@ _GARBLED = re.compile(r"\bpostgres(ql)?(\+\w+)?:|\b(password|dbname)=", re.IGNOR
 
 class PostgresUrl(NamedTuple):
     public: str
-    secrets: dict[str, str]  # by libpq's names for them
+    secrets: dict[str, str]  # keyed by libpq's parameter names
 
 
 def is_postgres(location: str) -> bool:
@@ -21,13 +21,13 @@ def is_postgres(location: str) -> bool:
 
 
 def refuse_garbled(location: str) -> None:
-    """It would be taken for a file's name, and its password shown."""
+    """Reject a malformed PostgreSQL URL. It would be treated as a file name, and printed with its password."""
     if _GARBLED.search(location) and not is_postgres(location):
         raise EvalkitError("Write a PostgreSQL database as postgresql://USER@HOST:PORT/NAME, with nothing before it.")
 
 
 def split(url: str) -> PostgresUrl:
-    """People paste passwords unescaped, and libpq's complaint would quote them. So it never sees one in the URL."""
+    """Take the passwords out of the URL. If one is not escaped, libpq's error message would quote it."""
     rest = _SCHEME.sub("", url, count=1)
     secrets = {name: unquote(value) for name, value in _IN_QUERY.findall(rest)}
     rest = _IN_QUERY.sub("", rest).rstrip("?&")

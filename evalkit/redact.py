@@ -1,4 +1,4 @@
-"""The one redactor. Everything that is printed, stored or sent elsewhere goes through it."""
+"""Masks secrets. Everything that is printed, stored or sent elsewhere goes through this module."""
 
 import base64
 import copy
@@ -62,7 +62,7 @@ def _spellings(secret: str) -> set[str]:
 
 
 def without_quotations(message: str, text: str) -> str:
-    """Masks each stretch of a server's complaint that quotes the text, in whole or in part."""
+    """Masks each part of a server's error message that quotes the text, in whole or in part."""
     if len(text) < _DISTINCT_LENGTH:
         return message
     size, spellings = min(len(text), 2 * _DISTINCT_LENGTH), (text, json.dumps(text), repr(text))
@@ -82,7 +82,8 @@ class Redactor:
     """Masks the secrets that it has been shown, and the environment's tokens."""
 
     def __init__(self) -> None:
-        self.public: set[str] = set()  # header values that are also given in the open, as a model's name may be
+        # Header values that are not secret, because another option shows them, such as the model's name.
+        self.public: set[str] = set()
         self._long: list[str] = []
         self._short: set[str] = set()
         for name, value in os.environ.items():
@@ -154,7 +155,7 @@ class Redactor:
         return self.url(value) if re.fullmatch(r"\w+://\S+", value) else self.text(_FLAG_VALUE.sub(self._flag, value))
 
     def assignments(self, value: Any) -> Any:
-        """Learn the likes of `token=abc` inside the strings of a JSON value, and return it without them."""
+        """Learn secrets written like `token=abc` in a JSON value's strings, and return it with them masked."""
         if isinstance(value, Mapping):
             return {key: self.assignments(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
@@ -174,7 +175,7 @@ class Redactor:
         return [MASK if word in self._short else self.fields(self.assignments(word)) for word in words]
 
     def knowing(self, header_values: Iterable[str]) -> "Redactor":
-        """A copy for one request's own headers. A trace has too many for one redactor to learn them all."""
+        """Return a copy that also masks one request's headers. A trace has too many for one redactor to learn."""
         own = copy.copy(self)
         own._short = set(self._short)
         for value in header_values:
@@ -186,7 +187,7 @@ class Redactor:
         return match[1] + self.add(match[2].strip("'\"")) if _looks_secret(match[1].strip("-= ")) else match[0]
 
     def text(self, text: str) -> str:
-        """Masks prompts, outputs and our own words, where a short secret is likelier a coincidence."""
+        """Masks prompts, outputs and evalkit's messages. A short secret is masked only where it looks like one."""
         for secret in self._long:
             if secret in text:
                 text = text.replace(secret, MASK)
@@ -200,7 +201,7 @@ class Redactor:
         return text
 
     def error(self, text: str) -> str:
-        """Masks a server's complaint more strictly, since it is likely to quote what it was sent."""
+        """Masks a server's error message more strictly, since it is likely to quote what it was sent."""
         text = _without_assignments(self.text(text), lambda value: MASK if len(value) >= _DISTINCT_LENGTH else value)
         for secret in self._short:
             if len(secret) >= 4:

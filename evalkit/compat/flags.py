@@ -1,4 +1,4 @@
-"""`evalscope perf`'s own options. Each is translated, noted as needless, or refused with what to use instead."""
+"""The flags of `evalscope perf`. Each is translated, ignored with a note, or rejected with an alternative."""
 
 import json
 import re
@@ -42,20 +42,22 @@ class Flags(Options):
     enable_progress_tracker: bool = False
 
 
-_NEEDLESS = {
+_IGNORED = {
     "db_commit_interval": "rows are committed four times a second",
-    "queue_size_multiplier": "queues size themselves",
-    "in_flight_task_multiplier": "requests are built ahead through a buffer that sizes itself",
-    "num_workers": "prompts are built as the run goes; --workers adds processes that send",
-    "log_every_n_query": "progress is shown by time",
+    "queue_size_multiplier": "queues are sized automatically",
+    "in_flight_task_multiplier": "the buffer of prepared requests is sized automatically",
+    "num_workers": "prompts are built during the run; use --workers for more client processes",
+    "log_every_n_query": "progress is shown at intervals of time",
     "dataset_offset": "random prompts never repeat, unless --seed is given",
     "no_timestamp": "all runs go into one database",
     "sla_num_runs": "the search confirms its answer with a longer run",
-    "sla_number_multiplier": "the search sizes each probe itself",
+    "sla_number_multiplier": "the search chooses the number of requests for each load",
 }
 _REFUSED = {
-    "enable_pd_metrics": "Every gap is stored: the first is evalkit.open_results().gaps().query('position == 0').",
-    "enable_progress_tracker": "`evalkit show --json -` gives a running run's results.",
+    "enable_pd_metrics": (
+        "Every inter-token latency is stored. For the first, use evalkit.open_results().gaps().query('position == 0')."
+    ),
+    "enable_progress_tracker": "`evalkit show --json -` gives the results of a run in progress.",
 }
 _APIS = {
     "responses": "openai_responses",
@@ -73,7 +75,7 @@ _DATASETS: dict[str, Values] = {
     "embedding": {"dataset": "line_by_line"},
     "embedding_batch": {"dataset": "line_by_line", "batch_size": 8},
 }
-# What evalscope's datasets read from --extra-args, and do not mean for the server.
+# Keys of --extra-args that evalscope's datasets read, and that are not meant for the server.
 _IN_EXTRA_ARGS = {
     "random_embedding_batch": ("batch_size",),
     "embedding_batch": ("batch_size",),
@@ -90,7 +92,7 @@ _DATASET_ARGS_REFUSED = {
 
 
 def own_options(given: Mapping[str, Any], kind: type[Settings], note: Note) -> Values:
-    """Lays the options over their config file, and translates them only if some are evalscope's."""
+    """Merge the options over their config file, and translate any of evalscope's into evalkit's."""
     values = renamed(with_file(given))
     if kind is PerfSettings and (_is_unpaced(values) or not values.keys().isdisjoint(Flags.declared())):
         return _translated(values, note)
@@ -110,8 +112,8 @@ def _translated(values: Values, note: Note) -> Values:
     for name in given:
         if name in _REFUSED:
             raise EvalkitError(f"evalkit has no {flag_of(name)}. {_REFUSED[name]}")
-        if name in _NEEDLESS:
-            note(f"{flag_of(name)} has no effect: {_NEEDLESS[name]}.")
+        if name in _IGNORED:
+            note(f"{flag_of(name)} has no effect: {_IGNORED[name]}.")
         elif name.startswith("sla_") and not flags.sla_auto_tune:
             raise EvalkitError(f"{flag_of(name)} needs --sla-auto-tune.")
     _read_dataset_args(values, flags.multi_turn_args | flags.dataset_args)
@@ -120,7 +122,7 @@ def _translated(values: Values, note: Note) -> Values:
     if flags.alias:
         values["tag"] = Settings.declared()["tag"].convert(values.get("tag", {})) | {"alias": flags.alias}
     if flags.outputs_dir and "db" in values:
-        note("--outputs-dir has no effect beside --db.")
+        note("--outputs-dir has no effect with --db.")
     elif flags.outputs_dir:
         values["db"] = str(Path(flags.outputs_dir, "evalkit.db"))
     if _is_unpaced(values):
@@ -167,26 +169,25 @@ def _read_dataset_args(values: Values, args: Values) -> None:
         elif key == "input_len_mode" and value in ("cap", "drop"):
             values.setdefault("drop_short_prompts", value == "drop")
         else:
-            cure = _DATASET_ARGS_REFUSED.get(key, "`evalkit plugins` lists each dataset's own flags")
-            raise EvalkitError(f"--dataset-args: evalkit does not take that {key}; {cure}.")
+            fix = _DATASET_ARGS_REFUSED.get(key, "`evalkit plugins` lists each dataset's own flags")
+            raise EvalkitError(f"--dataset-args: evalkit does not support {key} as given; {fix}.")
 
 
 def _apply_template(values: Values, template: str, note: Note) -> None:
-    """Turns `--query-template`, the body that evalscope lays its flags over, into `--extra-args`."""
+    """Turn `--query-template`, a request body whose fields the other flags override, into `--extra-args`."""
     text = read_text(Path(template[1:]).expanduser()) if template.startswith("@") else template
     body = _object("query_template", text)
     if not str(model := body.pop("model", "%")).startswith("%"):
         values.setdefault("model", model)
     if body.pop("messages", None) or body.pop("prompt", None):
         note("The messages of --query-template are replaced by the dataset's.")
-    flagged = {
-        *values,
-        *(field for name, field in (("n_choices", "n"), ("output_tokens", "max_tokens")) if name in values),
-    }
-    flagged |= {"max_completion_tokens"} if "max_tokens" in flagged else set()
-    values["extra_args"] = {name: value for name, value in body.items() if name not in flagged} | _object(
-        "extra_args", values.get("extra_args", {})
-    )
+    overridden = set(values)
+    if "n_choices" in values:
+        overridden.add("n")
+    if "max_tokens" in values or "output_tokens" in values:
+        overridden |= {"max_tokens", "max_completion_tokens"}
+    kept = {name: value for name, value in body.items() if name not in overridden}
+    values["extra_args"] = kept | _object("extra_args", values.get("extra_args", {}))
 
 
 def _slo(name: str, condition: object) -> str:
@@ -212,21 +213,21 @@ def _search(values: Values, flags: Flags, note: Note) -> None:
             "For several searches, run a command for each."
         ) from None
     if values.pop("number", None):
-        note("--number has no effect with --sla-auto-tune: the search sizes each probe itself.")
+        note("--number has no effect with --sla-auto-tune: the search chooses the number of requests for each load.")
     if flags.sla_upper_bound:
         values["max_level"] = flags.sla_upper_bound
     variable, by_rate = flags.sla_variable, flags.sla_variable == "rate"
     if conditions in ({"tps": "max"}, {"rps": "max"}) and not by_rate:
-        note("The highest throughput is sought with --sweep, which doubles the concurrency from one.")
+        note("Using --sweep to find the highest throughput. It doubles the concurrency, starting from 1.")
         values.pop("parallel", None)
         values["sweep"] = True
         return
     values |= {"search": variable, "slo": [_slo(*item) for item in conditions.items()]}
-    values.setdefault("slo_attainment", 1.0)  # there, one failed request fails a run
+    values.setdefault("slo_attainment", 1.0)  # in evalscope, one failed request fails a run
     if flags.sla_lower_bound:
         start = max([flags.sla_lower_bound, *Settings.declared()[variable].convert(values.get(variable, ()))])
         values[variable] = start if by_rate else round(start)
-        note("--sla-lower-bound is where the search starts. If that load fails, it goes on below.")
+        note("--sla-lower-bound is where the search starts. If that load fails, lower loads are tried.")
     if by_rate and values.pop("parallel", None):
         note("--parallel has no effect on a search for the rate; --sla-fixed-parallel caps the concurrency.")
     if flags.sla_fixed_parallel and by_rate:

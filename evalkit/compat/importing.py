@@ -1,4 +1,4 @@
-"""Stores evalscope's runs, each only once."""
+"""Imports evalscope's runs into the database, skipping those that are already there."""
 
 from pathlib import Path
 
@@ -14,7 +14,7 @@ def import_folder(folder: Path, db: str, name: str | None, redactor: Redactor) -
     """Imports every run or none. Returns the new runs' ids, and how many runs were there already."""
     found = [result_files.read(path, redactor) for path in result_files.find(folder)]
     found.sort(key=lambda item: (item.run.started_at, item.command, item.run.rate or 0, item.run.concurrency or 0))
-    if name:  # it must cover all that it was given for
+    if name:  # group the runs as one command, so that the name selects them all
         found = [item._replace(run=msgspec.structs.replace(item.run, name=name), command=folder) for item in found]
     with Store(db, create=True) as store:
         added = store.import_runs(found)

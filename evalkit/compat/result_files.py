@@ -28,7 +28,7 @@ _WORKLOAD = (
     *("min_tokens", "stream", "temperature", "top_p", "top_k", "seed", "extra_args"),
 )
 _SETTINGS = ("api", "url", "model", "number", "tokenizer_path", *_WORKLOAD)
-_HEAD = 2000
+_MAX_PROMPT_CHARACTERS = 2000
 
 
 def find(folder: Path) -> list[Path]:
@@ -75,7 +75,12 @@ def _request(row: dict[str, Any], seq: int, shift: float, streamed: bool, redact
     gaps = gaps if streamed else []
     latency = float(row["latency"]) if ok else None
     ttft = float(row["first_chunk_latency"]) if ok and streamed else None
-    given, made = (None if row.get(name) is None else int(row[name]) for name in ("prompt_tokens", "completion_tokens"))
+    input_tokens, output_tokens = (
+        None if row.get(name) is None else int(row[name]) for name in ("prompt_tokens", "completion_tokens")
+    )
+    tpot = None
+    if latency and ttft and gaps and output_tokens and output_tokens > 1:
+        tpot = (latency - ttft) / (output_tokens - 1)
     start, prompt = row["start_time"] or None, _prompt(row.get("request"))
     end = max(row["completed_time"] or 0, start or 0)  # a request that failed early has zeros
     return RequestRow(
@@ -87,20 +92,20 @@ def _request(row: dict[str, Any], seq: int, shift: float, streamed: bool, redact
         end_time=end + shift if end else None,
         ttft=ttft,
         latency=latency,
-        tpot=(latency - ttft) / (made - 1) if latency and ttft and made and made > 1 and gaps else None,
+        tpot=tpot,
         inter_token_latencies=struct.pack(f"<{len(gaps)}f", *gaps),
         mean_itl=sum(gaps) / len(gaps) if gaps else None,
         max_itl=max(gaps, default=None),
-        prompt_tokens=given,
-        completion_tokens=made,
-        token_source=None if made is None else "imported",
-        prompt_token_source=None if given is None else "imported",
-        prompt=prompt and redactor.text(prompt)[:_HEAD],
+        prompt_tokens=input_tokens,
+        completion_tokens=output_tokens,
+        token_source=None if output_tokens is None else "imported",
+        prompt_token_source=None if input_tokens is None else "imported",
+        prompt=prompt and redactor.text(prompt)[:_MAX_PROMPT_CHARACTERS],
     )
 
 
 def _load(folder: Path, arguments: dict[str, Any]) -> tuple[int | None, float | None]:
-    """The folder's name is surer than the arguments, which may list a whole sweep."""
+    """The concurrency and the request rate. The folder's name is preferred, as the arguments may list a whole sweep."""
     parallel, rate = (
         v if isinstance(v, int | float) and v > 0 else None for v in map(arguments.get, ("parallel", "rate"))
     )
@@ -112,7 +117,7 @@ def _load(folder: Path, arguments: dict[str, Any]) -> tuple[int | None, float | 
 
 
 def _date(path: Path) -> float:
-    """The run's date, from the folder's name or else the file's time, since its rows have a monotonic clock's."""
+    """The run's date, from the folder's name or else the file's modification time. Its rows have no wall-clock time."""
     for part in reversed(path.resolve().parts):
         with suppress(ValueError):
             return datetime.strptime(part, "%Y%m%d_%H%M%S").timestamp()

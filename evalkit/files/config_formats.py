@@ -1,4 +1,4 @@
-"""Reads a config file's YAML, TOML or JSON, and keeps each bare word as it was written."""
+"""Reads a YAML, TOML or JSON config file, and keeps each unquoted value as it was written."""
 
 import json
 import re
@@ -11,7 +11,7 @@ from typing import Any
 from ..plugin.options import Unquoted
 from .text import read_text
 
-_MOST_ALIASES = 20  # they can expand without bound
+_MAX_ALIASES = 20  # nested YAML aliases can expand exponentially
 
 
 def _number(text: str) -> Unquoted:
@@ -19,7 +19,7 @@ def _number(text: str) -> Unquoted:
 
 
 class ReadMapping(dict[Any, Any]):
-    """As in any reader, the last of a key's values counts. This one also remembers that there were others."""
+    """A mapping that had duplicate keys, which `repeated` lists. The last value of each is kept."""
 
     def __init__(self, pairs: Sequence[tuple[Any, Any]]) -> None:
         super().__init__(pairs)
@@ -71,9 +71,9 @@ def _read_yaml(text: str) -> Any:
     for tag in ("str", "bool", "int", "float", "timestamp", "value"):
         Loader.add_constructor(f"tag:yaml.org,2002:{tag}", as_written)
     try:
-        if sum(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)) > _MOST_ALIASES:
-            raise ValueError(f"it has over {_MOST_ALIASES} aliases")
+        if sum(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)) > _MAX_ALIASES:
+            raise ValueError(f"it has over {_MAX_ALIASES} aliases")
         return yaml.load(text, Loader)
-    except yaml.YAMLError as error:  # its own message quotes the line, which may hold a key
+    except yaml.YAMLError as error:  # its own message quotes the line, which may hold an API key
         mark = getattr(error, "problem_mark", None)
         raise ValueError(f"it is not valid YAML at line {mark.line + 1 if mark else 1}") from None

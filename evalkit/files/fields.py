@@ -17,7 +17,7 @@ def key_of(name: object) -> str:
 
 
 def nested(value: Any) -> Any:
-    """A list or an object that a table's cell holds as JSON. Any other value is unchanged."""
+    """Parse a table cell that holds a JSON list or object. Any other value is returned unchanged."""
     if isinstance(value, str) and value.startswith(("{", "[")):
         with suppress(ValueError, RecursionError):
             return json.loads(value)
@@ -37,7 +37,7 @@ def _follow(value: Any, steps: Sequence[str]) -> Any:
 
 
 class Fields(dict[str, Any]):
-    """A row by its names in lower case. A dotted path, such as `data.question`, reaches a nested field.
+    """A row with lower-case keys. A dotted path, such as `data.question`, reaches a nested field.
 
     It remembers which fields were read, so that the reader can name those that were not.
     """
@@ -70,26 +70,26 @@ class Fields(dict[str, Any]):
 
 
 def missing(row: dict[str, Any], name: str, flag: str | None) -> BadRowError:
-    """It lists the row's fields, with the paths to nested ones."""
+    """The error for a missing field. It lists the row's fields, with the paths to nested ones."""
     names = []
     for own, value in row.items():
         inner = value if isinstance(value, dict) and len(value) < 9 else {}
         names += [f"{own}.{key_of(key)}" for key in inner] or [own]
     shown = ", ".join(own[:40] for own in names[:20] if own and not own.startswith("<")) or "none"
     more = f" and {len(names) - 20:,} more" if len(names) > 20 else ""
-    cure = f"; name the right one with {flag}" if flag else ""
-    return BadRowError(f"{name!r} is missing{cure} (its fields: {shown}{more})")
+    fix = f"; name the right one with {flag}" if flag else ""
+    return BadRowError(f"{name!r} is missing{fix} (its fields: {shown}{more})")
 
 
 @dataclass(frozen=True)
 class Column:
-    """`named` is `--prompt-column`; `usual` are the names that the dataset expects, the likeliest first."""
+    """Selects the prompt's field. `named` is `--prompt-column`, and `usual` the dataset's defaults, best first."""
 
     named: str | None
     usual: Sequence[str]
 
     def candidates(self, names: Iterable[str]) -> list[str]:
-        """Those of a header's or a row's names that may hold the prompt."""
+        """The names, out of a header's or a row's, that may be the prompt's field."""
         names = list(names)
         if self.named is not None:
             named = key_of(self.named)

@@ -1,4 +1,4 @@
-"""Tells files and folders apart by what they hold."""
+"""Fingerprints of the contents of files and folders, for a workload's hash."""
 
 import hashlib
 import re
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from .folders import names_under
 
-_FILE_BYTES, _FOLDER_BYTES = 2**22, 2**26  # that are read; beyond them, only names and sizes count
+_FILE_BYTES, _FOLDER_BYTES = 2**22, 2**26  # the most that is hashed; beyond that, only names and sizes count
 
 
 def fingerprint(path: Path) -> str:

@@ -1,4 +1,4 @@
-"""Tells a file's format, and gives its tables: one, or for a workbook one for each sheet."""
+"""Chooses the reader for a file's format. A file is one table, and a workbook has one for each sheet."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,11 +13,11 @@ from .fields import Column
 @dataclass(frozen=True)
 class Table:
     name: str  # for messages
-    rows: Callable[[], json_rows.Found]  # from the start, each time
-    unit: str = "line"  # what the rows' numbers count
+    rows: Callable[[], json_rows.Found]  # each call starts from the first row
+    unit: str = "line"  # what messages call a row's number: "line" or "row"
     has_header: bool = True
     sheet: str | None = None
-    has_lower_names: bool = False
+    has_lower_names: bool = False  # whether the rows' keys are already in lower case
 
 
 def tables_in(path: Path, column: Column, encoding: str | None, note: Callable[[str], None]) -> list[Table]:

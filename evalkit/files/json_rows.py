@@ -1,4 +1,4 @@
-"""Rows from lines of text or JSON, or from one JSON array, told apart by content."""
+"""Reads rows from plain text, JSON Lines or a JSON array."""
 
 import json
 import re
@@ -79,7 +79,7 @@ def _checked(value: Any, text: str) -> Any:
             if (depth := depth + 1) > MAX_DEPTH:
                 return BadRowError(f"its JSON is nested over {MAX_DEPTH} deep")
     if "\\ud" in text.lower() and _SURROGATE.search(json.dumps(value, ensure_ascii=False)):
-        return BadRowError("it holds half of a surrogate pair, which is not text")
+        return BadRowError("it has an unpaired Unicode surrogate, which is not valid text")
     return value
 
 
@@ -131,7 +131,7 @@ def _document(file: TextFile) -> Found:
 
 
 def _values(file: TextFile) -> Iterator[tuple[int, Any, bool]]:
-    """Hands the decoder a window of the text, so that an array may be larger than memory."""
+    """Yield each value with its line and whether it is in an array. It reads in chunks, to bound memory."""
     text, at, line, in_array, whole = "", 0, 1, False, False
     while at < len(text) or in_array or not whole:
         gap = (_INSIDE if in_array else _OUTSIDE).match(text, at)

@@ -1,4 +1,4 @@
-"""Recognises a file's layout from its first rows, and gives each row the fields that datasets and tasks read."""
+"""Recognises layouts such as Alpaca and ShareGPT from a file's first rows, and converts them to plain rows."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -12,8 +12,8 @@ from ..errors import BadRowError
 from . import nesting
 from .fields import PROMPT_NAMES, Column, Fields, key_of, nested
 
-HEAD = 20  # the rows that a layout is told from
-_PROMPT = "<prompt>"  # where a layout puts the prompt; no user's field is in the way
+HEAD = 20  # how many rows are used to recognise a layout
+_PROMPT = "<prompt>"  # the field where a layout puts the prompt, named so as not to clash with a user's
 _SHAREGPT_ROLES = {
     **dict.fromkeys(["human", "user"], "user"),
     **dict.fromkeys(["gpt", "chatgpt", "bard", "bing", "model", "assistant"], "assistant"),
@@ -52,16 +52,10 @@ def recognise(head: Sequence[Any], column: Column) -> Layout:
         return plain
     if names := [name for name in _conversation_names(named, prompts) if _is_sharegpt(rows, name)]:
         return replace(converted, convert=partial(_sharegpt, names))
-    if (
-        named is None
-        and not prompts
-        and (name := next((n for n in ("body", "params") if _is_request(rows[0], n)), None))
-    ):
-        needs = _BATCH_ROUTES.get(str(rows[0].get("url")))
-        note = needs and f"Its requests were written for {rows[0]['url']}, which takes {needs}."
-        if _system_text(nested(rows[0][name]).get("system") or "") is None:
-            note = "Its system prompts are blocks for Anthropic's API, which perf sends rightly with --api anthropic."
-        return replace(converted, convert=partial(_batch, name), note=note)
+    if named is None and not prompts:
+        for name in ("body", "params"):
+            if _is_request(rows[0], name):
+                return replace(converted, convert=partial(_batch, name), note=_batch_note(rows[0], name))
     is_alpaca = prompts == {"instruction"} or {"instruction", "input"} <= prompts <= {"instruction", "input", "text"}
     if (named is None and is_alpaca) or (named in ("instruction", "input") and {"instruction", "input"} <= prompts):
         return replace(converted, convert=_alpaca)
@@ -73,7 +67,7 @@ def recognise(head: Sequence[Any], column: Column) -> Layout:
 
 
 def implied_header(records: Sequence[Sequence[str]], column: Column) -> list[str] | None:
-    """For a table as MMLU's own, which has none: a question, its options, and the right one's letter."""
+    """The header for a table in MMLU's layout, which has none: a question, its options, and the correct letter."""
     records = [cells for cells in records if any(cells)]
     while records and not any(cells[-1].strip() for cells in records if cells):  # a sheet's empty columns
         records = [cells[:-1] for cells in records if cells[:-1]]
@@ -81,7 +75,7 @@ def implied_header(records: Sequence[Sequence[str]], column: Column) -> list[str
         return None
     letters, names = list(ascii_uppercase[: len(records[0]) - 2]), [key_of(cell) for cell in records[0]]
     if column.candidates(names[:1]) or (column.candidates(names) and {"a", "b"} <= set(names)):
-        return None  # a header whose last column is an option's
+        return None  # the first row is a header whose last column is named by a letter
     if not all(len(cells) == len(names) for cells in records):
         return None
     front = ["question"]
@@ -108,14 +102,14 @@ def _conversation_names(named: str | None, prompts: set[str]) -> Sequence[str]:
 
 
 def _is_sharegpt(rows: Sequence[Fields], name: str) -> bool:
-    """A list of messages under chat's own name and in chat's own form needs no converting."""
+    """Whether the field is a conversation to convert. `messages` in OpenAI's format needs no conversion."""
     lists = (nested(row.get(name)) for row in rows)
     first = next((entries[0] for entries in lists if isinstance(entries, list) and entries), None)
     signs = {"from", "human", "role"} if name.startswith("conversation") else {"from", "human"}
     return isinstance(first, dict) and not signs.isdisjoint(first)
 
 
-def _spoken(entry: Any) -> list[dict[str, Any]]:
+def _sharegpt_messages(entry: Any) -> list[dict[str, Any]]:
     if isinstance(entry, dict) and "role" in entry and "content" in entry:
         return [{"role": _SHAREGPT_ROLES.get(entry["role"], entry["role"]), "content": entry["content"]}]
     if isinstance(entry, dict) and "from" in entry:
@@ -128,7 +122,7 @@ def _spoken(entry: Any) -> list[dict[str, Any]]:
             raise BadRowError(f"its conversation has a speaker {str(entry['from'])[:40]!r}, not human, gpt or system")
         return [{"role": role, "content": entry.get("value", entry.get("text"))}]
     if isinstance(entry, dict) and "human" in entry:
-        # A missing reply still parts two turns.
+        # A placeholder for a missing reply keeps the two turns separate.
         reply = {"role": "assistant", "content": entry.get("assistant") or "..."}
         system = {"role": "system", "content": entry.get("system")}  # left out later if it is empty
         return [system, {"role": "user", "content": entry["human"]}, reply] if entry["human"] else [system]
@@ -136,10 +130,12 @@ def _spoken(entry: Any) -> list[dict[str, Any]]:
 
 
 def _sharegpt(names: Sequence[str], row: Fields) -> None:
-    """The prompt ends at the last question, and the reply to that is the row's answer unless it has another."""
+    """The prompt ends at the last user message. The reply to that is the reference, unless the row has its own."""
     if not isinstance(entries := nested(row.get(next((name for name in names if name in row), ""))), list):
         raise BadRowError(f"its list {names[0]!r} is missing")
-    messages = [message for entry in entries for message in _spoken(entry) if str(message["content"] or "").strip()]
+    messages = [
+        message for entry in entries for message in _sharegpt_messages(entry) if str(message["content"] or "").strip()
+    ]
     while messages and messages[0]["role"] == "assistant":  # the published files cut long conversations anywhere
         del messages[0]
     while messages and messages[-1]["role"] != "user":
@@ -152,27 +148,36 @@ def _is_request(row: Fields, name: str) -> bool:
     return isinstance(body, dict) and not body.keys().isdisjoint(("messages", "prompt", "input"))
 
 
+def _batch_note(row: Fields, name: str) -> str | None:
+    """Advice for a batch file whose requests were written for another API than chat."""
+    if _system_text(nested(row[name]).get("system") or "") is None:
+        return "Its system prompts are blocks for Anthropic's API. To send them, use perf with --api anthropic."
+    if needs := _BATCH_ROUTES.get(str(row.get("url"))):
+        return f"Its requests were written for {row['url']}, which takes {needs}."
+    return None
+
+
 def _batch(name: str, row: Fields) -> None:
     """OpenAI's batch files have each request under `body`, and Anthropic's under `params`."""
     if not _is_request(row, name):
-        raise BadRowError(f"its {name!r} is missing, or is no request with messages, a prompt or an input")
+        raise BadRowError(f"its {name!r} is missing, or is not a request with messages, a prompt or an input")
     body = dict(nested(row[name]))
     if isinstance(body.get("messages"), list) and (system := _system_text(body.get("system"))):
-        # Only Anthropic's API reads this field. As a message it reaches any.
+        # Only Anthropic's API has a `system` field, but a system message works with every API.
         del body["system"]
         body["messages"] = [{"role": "system", "content": system}, *body["messages"]]
     row[_PROMPT] = body
 
 
 def _system_text(system: Any) -> str | None:
-    """None for blocks with more than text, such as a mark for the cache, which a message would lose."""
+    """A system prompt as text. None if its blocks have other keys, such as `cache_control`, which would be lost."""
     if isinstance(system, list) and all(isinstance(b, dict) and b.keys() == {"type", "text"} for b in system):
         return "\n\n".join(str(block["text"]) for block in system)
     return system if isinstance(system, str) else None
 
 
 def _alpaca(row: Fields) -> None:
-    """The input is optional. Where there is one, the instruction goes before it, as any row's does."""
+    """The prompt is `input` if there is one, and the instruction is later put before it. Else it is `instruction`."""
     for name in ("input", "instruction"):
         value = row.get(name)
         if type(value) in (int, float) and value == value:
@@ -181,7 +186,7 @@ def _alpaca(row: Fields) -> None:
             raise BadRowError(f"its {name!r} is not text; write it as one string, just as the model should see it")
         if isinstance(value, str) and value.strip():
             row[_PROMPT] = value
-            row.used.add("text")  # the published file has all of a row again there, with its answer
+            row.used.add("text")  # the published dataset repeats the whole row there, with its answer
             return
     raise BadRowError("its 'instruction' is missing or empty")
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from .fields import PROMPT_NAMES, Column, Fields, key_of
 from .json_rows import is_message
 
-# A wrapper's fields that belong to the prompt of every row in it, and their names in a row.
-_HANDED_DOWN = {
+# Fields of the enclosing object that every row in it inherits, each with the name that it gets in the row.
+_INHERITED = {
     **{name: name for name in ("system", "system_prompt", "instruction", "context", "passage")},
     "task_prefix": "instruction",
 }
@@ -30,14 +30,14 @@ def as_it_is(value: Any) -> Iterator[Inner]:
 
 
 def unwrapper(head: Sequence[Any], column: Column) -> Unwrap:
-    """How to get the rows from each of a file's values. `head` has the first few."""
+    """Choose the function that extracts rows from each of a file's values, given the first few in `head`."""
     if not (head and isinstance(head[0], dict)):
         return as_it_is
     first = Fields(head[0])
     if not column.candidates(first) and _is_squad(first):
         return _squad
     own = column.candidates(first) if column.named is None else [key_of(column.named)]
-    if len(head) > 1 or any(isinstance(first.get(name), str) and name not in _HANDED_DOWN for name in own):
+    if len(head) > 1 or any(isinstance(first.get(name), str) and name not in _INHERITED for name in own):
         return as_it_is
     if column.candidates(first) and _is_by_column(first):
         return _by_column
@@ -96,7 +96,7 @@ def _holds_rows(name: str, value: Any, column: Column) -> bool:
         return key_of(column.named).removeprefix(f"{name}.") in row
     if name in _ROW_SIGNS and "from" in row:
         return False
-    # A list under a usual name holds rows even if their prompt's field has still to be named.
+    # A list with one of these names holds rows, even if their prompt field is not recognised.
     is_usual = name in ("data", "examples", "rows", "items", "records", *PROMPT_NAMES)
     return is_usual or bool(column.candidates(row)) or any(sign in row for sign in _ROW_SIGNS)
 
@@ -104,7 +104,7 @@ def _holds_rows(name: str, value: Any, column: Column) -> bool:
 def _in_lists(names: Sequence[str], column: Column, value: dict[str, Any]) -> Iterator[Inner]:
     """Several lists, such as `train` and `test`, are each a subset."""
     wrapper = Fields(value)
-    shared = {own: wrapper[name] for name, own in _HANDED_DOWN.items() if isinstance(wrapper.get(name), str)}
+    shared = {own: wrapper[name] for name, own in _INHERITED.items() if isinstance(wrapper.get(name), str)}
     for name in names:
         for index, item in enumerate(wrapper[name]):
             row = shared | item if isinstance(item, dict) else shared | {"prompt": item}

@@ -1,4 +1,4 @@
-"""Files that a command writes: checked before the work, and replaced only when whole."""
+"""Output files, which are checked before a run, and replaced only once they are completely written."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ from ..errors import EvalkitError
 
 
 def check_writable(path: str | None, flag: str = "--json") -> None:
-    """Refuses a file that cannot be written before the load, so that a typing slip does not cost the results."""
+    """Reject an unwritable path before any load is sent, so that a typo does not lose the results."""
     if path and path != "-":
         file = Path(path).expanduser()
         try:
@@ -26,7 +26,7 @@ def check_writable(path: str | None, flag: str = "--json") -> None:
 
 @contextmanager
 def replacing(path: str) -> Iterator[Path]:
-    """A file to write, which takes the place of `path` only once it is whole."""
+    """Yield a temporary path to write to. It replaces `path` if the block succeeds."""
     final = Path(path).expanduser().resolve()
     draft = final.with_name(f".{final.name}.part") if final.is_file() or not final.exists() else final
     try:
@@ -40,7 +40,7 @@ def replacing(path: str) -> Iterator[Path]:
 
 
 def clear_junit(path: str | None) -> None:
-    """If the command fails, an earlier file must not be published as its result."""
+    """Delete an earlier JUnit file, so that CI does not publish it if this command fails."""
     check_writable(path, "--junit")
     if path and (file := Path(path).expanduser()).is_file():
         file.resolve().unlink()

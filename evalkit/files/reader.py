@@ -1,4 +1,4 @@
-"""The one reader of users' data files. It names bad rows before any load is sent."""
+"""Reads users' data files, and reports bad rows before any load is sent."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -13,8 +13,8 @@ from . import folders, formats, json_rows, layouts, unused
 from .fields import Column, Fields, missing
 
 T = TypeVar("T")
-_LOOK_AHEAD = 1000  # rows after a bad one, in search of a good one that skipping would leave
-_CURE = "\nFix the row, or leave such rows out with --skip-bad-rows."
+_LOOK_AHEAD = 1000  # rows to search for a good one, to decide whether to suggest --skip-bad-rows
+_FIX = "\nFix the row, or leave such rows out with --skip-bad-rows."
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class FileReader:
     def __init__(self, column: str | None, encoding: str | None, skip_bad: bool, note: Callable[[str], None]) -> None:
         self._column, self._encoding, self._skip_bad, self._note = column, encoding, skip_bad, note
         self._checked: dict[tuple[Path, ...], list[_Part]] = {}
-        self.added_to_prompts: set[str] = set()  # the fields, beside the prompt's own, that were sent
+        self.added_to_prompts: set[str] = set()  # other fields, such as `context`, that became part of a prompt
 
     def read(
         self, path: Path | Sequence[Path], parse: Callable[[Row], T], usual: str | Sequence[str], recognise: bool
@@ -65,7 +65,7 @@ class FileReader:
         return (item for item in items if not isinstance(item, BadRowError))
 
     def table(self, path: Path, parse: Callable[[dict[str, Any]], T], columns: Sequence[str]) -> Iterator[T]:
-        """Rows without a prompt, in one pass and with no regard to layouts."""
+        """Read rows that have no prompt, in one pass, without recognising layouts."""
         good, bad, first = 0, 0, ""
         for table in self._tables(path, Column(None, columns)):
             for number, value in table.rows():
@@ -75,7 +75,7 @@ class FileReader:
                     bad, first = bad + 1, first or f"{table.name}, {table.unit} {number}: {error}"
                     if self._skip_bad:
                         continue
-                    raise EvalkitError(f"{first}.{_CURE if good else ''}") from None
+                    raise EvalkitError(f"{first}.{_FIX if good else ''}") from None
                 good += 1
                 yield item
         self._conclude(str(path), good, bad, first)
@@ -106,8 +106,8 @@ class FileReader:
                 if problem and (table.sheet or (is_folder and len(head) == 1 and not table.has_header)):
                     refusals.append(f"{table.name}: {problem}")
                 elif problem and table.has_header:
-                    cure = "\nIf it has no header, add one that names its columns." if table.unit == "line" else ""
-                    raise EvalkitError(f"{table.name}: {problem}.{cure}")
+                    fix = "\nIf it has no header, add one that names its columns." if table.unit == "line" else ""
+                    raise EvalkitError(f"{table.name}: {problem}.{fix}")
                 elif head or not table.sheet:
                     parts.append(part)
         if refusals and not parts:
@@ -126,12 +126,12 @@ class FileReader:
                 if self._skip_bad:
                     continue
                 if good or any(not isinstance(later[3], BadRowError) for later in islice(rows, _LOOK_AHEAD)):
-                    raise EvalkitError(f"{first}.{_CURE}")
+                    raise EvalkitError(f"{first}.{_FIX}")
                 raise EvalkitError(f"{first}.")
             good += 1
             if row.stray and not told_of_stray:
                 told_of_stray = True
-                self._note(f"{part.table.name}, {place}, is not JSON. It and any like it are sent as plain text.")
+                self._note(f"{part.table.name}, {place}, is not JSON. All such lines are sent as plain text.")
             if recognise and isinstance(row.value, Fields):
                 self.added_to_prompts.update(unused.added_to(row.prompt(), row.value))
                 if len(left_out) < 20:
@@ -153,7 +153,7 @@ def _by_names(value: Any) -> dict[str, Any]:
 
 
 def first_names(path: Path, encoding: str | None) -> list[str]:
-    """The names in a file's first row, if it holds no prompt. What is wrong with a file is said when it is read."""
+    """The first row's field names. Empty if it has a prompt, or if it has an error, which a later read reports."""
     column = Column(None, ("timestamp",))
     with suppress(EvalkitError, BadRowError, StopIteration):
         table = next(FileReader(None, encoding, False, lambda _: None)._tables(path, column))
@@ -163,7 +163,7 @@ def first_names(path: Path, encoding: str | None) -> list[str]:
 
 
 def _without_prompts(part: _Part, head: Sequence[Any]) -> BadRowError | None:
-    """Why the first row has no field for the prompt, if it is a plain one and has none."""
+    """The error for the first row if it has no prompt field, or else None."""
     first = next((inner.value for value in head for inner in part.layout.unwrap(value)), None)
     if isinstance(first, dict) and not part.layout.finds_prompt:
         try:

@@ -13,20 +13,20 @@ from .fields import Column, key_of
 from .json_rows import Found, opening
 from .text import MAX_LINE, open_text
 
-HEAD = 30  # the lines in which a header is sought
+HEAD = 30  # how many lines are searched for the header
 _SEPARATORS = ",\t;|"
 
 Records = Iterator[tuple[int, list[str] | BadRowError]]  # each with its first line's number
 
 
 def header_rank(cells: Sequence[str], at: int, column: Column) -> tuple[bool, bool, int, int]:
-    """Lowest for the likeliest header: a title above it may hold anything, but seldom in several cells."""
+    """A sort key that is lowest for the likeliest header. A title above the header seldom fills several cells."""
     filled = sum(map(bool, cells))
     return not column.candidates(map(key_of, cells)), filled < 2, at, -len(cells)
 
 
 def named_rows(header: Sequence[str], records: Records, too_wide: str) -> Found:
-    """Empty rows are left out, and so is the header where joined files repeat it."""
+    """Turn records into dicts. Empty rows are skipped, and so are repeats of the header in concatenated files."""
     names = [key_of(cell) for cell in header]
     doubled = {name for name in names if name and names.count(name) > 1}
     for line, cells in records:
@@ -38,7 +38,7 @@ def named_rows(header: Sequence[str], records: Records, too_wide: str) -> Found:
             row: dict[str, Any] = dict(zip(names, cells, strict=False))
             if len(cells) < len(names):
                 row = dict.fromkeys(names, "") | row
-            for name in doubled:  # a list, so that no reader takes one of them for the only one
+            for name in doubled:  # a duplicate column becomes a list, so that no value is silently lost
                 row[name] = [cell for key, cell in zip(names, cells, strict=False) if key == name]
             yield line, row
 
@@ -48,7 +48,7 @@ def _cells(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
 
 
 def _find_header(lines: Sequence[str], separators: str, column: Column) -> tuple[int, str]:
-    """The header's place and separator."""
+    """The header's line index, and the separator."""
     found = [
         (header_rank(next(_cells([line], separator), []), at, column), separators.index(separator))
         for at, line in enumerate(lines)
@@ -89,11 +89,11 @@ def delimited(path: Path, suffix: str, encoding: str | None, column: Column, not
 
 
 def _records(lines: Iterator[str], separator: str, first_line: int, note: Callable[[str], None]) -> Records:
-    raw: list[str] = []  # the lines of the record in hand
+    raw: list[str] = []  # the lines of the current record
     opened: list[str] = []
 
     def remembered() -> Iterator[str]:
-        """The record's first line, which is in hand, and as many more as the reader asks for."""
+        """The current record's first line, and as many more as the CSV reader asks for."""
         quotes = 0
         while (line := opened.pop() if opened else next(lines, None)) is not None:
             quotes = (quotes if raw else 0) + line.count('"')
@@ -106,7 +106,7 @@ def _records(lines: Iterator[str], separator: str, first_line: int, note: Callab
     for first in lines:
         line = last = last + 1
         cells: list[str] | BadRowError
-        if '"' not in first and separator != " ":  # as nearly every line of a large log is
+        if '"' not in first and separator != " ":  # the fast path, for nearly every line of a large log
             cells = list(map(str.strip, first.split(separator)))
             width = width or len(cells)
             yield line, cells
@@ -118,7 +118,7 @@ def _records(lines: Iterator[str], separator: str, first_line: int, note: Callab
         except StopIteration:
             return
         except csv.Error as error:
-            reach = f", and take in the lines up to {line + len(raw) - 1}" if len(raw) > 1 else ""
+            reach = f", and span the lines up to {line + len(raw) - 1}" if len(raw) > 1 else ""
             cells = BadRowError(f"its quotes do not match ({error}){reach}")
         width = width or (len(cells) if isinstance(cells, list) else 0)
         separators = [text.count(separator) for text in raw if text.strip()]
@@ -134,8 +134,8 @@ def _records(lines: Iterator[str], separator: str, first_line: int, note: Callab
             yield (
                 line,
                 BadRowError(
-                    f"its quote closes only on line {last}, which would merge those rows; remove it, or if the cell "
-                    "is meant, save the table as .xlsx"
+                    f"its quote closes only on line {last}, which would merge those rows; remove it, or if this is "
+                    "one multi-line cell, save the table as .xlsx"
                 ),
             )
         else:
@@ -146,12 +146,12 @@ def _records(lines: Iterator[str], separator: str, first_line: int, note: Callab
 
 
 def _are_rows(lines: Sequence[str], separator: str, width: int) -> bool:
-    """Whether each line has just a row's cells, without regard to quotes, and nothing shows that they are one cell."""
+    """Whether lines that a quote joins are really separate rows, because each has exactly `width` cells."""
     if any('""' in line for line in lines):  # only a program that quotes its cells doubles a quote
         return False
     if separator == "\t":
         return all(line.count("\t") == width - 1 for line in lines)
-    # Two lines of prose or code may well have a comma each. In prose a space follows it, or thousands.
+    # Two lines of prose or code may have a comma each by chance. Ignore commas before a space or in a number.
     between_cells = re.compile(re.escape(separator) + r"(?! )(?!(?<=\d,)\d{3}\b)")
     return len(lines) > 2 and all(len(between_cells.findall(line)) == width - 1 for line in lines)
 

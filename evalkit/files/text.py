@@ -1,4 +1,4 @@
-"""Opens a user's text file as people really save them, and reads it in bounded memory."""
+"""Reads a user's text file in bounded memory."""
 
 import codecs
 import gzip
@@ -13,7 +13,7 @@ from typing import IO, cast
 from ..errors import EvalkitError
 
 MAX_LINE = 64 * 2**20
-_MARKS = [  # UTF-32's mark begins with UTF-16's
+_MARKS = [  # byte-order marks; UTF-32's begins with UTF-16's, so it comes first
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF16_LE, "utf-16"),
@@ -43,7 +43,7 @@ class TextFile:
         while line := self._stream.readline(MAX_LINE + 1):
             if len(line) > MAX_LINE:
                 raise self.too_long(self.line)
-            yield self._checked(line).lstrip("\ufeff")  # joined files have marks in the middle
+            yield self._checked(line).lstrip("\ufeff")  # concatenated files have byte-order marks in the middle
 
     def read(self, size: int) -> str:
         return self._checked(self._stream.read(size))
@@ -81,7 +81,7 @@ def open_text(path: Path, encoding: str | None) -> Iterator[TextFile]:
     except UnicodeError:
         raise _wrong_encoding(str(path), encoding or "utf-8") from None
     except (gzip.BadGzipFile, zlib.error, EOFError) as error:
-        raise EvalkitError(f"{path} is a damaged gzip file ({error}). Fetch or make it again.") from error
+        raise EvalkitError(f"{path} is a damaged gzip file ({error}). Download or create it again.") from error
     except OSError as error:
         raise EvalkitError(f"{path} cannot be read: {error.strerror}. Check the path.") from error
 

@@ -1,4 +1,4 @@
-"""Which of a row's fields went into its prompt, and which were left out although they may belong there."""
+"""Finds the fields of a row that went into its prompt, and the unused ones that the user may have meant to send."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -7,7 +7,7 @@ from typing import Any
 from .fields import Fields, nested
 
 _BEFORE_THE_PROMPT = ("system", "system_prompt", "history", "instruction", "context", "passage", "input")
-# These tell about a row, or hold what a model should answer.
+# Metadata and reference answers, which never belong in a prompt.
 _BOOKKEEPING = re.compile(
     r"(.*[_ -])?(id|idx|index|uid|uuid|no|number|answers?|answerkey|outputs?|responses?|reply|completion|targets?"
     r"|references?|ideal|expected|correct|solution|explanation|rationale|cot_content|subset|subject|category"
@@ -16,7 +16,7 @@ _BOOKKEEPING = re.compile(
 )
 _SOURCE = re.compile(r"(.*[_ -])?(source|src)")
 _METADATA = ("meta", "metadata")
-_REQUEST = "request."  # before the name of a whole request's setting that an eval does not send
+_REQUEST = "request."  # the prefix for a setting in a row's request body that an eval does not send
 _NOT_PROSE = re.compile(r"(.*[_. -])?(images?|img|audio|video|choices|options|tools|label|tokens|temperature|top_p)|.")
 _NUMBERS_THAT_MATTER = ("label", "max_tokens", "max_completion_tokens", "temperature", "top_p")
 
@@ -42,7 +42,7 @@ def _may_matter(name: str, value: Any, row: Fields) -> bool:
 
 
 def left_out(row: Fields) -> Iterator[tuple[str, Any]]:
-    """Each field's name and value."""
+    """Yield the name and value of each unused field that may matter."""
     for name, value in row.items():
         if name in _METADATA and isinstance(inner := nested(value), dict):
             for key, item in Fields(inner).items():
@@ -69,12 +69,13 @@ def _advice(name: str, value: Any) -> str | None:
 
 
 def note(file: str, fields: Mapping[str, Any]) -> str:
-    """Names the fields that were left out, with only such advice as would work for them."""
+    """The note that lists the unused fields, with the advice that applies to them."""
     advice = dict.fromkeys(filter(None, (_advice(name, value) for name, value in fields.items())))
     return " ".join([f"These fields of {file} are not used: {', '.join(name[:40] for name in fields)}.", *advice])
 
 
 def added_to(prompt: Any, row: Fields) -> Iterator[str]:
+    """Yield the names of the other fields that were added to the prompt."""
     for name in row.used.intersection(_BEFORE_THE_PROMPT):
         if row[name] is not prompt and _holds_something(name, row[name]):
             yield name

@@ -24,7 +24,9 @@ _LITERAL = re.compile(r'"[^"]*"|\\.|\[[^][]*\]')  # the parts of a number format
 def _opened(path: Path) -> Iterator[Any]:
     import openpyxl
 
-    warnings.filterwarnings("ignore", module="openpyxl")  # of styles and extensions, which hold no data
+    warnings.filterwarnings(
+        "ignore", module="openpyxl"
+    )  # its warnings are about styles and extensions, which hold no data
     try:
         with zipfile.ZipFile(path) as archive:
             if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED:
@@ -33,12 +35,12 @@ def _opened(path: Path) -> Iterator[Any]:
             yield book
     except EvalkitError:
         raise
-    except Exception as error:  # the library passes on those of zip, XML and its own checks
+    except Exception as error:  # openpyxl raises zip errors, XML errors and its own
         raise EvalkitError(f"{path} is not a readable workbook ({error}). Save it again, or as CSV.") from error
 
 
 def sheet_names(path: Path) -> list[str]:
-    """Of those that are not hidden."""
+    """The names of the visible sheets."""
     with _opened(path) as book:
         return [sheet.title for sheet in book.worksheets if sheet.sheet_state == "visible"]
 
@@ -65,7 +67,7 @@ def _text(cell: Any) -> str:
     return unescape(str(value)).replace("\r\n", "\n").strip()
 
 
-def _is_shown_otherwise(cell: Any, text: str) -> bool:
+def _is_displayed_differently(cell: Any, text: str) -> bool:
     """Whether its format rounds the number, or writes the date in another way than `text` does."""
     shown = (cell.number_format or "General").lower().partition(";")[0]
     if isinstance(cell.value, date | time):
@@ -84,17 +86,17 @@ def _texts(sheet: Any, note: Callable[[str], None]) -> Iterator[list[str]]:
     for row in sheet.iter_rows():
         texts = [_text(cell) for cell in row]
         for cell, text in zip(row, texts, strict=True):
-            if text and not told and _is_shown_otherwise(cell, text):
+            if text and not told and _is_displayed_differently(cell, text):
                 told = True
                 note(
                     f"cell {cell.coordinate}, is read as {text}, and not as its format {cell.number_format} shows it. "
-                    "So is any like it. To use what is shown, store it as text."
+                    "The same goes for similar cells. To use the displayed value, store it as text."
                 )
         yield texts
 
 
 def _merged_downwards(sheet: Any) -> dict[int, dict[int, int]]:
-    """By a merged cell's first row and then its column's index, its last row."""
+    """The last row of each merged range, keyed by its first row and then its column index."""
     from openpyxl.worksheet.cell_range import CellRange
 
     merged: dict[int, dict[int, int]] = {}

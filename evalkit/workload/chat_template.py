@@ -1,4 +1,4 @@
-"""Renders a model's chat template as its server would. It is other people's code, so in a sandbox."""
+"""Renders a model's chat template as its server would. Templates are untrusted code, so they run in a sandbox."""
 
 import json
 import re
@@ -27,19 +27,19 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 def _with_parsed_arguments(call: Any) -> Any:
-    """Servers parse them before they render, and many templates raise on the string."""
+    """Parse a tool call's JSON arguments, as servers do before rendering. Many templates raise on a string."""
     with suppress(ValueError, RecursionError, TypeError, KeyError):
         return call | {"function": call["function"] | {"arguments": json.loads(call["function"]["arguments"] or "{}")}}
     return call
 
 
 class ChatTemplate:
-    """`for_tools` is the template that takes its place in a prompt with tools, if the model has one."""
+    """A Jinja chat template. `for_tools` is used instead for prompts with tools, if the model has one."""
 
     def __init__(self, source: str, special_tokens: dict[str, str], for_tools: "ChatTemplate | None" = None) -> None:
-        self._for_tools = for_tools
         from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+        self._for_tools = for_tools
         jinja = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )

@@ -40,11 +40,12 @@ class RunContext:
         high = high or low or SYNTHETIC_INPUT
         least = self.template_tokens + 1 if self.tokenizer else 1
         low = high if low is None else low or min(least, high)
-        least -= max(0, self._inputs.counter.correction)  # what only the server adds is warned of, and not refused
+        # Tokens that only the server's template adds cause a warning, not an error.
+        least -= max(0, self._inputs.counter.correction)
         if min(low, high) < least:
             raise EvalkitError(
                 f"A prompt of {min(low, high)} tokens is too short: the chat template and special tokens take "
-                f"{least - 1}. The least possible length is {least}."
+                f"{least - 1}. The minimum length is {least}."
             )
         return low, high
 

@@ -1,4 +1,4 @@
-"""The prompts of a file that fit the lengths asked, in order, and again when they run out."""
+"""Yields a file's prompts in order, filtered by length, and starts again when they run out."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -11,14 +11,14 @@ from .shaping import Turns
 from .token_counter import text_of
 
 _LONGEST_FROM_FILE = 131_072
-# Tokenizing all of a huge file would take hours, so lengths are reported for this much of it.
+# Tokenizing all of a huge file would take hours, so only this much is checked before the run.
 _SURVEY_CHARACTERS = 2_000_000
 _GIVE_UP_AFTER = 2_000_000  # rows, with none that fits
-Drawn = tuple[Turns, bool]  # as the dataset gave them, and whether they have been sent before
+Drawn = tuple[Turns, bool]  # a conversation as the dataset gave it, and whether it has been sent before
 
 
 class Cycle:
-    """A conversation fits if its first turn does."""
+    """An endless iterator of conversations, which are filtered by the length of their first turn."""
 
     def __init__(
         self,
@@ -29,10 +29,10 @@ class Cycle:
         limited: bool,
         by_exact_length: bool,
     ) -> None:
-        """Unless `limited`, no prompt is too long by default. With `by_exact_length`, --input-tokens was given."""
+        """`limited` applies a default maximum length. `by_exact_length` means that --input-tokens was given."""
         self.ahead: deque[Drawn] = deque()
         self._load, self._inputs, self._by_exact_length = load, inputs, by_exact_length
-        self.size: int | None = None  # if the survey reached the end
+        self.size: int | None = None  # the number of usable prompts, if the whole file was checked
         self._low, self._high = lengths.min_input or 0, lengths.max_input
         self._filtered = bool(self._low or self._high)
         self._unit = "tokens" if inputs.counter.tokenizer else "characters"
@@ -79,17 +79,15 @@ class Cycle:
                 break
         bounds = f"{self._low:,} to {self._high:,}" if self._high else f"{self._low:,} or more"
         if not self.ahead:
-            widen = "Widen --min-prompt-length and --max-prompt-length."
+            if self._by_exact_length:
+                fix = "--input-tokens filters a file; --cut-prompts shortens its prompts."
+            else:
+                fix = "Widen --min-prompt-length and --max-prompt-length."
             raise EvalkitError(
-                f"No prompt has {bounds} {self._unit}: {extent}{seen:,} were found, of {shortest} to {longest}.\n"
-                + (
-                    "--input-tokens filters a file; --cut-prompts shortens its prompts."
-                    if self._by_exact_length
-                    else widen
-                )
+                f"No prompt has {bounds} {self._unit}: {extent}{seen:,} were found, of {shortest} to {longest}.\n{fix}"
             )
         self.size = None if extent else len(self.ahead)
         if dropped := seen - len(self.ahead):
             self._inputs.note(
-                f"Dropped {dropped:,} of {extent}{seen:,} prompts, which are not of {bounds} {self._unit}."
+                f"Dropped {dropped:,} of {extent}{seen:,} prompts, which do not have {bounds} {self._unit}."
             )

@@ -1,4 +1,4 @@
-"""A dataset as a workload: endless prompts, each with its output cap and as its user plays it."""
+"""A dataset as a workload: an endless supply of conversations, with the run's output caps and user behaviour."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -20,7 +20,7 @@ from .context import SYNTHETIC_INPUT
 from .protocol import WorkloadFacts
 from .source import DatasetSource
 from .token_counter import TokenCounter
-from .users import Users, has_tools
+from .users import UserBehaviour, has_tools
 
 
 class DatasetWorkload:
@@ -31,7 +31,7 @@ class DatasetWorkload:
     def __init__(
         self, source: DatasetSource, lengths: Lengths, speed: float | None = None, lap: int | None = None
     ) -> None:
-        """`speed` is that of a trace, which begins again after `lap` items."""
+        """`speed` and `lap` apply only to a trace, which starts again after `lap` items."""
         self.source, self.lengths, self.speed, self._lap = source, lengths, speed, lap
         self._settings, self._inputs = source.settings, source.inputs
         self.counter, self.has_conversations = source.inputs.counter, source.settings.multi_turn
@@ -53,25 +53,19 @@ class DatasetWorkload:
                 f"--dataset {inputs.name} has its own lengths. Leave out the flags for the prompt's length."
             )
         if settings.isolation and (not source.dataset.synthetic or settings.tokenize_prompt):
-            raise EvalkitError(
-                "--isolation needs synthetic prompts, as text. For any server, `evalkit check` has it too."
-            )
+            raise EvalkitError("--isolation needs synthetic prompts, as text. `evalkit check` also tests isolation.")
         unused = [name for name in settings.tool_options if name not in inputs.used]
         known = [first.turns, *(() if source.afresh else (turns for turns, _ in source.cycle(lengths).ahead))]
         if unused and not any(has_tools(turn) or is_recorded_round(turn) for turns in known for turn in turns):
             raise EvalkitError(f"{flag_of(unused[0])} needs tools for the model to call. Give --tools FILE.")
         given = first.origin[0][0]
-        if (
-            isinstance(source.dataset, Trace)
-            and source.dataset.synthetic
-            and lengths.max_output
-            and given[0].max_tokens
-        ):
+        is_trace = isinstance(source.dataset, Trace)
+        if is_trace and source.dataset.synthetic and lengths.max_output and given[0].max_tokens:
             inputs.note("The trace has its own output lengths, so the output cap has no effect.")
-        if isinstance(source.dataset, Trace) and settings.think_time and given[-1].think_time is not None:
+        if is_trace and settings.think_time and given[-1].think_time is not None:
             inputs.note("The trace has its own pauses, so --think-time has no effect.")
-        lone = all(len(turns) == 1 and not has_tools(turns[0]) for turns in known)
-        if settings.multi_turn and lone and not source.dataset.synthetic and settings.max_turns != 1:
+        single_turn = all(len(turns) == 1 and not has_tools(turns[0]) for turns in known)
+        if settings.multi_turn and single_turn and not source.dataset.synthetic and settings.max_turns != 1:
             inputs.note("--multi-turn: the first prompts have one turn each. Give lists of messages with replies.")
 
     def prompts(self, run_index: int) -> Iterator[Prompt]:
@@ -79,7 +73,7 @@ class DatasetWorkload:
         models, finish = Random(f"{self._inputs.shape_seed} model"), self._inputs.finisher(self.lengths)
         supply = self.source.supply(self.lengths, run_index, self._lap)
         markers = self.source.markers if settings.isolation else None
-        users = Users(settings, self._inputs, run_index, self.speed or 1.0)
+        users = UserBehaviour(settings, self._inputs, run_index, self.speed or 1.0)
         while drawn := list(islice(supply, settings.batch_size or 1)):
             turns = shaping.batched([turns for turns, _ in drawn]) if settings.batch_size else drawn[0][0]
             if (
@@ -98,7 +92,7 @@ class DatasetWorkload:
             if settings.tokenize_prompt:
                 turns = tuple(replace(turn, prompt=self._as_ids(turn)) for turn in turns)
             yield Prompt(
-                PlannedTurns(users.playing(finish(turns))), any(reused for _, reused in drawn), drawn, markers=markers
+                PlannedTurns(users.apply(finish(turns))), any(reused for _, reused in drawn), drawn, markers=markers
             )
 
     def _as_ids(self, turn: Turn) -> list[int]:
@@ -130,7 +124,7 @@ class DatasetWorkload:
         )
 
     def identity(self, *, format_1: bool) -> dict[str, Any]:
-        """Format 1 took a folder by its name, and a trace's speed as part of its workload."""
+        """Database format 1 identified a folder by its name, and counted a trace's speed as part of the workload."""
         settings, source = self._settings, self.source
         what = self._inputs.identity(self.lengths)
         own = source.redactor.fields(source.dataset.changed())
@@ -145,6 +139,6 @@ class DatasetWorkload:
         if settings.dataset_path:
             path = Path(settings.dataset_path).expanduser()
             what["file"] = folder_fingerprint(path) if path.is_dir() and not format_1 else fingerprint(path)
-        if added := self._inputs.reader.added_to_prompts:  # which 0.1.0 left out, so its runs asked something else
+        if added := self._inputs.reader.added_to_prompts:  # 0.1.0 did not send these, so its prompts differed
             what["added"] = sorted(added)
         return what

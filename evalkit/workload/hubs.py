@@ -14,10 +14,17 @@ from ..errors import EvalkitError, need
 from ..files.folders import names_under
 
 T = TypeVar("T")
-_TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.*"]
-_TOKENIZER_FILES += ["additional_chat_templates/*"]
-_SLOW_TOKENIZER_FILES = ["config.json", "*.model", "*.tiktoken", "vocab.*", "merges.txt", "added_tokens.json"]
-_SLOW_TOKENIZER_FILES += ["tekken.json"]
+_REQUIRED_FILES = ["tokenizer.json", "tokenizer_config.json"]
+_TOKENIZER_FILES = [*_REQUIRED_FILES, "special_tokens_map.json", "chat_template.*", "additional_chat_templates/*"]
+_SLOW_TOKENIZER_FILES = [
+    "config.json",
+    "*.model",
+    "*.tiktoken",
+    "vocab.*",
+    "merges.txt",
+    "added_tokens.json",
+    "tekken.json",
+]
 _HUB_NAMES = {"huggingface": "Hugging Face", "modelscope": "ModelScope"}
 
 
@@ -30,7 +37,7 @@ def _sources(source: str | None) -> list[str]:
     return ["huggingface", "modelscope"] if find_spec("modelscope_hub") else ["huggingface"]
 
 
-def _first(source: str | None, what: str, cure: str, download: Callable[[str], T]) -> T:
+def _from_first_hub(source: str | None, what: str, fix: str, download: Callable[[str], T]) -> T:
     failures = []
     for hub in _sources(source):
         try:
@@ -38,7 +45,7 @@ def _first(source: str | None, what: str, cure: str, download: Callable[[str], T
         except Exception as error:
             reason = (str(error).strip() or type(error).__name__).splitlines()[0][:160]
             failures.append(f"{_HUB_NAMES[hub]}: {reason}")
-    raise EvalkitError(f"Cannot download {what} ({'; '.join(failures) or '--data-source is local'}).\n{cure}")
+    raise EvalkitError(f"Cannot download {what} ({'; '.join(failures) or '--data-source is local'}).\n{fix}")
 
 
 def _matching(names: Sequence[str], patterns: Sequence[str], where: object) -> list[str]:
@@ -50,7 +57,7 @@ def _matching(names: Sequence[str], patterns: Sequence[str], where: object) -> l
 
 
 class LocalFiles:
-    """`--dataset-path` as `Files`. A single file stands for whatever is sought."""
+    """`--dataset-path` as `Files`. If it is a single file, that file matches every pattern."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._is_folder = path, path.is_dir()
@@ -63,13 +70,13 @@ class LocalFiles:
 
 
 class HubFiles:
-    """A data set on the first hub that has it. Only the files that are asked for are downloaded."""
+    """A dataset on the first hub that has it. Only the files that are asked for are downloaded."""
 
-    _CURE = "Give a local copy with --dataset-path, or try another --data-source."
+    _FIX = "Give a local copy with --dataset-path, or try another --data-source."
 
     def __init__(self, huggingface: str, modelscope: str, source: str | None) -> None:
         self._ids = {"huggingface": huggingface, "modelscope": modelscope}
-        self._hub, self._names = _first(source, f"the data set {huggingface}", self._CURE, self._list)
+        self._hub, self._names = _from_first_hub(source, f"the dataset {huggingface}", self._FIX, self._list)
         self._paths: dict[str, Path] = {}
 
     def _list(self, hub: str) -> tuple[str, list[str]]:
@@ -99,16 +106,16 @@ class HubFiles:
             return Path(hf_hub_download(self._ids[hub], name, repo_type="dataset"))
 
         if name not in self._paths:
-            self._paths[name] = _first(self._hub, f"{name} of {self._ids[self._hub]}", self._CURE, download)
+            self._paths[name] = _from_first_hub(self._hub, f"{name} of {self._ids[self._hub]}", self._FIX, download)
         return self._paths[name]
 
 
 def cached_tokenizer(name: str) -> Path | None:
-    """The folder in Hugging Face's cache, if all of the tokenizer is surely there."""
+    """The tokenizer's folder in Hugging Face's cache, if it has been downloaded completely."""
     from huggingface_hub import try_to_load_from_cache
 
     try:
-        found = [try_to_load_from_cache(name, file) for file in _TOKENIZER_FILES[:2]]
+        found = [try_to_load_from_cache(name, file) for file in _REQUIRED_FILES]
     except ValueError:  # not a name that the hub could have
         return None
     return Path(found[0]).parent if isinstance(found[0], str) and found[1] is not None else None
@@ -131,12 +138,12 @@ def tokenizer_folder(name: str, source: str | None, remote_code: bool) -> Path:
             return folder
         return snapshot(hub, [*_SLOW_TOKENIZER_FILES, "*.py"] if remote_code else _SLOW_TOKENIZER_FILES)
 
-    cure = "--tokenizer-path takes a folder, or a model's name on Hugging Face or ModelScope."
-    return _first(None if source == "local" else source, f"the tokenizer {name}", cure, download)
+    fix = "--tokenizer-path takes a folder, or a model's name on Hugging Face or ModelScope."
+    return _from_first_hub(None if source == "local" else source, f"the tokenizer {name}", fix, download)
 
 
 def tokenizer_folder_quickly(name: str, source: str | None, remote_code: bool, seconds: float) -> Path | None:
-    """Finds the tokenizer for a guess from the model's name, which is worth no long wait and no error."""
+    """Like `tokenizer_folder`, for a tokenizer guessed from the model's name: None on an error or a timeout."""
     result: Future[Path | None] = Future()
 
     def run() -> None:

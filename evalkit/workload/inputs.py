@@ -1,4 +1,4 @@
-"""What all the workloads of an invocation have in common: the user's files, the tokenizer, tools and output caps."""
+"""What all the workloads of a command share: the user's files, the tokenizer, tools and output caps."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,8 +19,8 @@ from .shaping import Turns
 from .token_counter import TokenCounter
 
 SYNTHETIC_OUTPUT, FILE_OUTPUT = 64, 2048
-_TEMPLATE_AT_MOST = 64  # trusted from a probe, when cache hits are judged
-_FREE_EVENTS = 128  # assumed for a reply whose length is free
+_MAX_TEMPLATE_TOKENS = 64  # without a tokenizer, the most template tokens to believe from the probe
+_ASSUMED_EVENTS = 128  # the assumed number of events in a reply whose length is not forced
 
 
 def prompt_text(prompt: str, encoding: str | None, flag: str = "--prompt") -> str:
@@ -48,12 +48,13 @@ class Inputs:
         self.reader = FileReader(settings.prompt_column, settings.encoding, settings.skip_bad_rows, self.note)
         self.tools = shaping.read_tools(settings.tools, settings.encoding) if settings.tools else []
         self.downloads: dict[str, Files] = {}
-        self.used: set[str] = set()  # such as "lengths" and "file": a flag for any other would be ignored
+        # The settings that the plugin has read, such as "lengths" and "file", to catch flags that have no effect.
+        self.used: set[str] = set()
         self._cap_lowered = False
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
-        """Names the plugin in any exception of its own."""
+        """Turn an unexpected exception from the plugin into an error that names the plugin."""
         try:
             yield
         except EvalkitError:
@@ -72,7 +73,7 @@ class Inputs:
 
     def usual_events(self, lengths: Lengths, *, fixed: bool) -> int:
         cap = self.outputs(lengths)[0]
-        return cap if fixed else min(cap, _FREE_EVENTS)
+        return cap if fixed else min(cap, _ASSUMED_EVENTS)
 
     def finisher(self, lengths: Lengths) -> Callable[[Turns], Turns]:
         """Returns a function, for one run, that gives a conversation the run's tools and its output caps."""
@@ -80,7 +81,7 @@ class Inputs:
 
         def finished(turn: Turn) -> Turn:
             cap = turn.max_tokens or (caps.randint(low, high) if low < high else low)
-            if self.tools and not turn.tools:  # servers write them into the prompt in ways of their own
+            if self.tools and not turn.tools:  # servers render tools differently, so the length becomes unknown
                 return replace(turn, max_tokens=cap, tools=self.tools, tokens=None)
             return replace(turn, max_tokens=cap)
 
@@ -99,7 +100,7 @@ class Inputs:
         self._cap_lowered = True
         self.note(
             f"The server's context is {context:,} tokens, so the default output cap of {self.default_output:,} is "
-            "lowered to what each prompt leaves."
+            "lowered to fit each prompt."
         )
         return tuple(replace(turn, max_tokens=cap) for turn in turns)
 
@@ -108,7 +109,7 @@ class Inputs:
         counter, (low, high), by_flag = self.counter, self.outputs(lengths), bool(self.settings.output_tokens)
         template = counter.overhead
         if counter.tokenizer is None:
-            template = template and min(template, _TEMPLATE_AT_MOST)
+            template = template and min(template, _MAX_TEMPLATE_TOKENS)
         elif self.tools:
             template = (counter.count(Turn("the", tools=self.tools)) or 1) - 1
         one_cap = low == high and (fixed or by_flag) and not (own_caps or self._cap_lowered)
@@ -118,9 +119,11 @@ class Inputs:
 
     def identity(self, lengths: Lengths) -> dict[str, Any]:
         settings, declared = self.settings, self.settings.declared()
+        min_output, max_output = self.outputs(lengths)
         return {
             **asdict(lengths),
-            **dict(zip(("min_output", "max_output"), self.outputs(lengths), strict=True)),
+            "min_output": min_output,
+            "max_output": max_output,
             "shape": {name: value for name, value in settings.changed().items() if "workload" in declared[name].roles},
             "tools": fingerprint(Path(settings.tools).expanduser()) if settings.tools else None,
             "seed": settings.seed,

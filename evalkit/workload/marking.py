@@ -1,4 +1,4 @@
-"""`--isolation`: gives a synthetic conversation a marker of its own, within its length."""
+"""`--isolation`: adds a unique marker to a synthetic conversation, without changing its length."""
 
 from dataclasses import replace
 
@@ -10,7 +10,7 @@ from .token_counter import TokenCounter
 
 
 def marked(turns: Turns, markers: Markers, counter: TokenCounter) -> Turns:
-    """It takes the place of the opening prompt's last words, so shared prefixes stay as they are."""
+    """The marker replaces the first prompt's last words, so shared prefixes stay as they are."""
     first = turns[0]
     if not (first.messages and isinstance(text := first.messages[-1].content, str)) or turns[-1].kept_characters:
         raise EvalkitError("--isolation needs prompts of plain random text. Use --dataset random or a --scenario.")

@@ -1,4 +1,4 @@
-"""Classes of traffic as one workload, whose arrivals are divided among them by weight."""
+"""A mix of traffic classes as one workload. Arrivals are divided among the classes by weight."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +9,7 @@ from ..load.conversation import PlannedTurns
 from ..load.dialogue import Overrides
 from ..load.feeder import Prompt
 from .dataset import DatasetWorkload
-from .dealing import dealt
+from .proportions import in_proportion
 from .protocol import WorkloadFacts
 
 
@@ -21,7 +21,7 @@ class ClassWorkload:
     overrides: Overrides
     slos: Sequence[str]
     attainment: float
-    asked: Mapping[str, Any]  # its API's options, as a workload's hash has them
+    asked: Mapping[str, Any]  # its API options, as they go into the workload's hash
 
 
 class MixedWorkload:
@@ -40,7 +40,7 @@ class MixedWorkload:
     def prompts(self, run_index: int) -> Iterator[Prompt]:
         supplies = {name: own.workload.prompts(run_index) for name, own in self._classes.items()}
         weights = {name: own.weight for name, own in self._classes.items()}
-        for name in dealt(weights, Random(f"{self.facts().shape_seed} classes")):
+        for name in in_proportion(weights, Random(f"{self.facts().shape_seed} classes")):
             yield self._in_class(name, next(supplies[name]))
 
     def _in_class(self, name: str, prompt: Prompt) -> Prompt:

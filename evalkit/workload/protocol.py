@@ -1,4 +1,4 @@
-"""`Workload`: what a step asks of a server, whether it is a dataset, a trace or an eval's samples."""
+"""`Workload`: the requests of a step, whether from a dataset, a trace or an eval's samples."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -8,7 +8,7 @@ from .token_counter import TokenCounter
 
 
 class WorkloadFacts(NamedTuple):
-    """What a run's row says of its workload."""
+    """What is stored about the workload with each run."""
 
     name: str
     shape_seed: int
@@ -17,8 +17,8 @@ class WorkloadFacts(NamedTuple):
     input_tokens: int | None  # if every prompt has this length
     output_tokens: int | None  # if every reply has this cap
     samples: int | None = None
-    options: Mapping[str, Any] = {}  # those that choose this workload among an invocation's
-    # By name: a class's `slo`, and if it has them its `slo_attainment` and its `fraction` of the arrivals.
+    options: Mapping[str, Any] = {}  # the options that distinguish this workload from the others in a sweep
+    # For each traffic class: its `slo`, and if it has them, its `slo_attainment` and its `fraction` of the arrivals.
     classes: Mapping[str, dict[str, Any]] = {}
 
 
@@ -28,26 +28,26 @@ class Workload(Protocol):
 
     @property
     def class_counters(self) -> Mapping[str, TokenCounter]:
-        """For the classes of traffic that have their own."""
+        """The token counters of the traffic classes that have their own."""
 
     @property
     def has_conversations(self) -> bool:
-        """Whether it was asked to have them. It may also turn out to."""
+        """Whether multi-turn conversations were asked for. A dataset may yield them even if not."""
 
     @property
     def usual_events(self) -> int:
-        """About how many events a reply has. A closed loop starts its requests over that many."""
+        """About how many events a reply has. A closed loop staggers its first requests over that many."""
 
     def first(self) -> Prompt:
-        """Finds bad input before any load is sent."""
+        """The first prompt, without using it up. Calling this finds bad input before any load is sent."""
 
     def prompts(self, run_index: int) -> Iterator[Prompt]:
         """The prompts of one run. `run_index` is how many runs came before it in the invocation."""
 
     def put_back(self, unsent: Sequence[Prompt]) -> None:
-        """Prompts that were built and not sent, which the next run may take."""
+        """Take back prompts that were built and not sent, for the next run to use."""
 
     def facts(self) -> WorkloadFacts: ...
 
     def identity(self, *, format_1: bool) -> dict[str, Any]:
-        """What its hash is made of. Stored runs are matched by that, so the keys stay as they are."""
+        """The input to the workload's hash. Stored runs are matched by that hash, so the keys must not change."""

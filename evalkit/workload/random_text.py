@@ -10,7 +10,7 @@ from ..errors import EvalkitError
 from ..plugin import Turn
 from .token_counter import TokenCounter
 
-_MOST_KEYS = 2**15
+_MAX_KEYS = 2**15
 
 
 class TextMaker:
@@ -23,8 +23,8 @@ class TextMaker:
         return list(self._keyed.values())
 
     @cached_property
-    def _openers(self) -> Iterator[str]:
-        """First words, in rotation, so that no two prompts near in time share even one token."""
+    def _first_words(self) -> Iterator[str]:
+        """First words, in rotation, so that prompts sent close together do not share even a one-token prefix."""
         pool, tokenizer = self._counter.pool, self._counter.tokenizer
         shuffled = self._random.sample(pool, len(pool))
         single = (w for w in shuffled if tokenizer is None or (tokenizer.has(w) and len(tokenizer.encode(w)) == 1))
@@ -36,10 +36,10 @@ class TextMaker:
             return ""
         pool, random = self._counter.pool, self._random
         if key is None:
-            first = next(self._openers) if pool else ""
-        elif key in self._keyed or len(self._keyed) < _MOST_KEYS:
+            first = next(self._first_words) if pool else ""
+        elif key in self._keyed or len(self._keyed) < _MAX_KEYS:
             if key not in self._keyed:
-                self._keyed[key] = next(self._openers) if pool else "", random.getrandbits(64)
+                self._keyed[key] = next(self._first_words) if pool else "", random.getrandbits(64)
             first, random = self._keyed[key][0], Random(self._keyed[key][1])
         else:  # a long trace has too many keys to remember, so these follow from the key alone
             random = Random(f"{self._remembered[0][1]} {key}")
@@ -67,5 +67,5 @@ class TextMaker:
                 return text
             wanted += tokens - got
         raise EvalkitError(
-            f"This tokenizer gave no text of exactly {tokens} tokens. Try another length, or prompts from a file."
+            f"Cannot generate exactly {tokens} tokens with this tokenizer. Try another length, or prompts from a file."
         )

@@ -1,4 +1,4 @@
-"""What the run's own flags do to any dataset's prompts: turns, cuts, batches, tools and models."""
+"""Applies the flags that reshape any dataset's prompts: --multi-turn, --cut-prompts, --batch-size and --tools."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -20,12 +20,12 @@ def turns_of(item: object) -> Turns:
         raise TypeError(f"it yielded a {type(item).__name__}, not a str, a Turn or a Conversation of them")
     turns = tuple(Turn(turn) if isinstance(turn, str) else turn for turn in given)
     if turns[0].sub_agent is not None or turns[0].kept_characters is not None:  # type: ignore[attr-defined]
-        raise TypeError("its first turn has sub_agent or kept_characters, and nothing came before it")
+        raise TypeError("its first turn sets sub_agent or kept_characters, which only a later turn can")
     return turns  # type: ignore[return-value]
 
 
 def _split(turn: Turn) -> Turns:
-    """A recorded conversation, without its replies. A reply's tool calls open the turn that has their results."""
+    """Split a recorded conversation into turns, without its replies. Tool calls start the turn with their results."""
     groups: list[list[Message]] = [[]]
     for message in turn.messages:
         if message.role != "assistant" or _has_own_tool_parts(message):
@@ -38,7 +38,7 @@ def _split(turn: Turn) -> Turns:
 
 
 def _has_own_tool_parts(message: Message) -> bool:
-    """Those in one API's own format can only be sent as they are, with their results."""
+    """Whether it has tool calls in Anthropic's format, which can only be sent unchanged, with their results."""
     return any(isinstance(part, Mapping) and part.get("type") == "tool_use" for part in message.parts)
 
 
@@ -46,7 +46,7 @@ def _cut(turn: Turn, tokens: int, drop_short: bool, tokenizer: Tokenizer | None)
     if tokenizer is None:
         raise EvalkitError("--cut-prompts needs a tokenizer. Give --tokenizer-path.")
     if not turn.messages or turn.media:
-        raise EvalkitError("--cut-prompts works on text alone. Leave it out.")
+        raise EvalkitError("--cut-prompts works only on text prompts. Leave it out.")
     *earlier, last = turn.messages
     ids, text = tokenizer.encode(last.text), last.text
     if len(ids) <= tokens:
@@ -59,7 +59,7 @@ def _cut(turn: Turn, tokens: int, drop_short: bool, tokenizer: Tokenizer | None)
 
 
 def shaped(turns: Turns, settings: DatasetSettings, tokenizer: Tokenizer | None) -> Turns:
-    """A conversation after the flags for turns and cuts. Empty if it is to be left out."""
+    """Apply --multi-turn, the limits on turns, and --cut-prompts. Empty if the conversation is filtered out."""
     if settings.multi_turn:
         if len(turns) == 1 and not isinstance(turns[0].prompt, str):
             turns = _split(turns[0])
@@ -100,7 +100,7 @@ def read_tools(path: str, encoding: str | None) -> list[Mapping[str, Any]]:
 
 
 def feeds_replies_back(turns: Turns) -> bool:
-    """Whether any turn has a history before it."""
+    """Whether any turn's prompt includes an earlier reply."""
     begun = set()
     for turn in turns:
         if turn.tool_loop or (turn.sub_agent in begun and turn.kept_characters is None):

@@ -1,4 +1,4 @@
-"""A dataset plugin as a supply of conversations, which all the steps of an invocation draw on."""
+"""A dataset plugin as a supply of conversations, shared by all the steps of a command."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, partial
@@ -34,7 +34,7 @@ def dataset_of(settings: DatasetSettings, plugin: Dataset | None) -> Dataset:
 
 
 class DatasetSource:
-    """One invocation's dataset. A file goes on from step to step where the last one stopped."""
+    """A command's dataset. With a file, each step continues where the previous one stopped."""
 
     def __init__(self, dataset: Dataset, settings: DatasetSettings, inputs: Inputs, redactor: Redactor) -> None:
         self.dataset, self.settings, self.inputs, self.redactor = dataset, settings, inputs, redactor
@@ -59,11 +59,11 @@ class DatasetSource:
 
     @property
     def afresh(self) -> bool:
-        """Whether each run loads it anew."""
+        """Whether each run loads the dataset again from the start."""
         return self.dataset.synthetic or self.times is not None
 
     def supply(self, lengths: Lengths, run_index: int, lap: int | None) -> Iterator[Drawn]:
-        """After each `lap` of so many, a trace begins again."""
+        """Endless conversations for one run. If `lap` is given, a trace starts again after that many."""
         if lap:
             return self._in_laps(lengths, run_index, lap)
         return self._fresh(lengths, run_index) if self.afresh else self.cycle(lengths)
@@ -106,5 +106,5 @@ class DatasetSource:
                         "--min-turns and --drop-short-prompts cannot filter this dataset. Leave them out."
                     )
         if not kept:
-            cure = " that --min-turns or --drop-short-prompts lets through" if given else ""
-            raise EvalkitError(f"The dataset {self.inputs.name} gave no prompts{cure}.")
+            reason = " that --min-turns or --drop-short-prompts lets through" if given else ""
+            raise EvalkitError(f"The dataset {self.inputs.name} gave no prompts{reason}.")

@@ -1,4 +1,4 @@
-"""Mistral's tekken.json, which some of its models ship alone, as a tokenizer.json."""
+"""Converts Mistral's tekken.json, which is the only tokenizer file of some of its models, to a tokenizer.json."""
 
 import base64
 import json
@@ -22,7 +22,7 @@ def converted(file: Path) -> dict[str, Any]:
         base64.b64decode(item["token_bytes"]).decode("latin-1").translate(_MOVED): item["rank"] + reserved
         for item in tekken["vocab"][: config["default_vocab_size"] - reserved]
     }
-    # The file has only ranks. Any two tokens that spell a third merge, in the order of the third.
+    # The file has only ranks. Any two tokens that concatenate to a third are a merge, with the rank of the third.
     merges = [
         (token[:cut], token[cut:])
         for token in ids

@@ -28,7 +28,11 @@ _WORD_TOKEN = re.compile(r"[Ġ▁ ]([a-z]{3,})")
 
 
 class TokenCounter:
-    """Counts prompts. `overhead` is what the server adds to text, and `correction` the part that our template lacks."""
+    """Counts a prompt's tokens.
+
+    `overhead` is how many tokens the server adds to plain text. `correction` is how many more that is than the local
+    chat template adds.
+    """
 
     def __init__(self, tokenizer: Tokenizer | None, chat: bool, variables: Mapping[str, Any] | None = None) -> None:
         self.tokenizer, self.chat, self._variables = tokenizer, chat, dict(variables or {})
@@ -38,7 +42,7 @@ class TokenCounter:
             self.overhead = len(self.encode(Turn("the"))) - len(tokenizer.encode("the"))
 
     def calibrate(self, text: str, counted: int) -> None:
-        """The server counted so many tokens for this text, and it knows its own template best."""
+        """Set the overhead from the number of tokens that the server counted for this text."""
         overhead = max(0, counted - (len(self.tokenizer.encode(text)) if self.tokenizer else len(text.split())))
         if self.overhead is not None and self.tokenizer:
             self.correction += overhead - self.overhead
@@ -64,16 +68,15 @@ class TokenCounter:
 
     @cached_property
     def _head(self) -> tuple[str, list[int]]:
-        """The template's opening and its ids. It is cut before a special token, where no merge can cross."""
+        """The template's fixed prefix and its ids. It ends before a special token, so no BPE merge crosses the cut."""
         tokenizer = self.tokenizer
         assert tokenizer
         assert tokenizer.template
         text = tokenizer.template.render(Turn("marker").messages, **self._variables)
         for tag in reversed(list(re.finditer(r"<[^<>\s]+>", text.partition("marker")[0]))):
             head, rest = text[: tag.start()], text[tag.start() :]
-            if len(tokenizer.encode(tag[0])) == 1 and tokenizer.encode(head) + tokenizer.encode(
-                rest
-            ) == tokenizer.encode(text):
+            is_special = len(tokenizer.encode(tag[0])) == 1
+            if is_special and tokenizer.encode(head) + tokenizer.encode(rest) == tokenizer.encode(text):
                 return head, tokenizer.encode(head)
         return "", []
 
@@ -99,12 +102,13 @@ class TokenCounter:
         words = list(dict.fromkeys(words + _COMMON_WORDS))
         lead = len(tokenizer.encode("a"))
 
-        def sound(group: list[str]) -> list[str]:
+        def single_tokens(group: list[str]) -> list[str]:
             if len(tokenizer.encode("a " + " ".join(group))) == lead + len(group):
                 return group
-            return sound(group[: len(group) // 2]) + sound(group[len(group) // 2 :]) if len(group) > 1 else []
+            half = len(group) // 2
+            return single_tokens(group[:half]) + single_tokens(group[half:]) if half else []
 
-        words = [word for at in range(0, len(words), 256) for word in sound(words[at : at + 256])]
+        words = [word for at in range(0, len(words), 256) for word in single_tokens(words[at : at + 256])]
         return words if len(words) >= 16 else []
 
 

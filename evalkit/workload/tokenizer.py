@@ -36,7 +36,7 @@ class Tokenizer:
     def encode(self, text: str, *, special_tokens: bool = False) -> list[int]:
         if not self._fast:
             return list(self._backend.encode(text, add_special_tokens=special_tokens))
-        # Of the ways to encode, the batch ones let other threads run meanwhile.
+        # The batch methods release the GIL, and the others do not.
         encode = getattr(self._backend, "encode_batch_fast", None) or self._backend.encode_batch
         ids: list[int] = encode([text], add_special_tokens=special_tokens)[0].ids
         return ids
@@ -49,7 +49,7 @@ class Tokenizer:
         return not self._fast or self._backend.token_to_id(token) is not None
 
     def token(self, index: int) -> str | None:
-        """The vocabulary's own spelling."""
+        """The token with this id, as the vocabulary spells it."""
         if self._fast:
             return self._backend.id_to_token(index)  # type: ignore[no-any-return]
         token = self._backend.convert_ids_to_tokens(index) if index < len(self._backend) else None

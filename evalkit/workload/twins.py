@@ -1,4 +1,4 @@
-"""The same workload for two servers, which may stand before one prefix cache."""
+"""The workloads for the two sides of `ab`, which must not get cache hits from each other's prompts."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -12,21 +12,21 @@ from .shaping import Turns
 
 
 class Twin(NamedTuple):
-    """Random text is drawn anew for each twin, at the same lengths. Any other prompt opens with the twin's mark."""
+    """One side of `ab`. Random prompts get their own text, of the same lengths. Other prompts start with `mark`."""
 
     side: int
     text_seed: int
 
     @property
     def mark(self) -> str:
-        """It is new for each command too, or a server that has been up for longer would have the warmer cache."""
+        """A prefix for this side. It differs between commands too, or an older server would have a warmer cache."""
         return f"[{self.side + 1}{self.text_seed % 1000:03}]"
 
     def marked(self, turns: Turns) -> Turns:
         openings = {turn.sub_agent: place for place, turn in reversed(list(enumerate(turns)))}.values()
-        return tuple(self._opened(turn) if place in openings else turn for place, turn in enumerate(turns))
+        return tuple(self._with_mark(turn) if place in openings else turn for place, turn in enumerate(turns))
 
-    def _opened(self, turn: Turn) -> Turn:
+    def _with_mark(self, turn: Turn) -> Turn:
         if isinstance(turn.prompt, str):
             return replace(turn, prompt=f"{self.mark} {turn.prompt}", tokens=None)
         if turn.token_ids:
@@ -39,7 +39,7 @@ class Twin(NamedTuple):
 
 
 class InBlocks:
-    """A workload whose steps go on through one supply of prompts, as if they were one run."""
+    """A workload whose steps share one supply of prompts, as if they were one run."""
 
     def __init__(self, workload: Workload, run_index: int) -> None:
         self._workload, self._supply, self._unsent = workload, workload.prompts(run_index), deque[Prompt]()

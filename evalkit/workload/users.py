@@ -1,4 +1,4 @@
-"""How the users of one run behave: their pauses, their tools, their sessions and when they leave."""
+"""Simulated user behaviour: think time, tool loops, session headers and abandoned requests."""
 
 from dataclasses import replace
 from itertools import count
@@ -7,37 +7,37 @@ from random import Random
 from ..config.workload import DatasetSettings
 from ..load.history import is_recorded_round
 from ..plugin import ToolLoop, Turn
-from .dealing import dealt
 from .inputs import Inputs
+from .proportions import in_proportion
 from .random_text import TextMaker
 from .shaping import Turns
 
 _ROUNDS, _RESULT_TOKENS = 8, 128
-_MOST_DRAWN = 1000
+_MAX_DRAWS = 1000
 
 
 def has_tools(turn: Turn) -> bool:
     return bool(turn.tools or turn.fields.get("tools"))
 
 
-class Users:
+class UserBehaviour:
     def __init__(self, settings: DatasetSettings, inputs: Inputs, run_index: int, speed: float) -> None:
         self._settings, self._speed = settings, speed
         self._results = TextMaker(inputs.counter, Random(f"{inputs.text_seed} {run_index} results"))
         self._sessions = (f"{inputs.text_seed:x}-{run_index}-{number}" for number in count())
-        fraction = settings.abandon or 0.0
+        self._fraction = fraction = settings.abandon or 0.0
         self._random = Random(f"{inputs.shape_seed} leaving a loop")
-        self._leaves = dealt({True: fraction, False: 1 - fraction}, Random(f"{inputs.shape_seed} leaving"))
+        self._abandons = in_proportion({True: fraction, False: 1 - fraction}, Random(f"{inputs.shape_seed} leaving"))
 
-    def playing(self, turns: Turns) -> Turns:
-        """One conversation, as its user goes through it."""
+    def apply(self, turns: Turns) -> Turns:
+        """Return the conversation with the run's user behaviour added to its turns."""
         settings = self._settings
         if self._speed != 1:
             turns = tuple(map(self._with_quicker_tools, turns))
         if (len(turns) > 1 or settings.multi_turn or settings.tool_options) and any(map(has_tools, turns)):
             turns = self._with_tool_loop(turns)
         if len(turns) > 1:
-            turns = tuple(replace(turn, think_time=self._pause(turn)) for turn in turns)
+            turns = tuple(replace(turn, think_time=self._think_time(turn)) for turn in turns)
         if settings.session_header:
             session = {settings.session_header: next(self._sessions)}
             turns = tuple(replace(turn, headers={**turn.headers, **session}) for turn in turns)
@@ -47,18 +47,18 @@ class Users:
 
     def _maybe_abandoned(self, turn: Turn) -> Turn:
         after, loop = self._settings.abandon_after, turn.tool_loop
-        if loop:  # not dealt, since it is not known how many rounds there will be
-            draws = (
-                self._random.random() < (self._settings.abandon or 0) for _ in range(min(loop.rounds, _MOST_DRAWN))
+        if loop:  # independent draws, since the number of rounds is not known in advance
+            draws = (self._random.random() < self._fraction for _ in range(min(loop.rounds, _MAX_DRAWS)))
+            turn = replace(
+                turn, tool_loop=replace(loop, abandon_after=[after if abandons else None for abandons in draws])
             )
-            turn = replace(turn, tool_loop=replace(loop, abandon_after=[after if leaves else None for leaves in draws]))
-        return replace(turn, abandon_after=after) if next(self._leaves) else turn
+        return replace(turn, abandon_after=after) if next(self._abandons) else turn
 
     def _with_quicker_tools(self, turn: Turn) -> Turn:
         loop = turn.tool_loop
         return replace(turn, tool_loop=replace(loop, delay=loop.delay / self._speed)) if loop else turn
 
-    def _pause(self, turn: Turn) -> float:
+    def _think_time(self, turn: Turn) -> float:
         if turn.think_time is not None:
             return turn.think_time / self._speed
         return self._settings.tool_seconds if is_recorded_round(turn) else self._settings.think_time

@@ -153,7 +153,7 @@ GOOD = '{"question": "fine"}\n'
         ("a.jsonl", GOOD + '{"question": null}', "line 2: its 'question' is empty"),
         ("a.jsonl", GOOD + '{"question": {"a": 1}}', "line 2: its prompt is neither"),
         ("a.jsonl", GOOD + '[{"role": "user"}]', "line 2: each message needs"),
-        ("a.jsonl", GOOD + '{"question": "\\ud83d"}', "line 2: it holds half of a surrogate"),
+        ("a.jsonl", GOOD + '{"question": "\\ud83d"}', "line 2: it has an unpaired Unicode surrogate"),
         ("a.jsonl", GOOD + '{"question": ' + "[" * 150 + "]" * 150 + "}", "line 2: its JSON is nested"),
         ("a.jsonl", GOOD + '{"question": ' + "[" * 10**5 + "]" * 10**5 + "}", "line 2: its JSON is nested"),
         ("a.json", f'[\n{GOOD},\n{{"question": ""}}]', "line 4: its 'question' is empty"),

@@ -53,7 +53,7 @@ def test_a_lone_bound_is_the_exact_length(bound):
 
 
 def test_too_short_for_the_template(smol):
-    with pytest.raises(EvalkitError, match="least possible length is 31"):
+    with pytest.raises(EvalkitError, match="minimum length is 31"):
         turns(1, tokenizer_path=smol, input_tokens=30)
     assert len(turns(1, tokenizer_path=smol, input_tokens=31)[0].prompt.split()) == 1
 
