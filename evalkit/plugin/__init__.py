@@ -1,6 +1,7 @@
 """The plugin interfaces and the types that they exchange. Plugins import nothing else from evalkit.
 
-A plugin is a class whose annotated attributes are its options. It never touches a socket or a clock.
+A plugin is a subclass of `Api`, `Dataset`, `Task`, `Scorer`, `Check` or `Tracker`. Its annotated attributes are its
+options. It never opens a socket or reads a clock: evalkit sends the requests and times them.
 """
 
 from ..errors import BadRowError, EvalkitError, suggest

@@ -10,129 +10,152 @@ from .turn import Turn
 
 @dataclass(frozen=True)
 class Target:
-    """Where requests go, as far as an API needs to know."""
+    """The server that requests go to, with the run's settings that affect every request."""
 
-    path: str  # of `--url`, without a final slash
+    path: str  # the path of `--url`, without a trailing slash
     model: str
-    key: str | None = field(default=None, repr=False)
-    seed: int | None = None
-    token_ids: bool = False  # prompts will be token ids
-    force_length: bool = False  # every reply is to reach its cap, as on a server that evalkit started
-    refused: Sequence[str] = ()  # those of `Api.optional_fields` that the server does not take
+    key: str | None = field(default=None, repr=False)  # the API key
+    seed: int | None = None  # the sampling seed to send, if any
+    token_ids: bool = False  # whether prompts are sent as token ids
+    force_length: bool = False  # whether to ask that every reply reach `max_tokens`, as `ignore_eos` does
+    refused: Sequence[str] = ()  # the `Api.optional_fields` that the server rejected in the probe
 
 
 @dataclass(frozen=True)
 class Request:
-    """The bytes to send, and what they ask for, so that the reply can be checked against it."""
+    """An HTTP request. The fields from `choices` on say what the body asks for, so that the reply can be checked."""
 
     path: str
     body: bytes = b""
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
     method: str = "POST"
-    framing: Literal["sse", "ndjson", "whole"] = "sse"
-    choices: int = 1
+    framing: Literal["sse", "ndjson", "whole"] = "sse"  # server-sent events, JSON Lines, or not streamed
+    choices: int = 1  # how many completions it asks for, as OpenAI's `n` does
     max_tokens: int | None = None
     min_tokens: int | None = None
     allowed_token_ids: Sequence[int] = ()
-    inputs: int | None = None  # how many texts, for a request that generates nothing, such as an embedding
-    results: int | None = None  # how many its reply must hold; the parser reports them with `usage`
+    inputs: int | None = None  # how many texts it sends, if it generates nothing, as with embeddings
+    results: int | None = None  # how many results the reply must have; the parser reports its count with `Reply.usage`
 
 
 class Logprob(NamedTuple):
-    """One position. A token is named by its text; one that is part of a character has U+FFFD, or its bytes as \\xNN."""
+    """A token's log probability at one position.
+
+    `token` is its text. A token that is only part of a character is written as U+FFFD, or as its bytes (\\xNN).
+    """
 
     token: str
     logprob: float
-    top: Sequence[tuple[str, float]] = ()  # the likeliest tokens there
+    top: Sequence[tuple[str, float]] = ()  # the most likely tokens at this position, with their log probabilities
     id: int | None = None
 
 
 class Reply(Protocol):
-    """Where a parser reports what an event holds. Report its output before its counts."""
+    """A parser calls these methods to report what an event contains. evalkit adds the event's arrival time.
 
-    def text(self, text: str, choice: int = 0) -> None: ...
+    Report an event's output before its `usage`. A request succeeds only if every choice gets `finish`, or `end` is
+    called. `choice` is the index of the completion, for a request that asks for several.
+    """
 
-    def reasoning(self, text: str, choice: int = 0) -> None: ...
+    def text(self, text: str, choice: int = 0) -> None:
+        """Report new output text."""
+
+    def reasoning(self, text: str, choice: int = 0) -> None:
+        """Report new reasoning text, where the server sends it apart from the answer."""
 
     def tool_call(self, index: int, name: str, arguments: str, choice: int = 0) -> None:
-        """A fragment of a call; fragments with one index are joined."""
+        """Report a fragment of a tool call. Fragments with the same `index` are joined into one call."""
 
     def tool_call_id(self, index: int, call_id: str, choice: int = 0) -> None:
-        """The server's id for that call, by which a conversation gives its result."""
+        """Report the server's id for the call at `index`. The next turn's tool result refers to it."""
 
     def token_ids(self, ids: Sequence[int], choice: int = 0, *, textless: bool = False) -> None:
-        """The ids that are new in this event. They are output even without text, so `textless` changes nothing."""
+        """Report new output token ids. They count as output even without text, so `textless` has no effect."""
 
-    def prompt_token_ids(self, ids: Sequence[int]) -> None: ...
+    def prompt_token_ids(self, ids: Sequence[int]) -> None:
+        """Report the prompt's token ids, as the server tokenized it."""
 
     def logprobs(self, positions: Sequence[Logprob]) -> None:
-        """Those of the first choice that are new in this event."""
+        """Report the log probabilities of the first choice's new tokens."""
 
     def prompt_logprobs(self, positions: Sequence[Logprob]) -> None:
-        """One for each token of a prompt that was scored. The first token's is a stand-in."""
+        """Report one log probability for each prompt token. The first token has none, so give it a placeholder."""
 
     def usage(self, **counts: Any) -> None:
-        """Totals so far: `prompt`, `completion`, `cached`, `reasoning`, `image`, `video`, `audio`, `results`."""
+        """Report the server's running totals. A value of None is ignored.
+
+        The keywords are `prompt`, `completion`, `cached`, `reasoning`, `image`, `video` and `audio`, in tokens, and
+        `results`, the number of embeddings or scores.
+        """
 
     def audio_seconds(self, seconds: float) -> None:
-        """The length of the audio that was sent, used if the dataset did not know it."""
+        """Report the duration of the input audio. It is used if the dataset did not give one."""
 
-    def identify(self, response_id: str) -> None: ...
+    def identify(self, response_id: str) -> None:
+        """Report the server's id for this response."""
 
     def extra(self, **values: Any) -> None:
-        """JSON values for the row's `extra` column."""
+        """Store JSON values in the request's `extra` column."""
 
     def finish(self, reason: str, choice: int = 0) -> None:
-        """`reason` is the server's word, but `length` for any output that was cut off."""
+        """Report the finish reason. Pass on the server's own, but use `length` for any output that hit a limit."""
 
     def end(self) -> None:
-        """The API's end marker."""
+        """Report the end of the stream, such as OpenAI's `[DONE]`."""
 
     def fail(self, message: str) -> None:
-        """The server reported an error."""
+        """Report an error from the server, which fails the request."""
 
 
 class Deltas(NamedTuple):
-    """What some consecutive events add to the first choice. A field has an entry for each event, or is empty."""
+    """The output that consecutive events add to the first choice.
 
-    texts: Sequence[str]  # "" where an event has none
+    `texts` has one entry for each event. Each other field has one for each event too, or is empty.
+    """
+
+    texts: Sequence[str]  # "" for an event without text
     reasoning: Sequence[str] = ()
-    token_ids: Sequence[Sequence[int]] = ()  # those that are new
+    token_ids: Sequence[Sequence[int]] = ()  # only the new ids
     completion_tokens: Sequence[int] = ()  # the server's running count
 
 
 class Parser:
-    """Reads one reply. An exception, such as ValueError for bad JSON, fails that request as `protocol`."""
+    """Parses one reply, and reports its contents to `self.reply`.
+
+    Override `event` for streams, and `whole` for replies that are not streamed. An exception, such as ValueError for
+    bad JSON, fails the request with the error kind `protocol`. Parsers run in the worker processes, so keep them fast.
+    """
 
     def __init__(self, reply: Reply) -> None:
         self.reply = reply
 
     def event(self, data: bytes, name: str) -> None:
-        """One event of a stream. `name` is its SSE type, or empty."""
+        """Parse one event of a stream. `name` is its SSE event type, or "" if it has none."""
         raise ValueError("the reply is a stream, which this API does not read")
 
     def texts(self, events: Iterable[bytes]) -> list[str]:
-        """Optional, for speed: the text of the leading SSE events that hold only text of the first choice.
+        """An optional fast path, like `deltas`, for SSE events that have no type and only text of the first choice.
 
-        Those are not given to `event`.
+        Return the text of each event, stopping at the first that has anything else. The rest go to `event`.
         """
         return []
 
     def deltas(self, events: Iterable[bytes], name: str) -> Deltas:
-        """Optional, and more general than `texts`: the leading events that hold nothing but what `Deltas` has.
+        """An optional fast path that parses a batch of SSE events, all of the type `name`, in one call.
 
-        They are all of the SSE type `name`. Those that this returns are not given to `event`.
+        Return the output of each event, stopping at the first that has anything that `Deltas` cannot hold. The events
+        that are returned here are not passed to `event`.
         """
         return Deltas([] if name else self.texts(events))
 
     def whole(self, body: bytes) -> None:
-        """A reply that was not streamed. It counts as ended unless this raises or calls `fail`."""
+        """Parse a reply that was not streamed. It succeeds unless this raises or calls `Reply.fail`."""
         raise ValueError("the reply is not a stream")
 
 
 @dataclass(frozen=True)
 class Launch:
-    """What a started server is to serve. Without a model, it is the one for a demonstration."""
+    """The settings for a server that evalkit starts. If `model` is None, serve a small demo model."""
 
     model: str | None
     port: int
@@ -142,32 +165,39 @@ class Launch:
 
 @dataclass(frozen=True)
 class Server:
-    """A server for evalkit to start on loopback, and to stop afterwards."""
+    """The command that starts a server on localhost. evalkit runs it, and stops the server afterwards."""
 
     command: Sequence[str]
     model: str
     health_path: str = "/health"
-    memory_gauge: str | None = None  # the name of its peak GPU memory, in bytes, on its /metrics page
+    memory_gauge: str | None = None  # the metric on its /metrics page that gives peak GPU memory, in bytes
 
 
 @dataclass(frozen=True)
 class ServerMetric:
-    """What a series on a Prometheus page means. Series of one name are added up, or averaged for a share."""
+    """evalkit's name for a server's Prometheus metric, and its kind.
+
+    Series with the same `name` are summed, except that those of the kind `share`, which are ratios, are averaged.
+    """
 
     name: str
     kind: Literal["gauge", "share", "counter"]
-    by: str | None = None  # a label whose values are kept apart
+    by: str | None = None  # a Prometheus label whose values are reported separately
 
 
 class Api(Plugin):
+    """A wire format, chosen with `--api`. Implement `request` and `parser`; the other methods are optional."""
+
     known_metrics: ClassVar[Mapping[str, ServerMetric]] = {}  # by Prometheus name, for `--server-metrics`
-    key_variable: ClassVar[str | None] = None  # the environment's stand-in for `--api-key`
-    starts_server: ClassVar[bool] = False  # always run `server()`, instead of taking a `--url`
+    key_variable: ClassVar[str | None] = None  # the environment variable to read if there is no `--api-key`
+    starts_server: ClassVar[bool] = False  # if true, evalkit always starts `server()`, and takes no `--url`
 
     def request(self, turn: Turn, target: Target) -> Request:
+        """Build the HTTP request for a turn."""
         raise NotImplementedError
 
     def parser(self, reply: Reply) -> Parser:
+        """Return a new parser for one reply."""
         raise NotImplementedError
 
     def is_chat(self, target: Target) -> bool:
@@ -175,43 +205,48 @@ class Api(Plugin):
         return True
 
     def probe(self, turn: Turn, target: Target) -> Request:
-        """The request that checks the connection. `turn` asks for one token, or for a few if one was refused."""
+        """Build the request that tests the server before a run.
+
+        `turn` asks for one output token, or for a few if the server rejected that.
+        """
         return self.request(turn, target)
 
     def optional_fields(self) -> Mapping[str, str | None]:
-        """Fields that `request` adds unasked, each with its other name, or None if it can be left out.
+        """The body fields that `request` adds by default, and that some servers reject.
 
-        One that the server refuses in the probe is then in `Target.refused`.
+        Map each to an alternative name, or to None if it can be left out. Those that the server rejects in the probe
+        are listed in `Target.refused`, for `request` to rename or leave out.
         """
         return {}
 
     def template_variables(self) -> Mapping[str, Any]:
-        """What every request passes to the model's chat template, beside its messages and tools."""
+        """The chat template variables that every request sets, so that evalkit counts tokens as the server does."""
         return {}
 
     def list_models(self, target: Target) -> Request | None:
+        """Build the request that lists the server's models, so that users can leave out `--model`."""
         return None
 
     def model_names(self, body: bytes) -> list[str]:
-        """The names in the reply to `list_models`."""
+        """Parse the model names from the reply to `list_models`."""
         return []
 
     def context_length(self, body: bytes, model: str) -> int | None:
-        """The most tokens in and out together, if the reply to `list_models` tells."""
+        """Parse the model's context length, in tokens, from the reply to `list_models`. None if it is not there."""
         return None
 
     def version_pages(self, target: Target) -> Sequence[Request]:
-        """Where a server may tell its version. They are tried in order."""
+        """Build the requests that may return the server's version. They are tried in order."""
         return ()
 
     def server_version(self, body: bytes) -> str | None:
-        """From the reply to one of `version_pages`."""
+        """Parse the version from the reply to one of `version_pages`. None if it is not there."""
         return None
 
     def error_message(self, body: bytes) -> str:
-        """The readable part of an HTTP error's body."""
+        """Extract the message from the body of an HTTP error."""
         return body.decode(errors="replace")
 
     def server(self, launch: Launch) -> Server | None:
-        """How to start a server that speaks this API."""
+        """Return the command that starts a server for this API, or None if evalkit cannot start one."""
         return None

@@ -1,4 +1,4 @@
-"""What every kind of plugin has."""
+"""The base class of every kind of plugin."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -7,6 +7,6 @@ from .options import Options
 
 
 class Plugin(Options):
-    # Values for other options of the run, used where the user gives none. An API may also
-    # name a `file_dataset`, which reads a `--dataset-path` that comes without `--dataset`.
+    # Defaults for the run's other options, by name, which apply when this plugin is chosen. An API may also set
+    # `file_dataset`: the dataset that reads `--dataset-path` when `--dataset` is not given.
     defaults: ClassVar[Mapping[str, Any]] = {}

@@ -1,4 +1,4 @@
-"""Check plugins, which ask an endpoint a few things and judge how it behaves."""
+"""Check plugins, which `evalkit check` runs to test one behaviour of an endpoint."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +11,11 @@ from .turn import Turn
 
 
 class Finding(NamedTuple):
-    """A clean refusal is `unsupported`. To take a field and ignore it is `fail`. What shows nothing is `skipped`."""
+    """A check's result, with a sentence of evidence.
+
+    Use `unsupported` if the server rejects the feature with a proper error, `fail` if it accepts the feature and then
+    ignores it or gets it wrong, and `skipped` if the replies show neither that it works nor that it is broken.
+    """
 
     result: Literal["pass", "fail", "unsupported", "skipped"]
     evidence: str
@@ -21,60 +25,67 @@ class Finding(NamedTuple):
 class Observed:
     """A reply as the server gave it. Nothing in it is estimated or corrected."""
 
-    error: str | None  # None if it ended properly
+    error: str | None  # None if the request succeeded
     http_status: int | None
     text: str
     reasoning: str
     tool_calls: Sequence[Mapping[str, str]]  # each with its `name` and its `arguments`
     finish_reason: str | None
-    usage: Mapping[str, int]  # as `Reply.usage` names them
-    pieces: Sequence[str]  # what each event of a stream held
-    seconds: float
-    buffered: bool  # a stream was asked for, and came whole or in bursts
+    usage: Mapping[str, int]  # the server's token counts, with the keys of `Reply.usage`
+    pieces: Sequence[str]  # the output in each event of a stream
+    seconds: float  # the request's latency
+    buffered: bool  # whether a stream arrived all at once or in bursts
     logprobs: Sequence[Logprob]
 
     @property
     def refused(self) -> bool:
-        """Cleanly: with a 4xx, or as not implemented."""
+        """Whether the server rejected the request itself: HTTP 501, or any 4xx except 401, 408 and 429."""
         return self.http_status == 501 or (
             self.http_status not in (401, 408, 429) and 400 <= (self.http_status or 0) < 500
         )
 
     @property
     def said(self) -> str:
+        """All the generated text: the reasoning, then the answer."""
         return self.reasoning + self.text
 
 
 class Endpoint(Protocol):
-    """The server under test. A turn's `fields` are laid over a greedy chat request."""
+    """The server under test. Turns are sent as chat requests with greedy sampling, which `Turn.fields` can override."""
 
     @property
     def context_length(self) -> int | None:
-        """If the server lists it."""
+        """The model's context length in tokens, if the server lists it."""
 
     @property
     def streams(self) -> bool:
-        """If it refuses to, every request goes without."""
+        """Whether the server accepts streaming. If it does not, requests are sent without it."""
 
     def ask(self, turn: Turn, *, stream: bool = True) -> Observed:
-        """Sends it alone."""
+        """Send one request, and wait for its reply."""
 
     def ask_together(self, turns: Sequence[Turn], concurrency: int) -> list[Observed]:
-        """Streams them, so many at a time."""
+        """Send streaming requests, `concurrency` at a time, and return the replies in the same order."""
 
     def send_bytes(self, body: bytes) -> Observed:
-        """Sends this in place of a request's body."""
+        """Send these bytes as the body of a request, such as to test malformed JSON."""
 
     def words(self, count: int) -> str:
-        """Random common words, of one token each in most vocabularies."""
+        """Return `count` random common words, each of which is one token in most vocabularies."""
 
-    def markers(self) -> Markers: ...
+    def markers(self) -> Markers:
+        """Return a new `Markers`, to test that output does not leak between requests."""
 
 
 class Check(Plugin):
-    """It judges the server and not the model: a weak model must not fail it, nor pass it emptily."""
+    """A test of the server's behaviour, run by `evalkit check`.
 
-    order: ClassVar[int] = 50  # those that may upset a server have a higher one, and run later
+    It must test the server and not the model. A weak model must not make it fail, nor make it pass without testing
+    anything.
+    """
+
+    order: ClassVar[int] = 50  # checks run in ascending order; use a higher one if it may crash the server
 
     def run(self, server: Endpoint) -> Finding:
+        """Send requests to the server, and judge the replies."""
         raise NotImplementedError

@@ -1,4 +1,4 @@
-"""Dataset plugins, and what they and tasks may use to make or read prompts."""
+"""Dataset plugins, and the `Context` that datasets and tasks use to generate or read prompts."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,19 +14,24 @@ T = TypeVar("T")
 
 
 class Tokenizer(Protocol):
+    """The model's tokenizer."""
+
     def encode(self, text: str, *, special_tokens: bool = False) -> list[int]: ...
 
     def decode(self, ids: Sequence[int]) -> str: ...
 
 
 class Files(Protocol):
-    """A data set on a hub, or the user's copy of it."""
+    """The files of a dataset on a hub, or of the user's local copy."""
 
     def find(self, *patterns: str) -> list[str]:
-        """The sorted names that match the first pattern to match any. A `*` crosses folders."""
+        """Return the sorted file names that match a glob. The first pattern with any match is used.
+
+        A `*` also matches `/`.
+        """
 
     def get(self, name: str) -> Path:
-        """The file, downloaded if need be."""
+        """Return the file's local path, downloading it if needed."""
 
 
 class Row(Protocol):
@@ -34,7 +39,10 @@ class Row(Protocol):
 
     @property
     def value(self) -> Any:
-        """A line of text, a JSON value, or a table's row. A mapping takes keys in lower case, and dotted paths."""
+        """A line of text, a JSON value, or a table's row.
+
+        For an object or a table's row, look fields up by their lower-case names, or by dotted paths like `data.text`.
+        """
 
     @property
     def stray(self) -> bool:
@@ -46,48 +54,54 @@ class Row(Protocol):
 
     @property
     def subset(self) -> str | None:
-        """The name of its file or its sheet, where there are several or a folder was given."""
+        """The name of the row's file or sheet, if there are several or a folder was given."""
 
     def prompt(self) -> Any:
-        """The field that `--prompt-column` names, or that plainly holds the prompt; else `value`."""
+        """Return the field that `--prompt-column` names, or else the one with a usual name such as `prompt`.
+
+        A row without fields returns `value`. Raises `BadRowError` if the field is missing, empty or ambiguous.
+        """
 
     def missing(self, name: str, flag: str | None = None) -> BadRowError:
-        """The error for a field that the row lacks. It lists those that it has, and the flag that names another."""
+        """Return the error to raise for a missing field. `flag` is the option that selects another field, if any."""
 
 
 class Context(Protocol):
-    """What a dataset or a task may use."""
+    """The run's settings, tokenizer and file readers, as passed to a dataset or a task."""
 
-    name: str  # what `--dataset` or `--task` was given as, such as `hf:owner/name`
+    name: str  # the value of `--dataset` or `--task`, such as `hf:owner/name`
     tokenizer: Tokenizer | None
-    chat: bool  # whether the server takes messages, and not only text
-    template_tokens: int  # what the server adds to plain text, as far as that is known
-    shape_random: Random  # the same on every run: draw lengths and sizes from it
-    text_random: Random  # new on every run: draw content from it, so that no cache knows it
+    chat: bool  # whether the server takes chat messages, and not only plain text
+    template_tokens: int  # the tokens that the chat template adds to a plain prompt, or 0 if unknown
+    shape_random: Random  # for lengths and sizes: it gives the same values on every run
+    text_random: Random  # for content: it gives new values on every run, which avoids prefix cache hits
 
     def length_range(self) -> tuple[int, int]:
-        """The least and greatest length that synthetic prompts are to have."""
+        """The minimum and maximum length of a synthetic prompt, in tokens."""
 
     def output_range(self) -> tuple[int, int]:
-        """The least and greatest output cap."""
+        """The minimum and maximum of a request's `max_tokens`."""
 
     def turn_range(self) -> tuple[int, int]:
-        """The fewest and most turns that synthetic conversations are to have."""
+        """The minimum and maximum number of turns in a synthetic conversation."""
 
     def tool_delay(self) -> float:
-        """The seconds that a tool takes."""
+        """The seconds that a simulated tool call takes."""
 
     def words(self, count: int, key: str | None = None) -> str:
-        """Random text of `count` tokens. Within a run, texts with one `key` begin alike as far as they go."""
+        """Return random text of `count` tokens. Within a run, texts with the same `key` share a prefix.
+
+        The shorter of two such texts is a prefix of the longer.
+        """
 
     def prompt_of_length(self, tokens: int, prefix: str = "") -> str:
-        """Random text after `prefix`, which the server will count as `tokens` with its template."""
+        """Return `prefix` followed by random text, `tokens` long in all, including the chat template."""
 
     def dataset_path(self) -> Path:
-        """`--dataset-path`, which is then required."""
+        """Return `--dataset-path`. Raises `EvalkitError` if the user did not give it."""
 
     def files(self, huggingface: str, modelscope: str | None = None) -> Files:
-        """`--dataset-path`, or else the data set with these names on the hubs."""
+        """Return the files under `--dataset-path` if it is given, or else those of this dataset on a hub."""
 
     def read(
         self,
@@ -97,54 +111,62 @@ class Context(Protocol):
         *,
         recognise: bool = False,
     ) -> Iterator[T]:
-        """Check every row with `parse`, which may raise `BadRowError`; then yield its results.
+        """Read a user's data in any supported format, and yield `parse(row)` for each row.
 
-        `path` is a file, a folder or several files. `column` is the usual name of the prompt's field, or several in
-        order of preference. With `recognise`, layouts such as Alpaca's, ShareGPT's and SQuAD's are read as plain rows,
-        and the user is told of fields that `parse` did not read.
+        Every row is validated before the first is yielded. `parse` raises `BadRowError` for a bad one.
+
+        `path` is a file, a folder or several files. `column` is the default name of the prompt's field, or several
+        names in order of preference. With `recognise`, layouts such as Alpaca, ShareGPT and SQuAD are converted to
+        plain rows, and the user is told about fields that `parse` did not read.
         """
 
     def table(self, path: Path, parse: Callable[[dict[str, Any]], T], columns: Sequence[str]) -> Iterator[T]:
-        """Like `read`, for rows that hold no prompt. It is several times quicker, and reads the file only once.
+        """Like `read`, for rows without a prompt, such as a trace's. It reads the file once, and is much faster.
 
-        `parse` gets each row by its names in lower case. The header is the line that has one of `columns`.
-        A bad row is found only when it is reached, so read them all before yielding the first prompt.
+        `parse` gets each row as a dict with lower-case keys. The header is the line that has one of `columns`. Rows are
+        not validated in advance, so read them all before yielding the first prompt.
         """
 
     def note(self, message: str) -> None:
-        """Tell the user something."""
+        """Print a note for the user. A repeated message is shown once."""
 
 
 class Dataset(Plugin):
-    # A synthetic dataset makes its own lengths and is loaded afresh for each run. Any other is
-    # filtered by length, goes on where the last run stopped, and starts again when it runs out.
+    """A source of prompts, chosen with `--dataset`. Implement `load`."""
+
+    # A synthetic dataset generates prompts of the requested lengths, and is loaded again for each run. Any other is
+    # filtered by length, continues where the previous run stopped, and starts again when it runs out.
     synthetic: ClassVar[bool] = False
-    # Whether its output caps are recorded lengths, which the server is asked to reach.
+    # Whether each turn's `max_tokens` is a recorded output length, which the server is asked to generate in full.
     holds_output_lengths: ClassVar[bool] = False
 
     def load(self, context: Context) -> Iterable[str | Turn | Conversation]:
+        """Yield the prompts."""
         raise NotImplementedError
 
     def times(self, context: Context) -> Sequence[float] | None:
-        """For a trace: when each item of `load` is due, in rising seconds. It is replayed once, unfiltered."""
+        """For a trace, return the arrival time of each item of `load`, in seconds, in ascending order.
+
+        A dataset with times is replayed on that schedule, and is not filtered by length.
+        """
         return None
 
     def class_slos(self) -> Mapping[str, Sequence[str]]:
-        """The SLOs of each `traffic_class` that its turns name, as `--slo` takes them."""
+        """Return the SLOs for each `Turn.traffic_class`, in the syntax of `--slo`."""
         return {}
 
 
 class TraceSize(NamedTuple):
-    items: int
-    longest: int  # the most tokens, in and out, of one request
+    items: int  # how many items `load` yields
+    longest: int  # the most input plus output tokens in any one request
 
 
 class Trace(Dataset):
-    """Recorded traffic. Give its times and pauses as they were: evalkit applies the speed."""
+    """A dataset of recorded traffic. Give its times and pauses as recorded; evalkit applies `--speed`."""
 
     speed: tuple[float, ...] = option(
         (1.0,),
-        "Replay it this many times as fast. A list is a sweep.",
+        "Replay the trace this many times as fast. A list is a sweep.",
         metavar="X",
         minimum=1e-6,
         maximum=1e9,
@@ -153,9 +175,12 @@ class Trace(Dataset):
 
     @classmethod
     def recognises(cls, fields: Collection[str]) -> bool:
-        """Whether a file with these fields, and no prompt, is of this kind. It then needs no --dataset."""
+        """Whether a file with these columns and no prompt is this kind of trace, so that it needs no `--dataset`."""
         return False
 
     def size(self, context: Context) -> TraceSize | None:
-        """If it is known, a run has that many items by default, and is warned of a context that is too short."""
+        """Return the trace's size, if known.
+
+        A run then sends that many items by default, and warns if the server's context length is too short.
+        """
         return None

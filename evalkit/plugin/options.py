@@ -16,26 +16,27 @@ import msgspec
 from ..errors import EvalkitError, suggest
 
 _TIME_UNITS = {"us": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
-# What an option means to the rest of evalkit.
+# How the rest of evalkit treats an option.
 Role = Literal[
     "workload",  # its value is part of the workload's hash
-    "plan",  # it chooses the steps, so one run's options do not have it
-    "resumable",  # it changes neither what is asked nor how hard, so it may differ on --resume
+    "plan",  # it selects which runs are made, so it is not stored with any one run
+    "resumable",  # it changes neither the requests nor the load, so it may differ on --resume
     "incidental",  # compare does not list it as a difference
-    "local",  # it is the reader's to give, and is never taken from stored options
+    "local",  # it must be given each time, and is never taken from a stored run's options
     "private",  # it is never sent to trackers
     "prompt",  # --store-text none leaves it out
-    "verbatim",  # users' text, which may look like a URL, a secret's assignment or a mask
+    "verbatim",  # free text from the user, in which only known secrets are masked
     "address",  # a URL, whose password and query are secrets
-    "yields",  # a released plugin may have an option of this name, which then takes its place
+    "yields",  # a plugin may declare an option of the same name, which then replaces it
 ]
 _NOUNS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
 
 class Unquoted(str):
-    """A config file's bare word, such as `1.10` or `no`. An option reads it as it would on the command line.
+    """An unquoted value in a config file, such as `1.10` or `no`, kept as it was written.
 
-    Inside a JSON object, where nothing says what type is wanted, it is its `meaning`.
+    An option converts it to its own type, as on the command line. Inside a JSON object, where no type is declared,
+    `meaning` is used.
     """
 
     meaning: bool | int | float
@@ -47,11 +48,11 @@ class Unquoted(str):
         return word
 
 
-def _meant(value: Any) -> Any:
+def _resolve_unquoted(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return {key: _meant(item) for key, item in value.items()}
+        return {key: _resolve_unquoted(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_meant(item) for item in value]
+        return [_resolve_unquoted(item) for item in value]
     return value.meaning if isinstance(value, Unquoted) else value
 
 
@@ -65,14 +66,15 @@ class Option:
     help: str = ""
     metavar: str | None = None
     short: str | None = None
-    group: str | None = None  # of the help; an API's option with one is no part of the workload
+    group: str | None = None  # its section in the help; an API's option with one is not part of the workload's hash
     minimum: float | None = None
     above: float | None = None
     maximum: float | None = None
-    secret: bool = False
+    secret: bool = False  # its value is redacted everywhere
     bare: str | None = None  # the value of the flag when it is given without one, or as true
-    widened: bool = False  # it was released with one value and now takes a list, so one value is stored bare
-    parse: Callable[[str], Any] | None = None
+    # It was released as a single value and now takes a list, so one value is stored without the list.
+    widened: bool = False
+    parse: Callable[[str], Any] | None = None  # converts the flag's text, as `seconds` does
     roles: tuple[Role, ...] = ()
 
     @property
@@ -92,11 +94,13 @@ class Option:
         """Turn a flag's words, a config file's value or a keyword into the declared type."""
         if self.bare and isinstance(value, Unquoted) and isinstance(value.meaning, bool):
             value = value.meaning
-        origin, value = typing.get_origin(self.kind), self.bare if self.bare and value is True else value
+        if self.bare and value is True:
+            value = self.bare
+        origin = typing.get_origin(self.kind)
         if origin is dict:
             return self._pairs(value) if self.many else self._object(value)
         if self.kind is Any:
-            return _meant(value)
+            return _resolve_unquoted(value)
         if origin not in (tuple, list):
             return self._scalar(value, self.kind)
         item = typing.get_args(self.kind)[0]
@@ -140,7 +144,7 @@ class Option:
 
     def _check_range(self, value: float) -> None:
         if not (abs(value) < 2**63 and math.isfinite(value)):
-            raise EvalkitError(f"{self.flag} takes a finite number of ordinary size, not {value}.")
+            raise EvalkitError(f"{self.flag} takes a finite number below 2**63 in magnitude, not {value}.")
         if self.minimum is not None and value < self.minimum:
             raise EvalkitError(f"{self.flag} must be at least {self.minimum:g}, not {value:g}.")
         if self.above is not None and value <= self.above:
@@ -148,7 +152,7 @@ class Option:
         if self.maximum is not None and value > self.maximum:
             raise EvalkitError(f"{self.flag} must be at most {self.maximum:,.10g}, not {value:,.10g}.")
 
-    # The two below never quote the value, which may hold a secret.
+    # The errors of `_pairs` and `_object` never quote the value, which may contain a secret.
 
     def _pairs(self, value: Any) -> dict[str, str]:
         if isinstance(value, Mapping):
@@ -162,7 +166,7 @@ class Option:
     def _object(self, value: Any) -> dict[str, Any]:
         example = """such as '{"name": 1}'"""
         try:
-            value = json.loads(value if isinstance(value, str) else json.dumps(_meant(value)))
+            value = json.loads(value if isinstance(value, str) else json.dumps(_resolve_unquoted(value)))
         except (ValueError, TypeError, RecursionError) as error:
             raise EvalkitError(f"{self.flag} takes a JSON object, {example}: {error}.") from None
         if not isinstance(value, dict):
@@ -175,7 +179,7 @@ def flag_of(name: str) -> str:
 
 
 def seconds(text: str) -> float:
-    """Read `90`, `300ms`, `1.5m`, `2h` or `1:30`."""
+    """Parse a duration such as `90`, `300ms`, `1.5m`, `2h` or `1:30`. For use as `option(..., parse=seconds)`."""
     if re.fullmatch(r"\d+(:[0-5]?\d){1,2}", text.strip()):
         return float(sum(int(part) * 60**place for place, part in enumerate(reversed(text.split(":")))))
     match = re.fullmatch(rf"(.*?)\s*({'|'.join(_TIME_UNITS)})?", text.strip(), re.DOTALL)
@@ -189,7 +193,12 @@ def fraction(text: str) -> float:
 
 
 def option(default: Any, help: str = "", **details: Any) -> Any:
-    """Declare an option with its help. `details` are the fields of `Option`, such as `minimum=1`."""
+    """Declare an option, with its default and its help text.
+
+        largest: int = option(100, "The largest term.", minimum=1)
+
+    `details` are fields of `Option`, such as `minimum`, `maximum`, `metavar`, `secret` and `parse`.
+    """
     metadata = {"help": help, **details}
     if isinstance(default, dict | list):
         return dataclasses.field(default_factory=default.copy, metadata=metadata)
@@ -204,7 +213,7 @@ class Options:
         dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)(cls)
 
     def __post_init__(self) -> None:
-        """Checks the options against each other."""
+        """Override this to validate options against each other, and raise `EvalkitError` if they conflict."""
 
     @classmethod
     def declared(cls) -> dict[str, Option]:

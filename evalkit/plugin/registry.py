@@ -20,13 +20,12 @@ from .tracker import Tracker
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
-DISTRIBUTION = "evalkit-perf"
 KINDS = {"api": Api, "dataset": Dataset, "task": Task, "scorer": Scorer, "check": Check, "tracker": Tracker}
 FLAGS = {
     "api": "--api",
     "dataset": "--dataset",
     "task": "--task",
-    "scorer": "scorer",  # which only a task's file names
+    "scorer": "scorer",  # it has no flag, and is named in a task's file
     "check": "check --only",
     "tracker": "--visualizer",
 }
@@ -37,7 +36,7 @@ _registered: dict[str, dict[str, type]] = {kind: {} for kind in KINDS}
 
 
 def register(name: str) -> Callable[[C], C]:
-    """Name a plugin class that has no entry point, such as one in a `--plugin` file."""
+    """A class decorator that registers a plugin under a name. A plugin with an entry point does not need it."""
 
     def decorate(cls: C) -> C:
         kind = _kind_of(cls)
@@ -84,7 +83,7 @@ def origin(kind: str, name: str) -> str:
 
 
 def find(kind: str, name: str) -> Any:
-    """The class of that name. What follows a colon is for the plugin to read."""
+    """Return the plugin class of that name. Anything after a colon, as in `hf:owner/name`, is left for the plugin."""
     if name not in _registered[kind]:  # a file's path may have a colon too
         name = name.partition(":")[0]
     if name in _registered[kind]:
@@ -112,7 +111,7 @@ def find(kind: str, name: str) -> Any:
 
 
 def find_scorer(name: str, /, **options: Any) -> Scorer:
-    """The scorer plugin of that name, with these options."""
+    """Return an instance of the named scorer plugin, with these options."""
     kind = find("scorer", name)
     if unknown := sorted(options.keys() - kind.declared().keys()):
         known = ", ".join(kind.declared()) or "none"
@@ -122,7 +121,7 @@ def find_scorer(name: str, /, **options: Any) -> Scorer:
 
 
 def load_file(path: str) -> Any:
-    """Run a `--plugin` file, once for each version of it."""
+    """Import a `--plugin` file. It is imported again only if its contents have changed."""
     file = Path(path).expanduser().resolve()
     if not file.is_file():
         raise EvalkitError(f"--plugin {path}: there is no such file.")

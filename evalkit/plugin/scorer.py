@@ -12,35 +12,38 @@ class Answer:
     """A reply's first choice, without its reasoning."""
 
     text: str
-    tool_calls: Sequence[Mapping[str, str]] = ()  # each a `name`, and `arguments` as the server wrote them
-    cut_off: bool = False  # by the output cap
+    tool_calls: Sequence[Mapping[str, str]] = ()  # each has a `name`, and `arguments` as the server wrote them
+    cut_off: bool = False  # whether the reply stopped at `max_tokens`
 
 
 @dataclass(frozen=True)
 class Score:
-    prediction: str | None  # None if the reply holds no answer
-    value: float  # 1 is right, and none is higher
-    weight: float = 1.0  # in the run's mean
-    explanation: str | None = None  # why it is not right, for `show --wrong`
+    """The score of one answer."""
+
+    prediction: str | None  # the answer extracted from the reply, or None if it has none
+    value: float  # 1 is correct, and is the maximum
+    weight: float = 1.0  # its weight in the run's mean
+    explanation: str | None = None  # why the answer is wrong, for `show --wrong`
 
 
-# Several scores go by their names, and the first is the headline. Every sample must have the same names.
+# One score, or several by name, of which the first is the main one. Every sample must have the same names.
 Scores = Score | Mapping[str, Score]
 
 
 class Scorer(Plugin):
-    """One way to score a reply. A task's file names it, and sets its options."""
+    """A way to score replies. A task's TOML or YAML file selects it by name, and sets its options."""
 
     metric: ClassVar[str] = "accuracy"  # what the mean score is called
     version: ClassVar[int] = 1  # stored with each score; raise it when scoring changes
-    needs_reference: ClassVar[bool] = True  # a row without an answer is then refused
+    needs_reference: ClassVar[bool] = True  # whether a row without a reference answer is an error
 
     def prepare(self, references: list[str], fields: Mapping[str, Any]) -> Any:
-        """The JSON that `score` gets as `details`, from a row's right answers and its fields.
+        """Turn a row's reference answers and fields into the JSON value that `score` gets as `details`.
 
-        It is called before anything is sent, and may raise `BadRowError`.
+        It is called before any request is sent, and may raise `BadRowError`.
         """
         return references
 
     def score(self, answer: Answer, reference: str, details: Any) -> Scores:
+        """Score an answer. `details` is what `prepare` returned for its row."""
         raise NotImplementedError

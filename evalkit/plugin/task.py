@@ -12,46 +12,56 @@ from .turn import Message, Part
 
 @dataclass(frozen=True)
 class Sample:
-    """Its id is a hash of `question`, `values`, `subset`, `media`, `tools` and `history`, and then its `variant`."""
+    """One question of an eval, with its reference answer.
+
+    Its id is a hash of `question`, `values`, `subset`, `media`, `tools` and `history`, followed by its `variant`.
+    """
 
     question: str
     reference: str
     subset: str | None = None
     values: Mapping[str, str] = field(default_factory=dict)  # for the template's other placeholders
     labels: Sequence[str] = ()  # every possible answer, for `--constrain` and the placeholder {labels}
-    details: Any = None  # JSON that scoring needs beside the reference
-    solution: str | None = None  # the reply when it serves as an example; left out, it is the reference
-    media: Sequence[Part | Callable[[], Part]] = ()  # a function is called when the sample is asked, to save memory
+    details: Any = None  # JSON that `Task.score` needs in addition to the reference
+    solution: str | None = None  # the reply to show when it is a few-shot example; the default is the reference
+    media: Sequence[Part | Callable[[], Part]] = ()  # a function is called only when the sample is sent, to save memory
     tools: Sequence[Mapping[str, Any]] = ()
-    history: Sequence[Message] = ()  # before the question, such as a system message
-    # Samples that differ only in these two are one question, asked in several ways. Each way has a score of its own.
+    history: Sequence[Message] = ()  # messages before the question, such as a system prompt
+    # Samples that differ only in `variant` and `fields` are one question asked in several ways, each scored separately.
     variant: str | None = None
-    fields: Mapping[str, Any] = field(default_factory=dict)  # request fields that beat the flags
-    tokens: int | None = None  # the length that the server should count, with the task's own template
-    key: str | None = None  # its id is a hash of this alone, for a text that is made to fit each model's tokenizer
+    fields: Mapping[str, Any] = field(default_factory=dict)  # request body fields, which override the flags
+    tokens: int | None = None  # the expected prompt length in tokens, with the task's default template
+    key: str | None = None  # if set, the id is a hash of this alone; use it when the text depends on the tokenizer
 
 
 class Task(Plugin):
-    """Samples, and how to score a reply to one."""
+    """An eval, chosen with `--task`. Implement `load` and `score`."""
 
-    template: ClassVar[str] = "{question}"  # of the last user message, unless `--prompt-template` is given
+    template: ClassVar[str] = "{question}"  # for the last user message, unless `--prompt-template` is given
     version: ClassVar[int | str] = 1  # stored with each score; raise it when scoring changes
-    needs_tools: ClassVar[bool] = False  # a sample without any is an error, unless `--tools` is given
-    needs_judge: ClassVar[bool] = False  # it is refused without `--judge-url`
-    has_own_score: ClassVar[bool] = True  # if not, `score` is never called
-    has_data: ClassVar[bool] = False  # among several tasks, a file that `--dataset-path` names is not for it
+    needs_tools: ClassVar[bool] = False  # whether a sample without tools is an error, unless `--tools` is given
+    needs_judge: ClassVar[bool] = False  # whether `--judge-url` is required
+    has_own_score: ClassVar[bool] = True  # if false, `score` is never called, and only the judge scores
+    # Whether it has its own data. When several tasks run, it then ignores `--dataset-path`, unless that is a folder
+    # with an entry named after the task.
+    has_data: ClassVar[bool] = False
 
     @property
     def metric(self) -> str:
-        """What the mean score is called. One named `1 - X` is shown with X beside it."""
+        """The name of the mean score. For a name of the form `1 - X`, such as `1 - WER`, X is shown too."""
         return "accuracy"
 
     def load(self, context: Context) -> Iterable[Sample]:
+        """Yield the samples."""
         raise NotImplementedError
 
     def examples(self, context: Context) -> Iterable[Sample]:
-        """For `--few-shot`, in order. If there are none, other samples serve."""
+        """Yield the examples for `--few-shot`, in order. If there are none, other samples are used."""
         return ()
 
     def score(self, answer: Answer, reference: str, details: Any) -> Scores:
+        """Score an answer against its sample's `reference` and `details`.
+
+        It is also called with an empty answer for a failed request, to get the sample's weight.
+        """
         raise NotImplementedError

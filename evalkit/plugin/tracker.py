@@ -8,25 +8,29 @@ from .base import Plugin
 
 
 class Tracker(Plugin):
-    """Receives one invocation's redacted settings and numbers.
+    """Receives a command's redacted settings and metrics. It is chosen with `--visualizer`.
 
-    All but `environment` runs in a process of its own, which is not given the secret options.
+    Every method except `environment` runs in a separate process, which does not get the secret options.
     """
 
-    variable_prefixes: ClassVar[tuple[str, ...]] = ()  # of the environment's variables that it may see
+    # Environment variables with these prefixes are passed to that process.
+    variable_prefixes: ClassVar[tuple[str, ...]] = ()
 
     def environment(self) -> dict[str, str]:
-        """More variables for that process, such as its key."""
+        """Return extra environment variables for the tracker's process, such as its API key."""
         return {}
 
     def start(self, name: str, config: Mapping[str, Any], folder: Path) -> None:
-        """Called before the load, which an exception prevents. Files belong under `folder`."""
+        """Called before any load is sent. An exception prevents the run. Write any files under `folder`."""
 
     def live(self, values: Mapping[str, float]) -> None:
-        """Called once a second at most during a run."""
+        """Called with live metrics during a run, at most once a second."""
 
     def summary(self, values: Mapping[str, float], load: str) -> None:
-        """One run's metrics, under the JSON's names. `load` is the key to plot them against."""
+        """Called with each run's metrics, named as in the JSON. `load` is the key of `values` to use as the x-axis."""
 
     def finish(self, table: Sequence[Sequence[Any]], figures: Mapping[str, Path]) -> str | None:
-        """The percentiles, with their header first, and PNG files. May return where the results went."""
+        """Called at the end with the table of percentiles, header first, and the charts as PNG files.
+
+        It may return the URL or path of the results.
+        """

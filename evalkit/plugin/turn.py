@@ -1,4 +1,4 @@
-"""What a request asks, in no API's format."""
+"""The contents of a request, independent of any API's format."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -16,13 +16,13 @@ class Image:
 @dataclass(frozen=True)
 class Audio:
     data: bytes
-    format: str = "wav"  # as a file's extension
+    format: str = "wav"  # a file extension, without the dot
     seconds: float | None = None
 
 
 @dataclass(frozen=True)
 class ToolCall:
-    """A part of an assistant's message."""
+    """A tool call, as a part of an assistant's message."""
 
     id: str
     name: str
@@ -31,7 +31,7 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class ToolResult:
-    """A part of the message that follows the call."""
+    """A tool's result, as a part of the message that follows the call."""
 
     call_id: str
     text: str
@@ -47,9 +47,11 @@ def _arguments_as_text(arguments: Any) -> str:
 
 @dataclass(frozen=True)
 class Message:
+    """A chat message. `content` is text, or parts such as text, images and tool calls."""
+
     role: str
     content: str | Sequence[Part] | None
-    fields: Mapping[str, Any] = field(default_factory=dict)  # such as `name` or `tool_calls`
+    fields: Mapping[str, Any] = field(default_factory=dict)  # other keys of the message, such as `name` or `tool_calls`
 
     @property
     def parts(self) -> Sequence[Part]:
@@ -61,7 +63,7 @@ class Message:
 
     @property
     def tool_calls(self) -> list[ToolCall]:
-        """Whether they are parts or fields. A call of an older log has no id."""
+        """The message's tool calls, from its parts and its fields. A legacy `function_call` has an empty id."""
         calls = [part for part in self.parts if isinstance(part, ToolCall)]
         for call in filter(None, self.fields.get("tool_calls") or [self.fields.get("function_call")]):
             function = call.get("function", call)
@@ -71,7 +73,7 @@ class Message:
 
     @property
     def tool_results(self) -> list[ToolResult]:
-        """Whether they are parts, or the whole of a tool's message."""
+        """The message's `ToolResult` parts. A message with the role `tool` or `function` is itself one result."""
         results = [part for part in self.parts if isinstance(part, ToolResult)]
         if not results and self.role in ("tool", "function"):
             return [ToolResult(str(self.fields.get("tool_call_id") or ""), self.text)]
@@ -79,7 +81,7 @@ class Message:
 
 
 def _in_chat_form(message: Message) -> list[Message]:
-    """Calls as a field, and each result as a message of its own, which is what chat templates read."""
+    """Convert tool parts to OpenAI's chat format: calls go in `tool_calls`, and each result is a `tool` message."""
     others = [part for part in message.parts if not isinstance(part, ToolCall | ToolResult)]
     if len(others) == len(message.parts):
         return [message]
@@ -97,12 +99,12 @@ def _in_chat_form(message: Message) -> list[Message]:
 
 @dataclass(frozen=True)
 class ToolLoop:
-    """What happens when a reply calls a tool, and the conversation has no result of its own for the call."""
+    """Simulates tools. When a reply calls a tool and no result was recorded for it, `result` is sent back."""
 
-    rounds: int  # the most in a row
+    rounds: int  # the maximum number of consecutive rounds of tool calls
     result: str
-    delay: float = 0.0
-    abandon_after: Sequence[float | None] = ()  # as `Turn.abandon_after`, for each round
+    delay: float = 0.0  # the seconds that the tool takes
+    abandon_after: Sequence[float | None] = ()  # like `Turn.abandon_after`, with one value for each round
 
 
 @dataclass(frozen=True)
@@ -115,39 +117,44 @@ class Batch:
 
 @dataclass(frozen=True)
 class Turn:
-    """What one request asks. `prompt` is plain text, messages, token ids or a batch."""
+    """One request. `prompt` is plain text, messages, token ids or a batch.
+
+    Where `max_tokens`, `model`, `think_time` or `tool_loop` is None, the run's setting applies.
+    """
 
     prompt: str | Sequence[Message] | Sequence[int] | Batch
-    max_tokens: int | None = None  # the output cap; left out, it is the run's
-    tokens: int | None = None  # the length that the server should count, images aside
-    shared_tokens: int = 0  # how many of them opened an earlier prompt too, so that a cache may hold them
-    fields: Mapping[str, Any] = field(default_factory=dict)  # request fields that beat the flags
+    max_tokens: int | None = None  # the output cap
+    tokens: int | None = None  # the expected prompt length in tokens, not counting images
+    shared_tokens: int = 0  # the length of the prefix that it shares with an earlier prompt, which may be cached
+    fields: Mapping[str, Any] = field(default_factory=dict)  # request body fields, which override the flags
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
-    model: str | None = None  # left out, it is the run's
+    model: str | None = None
     tools: Sequence[Mapping[str, Any]] = ()
     allowed_token_ids: Sequence[int] = ()
-    think_time: float | None = None  # seconds after the reply before it; left out, it is the run's
+    think_time: float | None = None  # the seconds to wait after the previous reply before sending this turn
     id: str | None = None  # stored with the request
-    label: str | None = None  # metrics are also given for each label
-    traffic_class: str | None = None  # likewise, and a class may have SLOs of its own
-    abandon_after: float | None = None  # seconds after which its user leaves, and the conversation ends
-    tool_loop: ToolLoop | None = None  # left out, it is the run's
-    # A sub-agent has a history of its own. Those whose turns stand together run at once, and the others wait for them.
+    label: str | None = None  # metrics are also reported for each label
+    traffic_class: str | None = None  # metrics are also reported for each class, which may have its own SLOs
+    abandon_after: float | None = None  # the client disconnects after this many seconds, which ends the conversation
+    tool_loop: ToolLoop | None = None
+    # The name of the sub-agent that sends this turn. Each sub-agent has its own history. Sub-agents whose turns are
+    # consecutive run concurrently, and the main conversation waits for them all.
     sub_agent: str | None = None
-    # Instead of the history and the real reply, so many characters of the same agent's last prompt come first.
+    # If set, no history is sent. The prompt is this many characters from the start of the same agent's previous prompt,
+    # followed by this turn's text.
     kept_characters: int | None = None
     top_logprobs: int | None = None  # ask for log probabilities, with this many alternatives
-    score_prompt: bool = False  # ask for them of the prompt's own tokens, whose last message is left open
-    draw: int = 0  # which of several replies to one prompt this asks for; it is added to the run's seed
+    score_prompt: bool = False  # ask for the log probabilities of the prompt's own tokens, without a generation prompt
+    draw: int = 0  # the sample's index when one prompt is sent several times; it is added to the run's seed
 
     @property
     def token_ids(self) -> list[int]:
-        """The prompt, if it is token ids."""
+        """The prompt if it is token ids, or else an empty list."""
         return [] if isinstance(self.prompt, str | Batch) else [i for i in self.prompt if isinstance(i, int)]
 
     @property
     def messages(self) -> list[Message]:
-        """The prompt as messages: plain text is one from the user, and tool parts are in chat's form."""
+        """The prompt as messages, with tool parts in OpenAI's chat format. Plain text becomes one user message."""
         if isinstance(self.prompt, str):
             return [Message("user", self.prompt)]
         if isinstance(self.prompt, Batch):
@@ -156,7 +163,7 @@ class Turn:
 
     @property
     def text(self) -> str | None:
-        """The prompt, if it is no more than one text from the user."""
+        """The prompt's text if it is plain text or a single user message of text, or else None."""
         if isinstance(self.prompt, str):
             return self.prompt
         messages = self.messages
@@ -172,10 +179,10 @@ class Turn:
 
 @dataclass(frozen=True)
 class Conversation:
-    """Each turn holds only its new messages. evalkit puts the earlier ones, and the real replies, before them.
+    """A multi-turn conversation. Each turn holds only its new messages; evalkit adds the history and the replies.
 
-    A turn that opens with an assistant's tool calls is a recorded round. Its results go to the calls of the real
-    reply, if that has any.
+    A turn that starts with an assistant's tool calls is a recorded tool round. If the real reply has tool calls too,
+    they replace the recorded ones, and get the recorded results.
     """
 
     turns: Sequence[str | Turn]

@@ -35,7 +35,7 @@ def _tool(function: dict[str, Any]) -> content.Json:
 
 
 def _input(arguments: str) -> Any:
-    """Only an object is taken, and the arguments of a call that was cut off are not one."""
+    """Parse a call's arguments. The API requires an object, so those of a truncated call become an empty one."""
     with suppress(ValueError, RecursionError):
         if isinstance(parsed := json.loads(arguments), dict):
             return parsed
@@ -44,7 +44,7 @@ def _input(arguments: str) -> Any:
 
 def _messages(messages: list[Message]) -> list[content.Json]:
     written: list[dict[str, Any]] = []
-    results: list[content.Json] = []  # those of one assistant turn share one user turn
+    results: list[content.Json] = []  # the results for one assistant turn go in one user turn
     for message, calls, result_of in tool_history.entries(messages):
         own = content.message(message, _part)["content"]
         if result_of:
@@ -52,48 +52,48 @@ def _messages(messages: list[Message]) -> list[content.Json]:
                 written.append({"role": "user", "content": results})
             results.append({"type": "tool_result", "tool_use_id": result_of, "content": own or ""})
             continue
-        results, spoken = [], tool_history.has_content(message)
+        results, has_content = [], tool_history.has_content(message)
         if calls:
             uses = [{"type": "tool_use", "id": c.id, "name": c.name, "input": _input(c.arguments)} for c in calls]
-            own = [*map(_part, message.parts if spoken else ()), *uses]
-        if calls or spoken or message.role != "assistant":
+            own = [*map(_part, message.parts if has_content else ()), *uses]
+        if calls or has_content or message.role != "assistant":
             written.append({"role": message.role, "content": own})
     return list(written)
 
 
-class _Words(msgspec.Struct, gc=False):
+class _TextDelta(msgspec.Struct, gc=False):
     text: str = ""
     thinking: str = ""
     partial_json: None = None
 
 
-class _WordsEvent(NoError):
+class _TextEvent(NoError):
     """Nearly every event is one of these."""
 
     type: Literal["content_block_delta"]
-    delta: _Words
+    delta: _TextDelta
     index: int = 0
 
 
-_decode_words = msgspec.json.Decoder(_WordsEvent).decode
+_decode_text = msgspec.json.Decoder(_TextEvent).decode
 
 
 class _Parser(JsonParser):
     def __init__(self, reply: Reply) -> None:
         super().__init__(reply)
         self._inputs: dict[str, int] = {}
-        self._calls: dict[int, str] = {}  # by block: the arguments that it opened with, until others come
-        self._unshown: set[int] = set()  # the blocks of thinking that have shown no text
+        self._calls: dict[int, str] = {}  # by block: its initial arguments, until deltas replace them
+        self._hidden_thinking: set[int] = set()  # the thinking blocks that have had no text
 
     def deltas(self, events: Iterable[bytes], name: str) -> Deltas:
-        found = leading(_decode_words, events) if name in ("", "content_block_delta") else []
-        self._unshown -= {event.index for event in found if event.delta.thinking}
+        found = leading(_decode_text, events) if name in ("", "content_block_delta") else []
+        self._hidden_thinking -= {event.index for event in found if event.delta.thinking}
         return Deltas([event.delta.text for event in found], [event.delta.thinking for event in found])
 
     def streamed(self, event: Event, kind: str) -> None:
         delta, index = section(event, "delta"), event.get("index", 0)
         if kind == "content_block_delta":
-            self._words(index, delta)
+            self._read_text(index, delta)
             if delta.get("partial_json") and index in self._calls:
                 self._calls[index] = ""
                 self.reply.tool_call(index, "", delta["partial_json"])
@@ -102,7 +102,7 @@ class _Parser(JsonParser):
         elif kind == "content_block_stop":
             self._close(index)
         elif kind == "message_start":
-            # Its count of output is a placeholder, which must not outlive a stream without a final one.
+            # Its output count is a placeholder, which would be wrong if the stream never sent the final one.
             self._usage(section(section(event, "message"), "usage") | {"output_tokens": None})
             self._identify(section(event, "message"))
         elif kind == "message_delta":
@@ -122,23 +122,23 @@ class _Parser(JsonParser):
         self._finish(reply)
         return True
 
-    def _words(self, index: int, block: Event) -> None:
+    def _read_text(self, index: int, block: Event) -> None:
         if block.get("thinking"):
-            self._unshown.discard(index)
+            self._hidden_thinking.discard(index)
         self.reply.reasoning(block.get("thinking") or "")
         self.reply.text(block.get("text") or "")
 
     def _open(self, index: int, block: Event) -> None:
         if block.get("type") in ("thinking", "redacted_thinking"):
-            self._unshown.add(index)
-        self._words(index, block)
+            self._hidden_thinking.add(index)
+        self._read_text(index, block)
         if block.get("type") == "tool_use":
             self._calls[index] = json.dumps(block.get("input") or {}, ensure_ascii=False)
             self.reply.tool_call(index, block.get("name") or "", "")
             self.reply.tool_call_id(index, str(block.get("id") or ""))
 
     def _close(self, index: int) -> None:
-        if index in self._unshown:
+        if index in self._hidden_thinking:
             self.reply.extra(hidden_reasoning=True)
         if arguments := self._calls.pop(index, ""):
             self.reply.tool_call(index, "", arguments)
@@ -152,9 +152,9 @@ class _Parser(JsonParser):
             self.reply.finish("length" if reason in _CUT_OFF else reason)
 
     def _usage(self, usage: Event) -> None:
-        told = {name: usage[name] for name in _INPUTS if type(usage.get(name)) is int}
-        if any(told.values()):  # some servers repeat them as zeros at the end
-            self._inputs |= told
+        reported = {name: usage[name] for name in _INPUTS if type(usage.get(name)) is int}
+        if any(reported.values()):  # some servers repeat them as zeros at the end
+            self._inputs |= reported
         self.reply.usage(
             prompt=sum(self._inputs.values()) or None,
             completion=usage.get("output_tokens"),
@@ -170,8 +170,8 @@ class Anthropic(Generating):
     routes = ("/messages",)
     optional = {"ignore_eos": None}
 
-    temperature: float | None = option(None, "Sent if given.", minimum=0)
-    top_k: int | None = option(None, "Sent if given.", minimum=-1)
+    temperature: float | None = option(None, "Sampling temperature. Sent only if given.", minimum=0)
+    top_k: int | None = option(None, "Top-k sampling. Sent only if given.", minimum=-1)
     stop: tuple[str, ...] = option((), "Stop strings.", metavar="TEXT", roles=("private", "verbatim"))
 
     def credentials(self, target: Target) -> dict[str, str]:
@@ -194,7 +194,7 @@ class Anthropic(Generating):
         return self.post(body, target, max_tokens=cap, min_tokens=cap if forced else None)
 
     def probe(self, turn: Turn, target: Target) -> Request:
-        # A budget for thinking must be below the cap, so it goes too.
+        # A thinking budget must be below max_tokens, so thinking is left out of the probe.
         return self.request(
             replace(turn, fields={**turn.fields, "max_tokens": turn.max_tokens or 1, "thinking": None}), target
         )

@@ -60,7 +60,7 @@ class _Parser(JsonParser):
     def __init__(self, reply: Reply) -> None:
         super().__init__(reply)
         self._chunks: Parser | None = None  # vLLM streams a transcript as chat does
-        self._spoke = False
+        self._has_output = False
 
     def event(self, data: bytes, name: str) -> None:
         if self._chunks:
@@ -72,10 +72,10 @@ class _Parser(JsonParser):
         if "choices" in event:
             self._chunks = _Windows(self.reply)
         elif kind == "transcript.text.delta":
-            self._spoke = True
+            self._has_output = True
             self.reply.text(event["delta"])
         elif kind == "transcript.text.done":
-            self.complete(event | {"text": ""} if self._spoke else event)
+            self.complete(event | {"text": ""} if self._has_output else event)
             self.reply.end()
 
     def complete(self, reply: Any) -> bool:
@@ -83,8 +83,8 @@ class _Parser(JsonParser):
             return False
         usage = section(reply, "usage")
         self.reply.text(reply["text"])
-        heard = section(usage, "input_token_details").get("audio_tokens")
-        self.reply.usage(prompt=usage.get("input_tokens"), completion=usage.get("output_tokens"), audio=heard)
+        audio_tokens = section(usage, "input_token_details").get("audio_tokens")
+        self.reply.usage(prompt=usage.get("input_tokens"), completion=usage.get("output_tokens"), audio=audio_tokens)
         self.reply.audio_seconds(reply.get("duration") or usage.get("seconds") or 0)
         self.reply.finish("stop")
         return True
@@ -97,8 +97,8 @@ class Transcription(JsonApi):
     optional = {"stream_include_usage": None, "temperature": None}
     defaults = {"dataset": "random_audio", "file_dataset": "audio"}
 
-    stream: bool = option(True, "Stream replies, which gives TTFT and the gaps. On by default.")
-    temperature: float = option(0.0, "Default: 0.", minimum=0)
+    stream: bool = option(True, "Stream replies, which is needed to measure TTFT and ITL. On by default.")
+    temperature: float = option(0.0, "Sampling temperature. Default: 0.", minimum=0)
     language: str | None = option(
         None, "The audio's language, such as en. Default: the server detects it.", metavar="CODE"
     )
@@ -108,7 +108,7 @@ class Transcription(JsonApi):
 
     def request(self, turn: Turn, target: Target) -> Request:
         if len(turn.media) != 1 or not isinstance(audio := turn.media[0], Audio):
-            raise EvalkitError("This API takes one piece of audio a request. Use --dataset audio or random_audio.")
+            raise EvalkitError("This API takes one audio clip per request. Use --dataset audio or random_audio.")
         own: Body = {"model": target.model, "language": self.language, "temperature": self.temperature}
         own["prompt"] = turn.messages[-1].text or None
         if self.stream:
@@ -116,7 +116,7 @@ class Transcription(JsonApi):
         fields = self.overlaid(self.adapted(own, target), turn)
         if fields.get("response_format", "json") in ("text", "srt", "vtt"):
             raise EvalkitError(
-                "Only a response_format of JSON shows that a reply is whole. Take it out of --extra-args."
+                "response_format must be JSON, or a truncated reply cannot be detected. Take it out of --extra-args."
             )
         boundary, body = _multipart(fields, audio)
         headers = {"Content-Type": f"multipart/form-data; boundary={boundary}", **self.credentials(target)}

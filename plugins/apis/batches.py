@@ -14,7 +14,7 @@ _decode_strings = msgspec.json.Decoder(list[str]).decode
 
 
 def leading(decode: Callable[[bytes], T], events: Iterable[bytes]) -> list[T]:
-    """The events up to the first that is not of the decoder's type, which is left to be read in the general way."""
+    """Decode events up to the first that does not fit the decoder's type, which is left for `Parser.event`."""
     found: list[T] = []
     with suppress(ValueError, RecursionError):
         found.extend(map(decode, events))
@@ -22,7 +22,7 @@ def leading(decode: Callable[[bytes], T], events: Iterable[bytes]) -> list[T]:
 
 
 def strings_between(before: bytes, after: bytes, events: Iterable[bytes]) -> list[str]:
-    """The JSON string in each of the leading events that have nothing else between these two, in one call."""
+    """Decode, in one call, the leading events that are exactly `before`, a JSON string and `after`."""
     opened = takewhile(methodcaller("startswith", before), events)
     closed = takewhile(methodcaller("endswith", after), opened)
     middles = list(map(itemgetter(slice(len(before), -len(after))), closed))

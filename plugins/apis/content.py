@@ -1,4 +1,4 @@
-"""Messages' parts and tool definitions, as far as several APIs write them alike."""
+"""Writes messages and tool definitions, where several APIs have the same format."""
 
 import base64
 from collections.abc import Callable, Mapping
@@ -22,7 +22,7 @@ def input_audio(audio: Audio) -> Json:
 
 
 def message(given: Message, part: Callable[[Any], Json]) -> dict[str, Any]:
-    """Text alone goes as a string, which every server takes."""
+    """A message with only text is sent as a string, which every server accepts."""
     plain = all(isinstance(item, str) for item in given.parts)
     content = None if given.content is None else given.text if plain else [part(item) for item in given.parts]
     return {"role": given.role, "content": content, **given.fields}
@@ -39,12 +39,12 @@ def require_messages(turn: Turn, api: str) -> list[Message]:
 
 
 def tools(turn: Turn, write: Callable[[dict[str, Any]], Json]) -> list[Json] | None:
-    """Functions may be defined as for chat, Responses or Messages; `write` gets the bare definition."""
+    """Convert tools from the Chat, Responses or Messages format. `write` gets each function's bare definition."""
 
     def one(tool: Json) -> Json:
         function = tool.get("function", tool)
         if tool.get("type", "function") not in ("function", "custom") or "name" not in function or "format" in tool:
-            return tool  # one of the vendor's own
+            return tool  # a vendor's built-in tool
         bare = {key: value for key, value in function.items() if key not in ("type", "input_schema")}
         return write(bare | ({"parameters": function["input_schema"]} if "input_schema" in function else {}))
 

@@ -22,11 +22,11 @@ def whole_number(value: Any) -> int | None:
 class JsonApi(Api):
     key_variable: ClassVar[str | None] = "OPENAI_API_KEY"
     known_metrics = SERVER_METRICS
-    routes: ClassVar[tuple[str, ...]] = ()  # the endings of a full URL; the first is added to any other
+    routes: ClassVar[tuple[str, ...]] = ()  # a URL that ends in none of these gets the first appended
     optional: ClassVar[Mapping[str, str | None]] = {}  # see `optional_fields`
 
     extra_args: dict[str, Any] = option(
-        {}, "Fields to lay over the body; null takes one out.", metavar="JSON", roles=("private",)
+        {}, "Fields to add to or override in the request body; null removes one.", metavar="JSON", roles=("private",)
     )
 
     def list_models(self, target: Target) -> Request:
@@ -56,7 +56,7 @@ class JsonApi(Api):
         return section(self.extra_args, "chat_template_kwargs")
 
     def adapted(self, body: Body, target: Target) -> Body:
-        """Our own fields, with those that the server refuses renamed or left out."""
+        """Rename or remove the default fields that the server rejected in the probe."""
         for name in target.refused:
             if name in body:
                 value = body.pop(name)
@@ -80,7 +80,7 @@ class JsonApi(Api):
         return {"api-key": target.key} if azure else {"Authorization": f"Bearer {target.key}"}
 
     def overlaid(self, body: Mapping[str, Any], turn: Turn) -> Body:
-        """With the user's own fields, and without nulls."""
+        """Merge --extra-args and the turn's fields into the body, and drop nulls."""
         return {name: value for name, value in {**body, **self.extra_args, **turn.fields}.items() if value is not None}
 
     def post(self, body: Body, target: Target, path: str | None = None, **asked: Any) -> Request:
@@ -94,10 +94,12 @@ class JsonApi(Api):
 
 
 class Generating(JsonApi):
-    stream: bool = option(True, "Stream replies, which gives TTFT and the gaps. On by default.")
-    ignore_eos: bool = option(False, "Ask the server to go on to the output cap.")
-    temperature: float | None = option(0.0, "Default: 0, but with --api anthropic it is sent only if given.", minimum=0)
-    top_p: float | None = option(None, "Sent if given.", minimum=0, maximum=1)
+    stream: bool = option(True, "Stream replies, which is needed to measure TTFT and ITL. On by default.")
+    ignore_eos: bool = option(False, "Ask the server to ignore EOS, so that every reply reaches the output cap.")
+    temperature: float | None = option(
+        0.0, "Sampling temperature. Default: 0, but with --api anthropic it is sent only if given.", minimum=0
+    )
+    top_p: float | None = option(None, "Top-p sampling. Sent only if given.", minimum=0, maximum=1)
 
     def sampling(self, target: Target) -> Body:
         forced = self.ignore_eos or target.force_length

@@ -1,4 +1,4 @@
-"""Reads replies whose events are JSON objects, and sees to their errors and their end marker."""
+"""The base parser for replies whose events are JSON objects. It handles their errors and `[DONE]`."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ class JsonParser(Parser):
         raise NotImplementedError
 
     def done(self) -> None:
-        """`[DONE]`. A gateway may add it to a stream that broke, so by itself it ends nothing."""
+        """Called on `[DONE]`. A gateway may append that to a broken stream, so by default it does not end the reply."""
 
     def event(self, data: bytes, name: str) -> None:
         if name == "error":
@@ -55,7 +55,7 @@ def _is_error(event: Any) -> bool:
 
 
 class NoError(msgspec.Struct, gc=False, kw_only=True):
-    """The base of a type for plain events. It refuses any field by which `_is_error` might know one."""
+    """The base of the fast path's event types. Decoding fails on an event that may be an error."""
 
     error: None = None
     detail: None = None

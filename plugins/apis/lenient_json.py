@@ -1,4 +1,4 @@
-"""JSON as servers really write it, and the message inside an error."""
+"""Parses the invalid JSON that some servers write, and extracts error messages."""
 
 import json
 from typing import Any
@@ -7,7 +7,7 @@ import msgspec
 
 
 def loads(data: bytes) -> Any:
-    """Takes NaN, Infinity, halves of surrogate pairs, raw control codes and bytes that are not UTF-8."""
+    """Accepts NaN, Infinity, unpaired surrogates, raw control characters and invalid UTF-8."""
     try:
         try:
             return msgspec.json.decode(data)
@@ -20,7 +20,7 @@ def loads(data: bytes) -> Any:
 
 
 def excerpt(data: bytes) -> str:
-    """Long enough that evalkit, which shortens it after redacting it, sees any secret whole."""
+    """The start of a reply. It is long so as not to cut a secret; evalkit shortens it after redacting it."""
     return data[:16384].decode(errors="replace")
 
 

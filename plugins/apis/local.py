@@ -15,10 +15,10 @@ from .openai import OpenAI
 class _Started(OpenAI):
     starts_server = True
 
-    dtype: str | None = option(None, "The server's precision.", metavar="NAME", group="server")
-    max_model_len: int | None = option(None, "The server's context.", minimum=1, group="server")
+    dtype: str | None = option(None, "The model's dtype, such as bfloat16.", metavar="NAME", group="server")
+    max_model_len: int | None = option(None, "The server's context length, in tokens.", minimum=1, group="server")
     server_args: str = option(
-        "", "More of the server's flags, as in --server-args=--slots=8.", metavar="FLAGS", group="server"
+        "", "Extra flags for the server, as in --server-args=--slots=8.", metavar="FLAGS", group="server"
     )
 
     def _flags(self, *names: str) -> list[str]:
@@ -33,8 +33,10 @@ class _Started(OpenAI):
 class Local(_Started):
     """The bundled server, started on --model for the run."""
 
-    device: str | None = option(None, "auto, cuda, mps or cpu.", metavar="NAME", group="server")
-    attn_implementation: str | None = option(None, "Such as sdpa or eager.", metavar="NAME", group="server")
+    device: str | None = option(None, "The device: auto, cuda, mps or cpu.", metavar="NAME", group="server")
+    attn_implementation: str | None = option(
+        None, "The attention backend, such as sdpa or eager.", metavar="NAME", group="server"
+    )
 
     def server(self, launch: Launch) -> Server:
         return bundled_server(launch, *self._flags("device", "attn_implementation"))
@@ -62,6 +64,6 @@ class LocalVllm(_Started):
 
 
 def _require_modelscope(program: str) -> None:
-    """In another environment, vLLM's own log says the same."""
+    """Checked only if vLLM is in evalkit's environment. Otherwise vLLM's own log reports the problem."""
     if os.path.dirname(program) == os.path.dirname(sys.executable) and not find_spec("modelscope"):
         raise EvalkitError("vLLM downloads from ModelScope with the package modelscope. Run `pip install modelscope`.")

@@ -1,4 +1,4 @@
-"""Reads log probabilities, in the shapes of chat, of completions, and of vLLM's `prompt_logprobs`."""
+"""Reads log probabilities in the formats of chat, of completions, and of vLLM's `prompt_logprobs`."""
 
 from typing import Any
 
@@ -12,14 +12,14 @@ def _number(value: Any) -> float:
 
 
 def _name(entry: dict[str, Any]) -> str:
-    """By its bytes where they are given, since the text of every part of a character looks alike."""
+    """A token's text, from its bytes if given, since every partial character has the same replacement text."""
     if isinstance(raw := entry.get("bytes"), list) and raw:
         return bytes(byte & 0xFF for byte in raw).decode(errors="backslashreplace")
     return str(entry.get("token") or "")
 
 
 def of_choice(logprobs: Any) -> list[Logprob]:
-    """llama.cpp gives chat's shape for completions too."""
+    """Read either format, since llama.cpp uses chat's for completions too."""
     if not isinstance(logprobs, dict):
         return []
     if isinstance(content := logprobs.get("content"), list):
@@ -43,7 +43,7 @@ def of_choice(logprobs: Any) -> list[Logprob]:
 
 
 def of_prompt(positions: list[Any]) -> list[Logprob]:
-    """Each maps ids to their entries, with the prompt's own token first."""
+    """Each position maps token ids to their entries, with the prompt's own token first."""
     found = []
     for position in positions:
         entries = list((position or {}).items())

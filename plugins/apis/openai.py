@@ -55,17 +55,17 @@ class OpenAI(Generating):
     apply_chat_template: bool | None = option(
         None, "Send chat messages, not plain text. On unless the URL is that of completions."
     )
-    top_k: int | None = option(None, "Sent if given.", minimum=-1)
-    frequency_penalty: float | None = option(None, "Sent if given.")
-    presence_penalty: float | None = option(None, "Sent if given.")
-    repetition_penalty: float | None = option(None, "Sent if given.", minimum=0)
-    min_tokens: int | None = option(None, "The least output.", minimum=0)
+    top_k: int | None = option(None, "Top-k sampling. Sent only if given.", minimum=-1)
+    frequency_penalty: float | None = option(None, "Sent only if given.")
+    presence_penalty: float | None = option(None, "Sent only if given.")
+    repetition_penalty: float | None = option(None, "Sent only if given.", minimum=0)
+    min_tokens: int | None = option(None, "The minimum number of output tokens.", minimum=0)
     n_choices: int | None = option(None, "Choices for each request, sent as n.", minimum=1, maximum=1024)
     logprobs: bool = option(False, "Ask for log probabilities, and store them.")
     stop: tuple[str, ...] = option((), "Stop strings.", metavar="TEXT", roles=("private", "verbatim"))
-    stop_token_ids: tuple[int, ...] = option((), "Stop tokens.", metavar="ID", minimum=0)
-    allowed_token_ids: tuple[int, ...] = option((), "Let the output hold only these tokens.", metavar="ID", minimum=0)
-    return_token_ids: bool = option(False, "Ask for the prompt's and the output's ids, and store them.")
+    stop_token_ids: tuple[int, ...] = option((), "Stop token ids.", metavar="ID", minimum=0)
+    allowed_token_ids: tuple[int, ...] = option((), "Restrict the output to these token ids.", metavar="ID", minimum=0)
+    return_token_ids: bool = option(False, "Ask for the prompt and output token ids, and store them.")
 
     def is_chat(self, target: Target) -> bool:
         if target.token_ids:

@@ -1,4 +1,4 @@
-"""The quick way through OpenAI's chunks. Nearly all are a piece of text or reasoning, and only those fit here."""
+"""The fast path for OpenAI's chunks. It takes only those with nothing but text, reasoning, token ids and usage."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -49,7 +49,7 @@ class _Chunk(msgspec.Struct, gc=False):
     error: None = None
 
 
-_WORTH_A_PATTERN = 8  # events
+_MIN_EVENTS_FOR_PATTERN = 8
 _TEXT = re.compile(rb'"(?:content|reasoning_content|reasoning|text)": ?("(?:[^"\\]|\\.)++")')
 _decode = msgspec.json.Decoder(_Chunk).decode
 
@@ -65,7 +65,7 @@ def _alike_but_for_their_text(events: Iterator[bytes]) -> Deltas | None:
     if not pattern or pattern[0].usage or (choice := pattern[0].choices[0]).token_ids:
         return None
     fields = choice.text or choice.delta.content or "", choice.delta.reasoning_content or choice.delta.reasoning or ""
-    if len(texts := strings_between(before, after, chain([first], events))) < _WORTH_A_PATTERN:
+    if len(texts := strings_between(before, after, chain([first], events))) < _MIN_EVENTS_FOR_PATTERN:
         return None
     if fields == ("mark", ""):
         return Deltas(texts)
@@ -73,7 +73,7 @@ def _alike_but_for_their_text(events: Iterator[bytes]) -> Deltas | None:
 
 
 def plain_deltas(events: Iterable[bytes]) -> Deltas | None:
-    """None if they have a running usage that only the general way reads rightly."""
+    """None if the chunks have a running usage that only `OpenAIParser.event` reads correctly."""
     events, again = tee(events)
     if alike := _alike_but_for_their_text(events):
         return alike
@@ -82,7 +82,7 @@ def plain_deltas(events: Iterable[bytes]) -> Deltas | None:
         totals = [u.completion_tokens for u in usages if u and u.total_tokens == u.prompt_tokens + u.completion_tokens]
         if len(totals) < len(chunks):
             return None
-        del chunks[-1], totals[-1]  # the general way reads the last, with the rest of its usage
+        del chunks[-1], totals[-1]  # `OpenAIParser.event` reads the last, for its other usage fields
     choices = [chunk.choices[0] for chunk in chunks]
     texts = [choice.text or choice.delta.content or "" for choice in choices]
     thoughts = [choice.delta.reasoning_content or choice.delta.reasoning or "" for choice in choices]

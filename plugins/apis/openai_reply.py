@@ -153,7 +153,7 @@ class OpenAIParser(Parser):
             self._read_usage(usage)
 
     def _read_logprobs(self, of_reply: Any, of_prompt: Any) -> None:
-        with suppress(AttributeError, TypeError, ValueError):  # a shape that is not known spoils no timing
+        with suppress(AttributeError, TypeError, ValueError):  # an unknown format must not fail the request
             self.reply.logprobs(logprobs.of_choice(of_reply))
             if of_prompt:
                 self.reply.prompt_logprobs(logprobs.of_prompt(of_prompt))
@@ -196,15 +196,16 @@ class OpenAIParser(Parser):
         self.reply.finish(reason, index)
 
     def _read_usage(self, usage: dict[str, Any]) -> None:
-        given = _section(usage, "prompt_tokens_details", "input_tokens_details")
-        made = _section(usage, "completion_tokens_details", "output_tokens_details")
+        input_details = _section(usage, "prompt_tokens_details", "input_tokens_details")
+        output_details = _section(usage, "completion_tokens_details", "output_tokens_details")
         prompt: Any = usage.get("prompt_tokens", usage.get("input_tokens"))
         completion = usage.get("completion_tokens", usage.get("output_tokens"))
-        reasoning = made.get("reasoning_tokens", usage.get("reasoning_tokens"))
-        cached = given.get("cached_tokens", usage.get("prompt_cache_hit_tokens", usage.get("cached_tokens")))
+        reasoning = output_details.get("reasoning_tokens", usage.get("reasoning_tokens"))
+        cached = input_details.get("cached_tokens", usage.get("prompt_cache_hit_tokens", usage.get("cached_tokens")))
         total: Any = usage.get("total_tokens")
         if prompt and type(prompt) is type(completion) is type(total) is int:
-            # Some vendors count reasoning beside the completion, or only in the total. Others do so with the cache.
+            # Some vendors leave reasoning out of completion_tokens and count it in the total. Others do the same with
+            # cached tokens, which are not output.
             rest = total - prompt - completion
             from_cache = (cached, sum(n for name in _CACHE_COUNTS if type(n := usage.get(name)) is int))
             if rest > 0 and (rest == reasoning or not (reasoning or rest in from_cache)):
@@ -214,9 +215,9 @@ class OpenAIParser(Parser):
             completion=completion,
             cached=cached,
             reasoning=reasoning,
-            image=given.get("image_tokens"),
-            video=given.get("video_tokens"),
-            audio=given.get("audio_tokens"),
+            image=input_details.get("image_tokens"),
+            video=input_details.get("video_tokens"),
+            audio=input_details.get("audio_tokens"),
         )
-        if made.get("audio_tokens"):
-            self.reply.extra(output_audio_tokens=made["audio_tokens"])
+        if output_details.get("audio_tokens"):
+            self.reply.extra(output_audio_tokens=output_details["audio_tokens"])

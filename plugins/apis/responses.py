@@ -14,7 +14,7 @@ from .json_api import Generating, whole_number
 from .json_events import Event, JsonParser, NoError, section
 from .lenient_json import message_of
 
-_LEAST_CAP = 16  # OpenAI refuses less
+_MIN_OUTPUT_TOKENS = 16  # OpenAI refuses less
 _TEXT = {"response.output_text.delta", "response.refusal.delta"}
 _REASONING = {"response.reasoning_text.delta", "response.reasoning_summary_text.delta"}
 _ARGUMENTS = {"response.function_call_arguments.delta", "response.custom_tool_call_input.delta"}
@@ -46,7 +46,7 @@ def _tool(function: dict[str, Any]) -> content.Json:
     return {"type": "function", "strict": False, **function}
 
 
-class _WordsEvent(NoError):
+class _TextEvent(NoError):
     """Nearly every event is one of these."""
 
     type: Literal[
@@ -55,40 +55,42 @@ class _WordsEvent(NoError):
     delta: str
 
 
-_decode_words = msgspec.json.Decoder(_WordsEvent).decode
+_decode_text = msgspec.json.Decoder(_TextEvent).decode
 
 
 class _Parser(JsonParser):
     def __init__(self, reply: Reply) -> None:
         super().__init__(reply)
-        self._calls: dict[Any, int] = {}  # by the item's id and by its place, since servers give one or the other
+        self._calls: dict[
+            Any, int
+        ] = {}  # by the item's id and by its output index, since servers give one or the other
         self._count = 0
-        self._argued: set[int] = set()
-        self._spoke = False
+        self._has_arguments: set[int] = set()
+        self._has_output = False
 
     def deltas(self, events: Iterable[bytes], name: str) -> Deltas:
-        found = leading(_decode_words, events) if not name or name.endswith(".delta") else []
-        self._spoke |= bool(found)
+        found = leading(_decode_text, events) if not name or name.endswith(".delta") else []
+        self._has_output |= bool(found)
         texts = [event.delta if event.type in _TEXT else "" for event in found]
         return Deltas(texts, [event.delta if event.type in _REASONING else "" for event in found])
 
     def streamed(self, event: Event, kind: str) -> None:
         if kind in _TEXT:
-            self._spoke = True
+            self._has_output = True
             self.reply.text(event["delta"])
         elif kind in _REASONING:
-            self._spoke = True
+            self._has_output = True
             self.reply.reasoning(event["delta"])
         elif kind in _ARGUMENTS and event["delta"]:
             self._call(event.get("item_id"), event.get("output_index"), "", event["delta"])
         elif kind in ("response.output_item.added", "response.output_item.done"):
             item, done = section(event, "item"), kind.endswith("done")
             index = self._calls.get(item.get("id"), self._calls.get(event.get("output_index")))
-            if item.get("type") in _CALLS and not (done and index in self._argued):
+            if item.get("type") in _CALLS and not (done and index in self._has_arguments):
                 self._call_item(item, event.get("output_index"), _arguments(item) if done else "")
         elif kind in _ENDS:
             response = section(event, "response")
-            if not self._spoke:  # some servers give everything in the last event
+            if not self._has_output:  # some servers give everything in the last event
                 self._output(response)
             self._end(response, kind.removeprefix("response."))
 
@@ -102,8 +104,9 @@ class _Parser(JsonParser):
             self._count += 1
         index = self._count - 1 if index is None else index
         self._calls |= {key: index for key in (item_id, place) if key is not None}
-        self._argued |= {index} if arguments else set()
-        self._spoke = True
+        if arguments:
+            self._has_arguments.add(index)
+        self._has_output = True
         self.reply.tool_call(index, name, arguments)
         return index
 
@@ -163,7 +166,7 @@ class Responses(Generating):
         return self.post(body, target, max_tokens=cap, min_tokens=cap if body.get("ignore_eos") else None)
 
     def probe(self, turn: Turn, target: Target) -> Request:
-        cap = max(_LEAST_CAP, turn.max_tokens or 0)
+        cap = max(_MIN_OUTPUT_TOKENS, turn.max_tokens or 0)
         return self.request(replace(turn, fields={**turn.fields, "max_output_tokens": cap}), target)
 
     def parser(self, reply: Reply) -> Parser:

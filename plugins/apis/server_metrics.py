@@ -1,4 +1,4 @@
-"""The Prometheus names of the servers that speak OpenAI's API, under one set of our own."""
+"""Maps the Prometheus metrics of vLLM, SGLang, llama.cpp and the bundled server to one set of names."""
 
 from evalkit.plugin import ServerMetric
 

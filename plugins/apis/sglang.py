@@ -13,10 +13,10 @@ from .json_api import Generating, whole_number
 from .json_events import Event, JsonParser, NoError, section
 from .lenient_json import message_of
 
-_SURE_AFTER = 3  # events that each began with the one before; "a", "ab" may be chance
+_SURE_AFTER = 3  # events that extend the previous text before it counts as cumulative; "a", "ab" may be chance
 
 
-class _About(msgspec.Struct, gc=False):
+class _MetaInfo(msgspec.Struct, gc=False):
     completion_tokens: Count
     finish_reason: None = None
 
@@ -24,7 +24,7 @@ class _About(msgspec.Struct, gc=False):
 class _Step(NoError):
     """Every event but the last is one of these."""
 
-    meta_info: _About
+    meta_info: _MetaInfo
     text: str = ""
     output_ids: list[Count] = []
     type: None = None
@@ -53,27 +53,27 @@ class _Parser(JsonParser):
         return Deltas(texts, (), ids if any(ids) else (), totals)
 
     def _new_ids(self, ids: list[int], total: int | None) -> list[int]:
-        if self._ids and len(ids) == total:  # all of them again, and then so is the text
+        if self._ids and len(ids) == total:  # the ids are cumulative, so the text is too
             ids, self._growths = ids[self._ids :], _SURE_AFTER
         self._ids += len(ids)
         return ids
 
     def streamed(self, event: Event, kind: str) -> None:
-        about = section(event, "meta_info")
-        total = about.get("completion_tokens")
+        meta = section(event, "meta_info")
+        total = meta.get("completion_tokens")
         ids = self._new_ids(event.get("output_ids") or [], total)
         self.reply.text(self._new_text(event.get("text") or ""))
         if ids:
             self.reply.token_ids(ids)
         self.reply.usage(
-            prompt=about.get("prompt_tokens"),
+            prompt=meta.get("prompt_tokens"),
             completion=total,
-            cached=about.get("cached_tokens"),
-            reasoning=about.get("reasoning_tokens") or None,
+            cached=meta.get("cached_tokens"),
+            reasoning=meta.get("reasoning_tokens") or None,
         )
-        if reason := about.get("finish_reason"):
+        if reason := meta.get("finish_reason"):
             name = str(reason.get("type") if isinstance(reason, dict) else reason)
-            self.reply.identify(str(about.get("id") or ""))
+            self.reply.identify(str(meta.get("id") or ""))
             self.reply.finish(name)
             if name == "abort":
                 self.reply.fail(f"the request was aborted: {message_of(reason)}")
@@ -106,11 +106,13 @@ class SGLang(Generating):
     key_variable = None
     routes = ("/generate",)
 
-    top_k: int | None = option(None, "Sent if given.", minimum=-1)
-    min_tokens: int | None = option(None, "The least output.", minimum=0)
+    top_k: int | None = option(None, "Top-k sampling. Sent only if given.", minimum=-1)
+    min_tokens: int | None = option(None, "The minimum number of output tokens.", minimum=0)
     stop: tuple[str, ...] = option((), "Stop strings.", metavar="TEXT", roles=("private", "verbatim"))
-    stop_token_ids: tuple[int, ...] = option((), "Stop tokens.", metavar="ID", minimum=0)
-    incremental: bool | None = option(None, "Whether each event holds only new text. Default: told from the replies.")
+    stop_token_ids: tuple[int, ...] = option((), "Stop token ids.", metavar="ID", minimum=0)
+    incremental: bool | None = option(
+        None, "Whether each event holds only new text. Default: detected from the replies."
+    )
 
     @cached_property
     def _seen(self) -> dict[str, bool]:
@@ -127,7 +129,8 @@ class SGLang(Generating):
             raise EvalkitError("--api sglang takes plain text or ids. For messages, add --tokenize-prompt.")
         if turn.model:
             raise EvalkitError(
-                "--api sglang names no model in a request. For a mix of adapters, use --api openai with BASE:ADAPTER."
+                "--api sglang cannot choose a model per request. "
+                "For a mix of adapters, use --api openai with BASE:ADAPTER."
             )
         sampling = self.sampling(target) | {
             "max_new_tokens": turn.max_tokens,

@@ -1,11 +1,11 @@
-"""Sorts the fragments of a chat reply's tool calls into calls, however the server numbers them."""
+"""Groups the tool call fragments of a chat reply into calls, however the server numbers them."""
 
 from typing import Any
 
 import msgspec
 
 
-def _is_whole(arguments: str) -> bool:
+def _is_complete_json(arguments: str) -> bool:
     try:
         msgspec.json.decode(arguments, type=msgspec.Raw)
     except (ValueError, RecursionError):
@@ -23,7 +23,7 @@ class _Call:
             return bool(arguments) and not name  # some servers make up an id for every fragment
         if not name or (call_id and call_id == self.id) or (name == self.name and not arguments):
             return True
-        return not _is_whole("".join(self.arguments))
+        return not _is_complete_json("".join(self.arguments))
 
 
 class ToolCalls:
