@@ -88,7 +88,8 @@ def read_tools(path: str, encoding: str | None) -> list[Mapping[str, Any]]:
         except ValueError as error:
             if "Extra data" not in str(error):
                 raise
-            found = [json.loads(line) for line in text.splitlines() if line.strip()]
+            # Not splitlines(), which also splits at U+2028 inside a JSON string.
+            found = [json.loads(line) for line in text.split("\n") if line.strip()]
     except (ValueError, RecursionError) as error:
         raise EvalkitError(f"--tools {path} is not valid JSON ({error}). Fix the file.") from None
     found = found.get("tools", [found]) if isinstance(found, dict) else found

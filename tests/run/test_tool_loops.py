@@ -51,6 +51,14 @@ def test_without_a_conversation_a_call_ends_the_request(serve, perf, tools):
     assert made.requests.sent == 2
 
 
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_a_tool_on_each_line_may_hold_a_unicode_line_separator(server, perf, line_end):
+    tools = [{"type": "function", "function": {"name": name, "description": "one\u2028two"}} for name in "ab"]
+    Path("tools.jsonl").write_bytes(line_end.join(json.dumps(tool, ensure_ascii=False) for tool in tools).encode())
+    perf(server, tools="tools.jsonl", number=1)
+    assert server.seen[0].body["tools"] == tools
+
+
 def recorded():
     messages = [{"role": "user", "content": "Weather?"}]
     for number in range(3):
