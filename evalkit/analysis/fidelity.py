@@ -45,7 +45,7 @@ class Divergence(JsonStruct, frozen=True):
 
 
 class Fidelity(JsonStruct, frozen=True, kw_only=True):
-    verdict: str  # pass or fail
+    verdict: str  # pass, fail or inconclusive
     message: str
     kl: Kl | None
     max_kl: float
@@ -184,41 +184,36 @@ def fidelity(
         candidate_run=runs[1],
         worst=sorted((own for own in worst if own.kl > 1e-6), key=lambda own: -own.kl)[:_WORST],
     )
-    passes, message = _verdict(found, mismatches)
-    return msgspec.structs.replace(found, verdict="pass" if passes else "fail", message=message)
+    verdict, message = _verdict(found, mismatches)
+    return msgspec.structs.replace(found, verdict=verdict, message=message)
 
 
-def _verdict(found: Fidelity, mismatches: Sequence[tuple[int, int]]) -> tuple[bool, str]:
+def _verdict(found: Fidelity, mismatches: Sequence[tuple[int, int]]) -> tuple[str, str]:
     kl, limit = found.kl, f"--max-kl is {found.max_kl:g}"
     if mismatches:
-        return False, (
+        return "fail", (
             f"FAIL: the chat template or the tokenizer has changed. The two count {len(mismatches)} prompts "
             f"differently, such as {mismatches[0][0]:,} against {mismatches[0][1]:,} tokens, "
             "so the KL is not that of the model alone."
         )
     if found.unanswered:
-        return (
-            False,
-            f"FAIL: the candidate gave no scored reply to {found.unanswered} of the prompts. See its run.",
-        )
+        return "fail", f"FAIL: the candidate gave no scored reply to {found.unanswered} of the prompts. See its run."
     if found.unexplained > _MOST_UNEXPLAINED * max(1, found.prompts):
-        return False, (
+        return "fail", (
             f"FAIL: the log probabilities do not account for {found.unexplained} of the replies. The candidate stops "
             "early, does not decode greedily, or a side gives them for only some tokens. Export the requests to see."
         )
     if kl is None or kl.low is None or kl.high is None:
-        return False, "FAIL: an interval needs at least two prompts that can be compared. Raise --number."
+        return "inconclusive", "Inconclusive: an interval needs two prompts that can be compared. Raise --number."
     measured = f"KL is {kl.mean:.2g} ({kl.low:.2g} to {kl.high:.2g})"
     if kl.high <= found.max_kl:
-        return True, f"Pass: {measured}, and {limit}."
+        return "pass", f"Pass: {measured}, and {limit}."
     if kl.low > found.max_kl:
-        return False, f"FAIL: it is not the same model. {measured}, and {limit}."
-    return (
-        False,
-        f"FAIL: it is not shown to be the same model. {measured}, and {limit}. A larger --number narrows that.",
-    )
+        return "fail", f"FAIL: it is not the same model. {measured}, and {limit}."
+    return "inconclusive", f"Inconclusive: {measured}, and {limit}. A larger --number narrows the interval."
 
 
 def worst_of(levels: Sequence[Fidelity]) -> Fidelity:
-    worst = max(levels, key=lambda level: (level.verdict == "fail", level.kl.mean if level.kl else math.inf))
+    order = ("pass", "inconclusive", "fail")
+    worst = max(levels, key=lambda level: (order.index(level.verdict), level.kl.mean if level.kl else math.inf))
     return msgspec.structs.replace(worst, levels=list(levels)) if len(levels) > 1 else worst

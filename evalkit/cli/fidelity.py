@@ -57,4 +57,4 @@ def run(words: Sequence[str], terminal: Terminal) -> int:
         say(f"Recorded {runs[0].requests.ok} replies{failed} as run {runs[0].id}. Next: evalkit fidelity {word} URL")
     if json_path:
         write_json(result.to_dict(), json_path)
-    return measuring.trouble(runs, terminal) or int(bool(found and found.verdict == "fail"))
+    return measuring.trouble(runs, terminal) or int(bool(found and found.verdict != "pass"))

@@ -131,7 +131,7 @@ def of_group(group: Group) -> Answer:
             if found.kl
             else []
         )
-        return Answer(found.message, numbers, found.verdict == "fail")
+        return Answer(found.message, numbers, found.verdict != "pass")
     if not group.is_load:
         return Answer(f"These are requests of `{group.runs[0].kind}`, without a verdict.", [])
     answer = _of_scores(group.runs) if any(run.accuracy for run in group.runs) else _of_loads(group)

@@ -116,9 +116,12 @@ class Trial:
             self._gate_results["kl"] = 0.0
             return None
         self._gate_results["kl"] = found.kl.mean if found.kl else None
+        if found.verdict == "pass":
+            return None
+        reason = found.message.partition(": ")[2].replace("--max-kl", "max_kl").replace("--number", "fidelity.number")
         if found.verdict == "fail":
-            return found.message.replace("FAIL:", "It fails on fidelity:", 1).replace("--max-kl", "max_kl")
-        return None
+            return f"It fails on fidelity: {reason}"
+        return f"Its fidelity is inconclusive: {reason}"
 
     def _score(self, port: int) -> str | None:
         config = self.plan.evaluation(self.values, port)
