@@ -3,6 +3,7 @@
 import ast
 import configparser
 import json
+import os
 import re
 import shutil
 import sqlite3
@@ -17,7 +18,10 @@ import evalkit
 from evalkit.store import migrations
 from evalkit.store.store import Store
 from tests.support import surface
-from tests.support.processes import ROOT, query, run
+from tests.support.processes import EVALKIT, ROOT, query, run
+from tests.support.scripted import says
+from tests.support.sources import write_rows
+from tests.test_identities import QUESTIONS
 
 FORMATS = sorted(ROOT.glob("tests/store/formats/*.db"))
 
@@ -74,6 +78,32 @@ def test_a_released_database_opens_whole(fixture, perf, server):
 
     perf(server, number=1, db="new.db")
     assert shape("evalkit.db") == shape("new.db"), "a change of the schema needs a migration"
+
+
+def test_format_1_is_compared_in_a_read_only_folder_and_resumed_from_it(serve):
+    folder = Path("released")
+    folder.mkdir()
+    for file in (FORMATS[0], ROOT / "tests/store/released/interrupted_eval.db"):
+        Path(shutil.copy(file, folder)).chmod(0o444)
+    folder.chmod(0o555)
+    before = {file.name: file.read_bytes() for file in folder.iterdir()}
+
+    def as_a_user(*words, status=0):
+        if os.geteuid() != 0:
+            return run(*words, status=status)
+        # Root would write there anyway, so it gives that right up.
+        return run("--bounding-set", "-dac_override", EVALKIT, *words, program="setpriv", status=status)
+
+    assert as_a_user("compare", 6, 7, "--db", "released/1.db").stdout.startswith("Pass")
+    server = ("--url", serve(says("#### 0")).url, "--no-test-connection")
+    for where in (("stopped", "--db", "released/interrupted_eval.db"), ("released/interrupted_eval.db:stopped",)):
+        refusal = " ".join(as_a_user("eval", *server, "--resume", *where, status=2).stderr.split())
+        assert re.search(r"`evalkit import \S*released/interrupted_eval.db`", refusal)
+    write_rows(QUESTIONS)
+    as_a_user("import", "released/interrupted_eval.db")
+    as_a_user("eval", *server, "--resume", "stopped")
+    assert [(made.status, made.accuracy.total) for made in evalkit.show("stopped")] == [("complete", 8)] * 2
+    assert {file.name: file.read_bytes() for file in folder.iterdir()} == before
 
 
 def test_each_dependency_is_used_and_bounded_and_each_import_declared():

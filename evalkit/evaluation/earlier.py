@@ -1,6 +1,7 @@
 """`--resume` and `--rescore`: the runs that they name, and the options that those were made with."""
 
 import json
+import shlex
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -45,9 +46,17 @@ class Earlier:
             return None
         if len(actions) > 1:
             raise EvalkitError("--resume and --rescore do not go together. Give one, and then the other.")
+        from ..results.selection import Finder  # with NumPy, which a new eval need not wait for
+
         values = with_file(given)
         which = str(values.pop(actions[0]))
-        with Store(local_database(values.get("db"))) as store:
+        database = local_database(values.get("db"))
+        if file := Finder(database).file_in(which):
+            raise EvalkitError(
+                f"--{actions[0]} writes to the run, so it must be in your own database. Give that file as --db, or "
+                f"first copy its runs with `evalkit import {shlex.quote(file[0])}`."
+            )
+        with Store(database) as store:
             runs = store.runs(which)
             stored = store.invocation(runs[0].invocation_id).config or {}
         if runs[0].invocation_id != runs[-1].invocation_id:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import sqlite3
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -237,6 +238,11 @@ class SQLite:
             return EvalkitError(
                 f"{self.path} cannot be written, as {' and '.join(foreign)} beside it belong to another user. "
                 "Have that user close the database and remove them, or choose another --db."
+            )
+        if "readonly database" in str(cause):
+            return EvalkitError(
+                f"The database {self.path} is read-only. Choose another --db. To resume or rescore its runs there, "
+                f"first copy them with `evalkit import {shlex.quote(str(self.path))}`."
             )
         return EvalkitError(f"The database {self.path} cannot be used: {cause}. Check it, or choose another --db.")
 
