@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import sys
 import tempfile
 import time
 from contextlib import chdir
@@ -13,7 +14,7 @@ import evalkit
 from evalkit.store import migrations
 from tests.support.processes import ROOT, descendants, run
 from tests.support.sample import anonymise
-from tests.support.scripted import STOP, Reply, Scripted, delta, error, says, text, usage
+from tests.support.scripted import STOP, Reply, Scripted, delta, error, says, text, usage, with_logprobs
 from tests.support.sources import write_rows
 
 FIXTURE = ROOT / f"tests/store/formats/{migrations.current_version()}.db"
@@ -24,6 +25,36 @@ def _stall_the_worker():
         for pid in descendants(os.getpid()):
             os.kill(pid, number)
         time.sleep(0.03)
+
+
+def _judged_eval(server, usual):
+    judge = Scripted(lambda _: says("It is right.\nVERDICT: PASS" if len(judge.seen) % 3 else "I cannot tell."))
+    server.answer = says("Paris")
+    rows = write_rows([{"question": f"Question {n}", "answer": "Paris"} for n in range(3)], "judged.jsonl")
+    evalkit.evaluate(
+        **usual, name="judged", task="qa", dataset_path=rows, judge_url=judge.url, samples=2, temperature=1
+    )
+    judge.stop()
+
+
+def _classes_of_traffic(server, usual):
+    server.answer = Reply([0.05, text("a"), 0.01, text("b"), STOP, usage(2, 8)])
+    classes = {"chat": {"weight": 2, "slo": ["ttft<=1s"]}, "leaving": {"abandon": 0.5, "abandon_after": 0.01}}
+    evalkit.perf(**usual, name="classes", classes=classes, input_tokens=8, output_tokens=2, number=12)
+
+
+def _commands_with_findings(server):
+    usual = {"db": "fixture.db", "quiet": True}
+    server.answer = with_logprobs(0.9)
+    evalkit.fidelity(server.url, **usual, name="fidelity", parallel=[1, 2], number=3)
+    server.answer = says("a")
+    evalkit.check(**usual, url=server.url, name="check", only="max_tokens")
+    os.environ["PYTHONPATH"] = str(ROOT)
+    os.environ["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
+    command = "python -m tests.support.tunable {port} {answer}"
+    evalkit.tune(
+        **usual, name="tuning", command=command, grid={"answer": ["A", "wrong"]}, prompt="Hi", parallel=2, number=4
+    )
 
 
 def make():
@@ -41,6 +72,9 @@ def make():
     server.answer = lambda _: error(503, "busy") if len(server.seen) % 7 == 0 else says("#### 2")
     rows = write_rows([{"question": f"{n} + 1?", "answer": n + 1, "subset": "ab"[n % 2]} for n in range(6)])
     evalkit.evaluate(**usual, name="eval", task="gsm8k", dataset_path=rows, parallel=[1, 2])
+    _judged_eval(server, usual)
+    _classes_of_traffic(server, usual)
+    _commands_with_findings(server)
     server.stop()
     run(
         "import",
@@ -51,7 +85,7 @@ def make():
         "fixture.db",
     )
     anonymise("fixture.db")
-    names = ("sweep", "turns", "search", "eval", "imported")
+    names = ("sweep", "turns", "search", "eval", "judged", "classes", "fidelity", "check", "tuning", "imported")
     return {name: _without_wording(evalkit.show(name, db="fixture.db").to_dict()) for name in names}
 
 

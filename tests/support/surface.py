@@ -10,15 +10,17 @@ import tempfile
 import typing
 from contextlib import chdir
 
-import msgspec
-
-from evalkit.analysis import changes, ranking, run, sizing, warnings
+import evalkit
+from evalkit.analysis import changes, fidelity, history, ranking, run, sizing, warnings
+from evalkit.checking import command as checking
 from evalkit.cli import COMMANDS
 from evalkit.config.layers import SCENARIOS
 from evalkit.config.settings import EvalSettings, PerfSettings
+from evalkit.config.tuning import TuneSettings
 from evalkit.plugin import registry
 from evalkit.plugin.options import Options
 from evalkit.store import schema
+from evalkit_plugins.tasks import declaration
 from evalkit_server.routes.app import create_app
 from evalkit_server.routes.service import Service
 from tests.support.processes import ROOT, started, wait_for
@@ -98,10 +100,17 @@ def _keys(path, value):
             yield from _keys(f"{path}.{key}", item[0] if isinstance(item, list) else item if key != "body" else None)
 
 
-def figures_and_tables():
-    for name, cls in (vars(run) | vars(changes) | vars(ranking) | vars(sizing)).items():
-        if inspect.isclass(cls) and issubclass(cls, msgspec.Struct):
-            yield from (f"json {name}.{field}" for field in cls.__struct_fields__)
+def file_keys():
+    yield from (f"key of a tuning {name}" for name in TuneSettings.declared())
+    own = [name for name in declaration.Declaration.declared() if name != "flags"]
+    yield from (f"key of a task {name}" for name in (*own, *declaration._FLAGS))
+
+
+def json_and_tables():
+    for module in (run, changes, ranking, sizing, fidelity, history, checking):
+        for name, cls in vars(module).items():
+            if inspect.isclass(cls) and issubclass(cls, run.JsonStruct):
+                yield from (f"json {name}.{field}" for field in cls.__struct_fields__)
     yield from (f"warning {check.__name__}" for check in warnings._CHECKS)
     yield from (f"column {t.name}.{c.name} {c.type}" for t in schema.metadata.tables.values() for c in t.columns)
 
@@ -134,11 +143,13 @@ def commands():
                     os.kill(process.pid, signal.SIGINT)
                 yield from _keys(f"json of {case}", json.loads(process.communicate()[0] or "{}"))
                 yield f"status after {case} {process.returncode}"
+        windows = evalkit.open_results("r.db").windows(1)
+        yield from (f"column of windows {name}" for name in windows.columns)
     server.stop()
 
 
 def current():
-    return {line for part in (python, flags, figures_and_tables, routes, commands) for line in part()}
+    return {line for part in (python, flags, file_keys, json_and_tables, routes, commands) for line in part()}
 
 
 def promised():
