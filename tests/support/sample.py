@@ -11,7 +11,7 @@ from huggingface_hub import snapshot_download
 
 import evalkit
 from tests.support.browser import opened
-from tests.support.processes import ROOT, SMOL, run
+from tests.support.processes import ROOT, SMOL, run, served
 from tests.support.real_servers import program
 from tests.support.sources import write_rows
 
@@ -33,14 +33,39 @@ def evals():
             evalkit.evaluate(**usual, name=name, model=model, prompt_template=template, max_model_len=256, db=SAMPLE)
 
 
-def tuning(db=SAMPLE):
+def llama_server(weights, threads=2):
+    flags = ("-m", weights, "-t", threads, "-c", 4096, "--alias", "smol", "--host", "127.0.0.1", "--offline")
+    return served(*flags, program="llama-server")
+
+
+def fidelities():
+    for name in ("q8", "q4"):
+        with llama_server(f"{name}_0.gguf") as url:
+            evalkit.fidelity(url, name=name, db=SAMPLE)
+
+
+def history():
+    """The fifth build has half the threads."""
+    workload = {"input_tokens": 48, "output_tokens": 24, "ignore_eos": True}
+    for build in range(1, 9):
+        with llama_server("q8_0.gguf", threads=2 if build < 5 else 1) as url:
+            evalkit.perf(**workload, url=url, name="nightly", tag={"build": str(build)}, db=SAMPLE)
+
+
+def tuning():
+    Path("tune.yaml").write_text((ROOT / "docs/guide.md").read_text().split("```yaml\n")[1].partition("```")[0])
+    evalkit.tune("tune.yaml", db=SAMPLE)
+
+
+def on_llama_cpp():
     weights = snapshot_download(SMOL, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="*/*")
     os.environ["PATH"] += os.pathsep + os.path.dirname(program("llama-server"))
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         run(ROOT / "tests/support/to_gguf.py", weights, "q8_0.gguf", program=sys.executable)
         run("--allow-requantize", "q8_0.gguf", "q4_0.gguf", "Q4_0", program="llama-quantize")
-        Path("tune.yaml").write_text((ROOT / "docs/tuning.md").read_text().split("```yaml\n")[1].partition("```")[0])
-        evalkit.tune("tune.yaml", db=db)
+        fidelities()
+        history()
+        tuning()
 
 
 def anonymise(path):
@@ -70,7 +95,7 @@ def main():
     evalkit.perf(**usual, name="baseline", parallel=8, server_args=slots(8), repeat=3)
     evalkit.perf(**usual, name="candidate", parallel=8, server_args=slots(4), repeat=3)
     evals()
-    tuning()
+    on_llama_cpp()
     anonymise(SAMPLE)
     picture()
 
