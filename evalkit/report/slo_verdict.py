@@ -12,8 +12,11 @@ def attainment(fraction: float) -> str:
 
 
 def _statistic(text: str, value: float | None) -> str:
+    traffic_class, _, text = text.rpartition(": ")  # the result of a mix of classes puts the class before each SLO
     slo = Slo.parse(text)
     name = f"{METRICS[slo.metric].label} {slo.statistic}"
+    if traffic_class:
+        name = f"in {traffic_class}, {name}"
     found = "unknown" if value is None else f"{number(value, 1e3)} ms"
     return f"{name} is {found}; the SLO is {count(round(slo.limit * 1e3, 6))} ms"
 

@@ -8,6 +8,7 @@ import pytest
 
 import evalkit
 from evalkit import EvalkitError
+from evalkit.report import slo_verdict
 from tests.support.processes import query, run, served, stored
 from tests.support.scripted import Reply, error, faithful, streaming, text
 
@@ -163,3 +164,18 @@ def test_a_timed_run_that_ends_in_pauses_counts_them(server, perf):
     (made,) = perf(server, multi_turn=True, think_time="1h", duration=1, parallel=4, warmup_num=0)
     assert made.throughput.requests == 4
     assert "0 of 4 conversations ended" in run("show").stdout
+
+
+def test_a_sweep_of_classes_with_slos_has_a_report(server, perf):
+    classes = {"chat": {"slo": "ttft<=5s"}, "batch": {"slo": "latency<=9s"}}
+    perf(server, classes=classes, slo="latency<=20s", parallel=[1, 2], number=4)
+    run("report", "--output", "page.html")
+    assert "Latency against throughput" in Path("page.html").read_text()
+    panels = evalkit.open_results().plot_sweep().axes
+    assert [line.get_ydata()[0] for panel in panels for line in panel.lines if line.get_label() == "SLO"] == [20_000]
+
+
+def test_the_reasons_of_a_failed_mix_name_the_class_whose_percentile_missed(serve, perf):
+    classes = {"chat": {"slo": "ttft.p50<=1ms"}, "batch": {"slo": "ttft.p50<=9s"}}
+    (made,) = perf(serve(streaming(0.02)), classes=classes, number=4)
+    assert slo_verdict.reasons(made.slo).startswith("in chat, TTFT p50 is ")

@@ -8,9 +8,8 @@ from matplotlib.figure import Figure
 from ...analysis.changes import Comparison
 from ...analysis.gate import FAILURES
 from ...analysis.history import Series as OverTime
-from ...analysis.run import load_name
 from ..history import unit_of
-from .canvas import COLOURS, GREY, RED, new_figure
+from .canvas import COLOURS, GREY, RED, as_label, new_figure
 
 
 def changes(comparison: Comparison) -> Figure:
@@ -18,7 +17,7 @@ def changes(comparison: Comparison) -> Figure:
     several = len(comparison.levels) > 1
     found = [
         (
-            f"{load_name(level)}{' (a class)' if level.traffic_class else ''}: {name}" if several else name,
+            f"{as_label(level.name)}: {name}" if several else name,
             change.change,
             change.low,
             change.high,

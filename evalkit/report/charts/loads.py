@@ -58,6 +58,14 @@ def _ring(panel: Any, point: tuple[float, float], colour: str) -> None:
     panel.scatter(*point, s=170, facecolors="none", edgecolors=colour, linewidths=1.3)
 
 
+def _slos_of_all_requests(run: Run) -> list[Slo]:
+    """The chart's lines cover all classes together, so an SLO that only some classes have is left out."""
+    results = [own.slo for own in run.by_class.values() if own.slo] or ([run.slo] if run.slo else [])
+    if not results:
+        return []
+    return [Slo.parse(text) for text in results[0].targets if all(text in own.targets for own in results)]
+
+
 def sweep(curves: Sequence[Curve], narrow: bool = False) -> Figure:
     """Latency against throughput, with each knee or each search's answer."""
     marks: dict[int | None, str] = {}
@@ -65,7 +73,7 @@ def sweep(curves: Sequence[Curve], narrow: bool = False) -> Figure:
         marks |= {curve.search.best_run: " best"} if curve.search else dict.fromkeys(sweeps.knees(curve.runs), " knee")
     lines = _lines(curves)
     runs = [run for _, own in lines for run in own]
-    slos = {slo.metric: slo for run in runs if run.slo for slo in map(Slo.parse, run.slo.targets)}
+    slos = {slo.metric: slo for run in runs for slo in _slos_of_all_requests(run)}
     metrics = [m for m in dict.fromkeys(["ttft", "tpot", "latency", *slos]) if any(getattr(r, m, None) for r in runs)]
     figure, panels = new_figure(1, max(1, len(metrics)), 3.4, narrow)
     labels: list[Label] = []
