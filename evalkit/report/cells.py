@@ -3,7 +3,7 @@
 import unicodedata
 from collections.abc import Mapping, Sequence
 
-from ..analysis.run import Run
+from ..analysis.run import Run, Statistics
 from . import terminal
 
 
@@ -14,6 +14,10 @@ def number(value: float | None, scale: float = 1.0) -> str:
     value *= scale
     decimals = next(d for d, least in ((0, 999.5), (1, 9.995), (2, 0.1), (3, 0)) if abs(value) >= least)
     return f"{value:,.{decimals if value else 0}f}"
+
+
+def milliseconds(values: Statistics | None, stat: str = "p50") -> str:
+    return number(getattr(values, stat, None), 1e3)
 
 
 def count(value: float | None) -> str:

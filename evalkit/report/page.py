@@ -14,9 +14,10 @@ from ..analysis.changes import Comparison
 from ..analysis.history import History
 from ..analysis.run import Run, load_name
 from ..analysis.run_data import RunData
-from . import answer, charts, contest, fidelity, history, ranking, scores, tables
+from . import answer, charts, contest, fidelity, history, ranking, run_tables, scores, tables
 from . import comparison as compared
 from .group import Group
+from .overview import overview, workload
 from .terminal import harmless
 
 _MOST_DETAILED = 12  # runs that get charts of their own
@@ -27,7 +28,7 @@ def setting(group: Group) -> str:
     runs = [run for run in group.runs if run.kind == "perf"] or group.runs
     sizes = {"in": runs[-1].prompt_tokens, "out": runs[-1].completion_tokens}
     lengths = " and ".join(f"{values.mean:,.0f} tokens {way}" for way, values in sizes.items() if values)
-    parts = [f"{len(group.tune.ranking)} settings" if group.tune else str(runs[-1].url), tables.workload(*runs)]
+    parts = [f"{len(group.tune.ranking)} settings" if group.tune else str(runs[-1].url), workload(*runs)]
     if len({run.dataset for run in runs}) > 1:
         return ", ".join(parts)
     if len({(run.input_tokens, run.output_tokens) for run in runs}) > 1:
@@ -87,7 +88,8 @@ def _template(name: str) -> jinja2.Template:
     }
     jinja.filters.update(filters)
     modules = {"answer": answer, "charts": charts, "compared": compared, "fidelity": fidelity, "history": history}
-    jinja.globals.update(modules, ranking=ranking, scores=scores, tables=tables, load_name=load_name)
+    jinja.globals.update(modules, ranking=ranking, scores=scores, tables=tables, run_tables=run_tables)
+    jinja.globals.update(load_name=load_name, overview=overview)
     return jinja.get_template(name)
 
 

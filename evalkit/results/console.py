@@ -1,12 +1,12 @@
 """What a command prints of its runs."""
 
-from ..report import ranking, tables
+from ..report import dry_run, ranking, tables
 from .runs import Runs
 
 
 def as_text(runs: Runs, all_percentiles: bool = False) -> str:
     if runs.plan:
-        return tables.plan(runs.plan)
+        return dry_run.as_text(runs.plan)
     if runs.tune:
         parts = [
             ranking.as_text(runs.tune),

@@ -1,0 +1,163 @@
+"""The labelled lines at the top of one run's summary, for the console and the HTML page."""
+
+from collections.abc import Mapping
+
+from ..analysis.run import (
+    Conversations,
+    Gpu,
+    Isolation,
+    Precision,
+    PrefixCache,
+    Run,
+    Speculation,
+    Throughput,
+    load_name,
+)
+from . import scores, slo_verdict
+from .cells import clip, count, number, plural
+
+
+def _load(run: Run) -> str:
+    text = load_name(run)
+    if run.rate is not None:
+        text += f" asked, {number(run.achieved_rate)} achieved"
+        if run.conversations:
+            text += f", as {number(run.request_rate)} requests/s"
+    if run.speed not in (None, 1):
+        text += f"; {run.speed:g} times the trace's speed"
+    return f"{text}; at most {run.peak_in_flight:,} in flight"
+
+
+def workload(run: Run, *others: Run) -> str:
+    if run.accuracy and len(tasks := dict.fromkeys(str(own.dataset) for own in (run, *others))) > 1:
+        return f"tasks {', '.join(tasks)}"
+    kind = "task" if run.accuracy else "classes" if run.by_class and "=" in (run.dataset or "") else "dataset"
+    return f"{kind} {run.dataset}"
+
+
+def _rates(rates: Throughput) -> str:
+    tokens = f"{number(rates.output_tokens)} tokens/s out, {number(rates.input_tokens)} in"
+    if rates.inputs is not None:
+        tokens = f"{number(rates.inputs)} inputs/s, {number(rates.input_tokens)} tokens/s in"
+    return f"{number(rates.requests)} requests/s, {tokens}"
+
+
+def _conversations(found: Conversations) -> str:
+    ended = f"{found.ended:,} of {found.started:,} conversations ended"
+    if not found.duration:
+        return ended
+    return f"{ended}, in {number(found.duration.p50)} s at the median and {number(found.duration.max)} s at most"
+
+
+def _isolation(found: Isolation) -> str:
+    if found.foreign:
+        first = f"the first has the seq {found.first_foreign}"
+        return f"FAIL: {found.foreign:,} of {found.replies:,} replies hold another request's marker; {first}"
+    if not found.own:
+        return "not judged, since no reply repeats any marker; raise the output cap"
+    return f"pass: {found.own:,} of {found.replies:,} replies repeat their own marker, and none another's"
+
+
+def _precision(precision: Precision) -> str:
+    asked = f"{precision.target * 100:g}%"
+    if precision.widest is None:
+        return f"{asked} is not reached: there are too few requests for an interval"
+    reaches = ", ".join(f"{name} ±{own.high / own.value - 1:.1%}" for name, own in precision.intervals.items())
+    return f"{asked} is {'reached' if precision.reached else 'not reached'}, with 95% confidence: {reaches}"
+
+
+def _speculation(found: Speculation) -> str:
+    parts = [] if found.acceptance is None else [f"{found.acceptance:.1%} of drafted tokens accepted"]
+    return ", ".join([*parts, f"{found.tokens_per_step:.2f} tokens a step"] if found.tokens_per_step else parts)
+
+
+def _gpu(gpu: Gpu) -> str:
+    parts = [f"{plural(gpu.count, 'GPU')} on the DCGM page"]
+    if gpu.watts:
+        parts.append(f"{number(gpu.watts)} W")
+    if gpu.joules_per_token:
+        parts.append(f"{number(gpu.joules_per_token)} J for each output token")
+    if gpu.memory:
+        parts.append(f"up to {number(gpu.memory / 2**30)} GiB")
+    return f"{', '.join(parts)}. {gpu.note or ''}".strip()
+
+
+def _requests(run: Run) -> str:
+    counts = run.requests
+    text = f"{counts.ok:,} ok, {counts.failed:,} failed ({counts.failed / max(1, counts.sent):.1%})"
+    if counts.cancelled:
+        text += f", {counts.cancelled:,} cancelled"
+    if counts.abandoned:
+        text += f", {counts.abandoned:,} abandoned"
+    if run.duration:
+        text += f" in {number(run.duration)} s"
+    if run.warmup_requests:
+        text += f", after {run.warmup_requests:,} for warm-up"
+    return text
+
+
+def _cached(run: Run, cache: PrefixCache) -> str:
+    text = "not reported by the server" if cache.cached is None else f"{cache.cached:.1%} of prompt tokens"
+    if cache.cached is not None and run.cached_tokens is None:
+        text += ", by the server's metrics"
+    if not run.accuracy:
+        text += f"; the workload allows {cache.allowed:.1%}, apart from the chat template"
+    return text
+
+
+def _server(metrics: Mapping[str, Mapping[str, float | None]]) -> str:
+    shown = [
+        f"{name} +{count(stats['increase'])}" if "increase" in stats else f"{name} up to {count(stats['max'])}"
+        for name, stats in metrics.items()
+        if any(stats.values())
+    ]
+    return ", ".join(shown) or "every sample was zero"
+
+
+def overview(run: Run) -> list[tuple[str, str]]:
+    """Each line's label and text."""
+    counts, version = run.requests, run.versions.get("server")
+    lines = [("Target", f"{clip(run.model, 200)} at {run.url}{f', version {version}' if version else ''}")]
+    if run.adapted:
+        changes = (f"{other} for {name}" if other else f"no {name}" for name, other in run.adapted.items())
+        lines.append(("Sent with", f"{', '.join(changes)}, as the server asks"))
+    lines.append(("Load", f"{_load(run)}; {workload(run)}"))
+    if run.accuracy:
+        lines += scores.overview(run.accuracy, run.id)
+    lines.append(("Requests", _requests(run)))
+    if counts.ok:
+        lines.append(("Throughput", _rates(run.throughput)))
+    if run.steady_throughput:
+        lines.append(("  steady", _rates(run.steady_throughput)))
+    if run.tpot and run.tpot.p50:
+        chunks = f"; {number(run.tokens_per_chunk)} tokens per chunk" if run.tokens_per_chunk else ""
+        lines.append(("Per user", f"{number(1 / run.tpot.p50)} tokens/s at the median{chunks}"))
+    if run.real_time_factor:
+        heard = f"{number(run.throughput.audio_seconds)} s of audio per second"
+        lines.append(("Audio", f"real-time factor {number(run.real_time_factor.p50)} at the median; {heard}"))
+    if (cache := run.prefix_cache) and (cache.allowed or cache.cached):
+        lines.append(("Cached", _cached(run, cache)))
+    by_class = {f"in {name}, ": own.conversations for name, own in run.by_class.items()} or {"": run.conversations}
+    for where, conversations in by_class.items():
+        if conversations and conversations.ended is not None:
+            lines.append(("Multi-turn", where + _conversations(conversations)))
+    if calls := run.tool_calls:
+        valid = f"{calls.valid:,} of {calls.calls:,} calls had valid JSON arguments"
+        lines.append(("Tools", f"{calls.replies:,} of {counts.ok:,} replies called a tool; {valid}"))
+    # GPUs and speculative decoding have lines of their own.
+    if metrics := {name: own for name, own in run.server_metrics.items() if not name.startswith(("gpu_", "spec_"))}:
+        lines.append(("Server", _server(metrics)))
+    if run.speculation:
+        lines.append(("Speculation", _speculation(run.speculation)))
+    if run.gpu:
+        lines.append(("GPUs", _gpu(run.gpu)))
+    if run.peak_gpu_memory:
+        lines.append(("GPU memory", f"{number(run.peak_gpu_memory / 2**30)} GiB at its peak, cache included"))
+    if run.isolation:
+        lines.append(("Isolation", _isolation(run.isolation)))
+    if run.precision:
+        lines.append(("Precision", _precision(run.precision)))
+    if run.slo:
+        lines.append(("SLO", slo_verdict.verdict(run)))
+        lines.append(("Goodput", "unknown" if run.goodput is None else f"{number(run.goodput)} requests/s"))
+    return lines
