@@ -142,7 +142,11 @@ class Estimator:
 
 def scored(pair: Paired | None, runs: Sequence[RunData], confidence: float) -> Change:
     if pair is None:
-        return Change(None, None, note="the two have no answered sample in common, or different metrics")
+        metrics = dict.fromkeys(row.metric for stored in runs for row in stored.scores[:1])
+        if len(metrics) > 1:
+            why = f"the two sides are scored by different metrics ({' and '.join(metrics)}); --rescore one of them"
+            return Change(None, None, note=why)
+        return Change(None, None, note="the two sides have no answered sample in common")
     unfinished = [s.run.id for s in runs if (accuracy := s.run.accuracy) and (accuracy.missing or accuracy.unjudged)]
     if unfinished and pair.verdict != "worse":
         return Change(

@@ -55,24 +55,32 @@ def of_runs(pairs: Pairs, lacking: Sequence[Run], candidate: Sequence[Run]) -> I
 
 def _far_worse(name: str, change: Change | None, threshold: float) -> bool:
     """Whether a metric is worse by a factor of two, which must not pass for want of requests."""
-    if name in (FAILURES, SCORE) or change is None or change.change is None or abs(change.change) <= threshold:
+    if metric_of(name).is_fraction or change is None or change.change is None or abs(change.change) <= threshold:
         return False
     return change.change < -0.5 if metric_of(name).better == "higher" else change.change > 1
 
 
 def of_metrics(
     pairs: Pairs, levels: Sequence[LevelChanges], gated: Sequence[str], named: Sequence[str], threshold: float
-) -> Iterator[str]:
-    """A default metric may lack a verdict where neither side has it, as without streaming, or for too few requests."""
+) -> list[str]:
+    """The gated metrics whose lack of a verdict blocks a pass.
+
+    A metric that the user did not name may lack one if neither side has it, as without streaming, or if there are
+    too few requests.
+    """
+    missing = []
     for (one, other), level in zip(pairs, levels, strict=True):
         for name in gated:
             change = level.metrics.get(name)
             if change and change.verdict:
                 continue
             hidden = any(unmeasured(run, name) for run in (*one, *other))
-            lopsided = change is not None and (change.baseline is None) != (change.candidate is None)
-            if hidden or lopsided or name in named or name == SCORE or _far_worse(name, change, threshold):
+            one_sided = change is not None and (change.baseline is None) != (change.candidate is None)
+            if hidden or one_sided or name in named or name == SCORE or _far_worse(name, change, threshold):
                 absent = "both sides must be evals" if name == SCORE else "neither side has it"
-                yield f"{name} has no verdict: {change.note if change else absent}."
-    if not any(change.verdict for level in levels for name, change in level.metrics.items() if name in gated):
-        yield "No gated metric has a verdict. Send more requests, or change --metric."
+                missing.append(f"{name} has no verdict: {change.note if change else absent}.")
+    if missing:
+        return missing
+    if any(change.verdict for level in levels for name, change in level.metrics.items() if name in gated):
+        return []
+    return ["No gated metric has a verdict. Send more requests, or change --metric."]

@@ -81,23 +81,22 @@ def _by_command(runs: Sequence[Run]) -> list[list[Run]]:
     return [list(own) for _, own in groupby(runs, key=lambda run: run.invocation_id)]
 
 
-def _value(run: Run, metric: str) -> float | None:
-    if metric == FAILURES:
-        return run.requests.failed / (run.requests.failed + run.requests.ok)
-    return None if metric != SCORE and unmeasured(run, metric) else value_of(run, metric)
+def _measured(runs: Sequence[Run], metric: str) -> list[float]:
+    values = (value_of(run, metric) for run in runs if not unmeasured(run, metric))
+    return [value for value in values if value is not None]
 
 
 def _point(runs: Sequence[Run], metrics: Sequence[str]) -> Point:
     last = runs[-1]
     runs = [run for run in runs if run.step == last.step]  # a search may have tried the load again
-    known = {metric: [value for run in runs if (value := _value(run, metric)) is not None] for metric in metrics}
+    known = {metric: _measured(runs, metric) for metric in metrics}
     values = {metric: fmean(own) if own else None for metric, own in known.items()}
     ids = [run.id for run in runs]
     return Point(ids, runs[0].started_at, last.tags, last.versions.get("server"), last.workload_hash, values)
 
 
 def _series(load: str, runs: Sequence[Run], wanted: Sequence[str], threshold: float, loads: int) -> Series:
-    metrics = [metric for metric in wanted if any(_value(run, metric) is not None for run in runs)]
+    metrics = [metric for metric in wanted if _measured(runs, metric)]
     points = [_point(own, metrics) for own in _by_command(runs)]
     chance = _FALSE_ALARMS / max(1, loads * len(metrics))
     changes = [shift for metric in metrics for shift in _shifts(points, metric, threshold, chance)]
@@ -105,13 +104,13 @@ def _series(load: str, runs: Sequence[Run], wanted: Sequence[str], threshold: fl
 
 
 def _shifts(points: Sequence[Point], metric: str, threshold: float, chance: float) -> list[Shift]:
-    in_points = metric in (FAILURES, SCORE)
+    in_points = metric_of(metric).is_fraction
     points = [p for p in points if (value := p.values[metric]) is not None and (in_points or value > 0)]
     values = np.array([point.values[metric] for point in points], float)
     least = _LEAST_POINTS if in_points else math.log1p(threshold)
     starts = change_points(values if in_points else np.log(values), least, chance)
     levels = [float(np.median(part)) for part in np.split(values, starts)] if starts else []
-    rising_is_worse = metric == FAILURES or (metric != SCORE and metric_of(metric).better == "lower")
+    rising_is_worse = metric_of(metric).better == "lower"
     found = []
     for start, (before, after) in zip(starts, pairwise(levels), strict=True):
         first, change = points[start], after - before if in_points else after / before - 1

@@ -9,21 +9,26 @@ from typing import Any, Literal
 class Metric:
     name: str
     label: str  # in a sentence
-    unit: Literal["seconds", "tokens", ""]
-    better: Literal["lower", "higher"] | None = None  # one with neither is not compared
+    unit: Literal["seconds", "tokens", "fraction", ""]
+    better: Literal["lower", "higher"] | None = None  # None for a metric that is not compared
     heading: str | None = None  # of its column in the table of percentiles, if it has one
     has_slo: bool = False
-    from_due: bool = False  # an SLO on each request also counts the wait to be sent
-    derive: Callable[[Any], Any] | None = None  # from other columns, by name; otherwise it is a column itself
+    from_due: bool = False  # whether a per-request SLO also counts the send delay
+    derive: Callable[[Any], Any] | None = None  # computes it from other columns; None if it is a column itself
+
+    @property
+    def is_fraction(self) -> bool:
+        """A change in a fraction is a difference in percentage points. Any other change is relative."""
+        return self.unit == "fraction"
 
     @property
     def scale(self) -> float:
         """The factor from the stored value to the one that is shown."""
-        return 1e3 if self.unit == "seconds" else 1.0
+        return {"seconds": 1e3, "fraction": 100.0}.get(self.unit, 1.0)
 
     @property
     def shown_unit(self) -> str:
-        return "ms" if self.unit == "seconds" else self.unit
+        return {"seconds": "ms", "fraction": "%"}.get(self.unit, self.unit)
 
 
 _DECLARED = (
@@ -41,10 +46,14 @@ _DECLARED = (
     Metric("real_time_factor", "real-time factor", "", derive=lambda rows: rows["latency"] / rows["audio_seconds"]),
 )
 METRICS = {metric.name: metric for metric in _DECLARED}
-THROUGHPUT = Metric("throughput", "throughput", "", "higher")  # of a whole run
+_OF_A_WHOLE_RUN = (
+    Metric("throughput", "throughput", "", "higher"),
+    Metric("failure_share", "failed requests", "fraction", "lower"),
+    Metric("accuracy", "score", "fraction", "higher"),
+)
+_ALL = METRICS | {metric.name: metric for metric in _OF_A_WHOLE_RUN}
 
 
 def metric_of(statistic: str) -> Metric:
-    """The metric of a name such as `ttft.p50` or `throughput.requests`."""
-    name = statistic.partition(".")[0]
-    return THROUGHPUT if name == THROUGHPUT.name else METRICS[name]
+    """The metric of a name such as `ttft.p50`, `throughput.requests` or `accuracy.score`."""
+    return _ALL[statistic.partition(".")[0]]

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..store.rows import CUT_SHORT
 from . import intervals
+from .gate import FAILURES
 from .intervals import Spread
 from .rows import Rows
 from .run import Run
@@ -18,7 +19,10 @@ AMOUNTS = {"requests": None, "input_tokens": "prompt_tokens", "output_tokens": "
 
 
 def value_of(run: Run, name: str) -> float | None:
-    """Of a metric such as `ttft.p50`."""
+    """A run's value of a metric such as `ttft.p50`."""
+    if name == FAILURES:
+        ended = run.requests.failed + run.requests.ok
+        return run.requests.failed / ended if ended else None
     metric, _, stat = name.partition(".")
     return getattr(getattr(run, metric), stat, None)
 

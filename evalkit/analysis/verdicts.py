@@ -17,8 +17,13 @@ def signed_percent(fraction: float) -> str:
     return f"{min(fraction, 99.99) * 100:+.{1 if abs(fraction) < 0.9995 else 0}f}"
 
 
+def change_text(name: str, change: float) -> str:
+    """A metric's change with its unit, such as +4.2% or -1.5pt."""
+    return signed_percent(change) + ("pt" if metric_of(name).is_fraction else "%")
+
+
 class Check(NamedTuple):
-    """One gated metric at one load. Its figures are turned so that more is worse."""
+    """One gated metric at one load. `estimate` and `at_worst` are signed so that positive is worse."""
 
     level: LevelChanges
     name: str
@@ -29,7 +34,7 @@ class Check(NamedTuple):
     at_worst: float | None
 
     def amount(self, fraction: float) -> str:
-        unit = " points" if self.name in (FAILURES, SCORE) else "%"
+        unit = " points" if metric_of(self.name).is_fraction else "%"
         return f"{float(f'{min(fraction, 99.99) * 100:.3g}'):g}{unit}"
 
 
@@ -41,7 +46,7 @@ def _check(comparison: Comparison, level: LevelChanges, name: str, change: Chang
     limit = comparison.max_drop if name == SCORE else comparison.threshold
     if change.change is None or change.low is None or change.high is None:
         return Check(level, name, change, "inconclusive", limit, None, None)
-    if name == FAILURES or (name != SCORE and metric_of(name).better == "lower"):
+    if metric_of(name).better == "lower":
         estimate, at_worst = change.change, change.high
     else:
         estimate, at_worst = -change.change, -change.low
@@ -84,7 +89,7 @@ def _largest_changes(failed: list[Check]) -> str:
         largest = max((check.change.change or 0.0 for check in failed if check.name == name), key=abs)
         classes = dict.fromkeys(check.level.traffic_class for check in failed if check.name == name)
         where = "" if None in classes else f" of {' and '.join(filter(None, classes))}"
-        words.append(f"{name}{where} ({signed_percent(largest)}{'pt' if name in (FAILURES, SCORE) else '%'})")
+        words.append(f"{name}{where} ({change_text(name, largest)})")
     return ", ".join(words)
 
 
@@ -119,11 +124,12 @@ def _times_needed(check: Check, comparison: Comparison) -> float | None:
     limit = check.limit / 10 if check.name == FAILURES and check.estimate > check.limit / 10 else check.limit
     room = check.estimate if check.estimate > limit else limit - check.estimate
     half = check.at_worst - check.estimate
-    if check.name not in (FAILURES, SCORE):
+    is_fraction = metric_of(check.name).is_fraction
+    if not is_fraction:
         half = math.log((1 + (check.change.high or 0)) / (1 + (check.change.change or 0)))
     times = times_to_settle(half, room, _repeats(check), comparison.confidence)
     # Where nothing has changed or failed, an interval narrows with the count itself, not with its root.
-    return math.sqrt(times) if check.name in (FAILURES, SCORE) and not _has_events(check) else times
+    return math.sqrt(times) if is_fraction and not _has_events(check) else times
 
 
 def _has_events(check: Check) -> bool:

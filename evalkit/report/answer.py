@@ -7,10 +7,10 @@ from typing import NamedTuple
 from ..analysis import sweeps
 from ..analysis.capacity import capacity, has_one_workload, why_none_passed
 from ..analysis.changes import Comparison
-from ..analysis.gate import FAILURES, SCORE
+from ..analysis.gate import FAILURES
 from ..analysis.ranking import Ranking
 from ..analysis.run import Run, load_name
-from ..analysis.verdicts import signed_percent
+from ..analysis.verdicts import change_text
 from . import history, scores, slo_verdict, spikes
 from .cells import number, percent, work, work_unit
 from .group import Group
@@ -76,7 +76,7 @@ def of_comparison(label: str, comparison: Comparison) -> Answer:
     changes = [(name, own.change) for name, own in comparison.levels[-1].metrics.items() if name in comparison.gated]
     where = f" at {comparison.levels[-1].name}" if len(comparison.levels) > 1 else ""
     found = [
-        (signed_percent(change) + ("pt" if name in (FAILURES, SCORE) else "%"), name + where)
+        (change_text(name, change), name + where)
         for name, change in changes
         if change is not None and (change or name != FAILURES)
     ]

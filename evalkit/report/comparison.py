@@ -4,9 +4,9 @@ import json
 import re
 
 from ..analysis.changes import Change, Comparison, LevelChanges
-from ..analysis.gate import FAILURES, SCORE
+from ..analysis.gate import SCORE
 from ..analysis.metrics import metric_of
-from ..analysis.verdicts import signed_percent
+from ..analysis.verdicts import change_text, signed_percent
 from . import scores
 from .cells import clip, grid, number, plural
 from .terminal import wrap
@@ -24,17 +24,17 @@ def title(level: LevelChanges) -> str:
 
 
 def _cells(name: str, change: Change, gated: bool) -> list[str]:
-    in_points = name in (FAILURES, SCORE)
-    scale, unit = (100.0, "%") if in_points else (metric_of(name).scale, metric_of(name).shown_unit)
-    label = f"{name} {unit}".strip()
+    metric = metric_of(name)
+    label = f"{name} {metric.shown_unit}".strip()
+    interval = "-"
+    if change.low is not None and change.high is not None:
+        interval = f"{signed_percent(change.low)}..{signed_percent(change.high)}"
     return [
         f"{label}*" if gated else label,
-        number(change.baseline, scale),
-        number(change.candidate, scale),
-        "-" if change.change is None else signed_percent(change.change) + ("pt" if in_points else "%"),
-        "-"
-        if change.low is None or change.high is None
-        else f"{signed_percent(change.low)}..{signed_percent(change.high)}",
+        number(change.baseline, metric.scale),
+        number(change.candidate, metric.scale),
+        "-" if change.change is None else change_text(name, change.change),
+        interval,
         change.verdict or "-",
     ]
 

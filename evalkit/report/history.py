@@ -5,7 +5,7 @@ import time
 from ..analysis.gate import FAILURES, SCORE
 from ..analysis.history import LASTING, History, Series, Shift
 from ..analysis.metrics import metric_of
-from ..analysis.verdicts import signed_percent
+from ..analysis.verdicts import change_text
 from .cells import clip, grid, number, plural, tags_text
 from .terminal import wrap
 
@@ -16,8 +16,6 @@ _LEAST_RANGE = 0.2  # of a chart, as a fraction of its highest value; or noise w
 
 def unit_of(metric: str) -> tuple[float, str]:
     """The factor to the value that is shown, and its unit."""
-    if metric in (FAILURES, SCORE):
-        return 100.0, "%"
     return metric_of(metric).scale, metric_of(metric).shown_unit or "/s"
 
 
@@ -27,7 +25,7 @@ def _when(moment: float) -> str:
 
 def _amount(shift: Shift) -> str:
     scale, unit = unit_of(shift.metric)
-    change = signed_percent(shift.change) + ("pt" if unit == "%" else "%")
+    change = change_text(shift.metric, shift.change)
     levels = f"{number(shift.before, scale)} to {number(shift.after, scale)} {unit}"
     return f"{shift.metric} {change} ({levels}, {shift.verdict})"
 
