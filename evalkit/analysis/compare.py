@@ -10,8 +10,8 @@ from .accuracy import Scores, paired
 from .changes import NEGLIGIBLE_DROP, Comparison, LevelChanges
 from .estimates import Estimator, scored
 from .gate import FAILURES, SCORE
-from .paired_blocks import SIDE_TAG
-from .run import PERCENTILES, SUMMARIZED
+from .paired_blocks import SIDE_TAG, ab_id, options_in
+from .run import PERCENTILES, SUMMARIZED, Run
 from .run_data import RunData
 from .sides import AMOUNTS
 from .verdicts import concluded
@@ -82,7 +82,7 @@ def _by_load(runs: Sequence[RunData], by_lengths: bool, by_task: bool) -> dict[t
 def _unlike(pairs: Sequence[_Pair], evals: bool) -> Iterator[str]:
     """A candidate that was asked something else, or less, has not been shown to be no worse."""
     for before, after in pairs:
-        rows = [[row for stored in side for row in stored.scores] for side in (before, after)]
+        rows = _scores((before, after))
         asked = [{prompt_of(row.sample_id) for row in side} for side in rows]
         if missing := len(asked[0] - asked[1]):
             yield f"The candidate was not asked {missing:,} of the baseline's samples. Give both the same data."
@@ -103,10 +103,10 @@ def _with_its_classes(pair: _Pair) -> list[tuple[str | None, _Pair]]:
 
 def _settings(stored: RunData) -> dict[str, Any]:
     own = {"adapted": stored.run.adapted or None, "server_version": stored.run.versions.get("server")}
-    return {**stored.config, **own, "interleaved": None}
+    return options_in(stored.config) | own
 
 
-def _doubts(pairs: Sequence[tuple[list[RunData], list[RunData]]], every: Sequence[RunData]) -> list[str]:
+def _doubts(pairs: Sequence[_Pair], every: Sequence[RunData]) -> list[str]:
     found = []
     if any(not one.same_workload(b[0]) for a, b in pairs for one in a):
         found.append("The workloads differ, so a change may not be the server's.")
@@ -147,6 +147,75 @@ def _separate_tests(gated: Sequence[str], runs: Sequence[RunData]) -> int:
     return max(1, len(set(gated) - set(free)))
 
 
+def _is_eval(baseline: Sequence[RunData], candidate: Sequence[RunData]) -> bool:
+    return baseline[0].run.kind == candidate[0].run.kind == "eval"
+
+
+def _pair_by_load(
+    baseline: Sequence[RunData], candidate: Sequence[RunData], by_task: bool
+) -> tuple[list[_Pair], list[Run]]:
+    """The two sides at each load that both have, and a baseline run for each load that the candidate lacks."""
+    sides, evals = (baseline, candidate), _is_eval(baseline, candidate)
+    by_lengths = any(len({(s.run.input_tokens, s.run.output_tokens) for s in side}) > 1 for side in sides)
+    before, after = (_by_load(side, by_lengths, by_task) for side in sides)
+    pairs = [(before[key], after[key]) for key in before if key in after]
+    tasks = [{key[0]: runs for key, runs in side.items()} for side in (before, after)]
+    # Where each side ran each task at one load, the scores can be paired even if those loads differ.
+    if evals and (len(before), len(after)) == tuple(map(len, tasks)):
+        pairs = [(runs, tasks[1][task]) for task, runs in tasks[0].items() if task in tasks[1]]
+    if not pairs:
+        if by_task:
+            raise EvalkitError("The two sides have no task and load in common. Compare evals with the same --task.")
+        if not evals and "eval" in (baseline[0].run.kind, candidate[0].run.kind):
+            raise EvalkitError(
+                "One side is an eval and the other is not. Compare runs of the same kind; `evalkit runs` lists them."
+            )
+        raise EvalkitError("The two sides have no load in common. Compare runs with the same --parallel and --rate.")
+    paired_ids = {runs[0].run.id for runs, _ in pairs}
+    return pairs, [runs[0].run for runs in before.values() if runs[0].run.id not in paired_ids]
+
+
+def _scores(pair: _Pair) -> list[Scores]:
+    return [[row for stored in side for row in stored.scores] for side in pair]
+
+
+def _changes(
+    pair: _Pair, gated: Sequence[str], threshold: float, confidence: float, traffic_class: str | None, by_task: bool
+) -> LevelChanges:
+    run, estimator = pair[0][0].run, Estimator(*pair, threshold, confidence)
+    before, after = _scores(pair)
+    accuracy = paired(before, after, confidence)
+    changes = {SCORE: scored(accuracy, [*pair[0], *pair[1]], confidence) if _is_eval(*pair) else None}
+    for name in dict.fromkeys([*_SHOWN, *gated]):
+        if name != SCORE:
+            changes[name] = estimator.failures() if name == FAILURES else estimator.timed(name)
+    return LevelChanges(
+        concurrency=run.concurrency,
+        rate=run.rate,
+        input_tokens=run.input_tokens,
+        output_tokens=run.output_tokens,
+        basis=estimator.basis,
+        baseline_runs=[stored.run.id for stored in pair[0]],
+        candidate_runs=[stored.run.id for stored in pair[1]],
+        metrics={name: change for name, change in changes.items() if change},
+        accuracy=accuracy,
+        rate_unit=run.rate_unit,
+        requests=min(sum(stored.run.requests.sent for stored in side) for side in pair),
+        traffic_class=traffic_class,
+        task=run.dataset if by_task else None,
+    )
+
+
+def _differing_settings(pairs: Sequence[_Pair], incidental: Collection[str]) -> dict[str, dict[str, Any]]:
+    found = {}
+    for pair in pairs:
+        one, other = (_settings(side[-1]) for side in pair)
+        for name in sorted({*one, *other} - {*incidental}):
+            if one.get(name) != other.get(name):
+                found[name] = {"baseline": one.get(name), "candidate": other.get(name)}
+    return found
+
+
 def compare(
     baseline: Sequence[RunData],
     candidate: Sequence[RunData],
@@ -166,72 +235,27 @@ def compare(
     named = list(gated)
     require_known(gated)
     for side in (baseline, candidate):
-        if len({stored.run.tags.get(SIDE_TAG) for stored in side if "interleaved" in stored.config}) > 1:
-            raise EvalkitError("That names both sides of an ab. Name one, by its id or as tag:side=b.")
-    evals = baseline[0].run.kind == candidate[0].run.kind == "eval"
+        if len({stored.run.tags.get(SIDE_TAG) for stored in side if ab_id(stored.config)}) > 1:
+            raise EvalkitError("That names both sides of an `evalkit ab`. Name one, by its run id or as tag:side=b.")
+    evals, every = _is_eval(baseline, candidate), [*baseline, *candidate]
     usual = [SCORE] if evals else GATED if baseline[0].run.generates else _GATED_WITHOUT_OUTPUT
     gated = list(dict.fromkeys(gated or usual))
-    by_lengths = any(
-        len({(s.run.input_tokens, s.run.output_tokens) for s in side}) > 1 for side in (baseline, candidate)
-    )
     by_task = evals and any(len({stored.run.dataset for stored in side}) > 1 for side in (baseline, candidate))
-    before, after = _by_load(baseline, by_lengths, by_task), _by_load(candidate, by_lengths, by_task)
-    pairs = [(before[key], after[key]) for key in before if key in after]
-    one_each = [{key[0]: runs for key, runs in side.items()} for side in (before, after)]
-    if evals and (len(before), len(after)) == tuple(map(len, one_each)):  # scores can be paired at any two loads
-        pairs = [(runs, one_each[1][task]) for task, runs in one_each[0].items() if task in one_each[1]]
-    if not pairs and by_task:
-        raise EvalkitError("The two have no task and load in common. Compare evals with the same --task.")
-    if not pairs and "eval" in (baseline[0].run.kind, candidate[0].run.kind) and not evals:
-        raise EvalkitError(
-            "One side is an eval and the other is not. Compare two of a kind; `evalkit runs` lists them."
-        )
-    if not pairs:
-        raise EvalkitError("The two have no load in common. Compare runs with the same --parallel and --rate.")
+    pairs, lacking = _pair_by_load(baseline, candidate, by_task)
     parts = [part for pair in pairs for part in _with_its_classes(pair)]
-    confidence = 1 - _FALSE_ALARMS / (_separate_tests(gated, [*baseline, *candidate]) * len(parts))
-    levels, settings, doubts = [], {}, _doubts(pairs, [*baseline, *candidate])
-    for traffic_class, pair in parts:
-        run, estimator = pair[0][0].run, Estimator(*pair, threshold, confidence)
-        scores = [[row for stored in runs for row in stored.scores] for runs in pair]
-        accuracy = paired(scores[0], scores[1], confidence)
-        doubts += [doubt for doubt in _scoring_doubts(scores) if evals and doubt not in doubts]
-        changes = {SCORE: scored(accuracy, [*pair[0], *pair[1]], confidence) if evals else None} | {
-            name: estimator.failures() if name == FAILURES else estimator.timed(name)
-            for name in dict.fromkeys([*_SHOWN, *gated])
-            if name != SCORE
-        }
-        levels.append(
-            LevelChanges(
-                run.concurrency,
-                run.rate,
-                run.input_tokens,
-                run.output_tokens,
-                estimator.basis,
-                [stored.run.id for stored in pair[0]],
-                [stored.run.id for stored in pair[1]],
-                {name: change for name, change in changes.items() if change},
-                accuracy,
-                run.rate_unit,
-                min(sum(stored.run.requests.sent for stored in runs) for runs in pair),
-                traffic_class,
-                run.dataset if by_task else None,
-            )
-        )
-        one, other = (_settings(runs[-1]) for runs in pair)
-        for name in sorted({*one, *other} - {*incidental}):
-            if one.get(name) != other.get(name):
-                settings[name] = {"baseline": one.get(name), "candidate": other.get(name)}
+    confidence = 1 - _FALSE_ALARMS / (_separate_tests(gated, every) * len(parts))
+    levels = [_changes(pair, gated, threshold, confidence, traffic_class, by_task) for traffic_class, pair in parts]
+    doubts = _doubts(pairs, every)
+    if evals:
+        doubts += dict.fromkeys(doubt for pair in pairs for doubt in _scoring_doubts(_scores(pair)))
     whole = [level for level in levels if level.traffic_class is None]
     if unjudged := [n for n in gated if any(n not in lv.metrics or lv.metrics[n].verdict is None for lv in whole)]:
         doubts.append(f"These gated metrics have no verdict: {', '.join(unjudged)}.")
     worse = [n for n in gated if any(n in lv.metrics and lv.metrics[n].verdict == "worse" for lv in levels)]
-    paired_up = {runs[0].run.id for runs, _ in pairs}
-    lacking = [runs[0].run for runs in before.values() if every_load and runs[0].run.id not in paired_up]
     judged = [([stored.run for stored in one], [stored.run for stored in other]) for one, other in pairs]
     found = [
         *blockers,
-        *gate.of_runs(judged, lacking, [s.run for s in candidate]),
+        *gate.of_runs(judged, lacking if every_load else [], [s.run for s in candidate]),
         *(_unlike(pairs, evals) if strict else ()),
         *gate.of_metrics(judged, whole, gated, named, threshold),
     ]
@@ -243,7 +267,7 @@ def compare(
         confidence=confidence,
         gated=gated,
         regressions=worse,
-        settings=settings,
+        settings=_differing_settings(pairs, incidental),
         warnings=doubts,
         blockers=list(dict.fromkeys(found)),
     )

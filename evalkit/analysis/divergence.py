@@ -15,12 +15,14 @@ def is_unclear(token: str) -> bool:
     return not token or "\ufffd" in token or "\\x" in token or token.startswith(("token_id:", "bytes:"))
 
 
+def _probability(logprob: float) -> float:
+    return math.exp(min(0.0, max(logprob, _LEAST_LOGPROB)))
+
+
 def _chances(position: Logprob) -> dict[str, float]:
     names = Counter(token for token, _ in position.top)
     return {
-        token: math.exp(min(0.0, max(logprob, _LEAST_LOGPROB)))
-        for token, logprob in position.top
-        if names[token] == 1 and not is_unclear(token)
+        token: _probability(logprob) for token, logprob in position.top if names[token] == 1 and not is_unclear(token)
     }
 
 
@@ -32,7 +34,7 @@ def _over(one: Sequence[float], other: Sequence[float]) -> float:
 
 def _most_unlisted(position: Logprob) -> float:
     """The most that a token can have, if it is not in the list."""
-    chances = [math.exp(min(0.0, max(logprob, _LEAST_LOGPROB))) for _, logprob in position.top]
+    chances = [_probability(logprob) for _, logprob in position.top]
     return max(_LEAST_CHANCE, min(*chances, 1 - math.fsum(chances)))
 
 

@@ -14,27 +14,35 @@ from .rows import Rows
 from .run import ClassResult, Group
 from .slo import Slo
 
-_BY_GROUP = [name for name in METRICS if name in Group.__struct_fields__]
-_BY_CLASS = [name for name in METRICS if name in ClassResult.__struct_fields__]
 _MOST_GROUPS = 1000
+
+
+def _totals(kind: type[Group], rows: Rows, seconds: float | None) -> dict[str, Any]:
+    """The counts, the throughput, and the statistics of each metric that `kind` has a field for."""
+    metrics = {name: totals.statistics(rows.ok.values(name)) for name in METRICS if name in kind.__struct_fields__}
+    throughput = totals.throughput(rows.ok, np.ones(len(rows.ok)), seconds)
+    return {"requests": totals.counts(rows.measured), "throughput": throughput, **metrics}
 
 
 def by_column(measured: Rows, column: str, usual: Any, seconds: float | None) -> list[Group]:
     """The metrics for each value of a column; none if every request has the `usual` one. Turns count from 1."""
-    keys = np.nan_to_num(measured[column]) + 1 if column == "turn" else measured[column]
-    if column != "turn":
+    if column == "turn":
+        keys = np.nan_to_num(measured[column]) + 1
+    else:
+        keys = measured[column]
         keys[keys == None] = usual  # noqa: E711
-    found, distinct = [], list(dict.fromkeys(keys.tolist()))
-    for key in [] if distinct == [usual] else distinct[:_MOST_GROUPS]:
-        rows = measured.where(keys == key)
-        throughput = totals.throughput(rows.ok, np.ones(len(rows.ok)), seconds)
-        metrics = {name: totals.statistics(rows.ok.values(name)) for name in _BY_GROUP}
-        found.append(Group(f"{key:g}" if column == "turn" else key, totals.counts(rows), throughput, **metrics))
+    distinct = list(dict.fromkeys(keys.tolist()))
+    if distinct == [usual]:
+        return []
+    found = [
+        Group(f"{key:g}" if column == "turn" else key, **_totals(Group, measured.where(keys == key), seconds))
+        for key in distinct[:_MOST_GROUPS]
+    ]
     return sorted(found, key=lambda group: group.name) if column == "model" else found
 
 
 def by_class(run: RunRow, rows: Rows, unsent: int, seconds: float | None) -> dict[str, ClassResult]:
-    """Once any class has an SLO, all are judged: one without must still be served, and keep up."""
+    """If any class has an SLO, all are judged. A class without one must still succeed, with no growing queue."""
     declared, config, names = run.classes or {}, run.config or {}, rows["traffic_class"]
     names[names == None] = "-"  # noqa: E711
     seen = list(dict.fromkeys(names.tolist()))
@@ -51,9 +59,7 @@ def by_class(run: RunRow, rows: Rows, unsent: int, seconds: float | None) -> dic
             slo = judge(own, slos, settings["slo_attainment"], run.rate is not None, math.ceil(unsent * fraction))
         found[name] = ClassResult(
             name=name,
-            requests=totals.counts(own.measured),
-            throughput=totals.throughput(own.ok, np.ones(len(own.ok)), seconds),
-            **{metric: totals.statistics(own.ok.values(metric)) for metric in _BY_CLASS},
+            **_totals(ClassResult, own, seconds),
             goodput=goodput(own, slos, slo, seconds) if slo else None,
             slo=slo,
             prefix_cache=totals.prefix_cache(own.ok, None),

@@ -1,5 +1,8 @@
 """The two runs of `evalkit ab`, which had the same requests block by block. Drift cancels in each pair of blocks."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 
 from .rows import Rows
@@ -8,14 +11,25 @@ from .sides import AMOUNTS
 from .values import Floats
 
 SIDE_TAG = "side"
+_AB_KEY = "interleaved"  # in the stored config of each run of an `ab`
 _BEYOND = 2  # samples on each side of a percentile, in a group of blocks
 
 Pair = tuple[Rows, Rows]
 
 
+def ab_id(config: Mapping[str, Any] | None) -> str | None:
+    """The id that the runs of one `ab` command share. None for a run of any other command."""
+    return (config or {}).get(_AB_KEY)
+
+
+def options_in(config: Mapping[str, Any] | None) -> dict[str, Any]:
+    """A stored config without the id of its `ab`, which is not an option."""
+    return {name: value for name, value in (config or {}).items() if name != _AB_KEY}
+
+
 def are_interleaved(one: RunData, other: RunData) -> bool:
-    """Whether they are the two sides of one command."""
-    return one.config.get("interleaved") is not None and one.config["interleaved"] == other.config.get("interleaved")
+    """Whether they are the two sides of one `ab` command."""
+    return ab_id(one.config) is not None and ab_id(one.config) == ab_id(other.config)
 
 
 def pairs_of(one: RunData, other: RunData) -> list[Pair]:

@@ -52,7 +52,7 @@ class Throughput(JsonStruct, frozen=True):
 
 
 class Group(JsonStruct, frozen=True):
-    """The requests of one turn, model or label."""
+    """The metrics of part of a run's requests: those of one turn, model or label."""
 
     name: str
     requests: Counts
@@ -208,19 +208,10 @@ class Speculation(JsonStruct, frozen=True):
     tokens_per_step: float | None  # with the one that the model adds to each draft
 
 
-class ClassResult(JsonStruct, frozen=True):
-    """The requests of one class of traffic."""
+class ClassResult(Group, frozen=True):
+    """The metrics of one class of traffic, with its SLO result."""
 
-    name: str
-    requests: Counts
-    throughput: Throughput  # its part of the run's
-    ttft: Statistics | None
     itl: Statistics | None
-    tpot: Statistics | None
-    latency: Statistics | None
-    prompt_tokens: Statistics | None
-    completion_tokens: Statistics | None
-    cached_tokens: Statistics | None
     goodput: float | None
     slo: SloResult | None
     prefix_cache: PrefixCache | None

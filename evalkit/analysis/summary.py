@@ -12,6 +12,7 @@ from . import energy, groups, intervals, totals, warnings
 from .accuracy import Scores, accuracy
 from .attainment import all_of, goodput, judge
 from .conversations import has_conversations
+from .paired_blocks import ab_id
 from .precision import precision_of
 from .rows import Rows
 from .run import (
@@ -106,7 +107,7 @@ def summarize(
     sampled = server_metrics(samples, measured)
     cache = totals.prefix_cache(ok, cache_hit_fraction(sampled))
     steady, seconds = _steady_throughput(rows, run.rate is not None), duration
-    if config.get("interleaved") and steady and steady.requests:
+    if ab_id(config) and steady and steady.requests:
         seconds = len(ok) / steady.requests  # every block fills and drains, which would take a fifth off its rates
     elif duration and talks and _ended_in_pauses(run, rows):
         seconds = max(duration, config["duration"])

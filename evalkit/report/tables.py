@@ -74,8 +74,8 @@ def step_rows(runs: Sequence[Run], search: Search | None) -> list[list[str]]:
             row["95%", "interval"] = scores.interval(accuracy)
         row["Fail", "%"] = count(100 * run.requests.failed / max(1, run.requests.sent))
         row["Req", "/s"] = "-" if scored else number(run.throughput.requests)
-        work = number(run.throughput.inputs or run.throughput.output_tokens)
-        row[("Out", "tok/s") if runs[0].generates else ("Inputs", "/s")] = work
+        heading = ("Out", "tok/s") if runs[0].generates else ("Inputs", "/s")
+        row[heading] = number(run.throughput.inputs or run.throughput.output_tokens)
         row["TTFT", "p50 ms"] = milliseconds(run.ttft)
         row["TTFT", "p99 ms"] = "-" if scored else milliseconds(run.ttft, "p99")
         row["TPOT", "p50 ms"] = milliseconds(run.tpot)
@@ -84,7 +84,7 @@ def step_rows(runs: Sequence[Run], search: Search | None) -> list[list[str]]:
         row["Met", "%"] = "-" if met is None else slo_verdict.attainment(met)
         missed = "FAIL" if run.slo and not run.slo.passed else ""
         retried = "retried" if search and run not in sweeps.last_tries(runs) else ""
-        row["", ""] = run.status[:5] if run.status != "complete" else retried or missed or marks.get(run.id, "")
+        row["", ""] = run.status if run.status != "complete" else retried or missed or marks.get(run.id, "")
         return row
 
     return table_of([cells(run) for run in (sorted(runs, key=sweeps.load_of) if search else runs)])
@@ -108,7 +108,7 @@ def summary(
             wrap(f"Run {r.id}: {text}.", "  ", "") for r in runs if r.accuracy and (text := scores.footnote(r.accuracy))
         ]
         failing = [run for run in runs if run.slo and not run.slo.passed]
-        lines += [wrap(f"Run {run.id}: {slo_verdict.verdict(run)}.", "  ", "") for run in failing if run.slo]
+        lines += [wrap(f"Run {run.id}: {slo_verdict.verdict(run)}.", "  ", "") for run in failing]
         lines += ["`evalkit show RUN` gives one run in full."]
         # A search's probes are short on purpose, and all but the last two are left behind.
         shown = [

@@ -9,7 +9,7 @@ import msgspec
 
 from ..analysis.fidelity import Fidelity
 from ..analysis.history import History
-from ..analysis.paired_blocks import SIDE_TAG
+from ..analysis.paired_blocks import SIDE_TAG, ab_id
 from ..config.gate import Criteria
 from ..config.sizing import assumed_by
 from ..errors import EvalkitError
@@ -22,7 +22,7 @@ from .selection import Selection
 def _sides(chosen: Selection) -> list[Selection]:
     """The two of an `ab`, whose runs would otherwise pass for one server's."""
     sides = {name: [run for run in chosen.rows if (run.tags or {}).get(SIDE_TAG) == name] for name in "ab"}
-    if not (all(sides.values()) and "interleaved" in (chosen.rows[0].config or {})):
+    if not (all(sides.values()) and ab_id(chosen.rows[0].config)):
         return [chosen]
     return [
         replace(chosen, rows=rows, word=str(rows[0].id), label=f"side {name.upper()}") for name, rows in sides.items()

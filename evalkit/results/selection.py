@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 
 from ..analysis.changes import UnderLoad
+from ..analysis.paired_blocks import options_in
 from ..analysis.ranking import Ranking
 from ..analysis.run import Run, Search
 from ..analysis.run_data import RunData
@@ -80,7 +81,7 @@ class Selection:
         """The options that repeat a run or a command."""
         run = self.rows[0]
         config = self.store.invocation(run.invocation_id).config if self._is_one_command else run.config
-        return without_role(without_marks(config or {}), "local")
+        return without_role(options_in(config), "local")
 
     def superseded(self) -> str | None:
         """A warning if a name, a tag or `latest` stands for older runs because its last command made none."""
@@ -102,11 +103,6 @@ class Selection:
         if (made := sum(run.step == self.rows[-1].step for run in self.rows)) >= planned:
             return None
         return f"{self.word} stopped after {made} of its {planned} repeats. Run it again."
-
-
-def without_marks(config: dict[str, Any]) -> dict[str, Any]:
-    """A run's config also says how it was measured, which is no option."""
-    return {name: value for name, value in config.items() if name != "interleaved"}
 
 
 def split_file(word: str) -> tuple[str, str | None] | None:

@@ -184,4 +184,4 @@ def test_a_gate_is_not_passed_by_older_runs_or_by_other_work(serve, perf, closed
 def test_the_two_sides_are_never_taken_for_repeats(server):
     for _ in range(2):
         evalkit.ab(server.url, server.url, number=2, name="pr", **QUICK)
-    assert "both sides of an ab" in run("compare", "pr~1", "pr", status=2).stderr
+    assert "both sides of an `evalkit ab`" in run("compare", "pr~1", "pr", status=2).stderr
