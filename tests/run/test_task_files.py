@@ -91,7 +91,7 @@ def test_a_scorer_plugin_with_an_option_and_a_rescore_by_it(capitals):
     run("eval", "--rescore", 1, "--dataset-path", "own/capitals.csv")
     assert evalkit.show(1)[0].accuracy.metric == "exact"
     compared = " ".join(run("compare", 1, 2).stdout.split())
-    assert "scored by different metrics (exact and brief); --rescore one of them" in compared
+    assert "scored by different metrics (exact and accuracy); --rescore one of them" in compared
     assert "Send more requests" not in compared
 
 
