@@ -54,7 +54,7 @@ def reaches(every: Columns, open_loop: bool) -> dict[str, float]:
     return {name: math.expm1(intervals.half_width(spread, 0.95)) for name, spread in spreads.items() if spread}
 
 
-def precision_of(run: Run, ok: Columns, target: float) -> Precision:
+def precision_of(run: Run, ok: Columns, requested: float) -> Precision:
     found = reaches(ok, run.rate is not None)
     bounds = {
         name: Interval(value, value / (1 + reach), value * (1 + reach))
@@ -62,4 +62,4 @@ def precision_of(run: Run, ok: Columns, target: float) -> Precision:
         if (value := value_of(run, name))
     }
     widest = max(found.values(), default=None)
-    return Precision(target, widest, widest is not None and widest <= target, bounds)
+    return Precision(requested, widest, widest is not None and widest <= requested, bounds)

@@ -185,7 +185,7 @@ class Interval(JsonStruct, frozen=True):
 class Precision(JsonStruct, frozen=True):
     """How closely a run with `--precision` has measured its main metrics, at 95%."""
 
-    target: float
+    requested: float  # the value of `--precision`, as a fraction
     widest: float | None  # the furthest that any interval reaches from its value, as a fraction; None for too few
     reached: bool
     intervals: dict[str, Interval]

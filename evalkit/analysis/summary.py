@@ -153,8 +153,8 @@ def summarize(
         versions=run.versions or {},
         machine=run.machine or {},
     )
-    if isinstance(target := config.get("precision"), float):
-        return msgspec.structs.replace(summary, precision=precision_of(summary, ok, target))
+    if isinstance(requested := config.get("precision"), float):
+        return msgspec.structs.replace(summary, precision=precision_of(summary, ok, requested))
     return summary
 
 

@@ -59,11 +59,11 @@ def _isolation(found: Isolation) -> str:
 
 
 def _precision(precision: Precision) -> str:
-    asked = f"{precision.target * 100:g}%"
+    requested = f"{precision.requested * 100:g}%"
     if precision.widest is None:
-        return f"{asked} is not reached: there are too few requests for an interval"
+        return f"{requested} is not reached: there are too few requests for an interval"
     reaches = ", ".join(f"{name} ±{own.high / own.value - 1:.1%}" for name, own in precision.intervals.items())
-    return f"{asked} is {'reached' if precision.reached else 'not reached'}, with 95% confidence: {reaches}"
+    return f"{requested} is {'reached' if precision.reached else 'not reached'}, with 95% confidence: {reaches}"
 
 
 def _speculation(found: Speculation) -> str:

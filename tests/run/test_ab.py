@@ -131,6 +131,7 @@ def test_precision_goes_on_until_the_intervals_are_narrow(serve, perf):
     random = Random(0)
     server = serve(lambda seen: faithful(seen, 0.04 * random.lognormvariate(0, 0.4)))
     (rough,), (fine,) = (perf(server, precision=asked, parallel=4, output_tokens=1) for asked in ("20%", "5%"))
+    assert fine.to_dict()["precision"]["requested"] == 0.05
     assert fine.precision.reached
     assert fine.requests.ok > 3 * rough.requests.ok
     assert all(own.high <= 1.05 * own.value for own in fine.precision.intervals.values())
