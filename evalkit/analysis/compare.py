@@ -1,4 +1,4 @@
-"""Is the difference between two sets of runs real? docs/results.md gives the method."""
+"""Is the difference between two sets of runs real? docs/gates.md gives the method."""
 
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""A metric over a series of commands, and where lasting changes in it began. docs/results.md gives the method."""
+"""A metric over a series of commands, and where lasting changes in it began. docs/gates.md gives the method."""
 
 import math
 from collections.abc import Sequence
