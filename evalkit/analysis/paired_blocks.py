@@ -11,7 +11,7 @@ from .sides import AMOUNTS
 from .values import Floats
 
 SIDE_TAG = "side"
-_AB_KEY = "interleaved"  # in the stored config of each run of an `ab`
+AB_KEY = "interleaved"  # in the stored config of each run of an `ab`; runs with the same value have paired blocks
 _BEYOND = 2  # samples on each side of a percentile, in a group of blocks
 
 Pair = tuple[Rows, Rows]
@@ -19,12 +19,12 @@ Pair = tuple[Rows, Rows]
 
 def ab_id(config: Mapping[str, Any] | None) -> str | None:
     """The id that the runs of one `ab` command share. None for a run of any other command."""
-    return (config or {}).get(_AB_KEY)
+    return (config or {}).get(AB_KEY)
 
 
 def options_in(config: Mapping[str, Any] | None) -> dict[str, Any]:
     """A stored config without the id of its `ab`, which is not an option."""
-    return {name: value for name, value in (config or {}).items() if name != _AB_KEY}
+    return {name: value for name, value in (config or {}).items() if name != AB_KEY}
 
 
 def are_interleaved(one: RunData, other: RunData) -> bool:

@@ -25,10 +25,10 @@ from ..postgres_url import is_postgres
 from ..store.names import is_id
 from ..store.rows import RunRow
 from ..store.store import Store
-from .answers import tuned
 from .flips import with_flips
 from .runs import Runs
 from .summaries import data_of, summaries_of
+from .tuned import tuned
 
 Which = str | int | os.PathLike[str]
 _IN_A_FILE = re.compile(r"(.+?\.(?:db|sqlite3?))(?::(.+))?", re.DOTALL | re.IGNORECASE)
@@ -65,7 +65,7 @@ class Selection:
         return "tune" in self.findings and len({str(run.tags) for run in self.rows}) > 1
 
     def runs(self, given: Mapping[str, Any] | None = None) -> Runs:
-        """`given` are sizing options, which go over those that the runs were made with."""
+        """Their summaries and conclusions. `given` are sizing options, which override those stored with the runs."""
         runs, search = summaries_of(self.store, self.rows), self.search()
         if "tune" in self.findings and self._is_one_command:
             return tuned(self.store, runs, msgspec.convert(self.findings["tune"], Ranking), given or {})

@@ -11,7 +11,7 @@ import msgspec
 from ..analysis.changes import Comparison
 from ..analysis.compare import require_known
 from ..analysis.gate import SCORE
-from ..analysis.paired_blocks import SIDE_TAG
+from ..analysis.paired_blocks import AB_KEY, SIDE_TAG
 from ..config.ab import AbConfig
 from ..errors import EvalkitError
 from ..report import junit
@@ -53,8 +53,7 @@ def run_ab(config: AbConfig, terminal: Terminal) -> AbResult:
         )
 
     def steps_of(side: int) -> list[Step]:
-        # Both sides store the same `interleaved`, by which the analysis knows that their blocks are paired.
-        name, stored = "ab"[side], {**config.sides[side].redacted, "interleaved": f"{text_seed:x}"}
+        name, stored = "ab"[side], {**config.sides[side].redacted, AB_KEY: f"{text_seed:x}"}
         try:
             return [replace(step, tags={SIDE_TAG: name}, options=stored) for step in sides[side].steps()]
         except EvalkitError as error:

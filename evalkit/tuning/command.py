@@ -15,9 +15,9 @@ from ..likeness.recording import KIND as FIDELITY
 from ..report import junit
 from ..report.ranking import outcome
 from ..report.terminal import Terminal
-from ..results.answers import tuned
 from ..results.runs import Runs
 from ..results.summaries import summaries_of
+from ..results.tuned import tuned
 from ..run.dry_run import preview
 from ..run.invocation import invocation
 from ..run.perf import Measurement

@@ -14,7 +14,7 @@ from .runs import Runs
 
 
 def tuned(store: Store, runs: Sequence[Run], ranking: Ranking, given: Mapping[str, Any]) -> Runs:
-    """`given` are sizing options, which go over those that the winner was measured with."""
+    """`given` are sizing options, which override those that the winner was measured with."""
     winner, found = ranking.winner, Runs(runs, tune=ranking)
     best = next((run for run in runs if winner and run.id == winner.run), None)
     if not runs:
