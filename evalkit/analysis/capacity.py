@@ -53,7 +53,7 @@ def _rates(run: Run, searched: bool) -> tuple[float, float, str]:
     completed = (run.steady_throughput or run.throughput).requests or 0.0
     turns = run.conversations.turns if run.conversations else 1
     arrivals = completed * _with_leavers(run) / turns
-    # Only a search shows that a rate can be kept up. Any other run vouches for no more than it completed.
+    # Only a search shows that a rate can be kept up. Any other run counts only what it completed.
     if run.rate and (searched or arrivals >= run.rate * _AS_GOOD):
         return run.rate, run.rate * turns * run.requests.ok / run.requests.sent, "offered"
     return arrivals, completed, "steady" if run.steady_throughput else "overall"

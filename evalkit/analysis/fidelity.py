@@ -13,7 +13,7 @@ from . import divergence, intervals
 from .run import JsonStruct
 
 _RESAMPLES, _WORST, _CONTEXT, _ALTERNATIVES = 2000, 3, 60, 3
-_NEAR_TIE = 0.25
+_NEAR_TIE = 0.25  # between two log probabilities; rounding can reverse so small a lead
 _MOST_UNEXPLAINED = 0.1  # some servers do not list the end token, at which two sound replies may part
 
 

@@ -8,7 +8,7 @@ from .run import Run, load_name
 
 FAILURES, SCORE = "failure_share", "accuracy.score"
 # The warnings under which a metric, or all of a kind, is not the server's.
-_SPOILT_BY = {
+_INVALIDATED_BY = {
     "buffered_stream": ("ttft", "time_to_answer", "tpot", "itl"),
     "usage_mismatch": ("tpot", "throughput.output_tokens"),
 }
@@ -17,8 +17,8 @@ Pairs = Sequence[tuple[Sequence[Run], Sequence[Run]]]  # the baseline's and the 
 
 
 def unmeasured(run: Run, name: str) -> str | None:
-    """Why a run cannot vouch for a metric, if it cannot."""
-    for code, metrics in _SPOILT_BY.items():
+    """Why a run's value of a metric is not the server's own. None if it is."""
+    for code, metrics in _INVALIDATED_BY.items():
         if (name in metrics or name.partition(".")[0] in metrics) and run.warns(code):
             return f"not measured in run {run.id}; see its warning {code}"
     return None
@@ -40,7 +40,7 @@ def of_runs(pairs: Pairs, lacking: Sequence[Run], candidate: Sequence[Run]) -> I
             break
     if lacking:
         loads = ", ".join(f"{_task_and_load(run)} (run {run.id})" for run in lacking)
-        yield f"The candidate has no run to hold against {loads}. Run it at those too, or compare single runs by id."
+        yield f"The candidate has no run to compare with {loads}. Run it at those too, or compare single runs by id."
     for run in candidate:
         if run.status != "complete":
             yield f"Run {run.id} is unfinished ({run.status}). {'--resume it' if run.accuracy else 'Run it again'}."

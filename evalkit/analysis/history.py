@@ -18,7 +18,7 @@ from .values import Floats
 
 LASTING = 3  # commands on each side of a change
 _USUAL = ("ttft.p50", "tpot.p50", "latency.p50", "throughput.output_tokens", FAILURES, SCORE)
-_WINDOWS = (4, 8, 16, 32)  # how many commands on each side are held against each other
+_WINDOWS = (4, 8, 16, 32)  # how many commands on each side are compared
 _FALSE_ALARMS = 0.05
 _SPIKE = 5  # standard deviations
 _LEAST_POINTS = 0.01  # the least change that matters in a score or in the failures

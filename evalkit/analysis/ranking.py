@@ -105,7 +105,7 @@ def _verdict(contenders: Sequence[Entry], tied: Sequence[Entry]) -> str:
 
 
 def rank(entries: Sequence[Entry], doubt: str | None = None) -> Ranking:
-    """With a `doubt`, which says why they cannot be held against each other, none wins."""
+    """With a `doubt`, which says why they cannot be compared, none wins."""
     ordered = sorted(entries, key=lambda own: (_ORDER[own.status], -(own.goodput_per_gpu or 0)))
     ordered = [
         msgspec.structs.replace(own, rank=place if own.status in (RANKED, DROPPED) else None)

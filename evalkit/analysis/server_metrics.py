@@ -46,7 +46,7 @@ def during(times: Floats, measured: Rows) -> np.ndarray:
 
 
 def _gauge(values: Floats, inside: np.ndarray) -> dict[str, float | None]:
-    """The samples before and after a run are of an idle server. They stand in only for a level that never moved."""
+    """The samples before and after a run are of an idle server. They stand in only for a value that never moved."""
     if inside.any():
         values = values[inside]
     elif np.ptp(values) or not values[0]:
@@ -64,7 +64,7 @@ def cache_hit_fraction(metrics: ServerMetrics) -> float | None:
 
 
 def speculation(metrics: ServerMetrics) -> Speculation | None:
-    """From counters where the server has them, and otherwise from its own running figures."""
+    """From counters where the server has them, and otherwise from its gauges."""
     drafts, drafted, accepted = (
         metrics.get(name, {}).get("increase") for name in ("spec_drafts", "spec_drafted", "spec_accepted")
     )

@@ -45,7 +45,7 @@ def _limit(usual: float) -> float:
 
 
 def _long_stretch(values: Floats) -> tuple[int, int] | None:
-    """One that fills half the run would pass for the usual. So a sudden rise is also held against what came before."""
+    """A spike over half the run or more. It would raise the median, so it is compared with what came before it."""
     for first in range(_LEAST_CALM_WINDOWS, len(values) // 2 + 1):
         is_high = values[first:] > _limit(float(np.percentile(values[:first], 75)))
         last = first + int(np.flatnonzero(is_high).max(initial=0))

@@ -12,7 +12,7 @@ _LEAST_CYCLES = 1.5
 def steady_weights(rows: Rows, open_loop: bool) -> tuple[Floats, float] | None:
     """For each `ok` request the fraction that counts, and the stretch's seconds. None if it is too short.
 
-    Streams in lock step deliver in waves, and a sharp edge could take in one more wave than the time holds. So each
+    Requests in lock step deliver in waves, and a sharp edge could take in one more wave than the time holds. So each
     edge fades over one request's time.
     """
     ok = rows.ok

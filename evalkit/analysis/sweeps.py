@@ -38,7 +38,7 @@ def knees(runs: Sequence[Run]) -> list[int]:
     for workload in {run.workload_hash for run in usable}:
         ordered = sorted((run for run in usable if run.workload_hash == workload), key=load_of)
         steps = [list(group) for _, group in groupby(ordered, key=load_of)]
-        # A short run has no steady throughput, and the two kinds cannot be held against each other.
+        # A short run has no steady throughput, and the two kinds cannot be compared.
         steady = all(run.steady_throughput for run in ordered)
         rates = [fmean(work_rate(run, steady) for run in step) for step in steps]
         best = next(step for step, rate in zip(steps, rates, strict=True) if rate >= _NEARLY_ALL * max(rates))

@@ -10,7 +10,7 @@ from .estimates import times_to_settle
 from .gate import FAILURES, SCORE
 from .metrics import metric_of
 
-_HOPELESS = 1000  # times the data
+_MOST_TIMES = 1000  # the data; beyond that, the advice is not to send more
 
 
 def signed_percent(fraction: float) -> str:
@@ -63,13 +63,13 @@ def _check(comparison: Comparison, level: LevelChanges, name: str, change: Chang
 
 def concluded(comparison: Comparison) -> Comparison:
     found, more = checks(comparison), None
-    failed, unsettled = ([check for check in found if check.verdict == word] for word in ("fail", "inconclusive"))
+    failed, inconclusive = ([check for check in found if check.verdict == word] for word in ("fail", "inconclusive"))
     if failed:
         verdict, message = "fail", f"FAIL: regression in {_largest_changes(failed)}."
     elif comparison.blockers:
         verdict, message = "inconclusive", f"Inconclusive. The gate cannot pass. {' '.join(comparison.blockers)}"
-    elif unsettled:
-        furthest = max(unsettled, key=lambda check: _times_needed(check, comparison) or 0)
+    elif inconclusive:
+        furthest = max(inconclusive, key=lambda check: _times_needed(check, comparison) or 0)
         more, advice = _settling(furthest, comparison)
         verdict, message = "inconclusive", f"Inconclusive: {describe(furthest, comparison)}. {advice}"
     else:
@@ -144,7 +144,7 @@ def _settling(check: Check, comparison: Comparison) -> tuple[int | None, str]:
     had, unit = (pair.samples, "samples") if pair else (level.requests, "requests")
     if times is None:
         return None, f"Each side has only {had:,} {unit}; send several times as many."
-    if times > _HOPELESS:
+    if times > _MOST_TIMES:
         flag = "--max-drop" if pair else "--threshold"
         return None, f"No likely number of {unit} would settle it. Use a quieter machine, or another {flag}."
     if repeats := _repeats(check):

@@ -28,7 +28,7 @@ class Windows:
     starts: Floats  # in seconds from the origin
     series: dict[str, Floats]
     server: dict[str, Floats]
-    # For each kind of wait, one that was not a lone request's: p99, or what a quarter of the streams reached if more.
+    # For each kind of wait, one that was not a lone request's: p99, or what a quarter of those in flight saw if more.
     tails: dict[str, Floats]
 
     def rows(self) -> Iterator[dict[str, float | None]]:

@@ -25,7 +25,7 @@ def _doubt(groups: Sequence[Group]) -> str | None:
     if len(slos) > 1:
         return "their SLOs differ."
     if any(run.accuracy for group in groups for run in group.runs):
-        return "the ranking is by speed alone. `evalkit compare` holds two scores against each other."
+        return "the ranking is by speed alone. `evalkit compare` compares scores."
     return None
 
 

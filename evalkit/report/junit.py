@@ -22,12 +22,12 @@ class Case(NamedTuple):
 
 
 def of_comparison(comparison: Comparison) -> Iterator[Case]:
-    """What is unsettled fails a strict gate, and is otherwise skipped. It never shows as passed."""
-    unsettled: Literal["failure", "skipped"] = "failure" if comparison.strict else "skipped"
+    """An inconclusive metric fails a strict gate, and is otherwise skipped. It never shows as passed."""
+    inconclusive: Literal["failure", "skipped"] = "failure" if comparison.strict else "skipped"
     for check in checks(comparison):
         level, text = check.level, describe(check, comparison)
         lengths = f", {level.input_tokens} in and {level.output_tokens} out" if level.input_tokens else ""
-        outcome = None if check.verdict == "pass" else "failure" if check.verdict == "fail" else unsettled
+        outcome = None if check.verdict == "pass" else "failure" if check.verdict == "fail" else inconclusive
         yield Case(level.name + lengths, check.name, outcome, text)
     if comparison.blockers:
         yield Case("comparison", "can be judged", "failure", " ".join(comparison.blockers))

@@ -1,4 +1,4 @@
-"""Holds stored runs against each other: two selections, or one over time."""
+"""Compares stored runs: two selections, or one over time."""
 
 import msgspec
 

@@ -20,7 +20,7 @@ from .selection import Selection
 
 
 def _sides(chosen: Selection) -> list[Selection]:
-    """The two of an `ab`, whose runs would otherwise pass for one server's."""
+    """The two sides of an `ab`, whose runs would otherwise pass for one server's."""
     sides = {name: [run for run in chosen.rows if (run.tags or {}).get(SIDE_TAG) == name] for name in "ab"}
     if not (all(sides.values()) and ab_id(chosen.rows[0].config)):
         return [chosen]
@@ -30,7 +30,7 @@ def _sides(chosen: Selection) -> list[Selection]:
 
 
 def _history(chosen: Selection) -> History | None:
-    """Of the commands that share its name, if there are others."""
+    """The history of the commands that share its name, if there are others."""
     name = chosen.rows[0].name
     if not name or chosen.findings or not chosen.store.has_name(name):
         return None

@@ -8,7 +8,7 @@ from ..report.live_window import LiveWindow
 from ..store.rows import NOT_OVER_TIME, RequestRow, ServerSampleRow, series_name
 
 _EVERY = 1.0
-_RARER = 600  # points are at least this part of the run so far apart, so that a long run has few
+_THINNING = 600  # points are at least the elapsed time over this apart, so that a long run has few
 
 
 class LiveSeries:
@@ -28,7 +28,7 @@ class LiveSeries:
 
     def tick(self) -> None:
         now, window = time.time(), self.window
-        if now - self._published < max(_EVERY, (now - self._began) / _RARER):
+        if now - self._published < max(_EVERY, (now - self._began) / _THINNING):
             return
         totals = {"requests.ended": window.ended, "requests.failed": window.failed}
         values = window.values(self._published) | totals | self._of_the_server()

@@ -96,8 +96,8 @@ class Trackers:
                     self._terminal.status(f"Sent to {child.name}: {child.result('finish', PATIENCE) or 'done'}")
                 except TrackerError as error:
                     taken = False
-                    cure = f"`evalkit export --visualizer {child.name}` sends the stored runs again."
-                    self._terminal.message(f"{child.name} failed: {self._shown(error)}\n{cure}")
+                    fix = f"`evalkit export --visualizer {child.name}` sends the stored runs again."
+                    self._terminal.message(f"{child.name} failed: {self._shown(error)}\n{fix}")
         return taken
 
     def _draw(self, runs: Runs, folder: Path) -> dict[str, str]:

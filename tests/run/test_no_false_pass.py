@@ -35,7 +35,7 @@ def test_a_candidate_must_have_every_load_and_repeat(perf, server):
     change("delete from runs where id = 6")
     assert "1 of its 2 repeats" in run("compare", "before", "after", *GATE, status=2).stderr
     change("delete from runs where id = 5")
-    assert "no run to hold against concurrency 2" in run("compare", "before", "after", *GATE, status=2).stderr
+    assert "no run to compare with concurrency 2" in run("compare", "before", "after", *GATE, status=2).stderr
     assert "The gate cannot pass" in run("compare", "before", "after", "--threshold", "9000%").stdout
 
 

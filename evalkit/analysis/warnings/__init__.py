@@ -1,4 +1,4 @@
-"""Reasons to doubt a run's results. Each is a sentence with the evidence and the cure, under its function's name."""
+"""Reasons to doubt a run's results. Each is a sentence with the evidence and the fix, under its function's name."""
 
 from collections.abc import Sequence
 

@@ -32,12 +32,12 @@ def _late(e: Evidence) -> str | None:
     own = ok["send_delay"] - ok["slot_wait"] - ok["connect_time"]
     if np.isnan(own).all():
         return None
-    # On a schedule, lateness bends the arrivals and counts against TTFT. In a closed loop it idles a stream.
+    # On a schedule, lateness bends the arrivals and counts against TTFT. In a closed loop it idles a slot.
     beside = ok.known("ttft") if e.run.rate and len(ok.known("ttft")) else ok["latency"]
     late = own > max(0.02, 0.1 * np.median(beside))
     if late.sum() >= max(3, 0.05 * len(ok)) and own[late].sum() > 0.15:
         return f"the client sent {late.mean():.0%} of requests late, by up to {_ms(np.nanmax(own))}"
-    measured = e.rows.measured  # a failed request kept its stream busy too
+    measured = e.rows.measured  # a failed request kept its slot busy too
     waited = np.nansum(measured["send_delay"] - measured["slot_wait"] - measured["connect_time"])
     idle = waited / np.nansum(measured["end_time"] - measured["due_time"])
     if not e.run.rate and idle > 0.2 and (ok.span or 0) > 1:

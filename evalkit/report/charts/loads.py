@@ -110,15 +110,15 @@ def pareto_front(points: Sequence[tuple[float, float]]) -> list[tuple[float, flo
 
 
 def pareto(curves: Sequence[Curve], narrow: bool = False) -> Figure:
-    """Throughput against each user's speed. Without streams, both are in requests."""
+    """Throughput against each user's speed. Without streaming, both are in requests."""
     figure, (panel,) = new_figure(1, 1, 4.0, narrow)
-    streams = all(run.tpot and run.tpot.p50 for curve in curves for run in curve.runs if run.latency)
+    per_token = all(run.tpot and run.tpot.p50 for curve in curves for run in curve.runs if run.latency)
     labels: list[Label] = []
     eligible = []
     for index, curve in enumerate(curves):
         colour, marker = COLOURS[index % len(COLOURS)], _MARKERS[index % len(_MARKERS)]
         runs = [run for run in _whole(sweeps.last_tries(curve.runs)) if run.latency and run.throughput.requests]
-        points = [_point(run, curve, streams) for run in runs]
+        points = [_point(run, curve, per_token) for run in runs]
         name = as_label(curve.name, 36 if narrow else 60) + (" (rejected)" if curve.rejected else "")
         style = {"color": colour, "marker": marker, "markersize": 6}
         if points:
@@ -139,16 +139,16 @@ def pareto(curves: Sequence[Curve], narrow: bool = False) -> Figure:
         style = {"color": GREY, "linewidth": 9, "alpha": 0.3, "solid_capstyle": "round", "zorder": 1}
         panel.plot(*zip(front[0], *front, strict=True), label="Pareto front", **style)
     from_zero(panel)
-    unit = "output tokens/s" if streams else "requests/s"
+    unit = "output tokens/s" if per_token else "requests/s"
     panel.set(xlabel=f"{unit} for each user (median)", ylabel=f"{unit} for each GPU")
     legend_below(figure, panel)
     place_labels(figure, labels)
     return figure
 
 
-def _point(run: Run, curve: Curve, streams: bool) -> tuple[float, float]:
+def _point(run: Run, curve: Curve, per_token: bool) -> tuple[float, float]:
     rates = capacity.at([run], searched=bool(curve.search) and capacity.passed(run))
-    if streams and run.tpot:
+    if per_token and run.tpot:
         return 1 / run.tpot.p50, (rates.output_tokens or 0) / curve.gpus
     assert run.latency
     return 1 / max(run.latency.p50, 1e-9), rates.requests / curve.gpus
