@@ -29,10 +29,19 @@ class Seed(Check):
             return Finding(
                 "skipped", "The replies are empty. If the model reasons first, turn that off with --extra-args."
             )
-        if all(sampled(seed).said == replies[-1].said for seed in (8, 9)):
+        expected = replies[-1].said
+        if (other := sampled(8)).said == expected:
+            other = sampled(9)
+        if found := trouble(other):
+            return found
+        if other.said == expected:
             return Finding(
                 "skipped", "Every seed gives the same reply at temperature 1, so nothing shows that it counts."
             )
-        if (again := sampled(7)).said != replies[-1].said and sampled(7).said != replies[-1].said:
-            return Finding("fail", f"One seed gave {quoted(replies[-1].said)}, and later {quoted(again.said)}.")
+        if (again := sampled(7)).said != expected:
+            again = sampled(7)
+        if found := trouble(again):
+            return found
+        if again.said != expected:
+            return Finding("fail", f"One seed gave {quoted(expected)}, and later {quoted(again.said)}.")
         return Finding("pass", "One seed gave the same reply each time, and another seed a different one.")

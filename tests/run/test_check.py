@@ -11,6 +11,7 @@ import evalkit
 from evalkit import EvalkitError
 from tests.support.defective import Model
 from tests.support.processes import run, stored
+from tests.support.scripted import error, says
 
 DEFECTS = [
     *("streaming: buffered", "streaming: drops a token"),
@@ -65,6 +66,11 @@ def test_a_weak_model_fails_nothing_and_passes_nothing_emptily(model):
 @pytest.mark.parametrize(("field", "name"), [("tools", "tools"), ("response_format", "json_schema"), ("seed", "seed")])
 def test_a_clean_refusal_is_unsupported(model, field, name):
     assert results(model(f"refuses {field}"), only=name) == {name: "unsupported"}
+
+
+def test_a_request_that_fails_is_no_evidence_that_the_seed_counts(serve):
+    server = serve(lambda seen: error(429, "Busy.") if seen.body.get("seed") in (8, 9) else says("Always the same"))
+    assert results(server, only="seed", model="m") == {"seed": "skipped"}
 
 
 def test_context_keeps_to_its_cap_and_says_so(model):
