@@ -32,7 +32,9 @@ def sound_of(path: Path) -> Audio:
 
 
 class _Spoken(Dataset):
-    audio_prompt: str = option("", "Text to send with each clip.", metavar="TEXT")
+    audio_prompt: str = option(
+        "", "Text to send with each clip.", metavar="TEXT", roles=("prompt", "private", "verbatim")
+    )
 
     def turn(self, audio: Audio) -> Turn:
         return Turn([Message("user", [self.audio_prompt, audio] if self.audio_prompt else [audio])])

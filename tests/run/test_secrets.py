@@ -179,5 +179,6 @@ def test_store_text_none_keeps_no_prompt_from_a_field_or_an_error(perf, serve):
     perf(server, prompt='A "CANARY" of a prompt, and a long one', extra_args={"system": "CANARY"}, **usual)
     Image.new("RGB", (8, 8)).save("a.png")
     perf(server, dataset="images", dataset_path=".", image_prompt="A CANARY of an image's prompt", **usual)
+    perf(server, dataset="random_audio", audio_seconds=0.1, audio_prompt="A CANARY of a clip's prompt", **usual)
     assert b"CANARY" not in Path("evalkit.db").read_bytes()
     assert evalkit.show(1)[0].failures[0].example.endswith("... is not allowed")
