@@ -2,12 +2,13 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import count, islice, product
 from string import ascii_uppercase
 
-from ..scorers.words import places, words
+from .corrections import CORRECTION
 from .negation import clauses, is_denied
+from .words import places, words
 
 _ASIAN_ANSWER = (
     "答案|正解|正答|解答|答え|정답|答(?=:)"
@@ -15,6 +16,7 @@ _ASIAN_ANSWER = (
 )
 _OPEN = r"(?:[\s*_`$(\[{:\"'“【「『、…]|\.\.\.|选项|選項|選択肢|\\text\w*|\\[(\[]|(?i:option|choice|letter|is|be)\b)*"
 _MARKER = re.compile(
+    rf"(?P<correction>{CORRECTION})|"
     r"\\boxed|(?i:\b(?<!wrong )(?<!incorrect )(?<!tempting )(?:answer|(?:correct|best|right) (?:option|choice|one))\b"
     r"[*_ ]{0,4}(?:(?:to|for) [^\n.]{1,80}? )?(?:[\":：=>\n-]|is\b|(?:would|must|should) be\b)"
     r"|\bI(?:'d| would| will)? (?:choose|pick|select|go with)\b)"
@@ -22,6 +24,11 @@ _MARKER = re.compile(
     r"|(?<![不别別勿])(?<!不能)(?<!不应)(?<!不應)(?:选择?|選擇?)(?![项項択択肢择擇])"
 )
 _ANNOUNCED = re.compile(rf"{_OPEN}([A-Z]{{1,3}}(?![A-Za-z\d'’+]|#(?!#))|[a-z](?=[.)\]}}*]*[ \t]*(?:\n|$)|\)))")
+# After a correction the letter must end its clause, or "Actually, A is wrong" would choose A.
+_CORRECTED = re.compile(
+    r"[*(]{0,3}(?i:option |choice )?[*(]{0,3}[A-Z]{1,3}[*)]{0,3}"
+    r"(?:[.!]|$|,? (?:because|since|not|instead|after all|or)\b)"
+)
 # A choice that is warned against, supposed, or put in other people's mouths.
 _CHOOSING = r"[选選][择擇]?了?[\s*(【「]{0,4}(?:选项|選項)?[A-Z](?![A-Za-z])[)】」*]{0,4}(?:[、和或][A-Z])*+"
 _NOT_CHOSEN = re.compile(
@@ -78,6 +85,15 @@ def _concluded(text: str, labels: Sequence[str]) -> str | None:
     return found[1] if found and found[1] in labels else None
 
 
+def _is_final_correction(rest: str, spelled: Mapping[str, list[str]]) -> bool:
+    """Whether the text after a correction names an option, by letter or by text, and comes to no later conclusion."""
+    line = rest.partition("\n")[0][:300].strip()
+    if line.endswith("?") or _PRAISED.search(rest) or _concluded(rest, list(spelled)):
+        return False
+    said = words(line)
+    return bool(_CORRECTED.match(line)) or any(said in (own, [label.lower(), *own]) for label, own in spelled.items())
+
+
 def _is_affirmed(option: list[str], said: list[str], said_by_clause: list[list[str]]) -> bool:
     denials = (is_denied(clause, at, at + len(option)) for clause in said_by_clause for at in places(option, clause))
     return sum(denials) < len(places(option, said))
@@ -95,6 +111,8 @@ def chosen(text: str, options: Sequence[str], *, cut_off: bool = False) -> str |
     for marker in reversed(list(_MARKER.finditer(text))[-100:]):
         rest = text[marker.end() : marker.end() + 300]
         line = rest.strip().partition("\n")[0]
+        if marker["correction"] and not _is_final_correction(text[marker.end() :], spelled):
+            continue
         letter, quoted = _ANNOUNCED.match(rest), by_text(line)
         if quoted and " ".join(spelled[quoted]).upper() not in labels:  # it may open with a letter, as "A dog" does
             return quoted

@@ -8,6 +8,7 @@ from evalkit.plugin import Answer, Score
 
 from . import expressions
 from .amounts import CURRENCY, SCALES
+from .corrections import CORRECTION
 from .decimal_commas import with_decimal_points
 from .expressions import EXPRESSION, tidied, value_in_prose
 from .pairs import is_one_of_two
@@ -25,6 +26,8 @@ _UNIT = re.compile(r"(?:[%°$€£¥₹ /]|[^\W\d]|(?<=[a-z])(?: ?\^\{?[23]\}?))
 _VARIABLE = re.compile(r"(?<![A-Za-z])[^\WA-Z\dmgshlt\u0400-\uffff](?![A-Za-z])")
 _BEYOND_THE_BOX = re.compile(rf"{SCALES}| ?(?:[√π^]|\\sqrt|\\pi|(?:×|\\times|\\cdot) ?10 ?\^)")
 _DENIAL = re.compile(r"(?:\bnot|n['’]t|\bcannot)(?: be| equal(?: to)?)?[\s*$]*$|(?<!是)不是\s*$", re.IGNORECASE)
+_CORRECTION = re.compile(CORRECTION)
+_AFTER_A_CORRECTION = re.compile(r"[*$%]*(?P<unit> [A-Za-z]+)?[*.!\s]*")
 _REACH = 300  # characters after a marker
 _ENDING = 2000  # characters in which the last number is sought
 
@@ -121,9 +124,24 @@ def _announced(marker: re.Match[str], cut_off: bool) -> _Stated | None:
     return _Stated(_value(first)) if is_brief or is_final else None
 
 
+def _corrected(text: str) -> _Stated | None:
+    """The number in a correction that ends the reply. An earlier one may correct only a step of the working."""
+    ending = text[-_REACH:]
+    for correction in _CORRECTION.finditer(ending):
+        rest = ending[correction.end() :].lstrip("* ")
+        if not ((found := EXPRESSION.match(rest)) and (after := _AFTER_A_CORRECTION.fullmatch(rest, found.end()))):
+            continue
+        # After "it is" or "I mean" a word is a unit. In "Actually, 9 remain" it is a verb.
+        if not after["unit"] or correction[0].rstrip()[-1].isalpha():
+            return _Stated(_value(found))
+    return None
+
+
 def final_number(text: str, *, cut_off: bool = False) -> Fraction | None:
-    """After the last marker that gives one. Failing that the last number, unless the working is unfinished."""
+    """The reply's answer: a closing correction, else the last marked answer, else its last number if it is complete."""
     text = tidied(text)
+    if not cut_off and (stated := _corrected(text)):
+        return stated.value
     for marker in reversed(list(_MARKER.finditer(text))[-100:]):
         if stated := _announced(marker, cut_off):
             return stated.value

@@ -8,13 +8,17 @@ from typing import Any
 from evalkit.plugin import Answer, BadRowError, Context, EvalkitError, Row, Sample, Score, option
 
 from ..scorers.cells import text_of
+from ..scorers.corrections import CORRECTION
 from ..scorers.negation import clauses, is_denied
 from ..scorers.words import places, words
 from . import columns
 
 _TEXTS = ("text", "sentence", "review", *columns.QUESTIONS)
 _LABELS = ("label", "class", *columns.ANSWERS, "sentiment", "intent", "category")
-_MARKER = re.compile(r"\b(?:answer|label|class|classification|category|sentiment)[*_ ]{0,4}(?::|is\b)", re.IGNORECASE)
+_MARKER = re.compile(
+    rf"(?P<correction>{CORRECTION})|\b(?:answer|label|class|classification|category|sentiment)[*_ ]{{0,4}}(?::|is\b)",
+    re.IGNORECASE,
+)
 _NAMES = {"c sharp": "c#", "f sharp": "f#", "c plus plus": "c++", "objective c": "objectivec"}
 _COMPOUND = re.compile(r"(?<![A-Za-z-])[A-Za-z]++(?:-[A-Za-z]++)++")
 _MOST_LABELS = 1000
@@ -76,6 +80,8 @@ def label_in(text: str, labels: Sequence[str], *, cut_off: bool = False) -> str 
 def _label_in_words(text: str, labels: Sequence[str], cut_off: bool) -> str | None:
     for marker in reversed(list(_MARKER.finditer(text))[-100:]):
         sentence = re.split(r"\n|[.,;] ", text[marker.end() : marker.end() + 300].strip("*\n "))[0]
+        if marker["correction"] and (sentence.endswith("?") or words(sentence) not in map(words, labels)):
+            continue  # only a label alone is a new answer
         if len(found := _mentions(sentence, labels)) == 1:
             return next(iter(found))
     opening = words(re.split(r"\n|[.:;!] |(?:(?<=^yes)|(?<=^no)), | [-–—(]", text.lower(), maxsplit=1)[0])

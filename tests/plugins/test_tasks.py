@@ -27,6 +27,14 @@ from tests.support.sources import exam, write_rows
         ("####-3", "-3"),
         ("#### 18 dollars in 2 days", "18"),
         ("#### 5\nWait, no.\n#### 6", "6"),
+        ("The answer is 18. Wait, actually it is 20.", "20"),
+        ("\\boxed{18}\nSorry, I meant **$20**.", "20"),
+        ("#### 18\nNo, it should be 20 eggs.", "20"),
+        ("She has 8. Wait, it is 9. So she makes 9 * 2 = 18", "18"),
+        ("The answer is 18. Actually, 9 eggs are left to sell.", "18"),
+        ("The answer is 18. Wait, is it 20?", "18"),
+        ("The answer is 18. Actually, 9 remain.", "18"),
+        ("The answer is 18, because they wait 5 minutes.", "18"),
         ("#### 1. Count the eggs\nShe has 9.\n#### Step 2\nShe makes $18.", "18"),
         (r"Thus \boxed{18}, as 9 eggs sell at 2.", "18"),
         (r"$\boxed{\$1{,}200}$ over 3 days", "1200"),
@@ -153,6 +161,25 @@ OPTIONS = ["Paris", "A big dog", "Rome", "New York", "Vitamin C", *"fghij"]
         *((f"The answer {denial} (C).", None) for denial in ("is not", "isn't", "cannot be", "is definitely not")),
         *((reply, None) for reply in ("Not (C).", "(C) is wrong.", "We can rule out (C).")),
         ("It is not (C) but (B).", "B"),
+        *(
+            (reply, "D")
+            for reply in (
+                "(C). Wait, actually it is (D)",
+                "The answer is C. No, it's D, because C is in Italy.",
+                "Answer: C\nActually, **D**.",
+                "C. Sorry, I meant option D.",
+                "C. Wait, no, it should be New York.",
+                "C. On second thought, (D) New York",
+                "C. Wait, it is B. Actually, the answer is D.",
+            )
+        ),
+        *(
+            (f"The answer is C. {aside}", "C")
+            for aside in ("Actually, A is wrong.", "Wait, D?", "Wait, New York?", "Actually, I like it.", "No, not D.")
+        ),
+        ("The answer is C. Wait, it is B or D.", None),
+        ("Wait, it is B. But that is no city. Therefore, C.", "C"),
+        ("Wait, it is B. But that is no city, so C is correct.", "C"),
         ("Z", None),
         ("", None),
     ],
@@ -190,6 +217,11 @@ def test_more_options_than_letters():
         ("Urgent\n\nThe label is not at all spam.", "urgent"),
         ("It doesn't look like spam", None),
         ("No, there is no doubt about the spam.", "no"),
+        ("Spam. Wait, actually it is urgent.", "urgent"),
+        ("Label: spam. Sorry, I meant not spam.", "not spam"),
+        ("Label: spam. Actually, it only pretends to be urgent.", "spam"),
+        ("Label: spam. Wait, no, that holds.", "spam"),
+        ("Spam. Actually, no.", "no"),
         ("I have no idea.", None),
         ("spam or urgent", None),
         ("A spammer wrote it", None),
