@@ -100,8 +100,11 @@ class Number(Scorer):
     def prepare(self, references: list[str], fields: Mapping[str, Any]) -> list[str]:
         for right in references:
             if lone_number(right) is None:
-                raise BadRowError(f"its answer {right[:40]!r} is not one number, which --match number needs")
+                raise BadRowError(f"its answer {right[:40]!r} is not one number, which the number scorer needs")
         return references
 
     def score(self, answer: Answer, reference: str, details: Any) -> Score:
+        """`details` is the list of answers, or `{"decimal_comma": answers}` if the file has decimal commas."""
+        if isinstance(details, dict):
+            return score_number(answer, details["decimal_comma"], decimal_comma=True)
         return score_number(answer, details)

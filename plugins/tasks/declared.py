@@ -1,6 +1,7 @@
 """Tasks that a file declares: a user's own, and the built-in ones that need no code."""
 
 import json
+import re
 import tomllib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -11,6 +12,7 @@ from typing import Any, ClassVar, TypeVar
 from evalkit.plugin import Answer, BadRowError, Context, EvalkitError, Files, Row, Sample, Score, Scores, Task
 
 from ..scorers.cells import is_blank, text_of
+from ..scorers.decimal_commas import has_decimal_commas
 from . import columns
 from .choices import with_wrong_answers
 from .declaration import JUDGE, LETTER, Declaration
@@ -32,9 +34,17 @@ class _Declared(columns.FromRows):
 
     def _asked_rows(self, context: Context, parse: Callable[[Row], T]) -> list[T]:
         declared = self.declaration
-        if declared.hub or declared.files:
-            return list(columns.split(context, self._files(context), parse, *(declared.files or _TEST_SPLIT)))
-        return list(columns.read(context, parse))
+        try:
+            if declared.hub or declared.files:
+                return list(columns.split(context, self._files(context), parse, *(declared.files or _TEST_SPLIT)))
+            return list(columns.read(context, parse))
+        except EvalkitError as error:
+            # A template without {question} sets --prompt-column, so the reader blames that flag for a typo in it.
+            for name in declared.columns:
+                if blamed := re.search(rf"(?<='{name}' is missing)[^(]*--prompt-column", str(error)):
+                    fix = f"; fix {{{name}}} in the task's prompt_template"
+                    raise EvalkitError(str(error).replace(blamed[0], fix)) from None
+            raise
 
     def _example_rows(self, context: Context, parse: Callable[[Row], T]) -> list[T]:
         patterns = self.declaration.example_files
@@ -81,6 +91,11 @@ class _Answering(_Declared):
     def load(self, context: Context) -> Iterator[Sample]:
         samples = self._asked_rows(context, self._sample)
         self._note_missing_subsets(samples, context)
+        if "number" in self.declaration.own_scorers:
+            answers = [right for sample in samples for right in sample.details["number"]]
+            if has_decimal_commas(answers, context.note):
+                for sample in samples:
+                    sample.details["number"] = {"decimal_comma": sample.details["number"]}
         return iter(samples)
 
     def examples(self, context: Context) -> Iterator[Sample]:

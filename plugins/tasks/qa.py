@@ -8,7 +8,6 @@ from typing import Any, Literal
 from evalkit.plugin import Answer, Context, Row, Sample, Scorer, Scores, find_scorer, option
 
 from ..scorers.decimal_commas import has_decimal_commas
-from ..scorers.numbers import score_number
 from . import columns
 
 
@@ -42,7 +41,7 @@ class QuestionsAndAnswers(columns.FromRows):
         # A rescore may bring another --match, for which the stored answers have not been checked.
         accepted = self._scorer.prepare(details["decimal_comma"] if decimal_comma else details, {})
         if decimal_comma and self.match == "number":
-            return score_number(answer, accepted, decimal_comma=True)
+            accepted = {"decimal_comma": accepted}
         return self._scorer.score(answer, reference, accepted)
 
     def _sample(self, row: Row) -> Sample:

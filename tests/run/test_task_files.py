@@ -107,6 +107,7 @@ def test_a_scorer_plugin_with_an_option_and_a_rescore_by_it(capitals):
         ('"exact", "f1"', '"letter"', "needs {choices}"),
         ('scorers = ["exact", "f1"]', "", "needs its scorers"),
         ("{hint}", "{hnit}", "'hnit' is missing"),
+        ("{Country}", "{Cuontry}", "'Cuontry' is missing; fix {Cuontry} in the task's prompt_template (its fields"),
         ("{hint}", "{capital}", "would show the model the answer"),
         ("{Country}? {hint}", "it?", "needs {question}"),
         ("capitals.csv", "absent.csv", "absent.csv"),
@@ -133,6 +134,13 @@ def test_a_passage_is_sent_once(template, prompt):
     write_rows([{"question": "Q", "passage": "P", "answer": "A"}])
     Path("t.toml").write_text(f"dataset_path = 'rows.jsonl'\nscorers = 'exact'\nprompt_template = '{template}'")
     assert [turn.text for turn in exam(task="t.toml").turns.values()] == [prompt]
+
+
+def test_the_number_scorer_reads_decimal_commas_as_qa_does(serve):
+    write_rows([{"question": "Half of 5?", "answer": "2,5"}, {"question": "9 / 8?", "answer": "1,125"}])
+    Path("t.toml").write_text("dataset_path = 'rows.jsonl'\nscorers = 'number'")
+    server = serve(lambda seen: says("2.5" if "Half" in seen.prompt else "1.125"))
+    assert evaluate(server, task="t.toml")[0].accuracy.score == 1
 
 
 def test_several_tasks_each_have_their_own_data_and_options(capitals):
