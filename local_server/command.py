@@ -23,6 +23,10 @@ log = logging.getLogger("evalkit_server")
 _SIMULATED_CONTEXT = 2**21
 _SIMULATED_CACHE = 2**22
 _SIMULATED = [field.name for field in fields(Behaviour)]
+_ENGINE_OPTIONS = (
+    *("device", "dtype", "attn_implementation", "max_model_len", "slots", "max_queue", "prefill_chunk"),
+    *("kv_cache_tokens", "tool_call_parser", "processor_args", "data_source", "trust_remote_code"),
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -51,14 +55,17 @@ def parser() -> argparse.ArgumentParser:
         "%(prog)s --model MODEL [OPTIONS] | --simulate [OPTIONS]",
         "Serve a Hugging Face model, or a simulated one, with OpenAI's API.",
         allow_abbrev=False,
+        add_help=False,
     )
     count, time = _between(int, 1, 10**8), _between(float, 0, 10**8)
-    add = made.add_argument
+    add = made.add_argument_group("common options").add_argument
     add("--model", help="A folder, or a name on Hugging Face or ModelScope.")
+    add("--simulate", action="store_true", help="Serve a simulated model with fixed latencies. It needs no torch.")
     add("--served-model-name", metavar="NAME", help="The name that requests use. Default: --model.")
     add("--host", default="127.0.0.1", help="Default: 127.0.0.1.")
     add("--port", type=_between(int, 0, 65535), default=8877, help="Default: 8877; 0 takes a free one.")
     add("--api-key", metavar="KEY", help="Require this key. Default: $EVALKIT_SERVER_API_KEY.")
+    add = made.add_argument_group("capacity").add_argument
     add("--slots", type=count, default=256, metavar="N", help="The most sequences at once. Default: 256.")
     add(
         "--max-queue",
@@ -95,12 +102,17 @@ def parser() -> argparse.ArgumentParser:
     add("--data-source", choices=["huggingface", "modelscope", "local"], help="Default: each hub in turn.")
     add("--trust-remote-code", action="store_true", help="Let the model's repository run its own code.")
     add = made.add_argument_group("a simulated model").add_argument
-    add("--simulate", action="store_true", help="Answer with set times, and no model or torch.")
     add("--ttft-ms", type=time, metavar="MS", help="From getting a slot to the first token. Default: 100.")
     add("--gap-ms", type=time, metavar="MS", help="Between tokens. Default: 20.")
     add("--prefill-ms-per-token", type=time, metavar="MS", help="Added to TTFT for each uncached token. Default: 0.")
-    add("--gap-ms-per-request", type=time, metavar="MS", help="Added to a gap for each other running. Default: 0.")
+    add(
+        "--gap-ms-per-request",
+        type=time,
+        metavar="MS",
+        help="Added to a gap for each other running request. Default: 0.",
+    )
     add("--failure-rate", type=_between(float, 0, 1), metavar="FRACTION", help="Requests that get a 500. Default: 0.")
+    made.add_argument_group("other options").add_argument("-h", "--help", action="help", help="Show this help.")
     return made
 
 
@@ -128,9 +140,7 @@ def _backend(given: argparse.Namespace) -> Backend:
             "remote_code": given.trust_remote_code,
         }
         return Embedder(given.model, given.device, given.dtype, given.max_model_len, **more)
-    names = ("device", "dtype", "attn_implementation", "max_model_len", "slots", "max_queue", "prefill_chunk")
-    names_too = ("kv_cache_tokens", "tool_call_parser", "processor_args", "data_source", "trust_remote_code")
-    options = {name: getattr(given, name) for name in names + names_too}
+    options = {name: getattr(given, name) for name in _ENGINE_OPTIONS}
     return Engine(given.model, prefix_cache=given.prefix_cache is not False, **options)
 
 
