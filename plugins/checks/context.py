@@ -4,12 +4,12 @@ import re
 
 from evalkit.plugin import Check, Endpoint, Finding, Observed, Turn, option
 
-from .replies import trouble
+from .replies import rate_limited, trouble
 
-_SMALL, _LARGER = 20, 120  # words, from which the server's own tokens for each follow
+_SMALL, _LARGER = 20, 120  # words, which together give the server's tokens per word
 _LEAST_READ = 0.95
 _USUAL_LONG = 2048
-_CURE = "Raise its context, as by num_ctx in Ollama, or have it refuse."
+_FIX = "Raise its context, as by num_ctx in Ollama, or have it refuse."
 
 
 class Context(Check):
@@ -23,27 +23,31 @@ class Context(Check):
         small, larger = _asked(server, _SMALL), _asked(server, _LARGER)
         if found := trouble(small, larger):
             return found
-        each = (larger.usage.get("prompt", 0) - small.usage.get("prompt", 0)) / (_LARGER - _SMALL)
+        tokens_per_word = (larger.usage.get("prompt", 0) - small.usage.get("prompt", 0)) / (_LARGER - _SMALL)
         limit = server.context_length
         words = min(limit + 64, self.context_tokens) if limit else self.context_tokens
         longest = _asked(server, words)
         if longest.error is None:
-            return _judged(longest, words, small, each, limit)
+            return _judged(longest, words, small, tokens_per_word, limit)
+        if found := rate_limited(longest):
+            return found
         if not longest.refused:
             return Finding("fail", f"A prompt of {words:,} words got no clean refusal: {longest.error[:200]}")
         # A refusal usually names the limit.
         named = [int(number) for number in re.findall(r"\d{3,}", longest.error) if 256 <= int(number) < words]
         limit = limit or max((number for number in named if number not in (400, 413, 422)), default=None)
-        fitting = min(int((0.9 * limit - small.usage.get("prompt", 0)) / max(1, each)) if limit else _USUAL_LONG, words)
+        fitting = min(
+            int((0.9 * limit - small.usage.get("prompt", 0)) / max(1, tokens_per_word)) if limit else _USUAL_LONG, words
+        )
         while fitting > _LARGER and (long := _asked(server, fitting)).refused:
             fitting //= 2
-        if server.context_length and fitting * max(1, each) < min(server.context_length, words) / 4:
+        if server.context_length and fitting * max(1, tokens_per_word) < min(server.context_length, words) / 4:
             return Finding(
                 "fail", f"It lists a context of {server.context_length:,} tokens, and refuses {2 * fitting:,} words."
             )
         if fitting <= _LARGER:
             return Finding("pass", f"It refuses {words:,} words, and any prompt much over {_LARGER}.")
-        found = trouble(long) or _judged(long, fitting, small, each, limit)
+        found = trouble(long) or _judged(long, fitting, small, tokens_per_word, limit)
         if found.result != "pass":
             return found
         return Finding(
@@ -55,16 +59,18 @@ def _asked(server: Endpoint, words: int) -> Observed:
     return server.ask(Turn(server.words(words), 1), stream=False)
 
 
-def _judged(reply: Observed, words: int, small: Observed, each: float, limit: int | None) -> Finding:
+def _judged(reply: Observed, words: int, small: Observed, tokens_per_word: float, limit: int | None) -> Finding:
     """Against the server's own count of a short prompt, so that usage which is merely scaled does not matter."""
     counted = reply.usage.get("prompt", 0)
-    if each >= 0.2 and counted - small.usage["prompt"] < _LEAST_READ * min(each, 0.9 * each + 0.1) * (words - _SMALL):
+    if tokens_per_word >= 0.2 and counted - small.usage["prompt"] < _LEAST_READ * min(
+        tokens_per_word, 0.9 * tokens_per_word + 0.1
+    ) * (words - _SMALL):
         return Finding(
-            "fail", f"Of a prompt of {words:,} words it read only {counted:,} tokens, and gave no error. {_CURE}"
+            "fail", f"Of a prompt of {words:,} words it read only {counted:,} tokens, and gave no error. {_FIX}"
         )
     if limit and words > limit:
         return Finding("fail", f"It lists a context of {limit:,} tokens, and took {words:,} words without an error.")
-    if each < 0.2:
+    if tokens_per_word < 0.2:
         return Finding("skipped", "Its usage does not follow the prompt's length, so it cannot show what was read.")
     return Finding(
         "pass",

@@ -2,11 +2,11 @@
 
 from evalkit.plugin import Check, Endpoint, Finding, Observed, Turn
 
-from .replies import trouble
+from .replies import rate_limited
 
 
 class Errors(Check):
-    """A bad request gets a 4xx, and the server lives."""
+    """A bad request gets a 4xx, and the server stays up."""
 
     order = 70
 
@@ -18,13 +18,16 @@ class Errors(Check):
         }
         # No client library sends this, so it need only be turned away. llama.cpp does so with a 500.
         garbled = server.send_bytes(b'{"messages": [')
-        if trouble(after := server.ask(Turn("Hello", 1), stream=False)):
-            return Finding("fail", f"After some bad requests, a good one failed: {(after.error or '')[:200]}")
+        after = server.ask(Turn("Hello", 1), stream=False)
+        if after.error is not None and not rate_limited(after):
+            return Finding("fail", f"After some bad requests, a good one failed: {after.error[:200]}")
         for what, reply in replies.items():
-            if not reply.refused:
+            if not (reply.refused or rate_limited(reply)):
                 return Finding("fail", f"A request {what} got {_status(reply)}, not a 4xx.")
         if (garbled.http_status or 0) < 400:
             return Finding("fail", f"A request that is not JSON got {_status(garbled)}.")
+        if found := rate_limited(*replies.values(), garbled, after):
+            return found
         statuses = ", ".join(str(reply.http_status) for reply in replies.values())
         return Finding(
             "pass", f"Bad requests got {statuses}, broken JSON {garbled.http_status}, and a good one its reply."

@@ -19,20 +19,30 @@ def quoted(text: str, size: int = 40) -> str:
 
 
 def trouble(*replies: Observed) -> Finding | None:
-    """The finding for the first of them that did not end properly."""
+    """The finding for the first reply that failed, if any did."""
     for reply in replies:
         if reply.error is not None:
-            complaint = " ".join(reply.error.split())[:200]
+            complaint = _complaint(reply)
             if reply.refused:
                 return Finding("unsupported", f"The server refuses it: {complaint}")
-            if reply.http_status == 429:
-                return Finding("skipped", f"The server is too busy: {complaint}")
-            return Finding("fail", f"A request failed: {complaint}")
+            return rate_limited(reply) or Finding("fail", f"A request failed: {complaint}")
     return None
 
 
+def rate_limited(*replies: Observed) -> Finding | None:
+    """A skip if any reply is a 429, which says nothing about the request itself."""
+    for reply in replies:
+        if reply.http_status == 429:
+            return Finding("skipped", f"The server is too busy: {_complaint(reply)}")
+    return None
+
+
+def _complaint(reply: Observed) -> str:
+    return " ".join((reply.error or "").split())[:200]
+
+
 def words_in(reply: Observed) -> int:
-    """It has at least that many tokens, whatever its usage says."""
+    """Its word count, a lower bound on its tokens that does not depend on its usage."""
     return len(reply.said.split())
 
 

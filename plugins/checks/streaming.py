@@ -39,13 +39,17 @@ class Streaming(Check):
         """In ASCII, since other characters have a check of their own."""
         paced, text = f"{len(streamed.pieces)} events arrived over {streamed.seconds:.2f} s", in_ascii(streamed.said)
         again = whole if text == in_ascii(whole.said) else server.ask(story(_CAP), stream=False)
+        if found := trouble(again):
+            return found
         if text == in_ascii(again.said):
             return Finding("pass", f"{paced}, with the text of the whole reply.")
         if _parts_at_a_near_tie(server.ask(replace(story(_CAP), top_logprobs=2), stream=False), streamed.said):
             return Finding("pass", f"{paced}, with the text of the whole reply up to a near tie.")
         if again.said != whole.said:
             return Finding("pass", f"{paced}. Their text cannot be checked, as greedy replies vary here.")
-        if in_ascii(server.ask(story(_CAP)).said) == in_ascii(whole.said):
+        if found := trouble(retried := server.ask(story(_CAP))):
+            return found
+        if in_ascii(retried.said) == in_ascii(whole.said):
             return Finding("pass", f"{paced}, and at a second try with the text of the whole reply.")
         at = max(0, len(os.path.commonprefix([text, in_ascii(whole.said)])) - 15)  # noqa: RUF071
         return Finding(

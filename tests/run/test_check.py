@@ -73,6 +73,28 @@ def test_a_request_that_fails_is_no_evidence_that_the_seed_counts(serve):
     assert results(server, only="seed", model="m") == {"seed": "skipped"}
 
 
+def test_a_request_that_fails_is_no_evidence_that_greedy_replies_vary(serve):
+    model, unstreamed = Model("streaming: drops a token"), []
+
+    def answer(seen):
+        if seen.body.get("max_tokens") == 48 and not seen.body.get("stream"):
+            unstreamed.append(seen)
+        return error(429, "Busy.") if len(unstreamed) > 1 else model(seen)
+
+    model.server = serve(answer)
+    assert results(model.server, only="streaming") == {"streaming": "skipped"}
+
+
+@pytest.mark.parametrize(
+    ("name", "is_limited"),
+    [("errors", lambda body: body.get("messages") == 7), ("context", lambda body: len(str(body)) > 3000)],
+)
+def test_a_rate_limit_is_no_defect(serve, name, is_limited):
+    model = Model()
+    model.server = serve(lambda seen: error(429, "Busy.") if is_limited(seen.body) else model(seen))
+    assert results(model.server, only=name) == {name: "skipped"}
+
+
 def test_context_keeps_to_its_cap_and_says_so(model):
     server = model("context: cut")
     (found,) = evalkit.check(url=server.url, only="context", context_tokens=500)
