@@ -8,13 +8,15 @@ from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any
 
+import msgspec
+
 from .generation import Deliver, Load, Logprob, Output, Prefill, Prompt, ReplyFormat, RequestError, Sampling
 from .prefixes import BLOCK_SIZE, BlockKeys, blocks_for
 from .reply_parser import CLOSE_CALL, call_opening
 
 _WORDS = ("the", "quick", "brown", "fox", "jumps", "over", "a", "lazy", "dog")
 _VOCABULARY = 2**20
-_UNCAPPED = 64
+_UNCAPPED = 64  # tokens in a reply whose request sets no max_tokens
 
 
 @dataclass(frozen=True)
@@ -104,7 +106,10 @@ class Simulator:
         return Load(len(self._running), len(self._waiting), len(self._running) / self._slots)
 
     def submit(self, prompt: Prompt, sampling: Sampling, deliver: Deliver) -> Callable[[], None]:
-        sampling.fitted(prompt.ids, _VOCABULARY, self.max_model_len)
+        if sampling.max_tokens is None:
+            room = max(1, self.max_model_len - len(prompt.ids))
+            sampling = msgspec.structs.replace(sampling, max_tokens=min(max(_UNCAPPED, sampling.min_tokens), room))
+        sampling = sampling.fitted(prompt.ids, _VOCABULARY, self.max_model_len)
         if sampling.prompt_logprobs is not None:
             raise RequestError("A simulated model cannot score a prompt.", param="prompt_logprobs")
         if len(self._waiting) >= self._max_queue and len(self._running) >= self._slots:
@@ -133,7 +138,7 @@ class Simulator:
 
     def _emit(self, stream: _Stream, position: int, due: float) -> None:
         sampling = stream.sampling
-        last = position + 1 == (sampling.max_tokens or _UNCAPPED)
+        last = position + 1 == sampling.max_tokens
         token = sampling.allowed_token_ids[0] if sampling.allowed_token_ids else position
         logprob = (
             None if sampling.top_logprobs is None else Logprob(token, 0.0, [(token, 0.0)], len(self.decode([token])))

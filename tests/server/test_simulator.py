@@ -110,3 +110,8 @@ def test_a_forced_call(choice, name):
         reply = create(model="", messages=[{"role": "user", "content": "hi"}], tools=tools, tool_choice=choice)
     message = reply.choices[0].message
     assert (message.content, message.tool_calls[0].function.name) == (None, name)
+
+
+def test_a_reply_without_a_cap_ends_at_the_context(token_times):
+    (times,) = token_times(Simulator(Behaviour(), 1, 0, context=20), ([1] * 15, None))
+    assert len(times) == 5
