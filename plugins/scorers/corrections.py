@@ -9,6 +9,6 @@ _I_MEAN = r"I meant?,? "
 # A pattern that ends where the new answer begins. "No" needs more words after it, since it may itself be the answer.
 CORRECTION = (
     rf"(?i:{_CLAUSE_START}(?:(?:(?:{_CUE}|no)(?:{_PAUSE}| )){{1,4}}{_RESTATING}"
-    rf"|(?:{_CUE}(?:{_PAUSE}| )){{0,3}}{_CUE}{_PAUSE}(?:no{_PAUSE}(?=[^\s.]))?"
+    rf"|(?:(?:{_CUE}|no)(?:{_PAUSE}| )){{0,3}}(?:actually |{_CUE}{_PAUSE}(?:actually |no{_PAUSE}(?=[^\s.]))?)"
     rf"|it(?: is|['’]s) actually |{_I_MEAN}))"
 )

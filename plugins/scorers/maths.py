@@ -83,6 +83,8 @@ def _spelling(formula: str) -> str:
 class Maths(Scorer):
     """The reply's last \\boxed{} answer is mathematically equivalent to the row's."""
 
+    version = 2
+
     def prepare(self, references: list[str], fields: Mapping[str, Any]) -> list[str]:
         found = [", ".join(_boxed(text) or [text]) for text in references]  # some files have a worked solution
         if any(len(formula) > latex.LONGEST_ANSWER for formula in found):

@@ -28,6 +28,7 @@ _BEYOND_THE_BOX = re.compile(rf"{SCALES}| ?(?:[√π^]|\\sqrt|\\pi|(?:×|\\times
 _DENIAL = re.compile(r"(?:\bnot|n['’]t|\bcannot)(?: be| equal(?: to)?)?[\s*$]*$|(?<!是)不是\s*$", re.IGNORECASE)
 _CORRECTION = re.compile(CORRECTION)
 _AFTER_A_CORRECTION = re.compile(r"[*$%]*(?P<unit> [A-Za-z]+)?[*.!\s]*")
+_SUBJECT = re.compile(r"\b(?:it|that|I)\b", re.IGNORECASE)
 _REACH = 300  # characters after a marker
 _ENDING = 2000  # characters in which the last number is sought
 
@@ -132,7 +133,7 @@ def _corrected(text: str) -> _Stated | None:
         if not ((found := EXPRESSION.match(rest)) and (after := _AFTER_A_CORRECTION.fullmatch(rest, found.end()))):
             continue
         # After "it is" or "I mean" a word is a unit. In "Actually, 9 remain" it is a verb.
-        if not after["unit"] or correction[0].rstrip()[-1].isalpha():
+        if not after["unit"] or _SUBJECT.search(correction[0]):
             return _Stated(_value(found))
     return None
 

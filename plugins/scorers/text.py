@@ -97,6 +97,8 @@ class Regex(Scorer):
 class Number(Scorer):
     """The reply's final number is equal to the answer."""
 
+    version = 2
+
     def prepare(self, references: list[str], fields: Mapping[str, Any]) -> list[str]:
         for right in references:
             if lone_number(right) is None:

@@ -94,7 +94,7 @@ class Classify(columns.FromRows):
     """Your own texts and their labels."""
 
     template = "Classify this text as one of: {labels}.\n\n{question}\n\nAnswer with the label alone."
-    version = 2
+    version = 3
 
     labels: tuple[str, ...] = option((), "Every possible label. Default: those in the file.", metavar="LABEL")
 

@@ -23,7 +23,7 @@ class Gsm8k(columns.FromRows):
     """GSM8K's word problems, or your own: the final number."""
 
     template = "{question}\n\nSolve this step by step. End with a line that has #### and then the final number."
-    version = 2
+    version = 3
     has_data = True
 
     def load(self, context: Context) -> Iterator[Sample]:

@@ -57,7 +57,7 @@ class MultipleChoice(columns.FromRows):
     """Your own questions, each with any number of options: the chosen letter."""
 
     template = "{context}\n\n{question}\n\n{choices}\n\nAnswer with the letter of the right option."
-    version = 2
+    version = 3
 
     choices_column: str | None = option(
         None,

@@ -15,7 +15,7 @@ class QuestionsAndAnswers(columns.FromRows):
     """Your own questions, each with one right answer or a list of them."""
 
     template = "{context}\n\n{question}"
-    version = 2
+    version = 3
 
     match: Literal["exact", "contains", "number", "regex", "f1"] = option(
         "exact", "How a reply is held against the answer. With regex, the answer is the pattern."

@@ -34,6 +34,8 @@ from tests.support.sources import exam, write_rows
         ("The answer is 18. Actually, 9 eggs are left to sell.", "18"),
         ("The answer is 18. Wait, is it 20?", "18"),
         ("The answer is 18. Actually, 9 remain.", "18"),
+        ("The answer is 18. Wait, actually 9 remain.", "18"),
+        ("The answer is 18. Wait, actually 20.", "20"),
         ("The answer is 18, because they wait 5 minutes.", "18"),
         ("#### 1. Count the eggs\nShe has 9.\n#### Step 2\nShe makes $18.", "18"),
         (r"Thus \boxed{18}, as 9 eggs sell at 2.", "18"),
@@ -165,6 +167,9 @@ OPTIONS = ["Paris", "A big dog", "Rome", "New York", "Vitamin C", *"fghij"]
             (reply, "D")
             for reply in (
                 "(C). Wait, actually it is (D)",
+                "(C). Wait, actually (D)",
+                "C. No wait, D",
+                "C. Actually D.",
                 "The answer is C. No, it's D, because C is in Italy.",
                 "Answer: C\nActually, **D**.",
                 "C. Sorry, I meant option D.",
@@ -222,6 +227,7 @@ def test_more_options_than_letters():
         ("Label: spam. Actually, it only pretends to be urgent.", "spam"),
         ("Label: spam. Wait, no, that holds.", "spam"),
         ("Spam. Actually, no.", "no"),
+        ("Spam. Wait, actually urgent.", "urgent"),
         ("I have no idea.", None),
         ("spam or urgent", None),
         ("A spammer wrote it", None),
