@@ -35,6 +35,11 @@ def model(serve):
     return start
 
 
+@pytest.fixture
+def no_backoff(monkeypatch):
+    monkeypatch.setattr("evalkit.checking.endpoint._BUSY_WAITS", (0,))
+
+
 def results(server, **options):
     return {check.name: check.result for check in evalkit.check(url=server.url, **options)}
 
@@ -68,18 +73,20 @@ def test_a_clean_refusal_is_unsupported(model, field, name):
     assert results(model(f"refuses {field}"), only=name) == {name: "unsupported"}
 
 
-def test_a_request_that_fails_is_no_evidence_that_the_seed_counts(serve):
+def test_a_request_that_fails_is_no_evidence_that_the_seed_counts(serve, no_backoff):
     server = serve(lambda seen: error(429, "Busy.") if seen.body.get("seed") in (8, 9) else says("Always the same"))
     assert results(server, only="seed", model="m") == {"seed": "skipped"}
 
 
-def test_a_request_that_fails_is_no_evidence_that_greedy_replies_vary(serve):
+def test_a_request_that_fails_is_no_evidence_that_greedy_replies_vary(serve, no_backoff):
     model, unstreamed = Model("streaming: drops a token"), []
 
     def answer(seen):
         if seen.body.get("max_tokens") == 48 and not seen.body.get("stream"):
             unstreamed.append(seen)
-        return error(429, "Busy.") if len(unstreamed) > 1 else model(seen)
+            if len(unstreamed) > 1:
+                return error(429, "Busy.")
+        return model(seen)
 
     model.server = serve(answer)
     assert results(model.server, only="streaming") == {"streaming": "skipped"}
@@ -89,7 +96,7 @@ def test_a_request_that_fails_is_no_evidence_that_greedy_replies_vary(serve):
     ("name", "is_limited"),
     [("errors", lambda body: body.get("messages") == 7), ("context", lambda body: len(str(body)) > 3000)],
 )
-def test_a_rate_limit_is_no_defect(serve, name, is_limited):
+def test_a_rate_limit_is_no_defect(serve, no_backoff, name, is_limited):
     model = Model()
     model.server = serve(lambda seen: error(429, "Busy.") if is_limited(seen.body) else model(seen))
     assert results(model.server, only=name) == {name: "skipped"}
