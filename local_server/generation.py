@@ -60,7 +60,7 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True):
         return sampling
 
     def fitted(self, prompt: Sequence[int], vocabulary: int, context: int) -> "Sampling":
-        """Check against a model, and settle `max_tokens`."""
+        """A copy with `max_tokens` set, after checking the request against the model's limits."""
         named = {
             "prompt": prompt,
             "allowed_token_ids": self.allowed_token_ids,
@@ -214,7 +214,7 @@ class Backend(Protocol):
     def chat_prompt(
         self, messages: list[dict[str, Any]], tools: list[Any], opening: str, variables: dict[str, Any]
     ) -> Prompt:
-        """`opening` is put in the assistant's mouth. An image part holds its bytes under `data`."""
+        """`opening` prefills the assistant's reply. An image part holds its bytes under `data`."""
 
     def grammar(self, reply_format: ReplyFormat, thinking: bool) -> Grammar | None:
         """`thinking` says that the reply begins inside a <think> block. This may take a second."""

@@ -34,11 +34,11 @@ class Metrics:
         self.prompt_tokens = counter("prompt_tokens", "Tokens of the prompts that have been read.")
         self.generation_tokens = counter("generation_tokens", "Tokens generated.")
         self.prefix_queries = counter("prefix_cache_queries", "Tokens that were looked up in the prefix cache.")
-        self.prefix_hits = counter("prefix_cache_hits", "Those of them that the prefix cache had.")
-        self._preemptions = counter("num_preemptions", "Times that a sequence gave up its blocks to an older one.")
+        self.prefix_hits = counter("prefix_cache_hits", "Tokens that were found in the prefix cache.")
+        self._preemptions = counter("num_preemptions", "Sequences preempted to free KV cache blocks.")
         self._preemptions_counted = 0
         self.ttft = histogram("time_to_first_token_seconds", "From a request's arrival to its first token.")
-        self.gaps = histogram("inter_token_latency_seconds", "Between the tokens of one choice.")
+        self.gaps = histogram("inter_token_latency_seconds", "Time between the tokens of one choice.")
         self._parsed = Counter(
             "evalkit:tool_call_parser_invocations",
             "Runs of the tool-call parser: one for each choice of a whole reply, or each delta of a stream.",

@@ -1,4 +1,4 @@
-"""A backend with no model: set times, a set number of slots, and a token for each word."""
+"""A backend with no model: fixed latencies, a fixed number of slots, and a token for each word."""
 
 import asyncio
 import zlib
@@ -21,7 +21,7 @@ _UNCAPPED = 64  # tokens in a reply whose request sets no max_tokens
 
 @dataclass(frozen=True)
 class Behaviour:
-    """Named as the flags are."""
+    """The simulated latencies and failure rate. Each field is named after its flag."""
 
     ttft_ms: float = 100.0
     gap_ms: float = 20.0
@@ -31,7 +31,7 @@ class Behaviour:
 
 
 @dataclass(eq=False)
-class _Stream:
+class _Request:
     ids: list[int]  # the prompt's, and then those that the reply's text would have in a later prompt
     sampling: Sampling
     deliver: Deliver
@@ -51,16 +51,16 @@ class _PrefixCache:
         self._blocks = blocks_for(tokens)
         self.keys: OrderedDict[bytes, None] = OrderedDict()  # the next to be evicted first
 
-    def cached_tokens(self, stream: _Stream) -> int:
+    def cached_tokens(self, request: _Request) -> int:
         hits = 0
-        while hits < (len(stream.ids) - 1) // BLOCK_SIZE and stream.keys[hits] in self.keys:
+        while hits < (len(request.ids) - 1) // BLOCK_SIZE and request.keys[hits] in self.keys:
             hits += 1
         return hits * BLOCK_SIZE
 
-    def add(self, stream: _Stream) -> None:
-        for block in reversed(range(len(stream.ids) // BLOCK_SIZE)):
-            self.keys[stream.keys[block]] = None
-            self.keys.move_to_end(stream.keys[block])
+    def add(self, request: _Request) -> None:
+        for block in reversed(range(len(request.ids) // BLOCK_SIZE)):
+            self.keys[request.keys[block]] = None
+            self.keys.move_to_end(request.keys[block])
         while len(self.keys) > self._blocks:
             self.keys.popitem(last=False)
 
@@ -75,8 +75,8 @@ class Simulator:
         self._behaviour, self._slots, self._max_queue = behaviour, slots, max_queue
         self._cache = _PrefixCache(cache_tokens) if cache_tokens else None
         self._requests = 0
-        self._running: set[_Stream] = set()
-        self._waiting: deque[_Stream] = deque()
+        self._running: set[_Request] = set()
+        self._waiting: deque[_Request] = deque()
 
     def encode(self, text: str, special_tokens: bool = True) -> list[int]:
         return [zlib.crc32(word.encode()) % _VOCABULARY for word in text.split()]
@@ -118,52 +118,52 @@ class Simulator:
         rate = self._behaviour.failure_rate
         if int(self._requests * rate) > int((self._requests - 1) * rate):  # evenly spread
             raise RequestError("A simulated failure.", 500)
-        stream = _Stream(list(prompt.ids), sampling, deliver, prompt.inputs.get("call"))
-        self._waiting.append(stream)
+        request = _Request(list(prompt.ids), sampling, deliver, prompt.inputs.get("call"))
+        self._waiting.append(request)
         self._admit()
-        return lambda: self._release(stream)
+        return lambda: self._release(request)
 
     def _admit(self) -> None:
         while self._waiting and len(self._running) < self._slots:
-            stream = self._waiting.popleft()
-            self._running.add(stream)
+            request = self._waiting.popleft()
+            self._running.add(request)
             admitted = monotonic()
             if self._cache:
-                stream.cached_tokens = self._cache.cached_tokens(stream)
-            prefill_ms = self._behaviour.prefill_ms_per_token * (len(stream.ids) - stream.cached_tokens)
-            self._schedule(stream, 0, admitted + (self._behaviour.ttft_ms + prefill_ms) / 1e3)
+                request.cached_tokens = self._cache.cached_tokens(request)
+            prefill_ms = self._behaviour.prefill_ms_per_token * (len(request.ids) - request.cached_tokens)
+            self._schedule(request, 0, admitted + (self._behaviour.ttft_ms + prefill_ms) / 1e3)
 
-    def _schedule(self, stream: _Stream, position: int, due: float) -> None:
-        stream.timer = asyncio.get_running_loop().call_later(due - monotonic(), self._emit, stream, position, due)
+    def _schedule(self, request: _Request, position: int, due: float) -> None:
+        request.timer = asyncio.get_running_loop().call_later(due - monotonic(), self._emit, request, position, due)
 
-    def _emit(self, stream: _Stream, position: int, due: float) -> None:
-        sampling = stream.sampling
+    def _emit(self, request: _Request, position: int, due: float) -> None:
+        sampling = request.sampling
         last = position + 1 == sampling.max_tokens
         token = sampling.allowed_token_ids[0] if sampling.allowed_token_ids else position
         logprob = (
             None if sampling.top_logprobs is None else Logprob(token, 0.0, [(token, 0.0)], len(self.decode([token])))
         )
-        text, prefill = self.decode([token]), None if position else Prefill(stream.cached_tokens)
+        text, prefill = self.decode([token]), None if position else Prefill(request.cached_tokens)
         if self._cache:
-            stream.ids += self.encode(text)
+            request.ids += self.encode(text)
             if last or not position:
-                self._cache.add(stream)
+                self._cache.add(request)
         reason = "length" if last else None
-        if stream.call:
-            text, reason = (stream.call, "stop") if last else ("", None)
+        if request.call:
+            text, reason = (request.call, "stop") if last else ("", None)
         for index in range(sampling.n):
-            stream.deliver(Output(index, token, text, logprob, reason, prefill))
+            request.deliver(Output(index, token, text, logprob, reason, prefill))
         if last:
-            self._release(stream)
+            self._release(request)
         else:
             gap_ms = self._behaviour.gap_ms + self._behaviour.gap_ms_per_request * (len(self._running) - 1)
-            self._schedule(stream, position + 1, due + gap_ms / 1e3)
+            self._schedule(request, position + 1, due + gap_ms / 1e3)
 
-    def _release(self, stream: _Stream) -> None:
-        if stream in self._running:
-            self._running.remove(stream)
-            assert stream.timer
-            stream.timer.cancel()
+    def _release(self, request: _Request) -> None:
+        if request in self._running:
+            self._running.remove(request)
+            assert request.timer
+            request.timer.cancel()
             self._admit()
-        elif stream.timer is None and stream in self._waiting:
-            self._waiting.remove(stream)
+        elif request.timer is None and request in self._waiting:
+            self._waiting.remove(request)

@@ -79,11 +79,11 @@ class Engine:
         ends = loaded.model.generation_config.eos_token_id
         self._eos = {*(ends if isinstance(ends, list) else [ends]), loaded.tokenizer.eos_token_id} - {None}
         special = {i for i, token in loaded.tokenizer.added_tokens_decoder.items() if token.special}
-        self._unspoken = {i for i in {*special, *loaded.tokenizer.all_special_ids} if self.decode([i]) not in TAGS}
+        self._hidden_ids = {i for i in {*special, *loaded.tokenizer.all_special_ids} if self.decode([i]) not in TAGS}
         self.speech = Speech(loaded) if config.model_type == "whisper" else None
         self.transcribes = self.speech is not None
         self._has_encoder = getattr(loaded.model.config, "is_encoder_decoder", False)
-        self._grammars = Grammars(loaded.tokenizer, self.vocabulary_size, self._eos, self._unspoken)
+        self._grammars = Grammars(loaded.tokenizer, self.vocabulary_size, self._eos, self._hidden_ids)
         chunk = prefill_chunk or (256 if self._device.type == "cpu" else 2048)
         sizes = memory.Sizes(slots, chunk, self.max_model_len, max_model_len is None, kv_cache_tokens)
         with torch.inference_mode():
@@ -111,7 +111,7 @@ class Engine:
         return Scheduler(OneAtATime(self._model), blocks, 1, self.max_model_len, max_queue)
 
     def _batching(self, paged: PagedModel, sizes: memory.Sizes, prefix_cache: bool, max_queue: int) -> Scheduler:
-        sampled = Sequence(Prompt([0]), _COSTLIEST, 0, lambda _: None, Detokenizer(self._spoken, []), ())
+        sampled = Sequence(Prompt([0]), _COSTLIEST, 0, lambda _: None, Detokenizer(self._visible_text, []), ())
         sizes, peak = memory.size_cache(paged, sizes, sampled)
         assert sizes.cache_tokens
         self.max_model_len = sizes.context
@@ -193,9 +193,9 @@ class Engine:
     def decode(self, ids: Many[int]) -> str:
         return str(self._tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
-    def _spoken(self, ids: list[int]) -> str:
+    def _visible_text(self, ids: list[int]) -> str:
         """Without special tokens, but for those that the reply's parser looks for."""
-        return self.decode([i for i in ids if i not in self._unspoken])
+        return self.decode([i for i in ids if i not in self._hidden_ids])
 
     def chat_prompt(
         self, messages: list[dict[str, Any]], tools: list[Any], opening: str, variables: dict[str, Any]
@@ -229,6 +229,6 @@ class Engine:
             raise RequestError(message, param="allowed_token_ids")
         before = [] if self._has_encoder else prompt.ids
         return [
-            Sequence(prompt, sampling, i, deliver, Detokenizer(self._spoken, before), self._eos)
+            Sequence(prompt, sampling, i, deliver, Detokenizer(self._visible_text, before), self._eos)
             for i in range(sampling.n)
         ]

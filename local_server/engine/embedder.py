@@ -22,18 +22,15 @@ class Embedder:
 
     def __init__(self, model: str, device: str, dtype: str, max_model_len: int | None, **origin: Any) -> None:
         loaded = loading.load(model, loading.pick_device(device), dtype, encoder=True, **origin)
-        self._model, self._tokenizer, self._pooling = (
-            loaded.model,
-            loaded.tokenizer,
-            Pooling(loaded.where, loaded.model.device),
-        )
+        self._model, self._tokenizer = loaded.model, loaded.tokenizer
+        self._pooling = Pooling(loaded.where, loaded.model.device)
         config = loaded.model.config
         self.vocabulary_size: int = config.vocab_size
         limits = (max_model_len, getattr(config, "max_position_embeddings", None), loaded.tokenizer.model_max_length)
         self.max_model_len: int = min(filter(None, limits))
         for difference in differences(loaded.where, self.max_model_len):
             log.warning("For this model, sentence-transformers %s.", difference)
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
 
     def encode(self, text: str, special_tokens: bool = True) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=special_tokens))
@@ -50,7 +47,7 @@ class Embedder:
                 message = f"An input's {len(ids)} tokens exceed the context of {self.max_model_len}. Shorten it."
                 raise RequestError(message, param="input", code="context_length_exceeded")
         step = max(1, _TOKENS_A_PASS // max(map(len, inputs)))
-        with self._turn, torch.inference_mode():
+        with self._lock, torch.inference_mode():
             vectors = torch.cat([self._pass(inputs[at : at + step]) for at in range(0, len(inputs), step)])
         return vectors.cpu().numpy()
 
@@ -63,7 +60,7 @@ class Embedder:
         return self._pooling(states, mask)
 
     def load(self) -> Load:
-        return Load(int(self._turn.locked()), 0, 0.0)
+        return Load(int(self._lock.locked()), 0, 0.0)
 
     def _refuse(self) -> NoReturn:
         raise RequestError("This model only embeds. Use /v1/embeddings.")

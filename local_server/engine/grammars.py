@@ -45,14 +45,14 @@ class _Vocabulary:
 
     bos_token_id = None
 
-    def __init__(self, read: llguidance.LLTokenizer, unspoken: Collection[int]) -> None:
+    def __init__(self, read: llguidance.LLTokenizer, hidden_ids: Collection[int]) -> None:
         self._read, self.eos_token_id = read, read.eos_token
         self.tokens = [read.decode_bytes([token]) for token in range(read.vocab_size)]
         tags = [tag.encode() for tag in TAGS]
         self.special_token_ids = [
             token
             for token, text in enumerate(self.tokens)
-            if token in unspoken or (read.is_special_token(token) and text not in tags)
+            if token in hidden_ids or (read.is_special_token(token) and text not in tags)
         ]
 
     def __call__(self, text: bytes) -> list[int]:
@@ -67,8 +67,8 @@ class _Vocabulary:
 
 
 class Grammars:
-    def __init__(self, tokenizer: Any, size: int, eos: Collection[int], unspoken: Collection[int]) -> None:
-        self._tokenizer, self._size, self._eos, self._unspoken = tokenizer, size, sorted(eos), unspoken
+    def __init__(self, tokenizer: Any, size: int, eos: Collection[int], hidden_ids: Collection[int]) -> None:
+        self._tokenizer, self._size, self._eos, self._hidden_ids = tokenizer, size, sorted(eos), hidden_ids
         self._read: llguidance.LLTokenizer | None = None
         self._reading = threading.Lock()
 
@@ -111,6 +111,6 @@ class Grammars:
                     read = llguidance.hf.from_tokenizer(self._tokenizer, size, self._eos)
                 except ValueError as error:
                     raise RequestError(f"llguidance cannot read this model's tokenizer: {error}") from None
-                wrapper = llguidance.TokenizerWrapper(_Vocabulary(read, self._unspoken))
+                wrapper = llguidance.TokenizerWrapper(_Vocabulary(read, self._hidden_ids))
                 self._read = llguidance.LLTokenizer(wrapper, eos_token=self._eos)
             return self._read

@@ -123,7 +123,7 @@ class _TrialCache(KVCache):
 
 
 def _step_peak(model: PagedModel, sizes: Sizes, sampled: Sequence) -> int | None:
-    """Of a step with every slot generating and a chunk being scored at the context's end. None if memory runs out."""
+    """Peak bytes of a step with every slot decoding and a chunk scored at the context's end. None if out of memory."""
     rows, context = min(sizes.slots, _MOST_TRIAL_ROWS), sizes.context
     chunk, blocks = min(sizes.chunk, context), [0] * blocks_for(context)
     long_rows = min(rows, max(1, gather_limit(model.device) // context))  # further groups would reuse its memory

@@ -10,7 +10,7 @@ from ..generation import Logprob
 from .sequence import Sequence
 
 _GREEDY_BELOW = 1e-5
-_SHUNNED = -1e30  # worse than any real logit, but still better than a masked one
+_SUPPRESSED = -1e30  # worse than any real logit, but still better than a masked one
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 _SCORED_AT_ONCE = 256  # each row takes a whole vocabulary in float32
 _NOT_FINITE = "the model's logits are not finite; try --dtype float32"
@@ -24,10 +24,10 @@ def upload(values: Any, device: torch.device, dtype: torch.dtype = torch.long) -
 def _penalize(logits: torch.Tensor, batch: Many[Sequence]) -> None:
     places, terms = [], []
     for row, sequence in enumerate(batch):
-        given, made = sequence.sampling, sequence.made
+        given, counts = sequence.sampling, sequence.output_counts
         if given.repetition_penalty != 1 or given.frequency_penalty or given.presence_penalty:
-            for token in set(sequence.ids) if given.repetition_penalty != 1 else made:
-                cost = given.frequency_penalty * made[token] + (given.presence_penalty if token in made else 0.0)
+            for token in set(sequence.ids) if given.repetition_penalty != 1 else counts:
+                cost = given.frequency_penalty * counts[token] + (given.presence_penalty if token in counts else 0.0)
                 places.append((row, token))
                 terms.append((given.repetition_penalty, cost))
     if places:
@@ -46,8 +46,8 @@ def _bias(logits: torch.Tensor, batch: Many[Sequence]) -> None:
 
 def _constrain(logits: torch.Tensor, batch: Many[Sequence]) -> None:
     for row, sequence in enumerate(batch):
-        if shunned := sequence.shunned:
-            logits[row].index_fill_(0, upload(list(shunned), logits.device), _SHUNNED)
+        if suppressed := sequence.suppressed:
+            logits[row].index_fill_(0, upload(list(suppressed), logits.device), _SUPPRESSED)
         if sequence.grammar:
             allowed = torch.frombuffer(sequence.grammar.allowed(), dtype=torch.uint8, count=logits.shape[1])
             logits[row].masked_fill_(allowed.to(logits.device, non_blocking=logits.is_cuda) == 0, -torch.inf)
@@ -61,25 +61,28 @@ def _constrain(logits: torch.Tensor, batch: Many[Sequence]) -> None:
 def _draw(logits: torch.Tensor, batch: Many[Sequence]) -> torch.Tensor:
     size = logits.shape[1]
     settings = [
-        (s.sampling.temperature, s.sampling.top_p, min(s.sampling.top_k, size), s.sampling.min_p, s.luck) for s in batch
+        (s.sampling.temperature, s.sampling.top_p, min(s.sampling.top_k, size), s.sampling.min_p, s.uniform_draw)
+        for s in batch
     ]
-    temperature, top_p, top_k, min_p, luck = upload(settings, logits.device, torch.float32)[:, :, None].unbind(1)
+    temperature, top_p, top_k, min_p, uniform = upload(settings, logits.device, torch.float32)[:, :, None].unbind(1)
     ordered, tokens = logits.sort(dim=1, descending=True, stable=True)
     rank = torch.arange(size, device=logits.device)
     scaled = (ordered - ordered[:, :1]) / temperature
     dropped = ((rank >= top_k) & (top_k > 0)) | (scaled < min_p.log())
-    chances = scaled.masked_fill(dropped, -torch.inf).softmax(1)
-    chances = chances.masked_fill((chances.cumsum(1) - chances >= top_p) & (top_p < 1) & (rank > 0), 0)
-    totals = chances.cumsum(1)
-    drawn = (totals <= luck * totals[:, -1:]).sum(1, keepdim=True)
-    last_possible = ((chances > 0).sum(1, keepdim=True) - 1).clamp(min=0)
+    probabilities = scaled.masked_fill(dropped, -torch.inf).softmax(1)
+    probabilities = probabilities.masked_fill(
+        (probabilities.cumsum(1) - probabilities >= top_p) & (top_p < 1) & (rank > 0), 0
+    )
+    totals = probabilities.cumsum(1)
+    drawn = (totals <= uniform * totals[:, -1:]).sum(1, keepdim=True)
+    last_possible = ((probabilities > 0).sum(1, keepdim=True) - 1).clamp(min=0)
     return tokens.gather(1, torch.minimum(drawn, last_possible))[:, 0]
 
 
 def sample(raw: torch.Tensor, batch: Many[Sequence]) -> torch.Tensor:
     """A row for each sequence: the token, whether its logits were numbers, and any log probabilities."""
     raw = raw.float()
-    logits = raw.clamp(min=_SHUNNED / 1e3)
+    logits = raw.clamp(min=_SUPPRESSED / 1e3)
     _bias(logits, batch)
     _penalize(logits, batch)
     _constrain(logits, batch)
@@ -110,8 +113,8 @@ def _logprob(token: int, columns: list[float], count: int) -> Logprob:
 
 def choose(logits: torch.Tensor, batch: Many[Sequence]) -> list[tuple[int, Logprob | None]]:
     chosen = []
-    for sequence, (token, sound, *rest) in zip(batch, sample(logits, batch).tolist(), strict=True):
-        if not sound:
+    for sequence, (token, is_finite, *rest) in zip(batch, sample(logits, batch).tolist(), strict=True):
+        if not is_finite:
             raise FloatingPointError(_NOT_FINITE)
         count = sequence.sampling.top_logprobs
         chosen.append((int(token), None if count is None else _logprob(int(token), rest, count)))

@@ -72,7 +72,7 @@ class Scheduler:
                 self._step(batch)
 
     def _next_batch(self) -> list[Work]:
-        """Waits until there is work. Nothing means that the engine is closed."""
+        """Waits until there is work. An empty batch means that the engine is closed."""
         with self._change:
             for sequence in self.running:
                 self.blocks.publish(sequence)
@@ -86,7 +86,7 @@ class Scheduler:
             return self._plan()
 
     def _grow(self) -> None:
-        """When blocks run out, the newest sequence gives up its own. It is computed again when there is room."""
+        """When blocks run out, the newest sequence is preempted. It is recomputed when there is room."""
         index = 0
         while index < len(self.running):
             if self.blocks.grow(self.running[index]):

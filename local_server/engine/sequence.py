@@ -18,13 +18,13 @@ class Sequence:
     ) -> None:
         self.prompt, self.sampling, self._deliver = prompt, sampling, deliver
         self.ids = list(prompt.ids)
-        self.made: Counter[int] = Counter()
+        self.output_counts: Counter[int] = Counter()
         self.scores: list[Logprob] = []  # of the prompt's tokens after the first, if they are asked for
         self.grammar = prompt.grammar.copy() if prompt.grammar else None
         self._eos = eos
-        self._enders = set(sampling.stop_token_ids)
+        self._stop_ids = set(sampling.stop_token_ids)
         if self.grammar or not sampling.ignore_eos:  # a grammar that is complete allows nothing but the end
-            self._enders.update(eos)
+            self._stop_ids.update(eos)
         self.allowed: Any = None  # the sampler's mask, kept on the device
         self.keys = BlockKeys(self.ids, prompt.images, sampling.cache_salt)
         self.blocks: list[int] = []  # none while it waits
@@ -35,11 +35,11 @@ class Sequence:
         self._index, self._detokenizer, self._held = index, text, ""
         # Its own generator, so that a seed gives the same text whatever else is in the batch.
         self._random = Random(None if sampling.seed is None else f"{sampling.seed} {index}")
-        self.luck = self._random.random()
+        self.uniform_draw = self._random.random()
 
     @property
     def length(self) -> int:
-        """Of the output so far."""
+        """The number of output tokens so far."""
         return len(self.ids) - len(self.prompt.ids)
 
     @property
@@ -53,10 +53,10 @@ class Sequence:
         return unscored.start if unscored else len(self.ids) - 1
 
     @property
-    def shunned(self) -> Collection[int]:
+    def suppressed(self) -> Collection[int]:
         """The tokens that are chosen now only if no other is allowed."""
         if self.length < self.sampling.min_tokens:
-            return self._enders
+            return self._stop_ids
         return self._eos if self.grammar and self.sampling.ignore_eos else ()
 
     def unscored(self, end: int) -> range:
@@ -67,12 +67,12 @@ class Sequence:
 
     def accept(self, token: int, logprob: Logprob | None) -> None:
         self.ids.append(token)
-        self.made[token] += 1
-        self.luck = self._random.random()
+        self.output_counts[token] += 1
+        self.uniform_draw = self._random.random()
         if self.grammar:
             self.grammar.accept(token)
-        reason = "stop" if token in self._enders else "length" if self.length == self.sampling.max_tokens else None
-        text = self._detokenizer.add(None if token in self._enders else token, last=reason is not None)
+        reason = "stop" if token in self._stop_ids else "length" if self.length == self.sampling.max_tokens else None
+        text = self._detokenizer.add(None if token in self._stop_ids else token, last=reason is not None)
         logprob = logprob and replace(logprob, characters=len(text))
         if self.sampling.stop:
             text, reason = self._apply_stops(text, reason)

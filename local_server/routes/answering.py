@@ -74,7 +74,7 @@ class Answer:
         return self.token_text(token_id)
 
     def token_text(self, token_id: int) -> str:
-        """As it reads after another token. Alone, SentencePiece's would lose the space before it."""
+        """A token's text as it reads after another token. Alone, SentencePiece's would lose the space before it."""
         before, text = self._letter
         return self.service.backend.decode([*before, token_id]).removeprefix(text)
 

@@ -58,7 +58,7 @@ class _Completion(Answer):
         return self._choice(output.index, part)
 
     def _choice(self, index: int, part: Result) -> dict[str, Any]:
-        """Of a whole reply, or of one token."""
+        """The choice object for a whole reply, or for one streamed token."""
         if self._prompt_only:
             part = Result([], finish_reason="length", prompt_logprobs=part.prompt_logprobs)
         choice: dict[str, Any] = {"text": part.text, "logprobs": None, "finish_reason": part.finish_reason}

@@ -64,7 +64,10 @@ class Service:
         def deliver(first: int, item: Output | RequestError) -> None:
             if first and isinstance(item, Output):
                 item = replace(item, index=first + item.index)
-            loop.call_soon_threadsafe(queue.put_nowait, item) if self._threads else queue.put_nowait(item)
+            if self._threads:
+                loop.call_soon_threadsafe(queue.put_nowait, item)
+            else:
+                queue.put_nowait(item)
 
         with ExitStack() as cancels:
             for place, prompt in enumerate(prompts):

@@ -10,7 +10,7 @@ _SHORT, _LONG, _AMPLE = 5, 32, 96
 
 
 def _both_ways(server: Endpoint, turn: Turn) -> dict[str, Observed]:
-    """Without the stream if the server has none."""
+    """The streamed and the whole reply, or only the whole one if the server refuses to stream."""
     replies = {"streamed": server.ask(turn), "not streamed": server.ask(turn, stream=False)}
     return {"not streamed": replies["not streamed"]} if replies["streamed"].refused else replies
 

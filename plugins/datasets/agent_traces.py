@@ -14,7 +14,7 @@ from evalkit.plugin import Context, Conversation, TraceSize, Turn, option, secon
 from .agent_recordings import RecordedRequest, Recording, recording_of
 from .length_traces import ScaledTrace
 from .prefix_blocks import SentBlocks, block_sizes, scaled
-from .timestamps import spoken
+from .timestamps import duration_text
 
 _LONG_IDLE = 300  # seconds
 
@@ -97,7 +97,9 @@ class AgentTrace(ScaledTrace):
         recordings = self._recordings(context)
         idle = max(sum(map(self._pause, pauses)) for pauses in recordings.pauses) / max(self.speed)
         if idle > _LONG_IDLE:
-            context.note(f"A conversation pauses for {spoken(idle)} in all. --max-idle and --speed shorten that.")
+            context.note(
+                f"A conversation pauses for {duration_text(idle)} in all. --max-idle and --speed shorten that."
+            )
         return TraceSize(len(recordings), scaled(recordings.longest, self.length_scale))
 
     def load(self, context: Context) -> Iterator[Conversation]:

@@ -14,7 +14,7 @@ _RATE = 16_000
 
 
 def length_of(path: Path) -> float | None:
-    """In seconds, from the file's header. None for a format whose header is not read."""
+    """A clip's duration in seconds, from its header. None for a format whose header is not read."""
     from tinytag import TinyTag, TinyTagException
 
     if path.suffix.lower() in (".webm", ".mpga") and path.is_file():

@@ -6,7 +6,7 @@ from evalkit.plugin import EvalkitError
 
 
 def files_in(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
-    """At any depth, in order of name, without hidden files. One file will do as well."""
+    """The matching files at any depth, sorted, without hidden ones. `folder` may also be one file."""
     if not folder.is_dir():
         if not folder.is_file():
             raise EvalkitError(f"{folder} does not exist. Give --dataset-path a folder.")

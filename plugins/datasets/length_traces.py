@@ -12,7 +12,7 @@ from evalkit.plugin import Context, EvalkitError, Trace, TraceSize, Turn, option
 
 from . import timestamps
 from .prefix_blocks import SentBlocks, block_sizes, scaled
-from .timestamps import PER_SECOND, UNIT_NAMES, spoken
+from .timestamps import PER_SECOND, UNIT_NAMES, duration_text
 from .trace_columns import TIME_NAMES, Columns, find_columns, has_lengths, listed
 from .trace_log import TraceLog
 
@@ -51,7 +51,7 @@ class _LengthTrace(ScaledTrace):
         raise NotImplementedError
 
     def unit_of(self, log: TraceLog, fields: Collection[str]) -> str:
-        """Of plain numbers that count from the trace's start."""
+        """The unit of times that are plain numbers, counted from the trace's start."""
         raise NotImplementedError
 
     def block_size_of(self, log: TraceLog, context: Context) -> int:
@@ -107,7 +107,7 @@ class _LengthTrace(ScaledTrace):
         origin = log.times[first]
         times = array("d", ((log.times[row] - origin) / size for row in range(first, len(log.times))))
         window = _Window(log, first, times, self.block_size_of(log, context))
-        self._tell(context, window, unit, fields)
+        self._describe(context, window, unit, fields)
         return window
 
     def _first_row(self, log: TraceLog, unit: str) -> int:
@@ -126,19 +126,18 @@ class _LengthTrace(ScaledTrace):
                     "--trace-start takes a time such as 10m, or a date such as 2024-02-03T09:00."
                 ) from None
         if (first := bisect_left(log.times, start)) == len(log.times):
-            length = spoken((log.times[-1] - log.times[0]) / size)
+            length = duration_text((log.times[-1] - log.times[0]) / size)
             raise EvalkitError(f"--trace-start {self.trace_start} is after the end of the trace, which takes {length}.")
         return first
 
-    def _tell(self, context: Context, window: _Window, unit: str, fields: Collection[str]) -> None:
+    def _describe(self, context: Context, window: _Window, unit: str, fields: Collection[str]) -> None:
         log, length = window.log, window.times[-1]
         kind = f"Unix time in {UNIT_NAMES[unit]}" if log.time_column.is_unix else UNIT_NAMES[unit]
-        message = (
-            f"The trace has {len(window.times):,} requests in {spoken(length)}, with {log.columns.time!r} as {kind}."
-        )
+        message = f"The trace has {len(window.times):,} requests in {duration_text(length)}"
+        message += f", with {log.columns.time!r} as {kind}."
         if self.trace_start is not None:
             first = log.times[window.first] / PER_SECOND.get(unit, 1)
-            skipped = spoken(first - log.times[0] / PER_SECOND.get(unit, 1))
+            skipped = duration_text(first - log.times[0] / PER_SECOND.get(unit, 1))
             dated = unit == "dates" or log.time_column.is_unix
             date = f", at {datetime.fromtimestamp(first, UTC):%Y-%m-%d %H:%M:%S} UTC" if dated else ""
             message += f" They begin {skipped} into the file{date}."

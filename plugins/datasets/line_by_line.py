@@ -62,7 +62,7 @@ def _tools(row: Row) -> list[dict[str, Any]]:
 
 
 def request_turn(body: dict[str, Any], key: str) -> Turn:
-    """A whole request, whose fields beat the flags. `key` is that of its prompt."""
+    """A whole request, whose fields override the flags. `key` is that of its prompt."""
     prompt, model = body.get(key), body.get("model")
     fields = {name: body[name] for name in body if name not in (key, "messages", "prompt", *_NOT_FOR_THE_SERVER)}
     is_batch = key == "input" and isinstance(prompt, list) and all(isinstance(text, str) for text in prompt)

@@ -18,7 +18,7 @@ def block_sizes(count: int, size: float, template: int, tokens: int) -> Iterator
 
 
 class SentBlocks:
-    """Which openings have been sent before, so that a prefix cache may hold them."""
+    """Which prefixes have been sent before, so that a prefix cache may hold them."""
 
     def __init__(self) -> None:
         self._words: OrderedDict[int, int] = OrderedDict()  # by the hash of a chain of ids, the most of its last block

@@ -21,7 +21,7 @@ class RandomAgent(RandomText):
 
     def load(self, context: Context) -> Iterator[Conversation]:
         random, delay = context.shape_random, context.tool_delay()
-        length, cap = self.drawers(context)
+        length, cap = self.length_samplers(context)
         systems: dict[tuple[int, bool], str] = {}
 
         def opening(variant: int, sub_agent: str | None) -> Turn:

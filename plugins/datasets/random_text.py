@@ -9,7 +9,9 @@ from typing import Literal
 from evalkit.plugin import Batch, Context, Conversation, Dataset, EvalkitError, Turn, option
 
 
-def _drawer(random: Random, shape: str, bounds: tuple[int, int], stdev: float | None, least: int) -> Callable[[], int]:
+def _length_sampler(
+    random: Random, shape: str, bounds: tuple[int, int], stdev: float | None, least: int
+) -> Callable[[], int]:
     """One length is the mean. A range bounds the draws, around its middle. A draw outside is made again."""
     low, high = bounds
     mean = (low + high) / 2
@@ -52,17 +54,17 @@ class RandomText(Dataset):
         if self.prefix_count > 1 and not self.prefix_length:
             raise EvalkitError("--prefix-count needs --prefix-length.")
 
-    def drawers(self, context: Context) -> tuple[Callable[[], int], Callable[[], int | None]]:
+    def length_samplers(self, context: Context) -> tuple[Callable[[], int], Callable[[], int | None]]:
         """Functions that draw a prompt's length, and an output cap or None for the run's."""
         random, shape = context.shape_random, self.length_distribution
-        length = _drawer(random, shape, context.length_range(), self.input_stdev, context.template_tokens + 1)
+        length = _length_sampler(random, shape, context.length_range(), self.input_stdev, context.template_tokens + 1)
         if not self.output_stdev:
             return length, lambda: None
-        return length, _drawer(random, shape, context.output_range(), self.output_stdev, 1)
+        return length, _length_sampler(random, shape, context.output_range(), self.output_stdev, 1)
 
     def load(self, context: Context) -> Iterator[Turn | Conversation]:
         random, turns = context.shape_random, context.turn_range()
-        length, cap = self.drawers(context)
+        length, cap = self.length_samplers(context)
         prefixes: list[str] = []
         for index in count():
             if index < self.prefix_count:

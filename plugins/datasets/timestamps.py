@@ -59,7 +59,7 @@ def warn_of_sheet_days(context: Context, first: float, last: float, unit: str) -
         )
 
 
-def spoken(seconds: float) -> str:
+def duration_text(seconds: float) -> str:
     if seconds >= 2 * LONG_REPLAY:
         return f"{seconds / 3600:,.1f} hours"
     return f"{seconds / 60:,.1f} minutes" if seconds >= 120 else f"{seconds:.3g} s"

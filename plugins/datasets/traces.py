@@ -39,9 +39,14 @@ def _field(row: Row, name: str) -> Any:
     return row.value[name]
 
 
-def _count(row: Row, name: str, least: int = 1) -> int:
-    if not re.fullmatch(r"\d{1,8}(\.0)?", text := str(_field(row, name)).strip()) or float(text) < least:
-        raise BadRowError(f"its {name!r} is not a whole number of at least {least}")
+def _is_constrained(body: dict[str, Any]) -> bool:
+    """Whether the request forces JSON or a tool call."""
+    return "json" in str(body.get("response_format")) or body.get("tool_choice") not in (None, "auto", "none")
+
+
+def _count(row: Row, name: str) -> int:
+    if not re.fullmatch(r"\d{1,8}(\.0)?", text := str(_field(row, name)).strip()) or float(text) < 1:
+        raise BadRowError(f"its {name!r} is not a whole number of at least 1")
     return int(float(text))
 
 
@@ -57,12 +62,8 @@ class WorkloadTrace(Trace):
         if self.match_output_length and row.value.get("completion_tokens"):
             body.pop("max_completion_tokens", None)
             body["max_tokens"] = _count(row, "completion_tokens")
-            shaped = str(body.get("response_format")).count("json") or body.get("tool_choice") not in (
-                None,
-                "auto",
-                "none",
-            )
-            body |= {} if shaped else {"ignore_eos": True}  # a grammar has nothing to say after its end
+            if not _is_constrained(body):  # a grammar allows no token after its end
+                body["ignore_eos"] = True
         turn = request_turn(body, prompt_key(body) or "prompt")
         headers = {str(k): str(v) for k, v in nested(row.value.get("headers") or {}, dict, "headers").items()}
         headers = {name: value for name, value in headers.items() if not _NOT_REPLAYED.fullmatch(name)}

@@ -1,4 +1,4 @@
-"""Holds tool calls against the lists of allowed values of the Berkeley Function Calling Leaderboard (BFCL)."""
+"""Checks tool calls against the lists of allowed values of the Berkeley Function Calling Leaderboard (BFCL)."""
 
 import json
 import re

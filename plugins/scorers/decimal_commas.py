@@ -21,7 +21,7 @@ def with_decimal_points(text: str) -> str:
 
 
 def has_decimal_commas(cells: Iterable[str], note: Callable[[str], None]) -> bool:
-    """Told from the numbers that can be read in only one way, such as 2,5 or 2.5, for the sake of those like 1,125."""
+    """Whether commas are decimal ones. Unambiguous numbers such as 2,5 or 2.5 decide how 1,125 is read."""
     numbers = [number for cell in cells for number in _NUMBER.findall(cell)]
     doubtful = [number for number in numbers if _EITHER.fullmatch(number)]
     sure = [number for number in numbers if not _EITHER.fullmatch(number)]

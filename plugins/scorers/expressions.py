@@ -3,8 +3,8 @@
 import re
 from fractions import Fraction
 
-from ..scorers.amounts import AMOUNT, CURRENCY, DIGITS, SCALE_WORD, SCALES
 from . import amounts, latex
+from .amounts import AMOUNT, CURRENCY, DIGITS, SCALE_WORD, SCALES
 
 _ASCII = str.maketrans("０１２３４５６７８９．＋－＊／＝％＄￥−⋅∗⁄", "0123456789.+-*/=%$¥-·*/")
 _RAISED = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
@@ -101,7 +101,7 @@ def _is_range_or_date(text: str) -> bool:
 
 
 def value_in_prose(match: re.Match[str]) -> Fraction | None:
-    """Of a match of EXPRESSION."""
+    """The value of a match of EXPRESSION. None for a range, a date or a part of a larger formula."""
     with_neighbours = match.string[max(0, match.start() - 1) : match.end() + 1]
     if is_a_part(match) or _is_range_or_date(match[0]) or _is_a_point(with_neighbours):
         return None

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from ..scorers.words import words
+from .words import words
 
 _CLAUSE_END = re.compile(r"\n|[.,;:!] | but |[，。；：！]|(?<=[\u3040-\u9fff])[,;:!]|(?<!不)但|而是")
 _NEGATIONS = {"not", "no", "non", "nor", "neither", "never", "than", "isnt", "wasnt", "dont", "doesnt", "wouldnt"}
@@ -17,12 +17,12 @@ _AFTER = re.compile(r"(?:(?!です|だが|ので|から).){0,10}?(?:ない|な�
 
 
 def clauses(text: str) -> Iterator[list[str]]:
-    """The words of each, since a negation reaches no further."""
+    """The words of each clause, since a negation reaches no further."""
     return map(words, _CLAUSE_END.split(text))
 
 
 def is_denied(clause: Sequence[str], start: int, end: int) -> bool:
-    """Of the clause's words from `start` up to `end`. In Chinese and Japanese each character is a word."""
+    """Whether the clause negates its words from `start` up to `end`. A Chinese or Japanese character is a word."""
     if not _NEGATIONS.isdisjoint(clause[max(0, start - 3) : start]) or clause[end : end + 2] in _REJECTIONS:
         return True
     before, after = "".join(clause[max(0, start - 12) : start]), "".join(clause[end : end + 16])

@@ -59,7 +59,7 @@ def _with_what_follows(inside: str, after: str) -> str:
 
 
 def _value(found: re.Match[str]) -> Fraction | None:
-    """Of an expression in prose, if it stands alone and is not denied."""
+    """The value of an expression in prose, if it stands alone and is not denied."""
     if _DENIAL.search(found.string[max(0, found.start() - 30) : found.start()]):
         return None
     return None if is_one_of_two(found.string, *found.span()) else value_in_prose(found)
@@ -73,7 +73,7 @@ def _boxed(inside: str) -> _Stated | None:
 
 
 def _whole_value(text: str) -> Fraction | None:
-    """Of a text that is one expression, with words around it at most."""
+    """The value of a text that is one expression, with words around it at most."""
     if found := EXPRESSION.search(text):
         before, after = text[: found.start()], text[found.end() :]
         in_words = _UNIT.fullmatch(before.replace(":", "")) and _UNIT.fullmatch(after)
@@ -85,7 +85,7 @@ def _whole_value(text: str) -> Fraction | None:
 
 
 def _result(text: str) -> _Stated | None:
-    """Of a calculation. None if it is left undone."""
+    """The result of a calculation. None if it has none."""
     found = EXPRESSION.search(text, text.rfind("=")) if "=" in text else None
     return _Stated(_value(found)) if found else None
 

@@ -10,7 +10,7 @@ _MARKUP = re.compile(r"[*_`$]|\\boxed ?\{|\}")
 _COUNTER = "[%个個元円人天日岁歳]?"  # a unit that may stand inside a range
 _RANGE = re.compile(rf"{_COUNTER} ?(?:to|到|至|から|[~～〜])")
 _AND = re.compile(rf"(?:[a-z]+ |{_COUNTER} ?)(?:and|[和与與と])")
-_SHARE = re.compile(r"(?:%|percent) ?of|%?[的の]|分[之の]")
+_FRACTION_OF = re.compile(r"(?:%|percent) ?of|%?[的の]|分[之の]")
 _OR = re.compile(
     r"(?P<unit>%|[^\W\d]{0,20}?)[ ,，、(]{0,3}"
     r"(?:\bor\b(?: maybe| possibly| perhaps)?|或[者是]?|[还還]是|または|か)(?: ?[a-z] ?=)?"
@@ -47,7 +47,7 @@ def _are_joined(first: re.Match[str], second: re.Match[str]) -> bool:
     before = _bare(text[max(0, first.start() - 25) : first.start()]).lower()
     link = _bare(text[first.end() : second.start()])
     after = _bare(text[second.end() : second.end() + 25])
-    if _RANGE.fullmatch(link) or _SHARE.fullmatch(link):
+    if _RANGE.fullmatch(link) or _FRACTION_OF.fullmatch(link):
         return True
     if _AND.fullmatch(link) and (before.endswith("between") or re.match(f"{_COUNTER}(?:之[间間]|の間)", after)):
         return True

@@ -1,4 +1,4 @@
-"""Scorers that hold a reply's text against a list of right answers."""
+"""Scorers that compare a reply's text with a list of right answers."""
 
 import re
 from collections import Counter
@@ -17,8 +17,8 @@ _A_AS_ARTICLE = re.compile(r"\ba (?=\w)|(?:^|(?<=[.!?:] ))A (?!(?:is|and|or)\b)(
 _CHANGES_A_NUMBER = re.compile(rf"[\^√π]|\\(?:frac|sqrt|pi)|\d(?:{SCALES})")
 
 
-def _essence(text: str) -> list[str]:
-    """Without an opening article. An answer of punctuation alone is kept as it is."""
+def _normalised(text: str) -> list[str]:
+    """The words, without an opening article. An answer of punctuation alone is kept as it is."""
     found = words(text) or text.split()
     return found[1:] if len(found) > 1 and found[0] in _ARTICLES else found
 
@@ -26,7 +26,7 @@ def _essence(text: str) -> list[str]:
 def _contains(text: str, reference: str) -> bool:
     if not words(reference):
         return reference in text
-    right = _essence(reference)
+    right = _normalised(reference)
     if right == ["a"]:
         text = _A_AS_ARTICLE.sub("", text)
     if not places(right, words(text)):
@@ -46,7 +46,7 @@ class Exact(Scorer):
     """The reply has the answer's words and no others, whatever their case and punctuation."""
 
     def score(self, answer: Answer, reference: str, details: Any) -> Score:
-        is_right = _essence(answer.text) in map(_essence, details)
+        is_right = _normalised(answer.text) in map(_normalised, details)
         return _right_or_wrong(answer.text, is_right, "its words are not those of the answer")
 
 
@@ -73,7 +73,7 @@ class F1(Scorer):
         return Score(answer.text, value, explanation=why if value < 1 else None)
 
     def _counted(self, text: str) -> Counter[str]:
-        return Counter([word for word in _essence(text) if word not in _ARTICLES] or _essence(text))
+        return Counter([word for word in _normalised(text) if word not in _ARTICLES] or _normalised(text))
 
 
 class Regex(Scorer):

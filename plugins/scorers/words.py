@@ -16,7 +16,7 @@ def _kept(match: re.Match[str]) -> str:
 
 
 def words(text: str) -> list[str]:
-    """Without letter case or punctuation."""
+    """The text's words, without letter case or punctuation."""
     text = unicodedata.normalize("NFKC", text).casefold().replace("−", "-")
     text = re.sub(r"\\(?=[#+])", "", text)  # Markdown escapes the marks of C# and C++
     text = re.sub(r"(?<=\d),(?=\d{3}\b)|(?<=\w)['’](?=\w)", "", text)

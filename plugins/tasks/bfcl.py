@@ -56,7 +56,7 @@ def _messages(question: Any) -> list[Message]:
 
 
 def _question_files(files: Files) -> list[str]:
-    """Of the newest version that is there. A single file may have any name."""
+    """The question files of the newest version present. A single file may have any name."""
     names = [name for name in files.find("*") if _ANSWERS not in PurePosixPath(name).parts]
     versions = {name: int(match[1]) for name in names if (match := _FILE.fullmatch(PurePosixPath(name).name))}
     if len(names) > 1 and not versions:
@@ -65,7 +65,7 @@ def _question_files(files: Files) -> list[str]:
 
 
 def _allowed_answers(files: Files, name: str, context: Context) -> dict[str, Any]:
-    """By each row's id. Empty for the categories that have no such file."""
+    """The allowed answers by row id. Empty for the categories that have no such file."""
     path = PurePosixPath(name)
     if "relevance" in path.name or not (file := files.get(str(path.parent / _ANSWERS / path.name))).is_file():
         return {}

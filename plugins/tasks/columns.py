@@ -116,7 +116,7 @@ def split(
 
 
 def other_split(context: Context, files: Files, parse: Callable[[Row], T], *patterns: str) -> Iterator[T]:
-    """The same, but nothing if there are none, or if the user gave one file that stands for every split."""
+    """Like `split`, but empty if no file matches, or if the user gave one file that stands for every split."""
     try:
         names = _names(files, patterns)
     except EvalkitError:

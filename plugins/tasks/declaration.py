@@ -60,7 +60,7 @@ class Declaration(Options):
 
     @cached_property
     def named_scorers(self) -> dict[str, dict[str, Any]]:
-        """Each with its options."""
+        """Each scorer's options, by its name."""
         found: dict[str, dict[str, Any]] = {}
         for item in self.scorers if isinstance(self.scorers, list) else [self.scorers]:
             options = dict(item) if isinstance(item, dict) else {"name": item}
@@ -76,7 +76,7 @@ class Declaration(Options):
 
     @cached_property
     def own_scorers(self) -> dict[str, Scorer]:
-        """Those that score a reply as it comes, which the judge does not."""
+        """The scorers other than the judge. They score each reply as it arrives."""
         return {name: find_scorer(name, **options) for name, options in self.named_scorers.items() if name != JUDGE}
 
     @property

@@ -40,7 +40,7 @@ class Gsm8k(columns.FromRows):
         return score_number(answer, [reference])
 
     def _problem(self, row: Row) -> Sample:
-        """With its reference as the file has it."""
+        """A sample whose reference is still as the file has it."""
         asked = columns.asked(row)
         working, marker, last = text_of(self.answer(row)).rpartition("####")
         if lone_number(last) is None:

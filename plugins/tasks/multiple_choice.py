@@ -95,7 +95,7 @@ class MultipleChoice(columns.FromRows):
         return Question(asked, choices, self.subset(row), readings)
 
     def settled(self, questions: Sequence[Question], context: Context) -> list[Question]:
-        """Each with only the reading of its answer that the whole file bears out."""
+        """The questions, each with its answer read in the format that fits the whole file."""
         formats, found = self._formats(questions, context) if questions else [], []
         for question in questions:
             if (name := next((name for name in formats if name in question.readings), None)) is None:
@@ -129,7 +129,7 @@ class MultipleChoice(columns.FromRows):
             )
 
     def _formats(self, questions: Sequence[Question], context: Context) -> list[str]:
-        """The one that fits every row, or else those that a row may mix."""
+        """The answer format that fits every row, or else those that a row may mix."""
         fitting = [name for name in questions[0].readings if all(name in q.readings for q in questions)]
         for rival in fitting[1:]:
             if any(q.readings[rival] != q.readings[fitting[0]] for q in questions):
