@@ -81,10 +81,10 @@ def step_rows(runs: Sequence[Run], search: Search | None) -> list[list[str]]:
         row["TPOT", "p50 ms"] = milliseconds(run.tpot)
         row["Latency", "p50 ms"] = "-" if has_tasks or (sized and judged) else milliseconds(run.latency)
         met = run.slo.attainment if run.slo else None
-        row["Met", "%"] = "-" if met is None else slo_verdict.attainment(met)
+        row["SLO", "met %"] = "-" if met is None else slo_verdict.attainment(met)
         missed = "FAIL" if run.slo and not run.slo.passed else ""
-        retried = "retried" if search and run not in sweeps.last_tries(runs) else ""
-        row["", ""] = run.status if run.status != "complete" else retried or missed or marks.get(run.id, "")
+        rerun = "rerun" if search and run not in sweeps.last_tries(runs) else ""
+        row["", ""] = run.status if run.status != "complete" else rerun or missed or marks.get(run.id, "")
         return row
 
     return table_of([cells(run) for run in (sorted(runs, key=sweeps.load_of) if search else runs)])

@@ -210,7 +210,7 @@ class Probe:
             hung_up = record.written is not None and record.failure.kind != "timeout"
             if hung_up and self._network.urls[replica].startswith("http:"):
                 return "If that port speaks TLS, begin --url with https://. Otherwise check the server's log."
-            return "Check --url and that the server is up; --wait SECONDS waits for one that is starting."
+            return f"Check --url and that the server is up; {self._about_waiting()}."
         if 300 <= status < 400:
             return "Redirects are not followed, since they would be timed too."
         if model and (status == 404 or "model" in complaint.lower()) and status != 503:
@@ -225,7 +225,12 @@ class Probe:
             return "Check the path in --url, which usually ends in /v1, and --api."
         if status >= 500:
             unkeyed = "" if self._target.key else f" Some gateways give this error when {key} is missing."
-            return f"Check the server's log; --wait SECONDS waits for one that is starting.{unkeyed}"
+            return f"Check the server's log; {self._about_waiting()}.{unkeyed}"
         if own := [name for name in self._api.declared() if name in self._given and _names(complaint, name)]:
             return f"Change {flag_of(own[0])}, or leave it out."
         return "Check the request with --dry-run, and the server's log."
+
+    def _about_waiting(self) -> str:
+        if self._settings.wait:
+            return f"it was not ready within --wait {self._settings.wait:g}"
+        return "--wait SECONDS waits for one that is starting"

@@ -200,6 +200,11 @@ def test_a_closed_port_fails_the_probe(closed_port, model):
         evalkit.perf(url=f"127.0.0.1:{closed_port}", model=model)
 
 
+def test_the_probe_does_not_suggest_a_wait_that_was_given(closed_port):
+    with pytest.raises(EvalkitError, match=r"it was not ready within --wait 0\.2"):
+        evalkit.perf(url=f"127.0.0.1:{closed_port}", wait=0.2)
+
+
 def test_waiting_for_a_server_that_is_starting(serve):
     port, answers = free_port(), iter([error(503, "loading")] * 2)
     threading.Timer(0.6, lambda: serve(lambda seen: next(answers, None) or faithful(seen), port=port)).start()
