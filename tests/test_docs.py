@@ -11,9 +11,9 @@ import pytest
 
 import evalkit
 from evalkit.store import schema
-from tests.support import hub, reference
+from tests.support import defective, hub, reference
 from tests.support.processes import EVALKIT, ROOT, query, run
-from tests.support.scripted import error, says, streaming
+from tests.support.scripted import error, says, streaming, with_logprobs
 from tests.support.sources import write_rows
 from tests.support.tool_server import ToolCaller
 
@@ -41,27 +41,36 @@ def test_links_and_flags_exist(page):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/load-tests.md"])
 def test_the_commands_and_the_code_run(page, serve, monkeypatch, tmp_path):
-    """As written, but for the server's port. The lines with `make` are what runs this test."""
-    line = ""
+    """As written, but for the ports, and with a stand-in for the `llama-server` that `make sample` really tunes."""
+    line, sound = "", defective.Model()
+    # The baseline is so much slower that this machine's noise cannot make the candidate a regression.
+    slow, fast = streaming(0.6, gap=0.05), streaming(0.1, gap=0.01)
 
     def answer(seen):
-        if "speed-before" in line:  # so much slower that this machine's noise cannot make the later runs a regression
-            return streaming(0.6, gap=0.05)(seen)
-        if "speed-after" in line:
-            return streaming(0.1, gap=0.01)(seen)
+        if line.startswith("evalkit check"):
+            return sound(seen)
+        if line.startswith("evalkit fidelity"):
+            return with_logprobs(0.9)
+        if line.startswith("evalkit ab") or line.endswith("--name before"):
+            return slow(seen)
+        if line.endswith("--name after"):
+            return fast(seen)
         return streaming(0.35 if server.in_flight > 4 else 0.002)(seen)
 
-    server = serve(answer)
+    server = sound.server = serve(answer)
     monkeypatch.delenv("EVALKIT_DB")
     monkeypatch.setenv("PATH", f"{Path(EVALKIT).parent}:{os.environ['PATH']}")
     problems = "".join(json.dumps({"question": f"Problem {n}", "answer": "#### 1"}) + "\n" for n in range(100))
     text = (ROOT / page).read_text().replace("http://127.0.0.1:8000", server.url)
-    found = re.findall(r"(?:`([\w.]+)`:\n\n)?```(sh|python|csv)\n(.*?)```", text, re.DOTALL)
+    text = text.replace("http://127.0.0.1:8001", serve(fast).url).replace("duration: 24", "duration: 1\nmax_level: 2")
+    stand_in = f"env PYTHONPATH={ROOT} {sys.executable} -m tests.support.tunable {{port}} noisy"
+    text = text.replace("command: llama-server", f"command: {stand_in}")
+    found = re.findall(r"(?:`([\w.]+)`:\n\n)?```(sh|python|csv|yaml)\n(.*?)```", text, re.DOTALL)
     with hub.stand_in({"openai/gsm8k": {"main/test-0.jsonl": problems.encode()}}, monkeypatch, tmp_path / "hub"):
         for name, language, block in found:
-            if language == "csv":
+            if language in ("csv", "yaml"):
                 Path(name).write_text(block)
             elif language == "python":
                 assert run("-c", block, program=sys.executable).stdout

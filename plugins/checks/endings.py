@@ -31,16 +31,18 @@ class FinishReason(Check):
                 return Finding("fail", f"A reply that was {way} has no finish reason.")
         for way, reply in capped.items():
             if len(reply.said) < len(longer.said) / 2:
-                shown["length at the cap"] = True
+                shown["length at max_tokens"] = True
                 if reply.finish_reason != "length":
                     return Finding(
-                        "fail", f"A reply that the cap cut off ({way}) has {quoted(reply.finish_reason or '')}."
+                        "fail", f"A reply that max_tokens cut off ({way}) has {quoted(reply.finish_reason or '')}."
                     )
         for way, reply in brief.items():
             if reply.text and max(size_of(reply), reply.usage.get("completion", 0)) < _AMPLE / 2:
                 shown[f"{reply.finish_reason} at a reply's own end"] = True
                 if reply.finish_reason == "length":
-                    return Finding("fail", f'{quoted(reply.text)} ended far below its cap ({way}), and has "length".')
+                    return Finding(
+                        "fail", f'{quoted(reply.text)} ended far below max_tokens ({way}), and has "length".'
+                    )
         if not shown:
             return Finding("skipped", "There is always a finish reason, but no reply showed what ended it.")
         return Finding("pass", f"It is {' and '.join(shown)}.")
@@ -59,10 +61,10 @@ class MaxTokens(Check):
             # Usage alone may be wrong, and a gateway may split a token over events, so those two must agree.
             least = max(words_in(reply), min(len(reply.pieces), reply.usage.get("completion", 0)))
             if least > _SHORT or len(reply.said) > 20 * _SHORT:
-                return Finding("fail", f"With a cap of {_SHORT} tokens, a reply ({way}) is {quoted(reply.said, 80)}.")
+                return Finding("fail", f"With max_tokens of {_SHORT}, a reply ({way}) is {quoted(reply.said, 80)}.")
         if not all(len(reply.said) < len(longer.said) for reply in capped.values()):
-            return Finding("skipped", "The model's reply was no longer with a higher cap, so nothing had to be cut.")
-        return Finding("pass", f"A cap of {_SHORT} cut the reply to {quoted(reply.said)}.")
+            return Finding("skipped", "The model's reply was no longer with more max_tokens, so nothing had to be cut.")
+        return Finding("pass", f"max_tokens of {_SHORT} cut the reply to {quoted(reply.said)}.")
 
 
 class Stop(Check):
