@@ -65,7 +65,7 @@ def test_the_commands_and_the_code_run(page, serve, monkeypatch, tmp_path):
     problems = "".join(json.dumps({"question": f"Problem {n}", "answer": "#### 1"}) + "\n" for n in range(100))
     text = (ROOT / page).read_text().replace("http://127.0.0.1:8000", server.url)
     text = text.replace("http://127.0.0.1:8001", serve(fast).url).replace("duration: 24", "duration: 1\nmax_level: 2")
-    stand_in = f"env PYTHONPATH={ROOT} {sys.executable} -m tests.support.tunable {{port}} noisy"
+    stand_in = f"env PYTHONPATH={ROOT} {sys.executable} -m tests.support.tunable {{port}} streaming"
     text = text.replace("command: llama-server", f"command: {stand_in}")
     found = re.findall(r"(?:`([\w.]+)`:\n\n)?```(sh|python|csv|yaml)\n(.*?)```", text, re.DOTALL)
     with hub.stand_in({"openai/gsm8k": {"main/test-0.jsonl": problems.encode()}}, monkeypatch, tmp_path / "hub"):

@@ -7,7 +7,7 @@ import sys
 import time
 from pathlib import Path
 
-from tests.support.scripted import Scripted, says, with_logprobs
+from tests.support.scripted import Scripted, says, streaming, with_logprobs
 
 if __name__ == "__main__":
     port, answer = int(sys.argv[1]), sys.argv[2]
@@ -24,8 +24,10 @@ if __name__ == "__main__":
     def reply(seen):
         if answer == "dies" and len(server.seen) > 3:
             os._exit(1)
-        if seen.body.get("logprobs") and (answer == "noisy" or Path("mended").exists()):
+        if seen.body.get("logprobs") and (answer in ("noisy", "streaming") or Path("mended").exists()):
             return with_logprobs(0.9 + len(server.seen) / 10000)
+        if answer == "streaming":
+            return streaming(0.05, gap=0.01)(seen)
         return says(answer, wait=0.02 if answer == "wrong" else 0.15)
 
     server = Scripted(reply, port=port)
