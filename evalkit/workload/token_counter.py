@@ -8,19 +8,19 @@ from typing import Any
 from ..plugin import Batch, Turn
 from .tokenizer import Tokenizer
 
-# Common enough to be one token each in nearly every vocabulary.
+# Common enough to be one token each in nearly every vocabulary, also as a prompt's first word, without a space.
 _COMMON_WORDS = """
 the and for are but not you all any can had her was one our out day get has him his how man new now old
 see two way who boy did its let put say she too use that with have this will your from they know want
 been good much some time very when come here just like long make many more only over such take than them
-well were work year back call came each even find give hand high keep last left life live look made most
-move must name need next open part play read right same seem show side small tell turn about after again
+well were work year back call wait each even find give hand high keep last left life live look made most
+move must name need next open part play read right same feel show side small tell turn about after again
 also around because before between both change city could different down end every first found great
 group help home house into large learn light line little might never night number off often other own
 page people place point school set should sound start state still story study system their then there
 these thing think those three through under until water what where which while why word world would write
 young air book car case child class close country door early face fact family far food form free full
-game head hold idea land law level list love mind money music order paper power question real room run
+game head hold plan land law level list love mind money music order paper power question real room run
 second short stand stop table talk team today top town tree true try war week white
 """.split()  # noqa: SIM905
 _POOL_SIZE = 4096

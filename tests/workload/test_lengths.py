@@ -52,6 +52,12 @@ def test_a_lone_bound_is_the_exact_length(bound):
     assert {len(turn.prompt.split()) for turn in turns(5, **{bound: 50})} == {50}
 
 
+def test_without_a_tokenizer_each_word_is_one_token(smol, gpt2):
+    prompts = [turn.prompt for turn in turns(2000, chat=False, input_tokens=3)]
+    for folder in (smol, gpt2):
+        assert set(map(counter(folder, chat=False), prompts)) == {3}
+
+
 def test_too_short_for_the_template(smol):
     with pytest.raises(EvalkitError, match="minimum length is 31"):
         turns(1, tokenizer_path=smol, input_tokens=30)
