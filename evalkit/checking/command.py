@@ -88,8 +88,9 @@ def _results(config: CheckConfig, endpoint: StoredEndpoint, terminal: Terminal) 
 
 def _checked(name: str, check: Check, endpoint: StoredEndpoint, terminal: Terminal) -> CheckResult:
     endpoint.label, before = name, endpoint.sent
-    if terminal.live and not terminal.quiet:
-        terminal.draw(f"Checking {one_line(name)}")
+    if not terminal.quiet:
+        show = terminal.draw if terminal.live else terminal.message
+        show(f"Checking {one_line(name)}")
     try:
         finding = check.run(endpoint)
         if not (isinstance(finding, Finding) and finding.result in ("pass", "fail", "unsupported", "skipped")):
