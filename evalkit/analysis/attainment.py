@@ -103,6 +103,7 @@ def all_of(results: Mapping[str, SloResult]) -> SloResult:
         error=error,
         measured={f"{name}: {slo}": value for name, own in results.items() for slo, value in own.measured.items()},
         unmeasured=named(lambda result: result.unmeasured),
+        misses={f"{name}: {slo}": count for name, own in results.items() for slo, count in own.misses.items()},
     )
 
 
@@ -139,4 +140,5 @@ def judge(rows: Rows, slos: Sequence[Slo], required: float, open_loop: bool, uns
         error=error,
         measured=measured,
         unmeasured=[str(slo) for slo in unseen],
+        misses={str(slo): len(ok) - int(meets(ok, [slo]).sum()) for slo in slos if not slo.statistic},
     )

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from .run import Run, Search
+from .run import Run, Search, sustained
 from .sweeps import knees, load_of
 
 _MOST_FAILURES = 0.01  # for a run without an SLO
@@ -50,7 +50,7 @@ def _with_leavers(run: Run) -> float:
 
 def _rates(run: Run, searched: bool) -> tuple[float, float, str]:
     """The arrivals and the successful requests of a second, and where those come from."""
-    completed = (run.steady_throughput or run.throughput).requests or 0.0
+    completed = sustained(run).requests or 0.0
     turns = run.conversations.turns if run.conversations else 1
     arrivals = completed * _with_leavers(run) / turns
     # Only a search shows that a rate can be kept up. Any other run counts only what it completed.

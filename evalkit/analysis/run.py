@@ -164,6 +164,7 @@ class SloResult(JsonStruct, frozen=True):
     error: str | None
     measured: dict[str, float | None]  # the value of each SLO's statistic
     unmeasured: list[str]  # the SLOs on a metric that too many requests hid
+    misses: dict[str, int]  # for each limit on single requests, how many successful ones were beyond it
 
 
 class Isolation(JsonStruct, frozen=True):
@@ -341,6 +342,15 @@ def load_name(of: _HasLoad) -> str:
     return describe_load(of.concurrency, of.rate, of.rate_unit)
 
 
+def sustained(run: Run) -> Throughput:
+    """The throughput that stands for a run beside others.
+
+    Filling and draining take a larger part of a run at a higher load, so the overall throughput of a server that is
+    merely saturated would seem to fall.
+    """
+    return run.steady_throughput or run.throughput
+
+
 def as_html(runs: Sequence[Run]) -> str:
     """How a notebook shows runs: a row for each."""
     scored = any(run.accuracy for run in runs)
@@ -349,7 +359,7 @@ def as_html(runs: Sequence[Run]) -> str:
         row = {"run": run.id, "name": run.name, "status": run.status, "concurrency": run.concurrency}
         row["rate"] = f"{run.rate:g} {run.rate_unit}/s" if run.rate else None
         row |= {"ok": run.requests.ok, "failed": run.requests.failed}
-        row["output tokens/s"] = _decimal(run.throughput.output_tokens)
+        row["output tokens/s"] = _decimal(sustained(run).output_tokens)
         for metric, stat in product(("ttft", "tpot", "latency"), ("p50", "p99")):
             row[f"{metric}.{stat} (ms)"] = _decimal(getattr(getattr(run, metric), stat, None), 1e3)
         if scored:

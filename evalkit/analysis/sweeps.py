@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from itertools import groupby
 from statistics import fmean
 
-from .run import Run
+from .run import Run, sustained
 
 _NEARLY_ALL = 0.9
 
 
 def work_rate(run: Run, steady: bool = True) -> float:
-    throughput = run.steady_throughput if steady and run.steady_throughput else run.throughput
+    throughput = sustained(run) if steady else run.throughput
     return throughput.output_tokens or throughput.requests or 0.0
 
 

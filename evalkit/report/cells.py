@@ -3,7 +3,7 @@
 import unicodedata
 from collections.abc import Mapping, Sequence
 
-from ..analysis.run import Run, Statistics
+from ..analysis.run import Run, Statistics, sustained
 from . import terminal
 
 
@@ -81,7 +81,7 @@ def load_cell(concurrency: int | None, rate: float | None, unit: str = "") -> st
 
 
 def work(run: Run) -> float:
-    return run.throughput.inputs or run.throughput.output_tokens or 0.0
+    return sustained(run).inputs or sustained(run).output_tokens or 0.0
 
 
 def work_unit(run: Run) -> str:

@@ -21,6 +21,12 @@ def _statistic(text: str, value: float | None) -> str:
     return f"{name} is {found}; the SLO is {count(round(slo.limit * 1e3, 6))} ms"
 
 
+def _who_missed(result: SloResult) -> str:
+    """With several limits, the one to blame is not plain from the attainment."""
+    missed = [f"{count:,} missed {slo}" for slo, count in result.misses.items() if count]
+    return f" ({', '.join(missed)})" if missed and len(result.misses) > 1 and not result.passed else ""
+
+
 def reasons(result: SloResult) -> str:
     if result.unmeasured:
         return f"{', '.join(result.unmeasured)} could not be measured for too many requests"
@@ -31,7 +37,7 @@ def reasons(result: SloResult) -> str:
     for_each = len(result.measured) < len(result.targets) or not result.targets
     if for_each or not (result.passed or result.statistics_missed or result.queue_growing):
         what = f"met {', '.join(result.targets)}" if result.targets else "succeeded"
-        met = f"{attainment(result.attainment)}% of requests {what}"
+        met = f"{attainment(result.attainment)}% of requests {what}{_who_missed(result)}"
         found.append(met if result.measured else f"{met}; {result.required * 100:g}% must")
     if result.queue_growing:
         found.insert(0, "the backlog kept growing")

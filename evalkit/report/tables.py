@@ -5,11 +5,7 @@ from collections.abc import Sequence
 
 from ..analysis import sweeps
 from ..analysis.changes import UnderLoad
-from ..analysis.run import (
-    Run,
-    Search,
-    load_name,
-)
+from ..analysis.run import Run, Search, load_name, sustained
 from . import scores, slo_verdict
 from .cells import clip, count, grid, load_cell, milliseconds, number, percent, plural, table_of, tags_text
 from .overview import overview, workload
@@ -53,6 +49,17 @@ def _unit(rate_unit: str) -> str:
     return "conv/s" if rate_unit == "conversations" else "req/s"
 
 
+def _throughput_cell(run: Run, value: float | None) -> str:
+    return number(value) if run.steady_throughput or not value else f"~{number(value)}"
+
+
+def throughput_note(runs: Sequence[Run]) -> str:
+    note = "Throughput leaves out each run's start and end"
+    if all(run.steady_throughput or not run.requests.ok for run in runs):
+        return f"{note}."
+    return f"{note}. A run with ~ is too short for that, so its throughput may be too low."
+
+
 def step_rows(runs: Sequence[Run], search: Search | None) -> list[list[str]]:
     marks = {search.best_run: "best"} if search else dict.fromkeys(sweeps.knees(runs), "knee")
     sized = len({(run.input_tokens, run.output_tokens) for run in runs}) > 1
@@ -73,9 +80,10 @@ def step_rows(runs: Sequence[Run], search: Search | None) -> list[list[str]]:
             row["Score", "%"] = percent(accuracy.score)
             row["95%", "interval"] = scores.interval(accuracy)
         row["Fail", "%"] = count(100 * run.requests.failed / max(1, run.requests.sent))
-        row["Req", "/s"] = "-" if scored else number(run.throughput.requests)
+        rates = sustained(run)
+        row["Req", "/s"] = "-" if scored else _throughput_cell(run, rates.requests)
         heading = ("Out", "tok/s") if runs[0].generates else ("Inputs", "/s")
-        row[heading] = number(run.throughput.inputs or run.throughput.output_tokens)
+        row[heading] = _throughput_cell(run, rates.inputs or rates.output_tokens)
         row["TTFT", "p50 ms"] = milliseconds(run.ttft)
         row["TTFT", "p99 ms"] = "-" if scored else milliseconds(run.ttft, "p99")
         row["TPOT", "p50 ms"] = milliseconds(run.tpot)
@@ -109,7 +117,7 @@ def summary(
         ]
         failing = [run for run in runs if run.slo and not run.slo.passed]
         lines += [wrap(f"Run {run.id}: {slo_verdict.verdict(run)}.", "  ", "") for run in failing]
-        lines += ["`evalkit show RUN` gives one run in full."]
+        lines += [wrap(f"{throughput_note(runs)} `evalkit show RUN` gives one run in full.")]
         # A search's probes are short on purpose, and all but the last two are left behind.
         shown = [
             run
@@ -126,9 +134,9 @@ def one_line(run: Run) -> str:
     if run.kind not in ("perf", "eval"):
         return f"Run {run.id}, {run.kind}: {run.requests.ok:,} of {run.requests.sent:,} ok"
     verdict = "" if not run.slo else ", pass" if run.slo.passed else ", FAIL"
-    speed = f"{number(run.throughput.output_tokens)} tok/s, TTFT {milliseconds(run.ttft)} ms"
+    speed = f"{number(sustained(run).output_tokens)} tok/s, TTFT {milliseconds(run.ttft)} ms"
     if not run.generates:
-        speed = f"{number(run.throughput.inputs)} inputs/s, latency {milliseconds(run.latency)} ms"
+        speed = f"{number(sustained(run).inputs)} inputs/s, latency {milliseconds(run.latency)} ms"
     counts = f"{run.requests.ok:,} of {run.requests.sent:,} ok"
     if run.accuracy and not run.accuracy.unjudged:
         counts += f", {run.dataset} score {percent(run.accuracy.score)}%"
@@ -146,7 +154,7 @@ def listing(runs: Sequence[Run]) -> str:
             run.status,
             load_cell(run.concurrency, run.rate, f" {_unit(run.rate_unit)}"),
             f"{run.requests.ok}/{run.requests.sent}",
-            number(run.throughput.output_tokens),
+            number(sustained(run).output_tokens),
             milliseconds(run.ttft),
             percent(run.accuracy.score if run.accuracy else None),
         ])  # fmt: skip

@@ -5,7 +5,7 @@ import pytest
 from evalkit.analysis import sweeps
 from evalkit.analysis.run import Search
 from evalkit.analysis.slo import confidence, requests_to_confirm
-from evalkit.report import tables
+from evalkit.report import cells, slo_verdict, tables
 from tests.support.simulated import request, summary
 
 
@@ -59,6 +59,22 @@ def test_steady_throughput_leaves_out_filling_and_draining():
     assert summary([request(turn * 1.001) for turn in range(2) for _ in range(8)]).steady_throughput is None
 
 
+def test_a_saturated_server_does_not_seem_to_slow_down_in_a_sweep():
+    def one_slot(concurrency, measured):
+        """It takes half a second for each request, and serves the warm-up while the first measured ones wait."""
+        made = []
+        for place in range(concurrency + measured):
+            sent, ended = max(0, place + 1 - concurrency) / 2, (place + 1) / 2
+            made.append(request(sent, ended - sent - 0.1, ended - sent, warmup=int(place < concurrency)))
+        return summary(made, id=concurrency, step=concurrency, concurrency=concurrency)
+
+    runs = [one_slot(1, 20), one_slot(16, 96), one_slot(32, 32)]
+    assert runs[1].throughput.requests == pytest.approx(96 / (111 / 2))
+    assert [row[3] for row in tables.step_rows(runs, None)[2:]] == ["2.00", "2.00", "~1.02"]
+    assert "A run with ~ is too short" in tables.throughput_note(runs)
+    assert [cells.work(run) for run in runs[:2]] == pytest.approx([20, 20], rel=0.01)
+
+
 def judged(requests, *slo, **config):
     return summary(requests, config={"slo": slo, **config})
 
@@ -93,6 +109,12 @@ def test_a_target_on_a_null_metric_is_an_error():
     assert "cannot be judged" in run.slo.error
     assert run.slo.passed is False
     assert run.goodput is None
+
+
+def test_a_failed_verdict_names_the_limit_that_was_missed():
+    run = judged([*steady(6), *steady(4, ttft=2.0)], "ttft<=1s", "tpot<=1s")
+    assert run.slo.misses == {"ttft<=1s": 4, "tpot<=1s": 0}
+    assert slo_verdict.verdict(run) == "FAIL: 60% of requests met ttft<=1s, tpot<=1s (4 missed ttft<=1s); 99% must"
 
 
 def test_confidence():
