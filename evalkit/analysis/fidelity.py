@@ -24,6 +24,13 @@ class Greedy(NamedTuple):
     prompt_tokens: int | None  # by the server's own count
     text: str
     positions: Sequence[Logprob]
+    completion_tokens: int | None = None  # by the server's own count
+
+    @property
+    def token_ids(self) -> list[int] | None:
+        """None unless every token has one. llama.cpp lists a character of several tokens once, with its last id."""
+        ids = [position.id for position in self.positions if position.id is not None]
+        return ids if len(ids) == len(self.positions) == self.completion_tokens else None
 
 
 class Kl(JsonStruct, frozen=True):
@@ -188,6 +195,11 @@ def fidelity(
     return msgspec.structs.replace(found, verdict=verdict, message=message)
 
 
+def kl_text(kl: float) -> str:
+    """Anything smaller is rounding."""
+    return f"{kl:.2g}" if kl >= 1e-4 or not kl else "<0.0001"
+
+
 def _verdict(found: Fidelity, mismatches: Sequence[tuple[int, int]]) -> tuple[str, str]:
     kl, limit = found.kl, f"--max-kl is {found.max_kl:g}"
     if mismatches:
@@ -205,12 +217,15 @@ def _verdict(found: Fidelity, mismatches: Sequence[tuple[int, int]]) -> tuple[st
         )
     if kl is None or kl.low is None or kl.high is None:
         return "inconclusive", "Inconclusive: an interval needs two prompts that can be compared. Raise --number."
-    measured = f"KL is {kl.mean:.2g} ({kl.low:.2g} to {kl.high:.2g})"
+    measured = f"KL is {kl_text(kl.mean)} ({kl_text(kl.low)} to {kl_text(kl.high)})"
     if kl.high <= found.max_kl:
         return "pass", f"Pass: {measured}, and {limit}."
     if kl.low > found.max_kl:
         return "fail", f"FAIL: it is not the same model. {measured}, and {limit}."
-    return "inconclusive", f"Inconclusive: {measured}, and {limit}. A larger --number narrows the interval."
+    return "inconclusive", (
+        f"Inconclusive: {measured}, and {limit}. More prompts narrow the interval: record the reference with a "
+        "--dataset-path and a larger --number."
+    )
 
 
 def worst_of(levels: Sequence[Fidelity]) -> Fidelity:

@@ -100,7 +100,13 @@ def _stored(finder: Finder, word: str, place: int) -> _Recorded:
     # A command with two URLs has runs of both. Named as the candidate, it means its second server.
     server = chosen.rows[-1 if place else 0]
     own = [run for run in chosen.rows if (run.url, run.model) == (server.url, server.model)]
-    side = _Recorded(chosen.store, own)
+    # A run that is named by its id must get the verdict that it got when it was made.
+    scoring = [
+        run
+        for run in chosen.store.runs_of(server.invocation_id)
+        if (run.kind, run.url, run.model, run.tags) == (recording.SCORING_KIND, server.url, server.model, server.tags)
+    ]
+    side = _Recorded(chosen.store, [run for run in own if run.kind != recording.SCORING_KIND] + scoring)
     if not (side.load_runs and recording.answered(side.store, side.load_runs[0])):
         raise EvalkitError(f"{word} has no replies with log probabilities. Record it again.")
     if unfinished := [run.id for run in side.load_runs if run.status != "complete"]:

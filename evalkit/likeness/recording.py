@@ -56,6 +56,7 @@ def replies(rows: Sequence[RequestRow]) -> dict[str, Greedy]:
             row.prompt_tokens if row.prompt_token_source == "usage" else None,
             (row.reasoning or "") + (row.output or ""),
             logprobs.unpack(row.logprobs),
+            row.completion_tokens if row.token_source == "usage" else None,
         )
         for row in rows
     }

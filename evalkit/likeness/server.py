@@ -79,9 +79,9 @@ class GreedyServer:
 
     def _with_reply(self, turn: Turn, reply: Greedy, prompt_ids: Sequence[int] | None) -> Turn:
         """By ids where both sides gave them, since text may be split into other tokens than the model wrote."""
-        ids, text = [position.id for position in reply.positions], "".join(own.token for own in reply.positions)
-        if prompt_ids and None not in ids:
-            turn = replace(turn, prompt=[*prompt_ids, *(own or 0 for own in ids)], tools=())
+        text = "".join(own.token for own in reply.positions)
+        if prompt_ids and reply.token_ids:
+            turn = replace(turn, prompt=[*prompt_ids, *reply.token_ids], tools=())
         elif self.pattern.workload.counter.chat:
             turn = replace(turn, prompt=[*turn.messages, Message("assistant", text)])
         else:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ..analysis import sweeps
 from ..analysis.capacity import capacity, has_one_workload, why_none_passed
 from ..analysis.changes import Comparison
+from ..analysis.fidelity import kl_text
 from ..analysis.gate import FAILURES
 from ..analysis.ranking import Ranking
 from ..analysis.run import Run, load_name
@@ -127,7 +128,7 @@ def of_group(group: Group) -> Answer:
         return _of_checks(group)
     if found := group.fidelity:
         numbers = (
-            [(f"{found.kl.mean:.2g}", "mean KL"), (f"{percent(found.top1_agreement)}%", "same top token")]
+            [(kl_text(found.kl.mean), "mean KL"), (f"{percent(found.top1_agreement)}%", "same top token")]
             if found.kl
             else []
         )

@@ -3,7 +3,7 @@
 import json
 from itertools import zip_longest
 
-from ..analysis.fidelity import Divergence, Fidelity
+from ..analysis.fidelity import Divergence, Fidelity, kl_text
 from .cells import clip, grid, percent
 from .terminal import wrap
 
@@ -16,8 +16,8 @@ def _quoted(text: str) -> str:
 
 def _row(level: Fidelity) -> list[str]:
     kl = level.kl
-    interval = f"{kl.low:.2g}..{kl.high:.2g}" if kl and kl.low is not None and kl.high is not None else "-"
-    cells = [str(level.candidate_run), str(level.concurrency or "-"), f"{kl.mean:.2g}" if kl else "-", interval]
+    interval = f"{kl_text(kl.low)}..{kl_text(kl.high)}" if kl and kl.low is not None and kl.high is not None else "-"
+    cells = [str(level.candidate_run), str(level.concurrency or "-"), kl_text(kl.mean) if kl else "-", interval]
     return [
         *cells,
         percent(level.top1_agreement),

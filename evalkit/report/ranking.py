@@ -1,5 +1,6 @@
 """A ranking and a sizing, in words and cells, for the console and the HTML page alike."""
 
+from ..analysis.fidelity import kl_text
 from ..analysis.ranking import DROPPED, FAILED, MISSED, NOT_RUN, REJECTED, Entry, Ranking
 from ..analysis.sizing import Sizing
 from .cells import clip, grid, load_cell, number, percent, table_of
@@ -39,18 +40,12 @@ def rows(ranking: Ranking, width: int) -> list[list[str]]:
             ("Output", "tok/s/GPU"): number(entry.tokens_per_gpu),
             ("User", "tok/s"): number(entry.tokens_per_user),
             ("TTFT", "p99 ms"): number(entry.ttft_p99, 1e3),
-            ("KL", ""): _kl(entry.kl),
+            ("KL", ""): "-" if entry.kl is None else kl_text(entry.kl),
             ("Score", "%"): percent(entry.score),
         }
 
     several_sizes = len({entry.gpus for entry in ranking.ranking if entry.status != NOT_RUN}) > 1
     return table_of([cells(entry) for entry in ranking.ranking])
-
-
-def _kl(value: float | None) -> str:
-    if value is None:
-        return "-"
-    return f"{value:.2g}" if value >= 1e-4 or not value else "<0.0001"
 
 
 def text_columns(ranking: Ranking) -> list[int]:

@@ -1,8 +1,12 @@
+import os
 from pathlib import Path
 
 import pytest
+from tokenizers import Tokenizer
 
 import evalkit
+from evalkit.likeness import recording
+from evalkit.store.store import Store
 from tests.support import real_servers
 from tests.support.processes import run, stored
 from tests.support.sources import write_rows
@@ -92,6 +96,18 @@ def test_fidelity_passes_load_and_fails_4_bit_weights(llama, gguf):
     assert worse.kl.low > 10 * same.kl.high
     run("report")
     assert worse.message in Path("report.html").read_text().partition("<h2>Fidelity")[0]
+
+
+def test_a_reply_is_scored_by_its_ids_only_if_they_are_all_there(llama, smol):
+    """It lists a character of several tokens once. The ids that are left would spell another text."""
+    Path("prompts.txt").write_text("Name an animal.\nОбъясни, почему небо голубое.\n日本の首都はどこですか？\n")
+    evalkit.fidelity(llama, dataset_path="prompts.txt", output_tokens=16)
+    with Store(os.environ["EVALKIT_DB"]) as store:
+        replies = recording.replies(recording.answered(store, store.runs(1)[0])).values()
+    tokenizer = Tokenizer.from_file(f"{smol}/tokenizer.json")
+    assert {reply.token_ids is None for reply in replies} == {True, False}
+    for reply in replies:
+        assert reply.token_ids is None or tokenizer.decode(reply.token_ids) == reply.text
 
 
 def test_check_finds_only_that_this_template_drops_tools(llama):

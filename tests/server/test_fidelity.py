@@ -91,6 +91,9 @@ def test_a_recorded_reference_travels_and_needs_no_file(url):
     live = run("fidelity", "ref", url("noisy"), "--name", "new", "--junit", "out.xml", status=1).stdout
     assert "Candidate" in live
     assert run("fidelity", "ref", "new", status=1).stdout == live
+    asked, scored = query("select id, kind from runs where name = 'new' order by id")
+    assert scored["kind"] == "scoring"
+    assert run("fidelity", "ref", asked["id"], status=1).stdout == live
     assert "<failure" in Path("out.xml").read_text()
     run("fidelity", "ref", "new", "--max-kl", 5)
     assert "both sides" in run("fidelity", "ref", "ref.db", status=2).stderr
