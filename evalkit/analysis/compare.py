@@ -117,6 +117,7 @@ def _doubts(pairs: Sequence[_Pair], every: Sequence[RunData]) -> list[str]:
     used = {id(stored) for pair in pairs for side in pair for stored in side}
     if left_out := [str(stored.run.id) for stored in every if id(stored) not in used]:
         found.append(f"Left out, as on one side only or as tried again later: run {', '.join(left_out)}.")
+    warned: dict[str, list[str]] = {}
     for run in {stored.run.id: stored.run for pair in pairs for side in pair for stored in side}.values():
         signs = [warning.code for warning in run.warnings]
         if run.status != "complete":
@@ -124,7 +125,10 @@ def _doubts(pairs: Sequence[_Pair], every: Sequence[RunData]) -> list[str]:
         if run.slo and not run.slo.passed:
             found.append(f"Run {run.id} misses its SLO.")
         if signs:
-            found.append(f"Run {run.id} has warnings: {', '.join(signs)}. See `evalkit show {run.id}`.")
+            warned.setdefault(", ".join(signs), []).append(str(run.id))
+    for codes, ids in warned.items():
+        who = f"Run {ids[0]} has" if len(ids) == 1 else f"Runs {', '.join(ids)} have"
+        found.append(f"{who} warnings: {codes}. See `evalkit show {ids[0]}`.")
     return found
 
 

@@ -6,7 +6,7 @@ import re
 from ..analysis.changes import Change, Comparison, LevelChanges
 from ..analysis.gate import SCORE
 from ..analysis.metrics import metric_of
-from ..analysis.verdicts import change_text, signed_percent
+from ..analysis.verdicts import change_text, checks, signed_percent
 from . import scores
 from .cells import clip, grid, number, plural
 from .terminal import wrap
@@ -14,6 +14,9 @@ from .terminal import wrap
 HEAD = ["Metric", "Baseline", "Candidate", "Change", "Interval", "Verdict"]
 _STAR = "* is gated. "
 _DRIFT = "From single runs, an interval does not cover drift between runs. For that, use `evalkit ab`, or --repeat 3."
+_SLOW_DRIFT = (
+    "Runs in a row do not cover slower drift, or a restart's effect. Confirm a small change with `evalkit ab`."
+)
 _PAIRED = "A change is the mean of those in each pair of blocks, so drift between blocks cancels."
 
 
@@ -23,7 +26,11 @@ def title(level: LevelChanges) -> str:
     return f"{level.name}{lengths}: run {next(runs)} against {next(runs)}"
 
 
-def _cells(name: str, change: Change, gated: bool) -> list[str]:
+def _gated_with(verdict: str, comparison: Comparison, level: LevelChanges) -> set[str]:
+    return {check.name for check in checks(comparison) if check.level is level and check.verdict == verdict}
+
+
+def _cells(name: str, change: Change, gated: bool, passes: bool) -> list[str]:
     metric = metric_of(name)
     label = f"{name} {metric.shown_unit}".strip()
     interval = "-"
@@ -35,36 +42,39 @@ def _cells(name: str, change: Change, gated: bool) -> list[str]:
         number(change.candidate, metric.scale),
         "-" if change.change is None else change_text(name, change.change),
         interval,
-        change.verdict or "-",
+        # It may be the same or better, and the gate does not need to know which.
+        "no worse" if passes and change.verdict == "inconclusive" else change.verdict or "-",
     ]
 
 
 def rows(comparison: Comparison, level: LevelChanges, gated: bool | None = None) -> list[list[str]]:
     """Of all metrics, or of those that are `gated` or not."""
     chosen = {name: own for name, own in level.metrics.items() if gated in (None, name in comparison.gated)}
-    return [_cells(name, change, name in comparison.gated) for name, change in chosen.items()]
+    passing = _gated_with("pass", comparison, level)
+    return [_cells(name, change, name in comparison.gated, name in passing) for name, change in chosen.items()]
 
 
-def level_notes(level: LevelChanges) -> list[str]:
+def level_notes(comparison: Comparison, level: LevelChanges) -> list[str]:
+    """What would settle a metric is said only if the gate waits for it."""
+    open_questions = _gated_with("inconclusive", comparison, level)
     by_note: dict[str, list[str]] = {}
     for name, change in level.metrics.items():
-        if change.note:
+        if change.note and (change.verdict != "inconclusive" or name in open_questions):
             by_note.setdefault(change.note, []).append(name)
     paired = [f"{SCORE}: {scores.flips(level.accuracy)}."] if level.accuracy else []
     return [*paired, *(f"{', '.join(names)}: {note}." for note, names in by_note.items())]
 
 
 def notes(comparison: Comparison) -> list[str]:
-    method = (
-        f"{_STAR}The threshold is {comparison.threshold * 100:g}%. Intervals are at "
-        f"{comparison.confidence * 100:.4g}%, so that the gated ones hold together at 95%."
-    )
+    confidence = f"{comparison.confidence * 100:.4g}%"
+    why = "" if confidence == "95%" else ", so that the gated ones hold together at 95%"
+    method = f"{_STAR}The threshold is {comparison.threshold * 100:g}%. Intervals are at {confidence}{why}."
     settings = [
         f"{name} differs: {' against '.join(clip(json.dumps(v, ensure_ascii=False), 100) for v in sides.values())}."
         for name, sides in comparison.settings.items()
     ]
-    drift = [_DRIFT] if any(level.basis == "within_run" for level in comparison.levels) else []
-    drift += [_PAIRED] if any(level.basis == "paired" for level in comparison.levels) else []
+    by_basis = {"within_run": _DRIFT, "between_runs": _SLOW_DRIFT, "paired": _PAIRED}
+    drift = dict.fromkeys(by_basis[level.basis] for level in comparison.levels)
     if SCORE in comparison.gated:
         method += " For the score, any drop that the paired test confirms is worse."
     if SCORE in comparison.gated and comparison.strict:
@@ -78,7 +88,7 @@ def as_text(comparison: Comparison) -> str:
     lines = [wrap(comparison.message), "", wrap(f"{comparison.baseline} against {comparison.candidate}")]
     for level in comparison.levels:
         lines += [wrap(title(level)), *grid([HEAD, *rows(comparison, level)], left=(0, 5))]
-        lines += [*(wrap(note, "  ", "") for note in level_notes(level)), ""]
+        lines += [*(wrap(note, "  ", "") for note in level_notes(comparison, level)), ""]
         for heading, texts in scores.shown_flips(level.accuracy):
             lines += [heading, *(wrap(text, " " * 13, f"  {label:11}") for label, text in texts.items()), ""]
     return "\n".join([*lines, *(wrap(note, "  ", "") for note in notes(comparison))])
@@ -105,7 +115,7 @@ def as_markdown(comparison: Comparison) -> str:
     for level in comparison.levels:
         lines += _markdown_table(comparison, level, gated=True)
         folded += _markdown_table(comparison, level, gated=False)
-        folded += [f"- {_plain(note)}" for note in level_notes(level)]
+        folded += [f"- {_plain(note)}" for note in level_notes(comparison, level)]
         for heading, texts in scores.shown_flips(level.accuracy):
             folded += [f"- {heading}", *(f"  - {label}: {_plain(text)}" for label, text in texts.items())]
         folded.append("")
