@@ -24,8 +24,12 @@ def is_sweep(runs: Sequence[Run]) -> bool:
 
 
 def last_tries(runs: Sequence[Run]) -> list[Run]:
-    """The last run at each load, since a search may try a load again at greater length."""
-    return list({load_of(run): run for run in runs}.values())
+    """The last run at each load, since a search may try a load again at greater length. A finished one goes first."""
+    found: dict[tuple[float, int, float], Run] = {}
+    for run in runs:
+        if run.status == "complete" or load_of(run) not in found:
+            found[load_of(run)] = run
+    return list(found.values())
 
 
 def knees(runs: Sequence[Run]) -> list[int]:

@@ -125,10 +125,11 @@ def overview(run: Run) -> list[tuple[str, str]]:
     if run.accuracy:
         lines += scores.overview(run.accuracy, run.id)
     lines.append(("Requests", _requests(run)))
-    if counts.ok:
-        lines.append(("Throughput", _rates(run.throughput)))
     if run.steady_throughput:
-        lines.append(("  steady", _rates(run.steady_throughput)))
+        lines.append(("Throughput", f"{_rates(run.steady_throughput)}, when steady"))
+        lines.append(("  overall", _rates(run.throughput)))
+    elif counts.ok:
+        lines.append(("Throughput", _rates(run.throughput)))
     if run.tpot and run.tpot.p50:
         chunks = f"; {number(run.tokens_per_chunk)} tokens per chunk" if run.tokens_per_chunk else ""
         lines.append(("Per user", f"{number(1 / run.tpot.p50)} tokens/s at the median{chunks}"))

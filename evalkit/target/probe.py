@@ -71,8 +71,8 @@ class Probe:
                 if record.failure and (plain or cure_for(record.failure.message)):
                     raise self._refusal(record, 0)
                 raise EvalkitError(
-                    "The server does not list its models at that address. Check the path in --url, which usually "
-                    "ends in /v1, or name a model with --model."
+                    "The server lists no models at that address. Check that it has a model, and the path in --url, "
+                    "which usually ends in /v1. Or name a model with --model."
                 )
 
     def check(self, tools: Sequence[Mapping[str, Any]]) -> None:

@@ -14,7 +14,7 @@ from ..evaluation.command import check_samples
 from ..likeness.recording import KIND as FIDELITY
 from ..report import junit
 from ..report.ranking import outcome
-from ..report.terminal import Terminal
+from ..report.terminal import Terminal, wrap
 from ..results.runs import Runs
 from ..results.summaries import summaries_of
 from ..results.tuned import tuned
@@ -80,7 +80,7 @@ def _try_each(plan: Plan, runner: Runner, entries: dict[str, Entry], port: int |
         entries[name] = Trial(plan, values, runner, port, reference, goodput_to_beat(entries.values())).run()
         runner.signals.defer = True
         save_ranking()
-        runner.terminal.status(f"{name}: {outcome(entries[name])}\n")
+        runner.terminal.status(wrap(f"{name}: {outcome(entries[name])}", "  ", "") + "\n")
 
 
 def _reference_run(first: Entry, runs: Sequence[Run]) -> int | None:

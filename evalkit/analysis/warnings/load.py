@@ -81,9 +81,10 @@ def abandoned_slow(e: Evidence) -> str | None:
 
 def few_samples(e: Evidence) -> str | None:
     if 0 < (count := len(e.rows.ok)) < _FEW:
+        cure = "Ask" if e.is_eval else "Raise --number or --duration to get"
         return (
             f"The statistics rest on {count} {'request' if count == 1 else 'requests'}, too few for percentiles. "
-            f"{'Ask' if e.is_eval else 'Raise --number to'} at least {_FEW}, and some hundreds for p99."
+            f"{cure} at least {_FEW}, and some hundreds for p99."
         )
     return None
 

@@ -26,9 +26,19 @@ class Curve(NamedTuple):
     answer: int | None = None  # the run to mark as the best of all
 
 
+def _is_whole(run: Run) -> bool:
+    """A probe that failed at once spent most of its time filling and draining, so its throughput is too low."""
+    return bool(capacity.passed(run) or run.steady_throughput or not run.stop_reason)
+
+
 def _whole(runs: Sequence[Run]) -> list[Run]:
-    """By their load, without the probes that ended early, which spent most of their time filling and draining."""
-    return sorted([run for run in runs if capacity.passed(run) or not run.stop_reason] or runs, key=sweeps.load_of)
+    return sorted([run for run in runs if _is_whole(run)] or runs, key=sweeps.load_of)
+
+
+def _stopped_early(curves: Sequence[Curve], drawn: Sequence[Run]) -> list[Run]:
+    """Their latencies show why a search stopped where it did."""
+    tried = [run for curve in curves if curve.search for run in sweeps.last_tries(curve.runs)]
+    return [run for run in tried if run.slo and not run.slo.passed and run not in drawn]
 
 
 def _load(run: Run) -> str:
@@ -91,6 +101,12 @@ def sweep(curves: Sequence[Curve], narrow: bool = False) -> Figure:
                     labels.insert(0, Label(panel, load + marks[run.id], point))
                 elif panel is panels[0]:
                     labels.append(Label(panel, load, point))
+        for run in _stopped_early(curves, runs):
+            if values := getattr(run, metric):
+                point = (work(run), values.p99 * 1e3)
+                panel.plot(*point, "x", color=RED, markersize=5, label="p99 of a probe that failed early")
+                if panel is panels[0]:
+                    labels.append(Label(panel, _load(run), point))
         if metric in slos:
             panel.axhline(slos[metric].limit * 1e3, color=RED, linewidth=1, linestyle="--", label="SLO")
         from_zero(panel)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
-from ...analysis.run import Run, describe_load
+from ...analysis.run import Run, describe_load, sustained
 from ...analysis.slo import Slo
 from ...config.settings import PerfSettings
 from ...load.schedule import Load
@@ -19,7 +19,7 @@ from .base import CutShort, Note, Planner
 
 _LONG_ENOUGH = 0.75  # the fraction of the needed duration at which a probe is not repeated
 _MIN_REQUESTS_PER_CLASS = 5
-_USUAL_PROBES = 10  # in a whole search, with the confirming run counted twice
+_USUAL_PROBES = 8  # in a search, before its answer is confirmed
 
 
 def _about(seconds: float) -> str:
@@ -42,8 +42,9 @@ class Probes:
     def run(self, value: float, min_requests: int = 0) -> Planner[bool]:
         """Returns whether the load passed. Only a confirming run has `min_requests`."""
         load = self._open_load(value, min_requests) if self.by_rate else self._closed_load(value, min_requests)
-        if min_requests and self.by_rate:
-            self._note(f"Confirming {self.describe(value)} takes about {_about(self._total_seconds(load))}.")
+        if min_requests:
+            seconds = self._total_seconds(load) if self.by_rate else self._closed_seconds(value, min_requests)
+            self._note(f"Confirming {self.describe(value)} takes about {_about(seconds)}.")
         workload = self.pattern.workload
         if load.times and isinstance(workload, DatasetWorkload):
             workload = DatasetWorkload(workload.source, workload.lengths, value, lap=load.times.count)
@@ -54,10 +55,10 @@ class Probes:
         if run.slo.error or (run.slo.unmeasured and not self.passed):  # no other load could be judged either
             self.passed.clear()
             raise CutShort(None)
-        if not self.by_rate:
-            self._announce_duration(run.duration or 0)
-        elif self._was_too_short(value, load, run):
+        if self.by_rate and self._was_too_short(value, load, run):
             return (yield from self.run(value, min_requests))
+        if not (self.by_rate or min_requests):
+            self._announce_duration(run.duration or 0)
         self.passed.pop(value, None)
         (self.passed if run.slo.passed else self.failed)[value] = run
         return run.slo.passed
@@ -129,6 +130,10 @@ class Probes:
     def _total_seconds(self, load: Load) -> float:
         return load.ramp_up + self.pace.build_up + probe_size.seconds_of(load) + self.pace.latency
 
+    def _closed_seconds(self, value: float, requests: int) -> float:
+        """For a concurrency that has passed."""
+        return requests / (sustained(self.passed[value]).requests or 1)
+
     def _announce_duration(self, seconds: float) -> None:
         """Tells the user how long the search will take: once, and again if the probes turn out far longer."""
         threshold = max(3 * self._announced_seconds, 60) if self._announced_seconds else 0
@@ -136,4 +141,5 @@ class Probes:
             self._announced_seconds = seconds
             why = ", so that a backlog has time to show" if self.by_rate else ""
             whole = _about(_USUAL_PROBES * seconds)
-            self._note(f"A probe takes about {_about(seconds)}{why}. Expect the search to take about {whole}.")
+            then = "" if self.user_sized else ", and then a much longer run to confirm its answer"
+            self._note(f"A probe takes about {_about(seconds)}{why}. Expect the search to take about {whole}{then}.")

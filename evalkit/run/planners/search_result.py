@@ -91,7 +91,9 @@ def _why_none_passed(probes: Probes, limit: str | None) -> str:
         return f"The search stopped, since {', '.join(last.unmeasured)} could not be measured. See the warnings."
     if limit is None:
         return "The search stopped before any load passed."
-    message = f"No load passes: even {probes.describe(min(probes.failed))} missed the SLO."
+    lightest = probes.failed[min(probes.failed)].slo
+    assert lightest
+    message = f"No load passes: even at {probes.describe(min(probes.failed))}, {slo_verdict.reasons(lightest)}."
     if limit == "client":
         message += " The client was the bottleneck there, so the server may do better."
     return message
