@@ -35,7 +35,9 @@ def reply(*tokens):
 def test_positions_count_up_to_the_first_that_differs():
     reference = {"1": reply("a", "b", "c", "d"), "2": reply("a", "b")}
     found = fidelity(reference, {"1": reply("a", "x", "c", "d"), "2": reply("a", "b")}, {}, 0.01, (1, 2), 1)
-    assert (found.positions, found.top1_agreement, found.identical, found.verdict) == (4, 0.75, 1, "fail")
+    assert (found.positions, found.top1_agreement, found.identical) == (4, 0.75, 1)
+    assert found.kl.mean > 0.01
+    assert found.verdict == "inconclusive"  # one of only two prompts has not changed
 
 
 def test_a_prompt_that_the_candidate_did_not_answer_fails_it():

@@ -8,6 +8,7 @@ import pytest
 from evalkit.analysis import intervals, precision
 from evalkit.analysis.compare import compare
 from evalkit.analysis.history import change_points
+from evalkit.report.comparison import as_text
 from evalkit.store.rows import StoredScore
 from tests.support.drifting import Machine
 from tests.support.simulated import simulated
@@ -31,6 +32,16 @@ def test_only_what_is_shown_passes(random, slowdown, count, verdict):
     assert found.verdict == verdict
     assert found.message.lower().startswith(verdict)
     assert next(iter(found.to_dict())) == "verdict"
+
+
+def test_the_table_of_a_pass_leaves_nothing_open(random):
+    baseline, candidate = ([simulated(random, speed, id=id, count=2000)] for id, speed in ((1, 1.0), (2, 0.965)))
+    found = compare(baseline, candidate)
+    assert (found.verdict, found.levels[0].metrics["tpot.p50"].verdict) == ("pass", "inconclusive")
+    gated = [line for line in as_text(found).splitlines() if "* " in line[1:]]
+    assert "no worse" in gated[1]
+    assert not any("inconclusive" in line for line in gated)
+    assert "settle" not in as_text(found)
 
 
 def test_the_advice_is_about_enough(random):

@@ -139,6 +139,14 @@ def test_a_search_opens_on_its_answer(perf, serve):
     assert f">{found.best} best<" in Path("report.html").read_text()
 
 
+def test_a_search_draws_the_probes_that_failed_early(perf, serve):
+    server = serve(lambda _: says("a", wait=1.0 if server.in_flight > 1 else 0.4))
+    runs = perf(server, search="parallel", slo="latency<=900ms", number=6, prompt="Hi")
+    assert (runs.search.best, runs[-1].steady_throughput) == (1, None)
+    run("report")
+    assert "p99 of a probe that failed early" in Path("report.html").read_text()
+
+
 @pytest.mark.slow
 def test_a_million_requests_make_a_small_page(perf, server):
     perf(server, number=10, output_tokens=3, store_text="none")
