@@ -5,13 +5,16 @@ import sqlite3
 from contextlib import closing
 from itertools import combinations
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import evalkit
+from evalkit.report.charts import loads
 from tests.support.browser import CHROMIUM, opened
 from tests.support.processes import run
 from tests.support.scripted import STOP, Reply, error, says, streaming, text, usage
+from tests.support.simulated import request, summary
 from tests.support.sources import write_rows
 
 HOSTILE = '</title></dd><script>alert(1)</script><img src=x onerror="alert(2)"> {{ 7 * 7 }} $\\oops$ 汉字'
@@ -139,12 +142,16 @@ def test_a_search_opens_on_its_answer(perf, serve):
     assert f">{found.best} best<" in Path("report.html").read_text()
 
 
-def test_a_search_draws_the_probes_that_failed_early(perf, serve):
-    server = serve(lambda _: says("a", wait=1.0 if server.in_flight > 1 else 0.4))
-    runs = perf(server, search="parallel", slo="latency<=900ms", number=6, prompt="Hi")
-    assert (runs.search.best, runs[-1].steady_throughput) == (1, None)
-    run("report")
-    assert "p99 of a probe that failed early" in Path("report.html").read_text()
+def test_a_search_draws_the_probes_that_failed_early():
+    def probe(concurrency, requests, **more):
+        return summary(requests, id=concurrency, concurrency=concurrency, config={"slo": ["ttft<=500ms"]}, **more)
+
+    passed = probe(1, [request(float(start)) for start in range(10)])
+    failed = probe(2, [request(0, ttft=0.9)] * 2, stop_reason="ended early")
+    figure = loads.sweep([loads.Curve("", [passed, failed], SimpleNamespace(best_run=1))])
+    drawn = {line.get_label(): list(line.get_ydata()) for line in figure.axes[0].lines}
+    assert drawn["p99"] == pytest.approx([100])
+    assert drawn["p99 of a probe that failed early"] == pytest.approx([900])
 
 
 @pytest.mark.slow
