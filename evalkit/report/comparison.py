@@ -26,10 +26,6 @@ def title(level: LevelChanges) -> str:
     return f"{level.name}{lengths}: run {next(runs)} against {next(runs)}"
 
 
-def _gated_with(verdict: str, comparison: Comparison, level: LevelChanges) -> set[str]:
-    return {check.name for check in checks(comparison) if check.level is level and check.verdict == verdict}
-
-
 def _cells(name: str, change: Change, gated: bool, passes: bool) -> list[str]:
     metric = metric_of(name)
     label = f"{name} {metric.shown_unit}".strip()
@@ -50,16 +46,15 @@ def _cells(name: str, change: Change, gated: bool, passes: bool) -> list[str]:
 def rows(comparison: Comparison, level: LevelChanges, gated: bool | None = None) -> list[list[str]]:
     """Of all metrics, or of those that are `gated` or not."""
     chosen = {name: own for name, own in level.metrics.items() if gated in (None, name in comparison.gated)}
-    passing = _gated_with("pass", comparison, level)
+    passing = {check.name for check in checks(comparison) if check.level is level and check.verdict == "pass"}
     return [_cells(name, change, name in comparison.gated, name in passing) for name, change in chosen.items()]
 
 
-def level_notes(comparison: Comparison, level: LevelChanges) -> list[str]:
-    """What would settle a metric is said only if the gate waits for it."""
-    open_questions = _gated_with("inconclusive", comparison, level)
+def level_notes(level: LevelChanges) -> list[str]:
+    """Without what would settle each metric, since the verdict says what would settle the gate."""
     by_note: dict[str, list[str]] = {}
     for name, change in level.metrics.items():
-        if change.note and (change.verdict != "inconclusive" or name in open_questions):
+        if change.note and change.verdict != "inconclusive":
             by_note.setdefault(change.note, []).append(name)
     paired = [f"{SCORE}: {scores.flips(level.accuracy)}."] if level.accuracy else []
     return [*paired, *(f"{', '.join(names)}: {note}." for note, names in by_note.items())]
@@ -88,7 +83,7 @@ def as_text(comparison: Comparison) -> str:
     lines = [wrap(comparison.message), "", wrap(f"{comparison.baseline} against {comparison.candidate}")]
     for level in comparison.levels:
         lines += [wrap(title(level)), *grid([HEAD, *rows(comparison, level)], left=(0, 5))]
-        lines += [*(wrap(note, "  ", "") for note in level_notes(comparison, level)), ""]
+        lines += [*(wrap(note, "  ", "") for note in level_notes(level)), ""]
         for heading, texts in scores.shown_flips(level.accuracy):
             lines += [heading, *(wrap(text, " " * 13, f"  {label:11}") for label, text in texts.items()), ""]
     return "\n".join([*lines, *(wrap(note, "  ", "") for note in notes(comparison))])
@@ -115,7 +110,7 @@ def as_markdown(comparison: Comparison) -> str:
     for level in comparison.levels:
         lines += _markdown_table(comparison, level, gated=True)
         folded += _markdown_table(comparison, level, gated=False)
-        folded += [f"- {_plain(note)}" for note in level_notes(comparison, level)]
+        folded += [f"- {_plain(note)}" for note in level_notes(level)]
         for heading, texts in scores.shown_flips(level.accuracy):
             folded += [f"- {heading}", *(f"  - {label}: {_plain(text)}" for label, text in texts.items())]
         folded.append("")

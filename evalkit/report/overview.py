@@ -20,7 +20,7 @@ from .cells import clip, count, number, plural
 def _load(run: Run) -> str:
     text = load_name(run)
     if run.rate is not None:
-        text += f" asked, {number(run.achieved_rate)} achieved"
+        text += f" asked, {number(run.achieved_rate)} sent"
         if run.conversations:
             text += f", as {number(run.request_rate)} requests/s"
     if run.speed not in (None, 1):

@@ -98,6 +98,16 @@ def step_rows(runs: Sequence[Run], search: Search | None) -> list[list[str]]:
     return table_of([cells(run) for run in (sorted(runs, key=sweeps.load_of) if search else runs)])
 
 
+def _headings(runs: Sequence[Run]) -> list[str]:
+    """`ab` and `fidelity` ask two servers in one command."""
+    ids: dict[str, list[str]] = {}
+    for run in runs:
+        ids.setdefault(f"{clip(run.model, 200)} at {run.url}", []).append(str(run.id))
+    if len(ids) == 1:
+        return [wrap(f"{next(iter(ids))}, {workload(*runs)}")]
+    return [*(wrap(f"Run {', '.join(own)}: {target}", "  ", "") for target, own in ids.items()), wrap(workload(*runs))]
+
+
 def summary(
     runs: Sequence[Run],
     search: Search | None = None,
@@ -108,7 +118,7 @@ def summary(
         lines = _single(runs[0], all_percentiles)
     else:
         lines = [
-            wrap(f"{clip(runs[0].model, 200)} at {runs[0].url}, {workload(*runs)}"),
+            *_headings(runs),
             "",
             *grid(step_rows(runs, search), left=()),
         ]

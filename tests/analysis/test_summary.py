@@ -132,6 +132,14 @@ def test_a_growing_queue_does_not_pass(wait, growing):
     run = summary([request(i, wait(i), wait(i) + 1) for i in range(42)], rate=1.0, config={"slo": ["ttft<=60s"]})
     assert run.slo.queue_growing == growing
     assert run.slo.passed == (not growing)
+    assert not run.warns("queue_growing")
+    without_slo = summary([request(i, wait(i), wait(i) + 1) for i in range(42)], rate=1.0)
+    assert without_slo.warns("queue_growing") == growing
+
+
+def test_runs_of_two_servers_are_not_shown_as_of_one():
+    runs = [summary(steady(), id=id, model="m", url=f"http://{host}") for id, host in enumerate("aab", 1)]
+    assert tables.summary(runs).splitlines()[:2] == ["Run 1, 2: m at http://a", "Run 3: m at http://b"]
 
 
 def test_the_knee_is_where_latency_starts_to_outgrow_throughput():

@@ -5,6 +5,7 @@ from collections import Counter
 
 import numpy as np
 
+from .. import backlog
 from ..conversations import build_up, has_conversations
 from ..hints import cure_for
 from .evidence import Evidence
@@ -65,6 +66,16 @@ def _left_open(e: Evidence) -> str | None:
         f"The server left replies open for {waited / len(ok) * 1e3:,.0f} ms on average after their end, and their "
         "slots sent nothing meanwhile. So it had less load than was asked, and throughput is too low. Have it, or its "
         "gateway, end the body with the stream; or use --rate without --parallel."
+    )
+
+
+def queue_growing(e: Evidence) -> str | None:
+    """With an SLO, the verdict says it."""
+    if not e.run.rate or e.config.get("slo") or not backlog.queue_growing(e.rows):
+        return None
+    return (
+        "The server did not keep up with this rate: the waits grew throughout the run, so a longer run would have "
+        "higher latencies. Lower the rate, or find the highest that it can hold with --search rate."
     )
 
 
