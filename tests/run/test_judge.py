@@ -53,7 +53,8 @@ def test_it_judges_after_the_last_run_and_with_its_own_key(model, serve, monkeyp
     assert len(stored()) == len(judge.seen) == 16
     assert all({"authorization", "x-team"}.isdisjoint(seen.headers) for seen in [*judge.seen, *judge.gets])
     assert "top_p" not in judge.seen[0].body
-    assert re.search(r"Be kind.*Question 0\n.*Reply 1\n.*Reply 0\n", judge.prompts[0], re.DOTALL)
+    about_first = next(seen.prompt for seen in judge.seen if number(seen) == 0)  # they are sent several at a time
+    assert re.search(r"Be kind.*Question 0\n.*Reply 1\n.*Reply 0\n", about_first, re.DOTALL)
     assert "I looked at it." in run("show", "--wrong").stdout
     monkeypatch.setenv("EVALKIT_JUDGE_API_KEY", "sk-the-judges-key")
     judge.answer = says("My key is sk-the-judges-key\nVERDICT: FAIL")
