@@ -83,6 +83,7 @@ def sweep(curves: Sequence[Curve], narrow: bool = False) -> Figure:
         marks |= {curve.search.best_run: " best"} if curve.search else dict.fromkeys(sweeps.knees(curve.runs), " knee")
     lines = _lines(curves)
     runs = [run for _, own in lines for run in own]
+    stopped = _stopped_early(curves, runs)
     slos = {slo.metric: slo for run in runs for slo in _slos_of_all_requests(run)}
     metrics = [m for m in dict.fromkeys(["ttft", "tpot", "latency", *slos]) if any(getattr(r, m, None) for r in runs)]
     figure, panels = new_figure(1, max(1, len(metrics)), 3.4, narrow)
@@ -101,7 +102,7 @@ def sweep(curves: Sequence[Curve], narrow: bool = False) -> Figure:
                     labels.insert(0, Label(panel, load + marks[run.id], point))
                 elif panel is panels[0]:
                     labels.append(Label(panel, load, point))
-        for run in _stopped_early(curves, runs):
+        for run in stopped:
             if values := getattr(run, metric):
                 point = (work(run), values.p99 * 1e3)
                 panel.plot(*point, "x", color=RED, markersize=5, label="p99 of a probe that failed early")
