@@ -39,11 +39,38 @@ def test_listed_loads_run_in_order_with_their_repeats():
 
 def test_a_search_finds_the_highest_concurrency_and_confirms_it():
     runs, found = follow(lambda load: 0.1 if load.concurrency <= 11 else None, search="parallel", slo="ttft<=1s")
-    assert [run.concurrency for run in runs] == [1, 2, 4, 8, 16, 12, 10, 11, 11]
-    assert runs[-1].requests.ok == 300
+    assert [run.concurrency for run in runs] == [1, 2, 4, 8, 16, 12, 10, 11, 11, 12]
+    assert runs[-2].requests.ok == 300
     assert found.best == 11
-    assert found.best_run == runs[-1].id
+    assert found.best_run == runs[-2].id
     assert found.confirmed
+
+
+@pytest.mark.parametrize(("variable", "least"), [("parallel", 11), ("rate", 9.5)])
+def test_a_search_outlasts_a_disturbance_that_fails_its_probes(variable, least):
+    tried = set()
+
+    def disturbed(load):
+        value = load.rate or load.concurrency
+        is_first_try = value not in tried
+        tried.add(value)
+        return None if value > 11 or (2 < value <= 4 and is_first_try) else 0.1
+
+    _, found = follow(disturbed, search=variable, slo="ttft<=1s")
+    assert least <= found.best <= 11
+    assert found.confirmed
+
+
+def test_a_retry_that_passes_by_luck_leaves_the_confirmed_answer():
+    tries = []
+
+    def lucky(load):
+        tries.append(load.concurrency)
+        return 0.1 if load.concurrency <= 3 or (load.concurrency == 4 and tries.count(4) == 2) else None
+
+    runs, found = follow(lucky, search="parallel", slo="ttft<=1s")
+    assert tries == [1, 2, 4, 3, 3, 4, 8, 6, 5, 4]
+    assert (found.best, found.best_run, found.confirmed) == (3, runs[4].id, True)
 
 
 def test_a_load_that_fails_its_confirmation_is_given_up():
@@ -81,6 +108,20 @@ def test_a_search_that_is_cut_short_gives_what_it_knows():
         planner.throw(CutShort(None))
     assert end.value.value.best == 1
     assert end.value.value.limit is None
+
+
+def test_a_search_does_not_answer_with_a_load_whose_longer_run_was_failing():
+    def run_at(concurrency, ttft):
+        return summary([request(0.0, ttft, ttft)], concurrency=concurrency, config={"slo": ["ttft<=1s"]})
+
+    settings = PerfSettings.build({"search": "parallel", "slo": "ttft<=1s", "max_level": 2})
+    planner = choose_planner(settings, [pattern()], print)
+    next(planner)
+    planner.send(run_at(1, 0.1))
+    assert planner.send(run_at(2, 0.1)).load.number == 300
+    with pytest.raises(StopIteration) as end:
+        planner.throw(CutShort(run_at(2, 5.0)))
+    assert end.value.value.best == 1
 
 
 def test_a_sweep_goes_one_past_the_knee_and_marks_it():

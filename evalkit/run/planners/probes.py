@@ -49,7 +49,12 @@ class Probes:
         if load.times and isinstance(workload, DatasetWorkload):
             workload = DatasetWorkload(workload.source, workload.lengths, value, lap=load.times.count)
         rules = (*self.pattern.stop_rules, *self._early_stops(load))
-        run = yield replace(self.pattern, workload=workload, load=load, stop_rules=rules, index=len(self.runs))
+        try:
+            run = yield replace(self.pattern, workload=workload, load=load, stop_rules=rules, index=len(self.runs))
+        except CutShort as stop:
+            if stop.run and stop.run.slo and stop.run.slo.judged and not stop.run.slo.passed:
+                self.passed.pop(value, None)  # its short probe passed, but the longer run was failing
+            raise
         self.runs.append(run)
         assert run.slo
         if run.slo.error or (run.slo.unmeasured and not self.passed):  # no other load could be judged either

@@ -1,6 +1,6 @@
 """`--search`: the highest concurrency, rate or speed of a trace that meets the SLO.
 
-It doubles the load until a probe fails, bisects, and then confirms the answer with a longer run.
+It doubles the load until a probe fails, bisects, confirms the answer with a longer run, and then retries a failure.
 """
 
 import math
@@ -31,11 +31,16 @@ class Searcher:
         self.probes = Probes(settings, pattern, note)
         self._settings = settings
         self._has_margin = False
+        self._confirmed: float | None = None
+        self._failed_a_long_run = False
 
     def plan(self) -> Planner[Search]:
         try:
-            yield from self._narrow()
-            yield from self._confirm_rate() if self.probes.by_rate else self._confirm_concurrency()
+            yield from self._narrow_and_confirm()
+            if (value := self._failure_to_retry()) and (yield from self.probes.run(value)):
+                self.probes.failed.clear()  # whatever disturbed that probe may have failed the others too
+                self._has_margin = False
+                yield from self._narrow_and_confirm()
         except CutShort as stop:
             if stop.run:
                 self.probes.runs.append(stop.run)
@@ -51,6 +56,22 @@ class Searcher:
 
     def needs_confirming(self) -> bool:
         return True
+
+    def _narrow_and_confirm(self) -> Planner[None]:
+        yield from self._narrow()
+        yield from self._confirm_rate() if self.probes.by_rate else self._confirm_concurrency()
+
+    def _failure_to_retry(self) -> float | None:
+        """A few slow requests fail a probe, so a passing disturbance can set the limit far too low.
+
+        The retry follows the confirming run, which gives the disturbance time to end.
+        """
+        probes = self.probes
+        if self._confirmed is None or self._failed_a_long_run or probes.user_sized or not probes.failed:
+            return None
+        if probes.by_rate:
+            return max(probes.failed)  # a rate just over the limit often passes a probe by luck
+        return self._confirmed + 1 if self._confirmed + 1 in probes.failed else None
 
     def _narrow(self) -> Planner[None]:
         while not self.stops_early() and (value := self._next_value()) is not None:
@@ -103,8 +124,11 @@ class Searcher:
         """If the longer run fails, the search goes on below it."""
         probes = self.probes
         while probes.passed and not probes.user_sized and self.needs_confirming():
-            if (yield from probes.run(max(probes.passed), self._requests_to_confirm())):
+            value = max(probes.passed)
+            if value == self._confirmed or (yield from probes.run(value, self._requests_to_confirm())):
+                self._confirmed = value
                 return
+            self._failed_a_long_run = True
             yield from self._narrow()
 
     def _confirm_rate(self) -> Planner[None]:
@@ -121,7 +145,9 @@ class Searcher:
             passes = yield from probes.run(rate, needed)
             probes.forget_passes_above(rate)
             if passes:
+                self._confirmed = rate
                 return
+            self._failed_a_long_run = True
             if rate < _LOWEST_RATE or probes.failed[rate].peak_in_flight <= 1:  # a lower rate will not help
                 probes.passed.clear()
                 return
