@@ -96,6 +96,15 @@ def _of_scores(runs: Sequence[Run]) -> Answer:
     return Answer(" ".join(f"On {task}: {scores.headline(own)}." for task, own in reversed(firsts.items())), found)
 
 
+def _knee_as_answer(group: Group) -> Run | None:
+    """Past the knee, noise decides which load has the highest throughput."""
+    runs = group.runs
+    if any(run.slo or run.accuracy for run in runs) or not has_one_workload(runs):
+        return None
+    knees = sweeps.knees(runs)
+    return next((run for run in reversed(runs) if run.id in knees), None)
+
+
 def _of_loads(group: Group) -> Answer:
     runs, search = group.runs, group.search
     best = capacity(runs, search) if has_one_workload(runs) else None
@@ -107,6 +116,8 @@ def _of_loads(group: Group) -> Answer:
                 f"{word[0].upper()}{word[1:]} at {load_name(run)}: {reasons}.", _numbers_of(run), not run.slo.passed
             )
         return Answer(f"At {load_name(run)}: {_results_of(run)}", _numbers_of(run), not run.requests.ok)
+    if knee := _knee_as_answer(group):
+        return Answer(f"Throughput levels off at {load_name(knee)}: {_results_of(knee)}", _numbers_of(knee))
     if not (any(run.slo for run in runs) and has_one_workload(runs)):
         run = max(runs, key=work)
         return Answer(f"Throughput is highest at {load_name(run)}: {_results_of(run)}", _numbers_of(run))
@@ -157,7 +168,7 @@ def conclusions(group: Group) -> Iterator[str]:
     runs = group.runs
     if group.search and group.search.best_run:
         yield group.search.message
-    elif sweeps.is_sweep(runs) and group.is_load and not (group.search or group.tune):
+    elif sweeps.is_sweep(runs) and group.is_load and not (group.search or group.tune or _knee_as_answer(group)):
         yield from _of_a_sweep(runs)
     if effect := group.under_load:
         yield from [effect.message, *scores.load_levels(effect)]

@@ -10,11 +10,13 @@ from types import SimpleNamespace
 import pytest
 
 import evalkit
+from evalkit.report import answer
 from evalkit.report.charts import loads
+from evalkit.report.group import Group
 from tests.support.browser import CHROMIUM, opened
 from tests.support.processes import run
 from tests.support.scripted import STOP, Reply, error, says, streaming, text, usage
-from tests.support.simulated import request, summary
+from tests.support.simulated import request, stored, summary
 from tests.support.sources import write_rows
 
 HOSTILE = '</title></dd><script>alert(1)</script><img src=x onerror="alert(2)"> {{ 7 * 7 }} $\\oops$ 汉字'
@@ -140,6 +142,16 @@ def test_a_search_opens_on_its_answer(perf, serve):
     assert "cost of a million output tokens" in said
     assert server.url in said
     assert f">{found.best} best<" in Path("report.html").read_text()
+
+
+def test_a_flat_sweep_opens_on_its_knee():
+    def step(index, concurrency, latency):
+        rows = [request(seq // concurrency * latency, latency / 2, latency) for seq in range(40 * concurrency)]
+        return stored(rows, id=index + 1, step=index, concurrency=concurrency)
+
+    group = Group("flat", [step(0, 1, 1.0), step(1, 4, 3.85), step(2, 16, 16.5)])
+    assert answer.of_group(group).sentence.startswith("Throughput levels off at concurrency 1: ")
+    assert not list(answer.conclusions(group))
 
 
 def test_a_search_draws_the_probes_that_failed_early():
