@@ -62,11 +62,14 @@ class Fidelity(JsonStruct, frozen=True, kw_only=True):
     identical: int  # of those, the replies
     scored: int  # of the others, those where the candidate scored the reference's reply to its end
     unanswered: int  # prompts that only the reference answered
+    skipped: int = 0  # prompts that both answered, but without a position that can be compared
     unexplained: int  # replies that the log probabilities do not cover, or that part where those show no reason to
     prompt_token_mismatches: int
     concurrency: int | None
     reference_run: int
     candidate_run: int
+    reference_server: str = ""  # its model and its URL
+    candidate_server: str = ""
     worst: list[Divergence]
     levels: "list[Fidelity]" = []  # with several loads, each of them; the fields above are then the worst one's
 
@@ -184,6 +187,7 @@ def fidelity(
         identical=identical,
         scored=whole,
         unanswered=len(reference.keys() - candidate.keys()),
+        skipped=len(reference.keys() & candidate.keys()) - len(sums),
         unexplained=sum(not _is_explained(one, candidate[key]) for key, one in reference.items() if key in candidate),
         prompt_token_mismatches=len(mismatches),
         concurrency=concurrency,

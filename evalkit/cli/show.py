@@ -33,7 +33,7 @@ def run(words: Sequence[str], terminal: Terminal) -> int:
     given = parser().read(words)
     check_writable(given["json"])
 
-    from ..report import scores
+    from ..report import fidelity, scores
     from ..results import console, export
     from ..results.selection import Finder
 
@@ -45,6 +45,10 @@ def run(words: Sequence[str], terminal: Terminal) -> int:
         return 0
     runs = chosen.runs(given)
     text, document = console.as_text(runs, given["all_percentiles"]), runs.to_dict()
+    if len(runs) > 1 and (found := chosen.fidelity):
+        text += f"\n\n{fidelity.as_text(found)}"
+    if sides := chosen.ab_sides:
+        text += f"\n\n`evalkit compare {sides['a'][0].id} {sides['b'][0].id}` compares the two sides."
     if given["wrong"]:
         if not any(run.accuracy for run in runs):
             raise EvalkitError(f"Run {runs[0].id} is not an eval, so it has no misses. Leave out --wrong.")

@@ -160,6 +160,10 @@ class _Measuring:
                 candidate.runs += candidate.store.runs(run.id)
 
 
+def _server(run: RunRow) -> str:
+    return f"{run.model} at {run.url}"
+
+
 def _compared(sides: Sequence[_Recorded], config: FidelityConfig) -> Fidelity | None:
     first, last = sides[0], sides[-1]
     against = first.load_runs[0]
@@ -178,7 +182,8 @@ def _compared(sides: Sequence[_Recorded], config: FidelityConfig) -> Fidelity | 
             raise EvalkitError(
                 "The two sides were sent different prompts. Give the candidate as a URL, or record it again."
             )
-        found.append(fidelity(reference, candidate, scored, config.max_kl, (against.id, run.id), run.concurrency))
+        level = fidelity(reference, candidate, scored, config.max_kl, (against.id, run.id), run.concurrency)
+        found.append(msgspec.structs.replace(level, reference_server=_server(against), candidate_server=_server(run)))
     if not found:
         return None
     worst = worst_of(found)

@@ -4,7 +4,7 @@ import json
 from itertools import zip_longest
 
 from ..analysis.fidelity import Divergence, Fidelity, kl_text
-from .cells import clip, grid, percent
+from .cells import clip, grid, percent, plural
 from .terminal import wrap
 
 _BOUND = "KL is in nats for each position. It covers only the likeliest tokens, so it is a lower bound."
@@ -49,17 +49,30 @@ def rows(found: Fidelity) -> list[list[str]]:
     ]
 
 
+def sides(found: Fidelity) -> list[str]:
+    return [
+        f"Reference: run {found.reference_run}, {clip(found.reference_server, 400)}",
+        f"Candidate: {clip(found.candidate_server, 400)}",
+    ]
+
+
 def method(found: Fidelity) -> str:
+    sentences = [_BOUND]
     if found.scored:
-        return f"{_BOUND} Where the replies differ, the candidate scored the rest of the reference's."
-    return f"{_BOUND} Replies are compared up to the first token that differs."
+        sentences.append("Where the replies differ, the candidate scored the rest of the reference's.")
+    else:
+        sentences.append("Replies are compared up to the first token that differs.")
+    if found.skipped:
+        sentences.append(f"It leaves out {plural(found.skipped, 'prompt')} with no usable log probabilities.")
+    return " ".join(sentences)
 
 
 def as_text(found: Fidelity) -> str:
     lines = [
         wrap(found.message),
         "",
-        f"Against run {found.reference_run}:",
+        *(wrap(line, "  ", "") for line in sides(found)),
+        "",
         *grid(rows(found), left=()),
         wrap(method(found)),
     ]

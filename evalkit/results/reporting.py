@@ -5,11 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-import msgspec
-
-from ..analysis.fidelity import Fidelity
 from ..analysis.history import History
-from ..analysis.paired_blocks import SIDE_TAG, ab_id
 from ..config.gate import Criteria
 from ..config.sizing import assumed_by
 from ..errors import EvalkitError
@@ -21,8 +17,7 @@ from .selection import Selection
 
 def _sides(chosen: Selection) -> list[Selection]:
     """The two sides of an `ab`, whose runs would otherwise pass for one server's."""
-    sides = {name: [run for run in chosen.rows if (run.tags or {}).get(SIDE_TAG) == name] for name in "ab"}
-    if not (all(sides.values()) and ab_id(chosen.rows[0].config)):
+    if not (sides := chosen.ab_sides):
         return [chosen]
     return [
         replace(chosen, rows=rows, word=str(rows[0].id), label=f"side {name.upper()}") for name, rows in sides.items()
@@ -51,7 +46,7 @@ def group_of(chosen: Selection, given: Mapping[str, Any], history: History | Non
         under_load=runs.under_load,
         sizing=runs.sizing,
         tune=runs.tune,
-        fidelity=msgspec.convert(findings["fidelity"], Fidelity) if "fidelity" in findings else None,
+        fidelity=chosen.fidelity,
         checks=findings.get("checks", []),
         history=history,
     )

@@ -12,7 +12,8 @@ from typing import Any
 import msgspec
 
 from ..analysis.changes import UnderLoad
-from ..analysis.paired_blocks import options_in
+from ..analysis.fidelity import Fidelity
+from ..analysis.paired_blocks import SIDE_TAG, ab_id, options_in
 from ..analysis.ranking import Ranking
 from ..analysis.run import Run, Search
 from ..analysis.run_data import RunData
@@ -58,6 +59,16 @@ class Selection:
     def findings(self) -> dict[str, Any]:
         """What their command concluded, if it was one of `fidelity`, `check` or `tune`."""
         return self.store.invocation(self.rows[0].invocation_id).findings or {}
+
+    @property
+    def fidelity(self) -> Fidelity | None:
+        return msgspec.convert(self.findings["fidelity"], Fidelity) if "fidelity" in self.findings else None
+
+    @property
+    def ab_sides(self) -> dict[str, list[RunRow]]:
+        """The runs of `a` and of `b`, if it has both sides of an `ab`."""
+        sides = {name: [run for run in self.rows if (run.tags or {}).get(SIDE_TAG) == name] for name in "ab"}
+        return sides if all(sides.values()) and ab_id(self.rows[0].config) else {}
 
     @property
     def mixes_settings(self) -> bool:

@@ -40,6 +40,12 @@ def test_positions_count_up_to_the_first_that_differs():
     assert found.verdict == "inconclusive"  # one of only two prompts has not changed
 
 
+def test_a_prompt_with_nothing_to_compare_is_counted():
+    reference = {"1": reply("a", "b"), "2": reply("a", "b"), "3": reply()}
+    found = fidelity(reference, reference, {}, 0.01, (1, 2), 1)
+    assert (found.prompts, found.skipped) == (2, 1)
+
+
 def test_a_prompt_that_the_candidate_did_not_answer_fails_it():
     reference = {key: reply("a", "b") for key in "123"}
     assert fidelity(reference, reference, {}, 0.01, (1, 2), 1).verdict == "pass"

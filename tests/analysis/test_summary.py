@@ -135,6 +135,10 @@ def test_a_growing_queue_does_not_pass(wait, growing):
     assert not run.warns("queue_growing")
     without_slo = summary([request(i, wait(i), wait(i) + 1) for i in range(42)], rate=1.0)
     assert without_slo.warns("queue_growing") == growing
+    rows = [request(i, wait(i), wait(i) + 1, traffic_class="chat") for i in range(42)]
+    of_a_class = summary(rows, rate=1.0, classes={"chat": {"slo": ["ttft<=60s"], "slo_attainment": 0.99}})
+    assert of_a_class.slo.queue_growing == growing
+    assert not of_a_class.warns("queue_growing")
 
 
 def test_runs_of_two_servers_are_not_shown_as_of_one():

@@ -51,6 +51,8 @@ def test_the_sides_take_turns_with_the_same_requests(serve):
     ]
     assert runs[1].throughput.requests == pytest.approx(2 / runs[1].latency.mean, rel=0.2)
     assert evalkit.open_results().compare("tag:side=a", "tag:side=b").levels == found.levels
+    assert "`evalkit compare 1 2`" in run("show", "pr").stdout
+    assert evalkit.open_results().compare(1, 2).levels == found.levels
     assert "key-of" not in str(query("select * from runs") + query("select * from invocations"))
     Path("again.json").write_text(run("show", 2, "--config").stdout)
     run("perf", "--config", "again.json", "--dry-run")

@@ -88,8 +88,12 @@ def test_a_recorded_reference_travels_and_needs_no_file(url):
     assert found["kl"]["high"] < 1e-6
     assert [level["concurrency"] for level in found["levels"]] == [1, 8]
     assert "lower bound" in done.stderr
-    live = run("fidelity", "ref", url("noisy"), "--name", "new", "--junit", "out.xml", status=1).stdout
-    assert "Candidate" in live
+    noisy = url("noisy")
+    live = run("fidelity", "ref", noisy, "--name", "new", "--junit", "out.xml", status=1).stdout
+    assert f"Reference: run 1, m at {evalkit.show('ref')[0].url}\nCandidate: m at {noisy}\n" in live
+    shown = run("show", "new").stdout
+    assert shown.endswith(live)
+    assert "TTFT" not in shown
     assert run("fidelity", "ref", "new", status=1).stdout == live
     asked, scored = query("select id, kind from runs where name = 'new' order by id")
     assert scored["kind"] == "scoring"

@@ -23,5 +23,14 @@ class Evidence:
         return bool(self.run.kind == "eval")
 
     @property
+    def is_fidelity(self) -> bool:
+        """It repeats its prompts on purpose, and draws no conclusion from their speed."""
+        return self.run.kind in ("fidelity", "scoring")
+
+    @property
+    def has_slo(self) -> bool:
+        return bool(self.config.get("slo")) or any(own.get("slo") for own in (self.run.classes or {}).values())
+
+    @property
     def config(self) -> Mapping[str, Any]:
         return self.run.config or {}

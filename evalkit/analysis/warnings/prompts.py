@@ -95,7 +95,7 @@ def prompts_reused(e: Evidence) -> str | None:
     short = not prompt.startswith("@") and len(prompt) <= _SHORT_PROMPT
     if prompt.startswith(MASK):  # its text was not stored
         short = measured.known("prompt_tokens").max(initial=0) <= _SHORT_PROMPT_TOKENS + _template(e)
-    if not reused or short:
+    if not reused or short or e.is_fidelity:
         return None
     if e.is_eval:
         return "The same questions had been asked before, so a prefix cache may flatter TTFT."
@@ -115,7 +115,7 @@ def cache_hits(e: Evidence) -> str | None:
         )
     if e.is_eval or (len(ok.known("tool_call_count")) and not e.run.tokenizer):
         return None  # instructions, examples or tools open every prompt, and their length is unknown
-    if e.cache is None or e.cache.cached is None:
+    if e.is_fidelity or e.cache is None or e.cache.cached is None:
         return None
     # Two random prompts may share a first word by chance. A sum, since any user of a prefix may be served first.
     explained = np.nan_to_num(ok["shared_tokens"]) + _template(e) + 2
