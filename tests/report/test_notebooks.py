@@ -7,6 +7,7 @@ import pytest
 
 import evalkit
 from tests.support.processes import ROOT
+from tests.support.scripted import streaming
 
 
 @pytest.mark.slow
@@ -20,8 +21,8 @@ def test_it_runs_and_draws(path, tmp_path):
     assert {"image/png", "text/html"} <= kinds
 
 
-def test_the_frames_agree_with_the_summary(perf, server):
-    first, second = perf(server, parallel=[1, 2], output_tokens=4, name="<b>")
+def test_the_frames_agree_with_the_summary(perf, serve):
+    first, second = perf(serve(streaming(0.01)), parallel=[1, 2], output_tokens=4, name="<b>")
     results = evalkit.open_results()
     assert results.runs()["ttft.p99"].tolist() == [first.ttft.p99, second.ttft.p99]
     measured = results.requests(second.id).query("not warmup")

@@ -10,14 +10,15 @@ import pytest
 
 import evalkit
 from tests.support.processes import gaps, query, run, started, stored, wait_for
-from tests.support.scripted import AB, DONE, STOP, Reply, faithful, text, usage
+from tests.support.scripted import AB, DONE, STOP, Reply, faithful, streaming, text, usage
 
 
 def slow(seconds):
     return lambda seen: faithful(seen, seconds)
 
 
-def test_the_defaults(server):
+def test_the_defaults(serve):
+    server = serve(streaming(0.01, tokens=64))
     (made,) = evalkit.perf(url=server.url)
     probe, *load = server.seen
     assert probe.body["max_tokens"] == 1
