@@ -59,11 +59,13 @@ def test_its_other_apis(llama, smol, api, stream):
     assert second["cached_tokens"] >= first["prompt_tokens"] - 1
 
 
-def test_only_turns_and_prefixes_are_cached(llama, smol):
-    usual = {"url": llama, "tokenizer_path": smol, "input_tokens": 64, "output_tokens": 4, "server_metrics": True}
-    (plain,) = evalkit.perf(**usual, number=6)
-    (talk,) = evalkit.perf(**usual, number=2, multi_turn=True, min_turns=3)
-    (shared,) = evalkit.perf(**usual, number=6, prefix_length=100)
+def test_only_turns_and_prefixes_are_cached(gguf, smol):
+    # It has its own server and fixed seeds, since a random prompt may share its first word with any earlier one.
+    with real_servers.llama_cpp(gguf) as url:
+        usual = {"url": url, "tokenizer_path": smol, "input_tokens": 64, "output_tokens": 4, "server_metrics": True}
+        (plain,) = evalkit.perf(**usual, seed=1, number=6)
+        (talk,) = evalkit.perf(**usual, seed=2, number=2, multi_turn=True, min_turns=3)
+        (shared,) = evalkit.perf(**usual, seed=3, number=6, prefix_length=100)
     assert plain.cached_tokens.max <= 24
     assert plain.prefix_cache.allowed == 0
     assert plain.server_metrics["tokens_out"]["increase"] > 0
