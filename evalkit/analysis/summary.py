@@ -139,7 +139,7 @@ def summarize(
         tokens_per_chunk=_tokens_per_chunk(ok),
         server_metrics=sampled,
         failures=_failures(measured),
-        warnings=warnings.find(run, rows, stalls, scores, cache),
+        warnings=warnings.find(run, rows, stalls, scores, cache, slo),
         rate_unit=rate_unit(talks),
         request_rate=None if rows.resumed else _rate(measured.known("start_time")),
         conversations=totals.of_conversations(rows) if talks else None,

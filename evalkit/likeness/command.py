@@ -21,7 +21,7 @@ from ..results.runs import Runs
 from ..results.selection import Finder
 from ..run.invocation import carry_out, invocation
 from ..run.planners.base import Planner
-from ..store.rows import RunRow
+from ..store.rows import SCORING, RunRow
 from ..store.store import Store
 from . import prompts, recording
 from .server import GreedyServer
@@ -46,7 +46,7 @@ class _Recorded:
 
     @property
     def load_runs(self) -> list[RunRow]:
-        return [run for run in self.runs if run.kind != recording.SCORING_KIND]
+        return [run for run in self.runs if run.kind != SCORING]
 
 
 def run_fidelity(config: FidelityConfig, terminal: Terminal) -> FidelityResult:
@@ -104,9 +104,9 @@ def _stored(finder: Finder, word: str, place: int) -> _Recorded:
     scoring = [
         run
         for run in chosen.store.runs_of(server.invocation_id)
-        if (run.kind, run.url, run.model, run.tags) == (recording.SCORING_KIND, server.url, server.model, server.tags)
+        if (run.kind, run.url, run.model, run.tags) == (SCORING, server.url, server.model, server.tags)
     ]
-    side = _Recorded(chosen.store, [run for run in own if run.kind != recording.SCORING_KIND] + scoring)
+    side = _Recorded(chosen.store, [run for run in own if run.kind != SCORING] + scoring)
     if not (side.load_runs and recording.answered(side.store, side.load_runs[0])):
         raise EvalkitError(f"{word} has no replies with log probabilities. Record it again.")
     if unfinished := [run.id for run in side.load_runs if run.status != "complete"]:

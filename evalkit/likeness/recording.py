@@ -9,12 +9,10 @@ from ..plugin import Logprob, Turn
 from ..redact import Redactor
 from ..run.sinks import StoreSink
 from ..store import logprobs
-from ..store.rows import RequestRow, RunRow
+from ..store.rows import FIDELITY, SCORING, RequestRow, RunRow
 from ..store.store import Store
 from ..store.writer import Writer
 from . import prompts
-
-KIND, SCORING_KIND = "fidelity", "scoring"
 
 
 class GreedySink(StoreSink):
@@ -44,7 +42,7 @@ class ScoringSink(StoreSink):
 
 def answered(store: Store, run: RunRow) -> list[RequestRow]:
     """The rows that have log probabilities."""
-    if run.kind != KIND:
+    if run.kind != FIDELITY:
         raise EvalkitError(f"Run {run.id} is not a fidelity run. Record one with `evalkit fidelity URL --name NAME`.")
     return [row for row in store.requests([run.id]) if row.status == "ok" and row.logprobs]
 
@@ -63,5 +61,5 @@ def replies(rows: Sequence[RequestRow]) -> dict[str, Greedy]:
 
 
 def scores(store: Store, runs: Sequence[RunRow]) -> dict[str, list[Logprob]]:
-    rows = store.requests([run.id for run in runs if run.kind == SCORING_KIND])
+    rows = store.requests([run.id for run in runs if run.kind == SCORING])
     return {row.prompt_id or "": logprobs.unpack(row.logprobs) for row in rows if row.logprobs}

@@ -15,7 +15,7 @@ from ..load.schedule import Load
 from ..plugin import Message, Turn
 from ..run.perf import Measurement
 from ..run.step import Step
-from ..store.rows import RequestRow
+from ..store.rows import FIDELITY, SCORING, RequestRow
 from ..workload.listed import ListedWorkload
 from . import prompts, recording
 
@@ -61,7 +61,7 @@ class GreedyServer:
         return replace(self.pattern, workload=workload, load=load, kind=kind, options=self._config.redacted)
 
     def asking(self, turns: Sequence[Turn], concurrency: int) -> Step:
-        step = self._step([replace(turn, fields=self._fields) for turn in turns], concurrency, recording.KIND)
+        step = self._step([replace(turn, fields=self._fields) for turn in turns], concurrency, FIDELITY)
         return replace(step, make_sink=partial(recording.GreedySink, turns, self._config.redactor))
 
     def scoring(self, turns: Sequence[Turn], reference: Mapping[str, Greedy], own: Sequence[RequestRow]) -> Step | None:
@@ -74,7 +74,7 @@ class GreedyServer:
                 scored[key] = self._with_reply(asked[key], reference[key], row.prompt_token_ids)
         if not scored or not self._try(next(iter(scored.values()))).prompt_logprobs:
             return None
-        step = self._step(list(scored.values()), 1, recording.SCORING_KIND)
+        step = self._step(list(scored.values()), 1, SCORING)
         return replace(step, make_sink=partial(recording.ScoringSink, starts))
 
     def _with_reply(self, turn: Turn, reply: Greedy, prompt_ids: Sequence[int] | None) -> Turn:

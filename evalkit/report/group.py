@@ -12,6 +12,7 @@ from ..analysis.ranking import Ranking
 from ..analysis.run import Run, Search
 from ..analysis.run_data import RunData
 from ..analysis.sizing import Sizing
+from ..store.rows import FIDELITY, SCORING
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Group:
     @property
     def is_load(self) -> bool:
         """The requests of `fidelity` and `check` say nothing of speed."""
-        return any(run.kind not in ("fidelity", "scoring", "check") for run in self.runs)
+        return any(run.kind not in (FIDELITY, SCORING, "check") for run in self.runs)
 
     @property
     def is_one_server(self) -> bool:

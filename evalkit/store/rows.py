@@ -10,6 +10,7 @@ import msgspec
 Json = dict[str, Any]
 CUT_SHORT = ("cancelled", "abandoned")  # the statuses of requests that evalkit ended, which say nothing of the server
 WAITING, NO_VERDICT = "waiting", "no_verdict"  # why a reply is `unscored`: the judge has not seen it, or gave none
+FIDELITY, SCORING = "fidelity", "scoring"  # the kinds of run in which a server replies, and scores another's replies
 
 
 class InvocationRow(msgspec.Struct, kw_only=True):

@@ -11,7 +11,6 @@ from ..analysis.run import Run
 from ..config.build import Config
 from ..config.settings import PerfSettings
 from ..evaluation.command import check_samples
-from ..likeness.recording import KIND as FIDELITY
 from ..report import junit
 from ..report.ranking import outcome
 from ..report.terminal import Terminal, wrap
@@ -22,6 +21,7 @@ from ..run.dry_run import preview
 from ..run.invocation import invocation
 from ..run.perf import Measurement
 from ..run.runner import Runner
+from ..store.rows import FIDELITY
 from . import grid
 from .plan import ANY_PORT, Plan
 from .resume import find_earlier

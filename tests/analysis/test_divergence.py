@@ -36,8 +36,10 @@ def test_positions_count_up_to_the_first_that_differs():
     reference = {"1": reply("a", "b", "c", "d"), "2": reply("a", "b")}
     found = fidelity(reference, {"1": reply("a", "x", "c", "d"), "2": reply("a", "b")}, {}, 0.01, (1, 2), 1)
     assert (found.positions, found.top1_agreement, found.identical) == (4, 0.75, 1)
+    # A quarter of the resamples hold only the prompt that has not changed, so the interval reaches zero.
+    assert found.kl.low == pytest.approx(0, abs=1e-9)
     assert found.kl.mean > 0.01
-    assert found.verdict == "inconclusive"  # one of only two prompts has not changed
+    assert found.verdict == "inconclusive"
 
 
 def test_a_prompt_with_nothing_to_compare_is_counted():

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ...store.rows import RunRow, StallRow
 from ..accuracy import Scores
 from ..rows import Rows
-from ..run import PrefixCache, RunWarning
+from ..run import PrefixCache, RunWarning, SloResult
 from . import client, load, prompts, replies
 from .evidence import Evidence
 
@@ -27,6 +27,7 @@ def find(
     stalls: Sequence[StallRow],
     scores: Scores,
     cache: PrefixCache | None,
+    slo: SloResult | None,
 ) -> list[RunWarning]:
-    evidence = Evidence(run, rows, stalls, scores, cache)
+    evidence = Evidence(run, rows, stalls, scores, cache, slo)
     return [RunWarning(check.__name__, message) for check in _CHECKS if (message := check(evidence))]

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ...store.rows import RunRow, StallRow
+from ...store.rows import FIDELITY, SCORING, RunRow, StallRow
 from ..accuracy import Scores
 from ..rows import Rows
-from ..run import PrefixCache
+from ..run import PrefixCache, SloResult
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,7 @@ class Evidence:
     stalls: Sequence[StallRow]
     scores: Scores
     cache: PrefixCache | None
+    slo: SloResult | None
 
     @property
     def is_eval(self) -> bool:
@@ -25,11 +26,7 @@ class Evidence:
     @property
     def is_fidelity(self) -> bool:
         """It repeats its prompts on purpose, and draws no conclusion from their speed."""
-        return self.run.kind in ("fidelity", "scoring")
-
-    @property
-    def has_slo(self) -> bool:
-        return bool(self.config.get("slo")) or any(own.get("slo") for own in (self.run.classes or {}).values())
+        return self.run.kind in (FIDELITY, SCORING)
 
     @property
     def config(self) -> Mapping[str, Any]:

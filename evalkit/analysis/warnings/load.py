@@ -71,7 +71,7 @@ def _left_open(e: Evidence) -> str | None:
 
 def queue_growing(e: Evidence) -> str | None:
     """With an SLO, the verdict says it."""
-    if not e.run.rate or e.has_slo or not backlog.queue_growing(e.rows):
+    if not e.run.rate or e.slo or not backlog.queue_growing(e.rows):
         return None
     return (
         "The server did not keep up with this rate: the waits grew throughout the run, so a longer run would have "
