@@ -4,12 +4,14 @@ import json
 from itertools import groupby, pairwise
 from pathlib import Path
 from random import Random
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
 
 import evalkit
 from evalkit import EvalkitError
+from evalkit.run.stop_rules.precise import PreciseEnough
 from tests.support.processes import query, run, served, stored
 from tests.support.scripted import DONE, Reply, delta, error, faithful, streaming, text, usage
 from tests.support.sources import write_rows
@@ -129,13 +131,30 @@ def test_what_ab_cannot_do_is_refused_before_any_load(server, options):
     assert not server.seen
 
 
+def requests_to_reach(precision, seed):
+    """Four at a time, with log-normal latencies. No clock is read, since one stall rightly makes a run much longer."""
+    random, rule, free_at = Random(seed), PreciseEnough(precision, open_loop=False, run=None), [0.0] * 4
+    for count in range(1, 10_000):
+        latency, start = 0.04 * random.lognormvariate(0, 0.4), free_at[count % 4]
+        free_at[count % 4] = start + latency
+        times = {"start_time": start, "end_time": start + latency, "ttft": latency, "tpot": None, "latency": latency}
+        if rule.observe(SimpleNamespace(status="ok", warmup=False, completion_tokens=1, **times)):
+            return count
+    pytest.fail("The precision was never reached.")
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_finer_precision_takes_more_requests(seed):
+    assert requests_to_reach(0.05, seed) > 3 * requests_to_reach(0.2, seed)
+
+
 def test_precision_goes_on_until_the_intervals_are_narrow(serve, perf):
     random = Random(0)
     server = serve(lambda seen: faithful(seen, 0.04 * random.lognormvariate(0, 0.4)))
-    (rough,), (fine,) = (perf(server, precision=asked, parallel=4, output_tokens=1) for asked in ("20%", "5%"))
+    (fine,) = perf(server, precision="5%", parallel=4, output_tokens=1)
     assert fine.to_dict()["precision"]["requested"] == 0.05
     assert fine.precision.reached
-    assert fine.requests.ok > 3 * rough.requests.ok
+    assert fine.requests.ok > 150  # the median's standard error calls for (1.96 * 1.25 * 0.4 / 0.05) ** 2, or 384
     assert all(own.high <= 1.05 * own.value for own in fine.precision.intervals.values())
     assert fine.precision.intervals["ttft.p50"].value == fine.ttft.p50
     assert "5% is reached" in run("show").stdout
