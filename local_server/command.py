@@ -13,8 +13,13 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import fields
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, NoReturn
 
+import msgspec
+
+from .batching_simulator import BatchingSimulator
+from .engine_model import Profile
 from .generation import Backend, StartError
 from .reply_parser import TOOL_FORMATS
 from .simulator import Behaviour, Simulator
@@ -22,6 +27,7 @@ from .simulator import Behaviour, Simulator
 log = logging.getLogger("evalkit_server")
 _SIMULATED_CONTEXT = 2**21
 _SIMULATED_CACHE = 2**22
+_SLOTS = 256
 _SIMULATED = [field.name for field in fields(Behaviour)]
 _ENGINE_OPTIONS = (
     *("device", "dtype", "attn_implementation", "max_model_len", "slots", "max_queue", "prefill_chunk"),
@@ -60,13 +66,13 @@ def parser() -> argparse.ArgumentParser:
     count, time = _between(int, 1, 10**8), _between(float, 0, 10**8)
     add = made.add_argument_group("common options").add_argument
     add("--model", help="A folder, or a name on Hugging Face or ModelScope.")
-    add("--simulate", action="store_true", help="Serve a simulated model with fixed latencies. It needs no torch.")
+    add("--simulate", action="store_true", help="Serve a simulated model. It needs no torch.")
     add("--served-model-name", metavar="NAME", help="The name that requests use. Default: --model.")
     add("--host", default="127.0.0.1", help="Default: 127.0.0.1.")
     add("--port", type=_between(int, 0, 65535), default=8877, help="Default: 8877; 0 takes a free one.")
     add("--api-key", metavar="KEY", help="Require this key. Default: $EVALKIT_SERVER_API_KEY.")
     add = made.add_argument_group("capacity").add_argument
-    add("--slots", type=count, default=256, metavar="N", help="The most sequences at once. Default: 256.")
+    add("--slots", type=count, metavar="N", help="The most sequences at once. Default: 256.")
     add(
         "--max-queue",
         type=_between(int, 0, 10**8),
@@ -102,6 +108,7 @@ def parser() -> argparse.ArgumentParser:
     add("--data-source", choices=["huggingface", "modelscope", "local"], help="Default: each hub in turn.")
     add("--trust-remote-code", action="store_true", help="Let the model's repository run its own code.")
     add = made.add_argument_group("a simulated model").add_argument
+    add("--profile", type=Path, metavar="FILE", help="Batch as an engine does, at the costs in this file.")
     add("--ttft-ms", type=time, metavar="MS", help="From getting a slot to the first token. Default: 100.")
     add("--gap-ms", type=time, metavar="MS", help="Between tokens. Default: 20.")
     add("--prefill-ms-per-token", type=time, metavar="MS", help="Added to TTFT for each uncached token. Default: 0.")
@@ -116,7 +123,23 @@ def parser() -> argparse.ArgumentParser:
     return made
 
 
+def _profile(given: argparse.Namespace) -> Profile:
+    """Return the profile in the file, with the limits that flags override."""
+    flags = {
+        "max_sequences": given.slots,
+        "kv_tokens": given.kv_cache_tokens,
+        "prefill_chunk": given.prefill_chunk,
+        "prefix_cache": given.prefix_cache,
+    }
+    overrides = {key: value for key, value in flags.items() if value is not None}
+    return msgspec.structs.replace(Profile.read(given.profile), **overrides)
+
+
 def _backend(given: argparse.Namespace) -> Backend:
+    if given.profile:
+        context = given.max_model_len or _SIMULATED_CONTEXT
+        return BatchingSimulator(_profile(given), given.max_queue, context, given.failure_rate or 0.0)
+    given.slots = given.slots or _SLOTS
     if given.simulate:
         behaviour = Behaviour(**{name: value for name in _SIMULATED if (value := getattr(given, name)) is not None})
         cache_tokens = (given.kv_cache_tokens or _SIMULATED_CACHE) if given.prefix_cache else 0
@@ -184,12 +207,15 @@ async def _serve(given: argparse.Namespace) -> int:
 def main(words: Sequence[str]) -> NoReturn:
     made = parser()
     given = made.parse_args(words)
-    if given.simulate and given.kv_cache_tokens and not given.prefix_cache:
+    fixed = [name for name in _SIMULATED if name != "failure_rate" and getattr(given, name) is not None]
+    if given.profile and fixed:
+        made.error(f"a --profile sets all the times, so leave out --{fixed[0].replace('_', '-')}")
+    if given.simulate and given.kv_cache_tokens and not (given.prefix_cache or given.profile):
         made.error("with --simulate, --kv-cache-tokens sizes only the prefix cache, so add --prefix-cache")
     if not given.simulate:
         if not given.model:
             made.error("give --model, or --simulate")
-        if unused := [name for name in _SIMULATED if getattr(given, name) is not None]:
+        if unused := [name for name in ("profile", *_SIMULATED) if getattr(given, name) is not None]:
             made.error(f"--{unused[0].replace('_', '-')} goes with --simulate")
         if missing := [name for name in ("torch", "transformers") if not find_spec(name)]:
             made.exit(2, f'{missing[0]} is not installed. In evalkit\'s folder, run: pip install ".[server]"\n')

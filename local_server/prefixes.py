@@ -2,9 +2,11 @@
 
 import hashlib
 from array import array
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 
 BLOCK_SIZE = 16
+_USUAL_CACHE_TOKENS = 2**22
 
 
 def blocks_for(tokens: int) -> int:
@@ -28,3 +30,25 @@ class BlockKeys:
                 digest.update(self._images.get(position, b""))
             self._chain.append(digest.digest())
         return self._chain[block + 1]
+
+
+class SimulatedPrefixCache:
+    """A prefix cache that hits and evicts as the real one does, but holds only the keys."""
+
+    def __init__(self, tokens: int | None = None) -> None:
+        self._blocks = blocks_for(tokens or _USUAL_CACHE_TOKENS)
+        self.keys: OrderedDict[bytes, None] = OrderedDict()  # the next to be evicted first
+
+    def cached_tokens(self, keys: BlockKeys, tokens: int) -> int:
+        """Return how many of a prompt's first `tokens` are cached. The last is always computed."""
+        hits = 0
+        while hits < (tokens - 1) // BLOCK_SIZE and keys[hits] in self.keys:
+            hits += 1
+        return hits * BLOCK_SIZE
+
+    def add(self, keys: BlockKeys, tokens: int) -> None:
+        for block in reversed(range(tokens // BLOCK_SIZE)):
+            self.keys[keys[block]] = None
+            self.keys.move_to_end(keys[block])
+        while len(self.keys) > self._blocks:
+            self.keys.popitem(last=False)

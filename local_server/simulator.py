@@ -1,8 +1,8 @@
-"""A backend with no model: fixed latencies, a fixed number of slots, and a token for each word."""
+"""Backends with no model, which count a token for each word: what they share, and the one with fixed latencies."""
 
 import asyncio
 import zlib
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from time import monotonic
@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from .generation import Deliver, Load, Logprob, Output, Prefill, Prompt, ReplyFormat, RequestError, Sampling
-from .prefixes import BLOCK_SIZE, BlockKeys, blocks_for
+from .prefixes import BlockKeys, SimulatedPrefixCache
 from .reply_parser import CLOSE_CALL, call_opening
 
 _WORDS = ("the", "quick", "brown", "fox", "jumps", "over", "a", "lazy", "dog")
@@ -31,52 +31,37 @@ class Behaviour:
 
 
 @dataclass(eq=False)
-class _Request:
+class SimulatedRequest:
+    """A request, with the output that it has had so far."""
+
     ids: list[int]  # the prompt's, and then those that the reply's text would have in a later prompt
     sampling: Sampling
     deliver: Deliver
     call: str | None  # the rest of a forced tool call, which is sent with the last token
-    cached_tokens: int = 0
-    timer: asyncio.TimerHandle | None = None
+    made: int = 0
+    unsent_text: str = ""
+    prompt_tokens: int = field(init=False)
     keys: BlockKeys = field(init=False)
 
     def __post_init__(self) -> None:
-        self.keys = BlockKeys(self.ids, {}, self.sampling.cache_salt)
+        self.prompt_tokens, self.keys = len(self.ids), BlockKeys(self.ids, {}, self.sampling.cache_salt)
 
 
-class _PrefixCache:
-    """Hits and evicts as the real one does, but holds nothing, and so keeps no request waiting."""
+class SimulatedModel:
+    """A backend that checks requests and writes their replies. A subclass decides when each token comes."""
 
-    def __init__(self, tokens: int) -> None:
-        self._blocks = blocks_for(tokens)
-        self.keys: OrderedDict[bytes, None] = OrderedDict()  # the next to be evicted first
-
-    def cached_tokens(self, request: _Request) -> int:
-        hits = 0
-        while hits < (len(request.ids) - 1) // BLOCK_SIZE and request.keys[hits] in self.keys:
-            hits += 1
-        return hits * BLOCK_SIZE
-
-    def add(self, request: _Request) -> None:
-        for block in reversed(range(len(request.ids) // BLOCK_SIZE)):
-            self.keys[request.keys[block]] = None
-            self.keys.move_to_end(request.keys[block])
-        while len(self.keys) > self._blocks:
-            self.keys.popitem(last=False)
-
-
-class Simulator:
     tool_format = "hermes"
     transcribes = False
     vocabulary_size = _VOCABULARY
 
-    def __init__(self, behaviour: Behaviour, slots: int, max_queue: int, context: int, cache_tokens: int = 0) -> None:
+    def __init__(
+        self, slots: int, max_queue: int, context: int, failure_rate: float, tokens_per_chunk: int = 1
+    ) -> None:
         self.max_model_len = context
-        self._behaviour, self._slots, self._max_queue = behaviour, slots, max_queue
-        self._cache = _PrefixCache(cache_tokens) if cache_tokens else None
-        self._requests = 0
-        self._running: set[_Request] = set()
-        self._waiting: deque[_Request] = deque()
+        self._slots, self._max_queue = slots, max_queue
+        self._failure_rate, self._tokens_per_chunk = failure_rate, tokens_per_chunk
+        self._cache: SimulatedPrefixCache | None = None
+        self._submitted = 0
 
     def encode(self, text: str, special_tokens: bool = True) -> list[int]:
         return [zlib.crc32(word.encode()) % _VOCABULARY for word in text.split()]
@@ -103,7 +88,7 @@ class Simulator:
             self._cache.keys.clear()
 
     def load(self) -> Load:
-        return Load(len(self._running), len(self._waiting), len(self._running) / self._slots)
+        raise NotImplementedError
 
     def submit(self, prompt: Prompt, sampling: Sampling, deliver: Deliver) -> Callable[[], None]:
         if sampling.max_tokens is None:
@@ -112,42 +97,38 @@ class Simulator:
         sampling = sampling.fitted(prompt.ids, _VOCABULARY, self.max_model_len)
         if sampling.prompt_logprobs is not None:
             raise RequestError("A simulated model cannot score a prompt.", param="prompt_logprobs")
-        if len(self._waiting) >= self._max_queue and len(self._running) >= self._slots:
+        if self._is_full():
             raise RequestError("The queue is full. Try again later.", 429)
-        self._requests += 1
-        rate = self._behaviour.failure_rate
-        if int(self._requests * rate) > int((self._requests - 1) * rate):  # evenly spread
+        self._submitted += 1
+        if int(self._submitted * self._failure_rate) > int((self._submitted - 1) * self._failure_rate):  # evenly spread
             raise RequestError("A simulated failure.", 500)
-        request = _Request(list(prompt.ids), sampling, deliver, prompt.inputs.get("call"))
-        self._waiting.append(request)
-        self._admit()
+        request = SimulatedRequest(list(prompt.ids), sampling, deliver, prompt.inputs.get("call"))
+        self._start(request)
         return lambda: self._release(request)
 
-    def _admit(self) -> None:
-        while self._waiting and len(self._running) < self._slots:
-            request = self._waiting.popleft()
-            self._running.add(request)
-            admitted = monotonic()
-            if self._cache:
-                request.cached_tokens = self._cache.cached_tokens(request)
-            prefill_ms = self._behaviour.prefill_ms_per_token * (len(request.ids) - request.cached_tokens)
-            self._schedule(request, 0, admitted + (self._behaviour.ttft_ms + prefill_ms) / 1e3)
+    def _is_full(self) -> bool:
+        raise NotImplementedError
 
-    def _schedule(self, request: _Request, position: int, due: float) -> None:
-        request.timer = asyncio.get_running_loop().call_later(due - monotonic(), self._emit, request, position, due)
+    def _start(self, request: SimulatedRequest) -> None:
+        raise NotImplementedError
 
-    def _emit(self, request: _Request, position: int, due: float) -> None:
-        sampling = request.sampling
-        last = position + 1 == sampling.max_tokens
+    def _release(self, request: SimulatedRequest) -> None:
+        """Forget a request that has ended or was cancelled. It may be called again."""
+        raise NotImplementedError
+
+    def _emit_token(self, request: SimulatedRequest, cached_tokens: int) -> None:
+        """Deliver a request's next token, and release the request if that is its last."""
+        sampling, position = request.sampling, request.made
+        request.made += 1
+        last = request.made == sampling.max_tokens
         token = sampling.allowed_token_ids[0] if sampling.allowed_token_ids else position
-        logprob = (
-            None if sampling.top_logprobs is None else Logprob(token, 0.0, [(token, 0.0)], len(self.decode([token])))
-        )
-        text, prefill = self.decode([token]), None if position else Prefill(request.cached_tokens)
+        text, prefill = self.decode([token]), None if position else Prefill(cached_tokens)
+        logprob = None if sampling.top_logprobs is None else Logprob(token, 0.0, [(token, 0.0)], len(text))
         if self._cache:
             request.ids += self.encode(text)
-            if last or not position:
-                self._cache.add(request)
+        request.unsent_text, text = request.unsent_text + text, ""
+        if last or position % self._tokens_per_chunk == 0:
+            text, request.unsent_text = request.unsent_text, ""
         reason = "length" if last else None
         if request.call:
             text, reason = (request.call, "stop") if last else ("", None)
@@ -155,15 +136,55 @@ class Simulator:
             request.deliver(Output(index, token, text, logprob, reason, prefill))
         if last:
             self._release(request)
-        else:
+
+
+class Simulator(SimulatedModel):
+    """A simulated backend with a fixed number of slots, in which no prompt delays another request."""
+
+    def __init__(self, behaviour: Behaviour, slots: int, max_queue: int, context: int, cache_tokens: int = 0) -> None:
+        super().__init__(slots, max_queue, context, behaviour.failure_rate)
+        self._behaviour = behaviour
+        self._cache = SimulatedPrefixCache(cache_tokens) if cache_tokens else None
+        self._running: dict[SimulatedRequest, int] = {}  # each with its cached tokens
+        self._timers: dict[SimulatedRequest, asyncio.TimerHandle] = {}
+        self._waiting: deque[SimulatedRequest] = deque()
+
+    def load(self) -> Load:
+        return Load(len(self._running), len(self._waiting), len(self._running) / self._slots)
+
+    def _is_full(self) -> bool:
+        return len(self._waiting) >= self._max_queue and len(self._running) >= self._slots
+
+    def _start(self, request: SimulatedRequest) -> None:
+        self._waiting.append(request)
+        self._admit()
+
+    def _admit(self) -> None:
+        while self._waiting and len(self._running) < self._slots:
+            request, admitted = self._waiting.popleft(), monotonic()
+            cached = self._cache.cached_tokens(request.keys, request.prompt_tokens) if self._cache else 0
+            self._running[request] = cached
+            prefill_ms = self._behaviour.prefill_ms_per_token * (request.prompt_tokens - cached)
+            self._schedule(request, 0, admitted + (self._behaviour.ttft_ms + prefill_ms) / 1e3)
+
+    def _schedule(self, request: SimulatedRequest, position: int, due: float) -> None:
+        loop = asyncio.get_running_loop()
+        self._timers[request] = loop.call_later(due - monotonic(), self._emit, request, position, due)
+
+    def _emit(self, request: SimulatedRequest, position: int, due: float) -> None:
+        if self._cache and not position:
+            self._cache.add(request.keys, request.prompt_tokens)
+        self._emit_token(request, self._running[request])
+        if request in self._running:
             gap_ms = self._behaviour.gap_ms + self._behaviour.gap_ms_per_request * (len(self._running) - 1)
             self._schedule(request, position + 1, due + gap_ms / 1e3)
 
-    def _release(self, request: _Request) -> None:
+    def _release(self, request: SimulatedRequest) -> None:
         if request in self._running:
-            self._running.remove(request)
-            assert request.timer
-            request.timer.cancel()
+            if self._cache and request.made == request.sampling.max_tokens:
+                self._cache.add(request.keys, len(request.ids))
+            del self._running[request]
+            self._timers.pop(request).cancel()
             self._admit()
-        elif request.timer is None and request in self._waiting:
+        elif not request.made and request in self._waiting:
             self._waiting.remove(request)
