@@ -7,11 +7,14 @@ from typing import Any
 import numpy as np
 
 from ..store.rows import RequestRow
-from .backlog import queue_growing
+from . import conversations, intervals
+from .backlog import Backlog, backlog
 from .metrics import METRICS
-from .rows import Rows
+from .rows import Mask, Rows
 from .run import SloResult
 from .slo import Slo, allowed_misses, confidence
+
+_IRREGULAR = 0.25  # the deviation of the intervals between arrivals over their mean, from which they count as random
 
 
 class OneRow:
@@ -67,17 +70,37 @@ def _statistic(ok: Rows, slo: Slo) -> float | None:
 
 
 def _to_judge(measured: Rows) -> Rows:
-    """Of those whose users would leave, only the quick ones end. To judge them would flatter the server."""
+    """Select the requests that count towards the SLO.
+
+    Those picked to be abandoned are left out, since only the fast ones finish.
+    """
     kept = measured["status"] != "cancelled"
     if (measured["status"] == "abandoned").any():
         kept &= np.isnan(measured["abandon_after"]) | (measured["status"] == "failed")
     return measured.where(kept)
 
 
-def goodput(rows: Rows, slos: Sequence[Slo], result: SloResult, seconds: float | None) -> float | None:
-    if not seconds or result.error or result.unmeasured:
+def goodput(rows: Rows, slos: Sequence[Slo], result: SloResult, requests_per_second: float | None) -> float | None:
+    """Return the part of the throughput that met the SLOs."""
+    if requests_per_second is None or result.error or result.unmeasured:
         return None
-    return int(meets(rows.ok, slos).sum()) / seconds
+    return requests_per_second * float(meets(rows.ok, slos).mean()) if len(rows.ok) else 0.0
+
+
+def _burst_size(judged: Rows, missed: Mask, open_loop: bool) -> float:
+    """Return how many requests tend to miss together, and so count as only one try.
+
+    A queue that random arrivals build takes about as many requests as are in flight, even if this run saw none.
+    """
+    if not len(ok := judged.ok):
+        return 1.0
+    due, between = np.sort(judged["due_time"][missed]), np.diff(np.sort(judged["due_time"]))
+    ends = np.flatnonzero(np.diff(due, append=np.inf) > conversations.service_time(ok))
+    sizes = np.diff(ends, prepend=-1)
+    seen = float((sizes**2).sum() / sizes.sum()) if len(due) else 1.0
+    if open_loop and len(between) and between.std() > _IRREGULAR * between.mean():
+        return max(seen, intervals.most_at_once(ok["start_time"], ok["end_time"]))
+    return seen
 
 
 def all_of(results: Mapping[str, SloResult]) -> SloResult:
@@ -104,10 +127,14 @@ def all_of(results: Mapping[str, SloResult]) -> SloResult:
         measured={f"{name}: {slo}": value for name, own in results.items() for slo, value in own.measured.items()},
         unmeasured=named(lambda result: result.unmeasured),
         misses={f"{name}: {slo}": count for name, own in results.items() for slo, count in own.misses.items()},
+        blockers=each[0].blockers,
+        missed=any(result.missed for result in each),
     )
 
 
-def judge(rows: Rows, slos: Sequence[Slo], required: float, open_loop: bool, unsent: int) -> SloResult:
+def judge(
+    rows: Rows, slos: Sequence[Slo], required: float, open_loop: bool, unsent: int, blockers: Sequence[str] = ()
+) -> SloResult:
     judged = _to_judge(rows.measured)
     ok = judged.ok
     total, met = len(judged) + unsent, int(meets(judged, slos).sum())
@@ -119,14 +146,16 @@ def judge(rows: Rows, slos: Sequence[Slo], required: float, open_loop: bool, uns
             f"--slo {unknown[0]} cannot be judged: no request has a {unknown[0].metric}. It needs streamed replies "
             "with enough output; or set the SLO on latency."
         )
-    growing = open_loop and queue_growing(rows)
+    growing = open_loop and backlog(rows) is Backlog.GROWING
     measured = {str(slo): _statistic(ok, slo) for slo in slos if slo.statistic}
     missed = [
         str(slo) for slo in slos if slo.statistic and not ((v := measured[str(slo)]) is not None and v <= slo.limit)
     ]
     # A statistic allows its own fraction of slow requests, so those do not count against the required attainment.
-    misses = total - int(meets(judged, [slo for slo in slos if not slo.statistic]).sum())
-    passed = bool(total) and misses <= allowed and not (growing or error or missed or unseen)
+    within_limits = meets(judged, [slo for slo in slos if not slo.statistic])
+    misses = total - int(within_limits.sum())
+    fails = not total or misses > allowed or bool(growing or error or missed or unseen)
+    passed, burst = not (fails or blockers), _burst_size(judged, ~within_limits, open_loop)
     return SloResult(
         targets=[str(slo) for slo in slos],
         required=required,
@@ -136,9 +165,13 @@ def judge(rows: Rows, slos: Sequence[Slo], required: float, open_loop: bool, uns
         statistics_missed=missed,
         queue_growing=growing,
         passed=passed,
-        confidence=confidence(total, misses, required) if passed and not measured else None,
+        confidence=confidence(int(total / burst), math.ceil(misses / burst), required)
+        if passed and not measured
+        else None,
         error=error,
         measured=measured,
         unmeasured=[str(slo) for slo in unseen],
         misses={str(slo): len(ok) - int(meets(ok, [slo]).sum()) for slo in slos if not slo.statistic},
+        blockers=list(blockers),
+        missed=fails,
     )

@@ -1,4 +1,10 @@
-"""Whether an open loop's waits keep rising, so that the server could not keep up with its rate for long."""
+"""Whether the server kept up with an open loop, or would have fallen ever further behind.
+
+The sign is the wait for the first token. The number in flight and the latency are no sign, since they also grow for a
+long time on a server that is only filling its batch.
+"""
+
+from enum import Enum
 
 import numpy as np
 
@@ -6,44 +12,75 @@ from . import conversations
 from .rows import Rows
 from .values import Floats
 
-_LEAST_ROWS = 9
-_OVERLOAD = 0.02  # waits rise by this many seconds a second when the rate is this fraction too high
+# A run can show a backlog once arrivals have lasted this long: most of it goes to filling the server.
+_SERVICE_TIMES, _CONVERSATION_LENGTHS = 5, 1.5
+_MIN_ROWS = 9
+_STEPS_OF_SLACK, _SERVICE_TIME_OF_SLACK = 3, 0.05  # a fuller batch delays the first token by this much, with no queue
 _SURE = 2.5  # standard errors of a rank correlation
 
 
-def queue_growing(rows: Rows) -> bool:
-    if not len(rows.ok):
-        return False
-    # Once arrivals end, any backlog drains.
-    last_arrival = rows.arrivals["due_time"].max()
-    ok = rows.ok.where(rows.ok["due_time"] <= last_arrival).by_due_time()
-    settled = ok.where(ok["due_time"] >= rows["due_time"].min() + conversations.build_up(rows))
-    # While the load builds up, waits rise a little on any server. After that, a conversation's backlog is spread over
-    # its turns; but a wait for a slot of `--parallel` falls on the first alone.
-    return (
-        _rises(ok, _OVERLOAD, 0.2)
-        or _rises(settled, _OVERLOAD / conversations.mean_turns(rows), 0.1)
-        or _rises(ok.arrivals, _OVERLOAD, 0.2)
-        # A server that batches every request slows them all, and the last speed up again as the batch empties.
-        or _rises(ok.where(ok["end_time"] <= last_arrival), _OVERLOAD, 0.5)
-    )
+class Backlog(Enum):
+    NONE = "none"
+    UNCLEAR = "unclear"  # requests were still queueing at the end, but no more than chance could explain
+    GROWING = "growing"
 
 
-def _rises(ok: Rows, least_slope: float, least_growth: float) -> bool:
-    """Whether the waits rise through each third of the run, too much for noise and too fast to go on."""
-    if len(ok) < _LEAST_ROWS:
+def seconds_needed(rows: Rows) -> float:
+    """Return how long arrivals must last, warm-up included, before a backlog could show."""
+    ok = rows.where(rows["status"] == "ok")
+    needed = _SERVICE_TIMES * conversations.service_time(ok) if len(ok) else 0.0
+    if conversations.has_conversations(rows):
+        return max(needed, _CONVERSATION_LENGTHS * conversations.build_up(rows))
+    return needed
+
+
+def seconds_loaded(rows: Rows) -> float:
+    """Return the time from the first arrival to the last measured one."""
+    arrivals = rows.measured.arrivals
+    return float(arrivals["due_time"].max() - rows["due_time"].min()) if len(arrivals) else 0.0
+
+
+def backlog(rows: Rows) -> Backlog:
+    if not len(rows.measured.arrivals):
+        return Backlog.NONE
+    last_arrival = rows.measured.arrivals["due_time"].max()  # after it, any backlog may drain
+    ok = rows.where((rows["status"] == "ok") & (rows["due_time"] <= last_arrival)).by_due_time()
+    streamed = ok.where(~np.isnan(ok["ttft"]))
+    # A wait for a slot of `--parallel` falls on a conversation's first turn alone.
+    found = {_queue(streamed), _queue(streamed.arrivals)}
+    # Without a stream, or on a server that admits everything, a backlog shows only in the latency.
+    if Backlog.GROWING in found or _slows(ok, 0.5 if len(streamed) > len(ok) / 2 else 0.2):
+        return Backlog.GROWING
+    return Backlog.UNCLEAR if Backlog.UNCLEAR in found else Backlog.NONE
+
+
+def _queue(ok: Rows) -> Backlog:
+    """Judge the waits for a first token. A queue that the server can serve empties now and then."""
+    if len(ok) < _MIN_ROWS:
+        return Backlog.NONE
+    waits, paces = ok["ttft"] + ok["send_delay"], ok.known("tpot")
+    step = float(np.median(paces)) if len(paces) else 0.0
+    slack = max(_STEPS_OF_SLACK * step, _SERVICE_TIME_OF_SLACK * conversations.service_time(ok), 0.005)
+    first, _, third, last = np.array_split(waits, 4)
+    usual = np.median(first) * _lengthening(ok["prompt_tokens"]) + slack
+    if last.min() <= usual:
+        return Backlog.NONE
+    # In n arrivals, chance can build a queue of about the root of n, times the irregularity of the intervals.
+    intervals, final = np.diff(ok["due_time"]), np.median(last[len(last) // 2 :])
+    by_chance = np.sqrt(len(intervals)) * intervals.std() / 2
+    is_growing = final > np.median(third) and final - usual > by_chance
+    return Backlog.GROWING if is_growing else Backlog.UNCLEAR
+
+
+def _slows(ok: Rows, least_growth: float) -> bool:
+    """Return whether the latency rises throughout the last two thirds, in which the server should have filled."""
+    late = ok.where(np.arange(len(ok)) >= len(ok) // 3)
+    if len(late) < _MIN_ROWS:
         return False
-    due = [np.median(third) for third in np.array_split(ok["due_time"], 3)]
-    for metric, length in (("ttft", "prompt_tokens"), ("latency", "completion_tokens")):
-        waits = ok[metric] + ok["send_delay"]
-        if not np.isnan(waits).any():
-            # A backlog lifts even the shortest waits; a passing burst does not.
-            first, middle, last = _lows(waits)
-            rise, unexplained = last - first, last - first * _lengthening(ok[length])
-            steep = unexplained > max(least_growth * first, least_slope * (due[2] - due[0]))
-            if steep and min(middle - first, last - middle) > rise / 5 and _is_trend(waits):
-                return True
-    return False
+    latencies = late["latency"] + late["send_delay"]
+    first, middle, last = _lows(latencies)  # a backlog lifts even the quickest; a passing burst does not
+    is_steep = last > first * (_lengthening(late["completion_tokens"]) + least_growth)
+    return is_steep and min(middle - first, last - middle) > (last - first) / 5 and _is_trend(latencies)
 
 
 def _lows(values: Floats) -> list[float]:
@@ -51,7 +88,7 @@ def _lows(values: Floats) -> list[float]:
 
 
 def _lengthening(tokens: Floats) -> float:
-    """By what factor the requests have grown, as they may in a trace. They take longer without any backlog."""
+    """Return the factor by which requests have grown, as they may in a trace. They take longer without any backlog."""
     if np.isnan(tokens).any() or not tokens.all():
         return 1.0
     first, _, last = _lows(tokens)
@@ -60,6 +97,6 @@ def _lengthening(tokens: Floats) -> float:
 
 
 def _is_trend(values: Floats) -> bool:
-    """Whether the values rise with time, by Spearman's test."""
+    """Return whether the values rise with time, by Spearman's test."""
     ranks = values.argsort().argsort()
     return bool(np.corrcoef(ranks, np.arange(len(ranks)))[0, 1] * np.sqrt(len(ranks) - 1) > _SURE)

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from statistics import median
 
-TOGETHER = 0.00025  # seconds; quicker than any model's step, and enough for the packets of one write
+from ..load.record import TOGETHER
+
 _INSTANT = 0.025  # a reply that is over this soon has hidden nothing that matters
 MOST_IN_A_STEP = 8
 _MOST_IN_A_LONG_STEP = 17  # llama.cpp drafts up to 16 tokens, and sends each in an event of its own

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from .run import Run, Search, sustained
-from .sweeps import knees, load_of
+from .run import BLOCKERS, Run, Search
+from .sweeps import by_load, is_steady, knees, load_of, saturation
 
 _MOST_FAILURES = 0.01  # for a run without an SLO
-_AS_GOOD = 0.98  # of a rate or a throughput
+_KEPT_UP = 0.98  # of the rate
 _FELL_BEHIND = 0.9  # of the rate that was sent
 
 
@@ -25,14 +25,14 @@ class Capacity(NamedTuple):
 
 
 def passed(run: Run) -> bool:
-    if run.status != "complete" or not run.throughput.requests or run.warns("prompt_truncated"):
+    if run.status != "complete" or not run.throughput.requests or run.blockers:
         return False
     return run.slo.passed if run.slo else run.requests.failed <= _MOST_FAILURES * run.requests.sent
 
 
 def why_none_passed(runs: Sequence[Run]) -> str:
-    if any(run.warns("prompt_truncated") for run in runs):
-        return "the server cut the prompts short."
+    if blockers := [code for run in runs if not (run.slo and run.slo.missed) for code in run.blockers]:
+        return f"{BLOCKERS[blockers[0]]}."
     if runs[0].slo is None and any(run.requests.failed for run in runs):
         return f"over {_MOST_FAILURES:.0%} of the requests failed."
     return "no run was completed." if all(run.status != "complete" for run in runs) else "no load passed."
@@ -50,23 +50,22 @@ def _with_leavers(run: Run) -> float:
 
 def _rates(run: Run, searched: bool) -> tuple[float, float, str]:
     """The arrivals and the successful requests of a second, and where those come from."""
-    completed = sustained(run).requests or 0.0
+    completed = run.throughput.requests or 0.0
     turns = run.conversations.turns if run.conversations else 1
     arrivals = completed * _with_leavers(run) / turns
     # Only a search shows that a rate can be kept up. Any other run counts only what it completed.
-    if run.rate and (searched or arrivals >= run.rate * _AS_GOOD):
+    if run.rate and (searched or arrivals >= run.rate * _KEPT_UP):
         return run.rate, run.rate * turns * run.requests.ok / run.requests.sent, "offered"
-    return arrivals, completed, "steady" if run.steady_throughput else "overall"
+    return arrivals, completed, "steady" if is_steady(run) else "overall"
 
 
 def at(runs: Sequence[Run], searched: bool = False) -> Capacity:
     """Of the repeats of one load."""
     replicas, rates = len((runs[0].url or "-").split()), [_rates(run, searched) for run in runs]
     requests, tokens, goodput = [], [], []
-    for run, (_, own, basis) in zip(runs, rates, strict=True):
-        source = run.steady_throughput if basis == "steady" and run.steady_throughput else run.throughput
+    for run, (_, own, _) in zip(runs, rates, strict=True):
         requests.append(own * _with_leavers(run))
-        tokens.append(own * (source.output_tokens or 0) / (source.requests or 1))
+        tokens.append(own * (run.throughput.output_tokens or 0) / (run.throughput.requests or 1))
         goodput.append(own * (1 if run.goodput is None else run.goodput / (run.throughput.requests or 1)))
     arrivals = fmean(own for own, _, _ in rates)
     output = fmean(tokens) / replicas or None
@@ -81,16 +80,12 @@ def capacity(runs: Sequence[Run], search: Search | None = None, *, fastest: bool
     if search:
         answer = [run for run in runs if run.id == search.best_run and passed(run)]
         return at(answer, searched=True) if answer else None
-    loads: dict[tuple[float, int, float], list[Run]] = {}
-    for run in runs:
-        loads.setdefault(load_of(run), []).append(run)
-    passing = {load: own for load, own in loads.items() if all(map(passed, own))}
+    passing = {load: own for load, own in by_load(runs).items() if all(map(passed, own))}
     if not passing:
         return None
     if runs[0].slo and not fastest:
         return at(passing[max(passing)])
-    rates = {load: at(own).goodput for load, own in passing.items()}
-    return at(passing[min(load for load, rate in rates.items() if rate >= _AS_GOOD * max(rates.values()))])
+    return at(passing[saturation({load: at(own).goodput for load, own in passing.items()}) or max(passing)])
 
 
 def may_take_more(found: Capacity, tried: Sequence[Run]) -> bool:

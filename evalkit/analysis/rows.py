@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .bursts import TOGETHER, is_buffered
+from ..load.record import TOGETHER
+from .bursts import is_buffered
 from .columns import Columns
 from .metrics import METRICS
 from .values import Floats, Values
@@ -102,6 +103,12 @@ class Rows:
     @cached_property
     def measured(self) -> "Rows":
         return self.where(self["warmup"] == 0)
+
+    @cached_property
+    def cooldown(self) -> "Rows":
+        """The unmeasured requests that arrived after the measured ones, to keep the load on."""
+        last = self.measured.arrivals.known("due_time").max(initial=-np.inf) if len(self.measured) else np.inf
+        return self.arrivals.where((self.arrivals["warmup"] == 1) & (self.arrivals["due_time"] > last))
 
     @cached_property
     def ok(self) -> "Rows":

@@ -10,6 +10,15 @@ import msgspec
 from .metrics import METRICS
 
 PERCENTILES = (10, 25, 50, 66, 75, 80, 90, 95, 98, 99)
+# Why a run passes no SLO, whatever its timings are. Each key is also the code of the warning that has the cure.
+FLATTERED = {
+    "prompt_truncated": "the server cut the prompts short",
+    "cache_hits": "the server's cache held more of the prompts than the workload allows",
+}
+BLOCKERS = FLATTERED | {
+    "not_built_up": "the run is too short to show a backlog",
+    "level_not_reached": "the run never reached its concurrency",
+}
 
 
 class JsonStruct(msgspec.Struct, frozen=True, kw_only=True):
@@ -41,6 +50,7 @@ class Counts(JsonStruct, frozen=True):
     failed: int
     cancelled: int
     abandoned: int = 0  # their users left
+    empty: int = 0  # of the ok ones, those whose reply held nothing
 
 
 class Throughput(JsonStruct, frozen=True):
@@ -165,6 +175,8 @@ class SloResult(JsonStruct, frozen=True):
     measured: dict[str, float | None]  # the value of each SLO's statistic
     unmeasured: list[str]  # the SLOs on a metric that too many requests hid
     misses: dict[str, int]  # for each limit on single requests, how many successful ones were beyond it
+    blockers: list[str] = []  # the run's
+    missed: bool = False  # it fails on what was measured, and not only for its blockers
 
 
 class Isolation(JsonStruct, frozen=True):
@@ -203,7 +215,7 @@ class Gpu(JsonStruct, frozen=True):
 
 
 class Speculation(JsonStruct, frozen=True):
-    """Speculative decoding, by the server's metrics."""
+    """Speculative decoding, by the server's replies or its metrics."""
 
     acceptance: float | None  # the fraction of drafted tokens
     tokens_per_step: float | None  # with the one that the model adds to each draft
@@ -246,7 +258,7 @@ class Run(JsonStruct, frozen=True):
     achieved_rate: float | None
     peak_in_flight: int
     throughput: Throughput
-    steady_throughput: Throughput | None
+    steady_throughput: Throughput | None  # `throughput` again, or None if the run had no steady stretch
     goodput: float | None
     slo: SloResult | None
     accuracy: Accuracy | None
@@ -277,6 +289,8 @@ class Run(JsonStruct, frozen=True):
     adapted: dict[str, str | None]  # fields that the server refused, each with the name that was sent instead
     resumes: list[Resume]
     by_class: dict[str, ClassResult] = {}
+    cooldown_requests: int = 0
+    blockers: list[str] = []  # keys of `BLOCKERS`
     speed: float | None = None  # of a trace
     precision: Precision | None = None
     isolation: Isolation | None = None
@@ -342,15 +356,6 @@ def load_name(of: _HasLoad) -> str:
     return describe_load(of.concurrency, of.rate, of.rate_unit)
 
 
-def sustained(run: Run) -> Throughput:
-    """The throughput that stands for a run beside others.
-
-    Filling and draining take a larger part of a run at a higher load, so the overall throughput of a server that is
-    merely saturated would seem to fall.
-    """
-    return run.steady_throughput or run.throughput
-
-
 def as_html(runs: Sequence[Run]) -> str:
     """How a notebook shows runs: a row for each."""
     scored = any(run.accuracy for run in runs)
@@ -359,7 +364,7 @@ def as_html(runs: Sequence[Run]) -> str:
         row = {"run": run.id, "name": run.name, "status": run.status, "concurrency": run.concurrency}
         row["rate"] = f"{run.rate:g} {run.rate_unit}/s" if run.rate else None
         row |= {"ok": run.requests.ok, "failed": run.requests.failed}
-        row["output tokens/s"] = _decimal(sustained(run).output_tokens)
+        row["output tokens/s"] = _decimal(run.throughput.output_tokens)
         for metric, stat in product(("ttft", "tpot", "latency"), ("p50", "p99")):
             row[f"{metric}.{stat} (ms)"] = _decimal(getattr(getattr(run, metric), stat, None), 1e3)
         if scored:

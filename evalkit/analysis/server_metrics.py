@@ -63,8 +63,11 @@ def cache_hit_fraction(metrics: ServerMetrics) -> float | None:
     return None if hits is None or not total else min(1.0, hits / total)
 
 
-def speculation(metrics: ServerMetrics) -> Speculation | None:
-    """From counters where the server has them, and otherwise from its gauges."""
+def speculation(metrics: ServerMetrics, ok: Rows) -> Speculation | None:
+    """Return how speculation did: by the replies' own counts, else by the server's counters, else by its gauges."""
+    if tried := float(np.nansum(ok["drafted_tokens"])):
+        kept, made = float(np.nansum(ok["accepted_tokens"])), float(np.nansum(ok["completion_tokens"]))
+        return Speculation(kept / tried, made / (made - kept) if made > kept else None)
     drafts, drafted, accepted = (
         metrics.get(name, {}).get("increase") for name in ("spec_drafts", "spec_drafted", "spec_accepted")
     )

@@ -54,8 +54,8 @@ def allowed_misses(total: int, required: float) -> int:
 
 
 def confidence(total: int, misses: int, required: float) -> float:
-    """The chance that a server which only just attains `required` would have missed more often."""
-    if required >= 1:
+    """Return the chance that a server which only just attains `required` would miss more of these independent tries."""
+    if required >= 1 or misses >= total:
         return 0.0
     miss, hit, whole = math.log1p(-required), math.log(required), math.lgamma(total + 1)
     terms = (

@@ -1,39 +1,58 @@
-"""The stretch of a run in which the load was steady, and how much of each request's output arrived in it."""
+"""A run's throughput: what the server delivered in the stretch in which its load was steady."""
 
 import numpy as np
 
-from . import conversations
+from . import conversations, totals
 from .rows import Rows
+from .run import Throughput
 from .values import Floats
 
-_LEAST_CYCLES = 1.5
+_MIN_CYCLES = 1.5  # of a stretch, in service times
+_MIN_CYCLES_WITH_COOLDOWN = 0.5  # its slots were staggered, so its output has no waves to average out
 
 
-def steady_weights(rows: Rows, open_loop: bool) -> tuple[Floats, float] | None:
-    """For each `ok` request the fraction that counts, and the stretch's seconds. None if it is too short.
+def steady_throughput(rows: Rows, open_loop: bool) -> Throughput | None:
+    """Return the rates of the steady stretch, or None if that is too short.
+
+    Unmeasured requests count too, since the server spent part of the stretch on them.
+    """
+    ok = rows.where(rows["status"] == "ok")
+    weights, seconds = np.zeros(len(ok)), 0.0
+    for sitting in np.unique(np.nan_to_num(rows["sitting"])):
+        if found := _weights(rows.where(np.nan_to_num(rows["sitting"]) == sitting), open_loop):
+            weights[np.nan_to_num(ok["sitting"]) == sitting] = found[0]
+            seconds += found[1]
+    return totals.throughput(ok, weights, seconds) if seconds else None
+
+
+def throughput_of(rows: Rows, open_loop: bool) -> Throughput:
+    """Return the steady throughput, or else that of the whole run."""
+    return steady_throughput(rows, open_loop) or totals.throughput(rows.ok, np.ones(len(rows.ok)), rows.measured.span)
+
+
+def _weights(rows: Rows, open_loop: bool) -> tuple[Floats, float] | None:
+    """Return the fraction of each successful request that counts, and the stretch's seconds.
 
     Requests in lock step deliver in waves, and a sharp edge could take in one more wave than the time holds. So each
     edge fades over one request's time.
     """
-    ok = rows.ok
-    if rows.resumed:
-        return _over_sittings(rows, open_loop)
-    if (ok["turn"] > 0).all():
+    if (rows.ok["turn"] > 0).all():
         return None
-    cycle = max(conversations.service_time(ok), 1e-6)
+    ok, cycle = rows.where(rows["status"] == "ok"), max(conversations.service_time(rows.ok), 1e-6)
     streamed = ~np.isnan(ok["ttft"])
     first_output = np.where(streamed, ok["start_time"] + ok["ttft"], ok["end_time"])
-    begin, end = _stretch(rows, cycle, open_loop)
-    if end - begin < _LEAST_CYCLES * cycle:
+    begin, end = _stretch(rows, ok, cycle, open_loop)
+    if end - begin < cycle * (_MIN_CYCLES_WITH_COOLDOWN if len(rows.cooldown) else _MIN_CYCLES):
         return None
+    fade = min(cycle, 0.9 * (end - begin))
 
     def weight(times: Floats) -> Floats:
-        faded: Floats = np.minimum(np.minimum(times - begin, end - times), end - begin - cycle) / cycle
+        faded: Floats = np.minimum(np.minimum(times - begin, end - times), end - begin - fade) / fade
         return faded.clip(0, 1)
 
     weights = weight(first_output)
     ends = ok["end_time"]
-    inside = (first_output >= begin + cycle) & (ends <= end - cycle)
+    inside = (first_output >= begin + fade) & (ends <= end - fade)
     outside = (first_output >= end) | (ends <= begin)
     for index in np.flatnonzero(streamed & ~inside & ~outside).tolist():
         after = ok.gaps_of(index).cumsum(dtype=float)
@@ -41,23 +60,15 @@ def steady_weights(rows: Rows, open_loop: bool) -> tuple[Floats, float] | None:
         if len(after) and after[-1] > room > 0:  # the gaps of several choices are stored end to end
             after *= room / after[-1]
         weights[index] = weight(first_output[index] + np.append(0, after)).mean()
-    return weights, float(end - begin - cycle)
+    return weights, float(end - begin - fade)
 
 
-def _over_sittings(rows: Rows, open_loop: bool) -> tuple[Floats, float] | None:
-    weights, seconds, sittings = np.zeros(len(rows.ok)), 0.0, rows["sitting"]
-    for sitting in np.unique(rows.known("sitting")):
-        if found := steady_weights(rows.where(sittings == sitting), open_loop):
-            weights[rows.ok["sitting"] == sitting] = found[0]
-            seconds += found[1]
-    return (weights, seconds) if seconds else None
-
-
-def _stretch(rows: Rows, cycle: float, open_loop: bool) -> tuple[float, float]:
-    """The steady stretch: from when the server was filled, to when the last arrival's output began."""
-    ok = rows.ok
+def _stretch(rows: Rows, ok: Rows, cycle: float, open_loop: bool) -> tuple[float, float]:
+    """Return the steady stretch: from when the server was filled, to when the last arrival's output began."""
     arrivals = ok.where(~(ok["turn"] > 0))
-    begin = max(ok["end_time"].min(), rows["end_time"][rows["warmup"] == 1].max(initial=0))
+    begin = max(ok["end_time"].min(), rows.ok["start_time"].min())
+    if ((ok["warmup"] == 1) & (ok["end_time"] <= begin)).sum() < 2:  # one request fills nothing
+        begin = max(begin, rows.ok["end_time"].min())
     if open_loop and conversations.has_conversations(rows):
         begin = max(begin, rows["due_time"].min() + conversations.build_up(rows))
     end = (arrivals["start_time"] + np.nan_to_num(arrivals["ttft"], nan=cycle)).max()

@@ -12,7 +12,6 @@ from . import energy, groups, intervals, totals, warnings
 from .accuracy import Scores, accuracy
 from .attainment import all_of, goodput, judge
 from .conversations import has_conversations
-from .paired_blocks import ab_id
 from .precision import precision_of
 from .rows import Rows
 from .run import (
@@ -22,14 +21,14 @@ from .run import (
     Resume,
     Run,
     SloResult,
-    Throughput,
     ToolCalls,
     rate_unit,
 )
 from .server_metrics import cache_hit_fraction, server_metrics, speculation
 from .slo import Slo
-from .steady import steady_weights
+from .steady import steady_throughput
 from .values import Floats
+from .warnings.evidence import Evidence
 
 _FROM_ROW = (
     *("id", "invocation_id", "step", "repeat", "name", "kind", "status", "stop_reason", "started_at", "api", "url"),
@@ -38,7 +37,7 @@ _FROM_ROW = (
 
 
 def _verdict(
-    run: RunRow, rows: Rows, classes: Mapping[str, ClassResult], unsent: int, seconds: float | None
+    run: RunRow, rows: Rows, classes: Mapping[str, ClassResult], unsent: int, rate: float | None, blockers: Sequence[str]
 ) -> tuple[SloResult | None, float | None]:
     """The SLO's result, and the goodput."""
     config = run.config or {}
@@ -47,8 +46,8 @@ def _verdict(
         return all_of(results), None if None in goodputs else sum(filter(None, goodputs))
     if not (slos := [Slo.parse(text) for text in config.get("slo", [])]):
         return None, None
-    slo = judge(rows, slos, config.get("slo_attainment", 0.99), run.rate is not None, unsent)
-    return slo, goodput(rows, slos, slo, seconds)
+    slo = judge(rows, slos, config.get("slo_attainment", 0.99), run.rate is not None, unsent, blockers)
+    return slo, goodput(rows, slos, slo, rate)
 
 
 def _ended_in_pauses(run: RunRow, rows: Rows) -> bool:
@@ -62,11 +61,6 @@ def _tool_calls(ok: Rows) -> ToolCalls | None:
     if not len(calls := ok.known("tool_call_count")):
         return None
     return ToolCalls(int((calls > 0).sum()), int(calls.sum()), int(ok.known("valid_tool_calls").sum()))
-
-
-def _steady_throughput(rows: Rows, open_loop: bool) -> Throughput | None:
-    found = steady_weights(rows, open_loop)
-    return found and totals.throughput(rows.ok, *found)
 
 
 def _rate(starts: Floats) -> float | None:
@@ -106,24 +100,25 @@ def summarize(
     talks = bool(config.get("multi_turn")) or has_conversations(rows)
     sampled = server_metrics(samples, measured)
     cache = totals.prefix_cache(ok, cache_hit_fraction(sampled))
-    steady, seconds = _steady_throughput(rows, run.rate is not None), duration
-    if ab_id(config) and steady and steady.requests:
-        seconds = len(ok) / steady.requests  # every block fills and drains, which would take a fifth off its rates
-    elif duration and talks and _ended_in_pauses(run, rows):
+    steady, seconds = steady_throughput(rows, run.rate is not None), duration
+    if duration and talks and _ended_in_pauses(run, rows):
         seconds = max(duration, config["duration"])
-    classes = groups.by_class(run, rows, unsent, seconds)
-    slo, within_slo = _verdict(run, rows, classes, unsent, seconds)
+    throughput = steady or totals.throughput(ok, np.ones(len(ok)), seconds)
+    blockers = warnings.blockers(Evidence(run, rows, stalls, scores, cache, None))
+    classes = groups.by_class(run, rows, unsent, throughput, blockers)
+    slo, within_slo = _verdict(run, rows, classes, unsent, throughput.requests, blockers)
     plain: dict[str, Any] = {name: getattr(run, name) for name in _FROM_ROW}
     plain |= {metric.name: totals.statistics(ok.values(metric.name)) for metric in SUMMARIZED}
-    throughput = totals.throughput(ok, np.ones(len(ok)), seconds)
     summary = Run(
         **plain,
         tags=run.tags or {},
         duration=duration,
         requests=totals.counts(measured),
-        warmup_requests=len(rows) - len(measured),
+        warmup_requests=len(rows) - len(measured) - len(rows.cooldown),
+        cooldown_requests=len(rows.cooldown),
+        blockers=blockers,
         unsent_requests=unsent,
-        achieved_rate=len(starts) / config["duration"] if unsent else achieved,
+        achieved_rate=len(starts) / (config.get("duration") or (run.scheduled or 0) / (run.rate or 1)) if unsent else achieved,
         peak_in_flight=peak_in_flight(rows),
         throughput=throughput,
         steady_throughput=steady,
@@ -132,14 +127,14 @@ def summarize(
         accuracy=accuracy(scores, run.samples or 0) if run.kind == "eval" else None,
         prefix_cache=cache,
         tool_calls=_tool_calls(ok),
-        by_turn=groups.by_column(measured, "turn", 1, seconds),
-        by_model=groups.by_column(measured, "model", run.model or "", seconds),
-        by_label=groups.by_column(measured, "label", "-", seconds),
+        by_turn=groups.by_column(measured, "turn", 1, throughput),
+        by_model=groups.by_column(measured, "model", run.model or "", throughput),
+        by_label=groups.by_column(measured, "label", "-", throughput),
         peak_gpu_memory=run.peak_gpu_memory,
         tokens_per_chunk=_tokens_per_chunk(ok),
         server_metrics=sampled,
         failures=_failures(measured),
-        warnings=warnings.find(run, rows, stalls, scores, cache, slo),
+        warnings=warnings.find(Evidence(run, rows, stalls, scores, cache, slo)),
         rate_unit=rate_unit(talks),
         request_rate=None if rows.resumed else _rate(measured.known("start_time")),
         conversations=totals.of_conversations(rows) if talks else None,
@@ -149,7 +144,7 @@ def summarize(
         speed=config["speed"] if isinstance(config.get("speed"), int | float) else None,
         isolation=totals.isolation(rows),
         gpu=energy.gpu(samples, sampled, measured, throughput.output_tokens),
-        speculation=speculation(sampled),
+        speculation=speculation(sampled, ok),
         versions=run.versions or {},
         machine=run.machine or {},
     )

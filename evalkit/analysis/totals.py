@@ -2,10 +2,11 @@
 
 from collections import Counter
 
+import msgspec
 import numpy as np
 
 from . import conversations
-from .rows import Rows
+from .rows import Mask, Rows
 from .run import (
     PERCENTILES,
     Conversations,
@@ -35,9 +36,29 @@ def throughput(ok: Rows, weights: Floats, seconds: float | None) -> Throughput:
     return Throughput(*usual, *special)
 
 
+def part_of(whole: Throughput, ok: Rows, of: Rows) -> Throughput:
+    """Return the part of a run's throughput that is due to some of its successful requests."""
+    own, every = (msgspec.structs.astuple(throughput(rows, np.ones(len(rows)), 1.0)) for rows in (ok, of))
+    return Throughput(
+        *(
+            None if rate is None or part is None or total is None else rate * part / total if total else 0.0
+            for rate, part, total in zip(msgspec.structs.astuple(whole), own, every, strict=True)
+        )
+    )
+
+
+def is_empty(rows: Rows) -> Mask:
+    """Return which requests succeeded with a reply that held nothing: no text, reasoning or tool call."""
+    streamed_nothing = (rows["output_events"] == 0) | (np.isnan(rows["output_events"]) & ~(rows["completion_tokens"] > 1))
+    is_blank = streamed_nothing & (rows["output_characters"] == 0) & ~(rows["tool_call_count"] > 0)
+    empty: Mask = (rows["status"] == "ok") & is_blank & ~(rows["reasoning_tokens"] > 0)
+    return empty
+
+
 def counts(rows: Rows) -> Counts:
     statuses = Counter(rows["status"])
-    return Counts(len(rows), statuses["ok"], statuses["failed"], statuses["cancelled"], statuses["abandoned"])
+    by_status = (statuses[status] for status in ("ok", "failed", "cancelled", "abandoned"))
+    return Counts(len(rows), *by_status, int(is_empty(rows).sum()))
 
 
 def prefix_cache(ok: Rows, by_server_metrics: float | None) -> PrefixCache | None:

@@ -20,7 +20,7 @@ class EvalWorkload:
     def __init__(self, sample_set: SampleSet, lengths: Lengths, done: Collection[str] = ()) -> None:
         self.sample_set, self.lengths, self._inputs = sample_set, lengths, sample_set.inputs
         self.asked = [key for key in sample_set.samples if key not in done]  # by job
-        self.counter, self.usual_events = self._inputs.counter, self._inputs.usual_events(lengths, fixed=False)
+        self.counter = self._inputs.counter
 
     def first(self) -> Prompt:
         prompt = next(self._prompts(asked_before=False))

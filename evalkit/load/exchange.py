@@ -3,7 +3,7 @@
 import asyncio
 import codecs
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from time import perf_counter
 
@@ -70,6 +70,11 @@ class Exchange:
         if self._call:
             self._call.catch_up()
         return self.reply.event
+
+    def output_times(self) -> Sequence[float]:
+        """Return the times of the output events so far, of the choice that has most."""
+        self.events()
+        return max(self.reply.output_times().values(), key=len, default=())
 
     def cancel(self) -> None:
         self.events()

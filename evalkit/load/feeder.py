@@ -17,7 +17,7 @@ from .messages import Job, Started
 from .pool import Link
 from .priority import give_way
 from .record import Record
-from .schedule import Load, part_of
+from .schedule import Arrival, Pause, Schedule, part_of
 
 _AHEAD = 256  # the minimum number of requests to queue at each worker
 _REFILL = 64  # requests go to workers in batches of this size, which takes far less CPU than one by one
@@ -61,8 +61,7 @@ class Pending:
 class Feeder:
     def __init__(
         self,
-        load: Load,
-        seed: int,
+        schedule: Schedule,
         prompts: Iterator[Prompt],
         api: Api,
         targets: Sequence[Target],
@@ -71,8 +70,9 @@ class Feeder:
         self.pending: dict[int, Pending] = {}
         self.error: Exception | None = None
         self.has_conversations = False
-        self._load, self._prompts, self._api, self._targets, self._links = load, prompts, api, targets, links
-        self._schedule = load.schedule(seed)
+        self._schedule, self._prompts, self._api, self._targets, self._links = schedule, prompts, api, targets, links
+        self._load = load = schedule.load
+        self._origin: float | None = None  # the run's zero, once it has begun
         self._weights = [part_of(load.concurrency or len(links), i, len(links)) for i in range(len(links))]
         self._first_wave = math.ceil(load.peak_rate) if load.peak_rate else load.concurrency or 1
         self._room = self._first_wave * (_AHEAD_SECONDS if load.rate else 1) + max(
@@ -98,7 +98,14 @@ class Feeder:
         with self._change:
             return not self.pending and (self._ended or self._has_enough())
 
+    def go(self, origin: float) -> None:
+        with self._change:
+            self._origin = origin
+            self._change.notify()
+
     def started(self, notice: Started) -> None:
+        if filling := self._schedule.filling:
+            filling.started(notice)
         with self._change:
             pending = self.pending[notice.job]
             if pending.seq is None:
@@ -130,6 +137,8 @@ class Feeder:
 
     def take(self, record: Record) -> Pending:
         """What was sent for this record."""
+        if filling := self._schedule.filling:
+            filling.ended(record)
         with self._change:
             pending = self.pending[record.job]
             pending.started = None
@@ -150,7 +159,9 @@ class Feeder:
             self._thread.join()
 
     def _has_enough(self) -> bool:
-        return self._load.number is not None and self._measured >= self._load.number
+        """Return whether a closed loop with a ramp has its number. Any other schedule ends by itself."""
+        load = self._load
+        return bool(load.ramp_up and not load.rate and load.number and self._measured >= load.number)
 
     def _may_build(self) -> bool:
         full = self._waiting >= self._room or (self._bytes > _AHEAD_BYTES and self._waiting >= self._first_wave)
@@ -159,7 +170,10 @@ class Feeder:
     def _run(self) -> None:
         give_way()
         try:
-            for due, warmup in self._schedule:
+            for arrival in self._schedule:
+                if isinstance(arrival, Pause):
+                    self._wait_until(arrival.until)
+                    continue
                 if not self._may_build():
                     self._flush()
                 with self._change:
@@ -168,7 +182,7 @@ class Feeder:
                         self._change.wait()
                     if self._stopped:
                         return
-                self._hand_over(due, warmup)
+                self._hand_over(arrival)
                 if perf_counter() > self._flush_at:
                     self._flush()
             self._flush()
@@ -177,6 +191,13 @@ class Feeder:
         finally:
             self._idle = self._ended = True
 
+    def _wait_until(self, seconds: float) -> None:
+        self._flush()
+        with self._change:
+            self._idle = True
+            self._change.wait_for(lambda: self._stopped or self._origin is not None)
+            self._change.wait_for(lambda: self._stopped, (self._origin or 0.0) + seconds - perf_counter())
+
     def _flush(self) -> None:
         for link, jobs in zip(self._links, self._built, strict=True):
             if jobs:
@@ -184,13 +205,13 @@ class Feeder:
                 jobs.clear()
         self._flush_at = perf_counter() + _FLUSH_SECONDS
 
-    def _hand_over(self, due: float | None, warmup: bool) -> None:
-        prompt = next(self._prompts)
+    def _hand_over(self, arrival: Arrival) -> None:
+        prompt, (due, warmup, deadline) = next(self._prompts), arrival
         job, worker = self._jobs, min(range(len(self._links)), key=lambda i: self._held[i] / self._weights[i])
         # Each worker has its own round robin. With a shared one, two workers would each get only one of two replicas.
         replica = next(self._rounds[worker]) % len(self._targets)
-        # A warm-up ends at its first reply, or it would run on unmeasured beside the measured requests.
-        continues = prompt.script.may_continue and (not warmup or bool(self._load.build_up))
+        # Unless whole conversations build the load up, a warm-up ends at its first reply.
+        continues = prompt.script.may_continue and (not warmup or bool(self._load.build_up or self._load.fills))
         opening, target = prompt.turns[0], self._targets[replica]
         request = dialogue.request_for(self._api, opening, target, prompt.overrides)
         script = pickle.dumps((prompt.script, target, prompt.overrides)) if continues else None
@@ -204,4 +225,4 @@ class Feeder:
             self._waiting += 1
             self._measured += not warmup
             self._bytes += size
-        self._built[worker].append(Job(job, request, replica, warmup, due, script, opening.abandon_after))
+        self._built[worker].append(Job(job, request, replica, warmup, due, script, opening.abandon_after, deadline))

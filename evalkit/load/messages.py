@@ -43,9 +43,9 @@ class Begin(_Message):
     slots: int | None
     duration: float | None
     ramp_up: float
-    stagger: int  # a closed loop opens its slots over this many output events of the first request
+    staggered: bool  # whether a closed loop opens its slots one by one
+    cooldown: int  # the unmeasured requests that a closed loop sends after its duration
     retries: int
-    built_up: float  # seconds into the run from which the later turns of warm-up conversations are measured
     pulses: bool = False  # whether to send `Pulse` messages, for the live view or a tracker
 
 
@@ -59,6 +59,7 @@ class Job(_Message):
     due: float | None  # seconds into the run; None means as soon as a slot is free
     script: bytes | None = None  # its `Script`, `Target` and `Overrides`, pickled, since parts are of any type
     abandon_after: float | None = None
+    deadline: float | None = None  # when the duration of an open loop ends
 
 
 class Connect(_Message):

@@ -11,6 +11,7 @@ from .exchange import Exchange
 from .messages import Begin, Expired, Job, Report, Stall, Started, Stopped
 from .pulses import Pulses
 from .record import Record
+from .stagger import Stagger
 from .transports import Transport
 from .transports.reader import Reader
 
@@ -18,7 +19,6 @@ _HEARTBEAT, _SLOW_HEARTBEAT = 0.01, 0.05
 _NOTABLE_STALL = 0.004
 _SENDS_PER_SLICE = 16  # between slices the sockets are read, before newer packets overwrite the timestamps
 _AFTER_REFUSAL = 0.1  # a slot waits this long after a failed connect, or it would use up the run's requests at once
-_STAGGER_SECONDS = 3.0  # seconds over which slots open while the first reply is not streaming
 _MIN_OVERTIME = 30.0  # the minimum seconds for which keep-alives may hold a request past the run's duration
 
 
@@ -40,9 +40,10 @@ class Pacer:
         self._in_flight: dict[Exchange, Dialogue] = {}
         self._free: deque[float] = deque()  # the time at which each free slot became free
         self._unopened = plan.slots or 0
-        self._first: Exchange | None = None
+        self._stagger = Stagger() if plan.staggered else None  # until every slot is open
+        self._cooldown = plan.cooldown
         self._origin = self._cpu = self._stalled_until = 0.0
-        self._deadline = float("inf")
+        self._deadline = self._measured_from = float("inf")
         self._running = self._expired = self._overtime = False
         self._wake: asyncio.Handle | None = None
         self._pulses = Pulses(tell) if plan.pulses else None
@@ -59,7 +60,7 @@ class Pacer:
         self._send_due()
 
     def drain(self) -> None:
-        self._deadline = 0.0
+        self._deadline, self._cooldown = 0.0, 0
 
     def stop(self) -> Stopped:
         was_running, self._running = self._running, False
@@ -94,10 +95,14 @@ class Pacer:
         if not self._overtime:
             self._overtime = True
             for exchange in list(self._in_flight):
-                exchange.start_overtime(max(_MIN_OVERTIME, self._plan.duration or 0))
+                exchange.start_overtime(self._overtime_seconds)
         if not (self._in_flight or self._expired):
             self._expired = True
             self._tell(Expired())
+
+    @property
+    def _overtime_seconds(self) -> float:
+        return max(_MIN_OVERTIME, self._plan.duration or 0)
 
     def _report_stalls(self, stalls: Sequence[tuple[float, float]]) -> None:
         """Report each period only once, however many sockets it held up."""
@@ -107,22 +112,18 @@ class Pacer:
                 self._stalled_until = ended
                 self._tell(Stall(began - self._origin, ended - began))
 
-    def _open_slots(self, now: float, fraction: float | None = None) -> None:
-        """Open concurrency slots: all at once, over the ramp-up, or in step with the first request's output."""
-        plan, first = self._plan, self._first
-        if fraction is None:
-            if plan.ramp_up:
-                fraction = now / plan.ramp_up
-            elif not plan.stagger:
-                fraction = 1.0
-            elif first is None or first.events() < 2:
-                fraction = now / _STAGGER_SECONDS
-            else:
-                fraction = first.events() / plan.stagger
-        slots = plan.slots or 0
+    def _open_slots(self, now: float) -> None:
+        """Open concurrency slots: over the ramp-up, staggered, or all at once."""
+        plan, slots, fraction = self._plan, self._plan.slots or 0, 1.0
+        if plan.ramp_up:
+            fraction = now / plan.ramp_up
+        elif self._stagger:
+            fraction = self._stagger.fraction(now, slots)
         while self._unopened and slots - self._unopened <= fraction * slots:
             self._unopened -= 1
             self._free.append(now)
+        if not self._unopened:
+            self._stagger = None
 
     def _send_due(self) -> None:
         if self._wake:
@@ -135,7 +136,7 @@ class Pacer:
             job = self._jobs[0]
             due = free_at if job.due is None else job.due
             ready = max(due, free_at)
-            if ready >= self._deadline or self._expired:
+            if self._expired or (ready >= self._deadline and not self._is_cooldown(job, due)):
                 return
             if (wait := ready - self._now()) > 0:
                 # Timers are good to a millisecond, and may fire early; the schedule itself is absolute.
@@ -147,26 +148,38 @@ class Pacer:
             self._send(job, due, slot_wait=ready - due)
         self._wake = self._loop.call_soon(self._send_due)
 
+    def _is_cooldown(self, job: Job, due: float) -> bool:
+        """Return whether a job goes out after the deadline, unmeasured, to keep the load on."""
+        if job.due is None:
+            return self._cooldown > 0
+        return job.warmup and due >= self._deadline > 0
+
     def _send(self, job: Job, due: float, slot_wait: float) -> None:
-        plan = self._plan
-        warmup = job.warmup or due < plan.ramp_up
-        if not warmup and plan.duration:
-            self._deadline = min(self._deadline, due + plan.duration)
+        plan, is_late = self._plan, due >= self._deadline
+        warmup = job.warmup or due < plan.ramp_up or is_late
+        self._cooldown -= is_late
+        if not warmup:
+            self._measured_from = min(self._measured_from, due)
+            if deadline := (plan.duration and due + plan.duration) if job.due is None else job.deadline:
+                self._deadline = min(self._deadline, deadline)
         self._exchange(Dialogue(job, warmup), due, slot_wait)
 
     def _exchange(self, dialogue: Dialogue, due: float, slot_wait: float = 0.0) -> None:
         job, turn, attempt = dialogue.job, dialogue.turn, dialogue.attempt
-        warmup = dialogue.warmup and not (turn and due >= self._plan.built_up)
+        warmup = dialogue.warmup and not (turn and due >= self._measured_from)
         self._tell(Started(job.id, warmup, due, turn, attempt, dialogue.sent, dialogue.agent))
         record = Record(
             job.id, warmup, due, ended=due, slot_wait=slot_wait, turn=turn, attempt=attempt, agent=dialogue.agent
         )
         exchange = Exchange(self._api, self._plan.network, dialogue.request, record, self._origin, self._finished)
         self._in_flight[exchange] = dialogue
-        self._first = self._first or exchange
+        if self._stagger:
+            self._stagger.sent(exchange)
         if self._pulses:
             self._pulses.began(exchange)
         exchange.start(self._transports[job.replica])
+        if self._overtime:
+            exchange.start_overtime(self._overtime_seconds)
         if dialogue.abandon_after is not None:
             exchange.abandon_in(dialogue.abandon_after)
 
@@ -183,11 +196,11 @@ class Pacer:
         dialogue = self._in_flight.pop(exchange)
         following = dialogue.advance(self._api, record, self._plan.retries, exchange.headers.get("retry-after"))
         self._tell(record)
+        if self._stagger:
+            self._stagger.ended(exchange)
         for sender, wait in following:
             self._send_next(sender, exchange.freed + wait)
         if record.last and self._plan.slots is not None:
-            if self._unopened and not self._plan.ramp_up:
-                self._open_slots(self._now(), fraction=1.0)
             refused = record.failure is not None and record.failure.kind == "connect"
             self._free.append(exchange.freed + (_AFTER_REFUSAL if refused else 0.0))
             self._send_due()

@@ -6,6 +6,7 @@ import msgspec
 
 from ..plugin import Logprob
 
+TOGETHER = 0.00025  # seconds; quicker than any model's step, and enough for the packets of one write
 ErrorKind = Literal["connect", "timeout", "http", "server", "truncated", "protocol", "cancelled", "abandoned"]
 
 

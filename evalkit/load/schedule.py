@@ -3,10 +3,15 @@
 import math
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import islice, repeat
+from itertools import count, islice, repeat
 from random import Random
+from typing import NamedTuple
+
+from .filling import SERVICE_TIMES_TO_FILL, Filling
+
+_LEAD, _LEAD_STEP = 1.0, 0.1  # seconds: how far ahead requests are built while it is unknown which will be measured
 
 
 @dataclass(frozen=True)
@@ -27,11 +32,10 @@ class Replay:
     def rate(self) -> float:
         return (self.count - 1) / self.span
 
-    def __iter__(self) -> Iterator[float]:
-        first, period = self.recorded[0], self.count / self.rate  # two laps are one mean interval apart
-        for lap in range(self.laps):
-            for at in islice(self.recorded, self.count):
-                yield lap * period + (at - first) / self.speed
+    def due(self, index: int) -> float:
+        """Return the time of an arrival. Two laps are one mean interval apart."""
+        lap, place = divmod(index, self.count)
+        return lap * self.count / self.rate + (self.recorded[place] - self.recorded[0]) / self.speed
 
     def peak_rate(self) -> float:
         """The most arrivals in one second, approximately. It is used only to size buffers."""
@@ -56,6 +60,9 @@ class Load:
     times: Replay | None = None  # a trace's arrivals, warm-up included; `rate` is then their mean
     build_up: float = 0.0  # seconds after the ramp in which whole conversations start, and nothing is measured
     retries: int | None = None  # extra attempts after a failure, each stored; with None, only the transport resends
+    fills: bool = False  # the warm-up of an open loop lasts until the server has filled
+    service_times: float = 0.0  # if it `fills`, it is measured for at least this many times what a request takes
+    cools_down: bool = False  # unmeasured requests keep the load on while the last measured ones finish
 
     @cached_property
     def peak_rate(self) -> float | None:
@@ -67,38 +74,134 @@ class Load:
         """Whether every concurrency slot has a warm-up request, so that the slots can start at different times."""
         return self.rate is None and self.warmup >= (self.concurrency or 1) > 1
 
-    def schedule(self, seed: int) -> Iterator[tuple[float | None, bool]]:
-        """Each request's due time and whether it is warm-up, up to the duration. `number` is not applied."""
-        if self.rate is None:
-            yield from repeat((None, True), self.warmup)
-            while True:
-                yield None, False
-        start = None
-        for index, due in enumerate(self.times or self._arrivals(self.rate, Random(f"{seed} arrivals"))):
-            if index < self.warmup or due < self.ramp_up + self.build_up:
-                yield due, True
-                continue
-            start = due if start is None else start
-            if self.duration and due - start >= self.duration - 1e-9:
-                return
-            yield due, False
+    @property
+    def cooldown(self) -> int:
+        """The requests that follow the measured ones of a closed loop."""
+        return (self.concurrency or 0) if self.cools_down and self.staggered else 0
 
-    def scheduled(self, seed: int) -> int | None:
-        """How many measured requests fall due in an open loop with a duration, sent or not."""
-        if not (self.rate and self.duration):
+    @property
+    def seconds(self) -> float:
+        """How long an open loop is measured for."""
+        assert self.rate
+        return min(self.duration or math.inf, (self.number or math.inf) / self.rate)
+
+    def sized(self, service_time: float, conversations: bool) -> "Load":
+        """Return this open loop at its final size, now that its warm-up has shown how long a request takes."""
+        assert self.rate
+        seconds = self.service_times * service_time
+        if conversations and self.service_times:  # with a count, the load would tail off while it is measured
+            return replace(self, number=None, duration=max(seconds, self.seconds), service_times=0.0)
+        if seconds > self.seconds:
+            return replace(self, number=math.ceil(seconds * self.rate), duration=None, service_times=0.0)
+        return replace(self, service_times=0.0)
+
+
+class Arrival(NamedTuple):
+    due: float | None  # seconds into the run; None means as soon as a slot is free
+    warmup: bool  # it is not measured, whether it comes before the measured requests or after them
+    deadline: float | None = None  # when the duration of an open loop ends
+
+
+class Pause(NamedTuple):
+    """The next arrival depends on the replies up to this time."""
+
+    until: float
+
+
+class Schedule:
+    """The arrivals of one run: its warm-up, its measured requests and its cool-down."""
+
+    def __init__(self, load: Load, seed: int | str) -> None:
+        self.load, self._seed = load, seed  # the load gets its final size when the warm-up ends
+        self.filling = Filling() if load.fills else None  # until the warm-up ends, it must be told of every request
+        self.measured_from: float | None = None  # in an open loop, once that is known
+        self._first = 0.0  # the place of the first measured arrival
+        self._cooldown = 0
+
+    def __iter__(self) -> Iterator[Arrival | Pause]:
+        return self._open_loop() if self.load.rate else self._closed_loop()
+
+    def scheduled(self) -> int | None:
+        """Return how many measured requests fall due in an open loop with a duration, sent or not."""
+        if not (self.load.duration and self.measured_from is not None):
             return None
-        return sum(1 for _ in islice((due for due, warmup in self.schedule(seed) if not warmup), self.number))
+        return sum(1 for _ in self._measured())
 
-    def _arrivals(self, rate: float, random: Random) -> Iterator[float]:
-        """Draw arrivals at a rate of one, and map each to the time at which that many are expected, given the ramp."""
-        in_ramp = rate * self.ramp_up / 2
-        count = 0.0
+    def _closed_loop(self) -> Iterator[Arrival]:
+        load = self.load
+        yield from repeat(Arrival(None, True), load.warmup)
+        # A worker turns the requests that it sends during a ramp into warm-up, so the feeder counts those.
+        measured = Arrival(None, False)
+        yield from repeat(measured, load.number) if load.number and not load.ramp_up else repeat(measured)
+        yield from repeat(Arrival(None, True), load.cooldown)
+
+    def _open_loop(self) -> Iterator[Arrival | Pause]:
+        yield from self._warm_up()
+        if (start := self.measured_from) is None:
+            return
+        deadline = start + self.load.duration if self.load.duration else None
+        yield from (Arrival(due, False, deadline) for due in self._measured())
+        after = self._places(self._first + self._count, "cool-down")
+        yield from (Arrival(self._time(place), True) for place in islice(after, self._cooldown))
+
+    def _warm_up(self) -> Iterator[Arrival | Pause]:
+        load, now = self.load, 0.0
+        for index, place in enumerate(count() if load.times else self._places(0.0, "warm-up")):
+            if load.times and index >= load.times.count * load.times.laps:
+                return
+            due = load.times.due(index) if load.times else self._time(place)
+            if self.filling and due > now + _LEAD:
+                yield Pause(now := due - _LEAD + _LEAD_STEP)
+            if self.filling and self.filling.is_over(now):
+                conversations = self.filling.has_conversations
+                self._cooldown = self.filling.in_service if load.cools_down and not conversations else 0
+                self.load, self.filling = load.sized(now / SERVICE_TIMES_TO_FILL, conversations), None
+            if not (self.filling or index < load.warmup or due < load.ramp_up + load.build_up):
+                self._first, self.measured_from = place, due
+                return
+            yield Arrival(due, True)
+
+    @property
+    def _count(self) -> int:
+        """The arrivals that the measured stretch has room for."""
+        assert self.load.rate
+        return math.ceil(self.load.seconds * self.load.rate - 1e-9)
+
+    def _measured(self) -> Iterator[float]:
+        load, start = self.load, self.measured_from or 0.0
+        if load.times:
+            dues = map(load.times.due, range(int(self._first), load.times.count * load.times.laps))
+        else:
+            dues = map(self._time, self._measured_places())
+        for due in islice(dues, load.number):
+            if load.duration and due - start >= load.duration - 1e-9:
+                return
+            yield due
+
+    def _measured_places(self) -> Iterator[float]:
+        """Yield random arrivals whose number is just what the rate gives.
+
+        Left to chance, 100 arrivals would be 10% off the rate that the run reports, and an overload might not be one.
+        Given their sum, each gamma interval is a beta fraction of the time that is left.
+        """
+        shape, random = self.load.burstiness, Random(f"{self._seed} arrivals")
+        place, end = self._first, self._first + self._count
+        for left in reversed(range(self._count)):
+            yield place
+            place += (end - place) * random.betavariate(shape, shape * left) if shape and left else 1
+
+    def _places(self, place: float, part: str) -> Iterator[float]:
+        """Yield endless arrivals at a rate of one."""
+        shape, random = self.load.burstiness, Random(f"{self._seed} {part}")
         while True:
-            if count < in_ramp:
-                yield math.sqrt(2 * count * self.ramp_up / rate)
-            else:
-                yield self.ramp_up + (count - in_ramp) / rate
-            count += 1 if self.burstiness is None else random.gammavariate(self.burstiness, 1 / self.burstiness)
+            yield place
+            place += random.gammavariate(shape, 1 / shape) if shape else 1
+
+    def _time(self, place: float) -> float:
+        """Return the time by which this many arrivals are expected, given the rate and the ramp."""
+        rate, ramp_up = self.load.rate or 1.0, self.load.ramp_up
+        in_ramp = rate * ramp_up / 2
+        return math.sqrt(2 * place * ramp_up / rate) if place < in_ramp else ramp_up + (place - in_ramp) / rate
 
 
 def part_of(total: int, index: int, count: int) -> int:

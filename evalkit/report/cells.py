@@ -1,9 +1,10 @@
 """Numbers and users' text as cells, and cells as aligned columns."""
 
 import unicodedata
+import math
 from collections.abc import Mapping, Sequence
 
-from ..analysis.run import Run, Statistics, sustained
+from ..analysis.run import Run, Statistics
 from . import terminal
 
 
@@ -81,11 +82,16 @@ def load_cell(concurrency: int | None, rate: float | None, unit: str = "") -> st
 
 
 def work(run: Run) -> float:
-    return sustained(run).inputs or sustained(run).output_tokens or 0.0
+    return run.throughput.inputs or run.throughput.output_tokens or 0.0
 
 
 def work_unit(run: Run) -> str:
     return "output tokens/s" if run.generates else "inputs/s"
+
+
+def about(seconds: float) -> str:
+    """Return a time that is only an estimate, in round figures."""
+    return f"{math.ceil(seconds)} s" if seconds < 120 else f"{round(seconds / 60)} minutes"
 
 
 def plural(amount: int, noun: str) -> str:

@@ -13,6 +13,7 @@ from ..analysis.run import (
     Throughput,
     load_name,
 )
+from ..analysis.sweeps import is_steady
 from . import scores, slo_verdict
 from .cells import clip, count, number, plural
 
@@ -85,6 +86,8 @@ def _gpu(gpu: Gpu) -> str:
 def _requests(run: Run) -> str:
     counts = run.requests
     text = f"{counts.ok:,} ok, {counts.failed:,} failed ({counts.failed / max(1, counts.sent):.1%})"
+    if counts.empty:
+        text += f", {counts.empty:,} empty"
     if counts.cancelled:
         text += f", {counts.cancelled:,} cancelled"
     if counts.abandoned:
@@ -93,6 +96,8 @@ def _requests(run: Run) -> str:
         text += f" in {number(run.duration)} s"
     if run.warmup_requests:
         text += f", after {run.warmup_requests:,} for warm-up"
+    if run.cooldown_requests:
+        text += f" and before {run.cooldown_requests:,} for cool-down"
     return text
 
 
@@ -125,11 +130,9 @@ def overview(run: Run) -> list[tuple[str, str]]:
     if run.accuracy:
         lines += scores.overview(run.accuracy, run.id)
     lines.append(("Requests", _requests(run)))
-    if run.steady_throughput:
-        lines.append(("Throughput", f"{_rates(run.steady_throughput)}, when steady"))
-        lines.append(("  overall", _rates(run.throughput)))
-    elif counts.ok:
-        lines.append(("Throughput", _rates(run.throughput)))
+    if counts.ok:
+        doubt = "" if is_steady(run) else "; this is too low, as the run had no steady stretch"
+        lines.append(("Throughput", _rates(run.throughput) + doubt))
     if run.tpot and run.tpot.p50:
         chunks = f"; {number(run.tokens_per_chunk)} tokens per chunk" if run.tokens_per_chunk else ""
         lines.append(("Per user", f"{number(1 / run.tpot.p50)} tokens/s at the median{chunks}"))

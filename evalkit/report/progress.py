@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 from ..analysis.metrics import METRICS
 from ..analysis.run import describe_load
 from ..load.record import Record
-from ..load.schedule import Load
+from ..load.schedule import Schedule
 from ..store.rows import RequestRow
-from .cells import clock, number
+from .cells import about, clock, number
 from .live_window import LiveWindow
 from .terminal import Terminal
 
@@ -23,12 +23,12 @@ _BAR = 20
 
 
 class Progress:
-    def __init__(self, terminal: Terminal, load: Load, rate_unit: str, slos: Sequence["LiveSlo"] = ()) -> None:
+    def __init__(self, terminal: Terminal, schedule: Schedule, rate_unit: str, slos: Sequence["LiveSlo"] = ()) -> None:
         self.window = LiveWindow()
-        self._terminal, self._load, self._slos = terminal, load, slos
+        self._terminal, self._schedule, self._slos, load = terminal, schedule, slos, schedule.load
+        self._tells_its_length = load.fills and load.cools_down  # a search's probes have been told of
         self._label = describe_load(load.concurrency, load.rate, rate_unit)
         self._done = 0  # conversations, which are what the load's number counts
-        self._warmup = math.inf if load.build_up or load.ramp_up else load.warmup
         self._generates = True
         self._began, self._measuring_since = time.time(), math.inf
         self._drawn = self._began
@@ -38,18 +38,20 @@ class Progress:
         self._generates &= row.inputs is None
         for slo in self._slos:
             slo.add(row)
-        if row.warmup:
-            self._warmup -= 1
-        else:
+        if not row.warmup:
             self._measuring_since = min(self._measuring_since, row.due_time or math.inf)
             self._done += record.last
 
     def tick(self) -> None:
         now, terminal = time.time(), self._terminal
+        if self._tells_its_length and (start := self._schedule.measured_from) is not None:
+            self._tells_its_length, seconds = False, about(self._schedule.load.seconds)
+            terminal.status(f"{self._label}: the warm-up ends after {about(start)}. Measuring takes about {seconds}.")
         if now - self._drawn < (_REDRAW if terminal.live else _PLAIN_EVERY):
             return
         self._drawn, values = now, self.window.values(now - _WINDOW)
-        done = f"{self._done:,}/{self._load.number:,}" if self._load.number else f"{self._done:,} done"
+        planned = None if self._schedule.filling else self._schedule.load.number
+        done = f"{self._done:,}/{planned:,}" if planned else f"{self._done:,} done"
         progress = ", ".join([done, clock(now - self._began), *self._ahead(now)])
         rest = [self._flow(values), self._waits(values), self._health()]
         if not terminal.live:
@@ -61,21 +63,22 @@ class Progress:
         terminal.draw(f"{self._label} {bar} {progress}", *(f"  {line}" for line in rest))
 
     def _measured_seconds(self, now: float) -> float:
-        if self._measuring_since < math.inf:
-            return now - self._measuring_since
-        return 0.0 if self._warmup > 0 else now - self._began
+        if (start := self._schedule.measured_from) is not None:
+            return max(0.0, now - self._began - start)
+        return max(0.0, now - self._measuring_since)
 
     def _fraction(self, now: float) -> float:
-        load = self._load
+        load = self._schedule.load
+        if load.rate and not load.concurrency:
+            return min(1, self._measured_seconds(now) / load.seconds)
         return min(
             1, max(self._done / (load.number or math.inf), self._measured_seconds(now) / (load.duration or math.inf))
         )
 
     def _ahead(self, now: float) -> list[str]:
-        if self._warmup > 0 and not self.window.ended:
-            return ["warming up"]
         if not (fraction := self._fraction(now)):
-            return []
+            load = self._schedule.load
+            return ["warming up"] if load.warmup or load.ramp_up or load.fills else []
         return [f"{clock(self._measured_seconds(now) * (1 / fraction - 1))} left" if fraction < 1 else "finishing"]
 
     def _flow(self, values: Mapping[str, float]) -> str:

@@ -1,7 +1,7 @@
 """An SLO's verdict in words. It leads with its word, and carries its number."""
 
 from ..analysis.metrics import METRICS
-from ..analysis.run import Run, SloResult
+from ..analysis.run import BLOCKERS, Run, SloResult
 from ..analysis.slo import Slo
 from .cells import count, number
 
@@ -35,13 +35,27 @@ def reasons(result: SloResult) -> str:
     shown = result.statistics_missed or list(result.measured)
     found = [_statistic(text, result.measured[text]) for text in shown]
     for_each = len(result.measured) < len(result.targets) or not result.targets
-    if for_each or not (result.passed or result.statistics_missed or result.queue_growing):
+    if for_each or (result.missed and not (result.statistics_missed or result.queue_growing)):
         what = f"met {', '.join(result.targets)}" if result.targets else "succeeded"
         met = f"{attainment(result.attainment)}% of requests {what}{_who_missed(result)}"
         found.append(met if result.measured else f"{met}; {result.required * 100:g}% must")
     if result.queue_growing:
         found.insert(0, "the backlog kept growing")
+    if result.blockers and not result.missed:
+        found.insert(0, BLOCKERS[result.blockers[0]])
     return "; ".join(found)
+
+
+def reasons_of(run: Run) -> str:
+    """Return the reasons for a run's verdict. Each class that it rests on is judged on its own requests."""
+    result = run.slo
+    assert result
+    classes = {name: own.slo for name, own in run.by_class.items() if own.slo and own.slo.missed == result.missed}
+    return ". ".join(f"in {name}, {reasons(own)}" for name, own in classes.items()) or reasons(result)
+
+
+def word(result: SloResult) -> str:
+    return "pass" if result.passed else "FAIL" if result.missed else "inconclusive"
 
 
 def verdict(run: Run) -> str:
@@ -49,7 +63,4 @@ def verdict(run: Run) -> str:
     assert result
     if result.attainment is None:
         return f"not judged: {', '.join(result.targets)}"
-    word = "pass" if result.passed else "FAIL"
-    # A verdict names the classes that it rests on: all of them, or those that failed.
-    classes = {name: own.slo for name, own in run.by_class.items() if own.slo and own.slo.passed == result.passed}
-    return f"{word}: " + (". ".join(f"in {name}, {reasons(own)}" for name, own in classes.items()) or reasons(result))
+    return f"{word(result)}: {reasons_of(run)}"

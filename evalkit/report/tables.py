@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ..analysis import sweeps
 from ..analysis.changes import UnderLoad
-from ..analysis.run import Run, Search, load_name, sustained
+from ..analysis.run import Run, Search, load_name
 from . import scores, slo_verdict
 from .cells import clip, count, grid, load_cell, milliseconds, number, percent, plural, table_of, tags_text
 from .overview import overview, workload
@@ -50,14 +50,20 @@ def _unit(rate_unit: str) -> str:
 
 
 def _throughput_cell(run: Run, value: float | None) -> str:
-    return number(value) if run.steady_throughput or not value else f"~{number(value)}"
+    return number(value) if sweeps.is_steady(run) or not value else f"~{number(value)}"
 
 
 def throughput_note(runs: Sequence[Run]) -> str:
     note = "Throughput leaves out each run's start and end"
-    if all(run.steady_throughput or not run.requests.ok for run in runs):
+    if all(sweeps.is_steady(run) or not run.requests.ok for run in runs):
         return f"{note}."
     return f"{note}. A run with ~ is too short for that, so its throughput may be too low."
+
+
+def _lowest_attainment(run: Run) -> float | None:
+    """Return the attainment of the class that does worst, which that of all requests together would hide."""
+    results = [own.slo for own in run.by_class.values()] or [run.slo]
+    return min((own.attainment for own in results if own and own.attainment is not None), default=None)
 
 
 def step_rows(runs: Sequence[Run], search: Search | None) -> list[list[str]]:
@@ -80,7 +86,7 @@ def step_rows(runs: Sequence[Run], search: Search | None) -> list[list[str]]:
             row["Score", "%"] = percent(accuracy.score)
             row["95%", "interval"] = scores.interval(accuracy)
         row["Fail", "%"] = count(100 * run.requests.failed / max(1, run.requests.sent))
-        rates = sustained(run)
+        rates = run.throughput
         row["Req", "/s"] = "-" if scored else _throughput_cell(run, rates.requests)
         heading = ("Out", "tok/s") if runs[0].generates else ("Inputs", "/s")
         row[heading] = _throughput_cell(run, rates.inputs or rates.output_tokens)
@@ -88,9 +94,9 @@ def step_rows(runs: Sequence[Run], search: Search | None) -> list[list[str]]:
         row["TTFT", "p99 ms"] = "-" if scored else milliseconds(run.ttft, "p99")
         row["TPOT", "p50 ms"] = milliseconds(run.tpot)
         row["Latency", "p50 ms"] = "-" if has_tasks or (sized and judged) else milliseconds(run.latency)
-        met = run.slo.attainment if run.slo else None
+        met = _lowest_attainment(run)
         row["SLO", "met %"] = "-" if met is None else slo_verdict.attainment(met)
-        missed = "FAIL" if run.slo and not run.slo.passed else ""
+        missed = "" if not run.slo or run.slo.passed else "FAIL" if run.slo.missed else "unsure"
         rerun = "rerun" if search and run not in sweeps.last_tries(runs) else ""
         row["", ""] = run.status if run.status != "complete" else rerun or missed or marks.get(run.id, "")
         return row
@@ -143,10 +149,10 @@ def summary(
 def one_line(run: Run) -> str:
     if run.kind not in ("perf", "eval"):
         return f"Run {run.id}, {run.kind}: {run.requests.ok:,} of {run.requests.sent:,} ok"
-    verdict = "" if not run.slo else ", pass" if run.slo.passed else ", FAIL"
-    speed = f"{number(sustained(run).output_tokens)} tok/s, TTFT {milliseconds(run.ttft)} ms"
+    verdict = f", {slo_verdict.word(run.slo)}" if run.slo else ""
+    speed = f"{number(run.throughput.output_tokens)} tok/s, TTFT {milliseconds(run.ttft)} ms"
     if not run.generates:
-        speed = f"{number(sustained(run).inputs)} inputs/s, latency {milliseconds(run.latency)} ms"
+        speed = f"{number(run.throughput.inputs)} inputs/s, latency {milliseconds(run.latency)} ms"
     counts = f"{run.requests.ok:,} of {run.requests.sent:,} ok"
     if run.accuracy and not run.accuracy.unjudged:
         counts += f", {run.dataset} score {percent(run.accuracy.score)}%"
@@ -164,7 +170,7 @@ def listing(runs: Sequence[Run]) -> str:
             run.status,
             load_cell(run.concurrency, run.rate, f" {_unit(run.rate_unit)}"),
             f"{run.requests.ok}/{run.requests.sent}",
-            number(sustained(run).output_tokens),
+            number(run.throughput.output_tokens),
             milliseconds(run.ttft),
             percent(run.accuracy.score if run.accuracy else None),
         ])  # fmt: skip

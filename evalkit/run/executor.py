@@ -39,11 +39,11 @@ class Outcome(NamedTuple):
     reason: str | None = None
 
 
-def _begin_order(step: Step, index: int, count: int, watched: bool) -> Begin:
+def begin_order(step: Step, index: int, count: int, watched: bool) -> Begin:
     """The order that prepares worker `index` of `count` for a step."""
     load, target = step.load, step.target
     slots = part_of(load.concurrency, index, count) if load.concurrency else None
-    wanted = [math.ceil((load.number + load.warmup) / count)] if load.number and not load.ramp_up else []
+    wanted = [math.ceil((load.number + load.warmup) / count)] if load.number and not (load.ramp_up or load.fills) else []
     if load.peak_rate:  # enough for one second of arrivals; more are opened when they are needed
         wanted += [math.ceil(1.1 * load.peak_rate / count) + 1, _MOST_AHEAD_CONNECTIONS]
     return Begin(
@@ -54,9 +54,9 @@ def _begin_order(step: Step, index: int, count: int, watched: bool) -> Begin:
         slots=slots,
         duration=load.duration,
         ramp_up=0.0 if load.rate else load.ramp_up,  # an open loop's ramp is in its schedule
-        stagger=step.workload.usual_events if load.staggered else 0,
+        staggered=load.staggered,
+        cooldown=part_of(load.cooldown, index, count),
         retries=load.retries or 0,
-        built_up=load.ramp_up + load.build_up,
         pulses=watched,
     )
 
@@ -69,12 +69,11 @@ class Executor:
         self.outcome = Outcome()
         self._step, self._links, self._interrupted = step, links, interrupted
         for index, link in enumerate(links):
-            link.send(_begin_order(step, index, len(links), watched))
+            link.send(begin_order(step, index, len(links), watched))
         target, workload = step.target, step.workload
         replicas = [target.api_target(replica) for replica in range(len(target.network.urls))]
-        self.feeder = Feeder(
-            step.load, workload.facts().shape_seed, workload.prompts(run_index), target.api, replicas, links
-        )
+        self.schedule = step.schedule()
+        self.feeder = Feeder(self.schedule, workload.prompts(run_index), target.api, replicas, links)
         self._waiting_for = set(links)
         self._busy: dict[pool.Link, float | None] = {}
         self._origin = self._unix_origin = 0.0
@@ -91,7 +90,7 @@ class Executor:
 
     @property
     def planned_requests(self) -> int | None:
-        return None if self.feeder.has_conversations else self._step.load.number
+        return None if self.feeder.has_conversations else self.schedule.load.number
 
     def has_in_flight(self, due_before: float) -> bool:
         return self.feeder.has_in_flight(due_before - self._unix_origin)
@@ -177,6 +176,7 @@ class Executor:
         if not self._must_stop():
             for link in self._links:
                 link.send(Go(self._origin + link.clock_offset))
+            self.feeder.go(self._origin)
         while self._waiting_for and not (self._must_stop() or self.feeder.finished):
             # Wait longer to batch reports, except near the run's end or when so many come that the feeder would lag.
             time.sleep(_BATCH_SECONDS if received < _LARGE_BATCH < len(self.feeder.pending) else _TICK)

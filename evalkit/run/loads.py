@@ -11,24 +11,39 @@ from ..errors import EvalkitError
 from ..load.schedule import Load, Replay
 from ..plugin.options import flag_of
 
-_MIN_NUMBER, _NUMBER_PER_CONCURRENCY = 20, 4  # for the default --number
+_MIN_NUMBER = 20
+# A closed loop's default size, in requests for each slot. Few slots get more rounds, or a p90 would have no samples.
+_MIN_ROUNDS, _MAX_ROUNDS, _ENOUGH_IN_A_CLOSED_LOOP = 4, 8, 128
+_WARMUP_ROUNDS = 2  # one opens the slots, and the next replaces the requests that ran on a half-empty server
+# An open loop's default size: enough requests for a p50 unless those take too long, and time for a backlog to show.
+_ENOUGH_IN_AN_OPEN_LOOP, _SECONDS_FOR_ENOUGH, _SERVICE_TIMES = 200, 60, 10
+
+
+def _default_number(parallel: int | None, rate: float | None) -> int:
+    if rate:
+        return max(_MIN_NUMBER, min(_ENOUGH_IN_AN_OPEN_LOOP, math.ceil(rate * _SECONDS_FOR_ENOUGH)))
+    slots = parallel or 1
+    return max(_MIN_NUMBER, _MIN_ROUNDS * slots, min(_MAX_ROUNDS * slots, _ENOUGH_IN_A_CLOSED_LOOP))
 
 
 def load_for(
     settings: PerfLoadSettings, parallel: int | None, rate: float | None, number: int | None, usual: int | None = None
 ) -> Load:
-    """One load, with the default warm-up and size. `number` is the user's, and `usual` a search's own choice."""
+    """Return one load, with the default warm-up and size. `number` is the user's, and `usual` a search's choice."""
     parallel = parallel or (None if rate else 1)
-    warmup = settings.warmup_num
-    if warmup is None:
-        warmup = 0 if number or settings.ramp_up else min(parallel or 1, math.ceil(rate or parallel or 1))
-    if number is None and settings.longest is None:
-        number = usual or max(_MIN_NUMBER, _NUMBER_PER_CONCURRENCY * (parallel or 1))
-    if 0 < warmup < 1:
+    is_unsized = number is None and settings.longest is None
+    if is_unsized:
+        number = usual or _default_number(parallel, rate)
+    load = Load(parallel, rate, number, settings.longest, 0, settings.ramp_up, settings.arrival_shape)
+    if (warmup := settings.warmup_num or 0) and warmup < 1:
         if number is None:
             raise EvalkitError("A --warmup-num below 1 is a fraction of --number. With --duration, give a count.")
         warmup = max(1, round(warmup * number))
-    return Load(parallel, rate, number, settings.longest, int(warmup), settings.ramp_up, settings.arrival_shape)
+    if settings.warmup_num is not None or settings.ramp_up:
+        return replace(load, warmup=int(warmup))
+    if rate:
+        return replace(load, fills=True, service_times=_SERVICE_TIMES if is_unsized else 0, cools_down=True)
+    return replace(load, warmup=_WARMUP_ROUNDS * parallel if parallel and parallel > 1 else 1, cools_down=True)
 
 
 def listed_loads(settings: PerfLoadSettings) -> list[Load]:
@@ -40,7 +55,8 @@ def listed_loads(settings: PerfLoadSettings) -> list[Load]:
 def sized_loads(settings: PerfLoadSettings, items: int) -> list[Load]:
     """The listed loads, each with all of a trace's conversations, or enough to reach its concurrency."""
     pairs = product(settings.parallel or [None], settings.rate or [None])
-    return [load_for(settings, parallel, rate, max(items, parallel or 1)) for parallel, rate in pairs]
+    once = replace(settings, warmup_num=settings.warmup_num or 0)  # a warm-up would use up its first conversations
+    return [load_for(once, parallel, rate, max(items, parallel or 1)) for parallel, rate in pairs]
 
 
 def replayed_loads(settings: PerfLoadSettings, times: Sequence[float], speed: float) -> list[Load]:

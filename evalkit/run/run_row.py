@@ -61,13 +61,16 @@ def describe_run(step: Step, settings: Settings, stored: Mapping[str, Any], reda
 def _own_options(step: Step, settings: Settings, redactor: Redactor) -> dict[str, Any]:
     """The options that repeat this run alone."""
     load, declared = step.load, settings.declared()
+    stored_warmup = settings.warmup_num if isinstance(settings, PerfSettings) else None
+    is_sized = not (step.is_block or load.service_times)
+    is_warmed_by_default = stored_warmup is None and bool(load.warmup or load.fills or load.build_up)
     own = {
         "model": redactor.text(step.target.model or "") if settings.url else None,
         "parallel": load.concurrency,
         "rate": None if load.times else load.rate,
-        "number": None if step.is_block else load.number,
-        "duration": None if step.is_block else load.duration,
-        "warmup_num": load.warmup,
+        "number": load.number if is_sized else None,
+        "duration": load.duration if is_sized else None,
+        "warmup_num": None if is_warmed_by_default else load.warmup,
         "precision": settings.wanted_precision if isinstance(settings, PerfSettings) else None,
         "slo": settings.slo_texts or None,
         "slo_attainment": settings.attainment if settings.slo else None,

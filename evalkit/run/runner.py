@@ -97,7 +97,7 @@ class Runner:
             writer = self.store.writer(row.id)
             try:
                 unit = rate_unit(step.workload.has_conversations or executor.feeder.has_conversations)
-                watchers = Watchers(step, settings, unit, self.terminal, self.trackers.live_series(row.id))
+                watchers = Watchers(step, executor.schedule, settings, unit, self.terminal, self.trackers.live_series(row.id))
                 sinks = [step.make_sink(writer), *watchers.sinks]
                 with _closed_unless_interrupted(sinks), scraper.sampling(writer.add_sample, watchers.add_sample):
                     executor.run(maker, sinks, writer.add_stall, watchers.add_pulse)
@@ -141,7 +141,7 @@ class Runner:
             status=status,
             stop_reason=reason and self.config.redactor.error(reason),
             workers=executor.workers,
-            scheduled=step.load.scheduled(facts.shape_seed) if ran_to_the_end else None,
+            scheduled=executor.schedule.scheduled() if ran_to_the_end else None,
             output_tokens=row.output_tokens if facts.output_tokens else None,  # the cap may have been lowered since
             peak_gpu_memory=step.target.peak_gpu_memory(),
         )

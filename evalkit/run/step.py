@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..load.schedule import Load
+from ..load.schedule import Load, Schedule
 from ..store.rows import RunRow
 from ..store.writer import Writer
 from ..target.server import TargetServer
@@ -28,3 +28,7 @@ class Step:
     is_block: bool = False  # one of the blocks of `ab`, which together make one run
     awaits_judge: bool = False  # its run has no score until a second pass
     options: Mapping[str, Any] | None = None  # to store with its run, if they are not the invocation's
+
+    def schedule(self) -> Schedule:
+        """Return its arrivals. Each step and repeat has its own, so that no run shares another's luck."""
+        return Schedule(self.load, f"{self.workload.facts().shape_seed} {self.index} {self.repeat}")

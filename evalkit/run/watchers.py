@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from ..analysis.slo import Slo
 from ..config.settings import Settings
 from ..load.messages import Pulse
+from ..load.schedule import Schedule
 from ..report.progress import Progress
 from ..report.terminal import Terminal
 from ..store.rows import ServerSampleRow
@@ -28,12 +29,12 @@ def _live_slos(step: Step, settings: Settings) -> list["LiveSlo"]:
 
 class Watchers:
     def __init__(
-        self, step: Step, settings: Settings, rate_unit: str, terminal: Terminal, series: LiveSeries | None
+        self, step: Step, schedule: Schedule, settings: Settings, rate_unit: str, terminal: Terminal, series: LiveSeries | None
     ) -> None:
         self._series = series
         self.sinks: list[Progress | LiveSeries] = [series] if series else []
         if not terminal.quiet:
-            self.sinks.append(Progress(terminal, step.load, rate_unit, _live_slos(step, settings)))
+            self.sinks.append(Progress(terminal, schedule, rate_unit, _live_slos(step, settings)))
 
     def add_pulse(self, worker: int, pulse: Pulse) -> None:
         for sink in self.sinks:

@@ -37,7 +37,7 @@ def most_concurrency(settings: LoadSettings, load: Load) -> float:
 
 
 def _check_open_files(settings: LoadSettings, load: Load) -> None:
-    needed = min(load.concurrency or 0, load.number + load.warmup if load.number else math.inf)
+    needed = min(load.concurrency or 0, load.number + load.warmup if load.number and not load.fills else math.inf)
     if needed > (most := most_concurrency(settings, load)):
         raise EvalkitError(
             f"--parallel {load.concurrency} is over the {most:,.0f} connections that the limit on open files allows. "

@@ -22,7 +22,7 @@ def _add_columns(connection: Connection) -> None:
 
 
 # MIGRATIONS[n] takes format n + 1 to n + 2. Append only: each is what some user's file still needs.
-MIGRATIONS: list[Callable[[Connection], None]] = [_add_columns]
+MIGRATIONS: list[Callable[[Connection], None]] = [_add_columns, _add_columns]
 
 
 def current_version() -> int:

@@ -1,14 +1,13 @@
 """One setting's search. Unlike that of `perf`, it looks for goodput, and gives up on a setting that cannot win."""
 
 from ..analysis import capacity
-from ..analysis.sweeps import work_rate
+from ..analysis.sweeps import saturation, work_rate
+from ..analysis.ranking import WITHIN_DRIFT
 from ..config.settings import PerfSettings
 from ..run.planners.search import Searcher
 from ..run.step import Step
 
-_NEAR_PEAK = 0.95  # of the highest throughput
 _SATURATED_AT = 4  # times the knee's concurrency: a server may gain nothing at twice that, and much at four times
-_DROP_BELOW = 0.8  # of the leader's goodput
 _DROPPED_PRECISION = 1.25  # a dropped setting's highest load is found to within this factor
 
 
@@ -30,8 +29,8 @@ class GoodputSearcher(Searcher):
         return False
 
     def after_narrowing(self) -> None:
-        if self._is_saturated() or self._is_past_its_peak():  # a higher concurrency would only add queueing
-            self.probes.forget_passes_above(self._knee())
+        if knee := self._knee():  # a higher concurrency would only add queueing
+            self.probes.forget_passes_above(knee)
         self.dropped = self.dropped or self._cannot_win(headroom=1)
 
     def needs_confirming(self) -> bool:
@@ -42,23 +41,14 @@ class GoodputSearcher(Searcher):
         if not (passed := self.probes.passed):
             return False
         goodput = capacity.at([passed[max(passed)]], searched=True).goodput
-        return goodput * headroom < _DROP_BELOW * self._to_beat
+        return goodput * headroom < WITHIN_DRIFT * self._to_beat
 
-    def _near_peak(self) -> list[float]:
-        """The concurrencies that passed with nearly the highest throughput."""
-        rates = {value: work_rate(run) for value, run in self.probes.passed.items()}
-        return [value for value, rate in rates.items() if rate >= _NEAR_PEAK * max(rates.values())]
-
-    def _knee(self) -> float:
-        return min(self._near_peak())
-
-    def _is_past_its_peak(self) -> bool:
-        if self.probes.by_rate or not self.probes.passed:
-            return False
-        return max(self.probes.passed) not in self._near_peak()
+    def _knee(self) -> float | None:
+        passed = {} if self.probes.by_rate else self.probes.passed
+        return saturation({value: work_rate(run) for value, run in passed.items()})
 
     def _is_saturated(self) -> bool:
-        if self.probes.by_rate or not self.probes.passed:
+        if not (knee := self._knee()):
             return False
-        beyond_knee = max(self.probes.passed) / self._knee()
+        beyond_knee = max(self.probes.passed) / knee
         return beyond_knee >= _SATURATED_AT or (beyond_knee >= 2 and bool(self.probes.failed))

@@ -35,7 +35,6 @@ class DatasetWorkload:
         self.source, self.lengths, self.speed, self._lap = source, lengths, speed, lap
         self._settings, self._inputs = source.settings, source.inputs
         self.counter, self.has_conversations = source.inputs.counter, source.settings.multi_turn
-        self.usual_events = source.inputs.usual_events(lengths, fixed=source.dataset.synthetic)
         self._first: Prompt | None = None
 
     def first(self) -> Prompt:

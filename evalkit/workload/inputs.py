@@ -20,7 +20,6 @@ from .token_counter import TokenCounter
 
 SYNTHETIC_OUTPUT, FILE_OUTPUT = 64, 2048
 _MAX_TEMPLATE_TOKENS = 64  # without a tokenizer, the most template tokens to believe from the probe
-_ASSUMED_EVENTS = 128  # the assumed number of events in a reply whose length is not forced
 
 
 def prompt_text(prompt: str, encoding: str | None, flag: str = "--prompt") -> str:
@@ -70,10 +69,6 @@ class Inputs:
 
     def outputs(self, lengths: Lengths) -> tuple[int, int]:
         return lengths.min_output or self.default_output, lengths.max_output or self.default_output
-
-    def usual_events(self, lengths: Lengths, *, fixed: bool) -> int:
-        cap = self.outputs(lengths)[0]
-        return cap if fixed else min(cap, _ASSUMED_EVENTS)
 
     def finisher(self, lengths: Lengths) -> Callable[[Turns], Turns]:
         """Returns a function, for one run, that gives a conversation the run's tools and its output caps."""

@@ -14,7 +14,7 @@ from .token_counter import TokenCounter
 class ListedWorkload:
     """Every run sends each turn once, in order."""
 
-    has_conversations, usual_events = False, 1
+    has_conversations = False
     class_counters: Mapping[str, TokenCounter] = {}
 
     def __init__(self, name: str, turns: Sequence[Turn], counter: TokenCounter) -> None:

@@ -31,7 +31,6 @@ class MixedWorkload:
         self.counter = workloads[0].counter
         self.class_counters = {name: own.workload.counter for name, own in classes.items()}
         self.has_conversations = any(workload.has_conversations for workload in workloads)
-        self.usual_events = min(workload.usual_events for workload in workloads)
 
     def first(self) -> Prompt:
         name = next(iter(self._classes))

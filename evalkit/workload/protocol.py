@@ -34,10 +34,6 @@ class Workload(Protocol):
     def has_conversations(self) -> bool:
         """Whether multi-turn conversations were asked for. A dataset may yield them even if not."""
 
-    @property
-    def usual_events(self) -> int:
-        """About how many events a reply has. A closed loop staggers its first requests over that many."""
-
     def first(self) -> Prompt:
         """The first prompt, without using it up. Calling this finds bad input before any load is sent."""
 

@@ -44,7 +44,7 @@ class InBlocks:
     def __init__(self, workload: Workload, run_index: int) -> None:
         self._workload, self._supply, self._unsent = workload, workload.prompts(run_index), deque[Prompt]()
         self.counter, self.class_counters = workload.counter, workload.class_counters
-        self.has_conversations, self.usual_events = workload.has_conversations, workload.usual_events
+        self.has_conversations = workload.has_conversations
         self.block = 0
 
     def first(self) -> Prompt:

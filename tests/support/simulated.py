@@ -60,9 +60,9 @@ def simulated(random, slowdown=1.0, count=320, streams=8, failing=(), **run):
     return stored(made, **{"concurrency": streams} | run)
 
 
-def pattern(load=None, index=0):
+def pattern(load=None, index=0, seed=0):
     """A step for a planner that no server follows."""
-    facts = WorkloadFacts("none", 0, 0, None, None, None)
+    facts = WorkloadFacts("none", seed, 0, None, None, None)
     workload = SimpleNamespace(facts=lambda: facts, prompts=lambda _: iter(()), has_conversations=False)
-    workload.counter = workload.class_counters = workload.usual_events = None
+    workload.counter = workload.class_counters = None
     return Step(None, workload, load or Load(1, None, 1, None), index=index)

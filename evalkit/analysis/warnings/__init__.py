@@ -1,11 +1,6 @@
 """Reasons to doubt a run's results. Each is a sentence with the evidence and the fix, under its function's name."""
 
-from collections.abc import Sequence
-
-from ...store.rows import RunRow, StallRow
-from ..accuracy import Scores
-from ..rows import Rows
-from ..run import PrefixCache, RunWarning, SloResult
+from ..run import RunWarning
 from . import client, load, prompts, replies
 from .evidence import Evidence
 
@@ -21,13 +16,16 @@ _CHECKS = (
 )
 
 
-def find(
-    run: RunRow,
-    rows: Rows,
-    stalls: Sequence[StallRow],
-    scores: Scores,
-    cache: PrefixCache | None,
-    slo: SloResult | None,
-) -> list[RunWarning]:
-    evidence = Evidence(run, rows, stalls, scores, cache, slo)
+def find(evidence: Evidence) -> list[RunWarning]:
     return [RunWarning(check.__name__, message) for check in _CHECKS if (message := check(evidence))]
+
+
+def blockers(evidence: Evidence) -> list[str]:
+    """Return the codes of the warnings under which a run passes no SLO."""
+    holds = {
+        "prompt_truncated": prompts.truncated(evidence).any(),
+        "cache_hits": prompts.has_excess_cache_hits(evidence),
+        "not_built_up": load.not_built_up(evidence),
+        "level_not_reached": load.has_too_few_requests(evidence),
+    }
+    return [code for code, is_so in holds.items() if is_so]

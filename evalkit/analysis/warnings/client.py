@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from ..attainment import meets
+from ..slo import Slo
 from .evidence import Evidence
 
 
@@ -25,6 +27,24 @@ def _stalled(e: Evidence) -> str | None:
         f"the client stalled {counted.sum()} times, for up to {_ms(seconds[counted].max())} and "
         f"{min(1, worst / measured.span):.0%} of the run"
     )
+
+
+def _spoiled_the_slo(e: Evidence) -> str | None:
+    """One stall in a long run is enough to fail an SLO, since 99% of requests must meet it."""
+    by_class = {name: own["slo"] for name, own in (e.run.classes or {}).items()} or {None: e.config.get("slo", [])}
+    slos_of = {name: list(map(Slo.parse, texts)) for name, texts in by_class.items() if texts}
+    if not (e.stalls and e.slo and e.slo.missed and slos_of):
+        return None
+    ok, slos = e.rows.ok, [slo for own in slos_of.values() for slo in own]
+    misses = [~meets(ok, own) & (name is None or ok["traffic_class"] == name) for name, own in slos_of.items()]
+    slow = ok.where(np.any(misses, axis=0))
+    long_stalls = [own for own in e.stalls if own.seconds > max(0.05, min(slo.limit for slo in slos) / 4)]
+    held_up = np.zeros(len(slow), bool)
+    for stall in long_stalls:  # what fell due in a stall is sent in a burst, which delays the next ones too
+        held_up |= (slow["due_time"] < stall.time + 2 * stall.seconds) & (slow["end_time"] > stall.time)
+    if not held_up.any() or held_up.mean() < 0.5:
+        return None
+    return f"{held_up.sum():,} of the {len(slow):,} requests that missed the SLO were under way as the client stalled"
 
 
 def _late(e: Evidence) -> str | None:
@@ -53,7 +73,7 @@ def _busy(e: Evidence) -> str | None:
 
 
 def client_bound(e: Evidence) -> str | None:
-    if signs := [sign for check in (_stalled, _late, _busy) if (sign := check(e))]:
+    if signs := [sign for check in (_stalled, _spoiled_the_slo, _late, _busy) if (sign := check(e))]:
         cure = "Give it an idle machine, more --workers or less load."
         if e.run.reader == "python":
             cure += " The native reader is not built; install evalkit again with a C compiler and Python's headers."

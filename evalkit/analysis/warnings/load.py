@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 
 from .. import backlog
-from ..conversations import build_up, has_conversations
+from ..backlog import Backlog
 from ..hints import cure_for
 from .evidence import Evidence
 
@@ -44,6 +44,11 @@ def resent(e: Evidence) -> str | None:
     )
 
 
+def has_too_few_requests(e: Evidence) -> bool:
+    """Return whether a closed loop ended with fewer requests than it has slots."""
+    return e.run.status == "complete" and not e.run.rate and 0 < len(e.rows.arrivals) < (e.run.concurrency or 0)
+
+
 def level_not_reached(e: Evidence) -> str | None:
     run, sent = e.run, len(e.rows.measured.arrivals)
     if run.scheduled and run.scheduled > sent:
@@ -51,7 +56,7 @@ def level_not_reached(e: Evidence) -> str | None:
             f"{run.scheduled - sent:,} of the {run.scheduled:,} arrivals that fell due were never sent, "
             "and their wait is in no statistic. Lower --rate, or raise --parallel."
         )
-    if run.status == "complete" and not run.rate and 0 < len(e.rows.arrivals) < (run.concurrency or 0):
+    if has_too_few_requests(e):
         return f"{len(e.rows.arrivals):,} requests cannot reach a concurrency of {run.concurrency:,}. Send more."
     return _left_open(e)
 
@@ -71,7 +76,7 @@ def _left_open(e: Evidence) -> str | None:
 
 def queue_growing(e: Evidence) -> str | None:
     """With an SLO, the verdict says it."""
-    if not e.run.rate or e.slo or not backlog.queue_growing(e.rows):
+    if not e.run.rate or e.slo or backlog.backlog(e.rows) is not Backlog.GROWING:
         return None
     return (
         "The server did not keep up with this rate: the waits grew throughout the run, so a longer run would have "
@@ -101,17 +106,19 @@ def few_samples(e: Evidence) -> str | None:
 
 
 def not_built_up(e: Evidence) -> str | None:
-    rows = e.rows
-    if not (e.run.rate and has_conversations(rows) and len(rows.ok)):
+    if not (e.run.rate and len(e.rows.ok)) or (found := backlog.backlog(e.rows)) is Backlog.GROWING:
         return None
-    needed, began = build_up(rows), rows["due_time"].min()
-    measured_from, arriving = rows.measured["due_time"].min() - began, rows.arrivals["due_time"].max() - began
-    if needed - measured_from <= (arriving - measured_from) / 3:
+    needed, loaded = backlog.seconds_needed(e.rows), backlog.seconds_loaded(e.rows)
+    if loaded < needed:
+        why = f"Requests arrived for only {loaded:,.1f} s, and a backlog takes {needed:,.1f} s to show"
+    elif found is Backlog.UNCLEAR:
+        why = "Requests were still queueing at the end, either by chance or because the server cannot keep up"
+    else:
         return None
-    return (
-        f"Conversations take about {needed:,.1f} s to build up, and they arrived for only {arriving:,.1f} s. The "
-        f"server had less load than this rate brings in the end. Give --duration {math.ceil(4 * needed)} or more."
-    )
+    cure = f"Give --duration {math.ceil(max(2 * needed, 3 * loaded))} or more"
+    if e.is_eval or "speed" in e.config:
+        cure = "Give it more rows"
+    return f"{why}. A longer run could have higher latencies, so this one passes no SLO. {cure}."
 
 
 def target_changed(e: Evidence) -> str | None:

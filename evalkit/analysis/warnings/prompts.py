@@ -10,6 +10,7 @@ _SHORT_PROMPT, _SHORT_PROMPT_TOKENS = 64, 16  # a cache does not speed up a gree
 _USUAL_TEMPLATE = 32
 _SLACK = 24  # tokens; no context is so small that a shortfall of this much is a cut
 _LEAST_CONTEXT = 256
+_EXCESS_HITS = 0.1  # of the prompt tokens
 _CONTEXT_STEP = 128  # contexts are multiples of this
 
 
@@ -113,21 +114,28 @@ def cache_hits(e: Evidence) -> str | None:
             "tokens. Its count may leave them out, so input tokens/s may be too low, and the fraction cached is "
             "unknown. Check its usage, or measure it without the gateway."
         )
-    if e.is_eval or (len(ok.known("tool_call_count")) and not e.run.tokenizer):
-        return None  # instructions, examples or tools open every prompt, and their length is unknown
-    if e.is_fidelity or e.cache is None or e.cache.cached is None:
-        return None
-    # Two random prompts may share a first word by chance. A sum, since any user of a prefix may be served first.
-    explained = np.nan_to_num(ok["shared_tokens"]) + _template(e) + 2
-    total = np.nansum(ok["prompt_tokens"])
-    if len(ok.known("cached_tokens")):
-        explained = explained[~np.isnan(ok["cached_tokens"])]
-    if e.cache.cached - explained.sum() / total <= 0.1:
+    if not (e.cache and has_excess_cache_hits(e)):
         return None
     return (
         f"The server took {e.cache.cached:.0%} of prompt tokens from its cache, more than the template and shared "
-        "prefix explain, which flatters TTFT. Use fresh prompts, or restart the server."
+        "prefixes explain. That flatters it, so the run passes no SLO or gate. Use prompts that it has not seen (with "
+        "synthetic ones, another --seed or none), or restart it."
     )
+
+
+def has_excess_cache_hits(e: Evidence) -> bool:
+    ok = e.rows.ok
+    if e.is_eval or (len(ok.known("tool_call_count")) and not e.run.tokenizer):
+        return False  # instructions, examples or tools open every prompt, and their length is unknown
+    if e.is_fidelity or e.cache is None or e.cache.cached is None:
+        return False
+    if (ok["cached_tokens"] > ok["prompt_tokens"]).any():
+        return False  # its counts cannot be trusted
+    # Two random prompts may share a first word by chance. A sum, since any user of a prefix may be served first.
+    explained = np.nan_to_num(ok["shared_tokens"]) + _template(e) + 2
+    if len(ok.known("cached_tokens")):
+        explained = explained[~np.isnan(ok["cached_tokens"])]
+    return bool(e.cache.cached - explained.sum() / np.nansum(ok["prompt_tokens"]) > _EXCESS_HITS)
 
 
 def cache_not_reported(e: Evidence) -> str | None:

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from ...analysis import capacity, sweeps
 from ...analysis.metrics import METRICS
-from ...analysis.run import Run, Search, sustained
+from ...analysis.run import Run, Search
 from ...analysis.slo import Slo
 from ..cells import work, work_unit
 from .canvas import COLOURS, GREY, RED, Label, as_label, from_zero, legend_below, new_figure, place_labels
@@ -175,7 +175,7 @@ def accuracy(curves: Sequence[Curve], narrow: bool = False) -> Figure:
     """Each eval's score, with its interval, against its speed."""
     figure, panels = new_figure(1, 2, 3.4, narrow, sharey=True)
     speeds: dict[str, Callable[[Any], float]] = {
-        "requests/s": lambda run: sustained(run).requests or 0.0,
+        "requests/s": lambda run: run.throughput.requests or 0.0,
         "median latency (ms)": lambda run: run.latency.p50 * 1e3,
     }
     labels = []

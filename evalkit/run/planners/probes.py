@@ -5,10 +5,12 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
-from ...analysis.run import Run, describe_load, sustained
+from ...analysis.run import FLATTERED, Run, describe_load
 from ...analysis.slo import Slo
 from ...config.settings import PerfSettings
+from ...load.filling import SERVICE_TIMES_TO_FILL
 from ...load.schedule import Load
+from ...report.cells import about
 from ...workload.dataset import DatasetWorkload
 from ..judged_classes import judged_classes
 from ..loads import load_for
@@ -16,14 +18,11 @@ from ..step import Step
 from ..stop_rules.base import MakeStopRule
 from . import probe_size
 from .base import CutShort, Note, Planner
+from .probe_size import SHORT, ProbeSize
 
-_LONG_ENOUGH = 0.75  # the fraction of the needed duration at which a probe is not repeated
+_LONG_ENOUGH = 0.75  # the fraction of the needed duration at which a replay is not repeated
 _MIN_REQUESTS_PER_CLASS = 5
 _USUAL_PROBES = 8  # in a search, before its answer is confirmed
-
-
-def _about(seconds: float) -> str:
-    return f"{math.ceil(seconds)} s" if seconds < 120 else f"{round(seconds / 60)} minutes"
 
 
 class Probes:
@@ -32,6 +31,7 @@ class Probes:
     def __init__(self, settings: PerfSettings, pattern: Step, note: Note) -> None:
         self.settings, self.pattern, self._note = settings, pattern, note
         self.by_rate = settings.search != "parallel"  # a trace's speed is a rate too, in units of the trace's own
+        self.has_random_arrivals = settings.search == "rate" and settings.arrival_shape is not None
         self.user_sized = bool(settings.number or settings.duration)
         self.runs: list[Run] = []
         self.passed: dict[float, Run] = {}  # by value
@@ -39,16 +39,24 @@ class Probes:
         self.pace = probe_size.Pace()
         self._announced_seconds = 0.0  # a probe's duration, as the user was last told
 
-    def run(self, value: float, min_requests: int = 0) -> Planner[bool]:
-        """Returns whether the load passed. Only a confirming run has `min_requests`."""
-        load = self._open_load(value, min_requests) if self.by_rate else self._closed_load(value, min_requests)
-        if min_requests:
-            seconds = self._total_seconds(load) if self.by_rate else self._closed_seconds(value, min_requests)
-            self._note(f"Confirming {self.describe(value)} takes about {_about(seconds)}.")
-        workload = self.pattern.workload
+    def run(self, value: float, size: ProbeSize = SHORT) -> Planner[bool]:
+        """Try a load, and return whether it passed."""
+        if size != SHORT:
+            self._note(f"A longer run at {self.describe(value)} takes about {about(self._seconds(value, size))}.")
+        run = yield from self._measure(value, size)
+        if self._was_too_short(value, size, run) or (run.warns("client_bound") and not _passed(run)):
+            run = yield from self._measure(value, size)  # a failure that was the client's says nothing of the server
+        if size == SHORT:
+            self._announce_duration(self._seconds(value, size))
+        self.passed.pop(value, None)
+        (self.passed if _passed(run) else self.failed)[value] = run
+        return _passed(run)
+
+    def _measure(self, value: float, size: ProbeSize) -> Planner[Run]:
+        load, workload = self._load(value, size), self.pattern.workload
         if load.times and isinstance(workload, DatasetWorkload):
             workload = DatasetWorkload(workload.source, workload.lengths, value, lap=load.times.count)
-        rules = (*self.pattern.stop_rules, *self._early_stops(load))
+        rules = (*self.pattern.stop_rules, *self._early_stops())
         try:
             run = yield replace(self.pattern, workload=workload, load=load, stop_rules=rules, index=len(self.runs))
         except CutShort as stop:
@@ -57,16 +65,11 @@ class Probes:
             raise
         self.runs.append(run)
         assert run.slo
-        if run.slo.error or (run.slo.unmeasured and not self.passed):  # no other load could be judged either
+        is_flattered = not FLATTERED.keys().isdisjoint(run.blockers)
+        if run.slo.error or ((run.slo.unmeasured or is_flattered) and not self.passed):  # no load could be judged
             self.passed.clear()
             raise CutShort(None)
-        if self.by_rate and self._was_too_short(value, load, run):
-            return (yield from self.run(value, min_requests))
-        if not (self.by_rate or min_requests):
-            self._announce_duration(run.duration or 0)
-        self.passed.pop(value, None)
-        (self.passed if run.slo.passed else self.failed)[value] = run
-        return run.slo.passed
+        return run
 
     def forget_passes_above(self, highest: float) -> None:
         self.passed = {value: run for value, run in self.passed.items() if value <= highest}
@@ -92,52 +95,51 @@ class Probes:
         rarest = min((own.get("fraction", 1) for own in self._classes.values()), default=1)
         return math.ceil(_MIN_REQUESTS_PER_CLASS / rarest) if rarest < 1 else 0
 
-    def _closed_load(self, value: float, min_requests: int) -> Load:
-        usual = max(10, 4 * int(value), min_requests, self._min_arrivals)
-        return load_for(self.settings, int(value), None, next(iter(self.settings.number), None), usual)
-
-    def _open_load(self, value: float, min_requests: int = 0) -> Load:
+    def _load(self, value: float, size: ProbeSize) -> Load:
         if self.pattern.load.times:
-            return probe_size.replay_at(self.pattern.load, float(value), self.pace, min_requests)
-        multi_turn = self.pattern.workload.has_conversations
-        return probe_size.load_at(self.settings, float(value), self.pace, min_requests, self._min_arrivals, multi_turn)
+            return probe_size.replay_at(self.pattern.load, float(value), self.pace, size)
+        least = max(size.requests, math.ceil(self._min_arrivals * self.pace.turns))
+        if self.by_rate:
+            load = probe_size.load_at(self.settings, float(value), size._replace(requests=least), self.pace.turns)
+        else:
+            usual = max(4 * int(value), size.requests, self._min_arrivals)
+            load = load_for(self.settings, int(value), None, next(iter(self.settings.number), None), usual)
+        # A short probe only points the way, so it may end on a server that is emptying.
+        return replace(load, cools_down=False) if size == SHORT and not self.user_sized else load
 
-    def _early_stops(self, load: Load) -> list[MakeStopRule]:
+    def _early_stops(self) -> list[MakeStopRule]:
         from ..stop_rules.slo import OfOneClass, SloEarlyStop
 
-        most = probe_size.most_requests(load, self.pace)
         if not self._classes:
-            return [partial(SloEarlyStop, self.settings.slos, self.settings.attainment, most)]
+            return [partial(SloEarlyStop, self.settings.slos, self.settings.attainment)]
         rules: list[MakeStopRule] = []
         for name, own in self._classes.items():
-            rule = partial(SloEarlyStop, list(map(Slo.parse, own["slo"])), own["slo_attainment"], most)
+            rule = partial(SloEarlyStop, list(map(Slo.parse, own["slo"])), own["slo_attainment"])
             rules.append(partial(OfOneClass, name, own.get("fraction", 1), rule))
         return rules
 
-    def _was_too_short(self, value: float, load: Load, run: Run) -> bool:
-        """Updates `pace` from the run, and says whether the probe must be repeated for longer.
+    def _was_too_short(self, value: float, size: ProbeSize, run: Run) -> bool:
+        """Update `pace` from the run, and return whether it was a replay that must be repeated for longer.
 
         Requests that missed the SLO fail the load however short the probe was.
         """
         assert run.slo
-        pace_was_unknown = not self.pace.latency
-        if run.slo.passed or pace_was_unknown:
+        load, was_unknown = self._load(value, size), not self.pace.latency
+        may_pass = not run.stop_reason and (run.slo.passed or was_unknown or "not_built_up" in run.blockers)
+        if may_pass or was_unknown:
             self.pace = self.pace.seen_in(run)
-        needed = self._open_load(value)
-        self._announce_duration(self._total_seconds(needed))
-        if load.times and needed.number == load.number:  # it would be the same probe again
+        if not load.times or self._load(value, size).number == load.number:
             return False
-        still_building_up = pace_was_unknown and run.slo.queue_growing and not run.stop_reason
-        is_short = probe_size.seconds_of(load) < _LONG_ENOUGH * self.pace.seconds
-        lacked_build_up = pace_was_unknown and self.pace.turns > 1
-        return (is_short or lacked_build_up) and (run.slo.passed or still_building_up)
+        return may_pass and load.seconds < _LONG_ENOUGH * self.pace.seconds
 
-    def _total_seconds(self, load: Load) -> float:
-        return load.ramp_up + self.pace.build_up + probe_size.seconds_of(load) + self.pace.latency
-
-    def _closed_seconds(self, value: float, requests: int) -> float:
-        """For a concurrency that has passed."""
-        return requests / (sustained(self.passed[value]).requests or 1)
+    def _seconds(self, value: float, size: ProbeSize) -> float:
+        """Return about how long a run at this load will take."""
+        load, pace = self._load(value, size), self.pace
+        if load.rate:
+            measured = max(load.seconds, load.service_times * pace.build_up)
+            return load.ramp_up + load.fills * SERVICE_TIMES_TO_FILL * pace.build_up + measured + pace.latency
+        per_second = (self.passed.get(value) or self.runs[-1]).throughput.requests or math.inf
+        return load.duration or (load.warmup + (load.number or 0) * pace.turns + load.cooldown) / per_second
 
     def _announce_duration(self, seconds: float) -> None:
         """Tells the user how long the search will take: once, and again if the probes turn out far longer."""
@@ -145,6 +147,10 @@ class Probes:
         if seconds > threshold:
             self._announced_seconds = seconds
             why = ", so that a backlog has time to show" if self.by_rate else ""
-            whole = _about(_USUAL_PROBES * seconds)
-            then = "" if self.user_sized else ", and then a much longer run to confirm its answer"
-            self._note(f"A probe takes about {_about(seconds)}{why}. Expect the search to take about {whole}{then}.")
+            whole = about(_USUAL_PROBES * seconds)
+            then = "" if self.user_sized else ", and then longer runs to confirm its answer"
+            self._note(f"A probe takes about {about(seconds)}{why}. Expect the search to take about {whole}{then}.")
+
+
+def _passed(run: Run) -> bool:
+    return bool(run.slo and run.slo.passed)

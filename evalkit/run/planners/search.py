@@ -4,20 +4,28 @@ It doubles the load until a probe fails, bisects, confirms the answer with a lon
 """
 
 import math
+from itertools import count
 
-from ...analysis.run import Search
+from ...analysis.run import Run, Search
 from ...analysis.slo import requests_to_confirm
 from ...config.settings import PerfSettings
 from ..loads import load_for
 from ..step import Step
 from ..workers import most_concurrency
 from .base import CutShort, Note, Planner
+from .probe_size import SHORT, ProbeSize
 from .probes import Probes
 from .search_result import search_result
 
-_RATE_PRECISION = 0.05
+_RATE_PRECISION, _RANDOM_RATE_PRECISION = 0.05, 0.15  # a short probe of random arrivals can tell no more
 _RATE_MARGIN = 0.05  # a smaller overload does not show within a probe, but builds a backlog in the long run
 _LOWEST_RATE = 0.05
+_CONFIRMING_SERVICE_TIMES = 10
+# With random arrivals, misses come in bursts that are minutes apart, and counting enough of those would take hours. So
+# a rate must pass a trial of this size, and the answer keeps a margin below it. `benchmarks/batching.py` tests both.
+_TRIAL_SERVICE_TIMES, _TRIAL_CONFIRMATIONS = 30, 2
+_BURST_MARGIN, _BURST_MARGIN_OF_ONE_IN_FLIGHT = 0.06, 0.2
+_RETRY_ABOVE = 1.5  # times a random rate that failed, which might pass again by luck
 
 
 def search(settings: PerfSettings, steps: list[Step], note: Note) -> Planner[Search]:
@@ -30,7 +38,8 @@ class Searcher:
     def __init__(self, settings: PerfSettings, pattern: Step, note: Note) -> None:
         self.probes = Probes(settings, pattern, note)
         self._settings = settings
-        self._has_margin = False
+        self._is_random = self.probes.has_random_arrivals
+        self._below: float | None = None  # the higher load that passed, if the answer keeps a margin below one
         self._confirmed: float | None = None
         self._failed_a_long_run = False
 
@@ -39,13 +48,13 @@ class Searcher:
             yield from self._narrow_and_confirm()
             if (value := self._failure_to_retry()) and (yield from self.probes.run(value)):
                 self.probes.failed.clear()  # whatever disturbed that probe may have failed the others too
-                self._has_margin = False
                 yield from self._narrow_and_confirm()
         except CutShort as stop:
             if stop.run:
                 self.probes.runs.append(stop.run)
-            return search_result(self.probes, finished=False, has_margin=self._has_margin)
-        return search_result(self.probes, finished=True, has_margin=self._has_margin)
+            return search_result(self.probes, finished=False)
+        had_a_long_run = self._confirmed is not None and not self.probes.user_sized
+        return search_result(self.probes, finished=True, below=self._below, had_a_long_run=had_a_long_run)
 
     def stops_early(self) -> bool:
         """Whether to stop doubling and bisecting. It is asked before each load is chosen."""
@@ -70,7 +79,7 @@ class Searcher:
         if self._confirmed is None or self._failed_a_long_run or probes.user_sized or not probes.failed:
             return None
         if probes.by_rate:
-            return max(probes.failed)  # a rate just over the limit often passes a probe by luck
+            return min(max(probes.failed) * (_RETRY_ABOVE if self._is_random else 1), self._highest_allowed())
         return self._confirmed + 1 if self._confirmed + 1 in probes.failed else None
 
     def _narrow(self) -> Planner[None]:
@@ -91,7 +100,8 @@ class Searcher:
         if low is None:
             # If even a lone request misses, a lower rate will not help.
             return high / 2 if high / 2 >= _LOWEST_RATE and probes.failed[high].peak_in_flight > 1 else None
-        return float(f"{(low + high) / 2:.4g}") if high - low > _RATE_PRECISION * low else None
+        precision = _RANDOM_RATE_PRECISION if self._is_random else _RATE_PRECISION
+        return float(f"{(low + high) / 2:.4g}") if high - low > precision * low else None
 
     def _first_value(self) -> float:
         if replay := self.probes.pattern.load.times:
@@ -106,52 +116,73 @@ class Searcher:
         most = min(settings.max_level, *settings.number, math.inf)
         return max(1, int(min(most, most_concurrency(settings, load_for(settings, int(most), None, None)))))
 
-    def _requests_to_confirm(self) -> int:
-        """The size of the confirming run, or 0 to keep the user's size."""
+    def _confirming_size(self) -> ProbeSize:
         probes = self.probes
         if probes.user_sized:
-            return 0
+            return SHORT
         best = probes.passed[max(probes.passed)]
         needed = [requests_to_confirm(self._settings.attainment)]
         for own in best.by_class.values():
             if own.slo and own.slo.targets:  # each class needs that many requests of its own
                 needed.append(math.ceil(requests_to_confirm(own.slo.required) * best.requests.sent / own.slo.judged))
-        if not probes.pattern.load.times:
+        if not probes.by_rate:
             needed.append(2 * best.requests.sent)
-        return max(needed)
+        return ProbeSize(max(needed), _CONFIRMING_SERVICE_TIMES)
 
     def _confirm_concurrency(self) -> Planner[None]:
         """If the longer run fails, the search goes on below it."""
         probes = self.probes
         while probes.passed and not probes.user_sized and self.needs_confirming():
             value = max(probes.passed)
-            if value == self._confirmed or (yield from probes.run(value, self._requests_to_confirm())):
+            if value == self._confirmed or (yield from probes.run(value, self._confirming_size())):
                 self._confirmed = value
                 return
             self._failed_a_long_run = True
             yield from self._narrow()
 
     def _confirm_rate(self) -> Planner[None]:
-        """Tries a rate a margin below the highest that passed. The margin doubles after each failure."""
+        """Confirm a rate that lies a margin below the highest that passed."""
         probes = self.probes
         if not (probes.passed and self.needs_confirming()) or (probes.user_sized and not probes.failed):
             return
-        rate = min(max(probes.passed), self._highest_completed())
-        margin = _RATE_MARGIN if probes.failed else 0.0
-        needed = self._requests_to_confirm()
-        while True:
-            if margin:
-                rate, self._has_margin = float(f"{rate * (1 - margin):.3g}"), True
-            passes = yield from probes.run(rate, needed)
-            probes.forget_passes_above(rate)
-            if passes:
+        size, margin = self._confirming_size(), self._margin(probes.passed[max(probes.passed)])
+        rate: float | None = min(max(probes.passed), self._highest_completed())
+        if rate and self._is_random and not probes.user_sized:
+            trial = ProbeSize(_TRIAL_CONFIRMATIONS * size.requests, _TRIAL_SERVICE_TIMES)
+            rate = yield from self._descend(rate * (1 - margin / 2) if probes.failed else rate, margin * 2 / 3, trial)
+            if not probes.failed:  # it is the highest that is allowed
                 self._confirmed = rate
                 return
+        if rate:
+            self._below = rate if probes.failed else None
+            self._confirmed = yield from self._descend(rate * (1 - margin) if probes.failed else rate, margin, size)
+
+    def _margin(self, run: Run) -> float:
+        """Return the fraction by which the answer stays below a rate that passed.
+
+        The number in flight varies by about its root, so bursts matter more to a server that holds few requests.
+        """
+        if not self._is_random:
+            return _RATE_MARGIN
+        in_flight = (run.request_rate or 0) * (run.latency.mean if run.latency else 0)
+        irregularity = max(1.0, in_flight * (self._settings.arrival_shape or 1)) ** -0.5
+        return _BURST_MARGIN + _BURST_MARGIN_OF_ONE_IN_FLIGHT * irregularity
+
+    def _descend(self, rate: float, step: float, size: ProbeSize) -> Planner[float | None]:
+        """Return the first rate that passes, from this one down. The steps grow after the second failure."""
+        probes = self.probes
+        for failures in count():
+            rate = float(f"{rate:.3g}")
+            passes = yield from probes.run(rate, size)
+            probes.forget_passes_above(rate)
+            if passes:
+                break
             self._failed_a_long_run = True
             if rate < _LOWEST_RATE or probes.failed[rate].peak_in_flight <= 1:  # a lower rate will not help
                 probes.passed.clear()
-                return
-            margin = min(0.5, 2 * margin or _RATE_MARGIN)
+                return None
+            rate *= 1 - min(0.5, step * 2 ** max(0, failures - 1))
+        return rate
 
     def _highest_completed(self) -> float:
         """The highest rate that the server was seen to complete, once a probe has overloaded it.

@@ -2,7 +2,7 @@
 
 import math
 
-from ...analysis.run import Run, Search
+from ...analysis.run import FLATTERED, Run, Search
 from ...report import slo_verdict
 from .probes import Probes
 
@@ -15,11 +15,13 @@ _ABOUT_THE_LIMIT = {
 }
 
 
-def search_result(probes: Probes, *, finished: bool, has_margin: bool) -> Search:
-    """`has_margin` says that the confirmed rate is below the highest that passed."""
+def search_result(
+    probes: Probes, *, finished: bool, below: float | None = None, had_a_long_run: bool = False
+) -> Search:
+    """Return a search's result. `below` is the higher load that the answer keeps a margin from, if there is one."""
     limit = _limit(probes) if finished else None
     limiting, about_classes = _limiting_classes(probes)
-    best, run_id, confidence, request_rate = None, None, None, None
+    best, run_id, confidence, request_rate, confirmed = None, None, None, None, False
     if not probes.passed:
         message = _why_none_passed(probes, limit) + about_classes
     else:
@@ -33,19 +35,21 @@ def search_result(probes: Probes, *, finished: bool, has_margin: bool) -> Search
             if run.conversations or probes.pattern.load.times:
                 message += f", which is {request_rate:.3g} requests/s"
         # store/transfer.py renumbers "(run N)" when the run is copied to another database.
-        message += f" (run {run.id}){_evidence(run)}{about_classes}"
-        if has_margin and finished:
-            message += (
-                " It keeps a margin below the highest probe that passed, since a slight overload is slow to show."
-            )
-        if confidence is not None and confidence < _CONFIRMED and probes.user_sized:
-            message += " Leave out --number and --duration to have a longer run confirm it."
+        message += f" (run {run.id}){_evidence(run, has_margin=below is not None and had_a_long_run)}{about_classes}"
+        is_counted = (confidence or 0) >= _CONFIRMED
+        confirmed = finished and (is_counted or (had_a_long_run and (below is not None or confidence is None)))
+        if below:
+            why = "misses come in bursts" if probes.has_random_arrivals else "a slight overload is slow to show"
+            message += f" It stays {1 - value / below:.0%} below a load that the server also kept up with, since {why}."
+        if finished and not confirmed:
+            cure = ": leave out --number and --duration to have longer runs confirm it" if probes.user_sized else ""
+            message += f" It is not confirmed{cure}."
         message += _ABOUT_THE_LIMIT[limit]
     return Search(
         variable=probes.settings.search or "",
         best=best,
         best_run=run_id,
-        confirmed=finished and (confidence or 0) >= _CONFIRMED,
+        confirmed=confirmed,
         confidence=confidence,
         limit=limit,
         message=message,
@@ -74,12 +78,14 @@ def _limiting_classes(probes: Probes) -> tuple[list[str], str]:
     return list(failing), f" It is limited by the {noun} {' and '.join(failing)}. At {load}: {reasons}."
 
 
-def _evidence(run: Run) -> str:
+def _evidence(run: Run, has_margin: bool) -> str:
     slo = run.slo
     assert slo
     if slo.confidence is None:
         return f", judged on the statistics of {slo.judged:,} requests."
     met, confidence = f"{slo.met:,} of {slo.judged:,} requests met", f"{math.floor(slo.confidence * 100)}% confidence"
+    if has_margin and slo.confidence < _CONFIRMED:  # the answer rests on its margin, and not on this count alone
+        return f": {met} {'the SLOs of their classes' if run.by_class else ', '.join(slo.targets)}."
     if run.by_class:
         return f": {met} the SLOs of their classes, which gives each class at least {confidence} of its attainment."
     return f": {met} {', '.join(slo.targets)}, which gives {confidence} that {slo.required * 100:g}% do."
@@ -89,11 +95,12 @@ def _why_none_passed(probes: Probes, limit: str | None) -> str:
     last = probes.runs[-1].slo if probes.runs else None
     if last and last.unmeasured:
         return f"The search stopped, since {', '.join(last.unmeasured)} could not be measured. See the warnings."
+    if flattered := [FLATTERED[code] for code in (last.blockers if last else ()) if code in FLATTERED]:
+        return f"The search stopped, since {flattered[0]}. See the warnings."
     if limit is None:
         return "The search stopped before any load passed."
-    lightest = probes.failed[min(probes.failed)].slo
-    assert lightest
-    message = f"No load passes: even at {probes.describe(min(probes.failed))}, {slo_verdict.reasons(lightest)}."
+    lightest = probes.failed[min(probes.failed)]
+    message = f"No load passes: even at {probes.describe(min(probes.failed))}, {slo_verdict.reasons_of(lightest)}."
     if limit == "client":
         message += " The client was the bottleneck there, so the server may do better."
     return message

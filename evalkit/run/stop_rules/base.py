@@ -16,7 +16,7 @@ class RunView(Protocol):
 
     @property
     def planned_requests(self) -> int | None:
-        """How many will be measured, if that is known."""
+        """How many will be measured, if that is known. It may change until the warm-up has ended."""
 
     def has_in_flight(self, due_before: float) -> bool:
         """Whether a request that was due before this Unix time is still going on."""

@@ -34,7 +34,7 @@ class ServerGone(StopRule):
 class TooManyErrors(StopRule):
     def __init__(self, limit: float | None, run: RunView) -> None:
         """`limit` is a count, or a fraction if it lies between 0 and 1."""
-        self._limit, self._planned = limit, run.planned_requests
+        self._limit, self._run = limit, run
         self._ended = self._failed = 0
 
     def observe(self, row: RequestRow) -> StopReason | None:
@@ -42,7 +42,7 @@ class TooManyErrors(StopRule):
             return None
         self._ended += 1
         self._failed += row.status == "failed"
-        return self._judge(self._planned or max(self._ended, _MIN_TOTAL))
+        return self._judge(self._run.planned_requests or max(self._ended, _MIN_TOTAL))
 
     def conclude(self) -> StopReason | None:
         return self._judge(self._ended)

@@ -10,9 +10,8 @@ from .base import MakeStopRule, RunView, StopReason, StopRule
 
 
 class SloEarlyStop(StopRule):
-    def __init__(self, slos: Sequence[Slo], required: float, most_requests: int | None, run: RunView) -> None:
-        """`most_requests` is an upper estimate of a timed run's requests, if there is one."""
-        self._total, self._required = run.planned_requests or most_requests, required
+    def __init__(self, slos: Sequence[Slo], required: float, run: RunView) -> None:
+        self._run, self._required = run, required
         self._per_request = [slo for slo in slos if not slo.statistic]
         self._ended = self._missed = 0
         # An SLO on a percentile fails once too many requests are over its limit, so those are counted.
@@ -25,7 +24,7 @@ class SloEarlyStop(StopRule):
         self._ended += 1
         self._missed += not meets(values, self._per_request)
         # With only a duration, the total may be unknown: give up if even ten times as many requests could not pass.
-        total = self._total or 10 * max(self._ended, 30)
+        total = self._run.planned_requests or 10 * max(self._ended, 30)
         lost = self._missed > allowed_misses(total, self._required)
         for slo in self._over_limit:
             assert slo.percentile
@@ -39,9 +38,12 @@ class OfOneClass(StopRule):
     """Shows a rule only the requests of one class, which has at most `fraction` of the planned ones."""
 
     def __init__(self, name: str, fraction: float, make: MakeStopRule, run: RunView) -> None:
-        self._name, self._run = name, run
-        self.planned_requests = run.planned_requests and math.ceil(run.planned_requests * fraction) + 1
+        self._name, self._fraction, self._run = name, fraction, run
         self._rule = make(self)
+
+    @property
+    def planned_requests(self) -> int | None:
+        return (planned := self._run.planned_requests) and math.ceil(planned * self._fraction) + 1
 
     def has_in_flight(self, due_before: float) -> bool:
         return self._run.has_in_flight(due_before)
