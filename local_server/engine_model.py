@@ -5,6 +5,7 @@ It has no clock. Each step says how long it takes, so the caller may wait for th
 
 import tomllib
 from collections import defaultdict, deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, NamedTuple
@@ -38,6 +39,7 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
         """Return the profile in a JSON, TOML or YAML file."""
         import yaml
 
+        parsers: dict[str, Callable[[str], object]]
         parsers = {".toml": tomllib.loads, ".yaml": yaml.safe_load, ".yml": yaml.safe_load}
         try:
             with path.open("rb") as file:

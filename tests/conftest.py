@@ -58,11 +58,11 @@ def server(serve):
 
 @pytest.fixture
 def perf():
-    """`evalkit.perf` on a server, with no probe."""
+    """`evalkit.perf` on a server, with no probe. With a `number`, the server gets just that many requests."""
 
     def run(server, **options):
         usual = {"url": getattr(server, "url", server), "model": "m", "no_test_connection": True, "quiet": True}
-        return evalkit.perf(**usual | options)
+        return evalkit.perf(**usual | ({"warmup_num": 0} if "number" in options else {}) | options)
 
     return run
 

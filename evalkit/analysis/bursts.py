@@ -7,7 +7,8 @@ from ..load.record import TOGETHER
 
 _INSTANT = 0.025  # a reply that is over this soon has hidden nothing that matters
 MOST_IN_A_STEP = 8
-_MOST_IN_A_LONG_STEP = 17  # llama.cpp drafts up to 16 tokens, and sends each in an event of its own
+_MOST_IN_A_LONG_STEP = 17  # a usual draft of 16 tokens, on a server that sends an event for each and tells no counts
+_STEPS_SEEN = 0.75  # the fraction of a server's steps that must have come apart
 
 
 def burst_end(times: Sequence[float], start: int) -> int:
@@ -18,8 +19,11 @@ def burst_end(times: Sequence[float], start: int) -> int:
     return end
 
 
-def is_buffered(gaps: Sequence[float], latency: float) -> bool:
-    """Whether a reply's events came all at once, or mostly in bursts that no step of decoding explains."""
+def is_buffered(gaps: Sequence[float], latency: float, accepted: int = 0) -> bool:
+    """Return whether a reply's events came all at once, or mostly in bursts that no step of decoding explains.
+
+    `accepted` is the number of drafted tokens that the server says it kept. Each came with the token before it.
+    """
     if not gaps or latency < _INSTANT or min(gaps) >= TOGETHER:
         return False
     sizes = [1]
@@ -33,6 +37,8 @@ def is_buffered(gaps: Sequence[float], latency: float) -> bool:
     # A model's first step gives one token. A buffer holds that one back like the rest.
     if sizes[0] > MOST_IN_A_STEP and sizes[0] * median(gap for gap in gaps if gap >= TOGETHER) >= _INSTANT:
         return True
+    if sizes[0] == 1 and len(sizes) >= _STEPS_SEEN * (sum(sizes) - accepted):
+        return False
     most = _MOST_IN_A_LONG_STEP if sizes[0] == 1 else MOST_IN_A_STEP
     return sum(size for size in sizes if size > most) >= sum(sizes) / 2
 

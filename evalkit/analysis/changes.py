@@ -15,6 +15,7 @@ class Change(JsonStruct, frozen=True):
     high: float | None = None
     verdict: str | None = None
     note: str | None = None  # why there is no verdict, or what would settle it
+    within_drift: bool = False  # it is beyond chance and the threshold, but a drift or a restart could explain it
 
 
 class Flip(JsonStruct, frozen=True):
@@ -83,6 +84,7 @@ class LevelChanges(JsonStruct, frozen=True):
     requests: int = 0  # of the side that has fewer
     traffic_class: str | None = None  # None is all the requests
     task: str | None = None  # where a side has several
+    covers_drift: bool = False  # whether its intervals do
 
     @property
     def name(self) -> str:
@@ -102,6 +104,7 @@ class Comparison(JsonStruct, frozen=True, kw_only=True):
     threshold: float
     confidence: float
     gated: list[str]
+    tails: list[str] = []  # those of them that need not be shown to be within the threshold
     regressions: list[str]
     settings: dict[str, dict[str, Any]]
     warnings: list[str]

@@ -16,6 +16,7 @@ from .run_data import RunData
 from .sides import AMOUNTS
 from .verdicts import concluded
 
+_TAILS, _TAILS_WITHOUT_STREAMS = ("ttft.p90", "ttft.p99", "itl.p99"), ("latency.p90", "latency.p99")
 GATED = ("ttft.p50", "tpot.p50", "latency.p50", "throughput.output_tokens", FAILURES)
 _GATED_WITHOUT_OUTPUT = ("latency.p50", "throughput.requests", FAILURES)
 _SHOWN = (
@@ -143,7 +144,7 @@ def _separate_tests(gated: Sequence[str], runs: Sequence[RunData]) -> int:
     """How many chances of a false alarm the gated metrics are.
 
     Latency and throughput follow from TTFT and TPOT. Only one side of an interval raises an alarm, which leaves room
-    for those two even if they did not. And where no request has failed, failures can raise none.
+    for those two and for the tails. And where no request has failed, failures can raise none.
     """
     free = [] if any(stored.run.requests.failed for stored in runs) else [FAILURES]
     if {"ttft.p50", "tpot.p50"} <= set(gated):
@@ -199,6 +200,7 @@ def _changes(
         input_tokens=run.input_tokens,
         output_tokens=run.output_tokens,
         basis=estimator.basis,
+        covers_drift=estimator.covers_drift,
         baseline_runs=[stored.run.id for stored in pair[0]],
         candidate_runs=[stored.run.id for stored in pair[1]],
         metrics={name: change for name, change in changes.items() if change},
@@ -229,7 +231,7 @@ def compare(
     every_load: bool = True,
     incidental: Collection[str] = (),
     *,
-    strict: bool = False,
+    strict: bool = True,
     max_drop: float = NEGLIGIBLE_DROP,
 ) -> Comparison:
     """Compares load by load. `blockers` are known reasons not to pass. With `every_load`, no load may be missing.
@@ -243,23 +245,26 @@ def compare(
             raise EvalkitError("That names both sides of an `evalkit ab`. Name one, by its run id or as tag:side=b.")
     evals, every = _is_eval(baseline, candidate), [*baseline, *candidate]
     usual = [SCORE] if evals else GATED if baseline[0].run.generates else _GATED_WITHOUT_OUTPUT
-    gated = list(dict.fromkeys(gated or usual))
+    tails = [] if named or evals else list(_TAILS if baseline[0].run.ttft else _TAILS_WITHOUT_STREAMS)
+    central = list(dict.fromkeys(gated or usual))
+    gated = central + tails
     by_task = evals and any(len({stored.run.dataset for stored in side}) > 1 for side in (baseline, candidate))
     pairs, lacking = _pair_by_load(baseline, candidate, by_task)
     parts = [part for pair in pairs for part in _with_its_classes(pair)]
-    confidence = 1 - _FALSE_ALARMS / (_separate_tests(gated, every) * len(parts))
+    confidence = 1 - _FALSE_ALARMS / (_separate_tests(central, every) * len(parts))
     levels = [_changes(pair, gated, threshold, confidence, traffic_class, by_task) for traffic_class, pair in parts]
     doubts = _doubts(pairs, every)
     if evals:
         doubts += dict.fromkeys(doubt for pair in pairs for doubt in _scoring_doubts(_scores(pair)))
     whole = [level for level in levels if level.traffic_class is None]
-    if unjudged := [n for n in gated if any(n not in lv.metrics or lv.metrics[n].verdict is None for lv in whole)]:
+    if unjudged := [n for n in central if any(n not in lv.metrics or lv.metrics[n].verdict is None for lv in whole)]:
         doubts.append(f"These gated metrics have no verdict: {', '.join(unjudged)}.")
     worse = [n for n in gated if any(n in lv.metrics and lv.metrics[n].verdict == "worse" for lv in levels)]
     judged = [([stored.run for stored in one], [stored.run for stored in other]) for one, other in pairs]
     found = [
         *blockers,
         *gate.of_runs(judged, lacking if every_load else [], [s.run for s in candidate]),
+        *(gate.less_work(judged, threshold) if gated != [SCORE] else ()),
         *(_unlike(pairs, evals) if strict else ()),
         *gate.of_metrics(judged, whole, gated, named, threshold),
     ]
@@ -270,6 +275,7 @@ def compare(
         threshold=threshold,
         confidence=confidence,
         gated=gated,
+        tails=tails,
         regressions=worse,
         settings=_differing_settings(pairs, incidental),
         warnings=doubts,

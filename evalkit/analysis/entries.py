@@ -4,17 +4,20 @@ import math
 from collections.abc import Sequence
 from statistics import fmean
 
+import msgspec
+
 from . import intervals
-from .capacity import Capacity, may_take_more
+from .capacity import Capacity, at, may_take_more
 from .ranking import MISSED, RANKED, Entry
 from .run import Run
 from .run_data import RunData
 from .sides import Side
+from .sweeps import load_of
 
 
 def _noise(runs: Sequence[RunData]) -> float | None:
     """Between the repeats if there are three, and otherwise within the runs. A rate has a fixed margin instead."""
-    if runs[0].run.rate:
+    if not runs or runs[0].run.rate:
         return None
     side = Side(runs, same_schedule=False)
     values = side.values("throughput.requests")
@@ -25,10 +28,20 @@ def _noise(runs: Sequence[RunData]) -> float | None:
     return math.expm1(intervals.half_width(spread, 0.95)) if spread else None
 
 
+def _missed(name: str, tried: Sequence[Run], gpus: int) -> Entry:
+    """Return the entry of runs that passed at no load. It shows the lightest, where they came nearest."""
+    missed = Entry(name=name, status=MISSED, reason="No load passed.", gpus=gpus)
+    if not (usable := [run for run in tried if run.throughput.requests]):
+        return missed
+    lightest = at([min(reversed(usable), key=load_of)])
+    shown = entry(name, lightest, tried, (), gpus)
+    return msgspec.structs.replace(shown, status=MISSED, reason=missed.reason, may_take_more=False)
+
+
 def entry(name: str, found: Capacity | None, tried: Sequence[Run], stored: Sequence[RunData], gpus: int) -> Entry:
     """`stored` has at least the runs of `found`, and `tried` has those of every load."""
     if found is None:
-        return Entry(name=name, status=MISSED, reason="No load passed.", gpus=gpus)
+        return _missed(name, tried, gpus)
     last, ids = found.runs[-1], {run.id for run in found.runs}
     speeds = [1 / run.tpot.p50 for run in found.runs if run.tpot and run.tpot.p50]
     return Entry(

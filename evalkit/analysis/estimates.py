@@ -13,6 +13,7 @@ from .sides import Side
 
 _BEYOND = 5  # samples on each side of a percentile, for a verdict
 _LEAST_PAIRS = 6
+MOST_TIMES, MOST_REPEATS = 10, 10  # advice to measure more than this would be no advice
 _LEAST_COMMANDS = 3  # of a baseline, for its spread to stand for that of a lone candidate
 
 
@@ -46,10 +47,11 @@ class Estimator:
             self.basis = "between_runs"
         else:
             self.basis = "within_run"
+        self.covers_drift = self.basis == "paired" or self._by_command
 
     @cached_property
-    def _pairs(self) -> list[paired_blocks.Pair]:
-        return paired_blocks.pairs_of(*(side.runs[0] for side in self._sides))
+    def _pairs(self) -> paired_blocks.Blocks:
+        return paired_blocks.Blocks(*(side.runs[0] for side in self._sides))
 
     def timed(self, name: str) -> Change | None:
         found = self._estimated(name)
@@ -75,11 +77,13 @@ class Estimator:
         if min(side.samples(metric) for side in self._sides) < needed:
             return Change(before, after, ratio - 1, note=f"a verdict needs {needed} samples in each run")
         if self.basis == "paired":
-            ratios = paired_blocks.log_ratios(self._pairs, name)
+            ratios = self._pairs.log_ratios(name)
             half = intervals.half_width_at_any_time(ratios, self._confidence)
             if half is None or len(ratios) < _LEAST_PAIRS:
                 return Change(before, after, ratio - 1, note="there are too few blocks for a verdict")
-            return self._judged(name, before, after, math.exp(ratios.mean()), half)
+            # The change shown is that of the two values shown. The interval is widened to hold it if need be.
+            low, high = intervals.change(math.exp(ratios.mean()), half)
+            return self._judged(name, before, after, min(low, ratio - 1), max(high, ratio - 1))
         if self.basis == "between_runs":
             spread = intervals.between_runs(*each)
         else:
@@ -87,7 +91,9 @@ class Estimator:
             spread = intervals.of_difference(one, other) if one and other else None
         if spread is None:
             return Change(before, after, ratio - 1, note="too many of its values are zero for an interval")
-        return self._judged(name, before, after, ratio, intervals.half_width(spread, self._confidence))
+        return self._judged(
+            name, before, after, *intervals.change(ratio, intervals.half_width(spread, self._confidence))
+        )
 
     def _throughputs_alike(self, each: list[list[float]]) -> list[list[float]]:
         """Short blocks may have a steady stretch on one side only. Both then count their filling and draining."""
@@ -99,23 +105,27 @@ class Estimator:
         factors = (run.requests.ok / (run.duration or 1) / (run.throughput.requests or 1) for run in runs)
         return [[value * factor for value in values] for values, factor in zip(each, factors, strict=True)]
 
-    def _judged(self, name: str, before: float, after: float, ratio: float, half: float) -> Change:
-        change, (low, high) = ratio - 1, intervals.change(ratio, half)
-        if abs(change) > self._threshold and (low > 0 or high < 0):
+    def _judged(self, name: str, before: float, after: float, low: float, high: float) -> Change:
+        change, limit = after / before - 1, gate.limit_of(name, before, self._threshold)
+        if abs(change) > limit and (low > 0 or high < 0):
+            if not self.covers_drift and 1 / gate.DRIFT <= after / before <= gate.DRIFT:
+                note = "a drift or a restart could explain it; `evalkit ab` cancels those"
+                return Change(before, after, change, low, high, "inconclusive", note, within_drift=True)
             is_worse = (change > 0) == (metric_of(name).better == "lower")
             return Change(before, after, change, low, high, "worse" if is_worse else "better")
-        if -self._threshold <= low and high <= self._threshold:
+        if -limit <= low and high <= limit:
             return Change(before, after, change, low, high, "same")
-        return Change(before, after, change, low, high, "inconclusive", self._advice(change, half))
+        half = math.log((1 + high) / (1 + low)) / 2
+        return Change(before, after, change, low, high, "inconclusive", self._advice(change, half, limit))
 
-    def _advice(self, change: float, half: float) -> str:
-        # The interval must clear zero or the threshold.
-        room = abs(math.log1p(change)) if abs(change) > self._threshold else self._threshold - abs(change)
+    def _advice(self, change: float, half: float, limit: float) -> str:
+        # The interval must clear zero or the limit.
+        room = abs(math.log1p(max(change, -0.99))) if abs(change) > limit else limit - abs(change)
         repeats = min(len(side.runs) for side in self._sides) if self.basis == "between_runs" else None
         times = math.ceil(times_to_settle(half, room, repeats, self._confidence))
-        if times > 100 and half > 2 * self._threshold:
-            return f"the {'runs' if repeats else 'requests'} vary too much; use a quieter machine, or many more of them"
-        if times > 100:
+        if times > MOST_TIMES and half > limit:
+            return f"the {'runs' if repeats else 'requests'} vary too much; use a quieter machine, or raise --threshold"
+        if times > MOST_TIMES:
             return "it lies too near the threshold for more samples to settle; change --threshold"
         return f"about {max(2, times)} times the {'repeats' if repeats else 'requests'} would settle it"
 
@@ -123,7 +133,7 @@ class Estimator:
         """A difference, not a ratio, since the baseline is often zero. Its interval is Newcombe's."""
         threshold, confidence = self._threshold, self._confidence
         if self.basis == "paired":  # the looks share the chance of error, since 1/2 + 1/6 + 1/12 + ... is 1
-            looks = max(1, len(self._pairs))
+            looks = max(1, len(self._pairs.pairs))
             confidence = 1 - (1 - confidence) / (looks * (looks + 1))
         one, other = (side.failures(self.basis == "between_runs", confidence) for side in self._sides)
         if one is None or other is None:

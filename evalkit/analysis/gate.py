@@ -1,19 +1,33 @@
 """Why a comparison cannot pass, although it shows no regression."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from .changes import Change, LevelChanges
 from .metrics import metric_of
-from .run import Run, load_name
+from .run import FLATTERED, Run, load_name
 
 FAILURES, SCORE = "failure_share", "accuracy.score"
 # The warnings under which a metric, or all of a kind, is not the server's.
 _INVALIDATED_BY = {
-    "buffered_stream": ("ttft", "time_to_answer", "tpot", "itl"),
+    "buffered_stream": ("ttft", "time_to_answer", "tpot", "itl", "max_itl"),
     "usage_mismatch": ("tpot", "throughput.output_tokens"),
 }
+# Between two runs, a machine's drift or a restart can make an unchanged server up to this much slower or faster.
+DRIFT = 1.3
+_RESOLUTION = 0.003  # seconds; a timer or a network moves one wait by this much, and no user notices
+_NEGLIGIBLE_EMPTY = 0.005  # of the replies
 
 Pairs = Sequence[tuple[Sequence[Run], Sequence[Run]]]  # the baseline's and the candidate's runs at each load
+
+
+def limit_of(name: str, baseline: float | None, threshold: float) -> float:
+    """Return the relative change in a metric that matters: the threshold, or 3 ms of a single wait if that is more."""
+    metric, _, stat = name.partition(".")
+    adds_up = metric == "tpot" or (metric == "itl" and not (stat[0] == "p" and int(stat[1:]) >= 90))  # for every token
+    if metric_of(name).unit != "seconds" or adds_up or not baseline or not threshold:
+        return threshold
+    return max(threshold, _RESOLUTION / baseline)
 
 
 def unmeasured(run: Run, name: str) -> str | None:
@@ -51,11 +65,38 @@ def of_runs(pairs: Pairs, lacking: Sequence[Run], candidate: Sequence[Run]) -> I
             yield f"Run {run.id} has too many replies without a verdict. See its warning unscored."
     for run in (run for _, other in pairs for run in other if run.warns("prompt_truncated")):
         yield f"The server cut prompts of run {run.id}, so it had less to do. See its warning prompt_truncated."
+    for run in (run for pair in pairs for side in pair for run in side if "cache_hits" in run.blockers):
+        yield f"In run {run.id}, {FLATTERED['cache_hits']}. See its warning cache_hits."
+
+
+def less_work(pairs: Pairs, threshold: float) -> Iterator[str]:
+    """Yield the ways in which the candidate wrote less than the baseline, which makes any server look fast."""
+    opening = "The candidate did less work:"
+    for baseline, candidate in pairs:
+        before, after = _mean_length(baseline), _mean_length(candidate)
+        if before and after is not None and after < before * (1 - threshold):
+            yield f"{opening} its replies have {after:,.0f} tokens on average, against {before:,.0f}."
+        (was, had), (now, has) = _empty_replies(baseline), _empty_replies(candidate)
+        if now - was > max(_NEGLIGIBLE_EMPTY, 2 * math.sqrt(was * (1 - was) * (1 / had + 1 / has))):
+            yield f"{opening} {now:.1%} of its replies are empty, against {was:.1%}."
+
+
+def _mean_length(runs: Sequence[Run]) -> float | None:
+    lengths = [run.completion_tokens for run in runs if run.completion_tokens]
+    return sum(own.mean * own.count for own in lengths) / sum(own.count for own in lengths) if lengths else None
+
+
+def _empty_replies(runs: Sequence[Run]) -> tuple[float, int]:
+    """Return the fraction of the replies that are empty, and the number of replies."""
+    replies = max(1, sum(run.requests.ok for run in runs))
+    return sum(run.requests.empty for run in runs) / replies, replies
 
 
 def _far_worse(name: str, change: Change | None, threshold: float) -> bool:
     """Whether a metric is worse by a factor of two, which must not pass for want of requests."""
-    if metric_of(name).is_fraction or change is None or change.change is None or abs(change.change) <= threshold:
+    if metric_of(name).is_fraction or change is None or change.change is None:
+        return False
+    if abs(change.change) <= limit_of(name, change.baseline, threshold):
         return False
     return change.change < -0.5 if metric_of(name).better == "higher" else change.change > 1
 
@@ -78,7 +119,8 @@ def of_metrics(
             one_sided = change is not None and (change.baseline is None) != (change.candidate is None)
             if hidden or one_sided or name in named or name == SCORE or _far_worse(name, change, threshold):
                 absent = "both sides must be evals" if name == SCORE else "neither side has it"
-                missing.append(f"{name} has no verdict: {change.note if change else absent}.")
+                size = f" changed by {change.change:+.0%}, and" if change and change.change and not hidden else ""
+                missing.append(f"{name}{size} has no verdict: {change.note if change else absent}.")
     if missing:
         return missing
     if any(change.verdict for level in levels for name, change in level.metrics.items() if name in gated):

@@ -42,7 +42,9 @@ def by_column(measured: Rows, column: str, usual: Any, whole: Throughput) -> lis
     return sorted(found, key=lambda group: group.name) if column == "model" else found
 
 
-def by_class(run: RunRow, rows: Rows, unsent: int, whole: Throughput, blockers: Sequence[str]) -> dict[str, ClassResult]:
+def by_class(
+    run: RunRow, rows: Rows, unsent: int, whole: Throughput, blockers: Sequence[str]
+) -> dict[str, ClassResult]:
     """If any class has an SLO, all are judged. A class without one must still succeed, with no growing queue."""
     declared, config, names = run.classes or {}, run.config or {}, rows["traffic_class"]
     names[names == None] = "-"  # noqa: E711
@@ -57,7 +59,9 @@ def by_class(run: RunRow, rows: Rows, unsent: int, whole: Throughput, blockers: 
         fraction = settings.get("fraction", len(own.arrivals) / max(1, len(rows.arrivals)))
         slo = None
         if judged and (slos or len(own.measured)):
-            slo = judge(own, slos, settings["slo_attainment"], run.rate is not None, math.ceil(unsent * fraction), blockers)
+            slo = judge(
+                own, slos, settings["slo_attainment"], run.rate is not None, math.ceil(unsent * fraction), blockers
+            )
         own_totals = _totals(ClassResult, own, rows, whole)
         found[name] = ClassResult(
             name=name,

@@ -36,7 +36,7 @@ def _buffered(record: Record, request: Request, gaps: list[float], tokens: Token
     if not record.streamed:
         return request.framing != "whole"
     if gaps or not record.choices:
-        return bursts.is_buffered(gaps, latency)
+        return bursts.is_buffered(gaps, latency, record.usage.get("accepted", 0))
     shown = (tokens.total or 0) - (tokens.unseen or 0) if tokens.source != "events" else sys.maxsize
     in_text = estimate("".join(record.choices[0].pieces)[:1000])
     return bursts.is_one_lump(min(shown, in_text), latency)
@@ -58,6 +58,8 @@ def measure(record: Record, request: Request, count: Count) -> RequestRow:
         image_tokens=usage.get("image"),
         video_tokens=usage.get("video"),
         audio_tokens=usage.get("audio"),
+        drafted_tokens=usage.get("drafted"),
+        accepted_tokens=usage.get("accepted"),
     )
     times, gaps = [array("d", choice.times) for choice in choices], []
     events = sum(map(len, times))

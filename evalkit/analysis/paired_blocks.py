@@ -1,13 +1,16 @@
 """The two runs of `evalkit ab`, which had the same requests block by block. Drift cancels in each pair of blocks."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from . import totals
 from .rows import Rows
+from .run import Throughput
 from .run_data import RunData
-from .sides import AMOUNTS
+from .steady import steady_throughput
 from .values import Floats
 
 SIDE_TAG = "side"
@@ -32,33 +35,37 @@ def are_interleaved(one: RunData, other: RunData) -> bool:
     return ab_id(one.config) is not None and ab_id(one.config) == ab_id(other.config)
 
 
-def pairs_of(one: RunData, other: RunData) -> list[Pair]:
-    """A block is a sitting of its run. A pair is left out if the time ran out in it."""
-    sides = one.rows.measured, other.rows.measured
-    sittings = [side["sitting"] for side in sides]
-    pairs = [
-        (sides[0].where(sittings[0] == block), sides[1].where(sittings[1] == block))
-        for block in np.intersect1d(sittings[0], sittings[1])
-    ]
-    return [pair for pair in pairs if len(pair[0].arrivals) == len(pair[1].arrivals)]
+class Blocks:
+    """The pairs of blocks of two runs. Each block is a sitting. A pair is left out if the time ran out in it."""
 
+    def __init__(self, one: RunData, other: RunData) -> None:
+        self._open_loop, sittings = one.run.rate is not None, (one.rows["sitting"], other.rows["sitting"])
+        pairs = [
+            (one.rows.where(sittings[0] == block), other.rows.where(sittings[1] == block))
+            for block in np.intersect1d(*sittings)
+        ]
+        self.pairs = [pair for pair in pairs if 0 < len(pair[0].measured.arrivals) == len(pair[1].measured.arrivals)]
 
-def log_ratios(pairs: list[Pair], name: str) -> Floats:
-    """A metric's change in each pair. For a high percentile, pairs are joined until they have enough samples."""
-    metric, _, stat = name.partition(".")
-    if metric == "throughput":
-        found = [[_throughput(block, AMOUNTS[stat]) for block in pair] for pair in pairs]
-    else:
-        found = _statistics(pairs, metric, None if stat == "mean" else int(stat[1:]))
-    before, after = np.array(found, float).reshape(-1, 2).T
-    usable = (before > 0) & (after > 0)
-    ratios: Floats = np.log(after[usable] / before[usable])
-    return ratios
+    def log_ratios(self, name: str) -> Floats:
+        """Return a metric's change in each pair. For a high percentile, pairs are joined to have enough samples."""
+        metric, _, stat = name.partition(".")
+        if metric == "throughput":
+            found = [[getattr(rates, stat) or 0.0 for rates in pair] for pair in self._throughputs]
+        else:
+            found = _statistics(self.pairs, metric, None if stat == "mean" else int(stat[1:]))
+        before, after = np.array(found, float).reshape(-1, 2).T
+        usable = (before > 0) & (after > 0)
+        ratios: Floats = np.log(after[usable] / before[usable])
+        return ratios
 
-
-def _throughput(block: Rows, column: str | None) -> float:
-    work = block.ok[column].sum() if column else len(block.ok)
-    return float(work / block.span) if block.span else 0.0
+    @cached_property
+    def _throughputs(self) -> list[list[Throughput]]:
+        """The steady ones. If a block has none, both of its pair count their filling and draining."""
+        found = []
+        for pair in self.pairs:
+            steady = list(filter(None, (steady_throughput(block, self._open_loop) for block in pair)))
+            found.append(steady if len(steady) == 2 else [totals.overall_throughput(block) for block in pair])
+        return found
 
 
 def _statistics(pairs: list[Pair], metric: str, percentile: int | None) -> list[list[float]]:

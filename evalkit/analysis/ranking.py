@@ -5,7 +5,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import msgspec
+import numpy as np
 
+from . import intervals
+from .gate import DRIFT
 from .run import JsonStruct, describe_load
 
 RANKED, DROPPED, REJECTED, MISSED, FAILED, NOT_RUN = "ranked", "dropped", "rejected", "missed_slo", "failed", "not_run"
@@ -13,6 +16,7 @@ _ORDER = {RANKED: 0, DROPPED: 0, REJECTED: 1, MISSED: 2, FAILED: 3, NOT_RUN: 4}
 _LEAST_LEAD = 0.05  # as in `compare`; no interval within a run shows how two starts of one server differ
 _LEAST_LEAD_BY_RATE = 0.10  # a search finds a rate to 5%, and keeps a margin of 5%
 _LIKE_LENGTHS = 1.1
+WITHIN_DRIFT = 1 / DRIFT  # of the leader's goodput; a setting that has this much may be the better one
 
 
 class Entry(JsonStruct, frozen=True, kw_only=True):
@@ -37,6 +41,7 @@ class Entry(JsonStruct, frozen=True, kw_only=True):
     kl: float | None = None
     score: float | None = None
     log: str | None = None  # its end, if the server failed
+    rematch: list[float] = []  # its requests a second for each GPU in each round, if it was a close leader
 
     @property
     def load(self) -> str:
@@ -64,7 +69,24 @@ def goodput_to_beat(entries: Iterable[Entry]) -> float:
     return max((own.goodput_per_gpu or 0 for own in entries if own.status == RANKED), default=0)
 
 
+def close_leaders(entries: Iterable[Entry]) -> list[Entry]:
+    """Return the settings that drift could have put in the wrong order, the leader first. None if it is alone."""
+    ranked = sorted((own for own in entries if own.status == RANKED), key=lambda own: -(own.goodput_per_gpu or 0))
+    close = [own for own in ranked if (own.goodput_per_gpu or 0) >= WITHIN_DRIFT * goodput_to_beat(ranked)]
+    is_a_tie_anyway = bool(close and close[0].rate) and all(_is_tie(close[0], own) for own in close)
+    return close if len(close) > 1 and not is_a_tie_anyway else []
+
+
+def _wins_rematch(leader: Entry, other: Entry) -> bool:
+    """Return whether the leader was ahead round by round, by more than chance would give."""
+    ratios = np.log(np.maximum(leader.rematch, 1e-9) / np.maximum(other.rematch, 1e-9))
+    spread = intervals.Spread(float(ratios.std(ddof=1)) / math.sqrt(len(ratios)), len(ratios) - 1)
+    return bool(ratios.mean() > intervals.half_width(spread, 0.95) or ratios.min() > math.log(DRIFT))
+
+
 def _is_tie(leader: Entry, other: Entry) -> bool:
+    if leader.rematch and other.rematch and not _wins_rematch(leader, other):
+        return True
     least = _LEAST_LEAD_BY_RATE if leader.rate else _LEAST_LEAD
     return _lead(leader, other) <= max(least, math.hypot(leader.noise or 0, other.noise or 0))
 
@@ -106,7 +128,7 @@ def _verdict(contenders: Sequence[Entry], tied: Sequence[Entry]) -> str:
 
 def rank(entries: Sequence[Entry], doubt: str | None = None) -> Ranking:
     """With a `doubt`, which says why they cannot be compared, none wins."""
-    ordered = sorted(entries, key=lambda own: (_ORDER[own.status], -(own.goodput_per_gpu or 0)))
+    ordered = sorted(entries, key=lambda own: (_ORDER[own.status], not own.rematch, -(own.goodput_per_gpu or 0)))
     ordered = [
         msgspec.structs.replace(own, rank=place if own.status in (RANKED, DROPPED) else None)
         for place, own in enumerate(ordered, 1)

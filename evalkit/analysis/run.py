@@ -265,6 +265,7 @@ class Run(JsonStruct, frozen=True):
     ttft: Statistics | None
     time_to_answer: Statistics | None
     itl: Statistics | None
+    max_itl: Statistics | None
     tpot: Statistics | None
     latency: Statistics | None
     send_delay: Statistics | None

@@ -31,6 +31,7 @@ class Sizing(JsonStruct, frozen=True, kw_only=True):
     gpu_hour_cost: float | None
     expected_rate: float | None
     assumptions: list[str] = []
+    command: str | None = None  # that would find the number of GPUs, if these runs cannot
 
 
 def _assumptions(found: Capacity, tried: Sequence[Run], assumed: Assumed) -> Iterator[str]:
@@ -44,10 +45,8 @@ def _assumptions(found: Capacity, tried: Sequence[Run], assumed: Assumed) -> Ite
         yield f"Traffic is like the run's, with {lengths} on average."
     if assumed.gpu_hour_cost:
         yield f"A GPU costs {assumed.gpu_hour_cost:g} an hour and is always at this load. Output bears all the cost."
-    if assumed.expected_rate:
+    if assumed.expected_rate and run.rate:
         yield "Replicas share the load evenly, and there is no headroom for peaks or failures."
-        if not run.rate:
-            yield "The load was a fixed concurrency. Random arrivals queue more; --search rate measures those."
     if not run.slo:
         yield "There is no --slo, so this is the highest throughput, whatever the latency."
     if run.requests.abandoned:
@@ -62,13 +61,17 @@ def _assumptions(found: Capacity, tried: Sequence[Run], assumed: Assumed) -> Ite
         yield "No higher load was seen to fail, so the server may take more."
 
 
-def sizing_at(found: Capacity, tried: Sequence[Run], assumed: Assumed) -> Sizing:
+def sizing_at(found: Capacity, tried: Sequence[Run], assumed: Assumed, rate_search: str) -> Sizing:
+    """Return the sizing at a capacity. `rate_search` is the command that searches for a rate on the same workload."""
     gpus, price, unit = assumed.gpus or 1, assumed.gpu_hour_cost, found.runs[0].rate_unit
     tokens = found.output_tokens and found.output_tokens / gpus
     message = f"One replica serves {found.arrivals:.3g} {unit}/s"
     message += "." if found.runs[0].rate else f", at {load_name(found.runs[0])}."
-    replicas = None
-    if assumed.expected_rate:
+    replicas = command = None
+    if assumed.expected_rate and not found.runs[0].rate:
+        message += " That gives no number of GPUs, since users who arrive at random queue more. --search rate does."
+        command = rate_search if found.runs[0].kind == "perf" else None
+    elif assumed.expected_rate:
         replicas = max(1, math.ceil(assumed.expected_rate / found.arrivals - 1e-9))
         needed = f"{replicas * gpus:,} GPU{'s' if replicas * gpus > 1 else ''}"
         parts = f", as {replicas:,} replicas of {gpus}" if gpus > 1 and replicas > 1 else ""
@@ -88,6 +91,7 @@ def sizing_at(found: Capacity, tried: Sequence[Run], assumed: Assumed) -> Sizing
         gpu_hour_cost=price,
         expected_rate=assumed.expected_rate,
         assumptions=list(_assumptions(found, tried, assumed)),
+        command=command,
     )
 
 
@@ -101,7 +105,7 @@ def unsized(why: str, unit: str, assumed: Assumed) -> Sizing:
     )
 
 
-def sizing(runs: Sequence[Run], search: Search | None, assumed: Assumed) -> Sizing | None:
+def sizing(runs: Sequence[Run], search: Search | None, assumed: Assumed, rate_search: str) -> Sizing | None:
     """None if none was asked for."""
     if not (runs and any(assumed)):
         return None
@@ -109,5 +113,5 @@ def sizing(runs: Sequence[Run], search: Search | None, assumed: Assumed) -> Sizi
         why = "the runs differ in their workload or their server. Give the same flags to `evalkit show RUN`."
         return unsized(why, runs[0].rate_unit, assumed)
     if found := capacity(runs, search):
-        return sizing_at(found, runs, assumed)
+        return sizing_at(found, runs, assumed, rate_search)
     return unsized(why_none_passed(runs), runs[0].rate_unit, assumed)

@@ -25,11 +25,6 @@ def steady_throughput(rows: Rows, open_loop: bool) -> Throughput | None:
     return totals.throughput(ok, weights, seconds) if seconds else None
 
 
-def throughput_of(rows: Rows, open_loop: bool) -> Throughput:
-    """Return the steady throughput, or else that of the whole run."""
-    return steady_throughput(rows, open_loop) or totals.throughput(rows.ok, np.ones(len(rows.ok)), rows.measured.span)
-
-
 def _weights(rows: Rows, open_loop: bool) -> tuple[Floats, float] | None:
     """Return the fraction of each successful request that counts, and the stretch's seconds.
 

@@ -37,7 +37,12 @@ _FROM_ROW = (
 
 
 def _verdict(
-    run: RunRow, rows: Rows, classes: Mapping[str, ClassResult], unsent: int, rate: float | None, blockers: Sequence[str]
+    run: RunRow,
+    rows: Rows,
+    classes: Mapping[str, ClassResult],
+    unsent: int,
+    rate: float | None,
+    blockers: Sequence[str],
 ) -> tuple[SloResult | None, float | None]:
     """The SLO's result, and the goodput."""
     config = run.config or {}
@@ -103,7 +108,7 @@ def summarize(
     steady, seconds = steady_throughput(rows, run.rate is not None), duration
     if duration and talks and _ended_in_pauses(run, rows):
         seconds = max(duration, config["duration"])
-    throughput = steady or totals.throughput(ok, np.ones(len(ok)), seconds)
+    throughput = steady or totals.overall_throughput(rows, seconds)
     blockers = warnings.blockers(Evidence(run, rows, stalls, scores, cache, None))
     classes = groups.by_class(run, rows, unsent, throughput, blockers)
     slo, within_slo = _verdict(run, rows, classes, unsent, throughput.requests, blockers)
@@ -118,7 +123,9 @@ def summarize(
         cooldown_requests=len(rows.cooldown),
         blockers=blockers,
         unsent_requests=unsent,
-        achieved_rate=len(starts) / (config.get("duration") or (run.scheduled or 0) / (run.rate or 1)) if unsent else achieved,
+        achieved_rate=len(starts) / (config.get("duration") or (run.scheduled or 0) / (run.rate or 1))
+        if unsent
+        else achieved,
         peak_in_flight=peak_in_flight(rows),
         throughput=throughput,
         steady_throughput=steady,

@@ -36,6 +36,11 @@ def throughput(ok: Rows, weights: Floats, seconds: float | None) -> Throughput:
     return Throughput(*usual, *special)
 
 
+def overall_throughput(rows: Rows, seconds: float | None = None) -> Throughput:
+    """Return the rates of the measured requests from first to last, with the server's filling and draining."""
+    return throughput(rows.ok, np.ones(len(rows.ok)), seconds or rows.measured.span)
+
+
 def part_of(whole: Throughput, ok: Rows, of: Rows) -> Throughput:
     """Return the part of a run's throughput that is due to some of its successful requests."""
     own, every = (msgspec.structs.astuple(throughput(rows, np.ones(len(rows)), 1.0)) for rows in (ok, of))
@@ -49,7 +54,9 @@ def part_of(whole: Throughput, ok: Rows, of: Rows) -> Throughput:
 
 def is_empty(rows: Rows) -> Mask:
     """Return which requests succeeded with a reply that held nothing: no text, reasoning or tool call."""
-    streamed_nothing = (rows["output_events"] == 0) | (np.isnan(rows["output_events"]) & ~(rows["completion_tokens"] > 1))
+    streamed_nothing = (rows["output_events"] == 0) | (
+        np.isnan(rows["output_events"]) & ~(rows["completion_tokens"] > 1)
+    )
     is_blank = streamed_nothing & (rows["output_characters"] == 0) & ~(rows["tool_call_count"] > 0)
     empty: Mask = (rows["status"] == "ok") & is_blank & ~(rows["reasoning_tokens"] > 0)
     return empty
@@ -57,8 +64,8 @@ def is_empty(rows: Rows) -> Mask:
 
 def counts(rows: Rows) -> Counts:
     statuses = Counter(rows["status"])
-    by_status = (statuses[status] for status in ("ok", "failed", "cancelled", "abandoned"))
-    return Counts(len(rows), *by_status, int(is_empty(rows).sum()))
+    ok, failed, cancelled, abandoned = (statuses[status] for status in ("ok", "failed", "cancelled", "abandoned"))
+    return Counts(len(rows), ok, failed, cancelled, abandoned, int(is_empty(rows).sum()))
 
 
 def prefix_cache(ok: Rows, by_server_metrics: float | None) -> PrefixCache | None:

@@ -6,11 +6,13 @@ from typing import NamedTuple
 import msgspec
 
 from .changes import Change, Comparison, LevelChanges
-from .estimates import times_to_settle
-from .gate import FAILURES, SCORE
+from .estimates import MOST_REPEATS, MOST_TIMES, times_to_settle
+from .gate import FAILURES, SCORE, limit_of
 from .metrics import metric_of
 
-_MOST_TIMES = 1000  # the data; beyond that, the advice is not to send more
+_MOST_TIMES_THE_SAMPLES = 1000  # of an eval; beyond that, the advice is not to send more
+# A tail is too noisy to be shown within the threshold. It passes unless it is shown to be worse, or grew this much.
+_TAIL_GROWTH, _TAIL_GROWTH_OF_FEW = 0.25, 1.0
 
 
 def signed_percent(fraction: float) -> str:
@@ -43,15 +45,19 @@ def checks(comparison: Comparison) -> list[Check]:
 
 
 def _check(comparison: Comparison, level: LevelChanges, name: str, change: Change) -> Check:
-    limit = comparison.max_drop if name == SCORE else comparison.threshold
+    limit = comparison.max_drop if name == SCORE else limit_of(name, change.baseline, comparison.threshold)
     if change.change is None or change.low is None or change.high is None:
+        if name in comparison.tails and change.change is not None and change.change <= max(limit, _TAIL_GROWTH_OF_FEW):
+            return Check(level, name, change, "pass", limit, None, None)
         return Check(level, name, change, "inconclusive", limit, None, None)
     if metric_of(name).better == "lower":
         estimate, at_worst = change.change, change.high
     else:
         estimate, at_worst = -change.change, -change.low
     shown, fails = at_worst <= limit, change.verdict == "worse"
-    if name == FAILURES:
+    if name in comparison.tails:
+        shown = estimate <= limit or (estimate <= _TAIL_GROWTH and not change.within_drift)
+    elif name == FAILURES:
         shown = not change.candidate or (shown and estimate <= limit / 10)
     elif name == SCORE and comparison.strict:
         fails = fails and estimate > limit
@@ -68,12 +74,15 @@ def concluded(comparison: Comparison) -> Comparison:
         verdict, message = "fail", f"FAIL: regression in {_largest_changes(failed)}."
     elif comparison.blockers:
         verdict, message = "inconclusive", f"Inconclusive. The gate cannot pass. {' '.join(comparison.blockers)}"
+    elif drifted := [check for check in inconclusive if check.change.within_drift]:
+        advice = "A machine's drift or a restart can do that to an unchanged server. `evalkit ab` cancels both."
+        verdict, message = "inconclusive", f"Inconclusive: it looks worse in {_largest_changes(drifted)}. {advice}"
     elif inconclusive:
         furthest = max(inconclusive, key=lambda check: _times_needed(check, comparison) or 0)
         more, advice = _settling(furthest, comparison)
         verdict, message = "inconclusive", f"Inconclusive: {describe(furthest, comparison)}. {advice}"
     else:
-        speeds = [check for check in found if check.name != FAILURES] or found
+        speeds = [check for check in found if check.name not in (FAILURES, *comparison.tails)] or found
         nearest = max(speeds, key=lambda check: (check.at_worst or 0) - check.limit)
         count = f"{len(found)} gated metric{'' if len(found) == 1 else 's'}"
         verdict, message = "pass", f"Pass: no regression in {count}; {describe(nearest, comparison)}."
@@ -95,6 +104,8 @@ def _largest_changes(failed: list[Check]) -> str:
 
 def describe(check: Check, comparison: Comparison) -> str:
     name = check.name if len(comparison.levels) == 1 else f"{check.name} at {check.level.name}"
+    if check.name in comparison.tails and check.verdict == "pass":
+        return f"{name} ({change_text(check.name, check.change.change or 0.0)}) is not shown to be worse"
     if check.estimate is None or check.at_worst is None:
         return f"for {name}, {check.change.note}"
     if check.name == FAILURES and not check.change.candidate:
@@ -144,10 +155,13 @@ def _settling(check: Check, comparison: Comparison) -> tuple[int | None, str]:
     had, unit = (pair.samples, "samples") if pair else (level.requests, "requests")
     if times is None:
         return None, f"Each side has only {had:,} {unit}; send several times as many."
-    if times > _MOST_TIMES:
-        flag = "--max-drop" if pair else "--threshold"
-        return None, f"No likely number of {unit} would settle it. Use a quieter machine, or another {flag}."
-    if repeats := _repeats(check):
+    repeats = _repeats(check)
+    if pair and times > _MOST_TIMES_THE_SAMPLES:
+        return None, "No likely number of samples would settle it. Give another --max-drop."
+    if not pair and (times > MOST_TIMES or times * (repeats or 0) > MOST_REPEATS):
+        cure = "a quieter machine" if level.basis == "paired" else "`evalkit ab`"
+        return None, f"No likely number of requests would settle it. Use {cure}, or another --threshold."
+    if repeats:
         needed = max(repeats + 1, math.ceil(repeats * times - 1e-9))
         more = round(had * (needed / repeats - 1))
         return more, f"About {more:,} more requests on each side would settle it: --repeat {needed}."

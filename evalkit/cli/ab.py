@@ -19,14 +19,14 @@ from .plugin_flags import add_plugin_options
 
 _DESCRIPTION = """\
 Send the same requests to two servers in alternating blocks, until it is clear
-whether B is slower than A.
+whether B is slower than A. It exits with 1 unless B passes.
 
 It also takes the workload and load options of `evalkit perf`. There, --number
 and --duration are limits for each side.
 
 example:
-  evalkit ab http://old:8000 http://new:8000 --parallel 8 --ignore-eos --strict"""
-_COMMON = ("parallel", "rate", "threshold", "strict", "max_duration", "name", "json")
+  evalkit ab http://old:8000 http://new:8000 --parallel 8"""
+_COMMON = ("parallel", "rate", "threshold", "max_duration", "name", "json")
 _SHOWN = ("parallel", "rate", "name", "model", "api_key", "junit")  # of the options of `perf`
 
 

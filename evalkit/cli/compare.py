@@ -12,10 +12,9 @@ _DESCRIPTION = """\
 Compare two sets of stored runs, and say whether the candidate is a regression.
 
 examples:
-  evalkit compare before after
-  evalkit compare before after --strict     exit with 1 unless it passes
+  evalkit compare before after              exits with 1 unless it passes
   evalkit compare nightly~1..7 nightly      the latest against the seven before"""
-_COMMON = ("threshold", "strict", "metric", "markdown", "json")
+_COMMON = ("threshold", "metric", "markdown", "json")
 
 
 def parser() -> Parser:

@@ -16,9 +16,9 @@ Load-test a server, and store every request's timings.
 examples:
   evalkit perf                      measure the bundled demo server
   evalkit perf --url URL            measure yours
-  evalkit perf --url URL --parallel 1 8 32 --input-tokens 1024 --ignore-eos
-  evalkit perf --url URL --rate 5 --duration 60 --dataset-path prompts.jsonl
-  evalkit perf --url URL --search parallel --slo "ttft<=300ms" "tpot<=50ms\""""
+  evalkit perf --url URL --parallel 1 8 32 --input-tokens 1024
+  evalkit perf --url URL --rate 5 --dataset-path prompts.jsonl
+  evalkit perf --url URL --search rate --slo "ttft<=300ms" "tpot<=50ms\""""
 _COMMON = (
     *("url", "model", "api_key", "parallel", "rate", "number", "duration"),
     *("input_tokens", "output_tokens", "dataset_path", "slo", "search", "name", "json"),

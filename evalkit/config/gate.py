@@ -13,7 +13,7 @@ _gate = partial(option, group="gate")
 class Criteria(NamedTuple):
     threshold: float = 0.05
     metrics: Sequence[str] = ()
-    strict: bool = False
+    strict: bool = True
     max_drop: float = NEGLIGIBLE_DROP
 
 
@@ -28,8 +28,8 @@ class ThresholdSettings(Options):
     )
     metric: tuple[str, ...] = _gate(
         (),
-        "The metrics to judge, such as ttft.p99. Default: the median ttft, tpot and latency, "
-        "throughput.output_tokens and failure_share; for evals, accuracy.score.",
+        "The metrics to judge, such as ttft.p99. Default: the median ttft, tpot and latency, the tails of ttft and "
+        "itl, throughput.output_tokens and failure_share; for evals, accuracy.score.",
         metavar="NAME",
     )
 
@@ -41,17 +41,20 @@ class ThresholdSettings(Options):
 
 
 class GateSettings(ThresholdSettings):
-    strict: bool = _gate(False, "Exit with status 1 unless every gated metric is shown to be within the threshold.")
+    strict: bool | None = _gate(
+        None, "Exit with status 1 unless the verdict is a pass, as by default. --no-strict lets inconclusive through."
+    )
     max_drop: float = _gate(
         NEGLIGIBLE_DROP * 100,
-        "The largest drop in an eval's score that --strict passes, in points out of 100.",
+        "The largest drop in an eval's score that passes, in points out of 100.",
         metavar="POINTS",
         parse=lambda text: float(text.removesuffix("%")),
         minimum=0,
         maximum=100,
     )
-    fail_on_regression: bool = _gate(False, "Exit with status 1 if a gated metric is shown to be worse.")
+    fail_on_regression: bool = _gate(False, "Exit with status 1 only if a gated metric is shown to be worse.")
     markdown: bool = _gate(False, "Print Markdown, as for a pull request.")
 
     def criteria(self, given: Mapping[str, Any]) -> Criteria:
-        return super().criteria(given)._replace(strict=self.strict, max_drop=self.max_drop / 100)
+        strict = not self.fail_on_regression if self.strict is None else self.strict
+        return super().criteria(given)._replace(strict=strict, max_drop=self.max_drop / 100)

@@ -59,9 +59,13 @@ class LoadSettings(Options):
         above=0,
         maximum=100,
     )
-    fail_on_slo: bool = _slo(False, "Exit with status 1 if a run fails its SLO.", roles=("resumable",))
+    fail_on_slo: bool | None = _slo(
+        None,
+        "Exit with status 1 if any run misses its SLO, or never. Default: if no load passes.",
+        roles=("resumable",),
+    )
 
-    workers: str = _client("1", "The number of processes that send the load.", metavar="N|auto")
+    workers: str = _client("auto", "The number of processes that send the load.", metavar="N|auto")
     ray: str | None = _client(
         None,
         "Run the workers on this Ray cluster: HOST:6379 from one of its nodes, or else ray://HOST:10001.",
@@ -128,7 +132,7 @@ class PerfLoadSettings(LoadSettings):
     number: tuple[int, ...] = _load(
         (),
         "How many requests or conversations to measure: one value, or one for each load. "
-        "Default: 20, or 4 times --parallel if that is more.",
+        "Default: enough for the load, and at least 20.",
         short="-n",
         roles=("plan",),
         **COUNT,
@@ -137,7 +141,7 @@ class PerfLoadSettings(LoadSettings):
     warmup_num: float | None = _load(
         None,
         "Warm-up requests, which are not measured. Below 1, a fraction of --number. "
-        "Default: --parallel, or none if --number is given.",
+        "Default: as many as fill the server.",
         metavar="N",
         minimum=0,
     )

@@ -60,7 +60,7 @@ def run_fidelity(config: FidelityConfig, terminal: Terminal) -> FidelityResult:
         first = config.sides[stored.index(None)].config
         with invocation(first, terminal, Load(max(settings.parallel, default=1), None, None, None)) as runner:
             measuring = _Measuring(config, stored, runner.store, terminal.note)
-            runs = carry_out(runner, measuring.plan(), measuring.model, own_junit=True)
+            runs = carry_out(runner, measuring.plan(), measuring.model, own_verdict=True)
         stored = list(measuring.sides)
     found = None if runs.interrupted or runs.problems else _compared([side for side in stored if side], config)
     if found and runs:

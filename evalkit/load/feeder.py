@@ -3,7 +3,8 @@
 import math
 import pickle
 import threading
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
 from time import perf_counter
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 from ..plugin import Api, Request, Target, Turn
 from ..plugin.markers import Markers
 from . import dialogue
-from .conversation import NextTurn, Script
+from .conversation import NextTurn, PlannedTurns, Script
 from .messages import Job, Started
 from .pool import Link
 from .priority import give_way
@@ -35,6 +36,9 @@ class Prompt(NamedTuple):
     origin: Any = None  # what the workload needs to put it back if it is not sent
     overrides: dialogue.Overrides | None = None
     markers: Markers | None = None  # to look for in its replies
+    # Makes a copy that is new to the server's cache. Unmeasured requests send those, and use up none of a user's file.
+    renewed: Callable[[Sequence[Turn]], Sequence[Turn]] | None = None
+    is_copy: bool = False
 
     @property
     def turns(self) -> Sequence[Turn]:
@@ -80,6 +84,7 @@ class Feeder:
         )
         self._rounds = [count(index) for index in range(len(links))]
         self._built: list[list[Job]] = [[] for _ in links]  # jobs not yet sent to their workers
+        self._copied: deque[Prompt] = deque()  # the originals, which are still to be measured
         self._flush_at = 0.0
         self._held = [0] * len(links)
         self._waiting = self._bytes = self._measured = self._jobs = self._seq = 0
@@ -133,7 +138,8 @@ class Feeder:
         return [agent.started for agent in agents if agent.started]
 
     def unsent(self) -> list[Prompt]:
-        return [pending.prompt for pending in self.pending.values() if pending.seq is None]
+        built = (pending.prompt for pending in self.pending.values() if pending.seq is None)
+        return [*(prompt for prompt in built if not prompt.is_copy), *self._copied]
 
     def take(self, record: Record) -> Pending:
         """What was sent for this record."""
@@ -205,8 +211,18 @@ class Feeder:
                 jobs.clear()
         self._flush_at = perf_counter() + _FLUSH_SECONDS
 
+    def _next_prompt(self, warmup: bool) -> Prompt:
+        if self._copied and not warmup:
+            return self._copied.popleft()
+        prompt = next(self._prompts)
+        if not (warmup and prompt.renewed):
+            return prompt
+        self._copied.append(prompt)
+        return prompt._replace(script=PlannedTurns(prompt.renewed(prompt.turns)), is_copy=True)
+
     def _hand_over(self, arrival: Arrival) -> None:
-        prompt, (due, warmup, deadline) = next(self._prompts), arrival
+        due, warmup, deadline = arrival
+        prompt = self._next_prompt(warmup)
         job, worker = self._jobs, min(range(len(self._links)), key=lambda i: self._held[i] / self._weights[i])
         # Each worker has its own round robin. With a shared one, two workers would each get only one of two replicas.
         replica = next(self._rounds[worker]) % len(self._targets)

@@ -84,8 +84,8 @@ class Reply(Protocol):
     def usage(self, **counts: Any) -> None:
         """Report the server's running totals. A value of None is ignored.
 
-        The keywords are `prompt`, `completion`, `cached`, `reasoning`, `image`, `video` and `audio`, in tokens, and
-        `results`, the number of embeddings or scores.
+        The keywords are `prompt`, `completion`, `cached`, `reasoning`, `image`, `video` and `audio`, in tokens;
+        `drafted` and `accepted`, the tokens of speculative decoding; and `results`, the number of embeddings or scores.
         """
 
     def audio_seconds(self, seconds: float) -> None:

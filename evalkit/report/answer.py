@@ -178,6 +178,8 @@ def conclusions(group: Group) -> Iterator[str]:
             yield f"On {run.dataset} at {load_name(run)}: {words}."
     if group.sizing:
         yield assumptions(group.sizing) or group.sizing.message
+        if group.sizing.command:
+            yield f"This finds the number of GPUs: {group.sizing.command}"
     if group.history and any(series.changes for series in group.history.series):
         yield from history.findings(group.history)
 

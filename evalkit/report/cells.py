@@ -1,7 +1,7 @@
 """Numbers and users' text as cells, and cells as aligned columns."""
 
-import unicodedata
 import math
+import unicodedata
 from collections.abc import Mapping, Sequence
 
 from ..analysis.run import Run, Statistics

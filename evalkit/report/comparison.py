@@ -4,7 +4,7 @@ import json
 import re
 
 from ..analysis.changes import Change, Comparison, LevelChanges
-from ..analysis.gate import SCORE
+from ..analysis.gate import DRIFT, SCORE
 from ..analysis.metrics import metric_of
 from ..analysis.verdicts import change_text, checks, signed_percent
 from . import scores
@@ -13,9 +13,9 @@ from .terminal import wrap
 
 HEAD = ["Metric", "Baseline", "Candidate", "Change", "Interval", "Verdict"]
 _STAR = "* is gated. "
-_DRIFT = "From single runs, an interval does not cover drift between runs. For that, use `evalkit ab`, or --repeat 3."
-_SLOW_DRIFT = (
-    "Runs in a row do not cover slower drift, or a restart's effect. Confirm a small change with `evalkit ab`."
+_DRIFT = (
+    f"Runs at different times can differ by {DRIFT - 1:.0%} through drift or a restart, so only a larger change fails. "
+    "`evalkit ab` can tell a smaller one."
 )
 _PAIRED = "A change is the mean of those in each pair of blocks, so drift between blocks cancels."
 
@@ -38,8 +38,8 @@ def _cells(name: str, change: Change, gated: bool, passes: bool) -> list[str]:
         number(change.candidate, metric.scale),
         "-" if change.change is None else change_text(name, change.change),
         interval,
-        # It may be the same or better, and the gate does not need to know which.
-        "no worse" if passes and change.verdict == "inconclusive" else change.verdict or "-",
+        # It may be the same or better, or it is a tail, and the gate does not need to know more.
+        "passes" if passes and change.verdict in ("inconclusive", None) else change.verdict or "-",
     ]
 
 
@@ -68,12 +68,17 @@ def notes(comparison: Comparison) -> list[str]:
         f"{name} differs: {' against '.join(clip(json.dumps(v, ensure_ascii=False), 100) for v in sides.values())}."
         for name, sides in comparison.settings.items()
     ]
-    by_basis = {"within_run": _DRIFT, "between_runs": _SLOW_DRIFT, "paired": _PAIRED}
-    drift = dict.fromkeys(by_basis[level.basis] for level in comparison.levels)
+    drift = dict.fromkeys(
+        _PAIRED if level.basis == "paired" else _DRIFT
+        for level in comparison.levels
+        if level.basis == "paired" or not level.covers_drift
+    )
+    if comparison.tails:
+        method += " A tail (p90, p99) passes unless it is shown to be worse, or is far higher."
     if SCORE in comparison.gated:
         method += " For the score, any drop that the paired test confirms is worse."
     if SCORE in comparison.gated and comparison.strict:
-        method += f" --strict allows a drop of {comparison.max_drop * 100:g} points."
+        method += f" The gate allows a drop of {comparison.max_drop * 100:g} points."
     if comparison.gated == [SCORE]:
         method += " To gate speed too, give --metric."
     return [method, *drift, *settings, *(f"Warning: {warning}" for warning in comparison.warnings)]

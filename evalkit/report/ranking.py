@@ -4,10 +4,12 @@ from ..analysis.fidelity import kl_text
 from ..analysis.ranking import DROPPED, FAILED, MISSED, NOT_RUN, REJECTED, Entry, Ranking
 from ..analysis.sizing import Sizing
 from .cells import clip, grid, load_cell, number, percent, table_of
-from .terminal import wrap
+from .terminal import harmless, wrap
 
 _WORDS = {DROPPED: "dropped", REJECTED: "rejected", MISSED: "no pass", FAILED: "failed", NOT_RUN: "not run"}
 _DROPPED = "A setting that is dropped or rejected was measured only roughly, and may do up to a quarter better."
+_REMATCH = "The leaders were close, so they were measured again in alternation, which cancels the machine's drift."
+_NO_PASS = "A setting with no pass is shown at its lightest load."
 _LOG_LINES = 5
 
 
@@ -66,7 +68,9 @@ def footnotes(ranking: Ranking) -> list[tuple[str, str | None]]:
             names.setdefault((entry.reason, entry.log), []).append(entry.name)
     found = [(f"{'; '.join(own)}: {reason}", log) for (reason, log), own in names.items()]
     is_rough = any(entry.setting and entry.run and entry.status in (DROPPED, REJECTED) for entry in ranking.ranking)
-    return [*found, (_DROPPED, None)] if is_rough else found
+    notes = {_DROPPED: is_rough, _REMATCH: any(entry.rematch for entry in ranking.ranking)}
+    notes[_NO_PASS] = any(entry.run and entry.status == MISSED for entry in ranking.ranking)
+    return [*found, *((note, None) for note, applies in notes.items() if applies)]
 
 
 def as_text(ranking: Ranking) -> str:
@@ -105,5 +109,6 @@ def assumptions(sizing: Sizing) -> str:
 
 
 def sizing_text(sizing: Sizing) -> str:
-    lines = [wrap(sizing.message), *(f"  {line}" for line in grid(sizing_numbers(sizing), left=(1,)))]
+    command = [f"  {harmless(sizing.command)}"] if sizing.command else []  # on one line, to be copied
+    lines = [wrap(sizing.message), *command, *(f"  {line}" for line in grid(sizing_numbers(sizing), left=(1,)))]
     return "\n".join([*lines, wrap(assumptions(sizing))]).rstrip()

@@ -50,7 +50,7 @@ class Results:
         *,
         threshold: float = 0.05,
         metric: Any = (),
-        strict: bool = False,
+        strict: bool = True,
         max_drop: float = 2.0,
     ) -> Comparison:
         criteria = Criteria(threshold, _names(metric), strict, max_drop / 100)

@@ -27,11 +27,12 @@ class Runs(list[Run]):
         search: Search | None = None,
         plan: dict[str, Any] | None = None,
         under_load: UnderLoad | None = None,
-        gated: bool = False,
+        gated: bool | None = False,
         min_score: float | None = None,
         sizing: Sizing | None = None,
         tune: Ranking | None = None,
     ) -> None:
+        """`gated` says whether every run must pass its SLO. With None, one load must."""
         super().__init__(runs)
         self.search, self.plan, self.under_load = search, plan, under_load
         self.sizing, self.tune = sizing, tune
@@ -47,23 +48,29 @@ class Runs(list[Run]):
         for run in self:
             if run.isolation and run.isolation.foreign:
                 found.append(f"In run {run.id}, {run.isolation.foreign:,} replies hold another request's marker.")
-        if self._gated:
-            cut = [run for run in self if run.warns("prompt_truncated")]
+        if self._gated is not False:
+            cut = [run for run in self if run.slo and run.warns("prompt_truncated")]
             found += [f"The server cut prompts of run {run.id}, so it cannot pass its SLO." for run in cut[:1]]
         if self.search:
             if self and not any(run.requests.ok for run in self):
                 found.append("No request succeeded.")
-            if self._gated and self.search.best is None:
+            if self._gated is not False and self.search.best is None:
                 found.append("No load meets the SLO.")
             return found
+        must_pass = self._gated or (self._gated is None and not self._a_load_passes())
         for run in self:
             if run.status == "complete" and not run.requests.ok:
                 found.append(f"No request of run {run.id} succeeded.")
-            elif self._gated and run.slo and not run.slo.passed:
+            elif must_pass and run.slo and not run.slo.passed:
                 found.append(f"Run {run.id} does not meet its SLO.")
             if run.accuracy and (problem := _score_problem(run.id, run.accuracy, self._min_score)):
                 found.append(problem)
         return found
+
+    def _a_load_passes(self) -> bool:
+        """Return whether, for each dataset or task, some step passed its SLO in every repeat."""
+        missed = {run.step for run in self if run.slo and not run.slo.passed}
+        return {run.dataset for run in self} == {run.dataset for run in self if run.step not in missed}
 
     def _repr_html_(self) -> str:
         return as_html(self)

@@ -19,6 +19,7 @@ from ..analysis.run import Run, Search
 from ..analysis.run_data import RunData
 from ..analysis.sizing import sizing
 from ..analysis.under_load import under_load
+from ..config.command_line import rate_search
 from ..config.roles import without_role
 from ..config.sizing import assumed_by
 from ..errors import EvalkitError
@@ -81,7 +82,9 @@ class Selection:
         if "tune" in self.findings and self._is_one_command:
             return tuned(self.store, runs, msgspec.convert(self.findings["tune"], Ranking), given or {})
         of_one = len({run.invocation_id for run in runs}) == 1 and not self.mixes_settings
-        sized = sizing(runs, search, assumed_by(self.rows[-1].config or {}, given or {}))
+        options = self.rows[-1].config or {}
+        assumed = assumed_by(options, given or {})
+        sized = sizing(runs, search, assumed, rate_search({**options, **assumed._asdict()}))
         return Runs(runs, search=search, under_load=load_effect(self.store, runs) if of_one else None, sizing=sized)
 
     def search(self) -> Search | None:

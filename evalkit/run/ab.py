@@ -68,7 +68,7 @@ def run_ab(config: AbConfig, terminal: Terminal) -> AbResult:
     with invocation(first, terminal, sides[0].loads[0]) as runner:
         compare = partial(_compared, runner.store, config)
         alternation = Alternation(list(zip(steps_of(0), steps_of(1), strict=True)), limits, compare, terminal.status)
-        runs = carry_out(runner, alternation.plan(), sides[0].target.model, own_junit=True)
+        runs = carry_out(runner, alternation.plan(), sides[0].target.model, own_verdict=True)
         found = alternation.comparison()
     if found and found.verdict == "inconclusive":
         ending = f" It stopped after {plural(alternation.pairs, 'pair')} of blocks, as {alternation.ending}."

@@ -43,7 +43,9 @@ def begin_order(step: Step, index: int, count: int, watched: bool) -> Begin:
     """The order that prepares worker `index` of `count` for a step."""
     load, target = step.load, step.target
     slots = part_of(load.concurrency, index, count) if load.concurrency else None
-    wanted = [math.ceil((load.number + load.warmup) / count)] if load.number and not (load.ramp_up or load.fills) else []
+    wanted = (
+        [math.ceil((load.number + load.warmup) / count)] if load.number and not (load.ramp_up or load.fills) else []
+    )
     if load.peak_rate:  # enough for one second of arrivals; more are opened when they are needed
         wanted += [math.ceil(1.1 * load.peak_rate / count) + 1, _MOST_AHEAD_CONNECTIONS]
     return Begin(

@@ -40,7 +40,8 @@ def former_workload_hash(step: Step, redactor: Redactor) -> str:
 
 def _changed_options(api: Api) -> list[tuple[Option, Any]]:
     declared = api.declared()
-    return [(declared[name], value) for name, value in api.changed().items() if not declared[name].group]
+    asked = {name: value for name, value in api.changed().items() if (name, value) != ("ignore_eos", False)}  # not sent
+    return [(declared[name], value) for name, value in asked.items() if not declared[name].group]
 
 
 def _digest(step: Step, asked: dict[str, Any], *, format_1: bool) -> str:

@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from ..analysis.run import Search
 from ..analysis.sizing import sizing
 from ..config.build import Config
+from ..config.command_line import rate_search
 from ..config.results import database_path, local_database
 from ..config.settings import Settings
 from ..errors import EvalkitError
@@ -49,9 +50,9 @@ def carry_out(
     planner: Planner[Search | None],
     model: str | None,
     min_score: float | None = None,
-    own_junit: bool = False,
+    own_verdict: bool = False,
 ) -> Runs:
-    """Follows the planner and reports to the trackers. With `own_junit`, the caller writes the JUnit report."""
+    """Follows the planner and reports to the trackers. With `own_verdict`, the caller judges and writes JUnit."""
     config, store = runner.config, runner.store
     name = config.settings.name or f"{model}_{time.strftime('%Y%m%d_%H%M%S')}"
     runner.trackers.start(name, {"model": model, **config.redacted})
@@ -64,11 +65,12 @@ def carry_out(
     from ..results.selection import load_effect
 
     effect = load_effect(store, runner.runs)
-    runs = Runs(runner.runs, search=search, under_load=effect, gated=config.settings.fail_on_slo, min_score=min_score)
-    runs.sizing = sizing(runs, search, config.settings.assumed)
+    gated = False if own_verdict else config.settings.fail_on_slo
+    runs = Runs(runner.runs, search=search, under_load=effect, gated=gated, min_score=min_score)
+    runs.sizing = sizing(runs, search, config.settings.assumed, rate_search(config.redacted))
     runner.trackers.finish(runs)
     runs.interrupted = runner.signals.received
-    if config.settings.junit and not own_junit:
+    if config.settings.junit and not own_verdict:
         from ..report import junit
 
         cases = junit.of_runs(runs, search, [*runs.problems, *(["It was interrupted."] if runs.interrupted else [])])

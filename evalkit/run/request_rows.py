@@ -19,6 +19,7 @@ from ..store.rows import RequestRow
 from ..workload.token_counter import TokenCounter, text_of
 from .histories import Histories
 from .prompt_floor import PromptFloor
+from .shared_prefixes import SharedPrefixes
 
 _HEAD = 2000
 _LONGEST_SECRET = 8192  # redact this far past the cut, so that no part of one is left before it
@@ -59,9 +60,16 @@ def _audio_seconds(media: list[Part], record: Record) -> float | None:
 
 class RowMaker:
     def __init__(
-        self, counter: TokenCounter, redactor: Redactor, store_text: str, first_seq: int = 0, sitting: int = 0
+        self,
+        counter: TokenCounter,
+        redactor: Redactor,
+        store_text: str,
+        first_seq: int = 0,
+        sitting: int = 0,
+        prefixes: SharedPrefixes | None = None,
     ) -> None:
-        """A resumed run goes on from `first_seq`, in a later `sitting`."""
+        """A resumed run goes on from `first_seq`, in a later `sitting`. `prefixes` has the command's prompts."""
+        self._prefixes = prefixes
         self._counter, self._store_text, self._first_seq, self._sitting = counter, store_text, first_seq, sitting
         self._run_redactor = self._redactor = redactor  # `_redactor` is set again for each request
         self._floor = PromptFloor(counter)
@@ -150,6 +158,10 @@ class RowMaker:
 
     def _shared_tokens(self, turn: NextTurn, record: Record, row: RequestRow) -> int:
         shared = self._history.before(record) if turn.follows_history else turn.whole.shared_tokens
+        if self._prefixes and not (
+            shared or turn.whole.tokens or record.turn or row.inputs
+        ):  # the dataset does not know
+            shared = self._prefixes.tokens(turn.whole, row.prompt_tokens or 0)
         # Reasoning is not fed back, so a cache can hold no more than the prompt before it.
         plain = len(record.choices) == 1 and not (record.choices[0].reasoning or row.reasoning_tokens)
         fed_back = row.completion_tokens if plain else None

@@ -22,6 +22,7 @@ from .executor import Executor, Outcome
 from .planners.base import CutShort, Planner
 from .request_rows import RowMaker, RowMakers
 from .run_row import describe_run
+from .shared_prefixes import SharedPrefixes
 from .signals import Signals
 from .sinks import Sink
 from .step import Step
@@ -41,6 +42,7 @@ class Runner:
     terminal: Terminal
     signals: Signals
     runs: list[Run] = field(default_factory=list)
+    _prefixes: SharedPrefixes = field(default_factory=SharedPrefixes)
     _tracked: set[int] = field(default_factory=set)
 
     def follow(self, planner: Planner[T], adjust: Callable[[Step], Step] = lambda step: step) -> T | None:
@@ -97,7 +99,9 @@ class Runner:
             writer = self.store.writer(row.id)
             try:
                 unit = rate_unit(step.workload.has_conversations or executor.feeder.has_conversations)
-                watchers = Watchers(step, executor.schedule, settings, unit, self.terminal, self.trackers.live_series(row.id))
+                watchers = Watchers(
+                    step, executor.schedule, settings, unit, self.terminal, self.trackers.live_series(row.id)
+                )
                 sinks = [step.make_sink(writer), *watchers.sinks]
                 with _closed_unless_interrupted(sinks), scraper.sampling(writer.add_sample, watchers.add_sample):
                     executor.run(maker, sinks, writer.add_stall, watchers.add_pulse)
@@ -129,7 +133,9 @@ class Runner:
     def _row_makers(self, step: Step, first_seq: int, sitting: int) -> RowMakers:
         def make(traffic_class: str | None) -> RowMaker:
             counter = step.workload.class_counters.get(traffic_class or "", step.workload.counter)
-            return RowMaker(counter, self.config.redactor, self.config.settings.store_text, first_seq, sitting)
+            settings = self.config.settings
+            prefixes = self._prefixes if (step.kind or settings.command) == "perf" else None
+            return RowMaker(counter, self.config.redactor, settings.store_text, first_seq, sitting, prefixes)
 
         return RowMakers(make)
 

@@ -29,7 +29,13 @@ def _live_slos(step: Step, settings: Settings) -> list["LiveSlo"]:
 
 class Watchers:
     def __init__(
-        self, step: Step, schedule: Schedule, settings: Settings, rate_unit: str, terminal: Terminal, series: LiveSeries | None
+        self,
+        step: Step,
+        schedule: Schedule,
+        settings: Settings,
+        rate_unit: str,
+        terminal: Terminal,
+        series: LiveSeries | None,
     ) -> None:
         self._series = series
         self.sinks: list[Progress | LiveSeries] = [series] if series else []

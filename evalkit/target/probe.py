@@ -146,6 +146,8 @@ class Probe:
             elif named:
                 adapted.update(sure or named)
                 caps = list(_CAPS)
+            elif "ignore_eos" in self._optional() and self._target.api_target().force_length:
+                adapted["ignore_eos"] = None  # it is the one default that is not standard, so it may be the cause
             else:
                 raise self._refusal(record, replica, model)
         if len(adapted) > before + 1:  # a complaint may quote the whole request, so each change must prove needed

@@ -79,8 +79,19 @@ class TargetServer:
         """What an API plugin is told of it."""
         path = urlsplit(self.network.urls[replica]).path.rstrip("/")
         traffic, refused = self.traffic, tuple(self.adapted)
-        forced = traffic.holds_output_lengths or (self.server is not None and traffic.synthetic)
-        return Target(path, self.model or "", self.key, self.settings.seed, traffic.token_ids, forced, refused)
+        seed, forced = self.settings.seed, self._forces_length()
+        return Target(path, self.model or "", self.key, seed, traffic.token_ids, forced, refused)
+
+    def _forces_length(self) -> bool:
+        """Return whether replies should run to their cap. Where a model stops after random words means nothing."""
+        asked, settings = self.api.changed(), self.settings
+        if asked.get("ignore_eos") is False:
+            return False
+        if self.traffic.holds_output_lengths or self.server:
+            return self.traffic.holds_output_lengths or self.traffic.synthetic
+        is_taken = not (settings.no_test_connection or "ignore_eos" in self.adapted)  # only the probe can tell
+        must_end = settings.tools or "response_format" in asked.get("extra_args", {})  # a call or a JSON value
+        return self.traffic.synthetic and is_taken and not must_end
 
     def for_class(self, settings: Settings, api: Api, traffic: Traffic) -> "TargetServer":
         """The same server, as one class of traffic reaches it. The copy shares `adapted` with the original."""

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from ..analysis.ranking import NOT_RUN, Entry, Ranking, goodput_to_beat, rank
+import msgspec
+
+from ..analysis.ranking import NOT_RUN, Entry, Ranking, close_leaders, goodput_to_beat, rank
 from ..analysis.run import Run
 from ..config.build import Config
 from ..config.settings import PerfSettings
@@ -24,6 +26,7 @@ from ..run.runner import Runner
 from ..store.rows import FIDELITY
 from . import grid
 from .plan import ANY_PORT, Plan
+from .rematch import rematch
 from .resume import find_earlier
 from .trial import Trial
 
@@ -46,6 +49,7 @@ def run_tune(plan: Plan, terminal: Terminal, resume: str | None = None) -> Runs:
         runner.trackers.start(settings.name or f"tune_{time.strftime('%Y%m%d_%H%M%S')}", whole.redacted)
         with suppress(KeyboardInterrupt):
             _try_each(plan, runner, entries, settings.port)
+            _measure_leaders_again(plan, runner, entries, settings.port)
         runs = tuned(runner.store, runner.runs, _ranked(entries), {})
         runner.trackers.finish(runs)
         runs.interrupted = runner.signals.received
@@ -64,23 +68,43 @@ def _ranked(entries: dict[str, Entry]) -> Ranking:
     doubt = (
         f"{left} of the {len(entries)} settings have not been tried yet. Use --resume to try them." if left else None
     )
+    if not left and _await_rematch(entries):
+        doubt = "the leaders are close, and have not been measured again yet. Use --resume to do that."
     return rank(list(entries.values()), doubt)
 
 
-def _try_each(plan: Plan, runner: Runner, entries: dict[str, Entry], port: int | None) -> None:
-    def save_ranking() -> None:
-        runner.store.set_findings(runner.invocation_id, {"tune": _ranked(entries).to_dict()}, runner.config.redacted)
+def _await_rematch(entries: dict[str, Entry]) -> list[Entry]:
+    return [] if any(own.rematch for own in entries.values()) else close_leaders(entries.values())
 
-    save_ranking()
+
+def _save_ranking(runner: Runner, entries: dict[str, Entry]) -> None:
+    runner.signals.defer = True
+    runner.store.set_findings(runner.invocation_id, {"tune": _ranked(entries).to_dict()}, runner.config.redacted)
+
+
+def _try_each(plan: Plan, runner: Runner, entries: dict[str, Entry], port: int | None) -> None:
+    _save_ranking(runner, entries)
     for place, (values, name) in enumerate(zip(plan.settings, list(entries), strict=True), 1):
         if entries[name].status != NOT_RUN or runner.signals.received:
             continue
         runner.terminal.status(f"Setting {place} of {len(entries)}: {name}")
         reference = _reference_run(next(iter(entries.values())), runner.runs)
         entries[name] = Trial(plan, values, runner, port, reference, goodput_to_beat(entries.values())).run()
-        runner.signals.defer = True
-        save_ranking()
+        entries |= {other: msgspec.structs.replace(own, rematch=[]) for other, own in entries.items()}  # it may lead
+        _save_ranking(runner, entries)
         runner.terminal.status(wrap(f"{name}: {outcome(entries[name])}", "  ", "") + "\n")
+
+
+def _measure_leaders_again(plan: Plan, runner: Runner, entries: dict[str, Entry], port: int | None) -> None:
+    values = dict(zip(entries, plan.settings, strict=True))
+
+    def visit(own: Entry, concurrencies: Sequence[int]) -> list[Run] | Entry:
+        runner.terminal.status(f"The leaders are close, so they are measured again in turn: {own.name}")
+        return Trial(plan, values[own.name], runner, port, None, 0.0).run_at(concurrencies)
+
+    while not runner.signals.received and (leaders := _await_rematch(entries)):
+        entries |= {own.name: own for own in rematch(leaders, runner.runs, visit)}
+        _save_ranking(runner, entries)
 
 
 def _reference_run(first: Entry, runs: Sequence[Run]) -> int | None:

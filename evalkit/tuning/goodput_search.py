@@ -1,8 +1,8 @@
 """One setting's search. Unlike that of `perf`, it looks for goodput, and gives up on a setting that cannot win."""
 
 from ..analysis import capacity
-from ..analysis.sweeps import saturation, work_rate
 from ..analysis.ranking import WITHIN_DRIFT
+from ..analysis.sweeps import saturation, work_rate
 from ..config.settings import PerfSettings
 from ..run.planners.search import Searcher
 from ..run.step import Step

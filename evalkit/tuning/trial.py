@@ -1,7 +1,7 @@
 """One setting, from the start of its server to its entry in the ranking."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -19,9 +19,10 @@ from ..likeness.command import fidelity_planner
 from ..report import slo_verdict, tables
 from ..results.runs import Runs
 from ..results.summaries import data_of
+from ..run.loads import load_for
 from ..run.perf import Measurement
 from ..run.planners import choose_planner
-from ..run.planners.base import Planner
+from ..run.planners.base import Planner, each_step
 from ..run.runner import Runner
 from ..run.step import Step
 from ..target import launch
@@ -52,29 +53,46 @@ class Trial:
         return self.values is self.plan.settings[0]
 
     def run(self) -> Entry:
-        """Raises KeyboardInterrupt if the user interrupts. The server is gone either way."""
-        redactor, signals = self.plan.redactor, self.runner.signals
-        signals.defer = False  # nothing is lost while a server starts
-        port = self.port or launch.free_port()
-        config = self.plan.perf(self.values, port)
-        measurement, gpus = Measurement(config, self.runner.terminal.note), config.settings.gpus or 1
-        server = launch.Process(self.plan.command(self.values, port))
-        try:
-            with server.started(measurement.target.network, config.settings.wait):
-                rejection = self._gates(port)
-                found = self._load(config, measurement, math.inf if rejection else self.to_beat * gpus)
-            if rejection:
-                found = msgspec.structs.replace(found, status=REJECTED, reason=rejection)
-        except (EvalkitError, _RunCutShortError) as error:
-            if signals.received:
-                raise KeyboardInterrupt from None
-            reason, log = redactor.error(str(error)), redactor.error(server.log)
-            found = Entry(name="", status=FAILED, reason=reason, log=log, gpus=gpus)
-        shown = redactor.values(self.values)
+        """Return the setting's entry, after its gates and its load test."""
+
+        def measure(config: Config[PerfSettings], measurement: Measurement, port: int) -> Entry:
+            rejection, gpus = self._gates(port), config.settings.gpus or 1
+            found = self._load(config, measurement, math.inf if rejection else self.to_beat * gpus)
+            return msgspec.structs.replace(found, status=REJECTED, reason=rejection) if rejection else found
+
+        found, shown = self._on_its_server(measure), self.plan.redactor.values(self.values)
         run_ids = [run.id for run in self.runs]
         return msgspec.structs.replace(
             found, name=grid.name_of(shown), setting=shown, runs=run_ids, **self._gate_results
         )
+
+    def run_at(self, concurrencies: Sequence[int]) -> list[Run] | Entry:
+        """Return one more run at each concurrency, or a failed entry."""
+
+        def measure(config: Config[PerfSettings], measurement: Measurement, _: int) -> list[Run]:
+            pattern, number = measurement.steps()[0], next(iter(config.settings.number), None)
+            loads = (load_for(config.settings, concurrency, None, number) for concurrency in concurrencies)
+            steps = [replace(pattern, load=load, index=index) for index, load in enumerate(loads)]
+            return self._follow(config, lambda _: each_step(steps, 1))[1]
+
+        return self._on_its_server(measure)
+
+    def _on_its_server(self, measure: Callable[[Config[PerfSettings], Measurement, int], T]) -> T | Entry:
+        """Start the server, measure it and stop it. Raises KeyboardInterrupt if the user interrupts."""
+        redactor, signals = self.plan.redactor, self.runner.signals
+        signals.defer = False  # nothing is lost while a server starts
+        port = self.port or launch.free_port()
+        config = self.plan.perf(self.values, port)
+        measurement = Measurement(config, self.runner.terminal.note)
+        server = launch.Process(self.plan.command(self.values, port))
+        try:
+            with server.started(measurement.target.network, config.settings.wait):
+                return measure(config, measurement, port)
+        except (EvalkitError, _RunCutShortError) as error:
+            if signals.received:
+                raise KeyboardInterrupt from None
+            reason, log = redactor.error(str(error)), redactor.error(server.log)
+            return Entry(name="", status=FAILED, reason=reason, log=log, gpus=config.settings.gpus or 1)
 
     def _follow(self, config: Config[Settings], make: Callable[[Runner], Planner[T]]) -> tuple[T | None, list[Run]]:
         """Runs a gate or the load test with a runner of its own. Its steps are numbered after all earlier ones."""
@@ -150,4 +168,4 @@ def _why_no_load_passed(runs: list[Run]) -> str:
     run = min(reversed(runs), key=lambda own: (own.rate or 0, own.concurrency or 0))
     if run.failures:
         return f"No load passed: {run.requests.failed:,} requests failed. For example: {run.failures[0].example[:200]}"
-    return f"No load passed: {slo_verdict.reasons(run.slo)}." if run.slo else "No load passed."
+    return f"No load passed: {slo_verdict.reasons_of(run)}." if run.slo else "No load passed."

@@ -14,7 +14,8 @@ _LONGEST_FROM_FILE = 131_072
 # Tokenizing all of a huge file would take hours, so only this much is checked before the run.
 _SURVEY_CHARACTERS = 2_000_000
 _GIVE_UP_AFTER = 2_000_000  # rows, with none that fits
-Drawn = tuple[Turns, bool]  # a conversation as the dataset gave it, and whether it has been sent before
+# A conversation as the dataset gave it. If it has been sent before, it comes with a name for this lap through the data.
+Drawn = tuple[Turns, object]
 
 
 class Cycle:
@@ -39,7 +40,7 @@ class Cycle:
         if self._high is None and inputs.counter.tokenizer and limited:
             self._high = max(_LONGEST_FROM_FILE, 2 * self._low)
         self._turns = load()
-        self._again = False
+        self._lap = 0
         self._survey()
 
     def __iter__(self) -> "Cycle":
@@ -51,8 +52,8 @@ class Cycle:
         while True:
             for turns in self._turns:
                 if self._fits(self._length(turns[0])):
-                    return turns, self._again
-            self._turns, self._again = self._load(), True
+                    return turns, self._lap and (id(self), self._lap)
+            self._turns, self._lap = self._load(), self._lap + 1
 
     def _length(self, turn: Turn) -> int:
         size = len(text_of(turn))
@@ -73,7 +74,7 @@ class Cycle:
             seen, shortest, longest = seen + 1, min(shortest, length), max(longest, length)
             characters += sum(len(text_of(turn)) + (10_100 if turn.media else 100) for turn in turns)
             if self._fits(length):
-                self.ahead.append((turns, False))
+                self.ahead.append((turns, None))
             if (self.ahead and characters > _SURVEY_CHARACTERS) or seen == _GIVE_UP_AFTER:
                 extent = "the first "
                 break

@@ -13,9 +13,10 @@ from ..files.fingerprints import fingerprint, folder_fingerprint
 from ..load.conversation import PlannedTurns
 from ..load.feeder import Prompt
 from ..load.history import is_recorded_round
-from ..plugin import Trace, Turn
+from ..plugin import Batch, Trace, Turn
 from ..plugin.options import flag_of
 from . import marking, shaping
+from .cache_marks import SHORT_PROMPT
 from .context import SYNTHETIC_INPUT
 from .protocol import WorkloadFacts
 from .source import DatasetSource
@@ -73,6 +74,7 @@ class DatasetWorkload:
         supply = self.source.supply(self.lengths, run_index, self._lap)
         markers = self.source.markers if settings.isolation else None
         users = UserBehaviour(settings, self._inputs, run_index, self.speed or 1.0)
+        marks, is_greeting = self.source.cache_marks, bool(settings.prompt) and self._is_short()
         while drawn := list(islice(supply, settings.batch_size or 1)):
             turns = shaping.batched([turns for turns, _ in drawn]) if settings.batch_size else drawn[0][0]
             if (
@@ -81,6 +83,12 @@ class DatasetWorkload:
                 and (settings.tokenize_prompt or shaping.feeds_replies_back(turns))
             ):
                 raise EvalkitError("A conversation needs chat, not completions or token ids. End --url in /v1.")
+            marks.see(turns)
+            given, lap = turns, next(filter(None, (lap for _, lap in drawn)), None)
+            if lap and not is_greeting:
+                turns = marks.renewed(turns, lap)
+            is_reused = bool(lap) and turns == given
+            is_scarce = not (self.source.afresh or is_greeting or turns[0].media or isinstance(turns[0].prompt, Batch))
             if self.source.twin and not self.source.dataset.synthetic:
                 turns = self.source.twin.marked(turns)
             if markers:
@@ -90,9 +98,11 @@ class DatasetWorkload:
                 turns = tuple(replace(turn, model=model) for turn in turns)
             if settings.tokenize_prompt:
                 turns = tuple(replace(turn, prompt=self._as_ids(turn)) for turn in turns)
-            yield Prompt(
-                PlannedTurns(users.apply(finish(turns))), any(reused for _, reused in drawn), drawn, markers=markers
-            )
+            script = PlannedTurns(users.apply(finish(turns)))
+            yield Prompt(script, is_reused, drawn, markers=markers, renewed=marks.renewed if is_scarce else None)
+
+    def _is_short(self) -> bool:
+        return len(getattr(self.source.dataset, "text", "")) <= SHORT_PROMPT
 
     def _as_ids(self, turn: Turn) -> list[int]:
         if self.counter.tokenizer is None:

@@ -11,6 +11,7 @@ from ..plugin import Context, Dataset, Trace, TraceSize
 from ..plugin.markers import Markers
 from ..redact import Redactor
 from . import shaping
+from .cache_marks import CacheMarks
 from .context import RunContext
 from .cycle import Cycle, Drawn
 from .inputs import Inputs, prompt_text
@@ -39,6 +40,7 @@ class DatasetSource:
     def __init__(self, dataset: Dataset, settings: DatasetSettings, inputs: Inputs, redactor: Redactor) -> None:
         self.dataset, self.settings, self.inputs, self.redactor = dataset, settings, inputs, redactor
         self.markers = Markers(Random(f"{inputs.text_seed} markers"))
+        self.cache_marks = CacheMarks(inputs.text_seed)
         self.twin: Twin | None = None
         self._cycles: dict[tuple[int | None, int | None], Cycle] = {}
 
@@ -64,9 +66,7 @@ class DatasetSource:
 
     def supply(self, lengths: Lengths, run_index: int, lap: int | None) -> Iterator[Drawn]:
         """Endless conversations for one run. If `lap` is given, a trace starts again after that many."""
-        if lap:
-            return self._in_laps(lengths, run_index, lap)
-        return self._fresh(lengths, run_index) if self.afresh else self.cycle(lengths)
+        return self._in_laps(lengths, run_index, lap) if lap or self.afresh else self.cycle(lengths)
 
     def cycle(self, lengths: Lengths) -> Cycle:
         key, settings = (lengths.min_input, lengths.max_input), self.settings
@@ -75,16 +75,12 @@ class DatasetSource:
             self._cycles[key] = Cycle(load, self.inputs, lengths, limited=not settings.prompt, by_exact_length=exact)
         return self._cycles[key]
 
-    def _fresh(self, lengths: Lengths, run_index: int) -> Iterator[Drawn]:
-        again = run_index > 0 and not self.dataset.synthetic
-        yield from ((turns, again) for turns in self._load(lengths, run_index))
-        while True:
-            yield from ((turns, True) for turns in self._load(lengths, run_index))
-
-    def _in_laps(self, lengths: Lengths, run_index: int, size: int) -> Iterator[Drawn]:
+    def _in_laps(self, lengths: Lengths, run_index: int, size: int | None) -> Iterator[Drawn]:
+        """A synthetic dataset draws new text for each lap. Any other repeats itself."""
         for lap in count():
-            again = bool(run_index or lap) and not self.dataset.synthetic
-            yield from ((turns, again) for turns in islice(self._load(lengths, f"{run_index} lap {lap}"), size))
+            draw = f"{run_index} lap {lap}" if size or lap else run_index
+            again = (run_index, lap) if (run_index or lap) and not self.dataset.synthetic else None
+            yield from ((turns, again) for turns in islice(self._load(lengths, draw), size))
 
     def _context(self, lengths: Lengths, draw: int | str) -> RunContext:
         settings, turns = self.settings, (1, 1)

@@ -2,40 +2,23 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..load.feeder import Prompt
-from ..plugin import Message, Turn
+from . import cache_marks
 from .protocol import Workload, WorkloadFacts
 from .shaping import Turns
 
 
 class Twin(NamedTuple):
-    """One side of `ab`. Random prompts get their own text, of the same lengths. Other prompts start with `mark`."""
+    """One side of `ab`. Random prompts get their own text, of the same lengths. Other prompts start with a mark."""
 
     side: int
     text_seed: int
 
-    @property
-    def mark(self) -> str:
-        """A prefix for this side. It differs between commands too, or an older server would have a warmer cache."""
-        return f"[{self.side + 1}{self.text_seed % 1000:03}]"
-
     def marked(self, turns: Turns) -> Turns:
-        openings = {turn.sub_agent: place for place, turn in reversed(list(enumerate(turns)))}.values()
-        return tuple(self._with_mark(turn) if place in openings else turn for place, turn in enumerate(turns))
-
-    def _with_mark(self, turn: Turn) -> Turn:
-        if isinstance(turn.prompt, str):
-            return replace(turn, prompt=f"{self.mark} {turn.prompt}", tokens=None)
-        if turn.token_ids:
-            return replace(turn, prompt=[*self.mark[1:-1].encode(), *turn.token_ids], tokens=None)
-        if not (turn.messages and turn.messages[0].text):  # a batch or a recording
-            return turn
-        first, *rest = turn.messages
-        content = f"{self.mark} {first.content}" if isinstance(first.content, str) else [self.mark, *first.parts]
-        return replace(turn, prompt=[Message(first.role, content, first.fields), *rest], tokens=None)
+        """Add this side's mark. It differs between commands too, or an older server would have a warmer cache."""
+        return cache_marks.marked(turns, 1000 * (self.side + 1) + self.text_seed % 1000)
 
 
 class InBlocks:

@@ -95,7 +95,11 @@ class JsonApi(Api):
 
 class Generating(JsonApi):
     stream: bool = option(True, "Stream replies, which is needed to measure TTFT and ITL. On by default.")
-    ignore_eos: bool = option(False, "Ask the server to ignore EOS, so that every reply reaches the output cap.")
+    ignore_eos: bool | None = option(
+        None,
+        "Ask the server to ignore EOS, so that every reply reaches the output cap. "
+        "Default: on for synthetic prompts, if the server takes it.",
+    )
     temperature: float | None = option(
         0.0, "Sampling temperature. Default: 0, but with --api anthropic it is sent only if given.", minimum=0
     )

@@ -53,6 +53,7 @@ class _Chunk(msgspec.Struct, gc=False):
     prompt_token_ids: list[int] | None = None
     prompt_logprobs: Any = None
     error: Any = None
+    timings: Any = None  # llama.cpp's
 
 
 _decode = msgspec.json.Decoder(_Chunk).decode
@@ -151,6 +152,8 @@ class OpenAIParser(Parser):
             reply.prompt_token_ids(chunk.prompt_token_ids)
         if usage and isinstance(usage, dict):
             self._read_usage(usage)
+        if isinstance(timings := chunk.timings, dict):
+            reply.usage(drafted=timings.get("draft_n"), accepted=timings.get("draft_n_accepted"))
 
     def _read_logprobs(self, of_reply: Any, of_prompt: Any) -> None:
         with suppress(AttributeError, TypeError, ValueError):  # an unknown format must not fail the request

@@ -1,4 +1,4 @@
-"""Servers that batch, in simulated time. evalkit's own planners, schedules, pacer, stop rules and summaries run on them.
+"""Servers that batch, in simulated time. The real planners, schedule, pacer, stop rules and summaries run on them.
 
 Only the sockets are left out, so an hour of load takes a second or two.
 """
@@ -294,11 +294,15 @@ class Bench:
         sitting, first_seq = (rows[-1].sitting + 1, len(rows)) if rows else (0, 0)
         for seq, row in enumerate(sorted(done.rows, key=attrgetter("seq")), first_seq):
             row.seq, row.sitting = seq, sitting
-            row.due_time, row.start_time, row.end_time = (began + at for at in (row.due_time, row.start_time, row.end_time))
+            row.due_time, row.start_time, row.end_time = (
+                began + at for at in (row.due_time, row.start_time, row.end_time)
+            )
             rows.append(row)
         place = {"id": run_id, "invocation_id": command, "step": step.index, "repeat": step.repeat, "started_at": began}
         load = {"concurrency": step.load.concurrency, "rate": step.load.rate, "stop_reason": done.stop_reason}
-        run = RunRow(kind="perf", status="complete", clock="kernel", url="http://server", config=config, **place, **load)
+        run = RunRow(
+            kind="perf", status="complete", clock="kernel", url="http://server", config=config, **place, **load
+        )
         table = Rows.of(len(rows), [list(map(_VALUES, rows))])
         self.data[run_id] = RunData(summarize(run, table), table, config)
         return self.data[run_id].run

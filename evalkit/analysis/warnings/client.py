@@ -31,12 +31,12 @@ def _stalled(e: Evidence) -> str | None:
 
 def _spoiled_the_slo(e: Evidence) -> str | None:
     """One stall in a long run is enough to fail an SLO, since 99% of requests must meet it."""
-    by_class = {name: own["slo"] for name, own in (e.run.classes or {}).items()} or {None: e.config.get("slo", [])}
+    by_class = {name: own["slo"] for name, own in (e.run.classes or {}).items()} or {"": e.config.get("slo", [])}
     slos_of = {name: list(map(Slo.parse, texts)) for name, texts in by_class.items() if texts}
     if not (e.stalls and e.slo and e.slo.missed and slos_of):
         return None
     ok, slos = e.rows.ok, [slo for own in slos_of.values() for slo in own]
-    misses = [~meets(ok, own) & (name is None or ok["traffic_class"] == name) for name, own in slos_of.items()]
+    misses = [~meets(ok, own) & (not name or ok["traffic_class"] == name) for name, own in slos_of.items()]
     slow = ok.where(np.any(misses, axis=0))
     long_stalls = [own for own in e.stalls if own.seconds > max(0.05, min(slo.limit for slo in slos) / 4)]
     held_up = np.zeros(len(slow), bool)

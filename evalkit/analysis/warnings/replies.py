@@ -128,7 +128,7 @@ def short_output(e: Evidence) -> str | None:
         asked = ok["min_tokens"]
         cure = "The server may ignore ignore_eos and min_tokens, or its context may be too short."
     elif (short := got < 0.9 * ok["max_tokens"] * slack).sum() > len(ok) / 10 and fixed:
-        asked, cure = ok["max_tokens"], "To hold the length, add --ignore-eos if the server supports it."
+        asked, cure = ok["max_tokens"], "To hold the length, the server must take --ignore-eos."
     elif (short := got == 0).sum() > len(ok) / 100:
         return f"{short.sum():,} of {len(ok):,} replies had no output. Check the model, its template and --stop."
     else:

@@ -6,7 +6,7 @@ from time import monotonic
 
 from ...analysis import gate
 from ...analysis.changes import Comparison
-from ...analysis.run import Run
+from ...analysis.run import FLATTERED, Run
 from ...store.rows import RunRow
 from ...workload.twins import InBlocks
 from ..step import Step
@@ -14,7 +14,7 @@ from . import block_size
 from .base import Planner
 from .probe_size import Pace
 
-_PAIRS_FOR_A_FAILURE = 8  # a side with an unmeasured metric cannot pass, but gets this long to fail on another
+_PAIRS_FOR_A_FAILURE = 8  # a side that cannot pass, as with an unmeasured metric, gets this long to fail
 
 Compare = Callable[[Sequence[int], Sequence[int]], Comparison]  # from the ids of each side's runs
 
@@ -103,7 +103,7 @@ class Alternation:
             state.runs[side] = yield replace(
                 state.steps[side], workload=workload, load=load, continues=continues, is_block=True
             )
-        if not state.pace.latency:
+        if not state.pace.latency or (load.rate and state.pairs < 2):  # the first blocks at a rate fill no server
             for run in state.runs.values():
                 state.pace = state.pace.seen_in(run)
         state.pairs, state.seconds = state.pairs + 1, self._clock() - began
@@ -113,10 +113,11 @@ class Alternation:
     def _is_hopeless(self, found: Comparison) -> bool:
         """Whether something stands in the way of a verdict that more blocks would not remove."""
         runs = [run for state in self._states for run in state.runs.values()]
-        if any(not run.requests.ok or run.warns("prompt_truncated") for run in runs):
+        if any(not run.requests.ok or not FLATTERED.keys().isdisjoint(run.blockers) for run in runs):
             return True
         unmeasured = any(gate.unmeasured(run, name) for run in runs for name in found.gated)
-        return unmeasured and self.pairs >= _PAIRS_FOR_A_FAILURE
+        pairs = [([state.runs[0]], [state.runs[1]]) for state in self._states if len(state.runs) == 2]
+        return (unmeasured or any(gate.less_work(pairs, found.threshold))) and self.pairs >= _PAIRS_FOR_A_FAILURE
 
 
 def _brief(found: Comparison) -> str:

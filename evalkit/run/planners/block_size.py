@@ -10,12 +10,14 @@ from .probe_size import Pace
 
 _MIN_REQUESTS, _MIN_SECONDS = 10, 0.5
 _ROUNDS, _ROUNDS_OF_CONVERSATIONS = 4, 2  # a block's size, as a multiple of the requests in flight
+_ROUNDS_TO_FILL = 2  # at a request rate, since a server that batches slows down as it fills
 _WANTED_PAIRS = 8  # a small --number is split into this many pairs of blocks
 _MAX_EQUAL_BLOCKS = 32  # later ones grow, since each comparison reads both runs in full
 
 
 def block_load(load: Load, pace: Pace, conversations: bool, sent: int, most: int | None, warmup: int | None) -> Load:
     """The next block's load. `sent` counts earlier blocks' requests, `most` is --number and `warmup` --warmup-num."""
+    load = replace(load, fills=False, service_times=0.0, cools_down=False)  # both sides must get the same requests
     rounds = _ROUNDS_OF_CONVERSATIONS if conversations else _ROUNDS
     if load.rate:
         in_flight = math.ceil(load.rate * pace.build_up)
@@ -30,7 +32,8 @@ def block_load(load: Load, pace: Pace, conversations: bool, sent: int, most: int
     if conversations and load.rate and not load.times:
         # A warm-up request has only one turn, so whole conversations build the load up instead.
         return replace(load, number=number, warmup=warmup or 0, build_up=pace.build_up)
-    return replace(load, number=number, warmup=max(1, in_flight) if warmup is None else warmup)
+    filling = in_flight * (_ROUNDS_TO_FILL if load.rate else 1)
+    return replace(load, number=number, warmup=max(1, filling) if warmup is None else warmup)
 
 
 def next_of_trace(load: Load, first: int) -> Load:

@@ -165,7 +165,7 @@ class Searcher:
         if not self._is_random:
             return _RATE_MARGIN
         in_flight = (run.request_rate or 0) * (run.latency.mean if run.latency else 0)
-        irregularity = max(1.0, in_flight * (self._settings.arrival_shape or 1)) ** -0.5
+        irregularity = 1 / math.sqrt(max(1.0, in_flight * (self._settings.arrival_shape or 1)))
         return _BURST_MARGIN + _BURST_MARGIN_OF_ONE_IN_FLIGHT * irregularity
 
     def _descend(self, rate: float, step: float, size: ProbeSize) -> Planner[float | None]:

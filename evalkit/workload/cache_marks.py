@@ -1,0 +1,60 @@
+"""Makes a prompt new to a server's prefix cache, by opening it with a mark such as `[1042]`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import count, takewhile
+
+from ..plugin import Message, Turn
+from .shaping import Turns
+
+SHORT_PROMPT = 64  # characters; a cache does not speed up a greeting
+
+
+def marked(turns: Sequence[Turn], number: int, shared_messages: int = 0) -> Turns:
+    """Return a conversation with the mark after its shared messages, and at the start of each sub-agent."""
+    openings = {turn.sub_agent: place for place, turn in reversed(list(enumerate(turns)))}.values()
+    return tuple(
+        _with_mark(turn, number, 0 if place else shared_messages) if place in openings else turn
+        for place, turn in enumerate(turns)
+    )
+
+
+def _with_mark(turn: Turn, number: int, skipped: int) -> Turn:
+    mark = f"[{number}]"
+    if isinstance(turn.prompt, str):
+        return replace(turn, prompt=f"{mark} {turn.prompt}", tokens=None)
+    if turn.token_ids:
+        return replace(turn, prompt=[*str(number).encode(), *turn.token_ids], tokens=None)
+    if not (turn.messages and turn.messages[skipped].text):  # a batch or a recording
+        return turn
+    first, *rest = turn.messages[skipped:]
+    content = f"{mark} {first.content}" if isinstance(first.content, str) else [mark, *first.parts]
+    messages = [*turn.messages[:skipped], Message(first.role, content, first.fields), *rest]
+    return replace(turn, prompt=messages, tokens=None)
+
+
+class CacheMarks:
+    """The marks of one command. A system prompt that all prompts share stays cacheable, as it is in production."""
+
+    def __init__(self, text_seed: int) -> None:
+        self._suffix = text_seed % 1000  # or a server would have seen the marks in an earlier command
+        self._numbers = count(3)  # 1 and 2 are the sides of `ab`
+        self._lap: object = None
+        self._lap_number = 0
+        self._system: list[Message] | None = None
+
+    def see(self, turns: Sequence[Turn]) -> None:
+        """Note which system messages open every prompt so far."""
+        own = list(takewhile(lambda message: message.role in ("system", "developer"), turns[0].messages[:-1]))
+        pairs = zip(own, own if self._system is None else self._system, strict=False)
+        self._system = [one for one, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
+
+    def renewed(self, turns: Sequence[Turn], lap: object = None) -> Turns:
+        """Return the conversation with a new mark.
+
+        The conversations of one lap through the data get the same, and so share what they shared the first time.
+        """
+        if lap not in (None, self._lap):
+            self._lap, self._lap_number = lap, next(self._numbers)
+        number = next(self._numbers) if lap is None else self._lap_number
+        return marked(turns, 1000 * number + self._suffix, len(self._system or ()))
