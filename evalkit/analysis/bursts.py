@@ -8,6 +8,7 @@ from ..load.record import TOGETHER
 _INSTANT = 0.025  # a reply that is over this soon has hidden nothing that matters
 MOST_IN_A_STEP = 8
 _MOST_IN_A_LONG_STEP = 17  # a usual draft of 16 tokens, on a server that sends an event for each and tells no counts
+_MOST_IN_A_COPIED_STEP, _SINGLE_TOKENS = 65, 4  # a draft from the prompt, which single tokens must first have matched
 _STEPS_SEEN = 0.75  # the fraction of a server's steps that must have come apart
 
 
@@ -39,7 +40,9 @@ def is_buffered(gaps: Sequence[float], latency: float, accepted: int = 0) -> boo
         return True
     if sizes[0] == 1 and len(sizes) >= _STEPS_SEEN * (sum(sizes) - accepted):
         return False
-    most = _MOST_IN_A_LONG_STEP if sizes[0] == 1 else MOST_IN_A_STEP
+    most = MOST_IN_A_STEP
+    if sizes[0] == 1:  # and the more single tokens come through, the less likely is a buffer
+        most = _MOST_IN_A_COPIED_STEP if sizes.count(1) >= _SINGLE_TOKENS else _MOST_IN_A_LONG_STEP
     return sum(size for size in sizes if size > most) >= sum(sizes) / 2
 
 

@@ -59,10 +59,10 @@ def _wait_for_port(process, port):
     wait_for(listens)
 
 
-def llama_cpp(model):
-    sizes = ("-np", 2, "-c", 2048, "-t", 1)
+def llama_cpp(model, *more, slots=2):
+    sizes = ("-np", slots, "-c", 2048, "-t", 1)
     flags = ("--alias", "smol", "--host", "127.0.0.1", "--offline", "--no-webui", "--metrics")
-    return served("-m", model, *sizes, *flags, program=program("llama-server"))
+    return served("-m", model, *sizes, *flags, *more, program=program("llama-server"))
 
 
 @contextmanager
