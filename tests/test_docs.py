@@ -100,7 +100,7 @@ def test_the_plugin_examples_work(server, tmp_path):
     assert server.prompts[-1].startswith("What is ")
     assert '"num_predict": 2048' in run(*flags, "--api", "ollama", "--dry-run").stdout
     assert "0 of 3 right" in run("eval", "--url", server.url, "--plugin", "mine.py", "--task", "reverse").stdout
-    run(*flags[:5], "--dataset", "personas", "--dataset-path", write_rows([{"Persona": "P", "Question": "Q"}]))
+    run(*flags[:5], "-n", 1, "--dataset", "personas", "--dataset-path", write_rows([{"Persona": "P", "Question": "Q"}]))
     assert [message["content"] for message in server.seen[-1].body["messages"]] == ["P", "Q"]
     assert "status 200" in run("check", *flags[1:5], "--only", "n_choices", status=1).stdout
     runpy.run_path("mine.py")["test_ollama"]()
@@ -151,7 +151,7 @@ def test_the_ways_to_add_a_planner_a_stop_rule_and_a_metric_work(serve, tmp_path
     assert made["decode"]["mean"] == pytest.approx(made["latency"]["mean"] - made["ttft"]["mean"])
     assert made["slo"]["attainment"] == 1
     assert "Decode" in done.stderr
-    assert "decode.p50 ms*" in run("compare", 1, 1, "--metric", "decode.p50").stdout
+    assert "decode.p50 ms*" in run("compare", 1, 1, "--metric", "decode.p50", status=1).stdout
     assert "decode.p50" in run("export").stdout
 
     flags = ("perf", "--url", serve(error(503, "no")).url, "--no-test-connection", "-n", 2, "--parallel", 1, 2)

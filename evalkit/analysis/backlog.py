@@ -49,7 +49,11 @@ def backlog(rows: Rows) -> Backlog:
     # A wait for a slot of `--parallel` falls on a conversation's first turn alone.
     found = {_queue(streamed), _queue(streamed.arrivals)}
     # Without a stream, or on a server that admits everything, a backlog shows only in the latency.
-    if Backlog.GROWING in found or _slows(ok, 0.5 if len(streamed) > len(ok) / 2 else 0.2):
+    # Without a cool-down, the last requests speed up again as the batch empties, so those are also left out.
+    slows = _slows(ok, 0.5 if len(streamed) > len(ok) / 2 else 0.2) or _slows(
+        ok.where(ok["end_time"] <= last_arrival), 0.5
+    )
+    if Backlog.GROWING in found or slows:
         return Backlog.GROWING
     return Backlog.UNCLEAR if Backlog.UNCLEAR in found else Backlog.NONE
 
@@ -68,7 +72,7 @@ def _queue(ok: Rows) -> Backlog:
     # In n arrivals, chance can build a queue of about the root of n, times the irregularity of the intervals.
     intervals, final = np.diff(ok["due_time"]), np.median(last[len(last) // 2 :])
     by_chance = np.sqrt(len(intervals)) * intervals.std() / 2
-    is_growing = final > np.median(third) and final - usual > by_chance
+    is_growing = final > max(np.median(third), last.min()) and final - usual > by_chance
     return Backlog.GROWING if is_growing else Backlog.UNCLEAR
 
 

@@ -266,7 +266,7 @@ def compare(
         *gate.of_runs(judged, lacking if every_load else [], [s.run for s in candidate]),
         *(gate.less_work(judged, threshold) if gated != [SCORE] else ()),
         *(_unlike(pairs, evals) if strict else ()),
-        *gate.of_metrics(judged, whole, gated, named, threshold),
+        *gate.of_metrics(judged, whole, central if worse else gated, named, threshold),
     ]
     comparison = Comparison(
         strict=strict,

@@ -7,6 +7,7 @@ from .rows import Rows
 from .run import Throughput
 from .values import Floats
 
+_MIN_REQUESTS = 1.5  # whose output falls in a stretch
 _MIN_CYCLES = 1.5  # of a stretch, in service times
 _MIN_CYCLES_WITH_COOLDOWN = 0.5  # its slots were staggered, so its output has no waves to average out
 
@@ -22,7 +23,9 @@ def steady_throughput(rows: Rows, open_loop: bool) -> Throughput | None:
         if found := _weights(rows.where(np.nan_to_num(rows["sitting"]) == sitting), open_loop):
             weights[np.nan_to_num(ok["sitting"]) == sitting] = found[0]
             seconds += found[1]
-    return totals.throughput(ok, weights, seconds) if seconds else None
+    if not seconds or weights.sum() < (0.0 if len(rows.cooldown) else _MIN_REQUESTS):
+        return None
+    return totals.throughput(ok, weights, seconds)
 
 
 def _weights(rows: Rows, open_loop: bool) -> tuple[Floats, float] | None:

@@ -108,6 +108,8 @@ def summarize(
     steady, seconds = steady_throughput(rows, run.rate is not None), duration
     if duration and talks and _ended_in_pauses(run, rows):
         seconds = max(duration, config["duration"])
+    if steady and run.concurrency == 1 and not (run.rate or talks):
+        steady = totals.overall_throughput(rows)  # one request at a time neither fills nor drains a server
     throughput = steady or totals.overall_throughput(rows, seconds)
     blockers = warnings.blockers(Evidence(run, rows, stalls, scores, cache, None))
     classes = groups.by_class(run, rows, unsent, throughput, blockers)

@@ -99,6 +99,7 @@ def check_api(
     cases, heard = _cases(reply, error), list[tuple[str, bytes]]()
     with tempfile.TemporaryDirectory() as folder, _serving(cases, heard) as url:
         own = {"api": api, "url": url, "api_key": _KEY, "number": len(cases), "db": f"{folder}/check.db"}
+        own["warmup_num"] = 0  # each request gets the next case
         runs = perf(**{"model": "m", "no_test_connection": True} | options | own | {"quiet": True})
         with Store(f"{folder}/check.db") as store:
             rows = list(store.requests(run.id for run in runs))

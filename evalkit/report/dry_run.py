@@ -21,6 +21,11 @@ def as_text(planned: Mapping[str, Any]) -> str:
         gates = " and ".join(f"{name} {limit:g}" for name, limit in planned["gates"].items() if limit is not None)
         lines += ["", f"Each is held to {gates}, and gets this load:" if gates else "Each gets this load:"]
     lines += grid(rows)
+    if any(step["fills"] for step in steps):
+        lines.append(
+            "At a rate, a warm-up comes on top, for about four times a request's latency.\n"
+            "Without --number or --duration, the run is measured for at least ten times it."
+        )
     if planned["open_ended"]:
         lines.append("That is the first step; the later ones depend on the results.")
     lines += ["", f"{request['method']} {request['url']}", *(f"{k}: {v}" for k, v in request["headers"].items())]

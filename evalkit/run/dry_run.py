@@ -27,7 +27,7 @@ def _shortened(value: Any) -> Any:
 def _step(step: Step, repeat: int) -> dict[str, Any]:
     load, workload, total = step.load, step.workload, None
     if load.number and not (load.ramp_up and load.rate is None):
-        total = load.number + load.warmup + round((load.rate or 0) * load.ramp_up / 2)
+        total = load.number + load.warmup + load.cooldown + round((load.rate or 0) * load.ramp_up / 2)
     if load.rate and load.duration and not load.times:
         timed = load.warmup + round(load.rate * (load.duration + load.ramp_up / 2))
         total = min(total or timed, timed)
@@ -51,6 +51,8 @@ def _step(step: Step, repeat: int) -> dict[str, Any]:
         "number": load.number,
         "duration": load.duration,
         "warmup": load.warmup,
+        "cooldown": load.cooldown,
+        "fills": load.fills,
         "repeat": repeat,
         "input_tokens": round(sum(filter(None, inputs)) * scale) if scale and None not in inputs else None,
         "output_tokens": round(outputs * scale) if scale else None,

@@ -3,6 +3,7 @@
 import json
 
 from ..plugin import Turn
+from ..workload.cache_marks import SHORT_PROMPT
 from ..workload.token_counter import text_of
 
 _SMALLEST_STEP, _GROWTH = 8, 1.05  # prefixes are compared at lengths this far apart, in bytes and as a factor
@@ -30,6 +31,8 @@ class SharedPrefixes:
             self._recent.add(key)
         if len(self._recent) > _MOST_REMEMBERED / 2:
             self._older, self._recent = self._recent, set()
+        if shared <= SHORT_PROMPT:
+            return 0
         if turn.media:
             return min(prompt_tokens, shared // _BYTES_PER_TOKEN)
         return prompt_tokens * shared // max(1, len(data))

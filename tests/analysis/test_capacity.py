@@ -1,12 +1,17 @@
 """Searches and throughput on a queue whose capacity is plain arithmetic. No time passes here."""
 
 import heapq
+from array import array
+from itertools import count
 from random import Random
 
 import pytest
 
 from evalkit.analysis import sweeps
 from evalkit.config.settings import PerfSettings
+from evalkit.load.messages import Started
+from evalkit.load.record import Choice, Record
+from evalkit.load.schedule import Pause, Schedule
 from evalkit.report import slo_verdict
 from evalkit.run.loads import listed_loads, load_for
 from evalkit.run.planners.search import search
@@ -32,31 +37,46 @@ class Queue:
             return end.value
 
     def run(self, level):
-        arrivals = []
-        for due, warmup in level.schedule(0):
-            if len(arrivals) - level.warmup == level.number:
-                break
-            arrivals.append((due, warmup))
-        deadline = min(due for due, warmup in arrivals if not warmup) + (level.duration or 1e9)
-        waiting = [(due, 0, warmup) for due, warmup in arrivals if level.build_up or not warmup or self.turns == 1]
-        free, rows = [0.0] * self.slots, []
-        while waiting and waiting[0][0] < deadline:
-            due, turn, warmup = heapq.heappop(waiting)
-            wait = max(0.0, free[0] - due)
-            heapq.heapreplace(free, due + wait + self.service)
-            about = {"turn": turn, "turns": self.turns, "think_time": self.think, "warmup": warmup}
-            rows.append(
-                request(
-                    due, wait + self.ttft, wait + self.service, self.gaps, completion_tokens=len(self.gaps) + 1, **about
-                )
-            )
-            if turn + 1 < self.turns:
-                later = due + wait + self.service + self.think
-                heapq.heappush(waiting, (later, turn + 1, warmup and later < level.build_up))
+        schedule, waiting, ending, free, rows = Schedule(level, 0), [], [], [0.0] * self.slots, []
+        deadline = float("inf")
+
+        def serve_until(now):
+            while waiting and waiting[0][0] < min(now, deadline):
+                due, job, turn, warmup = heapq.heappop(waiting)
+                wait = max(0.0, free[0] - due)
+                heapq.heapreplace(free, end := due + wait + self.service)
+                about = {"turn": turn, "turns": self.turns, "think_time": self.think, "warmup": warmup}
+                tokens = len(self.gaps) + 1
+                rows.append(request(due, wait + self.ttft, end - due, self.gaps, completion_tokens=tokens, **about))
+                if schedule.filling:
+                    schedule.filling.started(Started(job, True, due, turn, 0))
+                    heapq.heappush(ending, (end, job, self._record(job, due, wait, turn)))
+                if turn + 1 < self.turns and (level.fills or not warmup):
+                    is_early = schedule.measured_from is None or end + self.think < schedule.measured_from
+                    heapq.heappush(waiting, (end + self.think, job, turn + 1, warmup and is_early))
+            while schedule.filling and ending and ending[0][0] < now:
+                schedule.filling.ended(heapq.heappop(ending)[2])
+
+        jobs = count()
+        for arrival in schedule:
+            if isinstance(arrival, Pause):
+                serve_until(arrival.until)
+            else:
+                heapq.heappush(waiting, (arrival.due, next(jobs), 0, arrival.warmup))
+                deadline = arrival.deadline or deadline
+        deadline = deadline if self.turns > 1 else float("inf")
+        serve_until(deadline)
         self.longest_waits.append((level.rate, max(row["ttft"] for row in rows) - self.ttft))
         config = {"slo": self.settings.slo_texts}
         self.runs.append(summary(rows, id=len(self.runs), rate=level.rate, config=config))
         return self.runs[-1]
+
+    def _record(self, job, due, wait, turn):
+        times = array("d", [wait + self.ttft]).tobytes()
+        choice = Choice(times, None, None, "length", "", 0, "", [], [], {}, [], None, False)
+        ended, usage = due + wait + self.service, {"completion": len(self.gaps) + 1}
+        is_last = turn + 1 == self.turns
+        return Record(job, True, due, ended, written=due, streamed=True, choices=[choice], usage=usage, last=is_last)
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -85,19 +105,20 @@ def test_no_throughput_passes_the_ceiling(seed):
     level = load_for(queue.settings, None, overload * queue.capacity, number)
     made = queue.run(level)
     ceiling = queue.capacity * server[3]
-    assert made.throughput.output_tokens <= ceiling * 1.0001
-    assert made.steady_throughput.output_tokens == pytest.approx(ceiling, rel=0.02)
+    assert made.throughput == made.steady_throughput
+    assert made.throughput.output_tokens == pytest.approx(ceiling, rel=0.02)
     assert made.steady_throughput.requests == pytest.approx(queue.capacity, rel=0.02)
 
 
 def test_a_short_run_of_conversations_says_that_they_had_not_built_up():
-    def run_for(duration):
-        queue = Queue(16, 0.15, 0.005, 256, 4, 2, rate=2, duration=duration)
+    def run_for(duration, **options):
+        queue = Queue(16, 0.15, 0.005, 256, 4, 2, rate=2, duration=duration, **options)
         return queue.run(listed_loads(queue.settings)[0])
 
-    assert run_for(10).warns("not_built_up")
-    assert not run_for(48).warns("not_built_up")
-    assert run_for(48).steady_throughput.requests == pytest.approx(2 * 4, rel=0.02)
+    assert run_for(10, warmup_num=0).warns("not_built_up")
+    for made in (run_for(48, warmup_num=0), run_for(10), run_for(None)):
+        assert not made.warns("not_built_up")
+        assert made.throughput.requests == pytest.approx(2 * 4, rel=0.02)
 
 
 @pytest.mark.parametrize(

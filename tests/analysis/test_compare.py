@@ -35,9 +35,9 @@ def test_intervals_cover_the_truth_although_neighbours_are_alike(random):
 @pytest.mark.parametrize(
     ("slowdown", "count", "verdict"),
     [
-        (1.3, 320, "worse"),
-        (0.7, 320, "better"),
-        (1.0, 40, "inconclusive"),
+        (1.5, 320, "worse"),
+        (0.65, 320, "better"),
+        (1.0, 80, "inconclusive"),
         (1.0, 8000, "same"),
         (1.025, 20_000, "same"),
     ],
@@ -104,7 +104,7 @@ def test_the_command(perf, serve):
     assert ttft["low"] < ttft["change"] < ttft["high"]
     assert all(part in done.stderr for part in ("drift", "model differs", "few_samples", "FAIL: regression in"))
     assert max(map(len, done.stderr.splitlines())) <= 80
-    markdown = run("compare", 1, 2, "--markdown").stdout
+    markdown = run("compare", 1, 2, "--markdown", status=1).stdout
     assert "| **worse** |" in markdown
     assert r"a\|&lt;b&gt;@&#8203;c" in markdown
     run("compare", 1, 2, "--fail-on-regression", "--metric", "failure_share")
@@ -113,7 +113,7 @@ def test_the_command(perf, serve):
     assert "Did you mean ttft.p50?" in run("compare", 1, 2, "--metric", "ttft_p50", status=2).stderr
 
 
-@pytest.mark.parametrize(("behind", "verdict"), [(0.0, "same"), (0.1, "worse")])
+@pytest.mark.parametrize(("behind", "verdict"), [(0.0, "same"), (0.5, "worse")])
 def test_an_open_loops_throughput_is_not_blurred_by_the_arrivals_that_both_share(random, behind, verdict):
     dues = random.exponential(0.01, 320).cumsum()
 

@@ -2,11 +2,21 @@ import msgspec
 import pytest
 
 from evalkit.analysis.ranking import DROPPED, FAILED, RANKED, REJECTED, Entry, rank
-from evalkit.analysis.sizing import Assumed, sizing
+from evalkit.analysis.sizing import Assumed
+from evalkit.analysis.sizing import sizing as sizing_with_command
 from evalkit.report.charts.loads import pareto_front
 from tests.support.simulated import request, summary
 
 SLO = {"slo": ["ttft<=200ms"]}
+
+
+def sizing(*arguments):
+    return sizing_with_command(*arguments, "evalkit perf --search rate")
+
+
+def arriving(rate, ttft=0.1, **run):
+    """The same requests, in an open loop."""
+    return closed(rate, ttft, rate=float(rate), concurrency=None, **run)
 
 
 def closed(streams, ttft=0.1, **run):
@@ -17,7 +27,7 @@ def closed(streams, ttft=0.1, **run):
 
 
 def test_the_arithmetic_at_the_highest_load_that_passed():
-    found = sizing([closed(4), closed(8), closed(16, ttft=0.5)], None, Assumed(2, 3.0, 100))
+    found = sizing([arriving(4), arriving(8), arriving(16, ttft=0.5)], None, Assumed(2, 3.0, 100))
     assert found.runs == [8]
     assert found.tokens_per_gpu == pytest.approx(40, rel=1e-3)
     assert found.cost_per_million_output_tokens == pytest.approx(6 / (80 * 3600) * 1e6, rel=1e-3)
@@ -26,8 +36,15 @@ def test_the_arithmetic_at_the_highest_load_that_passed():
     assert "may take more" not in " ".join(found.assumptions)
 
 
+def test_a_fixed_concurrency_gives_costs_and_a_command_but_no_number_of_gpus():
+    found = sizing([closed(4), closed(8), closed(16, ttft=0.5)], None, Assumed(2, 3.0, 100))
+    assert found.tokens_per_gpu == pytest.approx(40, rel=1e-3)
+    assert (found.replicas_needed, found.gpus_needed, found.cost_per_hour) == (None, None, None)
+    assert found.command == "evalkit perf --search rate"
+
+
 def test_each_url_is_a_replica():
-    found = sizing([closed(8, url="http://a http://b")], None, Assumed(1, None, 10))
+    found = sizing([arriving(8, url="http://a http://b")], None, Assumed(1, None, 10))
     assert found.gpus_needed == 3
     assert "may take more" in " ".join(found.assumptions)
 

@@ -26,7 +26,7 @@ def test_statistics_cover_ok_requests_outside_the_warm_up():
             request(18, 9.0, None, status="cancelled"),
         ]
     )
-    assert run.requests.to_dict() == {"sent": 6, "ok": 4, "failed": 1, "cancelled": 1, "abandoned": 0}
+    assert run.requests.to_dict() == {"sent": 6, "ok": 4, "failed": 1, "cancelled": 1, "abandoned": 0, "empty": 0}
     assert run.ttft.count == 4
     assert run.ttft.mean == 2.5
     assert run.ttft.min == 1
@@ -53,7 +53,7 @@ def test_not_measured_is_null():
 
 def test_steady_throughput_leaves_out_filling_and_draining():
     run = summary([request(turn + stream / 4) for turn in range(4) for stream in range(4)])
-    assert run.throughput.requests == 16 / 4.75
+    assert run.throughput == run.steady_throughput
     assert run.peak_in_flight == 4
     assert (run.steady_throughput.requests, run.steady_throughput.output_tokens) == pytest.approx((4, 40))
     assert summary([request(turn * 1.001) for turn in range(2) for _ in range(8)]).steady_throughput is None
@@ -69,9 +69,11 @@ def test_a_saturated_server_does_not_seem_to_slow_down_in_a_sweep():
         return summary(made, id=concurrency, step=concurrency, concurrency=concurrency)
 
     runs = [one_slot(1, 20), one_slot(16, 96), one_slot(32, 32)]
-    assert runs[1].throughput.requests == pytest.approx(96 / (111 / 2))
-    assert [row[3] for row in tables.step_rows(runs, None)[2:]] == ["2.00", "2.00", "~1.02"]
-    assert "A run with ~ is too short" in tables.throughput_note(runs)
+    assert runs[1].throughput.requests == pytest.approx(2)
+    assert [row[3] for row in tables.step_rows(runs, None)[2:]] == ["2.00", "2.00", "2.00"]
+    short = summary([request(0.0) for _ in range(4)], concurrency=4)
+    assert tables.step_rows([runs[0], short], None)[3][3] == "~4.00"
+    assert "A run with ~ is too short" in tables.throughput_note([short])
     assert [cells.work(run) for run in runs[:2]] == pytest.approx([20, 20], rel=0.01)
 
 
@@ -123,9 +125,16 @@ def test_confidence():
     assert confidence(300, 1, 0.99) == pytest.approx(1 - 0.99**300 - 3 * 0.99**299)
 
 
+def test_a_queue_that_lasts_to_the_end_without_growing_passes_nothing():
+    rows = [request(i, wait, wait + 1) for i in range(42) for wait in [3.1 if i > 30 else 0.1]]
+    run = summary(rows, rate=1.0, config={"slo": ["ttft<=60s"]})
+    assert (run.slo.queue_growing, run.slo.passed, run.slo.blockers) == (False, False, ["not_built_up"])
+    assert slo_verdict.verdict(run).startswith("inconclusive: the run is too short to show a backlog")
+
+
 @pytest.mark.parametrize(
     ("wait", "growing"),
-    [(lambda i: 0.1 + i / 10, True), (lambda i: 0.1 + i % 7, False), (lambda i: 3.1 if i > 30 else 0.1, False)],
+    [(lambda i: 0.1 + i / 10, True), (lambda i: 0.1 + i % 7, False), (lambda i: 3.1 if 27 < i < 39 else 0.1, False)],
     ids=["backlog", "noise", "late_burst"],
 )
 def test_a_growing_queue_does_not_pass(wait, growing):

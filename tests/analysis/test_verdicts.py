@@ -39,7 +39,7 @@ def test_the_table_of_a_pass_leaves_nothing_open(random):
     found = compare(baseline, candidate)
     assert (found.verdict, found.levels[0].metrics["tpot.p50"].verdict) == ("pass", "inconclusive")
     gated = [line for line in as_text(found).splitlines() if "* " in line[1:]]
-    assert "no worse" in gated[1]
+    assert gated[3].split()[::6] == ["tpot.p50", "passes"]
     assert not any("inconclusive" in line for line in gated)
     assert "settle" not in as_text(found)
 
@@ -64,7 +64,7 @@ def test_a_noisy_load_does_not_borrow_the_calm_of_the_others(random):
     again = [run for streams in (1, 2, 4) for run in runs(random, [1, 1, 1], streams=streams)]
     found = compare(calm + runs(random, [0.8, 1.0, 1.2]), again + runs(random, [1.0, 1.2, 1.45]))
     assert found.verdict == "inconclusive"
-    assert "--repeat" in found.message
+    assert "evalkit ab" in found.message
 
 
 def test_a_baseline_of_several_commands_lends_its_spread_to_one_run(random):

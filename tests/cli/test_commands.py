@@ -97,11 +97,12 @@ def test_streams_against_the_limit_on_open_files(server):
 
 
 def test_the_json_and_the_summary(serve):
-    server = serve(lambda seen: error(500, "long " * 99) if len(server.seen) == 3 else faithful(seen, 0.01))
+    server = serve(lambda seen: error(500, "long " * 99) if len(server.seen) == 4 else faithful(seen, 0.01))
     flags = ("perf", "--url", server.url, "--name", "first", "--tag", "gpu=a=b", "-n", 8, "--slo", "ttft<=9s")
+    flags += ("--no-fail-on-slo",)
     done = run(*flags, "--json", "-")
     (made,) = json.loads(done.stdout)["runs"]
-    assert made["requests"] == {"sent": 8, "ok": 7, "failed": 1, "cancelled": 0, "abandoned": 0}
+    assert made["requests"] == {"sent": 8, "ok": 7, "failed": 1, "cancelled": 0, "abandoned": 0, "empty": 0}
     assert list(made["ttft"]) == [
         "count",
         "mean",
@@ -137,7 +138,7 @@ def test_a_config_file_under_flags(server, name, content):
     Path(name).write_text(content)
     run("perf", "--config", name, "--url", server.url, "--no-test-connection", "--output-tokens", 5)
     sent = [(s.body["max_tokens"], s.body["a"], s.body["stream"], s.headers["x-a"]) for s in server.seen]
-    assert sent == [(5, 1, False, "1")] * 3
+    assert sent == [(5, 1, False, "1")] * (1 + 3)
 
 
 @pytest.mark.parametrize(
@@ -171,8 +172,11 @@ def test_a_shown_config_repeats_the_run(server, which, levels):
 def test_a_dry_run_sends_and_writes_nothing(server):
     done = run("perf", "--url", server.url, "--dry-run", "--parallel", 1, 10, "--input-tokens", 100, "--json", "-")
     steps = json.loads(done.stdout)["plan"]["steps"]
-    assert [(step["input_tokens"], step["output_tokens"]) for step in steps] == [(2100, 21 * 64), (5000, 50 * 64)]
+    assert [(step["input_tokens"], step["output_tokens"]) for step in steps] == [
+        (2100, 21 * 64),
+        (11_000, (20 + 80 + 10) * 64),
+    ]
     assert f"POST {server.url}/v1/chat/completions" in done.stderr
-    assert "7,100" in done.stderr
+    assert "13,100" in done.stderr
     assert server.sockets == []
     assert list(Path().iterdir()) == []

@@ -88,7 +88,7 @@ def prompts(name, count=4, **options):
 @pytest.mark.parametrize("dataset", ["line_by_line", "openqa"])
 @pytest.mark.parametrize("name", FORMS)
 def test_every_form_gives_the_same_prompts(name, dataset):
-    assert prompts(write(name, FORMS[name]), 8, dataset=dataset) == PROMPTS * 2
+    assert prompts(write(name, FORMS[name]), 8, dataset=dataset) == [*PROMPTS, *(f"[3000] {text}" for text in PROMPTS)]
 
 
 def test_every_form_sends_the_same_prompts(perf, server):
@@ -107,7 +107,7 @@ def test_an_array_is_read_across_any_chunk_boundary(monkeypatch):
 def test_a_file_is_a_table_only_by_its_extension_or_the_flag():
     write("t.txt", "id,Ask\n1,hello\n")
     assert prompts("t.txt", 2) == ["id,Ask", "1,hello"]
-    assert prompts("t.txt", 2, prompt_column="ask") == ["hello", "hello"]
+    assert prompts("t.txt", 2, prompt_column="ask") == ["hello", "[3000] hello"]
     assert prompts(write("j.jsonl", jsonl("Ask")), prompt_column="ask") == PROMPTS
 
 
@@ -139,7 +139,8 @@ def test_a_line_is_text_or_messages_or_a_body():
 
 @pytest.mark.parametrize("content", [json.dumps(MESSAGES), json.dumps(MESSAGES, indent=1), json.dumps([MESSAGES] * 2)])
 def test_a_list_of_messages_is_one_prompt(content):
-    assert prompts(write("one.json", content), 2) == [AS_TURN, AS_TURN]
+    assert prompts(write("one.json", content), 1) == [AS_TURN]
+    assert len(prompts("one.json", 2)[1]) == len(AS_TURN)
 
 
 GOOD = '{"question": "fine"}\n'

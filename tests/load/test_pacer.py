@@ -30,7 +30,7 @@ class Worker:
         monkeypatch.setattr(pacer, "perf_counter", lambda: self.now)
         monkeypatch.setattr(pacer, "asyncio", SimpleNamespace(get_running_loop=lambda: self))
         monkeypatch.setattr(pacer, "Exchange", self._exchange)
-        usual = {"slots": None, "duration": None, "ramp_up": 0.0, "stagger": 0, "retries": 0, "built_up": 0.0}
+        usual = {"slots": None, "duration": None, "ramp_up": 0.0, "staggered": False, "cooldown": 0, "retries": 0}
         self.pacer = pacer.Pacer(Begin(None, {}, None, 0, **usual | plan), OpenAI(), [None], None, self.reports.append)
 
     def call_later(self, delay, function, *arguments):
@@ -45,7 +45,8 @@ class Worker:
     def _exchange(self, api, network, request, record, origin, finished):
         record.written, record.ended = self.now, self.now + self.seconds
         made = Exchange(record=record, freed=record.ended, headers={}, start_overtime=lambda _: None)
-        made.events = lambda: int((self.now - record.written) / self.seconds * EVENTS)
+        times = [self.seconds * (event + 1) / EVENTS for event in range(EVENTS)]
+        made.output_times = lambda: [at for at in times if at <= self.now - record.written + 1e-9]
         made.start = lambda _: self.call_later(self.seconds, finished, made)
         return made
 
@@ -79,8 +80,15 @@ def test_a_wait_for_a_slot_is_kept_apart_from_the_due_time(monkeypatch):
     assert [record.slot_wait for record in records] == pytest.approx([0, 0.75, 1.5])
 
 
-def test_slots_open_in_step_with_the_first_reply(monkeypatch):
-    assert sent_at(Worker(monkeypatch, slots=4, stagger=EVENTS).run([None] * 4)) == [0, 0.25, 0.5, 0.75]
+def test_the_first_request_goes_alone_and_slots_open_in_step_with_the_next_reply(monkeypatch):
+    opened = [1 + (1 + quarter / 4 * (EVENTS - 1)) / EVENTS for quarter in (1, 2, 3)]
+    assert sent_at(Worker(monkeypatch, slots=4, staggered=True).run([None] * 5)) == [0, 1, *opened]
+
+
+def test_a_cool_down_follows_the_duration_and_is_not_measured(monkeypatch):
+    records = Worker(monkeypatch, slots=2, duration=1.5, cooldown=2).run([None] * 100)
+    assert sent_at(records) == [0, 0, 1, 1, 2, 2]
+    assert [record.warmup for record in records] == [False] * 4 + [True] * 2
 
 
 def test_a_ramp_opens_slots_evenly_and_is_not_measured(monkeypatch):

@@ -290,6 +290,7 @@ def test_an_endless_reply_fails_within_a_memory_cap(serve, transport, steps, mes
     server = serve(replace(reply, headers={"Content-Encoding": "gzip"}) if steps is bomb else reply)
     run(
         *("perf", "--url", server.url, "--prompt", "hi", "-n", 1, "--no-test-connection", "--transport", transport),
+        *("--warmup-num", 0),
         status=1,
         preexec_fn=None if "SANITIZER" in os.environ else cap_memory,
     )
@@ -301,7 +302,9 @@ def test_an_endless_reply_fails_within_a_memory_cap(serve, transport, steps, mes
 def test_the_kernel_stamps_a_token_that_a_stopped_client_reads_late(serve, reader):
     go, marks = threading.Event(), []
     server = serve(Reply([go.wait, text("a") + STOP + DONE, lambda: marks.append(time.time())]))
-    with started("perf", "--url", server.url, "--prompt", "hi", "-n", 1, "--no-test-connection") as client:
+    with started(
+        "perf", "--url", server.url, "--prompt", "hi", "-n", 1, "--warmup-num", 0, "--no-test-connection"
+    ) as client:
         wait_for(lambda: server.seen)
         (worker,) = descendants(client.pid)
         os.kill(worker, signal.SIGSTOP)

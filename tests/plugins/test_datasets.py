@@ -91,7 +91,20 @@ def test_public_sets(server, monkeypatch, tmp_path, dataset, source):
             Path("copy", name).parent.mkdir(parents=True, exist_ok=True)
             Path("copy", name).write_bytes(data)
     with stand_in({names[source == "modelscope"]: files} if source != "local" else {}, monkeypatch, tmp_path / "cache"):
-        run("perf", "--url", server.url, "--dataset", dataset, "--data-source", source, "-n", 1, *flags)
+        run(
+            "perf",
+            "--url",
+            server.url,
+            "--dataset",
+            dataset,
+            "--data-source",
+            source,
+            "-n",
+            1,
+            "--warmup-num",
+            0,
+            *flags,
+        )
     prompt = server.prompts[-1]
     if dataset in ("flickr8k", "kontext_bench"):
         assert prompt[0] == {"type": "text", "text": "it"}
@@ -106,7 +119,7 @@ def test_a_downloaded_set_serves_without_the_hub(server, monkeypatch, tmp_path):
     for repositories in ({names[0]: files}, {}):
         with stand_in(repositories, monkeypatch, tmp_path):
             run("perf", "--url", server.url, "--dataset", "openqa", "-n", 1, "--no-test-connection")
-    assert server.prompts == ["it", "it"]
+    assert server.prompts[1::2] == ["it", "it"]
 
 
 def test_share_gpt_turn_by_turn_in_either_layout():

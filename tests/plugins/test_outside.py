@@ -23,7 +23,7 @@ def use_both(serve, *flags, **options):
     own = ("--api", "lines", "--mood", "bright", "--passcode", "open-sesame", "--dataset", "counting", "--up-to", 3)
     done = run("perf", "--url", server.url, "--model", "m", "-n", 3, "--json", "-", *own, *flags, **options)
     assert json.loads(done.stdout)["runs"][0]["requests"]["ok"] == 3
-    assert [(seen.prompt, seen.body["mood"]) for seen in server.seen[1:]] == [
+    assert [(seen.prompt, seen.body["mood"]) for seen in server.seen[2:]] == [
         (f"Count to {n}", "bright") for n in (1, 2, 3)
     ]
     row = stored()[-1]

@@ -26,7 +26,7 @@ def test_the_frames_agree_with_the_summary(perf, serve):
     results = evalkit.open_results()
     assert results.runs()["ttft.p99"].tolist() == [first.ttft.p99, second.ttft.p99]
     measured = results.requests(second.id).query("not warmup")
-    assert len(results.requests()) == 43
+    assert len(results.requests()) == (1 + 20) + (4 + 20 + 2)
     assert measured.latency.quantile(0.9) == pytest.approx(second.latency.p90)
     gaps = results.gaps(second.id)
     assert gaps.position.tolist() == [0, 1, 2] * 20

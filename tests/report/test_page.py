@@ -138,7 +138,8 @@ def test_a_search_opens_on_its_answer(perf, serve):
     found = perf(server, search="parallel", slo="ttft<=60s", number=8, prompt="Hi").search
     said = opening("--gpus", 2, "--gpu-hour-cost", 3, "--expected-rate", 100)
     assert f"The highest load that meets the SLO ttft<=60s is concurrency {found.best}." in said
-    assert f"<b>{evalkit.show(gpus=2, expected_rate=100).sizing.gpus_needed}</b>GPUs for 100 requests/s" in said
+    assert "GPUs for 100 requests/s" not in said
+    assert "evalkit perf --search rate" in Path("report.html").read_text()
     assert "cost of a million output tokens" in said
     assert server.url in said
     assert f">{found.best} best<" in Path("report.html").read_text()

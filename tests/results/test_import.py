@@ -21,7 +21,8 @@ def test_the_sample_has_evalscopes_own_figures_and_is_imported_once():
     assert "1 had been imported" in run("import", shutil.copytree(SAMPLE, "moved")).stdout
     (made,), theirs = evalkit.show("old"), json.loads((SAMPLE / "benchmark_summary.json").read_text())
     assert round(made.ttft.mean * 1e3, 2) == theirs["Avg TTFT (ms)"]
-    assert round(made.throughput.output_tokens, 4) == theirs["Output Throughput (tok/s)"]
+    overall = made.completion_tokens.mean * made.requests.ok / made.duration  # theirs has the start and the end in it
+    assert round(overall, 4) == theirs["Output Throughput (tok/s)"]
     assert round(made.tpot.mean * 1e3, 2) == theirs["Avg TPOT (ms)"]
     assert made.concurrency == 2
     assert made.rate is None

@@ -30,7 +30,7 @@ def computed(monkeypatch):
 def test_reading_recomputes_only_a_stale_summary_and_stores_nothing(perf, server, computed):
     runs = perf(server, number=3, repeat=3, slo="ttft.p99<=60s")
     computed.clear()
-    for command in ("runs", "show", "export", "compare 1 2"):
+    for command in ("runs", "show", "export", "compare 1 2 --no-strict"):
         assert main(command.split()) == 0
     assert evalkit.show() == runs
     assert computed == []

@@ -75,7 +75,7 @@ def test_two_urls_before_one_cache_give_no_side_hits(workload):
     rows = stored()
     assert {row["cached_tokens"] for row in rows} == {0}
     if workload != "random":
-        asked = [[row["prompt"].partition("] ")[2] for row in rows if row["run_id"] == side] for side in (1, 2)]
+        asked = [[row["prompt"].rpartition("] ")[2] for row in rows if row["run_id"] == side] for side in (1, 2)]
         assert asked[0] == asked[1]
 
 
@@ -110,7 +110,7 @@ def test_strict_passes_only_a_settled_verdict(serve):
     assert cases("out.xml")["ttft.p50"] == "failure"
     done = run(*words, "--number", 200, "--markdown")
     assert done.stdout.startswith("**Pass")
-    assert "ttft.p90" not in done.stdout.partition("<details>")[0]
+    assert "tpot.p90" not in done.stdout.partition("<details>")[0]
     assert set(cases("out.xml").values()) == {"system-out"}
 
 

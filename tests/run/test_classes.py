@@ -28,6 +28,7 @@ def test_each_class_has_its_own_requests_metrics_and_verdict(serve):
     server = serve(lambda seen: faithful(seen, wait=0.15 * (seen.body["model"] == "big")), models=("m", "big"))
     Path("mix.yaml").write_text(CONFIG)
     words = ["--config", "mix.yaml", "--url", server.url, "--model", "m", "--headers", "X-Tier=usual", "--number", 20]
+    words += ["--warmup-num", 0]
     done = run("perf", *words, "--no-test-connection", "--fail-on-slo", "--json", "-", status=1)
     asked = Counter(
         (len(s.prompt.split()), s.body["max_tokens"], s.body["model"], s.headers["x-tier"], s.body["temperature"])
@@ -60,7 +61,7 @@ def test_a_rare_class_cannot_hide_in_the_attainment_of_all(serve, perf):
     ],
 )
 def test_two_scenarios_never_become_one(server, words, counts):
-    run("perf", "--url", server.url, *words, "--number", 8)
+    run("perf", "--url", server.url, *words, "--number", 8, "--warmup-num", 0)
     assert Counter(row["traffic_class"] for row in stored()) == counts
 
 
@@ -116,7 +117,7 @@ def test_users_who_leave_are_neither_failures_nor_samples(serve, perf, transport
     server = serve(streaming(0.01, gap=0.1, tokens=6))
     options = {"abandon": "25%", "abandon_after": "150ms", "slo": "latency<=9s"}
     (made,) = perf(server, number=8, parallel=8, transport=transport, **options)
-    assert made.requests.to_dict() == {"sent": 8, "ok": 6, "failed": 0, "cancelled": 0, "abandoned": 2}
+    assert made.requests.to_dict() == {"sent": 8, "ok": 6, "failed": 0, "cancelled": 0, "abandoned": 2, "empty": 0}
     assert sum(seen.finished is None for seen in server.seen) == 2
     assert (made.latency.count, made.slo.judged, made.slo.attainment, made.failures) == (6, 6, 1, [])
     assert made.latency.min > 0.5

@@ -94,7 +94,7 @@ def test_a_mix_of_models(serve):
     server = serve(lambda seen: error(404, "no model") if seen.body["model"] == "gone" else faithful(seen))
     flags = ("perf", "--url", server.url, "--output-tokens", 1, "--model-mix")
     assert "\nlora:b " in run(*flags, "a=3", "lora:b=1", "-n", 400).stdout
-    sent = Counter(seen.body["model"] for seen in server.seen[2:])
+    sent = Counter(seen.body["model"] for seen in server.seen[3:])
     assert 270 < sent["a"] < 330
     assert {group.name: group.requests.ok for group in evalkit.show()[0].by_model} == sent
     assert "no model gone" in run(*flags, "m", "gone", status=2).stderr

@@ -228,7 +228,9 @@ def test_an_earlier_version_of_a_task_is_named_and_scored_again_on_resuming(serv
         earlier.setattr(Gsm8k, "score", lambda *_: Score("lifted", 1))
         (old,) = evaluate(server, 5)
     evaluate(server, 5)
-    assert f"gsm8k version 1 against gsm8k version {Gsm8k.version}" in " ".join(run("compare", 1, 2).stdout.split())
+    assert f"gsm8k version 1 against gsm8k version {Gsm8k.version}" in " ".join(
+        run("compare", 1, 2, status=1).stdout.split()
+    )
     (resumed,) = evalkit.evaluate(resume=1, quiet=True)
     assert old.accuracy.correct == 4
     assert resumed.accuracy.correct == 0

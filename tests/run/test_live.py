@@ -24,7 +24,20 @@ def drawn(*words):
 
 def test_tokens_flow_before_the_first_request_ends(serve, transport):
     url = serve(Reply([0.05, *[text("a"), 0.05] * 60, STOP, usage(60)])).url
-    shown = drawn("perf", "--url", url, "--no-test-connection", "-n", 2, "--parallel", 2, "--transport", transport)
+    shown = drawn(
+        "perf",
+        "--url",
+        url,
+        "--no-test-connection",
+        "-n",
+        2,
+        "--parallel",
+        2,
+        "--transport",
+        transport,
+        "--warmup-num",
+        0,
+    )
     frames = [frame for frame in shown.split("concurrency 2 [") if " 0/2" in frame]
     assert any(re.search(r"2 in flight, about [1-9][\d.]+ tokens/s", frame) for frame in frames)
     assert any(re.search(r"TTFT p50 [\d.,]+, p99 [\d.,]+ ms; ITL p50", frame) for frame in frames)

@@ -73,7 +73,7 @@ def test_store_text(perf, serve, mode, size):
     assert query("select length(prompt) as p, length(output) as o from requests") == [{"p": size, "o": size}]
 
 
-@pytest.mark.parametrize(("warmup_num", "expected"), [(None, 0), (3, 3), (0.2, 2)])
+@pytest.mark.parametrize(("warmup_num", "expected"), [(None, 1), (0, 0), (3, 3), (0.2, 2)])
 def test_warm_up_is_extra(perf, server, warmup_num, expected):
     (made,) = perf(server, number=10, warmup_num=warmup_num)
     assert made.requests.sent == 10
@@ -124,18 +124,20 @@ def test_a_sweep_never_repeats_text_and_always_repeats_lengths(perf, server):
     assert evalkit.show() == again
 
 
-def test_steps_go_on_through_a_file_and_warn_when_it_runs_out(perf, server):
+def test_steps_go_on_through_a_file_and_mark_what_they_send_again(perf, server):
     Path("p.txt").write_text("\n".join(f"p{i}" for i in range(7)))
-    runs = perf(server, dataset_path="p.txt", repeat=3, number=3, max_tokens=1)
-    assert server.prompts == [f"p{i % 7}" for i in range(9)]
-    assert [made.warns("prompts_reused") for made in runs] == [False, False, True]
+    runs = perf(server, dataset_path="p.txt", repeat=3, number=3, max_tokens=1, seed=42)
+    assert server.prompts == [*(f"p{i}" for i in range(7)), "[3042] p0", "[3042] p1"]
+    assert not any(made.warns("prompts_reused") for made in runs)
 
 
 def test_prompts_built_but_not_sent_are_kept_for_the_next_step(perf, serve):
     server = serve(slow(0.02))
     Path("p.txt").write_text("\n".join(map(str, range(2000))))
     perf(server, dataset_path="p.txt", repeat=2, duration=0.2, max_tokens=1)
-    assert server.prompts == list(map(str, range(len(server.seen))))
+    measured = [row["prompt"] for row in stored("not warmup")]
+    assert measured == list(map(str, range(len(measured))))
+    assert len(set(server.prompts)) == len(server.seen) == len(measured) + 2
 
 
 @pytest.mark.parametrize("load", [{"parallel": 5}, {"rate": 200}])
@@ -153,7 +155,7 @@ def test_a_seed_gives_the_same_requests_for_any_number_of_workers(perf, serve, l
 def test_several_urls_share_the_load(serve):
     replicas = [serve(), serve(), serve()]
     evalkit.perf(url=[replica.url for replica in replicas], number=12, parallel=2)
-    assert [len(replica.seen) for replica in replicas] == [1 + 4] * 3
+    assert [len(replica.seen) for replica in replicas] == [1 + (4 + 12 + 2) / 3] * 3
 
 
 def test_it_works_inside_a_running_event_loop(server):
@@ -166,7 +168,8 @@ def test_it_works_inside_a_running_event_loop(server):
 @pytest.mark.parametrize("load", [("--parallel", 8), ("--rate", 30)])
 def test_a_client_that_is_stopped_now_and_then_says_so(serve, load):
     server = serve(Reply([*[0.02, text("a")] * 10, STOP]))
-    with started("perf", "--url", server.url, "--prompt", "hi", "--duration", 2.5, *load, "--json", "-") as client:
+    flags = ("--prompt", "hi", "--duration", 2.5, "--warmup-num", 0, "--json", "-")
+    with started("perf", "--url", server.url, *flags, *load) as client:
         wait_for(lambda: len(server.seen) > 12)
         for _ in range(3):
             os.killpg(client.pid, signal.SIGSTOP)
@@ -179,8 +182,8 @@ def test_a_client_that_is_stopped_now_and_then_says_so(serve, load):
 
 def test_a_gate_on_targets(serve):
     flags = ("perf", "--url", serve(slow(0.05)).url, "-n", 3)
-    assert "FAIL" in run(*flags, "--slo", "ttft<=10ms").stdout
-    assert "does not meet" in run(*flags, "--slo", "ttft<=10ms", "--fail-on-slo", status=1).stderr
+    assert "FAIL" in run(*flags, "--slo", "ttft<=10ms", "--no-fail-on-slo").stdout
+    assert "does not meet" in run(*flags, "--slo", "ttft<=10ms", status=1).stderr
     assert "pass" in run(*flags, "--slo", "ttft<=20s", "--slo", "latency<=20s", "--fail-on-slo").stdout
     assert "cannot be judged" in run(*flags, "--slo", "tpot<=1s", "--output-tokens", 1, status=2).stderr
 
@@ -246,4 +249,4 @@ def test_a_worker_without_a_measured_request_does_not_hold_the_run(perf, serve):
 
 
 def test_an_open_loops_warm_up_does_not_follow_its_cap(perf, server):
-    assert perf(server, rate=2, parallel=256, duration=10, dry_run=True).plan["steps"][0]["warmup"] == 2
+    assert perf(server, rate=2, parallel=256, duration=1)[0].warmup_requests < 10

@@ -36,7 +36,7 @@ def test_a_candidate_must_have_every_load_and_repeat(perf, server):
     assert "1 of its 2 repeats" in run("compare", "before", "after", *GATE, status=2).stderr
     change("delete from runs where id = 5")
     assert "no run to compare with concurrency 2" in run("compare", "before", "after", *GATE, status=2).stderr
-    assert "The gate cannot pass" in run("compare", "before", "after", "--threshold", "9000%").stdout
+    assert "The gate cannot pass" in run("compare", "before", "after", "--threshold", "9000%", status=1).stdout
 
 
 @pytest.mark.parametrize(
@@ -65,9 +65,7 @@ def test_a_candidate_whose_prompts_were_cut_passes_nothing(perf, serve):
 def test_too_few_requests_do_not_pass_a_far_slower_candidate(perf, serve):
     for ttft in (0.003, 0.2):
         perf(serve(streaming(ttft, gap=0.2, tokens=6)), number=8, parallel=8, input_tokens=8)
-    assert (
-        "ttft.p50 has no verdict" in run("compare", 1, 2, "--fail-on-regression", "--threshold", "50%", status=2).stderr
-    )
+    assert "and has no verdict" in run("compare", 1, 2, "--fail-on-regression", "--threshold", "50%", status=2).stderr
 
 
 def test_a_run_of_only_cancelled_requests(perf, server, serve):

@@ -21,7 +21,7 @@ from evalkit.target.launch import free_port
 from tests.support.processes import EVALKIT, descendants, is_running, run, started, stored, wait_for
 from tests.support.scripted import Reply, error, faithful, says, text
 
-LOAD = ("--parallel", 4, "-n", 1000, "--no-test-connection", "--json", "-")
+LOAD = ("--parallel", 4, "-n", 1000, "--warmup-num", 0, "--no-test-connection", "--json", "-")
 
 
 @pytest.fixture
@@ -90,7 +90,7 @@ def test_after_a_second_ctrl_c_python_has_an_interrupted_run(hanging):
     program = f"""
 import evalkit, sys
 try:
-    evalkit.perf(url={hanging.url!r}, parallel=4, number=1000, no_test_connection=True)
+    evalkit.perf(url={hanging.url!r}, parallel=4, number=1000, warmup_num=0, no_test_connection=True)
 except KeyboardInterrupt:
     print(evalkit.show()[0].status, flush=True)
     sys.stdin.read()

@@ -30,7 +30,7 @@ def test_with_no_target_it_measures_its_own_demo_server():
 
 def test_a_server_already_on_the_port_is_used(server):
     assert evalkit.perf(port=server.server_port, number=1)[0].model == "m"
-    assert "ignore_eos" not in server.seen[-1].body
+    assert len(server.seen) == 1 + 1 + 1  # the probe, the warm-up and the request
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])

@@ -27,7 +27,7 @@ vllm:tool_call_parser_invocations_total{{mode="streaming",outcome="no_tool_call"
 
 def test_counters_are_each_runs_own_increase(server):
     server.pages["/metrics"] = lambda: page(server)
-    runs = evalkit.perf(url=f"{server.url}/v1", server_metrics=True, number=[5, 3], parallel=[1, 1])
+    runs = evalkit.perf(url=f"{server.url}/v1", server_metrics=True, number=[5, 3], parallel=[1, 1], warmup_num=0)
     for made, count in zip(runs, (5, 3), strict=True):
         assert made.server_metrics == {
             "requests_waiting": {"mean": 5, "max": 5},

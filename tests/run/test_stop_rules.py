@@ -66,4 +66,4 @@ def test_a_fraction_is_judged_on_the_whole_run_at_its_end_without_its_warm_up():
     [("ttft<=1s", 300, 4), ("ttft.p90<=1s", 100, 12), ("ttft<=1s", None, 4), ("ttft.mean<=1s", 100, None)],
 )
 def test_a_probe_ends_once_it_cannot_pass(slo, planned, expected):
-    assert stops_at(SloEarlyStop([Slo.parse(slo)], 0.99, None, view(planned)), [ok(2.0)] * 100) == expected
+    assert stops_at(SloEarlyStop([Slo.parse(slo)], 0.99, view(planned)), [ok(2.0)] * 100) == expected

@@ -84,7 +84,7 @@ def test_a_scorer_plugin_with_an_option_and_a_rescore_by_it(capitals):
     assert "it has 2 words" in run("show", "--wrong").stdout
     Path("own/task.toml").write_text(TOML.replace('"exact", "f1"', '{name = "brief", words = 2}'))
     run("eval", *flags)
-    assert "The scorers differ" in run("compare", 1, 2).stdout
+    assert "The scorers differ" in run("compare", 1, 2, status=1).stdout
     assert "1 of 2 scores changed" in run("eval", "--rescore", 1, "--plugin", "brief.py").stderr
     Path("own/task.toml").write_text(TOML)
     assert "Give --dataset-path" in run("eval", "--rescore", 1, status=2).stderr

@@ -16,7 +16,7 @@ from tests.support.simulated import pattern, request, summary
 from tests.support.sources import write_rows
 
 TUNABLE = ["env", f"PYTHONPATH={ROOT}", sys.executable, "-m", "tests.support.tunable", "{port}", "{answer}"]
-SMALL = {"command": TUNABLE, "parallel": 2, "number": 6, "prompt": "Hello", "quiet": True}
+SMALL = {"command": TUNABLE, "parallel": 2, "number": 6, "warmup_num": 0, "prompt": "Hello", "quiet": True}
 
 
 def starts():
@@ -54,9 +54,10 @@ def test_six_simulators_are_ranked_and_sized_by_their_arithmetic():
         assert own["goodput_per_gpu"] == pytest.approx(slots / (0.1 + gap / 100) / 2, rel=0.06)
     assert [own["status"] for own in ranking[6:]] == ["failed", "failed"]
     assert "--slots" in ranking[6]["log"]
-    assert found["sizing"]["gpus_needed"] == 10
+    assert found["sizing"]["gpus_needed"] is None
+    assert found["sizing"]["command"] == "evalkit tune FILE --search rate"
     assert found["sizing"]["cost_per_million_output_tokens"] == pytest.approx(6 / (220 * 3600) * 1e6, rel=0.06)
-    assert evalkit.show(expected_rate=30).sizing.gpus_needed == 4
+    assert evalkit.show(gpus=4).sizing.tokens_per_gpu == pytest.approx(220 / 4, rel=0.06)
     run("report")
     page = Path("report.html").read_text()
     assert "slots=8 gap=30 wins" in page.partition("<h2>")[0]
@@ -68,7 +69,7 @@ def test_values_are_arguments_and_never_shell_text():
     values = ["a b; touch pwned", "$(touch pwned)", "{port}", ["--x", 1], []]
     command = [*TUNABLE[:-1], "A", "{value}", '--json={"a": {port}}']
     made = evalkit.tune(**SMALL | {"command": command, "number": 2}, grid={"value": values})
-    assert [start["arguments"][1:-1] for start in starts()] == [*([own] for own in values[:3]), ["--x", "1"], []]
+    assert [start["arguments"][1:-1] for start in starts()[:5]] == [*([own] for own in values[:3]), ["--x", "1"], []]
     assert not Path("pwned").exists()
     assert [own.status for own in made.tune.ranking] == ["ranked"] * 5
     assert left_running() == []
@@ -90,7 +91,7 @@ def test_a_server_that_fails_is_recorded_and_is_tried_again_on_resuming():
     assert first.ranking[1].log.endswith("out of memory")
     Path("mended").touch()
     again = evalkit.tune(**options | {"grid": {"answer": ["broken", "A"]}}, resume=True).tune
-    assert [start["arguments"][0] for start in starts()] == ["broken", "dies", "A", "broken"]
+    assert [start["arguments"][0] for start in starts()[:4]] == ["broken", "dies", "A", "broken"]
     assert statuses(again) == {"answer=A": "ranked", "answer=broken": "ranked"}
     assert left_running() == []
     with pytest.raises(EvalkitError, match="number has changed"):
@@ -122,7 +123,7 @@ def test_no_process_is_left_and_it_resumes(sign, second):
     assert evalkit.show().tune.best is None
     Path("mended").touch()
     done = json.loads(run("tune", "t.json", "--resume", "--json", "-").stdout)
-    assert [start["arguments"][0] for start in starts()] == ["A", second, second]
+    assert [start["arguments"][0] for start in starts()[:3]] == ["A", second, second]
     assert [own["status"] for own in done["tune"]["ranking"]] == ["ranked", "ranked"]
 
 

@@ -83,7 +83,7 @@ def test_two_runs_write_while_a_third_program_reads(serve, journal, monkeypatch)
         assert one.returncode == 0, one.stderr.read() + two.stderr.read()
         assert two.returncode == 0, one.stderr.read() + two.stderr.read()
     assert counts == sorted(counts)
-    assert query("select count(*) as n from requests group by run_id") == [{"n": 300}] * 2
+    assert query("select count(*) as n from requests group by run_id") == [{"n": 4 + 300 + 2}] * 2
     assert query("pragma journal_mode") == [{"journal_mode": journal}]
 
 
@@ -95,7 +95,7 @@ def test_network_file_systems_are_recognised():
 
 def test_a_locked_database_delays_rows_but_not_the_load(serve):
     server = serve(lambda seen: faithful(seen, 0.005))
-    with started("perf", "--url", server.url, "-n", 700, "--output-tokens", 1) as client:
+    with started("perf", "--url", server.url, "-n", 700, "--warmup-num", 0, "--output-tokens", 1) as client:
         wait_for(lambda: len(server.seen) > 5)
         with closing(sqlite3.connect(os.environ["EVALKIT_DB"], timeout=30)) as holder:
             holder.execute("begin immediate")
@@ -154,7 +154,7 @@ def test_a_reader_that_keeps_runs_out_of_the_main_file_is_announced(perf, server
 
 def test_a_copy_of_the_file_alone_has_every_completed_run(serve):
     server = serve(lambda seen: faithful(seen, 600 if len(server.seen) > 4 else 0))
-    with started("perf", "--url", server.url, "-n", 3, "--repeat", 2):
+    with started("perf", "--url", server.url, "-n", 3, "--warmup-num", 0, "--repeat", 2):
         wait_for(lambda: len(server.seen) == 5)
         shutil.copy("evalkit.db", "copy.db")
     (made,) = evalkit.show(1, db="copy.db")

@@ -63,7 +63,7 @@ def make():
     server = Scripted(lambda _: error(500, "no") if len(server.seen) % 7 == 0 else reply)
     server.pages["/metrics"] = lambda: Reply([b"vllm:num_requests_running 1\n"], content_type="text/plain")
     usual = {"url": server.url, "db": "fixture.db", "no_test_connection": True}
-    perf = usual | {"input_tokens": 8, "output_tokens": 3, "slo": "ttft<=1s"}
+    perf = usual | {"input_tokens": 8, "output_tokens": 3, "slo": "ttft<=1s", "warmup_num": 1}
     evalkit.perf(**perf, name="sweep", parallel=[1, 64], number=[4, 8], tag={"gpu": "none"}, server_metrics=True)
     evalkit.perf(**perf, name="turns", multi_turn=True, min_turns=2, number=2, rate=20)
     evalkit.perf(**perf, name="search", search="parallel", max_level=1, number=2, slo_attainment=0.5)

@@ -16,7 +16,7 @@ def test_openqa_downloads_its_set(server, monkeypatch, tmp_path, flags, name):
     rows = '{"question": "为什么?", "human_answers": ["因为"], "chatgpt_answers": []}\n'.encode()
     with stand_in({name: {"open_qa.jsonl": rows}}, monkeypatch, tmp_path):
         run("perf", "--url", server.url, "--dataset", "openqa", "-n", 1, "--no-test-connection", *flags)
-    assert server.prompts == ["为什么?"]
+    assert server.prompts[1:] == ["为什么?"]
 
 
 def test_a_failed_download_names_the_cure(server, monkeypatch, tmp_path):

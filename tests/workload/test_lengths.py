@@ -89,7 +89,7 @@ def test_images():
 def test_a_file_is_filtered_in_tokens_inclusively(smol, capsys):
     Path("p.txt").write_text("\n".join(" ".join(["the"] * count) for count in range(1, 7)))
     kept = turns(4, dataset_path="p.txt", tokenizer_path=smol, min_prompt_length=32, max_prompt_length=34)
-    assert [len(turn.prompt.split()) for turn in kept] == [2, 3, 4, 2]
+    assert [turn.prompt.count("the") for turn in kept] == [2, 3, 4, 2]
     assert "Dropped 3 of 6 prompts" in capsys.readouterr().err
     with pytest.raises(EvalkitError, match="6 were found, of 31 to 36"):
         turns(1, dataset_path="p.txt", tokenizer_path=smol, min_prompt_length=37)

@@ -134,7 +134,7 @@ def has_excess_cache_hits(e: Evidence) -> bool:
     # Two random prompts may share a first word by chance. A sum, since any user of a prefix may be served first.
     explained = np.nan_to_num(ok["shared_tokens"]) + _template(e) + 2
     is_estimate = np.isnan(ok["asked_prompt_tokens"]) & ~(ok["turn"] > 0)  # from the shared part of its text
-    explained += is_estimate * (np.nan_to_num(ok["shared_tokens"]) / 4 + _SHORT_PROMPT_TOKENS / 4)
+    explained += is_estimate * (np.nan_to_num(ok["shared_tokens"]) / 4 + _SLACK)
     if len(ok.known("cached_tokens")):
         explained = explained[~np.isnan(ok["cached_tokens"])]
     return bool(e.cache.cached - explained.sum() / np.nansum(ok["prompt_tokens"]) > _EXCESS_HITS)
