@@ -71,6 +71,8 @@ def test_a_released_database_opens_whole(fixture, perf, server):
             # Their `throughput` had each run's start and end in it. The same is still there, by the counts.
             if overall := without_rates(made)["requests"]:
                 assert now.requests.ok / now.duration == pytest.approx(overall)
+        if int(fixture.stem) < 3:
+            shown.pop("knees", None)  # they found one in runs that were too short to have a throughput
         assert within(shown, evalkit.show(name).to_dict()), name
     run("report", "sweep", "eval", "imported")
     assert Path("evalkit.db").read_bytes() == fixture.read_bytes(), "reading must not migrate"

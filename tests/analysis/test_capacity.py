@@ -165,6 +165,14 @@ def test_a_missed_statistic_shows_in_attainment_goodput_and_the_verdict(slo):
     assert " is 3,870 ms; the SLO is " in slo_verdict.verdict(made)
 
 
+def test_the_clients_stall_is_known_by_the_misses_that_it_caused():
+    rows = [request(at / 4, send_delay=max(0.0, 101.5 - at / 4) * (at >= 400)) for at in range(100, 1300)]
+    rows = [row | {"end_time": row["end_time"] + row["send_delay"]} for row in rows]
+    usual = {"rate": 4.0, "config": {"slo": ["ttft<=200ms"], "slo_attainment": 1}}
+    assert summary(rows, [(0, 100.0, 1.5)], **usual).warns("client_bound")
+    assert not summary(rows, [(0, 200.0, 1.5)], **usual).warns("client_bound")
+
+
 def test_a_failed_requests_time_is_not_idle():
     rows = [request(at / 100, 0.001, 0.01, send_delay=0.015) for at in range(5)]
     rows += [request(0.1, None, None, status="failed", error_kind="timeout", end_time=3.1), request(3.1, 0.001, 0.01)]

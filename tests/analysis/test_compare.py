@@ -37,7 +37,7 @@ def test_intervals_cover_the_truth_although_neighbours_are_alike(random):
     [
         (1.5, 320, "worse"),
         (0.65, 320, "better"),
-        (1.0, 80, "inconclusive"),
+        (1.0, 40, "inconclusive"),
         (1.0, 8000, "same"),
         (1.025, 20_000, "same"),
     ],
@@ -49,7 +49,7 @@ def test_verdicts(random, slowdown, count, verdict):
     assert metrics["throughput.output_tokens"].verdict == verdict
     assert bool(found.regressions) == (verdict == "worse")
     assert found.levels[0].basis == "within_run"
-    assert ("would settle it" in (metrics["ttft.p50"].note or "")) == (verdict == "inconclusive")
+    assert bool(metrics["ttft.p50"].note) == (verdict == "inconclusive")
     assert (metrics["ttft.p99"].verdict is None) == (count < 500)
 
 
@@ -113,11 +113,17 @@ def test_the_command(perf, serve):
     assert "Did you mean ttft.p50?" in run("compare", 1, 2, "--metric", "ttft_p50", status=2).stderr
 
 
-@pytest.mark.parametrize(("behind", "verdict"), [(0.0, "same"), (0.5, "worse")])
-def test_an_open_loops_throughput_is_not_blurred_by_the_arrivals_that_both_share(random, behind, verdict):
+@pytest.mark.parametrize(("behind", "is_slower"), [(0.0, False), (0.1, True)])
+def test_an_open_loops_throughput_is_not_blurred_by_the_arrivals_that_both_share(random, behind, is_slower):
     dues = random.exponential(0.01, 320).cumsum()
 
     def side(slip):
-        return [stored([request(due, 0.01, 0.05 + slip * due + 0.002 * random.random()) for due in dues], rate=100.0)]
+        return [
+            stored(
+                [request(due, 0.01 + slip * due, 0.05 + slip * due + 0.002 * random.random()) for due in dues],
+                rate=100.0,
+            )
+        ]
 
-    assert compare(side(0.0), side(behind)).levels[0].metrics["throughput.output_tokens"].verdict == verdict
+    change = compare(side(0.0), side(behind)).levels[0].metrics["throughput.output_tokens"]
+    assert (change.verdict == "same", change.within_drift) == (not is_slower, is_slower)

@@ -24,7 +24,8 @@ def test_statistics_cover_ok_requests_outside_the_warm_up():
             *(request(10 + i, ttft=i + 1.0, gaps=[0.5] * i) for i in range(4)),
             request(9, 9.0, None, [9], status="failed", error_kind="http"),
             request(18, 9.0, None, status="cancelled"),
-        ]
+        ],
+        concurrency=1,
     )
     assert run.requests.to_dict() == {"sent": 6, "ok": 4, "failed": 1, "cancelled": 1, "abandoned": 0, "empty": 0}
     assert run.ttft.count == 4
@@ -70,10 +71,8 @@ def test_a_saturated_server_does_not_seem_to_slow_down_in_a_sweep():
 
     runs = [one_slot(1, 20), one_slot(16, 96), one_slot(32, 32)]
     assert runs[1].throughput.requests == pytest.approx(2)
-    assert [row[3] for row in tables.step_rows(runs, None)[2:]] == ["2.00", "2.00", "2.00"]
-    short = summary([request(0.0) for _ in range(4)], concurrency=4)
-    assert tables.step_rows([runs[0], short], None)[3][3] == "~4.00"
-    assert "A run with ~ is too short" in tables.throughput_note([short])
+    assert [row[3] for row in tables.step_rows(runs, None)[2:]] == ["2.00", "2.00", "~1.02"]
+    assert "A run with ~ is too short" in tables.throughput_note(runs)
     assert [cells.work(run) for run in runs[:2]] == pytest.approx([20, 20], rel=0.01)
 
 

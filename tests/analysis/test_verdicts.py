@@ -1,5 +1,6 @@
 """The one verdict of a comparison, on runs whose truth is known."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +12,7 @@ from evalkit.analysis.history import change_points
 from evalkit.report.comparison import as_text
 from evalkit.store.rows import StoredScore
 from tests.support.drifting import Machine
-from tests.support.simulated import simulated
+from tests.support.simulated import request, simulated, stored
 
 
 @pytest.fixture
@@ -52,6 +53,38 @@ def test_the_advice_is_about_enough(random):
         )
     assert f"About {found.more_needed:,} more requests" in found.message
     assert 20 <= found.more_needed <= 1000
+
+
+def steady_side(ttft, slow=(), run_ids=(1, 2, 3), count=64):
+    """Three repeats at concurrency 1, in which the requests at the places `slow` wait four times as long."""
+    waits = [ttft * (4 if place in slow else 1 + place % 5 / 1000) for place in range(count)]
+    made = [request(float(place), wait, 1.0, max_itl=wait) for place, wait in enumerate(waits)]
+    return [stored(made, id=run_id, started_at=ttft + len(slow), repeat=run_id, concurrency=1) for run_id in run_ids]
+
+
+@pytest.mark.parametrize(("slow", "verdict"), [(range(0, 64, 30), "inconclusive"), (range(0, 64, 8), "fail")])
+def test_a_tail_that_grew_passes_no_gate(slow, verdict):
+    found = compare(steady_side(0.1), steady_side(0.1, slow))
+    assert found.levels[0].metrics["ttft.p50"].verdict == "same"
+    assert found.verdict == verdict
+    assert "ttft.p9" in found.message
+
+
+def test_the_longest_gap_can_be_gated():
+    assert compare(steady_side(0.1), steady_side(0.2), gated=["max_itl.p50"]).verdict == "fail"
+
+
+def test_a_millisecond_of_ttft_blocks_nothing():
+    assert compare(steady_side(0.004), steady_side(0.005)).verdict == "pass"
+    assert compare(steady_side(0.004), steady_side(0.02)).verdict == "fail"
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_advice_is_never_to_repeat_more_than_ten_times(seed):
+    random = np.random.default_rng(seed)
+    found = compare(*(runs(random, np.exp(0.02 * random.normal(size=3))) for _ in range(2)))
+    assert all(int(count) <= 10 for count in re.findall(r"--repeat (\d+)", found.message))
+    assert found.verdict != "fail"
 
 
 def test_noisy_repeats_of_a_doubling_are_caught(random):

@@ -167,7 +167,7 @@ GOOD = '{"question": "fine"}\n'
 def test_a_bad_row_is_named_or_skipped(name, content, message, capsys):
     with pytest.raises(EvalkitError, match=f"{name}, {message}(?s:.*)--skip-bad-rows"):
         prompts(write(name, content), 1)
-    assert prompts(name, 2, skip_bad_rows=True) == ["fine", "fine"]
+    assert prompts(name, 2, skip_bad_rows=True) == ["fine", "[3000] fine"]
     assert "Skipped 1 bad row of 2" in capsys.readouterr().err
 
 

@@ -27,6 +27,22 @@ def test_random_prompts_have_the_asked_length(llama, smol, path, options):
         assert row["prompt_tokens"] == row["asked_prompt_tokens"]
 
 
+def test_its_own_speculation_is_measured_and_is_no_buffer_until_nginx_is_before_it(gguf, tmp_path, monkeypatch):
+    verse = "The keeper climbed the narrow stairs at dusk, and lit the great lamp above the grey and restless sea. "
+    workload = {"prompt": verse * 5, "output_tokens": 120, "ignore_eos": True, "number": 2, "slo": "tpot<=10s"}
+    with real_servers.llama_cpp(gguf, "--spec-type", "ngram-simple") as url:
+        (direct,) = evalkit.perf(url=f"{url}/v1/completions", **workload)
+        with real_servers.nginx(url, tmp_path) as (proxy, authority):
+            monkeypatch.setenv("SSL_CERT_FILE", str(authority))
+            (behind,) = evalkit.perf(url=f"{proxy}/v1/completions", **workload)
+    assert direct.speculation.tokens_per_step > 4
+    assert direct.speculation.acceptance > 0.5
+    assert direct.slo.passed
+    assert direct.tpot.mean == pytest.approx((direct.latency.mean - direct.ttft.mean) / 119, rel=0.02)
+    assert behind.warns("buffered_stream")
+    assert not behind.slo.passed
+
+
 def test_the_url_alone_is_enough(llama):
     (made,) = evalkit.perf(url=llama, number=3, output_tokens=2)
     assert made.model == "smol"

@@ -30,7 +30,7 @@ def test_the_sample_has_evalscopes_own_figures_and_is_imported_once():
     assert made.warnings == []
     assert len(stored()) == 20
     run("report", 1, "old")
-    assert "ttft.p50" in run("compare", 1, 1).stdout
+    assert "ttft.p50" in run("compare", 1, 1, status=1).stdout
 
 
 class Trap:

@@ -234,7 +234,7 @@ def test_an_earlier_version_of_a_task_is_named_and_scored_again_on_resuming(serv
     (resumed,) = evalkit.evaluate(resume=1, quiet=True)
     assert old.accuracy.correct == 4
     assert resumed.accuracy.correct == 0
-    assert "version" not in run("compare", 1, 2).stdout
+    assert "version" not in run("compare", 1, 2, status=1).stdout
 
 
 def test_rescoring_sends_nothing(serve):

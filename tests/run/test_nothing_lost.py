@@ -148,7 +148,7 @@ def test_a_worker_that_dies_leaves_cancelled_requests(hanging):
 @pytest.mark.parametrize("load", [("--parallel", 4), ("--rate", 40)])
 def test_a_server_that_dies_aborts_the_run_and_keeps_earlier_steps(serve, transport, load):
     server = serve(lambda seen: faithful(seen, 0.02))
-    flags = (*load, load[1], load[1], "-n", 5, 100_000, 5, "--transport", transport)
+    flags = (*load, load[1], load[1], "-n", 5, 100_000, 5, "--warmup-num", 0, "--transport", transport)
     with started("perf", "--url", server.url, *flags) as client:
         wait_for(lambda: len(server.seen) > 30)
         server.stop()

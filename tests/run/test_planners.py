@@ -62,6 +62,18 @@ def test_a_search_outlasts_a_disturbance_that_fails_its_probes(variable, least):
     assert found.confirmed
 
 
+def test_a_probe_that_the_client_failed_is_run_again_at_once():
+    def run_at(concurrency, stalls=()):
+        rows = [request(float(at), 2.0 if stalls else 0.1, 2.0) for at in range(10)]
+        return summary(rows, stalls, concurrency=concurrency, config={"slo": ["ttft<=1s"]})
+
+    planner = choose_planner(PerfSettings.build({"search": "parallel", "slo": "ttft<=1s"}), [pattern()], print)
+    next(planner)
+    assert planner.send(run_at(1)).load.concurrency == 2
+    assert planner.send(run_at(2, [(0, 1.0, 8.0)])).load.concurrency == 2
+    assert planner.send(run_at(2)).load.concurrency == 4
+
+
 def test_a_retry_that_passes_by_luck_leaves_the_confirmed_answer():
     tries = []
 

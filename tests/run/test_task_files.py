@@ -90,7 +90,7 @@ def test_a_scorer_plugin_with_an_option_and_a_rescore_by_it(capitals):
     assert "Give --dataset-path" in run("eval", "--rescore", 1, status=2).stderr
     run("eval", "--rescore", 1, "--dataset-path", "own/capitals.csv")
     assert evalkit.show(1)[0].accuracy.metric == "exact"
-    compared = " ".join(run("compare", 1, 2).stdout.split())
+    compared = " ".join(run("compare", 1, 2, status=1).stdout.split())
     assert "scored by different metrics (exact and accuracy); --rescore one of them" in compared
     assert "Send more requests" not in compared
 

@@ -127,6 +127,24 @@ def test_no_process_is_left_and_it_resumes(sign, second):
     assert [own["status"] for own in done["tune"]["ranking"]] == ["ranked", "ranked"]
 
 
+def test_close_leaders_are_measured_again_in_alternation_and_equal_ones_tie():
+    made = evalkit.tune(**SMALL, grid={"answer": ["A", "B"]})
+    order = "".join(start["arguments"][0] for start in starts())
+    assert order in ("AB" + "ABBAABBA", "AB" + "BAABBAAB")
+    assert [len(own.rematch) for own in made.tune.ranking] == [4, 4]
+    assert made.tune.tied == [made.tune.ranking[1].name]
+    assert evalkit.show().tune == made.tune
+
+
+def test_settings_that_pass_no_load_are_shown_with_the_class_that_failed():
+    classes = {"easy": {"weight": 3, "slo": "latency<=60s"}, "hard": {"slo": "latency<=1ms"}}
+    options = {"command": TUNABLE, "parallel": 2, "number": 8, "classes": classes, "input_tokens": 5}
+    (own,) = evalkit.tune(**options, grid={"answer": ["A"]}).tune.ranking
+    assert own.reason == "No load passed: in hard, 0% of requests met latency<=1ms; 99% must."
+    assert (own.status, own.concurrency) == ("missed_slo", 2)
+    assert own.ttft_p99 > 0.15
+
+
 def test_the_fastest_cannot_win_below_the_minimum_score():
     rows = write_rows([{"question": f"Q{n}", "answer": "right"} for n in range(3)])
     gate = {"min_score": 0.9, "eval": {"task": "qa", "dataset_path": str(rows)}}

@@ -15,12 +15,14 @@ from ..workers import most_concurrency
 from .base import CutShort, Note, Planner
 from .probe_size import SHORT, ProbeSize
 from .probes import Probes
-from .search_result import search_result
+from .search_result import CONFIRMED, search_result
 
 _RATE_PRECISION, _RANDOM_RATE_PRECISION = 0.05, 0.15  # a short probe of random arrivals can tell no more
 _RATE_MARGIN = 0.05  # a smaller overload does not show within a probe, but builds a backlog in the long run
+_CONCURRENCY_MARGIN = 0.03  # below a concurrency that only just passed
 _LOWEST_RATE = 0.05
 _CONFIRMING_SERVICE_TIMES = 10
+_AFTER_MISSES = 4  # times the requests of a confirming run; one miss in 300 leaves open whether 1% miss
 # With random arrivals, misses come in bursts that are minutes apart, and counting enough of those would take hours. So
 # a rate must pass a trial of this size, and the answer keeps a margin below it. `benchmarks/batching.py` tests both.
 _TRIAL_SERVICE_TIMES, _TRIAL_CONFIRMATIONS = 30, 2
@@ -30,6 +32,12 @@ _RETRY_ABOVE = 1.5  # times a random rate that failed, which might pass again by
 
 def search(settings: PerfSettings, steps: list[Step], note: Note) -> Planner[Search]:
     return Searcher(settings, steps[0], note).plan()
+
+
+def _is_in_doubt(run: Run) -> bool:
+    """Return whether a run passed, but with misses that leave open whether a longer one would."""
+    slo = run.slo
+    return bool(slo and slo.confidence is not None and slo.confidence < CONFIRMED and slo.met < slo.judged)
 
 
 class Searcher:
@@ -130,11 +138,21 @@ class Searcher:
         return ProbeSize(max(needed), _CONFIRMING_SERVICE_TIMES)
 
     def _confirm_concurrency(self) -> Planner[None]:
-        """If the longer run fails, the search goes on below it."""
-        probes = self.probes
+        """Confirm the highest concurrency that passed. If the longer run fails, the search goes on below it."""
+        probes, has_stepped_down = self.probes, False
         while probes.passed and not probes.user_sized and self.needs_confirming():
-            value = max(probes.passed)
-            if value == self._confirmed or (yield from probes.run(value, self._confirming_size())):
+            value, size = max(probes.passed), self._confirming_size()
+            if value == self._confirmed:
+                return
+            passes = yield from probes.run(value, size)
+            if passes and _is_in_doubt(probes.passed[value]) and value > 1 and not has_stepped_down:
+                value, has_stepped_down = value - math.ceil(_CONCURRENCY_MARGIN * value), True
+                self._failed_a_long_run = True
+                passes = yield from probes.run(value, size)
+                probes.forget_passes_above(value)
+            if passes and _is_in_doubt(probes.passed[value]):  # its misses may have nothing to do with the load
+                passes = yield from probes.run(value, size._replace(requests=_AFTER_MISSES * size.requests))
+            if passes:
                 self._confirmed = value
                 return
             self._failed_a_long_run = True

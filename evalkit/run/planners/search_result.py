@@ -6,7 +6,7 @@ from ...analysis.run import FLATTERED, Run, Search
 from ...report import slo_verdict
 from .probes import Probes
 
-_CONFIRMED = 0.95  # the confidence at which an answer counts as confirmed
+CONFIRMED = 0.95  # the confidence at which an answer counts as confirmed
 _ABOUT_THE_LIMIT = {
     None: " The search stopped early, so the true limit may be higher or lower.",
     "max_level": " No higher load was allowed; raise --max-level, --number or the limit on open files.",
@@ -36,7 +36,7 @@ def search_result(
                 message += f", which is {request_rate:.3g} requests/s"
         # store/transfer.py renumbers "(run N)" when the run is copied to another database.
         message += f" (run {run.id}){_evidence(run, has_margin=below is not None and had_a_long_run)}{about_classes}"
-        is_counted = (confidence or 0) >= _CONFIRMED
+        is_counted = (confidence or 0) >= CONFIRMED
         confirmed = finished and (is_counted or (had_a_long_run and (below is not None or confidence is None)))
         if below:
             why = "misses come in bursts" if probes.has_random_arrivals else "a slight overload is slow to show"
@@ -84,7 +84,7 @@ def _evidence(run: Run, has_margin: bool) -> str:
     if slo.confidence is None:
         return f", judged on the statistics of {slo.judged:,} requests."
     met, confidence = f"{slo.met:,} of {slo.judged:,} requests met", f"{math.floor(slo.confidence * 100)}% confidence"
-    if has_margin and slo.confidence < _CONFIRMED:  # the answer rests on its margin, and not on this count alone
+    if has_margin and slo.confidence < CONFIRMED:  # the answer rests on its margin, and not on this count alone
         return f": {met} {'the SLOs of their classes' if run.by_class else ', '.join(slo.targets)}."
     if run.by_class:
         return f": {met} the SLOs of their classes, which gives each class at least {confidence} of its attainment."
