@@ -15,7 +15,7 @@ from .verdicts import Verdicts
 
 SERVERS = {"A": A, "K": K, "G": G}
 CONCURRENCY = {"A": 32, "K": 32, "G": 128}
-MOST_MINUTES = 18  # of a server's time, for a search on A or K
+MOST_MINUTES = {"A": 2 * 9, "K": 2 * 12}  # of a server's time: twice that of a search without a trial run
 TRUTH_REQUESTS = 400_000  # near the limit, G's misses come in bursts of some hundreds
 
 
@@ -49,8 +49,8 @@ def check_searches(verdicts, each_seed, name, truth):
     verdicts.at_most(f"{name}: confirmed rates above the true {truth:.2f}, %", 100 * (rates > 1).mean(), 5)
     verdicts.at_least(f"{name}: the median confirmed rate, % of the truth", 100 * np.median(rates), 85)
     print(f"     {name}: minutes for a search: median {np.median(minutes):.1f}, p90 {np.percentile(minutes, 90):.1f}")
-    if name != "G":
-        verdicts.at_most(f"{name}: minutes for a search, on average", minutes.mean(), MOST_MINUTES)
+    if name in MOST_MINUTES:
+        verdicts.at_most(f"{name}: minutes for a search, on average", minutes.mean(), MOST_MINUTES[name])
 
 
 def check_default_runs(verdicts, each_seed, name, saturation):

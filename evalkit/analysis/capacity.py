@@ -22,6 +22,7 @@ class Capacity(NamedTuple):
     output_tokens: float | None
     goodput: float  # the requests that met the SLO, or all that succeeded if there is none
     basis: str  # offered, steady or overall
+    is_searched: bool = False
 
 
 def passed(run: Run) -> bool:
@@ -71,7 +72,14 @@ def at(runs: Sequence[Run], searched: bool = False) -> Capacity:
     output = fmean(tokens) / replicas or None
     basis = "overall" if any(own == "overall" for *_, own in rates) else rates[0][2]
     return Capacity(
-        list(runs), replicas, arrivals / replicas, fmean(requests) / replicas, output, fmean(goodput) / replicas, basis
+        list(runs),
+        replicas,
+        arrivals / replicas,
+        fmean(requests) / replicas,
+        output,
+        fmean(goodput) / replicas,
+        basis,
+        searched,
     )
 
 
@@ -91,6 +99,8 @@ def capacity(runs: Sequence[Run], search: Search | None = None, *, fastest: bool
 def may_take_more(found: Capacity, tried: Sequence[Run]) -> bool:
     """Whether it is the highest load that was tried, with no sign that the server was full."""
     run = found.runs[0]
+    if run.warns("queue_growing"):
+        return False
     if run.rate and found.arrivals * found.replicas < _FELL_BEHIND * min(run.rate, run.achieved_rate or run.rate):
         return False
     return load_of(run) == max(map(load_of, tried)) and not knees(tried)

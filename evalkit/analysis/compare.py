@@ -16,7 +16,6 @@ from .run_data import RunData
 from .sides import AMOUNTS
 from .verdicts import concluded
 
-_TAILS, _TAILS_WITHOUT_STREAMS = ("ttft.p90", "ttft.p99", "itl.p99"), ("latency.p90", "latency.p99")
 GATED = ("ttft.p50", "tpot.p50", "latency.p50", "throughput.output_tokens", FAILURES)
 _GATED_WITHOUT_OUTPUT = ("latency.p50", "throughput.requests", FAILURES)
 _SHOWN = (
@@ -34,6 +33,7 @@ KNOWN = (
     FAILURES,
     SCORE,
 )
+_LIKE_CHUNKS = 1.25  # the factor between their tokens
 _FALSE_ALARMS = 0.05  # for all the gated metrics together
 
 _Pair = tuple[list[RunData], list[RunData]]  # the two sides at one load
@@ -115,6 +115,8 @@ def _doubts(pairs: Sequence[_Pair], every: Sequence[RunData]) -> list[str]:
         found.append("The loads differ, so the timings are not alike.")
     if any((a[0].run.kind == "imported") != (b[0].run.kind == "imported") for a, b in pairs):
         found.append("One side is imported, and its tool defines TTFT and the gaps differently.")
+    if any(_chunks_differ(a[0].run, b[0].run) for a, b in pairs):
+        found.append("The two sides put different numbers of tokens in a chunk, so their ITLs differ. Go by TPOT.")
     used = {id(stored) for pair in pairs for side in pair for stored in side}
     if left_out := [str(stored.run.id) for stored in every if id(stored) not in used]:
         found.append(f"Left out, as on one side only or as tried again later: run {', '.join(left_out)}.")
@@ -150,6 +152,18 @@ def _separate_tests(gated: Sequence[str], runs: Sequence[RunData]) -> int:
     if {"ttft.p50", "tpot.p50"} <= set(gated):
         free += ["latency.p50", "throughput.output_tokens"]
     return max(1, len(set(gated) - set(free)))
+
+
+def _chunks_differ(one: Run, other: Run) -> bool:
+    sizes = [run.tokens_per_chunk or 1.0 for run in (one, other)]
+    return max(sizes) > _LIKE_CHUNKS * min(sizes)
+
+
+def _tails(baseline: Run, candidate: Run) -> list[str]:
+    """Return the tails that are gated by default. Gaps between chunks of different sizes cannot be compared."""
+    if not baseline.ttft:
+        return ["latency.p90", "latency.p99"]
+    return ["ttft.p90", "ttft.p99", "tpot.p90" if _chunks_differ(baseline, candidate) else "itl.p99"]
 
 
 def _is_eval(baseline: Sequence[RunData], candidate: Sequence[RunData]) -> bool:
@@ -245,7 +259,7 @@ def compare(
             raise EvalkitError("That names both sides of an `evalkit ab`. Name one, by its run id or as tag:side=b.")
     evals, every = _is_eval(baseline, candidate), [*baseline, *candidate]
     usual = [SCORE] if evals else GATED if baseline[0].run.generates else _GATED_WITHOUT_OUTPUT
-    tails = [] if named or evals else list(_TAILS if baseline[0].run.ttft else _TAILS_WITHOUT_STREAMS)
+    tails = [] if named or evals else _tails(baseline[0].run, candidate[0].run)
     central = list(dict.fromkeys(gated or usual))
     gated = central + tails
     by_task = evals and any(len({stored.run.dataset for stored in side}) > 1 for side in (baseline, candidate))

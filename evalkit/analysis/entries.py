@@ -24,7 +24,7 @@ def _noise(runs: Sequence[RunData]) -> float | None:
     if len(values) >= 3 and (twice := intervals.between_runs(values, values)):
         spread: intervals.Spread | None = intervals.Spread(twice.error / math.sqrt(2), len(values) - 1)
     else:
-        spread = side.spread("throughput.requests")
+        spread = intervals.spread_of(side.resampled("throughput.requests"))
     return math.expm1(intervals.half_width(spread, 0.95)) if spread else None
 
 

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from functools import cached_property
 from statistics import fmean
 
+import numpy as np
+
 from . import gate, intervals, paired_blocks
 from .changes import Change, Paired
 from .metrics import metric_of
@@ -30,6 +32,14 @@ def times_to_settle(half: float, room: float, repeats: int | None, confidence: f
     return next(counts, max(50, repeats * times * (t(50) / t(repeats)) ** 2)) / repeats
 
 
+def _have_the_same_arrivals(one: RunData, other: RunData) -> bool:
+    """Return whether two open loops had one schedule, as the same repeat of the same command does."""
+    before, after = (np.diff(own.rows.measured.arrivals["due_time"]) for own in (one, other))
+    return bool(
+        one.run.rate and len(before) == len(after) > 0 and before.std() > 1e-4 and np.allclose(before, after, atol=1e-4)
+    )
+
+
 class Estimator:
     """For the runs at one load."""
 
@@ -38,7 +48,11 @@ class Estimator:
     ) -> None:
         one, other = baseline[0], candidate[0]
         same_schedule = one.same_workload(other) and one.run.requests.sent == other.run.requests.sent
-        self._sides = Side(baseline, same_schedule), Side(candidate, same_schedule)
+        self._share_arrivals = len(baseline) == len(candidate) and all(
+            map(_have_the_same_arrivals, baseline, candidate)
+        )
+        in_flight = max(own.run.peak_in_flight for own in (*baseline, *candidate)) if self._share_arrivals else None
+        self._sides = Side(baseline, same_schedule, in_flight), Side(candidate, same_schedule, in_flight)
         self._threshold, self._confidence = threshold, confidence
         self._by_command = len({stored.run.invocation_id for stored in baseline}) >= _LEAST_COMMANDS
         if len(baseline) == len(candidate) == 1 and paired_blocks.are_interleaved(one, other):
@@ -85,10 +99,11 @@ class Estimator:
             low, high = intervals.change(math.exp(ratios.mean()), half)
             return self._judged(name, before, after, min(low, ratio - 1), max(high, ratio - 1))
         if self.basis == "between_runs":
-            spread = intervals.between_runs(*each)
+            is_paired = self._share_arrivals and not self._by_command and len(each[0]) == len(each[1]) > 1
+            spread = intervals.of_pairs(*each) if is_paired else intervals.between_runs(*each)
         else:
-            one, other = (side.spread(name) for side in self._sides)
-            spread = intervals.of_difference(one, other) if one and other else None
+            one, other = (side.resampled(name) for side in self._sides)
+            spread = intervals.within_runs(one, other, self._share_arrivals)
         if spread is None:
             return Change(before, after, ratio - 1, note="too many of its values are zero for an interval")
         return self._judged(

@@ -15,7 +15,7 @@ _INVALIDATED_BY = {
 }
 # Between two runs, a machine's drift or a restart can make an unchanged server up to this much slower or faster.
 DRIFT = 1.3
-_RESOLUTION = 0.003  # seconds; a timer or a network moves one wait by this much, and no user notices
+RESOLUTION = 0.003  # seconds; a timer or a network moves one wait by this much, and no user notices
 _NEGLIGIBLE_EMPTY = 0.005  # of the replies
 
 Pairs = Sequence[tuple[Sequence[Run], Sequence[Run]]]  # the baseline's and the candidate's runs at each load
@@ -27,7 +27,7 @@ def limit_of(name: str, baseline: float | None, threshold: float) -> float:
     adds_up = metric == "tpot" or (metric == "itl" and not (stat[0] == "p" and int(stat[1:]) >= 90))  # for every token
     if metric_of(name).unit != "seconds" or adds_up or not baseline or not threshold:
         return threshold
-    return max(threshold, _RESOLUTION / baseline)
+    return max(threshold, RESOLUTION / baseline)
 
 
 def unmeasured(run: Run, name: str) -> str | None:

@@ -32,7 +32,7 @@ def by_column(measured: Rows, column: str, usual: Any, whole: Throughput) -> lis
     else:
         keys = measured[column]
         keys[keys == None] = usual  # noqa: E711
-    distinct = list(dict.fromkeys(keys.tolist()))
+    distinct = sorted(set(keys.tolist())) if column == "turn" else list(dict.fromkeys(keys.tolist()))
     if distinct == [usual]:
         return []
     found = [

@@ -22,6 +22,13 @@ class Spread(NamedTuple):
     freedom: float
 
 
+class Resampled(NamedTuple):
+    """A metric's value in each resample of a run's blocks. Runs with equally many blocks have the same resamples."""
+
+    values: Floats
+    blocks: int
+
+
 @functools.lru_cache(maxsize=1024)
 def t_quantile(chance: float, freedom: float) -> float:
     """Student's t, above the median. With t = √freedom tan θ, its density goes as cos θ to a power."""
@@ -48,21 +55,22 @@ def _draws(blocks: int) -> Floats:
     return np.random.default_rng(0).multinomial(blocks, [1 / blocks] * blocks, _RESAMPLES).astype(float)
 
 
-def _spread(resampled: Floats, blocks: int) -> Spread | None:
-    if blocks < 2 or not (resampled > 0).all():
+def spread_of(resampled: Resampled | None) -> Spread | None:
+    if resampled is None or resampled.blocks < 2 or not (resampled.values > 0).all():
         return None
-    return Spread(float(np.log(resampled).std()) * math.sqrt(blocks / (blocks - 1)), blocks - 1)
+    error = float(np.log(resampled.values).std()) * math.sqrt(resampled.blocks / (resampled.blocks - 1))
+    return Spread(error, resampled.blocks - 1)
 
 
-def of_ratio(tops: Floats, bottoms: Floats) -> Spread | None:
-    """The spread of a sum over a sum, given the two sums for each block."""
+def of_ratio(tops: Floats, bottoms: Floats) -> Resampled:
+    """Resample a sum over a sum, given the two sums for each block."""
     draws = _draws(len(tops))
     with np.errstate(divide="ignore", invalid="ignore"):
-        return _spread(draws @ tops / (draws @ bottoms), len(tops))
+        return Resampled(draws @ tops / (draws @ bottoms), len(tops))
 
 
-def of_percentile(blocks: Sequence[Values], fraction: float) -> Spread | None:
-    """The spread of a percentile. Blocks are counted against a grid, so resampling costs the same at any size."""
+def of_percentile(blocks: Sequence[Values], fraction: float) -> Resampled:
+    """Resample a percentile. Blocks are counted against a grid, so that costs the same at any size."""
     blocks = [block for block in blocks if len(block)]
     pooled, reach = Values.joined(blocks), 2 * min(fraction, 1 - fraction)
     places = np.linspace(max(0, fraction - reach), min(1, fraction + reach), _GRID) * (len(pooled) - 1)
@@ -70,7 +78,7 @@ def of_percentile(blocks: Sequence[Values], fraction: float) -> Spread | None:
     below = np.array([block.counts_up_to(grid) for block in blocks])
     draws = _draws(len(blocks))
     short = draws @ below < fraction * (draws @ np.array([len(block) for block in blocks], float))[:, None]
-    return _spread(grid[np.minimum(short.sum(1), len(grid) - 1)], len(blocks))
+    return Resampled(grid[np.minimum(short.sum(1), len(grid) - 1)], len(blocks))
 
 
 def of_difference(one: Spread, other: Spread) -> Spread:
@@ -79,6 +87,23 @@ def of_difference(one: Spread, other: Spread) -> Spread:
     if variance < 1e-24:
         return Spread(0.0, one.freedom + other.freedom)
     return Spread(math.sqrt(variance), variance**2 / sum(side.error**4 / side.freedom for side in (one, other)))
+
+
+def within_runs(one: Resampled, other: Resampled, paired: bool) -> Spread | None:
+    """Return the spread of the change between two runs. If they are `paired`, the luck that they share cancels."""
+    spreads = spread_of(one), spread_of(other)
+    if not (spreads[0] and spreads[1]):
+        return None
+    if paired and one.blocks == other.blocks:
+        return spread_of(Resampled(other.values / one.values, one.blocks))
+    return of_difference(spreads[0], spreads[1])
+
+
+def of_pairs(one: Sequence[float], other: Sequence[float]) -> Spread | None:
+    """Return the spread of the change between two sets of runs that had the same requests, run by run."""
+    if min(*one, *other) <= 0:
+        return None
+    return Spread(float(np.log(np.divide(other, one)).std(ddof=1)) / math.sqrt(len(one)), len(one) - 1)
 
 
 def between_runs(one: Sequence[float], other: Sequence[float]) -> Spread | None:

@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 
 from . import intervals
-from .intervals import Spread
+from .intervals import Resampled
 from .run import Interval, Precision, Run
 from .sides import value_of
 from .values import Floats, Values
@@ -41,16 +41,17 @@ def reaches(every: Columns, open_loop: bool) -> dict[str, float]:
     if count < max(_LEAST_REQUESTS, _LEAST_FOR_EACH_SLOT * in_flight):
         return {}
     starts = intervals.block_starts(count, in_flight)
-    spreads: dict[str, Spread | None] = {}
+    resampled: dict[str, Resampled] = {}
     for metric in ("ttft", "tpot", "latency"):
         if (ok[metric] > 0).any():
             blocks = [Values.of(block[~np.isnan(block)]) for block in np.split(ok[metric], starts[1:])]
-            spreads[f"{metric}.p50"] = intervals.of_percentile(blocks, 0.5)
+            resampled[f"{metric}.p50"] = intervals.of_percentile(blocks, 0.5)
     if not open_loop and (ok["completion_tokens"] > 0).any():
         tokens, seconds = (
             np.add.reduceat(np.nan_to_num(ok[name]), starts) for name in ("completion_tokens", "latency")
         )
-        spreads["throughput.output_tokens"] = intervals.of_ratio(tokens, seconds)
+        resampled["throughput.output_tokens"] = intervals.of_ratio(tokens, seconds)
+    spreads = {name: intervals.spread_of(own) for name, own in resampled.items()}
     return {name: math.expm1(intervals.half_width(spread, 0.95)) for name, spread in spreads.items() if spread}
 
 

@@ -120,7 +120,7 @@ def _verdict(contenders: Sequence[Entry], tied: Sequence[Entry]) -> str:
         result += f" at {leader.load}"
     if tied:
         others = " and ".join(own.name for own in tied)
-        return f"It is a tie. {leader.name} has {result}, and its lead over {others} is within the noise."
+        return f"It is a tie. {leader.name} has {result}, and its lead over {others} is too small to count."
     if len(contenders) == 1:
         return f"{leader.name} wins, with {result}. No other qualifies."
     return f"{leader.name} wins, with {result}: {_lead(leader, contenders[1]):.0%} ahead of {contenders[1].name}."

@@ -9,7 +9,7 @@ import numpy as np
 from ..store.rows import CUT_SHORT
 from . import intervals
 from .gate import FAILURES
-from .intervals import Spread
+from .intervals import Resampled
 from .rows import Rows
 from .run import Run
 from .run_data import RunData
@@ -28,8 +28,9 @@ def value_of(run: Run, name: str) -> float | None:
 
 
 class Side:
-    def __init__(self, runs: Sequence[RunData], same_schedule: bool) -> None:
-        self.runs, self._same_schedule = runs, same_schedule
+    def __init__(self, runs: Sequence[RunData], same_schedule: bool, in_flight: int | None = None) -> None:
+        """`in_flight` sizes the blocks instead of each run's own peak, so that two sides can have the same."""
+        self.runs, self._same_schedule, self._in_flight = runs, same_schedule, in_flight
 
     @cached_property
     def blocks(self) -> list[Rows]:
@@ -38,7 +39,7 @@ class Side:
         for stored in self.runs:
             ended = stored.rows.measured.where(~np.isin(stored.rows.measured["status"], CUT_SHORT))
             if len(ended):
-                found += ended.split(intervals.block_starts(len(ended), stored.run.peak_in_flight))
+                found += ended.split(intervals.block_starts(len(ended), self._in_flight or stored.run.peak_in_flight))
         return found
 
     def values(self, name: str, by_command: bool = False) -> list[float]:
@@ -52,8 +53,8 @@ class Side:
     def samples(self, metric: str) -> int:
         return min(getattr(getattr(stored.run, metric), "count", stored.run.requests.sent) for stored in self.runs)
 
-    def spread(self, name: str) -> Spread | None:
-        """Within its runs."""
+    def resampled(self, name: str) -> Resampled:
+        """Return a metric's values as chance could have made them within its runs."""
         metric, _, stat = name.partition(".")
         if metric == "throughput":
             return intervals.of_ratio(*self._work_and_time(AMOUNTS[stat]))

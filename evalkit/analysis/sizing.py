@@ -45,12 +45,14 @@ def _assumptions(found: Capacity, tried: Sequence[Run], assumed: Assumed) -> Ite
         yield f"Traffic is like the run's, with {lengths} on average."
     if assumed.gpu_hour_cost:
         yield f"A GPU costs {assumed.gpu_hour_cost:g} an hour and is always at this load. Output bears all the cost."
-    if assumed.expected_rate and run.rate:
+    if assumed.expected_rate and run.rate and not run.warns("queue_growing"):
         yield "Replicas share the load evenly, and there is no headroom for peaks or failures."
     if not run.slo:
         yield "There is no --slo, so this is the highest throughput, whatever the latency."
     if run.requests.abandoned:
         yield f"Users leave {run.requests.abandoned / run.requests.sent:.0%} of the requests, and those count too."
+    if run.rate and found.basis == "offered" and run.slo and not found.is_searched:
+        yield "This rate passed one short run, and misses come in bursts. --search rate finds a rate that holds."
     if run.rate and found.basis != "offered":
         yield f"The rate was set to {run.rate:g}, but only what was completed counts. --search rate finds the limit."
     if found.basis == "overall":
@@ -71,6 +73,9 @@ def sizing_at(found: Capacity, tried: Sequence[Run], assumed: Assumed, rate_sear
     if assumed.expected_rate and not found.runs[0].rate:
         message += " That gives no number of GPUs, since users who arrive at random queue more. --search rate does."
         command = rate_search if found.runs[0].kind == "perf" else None
+    elif assumed.expected_rate and any(run.warns("queue_growing") for run in found.runs):
+        message += " That gives no number of GPUs, since its queue grew without end at this load. --search rate does."
+        command = rate_search
     elif assumed.expected_rate:
         replicas = max(1, math.ceil(assumed.expected_rate / found.arrivals - 1e-9))
         needed = f"{replicas * gpus:,} GPU{'s' if replicas * gpus > 1 else ''}"

@@ -54,11 +54,10 @@ def part_of(whole: Throughput, ok: Rows, of: Rows) -> Throughput:
 
 def is_empty(rows: Rows) -> Mask:
     """Return which requests succeeded with a reply that held nothing: no text, reasoning or tool call."""
-    streamed_nothing = (rows["output_events"] == 0) | (
-        np.isnan(rows["output_events"]) & ~(rows["completion_tokens"] > 1)
-    )
+    is_whole = np.isnan(rows["output_events"])  # its reasoning, if it had any, shows only in its count
+    streamed_nothing = (rows["output_events"] == 0) | (is_whole & ~(rows["completion_tokens"] > 1))
     is_blank = streamed_nothing & (rows["output_characters"] == 0) & ~(rows["tool_call_count"] > 0)
-    empty: Mask = (rows["status"] == "ok") & is_blank & ~(rows["reasoning_tokens"] > 0)
+    empty: Mask = (rows["status"] == "ok") & is_blank
     return empty
 
 

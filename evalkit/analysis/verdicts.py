@@ -7,7 +7,7 @@ import msgspec
 
 from .changes import Change, Comparison, LevelChanges
 from .estimates import MOST_REPEATS, MOST_TIMES, times_to_settle
-from .gate import FAILURES, SCORE, limit_of
+from .gate import FAILURES, RESOLUTION, SCORE, limit_of
 from .metrics import metric_of
 
 _MOST_TIMES_THE_SAMPLES = 1000  # of an eval; beyond that, the advice is not to send more
@@ -113,6 +113,8 @@ def describe(check: Check, comparison: Comparison) -> str:
     if check.verdict == "pass" and check.at_worst > check.limit:
         return "no sample's score changed"
     limit = f"{'--max-drop' if check.name == SCORE else 'the threshold'} is {check.amount(check.limit)}"
+    if check.name != SCORE and check.limit > comparison.threshold:
+        limit = f"{check.amount(check.limit)} is only {RESOLUTION * 1e3:g} ms"
     if check.verdict == "fail":
         return f"{name} is {check.amount(check.estimate)} worse, and {limit}"
     if check.at_worst <= 0:

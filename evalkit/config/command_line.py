@@ -10,7 +10,7 @@ from .settings import PerfSettings
 
 # These belong to one load or to one command.
 _NOT_FOR_A_RATE_SEARCH = (
-    *("parallel", "number", "duration", "warmup_num", "ramp_up", "precision", "repeat", "search", "sweep"),
+    *("parallel", "rate", "number", "duration", "warmup_num", "ramp_up", "precision", "repeat", "search", "sweep"),
     *("max_level", "name", "tag", "junit", "quiet", "fail_on_slo", "interleaved"),
 )
 

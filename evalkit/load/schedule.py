@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from .filling import SERVICE_TIMES_TO_FILL, Filling
 
+_SIZE_STEP = 1.25
 _LEAD, _LEAD_STEP = 1.0, 0.1  # seconds: how far ahead requests are built while it is unknown which will be measured
 
 
@@ -92,7 +93,10 @@ class Load:
         if conversations and self.service_times:  # with a count, the load would tail off while it is measured
             return replace(self, number=None, duration=max(seconds, self.seconds), service_times=0.0)
         if seconds > self.seconds:
-            return replace(self, number=math.ceil(seconds * self.rate), duration=None, service_times=0.0)
+            # In coarse steps, so that two servers that are alike get the same number, and so the same arrivals.
+            number = math.ceil(_SIZE_STEP ** math.ceil(math.log(seconds * self.rate, _SIZE_STEP) - 0.5))
+            number = max(number, math.ceil(self.seconds * self.rate))
+            return replace(self, number=number, duration=None, service_times=0.0)
         return replace(self, service_times=0.0)
 
 

@@ -39,7 +39,7 @@ def _cells(name: str, change: Change, gated: bool, passes: bool) -> list[str]:
         "-" if change.change is None else change_text(name, change.change),
         interval,
         # It may be the same or better, or it is a tail, and the gate does not need to know more.
-        "passes" if passes and change.verdict in ("inconclusive", None) else change.verdict or "-",
+        "passes" if passes and change.verdict == "inconclusive" else change.verdict or "-",
     ]
 
 

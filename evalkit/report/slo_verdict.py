@@ -51,7 +51,9 @@ def reasons_of(run: Run) -> str:
     result = run.slo
     assert result
     classes = {name: own.slo for name, own in run.by_class.items() if own.slo and own.slo.missed == result.missed}
-    return ". ".join(f"in {name}, {reasons(own)}" for name, own in classes.items()) or reasons(result)
+    text = ". ".join(f"in {name}, {reasons(own)}" for name, own in classes.items()) or reasons(result)
+    waited = run.send_delay and run.latency and run.send_delay.p90 > run.latency.p50 / 10
+    return f"{text}; the delay before sending counts too" if result.missed and waited else text
 
 
 def word(result: SloResult) -> str:

@@ -62,7 +62,7 @@ class Runs(list[Run]):
             if run.status == "complete" and not run.requests.ok:
                 found.append(f"No request of run {run.id} succeeded.")
             elif must_pass and run.slo and not run.slo.passed:
-                found.append(f"Run {run.id} does not meet its SLO.")
+                found.append(f"Run {run.id} {'does not' if run.slo.missed else 'is not shown to'} meet its SLO.")
             if run.accuracy and (problem := _score_problem(run.id, run.accuracy, self._min_score)):
                 found.append(problem)
         return found

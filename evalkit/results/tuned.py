@@ -25,7 +25,8 @@ def tuned(store: Store, runs: Sequence[Run], ranking: Ranking, given: Mapping[st
         own = [run for run in runs if run.id in winner.runs and run.kind == "perf"]
         searched = "search" in (store.invocation(best.invocation_id).config or {})
         at_best = [best] if searched else [run for run in own if load_of(run) == load_of(best)]
-        found.sizing = sizing_at(capacity.at(at_best, searched), own, assumed, "evalkit tune FILE --search rate")
+        command = f"evalkit tune FILE --search rate --expected-rate {assumed.expected_rate or 1:g}"
+        found.sizing = sizing_at(capacity.at(at_best, searched), own, assumed, command)
     elif any(assumed):
         found.sizing = unsized("no setting won.", measured.rate_unit, assumed)
     return found

@@ -67,7 +67,12 @@ def run_ab(config: AbConfig, terminal: Terminal) -> AbResult:
         return AbResult(None, Runs(plan=preview(blocks, 2, first.redactor, open_ended=True)))
     with invocation(first, terminal, sides[0].loads[0]) as runner:
         compare = partial(_compared, runner.store, config)
-        alternation = Alternation(list(zip(steps_of(0), steps_of(1), strict=True)), limits, compare, terminal.status)
+        steps = [steps_of(0), steps_of(1)]
+        if any("ignore_eos" in side.target.adapted for side in sides):  # both must be asked the same
+            for side in sides:
+                side.target.adapted["ignore_eos"] = None
+            steps = [steps_of(0), steps_of(1)]
+        alternation = Alternation(list(zip(*steps, strict=True)), limits, compare, terminal.status)
         runs = carry_out(runner, alternation.plan(), sides[0].target.model, own_verdict=True)
         found = alternation.comparison()
     if found and found.verdict == "inconclusive":

@@ -1,6 +1,7 @@
 """From the options of `perf` to its workloads: a dataset at each length, or a mix of classes."""
 
 import secrets
+from collections.abc import Collection
 from random import Random
 
 import msgspec
@@ -42,8 +43,12 @@ def dataset_workloads(
     twin: Twin | None,
     class_index: int = 0,
     markers: Markers | None = None,
+    sent_before: Collection[str] = (),
 ) -> list[DatasetWorkload]:
-    """One for each length, probed unless this is a dry run. `class_index` gives each class its own seeds."""
+    """One for each length, probed unless this is a dry run. `class_index` gives each class its own seeds.
+
+    `sent_before` are the sources of prompts that earlier commands sent to this server.
+    """
     settings = config.settings
     seeds = (_SHAPE_SEED, secrets.randbits(62)) if settings.seed is None else (settings.seed, settings.seed)
     if twin:
@@ -66,6 +71,10 @@ def dataset_workloads(
         workloads = unprobed_workloads(target, make)
     else:
         workloads = probed_workloads(target, make, Probe(target, config.given, config.redactor, note))
+    if any(source in sent_before for source in workloads[0].sources):
+        note("This server was sent these prompts before. Each now opens with a mark, so that its cache cannot help.")
+        workloads[0].source.was_sent_before = True
+        workloads[0].source.cache_marks.avoid_earlier_commands()
     size, context = workloads[0].source.size, target.context_length
     if size and context and size.longest > context:
         note(
@@ -76,7 +85,9 @@ def dataset_workloads(
     return workloads
 
 
-def mixed_workload(config: Config[PerfSettings], target: TargetServer, note: Note, twin: Twin | None) -> MixedWorkload:
+def mixed_workload(
+    config: Config[PerfSettings], target: TargetServer, note: Note, twin: Twin | None, sent_before: Collection[str]
+) -> MixedWorkload:
     """Each class is probed as a run of its own would be."""
     classes, markers = {}, Markers(Random())  # one class's marker may turn up in the reply to another
     given = config.redacted.get("classes") or {}
@@ -88,7 +99,7 @@ def mixed_workload(config: Config[PerfSettings], target: TargetServer, note: Not
         with blamed_on(name):
             dataset = dataset_of(settings, own.dataset)
             reached = target.for_class(settings, own.api, traffic_of(settings, dataset))
-            (workload,) = dataset_workloads(own, dataset, reached, note, twin, class_index, markers)
+            (workload,) = dataset_workloads(own, dataset, reached, note, twin, class_index, markers, sent_before)
             if workload.source.times or len(workload.source.speeds) > 1:
                 raise EvalkitError(
                     "A class cannot have its own arrival times or speeds, since the weights split one load."

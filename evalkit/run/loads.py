@@ -47,7 +47,8 @@ def load_for(
 
 
 def listed_loads(settings: PerfLoadSettings) -> list[Load]:
-    pairs = list(product(settings.parallel or [None], settings.rate or [None]))
+    rates = settings.rate or [1.0 if settings.search == "rate" else None]  # where a search begins
+    pairs = list(product(settings.parallel or [None], rates))
     numbers = settings.number if len(settings.number) > 1 else (settings.number or (None,)) * len(pairs)
     return [load_for(settings, *pair, number) for pair, number in zip(pairs, numbers, strict=True)]
 

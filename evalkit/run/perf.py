@@ -1,5 +1,6 @@
 """`perf`, from its settings to its runs."""
 
+from collections.abc import Collection
 from functools import partial
 
 from ..config.build import Config
@@ -39,15 +40,15 @@ class Measurement:
             self.target, self.loads = TargetServer(settings, config.api, config.key, traffic), listed_loads(settings)
             check_loads(settings, self.loads, note)
 
-    def steps(self) -> list[Step]:
-        """This probes the server, unless it is a dry run."""
+    def steps(self, sent_before: Collection[str] = ()) -> list[Step]:
+        """Return the listed steps. This probes the server, unless it is a dry run."""
         config, settings, target, note = self._config, self._config.settings, self.target, self._note
         pairs: list[tuple[Workload, Load]]
         if self._dataset:
-            workloads = dataset_workloads(config, self._dataset, target, note, self._twin)
+            workloads = dataset_workloads(config, self._dataset, target, note, self._twin, sent_before=sent_before)
             pairs = [pair for own in workloads for pair in _with_loads(settings, own, note)]
         else:
-            mix = mixed_workload(config, target, note, self._twin)
+            mix = mixed_workload(config, target, note, self._twin, sent_before)
             pairs = [(mix, load) for load in self.loads]
         if settings.search == "speed" and not (pairs[0][1].times and pairs[0][0].facts().options.get("speed")):
             raise EvalkitError(_NO_TIMES)
@@ -65,7 +66,8 @@ def run_perf(config: Config[PerfSettings], terminal: Terminal) -> Runs:
         open_ended = bool(settings.search or settings.sweep)
         return Runs(plan=preview(measurement.steps(), settings.repeat, config.redactor, open_ended))
     with invocation(config, terminal, measurement.loads[0]) as runner, measurement.target.running(terminal.note):
-        planner = choose_planner(settings, measurement.steps(), terminal.note)
+        sent_before = runner.store.prompt_sources(measurement.target.shown_urls(config.redactor))
+        planner = choose_planner(settings, measurement.steps(sent_before), terminal.note)
         return carry_out(runner, planner, measurement.target.model)
 
 

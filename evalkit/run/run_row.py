@@ -50,6 +50,7 @@ def describe_run(step: Step, settings: Settings, stored: Mapping[str, Any], reda
         context_length=target.context_length,
         adapted=target.adapted or None,
         classes={redactor.text(name): own for name, own in judged_classes(facts, settings).items()} or None,
+        prompt_sources=list(facts.sources) or None,
         transport=network.transport,
         clock="kernel" if network.transport == "direct" else "loop",
         config=without_role(stored, "plan") | _own_options(step, settings, redactor) | dict(facts.options),

@@ -63,6 +63,7 @@ class RunRow(msgspec.Struct, kw_only=True):
     adapted: dict[str, str | None] | None = None
     resumes: list[Json] | None = None
     classes: dict[str, Json] | None = None
+    prompt_sources: list[str] | None = None
 
 
 class RequestRow(msgspec.Struct, kw_only=True, gc=False):

@@ -107,6 +107,12 @@ class Store:
         with self._database.reading() as connection:
             return [own for own in queries.typed(connection, InvocationRow, query) if finding in (own.findings or {})]
 
+    def prompt_sources(self, url: str) -> set[str]:
+        """Return the hashes of the files and prompts that have been sent to this URL."""
+        with self._database.reading() as connection:
+            listed = connection.scalars(select(runs.c.prompt_sources).where(runs.c.url == url))
+            return {source for sources in listed for source in sources or ()}
+
     def later_invocation(self, invocation_id: int, fits: Callable[[Json], bool]) -> InvocationRow | None:
         """The latest invocation after this one that made no run, and whose options satisfy `fits`."""
         began = select(invocations.c.started_at).where(invocations.c.id == invocation_id).scalar_subquery()

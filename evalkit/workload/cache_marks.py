@@ -1,5 +1,6 @@
 """Makes a prompt new to a server's prefix cache, by opening it with a mark such as `[1042]`."""
 
+import secrets
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import count, takewhile
@@ -42,6 +43,10 @@ class CacheMarks:
         self._lap: object = None
         self._lap_number = 0
         self._system: list[Message] | None = None
+
+    def avoid_earlier_commands(self) -> None:
+        """Use marks of this command's own, even if it has an earlier one's `--seed`."""
+        self._suffix = secrets.randbelow(1000)
 
     def see(self, turns: Sequence[Turn]) -> None:
         """Note which system messages open every prompt so far."""

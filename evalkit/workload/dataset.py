@@ -1,7 +1,10 @@
 """A dataset as a workload: an endless supply of conversations, with the run's output caps and user behaviour."""
 
+import hashlib
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from random import Random
@@ -16,7 +19,6 @@ from ..load.history import is_recorded_round
 from ..plugin import Batch, Trace, Turn
 from ..plugin.options import flag_of
 from . import marking, shaping
-from .cache_marks import SHORT_PROMPT
 from .context import SYNTHETIC_INPUT
 from .protocol import WorkloadFacts
 from .source import DatasetSource
@@ -74,7 +76,7 @@ class DatasetWorkload:
         supply = self.source.supply(self.lengths, run_index, self._lap)
         markers = self.source.markers if settings.isolation else None
         users = UserBehaviour(settings, self._inputs, run_index, self.speed or 1.0)
-        marks, is_greeting = self.source.cache_marks, bool(settings.prompt) and self._is_short()
+        marks, is_greeting = self.source.cache_marks, self.source.is_greeting
         while drawn := list(islice(supply, settings.batch_size or 1)):
             turns = shaping.batched([turns for turns, _ in drawn]) if settings.batch_size else drawn[0][0]
             if (
@@ -84,7 +86,7 @@ class DatasetWorkload:
             ):
                 raise EvalkitError("A conversation needs chat, not completions or token ids. End --url in /v1.")
             marks.see(turns)
-            given, lap = turns, next(filter(None, (lap for _, lap in drawn)), None)
+            given, lap = turns, next(filter(None, (lap for _, lap in drawn)), self.source.was_sent_before)
             if lap and not is_greeting:
                 turns = marks.renewed(turns, lap)
             is_reused = bool(lap) and turns == given
@@ -100,9 +102,6 @@ class DatasetWorkload:
                 turns = tuple(replace(turn, prompt=self._as_ids(turn)) for turn in turns)
             script = PlannedTurns(users.apply(finish(turns)))
             yield Prompt(script, is_reused, drawn, markers=markers, renewed=marks.renewed if is_scarce else None)
-
-    def _is_short(self) -> bool:
-        return len(getattr(self.source.dataset, "text", "")) <= SHORT_PROMPT
 
     def _as_ids(self, turn: Turn) -> list[int]:
         if self.counter.tokenizer is None:
@@ -128,9 +127,16 @@ class DatasetWorkload:
             facts = facts._replace(options={"input_tokens": lengths.min_input, **facts.options})
         if self.speed is not None:
             facts = facts._replace(options={"speed": self.speed, **facts.options})
-        return facts._replace(
-            classes={name: {"slo": list(slos)} for name, slos in self.source.dataset.class_slos().items()}
-        )
+        classes = {name: {"slo": list(slos)} for name, slos in self.source.dataset.class_slos().items()}
+        return facts._replace(classes=classes, sources=self.sources)
+
+    @cached_property
+    def sources(self) -> list[str]:
+        """The hash of what its text comes from, or none if that text is new in each command."""
+        if self.source.dataset.synthetic or self.source.is_greeting or self.source.twin:
+            return []
+        what = self.identity(format_1=False)
+        return [hashlib.sha256(json.dumps([what["dataset"], what["file"]], sort_keys=True).encode()).hexdigest()[:16]]
 
     def identity(self, *, format_1: bool) -> dict[str, Any]:
         """Database format 1 identified a folder by its name, and counted a trace's speed as part of the workload."""

@@ -61,7 +61,8 @@ class MixedWorkload:
         name = " ".join(f"{name}={own.weight:g}" for name, own in self._classes.items())
         templates = [facts.template_tokens for facts in each if facts.template_tokens is not None]
         template = max(templates, default=None)
-        return WorkloadFacts(name, each[0].shape_seed, each[0].text_seed, template, None, None, classes=classes)
+        seeds, sources = (each[0].shape_seed, each[0].text_seed), [own for facts in each for own in facts.sources]
+        return WorkloadFacts(name, *seeds, template, None, None, classes=classes, sources=sources)
 
     def identity(self, *, format_1: bool) -> dict[str, Any]:
         total = sum(own.weight for own in self._classes.values())

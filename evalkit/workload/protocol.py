@@ -20,6 +20,7 @@ class WorkloadFacts(NamedTuple):
     options: Mapping[str, Any] = {}  # the options that distinguish this workload from the others in a sweep
     # For each traffic class: its `slo`, and if it has them, its `slo_attainment` and its `fraction` of the arrivals.
     classes: Mapping[str, dict[str, Any]] = {}
+    sources: Sequence[str] = ()  # a hash for each file or prompt that would give the same text to another command
 
 
 class Workload(Protocol):

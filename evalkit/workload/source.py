@@ -11,7 +11,7 @@ from ..plugin import Context, Dataset, Trace, TraceSize
 from ..plugin.markers import Markers
 from ..redact import Redactor
 from . import shaping
-from .cache_marks import CacheMarks
+from .cache_marks import SHORT_PROMPT, CacheMarks
 from .context import RunContext
 from .cycle import Cycle, Drawn
 from .inputs import Inputs, prompt_text
@@ -41,6 +41,7 @@ class DatasetSource:
         self.dataset, self.settings, self.inputs, self.redactor = dataset, settings, inputs, redactor
         self.markers = Markers(Random(f"{inputs.text_seed} markers"))
         self.cache_marks = CacheMarks(inputs.text_seed)
+        self.was_sent_before = False  # by an earlier command, to the same server
         self.twin: Twin | None = None
         self._cycles: dict[tuple[int | None, int | None], Cycle] = {}
 
@@ -54,6 +55,11 @@ class DatasetSource:
     def size(self) -> TraceSize | None:
         with self.inputs.blamed():
             return self.dataset.size(self._context(Lengths(), 0)) if isinstance(self.dataset, Trace) else None
+
+    @property
+    def is_greeting(self) -> bool:
+        """Whether it is one short prompt, which is sent again as it is."""
+        return isinstance(self.dataset, FixedPrompt) and len(self.dataset.text) <= SHORT_PROMPT
 
     @property
     def speeds(self) -> Sequence[float | None]:

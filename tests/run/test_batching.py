@@ -135,9 +135,21 @@ def ab(baseline, candidate, **options):
 
 
 def test_ab_does_not_fail_an_equal_engine_for_its_chunks():
-    found, _ = ab(D, D.changed(tokens_per_chunk=8), parallel=32, metric=None)
+    found, _ = ab(D, D.changed(tokens_per_chunk=8), parallel=32)
     metrics = found.levels[0].metrics
     assert [metrics[name].verdict for name in ("ttft.p50", "tpot.p50", "throughput.output_tokens")] == ["same"] * 3
+    assert found.verdict == "pass"
+
+
+@pytest.mark.parametrize("repeat", [1, 3])
+def test_equal_servers_pass_at_a_rate_since_the_luck_of_their_arrivals_cancels(repeat):
+    bench = Bench(speed=lambda now: 1 + 0.002 * math.sin(now))
+    assert compare(*(bench.perf(D, rate=4, repeat=repeat)[0] for _ in range(2))).verdict == "pass"
+
+
+def test_an_overload_without_an_slo_gives_no_number_of_gpus():
+    found = sizing([one_run(A, rate=6)], None, Assumed(1, None, 100), "search")
+    assert (found.capacity, found.gpus_needed, found.command) == (pytest.approx(4.24, rel=0.05), None, "search")
 
 
 def test_ab_shows_one_throughput_and_the_change_of_what_it_shows():

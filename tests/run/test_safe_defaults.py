@@ -67,10 +67,19 @@ def test_a_prompt_that_is_sent_again_is_new_to_the_cache_but_for_its_system_prom
         assert runs[0].prefix_cache.allowed == pytest.approx(0.5, abs=0.1)
         assert [row["prompt"].count("[") for row in stored("not warmup")[:4]] == [1, 1, 1, 2]
 
-        again = evalkit.perf(**options, parallel=2, number=3)  # a new command, on a server that has seen the file
-    assert (again[0].slo.attainment, again[0].slo.passed, again[0].blockers) == (1, False, ["cache_hits"])
-    assert again.problems
-    assert "cache held more" in run("compare", 1, 3, status=1).stdout + run("compare", 3, 1, status=1).stdout
+        again = evalkit.perf(**options, parallel=2, number=3)  # the database tells that the server has seen the file
+        assert (again[0].cached_tokens.max, again[0].slo.passed) == (192, True)
+        unaware = evalkit.perf(**options, parallel=2, number=3, db="other.db")
+    assert (unaware[0].slo.attainment, unaware[0].slo.passed, unaware[0].blockers) == (1, False, ["cache_hits"])
+    assert unaware.problems
+    assert "cache held more" in " ".join(run("compare", 3, "other.db", status=1).stdout.split())
+
+
+def test_ab_leaves_out_ignore_eos_on_both_sides_if_one_refuses_it(serve):
+    a, b = serve(), serve(lambda seen: error(400, "ignore_eos") if "ignore_eos" in seen.body else faithful(seen))
+    found = evalkit.ab(a.url, b.url, number=12, output_tokens=2)
+    assert "ignore_eos" not in a.seen[-1].body
+    assert not any("workloads differ" in text for text in found.blockers)
 
 
 def test_one_long_prompt_is_new_each_time_and_a_greeting_stays_as_it_is(server):

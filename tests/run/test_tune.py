@@ -55,7 +55,7 @@ def test_six_simulators_are_ranked_and_sized_by_their_arithmetic():
     assert [own["status"] for own in ranking[6:]] == ["failed", "failed"]
     assert "--slots" in ranking[6]["log"]
     assert found["sizing"]["gpus_needed"] is None
-    assert found["sizing"]["command"] == "evalkit tune FILE --search rate"
+    assert found["sizing"]["command"] == "evalkit tune FILE --search rate --expected-rate 90"
     assert found["sizing"]["cost_per_million_output_tokens"] == pytest.approx(6 / (220 * 3600) * 1e6, rel=0.06)
     assert evalkit.show(gpus=4).sizing.tokens_per_gpu == pytest.approx(220 / 4, rel=0.06)
     run("report")
