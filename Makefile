@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 QUICK := analysis load/test_schedule.py load/test_replies.py run/test_conversations.py \
-	load/test_pacer.py run/test_planners.py run/test_stop_rules.py \
+	load/test_pacer.py run/test_planners.py run/test_stop_rules.py server/test_engine_model.py \
 	workload/test_samples.py workload/test_lengths.py plugins/test_apis.py plugins/test_conformance.py \
 	plugins/test_openai.py plugins/test_tasks.py
 
@@ -43,7 +43,8 @@ sample: .venv/dev llama
 # Peers are optional: make bench VLLM_RS=path/to/vllm-rs EVALSCOPE=path/to/evalscope
 bench: .venv/dev
 	missed=0; \
-	for benchmark in "client $(VLLM_RS:%=--vllm-rs %) $(EVALSCOPE:%=--evalscope %)" gate ab reading capacity engine; \
+	for benchmark in "client $(VLLM_RS:%=--vllm-rs %) $(EVALSCOPE:%=--evalscope %)" gate ab recipes reading capacity \
+		batching holding engine; \
 	do $(BIN)/python -m benchmarks.$$benchmark || missed=1; done; \
 	exit $$missed
 

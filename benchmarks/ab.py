@@ -16,7 +16,7 @@ import numpy as np
 from evalkit_server.simulator import Behaviour, Simulator
 from tests.support.drifting import BUDGET, STREAMS, Drift
 from tests.support.hosting import hosted
-from tests.support.processes import run
+from tests.support.processes import started
 from tests.support.simulated import log_normal
 
 from .verdicts import Verdicts
@@ -48,7 +48,8 @@ def trial(seed, slowdown):
     a, b = Drifting(random, drift, 1.0), Drifting(random, drift, slowdown)
     with hosted(a) as url_a, hosted(b) as url_b, tempfile.TemporaryDirectory() as folder:
         flags = ("--parallel", STREAMS, "--output-tokens", 10, "--number", BUDGET * 4 // 5, "--no-test-connection")
-        found = json.loads(run("ab", url_a, url_b, *flags, "--db", f"{folder}/ab.db", "--json", "-").stdout)
+        with started("ab", url_a, url_b, *flags, "--db", f"{folder}/ab.db", "--json", "-") as command:
+            found = json.loads(command.communicate()[0])
     latency = found["levels"][0]["metrics"]["latency.p50"]
     return found["verdict"], latency["change"], latency["low"] <= slowdown - 1 <= latency["high"], b.served
 

@@ -41,14 +41,14 @@ def check_overload(verdicts, usual):
 
 
 def check_ceiling(verdicts, what, runs, ceiling):
-    rates = [kind.output_tokens for run in runs for kind in (run.throughput, run.steady_throughput) if kind]
+    rates = [run.throughput.output_tokens for run in runs]
     verdicts.at_most(f"highest throughput of {what}, % of the ceiling", 100 * max(rates) / ceiling, 102)
 
 
 def main():
     verdicts = Verdicts()
     with tempfile.TemporaryDirectory() as folder:
-        usual = {"ignore_eos": True, "quiet": True, "db": Path(folder, "evalkit.db")}
+        usual = {"quiet": True, "db": Path(folder, "evalkit.db")}
         check_overload(verdicts, usual)
         check_searches(verdicts, usual)
     verdicts.exit()

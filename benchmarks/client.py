@@ -32,7 +32,8 @@ verdicts = Verdicts()
 
 
 def perf(*flags):
-    return [EVALKIT, "perf", "--url", "{url}", "--model", "metronome", "--db", DB, *flags]
+    """Without a warm-up, since the server's own record covers every request."""
+    return [EVALKIT, "perf", "--url", "{url}", "--model", "metronome", "--db", DB, "--warmup-num", 0, *flags]
 
 
 def latest():

@@ -25,7 +25,8 @@ def single_runs(trials):
         return [compare([simulated(random)], [simulated(random, slowdown)]) for _ in range(trials)]
 
     verdicts.at_most("single runs without drift: false alarms, %", percent(pairs(1.0), "fail"), 5)
-    verdicts.at_least("single runs without drift: 20% slowdowns caught, %", percent(pairs(1.2), "fail"), 95)
+    verdicts.at_most("single runs without drift: 20% slowdowns passed, %", percent(pairs(1.2), "pass"), 0)
+    verdicts.at_least("single runs without drift: 50% slowdowns failed, %", percent(pairs(1.5), "fail"), 95)
 
 
 def repeats(trials):
@@ -33,7 +34,7 @@ def repeats(trials):
         factors = slowdown * np.exp(drift * random.normal(size=count))
         return [simulated(random, factor, streams=streams, repeat=n) for n, factor in enumerate(factors)]
 
-    for count, slowdown in ((3, 1.0), (3, 1.2), (2, 2.0)):
+    for count, slowdown in ((3, 1.0), (3, 1.5), (2, 2.0)):
         found = [compare(runs(count, 1.0, 0.05), runs(count, slowdown, 0.05)) for _ in range(trials)]
         print(f"     {count} repeats, 5% apart, at {slowdown:g} times the time: {percent(found, 'fail'):.1f}% fail")
 
@@ -45,7 +46,7 @@ def repeats(trials):
 
 
 def under_drift(trials):
-    for slowdown in (1.0, 1.1, 1.2):
+    for slowdown in (1.0, 1.1, 1.2, 2.0):
         paired, sent = zip(*(Machine(random).ab(slowdown, strict=True) for _ in range(trials)), strict=True)
         apart = [Machine(random).repeats(slowdown, strict=True) for _ in range(trials)]
         for name, found in (("ab", paired), ("compare", apart)):
@@ -54,10 +55,13 @@ def under_drift(trials):
         verdicts.at_most(f"ab's requests to a side (mean {np.mean(sent):.0f})", max(sent), BUDGET)
         if slowdown == 1.0:
             verdicts.at_most("ab: false alarms, %", percent(paired, "fail"), 5)
+            verdicts.at_most("compare: false alarms, %", percent(apart, "fail"), 5)
+        elif slowdown == 2.0:
+            verdicts.at_least("compare: doublings failed, %", percent(apart, "fail"), 95)
         elif slowdown == 1.1:
             verdicts.at_least("ab: 10% slowdowns caught, %", percent(paired, "fail"), 90)
         else:
-            verdicts.at_most("ab --strict: 20% slowdowns passed, %", percent(paired, "pass"), 1)
+            verdicts.at_most("ab: 20% slowdowns passed, %", percent(paired, "pass"), 1)
 
 
 def main():

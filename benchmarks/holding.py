@@ -29,7 +29,7 @@ def llama_cpp(folder):
     )
     run(ROOT / "tests/support/to_gguf.py", weights, model, program=sys.executable)
     run("--allow-requantize", model, folder / "q8.gguf", "Q8_0", program=real_servers.program("llama-quantize"))
-    with real_servers.llama_cpp(folder / "q8.gguf", slots=8) as url:
+    with real_servers.llama_cpp(folder / "q8.gguf", "--log-disable", slots=8) as url:
         yield url
 
 

@@ -17,7 +17,7 @@ from tests.support.scripted import error, says, streaming, with_logprobs
 from tests.support.sources import write_rows
 from tests.support.tool_server import ToolCaller
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(page, language):
@@ -57,7 +57,7 @@ def test_the_commands_and_the_code_run(page, serve, monkeypatch, tmp_path):
             return slow(seen)
         if line.endswith("--name after"):
             return fast(seen)
-        return streaming(0.35 if server.in_flight > 4 else 0.002)(seen)
+        return streaming(0.002)(seen)
 
     server = sound.server = serve(answer)
     monkeypatch.delenv("EVALKIT_DB")
@@ -65,6 +65,7 @@ def test_the_commands_and_the_code_run(page, serve, monkeypatch, tmp_path):
     problems = "".join(json.dumps({"question": f"Problem {n}", "answer": "#### 1"}) + "\n" for n in range(100))
     text = (ROOT / page).read_text().replace("http://127.0.0.1:8000", server.url)
     text = text.replace("http://127.0.0.1:8001", serve(fast).url).replace("duration: 24", "duration: 1\nmax_level: 2")
+    text = text.replace("--search rate --slo", "--search rate --rate 50 --max-level 50 --slo")
     stand_in = f"env PYTHONPATH={ROOT} {sys.executable} -m tests.support.tunable {{port}} streaming"
     text = text.replace("command: llama-server", f"command: {stand_in}")
     found = re.findall(r"(?:`([\w.]+)`:\n\n)?```(sh|python|csv|yaml)\n(.*?)```", text, re.DOTALL)

@@ -1,13 +1,16 @@
 """A run's throughput: what the server delivered in the stretch in which its load was steady."""
 
+import math
+
 import numpy as np
 
-from . import conversations, totals
+from . import backlog, conversations, totals
 from .rows import Rows
 from .run import Throughput
 from .values import Floats
 
 _MIN_REQUESTS = 1.5  # whose output falls in a stretch
+_SURE = 2.5  # standard deviations
 _MIN_CYCLES = 1.5  # of a stretch, in service times
 _MIN_CYCLES_WITH_COOLDOWN = 0.5  # its slots were staggered, so its output has no waves to average out
 
@@ -26,6 +29,26 @@ def steady_throughput(rows: Rows, open_loop: bool) -> Throughput | None:
     if not seconds or weights.sum() < (0.0 if len(rows.cooldown) else _MIN_REQUESTS):
         return None
     return totals.throughput(ok, weights, seconds)
+
+
+def without_luck(steady: Throughput, rows: Rows, rate: float) -> Throughput:
+    """Return the throughput at the run's rate, if the server kept up and `steady` differs from it only by chance.
+
+    With random arrivals, the number in flight is not the same at the two ends of a stretch. That puts the count in a
+    short run a third too high or too low, although every request was served.
+    """
+    arrivals = rows.measured.arrivals
+    if rows.resumed or conversations.has_conversations(rows) or len(arrivals) < 2 or not len(rows.ok):
+        return steady
+    if backlog.backlog(rows) is not backlog.Backlog.NONE or backlog.seconds_loaded(rows) < backlog.seconds_needed(rows):
+        return steady
+    seconds, latency = len(arrivals) / rate, float(rows.ok["latency"].mean())
+    offered, irregularity = (
+        totals.overall_throughput(rows, seconds),
+        np.diff(np.sort(arrivals["due_time"])).std() * rate,
+    )
+    by_chance = _SURE * irregularity * math.sqrt(rate * latency) / max(seconds - latency, seconds / 2)
+    return offered if abs((offered.requests or 0) - (steady.requests or 0)) <= by_chance else steady
 
 
 def _weights(rows: Rows, open_loop: bool) -> tuple[Floats, float] | None:

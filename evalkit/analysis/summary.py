@@ -26,7 +26,7 @@ from .run import (
 )
 from .server_metrics import cache_hit_fraction, server_metrics, speculation
 from .slo import Slo
-from .steady import steady_throughput
+from .steady import steady_throughput, without_luck
 from .values import Floats
 from .warnings.evidence import Evidence
 
@@ -110,6 +110,8 @@ def summarize(
         seconds = max(duration, config["duration"])
     if steady and run.concurrency == 1 and not (run.rate or talks):
         steady = totals.overall_throughput(rows)  # one request at a time neither fills nor drains a server
+    elif steady and run.rate:
+        steady = without_luck(steady, rows, run.rate)
     throughput = steady or totals.overall_throughput(rows, seconds)
     blockers = warnings.blockers(Evidence(run, rows, stalls, scores, cache, None))
     classes = groups.by_class(run, rows, unsent, throughput, blockers)

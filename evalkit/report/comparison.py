@@ -17,7 +17,7 @@ _DRIFT = (
     f"Runs at different times can differ by {DRIFT - 1:.0%} through drift or a restart, so only a larger change fails. "
     "`evalkit ab` can tell a smaller one."
 )
-_PAIRED = "A change is the mean of those in each pair of blocks, so drift between blocks cancels."
+_PAIRED = "Intervals come from the change in each pair of blocks, so drift between blocks cancels."
 
 
 def title(level: LevelChanges) -> str:

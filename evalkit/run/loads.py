@@ -46,6 +46,13 @@ def load_for(
     return replace(load, warmup=_WARMUP_ROUNDS * parallel if parallel and parallel > 1 else 1, cools_down=True)
 
 
+def reachable_concurrency(settings: PerfLoadSettings) -> float:
+    """Return the highest concurrency that a run has enough requests for. The default warm-up reaches any."""
+    if settings.warmup_num is None and not settings.ramp_up:
+        return math.inf
+    return min(settings.number, default=math.inf)
+
+
 def listed_loads(settings: PerfLoadSettings) -> list[Load]:
     rates = settings.rate or [1.0 if settings.search == "rate" else None]  # where a search begins
     pairs = list(product(settings.parallel or [None], rates))

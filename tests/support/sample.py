@@ -46,7 +46,7 @@ def fidelities():
 
 def history():
     """The fifth build has half the threads."""
-    workload = {"input_tokens": 48, "output_tokens": 24, "ignore_eos": True}
+    workload = {"input_tokens": 48, "output_tokens": 24}
     for build in range(1, 9):
         with llama_server("q8_0.gguf", threads=2 if build < 5 else 1) as url:
             evalkit.perf(**workload, url=url, name="nightly", tag={"build": str(build)}, db=SAMPLE)

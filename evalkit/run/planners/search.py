@@ -9,7 +9,7 @@ from itertools import count
 from ...analysis.run import Run, Search
 from ...analysis.slo import requests_to_confirm
 from ...config.settings import PerfSettings
-from ..loads import load_for
+from ..loads import load_for, reachable_concurrency
 from ..step import Step
 from ..workers import most_concurrency
 from .base import CutShort, Note, Planner
@@ -120,8 +120,7 @@ class Searcher:
         settings = self._settings
         if self.probes.by_rate:
             return settings.max_level
-        # With fewer requests than its concurrency, a load would pass without having been tried.
-        most = min(settings.max_level, *settings.number, math.inf)
+        most = min(settings.max_level, reachable_concurrency(settings))
         return max(1, int(min(most, most_concurrency(settings, load_for(settings, int(most), None, None)))))
 
     def _confirming_size(self) -> ProbeSize:

@@ -1,13 +1,12 @@
 """`--sweep`: doubles the concurrency up to saturation."""
 
 import itertools
-import math
 from dataclasses import replace
 from statistics import fmean
 
 from ...analysis import sweeps
 from ...config.load import PerfLoadSettings
-from ..loads import load_for
+from ..loads import load_for, reachable_concurrency
 from ..step import Step
 from ..workers import most_concurrency
 from .base import Note, Planner, repeats
@@ -18,8 +17,7 @@ def sweep(settings: PerfLoadSettings, steps: list[Step], note: Note) -> Planner[
     for index in itertools.count():
         concurrency = 2**index
         load = load_for(settings, concurrency, None, next(iter(settings.number), None))
-        most_requests = math.inf if load.cools_down else (load.number or math.inf) + load.warmup
-        if concurrency > min(settings.max_level, most_concurrency(settings, load), most_requests):
+        if concurrency > min(settings.max_level, most_concurrency(settings, load), reachable_concurrency(settings)):
             note("The sweep reached the highest concurrency that its options allow, and throughput was still growing.")
             return
         runs = yield from repeats(replace(steps[0], load=load, index=index), settings.repeat)
