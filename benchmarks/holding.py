@@ -19,6 +19,7 @@ from .verdicts import Verdicts
 
 # Short requests, so that one core serves enough of them.
 WORKLOAD = {"input_tokens": 34, "output_tokens": 6}
+SLO = ["ttft<=2s", "tpot<=600ms"]
 
 
 @contextmanager
@@ -37,13 +38,12 @@ def bundled(_):
     return served("serve", "--model", SMOL, "--threads", 1)
 
 
-SERVERS = {"llama.cpp": (llama_cpp, ["ttft<=1s", "tpot<=250ms"]), "bundled": (bundled, ["ttft<=2s", "tpot<=600ms"])}
+SERVERS = {"llama.cpp": llama_cpp, "bundled": bundled}
 
 
 def check(verdicts, name):
-    start, slo = SERVERS[name]
-    with tempfile.TemporaryDirectory() as folder, start(Path(folder)) as url:
-        usual = {"url": url, "slo": slo, "db": Path(folder, "evalkit.db"), "quiet": True, **WORKLOAD}
+    with tempfile.TemporaryDirectory() as folder, SERVERS[name](Path(folder)) as url:
+        usual = {"url": url, "slo": SLO, "db": Path(folder, "evalkit.db"), "quiet": True, **WORKLOAD}
         began, runs = time.monotonic(), evalkit.perf(search="rate", **usual)
         tried = ", ".join(f"{own.rate:g} ({own.slo.met} of {own.slo.judged})" for own in runs)
         print(f"     {name}, in {(time.monotonic() - began) / 60:.0f} minutes: {tried}")

@@ -81,7 +81,8 @@ def notes(comparison: Comparison) -> list[str]:
         method += f" The gate allows a drop of {comparison.max_drop * 100:g} points."
     if comparison.gated == [SCORE]:
         method += " To gate speed too, give --metric."
-    return [method, *drift, *settings, *(f"Warning: {warning}" for warning in comparison.warnings)]
+    blockers = comparison.blockers if comparison.verdict == "fail" else []  # any other verdict has them in its message
+    return [*blockers, method, *drift, *settings, *(f"Warning: {warning}" for warning in comparison.warnings)]
 
 
 def as_text(comparison: Comparison) -> str:

@@ -20,6 +20,7 @@ from .search_result import CONFIRMED, search_result
 _RATE_PRECISION, _RANDOM_RATE_PRECISION = 0.05, 0.15  # a short probe of random arrivals can tell no more
 _RATE_MARGIN = 0.05  # a smaller overload does not show within a probe, but builds a backlog in the long run
 _CONCURRENCY_MARGIN = 0.03  # below a concurrency that only just passed
+_LONGEST_STEP = 0.25  # down from a rate that failed a longer run
 _LOWEST_RATE = 0.05
 _CONFIRMING_SERVICE_TIMES = 10
 _AFTER_MISSES = 4  # times the requests of a confirming run; one miss in 300 leaves open whether 1% miss
@@ -87,7 +88,8 @@ class Searcher:
         if self._confirmed is None or self._failed_a_long_run or probes.user_sized or not probes.failed:
             return None
         if probes.by_rate:
-            return min(max(probes.failed) * (_RETRY_ABOVE if self._is_random else 1), self._highest_allowed())
+            beyond_luck = min(probes.failed) * (_RETRY_ABOVE if self._is_random else 1)
+            return min(max(beyond_luck, *probes.failed), self._highest_allowed())
         return self._confirmed + 1 if self._confirmed + 1 in probes.failed else None
 
     def _narrow(self) -> Planner[None]:
@@ -198,7 +200,7 @@ class Searcher:
             if rate < _LOWEST_RATE or probes.failed[rate].peak_in_flight <= 1:  # a lower rate will not help
                 probes.passed.clear()
                 return None
-            rate *= 1 - min(0.5, step * 2 ** max(0, failures - 1))
+            rate *= 1 - min(_LONGEST_STEP, step * 2 ** max(0, failures - 1))
         return rate
 
     def _highest_completed(self) -> float:
