@@ -16,6 +16,7 @@ from .values import Floats
 _SERVICE_TIMES, _CONVERSATION_LENGTHS = 5, 1.5
 _MIN_ROWS = 9
 _STEPS_OF_SLACK, _SERVICE_TIME_OF_SLACK = 3, 0.05  # a fuller batch delays the first token by this much, with no queue
+_SLIGHT_OVERLOAD = 0.02  # at a rate that is this fraction too high, waits rise by as many seconds each second
 _SURE = 2.5  # standard errors of a rank correlation
 
 
@@ -83,8 +84,9 @@ def _slows(ok: Rows, least_growth: float) -> bool:
         return False
     latencies = late["latency"] + late["send_delay"]
     first, middle, last = _lows(latencies)  # a backlog lifts even the quickest; a passing burst does not
-    is_steep = last > first * (_lengthening(late["completion_tokens"]) + least_growth)
-    return is_steep and min(middle - first, last - middle) > (last - first) / 5 and _is_trend(latencies)
+    unexplained = last - first * _lengthening(late["completion_tokens"])
+    is_steep = unexplained > max(least_growth * first, _SLIGHT_OVERLOAD * np.ptp(late["due_time"]) * 2 / 3)
+    return bool(is_steep) and min(middle - first, last - middle) > (last - first) / 5 and _is_trend(latencies)
 
 
 def _lows(values: Floats) -> list[float]:

@@ -47,7 +47,7 @@ def without_luck(steady: Throughput, rows: Rows, rate: float) -> Throughput:
         totals.overall_throughput(rows, seconds),
         np.diff(np.sort(arrivals["due_time"])).std() * rate,
     )
-    by_chance = _SURE * irregularity * math.sqrt(rate * latency) / max(seconds - latency, seconds / 2)
+    by_chance = _SURE * irregularity * math.sqrt(max(1.0, rate * latency)) / max(seconds - latency, seconds / 2)
     return offered if abs((offered.requests or 0) - (steady.requests or 0)) <= by_chance else steady
 
 
@@ -60,6 +60,8 @@ def _weights(rows: Rows, open_loop: bool) -> tuple[Floats, float] | None:
     if (rows.ok["turn"] > 0).all():
         return None
     ok, cycle = rows.where(rows["status"] == "ok"), max(conversations.service_time(rows.ok), 1e-6)
+    if not open_loop and len(pauses := rows.known("think_time")):
+        cycle += float(pauses.mean())  # a user's next request comes only after its pause
     streamed = ~np.isnan(ok["ttft"])
     first_output = np.where(streamed, ok["start_time"] + ok["ttft"], ok["end_time"])
     begin, end = _stretch(rows, ok, cycle, open_loop)

@@ -28,7 +28,7 @@ def of_workload(workload: Workload, number: int | None, cap: int, note: Callable
     number = number or _USUAL_NUMBER
     for prompt in islice(workload.prompts(0), 100 * number):
         turn = prompt.turns[0]
-        if prompt.reused or len(found) == number:
+        if prompt.is_repeat or len(found) == number:
             break
         if turn.media or not turn.messages:
             raise EvalkitError("fidelity takes only text prompts. Leave out rows with images, audio or token ids.")

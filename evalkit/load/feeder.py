@@ -32,13 +32,14 @@ class Prompt(NamedTuple):
     """One conversation, ready to be sent."""
 
     script: Script
-    reused: bool = False  # it has been sent before
+    reused: bool = False  # it has been sent before, just as it is
     origin: Any = None  # what the workload needs to put it back if it is not sent
     overrides: dialogue.Overrides | None = None
     markers: Markers | None = None  # to look for in its replies
     # Makes a copy that is new to the server's cache. Unmeasured requests send those, and use up none of a user's file.
     renewed: Callable[[Sequence[Turn]], Sequence[Turn]] | None = None
     is_copy: bool = False
+    is_repeat: bool = False  # its data has started again, whether or not a mark has made it new
 
     @property
     def turns(self) -> Sequence[Turn]:

@@ -23,7 +23,7 @@ def as_text(planned: Mapping[str, Any]) -> str:
     lines += grid(rows)
     if any(step["fills"] for step in steps):
         lines.append(
-            "At a rate, a warm-up comes on top, for about four times a request's latency.\n"
+            "At a rate, a warm-up comes on top, for about four times a request's latency and a second.\n"
             "Without --number or --duration, the run is measured for at least ten times it."
         )
     if planned["open_ended"]:

@@ -29,6 +29,7 @@ class Progress:
         self._tells_its_length = load.fills and load.cools_down  # a search's probes have been told of
         self._label = describe_load(load.concurrency, load.rate, rate_unit)
         self._done = 0  # conversations, which are what the load's number counts
+        self._failed_unmeasured = 0
         self._generates = True
         self._began, self._measuring_since = time.time(), math.inf
         self._drawn = self._began
@@ -38,7 +39,9 @@ class Progress:
         self._generates &= row.inputs is None
         for slo in self._slos:
             slo.add(row)
-        if not row.warmup:
+        if row.warmup:
+            self._failed_unmeasured += row.status == "failed"
+        else:
             self._measuring_since = min(self._measuring_since, row.due_time or math.inf)
             self._done += record.last
 
@@ -98,6 +101,8 @@ class Progress:
 
     def _health(self) -> str:
         errors = f"{self.window.failed:,} failed"
+        if self._failed_unmeasured:
+            errors += f" (and {self._failed_unmeasured:,} that are not measured)"
         judged = [problems for slo in self._slos if (problems := slo.problems()) is not None]
         if not judged:
             return errors

@@ -72,7 +72,7 @@ def dataset_workloads(
     else:
         workloads = probed_workloads(target, make, Probe(target, config.given, config.redactor, note))
     if any(source in sent_before for source in workloads[0].sources):
-        note("This server was sent these prompts before. Each now opens with a mark, so that its cache cannot help.")
+        note("This server was sent these prompts before. Longer ones now open with a mark, to get past its cache.")
         workloads[0].source.was_sent_before = True
         workloads[0].source.cache_marks.avoid_earlier_commands()
     size, context = workloads[0].source.size, target.context_length

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Self, TypeVar
+from urllib.parse import urlsplit
 
 import msgspec
 from sqlalchemy import func, select
@@ -107,11 +108,15 @@ class Store:
         with self._database.reading() as connection:
             return [own for own in queries.typed(connection, InvocationRow, query) if finding in (own.findings or {})]
 
-    def prompt_sources(self, url: str) -> set[str]:
-        """Return the hashes of the files and prompts that have been sent to this URL."""
+    def prompt_sources(self, urls: str) -> set[str]:
+        """Return the hashes of the files and prompts that have been sent to any of these servers, by any path."""
+
+        def hosts(listed: str | None) -> set[str]:
+            return {urlsplit(url).netloc.replace("localhost", "127.0.0.1") for url in (listed or "").split()}
+
+        query = select(runs.c.url, runs.c.prompt_sources).where(runs.c.prompt_sources.is_not(None))
         with self._database.reading() as connection:
-            listed = connection.scalars(select(runs.c.prompt_sources).where(runs.c.url == url))
-            return {source for sources in listed for source in sources or ()}
+            return {own for url, sources in connection.execute(query) if hosts(url) & hosts(urls) for own in sources}
 
     def later_invocation(self, invocation_id: int, fits: Callable[[Json], bool]) -> InvocationRow | None:
         """The latest invocation after this one that made no run, and whose options satisfy `fits`."""

@@ -19,10 +19,11 @@ from ..load.history import is_recorded_round
 from ..plugin import Batch, Trace, Turn
 from ..plugin.options import flag_of
 from . import marking, shaping
+from .cache_marks import SHORT_PROMPT
 from .context import SYNTHETIC_INPUT
 from .protocol import WorkloadFacts
 from .source import DatasetSource
-from .token_counter import TokenCounter
+from .token_counter import TokenCounter, text_of
 from .users import UserBehaviour, has_tools
 
 
@@ -86,7 +87,9 @@ class DatasetWorkload:
             ):
                 raise EvalkitError("A conversation needs chat, not completions or token ids. End --url in /v1.")
             marks.see(turns)
-            given, lap = turns, next(filter(None, (lap for _, lap in drawn)), self.source.was_sent_before)
+            given, lap = turns, next(filter(None, (lap for _, lap in drawn)), None)
+            if self.source.was_sent_before and len(text_of(turns[0])) > SHORT_PROMPT:
+                lap = lap or "first"
             if lap and not is_greeting:
                 turns = marks.renewed(turns, lap)
             is_reused = bool(lap) and turns == given
@@ -101,7 +104,8 @@ class DatasetWorkload:
             if settings.tokenize_prompt:
                 turns = tuple(replace(turn, prompt=self._as_ids(turn)) for turn in turns)
             script = PlannedTurns(users.apply(finish(turns)))
-            yield Prompt(script, is_reused, drawn, markers=markers, renewed=marks.renewed if is_scarce else None)
+            renewed = marks.renewed if is_scarce else None
+            yield Prompt(script, is_reused, drawn, markers=markers, renewed=renewed, is_repeat=bool(lap))
 
     def _as_ids(self, turn: Turn) -> list[int]:
         if self.counter.tokenizer is None:

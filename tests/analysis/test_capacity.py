@@ -136,6 +136,11 @@ def test_an_overload_shows_on_a_server_that_batches_every_request(rate, seconds,
     assert summary(rows, rate=rate, config={"slo": ["ttft<=1s"]}).slo.queue_growing == growing
 
 
+def test_a_few_milliseconds_more_on_short_replies_are_no_backlog():
+    rows = [request(n / 20, 0.01, 0.02 + n / 4000) for n in range(200)]
+    assert summary(rows, rate=20.0, config={"slo": ["ttft<=1s"]}).slo.passed
+
+
 def test_noise_is_seldom_taken_for_a_backlog():
     def growing(random):
         rows = [request(float(at), 0.1, random.lognormvariate(0, 0.5)) for at in range(12)]

@@ -118,7 +118,7 @@ def test_the_json_and_the_summary(serve):
     shown = run("show", 1).stdout
     assert shown in done.stderr
     assert "1 failed (12.5%)" in shown
-    sweep = run(*flags, "--parallel", 1, 2, "--rate", 500, "--input-tokens", 10, 20000).stdout
+    sweep = run(*flags, "--parallel", 1, 2, "--rate", 500, "--input-tokens", 10, 20000, "--warmup-num", 0).stdout
     assert max(map(len, (shown + sweep + run("runs").stdout + run("plugins").stdout).splitlines())) <= 80
     assert "Did you mean first?" in run("show", "frist", status=2).stderr
 

@@ -37,7 +37,7 @@ def test_workers_on_a_ray_cluster_send_the_same_requests_into_one_database(clust
     run("perf", "--url", there.url, *flags, "--ray", cluster, "--workers", 2)
     assert sorted(there.prompts) == sorted(here.prompts)
     rows, arrived = stored("status = 'ok'"), {seen.prompt: seen.at for seen in there.seen}
-    assert len(rows) == 60
+    assert len(rows) == 60 + 3 * (2 + 4)  # with the warm-ups and the cool-downs
     assert {row["worker"] for row in rows} == {0, 1}
     workers = query("select value ->> 'clock_offset' as o, value ->> 'clock_error' as e from runs, json_each(workers)")
     assert len(workers) == 4

@@ -27,7 +27,7 @@ def usual(request, ollama, smol):
 
 def test_prompts_have_the_asked_length_under_its_own_template(usual):
     (made,) = evalkit.perf(**usual, input_tokens=48, number=3)
-    assert [row["prompt_tokens"] for row in stored()] == [48] * 3
+    assert [row["prompt_tokens"] for row in stored()] == [48] * (1 + 3)
     assert not made.warns("prompt_truncated")
     assert not made.warns("buffered_stream")
 

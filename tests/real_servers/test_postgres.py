@@ -71,7 +71,13 @@ def test_every_reader_works_on_it(team, serve, perf):
         run("export", "night", "--output", team)
     evalkit.evaluate(url=server.url, task="qa", dataset_path=write_rows([{"question": "Q", "answer": "A"}]))
     run("import", "evalkit.db", "--db", team)
-    for words in (["runs"], ["show", "--wrong"], ["compare", "night~1", "night"], ["history", "night"], ["export", 1]):
+    for words in (
+        ["runs"],
+        ["show", "--wrong"],
+        ["compare", "night~1", "night", "--threshold", "9000%", "--no-strict"],
+        ["history", "night"],
+        ["export", 1],
+    ):
         assert run(*words, "--db", team).stdout == run(*words).stdout
     run("report", "night", "--db", team)
     results = evalkit.open_results(team)

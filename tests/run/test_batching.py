@@ -74,8 +74,10 @@ def test_a_batch_that_is_only_filling_is_no_backlog_and_a_full_one_is():
         assert one_run(G, seed, rate=11, duration=60, slo=SLO).slo.queue_growing
 
 
-def test_a_short_run_that_kept_up_has_the_throughput_of_its_rate():
-    assert [one_run(A, seed, rate=1, number=20).throughput.requests for seed in range(10)] == [pytest.approx(1)] * 10
+@pytest.mark.parametrize("rate", [0.02, 1])
+def test_a_short_run_that_kept_up_has_the_throughput_of_its_rate(rate):
+    measured = [one_run(A, seed, rate=rate, number=20).throughput.requests for seed in range(10)]
+    assert measured == [pytest.approx(rate)] * 10
 
 
 def test_each_repeat_has_arrivals_of_its_own():

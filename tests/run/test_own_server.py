@@ -23,7 +23,7 @@ def test_with_no_target_it_measures_its_own_demo_server():
     assert json.loads(done.stdout)["runs"][0]["model"] == SMOL
     assert [(row["status"], row["prompt_tokens"], row["completion_tokens"]) for row in stored()] == [
         ("ok", 128, 32)
-    ] * 2
+    ] * (1 + 2)
     assert all(gaps(row) for row in stored())
     assert not is_listening(port)
 

@@ -67,7 +67,8 @@ def test_a_prompt_that_is_sent_again_is_new_to_the_cache_but_for_its_system_prom
         assert runs[0].prefix_cache.allowed == pytest.approx(0.5, abs=0.1)
         assert [row["prompt"].count("[") for row in stored("not warmup")[:4]] == [1, 1, 1, 2]
 
-        again = evalkit.perf(**options, parallel=2, number=3)  # the database tells that the server has seen the file
+        # The database tells that the server has seen the file.
+        again = evalkit.perf(**options | {"url": f"{url}/v1"}, parallel=2, number=3)
         assert (again[0].cached_tokens.max, again[0].slo.passed) == (192, True)
         unaware = evalkit.perf(**options, parallel=2, number=3, db="other.db")
     assert (unaware[0].slo.attainment, unaware[0].slo.passed, unaware[0].blockers) == (1, False, ["cache_hits"])

@@ -78,6 +78,7 @@ def test_perf_on_a_vision_model():
         input_tokens=32,
         output_tokens=3,
         number=2,
+        warmup_num=0,
         parallel=2,
     )
     assert [(row["status"], row["completion_tokens"]) for row in stored()] == [("ok", 3)] * 2
@@ -130,6 +131,7 @@ def test_perf_on_whisper(host):
     seconds = soundfile.info(speak("Thank you very much for your question.").rename("clips/a.wav")).duration
     with Engine("openai/whisper-tiny", device="cpu") as engine:
         usual = {"url": str(host(engine).base_url), "dataset_path": "clips", "language": "en", "number": 1}
+        usual["warmup_num"] = 0
         (made,) = evalkit.perf(api="openai_transcription", **usual)
         evalkit.perf(api="openai_translation", stream=False, no_test_connection=True, **usual)
     streamed, whole = stored()
