@@ -113,6 +113,15 @@ def test_a_search_is_limited_by_the_class_with_the_tighter_slo(tight):
     assert f"limited by the class {tight}" in found.message
 
 
+def test_a_search_does_not_blame_a_class_that_its_probes_are_too_short_to_measure(serve):
+    classes = {"chat": {"weight": 1000, "slo": "ttft<=9s"}, "batch": {"slo": "ttft<=9s"}}
+    server = serve(streaming(0.01, gap=0.01, tokens=4))
+    options = {"model": "m", "output_tokens": 4, "number": 4, "quiet": True}
+    found = evalkit.perf(url=server.url, classes=classes, search="parallel", **options).search
+    assert (found.best, found.limited_by) == (None, [])
+    assert "too short to measure any request of batch" in found.message
+
+
 def test_users_who_leave_are_neither_failures_nor_samples(serve, perf, transport):
     server = serve(streaming(0.01, gap=0.1, tokens=6))
     options = {"abandon": "25%", "abandon_after": "150ms", "slo": "latency<=9s"}

@@ -22,7 +22,11 @@ def search_result(
     limit = _limit(probes) if finished else None
     limiting, about_classes = _limiting_classes(probes)
     best, run_id, confidence, request_rate, confirmed = None, None, None, None, False
-    if not probes.passed:
+    if not probes.passed and (absent := [name for name in limiting if _is_absent(name, probes.runs[-1])]):
+        limiting = []
+        message = f"The search stopped, since a probe was too short to measure any request of {' or '.join(absent)}."
+        message += " Raise --number or --duration."
+    elif not probes.passed:
         message = _why_none_passed(probes, limit) + about_classes
     else:
         value = max(probes.passed)
@@ -76,6 +80,11 @@ def _limiting_classes(probes: Probes) -> tuple[list[str], str]:
     noun = "class" if len(failing) == 1 else "classes"
     load = probes.describe(min(above))
     return list(failing), f" It is limited by the {noun} {' and '.join(failing)}. At {load}: {reasons}."
+
+
+def _is_absent(traffic_class: str, run: Run) -> bool:
+    slo = run.by_class[traffic_class].slo
+    return bool(run.requests.ok and slo and not slo.judged)
 
 
 def _evidence(run: Run, has_margin: bool) -> str:
