@@ -47,6 +47,9 @@ class BatchingSimulator(SimulatedModel):
         self._is_stepping = not self._scheduler.is_idle
         if self._is_stepping:
             step = self._scheduler.step()
+            for sequence in step.admitted:
+                times = self._requests[sequence].times
+                times.scheduled = times.scheduled or max(at, times.queued)  # `at` is past when a timer ran late
             due = at + step.seconds
             asyncio.get_running_loop().call_later(due - monotonic(), self._end_step, step, due)
 

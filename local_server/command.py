@@ -31,7 +31,7 @@ _SLOTS = 256
 _SIMULATED = [field.name for field in fields(Behaviour)]
 _ENGINE_OPTIONS = (
     *("device", "dtype", "attn_implementation", "max_model_len", "slots", "max_queue", "prefill_chunk"),
-    *("kv_cache_tokens", "tool_call_parser", "processor_args", "data_source", "trust_remote_code"),
+    *("kv_cache_tokens", "tool_call_parser", "processor_args", "data_source", "trust_remote_code", "random_weights"),
 )
 
 
@@ -95,7 +95,11 @@ def parser() -> argparse.ArgumentParser:
         default="auto",
         help="Default: half precision on a GPU.",
     )
-    add("--attn-implementation", metavar="NAME", help="sdpa (the default) and eager are batched; others are not.")
+    add(
+        "--attn-implementation",
+        metavar="NAME",
+        help="sdpa and eager are batched; others are not. Default: sdpa, or on CUDA our own kernel.",
+    )
     add("--prefill-chunk", type=count, metavar="N", help="Prompt tokens in a step. Default: 256, or 2048 on a GPU.")
     add("--threads", type=count, metavar="N", help="For torch on the CPU.")
     add("--tool-call-parser", choices=TOOL_FORMATS, help="Default: what the chat template shows.")
@@ -107,6 +111,7 @@ def parser() -> argparse.ArgumentParser:
     )
     add("--data-source", choices=["huggingface", "modelscope", "local"], help="Default: each hub in turn.")
     add("--trust-remote-code", action="store_true", help="Let the model's repository run its own code.")
+    add("--random-weights", action="store_true", help="Load no weights, and make them up: for measuring speed alone.")
     add = made.add_argument_group("a simulated model").add_argument
     add("--profile", type=Path, metavar="FILE", help="Batch as an engine does, at the costs in this file.")
     add("--ttft-ms", type=time, metavar="MS", help="From getting a slot to the first token. Default: 100.")
@@ -161,6 +166,7 @@ def _backend(given: argparse.Namespace) -> Backend:
             "attention": given.attn_implementation,
             "source": given.data_source,
             "remote_code": given.trust_remote_code,
+            "random_weights": given.random_weights,
         }
         return Embedder(given.model, given.device, given.dtype, given.max_model_len, **more)
     options = {name: getattr(given, name) for name in _ENGINE_OPTIONS}

@@ -1,6 +1,6 @@
 """From tokens to text, as they arrive."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 _CONTEXT_TOKENS = 6
 _INCOMPLETE = "\ufffd"
@@ -10,16 +10,19 @@ Decode = Callable[[list[int]], str]
 class Detokenizer:
     """Decodes each token after the one before it, since spacing depends on that, and never splits a character."""
 
-    def __init__(self, decode: Decode, before: list[int]) -> None:
-        self._decode = decode
-        self._window = before[-_CONTEXT_TOKENS:]
+    def __init__(self, decode: Decode, before: list[int], hidden: Collection[int] = ()) -> None:
+        """`before` is the prompt, and `hidden` has the tokens that give no text."""
+        self._decode, self._hidden = decode, hidden
+        self._window = [token for token in before[-_CONTEXT_TOKENS:] if token not in hidden]
         while self._window and _INCOMPLETE in decode(self._window):
             self._window = self._window[1:]
         self._settled = len(self._window)  # tokens up to the last whole character
         self._given = len(decode(self._window))
 
     def add(self, token: int | None, last: bool) -> str:
-        self._window += [] if token is None else [token]
+        """Return the text that a token completes. The last also gives what was held back."""
+        if token is not None and token not in self._hidden:
+            self._window.append(token)
         text = self._decode(self._window)
         whole = text if last else text.rstrip(_INCOMPLETE)
         new, self._given = whole[self._given :], max(self._given, len(whole))

@@ -7,6 +7,7 @@ import tomllib
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -88,6 +89,7 @@ class Step(NamedTuple):
     started: list[Sequence]  # their prefill ended, which gives a token too
     finished: list[Sequence]
     preempted: list[Sequence]  # before this step, so it gave them no token
+    admitted: list[Sequence]
 
 
 class Scheduler:
@@ -122,14 +124,16 @@ class Scheduler:
         preempted = self._make_room()
         decoding = len(self.running) - len(self._prefilling)
         self.held_tokens += decoding
+        before = len(self.running)
         started, prefill_tokens = self._prefill(self.profile.prefill_chunk - decoding, may_admit=not preempted)
+        admitted = list(islice(reversed(self.running), len(self.running) - before))
         seconds = self.profile.step_seconds(len(self.running), self.held_tokens, prefill_tokens)
         self.steps += 1
         finished = list(self._finishing.get(self.steps - 1, ()))
         for sequence in finished:
             self._release(sequence)
         self._finishing.pop(self.steps - 1, None)
-        return Step(seconds, started, finished, preempted)
+        return Step(seconds, started, finished, preempted, admitted)
 
     def _fits(self, tokens: int) -> bool:
         return self.profile.kv_tokens is None or tokens <= self.profile.kv_tokens

@@ -21,6 +21,11 @@ class StartError(RuntimeError):
     """The model cannot be loaded as asked."""
 
 
+def first_line(error: Exception) -> str:
+    """Return the start of an error's message, short enough for a log line."""
+    return str(error).partition("\n")[0][:300] or type(error).__name__
+
+
 TokenId = Annotated[int, Meta(ge=0)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 
@@ -153,8 +158,17 @@ class Prefill:
     logprobs: Sequence[Logprob] = ()  # of the tokens after the first, if `prompt_logprobs` asked for them
 
 
-@dataclass(frozen=True)
-class Output:
+@dataclass
+class Times:
+    """When a choice passed each stage, on the monotonic clock. It comes with the choice's last token."""
+
+    queued: float
+    scheduled: float = 0.0  # first admitted to a step
+    first_token: float = 0.0
+    last_token: float = 0.0
+
+
+class Output(msgspec.Struct):
     """One token of one choice. Its text may be empty, and come with a later token."""
 
     index: int
@@ -163,6 +177,7 @@ class Output:
     logprob: Logprob | None = None
     finish_reason: str | None = None
     prefill: Prefill | None = None
+    times: Times | None = None
 
 
 @dataclass

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from .generation import Deliver, Load, Logprob, Output, Prefill, Prompt, ReplyFormat, RequestError, Sampling
+from .generation import Deliver, Load, Logprob, Output, Prefill, Prompt, ReplyFormat, RequestError, Sampling, Times
 from .prefixes import BlockKeys, SimulatedPrefixCache
 from .reply_parser import CLOSE_CALL, call_opening
 
@@ -42,6 +42,7 @@ class SimulatedRequest:
     unsent_text: str = ""
     prompt_tokens: int = field(init=False)
     keys: BlockKeys = field(init=False)
+    times: Times = field(default_factory=lambda: Times(monotonic()))
 
     def __post_init__(self) -> None:
         self.prompt_tokens, self.keys = len(self.ids), BlockKeys(self.ids, {}, self.sampling.cache_salt)
@@ -132,8 +133,12 @@ class SimulatedModel:
         reason = "length" if last else None
         if request.call:
             text, reason = (request.call, "stop") if last else ("", None)
+        times = request.times
+        times.last_token = monotonic()
+        if not position:
+            times.first_token = times.last_token
         for index in range(sampling.n):
-            request.deliver(Output(index, token, text, logprob, reason, prefill))
+            request.deliver(Output(index, token, text, logprob, reason, prefill, times if last else None))
         if last:
             self._release(request)
 
@@ -163,7 +168,7 @@ class Simulator(SimulatedModel):
         while self._waiting and len(self._running) < self._slots:
             request, admitted = self._waiting.popleft(), monotonic()
             cached = self._cache.cached_tokens(request.keys, request.prompt_tokens) if self._cache else 0
-            self._running[request] = cached
+            self._running[request], request.times.scheduled = cached, admitted
             prefill_ms = self._behaviour.prefill_ms_per_token * (request.prompt_tokens - cached)
             self._schedule(request, 0, admitted + (self._behaviour.ttft_ms + prefill_ms) / 1e3)
 

@@ -1,49 +1,127 @@
-"""Continuous batching: one forward pass a step, for every running sequence and a chunk of new prompts."""
+"""Continuous batching: one forward pass a step, for every running sequence and a chunk of new prompts.
+
+The device is never left waiting for the host. A forward pass is queued while the step before it still runs, and takes
+that step's tokens on the device. The host then reads those tokens and sends them out, and only after that queues the
+sampling, which may depend on them through a penalty or a grammar.
+"""
 
 from collections.abc import Sequence as Many
+from typing import NamedTuple, Protocol
+
+import torch
 
 from . import sampler
 from .attention import Span
-from .graphs import DecodeGraphs
 from .paged_model import PagedModel
 from .scheduler import Work
+from .sequence import Sequence
+from .transfers import Download, upload
+
+
+class Graphs(Protocol):
+    """Recorded forward passes."""
+
+    def replay(self, spans: Many[Span], ids: torch.Tensor, wanted: Many[int]) -> torch.Tensor | None: ...
+
+
+class _Inputs:
+    """What a forward pass takes, and whose logits it gives."""
+
+    def __init__(self, batch: Many[Work]) -> None:
+        self.spans: list[Span] = []
+        self.ids: list[int] = []
+        self.unread: dict[Sequence, int] = {}  # those whose token is still on the device, with its place in `ids`
+        self.embedded: list[tuple[int, torch.Tensor]] = []
+        self.ready: list[Sequence] = []  # those that get their next token
+        self.ready_places: list[int] = []
+        self.scored: list[tuple[Sequence, int]] = []  # the tokens of prompts that are scored
+        self.scored_places: list[int] = []
+        for sequence, size in batch:
+            start, at = sequence.launched, len(self.ids)
+            self.spans.append(Span(sequence.blocks, start, size))
+            if start == len(sequence.ids):
+                self.unread[sequence] = at
+                self.ids.append(0)
+            else:
+                self.ids += sequence.ids[start : start + size]
+            if start + size >= len(sequence.ids):
+                self.ready.append(sequence)
+                self.ready_places.append(at + size - 1)
+            if start < sequence.prompt_length:
+                self._add_prompt_chunk(sequence, start, start + size, at)
+
+    def _add_prompt_chunk(self, sequence: Sequence, start: int, end: int, at: int) -> None:
+        if sequence.prompt.embeddings is not None:
+            self.embedded.append((at, sequence.prompt.embeddings[start:end]))
+        for position in sequence.unscored(end):
+            self.scored.append((sequence, sequence.ids[position + 1]))
+            self.scored_places.append(at + position - start)
+
+
+class _Launched(NamedTuple):
+    """A step whose results have not been read."""
+
+    batch: Many[Work]
+    ready: list[Sequence]
+    samples: torch.Tensor  # on the device, a row for each that is ready
+    download: Download
 
 
 class Batcher:
-    def __init__(self, model: PagedModel, graphs: DecodeGraphs | None) -> None:
+    """A `Stepper` that runs a whole batch in one forward pass."""
+
+    def __init__(self, model: PagedModel, graphs: Graphs | None) -> None:
         self._model, self._graphs = model, graphs
+        self._launched: _Launched | None = None
 
-    def step(self, batch: Many[Work]) -> None:
-        """Nothing changes unless the whole step succeeds, so it can be tried again."""
-        batch = sorted(batch, key=lambda work: (work.size > 1, -work.sequence.computed))
-        spans, embedded = [], []
-        ids: list[int] = []
-        ready, last_places = [], []  # the sequences that get their next token, and where its logits are
-        scored, scored_places = [], []  # likewise for each token of a prompt that is scored
-        for sequence, size in batch:
-            span, at = Span(sequence.blocks, sequence.computed, size), len(ids)
-            spans.append(span)
-            ids += sequence.ids[span.start : span.end]
-            if sequence.prompt.embeddings is not None and span.start < len(sequence.prompt.ids):
-                embedded.append((at, sequence.prompt.embeddings[span.start : span.end]))
-            if span.end == len(sequence.ids):
-                ready.append(sequence)
-                last_places.append(len(ids) - 1)
-            for position in sequence.unscored(span.end):
-                scored.append((sequence, sequence.ids[position + 1]))
-                scored_places.append(at + position - span.start)
+    @property
+    def is_running(self) -> bool:
+        return self._launched is not None and not self._launched.download.has_arrived
 
-        wanted = last_places + scored_places
-        if self._graphs and len(ready) == len(ids) and not embedded and self._graphs.fits(spans):
-            logits = self._graphs.replay(spans, ids)
-        else:
-            logits = self._model.forward(spans, ids, wanted or [0], embedded)
-        chosen = sampler.choose(logits[: len(ready)], ready) if ready else []
-        scores = sampler.score(logits[len(ready) :], scored) if scored else []
-
-        for sequence, size in batch:
-            sequence.computed += size
-        for (sequence, _), score in zip(scored, scores, strict=True):
+    def launch(self, batch: Many[Work]) -> None:
+        """Start a step, and finish the one before it. If this raises an error, the step can be tried again."""
+        batch = sorted(batch, key=lambda work: (work[1] > 1, -work[0].launched))
+        inputs = _Inputs(batch)
+        logits = self._forward(inputs)
+        self.finish()
+        ready, scored = inputs.ready, inputs.scored
+        # Without a token to sample, one logit is read, to learn when the step has ended.
+        samples = sampler.sample(logits[: len(ready)], ready) if ready else logits[:1, :1].clone()
+        download = Download(samples)
+        for (sequence, _), score in zip(scored, sampler.score(logits[len(ready) :], scored), strict=True):
             sequence.scores.append(score)
-        for sequence, (token, logprob) in zip(ready, chosen, strict=True):
-            sequence.accept(token, logprob)
+        for sequence, size in batch:
+            sequence.launched += size
+        self._launched = _Launched(batch, ready, samples, download)
+
+    def finish(self) -> None:
+        """Wait for the step that was launched, and give its tokens to their sequences."""
+        step, self._launched = self._launched, None
+        if step is None:
+            return
+        try:
+            rows = step.download.read()
+        except Exception as error:
+            for sequence, _ in step.batch:
+                sequence.abort(error)
+            return
+        for sequence, size in step.batch:
+            if not sequence.done:  # one that stopped in the step before ran this one for nothing
+                sequence.computed += size
+        for sequence, row in zip(step.ready, rows, strict=False):
+            try:
+                if not sequence.done:
+                    sequence.accept(*sampler.chosen(row, sequence))
+            except Exception as error:
+                sequence.abort(error)
+
+    def _forward(self, inputs: _Inputs) -> torch.Tensor:
+        device = self._model.device
+        ids, wanted = upload(inputs.ids, device), inputs.ready_places + inputs.scored_places or [0]
+        if inputs.unread:
+            assert self._launched
+            rows = {sequence: row for row, sequence in enumerate(self._launched.ready)}
+            places, sources = upload([list(inputs.unread.values()), [rows[each] for each in inputs.unread]], device)
+            ids[places] = sampler.tokens(self._launched.samples)[sources]
+        logits = self._graphs.replay(inputs.spans, ids, wanted) if self._graphs and not inputs.embedded else None
+        return self._model.forward(inputs.spans, ids, wanted, inputs.embedded) if logits is None else logits

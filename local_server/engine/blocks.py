@@ -4,6 +4,7 @@ Only a full block is shared, and only once it is computed. A sequence writes onl
 is never written and nothing needs copying.
 """
 
+from array import array
 from collections import Counter, OrderedDict
 
 from ..prefixes import BLOCK_SIZE, blocks_for
@@ -35,15 +36,15 @@ class BlockManager:
         for block in hits:
             self._idle.pop(block, None)
             self._holders[block] += 1
-        sequence.blocks = hits + [self._take() for _ in range(needed)]
-        sequence.computed = len(hits) * BLOCK_SIZE
+        sequence.blocks = array("i", hits + [self._take() for _ in range(needed)])
+        sequence.computed = sequence.launched = len(hits) * BLOCK_SIZE
         if self._prefix_cache:
             self._published[sequence] = len(hits)
         return True
 
     def grow(self, sequence: Sequence) -> bool:
-        """Make room for its newest token. False if no block is free."""
-        if len(sequence.blocks) < blocks_for(len(sequence.ids)):
+        """Make room for the next token that it computes. Return False if no block is free."""
+        if sequence.launched == len(sequence.blocks) * BLOCK_SIZE:
             if not self.free:
                 return False
             sequence.blocks.append(self._take())
@@ -51,9 +52,9 @@ class BlockManager:
 
     def publish(self, sequence: Sequence) -> None:
         """Offer the blocks that it has filled to later requests."""
-        if sequence not in self._published:
-            return
         full = sequence.computed // BLOCK_SIZE
+        if self._published.get(sequence, full) == full:
+            return
         for index in range(self._published[sequence], full):
             key, block = sequence.keys[index], sequence.blocks[index]
             if key not in self._by_key:
@@ -74,7 +75,7 @@ class BlockManager:
             else:
                 self._empty.append(block)
         self._published.pop(sequence, None)
-        sequence.blocks, sequence.computed = [], 0
+        sequence.blocks, sequence.computed, sequence.launched = array("i"), 0, 0
 
     def reset_prefix_cache(self) -> None:
         """Running sequences keep their blocks, but no later request gets them."""

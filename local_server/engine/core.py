@@ -5,8 +5,8 @@ import os
 import queue
 from collections.abc import Callable
 from collections.abc import Sequence as Many
-from functools import partial
-from typing import Any, Self
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
@@ -30,8 +30,7 @@ from ..response_format import response_schema
 from . import loading, memory
 from .batched import Batcher
 from .blocks import BlockManager
-from .grammars import Grammars
-from .graphs import cuda_graphs
+from .cuda import speedups
 from .paged_model import PagedModel, UnbatchableError
 from .prompts import ChatPrompts
 from .scheduler import Scheduler
@@ -39,9 +38,12 @@ from .sequence import Sequence
 from .speech import Speech
 from .unbatched import OneAtATime
 
+if TYPE_CHECKING:
+    from .grammars import Grammars
+
 log = logging.getLogger("evalkit_server")
 _UNSTATED_CONTEXT = 2048
-_COSTLIEST = Sampling(top_logprobs=20, prompt_logprobs=20)
+_COSTLIEST = Sampling(top_p=0.9, top_logprobs=20, prompt_logprobs=20)
 
 
 class Engine:
@@ -64,12 +66,15 @@ class Engine:
         processor_args: dict[str, Any] | None = None,
         data_source: str | None = None,
         trust_remote_code: bool = False,
+        random_weights: bool = False,
     ) -> None:
         self._device = loading.pick_device(device)
+        source = data_source, trust_remote_code
         loaded = loading.load(
-            os.fspath(model), self._device, dtype, attn_implementation, data_source, trust_remote_code
+            os.fspath(model), self._device, dtype, attn_implementation, *source, random_weights=random_weights
         )
         self._model, self._tokenizer = loaded.model, loaded.tokenizer
+        self._decode = loading.decoder(loaded.tokenizer)
         config = loaded.model.config.get_text_config()
         self.vocabulary_size: int = config.vocab_size
         stated = getattr(config, "max_target_positions", None) or getattr(config, "max_position_embeddings", None)
@@ -79,11 +84,11 @@ class Engine:
         ends = loaded.model.generation_config.eos_token_id
         self._eos = {*(ends if isinstance(ends, list) else [ends]), loaded.tokenizer.eos_token_id} - {None}
         special = {i for i, token in loaded.tokenizer.added_tokens_decoder.items() if token.special}
+        # A reply's text has no special tokens, but for those that its parser looks for.
         self._hidden_ids = {i for i in {*special, *loaded.tokenizer.all_special_ids} if self.decode([i]) not in TAGS}
         self.speech = Speech(loaded) if config.model_type == "whisper" else None
         self.transcribes = self.speech is not None
         self._has_encoder = getattr(loaded.model.config, "is_encoder_decoder", False)
-        self._grammars = Grammars(loaded.tokenizer, self.vocabulary_size, self._eos, self._hidden_ids)
         chunk = prefill_chunk or (256 if self._device.type == "cpu" else 2048)
         sizes = memory.Sizes(slots, chunk, self.max_model_len, max_model_len is None, kv_cache_tokens)
         with torch.inference_mode():
@@ -92,7 +97,8 @@ class Engine:
             except UnbatchableError as reason:
                 batched, self._scheduler = False, self._one_at_a_time(str(reason), max_queue)
             else:
-                batched, self._scheduler = True, self._batching(paged, sizes, prefix_cache, max_queue)
+                wants_kernel = attn_implementation is None and speedups.apply_to(self._device)
+                batched, self._scheduler = True, self._batching(paged, sizes, wants_kernel, prefix_cache, max_queue)
         self._prompts = ChatPrompts(loaded, processor_args or {}, embed_images=batched)
         self.tool_format = tool_call_parser or self._prompts.tool_format
 
@@ -110,8 +116,11 @@ class Engine:
         blocks = BlockManager(blocks_for(self.max_model_len), prefix_cache=False)
         return Scheduler(OneAtATime(self._model), blocks, 1, self.max_model_len, max_queue)
 
-    def _batching(self, paged: PagedModel, sizes: memory.Sizes, prefix_cache: bool, max_queue: int) -> Scheduler:
-        sampled = Sequence(Prompt([0]), _COSTLIEST, 0, lambda _: None, Detokenizer(self._visible_text, []), ())
+    def _batching(
+        self, paged: PagedModel, sizes: memory.Sizes, wants_kernel: bool, prefix_cache: bool, max_queue: int
+    ) -> Scheduler:
+        has_kernel = wants_kernel and speedups.use_kernels(paged, sizes.context)
+        sampled = Sequence(Prompt([0]), _COSTLIEST, 0, lambda _: None, Detokenizer(self._decode, []), ())
         sizes, peak = memory.size_cache(paged, sizes, sampled)
         assert sizes.cache_tokens
         self.max_model_len = sizes.context
@@ -125,7 +134,7 @@ class Engine:
             sizes.cache_tokens * paged.cache.token_bytes / 2**30,
             peak / 2**30,
         )
-        graphs = cuda_graphs(paged, sizes.slots, sizes.context)
+        graphs = speedups.record_graphs(paged, sizes) if has_kernel else None
         return Scheduler(Batcher(paged, graphs), blocks, sizes.slots, sizes.chunk, max_queue)
 
     def __enter__(self) -> Self:
@@ -191,16 +200,20 @@ class Engine:
         return list(self._tokenizer.encode(text, add_special_tokens=special_tokens))
 
     def decode(self, ids: Many[int]) -> str:
-        return str(self._tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False))
-
-    def _visible_text(self, ids: list[int]) -> str:
-        """Without special tokens, but for those that the reply's parser looks for."""
-        return self.decode([i for i in ids if i not in self._hidden_ids])
+        return self._decode(list(ids))
 
     def chat_prompt(
         self, messages: list[dict[str, Any]], tools: list[Any], opening: str, variables: dict[str, Any]
     ) -> Prompt:
         return self._prompts.make(messages, tools, opening, variables, self.max_model_len)
+
+    @cached_property
+    def _grammars(self) -> "Grammars":
+        try:
+            from .grammars import Grammars
+        except ModuleNotFoundError as error:
+            raise loading.not_installed(error) from None
+        return Grammars(self._tokenizer, self.vocabulary_size, self._eos, self._hidden_ids)
 
     def grammar(self, reply_format: ReplyFormat, thinking: bool) -> Grammar | None:
         return None if reply_format.is_free else self._grammars.compile(reply_format, self.tool_format, thinking)
@@ -229,6 +242,6 @@ class Engine:
             raise RequestError(message, param="allowed_token_ids")
         before = [] if self._has_encoder else prompt.ids
         return [
-            Sequence(prompt, sampling, i, deliver, Detokenizer(self._visible_text, before), self._eos)
+            Sequence(prompt, sampling, i, deliver, Detokenizer(self._decode, before, self._hidden_ids), self._eos)
             for i in range(sampling.n)
         ]

@@ -3,6 +3,7 @@
 import logging
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,8 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from ..generation import StartError
+from ..detokenizer import Decode
+from ..generation import RequestError, StartError
 
 log = logging.getLogger("evalkit_server")
 _OTHER_WEIGHTS = ["*.onnx", "*.onnx_data", "*.gguf", "*.h5", "*.msgpack", "*.tflite", "*.ot", "original/*"]
@@ -23,6 +25,19 @@ class Loaded:
     tokenizer: Any
     processor: Any  # for images or audio; None for a model of text alone
     where: str  # its folder, or its name on Hugging Face
+
+
+def not_installed(error: ModuleNotFoundError) -> RequestError:
+    """Return the refusal of a request that needs a library which the server was started without."""
+    return RequestError(f'This request needs {error.name}. In evalkit\'s folder, run: pip install ".[server]"', 501)
+
+
+def decoder(tokenizer: Any) -> Decode:
+    """Return the quickest function that gives the text of some ids, special tokens included."""
+    usual = transformers.PreTrainedTokenizerFast
+    if all(getattr(type(tokenizer), name, None) is getattr(usual, name) for name in ("decode", "_decode")):
+        return partial(tokenizer.backend_tokenizer.decode, skip_special_tokens=False)  # several times as fast
+    return partial(tokenizer.decode, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
 
 def pick_device(name: str) -> torch.device:
@@ -109,6 +124,14 @@ def _widened(config: Any, precision: torch.dtype) -> dict[str, Any]:
     return {"config": config}
 
 
+def _randomized(kind: Any, config: Any, device: torch.device, options: dict[str, Any]) -> Any:
+    """Return a model of this configuration whose weights are made on the device, the same at every start."""
+    log.warning("The weights are random. They serve to measure speed, and the replies mean nothing.")
+    with torch.random.fork_rng([device] if device.type == "cuda" else []), device:
+        torch.manual_seed(0)
+        return kind.from_config(config, **options)
+
+
 def load(
     name: str,
     device: torch.device,
@@ -117,6 +140,7 @@ def load(
     source: str | None,
     remote_code: bool,
     encoder: bool = False,
+    random_weights: bool = False,
 ) -> Loaded:
     transformers.utils.logging.set_verbosity_error()
     trust = {"trust_remote_code": remote_code}
@@ -126,8 +150,12 @@ def load(
         processor = transformers.AutoProcessor.from_pretrained(where, **trust) if has_processor else None
         tokenizer = processor.tokenizer if processor else transformers.AutoTokenizer.from_pretrained(where, **trust)
         precision = _pick_dtype(dtype, device, config)
-        options = {"dtype": precision, "attn_implementation": attention, **_widened(config, precision), **trust}
-        model = kind.from_pretrained(where, **options).to(device).eval()
+        options = {"dtype": precision, "attn_implementation": attention, **trust}
+        widened = _widened(config, precision)
+        if random_weights:
+            model = _randomized(kind, config, device, options)
+        else:
+            model = kind.from_pretrained(where, **options, **widened).to(device)
     except StartError:
         raise
     except Exception as error:
@@ -135,4 +163,4 @@ def load(
         raise StartError(
             f"Cannot load {name}: {reason}\nCheck --model; one with its own code needs --trust-remote-code."
         ) from error
-    return Loaded(model, tokenizer, processor, where)
+    return Loaded(model.eval(), tokenizer, processor, where)

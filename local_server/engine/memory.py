@@ -11,10 +11,12 @@ import torch
 from ..generation import StartError
 from ..prefixes import BLOCK_SIZE, blocks_for
 from . import sampler
-from .attention import Span, gather_limit
+from .attention import Span
 from .kv_cache import KVCache
 from .paged_model import PagedModel
+from .plain_step import gather_limit
 from .sequence import Sequence
+from .transfers import upload
 
 # A prefix cache fills whatever it is given, and RAM is shared with other programs.
 _USUAL_FRACTION = {"cuda": 0.9, "mps": 0.6, "cpu": 0.3}
@@ -114,12 +116,11 @@ class _LayerDoneError(Exception):
 class _TrialCache(KVCache):
     """One block stands for all. On a CPU a whole step can take minutes, so the first layer stands for all too."""
 
-    def write(self, layer: int, places: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
-        if layer and key.device.type == "cpu":
+    def layer(self, index: int, key: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        if index and key.device.type == "cpu":
             raise _LayerDoneError
-        super().write(layer, places, key, value)
-        for tensor in self.layers[layer]:
-            tensor.zero_()
+        keys, values = super().layer(index, key, value)
+        return keys.zero_(), values.zero_()
 
 
 def _step_peak(model: PagedModel, sizes: Sizes, sampled: Sequence) -> int | None:
@@ -132,7 +133,7 @@ def _step_peak(model: PagedModel, sizes: Sizes, sampled: Sequence) -> int | None
 
     def step() -> None:
         try:
-            logits = model.forward(spans, [0] * (rows + chunk), list(range(rows + chunk)))
+            logits = model.forward(spans, upload([0] * (rows + chunk), model.device), range(rows + chunk))
         except _LayerDoneError:
             logits = torch.zeros(rows + chunk, model.vocabulary_size)
         sampler.sample(logits[:rows], [sampled] * rows)

@@ -1,14 +1,17 @@
 """A transformers model whose attention runs on the paged KV cache, and the trial that shows that it may."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
+from ..generation import first_line
 from . import attention
-from .attention import Group, Span, Step
+from .attention import Span, Step
 from .kv_cache import KVCache
-from .sampler import upload
+from .plain_step import PlainStep
+from .transfers import upload
 
 # Vision models whose images are plain embeddings, at ordinary positions and under a causal mask.
 _PLAIN_VISION = ("idefics3", "smolvlm")
@@ -24,70 +27,75 @@ def trial_ids(count: int, seed: int = 0) -> list[int]:
 
 
 class PagedModel:
+    """A model that runs steps over a KV cache of its own."""
+
     def __init__(self, model: Any, implementation: str | None, length: int) -> None:
-        """Takes over the model's attention, and checks that the result is still the model's."""
-        self._model, self._fused = model, implementation != "eager"
-        self._config = config = model.config.get_text_config()
-        self.vocabulary_size: int = config.vocab_size
+        """Take over the model's attention, and check that the result is still the model's."""
+        self.module, self._config = model, model.config.get_text_config()
+        self.device: torch.device = model.device
+        self.dtype: torch.dtype = model.dtype
+        self.vocabulary_size: int = self._config.vocab_size
         self.cache = KVCache(2)
+        self.windows: list[int | None] = []  # each layer's sliding window
+        self.make_step: Callable[[KVCache, Sequence[Span], Sequence[int], torch.device], Step]
+        self.make_step = partial(PlainStep, eager=implementation == "eager")
         self._refuse_known_limits(implementation, length)
-        ids = trial_ids(12)
-        expected = model(input_ids=upload([ids], model.device), use_cache=False).logits[0]
-        original, config._attn_implementation = config._attn_implementation, attention.NAME
+        ids = upload(trial_ids(12), self.device)
+        expected = model(input_ids=ids[None], use_cache=False).logits[0]
+        original, self._config._attn_implementation = self._config._attn_implementation, attention.NAME
         try:
             self._compare(ids, expected, length)
         except Exception as error:
-            config._attn_implementation = original
-            raise UnbatchableError(str(error).partition("\n")[0] or type(error).__name__) from error
-
-    @property
-    def device(self) -> torch.device:
-        device: torch.device = self._model.device
-        return device
+            self._config._attn_implementation = original
+            raise UnbatchableError(first_line(error)) from error
 
     def allocate(self, blocks: int) -> None:
+        """Make the cache now, so that a shortage of memory shows at the start."""
         self.cache = KVCache(blocks)
-        self.forward([Span([0], 0, 1)], [0], [0])  # makes the layers now, so that a shortage shows at the start
+        self.forward([Span([0], 0, 1)], upload([0], self.device), [0])
 
     def forward(
         self,
         spans: Sequence[Span],
-        ids: list[int],
-        wanted: list[int],
+        ids: torch.Tensor,
+        wanted: Sequence[int],
         embedded: Sequence[tuple[int, torch.Tensor]] = (),
     ) -> torch.Tensor:
-        """The logits at the places in `wanted`. `embedded` gives ready embeddings, each with its place."""
-        inputs = {"input_ids": upload([ids], self.device)}
+        """Return the logits at the places in `wanted`. `embedded` gives ready embeddings, each with its place."""
+        inputs = {"input_ids": ids[None]}
         if embedded:
-            inputs = {"inputs_embeds": self._model.get_input_embeddings()(inputs["input_ids"])}
+            inputs = {"inputs_embeds": self.module.get_input_embeddings()(ids[None])}
             for at, ready in embedded:
                 inputs["inputs_embeds"][0, at : at + len(ready)] = ready
-        logits = self.run(attention.grouped(spans, self.device), upload(wanted, self.device), **inputs)
+        logits = self.run(self.make_step(self.cache, spans, wanted, self.device), **inputs)
         if len(logits) != len(wanted):
             raise UnbatchableError("it cannot give logits for chosen positions")
         return logits
 
-    def run(self, groups: Sequence[Group], wanted: torch.Tensor | int, **inputs: torch.Tensor) -> torch.Tensor:
-        """The part of a step that is all on the device. A `wanted` of 0 is every place."""
-        step = Step(self.cache, groups, self._fused)
+    def run(self, step: Step, **inputs: torch.Tensor) -> torch.Tensor:
+        """Do the part of a step that is all on the device, and return its logits."""
         token = attention.STEP.set(step)
         try:
-            output = self._model(**inputs, position_ids=step.positions[None], use_cache=False, logits_to_keep=wanted)
+            # Triton launches on the thread's current GPU, wherever the tensors are.
+            with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
+                output = self.module(
+                    **inputs, position_ids=step.positions[None], use_cache=False, logits_to_keep=step.wanted
+                )
         finally:
             attention.STEP.reset(token)  # or the step would keep its cache alive
-        self._windows = step.windows
+        self.windows = step.windows
         logits: torch.Tensor = output.logits[0]
         return logits
 
     def agree(self, got: torch.Tensor, expected: torch.Tensor) -> bool:
         """Whether two ways to compute logits differ only by rounding."""
-        tolerance = 1e-3 if self._model.dtype == torch.float32 else 0.1
+        tolerance = 1e-3 if self.dtype == torch.float32 else 0.1
         got, expected = got.float(), expected.float()
         return bool((got - expected).norm() <= tolerance * (expected - expected.mean()).norm())
 
     def _refuse_known_limits(self, implementation: str | None, length: int) -> None:
         """What a trial on a short prompt would not show."""
-        whole, config = self._model.config, self._config
+        whole, config = self.module.config, self._config
         if implementation not in (None, "sdpa", "eager"):
             raise UnbatchableError(f"only sdpa and eager attention are batched, not {implementation}")
         if getattr(whole, "is_encoder_decoder", False):
@@ -101,12 +109,12 @@ class PagedModel:
         if rope.get("rope_type") in ("dynamic", "longrope") and length > trained:
             raise UnbatchableError(f"its positions are scaled by the length beyond {trained}; see --max-model-len")
 
-    def _compare(self, ids: list[int], expected: torch.Tensor, length: int) -> None:
+    def _compare(self, ids: torch.Tensor, expected: torch.Tensor, length: int) -> None:
         self.forward([Span([1], 0, 8)], ids[:8], [0])
-        got = self.forward([Span([1], 8, 1), Span([0], 0, 5)], [ids[8], *ids[:5]], [0, 5])
+        got = self.forward([Span([1], 8, 1), Span([0], 0, 5)], torch.cat([ids[8:9], ids[:5]]), [0, 5])
         if not self.cache.layers or not self.agree(got, expected[[8, 4]]):
             raise UnbatchableError("its layers keep state outside attention")
         config = self._config
         slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
-        if slides and 0 < (getattr(config, "sliding_window", None) or 0) < length and self._windows == {None}:
+        if slides and 0 < (getattr(config, "sliding_window", None) or 0) < length and not any(self.windows):
             raise UnbatchableError("its sliding window is applied outside attention")

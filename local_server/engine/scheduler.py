@@ -1,10 +1,10 @@
 """The engine's thread: sequences join and leave between steps, and a failure ends only its own."""
 
-import logging
 import threading
 from collections import deque
 from collections.abc import Sequence as Many
-from typing import NamedTuple, Protocol
+from time import monotonic
+from typing import Protocol
 
 import torch
 
@@ -12,21 +12,23 @@ from ..generation import RequestError
 from .blocks import BlockManager
 from .sequence import Sequence
 
-log = logging.getLogger("evalkit_server")
-
-
-class Work(NamedTuple):
-    """A sequence, and how many more of its tokens a step computes."""
-
-    sequence: Sequence
-    size: int
+Work = tuple[Sequence, int]  # a sequence, and how many more of its tokens a step computes
 
 
 class Stepper(Protocol):
-    def step(self, batch: Many[Work]) -> None: ...
+    """What runs the steps. One may still be running when the next is planned."""
+
+    @property
+    def is_running(self) -> bool: ...
+
+    def launch(self, batch: Many[Work]) -> None: ...
+
+    def finish(self) -> None: ...
 
 
 class Scheduler:
+    """Decides what each step computes, and runs the steps in a thread of its own."""
+
     def __init__(self, stepper: Stepper, blocks: BlockManager, slots: int, chunk: int, max_queue: int) -> None:
         self.running: list[Sequence] = []  # the oldest first
         self.waiting: deque[Sequence] = deque()
@@ -68,11 +70,17 @@ class Scheduler:
 
     def _run(self) -> None:
         with torch.inference_mode():
-            while batch := self._next_batch():
-                self._step(batch)
+            while not self._closed:
+                # A step that has ended, as each has on a CPU, must not hold its tokens back while the next starts.
+                if not self._stepper.is_running:
+                    self._stepper.finish()
+                if batch := self._next_batch():
+                    self._launch(batch)
+                else:
+                    self._stepper.finish()
 
     def _next_batch(self) -> list[Work]:
-        """Waits until there is work. An empty batch means that the engine is closed."""
+        """Wait for work, and return the next step's. It is empty if it depends on how the running step ends."""
         with self._change:
             for sequence in self.running:
                 self.blocks.publish(sequence)
@@ -80,31 +88,37 @@ class Scheduler:
                     self.blocks.release(sequence)
             self.running = [sequence for sequence in self.running if sequence.blocks]
             self._change.wait_for(lambda: self._closed or self.running or self.waiting)
-            if self._closed:
-                return []
-            self._grow()
-            return self._plan()
+            return self._plan() if not self._closed and self._grow() else []
 
-    def _grow(self) -> None:
-        """When blocks run out, the newest sequence is preempted. It is recomputed when there is room."""
-        index = 0
-        while index < len(self.running):
-            if self.blocks.grow(self.running[index]):
-                index += 1
-            else:
+    def _grow(self) -> bool:
+        """Give each sequence room for its next token. Return False if that must wait for the running step.
+
+        When blocks run out, the newest sequence is preempted. It is recomputed when there is room.
+        """
+        for sequence in list(self.running):
+            while sequence.blocks and not self.blocks.grow(sequence):
+                if any(other.launched > other.computed for other in self.running):
+                    return False
                 self.blocks.release(self.running[-1])
                 self.waiting.appendleft(self.running.pop())
                 self.preemptions += 1
+        return True
 
     def _plan(self) -> list[Work]:
-        """A token for each sequence that is generating, and a chunk of the prompts, in their order of arrival."""
-        batch = [Work(sequence, 1) for sequence in self.running if sequence.generating]
-        reading = deque(sequence for sequence in self.running if not sequence.generating)
+        """Return a token for each sequence that is generating, and a chunk of the prompts, oldest first."""
+        batch: list[Work] = []
+        reading: deque[Sequence] = deque()
+        for sequence in self.running:
+            if sequence.launched < max(sequence.prompt_length, len(sequence.ids) - 1):
+                reading.append(sequence)
+            elif sequence.launched < sequence.most_computed:
+                batch.append((sequence, 1))
         room = self._chunk
         # A sequence is admitted only when its turn comes, so that it finds all that was cached by then.
-        while room and (sequence := reading.popleft() if reading else self._admit()):
-            batch.append(Work(sequence, min(room, len(sequence.ids) - sequence.computed)))
-            room -= batch[-1].size
+        while room and (reader := reading.popleft() if reading else self._admit()):
+            size = min(room, len(reader.ids) - reader.launched)
+            batch.append((reader, size))
+            room -= size
         return batch
 
     def _admit(self) -> Sequence | None:
@@ -116,21 +130,19 @@ class Scheduler:
         sequence = self.waiting.popleft()
         self.running.append(sequence)
         if sequence.cached_tokens is None:  # what it finds again after a preemption is its own work
-            sequence.cached_tokens = sequence.computed
+            sequence.cached_tokens, sequence.times.scheduled = sequence.computed, monotonic()
         return sequence
 
-    def _step(self, batch: Many[Work]) -> None:
-        """If a step fails, its halves are tried apart, down to the sequence that fails alone."""
-        if not (batch := [work for work in batch if not work.sequence.done]):
+    def _launch(self, batch: Many[Work]) -> None:
+        """Launch a step. If that fails, its halves are tried apart, down to the sequence that fails alone."""
+        if not (batch := [work for work in batch if not work[0].done]):
             return
         try:
-            return self._stepper.step(batch)
+            return self._stepper.launch(batch)
         except Exception as error:
-            # The error itself is dropped here, and with it the tensors that its frames hold.
-            reason = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:300]}"
-        if len(batch) == 1:
-            log.error("A request failed: %s", reason)
-            batch[0].sequence.fail(RequestError(f"Generation failed: {reason}", 500))
-        else:
-            self._step(batch[: len(batch) // 2])
-            self._step(batch[len(batch) // 2 :])
+            self._stepper.finish()
+            if len(batch) == 1:
+                return batch[0][0].abort(error)
+        # Here the error has been dropped, and with it the tensors that its frames held.
+        self._launch(batch[: len(batch) // 2])
+        self._launch(batch[len(batch) // 2 :])

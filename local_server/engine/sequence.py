@@ -1,24 +1,30 @@
 """One choice being generated: its tokens, its text, and when it stops."""
 
-from collections import Counter
+import logging
+from array import array
 from collections.abc import Collection
 from dataclasses import replace
 from random import Random
+from time import monotonic
 from typing import Any
 
 from ..detokenizer import Detokenizer
-from ..generation import Deliver, Logprob, Output, Prefill, Prompt, RequestError, Sampling
+from ..generation import Deliver, Logprob, Output, Prefill, Prompt, RequestError, Sampling, Times, first_line
 from ..prefixes import BlockKeys
 from ..reply_parser import unfinished
 
+log = logging.getLogger("evalkit_server")
+
 
 class Sequence:
+    """One choice of a request, from its arrival to its last token."""
+
     def __init__(
         self, prompt: Prompt, sampling: Sampling, index: int, deliver: Deliver, text: Detokenizer, eos: Collection[int]
     ) -> None:
         self.prompt, self.sampling, self._deliver = prompt, sampling, deliver
-        self.ids = list(prompt.ids)
-        self.output_counts: Counter[int] = Counter()
+        self.ids, self.prompt_length = array("q", prompt.ids), len(prompt.ids)
+        self.most_computed = self.prompt_length + (sampling.max_tokens or 1) - 1  # no step reads the last token
         self.scores: list[Logprob] = []  # of the prompt's tokens after the first, if they are asked for
         self.grammar = prompt.grammar.copy() if prompt.grammar else None
         self._eos = eos
@@ -27,9 +33,11 @@ class Sequence:
             self._stop_ids.update(eos)
         self.allowed: Any = None  # the sampler's mask, kept on the device
         self.keys = BlockKeys(self.ids, prompt.images, sampling.cache_salt)
-        self.blocks: list[int] = []  # none while it waits
+        self.blocks = array("i")  # none while it waits
         self.computed = 0  # tokens whose keys and values are in its blocks
+        self.launched = 0  # those, and the tokens of the step that is running
         self.cached_tokens: int | None = None  # of the prompt, that the prefix cache had
+        self.times = Times(monotonic())
         self.done = False  # finished, failed or cancelled
         self.failed = False
         self._index, self._detokenizer, self._held = index, text, ""
@@ -40,11 +48,7 @@ class Sequence:
     @property
     def length(self) -> int:
         """The number of output tokens so far."""
-        return len(self.ids) - len(self.prompt.ids)
-
-    @property
-    def generating(self) -> bool:
-        return self.length > 0 and self.computed == len(self.ids) - 1
+        return len(self.ids) - self.prompt_length
 
     @property
     def reusable(self) -> int:
@@ -55,7 +59,7 @@ class Sequence:
     @property
     def suppressed(self) -> Collection[int]:
         """The tokens that are chosen now only if no other is allowed."""
-        if self.length < self.sampling.min_tokens:
+        if self.sampling.min_tokens and self.length < self.sampling.min_tokens:
             return self._stop_ids
         return self._eos if self.grammar and self.sampling.ignore_eos else ()
 
@@ -63,22 +67,34 @@ class Sequence:
         """The positions before `end` whose logits are still needed to score the prompt."""
         if self.sampling.prompt_logprobs is None:
             return range(0)
-        return range(len(self.scores), min(end, len(self.prompt.ids) - 1))
+        return range(len(self.scores), min(end, self.prompt_length - 1))
 
     def accept(self, token: int, logprob: Logprob | None) -> None:
+        """Append a token, and deliver it with its text."""
         self.ids.append(token)
-        self.output_counts[token] += 1
         self.uniform_draw = self._random.random()
         if self.grammar:
             self.grammar.accept(token)
-        reason = "stop" if token in self._stop_ids else "length" if self.length == self.sampling.max_tokens else None
-        text = self._detokenizer.add(None if token in self._stop_ids else token, last=reason is not None)
+        length, is_stop = len(self.ids) - self.prompt_length, token in self._stop_ids
+        reason = "stop" if is_stop else "length" if length == self.sampling.max_tokens else None
+        text = self._detokenizer.add(None if is_stop else token, reason is not None)
         logprob = logprob and replace(logprob, characters=len(text))
         if self.sampling.stop:
             text, reason = self._apply_stops(text, reason)
-        self.done = self.done or reason is not None
-        prefill = Prefill(self.cached_tokens or 0, self.scores) if self.length == 1 else None
-        self._deliver(Output(self._index, token, text, logprob, reason, prefill))
+        output = Output(self._index, token, text, logprob, reason)
+        if length == 1:
+            output.prefill, self.times.first_token = Prefill(self.cached_tokens or 0, self.scores), monotonic()
+        if reason:
+            self.done, output.times = True, self.times
+            self.times.last_token = self.times.first_token if length == 1 else monotonic()
+        self._deliver(output)
+
+    def abort(self, error: Exception) -> None:
+        """Fail because of an error in a step."""
+        if not self.done:
+            reason = f"{type(error).__name__}: {first_line(error)}"
+            log.error("A request failed: %s", reason)
+            self.fail(RequestError(f"Generation failed: {reason}", 500))
 
     def fail(self, error: RequestError) -> None:
         if not self.done:

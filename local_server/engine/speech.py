@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
 from ..generation import Prompt, RequestError, Sampling
-from .loading import Loaded
+from .loading import Loaded, not_installed
 
 Samples = NDArray[np.float32]
 _MAX_SECONDS = 2 * 3600
@@ -29,8 +29,11 @@ class Speech:
 
     def windows(self, data: bytes) -> list[Samples]:
         """Pieces that fit the model's 30 seconds, each cut at the quietest moment near its end."""
-        import soundfile
-        import soxr
+        try:
+            import soundfile
+            import soxr
+        except ModuleNotFoundError as error:
+            raise not_installed(error) from None
 
         try:
             with soundfile.SoundFile(io.BytesIO(data)) as file:

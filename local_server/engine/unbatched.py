@@ -8,24 +8,32 @@ import transformers
 
 from . import sampler
 from .scheduler import Work
+from .transfers import upload
 
 _KEPT = ("decoder_start_token_id", "bos_token_id", "suppress_tokens", "begin_suppress_tokens")
 
 
 class OneAtATime:
+    """A `Stepper` whose one step generates a whole reply."""
+
+    is_running = False
+
     def __init__(self, model: Any) -> None:
         self._model = model
         # A model's own defaults for sampling and stopping would be applied on top of the request's.
         kept = {name: getattr(model.generation_config, name, None) for name in _KEPT}
         model.generation_config = transformers.GenerationConfig(**kept, do_sample=False)
 
-    def step(self, batch: Many[Work]) -> None:
-        sequence, model = batch[0].sequence, self._model
+    def finish(self) -> None:
+        """Do nothing, since `launch` returns only when its reply has ended."""
+
+    def launch(self, batch: Many[Work]) -> None:
+        sequence, model = batch[0][0], self._model
 
         def choose(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
             forced = torch.full_like(scores, -torch.inf)
             if not sequence.done:  # `generate()` may run a step ahead of its stopping check
-                sequence.accept(*sampler.choose(scores, [sequence])[0])
+                sequence.accept(*sampler.chosen(sampler.sample(scores, [sequence])[0].tolist(), sequence))
                 sequence.computed = len(sequence.ids)
             forced[0, sequence.ids[-1]] = 0
             return forced
@@ -33,7 +41,7 @@ class OneAtATime:
         def stop(ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
             return torch.full((1,), sequence.done, device=ids.device)
 
-        ids, inputs = sampler.upload([sequence.prompt.ids], model.device), dict(sequence.prompt.inputs)
+        ids, inputs = upload([sequence.prompt.ids], model.device), dict(sequence.prompt.inputs)
         if "input_features" in inputs:
             inputs["decoder_input_ids"] = ids
         else:

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from ..generation import Logprob, Output, Prompt, ReplyFormat, RequestError, Result, Sampling, checked
+from ..generation import Logprob, Output, Prompt, ReplyFormat, RequestError, Result, Sampling, Times, checked
 from .service import Service, reply, stream
 from .unsupported import refuse_unsupported
 
@@ -52,6 +52,7 @@ class Answer:
             raise RequestError("prompt_logprobs cannot be streamed. Set stream to false.", param="prompt_logprobs")
         self.prompts: Sequence[Prompt] = ()
         self._cached_tokens = 0
+        self._times: Times | None = None
         self._envelope = {"id": self.id_prefix + uuid.uuid4().hex, "created": int(time.time()), "model": service.model}
 
     def whole_choice(self, index: int, result: Result) -> dict[str, Any]:
@@ -114,7 +115,7 @@ class Answer:
                 return await stream(request, self._chunks(outputs))
             results = [Result(prompt.ids) for prompt in prompts for _ in range(self.sampling.n)]
             async for output in outputs:
-                self._count_cached(output)
+                self._note(output)
                 results[output.index].add(output)
         if self.sampling.prompt_logprobs is None:
             return self._whole(results)
@@ -125,12 +126,13 @@ class Answer:
             {"index": index, **self.whole_choice(index, result), **self._ids(result.token_ids)}
             for index, result in enumerate(results)
         ]
-        usage = self._usage(sum(len(result.token_ids) for result in results))
-        fields = {"object": self.whole_object, "choices": choices, "usage": usage}
+        made = sum(len(result.token_ids) for result in results)
+        fields = {"object": self.whole_object, "choices": choices, "usage": self._usage(made)} | self._metrics(made)
         return reply(self._envelope | fields | self.beside_choices(results[0]))
 
-    def _count_cached(self, output: Output) -> None:
-        """A prompt counts once, however many choices it has."""
+    def _note(self, output: Output) -> None:
+        """Keep what an output says of the whole request. A prompt counts once, however many choices it has."""
+        self._times = output.times
         if output.prefill and output.index % self.sampling.n == 0:
             self._cached_tokens += output.prefill.cached_tokens
 
@@ -141,6 +143,21 @@ class Answer:
         given = sum(len(prompt.ids) for prompt in self.prompts)
         counts = {"prompt_tokens": given, "completion_tokens": made, "total_tokens": given + made}
         return counts | {"prompt_tokens_details": {"cached_tokens": self._cached_tokens}}
+
+    def _metrics(self, made: int) -> dict[str, Any]:
+        """Return the server's own times for the request, as vLLM gives them: only if it had a single choice."""
+        times = self._times
+        if times is None or len(self.prompts) * self.sampling.n > 1:
+            return {"metrics": None}
+        generation, served = times.last_token - times.first_token, times.last_token - times.scheduled
+        metrics = {
+            "queue_time_ms": 1e3 * (times.scheduled - times.queued),
+            "time_to_first_token_ms": 1e3 * (times.first_token - times.scheduled),
+            "generation_time_ms": 1e3 * generation,
+            "mean_itl_ms": 1e3 * generation / (made - 1) if made > 1 else None,
+            "tokens_per_second": made / served if served > 0 else None,
+        }
+        return {"metrics": metrics}
 
     async def _chunks(self, outputs: AsyncIterator[Output]) -> AsyncIterator[dict[str, Any]]:
         options, made = self.delivery.stream_options, 0
@@ -154,8 +171,8 @@ class Answer:
             yield chunk(opening) | self.beside_choices()
         async for output in outputs:
             made += 1
-            self._count_cached(output)
+            self._note(output)
             if (choice := self.streamed_choice(output)) is not None:
                 yield chunk({"index": output.index, **choice, **self._ids([output.token_id])})
         if options.include_usage:
-            yield chunk()
+            yield chunk() | self._metrics(made)

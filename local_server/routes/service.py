@@ -3,11 +3,11 @@
 import asyncio
 import json
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import msgspec
@@ -18,9 +18,32 @@ from ..metrics import Metrics
 
 T = TypeVar("T")
 _MAX_PROMPTS = 1024
+_Outputs = asyncio.Queue[Output | RequestError]
+
+
+class _Mailbox:
+    """Carries outputs from the engine's thread to the event loop, which is woken once for all of a step's."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop, self._is_due = loop, False
+        self._items: deque[tuple[_Outputs, Output | RequestError]] = deque()
+
+    def post(self, queue: _Outputs, item: Output | RequestError) -> None:
+        self._items.append((queue, item))
+        if not self._is_due:
+            self._is_due = True
+            self._loop.call_soon_threadsafe(self._hand_out)
+
+    def _hand_out(self) -> None:
+        self._is_due = False  # first, so that an item which this call misses asks for another
+        while self._items:
+            queue, item = self._items.popleft()
+            queue.put_nowait(item)
 
 
 class Service:
+    """The model that a server serves, with its metrics."""
+
     def __init__(self, model: str, backend: Backend | None = None, *, quick: bool = False) -> None:
         """`quick` says that making a prompt takes no time, and needs no thread."""
         self.model, self.metrics, self.started = model, Metrics(model), int(time.time())
@@ -32,6 +55,10 @@ class Service:
         if self.loaded is None:
             raise RequestError("The model is still loading.", 503)
         return self.loaded
+
+    @cached_property
+    def _mailbox(self) -> _Mailbox:
+        return _Mailbox(asyncio.get_running_loop())
 
     def check_model(self, name: Any) -> None:
         if name not in (None, "", self.model):
@@ -58,16 +85,13 @@ class Service:
         """Outputs of all choices, numbered on from prompt to prompt. Leaving frees their slots and blocks."""
         if not 0 < len(prompts) <= _MAX_PROMPTS:
             raise RequestError(f"Give from 1 to {_MAX_PROMPTS} prompts.", param="prompt")
-        loop = asyncio.get_running_loop()
-        queue: asyncio.Queue[Output | RequestError] = asyncio.Queue()
+        queue: _Outputs = asyncio.Queue()
+        post = partial(self._mailbox.post, queue) if self._threads else queue.put_nowait
 
         def deliver(first: int, item: Output | RequestError) -> None:
             if first and isinstance(item, Output):
-                item = replace(item, index=first + item.index)
-            if self._threads:
-                loop.call_soon_threadsafe(queue.put_nowait, item)
-            else:
-                queue.put_nowait(item)
+                item.index += first
+            post(item)
 
         with ExitStack() as cancels:
             for place, prompt in enumerate(prompts):
@@ -75,7 +99,7 @@ class Service:
             yield self._outputs(queue, prompts, sampling.n, arrived)
 
     async def _outputs(
-        self, queue: "asyncio.Queue[Output | RequestError]", prompts: Sequence[Prompt], n: int, arrived: float
+        self, queue: _Outputs, prompts: Sequence[Prompt], n: int, arrived: float
     ) -> AsyncIterator[Output]:
         last: dict[int, float] = {}
         choices = len(prompts) * n

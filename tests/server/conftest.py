@@ -51,6 +51,14 @@ def engine(folder):
 
 
 @pytest.fixture
+def running_ahead(monkeypatch):
+    """Makes each step seem to be still running when the next is planned, as it is on a GPU."""
+    from evalkit_server.engine.transfers import Download
+
+    monkeypatch.setattr(Download, "has_arrived", False)
+
+
+@pytest.fixture
 def host():
     """Serves a backend as "m" from this process, and returns the official client for it."""
     import openai
@@ -74,7 +82,7 @@ def say(engine, monkeypatch):
     """Makes the model write a text and end, by lifting those tokens' logits."""
     from evalkit_server.engine import sampler
 
-    choose = sampler.choose
+    sample = sampler.sample
 
     def script(text):
         ids = [*engine.encode(text), 256]
@@ -82,8 +90,8 @@ def say(engine, monkeypatch):
         def lifted(logits, batch):
             for row, sequence in enumerate(batch):
                 logits[row, ids[min(sequence.length, len(ids) - 1)]] += 1000
-            return choose(logits, batch)
+            return sample(logits, batch)
 
-        monkeypatch.setattr(sampler, "choose", lifted)
+        monkeypatch.setattr(sampler, "sample", lifted)
 
     return script

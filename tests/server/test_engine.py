@@ -176,13 +176,13 @@ def test_a_step_waits_for_the_device_only_to_read_its_tokens(folder, engine):
     model = reference(folder)
     paged = PagedModel(model, None, 64)
     model.to("meta")
-    paged.cache = KVCache(4)
+    paged.cache, paged.device = KVCache(4), model.device
     settings = Sampling(top_k=5, top_p=0.5, repetition_penalty=2, min_tokens=2, allowed_token_ids=[1], top_logprobs=2)
     batch = [
         *engine._sequences(Prompt([1]), settings, print),
-        *engine._sequences(Prompt([1]), Sampling(temperature=0, logit_bias={1: 2}), print),
+        *engine._sequences(Prompt([1]), Sampling(frequency_penalty=1, logit_bias={1: 2}), print),
     ]
-    logits = paged.forward([Span([0], 9, 1), Span([2], 0, 5)], [1] * 6, [0, 5])
+    logits = paged.forward([Span([0], 9, 1), Span([2], 0, 5)], torch.ones(6, dtype=torch.long, device="meta"), [0, 5])
     assert sampler.sample(logits, batch).shape == (2, 8)
 
 

@@ -9,15 +9,41 @@ from evalkit_server import Engine
 from tests.support.fp8 import FORMATS, quantize
 from tests.support.greedy import GREEDY, TEXTS, check_greedy, check_preempted, reference, their_ids
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
+pytestmark = pytest.mark.gpu
 
 
-def test_greedy_ids_through_cuda_graphs(folder, caplog):
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("llama", {}),
+        ("mistral", {"sliding_window": 20}),
+        ("qwen2", {}),
+        ("qwen3", {"head_dim": 32}),
+        ("gemma3_text", {"sliding_window": 20, "head_dim": 16}),
+        ("gpt2", {}),
+    ],
+)
+def test_greedy_ids_through_cuda_graphs(tiny, caplog, kind, changes):
+    folder = tiny(kind, **changes)
     with caplog.at_level(logging.INFO, "evalkit_server"):
         check_greedy(folder, "cuda")
         check_preempted(folder, "cuda")
-    assert "replays CUDA graphs" in caplog.text
+    assert "replay CUDA graphs" in caplog.text
     assert "falls back" not in caplog.text
+
+
+def test_the_plain_path(folder):
+    check_greedy(folder, "cuda", attn_implementation="sdpa")
+
+
+def test_a_seed_and_penalties_give_the_ids_of_the_cpu(folder):
+    """The penalties depend on tokens that the host has not read when it launches the next step."""
+    settings = {"seed": 3, "frequency_penalty": 1, "repetition_penalty": 1.5, "min_tokens": 5, "max_tokens": 40}
+    results = []
+    for device in ("cuda", "cpu"):
+        with Engine(folder, device=device, dtype="float32", slots=8, prefill_chunk=32) as engine:
+            results.append([engine.generate(TEXTS, stop_token_ids=[*range(9)], top_p=p, **settings) for p in (1, 0.8)])
+    assert results[0] == results[1]
 
 
 def test_a_mixture_of_experts_is_right_with_graphs_or_without(tiny):
@@ -36,6 +62,7 @@ def test_half_precision_sampling(folder, caplog):
 
 
 def test_a_scored_prompt_and_a_schema(folder):
+    pytest.importorskip("llguidance")
     answer = {"type": "json_schema", "json_schema": {"schema": {"enum": ["yes", "no"]}}}
     with Engine(folder, dtype="float32", prefill_chunk=16) as engine:
         (result,) = engine.generate(TEXTS[2], prompt_logprobs=0, response_format=answer, temperature=0)
@@ -48,6 +75,8 @@ def test_a_scored_prompt_and_a_schema(folder):
 
 @pytest.mark.parametrize("form", FORMATS)
 def test_an_fp8_checkpoint(folder, tmp_path, form):
+    if form == "compressed-tensors":
+        pytest.importorskip("compressed_tensors")
     widened = quantize(folder, tmp_path / "fp8", form).to("cuda")
     with Engine(tmp_path / "fp8", dtype="float32") as engine:
         (result,) = engine.generate(TEXTS[1], **GREEDY)

@@ -11,7 +11,7 @@ import torch
 from evalkit.analysis.server_metrics import cache_hit_fraction
 from evalkit_server import Engine
 from evalkit_server.detokenizer import Detokenizer
-from evalkit_server.engine import attention, memory
+from evalkit_server.engine import memory, plain_step
 from evalkit_server.engine.blocks import BlockManager
 from evalkit_server.engine.sequence import Sequence
 from evalkit_server.generation import Prompt, Sampling, StartError
@@ -40,7 +40,7 @@ def test_no_block_is_leaked_or_written_while_shared(seed):
             block = sequence.blocks[position // BLOCK_SIZE]
             assert holders[block] == 1
             places[block, position % BLOCK_SIZE] = history(sequence, position)
-            sequence.computed += 1
+            sequence.computed = sequence.launched = position + 1
         if sequence.computed == len(sequence.ids):
             sequence.ids.append(draw.randrange(2))
         manager.publish(sequence)
@@ -96,7 +96,7 @@ def test_sequences_of_any_length_attend_in_groups(engine, monkeypatch):
     settings = GREEDY | {"max_tokens": 90}
     alone = [engine.generate(prompt, **settings)[0] for prompt in prompts]
     assert engine.generate(prompts, **settings) == alone
-    monkeypatch.setattr(attention, "gather_limit", lambda _: 300)
+    monkeypatch.setattr(plain_step, "gather_limit", lambda _: 300)
     assert engine.generate(prompts, **settings) == alone
 
 

@@ -1,0 +1,132 @@
+"""The engine as it runs on CUDA, without a GPU: the kernels are interpreted, and the graphs are a stand-in."""
+
+import logging
+import sys
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+triton = pytest.importorskip("triton")
+
+from evalkit_server import Engine  # noqa: E402
+from evalkit_server.engine.cuda import attention_kernels, fused_layers, graphs, speedups  # noqa: E402
+from tests.support.greedy import GREEDY, reference, their_ids  # noqa: E402
+
+pytestmark = pytest.mark.skipif(not triton.knobs.runtime.interpret, reason="test_gpu.py runs the real thing here")
+SIZES = {"device": "cpu", "slots": 3, "prefill_chunk": 13, "max_model_len": 64}
+PROMPTS = [[5], list(range(40)), [*range(35), 7]]
+
+
+class Recording(TorchDispatchMode):
+    """Keeps the kernels of one run and forgets the Python that launched them, as a CUDA graph does."""
+
+    replays = 0
+
+    def __init__(self, launch):
+        super().__init__()
+        self.calls = []
+        with self:
+            launch()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        assert not isinstance(result, bool | int | float), "a graph cannot read a value on the host"
+        self.calls.append((function, (args, kwargs or {}), result))
+        return result
+
+    def __call__(self):
+        Recording.replays += 1
+        fresh = {}
+        for function, given, recorded in self.calls:
+            args, kwargs = tree_map_only(torch.Tensor, lambda tensor: fresh.get(id(tensor), tensor), given)
+            fresh.update(zip(map(id, tree_leaves(recorded)), tree_leaves(function(*args, **kwargs)), strict=True))
+
+
+@pytest.fixture(autouse=True)
+def as_on_cuda(monkeypatch, caplog, running_ahead):
+    kernel_type = type(attention_kernels._attend_kernel)
+    run = kernel_type.run
+
+    def recorded_run(kernel, *args, **kwargs):
+        if recording := _get_current_dispatch_mode():
+            recording.calls.append((run, ((kernel, *args), kwargs), None))
+        with _disable_current_modes():
+            run(kernel, *args, **kwargs)
+
+    caplog.set_level(logging.INFO, "evalkit_server")
+    monkeypatch.setattr(kernel_type, "run", recorded_run)
+    monkeypatch.setattr(speedups, "apply_to", lambda _: True)
+    monkeypatch.setattr(graphs, "cuda_recorder", lambda _: Recording)
+    monkeypatch.setattr(graphs, "SEGMENTS", 2)  # the interpreter is slow even for a tile with no work
+    monkeypatch.setattr(Recording, "replays", 0)
+
+
+def check_ids(folder):
+    with Engine(folder, **SIZES) as engine:
+        started = Recording.replays
+        results = engine.generate(PROMPTS, **GREEDY)
+    model = reference(folder)
+    assert [result.token_ids for result in results] == [their_ids(model, prompt) for prompt in PROMPTS]
+    assert results[2].cached_tokens == 32
+    return Recording.replays - started
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "is_fused"),
+    [
+        ("llama", {}, True),
+        ("mistral", {"sliding_window": 20}, True),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}, True),
+        ("qwen3", {"head_dim": 24}, True),
+        ("llama", {"attention_bias": True}, False),
+        ("gemma3_text", {"sliding_window": 20, "head_dim": 16}, False),
+        ("gpt2", {}, False),
+    ],
+)
+def test_replayed_steps_give_the_ids_of_transformers(tiny, caplog, kind, changes, is_fused):
+    assert check_ids(tiny(kind, **changes)) >= 15  # the steps with prompts too
+    assert "falls back" not in caplog.text
+    assert "reads the KV cache in place" in caplog.text
+    assert ("The layers are fused" in caplog.text) == is_fused
+
+
+def test_a_step_that_no_graph_holds_runs_as_it_is(folder, monkeypatch):
+    monkeypatch.setattr(graphs, "_FEW_TOKENS", (1, 2))
+    monkeypatch.setattr(graphs, "_MANY_TOKENS", ())
+    assert 0 < check_ids(folder) < 12
+
+
+def stale(launch):
+    launch()
+    return lambda: None
+
+
+def refusing(*_):
+    raise RuntimeError("operation not permitted")
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "fault", "said"),
+    [
+        (graphs, "cuda_recorder", lambda _: stale, "CUDA graphs are off (that for 1 tokens gives other logits"),
+        (graphs, "cuda_recorder", lambda _: refusing, "CUDA graphs are off (operation not permitted)"),
+        (attention_kernels, "attend", lambda query, *_: query, "attention kernel is off (the logits differ"),
+        (attention_kernels, "write", refusing, "attention kernel is off (operation not permitted)"),
+        (fused_layers, "rotate", lambda *_: None, "Fused layers are off (the logits differ"),
+    ],
+)
+def test_a_speed_up_that_is_wrong_or_fails_falls_back(folder, monkeypatch, caplog, module, name, fault, said):
+    monkeypatch.setattr(module, name, fault)
+    check_ids(folder)
+    assert said in caplog.text
+    assert caplog.text.count("falls back") == 1
+
+
+def test_without_triton_attention_falls_back(folder, monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    monkeypatch.delitem(sys.modules, fused_layers.__name__)
+    monkeypatch.delattr("evalkit_server.engine.cuda.fused_layers")
+    assert check_ids(folder) == 0
+    assert "The kernel needs Triton" in caplog.text
