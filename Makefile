@@ -34,6 +34,7 @@ floors: llama ollama
 	python3.12 -m venv .venv/floors
 	sed -nE 's/^ +([A-Za-z0-9_-]+)(\[.*\])?>=([0-9.]+).*/\1==\3/p' setup.cfg > .venv/floors/pins.txt
 	.venv/floors/bin/pip install --quiet --constraint .venv/floors/pins.txt --editable ".[dev]"
+	.venv/floors/bin/python -m benchmarks.gpu --rehearse --results .venv/floors/rehearsal
 	.venv/floors/bin/pytest -n 3 --dist loadgroup
 
 # Real runs of the bundled server and of llama.cpp, for the notebooks, and the README's picture of a report.
@@ -44,13 +45,14 @@ sample: .venv/dev llama
 bench: .venv/dev
 	missed=0; \
 	for benchmark in "client $(VLLM_RS:%=--vllm-rs %) $(EVALSCOPE:%=--evalscope %)" gate ab recipes reading capacity \
-		batching holding engine; \
+		batching holding engine host; \
 	do $(BIN)/python -m benchmarks.$$benchmark || missed=1; done; \
 	exit $$missed
 
 # Downloads nothing, so it installs nothing: it uses .venv if there is one, and else $(PYTHON).
+# make gpu RESULTS=folder chooses where the results go, and REHEARSE=1 tries it all on a CPU.
 gpu:
-	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu $(RESULTS:%=--results %) $(if $(REHEARSE),--rehearse)
 
 # The native reader's tests, with its random input, under AddressSanitizer and then ThreadSanitizer.
 sanitize: .venv/dev

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 
 _CONTEXT_TOKENS = 6
+_LONGEST_WINDOW = 5  # cutting it costs a second decoding, so that is not done for every token
 _INCOMPLETE = "\ufffd"
 Decode = Callable[[list[int]], str]
 
@@ -24,9 +25,12 @@ class Detokenizer:
         if token is not None and token not in self._hidden:
             self._window.append(token)
         text = self._decode(self._window)
-        whole = text if last else text.rstrip(_INCOMPLETE)
-        new, self._given = whole[self._given :], max(self._given, len(whole))
-        if new and whole == text:
-            self._window = self._window[self._settled :]
-            self._settled, self._given = len(self._window), len(self._decode(self._window))
+        if text.endswith(_INCOMPLETE) and not last:
+            whole = text.rstrip(_INCOMPLETE)
+            new, self._given = whole[self._given :], max(self._given, len(whole))
+        elif new := text[self._given :]:
+            if len(self._window) >= _LONGEST_WINDOW:
+                self._window = self._window[self._settled :]
+                text = self._decode(self._window)
+            self._settled, self._given = len(self._window), len(text)
         return new

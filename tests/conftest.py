@@ -17,7 +17,7 @@ os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": 
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of some thousand processes compiles evalkit anew
 os.environ["MODELSCOPE_DOWNLOAD_INTRA_CLOUD"] = "false"  # or its client asks which cloud it is in
 if not shutil.which("nvidia-smi"):
-    os.environ["TRITON_INTERPRET"] = "1"  # kernels then run on the CPU; Triton reads this as it is imported
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # kernels then run on the CPU; Triton reads this as it is imported
 
 
 def pytest_runtest_setup(item):
