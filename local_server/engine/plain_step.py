@@ -86,10 +86,8 @@ class PlainStep(Step):
         self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: float, window: int | None
     ) -> torch.Tensor:
         by_key_head = torch.unflatten(query, 1, (keys.shape[1], -1))
-        parts = []
-        for group, queries in zip(
-            self._groups, by_key_head.split([group.positions.numel() for group in self._groups]), strict=True
-        ):
+        parts, sizes = [], [group.positions.numel() for group in self._groups]
+        for group, queries in zip(self._groups, torch.split(by_key_head, sizes), strict=True):
             key, value, mask = group.gathered(keys), group.gathered(values), group.mask(window)
             if group.positions.shape[1] == 1:
                 # Query heads that share a key head stand in for positions, which spares repeating the keys.

@@ -24,13 +24,17 @@ def tiny(tmp_path_factory):
     core.decoder = tokenizers.decoders.ByteLevel()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>", chat_template=TEMPLATE)
 
-    def make(kind="llama", **changes):
+    def make(kind="llama", jittered=False, **changes):
         usual = {"vocab_size": 257, "num_key_value_heads": 2, "max_position_embeddings": 2048, "initializer_range": 0.2}
         ids = {"eos_token_id": 256, "bos_token_id": None, "pad_token_id": None}
         torch.manual_seed(0)
         config = transformers.AutoConfig.for_model(kind, **SIZES | usual | ids | changes)
         folder = tmp_path_factory.mktemp(kind)
-        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        for parameter in model.parameters():
+            if jittered and parameter.dim() == 1:  # norms and biases start as ones and zeros, which hide a mix-up
+                parameter.data += 0.3 * torch.randn_like(parameter)
+        model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
         return folder
 

@@ -1,5 +1,7 @@
 import logging
 import queue
+import random
+import sys
 from collections import Counter
 
 import pytest
@@ -8,7 +10,7 @@ import transformers
 
 from evalkit_server import Engine, RequestError
 from evalkit_server.detokenizer import Detokenizer
-from evalkit_server.engine import sampler
+from evalkit_server.engine import loading, sampler
 from evalkit_server.engine.attention import Span
 from evalkit_server.engine.kv_cache import KVCache
 from evalkit_server.engine.paged_model import PagedModel
@@ -16,7 +18,7 @@ from evalkit_server.generation import Prompt, Sampling
 from tests.support.fp8 import FORMATS, quantize
 from tests.support.greedy import GREEDY, TEXTS, check_greedy, check_preempted, reference, their_ids
 from tests.support.hub import stand_in
-from tests.support.processes import served, wait_for
+from tests.support.processes import run, served, wait_for
 
 
 @pytest.mark.slow
@@ -138,6 +140,16 @@ def test_streaming_never_splits_a_character(name, request):
     assert "" in pieces
 
 
+@pytest.mark.parametrize("name", ["smol_model", "gpt2_model"])
+def test_the_pieces_of_any_reply_join_to_its_text(name, request):
+    tokenizer, draw = transformers.AutoTokenizer.from_pretrained(request.getfixturevalue(name)), random.Random(0)
+    for _ in range(200):
+        ids = [draw.randrange(draw.choice([300, len(tokenizer)])) for _ in range(draw.randint(1, 30))]
+        detokenizer = Detokenizer(loading.decoder(tokenizer), [])
+        pieces = [detokenizer.add(token, last=at == len(ids)) for at, token in enumerate(ids, 1)]
+        assert "".join(pieces) == tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+
+
 def submit(engine, ids, **settings):
     outputs = queue.SimpleQueue()
     return outputs, engine.submit(Prompt(ids), Sampling.of(GREEDY | settings), outputs.put)
@@ -155,8 +167,11 @@ def test_a_stream_flows_while_a_long_prompt_is_read(engine):
     wait_for(lambda: engine.load().running == 0)
 
 
+@pytest.mark.parametrize("is_ahead", [False, True])
 @pytest.mark.parametrize("fault", ["memory", "nan"])
-def test_a_request_that_fails_harms_no_other(engine, monkeypatch, fault):
+def test_a_request_that_fails_harms_no_other(engine, monkeypatch, request, fault, is_ahead):
+    if is_ahead:
+        request.getfixturevalue("running_ahead")
     expected, embed = engine.generate(TEXTS[1:], **GREEDY), engine._model.get_input_embeddings().forward
 
     def poisoned(ids):
@@ -204,6 +219,35 @@ def test_a_model_from_modelscope(folder, perf, monkeypatch, tmp_path):
         served("serve", "--model", "some/model", "--served-model-name", "m", "--data-source", "modelscope") as url,
     ):
         assert perf(url, number=1, prompt="hi", max_tokens=2)[0].requests.ok == 1
+
+
+def test_random_weights_need_no_file_and_are_the_same_at_each_start(tiny, caplog):
+    (folder := tiny()).joinpath("model.safetensors").unlink()
+    replies = []
+    for seed in range(2):
+        torch.manual_seed(seed)
+        with Engine(folder, device="cpu", slots=2, random_weights=True) as engine:
+            replies.append(engine.generate("Hello", **GREEDY))
+        assert torch.initial_seed() == seed
+    assert replies[0] == replies[1]
+    assert "the replies mean nothing" in caplog.text
+
+
+@pytest.mark.slow
+def test_plain_requests_need_no_optional_library(folder):
+    program = f"""
+import sys
+sys.modules.update(dict.fromkeys(["llguidance", "soundfile", "soxr", "compressed_tensors", "triton"]))
+from evalkit_server import Engine, RequestError
+with Engine({str(folder)!r}, device="cpu", slots=2) as engine:
+    print(len(engine.generate("a", max_tokens=3, ignore_eos=True)[0].token_ids))
+    try:
+        engine.generate("a", response_format={{"type": "json_object"}})
+    except RequestError as error:
+        print(error.status, error)
+"""
+    said = run("-c", program, program=sys.executable).stdout
+    assert said == '3\n501 This request needs llguidance. In evalkit\'s folder, run: pip install ".[server]"\n'
 
 
 def test_tags_survive_a_tokenizer_that_marks_them_special(tiny):

@@ -24,7 +24,7 @@ pytestmark = pytest.mark.gpu
     ],
 )
 def test_greedy_ids_through_cuda_graphs(tiny, caplog, kind, changes):
-    folder = tiny(kind, **changes)
+    folder = tiny(kind, jittered=True, **changes)
     with caplog.at_level(logging.INFO, "evalkit_server"):
         check_greedy(folder, "cuda")
         check_preempted(folder, "cuda")

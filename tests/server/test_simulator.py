@@ -8,6 +8,7 @@ import pytest
 from evalkit_server import simulator
 from evalkit_server.generation import Prompt, Sampling
 from evalkit_server.simulator import Behaviour, Simulator
+from tests.support.clock import JumpingLoop
 from tests.support.processes import served
 
 
@@ -23,27 +24,10 @@ def test_the_simulated_server(perf):
     assert made.throughput.requests < 2 / 0.145
 
 
-class Clock(asyncio.SelectorEventLoop):
-    """Jumps to each timer instead of waiting for it."""
-
-    now = 0.0
-
-    def __init__(self):
-        super().__init__()
-        self._selector.select = self._jump
-
-    def time(self):
-        return self.now
-
-    def _jump(self, timeout):
-        self.now += timeout
-        return []
-
-
 @pytest.fixture
 def token_times(monkeypatch):
     """For requests that start together, each (prompt, output tokens): the milliseconds to each of their tokens."""
-    loop = Clock()
+    loop = JumpingLoop()
     monkeypatch.setattr(simulator, "monotonic", loop.time)
 
     async def ask(backend, *requests):

@@ -16,6 +16,7 @@ from tests.support.greedy import GREEDY, reference, their_ids  # noqa: E402
 
 pytestmark = pytest.mark.skipif(not triton.knobs.runtime.interpret, reason="test_gpu.py runs the real thing here")
 SIZES = {"device": "cpu", "slots": 3, "prefill_chunk": 13, "max_model_len": 64}
+SMALLEST = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}  # the interpreter is slow
 PROMPTS = [[5], list(range(40)), [*range(35), 7]]
 
 
@@ -59,8 +60,14 @@ def as_on_cuda(monkeypatch, caplog, running_ahead):
     monkeypatch.setattr(kernel_type, "run", recorded_run)
     monkeypatch.setattr(speedups, "apply_to", lambda _: True)
     monkeypatch.setattr(graphs, "cuda_recorder", lambda _: Recording)
-    monkeypatch.setattr(graphs, "SEGMENTS", 2)  # the interpreter is slow even for a tile with no work
+    monkeypatch.setattr(graphs, "SEGMENTS", 0)  # even a tile with no work takes its time
+    monkeypatch.setattr(graphs, "_FEW_TOKENS", (1, 4, 16))
     monkeypatch.setattr(Recording, "replays", 0)
+
+
+@pytest.fixture(scope="module")
+def folder(tiny):
+    return tiny(**SMALLEST)
 
 
 def check_ids(folder):
@@ -76,9 +83,13 @@ def check_ids(folder):
 @pytest.mark.parametrize(
     ("kind", "changes", "is_fused"),
     [
-        ("llama", {}, True),
+        ("llama", {"num_attention_heads": 4, "num_key_value_heads": 2}, True),
         ("mistral", {"sliding_window": 20}, True),
-        ("qwen2", {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}, True),
+        (
+            "qwen2",
+            {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1, "num_hidden_layers": 2},
+            True,
+        ),
         ("qwen3", {"head_dim": 24}, True),
         ("llama", {"attention_bias": True}, False),
         ("gemma3_text", {"sliding_window": 20, "head_dim": 16}, False),
@@ -86,7 +97,7 @@ def check_ids(folder):
     ],
 )
 def test_replayed_steps_give_the_ids_of_transformers(tiny, caplog, kind, changes, is_fused):
-    assert check_ids(tiny(kind, **changes)) >= 15  # the steps with prompts too
+    assert check_ids(tiny(kind, jittered=True, **SMALLEST | changes)) >= 15  # the steps with prompts too
     assert "falls back" not in caplog.text
     assert "reads the KV cache in place" in caplog.text
     assert ("The layers are fused" in caplog.text) == is_fused

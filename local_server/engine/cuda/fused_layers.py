@@ -76,7 +76,7 @@ def gate(both: torch.Tensor) -> torch.Tensor:
 def _joined(parameters: Sequence[torch.Tensor]) -> torch.Tensor:
     """Return the parameters as one tensor. Each becomes a view of it, so that they take no more memory."""
     whole = torch.cat(list(parameters))
-    for parameter, part in zip(parameters, whole.split([len(each) for each in parameters]), strict=True):
+    for parameter, part in zip(parameters, torch.split(whole, [len(each) for each in parameters]), strict=True):
         parameter.data = part
     return whole
 
@@ -102,7 +102,7 @@ class _FusedLayer:
     ) -> torch.Tensor:
         layer, attention, residual = self._layer, self._layer.self_attn, hidden_states[0]
         qkv = linear(_normed(residual, layer.input_layernorm), self._qkv_weight, self._qkv_bias)
-        query, key, value = qkv.view(len(qkv), -1, attention.head_dim).split(self._head_counts, 1)
+        query, key, value = torch.split(qkv.view(len(qkv), -1, attention.head_dim), self._head_counts, 1)
         if hasattr(attention, "q_norm"):
             query, key = _normed(query, attention.q_norm).contiguous(), _normed(key, attention.k_norm).contiguous()
         rotate(query, key, *position_embeddings)
