@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import gc
 import json
 import logging
 import os
@@ -198,7 +199,11 @@ async def _serve(given: argparse.Namespace) -> int:
 
     def load() -> None:
         try:
-            service.loaded = _backend(given)
+            backend = _backend(given)
+            # A full collection that walked torch's and transformers' objects would pause every stream.
+            gc.collect()
+            gc.freeze()
+            service.loaded = backend
             log.info("Serving %s at http://%s:%s", service.model, host, runner.addresses[0][1])
         except Exception as error:
             log.error("%s", error, exc_info=not isinstance(error, StartError))
