@@ -30,10 +30,11 @@ surface: .venv/dev
 	$(BIN)/python -m tests.support.surface
 
 # The tests again, with every dependency at the lower bound that setup.cfg gives it, on the Python of many GPU images.
+# transformers 5.17 loads no image processor for SmolVLM without torchvision.
 floors: llama ollama
 	python3.12 -m venv .venv/floors
 	sed -nE 's/^ +([A-Za-z0-9_-]+)(\[.*\])?>=([0-9.]+).*/\1==\3/p' setup.cfg > .venv/floors/pins.txt
-	.venv/floors/bin/pip install --quiet --constraint .venv/floors/pins.txt --editable ".[dev]"
+	.venv/floors/bin/pip install --quiet --constraint .venv/floors/pins.txt --editable ".[dev]" torchvision
 	.venv/floors/bin/python -m benchmarks.gpu --rehearse --results .venv/floors/rehearsal
 	.venv/floors/bin/pytest -n 3 --dist loadgroup
 

@@ -156,6 +156,9 @@ def load(
             model = _randomized(kind, config, device, options)
         else:
             model = kind.from_pretrained(where, **options, **widened).to(device)
+        if widened:
+            for module in model.modules():  # or older releases of transformers still round the activations to FP8
+                module.quantization_enabled = False
     except StartError:
         raise
     except Exception as error:
