@@ -124,12 +124,15 @@ def _widened(config: Any, precision: torch.dtype) -> dict[str, Any]:
     return {"config": config}
 
 
-def _randomized(kind: Any, config: Any, device: torch.device, options: dict[str, Any]) -> Any:
+def _randomized(kind: Any, where: str, config: Any, device: torch.device, options: dict[str, Any]) -> Any:
     """Return a model of this configuration whose weights are made on the device, the same at every start."""
     log.warning("The weights are random. They serve to measure speed, and the replies mean nothing.")
     with torch.random.fork_rng([device] if device.type == "cuda" else []), device:
         torch.manual_seed(0)
-        return kind.from_config(config, **options)
+        model = kind.from_config(config, **options)
+    with suppress(OSError):  # not every model has that file
+        model.generation_config = transformers.GenerationConfig.from_pretrained(where)
+    return model
 
 
 def load(
@@ -152,8 +155,12 @@ def load(
         precision = _pick_dtype(dtype, device, config)
         options = {"dtype": precision, "attn_implementation": attention, **trust}
         widened = _widened(config, precision)
+        if random_weights and getattr(config, "quantization_config", None) and not widened:
+            raise StartError(
+                "--random-weights cannot make quantized weights. Leave it out, or use the unquantized model."
+            )
         if random_weights:
-            model = _randomized(kind, config, device, options)
+            model = _randomized(kind, where, config, device, options)
         else:
             model = kind.from_pretrained(where, **options, **widened).to(device)
         if widened:

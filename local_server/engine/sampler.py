@@ -4,6 +4,7 @@ import math
 from array import array
 from collections.abc import Collection
 from collections.abc import Sequence as Many
+from functools import cache
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from .transfers import to_device, upload
 
 _GREEDY_BELOW = 1e-5
 _SUPPRESSED = -1e30  # worse than any real logit, but still better than a masked one
+_BELOW_ONE = 1 - 2**-24  # in float32
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 _SCORED_AT_ONCE = 256  # each row takes a whole vocabulary in float32
 _NOT_FINITE = "the model's logits are not finite; try --dtype float32"
@@ -74,26 +76,38 @@ def _constrain(logits: torch.Tensor, batch: Many[Sequence]) -> None:
         _keep_only(logits, list(limited), torch.stack([sequence.allowed for sequence in limited.values()]))
 
 
+@cache
+def _token_keys(size: int, device: torch.device) -> torch.Tensor:
+    """Return a random odd number of 64 bits for each token, the same on every device."""
+    return upload(np.random.PCG64(0).random_raw(size).view(np.int64) | 1, device)
+
+
 def _draw(logits: torch.Tensor, batch: Many[Sequence], by_rank: bool) -> torch.Tensor:
-    """Draw a token for each row. Sorting costs far more than the rest, so only top_k and top_p go `by_rank`."""
-    size = logits.shape[1]
+    """Draw a token for each row. Sorting costs far more than the rest, so only top_k and top_p go `by_rank`.
+
+    Each token waits an exponential time at the rate of its weight, and the first wins. Rounding then changes a seeded
+    draw only at a near tie, whereas it would move a draw from a running sum to any neighbouring token.
+    """
+    size, device = logits.shape[1], logits.device
     settings = [
-        (s.sampling.temperature, s.sampling.top_p, min(s.sampling.top_k, size), s.sampling.min_p, s.uniform_draw)
-        for s in batch
+        (s.sampling.temperature, s.sampling.top_p, min(s.sampling.top_k, size), s.sampling.min_p) for s in batch
     ]
-    temperature, top_p, top_k, min_p, uniform = upload(settings, logits.device, np.float32)[:, :, None].unbind(1)
+    temperature, top_p, top_k, min_p = upload(settings, device, np.float32)[:, :, None].unbind(1)
+    keys = _token_keys(size, device)
     if by_rank:
         logits, ids = logits.sort(dim=1, descending=True, stable=True)
-    scaled = (logits - logits.amax(1, keepdim=True)) / temperature
-    weights = scaled.exp().masked_fill_(scaled < min_p.log(), 0)
+        keys = keys[ids]
+    weights = (logits - logits.amax(1, keepdim=True)).div_(temperature).exp_()
+    weights.masked_fill_(weights < min_p, 0)
     if by_rank:
-        rank = torch.arange(size, device=logits.device)
+        rank = torch.arange(size, device=device)
         weights.masked_fill_((rank >= top_k) & (top_k > 0), 0)
         totals = weights.cumsum(1)
         weights.masked_fill_((totals - weights >= top_p * totals[:, -1:]) & (top_p < 1) & (rank > 0), 0)
-    # A GPU's running sum can rise by rounding where a weight is zero, so such tokens are ruled out by name.
-    totals = weights.cumsum(1).masked_fill_(weights == 0, -1)
-    drawn = (totals >= uniform * totals.amax(1, keepdim=True)).to(torch.uint8).argmax(1, keepdim=True)
+    # The product of two random odd numbers wraps around to a uniform one, which is never zero.
+    hashed = keys * upload([s.draw_key for s in batch], device)[:, None]
+    negative_waits = hashed.float().abs_().mul_(-_BELOW_ONE / 2**63).log1p_()
+    drawn = weights.div_(negative_waits).argmin(1, keepdim=True)
     return (ids.gather(1, drawn) if by_rank else drawn)[:, 0]
 
 

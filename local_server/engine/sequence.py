@@ -41,9 +41,9 @@ class Sequence:
         self.done = False  # finished, failed or cancelled
         self.failed = False
         self._index, self._detokenizer, self._held = index, text, ""
-        # Its own generator, so that a seed gives the same text whatever else is in the batch.
+        # Its own generator, so that what else is in the batch takes none of a seed's draws.
         self._random = Random(None if sampling.seed is None else f"{sampling.seed} {index}")
-        self.uniform_draw = self._random.random()
+        self.draw_key = self._random.getrandbits(63) | 1  # decides the next token's draw
 
     @property
     def length(self) -> int:
@@ -72,7 +72,7 @@ class Sequence:
     def accept(self, token: int, logprob: Logprob | None) -> None:
         """Append a token, and deliver it with its text."""
         self.ids.append(token)
-        self.uniform_draw = self._random.random()
+        self.draw_key = self._random.getrandbits(63) | 1
         if self.grammar:
             self.grammar.accept(token)
         length, is_stop = len(self.ids) - self.prompt_length, token in self._stop_ids

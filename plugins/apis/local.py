@@ -27,6 +27,8 @@ class _Started(OpenAI):
             more = shlex.split(self.server_args)
         except ValueError as error:
             raise EvalkitError(f"--server-args: {error}. Write them as for a shell.") from None
+        if any(word.partition("=")[0] == "--port" for word in more):  # evalkit would wait on another port
+            raise EvalkitError("--server-args cannot set the port. Give evalkit's own --port instead.")
         return [f"--{name.replace('_', '-')}={value}" for name, value in given.items() if value is not None] + more
 
 

@@ -75,6 +75,12 @@ def test_a_server_that_fails_shows_its_log(vllm):
         evalkit.perf(api="local_vllm", model="m")
 
 
+@pytest.mark.parametrize("flags", ["--port 9", "--simulate --port=9"])
+def test_a_port_among_the_servers_flags_is_refused(flags):
+    with pytest.raises(EvalkitError, match="Give evalkit's own --port"):
+        evalkit.perf(api="local", model="m", server_args=flags)
+
+
 def test_peak_gpu_memory_is_stored_with_the_run(tmp_path, monkeypatch):
     flags = {"api": "local", "model": "m", "server_args": "--simulate --gap-ms 0", "number": 1}
     assert evalkit.perf(**flags)[0].peak_gpu_memory is None

@@ -14,7 +14,7 @@ from evalkit_server.engine import loading, sampler
 from evalkit_server.engine.attention import Span
 from evalkit_server.engine.kv_cache import KVCache
 from evalkit_server.engine.paged_model import PagedModel
-from evalkit_server.generation import Prompt, Sampling
+from evalkit_server.generation import Prompt, Sampling, StartError
 from tests.support.fp8 import FORMATS, quantize
 from tests.support.greedy import GREEDY, TEXTS, check_greedy, check_preempted, reference, their_ids
 from tests.support.hub import stand_in
@@ -70,6 +70,24 @@ def test_tokens_are_drawn_with_the_right_chances(engine, folder, settings):
     drawn = Counter(result.token_ids[0] for result in results)
     assert all(chances[token] > 0 for token in drawn)
     assert max(abs(drawn[token] / len(results) - float(chance)) for token, chance in enumerate(chances)) < 0.04
+
+
+@pytest.mark.parametrize("settings", [{}, {"top_p": 0.9}])
+def test_draws_from_a_large_vocabulary_have_the_right_chances_and_survive_rounding(engine, settings):
+    torch.manual_seed(0)
+    logits = 3 * torch.randn(20_000)
+    scores = transformers.TopPLogitsWarper(settings.get("top_p", 1.0))(None, logits[None])
+    chances, order = scores[0].softmax(0).sort(descending=True)
+    drawn, changed = [], 0
+    for seed in range(16):
+        batch = engine._sequences(Prompt([1]), Sampling(n=128, seed=seed, **settings), print)
+        rows = logits.expand(128, -1)
+        drawn.append(sampler.tokens(sampler.sample(rows, batch)))
+        changed += (sampler.tokens(sampler.sample(rows + 2e-3 * torch.randn_like(rows), batch)) != drawn[-1]).sum()
+    ranks = order.argsort()[torch.cat(drawn)]
+    seen = torch.bincount(ranks, minlength=len(order)).cumsum(0) / len(ranks)
+    assert (seen - chances.cumsum(0)).abs().max() < 1.63 / len(ranks) ** 0.5  # Kolmogorov and Smirnov, at 1%
+    assert changed < 0.005 * len(ranks)
 
 
 def test_the_penalties(engine, folder):
@@ -231,6 +249,17 @@ def test_random_weights_need_no_file_and_are_the_same_at_each_start(tiny, caplog
         assert torch.initial_seed() == seed
     assert replies[0] == replies[1]
     assert "the replies mean nothing" in caplog.text
+
+
+def test_random_weights_keep_the_end_tokens_and_do_not_stand_for_quantized_ones(tiny):
+    transformers.GenerationConfig(eos_token_id=[256, 77]).save_pretrained(folder := tiny())
+    with Engine(folder, device="cpu", slots=2, random_weights=True) as engine:
+        assert engine.generate("a", allowed_token_ids=[77], max_tokens=3)[0].token_ids == [77]
+    config = transformers.AutoConfig.from_pretrained(folder)
+    config.quantization_config = {"quant_method": "awq", "bits": 4}
+    config.save_pretrained(folder)
+    with pytest.raises(StartError, match="cannot make quantized weights"):
+        Engine(folder, device="cpu", random_weights=True)
 
 
 @pytest.mark.slow
