@@ -5,6 +5,7 @@ import shlex
 import shutil
 import sys
 from importlib.util import find_spec
+from itertools import pairwise
 
 from evalkit.plugin import EvalkitError, Launch, Server, option
 
@@ -27,8 +28,12 @@ class _Started(OpenAI):
             more = shlex.split(self.server_args)
         except ValueError as error:
             raise EvalkitError(f"--server-args: {error}. Write them as for a shell.") from None
-        if any(word.partition("=")[0] == "--port" for word in more):  # evalkit would wait on another port
-            raise EvalkitError("--server-args cannot set the port. Give evalkit's own --port instead.")
+        # evalkit would wait for a server that listens elsewhere.
+        for flag, value in pairwise(part for word in more for part in word.split("=", 1)):
+            if flag == "--port":
+                raise EvalkitError("--server-args cannot set the port. Give evalkit's own --port instead.")
+            if flag == "--host" and value not in ("127.0.0.1", "localhost", "0.0.0.0"):
+                raise EvalkitError("evalkit reaches its server at 127.0.0.1, so leave --host out of --server-args.")
         return [f"--{name.replace('_', '-')}={value}" for name, value in given.items() if value is not None] + more
 
 

@@ -75,9 +75,9 @@ def test_a_server_that_fails_shows_its_log(vllm):
         evalkit.perf(api="local_vllm", model="m")
 
 
-@pytest.mark.parametrize("flags", ["--port 9", "--simulate --port=9"])
-def test_a_port_among_the_servers_flags_is_refused(flags):
-    with pytest.raises(EvalkitError, match="Give evalkit's own --port"):
+@pytest.mark.parametrize("flags", ["--port 9", "--simulate --port=9", "--host 127.0.0.2", "--host=::1"])
+def test_another_address_among_the_servers_flags_is_refused(flags):
+    with pytest.raises(EvalkitError, match=r"Give evalkit's own --port|leave --host out"):
         evalkit.perf(api="local", model="m", server_args=flags)
 
 
