@@ -1,13 +1,12 @@
 """The types of a run's summary. They are its JSON, and what the Python API returns."""
 
-import html
-from collections.abc import Iterable, Sequence
-from itertools import product
+from collections.abc import Sequence
 from typing import Any, Literal, Protocol
 
 import msgspec
 
 from .metrics import METRICS
+from .notebook_table import as_html
 
 PERCENTILES = (10, 25, 50, 66, 75, 80, 90, 95, 98, 99)
 # Why a run passes no SLO, whatever its timings are. Each key is also the code of the warning that has the cure.
@@ -379,32 +378,3 @@ class _HasLoad(Protocol):
 
 def load_name(of: _HasLoad) -> str:
     return describe_load(of.concurrency, of.rate, of.rate_unit)
-
-
-def as_html(runs: Sequence[Run]) -> str:
-    """How a notebook shows runs: a row for each."""
-    scored = any(run.accuracy for run in runs)
-
-    def cells(run: Run) -> dict[str, Any]:
-        row = {"run": run.id, "name": run.name, "status": run.status, "concurrency": run.concurrency}
-        row["rate"] = f"{run.rate:g} {run.rate_unit}/s" if run.rate else None
-        row |= {"ok": run.requests.ok, "failed": run.requests.failed}
-        row["output tokens/s"] = _decimal(run.throughput.output_tokens)
-        for metric, stat in product(("ttft", "tpot", "latency"), ("p50", "p99")):
-            row[f"{metric}.{stat} (ms)"] = _decimal(getattr(getattr(run, metric), stat, None), 1e3)
-        if scored:
-            row["task"] = run.dataset
-            row["score (%)"] = _decimal(run.accuracy.score if run.accuracy else None, 100)
-        return row | {"warnings": ", ".join(warning.code for warning in run.warnings)}
-
-    def line(tag: str, values: Iterable[Any]) -> str:
-        texts = (html.escape("" if value is None else str(value)) for value in values)
-        return "<tr>" + "".join(f"<{tag}>{text}</{tag}>" for text in texts) + "</tr>"
-
-    rows = list(map(cells, runs))
-    head = line("th", rows[0]) if rows else ""
-    return "<table>" + head + "".join(line("td", row.values()) for row in rows) + "</table>"
-
-
-def _decimal(value: float | None, scale: float = 1.0) -> str | None:
-    return None if value is None else f"{value * scale:,.1f}"

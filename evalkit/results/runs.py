@@ -5,8 +5,9 @@ from typing import Any
 
 from ..analysis import gate, sweeps
 from ..analysis.changes import UnderLoad
+from ..analysis.notebook_table import as_html
 from ..analysis.ranking import Ranking
-from ..analysis.run import Run, Search, as_html
+from ..analysis.run import Run, Search
 from ..analysis.sizing import Sizing
 from ..errors import EvalkitError
 

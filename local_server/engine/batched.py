@@ -1,6 +1,6 @@
 """Continuous batching: one forward pass a step, for every running sequence and a chunk of new prompts.
 
-The device is never left waiting for the host. A forward pass is queued while the step before it still runs, and takes
+The device need not wait for the host. A forward pass is queued while the step before it still runs, and takes
 that step's tokens on the device. The host then reads those tokens and sends them out, and only after that queues the
 sampling, which may depend on them through a penalty or a grammar.
 """

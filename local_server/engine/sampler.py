@@ -2,7 +2,7 @@
 
 import math
 from array import array
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from collections.abc import Sequence as Many
 from functools import cache
 
@@ -21,7 +21,7 @@ _SCORED_AT_ONCE = 256  # each row takes a whole vocabulary in float32
 _NOT_FINITE = "the model's logits are not finite; try --dtype float32"
 
 
-def _places(logits: torch.Tensor, tokens: dict[int, Collection[int]]) -> torch.Tensor:
+def _places(logits: torch.Tensor, tokens: Mapping[int, Collection[int]]) -> torch.Tensor:
     """Return where some tokens of some rows lie in the flattened logits."""
     ids = array("q")
     for row_tokens in tokens.values():
@@ -33,14 +33,14 @@ def _places(logits: torch.Tensor, tokens: dict[int, Collection[int]]) -> torch.T
 def _bias(logits: torch.Tensor, batch: Many[Sequence]) -> None:
     if biases := {row: s.sampling.logit_bias for row, s in enumerate(batch) if s.sampling.logit_bias}:
         amounts = upload([amount for bias in biases.values() for amount in bias.values()], logits.device, np.float32)
-        logits.view(-1).index_add_(0, _places(logits, dict(biases)), amounts)
+        logits.view(-1).index_add_(0, _places(logits, biases), amounts)
 
 
 def _penalize(logits: torch.Tensor, batch: Many[Sequence]) -> None:
     """Apply the penalties. A token has a place for each time that it came, and each is assigned the same value."""
     flat, size = logits.view(-1), logits.shape[1]
     if seen := {row: s.ids for row, s in enumerate(batch) if s.sampling.repetition_penalty != 1}:
-        places = _places(logits, dict(seen))
+        places = _places(logits, seen)
         factors = upload([s.sampling.repetition_penalty for s in batch], logits.device, np.float32)[places // size]
         before = flat[places]
         flat[places] = torch.where(before > 0, before / factors, before * factors)
@@ -49,7 +49,7 @@ def _penalize(logits: torch.Tensor, batch: Many[Sequence]) -> None:
         for row, s in enumerate(batch)
         if s.sampling.frequency_penalty or s.sampling.presence_penalty
     }:
-        places = _places(logits, dict(outputs))
+        places = _places(logits, outputs)
         costs = [(s.sampling.presence_penalty, s.sampling.frequency_penalty) for s in batch]
         once, each_time = upload(costs, logits.device, np.float32)[places // size].unbind(1)
         flat[places] = flat[places] - once

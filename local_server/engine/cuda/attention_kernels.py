@@ -179,7 +179,7 @@ def _merge_kernel(
 
 
 def _padded(size: int) -> int:
-    return max(_LEAST_DOT, 1 << (size - 1).bit_length())
+    return max(_LEAST_DOT, int(triton.next_power_of_2(size)))
 
 
 def _with_dense_heads(tensor: torch.Tensor) -> torch.Tensor:
