@@ -1,8 +1,14 @@
-"""Builds the native reader. It is optional: without a compiler the install succeeds, and the Python reader serves."""
+"""Finds the packages, and builds the native reader.
+
+The reader is optional: without a compiler the install succeeds, and the Python reader serves.
+"""
 
 import sys
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
+
+FOLDERS = {"evalkit": "evalkit", "evalkit_plugins": "plugins", "evalkit_server": "local_server"}
+packages = [*FOLDERS, *(f"{name}.{inner}" for name, folder in FOLDERS.items() for inner in find_packages(folder))]
 
 reader = Extension(
     "evalkit.load.transports._reader",
@@ -11,7 +17,5 @@ reader = Extension(
     py_limited_api=True,
     optional=True,
 )
-if sys.platform == "linux":
-    setup(ext_modules=[reader], options={"bdist_wheel": {"py_limited_api": "cp311"}})
-else:
-    setup()
+native = {"ext_modules": [reader], "options": {"bdist_wheel": {"py_limited_api": "cp311"}}}
+setup(packages=packages, package_dir=FOLDERS, **(native if sys.platform == "linux" else {}))
