@@ -12,7 +12,7 @@ from typing import Any
 
 from ..config.workload import Lengths
 from ..errors import EvalkitError
-from ..files.fingerprints import fingerprint, folder_fingerprint
+from ..files.folders import fingerprint, folder_fingerprint
 from ..load.conversation import PlannedTurns
 from ..load.feeder import Prompt
 from ..load.history import is_recorded_round

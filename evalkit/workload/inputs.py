@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from ..config.workload import DataSettings, Lengths
 from ..errors import EvalkitError, explain
-from ..files.fingerprints import fingerprint
+from ..files.folders import fingerprint
 from ..files.reader import FileReader
 from ..files.text import read_text
 from ..plugin import Files, Turn
