@@ -11,7 +11,7 @@ from evalkit.plugin import registry
 from tests.support.processes import GPT2, SMOL
 from tests.support.scripted import Scripted
 
-NATIVE_READER = "evalkit.load.transports.native_reader"
+NATIVE_READER = "evalkit.load.transports._reader"
 
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "OMP_NUM_THREADS": "1"}
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of some thousand processes compiles evalkit anew
@@ -81,6 +81,7 @@ def _use_reader(name, folders, monkeypatch):
         folder = folders.mktemp("no_reader")
         (folder / "sitecustomize.py").write_text(f"import sys\nsys.modules[{NATIVE_READER!r}] = None\n")
         monkeypatch.setitem(sys.modules, NATIVE_READER, None)
+        monkeypatch.delattr(NATIVE_READER, raising=False)  # or an earlier import would still be found
         monkeypatch.syspath_prepend(folder)
         monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
 

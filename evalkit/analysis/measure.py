@@ -6,8 +6,7 @@ from array import array
 from itertools import chain
 from typing import Any
 
-from ..load.endings import ending_of
-from ..load.loops import repetition
+from ..load.endings import ending_of, repetition
 from ..load.record import Choice, Record
 from ..plugin import Request
 from ..store.rows import CUT_SHORT, RequestRow

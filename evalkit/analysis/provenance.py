@@ -6,7 +6,7 @@ from itertools import product
 
 import numpy as np
 
-from ..load.loops import LOOP
+from ..load.endings import LOOP
 from .model_names import is_same_model
 from .replays import Sighting
 from .rows import Rows

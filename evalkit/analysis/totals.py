@@ -5,7 +5,7 @@ from collections import Counter
 import msgspec
 import numpy as np
 
-from ..load.loops import LOOP
+from ..load.endings import LOOP
 from . import conversations
 from .rows import Mask, Rows
 from .run import (

@@ -16,12 +16,12 @@ from ..report import junit
 from ..report.terminal import Terminal, one_line
 from ..results.summaries import finish_run
 from ..run.request_rows import RowMaker
-from ..run.run_row import describe_run
+from ..run.runner import describe_run
 from ..run.step import Step
 from ..store.store import Store
 from ..target.probe import Probe, ProbeRefusedError
 from ..target.server import TargetServer
-from ..workload.listed import ListedWorkload
+from ..workload.base import ListedWorkload
 from ..workload.token_counter import TokenCounter
 from .endpoint import StoredEndpoint
 

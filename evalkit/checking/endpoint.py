@@ -7,8 +7,7 @@ from functools import cached_property
 from random import Random
 
 from ..load import oneshot
-from ..load.conversation import NextTurn, PlannedTurns
-from ..load.dialogue import request_for
+from ..load.conversation import NextTurn, PlannedTurns, request_for
 from ..load.feeder import Pending, Prompt
 from ..load.record import Record
 from ..load.retries import past_rate_limit

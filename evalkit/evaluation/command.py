@@ -12,7 +12,7 @@ from ..results.runs import Runs
 from ..results.summaries import summaries_of
 from ..run.attempts import noted_if_refused
 from ..run.dry_run import preview
-from ..run.invocation import carry_out, invocation
+from ..run.invocation import invocation, run_planner
 from ..run.planners.base import Note, Planner, each_step
 from ..run.preparation import probed_workloads, unprobed_workloads
 from ..run.runner import Runner
@@ -59,7 +59,7 @@ def run_eval(config: Config[EvalSettings], terminal: Terminal, earlier: Earlier 
             else:
                 planner = each_step([own.step for own in planned], settings.repeat)
             model = planned[0].step.target.model
-            return carry_out(runner, _then_judged(planner, runner, gradings), model, settings.min_score)
+            return run_planner(runner, _then_judged(planner, runner, gradings), model, settings.min_score)
 
 
 def _resume_judging(config: Config[EvalSettings], terminal: Terminal, earlier: Earlier) -> Runs:
@@ -69,7 +69,7 @@ def _resume_judging(config: Config[EvalSettings], terminal: Terminal, earlier: E
         require_same_judge(earlier, runner.store, judges_of(gradings))
         runner.runs = summaries_of(runner.store, earlier.runs)
         planner = _then_judged(each_step([], 1), runner, gradings)
-        return carry_out(runner, planner, earlier.runs[0].model, settings.min_score)
+        return run_planner(runner, planner, earlier.runs[0].model, settings.min_score)
 
 
 def check_samples(config: Config[EvalSettings], note: Note) -> None:

@@ -12,18 +12,16 @@ from ..config.settings import EvalSettings
 from ..config.target import key_from
 from ..errors import EvalkitError
 from ..load import oneshot
-from ..load.dialogue import request_for
+from ..load.conversation import request_for
 from ..load.record import Record
 from ..load.retries import Retries
 from ..load.room import MOST_TOKENS, Cap, Room
 from ..plugin import Turn, registry
 from ..redact import Redactor
-from ..target.network import full_url
 from ..target.probe import Probe
-from ..target.server import TargetServer
-from ..workload import output_cap
+from ..target.server import TargetServer, full_url
 from ..workload.inputs import FILE_OUTPUT, prompt_text
-from ..workload.token_counter import TokenCounter
+from ..workload.token_counter import TokenCounter, fitted_cap
 from .judge_prompt import USUAL_RUBRIC, Case
 
 _CASE_REFUSED = (400, 413, 422)  # as when a case is too long for the judge, so a retry would not help
@@ -83,7 +81,7 @@ class Judge:
     def _ask(self, turn: Turn) -> Record:
         target, usual, most = self._target, FILE_OUTPUT, MOST_TOKENS
         if context := target.context_length:
-            most = output_cap.fitted(most, [turn], TokenCounter(None, chat=True), context)
+            most = fitted_cap(most, [turn], TokenCounter(None, chat=True), context)
         request = request_for(target.api, replace(turn, max_tokens=min(usual, most)), target.api_target())
         cap, retries = Cap(self._room, request, most), Retries(self._retries)
         while True:

@@ -14,7 +14,7 @@ from ..config.results import local_database
 from ..config.settings import EvalSettings
 from ..config.stored import is_masked
 from ..errors import EvalkitError
-from ..load import reasoning
+from ..load.repairs import split_reasoning
 from ..plugin import Answer, Sample
 from ..redact import MASK
 from ..report.terminal import Terminal
@@ -55,7 +55,7 @@ def _sample(score: ScoreRow, samples: dict[str, Sample] | None) -> Sample:
 
 def _score_again(scorer: RowScorer, score: ScoreRow, request: RequestRow, sample: Sample) -> ScoreRow:
     """Scores a stored reply. A judge's verdict is kept if the judge and the reference are unchanged."""
-    text = reasoning.split(request.output or "").answer  # format 1 left some kinds of reasoning in the output
+    text = split_reasoning(request.output or "").answer  # format 1 left some kinds of reasoning in the output
     answer = Answer(text, request.tool_calls or (), was_cut_off(request))
     made = scorer.row(score.sample_id, score.seq, sample, answer if score.answered else None)
     is_same_case = (made.judge, made.reference) == (score.judge, score.reference)

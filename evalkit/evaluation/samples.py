@@ -14,8 +14,7 @@ from ..config.workload import Lengths, TaskSettings
 from ..errors import EvalkitError, suggest
 from ..plugin import Message, Sample, Task, Turn
 from ..store.rows import question_of
-from ..workload.context import RunContext
-from ..workload.inputs import Inputs, prompt_text
+from ..workload.inputs import Inputs, RunContext, prompt_text
 from ..workload.token_counter import TokenCounter
 
 _PLACEHOLDER = re.compile(r"\{(\w+)\}(\s*)")

@@ -8,9 +8,8 @@ from ..load.conversation import PlannedTurns
 from ..load.feeder import Prompt
 from ..load.room import MOST_TOKENS
 from ..plugin import Turn
-from ..workload import output_cap
-from ..workload.protocol import WorkloadFacts
-from ..workload.token_counter import TokenCounter
+from ..workload.base import WorkloadFacts
+from ..workload.token_counter import TokenCounter, fitted_cap
 from .samples import SampleSet
 
 
@@ -47,7 +46,7 @@ class EvalWorkload:
         if self.lengths.max_output or turn.max_tokens:
             return None
         context = self._inputs.context_length
-        return output_cap.fitted(MOST_TOKENS, [turn], self.counter, context) if context else MOST_TOKENS
+        return fitted_cap(MOST_TOKENS, [turn], self.counter, context) if context else MOST_TOKENS
 
     def put_back(self, unsent: Sequence[Prompt]) -> None:
         """Does nothing, since every run starts from the first sample."""

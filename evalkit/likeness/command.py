@@ -22,7 +22,7 @@ from ..report.terminal import Terminal
 from ..results.runs import Runs
 from ..results.selection import Finder
 from ..results.summaries import summaries_of
-from ..run.invocation import carry_out, invocation
+from ..run.invocation import invocation, run_planner
 from ..run.planners.base import Planner
 from ..run.step import Step
 from ..store.rows import CANDIDATE, RECORDING, REFERENCE, RunRow
@@ -59,7 +59,7 @@ def run_fidelity(config: FidelityConfig, terminal: Terminal) -> FidelityResult:
         first = config.sides[stored.index(None)].config
         with invocation(first, terminal, Load(max(settings.parallel, default=1), None, None, None)) as runner:
             measuring = _Measuring(config, stored, runner.store, terminal.note)
-            runs = carry_out(runner, measuring.plan(), measuring.model, own_verdict=True)
+            runs = run_planner(runner, measuring.plan(), measuring.model, own_verdict=True)
         stored = list(measuring.sides)
     found = None if runs.interrupted or runs.problems else _compared([side for side in stored if side], config)
     if found and runs:

@@ -10,7 +10,7 @@ from ..errors import EvalkitError
 from ..plugin import Message, Turn
 from ..run.request_rows import describe
 from ..store.rows import RequestRow
-from ..workload.protocol import Workload
+from ..workload.base import Workload
 
 ALTERNATIVES = 10
 _USUAL_NUMBER = 40

@@ -9,7 +9,7 @@ from ..config.build import Config
 from ..config.settings import PerfSettings
 from ..errors import EvalkitError
 from ..load import oneshot
-from ..load.dialogue import request_for
+from ..load.conversation import request_for
 from ..load.record import Record
 from ..load.retries import USUAL_RETRIES, past_rate_limit
 from ..load.schedule import Load
@@ -17,7 +17,7 @@ from ..plugin import Message, Turn
 from ..run.perf import Measurement
 from ..run.step import Step
 from ..store.rows import FIDELITY, SCORING, RequestRow
-from ..workload.listed import ListedWorkload
+from ..workload.base import ListedWorkload
 from . import prompts, recording
 
 _TRIAL = Turn("Name an animal.", 2, top_logprobs=prompts.ALTERNATIVES)

@@ -1,8 +1,11 @@
-"""What a finish reason means. Vendors keep making up new ones, so each is read by its words."""
+"""Tells how a reply ended: what its finish reason means, and whether it had fallen into a loop."""
 
 import re
+from bisect import bisect_left
 from functools import lru_cache
 from typing import Literal
+
+from .record import Choice
 
 Ending = Literal["failed", "filtered", "length", "normal", "unknown"]
 
@@ -15,9 +18,48 @@ _WORDS: dict[Ending, str] = {
     "normal": r"stop\w*|eos|eot|eog|end|ended|tool calls?|tool use|function call|completed?|finished|done|pause turn",
 }
 
+LOOP = 3  # repeats
+_MANY = 32  # so many repeats are a loop, however little of the reply they are
+_SHORTEST, _LONGEST = 8, 8000  # the characters that are looked at
+_MOST_TRIES = 32
+
 
 @lru_cache(maxsize=1024)
 def ending_of(reason: str) -> Ending:
     """Return the kind of a finish reason."""
     words = re.sub(r"[\W_]+", " ", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", reason[:200])).lower()
     return next((kind for kind, pattern in _WORDS.items() if re.search(rf"\b(?:{pattern})\b", words)), "unknown")
+
+
+def text_of(choice: Choice) -> str:
+    """Return all that the model wrote."""
+    return choice.reasoning + choice.text + "".join(call["arguments"] for call in choice.tool_calls)
+
+
+def repetition(choice: Choice) -> float | None:
+    """Return how many times a reply's end repeats one token, phrase or paragraph. None if it is too short to tell.
+
+    It is 1 unless the repeats are half of the reply, or very many.
+    """
+    text = text_of(choice)
+    if len(text) < _SHORTEST:
+        return None
+    # Its last characters are left out, since a model may close a loop with a full stop.
+    backwards = text[-_LONGEST : len(text) - min(_SHORTEST, len(text) // 16)][::-1]
+    last, period = backwards[: min(16, len(backwards) // 4)], 0
+    for _ in range(_MOST_TRIES):
+        if not 0 < (period := backwards.find(last, period + 1)) <= len(backwards) / LOOP:
+            break
+        length = period + _common_length(backwards, backwards[period:])
+        if length >= max(LOOP * period, len(backwards) / 2) or length >= _MANY * period:
+            return round(length / period, 1)
+    return 1.0
+
+
+def _common_length(one: str, other: str) -> int:
+    return bisect_left(range(len(other)), True, key=lambda size: not one.startswith(other[: size + 1]))
+
+
+def is_loop(choice: Choice) -> bool:
+    """Return whether a reply ends in a loop."""
+    return (repetition(choice) or 0) >= LOOP

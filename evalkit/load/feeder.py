@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 
 from ..plugin import Api, Request, Target, Turn
 from ..plugin.markers import Markers
-from . import dialogue
-from .conversation import NextTurn, PlannedTurns, Script
+from .conversation import NextTurn, Overrides, PlannedTurns, Script, request_for
 from .messages import Job, Started
 from .pool import Link
 from .priority import give_way
@@ -34,7 +33,7 @@ class Prompt(NamedTuple):
     script: Script
     reused: bool = False  # it has been sent before, just as it is
     origin: Any = None  # what the workload needs to put it back if it is not sent
-    overrides: dialogue.Overrides | None = None
+    overrides: Overrides | None = None
     markers: Markers | None = None  # to look for in its replies
     # Makes a copy that is new to the server's cache. Unmeasured requests send those, and use up none of a user's file.
     renewed: Callable[[Sequence[Turn]], Sequence[Turn]] | None = None
@@ -231,7 +230,7 @@ class Feeder:
         # Unless whole conversations build the load up, a warm-up ends at its first reply.
         continues = prompt.script.may_continue and (not warmup or bool(self._load.build_up or self._load.fills))
         opening, target = prompt.turns[0], self._targets[replica]
-        request = dialogue.request_for(self._api, opening, target, prompt.overrides)
+        request = request_for(self._api, opening, target, prompt.overrides)
         # The API's options may have set another cap, or it may take none.
         most_tokens = prompt.most_tokens if request.max_tokens == opening.max_tokens else None
         script = pickle.dumps((prompt.script, target, prompt.overrides)) if continues or most_tokens else None

@@ -1,26 +1,146 @@
 """One run inside a worker: sends each job when it is due and a slot is free."""
 
 import asyncio
+import math
 from collections import deque
 from collections.abc import Callable, Sequence
+from itertools import islice, pairwise
+from operator import sub
 from time import perf_counter, process_time
 
 from ..plugin import Api
-from .dialogue import Dialogue
+from .conversation import Dialogue
 from .exchange import Exchange
-from .messages import Begin, Expired, Job, Report, Stall, Started, Stopped
-from .pulses import Pulses
-from .record import Record
+from .messages import Begin, Expired, Job, Pulse, Report, Stall, Started, Stopped
+from .record import TOGETHER, Record
 from .room import Room
-from .stagger import Stagger
 from .transports import Transport
 from .transports.reader import Reader
+
+_STEPS_TO_FIRST_TOKEN = 2  # the rest of the step in which a request arrives, and the one that reads its prompt
+
+_EVERY = 0.25
+_ROUND = 1.0  # seconds in which every request is visited, a few at a time, so that sending is not delayed
+_MAX_GAPS = 500  # in one pulse
 
 _HEARTBEAT, _SLOW_HEARTBEAT = 0.01, 0.05
 _NOTABLE_STALL = 0.004
 _SENDS_PER_SLICE = 16  # between slices the sockets are read, before newer packets overwrite the timestamps
 _AFTER_REFUSAL = 0.1  # a slot waits this long after a failed connect, or it would use up the run's requests at once
 _MIN_OVERTIME = 30.0  # the minimum seconds for which keep-alives may hold a request past the run's duration
+
+
+def _deliveries(times: Sequence[float]) -> list[float]:
+    """Return the times at which output arrived. Events that came together count once."""
+    return [*times[:1], *(later for earlier, later in pairwise(times) if later - earlier >= TOGETHER)]
+
+
+class Stagger:
+    """Says what fraction of the slots should be open. Times are seconds into the run.
+
+    The first request goes alone, and shows how many deliveries a reply has, whatever a chunk holds and wherever the
+    model stops. The other slots then open in step with the deliveries of the next reply.
+    """
+
+    def __init__(self) -> None:
+        self._replies = self._gaps = self._tokens = 0  # totals of the replies that have ended
+        self._streaming_seconds = self._seconds = self._began = 0.0
+        self._followed: Exchange | None = None
+        self._gaps_followed = 0  # in the replies that were followed before it
+        self._steps = 0.0  # the server's steps since the first followed reply began, as far as is known
+        self._known = (0.0, 0.0)  # the latest step whose end was seen, and when that was
+        self._unanswered: deque[tuple[Exchange, float]] = deque()  # each with the steps at its sending
+
+    def sent(self, exchange: Exchange) -> None:
+        if self._replies and self._followed is None:
+            self._followed = exchange
+        elif self._replies:
+            self._unanswered.append((exchange, self._steps))
+
+    def ended(self, exchange: Exchange) -> None:
+        times, record = _deliveries(exchange.output_times()), exchange.record
+        gaps = max(0, len(times) - 1)
+        if not self._replies:
+            self._began = record.ended
+        self._replies += 1
+        self._seconds += record.ended - record.due
+        if gaps:
+            self._gaps += gaps
+            self._tokens += max(gaps, record.usage.get("completion", 0) - 1)
+            self._streaming_seconds += times[-1] - times[0]
+        if exchange is self._followed:
+            self._followed, self._gaps_followed = None, self._gaps_followed + gaps
+        self._unanswered = deque(own for own in self._unanswered if own[0] is not exchange)
+
+    def fraction(self, now: float, slots: int) -> float:
+        if not self._replies:
+            return 0.0
+        if self._gaps:
+            steps_per_gap = round(self._tokens / self._gaps)
+            self._count_steps(now, steps_per_gap)
+            progress = self._steps / (steps_per_gap * self._gaps / self._replies)
+        else:  # replies come whole, so only their time tells how far one has come
+            progress = (now - self._began) / max(self._seconds / self._replies, 1e-6)
+        return max(progress, (self._replies - 1) / slots)  # the reply that is followed may hang
+
+    def _count_steps(self, now: float, steps_per_gap: int) -> None:
+        """Count the steps by the followed reply's deliveries. Between two of those, the first tokens of the new
+        requests mark steps too, and time tells the rest: but not while a prompt is being read, which takes longer."""
+        followed = self._followed
+        if not (followed and (times := _deliveries(followed.output_times()))):
+            return
+        delivered = steps_per_gap * (self._gaps_followed + len(times) - 1)
+        marks = [self._known, (delivered, (followed.record.written or 0.0) + times[-1])]
+        while self._unanswered and len(first := self._unanswered[0][0].output_times()):
+            exchange, sent_at = self._unanswered.popleft()
+            marks.append((math.floor(sent_at) + _STEPS_TO_FIRST_TOKEN, (exchange.record.written or 0.0) + first[0]))
+        steps, at = self._known = max(marks)
+        if not self._unanswered:
+            steps += (now - at) / (self._streaming_seconds / self._tokens)
+        self._steps = min(steps, delivered + steps_per_gap - 0.01)
+
+
+class Pulses:
+    def __init__(self, tell: Callable[[Pulse], None]) -> None:
+        self._tell = tell
+        # The number of events counted for each choice, with the least recently visited request first.
+        self._seen: dict[Exchange, dict[int, int]] = {}
+        self._ttfts: list[float] = []
+        self._gaps: list[float] = []
+        self._events = 0
+        self._told = self._visited = 0.0
+
+    def began(self, exchange: Exchange) -> None:
+        self._seen[exchange] = {}
+
+    def ended(self, exchange: Exchange) -> None:
+        self._take(exchange, self._seen.pop(exchange))
+
+    def beat(self, now: float) -> None:
+        due = math.ceil(len(self._seen) * max(0.0, now - self._visited) / _ROUND)
+        self._visited = now
+        for exchange in list(islice(self._seen, due)):
+            exchange.events()  # which may end it
+            if (seen := self._seen.pop(exchange, None)) is not None:
+                self._seen[exchange] = seen
+                self._take(exchange, seen)
+        if now - self._told >= _EVERY:
+            gaps = self._gaps[:: len(self._gaps) // _MAX_GAPS + 1]
+            longest = max(self._gaps, default=None)
+            self._tell(Pulse(now - self._told, len(self._seen), self._events, self._ttfts, gaps, longest))
+            self._ttfts, self._gaps, self._events, self._told = [], [], 0, now
+
+    def _take(self, exchange: Exchange, seen: dict[int, int]) -> None:
+        if not exchange.record.streamed:
+            return
+        for choice, times in exchange.reply.output_times().items():
+            if len(times) > (before := seen.get(choice, 0)):
+                if not seen:
+                    self._ttfts.append(times[0])
+                new = times[max(0, before - 1) :]
+                self._gaps += map(sub, new[1:], new)
+                self._events += len(times) - before
+                seen[choice] = len(times)
 
 
 class Pacer:

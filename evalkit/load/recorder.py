@@ -9,10 +9,9 @@ from operator import add
 from typing import Any
 
 from ..plugin import Deltas, Logprob
-from . import arguments, reasoning
 from .endings import ending_of
 from .record import Choice
-from .repeats import without_repeats
+from .repairs import JoinedArguments, SplitText, join_arguments, split_reasoning, without_repeats
 
 MAX_CHOICES = 1024
 _MAX_LOGPROBS = 2**17
@@ -73,11 +72,11 @@ class _Choice:
             pieces = [piece + self.fragments.get(index, "") for index, piece in enumerate(pieces)]
         if not "".join(pieces).isascii():
             pieces = list(map(valid_text, pieces))
-        parts = reasoning.split("".join(texts)) if repairs else reasoning.Parts("".join(texts), "", 0)
+        parts = split_reasoning("".join(texts)) if repairs else SplitText("".join(texts), "", 0)
         answering = bisect_right(list(accumulate(map(len, texts))), parts.answer_start)
         answered = self.times[answering] if answering < len(texts) else None
         calls = [
-            ("".join(name), arguments.join(fragments) if repairs else arguments.Joined(["".join(fragments)]))
+            ("".join(name), join_arguments(fragments) if repairs else JoinedArguments(["".join(fragments)]))
             for name, fragments in self.calls.values()
         ]
         indices = [index for index, (_, joined) in zip(self.calls, calls, strict=True) for _ in joined.calls]

@@ -10,8 +10,7 @@ import zlib
 from typing import NamedTuple
 
 from ..plugin import Request
-from .endings import ending_of
-from .loops import is_loop, text_of
+from .endings import ending_of, is_loop, text_of
 from .record import Choice, Record
 from .retries import is_rate_limit
 

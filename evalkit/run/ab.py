@@ -21,13 +21,13 @@ from ..results.comparing import compare_selected
 from ..results.runs import Runs
 from ..results.selection import Selection
 from ..store.store import Store
-from ..workload.twins import Twin
+from ..workload.marks import Twin
 from .dry_run import preview
-from .invocation import carry_out, invocation
+from .invocation import invocation, run_planner
 from .perf import Measurement
 from .planners.alternate import Alternation, Limits
 from .planners.block_size import block_load
-from .planners.probe_size import Pace
+from .planners.probes import Pace
 from .step import Step
 
 _MIN_ROUNDS = 12  # requests per unit of concurrency that a verdict needs: six pairs of blocks, with two in each
@@ -73,7 +73,7 @@ def run_ab(config: AbConfig, terminal: Terminal) -> AbResult:
                 measurement.target.adapted["ignore_eos"] = None
             steps = [steps_of(0), steps_of(1)]
         alternation = Alternation(list(zip(*steps, strict=True)), limits, compare, terminal.status)
-        runs = carry_out(runner, alternation.plan(), sides[0].target.model, own_verdict=True)
+        runs = run_planner(runner, alternation.plan(), sides[0].target.model, own_verdict=True)
         found = alternation.comparison()
         for run in runs if settings.no_test_connection else ():  # or the probe would have said it
             if any(row.http_status in (401, 403) for row in runner.store.requests([run.id])):

@@ -10,17 +10,17 @@ from ..config.build import Config
 from ..config.classes import WORKLOAD_OPTIONS, blamed_on
 from ..config.settings import PerfSettings
 from ..errors import EvalkitError
-from ..load.dialogue import Overrides
+from ..load.conversation import Overrides
 from ..plugin import Dataset
 from ..plugin.markers import Markers
 from ..target.probe import Probe
 from ..target.server import TargetServer, Traffic
 from ..workload.dataset import DatasetWorkload
 from ..workload.inputs import SYNTHETIC_OUTPUT, Inputs
+from ..workload.marks import Twin
 from ..workload.mix import ClassWorkload, MixedWorkload
 from ..workload.source import DatasetSource, dataset_of
 from ..workload.token_counter import TokenCounter
-from ..workload.twins import Twin
 from .identity import request_options
 from .planners.base import Note
 from .preparation import probed_workloads, unprobed_workloads

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from ..analysis.run import describe_load, rate_unit
-from ..load.dialogue import request_for
+from ..load.conversation import request_for
 from ..load.transports import Endpoint
 from ..redact import MASK, Redactor
 from .step import Step

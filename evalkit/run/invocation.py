@@ -17,7 +17,7 @@ from ..postgres_url import is_postgres
 from ..report.terminal import Terminal
 from ..results.runs import Runs
 from ..store.store import Store
-from ..target.network import full_url
+from ..target.server import full_url
 from ..tracking.trackers import Trackers
 from .planners.base import Planner
 from .runner import Runner
@@ -54,7 +54,7 @@ def invocation(
             refresh_summaries(store)
 
 
-def carry_out(
+def run_planner(
     runner: Runner,
     planner: Planner[Search | None],
     model: str | None,

@@ -4,7 +4,7 @@ from typing import Any
 
 from ..analysis.slo import Slo
 from ..config.load import LoadSettings
-from ..workload.protocol import WorkloadFacts
+from ..workload.base import WorkloadFacts
 
 
 def judged_classes(facts: WorkloadFacts, settings: LoadSettings) -> dict[str, dict[str, Any]]:

@@ -10,20 +10,19 @@ from ..load.schedule import Load
 from ..report.terminal import Terminal
 from ..results.runs import Runs
 from ..target.server import TargetServer, Traffic
+from ..workload.base import Workload
 from ..workload.dataset import DatasetWorkload
-from ..workload.protocol import Workload
+from ..workload.marks import Twin
 from ..workload.source import dataset_of
-from ..workload.twins import Twin
 from .attempts import noted_if_refused
 from .datasets import dataset_workloads, mixed_workload, traffic_of
 from .dry_run import preview
-from .invocation import carry_out, invocation
+from .invocation import invocation, run_planner
 from .loads import listed_loads, replayed_loads, sized_loads
 from .planners import choose_planner
 from .planners.base import Note
 from .step import Step
 from .stop_rules import usual_stop_rules
-from .stop_rules.precise import PreciseEnough
 from .workers import check_loads
 
 _NO_TIMES = "--search speed needs a trace of arrival times. Give one as --dataset-path, or use --search rate."
@@ -57,6 +56,8 @@ class Measurement:
             raise EvalkitError("--search and --sweep choose the loads. Give one value for --speed.")
         rules = usual_stop_rules(settings)
         if precision := settings.wanted_precision:
+            from .stop_rules.early import PreciseEnough  # with NumPy, which other runs need not wait for
+
             rules += (partial(PreciseEnough, precision, pairs[0][1].rate is not None),)
         return [Step(target, workload, load, rules, index=index) for index, (workload, load) in enumerate(pairs)]
 
@@ -69,7 +70,7 @@ def run_perf(config: Config[PerfSettings], terminal: Terminal) -> Runs:
     with invocation(config, terminal, measurement.loads[0]) as runner, measurement.target.running(terminal.note):
         sent_before = runner.store.prompt_sources(measurement.target.shown_urls(config.redactor))
         planner = choose_planner(settings, measurement.steps(sent_before), terminal.note)
-        return carry_out(runner, planner, measurement.target.model)
+        return run_planner(runner, planner, measurement.target.model)
 
 
 def _traffic_of_classes(config: Config[PerfSettings]) -> Traffic:

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from ..errors import EvalkitError
-from ..load.dialogue import request_for
+from ..load.conversation import request_for
 from ..target.probe import Probe
 from ..target.server import TargetServer
 from ..workload import shaping, tokenizer
+from ..workload.base import Workload
 from ..workload.inputs import Inputs
-from ..workload.protocol import Workload
 from ..workload.token_counter import TokenCounter
 
 W = TypeVar("W", bound=Workload)

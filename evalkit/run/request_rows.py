@@ -18,9 +18,7 @@ from ..redact import Redactor, without_quotations
 from ..store import logprobs
 from ..store.rows import RequestRow
 from ..workload.token_counter import TokenCounter, text_of
-from .histories import Histories
-from .prompt_floor import PromptFloor
-from .shared_prefixes import SharedPrefixes
+from .prompt_tokens import ConversationTokens, PromptFloor, SharedPrefixes
 
 _HEAD = 2000
 _LONGEST_SECRET = 8192  # redact this far past the cut, so that no part of one is left before it
@@ -66,20 +64,20 @@ class RowMaker:
         redactor: Redactor,
         store_text: str,
         first_seq: int = 0,
-        sitting: int = 0,
+        segment: int = 0,
         prefixes: SharedPrefixes | None = None,
         replays: Replays | None = None,
     ) -> None:
-        """A resumed run goes on from `first_seq`, in a later `sitting`.
+        """A resumed run goes on from `first_seq`, in a later `segment`, which is stored as `sitting`.
 
         `prefixes` has the command's prompts, and `replays` its replies.
         """
         self._prefixes, self._replays = prefixes, replays
-        self._counter, self._store_text, self._first_seq, self._sitting = counter, store_text, first_seq, sitting
+        self._counter, self._store_text, self._first_seq, self._segment = counter, store_text, first_seq, segment
         self._run_redactor = self._redactor = redactor  # `_redactor` is set again for each request
         self._floor = PromptFloor(counter)
         self._decode = counter.tokenizer.decode if counter.tokenizer else None
-        self._history = Histories()  # the tokens that the server has seen
+        self._conversations = ConversationTokens()  # the tokens that the server has seen
 
     def row(self, sent: Pending, record: Record, origin: float) -> RequestRow:
         """One request's row. `origin` is the run's zero in Unix seconds."""
@@ -96,7 +94,7 @@ class RowMaker:
         """Adds where the request stands in the run, and in time."""
         assert sent.seq is not None
         row.seq, row.conversation = self._first_seq + sent.seq, self._first_seq + record.job
-        row.warmup, row.turn, row.attempt, row.sitting = record.warmup, record.turn, record.attempt, self._sitting
+        row.warmup, row.turn, row.attempt, row.sitting = record.warmup, record.turn, record.attempt, self._segment
         row.turns, row.think_time = max(len(sent.prompt.turns), record.turn + 1), record.think_time
         row.worker, row.replica, row.resent = sent.worker, sent.replica, record.resent
         row.due_time, row.end_time = origin + record.due, origin + record.ended
@@ -165,7 +163,7 @@ class RowMaker:
         return redactor
 
     def _shared_tokens(self, turn: NextTurn, record: Record, row: RequestRow) -> int:
-        shared = self._history.before(record) if turn.follows_history else turn.whole.shared_tokens
+        shared = self._conversations.before(record) if turn.follows_history else turn.whole.shared_tokens
         if self._prefixes and not (
             shared or turn.whole.tokens or record.turn or row.inputs
         ):  # the dataset does not know
@@ -174,7 +172,7 @@ class RowMaker:
         only = record.choices[0] if len(record.choices) == 1 else None
         plain = only and (only.message_fields or not (only.reasoning or row.reasoning_tokens))
         fed_back = row.completion_tokens if plain else None
-        self._history.keep(record, shared if record.failure else (row.prompt_tokens or 0) + (fed_back or 0))
+        self._conversations.keep(record, shared if record.failure else (row.prompt_tokens or 0) + (fed_back or 0))
         return shared
 
     def _label(self, text: str | None) -> str | None:

@@ -1,18 +1,24 @@
 """Follows a planner: has each of its steps executed, and stores it as a run."""
 
-from collections.abc import Callable, Iterator, Sequence
+import os
+import platform
+import socket
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
 from ..analysis.replays import MOST_REMEMBERED, Replays
 from ..analysis.run import Run, rate_unit
 from ..config.build import Config
-from ..config.settings import Settings
+from ..config.roles import without_role
+from ..config.settings import PerfSettings, Settings
 from ..errors import EvalkitError
+from ..load.conversation import request_for
 from ..load.pool import Pool
+from ..redact import Redactor
 from ..report import tables
 from ..report.terminal import Terminal
 from ..store.rows import RunRow
@@ -20,15 +26,16 @@ from ..store.store import Store
 from ..target.scraper import Scraper
 from ..target.server import TargetServer
 from ..tracking.trackers import Trackers
+from ..version import VERSION
+from . import identity
 from .executor import Executor, Outcome
+from .judged_classes import judged_classes
 from .planners.base import CutShort, Planner
+from .prompt_tokens import SharedPrefixes
 from .request_rows import RowMaker, RowMakers
-from .run_row import describe_run
-from .shared_prefixes import SharedPrefixes
 from .signals import Signals
-from .sinks import Sink
+from .sinks import Sink, Watchers
 from .step import Step
-from .watchers import Watchers
 from .workers import worker_count
 
 T = TypeVar("T")
@@ -97,14 +104,13 @@ class Runner:
             if executor.outcome.status == "aborted" and not self.runs:
                 raise EvalkitError(executor.outcome.reason) from executor.feeder.error
             self.signals.defer = True
-            row, first_seq, sitting = self._begin(step, executor.reader)
-            maker = self._row_makers(step, first_seq, sitting)
+            row, first_seq, segment = self._begin(step, executor.reader)
+            maker = self._row_makers(step, first_seq, segment)
             writer = self.store.writer(row.id)
             try:
                 unit = rate_unit(step.workload.has_conversations or executor.feeder.has_conversations)
-                watchers = Watchers(
-                    step, executor.schedule, settings, unit, self.terminal, self.trackers.live_series(row.id)
-                )
+                series = self.trackers.live_series(row.id)
+                watchers = Watchers(step.workload.facts(), executor.schedule, settings, unit, self.terminal, series)
                 sinks = [step.make_sink(writer), *watchers.sinks]
                 with _closed_unless_interrupted(sinks), scraper.sampling(writer.add_sample, watchers.add_sample):
                     executor.run(maker, sinks, writer.add_stall, watchers.add_pulse)
@@ -124,7 +130,7 @@ class Runner:
         return finish_run(self.store, row, self.terminal.note)
 
     def _begin(self, step: Step, reader: str | None) -> tuple[RunRow, int, int]:
-        """The run's row, its next `seq` and its next `sitting`."""
+        """The run's row, its next `seq` and its next segment."""
         config = self.config
         if step.continues:
             resume = {"url": step.target.shown_urls(config.redactor), "adapted": step.target.adapted}
@@ -133,14 +139,14 @@ class Runner:
         row.invocation_id, row.reader = self.invocation_id, reader
         return self.store.begin_run(row), 0, 0
 
-    def _row_makers(self, step: Step, first_seq: int, sitting: int) -> RowMakers:
+    def _row_makers(self, step: Step, first_seq: int, segment: int) -> RowMakers:
         replays = self._replays_of(step.target)
 
         def make(traffic_class: str | None) -> RowMaker:
             counter = step.workload.class_counters.get(traffic_class or "", step.workload.counter)
             settings = self.config.settings
             prefixes = self._prefixes if (step.kind or settings.command) == "perf" else None
-            return RowMaker(counter, self.config.redactor, settings.store_text, first_seq, sitting, prefixes, replays)
+            return RowMaker(counter, self.config.redactor, settings.store_text, first_seq, segment, prefixes, replays)
 
         return RowMakers(make)
 
@@ -179,3 +185,67 @@ def _closed_unless_interrupted(sinks: Sequence[Sink]) -> Iterator[None]:
         except KeyboardInterrupt:
             stack.pop_all()
             raise
+
+
+def describe_run(step: Step, settings: Settings, stored: Mapping[str, Any], redactor: Redactor) -> RunRow:
+    """A new run's row. `stored` are the invocation's redacted options."""
+    stored = step.options or stored
+    target, facts, tokenizer = step.target, step.workload.facts(), step.workload.counter.tokenizer
+    opening, network = step.workload.first().turns[0], target.network
+    # The cap describes the run only if the API has not put another in its place.
+    capped = request_for(target.api, opening, target.api_target()).max_tokens == opening.max_tokens
+    server = {"server": redactor.text(target.version)} if target.version else {}
+    aliases = {redactor.text(asked): redactor.text(named) for asked, named in target.aliases.items()}
+    system = f"{os.uname().sysname} {os.uname().release}"
+    return RunRow(
+        step=step.index,
+        repeat=step.repeat,
+        name=stored.get("name"),
+        tags=stored.get("tag", {}) | redactor.values(step.tags),
+        kind=step.kind or settings.command,
+        samples=facts.samples,
+        api=target.settings.api,
+        url=target.shown_urls(redactor),
+        model=redactor.text(target.model or ""),
+        dataset=facts.name,
+        tokenizer=redactor.text(tokenizer.name) if tokenizer else None,
+        concurrency=step.load.concurrency,
+        rate=step.load.rate,
+        input_tokens=facts.input_tokens,
+        output_tokens=facts.output_tokens if capped else None,
+        template_tokens=facts.template_tokens,
+        shape_seed=facts.shape_seed,
+        text_seed=facts.text_seed,
+        workload_hash=identity.workload_hash(step, redactor, forced_length=target.api_target().force_length),
+        former_workload_hash=identity.former_workload_hash(step, redactor),
+        context_length=target.context_length,
+        adapted=target.adapted or None,
+        classes={redactor.text(name): own for name, own in judged_classes(facts, settings).items()} or None,
+        prompt_sources=list(facts.sources) or None,
+        model_aliases=None if target.settings.no_test_connection else aliases,
+        transport=network.transport,
+        clock="kernel" if network.transport == "direct" else "loop",
+        config=without_role(stored, "plan") | _own_options(step, settings, redactor) | dict(facts.options),
+        versions={"evalkit": VERSION, "python": platform.python_version()} | server,
+        machine={"host": socket.gethostname(), "system": system, "cpus": os.cpu_count()},
+    )
+
+
+def _own_options(step: Step, settings: Settings, redactor: Redactor) -> dict[str, Any]:
+    """The options that repeat this run alone."""
+    load, declared = step.load, settings.declared()
+    stored_warmup = settings.warmup_num if isinstance(settings, PerfSettings) else None
+    is_sized = not (step.is_block or load.service_times)
+    is_warmed_by_default = stored_warmup is None and bool(load.warmup or load.fills or load.build_up)
+    own = {
+        "model": redactor.text(step.target.model or "") if settings.url else None,
+        "parallel": load.concurrency,
+        "rate": None if load.times else load.rate,
+        "number": load.number if is_sized else None,
+        "duration": load.duration if is_sized else None,
+        "warmup_num": None if is_warmed_by_default else load.warmup,
+        "precision": settings.wanted_precision if isinstance(settings, PerfSettings) else None,
+        "slo": settings.slo_texts or None,
+        "slo_attainment": settings.attainment if settings.slo else None,
+    }
+    return {name: value for name, value in own.items() if value is not None and name in declared}

@@ -1,10 +1,22 @@
 """Sinks are handed each row, outside the loop that receives them, so a slow one holds up no request."""
 
-from typing import Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
+from ..analysis.slo import Slo
+from ..config.settings import Settings
+from ..load.messages import Pulse
 from ..load.record import Record
-from ..store.rows import RequestRow
+from ..load.schedule import Schedule
+from ..report.progress import Progress
+from ..report.terminal import Terminal
+from ..store.rows import RequestRow, ServerSampleRow
 from ..store.writer import Writer
+from ..tracking.live import LiveSeries
+from ..workload.base import WorkloadFacts
+from .judged_classes import judged_classes
+
+if TYPE_CHECKING:
+    from ..report.live_slo import LiveSlo
 
 
 class Sink(Protocol):
@@ -37,3 +49,37 @@ class StoreSink:
 
     def close(self) -> None:
         self._writer.close()
+
+
+def _live_slos(facts: WorkloadFacts, settings: Settings) -> list["LiveSlo"]:
+    classes = judged_classes(facts, settings)
+    if not (settings.slo or any(own["slo"] for own in classes.values())):
+        return []
+    from ..report.live_slo import LiveSlo  # with NumPy, which a run without an SLO need not wait for
+
+    by_class = [LiveSlo(list(map(Slo.parse, own["slo"])), own["slo_attainment"], name) for name, own in classes.items()]
+    return by_class or [LiveSlo(settings.slos, settings.attainment)]
+
+
+class Watchers:
+    def __init__(
+        self,
+        facts: WorkloadFacts,
+        schedule: Schedule,
+        settings: Settings,
+        rate_unit: str,
+        terminal: Terminal,
+        series: LiveSeries | None,
+    ) -> None:
+        self._series = series
+        self.sinks: list[Progress | LiveSeries] = [series] if series else []
+        if not terminal.quiet:
+            self.sinks.append(Progress(terminal, schedule, rate_unit, _live_slos(facts, settings)))
+
+    def add_pulse(self, worker: int, pulse: Pulse) -> None:
+        for sink in self.sinks:
+            sink.window.add_pulse(worker, pulse)
+
+    def add_sample(self, sample: ServerSampleRow) -> None:
+        if self._series:
+            self._series.add_sample(sample)

@@ -8,7 +8,7 @@ from ..load.schedule import Load, Schedule
 from ..store.rows import RunRow
 from ..store.writer import Writer
 from ..target.server import TargetServer
-from ..workload.protocol import Workload
+from ..workload.base import Workload
 from .sinks import Sink, StoreSink
 from .stop_rules.base import MakeStopRule
 

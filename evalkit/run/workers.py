@@ -48,7 +48,7 @@ def _check_open_files(settings: LoadSettings, load: Load) -> None:
 @contextmanager
 def worker_pool(ray_address: str | None, urls: Sequence[str]) -> Iterator[Pool]:
     if ray_address:
-        from ..load.ray_workers import cluster
+        from ..load.pool import cluster
 
         with cluster(ray_address, urls) as launch, closing(Pool(launch, remote=True)) as pool:
             yield pool

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import product
-from urllib.parse import urlsplit
+from urllib.parse import parse_qs, urlsplit
 
 import msgspec
 
@@ -14,11 +14,40 @@ from ..load import oneshot
 from ..load.messages import Network
 from ..plugin import Request, ServerMetric
 from ..store.rows import ServerSampleRow
-from . import dcgm
-from .dcgm import Key
+
+Key = tuple[str, tuple[tuple[str, str], ...]]  # a series: its Prometheus name and labels
+
+_GPU_COUNT, _GPU_MEMORY = "DCGM_GPU_COUNT", "DCGM_FI_DEV_FB_USED"  # the count is evalkit's own series
+_DCGM_SERIES = {  # each with the factor to watts, joules, bytes or a fraction
+    "DCGM_FI_DEV_POWER_USAGE": (ServerMetric("gpu_power", "gauge"), 1.0),
+    "DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION": (ServerMetric("gpu_energy", "counter"), 1e-3),
+    _GPU_MEMORY: (ServerMetric("gpu_memory", "gauge"), 2.0**20),
+    "DCGM_FI_DEV_GPU_UTIL": (ServerMetric("gpu_utilization", "share"), 1e-2),
+    _GPU_COUNT: (ServerMetric("gpu_count", "gauge"), 1.0),
+}
+_DCGM_METRICS = {name: metric for name, (metric, _) in _DCGM_SERIES.items()}
 
 _EVERY, _TIMEOUT = 1.0, 2.0
 _FIRST_AFTER = 0.3  # so that a short run has a sample of its own
+
+
+def _by_gpu(series: Mapping[Key, float], url: str) -> dict[Key, float]:
+    """The page with each GPU once, though it is listed for each of its MIG instances and each pod that shares it.
+
+    A URL that ends in `#gpu=0,1` keeps only those GPUs.
+    """
+    chosen = [index for listed in parse_qs(urlsplit(url).fragment).get("gpu", ()) for index in listed.split(",")]
+    found: dict[Key, float] = {}
+    for (name, pairs), value in series.items():
+        labels = dict(pairs)
+        if name not in _DCGM_SERIES:
+            found[name, pairs] = value
+        elif not chosen or labels.get("gpu") in chosen:
+            device = tuple((label, labels.get(label, "")) for label in ("Hostname", "gpu", "UUID"))
+            instance = (("GPU_I_ID", labels.get("GPU_I_ID", "")),) if name == _GPU_MEMORY else ()
+            found[name, device + instance] = value * _DCGM_SERIES[name][1]
+            found[_GPU_COUNT, device] = 1.0
+    return found
 
 
 def read_page(page: str, known: Mapping[str, ServerMetric]) -> dict[Key, float]:
@@ -76,7 +105,7 @@ class Scraper:
     ) -> None:
         quick = {"total_timeout": _TIMEOUT, "connect_timeout": _TIMEOUT}
         self._pages = [_Page(url, msgspec.structs.replace(n, **quick), request) for url, (n, request) in pages.items()]
-        self._known, self._note = {**dcgm.METRICS, **known}, note
+        self._known, self._note = {**_DCGM_METRICS, **known}, note
         self._latest: dict[_Page, dict[Key, float]] = {}
         self._first = self._sample()  # before the connections are opened, since it may take a while
 
@@ -110,7 +139,7 @@ class Scraper:
         answered: set[str] = set()  # a page that answers must not make the last reading of a silent one look new
         for page in self._pages:
             record, body = oneshot.fetch(page.network, page.url, page.request)
-            series = dcgm.by_gpu(read_page(body.decode(), self._known), page.url)
+            series = _by_gpu(read_page(body.decode(), self._known), page.url)
             if not record.failure:  # an empty page counts too: some series appear only with the first request
                 self._latest[page] = page.values(series, self._known)
                 answered.update(name for name, _ in self._latest[page])

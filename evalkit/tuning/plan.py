@@ -20,7 +20,7 @@ from ..errors import EvalkitError, suggest
 from ..likeness.recording import Unstored
 from ..plugin import registry
 from ..redact import Redactor
-from ..target.network import full_url
+from ..target.server import full_url
 from . import grid
 from .grid import PORT, Values
 

@@ -26,7 +26,8 @@ from ..run.planners import choose_planner
 from ..run.planners.base import Planner, each_step
 from ..run.runner import Runner
 from ..run.step import Step
-from ..target import launch, waiting
+from ..target import launch
+from ..target.probe import has_models
 from . import grid
 from .goodput_search import GoodputSearcher
 from .plan import Plan
@@ -87,7 +88,7 @@ class Trial:
         measurement = Measurement(config, self.runner.terminal.note)
         server, target = launch.Process(self.plan.command(self.values, port)), measurement.target
         try:
-            with server.started(target.network, config.settings.wait, partial(waiting.has_models, target)):
+            with server.started(target.network, config.settings.wait, partial(has_models, target)):
                 return measure(config, measurement, port)
         except (EvalkitError, _RunCutShortError) as error:
             if signals.received:

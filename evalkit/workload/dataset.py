@@ -13,15 +13,14 @@ from typing import Any
 from ..config.workload import Lengths
 from ..errors import EvalkitError
 from ..files.folders import fingerprint, folder_fingerprint
-from ..load.conversation import PlannedTurns
+from ..load.conversation import PlannedTurns, is_recorded_round
 from ..load.feeder import Prompt
-from ..load.history import is_recorded_round
 from ..plugin import Batch, Trace, Turn
 from ..plugin.options import flag_of
-from . import marking, shaping
-from .cache_marks import SHORT_PROMPT
-from .context import SYNTHETIC_INPUT
-from .protocol import WorkloadFacts
+from . import shaping
+from .base import WorkloadFacts
+from .inputs import SYNTHETIC_INPUT
+from .marks import SHORT_PROMPT, with_isolation_marker
 from .source import DatasetSource
 from .token_counter import TokenCounter, text_of
 from .users import UserBehaviour, has_tools
@@ -97,7 +96,7 @@ class DatasetWorkload:
             if self.source.twin and not self.source.dataset.synthetic:
                 turns = self.source.twin.marked(turns)
             if markers:
-                turns = marking.marked(turns, markers, self.counter)
+                turns = with_isolation_marker(turns, markers, self.counter)
             if mix:
                 (model,) = models.choices(list(mix), list(mix.values()))
                 turns = tuple(replace(turn, model=model) for turn in turns)

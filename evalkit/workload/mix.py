@@ -5,12 +5,11 @@ from dataclasses import dataclass, replace
 from random import Random
 from typing import Any
 
-from ..load.conversation import PlannedTurns
-from ..load.dialogue import Overrides
+from ..load.conversation import Overrides, PlannedTurns
 from ..load.feeder import Prompt
+from .base import WorkloadFacts
 from .dataset import DatasetWorkload
-from .proportions import in_proportion
-from .protocol import WorkloadFacts
+from .users import in_proportion
 
 
 @dataclass(frozen=True)

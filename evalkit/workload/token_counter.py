@@ -1,7 +1,8 @@
-"""Counts a prompt's tokens as the server will."""
+"""Counts a prompt's tokens as the server will, and fits an output cap to the room that they leave."""
 
+import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -25,6 +26,11 @@ second short stand stop table talk team today top town tree true try war week wh
 """.split()  # noqa: SIM905
 _POOL_SIZE = 4096
 _WORD_TOKEN = re.compile(r"[Ġ▁ ]([a-z]{3,})")
+
+_UNKNOWN_TEMPLATE = 64
+_TOKENS_PER_MESSAGE = 16
+_BYTES_PER_TOKEN = 2.5  # on the safe side, for when there is no tokenizer
+_MIN_ESTIMATED_CAP = 16
 
 
 class TokenCounter:
@@ -116,3 +122,26 @@ def text_of(turn: Turn) -> str:
     if isinstance(turn.prompt, Batch):
         return "\n".join([turn.prompt.query or "", *turn.prompt.texts]).lstrip("\n")
     return "\n".join(message.text for message in turn.messages)
+
+
+def _size(turn: Turn, counter: TokenCounter, context: int) -> int:
+    media = sum(getattr(part, "tokens", None) or context // 4 for part in turn.media)
+    if (counted := turn.tokens or counter.count(turn)) is not None:
+        margin = 0 if turn.tokens else _TOKENS_PER_MESSAGE  # the server's template may not be ours
+        return counted + media + margin
+    template = _UNKNOWN_TEMPLATE if counter.overhead is None else counter.overhead
+    return round(_bytes(turn) / _BYTES_PER_TOKEN) + media + template + _TOKENS_PER_MESSAGE * len(turn.messages)
+
+
+def _bytes(turn: Turn) -> int:
+    beside = json.dumps([turn.fields.get("tools", turn.tools), [m.fields for m in turn.messages]], default=str)
+    return len(text_of(turn).encode(errors="replace")) + len(beside) + len(turn.token_ids)
+
+
+def fitted_cap(cap: int, turns: Sequence[Turn], counter: TokenCounter, context: int) -> int:
+    """The cap for each turn, such that the whole conversation, with all its replies, fits in the context."""
+    most = sum(_bytes(turn) + cap + (counter.overhead or 0) + _UNKNOWN_TEMPLATE * len(turn.messages) for turn in turns)
+    if most <= context and not any(turn.media for turn in turns):
+        return cap  # a token has at least a byte, so nothing needs tokenizing
+    room = (context - sum(_size(turn, counter, context) for turn in turns)) // len(turns)
+    return min(cap, max(room, 1 if counter.tokenizer else _MIN_ESTIMATED_CAP))

@@ -1,19 +1,24 @@
 """Simulated user behaviour: think time, tool loops, session headers and abandoned requests."""
 
+import math
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import count
 from random import Random
+from typing import TypeVar
 
 from ..config.workload import DatasetSettings
-from ..load.history import is_recorded_round
+from ..load.conversation import is_recorded_round
 from ..plugin import ToolLoop, Turn
 from .inputs import Inputs
-from .proportions import in_proportion
 from .random_text import TextMaker
 from .shaping import Turns
 
 _ROUNDS, _RESULT_TOKENS = 8, 128
 _MAX_DRAWS = 1000
+
+T = TypeVar("T")
+_MAX_ROUND = 1000
 
 
 def has_tools(turn: Turn) -> bool:
@@ -69,3 +74,20 @@ class UserBehaviour:
         result = self._results.words(settings.tool_result_tokens or _RESULT_TOKENS)
         loop = ToolLoop(rounds, result, settings.tool_seconds)
         return tuple(turn if turn.tool_loop else replace(turn, tool_loop=loop) for turn in turns)
+
+
+def in_proportion(weights: Mapping[T, float], random: Random) -> Iterator[T]:
+    """Yield the keys endlessly, in shuffled rounds that are just long enough to include the rarest."""
+    total = sum(weights.values())
+    fractions = {item: weight / total for item, weight in weights.items() if weight > 0}
+    size = min(_MAX_ROUND, math.ceil(1 / min(fractions.values()) - 1e-9))
+    owed = dict.fromkeys(fractions, 0.0)
+    while True:
+        items = []
+        for _ in range(size):
+            for item, fraction in fractions.items():
+                owed[item] += fraction
+            items.append(max(owed, key=owed.__getitem__))
+            owed[items[-1]] -= 1
+        random.shuffle(items)
+        yield from items

@@ -2,7 +2,7 @@ from random import Random
 
 import pytest
 
-from evalkit.load.reasoning import split
+from evalkit.load.repairs import split_reasoning
 
 PAIRS = [
     *((f"<{name}>", f"</{name}>") for name in ("think", "thinking", "thought", "seed:think", "reasoning")),
@@ -22,8 +22,8 @@ def test_each_form_with_its_opening_without_it_and_cut_off(opening, closing):
         words = ["Yes", "A", "[1]", "x<y", "汉字", "Final\nanswer"]
         thought, answer = ("Hm " + " ".join(random.choices(words, k=random.randrange(1, 9))) for _ in range(2))
         for text in (opening + thought + closing + answer, thought + closing + answer):
-            assert split(text) == (answer, thought, len(text) - len(answer))
-        assert split(opening + thought) == ("", thought, len(opening + thought))
+            assert split_reasoning(text) == (answer, thought, len(text) - len(answer))
+        assert split_reasoning(opening + thought) == ("", thought, len(opening + thought))
 
 
 @pytest.mark.parametrize(
@@ -40,8 +40,8 @@ def test_each_form_with_its_opening_without_it_and_cut_off(opening, closing):
     ],
 )
 def test_plain_text_is_all_answer(text):
-    assert split(text) == (text, "", 0)
+    assert split_reasoning(text) == (text, "", 0)
 
 
 def test_a_final_channel_ends_at_its_marker():
-    assert split("<|channel|>final <|constrain|>json<|message|>{}<|return|>").answer == "{}"
+    assert split_reasoning("<|channel|>final <|constrain|>json<|message|>{}<|return|>").answer == "{}"

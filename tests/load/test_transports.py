@@ -20,7 +20,7 @@ import evalkit
 from evalkit import EvalkitError
 from evalkit.load import oneshot
 from evalkit.load.messages import Network
-from evalkit.load.transports import clock as kernel_clock
+from evalkit.load.transports import reader as kernel_clock
 from evalkit.plugin import Target, Turn
 from evalkit_plugins.apis.openai import OpenAI
 from tests.support.processes import descendants, gaps, query, run, served, started, stored, wait_for

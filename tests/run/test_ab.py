@@ -11,7 +11,7 @@ import pytest
 
 import evalkit
 from evalkit import EvalkitError
-from evalkit.run.stop_rules.precise import PreciseEnough
+from evalkit.run.stop_rules.early import PreciseEnough
 from tests.support.processes import query, run, served, stored
 from tests.support.scripted import DONE, Reply, delta, error, faithful, streaming, text, usage
 from tests.support.sources import write_rows

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import evalkit
-from evalkit.load import reasoning
+from evalkit.load.repairs import split_reasoning
 from evalkit.plugin import Score
 from evalkit_plugins.tasks.gsm8k import Gsm8k
 from tests.support.processes import query, run, started, stored, wait_for
@@ -69,7 +69,7 @@ def test_every_kind_of_miss_is_counted_and_listed(serve):
     ],
 )
 def test_reasoning_is_never_the_answer(reply, answer):
-    assert reasoning.split(reply).answer == answer
+    assert split_reasoning(reply).answer == answer
 
 
 def test_retries_honour_retry_after_and_each_attempt_is_stored(serve):

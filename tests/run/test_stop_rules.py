@@ -7,8 +7,8 @@ import pytest
 
 from evalkit.analysis.slo import Slo
 from evalkit.run.stop_rules.base import StopReason
+from evalkit.run.stop_rules.early import SloEarlyStop
 from evalkit.run.stop_rules.failures import ServerGone, TooManyErrors
-from evalkit.run.stop_rules.slo import SloEarlyStop
 from evalkit.store.rows import RequestRow
 
 

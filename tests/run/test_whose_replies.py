@@ -15,9 +15,8 @@ import pytest
 
 import evalkit
 from evalkit.analysis.model_names import is_same_model
-from evalkit.load.endings import ending_of
-from evalkit.load.loops import repetition
-from evalkit.load.repeats import without_repeats
+from evalkit.load.endings import ending_of, repetition
+from evalkit.load.repairs import without_repeats
 from tests.support.processes import run, stored
 from tests.support.questions import asked, evaluate, prose, right, stream
 from tests.support.scripted import Reply, error, usage, whole

@@ -12,7 +12,7 @@ from evalkit.analysis.summary import summarize
 from evalkit.load.schedule import Load
 from evalkit.run.step import Step
 from evalkit.store.rows import RunRow, StallRow
-from evalkit.workload.protocol import WorkloadFacts
+from evalkit.workload.base import WorkloadFacts
 
 
 def request(start, ttft=0.1, latency=1.0, gaps=(0.02, 0.02), **more):

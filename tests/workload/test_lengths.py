@@ -12,7 +12,7 @@ from huggingface_hub import snapshot_download
 from evalkit import EvalkitError
 from evalkit.plugin import Message
 from evalkit.workload import tokenizer
-from evalkit.workload.chat_template import ChatTemplate
+from evalkit.workload.tokenizer import ChatTemplate
 from tests.support.sources import turns
 
 

@@ -3,10 +3,13 @@
 import asyncio
 import base64
 import errno
+import fcntl
 import os
 import socket
 import ssl
+import termios
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Protocol
 from urllib.parse import quote, unquote, urlsplit
 
@@ -19,6 +22,9 @@ from .reader import Reader
 # If a server had closed an idle connection, that shows within a round trip. A later close is a failure.
 STALE_WITHIN = 2.0
 _URL_SAFE = "/%:@!$&'()*+,;=?~"
+
+# A server that stops writing and then closes, with our request unread, resets the connection only at the second step.
+_WAIT_FOR_RESET = (0.001, 0.004, 0.015, 0.03)
 
 
 class Receiver(Protocol):
@@ -161,3 +167,22 @@ def _tls_context(network: Network) -> ssl.SSLContext:
         context.verify_mode = ssl.CERT_NONE
     context.set_alpn_protocols(["http/1.1"])
     return context
+
+
+def _shows_unread(sock: socket.socket) -> bool:
+    try:
+        sock.getpeername()
+    except OSError:  # it was reset, which is TCP's answer to bytes that nobody will read
+        return True
+    with suppress(OSError):  # only Linux tells how many bytes are unacknowledged
+        return any(fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)))
+    return False
+
+
+async def went_unread(sock: socket.socket) -> bool:
+    """Whether the server closed this connection without reading what was last sent on it."""
+    for wait in _WAIT_FOR_RESET:
+        if _shows_unread(sock):
+            return True
+        await asyncio.sleep(wait)
+    return _shows_unread(sock)

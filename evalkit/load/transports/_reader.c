@@ -5,7 +5,7 @@
  * paused, or has filled its buffer. A wrong guess about that delays the parsing, and changes no byte and no stamp.
  *
  * One mutex guards everything. Python holds it only to swap pointers, and the thread for one read at a time, which is
- * also why a socket cannot be closed in mid-read. native_reader.py is the other half.
+ * also why a socket cannot be closed in mid-read. reader.py is the other half.
  */
 #define _GNU_SOURCE
 #include <Python.h>

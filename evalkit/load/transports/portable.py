@@ -14,8 +14,7 @@ from yarl import URL
 
 from ...plugin import Request
 from ..record import Failure
-from . import STALE_WITHIN, Endpoint, Receiver, lost, open_many
-from .stale import went_unread
+from . import STALE_WITHIN, Endpoint, Receiver, lost, open_many, went_unread
 
 
 @dataclass

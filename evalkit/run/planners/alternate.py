@@ -8,11 +8,11 @@ from ...analysis import gate
 from ...analysis.changes import Comparison
 from ...analysis.run import Run
 from ...store.rows import RunRow
-from ...workload.twins import InBlocks
+from ...workload.base import InBlocks
 from ..step import Step
 from . import block_size
 from .base import Planner
-from .probe_size import Pace
+from .probes import Pace
 
 _PAIRS_FOR_A_FAILURE = 8  # a side that cannot pass, as with an unmeasured metric, gets this long to fail
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ...load.schedule import Load, Replay
-from .probe_size import Pace
+from .probes import Pace
 
 _MIN_REQUESTS, _MIN_SECONDS = 10, 0.5
 _ROUNDS, _ROUNDS_OF_CONVERSATIONS = 4, 2  # a block's size, as a multiple of the requests in flight

@@ -1,28 +1,89 @@
 """A search's probes: each is one run at one load, made long enough to judge that load."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from ...analysis.run import Run, describe_load
+from ...analysis.run import ClassResult, Run, describe_load
 from ...analysis.slo import Slo
 from ...config.settings import PerfSettings
-from ...load.filling import SERVICE_TIMES_TO_FILL
-from ...load.schedule import Load
+from ...load.schedule import SERVICE_TIMES_TO_FILL, Load
 from ...report.cells import about
 from ...workload.dataset import DatasetWorkload
 from ..judged_classes import judged_classes
-from ..loads import load_for
+from ..loads import load_for, replaying
 from ..step import Step
 from ..stop_rules.base import MakeStopRule
-from . import probe_size
 from .base import CutShort, Note, Planner
-from .probe_size import SHORT, ProbeSize
+
+_MIN_SECONDS = 3
+_LATENCIES, _BUILD_UPS = 8, 2  # a replay lasts at least this many times the latency, and the build-up
+_TTFTS_PER_TURN = 5  # long enough for an overload of 3% to raise a conversation's waits by a tenth
 
 _LONG_ENOUGH = 0.75  # the fraction of the needed duration at which a replay is not repeated
 _MIN_REQUESTS_PER_CLASS = 5
 _USUAL_PROBES = 8  # in a search, before its answer is confirmed
+
+
+class ProbeSize(NamedTuple):
+    """The least that a probe measures."""
+
+    requests: int = 10
+    service_times: float = 3
+
+
+SHORT = ProbeSize()
+
+
+@dataclass(frozen=True)
+class Pace:
+    """The workload's timing without queueing, as the runs so far have shown it. Times are in seconds."""
+
+    latency: float = 0.0
+    build_up: float = 0.0  # until the number of requests in flight is steady
+    min_ttft: float = 0.0  # the lowest TTFT
+    turns: float = 1.0  # per conversation
+
+    @property
+    def seconds(self) -> float:
+        """How long a replay must be measured for, after its build-up."""
+        return max(_LATENCIES * self.latency, _BUILD_UPS * self.build_up, _TTFTS_PER_TURN * self.turns * self.min_ttft)
+
+    def seen_in(self, run: Run) -> "Pace":
+        pace, conversations = self, run.conversations
+        parts: list[Run | ClassResult] = [*run.by_class.values()] or [run]
+        for part in parts:  # a slow class hides in the statistics of all
+            if part.latency is None:
+                continue
+            # The lowest TTFT plus the decode time leaves out queueing, which would stretch the next probe.
+            min_ttft = (part.ttft or part.latency).min
+            latency = part.latency.p50 - (part.ttft.p50 - min_ttft if part.ttft else 0)
+            build_up = part.conversations.build_up if part.conversations else latency
+            pace = Pace(
+                max(pace.latency, latency),
+                max(pace.build_up, build_up),
+                max(pace.min_ttft, min_ttft),
+                conversations.turns if conversations else 1.0,
+            )
+        return pace
+
+
+def load_at(settings: PerfSettings, rate: float, size: ProbeSize, turns: float) -> Load:
+    """Return the load of a probe at this rate. It lasts as long as the user asks, or longer."""
+    cap, number = next(iter(settings.parallel), None), next(iter(settings.number), None)
+    least = max(SHORT.requests, math.ceil(size.requests / turns), math.ceil(rate * _MIN_SECONDS))
+    return replace(load_for(settings, cap, rate, number, least), fills=True, service_times=size.service_times)
+
+
+def replay_at(first: Load, speed: float, pace: Pace, size: ProbeSize) -> Load:
+    """Return the requests of the `first` probe at another speed, repeated until they last as long as a probe must."""
+    assert first.times
+    replay = replace(first.times, speed=speed)
+    seconds = max(pace.seconds + pace.build_up, first.duration or _MIN_SECONDS)
+    wanted = max(size.requests, 0.95 * seconds * replay.rate)
+    laps = math.ceil((wanted + first.warmup) / replay.count)
+    return replaying(replace(replay, laps=laps), first.concurrency, None, first.warmup)
 
 
 class Probes:
@@ -36,7 +97,7 @@ class Probes:
         self.runs: list[Run] = []
         self.passed: dict[float, Run] = {}  # by value
         self.failed: dict[float, Run] = {}
-        self.pace = probe_size.Pace()
+        self.pace = Pace()
         self._announced_seconds = 0.0  # a probe's duration, as the user was last told
 
     def run(self, value: float, size: ProbeSize = SHORT) -> Planner[bool]:
@@ -97,10 +158,10 @@ class Probes:
 
     def _load(self, value: float, size: ProbeSize) -> Load:
         if self.pattern.load.times:
-            return probe_size.replay_at(self.pattern.load, float(value), self.pace, size)
+            return replay_at(self.pattern.load, float(value), self.pace, size)
         least = max(size.requests, math.ceil(self._min_arrivals * self.pace.turns))
         if self.by_rate:
-            load = probe_size.load_at(self.settings, float(value), size._replace(requests=least), self.pace.turns)
+            load = load_at(self.settings, float(value), size._replace(requests=least), self.pace.turns)
         else:
             usual = max(4 * int(value), size.requests, self._min_arrivals)
             load = load_for(self.settings, int(value), None, next(iter(self.settings.number), None), usual)
@@ -108,7 +169,7 @@ class Probes:
         return replace(load, cools_down=False) if size == SHORT and not self.user_sized else load
 
     def _early_stops(self) -> list[MakeStopRule]:
-        from ..stop_rules.slo import OfOneClass, SloEarlyStop
+        from ..stop_rules.early import OfOneClass, SloEarlyStop  # with NumPy
 
         if not self._classes:
             return [partial(SloEarlyStop, self.settings.slos, self.settings.attainment)]

@@ -6,16 +6,15 @@ It doubles the load until a probe fails, bisects, confirms the answer with a lon
 import math
 from itertools import count
 
-from ...analysis.run import Run, Search
+from ...analysis.run import FLATTERED, Run, Search
 from ...analysis.slo import requests_to_confirm
 from ...config.settings import PerfSettings
+from ...report import slo_verdict
 from ..loads import load_for, reachable_concurrency
 from ..step import Step
 from ..workers import most_concurrency
 from .base import CutShort, Note, Planner
-from .probe_size import SHORT, ProbeSize
-from .probes import Probes
-from .search_result import CONFIRMED, search_result
+from .probes import SHORT, Probes, ProbeSize
 
 _RATE_PRECISION, _RANDOM_RATE_PRECISION = 0.05, 0.15  # a short probe of random arrivals can tell no more
 _RATE_MARGIN = 0.05  # a smaller overload does not show within a probe, but builds a backlog in the long run
@@ -29,6 +28,14 @@ _AFTER_MISSES = 4  # times the requests of a confirming run; one miss in 300 lea
 _TRIAL_SERVICE_TIMES, _TRIAL_CONFIRMATIONS = 30, 2
 _BURST_MARGIN, _BURST_MARGIN_OF_ONE_IN_FLIGHT = 0.06, 0.2
 _RETRY_ABOVE = 1.5  # times a random rate that failed, which might pass again by luck
+
+CONFIRMED = 0.95  # the confidence at which an answer counts as confirmed
+_ABOUT_THE_LIMIT = {
+    None: " The search stopped early, so the true limit may be higher or lower.",
+    "max_level": " No higher load was allowed; raise --max-level, --number or the limit on open files.",
+    "client": " The client was saturated above it, so the limit may be the client's; add --workers to check.",
+    "server": "",
+}
 
 
 def search(settings: PerfSettings, steps: list[Step], note: Note) -> Planner[Search]:
@@ -214,3 +221,103 @@ class Searcher:
             return math.inf
         completed = [run.steady_throughput.requests or 0 for run in probes.runs if run.steady_throughput]
         return max(completed) / probes.pace.turns / probes.rate_at(1)
+
+
+def search_result(
+    probes: Probes, *, finished: bool, below: float | None = None, had_a_long_run: bool = False
+) -> Search:
+    """Return a search's result. `below` is the higher load that the answer keeps a margin from, if there is one."""
+    limit = _limit(probes) if finished else None
+    limiting, about_classes = _limiting_classes(probes)
+    best, run_id, confidence, request_rate, confirmed = None, None, None, None, False
+    if not probes.passed and (absent := [name for name in limiting if _is_absent(name, probes.runs[-1])]):
+        limiting = []
+        message = f"The search stopped, since a probe was too short to measure any request of {' or '.join(absent)}."
+        message += " Raise --number or --duration."
+    elif not probes.passed:
+        message = _why_none_passed(probes, limit) + about_classes
+    else:
+        value = max(probes.passed)
+        run = probes.passed[value]
+        assert run.slo
+        best, run_id, confidence = value if probes.by_rate else int(value), run.id, run.slo.confidence
+        message = f"The highest load that passes is {probes.describe(value)}"
+        if probes.by_rate:
+            request_rate = probes.rate_at(value) * (run.conversations.turns if run.conversations else 1)
+            if run.conversations or probes.pattern.load.times:
+                message += f", which is {request_rate:.3g} requests/s"
+        # store/transfer.py renumbers "(run N)" when the run is copied to another database.
+        message += f" (run {run.id}){_evidence(run, has_margin=below is not None and had_a_long_run)}{about_classes}"
+        is_counted = (confidence or 0) >= CONFIRMED
+        confirmed = finished and (is_counted or (had_a_long_run and (below is not None or confidence is None)))
+        if below:
+            why = "misses come in bursts" if probes.has_random_arrivals else "a slight overload is slow to show"
+            message += f" It stays {1 - value / below:.0%} below a load that the server also kept up with, since {why}."
+        if finished and not confirmed:
+            cure = ": leave out --number and --duration to have longer runs confirm it" if probes.user_sized else ""
+            message += f" It is not confirmed{cure}."
+        message += _ABOUT_THE_LIMIT[limit]
+    return Search(
+        variable=probes.settings.search or "",
+        best=best,
+        best_run=run_id,
+        confirmed=confirmed,
+        confidence=confidence,
+        limit=limit,
+        message=message,
+        rate_unit=probes.runs[-1].rate_unit if probes.runs and probes.by_rate else None,
+        request_rate=request_rate,
+        limited_by=limiting,
+    )
+
+
+def _limit(probes: Probes) -> str:
+    if not probes.failed:
+        return "max_level"
+    return "client" if probes.failed[min(probes.failed)].warns("client_bound") else "server"
+
+
+def _limiting_classes(probes: Probes) -> tuple[list[str], str]:
+    """The classes of traffic that failed at the next load above the answer, and a sentence about them."""
+    above = [value for value in probes.failed if value > max(probes.passed, default=0)]
+    classes = probes.failed[min(above)].by_class if above else {}
+    failing = {name: own.slo for name, own in classes.items() if own.slo and not own.slo.passed}
+    if not failing:
+        return [], ""
+    reasons = "; ".join(f"in {name}, {slo_verdict.reasons(slo)}" for name, slo in failing.items())
+    noun = "class" if len(failing) == 1 else "classes"
+    load = probes.describe(min(above))
+    return list(failing), f" It is limited by the {noun} {' and '.join(failing)}. At {load}: {reasons}."
+
+
+def _is_absent(traffic_class: str, run: Run) -> bool:
+    slo = run.by_class[traffic_class].slo
+    return bool(run.requests.ok and slo and not slo.judged)
+
+
+def _evidence(run: Run, has_margin: bool) -> str:
+    slo = run.slo
+    assert slo
+    if slo.confidence is None:
+        return f", judged on the statistics of {slo.judged:,} requests."
+    met, confidence = f"{slo.met:,} of {slo.judged:,} requests met", f"{math.floor(slo.confidence * 100)}% confidence"
+    if has_margin and slo.confidence < CONFIRMED:  # the answer rests on its margin, and not on this count alone
+        return f": {met} {'the SLOs of their classes' if run.by_class else ', '.join(slo.targets)}."
+    if run.by_class:
+        return f": {met} the SLOs of their classes, which gives each class at least {confidence} of its attainment."
+    return f": {met} {', '.join(slo.targets)}, which gives {confidence} that {slo.required * 100:g}% do."
+
+
+def _why_none_passed(probes: Probes, limit: str | None) -> str:
+    last = probes.runs[-1].slo if probes.runs else None
+    if last and last.unmeasured:
+        return f"The search stopped, since {', '.join(last.unmeasured)} could not be measured. See the warnings."
+    if flattered := [FLATTERED[code] for code in (last.blockers if last else ()) if code in FLATTERED]:
+        return f"The search stopped, since {flattered[0]}. See the warnings."
+    if limit is None:
+        return "The search stopped before any load passed."
+    lightest = probes.failed[min(probes.failed)]
+    message = f"No load passes: even at {probes.describe(min(probes.failed))}, {slo_verdict.reasons_of(lightest)}."
+    if limit == "client":
+        message += " The client was the bottleneck there, so the server may do better."
+    return message

@@ -1,12 +1,16 @@
-"""Makes a prompt new to a server's prefix cache, by opening it with a mark such as `[1042]`."""
+"""Marks prompts: to be new to a server's prefix cache, as with `[1042]`, or to be recognised by `--isolation`."""
 
 import secrets
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import count, takewhile
+from typing import NamedTuple
 
+from ..errors import EvalkitError
 from ..plugin import Message, Turn
+from ..plugin.markers import Markers
 from .shaping import Turns
+from .token_counter import TokenCounter
 
 SHORT_PROMPT = 64  # characters; a cache does not speed up a greeting
 
@@ -63,3 +67,27 @@ class CacheMarks:
             self._lap, self._lap_number = lap, next(self._numbers)
         number = next(self._numbers) if lap is None else self._lap_number
         return marked(turns, 1000 * number + self._suffix, len(self._system or ()))
+
+
+class Twin(NamedTuple):
+    """One side of `ab`. Random prompts get their own text, of the same lengths. Other prompts start with a mark."""
+
+    side: int
+    text_seed: int
+
+    def marked(self, turns: Turns) -> Turns:
+        """Add this side's mark. It differs between commands too, or an older server would have a warmer cache."""
+        return marked(turns, 1000 * (self.side + 1) + self.text_seed % 1000)
+
+
+def with_isolation_marker(turns: Turns, markers: Markers, counter: TokenCounter) -> Turns:
+    """The marker replaces the first prompt's last words, so shared prefixes stay as they are."""
+    first = turns[0]
+    if not (first.messages and isinstance(text := first.messages[-1].content, str)) or turns[-1].kept_characters:
+        raise EvalkitError("--isolation needs prompts of plain random text. Use --dataset random or a --scenario.")
+    sentence, words = markers.request(), text.split(" ")
+    size = len(counter.tokenizer.encode(f" \n\n{sentence}")) if counter.tokenizer else len(sentence.split())
+    text = " ".join([*words[: max(1, len(words) - size)], f"\n\n{sentence}"])
+    prompt = text if isinstance(first.prompt, str) else [*first.messages[:-1], Message(first.messages[-1].role, text)]
+    opening: Turn = replace(first, prompt=prompt)
+    return (replace(opening, tokens=first.tokens and counter.count(opening)), *turns[1:])

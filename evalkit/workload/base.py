@@ -1,0 +1,108 @@
+"""`Workload`, which supplies the requests of a step, and the two simplest kinds."""
+
+import hashlib
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from ..load.conversation import PlannedTurns
+from ..load.feeder import Prompt
+from ..plugin import Turn
+from .token_counter import TokenCounter
+
+
+class WorkloadFacts(NamedTuple):
+    """What is stored about the workload with each run."""
+
+    name: str
+    shape_seed: int
+    text_seed: int
+    template_tokens: int | None
+    input_tokens: int | None  # if every prompt has this length
+    output_tokens: int | None  # if every reply has this cap
+    samples: int | None = None
+    options: Mapping[str, Any] = {}  # the options that distinguish this workload from the others in a sweep
+    # For each traffic class: its `slo`, and if it has them, its `slo_attainment` and its `fraction` of the arrivals.
+    classes: Mapping[str, dict[str, Any]] = {}
+    sources: Sequence[str] = ()  # a hash for each file or prompt that would give the same text to another command
+
+
+class Workload(Protocol):
+    @property
+    def counter(self) -> TokenCounter: ...
+
+    @property
+    def class_counters(self) -> Mapping[str, TokenCounter]:
+        """The token counters of the traffic classes that have their own."""
+
+    @property
+    def has_conversations(self) -> bool:
+        """Whether multi-turn conversations were asked for. A dataset may yield them even if not."""
+
+    def first(self) -> Prompt:
+        """The first prompt, without using it up. Calling this finds bad input before any load is sent."""
+
+    def prompts(self, run_index: int) -> Iterator[Prompt]:
+        """The prompts of one run. `run_index` is how many runs came before it in the invocation."""
+
+    def put_back(self, unsent: Sequence[Prompt]) -> None:
+        """Take back prompts that were built and not sent, for the next run to use."""
+
+    def facts(self) -> WorkloadFacts: ...
+
+    def identity(self, *, format_1: bool) -> dict[str, Any]:
+        """The input to the workload's hash. Stored runs are matched by that hash, so the keys must not change."""
+
+
+class ListedWorkload:
+    """Every run sends each turn once, in order."""
+
+    has_conversations = False
+    class_counters: Mapping[str, TokenCounter] = {}
+
+    def __init__(self, name: str, turns: Sequence[Turn], counter: TokenCounter) -> None:
+        self._name, self.turns, self.counter = name, turns, counter
+
+    def first(self) -> Prompt:
+        return next(self.prompts(0))
+
+    def prompts(self, run_index: int) -> Iterator[Prompt]:
+        return (Prompt(PlannedTurns([turn])) for turn in self.turns)
+
+    def put_back(self, unsent: Sequence[Prompt]) -> None:
+        """The next run starts again."""
+
+    def facts(self) -> WorkloadFacts:
+        return WorkloadFacts(self._name, 0, 0, self.counter.overhead, None, None)
+
+    def identity(self, *, format_1: bool) -> dict[str, Any]:
+        asked = repr([(turn.id, turn.max_tokens) for turn in self.turns])
+        return {"dataset": self._name, "turns": hashlib.sha256(asked.encode()).hexdigest()}
+
+
+class InBlocks:
+    """A workload whose steps share one supply of prompts, as if they were one run."""
+
+    def __init__(self, workload: Workload, run_index: int) -> None:
+        self._workload, self._supply, self._unsent = workload, workload.prompts(run_index), deque[Prompt]()
+        self.counter, self.class_counters = workload.counter, workload.class_counters
+        self.has_conversations = workload.has_conversations
+        self.block = 0
+
+    def first(self) -> Prompt:
+        return self._workload.first()
+
+    def prompts(self, run_index: int) -> Iterator[Prompt]:
+        while True:
+            yield self._unsent.popleft() if self._unsent else next(self._supply)
+
+    def put_back(self, unsent: Sequence[Prompt]) -> None:
+        self._unsent.extendleft(reversed(unsent))
+
+    def facts(self) -> WorkloadFacts:
+        """Each block has arrivals of its own."""
+        facts = self._workload.facts()
+        return facts._replace(shape_seed=facts.shape_seed + self.block)
+
+    def identity(self, *, format_1: bool) -> dict[str, Any]:
+        return self._workload.identity(format_1=format_1)
