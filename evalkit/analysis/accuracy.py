@@ -1,24 +1,98 @@
-"""From a run's scores to its accuracy, and from two sets of scores to their difference."""
+"""From an eval's scores to its accuracy: means with their intervals, pass@k and the majority vote."""
 
 import math
-from collections.abc import Callable, Sequence
-from statistics import NormalDist, fmean
+import re
+from collections.abc import Callable, Iterable, Sequence
+from math import comb
+from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import astuple
 
-from ..store.rows import NO_VERDICT, WAITING, StoredScore, question_of, variant_of
-from .changes import NEGLIGIBLE_DROP, Paired
-from .means import Mark, mean_of
-from .rows import Rows
-from .run import Accuracy, Mean, Subset
-from .sampling import sampling
-from .totals import is_looping
-from .values import Floats
+from ..store.rows import NO_VERDICT, WAITING, StoredScore, prompt_of, question_of, variant_of
+from . import intervals
+from .rows import Rows, is_looping
+from .run import Accuracy, Mean, Sampling, Subset
 
 Scores = Sequence[StoredScore]
-_FLIPS = 2**14
 _ENDLESS = 2000  # tokens; an answer that still loops after so many would not have ended with more room
+
+
+class Mark(NamedTuple):
+    sample_id: str
+    value: float
+    weight: float = 1.0
+
+
+def mean_of(marks: Iterable[Mark], *, of_draws: bool = False) -> Mean:
+    """The 95% interval is Wilson's for right and wrong, and Student's for graded scores.
+
+    `of_draws` says that each value stands for several replies.
+    """
+    by_question: dict[str, list[Mark]] = {}
+    for mark in marks:
+        by_question.setdefault(question_of(mark.sample_id), []).append(mark)
+    weights = np.array([sum(mark.weight for mark in own) for own in by_question.values()], float)
+    values = np.array([sum(mark.value * mark.weight for mark in own) for own in by_question.values()]) / weights
+    mean, count = float(values @ weights / weights.sum()), len(values)
+    if np.isin(values, (0, 1)).all() or np.ptp(values) < 1e-12:
+        wilson = intervals.of_fraction(np.array([max(mean, 0) * count]), np.array([count], float), 0.95)
+        return Mean(mean, min(max(wilson.low, 0.0), mean), max(min(wilson.high, 1.0), mean))
+    if of_draws or any(len(own) > 1 for own in by_question.values()):
+        # A few slips on easy questions would make the spread look small, although a set may lack its rare hard ones
+        # by chance. So, as Agresti and Coull do, two questions are added that are always wrong, and two always right.
+        values, weights = np.append(values, [0, 0, 1, 1]), np.append(weights, [weights.mean()] * 4)
+    centre, count = float(values @ weights / weights.sum()), len(values)
+    error = float(((values - centre) * weights / weights.mean()).std(ddof=1)) / math.sqrt(count)
+    half = intervals.t_quantile(0.975, count - 1) * error
+    low, high = min(centre - half, mean), max(centre + half, mean)
+    return Mean(mean, max(low, 0.0) if values.min() >= 0 else low, min(high, 1.0))
+
+
+def by_prompt(scores: Sequence[StoredScore]) -> dict[str, list[StoredScore]]:
+    found: dict[str, list[StoredScore]] = {}
+    for row in scores:
+        found.setdefault(prompt_of(row.sample_id), []).append(row)
+    return found
+
+
+def _chance_of_a_pass(draws: Sequence[StoredScore], k: int) -> float:
+    """That k of them, taken at random, hold a right one. This has no bias (Chen et al., 2021)."""
+    return 1 - comb(sum(row.score < 1 for row in draws), k) / comb(len(draws), k)
+
+
+def _ballot(row: StoredScore) -> tuple[str, float]:
+    """Case, an opening article and a closing full stop make no other answer, unless the scorer says that they do."""
+    return re.sub(r"^(?:an?|the) |[.!。]+$", "", " ".join((row.prediction or "").casefold().split())), row.score
+
+
+def _vote(draws: Sequence[StoredScore]) -> float:
+    """A reply without an answer has no vote. A tie scores what a choice by lot would on average."""
+    votes: dict[tuple[str, float], list[float]] = {}
+    for row in draws:
+        if row.extracted:
+            votes.setdefault(_ballot(row), []).append(row.score)
+    most = max(map(len, votes.values()), default=0)
+    return fmean(fmean(own) for own in votes.values() if len(own) == most) if votes else 0.0
+
+
+def sampling(scores: Sequence[StoredScore]) -> Sampling | None:
+    """None if each question was asked once."""
+    prompts = by_prompt(scores)
+    most = max(map(len, prompts.values()), default=0)
+    if most < 2:
+        return None
+    pass_at = {}
+    for k in sorted({most, *(2**power for power in range(most.bit_length()))}):
+        # Leaving out the questions that have too few replies would change what is measured.
+        if all(len(draws) >= k for draws in prompts.values()):
+            chances = [Mark(key, _chance_of_a_pass(draws, k)) for key, draws in prompts.items()]
+            pass_at[str(k)] = mean_of(chances, of_draws=True)
+    has_answers = all(row.prediction is not None for row in scores if row.extracted)  # not under --store-text none
+    votes = [Mark(key, _vote(draws)) for key, draws in prompts.items()]
+    majority = mean_of(votes, of_draws=True) if has_answers else None
+    return Sampling(len(set(map(question_of, prompts))), most, pass_at, majority)
 
 
 def _mean(scores: Scores) -> Mean:
@@ -81,80 +155,4 @@ def accuracy(rows: Scores, samples: int, requests: Rows) -> Accuracy:
         timed_out=sum(bool(row.timed_out) for row in scores),
         range=_range(mean, scores, requests) if mean else None,
         by_reply_model=_grouped(scores, lambda row: models.get(row.seq)) if has_several_models else [],
-    )
-
-
-def _p_value(changes: Floats) -> float:
-    """The chance of so large a sum if each change's sign were a coin's toss. For right and wrong, this is McNemar's."""
-    changes = changes[changes != 0]
-    if not (count := len(changes)):
-        return 1.0
-    if np.ptp(np.abs(changes)) < 1e-12:
-        fewer = int(min((changes > 0).sum(), (changes < 0).sum()))
-        ways = total = 1
-        for taken in range(fewer):
-            ways = ways * (count - taken) // (taken + 1)
-            total += ways
-        return min(1.0, float(2 * total / 2**count))
-    seen = abs(changes.sum()) - 1e-9
-    if 2**count <= _FLIPS:
-        signs = (np.arange(2**count)[:, None] >> np.arange(count) & 1) * 2 - 1
-        return float((np.abs(signs @ changes) >= seen).mean())
-    random = np.random.default_rng(0)
-    sums = (random.choice((-1.0, 1.0), (256, count)) @ changes for _ in range(_FLIPS // 256))
-    return (1 + sum(int((np.abs(part) >= seen).sum()) for part in sums)) / (1 + _FLIPS)
-
-
-def _by_question(scores: Scores) -> dict[str, list[StoredScore]]:
-    found: dict[str, list[StoredScore]] = {}
-    for row in scores:
-        if not row.unscored:
-            found.setdefault(question_of(row.sample_id), []).append(row)
-    return found
-
-
-def _identical(baseline: Scores, candidate: Scores) -> float | None:
-    outputs: dict[str, set[str | None]] = {}
-    for row in (*baseline, *candidate):
-        outputs.setdefault(row.sample_id, set()).add(row.output_hash)
-    both = {row.sample_id for row in baseline} & {row.sample_id for row in candidate}
-    alike = [len(outputs[key]) == 1 for key in both if None not in outputs[key]]
-    return fmean(alike) if alike else None
-
-
-def paired(baseline: Scores, candidate: Scores, confidence: float) -> Paired | None:
-    """A question that a side was asked several times counts by its mean. None if they cannot be paired."""
-    sides = _by_question(baseline), _by_question(candidate)
-    ids = [key for key in sides[0] if key in sides[1]]
-    if not (ids and any(row.answered for row in (*baseline, *candidate))) or baseline[0].metric != candidate[0].metric:
-        return None
-    weights = np.array([sides[0][key][0].weight for key in ids])
-    before, after = (np.array([fmean(row.score for row in side[key]) for key in ids]) for side in sides)
-    changes = np.where(np.isclose(before, after, 0, 1e-12), 0.0, after - before) * weights / weights.mean()
-    # Agresti and Min's interval: half a sample is added that got better, half that got worse, and one unchanged.
-    # For graded scores, those move as far as any real one did.
-    count, total = len(ids) + 2, float(changes.sum())
-    squares = changes @ changes + (np.abs(changes).max() or 1) ** 2
-    half = NormalDist().inv_cdf((1 + confidence) / 2) * math.sqrt(squares - total**2 / count) / count
-    low, high, p_value = total / count - half, total / count + half, _p_value(changes)
-    if p_value < 1 - confidence:
-        verdict = "worse" if total < 0 else "better"
-    else:
-        verdict = "same" if not changes.any() or max(-low, high) <= NEGLIGIBLE_DROP else "inconclusive"
-    return Paired(
-        samples=len(ids),
-        baseline=float(np.average(before, weights=weights)),
-        candidate=float(np.average(after, weights=weights)),
-        change=total / len(ids),
-        low=min(max(low, -1.0), total / len(ids)),
-        high=max(min(high, 1.0), total / len(ids)),
-        p_value=p_value,
-        verdict=verdict,
-        lost=[key for key, change in zip(ids, changes, strict=True) if change < 0],
-        gained=[key for key, change in zip(ids, changes, strict=True) if change > 0],
-        unanswered=sum(
-            change < 0 and not all(row.answered for row in sides[1][key])
-            for key, change in zip(ids, changes.tolist(), strict=True)
-        ),
-        identical=_identical(baseline, candidate),
     )

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from ..store.rows import RequestRow
-from . import conversations, intervals
-from .backlog import Backlog, backlog
+from . import intervals
+from .backlog import Backlog, backlog, service_time
 from .metrics import METRICS
 from .rows import Mask, Rows
 from .run import SloResult
@@ -95,7 +95,7 @@ def _burst_size(judged: Rows, missed: Mask, open_loop: bool) -> float:
     if not len(ok := judged.ok):
         return 1.0
     due, between = np.sort(judged["due_time"][missed]), np.diff(np.sort(judged["due_time"]))
-    ends = np.flatnonzero(np.diff(due, append=np.inf) > conversations.service_time(ok))
+    ends = np.flatnonzero(np.diff(due, append=np.inf) > service_time(ok))
     sizes = np.diff(ends, prepend=-1)
     seen = float((sizes**2).sum() / sizes.sum()) if len(due) else 1.0
     if open_loop and len(between) and between.std() > _IRREGULAR * between.mean():

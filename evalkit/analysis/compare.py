@@ -6,11 +6,12 @@ from typing import Any
 from ..errors import EvalkitError, suggest
 from ..store.rows import prompt_of, question_of
 from . import gate, provenance
-from .accuracy import Scores, paired
+from .accuracy import Scores
 from .changes import NEGLIGIBLE_DROP, Comparison, LevelChanges
 from .estimates import Estimator, scored
 from .gate import FAILURES, SCORE
 from .paired_blocks import SIDE_TAG, ab_id, options_in
+from .paired_scores import paired
 from .run import PERCENTILES, SUMMARIZED, Run
 from .run_data import RunData
 from .sides import AMOUNTS

@@ -96,8 +96,8 @@ class Estimator:
             if half is None or len(ratios) < _LEAST_PAIRS:
                 return Change(before, after, ratio - 1, note="there are too few blocks for a verdict")
             # The change shown is that of the two values shown. The interval is widened to hold it if need be.
-            low, high = intervals.change(math.exp(ratios.mean()), half)
-            return self._judged(name, before, after, min(low, ratio - 1), max(high, ratio - 1))
+            paired = intervals.of_change(math.exp(ratios.mean()), half)
+            return self._judged(name, before, after, min(paired.low, ratio - 1), max(paired.high, ratio - 1))
         if self.basis == "between_runs":
             is_paired = self._share_arrivals and not self._by_command and len(each[0]) == len(each[1]) > 1
             spread = intervals.of_pairs(*each) if is_paired else intervals.between_runs(*each)
@@ -106,9 +106,8 @@ class Estimator:
             spread = intervals.within_runs(one, other, self._share_arrivals)
         if spread is None:
             return Change(before, after, ratio - 1, note="too many of its values are zero for an interval")
-        return self._judged(
-            name, before, after, *intervals.change(ratio, intervals.half_width(spread, self._confidence))
-        )
+        change = intervals.of_change(ratio, intervals.half_width(spread, self._confidence))
+        return self._judged(name, before, after, change.low, change.high)
 
     def _throughputs_alike(self, each: list[list[float]]) -> list[list[float]]:
         """Short blocks may have a steady stretch on one side only. Both then count their filling and draining."""
@@ -152,17 +151,19 @@ class Estimator:
             confidence = 1 - (1 - confidence) / (looks * (looks + 1))
         one, other = (side.failures(self.basis == "between_runs", confidence) for side in self._sides)
         if one is None or other is None:
-            return Change(one[0] if one else None, other[0] if other else None, note="one side has no requests")
-        change = other[0] - one[0]
-        low = change - math.hypot(other[0] - other[1], one[2] - one[0])
-        high = change + math.hypot(other[2] - other[0], one[0] - one[1])
-        if abs(change) > threshold * one[0] and (low > 0 or high < 0):
-            return Change(one[0], other[0], change, low, high, "worse" if change > 0 else "better")
-        if not (one[0] or other[0]) or (-threshold <= low and high <= threshold and abs(change) <= threshold / 10):
-            return Change(one[0], other[0], change, low, high, "same")
+            return Change(one.value if one else None, other.value if other else None, note="one side has no requests")
+        change = other.value - one.value
+        low = change - math.hypot(other.value - other.low, one.high - one.value)
+        high = change + math.hypot(other.high - other.value, one.value - one.low)
+        if abs(change) > threshold * one.value and (low > 0 or high < 0):
+            return Change(one.value, other.value, change, low, high, "worse" if change > 0 else "better")
+        if not (one.value or other.value) or (
+            -threshold <= low and high <= threshold and abs(change) <= threshold / 10
+        ):
+            return Change(one.value, other.value, change, low, high, "same")
         times = math.ceil(max(2, 1.2 * max(-low, high) / max(threshold, 0.01)))
         advice = f"about {times} times the requests would settle it"
-        return Change(one[0], other[0], change, low, high, "inconclusive", advice)
+        return Change(one.value, other.value, change, low, high, "inconclusive", advice)
 
 
 def scored(pair: Paired | None, runs: Sequence[RunData], confidence: float) -> Change:

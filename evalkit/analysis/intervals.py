@@ -4,15 +4,20 @@ import functools
 import math
 from collections.abc import Sequence
 from statistics import NormalDist
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from .run import Interval, Precision, Run
 from .values import Floats, Values
 
 _RESAMPLES = 400
 _LEAST_BLOCKS, _MOST_BLOCKS = 4, 200
 _GRID = 1000
+
+PRECISION_COLUMNS = ("start_time", "end_time", "ttft", "tpot", "latency", "completion_tokens")
+_GROWTH = 1.2
+_LEAST_REQUESTS, _LEAST_FOR_EACH_SLOT = 50, 10  # with fewer, an interval is often narrow by luck
 
 
 class Spread(NamedTuple):
@@ -138,12 +143,12 @@ def half_width_at_any_time(values: Floats, confidence: float) -> float | None:
     return min(math.sqrt(float(values.var()) * (count + 1) * (1 - bound) / (bound * (count + 1) - 1)), 20)
 
 
-def change(ratio: float, half: float) -> tuple[float, float]:
-    """The interval of a relative change."""
-    return ratio * math.exp(-half) - 1, ratio * math.exp(half) - 1
+def of_change(ratio: float, half: float) -> Interval:
+    """Return a relative change with its interval, given the half-width of the ratio's logarithm."""
+    return Interval(ratio - 1, ratio * math.exp(-half) - 1, ratio * math.exp(half) - 1)
 
 
-def fraction_bounds(hits: Floats, totals: Floats, confidence: float) -> tuple[float, float, float]:
+def of_fraction(hits: Floats, totals: Floats, confidence: float) -> Interval:
     """A fraction and Wilson's interval for it, given counts by block. Hits that come in bursts count for less."""
     count, blocks = float(totals.sum()), len(totals)
     fraction = float(hits.sum()) / count
@@ -153,4 +158,54 @@ def fraction_bounds(hits: Floats, totals: Floats, confidence: float) -> tuple[fl
     z = NormalDist().inv_cdf((1 + confidence) / 2)
     half = z * math.sqrt(fraction * (1 - fraction) / count + (z / count) ** 2 / 4)
     low, high = ((fraction + z * z / count / 2 + side * half) / (1 + z * z / count) for side in (-1, 1))
-    return fraction, low, high
+    return Interval(fraction, low, high)
+
+
+class _Columns(Protocol):
+    def __getitem__(self, name: str, /) -> Floats: ...
+
+
+def next_look(count: int) -> int:
+    """Intervals are taken at these numbers of requests."""
+    return max(_LEAST_REQUESTS, math.ceil(count * _GROWTH))
+
+
+def _at_the_last_look(ok: _Columns) -> dict[str, Floats]:
+    """An interval is itself an estimate. The few requests that end after a run is told to stop must not change it."""
+    count = 0
+    while next_look(count) <= len(ok["end_time"]):
+        count = next_look(count)
+    first = np.argsort(ok["end_time"], kind="stable")[:count]
+    return {name: ok[name][first] for name in PRECISION_COLUMNS}
+
+
+def relative_half_widths(every: _Columns, open_loop: bool) -> dict[str, float]:
+    """How far each interval reaches above its value, as a fraction. An open loop's throughput is only its rate."""
+    ok = _at_the_last_look(every)
+    count, in_flight = len(ok["latency"]), most_at_once(ok["start_time"], ok["end_time"])
+    if count < max(_LEAST_REQUESTS, _LEAST_FOR_EACH_SLOT * in_flight):
+        return {}
+    starts = block_starts(count, in_flight)
+    resampled: dict[str, Resampled] = {}
+    for metric in ("ttft", "tpot", "latency"):
+        if (ok[metric] > 0).any():
+            blocks = [Values.of(block[~np.isnan(block)]) for block in np.split(ok[metric], starts[1:])]
+            resampled[f"{metric}.p50"] = of_percentile(blocks, 0.5)
+    if not open_loop and (ok["completion_tokens"] > 0).any():
+        tokens, seconds = (
+            np.add.reduceat(np.nan_to_num(ok[name]), starts) for name in ("completion_tokens", "latency")
+        )
+        resampled["throughput.output_tokens"] = of_ratio(tokens, seconds)
+    spreads = {name: spread_of(own) for name, own in resampled.items()}
+    return {name: math.expm1(half_width(spread, 0.95)) for name, spread in spreads.items() if spread}
+
+
+def precision_of(run: Run, ok: _Columns, requested: float) -> Precision:
+    found = relative_half_widths(ok, run.rate is not None)
+    bounds = {
+        name: Interval(value, value / (1 + reach), value * (1 + reach))
+        for name, reach in found.items()
+        if (value := getattr(getattr(run, name.partition(".")[0]), name.partition(".")[2], None))
+    }
+    widest = max(found.values(), default=None)
+    return Precision(requested, widest, widest is not None and widest <= requested, bounds)

@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from . import totals
 from .rows import Rows
 from .run import Throughput
 from .run_data import RunData
-from .steady import steady_throughput
+from .summary.throughput import overall_throughput, steady_throughput
 from .values import Floats
 
 SIDE_TAG = "side"
@@ -64,7 +63,7 @@ class Blocks:
         found = []
         for pair in self.pairs:
             steady = list(filter(None, (steady_throughput(block, self._open_loop) for block in pair)))
-            found.append(steady if len(steady) == 2 else [totals.overall_throughput(block) for block in pair])
+            found.append(steady if len(steady) == 2 else [overall_throughput(block) for block in pair])
         return found
 
 

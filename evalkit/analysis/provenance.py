@@ -7,8 +7,7 @@ from itertools import product
 import numpy as np
 
 from ..load.endings import LOOP
-from .model_names import is_same_model
-from .replays import Sighting
+from .reply_origin import Sighting, is_same_model
 from .rows import Rows
 from .run import Run, fraction_of_replies
 from .run_data import RunData

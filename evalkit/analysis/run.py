@@ -64,7 +64,7 @@ class Throughput(JsonStruct, frozen=True):
     audio_seconds: float | None
 
 
-class Group(JsonStruct, frozen=True):
+class Breakdown(JsonStruct, frozen=True):
     """The metrics of part of a run's requests: those of one turn, model or label."""
 
     name: str
@@ -229,7 +229,7 @@ class Speculation(JsonStruct, frozen=True):
     tokens_per_step: float | None  # with the one that the model adds to each draft
 
 
-class ClassResult(Group, frozen=True):
+class ClassResult(Breakdown, frozen=True):
     """The metrics of one class of traffic, with its SLO result."""
 
     itl: Statistics | None
@@ -284,9 +284,9 @@ class Run(JsonStruct, frozen=True):
     real_time_factor: Statistics | None  # latency over the audio's length
     prefix_cache: PrefixCache | None
     tool_calls: ToolCalls | None
-    by_turn: list[Group]
-    by_model: list[Group]
-    by_label: list[Group]
+    by_turn: list[Breakdown]
+    by_model: list[Breakdown]
+    by_label: list[Breakdown]
     peak_gpu_memory: int | None
     tokens_per_chunk: float | None
     server_metrics: dict[str, dict[str, float | None]]  # a counter's increase, or a gauge's mean and max
@@ -308,7 +308,7 @@ class Run(JsonStruct, frozen=True):
     versions: dict[str, Any] = {}  # of evalkit, of Python, and of the server if it tells
     machine: dict[str, Any] = {}  # that sent the load
     reply_models: dict[str, int] = {}  # how many replies name each model
-    by_reply_model: list[Group] = []  # if they name several
+    by_reply_model: list[Breakdown] = []  # if they name several
     finish_reasons: dict[str, int] = {}
     repetition: float | None = None  # the median number of times that a reply's end repeats itself
 

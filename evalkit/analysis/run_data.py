@@ -11,8 +11,7 @@ from ..store.rows import ServerSampleRow, StallRow
 from .accuracy import Scores
 from .rows import Rows
 from .run import SUMMARIZED, Run, Throughput
-from .spikes import Spike, spikes
-from .windows import Windows, windows
+from .timeline import Spike, Windows, spikes, windows
 
 _NO_THROUGHPUT = Throughput(None, None, None, None, None)
 

@@ -11,7 +11,7 @@ from . import intervals
 from .gate import FAILURES
 from .intervals import Resampled
 from .rows import Rows
-from .run import Run
+from .run import Interval, Run
 from .run_data import RunData
 from .values import Floats
 
@@ -75,9 +75,9 @@ class Side:
         ends = [np.sort(block["end_time"]) for block in self.blocks]
         return work, np.array([np.ptp(end) * len(end) / max(1, len(end) - 1) for end in ends])
 
-    def failures(self, between_runs: bool, confidence: float) -> tuple[float, float, float] | None:
+    def failures(self, between_runs: bool, confidence: float) -> Interval | None:
         groups = [stored.rows.measured for stored in self.runs] if between_runs else self.blocks
         if not groups:
             return None
         failed, ok = (np.array([(g["status"] == kind).sum() for g in groups], float) for kind in ("failed", "ok"))
-        return intervals.fraction_bounds(failed, failed + ok, confidence) if (failed + ok).sum() else None
+        return intervals.of_fraction(failed, failed + ok, confidence) if (failed + ok).sum() else None

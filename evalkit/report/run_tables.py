@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ..analysis.metrics import Metric
-from ..analysis.run import PERCENTILES, SUMMARIZED, Group, Run
+from ..analysis.run import PERCENTILES, SUMMARIZED, Breakdown, Run
 from . import scores, slo_verdict
 from .cells import clip, count, milliseconds, number, without_blanks
 
@@ -34,7 +34,7 @@ def _cell(metric: Metric, value: float) -> str:
 def group_tables(run: Run) -> list[list[list[str]]]:
     """A table each for subsets, classes, turns, models and labels, with two rows of heading."""
     tables = scores.tables(run.accuracy) if run.accuracy else []
-    kinds: dict[str, Sequence[Group]] = {"Class": list(run.by_class.values())}
+    kinds: dict[str, Sequence[Breakdown]] = {"Class": list(run.by_class.values())}
     kinds |= {"Turn": [] if run.by_class else run.by_turn, "Model": run.by_model, "Label": run.by_label}
     kinds["Answered by"] = [] if run.by_model and not run.warns("other_model") else run.by_reply_model
     for title, groups in kinds.items():

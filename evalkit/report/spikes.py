@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ..analysis.metrics import METRICS
 from ..analysis.run_data import RunData
-from ..analysis.spikes import Move, Spike
+from ..analysis.timeline import Move, Spike
 from .cells import clock, number, plural
 
 _MOST_SPIKES, _MOST_MOVES = 3, 6

@@ -14,11 +14,11 @@ import msgspec
 from ..analysis.changes import UnderLoad
 from ..analysis.fidelity import Fidelity
 from ..analysis.paired_blocks import SIDE_TAG, ab_id, options_in
+from ..analysis.paired_scores import under_load
 from ..analysis.ranking import Ranking
 from ..analysis.run import Run, Search
 from ..analysis.run_data import RunData
 from ..analysis.sizing import sizing
-from ..analysis.under_load import under_load
 from ..config.command_line import rate_search
 from ..config.roles import without_role
 from ..config.sizing import assumed_by

@@ -14,8 +14,7 @@ import msgspec
 
 from .. import analysis
 from ..analysis import summary
-from ..analysis.columns import COLUMNS
-from ..analysis.rows import Rows
+from ..analysis.rows import COLUMNS, Rows
 from ..analysis.run import Run
 from ..analysis.run_data import RunData
 from ..errors import EvalkitError

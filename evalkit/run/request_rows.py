@@ -6,9 +6,8 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from ..analysis.masks import mask_ignored
-from ..analysis.measure import measure
-from ..analysis.replays import Replays
+from ..analysis.measure import mask_ignored, measure
+from ..analysis.reply_origin import Replays
 from ..load.conversation import NextTurn
 from ..load.feeder import Pending
 from ..load.record import Record, has_valid_arguments

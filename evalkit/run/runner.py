@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from ..analysis.replays import MOST_REMEMBERED, Replays
+from ..analysis.reply_origin import MOST_REMEMBERED, Replays
 from ..analysis.run import Run, rate_unit
 from ..config.build import Config
 from ..config.roles import without_role

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from ..analysis.hints import QUOTA_CURE, cure_for
-from ..analysis.model_names import is_same_model, may_be_an_alias
+from ..analysis.reply_origin import is_same_model, may_be_an_alias
 from ..errors import EvalkitError
 from ..load import oneshot
 from ..load.record import Record

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from evalkit.analysis.accuracy import accuracy, paired
+from evalkit.analysis.accuracy import accuracy
+from evalkit.analysis.paired_scores import paired
 from evalkit.analysis.rows import Rows
 from evalkit.store.rows import StoredScore
 

@@ -3,9 +3,8 @@
 import numpy as np
 import pytest
 
-from evalkit.analysis import columns, rows, values
-from evalkit.analysis.columns import COLUMNS
-from evalkit.analysis.rows import Rows
+from evalkit.analysis import rows, values
+from evalkit.analysis.rows import COLUMNS, Rows
 from tests.support.simulated import request
 
 
@@ -13,7 +12,7 @@ from tests.support.simulated import request
 def test_against_numpy(seed, monkeypatch):
     monkeypatch.setattr(values, "_MOST_AT_ONCE", 10)
     monkeypatch.setattr(rows, "_GAPS_AT_ONCE", 500)
-    monkeypatch.setattr(columns, "_GAPS_IN_MEMORY", 100)
+    monkeypatch.setattr(rows, "_GAPS_IN_MEMORY", 100)
     random = np.random.default_rng(seed)
     gaps = [(random.lognormal(-4, seed / 2, random.integers(30)) - 0.001).astype("f4") for _ in range(90)]
     # Constant for the first batches, and then exact in float32, and then not.

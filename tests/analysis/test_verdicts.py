@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from evalkit.analysis import intervals, precision
+from evalkit.analysis import intervals
 from evalkit.analysis.compare import compare
 from evalkit.analysis.history import change_points
 from evalkit.report.comparison import as_text
@@ -176,6 +176,12 @@ def test_noise_a_spike_and_a_change_of_two_runs_are_not_lasting(random):
 def test_the_requests_in_flight_at_a_stop_do_not_change_its_precision(random):
     ok = simulated(random, count=140).rows.ok
     order = np.argsort(ok["end_time"])
-    at_the_look, later = ({name: ok[name][order[:count]] for name in precision.COLUMNS} for count in (126, 140))
-    assert precision.next_look(105) == 126
-    assert precision.reaches(at_the_look, open_loop=False) == precision.reaches(later, open_loop=False) != {}
+    at_the_look, later = (
+        {name: ok[name][order[:count]] for name in intervals.PRECISION_COLUMNS} for count in (126, 140)
+    )
+    assert intervals.next_look(105) == 126
+    assert (
+        intervals.relative_half_widths(at_the_look, open_loop=False)
+        == intervals.relative_half_widths(later, open_loop=False)
+        != {}
+    )

@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 
 from evalkit.analysis import rows as rows_module
-from evalkit.analysis.spikes import spikes
-from evalkit.analysis.windows import windows
+from evalkit.analysis.timeline import spikes, windows
 from evalkit.store.rows import ServerSampleRow, StallRow
 from tests.support.simulated import request, simulated, stored
 

@@ -7,7 +7,7 @@ from statistics import fmean
 import pytest
 
 import evalkit
-from evalkit.analysis.means import Mark, mean_of
+from evalkit.analysis.accuracy import Mark, mean_of
 from tests.support.processes import run
 from tests.support.scripted import error, says
 from tests.support.sources import write_rows

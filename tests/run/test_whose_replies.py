@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import pytest
 
 import evalkit
-from evalkit.analysis.model_names import is_same_model
+from evalkit.analysis.reply_origin import is_same_model
 from evalkit.load.endings import ending_of, repetition
 from evalkit.load.repairs import without_repeats
 from tests.support.processes import run, stored

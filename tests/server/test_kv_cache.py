@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 import torch
 
-from evalkit.analysis.server_metrics import cache_hit_fraction
+from evalkit.analysis.summary.server_metrics import cache_hit_fraction
 from evalkit_server import Engine
 from evalkit_server.detokenizer import Detokenizer
 from evalkit_server.engine import memory, plain_step

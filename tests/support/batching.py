@@ -15,8 +15,7 @@ from unittest import mock
 import msgspec
 import numpy as np
 
-from evalkit.analysis.columns import COLUMNS
-from evalkit.analysis.rows import Rows
+from evalkit.analysis.rows import COLUMNS, Rows
 from evalkit.analysis.run_data import RunData
 from evalkit.analysis.summary import summarize
 from evalkit.config.settings import PerfSettings

@@ -5,8 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from evalkit.analysis.columns import COLUMNS
-from evalkit.analysis.rows import Rows
+from evalkit.analysis.rows import COLUMNS, Rows
 from evalkit.analysis.run_data import RunData
 from evalkit.analysis.summary import summarize
 from evalkit.load.schedule import Load

@@ -1,12 +1,12 @@
 """Reasons to doubt a run's results. Each is a sentence with the evidence and the fix, under its function's name."""
 
 from ..run import RunWarning
-from . import client, load, origin, prompts, replies
+from . import load, prompts, replies
 from .evidence import Evidence
 
 _CHECKS = (
-    *(client.client_bound, replies.buffered_stream, prompts.prompt_truncated),
-    *(origin.other_model, origin.replayed, origin.looping),
+    *(load.client_bound, replies.buffered_stream, prompts.prompt_truncated),
+    *(replies.other_model, replies.replayed, replies.looping),
     *(load.failures, load.resent, load.level_not_reached, load.not_built_up, load.target_changed, load.few_samples),
     *(load.queue_growing, load.abandoned_slow),
     *(prompts.prompt_length_mismatch, replies.short_output, replies.long_output),
@@ -33,8 +33,8 @@ def blockers(evidence: Evidence) -> list[str]:
     holds = {
         "prompt_truncated": prompts.truncated(evidence).any(),
         "cache_hits": prompts.has_excess_cache_hits(evidence),
-        "replayed": origin.replayed(evidence),
-        "other_model": origin.other_model(evidence),
+        "replayed": replies.replayed(evidence),
+        "other_model": replies.other_model(evidence),
         "not_built_up": load.not_built_up(evidence),
         "level_not_reached": load.has_too_few_requests(evidence),
     }

@@ -7,7 +7,7 @@ from typing import Any
 from ...store.rows import FIDELITY, SCORING, RunRow, StallRow
 from ..accuracy import Scores
 from ..rows import Rows
-from ..run import PrefixCache, SloResult
+from ..run import FailureGroup, PrefixCache, SloResult
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,7 @@ class Evidence:
     rows: Rows
     stalls: Sequence[StallRow]
     scores: Scores
+    failures: Sequence[FailureGroup]
     cache: PrefixCache | None
     slo: SloResult | None
 

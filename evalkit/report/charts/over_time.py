@@ -8,8 +8,8 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from ...analysis.metrics import METRICS
 from ...analysis.run_data import RunData
+from ...analysis.timeline import Windows
 from ...analysis.values import Floats
-from ...analysis.windows import Windows
 from ..cells import clock, work_unit
 from ..spikes import server_unit
 from .canvas import COLOURS, RED, as_label, new_figure

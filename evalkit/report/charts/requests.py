@@ -9,7 +9,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from ...analysis.metrics import METRICS
 from ...analysis.run import load_name
 from ...analysis.run_data import RunData
-from ...analysis.windows import origin
+from ...analysis.timeline import origin
 from ..cells import tags_text
 from .canvas import COLOURS, GREY, RED, as_label, legend_below, new_figure
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...analysis import precision
+from ...analysis import intervals
 from ...analysis.attainment import OneRow, meets
 from ...analysis.slo import Slo, allowed_misses
 from ...store.rows import CUT_SHORT, RequestRow
@@ -21,8 +21,8 @@ _MARGIN = 0.9  # of several checks, one is likely to find a narrow interval by c
 class PreciseEnough(StopRule):
     def __init__(self, wanted: float, open_loop: bool, run: RunView) -> None:
         self._wanted, self._open_loop = wanted, open_loop
-        self._columns = {name: array("d") for name in precision.COLUMNS}
-        self._next_look = precision.next_look(0)
+        self._columns = {name: array("d") for name in intervals.PRECISION_COLUMNS}
+        self._next_look = intervals.next_look(0)
 
     def observe(self, row: RequestRow) -> StopReason | None:
         if row.warmup or row.status != "ok":
@@ -35,9 +35,9 @@ class PreciseEnough(StopRule):
 
     def _look(self) -> float:
         """The widest relative half-width among the confidence intervals."""
-        self._next_look = precision.next_look(self._next_look)
+        self._next_look = intervals.next_look(self._next_look)
         ok = {name: np.array(column) for name, column in self._columns.items()}
-        return max(precision.reaches(ok, self._open_loop).values(), default=math.inf)
+        return max(intervals.relative_half_widths(ok, self._open_loop).values(), default=math.inf)
 
 
 class SloEarlyStop(StopRule):

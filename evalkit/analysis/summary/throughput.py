@@ -1,18 +1,45 @@
-"""A run's throughput: what the server delivered in the stretch in which its load was steady."""
+"""A run's throughput: what the server delivered overall, and in the stretch in which its load was steady."""
 
 import math
 
+import msgspec
 import numpy as np
 
-from . import backlog, conversations, totals
-from .rows import Rows
-from .run import Throughput
-from .values import Floats
+from .. import backlog
+from ..rows import Rows
+from ..run import Throughput
+from ..values import Floats
 
 _MIN_REQUESTS = 1.5  # whose output falls in a stretch
 _SURE = 2.5  # standard deviations
 _MIN_CYCLES = 1.5  # of a stretch, in service times
 _MIN_CYCLES_WITH_COOLDOWN = 0.5  # its slots were staggered, so its output has no waves to average out
+
+
+def throughput(ok: Rows, weights: Floats, seconds: float | None) -> Throughput:
+    def per_second(amounts: Floats) -> float | None:
+        # A sum over only the requests whose count is known would be too low.
+        return None if not seconds or np.isnan(amounts).any() else float((amounts * weights).sum() / seconds)
+
+    usual = (per_second(amounts) for amounts in (np.ones(len(ok)), ok["prompt_tokens"], ok["completion_tokens"]))
+    special = (per_second(ok[name]) if len(ok) else None for name in ("inputs", "audio_seconds"))
+    return Throughput(*usual, *special)
+
+
+def overall_throughput(rows: Rows, seconds: float | None = None) -> Throughput:
+    """Return the rates of the measured requests from first to last, with the server's filling and draining."""
+    return throughput(rows.ok, np.ones(len(rows.ok)), seconds or rows.measured.span)
+
+
+def part_of(whole: Throughput, ok: Rows, of: Rows) -> Throughput:
+    """Return the part of a run's throughput that is due to some of its successful requests."""
+    own, every = (msgspec.structs.astuple(throughput(rows, np.ones(len(rows)), 1.0)) for rows in (ok, of))
+    return Throughput(
+        *(
+            None if rate is None or part is None or total is None else rate * part / total if total else 0.0
+            for rate, part, total in zip(msgspec.structs.astuple(whole), own, every, strict=True)
+        )
+    )
 
 
 def steady_throughput(rows: Rows, open_loop: bool) -> Throughput | None:
@@ -28,7 +55,7 @@ def steady_throughput(rows: Rows, open_loop: bool) -> Throughput | None:
             seconds += found[1]
     if not seconds or weights.sum() < (0.0 if len(rows.cooldown) else _MIN_REQUESTS):
         return None
-    return totals.throughput(ok, weights, seconds)
+    return throughput(ok, weights, seconds)
 
 
 def without_luck(steady: Throughput, rows: Rows, rate: float) -> Throughput:
@@ -38,13 +65,13 @@ def without_luck(steady: Throughput, rows: Rows, rate: float) -> Throughput:
     short run a third too high or too low, although every request was served.
     """
     arrivals = rows.measured.arrivals
-    if rows.resumed or conversations.has_conversations(rows) or len(arrivals) < 2 or not len(rows.ok):
+    if rows.resumed or backlog.has_conversations(rows) or len(arrivals) < 2 or not len(rows.ok):
         return steady
     if backlog.backlog(rows) is not backlog.Backlog.NONE or backlog.seconds_loaded(rows) < backlog.seconds_needed(rows):
         return steady
     seconds, latency = len(arrivals) / rate, float(rows.ok["latency"].mean())
     offered, irregularity = (
-        totals.overall_throughput(rows, seconds),
+        overall_throughput(rows, seconds),
         np.diff(np.sort(arrivals["due_time"])).std() * rate,
     )
     by_chance = _SURE * irregularity * math.sqrt(max(1.0, rate * latency)) / max(seconds - latency, seconds / 2)
@@ -59,7 +86,7 @@ def _weights(rows: Rows, open_loop: bool) -> tuple[Floats, float] | None:
     """
     if (rows.ok["turn"] > 0).all():
         return None
-    ok, cycle = rows.where(rows["status"] == "ok"), max(conversations.service_time(rows.ok), 1e-6)
+    ok, cycle = rows.where(rows["status"] == "ok"), max(backlog.service_time(rows.ok), 1e-6)
     if not open_loop and len(pauses := rows.known("think_time")):
         cycle += float(pauses.mean())  # a user's next request comes only after its pause
     streamed = ~np.isnan(ok["ttft"])
@@ -92,8 +119,8 @@ def _stretch(rows: Rows, ok: Rows, cycle: float, open_loop: bool) -> tuple[float
     begin = max(ok["end_time"].min(), rows.ok["start_time"].min())
     if ((ok["warmup"] == 1) & (ok["end_time"] <= begin)).sum() < 2:  # one request fills nothing
         begin = max(begin, rows.ok["end_time"].min())
-    if open_loop and conversations.has_conversations(rows):
-        begin = max(begin, rows["due_time"].min() + conversations.build_up(rows))
+    if open_loop and backlog.has_conversations(rows):
+        begin = max(begin, rows["due_time"].min() + backlog.build_up(rows))
     end = (arrivals["start_time"] + np.nan_to_num(arrivals["ttft"], nan=cycle)).max()
     cancelled = rows.where((rows["status"] == "cancelled") & ~np.isnan(rows["ttft"]))  # their tokens are not counted
     return float(begin), float((cancelled["start_time"] + cancelled["ttft"]).min(initial=end))

@@ -1,4 +1,4 @@
-"""From a run's stored rows to its metrics."""
+"""From a run's stored rows to its summary."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,15 +7,14 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ..store.rows import MetricRow, RunRow, ServerSampleRow, StallRow
-from . import energy, groups, intervals, totals, warnings
-from .accuracy import Scores, accuracy
-from .attainment import all_of, goodput, judge
-from .conversations import has_conversations
-from .failures import failure_groups
-from .precision import precision_of
-from .rows import Rows
-from .run import (
+from ...store.rows import MetricRow, RunRow, ServerSampleRow, StallRow
+from .. import intervals, warnings
+from ..accuracy import Scores, accuracy
+from ..attainment import all_of, goodput, judge
+from ..backlog import has_conversations
+from ..intervals import precision_of
+from ..rows import Rows
+from ..run import (
     SUMMARIZED,
     ClassResult,
     PrefixCache,
@@ -25,11 +24,12 @@ from .run import (
     ToolCalls,
     rate_unit,
 )
-from .server_metrics import cache_hit_fraction, server_metrics, speculation
-from .slo import Slo
-from .steady import steady_throughput, without_luck
-from .values import Floats
-from .warnings.evidence import Evidence
+from ..slo import Slo
+from ..values import Floats
+from ..warnings.evidence import Evidence
+from . import totals
+from .server_metrics import cache_hit_fraction, gpu, speculation, summarize_samples
+from .throughput import overall_throughput, steady_throughput, without_luck
 
 _MOST_TALLIED = 100
 _FROM_ROW = (
@@ -100,21 +100,22 @@ def summarize(
     unsent = max(0, (run.scheduled or 0) - len(measured.arrivals))
     achieved = None if rows.resumed else _rate(starts)
     talks = bool(config.get("multi_turn")) or has_conversations(rows)
-    sampled = server_metrics(samples, measured)
+    sampled = summarize_samples(samples, measured)
     cache = totals.prefix_cache(ok, cache_hit_fraction(sampled))
     steady, seconds = steady_throughput(rows, run.rate is not None), duration
     if duration and talks and _ended_in_pauses(run, rows):
         seconds = max(duration, config["duration"])
     if steady and run.concurrency == 1 and not (run.rate or talks):
-        steady = totals.overall_throughput(rows)  # one request at a time neither fills nor drains a server
+        steady = overall_throughput(rows)  # one request at a time neither fills nor drains a server
     elif steady and run.rate:
         steady = without_luck(steady, rows, run.rate)
-    throughput = steady or totals.overall_throughput(rows, seconds)
-    if cache and warnings.prompts.has_false_cache_count(Evidence(run, rows, stalls, scores, cache, None)):
+    throughput = steady or overall_throughput(rows, seconds)
+    failures = totals.failure_groups(measured)
+    if cache and warnings.prompts.has_false_cache_count(Evidence(run, rows, stalls, scores, failures, cache, None)):
         cache = PrefixCache(cache.allowed, None, cache.cached)
     models, repetitions = _tally(measured["reply_model"]), ok.known("repetition")
-    blockers = warnings.blockers(Evidence(run, rows, stalls, scores, cache, None))
-    classes = groups.by_class(run, rows, unsent, throughput, blockers)
+    blockers = warnings.blockers(Evidence(run, rows, stalls, scores, failures, cache, None))
+    classes = totals.by_class(run, rows, unsent, throughput, blockers)
     slo, within_slo = _verdict(run, rows, classes, unsent, throughput.requests, blockers)
     plain: dict[str, Any] = {name: getattr(run, name) for name in _FROM_ROW}
     plain |= {metric.name: totals.statistics(ok.values(metric.name)) for metric in SUMMARIZED}
@@ -138,14 +139,14 @@ def summarize(
         accuracy=accuracy(scores, run.samples or 0, rows) if run.kind == "eval" else None,
         prefix_cache=cache,
         tool_calls=_tool_calls(ok),
-        by_turn=groups.by_column(measured, "turn", 1, throughput),
-        by_model=groups.by_column(measured, "model", run.model or "", throughput),
-        by_label=groups.by_column(measured, "label", "-", throughput),
+        by_turn=totals.by_column(measured, "turn", 1, throughput),
+        by_model=totals.by_column(measured, "model", run.model or "", throughput),
+        by_label=totals.by_column(measured, "label", "-", throughput),
         peak_gpu_memory=run.peak_gpu_memory,
         tokens_per_chunk=_tokens_per_chunk(ok),
         server_metrics=sampled,
-        failures=failure_groups(measured),
-        warnings=warnings.find(Evidence(run, rows, stalls, scores, cache, slo)),
+        failures=failures,
+        warnings=warnings.find(Evidence(run, rows, stalls, scores, failures, cache, slo)),
         rate_unit=rate_unit(talks),
         request_rate=None if rows.resumed else _rate(measured.known("start_time")),
         conversations=totals.of_conversations(rows) if talks else None,
@@ -154,12 +155,12 @@ def summarize(
         by_class=classes,
         speed=config["speed"] if isinstance(config.get("speed"), int | float) else None,
         isolation=totals.isolation(rows),
-        gpu=energy.gpu(samples, sampled, measured, throughput.output_tokens),
+        gpu=gpu(samples, sampled, measured, throughput.output_tokens),
         speculation=speculation(sampled, ok),
         versions=run.versions or {},
         machine=run.machine or {},
         reply_models=models,
-        by_reply_model=groups.by_column(measured, "reply_model", "-", throughput) if len(models) > 1 else [],
+        by_reply_model=totals.by_column(measured, "reply_model", "-", throughput) if len(models) > 1 else [],
         finish_reasons=_tally(measured["finish_reason"]),
         repetition=float(np.median(repetitions)) if len(repetitions) else None,
     )

@@ -1,0 +1,142 @@
+"""The difference between two sets of scores on the same samples, and whether load changed an eval's answers."""
+
+import math
+from collections.abc import Sequence
+from statistics import NormalDist, fmean
+
+import numpy as np
+
+from ..store.rows import StoredScore, question_of
+from .accuracy import Scores
+from .changes import NEGLIGIBLE_DROP, LoadLevel, Paired, UnderLoad
+from .run import Run
+from .sweeps import load_of
+from .values import Floats
+
+_FLIPS = 2**14
+
+_ORDER = ("worse", "better", "inconclusive", "same")  # the first that any load has is the verdict
+
+
+def _p_value(changes: Floats) -> float:
+    """The chance of so large a sum if each change's sign were a coin's toss. For right and wrong, this is McNemar's."""
+    changes = changes[changes != 0]
+    if not (count := len(changes)):
+        return 1.0
+    if np.ptp(np.abs(changes)) < 1e-12:
+        fewer = int(min((changes > 0).sum(), (changes < 0).sum()))
+        ways = total = 1
+        for taken in range(fewer):
+            ways = ways * (count - taken) // (taken + 1)
+            total += ways
+        return min(1.0, float(2 * total / 2**count))
+    seen = abs(changes.sum()) - 1e-9
+    if 2**count <= _FLIPS:
+        signs = (np.arange(2**count)[:, None] >> np.arange(count) & 1) * 2 - 1
+        return float((np.abs(signs @ changes) >= seen).mean())
+    random = np.random.default_rng(0)
+    sums = (random.choice((-1.0, 1.0), (256, count)) @ changes for _ in range(_FLIPS // 256))
+    return (1 + sum(int((np.abs(part) >= seen).sum()) for part in sums)) / (1 + _FLIPS)
+
+
+def _by_question(scores: Scores) -> dict[str, list[StoredScore]]:
+    found: dict[str, list[StoredScore]] = {}
+    for row in scores:
+        if not row.unscored:
+            found.setdefault(question_of(row.sample_id), []).append(row)
+    return found
+
+
+def _identical(baseline: Scores, candidate: Scores) -> float | None:
+    outputs: dict[str, set[str | None]] = {}
+    for row in (*baseline, *candidate):
+        outputs.setdefault(row.sample_id, set()).add(row.output_hash)
+    both = {row.sample_id for row in baseline} & {row.sample_id for row in candidate}
+    alike = [len(outputs[key]) == 1 for key in both if None not in outputs[key]]
+    return fmean(alike) if alike else None
+
+
+def paired(baseline: Scores, candidate: Scores, confidence: float) -> Paired | None:
+    """A question that a side was asked several times counts by its mean. None if they cannot be paired."""
+    sides = _by_question(baseline), _by_question(candidate)
+    ids = [key for key in sides[0] if key in sides[1]]
+    if not (ids and any(row.answered for row in (*baseline, *candidate))) or baseline[0].metric != candidate[0].metric:
+        return None
+    weights = np.array([sides[0][key][0].weight for key in ids])
+    before, after = (np.array([fmean(row.score for row in side[key]) for key in ids]) for side in sides)
+    changes = np.where(np.isclose(before, after, 0, 1e-12), 0.0, after - before) * weights / weights.mean()
+    # Agresti and Min's interval: half a sample is added that got better, half that got worse, and one unchanged.
+    # For graded scores, those move as far as any real one did.
+    count, total = len(ids) + 2, float(changes.sum())
+    squares = changes @ changes + (np.abs(changes).max() or 1) ** 2
+    half = NormalDist().inv_cdf((1 + confidence) / 2) * math.sqrt(squares - total**2 / count) / count
+    low, high, p_value = total / count - half, total / count + half, _p_value(changes)
+    if p_value < 1 - confidence:
+        verdict = "worse" if total < 0 else "better"
+    else:
+        verdict = "same" if not changes.any() or max(-low, high) <= NEGLIGIBLE_DROP else "inconclusive"
+    return Paired(
+        samples=len(ids),
+        baseline=float(np.average(before, weights=weights)),
+        candidate=float(np.average(after, weights=weights)),
+        change=total / len(ids),
+        low=min(max(low, -1.0), total / len(ids)),
+        high=max(min(high, 1.0), total / len(ids)),
+        p_value=p_value,
+        verdict=verdict,
+        lost=[key for key, change in zip(ids, changes, strict=True) if change < 0],
+        gained=[key for key, change in zip(ids, changes, strict=True) if change > 0],
+        unanswered=sum(
+            change < 0 and not all(row.answered for row in sides[1][key])
+            for key, change in zip(ids, changes.tolist(), strict=True)
+        ),
+        identical=_identical(baseline, candidate),
+    )
+
+
+def _message(level: LoadLevel) -> str:
+    pair, where = level.accuracy, level.name
+    if pair.verdict == "worse" and pair.unanswered > len(pair.lost) / 2:
+        return (
+            f"Load left {pair.unanswered:,} samples unanswered: the score dropped to {pair.candidate:.1%} at {where}."
+        )
+    if pair.verdict in ("worse", "better"):
+        moved = "dropped" if pair.change < 0 else "rose"
+        return (
+            f"Load changed the answers: the score {moved} from {pair.baseline:.1%} to {pair.candidate:.1%} at {where}."
+        )
+    if pair.identical == 1 and not (pair.lost or pair.gained):
+        return f"Load did not change the answers: all {pair.samples:,} are identical up to {where}."
+    if pair.verdict == "same":
+        what = "outputs differ" if (pair.identical or 0) < 1 else "requests failed"
+        return f"Load did not change the score, though some {what} at {where}."
+    return f"Load may have changed the score at {where}; more samples would tell."
+
+
+def under_load(runs: Sequence[tuple[Run, Scores]]) -> UnderLoad | None:
+    """Compares each load's scores with the lightest's. None unless some workload was scored at two loads."""
+    workloads: dict[tuple[str | None, str | None], dict[tuple[float | None, int | None], list[tuple[Run, Scores]]]] = {}
+    for run, scores in sorted(runs, key=lambda item: load_of(item[0])):
+        if scores:
+            by_load = workloads.setdefault((run.dataset, run.workload_hash), {})
+            by_load.setdefault((run.rate, run.concurrency), []).append((run, scores))
+    has_tasks = len({task for task, _ in workloads}) > 1
+    pairs = [(lightest, other) for lightest, *others in (w.values() for w in workloads.values()) for other in others]
+    levels = []
+    for sides in pairs:
+        before, after = ([row for _, scores in side for row in scores] for side in sides)
+        if pair := paired(before, after, 1 - 0.05 / len(pairs)):
+            heavy, ids = sides[1][0][0], [[run.id for run, _ in side] for side in sides]
+            task = heavy.dataset if has_tasks else None
+            levels.append(LoadLevel(heavy.concurrency, heavy.rate, ids[0], ids[1], pair, task=task))
+    if not levels:
+        return None
+    telling = min(
+        reversed(levels),
+        key=lambda level: (
+            _ORDER.index(level.accuracy.verdict),
+            -abs(level.accuracy.change),
+            level.accuracy.identical or 0,
+        ),
+    )
+    return UnderLoad(telling.accuracy.verdict, _message(telling), levels)
