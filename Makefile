@@ -6,7 +6,7 @@ QUICK := analysis load/test_schedule.py load/test_replies.py run/test_conversati
 	workload/test_samples.py workload/test_lengths.py plugins/test_apis.py plugins/test_conformance.py \
 	plugins/test_openai.py plugins/test_tasks.py
 
-.PHONY: demo test quick lint docs surface floors sample bench gpu sanitize llama ollama
+.PHONY: demo test quick lint docs floors sample bench gpu sanitize llama ollama
 
 demo: .venv/server
 	$(BIN)/evalkit perf --api openai
@@ -25,9 +25,6 @@ lint: .venv/dev
 
 docs: .venv/dev
 	$(BIN)/python -m tests.support.reference > docs/commands.md
-
-surface: .venv/dev
-	$(BIN)/python -m tests.support.surface
 
 # The tests again, with every dependency at the lower bound that setup.cfg gives it, on the Python of many GPU images.
 # transformers 5.17 loads no image processor for SmolVLM without torchvision.

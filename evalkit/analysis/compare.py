@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from ..errors import EvalkitError, suggest
-from ..store.rows import prompt_of, question_of
+from ..store.rows import prompt_of, question_of, same_setting
 from . import gate, provenance
 from .accuracy import Scores
 from .changes import NEGLIGIBLE_DROP, Comparison, LevelChanges
@@ -91,7 +91,15 @@ def _unlike(pairs: Sequence[_Pair], evals: bool) -> Iterator[str]:
         elif unscored := len(_scored_questions(rows[0]) - _scored_questions(rows[1])):
             yield f"The candidate has no verdict on {unscored:,} of the baseline's samples. --rescore with --judge-url."
         if not evals and not before[-1].same_workload(after[0]):
-            yield "The workloads differ. Run both with the same options; `evalkit show RUN --config` gives them."
+            unlike = _unlike_workloads(before[-1].run, after[0].run)
+            yield f"{unlike}. Run both with the same options; `evalkit show RUN --config` gives them."
+
+
+def _unlike_workloads(one: Run, other: Run) -> str:
+    """Say what two different hashes show. Another version of evalkit may hash the same workload differently."""
+    if one.versions.get("evalkit") == other.versions.get("evalkit"):
+        return "The workloads differ"
+    return "The workloads differ, or cannot be shown to be the same, since two versions of evalkit stored them"
 
 
 def _with_its_classes(pair: _Pair) -> list[tuple[str | None, _Pair]]:
@@ -110,8 +118,8 @@ def _settings(stored: RunData) -> dict[str, Any]:
 
 def _doubts(pairs: Sequence[_Pair], every: Sequence[RunData]) -> list[str]:
     found = []
-    if any(not one.same_workload(b[0]) for a, b in pairs for one in a):
-        found.append("The workloads differ, so a change may not be the server's.")
+    if unlike := [(one.run, b[0].run) for a, b in pairs for one in a if not one.same_workload(b[0])]:
+        found.append(f"{_unlike_workloads(*unlike[0])}, so a change may not be the server's.")
     if any((a[0].run.concurrency, a[0].run.rate) != (b[0].run.concurrency, b[0].run.rate) for a, b in pairs):
         found.append("The loads differ, so the timings are not alike.")
     if any((a[0].run.kind == "imported") != (b[0].run.kind == "imported") for a, b in pairs):
@@ -232,7 +240,7 @@ def _differing_settings(pairs: Sequence[_Pair], incidental: Collection[str]) -> 
     for pair in pairs:
         one, other = (_settings(side[-1]) for side in pair)
         for name in sorted({*one, *other} - {*incidental}):
-            if one.get(name) != other.get(name):
+            if not same_setting(one.get(name), other.get(name)):
                 found[name] = {"baseline": one.get(name), "candidate": other.get(name)}
     return found
 

@@ -118,7 +118,7 @@ class Rows:
         return rows
 
     def _unmarked_buffering(self) -> Mask:
-        """Finds buffered replies among rows that lack the mark, as those of format 1 and imported ones do."""
+        """Find the buffered replies among rows that do not say whether they were, such as imported ones."""
         found, latency = np.zeros(len(self), bool), self["latency"]
         for index in np.flatnonzero(np.isnan(self["buffered"]) & (latency > 0)).tolist():
             gaps = self.gaps_of(index)

@@ -22,7 +22,6 @@ class RunData:
     rows: Rows
     config: Mapping[str, Any]
     scores: Scores = ()
-    former_workload_hash: str | None = None  # None in a run of format 1, whose own hash is of that kind
     stalls: Sequence[StallRow] = ()
     samples: Sequence[ServerSampleRow] = ()
 
@@ -42,7 +41,4 @@ class RunData:
         return replace(self, run=run, rows=self.rows.where(self.rows["traffic_class"] == name))
 
     def same_workload(self, other: "RunData") -> bool:
-        if self.run.workload_hash == other.run.workload_hash:
-            return True
-        old, new = (other, self) if self.former_workload_hash else (self, other)
-        return old.former_workload_hash is None and old.run.workload_hash == new.former_workload_hash
+        return self.run.workload_hash == other.run.workload_hash

@@ -97,8 +97,7 @@ def _built(merged: Mapping[str, Any], redactor: Redactor, kind: type[S]) -> Conf
         redact_option(declared[name], values[name], redactor)  # known before any message can quote it
     if "task" in declared and not task_words(values):
         raise EvalkitError(f"Name a --task: {', '.join(registry.names('task'))}.")
-    of_plugins = plugin_options(values, kind)
-    settings = kind.build({name: value for name, value in values.items() if name not in of_plugins})
+    settings = kind.build(values)
     plugins = {of: registry.find(of, name).build(values) for of, name in named_plugins(values)}
     changed = {"api": settings.api} | settings.changed()
     for plugin in plugins.values():
@@ -132,7 +131,7 @@ def _stored(
 def _stored_as_given(
     values: Mapping[str, Any], declared: Mapping[str, Option], redactor: Redactor, settings: Settings
 ) -> dict[str, Any]:
-    converted = {name: declared[name].stored(declared[name].convert(value)) for name, value in values.items()}
+    converted = {name: declared[name].convert(value) for name, value in values.items()}
     return _stored(json.loads(json.dumps(converted, default=str)), declared, redactor, settings)
 
 

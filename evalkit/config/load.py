@@ -153,7 +153,6 @@ class PerfLoadSettings(LoadSettings):
         parse=fraction,
         above=0,
         maximum=50,
-        roles=("yields",),
     )
     sweep: bool = _load(False, "Double the concurrency, from 1, until throughput stops growing.", roles=("plan",))
 

@@ -108,7 +108,7 @@ def plugin_options(values: Mapping[str, Any], settings: type[Settings]) -> dict[
     core, found = settings.declared(), dict[str, tuple[str, Option]]()
     for kind, plugin in chosen_plugins(values):
         for name, own in registry.find(kind, plugin).declared().items():
-            is_the_cores = name in _RESERVED or (name in core and "yields" not in core[name].roles)
+            is_the_cores = name in _RESERVED or name in core
             # Each class of traffic has its own dataset, and each task its own settings.
             is_anothers = name in found and not (kind == found[name][0] and kind in ("dataset", "task"))
             if is_the_cores or is_anothers:

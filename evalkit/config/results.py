@@ -49,7 +49,6 @@ class ResultSettings(Options):
         "Scrape Prometheus metrics, of the server or a DCGM exporter. No URL, or auto, means the server's /metrics.",
         metavar="URL",
         bare="auto",
-        widened=True,
         roles=("resumable", "address"),
     )
     visualizer: tuple[str, ...] = _results(
@@ -59,13 +58,13 @@ class ResultSettings(Options):
         roles=("resumable", "incidental", "private"),
     )
     junit: str | None = _results(
-        None, "Write the verdicts as JUnit XML.", metavar="FILE", roles=("resumable", "incidental", "local", "yields")
+        None, "Write the verdicts as JUnit XML.", metavar="FILE", roles=("resumable", "incidental", "local")
     )
     dry_run: bool = _results(
         False, "Show the plan, the first request and the token total. Send nothing.", roles=("resumable",)
     )
     all_percentiles: bool = _results(
-        False, "Show all percentiles, from p10 to p99.", roles=("resumable", "incidental", "local", "yields")
+        False, "Show all percentiles, from p10 to p99.", roles=("resumable", "incidental", "local")
     )
     quiet: bool = _results(False, "Show no progress.", roles=("resumable", "incidental"))
 

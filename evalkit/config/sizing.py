@@ -9,7 +9,7 @@ from ..analysis.sizing import Assumed
 from ..errors import EvalkitError
 from ..plugin.options import Options, option
 
-_sizing = partial(option, group="sizing", above=0, roles=("resumable", "incidental", "yields"))
+_sizing = partial(option, group="sizing", above=0, roles=("resumable", "incidental"))
 
 
 class SizingSettings(Options):

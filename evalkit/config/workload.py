@@ -20,7 +20,6 @@ _prompts = partial(option, group="prompts", roles=("workload",))
 _turns = partial(option, group="conversations", roles=("workload",))
 _target = partial(option, group="target", roles=("workload",))
 _task = partial(option, group="task")
-_yielding = partial(option, group="conversations", roles=("workload", "yields"))
 Bounds = tuple[int | None, int | None]
 
 
@@ -109,13 +108,12 @@ class DatasetSettings(DataSettings):
         "chat=4 agent=1, are classes of traffic.",
         metavar="NAME[=WEIGHT]",
         roles=(),
-        widened=True,
     )
     classes: dict[str, Any] = _prompts(
         {},
         "Classes of traffic by name, each with a weight and its own options; usually in a config file.",
         metavar="JSON",
-        roles=("private", "yields"),
+        roles=("private",),
     )
     dataset: str | None = _prompts(
         None,
@@ -150,32 +148,29 @@ class DatasetSettings(DataSettings):
     isolation: bool = _prompts(
         False,
         "End each synthetic prompt with a unique marker. Exit with status 1 if a reply has another request's.",
-        roles=("workload", "yields"),
     )
 
     multi_turn: bool = _turns(False, "Play conversations turn by turn, with the real replies fed back.")
     min_turns: int | None = _turns(None, "The fewest turns; shorter conversations in a file are dropped.", **COUNT)
     max_turns: int | None = _turns(None, "The most turns (synthetic default: 4).", **COUNT)
     think_time: float = _turns(0.0, "The pause between a reply and the next turn.", minimum=0, **TIME)
-    tool_rounds: int | None = _yielding(
+    tool_rounds: int | None = _turns(
         None,
         "Answer a reply's tool calls up to this many times in a row. Default: 8 in a conversation.",
         metavar="N",
         minimum=0,
     )
-    tool_result_tokens: int | None = _yielding(
+    tool_result_tokens: int | None = _turns(
         None, "The length of a synthetic tool result. Default: 128.", minimum=1, **LENGTH
     )
-    tool_delay: float | None = _yielding(None, "The time that a tool takes. Default: --think-time.", minimum=0, **TIME)
-    session_header: str | None = _yielding(
-        None, "Send each conversation's id in this header, for a router.", metavar="NAME", roles=("yields",)
+    tool_delay: float | None = _turns(None, "The time that a tool takes. Default: --think-time.", minimum=0, **TIME)
+    session_header: str | None = _turns(
+        None, "Send each conversation's id in this header, for a router.", metavar="NAME", roles=()
     )
-    abandon: float | None = _yielding(
+    abandon: float | None = _turns(
         None, "Close this fraction of requests early, such as 10%.", metavar="FRACTION", parse=fraction, minimum=0
     )
-    abandon_after: float | None = _yielding(
-        None, "How long after their start those requests are closed.", above=0, **TIME
-    )
+    abandon_after: float | None = _turns(None, "How long after their start those requests are closed.", above=0, **TIME)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -228,7 +223,6 @@ class TaskSettings(DataSettings):
         (),
         "A task such as gsm8k or qa (see `evalkit plugins`), or a task's TOML or YAML file. Several give one table.",
         metavar="NAME",
-        widened=True,
     )
     limit: int | None = _task(None, "Ask a seeded sample of this many rows. Default: every row.", minimum=1)
     subset: tuple[str, ...] = _task((), "Ask only these subsets.", metavar="NAME")
@@ -236,7 +230,6 @@ class TaskSettings(DataSettings):
         1,
         "Ask each question this many times, for pass@k and a majority vote.",
         maximum=1024,
-        roles=("yields",),
         **COUNT,
     )
     few_shot: int = _task(0, "Put this many solved examples before each question.", minimum=0)

@@ -19,7 +19,7 @@ from ..errors import EvalkitError
 from ..plugin.options import flag_of
 from ..redact import MASK
 from ..store.liveness import require_over
-from ..store.rows import RunRow
+from ..store.rows import RunRow, same_setting
 from ..store.store import Store
 
 
@@ -101,7 +101,7 @@ class Earlier:
                 before, now = (list(map(task_name, task_words({name: words}))) for words in (before, now))
             if name == "parallel" and not config.settings.rate:
                 before = before or [1]
-            if before != now:
+            if not same_setting(before, now):
                 was, asked = ("not set" if v is None else json.dumps(v, ensure_ascii=False)[:80] for v in (before, now))
                 raise EvalkitError(
                     f"The settings differ: {flag_of(name)} was {was} in run {self.runs[0].id}, and is now {asked}. "

@@ -12,7 +12,6 @@ from ..config.build import Config
 from ..config.judge import JudgeSettings
 from ..config.results import local_database
 from ..config.settings import EvalSettings
-from ..config.stored import is_masked
 from ..errors import EvalkitError
 from ..load.repairs import split_reasoning
 from ..plugin import Answer, Sample
@@ -32,13 +31,6 @@ from .scoring import RowScorer, was_cut_off, with_verdict
 from .steps import Grading, gradings_of
 
 
-def _is_masked(score: ScoreRow, request: RequestRow, had_secrets: bool) -> bool:
-    """Whether the stored text differs from what was scored. Format 1 did not record that."""
-    if score.redacted is not None:
-        return score.redacted
-    return had_secrets and MASK in json.dumps([request.output, request.tool_calls, score.reference, score.details])
-
-
 def _could_be(stored: Any, fresh: Any) -> bool:
     """Whether two JSON values are equal, apart from masked secrets."""
     pattern = ".+".join(map(re.escape, json.dumps(stored).split(MASK)))
@@ -55,7 +47,7 @@ def _sample(score: ScoreRow, samples: dict[str, Sample] | None) -> Sample:
 
 def _score_again(scorer: RowScorer, score: ScoreRow, request: RequestRow, sample: Sample) -> ScoreRow:
     """Scores a stored reply. A judge's verdict is kept if the judge and the reference are unchanged."""
-    text = split_reasoning(request.output or "").answer  # format 1 left some kinds of reasoning in the output
+    text = split_reasoning(request.output or "").answer  # by the marks that are known today
     answer = Answer(text, request.tool_calls or (), was_cut_off(request))
     made = scorer.row(score.sample_id, score.seq, sample, answer if score.answered else None)
     is_same_case = (made.judge, made.reference) == (score.judge, score.reference)
@@ -70,12 +62,11 @@ def _rescored_rows(
     """The new rows. A reply whose stored text has a masked secret keeps its score, and is left out."""
     config, scorer, found = grading.config, grading.scorer, []
     assert config.task
-    had_secrets = any(is_masked(name, value) for name, value in stored.items())
     same_options = all(stored.get(name) == config.redacted.get(name) for name in config.task.declared())
     for score, request in rows:
         sample = _sample(score, samples)
         # A judge only ever sees the stored text.
-        if not _is_masked(score, request, had_secrets) or not config.task.has_own_score:
+        if not score.redacted or not config.task.has_own_score:
             made = _score_again(scorer, score, request, sample)
             if grading.judge and made.unscored:  # a judge that is named again has another try
                 made.unscored = WAITING
@@ -96,8 +87,7 @@ def bring_up_to_date(grading: Grading, store: Store, run_id: int, samples: dict[
     old = [(score, request) for score, request in store.scored_requests(run_id) if score.scorer != scorer.name]
     if not old:
         return None
-    had_secrets = any(is_masked(name, value) for name, value in config.redacted.items())
-    whole = [pair for pair in old if config.settings.store_text == "full" and not _is_masked(*pair, had_secrets)]
+    whole = [pair for pair in old if config.settings.store_text == "full" and not pair[0].redacted]
     scored = [_score_again(scorer, score, request, samples[score.sample_id]) for score, request in whole]
     if scored:
         store.replace_scores([run_id], scored)
@@ -151,7 +141,7 @@ def rescore(config: Config[EvalSettings], earlier: Earlier, terminal: Terminal) 
         raise EvalkitError(f"--store-text {settings.store_text} kept too little of the replies to score them again.")
     if settings.dry_run:
         raise EvalkitError("--rescore sends nothing to the server anyway. Leave out --dry-run.")
-    judge_options = [name for name in JudgeSettings.declared() if name not in task_options]
+    judge_options = list(JudgeSettings.declared())
     is_judge_named = any(name in earlier.given for name in judge_options)
     gradings = {own.name: own for own in gradings_of(config, terminal.note)} if is_judge_named else {}
     with Store(local_database(settings.db), note=terminal.note) as store, Signals() as signals:

@@ -65,12 +65,11 @@ class Resumer:
         step, scorer, redactor = planned.step, planned.grading.scorer, planned.grading.config.redactor
         if run.model != (model := redactor.text(step.target.model or "")):
             raise EvalkitError(f"Run {run.id} used {run.model}, and the server now has {model}. Start a new run.")
-        hashes = (
-            identity.workload_hash(step, redactor, forced_length=False),
-            identity.former_workload_hash(step, redactor),
-        )
-        if run.workload_hash not in hashes:
-            raise EvalkitError(f"Run {run.id} had other samples or prompts. Give it the same data, or start a new run.")
+        if run.workload_hash != identity.workload_hash(step, redactor, forced_length=False):
+            raise EvalkitError(
+                f"Run {run.id} had other samples or prompts, or they cannot be shown to be the same. Give it the same "
+                "data, or start a new run."
+            )
         for row in self.store.scores(run.id):
             reference = scorer.text(planned.workload.sample_set.samples[row.sample_id].reference)
             # An earlier version may have parsed the same reference differently, and its rows are scored again.

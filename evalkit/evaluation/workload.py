@@ -56,5 +56,5 @@ class EvalWorkload:
         facts = self._inputs.facts(self.lengths, fixed=False, own_caps=own_caps)
         return facts._replace(samples=len(self.sample_set.samples))
 
-    def identity(self, *, format_1: bool) -> dict[str, Any]:
+    def identity(self) -> dict[str, Any]:
         return self._inputs.identity(self.lengths) | {"dataset": self.sample_set.fingerprint}

@@ -146,20 +146,13 @@ class Parser:
         """Parse one event of a stream. `name` is its SSE event type, or "" if it has none."""
         raise ValueError("the reply is a stream, which this API does not read")
 
-    def texts(self, events: Iterable[bytes]) -> list[str]:
-        """An optional fast path, like `deltas`, for SSE events that have no type and only text of the first choice.
-
-        Return the text of each event, stopping at the first that has anything else. The rest go to `event`.
-        """
-        return []
-
     def deltas(self, events: Iterable[bytes], name: str) -> Deltas:
         """An optional fast path that parses a batch of SSE events, all of the type `name`, in one call.
 
         Return the output of each event, stopping at the first that has anything that `Deltas` cannot hold. The events
         that are returned here are not passed to `event`.
         """
-        return Deltas([] if name else self.texts(events))
+        return Deltas([])
 
     def whole(self, body: bytes) -> None:
         """Parse a reply that was not streamed. It succeeds unless this raises or calls `Reply.fail`."""

@@ -172,7 +172,6 @@ class Trace(Dataset):
         metavar="X",
         minimum=1e-6,
         maximum=1e9,
-        widened=True,
     )
 
     @classmethod

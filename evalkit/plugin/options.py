@@ -27,7 +27,6 @@ Role = Literal[
     "prompt",  # --store-text none leaves it out
     "verbatim",  # free text from the user, in which only known secrets are masked
     "address",  # a URL, whose password and query are secrets
-    "yields",  # a plugin may declare an option of the same name, which then replaces it
 ]
 _NOUNS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
@@ -72,8 +71,6 @@ class Option:
     maximum: float | None = None
     secret: bool = False  # its value is redacted everywhere
     bare: str | None = None  # the value of the flag when it is given without one, or as true
-    # It was released as a single value and now takes a list, so one value is stored without the list.
-    widened: bool = False
     parse: Callable[[str], Any] | None = None  # converts the flag's text, as `seconds` does
     roles: tuple[Role, ...] = ()
 
@@ -108,9 +105,6 @@ class Option:
         if item in (int, float):
             values = [part for v in values for part in (self._split(v) if type(v) is str else [v])]
         return origin(self._scalar(v, item) for v in values)
-
-    def stored(self, value: Any) -> Any:
-        return value[0] if self.widened and len(value) == 1 else value
 
     def _split(self, numbers: str) -> list[str]:
         if re.search(r"\d,0\d", numbers):
@@ -233,7 +227,7 @@ class Options:
     def changed(self) -> dict[str, Any]:
         """The options that differ from their defaults, as JSON's types."""
         return {
-            name: json.loads(json.dumps(declared.stored(getattr(self, name)), default=str))
+            name: json.loads(json.dumps(getattr(self, name), default=str))
             for name, declared in self.declared().items()
             if getattr(self, name) != declared.default
         }

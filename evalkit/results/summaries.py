@@ -57,15 +57,7 @@ def data_of(store: Store, run_id: int) -> RunData:
     recorded = _recorded(store, run_id)
     run = recorded.run
     summarized = (run.status != "running" and _stored(store, [run]).get(run_id)) or _computed(recorded)
-    return RunData(
-        summarized,
-        recorded.requests,
-        run.config or {},
-        recorded.scores,
-        run.former_workload_hash,
-        recorded.stalls,
-        recorded.samples,
-    )
+    return RunData(summarized, recorded.requests, run.config or {}, recorded.scores, recorded.stalls, recorded.samples)
 
 
 def _keep(store: Store, run: RunRow, summarized: Run) -> None:

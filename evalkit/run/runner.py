@@ -217,7 +217,6 @@ def describe_run(step: Step, settings: Settings, stored: Mapping[str, Any], reda
         shape_seed=facts.shape_seed,
         text_seed=facts.text_seed,
         workload_hash=identity.workload_hash(step, redactor, forced_length=target.api_target().force_length),
-        former_workload_hash=identity.former_workload_hash(step, redactor),
         context_length=target.context_length,
         adapted=target.adapted or None,
         classes={redactor.text(name): own for name, own in judged_classes(facts, settings).items()} or None,

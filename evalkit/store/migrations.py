@@ -1,50 +1,130 @@
 """The database's format version, and the steps from each version to the next."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-from sqlalchemy import Column, Connection, Table, inspect
+from sqlalchemy import Connection, text
 
 from .schema import metadata
 
 
-def _missing_columns(connection: Connection, table: Table) -> list[Column[Any]]:
-    present = {column["name"] for column in inspect(connection).get_columns(table.name)}
-    return [column for column in table.columns if column.name not in present]
+class Correction(NamedTuple):
+    """A new value for a column of older rows, in SQL that both kinds of database take."""
+
+    table: str
+    column: str
+    value: str
+    where: str
 
 
-def _add_columns(connection: Connection) -> None:
-    """Migrates to a format that only adds columns, which are null in the older rows."""
-    for table in metadata.tables.values():
-        for column in _missing_columns(connection, table):
-            kind = column.type.compile(connection.dialect)
-            connection.exec_driver_sql(f"ALTER TABLE {table.name} ADD COLUMN {column.name} {kind}")
+class Migration(NamedTuple):
+    """The step from one format to the next: the columns that each table gains, and the corrections of older rows."""
+
+    columns: Mapping[str, str]  # they are null in the older rows
+    corrections: Sequence[Correction] = ()
 
 
-# MIGRATIONS[n] takes format n + 1 to n + 2. Append only: each is what some user's file still needs.
-MIGRATIONS: list[Callable[[Connection], None]] = [_add_columns, _add_columns]
+_TO_FORMAT_2 = Migration(
+    {
+        "invocations": "findings JSON",
+        "runs": """reader TEXT, former_workload_hash TEXT, context_length INTEGER, adapted JSON, resumes JSON,
+            classes JSON, summary_version TEXT, summary TEXT""",
+        "requests": """buffered BOOLEAN, cumulative BOOLEAN, summarized BOOLEAN, usage_mismatch BOOLEAN,
+            n_ignored BOOLEAN, text_tokens INTEGER, least_prompt_tokens INTEGER, turns INTEGER, think_time FLOAT,
+            linger FLOAT, traffic_class TEXT, sub_agent TEXT, abandon_after FLOAT, ends_conversation BOOLEAN,
+            own_marker BOOLEAN, foreign_marker BOOLEAN, logprobs BLOB, reasoning TEXT""",
+        "scores": "redacted BOOLEAN, explanation TEXT, other_scores JSON, judge TEXT, unscored TEXT",
+    }
+)
+_TO_FORMAT_3 = Migration(
+    {
+        "runs": "prompt_sources JSON, role TEXT, revisions JSON, model_aliases JSON",
+        "requests": """drafted_tokens INTEGER, accepted_tokens INTEGER, reply_model TEXT, repetition FLOAT,
+            replayed BOOLEAN, filtered BOOLEAN""",
+        "scores": "timed_out BOOLEAN",
+    },
+    [
+        # Format 1 did not record which scores rest on masked text. Any with a mask may, if its run had a secret.
+        Correction(
+            "scores",
+            "redacted",
+            "TRUE",
+            """redacted IS NULL AND EXISTS (
+                SELECT 1 FROM runs JOIN requests ON requests.run_id = runs.id
+                WHERE runs.id = scores.run_id AND requests.seq = scores.seq AND CAST(runs.config AS TEXT) LIKE '%***%'
+                AND (requests.output LIKE '%***%' OR CAST(requests.tool_calls AS TEXT) LIKE '%***%'
+                    OR scores.reference LIKE '%***%' OR CAST(scores.details AS TEXT) LIKE '%***%'))""",
+        ),
+        # Format 1 forced the length of synthetic replies on a server that it started, and left that out of the hash.
+        # Such a run must not pass for one whose replies ended freely.
+        Correction(
+            "runs",
+            "workload_hash",
+            "workload_hash || '-forced'",
+            """former_workload_hash IS NULL AND api IN ('local', 'local_vllm')
+                AND (dataset LIKE 'random%' OR dataset LIKE 'speed_benchmark%' OR dataset = 'mooncake')
+                AND kind = 'perf' AND CAST(config AS TEXT) NOT LIKE '%"ignore_eos"%'""",
+        ),
+        # A search's message named its best run, whose id changes when it is copied to another database.
+        Correction(
+            "invocations",
+            "search",
+            "{to_json}(REPLACE(CAST(search AS TEXT), ' (run ' || {best_run} || ')', ''))",
+            "{best_run} IS NOT NULL",
+        ),
+    ],
+)
+# MIGRATIONS[n] takes format n + 1 to n + 2. Once released, one never changes: it is what some user's file needs.
+MIGRATIONS = [_TO_FORMAT_2, _TO_FORMAT_3]
+
+_POSTGRES_TYPES = {"INTEGER": "BIGINT", "BLOB": "BYTEA"}
+_PHRASES = {
+    "sqlite": {"to_json": "", "best_run": "json_extract(search, '$.best_run')"},
+    "postgresql": {"to_json": "json", "best_run": "(search ->> 'best_run')"},
+}
 
 
 def current_version() -> int:
+    """Return the number of the format that this evalkit writes."""
     return len(MIGRATIONS) + 1
-
-
-def present_as_current(connection: Connection) -> None:
-    """Let one connection read an older format without changing the database, which may be read-only or shared.
-
-    A temporary view hides the table of the same name.
-    """
-    schema = connection.dialect.identifier_preparer.quote(connection.dialect.default_schema_name or "main")
-    for table in metadata.tables.values():
-        if missing := _missing_columns(connection, table):
-            nulls = ", ".join(f"CAST(NULL AS {c.type.compile(connection.dialect)}) AS {c.name}" for c in missing)
-            connection.exec_driver_sql(f"CREATE TEMP VIEW {table.name} AS SELECT *, {nulls} FROM {schema}.{table.name}")
 
 
 def upgrade(connection: Connection, version: int) -> None:
     """Bring the tables of format `version`, 0 if there are none, up to date within the caller's transaction."""
     if version == 0:
         metadata.create_all(connection, checkfirst=False)
-    else:
-        for step in MIGRATIONS[version - 1 :]:
-            step(connection)
+        return
+    for step in MIGRATIONS[version - 1 :]:
+        for table in step.columns:
+            for name, kind in _new_columns(connection, step, table):
+                _execute(connection, f"ALTER TABLE {table} ADD COLUMN {name} {kind}")
+        for table, column, value, where in step.corrections:
+            _execute(connection, f"UPDATE {table} SET {column} = {value} WHERE {where}")
+
+
+def present_as_current(connection: Connection, version: int) -> None:
+    """Let one connection read an older format without changing the database, which may be read-only or shared.
+
+    A temporary view hides the table of the same name, and shows what `upgrade` would make of it.
+    """
+    schema = connection.dialect.identifier_preparer.quote(connection.dialect.default_schema_name or "main")
+    steps = MIGRATIONS[version - 1 :]
+    for table in metadata.sorted_tables:  # a correction of `scores` reads the views of the tables before it
+        added = [column for step in steps for column in _new_columns(connection, step, table.name)]
+        padded = ", ".join(["*", *(f"CAST(NULL AS {kind}) AS {name}" for name, kind in added)])
+        shown = {column.name: column.name for column in table.columns}
+        for fix in (fix for step in steps for fix in step.corrections if fix.table == table.name):
+            shown[fix.column] = f"CASE WHEN {fix.where} THEN {fix.value} ELSE {shown[fix.column]} END"
+        columns = ", ".join(f"{value} AS {name}" for name, value in shown.items())
+        stored = f"(SELECT {padded} FROM {schema}.{table.name}) AS {table.name}"
+        _execute(connection, f"CREATE TEMP VIEW {table.name} AS SELECT {columns} FROM {stored}")
+
+
+def _new_columns(connection: Connection, step: Migration, table: str) -> list[tuple[str, str]]:
+    types = _POSTGRES_TYPES if connection.dialect.name == "postgresql" else {}
+    declared = [column.split() for column in step.columns.get(table, "").split(",") if column]
+    return [(name, types.get(kind, kind)) for name, kind in declared]
+
+
+def _execute(connection: Connection, statement: str) -> None:
+    connection.execute(text(statement.format_map(_PHRASES[connection.dialect.name])))

@@ -42,7 +42,7 @@ class Postgres:
             if not (version := self._version(connection)):
                 raise EvalkitError(f"{self.name} holds no runs. Send some there with `evalkit export --output`.")
             if version < migrations.current_version():
-                migrations.present_as_current(connection)
+                migrations.present_as_current(connection, version)
             connection.commit()
             connection.execution_options(isolation_level="REPEATABLE READ", postgresql_readonly=True)
             yield connection

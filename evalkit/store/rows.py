@@ -15,6 +15,13 @@ FIDELITY, SCORING = "fidelity", "scoring"  # the kinds of run in which a server 
 REFERENCE, CANDIDATE, RECORDING = "reference", "candidate", "recording"
 
 
+def same_setting(one: Any, other: Any) -> bool:
+    """Return whether two stored values of an option mean the same. A list of one value is that value."""
+    if isinstance(one, dict) and isinstance(other, dict):
+        return one.keys() == other.keys() and all(same_setting(one[name], other[name]) for name in one)
+    return one in (other, [other]) or [one] == other
+
+
 class InvocationRow(msgspec.Struct, kw_only=True):
     id: int
     started_at: float
@@ -60,7 +67,6 @@ class RunRow(msgspec.Struct, kw_only=True):
     machine: Json | None = None
     workers: list[Json] | None = None
     process: str | None = None
-    former_workload_hash: str | None = None
     context_length: int | None = None
     adapted: dict[str, str | None] | None = None
     resumes: list[Json] | None = None

@@ -100,8 +100,8 @@ class SQLite:
         try:
             with self.connect() as connection:
                 connection.exec_driver_sql("BEGIN")
-                if 0 < self._version(connection) < migrations.current_version():
-                    migrations.present_as_current(connection)
+                if 0 < (version := self._version(connection)) < migrations.current_version():
+                    migrations.present_as_current(connection, version)
                 yield connection
         except DBAPIError as error:
             if error not in self._faults:

@@ -10,11 +10,11 @@ from sqlalchemy import Connection, select
 from ..errors import EvalkitError
 from . import queries
 from .database import Database
-from .rows import WAITING, InvocationRow, Json, RunRow
+from .rows import WAITING, InvocationRow, RunRow
 from .schema import invocations, requests, runs, scores, server_samples, stalls
 
 _BATCH = 500  # rows, with their texts
-_RUN_KEYS = ("run", "runs", "reference_run", "candidate_run")
+_RUN_KEYS = ("run", "runs", "best_run", "reference_run", "candidate_run")
 _OF_A_RUN = (requests, scores, stalls, server_samples)
 _OF_A_SCORE = ("sample_id", "seq", "score", "scorer", "reference", "judge", "explanation")
 # These tell a run from any other, in every format and in whichever database it lies.
@@ -84,7 +84,7 @@ class Transfer:
         if has_changed and all(run.id in ids for run in its_runs):
             if "tune" in (command.findings or {}):
                 self._require_no_others(command_id, its_runs)
-            values = {"config": command.config, "search": _renumbered(command.search, ids)}
+            values = {"config": command.config, "search": _with_new_ids(command.search, ids)}
             values["findings"] = _with_new_ids(command.findings, ids)
             self._destination.execute(invocations.update().where(invocations.c.id == command_id), values)
 
@@ -135,15 +135,9 @@ class Transfer:
 
 
 def _with_new_ids(found: Any, ids: dict[int, int], key: str = "") -> Any:
-    """Findings name runs only under the keys of `_RUN_KEYS`. A tuning's `setting` and `best` are the user's own."""
+    """Renumber the runs named under the keys of `_RUN_KEYS`. A tuning's `setting` and `best` are the user's own."""
     if isinstance(found, dict) and key not in ("setting", "best"):
         return {name: _with_new_ids(value, ids, name) for name, value in found.items()}
     if isinstance(found, list):
         return [_with_new_ids(value, ids, key) for value in found]
     return ids.get(found, 0) if key in _RUN_KEYS and isinstance(found, int) else found
-
-
-def _renumbered(search: Json | None, ids: dict[int, int]) -> Json | None:
-    if not search or (best := search["best_run"]) not in ids:
-        return search
-    return search | {"best_run": ids[best], "message": search["message"].replace(f"(run {best})", f"(run {ids[best]})")}

@@ -10,7 +10,7 @@ from ..config.results import local_database
 from ..config.roles import named
 from ..errors import EvalkitError
 from ..store.liveness import require_over
-from ..store.rows import FIDELITY, InvocationRow
+from ..store.rows import FIDELITY, InvocationRow, same_setting
 from ..store.store import Store
 from . import grid
 from .plan import ANY_PORT, Plan
@@ -30,7 +30,7 @@ def _first_values(options: Mapping[str, Any]) -> dict[str, Any]:
 
 def _require_same(before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     free = named("resumable").difference(_MUST_NOT_CHANGE) | {"grid", "name"}
-    differing = sorted(name for name in {*before, *now} - free if before.get(name) != now.get(name))
+    differing = sorted(name for name in {*before, *now} - free if not same_setting(before.get(name), now.get(name)))
     if "max_kl" in now and _first_values(before) != _first_values(now):
         differing.append("first setting")
     if differing:

@@ -50,7 +50,7 @@ class Workload(Protocol):
 
     def facts(self) -> WorkloadFacts: ...
 
-    def identity(self, *, format_1: bool) -> dict[str, Any]:
+    def identity(self) -> dict[str, Any]:
         """The input to the workload's hash. Stored runs are matched by that hash, so the keys must not change."""
 
 
@@ -75,7 +75,7 @@ class ListedWorkload:
     def facts(self) -> WorkloadFacts:
         return WorkloadFacts(self._name, 0, 0, self.counter.overhead, None, None)
 
-    def identity(self, *, format_1: bool) -> dict[str, Any]:
+    def identity(self) -> dict[str, Any]:
         asked = repr([(turn.id, turn.max_tokens) for turn in self.turns])
         return {"dataset": self._name, "turns": hashlib.sha256(asked.encode()).hexdigest()}
 
@@ -104,5 +104,5 @@ class InBlocks:
         facts = self._workload.facts()
         return facts._replace(shape_seed=facts.shape_seed + self.block)
 
-    def identity(self, *, format_1: bool) -> dict[str, Any]:
-        return self._workload.identity(format_1=format_1)
+    def identity(self) -> dict[str, Any]:
+        return self._workload.identity()

@@ -138,25 +138,24 @@ class DatasetWorkload:
         """The hash of what its text comes from, or none if that text is new in each command."""
         if self.source.dataset.synthetic or self.source.is_greeting or self.source.twin:
             return []
-        what = self.identity(format_1=False)
+        what = self.identity()
         return [hashlib.sha256(json.dumps([what["dataset"], what["file"]], sort_keys=True).encode()).hexdigest()[:16]]
 
-    def identity(self, *, format_1: bool) -> dict[str, Any]:
-        """Database format 1 identified a folder by its name, and counted a trace's speed as part of the workload."""
+    def identity(self) -> dict[str, Any]:
         settings, source = self._settings, self.source
         what = self._inputs.identity(self.lengths)
         own = source.redactor.fields(source.dataset.changed())
         if self.speed is not None:
             own.pop("speed", None)
-            if self.speed != 1 and (format_1 or not source.times):  # where it sets the rate, it is part of the load
+            if self.speed != 1 and not source.times:  # where it sets the rate, it is part of the load
                 own["speed"] = self.speed
         what["dataset"] = [settings.dataset, own, settings.prompt_column]
-        if any(turn.tool_loop or is_recorded_round(turn) for turn in self.first().turns):  # 0.1.0 had no such loops
+        if any(turn.tool_loop or is_recorded_round(turn) for turn in self.first().turns):
             what["tool_loops"] = True
         what["token_ids"] = settings.tokenize_prompt
         if settings.dataset_path:
             path = Path(settings.dataset_path).expanduser()
-            what["file"] = folder_fingerprint(path) if path.is_dir() and not format_1 else fingerprint(path)
-        if added := self._inputs.reader.added_to_prompts:  # 0.1.0 did not send these, so its prompts differed
+            what["file"] = folder_fingerprint(path) if path.is_dir() else fingerprint(path)
+        if added := self._inputs.reader.added_to_prompts:
             what["added"] = sorted(added)
         return what

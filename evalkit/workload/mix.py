@@ -63,11 +63,11 @@ class MixedWorkload:
         seeds, sources = (each[0].shape_seed, each[0].text_seed), [own for facts in each for own in facts.sources]
         return WorkloadFacts(name, *seeds, template, None, None, classes=classes, sources=sources)
 
-    def identity(self, *, format_1: bool) -> dict[str, Any]:
+    def identity(self) -> dict[str, Any]:
         total = sum(own.weight for own in self._classes.values())
         return {
             "classes": {
-                name: [round(own.weight / total, 9), own.workload.identity(format_1=format_1), own.asked]
+                name: [round(own.weight / total, 9), own.workload.identity(), own.asked]
                 for name, own in self._classes.items()
             }
         }

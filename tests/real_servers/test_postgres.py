@@ -13,6 +13,7 @@ import psycopg
 import pytest
 
 import evalkit
+from evalkit.store.store import Store
 from tests.support import real_servers
 from tests.support.processes import ROOT, query, run, started, wait_for
 from tests.support.scripted import says
@@ -60,6 +61,8 @@ def test_a_released_database_goes_there_and_back(team, number):
         before, after = (query(f"select * from {table} order by 1, 2, 3", db) for db in ("old.db", "back.db"))
         assert len(before) == len(after)
         for old, new in zip(before, after, strict=True):
+            if old.get("search"):
+                old["search"] = old["search"].replace(" (run 4)", "")  # which `best_run` holds
             assert all(new[name] == value or json.loads(new[name]) == json.loads(value) for name, value in old.items())
     assert "Imported 0 runs" in run("import", "back.db", "--db", team).stdout
 
@@ -73,11 +76,16 @@ def test_format_2_is_read_there_without_being_changed(team):
             released = {column["name"] for column in query(f"pragma table_info({table})", "old.db")}
             for name in {column.name for column in connection.execute(f"SELECT * FROM {table}").description} - released:
                 connection.execute(f"ALTER TABLE {table} DROP COLUMN {name}")
+        connection.execute("ALTER TABLE runs ADD COLUMN former_workload_hash TEXT")
+        connection.execute("UPDATE invocations SET search = replace(search::text, ': 2 of', ' (run 4): 2 of')::json")
         connection.execute("UPDATE evalkit_format SET version = 2")
     names = list(json.loads(fixture.with_suffix(".json").read_text()))
     assert shown(team, names) == shown("old.db", names)
     run("export", "eval", "--db", team, "--output", "back.db")
     assert ask(team, "SELECT version FROM evalkit_format") == [(2,)]
+    Store(team, create=True).add_invocation({})
+    assert ask(team, "SELECT version FROM evalkit_format") == [(3,)]
+    assert shown(team, names) == shown("old.db", names)
 
 
 def test_every_reader_works_on_it(team, serve, perf):

@@ -50,7 +50,7 @@ def test_an_exported_file_is_whole_and_is_imported_once(server, perf):
     assert "Imported 0 runs. 2 had been" in run("import", "evalkit.db:cap", "--db", "team.db").stdout
     moved = evalkit.show("cap", db="team.db")
     assert moved.search.best_run == 6
-    assert "(run 6)" in moved.search.message
+    assert moved.search.message == found.search.message
     assert ids("latest", "team.db") == [1, 2, 3, 4]
     assert query("select distinct run_id from run_metrics where run_id > 4", "team.db") == [
         {"run_id": 5},

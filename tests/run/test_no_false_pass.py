@@ -87,8 +87,6 @@ def test_redaction_never_changes_a_score(serve):
     assert evalkit.evaluate(url=serve(says("engineering")).url, **usual)[0].accuracy.score == 0.5
     assert evalkit.evaluate(rescore=1)[0].accuracy.score == 0.5
     assert evalkit.evaluate(rescore=1, dataset_path=rows)[0].accuracy.score == 0.5
-    change("update scores set redacted = null")  # as in format 1
-    assert evalkit.evaluate(rescore=1)[0].accuracy.score == 0.5
     with pytest.raises(EvalkitError, match="cannot be scored in a new way"):
         evalkit.evaluate(rescore=1, labels=["engineering", "marketing", "sales"])
     assert "engineering" not in str(query("select * from scores"))
@@ -104,9 +102,6 @@ def test_a_folder_is_hashed_by_what_it_holds(perf, server):
 
     server.answer = says("a")
     assert hashed("a/pictures", "red") == hashed("b/renamed", "red") != hashed("c/pictures", "blue")
-    change("update runs set workload_hash = former_workload_hash, former_workload_hash = null where id = 1")
-    hashed("d/pictures", "red")
-    assert not any("workloads differ" in line for line in evalkit.open_results().compare(1, 4).warnings)
 
 
 def test_a_forced_length_is_part_of_the_workload(perf, server):

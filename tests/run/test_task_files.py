@@ -152,7 +152,7 @@ def test_several_tasks_each_have_their_own_data_and_options(capitals):
     assert [(own.dataset, own.accuracy.score) for own in runs[::2]] == [("qa", 0.5), ("gsm8k", 0), ("task.toml", 0.5)]
     assert [level.task for level in runs.under_load.levels] == ["qa", "gsm8k", "task.toml"]
     assert [seen.body["max_tokens"] for seen in capitals.seen] == [2048] * 4 + [12] * 4
-    assert json.loads(run("show", 3, "--config").stdout)["task"] == "gsm8k"
+    assert json.loads(run("show", 3, "--config").stdout)["task"] == ["gsm8k"]
     run("runs", "--delete", 5, 6, "--yes")
     assert [own.accuracy.total for own in evalkit.evaluate(resume="suite")] == [1, 1, 1, 1, 2, 2]
     assert len(capitals.seen) == 12

@@ -121,9 +121,7 @@ def test_a_full_disk_stops_the_run_and_keeps_what_it_has(serve):
 def test_a_migration_is_all_or_nothing(perf, server, monkeypatch):
     perf(server, number=2)
 
-    def add_column(connection):
-        connection.exec_driver_sql("alter table runs add column added")
-
+    add_column = migrations.Migration({"runs": "added TEXT"})
     current = migrations.current_version()
     monkeypatch.setattr(migrations, "MIGRATIONS", [*migrations.MIGRATIONS, add_column, add_column])
     with pytest.raises(EvalkitError, match="duplicate column"):

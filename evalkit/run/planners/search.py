@@ -246,8 +246,7 @@ def search_result(
             request_rate = probes.rate_at(value) * (run.conversations.turns if run.conversations else 1)
             if run.conversations or probes.pattern.load.times:
                 message += f", which is {request_rate:.3g} requests/s"
-        # store/transfer.py renumbers "(run N)" when the run is copied to another database.
-        message += f" (run {run.id}){_evidence(run, has_margin=below is not None and had_a_long_run)}{about_classes}"
+        message += _evidence(run, has_margin=below is not None and had_a_long_run) + about_classes
         is_counted = (confidence or 0) >= CONFIRMED
         confirmed = finished and (is_counted or (had_a_long_run and (below is not None or confidence is None)))
         if below:
