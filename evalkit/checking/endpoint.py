@@ -13,7 +13,7 @@ from ..load.record import Record
 from ..load.retries import past_rate_limit
 from ..plugin import Markers, Observed, Request, Turn
 from ..run.request_rows import RowMaker
-from ..store.writer import Writer
+from ..store.sqlite import Writer
 from ..target.server import TargetServer
 from ..workload.random_text import TextMaker
 from ..workload.token_counter import TokenCounter

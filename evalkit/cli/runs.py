@@ -72,7 +72,7 @@ def run(words: Sequence[str], terminal: Terminal) -> int:
     from ..results.dependents import dependents
     from ..results.selection import Finder
     from ..results.summaries import summaries_of
-    from ..store.liveness import require_over
+    from ..store.queries import require_over
 
     finder = Finder(database_path(given["db"]), terminal.note)
     selections = [finder.select_all(which) for which in given["runs"]]

@@ -18,7 +18,7 @@ from ..config.workload import task_name
 from ..errors import EvalkitError
 from ..plugin.options import flag_of
 from ..redact import MASK
-from ..store.liveness import require_over
+from ..store.queries import require_over
 from ..store.rows import RunRow, same_setting
 from ..store.store import Store
 

@@ -7,7 +7,7 @@ from ..errors import EvalkitError
 from ..load.record import Record
 from ..plugin import Answer
 from ..store.rows import RequestRow
-from ..store.writer import Writer
+from ..store.sqlite import Writer
 from .scoring import RowScorer, was_cut_off
 from .workload import EvalWorkload
 

@@ -11,10 +11,9 @@ from ..plugin import Logprob, Turn
 from ..redact import Redactor
 from ..run.request_rows import describe
 from ..run.sinks import StoreSink
-from ..store import logprobs
-from ..store.rows import SCORING, RequestRow, RunRow
+from ..store.rows import SCORING, RequestRow, RunRow, pack_logprobs, unpack_logprobs
+from ..store.sqlite import Writer
 from ..store.store import Store
-from ..store.writer import Writer
 from . import prompts
 
 _TEXT_COLUMNS = ("prompt", "output", "reasoning", "logprobs", "prompt_token_ids", "extra")
@@ -48,10 +47,10 @@ class GreedySink(_Sink):
         if self._unstored is not None and record.choices:
             row.prompt, row.output, row.reasoning = describe(turn), record.choices[0].text, record.choices[0].reasoning
             row.prompt_token_ids = record.prompt_token_ids or None
-            row.logprobs = logprobs.pack(record.logprobs) if record.logprobs else None
+            row.logprobs = pack_logprobs(record.logprobs) if record.logprobs else None
         ids = record.choices[0].token_ids if record.choices else []
         if row.logprobs and len(ids) == len(record.logprobs):
-            row.logprobs = logprobs.pack([own._replace(id=at) for own, at in zip(record.logprobs, ids, strict=True)])
+            row.logprobs = pack_logprobs([own._replace(id=at) for own, at in zip(record.logprobs, ids, strict=True)])
         super().add(row, record)
 
 
@@ -63,7 +62,7 @@ class ScoringSink(_Sink):
         self._starts = starts
 
     def add(self, row: RequestRow, record: Record) -> None:
-        row.logprobs = logprobs.pack(record.prompt_logprobs[self._starts[row.prompt_id] :])
+        row.logprobs = pack_logprobs(record.prompt_logprobs[self._starts[row.prompt_id] :])
         super().add(row, record)
 
 
@@ -91,7 +90,7 @@ class Recording:
 
     def scores(self) -> dict[str, list[Logprob]]:
         rows = (row for run in self.runs if run.kind == SCORING for row in self.rows(run))
-        return {row.prompt_id or "": logprobs.unpack(row.logprobs) for row in rows if row.logprobs}
+        return {row.prompt_id or "": unpack_logprobs(row.logprobs) for row in rows if row.logprobs}
 
 
 def replies(rows: Sequence[RequestRow]) -> dict[str, Greedy]:
@@ -100,7 +99,7 @@ def replies(rows: Sequence[RequestRow]) -> dict[str, Greedy]:
             row.prompt or "",
             row.prompt_tokens if row.prompt_token_source == "usage" else None,
             (row.reasoning or "") + (row.output or ""),
-            logprobs.unpack(row.logprobs),
+            unpack_logprobs(row.logprobs),
             row.completion_tokens if row.token_source == "usage" else None,
         )
         for row in rows

@@ -10,8 +10,7 @@ from itertools import count
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from ..plugin import Api, Request, Target, Turn
-from ..plugin.markers import Markers
+from ..plugin import Api, Markers, Request, Target, Turn
 from .conversation import NextTurn, Overrides, PlannedTurns, Script, request_for
 from .messages import Job, Started
 from .pool import Link

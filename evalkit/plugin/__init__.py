@@ -6,13 +6,11 @@ options. It never opens a socket or reads a clock: evalkit sends the requests an
 
 from ..errors import BadRowError, EvalkitError, suggest
 from .api import Api, Deltas, Launch, Logprob, Parser, Reply, Request, Server, ServerMetric, Target
-from .check import Check, Endpoint, Finding, Observed
+from .check import Check, Endpoint, Finding, Markers, Observed
 from .dataset import Context, Dataset, Files, Row, Tokenizer, Trace, TraceSize
-from .markers import Markers
 from .options import Options, option, seconds
 from .registry import find_scorer, register
-from .scorer import Answer, Score, Scorer, Scores
-from .task import Sample, Task
+from .task import Answer, Sample, Score, Scorer, Scores, Task
 from .tracker import Tracker
 from .turn import Audio, Batch, Conversation, Image, Message, ToolCall, ToolLoop, ToolResult, Turn
 

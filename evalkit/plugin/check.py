@@ -1,13 +1,34 @@
 """Check plugins, which `evalkit check` runs to test one behaviour of an endpoint."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from random import Random
 from typing import ClassVar, Literal, NamedTuple, Protocol
 
 from .api import Logprob
-from .base import Plugin
-from .markers import Markers
+from .options import Plugin
 from .turn import Turn
+
+_MARKER = re.compile(r"(?=(\d{10}))")
+
+
+class Markers:
+    """Issues random ten-digit codes, so that a model that miscopies its own is very unlikely to produce another."""
+
+    def __init__(self, random: Random) -> None:
+        self._random, self._issued = random, set[str]()
+
+    def request(self) -> str:
+        """Return a prompt that asks the model to repeat a new code. Even a small model follows it."""
+        while (marker := str(self._random.randrange(10**9, 10**10))) in self._issued:
+            pass
+        self._issued.add(marker)
+        return f"Rewrite this sentence: The code is {marker}."
+
+    def found_in(self, text: str) -> set[str]:
+        """Return the issued codes that appear in the text."""
+        return {marker for marker in _MARKER.findall(text) if marker in self._issued}
 
 
 class Finding(NamedTuple):

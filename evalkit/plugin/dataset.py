@@ -6,8 +6,7 @@ from random import Random
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 from ..errors import BadRowError
-from .base import Plugin
-from .options import option
+from .options import Plugin, option
 from .turn import Conversation, Turn
 
 T = TypeVar("T")

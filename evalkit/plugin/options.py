@@ -9,7 +9,7 @@ import re
 import types
 import typing
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, Self, dataclass_transform
+from typing import Any, ClassVar, Literal, Self, dataclass_transform
 
 import msgspec
 
@@ -244,3 +244,9 @@ def _declared(cls: Any) -> dict[str, Option]:
         default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
         found[field.name] = Option(field.name, kind, default, **field.metadata)
     return found
+
+
+class Plugin(Options):
+    # Defaults for the run's other options, by name, which apply when this plugin is chosen. An API may also set
+    # `file_dataset`: the dataset that reads `--dataset-path` when `--dataset` is not given.
+    defaults: ClassVar[Mapping[str, Any]] = {}

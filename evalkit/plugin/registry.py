@@ -13,8 +13,7 @@ from ..errors import EvalkitError, suggest
 from .api import Api
 from .check import Check
 from .dataset import Dataset
-from .scorer import Scorer
-from .task import Task
+from .task import Scorer, Task
 from .tracker import Tracker
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
-from .base import Plugin
+from .options import Plugin
 
 
 class Tracker(Plugin):

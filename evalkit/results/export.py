@@ -25,8 +25,7 @@ from ..analysis.run import (
     ToolCalls,
 )
 from ..errors import EvalkitError, need
-from ..store import logprobs
-from ..store.rows import Json, RequestRow, ScoreRow, column_types
+from ..store.rows import Json, RequestRow, ScoreRow, column_types, unpack_logprobs
 from ..store.store import Store
 from .summaries import data_of
 
@@ -80,7 +79,7 @@ def request_rows(store: Store, run_ids: Iterable[int]) -> Iterator[Json]:
             if row[name] is not None:
                 row[name] = list(struct.unpack(f"<{len(row[name]) // 4}{code}", row[name]))
         if row["logprobs"] is not None:
-            row["logprobs"] = [position._asdict() for position in logprobs.unpack(row["logprobs"])]
+            row["logprobs"] = [position._asdict() for position in unpack_logprobs(row["logprobs"])]
         yield row
 
 

@@ -24,7 +24,7 @@ from ..config.roles import without_role
 from ..config.sizing import assumed_by
 from ..errors import EvalkitError
 from ..postgres_url import is_postgres
-from ..store.names import is_id
+from ..store.queries import is_id
 from ..store.rows import RunRow
 from ..store.store import Store
 from .flips import with_flips

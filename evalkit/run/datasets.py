@@ -11,8 +11,7 @@ from ..config.classes import WORKLOAD_OPTIONS, blamed_on
 from ..config.settings import PerfSettings
 from ..errors import EvalkitError
 from ..load.conversation import Overrides
-from ..plugin import Dataset
-from ..plugin.markers import Markers
+from ..plugin import Dataset, Markers
 from ..target.probe import Probe
 from ..target.server import TargetServer, Traffic
 from ..workload.dataset import DatasetWorkload

@@ -14,8 +14,7 @@ from ..load.record import Record, has_valid_arguments
 from ..plugin import Audio, Batch, Image, Turn
 from ..plugin.turn import Part
 from ..redact import Redactor, without_quotations
-from ..store import logprobs
-from ..store.rows import RequestRow
+from ..store.rows import RequestRow, pack_logprobs
 from ..workload.token_counter import TokenCounter, text_of
 from .prompt_tokens import ConversationTokens, PromptFloor, SharedPrefixes
 
@@ -142,7 +141,7 @@ class RowMaker:
             row.reasoning = self._text(first.reasoning) if first.reasoning else None
             # Log probabilities reveal the reply's text, so they are stored only if all of that text is.
             if record.logprobs and row.output == first.text and (row.reasoning or "") == first.reasoning:
-                row.logprobs = logprobs.pack(record.logprobs)
+                row.logprobs = pack_logprobs(record.logprobs)
         if markers := sent.prompt.markers:
             said = markers.found_in(" ".join(f"{choice.reasoning} {choice.text}" for choice in record.choices))
             own = markers.found_in(" ".join(text_of(planned) for planned in sent.prompt.turns))

@@ -10,7 +10,7 @@ from ..load.schedule import Schedule
 from ..report.progress import Progress
 from ..report.terminal import Terminal
 from ..store.rows import RequestRow, ServerSampleRow
-from ..store.writer import Writer
+from ..store.sqlite import Writer
 from ..tracking.live import LiveSeries
 from ..workload.base import WorkloadFacts
 from .judged_classes import judged_classes

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..load.schedule import Load, Schedule
 from ..store.rows import RunRow
-from ..store.writer import Writer
+from ..store.sqlite import Writer
 from ..target.server import TargetServer
 from ..workload.base import Workload
 from .sinks import Sink, StoreSink

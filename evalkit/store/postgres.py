@@ -11,7 +11,7 @@ from sqlalchemy.exc import DBAPIError
 from .. import postgres_url
 from ..errors import EvalkitError, need
 from . import migrations, schema
-from .database import BATCH, faults_of
+from .queries import BATCH, faults_of
 
 _WRITE_LOCK = 0x45564B54  # "EVKT"
 _CONNECT_SECONDS = 10

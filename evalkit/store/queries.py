@@ -1,25 +1,50 @@
-"""The statements that several transactions share. None of them begins or ends one."""
+"""The statements that several transactions share, and how they find runs and tell which are alive.
 
+None of them begins or ends a transaction.
+"""
+
+import os
+import re
 import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+from weakref import WeakSet
 
 import msgspec
-from sqlalchemy import Connection, Select, Table, bindparam, case, func, select
+from sqlalchemy import Connection, Engine, Select, Table, bindparam, case, event, func, select
+from sqlalchemy.engine import ExceptionContext
+from sqlalchemy.exc import DBAPIError
 
-from . import liveness
-from .names import Names, is_id
+from .. import postgres_url
+from ..errors import EvalkitError, suggest
 from .rows import RunRow, ScoreRow, ServerSampleRow, StoredScore
 from .schema import invocations, requests, runs, scores, server_samples
 
 R = TypeVar("R", bound=msgspec.Struct)
+BATCH = 5000  # rows that are read at a time
 _ENDING = 160  # characters
 _UNEXTRACTED = (
     case((~scores.c.extracted, requests.c.output)).label("ending"),
     case((~scores.c.extracted, requests.c.reasoning)).label("reasoning_ending"),
 )
 SCORED_REQUEST = (requests.c.run_id == scores.c.run_id) & (requests.c.seq == scores.c.seq)
+
+
+def faults_of(engine: Engine) -> WeakSet[DBAPIError]:
+    """Return a set that gets each error of this engine.
+
+    A copy has a transaction in each of two databases, and an error of either passes through both.
+    """
+    faults = WeakSet[DBAPIError]()
+
+    def add(context: ExceptionContext) -> None:
+        if isinstance(context.sqlalchemy_exception, DBAPIError):
+            faults.add(context.sqlalchemy_exception)
+
+    event.listen(engine, "handle_error", add)
+    return faults
 
 
 def typed(connection: Connection, row: type[R], query: Select[Any]) -> Iterator[R]:
@@ -59,7 +84,7 @@ def select_runs(connection: Connection, *conditions: Any) -> list[RunRow]:
     query = select(*(runs.c[name] for name in RunRow.__struct_fields__)).where(*conditions).order_by(runs.c.id)
     found = list(typed(connection, RunRow, query))
     for run in found:
-        if run.status == "running" and not liveness.is_alive(run.process, run.updated_at):
+        if run.status == "running" and not is_alive(run.process, run.updated_at):
             run.status = "interrupted"
     return found
 
@@ -97,3 +122,112 @@ def replace_scores(connection: Connection, rows: Sequence[ScoreRow]) -> None:
         same = (scores.c.run_id == bindparam("run")) & (scores.c.sample_id == bindparam("sample"))
         connection.execute(scores.delete().where(same), [{"run": row.run_id, "sample": row.sample_id} for row in rows])
         insert(connection, scores, rows)
+
+
+_EARLIER = re.compile(r"(.+)~(\d{1,9})(?:\.\.(\d{1,9}))?")
+_TAG = re.compile(r"tag:([^=]+)=(.*)", re.DOTALL)
+
+
+def is_id(word: str) -> bool:
+    return word.isascii() and word.isdigit() and len(word) < 18
+
+
+class _Named(NamedTuple):
+    id: int
+    invocation_id: int
+    name: str | None
+    tags: dict[str, str] | None
+
+
+class Names:
+    """A run's own name wins over any other reading of a word."""
+
+    def __init__(self, connection: Connection) -> None:
+        # By time and not by id, since a command of last week may have been imported today.
+        query = select(runs.c.id, runs.c.invocation_id, runs.c.name, runs.c.tags).join_from(runs, invocations)
+        ordered = query.order_by(invocations.c.started_at, invocations.c.id, runs.c.started_at, runs.c.id)
+        self._runs = [_Named(*row) for row in connection.execute(ordered)]
+        self.known = {run.name for run in self._runs if run.name is not None}
+
+    def ids(self, word: str) -> list[int]:
+        """The runs of the latest matching command; with `~1`, of the one before; with `~1..5`, of five of them."""
+        if word in self.known or not (earlier := _EARLIER.fullmatch(word)):
+            return self.commands(word)[-1]
+        commands = self.commands(earlier[1])
+        nearest, furthest = sorted((int(earlier[2]), int(earlier[3] or earlier[2])))
+        if nearest >= len(commands):
+            count = "one command" if len(commands) == 1 else f"{len(commands)} commands"
+            raise EvalkitError(f"There is no run {word!r}, as {earlier[1]!r} has only {count}. The latest is ~0.")
+        chosen = commands[::-1][nearest : furthest + 1]
+        return [run_id for own in reversed(chosen) for run_id in own]
+
+    def all_ids(self, word: str) -> list[int]:
+        """The runs of every matching command, unless the word picks some with `~`."""
+        if word not in self.known and _EARLIER.fullmatch(word):
+            return self.ids(word)
+        return [run_id for own in self.commands(word) for run_id in own]
+
+    def commands(self, word: str) -> list[list[int]]:
+        """The runs of each command that a name, a tag or `latest` fits, the oldest first."""
+        if word in self.known:
+            named = {run.invocation_id for run in self._runs if run.name == word}
+            found = [run for run in self._runs if run.invocation_id in named]
+        elif tag := _TAG.fullmatch(word):
+            found = [run for run in self._runs if (run.tags or {}).get(tag[1]) == tag[2]]
+        else:
+            found = self._runs if word == "latest" else []
+        if not found:
+            raise self.missing(word)
+        commands: dict[int, list[int]] = {}
+        for run in found:
+            commands.setdefault(run.invocation_id, []).append(run.id)
+        return list(commands.values())
+
+    def missing(self, word: str) -> EvalkitError:
+        if postgres_url.is_postgres(word):
+            return EvalkitError("A PostgreSQL URL names no run. Give it as --db.")
+        hint = " A tag is written tag:KEY=VALUE." if word.startswith("tag:") and "=" not in word else ""
+        return EvalkitError(f"There is no run {word!r}.{hint or suggest(word, self.known)} `evalkit runs` lists them.")
+
+
+_SILENT_FOR = 60.0  # a writer touches its run every few seconds
+_abandoned: list[float] = []  # when this process left a run without being able to mark it
+
+
+def _this_system() -> str:
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + "/" + os.readlink("/proc/self/ns/pid")
+    except OSError:
+        return ""
+
+
+def _start_time(pid: int | str) -> str | None:
+    """The start time, which a later process with the same id does not share."""
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")[2].split()
+    except OSError:
+        return None
+    return None if fields[0] in "ZX" else fields[19]
+
+
+def this_process() -> str:
+    return f"{_this_system()} {os.getpid()} {_start_time(os.getpid())}"
+
+
+def abandon(moment: float) -> None:
+    """Makes the runs that this process last updated before `moment` count as dead, although it lives on."""
+    _abandoned.append(moment)
+
+
+def is_alive(process: str | None, updated_at: float) -> bool:
+    if _abandoned and updated_at <= _abandoned[-1] and process == this_process():
+        return False
+    system, pid, start_time = (process or "  ").split(" ")
+    if system and system == _this_system():
+        return _start_time(pid) == start_time
+    return time.time() - updated_at < _SILENT_FOR
+
+
+def require_over(runs: Iterable[RunRow]) -> None:
+    if running := [run.id for run in runs if run.status == "running"]:
+        raise EvalkitError(f"Run {running[0]} is still running. Stop it first, or wait for its end.")

@@ -3,9 +3,14 @@
 The tables are made from these, so a new field is a new column, and needs a migration.
 """
 
+import struct
+import zlib
+from collections.abc import Sequence
 from typing import Any, get_args
 
 import msgspec
+
+from ..plugin import Logprob
 
 Json = dict[str, Any]
 CUT_SHORT = ("cancelled", "abandoned")  # the statuses of requests that evalkit ended, which say nothing of the server
@@ -246,3 +251,22 @@ class MetricRow(msgspec.Struct, kw_only=True):
 def column_types(row: type[msgspec.Struct]) -> dict[str, Any]:
     """Each field's type, without its None."""
     return {field.name: (get_args(field.type) or (field.type,))[0] for field in msgspec.structs.fields(row)}
+
+
+_Packed = list[tuple[str, int | None, list[str], bytes]]  # the token, its id, the alternatives, and all their numbers
+
+
+def pack_logprobs(positions: Sequence[Logprob]) -> bytes | None:
+    packed: _Packed = []
+    for token, logprob, top, token_id in positions:
+        numbers = struct.pack(f"<{1 + len(top)}f", logprob, *(value for _, value in top))
+        packed.append((token, token_id, [name for name, _ in top], numbers))
+    return zlib.compress(msgspec.msgpack.encode(packed)) if packed else None
+
+
+def unpack_logprobs(blob: bytes | None) -> list[Logprob]:
+    found = []
+    for token, token_id, names, numbers in msgspec.msgpack.decode(zlib.decompress(blob), type=_Packed) if blob else ():
+        own, *others = struct.unpack(f"<{1 + len(names)}f", numbers)
+        found.append(Logprob(token, own, list(zip(names, others, strict=True)), token_id))
+    return found

@@ -10,14 +10,13 @@ import msgspec
 from sqlalchemy import func, select
 
 from ..postgres_url import is_postgres
-from . import liveness, queries
-from .database import BATCH, Database
-from .names import Names
+from . import queries
+from .postgres import Postgres
+from .queries import BATCH, Names
 from .rows import InvocationRow, Json, MetricRow, RequestRow, RunRow, ScoreRow, ServerSampleRow, StallRow, StoredScore
 from .schema import invocations, requests, run_metrics, runs, scores, stalls
-from .sqlite import SQLite
+from .sqlite import SQLite, Writer
 from .transfer import Transfer, Transferred
-from .writer import Writer
 
 T = TypeVar("T")
 _MOST_RUNS = 100
@@ -48,10 +47,8 @@ class Store:
 
     def __init__(self, location: str, *, create: bool = False, note: Callable[[str], None] = _ignore) -> None:
         """`location` is a file, or a PostgreSQL URL."""
-        self._database: Database
+        self._database: SQLite | Postgres
         if is_postgres(location):
-            from .postgres import Postgres
-
             self._database, self.path = Postgres(location, create=create), None
         else:
             self._database, self.path = SQLite(location, create=create, note=note), Path(location)
@@ -196,7 +193,7 @@ class Store:
 
     def begin_run(self, run: RunRow) -> RunRow:
         with self._database.writing() as connection:
-            begun = queries.add_run(connection, msgspec.structs.replace(run, process=liveness.this_process()))
+            begun = queries.add_run(connection, msgspec.structs.replace(run, process=queries.this_process()))
         self._revised.add(begun.id)
         return begun
 
@@ -215,10 +212,10 @@ class Store:
         """Take a run over, and add any `resume` to its history. Returns it, its next `seq` and its next `sitting`."""
         with self._database.writing() as connection:
             (run,) = queries.find_runs(connection, run_id)
-            liveness.require_over([run])
+            queries.require_over([run])
             if resume is not None:
                 run.resumes = [*(run.resumes or []), {**resume, "started_at": time.time()}]
-            taken = {"status": "running", "stop_reason": None, "process": liveness.this_process()}
+            taken = {"status": "running", "stop_reason": None, "process": queries.this_process()}
             queries.update_run(connection, run_id, resumes=run.resumes, revisions=self._revisions(run), **taken)
             connection.execute(run_metrics.delete().where(run_metrics.c.run_id == run_id))
             query = select(func.max(requests.c.seq), func.max(requests.c.sitting)).where(requests.c.run_id == run_id)
@@ -253,7 +250,7 @@ class Store:
         """Stores new scores. `reconfigure` makes new options of those stored with a run, or with their invocation."""
         with self._database.writing() as connection:
             found = [run for run_id in run_ids for run in queries.find_runs(connection, run_id)]
-            liveness.require_over(found)
+            queries.require_over(found)
             queries.replace_scores(connection, rows)
             for run in found:
                 config = reconfigure(run.config or {}, run) if reconfigure else run.config

@@ -9,9 +9,10 @@ from sqlalchemy import Connection, select
 
 from ..errors import EvalkitError
 from . import queries
-from .database import Database
+from .postgres import Postgres
 from .rows import WAITING, InvocationRow, RunRow
 from .schema import invocations, requests, runs, scores, server_samples, stalls
+from .sqlite import SQLite
 
 _BATCH = 500  # rows, with their texts
 _RUN_KEYS = ("run", "runs", "best_run", "reference_run", "candidate_run")
@@ -42,7 +43,7 @@ def _contents(connection: Connection, run_id: int) -> set[tuple[Any, ...]]:
 
 
 class Transfer:
-    def __init__(self, source: Connection, destination: Connection, database: Database) -> None:
+    def __init__(self, source: Connection, destination: Connection, database: SQLite | Postgres) -> None:
         self._source, self._destination, self._database = source, destination, database
         self._there = {_identity(run): run for run in queries.select_runs(destination)}
         self._ids: dict[int, int] = {}  # each of the source's runs that the destination has, and its id there

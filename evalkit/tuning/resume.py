@@ -9,7 +9,7 @@ from ..analysis.ranking import DROPPED, FAILED, NOT_RUN, Entry, Ranking, goodput
 from ..config.results import local_database
 from ..config.roles import named
 from ..errors import EvalkitError
-from ..store.liveness import require_over
+from ..store.queries import require_over
 from ..store.rows import FIDELITY, InvocationRow, same_setting
 from ..store.store import Store
 from . import grid

@@ -7,8 +7,7 @@ from itertools import count, takewhile
 from typing import NamedTuple
 
 from ..errors import EvalkitError
-from ..plugin import Message, Turn
-from ..plugin.markers import Markers
+from ..plugin import Markers, Message, Turn
 from .shaping import Turns
 from .token_counter import TokenCounter
 

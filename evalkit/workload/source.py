@@ -8,8 +8,7 @@ from random import Random
 
 from ..config.workload import DatasetSettings, Lengths
 from ..errors import EvalkitError
-from ..plugin import Context, Dataset, Trace, TraceSize, Turn
-from ..plugin.markers import Markers
+from ..plugin import Context, Dataset, Markers, Trace, TraceSize, Turn
 from ..redact import Redactor
 from . import shaping
 from .inputs import Inputs, RunContext, prompt_text

@@ -11,7 +11,7 @@ import transformers
 
 import evalkit
 from evalkit import EvalkitError
-from evalkit.store import logprobs
+from evalkit.store.rows import unpack_logprobs
 from evalkit_server import Engine
 from tests.support.processes import query, run, started, stored, wait_for
 from tests.support.scripted import Reply, says, whole, with_logprobs
@@ -152,7 +152,7 @@ def test_an_interrupted_comparison_fails_in_junit(serve):
 def test_perf_stores_them(url, perf, stream):
     perf(url("same"), logprobs=True, prompt="Hi", number=1, max_tokens=20, stream=stream)
     (row,) = stored()
-    positions = logprobs.unpack(row["logprobs"])
+    positions = unpack_logprobs(row["logprobs"])
     assert "".join(position.token for position in positions) == row["output"]
     assert all(0 < math.exp(position.logprob) <= 1 for position in positions)
     assert json.loads(run("export", "--table", "requests", "--format", "jsonl").stdout)["logprobs"][0]["token"]

@@ -11,7 +11,7 @@ import pytest
 
 import evalkit
 from evalkit import EvalkitError
-from evalkit.store import liveness, migrations, sqlite
+from evalkit.store import migrations, queries, sqlite
 from evalkit.store.store import Store
 from tests.support.processes import ROOT, query, run, started, stored, wait_for
 from tests.support.scripted import faithful
@@ -135,10 +135,10 @@ def test_a_migration_is_all_or_nothing(perf, server, monkeypatch):
 
 
 def test_a_run_on_another_machine_is_judged_by_its_last_write():
-    assert liveness.is_alive("elsewhere 1 1", time.time() - 5)
-    assert not liveness.is_alive("elsewhere 1 1", time.time() - 600)
-    assert liveness.is_alive(liveness.this_process(), 0)
-    assert not liveness.is_alive(liveness.this_process() + "0", time.time())
+    assert queries.is_alive("elsewhere 1 1", time.time() - 5)
+    assert not queries.is_alive("elsewhere 1 1", time.time() - 600)
+    assert queries.is_alive(queries.this_process(), 0)
+    assert not queries.is_alive(queries.this_process() + "0", time.time())
 
 
 def test_a_reader_that_keeps_runs_out_of_the_main_file_is_announced(perf, server, capfd):
