@@ -1,17 +1,18 @@
 """Whether a run meets its SLOs, and how sure that is."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from ..store.rows import RequestRow
 from . import intervals
 from .backlog import Backlog, backlog, service_time
 from .metrics import METRICS
 from .rows import Mask, Rows
-from .run import SloResult
+from .run import SloCause, SloOutcome, SloResult
 from .slo import Slo, allowed_misses, confidence
 
 _IRREGULAR = 0.25  # the deviation of the intervals between arrivals over their mean, from which they count as random
@@ -103,75 +104,94 @@ def _burst_size(judged: Rows, missed: Mask, open_loop: bool) -> float:
     return seen
 
 
-def all_of(results: Mapping[str, SloResult]) -> SloResult:
-    """The verdict on a load with classes of traffic, which passes only if each of them does."""
+def _slo_outcome(ok: Rows, slo: Slo, allowed: int) -> SloOutcome:
+    is_unmeasured = bool(unmeasured(ok, slo.metric).sum() > min(allowed, len(ok) // 20))
+    return SloOutcome(
+        slo,
+        value=_statistic(ok, slo) if slo.statistic else None,
+        misses=None if slo.statistic else int((~meets(ok, [slo]) & (ok["filtered"] != 1)).sum()),
+        unmeasured=is_unmeasured,
+        inapplicable=bool(len(ok)) and not (is_unmeasured or len(ok.values(slo.metric))),
+    )
 
-    def named(texts: Callable[[SloResult], Iterable[str]]) -> list[str]:
-        return [f"{name}: {text}" for name, result in results.items() for text in texts(result)]
 
-    each = list(results.values())
-    met, judged = sum(result.met for result in each), sum(result.judged for result in each)
-    error = next(iter(named(lambda result: filter(None, [result.error]))), None)
-    passed, sure = all(result.passed for result in each), [result.confidence for result in each if result.targets]
+def _error(outcome: SloOutcome) -> str:
+    where = f"{outcome.traffic_class}: " if outcome.traffic_class else ""
+    return (
+        f"{where}--slo {outcome.slo} cannot be judged: no request has a {outcome.slo.metric}. It needs streamed "
+        "replies with enough output; or set the SLO on latency."
+    )
+
+
+def _result(
+    by_slo: list[SloOutcome],
+    causes: list[SloCause],
+    blockers: Sequence[str],
+    required: float,
+    met: int,
+    judged: int,
+    confidence_if_passed: float | None,
+) -> SloResult:
+    """Decide whether the SLOs were met. Every result is made here, so none passes with a blocker."""
+    passed = not (causes or blockers)
+    error = next((_error(outcome) for outcome in by_slo if outcome.inapplicable), None)
     return SloResult(
-        targets=named(lambda result: result.targets),
-        required=min(result.required for result in each),
+        passed=passed,
+        missed=bool(causes),
+        causes=causes,
+        blockers=list(blockers),
+        required=required,
         attainment=met / judged if judged and not error else None,
         met=met,
         judged=judged,
-        statistics_missed=named(lambda result: result.statistics_missed),
-        queue_growing=any(result.queue_growing for result in each),
-        passed=passed,
-        confidence=min(value or 0.0 for value in sure) if passed and None not in sure else None,
+        confidence=confidence_if_passed if passed else None,
+        by_slo=by_slo,
+        targets=[outcome.name for outcome in by_slo],
+        queue_growing="queue_growing" in causes,
+        measured={outcome.name: outcome.value for outcome in by_slo if outcome.slo.statistic},
+        statistics_missed=[outcome.name for outcome in by_slo if outcome.statistic_missed],
+        unmeasured=[outcome.name for outcome in by_slo if outcome.unmeasured],
+        misses={outcome.name: outcome.misses for outcome in by_slo if outcome.misses is not None},
         error=error,
-        measured={f"{name}: {slo}": value for name, own in results.items() for slo, value in own.measured.items()},
-        unmeasured=named(lambda result: result.unmeasured),
-        misses={f"{name}: {slo}": count for name, own in results.items() for slo, count in own.misses.items()},
-        blockers=each[0].blockers,
-        missed=any(result.missed for result in each),
     )
 
 
 def judge(
-    rows: Rows, slos: Sequence[Slo], required: float, open_loop: bool, unsent: int, blockers: Sequence[str] = ()
+    rows: Rows, slos: Sequence[Slo], required: float, open_loop: bool, unsent: int, blockers: Sequence[str]
 ) -> SloResult:
+    """Judge requests against their SLOs. The `unsent` ones, which fell due and found no slot, count as misses."""
     judged = _to_judge(rows.measured)
-    ok = judged.ok
-    total, met = len(judged) + unsent, int(meets(judged, slos).sum())
+    total = len(judged) + unsent
     allowed = allowed_misses(total, required)
-    unseen = [slo for slo in slos if unmeasured(ok, slo.metric).sum() > min(allowed, len(ok) // 20)]
-    error = None
-    if len(ok) and (unknown := [slo for slo in slos if not len(ok.values(slo.metric)) and slo not in unseen]):
-        error = (
-            f"--slo {unknown[0]} cannot be judged: no request has a {unknown[0].metric}. It needs streamed replies "
-            "with enough output; or set the SLO on latency."
-        )
-    growing = open_loop and backlog(rows) is Backlog.GROWING
-    measured = {str(slo): _statistic(ok, slo) for slo in slos if slo.statistic}
-    missed = [
-        str(slo) for slo in slos if slo.statistic and not ((v := measured[str(slo)]) is not None and v <= slo.limit)
-    ]
+    by_slo = [_slo_outcome(judged.ok, slo, allowed) for slo in slos]
     # A statistic allows its own fraction of slow requests, so those do not count against the required attainment.
     within_limits = meets(judged, [slo for slo in slos if not slo.statistic])
     misses = total - int(within_limits.sum())
-    fails = not total or misses > allowed or bool(growing or error or missed or unseen)
-    passed, burst = not (fails or blockers), _burst_size(judged, ~within_limits, open_loop)
-    return SloResult(
-        targets=[str(slo) for slo in slos],
-        required=required,
-        attainment=met / total if total and not error else None,
-        met=met,
-        judged=total,
-        statistics_missed=missed,
-        queue_growing=growing,
-        passed=passed,
-        confidence=confidence(int(total / burst), math.ceil(misses / burst), required)
-        if passed and not measured
-        else None,
-        error=error,
-        measured=measured,
-        unmeasured=[str(slo) for slo in unseen],
-        misses={str(slo): int((~meets(ok, [slo]) & (ok["filtered"] != 1)).sum()) for slo in slos if not slo.statistic},
-        blockers=list(blockers),
-        missed=fails,
+    holds: dict[SloCause, bool] = {
+        "no_requests": not total,
+        "attainment": misses > allowed,
+        "statistic": any(outcome.statistic_missed for outcome in by_slo),
+        "queue_growing": open_loop and backlog(rows) is Backlog.GROWING,
+        "unmeasured": any(outcome.unmeasured for outcome in by_slo),
+        "inapplicable": any(outcome.inapplicable for outcome in by_slo),
+    }
+    causes, sureness = [cause for cause, is_so in holds.items() if is_so], None
+    if not causes and not any(slo.statistic for slo in slos):
+        burst = _burst_size(judged, ~within_limits, open_loop)
+        sureness = confidence(int(total / burst), math.ceil(misses / burst), required)
+    return _result(by_slo, causes, blockers, required, int(meets(judged, slos).sum()), total, sureness)
+
+
+def all_of(by_class: Mapping[str, SloResult]) -> SloResult:
+    """Return the result of a mix of classes of traffic, which passes only if each of them does."""
+    results = list(by_class.values())
+    confidences = [result.confidence for result in results if result.by_slo]
+    return _result(
+        [replace(outcome, traffic_class=name) for name, result in by_class.items() for outcome in result.by_slo],
+        causes=list(dict.fromkeys(cause for result in results for cause in result.causes)),
+        blockers=results[0].blockers,
+        required=min(result.required for result in results),
+        met=sum(result.met for result in results),
+        judged=sum(result.judged for result in results),
+        confidence_if_passed=None if None in confidences else min((c or 0.0 for c in confidences), default=None),
     )

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from .run import BLOCKERS, Run, Search
+from .run import BLOCKERS, MOST_FAILURES, Run, Search
 from .sweeps import by_load, is_steady, knees, load_of, saturation
 
-_MOST_FAILURES = 0.01  # for a run without an SLO
 _KEPT_UP = 0.98  # of the rate
 _FELL_BEHIND = 0.9  # of the rate that was sent
 
@@ -25,17 +24,11 @@ class Capacity(NamedTuple):
     is_searched: bool = False
 
 
-def passed(run: Run) -> bool:
-    if run.status != "complete" or not run.throughput.requests or run.blockers:
-        return False
-    return run.slo.passed if run.slo else run.requests.failed <= _MOST_FAILURES * run.requests.sent
-
-
 def why_none_passed(runs: Sequence[Run]) -> str:
     if blockers := [code for run in runs if not (run.slo and run.slo.missed) for code in run.blockers]:
         return f"{BLOCKERS[blockers[0]]}."
     if runs[0].slo is None and any(run.requests.failed for run in runs):
-        return f"over {_MOST_FAILURES:.0%} of the requests failed."
+        return f"over {MOST_FAILURES:.0%} of the requests failed."
     return "no run was completed." if all(run.status != "complete" for run in runs) else "no load passed."
 
 
@@ -86,9 +79,9 @@ def at(runs: Sequence[Run], searched: bool = False) -> Capacity:
 def capacity(runs: Sequence[Run], search: Search | None = None, *, fastest: bool = False) -> Capacity | None:
     """A load passes if all of its repeats do. Without an SLO, or for the `fastest`, goodput chooses the load."""
     if search:
-        answer = [run for run in runs if run.id == search.best_run and passed(run)]
+        answer = [run for run in runs if run.id == search.best_run and run.passed]
         return at(answer, searched=True) if answer else None
-    passing = {load: own for load, own in by_load(runs).items() if all(map(passed, own))}
+    passing = {load: own for load, own in by_load(runs).items() if all(run.passed for run in own)}
     if not passing:
         return None
     if runs[0].slo and not fastest:

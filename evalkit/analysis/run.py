@@ -7,6 +7,7 @@ import msgspec
 
 from .metrics import METRICS
 from .notebook_table import as_html
+from .slo import Slo
 
 PERCENTILES = (10, 25, 50, 66, 75, 80, 90, 95, 98, 99)
 # Why a run passes no SLO, whatever its timings are. Each key is also the code of the warning that has the cure.
@@ -19,6 +20,8 @@ BLOCKERS = FLATTERED | {
     "not_built_up": "the run is too short to show a backlog",
     "level_not_reached": "the run never reached its concurrency",
 }
+MOST_FAILURES = 0.01  # the fraction of its requests that may fail in a run without an SLO
+SloCause = Literal["no_requests", "attainment", "statistic", "queue_growing", "unmeasured", "inapplicable"]
 
 
 class JsonStruct(msgspec.Struct, frozen=True, kw_only=True):
@@ -169,22 +172,53 @@ class RunWarning(JsonStruct, frozen=True):
     message: str
 
 
+class SloOutcome(JsonStruct, frozen=True):
+    """What a run measured against one of its SLOs."""
+
+    slo: Slo
+    value: float | None  # of its statistic, if it limits one
+    misses: int | None  # if it limits each request, how many successful ones were beyond it
+    unmeasured: bool  # too many requests hid its metric
+    inapplicable: bool  # no request has its metric, as none has a TTFT without streaming
+    traffic_class: str | None = None  # set in the result of a mix of classes
+
+    @property
+    def name(self) -> str:
+        """The SLO as `--slo` takes it, after its class if it has one."""
+        return f"{self.traffic_class}: {self.slo}" if self.traffic_class else str(self.slo)
+
+    @property
+    def statistic_missed(self) -> bool:
+        """Whether it limits a statistic that is unknown or beyond the limit."""
+        return bool(self.slo.statistic) and not (self.value is not None and self.value <= self.slo.limit)
+
+
 class SloResult(JsonStruct, frozen=True):
-    targets: list[str]
+    """Whether a run, or one class of its traffic, met its SLOs, and why."""
+
+    passed: bool  # it has neither `causes` nor `blockers`
+    missed: bool  # it has `causes`
+    causes: list[SloCause]  # why it fails on what was measured
+    blockers: list[str]  # the run's
     required: float
     attainment: float | None
     met: int
     judged: int
-    statistics_missed: list[str]
-    queue_growing: bool
-    passed: bool
     confidence: float | None  # that the true fraction is at least `required`
+    by_slo: list[SloOutcome]
+    # The rest repeat `causes` and `by_slo`, by each SLO's name.
+    targets: list[str]
+    queue_growing: bool
+    measured: dict[str, float | None]
+    statistics_missed: list[str]
+    unmeasured: list[str]
+    misses: dict[str, int]
     error: str | None
-    measured: dict[str, float | None]  # the value of each SLO's statistic
-    unmeasured: list[str]  # the SLOs on a metric that too many requests hid
-    misses: dict[str, int]  # for each limit on single requests, how many successful ones were beyond it
-    blockers: list[str] = []  # the run's
-    missed: bool = False  # it fails on what was measured, and not only for its blockers
+
+    @property
+    def outcome(self) -> Literal["pass", "fail", "inconclusive"]:
+        """The result in a word. It is inconclusive if only its blockers keep it from passing."""
+        return "pass" if self.passed else "fail" if self.missed else "inconclusive"
 
 
 class Isolation(JsonStruct, frozen=True):
@@ -318,6 +352,16 @@ class Run(JsonStruct, frozen=True):
 
     def _repr_html_(self) -> str:
         return as_html([self])
+
+    @property
+    def passed(self) -> bool:
+        """Whether the server bore this load: the run is complete, has no blockers, and met its SLOs.
+
+        Without an SLO, at most 1% of its requests may have failed.
+        """
+        if self.status != "complete" or not self.throughput.requests or self.blockers:
+            return False
+        return self.slo.passed if self.slo else self.requests.failed <= MOST_FAILURES * self.requests.sent
 
     @property
     def generates(self) -> bool:

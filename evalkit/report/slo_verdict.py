@@ -1,8 +1,7 @@
 """An SLO's verdict in words. It leads with its word, and carries its number."""
 
 from ..analysis.metrics import METRICS
-from ..analysis.run import BLOCKERS, Run, SloResult
-from ..analysis.slo import Slo
+from ..analysis.run import BLOCKERS, Run, SloOutcome, SloResult
 from .cells import count, number
 
 
@@ -11,14 +10,11 @@ def attainment(fraction: float) -> str:
     return f"{int(fraction * 1000) / 10:g}"
 
 
-def _statistic(text: str, value: float | None) -> str:
-    traffic_class, _, text = text.rpartition(": ")  # the result of a mix of classes puts the class before each SLO
-    slo = Slo.parse(text)
-    name = f"{METRICS[slo.metric].label} {slo.statistic}"
-    if traffic_class:
-        name = f"in {traffic_class}, {name}"
-    found = "unknown" if value is None else f"{number(value, 1e3)} ms"
-    return f"{name} is {found}; the SLO is {count(round(slo.limit * 1e3, 6))} ms"
+def _statistic(outcome: SloOutcome) -> str:
+    slo, where = outcome.slo, f"in {outcome.traffic_class}, " if outcome.traffic_class else ""
+    value = "unknown" if outcome.value is None else f"{number(outcome.value, 1e3)} ms"
+    limit = count(round(slo.limit * 1e3, 6))
+    return f"{where}{METRICS[slo.metric].label} {slo.statistic} is {value}; the SLO is {limit} ms"
 
 
 def _who_missed(result: SloResult) -> str:
@@ -32,9 +28,9 @@ def reasons(result: SloResult) -> str:
         return f"{', '.join(result.unmeasured)} could not be measured for too many requests"
     if result.attainment is None:
         return "it could not be judged" if result.judged else "no request was measured"
-    shown = result.statistics_missed or list(result.measured)
-    found = [_statistic(text, result.measured[text]) for text in shown]
-    for_each = len(result.measured) < len(result.targets) or not result.targets
+    statistics = [outcome for outcome in result.by_slo if outcome.slo.statistic]
+    found = list(map(_statistic, [outcome for outcome in statistics if outcome.statistic_missed] or statistics))
+    for_each = len(statistics) < len(result.by_slo) or not result.by_slo
     if for_each or (result.missed and not (result.statistics_missed or result.queue_growing)):
         what = f"met {', '.join(result.targets)}" if result.targets else "succeeded"
         met = f"{attainment(result.attainment)}% of requests {what}{_who_missed(result)}"
@@ -57,7 +53,7 @@ def reasons_of(run: Run) -> str:
 
 
 def word(result: SloResult) -> str:
-    return "pass" if result.passed else "FAIL" if result.missed else "inconclusive"
+    return "FAIL" if result.outcome == "fail" else result.outcome
 
 
 def verdict(run: Run) -> str:

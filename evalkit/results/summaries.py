@@ -3,6 +3,7 @@
 Only a command that writes anyway stores summaries. A reader computes a stale one in memory.
 """
 
+import inspect
 import time
 import zlib
 from collections.abc import Callable, Sequence
@@ -12,23 +13,28 @@ from pathlib import Path
 
 import msgspec
 
-from .. import analysis
+from .. import analysis, redact
 from ..analysis import summary
 from ..analysis.rows import COLUMNS, Rows
 from ..analysis.run import Run
 from ..analysis.run_data import RunData
 from ..errors import EvalkitError
+from ..load import endings, record
+from ..plugin import options
+from ..store import rows
 from ..store.rows import RunRow
 from ..store.store import Recorded, Store
 from ..version import VERSION
 
 _REFRESH_SECONDS = 2.0
+_ALSO_SUMMARIZING = (endings, options, record, redact, rows)  # what a summary takes from outside the analysis
 
 
 @cache
 def analysis_version() -> str:
-    """A checksum of the analysis's source, so that nobody has to remember to raise a version."""
+    """Return a checksum of the source that makes a summary, so that nobody has to remember to raise a version."""
     sources = sorted(Path(analysis.__file__).parent.rglob("*.py"))
+    sources += [Path(inspect.getfile(module)) for module in _ALSO_SUMMARIZING]
     return f"{VERSION}-{zlib.crc32(b''.join(source.read_bytes() for source in sources)):08x}"
 
 

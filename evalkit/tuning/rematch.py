@@ -48,7 +48,7 @@ def _with_rounds(own: Entry, rounds: Sequence[Sequence[Run]]) -> Entry:
     if own.rate:
         speeds = [(run.throughput.requests or 0) / own.gpus for run in by_load[0]]
         return msgspec.structs.replace(own, runs=ids, rematch=speeds)
-    passing = [runs for runs in by_load if fmean(map(capacity.passed, runs)) >= 0.5]
+    passing = [runs for runs in by_load if fmean(run.passed for run in runs) >= 0.5]
     usable = [runs for runs in passing or by_load[:1] if all(run.requests.ok for run in runs)]
     if not usable:
         return msgspec.structs.replace(own, runs=ids, status=FAILED, reason="No request succeeded in its rematch.")

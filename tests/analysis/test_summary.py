@@ -113,6 +113,7 @@ def test_a_level_passes_at_exactly_the_required_share():
 def test_a_target_on_a_null_metric_is_an_error():
     run = judged(steady(tpot=None), "tpot<=1s")
     assert "cannot be judged" in run.slo.error
+    assert run.slo.causes == ["inapplicable"]
     assert run.slo.passed is False
     assert run.goodput is None
 
@@ -120,7 +121,40 @@ def test_a_target_on_a_null_metric_is_an_error():
 def test_a_failed_verdict_names_the_limit_that_was_missed():
     run = judged([*steady(6), *steady(4, ttft=2.0)], "ttft<=1s", "tpot<=1s")
     assert run.slo.misses == {"ttft<=1s": 4, "tpot<=1s": 0}
+    assert (run.slo.outcome, run.slo.causes) == ("fail", ["attainment"])
+    assert [(each.slo.metric, each.slo.limit, each.misses) for each in run.slo.by_slo] == [
+        ("ttft", 1, 4),
+        ("tpot", 1, 0),
+    ]
     assert slo_verdict.verdict(run) == "FAIL: 60% of requests met ttft<=1s, tpot<=1s (4 missed ttft<=1s); 99% must"
+
+
+@pytest.mark.parametrize("in_classes", [False, True])
+@pytest.mark.parametrize(
+    ("blocker", "columns"),
+    [
+        ("prompt_truncated", {"least_prompt_tokens": 900}),
+        ("cache_hits", {"cached_tokens": 90, "asked_prompt_tokens": 100}),
+        ("other_model", {"reply_model": "other-70b"}),
+    ],
+)
+def test_a_run_with_a_blocker_has_no_passing_result(blocker, columns, in_classes):
+    slo = {"slo": ["ttft<=1s"], "slo_attainment": 0.99}
+    run = summary(
+        steady(30, traffic_class="chat" if in_classes else None, **columns),
+        model="asked-8b",
+        config=slo | {"seed": 1},
+        classes={"chat": slo} if in_classes else None,
+    )
+    assert (run.blockers, run.passed, len(run.by_class)) == ([blocker], False, in_classes)
+    for result in (run.slo, *(part.slo for part in run.by_class.values())):
+        assert (result.attainment, result.causes, result.outcome) == (1, [], "inconclusive")
+        assert result.to_dict()["passed"] is False
+
+
+def test_only_a_complete_run_passes_its_load():
+    runs = [summary(steady(30), status=status, config={"slo": ["ttft<=1s"]}) for status in ("complete", "interrupted")]
+    assert [run.passed for run in runs] == [True, False]
 
 
 def test_confidence():

@@ -28,7 +28,7 @@ class Curve(NamedTuple):
 
 def _is_whole(run: Run) -> bool:
     """A probe that failed at once spent most of its time filling and draining, so its throughput is too low."""
-    return bool(capacity.passed(run) or run.steady_throughput or not run.stop_reason)
+    return bool(run.passed or run.steady_throughput or not run.stop_reason)
 
 
 def _whole(runs: Sequence[Run]) -> list[Run]:
@@ -143,7 +143,7 @@ def pareto(curves: Sequence[Curve], narrow: bool = False) -> Figure:
                 *zip(*points, strict=True), linestyle=":" if curve.rejected else "-", linewidth=1, label=name, **style
             )
         for run, point in zip(runs, points, strict=True):
-            if not capacity.passed(run):
+            if not run.passed:
                 panel.plot(*point, linestyle="", **style | {"color": "white", "markeredgecolor": colour})
             elif not curve.rejected:
                 eligible.append(point)
@@ -164,7 +164,7 @@ def pareto(curves: Sequence[Curve], narrow: bool = False) -> Figure:
 
 
 def _point(run: Run, curve: Curve, per_token: bool) -> tuple[float, float]:
-    rates = capacity.at([run], searched=bool(curve.search) and capacity.passed(run))
+    rates = capacity.at([run], searched=bool(curve.search) and run.passed)
     if per_token and run.tpot:
         return 1 / run.tpot.p50, (rates.output_tokens or 0) / curve.gpus
     assert run.latency

@@ -105,13 +105,13 @@ class Probes:
         if size != SHORT:
             self._note(f"A longer run at {self.describe(value)} takes about {about(self._seconds(value, size))}.")
         run = yield from self._measure(value, size)
-        if self._was_too_short(value, size, run) or (run.warns("client_bound") and not _passed(run)):
+        if self._was_too_short(value, size, run) or (run.warns("client_bound") and not run.passed):
             run = yield from self._measure(value, size)  # a failure that was the client's says nothing of the server
         if size == SHORT:
             self._announce_duration(self._seconds(value, size))
         self.passed.pop(value, None)
-        (self.passed if _passed(run) else self.failed)[value] = run
-        return _passed(run)
+        (self.passed if run.passed else self.failed)[value] = run
+        return run.passed
 
     def _measure(self, value: float, size: ProbeSize) -> Planner[Run]:
         load, workload = self._load(value, size), self.pattern.workload
@@ -211,7 +211,3 @@ class Probes:
             whole = about(_USUAL_PROBES * seconds)
             then = "" if self.user_sized else ", and then longer runs to confirm its answer"
             self._note(f"A probe takes about {about(seconds)}{why}. Expect the search to take about {whole}{then}.")
-
-
-def _passed(run: Run) -> bool:
-    return bool(run.slo and run.slo.passed)
