@@ -10,7 +10,7 @@ from itertools import chain
 from statistics import median
 from typing import Any
 
-from ..load.endings import ending_of, repetition
+from ..load.endings import ending_of, repetition, used_its_cap
 from ..load.record import TOGETHER, Choice, Record
 from ..plugin import Request
 from ..store.rows import CUT_SHORT, RequestRow
@@ -164,11 +164,6 @@ def _tokens_per_event(choices: list[Choice], times: list["array[float]"]) -> byt
         return None
     steps = [c.counts[i] - c.counts.get(i - 1, 0) for c in choices for i in range(len(c.counts))]
     return _little_endian(array("I", steps)) if min(steps) >= 0 and max(steps) < 2**32 else None
-
-
-def used_its_cap(tokens: int | None, reasoning: int | None, cap: int | None) -> bool:
-    """Whether a reply reached its cap. Some servers count reasoning against the cap, and some beside it."""
-    return bool(tokens and cap and (tokens in (cap, cap + 1) or tokens - (reasoning or 0) == cap))
 
 
 def _buffered(record: Record, request: Request, gaps: list[float], tokens: Tokens, latency: float) -> bool:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ..errors import EvalkitError
+from ..load.retries import USUAL_RETRIES
 from ..plugin.options import Options, fraction, option, seconds
 from .common import COUNT, HEADER_NAME, LENGTH, TIME, refuse_together, require
 
@@ -241,7 +242,7 @@ class TaskSettings(DataSettings):
     )
     constrain: bool = _task(False, "Ask for one token, with allowed_token_ids set to the labels' ids.")
     retries: int = _task(
-        3,
+        USUAL_RETRIES,
         "How many times to retry after a 429, a server error or a lost connection.",
         minimum=0,
         maximum=1000,

@@ -15,7 +15,7 @@ from ..load import oneshot
 from ..load.conversation import request_for
 from ..load.record import Record
 from ..load.retries import Retries
-from ..load.room import MOST_TOKENS, Cap, Room
+from ..load.room import MOST_TOKENS, GrowingCap, Room
 from ..plugin import Turn, registry
 from ..redact import Redactor
 from ..target.probe import Probe
@@ -83,7 +83,7 @@ class Judge:
         if context := target.context_length:
             most = fitted_cap(most, [turn], TokenCounter(None, chat=True), context)
         request = request_for(target.api, replace(turn, max_tokens=min(usual, most)), target.api_target())
-        cap, retries = Cap(self._room, request, most), Retries(self._retries)
+        cap, retries = GrowingCap(self._room, request, most), Retries(self._retries)
         while True:
             request = request_for(target.api, replace(turn, max_tokens=cap.tokens), target.api_target())
             record = oneshot.send(target.api, target.network, target.network.urls[0], request)

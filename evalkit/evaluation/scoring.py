@@ -6,11 +6,10 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-from ..analysis.measure import used_its_cap
 from ..config.build import Config
 from ..config.settings import EvalSettings
 from ..errors import EvalkitError, explain
-from ..load.endings import ending_of
+from ..load.endings import ending_of, used_its_cap
 from ..plugin import Answer, Sample, Score
 from ..store.rows import NO_VERDICT, WAITING, Json, RequestRow, ScoreRow
 from .time_limit import OutOfTime, TimeLimit

@@ -9,14 +9,16 @@ from typing import Any, NamedTuple, Protocol
 from ..errors import EvalkitError, explain
 from ..plugin import Api, Message, Request, Target, ToolCall, ToolLoop, ToolResult, Turn
 from .messages import Job
-from .record import Choice, Record, has_valid_arguments
+from .record import Choice, Record, is_json_object
 from .retries import Retries
-from .room import Cap, Room
+from .room import GrowingCap, Room
 
 _NO_ANSWER, _NO_RESULT = "...", "Done."
 
 
 class NextTurn(NamedTuple):
+    """A turn that is about to be sent."""
+
     new: Turn  # what it adds to the conversation
     whole: Turn  # what is sent, including the history
     follows_history: bool = False  # whether the previous prompt and its reply come before the new messages
@@ -40,7 +42,7 @@ class Script(Protocol):
         """Whether anything can follow the first reply."""
 
     def next_turn(self, reply: Choice | None) -> NextTurn | Fork | None:
-        """Called with the first choice of each reply. None ends the conversation."""
+        """Return what follows a reply, given its first choice. None ends the conversation."""
 
 
 class PlannedTurns:
@@ -86,16 +88,20 @@ class PlannedTurns:
         while self._index < len(self.planned) and (name := self.planned[self._index].sub_agent) is not None:
             turns.setdefault(name, []).append(self.planned[self._index])
             self._index += 1
-        return Fork([PlannedTurns(own) for own in turns.values()])
+        return Fork([PlannedTurns(planned) for planned in turns.values()])
 
 
 def is_recorded_round(turn: Turn) -> bool:
+    """Return whether a turn opens with recorded tool calls, and so is a round of a tool loop."""
     messages = turn.messages
     return bool(messages and messages[0].role == "assistant" and messages[0].tool_calls)
 
 
 def _continuation(reply: Choice | None, new: Turn, loop: ToolLoop | None, place: int) -> tuple[Message, list[Message]]:
-    """The assistant's message, and the messages after it. `place` is the number of earlier messages."""
+    """Return the assistant's message for the history, and those after it. `place` counts the earlier messages.
+
+    Servers reject empty messages, and tool calls without results, so both are filled in.
+    """
     text = reply.text if reply and reply.text.strip() else None
     calls, added = _calls(reply, place) if reply else [], new.messages
     recorded: list[tuple[str, str]] = []
@@ -116,24 +122,24 @@ def _calls(reply: Choice, place: int) -> list[ToolCall]:
         # Mistral's template takes only nine letters or digits.
         ids = [f"c{place % 10**4:04}{number:04}" for number in range(len(reply.tool_calls))]
     return [
-        ToolCall(call_id, call["name"], call["arguments"] if has_valid_arguments(call) else "{}", fields)
+        ToolCall(call_id, call["name"], call["arguments"] if is_json_object(call["arguments"]) else "{}", fields)
         for call_id, call, fields in zip(ids, reply.tool_calls, reply.call_fields, strict=True)
     ]
 
 
 def _recorded_results(messages: list[Message]) -> tuple[list[tuple[str, str]], list[Message]]:
-    """Each result with the name of its tool, and the messages after them."""
+    """Return each recorded result with the name of its tool, and the messages after them."""
     calls, rest = messages[0].tool_calls, messages[1:]
-    found = []
+    named_results = []
     while rest and (results := rest[0].tool_results):
         call = next((call for call in calls if call.id == results[0].call_id), calls[0] if calls else None)
-        found.append((call.name if call else "", results[0].text))
+        named_results.append((call.name if call else "", results[0].text))
         calls, rest = [other for other in calls if other is not call], rest[1:]
-    return found, rest
+    return named_results, rest
 
 
 def _results(calls: list[ToolCall], recorded: list[tuple[str, str]], synthetic: str) -> list[ToolResult]:
-    """A call gets a recorded result of the same tool, or else any that is left, or else the synthetic one."""
+    """Give each call a recorded result of the same tool, or else any that is left, or else the synthetic one."""
     texts, left = {}, list(recorded)
     for call in calls:
         if same := next((result for result in left if result[0] == call.name), None):
@@ -154,9 +160,10 @@ class Overrides(NamedTuple):
 
 
 def request_for(api: Api, turn: Turn, target: Target, overrides: Overrides | None = None) -> Request:
+    """Return the request that an API plugin makes of a turn."""
     if overrides:
-        own_api = api if overrides.api_options is None else api.build(overrides.api_options)
-        request = request_for(own_api, turn, replace(target, force_length=overrides.force_length))
+        class_api = api if overrides.api_options is None else api.build(overrides.api_options)
+        request = request_for(class_api, turn, replace(target, force_length=overrides.force_length))
         return replace(request, headers={**request.headers, **overrides.headers})
     if turn.draw and target.seed is not None:  # with one seed, every repeat would get the same reply
         target = replace(target, seed=target.seed + turn.draw)
@@ -181,7 +188,7 @@ class _Conversation:
 
 
 class Dialogue:
-    """One job in a worker, or one of its sub-agents. The job holds its slot from its first request to its last."""
+    """The state of one job in a worker, or of one of its sub-agents. A job holds its slot until its last reply."""
 
     def __init__(self, api: Api, job: Job, warmup: bool, retries: int, room: Room) -> None:
         self.job, self.request, self.warmup, self.abandon_after = job, job.request, warmup, job.abandon_after
@@ -189,14 +196,14 @@ class Dialogue:
         self.sent: bytes | None = None  # for `Started.sent`
         self._api, self._most_retries, self._retries = api, retries, Retries(retries)
         self._script: Script | None = None
-        self._cap: Cap | None = None
+        self._cap: GrowingCap | None = None
         self._parent: Dialogue | None = None
         self._running_children = 0
         if job.script and warmup == job.warmup:  # a job that the ramp-up turned into a warm-up ends at its first reply
             self._script, target, overrides = pickle.loads(job.script)
             self._conversation = _Conversation(target, overrides)
             if job.most_tokens and job.request.max_tokens:
-                self._cap = Cap(room, job.request, job.most_tokens)
+                self._cap = GrowingCap(room, job.request, job.most_tokens)
                 if self._cap.tokens != job.request.max_tokens:
                     self._ask_for(self._cap.tokens)
 

@@ -26,14 +26,19 @@ _MOST_TRIES = 32
 
 @lru_cache(maxsize=1024)
 def ending_of(reason: str) -> Ending:
-    """Return the kind of a finish reason."""
+    """Return the kind of a finish reason. Vendors keep making up new ones, so each is read by its words."""
     words = re.sub(r"[\W_]+", " ", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", reason[:200])).lower()
     return next((kind for kind, pattern in _WORDS.items() if re.search(rf"\b(?:{pattern})\b", words)), "unknown")
 
 
-def text_of(choice: Choice) -> str:
+def all_output(choice: Choice) -> str:
     """Return all that the model wrote."""
     return choice.reasoning + choice.text + "".join(call["arguments"] for call in choice.tool_calls)
+
+
+def used_its_cap(tokens: int | None, reasoning: int | None, cap: int | None) -> bool:
+    """Return whether a reply reached its cap. Some servers count reasoning against the cap, and some beside it."""
+    return bool(tokens and cap and (tokens in (cap, cap + 1) or tokens - (reasoning or 0) == cap))
 
 
 def repetition(choice: Choice) -> float | None:
@@ -41,7 +46,7 @@ def repetition(choice: Choice) -> float | None:
 
     It is 1 unless the repeats are half of the reply, or very many.
     """
-    text = text_of(choice)
+    text = all_output(choice)
     if len(text) < _SHORTEST:
         return None
     # Its last characters are left out, since a model may close a loop with a full stop.
@@ -61,5 +66,5 @@ def _common_length(one: str, other: str) -> int:
 
 
 def is_loop(choice: Choice) -> bool:
-    """Return whether a reply ends in a loop."""
+    """Return whether a reply ends in a loop. A long table or list is regular too, so only exact repeats count."""
     return (repetition(choice) or 0) >= LOOP

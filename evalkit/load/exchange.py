@@ -70,6 +70,7 @@ class Exchange:
         self._abandon_timer: asyncio.TimerHandle | None = None
 
     def start(self, transport: Transport) -> None:
+        """Send the request, and start its timeouts."""
         self._call = transport.send(self.request, self)
         self._set_timer(min(self._network.read_timeout, self._network.total_timeout) + 0.001, self._check_timeouts)
 
@@ -85,10 +86,12 @@ class Exchange:
         return max(self.reply.output_times().values(), key=len, default=())
 
     def cancel(self) -> None:
+        """End the request because the run is over, and keep what has arrived."""
         self.events()
         self._stop("cancelled", "stopped by evalkit")
 
     def abandon_in(self, seconds: float) -> None:
+        """Disconnect after this long, as a user who leaves would, unless the reply has finished by then."""
         if not self._concluded:
             self._abandon_timer = asyncio.get_running_loop().call_later(seconds, self._abandon)
 
@@ -174,7 +177,7 @@ class Exchange:
     # Reading the body.
 
     def _take_deltas(self, pieces: list[bytes], times: list[float]) -> int:
-        """The fast path, for leading pieces that are each one event of plain output. Returns how many it parsed."""
+        """Parse the leading pieces that are each one event of plain output, and return how many: the fast path."""
         framer = self._framer
         lone = framer.lone_events(pieces) if isinstance(framer, ServerSentEvents) and not self._inflater else None
         if lone is None or not (taken := len((deltas := self._parser.deltas(*lone)).texts)):
@@ -270,7 +273,7 @@ class Exchange:
         if self._abandon_timer:
             self._abandon_timer.cancel()
         record, reply = self.record, self.reply
-        failure = self._verdict(failure)
+        failure = self._failure(failure)
         try:
             record.choices = reply.close()
         except TypeError as error:
@@ -292,8 +295,8 @@ class Exchange:
         self.__dict__.update(_framer=None, _feed=None, _call=None, _timer=None, _abandon_timer=None)
         self._done(self)
 
-    def _verdict(self, failure: Failure | None) -> Failure | None:
-        """The request's failure, or None. If the reply ended properly, a transport's or timer's failure is ignored."""
+    def _failure(self, failure: Failure | None) -> Failure | None:
+        """Return the request's failure, if any. A transport's or timer's is ignored if the reply ended properly."""
         reply, framer, status = self.reply, self._framer, self.record.http_status
         if status and status >= 300:
             return self._http_error(status)

@@ -14,9 +14,9 @@ from ..plugin import Api, Markers, Request, Target, Turn
 from .conversation import NextTurn, Overrides, PlannedTurns, Script, request_for
 from .messages import Job, Started
 from .pool import Link
-from .priority import give_way
 from .record import Record
 from .schedule import Arrival, Pause, Schedule, part_of
+from .threads import give_way
 
 _AHEAD = 256  # the minimum number of requests to queue at each worker
 _REFILL = 64  # requests go to workers in batches of this size, which takes far less CPU than one by one
@@ -63,6 +63,8 @@ class Pending:
 
 
 class Feeder:
+    """Turns a schedule and a supply of prompts into jobs, and remembers each job until its last record."""
+
     def __init__(
         self,
         schedule: Schedule,
@@ -79,7 +81,7 @@ class Feeder:
         self._origin: float | None = None  # the run's zero, once it has begun
         self._weights = [part_of(load.concurrency or len(links), i, len(links)) for i in range(len(links))]
         self._first_wave = math.ceil(load.peak_rate) if load.peak_rate else load.concurrency or 1
-        self._room = self._first_wave * (_AHEAD_SECONDS if load.rate else 1) + max(
+        self._capacity = self._first_wave * (_AHEAD_SECONDS if load.rate else 1) + max(
             _AHEAD * len(links), self._first_wave
         )
         self._rounds = [count(index) for index in range(len(links))]
@@ -96,10 +98,12 @@ class Feeder:
 
     @property
     def primed(self) -> bool:
+        """Whether enough requests are built for the run to begin."""
         return self._idle or (self._jobs >= self._first_wave and perf_counter() - self._began > _PRIME_SECONDS)
 
     @property
     def finished(self) -> bool:
+        """Whether every job has ended, and no more will come."""
         with self._change:
             return not self.pending and (self._ended or self._has_enough())
 
@@ -109,6 +113,7 @@ class Feeder:
             self._change.notify()
 
     def started(self, notice: Started) -> None:
+        """Note that a worker has begun a request, and give it its sequence number."""
         if filling := self._schedule.filling:
             filling.started(notice)
         with self._change:
@@ -118,7 +123,7 @@ class Feeder:
                 self._bytes -= pending.size
                 if notice.warmup and not pending.warmup:
                     self._measured -= 1  # the ramp-up turned it into a warm-up, so one more is needed
-                if self._waiting <= self._room - _REFILL:
+                if self._waiting <= self._capacity - _REFILL:
                     self._change.notify()
             if notice.agent:
                 pending.sub_agents[notice.agent] = replace(pending, sub_agents={})
@@ -138,11 +143,12 @@ class Feeder:
         return [agent.started for agent in agents if agent.started]
 
     def unsent(self) -> list[Prompt]:
+        """Return the prompts that were drawn and never sent."""
         built = (pending.prompt for pending in self.pending.values() if pending.seq is None)
         return [*(prompt for prompt in built if not prompt.is_copy), *self._copied]
 
     def take(self, record: Record) -> Pending:
-        """What was sent for this record."""
+        """Return what was sent for a record, and forget its job if the record is the last."""
         if filling := self._schedule.filling:
             filling.ended(record)
         with self._change:
@@ -170,7 +176,7 @@ class Feeder:
         return bool(load.ramp_up and not load.rate and load.number and self._measured >= load.number)
 
     def _may_build(self) -> bool:
-        full = self._waiting >= self._room or (self._bytes > _AHEAD_BYTES and self._waiting >= self._first_wave)
+        full = self._waiting >= self._capacity or (self._bytes > _AHEAD_BYTES and self._waiting >= self._first_wave)
         return not (full or self._has_enough())
 
     def _run(self) -> None:

@@ -17,6 +17,8 @@ Parse = Callable[[bytes, str], None]
 
 
 class Tally(Protocol):
+    """What a framer keeps up to date, and consults, as it hands over events."""
+
     event: int  # incremented before each event is parsed
     over: bool  # set once later events should be ignored
 
@@ -31,7 +33,7 @@ def _framed_by(opening: bytes, closing: bytes) -> Callable[[bytes], re.Match[byt
 
 
 class Lines:
-    """One event per line. A line ends in CR, LF or CRLF."""
+    """Frames one event per line. A line ends in CR, LF or CRLF."""
 
     def __init__(self, parse: Parse, tally: Tally) -> None:
         self._parse, self._tally = parse, tally
@@ -68,7 +70,7 @@ class Lines:
 
 
 class ServerSentEvents(Lines):
-    """Follows the WHATWG standard, except that the last event needs no blank line after it."""
+    """Frames events by the WHATWG standard, except that the last needs no blank line after it."""
 
     def __init__(self, parse: Parse, tally: Tally) -> None:
         super().__init__(parse, tally)
@@ -77,7 +79,7 @@ class ServerSentEvents(Lines):
         self.stray = b""  # the first line that is not an SSE field, a sign that the reply is not SSE
 
     def lone_events(self, pieces: list[bytes]) -> tuple[Iterator[bytes], str] | None:
-        """The data and the type of the leading pieces that are each exactly one event, framed like the first."""
+        """Return the data and the type of the leading pieces that are each exactly one event, framed like the first."""
         if self._partial or self._data or self._name or self._after_cr or not (frame := _EVENT_FRAME(pieces[0])):
             return None
         matches = takewhile(bool, map(_framed_by(frame[1], frame[3]), pieces))
@@ -107,16 +109,16 @@ class ServerSentEvents(Lines):
 
 
 class Whole:
-    """The body as one event."""
+    """Frames the whole body as one event."""
 
     def __init__(self, emit: Callable[[bytes], None]) -> None:
         self._emit = emit
-        self.body = bytearray()
+        self._body = bytearray()
 
     def feed(self, data: bytes) -> None:
-        self.body += data
-        if len(self.body) > MAX_WHOLE:
+        self._body += data
+        if len(self._body) > MAX_WHOLE:
             raise _too_big("a reply that is not streamed", MAX_WHOLE)
 
     def flush(self) -> None:
-        self._emit(bytes(self.body))
+        self._emit(bytes(self._body))

@@ -50,7 +50,7 @@ class Begin(_Message):
 
 
 class Job(_Message):
-    """A conversation, which most often is one request."""
+    """Send a conversation, which most often is one request."""
 
     id: int
     request: Request
@@ -68,6 +68,8 @@ class Connect(_Message):
 
 
 class Go(_Message):
+    """Start the run's clock."""
+
     origin: float  # the run's zero, on the worker's clock
 
 
@@ -80,13 +82,15 @@ class Stop(_Message):
 
 
 class Ready(_Message):
+    """Answers `Ping` and `Connect`."""
+
     clock: float
     host: str
     reader: str | None = None
 
 
 class Started(_Message):
-    """Sent before the request, so that it is known even if the worker dies."""
+    """Announces a request before it is sent, so that it is known even if the worker dies."""
 
     job: int
     warmup: bool
@@ -120,10 +124,14 @@ class Expired(_Message):
 
 
 class Stopped(_Message):
+    """Answers `Stop`, once the connections are closed."""
+
     busy: float | None  # the worker's CPU time, as a fraction of the run's duration
 
 
 class Crashed(_Message):
+    """Says that the worker has failed or ended."""
+
     message: str
 
 
@@ -134,11 +142,14 @@ _encode = msgspec.msgpack.Encoder().encode
 
 
 def pack(message: Order | Report) -> bytes:
+    """Return a message as it goes over the socket."""
     body = _encode(message)
     return len(body).to_bytes(4, "little") + body
 
 
 class Unpacker:
+    """Splits a socket's bytes into messages."""
+
     def __init__(self, kind: Any) -> None:
         self._decode = msgspec.msgpack.Decoder(kind).decode
         self._buffer = bytearray()

@@ -1,16 +1,19 @@
-"""Single requests outside a run, such as the probe, on the transport that the run will use."""
+"""Sends single requests outside a run, such as the probe's, on the transport that the run will use."""
 
 import asyncio
-import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import wait
+from dataclasses import replace
 from time import perf_counter
+
+import msgspec
 
 from ..plugin import Api, Parser, Reply, Request
 from . import transports
 from .exchange import Exchange
 from .messages import Network
 from .record import Record
+from .threads import in_background
 from .transports.reader import best_reader
 
 
@@ -33,7 +36,6 @@ def send_all(
 
     It runs in a thread, since the caller's thread may already have a running event loop.
     """
-    result: Future[list[Record]] = Future()
     origin = perf_counter()
 
     async def exchange_all() -> list[Record]:
@@ -50,24 +52,16 @@ def send_all(
                 await done.wait()
                 return record
 
-        records = await asyncio.gather(*(exchange(*own) for own in requests))
+        records = await asyncio.gather(*(exchange(*pair) for pair in requests))
         await transport.close()
         if reader:
             reader.close()
         return records
 
-    def run() -> None:
-        try:
-            result.set_result(asyncio.run(exchange_all()))
-        except Exception as error:
-            result.set_exception(error)
-
-    thread = threading.Thread(target=run, daemon=True)
-    thread.start()
-    thread.join(5)
-    if slow and thread.is_alive():
+    records = in_background(lambda: asyncio.run(exchange_all()), "request")
+    if slow and wait([records], 5).not_done:
         slow()
-    return result.result()
+    return records.result()
 
 
 class _Body(Parser):
@@ -75,8 +69,13 @@ class _Body(Parser):
         self.reply.text(body.decode(errors="replace"))
 
 
-def fetch(network: Network, url: str, request: Request, api: Api | None = None) -> tuple[Record, bytes]:
-    """A reply's record, and its body. `api` reads the message of an error."""
+def fetch(
+    network: Network, url: str, request: Request, api: Api | None = None, **timeouts: float
+) -> tuple[Record, bytes]:
+    """Fetch a page, and return its record and its body.
+
+    `api` reads the message of an error, and `timeouts` replace those of the network.
+    """
 
     class Raw(Api):
         def parser(self, reply: Reply) -> Parser:
@@ -85,5 +84,5 @@ def fetch(network: Network, url: str, request: Request, api: Api | None = None) 
         def error_message(self, body: bytes) -> str:
             return api.error_message(body) if api else super().error_message(body)
 
-    record = send(Raw(), network, url, request)
+    record = send(Raw(), msgspec.structs.replace(network, **timeouts), url, replace(request, framing="whole"))
     return record, "".join(choice.text for choice in record.choices).encode()

@@ -1,4 +1,4 @@
-"""One run inside a worker: sends each job when it is due and a slot is free."""
+"""Paces one run inside a worker. Times here are seconds into the run."""
 
 import asyncio
 import math
@@ -36,10 +36,12 @@ def _deliveries(times: Sequence[float]) -> list[float]:
 
 
 class Stagger:
-    """Says what fraction of the slots should be open. Times are seconds into the run.
+    """Spreads the first requests of a closed loop evenly over one reply.
 
-    The first request goes alone, and shows how many deliveries a reply has, whatever a chunk holds and wherever the
-    model stops. The other slots then open in step with the deliveries of the next reply.
+    Slots that start together stay in lock step, and all their prompts reach the server at once. A server that batches
+    keeps them apart by a number of its steps, and not by a time, since its steps grow longer as it fills. So the first
+    request goes alone, and shows how many deliveries a reply has, whatever a chunk holds and wherever the model stops.
+    The other slots then open in step with the deliveries of the next reply.
     """
 
     def __init__(self) -> None:
@@ -70,9 +72,10 @@ class Stagger:
             self._streaming_seconds += times[-1] - times[0]
         if exchange is self._followed:
             self._followed, self._gaps_followed = None, self._gaps_followed + gaps
-        self._unanswered = deque(own for own in self._unanswered if own[0] is not exchange)
+        self._unanswered = deque(entry for entry in self._unanswered if entry[0] is not exchange)
 
     def fraction(self, now: float, slots: int) -> float:
+        """Return the fraction of the slots that should be open."""
         if not self._replies:
             return 0.0
         if self._gaps:
@@ -101,6 +104,8 @@ class Stagger:
 
 
 class Pulses:
+    """Sends the main process live statistics of the requests in flight. Nothing stored comes from these."""
+
     def __init__(self, tell: Callable[[Pulse], None]) -> None:
         self._tell = tell
         # The number of events counted for each choice, with the least recently visited request first.
@@ -144,7 +149,7 @@ class Pulses:
 
 
 class Pacer:
-    """Times here are seconds into the run."""
+    """Sends each job when it is due and a slot is free, and reports what becomes of it."""
 
     def __init__(
         self,
@@ -206,10 +211,8 @@ class Pacer:
             return
         now = perf_counter()
         stalls = self._reader_stalls()
-        if stalls is None:  # this loop reads the sockets itself, so its timer's lateness measures the stall
-            self._report_stalls([(expected, now - expected)])
-        else:
-            self._report_stalls(stalls)
+        # With no reader's thread, this loop reads the sockets itself, so its timer's lateness measures the stall.
+        self._report_stalls([(expected, now - expected)] if stalls is None else stalls)
         pause = _HEARTBEAT if stalls is None or self._unopened else _SLOW_HEARTBEAT
         self._loop.call_later(pause, self._beat, now + pause)
         if self._unopened:

@@ -17,11 +17,11 @@ from urllib.parse import urlsplit
 from ..errors import EvalkitError, need
 from .messages import Crashed, Order, Ping, Ready, Report, Unpacker, pack
 
-Launch = Callable[[socket.socket], Callable[[], None]]
+LaunchWorker = Callable[[socket.socket], Callable[[], None]]
 
 
 def run_module(module: str, *arguments: str) -> tuple[list[str], dict[str, str]]:
-    """The command and environment for a child that imports what this process does."""
+    """Return the command and the environment for a child that imports what this process does."""
     path = os.pathsep.join(os.path.abspath(folder) for folder in sys.path)
     return [sys.executable, "-P", "-m", module, *arguments], {**os.environ, "PYTHONPATH": path}
 
@@ -47,7 +47,7 @@ def launch_process(channel: socket.socket) -> Callable[[], None]:
 class Link:
     """The connection to one worker. `clock_offset` is its clock minus ours, known to within `clock_error`."""
 
-    def __init__(self, index: int, launch: Launch) -> None:
+    def __init__(self, index: int, launch: LaunchWorker) -> None:
         self.index = index
         self.host = ""
         self.reader: str | None = None
@@ -68,7 +68,7 @@ class Link:
             self._socket.sendall(b"".join(map(pack, orders)))
 
     def receive(self) -> list[Report]:
-        """What has come so far, without waiting. The last report of a dead worker is `Crashed`."""
+        """Return the reports that have come, without waiting. The last report of a dead worker is `Crashed`."""
         reports: list[Report] = []
         for _ in range(64):
             try:
@@ -107,9 +107,9 @@ class Link:
 
 
 class Pool:
-    """Workers are started on first use, and serve every run of a command."""
+    """A command's workers. They are started on first use, and serve all its runs."""
 
-    def __init__(self, launch: Launch = launch_process, *, remote: bool = False) -> None:
+    def __init__(self, launch: LaunchWorker = launch_process, *, remote: bool = False) -> None:
         self._launch, self._remote = launch, remote
         self._links: list[Link] = []
 
@@ -117,6 +117,7 @@ class Pool:
         self._links += [Link(index, self._launch) for index in range(len(self._links), count)]
 
     def take(self, count: int) -> list[Link]:
+        """Return this many workers, with their clocks compared if they are on other machines."""
         self.start(count)
         if self._remote:
             for link in self._links[:count]:
@@ -129,6 +130,7 @@ class Pool:
 
 
 def poll(links: Sequence[Link], timeout: float) -> list[tuple[Link, Report]]:
+    """Return the reports of any of these workers, after waiting up to `timeout` seconds for one."""
     poller = select.poll()
     alive = {link.fileno(): link for link in links if link.alive}
     for descriptor in alive:
@@ -137,7 +139,7 @@ def poll(links: Sequence[Link], timeout: float) -> list[tuple[Link, Report]]:
 
 
 class WorkerHost:
-    """The worker gets a process of its own, away from Ray's threads, and ends with the actor."""
+    """A Ray actor that hosts one worker. That gets a process of its own, away from Ray's threads, and ends with it."""
 
     def __init__(self) -> None:
         self._socket, theirs = socket.socketpair()
@@ -151,12 +153,12 @@ class WorkerHost:
 
 
 @contextmanager
-def cluster(address: str, urls: Sequence[str]) -> Iterator[Launch]:
+def ray_cluster(address: str, urls: Sequence[str]) -> Iterator[LaunchWorker]:
     """Join the cluster, and yield what starts a worker on it. `urls` are those that the workers will load."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     ray = need("ray", "ray")
-    ours = not ray.is_initialized()
-    if ours:
+    joins = not ray.is_initialized()
+    if joins:
         _check_reachable(address)
         try:
             ray.init(address=address, logging_level="ERROR", log_to_driver=False)
@@ -195,7 +197,7 @@ def cluster(address: str, urls: Sequence[str]) -> Iterator[Launch]:
         _refuse_loopback(urls, ray.nodes())
         yield launch
     finally:
-        if ours:
+        if joins:
             ray.shutdown()
 
 

@@ -11,11 +11,15 @@ ErrorKind = Literal["connect", "timeout", "http", "quota", "server", "truncated"
 
 
 class Failure(msgspec.Struct, array_like=True, gc=False):
+    """Why a request did not succeed."""
+
     kind: ErrorKind
     message: str
 
 
 class Choice(msgspec.Struct, array_like=True, gc=False):
+    """One of a reply's alternative outputs, of which most replies have one."""
+
     times: bytes  # of each output event, as float64, from the moment the request was written
     # When the answer began, after any reasoning; measured like `times`, as are the other `_at` fields.
     answer_at: float | None
@@ -36,6 +40,8 @@ class Choice(msgspec.Struct, array_like=True, gc=False):
 
 
 class Record(msgspec.Struct, array_like=True, gc=False, tag=True):
+    """One attempt at a request: its timings, its outcome and its reply."""
+
     job: int
     warmup: bool
     due: float
@@ -69,12 +75,9 @@ class Record(msgspec.Struct, array_like=True, gc=False, tag=True):
 
 
 def is_json_object(text: str) -> bool:
+    """Return whether a text is one valid JSON object, as a tool call's arguments must be."""
     try:
         msgspec.json.decode(text, type=dict)
     except (ValueError, RecursionError):
         return False
     return True
-
-
-def has_valid_arguments(call: dict[str, str]) -> bool:
-    return is_json_object(call["arguments"])

@@ -41,7 +41,7 @@ def _valid_json(values: Mapping[str, Any]) -> dict[str, Any]:
     return dict(json.loads(valid_text(json.dumps(values, default=str, ensure_ascii=False))))
 
 
-class _Choice:
+class _OpenChoice:
     __slots__ = (
         *("call_ids", "calls", "calls_at", "counts", "event", "finish", "finish_event"),
         *("fragments", "ids", "reasoning", "sent_back", "text", "times"),
@@ -123,16 +123,16 @@ class Recorder:
         self.model: str | None = None
         self.seconds: float | None = None
         self.extras: dict[str, Any] = {}
-        self._choices: dict[int, _Choice] = {}
+        self._choices: dict[int, _OpenChoice] = {}
 
-    def _choice(self, index: int) -> _Choice:
+    def _choice(self, index: int) -> _OpenChoice:
         if index not in self._choices:
             if len(self._choices) == MAX_CHOICES:
                 raise ValueError(f"the reply has over {MAX_CHOICES} choices")
-            self._choices[index] = _Choice()
+            self._choices[index] = _OpenChoice()
         return self._choices[index]
 
-    def _output(self, index: int) -> _Choice:
+    def _output(self, index: int) -> _OpenChoice:
         choice = self._choices.get(index) or self._choice(index)
         if choice.event != self.event:
             choice.event = self.event
@@ -145,7 +145,7 @@ class Recorder:
             self._output(choice).text[-1] += text
 
     def deltas(self, deltas: Deltas, times: list[float]) -> None:
-        """Several events at once, with the same result as one by one."""
+        """Record several events at once, with the same result as one by one."""
         texts, thoughts, ids, totals = deltas
         all_have_output = all(texts) or (bool(thoughts) and all(map(add, texts, thoughts))) or (bool(ids) and all(ids))
         if (
@@ -235,8 +235,8 @@ class Recorder:
         if state and state.times:
             state.counts.setdefault(len(state.times) - 1, completion)
 
-    def _counts_as_it_goes(self, state: _Choice) -> bool:
-        """Whether each earlier event had its count, so that a rise is a new token and not the total at the end."""
+    def _counts_as_it_goes(self, state: _OpenChoice) -> bool:
+        """Return whether each earlier event had its count, so that a rise is a new token and not the final total."""
         return len(state.counts) == len(state.times) and state.finish_event in (-1, self.event)
 
     def audio_seconds(self, seconds: float) -> None:
@@ -270,11 +270,11 @@ class Recorder:
             self.error = str(message) or "the server reported an error without a message"
 
     def finished(self, expected: int) -> bool:
-        """Whether every choice has its finish reason."""
+        """Return whether every choice has its finish reason."""
         return len(self._choices) >= expected and all(c.finish for c in self._choices.values())
 
     def output_size(self) -> int:
-        """The number of characters and token ids held so far."""
+        """Return the number of characters and token ids held so far."""
         size = 0
         for choice in self._choices.values():
             groups = (choice.text, choice.reasoning.values(), choice.fragments.values())
@@ -282,11 +282,11 @@ class Recorder:
         return size
 
     def output_times(self) -> "dict[int, array[float]]":
-        """The times of each choice's output events so far."""
+        """Return the times of each choice's output events so far."""
         return {index: choice.times for index, choice in self._choices.items()}
 
     def last_output(self) -> float:
-        """When the latest output came, or 0."""
+        """Return when the latest output came, or 0."""
         return max((choice.times[-1] for choice in self._choices.values() if choice.times), default=0.0)
 
     def close(self) -> list[Choice]:

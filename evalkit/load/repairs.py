@@ -24,7 +24,9 @@ _SPACE = re.compile(r"\s*")
 
 
 class JoinedArguments(NamedTuple):
-    calls: list[str]  # the arguments of each call
+    """The arguments of each tool call that some fragments held, and whether the fragments repeated themselves."""
+
+    calls: list[str]
     repeated: bool = False
 
 
@@ -48,7 +50,7 @@ def join_arguments(fragments: list[str]) -> JoinedArguments:
 
 
 def without_repeats(pieces: list[str]) -> list[str] | None:
-    """Return the new text of each event, or None if none repeats the earlier text."""
+    """Return the new text of each event, or None if none repeats the earlier text, as some gateways' events do."""
     nonempty = list(filter(None, pieces))
     if len(nonempty) < 3:
         return None
@@ -84,12 +86,15 @@ def _is_telling(text: str) -> bool:
 
 
 class SplitText(NamedTuple):
+    """A reply's text, parted into its answer and its reasoning."""
+
     answer: str
     reasoning: str
     answer_start: int  # where in the text the answer begins; the text's length if there is none
 
 
 def split_reasoning(text: str) -> SplitText:
+    """Split reasoning from the answer, where the server returns both in one text."""
     if "assistantfinal" in text or "<|channel|>final" in text or _CHANNEL.match(text):
         return _by_channel(text)
     if "<" in text or "[" in text or "◁" in text:  # far quicker than the search
@@ -106,7 +111,7 @@ def _by_channel(text: str) -> SplitText:
 
 
 def _by_tags(text: str) -> SplitText:
-    """A closing tag alone ends reasoning that the chat template opened. An unclosed block runs to the end."""
+    """Split at tags. A lone closing tag ends reasoning that the template opened; an unclosed one runs to the end."""
     answer: list[tuple[int, int]] = []
     reasoning: list[str] = []
     start, thinking = 0, False

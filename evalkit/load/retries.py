@@ -1,4 +1,4 @@
-"""When a failed request is sent again, and when a refusal means that the account has nothing left."""
+"""Decides when a failed request is sent again, and when a refusal means that the account has nothing left."""
 
 import random
 import re

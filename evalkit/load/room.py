@@ -10,7 +10,7 @@ import zlib
 from typing import NamedTuple
 
 from ..plugin import Request
-from .endings import ending_of, is_loop, text_of
+from .endings import all_output, ending_of, is_loop, used_its_cap
 from .record import Choice, Record
 from .retries import is_rate_limit
 
@@ -20,7 +20,7 @@ _GROWTH = 4
 _REGULAR = 6  # the factor by which a list compresses without its digits, and prose does not
 _TIMES_THE_RUN = 8  # the most that one regular answer may take, by the tokens of the others
 _REFUSALS = (400, 402, 413, 422)
-_ABOUT_THE_CAP = re.compile(r"max\w*[ _]tokens|too large|context.(length|window|size)", re.IGNORECASE)
+_CAP_TOO_LARGE = re.compile(r"max\w*[ _]tokens|too large|context.(length|window|size)", re.IGNORECASE)
 
 
 class _Limits(NamedTuple):
@@ -39,7 +39,7 @@ class Room:
     def __init__(self) -> None:
         self.needed = 0  # the highest cap under which a long reply has come to its end
         self.limits = _Limits()
-        self.on_trial: Cap | None = None  # the doubtful reply that is showing whether all the room pays
+        self.on_trial: GrowingCap | None = None  # the doubtful reply that is showing whether all the room pays
         self.used = self.wasted = 0  # tokens; the wasted ones went into doubtful replies that never ended
 
     @property
@@ -48,11 +48,11 @@ class Room:
         return self.wasted <= self.used
 
 
-class Cap:
+class GrowingCap:
     """One question's output cap, from attempt to attempt."""
 
     def __init__(self, room: Room, request: Request, most: int) -> None:
-        """`request` has the usual cap."""
+        """`request` has the usual cap, and `most` is how far that may grow."""
         self._room, self._usual, self._most = room, request.max_tokens or 0, most
         self._prompt_tokens = len(request.body) // 2 + 64  # on the safe side
         self._tried: _Limits | None = None  # after a refusal
@@ -67,7 +67,7 @@ class Cap:
         return min(tokens, self._most, allowed)
 
     def must_wait(self, record: Record) -> bool:
-        """Return whether an attempt's sequel depends on another's trial. Many at once could waste far more."""
+        """Return whether the next cap depends on another question's trial. Many trials at once could waste far more."""
         return self._room.on_trial not in (None, self) and not record.failure and self._is_a_trial(record)
 
     def changes(self, record: Record) -> bool:
@@ -81,7 +81,7 @@ class Cap:
     def _after_a_failure(self, record: Record) -> int:
         assert record.failure
         complaint, cap = record.failure.message[:2000], self.tokens
-        is_raised, names_it = cap > self._usual, bool(_ABOUT_THE_CAP.search(complaint))
+        is_raised, names_it = cap > self._usual, bool(_CAP_TOO_LARGE.search(complaint))
         if is_rate_limit(record.http_status, complaint):  # its advice may name the cap, though waiting is enough
             names_it = "too large" in complaint
         if not (names_it or (is_raised and record.http_status in _REFUSALS)):
@@ -130,7 +130,7 @@ class Cap:
         """Return whether an answer that may count on for ever would dwarf the run, if it grew again."""
         if _GROWTH * self.tokens <= _TIMES_THE_RUN * self._room.used:
             return False
-        text = re.sub(r"\d+", "", text_of(choice)).encode()
+        text = re.sub(r"\d+", "", all_output(choice)).encode()
         return len(text) >= _REGULAR * len(zlib.compress(text))
 
 
@@ -144,7 +144,7 @@ def _is_doubtful(choice: Choice) -> bool:
 
 def _tokens(record: Record, cap: int) -> int:
     """Return a reply's tokens by the server's count, or else the most that its text could have."""
-    return record.usage.get("completion") or min(cap, sum(len(text_of(choice)) for choice in record.choices))
+    return record.usage.get("completion") or min(cap, sum(len(all_output(choice)) for choice in record.choices))
 
 
 def _cut_off(record: Record, cap: int) -> Choice | None:
@@ -152,4 +152,4 @@ def _cut_off(record: Record, cap: int) -> Choice | None:
     choice, tokens = next(iter(record.choices), None), _tokens(record, cap)
     if choice and ending_of(choice.finish_reason or "") == "length":
         return choice if tokens >= 0.9 * cap or not tokens else None
-    return choice if record.usage.get("completion") in (cap, cap + 1) else None
+    return choice if used_its_cap(record.usage.get("completion"), None, cap) else None

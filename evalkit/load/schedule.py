@@ -28,7 +28,7 @@ _LEAD, _LEAD_STEP = 1.0, 0.1  # seconds: how far ahead requests are built while 
 
 
 class Filling:
-    """Follows the requests of a warm-up. Times are seconds into the run.
+    """Tells when an open loop has filled its server, so that measuring can begin. Times are seconds into the run.
 
     The warm-up is over once it has lasted several times as long as a request takes without queueing. The replies so
     far tell that time, but the slow ones are still missing from them. So the number in flight, which by Little's law
@@ -101,7 +101,7 @@ class Replay:
 
     @property
     def span(self) -> float:
-        """From the first arrival of a lap to its last."""
+        """The seconds from the first arrival of a lap to its last."""
         return (self.recorded[self.count - 1] - self.recorded[0]) / self.speed
 
     @property
@@ -114,7 +114,7 @@ class Replay:
         return lap * self.count / self.rate + (self.recorded[place] - self.recorded[0]) / self.speed
 
     def peak_rate(self) -> float:
-        """The most arrivals in one second, approximately. It is used only to size buffers."""
+        """Return about the most arrivals in one second. It is used only to size buffers."""
         if self.span < 1:
             return min(self.count * self.laps, max(self.count, self.rate))
         peak = place = 0
@@ -126,6 +126,8 @@ class Replay:
 
 @dataclass(frozen=True)
 class Load:
+    """How many requests a run sends, and how they arrive. It is an open loop if it has a `rate`."""
+
     concurrency: int | None  # with a rate, the maximum number of requests in flight
     rate: float | None
     number: int | None
@@ -142,7 +144,7 @@ class Load:
 
     @cached_property
     def peak_rate(self) -> float | None:
-        """Requests in the busiest second."""
+        """The requests in the busiest second."""
         return self.times.peak_rate() if self.times else self.rate
 
     @property
@@ -176,13 +178,15 @@ class Load:
 
 
 class Arrival(NamedTuple):
+    """One request's place in a schedule."""
+
     due: float | None  # seconds into the run; None means as soon as a slot is free
     warmup: bool  # it is not measured, whether it comes before the measured requests or after them
     deadline: float | None = None  # when the duration of an open loop ends
 
 
 class Pause(NamedTuple):
-    """The next arrival depends on the replies up to this time."""
+    """Tells the feeder to wait, since the next arrival depends on the replies up to this time."""
 
     until: float
 
@@ -242,7 +246,7 @@ class Schedule:
 
     @property
     def _count(self) -> int:
-        """The arrivals that the measured stretch has room for."""
+        """The arrivals that the measured period has room for."""
         assert self.load.rate
         return math.ceil(self.load.seconds * self.load.rate - 1e-9)
 
@@ -284,5 +288,5 @@ class Schedule:
 
 
 def part_of(total: int, index: int, count: int) -> int:
-    """The size of part `index`, when `total` is split into `count` parts as evenly as possible."""
+    """Return the size of part `index`, when `total` is split into `count` parts as evenly as possible."""
     return total // count + (index < total % count)

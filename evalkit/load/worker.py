@@ -10,16 +10,20 @@ from contextlib import suppress
 from time import perf_counter
 from typing import Any, NoReturn
 
+import uvloop
+
 from ..errors import EvalkitError
 from ..plugin.registry import load_address
 from . import transports
 from .messages import Begin, Connect, Crashed, Drain, Go, Job, Order, Ping, Ready, Report, Stop, Stopped, Unpacker, pack
 from .pacer import Pacer
-from .priority import BEHIND_THE_READER, give_way
+from .threads import BEHIND_THE_READER, give_way
 from .transports.reader import Reader, best_reader
 
 
 class Worker(asyncio.Protocol):
+    """Obeys the main process's orders, with a new `Pacer` for each run."""
+
     def __init__(self) -> None:
         self._unpacker = Unpacker(Order)
         self._pacer: Pacer | None = None
@@ -54,7 +58,7 @@ class Worker(asyncio.Protocol):
                 self._pacer.add(order)
             case Begin():
                 api = load_address(*order.api).build(order.api_options)
-                reader = self._own_reader() if order.network.transport == "direct" else None
+                reader = self._shared_reader() if order.network.transport == "direct" else None
                 self._transports = [transports.create(order.network, url, reader) for url in order.network.urls]
                 self._pacer = Pacer(order, api, self._transports, reader, self._tell)
                 self._connections = order.connections
@@ -71,8 +75,8 @@ class Worker(asyncio.Protocol):
             case Ping():
                 self._tell(Ready(perf_counter(), socket.gethostname(), self._reader.name if self._reader else None))
 
-    def _own_reader(self) -> Reader:
-        """One reader for all runs: a new thread would inherit this one's lowered priority, which cannot be raised."""
+    def _shared_reader(self) -> Reader:
+        """Return the one reader of all runs. A new thread would inherit this one's lowered priority for good."""
         if self._reader is None:
             self._reader = best_reader()
             if self._reader.stalls() is not None:  # it has a thread of its own
@@ -95,13 +99,14 @@ class Worker(asyncio.Protocol):
 
 
 def main() -> None:
+    """Serve the socket on stdin until it closes."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     for wanted in (hard, 2**20, 10240):  # macOS refuses its own "unlimited"
         with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
             break
     gc.set_threshold(50_000)
-    loop, worker = transports.new_loop(), Worker()
+    loop, worker = uvloop.new_event_loop(), Worker()
 
     def on_error(_: Any, context: dict[str, Any]) -> None:
         if "exception" in context and not isinstance(context["exception"], OSError):

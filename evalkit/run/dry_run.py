@@ -8,7 +8,7 @@ from typing import Any
 
 from ..analysis.run import describe_load, rate_unit
 from ..load.conversation import request_for
-from ..load.transports import Endpoint
+from ..load.transports import Destination
 from ..redact import MASK, Redactor
 from .step import Step
 
@@ -64,7 +64,7 @@ def preview(steps: Sequence[Step], repeat: int, redactor: Redactor, open_ended: 
     target = steps[0].target
     network, first = target.network, steps[0].workload.first()
     request = request_for(target.api, first.turns[0], target.api_target(), first.overrides)
-    endpoint = Endpoint(network, network.urls[0])
+    endpoint = Destination(network, network.urls[0])
     try:
         body = _shortened(redactor.fields(json.loads(request.body)))
     except ValueError:

@@ -17,9 +17,9 @@ import msgspec
 from ..load import messages, pool
 from ..load.feeder import Feeder
 from ..load.messages import Begin, Crashed, Drain, Expired, Go, Pulse, Ready, Stall, Started, Stop, Stopped
-from ..load.priority import give_way
 from ..load.record import Failure, Record
 from ..load.schedule import part_of
+from ..load.threads import give_way
 from ..plugin import registry
 from ..store.rows import RequestRow, StallRow
 from .request_rows import RowMakers

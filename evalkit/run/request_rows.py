@@ -10,7 +10,7 @@ from ..analysis.measure import mask_ignored, measure
 from ..analysis.reply_origin import Replays
 from ..load.conversation import NextTurn
 from ..load.feeder import Pending
-from ..load.record import Record, has_valid_arguments
+from ..load.record import Record, is_json_object
 from ..plugin import Audio, Batch, Image, Turn
 from ..plugin.turn import Part
 from ..redact import Redactor, without_quotations
@@ -128,7 +128,8 @@ class RowMaker:
         if sent.request.inputs is not None:
             row.completion_tokens = row.token_source = row.output_words = row.output_characters = None
         if calls or turn.tools or turn.fields.get("tools"):
-            row.tool_call_count, row.valid_tool_calls = len(calls), sum(map(has_valid_arguments, calls))
+            row.tool_call_count = len(calls)
+            row.valid_tool_calls = sum(is_json_object(call["arguments"]) for call in calls)
         if calls:
             row.tool_calls = [
                 {"name": self._redactor.text(call["name"]), "arguments": self._text(call["arguments"])}

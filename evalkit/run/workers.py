@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 
 from ..config.load import LoadSettings
 from ..errors import EvalkitError
-from ..load.pool import Pool
+from ..load.pool import Pool, ray_cluster
 from ..load.schedule import Load
 
 _SPARE_FILES = 32
@@ -48,9 +48,7 @@ def _check_open_files(settings: LoadSettings, load: Load) -> None:
 @contextmanager
 def worker_pool(ray_address: str | None, urls: Sequence[str]) -> Iterator[Pool]:
     if ray_address:
-        from ..load.pool import cluster
-
-        with cluster(ray_address, urls) as launch, closing(Pool(launch, remote=True)) as pool:
+        with ray_cluster(ray_address, urls) as launch, closing(Pool(launch, remote=True)) as pool:
             yield pool
     else:
         with closing(Pool()) as pool:

@@ -18,7 +18,7 @@ from sqlalchemy import JSON, Connection, NullPool, Select, Table, create_engine
 from sqlalchemy.exc import DBAPIError
 
 from ..errors import EvalkitError
-from ..load.priority import give_way
+from ..load.threads import give_way
 from . import migrations, queries, schema
 from .queries import BATCH, faults_of
 from .rows import RequestRow, ScoreRow, ServerSampleRow, StallRow

@@ -15,7 +15,7 @@ from ..config.target import DEFAULT_PORT
 from ..errors import EvalkitError
 from ..load import oneshot
 from ..load.messages import Network
-from ..load.transports import Endpoint
+from ..load.transports import Destination
 from ..plugin import Api, Launch, Request, ServerMetric, Target
 from ..redact import Redactor
 from . import launch
@@ -75,7 +75,7 @@ def network_for(settings: Settings, urls: tuple[str, ...], own: bool) -> Network
         insecure=settings.insecure,
     )
     for url in urls:
-        Endpoint(network, url)  # reads the certificates, or says why not
+        Destination(network, url)  # reads the certificates, or says why not
     return network
 
 

@@ -28,16 +28,18 @@ _WAIT_FOR_RESET = (0.001, 0.004, 0.015, 0.03)
 
 
 class Receiver(Protocol):
+    """Is told what happens to one request."""
+
     def written(self, at: float, waited: bool) -> None:
-        """The first byte is about to go out. `waited` is true if a connection had to be opened."""
+        """Note that the first byte is about to go out. `waited` is true if a connection had to be opened."""
 
     def unwritten(self) -> None:
-        """The server had closed the connection, and never read what was written."""
+        """Note that the server had closed the connection, and never read what was written."""
 
     def head(self, status: int, headers: dict[str, str], at: float) -> None: ...
 
     def body(self, pieces: list[bytes], times: list[float], lag: float, last: bool = False) -> None:
-        """Pieces of the body, each with its arrival time. With `last`, `closed` follows at once.
+        """Take pieces of the body, each with its arrival time. With `last`, `closed` follows at once.
 
         `lag` is the longest that a piece waited to be read, or negative if that is unknown.
         """
@@ -46,6 +48,8 @@ class Receiver(Protocol):
 
 
 class Call(Protocol):
+    """A request that is under way."""
+
     def catch_up(self) -> None:
         """Deliver any bytes that have been read and held back."""
 
@@ -53,6 +57,8 @@ class Call(Protocol):
 
 
 class Transport(Protocol):
+    """Sends requests to one server, over connections that it keeps open."""
+
     async def open(self, count: int) -> None:
         """Open connections ahead of time. Errors are ignored here, since the requests will report them."""
 
@@ -62,26 +68,18 @@ class Transport(Protocol):
 
 
 def create(network: Network, url: str, reader: Reader | None) -> Transport:
-    """The direct transport needs a reader, which any number of them can share."""
+    """Return the network's transport to a URL. The direct one needs a reader, which any number of them can share."""
     if network.transport == "direct":
         assert reader
         from .direct import DirectTransport
 
-        return DirectTransport(Endpoint(network, url), reader)
+        return DirectTransport(Destination(network, url), reader)
     from .portable import AiohttpTransport
 
-    return AiohttpTransport(Endpoint(network, url))
+    return AiohttpTransport(Destination(network, url))
 
 
-def new_loop() -> asyncio.AbstractEventLoop:
-    try:
-        import uvloop
-    except ImportError:
-        return asyncio.new_event_loop()
-    return uvloop.new_event_loop()
-
-
-class Endpoint:
+class Destination:
     """One server's address, and what every request to it carries."""
 
     def __init__(self, network: Network, url: str) -> None:
@@ -129,6 +127,7 @@ class Endpoint:
 
 
 def lost(answered: bool) -> Failure:
+    """Return the failure of a request whose connection closed too soon."""
     if answered:
         return Failure("truncated", "the connection was lost in mid-reply")
     return Failure("connect", "the server closed the connection without a reply")
@@ -180,7 +179,7 @@ def _shows_unread(sock: socket.socket) -> bool:
 
 
 async def went_unread(sock: socket.socket) -> bool:
-    """Whether the server closed this connection without reading what was last sent on it."""
+    """Return whether the server closed a connection without reading what was last sent on it."""
     for wait in _WAIT_FOR_RESET:
         if _shows_unread(sock):
             return True

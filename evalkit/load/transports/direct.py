@@ -16,7 +16,7 @@ import httptools
 
 from ...plugin import Request
 from ..record import Failure
-from . import STALE_WITHIN, Endpoint, Receiver, lost, open_many, went_unread
+from . import STALE_WITHIN, Destination, Receiver, lost, open_many, went_unread
 from .reader import KernelClock, Reader
 
 _READ_SIZE, _RECORD_SIZE = 2**16, 2**14
@@ -27,6 +27,8 @@ _MAX_HEAD = 2**18
 
 
 class Tls:
+    """TLS through memory buffers, so that evalkit still reads the socket itself and gets the kernel's timestamps."""
+
     def __init__(self, context: ssl.SSLContext, host: str) -> None:
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._session = context.wrap_bio(self._incoming, self._outgoing, server_hostname=host)
@@ -49,7 +51,7 @@ class Tls:
         return self._outgoing.read()
 
     def decrypt(self, reads: Iterable[bytes]) -> Iterator[bytes]:
-        """The plain text that each read completes."""
+        """Yield the plain text that each read completes."""
         incoming, read = self._incoming, self._session.read
         for data in reads:
             incoming.write(data)
@@ -64,8 +66,10 @@ class Tls:
 
 
 class DirectTransport:
-    def __init__(self, endpoint: Endpoint, reader: Reader) -> None:
-        self.endpoint = endpoint
+    """The transport that writes to its sockets itself, and has a `Reader` read them."""
+
+    def __init__(self, destination: Destination, reader: Reader) -> None:
+        self.destination = destination
         self.loop = asyncio.get_running_loop()
         self.reader = reader
         self.idle: deque[_Connection] = deque()
@@ -95,18 +99,20 @@ class DirectTransport:
     def _encode(self, request: Request) -> bytes:
         key = (request.method, request.path, request.headers)
         if key != self._head[0]:
-            lines = [f"{request.method} {self.endpoint.path(request)} HTTP/1.1"]
-            lines += [f"{k}: {v}" for k, v in self.endpoint.headers(request).items() if k != "Content-Length"]
+            lines = [f"{request.method} {self.destination.path(request)} HTTP/1.1"]
+            lines += [f"{k}: {v}" for k, v in self.destination.headers(request).items() if k != "Content-Length"]
             self._head = (key, "\r\n".join(lines).encode() + b"\r\n")
         if request.method == "GET":
             return self._head[1] + b"\r\n"
         return b"%bContent-Length: %d\r\n\r\n%b" % (self._head[1], len(request.body), request.body)
 
     async def connect(self) -> "_Connection":
-        endpoint = self.endpoint
-        async with asyncio.timeout(endpoint.network.connect_timeout):
+        destination = self.destination
+        async with asyncio.timeout(destination.network.connect_timeout):
             if not self._addresses:
-                self._addresses = await self.loop.getaddrinfo(endpoint.host, endpoint.port, type=socket.SOCK_STREAM)
+                self._addresses = await self.loop.getaddrinfo(
+                    destination.host, destination.port, type=socket.SOCK_STREAM
+                )
             delay = 0.25 if len(self._addresses) > 1 else None
             sock = await aiohappyeyeballs.start_connection(self._addresses, happy_eyeballs_delay=delay)
             try:
@@ -115,7 +121,7 @@ class DirectTransport:
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 with suppress(OSError):  # some sandboxes have no timestamps, and the time of the read is used
                     sock.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
-                tls = Tls(endpoint.tls, endpoint.host) if endpoint.tls else None
+                tls = Tls(destination.tls, destination.host) if destination.tls else None
                 if tls:
                     await tls.handshake(self.loop, sock)
             except BaseException:
@@ -146,7 +152,7 @@ class _Call:
         closed.close()
         if unread:
             self.receiver.unwritten()
-        if unread or self.transport.endpoint.network.resend:
+        if unread or self.transport.destination.network.resend:
             await self._connect()
         else:
             self._task = None
@@ -157,7 +163,7 @@ class _Call:
             connection = await self.transport.connect()
         except OSError as error:
             self._task = None
-            self.receiver.closed(perf_counter(), self.transport.endpoint.connect_failure(error))
+            self.receiver.closed(perf_counter(), self.transport.destination.connect_failure(error))
         else:
             self._task = None
             connection.begin(self, waited=True)
@@ -236,7 +242,7 @@ class _Connection:
             self.hung_up(clean=True)
 
     def _unwrap(self, reads: Sequence[bytes]) -> tuple[list[int], Failure | None]:
-        """Decode TLS and HTTP. Returns the number of body pieces so far after each read, and any failure."""
+        """Decode TLS and HTTP. Return the number of body pieces so far after each read, and any failure."""
         ends: list[int] = []
         feed, pieces = self._parser.feed_data, self._pieces
         try:
@@ -248,7 +254,7 @@ class _Connection:
                 feed(data)
                 ends.append(len(pieces))
         except ssl.SSLError as error:
-            return ends, lost(True) if self._head_size else self._transport.endpoint.connect_failure(error)
+            return ends, lost(True) if self._head_size else self._transport.destination.connect_failure(error)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             return [*ends, len(pieces)], Failure("protocol", f"the reply is not valid HTTP ({error})")
         return ends, None

@@ -14,7 +14,7 @@ from yarl import URL
 
 from ...plugin import Request
 from ..record import Failure
-from . import STALE_WITHIN, Endpoint, Receiver, lost, open_many, went_unread
+from . import STALE_WITHIN, Destination, Receiver, lost, open_many, went_unread
 
 
 @dataclass
@@ -64,10 +64,12 @@ class _ConnectedError(Exception):
 
 
 class AiohttpTransport:
-    def __init__(self, endpoint: Endpoint) -> None:
-        self._endpoint = endpoint
-        self._timeout = aiohttp.ClientTimeout(total=None, connect=endpoint.network.connect_timeout)
-        self._connector = _Connector(limit=0, ssl=endpoint.tls or True, keepalive_timeout=3600)
+    """The transport that leaves HTTP to aiohttp, and learns from its traces when a request is written."""
+
+    def __init__(self, destination: Destination) -> None:
+        self._destination = destination
+        self._timeout = aiohttp.ClientTimeout(total=None, connect=destination.network.connect_timeout)
+        self._connector = _Connector(limit=0, ssl=destination.tls or True, keepalive_timeout=3600)
         self._opened = perf_counter()
         self._replies = 0
         self._tasks: set[asyncio.Task[None]] = set()
@@ -84,12 +86,12 @@ class AiohttpTransport:
                 trace_configs=[trace],
                 auto_decompress=False,
                 cookie_jar=aiohttp.DummyCookieJar(),
-                proxy=endpoint.proxy,
+                proxy=destination.proxy,
                 max_field_size=2**17,
             )
             for connector in (
                 self._connector,
-                aiohttp.TCPConnector(limit=0, ssl=endpoint.tls or True, force_close=True),
+                aiohttp.TCPConnector(limit=0, ssl=destination.tls or True, force_close=True),
             )
         )
 
@@ -102,7 +104,7 @@ class AiohttpTransport:
 
         async def one() -> None:
             with suppress(_ConnectedError):
-                await self._session.post(self._endpoint.origin, middlewares=[hold])
+                await self._session.post(self._destination.origin, middlewares=[hold])
 
         await open_many(count, one)
         for connection in held:
@@ -154,7 +156,7 @@ class AiohttpTransport:
         if not attempt.body_sent or (attempt.duplicate and await went_unread(attempt.duplicate)):
             attempt.receiver.unwritten()
             return True
-        return self._endpoint.network.resend
+        return self._destination.network.resend
 
     async def _try(self, request: Request, attempt: _Attempt) -> Failure | None:
         failure, session = None, self._session
@@ -163,9 +165,9 @@ class AiohttpTransport:
                 await self._exchange(session, request, attempt)
             except aiohttp.ClientConnectorError as error:
                 cause = getattr(error, "certificate_error", None) or error.os_error
-                failure = self._endpoint.connect_failure(cause)
+                failure = self._destination.connect_failure(cause)
             except (TimeoutError, aiohttp.ClientHttpProxyError) as error:
-                failure = self._endpoint.connect_failure(error)
+                failure = self._destination.connect_failure(error)
             except aiohttp.ClientPayloadError:
                 failure = lost(answered=True)
             except aiohttp.ClientConnectionError as error:
@@ -182,9 +184,9 @@ class AiohttpTransport:
         body = request.body
         async with session.request(
             request.method,
-            URL(self._endpoint.origin + self._endpoint.path(request), encoded=True),
+            URL(self._destination.origin + self._destination.path(request), encoded=True),
             data=io.BytesIO(body) if len(body) > 2**19 else body or None,
-            headers=self._endpoint.headers(request),
+            headers=self._destination.headers(request),
             skip_auto_headers=["Content-Type"],
             allow_redirects=False,
             trace_request_ctx=attempt,

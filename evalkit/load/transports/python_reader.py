@@ -52,6 +52,8 @@ class _Inbox:
 
 
 class PythonReader:
+    """The `Reader` that polls its sockets in the event loop's thread."""
+
     name = "python"
 
     def __init__(self) -> None:

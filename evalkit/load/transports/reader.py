@@ -18,6 +18,8 @@ _USUAL_LAG = 0.02
 
 
 class Owner(Protocol):
+    """The connection that a socket belongs to, which a reader calls when there is something to do."""
+
     def catch_up(self) -> None:
         """Take and parse what has been read."""
 
@@ -25,6 +27,8 @@ class Owner(Protocol):
 
 
 class Reader(Protocol):
+    """Reads sockets as soon as they have data, and keeps each read with its timestamp until the owner takes it."""
+
     name: str
 
     def add(self, sock: socket.socket, owner: Owner, encrypted: bool) -> None: ...
@@ -34,13 +38,13 @@ class Reader(Protocol):
     def take(self, sock: socket.socket) -> Reads: ...
 
     def stalls(self) -> list[tuple[float, float]] | None:
-        """The start and length of each stall since the last call. None if it reads in the event loop's thread."""
+        """Return the start and length of each stall since the last call, or None if it has no thread of its own."""
 
     def close(self) -> None: ...
 
 
 def best_reader() -> Reader:
-    """The native reader if it is built, or else the Python one. It must be called in a running event loop."""
+    """Return the native reader if it is built, or else the Python one. It must be called in a running event loop."""
     try:
         return NativeReader()
     except ImportError:
@@ -50,6 +54,8 @@ def best_reader() -> Reader:
 
 
 class NativeReader:
+    """Python's half of the native reader: hands each socket that `_reader.c` reports to its owner."""
+
     name = "native"
 
     def __init__(self) -> None:
@@ -101,13 +107,15 @@ class NativeReader:
 
 
 def _wall_minus_monotonic() -> float:
-    """The best of a few tries, since the process may be paused between two readings."""
+    """Return the clocks' offset by the best of a few tries, since the process may be paused between readings."""
     tries = [(perf_counter(), time(), perf_counter()) for _ in range(3)]
     before, wall, after = min(tries, key=lambda t: t[2] - t[0])
     return wall - (before + after) / 2
 
 
 class KernelClock:
+    """Converts the kernel's receive timestamps, which are wall-clock times, to the monotonic clock."""
+
     def __init__(self) -> None:
         self._offset = self._earlier = _wall_minus_monotonic()
 
@@ -119,7 +127,7 @@ class KernelClock:
             self._earlier, self._offset = self._offset, offset
 
     def arrivals(self, stamps: Sequence[float], read_at: Sequence[float]) -> tuple[list[float], float]:
-        """Each read's arrival time, and the longest that any waited to be read, which is -1 without timestamps."""
+        """Return each read's arrival time, and the longest that any waited to be read: -1 without timestamps."""
         offset = self._offset
         times = [stamp - offset for stamp in stamps]
         lags = list(map(sub, read_at, times))
@@ -130,5 +138,5 @@ class KernelClock:
         return times, max(map(sub, read_at, times)) if all(stamps) else -1.0
 
     def _across_adjustment(self, stamp: float, read_at: float) -> float:
-        """The arrival time of a packet that may have been timestamped before or after the wall clock was adjusted."""
+        """Return the arrival time of a packet that was stamped either before or after the wall clock was set."""
         return max((t for t in (stamp - self._offset, stamp - self._earlier) if t <= read_at), default=read_at)
