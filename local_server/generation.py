@@ -240,3 +240,31 @@ class Backend(Protocol):
     def reset_prefix_cache(self) -> None: ...
 
     def load(self) -> Load: ...
+
+
+class _NamedSchema(msgspec.Struct):
+    schema: dict[str, Any]
+
+
+class _Format(msgspec.Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _NamedSchema | None = None
+    schema: dict[str, Any] | None = None  # where llama.cpp takes it
+
+
+class _WithFormat(msgspec.Struct):
+    response_format: _Format | None = None
+
+
+def response_schema(fields: dict[str, Any]) -> dict[str, Any] | None:
+    """The JSON Schema that the answer must follow, or None for any text."""
+    given: _Format | None = checked(fields, _WithFormat).response_format
+    if given is None:
+        return None
+    schema = given.json_schema.schema if given.json_schema else given.schema
+    if given.type == "json_object" and schema is None:
+        return {"type": "object"}
+    if (given.type == "text") != (schema is None):
+        example = '{"type": "json_schema", "json_schema": {"name": "answer", "schema": {...}}}'
+        raise RequestError(f"To give a schema, write response_format as {example}.", param="response_format")
+    return schema

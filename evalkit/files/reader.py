@@ -11,14 +11,55 @@ from typing import Any, TypeVar
 
 from ..errors import BadRowError, EvalkitError
 from ..plugin import Row
-from . import folders, formats, json_rows, layouts, unused
+from . import folders, layouts, left_out, tables, text
 from .fields import Column, Fields, missing
-from .other_rows import OtherRow, is_other_step, total_label, with_totals_marked
+from .left_out import OtherRow, is_other_step, total_label, with_totals_marked
 
 T = TypeVar("T")
 _LOOK_AHEAD = 1000  # rows to search for a good one, to decide whether to suggest --skip-bad-rows
 _FIX = "\nFix the row, or leave such rows out with --skip-bad-rows."
 _FEW_ROWS, _FEW_FRACTION = 3, 0.05  # a downloaded set with more bad rows than both is not in the expected layout
+
+
+@dataclass(frozen=True)
+class _Table:
+    name: str  # for messages
+    rows: Callable[[], text.NumberedRows]  # each call starts from the first row
+    unit: str = "line"  # what messages call a row's number: "line" or "row"
+    has_header: bool = True
+    sheet: str | None = None
+    has_lower_names: bool = False  # whether the rows' keys are already in lower case
+
+
+def _tables_in(path: Path, column: Column, encoding: str | None, note: Callable[[str], None]) -> list[_Table]:
+    if not path.is_file():
+        problem = "is not a regular file" if path.exists() else "does not exist"
+        raise EvalkitError(f"{path} {problem}. Give --dataset-path the file that holds the prompts.")
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix in (".xlsx", ".xlsm"):
+        return [
+            _Table(f"{path}, sheet {sheet}", partial(tables.sheet_rows, path, sheet, column, note), "row", sheet=sheet)
+            for sheet in tables.sheet_names(path)
+        ]
+    if suffix in (".parquet", ".pq") or _is_parquet(path):
+        return [_Table(str(path), partial(tables.parquet_rows, path), "row")]
+    start = text.opening(path, encoding)
+    is_table = suffix in (".csv", ".tsv", ".tab") or column.named is not None
+    if is_table and not text.looks_like_json(start):
+        return [
+            _Table(
+                str(path), partial(tables.delimited_rows, path, suffix, encoding, column, note), has_lower_names=True
+            )
+        ]
+    return [_Table(str(path), partial(text.text_rows, path, suffix, encoding), has_header=False)]
+
+
+def _is_parquet(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return file.read(5) == b"PAR1\x15"
+    except OSError:
+        return False
 
 
 @dataclass(frozen=True)
@@ -46,7 +87,7 @@ class _Row:
 class _Part:
     """A file or a sheet, with its layout."""
 
-    table: formats.Table
+    table: _Table
     layout: layouts.Layout
     column: Column  # as the file has it, before the layout converts a row
     subset: str | None
@@ -112,9 +153,9 @@ class FileReader:
                     raise EvalkitError(f"{tally.first[None]}.{_FIX if tally.good else ''}")
         self._conclude(str(path), tally)
 
-    def _tables(self, path: Path, column: Column) -> Iterator[formats.Table]:
+    def _tables(self, path: Path, column: Column) -> Iterator[_Table]:
         for file in folders.data_files(path, self._note) if path.is_dir() else [path]:
-            yield from formats.tables_in(file, column, self._encoding, self._note)
+            yield from _tables_in(file, column, self._encoding, self._note)
 
     def _conclude(self, name: str, tally: _Tally) -> None:
         good, bad, first = tally.good, tally.counts[None], tally.first.get(None)
@@ -140,8 +181,10 @@ class FileReader:
         names = folders.subset_names(paths)
         parts, refusals = [], []
         for path, name in zip(paths, names, strict=True):
-            for table in formats.tables_in(path, column, self._encoding, self._note):
-                head = [value for _, value in islice(table.rows(), layouts.HEAD) if not isinstance(value, BadRowError)]
+            for table in _tables_in(path, column, self._encoding, self._note):
+                head = [
+                    value for _, value in islice(table.rows(), layouts.HEAD_ROWS) if not isinstance(value, BadRowError)
+                ]
                 layout = layouts.recognise(head, column) if recognise else layouts.Layout(column)
                 part = _Part(table, layout, column, name if is_folder or len(set(names)) > 1 else None)
                 problem = _without_prompts(part, head)
@@ -162,7 +205,7 @@ class FileReader:
     def _check(
         self, paths: Sequence[Path], parts: Sequence[_Part], parse: Callable[[Row], Any], recognise: bool
     ) -> None:
-        name, tally, left_out = ", ".join(map(str, paths[:3])), _Tally(), dict[str, Any]()
+        name, tally, unused = ", ".join(map(str, paths[:3])), _Tally(), dict[str, Any]()
         rows = ((part, *parsed) for part in parts for parsed in _parsed(part, parse))
         told_of_stray = False
         for part, place, row, item in rows:
@@ -178,26 +221,26 @@ class FileReader:
                 told_of_stray = True
                 self._note(f"{part.table.name}, {place}, is not JSON. All such lines are sent as plain text.")
             if recognise and isinstance(row.value, Fields):
-                self.added_to_prompts.update(unused.added_to(row.prompt(), row.value))
-                if len(left_out) < 20:
-                    left_out.update(unused.left_out(row.value))
+                self.added_to_prompts.update(left_out.added_to_prompt(row.prompt(), row.value))
+                if len(unused) < 20:
+                    unused.update(left_out.unused_fields(row.value))
         self._conclude(name, tally)
         for part in parts:
             if part.layout.note:
                 self._note(f"{part.table.name}: {part.layout.note}")
-        if left_out:
-            self._note(unused.note(name, left_out))
+        if unused:
+            self._note(left_out.unused_fields_note(name, unused))
 
 
 def _with_all_media(parse: Callable[[Row], T], row: Row) -> T:
     """Parse a row, and refuse it if that left an image or a sound unread: its text alone is another question."""
     item = parse(row)
-    if isinstance(row.value, Fields) and (name := unused.media(row.value)):
+    if isinstance(row.value, Fields) and (name := left_out.unused_media(row.value)):
         raise BadRowError(
             f"its {name[:40]!r} holds an image, a sound or a video, which this task does not send; if the question "
             "does not need it, remove that field, or name it in the unused_columns of a task's file"
         )
-    if isinstance(row.value, Fields) and (mark := unused.image_mark(row.value)):
+    if isinstance(row.value, Fields) and (mark := left_out.image_mark(row.value)):
         raise BadRowError(f"its text shows an image, as {mark[:40]!r}, which this task does not send")
     return item
 
@@ -245,7 +288,7 @@ def _parsed(part: _Part, parse: Callable[[Row], T]) -> Iterator[tuple[str, _Row,
     table, layout = part.table, part.layout
     for number, record in with_totals_marked(table.rows(), part.column) if table.has_header else table.rows():
         for inner_place, value, subset in layout.unwrap(record):
-            stray = isinstance(value, json_rows.Stray)
+            stray = isinstance(value, text.Stray)
             fields = Fields(value) if isinstance(value, dict) else str(value) if stray else value
             subset = "/".join(filter(None, [part.subset, subset])) or None
             row = _Row(fields, stray, table.has_header, subset, layout.column)

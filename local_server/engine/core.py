@@ -23,10 +23,10 @@ from ..generation import (
     Sampling,
     StartError,
     checked,
+    response_schema,
 )
 from ..prefixes import blocks_for
 from ..reply_parser import TAGS
-from ..response_format import response_schema
 from . import loading, memory
 from .batched import Batcher
 from .blocks import BlockManager

@@ -11,8 +11,7 @@ import torch
 from ..generation import StartError
 from ..prefixes import BLOCK_SIZE, blocks_for
 from . import sampler
-from .attention import Span
-from .kv_cache import KVCache
+from .attention import KVCache, Span
 from .paged_model import PagedModel
 from .plain_step import gather_limit
 from .sequence import Sequence

@@ -8,8 +8,7 @@ import torch
 
 from ..generation import first_line
 from . import attention
-from .attention import Span, Step
-from .kv_cache import KVCache
+from .attention import KVCache, Span, Step
 from .plain_step import PlainStep
 from .transfers import upload
 

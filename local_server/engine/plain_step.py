@@ -6,8 +6,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from ..prefixes import BLOCK_SIZE, blocks_for
-from .attention import Span, Step
-from .kv_cache import KVCache
+from .attention import KVCache, Span, Step
 from .transfers import upload
 
 _SHORT = 256  # below this length, padding costs less than another group does

@@ -33,15 +33,15 @@ _COMMON_FIELDS = {
 } - {"top_logprobs"}
 
 
-class Answer:
+class Responder:
     """One request's reply. A subclass gives the shape of a choice."""
 
     id_prefix = whole_object = chunk_object = ""
     default_cap: int | None = None
-    own_fields: tuple[str, ...] = ()
+    route_fields: tuple[str, ...] = ()
 
     def __init__(self, service: Service, body: dict[str, Any], top_logprobs: Any) -> None:
-        refuse_unsupported(body, _COMMON_FIELDS.union(self.own_fields))
+        refuse_unsupported(body, _COMMON_FIELDS.union(self.route_fields))
         if service.backend.transcribes:
             raise RequestError("This model only transcribes. Use /v1/audio/transcriptions.")
         self.service, self.arrived = service, time.monotonic()

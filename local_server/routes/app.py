@@ -9,8 +9,7 @@ from aiohttp.typedefs import Handler
 
 from ..generation import Load, RequestError, TokenId, checked
 from .audio import audio
-from .chat import chat
-from .chat_request import ChatRequest
+from .chat import ChatRequest, chat
 from .completions import completions
 from .embeddings import embeddings
 from .service import SERVICE, Service, error_body, reply

@@ -8,9 +8,8 @@ import msgspec
 from aiohttp import web
 
 from ..detokenizer import Detokenizer
-from ..generation import Logprob, Output, Prompt, ReplyFormat, RequestError, Result, checked
-from ..response_format import response_schema
-from .answering import Answer
+from ..generation import Logprob, Output, Prompt, ReplyFormat, RequestError, Result, checked, response_schema
+from .answering import Responder
 from .service import SERVICE, Service
 
 
@@ -23,10 +22,10 @@ class _Row(NamedTuple):
     text_offset: int
 
 
-class _Completion(Answer):
+class _Completion(Responder):
     id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
     default_cap = 16
-    own_fields = ("prompt", "add_special_tokens", "echo")
+    route_fields = ("prompt", "add_special_tokens", "echo")
 
     def __init__(self, service: Service, body: dict[str, Any]) -> None:
         wanted = body.get("logprobs", False)
@@ -114,6 +113,6 @@ def _prompts(service: Service, body: dict[str, Any]) -> list[Prompt]:
 async def completions(request: web.Request) -> web.StreamResponse:
     service = request.app[SERVICE]
     body = await service.read(request)
-    answer = _Completion(service, body)
+    responder = _Completion(service, body)
     prompts = await service.off_loop(_prompts, service, body)
-    return await answer.respond(request, prompts, ReplyFormat(response_schema(body)))
+    return await responder.respond(request, prompts, ReplyFormat(response_schema(body)))

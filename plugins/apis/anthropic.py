@@ -10,10 +10,9 @@ import msgspec
 
 from evalkit.plugin import Audio, Deltas, EvalkitError, Image, Message, Parser, Reply, Request, Target, Turn, option
 
-from . import content, tool_history
-from .batches import leading
+from . import content
 from .json_api import Generating, output_format, whole_number
-from .json_events import Event, JsonParser, NoError, section
+from .json_events import Event, JsonParser, NoError, leading, section
 
 _INPUTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")  # the prompt is their sum
 _SYSTEM = ("system", "developer")
@@ -46,14 +45,14 @@ def _input(arguments: str) -> Any:
 def _messages(messages: list[Message]) -> list[content.Json]:
     written: list[dict[str, Any]] = []
     results: list[content.Json] = []  # the results for one assistant turn go in one user turn
-    for message, calls, result_of in tool_history.entries(messages):
+    for message, calls, result_of in content.paired_history(messages):
         own = content.message(message, _part)["content"]
         if result_of:
             if not results:
                 written.append({"role": "user", "content": results})
             results.append({"type": "tool_result", "tool_use_id": result_of, "content": own or ""})
             continue
-        results, has_content = [], tool_history.has_content(message)
+        results, has_content = [], content.has_content(message)
         if calls:
             uses = [{"type": "tool_use", "id": c.id, "name": c.name, "input": _input(c.arguments)} for c in calls]
             own = [*message.fields.get(_THINKING_BLOCKS, ()), *map(_part, message.parts if has_content else ()), *uses]

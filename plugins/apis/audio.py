@@ -9,8 +9,7 @@ from typing import Any
 
 from evalkit.plugin import Audio, EvalkitError, Launch, Message, Parser, Reply, Request, Server, Target, Turn, option
 
-from .bundled import bundled_server
-from .json_api import Body, JsonApi
+from .json_api import Body, JsonApi, bundled_server
 from .json_events import Event, JsonParser, section
 from .openai_reply import OpenAIParser
 

@@ -1,10 +1,12 @@
-"""Writes messages and tool definitions, where several APIs have the same format."""
+"""Writes messages, earlier tool calls and tool definitions, where several APIs have the same format."""
 
 import base64
-from collections.abc import Callable, Mapping
-from typing import Any
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from evalkit.plugin import Audio, EvalkitError, Image, Message, Turn
+from evalkit.plugin import Audio, EvalkitError, Image, Message, ToolCall, Turn
 
 Json = Mapping[str, Any]
 
@@ -49,3 +51,37 @@ def tools(turn: Turn, write: Callable[[dict[str, Any]], Json]) -> list[Json] | N
         return write(bare | ({"parameters": function["input_schema"]} if "input_schema" in function else {}))
 
     return [one(tool) for tool in turn.tools] or None
+
+
+class HistoryEntry(NamedTuple):
+    message: Message
+    calls: list[ToolCall]
+    result_of: str | None  # the id of the call that this message answers
+
+
+def _arguments_text(arguments: Any) -> str:
+    return arguments if isinstance(arguments, str) else json.dumps(arguments or {}, ensure_ascii=False)
+
+
+def with_text_arguments(call: Any) -> Any:
+    if not (isinstance(call, dict) and isinstance(function := call.get("function"), dict)):
+        return call
+    return call | {"function": function | {"arguments": _arguments_text(function.get("arguments"))}}
+
+
+def paired_history(messages: Sequence[Message]) -> Iterator[HistoryEntry]:
+    """Older logs have `function_call` and no ids. There, results answer calls in order."""
+    unanswered: list[str] = []
+    for place, message in enumerate(messages):
+        if results := message.tool_results:
+            call_id = results[0].call_id or next(iter(unanswered), f"call_{place}")
+            unanswered = [other for other in unanswered if other != call_id]
+            yield HistoryEntry(message, [], call_id)
+            continue
+        calls = [replace(call, id=call.id or f"call_{place}_{n}") for n, call in enumerate(message.tool_calls)]
+        unanswered = [call.id for call in calls]
+        yield HistoryEntry(message, calls, None)
+
+
+def has_content(message: Message) -> bool:
+    return any(not isinstance(part, str) or part.strip() for part in message.parts)

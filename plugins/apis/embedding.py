@@ -9,8 +9,7 @@ import msgspec
 
 from evalkit.plugin import Batch, EvalkitError, Launch, Parser, Reply, Request, Server, Target, Turn
 
-from .bundled import bundled_server
-from .json_api import JsonApi, whole_number
+from .json_api import JsonApi, bundled_server, whole_number
 from .json_events import JsonParser, section
 
 _DEMO_MODEL = "sentence-transformers/all-MiniLM-L6-v2"

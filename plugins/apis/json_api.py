@@ -1,19 +1,22 @@
-"""What the built-in APIs share: routes under /v1, a bearer key, a list of models and JSON bodies."""
+"""What the built-in APIs share: routes under /v1, a bearer key, JSON bodies, and starting the bundled server."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
 import msgspec
 
-from evalkit.plugin import Api, Request, Target, Turn, option
+from evalkit.plugin import Api, Launch, Request, Server, Target, Turn, option
 
-from .json_events import section
-from .lenient_json import error_message, loads
+from ..extras import require
+from .json_events import error_message, loads, section
 from .server_metrics import SERVER_METRICS
 
 Body = dict[str, Any]
 _VERSION_PAGES = ("/version", "/props", "/api/version", "/server_info")  # of vLLM, llama.cpp, Ollama and SGLang
+
+DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def whole_number(value: Any) -> int | None:
@@ -122,3 +125,15 @@ def output_format(turn: Turn) -> tuple[Turn, Body | None]:
         return turn, None
     others = {name: value for name, value in turn.fields.items() if name != "response_format"}
     return replace(turn, fields=others), {"type": wanted.get("type"), **section(wanted, "json_schema")}
+
+
+def bundled_server(launch: Launch, *flags: str, demo: str = DEMO_MODEL) -> Server:
+    for library in ("torch", "transformers"):
+        require(library, "server", "Without --url, evalkit starts its own server, but ")
+    model = launch.model or demo
+    command = [sys.executable, "-P", "-m", "evalkit_server", f"--model={model}", f"--port={launch.port}"]
+    if launch.data_source:
+        command.append(f"--data-source={launch.data_source}")
+    if launch.trust_remote_code:
+        command.append("--trust-remote-code")
+    return Server([*command, *flags], model, memory_gauge="evalkit:gpu_memory_peak_bytes")

@@ -1,15 +1,59 @@
-"""The base parser for replies whose events are JSON objects. It handles their errors and `[DONE]`."""
+"""Parses the JSON of replies: leniently, with the errors that it reports, and in batches on the fast path."""
 
-from typing import Any
+import json
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from itertools import takewhile
+from operator import itemgetter, methodcaller
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
 from evalkit.plugin import Parser
 
-from .lenient_json import error_message, excerpt, loads
-
 Event = dict[str, Any]
 IDLE_EVENTS = {"ping", "keepalive", "keep-alive", "heartbeat"}
+
+T = TypeVar("T")
+Count = Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
+_decode_strings = msgspec.json.Decoder(list[str]).decode
+
+
+def loads(data: bytes) -> Any:
+    """Accepts NaN, Infinity, unpaired surrogates, raw control characters and invalid UTF-8."""
+    try:
+        try:
+            return msgspec.json.decode(data)
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            return json.loads(data.decode("utf-8-sig", "replace"), strict=False)
+    except RecursionError:
+        raise ValueError("the reply's JSON is nested too deeply") from None
+    except ValueError:
+        raise ValueError(f"the reply is not JSON: {excerpt(data)}") from None
+
+
+def excerpt(data: bytes) -> str:
+    """The start of a reply. It is long so as not to cut a secret; evalkit shortens it after redacting it."""
+    return data[:16384].decode(errors="replace")
+
+
+def message_of(error: Any) -> str:
+    if isinstance(error, dict):
+        for key in ("error", "message", "detail", "msg"):
+            if error.get(key) and error[key] is not True:
+                return message_of(error[key])
+    return error if isinstance(error, str) else json.dumps(error, ensure_ascii=False)
+
+
+def error_message(body: bytes) -> str:
+    try:
+        error = loads(body)
+    except ValueError:
+        return excerpt(body)
+    message = message_of(error)
+    inner = error.get("error", error) if isinstance(error, dict) else None
+    field = inner.get("param") if isinstance(inner, dict) else None
+    return f"{message} ({field})" if isinstance(field, str) and field not in message else message
 
 
 def section(parent: Any, name: str) -> Event:
@@ -65,3 +109,23 @@ class NoError(msgspec.Struct, gc=False, kw_only=True):
     error: None = None
     detail: None = None
     object: None = None
+
+
+def leading(decode: Callable[[bytes], T], events: Iterable[bytes]) -> list[T]:
+    """Decode events up to the first that does not fit the decoder's type, which is left for `Parser.event`."""
+    found: list[T] = []
+    with suppress(ValueError, RecursionError):
+        found.extend(map(decode, events))
+    return found
+
+
+def strings_between(before: bytes, after: bytes, events: Iterable[bytes]) -> list[str]:
+    """Decode, in one call, the leading events that are exactly `before`, a JSON string and `after`."""
+    opened = takewhile(methodcaller("startswith", before), events)
+    closed = takewhile(methodcaller("endswith", after), opened)
+    middles = list(map(itemgetter(slice(len(before), -len(after))), closed))
+    try:
+        strings = _decode_strings(b"[%b]" % b",\n".join(middles))  # no string holds a line break, so none spans two
+    except ValueError:
+        return []
+    return strings if len(strings) == len(middles) else []

@@ -9,7 +9,7 @@ from itertools import pairwise
 
 from evalkit.plugin import EvalkitError, Launch, Server, option
 
-from .bundled import bundled_server
+from .json_api import bundled_server
 from .openai import OpenAI
 
 

@@ -18,9 +18,8 @@ from evalkit.plugin import (
     option,
 )
 
-from . import content, tool_history
-from .bundled import bundled_server
-from .json_api import Body, Generating, whole_number
+from . import content
+from .json_api import Body, Generating, bundled_server, whole_number
 from .openai_reply import OpenAIParser
 
 _CHAT, _COMPLETIONS = "/chat/completions", "/completions"
@@ -42,7 +41,7 @@ def _part(part: Any) -> content.Json:
 def _message(message: Message) -> content.Json:
     written = content.message(message, _part)
     if message.fields.get("tool_calls"):  # a log may hold the arguments as an object, and servers take only text
-        written["tool_calls"] = [tool_history.with_text_arguments(call) for call in message.fields["tool_calls"]]
+        written["tool_calls"] = [content.with_text_arguments(call) for call in message.fields["tool_calls"]]
     return written
 
 

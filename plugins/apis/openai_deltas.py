@@ -9,7 +9,7 @@ import msgspec
 
 from evalkit.plugin import Deltas
 
-from .batches import Count, leading, strings_between
+from .json_events import Count, leading, strings_between
 
 
 class _Delta(msgspec.Struct, gc=False, frozen=True):

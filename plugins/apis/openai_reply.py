@@ -6,16 +6,15 @@ from typing import Any
 
 import msgspec
 
-from evalkit.plugin import Deltas, Parser, Reply
+from evalkit.plugin import Deltas, Logprob, Parser, Reply
 
-from . import logprobs
-from .json_events import IDLE_EVENTS
-from .lenient_json import error_message, excerpt, loads, message_of
+from .json_events import IDLE_EVENTS, error_message, excerpt, loads, message_of
 from .openai_deltas import plain_deltas
-from .thinking import Thinking
-from .tool_calls import ToolCalls
+from .tool_calls import Thinking, ToolCalls
 
 _CACHE_COUNTS = ("cache_read_input_tokens", "cache_creation_input_tokens")
+
+_IMPOSSIBLE = -9999.0  # for null, which is how some servers write minus infinity
 
 
 class _Delta(msgspec.Struct, gc=False):
@@ -178,9 +177,9 @@ class OpenAIParser(Parser):
 
     def _read_logprobs(self, of_reply: Any, of_prompt: Any) -> None:
         with suppress(AttributeError, TypeError, ValueError):  # an unknown format must not fail the request
-            self.reply.logprobs(logprobs.of_choice(of_reply))
+            self.reply.logprobs(_choice_logprobs(of_reply))
             if of_prompt:
-                self.reply.prompt_logprobs(logprobs.of_prompt(of_prompt))
+                self.reply.prompt_logprobs(_prompt_logprobs(of_prompt))
 
     def _read_parts(self, parts: Any, index: int, report: Any) -> None:
         if not isinstance(parts, list | str):
@@ -245,3 +244,48 @@ class OpenAIParser(Parser):
         )
         if output_details.get("audio_tokens"):
             self.reply.extra(output_audio_tokens=output_details["audio_tokens"])
+
+
+def _logprob(value: Any) -> float:
+    return max(_IMPOSSIBLE, float(value)) if isinstance(value, int | float) and value == value else _IMPOSSIBLE
+
+
+def _token_text(entry: dict[str, Any]) -> str:
+    """A token's text, from its bytes if given, since every partial character has the same replacement text."""
+    if isinstance(raw := entry.get("bytes"), list) and raw:
+        return bytes(byte & 0xFF for byte in raw).decode(errors="backslashreplace")
+    return str(entry.get("token") or "")
+
+
+def _choice_logprobs(logprobs: Any) -> list[Logprob]:
+    """Read either format, since llama.cpp uses chat's for completions too."""
+    if not isinstance(logprobs, dict):
+        return []
+    if isinstance(content := logprobs.get("content"), list):
+        return [
+            Logprob(
+                _token_text(entry),
+                _logprob(entry.get("logprob")),
+                [(_token_text(other), _logprob(other.get("logprob"))) for other in entry.get("top_logprobs") or ()],
+                entry.get("id"),
+            )
+            for entry in content
+        ]
+    tokens, values = logprobs.get("tokens") or [], logprobs.get("token_logprobs") or []
+    tops = logprobs.get("top_logprobs") or [None] * len(tokens)
+    return [
+        Logprob(
+            token, _logprob(value), [(other, _logprob(own)) for other, own in top.items()] if type(top) is dict else []
+        )
+        for token, value, top in zip(tokens, values, tops, strict=False)
+    ]
+
+
+def _prompt_logprobs(positions: list[Any]) -> list[Logprob]:
+    """Each position maps token ids to their entries, with the prompt's own token first."""
+    found = []
+    for position in positions:
+        entries = list((position or {}).items())
+        top = [(str(entry.get("decoded_token") or ""), _logprob(entry.get("logprob"))) for _, entry in entries]
+        found.append(Logprob(*top[0], top, int(entries[0][0])) if top else Logprob("", 0.0))
+    return found

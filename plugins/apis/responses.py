@@ -8,11 +8,9 @@ import msgspec
 
 from evalkit.plugin import Audio, Deltas, Image, Message, Parser, Reply, Request, Target, Turn
 
-from . import content, tool_history
-from .batches import leading
+from . import content
 from .json_api import Generating, output_format, whole_number
-from .json_events import Event, JsonParser, NoError, section
-from .lenient_json import message_of
+from .json_events import Event, JsonParser, NoError, leading, message_of, section
 
 _MIN_OUTPUT_TOKENS = 16  # OpenAI refuses less
 _TEXT = {"response.output_text.delta", "response.refusal.delta"}
@@ -32,12 +30,12 @@ def _part(part: Any) -> content.Json:
 
 
 def _items(messages: list[Message]) -> Iterator[content.Json]:
-    for message, calls, result_of in tool_history.entries(messages):
+    for message, calls, result_of in content.paired_history(messages):
         own = content.message(message, _part)["content"]
         yield from message.fields.get(_REASONING_ITEMS, ())
         if result_of:
             yield {"type": "function_call_output", "call_id": result_of, "output": own or ""}
-        elif message.role != "assistant" or tool_history.has_content(message):
+        elif message.role != "assistant" or content.has_content(message):
             yield {"type": "message", "role": message.role, "content": own}  # llama.cpp needs the type
         for call in calls:
             yield {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": call.arguments}

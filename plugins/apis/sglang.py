@@ -8,10 +8,8 @@ import msgspec
 
 from evalkit.plugin import Deltas, EvalkitError, Parser, Reply, Request, Target, Turn, option
 
-from .batches import Count, leading
 from .json_api import Generating, output_format, whole_number
-from .json_events import Event, JsonParser, NoError, section
-from .lenient_json import message_of
+from .json_events import Count, Event, JsonParser, NoError, leading, message_of, section
 
 _SURE_AFTER = 3  # events that extend the previous text before it counts as cumulative; "a", "ab" may be chance
 

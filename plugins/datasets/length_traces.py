@@ -3,6 +3,7 @@
 import re
 from array import array
 from bisect import bisect_left
+from collections import OrderedDict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -11,13 +12,42 @@ from typing import Any, Literal
 from evalkit.plugin import Context, EvalkitError, Trace, TraceSize, Turn, option, seconds
 
 from . import timestamps
-from .prefix_blocks import SentBlocks, block_sizes, scaled
 from .timestamps import PER_SECOND, UNIT_NAMES, duration_text
-from .trace_columns import TIME_NAMES, Columns, find_columns, has_lengths, listed
-from .trace_log import TraceLog
+from .trace_log import TIME_NAMES, Columns, TraceLog, find_columns, has_lengths, listed
+
+_MOST_REMEMBERED = 2**18  # blocks; of 512 tokens each, that is more than any server's cache holds
 
 _MOONCAKE = Columns("timestamp", "input_length", "output_length")
 _USUAL_BLOCK = 512
+
+
+def scaled(tokens: int, scale: float) -> int:
+    return max(1, round(tokens * scale))
+
+
+def block_sizes(count: int, size: float, template: int, tokens: int) -> Iterator[int]:
+    """The words in each block of a prompt. The template takes its tokens from the first, so the others stay put."""
+    for place in range(count):
+        yield max(0, min(round((place + 1) * size), tokens) - max(round(place * size), template))
+
+
+class SentBlocks:
+    """Which prefixes have been sent before, so that a prefix cache may hold them."""
+
+    def __init__(self) -> None:
+        self._words: OrderedDict[int, int] = OrderedDict()  # by the hash of a chain of ids, the most of its last block
+
+    def shared(self, ids: Sequence[Any], sizes: Sequence[int]) -> int:
+        """The words of this prompt that opened an earlier one too. It now counts as sent."""
+        shared = chain = 0
+        for block, size in zip(ids, sizes, strict=True):
+            chain = hash((chain, str(block)))
+            before = self._words.pop(chain, 0)
+            shared += min(size, before)
+            self._words[chain] = max(size, before)
+        while len(self._words) > _MOST_REMEMBERED:
+            self._words.popitem(last=False)
+        return shared
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from ..row_prompts import prompt_key
 from . import timestamps
 from .line_by_line import request_turn
 from .timestamps import PER_SECOND, UNIT_NAMES
-from .trace_columns import nested
+from .trace_log import nested
 
 # These described the recorded connection, or would hand its credentials to the server under test.
 _NOT_REPLAYED = re.compile(

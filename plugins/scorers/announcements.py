@@ -4,8 +4,7 @@ import re
 from dataclasses import dataclass, field
 from functools import lru_cache
 
-from .corrections import CORRECTION
-from .run_on import answer_part
+from .run_on import CORRECTION, answer_part
 from .sentences import first_sentence
 from .wrapping import unwrapped
 

@@ -5,11 +5,9 @@ import unicodedata
 from collections.abc import Sequence
 from functools import partial
 
-from .corrections import CORRECTION
 from .letters import chosen, letters
-from .negation import affirmed
-from .run_on import answer_part
-from .words import words
+from .run_on import CORRECTION, answer_part
+from .words import affirmed, words
 
 _MARKER = re.compile(
     rf"(?P<correction>{CORRECTION})|\\boxed|答案[是为為]?|正解は|答えは|故选"

@@ -7,11 +7,8 @@ from functools import partial
 from itertools import count, islice, product
 from string import ascii_uppercase
 
-from .corrections import CORRECTION
-from .formulas import is_formula, tokens
-from .negation import affirmed
-from .run_on import answer_part
-from .words import places, words
+from .run_on import CORRECTION, answer_part
+from .words import affirmed, is_formula, places, tokens, words
 
 _ASIAN_ANSWER = (
     "答案|正解|正答|解答|答え|정답|答(?=:)"

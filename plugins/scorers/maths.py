@@ -8,10 +8,9 @@ from evalkit.plugin import Answer, BadRowError, Score, Scorer
 
 from . import latex
 from .bounds import is_a_bound
-from .corrections import CORRECTION
 from .expressions import EXPRESSION, tidied
 from .numbers import from_details, score_number
-from .run_on import answer_part
+from .run_on import CORRECTION, answer_part
 from .wrapping import unwrapped
 
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*(?:\{|(?=\d))")

@@ -10,8 +10,7 @@ from evalkit.plugin import Answer, Score
 
 from . import expressions
 from .amounts import CURRENCY, LONGEST, SCALES
-from .bounds import is_a_bound
-from .corrections import CORRECTION
+from .bounds import is_a_bound, is_one_of_two
 from .decimal_commas import (
     DECIMAL_COMMA,
     DOTTED_THOUSANDS,
@@ -20,8 +19,7 @@ from .decimal_commas import (
     without_dotted_thousands,
 )
 from .expressions import EXPRESSION, tidied, value_in_prose
-from .pairs import is_one_of_two
-from .run_on import answer_part
+from .run_on import CORRECTION, answer_part
 
 _MARKER = re.compile(
     r"(?P<box>\\(?:boxed|fbox)\s*\{)|(?P<hashes>(?<!#)####)|(?P<stated>\banswer is\b|答案[是为])"

@@ -11,10 +11,8 @@ from .amounts import SCALES
 from .announcements import Said, is_brief, said_in
 from .bounds import is_a_bound
 from .expressions import EXPRESSION, tidied
-from .formulas import has_formula, is_formula, tokens
-from .negation import affirmed
 from .numbers import from_details, lone_number, score_number
-from .words import places, words
+from .words import affirmed, has_formula, is_formula, places, tokens, words
 from .wrapping import unwrapped
 
 _ARTICLES = ("a", "an", "the")

@@ -1,7 +1,11 @@
-"""Text as the words that count when two answers are compared."""
+"""Splits text into the words or marks by which answers are compared, and finds the phrases that it affirms."""
 
 import re
 import unicodedata
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+from .wrapping import unwrapped
 
 _UNSPACED = re.compile("[\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff]")  # each character counts as a word
 # A number keeps its sign and its inner marks, so that -5 is not 5 and 3.14 is not 314. So do C#, AB- and -x.
@@ -9,6 +13,26 @@ _PIECE = re.compile(
     r"(?<!\w)-(?=\d)|(?<![\w-])-(?=[a-z]\b(?!-))|(?<=\d)[.:/](?=\d)|(?<=\de)-(?=\d)|(?<=\w)#"
     r"|(?:(?<=\b[a-z])|(?<=\bab))-(?!\w)|(?P<mark>[^\w\s]|_)"
 )
+
+_CLAUSE_END = re.compile(r"\n|[.,;:!] | but |[，。；：！]|(?<=[\u3040-\u9fff])[,;:!]|(?<!不)但|而是")
+_NEGATIONS = {"not", "no", "non", "nor", "neither", "never", "than", "isnt", "wasnt", "dont", "doesnt", "wouldnt"}
+_REJECTIONS = (["is", "wrong"], ["is", "incorrect"], ["is", "not"])
+# These look like negations, and affirm: 非常 is "very", and 間違いない "without doubt".
+_IDIOMS = re.compile("非常|不[错錯过過仅僅但]|不得不|[无無][疑论論]|違い(?:な|ありません)|かもしれ")
+# Chinese negates before the word. A 的 or a kana in between shows that the negation belongs to another word.
+_NEGATED_BEFORE = re.compile(r"(?:[不非无無没沒未][^的\u3040-\u309f]{0,6}|(?:不是|[并並]非|不[属屬][于於]).{0,8})$")
+# Japanese negates after it, unless the statement has ended by then.
+_NEGATED_AFTER = re.compile(r"(?:(?!です|だが|ので|から).){0,10}?(?:ない|なく|なかっ|ません)")
+
+_TELLING = re.compile(
+    r"[][{}*\\]|[&|!:]{2}|!=|[\w']\(|\d ?- ?\d|\([^()]*,[^()]*\)|\d!$|(?<!\S)[-.@#]+[a-z]|__"
+    r"|\b[a-z] ?[-/%] ?(?:[a-z]|\d+)\b(?!\w|/)",
+    re.IGNORECASE,
+)
+_PHRASE = re.compile(r"[^\W\d]{2}[,.]? [^\W\d]{2}|^\[[\w ]*\]$|^n/a$", re.IGNORECASE)
+_TOKEN = re.compile(r"\d+\.\d+|[^\W_]+|\S")
+_RUN_OF_MARKS = re.compile(r"[^\w\s](?:[^\w\n]*[^\w\s])?")
+_QUOTES = "\"'“”‘’`"
 
 
 def _kept(match: re.Match[str]) -> str:
@@ -32,3 +56,53 @@ def words(text: str) -> list[str]:
 def places(part: list[str], whole: list[str]) -> list[int]:
     """Where `part` stands in `whole`, word for word."""
     return [at for at, word in enumerate(whole) if part and word == part[0] and whole[at : at + len(part)] == part]
+
+
+def clauses(text: str) -> Iterator[list[str]]:
+    """The words of each clause, since a negation reaches no further. One that is repeated comes once."""
+    return map(words, dict.fromkeys(_CLAUSE_END.split(text)))
+
+
+def is_denied(clause: Sequence[str], start: int, end: int) -> bool:
+    """Whether the clause negates its words from `start` up to `end`. A Chinese or Japanese character is a word."""
+    if not _NEGATIONS.isdisjoint(clause[max(0, start - 3) : start]) or clause[end : end + 2] in _REJECTIONS:
+        return True
+    before, after = "".join(clause[max(0, start - 12) : start]), "".join(clause[end : end + 16])
+    return bool(_NEGATED_BEFORE.search(_IDIOMS.sub("", before)) or _NEGATED_AFTER.match(_IDIOMS.sub("", after)))
+
+
+def affirmed(text: str, phrases: Mapping[str, list[str]]) -> set[str]:
+    """Return the keys of the phrases whose words the text has together, at least once without denying them."""
+    said = words(text)
+    counts = {key: count for key, phrase in phrases.items() if (count := len(places(phrase, said)))}
+    for clause_text, repeats in Counter(_CLAUSE_END.split(text) if counts else ()).items():
+        clause = words(clause_text)
+        for key in counts:
+            size = len(phrases[key])
+            counts[key] -= repeats * sum(is_denied(clause, at, at + size) for at in places(phrases[key], clause))
+    return {key for key, count in counts.items() if count > 0}
+
+
+def _has_words(text: str) -> bool:
+    return any(map(str.isalnum, text))
+
+
+def is_formula(reference: str) -> bool:
+    """Return whether an answer has only marks, or has brackets or operators and is no phrase."""
+    text = unwrapped(reference)
+    return not _has_words(text) or bool(_TELLING.search(text) and not _PHRASE.search(text))
+
+
+def tokens(text: str) -> list[str]:
+    """Return its words and its marks, without letter case, quotes, markup around it, or a closing full stop."""
+    text = unwrapped(unicodedata.normalize("NFKC", text).casefold().replace("−", "-").replace("–", "-"))
+    text = re.sub(r"(?<=\w)'(?='*\()", "′", text)  # a derivative's mark is no quote
+    every = _TOKEN.findall(re.sub(r"(?<=[^.])\.$", "", text))
+    return [token for token in every if token not in _QUOTES] or every
+
+
+def has_formula(text: str, reference: str) -> bool:
+    """Return whether the formula stands in the text. One of marks alone must not be a part of a longer one."""
+    if _has_words(reference):
+        return bool(places(tokens(reference), tokens(text)))
+    return tokens(reference) in map(tokens, _RUN_OF_MARKS.findall(re.sub(r"(?<=\w)[.,:;]", "", text)))

@@ -10,10 +10,8 @@ from evalkit.plugin import Answer, BadRowError, Context, EvalkitError, Row, Samp
 
 from ..scorers.announcements import said_in
 from ..scorers.cells import text_of
-from ..scorers.corrections import CORRECTION
-from ..scorers.negation import clauses, is_denied
-from ..scorers.run_on import answer_part
-from ..scorers.words import places, words
+from ..scorers.run_on import CORRECTION, answer_part
+from ..scorers.words import clauses, is_denied, places, words
 from . import columns
 
 _TEXTS = ("text", "sentence", "review", *columns.QUESTIONS)

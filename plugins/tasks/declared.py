@@ -17,8 +17,7 @@ from ..scorers.numbers import as_details
 from . import columns
 from .choices import with_wrong_answers
 from .declaration import JUDGE, LETTER, Declaration
-from .multiple_choice import MultipleChoice, Question
-from .shuffling import shuffled_if_needed
+from .multiple_choice import MultipleChoice, Question, shuffled_if_needed
 
 T = TypeVar("T")
 _TEST_SPLIT = ("test*", "*/test*")

@@ -1,19 +1,60 @@
 """A fact hidden in a long text."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Iterator
-from itertools import product
+from functools import cache
+from itertools import accumulate, product
 from random import Random
 from typing import Any
 
-from evalkit.plugin import Answer, Context, EvalkitError, Sample, Score, Task, option
+from evalkit.plugin import Answer, Context, EvalkitError, Sample, Score, Task, Tokenizer, option
 
-from .haystack import Haystack
+# No digits, so that the only number in a text is the one that is sought.
+_WHO = ("The farmer", "A teacher", "Our neighbour", "The captain", "A child", "The doctor", "A visitor", "The baker")
+_DID = ("walked to", "looked at", "painted", "waited near", "wrote about", "came back from", "talked about", "passed")
+_WHAT = ("the river", "the old bridge", "the market", "a small house", "the garden", "the school", "the hill", "a boat")
+_WHEN = ("in the morning", "after the rain", "before dinner", "last summer", "at night", "on the way home", "in spring")
+_PADDINGS = (" so", ".")  # one of them costs one token each time, whether a vocabulary has words or letters
+_TRIES = 20
 
 _COLOURS = ("amber", "crimson", "golden", "grey", "ivory", "olive", "silver", "violet")
 _THINGS = ("anchor", "cabinet", "gate", "lantern", "locker", "safe", "telescope", "vault")
 _MOST_TOKENS = 100_000_000  # in all prompts together, which are held in memory
 _NUMBER = re.compile(r"\d{3},\d{3}(?!\d)|\d+")
+
+
+class Haystack:
+    def __init__(self, tokenizer: Tokenizer | None) -> None:
+        self._tokenizer = tokenizer
+        self._cost = cache(lambda sentence: self.count(f"It ends. {sentence}") - self.count("It ends."))
+        self._padding = min(_PADDINGS, key=lambda unit: abs(self.count("It" + unit * 9) - self.count("It" + unit) - 8))
+
+    def count(self, text: str) -> int:
+        return len(self._tokenizer.encode(text) if self._tokenizer else text.split())
+
+    def around(self, fact: str, depth: float, ending: str, tokens: int, random: Random) -> str:
+        """A text that has `tokens` together with `ending`."""
+        sentences, room = list[str](), tokens - self.count(fact + ending)
+        while True:
+            sentence = " ".join(random.choice(words) for words in (_WHO, _DID, _WHAT, _WHEN)) + "."
+            if self._cost(sentence) > room:
+                break
+            sentences.append(sentence)
+            room -= self._cost(sentence)
+        for _ in range(_TRIES):
+            while room < 0 and sentences:
+                room += self._cost(sentences.pop())
+            text = self._joined(sentences, fact, depth) + self._padding * room
+            if not (lacking := tokens - self.count(text + ending)):
+                return text
+            room += lacking
+        raise EvalkitError(f"This tokenizer gave no text of exactly {tokens} tokens. Try another --input-tokens.")
+
+    def _joined(self, sentences: list[str], fact: str, depth: float) -> str:
+        starts = [0, *accumulate(map(self._cost, sentences))]
+        place = bisect_left(starts, depth * starts[-1])
+        return " ".join([*sentences[:place], fact, *sentences[place:]])
 
 
 class Needle(Task):

@@ -13,7 +13,7 @@ import pyarrow.parquet
 import pytest
 
 from evalkit import EvalkitError
-from evalkit.files import json_rows
+from evalkit.files import text
 from evalkit.plugin import Message, Turn
 from tests.support.processes import run
 from tests.support.sources import turns
@@ -88,7 +88,10 @@ def prompts(name, count=4, **options):
 @pytest.mark.parametrize("dataset", ["line_by_line", "openqa"])
 @pytest.mark.parametrize("name", FORMS)
 def test_every_form_gives_the_same_prompts(name, dataset):
-    assert prompts(write(name, FORMS[name]), 8, dataset=dataset) == [*PROMPTS, *(f"[3000] {text}" for text in PROMPTS)]
+    assert prompts(write(name, FORMS[name]), 8, dataset=dataset) == [
+        *PROMPTS,
+        *(f"[3000] {prompt}" for prompt in PROMPTS),
+    ]
 
 
 def test_every_form_sends_the_same_prompts(perf, server):
@@ -100,7 +103,7 @@ def test_every_form_sends_the_same_prompts(perf, server):
 def test_an_array_is_read_across_any_chunk_boundary(monkeypatch):
     write("a.json", json.dumps([{"question": prompt, "n": 12345.5, "ok": True} for prompt in PROMPTS], indent=1))
     for size in range(1, 40):
-        monkeypatch.setattr(json_rows, "_CHUNK", size)
+        monkeypatch.setattr(text, "_CHUNK", size)
         assert prompts("a.json") == PROMPTS
 
 

@@ -10,7 +10,7 @@ import pytest
 
 import evalkit
 from evalkit import EvalkitError
-from evalkit.files import workbook
+from evalkit.files import tables
 from evalkit.plugin import Answer, Message
 from tests.support.processes import run, stored
 from tests.support.scripted import says
@@ -219,7 +219,7 @@ def test_a_workbooks_cells_are_read_by_their_values(capsys):
 def test_a_workbook_that_is_damaged_or_too_large_is_refused(monkeypatch):
     with pytest.raises(EvalkitError, match="not a readable workbook"):
         turns(1, dataset_path=written("a.xlsx", "question\nQ\n"))
-    monkeypatch.setattr(workbook, "MAX_UNPACKED", 2**20)
+    monkeypatch.setattr(tables, "MAX_UNPACKED", 2**20)
     with zipfile.ZipFile("b.xlsx", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("xl/sharedStrings.xml", " " * 2**21)
     with pytest.raises(EvalkitError, match="over the limit of 1 MiB"):

@@ -11,8 +11,7 @@ import transformers
 from evalkit_server import Engine, RequestError
 from evalkit_server.detokenizer import Detokenizer
 from evalkit_server.engine import loading, sampler
-from evalkit_server.engine.attention import Span
-from evalkit_server.engine.kv_cache import KVCache
+from evalkit_server.engine.attention import KVCache, Span
 from evalkit_server.engine.paged_model import PagedModel
 from evalkit_server.generation import Prompt, Sampling, StartError
 from tests.support.fp8 import FORMATS, quantize

@@ -11,10 +11,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from evalkit_server.engine.attention import Span
+from evalkit_server.engine.attention import KVCache, Span
 from evalkit_server.engine.cuda import fused_layers
 from evalkit_server.engine.cuda.kernel_step import KernelStep
-from evalkit_server.engine.kv_cache import KVCache
 
 # Query heads, key heads and features: of Llama 3.1 8B, Qwen2.5 0.5B, Gemma 3, and the first again in float32.
 HEADS = [

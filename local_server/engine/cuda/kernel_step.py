@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ..attention import Span, Step
-from ..kv_cache import KVCache
+from ..attention import KVCache, Span, Step
 from ..transfers import to_device
 from . import attention_kernels
 from .layout import Layout, Tables

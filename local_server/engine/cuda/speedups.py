@@ -9,9 +9,8 @@ import torch
 
 from ...generation import first_line
 from ...prefixes import blocks_for
-from ..attention import Span
+from ..attention import KVCache, Span
 from ..batched import Graphs
-from ..kv_cache import KVCache
 from ..memory import Sizes
 from ..paged_model import PagedModel, trial_ids
 from ..transfers import upload
