@@ -5,7 +5,6 @@ It has no clock. Each step says how long it takes, so the caller may wait for th
 
 import tomllib
 from collections import defaultdict, deque
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -38,10 +37,10 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     @classmethod
     def read(cls, path: Path) -> "Profile":
         """Return the profile in a JSON, TOML or YAML file."""
-        import yaml
+        from ruamel.yaml import YAML
+        from ruamel.yaml.error import YAMLError
 
-        parsers: dict[str, Callable[[str], object]]
-        parsers = {".toml": tomllib.loads, ".yaml": yaml.safe_load, ".yml": yaml.safe_load}
+        parsers = {".toml": tomllib.loads} | dict.fromkeys([".yaml", ".yml"], YAML(typ="safe", pure=True).load)
         try:
             with path.open("rb") as file:
                 data = file.read(_MAX_FILE_BYTES + 1)
@@ -49,7 +48,7 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
                 raise ValueError("it is over the limit of 1 MiB")
             values = parsers.get(path.suffix.lower(), msgspec.json.decode)(data.decode("utf-8-sig"))
             return msgspec.convert(values, cls, strict=False)
-        except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+        except (OSError, ValueError, RecursionError, YAMLError) as error:
             raise StartError(
                 f"Cannot read the profile {path}: {error}. Give a JSON, TOML or YAML file in UTF-8, with step_ms and "
                 f"any of {', '.join(cls.__struct_fields__[1:])}."

@@ -25,5 +25,5 @@ def test_each_dependency_is_used_and_bounded_and_each_import_declared():
     owners = packages_distributions()  # transformers imports accelerate and compressed-tensors, for FP8
     used = {re.sub("[-_]", "", owners[name][0]).lower() for name in others}
     assert used | {"ipykernel", "accelerate", "compressedtensors"} == {
-        re.sub("[-_]", "", re.match(r"[\w-]+", line)[0]).lower() for line in needed
+        re.sub("[-_]", "", re.match(r"[\w.-]+", line)[0]).lower() for line in needed
     }

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..errors import EvalkitError
-from ..files.config_formats import ReadMapping
 from ..plugin.options import Option
 from .layers import as_keywords, overlay
 from .settings import PerfSettings
@@ -56,8 +55,6 @@ def own_options_by_class(values: Mapping[str, Any]) -> dict[str, dict[str, Any]]
         raise EvalkitError(
             "classes must map names of up to 64 characters to options, such as `chat: {weight: 4, scenario: chat}`."
         )
-    if isinstance(given, ReadMapping):
-        raise EvalkitError(f"The class {given.repeated[0]} is there twice. Give each its own name.")
     if len(given) > _MOST_CLASSES:
         raise EvalkitError(f"There are {len(given):,} classes, and the limit is {_MOST_CLASSES}.")
     return {str(name): overlay({}, as_keywords(own)) for name, own in given.items()}

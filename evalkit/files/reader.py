@@ -41,7 +41,7 @@ def _tables_in(path: Path, column: Column, encoding: str | None, note: Callable[
             _Table(f"{path}, sheet {sheet}", partial(tables.sheet_rows, path, sheet, column, note), "row", sheet=sheet)
             for sheet in tables.sheet_names(path)
         ]
-    if suffix in (".parquet", ".pq") or _is_parquet(path):
+    if suffix in (".parquet", ".pq"):
         return [_Table(str(path), partial(tables.parquet_rows, path), "row")]
     start = text.opening(path, encoding)
     is_table = suffix in (".csv", ".tsv", ".tab") or column.named is not None
@@ -52,14 +52,6 @@ def _tables_in(path: Path, column: Column, encoding: str | None, note: Callable[
             )
         ]
     return [_Table(str(path), partial(text.text_rows, path, suffix, encoding), has_header=False)]
-
-
-def _is_parquet(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            return file.read(5) == b"PAR1\x15"
-    except OSError:
-        return False
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Reads a user's text file in bounded memory: whole, or as rows of plain text, JSON Lines or a JSON array."""
 
-import codecs
 import gzip
 import io
 import json
@@ -18,21 +17,6 @@ from ..errors import BadRowError, EvalkitError
 from .fields import key_of
 
 MAX_LINE = 64 * 2**20
-_MARKS = [  # byte-order marks; UTF-32's begins with UTF-16's, so it comes first
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-]
-_NOT_TEXT = {
-    b"PK\x03\x04": "a zip archive, or a workbook that is not named .xlsx",
-    b"\xd0\xcf\x11\xe0": "an old or a password-protected Excel workbook",
-    b"%PDF-": "a PDF",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd",
-    b"\xfd7zXZ": "compressed with xz",
-    b"{\\rtf": "rich text",
-}
 # Undecodable bytes are read as lone surrogates, so that the message can give their line.
 _UNDECODED = re.compile("[\x00\udc80-\udcff]")
 
@@ -80,21 +64,23 @@ class TextFile:
 
 def _wrong_encoding(where: str, encoding: str) -> EvalkitError:
     return EvalkitError(
-        f"{where}: this is not {encoding.removesuffix('-sig').upper()} text. Save the file as UTF-8, or name "
-        "its encoding, such as --encoding cp1252, gbk or utf-16-le."
+        f"{where}: this is not {encoding.removesuffix('-sig').upper()} text. Name its encoding, such as --encoding "
+        "cp1252, gbk or utf-16-le, or save it as plain text in UTF-8. Only gzip is unpacked, and a workbook or a "
+        "Parquet file must be named .xlsx or .parquet."
     )
 
 
 @contextmanager
 def open_text(path: Path, encoding: str | None) -> Iterator[TextFile]:
+    """Open a text file, which may be gzipped. A byte-order mark overrides `encoding`, whose default is UTF-8."""
+    if path.suffix.lower() in (".pdf", ".rtf"):  # these can be all ASCII, so their markup would pass for prompts
+        raise EvalkitError(f"{path} is a formatted document. Save it as CSV, JSON Lines or plain text.")
     try:
         with path.open("rb") as file:
             raw = cast(io.BufferedReader, gzip.GzipFile(fileobj=file)) if file.peek(2)[:2] == b"\x1f\x8b" else file
-            start = raw.peek(8)
-            for magic, kind in _NOT_TEXT.items():
-                if start.startswith(magic):
-                    raise EvalkitError(f"{path} is {kind}. Save it as CSV, JSON Lines or plain text.")
-            encoding = next((name for mark, name in _MARKS if start.startswith(mark)), encoding or "utf-8")
+            # Without a mark it would guess, and take little-endian text that opens with 一 for big-endian.
+            marked = json.detect_encoding(raw.peek(4))
+            encoding = marked if marked in ("utf-8-sig", "utf-16", "utf-32") else encoding or "utf-8"
             with io.TextIOWrapper(raw, encoding, errors="surrogateescape") as stream:
                 yield TextFile(path, stream, encoding)
     except UnicodeError:
@@ -173,7 +159,7 @@ def _checked(value: Any, text: str) -> Any:
         while level := [v for item in level if isinstance(item, dict | list) for v in _members(item)]:
             if (depth := depth + 1) > MAX_DEPTH:
                 return BadRowError(f"its JSON is nested over {MAX_DEPTH} deep")
-    if "\\ud" in text.lower() and _SURROGATE.search(json.dumps(value, ensure_ascii=False)):
+    if ("\\ud" in text or "\\uD" in text) and _SURROGATE.search(json.dumps(value, ensure_ascii=False)):
         return BadRowError("it has an unpaired Unicode surrogate, which is not valid text")
     return value
 
@@ -185,7 +171,7 @@ def _members(container: Any) -> Any:
 def _parse(line: str) -> Any:
     if line.count("{") + line.count("[") <= MAX_DEPTH and not (("e-" in line or "E-" in line) and _TINY.search(line)):
         try:
-            return msgspec.json.decode(line)  # several times quicker, but it takes only strict JSON
+            return msgspec.json.decode(line)  # it halves the time to read a large log, but takes only strict JSON
         except ValueError:
             pass
     try:
@@ -226,7 +212,10 @@ def _document(file: TextFile) -> NumberedRows:
 
 
 def _values(file: TextFile) -> Iterator[tuple[int, Any, bool]]:
-    """Yield each value with its line and whether it is in an array. It reads in chunks, to bound memory."""
+    """Yield each value with its line and whether it is in an array. It reads in chunks, to bound memory.
+
+    ijson would give no line numbers, refuse NaN and raw tabs, and silently put ? for half a surrogate pair.
+    """
     text, at, line, in_array, whole = "", 0, 1, False, False
     while at < len(text) or in_array or not whole:
         gap = (_INSIDE if in_array else _OUTSIDE).match(text, at)

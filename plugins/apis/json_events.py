@@ -11,6 +11,7 @@ import msgspec
 
 from evalkit.plugin import Parser
 
+_LENIENT = json.JSONDecoder(strict=False)
 Event = dict[str, Any]
 IDLE_EVENTS = {"ping", "keepalive", "keep-alive", "heartbeat"}
 
@@ -22,10 +23,7 @@ _decode_strings = msgspec.json.Decoder(list[str]).decode
 def loads(data: bytes) -> Any:
     """Accepts NaN, Infinity, unpaired surrogates, raw control characters and invalid UTF-8."""
     try:
-        try:
-            return msgspec.json.decode(data)
-        except (msgspec.DecodeError, UnicodeDecodeError):
-            return json.loads(data.decode("utf-8-sig", "replace"), strict=False)
+        return _LENIENT.decode(data.decode("utf-8-sig", "replace"))
     except RecursionError:
         raise ValueError("the reply's JSON is nested too deeply") from None
     except ValueError:

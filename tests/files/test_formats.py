@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import lzma
 import resource
 from dataclasses import replace
 from pathlib import Path
@@ -46,6 +47,7 @@ FORMS = {
     "marked.txt": "\ufeff" + LINES,
     "utf16.txt": LINES.encode("utf-16"),
     "utf16be.jsonl": ("\ufeff" + jsonl()).encode("utf-16-be"),
+    "utf32.txt": LINES.encode("utf-32"),
     "crlf.txt": LINES.replace("\n", "\r\n"),
     "cr.jsonl": jsonl().replace("\n", "\r"),
     "blank_lines.txt": "\n \n" + LINES.replace("\n", "\n\n"),
@@ -125,6 +127,11 @@ def test_a_legacy_encoding_is_refused_until_it_is_named():
     assert prompts("old.csv", 2, encoding="cp1252") == ["plain", "Café"]
 
 
+def test_a_mark_overrides_the_named_encoding_and_a_guess_does_not():
+    assert prompts(write("marked.txt", "\ufeffCafé"), 1, encoding="cp1252") == ["Café"]
+    assert prompts(write("bare.txt", "一二".encode("utf-16-le")), 1, encoding="utf-16-le") == ["一二"]
+
+
 MESSAGES = [{"role": "system", "content": "Be brief"}, {"Role": "user", "Content": [{"type": "text", "text": "hi"}]}]
 AS_TURN = [Message("system", "Be brief"), Message("user", ["hi"])]
 
@@ -185,6 +192,9 @@ def test_a_bad_row_is_named_or_skipped(name, content, message, capsys):
         ("a.csv", "left,right\n1,2\n", r"--prompt-column \(its fields: left, right\)"),
         ("a.csv", "text,input\n1,2\n", "--prompt-column"),
         ("a.txt", "hi".encode("utf-16-le"), "--encoding"),
+        ("a.txt", parquet(), r"not UTF-8 text.*must be named \.xlsx or \.parquet"),
+        ("a.jsonl.xz", lzma.compress(LINES.encode()), "not UTF-8 text.*Only gzip is unpacked"),
+        ("a.rtf", r"{\rtf1 hi}", "formatted document"),
         ("a.xlsx", b"PK\x03\x04", "not a readable workbook"),
         ("a.gz", gzip.compress(LINES.encode(), mtime=0)[:-9], "damaged gzip"),
         ("a.parquet", b"PAR1", "not a readable Parquet"),
