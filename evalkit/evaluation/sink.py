@@ -6,6 +6,7 @@ from collections import deque
 from ..errors import EvalkitError
 from ..load.record import Record
 from ..plugin import Answer
+from ..run.sinks import StoreSink
 from ..store.rows import RequestRow
 from ..store.sqlite import Writer
 from .scoring import RowScorer, was_cut_off
@@ -19,11 +20,12 @@ _MASK_IGNORED = (
 )
 
 
-class ScoringSink:
+class ScoringSink(StoreSink):
     """Stores replies as they come, and scores them in between. `--resume` scores those that are left."""
 
     def __init__(self, scorer: RowScorer, workload: EvalWorkload, writer: Writer) -> None:
-        self._scorer, self._workload, self._writer = scorer, workload, writer
+        super().__init__(writer)
+        self._scorer, self._workload = scorer, workload
         self._unscored: deque[tuple[str, int, Answer | None]] = deque()
         self._problem: str | None = None
 

@@ -52,8 +52,8 @@ class EvalWorkload:
         """Does nothing, since every run starts from the first sample."""
 
     def facts(self) -> WorkloadFacts:
-        own_caps = next(iter(self.sample_set.turns.values())).max_tokens is not None
-        facts = self._inputs.facts(self.lengths, fixed=False, own_caps=own_caps)
+        has_other_caps = next(iter(self.sample_set.turns.values())).max_tokens is not None
+        facts = self._inputs.facts(self.lengths, fixed=False, has_other_caps=has_other_caps)
         return facts._replace(samples=len(self.sample_set.samples))
 
     def identity(self) -> dict[str, Any]:

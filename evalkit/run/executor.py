@@ -4,11 +4,10 @@ The receive loop has a thread of its own. Sinks run in the caller's thread, wher
 """
 
 import math
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from time import perf_counter
 from typing import Any, NamedTuple, Self
 
@@ -19,11 +18,11 @@ from ..load.feeder import Feeder
 from ..load.messages import Begin, Crashed, Drain, Expired, Go, Pulse, Ready, Stall, Started, Stop, Stopped
 from ..load.record import Failure, Record
 from ..load.schedule import part_of
-from ..load.threads import give_way
+from ..load.threads import give_way, in_background
 from ..plugin import registry
 from ..store.rows import RequestRow, StallRow
-from .request_rows import RowMakers
-from .sinks import Sink, Working
+from .request_rows import RowMaker
+from .sinks import Sink, StoreSink
 from .step import Step
 from .stop_rules.base import StopReason, StopRule
 
@@ -35,24 +34,26 @@ _MOST_AHEAD_CONNECTIONS = 1024
 
 
 class Outcome(NamedTuple):
+    """How a run ended, and why if that was before its time."""
+
     status: str = "complete"
     reason: str | None = None
 
 
 def begin_order(step: Step, index: int, count: int, watched: bool) -> Begin:
-    """The order that prepares worker `index` of `count` for a step."""
+    """Return the order that prepares worker `index` of `count` for a step."""
     load, target = step.load, step.target
     slots = part_of(load.concurrency, index, count) if load.concurrency else None
-    wanted = (
-        [math.ceil((load.number + load.warmup) / count)] if load.number and not (load.ramp_up or load.fills) else []
-    )
+    wanted = [slots] if slots else []  # each is a limit on the connections to open ahead
+    if load.number and not (load.ramp_up or load.fills):
+        wanted.append(math.ceil((load.number + load.warmup) / count))
     if load.peak_rate:  # enough for one second of arrivals; more are opened when they are needed
         wanted += [math.ceil(1.1 * load.peak_rate / count) + 1, _MOST_AHEAD_CONNECTIONS]
     return Begin(
         api=registry.address(type(target.api)),
         api_options=target.api.changed(),
         network=msgspec.structs.replace(target.network, resend=load.retries is None),
-        connections=min([*wanted, slots] if slots else wanted),
+        connections=min(wanted),
         slots=slots,
         duration=load.duration,
         ramp_up=0.0 if load.rate else load.ramp_up,  # an open loop's ramp is in its schedule
@@ -64,6 +65,8 @@ def begin_order(step: Step, index: int, count: int, watched: bool) -> Begin:
 
 
 class Executor:
+    """Runs one step on some workers. It is also the `RunView` of the step's stop rules."""
+
     def __init__(
         self, step: Step, links: Sequence[pool.Link], run_index: int, interrupted: Callable[[], bool], watched: bool
     ) -> None:
@@ -99,15 +102,14 @@ class Executor:
 
     @property
     def undelivered(self) -> int:
-        """Rows that no sink has had yet."""
+        """The number of rows that no sink has had yet."""
         return len(self._finished)
 
     @property
     def reader(self) -> str | None:
         """The socket reader in use. It is "python" if any worker had to fall back to that."""
-        return max(
-            (link.reader for link in self._links if link.reader), key=lambda name: name == "python", default=None
-        )
+        readers = {link.reader for link in self._links if link.reader}
+        return "python" if "python" in readers else next(iter(readers), None)
 
     @property
     def workers(self) -> list[dict[str, Any]]:
@@ -131,40 +133,30 @@ class Executor:
 
     def run(
         self,
-        maker: RowMakers,
-        sinks: Sequence[Sink],
+        maker_of: Callable[[str | None], RowMaker],
+        store_sink: StoreSink,
+        watchers: Sequence[Sink],
         on_stall: Callable[[StallRow], None],
         on_pulse: Callable[[int, Pulse], None],
     ) -> None:
-        """Returns once the sinks have had every row. They are still to be closed."""
-        self._maker, self._on_stall, self._on_pulse = maker, on_stall, on_pulse
+        """Run the step, until the sinks have had every row. `maker_of` gives the row maker of a traffic class."""
+        self._maker_of, self._on_stall, self._on_pulse = maker_of, on_stall, on_pulse
         self._rules = [make(self) for make in self._step.stop_rules]
-        over: Future[None] = Future()
-
-        def receive() -> None:
-            give_way()
-            try:
-                self._receive_all()
-            except BaseException as error:
-                over.set_exception(error)
-            else:
-                over.set_result(None)
-
-        threading.Thread(target=receive, name="evalkit-receiver", daemon=True).start()
-        working = [sink for sink in sinks if isinstance(sink, Working)]
-        while not over.done() or self._finished or self._is_busy(working):
-            if not (self._finished or self._is_busy(working)):
-                wait([over], _SINK_TICK)
+        sinks, receiving = [store_sink, *watchers], in_background(self._receive_all, "receiver")
+        while not receiving.done() or self._has_work(store_sink):
+            if not self._has_work(store_sink):
+                wait([receiving], _SINK_TICK)
             self._deliver(sinks)
             self.tick(sinks)
-        if any(sink.is_busy for sink in working):
+        if store_sink.is_busy:
             self._must_stop()  # it was interrupted after its last reply
-        over.result()
+        receiving.result()
 
-    def _is_busy(self, sinks: Sequence[Working]) -> bool:
-        return any(sink.is_busy for sink in sinks) and not self._interrupted()
+    def _has_work(self, store_sink: StoreSink) -> bool:
+        return bool(self._finished) or (store_sink.is_busy and not self._interrupted())
 
     def tick(self, sinks: Sequence[Sink]) -> None:
+        """Let the sinks do their periodic work, and abort the run if one has a problem."""
         for sink in sinks:
             if problem := sink.tick():
                 self._abort(problem)
@@ -177,6 +169,7 @@ class Executor:
             self._finished.popleft()
 
     def _receive_all(self) -> None:
+        give_way()
         # The start lies a little ahead, so that workers on other machines get the order in time.
         lead = max(0.002 + 20 * link.clock_error for link in self._links)
         self._origin, self._unix_origin = perf_counter() + lead, time.time() + lead
@@ -195,7 +188,8 @@ class Executor:
             self._stop()
 
     def _on_record(self, record: Record) -> None:
-        row = self._maker.row(self.feeder.take(record), record, self._unix_origin)
+        sent = self.feeder.take(record)
+        row = self._maker_of(sent.prompt.turns[0].traffic_class).row(sent, record, self._unix_origin)
         if record.last or record.agent or not record.failure:  # rules do not see a failed attempt that is retried
             for rule in self._rules:
                 self._obey(rule.observe(row))
@@ -224,7 +218,7 @@ class Executor:
             link.send(order)
 
     def _receive(self, timeout: float) -> int:
-        """Returns how many reports there were."""
+        """Handle the reports that have come, and return how many there were."""
         reports = pool.poll(self._links, timeout)
         for link, report in reports:
             match report:
@@ -233,9 +227,8 @@ class Executor:
                 case Started():
                     self.feeder.started(report)
                 case Stall():
-                    self._on_stall(
-                        StallRow(worker=link.index, time=self._unix_origin + report.at, seconds=report.seconds)
-                    )
+                    at = self._unix_origin + report.at
+                    self._on_stall(StallRow(worker=link.index, time=at, seconds=report.seconds))
                 case Pulse():
                     self._on_pulse(link.index, report)
                 case Ready():

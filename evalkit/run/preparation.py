@@ -10,27 +10,29 @@ from ..target.server import TargetServer
 from ..workload import shaping, tokenizer
 from ..workload.base import Workload
 from ..workload.inputs import Inputs
-from ..workload.token_counter import TokenCounter
+from ..workload.token_counter import TokenCounter, tools_of
 
 W = TypeVar("W", bound=Workload)
 MakeWorkloads = Callable[[TokenCounter], tuple[Inputs, list[W]]]
 
 
 def unprobed_workloads(target: TargetServer, make: MakeWorkloads[W]) -> list[W]:
-    """The workloads of a dry run, which sends and downloads nothing."""
+    """Return the workloads of a dry run, which sends and downloads nothing."""
     target.model = target.model or "(the first that the server lists)"
     return _checked(target, make, _counter(target))[1]
 
 
 def probed_workloads(target: TargetServer, make: MakeWorkloads[W], probe: Probe) -> list[W]:
-    """The user's own files are checked before the probe. Downloads wait until after, so that it fails fast."""
+    """Probe the target, and return the workloads that fit it.
+
+    The user's own files are checked before the probe. Downloads wait until after, so that it fails fast.
+    """
     settings = target.settings
     probe.find_model()
     counter = _counter(target) if settings.dataset_path or settings.tokenizer_path else None
     made = _checked(target, make, counter) if counter and settings.dataset_path else None
     if made:
-        opening = made[1][0].first().turns[0]
-        probe.check(opening.fields.get("tools") or opening.tools)
+        probe.check(tools_of(made[1][0].first().turns[0]))
     else:
         probe.check(shaping.read_tools(settings.tools, settings.encoding) if settings.tools else ())
     counter = counter or _counter(target)
@@ -46,16 +48,16 @@ def probed_workloads(target: TargetServer, make: MakeWorkloads[W], probe: Probe)
 def _counter(target: TargetServer) -> TokenCounter:
     settings = target.settings
     origin = (settings.data_source, settings.trust_remote_code)
-    found: tokenizer.Tokenizer | None
+    loaded: tokenizer.ModelTokenizer | None
     if settings.tokenizer_path:
-        found = tokenizer.load(settings.tokenizer_path, *origin)
+        loaded = tokenizer.load(settings.tokenizer_path, *origin)
     else:
-        found = tokenizer.guess(target.model or "", *origin, download=not settings.dry_run)
-    return TokenCounter(found, target.api.is_chat(target.api_target()), target.api.template_variables())
+        loaded = tokenizer.guess(target.model or "", *origin, download=not settings.dry_run)
+    return TokenCounter(loaded, target.api.is_chat(target.api_target()), target.api.template_variables())
 
 
 def _checked(target: TargetServer, make: MakeWorkloads[W], counter: TokenCounter) -> tuple[Inputs, list[W]]:
-    """Makes the workloads, and checks that the API really sends their token masks and output caps."""
+    """Make the workloads, and check that the API really sends their token masks and output caps."""
     inputs, workloads = make(counter)
     for workload in workloads:
         turn = workload.first().turns[0]

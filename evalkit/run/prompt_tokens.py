@@ -9,7 +9,7 @@ from ..load.conversation import NextTurn
 from ..load.record import Record
 from ..plugin import Turn
 from ..workload.marks import SHORT_PROMPT
-from ..workload.token_counter import TokenCounter, text_of
+from ..workload.token_counter import TokenCounter, text_of, tools_of
 
 _WORTH_TOKENIZING = 200  # bytes
 _RUNS = re.compile(r"[A-Za-z]+|[0-9]{1,4}")  # a token seldom spans two of these, even in code or tables
@@ -20,7 +20,7 @@ _BYTES_PER_TOKEN = 3  # at the least, for text beside media
 
 
 class ConversationTokens:
-    """A token count for each agent of each open conversation."""
+    """The tokens so far of each agent of each open conversation, which its next prompt includes."""
 
     def __init__(self) -> None:
         self._tokens: dict[int, dict[int, int]] = {}
@@ -36,7 +36,10 @@ class ConversationTokens:
 
 
 class PromptFloor:
-    """Counts a prompt's text alone, since a server's template and its way of writing tools may not be ours."""
+    """A lower bound on a prompt's tokens. A server that reports fewer has truncated the prompt.
+
+    Only the text is counted, since a server's template and its way of writing tools may not be ours.
+    """
 
     def __init__(self, counter: TokenCounter) -> None:
         self._counter = counter
@@ -44,7 +47,7 @@ class PromptFloor:
         self._conversations = ConversationTokens()
 
     def of(self, turn: NextTurn, record: Record) -> int | None:
-        """The lower bound for one request."""
+        """Return the lower bound for one request."""
         before = self._conversations.before(record) if turn.follows_history else 0
         if record.failure or not (counted := record.usage.get("prompt")):
             self._conversations.keep(record, before)
@@ -66,7 +69,7 @@ class PromptFloor:
 
 
 class SharedPrefixes:
-    """Remembers a hash of each prefix that a command has sent."""
+    """Remembers a hash of each prefix that a command has sent, to tell what a prefix cache may rightly hold."""
 
     def __init__(self) -> None:
         self._recent: set[int] = set()
@@ -74,7 +77,7 @@ class SharedPrefixes:
 
     def tokens(self, turn: Turn, prompt_tokens: int) -> int:
         """Return about how many of a prompt's tokens had been sent before, and remember the prompt."""
-        tools = turn.fields.get("tools") or turn.tools
+        tools = tools_of(turn)
         text = (json.dumps(tools, default=str) if tools else "") + (" ".join(map(str, turn.token_ids)) or text_of(turn))
         data, key, end, shared = text.encode(errors="replace"), hash(turn.model), 0, 0
         while end < len(data):

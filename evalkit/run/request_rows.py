@@ -2,8 +2,6 @@
 
 import hashlib
 import json
-from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 from ..analysis.measure import mask_ignored, measure
@@ -15,7 +13,7 @@ from ..plugin import Audio, Batch, Image, Turn
 from ..plugin.turn import Part
 from ..redact import Redactor, without_quotations
 from ..store.rows import RequestRow, pack_logprobs
-from ..workload.token_counter import TokenCounter, text_of
+from ..workload.token_counter import TokenCounter, text_of, tools_of
 from .prompt_tokens import ConversationTokens, PromptFloor, SharedPrefixes
 
 _HEAD = 2000
@@ -33,7 +31,7 @@ def _shown(part: Any) -> Any:
 
 
 def describe(turn: Turn) -> str:
-    """Plain text as it is, and anything else as JSON, with media as a size and a hash."""
+    """Return a prompt as it is stored: plain text as it is, and anything else as JSON, with media as hashes."""
     if (text := turn.text) is not None:
         return text
     if isinstance(batch := turn.prompt, Batch):
@@ -56,6 +54,8 @@ def _audio_seconds(media: list[Part], record: Record) -> float | None:
 
 
 class RowMaker:
+    """Makes the rows of one run, or of one of its traffic classes."""
+
     def __init__(
         self,
         counter: TokenCounter,
@@ -78,7 +78,7 @@ class RowMaker:
         self._conversations = ConversationTokens()  # the tokens that the server has seen
 
     def row(self, sent: Pending, record: Record, origin: float) -> RequestRow:
-        """One request's row. `origin` is the run's zero in Unix seconds."""
+        """Return one request's row. `origin` is the run's zero in Unix seconds."""
         self._redactor = self._redactor_for(sent.turn.whole, record)
         row = measure(record, sent.request, self._count)
         self._add_place(row, sent, record, origin)
@@ -89,7 +89,7 @@ class RowMaker:
         return row
 
     def _add_place(self, row: RequestRow, sent: Pending, record: Record, origin: float) -> None:
-        """Adds where the request stands in the run, and in time."""
+        """Add where the request stands in the run, and in time."""
         assert sent.seq is not None
         row.seq, row.conversation = self._first_seq + sent.seq, self._first_seq + record.job
         row.warmup, row.turn, row.attempt, row.sitting = record.warmup, record.turn, record.attempt, self._segment
@@ -127,7 +127,7 @@ class RowMaker:
         row.extra = self._redactor.values(record.extra) if record.extra else None
         if sent.request.inputs is not None:
             row.completion_tokens = row.token_source = row.output_words = row.output_characters = None
-        if calls or turn.tools or turn.fields.get("tools"):
+        if calls or tools_of(turn):
             row.tool_call_count = len(calls)
             row.valid_tool_calls = sum(is_json_object(call["arguments"]) for call in calls)
         if calls:
@@ -145,15 +145,15 @@ class RowMaker:
                 row.logprobs = pack_logprobs(record.logprobs)
         if markers := sent.prompt.markers:
             said = markers.found_in(" ".join(f"{choice.reasoning} {choice.text}" for choice in record.choices))
-            own = markers.found_in(" ".join(text_of(planned) for planned in sent.prompt.turns))
-            row.own_marker, row.foreign_marker = bool(said & own), bool(said - own)
+            asked = markers.found_in(" ".join(text_of(planned) for planned in sent.prompt.turns))
+            row.own_marker, row.foreign_marker = bool(said & asked), bool(said - asked)
 
     def _error(self, message: str, turn: Turn) -> str:
         message = self._redactor.error(message)[:_HEAD]
         return without_quotations(message, text_of(turn)) if self._store_text == "none" else message
 
     def _redactor_for(self, turn: Turn, record: Record) -> Redactor:
-        """A trace's request has headers and fields of its own, which a server may echo."""
+        """Return a redactor that also knows this request's headers and fields, which a server may echo."""
         if not (turn.headers or (turn.fields and record.failure)):
             return self._run_redactor
         redactor = self._run_redactor.knowing(turn.headers.values())
@@ -163,9 +163,8 @@ class RowMaker:
 
     def _shared_tokens(self, turn: NextTurn, record: Record, row: RequestRow) -> int:
         shared = self._conversations.before(record) if turn.follows_history else turn.whole.shared_tokens
-        if self._prefixes and not (
-            shared or turn.whole.tokens or record.turn or row.inputs
-        ):  # the dataset does not know
+        is_known = shared or turn.whole.tokens or record.turn or row.inputs  # to the dataset
+        if self._prefixes and not is_known:
             shared = self._prefixes.tokens(turn.whole, row.prompt_tokens or 0)
         # Reasoning is fed back only with tool calls. Otherwise a cache can hold no more than the prompt before it.
         only = record.choices[0] if len(record.choices) == 1 else None
@@ -197,13 +196,3 @@ class RowMaker:
             return count, None if count is None else "tokenizer"
         counts = [turn.tokens or self._counter.count(turn), *(getattr(part, "tokens", None) for part in media)]
         return (None, None) if None in counts else (sum(filter(None, counts)), "estimate")
-
-
-class RowMakers:
-    """A maker for each class of traffic, since a class may have a tokenizer of its own."""
-
-    def __init__(self, make: Callable[[str | None], RowMaker]) -> None:
-        self._of_class = cache(make)
-
-    def row(self, sent: Pending, record: Record, origin: float) -> RequestRow:
-        return self._of_class(sent.prompt.turns[0].traffic_class).row(sent, record, origin)

@@ -6,6 +6,7 @@ import socket
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import msgspec
@@ -32,7 +33,7 @@ from .executor import Executor, Outcome
 from .judged_classes import judged_classes
 from .planners.base import CutShort, Planner
 from .prompt_tokens import SharedPrefixes
-from .request_rows import RowMaker, RowMakers
+from .request_rows import RowMaker
 from .signals import Signals
 from .sinks import Sink, Watchers
 from .step import Step
@@ -43,6 +44,8 @@ T = TypeVar("T")
 
 @dataclass
 class Runner:
+    """Runs the steps of one invocation, and keeps their summaries in `runs`."""
+
     config: Config[Settings]
     invocation_id: int
     store: Store
@@ -56,7 +59,7 @@ class Runner:
     _tracked: set[int] = field(default_factory=set)
 
     def follow(self, planner: Planner[T], adjust: Callable[[Step], Step] = lambda step: step) -> T | None:
-        """Returns the planner's conclusion. It goes no further than a run that is interrupted or aborted."""
+        """Run a planner's steps, and return its conclusion. It stops at a run that is interrupted or aborted."""
         try:
             step = next(planner)
             while (run := self._run(adjust(step))) and run.status == "complete":
@@ -70,7 +73,7 @@ class Runner:
         return None
 
     def _run(self, step: Step) -> Run | None:
-        """Runs and stores one step. Returns None if the user interrupted before it began."""
+        """Run and store one step. Return None if the user interrupted before it began."""
         if self.runs and step.load.number != 0:
             if not step.is_block:
                 self.terminal.status(tables.one_line(self.runs[-1]))
@@ -89,7 +92,7 @@ class Runner:
         return run
 
     def track(self, run: Run) -> None:
-        """Trackers are told of a run once, when it has all its blocks and scores."""
+        """Tell the trackers of a run, which must have all its blocks and scores. They are told only once."""
         if run.id not in self._tracked:
             self._tracked.add(run.id)
             self.trackers.add(run)
@@ -105,16 +108,17 @@ class Runner:
                 raise EvalkitError(executor.outcome.reason) from executor.feeder.error
             self.signals.defer = True
             row, first_seq, segment = self._begin(step, executor.reader)
-            maker = self._row_makers(step, first_seq, segment)
+            maker_of = cache(partial(self._row_maker, step, first_seq, segment, self._replays_of(target)))
             writer = self.store.writer(row.id)
             try:
                 unit = rate_unit(step.workload.has_conversations or executor.feeder.has_conversations)
                 series = self.trackers.live_series(row.id)
                 watchers = Watchers(step.workload.facts(), executor.schedule, settings, unit, self.terminal, series)
-                sinks = [step.make_sink(writer), *watchers.sinks]
+                store_sink = step.make_sink(writer)
+                sinks: list[Sink] = [store_sink, *watchers.sinks]
                 with _closed_unless_interrupted(sinks), scraper.sampling(writer.add_sample, watchers.add_sample):
-                    executor.run(maker, sinks, writer.add_stall, watchers.add_pulse)
-                executor.tick(sinks[:1])  # the last write may have failed
+                    executor.run(maker_of, store_sink, watchers.sinks, writer.add_stall, watchers.add_pulse)
+                executor.tick([store_sink])  # the last write may have failed
                 run = self._finish(self._ended(row, step, executor))
             except BaseException:
                 if lost := writer.abandon() + executor.undelivered:
@@ -130,7 +134,7 @@ class Runner:
         return finish_run(self.store, row, self.terminal.note)
 
     def _begin(self, step: Step, reader: str | None) -> tuple[RunRow, int, int]:
-        """The run's row, its next `seq` and its next segment."""
+        """Store or reopen the run, and return its row, its next `seq` and its next segment."""
         config = self.config
         if step.continues:
             resume = {"url": step.target.shown_urls(config.redactor), "adapted": step.target.adapted}
@@ -139,16 +143,11 @@ class Runner:
         row.invocation_id, row.reader = self.invocation_id, reader
         return self.store.begin_run(row), 0, 0
 
-    def _row_makers(self, step: Step, first_seq: int, segment: int) -> RowMakers:
-        replays = self._replays_of(step.target)
-
-        def make(traffic_class: str | None) -> RowMaker:
-            counter = step.workload.class_counters.get(traffic_class or "", step.workload.counter)
-            settings = self.config.settings
-            prefixes = self._prefixes if (step.kind or settings.command) == "perf" else None
-            return RowMaker(counter, self.config.redactor, settings.store_text, first_seq, segment, prefixes, replays)
-
-        return RowMakers(make)
+    def _row_maker(self, step: Step, first_seq: int, segment: int, replays: Replays, name: str | None) -> RowMaker:
+        """Return the row maker of a traffic class, which may have a tokenizer to itself."""
+        settings, counter = self.config.settings, step.workload.class_counters.get(name or "", step.workload.counter)
+        prefixes = self._prefixes if (step.kind or settings.command) == "perf" else None
+        return RowMaker(counter, self.config.redactor, settings.store_text, first_seq, segment, prefixes, replays)
 
     def _replays_of(self, target: TargetServer) -> Replays:
         """Return what is remembered of a server's replies, which begins with those of earlier commands."""
@@ -176,7 +175,7 @@ class Runner:
 
 @contextmanager
 def _closed_unless_interrupted(sinks: Sequence[Sink]) -> Iterator[None]:
-    """Closing may wait for a locked database, and a second Ctrl-C must not."""
+    """Close the sinks on leaving, except after a second Ctrl-C, since closing may wait for a locked database."""
     with ExitStack() as stack:
         for sink in sinks:
             stack.callback(sink.close)
@@ -188,7 +187,7 @@ def _closed_unless_interrupted(sinks: Sequence[Sink]) -> Iterator[None]:
 
 
 def describe_run(step: Step, settings: Settings, stored: Mapping[str, Any], redactor: Redactor) -> RunRow:
-    """A new run's row. `stored` are the invocation's redacted options."""
+    """Return a new run's row. `stored` are the invocation's redacted options."""
     stored = step.options or stored
     target, facts, tokenizer = step.target, step.workload.facts(), step.workload.counter.tokenizer
     opening, network = step.workload.first().turns[0], target.network
@@ -219,24 +218,24 @@ def describe_run(step: Step, settings: Settings, stored: Mapping[str, Any], reda
         workload_hash=identity.workload_hash(step, redactor, forced_length=target.api_target().force_length),
         context_length=target.context_length,
         adapted=target.adapted or None,
-        classes={redactor.text(name): own for name, own in judged_classes(facts, settings).items()} or None,
+        classes={redactor.text(name): spec for name, spec in judged_classes(facts, settings).items()} or None,
         prompt_sources=list(facts.sources) or None,
         model_aliases=None if target.settings.no_test_connection else aliases,
         transport=network.transport,
         clock="kernel" if network.transport == "direct" else "loop",
-        config=without_role(stored, "plan") | _own_options(step, settings, redactor) | dict(facts.options),
+        config=without_role(stored, "plan") | _run_options(step, settings, redactor) | dict(facts.options),
         versions={"evalkit": VERSION, "python": platform.python_version()} | server,
         machine={"host": socket.gethostname(), "system": system, "cpus": os.cpu_count()},
     )
 
 
-def _own_options(step: Step, settings: Settings, redactor: Redactor) -> dict[str, Any]:
-    """The options that repeat this run alone."""
+def _run_options(step: Step, settings: Settings, redactor: Redactor) -> dict[str, Any]:
+    """Return the options that repeat this run alone."""
     load, declared = step.load, settings.declared()
     stored_warmup = settings.warmup_num if isinstance(settings, PerfSettings) else None
     is_sized = not (step.is_block or load.service_times)
     is_warmed_by_default = stored_warmup is None and bool(load.warmup or load.fills or load.build_up)
-    own = {
+    options = {
         "model": redactor.text(step.target.model or "") if settings.url else None,
         "parallel": load.concurrency,
         "rate": None if load.times else load.rate,
@@ -247,4 +246,4 @@ def _own_options(step: Step, settings: Settings, redactor: Redactor) -> dict[str
         "slo": settings.slo_texts or None,
         "slo_attainment": settings.attainment if settings.slo else None,
     }
-    return {name: value for name, value in own.items() if value is not None and name in declared}
+    return {name: value for name, value in options.items() if value is not None and name in declared}

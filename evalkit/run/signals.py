@@ -10,6 +10,8 @@ _DUPLICATE_SECONDS = 0.05  # a wrapper such as `timeout` delivers one signal twi
 
 
 class Signals:
+    """Handles the signals that end a command, while its context lasts."""
+
     def __init__(self) -> None:
         self.defer = False  # until there is something to save, a signal raises straight away
         self._first: float | None = None
@@ -32,6 +34,7 @@ class Signals:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def sleep(self, seconds: float) -> None:
+        """Sleep for this long, or until a signal comes."""
         end = time.monotonic() + seconds
         while not self.received and (left := end - time.monotonic()) > 0:
             time.sleep(min(left, 0.05))

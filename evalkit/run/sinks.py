@@ -1,6 +1,6 @@
 """Sinks are handed each row, outside the loop that receives them, so a slow one holds up no request."""
 
-from typing import TYPE_CHECKING, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Protocol
 
 from ..analysis.slo import Slo
 from ..config.settings import Settings
@@ -20,24 +20,20 @@ if TYPE_CHECKING:
 
 
 class Sink(Protocol):
+    """Something that is handed each row of a run."""
+
     def add(self, row: RequestRow, record: Record) -> None:
-        """Takes one request's row. `record` has the reply as it came, neither redacted nor cut."""
+        """Take one request's row. `record` has the reply as it came, neither redacted nor cut."""
 
     def tick(self) -> str | None:
-        """Called several times a second, and after `close`. May return a reason to abort the run."""
+        """Do periodic work, and return any reason to abort the run. It is also called after `close`."""
 
     def close(self) -> None: ...
 
 
-@runtime_checkable
-class Working(Protocol):
-    """A sink that puts work off until its ticks. A run ends when that is done, unless it is interrupted."""
-
-    @property
-    def is_busy(self) -> bool: ...
-
-
 class StoreSink:
+    """Stores each row. Every run has one, or a subclass that does more with it."""
+
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
 
@@ -50,18 +46,25 @@ class StoreSink:
     def close(self) -> None:
         self._writer.close()
 
+    @property
+    def is_busy(self) -> bool:
+        """Whether work is put off until later ticks. A run ends when that is done, unless it is interrupted."""
+        return False
+
 
 def _live_slos(facts: WorkloadFacts, settings: Settings) -> list["LiveSlo"]:
     classes = judged_classes(facts, settings)
-    if not (settings.slo or any(own["slo"] for own in classes.values())):
+    if not (settings.slo or any(spec["slo"] for spec in classes.values())):
         return []
     from ..report.live_slo import LiveSlo  # with NumPy, which a run without an SLO need not wait for
 
-    by_class = [LiveSlo(list(map(Slo.parse, own["slo"])), own["slo_attainment"], name) for name, own in classes.items()]
+    by_class = [LiveSlo([*map(Slo.parse, spec["slo"])], spec["slo_attainment"], name) for name, spec in classes.items()]
     return by_class or [LiveSlo(settings.slos, settings.attainment)]
 
 
 class Watchers:
+    """The sinks that show a run while it goes on: the live view and the trackers."""
+
     def __init__(
         self,
         facts: WorkloadFacts,

@@ -1,4 +1,4 @@
-"""A step: all that one run needs."""
+"""The step, which is what a planner yields and the runner executes."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -9,12 +9,14 @@ from ..store.rows import RunRow
 from ..store.sqlite import Writer
 from ..target.server import TargetServer
 from ..workload.base import Workload
-from .sinks import Sink, StoreSink
+from .sinks import StoreSink
 from .stop_rules.base import MakeStopRule
 
 
 @dataclass(frozen=True)
 class Step:
+    """All that one run needs: a target, a workload, a load, stop rules and tags."""
+
     target: TargetServer
     workload: Workload
     load: Load
@@ -22,7 +24,7 @@ class Step:
     tags: Mapping[str, str] = field(default_factory=dict)  # stored with the run, over those of `--tag`
     index: int = 0  # its place in the invocation, which its repeats share
     repeat: int = 0
-    make_sink: Callable[[Writer], Sink] = StoreSink  # the sink that stores its rows
+    make_sink: Callable[[Writer], StoreSink] = StoreSink  # the sink that stores its rows
     continues: RunRow | None = None  # a stored run to add to, instead of making a new one
     kind: str | None = None  # the run's `kind`, if that is not the command's name
     is_block: bool = False  # one of the blocks of `ab`, which together make one run

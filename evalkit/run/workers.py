@@ -17,6 +17,7 @@ _CONCURRENCY_PER_WORKER, _RATE_PER_WORKER = 512, 200
 
 
 def worker_count(settings: LoadSettings, load: Load) -> int:
+    """Return how many workers send a load."""
     if settings.workers == "auto" and load.rate and load.concurrency:
         count = 1  # a cap that is split makes requests wait while another worker has a free slot
     elif settings.workers == "auto":
@@ -29,24 +30,16 @@ def worker_count(settings: LoadSettings, load: Load) -> int:
 
 
 def most_concurrency(settings: LoadSettings, load: Load) -> float:
-    """What the limit on open files allows. Each worker raises its own to the hard limit."""
+    """Return the concurrency that the limit on open files allows. Each worker raises that to the hard limit."""
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     if hard == resource.RLIM_INFINITY or settings.ray:
         return math.inf
     return (min(hard, 2**20) - _SPARE_FILES) * worker_count(settings, load)
 
 
-def _check_open_files(settings: LoadSettings, load: Load) -> None:
-    needed = min(load.concurrency or 0, load.number + load.warmup if load.number and not load.fills else math.inf)
-    if needed > (most := most_concurrency(settings, load)):
-        raise EvalkitError(
-            f"--parallel {load.concurrency} is over the {most:,.0f} connections that the limit on open files allows. "
-            "Raise it (ulimit -Hn), or add --workers."
-        )
-
-
 @contextmanager
 def worker_pool(ray_address: str | None, urls: Sequence[str]) -> Iterator[Pool]:
+    """Yield a pool of workers, on Ray if there is an address. `urls` are those that they will load."""
     if ray_address:
         with ray_cluster(ray_address, urls) as launch, closing(Pool(launch, remote=True)) as pool:
             yield pool
@@ -56,7 +49,13 @@ def worker_pool(ray_address: str | None, urls: Sequence[str]) -> Iterator[Pool]:
 
 
 def check_loads(settings: LoadSettings, loads: Sequence[Load], note: Callable[[str], None]) -> None:
+    """Refuse a load that needs more connections than the workers can hold."""
     for load in loads:
-        _check_open_files(settings, load)
+        total = load.number + load.warmup if load.number and not load.fills else math.inf
+        if min(load.concurrency or 0, total) > (most := most_concurrency(settings, load)):
+            raise EvalkitError(
+                f"--parallel {load.concurrency} is over the {most:,.0f} connections that the limit on open files "
+                "allows. Raise it (ulimit -Hn), or add --workers."
+            )
     if settings.parallel and settings.rate and worker_count(settings, loads[0]) > 1:
         note("--parallel is split among the workers, so a request may wait at one while another has room.")

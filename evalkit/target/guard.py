@@ -17,9 +17,9 @@ _SET_CHILD_SUBREAPER = 36
 
 
 def _end_orphans() -> None:
-    """Kills the processes that left the server's group. They become our children once their parents have died."""
+    """Kill the processes that left the server's group. They become our children once their parents have died."""
     while children := [
-        int(pid) for own in Path("/proc/self/task").glob("*/children") for pid in own.read_text().split()
+        int(pid) for listed in Path("/proc/self/task").glob("*/children") for pid in listed.read_text().split()
     ]:
         for pid in children:
             with suppress(ProcessLookupError, PermissionError):
@@ -28,6 +28,7 @@ def _end_orphans() -> None:
 
 
 def main() -> None:
+    """Run the command of the arguments, and exit with its status."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     try:

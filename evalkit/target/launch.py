@@ -11,8 +11,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
 
-import msgspec
-
 from ..errors import EvalkitError
 from ..load import oneshot
 from ..load.messages import Network
@@ -26,34 +24,41 @@ _GUARD = Path(__file__).with_name("guard.py")
 
 
 class NotStartedError(EvalkitError):
-    pass
+    """A server that evalkit launched did not become ready."""
 
 
 def is_listening(port: int) -> bool:
+    """Return whether anything accepts connections at this port of the loopback address."""
     with socket.socket() as probe:
         probe.settimeout(1)
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def free_port() -> int:
+    """Return a port of the loopback address that nothing uses at this moment."""
     with socket.create_server(("127.0.0.1", 0)) as holder:
         return int(holder.getsockname()[1])
 
 
 def _status(network: Network, url: str, path: str) -> int | None:
-    quick = msgspec.structs.replace(network, total_timeout=_HEALTH_SECONDS, connect_timeout=_HEALTH_SECONDS)
-    return oneshot.fetch(quick, url, Request(path, method="GET", framing="whole"))[0].http_status
+    request = Request(path, method="GET")
+    record, _ = oneshot.fetch(network, url, request, total_timeout=_HEALTH_SECONDS, connect_timeout=_HEALTH_SECONDS)
+    return record.http_status
 
 
 class Process:
     """A server's command. Without a `health_path`, it is ready once /health gives any answer but a server's error."""
 
     def __init__(
-        self, command: Sequence[str], environment: Mapping[str, str] | None = None, health_path: str | None = None
+        self,
+        command: Sequence[str],
+        environment: Mapping[str, str] | None = None,
+        health_path: str | None = None,
+        name: str = "The server",
     ) -> None:
         # A user's command finds `evalkit` and its Python even if their environment is not activated.
         path = os.pathsep.join([os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)])
-        self._command, self._health_path = command, health_path
+        self._command, self._health_path, self._name = command, health_path, name
         self._environment = environment or {**os.environ, "PATH": path}
         self.log = ""  # the last lines of its output, once it has stopped
 
@@ -92,21 +97,20 @@ class Process:
         while not ((answers := all(self._is_ready(network, url) for url in network.urls)) and has_models()):
             if (status := guard.poll()) is not None:
                 hint = "" if status else " The command must stay in the foreground."
-                raise NotStartedError(f"The server did not start: it ended with status {status}.{hint}")
+                raise NotStartedError(f"{self._name} did not start: it ended with status {status}.{hint}")
             if time.monotonic() > deadline:
                 lack = "listed no model" if answers else "was not ready"
-                raise NotStartedError(f"The server {lack} in {seconds:g} s; --wait SECONDS allows longer.")
+                raise NotStartedError(f"{self._name} {lack} in {seconds:g} s; --wait SECONDS allows longer.")
             time.sleep(0.2)
 
 
 @contextmanager
 def running(server: Server, network: Network, wait: float) -> Iterator[None]:
-    """Runs an API plugin's server, with the same import path as this process."""
-    process = Process(server.command, run_module("evalkit")[1], server.health_path)
+    """Run an API plugin's server, with the same import path as this process."""
+    process = Process(server.command, run_module("evalkit")[1], server.health_path, f"The server for {server.model}")
     try:
         with process.started(network, wait):
             yield
     except NotStartedError as error:
         tail = "\n".join(process.log.splitlines()[-12:])
-        named = str(error).replace("The server", f"The server for {server.model}", 1)
-        raise EvalkitError(f"{named} Its log ends:\n{tail}") from None
+        raise EvalkitError(f"{error} Its log ends:\n{tail}") from None

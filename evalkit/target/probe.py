@@ -22,22 +22,22 @@ from ..redact import Redactor
 from ..workload.token_counter import TokenCounter
 from .server import TargetServer
 
-BAD_PAGE = (ValueError, KeyError, TypeError, AttributeError)  # what an API plugin raises for a page it cannot read
+_BAD_PAGE = (ValueError, KeyError, TypeError, AttributeError)  # what an API plugin raises for a page it cannot read
 
 _TEXT = "Hello"
 _CONNECT_SECONDS, _VERSION_SECONDS = 2.0, 1.0
 _CAPS = (1, 16, 256)  # reasoning models refuse a cap that leaves no room for an answer
-_ABOUT_THE_CAP = re.compile(r"max_\w*tokens|output limit")
+_CAP_TOO_SMALL = re.compile(r"max_\w*tokens|output limit")
 _STANDARD = ("max_tokens", "temperature", "stream_options", "documents")  # left out only if a complaint names them
 _WITHOUT_TOOLS = dict.fromkeys(["tools", "tool_choice", "parallel_tool_calls"])
 
 
-def is_down(record: Record | None) -> bool:
+def _is_down(record: Record | None) -> bool:
     """Return whether a request failed as it does while a server starts."""
     return bool(record and record.failure and (record.http_status is None or record.http_status >= 500))
 
 
-class Listing(NamedTuple):
+class _Listing(NamedTuple):
     """A server's answer when it is asked for its models."""
 
     record: Record | None = None  # None if its API has no such request
@@ -52,64 +52,33 @@ class Listing(NamedTuple):
 
     def is_pending(self, model: str | None = None) -> bool:
         """Return whether the server may still be loading this model, or its first."""
-        return is_down(self.record) or self.lacks(model)
+        return _is_down(self.record) or self.lacks(model)
 
 
-def list_models(target: TargetServer, replica: int) -> Listing:
+def _list_models(target: TargetServer, replica: int) -> _Listing:
     if (request := target.api.list_models(target.api_target(replica))) is None:
-        return Listing()
-    connect_timeout, total_timeout = target.settings.connect_timeout or 2, 10 if target.model is None else 2
-    network = msgspec.structs.replace(target.network, connect_timeout=connect_timeout, total_timeout=total_timeout)
-    record, body = oneshot.fetch(network, network.urls[replica], replace(request, framing="whole"), target.api)
-    with suppress(*BAD_PAGE):
+        return _Listing()
+    timeouts = {
+        "connect_timeout": target.settings.connect_timeout or _CONNECT_SECONDS,
+        "total_timeout": 10 if target.model is None else 2,
+    }
+    record, body = oneshot.fetch(target.network, target.network.urls[replica], request, target.api, **timeouts)
+    with suppress(*_BAD_PAGE):
         if not record.failure:
-            return Listing(record, body, target.api.model_names(body))
-    return Listing(record)
+            return _Listing(record, body, target.api.model_names(body))
+    return _Listing(record)
 
 
 def has_models(target: TargetServer) -> bool:
     """Return whether every replica lists a model, as far as it keeps a list."""
-    return not any(list_models(target, replica).is_pending() for replica in range(len(target.network.urls)))
-
-
-class Waiting:
-    """The time that `--wait` allows, counted from now."""
-
-    def __init__(self, target: TargetServer, note: Callable[[str], None]) -> None:
-        self._target, self._seconds, self._note = target, target.settings.wait, note
-        self._deadline = time.monotonic() + self._seconds
-
-    def pause(self, awaited: str = "the server") -> bool:
-        """Sleep for a moment, and return whether there is time for another try."""
-        if time.monotonic() >= self._deadline:
-            return False
-        self._note(f"Waiting up to {self._seconds:g} s for {awaited}.")
-        time.sleep(0.25)
-        return True
-
-    def for_model(self, replica: int, model: str | None, probe: Callable[[], Record] | None = None) -> Listing:
-        """Wait until a replica lists this model, or any for None, and return its last list.
-
-        Some servers answer to names that they do not list, so a `probe` that gets through ends the wait too.
-        """
-        while (listing := list_models(self._target, replica)).is_pending(model):
-            if probe and not _is_unserved(probe(), model):
-                break
-            if not self.pause("the server" if listing.names is None else f"the server to list {model or 'a model'}"):
-                break
-        return listing
-
-    def cure(self) -> str:
-        if self._seconds:
-            return f"it was not ready within --wait {self._seconds:g}"
-        return "--wait SECONDS waits for one that is starting"
+    return not any(_list_models(target, replica).is_pending() for replica in range(len(target.network.urls)))
 
 
 def _is_unserved(record: Record, model: str | None) -> bool:
     if not record.failure or record.http_status in (401, 403):
         return False
     is_named = re.search(rf"(?<!\w){re.escape(model or '')}(?!\w)", record.failure.message)
-    return is_down(record) or record.http_status == 404 or bool(is_named)
+    return _is_down(record) or record.http_status == 404 or bool(is_named)
 
 
 class ProbeRefusedError(EvalkitError):
@@ -121,7 +90,7 @@ def _names(complaint: str, field: str | None) -> bool:
 
 
 def _fields(request: Request) -> dict[str, list[str]]:
-    """Return a request's fields with their own keys. A server may name `include_usage` for `stream_options`."""
+    """Return a request's fields, each with the keys inside it. A server may name one, such as `include_usage`."""
     try:
         body = msgspec.json.decode(request.body, type=dict)
     except ValueError:
@@ -140,14 +109,15 @@ class Probe:
         self._api, self._settings = target.api, target.settings
         timeout = self._settings.connect_timeout or _CONNECT_SECONDS
         self._network = msgspec.structs.replace(target.network, connect_timeout=timeout)
-        self._waiting = Waiting(target, note)
-        self._listings: dict[int, Listing] = {}
+        self._deadline = time.monotonic() + self._settings.wait
+        self._listings: dict[int, _Listing] = {}
         self._counted: int | None = None
 
     def find_model(self) -> None:
+        """Take the first model that the server lists, unless one is named."""
         if self._target.model is not None:
             return
-        record, _, names = self._listings[0] = self._waiting.for_model(0, None)
+        record, _, names = self._listings[0] = self._wait_for_model(0, None)
         if record is None:
             raise EvalkitError(f"--api {self._settings.api} cannot list models. Name one with --model.")
         if not names:
@@ -155,7 +125,7 @@ class Probe:
             plain = status is None or status in (401, 403) or 300 <= status < 400 or status >= 500
             if record.failure and (plain or cure_for(record.failure.message)):
                 raise self._refusal(record, 0)
-            waiting = "" if names is None else f" If it is loading one: {self._waiting.cure()}."
+            waiting = "" if names is None else f" If it is loading one: {self._wait_advice}."
             raise EvalkitError(
                 "The server lists no models at that address. Check that it has a model, and the path in --url, "
                 f"which usually ends in /v1. Or name a model with --model.{waiting}"
@@ -165,13 +135,13 @@ class Probe:
             self._note(f"The server lists {len(names)} models. Using {names[0]}; --model chooses another.")
 
     def check(self, tools: Sequence[Mapping[str, Any]]) -> None:
-        """Probes every model on every replica, with the run's tools."""
+        """Probe every model on every replica, with the run's tools."""
         target, settings = self._target, self._settings
         models = list(target.traffic.model_mix) or [target.model or ""]
         for replica in range(len(target.network.urls)):
             for model in models if settings.wait else ():
                 probe = None if settings.no_test_connection else partial(self._send, replica, model, Turn(_TEXT, 1))
-                self._listings[replica] = self._waiting.for_model(replica, model, probe)
+                self._listings[replica] = self._wait_for_model(replica, model, probe)
             if not settings.no_test_connection:
                 for model in models:
                     turn, record = self._negotiate(replica, model, Turn(_TEXT, tools=tools))
@@ -189,25 +159,51 @@ class Probe:
             )
 
     def calibrate(self, counter: TokenCounter) -> None:
+        """Tell a counter how many tokens the server counted in the probe's prompt."""
         if self._counted and not self._target.traffic.token_ids:
             counter.calibrate(_TEXT, self._counted)
+
+    def _wait_for_model(self, replica: int, model: str | None, probe: Callable[[], Record] | None = None) -> _Listing:
+        """Wait until a replica lists this model, or any for None, and return its last list.
+
+        A server may answer long before it has a model, so its list decides. But some answer to names that they do not
+        list, so a `probe` that gets through ends the wait too.
+        """
+        while (listing := _list_models(self._target, replica)).is_pending(model):
+            awaited = "the server" if listing.names is None else f"the server to list {model or 'a model'}"
+            if (probe and not _is_unserved(probe(), model)) or not self._pause(awaited):
+                break
+        return listing
+
+    def _pause(self, awaited: str = "the server") -> bool:
+        """Sleep for a moment, and return whether `--wait` leaves time for another try."""
+        if time.monotonic() >= self._deadline:
+            return False
+        self._note(f"Waiting up to {self._settings.wait:g} s for {awaited}.")
+        time.sleep(0.25)
+        return True
+
+    @property
+    def _wait_advice(self) -> str:
+        wait = self._settings.wait
+        return f"it was not ready within --wait {wait:g}" if wait else "--wait SECONDS waits for one that is starting"
 
     def _note_who_answered(self, replica: int, asked: str, record: Record) -> None:
         """Keep the reply's id, and the name that it gives its model unless that is surely another model."""
         target, named = self._target, record.model
         target.probe_ids += filter(None, [record.response_id])
         if named and not is_same_model(asked, named):
-            listing = self._listings.get(replica) or list_models(target, replica)
+            listing = self._listings.get(replica) or _list_models(target, replica)
             if may_be_an_alias(asked, named, listing.names or []):
                 target.aliases[asked] = named
 
     def _find_version(self) -> None:
-        target, network = self._target, msgspec.structs.replace(self._network, total_timeout=_VERSION_SECONDS)
+        target, network = self._target, self._network
         for page in self._api.version_pages(target.api_target()):
-            record, body = oneshot.fetch(network, network.urls[0], replace(page, framing="whole"))
+            record, body = oneshot.fetch(network, network.urls[0], page, total_timeout=_VERSION_SECONDS)
             if record.failure and record.failure.kind != "http":
                 return  # it is not worth another wait
-            with suppress(*BAD_PAGE):
+            with suppress(*_BAD_PAGE):
                 if not record.failure and (version := self._api.server_version(body)):
                     target.version = version[:100]
                     return
@@ -217,17 +213,17 @@ class Probe:
         if settings.output_tokens or settings.max_tokens:
             return
         if replica not in self._listings and not settings.no_test_connection:
-            self._listings[replica] = list_models(target, replica)
-        with suppress(*BAD_PAGE):
+            self._listings[replica] = _list_models(target, replica)
+        with suppress(*_BAD_PAGE):
             listed = [self._api.context_length(self._listings[replica].body, model) for model in models]
             target.context_length = min(filter(None, [target.context_length, *listed]), default=None)
 
     def _negotiate(self, replica: int, model: str, turn: Turn) -> tuple[Turn, Record]:
-        """Adapts the probe until the server accepts it. Returns that turn, and its reply."""
+        """Adapt the probe until the server accepts it. Return that turn, and its reply."""
         adapted, before = self._target.adapted, len(self._target.adapted)
         caps, has_guessed = list(_CAPS), False
         while (record := self._send(replica, model, asked := replace(turn, max_tokens=caps[0]))).failure:
-            if is_down(record) and self._waiting.pause():
+            if _is_down(record) and self._pause():
                 continue
             complaint = record.failure.message
             if record.http_status not in (400, 422) and record.failure.kind != "server":
@@ -241,7 +237,7 @@ class Probe:
             }
             # A complaint that names the cap, and no other name for it, is likelier about its size.
             sure = {field: other for field, other in named.items() if other is None or _names(complaint, other)}
-            if not sure and _ABOUT_THE_CAP.search(complaint) and len(caps) > 1:
+            if not sure and _CAP_TOO_SMALL.search(complaint) and len(caps) > 1:
                 del caps[0]
             elif named:
                 adapted.update(sure or named)
@@ -260,7 +256,10 @@ class Probe:
         return asked, record
 
     def _optional(self) -> dict[str, str | None]:
-        """A value that the user gave may be renamed, but never left out. `--seed` also seeds evalkit's own choices."""
+        """Return the fields that may still be dropped or renamed, each with its other name.
+
+        A value that the user gave is never left out, except `--seed`, which also seeds evalkit's own choices.
+        """
         return {
             field: other
             for field, other in self._api.optional_fields().items()
@@ -300,13 +299,13 @@ class Probe:
             hung_up = record.written is not None and record.failure.kind != "timeout"
             if hung_up and self._network.urls[replica].startswith("http:"):
                 return "If that port speaks TLS, begin --url with https://. Otherwise check the server's log."
-            return f"Check --url and that the server is up; {self._waiting.cure()}."
+            return f"Check --url and that the server is up; {self._wait_advice}."
         if 300 <= status < 400:
             return "Redirects are not followed, since they would be timed too."
         if model and (status == 404 or "model" in complaint.lower()) and status != 503:
-            listing = list_models(self._target, replica)
+            listing = _list_models(self._target, replica)
             if listing.names == []:
-                return f"The server lists no model yet; {self._waiting.cure()}."
+                return f"The server lists no model yet; {self._wait_advice}."
             if listing.names and listing.lacks(model):
                 return f"The server has no model {model}. Give --model one of: {', '.join(listing.names[:10])}"
         if record.failure.kind == "truncated" and record.choices:
@@ -317,7 +316,7 @@ class Probe:
             return "Check the path in --url, which usually ends in /v1, and --api."
         if status >= 500:
             unkeyed = "" if self._target.key else f" Some gateways answer so without a key. {self._target.key_cure}"
-            return f"Check the server's log; {self._waiting.cure()}.{unkeyed}"
-        if own := [name for name in self._api.declared() if name in self._given and _names(complaint, name)]:
-            return f"Change {flag_of(own[0])}, or leave it out."
+            return f"Check the server's log; {self._wait_advice}.{unkeyed}"
+        if options := [name for name in self._api.declared() if name in self._given and _names(complaint, name)]:
+            return f"Change {flag_of(options[0])}, or leave it out."
         return "Check the request with --dry-run, and the server's log."

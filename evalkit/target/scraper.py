@@ -8,10 +8,9 @@ from contextlib import contextmanager
 from itertools import product
 from urllib.parse import parse_qs, urlsplit
 
-import msgspec
-
 from ..load import oneshot
 from ..load.messages import Network
+from ..load.record import Record
 from ..plugin import Request, ServerMetric
 from ..store.rows import ServerSampleRow
 
@@ -32,28 +31,29 @@ _FIRST_AFTER = 0.3  # so that a short run has a sample of its own
 
 
 def _by_gpu(series: Mapping[Key, float], url: str) -> dict[Key, float]:
-    """The page with each GPU once, though it is listed for each of its MIG instances and each pod that shares it.
+    """Return a page with each GPU once, though DCGM lists it for each MIG instance and each pod that shares it.
 
     A URL that ends in `#gpu=0,1` keeps only those GPUs.
     """
     chosen = [index for listed in parse_qs(urlsplit(url).fragment).get("gpu", ()) for index in listed.split(",")]
-    found: dict[Key, float] = {}
+    devices: dict[Key, float] = {}
     for (name, pairs), value in series.items():
         labels = dict(pairs)
         if name not in _DCGM_SERIES:
-            found[name, pairs] = value
+            devices[name, pairs] = value
         elif not chosen or labels.get("gpu") in chosen:
             device = tuple((label, labels.get(label, "")) for label in ("Hostname", "gpu", "UUID"))
             instance = (("GPU_I_ID", labels.get("GPU_I_ID", "")),) if name == _GPU_MEMORY else ()
-            found[name, device + instance] = value * _DCGM_SERIES[name][1]
-            found[_GPU_COUNT, device] = 1.0
-    return found
+            devices[name, device + instance] = value * _DCGM_SERIES[name][1]
+            devices[_GPU_COUNT, device] = 1.0
+    return devices
 
 
 def read_page(page: str, known: Mapping[str, ServerMetric]) -> dict[Key, float]:
+    """Return the value of each known series on a Prometheus page."""
     from prometheus_client.parser import text_string_to_metric_families
 
-    found = {}
+    series = {}
     for line in page.splitlines():
         if line.startswith(tuple(known)):  # a whole page of histograms takes far longer to parse
             try:
@@ -62,18 +62,18 @@ def read_page(page: str, known: Mapping[str, ServerMetric]) -> dict[Key, float]:
                 continue
             for sample in samples:
                 if sample.name in known and math.isfinite(sample.value):
-                    found[sample.name, tuple(sorted(sample.labels.items()))] = float(sample.value)
+                    series[sample.name, tuple(sorted(sample.labels.items()))] = float(sample.value)
     # A server may export one metric under its old name and its new, which must not be added up.
-    present = {name for name, _ in found}
+    present = {name for name, _ in series}
     preferred = {known[name]: name for name in reversed(list(known)) if name in present}.values()
     # With priority scheduling, SGLang's gauges give their total under an empty priority, beside its parts.
-    totalled = {name for name, labels in found if ("priority", "") in labels and known[name].kind != "counter"}
+    totalled = {name for name, labels in series if ("priority", "") in labels and known[name].kind != "counter"}
     return {
         (name, labels): value
-        for (name, labels), value in found.items()
+        for (name, labels), value in series.items()
         if name in preferred
         and not (name in totalled and dict(labels).get("priority"))
-        and found.get((known[name].once_set or "", labels)) != 0
+        and series.get((known[name].once_set or "", labels)) != 0
     }
 
 
@@ -81,9 +81,12 @@ class _Page:
     """One server's page, and each counter's increase since the first reading."""
 
     def __init__(self, url: str, network: Network, request: Request) -> None:
-        self.url, self.network, self.request = url, network, request
+        self.url, self._network, self._request = url, network, request
         self._last: dict[Key, float] | None = None
         self._risen: dict[Key, float] = {}
+
+    def fetch(self) -> tuple[Record, bytes]:
+        return oneshot.fetch(self._network, self.url, self._request, connect_timeout=_TIMEOUT, total_timeout=_TIMEOUT)
 
     def values(self, series: dict[Key, float], known: Mapping[str, ServerMetric]) -> dict[Key, float]:
         last = series if self._last is None else self._last
@@ -97,21 +100,22 @@ class _Page:
 
 
 class Scraper:
+    """Samples the pages of one run: those of its servers, and those of NVIDIA's DCGM exporter."""
+
     def __init__(
         self,
         pages: Mapping[str, tuple[Network, Request]],
         known: Mapping[str, ServerMetric],
         note: Callable[[str], None],
     ) -> None:
-        quick = {"total_timeout": _TIMEOUT, "connect_timeout": _TIMEOUT}
-        self._pages = [_Page(url, msgspec.structs.replace(n, **quick), request) for url, (n, request) in pages.items()]
+        self._pages = [_Page(url, network, request) for url, (network, request) in pages.items()]
         self._known, self._note = {**_DCGM_METRICS, **known}, note
         self._latest: dict[_Page, dict[Key, float]] = {}
         self._first = self._sample()  # before the connections are opened, since it may take a while
 
     @contextmanager
     def sampling(self, *consumers: Callable[[ServerSampleRow], None]) -> Iterator[None]:
-        """Samples from a thread while the context lasts, and once more at its end."""
+        """Sample from a thread while the context lasts, and once more at its end."""
         stop = threading.Event()
 
         def run() -> None:
@@ -135,10 +139,10 @@ class Scraper:
             thread.join()
 
     def _sample(self) -> list[ServerSampleRow]:
-        """Reads each metric, over all replicas."""
+        """Read each metric, over all replicas."""
         answered: set[str] = set()  # a page that answers must not make the last reading of a silent one look new
         for page in self._pages:
-            record, body = oneshot.fetch(page.network, page.url, page.request)
+            record, body = page.fetch()
             series = _by_gpu(read_page(body.decode(), self._known), page.url)
             if not record.failure:  # an empty page counts too: some series appear only with the first request
                 self._latest[page] = page.values(series, self._known)
@@ -150,11 +154,10 @@ class Scraper:
         groups: dict[tuple[str, str], list[float]] = {}
         for values in self._latest.values():
             for (name, labels), value in values.items():
-                if name not in answered:
-                    continue
-                metric = self._known[name]
-                suffix = f"_{dict(labels).get(metric.by, 'other')[:40]}" if metric.by else ""
-                groups.setdefault((metric.name + suffix, metric.kind), []).append(value)
+                if name in answered:
+                    metric = self._known[name]
+                    suffix = f"_{dict(labels).get(metric.by, 'other')[:40]}" if metric.by else ""
+                    groups.setdefault((metric.name + suffix, metric.kind), []).append(value)
         now = time.time()
         return [
             ServerSampleRow(metric=name, kind=kind, time=now, value=sum(parts) / (len(parts) if kind == "share" else 1))

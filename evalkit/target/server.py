@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from copy import copy
 from typing import NamedTuple
 from urllib.parse import urlsplit
@@ -23,13 +23,12 @@ from .scraper import read_page
 
 
 def full_url(url: str, flag: str = "--url") -> str:
+    """Return a URL with its scheme, or refuse one that is no HTTP address."""
     url = url.strip() if "://" in url else f"http://{url.strip()}"
-    try:
+    with suppress(ValueError):
         parts = urlsplit(url)
         if parts.scheme in ("http", "https") and (parts.hostname or "").encode("idna") and parts.port != 0:
             return url
-    except ValueError:
-        pass
     raise EvalkitError(f"{flag} takes an address such as http://127.0.0.1:8000/v1, with IPv6 hosts in brackets.")
 
 
@@ -44,11 +43,9 @@ def _proxy_for(url: str) -> str | None:
     if not proxy or urllib.request.proxy_bypass(f"{host}:{parts.port or (443 if parts.scheme == 'https' else 80)}"):
         return None
     for entry in proxies.get("no", "").split(","):  # the standard library knows no address ranges
-        try:
+        with suppress(ValueError):
             if ip_address(host) in ip_network(entry.strip(" []"), strict=False):
                 return None
-        except ValueError:
-            continue
     if proxy.startswith("socks"):
         raise EvalkitError(
             "The proxy in the environment is a SOCKS proxy. Use an HTTP one, or add the host to NO_PROXY."
@@ -56,8 +53,8 @@ def _proxy_for(url: str) -> str | None:
     return proxy if "://" in proxy else f"http://{proxy}"
 
 
-def network_for(settings: Settings, urls: tuple[str, ...], own: bool) -> Network:
-    proxies = {} if own else {url: proxy for url in urls if (proxy := _proxy_for(url))}
+def _network_for(settings: Settings, urls: tuple[str, ...], is_launched: bool) -> Network:
+    proxies = {} if is_launched else {url: proxy for url in urls if (proxy := _proxy_for(url))}
     can_be_direct = sys.platform == "linux" and not proxies
     if settings.transport == "direct" and not can_be_direct:
         raise EvalkitError("--transport direct needs Linux and no proxy. Leave it out, or add the host to NO_PROXY.")
@@ -92,7 +89,7 @@ _PLAIN = Traffic()
 
 
 class TargetServer:
-    """A URL with its replicas; or, if `server` is set, one that evalkit starts, and may stop and start again."""
+    """The server that a run measures: a URL with its replicas or, if `server` is set, one that evalkit starts."""
 
     def __init__(
         self,
@@ -114,14 +111,14 @@ class TargetServer:
         if api.starts_server or (unspecified and not settings.wait and not launch.is_listening(port)):
             if settings.port and launch.is_listening(port):
                 raise EvalkitError(f"Port {port} is taken. Choose another --port, or leave it out.")
-            own_port = settings.port or launch.free_port()
-            if server := api.server(Launch(settings.model, own_port, settings.data_source, settings.trust_remote_code)):
-                port, self.server = own_port, server
+            new_port = settings.port or launch.free_port()
+            if server := api.server(Launch(settings.model, new_port, settings.data_source, settings.trust_remote_code)):
+                port, self.server = new_port, server
         if self.server and settings.ray:
             raise EvalkitError("Workers on --ray cannot reach a server on this machine's loopback. Give a --url.")
         self.demonstration = self.server is not None and unspecified
         urls = tuple(map(full_url, settings.url)) or (f"http://127.0.0.1:{port}",)
-        self.network = network_for(settings, urls, own=self.server is not None)
+        self.network = _network_for(settings, urls, is_launched=self.server is not None)
         self.model = self.server.model if self.server else settings.model or next(iter(model_mix), None)
         self.context_length: int | None = None
         self.version: str | None = None
@@ -134,6 +131,7 @@ class TargetServer:
 
     @contextmanager
     def running(self, note: Callable[[str], None]) -> Iterator[None]:
+        """Keep the server running while the context lasts, if it is one that evalkit starts."""
         if self.server is None:
             yield
             return
@@ -143,7 +141,7 @@ class TargetServer:
             yield
 
     def api_target(self, replica: int = 0) -> Target:
-        """What an API plugin is told of it."""
+        """Return what an API plugin is told of a replica."""
         path = urlsplit(self.network.urls[replica]).path.rstrip("/")
         traffic, refused = self.traffic, tuple(self.adapted)
         seed, forced = self.settings.seed, self._forces_length()
@@ -162,19 +160,19 @@ class TargetServer:
         return self.traffic.synthetic and is_taken and not must_end
 
     def for_class(self, settings: Settings, api: Api, traffic: Traffic) -> "TargetServer":
-        """The same server, as one class of traffic reaches it. The copy shares `adapted` with the original."""
-        own = copy(self)
-        own.settings, own.api, own.traffic = settings, api, traffic
-        own.model = settings.model if settings.model != self.settings.model else self.model
-        own.model = own.model or next(iter(traffic.model_mix), None)
-        own.network = msgspec.structs.replace(self.network, headers=settings.headers)
-        return own
+        """Return the same server as one class of traffic reaches it. The copy shares `adapted` with the original."""
+        view = copy(self)
+        view.settings, view.api, view.traffic = settings, api, traffic
+        view.model = settings.model if settings.model != self.settings.model else self.model
+        view.model = view.model or next(iter(traffic.model_mix), None)
+        view.network = msgspec.structs.replace(self.network, headers=settings.headers)
+        return view
 
     def shown_urls(self, redactor: Redactor) -> str:
         return " ".join(map(redactor.url, self.network.urls))
 
     def _metrics_pages(self) -> dict[str, tuple[Network, Request]]:
-        """Credentials go only to a page on one of the servers that they were given for."""
+        """Return how to ask for each metrics page. Credentials go only to a server that they were given for."""
         settings, pages = self.settings, {}
         servers = {urlsplit(url)[:2]: replica for replica, url in enumerate(self.network.urls)}
         urls = [full_url(word, "--server-metrics") for word in settings.server_metrics if word != "auto"]
@@ -183,16 +181,15 @@ class TargetServer:
         for url in urls:
             replica = servers.get(urlsplit(url)[:2])
             listing = None if replica is None else self.api.list_models(self.api_target(replica))
-            network = network_for(settings, (url,), own=self.server is not None and replica is not None)
-            page = Request(urlsplit(url).path or "/metrics", b"", listing.headers if listing else {}, "GET", "whole")
+            network = _network_for(settings, (url,), is_launched=self.server is not None and replica is not None)
+            page = Request(urlsplit(url).path or "/metrics", b"", listing.headers if listing else {}, "GET")
             pages[url] = (msgspec.structs.replace(network, headers={}) if replica is None else network, page)
         return pages
 
     def peak_gpu_memory(self) -> int | None:
-        """The most GPU memory that the server has used, if evalkit started it."""
+        """Return the most GPU memory that the server has used, if evalkit started it."""
         if not (self.server and self.server.memory_gauge):
             return None
-        network = msgspec.structs.replace(self.network, total_timeout=2)
-        page = oneshot.fetch(network, network.urls[0], Request("/metrics", method="GET", framing="whole"))[1]
+        page = oneshot.fetch(self.network, self.network.urls[0], Request("/metrics", method="GET"), total_timeout=2)[1]
         series = read_page(page.decode(), {self.server.memory_gauge: ServerMetric("memory", "gauge")})
         return round(sum(series.values())) if series else None

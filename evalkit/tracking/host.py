@@ -14,7 +14,7 @@ from ..plugin.registry import load_address
 
 
 def _read(orders: "queue.SimpleQueue[tuple[str, dict[str, Any]]]", descriptor: int) -> None:
-    """Always ready, so that a tracker that hangs cannot block the parent, nor outlive it."""
+    """Queue the orders as they come, so that a tracker that hangs can neither block the parent nor outlive it."""
     try:
         with open(descriptor, "rb") as lines:
             for line in lines:
@@ -24,6 +24,7 @@ def _read(orders: "queue.SimpleQueue[tuple[str, dict[str, Any]]]", descriptor: i
 
 
 def main() -> None:
+    """Obey orders until stdin closes."""
     # The libraries print, and may ask for a key: neither must touch our two pipes.
     answers, source = os.fdopen(os.dup(1), "w", buffering=1), os.dup(0)
     os.dup2(2, 1)

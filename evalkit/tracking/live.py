@@ -12,6 +12,8 @@ _THINNING = 600  # points are at least the elapsed time over this apart, so that
 
 
 class LiveSeries:
+    """Publishes a point of the run's throughput, latencies and server metrics every second or so."""
+
     def __init__(self, run_id: int, publish: Callable[[Mapping[str, float]], None]) -> None:
         self.window = LiveWindow()
         self._run_id, self._publish = run_id, publish
@@ -31,21 +33,21 @@ class LiveSeries:
         if now - self._published < max(_EVERY, (now - self._began) / _THINNING):
             return
         totals = {"requests.ended": window.ended, "requests.failed": window.failed}
-        values = window.values(self._published) | totals | self._of_the_server()
+        values = window.values(self._published) | totals | self._server_values()
         self._publish({"run_id": self._run_id, "seconds": now - self._began, **values})
         self._published = now
 
-    def _of_the_server(self) -> dict[str, float]:
-        """Only what was sampled since the last point."""
-        found, latest = {}, self._samples.copy()
+    def _server_values(self) -> dict[str, float]:
+        """Return the server's metrics that were sampled since the last point, with counters as rates."""
+        values, latest = {}, self._samples.copy()
         for metric, sample in latest.items():
             before, name = self._published_samples.get(metric), series_name(metric, sample.kind)
             if sample.kind != "counter" and sample is not before:
-                found[name] = sample.value
+                values[name] = sample.value
             elif before and sample.time > before.time:
-                found[name] = (sample.value - before.value) / (sample.time - before.time)
+                values[name] = (sample.value - before.value) / (sample.time - before.time)
         self._published_samples = latest
-        return found
+        return values
 
     def close(self) -> None:
         pass

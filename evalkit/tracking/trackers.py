@@ -1,4 +1,4 @@
-"""One invocation as one run of each tracker. Only numbers, charts and redacted settings leave here."""
+"""Reports runs to trackers. Only numbers, charts and redacted settings leave here."""
 
 import json
 import os
@@ -32,13 +32,20 @@ _STATS = ("count", "mean", "min", *(f"p{p}" for p in PERCENTILES), "max")
 _LOAD = ("concurrency", "rate", "input_tokens", "output_tokens")
 
 
-class TrackerError(Exception):
-    pass
+class _TrackerError(Exception):
+    """A tracker failed, or did not answer."""
 
 
-class Child:
-    def __init__(self, name: str, tracker: Tracker) -> None:
-        self.name, self._tracker = name, tracker
+class _TrackerProcess:
+    """The main process's end of a tracker."""
+
+    def __init__(self, name: str, tracker: Tracker, given: Mapping[str, Any]) -> None:
+        """Start the process, and in it the tracker, with the `given` arguments."""
+        self.name = name
+        self._orders: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._answers: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+        options = {key: value for key, value in tracker.changed().items() if not tracker.declared()[key].secret}
+        self.send("start", {"address": registry.address(type(tracker)), "options": options, **given})
         command, inherited = run_module("evalkit.tracking.host")
         prefixes = (*_PASSED_PREFIXES, *tracker.variable_prefixes)
         environment = {k: v for k, v in inherited.items() if k in _PASSED or k.upper().startswith(prefixes)}
@@ -46,21 +53,14 @@ class Child:
         environment |= {**tracker.environment(), "GIT_DIR": os.devnull}
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
         self._process = subprocess.Popen(command, env=environment, start_new_session=True, **pipes)
-        self._orders: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        self._answers: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
         for pump in (self._write, self._read):
             threading.Thread(target=pump, daemon=True).start()
-
-    def start(self, **given: Any) -> None:
-        tracker = self._tracker
-        options = {name: value for name, value in tracker.changed().items() if not tracker.declared()[name].secret}
-        self.send("start", {"address": registry.address(type(tracker)), "options": options, **given})
 
     def send(self, method: str, given: Mapping[str, Any]) -> None:
         self._orders.put(json.dumps([method, given]).encode() + b"\n")
 
     def result(self, method: str, seconds: float) -> Any:
-        """Waits for `method`. Raises the first error on the way there, but only once it has been reached."""
+        """Wait for the answer to `method`, and return it. Any error on the way there is raised only then."""
         errors, deadline = [], time.monotonic() + seconds
         while True:
             try:
@@ -70,7 +70,7 @@ class Child:
             errors += [answer["error"]] if "error" in answer else []
             if answer.get("method", method) == method:
                 if errors:
-                    raise TrackerError(errors[0])
+                    raise _TrackerError(errors[0])
                 return answer["result"]
 
     def close(self) -> None:
@@ -95,55 +95,58 @@ class Child:
 
 
 class Trackers:
+    """The trackers of one invocation, which is one run in each."""
+
     def __init__(self, trackers: Mapping[str, Tracker], store: Store, terminal: Terminal) -> None:
         self._trackers, self._store, self._terminal = trackers, store, terminal
-        self._children: list[Child] = []
+        self._processes: list[_TrackerProcess] = []
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        while self._children:
-            self._children.pop().close()
+        while self._processes:
+            self._processes.pop().close()
 
     def start(self, name: str, config: Mapping[str, Any]) -> None:
-        """Raises if a tracker is missing or misconfigured."""
+        """Start each tracker, and raise if one is missing or misconfigured."""
         if not self._trackers:
             return
         sent = self._terminal.redactor.values({k: v for k, v in config.items() if not has_role(k, "private")})
+        folder = str(self._store.path.resolve().parent if self._store.path else Path.cwd())
+        given = {"name": self._terminal.redactor.text(name), "config": sent, "folder": folder}
         for label, tracker in self._trackers.items():
-            self._children.append(Child(label, tracker))
-            folder = str(self._store.path.resolve().parent if self._store.path else Path.cwd())
-            self._children[-1].start(name=self._terminal.redactor.text(name), config=sent, folder=folder)
-        for child in self._children:
+            self._processes.append(_TrackerProcess(label, tracker, given))
+        for process in self._processes:
             try:
-                child.result("start", PATIENCE)
-            except TrackerError as error:
-                raise EvalkitError(f"--visualizer {child.name} cannot start: {self._shown(error)}") from None
+                process.result("start", PATIENCE)
+            except _TrackerError as error:
+                raise EvalkitError(f"--visualizer {process.name} cannot start: {self._shown(error)}") from None
 
     @property
     def started(self) -> bool:
-        return bool(self._children)
+        return bool(self._processes)
 
     def live_series(self, run_id: int) -> LiveSeries | None:
         return LiveSeries(run_id, self._live) if self.started else None
 
     def _live(self, values: Mapping[str, float]) -> None:
-        for child in self._children:
-            child.send("live", {"values": values})
+        self._send("live", values=values)
+
+    def _send(self, method: str, **given: Any) -> None:
+        for process in self._processes:
+            process.send(method, given)
 
     def add(self, run: Run) -> None:
+        """Send a run's summary."""
         from ..analysis import summary  # here and below, so that the first request does not wait for NumPy
 
         values = {m.metric if m.stat == "value" else f"{m.metric}.{m.stat}": m.value for m in summary.flatten(run)}
         values |= {name: value for name in _LOAD if (value := getattr(run, name)) is not None}
-        for child in self._children:
-            child.send(
-                "summary", {"values": {"run_id": run.id, **values}, "load": "rate" if run.rate else "concurrency"}
-            )
+        self._send("summary", values={"run_id": run.id, **values}, load="rate" if run.rate else "concurrency")
 
     def replay(self, run: Run) -> None:
-        """A stored run, with its series worked out from its rows."""
+        """Send a stored run, with its series worked out from its rows."""
         from ..results.summaries import data_of
 
         windows = data_of(self._store, run.id).windows
@@ -152,8 +155,8 @@ class Trackers:
         self.add(run)
 
     def finish(self, runs: Runs) -> bool:
-        """Returns whether every tracker took it all. The runs are stored either way."""
-        if not self._children:
+        """Send the table and the charts, and return whether every tracker took it all."""
+        if not self._processes:
             return True
         table: list[list[Any]] = [["run_id", *_LOAD[:2], "metric", *_STATS]]
         for run in runs:
@@ -163,15 +166,14 @@ class Trackers:
         taken = True
         with tempfile.TemporaryDirectory() as folder:
             drawn = self._draw(runs, Path(folder)) if runs else {}
-            for child in self._children:
-                child.send("finish", {"table": table, "figures": drawn})
-            for child in self._children:
+            self._send("finish", table=table, figures=drawn)
+            for process in self._processes:
                 try:
-                    self._terminal.status(f"Sent to {child.name}: {child.result('finish', PATIENCE) or 'done'}")
-                except TrackerError as error:
+                    self._terminal.status(f"Sent to {process.name}: {process.result('finish', PATIENCE) or 'done'}")
+                except _TrackerError as error:
                     taken = False
-                    fix = f"`evalkit export --visualizer {child.name}` sends the stored runs again."
-                    self._terminal.message(f"{child.name} failed: {self._shown(error)}\n{fix}")
+                    fix = f"`evalkit export --visualizer {process.name}` sends the stored runs again."
+                    self._terminal.message(f"{process.name} failed: {self._shown(error)}\n{fix}")
         return taken
 
     def _draw(self, runs: Runs, folder: Path) -> dict[str, str]:
@@ -193,9 +195,9 @@ class Trackers:
             drawn["sweep"] = charts.sweep(curves)
         if any(item.scores for item in stored) and not runs.tune:
             drawn["accuracy"] = charts.accuracy(curves)
-        for name, figure in drawn.items():
-            figure.savefig(folder / f"{name}.png", dpi=110)
+        for name, chart in drawn.items():
+            chart.savefig(folder / f"{name}.png", dpi=110)
         return {name: str(folder / f"{name}.png") for name in drawn}
 
-    def _shown(self, error: TrackerError) -> str:
+    def _shown(self, error: _TrackerError) -> str:
         return " ".join(self._terminal.redactor.error(str(error)).split())[:400]

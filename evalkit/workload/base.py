@@ -28,37 +28,30 @@ class WorkloadFacts(NamedTuple):
 
 
 class Workload(Protocol):
-    @property
-    def counter(self) -> TokenCounter: ...
+    """The requests of a step, whether from a dataset, a trace or an eval's samples."""
 
-    @property
-    def class_counters(self) -> Mapping[str, TokenCounter]:
-        """The token counters of the traffic classes that have their own."""
-
-    @property
-    def has_conversations(self) -> bool:
-        """Whether multi-turn conversations were asked for. A dataset may yield them even if not."""
+    counter: TokenCounter
+    class_counters: Mapping[str, TokenCounter] = {}  # of the traffic classes that have one to themselves
+    has_conversations: bool = False  # they were asked for; a dataset may yield them even if not
 
     def first(self) -> Prompt:
-        """The first prompt, without using it up. Calling this finds bad input before any load is sent."""
+        """Return the first prompt, without using it up. Calling this finds bad input before any load is sent."""
 
     def prompts(self, run_index: int) -> Iterator[Prompt]:
-        """The prompts of one run. `run_index` is how many runs came before it in the invocation."""
+        """Yield the prompts of one run. `run_index` is how many runs came before it in the invocation."""
 
     def put_back(self, unsent: Sequence[Prompt]) -> None:
-        """Take back prompts that were built and not sent, for the next run to use."""
+        """Take back prompts that were built and not sent, unless each run starts from the first."""
+        return
 
     def facts(self) -> WorkloadFacts: ...
 
     def identity(self) -> dict[str, Any]:
-        """The input to the workload's hash. Stored runs are matched by that hash, so the keys must not change."""
+        """Return the input to the workload's hash. Stored runs are matched by it, so the keys must not change."""
 
 
-class ListedWorkload:
-    """Every run sends each turn once, in order."""
-
-    has_conversations = False
-    class_counters: Mapping[str, TokenCounter] = {}
+class ListedWorkload(Workload):
+    """A list of single requests, which every run sends once, in order."""
 
     def __init__(self, name: str, turns: Sequence[Turn], counter: TokenCounter) -> None:
         self._name, self.turns, self.counter = name, turns, counter
@@ -69,9 +62,6 @@ class ListedWorkload:
     def prompts(self, run_index: int) -> Iterator[Prompt]:
         return (Prompt(PlannedTurns([turn])) for turn in self.turns)
 
-    def put_back(self, unsent: Sequence[Prompt]) -> None:
-        """The next run starts again."""
-
     def facts(self) -> WorkloadFacts:
         return WorkloadFacts(self._name, 0, 0, self.counter.overhead, None, None)
 
@@ -80,7 +70,7 @@ class ListedWorkload:
         return {"dataset": self._name, "turns": hashlib.sha256(asked.encode()).hexdigest()}
 
 
-class InBlocks:
+class InBlocks(Workload):
     """A workload whose steps share one supply of prompts, as if they were one run."""
 
     def __init__(self, workload: Workload, run_index: int) -> None:
@@ -100,9 +90,8 @@ class InBlocks:
         self._unsent.extendleft(reversed(unsent))
 
     def facts(self) -> WorkloadFacts:
-        """Each block has arrivals of its own."""
         facts = self._workload.facts()
-        return facts._replace(shape_seed=facts.shape_seed + self.block)
+        return facts._replace(shape_seed=facts.shape_seed + self.block)  # so each block has other arrivals
 
     def identity(self) -> dict[str, Any]:
         return self._workload.identity()

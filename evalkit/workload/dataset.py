@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
@@ -18,18 +18,16 @@ from ..load.feeder import Prompt
 from ..plugin import Batch, Trace, Turn
 from ..plugin.options import flag_of
 from . import shaping
-from .base import WorkloadFacts
+from .base import Workload, WorkloadFacts
 from .inputs import SYNTHETIC_INPUT
 from .marks import SHORT_PROMPT, with_isolation_marker
 from .source import DatasetSource
-from .token_counter import TokenCounter, text_of
-from .users import UserBehaviour, has_tools
+from .token_counter import text_of, tools_of
+from .users import UserBehaviour
 
 
-class DatasetWorkload:
+class DatasetWorkload(Workload):
     """A dataset at one step's lengths."""
-
-    class_counters: Mapping[str, TokenCounter] = {}
 
     def __init__(
         self, source: DatasetSource, lengths: Lengths, speed: float | None = None, lap: int | None = None
@@ -58,7 +56,7 @@ class DatasetWorkload:
             raise EvalkitError("--isolation needs synthetic prompts, as text. `evalkit check` also tests isolation.")
         unused = [name for name in settings.tool_options if name not in inputs.used]
         known = [first.turns, *(() if source.afresh else (turns for turns, _ in source.cycle(lengths).ahead))]
-        if unused and not any(has_tools(turn) or is_recorded_round(turn) for turns in known for turn in turns):
+        if unused and not any(tools_of(turn) or is_recorded_round(turn) for turns in known for turn in turns):
             raise EvalkitError(f"{flag_of(unused[0])} needs tools for the model to call. Give --tools FILE.")
         given = first.origin[0][0]
         is_trace = isinstance(source.dataset, Trace)
@@ -66,7 +64,7 @@ class DatasetWorkload:
             inputs.note("The trace has its own output lengths, so the output cap has no effect.")
         if is_trace and settings.think_time and given[-1].think_time is not None:
             inputs.note("The trace has its own pauses, so --think-time has no effect.")
-        single_turn = all(len(turns) == 1 and not has_tools(turns[0]) for turns in known)
+        single_turn = all(len(turns) == 1 and not tools_of(turns[0]) for turns in known)
         if settings.multi_turn and single_turn and not source.dataset.synthetic and settings.max_turns != 1:
             inputs.note("--multi-turn: the first prompts have one turn each. Give lists of messages with replies.")
 
@@ -79,11 +77,8 @@ class DatasetWorkload:
         marks, is_greeting = self.source.cache_marks, self.source.is_greeting
         while drawn := list(islice(supply, settings.batch_size or 1)):
             turns = shaping.batched([turns for turns, _ in drawn]) if settings.batch_size else drawn[0][0]
-            if (
-                len(turns) > 1
-                and not self.counter.chat
-                and (settings.tokenize_prompt or shaping.feeds_replies_back(turns))
-            ):
+            needs_chat = len(turns) > 1 and (settings.tokenize_prompt or shaping.feeds_replies_back(turns))
+            if needs_chat and not self.counter.chat:
                 raise EvalkitError("A conversation needs chat, not completions or token ids. End --url in /v1.")
             marks.see(turns)
             given, lap = turns, next(filter(None, (lap for _, lap in drawn)), None)
@@ -121,8 +116,8 @@ class DatasetWorkload:
     def facts(self) -> WorkloadFacts:
         lengths, used, synthetic = self.lengths, self._inputs.used, self.source.dataset.synthetic
         turns_as_given, _ = self.first().origin[0]
-        own_caps = turns_as_given[0].max_tokens is not None and "outputs" not in used
-        facts = self._inputs.facts(lengths, fixed=synthetic, own_caps=own_caps)
+        has_other_caps = turns_as_given[0].max_tokens is not None and "outputs" not in used
+        facts = self._inputs.facts(lengths, fixed=synthetic, has_other_caps=has_other_caps)
         sizes = {lengths.min_input, lengths.max_input} - {None} or {SYNTHETIC_INPUT}
         if len(sizes) == 1 and synthetic and "lengths" in used:
             facts = facts._replace(input_tokens=sizes.pop())
@@ -138,24 +133,25 @@ class DatasetWorkload:
         """The hash of what its text comes from, or none if that text is new in each command."""
         if self.source.dataset.synthetic or self.source.is_greeting or self.source.twin:
             return []
-        what = self.identity()
-        return [hashlib.sha256(json.dumps([what["dataset"], what["file"]], sort_keys=True).encode()).hexdigest()[:16]]
+        identity = self.identity()
+        origin = json.dumps([identity["dataset"], identity["file"]], sort_keys=True)
+        return [hashlib.sha256(origin.encode()).hexdigest()[:16]]
 
     def identity(self) -> dict[str, Any]:
         settings, source = self._settings, self.source
-        what = self._inputs.identity(self.lengths)
-        own = source.redactor.fields(source.dataset.changed())
+        identity = self._inputs.identity(self.lengths)
+        options = source.redactor.fields(source.dataset.changed())
         if self.speed is not None:
-            own.pop("speed", None)
+            options.pop("speed", None)
             if self.speed != 1 and not source.times:  # where it sets the rate, it is part of the load
-                own["speed"] = self.speed
-        what["dataset"] = [settings.dataset, own, settings.prompt_column]
+                options["speed"] = self.speed
+        identity["dataset"] = [settings.dataset, options, settings.prompt_column]
         if any(turn.tool_loop or is_recorded_round(turn) for turn in self.first().turns):
-            what["tool_loops"] = True
-        what["token_ids"] = settings.tokenize_prompt
+            identity["tool_loops"] = True
+        identity["token_ids"] = settings.tokenize_prompt
         if settings.dataset_path:
             path = Path(settings.dataset_path).expanduser()
-            what["file"] = folder_fingerprint(path) if path.is_dir() else fingerprint(path)
+            identity["file"] = folder_fingerprint(path) if path.is_dir() else fingerprint(path)
         if added := self._inputs.reader.added_to_prompts:
-            what["added"] = sorted(added)
-        return what
+            identity["added"] = sorted(added)
+        return identity

@@ -2,9 +2,7 @@
 
 import logging
 import os
-import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from fnmatch import fnmatchcase
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,15 +14,7 @@ from ..files.folders import names_under
 T = TypeVar("T")
 _REQUIRED_FILES = ["tokenizer.json", "tokenizer_config.json"]
 _TOKENIZER_FILES = [*_REQUIRED_FILES, "special_tokens_map.json", "chat_template.*", "additional_chat_templates/*"]
-_SLOW_TOKENIZER_FILES = [
-    "config.json",
-    "*.model",
-    "*.tiktoken",
-    "vocab.*",
-    "merges.txt",
-    "added_tokens.json",
-    "tekken.json",
-]
+_VOCABULARY_FILES = ["*.model", "*.tiktoken", "vocab.*", "merges.txt", "added_tokens.json", "tekken.json"]
 _HUB_NAMES = {"huggingface": "Hugging Face", "modelscope": "ModelScope"}
 
 
@@ -57,14 +47,14 @@ def _from_first_hub(source: str | None, what: str, fix: str, download: Callable[
 
 def _matching(names: Sequence[str], patterns: Sequence[str], where: object) -> list[str]:
     for pattern in patterns:
-        if found := sorted(name for name in names if fnmatchcase(name, pattern)):
-            return found
+        if matches := sorted(name for name in names if fnmatchcase(name, pattern)):
+            return matches
     some = ", ".join(sorted(names)[:8]) or "nothing"
     raise EvalkitError(f"{where} has no file like {patterns[0]}. It holds {some}.\nName the file with --dataset-path.")
 
 
 class LocalFiles:
-    """`--dataset-path` as `Files`. If it is a single file, that file matches every pattern."""
+    """The `Files` of `--dataset-path`. If that is a single file, it matches every pattern."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._is_folder = path, path.is_dir()
@@ -77,10 +67,7 @@ class LocalFiles:
 
 
 class HubFiles:
-    """A dataset on the first hub that has it. Only the files that are asked for are downloaded.
-
-    The path of each is added to `downloaded`.
-    """
+    """The `Files` of a dataset on the first hub that has it. Each is fetched on demand, and added to `downloaded`."""
 
     _FIX = "Give a local copy with --dataset-path, or try another --data-source."
 
@@ -122,17 +109,19 @@ class HubFiles:
 
 
 def cached_tokenizer(name: str) -> Path | None:
-    """The tokenizer's folder in Hugging Face's cache, if it has been downloaded completely."""
+    """Return a tokenizer's folder in Hugging Face's cache, if it has been downloaded completely."""
     from huggingface_hub import try_to_load_from_cache
 
     try:
-        found = [try_to_load_from_cache(name, file) for file in _REQUIRED_FILES]
+        cached = [try_to_load_from_cache(name, file) for file in _REQUIRED_FILES]
     except ValueError:  # not a name that the hub could have
         return None
-    return Path(found[0]).parent if isinstance(found[0], str) and found[1] is not None else None
+    return Path(cached[0]).parent if isinstance(cached[0], str) and cached[1] is not None else None
 
 
 def tokenizer_folder(name: str, source: str | None, remote_code: bool) -> Path:
+    """Download a tokenizer from the first hub that has it, and return its folder."""
+
     def snapshot(hub: str, patterns: Sequence[str]) -> Path:
         if hub == "modelscope":
             return Path(need("modelscope_hub.compat", "modelscope").snapshot_download(name, allow_patterns=patterns))
@@ -147,24 +136,7 @@ def tokenizer_folder(name: str, source: str | None, remote_code: bool) -> Path:
         folder = snapshot(hub, _TOKENIZER_FILES)
         if (folder / "tokenizer.json").exists():
             return folder
-        return snapshot(hub, [*_SLOW_TOKENIZER_FILES, "*.py"] if remote_code else _SLOW_TOKENIZER_FILES)
+        return snapshot(hub, ["config.json", *_VOCABULARY_FILES, *(["*.py"] if remote_code else [])])
 
     fix = "--tokenizer-path takes a folder, or a model's name on Hugging Face or ModelScope."
     return _from_first_hub(None if source == "local" else source, f"the tokenizer {name}", fix, download)
-
-
-def tokenizer_folder_quickly(name: str, source: str | None, remote_code: bool, seconds: float) -> Path | None:
-    """Like `tokenizer_folder`, for a tokenizer guessed from the model's name: None on an error or a timeout."""
-    result: Future[Path | None] = Future()
-
-    def run() -> None:
-        try:
-            result.set_result(tokenizer_folder(name, source, remote_code))
-        except EvalkitError:
-            result.set_result(None)
-
-    threading.Thread(target=run, daemon=True).start()
-    try:
-        return result.result(seconds)
-    except TimeoutError:
-        return None

@@ -27,6 +27,7 @@ SYNTHETIC_INPUT = 128
 
 
 def prompt_text(prompt: str, encoding: str | None, flag: str = "--prompt") -> str:
+    """Return a flag's text, or for `@FILE` that file's."""
     if not prompt.startswith("@"):
         return prompt
     if not (text := read_text(Path(prompt[1:]).expanduser(), encoding).removesuffix("\n")).strip():
@@ -36,6 +37,8 @@ def prompt_text(prompt: str, encoding: str | None, flag: str = "--prompt") -> st
 
 @dataclass
 class Inputs:
+    """What a dataset or a task draws on: the user's files, the tokenizer, tools and output caps."""
+
     kind: Literal["dataset", "task"]
     name: str
     settings: DataSettings
@@ -68,16 +71,18 @@ class Inputs:
             raise EvalkitError(f"The {self.kind} {self.name} failed: {explain(error)}") from error
 
     def require_file_used(self) -> None:
+        """Refuse a flag about a file, if the plugin has read none."""
         settings = self.settings
         if (settings.dataset_path or settings.prompt_column) and "file" not in self.used:
             flag = "--dataset-path" if settings.dataset_path else "--prompt-column"
             raise EvalkitError(f"{self.name} reads no file. Leave out {flag}.")
 
     def outputs(self, lengths: Lengths) -> tuple[int, int]:
+        """Return the lowest and the highest output cap."""
         return lengths.min_output or self.default_output, lengths.max_output or self.default_output
 
     def finisher(self, lengths: Lengths) -> Callable[[Turns], Turns]:
-        """Returns a function, for one run, that gives a conversation the run's tools and its output caps."""
+        """Return a function, for one run, that gives a conversation the run's tools and its output caps."""
         (low, high), caps = self.outputs(lengths), Random(f"{self.shape_seed} output")
 
         def finished(turn: Turn) -> Turn:
@@ -105,15 +110,15 @@ class Inputs:
         )
         return tuple(replace(turn, max_tokens=cap) for turn in turns)
 
-    def facts(self, lengths: Lengths, *, fixed: bool, own_caps: bool) -> WorkloadFacts:
-        """A workload's facts. `fixed`: replies are meant to reach their cap. `own_caps`: the data sets other caps."""
+    def facts(self, lengths: Lengths, *, fixed: bool, has_other_caps: bool) -> WorkloadFacts:
+        """Return a workload's facts. `fixed` means that replies are to reach their cap; the data may set other caps."""
         counter, (low, high), by_flag = self.counter, self.outputs(lengths), bool(self.settings.output_tokens)
         template = counter.overhead
         if counter.tokenizer is None:
             template = template and min(template, _MAX_TEMPLATE_TOKENS)
         elif self.tools:
             template = (counter.count(Turn("the", tools=self.tools)) or 1) - 1
-        one_cap = low == high and (fixed or by_flag) and not (own_caps or self._cap_lowered)
+        one_cap = low == high and (fixed or by_flag) and not (has_other_caps or self._cap_lowered)
         options = {"output_tokens": low} if by_flag else {}
         output_tokens = low if one_cap else None
         return WorkloadFacts(self.name, self.shape_seed, self.text_seed, template, None, output_tokens, options=options)
@@ -134,6 +139,8 @@ class Inputs:
 
 
 class RunContext:
+    """The `Context` that datasets and tasks are handed."""
+
     def __init__(
         self,
         inputs: Inputs,

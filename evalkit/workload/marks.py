@@ -14,7 +14,7 @@ from .token_counter import TokenCounter
 SHORT_PROMPT = 64  # characters; a cache does not speed up a greeting
 
 
-def marked(turns: Sequence[Turn], number: int, shared_messages: int = 0) -> Turns:
+def _with_cache_mark(turns: Sequence[Turn], number: int, shared_messages: int = 0) -> Turns:
     """Return a conversation with the mark after its shared messages, and at the start of each sub-agent."""
     openings = {turn.sub_agent: place for place, turn in reversed(list(enumerate(turns)))}.values()
     return tuple(
@@ -48,13 +48,13 @@ class CacheMarks:
         self._system: list[Message] | None = None
 
     def avoid_earlier_commands(self) -> None:
-        """Use marks of this command's own, even if it has an earlier one's `--seed`."""
+        """Use new marks, even if this command has an earlier one's `--seed`."""
         self._suffix = secrets.randbelow(1000)
 
     def see(self, turns: Sequence[Turn]) -> None:
         """Note which system messages open every prompt so far."""
-        own = list(takewhile(lambda message: message.role in ("system", "developer"), turns[0].messages[:-1]))
-        pairs = zip(own, own if self._system is None else self._system, strict=False)
+        system = list(takewhile(lambda message: message.role in ("system", "developer"), turns[0].messages[:-1]))
+        pairs = zip(system, system if self._system is None else self._system, strict=False)
         self._system = [one for one, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
 
     def renewed(self, turns: Sequence[Turn], lap: object = None) -> Turns:
@@ -65,7 +65,7 @@ class CacheMarks:
         if lap not in (None, self._lap):
             self._lap, self._lap_number = lap, next(self._numbers)
         number = next(self._numbers) if lap is None else self._lap_number
-        return marked(turns, 1000 * number + self._suffix, len(self._system or ()))
+        return _with_cache_mark(turns, 1000 * number + self._suffix, len(self._system or ()))
 
 
 class Twin(NamedTuple):
@@ -76,11 +76,14 @@ class Twin(NamedTuple):
 
     def marked(self, turns: Turns) -> Turns:
         """Add this side's mark. It differs between commands too, or an older server would have a warmer cache."""
-        return marked(turns, 1000 * (self.side + 1) + self.text_seed % 1000)
+        return _with_cache_mark(turns, 1000 * (self.side + 1) + self.text_seed % 1000)
 
 
 def with_isolation_marker(turns: Turns, markers: Markers, counter: TokenCounter) -> Turns:
-    """The marker replaces the first prompt's last words, so shared prefixes stay as they are."""
+    """Return a synthetic conversation with a unique marker, at the same length.
+
+    The marker replaces the first prompt's last words, so shared prefixes stay as they are.
+    """
     first = turns[0]
     if not (first.messages and isinstance(text := first.messages[-1].content, str)) or turns[-1].kept_characters:
         raise EvalkitError("--isolation needs prompts of plain random text. Use --dataset random or a --scenario.")
@@ -88,5 +91,5 @@ def with_isolation_marker(turns: Turns, markers: Markers, counter: TokenCounter)
     size = len(counter.tokenizer.encode(f" \n\n{sentence}")) if counter.tokenizer else len(sentence.split())
     text = " ".join([*words[: max(1, len(words) - size)], f"\n\n{sentence}"])
     prompt = text if isinstance(first.prompt, str) else [*first.messages[:-1], Message(first.messages[-1].role, text)]
-    opening: Turn = replace(first, prompt=prompt)
+    opening = replace(first, prompt=prompt)
     return (replace(opening, tokens=first.tokens and counter.count(opening)), *turns[1:])

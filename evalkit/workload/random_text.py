@@ -14,6 +14,8 @@ _MAX_KEYS = 2**15
 
 
 class TextMaker:
+    """Draws random words from those that cost one token each."""
+
     def __init__(self, counter: TokenCounter, random: Random) -> None:
         self._counter, self._random = counter, random
         self._keyed: dict[str, tuple[str, int]] = {}  # each key's first word and seed
@@ -32,6 +34,7 @@ class TextMaker:
         yield from cycle(shuffled)
 
     def words(self, count: int, key: str | None = None) -> str:
+        """Return this many words. The same `key` always gives the same ones."""
         if count <= 0:
             return ""
         pool, random = self._counter.pool, self._random
@@ -49,6 +52,7 @@ class TextMaker:
         return " ".join([first, *random.choices(pool, k=count - 1)])
 
     def prompt(self, tokens: int, prefix: str = "") -> str:
+        """Return a text that begins with `prefix`, and that the server will count as exactly this many tokens."""
         counter = self._counter
         taken = len(counter.tokenizer.encode(prefix)) if counter.tokenizer and prefix else len(prefix.split())
         overhead = counter.overhead or 0
@@ -60,8 +64,8 @@ class TextMaker:
             tokens += counter.correction  # the server's template alone is longer, and the run will warn of that
         wanted = tokens - taken - overhead
         for _ in range(40):
-            own = self.words(max(1, wanted))
-            text = f"{prefix} {own}" if prefix and counter.pool else prefix + own
+            words = self.words(max(1, wanted))
+            text = f"{prefix} {words}" if prefix and counter.pool else prefix + words
             got = counter.count(Turn(text))
             if got is None or got == tokens:
                 return text

@@ -15,6 +15,7 @@ Turns = tuple[Turn, ...]
 
 
 def turns_of(item: object) -> Turns:
+    """Return the turns of what a dataset has yielded, or raise TypeError if that is no prompt."""
     given = item.turns if isinstance(item, Conversation) else [item]
     if not given or not all(isinstance(turn, str | Turn) for turn in given):
         raise TypeError(f"it yielded a {type(item).__name__}, not a str, a Turn or a Conversation of them")
@@ -28,7 +29,7 @@ def _split(turn: Turn) -> Turns:
     """Split a recorded conversation into turns, without its replies. Tool calls start the turn with their results."""
     groups: list[list[Message]] = [[]]
     for message in turn.messages:
-        if message.role != "assistant" or _has_own_tool_parts(message):
+        if message.role != "assistant" or _has_anthropic_calls(message):
             groups[-1].append(message)
         else:
             groups.append([message] if message.tool_calls else [])
@@ -37,8 +38,8 @@ def _split(turn: Turn) -> Turns:
     return tuple(replace(turn, prompt=group, tokens=None) for group in asking) or (turn,)
 
 
-def _has_own_tool_parts(message: Message) -> bool:
-    """Whether it has tool calls in Anthropic's format, which can only be sent unchanged, with their results."""
+def _has_anthropic_calls(message: Message) -> bool:
+    """Return whether a message has tool calls in Anthropic's format, which can only be sent unchanged."""
     return any(isinstance(part, Mapping) and part.get("type") == "tool_use" for part in message.parts)
 
 
@@ -59,7 +60,7 @@ def _cut(turn: Turn, tokens: int, drop_short: bool, tokenizer: Tokenizer | None)
 
 
 def shaped(turns: Turns, settings: DatasetSettings, tokenizer: Tokenizer | None) -> Turns:
-    """Apply --multi-turn, the limits on turns, and --cut-prompts. Empty if the conversation is filtered out."""
+    """Apply --multi-turn, the limits on turns, and --cut-prompts. No turns are left of one that is filtered out."""
     if settings.multi_turn:
         if len(turns) == 1 and not isinstance(turns[0].prompt, str):
             turns = _split(turns[0])
@@ -71,6 +72,7 @@ def shaped(turns: Turns, settings: DatasetSettings, tokenizer: Tokenizer | None)
 
 
 def batched(drawn: Sequence[Turns]) -> Turns:
+    """Return plain prompts as one request for a batch."""
     texts = [text for turns in drawn if len(turns) == 1 and (text := turns[0].text) is not None]
     if len(texts) < len(drawn):
         raise EvalkitError("--batch-size groups prompts of plain text, and this dataset has others. Leave it out.")
@@ -80,28 +82,24 @@ def batched(drawn: Sequence[Turns]) -> Turns:
 
 
 def read_tools(path: str, encoding: str | None) -> list[Mapping[str, Any]]:
-    """A JSON list of tools, an object with one under `tools`, or a tool on each line."""
-    text = read_text(Path(path).expanduser(), encoding)
+    """Read `--tools`: a JSON list of tools, an object with one under `tools`, or a tool on each line."""
+    text = read_text(Path(path).expanduser(), encoding).strip()
     try:
-        try:
-            found = json.loads(text)
-        except ValueError as error:
-            if "Extra data" not in str(error):
-                raise
-            # Not splitlines(), which also splits at U+2028 inside a JSON string.
-            found = [json.loads(line) for line in text.split("\n") if line.strip()]
+        tools, end = json.JSONDecoder().raw_decode(text)
+        if end < len(text):  # not by splitlines(), which also splits at U+2028 inside a JSON string
+            tools = [json.loads(line) for line in text.split("\n") if line.strip()]
     except (ValueError, RecursionError) as error:
         raise EvalkitError(f"--tools {path} is not valid JSON ({error}). Fix the file.") from None
-    found = found.get("tools", [found]) if isinstance(found, dict) else found
-    if not (isinstance(found, list) and found and all(isinstance(tool, dict) and tool for tool in found)):
+    tools = tools.get("tools", [tools]) if isinstance(tools, dict) else tools
+    if not (isinstance(tools, list) and tools and all(isinstance(tool, dict) and tool for tool in tools)):
         raise EvalkitError(
             f"--tools {path} must hold a JSON list of tool definitions, as a request's tools field does."
         )
-    return found
+    return tools
 
 
 def feeds_replies_back(turns: Turns) -> bool:
-    """Whether any turn's prompt includes an earlier reply."""
+    """Return whether any turn's prompt includes an earlier reply."""
     begun = set()
     for turn in turns:
         if turn.tool_loop or (turn.sub_agent in begun and turn.kept_characters is None):

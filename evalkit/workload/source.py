@@ -26,33 +26,23 @@ Drawn = tuple[Turns, object]
 _SYNTHETIC_TURNS = 4
 
 
-class Cycle:
-    """An endless iterator of conversations, which are filtered by the length of their first turn."""
+class Cycle(Iterator[Drawn]):
+    """Yields a file's conversations in order and without end, filtered by the length of their first turn."""
 
     def __init__(
-        self,
-        load: Callable[[], Iterator[Turns]],
-        inputs: Inputs,
-        lengths: Lengths,
-        *,
-        limited: bool,
-        by_exact_length: bool,
+        self, load: Callable[[], Iterator[Turns]], settings: DatasetSettings, inputs: Inputs, lengths: Lengths
     ) -> None:
-        """`limited` applies a default maximum length. `by_exact_length` means that --input-tokens was given."""
         self.ahead: deque[Drawn] = deque()
-        self._load, self._inputs, self._by_exact_length = load, inputs, by_exact_length
+        self._load, self._settings, self._inputs = load, settings, inputs
         self.size: int | None = None  # the number of usable prompts, if the whole file was checked
         self._low, self._high = lengths.min_input or 0, lengths.max_input
         self._filtered = bool(self._low or self._high)
         self._unit = "tokens" if inputs.counter.tokenizer else "characters"
-        if self._high is None and inputs.counter.tokenizer and limited:
+        if self._high is None and inputs.counter.tokenizer and not settings.prompt:
             self._high = max(_LONGEST_FROM_FILE, 2 * self._low)
         self._turns = load()
         self._lap = 0
         self._survey()
-
-    def __iter__(self) -> "Cycle":
-        return self
 
     def __next__(self) -> Drawn:
         if self.ahead:
@@ -88,7 +78,7 @@ class Cycle:
                 break
         bounds = f"{self._low:,} to {self._high:,}" if self._high else f"{self._low:,} or more"
         if not self.ahead:
-            if self._by_exact_length:
+            if self._settings.input_tokens:
                 fix = "--input-tokens filters a file; --cut-prompts shortens its prompts."
             else:
                 fix = "Widen --min-prompt-length and --max-prompt-length."
@@ -112,6 +102,7 @@ class FixedPrompt(Dataset):
 
 
 def dataset_of(settings: DatasetSettings, plugin: Dataset | None) -> Dataset:
+    """Return the dataset plugin, or without one the dataset of `--prompt`."""
     return plugin or FixedPrompt(text=prompt_text(settings.prompt or "", settings.encoding))
 
 
@@ -128,7 +119,7 @@ class DatasetSource:
 
     @cached_property
     def times(self) -> Sequence[float] | None:
-        """A trace's arrivals."""
+        """The arrival times, if the dataset is a trace that has them."""
         with self.inputs.blamed():
             return self.dataset.times(self._context(Lengths(), 0))
 
@@ -152,18 +143,17 @@ class DatasetSource:
         return self.dataset.synthetic or self.times is not None
 
     def supply(self, lengths: Lengths, run_index: int, lap: int | None) -> Iterator[Drawn]:
-        """Endless conversations for one run. If `lap` is given, a trace starts again after that many."""
+        """Return endless conversations for one run. If `lap` is given, a trace starts again after that many."""
         return self._in_laps(lengths, run_index, lap) if lap or self.afresh else self.cycle(lengths)
 
     def cycle(self, lengths: Lengths) -> Cycle:
-        key, settings = (lengths.min_input, lengths.max_input), self.settings
-        if key not in self._cycles:
-            load, exact = partial(self._load, lengths, 0), bool(settings.input_tokens)
-            self._cycles[key] = Cycle(load, self.inputs, lengths, limited=not settings.prompt, by_exact_length=exact)
+        """Return the cycle that all runs with these prompt lengths share."""
+        if (key := (lengths.min_input, lengths.max_input)) not in self._cycles:
+            self._cycles[key] = Cycle(partial(self._load, lengths, 0), self.settings, self.inputs, lengths)
         return self._cycles[key]
 
     def _in_laps(self, lengths: Lengths, run_index: int, size: int | None) -> Iterator[Drawn]:
-        """A synthetic dataset draws new text for each lap. Any other repeats itself."""
+        """Yield the dataset again and again. A synthetic one draws new text for each lap."""
         for lap in count():
             draw = f"{run_index} lap {lap}" if size or lap else run_index
             again = (run_index, lap) if (run_index or lap) and not self.dataset.synthetic else None

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from ..plugin import Batch, Turn
-from .tokenizer import Tokenizer
+from .tokenizer import ModelTokenizer
 
 # Common enough to be one token each in nearly every vocabulary, also as a prompt's first word, without a space.
 _COMMON_WORDS = """
@@ -40,7 +40,9 @@ class TokenCounter:
     chat template adds.
     """
 
-    def __init__(self, tokenizer: Tokenizer | None, chat: bool, variables: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, tokenizer: ModelTokenizer | None, chat: bool, variables: Mapping[str, Any] | None = None
+    ) -> None:
         self.tokenizer, self.chat, self._variables = tokenizer, chat, dict(variables or {})
         self.overhead: int | None = None
         self.correction = 0
@@ -55,6 +57,7 @@ class TokenCounter:
         self.overhead = overhead
 
     def encode(self, turn: Turn) -> list[int]:
+        """Return a prompt's token ids, with its template. It needs a tokenizer, unless the prompt is ids."""
         if ids := turn.token_ids:
             return ids
         assert self.tokenizer
@@ -62,8 +65,8 @@ class TokenCounter:
             texts = batch.texts if batch.query is None else [f"{batch.query} {text}" for text in batch.texts]
             return [token for text in texts for token in self.tokenizer.encode(text, special_tokens=True)]
         if self.tokenizer.template and (self.chat or not isinstance(turn.prompt, str)):
-            own = turn.fields.get("chat_template_kwargs")
-            variables = dict(own if isinstance(own, dict) else self._variables)
+            given = turn.fields.get("chat_template_kwargs")
+            variables = dict(given if isinstance(given, dict) else self._variables)
             if tools := turn.fields.get("tools", turn.tools):
                 variables["tools"] = tools
             text, (head, ids) = self.tokenizer.template.render(turn.messages, **variables), self._head
@@ -87,6 +90,7 @@ class TokenCounter:
         return "", []
 
     def count(self, turn: Turn) -> int | None:
+        """Return a prompt's length as the server will count it, or None without a tokenizer."""
         if turn.token_ids:
             return len(turn.token_ids)
         if self.tokenizer is None:
@@ -119,9 +123,15 @@ class TokenCounter:
 
 
 def text_of(turn: Turn) -> str:
+    """Return all the text of a prompt, without its template."""
     if isinstance(turn.prompt, Batch):
         return "\n".join([turn.prompt.query or "", *turn.prompt.texts]).lstrip("\n")
     return "\n".join(message.text for message in turn.messages)
+
+
+def tools_of(turn: Turn) -> Sequence[Mapping[str, Any]]:
+    """Return the tools that a prompt offers, whether among its body's fields or not."""
+    return turn.fields.get("tools") or turn.tools
 
 
 def _size(turn: Turn, counter: TokenCounter, context: int) -> int:
@@ -139,7 +149,7 @@ def _bytes(turn: Turn) -> int:
 
 
 def fitted_cap(cap: int, turns: Sequence[Turn], counter: TokenCounter, context: int) -> int:
-    """The cap for each turn, such that the whole conversation, with all its replies, fits in the context."""
+    """Return a cap for each turn with which the conversation and its replies fit. Servers reject what does not."""
     most = sum(_bytes(turn) + cap + (counter.overhead or 0) + _UNKNOWN_TEMPLATE * len(turn.messages) for turn in turns)
     if most <= context and not any(turn.media for turn in turns):
         return cap  # a token has at least a byte, so nothing needs tokenizing

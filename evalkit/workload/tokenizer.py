@@ -4,7 +4,6 @@ import base64
 import json
 import os
 import re
-import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
@@ -12,10 +11,11 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ..errors import EvalkitError, need
+from ..load.threads import in_background
 from ..plugin import Message
 from . import hubs
 
-_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+_TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 
 _GUESS_SECONDS = 6
 
@@ -45,7 +45,10 @@ def _with_parsed_arguments(call: Any) -> Any:
 
 
 class ChatTemplate:
-    """A Jinja chat template. `for_tools` is used instead for prompts with tools, if the model has one."""
+    """A model's Jinja chat template, rendered as its server would. It is untrusted code, so it runs in a sandbox.
+
+    `for_tools` is used instead for prompts with tools, if the model has one.
+    """
 
     def __init__(self, source: str, special_tokens: dict[str, str], for_tools: "ChatTemplate | None" = None) -> None:
         from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -69,11 +72,12 @@ class ChatTemplate:
 
     @classmethod
     def find(cls, folder: Path) -> "ChatTemplate | None":
+        """Return the template in a tokenizer's folder, if there is one."""
         config = _read_json(folder / "special_tokens_map.json") | _read_json(folder / "tokenizer_config.json")
         source = _read_json(folder / "chat_template.json").get("chat_template") or config.get("chat_template")
         named: dict[str, Any]
         named = {item["name"]: item["template"] for item in source} if isinstance(source, list) else {"default": source}
-        for name, file in _FILES.items():
+        for name, file in _TEMPLATE_FILES.items():
             if (folder / file).exists():
                 named[name] = (folder / file).read_text(encoding="utf-8")
         tokens = {
@@ -85,7 +89,7 @@ class ChatTemplate:
         return cls(named["default"], tokens, for_tools) if named.get("default") else None
 
     def render(self, messages: Sequence[Message], **variables: Any) -> str:
-        """The text of the prompt. Parts that are not text are left out."""
+        """Return the text of the prompt. Parts that are not text are left out."""
         if self._for_tools and variables.get("tools"):
             return self._for_tools.render(messages, **variables)
         plain = [
@@ -101,7 +105,9 @@ class ChatTemplate:
             raise EvalkitError(f"The tokenizer's chat template refuses a prompt: {error}") from error
 
 
-class Tokenizer:
+class ModelTokenizer:
+    """A model's tokenizer with its chat template, from the `tokenizers` library or else from transformers."""
+
     def __init__(self, name: str, path: Path, remote_code: bool = False) -> None:
         self.name = name
         file = path if path.is_file() else path / "tokenizer.json"
@@ -131,11 +137,11 @@ class Tokenizer:
         return str(self._backend.decode(list(ids), skip_special_tokens=False))
 
     def has(self, token: str) -> bool:
-        """Whether the vocabulary may hold it. Far quicker than encoding."""
+        """Return whether the vocabulary may hold a token. It is far quicker than encoding."""
         return not self._fast or self._backend.token_to_id(token) is not None
 
     def token(self, index: int) -> str | None:
-        """The token with this id, as the vocabulary spells it."""
+        """Return the token with this id, as the vocabulary spells it."""
         if self._fast:
             return self._backend.id_to_token(index)  # type: ignore[no-any-return]
         token = self._backend.convert_ids_to_tokens(index) if index < len(self._backend) else None
@@ -148,10 +154,7 @@ def _load_fast(file: Path) -> Any:
 
     loaded: Any
     if file.name == "tekken.json":
-        with tempfile.NamedTemporaryFile("w") as converted:
-            json.dump(_from_tekken(file), converted)
-            converted.flush()
-            loaded = tokenizers.Tokenizer.from_file(converted.name)
+        loaded = tokenizers.Tokenizer.from_str(json.dumps(_from_tekken(file)))
     else:
         loaded = tokenizers.Tokenizer.from_file(str(file))
     # A file may ask for padding or truncation, which would falsify every count.
@@ -170,29 +173,32 @@ def _load_slow(folder: Path, remote_code: bool) -> Any:
     return auto.from_pretrained(folder, trust_remote_code=remote_code, local_files_only=True)
 
 
-def load(name: str, source: str | None = None, remote_code: bool = False) -> Tokenizer:
-    """Loads the tokenizer that `--tokenizer-path` names."""
+def load(name: str, source: str | None = None, remote_code: bool = False) -> ModelTokenizer:
+    """Load the tokenizer that `--tokenizer-path` names."""
     path = Path(name).expanduser()
     if not path.exists():
         if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
             raise EvalkitError(f"--tokenizer-path {name}: there is no such folder.")
         cached = hubs.cached_tokenizer(name) if source != "modelscope" else None
         path = cached or hubs.tokenizer_folder(name, source, remote_code)
-    return Tokenizer(name, path, remote_code)
+    return ModelTokenizer(name, path, remote_code)
 
 
-def guess(model: str, source: str | None, remote_code: bool, download: bool = True) -> Tokenizer | None:
-    """Finds a tokenizer from the model's name. Only a name of the form OWNER/NAME is looked up on a hub."""
+def guess(model: str, source: str | None, remote_code: bool, download: bool = True) -> ModelTokenizer | None:
+    """Find a tokenizer from the model's name. Only a name of the form OWNER/NAME is looked up on a hub."""
     path = Path(model) if os.path.isdir(model) else hubs.cached_tokenizer(model)
     if path is None and download and source != "local" and re.fullmatch(r"\w[\w.-]*/[\w.-]+", model):
-        path = hubs.tokenizer_folder_quickly(model, source, remote_code, _GUESS_SECONDS)
+        fetching = in_background(lambda: hubs.tokenizer_folder(model, source, remote_code), "download")
+        with suppress(EvalkitError, TimeoutError):
+            path = fetching.result(_GUESS_SECONDS)
     try:
-        return Tokenizer(model, path, remote_code) if path else None
+        return ModelTokenizer(model, path, remote_code) if path else None
     except EvalkitError:
         return None
 
 
 def _from_tekken(file: Path) -> dict[str, Any]:
+    """Convert Mistral's tekken.json, which is the only tokenizer file of some of its models, to a tokenizer.json."""
     tekken = json.loads(file.read_text(encoding="utf-8"))
     config = tekken["config"]
     reserved = config["default_num_special_tokens"]

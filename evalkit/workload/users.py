@@ -13,6 +13,7 @@ from ..plugin import ToolLoop, Turn
 from .inputs import Inputs
 from .random_text import TextMaker
 from .shaping import Turns
+from .token_counter import tools_of
 
 _ROUNDS, _RESULT_TOKENS = 8, 128
 _MAX_DRAWS = 1000
@@ -21,11 +22,9 @@ T = TypeVar("T")
 _MAX_ROUND = 1000
 
 
-def has_tools(turn: Turn) -> bool:
-    return bool(turn.tools or turn.fields.get("tools"))
-
-
 class UserBehaviour:
+    """Adds to one run's conversations what its users and their tools do."""
+
     def __init__(self, settings: DatasetSettings, inputs: Inputs, run_index: int, speed: float) -> None:
         self._settings, self._speed = settings, speed
         self._results = TextMaker(inputs.counter, Random(f"{inputs.text_seed} {run_index} results"))
@@ -39,7 +38,7 @@ class UserBehaviour:
         settings = self._settings
         if self._speed != 1:
             turns = tuple(map(self._with_quicker_tools, turns))
-        if (len(turns) > 1 or settings.multi_turn or settings.tool_options) and any(map(has_tools, turns)):
+        if (len(turns) > 1 or settings.multi_turn or settings.tool_options) and any(map(tools_of, turns)):
             turns = self._with_tool_loop(turns)
         if len(turns) > 1:
             turns = tuple(replace(turn, think_time=self._think_time(turn)) for turn in turns)
@@ -77,7 +76,7 @@ class UserBehaviour:
 
 
 def in_proportion(weights: Mapping[T, float], random: Random) -> Iterator[T]:
-    """Yield the keys endlessly, in shuffled rounds that are just long enough to include the rarest."""
+    """Yield the keys endlessly, in shuffled rounds so short that the proportions hold even over a few draws."""
     total = sum(weights.values())
     fractions = {item: weight / total for item, weight in weights.items() if weight > 0}
     size = min(_MAX_ROUND, math.ceil(1 / min(fractions.values()) - 1e-9))

@@ -45,7 +45,7 @@ _PLANNERS: list[tuple[Callable[[PerfSettings], object], Callable[[PerfSettings, 
 
 
 def choose_planner(settings: PerfSettings, steps: list[Step], note: Note) -> Planner[Any]:
-    """The planner that the settings ask for. It may take the listed `steps` as they are, or as a pattern."""
+    """Return the planner that the settings ask for. It may take the listed `steps` as they are, or as a pattern."""
     for wanted, planner in _PLANNERS:
         if wanted(settings):
             return planner(settings, steps, note)

@@ -21,6 +21,7 @@ class CutShort(Exception):
 
 
 def repeats(step: Step, count: int) -> Planner[list[Run]]:
+    """Run a step `count` times, and return its runs."""
     runs = []
     for repeat in range(count):
         runs.append((yield replace(step, repeat=repeat)))
@@ -28,6 +29,6 @@ def repeats(step: Step, count: int) -> Planner[list[Run]]:
 
 
 def each_step(steps: Sequence[Step], count: int) -> Planner[None]:
-    """Runs the steps in order, each `count` times."""
+    """Run the steps in order, each `count` times."""
     for step in steps:
         yield from repeats(step, count)

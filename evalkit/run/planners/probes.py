@@ -27,7 +27,7 @@ _USUAL_PROBES = 8  # in a search, before its answer is confirmed
 
 
 class ProbeSize(NamedTuple):
-    """The least that a probe measures."""
+    """The least that a probe measures. A short burst passes at any rate, as no backlog can show."""
 
     requests: int = 10
     service_times: float = 3
@@ -51,6 +51,7 @@ class Pace:
         return max(_LATENCIES * self.latency, _BUILD_UPS * self.build_up, _TTFTS_PER_TURN * self.turns * self.min_ttft)
 
     def seen_in(self, run: Run) -> "Pace":
+        """Return the pace with what this run has shown."""
         pace, conversations = self, run.conversations
         parts: list[Run | ClassResult] = [*run.by_class.values()] or [run]
         for part in parts:  # a slow class hides in the statistics of all
@@ -69,14 +70,14 @@ class Pace:
         return pace
 
 
-def load_at(settings: PerfSettings, rate: float, size: ProbeSize, turns: float) -> Load:
+def _load_at(settings: PerfSettings, rate: float, size: ProbeSize, turns: float) -> Load:
     """Return the load of a probe at this rate. It lasts as long as the user asks, or longer."""
     cap, number = next(iter(settings.parallel), None), next(iter(settings.number), None)
     least = max(SHORT.requests, math.ceil(size.requests / turns), math.ceil(rate * _MIN_SECONDS))
     return replace(load_for(settings, cap, rate, number, least), fills=True, service_times=size.service_times)
 
 
-def replay_at(first: Load, speed: float, pace: Pace, size: ProbeSize) -> Load:
+def _replay_at(first: Load, speed: float, pace: Pace, size: ProbeSize) -> Load:
     """Return the requests of the `first` probe at another speed, repeated until they last as long as a probe must."""
     assert first.times
     replay = replace(first.times, speed=speed)
@@ -136,11 +137,12 @@ class Probes:
         self.passed = {value: run for value, run in self.passed.items() if value <= highest}
 
     def rate_at(self, value: float) -> float:
-        """The arrival rate of a probe, in a search on rate or speed."""
+        """Return the arrival rate of a probe, in a search on rate or speed."""
         replay = self.pattern.load.times
         return replace(replay, speed=value).rate if replay else value
 
     def describe(self, value: float) -> str:
+        """Return a value as a load in words."""
         if self.pattern.load.times:
             return f"{value:g} times the trace's speed"
         unit = self.runs[-1].rate_unit
@@ -152,16 +154,16 @@ class Probes:
 
     @property
     def _min_arrivals(self) -> int:
-        """Enough for the rarest class of traffic to have some requests to be judged by."""
-        rarest = min((own.get("fraction", 1) for own in self._classes.values()), default=1)
+        """The arrivals with which even the rarest traffic class has some requests to be judged by."""
+        rarest = min((spec.get("fraction", 1) for spec in self._classes.values()), default=1)
         return math.ceil(_MIN_REQUESTS_PER_CLASS / rarest) if rarest < 1 else 0
 
     def _load(self, value: float, size: ProbeSize) -> Load:
         if self.pattern.load.times:
-            return replay_at(self.pattern.load, float(value), self.pace, size)
+            return _replay_at(self.pattern.load, float(value), self.pace, size)
         least = max(size.requests, math.ceil(self._min_arrivals * self.pace.turns))
         if self.by_rate:
-            load = load_at(self.settings, float(value), size._replace(requests=least), self.pace.turns)
+            load = _load_at(self.settings, float(value), size._replace(requests=least), self.pace.turns)
         else:
             usual = max(4 * int(value), size.requests, self._min_arrivals)
             load = load_for(self.settings, int(value), None, next(iter(self.settings.number), None), usual)
@@ -174,9 +176,9 @@ class Probes:
         if not self._classes:
             return [partial(SloEarlyStop, self.settings.slos, self.settings.attainment)]
         rules: list[MakeStopRule] = []
-        for name, own in self._classes.items():
-            rule = partial(SloEarlyStop, list(map(Slo.parse, own["slo"])), own["slo_attainment"])
-            rules.append(partial(OfOneClass, name, own.get("fraction", 1), rule))
+        for name, spec in self._classes.items():
+            rule = partial(SloEarlyStop, list(map(Slo.parse, spec["slo"])), spec["slo_attainment"])
+            rules.append(partial(OfOneClass, name, spec.get("fraction", 1), rule))
         return rules
 
     def _was_too_short(self, value: float, size: ProbeSize, run: Run) -> bool:
@@ -203,7 +205,7 @@ class Probes:
         return load.duration or (load.warmup + (load.number or 0) * pace.turns + load.cooldown) / per_second
 
     def _announce_duration(self, seconds: float) -> None:
-        """Tells the user how long the search will take: once, and again if the probes turn out far longer."""
+        """Tell the user how long the search will take: once, and again if the probes turn out far longer."""
         threshold = max(3 * self._announced_seconds, 60) if self._announced_seconds else 0
         if seconds > threshold:
             self._announced_seconds = seconds

@@ -39,6 +39,7 @@ _ABOUT_THE_LIMIT = {
 
 
 def search(settings: PerfSettings, steps: list[Step], note: Note) -> Planner[Search]:
+    """Plan `--search`, with the first step as its pattern."""
     return Searcher(settings, steps[0], note).plan()
 
 
@@ -60,6 +61,7 @@ class Searcher:
         self._failed_a_long_run = False
 
     def plan(self) -> Planner[Search]:
+        """Run the probes, and return the search's result, also if it is cut short."""
         try:
             yield from self._narrow_and_confirm()
             if (value := self._failure_to_retry()) and (yield from self.probes.run(value)):
@@ -68,16 +70,16 @@ class Searcher:
         except CutShort as stop:
             if stop.run:
                 self.probes.runs.append(stop.run)
-            return search_result(self.probes, finished=False)
+            return _result(self.probes, finished=False)
         had_a_long_run = self._confirmed is not None and not self.probes.user_sized
-        return search_result(self.probes, finished=True, below=self._below, had_a_long_run=had_a_long_run)
+        return _result(self.probes, finished=True, below=self._below, had_a_long_run=had_a_long_run)
 
     def stops_early(self) -> bool:
-        """Whether to stop doubling and bisecting. It is asked before each load is chosen."""
+        """Return whether to stop doubling and bisecting. It is asked before each load is chosen."""
         return False
 
     def after_narrowing(self) -> None:
-        """Called when doubling and bisecting end, before the highest load that passed is confirmed."""
+        """Adjust the probes' results once doubling and bisecting end, before the highest pass is confirmed."""
 
     def needs_confirming(self) -> bool:
         return True
@@ -87,9 +89,9 @@ class Searcher:
         yield from self._confirm_rate() if self.probes.by_rate else self._confirm_concurrency()
 
     def _failure_to_retry(self) -> float | None:
-        """A few slow requests fail a probe, so a passing disturbance can set the limit far too low.
+        """Return a failed load to try again, since a passing disturbance can set the limit far too low.
 
-        The retry follows the confirming run, which gives the disturbance time to end.
+        A few slow requests fail a probe. The retry follows the confirming run, which gives the disturbance time to end.
         """
         probes = self.probes
         if self._confirmed is None or self._failed_a_long_run or probes.user_sized or not probes.failed:
@@ -138,9 +140,9 @@ class Searcher:
             return SHORT
         best = probes.passed[max(probes.passed)]
         needed = [requests_to_confirm(self._settings.attainment)]
-        for own in best.by_class.values():
-            if own.slo and own.slo.targets:  # each class needs that many requests of its own
-                needed.append(math.ceil(requests_to_confirm(own.slo.required) * best.requests.sent / own.slo.judged))
+        for part in best.by_class.values():
+            if part.slo and part.slo.targets:  # each class needs that many requests of its own
+                needed.append(math.ceil(requests_to_confirm(part.slo.required) * best.requests.sent / part.slo.judged))
         if not probes.by_rate:
             needed.append(2 * best.requests.sent)
         return ProbeSize(max(needed), _CONFIRMING_SERVICE_TIMES)
@@ -211,7 +213,7 @@ class Searcher:
         return rate
 
     def _highest_completed(self) -> float:
-        """The highest rate that the server was seen to complete, once a probe has overloaded it.
+        """Return the highest rate that the server was seen to complete, once a probe has overloaded it.
 
         A conversation that waits sends its next turn later, so an overload can take minutes to show as a backlog.
         """
@@ -223,9 +225,7 @@ class Searcher:
         return max(completed) / probes.pace.turns / probes.rate_at(1)
 
 
-def search_result(
-    probes: Probes, *, finished: bool, below: float | None = None, had_a_long_run: bool = False
-) -> Search:
+def _result(probes: Probes, *, finished: bool, below: float | None = None, had_a_long_run: bool = False) -> Search:
     """Return a search's result. `below` is the higher load that the answer keeps a margin from, if there is one."""
     limit = _limit(probes) if finished else None
     limiting, about_classes = _limiting_classes(probes)
@@ -277,10 +277,10 @@ def _limit(probes: Probes) -> str:
 
 
 def _limiting_classes(probes: Probes) -> tuple[list[str], str]:
-    """The classes of traffic that failed at the next load above the answer, and a sentence about them."""
+    """Return the traffic classes that failed at the next load above the answer, and a sentence about them."""
     above = [value for value in probes.failed if value > max(probes.passed, default=0)]
     classes = probes.failed[min(above)].by_class if above else {}
-    failing = {name: own.slo for name, own in classes.items() if own.slo and not own.slo.passed}
+    failing = {name: part.slo for name, part in classes.items() if part.slo and not part.slo.passed}
     if not failing:
         return [], ""
     reasons = "; ".join(f"in {name}, {slo_verdict.reasons(slo)}" for name, slo in failing.items())

@@ -8,7 +8,7 @@ from .failures import QuotaSpent, ServerGone, TooManyErrors
 
 
 def usual_stop_rules(settings: LoadSettings) -> tuple[MakeStopRule, ...]:
-    """The stop rules of every run. A planner may add to them."""
+    """Return the stop rules of every run. A planner may add to them."""
     return (
         ServerGone,
         QuotaSpent,

@@ -7,6 +7,8 @@ from ...store.rows import RequestRow
 
 
 class StopReason(NamedTuple):
+    """Why a stop rule ends a run."""
+
     text: str
     abort: bool = True  # otherwise the requests in flight finish, and the run is complete
 
@@ -19,17 +21,18 @@ class RunView(Protocol):
         """How many will be measured, if that is known. It may change until the warm-up has ended."""
 
     def has_in_flight(self, due_before: float) -> bool:
-        """Whether a request that was due before this Unix time is still going on."""
+        """Return whether a request that was due before this Unix time is still going on."""
 
 
 class StopRule:
     """Watches a run's rows, except attempts that are retried. It runs in the receive loop, so it must be quick."""
 
     def observe(self, row: RequestRow) -> StopReason | None:
+        """Take in a row, and return a reason if the run should end."""
         raise NotImplementedError
 
     def conclude(self) -> StopReason | None:
-        """Called once the last request has ended."""
+        """Return any reason to abort, now that the last request has ended."""
         return None
 
 

@@ -19,6 +19,8 @@ _MARGIN = 0.9  # of several checks, one is likely to find a narrow interval by c
 
 
 class PreciseEnough(StopRule):
+    """Ends a run once its main metrics are known as closely as `--precision` asks."""
+
     def __init__(self, wanted: float, open_loop: bool, run: RunView) -> None:
         self._wanted, self._open_loop = wanted, open_loop
         self._columns = {name: array("d") for name in intervals.PRECISION_COLUMNS}
@@ -34,13 +36,15 @@ class PreciseEnough(StopRule):
         return StopReason(f"it reached a precision of {self._wanted * 100:g}%", abort=False)
 
     def _look(self) -> float:
-        """The widest relative half-width among the confidence intervals."""
+        """Return the widest relative half-width among the confidence intervals."""
         self._next_look = intervals.next_look(self._next_look)
         ok = {name: np.array(column) for name, column in self._columns.items()}
         return max(intervals.relative_half_widths(ok, self._open_loop).values(), default=math.inf)
 
 
 class SloEarlyStop(StopRule):
+    """Ends a search's probe once it has missed the SLO too often to pass."""
+
     def __init__(self, slos: Sequence[Slo], required: float, run: RunView) -> None:
         self._run, self._required = run, required
         self._per_request = [slo for slo in slos if not slo.statistic]

@@ -1,4 +1,4 @@
-"""Aborts a run whose server is gone or will take no more, or that has more failures than `--max-errors` allows."""
+"""The stop rules that abort a run whose requests keep failing."""
 
 import math
 
@@ -13,6 +13,8 @@ _MIN_TOTAL = 100  # in a run of unknown size, a fraction is taken of at least th
 
 
 class ServerGone(StopRule):
+    """Stops a run after a streak of failures to connect."""
+
     def __init__(self, run: RunView) -> None:
         self._run = run
         self._refused, self._since, self._error = 0, math.inf, ""  # of the latest streak of failures to connect
@@ -55,6 +57,8 @@ class QuotaSpent(StopRule):
 
 
 class TooManyErrors(StopRule):
+    """Stops a run that has more failures than `--max-errors` allows."""
+
     def __init__(self, limit: float | None, run: RunView) -> None:
         """`limit` is a count, or a fraction if it lies between 0 and 1."""
         self._limit, self._run = limit, run
