@@ -3,13 +3,15 @@ import shutil
 import socket
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import evalkit
-from evalkit.plugin import registry
-from tests.support.processes import GPT2, SMOL
+from evalkit.load import pool
+from tests.support.processes import GPT2, SMOL, forgetting_plugins
 from tests.support.scripted import Scripted
+from tests.support.warm import Forked, Nursery
 
 NATIVE_READER = "evalkit.load.transports._reader"
 
@@ -42,8 +44,21 @@ def isolated(tmp_path, monkeypatch, closed_port):
     if any(name.lower().endswith("_proxy") for name in os.environ):
         monkeypatch.setenv("no_proxy", "127.0.0.1,localhost,::1")
     monkeypatch.chdir(tmp_path)
-    for kind, plugins in registry._registered.items():  # a plugin's file must not reach later tests
-        monkeypatch.setitem(registry._registered, kind, dict(plugins))
+    with forgetting_plugins():
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def warm_workers():
+    """Fork the workers of this process's runs. A command in a process of its own starts them the real way."""
+    nursery = Nursery("evalkit.load.worker", "evalkit.load.transports.direct", "evalkit_plugins.apis.openai", "uvloop")
+
+    def fork(command, **options):
+        return Forked(nursery, command[-1], **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pool, "subprocess", SimpleNamespace(Popen=fork))
+        yield
 
 
 @pytest.fixture

@@ -146,14 +146,14 @@ def test_the_ways_to_add_a_planner_a_stop_rule_and_a_metric_work(serve, tmp_path
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "copy"))
 
     flags = ("perf", "--url", serve(streaming(0.002, tokens=64)).url, "--parallel", 4, "-n", 400, "--json", "-")
-    done = run(*flags, "--slo", "decode<=60s")
+    done = run(*flags, "--slo", "decode<=60s", program=EVALKIT)
     (made,) = json.loads(done.stdout)["runs"]
     assert made["stop_reason"] == "it used up its budget of tokens"
     assert made["decode"]["mean"] == pytest.approx(made["latency"]["mean"] - made["ttft"]["mean"])
     assert made["slo"]["attainment"] == 1
     assert "Decode" in done.stderr
-    assert "decode.p50 ms*" in run("compare", 1, 1, "--metric", "decode.p50", status=1).stdout
-    assert "decode.p50" in run("export").stdout
+    assert "decode.p50 ms*" in run("compare", 1, 1, "--metric", "decode.p50", status=1, program=EVALKIT).stdout
+    assert "decode.p50" in run("export", program=EVALKIT).stdout
 
     flags = ("perf", "--url", serve(error(503, "no")).url, "--no-test-connection", "-n", 2, "--parallel", 1, 2)
-    assert "Run 2 had failures" in run(*flags, "--tag", "plan=cautious", status=1).stderr
+    assert "Run 2 had failures" in run(*flags, "--tag", "plan=cautious", status=1, program=EVALKIT).stderr

@@ -36,7 +36,7 @@ def test_workers_on_a_ray_cluster_send_the_same_requests_into_one_database(clust
     here, there = serve(), serve()
     flags = ("--seed", 1, "--parallel", 2, 4, "-n", 30, "--no-test-connection")
     run("perf", "--url", here.url, *flags, "--db", "local.db")
-    run("perf", "--url", there.url, *flags, "--ray", cluster, "--workers", 2)
+    run("perf", "--url", there.url, *flags, "--ray", cluster, "--workers", 2, apart=True)
     assert sorted(there.prompts) == sorted(here.prompts)
     rows, arrived = stored("status = 'ok'"), {seen.prompt: seen.at for seen in there.seen}
     assert len(rows) == 60 + 3 * (2 + 4)  # with the warm-ups and the cool-downs
@@ -59,5 +59,5 @@ def test_a_loopback_url_is_refused_if_a_node_is_another_machine(cluster, server,
 
 
 def test_no_cluster_there(server, closed_port):
-    done = run("perf", "--url", server.url, "--ray", f"127.0.0.1:{closed_port}", status=2)
+    done = run("perf", "--url", server.url, "--ray", f"127.0.0.1:{closed_port}", status=2, apart=True)
     assert "No Ray cluster answers" in done.stderr

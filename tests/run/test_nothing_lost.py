@@ -152,7 +152,7 @@ def test_a_server_that_dies_aborts_the_run_and_keeps_earlier_steps(serve, transp
     with started("perf", "--url", server.url, *flags) as client:
         wait_for(lambda: len(server.seen) > 30)
         server.stop()
-        err = client.communicate(timeout=60)[1]
+        err = client.communicate()[1]
     first, second = evalkit.show()
     assert client.returncode == 1
     assert first.status == "complete"

@@ -43,7 +43,7 @@ def echoing(seen, count):
 
 
 @pytest.mark.parametrize("password", [True, False])
-def test_no_canary_is_printed_or_written(serve, monkeypatch, transport, password):
+def test_no_canary_is_printed_or_written(serve, monkeypatch, transport, password, capfd):
     for name in ENVIRONMENT:
         monkeypatch.setenv(name, canary(name))
     server = serve(lambda seen: echoing(seen, len(server.seen)))
@@ -66,9 +66,8 @@ def test_no_canary_is_printed_or_written(serve, monkeypatch, transport, password
     ]
     assert canary("header") in str(server.seen[0].headers)
     assert canary("field") in str(server.seen[0].body)
-    everything = "".join(d.stdout + d.stderr for d in done).encode() + b"".join(
-        p.read_bytes() for p in Path().iterdir()
-    )
+    printed = "".join([*(d.stdout + d.stderr for d in done), *capfd.readouterr()])  # a worker has its own stderr
+    everything = printed.encode() + b"".join(p.read_bytes() for p in Path().iterdir())
     assert b"CANARY" not in everything
     assert b"header-C" not in everything
     assert base64.b64encode(f"me:{canary('password')}".encode()) not in everything
@@ -104,8 +103,7 @@ def test_urls(url, shown):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "ascii", "cp1252"])
-def test_a_servers_text_cannot_control_or_crash_the_console(serve, monkeypatch, encoding):
-    monkeypatch.setenv("PYTHONIOENCODING", encoding)
+def test_a_servers_text_cannot_control_or_crash_the_console(serve, encoding):
     hostile = "\x1b]0;title\x07\x9b2J\r\u202e汉字"
     flags = ("perf", "--url", serve(error(500, hostile), models=[hostile]).url, "-n", 1)
     options = {"encoding": encoding}

@@ -1,5 +1,6 @@
 """Running evalkit as a user would, and looking at what it left."""
 
+import io
 import os
 import sqlite3
 import struct
@@ -9,26 +10,87 @@ import time
 import urllib.request
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from unittest.mock import patch
 
+from evalkit import cli
+from evalkit.plugin import registry
 from evalkit.target.launch import free_port
+from tests.support.warm import Forked, Nursery
 
 EVALKIT = str(Path(sys.executable).with_name("evalkit"))
 ROOT = Path(__file__).parents[2]
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
+_COMMANDS = Nursery("evalkit:perf", "evalkit.run.runner", "evalkit_plugins.apis.openai", "numpy")
+_SIMULATORS = Nursery("evalkit_server.command", "evalkit_server.simulator", "evalkit_server.routes.app")
 
 
-def run(*words, status=0, program=EVALKIT, **options):
-    done = subprocess.run([program, *map(str, words)], capture_output=True, text=True, timeout=280, **options)
+def _hub_variables():
+    return {name: value for name, value in os.environ.items() if name in ("HF_ENDPOINT", "HF_HUB_OFFLINE")}
+
+
+_USUAL_HUB = _hub_variables()
+
+
+def run(*words, status=0, apart=False, **options):
+    """Run a command to its end, and check its exit status.
+
+    evalkit is called in this process. With `apart`, it is forked from a warm one, as it is if the test has changed
+    what Hugging Face's client reads on import. With a `program`, or other options of Popen, it is started afresh.
+    """
+    words = list(map(str, words))
+    if options.keys() - {"input", "encoding"}:
+        command = [options.pop("program", EVALKIT), *words]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=280, **options)
+    elif apart or _hub_variables() != _USUAL_HUB:
+        with started(*words, **options) as process:
+            out, err = process.communicate()
+        done = subprocess.CompletedProcess(words, process.returncode, out, err)
+    else:
+        done = _call(words, **options)
     assert done.returncode == status, done.stderr
     assert "Traceback" not in done.stderr or "--debug" in words, done.stderr
     return done
 
 
+def _call(words, input="", encoding="utf-8"):
+    out, err = (io.TextIOWrapper(io.BytesIO(), encoding, errors) for errors in ("strict", "backslashreplace"))
+    with patch.multiple(sys, stdin=io.StringIO(input), stdout=out, stderr=err), forgetting_plugins():
+        try:
+            status = cli.main(words)
+        except SystemExit as leaving:
+            status = leaving.code or 0
+    out.seek(0)
+    err.seek(0)
+    return subprocess.CompletedProcess(words, status, out.read(), err.read())
+
+
 @contextmanager
-def started(*words, program=EVALKIT, **options):
-    """In a process group of its own, which is ended afterwards."""
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "process_group": 0} | options
-    with subprocess.Popen([program, *map(str, words)], **options) as process:
+def forgetting_plugins():
+    """What a plugin's file registers must not reach later commands or tests."""
+    before = {kind: dict(plugins) for kind, plugins in registry._registered.items()}
+    try:
+        yield
+    finally:
+        for kind, plugins in registry._registered.items():
+            for name, plugin in plugins.items():
+                if plugin is not before[kind].get(name) and plugin.__module__.startswith(registry._FILE_MODULE):
+                    sys.modules.pop(plugin.__module__, None)
+        registry._registered.update(before)
+
+
+@contextmanager
+def started(*words, **options):
+    """Start a command in a process group of its own, which is ended afterwards.
+
+    evalkit is forked from a warm process, unless there is a `program`, or an option that only Popen takes.
+    """
+    words = list(map(str, words))
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "process_group": 0} | options
+    if options.keys() - {"stdin", "stdout", "stderr", "env", "process_group"}:
+        process = subprocess.Popen([options.pop("program", EVALKIT), *words], text=True, **options)
+    else:
+        process = Forked(_SIMULATORS if words[0] == "serve" else _COMMANDS, "evalkit", words, **options)
+    with process:
         try:
             yield process
         finally:
@@ -53,10 +115,10 @@ def is_healthy(url):
 
 
 @contextmanager
-def served(*words, program=EVALKIT):
+def served(*words, **options):
     port = free_port()
     url = f"http://127.0.0.1:{port}"
-    with started(*words, "--port", port, program=program, stdout=subprocess.DEVNULL, stderr=None) as process:
+    with started(*words, "--port", port, stdout=subprocess.DEVNULL, stderr=None, **options) as process:
         wait_for(lambda: process.poll() is not None or is_healthy(url), 240)
         assert process.poll() is None
         yield url

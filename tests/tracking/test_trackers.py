@@ -40,6 +40,7 @@ def test_the_figures_are_in_their_files_and_no_canary_is(serve, monkeypatch):
         *("perf", "--url", f"{server.url}/v1?k=url-CANARY", "--api-key", "flag-CANARY", "--headers", "X=header-CANARY"),
         *("--prompt", "private-prompt", "--parallel", 1, 2, "-n", 16, "--db", "out/r.db", "--name", "both", "--debug"),
         *("--visualizer", "wandb", "--wandb-project", "ours", "--swanlab-api-key", "swanlab-CANARY"),
+        apart=True,
     )
     runs, history = evalkit.show(db="out/r.db"), wandb_history("out")
     steps = [
