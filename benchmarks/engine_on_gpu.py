@@ -189,7 +189,7 @@ def main():
     del engine
     release_memory()
 
-    model = loading.load(folder, torch.device(device), "bfloat16", None, None, False, random_weights=True).model
+    model = loading.load(loading.Checkpoint(folder, random_weights=True), torch.device(device), "bfloat16").model
     expected = their_logprobs(model, results)
     verdicts.at_most("mean KL from transformers in bfloat16", mean_kl(expected, our_logprobs), 0.01)
     theirs = their_throughput(model, device)

@@ -162,14 +162,9 @@ def _backend(given: argparse.Namespace) -> Backend:
 
     if given.threads:
         torch.set_num_threads(given.threads)
-    if loading.is_encoder(given.model, given.data_source, given.trust_remote_code):
-        more = {
-            "attention": given.attn_implementation,
-            "source": given.data_source,
-            "remote_code": given.trust_remote_code,
-            "random_weights": given.random_weights,
-        }
-        return Embedder(given.model, given.device, given.dtype, given.max_model_len, **more)
+    checkpoint = loading.Checkpoint(given.model, given.data_source, given.trust_remote_code, given.random_weights)
+    if loading.is_encoder(checkpoint):
+        return Embedder(checkpoint, given.device, given.dtype, given.attn_implementation, given.max_model_len)
     options = {name: getattr(given, name) for name in _ENGINE_OPTIONS}
     return Engine(given.model, prefix_cache=given.prefix_cache is not False, **options)
 

@@ -1,13 +1,11 @@
 """What a row of a user's file asks. Datasets and tasks both read it here, so that they send the same."""
 
-import json
 import re
-from contextlib import suppress
 from typing import Any
 
 from evalkit.plugin import BadRowError, Message, Row
 
-from .scorers.cells import structured
+from .scorers.cells import from_json, structured
 
 _PASSAGES = ("instruction", "context", "passage", "input")
 _LIST_OF_MESSAGES = re.compile(r'\[\s*\{\s*"(role|content)"', re.IGNORECASE)
@@ -119,9 +117,8 @@ def earlier_messages(row: Row) -> list[Message]:
     system = "\n\n".join(_texts(row, "system") or _texts(row, "system_prompt"))
     messages = [Message("system", system)] if system else []
     history = dict.get(row.value, "history")
-    if row.in_table and isinstance(history, str):
-        with suppress(ValueError, RecursionError):
-            history = json.loads(history)
+    if row.in_table:
+        history = from_json(history)
     if not isinstance(history, list):
         return messages
     row.value["history"] = history

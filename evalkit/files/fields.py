@@ -72,10 +72,10 @@ class Fields(dict[str, Any]):
 def missing(row: dict[str, Any], name: str, flag: str | None) -> BadRowError:
     """The error for a missing field. It lists the row's fields, with the paths to nested ones."""
     names = []
-    for own, value in row.items():
+    for label, value in row.items():
         inner = value if isinstance(value, dict) and len(value) < 9 else {}
-        names += [f"{own}.{key_of(key)}" for key in inner] or [own]
-    shown = ", ".join(own[:40] for own in names[:20] if own and not own.startswith("<")) or "none"
+        names += [f"{label}.{key_of(key)}" for key in inner] or [label]
+    shown = ", ".join(label[:40] for label in names[:20] if label and not label.startswith("<")) or "none"
     more = f" and {len(names) - 20:,} more" if len(names) > 20 else ""
     fix = f"; name the right one with {flag}" if flag else ""
     return BadRowError(f"{name!r} is missing{fix} (its fields: {shown}{more})")
@@ -99,11 +99,11 @@ class Column:
 
     def choose(self, row: Fields) -> str:
         if self.named is not None:
-            found = [key_of(self.named)] if key_of(self.named) in row else []
+            names = [key_of(self.named)] if key_of(self.named) in row else []
         else:
-            found = self.candidates(row)
-        if len(found) > 1:
-            raise BadRowError(f"the prompt could be in {' or '.join(found)}; name the field with --prompt-column")
-        if not found:
+            names = self.candidates(row)
+        if len(names) > 1:
+            raise BadRowError(f"the prompt could be in {' or '.join(names)}; name the field with --prompt-column")
+        if not names:
             raise missing(row, self.named or self.usual[0], "--prompt-column")
-        return found[0]
+        return names[0]

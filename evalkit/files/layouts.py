@@ -56,8 +56,8 @@ def _unwrapper(head: Sequence[Any], column: Column) -> Unwrap:
     first = Fields(head[0])
     if not column.candidates(first) and _is_squad(first):
         return _squad
-    own = column.candidates(first) if column.named is None else [key_of(column.named)]
-    if len(head) > 1 or any(isinstance(first.get(name), str) and name not in _INHERITED for name in own):
+    prompt_names = column.candidates(first) if column.named is None else [key_of(column.named)]
+    if len(head) > 1 or any(isinstance(first.get(name), str) and name not in _INHERITED for name in prompt_names):
         return _as_it_is
     if column.candidates(first) and _is_by_column(first):
         return _by_column
@@ -124,7 +124,7 @@ def _holds_rows(name: str, value: Any, column: Column) -> bool:
 def _in_lists(names: Sequence[str], column: Column, value: dict[str, Any]) -> Iterator[Inner]:
     """Several lists, such as `train` and `test`, are each a subset."""
     wrapper = Fields(value)
-    shared = {own: wrapper[name] for name, own in _INHERITED.items() if isinstance(wrapper.get(name), str)}
+    shared = {row_name: wrapper[name] for name, row_name in _INHERITED.items() if isinstance(wrapper.get(name), str)}
     for name in names:
         for index, item in enumerate(wrapper[name]):
             row = shared | item if isinstance(item, dict) else shared | {"prompt": item}

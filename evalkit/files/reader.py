@@ -185,7 +185,7 @@ class FileReader:
                     refusals.append(f"{table.name}: {problem}")
                 elif problem and table.has_header:
                     fix = "\nIf it has no header, add one that names its columns." if table.unit == "line" else ""
-                    raise EvalkitError(f"{table.name}: {problem}.{fix}")
+                    raise EvalkitError(f"{table.name}: {problem}.{fix}") from problem
                 elif head or not table.sheet:
                     parts.append(part)
         if refusals and not parts:

@@ -58,12 +58,12 @@ def _cells(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
 
 def _find_header(lines: Sequence[str], separators: str, column: Column) -> tuple[int, str]:
     """The header's line index, and the separator."""
-    found = [
+    ranks = [
         (_header_rank(next(_cells([line], separator), []), at, column), separators.index(separator))
         for at, line in enumerate(lines)
         for separator in separators
     ]
-    (lacks_prompt, _, at, _), index = min(found)
+    (lacks_prompt, _, at, _), index = min(ranks)
     if not lacks_prompt:
         return at, separators[index]
     at = next((at for at, line in enumerate(lines) if line.strip(separators + " ")), 0)

@@ -69,10 +69,8 @@ class Engine:
         random_weights: bool = False,
     ) -> None:
         self._device = loading.pick_device(device)
-        source = data_source, trust_remote_code
-        loaded = loading.load(
-            os.fspath(model), self._device, dtype, attn_implementation, *source, random_weights=random_weights
-        )
+        checkpoint = loading.Checkpoint(os.fspath(model), data_source, trust_remote_code, random_weights)
+        loaded = loading.load(checkpoint, self._device, dtype, attn_implementation)
         self._model, self._tokenizer = loaded.model, loaded.tokenizer
         self._decode = loading.decoder(loaded.tokenizer)
         config = loaded.model.config.get_text_config()

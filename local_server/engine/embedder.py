@@ -20,8 +20,10 @@ class Embedder:
 
     tool_format, transcribes = "", False
 
-    def __init__(self, model: str, device: str, dtype: str, max_model_len: int | None, **origin: Any) -> None:
-        loaded = loading.load(model, loading.pick_device(device), dtype, encoder=True, **origin)
+    def __init__(
+        self, checkpoint: loading.Checkpoint, device: str, dtype: str, attention: str | None, max_model_len: int | None
+    ) -> None:
+        loaded = loading.load(checkpoint, loading.pick_device(device), dtype, attention, encoder=True)
         self._model, self._tokenizer = loaded.model, loaded.tokenizer
         self._pooling = Pooling(loaded.where, loaded.model.device)
         config = loaded.model.config

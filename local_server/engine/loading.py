@@ -2,7 +2,7 @@
 
 import logging
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,7 +16,18 @@ from ..detokenizer import Decode
 from ..generation import RequestError, StartError
 
 log = logging.getLogger("evalkit_server")
+_WIDENED = ("fp8", "compressed-tensors")  # the kinds of quantization that are undone on loading
 _OTHER_WEIGHTS = ["*.onnx", "*.onnx_data", "*.gguf", "*.h5", "*.msgpack", "*.tflite", "*.ot", "original/*"]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """The model to load, and where it may come from."""
+
+    name: str  # a folder, or a name on a hub
+    source: str | None = None  # None tries each hub in turn
+    remote_code: bool = False
+    random_weights: bool = False
 
 
 @dataclass(frozen=True)
@@ -70,27 +81,27 @@ def _from_modelscope(name: str) -> str:
     return str(snapshot_download(name, ignore_patterns=_OTHER_WEIGHTS))
 
 
-def _locate(name: str, source: str | None, remote_code: bool) -> tuple[str, Any]:
+def _locate(checkpoint: Checkpoint) -> tuple[str, Any]:
     """What to give `from_pretrained`, and the model's configuration."""
-    folder = Path(name).expanduser()
-    if folder.is_dir():
+    name, source = checkpoint.name, checkpoint.source
+    if (folder := Path(name).expanduser()).is_dir():
         name, source = str(folder), "local"
     elif source == "local" or name.startswith(("/", ".", "~")):
         raise StartError(f"There is no folder {name}. --model takes a folder, or a name on a hub.")
     where = _from_modelscope(name) if source == "modelscope" else name
     try:
-        return where, transformers.AutoConfig.from_pretrained(where, trust_remote_code=remote_code)
+        return where, transformers.AutoConfig.from_pretrained(where, trust_remote_code=checkpoint.remote_code)
     except OSError:
         if source is None and find_spec("modelscope_hub"):
             with suppress(Exception):  # the first hub's answer is the one to report
-                return _locate(name, "modelscope", remote_code)
+                return _locate(replace(checkpoint, source="modelscope"))
         raise
 
 
-def is_encoder(name: str, source: str | None, remote_code: bool) -> bool:
+def is_encoder(checkpoint: Checkpoint) -> bool:
     """Whether the model was saved without a head to generate with, as those for embeddings are."""
     try:
-        config = _locate(name, source, remote_code)[1]
+        config = _locate(checkpoint)[1]
     except Exception:
         return False  # `load` will say what is wrong
     saved_as = (getattr(config, "architectures", None) or [""])[0]
@@ -112,7 +123,7 @@ def _widened(config: Any, precision: torch.dtype) -> dict[str, Any]:
     """transformers' FP8 kernels are code from the hub, for a few GPUs. Widened weights run everywhere."""
     quantization = getattr(config, "quantization_config", None) or {}
     method = quantization.get("quant_method")
-    if method not in ("fp8", "compressed-tensors"):
+    if method not in _WIDENED:
         return {}
     log.warning(
         "The %s weights are widened to %s, so speed and memory are those of that precision, and activations are not "
@@ -126,6 +137,10 @@ def _widened(config: Any, precision: torch.dtype) -> dict[str, Any]:
 
 def _randomized(kind: Any, where: str, config: Any, device: torch.device, options: dict[str, Any]) -> Any:
     """Return a model of this configuration whose weights are made on the device, the same at every start."""
+    if (quantization := getattr(config, "quantization_config", None)) and quantization.get(
+        "quant_method"
+    ) not in _WIDENED:
+        raise StartError("--random-weights cannot make quantized weights. Leave it out, or use the unquantized model.")
     log.warning("The weights are random. They serve to measure speed, and the replies mean nothing.")
     with torch.random.fork_rng([device] if device.type == "cuda" else []), device:
         torch.manual_seed(0)
@@ -136,30 +151,20 @@ def _randomized(kind: Any, where: str, config: Any, device: torch.device, option
 
 
 def load(
-    name: str,
-    device: torch.device,
-    dtype: str,
-    attention: str | None,
-    source: str | None,
-    remote_code: bool,
-    encoder: bool = False,
-    random_weights: bool = False,
+    checkpoint: Checkpoint, device: torch.device, dtype: str, attention: str | None = None, *, encoder: bool = False
 ) -> Loaded:
+    """Load a model with its tokenizer. An `encoder` is loaded without a head to generate with."""
     transformers.utils.logging.set_verbosity_error()
-    trust = {"trust_remote_code": remote_code}
+    trust = {"trust_remote_code": checkpoint.remote_code}
     try:
-        where, config = _locate(name, source, remote_code)
+        where, config = _locate(checkpoint)
         kind, has_processor = (transformers.AutoModel, False) if encoder else _model_class(config)
         processor = transformers.AutoProcessor.from_pretrained(where, **trust) if has_processor else None
         tokenizer = processor.tokenizer if processor else transformers.AutoTokenizer.from_pretrained(where, **trust)
         precision = _pick_dtype(dtype, device, config)
         options = {"dtype": precision, "attn_implementation": attention, **trust}
         widened = _widened(config, precision)
-        if random_weights and getattr(config, "quantization_config", None) and not widened:
-            raise StartError(
-                "--random-weights cannot make quantized weights. Leave it out, or use the unquantized model."
-            )
-        if random_weights:
+        if checkpoint.random_weights:
             model = _randomized(kind, where, config, device, options)
         else:
             model = kind.from_pretrained(where, **options, **widened).to(device)
@@ -171,6 +176,6 @@ def load(
     except Exception as error:
         reason = " ".join(str(error).split())[:400]
         raise StartError(
-            f"Cannot load {name}: {reason}\nCheck --model; one with its own code needs --trust-remote-code."
+            f"Cannot load {checkpoint.name}: {reason}\nCheck --model; one with its own code needs --trust-remote-code."
         ) from error
     return Loaded(model.eval(), tokenizer, processor, where)

@@ -71,14 +71,14 @@ def _dense(where: str, folder: str, device: torch.device) -> Callable[[torch.Ten
 
 def differences(where: str, context: int) -> list[str]:
     """What sentence-transformers would do to an input, and a server does not."""
-    found = []
+    notes = []
     trained = (_settings(where, "sentence_bert_config.json") or {}).get("max_seq_length")
     if trained and trained < context:
-        found.append(f"cuts an input at {trained} tokens, and this server embeds up to {context} whole")
+        notes.append(f"cuts an input at {trained} tokens, and this server embeds up to {context} whole")
     config = _settings(where, "config_sentence_transformers.json") or {}
     if prompt := (config.get("prompts") or {}).get(config.get("default_prompt_name")):
-        found.append(f"puts {prompt!r} before each input, which here is left to the client")
-    return found
+        notes.append(f"puts {prompt!r} before each input, which here is left to the client")
+    return notes
 
 
 class Pooling:

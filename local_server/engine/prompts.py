@@ -48,8 +48,8 @@ def _tools_as_text(messages: list[dict[str, Any]], tools: list[Any]) -> list[dic
     if tools:
         listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
         note = _text(_TOOLS_NOTE.format(tools=listed, example=call_text("function_name", {"parameter": "value"})))
-        own = plain.pop(0)["content"] if plain[0]["role"] == "system" else []
-        plain.insert(0, {"role": "system", "content": [*own, note]})
+        system_parts = plain.pop(0)["content"] if plain[0]["role"] == "system" else []
+        plain.insert(0, {"role": "system", "content": [*system_parts, note]})
     return plain
 
 

@@ -148,16 +148,16 @@ def chosen(row: list[float], sequence: Sequence) -> tuple[int, Logprob | None]:
 
 def _logprob_columns(logprobs: torch.Tensor, picked: torch.Tensor, count: int) -> list[torch.Tensor]:
     """Return the token's log probability and its rank, and then the id and log probability of each of the likeliest."""
-    own = logprobs.gather(1, picked[:, None])
-    rank = (logprobs > own).sum(1, keepdim=True, dtype=torch.float32) + 1
+    picked_logprobs = logprobs.gather(1, picked[:, None])
+    rank = (logprobs > picked_logprobs).sum(1, keepdim=True, dtype=torch.float32) + 1
     values, ids = logprobs.topk(min(count, logprobs.shape[1]), 1)
-    return [own, rank, torch.stack([ids.float(), values], 2).flatten(1)]
+    return [picked_logprobs, rank, torch.stack([ids.float(), values], 2).flatten(1)]
 
 
 def _logprob(token: int, columns: list[float], count: int) -> Logprob:
-    own, rank, *rest = columns
+    logprob, rank, *rest = columns
     top = [(int(other), value) for other, value in zip(rest[::2], rest[1::2], strict=True)]
-    return Logprob(token, own, top[:count], rank=int(rank))
+    return Logprob(token, logprob, top[:count], rank=int(rank))
 
 
 def score(logits: torch.Tensor, scored: Many[tuple[Sequence, int]]) -> list[Logprob]:

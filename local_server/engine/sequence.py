@@ -105,9 +105,9 @@ class Sequence:
         text, stops = self._held + new, self.sampling.stop
         if self.length > self.sampling.min_tokens:
             # Only a match that ends in the new text counts; an earlier one came before `min_tokens`.
-            found = [at for stop in stops if (at := text.find(stop, max(0, len(self._held) - len(stop) + 1))) >= 0]
-            if found:
-                return text[: min(found)], "stop"
+            starts = [at for stop in stops if (at := text.find(stop, max(0, len(self._held) - len(stop) + 1))) >= 0]
+            if starts:
+                return text[: min(starts)], "stop"
         cut = len(text) - (0 if reason else unfinished(text, stops))
         self._held = text[cut:]
         return text[:cut], reason

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from evalkit.plugin import Audio, Deltas, EvalkitError, Image, Message, Parser, Reply, Request, Target, Turn, option
+from evalkit.plugin import Audio, Deltas, EvalkitError, Image, Message, Reply, Request, Target, Turn, option
 
 from . import content
 from .json_api import Generating, output_format, whole_number
@@ -46,18 +46,22 @@ def _messages(messages: list[Message]) -> list[content.Json]:
     written: list[dict[str, Any]] = []
     results: list[content.Json] = []  # the results for one assistant turn go in one user turn
     for message, calls, result_of in content.paired_history(messages):
-        own = content.message(message, _part)["content"]
+        blocks = content.message(message, _part)["content"]
         if result_of:
             if not results:
                 written.append({"role": "user", "content": results})
-            results.append({"type": "tool_result", "tool_use_id": result_of, "content": own or ""})
+            results.append({"type": "tool_result", "tool_use_id": result_of, "content": blocks or ""})
             continue
         results, has_content = [], content.has_content(message)
         if calls:
             uses = [{"type": "tool_use", "id": c.id, "name": c.name, "input": _input(c.arguments)} for c in calls]
-            own = [*message.fields.get(_THINKING_BLOCKS, ()), *map(_part, message.parts if has_content else ()), *uses]
+            blocks = [
+                *message.fields.get(_THINKING_BLOCKS, ()),
+                *map(_part, message.parts if has_content else ()),
+                *uses,
+            ]
         if calls or has_content or message.role != "assistant":
-            written.append({"role": message.role, "content": own})
+            written.append({"role": message.role, "content": blocks})
     return list(written)
 
 
@@ -88,10 +92,10 @@ class _Parser(JsonParser):
         self._has_calls = False
 
     def deltas(self, events: Iterable[bytes], name: str) -> Deltas:
-        found = leading(_decode_text, events) if name in ("", "content_block_delta") else []
-        for event in found if self._thinking else ():
+        plain = leading(_decode_text, events) if name in ("", "content_block_delta") else []
+        for event in plain if self._thinking else ():
             self._keep(event.index, "thinking", event.delta.thinking)
-        return Deltas([event.delta.text for event in found], [event.delta.thinking for event in found])
+        return Deltas([event.delta.text for event in plain], [event.delta.thinking for event in plain])
 
     def streamed(self, event: Event, kind: str) -> None:
         delta, index = section(event, "delta"), event.get("index", 0)
@@ -178,6 +182,7 @@ class Anthropic(Generating):
     """Anthropic's Messages API."""
 
     key_variable = "ANTHROPIC_API_KEY"
+    parser_class = _Parser
     routes = ("/messages",)
     optional = {"ignore_eos": None}
 
@@ -191,7 +196,7 @@ class Anthropic(Generating):
     def request(self, turn: Turn, target: Target) -> Request:
         messages = content.require_messages(turn, "anthropic")
         turn, wanted = output_format(turn)
-        own = {
+        defaults = {
             "model": target.model,
             "system": "\n\n".join(m.text for m in messages if m.role in _SYSTEM) or None,
             "messages": _messages([m for m in messages if m.role not in _SYSTEM]),
@@ -201,7 +206,7 @@ class Anthropic(Generating):
             "stop_sequences": self.stop or None,
             "stream": self.stream,
         }
-        body = self.overlaid(self.adapted(own | self.sampling(target), target), turn)
+        body = self.overlaid(self.adapted(defaults | self.sampling(target), target), turn)
         if wanted and "schema" in wanted:
             schema = {"type": "json_schema", "schema": wanted["schema"]}
             body["output_config"] = section(body, "output_config") | {"format": schema}
@@ -213,6 +218,3 @@ class Anthropic(Generating):
         return self.request(
             replace(turn, fields={**turn.fields, "max_tokens": turn.max_tokens or 1, "thinking": None}), target
         )
-
-    def parser(self, reply: Reply) -> Parser:
-        return _Parser(reply)

@@ -94,6 +94,7 @@ class _Parser(JsonParser):
 class Transcription(JsonApi):
     """Speech to text in its own language."""
 
+    parser_class = _Parser
     routes = ("/audio/transcriptions",)
     optional = {"stream_include_usage": None, "temperature": None}
     defaults = {"dataset": "random_audio", "file_dataset": "audio"}
@@ -110,11 +111,11 @@ class Transcription(JsonApi):
     def request(self, turn: Turn, target: Target) -> Request:
         if len(turn.media) != 1 or not isinstance(audio := turn.media[0], Audio):
             raise EvalkitError("This API takes one audio clip per request. Use --dataset audio or random_audio.")
-        own: Body = {"model": target.model, "language": self.language, "temperature": self.temperature}
-        own["prompt"] = turn.messages[-1].text or None
+        defaults: Body = {"model": target.model, "language": self.language, "temperature": self.temperature}
+        defaults["prompt"] = turn.messages[-1].text or None
         if self.stream:
-            own |= {"stream": True, "stream_include_usage": True}  # or vLLM sends no usage
-        fields = self.overlaid(self.adapted(own, target), turn)
+            defaults |= {"stream": True, "stream_include_usage": True}  # or vLLM sends no usage
+        fields = self.overlaid(self.adapted(defaults, target), turn)
         if fields.get("response_format", "json") in ("text", "srt", "vtt"):
             raise EvalkitError(
                 "response_format must be JSON, or a truncated reply cannot be detected. Take it out of --extra-args."
@@ -126,9 +127,6 @@ class Transcription(JsonApi):
 
     def probe(self, turn: Turn, target: Target) -> Request:
         return self.request(Turn([Message("user", [_silence()])]), target)
-
-    def parser(self, reply: Reply) -> Parser:
-        return _Parser(reply)
 
     def server(self, launch: Launch) -> Server:
         return bundled_server(launch, demo=_DEMO_MODEL)

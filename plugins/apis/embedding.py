@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from evalkit.plugin import Batch, EvalkitError, Launch, Parser, Reply, Request, Server, Target, Turn
+from evalkit.plugin import Batch, EvalkitError, Launch, Reply, Request, Server, Target, Turn
 
 from .json_api import JsonApi, bundled_server, whole_number
 from .json_events import JsonParser, section
@@ -80,6 +80,7 @@ class _RerankParser(JsonParser):
 class Embedding(JsonApi):
     """OpenAI's embeddings, of one text or a --batch-size."""
 
+    parser_class = _EmbeddingParser
     routes = ("/embeddings",)
 
     def is_chat(self, target: Target) -> bool:
@@ -94,9 +95,6 @@ class Embedding(JsonApi):
         count = len(given) if batch else 1
         return self.post(body, target, inputs=count, results=count)
 
-    def parser(self, reply: Reply) -> Parser:
-        return _EmbeddingParser(reply)
-
     def server(self, launch: Launch) -> Server:
         return bundled_server(launch, demo=_DEMO_MODEL)
 
@@ -104,6 +102,7 @@ class Embedding(JsonApi):
 class Rerank(JsonApi):
     """Ranks documents against a query, as vLLM, SGLang, llama.cpp, TEI, Jina and Cohere do."""
 
+    parser_class = _RerankParser
     routes = ("/rerank", "/reranks", "/reranking")
     optional = {"documents": "texts"}  # as TEI calls them
     defaults = {"dataset": "random_rerank", "file_dataset": "rerank"}
@@ -116,13 +115,10 @@ class Rerank(JsonApi):
             raise EvalkitError(
                 "--api openai_rerank takes a query with documents. Use --dataset rerank or random_rerank."
             )
-        own = {"model": target.model, "query": batch.query, "documents": list(batch.texts)}
-        body = self.overlaid(self.adapted(own, target), turn)
+        defaults = {"model": target.model, "query": batch.query, "documents": list(batch.texts)}
+        body = self.overlaid(self.adapted(defaults, target), turn)
         count = len(batch.texts)
         return self.post(body, target, inputs=count, results=min(count, whole_number(body.get("top_n")) or count))
 
     def probe(self, turn: Turn, target: Target) -> Request:
         return self.request(Turn(Batch(["Hello"], "Hello")), target)
-
-    def parser(self, reply: Reply) -> Parser:
-        return _RerankParser(reply)

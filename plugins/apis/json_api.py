@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from evalkit.plugin import Api, Launch, Request, Server, Target, Turn, option
+from evalkit.plugin import Api, Launch, Parser, Reply, Request, Server, Target, Turn, option
 
 from ..extras import require
 from .json_events import error_message, loads, section
@@ -28,10 +28,14 @@ class JsonApi(Api):
     known_metrics = SERVER_METRICS
     routes: ClassVar[tuple[str, ...]] = ()  # a URL that ends in none of these gets the first appended
     optional: ClassVar[Mapping[str, str | None]] = {}  # see `optional_fields`
+    parser_class: ClassVar[type[Parser]]
 
     extra_args: dict[str, Any] = option(
         {}, "Fields to add to or override in the request body; null removes one.", metavar="JSON", roles=("private",)
     )
+
+    def parser(self, reply: Reply) -> Parser:
+        return self.parser_class(reply)
 
     def list_models(self, target: Target) -> Request:
         return Request(self.base(target) + "/models", headers=self.credentials(target), method="GET")

@@ -55,8 +55,9 @@ def error_message(body: bytes) -> str:
 
 
 def section(parent: Any, name: str) -> Event:
-    found = parent.get(name) if isinstance(parent, dict) else None
-    return found if isinstance(found, dict) else {}
+    """Return the object under a key, or an empty one if the server sent anything else."""
+    child = parent.get(name) if isinstance(parent, dict) else None
+    return child if isinstance(child, dict) else {}
 
 
 class JsonParser(Parser):
@@ -111,10 +112,10 @@ class NoError(msgspec.Struct, gc=False, kw_only=True):
 
 def leading(decode: Callable[[bytes], T], events: Iterable[bytes]) -> list[T]:
     """Decode events up to the first that does not fit the decoder's type, which is left for `Parser.event`."""
-    found: list[T] = []
+    decoded: list[T] = []
     with suppress(ValueError, RecursionError):
-        found.extend(map(decode, events))
-    return found
+        decoded.extend(map(decode, events))
+    return decoded
 
 
 def strings_between(before: bytes, after: bytes, events: Iterable[bytes]) -> list[str]:

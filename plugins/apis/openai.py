@@ -9,8 +9,6 @@ from evalkit.plugin import (
     Image,
     Launch,
     Message,
-    Parser,
-    Reply,
     Request,
     Server,
     Target,
@@ -48,6 +46,7 @@ def _message(message: Message) -> content.Json:
 class OpenAI(Generating):
     """OpenAI's chat and completions, as vLLM, SGLang, llama.cpp and most others serve them."""
 
+    parser_class = OpenAIParser
     routes = (_CHAT, _COMPLETIONS)
     # llama.cpp has a name of its own for the first.
     neutral = {"repetition_penalty": 1.0, "repeat_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
@@ -86,9 +85,6 @@ class OpenAI(Generating):
         body = self._body(turn, target)
         body.pop("min_tokens", None)
         return self._request(body | {cap: turn.max_tokens or 1 for cap in _CAPS if cap in body}, target)
-
-    def parser(self, reply: Reply) -> Parser:
-        return OpenAIParser(reply)
 
     def server(self, launch: Launch) -> Server:
         return bundled_server(launch)

@@ -275,7 +275,9 @@ def _choice_logprobs(logprobs: Any) -> list[Logprob]:
     tops = logprobs.get("top_logprobs") or [None] * len(tokens)
     return [
         Logprob(
-            token, _logprob(value), [(other, _logprob(own)) for other, own in top.items()] if type(top) is dict else []
+            token,
+            _logprob(value),
+            [(other, _logprob(score)) for other, score in top.items()] if type(top) is dict else [],
         )
         for token, value, top in zip(tokens, values, tops, strict=False)
     ]
@@ -283,9 +285,9 @@ def _choice_logprobs(logprobs: Any) -> list[Logprob]:
 
 def _prompt_logprobs(positions: list[Any]) -> list[Logprob]:
     """Each position maps token ids to their entries, with the prompt's own token first."""
-    found = []
+    logprobs = []
     for position in positions:
         entries = list((position or {}).items())
         top = [(str(entry.get("decoded_token") or ""), _logprob(entry.get("logprob"))) for _, entry in entries]
-        found.append(Logprob(*top[0], top, int(entries[0][0])) if top else Logprob("", 0.0))
-    return found
+        logprobs.append(Logprob(*top[0], top, int(entries[0][0])) if top else Logprob("", 0.0))
+    return logprobs

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from evalkit.plugin import Audio, Deltas, Image, Message, Parser, Reply, Request, Target, Turn
+from evalkit.plugin import Audio, Deltas, Image, Message, Reply, Request, Target, Turn
 
 from . import content
 from .json_api import Generating, output_format, whole_number
@@ -31,12 +31,12 @@ def _part(part: Any) -> content.Json:
 
 def _items(messages: list[Message]) -> Iterator[content.Json]:
     for message, calls, result_of in content.paired_history(messages):
-        own = content.message(message, _part)["content"]
+        parts = content.message(message, _part)["content"]
         yield from message.fields.get(_REASONING_ITEMS, ())
         if result_of:
-            yield {"type": "function_call_output", "call_id": result_of, "output": own or ""}
+            yield {"type": "function_call_output", "call_id": result_of, "output": parts or ""}
         elif message.role != "assistant" or content.has_content(message):
-            yield {"type": "message", "role": message.role, "content": own}  # llama.cpp needs the type
+            yield {"type": "message", "role": message.role, "content": parts}  # llama.cpp needs the type
         for call in calls:
             yield {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": call.arguments}
 
@@ -61,19 +61,17 @@ _decode_text = msgspec.json.Decoder(_TextEvent).decode
 class _Parser(JsonParser):
     def __init__(self, reply: Reply) -> None:
         super().__init__(reply)
-        self._calls: dict[
-            Any, int
-        ] = {}  # by the item's id and by its output index, since servers give one or the other
+        self._calls: dict[Any, int] = {}  # by the item's id and by its output index; servers give either
         self._count = 0
         self._has_arguments: set[int] = set()
         self._has_output = False
         self._reasoning: list[Event] = []
 
     def deltas(self, events: Iterable[bytes], name: str) -> Deltas:
-        found = leading(_decode_text, events) if not name or name.endswith(".delta") else []
-        self._has_output |= bool(found)
-        texts = [event.delta if event.type in _TEXT else "" for event in found]
-        return Deltas(texts, [event.delta if event.type in _REASONING else "" for event in found])
+        plain = leading(_decode_text, events) if not name or name.endswith(".delta") else []
+        self._has_output |= bool(plain)
+        texts = [event.delta if event.type in _TEXT else "" for event in plain]
+        return Deltas(texts, [event.delta if event.type in _REASONING else "" for event in plain])
 
     def streamed(self, event: Event, kind: str) -> None:
         if kind in _TEXT:
@@ -156,6 +154,7 @@ def _arguments(item: Event) -> str:
 class Responses(Generating):
     """OpenAI's Responses API."""
 
+    parser_class = _Parser
     routes = ("/responses",)
     neutral = {"repetition_penalty": 1.0}
     optional = dict.fromkeys(["temperature", "ignore_eos", *neutral])
@@ -163,14 +162,14 @@ class Responses(Generating):
     def request(self, turn: Turn, target: Target) -> Request:
         messages = content.require_messages(turn, "openai_responses")
         turn, wanted = output_format(turn)
-        own = {
+        defaults = {
             "model": target.model,
             "input": list(_items(messages)),
             "tools": content.tools(turn, _tool),
             "max_output_tokens": turn.max_tokens,
             "stream": self.stream,
         }
-        body = self.overlaid(self.adapted(own | self.sampling(target), target), turn)
+        body = self.overlaid(self.adapted(defaults | self.sampling(target), target), turn)
         if wanted:
             body["text"] = section(body, "text") | {"format": wanted}
         cap = whole_number(body.get("max_output_tokens"))
@@ -179,6 +178,3 @@ class Responses(Generating):
     def probe(self, turn: Turn, target: Target) -> Request:
         cap = max(_MIN_OUTPUT_TOKENS, turn.max_tokens or 0)
         return self.request(replace(turn, fields={**turn.fields, "max_output_tokens": cap}), target)
-
-    def parser(self, reply: Reply) -> Parser:
-        return _Parser(reply)

@@ -21,16 +21,16 @@ class Context(Check):
 
     def run(self, server: Endpoint) -> Finding:
         small, larger = _asked(server, _SMALL), _asked(server, _LARGER)
-        if found := trouble(small, larger):
-            return found
+        if finding := trouble(small, larger):
+            return finding
         tokens_per_word = (larger.usage.get("prompt", 0) - small.usage.get("prompt", 0)) / (_LARGER - _SMALL)
         limit = server.context_length
         words = min(limit + 64, self.context_tokens) if limit else self.context_tokens
         longest = _asked(server, words)
         if longest.error is None:
             return _judged(longest, words, small, tokens_per_word, limit)
-        if found := rate_limited(longest):
-            return found
+        if finding := rate_limited(longest):
+            return finding
         if not longest.refused:
             return Finding("fail", f"A prompt of {words:,} words got no clean refusal: {longest.error[:200]}")
         # A refusal usually names the limit.
@@ -47,9 +47,9 @@ class Context(Check):
             )
         if fitting <= _LARGER:
             return Finding("pass", f"It refuses {words:,} words, and any prompt much over {_LARGER}.")
-        found = trouble(long) or _judged(long, fitting, small, tokens_per_word, limit)
-        if found.result != "pass":
-            return found
+        finding = trouble(long) or _judged(long, fitting, small, tokens_per_word, limit)
+        if finding.result != "pass":
+            return finding
         return Finding(
             "pass", f"It read all {long.usage['prompt']:,} tokens of a long prompt, and refused {words:,} words."
         )

@@ -22,8 +22,8 @@ class FinishReason(Check):
     def run(self, server: Endpoint) -> Finding:
         longer = server.ask(story(_LONG), stream=False)
         capped, brief = _both_ways(server, story(_SHORT)), _both_ways(server, Turn(BRIEF, _AMPLE))
-        if found := trouble(longer, *capped.values(), *brief.values()):
-            return found
+        if finding := trouble(longer, *capped.values(), *brief.values()):
+            return finding
         shown = {}
         for way, reply in (*capped.items(), *brief.items()):
             if not reply.finish_reason:
@@ -54,8 +54,8 @@ class MaxTokens(Check):
 
     def run(self, server: Endpoint) -> Finding:
         longer, capped = server.ask(story(_LONG), stream=False), _both_ways(server, story(_SHORT))
-        if found := trouble(longer, *capped.values()):
-            return found
+        if finding := trouble(longer, *capped.values()):
+            return finding
         for way, reply in capped.items():
             # Usage alone may be wrong, and a gateway may split a token over events, so those two must agree.
             least = max(words_in(reply), min(len(reply.pieces), reply.usage.get("completion", 0)))
@@ -73,13 +73,13 @@ class Stop(Check):
 
     def run(self, server: Endpoint) -> Finding:
         plain = server.ask(story(_LONG), stream=False)
-        if found := trouble(plain):
-            return found
+        if finding := trouble(plain):
+            return finding
         # The second is for a server whose replies vary: nearly any text has it.
         for stop in filter(None, [_later_words(plain.text), "e" if "e" in plain.text[1:] else None]):
             replies = _both_ways(server, story(_LONG, {"stop": [stop]}))
-            if found := trouble(*replies.values()):
-                return found
+            if finding := trouble(*replies.values()):
+                return finding
             before = in_ascii(plain.text.partition(stop)[0])
             for way, reply in replies.items():
                 text = in_ascii(reply.text)

@@ -26,8 +26,8 @@ class Errors(Check):
                 return Finding("fail", f"A request {what} got {_status(reply)}, not a 4xx.")
         if (garbled.http_status or 0) < 400:
             return Finding("fail", f"A request that is not JSON got {_status(garbled)}.")
-        if found := rate_limited(*replies.values(), garbled, after):
-            return found
+        if finding := rate_limited(*replies.values(), garbled, after):
+            return finding
         statuses = ", ".join(str(reply.http_status) for reply in replies.values())
         return Finding(
             "pass", f"Bad requests got {statuses}, broken JSON {garbled.http_status}, and a good one its reply."

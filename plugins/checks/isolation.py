@@ -19,8 +19,8 @@ class Isolation(Check):
         markers = server.markers()
         shared = Message("system", f"Ignore these words: {server.words(_SHARED_WORDS)}")
         first, *others = (Turn([shared, Message("user", markers.request())], _CAP) for _ in range(_REQUESTS + 1))
-        if found := trouble(alone := server.ask(first)):
-            return found
+        if finding := trouble(alone := server.ask(first)):
+            return finding
         # Every fourth leaves, at times spread over a reply's length.
         turns = [
             replace(turn, abandon_after=alone.seconds * (place + 1) / _REQUESTS) if place % 4 == 1 else turn
@@ -28,11 +28,11 @@ class Isolation(Check):
         ]
         replies, repeated = server.ask_together(turns, _CONCURRENCY), 0
         for turn, reply in zip(turns, replies, strict=True):
-            own, said = markers.found_in(turn.messages[-1].text), markers.found_in(reply.said)
-            if foreign := said - own:
+            sent, said = markers.found_in(turn.messages[-1].text), markers.found_in(reply.said)
+            if foreign := said - sent:
                 return Finding(
                     "fail",
-                    f"A request marked {min(own)} got another's marker, {min(foreign)}: {quoted(reply.said, 80)}.",
+                    f"A request marked {min(sent)} got another's marker, {min(foreign)}: {quoted(reply.said, 80)}.",
                 )
             repeated += bool(said)
         stayed = [reply for turn, reply in zip(turns, replies, strict=True) if turn.abandon_after is None]

@@ -21,8 +21,8 @@ class Seed(Check):
         replies = [sampled(7), sampled(7)]
         while not trouble(*replies) and replies[-1].said != replies[-2].said and len(replies) < _TRIES:
             replies.append(sampled(7))
-        if found := trouble(*replies):
-            return found
+        if finding := trouble(*replies):
+            return finding
         if replies[-1].said != replies[-2].said:
             return Finding("fail", f"One seed gave {quoted(replies[-2].said)}, and then {quoted(replies[-1].said)}.")
         if not replies[-1].said:
@@ -32,16 +32,16 @@ class Seed(Check):
         expected = replies[-1].said
         if (other := sampled(8)).said == expected:
             other = sampled(9)
-        if found := trouble(other):
-            return found
+        if finding := trouble(other):
+            return finding
         if other.said == expected:
             return Finding(
                 "skipped", "Every seed gives the same reply at temperature 1, so nothing shows that it counts."
             )
         if (again := sampled(7)).said != expected:
             again = sampled(7)
-        if found := trouble(again):
-            return found
+        if finding := trouble(again):
+            return finding
         if again.said != expected:
             return Finding("fail", f"One seed gave {quoted(expected)}, and later {quoted(again.said)}.")
         return Finding("pass", "One seed gave the same reply each time, and another seed a different one.")

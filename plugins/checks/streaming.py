@@ -22,8 +22,8 @@ class Streaming(Check):
         whole, streamed = server.ask(story(_CAP), stream=False), server.ask(story(_CAP))
         if streamed.buffered:  # this machine may have stalled
             streamed = server.ask(story(_CAP))
-        if found := trouble(streamed) or trouble(whole):
-            return found
+        if finding := trouble(streamed) or trouble(whole):
+            return finding
         if streamed.buffered:
             how = f"in {len(streamed.pieces)} events that came in bursts" if streamed.pieces[1:] else "all at once"
             return Finding(
@@ -41,16 +41,16 @@ class Streaming(Check):
         """Compares the two texts in ASCII, since other characters have a check of their own."""
         paced, text = f"{len(streamed.pieces)} events arrived over {streamed.seconds:.2f} s", in_ascii(streamed.said)
         again = whole if text == in_ascii(whole.said) else server.ask(story(_CAP), stream=False)
-        if found := trouble(again):
-            return found
+        if finding := trouble(again):
+            return finding
         if text == in_ascii(again.said):
             return Finding("pass", f"{paced}, with the text of the whole reply.")
         if _parts_at_a_near_tie(server.ask(replace(story(_CAP), top_logprobs=2), stream=False), streamed.said):
             return Finding("pass", f"{paced}, with the text of the whole reply up to a near tie.")
         if again.said != whole.said:
             return Finding("pass", f"{paced}. Their text cannot be checked, as greedy replies vary here.")
-        if found := trouble(retried := server.ask(story(_CAP))):
-            return found
+        if finding := trouble(retried := server.ask(story(_CAP))):
+            return finding
         if in_ascii(retried.said) == in_ascii(whole.said):
             return Finding("pass", f"{paced}, and at a second try with the text of the whole reply.")
         at = max(0, len(os.path.commonprefix([text, in_ascii(whole.said)])) - 15)  # noqa: RUF071

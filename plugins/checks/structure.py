@@ -51,8 +51,8 @@ class JsonSchema(Check):
         unjudged = None
         for way, stream in ways(server).items():
             reply = server.ask(Turn("Describe the weather.", _CAP, fields=following(_SCHEMA)), stream=stream)
-            if found := trouble(reply):
-                return found
+            if finding := trouble(reply):
+                return finding
             if _is_valid(reply.text):
                 continue
             if not (ran_to(reply, _CAP) and _is_unfinished(reply.text)):
@@ -77,8 +77,8 @@ class Tools(Check):
             if reply.refused and len(choices) > 1:
                 del choices[0]
                 reply = server.ask(Turn(prompt, _CAP, tools=tools, fields={"tool_choice": choices[0]}), stream=stream)
-            if found := trouble(reply):
-                return found
+            if finding := trouble(reply):
+                return finding
             if problem := _about_the_calls(reply):
                 return Finding("fail", f"A reply ({way}) {problem}.")
             if any(_is_valid(call["arguments"]) for call in reply.tool_calls):

@@ -22,19 +22,19 @@ class Unicode(Check):
 
     def run(self, server: Endpoint) -> Finding:
         # A weak model cannot repeat them, but a schema can make it.
-        found = Finding("skipped", "The model wrote no character of several tokens.")
+        finding = Finding("skipped", "The model wrote no character of several tokens.")
         for turn in (Turn(_REPEAT, _CAP), Turn(_REPEAT, _CAP, fields=following({"type": "string", "enum": [_PHRASE]}))):
             whole, streamed = server.ask(turn, stream=False), server.ask(turn)
             if problem := trouble(whole, streamed):
-                return found if turn.fields else problem
+                return finding if turn.fields else problem
             if damage := _damage(whole, streamed) or (_not_as_forced(whole.text) if turn.fields else None):
                 return Finding("fail", damage)
             intact = [letter for letter in _RARE if letter in whole.said and letter in streamed.said]
             if intact and "\ufffd" not in whole.said.rstrip("\ufffd"):
-                found = Finding("pass", f"{' '.join(intact)} came through whole, {in_all_ways(server)}.")
+                finding = Finding("pass", f"{' '.join(intact)} came through whole, {in_all_ways(server)}.")
             if len(intact) == len(_RARE):
                 break
-        return found
+        return finding
 
 
 def _not_as_forced(text: str) -> str | None:

@@ -16,8 +16,8 @@ class Usage(Check):
     def run(self, server: Endpoint) -> Finding:
         streamed, whole = server.ask(story(_CAP)), server.ask(story(_CAP), stream=False)
         longer = server.ask(Turn(STORY + _WORD * _ADDED, 1), stream=False)
-        if found := trouble(whole, longer, *[streamed] * server.only_streams):
-            return found
+        if finding := trouble(whole, longer, *[streamed] * server.only_streams):
+            return finding
         replies = ({} if server.only_streams else {"the whole reply": whole}) | (
             {"the stream": streamed} if streamed.error is None else {}
         )

@@ -69,25 +69,25 @@ class _Reader:
         """Adds an agent's requests. Returns when its last reply ended, in its own time."""
         ended, began, forked = 0.0, False, None
         timed, last_at = True, 0.0  # whether the last request has its `api_time`, and when it was sent
-        for own_place, entry in _entries(owner, place):
-            at = _seconds(entry, "t", own_place)
+        for entry_place, entry in _entries(owner, place):
+            at = _seconds(entry, "t", entry_place)
             if _is_sub_agent(entry):
                 forked = ended if forked is None else forked
-                start, duration = _span(entry, own_place, forked)
-                own_name = self._name(entry) if self.requests else None  # one that opens the file is its main agent
-                length = self.agent(entry, f"{own_place}.", own_name, max(0.0, start - forked))
+                start, duration = _span(entry, entry_place, forked)
+                sub_agent = self._name(entry) if self.requests else None  # one that opens the file is its main agent
+                length = self.agent(entry, f"{entry_place}.", sub_agent, max(0.0, start - forked))
                 ended, began = max(ended, start + max(length, duration)), True
                 continue
             since = 0.0 if at is None else max(0.0, at - ended)
-            thought = _seconds(entry, "think_time", own_place)
+            thought = _seconds(entry, "think_time", entry_place)
             # A recorded pause after sub-agents takes in their own time, which is waited for anyway.
             pause = since if thought is None or forked is not None else max(0.0, thought)
             if not timed and at is not None and at > last_at:  # after such a request, public traces add pauses up
                 pause = min(pause, at - last_at)
             timed, last_at = entry.get("api_time") is not None, at or 0.0
-            if self._add(entry, own_place, name, pause if began else first_pause):
+            if self._add(entry, entry_place, name, pause if began else first_pause):
                 began, forked = True, None
-            ended = (ended + pause if at is None else at) + (_seconds(entry, "api_time", own_place) or 0.0)
+            ended = (ended + pause if at is None else at) + (_seconds(entry, "api_time", entry_place) or 0.0)
         return ended
 
     def _name(self, entry: dict[str, Any]) -> str:

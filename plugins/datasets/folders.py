@@ -11,16 +11,16 @@ def files_in(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
         if not folder.is_file():
             raise EvalkitError(f"{folder} does not exist. Give --dataset-path a folder.")
         return [folder]
-    found = sorted(
+    paths = sorted(
         path
         for path in folder.rglob("*")
         if path.suffix.lower() in suffixes
         and path.is_file()
         and not any(part.startswith(".") for part in path.relative_to(folder).parts)
     )
-    if not found:
+    if not paths:
         raise EvalkitError(f"{folder} has no file ending in {', '.join(suffixes)}. Give --dataset-path another folder.")
-    return found
+    return paths
 
 
 def read(path: Path) -> bytes:

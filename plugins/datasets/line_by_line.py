@@ -1,14 +1,13 @@
 """A user's own prompts."""
 
-import json
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from evalkit.plugin import BadRowError, Batch, Context, Conversation, Dataset, Row, Turn
 
 from ..row_prompts import as_prompt, given_prompt, prompt_key, whole_prompt
+from ..scorers.cells import from_json, tool_definitions
 
 # Beside `prompt`, any of these makes an object a request body, not a record with other columns.
 _REQUEST_FIELDS = {
@@ -31,14 +30,14 @@ def turn_of(row: Row, chat: bool) -> Turn:
         return Turn(as_prompt(given), label=row.subset)
     if key := prompt_key(given):
         turn = request_turn(given, key)
-    elif not row.in_table and (key := _own_prompt_key(fields, given)):
+    elif not row.in_table and (key := _request_prompt_key(fields, given)):
         prompt = whole_prompt(row, given, chat=chat)
         sent_already = [name for name in ("system", "system_prompt", "context") if isinstance(fields.get(name), str)]
         turn = replace(
             request_turn({name: fields[name] for name in fields if name not in sent_already}, key), prompt=prompt
         )
     else:
-        turn = Turn(whole_prompt(row, given, chat=chat), tools=_tools(row))
+        turn = Turn(whole_prompt(row, given, chat=chat), tools=tool_definitions(from_json(fields.get("tools") or [])))
     label, request_id = fields.get("label"), fields.get("custom_id")
     has_label = isinstance(label, str | int | float) and label == label and label != ""
     return replace(turn, label=str(label) if has_label else row.subset, id=str(request_id) if request_id else None)
@@ -52,21 +51,11 @@ def turns_of(row: Row, context: Context) -> Turn | Conversation:
     return Conversation([first, *(replace(first, prompt=text) for text in later)])
 
 
-def _own_prompt_key(fields: dict[str, Any], given: Any) -> str | None:
+def _request_prompt_key(fields: dict[str, Any], given: Any) -> str | None:
     """The prompt's key, if the row is itself a request."""
     if fields.get("messages") is given:
         return "messages"
     return "prompt" if dict.get(fields, "prompt") is given and _REQUEST_FIELDS & fields.keys() else None
-
-
-def _tools(row: Row) -> list[dict[str, Any]]:
-    tools = row.value.get("tools") or []
-    if isinstance(tools, str):
-        with suppress(ValueError, RecursionError):
-            tools = json.loads(tools)
-    if not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
-        raise BadRowError('its "tools" are not a list of definitions')
-    return tools
 
 
 def request_turn(body: dict[str, Any], key: str) -> Turn:
@@ -101,10 +90,7 @@ def _ranking(row: Row) -> Turn:
     value = row.value if isinstance(row.value, dict) else {}
     if not (name := next((name for name in ("documents", "passages", "texts") if name in value), None)):
         raise row.missing("documents")
-    query, documents = row.prompt(), value[name]
-    if row.in_table and isinstance(documents, str):
-        with suppress(ValueError, RecursionError):
-            documents = json.loads(documents)
+    query, documents = row.prompt(), from_json(value[name]) if row.in_table else value[name]
     texts = [d.get("text") if isinstance(d, dict) else d for d in documents] if isinstance(documents, list) else []
     if not (isinstance(query, str) and query.strip() and texts and all(isinstance(text, str) for text in texts)):
         raise BadRowError('it needs a "query" and a list of texts named "documents"')

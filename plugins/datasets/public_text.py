@@ -50,19 +50,17 @@ def _conversation(row: Row) -> Turn | None:
 class ShareGptEnglish(Dataset):
     """ShareGPT's English conversations, up to the last question, or turn by turn with --multi-turn."""
 
-    def file(self) -> str:
-        return "*common_en_70k.jsonl"
+    file = "*common_en_70k.jsonl"
 
     def load(self, context: Context) -> Iterator[Turn]:
         files = context.files("shareAI/ShareGPT-Chinese-English-90k", "swift/sharegpt")
-        return filter(None, context.read(files.get(files.find(self.file())[0]), _conversation, recognise=True))
+        return filter(None, context.read(files.get(files.find(self.file)[0]), _conversation, recognise=True))
 
 
 class ShareGptChinese(ShareGptEnglish):
     """The same in Chinese."""
 
-    def file(self) -> str:
-        return "*common_zh_70k.jsonl"
+    file = "*common_zh_70k.jsonl"
 
 
 class Hub(Dataset):

@@ -1,6 +1,5 @@
 """Reads a production log: finds its columns by their names, and holds its times and counts of tokens."""
 
-import json
 import marshal
 import math
 import os
@@ -9,14 +8,13 @@ import tempfile
 import weakref
 from array import array
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import suppress
 from itertools import islice
 from operator import le
 from typing import Any, NamedTuple
 
 from evalkit.plugin import BadRowError, EvalkitError
 
-from ..scorers.cells import structured
+from ..scorers.cells import from_json, structured
 from .timestamps import TimeColumn
 
 # Azure's, BurstGPT's and Mooncake's come first, in that order, where they differ.
@@ -48,13 +46,13 @@ def _letters(name: str) -> str:
 
 
 def _candidates(fields: Collection[str]) -> list[list[str]]:
-    found = []
+    candidates = []
     for known in (TIME_NAMES, _INPUT_NAMES, _OUTPUT_NAMES):
         wanted = set(map(_letters, known))
-        found.append(
+        candidates.append(
             ["timestamp"] if "timestamp" in wanted & {*fields} else [f for f in fields if _letters(f) in wanted]
         )
-    return found
+    return candidates
 
 
 def has_lengths(fields: Collection[str]) -> bool:
@@ -84,15 +82,15 @@ def _offered(row: dict[str, Any]) -> str:
 
 def find_columns(row: dict[str, Any], named: tuple[str | None, ...], where: str) -> Columns:
     chosen = []
-    for flag, name, found in zip(_FLAGS, named, _candidates(row), strict=True):
+    for flag, name, candidates in zip(_FLAGS, named, _candidates(row), strict=True):
         if name is not None:
-            found = [name.strip().lower()]
-            if cell(row, found[0], _ABSENT) is _ABSENT:
+            candidates = [name.strip().lower()]
+            if cell(row, candidates[0], _ABSENT) is _ABSENT:
                 raise EvalkitError(f"{where} has no column {name!r}. Give {flag} one of its own: {_offered(row)}.")
-        if len(found) != 1:
-            problem = f"could have it in {' or '.join(found)}" if found else f"has these: {_offered(row)}"
+        if len(candidates) != 1:
+            problem = f"could have it in {' or '.join(candidates)}" if candidates else f"has these: {_offered(row)}"
             raise EvalkitError(f"Name the column for {flag}. {where} {problem}.")
-        chosen.append(found[0])
+        chosen.append(candidates[0])
     return Columns(*chosen)
 
 
@@ -136,10 +134,7 @@ def token_count(value: Any, name: str) -> int:
 
 def nested(value: Any, kind: type, name: str) -> Any:
     """A table's cell holds it as JSON."""
-    if isinstance(value, str):
-        with suppress(ValueError, RecursionError):
-            value = json.loads(value)
-    if not isinstance(value, kind):
+    if not isinstance(value := from_json(value), kind):
         raise BadRowError(f"its {name!r} is not a JSON {'list' if kind is list else 'object'}")
     return value
 

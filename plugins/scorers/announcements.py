@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from functools import lru_cache
 
-from .run_on import CORRECTION, answer_part
+from .run_on import CORRECTION, latest_markers, read_answer
 from .sentences import first_sentence
 from .wrapping import unwrapped
 
@@ -103,8 +103,8 @@ def _corrects(marker: str, form: str, sentence: str) -> bool:
 
 
 def _announced(text: str) -> Said | None:
-    markers, mention = list(_MARKER.finditer(text))[-100:], None
-    for marker in reversed(markers):
+    markers, mention = latest_markers(_MARKER, text), None
+    for marker in markers:
         rest = text[marker.end() : marker.end() + _REACH]
         rest = rest[_LEAD_IN.match(rest).end() :]  # type: ignore[union-attr]
         if not (forms := _forms(rest)):
@@ -136,4 +136,4 @@ def _read(text: str, plainly: bool) -> Said | None:
 @lru_cache(maxsize=8)  # a reply is held against each of its row's answers
 def said_in(text: str) -> Said:
     """Return the last answer that a reply announces or corrects itself to, or else all of the reply."""
-    return _read(answer_part(text, False, _read)[0], False) or Said([""], "")
+    return read_answer(text, False, _read) or Said([""], "")

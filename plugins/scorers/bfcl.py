@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from evalkit.plugin import Answer, BadRowError, Score, Scorer
 
-from .cells import structured
+from .cells import from_json, structured
 
 _OPTIONAL = ""  # among an argument's allowed values
 _IGNORED_IN_TEXT = str.maketrans("'", '"', " ,./-_*^")
@@ -96,13 +96,6 @@ def _left_unmatched(calls: Sequence[_Call], expected: Sequence[Mapping[str, Any]
     return f"{tool_name(unmatched[0]['name'])}: {_fault(nearest, unmatched[0])}"
 
 
-def _made(call: Mapping[str, str]) -> _Call:
-    try:
-        return _Call(call["name"], json.loads(call["arguments"] or "{}"))
-    except (ValueError, RecursionError):
-        return _Call(call["name"], call["arguments"])
-
-
 def expected_calls(truth: Any, functions: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     """A row's `ground_truth`, with what scoring needs of each function's definition."""
     by_name, calls = {function["name"]: function.get("parameters") or {} for function in functions}, []
@@ -112,7 +105,7 @@ def expected_calls(truth: Any, functions: Sequence[Mapping[str, Any]]) -> list[d
             raise BadRowError('its "ground_truth" is not a list of calls such as {"f": {"x": [1, 2]}}')
         if name not in by_name:
             raise BadRowError(f"its answer calls {str(name)[:40]!r}, which is not among its functions")
-        types = {key: own.get("type") for key, own in by_name[name].get("properties", {}).items()}
+        types = {key: schema.get("type") for key, schema in by_name[name].get("properties", {}).items()}
         calls.append(
             {"name": name, "arguments": allowed, "required": by_name[name].get("required", []), "types": types}
         )
@@ -139,7 +132,7 @@ class Bfcl(Scorer):
 
     def score(self, answer: Answer, reference: str, details: Any) -> Score:
         """`details` may also be NO_CALL or ANY_CALL."""
-        calls = list(map(_made, answer.tool_calls))
+        calls = [_Call(call["name"], from_json(call["arguments"] or "{}")) for call in answer.tool_calls]
         written = (f"{call.name}({json.dumps(call.arguments, sort_keys=True, ensure_ascii=False)})" for call in calls)
         prediction = "; ".join(sorted(written))
         if not calls:

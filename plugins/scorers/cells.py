@@ -26,6 +26,21 @@ def is_blank(value: Any) -> bool:
     return value is None or value != value or (isinstance(value, str) and not value.strip())
 
 
+def from_json(value: Any) -> Any:
+    """Return what a text holds as JSON. Text that is not JSON, and any other value, is returned unchanged."""
+    if isinstance(value, str):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value
+
+
+def tool_definitions(value: Any) -> list[dict[str, Any]]:
+    """Return a row's `tools`, after checking that they are a list of objects."""
+    if not (isinstance(value, list) and all(isinstance(tool, dict) for tool in value)):
+        raise BadRowError('its "tools" are not a list of definitions')
+    return value
+
+
 def structured(value: Any) -> Any:
     """A list or an object that a table holds as text, in JSON or as pandas writes it. Anything else is unchanged."""
     if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):

@@ -35,13 +35,13 @@ def _loose_forms(text: str) -> list[str]:
 def problems(text: str, instructions: Sequence[Any], *, loose: bool) -> list[str | None]:
     """What is wrong with a reply, for each instruction. None where it is followed."""
     forms = [form for form in (_loose_forms(text) if loose else [text]) if form.strip()]
-    found: list[str | None] = []
+    faults: list[str | None] = []
     for kind, arguments in instructions:
         if any(CHECKS[kind](form, **arguments) is None for form in forms):
-            found.append(None)
+            faults.append(None)
         else:
-            found.append(f"{kind}: {CHECKS[kind](text, **arguments) if forms else 'it is empty'}")
-    return found
+            faults.append(f"{kind}: {CHECKS[kind](text, **arguments) if forms else 'it is empty'}")
+    return faults
 
 
 class IfEval(Scorer):
@@ -53,7 +53,7 @@ class IfEval(Scorer):
         kinds, given = structured(fields.get("instruction_id_list")), structured(fields.get("kwargs"))
         if not (kinds and isinstance(kinds, list) and isinstance(given, list) and len(kinds) == len(given)):
             raise BadRowError('it needs an "instruction_id_list", and "kwargs" with an object for each instruction')
-        return [[kind, _arguments(kind, own)] for kind, own in zip(kinds, given, strict=True)]
+        return [[kind, _arguments(kind, kwargs)] for kind, kwargs in zip(kinds, given, strict=True)]
 
     def score(self, answer: Answer, reference: str, details: Any) -> dict[str, Score]:
         scores, count, prediction = {}, len(details), answer.text or None

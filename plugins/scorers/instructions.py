@@ -43,10 +43,10 @@ def response_language(text: str, language: str) -> str | None:
     detector = _detectors().create()
     detector.append(text[:_LANGUAGE_SAMPLE])
     try:
-        found = detector.detect()
+        code = detector.detect()
     except LangDetectException:  # it has no letters, and so is in no wrong language
         return None
-    return None if language in (found, found.partition("-")[0]) else f"its language is {found}, not {language}"
+    return None if language in (code, code.partition("-")[0]) else f"its language is {code}, not {language}"
 
 
 def existence(text: str, keywords: list[str]) -> str | None:

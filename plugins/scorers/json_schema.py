@@ -22,7 +22,7 @@ def _validator(schema: Mapping[str, Any]) -> Any:
     return kind(schema, registry=Registry())  # without one of its own, it would download what a $ref names
 
 
-def _require_own_references(schema: Mapping[str, Any], dialect: str) -> None:
+def _refuse_outside_references(schema: Mapping[str, Any], dialect: str) -> None:
     """A server might fetch a $ref too, so a schema that points outside itself is not even sent."""
     from referencing import Registry
     from referencing.exceptions import Unresolvable
@@ -53,7 +53,7 @@ def schema_of(fields: Mapping[str, Any]) -> dict[str, Any]:
     try:
         validator = _validator(schema)
         validator.check_schema(schema)
-        _require_own_references(schema, validator.ID_OF(validator.META_SCHEMA))
+        _refuse_outside_references(schema, validator.ID_OF(validator.META_SCHEMA))
     except jsonschema.SchemaError as error:
         raise BadRowError(f"its schema is not valid at {error.json_path}: {error.message[:200]}") from None
     except (TypeError, AttributeError, ValueError, RecursionError) as error:

@@ -76,12 +76,12 @@ def value(formula: str) -> Fraction | None:
     """
     if len(formula) > LONGEST or _NOT_ARITHMETIC.search(_COMMAND.sub("", _AMOUNT.sub("", formula))):
         return None
-    found = list(dict.fromkeys(_AMOUNT.findall(formula)))
-    numbers = {letter: amounts.value(text) for letter, text in zip(_LETTERS, found, strict=False)}
+    spellings = list(dict.fromkeys(_AMOUNT.findall(formula)))
+    numbers = {letter: amounts.value(text) for letter, text in zip(_LETTERS, spellings, strict=False)}
     ratios = {letter: number.as_integer_ratio() for letter, number in numbers.items() if number is not None}
-    if len(ratios) < len(found):
+    if len(ratios) < len(spellings):
         return None
-    lettered = _AMOUNT.sub(lambda match: f"\0{_LETTERS[found.index(match[0])]}\1", formula)
+    lettered = _AMOUNT.sub(lambda match: f"\0{_LETTERS[spellings.index(match[0])]}\1", formula)
     if re.search("\1\\s*\0", lettered):  # two numbers side by side are no product
         return None
     answer = _WORKER.ask(json.dumps([lettered.replace("\0", "{").replace("\1", "}"), ratios]))

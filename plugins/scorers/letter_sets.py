@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from .letters import chosen, letters
-from .run_on import CORRECTION, answer_part
+from .run_on import CORRECTION, latest_markers, read_answer
 from .words import affirmed, words
 
 _MARKER = re.compile(
@@ -98,7 +98,7 @@ def _opening(text: str, options: Sequence[str]) -> set[str] | None:
 
 def _chosen(options: Sequence[str], text: str, cut_off: bool) -> set[str] | None:
     text, labels = _with_plain_lists(text), letters(len(options))
-    for marker in reversed(list(_MARKER.finditer(text))[-100:]):
+    for marker in latest_markers(_MARKER, text):
         rest = _MARKUP.sub("", text[marker.end() : marker.end() + _REACH])
         if (not marker["correction"] or _ALONE.match(rest)) and (named := _opening(rest, options)) is not None:
             return named
@@ -114,6 +114,5 @@ def _chosen(options: Sequence[str], text: str, cut_off: bool) -> set[str] | None
 
 def all_chosen(text: str, options: Sequence[str], *, cut_off: bool = False) -> list[str]:
     """Return the letters that a reply last announces; else those that it calls right; else those that open it."""
-    read = partial(_chosen, options)
-    named = read(*answer_part(text, cut_off, read)) or set()
+    named = read_answer(text, cut_off, partial(_chosen, options)) or set()
     return [label for label in letters(len(options)) if label in named]

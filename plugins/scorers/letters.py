@@ -7,7 +7,7 @@ from functools import partial
 from itertools import count, islice, product
 from string import ascii_uppercase
 
-from .run_on import CORRECTION, answer_part
+from .run_on import CORRECTION, latest_markers, read_answer
 from .words import affirmed, is_formula, places, tokens, words
 
 _ASIAN_ANSWER = (
@@ -75,14 +75,14 @@ def letters(number: int) -> list[str]:
     return list(islice(every, number))
 
 
-def _one(found: set[str]) -> str | None:
-    return found.pop() if len(found) == 1 else None
+def _one(labels: set[str]) -> str | None:
+    return labels.pop() if len(labels) == 1 else None
 
 
 def _concluded(text: str, labels: Sequence[str]) -> str | None:
     """The letter at its very end, as in "Therefore, B."."""
-    found = _CONCLUDED.search(text.rstrip()[-60:])
-    return found[1] if found and found[1] in labels else None
+    ending = _CONCLUDED.search(text.rstrip()[-60:])
+    return ending[1] if ending and ending[1] in labels else None
 
 
 def _is_final_correction(rest: str, spelled: Mapping[str, list[str]]) -> bool:
@@ -91,13 +91,14 @@ def _is_final_correction(rest: str, spelled: Mapping[str, list[str]]) -> bool:
     if line.endswith("?") or _PRAISED.search(rest) or _concluded(rest, list(spelled)):
         return False
     said = words(line)
-    return bool(_CORRECTED.match(line)) or any(said in (own, [label.lower(), *own]) for label, own in spelled.items())
+    return bool(_CORRECTED.match(line)) or any(
+        said in (option, [label.lower(), *option]) for label, option in spelled.items()
+    )
 
 
 def chosen(text: str, options: Sequence[str], *, cut_off: bool = False) -> str | None:
     """The last answer that is announced; else a letter that opens the reply; else the only option that it names."""
-    read = partial(_chosen, options)
-    return read(*answer_part(text, cut_off, read))
+    return read_answer(text, cut_off, partial(_chosen, options))
 
 
 def _chosen(options: Sequence[str], text: str, cut_off: bool) -> str | None:
@@ -112,7 +113,7 @@ def _chosen(options: Sequence[str], text: str, cut_off: bool) -> str | None:
         said_words = words(said)
         return _one(exact or {label for label in labels if spelled[label] and spelled[label] == said_words})
 
-    for marker in reversed(list(_MARKER.finditer(text))[-100:]):
+    for marker in latest_markers(_MARKER, text):
         rest = text[marker.end() : marker.end() + 300]
         line = rest.strip().partition("\n")[0]
         if marker["correction"] and not _is_final_correction(text[marker.end() :], spelled):
@@ -121,8 +122,8 @@ def _chosen(options: Sequence[str], text: str, cut_off: bool) -> str | None:
         if quoted and " ".join(spelled[quoted]).upper() not in labels:  # it may open with a letter, as "A dog" does
             return quoted
         if _ARTICLE.match(rest) and not places(spelled["A"], words(line)):
-            if found := _concluded(line, labels):
-                return found
+            if pick := _concluded(line, labels):
+                return pick
             continue
         if letter and letter[1].upper() in labels and not _PRONOUN.match(rest, letter.start(1)):
             other = _HEDGE.match(rest, letter.end()) or _HEDGE_IN_ASIA.match(rest, letter.end())
@@ -130,17 +131,17 @@ def _chosen(options: Sequence[str], text: str, cut_off: bool) -> str | None:
         if quoted:
             return quoted
     text = _RULED_OUT.sub(r"\1", text)
-    if found := _one({*_PRAISED.findall(text), *_PRAISED_IN_ASIA.findall(text)} & {*labels}):
-        return found
-    if not cut_off and (found := _concluded(text, labels)):
-        return found
+    if pick := _one({*_PRAISED.findall(text), *_PRAISED_IN_ASIA.findall(text)} & {*labels}):
+        return pick
+    if not cut_off and (pick := _concluded(text, labels)):
+        return pick
     opening = [match and match[1].upper() for match in map(_LEADING.match, filter(str.strip, text.splitlines()))]
     if opening and opening[0] in labels and not (opening[1:] and opening[1] in labels):  # or it lists the options
         return opening[0]
     if cut_off:
         return None
-    if found := by_text(text):
-        return found
+    if pick := by_text(text):
+        return pick
     reply = text
     for option in options:  # a letter within an option, as in "vitamin C", is no choice
         text = re.sub(re.escape(option), " ", text, flags=re.IGNORECASE) if " " in option else text

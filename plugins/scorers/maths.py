@@ -107,10 +107,10 @@ class Maths(Scorer):
     version = 3
 
     def prepare(self, references: list[str], fields: Mapping[str, Any]) -> list[str]:
-        found = [", ".join(_boxed(text) or [text]) for text in references]  # some files have a worked solution
-        if any(len(formula) > latex.LONGEST_ANSWER for formula in found):
+        formulas = [", ".join(_boxed(text) or [text]) for text in references]  # some files have a worked solution
+        if any(len(formula) > latex.LONGEST_ANSWER for formula in formulas):
             raise BadRowError(f"its answer has over {latex.LONGEST_ANSWER} characters; put the result in \\boxed{{}}")
-        return found
+        return formulas
 
     def score(self, answer: Answer, reference: str, details: Any) -> Score:
         references, notation = from_details(details)
@@ -129,7 +129,7 @@ class Maths(Scorer):
             return Score(None, 0)
         if _spelling(given) == _spelling(right):
             return Score(_spelling(given), 1)
-        if len({base[1] for own in (right, given) if (base := _BASE.search(_spelling(own)))}) > 1:
+        if len({base[1] for formula in (right, given) if (base := _BASE.search(_spelling(formula)))}) > 1:
             return Score(_spelling(given), 0, explanation="it is in another base")
         same = latex.is_equivalent(right, given)
         why = "math-verify could not read it, or not within its limits" if same is None else None

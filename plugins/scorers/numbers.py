@@ -19,7 +19,7 @@ from .decimal_commas import (
     without_dotted_thousands,
 )
 from .expressions import EXPRESSION, tidied, value_in_prose
-from .run_on import CORRECTION, answer_part
+from .run_on import CORRECTION, latest_markers, read_answer
 
 _MARKER = re.compile(
     r"(?P<box>\\(?:boxed|fbox)\s*\{)|(?P<hashes>(?<!#)####)|(?P<stated>\banswer is\b|答案[是为])"
@@ -60,18 +60,18 @@ def _with_what_follows(inside: str, after: str) -> str:
     if not _BEYOND_THE_BOX.match(after):
         return inside
     inside = inside.rstrip()
-    for found in EXPRESSION.finditer(inside + after):
-        if found.start() < len(inside) < found.end():
-            return found.string[: found.end()]
+    for match in EXPRESSION.finditer(inside + after):
+        if match.start() < len(inside) < match.end():
+            return match.string[: match.end()]
     return inside
 
 
-def _value(found: re.Match[str]) -> Fraction | None:
+def _value(match: re.Match[str]) -> Fraction | None:
     """The value of an expression in prose, if it stands alone and is neither denied nor a bound."""
-    if _DENIAL.search(found.string[max(0, found.start() - 30) : found.start()]):
+    if _DENIAL.search(match.string[max(0, match.start() - 30) : match.start()]):
         return None
-    is_vague = is_one_of_two(found.string, *found.span()) or is_a_bound(found.string, *found.span())
-    return None if is_vague else value_in_prose(found)
+    is_vague = is_one_of_two(match.string, *match.span()) or is_a_bound(match.string, *match.span())
+    return None if is_vague else value_in_prose(match)
 
 
 def _boxed(inside: str) -> _Stated | None:
@@ -83,20 +83,20 @@ def _boxed(inside: str) -> _Stated | None:
 
 def _whole_value(text: str) -> Fraction | None:
     """The value of a text that is one expression, with words around it at most."""
-    if found := EXPRESSION.search(text):
-        before, after = text[: found.start()], text[found.end() :]
+    if match := EXPRESSION.search(text):
+        before, after = text[: match.start()], text[match.end() :]
         in_words = _UNIT.fullmatch(before.replace(":", "")) and _UNIT.fullmatch(after)
-        if _DENIAL.search(before) or is_a_bound(text, *found.span()):
+        if _DENIAL.search(before) or is_a_bound(text, *match.span()):
             return None
-        if in_words and not (expressions.is_a_part(found) or _VARIABLE.search(f"{before} {after}")):
-            return expressions.value(found[0], percent=after.startswith("%"))
+        if in_words and not (expressions.is_a_part(match) or _VARIABLE.search(f"{before} {after}")):
+            return expressions.value(match[0], percent=after.startswith("%"))
     return expressions.value(text) if text else None
 
 
 def _result(text: str) -> _Stated | None:
     """The result of a calculation. None if it has none."""
-    found = EXPRESSION.search(text, text.rfind("=")) if "=" in text else None
-    return _Stated(_value(found)) if found else None
+    match = EXPRESSION.search(text, text.rfind("=")) if "=" in text else None
+    return _Stated(_value(match)) if match else None
 
 
 def _announced(marker: re.Match[str], cut_off: bool) -> _Stated | None:
@@ -111,9 +111,9 @@ def _announced(marker: re.Match[str], cut_off: bool) -> _Stated | None:
         return None
     spacing = _SPACING.match(rest)[0]  # type: ignore[index]
     line = rest.removeprefix(spacing).partition("\n")[0]
-    if not (found := list(EXPRESSION.finditer(line))):
+    if not (matches := list(EXPRESSION.finditer(line))):
         return None
-    first, tail = found[0], line[found[0].end() :]
+    first, tail = matches[0], line[matches[0].end() :]
     is_last = not (cut_off or re.compile(r"\d").search(marker.string, marker.end() + len(spacing) + len(line)))
     is_final = bool(is_last or marker["hashes"] or marker["stated"])
     if len(line[: first.start()].split()) <= 3 and "=" not in tail and is_a_bound(line, *first.span()):
@@ -121,10 +121,10 @@ def _announced(marker: re.Match[str], cut_off: bool) -> _Stated | None:
     if not _LEADING.fullmatch(line, 0, first.start()):  # a sentence
         if marker["hashes"] or marker["stated"] or not is_last:
             return None
-        if bold := [each for each in found if line.count("**", 0, each.start()) % 2]:
+        if bold := [each for each in matches if line.count("**", 0, each.start()) % 2]:
             return _Stated(_value(bold[-1]))
-        money = [each for each in found if re.search(CURRENCY, each[0])]
-        return _result(line) or _Stated(_value((money if len(money) == 1 else found)[-1]))
+        money = [each for each in matches if re.search(CURRENCY, each[0])]
+        return _result(line) or _Stated(_value((money if len(money) == 1 else matches)[-1]))
     if (marker["hashes"] or "\n" in spacing) and re.match(r"[.):]\**\s+\S", tail):  # an item of a list
         return None
     clause = _CLAUSE_ENDS.split(tail)[0]
@@ -141,30 +141,30 @@ def _corrected(text: str) -> _Stated | None:
     ending = text[-_REACH:]
     for correction in _CORRECTION.finditer(ending):
         rest = ending[correction.end() :].lstrip("* ")
-        if not ((found := EXPRESSION.match(rest)) and (after := _AFTER_A_CORRECTION.fullmatch(rest, found.end()))):
+        if not ((match := EXPRESSION.match(rest)) and (after := _AFTER_A_CORRECTION.fullmatch(rest, match.end()))):
             continue
         # After "it is" or "I mean" a word is a unit. In "Actually, 9 remain" it is a verb.
         if not after["unit"] or _SUBJECT.search(correction[0]):
-            return _Stated(_value(found))
+            return _Stated(_value(match))
     return None
 
 
 def final_number(text: str, *, cut_off: bool = False) -> Fraction | None:
     """Return a reply's closing correction, else its last marked answer, else its last number if it is complete."""
-    return _final_number(*answer_part(text, cut_off, _final_number))
+    return read_answer(text, cut_off, _final_number)
 
 
 def _final_number(text: str, cut_off: bool) -> Fraction | None:
     text = tidied(text)
     if not cut_off and (stated := _corrected(text)):
         return stated.value
-    for marker in reversed(list(_MARKER.finditer(text))[-100:]):
+    for marker in latest_markers(_MARKER, text):
         if stated := _announced(marker, cut_off):
             return stated.value
     ending = text[-_ENDING:]
-    if cut_off or _UNFINISHED.search(ending) or not (found := list(EXPRESSION.finditer(ending))):
+    if cut_off or _UNFINISHED.search(ending) or not (matches := list(EXPRESSION.finditer(ending))):
         return None
-    return _value(found[-1])
+    return _value(matches[-1])
 
 
 def lone_number(text: str) -> Fraction | None:
@@ -172,10 +172,10 @@ def lone_number(text: str) -> Fraction | None:
     text = tidied(text[:_REACH]).strip()
     if boxed := re.fullmatch(r"\$?\\boxed\{(.*)\}\$?|\$(.*)\$", text):
         text = (boxed[1] or boxed[2] or "").strip()
-    found = EXPRESSION.match(text)
-    if not (found and _UNIT.fullmatch(text, found.end())) or re.search(r"^\([\d.,$ ]+\)|\d-\d", text):
+    match = EXPRESSION.match(text)
+    if not (match and _UNIT.fullmatch(text, match.end())) or re.search(r"^\([\d.,$ ]+\)|\d-\d", text):
         return None
-    return None if is_a_bound(text, *found.span()) else value_in_prose(found)
+    return None if is_a_bound(text, *match.span()) else value_in_prose(match)
 
 
 def written(number: Fraction) -> str:

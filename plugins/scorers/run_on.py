@@ -86,6 +86,7 @@ _SUPPOSES = re.compile(
 _CONDITIONAL = re.compile(r"\b(?:would|might|could|it were)\b|['’]d\b", re.IGNORECASE)
 _ANOTHER_CASE = re.compile(r"\b(?:instead|had|were)\b", re.IGNORECASE)
 _GOES_ON = re.compile(r"\W*(?:then|in (?:that|this) case)\b", re.IGNORECASE)
+_MOST_MARKERS = 100
 _MOST_PLACES = 20  # at which the text so far is read; a reply that loops may have thousands
 _ENDING = 4000  # characters in which suppositions, and the answer before a new turn, are sought
 
@@ -209,3 +210,13 @@ def answer_part(text: str, cut_off: bool, read: Read[T]) -> tuple[str, bool]:
     cut_off = cut_off and head == text
     head = _without_asides(_OFFER.sub("", head), read)
     return head if cut_off else _without_retracted(head, read), cut_off
+
+
+def read_answer(text: str, cut_off: bool, read: Read[T]) -> T | None:
+    """Return the answer that `read` finds in the part of a reply that answers the question."""
+    return read(*answer_part(text, cut_off, read))
+
+
+def latest_markers(marker: re.Pattern[str], text: str) -> list[re.Match[str]]:
+    """Return the places where a reply announces an answer, the last first. One that loops may have thousands."""
+    return list(marker.finditer(text))[-_MOST_MARKERS:][::-1]

@@ -31,7 +31,7 @@ def _as_schema(part: Any) -> Any:
     if isinstance(schema.get("type"), str):
         schema["type"] = _SCHEMA_TYPES.get(schema["type"], schema["type"])
     if isinstance(schema.get("properties"), dict):
-        schema["properties"] = {name: _as_schema(own) for name, own in schema["properties"].items()}
+        schema["properties"] = {name: _as_schema(inner) for name, inner in schema["properties"].items()}
     if "items" in schema:
         schema["items"] = _as_schema(schema["items"])
     return schema
@@ -48,7 +48,7 @@ def _messages(question: Any) -> list[Message]:
     if isinstance(turns, list) and len(turns) == 1 and isinstance(turns[0], list):
         turns = turns[0]
     if not isinstance(turns, list) or not all(
-        isinstance(own, dict) and {"role", "content"} <= own.keys() for own in turns
+        isinstance(turn, dict) and {"role", "content"} <= turn.keys() for turn in turns
     ):
         raise BadRowError('its "question" is not one turn of messages; only single-turn categories are supported')
     messages = [Message(str(turn["role"]), _FOR_MODELS_WITHOUT_TOOLS.sub("", str(turn["content"]))) for turn in turns]

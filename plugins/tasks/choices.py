@@ -54,11 +54,11 @@ def _marked(given: Any) -> tuple[list[Any], tuple[int, ...]] | None:
 
 
 def _in_columns(fields: dict[str, Any], answer_key: str | None) -> list[Any]:
-    found = {m[1] or m[2]: key for key in fields if key != answer_key and (m := _COLUMN.fullmatch(key))}
-    order = sorted(found, key=lambda name: name.zfill(3))
+    keys = {m[1] or m[2]: key for key in fields if key != answer_key and (m := _COLUMN.fullmatch(key))}
+    order = sorted(keys, key=lambda name: name.zfill(3))
     if len(order) > 1 and order[0].isalpha() and order != [name.lower() for name in letters(len(order))]:
         raise BadRowError(f"its options' columns ({', '.join(order)}) leave out a letter")
-    return [fields[found[name]] for name in order] if len(order) > 1 else []
+    return [fields[keys[name]] for name in order] if len(order) > 1 else []
 
 
 def _by_name(given: Any) -> list[tuple[Any, Any]]:

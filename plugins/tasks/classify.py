@@ -10,7 +10,7 @@ from evalkit.plugin import Answer, BadRowError, Context, EvalkitError, Row, Samp
 
 from ..scorers.announcements import said_in
 from ..scorers.cells import text_of
-from ..scorers.run_on import CORRECTION, answer_part
+from ..scorers.run_on import CORRECTION, latest_markers, read_answer
 from ..scorers.words import clauses, is_denied, places, words
 from . import columns
 
@@ -27,15 +27,18 @@ _MOST_LABELS = 1000
 
 def _mentions(text: str, labels: Sequence[str]) -> set[str]:
     """The labels that it affirms. A longer one hides those inside it, as "not spam" does "spam"."""
-    found, longest_first = set(), sorted(((words(label), label) for label in labels), key=lambda pair: -len(pair[0]))
+    mentioned, longest_first = (
+        set(),
+        sorted(((words(label), label) for label in labels), key=lambda pair: -len(pair[0])),
+    )
     for said in clauses(text):
         for spelled, label in longest_first:
             for at in places(spelled, said):
                 said[at : at + len(spelled)] = [""] * len(spelled)
                 negates = spelled == ["no"] and said[at + 1 :]  # as in "no idea"
                 if not negates and not is_denied(said, at, at + len(spelled)):
-                    found.add(label)
-    return found
+                    mentioned.add(label)
+    return mentioned
 
 
 def _with_whole_names(text: str, labels: Sequence[str]) -> str:
@@ -70,8 +73,7 @@ def _spellings(names: Iterable[str]) -> dict[str, str]:
 
 def label_in(text: str, labels: Sequence[str], *, cut_off: bool = False) -> str | None:
     """The reply itself; else the last that it announces; else its first sentence; else the only one that it names."""
-    read = partial(_label, labels)
-    return read(*answer_part(text, cut_off, read))
+    return read_answer(text, cut_off, partial(_label, labels))
 
 
 def _label(labels: Sequence[str], text: str, cut_off: bool) -> str | None:
@@ -83,21 +85,21 @@ def _label(labels: Sequence[str], text: str, cut_off: bool) -> str | None:
             return said
     # Labels that differ only in punctuation, as "why" and "why?" do, are told apart only when they stand alone.
     alike = {" ".join(words(label)): label for label in labels}
-    found = _label_in_words(_with_whole_names(text, labels), list(alike.values()), cut_off)
-    return found if found and sum(words(label) == words(found) for label in labels) == 1 else None
+    named = _label_in_words(_with_whole_names(text, labels), list(alike.values()), cut_off)
+    return named if named and sum(words(label) == words(named) for label in labels) == 1 else None
 
 
 def _label_in_words(text: str, labels: Sequence[str], cut_off: bool) -> str | None:
-    for marker in reversed(list(_MARKER.finditer(text))[-100:]):
+    for marker in latest_markers(_MARKER, text):
         sentence = re.split(r"\n|[.,;] ", text[marker.end() : marker.end() + 300].strip("*\n "))[0]
         if marker["correction"] and (sentence.endswith("?") or words(sentence) not in map(words, labels)):
             continue  # only a label alone is a new answer
-        if len(found := _mentions(sentence, labels)) == 1:
-            return next(iter(found))
+        if len(named := _mentions(sentence, labels)) == 1:
+            return next(iter(named))
     opening = words(re.split(r"\n|[.:;!] |(?:(?<=^yes)|(?<=^no)), | [-–—(]", text.lower(), maxsplit=1)[0])
     if leading := [label for label in labels if opening and words(label) == opening]:
         return leading[0]
-    return next(iter(found)) if not cut_off and len(found := _mentions(text, labels)) == 1 else None
+    return next(iter(named)) if not cut_off and len(named := _mentions(text, labels)) == 1 else None
 
 
 class Classify(columns.FromRows):

@@ -175,6 +175,6 @@ class FromRows(Task):
 def key(row: Row, named: str | None, usual: Sequence[str], flag: str) -> str:
     """The field that `flag` names, or else the first of the usual ones that the row has."""
     names = [key_of(named)] if named else usual
-    if found := next((name for name in names if name in fields(row)), None):
-        return found
+    if present := next((name for name in names if name in fields(row)), None):
+        return present
     raise row.missing(names[0], flag)

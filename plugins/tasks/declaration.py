@@ -14,7 +14,7 @@ from .columns import key_of
 JUDGE, LETTER = "judge", "letter"
 _HUB = "hf:"
 _PLACEHOLDER = re.compile(r"(\\[A-Za-z]+)?\{(\w+)\}")  # after a LaTeX command, as in \boxed{x}, it is only text
-_OWN_PLACEHOLDERS = ("question", "context", "choices", "labels")
+_BUILT_IN_PLACEHOLDERS = ("question", "context", "choices", "labels")
 # Flags whose default a file may set. One that is passed around must not be able to choose a server, or to run code.
 _FLAGS = (
     *("prompt_column", "answer_column", "choices_column", "answer_format", "encoding", "skip_bad_rows"),
@@ -41,9 +41,9 @@ class Declaration(Options):
 
     @classmethod
     def of(cls, keys: Mapping[str, Any], folder: Path) -> Self:
-        own = [name for name in cls.declared() if name != "flags"]
-        if unknown := [name for name in keys if name not in (*own, *_FLAGS)]:
-            hint = suggest(unknown[0], [*own, *_FLAGS]) or f" It may have: {', '.join([*own, *_FLAGS])}."
+        task_keys = [name for name in cls.declared() if name != "flags"]
+        if unknown := [name for name in keys if name not in (*task_keys, *_FLAGS)]:
+            hint = suggest(unknown[0], [*task_keys, *_FLAGS]) or f" It may have: {', '.join([*task_keys, *_FLAGS])}."
             raise EvalkitError(f"There is no key {unknown[0]}.{hint}")
         made = cls.build({**keys, "flags": None})
         made.flags.update({name: keys[name] for name in _FLAGS if name in keys})
@@ -62,21 +62,21 @@ class Declaration(Options):
     @cached_property
     def named_scorers(self) -> dict[str, dict[str, Any]]:
         """Each scorer's options, by its name."""
-        found: dict[str, dict[str, Any]] = {}
+        by_name: dict[str, dict[str, Any]] = {}
         for item in self.scorers if isinstance(self.scorers, list) else [self.scorers]:
             options = dict(item) if isinstance(item, dict) else {"name": item}
             name = options.pop("name", None)
-            if not isinstance(name, str) or name in found:
+            if not isinstance(name, str) or name in by_name:
                 raise EvalkitError('It needs its scorers, each named once, such as: scorers = ["exact", "f1"].')
-            found[name] = options
-        if not found:
+            by_name[name] = options
+        if not by_name:
             raise EvalkitError('Its list of scorers is empty. Name one, such as: scorers = ["exact"].')
-        if LETTER in found and found.keys() - {LETTER, JUDGE}:
+        if LETTER in by_name and by_name.keys() - {LETTER, JUDGE}:
             raise EvalkitError("The scorer letter reads the rows as multiple choice, so it goes with no other.")
-        return found
+        return by_name
 
     @cached_property
-    def own_scorers(self) -> dict[str, Scorer]:
+    def local_scorers(self) -> dict[str, Scorer]:
         """The scorers other than the judge. They score each reply as it arrives."""
         return {name: find_scorer(name, **options) for name, options in self.named_scorers.items() if name != JUDGE}
 
@@ -85,15 +85,15 @@ class Declaration(Options):
         """It changes with the file's scorers, their options and their own versions."""
         described = [
             f"{name}.{scorer.version}" + (json.dumps(scorer.changed(), sort_keys=True) if scorer.changed() else "")
-            for name, scorer in self.own_scorers.items()
+            for name, scorer in self.local_scorers.items()
         ]
         return "+".join(described) or "1"
 
     @cached_property
     def columns(self) -> list[str]:
         """The template's placeholders that stand for a column."""
-        found = _PLACEHOLDER.finditer(self.prompt_template or "")
-        return list(dict.fromkeys(m[2] for m in found if not m[1] and m[2] not in _OWN_PLACEHOLDERS))
+        placeholders = _PLACEHOLDER.finditer(self.prompt_template or "")
+        return list(dict.fromkeys(m[2] for m in placeholders if not m[1] and m[2] not in _BUILT_IN_PLACEHOLDERS))
 
     def check_template(self) -> None:
         template = self.prompt_template

@@ -1,7 +1,6 @@
 """Tasks that a file declares: a user's own, and the built-in ones that need no code."""
 
 import json
-import re
 import tomllib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -39,11 +38,12 @@ class _Declared(columns.FromRows):
                 return list(columns.split(context, self._files(context), parse, *(declared.files or _TEST_SPLIT)))
             return list(columns.read(context, parse))
         except EvalkitError as error:
-            # A template without {question} sets --prompt-column, so the reader blames that flag for a typo in it.
-            for name in declared.columns:
-                if blamed := re.search(rf"(?<='{name}' is missing)[^(]*--prompt-column", str(error)):
-                    fix = f"; fix {{{name}}} in the task's prompt_template"
-                    raise EvalkitError(str(error).replace(blamed[0], fix)) from None
+            # A template without {question} sets --prompt-column, so the reader would blame that flag for a typo in it.
+            name = declared.flags.get("prompt_column")
+            if isinstance(error.__cause__, BadRowError) and name in declared.columns:
+                raise EvalkitError(
+                    f"{error}\nThat flag defaults to {{{name}}} in the task's prompt_template."
+                ) from None
             raise
 
     def _example_rows(self, context: Context, parse: Callable[[Row], T]) -> list[T]:
@@ -86,12 +86,12 @@ class _Answering(_Declared):
 
     @property
     def metric(self) -> str:
-        return next((scorer.metric for scorer in self.declaration.own_scorers.values()), "accuracy")
+        return next((scorer.metric for scorer in self.declaration.local_scorers.values()), "accuracy")
 
     def load(self, context: Context) -> Iterator[Sample]:
         samples = self._asked_rows(context, self._sample)
         self._note_missing_subsets(samples, context)
-        for name in self.declaration.own_scorers.keys() & {"number", "math"}:
+        for name in self.declaration.local_scorers.keys() & {"number", "math"}:
             # In a formula a comma separates values, so those answers say nothing of the notation.
             answers: list[list[str]] = [sample.details[name] if name == "number" else [] for sample in samples]
             for sample, notation in zip(samples, notations(samples, answers, context.note), strict=True):
@@ -102,7 +102,7 @@ class _Answering(_Declared):
         return iter(self._example_rows(context, self._sample))
 
     def score(self, answer: Answer, reference: str, details: Any) -> Scores:
-        scorers, found = self.declaration.own_scorers, dict[str, Score]()
+        scorers, by_metric = self.declaration.local_scorers, dict[str, Score]()
         for name, scorer in scorers.items():
             if name not in details:
                 raise EvalkitError(f"the scorer {name} is new, and must read the rows. Give --dataset-path.")
@@ -110,13 +110,13 @@ class _Answering(_Declared):
             if len(scorers) == 1:
                 return scores
             if isinstance(scores, Mapping):
-                found |= {f"{name}: {own}": score for own, score in scores.items()}
+                by_metric |= {f"{name}: {metric}": score for metric, score in scores.items()}
             else:
-                found[name] = scores
-        return found
+                by_metric[name] = scores
+        return by_metric
 
     def _sample(self, row: Row) -> Sample:
-        values, scorers = self._template_values(row), self.declaration.own_scorers
+        values, scorers = self._template_values(row), self.declaration.local_scorers
         asked, references = columns.asked(row), self._references(row)
         return Sample(
             asked.question,
@@ -129,7 +129,7 @@ class _Answering(_Declared):
         )
 
     def _references(self, row: Row) -> list[str]:
-        if any(scorer.needs_reference for scorer in self.declaration.own_scorers.values()):
+        if any(scorer.needs_reference for scorer in self.declaration.local_scorers.values()):
             return self.accepted_answers(row, _ANSWERS)
         fields = columns.fields(row)
         has_column = self.answer_column or any(name in fields for name in _ANSWERS)
@@ -179,7 +179,7 @@ class TaskFile(Task):
             "template": declaration.whole_template(base.template),
             "version": MultipleChoice.version if base is _Choosing else declaration.scoring_version,
             "needs_judge": JUDGE in declaration.named_scorers,
-            "has_own_score": bool(declaration.own_scorers),
+            "has_own_score": bool(declaration.local_scorers),
             "has_data": declaration.dataset_path is not None,
         }
         return type("DeclaredTask", (base,), attributes)

@@ -59,19 +59,19 @@ def _readings(answer: Any, options: list[str], names: list[str]) -> dict[str, tu
 
 
 def _readings_of_one(answer: Any, options: list[str], names: list[str]) -> dict[str, int]:
-    text, found = text_of(answer), {}
+    text, readings = text_of(answer), {}
     lettered = LETTERED.fullmatch(text)
     if (letter := (lettered[1] if lettered and lettered[2] in options else text).strip("().").upper()) in names:
-        found["letter"] = names.index(letter)
+        readings["letter"] = names.index(letter)
     alike = [at for at, o in enumerate(options) if o == text] or [
         at for at, o in enumerate(options) if o.casefold() == text.casefold()
     ]
     if alike and isinstance(answer, str):
-        found["text"] = alike[0]
+        readings["text"] = alike[0]
     if re.fullmatch(r"\d{1,4}(\.0)?", text, re.ASCII):
         places = {"index": int(float(text)), "position": int(float(text)) - 1}
-        found |= {name: place for name, place in places.items() if 0 <= place < len(options)}
-    return found | ({"text": alike[0]} if alike else {})
+        readings |= {name: place for name, place in places.items() if 0 <= place < len(options)}
+    return readings | ({"text": alike[0]} if alike else {})
 
 
 class MultipleChoice(columns.FromRows):
@@ -117,15 +117,15 @@ class MultipleChoice(columns.FromRows):
 
     def settled(self, questions: Sequence[Question], context: Context) -> list[Question]:
         """The questions, each with its answer read in the format that fits the whole file."""
-        formats, found = self._formats(questions, context) if questions else [], []
+        formats, settled = self._formats(questions, context) if questions else [], []
         for question in questions:
             if (name := next((name for name in formats if name in question.readings), None)) is None:
                 raise EvalkitError(
                     f"The answer to {question.asked.question[:60]!r} counts from 1, and others count from 0. "
                     "Fix it, or give --answer-format."
                 )
-            found.append(replace(question, readings={name: question.readings[name]}))
-        return found
+            settled.append(replace(question, readings={name: question.readings[name]}))
+        return settled
 
     def as_samples(self, questions: Sequence[Question], context: Context) -> Iterator[Sample]:
         if len(questions) >= 20 and len({question.right for question in questions}) == 1:

@@ -6,7 +6,7 @@ from typing import Any
 
 from evalkit.plugin import Answer, BadRowError, Context, Row, Sample, Score
 
-from ..scorers.cells import structured
+from ..scorers.cells import from_json, structured, tool_definitions
 from . import columns
 
 _ARGUMENTS, _OF_A_CALL = ("arguments", "parameters", "args", "input"), {"name", "function", "type", "id"}
@@ -40,13 +40,6 @@ def _expected(call: Any) -> tuple[str, Any]:
     return name, arguments
 
 
-def _made(arguments: str) -> Any:
-    try:
-        return json.loads(arguments or "{}")
-    except (ValueError, RecursionError):
-        return arguments
-
-
 class ToolCall(columns.FromRows):
     """Your own requests, each with its tools: the right functions with the right arguments."""
 
@@ -56,7 +49,7 @@ class ToolCall(columns.FromRows):
         return columns.read(context, self._sample)
 
     def score(self, answer: Answer, reference: str, details: Any) -> Score:
-        made = _written([(call["name"], _made(call["arguments"])) for call in answer.tool_calls])
+        made = _written([(call["name"], from_json(call["arguments"] or "{}")) for call in answer.tool_calls])
         if not answer.tool_calls and (made != reference or answer.cut_off or not answer.text):
             return Score(None, 0)
         return Score(made, made == reference)
@@ -66,9 +59,7 @@ class ToolCall(columns.FromRows):
         in_columns = "arguments" in fields and not self.answer_column
         given = fields if in_columns else structured(self.answer(row, _CALLS))
         calls = [_expected(call) for call in (given if isinstance(given, list) else [given])]
-        tools = structured(fields.get("tools") or [])
-        if not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
-            raise BadRowError('its "tools" are not a list of definitions')
+        tools = tool_definitions(structured(fields.get("tools") or []))
         offered = {(tool["function"] if isinstance(tool.get("function"), dict) else tool).get("name") for tool in tools}
         if tools and (unknown := [name for name, _ in calls if name not in offered]):
             raise BadRowError(f"its answer calls {unknown[0][:40]!r}, which is not among its tools")

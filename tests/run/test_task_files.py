@@ -107,7 +107,7 @@ def test_a_scorer_plugin_with_an_option_and_a_rescore_by_it(capitals):
         ('"exact", "f1"', '"letter"', "needs {choices}"),
         ('scorers = ["exact", "f1"]', "", "needs its scorers"),
         ("{hint}", "{hnit}", "'hnit' is missing"),
-        ("{Country}", "{Cuontry}", "'Cuontry' is missing; fix {Cuontry} in the task's prompt_template (its fields"),
+        ("{Country}", "{Cuontry}", "That flag defaults to {Cuontry} in the task's prompt_template."),
         ("{hint}", "{capital}", "would show the model the answer"),
         ("{Country}? {hint}", "it?", "needs {question}"),
         ("capitals.csv", "absent.csv", "absent.csv"),
