@@ -1,3 +1,5 @@
+"""Runs the server as `python -m evalkit_server`."""
+
 import sys
 
 from .command import main

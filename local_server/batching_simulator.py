@@ -9,6 +9,8 @@ from .simulator import SimulatedModel, SimulatedRequest
 
 
 class BatchingSimulator(SimulatedModel):
+    """A simulated backend whose tokens come as the engine model's steps end."""
+
     def __init__(self, profile: Profile, max_queue: int, context: int, failure_rate: float = 0.0) -> None:
         context = min(context, profile.kv_tokens or context)
         super().__init__(profile.max_sequences, max_queue, context, failure_rate, profile.tokens_per_chunk)

@@ -1,4 +1,4 @@
-"""`evalkit serve`."""
+"""The command `evalkit serve`: its flags, its choice of backend, and its start and stop."""
 
 import argparse
 import asyncio
@@ -53,10 +53,12 @@ def _between(kind: Callable[[str], float], low: float, high: float) -> Callable[
 
 
 def json_object(text: str) -> dict[str, Any]:
+    """Parse a flag's JSON object. argparse shows this function's name if that fails."""
     return dict(json.loads(text))
 
 
 def parser() -> argparse.ArgumentParser:
+    """Return the parser of `evalkit serve`'s flags."""
     made = _Parser(
         "evalkit serve",
         "%(prog)s --model MODEL [OPTIONS] | --simulate [OPTIONS]",
@@ -211,6 +213,7 @@ async def _serve(given: argparse.Namespace) -> int:
 
 
 def main(words: Sequence[str]) -> NoReturn:
+    """Serve until a signal comes, and then end the process."""
     made = parser()
     given = made.parse_args(words)
     fixed = [name for name in _SIMULATED if name != "failure_rate" and getattr(given, name) is not None]

@@ -31,6 +31,8 @@ _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 
 
 class Sampling(msgspec.Struct, frozen=True, kw_only=True):
+    """A request's settings for choosing tokens and for stopping."""
+
     max_tokens: Annotated[int, Meta(ge=1)] | None = None  # None is all that the context has room for
     min_tokens: Annotated[int, Meta(ge=0)] = 0
     n: Annotated[int, Meta(ge=1, le=128)] = 1
@@ -65,7 +67,7 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True):
         return sampling
 
     def fitted(self, prompt: Sequence[int], vocabulary: int, context: int) -> "Sampling":
-        """A copy with `max_tokens` set, after checking the request against the model's limits."""
+        """Return a copy with `max_tokens` set, after checking the request against the model's limits."""
         named = {
             "prompt": prompt,
             "allowed_token_ids": self.allowed_token_ids,
@@ -90,6 +92,7 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def checked(value: Any, kind: Any) -> Any:
+    """Convert a part of a request to a type, or raise the RequestError that names the wrong field."""
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
@@ -99,6 +102,8 @@ def checked(value: Any, kind: Any) -> Any:
 
 @dataclass(frozen=True)
 class Function:
+    """A function that a reply may call."""
+
     name: str
     parameters: dict[str, Any] | None
     strict: bool
@@ -125,13 +130,15 @@ class Grammar(Protocol):
     def copy(self) -> "Grammar": ...
 
     def allowed(self) -> bytearray:
-        """A byte for each token of the vocabulary, which is 0 if it may not come next."""
+        """Return a byte for each token of the vocabulary, which is 0 if it may not come next."""
 
     def accept(self, token: int) -> None: ...
 
 
 @dataclass
 class Prompt:
+    """A model's input: its token ids, and what goes with them."""
+
     ids: list[int]
     thinking: bool = False  # the template has opened a <think> block
     embeddings: Any = None  # in place of the ids', where images are among them
@@ -143,6 +150,8 @@ class Prompt:
 
 @dataclass(frozen=True)
 class Logprob:
+    """A token's log probability, with the likeliest tokens at its position."""
+
     token_id: int
     logprob: float
     top: list[tuple[int, float]]
@@ -204,6 +213,8 @@ class Result:
 
 @dataclass(frozen=True)
 class Load:
+    """How busy a backend is now."""
+
     running: int
     waiting: int
     cache_usage: float
@@ -229,10 +240,10 @@ class Backend(Protocol):
     def chat_prompt(
         self, messages: list[dict[str, Any]], tools: list[Any], opening: str, variables: dict[str, Any]
     ) -> Prompt:
-        """`opening` prefills the assistant's reply. An image part holds its bytes under `data`."""
+        """Return a chat's prompt. `opening` prefills the reply, and an image part holds its bytes under `data`."""
 
     def grammar(self, reply_format: ReplyFormat, thinking: bool) -> Grammar | None:
-        """`thinking` says that the reply begins inside a <think> block. This may take a second."""
+        """Compile a format, which may take a second. With `thinking` the reply begins inside a <think> block."""
 
     def submit(self, prompt: Prompt, sampling: Sampling, deliver: Deliver) -> Callable[[], None]:
         """Start `sampling.n` choices, and return what cancels them. `deliver` may be called from any thread."""
@@ -257,7 +268,7 @@ class _WithFormat(msgspec.Struct):
 
 
 def response_schema(fields: dict[str, Any]) -> dict[str, Any] | None:
-    """The JSON Schema that the answer must follow, or None for any text."""
+    """Return the JSON Schema that the answer must follow, or None for any text."""
     given: _Format | None = checked(fields, _WithFormat).response_format
     if given is None:
         return None

@@ -10,6 +10,7 @@ _USUAL_CACHE_TOKENS = 2**22
 
 
 def blocks_for(tokens: int) -> int:
+    """Return how many blocks hold this many tokens."""
     return -(-tokens // BLOCK_SIZE)
 
 

@@ -12,6 +12,8 @@ _PYTHON_TAG = "<|python_tag|>"
 
 @dataclass
 class Parsed:
+    """What a piece of a reply's text turned out to hold."""
+
     reasoning: str = ""
     content: str = ""
     calls: list[tuple[str, str]] = field(default_factory=list)  # each a name and its arguments as JSON
@@ -23,18 +25,19 @@ class Parsed:
 
 
 def unfinished(text: str, marks: list[str]) -> int:
-    """The length of the end of `text` that may turn out to begin a mark."""
+    """Return the length of the end of `text` that may turn out to begin a mark."""
     sizes = (size for mark in marks for size in range(1, len(mark)) if text.endswith(mark[:size]))
     return max(sizes, default=0)
 
 
 def call_opening(tool_format: str, name: str | None) -> str:
-    """The text that commits a model to a call, and to a function if `name` is given."""
+    """Return the text that commits a model to a call, and to a function if `name` is given."""
     start, key = (f"{OPEN_CALL}\n", "arguments") if tool_format == "hermes" else ("", "parameters")
     return start + ('{"name": "' if name is None else f'{{"name": {json.dumps(name)}, "{key}":')
 
 
 def call_text(name: str, arguments: Any) -> str:
+    """Write a tool call in the Hermes format."""
     return f"{OPEN_CALL}\n{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}\n{CLOSE_CALL}"
 
 
@@ -43,7 +46,7 @@ def _no_constants(name: str) -> None:
 
 
 def _values(text: str) -> list[Any]:
-    """JSON values with white space or semicolons between them."""
+    """Parse JSON values that have white space or semicolons between them."""
     values, decoder = [], json.JSONDecoder(parse_constant=_no_constants)
     while text := text.lstrip("; \t\r\n"):
         value, end = decoder.raw_decode(text)
@@ -64,7 +67,7 @@ def _call(value: Any) -> tuple[str, str]:
 
 
 class ReplyParser:
-    """A call is held back until it is whole, so that bad JSON can still be given as content."""
+    """Splits one reply. A call is held back until it is whole, so that bad JSON can still be given as content."""
 
     def __init__(self, tool_format: str | None, thinking: bool = False, opening: str = "") -> None:
         self._format = tool_format

@@ -6,5 +6,6 @@ from evalkit.plugin import EvalkitError
 
 
 def require(library: str, extra: str, why: str = "") -> None:
+    """Raise an error that names the extra to install, if a library is missing."""
     if not find_spec(library):
         raise EvalkitError(f'{why}{library} is not installed. In evalkit\'s folder, run: pip install ".[{extra}]"')

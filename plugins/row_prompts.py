@@ -33,6 +33,7 @@ def _message(item: Any) -> Message:
 
 
 def as_prompt(value: Any) -> Prompt:
+    """Convert a field's value to text, messages or token ids, or raise a BadRowError."""
     if isinstance(value, str) and value.strip():
         return value
     if isinstance(value, list) and value:
@@ -48,7 +49,7 @@ def as_prompt(value: Any) -> Prompt:
 
 
 def _are_messages(value: Any) -> bool:
-    """Whether it is a list of messages, and not other data that has roles, such as a list of staff."""
+    """Return whether it is a list of messages, and not other data that has roles, such as a list of staff."""
     items = value if isinstance(value, list) else []
     roles = [str(item.get("role")).lower() if isinstance(item, dict) else None for item in items]
     return any(role in _ROLES and "content" in item for role, item in zip(roles, items, strict=True))
@@ -85,7 +86,7 @@ def given_prompt(row: Row) -> Any:
 
 
 def prompt_key(body: Any) -> str | None:
-    """Where a request has its prompt. None if it is no request."""
+    """Return the key of a request's prompt, or None if it is no request."""
     return next((key for key in ("messages", "prompt", "input") if isinstance(body, dict) and body.get(key)), None)
 
 
@@ -100,18 +101,18 @@ def _texts(row: Row, name: str) -> list[str]:
 
 
 def passages(row: Row, question: Any) -> list[str]:
-    """The fields, other than the question, that it cannot be answered without."""
+    """Return the texts of a row's other fields that its question cannot be answered without."""
     return [text for name in _PASSAGES for text in _texts(row, name) if text != question]
 
 
 def with_passages(row: Row, question: str) -> str:
-    """Some files have the finished prompt beside its parts, which are then not sent twice."""
+    """Put a row's passages before its question, unless the question is a finished prompt that has them."""
     lacking = [text for text in passages(row, question) if len(text) < 12 or text not in question]
     return "\n\n".join([*lacking, question])
 
 
 def earlier_messages(row: Row) -> list[Message]:
-    """A row's system prompt, and its `history`: messages, or pairs of a question and its reply."""
+    """Return a row's system prompt, and its `history`: messages, or pairs of a question and its reply."""
     if not isinstance(row.value, dict):
         return []
     system = "\n\n".join(_texts(row, "system") or _texts(row, "system_prompt"))
@@ -131,7 +132,7 @@ def earlier_messages(row: Row) -> list[Message]:
 
 
 def whole_prompt(row: Row, given: Any, *, chat: bool = True) -> Prompt:
-    """`given`, with the passages and the earlier messages that its row has. Without `chat`, text stays text."""
+    """Return `given` with its row's passages and earlier messages. Without `chat`, text stays text."""
     prompt = as_prompt(given)
     if isinstance(prompt, str):
         prompt, earlier = with_passages(row, prompt), earlier_messages(row)

@@ -13,6 +13,7 @@ _ABSENT = object()
 
 
 def key_of(name: object) -> str:
+    """Return a field's name as rows have it: in lower case, and without white space around it."""
     return str(name).strip().lower()
 
 
@@ -70,7 +71,7 @@ class Fields(dict[str, Any]):
 
 
 def missing(row: dict[str, Any], name: str, flag: str | None) -> BadRowError:
-    """The error for a missing field. It lists the row's fields, with the paths to nested ones."""
+    """Return the error for a missing field. It lists the row's fields, with the paths to nested ones."""
     names = []
     for label, value in row.items():
         inner = value if isinstance(value, dict) and len(value) < 9 else {}
@@ -83,13 +84,13 @@ def missing(row: dict[str, Any], name: str, flag: str | None) -> BadRowError:
 
 @dataclass(frozen=True)
 class Column:
-    """Selects the prompt's field. `named` is `--prompt-column`, and `usual` the dataset's defaults, best first."""
+    """The rule that selects the prompt's field: `named` by `--prompt-column`, or the first of the `usual` names."""
 
     named: str | None
     usual: Sequence[str]
 
     def candidates(self, names: Iterable[str]) -> list[str]:
-        """The names, out of a header's or a row's, that may be the prompt's field."""
+        """Return the names, out of a header's or a row's, that may be the prompt's field."""
         names = list(names)
         if self.named is not None:
             named = key_of(self.named)

@@ -37,6 +37,8 @@ _BATCH_ROUTES = {
 
 
 class Inner(NamedTuple):
+    """A row that was found inside one of a file's values."""
+
     place: str  # its path inside the value, such as `examples[3]`
     value: Any
     subset: str | None = None
@@ -76,7 +78,7 @@ def _is_squad(value: Any) -> bool:
 
 
 def _squad(value: Any, place: str = "") -> Iterator[Inner]:
-    """Articles hold paragraphs, and each paragraph its questions."""
+    """Yield SQuAD's questions, each with its paragraph as its context."""
     level = next((name for name in _SQUAD_LEVELS if isinstance(value, dict) and name in value), None)
     if level is None or not isinstance(value[level], list):
         yield Inner(place, value)
@@ -98,7 +100,7 @@ def _is_by_column(fields: Fields) -> bool:
 
 
 def _by_column(value: dict[str, Any]) -> Iterator[Inner]:
-    """A list for each column; or an object by row number, as pandas writes it."""
+    """Yield the rows of a list for each column, or of an object by row number, as pandas writes it."""
     first = next(iter(value.values()))
     for key in first if isinstance(first, dict) else range(len(first)):
         yield Inner(f"row {key}", {name: cells[key] for name, cells in value.items()})
@@ -122,7 +124,7 @@ def _holds_rows(name: str, value: Any, column: Column) -> bool:
 
 
 def _in_lists(names: Sequence[str], column: Column, value: dict[str, Any]) -> Iterator[Inner]:
-    """Several lists, such as `train` and `test`, are each a subset."""
+    """Yield the rows of an object's lists. Several, such as `train` and `test`, are each a subset."""
     wrapper = Fields(value)
     shared = {row_name: wrapper[name] for name, row_name in _INHERITED.items() if isinstance(wrapper.get(name), str)}
     for name in names:
@@ -139,6 +141,8 @@ def _by_id(value: dict[str, Any]) -> Iterator[Inner]:
 
 @dataclass(frozen=True)
 class Layout:
+    """How a file's values become plain rows, and where those have their prompt."""
+
     column: Column
     unwrap: Unwrap = _as_it_is
     convert: Callable[[Fields], None] = lambda _: None  # adds fields to a row
@@ -151,7 +155,7 @@ class Layout:
 
 
 def recognise(head: Sequence[Any], column: Column) -> Layout:
-    """`head` has the file's first values."""
+    """Return the layout of a file whose first values are `head`."""
     unwrap = _unwrapper(head, column)
     values = islice((inner.value for value in head for inner in unwrap(value)), HEAD_ROWS)
     rows = [Fields(value) for value in values if isinstance(value, dict)]
@@ -208,7 +212,7 @@ def implied_header(records: Sequence[Sequence[str]], column: Column) -> list[str
 
 
 def _is_a_sentence(cell: str) -> bool:
-    """Whether a cell ends as a sentence does, or is too long for a column's name such as "Question text"."""
+    """Return whether a cell ends as a sentence does, or is too long for a column's name such as "Question text"."""
     cell = cell.strip()
     is_long = len(cell.split()) > 4 or (len(cell) > 20 and not cell.isascii())
     return len(re.findall(r"[^\W\d]", cell)) > 3 and (is_long or cell.endswith(tuple(".?。？؟।")))
@@ -228,7 +232,7 @@ def _conversation_names(named: str | None, prompts: set[str]) -> Sequence[str]:
 
 
 def _is_sharegpt(rows: Sequence[Fields], name: str) -> bool:
-    """Whether the field is a conversation to convert. `messages` in OpenAI's format needs no conversion."""
+    """Return whether the field is a conversation to convert. `messages` in OpenAI's format needs no conversion."""
     lists = (nested(row.get(name)) for row in rows)
     first = next((entries[0] for entries in lists if isinstance(entries, list) and entries), None)
     signs = {"from", "human", "role"} if name.startswith("conversation") else {"from", "human"}
@@ -256,7 +260,7 @@ def _sharegpt_messages(entry: Any) -> list[dict[str, Any]]:
 
 
 def _sharegpt(names: Sequence[str], row: Fields) -> None:
-    """The prompt ends at the last user message. The reply to that is the reference, unless the row has its own."""
+    """Make a conversation's prompt end at its last question. The reply is the reference, unless the row has one."""
     if not isinstance(entries := nested(row.get(next((name for name in names if name in row), ""))), list):
         raise BadRowError(f"its list {names[0]!r} is missing")
     messages = [
@@ -270,14 +274,14 @@ def _sharegpt(names: Sequence[str], row: Fields) -> None:
 
 
 def _turn_texts(value: Any) -> list[str] | None:
-    """The user's turns, if it is a list of texts as in MT-Bench, or of objects with only `content` as in Arena-Hard."""
+    """Return the user's turns from a list of texts (MT-Bench), or of objects with only `content` (Arena-Hard)."""
     items = value if isinstance(value, list) else []
     texts = [item["content"] if isinstance(item, dict) and item.keys() == {"content"} else item for item in items]
     return texts if texts and all(isinstance(text, str) for text in texts) else None
 
 
 def _turns_name(rows: Sequence[Fields], named: str | None, prompts: set[str]) -> str | None:
-    """The field that has a list of turns. In a request, a list of texts is a batch."""
+    """Return the field that has a list of turns. In a request, a list of texts is a batch."""
     name = named or ("prompt" if "prompt" in prompts else None if prompts else "turns")
     if name is None or not {"model", "max_tokens"}.isdisjoint(rows[0]):
         return None
@@ -286,7 +290,7 @@ def _turns_name(rows: Sequence[Fields], named: str | None, prompts: set[str]) ->
 
 
 def _turns(name: str, row: Fields) -> None:
-    """The first turn is the prompt. A list under `reference` has one answer for each turn."""
+    """Make the first turn the prompt. A list under `reference` has one answer for each turn."""
     value = nested(row.get(name))
     texts = _turn_texts([value] if isinstance(value, str) else value)
     if not texts or not all(text.strip() for text in texts):
@@ -302,7 +306,7 @@ def _is_request(row: Fields, name: str) -> bool:
 
 
 def _batch_note(row: Fields, name: str) -> str | None:
-    """Advice for a batch file whose requests were written for another API than chat."""
+    """Return advice for a batch file whose requests were written for another API than chat."""
     if _system_text(nested(row[name]).get("system") or "") is None:
         return "Its system prompts are blocks for Anthropic's API. To send them, use perf with --api anthropic."
     if needs := _BATCH_ROUTES.get(str(row.get("url"))):
@@ -311,7 +315,7 @@ def _batch_note(row: Fields, name: str) -> str | None:
 
 
 def _batch(name: str, row: Fields) -> None:
-    """OpenAI's batch files have each request under `body`, and Anthropic's under `params`."""
+    """Make a batch file's request the prompt. OpenAI has it under `body`, and Anthropic under `params`."""
     if not _is_request(row, name):
         raise BadRowError(f"its {name!r} is missing, or is not a request with messages, a prompt or an input")
     body = dict(nested(row[name]))
@@ -323,14 +327,14 @@ def _batch(name: str, row: Fields) -> None:
 
 
 def _system_text(system: Any) -> str | None:
-    """A system prompt as text. None if its blocks have other keys, such as `cache_control`, which would be lost."""
+    """Return a system prompt as text, or None if its blocks have keys that would be lost, such as `cache_control`."""
     if isinstance(system, list) and all(isinstance(b, dict) and b.keys() == {"type", "text"} for b in system):
         return "\n\n".join(str(block["text"]) for block in system)
     return system if isinstance(system, str) else None
 
 
 def _alpaca(row: Fields) -> None:
-    """The prompt is `input` if there is one, and the instruction is later put before it. Else it is `instruction`."""
+    """Make `input` the prompt, which the instruction is later put before, or else `instruction` itself."""
     for name in ("input", "instruction"):
         value = row.get(name)
         if type(value) in (int, float) and value == value:
@@ -349,7 +353,7 @@ def _refuse_bfcl(_: Fields) -> None:
 
 
 def _lift_neighbours(row: Fields, path: str) -> None:
-    """The fields beside a nested prompt, such as its answer or its context, count as the row's own."""
+    """Copy the fields beside a nested prompt, such as its answer or its context, to the top of the row."""
     if isinstance(parent := nested(row.get(path.rpartition(".")[0])), dict):
         for name, value in Fields(parent).items():
             if name != path.rpartition(".")[2]:

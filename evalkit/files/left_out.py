@@ -256,7 +256,7 @@ def _advice(name: str, value: Any) -> str | None:
 
 
 def unused_fields_note(file: str, fields: Mapping[str, Any]) -> str:
-    """The note that lists the unused fields, with the advice that applies to them."""
+    """Return the note that lists the unused fields, with the advice that applies to them."""
     advice = dict.fromkeys(filter(None, (_advice(name, value) for name, value in fields.items())))
     return " ".join([f"These fields of {file} are not used: {', '.join(name[:40] for name in fields)}.", *advice])
 

@@ -246,7 +246,7 @@ def _by_names(value: Any) -> dict[str, Any]:
 
 
 def first_names(path: Path, encoding: str | None) -> list[str]:
-    """The first row's field names. Empty if it has a prompt, or if it has an error, which a later read reports."""
+    """Return the first row's field names; none if it has a prompt, or an error that a later read reports."""
     column = Column(None, ("timestamp",))
     with suppress(EvalkitError, BadRowError, StopIteration):
         table = next(FileReader(None, encoding, False, lambda _: None, scored=False)._tables(path, column))
@@ -256,7 +256,7 @@ def first_names(path: Path, encoding: str | None) -> list[str]:
 
 
 def _without_prompts(part: _Part, head: Sequence[Any]) -> BadRowError | None:
-    """The error for the first row if it has no prompt field, or else None."""
+    """Return the error for the first row if it has no prompt field, or else None."""
     values = (inner.value for value in head for inner in part.layout.unwrap(value))
     first = next((value for value in values if not (isinstance(value, dict) and is_other_step(Fields(value)))), None)
     if isinstance(first, dict) and not part.layout.finds_prompt:

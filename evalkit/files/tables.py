@@ -29,7 +29,7 @@ _LITERAL = re.compile(r'"[^"]*"|\\.|\[[^][]*\]')  # the parts of a number format
 
 
 def _header_rank(cells: Sequence[str], at: int, column: Column) -> tuple[bool, bool, int, int]:
-    """A sort key that is lowest for the likeliest header. A title above the header seldom fills several cells."""
+    """Return a sort key that is lowest for the likeliest header. A title above it seldom fills several cells."""
     filled = sum(map(bool, cells))
     return not column.candidates(map(key_of, cells)), filled < 2, at, -len(cells)
 
@@ -57,7 +57,7 @@ def _cells(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
 
 
 def _find_header(lines: Sequence[str], separators: str, column: Column) -> tuple[int, str]:
-    """The header's line index, and the separator."""
+    """Return the header's line index, and the separator."""
     ranks = [
         (_header_rank(next(_cells([line], separator), []), at, column), separators.index(separator))
         for at, line in enumerate(lines)
@@ -73,6 +73,7 @@ def _find_header(lines: Sequence[str], separators: str, column: Column) -> tuple
 def delimited_rows(
     path: Path, suffix: str, encoding: str | None, column: Column, note: Callable[[str], None]
 ) -> NumberedRows:
+    """Yield the rows of a CSV or TSV file, after finding its separator and its header."""
     csv.field_size_limit(MAX_LINE)
     if not opening(path, encoding):
         return
@@ -104,7 +105,7 @@ def _records(lines: Iterator[str], separator: str, first_line: int, note: Callab
     opened: list[str] = []
 
     def remembered() -> Iterator[str]:
-        """The current record's first line, and as many more as the CSV reader asks for."""
+        """Yield the current record's first line, and as many more as the CSV reader asks for."""
         quotes = 0
         while (line := opened.pop() if opened else next(lines, None)) is not None:
             quotes = (quotes if raw else 0) + line.count('"')
@@ -157,7 +158,7 @@ def _records(lines: Iterator[str], separator: str, first_line: int, note: Callab
 
 
 def _are_rows(lines: Sequence[str], separator: str, width: int) -> bool:
-    """Whether lines that a quote joins are really separate rows, because each has exactly `width` cells."""
+    """Return whether lines that a quote joins are really separate rows, because each has exactly `width` cells."""
     if any('""' in line for line in lines):  # only a program that quotes its cells doubles a quote
         return False
     if separator == "\t":
@@ -168,6 +169,7 @@ def _are_rows(lines: Sequence[str], separator: str, width: int) -> bool:
 
 
 def parquet_rows(path: Path) -> NumberedRows:
+    """Yield the rows of a Parquet file, a batch at a time."""
     arrow, module = need("pyarrow", "parquet"), need("pyarrow.parquet", "parquet")
     try:
         with module.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
@@ -197,7 +199,7 @@ def _workbook(path: Path) -> Iterator[Any]:
 
 
 def sheet_names(path: Path) -> list[str]:
-    """The names of the visible sheets."""
+    """Return the names of the visible sheets."""
     with _workbook(path) as book:
         return [sheet.title for sheet in book.worksheets if sheet.sheet_state == "visible"]
 
@@ -225,7 +227,7 @@ def _cell_text(cell: Any) -> str:
 
 
 def _is_displayed_differently(cell: Any, text: str) -> bool:
-    """Whether its format rounds the number, or writes the date in another way than `text` does."""
+    """Return whether its format rounds the number, or writes the date in another way than `text` does."""
     shown = (cell.number_format or "General").lower().partition(";")[0]
     if isinstance(cell.value, date | time):
         return shown.replace("\\", "") != "yyyy-mm-dd" or len(text) != len("yyyy-mm-dd")
@@ -253,7 +255,7 @@ def _sheet_texts(sheet: Any, note: Callable[[str], None]) -> Iterator[list[str]]
 
 
 def _merged_downwards(sheet: Any) -> dict[int, dict[int, int]]:
-    """The last row of each merged range, keyed by its first row and then its column index."""
+    """Return the last row of each merged range, keyed by its first row and then its column index."""
     from openpyxl.worksheet.cell_range import CellRange
 
     merged: dict[int, dict[int, int]] = {}
@@ -272,7 +274,7 @@ def _merged_downwards(sheet: Any) -> dict[int, dict[int, int]]:
 
 
 def _with_merged_cells(records: Iterator[tuple[int, list[str]]], sheet: Any) -> _Records:
-    """A cell that is merged over several rows belongs to each, but the file has it only in the first."""
+    """Copy a cell that is merged over several rows into each, since the file has it only in the first."""
     merged = _merged_downwards(sheet)
     carried: dict[int, tuple[int, str]] = {}  # by column: the last row, and the text
     for number, cells in records:
@@ -287,7 +289,7 @@ def _with_merged_cells(records: Iterator[tuple[int, list[str]]], sheet: Any) -> 
 
 
 def _picture_rows(sheet: Any) -> list[int]:
-    """The rows in which a picture begins. openpyxl gives these only if it holds the whole workbook in memory."""
+    """Return the rows in which a picture begins. openpyxl gives these only if it holds the whole workbook in memory."""
     from openpyxl.packaging.relationship import get_dependents
 
     folder, _, name = sheet._worksheet_path.rpartition("/")
@@ -309,6 +311,7 @@ def _with_pictures(named: NumberedRows, pictures: list[int]) -> NumberedRows:
 
 
 def sheet_rows(path: Path, name: str, column: Column, note: Callable[[str], None]) -> NumberedRows:
+    """Yield the rows of a workbook's sheet, with each cell's value as text."""
     with _workbook(path) as book:
         sheet = book[name]
         sheet.reset_dimensions()  # some programs record a wrong size, which would cut the sheet short

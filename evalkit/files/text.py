@@ -36,7 +36,7 @@ NumberedRows = Iterator[tuple[int, Any]]  # a line number, with a value or a Bad
 
 
 class TextFile:
-    """Line ends of any kind are read as LF."""
+    """An open text file that counts its lines and refuses undecodable bytes. Any line end is read as LF."""
 
     def __init__(self, path: Path, stream: IO[str], encoding: str) -> None:
         self.path, self._stream, self._encoding = path, stream, encoding
@@ -92,7 +92,7 @@ def open_text(path: Path, encoding: str | None) -> Iterator[TextFile]:
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
-    """All of a small file."""
+    """Return all the text of a small file."""
     with open_text(path, encoding) as file:
         text = file.read(MAX_LINE + 1)
         if len(text) > MAX_LINE:
@@ -101,7 +101,7 @@ def read_text(path: Path, encoding: str | None = None) -> str:
 
 
 def _float(text: str) -> float | str:
-    """A number that is too small for a float stays text, or it would be 0."""
+    """Parse a number. One that is too small for a float stays text, or it would be 0."""
     number = float(text)
     return text if not number and _TINY.search(text) else number
 
@@ -114,15 +114,18 @@ class Stray(str):
 
 
 def opening(path: Path, encoding: str | None) -> str:
+    """Return the start of a file's text, without leading white space."""
     with open_text(path, encoding) as file:
         return file.read(2**16).lstrip()
 
 
 def looks_like_json(start: str) -> bool:
+    """Return whether a text opens with a JSON object or array, and not with a prompt such as "[INST]"."""
     return bool(_LOOKS_JSON.match(start) or _OPENS_ARRAY.match(start))
 
 
 def text_rows(path: Path, suffix: str, encoding: str | None) -> NumberedRows:
+    """Yield the rows of a file of plain text, JSON Lines or JSON, whichever its content is."""
     start = opening(path, encoding)
     first_line = start.partition("\n")[0].strip()
     named_json = suffix in _JSON_SUFFIXES
@@ -137,11 +140,12 @@ def text_rows(path: Path, suffix: str, encoding: str | None) -> NumberedRows:
 
 
 def is_message(value: Any) -> bool:
+    """Return whether a value is a chat message: an object with a role."""
     return isinstance(value, dict) and "role" in {key_of(key) for key in value}
 
 
 def _lines_of_lists(start: str, path: Path, encoding: str | None) -> bool:
-    """Whether the opening bracket belongs to the first of several lines, not to the whole file."""
+    """Return whether the opening bracket belongs to the first of several lines, not to the whole file."""
     if not start.startswith("["):
         return False
     with open_text(path, encoding) as file:
@@ -202,7 +206,7 @@ def _lines(file: TextFile, json_file: bool) -> NumberedRows:
 
 
 def _document(file: TextFile) -> NumberedRows:
-    """An array's elements, or objects that span lines. A list of messages is one row."""
+    """Yield an array's elements, or objects that span lines. A list of messages is one row."""
     values = _values(file)
     for line, value, in_array in values:
         if in_array and is_message(value):

@@ -18,9 +18,9 @@ NAME = "evalkit_paged"
 
 
 class KVCache:
-    """For each layer, keys and values as [place, head, feature]. A block is `BLOCK_SIZE` places in a row.
+    """The keys and values of all sequences: for each layer, as [place, head, feature].
 
-    The memory is never cleared, since attention reads only places that were written.
+    A block is `BLOCK_SIZE` places in a row. The memory is never cleared, since attention reads only what was written.
     """
 
     def __init__(self, blocks: int) -> None:

@@ -12,6 +12,8 @@ from .sequence import Sequence
 
 
 class BlockManager:
+    """Hands out the KV cache's blocks, and keeps the full ones for the prefix cache."""
+
     def __init__(self, count: int, prefix_cache: bool) -> None:
         self.count, self._prefix_cache = count, prefix_cache
         self._holders: Counter[int] = Counter()
@@ -78,7 +80,7 @@ class BlockManager:
         sequence.blocks, sequence.computed, sequence.launched = array("i"), 0, 0
 
     def reset_prefix_cache(self) -> None:
-        """Running sequences keep their blocks, but no later request gets them."""
+        """Empty the prefix cache. Running sequences keep their blocks, but no later request gets them."""
         self._empty += self._idle
         self._idle.clear()
         self._by_key.clear()

@@ -146,7 +146,7 @@ class Engine:
         self._scheduler.close()
 
     def generate(self, prompts: Any, **sampling: Any) -> list[Result]:
-        """One prompt or a list of them, each text, token ids or chat messages. Returns `n` results for each.
+        """Return `n` results for a prompt, or for each of a list. A prompt is text, token ids or chat messages.
 
         `sampling` takes the fields of a request, such as `max_tokens`, `seed` and `allowed_token_ids`.
         """

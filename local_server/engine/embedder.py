@@ -41,7 +41,7 @@ class Embedder:
         return str(self._tokenizer.decode(list(ids), skip_special_tokens=False))
 
     def embed(self, inputs: Sequence[Sequence[int]]) -> Any:
-        """A vector for each list of ids, as a NumPy array."""
+        """Return a vector for each list of ids, as a NumPy array."""
         for ids in inputs:
             if not ids or not 0 <= min(ids) <= max(ids) < self.vocabulary_size:
                 raise RequestError("An input is empty, or has an id outside the vocabulary.", param="input")
@@ -76,7 +76,7 @@ class Embedder:
         self._refuse()
 
     def reset_prefix_cache(self) -> None:
-        """It has none."""
+        """Do nothing, since an encoder has no prefix cache."""
 
     def submit(self, prompt: Prompt, sampling: Sampling, deliver: Deliver) -> Callable[[], None]:
         self._refuse()

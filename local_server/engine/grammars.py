@@ -1,4 +1,4 @@
-"""Keeps replies in their format, through llguidance."""
+"""Keeps replies in their format: writes it as a grammar, which llguidance then follows token by token."""
 
 import json
 import logging
@@ -22,7 +22,7 @@ _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
 
 
 def _with_closed_bounds(schema: Any) -> Any:
-    """llguidance allows an exclusive bound that is a whole number, if the other is near: 0 is in its (0, 0.5]."""
+    """Move exclusive bounds inwards. llguidance allows a whole one if the other is near: 0 is in its (0, 0.5]."""
     if isinstance(schema, list):
         return [_with_closed_bounds(item) for item in schema]
     if not isinstance(schema, dict):
@@ -38,7 +38,7 @@ def _with_closed_bounds(schema: Any) -> Any:
 
 
 def json_rule(schema: dict[str, Any], lenient: bool = False) -> str:
-    """`lenient` passes over the keywords that llguidance cannot enforce."""
+    """Return the rule for a JSON Schema. `lenient` passes over the keywords that llguidance cannot enforce."""
     options = _SPACING | {"lenient": lenient, "coerce_one_of": lenient}
     return "%json " + json.dumps(_with_closed_bounds(schema) | {"x-guidance": options})
 
@@ -48,7 +48,10 @@ def _literal(text: str) -> str:
 
 
 def lark(reply_format: ReplyFormat, arguments: Sequence[str], tool_format: str, thinking: bool) -> str:
-    """`arguments` has a rule for each function's. A forced call goes on from `call_opening`, which ends the prompt."""
+    """Return a reply's format as a grammar in llguidance's Lark, given a rule for each function's arguments.
+
+    A forced call goes on from `call_opening`, which ends the prompt.
+    """
     rules = {"start": "thought SPACE? reply" if thinking else "reply"}
     rules["thought[lazy]"] = 'TEXT "</think>"'
     rules["answer"] = "TEXT" if reply_format.schema is None else json_rule(reply_format.schema)
@@ -89,12 +92,12 @@ def _call_rules(reply_format: ReplyFormat, arguments: Sequence[str], tool_format
 
 
 def _reason(error: str) -> str:
-    """Without the place in a grammar that the user never saw."""
+    """Return llguidance's error, without its place in a grammar that the user never saw."""
     return error.partition("\n")[0].rpartition("failed to compile JSON schema: ")[2].partition(". Enable ")[0][:300]
 
 
 class Matcher:
-    """A `Grammar`."""
+    """A `Grammar` that llguidance follows."""
 
     def __init__(self, matcher: llguidance.LLMatcher) -> None:
         self._matcher = matcher
@@ -128,7 +131,7 @@ class _Vocabulary:
         ]
 
     def __call__(self, text: bytes) -> list[int]:
-        """Other special tokens are spelt out, as where a schema's `const` holds one."""
+        """Tokenize a text. Other special tokens are spelt out, as where a schema's `const` holds one."""
         tokens = []
         for token in self._read.tokenize_bytes(text, parse_special=True):
             if token in self.special_token_ids:
@@ -139,6 +142,8 @@ class _Vocabulary:
 
 
 class Grammars:
+    """Compiles reply formats for one tokenizer."""
+
     def __init__(self, tokenizer: Any, size: int, eos: Collection[int], hidden_ids: Collection[int]) -> None:
         self._tokenizer, self._size, self._eos, self._hidden_ids = tokenizer, size, sorted(eos), hidden_ids
         self._read: llguidance.LLTokenizer | None = None
@@ -158,7 +163,7 @@ class Grammars:
         return Matcher(matcher)
 
     def _arguments(self, function: Function) -> str:
-        """Tools are often described loosely, so only a strict one is refused for a schema that cannot be enforced."""
+        """Return the rule for a function's arguments. Tools are often loose, so only a strict one is refused."""
         schema = {"type": "object"} | (_NO_PARAMETERS if function.parameters is None else function.parameters)
         problem = self._problem(json_rule(schema))
         if not problem:

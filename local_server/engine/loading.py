@@ -32,6 +32,8 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class Loaded:
+    """A model on its device, with what reads its inputs."""
+
     model: Any
     tokenizer: Any
     processor: Any  # for images or audio; None for a model of text alone
@@ -52,6 +54,7 @@ def decoder(tokenizer: Any) -> Decode:
 
 
 def pick_device(name: str) -> torch.device:
+    """Return the device of this name, or the best that there is for `auto`."""
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     if name == "auto":
         name = next(kind for kind, there in available.items() if there)
@@ -82,7 +85,7 @@ def _from_modelscope(name: str) -> str:
 
 
 def _locate(checkpoint: Checkpoint) -> tuple[str, Any]:
-    """What to give `from_pretrained`, and the model's configuration."""
+    """Return what to give `from_pretrained`, and the model's configuration."""
     name, source = checkpoint.name, checkpoint.source
     if (folder := Path(name).expanduser()).is_dir():
         name, source = str(folder), "local"
@@ -99,7 +102,7 @@ def _locate(checkpoint: Checkpoint) -> tuple[str, Any]:
 
 
 def is_encoder(checkpoint: Checkpoint) -> bool:
-    """Whether the model was saved without a head to generate with, as those for embeddings are."""
+    """Return whether the model was saved without a head to generate with, as those for embeddings are."""
     try:
         config = _locate(checkpoint)[1]
     except Exception:
@@ -110,7 +113,7 @@ def is_encoder(checkpoint: Checkpoint) -> bool:
 
 
 def _model_class(config: Any) -> tuple[Any, bool]:
-    """The class to load with, and whether the model has a processor."""
+    """Return the class to load with, and whether the model has a processor."""
     if config.model_type == "whisper":
         return transformers.AutoModelForSpeechSeq2Seq, True
     if config.model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
@@ -120,7 +123,7 @@ def _model_class(config: Any) -> tuple[Any, bool]:
 
 
 def _widened(config: Any, precision: torch.dtype) -> dict[str, Any]:
-    """transformers' FP8 kernels are code from the hub, for a few GPUs. Widened weights run everywhere."""
+    """Return the options that widen FP8 weights. transformers' FP8 kernels are code from the hub, for a few GPUs."""
     quantization = getattr(config, "quantization_config", None) or {}
     method = quantization.get("quant_method")
     if method not in _WIDENED:

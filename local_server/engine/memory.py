@@ -26,6 +26,8 @@ _MOST_TRIAL_ROWS = 1024
 
 @dataclass(frozen=True)
 class Sizes:
+    """The limits that decide an engine's memory. All but `slots` are in tokens."""
+
     slots: int
     chunk: int
     context: int
@@ -34,7 +36,7 @@ class Sizes:
 
 
 def size_cache(model: PagedModel, sizes: Sizes, sampled: Sequence) -> tuple[Sizes, int]:
-    """The sizes that fit, and the bytes that a full step took. `sampled` stands for the costliest request."""
+    """Return the sizes that fit, and the bytes that a full step took. `sampled` stands for the costliest request."""
     device, token_bytes = model.device, model.cache.token_bytes
     free = free_bytes(device)
     context = fit_cache(free, _MOST_FRACTION, token_bytes, sizes).context
@@ -47,7 +49,7 @@ def size_cache(model: PagedModel, sizes: Sizes, sampled: Sequence) -> tuple[Size
 
 
 def fit_cache(free: int, fraction: float, token_bytes: int, sizes: Sizes) -> Sizes:
-    """The cache takes `fraction` of the free bytes, but no more than the slots can fill, and at least one context."""
+    """Size the cache at `fraction` of the free bytes: no more than the slots can fill, and at least one context."""
     context, asked = sizes.context, sizes.cache_tokens
     tokens = asked or min(int(fraction * free) // token_bytes, sizes.slots * blocks_for(context) * BLOCK_SIZE)
     if sizes.may_shorten:
@@ -66,6 +68,7 @@ def fit_cache(free: int, fraction: float, token_bytes: int, sizes: Sizes) -> Siz
 
 
 def free_bytes(device: torch.device) -> int:
+    """Return the memory that is free on a device, within a container's limit."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
@@ -86,7 +89,7 @@ def _linux_bytes(path: str, name: str) -> int:
 
 
 def _peak_bytes(device: torch.device, work: Callable[[], None]) -> int:
-    """How far memory rises during the work. It is 0 for a CPU outside Linux, which keeps no such record."""
+    """Return how far memory rises during the work. It is 0 for a CPU outside Linux, which keeps no such record."""
     if device.type == "cuda":
         torch.cuda.empty_cache()  # or the work would reuse what is reserved, and seem to need nothing
         torch.cuda.reset_peak_memory_stats(device)
@@ -123,7 +126,7 @@ class _TrialCache(KVCache):
 
 
 def _step_peak(model: PagedModel, sizes: Sizes, sampled: Sequence) -> int | None:
-    """Peak bytes of a step with every slot decoding and a chunk scored at the context's end. None if out of memory."""
+    """Return the peak bytes of a step that fills every slot and scores a last chunk, or None if out of memory."""
     rows, context = min(sizes.slots, _MOST_TRIAL_ROWS), sizes.context
     chunk, blocks = min(sizes.chunk, context), [0] * blocks_for(context)
     long_rows = min(rows, max(1, gather_limit(model.device) // context))  # further groups would reuse its memory

@@ -21,7 +21,7 @@ class UnbatchableError(Exception):
 
 
 def trial_ids(count: int, seed: int = 0) -> list[int]:
-    """Varied ids that every vocabulary has."""
+    """Return varied ids that every vocabulary has."""
     return [3 + 7 * (seed + i) % 29 for i in range(count)]
 
 
@@ -87,13 +87,13 @@ class PagedModel:
         return logits
 
     def agree(self, got: torch.Tensor, expected: torch.Tensor) -> bool:
-        """Whether two ways to compute logits differ only by rounding."""
+        """Return whether two ways to compute logits differ only by rounding."""
         tolerance = 1e-3 if self.dtype == torch.float32 else 0.1
         got, expected = got.float(), expected.float()
         return bool((got - expected).norm() <= tolerance * (expected - expected.mean()).norm())
 
     def _refuse_known_limits(self, implementation: str | None, length: int) -> None:
-        """What a trial on a short prompt would not show."""
+        """Refuse a model for the limits that a trial on a short prompt would not show."""
         whole, config = self.module.config, self._config
         if implementation not in (None, "sdpa", "eager"):
             raise UnbatchableError(f"only sdpa and eager attention are batched, not {implementation}")

@@ -70,7 +70,7 @@ def _dense(where: str, folder: str, device: torch.device) -> Callable[[torch.Ten
 
 
 def differences(where: str, context: int) -> list[str]:
-    """What sentence-transformers would do to an input, and a server does not."""
+    """Return what sentence-transformers would do to an input, and a server does not."""
     notes = []
     trained = (_settings(where, "sentence_bert_config.json") or {}).get("max_seq_length")
     if trained and trained < context:
@@ -82,7 +82,7 @@ def differences(where: str, context: int) -> list[str]:
 
 
 class Pooling:
-    """A model without such files gets the mean, at unit length."""
+    """Turns an encoder's states into vectors. A model without sentence-transformers' files gets the unit mean."""
 
     def __init__(self, where: str, device: torch.device) -> None:
         self._modes = ["mean"]

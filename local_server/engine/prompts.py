@@ -36,7 +36,7 @@ def _text(text: str) -> dict[str, str]:
 
 
 def _tools_as_text(messages: list[dict[str, Any]], tools: list[Any]) -> list[dict[str, Any]]:
-    """For a template that knows nothing of tools, and would silently drop them and their calls."""
+    """Write tools and their calls into the messages, for a template that would silently drop them."""
     plain = []
     for message in messages:
         calls = [_text(call_text(**call["function"])) for call in message.get("tool_calls", ())]
@@ -54,6 +54,8 @@ def _tools_as_text(messages: list[dict[str, Any]], tools: list[Any]) -> list[dic
 
 
 class ChatPrompts:
+    """Makes prompts from messages, with a model's chat template and its image processor."""
+
     def __init__(self, loaded: Loaded, processor_args: dict[str, Any], embed_images: bool) -> None:
         self._model, self._tokenizer, self._processor = loaded.model, loaded.tokenizer, loaded.processor
         self._processor_args, self._embed_images = processor_args, embed_images
@@ -113,7 +115,7 @@ class ChatPrompts:
             raise RequestError(f"The chat template refuses these messages: {error}", param="messages") from None
 
     def _embed(self, inputs: dict[str, Any]) -> torch.Tensor:
-        """Done outside the engine's thread, so that running streams keep flowing."""
+        """Return a prompt's embeddings. This runs outside the engine's thread, so that streams keep flowing."""
         model, ids = self._model, inputs["input_ids"][0]
         features = model.get_image_features(inputs["pixel_values"], inputs.get("pixel_attention_mask")).pooler_output
         features = torch.cat(list(features)).reshape(-1, features[0].shape[-1])
@@ -124,7 +126,7 @@ class ChatPrompts:
         return embeddings
 
     def _digests(self, ids: list[int], pixels: list[torch.Tensor]) -> dict[int, bytes]:
-        """For each image token, a digest of the tile that it came from. All tiles give equally many tokens."""
+        """Return for each image token a digest of the tile that it came from. All tiles give equally many tokens."""
         positions = [position for position, token in enumerate(ids) if token == self._model.config.image_token_id]
         tiles = [
             hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in tile)).digest()

@@ -64,7 +64,7 @@ class Sequence:
         return self._eos if self.grammar and self.sampling.ignore_eos else ()
 
     def unscored(self, end: int) -> range:
-        """The positions before `end` whose logits are still needed to score the prompt."""
+        """Return the positions before `end` whose logits are still needed to score the prompt."""
         if self.sampling.prompt_logprobs is None:
             return range(0)
         return range(len(self.scores), min(end, self.prompt_length - 1))

@@ -19,6 +19,8 @@ _SEEK_QUIET_SECONDS = 5
 
 
 class Speech:
+    """Cuts audio into windows, and makes Whisper's prompt for each."""
+
     def __init__(self, loaded: Loaded) -> None:
         self._model, self._tokenizer = loaded.model, loaded.tokenizer
         self._extractor = loaded.processor.feature_extractor
@@ -28,7 +30,7 @@ class Speech:
         self.languages: dict[str, int] = {token.strip("<|>"): index for token, index in known.items()}
 
     def windows(self, data: bytes) -> list[Samples]:
-        """Pieces that fit the model's 30 seconds, each cut at the quietest moment near its end."""
+        """Return pieces that fit the model's 30 seconds, each cut at the quietest moment near its end."""
         try:
             import soundfile
             import soxr
@@ -71,7 +73,7 @@ class Speech:
         return str(LANGUAGES[next((code for code, index in self.languages.items() if index == token), "en")])
 
     def detection(self, features: dict[str, Any]) -> tuple[list[Prompt], Sampling]:
-        """A request whose one token is the language."""
+        """Return a request whose one token is the language."""
         sampling = Sampling(max_tokens=1, temperature=0, allowed_token_ids=list(self.languages.values()))
         return [Prompt(self._ids("startoftranscript"), inputs=features)], sampling
 

@@ -12,6 +12,7 @@ def pinned(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy a host tensor to the device, without waiting for it on CUDA."""
     return pinned(tensor, device).to(device, non_blocking=device.type == "cuda")
 
 

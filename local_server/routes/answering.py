@@ -34,7 +34,7 @@ _COMMON_FIELDS = {
 
 
 class Responder:
-    """One request's reply. A subclass gives the shape of a choice."""
+    """Runs one request, and writes its reply, whole or streamed. A subclass gives the shape of a choice."""
 
     id_prefix = whole_object = chunk_object = ""
     default_cap: int | None = None
@@ -59,14 +59,14 @@ class Responder:
         raise NotImplementedError
 
     def streamed_choice(self, output: Output) -> dict[str, Any] | None:
-        """None if the token gives nothing to send yet."""
+        """Return the choice object for one token, or None if it gives nothing to send yet."""
         raise NotImplementedError
 
     def opening_choices(self) -> list[dict[str, Any]]:
         return []
 
     def beside_choices(self, first: Result | None = None) -> dict[str, Any]:
-        """More top-level fields, for a whole reply with this first choice, or for a stream's opening."""
+        """Return more top-level fields, for a whole reply with this first choice, or for a stream's opening."""
         return {}
 
     def token_name(self, token_id: int) -> str:
@@ -75,7 +75,7 @@ class Responder:
         return self.token_text(token_id)
 
     def token_text(self, token_id: int) -> str:
-        """A token's text as it reads after another token. Alone, SentencePiece's would lose the space before it."""
+        """Return a token's text as it reads after another. Alone, SentencePiece's would lose its leading space."""
         before, text = self._letter
         return self.service.backend.decode([*before, token_id]).removeprefix(text)
 
@@ -85,7 +85,7 @@ class Responder:
         return ids, self.service.backend.decode(ids)
 
     def prompt_logprobs(self, scores: Sequence[Logprob], count: int) -> list[dict[str, Any] | None]:
-        """For each token of the prompt but the first: itself and the `count` likeliest, by their ids."""
+        """Return for each token of the prompt but the first: itself and the `count` likeliest, by their ids."""
 
         def entry(token_id: int, logprob: float, rank: int) -> dict[str, Any]:
             return {"logprob": logprob, "rank": rank, "decoded_token": self.token_text(token_id)}

@@ -71,6 +71,8 @@ async def _detokenize(request: web.Request) -> web.Response:
 
 
 def create_app(service: Service, api_key: str | None = None) -> web.Application:
+    """Return the web application. With a key, all but /health and /metrics need it."""
+
     def admit(request: web.Request) -> None:
         offered = request.headers.get("Authorization", "").encode(errors="replace")
         keyed = api_key and request.path not in _OPEN_PATHS

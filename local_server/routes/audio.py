@@ -79,6 +79,7 @@ class _Transcription:
 
 
 async def audio(request: web.Request) -> web.StreamResponse:
+    """Answer a request for a transcription or a translation."""
     service = request.app[SERVICE]
     try:
         posted = await request.post()

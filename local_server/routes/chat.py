@@ -76,7 +76,7 @@ def _image(part: dict[str, Any]) -> bytes:
 
 
 def _part(part: dict[str, Any]) -> dict[str, Any]:
-    """Made afresh, so that no URL or path in a request can reach the model's processor."""
+    """Copy a part of a message afresh, so that no URL or path in a request can reach the model's processor."""
     if part.get("type") == "text" and isinstance(part.get("text"), str):
         return {"type": "text", "text": part["text"]}
     if part.get("type") == "image_url":
@@ -105,6 +105,8 @@ def _message(message: _Message) -> dict[str, Any]:
 
 
 class ChatRequest:
+    """A chat request's checked messages and tools, from which its prompt and its reply's format follow."""
+
     def __init__(self, body: dict[str, Any], backend: Backend) -> None:
         self._chat: _Body = checked(body, _Body)
         self._backend, choice = backend, self._chat.tool_choice
@@ -210,6 +212,7 @@ class _Chat(Responder):
 
 
 async def chat(request: web.Request) -> web.StreamResponse:
+    """Answer a request for a chat completion."""
     service = request.app[SERVICE]
     responder = _Chat(service, await service.read(request))
     prompt = await service.off_loop(responder.request.prompt)

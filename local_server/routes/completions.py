@@ -57,7 +57,7 @@ class _Completion(Responder):
         return self._choice(output.index, part)
 
     def _choice(self, index: int, part: Result) -> dict[str, Any]:
-        """The choice object for a whole reply, or for one streamed token."""
+        """Return the choice object for a whole reply, or for one streamed token."""
         if self._prompt_only:
             part = Result([], finish_reason="length", prompt_logprobs=part.prompt_logprobs)
         choice: dict[str, Any] = {"text": part.text, "logprobs": None, "finish_reason": part.finish_reason}
@@ -111,6 +111,7 @@ def _prompts(service: Service, body: dict[str, Any]) -> list[Prompt]:
 
 
 async def completions(request: web.Request) -> web.StreamResponse:
+    """Answer a request for the completions of one or more prompts."""
     service = request.app[SERVICE]
     body = await service.read(request)
     responder = _Completion(service, body)

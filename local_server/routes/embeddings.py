@@ -21,6 +21,7 @@ class _Body(msgspec.Struct):
 
 
 async def embeddings(request: web.Request) -> web.Response:
+    """Answer a request for the embeddings of one or more inputs."""
     service = request.app[SERVICE]
     fields = await service.read(request)
     refuse_unsupported(fields, _Body.__struct_fields__)

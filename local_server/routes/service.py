@@ -28,6 +28,8 @@ _Outputs = asyncio.Queue[Output | RequestError]
 
 
 class Metrics:
+    """The Prometheus page. Each server has a registry of its own, so two in one process do not collide."""
+
     def __init__(self, model: str) -> None:
         self._model = model
         self._registry = registry = CollectorRegistry()
@@ -121,7 +123,7 @@ class Service:
             raise RequestError(f"There is no model {name!r}; this is {self.model!r}.", 404, "model", "model_not_found")
 
     async def read(self, request: web.Request) -> dict[str, Any]:
-        """The JSON body, without its nulls."""
+        """Return the JSON body, without its nulls."""
         try:
             body = msgspec.json.decode(await request.read(), type=dict[str, Any])
         except (ValueError, RecursionError) as error:
@@ -130,7 +132,7 @@ class Service:
         return {name: value for name, value in body.items() if value is not None}
 
     async def off_loop(self, work: Callable[..., T], *arguments: Any, **named: Any) -> T:
-        """Tokenizing and reading images must not hold up the streams."""
+        """Run work in a thread, since tokenizing and reading images must not hold up the streams."""
         call = partial(work, *arguments, **named)
         return await asyncio.get_running_loop().run_in_executor(self._threads, call) if self._threads else call()
 
@@ -138,7 +140,7 @@ class Service:
     def generate(
         self, prompts: Sequence[Prompt], sampling: Sampling, arrived: float
     ) -> Iterator[AsyncIterator[Output]]:
-        """Outputs of all choices, numbered on from prompt to prompt. Leaving frees their slots and blocks."""
+        """Yield all choices' outputs, numbered on from prompt to prompt. Leaving frees their slots and blocks."""
         if not 0 < len(prompts) <= _MAX_PROMPTS:
             raise RequestError(f"Give from 1 to {_MAX_PROMPTS} prompts.", param="prompt")
         queue: _Outputs = asyncio.Queue()
@@ -182,6 +184,7 @@ SERVICE = web.AppKey("service", Service)
 
 
 def error_body(error: RequestError) -> dict[str, Any]:
+    """Return an error in OpenAI's shape."""
     kinds = {401: "authentication_error", 429: "rate_limit_error"}
     kind = "server_error" if error.status >= 500 else kinds.get(error.status, "invalid_request_error")
     return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
@@ -195,10 +198,12 @@ def _encode(value: Any) -> bytes:
 
 
 def reply(value: Any, status: int = 200) -> web.Response:
+    """Return a JSON response."""
     return web.Response(body=_encode(value), status=status, content_type="application/json")
 
 
 async def stream(request: web.Request, events: AsyncIterator[dict[str, Any]]) -> web.StreamResponse:
+    """Send server-sent events and then `[DONE]`. An error on the way is sent as an event."""
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
     try:
         await response.prepare(request)

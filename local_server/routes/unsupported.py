@@ -63,6 +63,7 @@ _NEVER_NEUTRAL, _HARMLESS = set(_NEVER_NEUTRAL_NAMES.split()), set(_HARMLESS_NAM
 
 
 def refuse_unsupported(body: dict[str, Any], honoured: Collection[str]) -> None:
+    """Raise a RequestError for a field that would change the result and is not `honoured`."""
     for name, value in body.items():
         if name in honoured or name in _HARMLESS:
             continue
@@ -74,5 +75,5 @@ def refuse_unsupported(body: dict[str, Any], honoured: Collection[str]) -> None:
 
 @lru_cache(256)
 def _report_unknown(name: str) -> None:
-    """Once for each. It is not refused, since clients and gateways add fields of their own."""
+    """Log an unknown field once. It is not refused, since clients and gateways add fields of their own."""
     log.warning("A request has the unknown field %r, which has no effect here.", name)

@@ -1,0 +1,1 @@
+"""The built-in APIs, which write requests and parse replies."""

@@ -25,7 +25,7 @@ def _silence() -> Audio:
 
 
 def _multipart(fields: dict[str, Any], audio: Audio) -> tuple[str, bytes]:
-    """The boundary is a hash of the content, so the content cannot hold it."""
+    """Return a form's boundary and body. The boundary is a hash of the content, so the content cannot hold it."""
     suffix, pieces = re.sub(r"\W", "", audio.format), []
     for name, value in fields.items():
         name = re.sub(r'["\r\n]', "", name)

@@ -12,25 +12,29 @@ Json = Mapping[str, Any]
 
 
 def encoded(part: Image | Audio) -> str:
+    """Return an image's or a sound's bytes in base64."""
     return base64.b64encode(part.data).decode()
 
 
 def data_url(image: Image) -> str:
+    """Return an image as a `data:` URL."""
     return f"data:{image.media_type};base64,{encoded(image)}"
 
 
 def input_audio(audio: Audio) -> Json:
+    """Write a sound as a part of a message, in OpenAI's format."""
     return {"type": "input_audio", "input_audio": {"data": encoded(audio), "format": audio.format}}
 
 
 def message(given: Message, part: Callable[[Any], Json]) -> dict[str, Any]:
-    """A message with only text is sent as a string, which every server accepts."""
+    """Write a message. One with only text is sent as a string, which every server accepts."""
     plain = all(isinstance(item, str) for item in given.parts)
     content = None if given.content is None else given.text if plain else [part(item) for item in given.parts]
     return {"role": given.role, "content": content, **given.fields}
 
 
 def require_messages(turn: Turn, api: str) -> list[Message]:
+    """Return a turn's messages, or refuse a turn that has token ids or a batch instead."""
     if turn.token_ids:
         raise EvalkitError(
             "A prompt of token ids needs completions. Use --api openai, with --url ending in /completions."
@@ -54,6 +58,8 @@ def tools(turn: Turn, write: Callable[[dict[str, Any]], Json]) -> list[Json] | N
 
 
 class HistoryEntry(NamedTuple):
+    """A message, with the tool calls that it makes or answers."""
+
     message: Message
     calls: list[ToolCall]
     result_of: str | None  # the id of the call that this message answers
@@ -64,13 +70,14 @@ def _arguments_text(arguments: Any) -> str:
 
 
 def with_text_arguments(call: Any) -> Any:
+    """Return a tool call with its arguments as JSON text."""
     if not (isinstance(call, dict) and isinstance(function := call.get("function"), dict)):
         return call
     return call | {"function": function | {"arguments": _arguments_text(function.get("arguments"))}}
 
 
 def paired_history(messages: Sequence[Message]) -> Iterator[HistoryEntry]:
-    """Older logs have `function_call` and no ids. There, results answer calls in order."""
+    """Pair tool calls with their results. Older logs have no ids, and there results answer calls in order."""
     unanswered: list[str] = []
     for place, message in enumerate(messages):
         if results := message.tool_results:
@@ -84,4 +91,5 @@ def paired_history(messages: Sequence[Message]) -> Iterator[HistoryEntry]:
 
 
 def has_content(message: Message) -> bool:
+    """Return whether a message has more than white space."""
     return any(not isinstance(part, str) or part.strip() for part in message.parts)

@@ -20,10 +20,13 @@ DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def whole_number(value: Any) -> int | None:
+    """Return a value if it is a plausible count above zero, and else None."""
     return value if type(value) is int and 0 < value < 2**40 else None
 
 
 class JsonApi(Api):
+    """The base of the APIs that follow OpenAI's conventions for routes, keys and errors."""
+
     key_variable: ClassVar[str | None] = "OPENAI_API_KEY"
     known_metrics = SERVER_METRICS
     routes: ClassVar[tuple[str, ...]] = ()  # a URL that ends in none of these gets the first appended
@@ -102,6 +105,8 @@ class JsonApi(Api):
 
 
 class Generating(JsonApi):
+    """The base of the APIs that generate text, with the sampling options that they all take."""
+
     neutral: ClassVar[Mapping[str, float]] = {}  # the penalties that it takes, each with the value that turns it off
 
     stream: bool = option(True, "Stream replies, which is needed to measure TTFT and ITL. On by default.")
@@ -132,6 +137,7 @@ def output_format(turn: Turn) -> tuple[Turn, Body | None]:
 
 
 def bundled_server(launch: Launch, *flags: str, demo: str = DEMO_MODEL) -> Server:
+    """Return the command that starts the bundled server, on the `demo` model if none is named."""
     for library in ("torch", "transformers"):
         require(library, "server", "Without --url, evalkit starts its own server, but ")
     model = launch.model or demo

@@ -21,7 +21,7 @@ _decode_strings = msgspec.json.Decoder(list[str]).decode
 
 
 def loads(data: bytes) -> Any:
-    """Accepts NaN, Infinity, unpaired surrogates, raw control characters and invalid UTF-8."""
+    """Parse a reply's JSON, which may have NaN, unpaired surrogates, raw control characters or invalid UTF-8."""
     try:
         return _LENIENT.decode(data.decode("utf-8-sig", "replace"))
     except RecursionError:
@@ -31,11 +31,12 @@ def loads(data: bytes) -> Any:
 
 
 def excerpt(data: bytes) -> str:
-    """The start of a reply. It is long so as not to cut a secret; evalkit shortens it after redacting it."""
+    """Return the start of a reply. It is long so as not to cut a secret; evalkit shortens it after redacting it."""
     return data[:16384].decode(errors="replace")
 
 
 def message_of(error: Any) -> str:
+    """Return the message inside an error's value, however deeply a server has wrapped it."""
     if isinstance(error, dict):
         for key in ("error", "message", "detail", "msg"):
             if error.get(key) and error[key] is not True:
@@ -44,6 +45,7 @@ def message_of(error: Any) -> str:
 
 
 def error_message(body: bytes) -> str:
+    """Return the message in an error's body, with the field that it blames."""
     try:
         error = loads(body)
     except ValueError:
@@ -61,6 +63,8 @@ def section(parent: Any, name: str) -> Event:
 
 
 class JsonParser(Parser):
+    """The base parser for replies whose events are JSON objects. It handles their errors and `[DONE]`."""
+
     def streamed(self, event: Event, kind: str) -> None:
         raise ValueError("the reply is a stream, which this API does not read")
 
@@ -69,7 +73,7 @@ class JsonParser(Parser):
         raise NotImplementedError
 
     def done(self) -> None:
-        """Called on `[DONE]`. A gateway may append that to a broken stream, so by default it does not end the reply."""
+        """Handle `[DONE]`. A gateway may append that to a broken stream, so by default it does not end the reply."""
 
     def note_model(self, reply: Event) -> None:
         """Report the model that a reply names, if it names one."""

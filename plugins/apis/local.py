@@ -71,6 +71,6 @@ class LocalVllm(_Started):
 
 
 def _require_modelscope(program: str) -> None:
-    """Checked only if vLLM is in evalkit's environment. Otherwise vLLM's own log reports the problem."""
+    """Refuse to start a vLLM in evalkit's environment that lacks modelscope. Any other reports it in its log."""
     if os.path.dirname(program) == os.path.dirname(sys.executable) and not find_spec("modelscope"):
         raise EvalkitError("vLLM downloads from ModelScope with the package modelscope. Run `pip install modelscope`.")

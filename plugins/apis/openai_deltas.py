@@ -58,7 +58,7 @@ _decode = msgspec.json.Decoder(_Chunk).decode
 
 
 def _alike_but_for_their_text(events: Iterator[bytes]) -> Deltas | None:
-    """Most servers repeat all of a chunk but its text, so only the texts need decoding."""
+    """Decode only the texts of chunks that are otherwise the same, as those of most servers are."""
     first = next(events, b"")
     if not (text := _TEXT.search(first)):
         return None
@@ -76,7 +76,7 @@ def _alike_but_for_their_text(events: Iterator[bytes]) -> Deltas | None:
 
 
 def plain_deltas(events: Iterable[bytes]) -> Deltas | None:
-    """None if the chunks have a running usage that only `OpenAIParser.event` reads correctly."""
+    """Decode the leading plain chunks. None if they have a running usage that only `OpenAIParser.event` reads."""
     events, again = tee(events)
     if alike := _alike_but_for_their_text(events):
         return alike

@@ -74,6 +74,8 @@ def _section(usage: dict[str, Any], *names: str) -> dict[str, Any]:
 
 
 class OpenAIParser(Parser):
+    """Parses one chat or completions reply, streamed or whole."""
+
     _identified = _plain = _irregular = False
 
     def __init__(self, reply: Reply) -> None:
@@ -251,7 +253,7 @@ def _logprob(value: Any) -> float:
 
 
 def _token_text(entry: dict[str, Any]) -> str:
-    """A token's text, from its bytes if given, since every partial character has the same replacement text."""
+    """Return a token's text, from its bytes if given, since every partial character has the same replacement text."""
     if isinstance(raw := entry.get("bytes"), list) and raw:
         return bytes(byte & 0xFF for byte in raw).decode(errors="backslashreplace")
     return str(entry.get("token") or "")
@@ -284,7 +286,7 @@ def _choice_logprobs(logprobs: Any) -> list[Logprob]:
 
 
 def _prompt_logprobs(positions: list[Any]) -> list[Logprob]:
-    """Each position maps token ids to their entries, with the prompt's own token first."""
+    """Read vLLM's `prompt_logprobs`. Each position maps ids to entries, with the prompt's own token first."""
     logprobs = []
     for position in positions:
         entries = list((position or {}).items())

@@ -42,7 +42,7 @@ def _items(messages: list[Message]) -> Iterator[content.Json]:
 
 
 def _tool(function: dict[str, Any]) -> content.Json:
-    """Unlike chat, this API takes a function as strict unless it is told otherwise."""
+    """Write a tool. Unlike chat, this API takes a function as strict unless it is told otherwise."""
     return {"type": "function", "strict": False, **function}
 
 

@@ -86,7 +86,7 @@ class ToolCalls:
 
 
 class Thinking:
-    """The reasoning of one reply."""
+    """A reply's reasoning as the server wrote it, since many want it back with the results of tool calls."""
 
     def __init__(self) -> None:
         self._field = ""

@@ -60,7 +60,7 @@ def _asked(server: Endpoint, words: int) -> Observed:
 
 
 def _judged(reply: Observed, words: int, small: Observed, tokens_per_word: float, limit: int | None) -> Finding:
-    """Compares with the server's own count of a short prompt, so that usage which is merely scaled passes."""
+    """Judge a long prompt's usage by the server's count of a short one, so that usage which is merely scaled passes."""
     counted = reply.usage.get("prompt", 0)
     if tokens_per_word >= 0.2 and counted - small.usage["prompt"] < _LEAST_READ * min(
         tokens_per_word, 0.9 * tokens_per_word + 0.1

@@ -104,7 +104,7 @@ class Stop(Check):
 
 
 def _ends_too_soon(server: Endpoint, plain: Observed, before: str, replies: dict[str, Observed]) -> Observed | None:
-    """A reply that lost over half of what comes before the stop, on a server whose replies do not vary."""
+    """Return a reply that lost over half of what comes before the stop, on a server whose replies do not vary."""
     for reply in replies.values():
         if before.startswith(text := in_ascii(reply.text)) and len(text) < len(before) / 2:
             return reply if server.ask(story(_LONG), stream=False).text == plain.text else None
@@ -112,6 +112,6 @@ def _ends_too_soon(server: Endpoint, plain: Observed, before: str, replies: dict
 
 
 def _later_words(text: str) -> str | None:
-    """Two words that first occur together some way into the text."""
+    """Return two words that first occur together some way into the text."""
     pairs = re.finditer(r"(?= ([A-Za-z0-9]+ [A-Za-z0-9]+))", text[: 3 * len(text) // 4])
     return next((pair[1] for pair in pairs if text.find(pair[1]) == pair.start(1) >= 10), None)

@@ -11,6 +11,7 @@ STORY = "Write a long story about a lighthouse keeper and the ships that pass by
 
 
 def story(cap: int, fields: Mapping[str, Any] | None = None) -> Turn:
+    """Return a turn that any model answers at length."""
     return Turn(STORY, cap, fields=fields or {})
 
 
@@ -25,11 +26,12 @@ def in_all_ways(server: Endpoint) -> str:
 
 
 def quoted(text: str, size: int = 40) -> str:
+    """Return the start of a text in quotes, for a finding."""
     return json.dumps(text[:size] + ("…" if len(text) > size else ""), ensure_ascii=False)
 
 
 def trouble(*replies: Observed) -> Finding | None:
-    """The finding for the first reply that failed, if any did."""
+    """Return the finding for the first reply that failed, if any did."""
     for reply in replies:
         if reply.error is not None:
             complaint = _complaint(reply)
@@ -40,7 +42,7 @@ def trouble(*replies: Observed) -> Finding | None:
 
 
 def rate_limited(*replies: Observed) -> Finding | None:
-    """A skip if any reply is a 429, which says nothing about the request itself."""
+    """Return a finding of `skipped` if any reply is a 429, which says nothing about the request itself."""
     for reply in replies:
         if reply.http_status == 429:
             return Finding("skipped", f"The server is too busy: {_complaint(reply)}")
@@ -52,19 +54,20 @@ def _complaint(reply: Observed) -> str:
 
 
 def words_in(reply: Observed) -> int:
-    """Its word count, a lower bound on its tokens that does not depend on its usage."""
+    """Return a reply's word count, a lower bound on its tokens that does not depend on its usage."""
     return len(reply.said.split())
 
 
 def size_of(reply: Observed) -> int:
-    """About how many tokens its text is, without trusting its usage."""
+    """Estimate a reply's tokens from its text, without trusting its usage."""
     return max(len(reply.pieces), words_in(reply), len(reply.said.encode()) // 4)
 
 
 def ran_to(reply: Observed, cap: int) -> bool:
-    """Whether anything suggests that it reached its cap."""
+    """Return whether anything suggests that it reached its cap."""
     return reply.finish_reason == "length" or reply.usage.get("completion") == cap or size_of(reply) >= 0.8 * cap
 
 
 def in_ascii(text: str) -> str:
+    """Return a text's ASCII characters, with single spaces between its words."""
     return " ".join(text.encode("ascii", "ignore").decode().split())

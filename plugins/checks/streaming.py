@@ -38,7 +38,7 @@ class Streaming(Check):
         return self._compared(server, whole, streamed)
 
     def _compared(self, server: Endpoint, whole: Observed, streamed: Observed) -> Finding:
-        """Compares the two texts in ASCII, since other characters have a check of their own."""
+        """Compare the two texts in ASCII, since other characters have a check of their own."""
         paced, text = f"{len(streamed.pieces)} events arrived over {streamed.seconds:.2f} s", in_ascii(streamed.said)
         again = whole if text == in_ascii(whole.said) else server.ask(story(_CAP), stream=False)
         if finding := trouble(again):

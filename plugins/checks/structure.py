@@ -19,6 +19,7 @@ _TOOL = {"name": "report_weather", "description": "Report the weather.", "parame
 
 
 def following(schema: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the request fields that force a reply to follow a schema."""
     named = {"name": "answer", "strict": True, "schema": schema}
     return {"response_format": {"type": "json_schema", "json_schema": named}}
 
@@ -34,7 +35,7 @@ def _is_valid(text: str) -> bool:
 
 
 def _is_unfinished(text: str) -> bool:
-    """Whether it may be the start of a valid answer."""
+    """Return whether it may be the start of a valid answer."""
     bare = "".join(text.split())
     starts = [
         f'{{"zone":"{zone}","is_wet":{wet}}}' for zone in _PROPERTIES["zone"]["enum"] for wet in ("true", "false")

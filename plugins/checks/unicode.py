@@ -38,7 +38,7 @@ class Unicode(Check):
 
 
 def _not_as_forced(text: str) -> str | None:
-    """The quotes show that the schema was enforced, so the model had no say in what is between them."""
+    """Describe how a reply differs from the forced phrase. Its quotes show that the model had no say in it."""
     with suppress(ValueError):
         if isinstance(said := json.loads(text), str) and said != _PHRASE and in_ascii(said) == in_ascii(_PHRASE):
             return f"A schema allows only {quoted(_PHRASE)}, and the reply is {quoted(said)}."
@@ -46,7 +46,7 @@ def _not_as_forced(text: str) -> str | None:
 
 
 def _damage(whole: Observed, streamed: Observed) -> str | None:
-    """A model may write broken bytes by itself, and the cap may cut a character. Neither is the server's doing."""
+    """Describe the characters that the server broke, and not the model by writing bad bytes, or the cap by a cut."""
     one, other = (reply.said.strip().rstrip("\ufffd") for reply in (whole, streamed))
     if one != other and in_ascii(one.replace("?", "")) == in_ascii(other.replace("?", "")):
         lost = [letter for letter in set(one + other) if not letter.isascii() and (letter in one) != (letter in other)]

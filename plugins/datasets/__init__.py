@@ -1,0 +1,1 @@
+"""The built-in datasets, which give a load test its prompts."""

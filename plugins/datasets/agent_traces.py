@@ -20,6 +20,8 @@ _LONG_IDLE = 300  # seconds
 
 
 class RecordedRequest(NamedTuple):
+    """One request of a recorded conversation, with its lengths in tokens."""
+
     place: str  # in the file, such as `requests[16].requests[2]`
     sub_agent: str | None
     pause: float  # after the last reply that it waits for
@@ -29,6 +31,8 @@ class RecordedRequest(NamedTuple):
 
 
 class Recording(NamedTuple):
+    """One recorded conversation, with its sub-agents' requests among the main agent's."""
+
     id: str
     block_size: int
     requests: list[RecordedRequest]
@@ -53,7 +57,7 @@ def _is_sub_agent(entry: dict[str, Any]) -> bool:
 
 
 def _span(sub_agent: dict[str, Any], place: str, forked: float) -> tuple[float, float]:
-    """When it began, and how long it took. The format has `t` as its start, but public traces have its end there."""
+    """Return a sub-agent's start and duration. The format has `t` as its start, but public traces have its end."""
     at, duration = _seconds(sub_agent, "t", place), (_seconds(sub_agent, "duration_ms", place) or 0.0) / 1e3
     if at is None:
         return forked, duration
@@ -66,7 +70,7 @@ class _Reader:
         self._block_size, self._names = block_size, set[str]()
 
     def agent(self, owner: dict[str, Any], place: str, name: str | None, first_pause: float) -> float:
-        """Adds an agent's requests. Returns when its last reply ended, in its own time."""
+        """Add an agent's requests, and return when its last reply ended, in its own time."""
         ended, began, forked = 0.0, False, None
         timed, last_at = True, 0.0  # whether the last request has its `api_time`, and when it was sent
         for entry_place, entry in _entries(owner, place):
@@ -113,6 +117,7 @@ class _Reader:
 
 
 def recording_of(row: dict[str, Any]) -> Recording:
+    """Read a row as a recorded conversation."""
     cell(row, "requests")
     block_size = token_count(cell(row, "block_size"), "block_size")
     if not block_size:
@@ -125,7 +130,7 @@ def recording_of(row: dict[str, Any]) -> Recording:
 
 
 class _Recordings:
-    """All are checked first, and then wait in a temporary file, since together they may fill gigabytes."""
+    """A trace's checked recordings. They wait in a temporary file, since together they may fill gigabytes."""
 
     def __init__(self, context: Context) -> None:
         self.longest, self.pauses, self._ends = 0, list[list[float]](), [0]
@@ -157,7 +162,7 @@ class _Replay:
         self._sent = SentBlocks()
 
     def turn(self, request: RecordedRequest, tokens: int) -> Turn:
-        """It holds only what differs from the agent's last prompt, since a long conversation repeats gigabytes."""
+        """Return a turn with only what differs from the agent's last prompt, since a long one repeats gigabytes."""
         template, space = self._context.template_tokens, self._space
         sizes = list(block_sizes(len(request.block_ids), self._block_size, template, tokens))
         pieces = [self._block(str(block), size) for block, size in zip(request.block_ids, sizes, strict=True) if size]
@@ -173,7 +178,7 @@ class _Replay:
         return replace(turn, prompt=space.join(pieces)[kept:], kept_characters=kept)
 
     def _block(self, block: str, size: int) -> str:
-        """Scaled blocks differ in size by their place, so each is made at the greatest."""
+        """Return a block's text. Scaled blocks differ in size by their place, so each is made at the greatest."""
         if block not in self._blocks:
             text = self._context.words(math.ceil(self._block_size))
             self._blocks[block] = text.split() if self._space else list(text)

@@ -14,7 +14,7 @@ _RATE = 16_000
 
 
 def length_of(path: Path) -> float | None:
-    """A clip's duration in seconds, from its header. None for a format whose header is not read."""
+    """Return a clip's duration in seconds, from its header. None for a format whose header is not read."""
     from tinytag import TinyTag, TinyTagException
 
     if path.suffix.lower() in (".webm", ".mpga") and path.is_file():
@@ -28,6 +28,7 @@ def length_of(path: Path) -> float | None:
 
 
 def sound_of(path: Path) -> Audio:
+    """Read a sound file."""
     return Audio(read(path), path.suffix[1:].lower(), length_of(path))
 
 

@@ -6,7 +6,7 @@ from evalkit.plugin import EvalkitError
 
 
 def files_in(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
-    """The matching files at any depth, sorted, without hidden ones. `folder` may also be one file."""
+    """Return the matching files at any depth, sorted, without hidden ones. `folder` may also be one file."""
     if not folder.is_dir():
         if not folder.is_file():
             raise EvalkitError(f"{folder} does not exist. Give --dataset-path a folder.")
@@ -24,6 +24,7 @@ def files_in(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
 
 
 def read(path: Path) -> bytes:
+    """Return a file's bytes, or raise an error that names it."""
     try:
         return path.read_bytes()
     except OSError as error:

@@ -15,7 +15,7 @@ _DESCRIBE = "Describe the image."
 
 
 def _media_type(source: Path | bytes, name: object) -> str:
-    """The media type, found from the content since an extension may lie. Only the header is read."""
+    """Return the media type, found from the content since an extension may lie. Only the header is read."""
     import PIL.Image
 
     try:

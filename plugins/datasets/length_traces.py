@@ -1,4 +1,4 @@
-"""Production logs of arrival times and lengths, replayed with random text."""
+"""Production logs of arrival times and lengths, replayed with random text in blocks that prompts may share."""
 
 import re
 from array import array
@@ -22,11 +22,12 @@ _USUAL_BLOCK = 512
 
 
 def scaled(tokens: int, scale: float) -> int:
+    """Return a length times `--length-scale`, and at least 1."""
     return max(1, round(tokens * scale))
 
 
 def block_sizes(count: int, size: float, template: int, tokens: int) -> Iterator[int]:
-    """The words in each block of a prompt. The template takes its tokens from the first, so the others stay put."""
+    """Yield the words in each block of a prompt. The template's tokens come from the first, so the others stay put."""
     for place in range(count):
         yield max(0, min(round((place + 1) * size), tokens) - max(round(place * size), template))
 
@@ -38,7 +39,7 @@ class SentBlocks:
         self._words: OrderedDict[int, int] = OrderedDict()  # by the hash of a chain of ids, the most of its last block
 
     def shared(self, ids: Sequence[Any], sizes: Sequence[int]) -> int:
-        """The words of this prompt that opened an earlier one too. It now counts as sent."""
+        """Return the words of this prompt that opened an earlier one too. It now counts as sent."""
         shared = chain = 0
         for block, size in zip(ids, sizes, strict=True):
             chain = hash((chain, str(block)))
@@ -61,6 +62,8 @@ class _Window:
 
 
 class ScaledTrace(Trace):
+    """The base of the traces that give only lengths, which can therefore be scaled."""
+
     synthetic = True
 
     length_scale: float = option(
@@ -81,7 +84,7 @@ class _LengthTrace(ScaledTrace):
         raise NotImplementedError
 
     def unit_of(self, log: TraceLog, fields: Collection[str]) -> str:
-        """The unit of times that are plain numbers, counted from the trace's start."""
+        """Return the unit of times that are plain numbers, counted from the trace's start."""
         raise NotImplementedError
 
     def block_size_of(self, log: TraceLog, context: Context) -> int:

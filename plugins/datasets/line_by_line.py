@@ -25,6 +25,7 @@ _NOT_FOR_THE_SERVER = ("model", "label")
 
 
 def turn_of(row: Row, chat: bool) -> Turn:
+    """Return the request that a row of a user's file makes."""
     fields, given = row.value, given_prompt(row)
     if not isinstance(fields, dict):
         return Turn(as_prompt(given), label=row.subset)
@@ -52,14 +53,14 @@ def turns_of(row: Row, context: Context) -> Turn | Conversation:
 
 
 def _request_prompt_key(fields: dict[str, Any], given: Any) -> str | None:
-    """The prompt's key, if the row is itself a request."""
+    """Return the prompt's key, if the row is itself a request."""
     if fields.get("messages") is given:
         return "messages"
     return "prompt" if dict.get(fields, "prompt") is given and _REQUEST_FIELDS & fields.keys() else None
 
 
 def request_turn(body: dict[str, Any], key: str) -> Turn:
-    """A whole request, whose fields override the flags. `key` is that of its prompt."""
+    """Return a whole request as a turn, whose fields override the flags. `key` is that of its prompt."""
     prompt, model = body.get(key), body.get("model")
     fields = {name: body[name] for name in body if name not in (key, "messages", "prompt", *_NOT_FOR_THE_SERVER)}
     is_batch = key == "input" and isinstance(prompt, list) and all(isinstance(text, str) for text in prompt)

@@ -12,7 +12,7 @@ from evalkit.plugin import Batch, Context, Conversation, Dataset, EvalkitError, 
 def _length_sampler(
     random: Random, shape: str, bounds: tuple[int, int], stdev: float | None, least: int
 ) -> Callable[[], int]:
-    """One length is the mean. A range bounds the draws, around its middle. A draw outside is made again."""
+    """Return a function that draws lengths. One length is their mean; a range bounds them, around its middle."""
     low, high = bounds
     mean = (low + high) / 2
     if shape == "uniform" and stdev is None:
@@ -55,7 +55,7 @@ class RandomText(Dataset):
             raise EvalkitError("--prefix-count needs --prefix-length.")
 
     def length_samplers(self, context: Context) -> tuple[Callable[[], int], Callable[[], int | None]]:
-        """Functions that draw a prompt's length, and an output cap or None for the run's."""
+        """Return functions that draw a prompt's length, and an output cap or None for the run's."""
         random, shape = context.shape_random, self.length_distribution
         length = _length_sampler(random, shape, context.length_range(), self.input_stdev, context.template_tokens + 1)
         if not self.output_stdev:

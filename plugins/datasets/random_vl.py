@@ -30,7 +30,7 @@ class RandomVision(RandomText):
         return replace(turn, prompt=[Message("user", [turn.messages[0].text, *images])])
 
     def _draw(self, random: Random) -> bytes:
-        """Shapes on blotches of colour, which give a PNG of about a photograph's size."""
+        """Return shapes on blotches of colour, which give a PNG of about a photograph's size."""
         import PIL.Image
         import PIL.ImageDraw
 

@@ -16,11 +16,12 @@ _EPOCH = datetime(1970, 1, 1)
 
 
 def seconds_since_1970(date: datetime) -> float:
-    """A date without a zone is in UTC, where no clock is ever put forward."""
+    """Return a date's Unix time. One without a zone is in UTC, where no clock is ever put forward."""
     return date.timestamp() if date.tzinfo else (date - _EPOCH).total_seconds()
 
 
 def as_date(text: str) -> datetime | None:
+    """Parse an ISO 8601 date or one like it. None if the text is no date."""
     with suppress(ValueError):
         if re.fullmatch(r"20\d{12}", text):
             return datetime.strptime(text, "%Y%m%d%H%M%S")
@@ -33,6 +34,7 @@ def as_date(text: str) -> datetime | None:
 
 
 def stamp_of(value: Any, name: str) -> float | datetime:
+    """Parse a cell as a date or a number. `name` is its column's, for the error."""
     if isinstance(value, datetime):
         return value
     if not isinstance(value, bool | list | dict | None):
@@ -46,12 +48,12 @@ def stamp_of(value: Any, name: str) -> float | datetime:
 
 
 def unix_unit(stamp: float) -> str | None:
-    """A Unix time of this century shows its unit by its size."""
+    """Return the unit that a Unix time of this century shows by its size, or None for any other number."""
     return next((unit for unit, size in PER_SECOND.items() if 1e9 <= stamp / size < 4e9), None)
 
 
 def warn_of_sheet_days(context: Context, first: float, last: float, unit: str) -> None:
-    """`first` and `last` are as the file has them."""
+    """Warn if the first and last times, as the file has them, look like a spreadsheet's dates."""
     if _SHEET_DAYS[0] <= first and last < min(first + 31, _SHEET_DAYS[1]):
         context.note(
             f"The timestamps are read as {UNIT_NAMES[unit]}, but look like a spreadsheet's dates, which count days. "
@@ -60,6 +62,7 @@ def warn_of_sheet_days(context: Context, first: float, last: float, unit: str) -
 
 
 def duration_text(seconds: float) -> str:
+    """Write a duration in seconds, minutes or hours."""
     if seconds >= 2 * LONG_REPLAY:
         return f"{seconds / 3600:,.1f} hours"
     return f"{seconds / 60:,.1f} minutes" if seconds >= 120 else f"{seconds:.3g} s"
@@ -75,7 +78,7 @@ class TimeColumn:
         self._decimal_commas = False
 
     def read(self, value: Any) -> float:
-        """Seconds for a date, and otherwise the number as it stands. The usual cases go first, for speed."""
+        """Return seconds for a date, and otherwise the number as it stands. The usual cases go first, for speed."""
         try:
             if self.unit == "dates":
                 if value[4] == "-":

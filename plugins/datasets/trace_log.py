@@ -36,6 +36,8 @@ _MOST_LISTED = 20
 
 
 class Columns(NamedTuple):
+    """The names of a log's columns of arrival times, prompt tokens and output tokens."""
+
     time: str
     input: str
     output: str
@@ -56,10 +58,12 @@ def _candidates(fields: Collection[str]) -> list[list[str]]:
 
 
 def has_lengths(fields: Collection[str]) -> bool:
+    """Return whether the fields include counts of both prompt and output tokens."""
     return all(_candidates(fields)[1:])
 
 
 def listed(fields: Collection[str]) -> str:
+    """Join the first of some fields' names, for a message."""
     return ", ".join(name[:40] for name in list(fields)[:_MOST_LISTED] if name) or "none"
 
 
@@ -73,7 +77,7 @@ def _paths(row: dict[str, Any], depth: int = 3) -> Iterator[tuple[str, Any]]:
 
 
 def _offered(row: dict[str, Any]) -> str:
-    """The columns that a flag can name. In a row with too many to list, those with numbers come first."""
+    """Return the columns that a flag can name. In a row with too many to list, those with numbers come first."""
     paths = dict(_paths(row))
     if len(paths) <= _MOST_LISTED:
         return listed(paths)
@@ -81,6 +85,7 @@ def _offered(row: dict[str, Any]) -> str:
 
 
 def find_columns(row: dict[str, Any], named: tuple[str | None, ...], where: str) -> Columns:
+    """Return a log's columns: those that flags have `named`, and the others by their usual names."""
     chosen = []
     for flag, name, candidates in zip(_FLAGS, named, _candidates(row), strict=True):
         if name is not None:
@@ -99,7 +104,7 @@ _REQUIRED = object()
 
 
 def cell(row: dict[str, Any], name: str, default: Any = _REQUIRED) -> Any:
-    """`name` may be a dotted path, such as `usage.prompt_tokens`."""
+    """Return a row's cell. `name` may be a dotted path, such as `usage.prompt_tokens`."""
     if name in row:
         return row[name]
     value: Any = row
@@ -119,7 +124,7 @@ def count_cell(row: dict[str, Any], name: str) -> Any:
 
 
 def token_count(value: Any, name: str) -> int:
-    """An empty cell is 0, as logs have it for a request that failed."""
+    """Parse a count of tokens. An empty cell is 0, as logs have it for a request that failed."""
     text = str(value).strip()
     if value is None or text.lower() in ("", "nan", "na", "null", "\\n"):
         return 0
@@ -133,19 +138,23 @@ def token_count(value: Any, name: str) -> int:
 
 
 def nested(value: Any, kind: type, name: str) -> Any:
-    """A table's cell holds it as JSON."""
+    """Return a list or an object, which a table's cell holds as JSON."""
     if not isinstance(value := from_json(value), kind):
         raise BadRowError(f"its {name!r} is not a JSON {'list' if kind is list else 'object'}")
     return value
 
 
 class LoggedRequest(NamedTuple):
+    """One request of a log, with its lengths in tokens."""
+
     input: int
     output: int
     block_ids: Sequence[Any]
 
 
 class TraceLog:
+    """A production log, read once and held in arrays, with its block ids in a temporary file."""
+
     def __init__(self, columns: Columns, unit: str | None, block_size: int | None, keep_empty_output: bool) -> None:
         self.columns, self.time_column = columns, TimeColumn(columns.time, unit)
         self.times = array("d")  # as the file has them, and in rising order once it is `finish`ed
@@ -159,7 +168,7 @@ class TraceLog:
         weakref.finalize(self, self._ids.close)
 
     def add(self, row: dict[str, Any]) -> None:
-        """It runs a million times before the first request, so the usual row takes no call that it can do without."""
+        """Add a row. This may run a million times before the first request, so the usual row takes few calls."""
         time_name, input_name, output_name = self.columns
         try:
             stamp, given, made = row[time_name], row[input_name], row[output_name]
@@ -211,7 +220,7 @@ class TraceLog:
         return range(first, len(self.times)) if self._order is None else islice(self._order, first, None)
 
     def requests(self, first: int) -> Iterator[LoggedRequest]:
-        """In order of time."""
+        """Yield the requests from the `first` on, in order of time."""
         for row in self.rows_from(first):
             start, end = self._id_ends[row : row + 2] or (0, 0)
             ids = marshal.loads(os.pread(self._ids.fileno(), end - start, start)) if end > start else ()

@@ -24,7 +24,7 @@ _NOT_REPLAYED = re.compile(
 
 
 def _moment(row: Row) -> tuple[float, str]:
-    """Its time in seconds, and the unit that it was in."""
+    """Return a row's time in seconds, and the unit that it was in."""
     given = row.value["timestamp"] if isinstance(row.value, dict) and "timestamp" in row.value else row.prompt()
     stamp = timestamps.stamp_of(given, "timestamp")
     if isinstance(stamp, datetime):
@@ -40,7 +40,7 @@ def _field(row: Row, name: str) -> Any:
 
 
 def _is_constrained(body: dict[str, Any]) -> bool:
-    """Whether the request forces JSON or a tool call."""
+    """Return whether the request forces JSON or a tool call."""
     return "json" in str(body.get("response_format")) or body.get("tool_choice") not in (None, "auto", "none")
 
 

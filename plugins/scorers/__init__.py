@@ -1,0 +1,1 @@
+"""The built-in scorers, and the ways in which they find a reply's answer."""

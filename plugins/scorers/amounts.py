@@ -53,7 +53,7 @@ def _mixed(text: str) -> Fraction:
 
 
 def _asian(text: str) -> Fraction | None:
-    """Such as 1亿2千万. Chinese and Japanese read the last digit of 3万5 differently, so that has no value."""
+    """Return the value of such as 1亿2千万. Chinese and Japanese read the 5 of 3万5 differently, so that has none."""
     if re.search(r"[^\d十]\d$", text):
         return None
     total = group = pending = Fraction(0)
@@ -70,11 +70,12 @@ def _asian(text: str) -> Fraction | None:
 
 
 def is_simple(text: str) -> bool:
-    """Whether it is one amount, or one fraction of digits."""
+    """Return whether it is one amount, or one fraction of digits."""
     return bool(_SIMPLE.fullmatch(text))
 
 
 def value(text: str) -> Fraction | None:
+    """Return the value of one written amount, or None if the text is anything else."""
     if len(text) > LONGEST or not (match := _SIMPLE.fullmatch(text)):
         return None
     if match["asian"]:

@@ -71,7 +71,7 @@ def is_brief(text: str) -> bool:
 
 
 def _forms(rest: str) -> list[str]:
-    """The first clause, sentence, line and paragraph."""
+    """Return the first clause, sentence, line and paragraph."""
     if box := _BOX.match(rest):
         return [unwrapped(box[0])]
     paragraph = rest.partition("\n\n")[0]

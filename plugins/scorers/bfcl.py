@@ -20,7 +20,7 @@ class _Call(NamedTuple):
 
 
 def tool_name(name: str) -> str:
-    """OpenAI's API allows no dot in a name."""
+    """Return a function's name as it is sent, since OpenAI's API allows no dot in one."""
     return name.replace(".", "_")
 
 
@@ -37,7 +37,7 @@ def _is_same(value: Any, allowed: Any) -> bool:
 
 
 def _wrong_argument(given: Mapping[str, Any], allowed: Mapping[str, Any]) -> str | None:
-    """Also for an argument that is an object, since each of its keys has a list of allowed values in turn."""
+    """Describe the first wrong argument, or the first wrong key of an argument that is an object."""
     choices = {name: values if isinstance(values, list) else [values] for name, values in allowed.items()}
     for name, value in given.items():
         if name not in choices:
@@ -54,7 +54,7 @@ def _shown(value: Any) -> str:
 
 
 def _wrong_type(value: Any, kind: str | None, allowed: Sequence[Any]) -> bool:
-    """Where an allowed value has another type than the declared one, as a variable's name does, that type will do."""
+    """Return whether a value has a wrong type. That of an allowed value will do, as for a variable's name."""
     if any(type(value) is type(choice) for choice in allowed if choice != _OPTIONAL):
         return False
     return (kind == "integer" and isinstance(value, float)) or (value == _OPTIONAL and kind not in ("string", "any"))
@@ -75,7 +75,7 @@ def _fault(call: _Call, expected: Mapping[str, Any]) -> str | None:
 
 
 def _left_unmatched(calls: Sequence[_Call], expected: Sequence[Mapping[str, Any]]) -> str | None:
-    """Pairs each expected call with one that was made. A call may fit several, so a pair may have to be undone."""
+    """Pair expected calls with those made, and describe one left over. A pair may be undone, as a call may fit two."""
     fitting = [[at for at, call in enumerate(calls) if _fault(call, wanted) is None] for wanted in expected]
     taken_by: dict[int, int] = {}
 
@@ -97,7 +97,7 @@ def _left_unmatched(calls: Sequence[_Call], expected: Sequence[Mapping[str, Any]
 
 
 def expected_calls(truth: Any, functions: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """A row's `ground_truth`, with what scoring needs of each function's definition."""
+    """Return a row's `ground_truth`, with what scoring needs of each function's definition."""
     by_name, calls = {function["name"]: function.get("parameters") or {} for function in functions}, []
     for item in truth if isinstance(truth, list) else [None]:
         name, allowed = next(iter(item.items())) if isinstance(item, dict) and len(item) == 1 else (None, None)
@@ -113,6 +113,7 @@ def expected_calls(truth: Any, functions: Sequence[Mapping[str, Any]]) -> list[d
 
 
 def functions_of(fields: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Return a row's checked definitions of functions."""
     given = structured(fields.get("function", fields.get("functions")))
     functions = [given] if isinstance(given, dict) else given
     if not isinstance(functions, list) or not all(

@@ -56,7 +56,7 @@ _UNITS = {
 
 
 def _states_the_limit(before: str, after: str) -> bool:
-    """Whether the sentence around an inclusive bound says what is needed or what fits, which is one value."""
+    """Return whether the sentence around an inclusive bound says what is needed or what fits, which is one value."""
     before, after = _SENTENCE_BREAK.split(before)[-1], _SENTENCE_BREAK.split(after)[0]
     if re.search(r"(?i)\banswer (?:\w+ )?(?:is|be)\W*$", before):
         return False
@@ -78,7 +78,7 @@ def _is_a_bound_between(before: str, after: str) -> bool:
 
 
 def is_one_of_two(text: str, start: int, end: int) -> bool:
-    """Whether what lies between `start` and `end` is joined to the expression before it, or to the one after it."""
+    """Return whether the text from `start` to `end` is joined to the expression before it, or to the one after it."""
     nearby = expressions.EXPRESSION.finditer(text, max(0, start - _PAIR_REACH), end + _PAIR_REACH)
     for first, second in pairwise(nearby):
         begins_inside, ends_inside = start <= first.start() < end, start < second.end() <= end

@@ -12,7 +12,7 @@ _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 
 
 def text_of(value: Any) -> str:
-    """A cell as text. A spreadsheet writes the whole number 3 as 3.0."""
+    """Return a cell as text. A spreadsheet writes the whole number 3 as 3.0."""
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, float) and value.is_integer():
@@ -23,6 +23,7 @@ def text_of(value: Any) -> str:
 
 
 def is_blank(value: Any) -> bool:
+    """Return whether a cell is null, NaN or only white space."""
     return value is None or value != value or (isinstance(value, str) and not value.strip())
 
 
@@ -42,7 +43,7 @@ def tool_definitions(value: Any) -> list[dict[str, Any]]:
 
 
 def structured(value: Any) -> Any:
-    """A list or an object that a table holds as text, in JSON or as pandas writes it. Anything else is unchanged."""
+    """Parse a list or an object that a table holds as JSON or as pandas writes it. Anything else is unchanged."""
     if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
         with suppress(ValueError, RecursionError):
             return json.loads(value)

@@ -25,7 +25,7 @@ DECIMAL_COMMA, DOTTED_THOUSANDS = "decimal_comma", "dotted_thousands"
 
 
 def with_decimal_points(text: str) -> str:
-    """1.234,5 becomes 1234.5."""
+    """Return the text with 1234.5 for 1.234,5."""
 
     def converted(number: re.Match[str]) -> str:
         return number[0].replace(".", "").replace(",", ".") if _WITH_COMMA.fullmatch(number[0]) else number[0]
@@ -47,13 +47,13 @@ def _by_plain_numbers(text: str) -> bool | None:
 
 
 def _is_in_such_a_language(text: str) -> bool:
-    """Whether it has several such words, and fewer English ones. One alone may be a name, as in "Mr. Das"."""
+    """Return whether it has several such words, and fewer English ones. One alone may be a name, as in "Mr. Das"."""
     foreign = _OF_SUCH_A_LANGUAGE.findall(text.lower())
     return len(set(foreign)) > 1 and len(foreign) > len(_ENGLISH.findall(text))
 
 
 def _by_wording(text: str) -> bool | None:
-    """True if a number such as 45.000 is a sum of money, or stands in a language that groups so. Else None."""
+    """Return True if a number such as 45.000 is a sum of money, or stands in a language that groups so. Else None."""
     return True if re.search(_DOTTED, text) and (_DOTTED_MONEY.search(text) or _is_in_such_a_language(text)) else None
 
 
@@ -91,12 +91,12 @@ def notations(
 
 
 def _is_in_thousands(question: str, accepted: Sequence[str]) -> bool:
-    """Whether the question has a number such as 90.000 or 1.200, and its answer is in the thousands too."""
+    """Return whether the question has a number such as 90.000 or 1.200, and its answer is in the thousands too."""
     return bool(re.search(rf"{_DOTTED}(?<=00)", question)) and any(re.fullmatch(r"\d{4,}", text) for text in accepted)
 
 
 def _has_decimal_commas(cells: Iterable[str], questions_do: bool, note: Callable[[str], None]) -> bool:
-    """Whether commas are decimal ones. Unambiguous numbers such as 2,5 or 2.5 decide how 1,125 is read."""
+    """Return whether commas are decimal ones. Unambiguous numbers such as 2,5 or 2.5 decide how 1,125 is read."""
     numbers = [number for cell in cells for number in _NUMBER.findall(cell)]
     doubtful = [number for number in numbers if _EITHER.fullmatch(number)]
     sure = [number for number in numbers if not _EITHER.fullmatch(number)]

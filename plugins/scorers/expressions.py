@@ -75,7 +75,7 @@ _RANGE = re.compile(rf"({AMOUNT})-{CURRENCY}?({AMOUNT})")
 
 
 def tidied(text: str) -> str:
-    """With one spelling for each thing, and without the LaTeX that is only for looks."""
+    """Return the text with one spelling for each thing, and without the LaTeX that is only for looks."""
     text = re.sub("[⁰¹²³⁴-⁹⁻]+", lambda raised: f"^{{{raised[0].translate(_RAISED)}}}", text.translate(_ASCII))
     for pattern, replacement in _REPLACEMENTS:
         text = pattern.sub(replacement, text)
@@ -83,13 +83,14 @@ def tidied(text: str) -> str:
 
 
 def is_a_part(match: re.Match[str]) -> bool:
+    """Return whether a match of EXPRESSION is only a part of a larger formula."""
     before = match.string[max(0, match.start() - 20) : match.start()]
     is_tag = re.search(r"<[\w/]+> ?$", before)
     return bool(_GOES_ON.match(match.string, match.end()) or (_WENT_BEFORE.search(before) and not is_tag))
 
 
 def _is_a_point(text: str) -> bool:
-    """Such as (3,4) or [0,1], whose comma would pass for a decimal one."""
+    """Return whether it is such as (3,4) or [0,1], whose comma would pass for a decimal one."""
     return bool(re.fullmatch(r"[(\[] ?-?\d+,(?!\d{3}\b)\d+ ?[)\]]", text))
 
 
@@ -101,7 +102,7 @@ def _is_range_or_date(text: str) -> bool:
 
 
 def value_in_prose(match: re.Match[str]) -> Fraction | None:
-    """The value of a match of EXPRESSION. None for a range, a date or a part of a larger formula."""
+    """Return the value of a match of EXPRESSION. None for a range, a date or a part of a larger formula."""
     with_neighbours = match.string[max(0, match.start() - 1) : match.end() + 1]
     if is_a_part(match) or _is_range_or_date(match[0]) or _is_a_point(with_neighbours):
         return None
@@ -109,7 +110,7 @@ def value_in_prose(match: re.Match[str]) -> Fraction | None:
 
 
 def value(text: str, *, percent: bool = False) -> Fraction | None:
-    """`percent` says that a per cent sign follows. That is a unit after one number, but not inside a product."""
+    """Return an expression's value. `percent` says that % follows: a unit after one number, but not in a product."""
     bare = re.sub(f"{CURRENCY} ?", "", text).strip()
     if _is_a_point(bare):
         return None

@@ -12,7 +12,7 @@ from .instructions import CHECKS
 
 
 def _arguments(kind: Any, given: Any) -> dict[str, Any]:
-    """The hub's copy gives every instruction the arguments of all kinds, as nulls."""
+    """Return an instruction's checked arguments. The hub's copy gives each those of all kinds, as nulls."""
     if not (isinstance(kind, str) and kind in CHECKS and isinstance(given, dict)):
         raise BadRowError(f"its instruction {str(kind)[:60]!r} is not one of IFEval's {len(CHECKS)} kinds")
     arguments = {}
@@ -26,14 +26,14 @@ def _arguments(kind: Any, given: Any) -> dict[str, Any]:
 
 
 def _loose_forms(text: str) -> list[str]:
-    """The reply without a line of greeting or of farewell, and without Markdown's asterisks."""
+    """Return the reply without a line of greeting or of farewell, and without Markdown's asterisks."""
     lines = text.split("\n")
     trimmed = ["\n".join(kept).strip() for kept in (lines, lines[1:], lines[:-1], lines[1:-1])]
     return list(dict.fromkeys([*trimmed, *(form.replace("*", "") for form in trimmed)]))
 
 
 def problems(text: str, instructions: Sequence[Any], *, loose: bool) -> list[str | None]:
-    """What is wrong with a reply, for each instruction. None where it is followed."""
+    """Return what is wrong with a reply, for each instruction. None where it is followed."""
     forms = [form for form in (_loose_forms(text) if loose else [text]) if form.strip()]
     faults: list[str | None] = []
     for kind, arguments in instructions:

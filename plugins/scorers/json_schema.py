@@ -23,7 +23,7 @@ def _validator(schema: Mapping[str, Any]) -> Any:
 
 
 def _refuse_outside_references(schema: Mapping[str, Any], dialect: str) -> None:
-    """A server might fetch a $ref too, so a schema that points outside itself is not even sent."""
+    """Refuse a schema that points outside itself. It is not even sent, since a server might fetch a $ref."""
     from referencing import Registry
     from referencing.exceptions import Unresolvable
     from referencing.jsonschema import specification_with
@@ -45,6 +45,7 @@ def _refuse_outside_references(schema: Mapping[str, Any], dialect: str) -> None:
 
 
 def schema_of(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a row's JSON Schema, after checking that it is valid and self-contained."""
     import jsonschema
 
     schema = structured(next((fields[name] for name in SCHEMAS if name in fields), None))

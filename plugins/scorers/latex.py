@@ -28,7 +28,7 @@ class _Worker:
         atexit.register(self._stop)
 
     def ask(self, line: str) -> str:
-        """Its answer, which is empty if it has none or a limit ended it."""
+        """Return the worker's answer to a line, which is empty if it has none or a limit ended it."""
         with self._lock:
             try:
                 process = self._process if self._process and self._process.poll() is None else self._start()
@@ -70,7 +70,7 @@ _WORKER = _Worker()
 
 @lru_cache(maxsize=4096)
 def value(formula: str) -> Fraction | None:
-    """None if it is no real number, or is past a limit.
+    """Return a formula's value, or None if it is no real number or is past a limit.
 
     Each number is replaced by a letter. The parser would pass its digits to `sympify`, and read 2(3) as 2 + 3.
     """
@@ -90,7 +90,7 @@ def value(formula: str) -> Fraction | None:
 
 @lru_cache(maxsize=4096)
 def is_equivalent(right: str, given: str) -> bool | None:
-    """None if either cannot be read, or is past a limit."""
+    """Return whether two formulas mean the same, or None if either cannot be read or is past a limit."""
     if len(given) > LONGEST_ANSWER:
         return None
     answer = _WORKER.ask(json.dumps({"right": right, "given": given}))

@@ -34,7 +34,7 @@ _SILENT_PRODUCT = re.compile(r"(?<![_^{\d.])[\d.]++(?=\s*\()|\)(?=\s*(?:[(\d]|\\
 
 
 def _approximately(exact: Any) -> Any:
-    """Its first digits, however small it is. It is 0 only if its terms cancel in every digit that is tried."""
+    """Return a value's first digits, however small it is. It is 0 only if its terms cancel in every digit tried."""
     try:
         return exact.evalf(30, strict=True, maxn=_DIGITS)
     except PrecisionExhausted:
@@ -42,7 +42,7 @@ def _approximately(exact: Any) -> Any:
 
 
 def evaluate(formula: str, numbers: dict[str, list[int]]) -> str | None:
-    """A fraction, exact if the value is rational and else to 15 digits. Letters stand for the `numbers`."""
+    """Return a formula's value, exact if it is rational and else to 15 digits. Letters stand for the `numbers`."""
     parsed = math_verify.parse(
         f"${formula}$", [_AS_WRITTEN], fallback_mode="no_fallback", extraction_mode="first_match", parsing_timeout=None
     )
@@ -61,7 +61,7 @@ def evaluate(formula: str, numbers: dict[str, list[int]]) -> str | None:
 
 
 def _number(text: str) -> Any:
-    """The parser's own way hands the digits to `sympify`, and rounds a decimal, so that 0.0000001 would equal 0."""
+    """Read a number exactly. The parser would hand it to `sympify` and round it, so that 0.0000001 would equal 0."""
     return sympy.Rational(*Fraction(re.sub(r"[,\s]", "", text)).as_integer_ratio())
 
 
@@ -71,7 +71,7 @@ def _parsed(formula: str) -> Any:
 
 
 def _is_numerically_equal(one: Any, other: Any, *precisions: int) -> bool:
-    """The library's own test takes any tiny difference for none, and so any two tiny values for equal."""
+    """Return whether two values are equal. The library's test takes any two tiny values for equal."""
     if not sympy_numeric_eq(one, other, *precisions):
         return False
     if one.is_Matrix or one.is_Number or other.is_Number:  # it compares those exactly, or by their elements
@@ -80,17 +80,20 @@ def _is_numerically_equal(one: Any, other: Any, *precisions: int) -> bool:
 
 
 def compare(right: str, given: str) -> str:
+    """Return "same" if two formulas are equivalent, and else "different"."""
     same = math_verify.verify(_parsed(right), _parsed(given), numeric_precision=_DIGITS, timeout_seconds=None)
     return "same" if same else "different"
 
 
 def read_numbers_exactly() -> None:
+    """Patch the libraries so that they neither round numbers nor take tiny ones for equal."""
     math_verify.grader.sympy_numeric_eq = _is_numerically_equal
     latex2sympy2.convert_number = _number
     latex2sympy2._Latex2Sympy.parse_number = staticmethod(_number)
 
 
 def main() -> None:
+    """Answer each line of the standard input with one line, within the limits on time and memory."""
     logging.disable()
     read_numbers_exactly()
     with suppress(ValueError, OSError):

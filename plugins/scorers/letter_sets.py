@@ -57,7 +57,7 @@ def _with_plain_lists(text: str) -> str:
 
 
 def _items(text: str, texts: dict[str, str]) -> set[str] | None:
-    """The options that a list of two or more items does not reject. A blank line may stand between them."""
+    """Return the options that a list of two or more items does not reject. A blank line may stand between them."""
     text = _AFTER_THE_ITEMS.split(text)[0]
     items = list(_ITEM.finditer(text))
     ends = [*(item.start() for item in items[1:]), len(text)]
@@ -79,7 +79,7 @@ def _names_more(rest: str, texts: dict[str, str], listed: set[str]) -> bool:
 
 
 def _opening(text: str, options: Sequence[str]) -> set[str] | None:
-    """The options with which a text opens, by letter or by their own words. It is empty for a hedge."""
+    """Return the options with which a text opens, by letter or by their own words. It is empty for a hedge."""
     labels, paragraph = letters(len(options)), text.lstrip(": \n").partition("\n\n")[0]
     line, texts = paragraph.partition("\n")[0], dict(zip(labels, options, strict=True))
     if bare := _BARE.fullmatch(paragraph) or _BARE.fullmatch(line):

@@ -70,7 +70,7 @@ _ARTICLE = re.compile(
 
 
 def letters(number: int) -> list[str]:
-    """A to Z, then AA and on."""
+    """Return the labels of this many options: A to Z, then AA and on."""
     every = ("".join(parts) for size in count(1) for parts in product(ascii_uppercase, repeat=size))
     return list(islice(every, number))
 
@@ -80,7 +80,7 @@ def _one(labels: set[str]) -> str | None:
 
 
 def _concluded(text: str, labels: Sequence[str]) -> str | None:
-    """The letter at its very end, as in "Therefore, B."."""
+    """Return the letter at its very end, as in "Therefore, B."."""
     ending = _CONCLUDED.search(text.rstrip()[-60:])
     return ending[1] if ending and ending[1] in labels else None
 
@@ -97,7 +97,7 @@ def _is_final_correction(rest: str, spelled: Mapping[str, list[str]]) -> bool:
 
 
 def chosen(text: str, options: Sequence[str], *, cut_off: bool = False) -> str | None:
-    """The last answer that is announced; else a letter that opens the reply; else the only option that it names."""
+    """Return the letter that a reply last announces; else one that opens it; else the only option that it names."""
     return read_answer(text, cut_off, partial(_chosen, options))
 
 

@@ -50,7 +50,7 @@ def _boxes(text: str) -> Iterator[_Box]:
 
 
 def _boxed(text: str) -> list[str] | None:
-    """What the last box holds, with those that are listed just before it. None if there is no box."""
+    """Return what the last box holds, with those that are listed just before it. None if there is no box."""
     boxes = [box for box in _boxes(text) if box.inside != ""]  # an empty one only repeats the instruction
     if not boxes:
         return None
@@ -80,7 +80,7 @@ def _without_a_box(text: str, cut_off: bool) -> str | None:
 
 
 def _given(text: str, cut_off: bool) -> str | None:
-    """The formula that closes a reply as a correction, or else the one that it boxes or announces."""
+    """Return the formula that closes a reply as a correction, or else the one that it boxes or announces."""
     if not cut_off and (corrected := _CORRECTED.search(text[-_ENDING:])) and not _BOX.search(corrected[0]):
         return "".join(filter(None, corrected.groups()))
     boxed = _boxed(text)
@@ -88,14 +88,14 @@ def _given(text: str, cut_off: bool) -> str | None:
 
 
 def _is_vague(formula: str) -> bool:
-    """Whether it denies its number, or gives it only as a bound."""
+    """Return whether it denies its number, or gives it only as a bound."""
     text = tidied(formula)
     number = EXPRESSION.search(text)
     return bool(_DENIED.match(formula) or (number and is_a_bound(text, *number.span())))
 
 
 def _spelling(formula: str) -> str:
-    """The same for formulas that differ only in how they are set."""
+    """Return a spelling that is the same for formulas that differ only in how they are set."""
     formula = re.sub(r"\\[dt]frac", r"\\frac", formula).removesuffix(".")
     plain = _FOR_LOOKS.sub("", _WORDS.sub(r"\1", formula))
     return plain.strip("()").casefold() if re.fullmatch(r"\(?[A-Za-z]+\)?", plain) else plain

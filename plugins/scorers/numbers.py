@@ -56,7 +56,7 @@ def _inside_box(text: str) -> str:
 
 
 def _with_what_follows(inside: str, after: str) -> str:
-    """A box's content, with a scale or a factor that the reply left outside the box."""
+    """Return a box's content, with a scale or a factor that the reply left outside the box."""
     if not _BEYOND_THE_BOX.match(after):
         return inside
     inside = inside.rstrip()
@@ -67,7 +67,7 @@ def _with_what_follows(inside: str, after: str) -> str:
 
 
 def _value(match: re.Match[str]) -> Fraction | None:
-    """The value of an expression in prose, if it stands alone and is neither denied nor a bound."""
+    """Return the value of an expression in prose, if it stands alone and is neither denied nor a bound."""
     if _DENIAL.search(match.string[max(0, match.start() - 30) : match.start()]):
         return None
     is_vague = is_one_of_two(match.string, *match.span()) or is_a_bound(match.string, *match.span())
@@ -82,7 +82,7 @@ def _boxed(inside: str) -> _Stated | None:
 
 
 def _whole_value(text: str) -> Fraction | None:
-    """The value of a text that is one expression, with words around it at most."""
+    """Return the value of a text that is one expression, with words around it at most."""
     if match := EXPRESSION.search(text):
         before, after = text[: match.start()], text[match.end() :]
         in_words = _UNIT.fullmatch(before.replace(":", "")) and _UNIT.fullmatch(after)
@@ -94,13 +94,13 @@ def _whole_value(text: str) -> Fraction | None:
 
 
 def _result(text: str) -> _Stated | None:
-    """The result of a calculation. None if it has none."""
+    """Return the result of a calculation. None if it has none."""
     match = EXPRESSION.search(text, text.rfind("=")) if "=" in text else None
     return _Stated(_value(match)) if match else None
 
 
 def _announced(marker: re.Match[str], cut_off: bool) -> _Stated | None:
-    """What a marker gives. One that only opens the working, as a heading or "A:" may, gives nothing."""
+    """Return what a marker gives. One that only opens the working, as a heading or "A:" may, gives nothing."""
     rest = marker.string[marker.end() : marker.end() + _REACH]
     if marker["box"]:
         inside = _inside_box(rest)
@@ -137,7 +137,7 @@ def _announced(marker: re.Match[str], cut_off: bool) -> _Stated | None:
 
 
 def _corrected(text: str) -> _Stated | None:
-    """The number in a correction that ends the reply. An earlier one may correct only a step of the working."""
+    """Return the number in a correction that ends the reply. An earlier one may correct only a step of the working."""
     ending = text[-_REACH:]
     for correction in _CORRECTION.finditer(ending):
         rest = ending[correction.end() :].lstrip("* ")
@@ -168,7 +168,7 @@ def _final_number(text: str, cut_off: bool) -> Fraction | None:
 
 
 def lone_number(text: str) -> Fraction | None:
-    """For a reference: one value, with a unit at most. A spreadsheet's (4) or 4- may mean -4, and is none."""
+    """Return a reference's one value, with a unit at most. A spreadsheet's (4) or 4- may mean -4, and is none."""
     text = tidied(text[:_REACH]).strip()
     if boxed := re.fullmatch(r"\$?\\boxed\{(.*)\}\$?|\$(.*)\$", text):
         text = (boxed[1] or boxed[2] or "").strip()
@@ -179,6 +179,7 @@ def lone_number(text: str) -> Fraction | None:
 
 
 def written(number: Fraction) -> str:
+    """Write a number exactly: as a whole number or a decimal if it is one, and else as a fraction."""
     if number.denominator == 1:
         return str(number.numerator)
     decimal = repr(float(number))

@@ -1,6 +1,7 @@
-"""Leaves out what a reply adds after its answer: a question that it invents, or the answer to another case.
+"""Finds the part of a reply that answers, and the markers in it that announce or correct an answer.
 
-Text that takes the answer back is kept, so that a correction still counts.
+What a reply adds after its answer is left out: a question that it invents, or the answer to another case. Text that
+takes the answer back is kept, so that a correction still counts.
 """
 
 import re
@@ -15,7 +16,8 @@ _CUE = r"(?:wait|actually|sorry|oops|correction|on second thoughts?)"
 _RESTATING = r"(?:I think )?(?:it is|it['’]s|(?:it|that) (?:should|must) be|make that)(?: actually)? "
 _I_MEAN = r"I meant?,? "
 
-# A pattern that ends where the new answer begins. "No" needs more words after it, since it may itself be the answer.
+# The words with which a reply takes back its answer, as in "Wait, actually it is D", up to where the new one begins.
+# "No" needs more words after it, since it may itself be the answer.
 CORRECTION = (
     rf"(?i:{_CLAUSE_START}(?:(?:(?:{_CUE}|no)(?:{_PAUSE}| )){{1,4}}{_RESTATING}"
     rf"|(?:(?:{_CUE}|no)(?:{_PAUSE}| )){{0,3}}(?:actually |{_CUE}{_PAUSE}(?:actually |no{_PAUSE}(?=[^\s.]))?)"
@@ -92,7 +94,7 @@ _ENDING = 4000  # characters in which suppositions, and the answer before a new 
 
 
 def _is_settled(head: str, read: Read[T]) -> bool:
-    """Whether it has announced an answer, or is a line that gives one and nothing else."""
+    """Return whether it has announced an answer, or is a line that gives one and nothing else."""
     if _ANNOUNCES.search(head := head[-_ENDING:]):
         return read(head, True) is not None
     if "\n" in (head := head.strip()) or _SETS_OUT.search(head):
@@ -114,7 +116,7 @@ def _has_answered(head: str, turn: re.Match[str], cut_off: bool, read: Read[T]) 
 
 
 def _new_turn(text: str, cut_off: bool, read: Read[T]) -> int:
-    """Where a label such as "Question:" begins another round, or else the text's length."""
+    """Return where a label such as "Question:" begins another round, or else the text's length."""
     for count, turn in enumerate(_NEW_TURN.finditer(text)):
         head, rest = text[: turn.start()], text[turn.start() :]
         if count == _MOST_PLACES:
@@ -155,7 +157,7 @@ def _supposes(sentence: str) -> bool:
 
 
 def _is_aside(sentence: str, head: str, read: Read[T]) -> bool:
-    """Whether a supposition comes after the answer. Before it, one is a step of the working."""
+    """Return whether a supposition comes after the answer. Before it, one is a step of the working."""
     if _ANNOUNCES.search(head):
         return _is_settled(head, read)
     if not (head.strip() and _CONDITIONAL.search(sentence)):

@@ -34,7 +34,7 @@ def first_sentence(text: str) -> str:
 
 
 def count_sentences(text: str) -> int:
-    """As IFEval's own splitter does, it takes a list's "1." for a sentence, and a line break for no end of one."""
+    """Count sentences as IFEval's splitter does: a list's "1." is one, and a line break ends none."""
     ends = [ending.end() for ending in _ENDING.finditer(text) if _ends_a_sentence(ending)]
     rest = text[ends[-1] :] if ends else text
     return len(ends) + bool(rest.strip(" \n\t\"')]}"))

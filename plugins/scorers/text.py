@@ -25,12 +25,12 @@ _CHANGES_A_NUMBER = re.compile(rf"[\^√π]|\\(?:frac|sqrt|pi)|\d(?:{SCALES})")
 
 
 def _is_markup(reference: str) -> bool:
-    """Whether the right answer is itself an element such as `<b>x</b>`, whose tags then count."""
+    """Return whether the right answer is itself an element such as `<b>x</b>`, whose tags then count."""
     return reference.startswith("<") and unwrapped(reference) != reference and not said_in(reference).is_announced
 
 
 def _normalised(text: str, reference: str) -> list[str]:
-    """The words, without an opening article. Against a formula, each mark is a word too."""
+    """Return the words, without an opening article. Against a formula, each mark is a word too."""
     if _is_markup(reference):
         return re.findall(r"\w+|\S", text.casefold())
     if is_formula(reference):
@@ -47,7 +47,7 @@ def _said(answer: Answer, reference: str) -> Said:
 
 
 def _is_another_number(expression: re.Match[str], digits: str) -> bool:
-    """2^10, 10 million and "at least 10" have the word 10 in them, but are not 10."""
+    """Return whether an expression has these digits but another value, as 2^10 and "at least 10" have 10."""
     if digits not in expression[0].replace(",", ""):  # a long reply has thousands of other numbers
         return False
     return bool(_CHANGES_A_NUMBER.search(expression[0])) or is_a_bound(expression.string, *expression.span())

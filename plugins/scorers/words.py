@@ -43,7 +43,7 @@ def _kept(match: re.Match[str]) -> str:
 
 
 def words(text: str) -> list[str]:
-    """The text's words, without letter case or punctuation."""
+    """Return the text's words, without letter case or punctuation."""
     text = re.sub(r"(?<=\d)[\xa0\u202f](?=\d{3}\b)", "", text)  # as a spreadsheet groups thousands
     text = unicodedata.normalize("NFKC", text).casefold().replace("−", "-")
     text = re.sub(r"\\(?=[#+])", "", text)  # Markdown escapes the marks of C# and C++
@@ -54,17 +54,17 @@ def words(text: str) -> list[str]:
 
 
 def places(part: list[str], whole: list[str]) -> list[int]:
-    """Where `part` stands in `whole`, word for word."""
+    """Return where `part` stands in `whole`, word for word."""
     return [at for at, word in enumerate(whole) if part and word == part[0] and whole[at : at + len(part)] == part]
 
 
 def clauses(text: str) -> Iterator[list[str]]:
-    """The words of each clause, since a negation reaches no further. One that is repeated comes once."""
+    """Yield the words of each clause, since a negation reaches no further. One that is repeated comes once."""
     return map(words, dict.fromkeys(_CLAUSE_END.split(text)))
 
 
 def is_denied(clause: Sequence[str], start: int, end: int) -> bool:
-    """Whether the clause negates its words from `start` up to `end`. A Chinese or Japanese character is a word."""
+    """Return whether a clause negates its words from `start` to `end`. A Chinese or Japanese character is a word."""
     if not _NEGATIONS.isdisjoint(clause[max(0, start - 3) : start]) or clause[end : end + 2] in _REJECTIONS:
         return True
     before, after = "".join(clause[max(0, start - 12) : start]), "".join(clause[end : end + 16])

@@ -24,7 +24,7 @@ _SCHEMA_TYPES = {"dict": "object", "float": "number", "tuple": "array", "any": "
 
 
 def _as_schema(part: Any) -> Any:
-    """The benchmark names its types as Python does, and servers take JSON Schema's."""
+    """Convert a definition to JSON Schema, since the benchmark names its types as Python does."""
     if not isinstance(part, dict):
         return part
     schema = dict(part)
@@ -60,7 +60,7 @@ def _messages(question: Any) -> list[Message]:
 
 
 def _question_files(files: Files) -> list[str]:
-    """The question files of the newest version present. A single file may have any name."""
+    """Return the question files of the newest version present. A single file may have any name."""
     names = [name for name in files.find("*") if _ANSWERS not in PurePosixPath(name).parts]
     versions = {name: int(match[1]) for name in names if (match := _FILE.fullmatch(PurePosixPath(name).name))}
     if not versions and _IN_ONE_TABLE in names:
@@ -71,7 +71,7 @@ def _question_files(files: Files) -> list[str]:
 
 
 def _allowed_answers(files: Files, name: str, context: Context) -> dict[str, Any]:
-    """The allowed answers by row id. Empty for the categories that have no such file."""
+    """Return the allowed answers by row id. Empty for the categories that have no such file."""
     path = PurePosixPath(name)
     if "relevance" in path.name or name == _IN_ONE_TABLE:
         return {}
@@ -97,7 +97,7 @@ class BfclTask(Task):
         return Bfcl().score(answer, reference, details)
 
     def _sample(self, answers: Mapping[str, Any], row: Row) -> Sample | None:
-        """None for a row of another kind, in a table of all the categories."""
+        """Return a row's sample, or None for a row of another kind in a table of all the categories."""
         fields = columns.fields(row)
         category = re.sub(r"_[\d-]+$", "", str(fields.get("id", "")))
         if _OTHER_KINDS.search(category):

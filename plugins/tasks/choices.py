@@ -17,6 +17,8 @@ _COLUMN = re.compile(r"(?:option|choice|answer|op)[ _-]?([a-z]|\d{1,3})|([a-z])"
 
 
 class Choices(NamedTuple):
+    """A question's options, as its row has them."""
+
     texts: list[str]
     names: list[str]  # what the file calls them
     marked: tuple[int, ...]  # the right ones, where the options themselves tell
@@ -36,7 +38,7 @@ def _is_mark(value: Any) -> bool:
 
 
 def _marked(given: Any) -> tuple[list[Any], tuple[int, ...]] | None:
-    """The options and the right ones, if each has a 1 or a 0, as in TruthfulQA and BIG-bench."""
+    """Return the options and the right ones, if each has a 1 or a 0, as in TruthfulQA and BIG-bench."""
     if not isinstance(given, dict):
         return None
     if isinstance(given.get("choices"), list) and isinstance(given.get("labels"), list):
@@ -79,7 +81,7 @@ def _by_name(given: Any) -> list[tuple[Any, Any]]:
 
 
 def split_off(question: str) -> tuple[str, Choices] | None:
-    """The question alone and its options, if it ends in a line for each, as in BIG-Bench Hard."""
+    """Return the question alone and its options, if it ends in a line for each, as in BIG-Bench Hard."""
     lines = question.rstrip().split("\n")
     options: list[re.Match[str]] = []
     while lines and (option := _OPTION_LINE.fullmatch(lines[-1].strip())):
@@ -96,7 +98,7 @@ def split_off(question: str) -> tuple[str, Choices] | None:
 
 
 def with_wrong_answers(row: Row, right: Any, wrong_columns: Sequence[str]) -> Choices:
-    """For a row that has its right answer in one column and each wrong one in another, as in GPQA."""
+    """Return the options of a row that has its right answer in one column and each wrong one in another (GPQA)."""
     texts = [text_of(right)]
     for name in wrong_columns:
         if (text := columns.cell(row, name)) is None:
@@ -106,7 +108,7 @@ def with_wrong_answers(row: Row, right: Any, wrong_columns: Sequence[str]) -> Ch
 
 
 def choices_of(row: Row, named: str | None, answer_key: str | None) -> Choices | None:
-    """None if no field holds them. `named` is `--choices-column`."""
+    """Return a row's options, or None if no field holds them. `named` is `--choices-column`."""
     fields = columns.fields(row)
     usual = [name for name in _USUAL if name in fields and name != answer_key and fields[name]]
     is_listed = bool(named or usual)

@@ -26,7 +26,7 @@ _MOST_LABELS = 1000
 
 
 def _mentions(text: str, labels: Sequence[str]) -> set[str]:
-    """The labels that it affirms. A longer one hides those inside it, as "not spam" does "spam"."""
+    """Return the labels that it affirms. A longer one hides those inside it, as "not spam" does "spam"."""
     mentioned, longest_first = (
         set(),
         sorted(((words(label), label) for label in labels), key=lambda pair: -len(pair[0])),
@@ -42,7 +42,7 @@ def _mentions(text: str, labels: Sequence[str]) -> set[str]:
 
 
 def _with_whole_names(text: str, labels: Sequence[str]) -> str:
-    """Makes one word of a name that only contains a label, as "C sharp" and "Objective-C" do C."""
+    """Make one word of a name that only contains a label, as "C sharp" and "Objective-C" do C."""
     spelled = [words(label) for label in labels]
 
     def is_in_a_label(name: str) -> bool:
@@ -61,18 +61,18 @@ def _with_whole_names(text: str, labels: Sequence[str]) -> str:
 
 
 def _key(label: str) -> str:
-    """The same for labels that differ only in letter case, surrounding space, or a final . or !."""
+    """Return a key that is the same for labels that differ only in letter case, surrounding space, or a final mark."""
     return (label.strip().rstrip(".!。！ ") or label.strip()).casefold()
 
 
 def _spellings(names: Iterable[str]) -> dict[str, str]:
-    """One for each label, by its key: without the final mark if any is, and then in lower case if any is."""
+    """Return one spelling for each key: without the final mark if any is, and then in lower case if any is."""
     ordered = sorted(names, key=lambda name: (name.casefold() == _key(name), name))
     return {_key(name): name for name in ordered}
 
 
 def label_in(text: str, labels: Sequence[str], *, cut_off: bool = False) -> str | None:
-    """The reply itself; else the last that it announces; else its first sentence; else the only one that it names."""
+    """Return the label that a reply is; else the last that it announces; else its first sentence or its only one."""
     return read_answer(text, cut_off, partial(_label, labels))
 
 

@@ -32,28 +32,32 @@ _FORMATS = ("parquet", "jsonl", "json", "csv", "tsv", "jsonl.gz", "xlsx")
 
 
 def fields(row: Row) -> dict[str, Any]:
+    """Return a row's named fields, or raise a BadRowError if it has none."""
     if not isinstance(row.value, dict):
         raise BadRowError("it has no named fields; give JSON objects, or a table with a header")
     return row.value
 
 
 def key_of(name: object) -> str:
-    """A column's name as a row has it."""
+    """Return a column's name as a row has it."""
     return str(name).strip().lower()
 
 
 def cell(row: Row, name: str | None) -> str | None:
-    """The text in a column that a row may lack, or have empty."""
+    """Return the text in a column that a row may lack, or have empty."""
     value = fields(row).get(key_of(name)) if name else None
     return None if is_blank(value) else text_of(value)
 
 
 def usual_subset(row: Row, but: str = "") -> str | None:
+    """Return a row's subset, from a column of a usual name other than `but`, or else from its file."""
     name = next((name for name in _SUBSETS if name != but and name in fields(row)), None)
     return cell(row, name) or row.subset
 
 
 class Asked(NamedTuple):
+    """A question, with the passage and the messages that go before it."""
+
     question: str
     passage: str  # what the question cannot be answered without
     history: list[Message]
@@ -65,7 +69,7 @@ class Asked(NamedTuple):
 
 
 def asked(row: Row) -> Asked:
-    """In a conversation, the question is the last message from the user."""
+    """Return what a row asks. In a conversation, the question is the last message from the user."""
     row_fields, given = fields(row), row_prompts.given_prompt(row)
     if prompt_key := row_prompts.prompt_key(given):  # a whole request
         row_fields.setdefault("system", given.get("system") or given.get("instructions"))
@@ -88,12 +92,12 @@ def asked(row: Row) -> Asked:
 
 
 def read(context: Context, parse: Callable[[Row], T], column: Sequence[str] = QUESTIONS) -> Iterator[T]:
-    """The rows of `--dataset-path`."""
+    """Return the rows of `--dataset-path`."""
     return context.read(context.dataset_path(), parse, column, recognise=True)
 
 
 def _names(files: Files, patterns: Sequence[str]) -> list[str]:
-    """A pattern without a format's suffix stands for every format."""
+    """Return the files that the patterns name. One without a format's suffix stands for every format."""
     whole: list[str] = []
     for pattern in patterns:
         has_suffix = pattern.endswith(tuple(f".{suffix}" for suffix in _FORMATS))
@@ -104,7 +108,7 @@ def _names(files: Files, patterns: Sequence[str]) -> list[str]:
 def split(
     context: Context, files: Files, parse: Callable[[Row], T], *patterns: str, column: Sequence[str] = QUESTIONS
 ) -> Iterator[T]:
-    """The rows of the files that the first matching pattern names, in any format; or else all of a user's folder."""
+    """Return the rows of the files that the first matching pattern names, or else all of a user's folder."""
     try:
         names = _names(files, patterns)
     except EvalkitError as error:
@@ -118,7 +122,7 @@ def split(
 
 
 def other_split(context: Context, files: Files, parse: Callable[[Row], T], *patterns: str) -> Iterator[T]:
-    """Like `split`, but empty if no file matches, or if the user gave one file that stands for every split."""
+    """Yield rows as `split` does, but none if no file matches, or if the user gave one file for every split."""
     try:
         names = _names(files, patterns)
     except EvalkitError:
@@ -128,6 +132,8 @@ def other_split(context: Context, files: Files, parse: Callable[[Row], T], *patt
 
 
 class FromRows(Task):
+    """The base of the tasks whose answers and subsets are columns of a file."""
+
     answer_column: str | None = option(
         None, "The column with the right answer. Default: answer, or a name like it.", metavar="NAME"
     )
@@ -150,7 +156,7 @@ class FromRows(Task):
         return value
 
     def accepted_answers(self, row: Row, usual: Sequence[str] = ANSWERS) -> list[str]:
-        """The row's one right answer, or its list of them."""
+        """Return the row's one right answer, or its list of them."""
         given = self.answer(row, usual)
         if self.answer_key(row, usual).rpartition(".")[2] == "answers":  # in any other column, brackets are text
             given = structured(given)
@@ -173,7 +179,7 @@ class FromRows(Task):
 
 
 def key(row: Row, named: str | None, usual: Sequence[str], flag: str) -> str:
-    """The field that `flag` names, or else the first of the usual ones that the row has."""
+    """Return the field that `flag` names, or else the first of the usual ones that the row has."""
     names = [key_of(named)] if named else usual
     if present := next((name for name in names if name in fields(row)), None):
         return present

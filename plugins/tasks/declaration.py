@@ -110,6 +110,6 @@ class Declaration(Options):
             raise EvalkitError(f"Its prompt_template needs {{question}}, or the model is not shown {asked}.")
 
     def whole_template(self, usual: str) -> str:
-        """A row's passage is never left out. Where there is none, its placeholder leaves no trace."""
+        """Return the template with a place for a row's passage. Where there is none, that leaves no trace."""
         template = self.prompt_template or usual
         return template if "{context}" in template else f"{{context}}\n\n{template}"

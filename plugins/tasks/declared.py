@@ -27,7 +27,7 @@ class _Declared(columns.FromRows):
     declaration: ClassVar[Declaration]
 
     def subset(self, row: Row, but: str = "") -> str | None:
-        """A copy of a public set may lack the column."""
+        """Return a row's subset, by the declared column unless this copy of a public set lacks it."""
         declared = columns.cell(row, self.declaration.subset_column)
         return declared if declared and not self.subset_column else super().subset(row, but)
 
@@ -54,7 +54,7 @@ class _Declared(columns.FromRows):
         return context.files(self.declaration.hub or str(context.dataset_path()), self.declaration.modelscope_id)
 
     def _template_values(self, row: Row) -> dict[str, str]:
-        """Takes the template's columns out of the row, so that none is also sent as the question's passage."""
+        """Take the template's columns out of the row, so that none is also sent as the question's passage."""
         fields, values = columns.fields(row), {}
         answer_names = [self.answer_column] if self.answer_column else [n for n in _ANSWERS if n in fields][:1]
         for name in self.declaration.columns:
@@ -168,7 +168,7 @@ class TaskFile(Task):
 
     @classmethod
     def declare(cls, keys: Mapping[str, Any], folder: Path) -> type[Task]:
-        """The task that a file's keys describe. Its paths start from `folder`."""
+        """Return the task that a file's keys describe. Its paths start from `folder`."""
         declaration = Declaration.of(keys, folder)
         base = _Choosing if LETTER in declaration.named_scorers else _Answering
         attributes = {

@@ -37,7 +37,7 @@ class Gsm8k(columns.FromRows):
         return score_number(answer, [reference.replace(".", ",") if DECIMAL_COMMA in notation else reference], notation)
 
     def _problem(self, row: Row) -> Sample:
-        """A sample whose reference is still as the file has it."""
+        """Return a sample whose reference is still as the file has it."""
         asked = columns.asked(row)
         working, marker, last = text_of(self.answer(row)).rpartition("####")
         if lone_number(last) is None:

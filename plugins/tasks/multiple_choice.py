@@ -29,6 +29,8 @@ _TELLING_ROWS = 8  # fewer may all have the answer A by chance
 
 @dataclass(frozen=True)
 class Question:
+    """A multiple-choice question, before the format of the file's answers is settled."""
+
     asked: columns.Asked
     choices: Choices
     subset: str | None
@@ -44,7 +46,7 @@ class Question:
 
 
 def _readings(answer: Any, options: list[str], names: list[str]) -> dict[str, tuple[int, ...]]:
-    """The options that an answer names in each format: one, or else several, as in "AC", "A, C" or a list."""
+    """Return the options that an answer names in each format: one, or else several, as in "AC", "A, C" or a list."""
     if not isinstance(answer, list) and (one := _readings_of_one(answer, options, names)):
         return {name: (place,) for name, place in one.items()}
     if not isinstance(parts := structured(answer), list):
@@ -116,7 +118,7 @@ class MultipleChoice(columns.FromRows):
         return Question(asked, choices, self.subset(row), readings)
 
     def settled(self, questions: Sequence[Question], context: Context) -> list[Question]:
-        """The questions, each with its answer read in the format that fits the whole file."""
+        """Return the questions, each with its answer read in the format that fits the whole file."""
         formats, settled = self._formats(questions, context) if questions else [], []
         for question in questions:
             if (name := next((name for name in formats if name in question.readings), None)) is None:
@@ -156,7 +158,7 @@ class MultipleChoice(columns.FromRows):
             yield sample
 
     def _formats(self, questions: Sequence[Question], context: Context) -> list[str]:
-        """The answer format that fits every row, or else those that a row may mix."""
+        """Return the answer format that fits every row, or else those that a row may mix."""
         fitting = [name for name in questions[0].readings if all(name in q.readings for q in questions)]
         for rival in fitting[1:]:
             if any(q.readings[rival] != q.readings[fitting[0]] for q in questions):
@@ -168,7 +170,7 @@ class MultipleChoice(columns.FromRows):
 
 
 def shuffled_if_needed(questions: Sequence[Question], context: Context) -> list[Question]:
-    """The order of a question's options follows from the seed and its own text, and not from the other rows."""
+    """Shuffle the options if the right one is always first. The order follows from the seed and the question alone."""
     always_first = len(questions) >= _TELLING_ROWS and all(question.right == (0,) for question in questions)
     if always_first and not all(question.must_shuffle for question in questions):
         context.note("The right option is the first in every row, so the options are shuffled, by --seed.")

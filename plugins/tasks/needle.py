@@ -25,6 +25,8 @@ _NUMBER = re.compile(r"\d{3},\d{3}(?!\d)|\d+")
 
 
 class Haystack:
+    """Writes plain prose of an exact length in tokens, with one given sentence at a given depth."""
+
     def __init__(self, tokenizer: Tokenizer | None) -> None:
         self._tokenizer = tokenizer
         self._cost = cache(lambda sentence: self.count(f"It ends. {sentence}") - self.count("It ends."))
@@ -34,7 +36,7 @@ class Haystack:
         return len(self._tokenizer.encode(text) if self._tokenizer else text.split())
 
     def around(self, fact: str, depth: float, ending: str, tokens: int, random: Random) -> str:
-        """A text that has `tokens` together with `ending`."""
+        """Return a text that has `tokens` together with `ending`."""
         sentences, room = list[str](), tokens - self.count(fact + ending)
         while True:
             sentence = " ".join(random.choice(words) for words in (_WHO, _DID, _WHAT, _WHEN)) + "."

@@ -14,7 +14,7 @@ _CALLS = (*columns.ANSWERS, "tool_calls", "tool_call", "calls", "call")
 
 
 def _plain(value: Any) -> Any:
-    """So that 2 and 2.0 are written alike. True and 1 are not."""
+    """Return a value with 2 for each 2.0, so that the two are written alike. True and 1 are not."""
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -23,7 +23,7 @@ def _plain(value: Any) -> Any:
 
 
 def _written(calls: list[tuple[str, Any]]) -> str:
-    """The same for the same calls, in any order of calls and of keys."""
+    """Write calls as a text that is the same in any order of calls and of keys."""
     each = (f"{name}({json.dumps(_plain(arguments), sort_keys=True, ensure_ascii=False)})" for name, arguments in calls)
     return "; ".join(sorted(each)) or "no call"
 

@@ -1,0 +1,1 @@
+"""The built-in trackers, which send a run's metrics to other services."""
