@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from math import comb
 from statistics import fmean
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from msgspec.structs import astuple
@@ -16,30 +16,40 @@ from .rows import Rows, is_looping
 from .run import Accuracy, Mean, Sampling, Subset
 
 Scores = Sequence[StoredScore]
+T = TypeVar("T")
+K = TypeVar("K")
 _ENDLESS = 2000  # tokens; an answer that still loops after so many would not have ended with more room
 
 
 class Mark(NamedTuple):
+    """One sample's score and weight."""
+
     sample_id: str
     value: float
     weight: float = 1.0
 
 
-def mean_of(marks: Iterable[Mark], *, of_draws: bool = False) -> Mean:
-    """The 95% interval is Wilson's for right and wrong, and Student's for graded scores.
+def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    """Return the items by their key, in the order in which the keys first appear."""
+    groups: dict[K, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
 
-    `of_draws` says that each value stands for several replies.
+
+def mean_of(marks: Iterable[Mark], *, of_draws: bool = False) -> Mean:
+    """Return a mean score with its 95% interval: Wilson's for right and wrong, and Student's for graded scores.
+
+    The replies to one question are alike, so it is questions that count. With `of_draws`, each mark stands for several.
     """
-    by_question: dict[str, list[Mark]] = {}
-    for mark in marks:
-        by_question.setdefault(question_of(mark.sample_id), []).append(mark)
-    weights = np.array([sum(mark.weight for mark in own) for own in by_question.values()], float)
-    values = np.array([sum(mark.value * mark.weight for mark in own) for own in by_question.values()]) / weights
+    by_question = grouped(marks, lambda mark: question_of(mark.sample_id)).values()
+    weights = np.array([sum(mark.weight for mark in replies) for replies in by_question], float)
+    values = np.array([sum(mark.value * mark.weight for mark in replies) for replies in by_question]) / weights
     mean, count = float(values @ weights / weights.sum()), len(values)
     if np.isin(values, (0, 1)).all() or np.ptp(values) < 1e-12:
         wilson = intervals.of_fraction(np.array([max(mean, 0) * count]), np.array([count], float), 0.95)
         return Mean(mean, min(max(wilson.low, 0.0), mean), max(min(wilson.high, 1.0), mean))
-    if of_draws or any(len(own) > 1 for own in by_question.values()):
+    if of_draws or any(len(replies) > 1 for replies in by_question):
         # A few slips on easy questions would make the spread look small, although a set may lack its rare hard ones
         # by chance. So, as Agresti and Coull do, two questions are added that are always wrong, and two always right.
         values, weights = np.append(values, [0, 0, 1, 1]), np.append(weights, [weights.mean()] * 4)
@@ -50,36 +60,26 @@ def mean_of(marks: Iterable[Mark], *, of_draws: bool = False) -> Mean:
     return Mean(mean, max(low, 0.0) if values.min() >= 0 else low, min(high, 1.0))
 
 
-def by_prompt(scores: Sequence[StoredScore]) -> dict[str, list[StoredScore]]:
-    found: dict[str, list[StoredScore]] = {}
-    for row in scores:
-        found.setdefault(prompt_of(row.sample_id), []).append(row)
-    return found
-
-
 def _chance_of_a_pass(draws: Sequence[StoredScore], k: int) -> float:
-    """That k of them, taken at random, hold a right one. This has no bias (Chen et al., 2021)."""
+    """Return the chance that k random draws hold a right one. This has no bias (Chen et al., 2021)."""
     return 1 - comb(sum(row.score < 1 for row in draws), k) / comb(len(draws), k)
 
 
 def _ballot(row: StoredScore) -> tuple[str, float]:
-    """Case, an opening article and a closing full stop make no other answer, unless the scorer says that they do."""
+    """Return what a reply votes for. Case, an article and a full stop make no other answer, unless they score so."""
     return re.sub(r"^(?:an?|the) |[.!。]+$", "", " ".join((row.prediction or "").casefold().split())), row.score
 
 
 def _vote(draws: Sequence[StoredScore]) -> float:
-    """A reply without an answer has no vote. A tie scores what a choice by lot would on average."""
-    votes: dict[tuple[str, float], list[float]] = {}
-    for row in draws:
-        if row.extracted:
-            votes.setdefault(_ballot(row), []).append(row.score)
-    most = max(map(len, votes.values()), default=0)
-    return fmean(fmean(own) for own in votes.values() if len(own) == most) if votes else 0.0
+    """Return the majority's score. A reply without an answer has no vote, and a tie scores the average."""
+    votes = grouped((row for row in draws if row.extracted), _ballot).values()
+    most = max(map(len, votes), default=0)
+    return fmean(fmean(row.score for row in alike) for alike in votes if len(alike) == most) if votes else 0.0
 
 
-def sampling(scores: Sequence[StoredScore]) -> Sampling | None:
-    """None if each question was asked once."""
-    prompts = by_prompt(scores)
+def _sampling(scores: Sequence[StoredScore]) -> Sampling | None:
+    """Return pass@k and the score of a majority vote, or None if each question was asked once."""
+    prompts = grouped(scores, lambda row: prompt_of(row.sample_id))
     most = max(map(len, prompts.values()), default=0)
     if most < 2:
         return None
@@ -103,10 +103,8 @@ def _counts(scores: Scores) -> tuple[int, int, int]:
     return sum(row.score >= 1 for row in scores), len(scores), sum(not row.answered for row in scores)
 
 
-def _grouped(scores: Scores, name_of: Callable[[StoredScore], str | None]) -> list[Subset]:
-    groups: dict[str, list[StoredScore]] = {}
-    for row in scores if any(map(name_of, scores)) else ():
-        groups.setdefault(name_of(row) or "-", []).append(row)
+def _subsets(scores: Scores, name_of: Callable[[StoredScore], str | None]) -> list[Subset]:
+    groups = grouped(scores, lambda row: name_of(row) or "-") if any(map(name_of, scores)) else {}
     return [Subset(name, *_counts(rows), *astuple(_mean(rows))) for name, rows in sorted(groups.items())]
 
 
@@ -115,7 +113,7 @@ def _other_scores(rows: Scores) -> dict[str, Mean]:
     for row in rows:
         for other in row.other_scores or ():
             marks.setdefault(other["name"], []).append(Mark(row.sample_id, other["score"], other["weight"]))
-    return {name: mean_of(own) for name, own in marks.items()}
+    return {name: mean_of(of_name) for name, of_name in marks.items()}
 
 
 def _range(mean: Mean, scores: Scores, requests: Rows) -> tuple[float, float] | None:
@@ -145,14 +143,14 @@ def accuracy(rows: Scores, samples: int, requests: Rows) -> Accuracy:
         low=low,
         high=high,
         error_rate=None if score is None else 1 - score,
-        by_subset=_grouped(scores, lambda row: row.subset),
-        by_variant=_grouped(scores, lambda row: variant_of(row.sample_id)),
+        by_subset=_subsets(scores, lambda row: row.subset),
+        by_variant=_subsets(scores, lambda row: variant_of(row.sample_id)),
         other_scores=_other_scores(rows),
-        sampling=sampling(scores),
+        sampling=_sampling(scores),
         judge=rows[0].judge if rows else None,
         unscored=sum(row.unscored == NO_VERDICT for row in rows),
         unjudged=sum(row.unscored == WAITING for row in rows),
         timed_out=sum(bool(row.timed_out) for row in scores),
         range=_range(mean, scores, requests) if mean else None,
-        by_reply_model=_grouped(scores, lambda row: models.get(row.seq)) if has_several_models else [],
+        by_reply_model=_subsets(scores, lambda row: models.get(row.seq)) if has_several_models else [],
     )

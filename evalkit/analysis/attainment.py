@@ -31,8 +31,8 @@ class OneRow:
         return math.nan if value is None else value
 
 
-def unmeasured(columns: Rows | OneRow, metric: str) -> Any:
-    """Which requests had a value for a metric that evalkit could not see."""
+def _unmeasured(columns: Rows | OneRow, metric: str) -> Any:
+    """Return which requests had a value for a metric that evalkit could not see."""
     hidden = (columns["buffered"] == 1) | ((columns["output_events"] == 0) & (columns["completion_tokens"] > 1))
     if metric == "tpot":
         return hidden | (columns["usage_mismatch"] == 1) | ((columns["summarized"] == 1) & np.isnan(columns["tpot"]))
@@ -40,7 +40,7 @@ def unmeasured(columns: Rows | OneRow, metric: str) -> Any:
 
 
 def meets(columns: Rows | OneRow, slos: Sequence[Slo]) -> Any:
-    """Whether each request is within every limit."""
+    """Return whether each request is within every limit. Runs, the live view and early stops all judge by this."""
     met = (columns["status"] == "ok") & (columns["filtered"] != 1)
     for slo in slos:
         if METRICS[slo.metric].from_due:
@@ -48,14 +48,15 @@ def meets(columns: Rows | OneRow, slos: Sequence[Slo]) -> Any:
             continue
         if slo.metric == "itl":
             assert isinstance(columns, Rows)
-            over = _own_gaps_miss(columns, slo)
+            over = _gaps_miss(columns, slo)
         else:
             over = columns[slo.metric] > slo.limit  # no gap, no fault
-        met = met & np.logical_not(over | unmeasured(columns, slo.metric))
+        met = met & np.logical_not(over | _unmeasured(columns, slo.metric))
     return met
 
 
-def _own_gaps_miss(rows: Rows, slo: Slo) -> Any:
+def _gaps_miss(rows: Rows, slo: Slo) -> Any:
+    """Return which requests miss an SLO on a statistic of ITL, each judged on its own gaps."""
     counts, totals = rows.gap_counts(), np.zeros(len(rows))
     for indices, gaps in rows.gap_chunks():
         amounts = gaps.astype(float) > slo.limit if slo.percentile else gaps
@@ -81,10 +82,11 @@ def _to_judge(measured: Rows) -> Rows:
     return measured.where(kept)
 
 
-def goodput(rows: Rows, slos: Sequence[Slo], result: SloResult, requests_per_second: float | None) -> float | None:
-    """Return the part of the throughput that met the SLOs."""
-    if requests_per_second is None or result.error or result.unmeasured:
+def goodput(rows: Rows, result: SloResult | None, requests_per_second: float | None) -> float | None:
+    """Return the part of the throughput that met the SLOs, or None if they could not be judged."""
+    if requests_per_second is None or not result or result.error or result.unmeasured:
         return None
+    slos = [outcome.slo for outcome in result.by_slo]
     return requests_per_second * float(meets(rows.ok, slos).mean()) if len(rows.ok) else 0.0
 
 
@@ -105,7 +107,7 @@ def _burst_size(judged: Rows, missed: Mask, open_loop: bool) -> float:
 
 
 def _slo_outcome(ok: Rows, slo: Slo, allowed: int) -> SloOutcome:
-    is_unmeasured = bool(unmeasured(ok, slo.metric).sum() > min(allowed, len(ok) // 20))
+    is_unmeasured = bool(_unmeasured(ok, slo.metric).sum() > min(allowed, len(ok) // 20))
     return SloOutcome(
         slo,
         value=_statistic(ok, slo) if slo.statistic else None,
@@ -126,7 +128,7 @@ def _error(outcome: SloOutcome) -> str:
 def _result(
     by_slo: list[SloOutcome],
     causes: list[SloCause],
-    blockers: Sequence[str],
+    blockers: list[str],
     required: float,
     met: int,
     judged: int,
@@ -139,7 +141,7 @@ def _result(
         passed=passed,
         missed=bool(causes),
         causes=causes,
-        blockers=list(blockers),
+        blockers=blockers,
         required=required,
         attainment=met / judged if judged and not error else None,
         met=met,
@@ -156,10 +158,9 @@ def _result(
     )
 
 
-def judge(
-    rows: Rows, slos: Sequence[Slo], required: float, open_loop: bool, unsent: int, blockers: Sequence[str]
-) -> SloResult:
-    """Judge requests against their SLOs. The `unsent` ones, which fell due and found no slot, count as misses."""
+def judge(rows: Rows, settings: Mapping[str, Any], open_loop: bool, unsent: int, blockers: list[str]) -> SloResult:
+    """Judge requests against the SLOs in a run's or a class's stored settings. The `unsent` ones count as misses."""
+    slos, required = list(map(Slo.parse, settings.get("slo", []))), settings.get("slo_attainment", 0.99)
     judged = _to_judge(rows.measured)
     total = len(judged) + unsent
     allowed = allowed_misses(total, required)

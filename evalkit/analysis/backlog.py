@@ -20,12 +20,13 @@ _SURE = 2.5  # standard errors of a rank correlation
 
 
 def has_conversations(rows: Rows) -> bool:
+    """Return whether any request is part of a conversation of several turns."""
     return bool((rows["turns"] > 1).any() or (rows["turn"] > 0).any())
 
 
-def _planned_turns(rows: Rows) -> np.ndarray:
-    """For each conversation. Tool loops add turns that were not planned, so its last request knows best."""
-    known = rows.where(~np.isnan(rows["turns"]))
+def planned_turns(rows: Rows) -> np.ndarray:
+    """Return each conversation's number of turns. Tool loops add some, so its last request knows best."""
+    known = rows.having("turns")
     if not (known["turn"] > 0).any():
         return rows.arrivals.known("turns")
     _, places = np.unique(known["conversation"], return_inverse=True)
@@ -34,37 +35,26 @@ def _planned_turns(rows: Rows) -> np.ndarray:
     return turns
 
 
-def durations(rows: Rows) -> np.ndarray:
-    """Of the measured conversations that ran to their end: from the first turn's due time to the last reply."""
-    first, last = rows.measured.arrivals, rows.where(rows["ends_conversation"] == 1)
-    _, began, ended = np.intersect1d(first["conversation"], last["conversation"], return_indices=True)
-    seconds: np.ndarray = last["end_time"][ended] - first["due_time"][began]
-    return seconds
-
-
-def mean_turns(rows: Rows) -> float:
-    planned = _planned_turns(rows)
-    return float(planned.mean()) if len(planned) else len(rows) / max(1, len(rows.arrivals))
-
-
 def build_up(rows: Rows) -> float:
-    """The seconds in which nine conversations in ten are over, without queueing. A single request is one too."""
-    ok = rows.where(rows["status"] == "ok")
+    """Return the seconds in which nine conversations in ten are over, without queueing. A lone request is one too."""
+    ok = rows.with_status("ok")
     if not len(ok):
         return 0.0
-    planned, pauses = _planned_turns(rows), rows.known("think_time")
+    planned, pauses = planned_turns(rows), rows.known("think_time")
     turns = float(np.percentile(planned, 90)) if len(planned) else 1 + float(np.nan_to_num(rows["turn"]).max())
     return turns * service_time(ok) + (turns - 1) * (float(pauses.mean()) if len(pauses) else 0.0)
 
 
 def service_time(ok: Rows) -> float:
-    """A typical request's latency, less what it waited beyond the quickest start."""
+    """Return a typical request's latency, less what it waited beyond the quickest start."""
     if np.isnan(ok["ttft"]).any():
         return float(np.percentile(ok["latency"], 10))
     return float(np.median(ok["latency"] - ok["ttft"]) + ok["ttft"].min())
 
 
 class Backlog(Enum):
+    """Whether requests piled up at the server."""
+
     NONE = "none"
     UNCLEAR = "unclear"  # requests were still queueing at the end, but no more than chance could explain
     GROWING = "growing"
@@ -72,11 +62,9 @@ class Backlog(Enum):
 
 def seconds_needed(rows: Rows) -> float:
     """Return how long arrivals must last, warm-up included, before a backlog could show."""
-    ok = rows.where(rows["status"] == "ok")
+    ok = rows.with_status("ok")
     needed = _SERVICE_TIMES * service_time(ok) if len(ok) else 0.0
-    if has_conversations(rows):
-        return max(needed, _CONVERSATION_LENGTHS * build_up(rows))
-    return needed
+    return max(needed, _CONVERSATION_LENGTHS * build_up(rows)) if has_conversations(rows) else needed
 
 
 def seconds_loaded(rows: Rows) -> float:
@@ -86,21 +74,22 @@ def seconds_loaded(rows: Rows) -> float:
 
 
 def backlog(rows: Rows) -> Backlog:
+    """Return whether an open loop's requests piled up while they were arriving."""
     if not len(rows.measured.arrivals):
         return Backlog.NONE
     last_arrival = rows.measured.arrivals["due_time"].max()  # after it, any backlog may drain
     ok = rows.where((rows["status"] == "ok") & (rows["due_time"] <= last_arrival)).by_due_time()
-    streamed = ok.where(~np.isnan(ok["ttft"]))
+    streamed = ok.having("ttft")
     # A wait for a slot of `--parallel` falls on a conversation's first turn alone.
-    found = {_queue(streamed), _queue(streamed.arrivals)}
+    queues = {_queue(streamed), _queue(streamed.arrivals)}
     # Without a stream, or on a server that admits everything, a backlog shows only in the latency.
     # Without a cool-down, the last requests speed up again as the batch empties, so those are also left out.
     slows = _slows(ok, 0.5 if len(streamed) > len(ok) / 2 else 0.2) or _slows(
         ok.where(ok["end_time"] <= last_arrival), 0.5
     )
-    if Backlog.GROWING in found or slows:
+    if Backlog.GROWING in queues or slows:
         return Backlog.GROWING
-    return Backlog.UNCLEAR if Backlog.UNCLEAR in found else Backlog.NONE
+    return Backlog.UNCLEAR if Backlog.UNCLEAR in queues else Backlog.NONE
 
 
 def _queue(ok: Rows) -> Backlog:

@@ -24,10 +24,14 @@ _CURES = {
     r"(^|[ `'\"(])n[`'\"]?( must| is not| >|\))|only one (completion )?choice": (
         "The server gives only one choice. Leave out --n-choices."
     ),
-    r"^HTTP 429": "The server limits the rate. Lower the load, or raise the limit.",
-    r"^HTTP 504": "A proxy gave up waiting for the server. Raise its timeout, such as nginx's proxy_read_timeout.",
+}
+_CURES_BY_STATUS = {
+    429: "The server limits the rate. Lower the load, or raise the limit.",
+    504: "A proxy gave up waiting for the server. Raise its timeout, such as nginx's proxy_read_timeout.",
 }
 
 
-def cure_for(complaint: str) -> str | None:
-    return next((cure for signs, cure in _CURES.items() if re.search(signs, complaint, re.IGNORECASE)), None)
+def cure_for(complaint: str, status: int | None) -> str | None:
+    """Return the advice that fits a failure's words, or else its HTTP status."""
+    by_words = (cure for signs, cure in _CURES.items() if re.search(signs, complaint, re.IGNORECASE))
+    return next(by_words, _CURES_BY_STATUS.get(status or 0))

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from operator import attrgetter
 from statistics import NormalDist
 from typing import NamedTuple, Protocol
 
@@ -36,19 +37,20 @@ class Resampled(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def t_quantile(chance: float, freedom: float) -> float:
-    """Student's t, above the median. With t = √freedom tan θ, its density goes as cos θ to a power."""
+    """Return a quantile of Student's t above the median. With t = √freedom tan θ, its density is a power of cos θ."""
     edges = np.linspace(0, math.pi / 2, 20_001)
     mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
     return math.sqrt(freedom) * math.tan(np.interp(2 * chance - 1, np.append(0, mass / mass[-1]), edges))
 
 
 def most_at_once(starts: Floats, ends: Floats) -> int:
+    """Return the most requests that were in flight together."""
     starts, ends = np.sort(starts), np.sort(ends)
     return int((np.arange(1, len(starts) + 1) - np.searchsorted(ends, starts, side="right")).max(initial=0))
 
 
 def block_starts(count: int, in_flight: int) -> list[int]:
-    """Where each block begins. Requests near in time are alike, so a block is longer than the number in flight."""
+    """Return where each block begins. Requests near in time are alike, so a block is longer than those in flight."""
     length = max(math.ceil(1.5 * count ** (1 / 3)), in_flight)
     blocks = min(count, max(_LEAST_BLOCKS, min(count // length, _MOST_BLOCKS)))
     return [count * index // blocks for index in range(blocks)]
@@ -56,11 +58,12 @@ def block_starts(count: int, in_flight: int) -> list[int]:
 
 @functools.lru_cache(maxsize=8)
 def _draws(blocks: int) -> Floats:
-    """How often each block is in each resample. Seeded, so that a comparison always gives one answer."""
+    """Return how often each block is in each resample. It is seeded, so that a comparison always gives one answer."""
     return np.random.default_rng(0).multinomial(blocks, [1 / blocks] * blocks, _RESAMPLES).astype(float)
 
 
 def spread_of(resampled: Resampled | None) -> Spread | None:
+    """Return how much a metric varies between resamples, or None if that cannot be told."""
     if resampled is None or resampled.blocks < 2 or not (resampled.values > 0).all():
         return None
     error = float(np.log(resampled.values).std()) * math.sqrt(resampled.blocks / (resampled.blocks - 1))
@@ -87,7 +90,7 @@ def of_percentile(blocks: Sequence[Values], fraction: float) -> Resampled:
 
 
 def of_difference(one: Spread, other: Spread) -> Spread:
-    """By Welch's method, which lets the two sides vary differently."""
+    """Return the spread of a difference by Welch's method, which lets the two sides vary differently."""
     variance = one.error**2 + other.error**2
     if variance < 1e-24:
         return Spread(0.0, one.freedom + other.freedom)
@@ -112,7 +115,7 @@ def of_pairs(one: Sequence[float], other: Sequence[float]) -> Spread | None:
 
 
 def between_runs(one: Sequence[float], other: Sequence[float]) -> Spread | None:
-    """Of the difference between two sets of runs. A lone run is taken to vary as those of the other side do.
+    """Return the spread of the change between two sets of runs. A lone run is taken to vary as the others do.
 
     Pooling the two spreads is sound for equally many runs, even if one side is the noisier. Otherwise it is not.
     """
@@ -127,14 +130,15 @@ def between_runs(one: Sequence[float], other: Sequence[float]) -> Spread | None:
 
 
 def half_width(spread: Spread, confidence: float) -> float:
-    """Of the interval of a logarithm."""
+    """Return the half-width of a logarithm's interval."""
     return min(t_quantile((1 + confidence) / 2, round(spread.freedom, 1)) * spread.error, 20)
 
 
 def half_width_at_any_time(values: Floats, confidence: float) -> float | None:
-    """Of an interval for their mean that holds however often it is looked at as values come. None for too few.
+    """Return the half-width of an interval for the values' mean that holds however often it is looked at.
 
-    This is the confidence sequence of a t-test, mixed over normal effect sizes (Wang and Ramdas, 2023).
+    This is the confidence sequence of a t-test, mixed over normal effect sizes (Wang and Ramdas, 2023). It is None
+    for too few values.
     """
     count = len(values)
     bound = ((1 - confidence) ** 2 / (count + 1)) ** (1 / count) if count else 0.0
@@ -149,7 +153,7 @@ def of_change(ratio: float, half: float) -> Interval:
 
 
 def of_fraction(hits: Floats, totals: Floats, confidence: float) -> Interval:
-    """A fraction and Wilson's interval for it, given counts by block. Hits that come in bursts count for less."""
+    """Return a fraction with Wilson's interval, given counts by block. Hits that come in bursts count for less."""
     count, blocks = float(totals.sum()), len(totals)
     fraction = float(hits.sum()) / count
     if 0 < fraction < 1 and blocks > 1:
@@ -166,46 +170,40 @@ class _Columns(Protocol):
 
 
 def next_look(count: int) -> int:
-    """Intervals are taken at these numbers of requests."""
+    """Return the next number of requests at which `--precision` takes its intervals."""
     return max(_LEAST_REQUESTS, math.ceil(count * _GROWTH))
 
 
-def _at_the_last_look(ok: _Columns) -> dict[str, Floats]:
-    """An interval is itself an estimate. The few requests that end after a run is told to stop must not change it."""
-    count = 0
-    while next_look(count) <= len(ok["end_time"]):
-        count = next_look(count)
-    first = np.argsort(ok["end_time"], kind="stable")[:count]
-    return {name: ok[name][first] for name in PRECISION_COLUMNS}
-
-
 def relative_half_widths(every: _Columns, open_loop: bool) -> dict[str, float]:
-    """How far each interval reaches above its value, as a fraction. An open loop's throughput is only its rate."""
-    ok = _at_the_last_look(every)
-    count, in_flight = len(ok["latency"]), most_at_once(ok["start_time"], ok["end_time"])
+    """Return how far each main metric's interval reaches above its value, as a fraction.
+
+    An open loop's throughput is only its rate, so it has none.
+    """
+    # An interval is itself an estimate. The few requests that end after a run is told to stop must not change it.
+    count = 0
+    while next_look(count) <= len(every["end_time"]):
+        count = next_look(count)
+    at_last_look = np.argsort(every["end_time"], kind="stable")[:count]
+    ok = {name: every[name][at_last_look] for name in PRECISION_COLUMNS}
+    in_flight = most_at_once(ok["start_time"], ok["end_time"])
     if count < max(_LEAST_REQUESTS, _LEAST_FOR_EACH_SLOT * in_flight):
         return {}
-    starts = block_starts(count, in_flight)
-    resampled: dict[str, Resampled] = {}
+    starts, spreads = block_starts(count, in_flight), {}
     for metric in ("ttft", "tpot", "latency"):
         if (ok[metric] > 0).any():
             blocks = [Values.of(block[~np.isnan(block)]) for block in np.split(ok[metric], starts[1:])]
-            resampled[f"{metric}.p50"] = of_percentile(blocks, 0.5)
+            spreads[f"{metric}.p50"] = spread_of(of_percentile(blocks, 0.5))
     if not open_loop and (ok["completion_tokens"] > 0).any():
-        tokens, seconds = (
-            np.add.reduceat(np.nan_to_num(ok[name]), starts) for name in ("completion_tokens", "latency")
-        )
-        resampled["throughput.output_tokens"] = of_ratio(tokens, seconds)
-    spreads = {name: spread_of(own) for name, own in resampled.items()}
+        sums = (np.add.reduceat(np.nan_to_num(ok[name]), starts) for name in ("completion_tokens", "latency"))
+        spreads["throughput.output_tokens"] = spread_of(of_ratio(*sums))
     return {name: math.expm1(half_width(spread, 0.95)) for name, spread in spreads.items() if spread}
 
 
 def precision_of(run: Run, ok: _Columns, requested: float) -> Precision:
-    found = relative_half_widths(ok, run.rate is not None)
-    bounds = {
-        name: Interval(value, value / (1 + reach), value * (1 + reach))
-        for name, reach in found.items()
-        if (value := getattr(getattr(run, name.partition(".")[0]), name.partition(".")[2], None))
-    }
-    widest = max(found.values(), default=None)
+    """Return how closely a run has measured its main metrics, against what `--precision` asked."""
+    half_widths, bounds = relative_half_widths(ok, run.rate is not None), {}
+    for name, half in half_widths.items():
+        if value := attrgetter(name)(run):
+            bounds[name] = Interval(value, value / (1 + half), value * (1 + half))
+    widest = max(half_widths.values(), default=None)
     return Precision(requested, widest, widest is not None and widest <= requested, bounds)

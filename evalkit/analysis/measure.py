@@ -25,11 +25,11 @@ _STEPS_SEEN = 0.75  # the fraction of a server's steps that must have come apart
 Span = tuple[float, int]  # seconds, and the tokens that were made in them
 
 Decode = Callable[[Sequence[int]], str]
-_CHECKED = 200  # characters; a server that ignores the mask shows it early
+_MASK_CHECKED = 200  # characters; a server that ignores the mask shows it early
 
 
-def burst_end(times: Sequence[float], start: int) -> int:
-    """The first event after `start` that did not arrive with it."""
+def _burst_end(times: Sequence[float], start: int) -> int:
+    """Return the first event after `start` that did not arrive with it."""
     end = start + 1
     while end < len(times) and times[end] - times[end - 1] < TOGETHER:
         end += 1
@@ -62,23 +62,19 @@ def is_buffered(gaps: Sequence[float], latency: float, accepted: int = 0) -> boo
     return sum(size for size in sizes if size > most) >= sum(sizes) / 2
 
 
-def is_one_lump(tokens: int, latency: float) -> bool:
-    """Whether a reply of a single event is too long to have been a single step."""
-    return tokens > MOST_IN_A_STEP and latency >= _INSTANT
-
-
-def end_of(choice: Choice, times: Sequence[float]) -> float | None:
+def _end_of(choice: Choice, times: Sequence[float]) -> float | None:
     return max((at for at in (times[-1] if times else None, choice.finished_at) if at is not None), default=None)
 
 
-def tpot(choices: Sequence[Choice], times: Sequence[Sequence[float]], tokens: Tokens, count: Count) -> float | None:
+def _tpot(choices: Sequence[Choice], times: Sequence[Sequence[float]], tokens: Tokens, count: Count) -> float | None:
+    """Return the time from the first output to the end, over the tokens that came after the first output."""
     if tokens.mismatch:
         return None
     if len(choices) == 1:
         spans = [_span(choices[0], times[0], tokens, count)]
     elif all(choice.token_ids for choice in choices):  # usage tells only the sum of all choices
         each = zip(choices, times, strict=True)
-        spans = [_span(choice, own, Tokens(len(choice.token_ids), "token_ids"), count) for choice, own in each]
+        spans = [_span(choice, at, Tokens(len(choice.token_ids), "token_ids"), count) for choice, at in each]
     else:
         return None
     known = [span for span in spans if span and span[1] > 0]
@@ -89,9 +85,9 @@ def _span(choice: Choice, times: Sequence[float], tokens: Tokens, count: Count) 
     start = 0
     if tokens.summarized:  # the summary's pace is not the model's, so only the answer is timed
         start = len(times) if choice.answer_at is None else bisect_left(times, choice.answer_at)
-    if tokens.total is None or (later := burst_end(times, start)) >= len(times):
+    if tokens.total is None or (later := _burst_end(times, start)) >= len(times):
         return None
-    seconds = (end_of(choice, times) or 0.0) - times[start]
+    seconds = (_end_of(choice, times) or 0.0) - times[start]
     first_events, later_events = later - start, len(times) - later
     if later - 1 in choice.counts:
         return seconds, tokens.total - max(choice.counts[later - 1], (tokens.unseen or 0) + first_events)
@@ -122,7 +118,7 @@ def _span(choice: Choice, times: Sequence[float], tokens: Tokens, count: Count) 
 
 
 def _bare(text: str) -> str:
-    """The text without white space, which depends on a token's neighbours."""
+    """Return the text without white space, which depends on a token's neighbours."""
     return "".join(text.split())
 
 
@@ -133,14 +129,14 @@ def _pieces(allowed: tuple[int, ...], decode: Decode) -> frozenset[str]:
 
 def _can_spell(text: str, pieces: frozenset[str]) -> bool:
     longest, reached = max(map(len, pieces), default=0), {0}
-    for at in range(min(len(text), _CHECKED)):
+    for at in range(min(len(text), _MASK_CHECKED)):
         if at in reached:
             reached |= {at + size for size in range(1, longest + 1) if text[at : at + size] in pieces}
-    return max(reached) >= min(len(text), _CHECKED)
+    return max(reached) >= min(len(text), _MASK_CHECKED)
 
 
 def mask_ignored(record: Record, allowed: Sequence[int], decode: Decode | None) -> bool | None:
-    """Whether the reply has tokens outside the mask. None if there was no mask, or the reply cannot tell."""
+    """Return whether a reply has tokens outside `allowed_token_ids`, or None if it has no mask or cannot tell."""
     choices = record.choices
     if not allowed or record.failure or not choices:
         return None
@@ -173,11 +169,11 @@ def _buffered(record: Record, request: Request, gaps: list[float], tokens: Token
         return is_buffered(gaps, latency, record.usage.get("accepted", 0))
     shown = (tokens.total or 0) - (tokens.unseen or 0) if tokens.source != "events" else sys.maxsize
     in_text = estimate("".join(record.choices[0].pieces)[:1000])
-    return is_one_lump(min(shown, in_text), latency)
+    return min(shown, in_text) > MOST_IN_A_STEP and latency >= _INSTANT  # its one event is too long for one step
 
 
 def measure(record: Record, request: Request, count: Count) -> RequestRow:
-    """A row with the columns that follow from the request and its reply alone."""
+    """Return a row with the columns that follow from the request and its reply alone."""
     choices, failure, usage = record.choices, record.failure, record.usage
     row = RequestRow(
         status="ok",
@@ -209,7 +205,7 @@ def measure(record: Record, request: Request, count: Count) -> RequestRow:
         row.status, row.error_kind = (failure.kind, None) if failure.kind in CUT_SHORT else ("failed", failure.kind)
         return row
     assert record.written is not None
-    ends = [end for c, t in zip(choices, times, strict=True) if (end := end_of(c, t)) is not None]
+    ends = [end for c, t in zip(choices, times, strict=True) if (end := _end_of(c, t)) is not None]
     row.latency = max(ends) if ends and record.streamed else record.ended - record.written
     tokens = completion_tokens(record, events, count, request.min_tokens and request.min_tokens * len(choices))
     row.completion_tokens, row.token_source, row.text_tokens = tokens.total, tokens.source, tokens.in_text
@@ -222,12 +218,8 @@ def measure(record: Record, request: Request, count: Count) -> RequestRow:
     if row.buffered:
         row.mean_itl = row.max_itl = None
     elif record.streamed:
-        row.tpot = tpot(choices, times, tokens, count)
-    if (
-        len(choices) == 1
-        and row.finish_reason
-        and not row.filtered
-        and used_its_cap(tokens.total, row.reasoning_tokens, request.max_tokens)
-    ):
+        row.tpot = _tpot(choices, times, tokens, count)
+    is_capped = len(choices) == 1 and used_its_cap(tokens.total, row.reasoning_tokens, request.max_tokens)
+    if is_capped and row.finish_reason and not row.filtered:
         row.finish_reason = "length"
     return row

@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 @dataclass(frozen=True)
 class Metric:
+    """Something that is measured, with how to name, show and compare it."""
+
     name: str
     label: str  # in a sentence
     unit: Literal["seconds", "tokens", "fraction", ""]
@@ -18,7 +20,7 @@ class Metric:
 
     @property
     def is_fraction(self) -> bool:
-        """A change in a fraction is a difference in percentage points. Any other change is relative."""
+        """Whether its changes are differences in percentage points. Any other metric's are relative."""
         return self.unit == "fraction"
 
     @property
@@ -55,5 +57,5 @@ _ALL = METRICS | {metric.name: metric for metric in _OF_A_WHOLE_RUN}
 
 
 def metric_of(statistic: str) -> Metric:
-    """The metric of a name such as `ttft.p50`, `throughput.requests` or `accuracy.score`."""
+    """Return the metric of a name such as `ttft.p50`, `throughput.requests` or `accuracy.score`."""
     return _ALL[statistic.partition(".")[0]]

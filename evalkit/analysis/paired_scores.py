@@ -7,7 +7,7 @@ from statistics import NormalDist, fmean
 import numpy as np
 
 from ..store.rows import StoredScore, question_of
-from .accuracy import Scores
+from .accuracy import Scores, grouped
 from .changes import NEGLIGIBLE_DROP, LoadLevel, Paired, UnderLoad
 from .run import Run
 from .sweeps import load_of
@@ -19,7 +19,7 @@ _ORDER = ("worse", "better", "inconclusive", "same")  # the first that any load 
 
 
 def _p_value(changes: Floats) -> float:
-    """The chance of so large a sum if each change's sign were a coin's toss. For right and wrong, this is McNemar's."""
+    """Return the chance of so large a sum if each change's sign were random. For right and wrong, it is McNemar's."""
     changes = changes[changes != 0]
     if not (count := len(changes)):
         return 1.0
@@ -40,14 +40,11 @@ def _p_value(changes: Floats) -> float:
 
 
 def _by_question(scores: Scores) -> dict[str, list[StoredScore]]:
-    found: dict[str, list[StoredScore]] = {}
-    for row in scores:
-        if not row.unscored:
-            found.setdefault(question_of(row.sample_id), []).append(row)
-    return found
+    return grouped((row for row in scores if not row.unscored), lambda row: question_of(row.sample_id))
 
 
 def _identical(baseline: Scores, candidate: Scores) -> float | None:
+    """Return the fraction of the samples that both sides answered whose outputs are all the same."""
     outputs: dict[str, set[str | None]] = {}
     for row in (*baseline, *candidate):
         outputs.setdefault(row.sample_id, set()).add(row.output_hash)
@@ -57,7 +54,10 @@ def _identical(baseline: Scores, candidate: Scores) -> float | None:
 
 
 def paired(baseline: Scores, candidate: Scores, confidence: float) -> Paired | None:
-    """A question that a side was asked several times counts by its mean. None if they cannot be paired."""
+    """Return the change from one set of scores to another, or None if they cannot be paired.
+
+    A question that a side was asked several times counts by its mean.
+    """
     sides = _by_question(baseline), _by_question(candidate)
     ids = [key for key in sides[0] if key in sides[1]]
     if not (ids and any(row.answered for row in (*baseline, *candidate))) or baseline[0].metric != candidate[0].metric:
@@ -114,14 +114,13 @@ def _message(level: LoadLevel) -> str:
 
 
 def under_load(runs: Sequence[tuple[Run, Scores]]) -> UnderLoad | None:
-    """Compares each load's scores with the lightest's. None unless some workload was scored at two loads."""
-    workloads: dict[tuple[str | None, str | None], dict[tuple[float | None, int | None], list[tuple[Run, Scores]]]] = {}
-    for run, scores in sorted(runs, key=lambda item: load_of(item[0])):
-        if scores:
-            by_load = workloads.setdefault((run.dataset, run.workload_hash), {})
-            by_load.setdefault((run.rate, run.concurrency), []).append((run, scores))
-    has_tasks = len({task for task, _ in workloads}) > 1
-    pairs = [(lightest, other) for lightest, *others in (w.values() for w in workloads.values()) for other in others]
+    """Compare each load's scores with the lightest's. Return None unless some workload was scored at two loads."""
+    scored = sorted(((run, scores) for run, scores in runs if scores), key=lambda item: load_of(item[0]))
+    workloads = grouped(scored, lambda item: (item[0].dataset, item[0].workload_hash))
+    has_tasks, pairs = len({task for task, _ in workloads}) > 1, []
+    for of_workload in workloads.values():
+        lightest, *heavier = grouped(of_workload, lambda item: (item[0].rate, item[0].concurrency)).values()
+        pairs += [(lightest, other) for other in heavier]
     levels = []
     for sides in pairs:
         before, after = ([row for _, scores in side for row in scores] for side in sides)

@@ -64,7 +64,7 @@ def id_key(response_id: str | None) -> float | None:
 
 
 class Sighting(NamedTuple):
-    """A successful reply, as far as a copy of it can be told."""
+    """What is kept of a successful reply, so that a copy of it can be recognised."""
 
     key: float  # of its id
     characters: float
@@ -88,7 +88,7 @@ def _sighting(row: RequestRow) -> Sighting | None:
 
 
 class Replays:
-    """Remembers a server's replies by their ids."""
+    """Finds replies that a cache gave in the model's place, by the response id of the reply that they copy."""
 
     def __init__(self, earlier: Iterable[RequestRow] = ()) -> None:
         """`earlier` are replies to other commands, the latest first."""

@@ -69,10 +69,10 @@ class _Column:
         return narrow if np.array_equal(narrow, values, equal_nan=True) else values
 
 
-class Columns:
+class _Columns:
+    """Every column of a run's requests, and the gaps between their events. A batch has `COLUMNS` for each request."""
+
     def __init__(self, count: int, batches: Iterable[Sequence[Sequence[Any]]]) -> None:
-        """Each batch has a tuple of `COLUMNS` for each request."""
-        self.count = count
         self.gap_starts = np.zeros(count + 1, int)  # where each request's gaps begin, and the last's end
         self._gaps = tempfile.SpooledTemporaryFile(_GAPS_IN_MEMORY)  # noqa: SIM115
         weakref.finalize(self, self._gaps.close)
@@ -80,8 +80,8 @@ class Columns:
         for batch in batches:
             *values, ids, gaps = zip(*batch, strict=True)
             values.append(tuple(map(id_key, ids)))  # as text, they would outweigh all the other columns
-            for column, own in zip(columns.values(), values, strict=True):
-                column.put(start, own)
+            for column, column_values in zip(columns.values(), values, strict=True):
+                column.put(start, column_values)
             self._add_gaps(start, gaps)
             start += len(batch)
         self.arrays = {name: column.array() for name, column in columns.items()}
@@ -97,7 +97,7 @@ class Columns:
             ) from error
 
     def gaps(self, first: int, last: int) -> NDArray[np.float32]:
-        """The gaps of the requests from `first` to `last`, end to end."""
+        """Return the gaps of the requests from `first` to `last`, end to end."""
         begin, end = int(self.gap_starts[first]), int(self.gap_starts[last + 1])
         self._gaps.seek(4 * begin)
         return np.frombuffer(self._gaps.read(4 * (end - begin)), "<f4")
@@ -106,27 +106,28 @@ class Columns:
 class Rows:
     """Some of a run's requests. Selecting copies nothing: a column is gathered when it is asked for."""
 
-    def __init__(self, columns: Columns, places: NDArray[np.int32]) -> None:
+    def __init__(self, columns: _Columns, places: NDArray[np.int32]) -> None:
         self._columns, self._places = columns, places
 
     @classmethod
     def of(cls, count: int, batches: Iterable[Sequence[Sequence[Any]]]) -> "Rows":
-        rows = cls(Columns(count, batches), np.arange(count, dtype=np.int32))
+        """Read all of a run's requests, from batches that have a tuple of `COLUMNS` for each."""
+        rows = cls(_Columns(count, batches), np.arange(count, dtype=np.int32))
         if (replayed := rows["replayed"] == 1).any():  # a cache's reply is no sample of the model
             rows._columns.arrays["status"] = np.where(replayed, "replayed", rows["status"])
         rows._mark_buffered(rows._unmarked_buffering() | rows._played_back())
         return rows
 
     def _unmarked_buffering(self) -> Mask:
-        """Find the buffered replies among rows that do not say whether they were, such as imported ones."""
-        found, latency = np.zeros(len(self), bool), self["latency"]
+        """Find the buffered replies among rows that were stored without that column, as imported ones are."""
+        buffered, latency = np.zeros(len(self), bool), self["latency"]
         for index in np.flatnonzero(np.isnan(self["buffered"]) & (latency > 0)).tolist():
             gaps = self.gaps_of(index)
-            found[index] = len(gaps) and gaps.min() < TOGETHER and is_buffered(gaps.tolist(), latency[index])
-        return found
+            buffered[index] = len(gaps) and gaps.min() < TOGETHER and is_buffered(gaps.tolist(), latency[index])
+        return buffered
 
     def _played_back(self) -> Mask:
-        """A gateway may hold a whole reply and then play it back quickly, so that no two events come together.
+        """Find the replies that a gateway held whole and then played back, so that no two events came together.
 
         A model reads a prompt token sooner than it writes one, so a fast stream cannot follow a very long silence.
         A queue could explain that for some requests, but not for the quickest of a run.
@@ -135,11 +136,11 @@ class Rows:
         long_enough = (self["output_events"] >= 16) & (streaming > 0) & ~(self["reasoning_tokens"] > 0)
         gap = streaming / np.fmax(self["output_events"] - 1, 1)
         silence = self["ttft"] - np.nan_to_num(self["prompt_tokens"]) * gap - _NETWORK_SECONDS
-        replayed: Mask = long_enough & (gap < _REPLAY_GAP) & (silence > 5 * streaming)
-        if replayed.any() and replayed.sum() >= long_enough.sum() / 2:
+        played_back: Mask = long_enough & (gap < _REPLAY_GAP) & (silence > 5 * streaming)
+        if played_back.any() and played_back.sum() >= long_enough.sum() / 2:
             quickest = np.where(long_enough, self["ttft"], np.inf).argmin()
-            if replayed[quickest]:
-                return replayed
+            if played_back[quickest]:
+                return played_back
         return np.zeros(len(self), bool)
 
     def _mark_buffered(self, which: Mask) -> None:
@@ -161,6 +162,13 @@ class Rows:
     def where(self, mask: Mask) -> "Rows":
         return self if mask.all() else Rows(self._columns, self._places[mask])
 
+    def having(self, name: str) -> "Rows":
+        """Select the requests in which a numeric column is not null."""
+        return self.where(~np.isnan(self[name]))
+
+    def with_status(self, status: str) -> "Rows":
+        return self.where(self["status"] == status)
+
     def by_due_time(self) -> "Rows":
         return Rows(self._columns, self._places[np.argsort(self["due_time"], kind="stable")])
 
@@ -168,11 +176,12 @@ class Rows:
         return [Rows(self._columns, places) for places in np.split(self._places, starts[1:])]
 
     def known(self, name: str) -> Floats:
+        """Return a numeric column without its nulls."""
         values: Floats = self[name]
         return values[~np.isnan(values)]
 
     def values(self, metric: str) -> Values:
-        """What a metric's statistics are taken over."""
+        """Return the values that a metric's statistics are taken over."""
         if metric == "itl":
             return Values(int(self.gap_counts().sum()), lambda: (gaps for _, gaps in self.gap_chunks()))
         return Values.of(self.known(metric))
@@ -184,10 +193,18 @@ class Rows:
 
     @cached_property
     def resumed(self) -> bool:
+        """Whether the requests come from several segments."""
         return len(np.unique(self.known("sitting"))) > 1
 
     @cached_property
+    def segments(self) -> list["Rows"]:
+        """The requests of each stretch in which the run ran. A resumed run, or a side of `ab`, has several."""
+        numbers = np.nan_to_num(self["sitting"])
+        return [self.where(numbers == number) for number in np.unique(numbers)]
+
+    @cached_property
     def measured(self) -> "Rows":
+        """The requests that are neither warm-up nor cool-down."""
         return self.where(self["warmup"] == 0)
 
     @cached_property
@@ -198,19 +215,19 @@ class Rows:
 
     @cached_property
     def ok(self) -> "Rows":
-        """The requests that statistics cover."""
-        return self.measured.where(self.measured["status"] == "ok")
+        """The measured requests that succeeded, which are those that statistics cover."""
+        return self.measured.with_status("ok")
 
     def gaps_of(self, index: int) -> NDArray[np.float32]:
         return self._columns.gaps(self._places[index], self._places[index])
 
     def gap_counts(self) -> NDArray[np.int_]:
-        """How many gaps each request adds to the statistics. Those of a buffered reply are not the server's."""
+        """Return how many gaps each request adds to the statistics. A buffered reply's are not the server's."""
         starts = self._columns.gap_starts
         return np.where(self["buffered"] == 1, 0, starts[self._places + 1] - starts[self._places])
 
     def gap_chunks(self) -> Iterator[tuple[NDArray[np.int_], NDArray[np.float32]]]:
-        """The gaps that count, a chunk at a time, with the indices of the requests that they belong to.
+        """Yield the gaps that count, a chunk at a time, with the indices of the requests that they belong to.
 
         The requests must be in the order of sending.
         """
@@ -225,9 +242,9 @@ class Rows:
 
     @cached_property
     def span(self) -> float | None:
-        """First written to last ended, without the time for which a resumed run lay still."""
+        """The seconds from the first write to the last end, without the time between segments."""
         if self.resumed:
-            return sum(self.where(self["sitting"] == n).span or 0 for n in np.unique(self.known("sitting"))) or None
+            return sum(segment.span or 0 for segment in self.segments) or None
         starts = self.known("start_time")
         return float(np.nanmax(self["end_time"]) - starts.min()) or None if len(starts) else None
 

@@ -25,12 +25,17 @@ SloCause = Literal["no_requests", "attainment", "statistic", "queue_growing", "u
 
 
 class JsonStruct(msgspec.Struct, frozen=True, kw_only=True):
+    """A result whose fields are the keys of its JSON."""
+
     def to_dict(self) -> dict[str, Any]:
+        """Return it as the plain dicts, lists and numbers of its JSON."""
         result: dict[str, Any] = msgspec.to_builtins(self)
         return result
 
 
 class Statistics(JsonStruct, frozen=True):
+    """The distribution of one metric over the successful requests. Times are in seconds."""
+
     count: int
     mean: float
     min: float
@@ -48,6 +53,8 @@ class Statistics(JsonStruct, frozen=True):
 
 
 class Counts(JsonStruct, frozen=True):
+    """How many measured requests there were, by outcome."""
+
     sent: int
     ok: int
     failed: int
@@ -60,6 +67,8 @@ class Counts(JsonStruct, frozen=True):
 
 
 class Throughput(JsonStruct, frozen=True):
+    """The work done each second. A rate is None if it is unknown, or does not apply."""
+
     requests: float | None
     input_tokens: float | None
     output_tokens: float | None
@@ -82,7 +91,7 @@ class Breakdown(JsonStruct, frozen=True):
 
 
 class PrefixCache(JsonStruct, frozen=True):
-    """Fractions of the prompt tokens."""
+    """How much of the prompts a cache could hold and did hold, as fractions of the prompt tokens."""
 
     allowed: float  # sent before, in a shared prefix or an earlier turn; the chat template's opening comes on top
     cached: float | None  # by the server's usage, or else by its metrics
@@ -90,6 +99,8 @@ class PrefixCache(JsonStruct, frozen=True):
 
 
 class Conversations(JsonStruct, frozen=True):
+    """The number and the length of a run's conversations."""
+
     started: int
     turns: float  # the mean that they were to have
     build_up: float  # the seconds in which nine in ten are over, without queueing
@@ -98,18 +109,24 @@ class Conversations(JsonStruct, frozen=True):
 
 
 class Resume(JsonStruct, frozen=True):
+    """One occasion on which a run was taken up again."""
+
     started_at: float
     url: str
     adapted: dict[str, str | None]
 
 
 class ToolCalls(JsonStruct, frozen=True):
+    """The tool calls in a run's successful replies."""
+
     replies: int  # that called a tool
     calls: int
     valid: int  # calls whose arguments are a JSON object
 
 
 class Subset(JsonStruct, frozen=True):
+    """The score of some of an eval's samples, with its 95% interval."""
+
     name: str
     correct: int
     total: int
@@ -120,13 +137,15 @@ class Subset(JsonStruct, frozen=True):
 
 
 class Mean(JsonStruct, frozen=True):
+    """A mean score, with its 95% interval."""
+
     score: float
     low: float
     high: float
 
 
 class Sampling(JsonStruct, frozen=True):
-    """Of an eval with `--samples`."""
+    """What several replies to each question tell, in an eval with `--samples`."""
 
     questions: int
     samples: int  # of each
@@ -135,7 +154,7 @@ class Sampling(JsonStruct, frozen=True):
 
 
 class Accuracy(JsonStruct, frozen=True):
-    """Counts are of samples, not of attempts."""
+    """An eval's score, with its 95% interval. Its counts are of samples, not of attempts."""
 
     metric: str | None
     correct: int
@@ -162,12 +181,17 @@ class Accuracy(JsonStruct, frozen=True):
 
 
 class FailureGroup(JsonStruct, frozen=True):
+    """The requests that failed with one error."""
+
     kind: str
     count: int
     example: str
+    http_status: int | None = None
 
 
 class RunWarning(JsonStruct, frozen=True):
+    """A reason to doubt a run's results, with the evidence and the fix."""
+
     code: str
     message: str
 
@@ -232,6 +256,8 @@ class Isolation(JsonStruct, frozen=True):
 
 
 class Interval(JsonStruct, frozen=True):
+    """A measured value, and the range in which chance leaves the true one."""
+
     value: float
     low: float
     high: float
@@ -247,7 +273,7 @@ class Precision(JsonStruct, frozen=True):
 
 
 class Gpu(JsonStruct, frozen=True):
-    """Of all the GPUs on the DCGM pages together."""
+    """The power and memory of all the GPUs on the DCGM pages together."""
 
     count: int
     watts: float | None
@@ -257,7 +283,7 @@ class Gpu(JsonStruct, frozen=True):
 
 
 class Speculation(JsonStruct, frozen=True):
-    """Speculative decoding, by the server's replies or its metrics."""
+    """How speculative decoding did, by the server's replies or its metrics."""
 
     acceptance: float | None  # the fraction of drafted tokens
     tokens_per_step: float | None  # with the one that the model adds to each draft
@@ -274,6 +300,8 @@ class ClassResult(Breakdown, frozen=True):
 
 
 class Run(JsonStruct, frozen=True):
+    """The summary of one run: its settings, metrics and warnings. docs/metrics.md defines the fields."""
+
     id: int
     invocation_id: int
     step: int
@@ -365,18 +393,22 @@ class Run(JsonStruct, frozen=True):
 
     @property
     def generates(self) -> bool:
+        """Whether its requests generate tokens, as those for embeddings or ranking do not."""
         return self.throughput.inputs is None
 
     @property
     def flattered_by(self) -> list[str]:
-        """The codes of what made it look better than its server is. No longer run would cure those."""
+        """The codes of the blockers that made it look better than its server is. No longer run would cure those."""
         return [code for code in self.blockers if code in FLATTERED]
 
     def warns(self, code: str) -> bool:
+        """Return whether it has the warning with this code."""
         return any(warning.code == code for warning in self.warnings)
 
 
 class Search(JsonStruct, frozen=True):
+    """The answer of a search for the highest load that meets the SLOs."""
+
     variable: str
     best: int | float | None
     best_run: int | None
@@ -400,10 +432,12 @@ def fraction_of_replies(runs: Sequence[Run], kind: Literal["empty", "looped"]) -
 
 
 def rate_unit(conversations: bool) -> str:
+    """Return what a request rate counts, given whether the workload has conversations."""
     return "conversations" if conversations else "requests"
 
 
 def describe_load(concurrency: int | None, rate: float | None, unit: str) -> str:
+    """Return a load in words, such as `concurrency 8` or `5 requests/s`."""
     if rate is None:
         return f"concurrency {concurrency or 'unknown'}"
     return f"{rate:g} {unit}/s with concurrency up to {concurrency}" if concurrency else f"{rate:g} {unit}/s"
@@ -412,13 +446,12 @@ def describe_load(concurrency: int | None, rate: float | None, unit: str) -> str
 class _HasLoad(Protocol):
     @property
     def concurrency(self) -> int | None: ...
-
     @property
     def rate(self) -> float | None: ...
-
     @property
     def rate_unit(self) -> str: ...
 
 
 def load_name(of: _HasLoad) -> str:
+    """Return the load of a run, or of a part of a result, in words."""
     return describe_load(of.concurrency, of.rate, of.rate_unit)

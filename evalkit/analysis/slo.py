@@ -14,12 +14,15 @@ _OTHER_NAMES = {"itl": "max_itl", "itl_max": "max_itl", "max_gap": "max_itl", "l
 
 @dataclass(frozen=True)
 class Slo:
+    """A limit in seconds on a metric: for each request, or on one of the run's statistics."""
+
     metric: str
     limit: float
     statistic: str | None = None  # mean or a percentile of the run; None is a limit for each request
 
     @classmethod
     def parse(cls, text: str) -> "Slo":
+        """Read an SLO such as `ttft<=300ms` or `itl.p99<=50ms`."""
         match = re.fullmatch(r"\s*([\w.-]+)\s*<=?\s*([\d.]+)\s*(\w*)\s*", text)
         if not match:
             raise EvalkitError(f'--slo takes METRIC<=TIME in quotes, such as "ttft<=300ms", not {text!r}.')
@@ -42,6 +45,7 @@ class Slo:
 
     @property
     def percentile(self) -> int | None:
+        """The percentile that it limits, such as 99, if it limits one."""
         return int(self.statistic[1:]) if self.statistic and self.statistic != "mean" else None
 
     def __str__(self) -> str:
@@ -50,6 +54,7 @@ class Slo:
 
 
 def allowed_misses(total: int, required: float) -> int:
+    """Return how many of `total` requests may miss while the `required` fraction is still met."""
     return math.floor(total * (1 - required) + 1e-9)
 
 
@@ -66,5 +71,5 @@ def confidence(total: int, misses: int, required: float) -> float:
 
 
 def requests_to_confirm(required: float) -> int:
-    """How many requests give 95% confidence if none misses: about 300 for 99%."""
+    """Return how many requests give 95% confidence if none misses: about 300 for 99%."""
     return 300 if required >= 1 else max(20, 10 * math.ceil(math.log(0.05) / math.log(required) / 10))

@@ -31,7 +31,7 @@ _COMPANIONS = ("in_flight", "throughput.output_tokens", "prompt_tokens.mean")
 
 @dataclass(frozen=True)
 class Windows:
-    """Each array has a value for each window, or NaN where nothing was measured."""
+    """A run's metrics over time. Each array has a value for each window, or NaN where nothing was measured."""
 
     origin: float  # the Unix time of the first request
     width: float
@@ -42,23 +42,25 @@ class Windows:
     tails: dict[str, Floats]
 
     def rows(self) -> Iterator[dict[str, float | None]]:
+        """Yield each window as a row of a table."""
         columns = {"seconds": self.starts, "time": self.origin + self.starts} | self.series | self.server
         for values in zip(*(column.tolist() for column in columns.values()), strict=True):
             yield {name: None if math.isnan(value) else value for name, value in zip(columns, values, strict=True)}
 
 
 def origin(rows: Rows) -> float:
+    """Return the Unix time at which the first request was written."""
     return float(rows.known("start_time").min())
 
 
 def _width(span: float) -> float:
-    """A round one. It is under a second only if the run is very short."""
+    """Return a round width for the windows. It is under a second only if the run is very short."""
     least = max(span / _MOST_WINDOWS, min(1, span / _LEAST_WINDOWS))
     return next((width for width in _WIDTHS if width >= least), 3600 * math.ceil(least / 3600))
 
 
 def _accumulated(starts: Floats, ends: Floats, amounts: Floats, edges: Floats) -> Floats:
-    """How much is done by each edge, if each amount is spread evenly from its start to its end."""
+    """Return how much is done by each edge, if each amount is spread evenly from its start to its end."""
     ends = np.maximum(ends, starts + 1e-6)
     times, slopes = np.concatenate([starts, ends]), amounts / (ends - starts)
     order = np.argsort(times)
@@ -103,8 +105,8 @@ class _Waits:
     def add(self, began: Floats, seconds: NDArray[Any]) -> None:
         places = self._grid.places(began)
         order = np.argsort(places, kind="stable")
-        found, firsts = np.unique(places[order], return_index=True)
-        for place, part in zip(found.tolist(), np.split(seconds[order], firsts[1:]), strict=False):
+        distinct, firsts = np.unique(places[order], return_index=True)
+        for place, part in zip(distinct.tolist(), np.split(seconds[order], firsts[1:]), strict=False):
             self._open.setdefault(place, []).append(part.copy())
 
     def close(self, before: int) -> None:
@@ -115,7 +117,7 @@ class _Waits:
 
 
 def _add_streams(sent: Rows, grid: _Grid, waits: _Waits) -> Floats:
-    """Adds every gap to `waits`, and returns the output in each window."""
+    """Add every gap to `waits`, and return the output in each window."""
     counts, first, ends = sent.gap_counts(), sent["start_time"] + np.nan_to_num(sent["ttft"]), sent["end_time"]
     work = np.where(sent["status"] == "ok", np.nan_to_num(np.fmax(sent["completion_tokens"], sent["inputs"])), 0)
     whole, each, measured = counts == 0, work / (counts + 1), sent["warmup"] == 0
@@ -134,22 +136,22 @@ def _add_streams(sent: Rows, grid: _Grid, waits: _Waits) -> Floats:
 
 
 def _server(samples: Sequence[ServerSampleRow], grid: _Grid) -> dict[str, Floats]:
-    found, edges = {}, grid.origin + grid.edges
+    series, edges = {}, grid.origin + grid.edges
     for (metric, kind), (times, values) in series_of(samples).items():
         if metric in NOT_OVER_TIME:
             continue
         if kind == "counter":
             at_edges = np.interp(edges, times, values, left=np.nan, right=np.nan)
-            found[series_name(metric, kind)] = np.diff(at_edges) / grid.lengths
+            series[series_name(metric, kind)] = np.diff(at_edges) / grid.lengths
         else:
             during = (edges[0] <= times) & (times <= edges[-1])
-            found[series_name(metric, kind)] = grid.means(times[during], values[during])
-    return found
+            series[series_name(metric, kind)] = grid.means(times[during], values[during])
+    return series
 
 
 def windows(rows: Rows, samples: Sequence[ServerSampleRow] = ()) -> Windows | None:
-    """The load covers the warm-up, and the waits do not. None if nothing was sent."""
-    sent = rows.where(~np.isnan(rows["start_time"]))
+    """Return a run in windows, or None if nothing was sent. The load covers the warm-up, and the waits do not."""
+    sent = rows.having("start_time")
     if not sent.span:
         return None
     grid, starts, ends = _Grid(sent), sent["start_time"], sent["end_time"]
@@ -163,22 +165,26 @@ def windows(rows: Rows, samples: Sequence[ServerSampleRow] = ()) -> Windows | No
         "prompt_tokens.mean": grid.means(starts, sent["prompt_tokens"]),
     }
     for metric in ("ttft", "latency"):
-        own = sent.measured.where(~np.isnan(sent.measured[metric]))
-        waits[metric].add(own["start_time"], own[metric])
-    for metric, own_waits in waits.items():
-        own_waits.close(grid.count)
-        series |= {f"{metric}.{stat}": values for stat, values in zip(_STATS, own_waits.stats, strict=True)}
-    tails = {metric: own_waits.tails for metric, own_waits in waits.items()}
+        timed = sent.measured.having(metric)
+        waits[metric].add(timed["start_time"], timed[metric])
+    for metric, of_metric in waits.items():
+        of_metric.close(grid.count)
+        series |= {f"{metric}.{stat}": values for stat, values in zip(_STATS, of_metric.stats, strict=True)}
+    tails = {metric: of_metric.tails for metric, of_metric in waits.items()}
     return Windows(grid.origin, grid.width, grid.edges[:-1], series, _server(samples, grid), tails)
 
 
 class Move(NamedTuple):
+    """A series' usual value, and the one that it reached in a spike."""
+
     name: str
     usual: float
     reached: float
 
 
 class Spike(NamedTuple):
+    """A stretch in which waits or errors stood far above the usual, with what else moved then."""
+
     start: float  # in seconds from the first request
     end: float
     waits: list[Move]  # each from its usual p99 to its longest
@@ -199,7 +205,7 @@ def _limit(usual: float) -> float:
 
 
 def _long_stretch(values: Floats) -> tuple[int, int] | None:
-    """A spike over half the run or more. It would raise the median, so it is compared with what came before it."""
+    """Find a spike over half the run or more. It would raise the median, so it is compared with what came before."""
     for first in range(_LEAST_CALM_WINDOWS, len(values) // 2 + 1):
         is_high = values[first:] > _limit(float(np.percentile(values[:first], 75)))
         last = first + int(np.flatnonzero(is_high).max(initial=0))
@@ -210,9 +216,8 @@ def _long_stretch(values: Floats) -> tuple[int, int] | None:
 
 
 def _stretches(values: Floats) -> Iterator[tuple[int, int]]:
-    """Each stands out from three quarters of the other windows too, so that a heavy tail is not a row of spikes."""
-    known = np.flatnonzero(~np.isnan(values))
-    if not len(known):
+    """Yield the high stretches. Each must top three quarters of the others, so that a heavy tail is no spike."""
+    if not len(known := np.flatnonzero(~np.isnan(values))):
         return
     if long := _long_stretch(values[known]):
         yield int(known[long[0]]), int(known[long[1]])
@@ -227,7 +232,7 @@ def _stretches(values: Floats) -> Iterator[tuple[int, int]]:
 def _episodes(windows: Windows) -> Iterator[_Episode]:
     series = windows.series
     # A long reply is no spike, so latency counts only where nothing finer is known.
-    for metric in [own for own in ("ttft", "itl") if not np.isnan(windows.tails[own]).all()] or ["latency"]:
+    for metric in [name for name in ("ttft", "itl") if not np.isnan(windows.tails[name]).all()] or ["latency"]:
         for first, last in _stretches(windows.tails[metric]):
             longest = series[f"{metric}.max"][first : last + 1]
             reach = first + int(np.nanmax(np.arange(len(longest)) + longest / windows.width))
@@ -242,7 +247,7 @@ def _episodes(windows: Windows) -> Iterator[_Episode]:
 
 
 def _moved(name: str, values: Floats, first: int, last: int) -> Move | None:
-    """The first window and the last are left out of the usual, since the load fills and drains there."""
+    """Return how a series moved in a spike. The first window and the last are left out, as the load fills there."""
     calm = np.concatenate([values[1:first], values[last + 2 : -1]])
     during = values[max(first, 1) : min(last + 1, len(values) - 1)]
     calm, during = calm[~np.isnan(calm)], during[~np.isnan(during)]
@@ -257,7 +262,7 @@ def _moved(name: str, values: Floats, first: int, last: int) -> Move | None:
 
 
 def _stalled(stalls: Sequence[StallRow], begin: float, end: float) -> float:
-    """Of the worker that was held up longest."""
+    """Return the seconds of a stretch for which the worst affected worker was stalled."""
     totals: dict[int, float] = {}
     for stall in stalls:
         overlap = min(end, stall.time + stall.seconds) - max(begin, stall.time)
@@ -280,10 +285,10 @@ def _spike(windows: Windows, stalls: Sequence[StallRow], episodes: Sequence[_Epi
 
 
 def spikes(windows: Windows, stalls: Sequence[StallRow] = ()) -> list[Spike]:
-    """In the order of time. Episodes that touch one another are one spike."""
+    """Return a run's spikes in the order of time. Episodes that touch one another are one spike."""
     groups: list[list[_Episode]] = []
     reach = -math.inf
-    for episode in sorted(_episodes(windows), key=lambda own: own.first):
+    for episode in sorted(_episodes(windows), key=lambda episode: episode.first):
         if episode.first > reach + 1:
             groups.append([])
         groups[-1].append(episode)

@@ -21,6 +21,8 @@ _AFTER_REASONING, _AFTER_REASONING_WITHOUT_TOKENIZER = 1.25, 1.5  # where a surp
 
 
 class Tokens(NamedTuple):
+    """A reply's output tokens, and where that count came from."""
+
     total: int | None
     source: str | None
     unseen: int | None = 0  # reasoning that did not come token by token; None if nothing tells how much
@@ -30,12 +32,12 @@ class Tokens(NamedTuple):
 
 
 def estimate(text: str) -> int:
-    """About how many tokens a text has, for when there is no tokenizer."""
+    """Return about how many tokens a text has, for when there is no tokenizer."""
     return sum(1 for _ in _PIECE.finditer(text))
 
 
 def at_least(text: str) -> int:
-    """The fewest tokens that a text can have: one a word, or one in three characters of Chinese or Japanese."""
+    """Return the fewest tokens that a text can have: one a word, or one in three Chinese or Japanese characters."""
     words = len(text.split())
     return words if text.isascii() else max(words, len(_UNSPACED.findall(text)) // 3)
 
@@ -45,7 +47,7 @@ def _answer(choice: Choice) -> str:
 
 
 def completion_tokens(record: Record, events: int, count: Count, forced: int | None) -> Tokens:
-    """Counts a reply's tokens. `forced` is the length asked, which may be reached with tokens that have no text."""
+    """Count a reply's tokens. `forced` is the length asked, which may be reached with tokens that have no text."""
     reported, choices = record.usage.get("completion"), record.choices
     ids = sum(len(choice.token_ids) for choice in choices)
     if reported and events and reported != ids:
@@ -97,7 +99,7 @@ def _checked(record: Record, reported: int, events: int, count: Count, forced: i
 
 
 def _had_time_for(record: Record, multiple: float) -> bool:
-    """Whether the reply lasted long enough for this multiple of the tokens that it showed, at half their cost each."""
+    """Return whether the reply lasted long enough for this multiple of the tokens shown, at half their cost each."""
     assert record.written is not None
     times = array("d", max((choice.times for choice in record.choices), key=len))
     gaps = [later - earlier for earlier, later in pairwise(times)]

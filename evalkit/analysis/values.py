@@ -13,7 +13,7 @@ _LOW_BITS = 12
 
 
 def _keys(chunk: NDArray[np.float32]) -> NDArray[np.uint32]:
-    """Whole numbers in the same order as the floats."""
+    """Return whole numbers that are in the same order as the floats."""
     bits = chunk.view(np.uint32)
     return np.where(bits >> 31, ~bits, bits | np.uint32(2**31))
 
@@ -23,8 +23,9 @@ def _floats(keys: NDArray[np.uint32]) -> Floats:
 
 
 class Values:
+    """A metric's values, read in chunks. Unless they are `in_memory`, the chunks are of float32."""
+
     def __init__(self, count: int, chunks: Chunks, *, in_memory: bool = False) -> None:
-        """Unless they are `in_memory`, the chunks are of float32."""
         self._count, self.chunks, self._in_memory = count, chunks, in_memory
 
     @classmethod
@@ -52,23 +53,24 @@ class Values:
         return self.total() / self._count
 
     def counts_up_to(self, limits: Floats) -> Floats:
+        """Return, for each limit, how many values are at or below it."""
         counts = np.zeros(len(limits))
         for chunk in self.chunks():
             counts += np.searchsorted(np.sort(chunk), limits, side="right")
         return counts
 
     def percentiles(self, percents: Sequence[float] | Floats) -> Floats:
-        """Interpolated, as NumPy's are."""
+        """Return exact percentiles, interpolated as NumPy's are."""
         if self._fits:
             return np.percentile(self.array(), percents)
         places = np.array(percents) / 100 * (self._count - 1)
         ranks = np.concatenate([np.floor(places), np.ceil(places)]).astype(int)
         below, above = np.split(self.at_ranks(ranks), 2)
-        found: Floats = below + (above - below) * (places % 1)
-        return found
+        interpolated: Floats = below + (above - below) * (places % 1)
+        return interpolated
 
     def at_ranks(self, ranks: NDArray[np.int_]) -> Floats:
-        """The values that would stand at these places if they were sorted.
+        """Return the values that would stand at these places if they were sorted.
 
         Too many to sort are counted twice: by their high bits, and then by their low bits where a rank falls.
         """

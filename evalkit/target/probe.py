@@ -123,7 +123,7 @@ class Probe:
         if not names:
             status = record.http_status
             plain = status is None or status in (401, 403) or 300 <= status < 400 or status >= 500
-            if record.failure and (plain or cure_for(record.failure.message)):
+            if record.failure and (plain or cure_for(record.failure.message, status)):
                 raise self._refusal(record, 0)
             waiting = "" if names is None else f" If it is loading one: {self._wait_advice}."
             raise EvalkitError(
@@ -293,7 +293,7 @@ class Probe:
             return QUOTA_CURE
         if status in (401, 403):
             return self._target.key_cure
-        if fix := cure_for(complaint):
+        if fix := cure_for(complaint, status):
             return fix
         if status is None:
             hung_up = record.written is not None and record.failure.kind != "timeout"

@@ -237,7 +237,7 @@ def test_warnings_about_the_whole_run():
     assert codes(summary(steady(), workers=[{"busy": 0.97}])) == ["client_bound"]
     failing = summary(steady() + [request(50, status="failed", error_kind="timeout", error="silent")] * 2)
     assert "2 of 42 requests failed (2 timeout)" in failing.warnings[0].message
-    assert failing.failures[0].to_dict() == {"kind": "timeout", "count": 2, "example": "silent"}
+    assert failing.failures[0].to_dict() == {"kind": "timeout", "count": 2, "example": "silent", "http_status": None}
 
 
 def test_stalls_matter_only_when_they_outlast_a_gap():

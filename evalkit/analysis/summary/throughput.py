@@ -2,9 +2,10 @@
 
 import math
 
-import msgspec
 import numpy as np
+from msgspec.structs import astuple
 
+from ...store.rows import RunRow
 from .. import backlog
 from ..rows import Rows
 from ..run import Throughput
@@ -16,7 +17,7 @@ _MIN_CYCLES = 1.5  # of a stretch, in service times
 _MIN_CYCLES_WITH_COOLDOWN = 0.5  # its slots were staggered, so its output has no waves to average out
 
 
-def throughput(ok: Rows, weights: Floats, seconds: float | None) -> Throughput:
+def _weighted(ok: Rows, weights: Floats, seconds: float | None) -> Throughput:
     def per_second(amounts: Floats) -> float | None:
         # A sum over only the requests whose count is known would be too low.
         return None if not seconds or np.isnan(amounts).any() else float((amounts * weights).sum() / seconds)
@@ -28,18 +29,37 @@ def throughput(ok: Rows, weights: Floats, seconds: float | None) -> Throughput:
 
 def overall_throughput(rows: Rows, seconds: float | None = None) -> Throughput:
     """Return the rates of the measured requests from first to last, with the server's filling and draining."""
-    return throughput(rows.ok, np.ones(len(rows.ok)), seconds or rows.measured.span)
+    return _weighted(rows.ok, np.ones(len(rows.ok)), seconds or rows.measured.span)
 
 
 def part_of(whole: Throughput, ok: Rows, of: Rows) -> Throughput:
     """Return the part of a run's throughput that is due to some of its successful requests."""
-    own, every = (msgspec.structs.astuple(throughput(rows, np.ones(len(rows)), 1.0)) for rows in (ok, of))
-    return Throughput(
-        *(
-            None if rate is None or part is None or total is None else rate * part / total if total else 0.0
-            for rate, part, total in zip(msgspec.structs.astuple(whole), own, every, strict=True)
-        )
+    parts, totals = (astuple(_weighted(rows, np.ones(len(rows)), 1.0)) for rows in (ok, of))
+    rates = (
+        None if rate is None or part is None or total is None else rate * part / total if total else 0.0
+        for rate, part, total in zip(astuple(whole), parts, totals, strict=True)
     )
+    return Throughput(*rates)
+
+
+def of_run(run: RunRow, rows: Rows, has_conversations: bool) -> tuple[Throughput, bool]:
+    """Return a run's throughput, and whether that is of a steady stretch."""
+    if not (steady := steady_throughput(rows, run.rate is not None)):
+        seconds, duration = rows.measured.span, (run.config or {}).get("duration")
+        if seconds and duration and has_conversations and _ended_in_pauses(run, rows):
+            seconds = max(seconds, duration)
+        return overall_throughput(rows, seconds), False
+    if run.rate:
+        return _without_luck(steady, rows, run.rate), True
+    if run.concurrency == 1 and not has_conversations:  # one request at a time neither fills nor drains a server
+        return overall_throughput(rows), True
+    return steady, True
+
+
+def _ended_in_pauses(run: RunRow, rows: Rows) -> bool:
+    """Return whether a run's time ran out on conversations that were pausing. Those pauses are part of the load."""
+    followed_up = len(rows) - len(rows.arrivals)
+    return run.status == "complete" and not run.stop_reason and len(rows.known("think_time")) > followed_up
 
 
 def steady_throughput(rows: Rows, open_loop: bool) -> Throughput | None:
@@ -47,18 +67,18 @@ def steady_throughput(rows: Rows, open_loop: bool) -> Throughput | None:
 
     Unmeasured requests count too, since the server spent part of the stretch on them.
     """
-    ok = rows.where(rows["status"] == "ok")
+    ok = rows.with_status("ok")
     weights, seconds = np.zeros(len(ok)), 0.0
-    for sitting in np.unique(np.nan_to_num(rows["sitting"])):
-        if found := _weights(rows.where(np.nan_to_num(rows["sitting"]) == sitting), open_loop):
-            weights[np.nan_to_num(ok["sitting"]) == sitting] = found[0]
-            seconds += found[1]
+    for segment in rows.segments:
+        if stretch := _weights(segment, open_loop):
+            weights[np.nan_to_num(ok["sitting"]) == np.nan_to_num(segment["sitting"][0])] = stretch[0]
+            seconds += stretch[1]
     if not seconds or weights.sum() < (0.0 if len(rows.cooldown) else _MIN_REQUESTS):
         return None
-    return throughput(ok, weights, seconds)
+    return _weighted(ok, weights, seconds)
 
 
-def without_luck(steady: Throughput, rows: Rows, rate: float) -> Throughput:
+def _without_luck(steady: Throughput, rows: Rows, rate: float) -> Throughput:
     """Return the throughput at the run's rate, if the server kept up and `steady` differs from it only by chance.
 
     With random arrivals, the number in flight is not the same at the two ends of a stretch. That puts the count in a
@@ -70,10 +90,7 @@ def without_luck(steady: Throughput, rows: Rows, rate: float) -> Throughput:
     if backlog.backlog(rows) is not backlog.Backlog.NONE or backlog.seconds_loaded(rows) < backlog.seconds_needed(rows):
         return steady
     seconds, latency = len(arrivals) / rate, float(rows.ok["latency"].mean())
-    offered, irregularity = (
-        overall_throughput(rows, seconds),
-        np.diff(np.sort(arrivals["due_time"])).std() * rate,
-    )
+    offered, irregularity = overall_throughput(rows, seconds), np.diff(np.sort(arrivals["due_time"])).std() * rate
     by_chance = _SURE * irregularity * math.sqrt(max(1.0, rate * latency)) / max(seconds - latency, seconds / 2)
     return offered if abs((offered.requests or 0) - (steady.requests or 0)) <= by_chance else steady
 
@@ -86,7 +103,7 @@ def _weights(rows: Rows, open_loop: bool) -> tuple[Floats, float] | None:
     """
     if (rows.ok["turn"] > 0).all():
         return None
-    ok, cycle = rows.where(rows["status"] == "ok"), max(backlog.service_time(rows.ok), 1e-6)
+    ok, cycle = rows.with_status("ok"), max(backlog.service_time(rows.ok), 1e-6)
     if not open_loop and len(pauses := rows.known("think_time")):
         cycle += float(pauses.mean())  # a user's next request comes only after its pause
     streamed = ~np.isnan(ok["ttft"])
@@ -122,5 +139,5 @@ def _stretch(rows: Rows, ok: Rows, cycle: float, open_loop: bool) -> tuple[float
     if open_loop and backlog.has_conversations(rows):
         begin = max(begin, rows["due_time"].min() + backlog.build_up(rows))
     end = (arrivals["start_time"] + np.nan_to_num(arrivals["ttft"], nan=cycle)).max()
-    cancelled = rows.where((rows["status"] == "cancelled") & ~np.isnan(rows["ttft"]))  # their tokens are not counted
+    cancelled = rows.with_status("cancelled").having("ttft")  # their tokens are not counted
     return float(begin), float((cancelled["start_time"] + cancelled["ttft"]).min(initial=end))

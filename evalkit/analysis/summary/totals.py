@@ -3,17 +3,18 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from ...store.rows import RunRow
 from .. import backlog
+from ..accuracy import grouped
 from ..attainment import goodput, judge
-from ..backlog import has_conversations
 from ..metrics import METRICS
-from ..rows import Mask, Rows, is_looping
+from ..rows import Rows, is_looping
 from ..run import (
     PERCENTILES,
     Breakdown,
@@ -26,49 +27,38 @@ from ..run import (
     Statistics,
     Throughput,
 )
-from ..slo import Slo
 from ..values import Values
 from .throughput import part_of
 
 _MOST_ERRORS = 8
 _PARTICULARS = re.compile(r"""\S*\d\S*|'[^']{40,}'|"[^"]{40,}\"""")  # counts, ids, and quoted parts of a prompt
-
 _MOST_GROUPS = 1000
 
 
 def statistics(values: Values) -> Statistics | None:
+    """Return the distribution of a metric's values, or None if there are none."""
     if not len(values):
         return None
     low, *percentiles, high = values.percentiles((0, *PERCENTILES, 100)).tolist()
     return Statistics(len(values), values.mean(), low, high, *percentiles)
 
 
-def is_empty(rows: Rows) -> Mask:
-    """Return which requests succeeded with a reply that held nothing: no text, reasoning or tool call."""
-    is_whole = np.isnan(rows["output_events"])  # its reasoning, if it had any, shows only in its count
-    streamed_nothing = (rows["output_events"] == 0) | (is_whole & ~(rows["completion_tokens"] > 1))
-    is_blank = streamed_nothing & (rows["output_characters"] == 0) & ~(rows["tool_call_count"] > 0)
-    empty: Mask = (rows["status"] == "ok") & is_blank
-    return empty
-
-
 def counts(rows: Rows) -> Counts:
-    statuses = Counter(rows["status"])
-    ok, failed, cancelled, abandoned = (statuses[status] for status in ("ok", "failed", "cancelled", "abandoned"))
+    """Count requests by their outcome."""
+    statuses, ok = Counter(rows["status"]), rows.with_status("ok")
+    is_whole = np.isnan(ok["output_events"])  # its reasoning, if it had any, shows only in its count
+    streamed_nothing = (ok["output_events"] == 0) | (is_whole & ~(ok["completion_tokens"] > 1))
     return Counts(
-        len(rows),
-        ok,
-        failed,
-        cancelled,
-        abandoned,
-        int(is_empty(rows).sum()),
-        statuses["replayed"],
-        int(np.nansum(rows["filtered"])),
-        int((is_looping(rows) & (rows["status"] == "ok")).sum()),
+        sent=len(rows),
+        **{status: statuses[status] for status in ("ok", "failed", "cancelled", "abandoned", "replayed")},
+        empty=int((streamed_nothing & (ok["output_characters"] == 0) & ~(ok["tool_call_count"] > 0)).sum()),
+        filtered=int(np.nansum(rows["filtered"])),
+        looped=int(is_looping(ok).sum()),
     )
 
 
 def prefix_cache(ok: Rows, by_server_metrics: float | None) -> PrefixCache | None:
+    """Return how much of the prompts a cache could hold and did hold, or None if nothing tells either."""
     ok = ok.where(ok["prompt_tokens"] > 0)
     told, total = ok.known("cached_tokens"), ok["prompt_tokens"].sum()
     if not (total and (len(told) or np.nansum(ok["shared_tokens"]) or by_server_metrics is not None)):
@@ -80,94 +70,94 @@ def prefix_cache(ok: Rows, by_server_metrics: float | None) -> PrefixCache | Non
     return PrefixCache(allowed, float(told.sum() / total) if len(told) else by_server_metrics)
 
 
-def of_conversations(rows: Rows) -> Conversations:
-    started, duration = len(rows.measured.arrivals), statistics(Values.of(backlog.durations(rows)))
-    ended = (duration.count if duration else 0) if len(rows.known("ends_conversation")) else None
-    return Conversations(started, backlog.mean_turns(rows), backlog.build_up(rows), duration, ended)
+def conversations(rows: Rows) -> Conversations:
+    """Return how many conversations began, their turns, and how long those took that ran to their end."""
+    first, last = rows.measured.arrivals, rows.where(rows["ends_conversation"] == 1)
+    _, began, ended = np.intersect1d(first["conversation"], last["conversation"], return_indices=True)
+    planned = backlog.planned_turns(rows)
+    return Conversations(
+        started=len(first),
+        turns=float(planned.mean()) if len(planned) else len(rows) / max(1, len(rows.arrivals)),
+        build_up=backlog.build_up(rows),
+        duration=statistics(Values.of(last["end_time"][ended] - first["due_time"][began])),
+        ended=len(ended) if len(rows.known("ends_conversation")) else None,
+    )
 
 
 def isolation(rows: Rows) -> Isolation | None:
-    marked = rows.where(~np.isnan(rows["foreign_marker"]))
-    if not len(marked):
+    """Return whose markers the replies repeated, or None without `--isolation`."""
+    if not len(marked := rows.having("foreign_marker")):
         return None
-    own, foreign = int(marked["own_marker"].sum()), marked["seq"][marked["foreign_marker"] == 1]
-    result = "fail" if len(foreign) else "pass" if own else "skipped"
-    return Isolation(result, len(marked), own, len(foreign), int(foreign[0]) if len(foreign) else None)
+    echoed, foreign = int(marked["own_marker"].sum()), marked["seq"][marked["foreign_marker"] == 1]
+    result = "fail" if len(foreign) else "pass" if echoed else "skipped"
+    return Isolation(result, len(marked), echoed, len(foreign), int(foreign[0]) if len(foreign) else None)
 
 
 def failure_groups(measured: Rows) -> list[FailureGroup]:
     """Return a group for each error, the commonest first. Messages that differ only in particulars are one error."""
-    failed = measured.where(measured["status"] == "failed")
-    attempts = Counter(zip(failed["error_kind"], failed["http_status"].astype(str), failed["error"], strict=True))
-    counts: Counter[tuple[str, str, str]] = Counter()
-    examples: dict[tuple[str, str, str], str] = {}
-    for (kind, status, message), count in attempts.most_common():
-        error = kind or "unknown", status, _PARTICULARS.sub("", (message or "")[:300])
-        counts[error] += count
-        examples.setdefault(error, message or "")
-    groups = [FailureGroup(error[0], count, examples[error]) for error, count in counts.most_common()]
-    rare: dict[str, list[FailureGroup]] = {}
-    for group in groups[_MOST_ERRORS:]:
-        rare.setdefault(group.kind, []).append(group)
+    failed = measured.with_status("failed")
+    attempts = zip(failed["error_kind"], np.nan_to_num(failed["http_status"]).tolist(), failed["error"], strict=True)
+    exact = [
+        FailureGroup(kind or "unknown", count, message or "", int(status) or None)
+        for (kind, status, message), count in Counter(attempts).most_common()
+    ]
+    errors = grouped(exact, lambda group: (group.kind, group.http_status, _PARTICULARS.sub("", group.example[:300])))
+    joined = (replace(alike[0], count=sum(group.count for group in alike)) for alike in errors.values())
+    groups = sorted(joined, key=lambda group: -group.count)
     return groups[:_MOST_ERRORS] + [
-        FailureGroup(kind, sum(group.count for group in rest), f"other errors, such as: {rest[0].example}")
-        for kind, rest in rare.items()
+        FailureGroup(kind, sum(group.count for group in rare), f"other errors, such as: {rare[0].example}")
+        for kind, rare in grouped(groups[_MOST_ERRORS:], lambda group: group.kind).items()
     ]
 
 
 def _totals(kind: type[Breakdown], rows: Rows, of: Rows, whole: Throughput) -> dict[str, Any]:
-    """The counts, the throughput, and the statistics of each metric that `kind` has a field for."""
+    """Return the counts, the throughput, and the statistics of each metric that `kind` has a field for."""
     metrics = {name: statistics(rows.ok.values(name)) for name in METRICS if name in kind.__struct_fields__}
     throughput = part_of(whole, rows.ok, of.ok)
     return {"requests": counts(rows.measured), "throughput": throughput, **metrics}
 
 
-def by_column(measured: Rows, column: str, usual: Any, whole: Throughput) -> list[Breakdown]:
-    """The metrics for each value of a column; none if every request has the `usual` one. Turns count from 1."""
-    if column == "turn":
-        keys = np.nan_to_num(measured[column]) + 1
+def by_column(measured: Rows, column: str, usual: str, whole: Throughput) -> list[Breakdown]:
+    """Return the metrics for each value of a column, or none if every request has the `usual` one."""
+    keys = measured[column]
+    if column == "turn":  # they are shown counting from 1
+        keys = np.nan_to_num(keys) + 1
+        names = {turn: f"{turn:g}" for turn in np.unique(keys).tolist()}
     else:
-        keys = measured[column]
         keys[keys == None] = usual  # noqa: E711
-    distinct = sorted(set(keys.tolist())) if column == "turn" else list(dict.fromkeys(keys.tolist()))
-    if distinct == [usual]:
+        names = {key: key for key in keys.tolist()}
+    if list(names.values()) == [usual]:
         return []
-    found = [
-        Breakdown(
-            f"{key:g}" if column == "turn" else key, **_totals(Breakdown, measured.where(keys == key), measured, whole)
-        )
-        for key in distinct[:_MOST_GROUPS]
+    parts = [
+        Breakdown(name, **_totals(Breakdown, measured.where(keys == key), measured, whole))
+        for key, name in islice(names.items(), _MOST_GROUPS)
     ]
-    return sorted(found, key=lambda group: group.name) if column == "model" else found
+    return sorted(parts, key=lambda part: part.name) if column == "model" else parts
 
 
-def by_class(
-    run: RunRow, rows: Rows, unsent: int, whole: Throughput, blockers: Sequence[str]
-) -> dict[str, ClassResult]:
-    """If any class has an SLO, all are judged. A class without one must still succeed, with no growing queue."""
+def by_class(run: RunRow, rows: Rows, unsent: int, whole: Throughput, blockers: list[str]) -> dict[str, ClassResult]:
+    """Return the metrics of each class of traffic.
+
+    If any class has an SLO, all are judged. A class without one must still succeed, with no growing queue.
+    """
     declared, config, names = run.classes or {}, run.config or {}, rows["traffic_class"]
     names[names == None] = "-"  # noqa: E711
     seen = list(dict.fromkeys(names.tolist()))
     if not declared and seen in ([], ["-"]):
         return {}
-    usual = {"slo": config.get("slo", []), "slo_attainment": config.get("slo_attainment", 0.99)}
-    judged, found = any(own["slo"] for own in (usual, *declared.values())), {}
+    has_slos, results = any(settings.get("slo") for settings in (config, *declared.values())), {}
     for name in dict.fromkeys([*declared, *seen[:_MOST_GROUPS]]):
-        own, settings = rows.where(names == name), declared.get(name, usual)
-        slos = [Slo.parse(text) for text in settings["slo"]]
-        fraction = settings.get("fraction", len(own.arrivals) / max(1, len(rows.arrivals)))
-        slo = None
-        if judged and (slos or len(own.measured)):
-            slo = judge(
-                own, slos, settings["slo_attainment"], run.rate is not None, math.ceil(unsent * fraction), blockers
-            )
-        own_totals = _totals(ClassResult, own, rows, whole)
-        found[name] = ClassResult(
+        members, settings = rows.where(names == name), declared.get(name, {})
+        fraction = settings.get("fraction", len(members.arrivals) / max(1, len(rows.arrivals)))
+        settings, class_totals, slo = config | settings, _totals(ClassResult, members, rows, whole), None
+        if has_slos and (settings.get("slo") or len(members.measured)):
+            slo = judge(members, settings, run.rate is not None, math.ceil(unsent * fraction), blockers)
+        results[name] = ClassResult(
             name=name,
-            **own_totals,
-            goodput=goodput(own, slos, slo, own_totals["throughput"].requests) if slo else None,
+            **class_totals,
+            goodput=goodput(members, slo, class_totals["throughput"].requests),
             slo=slo,
-            prefix_cache=prefix_cache(own.ok, None),
-            conversations=of_conversations(own) if has_conversations(own) else None,
+            prefix_cache=prefix_cache(members.ok, None),
+            conversations=conversations(members) if backlog.has_conversations(members) else None,
         )
-    return found
+    return results

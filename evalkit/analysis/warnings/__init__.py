@@ -4,7 +4,7 @@ from ..run import RunWarning
 from . import load, prompts, replies
 from .evidence import Evidence
 
-_CHECKS = (
+_CHECKS = (  # in the order in which they are shown
     *(load.client_bound, replies.buffered_stream, prompts.prompt_truncated),
     *(replies.other_model, replies.replayed, replies.looping),
     *(load.failures, load.resent, load.level_not_reached, load.not_built_up, load.target_changed, load.few_samples),
@@ -12,19 +12,14 @@ _CHECKS = (
     *(prompts.prompt_length_mismatch, replies.short_output, replies.long_output),
     *(prompts.prompts_reused, prompts.cache_hits, prompts.cache_miscounted, prompts.cache_not_reported),
     *(replies.tokens_estimated, replies.usage_mismatch, replies.summarized_reasoning, replies.hidden_output),
-    *(
-        replies.cumulative_stream,
-        replies.no_finish_reason,
-        replies.unusual_endings,
-        replies.n_ignored,
-        replies.mask_ignored,
-        replies.cut_off,
-    ),
-    *(replies.no_answer, replies.unscored, replies.slow_scoring, replies.identical_samples),
+    *(replies.cumulative_stream, replies.no_finish_reason, replies.unusual_endings),
+    *(replies.n_ignored, replies.mask_ignored),
+    *(replies.cut_off, replies.no_answer, replies.unscored, replies.slow_scoring, replies.identical_samples),
 )
 
 
 def find(evidence: Evidence) -> list[RunWarning]:
+    """Return all of a run's warnings."""
     return [RunWarning(check.__name__, message) for check in _CHECKS if (message := check(evidence))]
 
 

@@ -11,7 +11,6 @@ from ..attainment import meets
 from ..backlog import Backlog
 from ..hints import QUOTA_CURE, cure_for
 from ..run import FailureGroup
-from ..slo import Slo
 from .evidence import Evidence
 
 _GENERAL_CURE = "Check the server's log, or lower the load."
@@ -25,8 +24,8 @@ def _ms(seconds: float) -> str:
 
 
 def _stalled(e: Evidence) -> str | None:
-    """A kernel stamp stays true until the next token arrives. A stamp taken on reading is off at once."""
-    ok, measured = e.rows.ok, e.rows.measured
+    """Describe harmful stalls. A kernel stamp stays true until the next token; one taken on reading is off at once."""
+    ok, measured = e.ok, e.rows.measured
     if not (e.stalls and measured.span and len(ok)):
         return None
     scale = gaps.mean() if len(gaps := ok.values("itl")) else np.median(ok["latency"]) / 5
@@ -43,33 +42,33 @@ def _stalled(e: Evidence) -> str | None:
 
 
 def _spoiled_the_slo(e: Evidence) -> str | None:
-    """One stall in a long run is enough to fail an SLO, since 99% of requests must meet it."""
-    by_class = {name: own["slo"] for name, own in (e.run.classes or {}).items()} or {"": e.config.get("slo", [])}
-    slos_of = {name: list(map(Slo.parse, texts)) for name, texts in by_class.items() if texts}
-    if not (e.stalls and e.slo and e.slo.missed and slos_of):
+    """Describe the stalls that an SLO's misses fell in. One in a long run is enough, since 99% must meet it."""
+    if not (e.stalls and e.slo and e.slo.missed and e.slo.by_slo):
         return None
-    ok, slos = e.rows.ok, [slo for own in slos_of.values() for slo in own]
-    misses = [~meets(ok, own) & (not name or ok["traffic_class"] == name) for name, own in slos_of.items()]
-    slow = ok.where(np.any(misses, axis=0))
-    long_stalls = [own for own in e.stalls if own.seconds > max(0.05, min(slo.limit for slo in slos) / 4)]
+    missed = np.zeros(len(e.ok), bool)
+    for outcome in e.slo.by_slo:
+        is_subject = not outcome.traffic_class or e.ok["traffic_class"] == outcome.traffic_class
+        missed |= ~meets(e.ok, [outcome.slo]) & is_subject
+    slow, harmless = e.ok.where(missed), max(0.05, min(outcome.slo.limit for outcome in e.slo.by_slo) / 4)
     held_up = np.zeros(len(slow), bool)
-    for stall in long_stalls:  # what fell due in a stall is sent in a burst, which delays the next ones too
-        held_up |= (slow["due_time"] < stall.time + 2 * stall.seconds) & (slow["end_time"] > stall.time)
+    for stall in e.stalls:
+        if stall.seconds > harmless:  # what fell due in a stall is sent in a burst, which delays the next ones too
+            held_up |= (slow["due_time"] < stall.time + 2 * stall.seconds) & (slow["end_time"] > stall.time)
     if not held_up.any() or held_up.mean() < 0.5:
         return None
     return f"{held_up.sum():,} of the {len(slow):,} requests that missed the SLO were under way as the client stalled"
 
 
 def _late(e: Evidence) -> str | None:
-    ok = e.rows.ok
-    own = ok["send_delay"] - ok["slot_wait"] - ok["connect_time"]
-    if np.isnan(own).all():
+    ok = e.ok
+    lateness = ok["send_delay"] - ok["slot_wait"] - ok["connect_time"]
+    if np.isnan(lateness).all():
         return None
     # On a schedule, lateness bends the arrivals and counts against TTFT. In a closed loop it idles a slot.
     beside = ok.known("ttft") if e.run.rate and len(ok.known("ttft")) else ok["latency"]
-    late = own > max(0.02, 0.1 * np.median(beside))
-    if late.sum() >= max(3, 0.05 * len(ok)) and own[late].sum() > 0.15:
-        return f"the client sent {late.mean():.0%} of requests late, by up to {_ms(np.nanmax(own))}"
+    late = lateness > max(0.02, 0.1 * np.median(beside))
+    if late.sum() >= max(3, 0.05 * len(ok)) and lateness[late].sum() > 0.15:
+        return f"the client sent {late.mean():.0%} of requests late, by up to {_ms(np.nanmax(lateness))}"
     measured = e.rows.measured  # a failed request kept its slot busy too
     waited = np.nansum(measured["send_delay"] - measured["slot_wait"] - measured["connect_time"])
     in_slots = np.nansum(measured["end_time"] - measured["due_time"])
@@ -87,7 +86,8 @@ def _busy(e: Evidence) -> str | None:
 
 
 def client_bound(e: Evidence) -> str | None:
-    if signs := [sign for check in (_stalled, _spoiled_the_slo, _late, _busy) if (sign := check(e))]:
+    """Warn that the client, and not the server, set the pace."""
+    if signs := [sign for describe in (_stalled, _spoiled_the_slo, _late, _busy) if (sign := describe(e))]:
         cure = "Give it an idle machine, more --workers or less load."
         if e.run.reader == "python":
             cure += " The native reader is not built; install evalkit again with a C compiler and Python's headers."
@@ -96,35 +96,37 @@ def client_bound(e: Evidence) -> str | None:
 
 
 def failures(e: Evidence) -> str | None:
-    measured, groups = e.rows.measured, e.failures
-    if not groups:
+    """Warn of failed requests, with the advice for each error."""
+    if not e.failures:
         return None
-    kinds = Counter(measured["error_kind"][measured["status"] == "failed"])
+    kinds = Counter(e.rows.measured.with_status("failed")["error_kind"])
     listed = ", ".join(f"{count:,} {kind or 'unknown'}" for kind, count in kinds.most_common())
+    failed = (
+        f"{kinds.total():,} of {len(e.rows.measured):,} {'attempts' if e.is_eval else 'requests'} failed ({listed})"
+    )
     if not e.is_eval:
-        rest = ", and the statistics cover only the others" if len(e.rows.ok) else ""
-        return (
-            f"{kinds.total():,} of {len(measured):,} requests failed ({listed}){rest}. {_cures(groups, _GENERAL_CURE)}"
-        )
-    opening = f"{kinds.total():,} of {len(measured):,} attempts failed ({listed})."
+        rest = ", and the statistics cover only the others" if len(e.ok) else ""
+        return f"{failed}{rest}. {_cures(e.failures, _GENERAL_CURE)}"
     if lost := sum(not row.answered for row in e.scores):
         left = f"Unanswered samples ({lost:,}) score 0; --resume {e.run.id} asks them again."
-        return f"{opening} {left} {_cures(groups, '')}".strip()
-    return f"{opening} The timings cover only the others."
+        return f"{failed}. {left} {_cures(e.failures, '')}".strip()
+    return f"{failed}. The timings cover only the others."
 
 
 def _cures(groups: Sequence[FailureGroup], otherwise: str) -> str:
     """Return the advice for each error, with the number of requests that it is for if there are several."""
     cures: Counter[str] = Counter()
     for group in groups:
-        refused = otherwise and group.example.startswith("HTTP 400") and _REFUSAL_CURE
-        cures[QUOTA_CURE if group.kind == "quota" else cure_for(group.example) or refused or otherwise] += group.count
+        refused = otherwise and group.http_status == 400 and _REFUSAL_CURE
+        cure = QUOTA_CURE if group.kind == "quota" else cure_for(group.example, group.http_status)
+        cures[cure or refused or otherwise] += group.count
     return " ".join(
         cure if len(cures) == 1 else f"For {count:,}: {cure}" for cure, count in cures.most_common() if cure
     )
 
 
 def resent(e: Evidence) -> str | None:
+    """Warn that the server closed kept connections after reading a request."""
     measured = e.rows.measured
     if (count := int(np.nansum(measured["resent"]))) <= max(1, len(measured) / 100):
         return None
@@ -140,6 +142,7 @@ def has_too_few_requests(e: Evidence) -> bool:
 
 
 def level_not_reached(e: Evidence) -> str | None:
+    """Warn that the server got less load than was asked."""
     run, sent = e.run, len(e.rows.measured.arrivals)
     if run.scheduled and run.scheduled > sent:
         return (
@@ -152,21 +155,20 @@ def level_not_reached(e: Evidence) -> str | None:
 
 
 def _left_open(e: Evidence) -> str | None:
-    """A slot is free only once the reply's body has ended, or has been given up."""
-    ok = e.rows.ok
-    waited = float(np.nansum(ok["linger"]))
-    if not e.run.concurrency or waited <= max(_LEAST_LINGER * len(ok), 0.05 * np.nansum(ok["latency"])):
+    """Warn that slots stood idle, since one is free only once its reply's body has ended or been given up."""
+    waited = float(np.nansum(e.ok["linger"]))
+    if not e.run.concurrency or waited <= max(_LEAST_LINGER * len(e.ok), 0.05 * np.nansum(e.ok["latency"])):
         return None
     return (
-        f"The server left replies open for {waited / len(ok) * 1e3:,.0f} ms on average after their end, and their "
+        f"The server left replies open for {waited / len(e.ok) * 1e3:,.0f} ms on average after their end, and their "
         "slots sent nothing meanwhile. So it had less load than was asked, and throughput is too low. Have it, or its "
         "gateway, end the body with the stream; or use --rate without --parallel."
     )
 
 
 def queue_growing(e: Evidence) -> str | None:
-    """With an SLO, the verdict says it."""
-    if not e.run.rate or e.slo or backlog.backlog(e.rows) is not Backlog.GROWING:
+    """Warn that an open loop's backlog grew. With an SLO, the SLO's result says so instead."""
+    if not e.run.rate or e.slo or e.backlog is not Backlog.GROWING:
         return None
     return (
         "The server did not keep up with this rate: the waits grew throughout the run, so a longer run would have "
@@ -175,9 +177,9 @@ def queue_growing(e: Evidence) -> str | None:
 
 
 def abandoned_slow(e: Evidence) -> str | None:
-    measured = e.rows.measured
-    left, quick = int((measured["status"] == "abandoned").sum()), len(e.rows.ok.known("abandon_after"))
-    if min(left, quick) <= len(e.rows.ok) / 100:
+    """Warn that abandoned requests took the slowest out of the statistics."""
+    left, quick = len(e.rows.measured.with_status("abandoned")), len(e.ok.known("abandon_after"))
+    if min(left, quick) <= len(e.ok) / 100:
         return None
     return (
         f"{left:,} users left, and {quick:,} more would have if their replies had not ended first. So the slowest "
@@ -186,7 +188,8 @@ def abandoned_slow(e: Evidence) -> str | None:
 
 
 def few_samples(e: Evidence) -> str | None:
-    if 0 < (count := len(e.rows.ok)) < _FEW:
+    """Warn that too few requests succeeded for percentiles."""
+    if 0 < (count := len(e.ok)) < _FEW:
         cure = "Ask" if e.is_eval else "Raise --number or --duration to get"
         return (
             f"The statistics rest on {count} {'request' if count == 1 else 'requests'}, too few for percentiles. "
@@ -196,12 +199,13 @@ def few_samples(e: Evidence) -> str | None:
 
 
 def not_built_up(e: Evidence) -> str | None:
-    if not (e.run.rate and len(e.rows.ok)) or (found := backlog.backlog(e.rows)) is Backlog.GROWING:
+    """Warn that an open loop was too short to show whether a backlog grows."""
+    if not (e.run.rate and len(e.ok)) or e.backlog is Backlog.GROWING:
         return None
     needed, loaded = backlog.seconds_needed(e.rows), backlog.seconds_loaded(e.rows)
     if loaded < needed:
         why = f"Requests arrived for only {loaded:,.1f} s, and a backlog takes {needed:,.1f} s to show"
-    elif found is Backlog.UNCLEAR:
+    elif e.backlog is Backlog.UNCLEAR:
         why = "Requests were still queueing at the end, either by chance or because the server cannot keep up"
     else:
         return None
@@ -212,6 +216,7 @@ def not_built_up(e: Evidence) -> str | None:
 
 
 def target_changed(e: Evidence) -> str | None:
+    """Warn that a run was resumed on another server, or with other fields."""
     resumes, adapted = e.run.resumes or [], e.run.adapted or {}
     others = [resume["url"] for resume in resumes if resume["url"] != e.run.url]
     if others and e.config.get("url"):  # a server that evalkit starts has another port each time

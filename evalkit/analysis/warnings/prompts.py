@@ -19,77 +19,76 @@ def _template(e: Evidence) -> int:
 
 
 def truncated(e: Evidence) -> Mask:
-    """Which `ok` requests had their prompt cut."""
-    ok = e.rows.ok
-    got, least = ok["prompt_tokens"], ok["least_prompt_tokens"]
+    """Return which successful requests had their prompt cut."""
+    got, least = e.ok["prompt_tokens"], e.ok["least_prompt_tokens"]
     # Counted in words, the floor is sure. A tokenizer may not be the server's, unless some counts show that it is.
-    telling = (least >= 50) & ~(ok["turn"] > 0)
+    telling = (least >= 50) & ~(e.ok["turn"] > 0)
     agrees = (telling & (got - _template(e) >= 0.97 * least)).sum() > telling.sum() / 10
     # A later turn's floor builds on the server's own count, which has the template in it.
-    template = np.where(ok["turn"] > 0, 0, min(e.run.template_tokens or 0, _USUAL_TEMPLATE))
+    template = np.where(e.ok["turn"] > 0, 0, min(e.run.template_tokens or 0, _USUAL_TEMPLATE))
     cut: Mask = got - template < (0.8 if e.run.tokenizer and not agrees else 0.95) * least - _SLACK
-    return cut | _at_a_ceiling(got, least, ok["asked_prompt_tokens"]) | _fills_a_context(e, template)
+    return cut | _at_a_ceiling(got, least, e.ok["asked_prompt_tokens"]) | _fills_a_context(e, template)
 
 
 def _fills_a_context(e: Evidence, template: np.ndarray) -> Mask:
-    """The longest prompts were counted at just the size of a usual context, which their text does not bear out."""
-    ok = e.rows.ok
-    got, least = ok["prompt_tokens"], ok["least_prompt_tokens"]
+    """Find the longest prompts, if they were counted at just a usual context's size, against their text."""
+    got, least = e.ok["prompt_tokens"], e.ok["least_prompt_tokens"]
     ceiling = int(got[least > 0].max(initial=0))
     size = round(ceiling / _LEAST_CONTEXT) * _LEAST_CONTEXT
-    found: Mask = (got == ceiling) & (least > 0) & np.isnan(ok["asked_prompt_tokens"])
+    cut: Mask = (got == ceiling) & (least > 0) & np.isnan(e.ok["asked_prompt_tokens"])
     if not size or abs(ceiling - size) > 1:
-        return np.zeros(len(ok), bool)
+        return np.zeros(len(e.ok), bool)
     if e.run.tokenizer:
-        found &= got < least + template - 2
+        cut &= got < least + template - 2
     else:
-        found &= (size.bit_count() == 1) & (got != least) & (got != least + template)
-    return found
+        cut &= (size.bit_count() == 1) & (got != least) & (got != least + template)
+    return cut
 
 
 def _at_a_ceiling(got: np.ndarray, least: np.ndarray, asked: np.ndarray) -> Mask:
-    """Prompts of different sizes that were all counted alike, and none higher."""
+    """Find prompts of different sizes that were all counted alike, and none higher."""
     ceiling = got[least > 0].max(initial=0)
-    found: Mask = (got == ceiling) & (least > 0) & (got != asked)
-    if ceiling < 64 or len(set(least[found])) < 3:
+    at_ceiling: Mask = (got == ceiling) & (least > 0) & (got != asked)
+    if ceiling < 64 or len(set(least[at_ceiling])) < 3:
         return np.zeros(len(got), bool)
     is_context = (ceiling + 1) % _CONTEXT_STEP <= 2
-    return found & bool(least[found].max() > (1.1 if is_context else 1.5) * least[found].min())
+    return at_ceiling & bool(least[at_ceiling].max() > (1.1 if is_context else 1.5) * least[at_ceiling].min())
 
 
 def prompt_truncated(e: Evidence) -> str | None:
+    """Warn that the server cut prompts short."""
     if not (cut := truncated(e)).any():
         return None
-    ok = e.rows.ok
-    got, least = ok["prompt_tokens"][cut], ok["least_prompt_tokens"][cut]
+    got, least = e.ok["prompt_tokens"][cut], e.ok["least_prompt_tokens"][cut]
     evidence = f"{got.mean():,.0f} tokens on average, of at least {least.mean():,.0f} sent"
     other = " If it is long enough, check --tokenizer-path." if e.run.tokenizer else ""
     if got.mean() >= least.mean():
         evidence = f"{got.max():,.0f} tokens and never more, as at the end of a context"
         other = other or " If they are just that long, give --tokenizer-path to show it."
     return (
-        f"For {cut.sum():,} of {len(ok):,} prompts the server counted {evidence}. It cut them or dropped old turns, so "
+        f"For {e.count(cut)} prompts the server counted {evidence}. It cut them or dropped old turns, so "
         f"the {'score is' if e.is_eval else 'timings are'} not of these prompts. Give the server a longer context "
         f"(in Ollama, num_ctx or OLLAMA_CONTEXT_LENGTH), or shorten them.{other}"
     )
 
 
 def prompt_length_mismatch(e: Evidence) -> str | None:
-    ok = e.rows.ok
-    asked, got = ok["asked_prompt_tokens"], ok["prompt_tokens"]
+    """Warn that the server counted other prompt lengths than were asked."""
+    asked, got = e.ok["asked_prompt_tokens"], e.ok["prompt_tokens"]
     wrong = np.abs(got - asked) > asked / 200
-    if wrong.sum() <= len(ok) / 100:
+    if wrong.sum() <= len(e.ok) / 100:
         return None
     cure = "Check that --tokenizer-path is the server's own" if e.run.tokenizer else "Give the model's --tokenizer-path"
     if truncated(e)[wrong].all():
         cure = "See prompt_truncated"
     return (
-        f"For {wrong.sum():,} of {len(ok):,} prompts the server counted {got[wrong].mean():,.0f} tokens on average, "
+        f"For {e.count(wrong)} prompts the server counted {got[wrong].mean():,.0f} tokens on average, "
         f"not the {asked[wrong].mean():,.0f} asked. {cure}."
     )
 
 
 def prompts_reused(e: Evidence) -> str | None:
+    """Warn that prompts were sent more than once."""
     measured = e.rows.measured
     reused = int(np.nansum(measured["reused"]))
     prompt = e.config.get("prompt", "@")
@@ -107,10 +106,10 @@ def prompts_reused(e: Evidence) -> str | None:
 
 
 def cache_hits(e: Evidence) -> str | None:
-    ok = e.rows.ok
-    if (impossible := ok["cached_tokens"] > ok["prompt_tokens"]).any():
+    """Warn of more cache hits than the workload explains, or than there were tokens."""
+    if (impossible := e.ok["cached_tokens"] > e.ok["prompt_tokens"]).any():
         return (
-            f"For {impossible.sum():,} of {len(ok):,} prompts the server reported more cached tokens than prompt "
+            f"For {e.count(impossible)} prompts the server reported more cached tokens than prompt "
             "tokens. Its count may leave them out, so input tokens/s may be too low, and the fraction cached is "
             "unknown. Check its usage, or measure it without the gateway."
         )
@@ -124,6 +123,7 @@ def cache_hits(e: Evidence) -> str | None:
 
 
 def cache_miscounted(e: Evidence) -> str | None:
+    """Warn that what the server counts as cached cannot be cache hits."""
     if not (e.cache and e.cache.claimed):
         return None
     return (
@@ -135,14 +135,13 @@ def cache_miscounted(e: Evidence) -> str | None:
 
 def has_excess_cache_hits(e: Evidence) -> bool:
     """Return whether the server took more from its cache than the workload's shared prefixes explain."""
-    ok = e.rows.ok
-    if e.is_eval or (len(ok.known("tool_call_count")) and not e.run.tokenizer):
+    if e.is_eval or (len(e.ok.known("tool_call_count")) and not e.run.tokenizer):
         return False  # instructions, examples or tools open every prompt, and their length is unknown
     if e.is_fidelity or e.cache is None or e.cache.cached is None:
         return False
-    if (ok["cached_tokens"] > ok["prompt_tokens"]).any():
+    if (e.ok["cached_tokens"] > e.ok["prompt_tokens"]).any():
         return False  # its counts cannot be trusted
-    return e.cache.cached - _explained(e, ok) > _EXCESS_HITS
+    return e.cache.cached - _explained(e, e.ok) > _EXCESS_HITS
 
 
 def has_false_cache_count(e: Evidence) -> bool:
@@ -150,9 +149,9 @@ def has_false_cache_count(e: Evidence) -> bool:
     if "seed" in e.config or not has_excess_cache_hits(e):
         return False
     if not e.run.prompt_sources:
-        return len(e.rows.ok.arrivals.known("asked_prompt_tokens")) == len(e.rows.ok.arrivals)  # all are synthetic
+        return len(e.ok.arrivals.known("asked_prompt_tokens")) == len(e.ok.arrivals)  # all are synthetic
     # The unmeasured requests of a file's run are copies that open with a new mark.
-    copies = e.rows.arrivals.where((e.rows.arrivals["warmup"] == 1) & (e.rows.arrivals["status"] == "ok"))
+    copies = e.rows.arrivals.where(e.rows.arrivals["warmup"] == 1).with_status("ok")
     nearly_all = copies["cached_tokens"] >= copies["prompt_tokens"] - 1
     return bool(len(copies) and nearly_all.all() and _explained(e, copies) < 1 - _EXCESS_HITS)
 
@@ -169,15 +168,13 @@ def _explained(e: Evidence, ok: Rows) -> float:
 
 
 def cache_not_reported(e: Evidence) -> str | None:
-    if (
-        e.is_eval
-        or (e.cache and (e.cache.cached is not None or e.cache.claimed))
-        or len(e.rows.ok.known("cached_tokens"))
-    ):
+    """Warn that a cache may have had hits which the server does not report."""
+    is_reported = (e.cache and (e.cache.cached is not None or e.cache.claimed)) or len(e.ok.known("cached_tokens"))
+    if e.is_eval or is_reported:
         return None
     if e.cache and e.cache.allowed >= 0.1:
         chance = f"A prefix cache could hold {e.cache.allowed:.0%} of the prompt tokens"
-    elif "seed" in e.config and len(e.rows.ok.known("asked_prompt_tokens")):
+    elif "seed" in e.config and len(e.ok.known("asked_prompt_tokens")):
         chance = "--seed repeats the prompts of earlier runs"
     else:
         return None

@@ -6,8 +6,8 @@ from itertools import combinations
 import numpy as np
 
 from ...load.endings import ending_of
-from ...store.rows import NO_VERDICT
-from ..accuracy import by_prompt
+from ...store.rows import NO_VERDICT, prompt_of
+from ..accuracy import grouped
 from ..measure import MOST_IN_A_STEP
 from ..reply_origin import is_nickname, is_same_model
 from ..rows import is_looping
@@ -15,6 +15,12 @@ from .evidence import Evidence
 from .prompts import truncated
 
 _FEWEST_LOOPS = 8
+_COUNTED_BY = {
+    "tokenizer": "counted by the tokenizer",
+    "events": "taken as one to a chunk",
+    "estimate": "estimated",
+    None: "unknown",
+}
 
 
 def _named_by_asked(e: Evidence) -> dict[str, Counter[str]]:
@@ -27,7 +33,7 @@ def _named_by_asked(e: Evidence) -> dict[str, Counter[str]]:
     return names
 
 
-def _changes(names: Counter[str]) -> bool:
+def _names_several(names: Counter[str]) -> bool:
     return any(not is_same_model(*pair) for pair in combinations(list(names)[:100], 2))
 
 
@@ -39,8 +45,9 @@ def _is_alias(e: Evidence, asked: str, named: str) -> bool:
 
 
 def other_model(e: Evidence) -> str | None:
+    """Warn that the replies name another model than was asked for, or several."""
     for asked, names in _named_by_asked(e).items():
-        if _changes(names):
+        if _names_several(names):
             listed = ", ".join(f"{name} ({count:,})" for name, count in names.most_common(5))
             return (
                 f"The replies to requests for {asked} name several models: {listed}. The results mix them, so the run "
@@ -56,7 +63,8 @@ def other_model(e: Evidence) -> str | None:
 
 
 def replayed(e: Evidence) -> str | None:
-    if not (count := int((e.rows.measured["status"] == "replayed").sum())):
+    """Warn that a cache of whole replies answered in the model's place."""
+    if not (count := len(e.rows.measured.with_status("replayed"))):
         return None
     return (
         f"{count:,} of {len(e.rows.measured):,} replies came from a cache of whole replies, as their response ids or "
@@ -66,31 +74,30 @@ def replayed(e: Evidence) -> str | None:
 
 
 def looping(e: Evidence) -> str | None:
-    """Sound models loop too after random words, or where they may not stop, so those replies say nothing here."""
-    ok = e.rows.ok
-    free = np.isnan(ok["min_tokens"]) & (bool(e.run.prompt_sources) | np.isnan(ok["asked_prompt_tokens"]))
-    if (count := int((is_looping(ok) & free).sum())) < max(_FEWEST_LOOPS, len(ok) / 5) or e.is_fidelity:
+    """Warn that replies end in loops. Sound models loop too after random words, or where they may not stop."""
+    free = np.isnan(e.ok["min_tokens"]) & (bool(e.run.prompt_sources) | np.isnan(e.ok["asked_prompt_tokens"]))
+    if (loops := is_looping(e.ok) & free).sum() < max(_FEWEST_LOOPS, len(e.ok) / 5) or e.is_fidelity:
         return None
     return (
-        f"{count:,} of {len(ok):,} replies end in one token or phrase, repeated. A small model does that, and so does "
+        f"{e.count(loops)} replies end in one token or phrase, repeated. A small model does that, and so does "
         "a broken server, which speculative decoding then makes look fast. Read some with `evalkit export`."
     )
 
 
-def _several(e: Evidence, found: np.ndarray) -> bool:
-    """More than a stray one, which a hiccup may explain."""
-    return bool(found.any() and (found.all() or found.sum() > max(1, len(e.rows.ok) / 50)))
+def _several(e: Evidence, affected: np.ndarray) -> bool:
+    """Return whether more requests are affected than the stray one that a hiccup may explain."""
+    return bool(affected.any() and (affected.all() or affected.sum() > max(1, len(e.ok) / 50)))
 
 
 def buffered_stream(e: Evidence) -> str | None:
-    ok = e.rows.ok
+    """Warn that replies were held back on their way, which hid their pace."""
+    ok = e.ok
     if not _several(e, held := ok["buffered"] == 1):
         return None
-    which = f"{held.sum():,} of {len(ok):,} replies"
     if np.isnan(ok["ttft"][held]).mean() > 0.5:
         return (
-            f"{which} came whole, though a stream was asked, so they have no TTFT, TPOT or ITL. Turn on streaming in "
-            "the server or its gateway, or add --no-stream."
+            f"{e.count(held)} replies came whole, though a stream was asked, so they have no TTFT, TPOT or ITL. "
+            "Turn on streaming in the server or its gateway, or add --no-stream."
         )
     cure = (
         "Turn off buffering on the way (in nginx, `proxy_buffering off`, and no gzip for streams), or measure the "
@@ -101,82 +108,83 @@ def buffered_stream(e: Evidence) -> str | None:
             f"A tool parser may hold a call until it is whole; --return-token-ids shows its tokens. Otherwise: {cure}"
         )
     return (
-        f"{which} arrived all at once or in large bursts, so their TPOT and ITL could not be measured, and their TTFT "
-        f"is too high. {cure}"
+        f"{e.count(held)} replies arrived all at once or in large bursts, so their TPOT and ITL could not be "
+        f"measured, and their TTFT is too high. {cure}"
     )
 
 
 def hidden_output(e: Evidence) -> str | None:
-    ok = e.rows.ok
-    if not (silent := (ok["output_events"] == 0) & (ok["completion_tokens"] > 0)).any():
+    """Warn that the server counted output which it never streamed."""
+    if not (silent := (e.ok["output_events"] == 0) & (e.ok["completion_tokens"] > 0)).any():
         return _held_by_a_tool_parser(e)
     return (
-        f"{silent.sum():,} of {len(ok):,} replies streamed no output, though the server counted "
-        f"{ok['completion_tokens'][silent].mean():,.0f} tokens on average, so they have no TTFT. Those were end "
+        f"{e.count(silent)} replies streamed no output, though the server counted "
+        f"{e.ok['completion_tokens'][silent].mean():,.0f} tokens on average, so they have no TTFT. Those were end "
         "tokens, hidden reasoning, or what a tool parser held back; on vLLM, --return-token-ids times them."
     )
 
 
 def _held_by_a_tool_parser(e: Evidence) -> str | None:
-    ok = e.rows.ok
+    ok = e.ok
     streamed = np.maximum(ok["text_tokens"], ok["output_events"])
     held = ok["completion_tokens"] - np.nan_to_num(ok["reasoning_tokens"]) - streamed
-    found = (ok["tool_call_count"] > 0) & (held > MOST_IN_A_STEP) & (ok["buffered"] != 1) & ~np.isnan(ok["ttft"])
-    if not _several(e, found):
+    is_held = (ok["tool_call_count"] > 0) & (held > MOST_IN_A_STEP) & (ok["buffered"] != 1) & ~np.isnan(ok["ttft"])
+    if not _several(e, is_held):
         return None
     return (
-        f"In {found.sum():,} of {len(ok):,} replies, about {held[found].mean():,.0f} tokens of the tool call were "
+        f"In {e.count(is_held)} replies, about {held[is_held].mean():,.0f} tokens of the tool call were "
         "never streamed, as when a tool parser holds them back. Their TTFT, ITL and TPOT are then higher than the "
         "model's own. On vLLM, --return-token-ids times every token."
     )
 
 
 def usage_mismatch(e: Evidence) -> str | None:
-    ok = e.rows.ok
-    if not _several(e, wrong := ok["usage_mismatch"] == 1):
+    """Warn that the server's count of output tokens does not fit the text."""
+    if not _several(e, wrong := e.ok["usage_mismatch"] == 1):
         return None
     other = ", and that --tokenizer-path is its own" if e.run.tokenizer else ""
     return (
-        f"For {wrong.sum():,} of {len(ok):,} replies the server counted {ok['completion_tokens'][wrong].mean():,.0f} "
-        f"output tokens on average, and their text holds about {ok['text_tokens'][wrong].mean():,.0f}. Tokens/s "
+        f"For {e.count(wrong)} replies the server counted {e.ok['completion_tokens'][wrong].mean():,.0f} "
+        f"output tokens on average, and their text holds about {e.ok['text_tokens'][wrong].mean():,.0f}. Tokens/s "
         f"rest on its count, and those replies have no TPOT. Check whether it hides reasoning or miscounts{other}."
     )
 
 
 def summarized_reasoning(e: Evidence) -> str | None:
-    ok = e.rows.ok
-    if not _several(e, short := (ok["summarized"] == 1) & ~(ok["reasoning_tokens"] > 0)):
+    """Warn that the server streamed only a summary of the reasoning."""
+    if not _several(e, short := (e.ok["summarized"] == 1) & ~(e.ok["reasoning_tokens"] > 0)):
         return None
     cure = "" if e.run.tokenizer else " To count the answer's tokens, give --tokenizer-path."
     return (
-        f"For {short.sum():,} of {len(ok):,} replies the server counted far more tokens than it streamed, as it does "
+        f"For {e.count(short)} replies the server counted far more tokens than it streamed, as it does "
         f"when it shows only a summary of the reasoning. Their TPOT covers the answer alone, or is unknown.{cure}"
     )
 
 
 def cumulative_stream(e: Evidence) -> str | None:
-    ok = e.rows.ok
-    if not _several(e, repeating := ok["cumulative"] == 1):
+    """Warn that each chunk repeated the text so far."""
+    if not _several(e, repeating := e.ok["cumulative"] == 1):
         return None
     return (
-        f"In {repeating.sum():,} of {len(ok):,} replies, chunks repeated all the earlier text. evalkit kept only what "
+        f"In {e.count(repeating)} replies, chunks repeated all the earlier text. evalkit kept only what "
         "was new, but other clients will show it all. Set the server to stream increments."
     )
 
 
 def no_finish_reason(e: Evidence) -> str | None:
-    ok = e.rows.ok
-    unfinished = (ok["output_events"] >= 0) & np.array([not reason for reason in ok["finish_reason"]], bool)
+    """Warn that streams ended without a finish reason."""
+    unfinished = (e.ok["output_events"] >= 0) & np.array([not reason for reason in e.ok["finish_reason"]], bool)
     if e.run.kind == "imported" or not unfinished.any():
         return None
     return (
-        f"{unfinished.sum():,} of {len(ok):,} streams had their end marker but no finish reason. They count as ok, yet "
+        f"{e.count(unfinished)} streams had their end marker but no finish reason. They count as ok, yet "
         "a gateway may have ended a stream that broke. Check its log and the server's."
     )
 
 
 def unusual_endings(e: Evidence) -> str | None:
-    ok, sentences = e.rows.ok, []
+    """Warn of finish reasons that mean a filter or a failure, or that are unknown."""
+    ok, sentences = e.ok, []
     reasons = Counter(filter(None, ok["finish_reason"]))
     outcome = "They count as cut off." if e.is_eval else "They are short, and meet no SLO."
     meanings = {
@@ -192,16 +200,17 @@ def unusual_endings(e: Evidence) -> str | None:
 
 
 def n_ignored(e: Evidence) -> str | None:
-    if count := int(np.nansum(e.rows.ok["n_ignored"])):
-        return (
-            f"{count:,} of {len(e.rows.ok):,} replies had fewer choices than were asked, so the server ignores n. "
-            "Leave out --n-choices."
-        )
-    return None
+    """Warn that the server gave fewer choices than were asked."""
+    if not (fewer := e.ok["n_ignored"] == 1).any():
+        return None
+    return (
+        f"{e.count(fewer)} replies had fewer choices than were asked, so the server ignores n. Leave out --n-choices."
+    )
 
 
 def short_output(e: Evidence) -> str | None:
-    ok = e.rows.ok.where(e.rows.ok["filtered"] != 1)
+    """Warn that replies stopped short of the length that was asked."""
+    ok = e.ok.where(e.ok["filtered"] != 1)
     got, fixed = ok["completion_tokens"], e.run.output_tokens and not e.is_eval
     exact = np.isin(ok["token_source"], ["usage", "token_ids"])
     # A count that we made ourselves may be a little low, and one of events very low.
@@ -222,50 +231,44 @@ def short_output(e: Evidence) -> str | None:
 
 
 def long_output(e: Evidence) -> str | None:
-    ok = e.rows.ok
-    got, cap = ok["completion_tokens"], ok["max_tokens"]
-    over = got > np.where(ok["token_source"] == "tokenizer", cap * 1.25 + 2, cap + 1)
+    """Warn that replies ran past their cap."""
+    got, cap = e.ok["completion_tokens"], e.ok["max_tokens"]
+    over = got > np.where(e.ok["token_source"] == "tokenizer", cap * 1.25 + 2, cap + 1)
     if not over.any():
         return None
     return (
-        f"{over.sum():,} of {len(ok):,} replies ran to {got[over].mean():,.0f} tokens on average, past the cap of "
+        f"{e.count(over)} replies ran to {got[over].mean():,.0f} tokens on average, past the cap of "
         f"{cap[over].mean():,.0f}. The server ignores the cap; set the field that it reads with --extra-args."
     )
 
 
 def tokens_estimated(e: Evidence) -> str | None:
-    ok = e.rows.ok
-    how = {
-        "tokenizer": "counted by the tokenizer",
-        "events": "taken as one to a chunk",
-        "estimate": "estimated",
-        None: "unknown",
-    }
-    found = [
-        f"{side} tokens of {count:,} of {len(ok):,} requests are {how[source]}"
-        for side, sources in (
-            ("input", ok["prompt_token_source"]),
-            ("output", ok["token_source"][np.isnan(ok["inputs"])]),
-        )
+    """Warn that token counts are not the server's."""
+    sources_of = {"input": e.ok["prompt_token_source"], "output": e.ok["token_source"][np.isnan(e.ok["inputs"])]}
+    clauses = [
+        f"{side} tokens of {count:,} of {len(e.ok):,} requests are {_COUNTED_BY[source]}"
+        for side, sources in sources_of.items()
         for source, count in Counter(sources).items()
-        if source in how
+        if source in _COUNTED_BY
     ]
-    if not found:
+    if not clauses:
         return None
     cure = "" if e.run.tokenizer else ", or give --tokenizer-path"
-    return f"The server reported no usage, so {' and '.join(found)}. Have it report usage{cure}."
+    return f"The server reported no usage, so {' and '.join(clauses)}. Have it report usage{cure}."
 
 
 def mask_ignored(e: Evidence) -> str | None:
-    if ignored := int(np.nansum(e.rows.ok["mask_ignored"])):
+    """Warn that the server ignores `allowed_token_ids`."""
+    if (ignored := e.ok["mask_ignored"] == 1).any():
         return (
-            f"{ignored:,} of {len(e.rows.ok):,} replies hold tokens outside allowed_token_ids, so the server ignores "
+            f"{e.count(ignored)} replies hold tokens outside allowed_token_ids, so the server ignores "
             "it. Use one that applies it, such as vLLM or evalkit's own."
         )
     return None
 
 
 def cut_off(e: Evidence) -> str | None:
+    """Warn that an eval's replies hit the output cap."""
     capped = e.rows.where(np.isin(e.rows["seq"], [row.seq for row in e.scores if row.cut_off]))
     if not (count := len(capped := capped.where(capped["filtered"] != 1))):
         return None
@@ -280,6 +283,7 @@ def cut_off(e: Evidence) -> str | None:
 
 
 def unscored(e: Evidence) -> str | None:
+    """Warn that the judge's verdicts could not be read."""
     if not (rows := [row for row in e.scores if row.unscored == NO_VERDICT]):
         return None
     ending = " ".join((rows[0].explanation or "").split())[-160:]
@@ -291,6 +295,7 @@ def unscored(e: Evidence) -> str | None:
 
 
 def slow_scoring(e: Evidence) -> str | None:
+    """Warn that scoring timed out."""
     if not (count := sum(bool(row.timed_out) for row in e.scores)):
         return None
     return (
@@ -300,7 +305,9 @@ def slow_scoring(e: Evidence) -> str | None:
 
 
 def identical_samples(e: Evidence) -> str | None:
-    several = [draws for draws in by_prompt([row for row in e.scores if row.answered]).values() if len(draws) > 1]
+    """Warn that all the samples of each question are the same reply."""
+    by_prompt = grouped((row for row in e.scores if row.answered), lambda row: prompt_of(row.sample_id))
+    several = [draws for draws in by_prompt.values() if len(draws) > 1]
     if not several or any(row.output_hash != draws[0].output_hash for draws in several for row in draws):
         return None
     return (
@@ -310,6 +317,7 @@ def identical_samples(e: Evidence) -> str | None:
 
 
 def no_answer(e: Evidence) -> str | None:
+    """Warn that many of an eval's replies held no answer to extract."""
     answered = [row for row in e.scores if row.answered]
     lacking = [row for row in answered if not row.extracted]
     if not lacking or (len(lacking) < len(answered) and len(lacking) < max(2, len(answered) / 10)):
