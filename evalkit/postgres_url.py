@@ -13,11 +13,14 @@ _ANY_URL = re.compile(r"[^/]*\w:/")  # pathlib leaves only one of a URL's two sl
 
 
 class PostgresUrl(NamedTuple):
+    """A PostgreSQL URL without its passwords, and those passwords."""
+
     public: str
     secrets: dict[str, str]  # keyed by libpq's parameter names
 
 
 def is_postgres(location: str) -> bool:
+    """Return whether a database's location is a PostgreSQL URL, and not a file."""
     return bool(_SCHEME.match(location))
 
 
@@ -45,4 +48,5 @@ def split(url: str) -> PostgresUrl:
 
 
 def shown(location: str) -> str:
+    """Return a database's location without any password."""
     return split(location).public if is_postgres(location) else location

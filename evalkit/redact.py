@@ -211,11 +211,11 @@ class Redactor:
 
     def knowing(self, header_values: Iterable[str]) -> "Redactor":
         """Return a copy that also masks one request's headers. A trace has too many for one redactor to learn."""
-        own = copy.copy(self)
-        own._short = set(self._short)
+        informed = copy.copy(self)
+        informed._short = set(self._short)
         for value in header_values:
-            own.header(value)
-        return own
+            informed.header(value)
+        return informed
 
     def _flag(self, match: re.Match[str]) -> str:
         """Mask a secret's value after a flag in free text."""

@@ -207,7 +207,7 @@ class Recorder:
     def send_back(self, fields: Mapping[str, Any], call: int | None = None, choice: int = 0) -> None:
         self._choice(choice).sent_back.setdefault(call, {}).update(_valid_json(fields))
 
-    def token_ids(self, ids: Sequence[int], choice: int = 0, *, textless: bool = False) -> None:
+    def token_ids(self, ids: Sequence[int], choice: int = 0) -> None:
         state = self._output(choice) if ids else self._choice(choice)
         state.ids += array("I", ids)
         if state.event == self.event:

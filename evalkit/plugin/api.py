@@ -76,8 +76,8 @@ class Reply(Protocol):
         In the next turn they are in the assistant's `Message.fields`; or, with the index of a `call`, in that call.
         """
 
-    def token_ids(self, ids: Sequence[int], choice: int = 0, *, textless: bool = False) -> None:
-        """Report new output token ids. They count as output even without text, so `textless` has no effect."""
+    def token_ids(self, ids: Sequence[int], choice: int = 0) -> None:
+        """Report new output token ids. They count as output even without text."""
 
     def prompt_token_ids(self, ids: Sequence[int]) -> None:
         """Report the prompt's token ids, as the server tokenized it."""

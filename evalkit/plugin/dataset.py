@@ -15,9 +15,11 @@ T = TypeVar("T")
 class Tokenizer(Protocol):
     """The model's tokenizer."""
 
-    def encode(self, text: str, *, special_tokens: bool = False) -> list[int]: ...
+    def encode(self, text: str, *, special_tokens: bool = False) -> list[int]:
+        """Return the text's token ids. `special_tokens` adds those that the model puts around a text, such as BOS."""
 
-    def decode(self, ids: Sequence[int]) -> str: ...
+    def decode(self, ids: Sequence[int]) -> str:
+        """Return the text of these token ids."""
 
 
 class Files(Protocol):
@@ -158,6 +160,8 @@ class Dataset(Plugin):
 
 
 class TraceSize(NamedTuple):
+    """How large a trace is."""
+
     items: int  # how many items `load` yields
     longest: int  # the most input plus output tokens in any one request
 

@@ -42,6 +42,7 @@ class Unquoted(str):
 
     @classmethod
     def of(cls, text: str, meaning: bool | int | float) -> "Unquoted":
+        """Return the word as it was written, with the value that the file's format gives it."""
         word = cls(text)
         word.meaning = meaning
         return word
@@ -76,6 +77,7 @@ class Option:
 
     @property
     def flag(self) -> str:
+        """Its name on the command line."""
         return flag_of(self.name)
 
     @property
@@ -85,6 +87,7 @@ class Option:
 
     @property
     def choices(self) -> tuple[str, ...]:
+        """The words that it takes, if its type is a `Literal`."""
         return typing.get_args(self.kind) if typing.get_origin(self.kind) is Literal else ()
 
     def convert(self, value: Any) -> Any:
@@ -152,10 +155,10 @@ class Option:
         if isinstance(value, Mapping):
             return {str(key): str(item) for key, item in value.items()}
         words = value if isinstance(value, list | tuple) else [value]
-        found = [re.fullmatch(r"\s*([^=:]+?)\s*[=:](.*)", str(word), re.DOTALL) for word in words]
-        if not all(found):
+        matches = [re.fullmatch(r"\s*([^=:]+?)\s*[=:](.*)", str(word), re.DOTALL) for word in words]
+        if not all(matches):
             raise EvalkitError(f"{self.flag} takes NAME=VALUE pairs; quote a pair that holds a space.")
-        return {match[1]: match[2].strip() for match in found if match}
+        return {match[1]: match[2].strip() for match in matches if match}
 
     def _object(self, value: Any) -> dict[str, Any]:
         example = """such as '{"name": 1}'"""
@@ -169,6 +172,7 @@ class Option:
 
 
 def flag_of(name: str) -> str:
+    """Return the flag of an option's name, such as `--max-tokens` for `max_tokens`."""
     return "--" + name.replace("_", "-")
 
 
@@ -211,6 +215,7 @@ class Options:
 
     @classmethod
     def declared(cls) -> dict[str, Option]:
+        """Return the class's options by name, with those that it inherits."""
         return _declared(typing.cast(Any, cls))
 
     @classmethod
@@ -236,17 +241,19 @@ class Options:
 @functools.cache
 def _declared(cls: Any) -> dict[str, Option]:
     hints = typing.get_type_hints(cls)
-    found = {}
+    options = {}
     for field in dataclasses.fields(cls):
         kind = hints[field.name]
         if typing.get_origin(kind) in (typing.Union, types.UnionType):
             kind = next(member for member in typing.get_args(kind) if member is not types.NoneType)
         default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-        found[field.name] = Option(field.name, kind, default, **field.metadata)
-    return found
+        options[field.name] = Option(field.name, kind, default, **field.metadata)
+    return options
 
 
 class Plugin(Options):
+    """The base class of every kind of plugin."""
+
     # Defaults for the run's other options, by name, which apply when this plugin is chosen. An API may also set
     # `file_dataset`: the dataset that reads `--dataset-path` when `--dataset` is not given.
     defaults: ClassVar[Mapping[str, Any]] = {}

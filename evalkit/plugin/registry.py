@@ -68,13 +68,14 @@ def _is_built_in(entry: "EntryPoint") -> bool:
 
 
 def names(kind: str, *, built_in_only: bool = False) -> list[str]:
+    """Return the sorted names of the plugins of a kind."""
     if built_in_only:
         return sorted(name for name, entry in _entry_points()[kind].items() if _is_built_in(entry))
     return sorted({*_entry_points()[kind], *_registered[kind]})
 
 
 def origin(kind: str, name: str) -> str:
-    """The package or file that a plugin comes from."""
+    """Return the package or file that a plugin comes from."""
     if name in _registered[kind]:
         return Path(address(_registered[kind][name])[0]).name
     entry = _entry_points()[kind][name]
@@ -133,7 +134,7 @@ def load_file(path: str) -> Any:
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     try:
         spec.loader.exec_module(module)
-        if not any(cls.__module__ == name for found in _registered.values() for cls in found.values()):
+        if not any(cls.__module__ == name for of_kind in _registered.values() for cls in of_kind.values()):
             raise TypeError('no class in it is decorated with @register("name")')
     except (Exception, SystemExit) as error:
         del sys.modules[name]
@@ -142,13 +143,14 @@ def load_file(path: str) -> Any:
 
 
 def address(cls: type) -> tuple[str, str]:
-    """The module or file of a class, and its name there, for another process to `load_address`."""
+    """Return the module or file of a class, and its name there, for another process to `load_address`."""
     if cls.__module__.startswith(_FILE_MODULE):
         return str(sys.modules[cls.__module__].__file__), cls.__qualname__
     return cls.__module__, cls.__qualname__
 
 
 def load_address(source: str, name: str) -> Any:
+    """Import the class that `address` describes."""
     if source == "__main__" or "<locals>" in name:
         raise EvalkitError(f"Workers cannot import {name}. Move it to a file, and name that with --plugin.")
     module = load_file(source) if Path(source).is_absolute() else importlib.import_module(source)

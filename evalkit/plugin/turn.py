@@ -8,6 +8,8 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Image:
+    """An image, as a part of a message. `data` is the file's bytes."""
+
     data: bytes
     media_type: str = "image/png"
     tokens: int | None = None  # an estimate, used only if the server reports no usage
@@ -15,6 +17,8 @@ class Image:
 
 @dataclass(frozen=True)
 class Audio:
+    """A sound, as a part of a message. `data` is the file's bytes."""
+
     data: bytes
     format: str = "wav"  # a file extension, without the dot
     seconds: float | None = None
@@ -56,10 +60,12 @@ class Message:
 
     @property
     def parts(self) -> Sequence[Part]:
+        """The content as a sequence of parts."""
         return [self.content] if isinstance(self.content, str) else self.content or []
 
     @property
     def text(self) -> str:
+        """The parts that are text, each on a new line."""
         return "\n".join(part for part in self.parts if isinstance(part, str))
 
     @property

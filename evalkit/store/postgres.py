@@ -38,6 +38,7 @@ class Postgres:
 
     @contextmanager
     def reading(self) -> Iterator[Connection]:
+        """Yield a connection that sees one snapshot."""
         with self._connected() as connection:
             if not (version := self._version(connection)):
                 raise EvalkitError(f"{self.name} holds no runs. Send some there with `evalkit export --output`.")
@@ -49,6 +50,7 @@ class Postgres:
 
     @contextmanager
     def writing(self) -> Iterator[Connection]:
+        """Yield a connection in one transaction, which holds the write lock."""
         with self._connected() as connection, connection.begin():
             connection.execute(select(func.pg_advisory_xact_lock(_WRITE_LOCK)))
             if (version := self._version(connection)) < migrations.current_version():
@@ -60,19 +62,21 @@ class Postgres:
             yield connection
 
     def batches(self, connection: Connection, query: Select[Any]) -> Iterator[Sequence[Sequence[Any]]]:
+        """Yield a large query's rows, a batch at a time."""
         with connection.execute(query.execution_options(yield_per=BATCH)) as result:
             yield from result.partitions()
 
     def claim_id(self, connection: Connection, table: Table, wanted: int) -> int:
+        """Return an id for a new row: the wanted one, unless that or a higher one has ever been used."""
         sequence = func.pg_get_serial_sequence(table.name, "id")
         claim = func.setval(sequence, func.greatest(func.nextval(sequence), wanted))
         return int(connection.execute(select(claim)).scalar_one())
 
     def checkpoint(self) -> None:
-        """A commit is all that it takes."""
+        """Do nothing, since a commit is all that it takes."""
 
     def close(self) -> None:
-        """It holds no connection between transactions."""
+        """Do nothing, since no connection is held between transactions."""
 
     @contextmanager
     def _connected(self) -> Iterator[Connection]:

@@ -25,11 +25,15 @@ from .schema import invocations, requests, runs, scores, server_samples
 R = TypeVar("R", bound=msgspec.Struct)
 BATCH = 5000  # rows that are read at a time
 _ENDING = 160  # characters
+_EARLIER = re.compile(r"(.+)~(\d{1,9})(?:\.\.(\d{1,9}))?")
+_TAG = re.compile(r"tag:([^=]+)=(.*)", re.DOTALL)
 _UNEXTRACTED = (
     case((~scores.c.extracted, requests.c.output)).label("ending"),
     case((~scores.c.extracted, requests.c.reasoning)).label("reasoning_ending"),
 )
 SCORED_REQUEST = (requests.c.run_id == scores.c.run_id) & (requests.c.seq == scores.c.seq)
+_SILENT_FOR = 60.0  # a writer touches its run every few seconds
+_abandoned: list[float] = []  # when this process left a run without being able to mark it
 
 
 def faults_of(engine: Engine) -> WeakSet[DBAPIError]:
@@ -48,17 +52,20 @@ def faults_of(engine: Engine) -> WeakSet[DBAPIError]:
 
 
 def typed(connection: Connection, row: type[R], query: Select[Any]) -> Iterator[R]:
+    """Return a query's rows as instances of `row`."""
     result = connection.execute(query)
     names = list(map(sys.intern, map(str, result.keys())))  # keywords are then matched by identity, which is quicker
     return (row(**dict(zip(names, values, strict=True))) for values in result)
 
 
 def insert(connection: Connection, table: Table, rows: Iterable[msgspec.Struct]) -> None:
+    """Insert typed rows, if there are any."""
     if values := list(map(msgspec.structs.asdict, rows)):
         connection.execute(table.insert(), values)
 
 
 def add_invocation(connection: Connection, config: Mapping[str, Any]) -> int:
+    """Store a new command, and return its id. Runs whose process has died are marked as interrupted."""
     for run in select_runs(connection, runs.c.status == "running"):
         if run.status != "running":  # so that plain SQL sees it too
             update_run(connection, run.id, status=run.status, updated_at=run.updated_at)
@@ -69,7 +76,7 @@ def add_invocation(connection: Connection, config: Mapping[str, Any]) -> int:
 
 
 def add_run(connection: Connection, run: RunRow) -> RunRow:
-    """Returns it with its id."""
+    """Store a new run, and return it with its id."""
     run = msgspec.structs.replace(run, started_at=run.started_at or time.time(), updated_at=time.time())
     values = {name: value for name, value in msgspec.structs.asdict(run).items() if name != "id"}
     run.id = connection.execute(runs.insert(), values).inserted_primary_key[0]  # type: ignore[index]
@@ -77,24 +84,26 @@ def add_run(connection: Connection, run: RunRow) -> RunRow:
 
 
 def update_run(connection: Connection, run_id: int, **values: Any) -> None:
+    """Set columns of a run. `updated_at` is now, unless it is among them."""
     connection.execute(runs.update().where(runs.c.id == run_id), {"updated_at": time.time(), **values})
 
 
 def select_runs(connection: Connection, *conditions: Any) -> list[RunRow]:
+    """Return the runs that meet the conditions. One whose process has died shows as interrupted."""
     query = select(*(runs.c[name] for name in RunRow.__struct_fields__)).where(*conditions).order_by(runs.c.id)
-    found = list(typed(connection, RunRow, query))
-    for run in found:
+    rows = list(typed(connection, RunRow, query))
+    for run in rows:
         if run.status == "running" and not is_alive(run.process, run.updated_at):
             run.status = "interrupted"
-    return found
+    return rows
 
 
 def find_runs(connection: Connection, which: str | int, every: bool = False) -> list[RunRow]:
-    """An id names one run. Any other word names those of the latest command that it fits, or of `every` one."""
+    """Return the run of an id, or the runs of the latest command that a word fits, or of `every` one."""
     word = str(which)
     if is_id(word):
-        if found := select_runs(connection, runs.c.id == int(word)):
-            return found
+        if rows := select_runs(connection, runs.c.id == int(word)):
+            return rows
         raise Names(connection).missing(word)
     names = Names(connection)
     ids = names.all_ids(word) if every else names.ids(word)
@@ -103,32 +112,31 @@ def find_runs(connection: Connection, which: str | int, every: bool = False) -> 
 
 
 def select_scores(connection: Connection, run_id: int) -> list[StoredScore]:
+    """Return a run's scores in the order of sending."""
     query = select(scores, *_UNEXTRACTED).join_from(scores, requests, SCORED_REQUEST).where(scores.c.run_id == run_id)
-    found = list(typed(connection, StoredScore, query.order_by(scores.c.seq)))
-    for score in found:
+    rows = list(typed(connection, StoredScore, query.order_by(scores.c.seq)))
+    for score in rows:
         score.ending = score.ending and score.ending[-_ENDING:]
         score.reasoning_ending = score.reasoning_ending and score.reasoning_ending[-_ENDING:]
-    return found
+    return rows
 
 
 def select_samples(connection: Connection, run_id: int) -> list[ServerSampleRow]:
+    """Return a run's samples of server metrics in the order of time."""
     query = server_samples.select().where(server_samples.c.run_id == run_id)
     return sorted(typed(connection, ServerSampleRow, query), key=lambda sample: (sample.time, sample.metric))
 
 
 def replace_scores(connection: Connection, rows: Sequence[ScoreRow]) -> None:
-    """A sample has one score in each run."""
+    """Store scores in place of any earlier ones, since a sample has one score in each run."""
     if rows:
         same = (scores.c.run_id == bindparam("run")) & (scores.c.sample_id == bindparam("sample"))
         connection.execute(scores.delete().where(same), [{"run": row.run_id, "sample": row.sample_id} for row in rows])
         insert(connection, scores, rows)
 
 
-_EARLIER = re.compile(r"(.+)~(\d{1,9})(?:\.\.(\d{1,9}))?")
-_TAG = re.compile(r"tag:([^=]+)=(.*)", re.DOTALL)
-
-
 def is_id(word: str) -> bool:
+    """Return whether a word is a run's id, and not a name."""
     return word.isascii() and word.isdigit() and len(word) < 18
 
 
@@ -140,7 +148,7 @@ class _Named(NamedTuple):
 
 
 class Names:
-    """A run's own name wins over any other reading of a word."""
+    """Resolves a selector such as `nightly~1`, `tag:k=v` or `latest`. A run's name wins over any other reading."""
 
     def __init__(self, connection: Connection) -> None:
         # By time and not by id, since a command of last week may have been imported today.
@@ -159,39 +167,36 @@ class Names:
             count = "one command" if len(commands) == 1 else f"{len(commands)} commands"
             raise EvalkitError(f"There is no run {word!r}, as {earlier[1]!r} has only {count}. The latest is ~0.")
         chosen = commands[::-1][nearest : furthest + 1]
-        return [run_id for own in reversed(chosen) for run_id in own]
+        return [run_id for command in reversed(chosen) for run_id in command]
 
     def all_ids(self, word: str) -> list[int]:
         """The runs of every matching command, unless the word picks some with `~`."""
         if word not in self.known and _EARLIER.fullmatch(word):
             return self.ids(word)
-        return [run_id for own in self.commands(word) for run_id in own]
+        return [run_id for command in self.commands(word) for run_id in command]
 
     def commands(self, word: str) -> list[list[int]]:
         """The runs of each command that a name, a tag or `latest` fits, the oldest first."""
         if word in self.known:
             named = {run.invocation_id for run in self._runs if run.name == word}
-            found = [run for run in self._runs if run.invocation_id in named]
+            matches = [run for run in self._runs if run.invocation_id in named]
         elif tag := _TAG.fullmatch(word):
-            found = [run for run in self._runs if (run.tags or {}).get(tag[1]) == tag[2]]
+            matches = [run for run in self._runs if (run.tags or {}).get(tag[1]) == tag[2]]
         else:
-            found = self._runs if word == "latest" else []
-        if not found:
+            matches = self._runs if word == "latest" else []
+        if not matches:
             raise self.missing(word)
         commands: dict[int, list[int]] = {}
-        for run in found:
+        for run in matches:
             commands.setdefault(run.invocation_id, []).append(run.id)
         return list(commands.values())
 
     def missing(self, word: str) -> EvalkitError:
+        """Return the error for a word that names no run."""
         if postgres_url.is_postgres(word):
             return EvalkitError("A PostgreSQL URL names no run. Give it as --db.")
         hint = " A tag is written tag:KEY=VALUE." if word.startswith("tag:") and "=" not in word else ""
         return EvalkitError(f"There is no run {word!r}.{hint or suggest(word, self.known)} `evalkit runs` lists them.")
-
-
-_SILENT_FOR = 60.0  # a writer touches its run every few seconds
-_abandoned: list[float] = []  # when this process left a run without being able to mark it
 
 
 def _this_system() -> str:
@@ -202,7 +207,7 @@ def _this_system() -> str:
 
 
 def _start_time(pid: int | str) -> str | None:
-    """The start time, which a later process with the same id does not share."""
+    """Return a process's start time, which a later process with the same id does not share."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")[2].split()
     except OSError:
@@ -211,6 +216,7 @@ def _start_time(pid: int | str) -> str | None:
 
 
 def this_process() -> str:
+    """Return what identifies this process in a run's `process`: its system, id and start time."""
     return f"{_this_system()} {os.getpid()} {_start_time(os.getpid())}"
 
 
@@ -220,6 +226,7 @@ def abandon(moment: float) -> None:
 
 
 def is_alive(process: str | None, updated_at: float) -> bool:
+    """Return whether a run's process lives. One on another machine is judged by its last write."""
     if _abandoned and updated_at <= _abandoned[-1] and process == this_process():
         return False
     system, pid, start_time = (process or "  ").split(" ")
@@ -229,5 +236,6 @@ def is_alive(process: str | None, updated_at: float) -> bool:
 
 
 def require_over(runs: Iterable[RunRow]) -> None:
+    """Raise `EvalkitError` if any of the runs is still running."""
     if running := [run.id for run in runs if run.status == "running"]:
         raise EvalkitError(f"Run {running[0]} is still running. Stop it first, or wait for its end.")

@@ -20,14 +20,9 @@ FIDELITY, SCORING = "fidelity", "scoring"  # the kinds of run in which a server 
 REFERENCE, CANDIDATE, RECORDING = "reference", "candidate", "recording"
 
 
-def same_setting(one: Any, other: Any) -> bool:
-    """Return whether two stored values of an option mean the same. A list of one value is that value."""
-    if isinstance(one, dict) and isinstance(other, dict):
-        return one.keys() == other.keys() and all(same_setting(one[name], other[name]) for name in one)
-    return one in (other, [other]) or [one] == other
-
-
 class InvocationRow(msgspec.Struct, kw_only=True):
+    """One command, with its options and what it concluded."""
+
     id: int
     started_at: float
     config: Json | None = None
@@ -36,6 +31,8 @@ class InvocationRow(msgspec.Struct, kw_only=True):
 
 
 class RunRow(msgspec.Struct, kw_only=True):
+    """One run: a workload at one load."""
+
     id: int = 0
     invocation_id: int = 0
     step: int = 0
@@ -83,6 +80,8 @@ class RunRow(msgspec.Struct, kw_only=True):
 
 
 class RequestRow(msgspec.Struct, kw_only=True, gc=False):
+    """One request, with its reply and its timings."""
+
     run_id: int = 0
     seq: int = 0
     warmup: bool = False
@@ -173,6 +172,8 @@ class RequestRow(msgspec.Struct, kw_only=True, gc=False):
 
 
 class ScoreRow(msgspec.Struct, kw_only=True):
+    """The score of one sample in one run."""
+
     run_id: int = 0
     sample_id: str
     seq: int
@@ -200,14 +201,17 @@ class ScoreRow(msgspec.Struct, kw_only=True):
 
 
 def prompt_of(sample_id: str) -> str:
+    """Return the id that the samples of one prompt share."""
     return sample_id.partition("#")[0]
 
 
 def question_of(sample_id: str) -> str:
+    """Return the id that all variants and samples of one question share."""
     return prompt_of(sample_id).partition(".")[0]
 
 
 def variant_of(sample_id: str) -> str:
+    """Return a sample's variant, or an empty string."""
     return prompt_of(sample_id).partition(".")[2]
 
 
@@ -219,6 +223,8 @@ class StoredScore(ScoreRow, kw_only=True):
 
 
 class StallRow(msgspec.Struct, kw_only=True):
+    """A stretch in which a worker could not read its sockets."""
+
     run_id: int = 0
     worker: int
     time: float
@@ -226,6 +232,8 @@ class StallRow(msgspec.Struct, kw_only=True):
 
 
 class ServerSampleRow(msgspec.Struct, kw_only=True):
+    """One reading of one of the server's metrics."""
+
     run_id: int = 0
     metric: str
     kind: str
@@ -237,11 +245,13 @@ NOT_OVER_TIME = ("gpu_energy", "gpu_count")  # no time series: energy rises in j
 
 
 def series_name(metric: str, kind: str) -> str:
-    """The name of a server metric's time series. A counter is shown as a rate."""
+    """Return the name of a server metric's time series. A counter is shown as a rate."""
     return f"server.{metric}_per_second" if kind == "counter" else f"server.{metric}"
 
 
 class MetricRow(msgspec.Struct, kw_only=True):
+    """One number of a run's summary, for SQL."""
+
     run_id: int
     metric: str
     stat: str
@@ -249,14 +259,22 @@ class MetricRow(msgspec.Struct, kw_only=True):
 
 
 def column_types(row: type[msgspec.Struct]) -> dict[str, Any]:
-    """Each field's type, without its None."""
+    """Return each field's type, without its None."""
     return {field.name: (get_args(field.type) or (field.type,))[0] for field in msgspec.structs.fields(row)}
+
+
+def same_setting(one: Any, other: Any) -> bool:
+    """Return whether two stored values of an option mean the same. A list of one value is that value."""
+    if isinstance(one, dict) and isinstance(other, dict):
+        return one.keys() == other.keys() and all(same_setting(one[name], other[name]) for name in one)
+    return one in (other, [other]) or [one] == other
 
 
 _Packed = list[tuple[str, int | None, list[str], bytes]]  # the token, its id, the alternatives, and all their numbers
 
 
 def pack_logprobs(positions: Sequence[Logprob]) -> bytes | None:
+    """Return the `logprobs` column: zlib over MessagePack, with each number as a float32."""
     packed: _Packed = []
     for token, logprob, top, token_id in positions:
         numbers = struct.pack(f"<{1 + len(top)}f", logprob, *(value for _, value in top))
@@ -265,8 +283,9 @@ def pack_logprobs(positions: Sequence[Logprob]) -> bytes | None:
 
 
 def unpack_logprobs(blob: bytes | None) -> list[Logprob]:
-    found = []
+    """Return the positions in a `logprobs` column."""
+    positions = []
     for token, token_id, names, numbers in msgspec.msgpack.decode(zlib.decompress(blob), type=_Packed) if blob else ():
-        own, *others = struct.unpack(f"<{1 + len(names)}f", numbers)
-        found.append(Logprob(token, own, list(zip(names, others, strict=True)), token_id))
-    return found
+        logprob, *others = struct.unpack(f"<{1 + len(names)}f", numbers)
+        positions.append(Logprob(token, logprob, list(zip(names, others, strict=True)), token_id))
+    return positions

@@ -28,6 +28,13 @@ _BUSY_SECONDS = 30.0
 _QUIET_SECONDS = 1.0  # SQLite's own wait cannot be interrupted or announced, so a long one is made of these
 # WAL needs shared memory, which these cannot give to processes on several machines.
 _NETWORK_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "cifs", "smb", "ceph", "beegfs", "wekafs", "9p", "afs", "fuse.")
+_FLUSH_EVERY = 0.25  # what `kill -9` can lose
+_TOUCH_EVERY = 5.0
+_ROWS_AT_ONCE = 500
+_LAST_CHANCE = 1.0  # seconds for the waiting rows, once the user has asked to leave
+
+_Row = RequestRow | ScoreRow | StallRow | ServerSampleRow
+_Entry = tuple[Table, _Row]
 
 
 def _is_locked(error: BaseException) -> bool:
@@ -36,6 +43,7 @@ def _is_locked(error: BaseException) -> bool:
 
 
 def is_ours(path: Path) -> bool:
+    """Return whether the file is one of evalkit's databases, of any format."""
     try:
         SQLite(str(path), create=False, note=lambda _: None)
     except EvalkitError:
@@ -46,6 +54,7 @@ def is_ours(path: Path) -> bool:
 
 
 def on_network(folder: Path, mounts: Path = Path("/proc/mounts")) -> bool:
+    """Return whether the folder is on a network file system."""
     try:
         table = [line.split()[1:3] for line in mounts.read_text(errors="replace").splitlines()]
     except OSError:
@@ -59,17 +68,12 @@ def on_network(folder: Path, mounts: Path = Path("/proc/mounts")) -> bool:
 
 
 class SQLite:
-    """Reading never changes the file. The first write brings an older format up to date."""
+    """A database file. Reading never changes it, and the first write brings an older format up to date."""
 
     def __init__(self, path: str, *, create: bool, note: Callable[[str], None]) -> None:
         self.name = path
         self.path, self._create, self._note = Path(path), create, note
-        self._engine = create_engine(
-            "sqlite://",
-            creator=self._connect,
-            poolclass=NullPool,
-            json_serializer=_as_json,
-        )
+        self._engine = create_engine("sqlite://", creator=self._connect, poolclass=NullPool, json_serializer=_as_json)
         self._faults = faults_of(self._engine)
         self._held_open: sqlite3.Connection | None = None
         self._writes = False
@@ -96,33 +100,35 @@ class SQLite:
                 )
 
     def connect(self) -> Connection:
+        """Return a connection whose errors are the caller's to handle."""
         return self._engine.connect()
 
     @contextmanager
     def reading(self) -> Iterator[Connection]:
-        """One snapshot, although a run may be writing."""
-        try:
-            with self.connect() as connection:
-                connection.exec_driver_sql("BEGIN")
-                if 0 < (version := self._version(connection)) < migrations.current_version():
-                    migrations.present_as_current(connection, version)
-                yield connection
-        except DBAPIError as error:
-            if error not in self._faults:
-                raise
-            raise self._refusal(error) from error
+        """Yield a connection that sees one snapshot, although a run may be writing."""
+        with self._connected() as connection:
+            connection.exec_driver_sql("BEGIN")
+            if 0 < (version := self._version(connection)) < migrations.current_version():
+                migrations.present_as_current(connection, version)
+            yield connection
 
     @contextmanager
     def writing(self) -> Iterator[Connection]:
+        """Yield a connection in one transaction, which holds the write lock."""
         self._writes = True
+        with self._connected() as connection, connection.begin():
+            self._wait_for(lambda: _lock(connection))
+            if (version := self._version(connection)) < migrations.current_version():
+                migrations.upgrade(connection, version)
+                _add_triggers(connection)
+                connection.exec_driver_sql(f"PRAGMA application_id = {_APPLICATION_ID}")
+                connection.exec_driver_sql(f"PRAGMA user_version = {migrations.current_version()}")
+            yield connection
+
+    @contextmanager
+    def _connected(self) -> Iterator[Connection]:
         try:
-            with self.connect() as connection, connection.begin():
-                self._wait_for(lambda: _lock(connection))
-                if (version := self._version(connection)) < migrations.current_version():
-                    migrations.upgrade(connection, version)
-                    _add_triggers(connection)
-                    connection.exec_driver_sql(f"PRAGMA application_id = {_APPLICATION_ID}")
-                    connection.exec_driver_sql(f"PRAGMA user_version = {migrations.current_version()}")
+            with self.connect() as connection:
                 yield connection
         except DBAPIError as error:
             if error not in self._faults:
@@ -130,17 +136,18 @@ class SQLite:
             raise self._refusal(error) from error
 
     def batches(self, connection: Connection, query: Select[Any]) -> Iterator[Sequence[Sequence[Any]]]:
-        """From the driver's cursor, since wrapping each row would take longer than reading it."""
+        """Yield a large query's rows from the driver's cursor. Wrapping each would take longer than reading it."""
         with connection.execute(query) as result:
             yield from iter(partial(result.cursor.fetchmany, BATCH), [])
 
     def claim_id(self, connection: Connection, table: Table, wanted: int) -> int:
+        """Return an id for a new row: the wanted one, unless that or a higher one has ever been used."""
         used = connection.exec_driver_sql("SELECT seq FROM sqlite_sequence WHERE name = ?", (table.name,)).scalar()
         return max(wanted, int(used or 0) + 1)
 
     @staticmethod
     def try_writing(connection: Connection, work: Callable[[], object]) -> bool:
-        """One transaction, which waits only briefly for the lock. Returns False if it did not get it."""
+        """Do the work in one transaction, or return False if a brief wait did not get the lock."""
         try:
             with connection.begin():
                 _lock(connection)
@@ -164,7 +171,7 @@ class SQLite:
                 return
 
     def _access(self) -> str:
-        """Opening a file in WAL mode makes two more beside it, and another user's would lock the owner out."""
+        """Return how to open the file. WAL makes two more beside it, and another user's would lock the owner out."""
         if self._create:
             return "mode=rwc"
         file = self.path.resolve()
@@ -268,20 +275,20 @@ def _as_json(value: object) -> str:
 
 
 def _insert_quickly(connection: Connection, table: Table, rows: Sequence[msgspec.Struct]) -> None:
-    """Straight to the driver, since SQLAlchemy's handling of each value would cost more than storing it."""
+    """Insert rows through the driver, since SQLAlchemy's handling of each value would cost more than storing it."""
     if not rows:
         return
     values = [list(msgspec.structs.astuple(row)) for row in rows]
     for place, column in enumerate(table.columns):
         if isinstance(column.type, JSON):
-            for own in values:
-                own[place] = None if own[place] is None else _as_json(own[place])
+            for cells in values:
+                cells[place] = None if cells[place] is None else _as_json(cells[place])
     names, marks = ", ".join(table.columns.keys()), ", ".join("?" for _ in table.columns)
     connection.exec_driver_sql(f"INSERT INTO {table.name} ({names}) VALUES ({marks})", list(map(tuple, values)))
 
 
 def _add_triggers(connection: Connection) -> None:
-    """They discard a stored summary when what it came from changes, also by the user's own SQL."""
+    """Add the triggers that discard a stored summary when its rows change, also by the user's own SQL."""
     discard = "UPDATE runs SET summary = NULL, summary_version = NULL WHERE id = {} AND summary_version IS NOT NULL;"
     create = "CREATE TRIGGER IF NOT EXISTS {0}_{1} AFTER {1} ON {0} WHEN {2} BEGIN {3} END".format
     unless_stored = "new.summary_version IS old.summary_version"
@@ -293,18 +300,11 @@ def _add_triggers(connection: Connection) -> None:
             connection.exec_driver_sql(create(table.name, change, summarized, steps))
 
 
-_FLUSH_EVERY = 0.25  # what `kill -9` can lose
-_TOUCH_EVERY = 5.0
-_ROWS_AT_ONCE = 500
-_LAST_CHANCE = 1.0  # seconds for the waiting rows, once the user has asked to leave
-_INTERRUPTED = {"status": "interrupted"}
-
-_Row = RequestRow | ScoreRow | StallRow | ServerSampleRow
-_Entry = tuple[Table, _Row]
-
-
 class Writer:
-    """Writes one run's rows. `problem` is set if the database takes no more, as when the disk is full."""
+    """Writes one run's rows from a thread, so that a slow or locked database holds nothing else up.
+
+    `problem` is set if the database takes no more, as when the disk is full.
+    """
 
     def __init__(self, database: SQLite, run_id: int, note: Callable[[str], None]) -> None:
         self.problem: str | None = None
@@ -335,6 +335,7 @@ class Writer:
         self._queue.append((table, row))
 
     def close(self) -> None:
+        """Wait until every row is stored."""
         self._closing.set()
         self._stopped.wait()
 
@@ -357,7 +358,7 @@ class Writer:
         )
         with suppress(DBAPIError, OSError), self._database.connect() as connection:
             while not self._database.try_writing(
-                connection, lambda: connection.execute(runs.update().where(untouched), _INTERRUPTED)
+                connection, lambda: connection.execute(runs.update().where(untouched), {"status": "interrupted"})
             ):
                 pass
 

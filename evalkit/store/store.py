@@ -33,19 +33,19 @@ class Recorded(NamedTuple, Generic[T]):
 
 
 class ImportedRun(NamedTuple):
+    """A run that another tool made, with its requests."""
+
     run: RunRow
     requests: list[RequestRow]
     command: object  # runs with the same one share an invocation
 
 
-def _ignore(_: str) -> None:
-    pass
-
-
 class Store:
+    """The only way to the database. Each method is one transaction."""
+
     path: Path | None
 
-    def __init__(self, location: str, *, create: bool = False, note: Callable[[str], None] = _ignore) -> None:
+    def __init__(self, location: str, *, create: bool = False, note: Callable[[str], None] = lambda _: None) -> None:
         """`location` is a file, or a PostgreSQL URL."""
         self._database: SQLite | Postgres
         if is_postgres(location):
@@ -65,12 +65,13 @@ class Store:
         self._database.close()
 
     def checkpoint(self) -> None:
+        """Make a copy of the database's main file hold everything that is stored so far."""
         self._database.checkpoint()
 
     # Reading.
 
     def runs(self, which: str | int | None = None, *, every: bool = False) -> list[RunRow]:
-        """The runs that a word stands for, in the latest command that it fits or in `every` one; or all runs."""
+        """Return the runs that a word stands for, in the latest command that it fits or in `every` one; or all."""
         with self._database.reading() as connection:
             return queries.select_runs(connection) if which is None else queries.find_runs(connection, which, every)
 
@@ -85,18 +86,19 @@ class Store:
         return sorted(its_runs, key=lambda run: run.started_at)
 
     def runs_without_summary(self, version: str) -> list[RunRow]:
+        """Return the finished runs that have no summary by this version of the analysis."""
         stale = runs.c.summary_version.is_distinct_from(version)
         with self._database.reading() as connection:
             return queries.select_runs(connection, stale, runs.c.status != "running")
 
     def summaries(self, run_ids: Sequence[int], version: str) -> dict[int, str]:
-        """The JSON of those that this version of the analysis stored."""
-        query, found = select(runs.c.id, runs.c.summary).where(runs.c.summary_version == version), {}
+        """Return the JSON of those runs' summaries that this version of the analysis stored."""
+        query, stored = select(runs.c.id, runs.c.summary).where(runs.c.summary_version == version), {}
         with self._database.reading() as connection:
             for at in range(0, len(run_ids), 500):  # a statement takes only so many values
                 rows = connection.execute(query.where(runs.c.id.in_(run_ids[at : at + 500])))
-                found.update({row.id: row.summary for row in rows})
-        return found
+                stored.update({row.id: row.summary for row in rows})
+        return stored
 
     def invocation(self, invocation_id: int) -> InvocationRow:
         query = invocations.select().where(invocations.c.id == invocation_id)
@@ -104,10 +106,10 @@ class Store:
             return next(queries.typed(connection, InvocationRow, query))
 
     def invocations_with(self, finding: str) -> list[InvocationRow]:
-        """Those with this key in their `findings`, the latest first. They may have no runs."""
+        """Return the commands with this key in their `findings`, the latest first. They may have no runs."""
         query = invocations.select().where(invocations.c.findings.is_not(None)).order_by(invocations.c.id.desc())
         with self._database.reading() as connection:
-            return [own for own in queries.typed(connection, InvocationRow, query) if finding in (own.findings or {})]
+            return [row for row in queries.typed(connection, InvocationRow, query) if finding in (row.findings or {})]
 
     def prompt_sources(self, urls: str) -> set[str]:
         """Return the hashes of the files and prompts that have been sent to any of these servers, by any path."""
@@ -117,7 +119,9 @@ class Store:
 
         query = select(runs.c.url, runs.c.prompt_sources).where(runs.c.prompt_sources.is_not(None))
         with self._database.reading() as connection:
-            return {own for url, sources in connection.execute(query) if hosts(url) & hosts(urls) for own in sources}
+            return {
+                source for url, sources in connection.execute(query) if hosts(url) & hosts(urls) for source in sources
+            }
 
     def latest_replies(self, urls: str, most: int) -> list[RequestRow]:
         """Return the ids, lengths and times of the latest successful replies of a server, the latest first."""
@@ -132,23 +136,23 @@ class Store:
             return list(queries.typed(connection, RequestRow, query.limit(most)))
 
     def later_invocation(self, invocation_id: int, fits: Callable[[Json], bool]) -> InvocationRow | None:
-        """The latest invocation after this one that made no run, and whose options satisfy `fits`."""
+        """Return the latest command after this one that made no run, and whose options satisfy `fits`."""
         began = select(invocations.c.started_at).where(invocations.c.id == invocation_id).scalar_subquery()
         later = (invocations.c.id > invocation_id) & (invocations.c.started_at >= began)
         query = invocations.select().where(later, invocations.c.id.not_in(select(runs.c.invocation_id)))
         with self._database.reading() as connection:
-            found = list(queries.typed(connection, InvocationRow, query.order_by(invocations.c.id.desc())))
-        return next((one for one in found if fits(one.config or {})), None)
+            attempts = list(queries.typed(connection, InvocationRow, query.order_by(invocations.c.id.desc())))
+        return next((row for row in attempts if fits(row.config or {})), None)
 
     def recorded(
         self, run_id: int, columns: Sequence[str], collect: Callable[[int, Iterable[Sequence[Any]]], T]
     ) -> Recorded[T]:
         """Reads a run whole. `collect` gets the number of requests, and their `columns` as batches of tuples."""
-        own = requests.c.run_id == run_id
+        of_run = requests.c.run_id == run_id
         with self._database.reading() as connection:
             (run,) = queries.find_runs(connection, run_id)
-            count = connection.scalar(select(func.count()).where(own)) or 0
-            query = select(*(requests.c[name] for name in columns)).where(own).order_by(requests.c.seq)
+            count = connection.scalar(select(func.count()).where(of_run)) or 0
+            query = select(*(requests.c[name] for name in columns)).where(of_run).order_by(requests.c.seq)
             collected = collect(count, self._database.batches(connection, query))
             stalled = stalls.select().where(stalls.c.run_id == run_id)
             return Recorded(
@@ -170,6 +174,7 @@ class Store:
             return queries.select_scores(connection, run_id)
 
     def scored_requests(self, run_id: int) -> list[tuple[StoredScore, RequestRow]]:
+        """Return each of a run's scores with the request that it is of."""
         query = select(requests).join_from(scores, requests, queries.SCORED_REQUEST).where(scores.c.run_id == run_id)
         with self._database.reading() as connection:
             by_seq = {row.seq: row for row in queries.typed(connection, RequestRow, query)}
@@ -186,12 +191,13 @@ class Store:
             connection.execute(invocations.update().where(invocations.c.id == invocation_id), {"search": search})
 
     def set_findings(self, invocation_id: int, findings: Json, config: Json | None = None) -> None:
-        """`config` replaces the options that it began with."""
+        """Store what a command concluded. `config` replaces the options that it began with."""
         values = {"findings": findings} | ({"config": config} if config else {})
         with self._database.writing() as connection:
             connection.execute(invocations.update().where(invocations.c.id == invocation_id), values)
 
     def begin_run(self, run: RunRow) -> RunRow:
+        """Store a run as running in this process, and return it with its id."""
         with self._database.writing() as connection:
             begun = queries.add_run(connection, msgspec.structs.replace(run, process=queries.this_process()))
         self._revised.add(begun.id)
@@ -209,7 +215,7 @@ class Store:
         return [*(run.revisions or []), run.updated_at]
 
     def reopen_run(self, run_id: int, resume: Mapping[str, Any] | None) -> tuple[RunRow, int, int]:
-        """Take a run over, and add any `resume` to its history. Returns it, its next `seq` and its next `sitting`."""
+        """Take a run over, and add any `resume` to its history. Return it, its next `seq` and its next segment."""
         with self._database.writing() as connection:
             (run,) = queries.find_runs(connection, run_id)
             queries.require_over([run])
@@ -219,20 +225,21 @@ class Store:
             queries.update_run(connection, run_id, resumes=run.resumes, revisions=self._revisions(run), **taken)
             connection.execute(run_metrics.delete().where(run_metrics.c.run_id == run_id))
             query = select(func.max(requests.c.seq), func.max(requests.c.sitting)).where(requests.c.run_id == run_id)
-            seq, sitting = connection.execute(query).one()
-        return (run, 0, 0) if seq is None else (run, seq + 1, (sitting or 0) + 1)
+            seq, segment = connection.execute(query).one()
+        return (run, 0, 0) if seq is None else (run, seq + 1, (segment or 0) + 1)
 
     def writer(self, run_id: int) -> Writer:
         assert isinstance(self._database, SQLite)  # see `local_database`
         return Writer(self._database, run_id, self._note)
 
     def end_run(self, run: RunRow) -> None:
+        """Store how a run ended."""
         ending = ("status", "stop_reason", "workers", "scheduled", "output_tokens", "peak_gpu_memory")
         with self._database.writing() as connection:
             queries.update_run(connection, run.id, **{name: getattr(run, name) for name in ending})
 
     def set_summary(self, run: RunRow, version: str, summary: str, metrics: Iterable[MetricRow]) -> None:
-        """Nothing is stored if the run has changed since `run` was read."""
+        """Store a run's summary and metrics, unless the run has changed since `run` was read."""
         unchanged = (runs.c.id == run.id) & (runs.c.updated_at == run.updated_at) & (runs.c.status != "running")
         stale = runs.c.summary_version.is_distinct_from(version)
         with self._database.writing() as connection:
@@ -249,19 +256,19 @@ class Store:
     ) -> None:
         """Stores new scores. `reconfigure` makes new options of those stored with a run, or with their invocation."""
         with self._database.writing() as connection:
-            found = [run for run_id in run_ids for run in queries.find_runs(connection, run_id)]
-            queries.require_over(found)
+            scored_runs = [run for run_id in run_ids for run in queries.find_runs(connection, run_id)]
+            queries.require_over(scored_runs)
             queries.replace_scores(connection, rows)
-            for run in found:
+            for run in scored_runs:
                 config = reconfigure(run.config or {}, run) if reconfigure else run.config
                 queries.update_run(connection, run.id, config=config, status=run.status, revisions=self._revisions(run))
             if reconfigure:
-                own = invocations.c.id == found[0].invocation_id
-                config = reconfigure(connection.scalar(select(invocations.c.config).where(own)) or {}, None)
-                connection.execute(invocations.update().where(own), {"config": config})
+                is_command = invocations.c.id == scored_runs[0].invocation_id
+                config = reconfigure(connection.scalar(select(invocations.c.config).where(is_command)) or {}, None)
+                connection.execute(invocations.update().where(is_command), {"config": config})
 
     def import_runs(self, imported: Iterable[ImportedRun]) -> list[int]:
-        """Returns the ids of those that were not there already."""
+        """Store another tool's runs, and return the ids of those that were not there already."""
         added: dict[object, list[RunRow]] = {}
         with self._database.writing() as connection:
             known = set(connection.scalars(select(runs.c.source_hash)))
@@ -285,13 +292,13 @@ class Store:
             return Transfer(connection, destination, self._database).copy(run_ids, with_attempts)
 
     def delete_runs(self, chosen: Iterable[RunRow]) -> None:
-        """Also deletes their rows, any invocation left without runs, and any search result that names them."""
+        """Delete runs with their rows, any command that is left without runs, and any search that names them."""
         with self._database.writing() as connection:
             for run in chosen:
-                own = invocations.c.id == run.invocation_id
-                search = connection.scalar(select(invocations.c.search).where(own))
+                is_command = invocations.c.id == run.invocation_id
+                search = connection.scalar(select(invocations.c.search).where(is_command))
                 connection.execute(runs.delete().where(runs.c.id == run.id))
                 if search and search["best_run"] == run.id:
-                    connection.execute(invocations.update().where(own), {"search": None})
+                    connection.execute(invocations.update().where(is_command), {"search": None})
                 emptied = invocations.c.id.not_in(select(runs.c.invocation_id))
-                connection.execute(invocations.delete().where(own, emptied))
+                connection.execute(invocations.delete().where(is_command, emptied))

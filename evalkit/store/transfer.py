@@ -23,7 +23,7 @@ _IDENTITY = ("started_at", "step", "repeat", "kind", "url", "model", "text_seed"
 
 
 class Transferred(NamedTuple):
-    """Runs by their ids in the destination."""
+    """The runs that were copied, by their ids in the destination."""
 
     added: list[int]
     updated: list[int]  # they were there, but have been resumed or scored again since
@@ -43,13 +43,15 @@ def _contents(connection: Connection, run_id: int) -> set[tuple[Any, ...]]:
 
 
 class Transfer:
+    """One copying of runs from a source to a destination."""
+
     def __init__(self, source: Connection, destination: Connection, database: SQLite | Postgres) -> None:
         self._source, self._destination, self._database = source, destination, database
         self._there = {_identity(run): run for run in queries.select_runs(destination)}
         self._ids: dict[int, int] = {}  # each of the source's runs that the destination has, and its id there
 
     def copy(self, chosen: Sequence[int], with_attempts: bool) -> Transferred:
-        """Ids are kept where they can be, so that a run keeps the number by which people know it."""
+        """Copy the chosen runs. Ids are kept where they can be, since people know a run by its number."""
         result, runs_by_command, wanted = Transferred([], [], []), dict[int, list[RunRow]](), set(chosen)
         for run in queries.select_runs(self._source):
             runs_by_command.setdefault(run.invocation_id, []).append(run)
@@ -120,12 +122,12 @@ class Transfer:
         )
 
     def _add_command(self, command: InvocationRow) -> int:
-        """Without its search's answer and its findings, which need all of its runs."""
-        own_id = self._database.claim_id(self._destination, invocations, command.id)
+        """Add a command without its search's answer and its findings, which need all of its runs."""
+        new_id = self._database.claim_id(self._destination, invocations, command.id)
         queries.insert(
-            self._destination, invocations, [msgspec.structs.replace(command, id=own_id, search=None, findings=None)]
+            self._destination, invocations, [msgspec.structs.replace(command, id=new_id, search=None, findings=None)]
         )
-        return own_id
+        return new_id
 
     def _copy_run(self, run: RunRow, run_id: int, command_id: int) -> None:
         queries.insert(self._destination, runs, [msgspec.structs.replace(run, id=run_id, invocation_id=command_id)])
@@ -135,10 +137,10 @@ class Transfer:
                 self._destination.execute(table.insert(), [{**row, "run_id": run_id} for row in batch])
 
 
-def _with_new_ids(found: Any, ids: dict[int, int], key: str = "") -> Any:
+def _with_new_ids(stored: Any, ids: dict[int, int], key: str = "") -> Any:
     """Renumber the runs named under the keys of `_RUN_KEYS`. A tuning's `setting` and `best` are the user's own."""
-    if isinstance(found, dict) and key not in ("setting", "best"):
-        return {name: _with_new_ids(value, ids, name) for name, value in found.items()}
-    if isinstance(found, list):
-        return [_with_new_ids(value, ids, key) for value in found]
-    return ids.get(found, 0) if key in _RUN_KEYS and isinstance(found, int) else found
+    if isinstance(stored, dict) and key not in ("setting", "best"):
+        return {name: _with_new_ids(value, ids, name) for name, value in stored.items()}
+    if isinstance(stored, list):
+        return [_with_new_ids(value, ids, key) for value in stored]
+    return ids.get(stored, 0) if key in _RUN_KEYS and isinstance(stored, int) else stored
