@@ -56,5 +56,7 @@ def _read_yaml(text: str) -> Any:
         return yaml.load(text)
     except YAMLError as error:  # its own message quotes the line, which may hold an API key
         mark = getattr(error, "problem_mark", None)
-        problem = "a key is there twice" if isinstance(error, DuplicateKeyError) else "it is not valid YAML"
-        raise ValueError(f"{problem} at line {mark.line + 1 if mark else 1}") from None
+        line = mark.line + 1 if mark else 1
+        if isinstance(error, DuplicateKeyError):
+            raise ValueError(f"the key at line {line} is there twice") from None
+        raise ValueError(f"it is not valid YAML at line {line}; check its quotes, and indent with spaces") from None

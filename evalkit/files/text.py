@@ -57,7 +57,8 @@ class TextFile:
     def _checked(self, text: str) -> str:
         if ("\0" in text or not text.isascii()) and (bad := _UNDECODED.search(text)):
             line = self.line + text.count("\n", 0, bad.start())
-            raise _wrong_encoding(f"{self.path}, line {line}", self._encoding)
+            has_nul = ", has a NUL character" if bad[0] == "\0" else ""
+            raise _wrong_encoding(f"{self.path}, line {line}{has_nul}", self._encoding)
         self.line += text.count("\n")
         return text
 

@@ -191,7 +191,7 @@ def test_a_bad_row_is_named_or_skipped(name, content, message, capsys):
         ("a.json", f"[\n{GOOD},", "this is not valid JSON"),
         ("a.csv", "left,right\n1,2\n", r"--prompt-column \(its fields: left, right\)"),
         ("a.csv", "text,input\n1,2\n", "--prompt-column"),
-        ("a.txt", "hi".encode("utf-16-le"), "--encoding"),
+        ("a.txt", "hi".encode("utf-16-le"), "NUL character.*--encoding"),
         ("a.txt", parquet(), r"not UTF-8 text.*must be named \.xlsx or \.parquet"),
         ("a.jsonl.xz", lzma.compress(LINES.encode()), "not UTF-8 text.*Only gzip is unpacked"),
         ("a.rtf", r"{\rtf1 hi}", "formatted document"),
