@@ -7,7 +7,7 @@ import sys
 
 import numpy as np
 
-from evalkit.analysis.compare import compare
+from evalkit.analysis.comparison.compare import compare
 from tests.support.drifting import BUDGET, Machine
 from tests.support.simulated import simulated
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..store.rows import StoredScore, question_of
 from .accuracy import Scores, grouped
-from .changes import NEGLIGIBLE_DROP, LoadLevel, Paired, UnderLoad
+from .comparison.changes import NEGLIGIBLE_DROP, LoadLevel, Paired, UnderLoad
 from .run import Run
 from .sweeps import load_of
 from .values import Floats

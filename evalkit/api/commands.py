@@ -6,32 +6,32 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from ..analysis.changes import Comparison
-from ..analysis.fidelity import Fidelity
-from ..checking.command import CheckResult, run_checks
-from ..compat.flags import own_options
+from ..analysis.comparison.changes import Comparison
+from ..commands.ab.measure import run_ab
+from ..commands.check.measure import CheckResult, run_checks
+from ..commands.eval.earlier import Earlier
+from ..commands.eval.measure import run_eval
+from ..commands.fidelity.judgement import Fidelity
+from ..commands.fidelity.measure import run_fidelity
+from ..commands.tune.measure import run_tune
+from ..commands.tune.plan import build_plan
 from ..config.ab import build_ab
 from ..config.build import Config, S, build_config
 from ..config.check import build_check
+from ..config.evalscope import own_options
 from ..config.fidelity import build_fidelity
 from ..config.inputs import protect_inputs
 from ..config.layers import with_file
 from ..config.results import database_path
 from ..config.settings import EvalSettings, PerfSettings
 from ..errors import EvalkitError
-from ..evaluation.command import run_eval
-from ..evaluation.earlier import Earlier
-from ..likeness.command import run_fidelity
 from ..redact import Redactor
 from ..report.terminal import Terminal
 from ..results.results import Results
 from ..results.runs import Runs, require_judged
 from ..results.selection import Finder
-from ..run.ab import run_ab
 from ..run.attempts import noted_if_refused
-from ..run.perf import run_perf
-from ..tuning.command import run_tune
-from ..tuning.plan import build_plan
+from ..run.measurement import run_perf
 
 _SAVED = "The runs so far are saved; evalkit.show() returns them."
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
 from typing import Any
 
-from ..compat import flags
+from ..config import evalscope as flags
 from ..config.ab import AbSettings, build_ab
 from ..config.gate import GateSettings
 from ..config.inputs import protect_inputs
@@ -59,7 +59,7 @@ def run(words: Sequence[str], terminal: Terminal) -> int:
         protect_inputs(given, config.sides, json_path)
     terminal.quiet = config.sides[0].settings.quiet
 
-    from ..run.ab import run_ab
+    from ..commands.ab.measure import run_ab
     from . import gating
 
     with redirect_stdout(sys.stderr):

@@ -40,7 +40,7 @@ def run(words: Sequence[str], terminal: Terminal) -> int:
     protect_inputs(given, [config.target], json_path)
     terminal.quiet = config.target.settings.quiet
 
-    from ..checking.command import run_checks
+    from ..commands.check.measure import run_checks
 
     with redirect_stdout(sys.stderr):
         checked = run_checks(config, terminal)

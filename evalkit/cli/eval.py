@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ..commands.eval.earlier import Earlier
 from ..config.settings import EvalSettings
-from ..evaluation.earlier import Earlier
 from ..report.terminal import Terminal
 from . import measuring
 from .arguments import Parser
@@ -46,7 +46,7 @@ def run(words: Sequence[str], terminal: Terminal) -> int:
         given, earlier = read(words)
         config, json_path = measuring.configure(given, terminal, EvalSettings, earlier.options() if earlier else None)
 
-    from ..evaluation.command import run_eval
+    from ..commands.eval.measure import run_eval
 
     return measuring.conclude(
         lambda: run_eval(config, terminal, earlier), terminal, json_path, config.settings.all_percentiles

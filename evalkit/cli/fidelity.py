@@ -43,7 +43,7 @@ def run(words: Sequence[str], terminal: Terminal) -> int:
         protect_inputs(given, [side.config for side in config.sides], json_path)
     terminal.quiet = config.sides[0].config.settings.quiet
 
-    from ..likeness.command import run_fidelity
+    from ..commands.fidelity.measure import run_fidelity
     from ..report import fidelity
 
     with redirect_stdout(sys.stderr):

@@ -1,6 +1,6 @@
 """What `compare` and `ab` share: the way from a comparison to their output and their exit status."""
 
-from ..analysis.changes import Comparison
+from ..analysis.comparison.changes import Comparison
 from ..config.gate import GateSettings
 from ..errors import EvalkitError
 from ..report import comparison

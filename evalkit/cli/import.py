@@ -36,7 +36,7 @@ def run(words: Sequence[str], terminal: Terminal) -> int:
     source, location = given["folder"], database_path(given["db"])
     check_outputs({}, location)
 
-    from ..compat.importing import import_folder
+    from ..commands.import_.evalscope import import_folder
     from ..report.tables import transferred
     from ..results.selection import split_file
     from ..results.sharing import copy_runs, require_other

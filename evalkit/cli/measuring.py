@@ -6,8 +6,8 @@ from contextlib import contextmanager, redirect_stdout
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from ..compat.flags import own_options
 from ..config.build import Config, S, build_config
+from ..config.evalscope import own_options
 from ..config.inputs import protect_inputs
 from ..config.merging import declared_options
 from ..config.settings import PerfSettings, Settings

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..compat import flags
+from ..config import evalscope as flags
 from ..config.settings import PerfSettings
 from ..report.terminal import Terminal
 from . import measuring
@@ -47,6 +47,6 @@ def run(words: Sequence[str], terminal: Terminal) -> int:
     with measuring.reading(words, terminal, PerfSettings):
         config, json_path = measuring.configure(read(words), terminal, PerfSettings)
 
-    from ..run.perf import run_perf
+    from ..run.measurement import run_perf
 
     return measuring.conclude(lambda: run_perf(config, terminal), terminal, json_path, config.settings.all_percentiles)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ..compat.flags import renamed
+from ..config.evalscope import renamed
 from ..config.layers import with_file
 from ..config.merging import chosen_plugins, merge
 from ..config.settings import Settings

@@ -44,8 +44,8 @@ def run(words: Sequence[str], terminal: Terminal) -> int:
         given = parser().read(words)
         json_path, resume = given.pop("json"), given.pop("resume")
 
-        from ..tuning.command import run_tune
-        from ..tuning.plan import build_plan
+        from ..commands.tune.measure import run_tune
+        from ..commands.tune.plan import build_plan
 
         plan = build_plan(given, terminal.redactor, terminal.note, json_path)
     return measuring.conclude(lambda: run_tune(plan, terminal, resume), terminal, json_path)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from ..analysis.changes import NEGLIGIBLE_DROP
+from ..analysis.comparison.changes import NEGLIGIBLE_DROP
 from ..plugin.options import Options, fraction, option
 
 _gate = partial(option, group="gate")

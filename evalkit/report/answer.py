@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from ..analysis import sweeps
 from ..analysis.capacity import capacity, has_one_workload, why_none_passed
-from ..analysis.changes import Comparison
-from ..analysis.fidelity import kl_text
-from ..analysis.gate import FAILURES
+from ..analysis.comparison.changes import Comparison
+from ..analysis.comparison.gate import FAILURES
+from ..analysis.comparison.judgement import change_text
 from ..analysis.ranking import Ranking
 from ..analysis.run import Run, load_name
-from ..analysis.verdicts import change_text
+from ..commands.fidelity.judgement import kl_text
 from . import history, scores, slo_verdict, spikes
 from .cells import number, percent, work, work_unit
 from .group import Group

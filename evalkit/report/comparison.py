@@ -3,10 +3,10 @@
 import json
 import re
 
-from ..analysis.changes import Change, Comparison, LevelChanges
-from ..analysis.gate import DRIFT, SCORE
+from ..analysis.comparison.changes import Change, Comparison, LevelChanges
+from ..analysis.comparison.gate import DRIFT, SCORE
+from ..analysis.comparison.judgement import change_text, checks, signed_percent
 from ..analysis.metrics import metric_of
-from ..analysis.verdicts import change_text, checks, signed_percent
 from . import scores
 from .cells import clip, grid, number, plural
 from .terminal import wrap

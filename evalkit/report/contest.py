@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import msgspec
 
 from ..analysis.capacity import capacity, has_one_workload
-from ..analysis.entries import entry, without_loops
-from ..analysis.ranking import REJECTED, Entry, Ranking, rank
+from ..analysis.ranking import REJECTED, Entry, Ranking, entry, rank, without_loops
 from .charts import Curve
 from .group import Group
 

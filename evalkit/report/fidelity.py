@@ -3,7 +3,7 @@
 import json
 from itertools import zip_longest
 
-from ..analysis.fidelity import Divergence, Fidelity, kl_text
+from ..commands.fidelity.judgement import Divergence, Fidelity, kl_text
 from .cells import clip, grid, percent, plural
 from .terminal import wrap
 

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..analysis import sweeps
-from ..analysis.changes import UnderLoad
-from ..analysis.fidelity import Fidelity
-from ..analysis.history import History
+from ..analysis.comparison.changes import UnderLoad
+from ..analysis.comparison.shifts import History
 from ..analysis.ranking import Ranking
 from ..analysis.run import Run, Search
 from ..analysis.run_data import RunData
 from ..analysis.sizing import Sizing
+from ..commands.fidelity.judgement import Fidelity
 from ..store.rows import FIDELITY, SCORING
 
 

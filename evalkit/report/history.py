@@ -2,10 +2,10 @@
 
 import time
 
-from ..analysis.gate import FAILURES, SCORE
-from ..analysis.history import LASTING, History, Series, Shift
+from ..analysis.comparison.gate import FAILURES, SCORE
+from ..analysis.comparison.judgement import change_text
+from ..analysis.comparison.shifts import LASTING, History, Series, Shift
 from ..analysis.metrics import metric_of
-from ..analysis.verdicts import change_text
 from .cells import clip, grid, number, plural, tags_text
 from .terminal import wrap
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 from xml.etree import ElementTree
 
-from ..analysis.changes import Comparison
+from ..analysis.comparison.changes import Comparison
+from ..analysis.comparison.judgement import checks, describe
 from ..analysis.ranking import Ranking
 from ..analysis.run import Run, Search, load_name
-from ..analysis.verdicts import checks, describe
 from ..files.output import replacing
 from ..redact import Redactor
 from . import slo_verdict

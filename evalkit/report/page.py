@@ -10,8 +10,8 @@ import jinja2
 from markupsafe import Markup
 
 from ..analysis import sweeps
-from ..analysis.changes import Comparison
-from ..analysis.history import History
+from ..analysis.comparison.changes import Comparison
+from ..analysis.comparison.shifts import History
 from ..analysis.run import Run, load_name
 from ..analysis.run_data import RunData
 from . import answer, charts, contest, fidelity, history, ranking, run_tables, scores, tables

@@ -1,8 +1,8 @@
 """A ranking and a sizing, in words and cells, for the console and the HTML page alike."""
 
-from ..analysis.fidelity import kl_text
 from ..analysis.ranking import DROPPED, FAILED, MISSED, NOT_RUN, REJECTED, Entry, Ranking
 from ..analysis.sizing import Sizing
+from ..commands.fidelity.judgement import kl_text
 from .cells import clip, grid, load_cell, number, percent, table_of
 from .terminal import harmless, wrap
 

@@ -4,13 +4,13 @@ import json
 import re
 import textwrap
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
-from ..analysis.changes import Flip, Paired, UnderLoad
+from ..analysis.comparison.changes import Flip, Paired, UnderLoad
 from ..analysis.run import Accuracy, Mean, Subset
 from ..store.rows import NO_VERDICT, WAITING
 from .cells import clip, percent
-from .stored_prompts import question_in
 
 _MOST_FLIPS = {"worse": 5, "better": 3}
 _UNSCORED = {WAITING: "not judged yet", NO_VERDICT: "no verdict"}
@@ -201,3 +201,21 @@ def misses(rows: Sequence[Mapping[str, Any]], total: int) -> str:
             lines.append(f"  {label:12}" + textwrap.indent((text or "-").expandtabs(4), " " * 14).lstrip())
         blocks.append("\n".join(lines))
     return "\n\n".join([*blocks, f"{len(rows):,} of {total:,} scored samples were missed."])
+
+
+def _messages(prompt: str) -> list[tuple[str, str]]:
+    with suppress(ValueError, LookupError, TypeError, RecursionError):
+        found = [(str(message["role"]), message["content"]) for message in json.loads(prompt)]
+        if found and found[-1][0] == "user":
+            return [(role, said if isinstance(said, str) else json.dumps(said)) for role, said in found]
+    return [("user", prompt)]
+
+
+def question_in(prompt: str) -> str:
+    """The last message, without the examples before it."""
+    return _messages(prompt)[-1][1]
+
+
+def as_dialogue(prompt: str) -> str:
+    messages = _messages(prompt)
+    return "\n\n".join(f"{role}: {said}" for role, said in messages) if len(messages) > 1 else messages[0][1]

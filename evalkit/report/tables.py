@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 
 from ..analysis import sweeps
-from ..analysis.changes import UnderLoad
+from ..analysis.comparison.changes import UnderLoad
 from ..analysis.run import Run, Search, load_name
 from . import scores, slo_verdict
 from .cells import clip, count, grid, load_cell, milliseconds, number, percent, plural, table_of, tags_text

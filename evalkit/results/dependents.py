@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from ..analysis.fidelity import server_of
-from ..analysis.paired_blocks import ab_id
+from ..analysis.comparison.sides import ab_id
+from ..commands.fidelity.judgement import server_of
 from ..store.rows import FIDELITY, SCORING, InvocationRow, RunRow
 from ..store.store import Store
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from ..analysis.history import History
+from ..analysis.comparison.shifts import History
 from ..config.gate import Criteria
 from ..config.sizing import assumed_by
 from ..errors import EvalkitError

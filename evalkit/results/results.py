@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ..analysis.changes import Comparison
-from ..analysis.history import History
+from ..analysis.comparison.changes import Comparison
+from ..analysis.comparison.shifts import History
 from ..config.gate import Criteria
 from ..config.results import database_path
 from ..errors import need

@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
-from ..analysis import gate, sweeps
-from ..analysis.changes import UnderLoad
+from ..analysis import sweeps
+from ..analysis.comparison import gate
+from ..analysis.comparison.changes import UnderLoad
 from ..analysis.notebook_table import as_html
 from ..analysis.ranking import Ranking
 from ..analysis.run import Run, Search

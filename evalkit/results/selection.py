@@ -11,14 +11,14 @@ from typing import Any
 
 import msgspec
 
-from ..analysis.changes import UnderLoad
-from ..analysis.fidelity import Fidelity
-from ..analysis.paired_blocks import SIDE_TAG, ab_id, options_in
+from ..analysis.comparison.changes import UnderLoad
+from ..analysis.comparison.sides import SIDE_TAG, ab_id, options_in
 from ..analysis.paired_scores import under_load
 from ..analysis.ranking import Ranking
 from ..analysis.run import Run, Search
 from ..analysis.run_data import RunData
 from ..analysis.sizing import sizing
+from ..commands.fidelity.judgement import Fidelity
 from ..config.command_line import rate_search
 from ..config.roles import without_role
 from ..config.sizing import assumed_by
@@ -27,7 +27,7 @@ from ..postgres_url import is_postgres
 from ..store.queries import is_id
 from ..store.rows import RunRow
 from ..store.store import Store
-from .flips import with_flips
+from .comparing import with_flips
 from .runs import Runs
 from .summaries import data_of, summaries_of
 from .tuned import tuned

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Mapping
 
 from ..load.record import Record
-from ..report.live_window import LiveWindow
+from ..report.progress import LiveWindow
 from ..store.rows import NOT_OVER_TIME, RequestRow, ServerSampleRow, series_name
 
 _EVERY = 1.0

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from evalkit.analysis.divergence import kl
-from evalkit.analysis.fidelity import Greedy, fidelity
+from evalkit.commands.fidelity.divergence import kl
+from evalkit.commands.fidelity.judgement import Greedy, fidelity
 from evalkit.plugin import Logprob
 
 

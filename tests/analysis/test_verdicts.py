@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from evalkit.analysis import intervals
-from evalkit.analysis.compare import compare
-from evalkit.analysis.history import change_points
+from evalkit.analysis.comparison.compare import compare
+from evalkit.analysis.comparison.shifts import change_points
 from evalkit.report.comparison import as_text
 from evalkit.store.rows import StoredScore
 from tests.support.drifting import Machine

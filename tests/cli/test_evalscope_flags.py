@@ -9,8 +9,8 @@ import pytest
 import evalkit
 from evalkit.cli import main
 from evalkit.cli import perf as command
-from evalkit.compat.flags import own_options
 from evalkit.config.build import build_config
+from evalkit.config.evalscope import own_options
 from evalkit.config.settings import PerfSettings
 from evalkit.redact import Redactor
 from tests.support.processes import ROOT, query

@@ -6,8 +6,8 @@ import pyarrow.parquet
 import pytest
 
 from evalkit import EvalkitError
+from evalkit.commands.eval.samples import EvalWorkload
 from evalkit.config.workload import Lengths
-from evalkit.evaluation.workload import EvalWorkload
 from evalkit.plugin import Answer, registry
 from evalkit_plugins.scorers.letters import chosen, letters
 from evalkit_plugins.scorers.numbers import score_number

@@ -5,7 +5,7 @@ import pytest
 from tokenizers import Tokenizer
 
 import evalkit
-from evalkit.likeness import recording
+from evalkit.commands.fidelity import recording
 from evalkit.store.store import Store
 from tests.support import real_servers
 from tests.support.processes import run, stored

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from evalkit.analysis import capacity, sweeps
-from evalkit.analysis.compare import compare
+from evalkit.analysis.comparison.compare import compare
 from evalkit.analysis.ranking import RANKED, Entry, close_leaders, rank
 from evalkit.analysis.sizing import Assumed, sizing
+from evalkit.commands.ab.alternation import Alternation, Limits
+from evalkit.commands.tune.rematch import rematch
 from evalkit.config.settings import PerfSettings
-from evalkit.run.planners.alternate import Alternation, Limits
-from evalkit.tuning.rematch import rematch
 from tests.support.batching import SLO, A, Bench, D, G, K, long_run
 
 SATURATION = {A: 4.24, K: 5.35, G: 9.83}

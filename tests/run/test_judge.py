@@ -10,7 +10,7 @@ import pytest
 
 import evalkit
 from evalkit import EvalkitError
-from evalkit.evaluation.judge_prompt import Case
+from evalkit.commands.eval.judge import Case
 from tests.support.processes import query, run, started, stored, wait_for
 from tests.support.scripted import Reply, error, says
 from tests.support.sources import write_rows

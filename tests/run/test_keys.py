@@ -6,8 +6,8 @@ import pytest
 
 import evalkit
 from evalkit import EvalkitError
+from evalkit.commands.tune.plan import build_plan
 from evalkit.redact import Redactor
-from evalkit.tuning.plan import build_plan
 from tests.support.processes import run
 from tests.support.scripted import error, says, with_logprobs
 from tests.support.sources import write_rows

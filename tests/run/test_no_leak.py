@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from evalkit.cli import COMMANDS
-from evalkit.compat.flags import Flags
 from evalkit.config import check, fidelity
+from evalkit.config.evalscope import Flags
 from evalkit.config.settings import EvalSettings, PerfSettings
 from evalkit.config.sides import SideSettings
 from evalkit.config.tuning import TuneSettings

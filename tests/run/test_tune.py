@@ -8,9 +8,9 @@ import pytest
 
 import evalkit
 from evalkit import EvalkitError
+from evalkit.commands.tune import grid
+from evalkit.commands.tune.trial import GoodputSearcher
 from evalkit.config.settings import PerfSettings
-from evalkit.tuning import grid
-from evalkit.tuning.goodput_search import GoodputSearcher
 from tests.support.processes import ROOT, is_running, query, run, started, wait_for
 from tests.support.simulated import pattern, request, summary
 from tests.support.sources import write_rows

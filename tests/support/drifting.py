@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from evalkit.analysis.compare import compare
+from evalkit.analysis.comparison.compare import compare
+from evalkit.commands.ab.alternation import Alternation, Limits
 from evalkit.load.schedule import Load
-from evalkit.run.planners.alternate import Alternation, Limits
 from tests.support.simulated import log_normal, pattern, request, stored
 
 STREAMS, RUN = 8, 320

@@ -5,11 +5,10 @@ import sys
 from itertools import islice
 from pathlib import Path
 
-from evalkit.compat.flags import own_options
+from evalkit.commands.eval.samples import EvalWorkload, SampleSet
 from evalkit.config.build import build_config
+from evalkit.config.evalscope import own_options
 from evalkit.config.settings import EvalSettings, PerfSettings
-from evalkit.evaluation.samples import SampleSet
-from evalkit.evaluation.workload import EvalWorkload
 from evalkit.redact import Redactor
 from evalkit.workload import tokenizer
 from evalkit.workload.dataset import DatasetWorkload

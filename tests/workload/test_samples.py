@@ -1,8 +1,8 @@
 import pytest
 
 from evalkit import EvalkitError
+from evalkit.commands.eval.samples import EvalWorkload
 from evalkit.config.workload import Lengths
-from evalkit.evaluation.workload import EvalWorkload
 from tests.support.sources import exam, write_rows
 
 ROWS = [{"question": f"Q{n}", "answer": f"A{n}", "subset": "xy"[n % 2]} for n in range(40)]

@@ -3,8 +3,7 @@
 from .canvas import as_svg
 from .changes import changes, history
 from .loads import Curve, accuracy, pareto, sweep
-from .over_time import over_time
-from .requests import distributions, requests
+from .requests import distributions, over_time, requests
 
 __all__ = [
     "Curve",

@@ -5,9 +5,9 @@ import time
 import numpy as np
 from matplotlib.figure import Figure
 
-from ...analysis.changes import Comparison
-from ...analysis.gate import FAILURES
-from ...analysis.history import Series as OverTime
+from ...analysis.comparison.changes import Comparison
+from ...analysis.comparison.gate import FAILURES
+from ...analysis.comparison.shifts import Series as OverTime
 from ..history import unit_of
 from .canvas import COLOURS, GREY, RED, as_label, new_figure
 

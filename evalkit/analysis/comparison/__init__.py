@@ -1,0 +1,1 @@
+"""Whether the difference between sets of runs is real. docs/gates.md gives the methods."""

@@ -1,0 +1,307 @@
+"""Is the difference between two sets of runs real? docs/gates.md gives the method."""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+from ...errors import EvalkitError, suggest
+from ...store.rows import prompt_of, question_of, same_setting
+from ..accuracy import Scores
+from ..paired_scores import paired
+from ..run import PERCENTILES, SUMMARIZED, Run
+from ..run_data import RunData
+from . import gate
+from .changes import NEGLIGIBLE_DROP, Comparison, LevelChanges
+from .estimates import Estimator, scored
+from .gate import FAILURES, SCORE
+from .judgement import concluded
+from .sides import AMOUNTS, SIDE_TAG, ab_id, options_in
+
+GATED = ("ttft.p50", "tpot.p50", "latency.p50", "throughput.output_tokens", FAILURES)
+_GATED_WITHOUT_OUTPUT = ("latency.p50", "throughput.requests", FAILURES)
+_SHOWN = (
+    *("ttft.p50", "ttft.p90", "ttft.p99", "tpot.p50", "tpot.p90", "tpot.p99", "itl.p50", "itl.p99"),
+    *("latency.p50", "latency.p90", "latency.p99", "throughput.requests", "throughput.output_tokens", FAILURES),
+)
+KNOWN = (
+    *(
+        f"{metric.name}.{stat}"
+        for metric in SUMMARIZED
+        if metric.better
+        for stat in ("mean", *(f"p{p}" for p in PERCENTILES))
+    ),
+    *(f"throughput.{name}" for name in AMOUNTS),
+    FAILURES,
+    SCORE,
+)
+_LIKE_CHUNKS = 1.25  # the factor between their tokens
+_FALSE_ALARMS = 0.05  # for all the gated metrics together
+
+_Pair = tuple[list[RunData], list[RunData]]  # the two sides at one load
+
+
+def _scored_questions(scores: Scores) -> set[str]:
+    return {question_of(row.sample_id) for row in scores if not row.unscored}
+
+
+def _scoring_doubts(sides: Sequence[Scores]) -> list[str]:
+    one, other = ({row.sample_id: row for row in side} for side in sides)
+    both, found = one.keys() & other.keys(), []
+    before, after = map(_scored_questions, sides)
+    if alone := len(before ^ after):
+        shared = len(before & after)
+        found.append(f"The scores are those of the {shared:,} samples on both sides; {alone:,} are on one only.")
+    cure = "so a change may not be the server's. --rescore makes them alike"
+    if any(one[key].scorer != other[key].scorer for key in both):
+        scorers = (" and ".join(sorted({row.scorer for row in side})).replace("/", " version ") for side in sides)
+        found.append(f"The scorers differ ({' against '.join(scorers)}), {cure}.")
+    if any(one[key].judge != other[key].judge for key in both):
+        found.append(f"The judges differ ({' against '.join(side[0].judge or 'none' for side in sides)}), {cure}.")
+    if any(len({one[key].reference, other[key].reference} - {None}) > 1 for key in both):
+        found.append(f"The references differ, {cure}.")
+    return found
+
+
+def _by_load(runs: Sequence[RunData], by_lengths: bool, by_task: bool) -> dict[tuple[Any, ...], list[RunData]]:
+    """Groups the runs by load. Where a search tried a load twice, the later step stands for it."""
+    found: dict[tuple[Any, ...], list[RunData]] = {}
+    for stored in runs:
+        run = stored.run
+        key = (
+            run.dataset if by_task else None,
+            run.concurrency,
+            run.rate,
+            run.rate and run.rate_unit,
+            None if run.rate else run.speed or 1.0,
+            *((run.input_tokens, run.output_tokens) if by_lengths else ()),
+        )
+        earlier = found.get(key, [])
+        kept = [one for one in earlier if one.run.step == run.step or one.run.invocation_id != run.invocation_id]
+        found[key] = [*kept, stored]
+    return found
+
+
+def _unlike(pairs: Sequence[_Pair], evals: bool) -> Iterator[str]:
+    """A candidate that was asked something else, or less, has not been shown to be no worse."""
+    for before, after in pairs:
+        rows = _scores((before, after))
+        asked = [{prompt_of(row.sample_id) for row in side} for side in rows]
+        if missing := len(asked[0] - asked[1]):
+            yield f"The candidate was not asked {missing:,} of the baseline's samples. Give both the same data."
+        elif unscored := len(_scored_questions(rows[0]) - _scored_questions(rows[1])):
+            yield f"The candidate has no verdict on {unscored:,} of the baseline's samples. --rescore with --judge-url."
+        if not evals and not before[-1].same_workload(after[0]):
+            unlike = _unlike_workloads(before[-1].run, after[0].run)
+            yield f"{unlike}. Run both with the same options; `evalkit show RUN --config` gives them."
+
+
+def _unlike_workloads(one: Run, other: Run) -> str:
+    """Say what two different hashes show. Another version of evalkit may hash the same workload differently."""
+    if one.versions.get("evalkit") == other.versions.get("evalkit"):
+        return "The workloads differ"
+    return "The workloads differ, or cannot be shown to be the same, since two versions of evalkit stored them"
+
+
+def _with_its_classes(pair: _Pair) -> list[tuple[str | None, _Pair]]:
+    """A rare class can get far worse without moving the medians of all."""
+    names = [name for name in pair[0][0].run.by_class if all(name in own.run.by_class for own in (*pair[0], *pair[1]))]
+    classes = [
+        (name, ([own.of_class(name) for own in pair[0]], [own.of_class(name) for own in pair[1]])) for name in names
+    ]
+    return [(None, pair), *(classes if len(classes) > 1 else [])]
+
+
+def _settings(stored: RunData) -> dict[str, Any]:
+    own = {"adapted": stored.run.adapted or None, "server_version": stored.run.versions.get("server")}
+    return options_in(stored.config) | own
+
+
+def _doubts(pairs: Sequence[_Pair], every: Sequence[RunData]) -> list[str]:
+    found = []
+    if unlike := [(one.run, b[0].run) for a, b in pairs for one in a if not one.same_workload(b[0])]:
+        found.append(f"{_unlike_workloads(*unlike[0])}, so a change may not be the server's.")
+    if any((a[0].run.concurrency, a[0].run.rate) != (b[0].run.concurrency, b[0].run.rate) for a, b in pairs):
+        found.append("The loads differ, so the timings are not alike.")
+    if any((a[0].run.kind == "imported") != (b[0].run.kind == "imported") for a, b in pairs):
+        found.append("One side is imported, and its tool defines TTFT and the gaps differently.")
+    if any(_chunks_differ(a[0].run, b[0].run) for a, b in pairs):
+        found.append("The two sides put different numbers of tokens in a chunk, so their ITLs differ. Go by TPOT.")
+    used = {id(stored) for pair in pairs for side in pair for stored in side}
+    if left_out := [str(stored.run.id) for stored in every if id(stored) not in used]:
+        found.append(f"Left out, as on one side only or as tried again later: run {', '.join(left_out)}.")
+    warned: dict[str, list[str]] = {}
+    for run in {stored.run.id: stored.run for pair in pairs for side in pair for stored in side}.values():
+        signs = [warning.code for warning in run.warnings]
+        if run.status != "complete":
+            signs.insert(0, run.status)
+        if run.slo and not run.slo.passed:
+            found.append(f"Run {run.id} misses its SLO.")
+        if signs:
+            warned.setdefault(", ".join(signs), []).append(str(run.id))
+    for codes, ids in warned.items():
+        who = f"Run {ids[0]} has" if len(ids) == 1 else f"Runs {', '.join(ids)} have"
+        found.append(f"{who} warnings: {codes}. See `evalkit show {ids[0]}`.")
+    return found
+
+
+def require_known(metrics: Sequence[str]) -> None:
+    for name in metrics:
+        if name not in KNOWN:
+            hint = suggest(name, (*GATED, *KNOWN)) or f" Some are {', '.join(GATED)}."
+            raise EvalkitError(f"There is no metric {name} to compare.{hint}")
+
+
+def _separate_tests(gated: Sequence[str], runs: Sequence[RunData]) -> int:
+    """How many chances of a false alarm the gated metrics are.
+
+    Latency and throughput follow from TTFT and TPOT. Only one side of an interval raises an alarm, which leaves room
+    for those two and for the tails. And where no request has failed, failures can raise none.
+    """
+    free = [] if any(stored.run.requests.failed for stored in runs) else [FAILURES]
+    if {"ttft.p50", "tpot.p50"} <= set(gated):
+        free += ["latency.p50", "throughput.output_tokens"]
+    return max(1, len(set(gated) - set(free)))
+
+
+def _chunks_differ(one: Run, other: Run) -> bool:
+    sizes = [run.tokens_per_chunk or 1.0 for run in (one, other)]
+    return max(sizes) > _LIKE_CHUNKS * min(sizes)
+
+
+def _tails(baseline: Run, candidate: Run) -> list[str]:
+    """Return the tails that are gated by default. Gaps between chunks of different sizes cannot be compared."""
+    if not baseline.ttft:
+        return ["latency.p90", "latency.p99"]
+    return ["ttft.p90", "ttft.p99", "tpot.p90" if _chunks_differ(baseline, candidate) else "itl.p99"]
+
+
+def _is_eval(baseline: Sequence[RunData], candidate: Sequence[RunData]) -> bool:
+    return baseline[0].run.kind == candidate[0].run.kind == "eval"
+
+
+def _pair_by_load(
+    baseline: Sequence[RunData], candidate: Sequence[RunData], by_task: bool
+) -> tuple[list[_Pair], list[Run]]:
+    """The two sides at each load that both have, and a baseline run for each load that the candidate lacks."""
+    sides, evals = (baseline, candidate), _is_eval(baseline, candidate)
+    by_lengths = any(len({(s.run.input_tokens, s.run.output_tokens) for s in side}) > 1 for side in sides)
+    before, after = (_by_load(side, by_lengths, by_task) for side in sides)
+    pairs = [(before[key], after[key]) for key in before if key in after]
+    tasks = [{key[0]: runs for key, runs in side.items()} for side in (before, after)]
+    # Where each side ran each task at one load, the scores can be paired even if those loads differ.
+    if evals and (len(before), len(after)) == tuple(map(len, tasks)):
+        pairs = [(runs, tasks[1][task]) for task, runs in tasks[0].items() if task in tasks[1]]
+    if not pairs:
+        if by_task:
+            raise EvalkitError("The two sides have no task and load in common. Compare evals with the same --task.")
+        if not evals and "eval" in (baseline[0].run.kind, candidate[0].run.kind):
+            raise EvalkitError(
+                "One side is an eval and the other is not. Compare runs of the same kind; `evalkit runs` lists them."
+            )
+        raise EvalkitError("The two sides have no load in common. Compare runs with the same --parallel and --rate.")
+    paired_ids = {runs[0].run.id for runs, _ in pairs}
+    return pairs, [runs[0].run for runs in before.values() if runs[0].run.id not in paired_ids]
+
+
+def _scores(pair: _Pair) -> list[Scores]:
+    return [[row for stored in side for row in stored.scores] for side in pair]
+
+
+def _changes(
+    pair: _Pair, gated: Sequence[str], threshold: float, confidence: float, traffic_class: str | None, by_task: bool
+) -> LevelChanges:
+    run, estimator = pair[0][0].run, Estimator(*pair, threshold, confidence)
+    before, after = _scores(pair)
+    accuracy = paired(before, after, confidence)
+    changes = {SCORE: scored(accuracy, [*pair[0], *pair[1]], confidence) if _is_eval(*pair) else None}
+    for name in dict.fromkeys([*_SHOWN, *gated]):
+        if name != SCORE:
+            changes[name] = estimator.failures() if name == FAILURES else estimator.timed(name)
+    return LevelChanges(
+        concurrency=run.concurrency,
+        rate=run.rate,
+        input_tokens=run.input_tokens,
+        output_tokens=run.output_tokens,
+        basis=estimator.basis,
+        covers_drift=estimator.covers_drift,
+        baseline_runs=[stored.run.id for stored in pair[0]],
+        candidate_runs=[stored.run.id for stored in pair[1]],
+        metrics={name: change for name, change in changes.items() if change},
+        accuracy=accuracy,
+        rate_unit=run.rate_unit,
+        requests=min(sum(stored.run.requests.sent for stored in side) for side in pair),
+        traffic_class=traffic_class,
+        task=run.dataset if by_task else None,
+    )
+
+
+def _differing_settings(pairs: Sequence[_Pair], incidental: Collection[str]) -> dict[str, dict[str, Any]]:
+    found = {}
+    for pair in pairs:
+        one, other = (_settings(side[-1]) for side in pair)
+        for name in sorted({*one, *other} - {*incidental}):
+            if not same_setting(one.get(name), other.get(name)):
+                found[name] = {"baseline": one.get(name), "candidate": other.get(name)}
+    return found
+
+
+def compare(
+    baseline: Sequence[RunData],
+    candidate: Sequence[RunData],
+    threshold: float = 0.05,
+    gated: Sequence[str] = (),
+    blockers: Sequence[str] = (),
+    every_load: bool = True,
+    incidental: Collection[str] = (),
+    *,
+    strict: bool = True,
+    max_drop: float = NEGLIGIBLE_DROP,
+) -> Comparison:
+    """Compares load by load. `blockers` are known reasons not to pass. With `every_load`, no load may be missing.
+
+    The `incidental` options are not listed as differences.
+    """
+    named = list(gated)
+    require_known(gated)
+    for side in (baseline, candidate):
+        if len({stored.run.tags.get(SIDE_TAG) for stored in side if ab_id(stored.config)}) > 1:
+            raise EvalkitError("That names both sides of an `evalkit ab`. Name one, by its run id or as tag:side=b.")
+    evals, every = _is_eval(baseline, candidate), [*baseline, *candidate]
+    usual = [SCORE] if evals else GATED if baseline[0].run.generates else _GATED_WITHOUT_OUTPUT
+    tails = [] if named or evals else _tails(baseline[0].run, candidate[0].run)
+    central = list(dict.fromkeys(gated or usual))
+    gated = central + tails
+    by_task = evals and any(len({stored.run.dataset for stored in side}) > 1 for side in (baseline, candidate))
+    pairs, lacking = _pair_by_load(baseline, candidate, by_task)
+    parts = [part for pair in pairs for part in _with_its_classes(pair)]
+    confidence = 1 - _FALSE_ALARMS / (_separate_tests(central, every) * len(parts))
+    levels = [_changes(pair, gated, threshold, confidence, traffic_class, by_task) for traffic_class, pair in parts]
+    doubts = _doubts(pairs, every)
+    if evals:
+        doubts += dict.fromkeys(doubt for pair in pairs for doubt in _scoring_doubts(_scores(pair)))
+    whole = [level for level in levels if level.traffic_class is None]
+    if unjudged := [n for n in central if any(n not in lv.metrics or lv.metrics[n].verdict is None for lv in whole)]:
+        doubts.append(f"These gated metrics have no verdict: {', '.join(unjudged)}.")
+    worse = [n for n in gated if any(n in lv.metrics and lv.metrics[n].verdict == "worse" for lv in levels)]
+    judged = [([stored.run for stored in one], [stored.run for stored in other]) for one, other in pairs]
+    found = [
+        *blockers,
+        *gate.of_runs(judged, lacking if every_load else [], [s.run for s in candidate]),
+        *(reason for pair in pairs for reason in gate.reasons_not_to_pass(*pair)),
+        *(gate.less_work(judged, threshold) if gated != [SCORE] else ()),
+        *(_unlike(pairs, evals) if strict else ()),
+        *gate.of_metrics(judged, whole, central if worse else gated, named, threshold),
+    ]
+    comparison = Comparison(
+        strict=strict,
+        max_drop=max_drop,
+        levels=levels,
+        threshold=threshold,
+        confidence=confidence,
+        gated=gated,
+        tails=tails,
+        regressions=worse,
+        settings=_differing_settings(pairs, incidental),
+        warnings=doubts,
+        blockers=list(dict.fromkeys(found)),
+    )
+    return concluded(comparison)

@@ -1,0 +1,151 @@
+"""The runs at one load on one side of a comparison: their values, and how far chance could move those."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from ...store.rows import CUT_SHORT
+from .. import intervals
+from ..intervals import Resampled
+from ..rows import Rows
+from ..run import Interval, Run, Throughput
+from ..run_data import RunData
+from ..summary.throughput import overall_throughput, steady_throughput
+from ..values import Floats
+from .gate import FAILURES
+
+AMOUNTS = {"requests": None, "input_tokens": "prompt_tokens", "output_tokens": "completion_tokens"}
+
+
+def value_of(run: Run, name: str) -> float | None:
+    """A run's value of a metric such as `ttft.p50`."""
+    if name == FAILURES:
+        ended = run.requests.failed + run.requests.ok
+        return run.requests.failed / ended if ended else None
+    metric, _, stat = name.partition(".")
+    return getattr(getattr(run, metric), stat, None)
+
+
+class Side:
+    def __init__(self, runs: Sequence[RunData], same_schedule: bool, in_flight: int | None = None) -> None:
+        """`in_flight` sizes the blocks instead of each run's own peak, so that two sides can have the same."""
+        self.runs, self._same_schedule, self._in_flight = runs, same_schedule, in_flight
+
+    @cached_property
+    def blocks(self) -> list[Rows]:
+        """The requests that were not cut short, in blocks for resampling."""
+        found = []
+        for stored in self.runs:
+            ended = stored.rows.measured.where(~np.isin(stored.rows.measured["status"], CUT_SHORT))
+            if len(ended):
+                found += ended.split(intervals.block_starts(len(ended), self._in_flight or stored.run.peak_in_flight))
+        return found
+
+    def values(self, name: str, by_command: bool = False) -> list[float]:
+        """One for each run; or for each command, since its repeats are more alike than two commands are."""
+        found: dict[int, list[float]] = {}
+        for place, stored in enumerate(self.runs):
+            if (value := value_of(stored.run, name)) is not None:
+                found.setdefault(stored.run.invocation_id if by_command else place, []).append(value)
+        return list(map(fmean, found.values()))
+
+    def samples(self, metric: str) -> int:
+        return min(getattr(getattr(stored.run, metric), "count", stored.run.requests.sent) for stored in self.runs)
+
+    def resampled(self, name: str) -> Resampled:
+        """Return a metric's values as chance could have made them within its runs."""
+        metric, _, stat = name.partition(".")
+        if metric == "throughput":
+            return intervals.of_ratio(*self._work_and_time(AMOUNTS[stat]))
+        blocks = [block.ok.values(metric) for block in self.blocks]
+        if stat == "mean":
+            return intervals.of_ratio(np.array([b.total() for b in blocks]), np.array([float(len(b)) for b in blocks]))
+        return intervals.of_percentile(blocks, int(stat[1:]) / 100)
+
+    def _work_and_time(self, column: str | None) -> tuple[Floats, Floats]:
+        work = np.array([block.ok[column].sum() if column else len(block.ok) for block in self.blocks], float)
+        if self.runs[0].run.rate is None:  # a closed loop's time is its requests' own, over the concurrency
+            return work, np.array([np.nansum(block["end_time"] - block["start_time"]) for block in self.blocks])
+        behind = np.array([np.median(block["end_time"] - block["due_time"]) for block in self.blocks])
+        if self._same_schedule and not np.isnan(behind).any():
+            # The luck of the arrivals is the same on both sides. What is left is how far the server falls behind.
+            due = np.array([len(block) for block in self.blocks]) / self.runs[0].run.rate
+            return work, np.maximum(due + np.diff(behind, prepend=behind[0]), due / 10)
+        ends = [np.sort(block["end_time"]) for block in self.blocks]
+        return work, np.array([np.ptp(end) * len(end) / max(1, len(end) - 1) for end in ends])
+
+    def failures(self, between_runs: bool, confidence: float) -> Interval | None:
+        groups = [stored.rows.measured for stored in self.runs] if between_runs else self.blocks
+        if not groups:
+            return None
+        failed, ok = (np.array([(g["status"] == kind).sum() for g in groups], float) for kind in ("failed", "ok"))
+        return intervals.of_fraction(failed, failed + ok, confidence) if (failed + ok).sum() else None
+
+
+SIDE_TAG = "side"
+AB_KEY = "interleaved"  # in the stored config of each run of an `ab`; runs with the same value have paired blocks
+_BEYOND = 2  # samples on each side of a percentile, in a group of blocks
+
+Pair = tuple[Rows, Rows]
+
+
+def ab_id(config: Mapping[str, Any] | None) -> str | None:
+    """The id that the runs of one `ab` command share. None for a run of any other command."""
+    return (config or {}).get(AB_KEY)
+
+
+def options_in(config: Mapping[str, Any] | None) -> dict[str, Any]:
+    """A stored config without the id of its `ab`, which is not an option."""
+    return {name: value for name, value in (config or {}).items() if name != AB_KEY}
+
+
+def are_interleaved(one: RunData, other: RunData) -> bool:
+    """Whether they are the two sides of one `ab` command."""
+    return ab_id(one.config) is not None and ab_id(one.config) == ab_id(other.config)
+
+
+class Blocks:
+    """The pairs of blocks of two runs. Each block is a sitting. A pair is left out if the time ran out in it."""
+
+    def __init__(self, one: RunData, other: RunData) -> None:
+        self._open_loop, sittings = one.run.rate is not None, (one.rows["sitting"], other.rows["sitting"])
+        pairs = [
+            (one.rows.where(sittings[0] == block), other.rows.where(sittings[1] == block))
+            for block in np.intersect1d(*sittings)
+        ]
+        self.pairs = [pair for pair in pairs if 0 < len(pair[0].measured.arrivals) == len(pair[1].measured.arrivals)]
+
+    def log_ratios(self, name: str) -> Floats:
+        """Return a metric's change in each pair. For a high percentile, pairs are joined to have enough samples."""
+        metric, _, stat = name.partition(".")
+        if metric == "throughput":
+            found = [[getattr(rates, stat) or 0.0 for rates in pair] for pair in self._throughputs]
+        else:
+            found = _statistics(self.pairs, metric, None if stat == "mean" else int(stat[1:]))
+        before, after = np.array(found, float).reshape(-1, 2).T
+        usable = (before > 0) & (after > 0)
+        ratios: Floats = np.log(after[usable] / before[usable])
+        return ratios
+
+    @cached_property
+    def _throughputs(self) -> list[list[Throughput]]:
+        """The steady ones. If a block has none, both of its pair count their filling and draining."""
+        found = []
+        for pair in self.pairs:
+            steady = list(filter(None, (steady_throughput(block, self._open_loop) for block in pair)))
+            found.append(steady if len(steady) == 2 else [overall_throughput(block) for block in pair])
+        return found
+
+
+def _statistics(pairs: list[Pair], metric: str, percentile: int | None) -> list[list[float]]:
+    needed = 1 if percentile in (None, 50) else 100 * _BEYOND / min(percentile or 0, 100 - (percentile or 0))
+    found, held = [], [np.empty(0), np.empty(0)]
+    for pair in pairs:
+        held = [np.append(own, block.ok.values(metric).array()) for own, block in zip(held, pair, strict=True)]
+        if min(map(len, held)) >= needed:
+            found.append([float(own.mean() if percentile is None else np.percentile(own, percentile)) for own in held])
+            held = [np.empty(0), np.empty(0)]
+    return found

@@ -1,1 +1,0 @@
-"""`check`: does an endpoint behave?"""

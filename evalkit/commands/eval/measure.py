@@ -1,0 +1,118 @@
+"""`eval`, from its settings to its runs."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from ...config.build import Config
+from ...config.settings import EvalSettings
+from ...errors import EvalkitError
+from ...report.terminal import Terminal
+from ...results.runs import Runs
+from ...results.summaries import summaries_of
+from ...run.attempts import noted_if_refused
+from ...run.dry_run import preview
+from ...run.invocation import invocation, run_planner
+from ...run.planners.base import Note, Planner, each_step
+from ...run.preparation import probed_workloads, unprobed_workloads
+from ...run.runner import Runner
+from ...run.workers import check_loads
+from ...target.probe import Probe
+from ...target.server import TargetServer
+from ...workload.inputs import Inputs
+from ...workload.token_counter import TokenCounter
+from .earlier import Earlier
+from .judge import judge_run
+from .rescore import rescore
+from .resume import Resumer, is_all_answered, require_same_judge
+from .samples import EvalWorkload, SampleSet
+from .steps import EvalStep, Grading, eval_loads, eval_steps, gradings_of, judges_of
+
+
+def run_eval(config: Config[EvalSettings], terminal: Terminal, earlier: Earlier | None = None) -> Runs:
+    settings, note = config.settings, terminal.note
+    if earlier and earlier.action == "rescore":
+        return rescore(config, earlier, terminal)
+    if earlier and settings.dry_run:
+        raise EvalkitError("--dry-run and --resume do not go together. `evalkit show` says what is missing.")
+    if earlier:
+        earlier.require_same(config)
+        if settings.judge_url and is_all_answered(earlier, config):
+            return _resume_judging(config, terminal, earlier)
+        earlier.require_server_secrets()
+    # A resume adds to a stored command, so its refusal is not recorded as a new one.
+    with noted_if_refused(dict if earlier else settings.changed, config.redactor):
+        loads, target = eval_loads(settings), TargetServer(settings, config.api, config.key)
+        check_loads(settings, loads, note)
+        gradings = gradings_of(config, None if settings.dry_run else note)
+    if settings.dry_run:
+        steps = [planned.step for planned in _planned(gradings, target, note)]
+        return Runs(plan=preview(steps, settings.repeat, config.redactor))
+    with invocation(config, terminal, loads[0], earlier.invocation_id if earlier else None) as runner:
+        if earlier:
+            require_same_judge(earlier, runner.store, judges_of(gradings))
+        with target.running(note):
+            planned = _planned(gradings, target, note)
+            if earlier:
+                planner = Resumer(earlier, runner.store, note).plan(planned, settings.repeat)
+            else:
+                planner = each_step([own.step for own in planned], settings.repeat)
+            model = planned[0].step.target.model
+            return run_planner(runner, _then_judged(planner, runner, gradings), model, settings.min_score)
+
+
+def _resume_judging(config: Config[EvalSettings], terminal: Terminal, earlier: Earlier) -> Runs:
+    """Needs nothing of the server, which may be gone by now, as when one GPU serves it and the judge in turn."""
+    settings, gradings = config.settings, gradings_of(config, terminal.note)
+    with invocation(config, terminal, eval_loads(settings)[0], earlier.invocation_id) as runner:
+        require_same_judge(earlier, runner.store, judges_of(gradings))
+        runner.runs = summaries_of(runner.store, earlier.runs)
+        planner = _then_judged(each_step([], 1), runner, gradings)
+        return run_planner(runner, planner, earlier.runs[0].model, settings.min_score)
+
+
+def check_samples(config: Config[EvalSettings], note: Note) -> None:
+    """Reads every task's data, so that bad data fails early. It sends nothing."""
+    dry = [replace(own, settings=replace(own.settings, dry_run=True)) for own in config.by_task]
+    _planned(gradings_of(replace(dry[0], tasks=dry), None), TargetServer(dry[0].settings, config.api, config.key), note)
+
+
+def eval_planner(config: Config[EvalSettings], runner: Runner) -> Planner[None]:
+    """An eval within another command, on a server that is running."""
+    note = runner.terminal.note
+    gradings = gradings_of(config, note)
+    planned = _planned(gradings, TargetServer(config.settings, config.api, config.key), note)
+    return _then_judged(each_step([own.step for own in planned], config.settings.repeat), runner, gradings)
+
+
+def _workloads(config: Config[EvalSettings], note: Note, counter: TokenCounter) -> tuple[Inputs, list[EvalWorkload]]:
+    assert config.task
+    sample_set = SampleSet(config.task, config.settings, counter, note)
+    return sample_set.inputs, [EvalWorkload(sample_set, lengths) for lengths in config.settings.lengths]
+
+
+def _planned(gradings: Sequence[Grading], server: TargetServer, note: Note) -> list[EvalStep]:
+    """Every task's data is read before any sample is sent."""
+    planned: list[EvalStep] = []
+    for grading in gradings:
+        config = grading.config
+        target, make = server.for_class(config.settings, config.api, server.traffic), partial(_workloads, config, note)
+        if config.settings.samples > 1 and getattr(config.api, "temperature", None) == 0:
+            note("At temperature 0, a question's --samples will be identical. Give a --temperature, such as 0.7.")
+        if config.settings.dry_run:
+            workloads = unprobed_workloads(target, make)
+        else:
+            workloads = probed_workloads(target, make, Probe(target, config.given, config.redactor, note))
+        planned += eval_steps(grading, target, workloads, len(planned))
+    return planned
+
+
+def _then_judged(planner: Planner[None], runner: Runner, gradings: Sequence[Grading]) -> Planner[None]:
+    """The judge waits for the last run, since it may share a machine with the server."""
+    yield from planner
+    store, signals, judges = runner.store, runner.signals, judges_of(gradings)
+    signals.defer = True
+    for place, run in enumerate(runner.runs):
+        if judge := judges.get(run.dataset or ""):
+            judge_run(judge, store, run.id, runner.terminal, runner.config.redactor, lambda: signals.received)
+            (runner.runs[place],) = summaries_of(store, store.runs(run.id))

@@ -1,0 +1,95 @@
+"""A server that `fidelity` asks: what it can give, and the steps that ask for it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+from ...config.build import Config
+from ...config.settings import PerfSettings
+from ...errors import EvalkitError
+from ...load import oneshot
+from ...load.conversation import request_for
+from ...load.record import Record
+from ...load.retries import USUAL_RETRIES, past_rate_limit
+from ...load.schedule import Load
+from ...plugin import Message, Turn
+from ...run.measurement import Measurement
+from ...run.step import Step
+from ...store.rows import FIDELITY, SCORING, RequestRow
+from ...workload.base import ListedWorkload
+from . import prompts, recording
+from .judgement import Greedy, shared_length
+
+_TRIAL = Turn("Name an animal.", 2, top_logprobs=prompts.ALTERNATIVES)
+_WITH_IDS = {"return_token_ids": True}
+
+
+class GreedyServer:
+    def __init__(
+        self, config: Config[PerfSettings], note: Callable[[str], None], unstored: recording.Unstored | None
+    ) -> None:
+        """Probes it, and refuses one that gives no log probabilities."""
+        self._config, self._unstored = config, unstored
+        measurement = Measurement(config, note)
+        measurement.target.neutral_penalties = True
+        self.pattern = measurement.steps()[0]
+        self._fields = _WITH_IDS
+        if (trial := self._try(replace(_TRIAL, fields=_WITH_IDS))).failure:
+            self._fields, trial = {}, self._try(_TRIAL)
+        self._require_logprobs(trial)
+
+    def _try(self, turn: Turn) -> Record:
+        target = self.pattern.target
+        request = request_for(target.api, turn, target.api_target())
+        return past_rate_limit(partial(oneshot.send, target.api, target.network, target.network.urls[0], request))
+
+    def _require_logprobs(self, trial: Record) -> None:
+        redactor, url = self._config.redactor, self.pattern.target.shown_urls(self._config.redactor)
+        fix = "Without them, compare accuracy with `evalkit eval`."
+        if trial.failure:
+            complaint = " ".join(redactor.error(trial.failure.message).split())[:300]
+            if trial.http_status in (401, 403):
+                raise EvalkitError(f"{url} refuses the request: {complaint}\n{self.pattern.target.key_cure}")
+            fewer = """If it gives fewer than 10 alternatives, try --extra-args '{"top_logprobs": 5}'."""
+            raise EvalkitError(f"{url} refuses to give log probabilities: {complaint}\n{fewer} {fix}")
+        if not trial.logprobs:
+            chat = "" if self.pattern.workload.counter.chat else " Some servers give them only in chat, at /v1."
+            raise EvalkitError(f"{url} gives no log probabilities, so fidelity cannot be measured.{chat} {fix}")
+        if not any(len([value for _, value in position.top if value > -100]) > 1 for position in trial.logprobs):
+            raise EvalkitError(
+                f"{url} gives log probabilities only for the token that it chose, so fidelity cannot be measured. "
+                f"They must be those from before sampling. {fix}"
+            )
+
+    def _step(self, turns: Sequence[Turn], concurrency: int, kind: str) -> Step:
+        workload = ListedWorkload(self.pattern.workload.facts().name, turns, self.pattern.workload.counter)
+        load = Load(concurrency, None, len(turns), None, retries=USUAL_RETRIES)
+        return replace(self.pattern, workload=workload, load=load, kind=kind, options=self._config.redacted)
+
+    def asking(self, turns: Sequence[Turn], concurrency: int) -> Step:
+        step = self._step([replace(turn, fields=self._fields) for turn in turns], concurrency, FIDELITY)
+        return replace(step, make_sink=partial(recording.GreedySink, turns, self._config.redactor, self._unstored))
+
+    def scoring(self, turns: Sequence[Turn], reference: Mapping[str, Greedy], own: Sequence[RequestRow]) -> Step | None:
+        """A step that scores the reference's replies where the server's `own` diverge, if it can and any do."""
+        asked, starts, scored = {turn.id: turn for turn in turns}, {}, {}
+        for row in own:
+            ((key, reply),) = recording.replies([row]).items()
+            if key in reference and shared_length(reference[key], reply) + 1 < len(reference[key].positions):
+                starts[row.prompt_id] = row.prompt_tokens or 0
+                scored[key] = self._with_reply(asked[key], reference[key], row.prompt_token_ids)
+        if not scored or not self._try(next(iter(scored.values()))).prompt_logprobs:
+            return None
+        step = self._step(list(scored.values()), 1, SCORING)
+        return replace(step, make_sink=partial(recording.ScoringSink, starts, self._unstored))
+
+    def _with_reply(self, turn: Turn, reply: Greedy, prompt_ids: Sequence[int] | None) -> Turn:
+        """By ids where both sides gave them, since text may be split into other tokens than the model wrote."""
+        text = "".join(own.token for own in reply.positions)
+        if prompt_ids and reply.token_ids:
+            turn = replace(turn, prompt=[*prompt_ids, *reply.token_ids], tools=())
+        elif self.pattern.workload.counter.chat:
+            turn = replace(turn, prompt=[*turn.messages, Message("assistant", text)])
+        else:
+            turn = replace(turn, prompt=(turn.text or "") + text)
+        return replace(turn, max_tokens=1, score_prompt=True)

@@ -1,0 +1,212 @@
+"""A tuning's file, as the options of `perf`, `fidelity` and `eval` for each setting."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+from urllib.parse import urlsplit
+
+from ...config.build import Config, build_config
+from ...config.evalscope import own_options
+from ...config.fidelity import FidelityConfig, build_fidelity
+from ...config.inputs import protect_inputs
+from ...config.layers import as_keywords, overlay, with_file
+from ...config.roles import declared_anywhere
+from ...config.settings import EvalSettings, PerfSettings, Settings
+from ...config.sides import share_a_host
+from ...config.stored import redact_option, without_prompt
+from ...config.tuning import TuneSettings
+from ...errors import EvalkitError, suggest
+from ...plugin import registry
+from ...redact import Redactor
+from ...target.server import full_url
+from ..fidelity.recording import Unstored
+from . import grid
+from .grid import PORT, Values
+
+# These describe the server, so they may differ between settings. The workload may not.
+_MAY_VARY = ("url", "model", "gpus", "tokenizer_path", "server_metrics")
+_SHARED_WITH_GATES = (
+    "url",
+    "model",
+    "api_key",
+    "headers",
+    "db",
+    "name",
+    "tag",
+    "quiet",
+    "store_text",
+    "plugin",
+    "tokenizer_path",
+    "data_source",
+)
+_CHOOSE_LOADS = ("search", "sweep", "parallel", "rate", "speed")
+ANY_PORT = 8000  # stands for the one that each setting will be given
+
+
+@dataclass(frozen=True)
+class Plan:
+    words: list[str]
+    settings: list[Values]
+    gates: TuneSettings
+    options: Mapping[str, Any]  # of `perf`, with their placeholders
+    redactor: Redactor
+    unstored: Unstored = field(default_factory=dict)  # the fidelity gate's rows, under `store_text: none`
+
+    @property
+    def has_port(self) -> bool:
+        return any(PORT in grid.PLACEHOLDER.findall(word) for word in self.words)
+
+    def command(self, values: Values, port: int) -> list[str]:
+        words = grid.arguments(self.words, values | {PORT: port})
+        return [os.path.expanduser(word) if word.startswith("~/") else word for word in words]
+
+    def _filled(self, values: Values, port: int) -> dict[str, Any]:
+        options = (
+            {"url": "http://127.0.0.1:{port}"} | ({"gpus": "{gpus}"} if "gpus" in values else {}) | {**self.options}
+        )
+        for name in options.keys() & _MAY_VARY:
+            filled = [grid.fill(w, values | {PORT: port}) if type(w) is str else w for w in _listed(options[name])]
+            options[name] = filled if isinstance(options[name], list | tuple) else filled[0]
+        return options
+
+    def perf(self, values: Values, port: int) -> Config[PerfSettings]:
+        return build_config(self._filled(values, port), self.redactor, PerfSettings)
+
+    def shown_command(self, words: Sequence[str]) -> list[str]:
+        """Return a command without its secrets, which the redactor learns."""
+        grid_values = {text for setting in self.settings for text in grid.tags_of(setting).values()}
+        return self.redactor.command(words, grid_values)
+
+    def _gate_options(self, values: Values, port: int, gate: Mapping[str, Any]) -> dict[str, Any]:
+        network = [name for name, option in PerfSettings.declared().items() if option.group == "network"]
+        shared = {
+            name: value for name, value in self._filled(values, port).items() if name in (*_SHARED_WITH_GATES, *network)
+        }
+        return overlay(shared, as_keywords(gate))
+
+    def fidelity(self, values: Values, port: int, reference: int | None) -> FidelityConfig:
+        options = self._gate_options(values, port, self.gates.fidelity) | {"max_kl": self.gates.max_kl}
+        options.pop("url")
+        keeps_text, config = options.pop("store_text", None) != "none", self.perf(values, port)
+        # Both sides are the tuned server, so the variables that hold two other servers' keys are not for it.
+        keys = dict.fromkeys(["api_key_a", "api_key_b"], options.get("api_key", config.key or ""))
+        sides = [str(reference)] * bool(reference) + [full_url(config.settings.url[0])]
+        return build_fidelity(sides, keys | options, self.redactor, keeps_text=keeps_text)
+
+    def evaluation(self, values: Values, port: int) -> Config[EvalSettings]:
+        options = self._gate_options(values, port, self.gates.eval) | {"min_score": self.gates.min_score}
+        config = build_config(options, self.redactor, EvalSettings)
+        if not _servers(config.settings.url) <= _servers(self.perf(values, port).settings.url):
+            raise EvalkitError("The url under eval is not the tuned server's, so it would score another. Leave it out.")
+        return config
+
+    def stored(self) -> dict[str, Any]:
+        """Return the file's options without their secrets, and under `store_text: none` without their prompts."""
+        first, declared = self.perf(self.settings[0], ANY_PORT).redacted, PerfSettings.declared()
+        stored = {name: value for name, value in first.items() if name not in _MAY_VARY}
+        for name in self.options.keys() & _MAY_VARY:
+            is_template = any(grid.PLACEHOLDER.search(str(word)) for word in _listed(self.options[name]))
+            stored[name] = (
+                redact_option(declared[name], self.options[name], self.redactor) if is_template else first.get(name)
+            )
+        names = self.settings[0]
+        stored["grid"] = {name: _distinct([values[name] for values in self.settings]) for name in names}
+        stored["command"] = self.shown_command(self.words)
+        for name, value in self.gates.changed().items():
+            stored[name] = self._stored_gate(value) if isinstance(value, dict) else value
+        return {name: self.redactor.values(value) for name, value in stored.items() if value is not None}
+
+    def _stored_gate(self, gate: Mapping[str, Any]) -> dict[str, Any]:
+        stored: dict[str, Any] = self.redactor.fields(self.redactor.assignments(gate))
+        keeps_text = as_keywords(gate).get("store_text", self.options.get("store_text")) != "none"
+        for key, name in zip(gate, as_keywords(gate), strict=False):
+            if gate[key] is None or not (option := declared_anywhere(name)):
+                continue
+            is_object = option.kind == dict[str, Any]  # which may have been written as JSON text
+            stored[key] = redact_option(option, option.convert(gate[key]) if is_object else gate[key], self.redactor)
+            if not keeps_text:
+                stored[key] = without_prompt(option, stored[key])
+        return stored
+
+
+def _servers(urls: Sequence[str]) -> set[tuple[str | None, int | None]]:
+    parts = (urlsplit(full_url(url).replace("//localhost", "//127.0.0.1")) for url in urls)
+    return {(url.hostname, url.port) for url in parts}
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _distinct(values: list[Any]) -> list[Any]:
+    return [value for place, value in enumerate(values) if value not in values[:place]]
+
+
+def _unquoted_placeholder(value: Any) -> Any:
+    """YAML reads a bare {name} as a mapping."""
+    if isinstance(value, Mapping) and list(value.values()) == [None]:
+        return f"{{{next(iter(value))}}}"
+    return value
+
+
+def _check_gates(gates: TuneSettings, options: Mapping[str, Any]) -> None:
+    of_eval = EvalSettings.declared().keys() - PerfSettings.declared().keys()
+    if misplaced := sorted(options.keys() & of_eval):
+        raise EvalkitError(f"{misplaced[0]} is an option of eval. Write it as `eval: {{{misplaced[0]}: ...}}`.")
+    if (gates.min_score is None) != (not gates.eval):
+        raise EvalkitError("min_score and eval go together, as in `min_score: 0.8` and `eval: {task: gsm8k}`.")
+    if gates.fidelity and gates.max_kl is None:
+        raise EvalkitError("The options under fidelity are for max_kl. Add `max_kl: 0.01`.")
+
+
+def _perf_options(values: Mapping[str, Any], note: Callable[[str], None]) -> dict[str, Any]:
+    own = TuneSettings.declared()
+    options = {name: _unquoted_placeholder(value) for name, value in values.items() if name not in own}
+    for name in options:
+        if name not in PerfSettings.declared() and (hint := suggest(name, own)):
+            raise EvalkitError(f"There is no option {name}.{hint}")
+    options = own_options(options, PerfSettings, note)
+    if "ray" in options or registry.find("api", str(options.get("api", "openai"))).starts_server:
+        raise EvalkitError("tune starts the command on this machine. Leave out ray, and any api that starts a server.")
+    if options.keys().isdisjoint(_CHOOSE_LOADS):
+        has_slo = "slo" in options or any("slo" in own for own in dict(options.get("classes") or {}).values())
+        options |= {"search": "parallel"} if has_slo else {"sweep": True}
+    return options
+
+
+def build_plan(
+    given: Mapping[str, Any], redactor: Redactor, note: Callable[[str], None], json_path: str | None = None
+) -> Plan:
+    """Everything that could be refused is tried here, before any server is started."""
+    values = with_file(given)
+    if isinstance(values.get("eval"), Mapping) and "min_score" in values["eval"]:
+        values["eval"] = dict(values["eval"])
+        values.setdefault("min_score", values["eval"].pop("min_score"))
+    settings, words = grid.settings_of(values.get("grid")), grid.words_of(values.get("command"))
+    gates = TuneSettings.build({name: value for name, value in values.items() if name not in ("command", "grid")})
+    options = _perf_options(values, note)
+    _check_gates(gates, options)
+    plan = Plan(words, settings, gates, options, redactor)
+    varied = [str(word) for name in _MAY_VARY for word in _listed(options.get(name, ""))]
+    used = grid.placeholders([*words, *varied], settings[0])
+    if unused := [name for name in settings[0] if name not in (*used, "gpus")]:
+        raise EvalkitError(f"The command has no {{{unused[0]}}}, so its values would change nothing. Put it in.")
+    if not (plan.has_port or "port" in options or ("url" in options and PORT not in used)):
+        raise EvalkitError("The command has no {port}. Put it where the server takes its port, or give `port: N`.")
+    commands = [plan.command(setting, ANY_PORT) for setting in settings]
+    for command in commands:
+        plan.shown_command(command)
+    if len({grid.name_of(redactor.values(setting)) for setting in settings}) < len(settings):
+        raise EvalkitError("Two settings differ only in a secret, so no ranking could tell them apart. Use one.")
+    if not share_a_host(url for setting in settings for url in plan.perf(setting, ANY_PORT).settings.url[:1]):
+        plan = replace(plan, options={"api_key": ""} | options)  # nothing says which the environment's key is for
+    configs: list[Config[Settings]] = [plan.perf(setting, ANY_PORT) for setting in settings]
+    if any(len(config.settings.lengths) > 1 for config in configs):
+        raise EvalkitError("Settings are ranked on one workload. Give one value for each length.")
+    if gates.max_kl is not None:
+        configs.append(plan.fidelity(settings[0], ANY_PORT, None).sides[0].config)
+    if gates.eval:
+        configs.append(plan.evaluation(settings[0], ANY_PORT))
+    protect_inputs({**given, "command": commands}, configs, json_path)
+    return plan

@@ -1,1 +1,0 @@
-"""evalscope's flags and result files."""

@@ -1,1 +1,0 @@
-"""An eval's samples, their scoring, resuming and rescoring."""

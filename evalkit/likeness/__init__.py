@@ -1,1 +1,0 @@
-"""`fidelity`: is a server still the same model as a reference?"""

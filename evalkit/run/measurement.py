@@ -1,0 +1,207 @@
+"""`perf`, from its settings to its runs."""
+
+import secrets
+from collections.abc import Collection
+from functools import partial
+from random import Random
+
+import msgspec
+
+from ..config.build import Config
+from ..config.classes import WORKLOAD_OPTIONS, blamed_on
+from ..config.settings import PerfSettings
+from ..errors import EvalkitError
+from ..load.conversation import Overrides
+from ..load.schedule import Load
+from ..plugin import Dataset, Markers
+from ..report.terminal import Terminal
+from ..results.runs import Runs
+from ..target.probe import Probe
+from ..target.server import TargetServer, Traffic
+from ..workload.base import Workload
+from ..workload.dataset import DatasetWorkload
+from ..workload.inputs import SYNTHETIC_OUTPUT, Inputs
+from ..workload.marks import Twin
+from ..workload.mix import ClassWorkload, MixedWorkload
+from ..workload.source import DatasetSource, dataset_of
+from ..workload.token_counter import TokenCounter
+from .attempts import noted_if_refused
+from .dry_run import preview
+from .identity import request_options
+from .invocation import invocation, run_planner
+from .loads import listed_loads, replayed_loads, sized_loads
+from .planners import choose_planner
+from .planners.base import Note
+from .preparation import probed_workloads, unprobed_workloads
+from .step import Step
+from .stop_rules import usual_stop_rules
+from .workers import check_loads
+
+_NO_TIMES = "--search speed needs a trace of arrival times. Give one as --dataset-path, or use --search rate."
+
+
+class Measurement:
+    """One server, and what the options of `perf` ask of it."""
+
+    def __init__(self, config: Config[PerfSettings], note: Note, twin: Twin | None = None) -> None:
+        settings, self._config, self._note, self._twin = config.settings, config, note, twin
+        with noted_if_refused(settings.changed, config.redactor):
+            self._dataset = None if config.classes else dataset_of(settings, config.dataset)
+            traffic = traffic_of(settings, self._dataset) if self._dataset else _traffic_of_classes(config)
+            self.target = TargetServer(settings, config.api, config.key, traffic, config.key_cure)
+            self.loads = listed_loads(settings)
+            check_loads(settings, self.loads, note)
+
+    def steps(self, sent_before: Collection[str] = ()) -> list[Step]:
+        """Return the listed steps. This probes the server, unless it is a dry run."""
+        config, settings, target, note = self._config, self._config.settings, self.target, self._note
+        pairs: list[tuple[Workload, Load]]
+        if self._dataset:
+            workloads = dataset_workloads(config, self._dataset, target, note, self._twin, sent_before=sent_before)
+            pairs = [pair for own in workloads for pair in _with_loads(settings, own, note)]
+        else:
+            mix = mixed_workload(config, target, note, self._twin, sent_before)
+            pairs = [(mix, load) for load in self.loads]
+        if settings.search == "speed" and not (pairs[0][1].times and pairs[0][0].facts().options.get("speed")):
+            raise EvalkitError(_NO_TIMES)
+        if (settings.search or settings.sweep) and len(pairs) > 1:
+            raise EvalkitError("--search and --sweep choose the loads. Give one value for --speed.")
+        rules = usual_stop_rules(settings)
+        if precision := settings.wanted_precision:
+            from .stop_rules.early import PreciseEnough  # with NumPy, which other runs need not wait for
+
+            rules += (partial(PreciseEnough, precision, pairs[0][1].rate is not None),)
+        return [Step(target, workload, load, rules, index=index) for index, (workload, load) in enumerate(pairs)]
+
+
+def run_perf(config: Config[PerfSettings], terminal: Terminal) -> Runs:
+    settings, measurement = config.settings, Measurement(config, terminal.note)
+    if settings.dry_run:
+        open_ended = bool(settings.search or settings.sweep)
+        return Runs(plan=preview(measurement.steps(), settings.repeat, config.redactor, open_ended))
+    with invocation(config, terminal, measurement.loads[0]) as runner, measurement.target.running(terminal.note):
+        sent_before = runner.store.prompt_sources(measurement.target.shown_urls(config.redactor))
+        planner = choose_planner(settings, measurement.steps(sent_before), terminal.note)
+        return run_planner(runner, planner, measurement.target.model)
+
+
+def _traffic_of_classes(config: Config[PerfSettings]) -> Traffic:
+    """If every class names its model, none needs to be looked up, and the demo server is not started."""
+    models = [own.config.settings.model for own in config.classes.values()]
+    return Traffic(list(filter(None, models)) if all(models) else [])
+
+
+def _with_loads(settings: PerfSettings, workload: DatasetWorkload, note: Note) -> list[tuple[Workload, Load]]:
+    """The workload at each of its speeds, with each load."""
+    source = workload.source
+    unsized = not (settings.number or settings.longest or settings.search or workload.source.twin)
+    if settings.dataset_path and unsized and not source.afresh and (size := source.cycle(workload.lengths).size):
+        note(f"The data has {size:,} prompts. To send each once, give --number {size}.")
+    pairs: list[tuple[Workload, Load]] = []
+    for speed in source.speeds:
+        if source.times:
+            loads = replayed_loads(settings, source.times, speed or 1.0)
+        else:
+            loads = sized_loads(settings, source.size.items) if source.size and unsized else listed_loads(settings)
+        own = workload if speed == workload.speed else DatasetWorkload(source, workload.lengths, speed)
+        pairs += [(own, load) for load in loads]
+    return pairs
+
+
+_SHAPE_SEED = 0  # without --seed, lengths and arrivals repeat, while the text is new to the server's cache
+_DEMONSTRATION_OUTPUT = 32
+
+
+def traffic_of(settings: PerfSettings, dataset: Dataset) -> Traffic:
+    return Traffic(
+        list(settings.model_weights), settings.tokenize_prompt, dataset.synthetic, dataset.holds_output_lengths
+    )
+
+
+def dataset_workloads(
+    config: Config[PerfSettings],
+    dataset: Dataset,
+    target: TargetServer,
+    note: Note,
+    twin: Twin | None,
+    class_index: int = 0,
+    markers: Markers | None = None,
+    sent_before: Collection[str] = (),
+) -> list[DatasetWorkload]:
+    """One for each length, probed unless this is a dry run. `class_index` gives each class its own seeds.
+
+    `sent_before` are the sources of prompts that earlier commands sent to this server.
+    """
+    settings = config.settings
+    seeds = (_SHAPE_SEED, secrets.randbits(62)) if settings.seed is None else (settings.seed, settings.seed)
+    if twin:
+        shared_seed = twin.text_seed if settings.seed is None else settings.seed
+        # The two sides of `ab` get different synthetic text, in case they share a prefix cache.
+        seeds = seeds[0], shared_seed + twin.side if dataset.synthetic else shared_seed
+    shape_seed, text_seed = (seed + 1_000_003 * class_index for seed in seeds)
+
+    def make(counter: TokenCounter) -> tuple[Inputs, list[DatasetWorkload]]:
+        inputs = Inputs("dataset", settings.dataset or "prompt", settings, counter, note, shape_seed, text_seed)
+        if target.demonstration:
+            inputs.default_output = _DEMONSTRATION_OUTPUT
+        elif dataset.synthetic:
+            inputs.default_output = SYNTHETIC_OUTPUT
+        source = DatasetSource(dataset, settings, inputs, config.redactor)
+        source.twin, source.markers = twin, markers or source.markers
+        return inputs, [DatasetWorkload(source, lengths, source.speeds[0]) for lengths in settings.lengths]
+
+    if settings.dry_run:
+        workloads = unprobed_workloads(target, make)
+    else:
+        workloads = probed_workloads(target, make, Probe(target, config.given, config.redactor, note))
+    if any(source in sent_before for source in workloads[0].sources):
+        note("This server was sent these prompts before. Longer ones now open with a mark, to get past its cache.")
+        workloads[0].source.was_sent_before = True
+        workloads[0].source.cache_marks.avoid_earlier_commands()
+    size, context = workloads[0].source.size, target.context_length
+    if size and context and size.longest > context:
+        note(
+            f"The trace's longest request has {size.longest:,} tokens, and the server's context is {context:,}, so "
+            "some may be refused. For all to fit, "
+            f"multiply --length-scale by {0.98 * context / size.longest:.2g} or less."
+        )
+    return workloads
+
+
+def mixed_workload(
+    config: Config[PerfSettings], target: TargetServer, note: Note, twin: Twin | None, sent_before: Collection[str]
+) -> MixedWorkload:
+    """Each class is probed as a run of its own would be."""
+    classes, markers = {}, Markers(Random())  # one class's marker may turn up in the reply to another
+    given = config.redacted.get("classes") or {}
+    for name in config.redacted.keys() & set(WORKLOAD_OPTIONS):
+        if given and all(name in own for own in given.values()):
+            note(f"Every class has its own {name}, so the run's has no effect.")
+    for class_index, (name, traffic_class) in enumerate(config.classes.items()):
+        own, settings = traffic_class.config, traffic_class.config.settings
+        with blamed_on(name):
+            dataset = dataset_of(settings, own.dataset)
+            reached = target.for_class(settings, own.api, traffic_of(settings, dataset))
+            (workload,) = dataset_workloads(own, dataset, reached, note, twin, class_index, markers, sent_before)
+            if workload.source.times or len(workload.source.speeds) > 1:
+                raise EvalkitError(
+                    "A class cannot have its own arrival times or speeds, since the weights split one load."
+                )
+        if not (settings.model or settings.model_mix):
+            target.model = reached.model
+        target.version = target.version or reached.version
+        forced = reached.api_target().force_length
+        api_options = None if own.api.changed() == config.api.changed() else own.api.changed()
+        classes[name] = ClassWorkload(
+            traffic_class.weight,
+            workload,
+            reached.model,
+            Overrides(api_options, settings.headers, forced),
+            settings.slo_texts,
+            settings.attainment,
+            request_options(own.api, config.redactor, forced_length=forced),
+        )
+    target.model = target.model or next(iter(classes.values())).model
+    # Each class sends its own headers, which already include the run's.
+    target.network = msgspec.structs.replace(target.network, headers={})
+    return MixedWorkload(classes)
