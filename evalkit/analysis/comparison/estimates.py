@@ -11,9 +11,8 @@ from .. import intervals
 from ..metrics import metric_of
 from ..run_data import RunData
 from . import gate
-from . import sides as paired_blocks
 from .changes import Change, Paired
-from .sides import Side
+from .sides import Blocks, Side, are_interleaved
 
 _BEYOND = 5  # samples on each side of a percentile, for a verdict
 _LEAST_PAIRS = 6
@@ -57,7 +56,7 @@ class Estimator:
         self._sides = Side(baseline, same_schedule, in_flight), Side(candidate, same_schedule, in_flight)
         self._threshold, self._confidence = threshold, confidence
         self._by_command = len({stored.run.invocation_id for stored in baseline}) >= _LEAST_COMMANDS
-        if len(baseline) == len(candidate) == 1 and paired_blocks.are_interleaved(one, other):
+        if len(baseline) == len(candidate) == 1 and are_interleaved(one, other):
             self.basis = "paired"
         elif self._by_command or min(len(baseline), len(candidate)) > 1:
             self.basis = "between_runs"
@@ -66,8 +65,8 @@ class Estimator:
         self.covers_drift = self.basis == "paired" or self._by_command
 
     @cached_property
-    def _pairs(self) -> paired_blocks.Blocks:
-        return paired_blocks.Blocks(*(side.runs[0] for side in self._sides))
+    def _pairs(self) -> Blocks:
+        return Blocks(*(side.runs[0] for side in self._sides))
 
     def timed(self, name: str) -> Change | None:
         found = self._estimated(name)
