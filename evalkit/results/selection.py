@@ -27,7 +27,6 @@ from ..postgres_url import is_postgres
 from ..store.queries import is_id
 from ..store.rows import RunRow
 from ..store.store import Store
-from .comparing import with_flips
 from .runs import Runs
 from .summaries import data_of, summaries_of
 from .tuned import tuned
@@ -171,6 +170,8 @@ class Finder:
 
 
 def load_effect(store: Store, runs: Sequence[Run]) -> UnderLoad | None:
+    from .comparing import with_flips
+
     if sum(run.accuracy is not None for run in runs) < 2:
         return None
     if (effect := under_load([(run, store.scores(run.id)) for run in runs])) is None:
