@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 
 from evalkit.analysis.slo import Slo
+from evalkit.run.stop_rules import ServerGone, TooManyErrors
 from evalkit.run.stop_rules.base import StopReason
 from evalkit.run.stop_rules.early import SloEarlyStop
-from evalkit.run.stop_rules.failures import ServerGone, TooManyErrors
 from evalkit.store.rows import RequestRow
 
 
