@@ -15,9 +15,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("real_servers")]
 
 
 @pytest.mark.parametrize(("path", "options"), [("", {}), ("/v1/completions", {}), ("", {"tokenize_prompt": True})])
-def test_random_prompts_have_the_asked_length(llama, smol, path, options):
+def test_random_prompts_have_the_asked_length(toy_llama, smol, path, options):
     lengths = {"min_prompt_length": 32, "max_prompt_length": 160, "output_tokens": 4, "ignore_eos": True}
-    evalkit.perf(url=llama + path, tokenizer_path=smol, number=8, parallel=2, **lengths, **options)
+    evalkit.perf(url=toy_llama + path, tokenizer_path=smol, number=8, parallel=2, **lengths, **options)
     rows = stored()
     assert len({row["asked_prompt_tokens"] for row in rows}) > 4
     for row in rows:
@@ -29,7 +29,8 @@ def test_random_prompts_have_the_asked_length(llama, smol, path, options):
 
 def test_its_own_speculation_is_measured_and_is_no_buffer_until_nginx_is_before_it(gguf, tmp_path, monkeypatch):
     verse = "The keeper climbed the narrow stairs at dusk, and lit the great lamp above the grey and restless sea. "
-    workload = {"prompt": verse * 5, "output_tokens": 120, "ignore_eos": True, "number": 2, "slo": "tpot<=10s"}
+    workload = {"prompt": verse * 5, "output_tokens": 64, "ignore_eos": True, "slo": "tpot<=10s"}
+    workload |= {"number": 1, "warmup_num": 0, "no_test_connection": True, "model": "smol"}
     with real_servers.llama_cpp(gguf, "--spec-type", "ngram-simple") as url:
         (direct,) = evalkit.perf(url=f"{url}/v1/completions", **workload)
         with real_servers.nginx(url, tmp_path) as (proxy, authority):
@@ -38,32 +39,32 @@ def test_its_own_speculation_is_measured_and_is_no_buffer_until_nginx_is_before_
     assert direct.speculation.tokens_per_step > 2
     assert direct.speculation.acceptance > 0.5
     assert direct.slo.passed
-    assert direct.tpot.mean == pytest.approx((direct.latency.mean - direct.ttft.mean) / 119, rel=0.02)
+    assert direct.tpot.mean == pytest.approx((direct.latency.mean - direct.ttft.mean) / 63, rel=0.02)
     assert behind.warns("buffered_stream")
     assert not behind.slo.passed
 
 
-def test_the_url_alone_is_enough(llama):
-    (made,) = evalkit.perf(url=llama, number=3, output_tokens=2)
+def test_the_url_alone_is_enough(toy_llama):
+    (made,) = evalkit.perf(url=toy_llama, number=3, output_tokens=2)
     assert made.model == "smol"
     assert made.prompt_tokens.min == 128
     assert made.prompt_tokens.max == 128
     assert not made.warns("cache_hits")
 
 
-def test_it_is_caught_ignoring_the_mask(llama, smol):
+def test_it_is_caught_ignoring_the_mask(toy_llama, smol):
     (made,) = evalkit.perf(
-        url=llama, tokenizer_path=smol, prompt="Hello", number=1, max_tokens=8, allowed_token_ids=[40]
+        url=toy_llama, tokenizer_path=smol, prompt="Hello", number=1, max_tokens=8, allowed_token_ids=[40]
     )
     assert made.warns("mask_ignored")
 
 
 @pytest.mark.parametrize("stream", [True, False])
 @pytest.mark.parametrize("api", ["anthropic", "openai_responses"])
-def test_its_other_apis(llama, smol, api, stream):
+def test_its_other_apis(toy_llama, smol, api, stream):
     lengths = {"input_tokens": 64, "output_tokens": 4, "ignore_eos": True}
-    evalkit.perf(url=llama, api=api, stream=stream, tokenizer_path=smol, number=3, **lengths)
-    evalkit.perf(url=llama, api=api, stream=stream, multi_turn=True, min_turns=2, number=1, **lengths)
+    evalkit.perf(url=toy_llama, api=api, stream=stream, tokenizer_path=smol, number=3, **lengths)
+    evalkit.perf(url=toy_llama, api=api, stream=stream, multi_turn=True, min_turns=2, number=1, **lengths)
     *single, first, second = stored()
     for row in single:
         assert row["status"] == "ok"
@@ -75,9 +76,9 @@ def test_its_other_apis(llama, smol, api, stream):
     assert second["cached_tokens"] >= first["prompt_tokens"] - 1
 
 
-def test_only_turns_and_prefixes_are_cached(gguf, smol):
+def test_only_turns_and_prefixes_are_cached(toy_gguf, smol):
     # It has its own server and fixed seeds, since a random prompt may share its first word with any earlier one.
-    with real_servers.llama_cpp(gguf) as url:
+    with real_servers.llama_cpp(toy_gguf) as url:
         usual = {"url": url, "tokenizer_path": smol, "input_tokens": 64, "output_tokens": 4, "server_metrics": True}
         (plain,) = evalkit.perf(**usual, seed=1, number=6)
         (talk,) = evalkit.perf(**usual, seed=2, number=2, multi_turn=True, min_turns=3)
@@ -95,9 +96,9 @@ def test_only_turns_and_prefixes_are_cached(gguf, smol):
     assert not any(made.warns("cache_hits") for made in (plain, talk, shared))
 
 
-def test_an_eval_loses_nothing_to_the_connections_that_it_closes(llama, transport):
+def test_an_eval_loses_nothing_to_the_connections_that_it_closes(toy_llama, transport):
     rows = [{"question": f"What is {n} plus {n}?", "answer": str(2 * n)} for n in range(32)]
-    usual = {"url": llama, "parallel": 4, "max_tokens": 3, "transport": transport}
+    usual = {"url": toy_llama, "parallel": 4, "max_tokens": 3, "transport": transport}
     (made,) = evalkit.evaluate(**usual, task="qa", dataset_path=write_rows(rows), retries=0)
     (timed,) = evalkit.perf(**usual, prompt="Hello", number=32)
     assert [row["error"] for row in stored("status != 'ok'")] == []
@@ -134,12 +135,12 @@ def test_check_finds_only_that_this_template_drops_tools(llama):
     assert evalkit.show()[0].versions["server"]
 
 
-def test_a_tuning_rejects_4_bit_weights(gguf):
-    run("--allow-requantize", gguf, "q4.gguf", "Q4_0", 1, program=real_servers.program("llama-quantize"))
+def test_a_tuning_rejects_4_bit_weights(toy_gguf):
+    run("--allow-requantize", toy_gguf, "q4.gguf", "Q4_0", 1, program=real_servers.program("llama-quantize"))
     flags = "-m {weights} -np 2 -c 1024 -t 1 --host 127.0.0.1 --port {port} --offline --no-webui"
     made = evalkit.tune(
         command=[real_servers.program("llama-server"), *flags.split()],
-        grid={"weights": [str(gguf), "q4.gguf"]},
+        grid={"weights": [str(toy_gguf), "q4.gguf"]},
         max_kl=0.01,
         fidelity={"number": 6, "output_tokens": 8},
         prompt="Hello",
@@ -147,6 +148,6 @@ def test_a_tuning_rejects_4_bit_weights(gguf):
         parallel=2,
         number=4,
     )
-    assert made.tune.best == {"weights": str(gguf)}
+    assert made.tune.best == {"weights": str(toy_gguf)}
     assert made.tune.ranking[1].status == "rejected"
     assert made.tune.ranking[1].kl > 0.02

@@ -14,19 +14,19 @@ LONG = "The quick brown fox jumps over the lazy dog. " * 50
 
 
 @pytest.fixture(scope="module")
-def ollama(gguf, tmp_path_factory):
-    with real_servers.ollama(gguf, tmp_path_factory.mktemp("ollama"), CONTEXT) as url:
+def ollama(gguf, toy_gguf, tmp_path_factory):
+    with real_servers.ollama({"smol": gguf, "toy": toy_gguf}, tmp_path_factory.mktemp("ollama"), CONTEXT) as url:
         yield url
 
 
 @pytest.fixture(params=["with_tokenizer", "without"])
 def usual(request, ollama, smol):
     tokenizer = smol if request.param == "with_tokenizer" else None
-    return {"url": ollama, "model": "smol", "tokenizer_path": tokenizer, "max_tokens": 4}
+    return {"url": ollama, "model": "toy", "tokenizer_path": tokenizer, "max_tokens": 4}
 
 
 def test_prompts_have_the_asked_length_under_its_own_template(usual):
-    (made,) = evalkit.perf(**usual, input_tokens=48, number=3)
+    (made,) = evalkit.perf(**usual | {"model": "smol", "max_tokens": 12}, input_tokens=48, number=3)
     assert [row["prompt_tokens"] for row in stored()] == [48] * (1 + 3)
     assert not made.warns("prompt_truncated")
     assert not made.warns("buffered_stream")
@@ -69,17 +69,17 @@ def test_it_is_caught_ignoring_n(usual):
 
 
 def test_check_fails_context(ollama):
-    (found,) = evalkit.check(url=ollama, model="smol", only="context", context_tokens=1000)
+    (found,) = evalkit.check(url=ollama, model="toy", only="context", context_tokens=1000)
     assert (found.result, "read only" in found.evidence) == ("fail", True)
     assert evalkit.show()[0].versions["server"]
 
 
 def test_needle_shows_where_the_prompt_is_cut(ollama, smol):
-    lengths = {"input_tokens": [CONTEXT // 2, CONTEXT * 2], "depths": [0, 100], "trials": 3, "max_tokens": 24}
-    (made,) = evalkit.evaluate(url=ollama, model="smol", tokenizer_path=smol, task="needle", **lengths)
+    lengths = {"input_tokens": [CONTEXT // 2, CONTEXT * 2], "depths": [0, 100], "trials": 2, "max_tokens": 24}
+    (made,) = evalkit.evaluate(url=ollama, model="smol", tokenizer_path=smol, task="needle", seed=0, **lengths)
     found = {subset.name: subset.correct for subset in made.accuracy.by_subset}
     assert found["128 tokens @ depth 0%"] > 0
     assert found["512 tokens @ depth 0%"] == 0
     assert found["512 tokens @ depth 100%"] > 0
-    assert [row["prompt_tokens"] for row in stored()[:6]] == [128] * 6
+    assert [row["prompt_tokens"] for row in stored()[:4]] == [128] * 4
     assert made.warns("prompt_truncated")

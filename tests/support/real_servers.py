@@ -66,14 +66,16 @@ def llama_cpp(model, *more, slots=2):
 
 
 @contextmanager
-def ollama(model, folder, context):
+def ollama(models, folder, context):
+    """Gives its URL. `models` maps names to GGUF files."""
     port, path = free_port(), program("ollama")
     own = {"HOME": folder, "OLLAMA_MODELS": folder / "models", "OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": 1}
     env = os.environ | {name: str(value) for name, value in own.items()}
-    (folder / "Modelfile").write_text(f"FROM {model}\nPARAMETER num_ctx {context}\nPARAMETER num_thread 1\n")
     with started("serve", program=path, env=env, **QUIET) as process:
         _wait_for_port(process, port)
-        run("create", "smol", "-f", folder / "Modelfile", program=path, env=env)
+        for name, model in models.items():
+            (folder / "Modelfile").write_text(f"FROM {model}\nPARAMETER num_ctx {context}\nPARAMETER num_thread 1\n")
+            run("create", name, "-f", folder / "Modelfile", program=path, env=env)
         yield f"http://127.0.0.1:{port}"
 
 

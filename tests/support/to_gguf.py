@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import argparse
 import json
+import re
+import shutil
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import gguf
 import numpy as np
+import torch
 from numpy.typing import NDArray
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -80,21 +84,50 @@ def add_weights(writer: gguf.GGUFWriter, model_dir: Path, config: dict[str, Any]
             writer.add_tensor(name, gguf.quantize(weight, q8), raw_dtype=q8)
 
 
+def convert(model_dir: Path, out: Path) -> None:
+    """Write the model in `model_dir` to the file `out`."""
+    config = read_json(model_dir / "config.json")
+    writer = gguf.GGUFWriter(out, "llama")
+    add_hyperparameters(writer, config)
+    add_tokenizer(writer, model_dir, config)
+    add_weights(writer, model_dir, config)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def write_toy(model_dir: Path, folder: Path) -> None:
+    """Write a model with the tokenizer and template of `model_dir`, and one small layer of random weights.
+
+    It writes only whole words, so its replies are valid text and never end.
+    """
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(model_dir / name, folder)
+    config, width = read_json(model_dir / "config.json"), 64
+    config |= dict.fromkeys(["num_hidden_layers", "num_attention_heads", "num_key_value_heads"], 1)
+    config |= {"hidden_size": width, "intermediate_size": width}
+    (folder / "config.json").write_text(json.dumps(config))
+    noise = partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    matrices = [f"self_attn.{name}" for name in "qkvo"] + [f"mlp.{name}" for name in ("gate", "up", "down")]
+    weights = {f"model.layers.0.{name}_proj.weight": noise(width, width) / width**0.5 for name in matrices}
+    for name in ("layers.0.input_layernorm", "layers.0.post_attention_layernorm", "norm"):
+        weights[f"model.{name}.weight"] = torch.ones(width)
+    weights["model.embed_tokens.weight"] = noise(config["vocab_size"], width)
+    vocabulary = read_json(model_dir / "tokenizer.json")["model"]["vocab"]
+    words = [index for text, index in vocabulary.items() if re.fullmatch("Ġ[a-z]{3,}", text)]
+    weights["lm_head.weight"] = torch.zeros(config["vocab_size"], width)
+    weights["lm_head.weight"][words] = noise(len(words), width)
+    save_file(weights, folder / "model.safetensors")
+
+
 def main() -> None:
     """Convert MODEL_DIR to OUT."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model_dir", metavar="MODEL_DIR", type=Path)
     parser.add_argument("out", metavar="OUT", type=Path)
     args = parser.parse_args()
-    config = read_json(args.model_dir / "config.json")
-    writer = gguf.GGUFWriter(args.out, "llama")
-    add_hyperparameters(writer, config)
-    add_tokenizer(writer, args.model_dir, config)
-    add_weights(writer, args.model_dir, config)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    convert(args.model_dir, args.out)
 
 
 if __name__ == "__main__":
