@@ -77,7 +77,7 @@ def main():
     parts = Parts(results, began)
     with tempfile.TemporaryDirectory() as folder:
         random_model.write(folder, random_model.TINY if given.rehearse else random_model.LLAMA_3_1_8B)
-        parts.run("tests", 130, "pytest", "-q", "-n", min(8, os.cpu_count()), "-m", "not slow", *TESTS)
+        parts.run("tests", 130, "pytest", "-q", "-n", min(8, os.cpu_count()), "-k", "not compile", *TESTS)
         parts.run("perf", 80, "benchmarks.gpu_runs", "perf", folder, results, *device)
         parts.run("engine", 160, "benchmarks.engine_on_gpu", folder, *device)
         parts.run("database", 100, "benchmarks.gpu_runs", "database", folder, results, *device)

@@ -19,13 +19,29 @@ from tests.support.greedy import GREEDY, TEXTS, check_greedy, check_preempted, r
 from tests.support.hub import stand_in
 from tests.support.processes import run, served, wait_for
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["smol_model", "gpt2_model"])
-def test_greedy_ids_equal_those_alone_and_those_of_generate(name, request, caplog):
-    assert check_greedy(request.getfixturevalue(name))[2].cached_tokens == 32
-    check_preempted(request.getfixturevalue(name))
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_greedy_ids_equal_those_alone_and_those_of_generate(tiny, kind, caplog):
+    folder = tiny(kind, jittered=True)
+    assert check_greedy(folder)[2].cached_tokens == 160
+    check_preempted(folder)
     assert "falls back" not in caplog.text
+
+
+@pytest.mark.parametrize("name", ["smol_model", "gpt2_model"])
+def test_a_pretrained_model_picks_what_a_forward_pass_ranks_highest(name, request, caplog):
+    """In a batch, whose last prompt comes from the prefix cache."""
+    folder = request.getfixturevalue(name)
+    with Engine(folder, device="cpu", slots=6, prefill_chunk=32, kv_cache_tokens=320) as engine:
+        results = engine.generate([*TEXTS, TEXTS[2]], **GREEDY)
+    assert results[-1].cached_tokens == 32
+    assert "falls back" not in caplog.text
+    model = reference(folder).requires_grad_(False)
+    for result in results:
+        logits = model(torch.tensor([result.prompt_token_ids + result.token_ids[:-1]]), logits_to_keep=12).logits
+        assert result.token_ids == logits[0].argmax(1).tolist()
 
 
 @pytest.mark.parametrize(
@@ -229,7 +245,6 @@ def test_generate_takes_text_ids_and_messages(engine):
         engine.generate("hi", max_new_tokens=1)
 
 
-@pytest.mark.slow
 def test_a_model_from_modelscope(folder, perf, monkeypatch, tmp_path):
     with (
         stand_in({"some/model": {file.name: file.read_bytes() for file in folder.iterdir()}}, monkeypatch, tmp_path),
@@ -261,7 +276,6 @@ def test_random_weights_keep_the_end_tokens_and_do_not_stand_for_quantized_ones(
         Engine(folder, device="cpu", random_weights=True)
 
 
-@pytest.mark.slow
 def test_plain_requests_need_no_optional_library(folder):
     program = f"""
 import sys

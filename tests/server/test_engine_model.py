@@ -156,7 +156,6 @@ def test_it_serves_a_profile(perf):
     assert made.requests.ok == 6
     assert made.tokens_per_chunk == 9 / 3
     assert made.cached_tokens.p50 == 32
-    assert made.throughput.requests < 1.02 / (9 * 0.020 + 0.040)
-    assert made.ttft.p50 > 9 * 0.020  # it waits for the other
+    assert made.duration > 6 * (9 * 0.020 + 0.040) / 1.02  # each waits for the other
     assert "exceed the context of 600" in too_long.failures[0].example
     assert "leave out --gap-ms" in run("serve", "--simulate", "--profile", "p.json", "--gap-ms", 1, status=2).stderr

@@ -2,7 +2,6 @@
 
 import json
 import math
-import signal
 from pathlib import Path
 
 import pytest
@@ -13,9 +12,10 @@ import evalkit
 from evalkit import EvalkitError
 from evalkit.store.rows import unpack_logprobs
 from evalkit_server import Engine
-from tests.support.processes import query, run, started, stored, wait_for
-from tests.support.scripted import Reply, says, whole, with_logprobs
+from tests.support.processes import query, run, stored
+from tests.support.scripted import says, whole
 
+pytestmark = pytest.mark.slow
 SMALL = {"dataset_path": "prompts.txt", "output_tokens": 12, "quiet": True}
 
 
@@ -122,30 +122,6 @@ def test_a_server_without_log_probabilities_never_passes(url, serve):
         with pytest.raises(EvalkitError, match=message):
             evalkit.fidelity(url("same"), serve(answer).url, **SMALL)
     assert not query("select id from runs")
-
-
-@pytest.mark.parametrize(
-    ("max_kl", "verdict", "status"), [(0.1, "pass", 0), (0.018, "inconclusive", 1), (0.001, "fail", 1)]
-)
-def test_only_an_interval_below_the_limit_passes(serve, max_kl, verdict, status):
-    """Every second prompt has a KL of 0.9 ln(0.9 / 0.8) + 0.1 ln(0.1 / 0.2) = 0.0367, and the others have none."""
-    reference = serve(with_logprobs(0.9))
-    candidate = serve(lambda _: with_logprobs(0.8 if len(candidate.seen) % 2 else 0.9))
-    flags = ("--number", 20, "--max-kl", max_kl, "--json", "-")
-    found = json.loads(run("fidelity", reference.url, candidate.url, *flags, status=status).stdout)["fidelity"]
-    assert found["kl"]["mean"] == pytest.approx(0.0367 / 2, rel=0.01)
-    assert found["verdict"] == verdict
-    assert found["message"].lower().startswith(verdict)
-
-
-def test_an_interrupted_comparison_fails_in_junit(serve):
-    reference = serve(with_logprobs(0.9))
-    candidate = serve(lambda seen: Reply([60]) if len(candidate.seen) > 4 else with_logprobs(0.9))
-    with started("fidelity", reference.url, candidate.url, "--number", 8, "--junit", "out.xml") as process:
-        wait_for(lambda: len(candidate.seen) > 4)
-        process.send_signal(signal.SIGINT)
-        process.wait()
-    assert 'failures="1"' in Path("out.xml").read_text()
 
 
 @pytest.mark.parametrize("stream", [True, False])

@@ -20,6 +20,7 @@ from evalkit_server.engine.cuda.layout import Layout, Shape, Tables
 from evalkit_server.engine.plain_step import PlainStep
 from evalkit_server.prefixes import BLOCK_SIZE, blocks_for
 
+pytestmark = pytest.mark.slow
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 BLOCKS = 400
@@ -151,11 +152,13 @@ def test_tiles_cover_each_token_and_key_once(seed):
     assert step.shape.segments <= sizes.count(1) + layout.SEGMENTS  # the room that a graph has
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("capability", "shared_memory"), [(80, 99 * 1024), (90, 227 * 1024)])
-def test_the_kernels_compile_for_a_gpu(capability, shared_memory, tmp_path):
-    """99 KiB is the shared memory of the smaller cards of sm_80's family, such as the A10 and the RTX 3090."""
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+def test_the_kernels_compile_for_a_gpu(capability, shared_memory):
+    """99 KiB is the shared memory of the smaller cards of sm_80's family, such as the A10 and the RTX 3090.
+
+    Triton's own cache spares compiling a kernel again until its source, its arguments or Triton change.
+    """
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
     command = [sys.executable, "-m", "tests.support.compile_kernels", str(capability)]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

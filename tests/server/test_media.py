@@ -1,4 +1,4 @@
-"""Vision and audio, on real models."""
+"""Vision and audio, on pretrained models and on a small one of the same build."""
 
 import base64
 import io
@@ -11,6 +11,7 @@ import openai
 import PIL.Image
 import pytest
 import soundfile
+import torch
 import transformers
 
 import evalkit
@@ -19,60 +20,87 @@ from tests.support.processes import run, stored
 
 pytestmark = pytest.mark.slow
 VLM, WHOLE_IMAGE = "HuggingFaceTB/SmolVLM-256M-Instruct", {"do_image_splitting": False}
+QUESTION = "What colour is this?"
+
+
+@pytest.fixture(scope="module")
+def tiny_vlm(tmp_path_factory):
+    """Return the folder of a model with SmolVLM's processor and architecture, and few, random weights."""
+    config, folder = transformers.AutoConfig.from_pretrained(VLM), tmp_path_factory.mktemp("vlm")
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config.vision_config.update(sizes | {"initializer_range": 0.2})
+    config.text_config.update(sizes | {"initializer_range": 0.2, "num_key_value_heads": 1, "head_dim": 16})
+    torch.manual_seed(0)
+    transformers.AutoModelForImageTextToText.from_config(config, dtype="float32").save_pretrained(folder)
+    transformers.AutoProcessor.from_pretrained(VLM).save_pretrained(folder)
+    return folder
+
+
+def ask(client, *colours, before=""):
+    """Return the server's reply to a question about a picture of each colour."""
+    content = [{"type": "text", "text": before}] if before else []
+    for colour in colours:
+        PIL.Image.new("RGB", (64, 64), colour).save(file := io.BytesIO(), "PNG")
+        url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+        content.append({"type": "image_url", "image_url": {"url": url}})
+    messages = [{"role": "user", "content": [*content, {"type": "text", "text": QUESTION}]}]
+    return client.chat.completions.create(
+        model="m", messages=messages, temperature=0, max_tokens=6, extra_body={"return_token_ids": True}
+    )
+
+
+def ids_of(reply):
+    return reply.prompt_token_ids + reply.choices[0].token_ids
+
+
+def their_ids(folder, *colours, before=""):
+    """Return the prompt and the reply that transformers makes of the same question."""
+    content = [{"type": "text", "text": before}] if before else []
+    content += [*({"type": "image"} for _ in colours), {"type": "text", "text": QUESTION}]
+    processor = transformers.AutoProcessor.from_pretrained(folder)
+    text = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+    pictures = [PIL.Image.new("RGB", (64, 64), colour) for colour in colours]
+    given = processor(text=text, images=pictures, return_tensors="pt", **WHOLE_IMAGE)
+    model = transformers.AutoModelForImageTextToText.from_pretrained(folder)
+    return model.generate(**given, max_new_tokens=6)[0].tolist()
+
+
+def vision_engine(model):
+    return Engine(model, device="cpu", processor_args=WHOLE_IMAGE, prefill_chunk=32, slots=2, max_model_len=256)
+
+
+def test_a_pretrained_model_sees_the_picture(host):
+    with vision_engine(VLM) as engine:
+        assert engine._scheduler.slots == 2
+        assert "red" in ask(host(engine), "red").choices[0].message.content.lower()
 
 
 @pytest.mark.parametrize("batched", [True, False])
-def test_a_picture_gives_the_ids_that_generate_gives(host, batched, monkeypatch):
-    picture, file = PIL.Image.new("RGB", (64, 64), "red"), io.BytesIO()
-    picture.save(file, "PNG")
-    question = {"type": "text", "text": "What colour is this?"}
-    url = {"url": "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()}
+def test_a_picture_gives_the_ids_that_generate_gives(host, tiny_vlm, batched, monkeypatch):
     if not batched:
         monkeypatch.setattr("evalkit_server.engine.paged_model._PLAIN_VISION", ())
-    with Engine(VLM, device="cpu", processor_args=WHOLE_IMAGE, prefill_chunk=32, slots=2, max_model_len=256) as engine:
+    with vision_engine(tiny_vlm) as engine:
         assert engine._scheduler.slots == 1 + batched
-        messages = [{"role": "user", "content": [{"type": "image_url", "image_url": url}, question]}]
-        reply = host(engine).chat.completions.create(
-            model="m", messages=messages, temperature=0, max_tokens=6, extra_body={"return_token_ids": True}
-        )
-    processor = transformers.AutoProcessor.from_pretrained(VLM)
-    text = processor.apply_chat_template(
-        [{"role": "user", "content": [{"type": "image"}, question]}], add_generation_prompt=True
-    )
-    model = transformers.AutoModelForImageTextToText.from_pretrained(VLM, dtype="float32")
-    theirs = model.generate(
-        **processor(text=text, images=[picture], return_tensors="pt", **WHOLE_IMAGE), max_new_tokens=6
-    )
-    assert reply.prompt_token_ids + reply.choices[0].token_ids == theirs[0].tolist()
-    assert "red" in reply.choices[0].message.content.lower()
+        assert ids_of(ask(host(engine), "red")) == their_ids(tiny_vlm, "red")
 
 
-def test_a_picture_is_part_of_a_cached_prefix(host):
-    def ask(*colours):
-        content = [{"type": "text", "text": "Look at this closely, and then tell me one thing. " * 2}]
-        for colour in colours:
-            PIL.Image.new("RGB", (64, 64), colour).save(file := io.BytesIO(), "PNG")
-            url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
-            content.append({"type": "image_url", "image_url": {"url": url}})
-        messages = [{"role": "user", "content": [*content, {"type": "text", "text": "What colour is this?"}]}]
-        reply = client.chat.completions.create(model="m", messages=messages, temperature=0, max_tokens=6)
-        return reply.choices[0].message.content.lower(), reply.usage.prompt_tokens_details.cached_tokens
-
-    with Engine(VLM, device="cpu", processor_args=WHOLE_IMAGE, slots=4, max_model_len=256) as engine:
+def test_a_picture_is_part_of_a_cached_prefix(host, tiny_vlm):
+    before = "Look at this closely, and then tell me one thing. " * 2
+    with vision_engine(tiny_vlm) as engine:
         client = host(engine)
-        (red, _), (blue, before_the_picture) = ask("red"), ask("blue")
-        assert "red" in red
-        assert "blue" in blue
-        assert before_the_picture == 16
-        assert ask("red") == (red, 96)
-        assert ask("red", "blue")[1] == 80
+        replies = [ask(client, *colours.split(), before=before) for colours in ("red", "blue", "red", "red blue")]
+    assert [reply.usage.prompt_tokens_details.cached_tokens for reply in replies] == [0, 16, 96, 80]
+    red, blue, red_again, both = map(ids_of, replies)
+    assert red == red_again != blue
+    assert blue == their_ids(tiny_vlm, "blue", before=before)
+    assert both == their_ids(tiny_vlm, "red", "blue", before=before)
 
 
-def test_perf_on_a_vision_model():
+def test_perf_on_a_vision_model(tiny_vlm):
     flags = """--processor-args '{"do_image_splitting": false}'"""
     evalkit.perf(
         api="local",
-        model=VLM,
+        model=str(tiny_vlm),
         server_args=flags,
         dataset="random_vl",
         input_tokens=32,

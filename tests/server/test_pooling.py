@@ -9,6 +9,7 @@ import torch
 from evalkit_server.engine.pooling import Pooling, differences
 from evalkit_server.generation import StartError
 
+pytestmark = pytest.mark.slow
 STATES = torch.tensor([[[3.0, 0.0], [0.0, 6.0], [9.0, 9.0]]])
 MASK = torch.tensor([[True, True, False]])
 

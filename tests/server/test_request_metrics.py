@@ -1,18 +1,14 @@
 """A reply's `metrics`: the server's own times for it, in vLLM's shape."""
 
-import asyncio
 import time
 
 import pytest
 
-from evalkit_server import Engine, batching_simulator, simulator
-from evalkit_server.batching_simulator import BatchingSimulator
-from evalkit_server.engine_model import Profile
+from evalkit_server import Engine
 from evalkit_server.generation import Prompt, Sampling
-from evalkit_server.simulator import Behaviour, Simulator
-from tests.support.clock import JumpingLoop
 from tests.support.processes import wait_for
 
+pytestmark = pytest.mark.slow
 ASKED = {"model": "m", "max_tokens": 5, "extra_body": {"ignore_eos": True}}
 HI = [{"role": "user", "content": "hi"}]
 STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
@@ -53,26 +49,3 @@ def test_the_engine_counts_the_wait_for_a_slot_as_queue_and_the_prompt_as_prefil
     first, second = ended
     assert first.queued < first.scheduled < passes[0] < passes[2] < first.first_token < passes[3]
     assert passes[4] < first.last_token < second.scheduled < passes[5] < passes[7] < second.first_token < passes[8]
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: Simulator(Behaviour(ttft_ms=30, gap_ms=10), 1, 9, 999),
-        lambda: BatchingSimulator(Profile(step_ms=10, max_sequences=1, prefill_chunk=16), 9, 999),
-    ],
-)
-def test_a_simulators_times_are_those_of_arithmetic(monkeypatch, make):
-    loop, ended = JumpingLoop(), []
-    for module in (simulator, batching_simulator):
-        monkeypatch.setattr(module, "monotonic", loop.time)
-
-    async def ask(backend):
-        for _ in range(2):
-            backend.submit(Prompt([1] * 40), Sampling(max_tokens=3), lambda out: out.times and ended.append(out.times))
-        await asyncio.sleep(1)
-
-    loop.run_until_complete(ask(make()))
-    loop.close()
-    milliseconds = [[round(1e3 * at, 6) for at in vars(times).values()] for times in ended]
-    assert milliseconds == [[0, 0, 30, 50], [0, 50, 80, 100]]

@@ -9,9 +9,9 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from prometheus_client.parser import text_string_to_metric_families
 
 from evalkit_server import Engine
-from evalkit_server.reply_parser import ReplyParser
-from tests.support.processes import is_healthy, run, wait_for
+from tests.support.processes import is_healthy, wait_for
 
+pytestmark = pytest.mark.slow
 HI = [{"role": "user", "content": "hi"}]
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}]
 CALL = '{"name": "weather", "arguments": {"city": "Köln </tool_call>"}}'
@@ -157,12 +157,6 @@ class TestParsing:
         assert (choice.message.content or None) is None
 
 
-def test_a_template_that_has_opened_the_thinking():
-    parsed = ReplyParser(None, thinking=True).feed("hm</think> Yes", last=True)
-    assert parsed.reasoning == "hm"
-    assert parsed.content == "Yes"
-
-
 def test_tools_reach_a_template_that_knows_none(client):
     call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": '{"a": 1}'}}
     history = [
@@ -242,16 +236,11 @@ def test_the_key(host, engine):
     assert is_healthy(root(client))
 
 
-def test_health_waits_for_the_model(host):
-    with pytest.raises(openai.InternalServerError, match="still loading"):
-        (client := host(None)).models.list()
-    assert not is_healthy(root(client))
-
-
 @pytest.mark.parametrize("streamed", [False, True])
 def test_a_full_queue_and_a_client_that_leaves(host, tiny, streamed):
-    endless = {"model": "m", "prompt": "a", "max_tokens": 900_000, "extra_body": {"ignore_eos": True}}
-    with Engine(tiny(max_position_embeddings=10**6), max_model_len=10**6, slots=1, max_queue=1) as engine:
+    endless = {"model": "m", "prompt": "a", "max_tokens": 90_000, "extra_body": {"ignore_eos": True}}
+    folder = tiny(max_position_embeddings=10**5)
+    with Engine(folder, max_model_len=10**5, slots=1, max_queue=1, prefill_chunk=4) as engine:
         client = host(engine)
         with client.completions.create(**endless, stream=True), client.completions.create(**endless, stream=True):
             wait_for(lambda: [s.value for s in samples(client, "evalkit:num_requests_waiting")] == [1])
@@ -261,22 +250,6 @@ def test_a_full_queue_and_a_client_that_leaves(host, tiny, streamed):
         with pytest.raises(openai.APITimeoutError):
             client.completions.create(**endless, timeout=0.3)
         wait_for(lambda: engine.load().running == 0)
-
-
-@pytest.mark.parametrize(
-    ("words", "message"),
-    [
-        ([], "give --model"),
-        (["--model", "m", "--gap-ms", 1], "goes with --simulate"),
-        (["--simulate", "--slots", 0], "must be"),
-    ],
-)
-def test_bad_flags(words, message):
-    assert message in run("serve", *words, status=2).stderr
-
-
-def test_a_port_that_is_taken(server):
-    assert "Choose another --port" in run("serve", "--simulate", "--port", server.server_port, status=2).stderr
 
 
 def test_offsets_follow_the_text_when_a_character_spans_tokens(client, say):

@@ -11,6 +11,7 @@ from evalkit_server.generation import Prompt, ReplyFormat, Result, Sampling
 from tests.support.greedy import GREEDY, check_greedy, check_preempted
 from tests.support.processes import wait_for
 
+pytestmark = pytest.mark.slow
 SETTINGS = [
     {"temperature": 0},
     {"top_p": 0.9, "top_logprobs": 2},

@@ -12,6 +12,7 @@ import transformers
 from evalkit_server import Engine, RequestError
 from tests.support.greedy import TEXTS, reference
 
+pytestmark = pytest.mark.slow
 RECORDED = Path(__file__).parents[1] / "support/recorded/vllm"
 CAPITAL = {"model": "m", "prompt": "The capital of France is", "temperature": 0}
 
@@ -86,7 +87,6 @@ def assert_alike(ours, theirs):
         assert ours == theirs
 
 
-@pytest.mark.slow
 def test_the_replies_are_those_of_vllm(host, smol_model):
     def ask(route="/completions", **body):
         return without_nulls(client.post(route, body=body, cast_to=object))

@@ -5,7 +5,9 @@ import asyncio
 import openai
 import pytest
 
-from evalkit_server import simulator
+from evalkit_server import batching_simulator, simulator
+from evalkit_server.batching_simulator import BatchingSimulator
+from evalkit_server.engine_model import Profile
 from evalkit_server.generation import Prompt, Sampling
 from evalkit_server.simulator import Behaviour, Simulator
 from tests.support.clock import JumpingLoop
@@ -21,7 +23,7 @@ def test_the_simulated_server(perf):
     assert made.failures[0].kind == "http"
     assert made.ttft.min > 0.095
     assert made.latency.min > 0.145
-    assert made.throughput.requests < 2 / 0.145
+    assert made.duration > 18 * 0.145 / 2  # two at a time
 
 
 @pytest.fixture
@@ -99,3 +101,26 @@ def test_a_forced_call(choice, name):
 def test_a_reply_without_a_cap_ends_at_the_context(token_times):
     (times,) = token_times(Simulator(Behaviour(), 1, 0, context=20), ([1] * 15, None))
     assert len(times) == 5
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Simulator(Behaviour(ttft_ms=30, gap_ms=10), 1, 9, 999),
+        lambda: BatchingSimulator(Profile(step_ms=10, max_sequences=1, prefill_chunk=16), 9, 999),
+    ],
+)
+def test_the_times_in_a_replys_metrics_are_those_of_arithmetic(monkeypatch, make):
+    loop, ended = JumpingLoop(), []
+    for module in (simulator, batching_simulator):
+        monkeypatch.setattr(module, "monotonic", loop.time)
+
+    async def ask(backend):
+        for _ in range(2):
+            backend.submit(Prompt([1] * 40), Sampling(max_tokens=3), lambda out: out.times and ended.append(out.times))
+        await asyncio.sleep(1)
+
+    loop.run_until_complete(ask(make()))
+    loop.close()
+    milliseconds = [[round(1e3 * at, 6) for at in vars(times).values()] for times in ended]
+    assert milliseconds == [[0, 0, 30, 50], [0, 50, 80, 100]]

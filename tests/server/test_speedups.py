@@ -14,10 +14,12 @@ from evalkit_server import Engine  # noqa: E402
 from evalkit_server.engine.cuda import attention_kernels, fused_layers, graphs, speedups  # noqa: E402
 from tests.support.greedy import GREEDY, reference, their_ids  # noqa: E402
 
-pytestmark = pytest.mark.skipif(not triton.knobs.runtime.interpret, reason="test_gpu.py runs the real thing here")
-SIZES = {"device": "cpu", "slots": 3, "prefill_chunk": 13, "max_model_len": 64}
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not triton.knobs.runtime.interpret, reason="test_gpu.py runs here")]
+SIZES = {"device": "cpu", "slots": 3, "prefill_chunk": 13, "max_model_len": 32}
 SMALLEST = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}  # the interpreter is slow
-PROMPTS = [[5], list(range(40)), [*range(35), 7]]
+# The first reply crosses into a new block. The second prompt takes several chunks, and the third finds it in the cache.
+PROMPTS = [list(range(50, 64)), list(range(20)), [*range(17), 7]]
+TOKENS, STEPS = 5, 12  # in each reply, and for all three
 
 
 class Recording(TorchDispatchMode):
@@ -59,6 +61,7 @@ def as_on_cuda(monkeypatch, caplog, running_ahead):
     caplog.set_level(logging.INFO, "evalkit_server")
     monkeypatch.setattr(kernel_type, "run", recorded_run)
     monkeypatch.setattr(speedups, "apply_to", lambda _: True)
+    monkeypatch.setattr(speedups, "_TRIAL_TOKENS", 17)  # just past a block's edge
     monkeypatch.setattr(graphs, "cuda_recorder", lambda _: Recording)
     monkeypatch.setattr(graphs, "SEGMENTS", 0)  # even a tile with no work takes its time
     monkeypatch.setattr(graphs, "_FEW_TOKENS", (1, 4, 16))
@@ -73,10 +76,10 @@ def folder(tiny):
 def check_ids(folder):
     with Engine(folder, **SIZES) as engine:
         started = Recording.replays
-        results = engine.generate(PROMPTS, **GREEDY)
+        results = engine.generate(PROMPTS, **GREEDY | {"max_tokens": TOKENS})
     model = reference(folder)
-    assert [result.token_ids for result in results] == [their_ids(model, prompt) for prompt in PROMPTS]
-    assert results[2].cached_tokens == 32
+    assert [result.token_ids for result in results] == [their_ids(model, prompt)[:TOKENS] for prompt in PROMPTS]
+    assert results[2].cached_tokens == 16
     return Recording.replays - started
 
 
@@ -84,20 +87,20 @@ def check_ids(folder):
     ("kind", "changes", "is_fused"),
     [
         ("llama", {"num_attention_heads": 4, "num_key_value_heads": 2}, True),
-        ("mistral", {"sliding_window": 20}, True),
+        ("mistral", {"sliding_window": 10}, True),
         (
             "qwen2",
-            {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1, "num_hidden_layers": 2},
+            {"use_sliding_window": True, "sliding_window": 10, "max_window_layers": 1, "num_hidden_layers": 2},
             True,
         ),
         ("qwen3", {"head_dim": 24}, True),
         ("llama", {"attention_bias": True}, False),
-        ("gemma3_text", {"sliding_window": 20, "head_dim": 16}, False),
+        ("gemma3_text", {"sliding_window": 10, "head_dim": 16}, False),
         ("gpt2", {}, False),
     ],
 )
 def test_replayed_steps_give_the_ids_of_transformers(tiny, caplog, kind, changes, is_fused):
-    assert check_ids(tiny(kind, jittered=True, **SMALLEST | changes)) >= 15  # the steps with prompts too
+    assert check_ids(tiny(kind, jittered=True, **SMALLEST | changes)) == STEPS  # those with prompts too
     assert "falls back" not in caplog.text
     assert "reads the KV cache in place" in caplog.text
     assert ("The layers are fused" in caplog.text) == is_fused
@@ -106,7 +109,7 @@ def test_replayed_steps_give_the_ids_of_transformers(tiny, caplog, kind, changes
 def test_a_step_that_no_graph_holds_runs_as_it_is(folder, monkeypatch):
     monkeypatch.setattr(graphs, "_FEW_TOKENS", (1, 2))
     monkeypatch.setattr(graphs, "_MANY_TOKENS", ())
-    assert 0 < check_ids(folder) < 12
+    assert 0 < check_ids(folder) < STEPS
 
 
 def stale(launch):

@@ -9,6 +9,7 @@ import transformers
 
 from evalkit_server import Engine
 
+pytestmark = pytest.mark.slow
 HI = [{"role": "user", "content": "hi"}]
 
 
@@ -65,7 +66,6 @@ def test_every_reply_of_a_random_model_validates(client, schema):
         validate(choice.message.content, schema)
 
 
-@pytest.mark.slow
 def test_the_replies_of_a_real_model_validate(smol_model):
     question = [{"role": "user", "content": "Describe a pet as JSON."}]
     with Engine(smol_model, device="cpu", slots=2, max_model_len=256) as engine:
