@@ -229,7 +229,6 @@ ROW = json.dumps({"question": "word " * 2000}).encode()
     ],
     ids=["lines", "array", "one_line", "one_string"],
 )
-@pytest.mark.slow
 def test_a_file_larger_than_the_memory_cap(server, name, start, row, end, status):
     cap = 400 * 2**20
     write(name, gzip.compress(start) + gzip.compress(row * 1000) * (cap // len(row) // 1000 + 5) + gzip.compress(end))

@@ -9,7 +9,7 @@ import pytest
 import evalkit
 from evalkit import EvalkitError
 from evalkit.report import slo_verdict
-from tests.support.processes import query, run, served, stored
+from tests.support.processes import current_run, query, run, stored
 from tests.support.scripted import Reply, error, faithful, streaming, text
 
 CONFIG = """
@@ -99,18 +99,17 @@ def test_a_fault_is_named_before_any_load(server, perf, options, message):
     assert not server.seen
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("tight", ["chat", "batch"])
-def test_a_search_is_limited_by_the_class_with_the_tighter_slo(tight):
-    """With 4 slots, a fifth user waits 100 ms or more. Only the tight class minds."""
+def test_a_search_is_limited_by_the_class_with_the_tighter_slo(perf, serve, tight):
+    """Above a concurrency of 4, every request waits for 600 ms. Only the tight class minds."""
     classes = {"chat": {"weight": 2, "output_tokens": 11}, "batch": {"output_tokens": 21}}
-    for name, own in classes.items():
-        own["slo"] = "ttft<=130ms" if name == tight else "ttft<=20s"
-    with served("serve", "--simulate", "--slots", 4, "--ttft-ms", 50, "--gap-ms", 20) as url:
-        found = evalkit.perf(url=url, classes=classes, search="parallel", slo_attainment=0.8, quiet=True).search
-    assert found.best in (4, 5)
-    assert found.limited_by == [tight]
-    assert f"limited by the class {tight}" in found.message
+    for name, settings in classes.items():
+        settings["slo"] = "ttft<=550ms" if name == tight else "ttft<=60s"
+    server = serve(lambda seen: faithful(seen, 0.6 if current_run()["concurrency"] > 4 else 0.02))
+    search = perf(server, classes=classes, search="parallel", slo_attainment=0.8, number=12).search
+    assert search.best == 4
+    assert search.limited_by == [tight]
+    assert f"limited by the class {tight}" in search.message
 
 
 def test_a_search_does_not_blame_a_class_that_its_probes_are_too_short_to_measure(serve):

@@ -39,35 +39,36 @@ def test_a_setting_whose_replies_loop_does_not_win():
     assert (ranking["ranking"][1]["status"], "loop" in ranking["ranking"][1]["reason"]) == ("rejected", True)
 
 
-@pytest.mark.slow
-def test_six_simulators_are_ranked_and_sized_by_their_arithmetic():
-    """A request holds a slot for 100 ms and ten gaps. More than the slots only wait."""
+def test_simulators_are_ranked_and_sized_by_their_best_load_within_the_slo():
+    """A request holds a slot for 20 ms and ten gaps. More than the slots only wait, and miss the SLO."""
     Path("t.yaml").write_text("""
-        command: evalkit serve --simulate --slots {slots} --gap-ms {gap} --ttft-ms 100 --port {port}
-        grid: {slots: [2, 0, 8, 5], gap: [30, 60]}
-        slo: ["ttft.p90<=400ms"]
-        parallel: [2, 5, 8]
+        command: evalkit serve --simulate --slots {slots} --gap-ms {gap} --ttft-ms 20 --port {port}
+        grid: {slots: [1, 0, 8], gap: [6, 16]}
+        slo: ["ttft.p90<=500ms"]
+        parallel: [1, 8]
         output_tokens: 11
-        duration: 3
+        number: 10
         gpus: 2
         gpu_hour_cost: 3
     """)
-    found = json.loads(run("tune", "t.yaml", "--expected-rate", 90, "--json", "-").stdout)
-    ranking = found["tune"]["ranking"]
-    assert found["tune"]["best"] == {"slots": 8, "gap": 30}
-    assert [tuple(own["setting"].values()) for own in ranking[:2]] == [(8, 30), (5, 30)]
-    for own in ranking[:6]:
-        slots, gap = own["setting"].values()
-        assert own["goodput_per_gpu"] == pytest.approx(slots / (0.1 + gap / 100) / 2, rel=0.06)
-    assert [own["status"] for own in ranking[6:]] == ["failed", "failed"]
-    assert "--slots" in ranking[6]["log"]
-    assert found["sizing"]["gpus_needed"] is None
-    assert found["sizing"]["command"] == "evalkit tune FILE --search rate --expected-rate 90"
-    assert found["sizing"]["cost_per_million_output_tokens"] == pytest.approx(6 / (220 * 3600) * 1e6, rel=0.06)
-    assert evalkit.show(gpus=4).sizing.tokens_per_gpu == pytest.approx(220 / 4, rel=0.06)
+    answer = json.loads(run("tune", "t.yaml", "--expected-rate", 90, "--json", "-").stdout)
+    ranking, runs = answer["tune"]["ranking"], {made["id"]: made for made in answer["runs"]}
+    assert answer["tune"]["best"] == {"slots": 8, "gap": 6}
+    assert [tuple(entry["setting"].values()) for entry in ranking[:4]] == [(8, 6), (8, 16), (1, 6), (1, 16)]
+    assert [entry["status"] for entry in ranking[4:]] == ["failed", "failed"]
+    assert "--slots" in ranking[4]["log"]
+    assert answer["sizing"]["gpus_needed"] is None
+    assert answer["sizing"]["command"] == "evalkit tune FILE --search rate --expected-rate 90"
+    for entry in ranking[:4]:
+        best = runs[entry["run"]]
+        assert best["concurrency"] == entry["setting"]["slots"]
+        assert entry["goodput_per_gpu"] == pytest.approx(best["slo"]["attainment"] * best["throughput"]["requests"] / 2)
+    tokens = runs[ranking[0]["run"]]["throughput"]["output_tokens"]
+    assert answer["sizing"]["cost_per_million_output_tokens"] == pytest.approx(6 / (tokens * 3600) * 1e6)
+    assert evalkit.show(gpus=4).sizing.tokens_per_gpu == pytest.approx(tokens / 4)
     run("report")
     page = Path("report.html").read_text()
-    assert "slots=8 gap=30 wins" in page.partition("<h2>")[0]
+    assert "slots=8 gap=6 wins" in page.partition("<h2>")[0]
     assert "regression" not in page
     assert "several settings" in run("compare", "latest", "latest", status=2).stderr
 

@@ -146,6 +146,11 @@ def query(sql, db=None):
         return [dict(row) for row in connection.execute(sql)]
 
 
+def current_run():
+    """Return the row of the latest run. A scripted server can act on its load, whatever the machine's speed."""
+    return query("select * from runs order by id desc limit 1")[0]
+
+
 def stored(where="1", db=None):
     return query(f"select * from requests where {where} order by run_id, seq", db)
 

@@ -124,8 +124,13 @@ def test_a_tracker_sees_no_other_secret(perf, server, monkeypatch):
     ("fault", "message"),
     [("time.sleep(999)", "did not answer"), ("1 / 0", "ZeroDivisionError"), ("os._exit(1)", "ended")],
 )
-def test_a_tracker_that_fails_later_costs_no_run(perf, server, monkeypatch, capsys, fault, message):
-    monkeypatch.setattr(trackers, "PATIENCE", 5.0)
+def test_a_tracker_that_fails_later_costs_no_run(perf, serve, monkeypatch, capsys, fault, message):
+    def answer(seen):
+        if "sleep" in fault:  # only now that the tracker has started, which may take any time
+            monkeypatch.setattr(trackers, "PATIENCE", 0.1)
+        return faithful(seen)
+
+    server = serve(answer)
     before = set(descendants(os.getpid()))
     runs = perf(server, repeat=2, number=3, **tracker(f"def summary(self, **_): {fault}"))
     assert runs.problems == []

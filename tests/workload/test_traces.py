@@ -9,8 +9,8 @@ import pytest
 
 import evalkit
 from evalkit import EvalkitError
-from tests.support.processes import run, served, stored
-from tests.support.scripted import error, says
+from tests.support.processes import current_run, run, stored
+from tests.support.scripted import error, faithful, says
 from tests.support.sources import turns, write_rows
 
 ROWS = [(0.0, 30, 4), (0.1, 12, 9), (0.25, 51, 2)]
@@ -160,14 +160,13 @@ def test_lengths_are_exact_with_a_real_tokenizer(smol, seed):
     assert list(map(len, counted)) == [round(size * scale) for size in sizes]
 
 
-@pytest.mark.slow
-def test_a_search_finds_how_many_times_the_traffic_a_server_can_take():
-    """Two slots and 100 ms for each request serve 20 a second, which is four times the trace."""
-    path = table("timestamp,input_tokens,output_tokens", str, [(at / 5, 20, 6) for at in range(15)])
-    with served("serve", "--simulate", "--slots", 2, "--ttft-ms", 50, "--gap-ms", 10) as url:
-        words = ["--dataset-path", path, "--search", "speed", "--slo", "ttft<=400ms", "--slo-attainment", 0.9]
-        found = json.loads(run("perf", "--url", url, *words, "--json", "-").stdout)["search"]
-    assert found["variable"] == "speed"
-    assert 3 <= found["best"] <= 4
-    assert found["request_rate"] == pytest.approx(5 * found["best"])
-    assert "times the trace's speed" in found["message"]
+def test_a_search_finds_how_many_times_the_traffic_a_server_can_take(serve):
+    """The server is too slow above 41 requests a second, which is just over four times the trace."""
+    path = table("timestamp,input_tokens,output_tokens", str, [(at / 10, 20, 6) for at in range(10)])
+    url = serve(lambda seen: faithful(seen, 0.6 if current_run()["rate"] > 41 else 0)).url
+    words = ["--dataset-path", path, "--search", "speed", "--slo", "ttft<=550ms", "--number", 10]
+    search = json.loads(run("perf", "--url", url, "--no-test-connection", *words, "--json", "-").stdout)["search"]
+    assert search["variable"] == "speed"
+    assert 3.5 < search["best"] <= 4.1
+    assert search["request_rate"] == pytest.approx(10 * search["best"])
+    assert "times the trace's speed" in search["message"]
