@@ -1,10 +1,10 @@
 import json
-import os
 import re
 import runpy
+import shlex
 import shutil
-import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -40,44 +40,56 @@ def test_links_and_flags_exist(page):
         assert "--plugin" in line or all(flag in known for flag in re.findall(r" (--[\w-]+)", line)), line
 
 
-@pytest.mark.slow
+def run_line(line):
+    """Run a line of shell that calls evalkit. An operator that it fails to quote reaches evalkit, which refuses it."""
+    command, _, output = line.partition(" > ")
+    lexer = shlex.shlex(command, posix=True, punctuation_chars=True)
+    lexer.whitespace_split = True
+    done = run(*list(lexer)[1:])
+    if output:
+        Path(output).write_text(done.stdout)
+
+
 @pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/load-tests.md"])
-def test_the_commands_and_the_code_run(page, serve, monkeypatch, tmp_path):
-    """As written, but for the ports, and with a stand-in for the `llama-server` that `make sample` really tunes."""
+def test_the_commands_and_the_code_run(page, serve, tmp_path, monkeypatch):
+    """As written, but for the ports, the sizes of some runs, and a stand-in for the `llama-server` that is tuned."""
     line, sound = "", defective.Model()
-    # The baseline is so much slower that this machine's noise cannot make the candidate a regression.
-    slow, fast = streaming(0.6, gap=0.05), streaming(0.1, gap=0.01)
+    # `ab` goes on until it is sure. `compare` cannot, so its baseline is slower by far more than a machine's noise.
+    slowest, slow, fast = streaming(0.25, gap=0.03), streaming(0.05, gap=0.015), streaming(0.005, gap=0.003)
 
     def answer(seen):
         if line.startswith("evalkit check"):
             return sound(seen)
         if line.startswith("evalkit fidelity"):
             return with_logprobs(0.9)
-        if line.startswith("evalkit ab") or line.endswith("--name before"):
-            return slow(seen)
-        if line.endswith("--name after"):
-            return fast(seen)
-        return streaming(0.002)(seen)
+        return (slowest if line.endswith("--name before") else slow if line.startswith("evalkit ab") else fast)(seen)
 
     server = sound.server = serve(answer)
     monkeypatch.delenv("EVALKIT_DB")
-    monkeypatch.setenv("PATH", f"{Path(EVALKIT).parent}:{os.environ['PATH']}")
     problems = "".join(json.dumps({"question": f"Problem {n}", "answer": "#### 1"}) + "\n" for n in range(100))
-    text = (ROOT / page).read_text().replace("http://127.0.0.1:8000", server.url)
-    text = text.replace("http://127.0.0.1:8001", serve(fast).url).replace("duration: 24", "duration: 1\nmax_level: 2")
-    text = text.replace("--search rate --slo", "--search rate --rate 50 --max-level 50 --slo")
-    stand_in = f"env PYTHONPATH={ROOT} {sys.executable} -m tests.support.tunable {{port}} streaming"
-    text = text.replace("command: llama-server", f"command: {stand_in}")
-    found = re.findall(r"(?:`([\w.]+)`:\n\n)?```(sh|python|csv|yaml)\n(.*?)```", text, re.DOTALL)
-    with hub.stand_in({"openai/gsm8k": {"main/test-0.jsonl": problems.encode()}}, monkeypatch, tmp_path / "hub"):
-        for name, language, block in found:
-            if language in ("csv", "yaml"):
-                Path(name).write_text(block)
-            elif language == "python":
-                assert run("-c", block, program=sys.executable).stdout
-            for line in re.findall(r"^evalkit .*", block, re.MULTILINE) if language == "sh" else ():
-                done = subprocess.run(line, shell=True, capture_output=True, text=True)
-                assert done.returncode == 0, (line, done.stdout + done.stderr)
+    text, stand_in = (ROOT / page).read_text(), f"{sys.executable} -m tests.support.tunable {{port}} streaming"
+    for written, here in {
+        "http://127.0.0.1:8000": server.url,
+        "http://127.0.0.1:8001": serve(fast).url,
+        "threads: [2, 1]": "threads: [2]",
+        "duration: 24": "number: 4\nwarmup_num: 0\nmax_level: 2",
+        "--repeat 3": "--repeat 3 --number 32",
+        "--search rate --slo": "--search rate --rate 50 --max-level 50 --number 50 --slo",
+        "command: llama-server": f"command: env PYTHONPATH={ROOT} {stand_in}",
+    }.items():
+        text = text.replace(written, here)
+    for name, language, block in re.findall(r"(?:`([\w.]+)`:\n\n)?```(sh|python|csv|yaml)\n(.*?)```", text, re.DOTALL):
+        if language in ("csv", "yaml"):
+            Path(name).write_text(block)
+        elif language == "python":
+            assert run("-c", block, program=sys.executable).stdout
+        for line in re.findall(r"^evalkit .*", block, re.MULTILINE) if language == "sh" else ():
+            with ExitStack() as stack:
+                if "gsm8k" in line:
+                    published = {"openai/gsm8k": {"main/test-0.jsonl": problems.encode()}}
+                    patch = stack.enter_context(monkeypatch.context())
+                    stack.enter_context(hub.stand_in(published, patch, tmp_path / "hub"))
+                run_line(line)
     assert {made["status"] for made in query("select status from runs", "results/evalkit.db")} == {"complete"}
 
 

@@ -8,6 +8,8 @@ import pytest
 import evalkit
 from tests.support.processes import query, run, started, stored
 
+pytestmark = pytest.mark.slow
+
 # Ray's dashboard process asks the cloud's metadata service and reports home even with usage statistics off.
 HEAD = """
 import sys, ray, ray._private.node
@@ -31,7 +33,6 @@ def cluster(monkeypatch):
         head.communicate(timeout=60)
 
 
-@pytest.mark.slow
 def test_workers_on_a_ray_cluster_send_the_same_requests_into_one_database(cluster, serve):
     here, there = serve(), serve()
     flags = ("--seed", 1, "--parallel", 2, 4, "-n", 30, "--no-test-connection")
@@ -48,7 +49,6 @@ def test_workers_on_a_ray_cluster_send_the_same_requests_into_one_database(clust
     assert all(row["start_time"] - slack < arrived[row["prompt"]] < row["end_time"] + slack for row in rows)
 
 
-@pytest.mark.slow
 def test_a_loopback_url_is_refused_if_a_node_is_another_machine(cluster, server, monkeypatch):
     monkeypatch.setattr(socket, "gethostname", lambda: "not-the-nodes-name")
     port = server.server_port

@@ -65,7 +65,7 @@ def test_installed_from_a_wheel_and_from_git_with_a_strangers_package(serve, ser
         shutil.copy(ROOT / name, source / name)
     for words in (["init"], ["add", "."], ["-c", "user.name=t", "-c", "user.email=t@example.com", "commit", "-m", "t"]):
         run(*words, program="git", cwd=source)
-    run("-m", "build", "--outdir", "dist", source, program=sys.executable)
+    run("-m", "build", "--no-isolation", "--outdir", "dist", source, program=sys.executable)
     tracked = {name for name in listed.splitlines() if (ROOT / name).exists()}
     code = {name for name in tracked if name.startswith(("evalkit/", "plugins/", "local_server/"))}
     with tarfile.open(next(Path("dist").glob("*.tar.gz"))) as sdist:
@@ -87,18 +87,17 @@ def test_installed_from_a_wheel_and_from_git_with_a_strangers_package(serve, ser
     fresh = {"program": tmp_path / "fresh/bin/evalkit"}
 
     def pip(*words, **variables):
-        environment = os.environ | variables
-        return run("-m", "pip", "--python", "fresh/bin/python", *words, program=sys.executable, env=environment).stdout
+        run("-m", "pip", "--python", "fresh/bin/python", *words, program=sys.executable, env=os.environ | variables)
 
     wheel, url = next(Path("dist").glob("*-abi3-*.whl")), f"git+file://{source}"
     for origin, variables, reader in ((wheel, {}, "native"), (url, {"CC": "false"}, "python"), (url, {}, "native")):
-        pip("uninstall", "-y", "evalkit-perf")
-        pip("install", "--no-compile", origin, **variables)
+        again = () if origin == wheel else ("--force-reinstall", "--no-deps")
+        pip("install", "--no-compile", *again, origin, **variables)
         unprobed = ("--model", "m", "--no-test-connection")  # a probe would show that this server has no template
         assert "2 ok" in run("perf", "--url", server.url, "-n", 2, "--tokenizer-path", smol, *unprobed, **fresh).stdout
         assert len(server.prompts[-1].split()) == 128 - 30
         assert query("select reader from runs")[-1] == {"reader": reader}
-    assert "torch" not in pip("list")
+    assert not list(Path("fresh").glob("lib/*/site-packages/torch*"))
     for words in (["perf", "--api", "local"], ["serve", "--model", "m"]):
         (line,) = run(*words, status=2, **fresh).stderr.splitlines()
         assert line.endswith('pip install ".[server]"')

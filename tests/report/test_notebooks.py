@@ -4,19 +4,35 @@ import nbclient
 import nbformat
 import numpy as np
 import pytest
+from jupyter_client import KernelManager
 
 import evalkit
 from tests.support.processes import ROOT
 from tests.support.scripted import streaming
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
-def test_it_runs_and_draws(path, tmp_path):
+@pytest.fixture(scope="module")
+def kernel(tmp_path_factory):
+    """One kernel for all notebooks, in a copy of their folder, since its imports take longer than they do."""
+    root = tmp_path_factory.mktemp("checkout")
     for folder in ("results", "notebooks"):
-        (tmp_path / folder).mkdir()
-    shutil.copy(ROOT / "results/sample.db", tmp_path / "results")
-    book = nbclient.execute(nbformat.read(path, 4), cwd=str(tmp_path / "notebooks"))
+        (root / folder).mkdir()
+    shutil.copy(ROOT / "results/sample.db", root / "results")
+    manager = KernelManager(client_class="jupyter_client.asynchronous.AsyncKernelClient")
+    manager.start_kernel(cwd=root / "notebooks")
+    yield manager
+    manager.shutdown_kernel(now=True)
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("notebooks")
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_it_runs_and_draws(path, kernel):
+    book = nbformat.read(path, 4)
+    book.cells.insert(0, nbformat.v4.new_code_cell("%reset -f"))  # no name is left from the notebook before
+    runner = nbclient.NotebookClient(book, km=kernel)
+    runner.execute()
+    runner.kc.stop_channels()
     kinds = {kind for cell in book.cells for output in cell.get("outputs", ()) for kind in output.get("data", ())}
     assert {"image/png", "text/html"} <= kinds
 

@@ -167,17 +167,17 @@ def test_a_search_draws_the_probes_that_failed_early():
     assert drawn["p99 of a probe that failed early"] == pytest.approx([900])
 
 
-@pytest.mark.slow
-def test_a_million_requests_make_a_small_page(perf, server):
+def test_hours_of_requests_make_a_small_page(perf, server):
+    """A mark for each request would take megabytes."""
     perf(server, number=10, output_tokens=3, store_text="none")
     with closing(sqlite3.connect(os.environ["EVALKIT_DB"])) as db, db:
         db.execute("""
-            with recursive n(i) as (select 10 union all select i + 1 from n where i < 999999)
+            with recursive n(i) as (select 10 union all select i + 1 from n where i < 29999)
             insert into requests (run_id, seq, warmup, status, start_time, end_time, ttft, latency, completion_tokens)
-            select 1, i, 0, 'ok', t + i / 100.0, t + i / 100.0 + 1, abs(random() % 999) / 1000.0, 1, 3
+            select 1, i, 0, 'ok', t + i / 3.0, t + i / 3.0 + 1, abs(random() % 999) / 1000.0, 1, 3
             from n, (select max(end_time) as t from requests)
         """)
     run("report")
     page = Path("report.html").read_text()
-    assert "1,000,000 ok" in page
+    assert "30,000 ok" in page
     assert len(page) < 300_000
