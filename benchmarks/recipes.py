@@ -11,8 +11,8 @@ from itertools import count
 
 import msgspec
 
-from evalkit_server.batching_simulator import BatchingSimulator
 from evalkit_server.generation import Output
+from evalkit_server.simulator import BatchingSimulator
 from tests.support.batching import A
 from tests.support.hosting import hosted
 from tests.support.processes import started

@@ -19,11 +19,10 @@ from typing import Any, NoReturn
 
 import msgspec
 
-from .batching_simulator import BatchingSimulator
 from .engine_model import Profile
 from .generation import Backend, StartError
 from .reply_parser import TOOL_FORMATS
-from .simulator import Behaviour, Simulator
+from .simulator import BatchingSimulator, Behaviour, Simulator
 
 log = logging.getLogger("evalkit_server")
 _SIMULATED_CONTEXT = 2**21

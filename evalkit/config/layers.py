@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import EvalkitError, suggest
-from ..files.config_formats import read_config
+from ..files.text import read_config
 from ..plugin.options import flag_of
 from ..redact import MASK
 from .stored import is_masked

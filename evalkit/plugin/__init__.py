@@ -7,10 +7,23 @@ options. It never opens a socket or reads a clock: evalkit sends the requests an
 from ..errors import BadRowError, EvalkitError, suggest
 from .api import Api, Deltas, Launch, Logprob, Parser, Reply, Request, Server, ServerMetric, Target
 from .check import Check, Endpoint, Finding, Markers, Observed
-from .dataset import Context, Dataset, Files, Row, Tokenizer, Trace, TraceSize
+from .dataset import (
+    Answer,
+    Context,
+    Dataset,
+    Files,
+    Row,
+    Sample,
+    Score,
+    Scorer,
+    Scores,
+    Task,
+    Tokenizer,
+    Trace,
+    TraceSize,
+)
 from .options import Options, option, seconds
 from .registry import find_scorer, register
-from .task import Answer, Sample, Score, Scorer, Scores, Task
 from .tracker import Tracker
 from .turn import Audio, Batch, Conversation, Image, Message, ToolCall, ToolLoop, ToolResult, Turn
 

@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from ..errors import EvalkitError, suggest
 from .api import Api
 from .check import Check
-from .dataset import Dataset
-from .task import Scorer, Task
+from .dataset import Dataset, Scorer, Task
 from .tracker import Tracker
 
 if TYPE_CHECKING:

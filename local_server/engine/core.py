@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
-from ..detokenizer import Detokenizer
 from ..generation import (
     Deliver,
     Grammar,
@@ -26,9 +25,8 @@ from ..generation import (
     response_schema,
 )
 from ..prefixes import blocks_for
-from ..reply_parser import TAGS
+from ..reply_parser import TAGS, Detokenizer
 from . import loading, memory
-from .batched import Batcher
 from .blocks import BlockManager
 from .cuda import speedups
 from .paged_model import PagedModel, UnbatchableError
@@ -36,7 +34,7 @@ from .prompts import ChatPrompts
 from .scheduler import Scheduler
 from .sequence import Sequence
 from .speech import Speech
-from .unbatched import OneAtATime
+from .steppers import Batcher, OneAtATime
 
 if TYPE_CHECKING:
     from .grammars import Grammars

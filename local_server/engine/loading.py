@@ -12,8 +12,8 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from ..detokenizer import Decode
 from ..generation import RequestError, StartError
+from ..reply_parser import Decode
 
 log = logging.getLogger("evalkit_server")
 _WIDENED = ("fp8", "compressed-tensors")  # the kinds of quantization that are undone on loading

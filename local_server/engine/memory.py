@@ -11,9 +11,8 @@ import torch
 from ..generation import StartError
 from ..prefixes import BLOCK_SIZE, blocks_for
 from . import sampler
-from .attention import KVCache, Span
+from .attention import KVCache, Span, gather_limit
 from .paged_model import PagedModel
-from .plain_step import gather_limit
 from .sequence import Sequence
 from .transfers import upload
 

@@ -8,8 +8,7 @@ import torch
 
 from ..generation import first_line
 from . import attention
-from .attention import KVCache, Span, Step
-from .plain_step import PlainStep
+from .attention import KVCache, PlainStep, Span, Step
 from .transfers import upload
 
 # Vision models whose images are plain embeddings, at ordinary positions and under a causal mask.

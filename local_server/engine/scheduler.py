@@ -4,26 +4,15 @@ import threading
 from collections import deque
 from collections.abc import Sequence as Many
 from time import monotonic
-from typing import Protocol
 
 import torch
 
 from ..generation import RequestError
 from .blocks import BlockManager
 from .sequence import Sequence
+from .steppers import Batcher, OneAtATime, Work
 
-Work = tuple[Sequence, int]  # a sequence, and how many more of its tokens a step computes
-
-
-class Stepper(Protocol):
-    """What runs the steps. One may still be running when the next is planned."""
-
-    @property
-    def is_running(self) -> bool: ...
-
-    def launch(self, batch: Many[Work]) -> None: ...
-
-    def finish(self) -> None: ...
+Stepper = Batcher | OneAtATime  # one step may still be running when the next is planned
 
 
 class Scheduler:

@@ -8,10 +8,9 @@ from random import Random
 from time import monotonic
 from typing import Any
 
-from ..detokenizer import Detokenizer
 from ..generation import Deliver, Logprob, Output, Prefill, Prompt, RequestError, Sampling, Times, first_line
 from ..prefixes import BlockKeys
-from ..reply_parser import unfinished
+from ..reply_parser import Detokenizer, unfinished
 
 log = logging.getLogger("evalkit_server")
 

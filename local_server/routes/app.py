@@ -1,19 +1,24 @@
-"""The application: its routes, its key, and errors in OpenAI's shape."""
+"""The application: its table of routes, the short ones among them, its key, and errors in OpenAI's shape."""
 
+import base64
 import hmac
 import logging
 from importlib.metadata import version
+from typing import Annotated, Any, Literal
 
+import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
+from msgspec import Meta
 
 from ..generation import Load, RequestError, TokenId, checked
+from .answering import refuse_unsupported
 from .audio import audio
 from .chat import ChatRequest, chat
 from .completions import completions
-from .embeddings import embeddings
 from .service import SERVICE, Service, error_body, reply
 
+_MAX_INPUTS = 2048
 MAX_BODY = 32 * 2**20
 _OPEN_PATHS = ("/health", "/metrics")
 
@@ -70,6 +75,41 @@ async def _detokenize(request: web.Request) -> web.Response:
     return reply({"prompt": await service.off_loop(service.backend.decode, ids)})
 
 
+class _EmbeddingsBody(msgspec.Struct):
+    input: str | Annotated[list[Any], Meta(min_length=1)]
+    encoding_format: Literal["float", "base64"] = "float"
+    add_special_tokens: bool = True
+
+
+async def _embeddings(request: web.Request) -> web.Response:
+    """Answer a request for the embeddings of one or more inputs."""
+    service = request.app[SERVICE]
+    fields = await service.read(request)
+    refuse_unsupported(fields, _EmbeddingsBody.__struct_fields__)
+    body, backend = checked(fields, _EmbeddingsBody), service.backend
+    if (embed := getattr(backend, "embed", None)) is None:
+        raise RequestError("This model gives no embeddings. Serve one such as sentence-transformers/all-MiniLM-L6-v2.")
+    given = [body.input] if isinstance(body.input, str) or isinstance(body.input[0], int) else body.input
+    if len(given) > _MAX_INPUTS:
+        raise RequestError(f"Give at most {_MAX_INPUTS} inputs.", param="input")
+
+    def work() -> tuple[int, list[Any]]:
+        special = body.add_special_tokens
+        inputs = [
+            backend.encode(item, special) if isinstance(item, str) else checked(item, list[TokenId]) for item in given
+        ]
+        vectors = embed(inputs)
+        if body.encoding_format == "base64":
+            return sum(map(len, inputs)), [base64.b64encode(row.astype("<f4").tobytes()).decode() for row in vectors]
+        return sum(map(len, inputs)), vectors.tolist()
+
+    tokens, vectors = await service.off_loop(work)
+    service.metrics.prompt_tokens.inc(tokens)
+    data = [{"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(vectors)]
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    return reply({"object": "list", "model": service.model, "data": data, "usage": usage})
+
+
 def create_app(service: Service, api_key: str | None = None) -> web.Application:
     """Return the web application. With a key, all but /health and /metrics need it."""
 
@@ -106,7 +146,7 @@ def create_app(service: Service, api_key: str | None = None) -> web.Application:
             web.get("/v1/models/{name:.+}", _models),
             web.post("/v1/chat/completions", chat),
             web.post("/v1/completions", completions),
-            web.post("/v1/embeddings", embeddings),
+            web.post("/v1/embeddings", _embeddings),
             web.post("/v1/audio/transcriptions", audio),
             web.post("/v1/audio/translations", audio),
             web.post("/reset_prefix_cache", _reset_prefix_cache),

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import msgspec
 from aiohttp import web
 
-from ..detokenizer import Detokenizer
 from ..generation import Logprob, Output, Prompt, ReplyFormat, RequestError, Result, checked, response_schema
+from ..reply_parser import Detokenizer
 from .answering import Responder
 from .service import SERVICE, Service
 

@@ -5,11 +5,11 @@ from collections import Counter
 
 import pytest
 
-from evalkit_server.detokenizer import Detokenizer
 from evalkit_server.engine.blocks import BlockManager
 from evalkit_server.engine.sequence import Sequence
 from evalkit_server.generation import Prompt, Sampling
 from evalkit_server.prefixes import BLOCK_SIZE
+from evalkit_server.reply_parser import Detokenizer
 
 
 def sequence_of(ids, images=None):

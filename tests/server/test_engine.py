@@ -9,11 +9,11 @@ import torch
 import transformers
 
 from evalkit_server import Engine, RequestError
-from evalkit_server.detokenizer import Detokenizer
 from evalkit_server.engine import loading, sampler
 from evalkit_server.engine.attention import KVCache, Span
 from evalkit_server.engine.paged_model import PagedModel
 from evalkit_server.generation import Prompt, Sampling, StartError
+from evalkit_server.reply_parser import Detokenizer
 from tests.support.fp8 import FORMATS, quantize
 from tests.support.greedy import GREEDY, TEXTS, check_greedy, check_preempted, reference, their_ids
 from tests.support.hub import stand_in

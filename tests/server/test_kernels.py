@@ -12,12 +12,11 @@ import torch
 
 pytest.importorskip("triton")
 
-from evalkit_server.engine.attention import KVCache, Span
+from evalkit_server.engine.attention import KVCache, PlainStep, Span
 from evalkit_server.engine.cuda import layout
 from evalkit_server.engine.cuda.attention_kernels import attend
 from evalkit_server.engine.cuda.kernel_step import KernelStep
 from evalkit_server.engine.cuda.layout import Layout, Shape, Tables
-from evalkit_server.engine.plain_step import PlainStep
 from evalkit_server.prefixes import BLOCK_SIZE, blocks_for
 
 pytestmark = pytest.mark.slow

@@ -9,7 +9,7 @@ import torch
 
 from evalkit.analysis.summary.server_metrics import cache_hit_fraction
 from evalkit_server import Engine
-from evalkit_server.engine import memory, plain_step
+from evalkit_server.engine import attention, memory
 from evalkit_server.generation import Prompt, Sampling, StartError
 from evalkit_server.prefixes import BLOCK_SIZE
 from tests.support.greedy import GREEDY, TEXTS, check_preempted
@@ -35,7 +35,7 @@ def test_sequences_of_any_length_attend_in_groups(engine, monkeypatch):
     settings = GREEDY | {"max_tokens": 90}
     alone = [engine.generate(prompt, **settings)[0] for prompt in prompts]
     assert engine.generate(prompts, **settings) == alone
-    monkeypatch.setattr(plain_step, "gather_limit", lambda _: 300)
+    monkeypatch.setattr(attention, "gather_limit", lambda _: 300)
     assert engine.generate(prompts, **settings) == alone
 
 

@@ -6,7 +6,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from evalkit_server.engine.pooling import Pooling, differences
+from evalkit_server.engine.embedder import Pooling, differences
 from evalkit_server.generation import StartError
 
 pytestmark = pytest.mark.slow

@@ -5,11 +5,10 @@ import asyncio
 import openai
 import pytest
 
-from evalkit_server import batching_simulator, simulator
-from evalkit_server.batching_simulator import BatchingSimulator
+from evalkit_server import simulator
 from evalkit_server.engine_model import Profile
 from evalkit_server.generation import Prompt, Sampling
-from evalkit_server.simulator import Behaviour, Simulator
+from evalkit_server.simulator import BatchingSimulator, Behaviour, Simulator
 from tests.support.clock import JumpingLoop
 from tests.support.processes import served
 
@@ -112,8 +111,7 @@ def test_a_reply_without_a_cap_ends_at_the_context(token_times):
 )
 def test_the_times_in_a_replys_metrics_are_those_of_arithmetic(monkeypatch, make):
     loop, ended = JumpingLoop(), []
-    for module in (simulator, batching_simulator):
-        monkeypatch.setattr(module, "monotonic", loop.time)
+    monkeypatch.setattr(simulator, "monotonic", loop.time)
 
     async def ask(backend):
         for _ in range(2):

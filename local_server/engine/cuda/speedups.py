@@ -10,9 +10,9 @@ import torch
 from ...generation import first_line
 from ...prefixes import blocks_for
 from ..attention import KVCache, Span
-from ..batched import Graphs
 from ..memory import Sizes
 from ..paged_model import PagedModel, trial_ids
+from ..steppers import Graphs
 from ..transfers import upload
 
 log = logging.getLogger("evalkit_server")

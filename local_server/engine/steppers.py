@@ -1,21 +1,19 @@
-"""Continuous batching: one forward pass a step, for every running sequence and a chunk of new prompts.
-
-The device need not wait for the host. A forward pass is queued while the step before it still runs, and takes
-that step's tokens on the device. The host then reads those tokens and sends them out, and only after that queues the
-sampling, which may depend on them through a penalty or a grammar.
-"""
+"""What runs the scheduler's steps: continuous batching, or `generate()` for models that cannot be batched."""
 
 from collections.abc import Sequence as Many
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
+import transformers
 
 from . import sampler
 from .attention import Span
 from .paged_model import PagedModel
-from .scheduler import Work
 from .sequence import Sequence
 from .transfers import Download, upload
+
+Work = tuple[Sequence, int]  # a sequence, and how many more of its tokens a step computes
+_KEPT = ("decoder_start_token_id", "bos_token_id", "suppress_tokens", "begin_suppress_tokens")
 
 
 class Graphs(Protocol):
@@ -68,7 +66,12 @@ class _Launched(NamedTuple):
 
 
 class Batcher:
-    """A `Stepper` that runs a whole batch in one forward pass."""
+    """Runs a step as one forward pass, for every running sequence and a chunk of new prompts.
+
+    The device need not wait for the host. A forward pass is queued while the step before it still runs, and takes
+    that step's tokens on the device. The host then reads those tokens and sends them out, and only after that queues
+    the sampling, which may depend on them through a penalty or a grammar.
+    """
 
     def __init__(self, model: PagedModel, graphs: Graphs | None) -> None:
         self._model, self._graphs = model, graphs
@@ -125,3 +128,52 @@ class Batcher:
             ids[places] = sampler.tokens(self._launched.samples)[sources]
         logits = self._graphs.replay(inputs.spans, ids, wanted) if self._graphs and not inputs.embedded else None
         return self._model.forward(inputs.spans, ids, wanted, inputs.embedded) if logits is None else logits
+
+
+class OneAtATime:
+    """Generates a whole reply in one step, through transformers' `generate()` with our sampler."""
+
+    is_running = False
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        # A model's own defaults for sampling and stopping would be applied on top of the request's.
+        kept = {name: getattr(model.generation_config, name, None) for name in _KEPT}
+        model.generation_config = transformers.GenerationConfig(**kept, do_sample=False)
+
+    def finish(self) -> None:
+        """Do nothing, since `launch` returns only when its reply has ended."""
+
+    def launch(self, batch: Many[Work]) -> None:
+        sequence, model = batch[0][0], self._model
+
+        def choose(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            forced = torch.full_like(scores, -torch.inf)
+            if not sequence.done:  # `generate()` may run a step ahead of its stopping check
+                sequence.accept(*sampler.chosen(sampler.sample(scores, [sequence])[0].tolist(), sequence))
+                sequence.computed = len(sequence.ids)
+            forced[0, sequence.ids[-1]] = 0
+            return forced
+
+        def stop(ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+            return torch.full((1,), sequence.done, device=ids.device)
+
+        ids, inputs = upload([sequence.prompt.ids], model.device), dict(sequence.prompt.inputs)
+        if "input_features" in inputs:
+            inputs["decoder_input_ids"] = ids
+        else:
+            inputs |= {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        if sequence.sampling.prompt_logprobs is not None:
+            logits = model(**inputs, use_cache=False).logits[0]
+            sequence.scores = sampler.score(logits, [(sequence, token) for token in sequence.prompt.ids[1:]])
+        # Whisper's own `generate` would choose the language and the windows again.
+        generate = transformers.GenerationMixin.generate if "input_features" in inputs else type(model).generate
+        generate(
+            model,
+            **inputs,
+            max_new_tokens=sequence.sampling.max_tokens,
+            logits_processor=transformers.LogitsProcessorList([choose]),
+            stopping_criteria=transformers.StoppingCriteriaList([stop]),
+        )
+        if not sequence.done:
+            raise RuntimeError("generate() stopped before the sequence ended")
