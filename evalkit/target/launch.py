@@ -71,7 +71,7 @@ class Process:
         with tempfile.TemporaryFile() as log:
             # In a session of its own, so that Ctrl-C does not end it under the requests in flight.
             guard = subprocess.Popen(
-                [sys.executable, "-I", _GUARD, *self._command],
+                [sys.executable, "-I", "-S", _GUARD, *self._command],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
@@ -93,15 +93,15 @@ class Process:
     def _wait_until_ready(
         self, guard: "subprocess.Popen[bytes]", network: Network, seconds: float, has_models: Callable[[], bool]
     ) -> None:
-        deadline = time.monotonic() + seconds
+        began = time.monotonic()
         while not ((answers := all(self._is_ready(network, url) for url in network.urls)) and has_models()):
             if (status := guard.poll()) is not None:
                 hint = "" if status else " The command must stay in the foreground."
                 raise NotStartedError(f"{self._name} did not start: it ended with status {status}.{hint}")
-            if time.monotonic() > deadline:
+            if (waited := time.monotonic() - began) > seconds:
                 lack = "listed no model" if answers else "was not ready"
                 raise NotStartedError(f"{self._name} {lack} in {seconds:g} s; --wait SECONDS allows longer.")
-            time.sleep(0.2)
+            time.sleep(min(0.2, 0.02 + waited / 10))  # a quick start is noticed quickly
 
 
 @contextmanager
