@@ -1,4 +1,6 @@
+import gc
 import os
+import re
 import shutil
 import socket
 import sys
@@ -8,18 +10,41 @@ from types import SimpleNamespace
 import pytest
 
 import evalkit
-from evalkit.load import pool
+from evalkit.load import pool, retries
+from tests.support import hurried
 from tests.support.processes import GPT2, SMOL, forgetting_plugins
 from tests.support.scripted import Scripted
 from tests.support.warm import Forked, Nursery
 
 NATIVE_READER = "evalkit.load.transports._reader"
+DOWNLOADS = {"smol", "gpt2", "smol_model", "gpt2_model"}  # a test with one of these fixtures needs a model
 
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "OMP_NUM_THREADS": "1"}
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of some thousand processes compiles evalkit anew
 os.environ["MODELSCOPE_DOWNLOAD_INTRA_CLOUD"] = "false"  # or its client asks which cloud it is in
 if not shutil.which("nvidia-smi"):
     os.environ.setdefault("TRITON_INTERPRET", "1")  # kernels then run on the CPU; Triton reads this as it is imported
+
+
+def pytest_configure():
+    gc.set_threshold(50_000)  # as the command has it
+    hurried.hurry_commands()
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Do not even import a file whose tests are all left out as slow, since importing torch takes seconds."""
+    if config.option.markexpr == "not slow" and collection_path.suffix == ".py":
+        return bool(re.search(r"^pytestmark = .*mark\.slow", collection_path.read_text(), re.MULTILINE)) or None
+    return None
+
+
+def pytest_itemcollected(item):
+    if DOWNLOADS.intersection(item.fixturenames):
+        item.add_marker("slow")
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
@@ -51,7 +76,7 @@ def isolated(tmp_path, monkeypatch, closed_port):
 @pytest.fixture(scope="session", autouse=True)
 def warm_workers():
     """Fork the workers of this process's runs. A command in a process of its own starts them the real way."""
-    nursery = Nursery("evalkit.load.worker", "evalkit.load.transports.direct", "evalkit_plugins.apis.openai", "uvloop")
+    nursery = Nursery(hurried.warm_worker)
 
     def fork(command, **options):
         return Forked(nursery, command[-1], **options)
@@ -88,6 +113,19 @@ def perf():
         return evalkit.perf(**usual | ({"warmup_num": 0} if "number" in options else {}) | options)
 
     return run
+
+
+@pytest.fixture
+def no_backoff(monkeypatch):
+    """Retry at once in this process too, as forked workers do."""
+    for name, value in hurried.SHORT_BACKOFFS.items():
+        monkeypatch.setattr(retries, name, value)
+
+
+@pytest.fixture
+def undrawn(monkeypatch):
+    """Build each chart, but leave its picture empty. Drawing takes most of a report's time."""
+    monkeypatch.setattr("matplotlib.figure.Figure.draw", lambda *_: None)
 
 
 def _use_reader(name, folders, monkeypatch):

@@ -66,7 +66,11 @@ def test_each_commands_help_opens_with_a_few_common_options(command, capsys, mon
         ("--api local", "starts its own server"),
         ("--json /proc/x.json", "cannot be written"),
         ("--slo-attainment 150%", "100% at most"),
-        ('--output-tokens 5 9 --extra-args {"max_tokens":2} --tokenizer-path {gpt2}', "at every step"),
+        pytest.param(
+            '--output-tokens 5 9 --extra-args {"max_tokens":2} --tokenizer-path {gpt2}',
+            "at every step",
+            marks=pytest.mark.slow,
+        ),
         ("--concurrency 4", "Use --parallel"),
         ("--num-prompts 4", "Use --number"),
         ("--quiet http://127.0.0.1:1", "put --url before it"),
@@ -77,8 +81,9 @@ def test_each_commands_help_opens_with_a_few_common_options(command, capsys, mon
         ("--name 12", "with a letter"),
     ],
 )
-def test_nonsense_is_refused_with_a_suggestion(server, capsys, words, message, gpt2):
-    words = words.replace("{gpt2}", str(gpt2))
+def test_nonsense_is_refused_with_a_suggestion(server, capsys, words, message, request):
+    if "{gpt2}" in words:
+        words = words.replace("{gpt2}", str(request.getfixturevalue("gpt2")))
     assert main(["perf", "--url", server.url, "--no-test-connection", *words.split()]) == 2
     out, err = capsys.readouterr()
     assert message in err, err
@@ -89,7 +94,7 @@ def test_nonsense_is_refused_with_a_suggestion(server, capsys, words, message, g
 
 def test_streams_against_the_limit_on_open_files(server):
     def limit(soft, hard):
-        return {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))}
+        return {"limits": {resource.RLIMIT_NOFILE: (soft, hard)}}
 
     flags = ("perf", "--url", server.url, "--parallel", 200, "-n", 200)
     assert "ulimit" in run(*flags, status=2, **limit(100, 100)).stderr

@@ -235,7 +235,7 @@ def test_a_file_larger_than_the_memory_cap(server, name, start, row, end, status
     done = run(
         *("perf", "--url", server.url, "--dataset-path", name, "-n", 2, "--max-tokens", 1),
         status=status,
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (cap, cap)),
+        limits={resource.RLIMIT_DATA: (cap, cap)},
     )
     assert ("line 1: one row is over the limit" in done.stderr) == (status == 2)
 

@@ -179,7 +179,7 @@ def test_the_word_total_may_be_a_question_or_an_answer():
 def test_a_total_is_no_request_of_a_trace(server, perf):
     Path("a.csv").write_text("timestamp,input_tokens,output_tokens\n0,5,1\n0.01,6,2\nTotal,11,3")
     perf(server, dataset_path="a.csv")
-    assert [seen.body["max_tokens"] for seen in server.seen] == [1, 2]
+    assert sorted(seen.body["max_tokens"] for seen in server.seen) == [1, 2]
 
 
 @pytest.mark.parametrize("task", ["qa", "gsm8k", "multiple_choice", "classify", "math500"])

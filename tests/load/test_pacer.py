@@ -11,7 +11,8 @@ import pytest
 from evalkit.load import pacer
 from evalkit.load.conversation import NextTurn
 from evalkit.load.messages import Begin, Expired, Job, Started
-from evalkit.load.record import Record
+from evalkit.load.record import Failure, Record
+from evalkit.load.retries import USUAL_RETRIES
 from evalkit.plugin import Request, Target, Turn
 from evalkit_plugins.apis.openai import OpenAI
 
@@ -33,6 +34,9 @@ class Worker:
         usual = {"slots": None, "duration": None, "ramp_up": 0.0, "staggered": False, "cooldown": 0, "retries": 0}
         self.pacer = pacer.Pacer(Begin(None, {}, None, 0, **usual | plan), OpenAI(), [None], None, self.reports.append)
 
+    def answer(self, record):
+        """Every request succeeds, unless a test replaces this."""
+
     def call_later(self, delay, function, *arguments):
         timer = SimpleNamespace(call=lambda: function(*arguments))
         timer.cancel = lambda: setattr(timer, "call", lambda: None)
@@ -44,18 +48,19 @@ class Worker:
 
     def _exchange(self, api, network, request, record, origin, finished):
         record.written, record.ended = self.now, self.now + self.seconds
+        self.answer(record)
         made = Exchange(record=record, freed=record.ended, headers={}, start_overtime=lambda _: None)
         times = [self.seconds * (event + 1) / EVENTS for event in range(EVENTS)]
         made.output_times = lambda: [at for at in times if at <= self.now - record.written + 1e-9]
         made.start = lambda _: self.call_later(self.seconds, finished, made)
         return made
 
-    def run(self, dues, script=None):
+    def run(self, dues, script=None, until=60):
         """Returns the records, in the order of sending."""
         for index, due in enumerate(dues):
             self.pacer.add(Job(index, Request("/"), 0, False, due, script))
         self.pacer.go(0.0)
-        while self.now < 60:
+        while self.now < until:
             self.now, _, timer = heapq.heappop(self._timers)
             timer.call()
         return sorted((report for report in self.reports if type(report) is Record), key=lambda made: made.written)
@@ -101,6 +106,20 @@ def test_a_duration_ends_the_sending_and_lets_requests_finish(monkeypatch):
     worker = Worker(monkeypatch, slots=1, duration=2.5)
     assert sent_at(worker.run([None] * 100)) == [0, 1, 2]
     assert worker.reports[-1] == Expired()
+
+
+def test_retries_outlast_a_minutes_rate_limit(monkeypatch):
+    worker, admitted = Worker(monkeypatch, seconds=0.01, slots=8, retries=USUAL_RETRIES), []
+
+    def twenty_a_minute(record):
+        if sum(worker.now - at < 60 for at in admitted) < 20:
+            admitted.append(worker.now)
+        else:
+            record.failure, record.http_status = Failure("http", "Too many requests this minute."), 429
+
+    worker.answer = twenty_a_minute
+    records = worker.run([None] * 100, until=600)
+    assert [record.failure for record in records if record.last] == [None] * 100
 
 
 class UntilThreeReplies:

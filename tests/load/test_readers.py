@@ -3,6 +3,7 @@
 import asyncio
 import math
 import os
+import posix
 import re
 import select
 import socket
@@ -161,7 +162,8 @@ def test_a_reply_is_the_same_wherever_tcp_splits_it(reader, serve):
         assert record.choices[0].pieces == words
 
 
-def test_a_run_stores_its_reader_and_leaves_the_callers_priority_alone(perf, server, reader):
+def test_a_run_stores_its_reader_and_leaves_the_callers_priority_alone(perf, server, reader, monkeypatch):
+    monkeypatch.setattr(os, "nice", posix.nice)  # the real one, which other tests do without
     before = os.getpriority(os.PRIO_PROCESS, 0)
     perf(server, number=2)
     assert query("select reader from runs") == [{"reader": reader}]

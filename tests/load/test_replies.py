@@ -1,4 +1,4 @@
-"""Every scripted reply: on real sockets through both transports, and with exact stamps at any split."""
+"""Every scripted reply: on a real socket, and with exact stamps at any split."""
 
 import asyncio
 import itertools
@@ -23,7 +23,15 @@ from evalkit_plugins.apis.openai import OpenAI
 from tests.support.processes import gaps
 from tests.support.replies import CASES
 
+_LOOP = asyncio.new_event_loop()
 TIMES = {"ttft", "time_to_answer", "latency", "tpot", "gaps"}
+# The replies in which a transport has a part: their statuses, encodings, sizes and endings.
+OF_THE_TRANSPORT = [
+    *("usage", "role_first_usage_late", "after_the_end_marker", "two_megabyte_event", "gzip", "deflate"),
+    *("crlf", "bare_cr", "last_event_without_its_blank_line", "cut_after_the_finish_reason", "not_streamed"),
+    *("ends_cleanly_but_early", "ends_in_mid_event", "line_drops", "whole_cut", "empty_body", "web_page"),
+    *("unasked_compression", "rate_limited", "stream_under_a_500", "redirect"),
+]
 
 
 def row_of(record, request, count=lambda _: None):
@@ -60,7 +68,7 @@ def stamped(case, split=lambda data: [data], together=1):
         exchange.closed(now, lost(True) if case.reply.framing == "cut" else None)
         return row_of(record, request, case.count)
 
-    return asyncio.run(play())
+    return _LOOP.run_until_complete(play())
 
 
 def check(row, expected):
@@ -72,12 +80,12 @@ def check(row, expected):
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("together", [1, 2, 3, 99])
-def test_the_row_is_right_however_many_events_are_parsed_together(name, together):
+def test_the_row_is_right_however_many_events_are_parsed_together(name):
     def by_event(data):
         return list(filter(None, re.split(rb"(?<=\n\n)", data)))
 
-    check(stamped(CASES[name], by_event, together), CASES[name].row)
+    for together in (1, 2, 3, 99):
+        check(stamped(CASES[name], by_event, together), CASES[name].row)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -94,7 +102,11 @@ def test_the_row_is_the_same_however_the_bytes_are_split(name):
         check(stamped(CASES[name], anywhere), {k: v for k, v in whole.items() if k != "error" or v})
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    ("transport", "name"),
+    [*(("native", name) for name in CASES), *itertools.product(["python", "aiohttp"], OF_THE_TRANSPORT)],
+    indirect=["transport"],
+)
 def test_on_a_socket(name, transport, serve):
     case = CASES[name]
     steps = [step if isinstance(step, bytes) else 0.01 if step < 2 else 1.0 for step in case.reply.steps]

@@ -262,37 +262,37 @@ def test_https_through_a_proxy(perf, serve, authority, monkeypatch):
     assert asked == [[b"CONNECT", f"127.0.0.1:{server.server_port}".encode()]]
 
 
-def cap_memory():
-    """Not under a sanitizer, which reserves terabytes."""
-    resource.setrlimit(resource.RLIMIT_DATA, (500 * 2**20,) * 2)
-
-
 def bomb():
     squeezer = zlib.compressobj(wbits=31)
     while True:
         yield squeezer.compress(text("x" * 2**20) * 64) + squeezer.flush(zlib.Z_SYNC_FLUSH)
 
 
+ENDLESS = {
+    "line": (lambda: itertools.chain([b"data: "], itertools.repeat(b"x" * 2**20)), "one event is over"),
+    "event": (lambda: itertools.repeat(b"data: " + b"x" * 2**16 + b"\n"), "one event is over"),
+    "output": (lambda: itertools.repeat(text("x" * 2**20)), "the output is over"),
+    "reply": (lambda: itertools.repeat(b": " + b"x" * 2**20 + b"\n\n"), "the reply is over"),
+    "whole": (lambda: itertools.chain([b"{"], itertools.repeat(b" " * 2**20)), "not streamed is over"),
+    "bomb": (bomb, "the output is over"),
+}
+
+
+# The limits are checked above the transports. What each of those must do is to hold no more than it hands on.
 @pytest.mark.parametrize(
-    ("steps", "message"),
-    [
-        (lambda: itertools.chain([b"data: "], itertools.repeat(b"x" * 2**20)), "one event is over"),
-        (lambda: itertools.repeat(b"data: " + b"x" * 2**16 + b"\n"), "one event is over"),
-        (lambda: itertools.repeat(text("x" * 2**20)), "the output is over"),
-        (lambda: itertools.repeat(b": " + b"x" * 2**20 + b"\n\n"), "the reply is over"),
-        (lambda: itertools.chain([b"{"], itertools.repeat(b" " * 2**20)), "not streamed is over"),
-        (bomb, "the output is over"),
-    ],
-    ids=["line", "event", "output", "reply", "whole", "bomb"],
+    ("transport", "name"),
+    [*(("native", name) for name in ENDLESS), *itertools.product(["python", "aiohttp"], ["reply", "bomb"])],
+    indirect=["transport"],
 )
-def test_an_endless_reply_fails_within_a_memory_cap(serve, transport, steps, message):
+def test_an_endless_reply_fails_within_a_memory_cap(serve, transport, name):
+    steps, message = ENDLESS[name]
     reply = Reply(steps())
     server = serve(replace(reply, headers={"Content-Encoding": "gzip"}) if steps is bomb else reply)
     run(
         *("perf", "--url", server.url, "--prompt", "hi", "-n", 1, "--no-test-connection", "--transport", transport),
         *("--warmup-num", 0),
         status=1,
-        preexec_fn=None if "SANITIZER" in os.environ else cap_memory,
+        limits={} if "SANITIZER" in os.environ else {resource.RLIMIT_DATA: (500 * 2**20,) * 2},  # that takes terabytes
     )
     (row,) = stored()
     assert row["error_kind"] == "protocol"

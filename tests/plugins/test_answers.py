@@ -616,9 +616,12 @@ def test_a_set_is_not_read_in_part():
 
 
 @pytest.mark.parametrize("loop", ["\n", "A\n", "15 ", "答案是", "If so, the answer would be 4. ", "Q: Why?\nA: So.\n"])
-def test_the_longest_replies_are_scored_in_time(loop):
-    reply = "So " + loop * (130_000 // len(loop)) + "x"
-    for kind, (right, _, gives) in KINDS.items():
-        start = time.process_time()
+def test_the_time_to_score_a_reply_grows_only_as_its_length(loop):
+    def seconds(gives, right, length):
+        reply, start = "So " + loop * (length // len(loop)) + "x", time.thread_time()
         gives(reply, right)
-        assert time.process_time() - start < 3, kind
+        return time.thread_time() - start
+
+    for kind, (right, _, gives) in KINDS.items():
+        short, long = (seconds(gives, right, length) for length in (8_000, 64_000))
+        assert long < 24 * short + 0.1, kind  # as its square, it would be 64 times

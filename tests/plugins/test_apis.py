@@ -157,6 +157,7 @@ def test_transcription_sends_a_form_and_reads_vllms_chunks(one):
     assert one.run.real_time_factor.p50 == pytest.approx(row["latency"] / 2)
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_embeddings_show_inputs_and_no_generation(serve):
     def answer(seen):
         count = len(seen.body["input"]) if isinstance(seen.body["input"], list) else 1

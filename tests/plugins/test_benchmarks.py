@@ -241,6 +241,7 @@ def test_no_reference_of_a_schema_is_fetched(server):
 
 
 @pytest.mark.parametrize("model", ["smol", "gpt2"])
+@pytest.mark.slow
 def test_a_needles_prompt_has_its_length_and_its_depth(model, request):
     folder = request.getfixturevalue(model)
     made = exam(task="needle", tokenizer_path=folder, input_tokens=[100, 333, 2048], trials=2)

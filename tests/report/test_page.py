@@ -73,15 +73,16 @@ def test_scores_in_a_browser(serve):
 
 
 @pytest.mark.parametrize("options", [{"stream": False}, {"prompt": "fail"}, {"rate": 50, "slo": "max_itl<=1s"}])
-def test_runs_with_little_to_show(perf, serve, options):
+def test_runs_with_little_to_show(perf, serve, options, request):
     whole = Reply([b'{"choices": [{"text": "a"}]}'], content_type="application/json")
     streamed = Reply([text("a"), text("b"), STOP])
     server = serve(
         lambda seen: error(500, "no") if seen.prompt == "fail" else streamed if seen.body["stream"] else whole
     )
     perf(server, number=1, parallel=[1, 2], **options)
-    for words in (["latest", 1, 2], ["latest"], [1]):
+    for words in (["latest"], ["latest", 1, 2], [1]):
         run("report", *words, "--gpus", 2)
+        request.getfixturevalue("undrawn")  # the first has drawn both runs' charts
         assert re.search(r'<p class="answer[ a-z]*">\w', Path("report.html").read_text())
 
 
@@ -116,12 +117,14 @@ def overlap(one, other):
 @pytest.mark.parametrize(
     ("odd", "why"), [({"input_tokens": 9}, "workloads differ"), ({"slo": "ttft<=8s"}, "SLOs differ")]
 )
+@pytest.mark.usefixtures("undrawn")
 def test_unlike_runs_have_no_winner(perf, server, odd, why):
     for name in "abc":
         perf(server, name=name, number=2, **{"slo": "ttft<=9s"} | (odd if name == "c" else {}))
     assert f"no winner, since their {why}" in opening("a", "b", "c")
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_checks_classes_and_history_are_in_it(perf, server):
     for _ in range(2):
         perf(server, name="nightly", number=6, classes={"chat": {"slo": "ttft<=9s"}, "batch": {"weight": 1}})

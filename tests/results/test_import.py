@@ -16,6 +16,7 @@ from tests.support.processes import ROOT, gaps, query, run, stored
 SAMPLE = ROOT / "tests/support/evalscope"
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_the_sample_has_evalscopes_own_figures_and_is_imported_once():
     assert run("import", SAMPLE, "--name", "old").stdout == "Imported 1 run: 1.\n"
     assert "1 had been imported" in run("import", shutil.copytree(SAMPLE, "moved")).stdout

@@ -58,6 +58,7 @@ def test_an_exported_file_is_whole_and_is_imported_once(server, perf):
     ]
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_runs_of_two_machines_are_compared_although_their_ids_are_equal(serve, perf):
     for db, wait in (("one.db", 0.01), ("two.db", 0.1)):
         perf(serve(streaming(wait)), name="ci", number=20, parallel=4, db=db)

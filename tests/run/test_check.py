@@ -36,11 +36,6 @@ def model(serve):
     return start
 
 
-@pytest.fixture
-def no_backoff(monkeypatch):
-    monkeypatch.setattr("evalkit.load.retries._RATE_LIMIT_WAITS", (0,))
-
-
 def results(server, **options):
     return {check.name: check.result for check in evalkit.check(url=server.url, **options)}
 

@@ -176,6 +176,7 @@ def test_a_timed_run_that_ends_in_pauses_counts_them(server, perf):
     assert "0 of 4 conversations ended" in run("show").stdout
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_a_sweep_of_classes_with_slos_has_a_report(server, perf):
     classes = {"chat": {"slo": "ttft<=5s"}, "batch": {"slo": "latency<=9s"}}
     perf(server, classes=classes, slo="latency<=20s", parallel=[1, 2], number=4)

@@ -1,7 +1,7 @@
 """What hosted APIs do: limit the rate, run out of credit, refuse fields, and want their signatures back."""
 
 import json
-import time
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -22,16 +22,15 @@ def refusal(status, **fields):
     return Reply([json.dumps({"error": fields}).encode()], status, "application/json")
 
 
-def test_retries_outlast_a_minutes_rate_limit(serve):
-    times = []
+def test_an_eval_retries_as_often_as_outlasts_a_minutes_rate_limit(serve):
+    """tests/load/test_pacer.py lets the minute pass."""
+    attempts = Counter()
 
     def limited(seen):
-        if sum(time.time() - at < 60 for at in times) >= 20:
-            return error(429, "Too many requests this minute.")
-        times.append(time.time())
-        return right(seen)
+        attempts[seen.prompt] += 1
+        return right(seen) if attempts[seen.prompt] > retries.USUAL_RETRIES else error(429, "Too many this minute.")
 
-    (made,) = evaluate(serve(limited), 40, parallel=8)
+    (made,) = evaluate(serve(limited), 8, parallel=8)
     assert (made.accuracy.score, made.status) == (1, "complete")
 
 
@@ -43,6 +42,7 @@ def test_a_retry_is_not_used_up_when_others_take_the_new_minutes_room():
     assert among_others.wait(limited, 9) is None
 
 
+@pytest.mark.usefixtures("no_backoff")
 def test_the_probe_waits_for_a_rate_limit_too(serve):
     server = serve(lambda seen: right(seen) if len(server.seen) > 1 else error(429, "Too many."))
     assert evaluate(server, 2, no_test_connection=False)[0].accuracy.score == 1

@@ -108,6 +108,7 @@ def test_a_killed_judging_is_resumed_without_the_server(model, serve, ending):
     assert len(judge.seen) == 13
 
 
+@pytest.mark.usefixtures("no_backoff")
 def test_a_judge_that_goes_away_leaves_the_rest_waiting(model, serve):
     judge = serve(lambda seen: error(503, "down") if number(seen) > 2 else fair(seen))
     done = run(*flags(model, judge), "--retries", 1, status=1)

@@ -68,6 +68,7 @@ def test_too_few_requests_do_not_pass_a_far_slower_candidate(perf, serve):
     assert "and has no verdict" in run("compare", 1, 2, "--fail-on-regression", "--threshold", "50%", status=2).stderr
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_a_run_of_only_cancelled_requests(perf, server, serve):
     perf(server, number=10)
     hanging = serve(Reply([text("a"), 600]))

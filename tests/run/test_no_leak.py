@@ -104,7 +104,7 @@ def test_no_secret_reaches_an_output_or_another_server(serve, monkeypatch, close
             (file := inputs / f"{number}.json").write_text(json.dumps(options))
             words += (file,) if command == "tune" else ("--config", file)
             words += ("--json", f"{number}.json", "--junit", f"{number}.xml")
-        done = run(command, *words, "--debug", status=status)
+        done = run(command, *words, "--debug", status=status, apart=True)
         printed.append(done.stdout + done.stderr)
         used.update(options)
         commands.add(command)

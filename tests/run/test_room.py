@@ -180,6 +180,12 @@ def test_a_few_missing_replies_stay_within_the_interval(serve):
 SLOW, STUCK = r"^(\w+\s?)*$", "a reply on which the pattern backtracks for longer than anyone would wait!"
 
 
+@pytest.fixture
+def impatient(monkeypatch):
+    """Give up sooner on the scores that follow one that ran out of time. It is a limit on the CPU's time."""
+    monkeypatch.setattr("evalkit.commands.eval.scoring._LEAST_SECONDS", 0.02)
+
+
 def slow_patterns(serve, task, count):
     """Return the flags of an eval in which every other reply takes for ever to score."""
     column = {"schema": {"type": "string", "pattern": SLOW}} if task == "json_schema" else {"answer": SLOW}
@@ -191,8 +197,9 @@ def slow_patterns(serve, task, count):
 
 
 @pytest.mark.parametrize("task", ["qa", "json_schema"])
+@pytest.mark.usefixtures("impatient")
 def test_a_slow_pattern_costs_only_its_own_score(serve, task):
-    told = run(*slow_patterns(serve, task, 16)[1], "--score-timeout", 2, "--min-score", 0.1, "--json", "-", status=1)
+    told = run(*slow_patterns(serve, task, 16)[1], "--score-timeout", 0.5, "--min-score", 0.1, "--json", "-", status=1)
     (made,) = json.loads(told.stdout)["runs"]
     half = made["accuracy"]["total"] // 2
     assert [made["accuracy"][name] for name in ("correct", "timed_out", "range")] == [half, half, [0.5, 1]]
@@ -200,14 +207,15 @@ def test_a_slow_pattern_costs_only_its_own_score(serve, task):
 
 
 @pytest.mark.parametrize("signals", [1, 2])
+@pytest.mark.usefixtures("impatient")
 def test_replies_are_stored_while_a_score_hangs_and_resume_scores_them(serve, signals):
     server, words = slow_patterns(serve, "qa", 16)
-    with started(*words, "--score-timeout", {1: 8, 2: 600}[signals], "--parallel", 4) as process:
+    with started(*words, "--score-timeout", {1: 2, 2: 600}[signals], "--parallel", 4) as process:
         wait_for(lambda: len(server.seen) == 16 and len(stored()) == 16)
         for _ in range(signals):
             os.kill(process.pid, signal.SIGINT)
             time.sleep(0.3)
         assert process.wait(60) == 130
     assert len(query("select * from scores")) < 16
-    (made,) = evalkit.evaluate(resume=1, score_timeout=1, quiet=True)
+    (made,) = evalkit.evaluate(resume=1, score_timeout=0.5, quiet=True)
     assert (len(server.seen), made.status, made.accuracy.correct, made.accuracy.total) == (16, "complete", 8, 16)

@@ -143,6 +143,7 @@ def test_the_number_scorer_reads_decimal_commas_as_qa_does(serve):
     assert evaluate(server, task="t.toml")[0].accuracy.score == 1
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_several_tasks_each_have_their_own_data_and_options(capitals):
     Path("data").mkdir()
     write_rows([{"question": "Peru?", "answer": "It is Lima"}], "data/qa.jsonl")
@@ -161,6 +162,7 @@ def test_several_tasks_each_have_their_own_data_and_options(capitals):
     run("report", "suite")
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_suites_are_compared_task_by_task(serve):
     def suite(name, reply):
         rows = write_rows([{"question": f"Question {n}?", "answer": 7} for n in range(10)])

@@ -109,7 +109,7 @@ def test_a_full_disk_stops_the_run_and_keeps_what_it_has(serve):
     done = run(
         *("perf", "--url", server.url, "--duration", 200),
         status=1,
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, 2**20)),
+        limits={resource.RLIMIT_FSIZE: (2**20, 2**20)},
     )
     assert "the database takes no more rows" in done.stderr
     (kept,) = evalkit.show()

@@ -57,6 +57,7 @@ def test_every_format_has_its_fixture():
 
 
 @each_format
+@pytest.mark.usefixtures("undrawn")
 def test_a_released_database_opens_whole(fixture, perf, server):
     before = contents(shutil.copy(fixture, "evalkit.db"))
     assert all(before.values())

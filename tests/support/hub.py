@@ -58,12 +58,24 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def stand_in(repositories, monkeypatch, cache):
-    """`repositories` maps names to their files. Programs started meanwhile use it as both hubs."""
+    """`repositories` maps names to their files. This process, and those started meanwhile, use it as both hubs."""
+    from huggingface_hub import constants, hf_api
+
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.repositories = repositories
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}"
         for name in ("HF_ENDPOINT", "MODELSCOPE_ENDPOINT"):
-            monkeypatch.setenv(name, f"http://127.0.0.1:{server.server_port}")
+            monkeypatch.setenv(name, url)
         monkeypatch.setenv("HF_HUB_CACHE", str(cache))
-        yield
-        server.shutdown()
+        # Hugging Face's client has read those variables as it was imported.
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
+        monkeypatch.setattr(hf_api.api, "endpoint", url)
+        monkeypatch.setattr("modelscope_hub.config._default_config", None)  # and ModelScope's, on first use
+        try:
+            yield
+        finally:
+            server.shutdown()

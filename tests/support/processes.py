@@ -15,36 +15,30 @@ from unittest.mock import patch
 from evalkit import cli
 from evalkit.plugin import registry
 from evalkit.target.launch import free_port
+from tests.support import hurried
 from tests.support.warm import Forked, Nursery
 
 EVALKIT = str(Path(sys.executable).with_name("evalkit"))
 ROOT = Path(__file__).parents[2]
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
-_COMMANDS = Nursery("evalkit:perf", "evalkit.run.runner", "evalkit_plugins.apis.openai", "numpy")
-_SIMULATORS = Nursery("evalkit_server.command", "evalkit_server.simulator", "evalkit_server.routes.app")
-
-
-def _hub_variables():
-    return {name: value for name, value in os.environ.items() if name in ("HF_ENDPOINT", "HF_HUB_OFFLINE")}
-
-
-_USUAL_HUB = _hub_variables()
+_COMMANDS, _SERVERS = Nursery(hurried.warm_command), Nursery(hurried.warm_server)
+_FORKED_OPTIONS = {"stdin", "stdout", "stderr", "env", "process_group", "limits"}
 
 
 def run(*words, status=0, apart=False, **options):
     """Run a command to its end, and check its exit status.
 
-    evalkit is called in this process. With `apart`, it is forked from a warm one, as it is if the test has changed
-    what Hugging Face's client reads on import. With a `program`, or other options of Popen, it is started afresh.
+    evalkit is called in this process, or with `apart` or `limits` in one that is forked from a warm one. With a
+    `program`, or other options of Popen, it is started afresh.
     """
     words = list(map(str, words))
-    if options.keys() - {"input", "encoding"}:
-        command = [options.pop("program", EVALKIT), *words]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=280, **options)
-    elif apart or _hub_variables() != _USUAL_HUB:
+    if apart or "limits" in options:
         with started(*words, **options) as process:
             out, err = process.communicate()
         done = subprocess.CompletedProcess(words, process.returncode, out, err)
+    elif options.keys() - {"input", "encoding"}:
+        command = [options.pop("program", EVALKIT), *words]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=280, **options)
     else:
         done = _call(words, **options)
     assert done.returncode == status, done.stderr
@@ -86,10 +80,10 @@ def started(*words, **options):
     """
     words = list(map(str, words))
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "process_group": 0} | options
-    if options.keys() - {"stdin", "stdout", "stderr", "env", "process_group"}:
+    if options.keys() - _FORKED_OPTIONS:
         process = subprocess.Popen([options.pop("program", EVALKIT), *words], text=True, **options)
     else:
-        process = Forked(_SIMULATORS if words[0] == "serve" else _COMMANDS, "evalkit", words, **options)
+        process = Forked(_SERVERS if words[0] == "serve" else _COMMANDS, "evalkit", words, **options)
     with process:
         try:
             yield process

@@ -8,6 +8,8 @@ import evalkit
 from tests.support.scripted import DONE, Reply, event
 from tests.support.sources import write_rows
 
+_LETTERS = (string.ascii_lowercase * 10)[:256].encode()  # one for each byte
+
 
 def sums(count):
     rows = [{"question": f"What is {n} + 1?", "answer": n + 1, "subset": ["even", "odd"][n % 2]} for n in range(count)]
@@ -22,7 +24,8 @@ def asked(seen):
 
 def prose(count):
     """Return words that do not repeat, one for each token."""
-    return [" " + "".join(random.choices(string.ascii_lowercase, k=4)) for _ in range(count)]
+    letters = random.randbytes(4 * count).translate(_LETTERS).decode()
+    return [" " + letters[at : at + 4] for at in range(0, 4 * count, 4)]
 
 
 def stream(deltas, wait=0.0, gap=0.0, end=None, tokens=None, **fields):

@@ -4,11 +4,14 @@ import email
 import json
 import math
 import socket
+import struct
 import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+_NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY = 4, 20
 
 
 @dataclass(frozen=True)
@@ -101,6 +104,23 @@ def _form(kind, body):
     return {part.get_param("name", header="content-disposition"): part.get_payload(decode=True) for part in parts}
 
 
+def _unread(connection):
+    """Return how many bytes the other end of a loopback connection has yet to read, as Linux's sock_diag tells."""
+    (near, near_port, *_), (far, far_port, *_) = connection.getsockname(), connection.getpeername()
+    hosts = (socket.inet_pton(connection.family, host) for host in (far, near))
+    which = struct.pack("!HH16s16s4x2i", far_port, near_port, *hosts, -1, -1)
+    question = struct.pack("=IHH8xBB2xi", 72, _SOCK_DIAG_BY_FAMILY, 1, connection.family, socket.IPPROTO_TCP, -1)
+    with (
+        suppress(AttributeError, OSError),
+        socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG) as kernel,
+    ):
+        kernel.send(question + which)
+        answer = kernel.recv(4096)
+        if struct.unpack_from("=4xH", answer)[0] == _SOCK_DIAG_BY_FAMILY:
+            return struct.unpack_from("=72xI", answer)[0]
+    return 0  # it is closed, or this system does not tell
+
+
 def _json(body):
     try:
         return json.loads(body)
@@ -145,13 +165,15 @@ class _Handler(BaseHTTPRequestHandler):
                 for name, value in {"Content-Type": reply.content_type, **framing, **reply.headers}.items():
                     self.send_header(name, value)
                 self.end_headers()
+            has_written = False
             for step in reply.steps:
                 if isinstance(step, bytes):
+                    has_written = True
                     self.wfile.write(b"%x\r\n%s\r\n" % (len(step), step) if chunked else step)
                 elif callable(step):
                     step()
-                elif step and self.server.closing.wait(step):
-                    raise ConnectionError
+                elif step:
+                    self.pause(step, has_written)
             if seen:
                 seen.finished = time.time()
         finally:
@@ -159,6 +181,14 @@ class _Handler(BaseHTTPRequestHandler):
                 self.server.in_flight -= seen is not None
         if reply.framing == "chunked":
             self.wfile.write(b"0\r\n\r\n")
+
+    def pause(self, seconds, until_read):
+        """A pause keeps two writes apart even for a client that a busy machine holds up, which would see one chunk."""
+        while not self.server.closing.wait(seconds):
+            if not (until_read and _unread(self.connection)):
+                return
+            seconds = min(seconds, 0.005)
+        raise ConnectionError
 
     def handle(self):
         self.server.sockets.append(self.connection)

@@ -29,7 +29,7 @@ def request(start, ttft=0.1, latency=1.0, gaps=(0.02, 0.02), **more):
 
 
 def stored(requests, stalls=(), **run):
-    values = [tuple((made | {"seq": seq}).get(name) for name in COLUMNS) for seq, made in enumerate(requests)]
+    values = [tuple(map((made | {"seq": seq}).get, COLUMNS)) for seq, made in enumerate(requests)]
     table = Rows.of(len(values), [values] if values else [])
     row = RunRow(**{"clock": "kernel", "status": "complete", "id": 1, "kind": "perf"} | run)
     stalled = [StallRow(worker=worker, time=at, seconds=seconds) for worker, at, seconds in stalls]

@@ -5,10 +5,13 @@ import os
 import subprocess
 import sys
 import time
+from itertools import permutations
 from pathlib import Path
 
-from tests.support.questions import prose, stream
-from tests.support.scripted import Scripted, says, streaming, with_logprobs
+# Nothing of evalkit, since tunings start this some hundred times.
+from tests.support.scripted import DONE, STOP, Reply, Scripted, says, streaming, text, usage, with_logprobs
+
+PROSE = [" " + "".join(letters) for letters in permutations("abcde", 4)][:32]
 
 if __name__ == "__main__":
     port, answer = int(sys.argv[1]), sys.argv[2]
@@ -28,7 +31,8 @@ if __name__ == "__main__":
         if seen.body.get("logprobs") and (answer in ("noisy", "streaming") or Path("mended").exists()):
             return with_logprobs(0.9 + len(server.seen) / 10000)
         if answer in ("sound", "looping"):
-            return stream(prose(32), wait=0.15) if answer == "sound" else stream([" la"] * 32, wait=0.02)
+            wait, words = (0.15, PROSE) if answer == "sound" else (0.02, [" la"] * 32)
+            return Reply([wait, *map(text, words), STOP + usage(32, 0) + DONE])
         if answer == "streaming":
             return streaming(0.05, gap=0.01)(seen)
         return says(answer, wait=0.02 if answer == "wrong" else 0.15)

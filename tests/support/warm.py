@@ -8,6 +8,7 @@ import gc
 import json
 import os
 import pkgutil
+import resource
 import runpy
 import select
 import signal
@@ -17,21 +18,24 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from pathlib import Path
+
+_ENVIRONMENT = dict(os.environ, OMP_NUM_THREADS="1", PYTHONDONTWRITEBYTECODE="")  # from before any test changes it
 
 
 class Nursery:
-    """A process that imports `modules` on first use, and then forks on request."""
+    """A process that starts on first use, calls the function `warm_up`, and then forks on request."""
 
-    def __init__(self, *modules):
-        self._modules, self._door = modules, None
+    def __init__(self, warm_up):
+        self._warm_up, self._door = f"{warm_up.__module__}:{warm_up.__name__}", None
 
     def fork(self, order, descriptors):
         """Return a socket on which the new process's id comes, and later its exit status."""
         if self._door is None:
             self._door, theirs = socket.socketpair(type=socket.SOCK_DGRAM)
-            command = [sys.executable, "-P", __file__, str(theirs.fileno()), *self._modules]
+            command = [sys.executable, "-P", __file__, str(theirs.fileno()), self._warm_up]
             with theirs:
-                # It leaves when its stdin closes. The tests' own path, which may hide a module, is left out.
+                # It leaves when its stdin closes.
                 self._process = subprocess.Popen(
                     command, stdin=subprocess.PIPE, pass_fds=[theirs.fileno()], env=_ENVIRONMENT, cwd="/"
                 )
@@ -43,16 +47,19 @@ class Nursery:
         return ours
 
 
-_ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
-
-
 class Forked:
-    """`python -m module arguments`, with as much of `subprocess.Popen` as the tests use. Its pipes carry text."""
+    """`python -m module arguments`, with as much of `subprocess.Popen` as the tests use. Its pipes carry text.
 
-    def __init__(self, nursery, module, arguments=(), *, stdin=0, stdout=1, stderr=2, env=None, process_group=None):
+    `limits` maps resources to their soft and hard limits.
+    """
+
+    def __init__(
+        self, nursery, module, arguments=(), *, stdin=0, stdout=1, stderr=2, env=None, process_group=None, limits=None
+    ):
         self.returncode = None
         order = {"module": module, "arguments": list(arguments), "cwd": os.getcwd(), "env": dict(env or os.environ)}
         order |= {"group": process_group, "blocked": list(signal.pthread_sigmask(signal.SIG_BLOCK, []))}
+        order["limits"] = list((limits or {}).items())
         with ExitStack() as opened:
             self.stdin, reads = _stream(0, stdin, opened)
             self.stdout, writes = _stream(1, stdout, opened)
@@ -155,6 +162,8 @@ def _become(news, streams):
     for number, descriptor in enumerate(streams):
         os.dup2(descriptor, number)
         os.close(descriptor)
+    for limited, limits in order["limits"]:
+        resource.setrlimit(limited, limits)
     os.chdir(order["cwd"])
     os.environ.clear()
     os.environ.update(order["env"])
@@ -167,7 +176,7 @@ def _become(news, streams):
 
 
 if __name__ == "__main__":
-    for name in sys.argv[2:]:
-        pkgutil.resolve_name(name)
+    sys.path.append(str(Path(__file__).parents[2]))
+    pkgutil.resolve_name(sys.argv[2])()
     gc.freeze()  # or each new process would copy every page that the collector looks at
     _become(*_fork_on_request(socket.socket(fileno=int(sys.argv[1]))))
