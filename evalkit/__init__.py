@@ -20,14 +20,16 @@ __all__ = [
     "tune",
 ]
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from .api import Results, Run, Runs, ab, check, check_api, evaluate, fidelity, open_results, perf, show, tune
-else:
+_HOMES = {"Run": "analysis.run", "check_api": "api.conformance"}
 
-    def __getattr__(name):
-        if name not in __all__:
-            raise AttributeError(f"module 'evalkit' has no attribute {name!r}")
-        from . import api
 
-        return getattr(api, name)
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"module 'evalkit' has no attribute {name!r}")
+    import importlib
+
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES.get(name, 'api')}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

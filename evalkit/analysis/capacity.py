@@ -12,7 +12,7 @@ _FELL_BEHIND = 0.9  # of the rate that was sent
 
 
 class Capacity(NamedTuple):
-    """The rates are for each second and each replica, and are means over the repeats."""
+    """What a server did at one load. Its rates are for each second and each replica, and are means over the repeats."""
 
     runs: list[Run]
     replicas: int
@@ -25,6 +25,7 @@ class Capacity(NamedTuple):
 
 
 def why_none_passed(runs: Sequence[Run]) -> str:
+    """Return the end of a sentence on why these runs show no capacity."""
     if blockers := [code for run in runs if not (run.slo and run.slo.missed) for code in run.blockers]:
         return f"{BLOCKERS[blockers[0]]}."
     if runs[0].slo is None and any(run.requests.failed for run in runs):
@@ -33,7 +34,7 @@ def why_none_passed(runs: Sequence[Run]) -> str:
 
 
 def has_one_workload(runs: Sequence[Run]) -> bool:
-    """Otherwise no load is the highest. A trace is one workload at any speed."""
+    """Return whether runs differ only in their load, so that one is the highest. A trace is one at any speed."""
     kinds = {(run.url, run.model, run.dataset, run.input_tokens, run.output_tokens, run.kind) for run in runs}
     return len(kinds) == 1
 
@@ -43,7 +44,7 @@ def _with_leavers(run: Run) -> float:
 
 
 def _rates(run: Run, searched: bool) -> tuple[float, float, str]:
-    """The arrivals and the successful requests of a second, and where those come from."""
+    """Return the arrivals and the successful requests of a second, and where those come from."""
     completed = run.throughput.requests or 0.0
     turns = run.conversations.turns if run.conversations else 1
     arrivals = completed * _with_leavers(run) / turns
@@ -53,8 +54,8 @@ def _rates(run: Run, searched: bool) -> tuple[float, float, str]:
     return arrivals, completed, "steady" if is_steady(run) else "overall"
 
 
-def at(runs: Sequence[Run], searched: bool = False) -> Capacity:
-    """Of the repeats of one load."""
+def capacity_at_load(runs: Sequence[Run], searched: bool = False) -> Capacity:
+    """Return the capacity shown at one load, averaged over its repeats."""
     replicas, rates = len((runs[0].url or "-").split()), [_rates(run, searched) for run in runs]
     requests, tokens, goodput = [], [], []
     for run, (_, own, _) in zip(runs, rates, strict=True):
@@ -77,20 +78,25 @@ def at(runs: Sequence[Run], searched: bool = False) -> Capacity:
 
 
 def capacity(runs: Sequence[Run], search: Search | None = None, *, fastest: bool = False) -> Capacity | None:
-    """A load passes if all of its repeats do. Without an SLO, or for the `fastest`, goodput chooses the load."""
+    """Return the capacity at the highest load whose repeats all passed.
+
+    Without an SLO, or for the `fastest`, goodput chooses among those loads.
+    """
     if search:
         answer = [run for run in runs if run.id == search.best_run and run.passed]
-        return at(answer, searched=True) if answer else None
+        return capacity_at_load(answer, searched=True) if answer else None
     passing = {load: own for load, own in by_load(runs).items() if all(run.passed for run in own)}
     if not passing:
         return None
     if runs[0].slo and not fastest:
-        return at(passing[max(passing)])
-    return at(passing[saturation({load: at(own).goodput for load, own in passing.items()}) or max(passing)])
+        return capacity_at_load(passing[max(passing)])
+    return capacity_at_load(
+        passing[saturation({load: capacity_at_load(own).goodput for load, own in passing.items()}) or max(passing)]
+    )
 
 
 def may_take_more(found: Capacity, tried: Sequence[Run]) -> bool:
-    """Whether it is the highest load that was tried, with no sign that the server was full."""
+    """Return whether it is the highest load that was tried, with no sign that the server was full."""
     run = found.runs[0]
     if run.warns("queue_growing"):
         return False

@@ -5,9 +5,9 @@ import re
 QUOTA_CURE = "The account's quota or credit is spent. Add to it, or wait until it is renewed."
 _CURES = {
     r"HTTP request was sent to HTTPS port|HTTP request to an HTTPS server|plain HTTP to an SSL": (
-        "That port speaks TLS. Begin --url with https://."
+        "That port speaks TLS. Begin the URL with https://."
     ),
-    r"WRONG_VERSION_NUMBER|RECORD_LAYER_FAILURE": "That port does not speak TLS. Begin --url with http://.",
+    r"WRONG_VERSION_NUMBER|RECORD_LAYER_FAILURE": "That port does not speak TLS. Begin the URL with http://.",
     r"certificate is not trusted": "Give its authority with --ca-cert, or skip the check with --insecure.",
     r"return_token_ids": "The server gives no token ids here. Leave out --return-token-ids, or add --no-stream.",
     r"(allowed|stop)_token_ids|out.of.vocab|invalid token ids?\b": (

@@ -9,12 +9,13 @@ import msgspec
 import numpy as np
 
 from . import intervals
-from .capacity import Capacity, at, may_take_more
+from .capacity import Capacity, capacity_at_load, may_take_more
 from .comparison.gate import DRIFT, more_loops
 from .comparison.sides import Side
 from .run import JsonStruct, Run, describe_load
 from .run_data import RunData
 from .sweeps import load_of
+from .verdict import Decision, Reason, Verdict, decide
 
 RANKED, DROPPED, REJECTED, MISSED, FAILED, NOT_RUN = "ranked", "dropped", "rejected", "missed_slo", "failed", "not_run"
 _ORDER = {RANKED: 0, DROPPED: 0, REJECTED: 1, MISSED: 2, FAILED: 3, NOT_RUN: 4}
@@ -118,7 +119,7 @@ def _caveats(leader: Entry, entries: Sequence[Entry]) -> list[str]:
     return found
 
 
-def _verdict(contenders: Sequence[Entry], tied: Sequence[Entry]) -> str:
+def _outcome(contenders: Sequence[Entry], tied: Sequence[Entry]) -> str:
     leader = contenders[0]
     result = f"{leader.goodput_per_gpu:.3g} requests/s for each GPU"
     if not leader.rate:
@@ -142,7 +143,7 @@ def rank(entries: Sequence[Entry], doubt: str | None = None) -> Ranking:
     if doubt or not contenders:
         return Ranking(None, [], f"There is no winner, since {doubt or 'none qualifies.'}", ordered)
     tied = [own for own in contenders[1:] if _is_tie(contenders[0], own)]
-    message = " ".join([_verdict(contenders, tied), *_caveats(contenders[0], ordered)])
+    message = " ".join([_outcome(contenders, tied), *_caveats(contenders[0], ordered)])
     return Ranking(contenders[0].setting, [own.name for own in tied], message, ordered)
 
 
@@ -164,7 +165,7 @@ def _missed(name: str, tried: Sequence[Run], gpus: int) -> Entry:
     missed = Entry(name=name, status=MISSED, reason="No load passed.", gpus=gpus)
     if not (usable := [run for run in tried if run.throughput.requests]):
         return missed
-    lightest = at([min(reversed(usable), key=load_of)])
+    lightest = capacity_at_load([min(reversed(usable), key=load_of)])
     shown = entry(name, lightest, tried, (), gpus)
     return msgspec.structs.replace(shown, status=MISSED, reason=missed.reason, may_take_more=False)
 
@@ -209,3 +210,11 @@ def entry(name: str, found: Capacity | None, tried: Sequence[Run], stored: Seque
         may_take_more=may_take_more(found, tried),
         score=last.accuracy.score if last.accuracy else None,
     )
+
+
+def judge_ranking(ranking: Ranking, subject: str, criteria: dict[str, Any]) -> Verdict:
+    """Return the verdict on a ranking. It passes if one entry wins, and fails if none could."""
+    is_open = any(entry.rank or entry.status == NOT_RUN for entry in ranking.ranking)
+    decision: Decision = "pass" if ranking.winner else "inconclusive" if is_open else "fail"
+    goodput = ranking.winner.goodput_per_gpu if ranking.winner else None
+    return decide(subject, criteria, [Reason("winner", decision, ranking.message, "", ranking.deciding_runs, goodput)])

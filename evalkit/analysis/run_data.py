@@ -33,6 +33,11 @@ class RunData:
     def spikes(self) -> list[Spike]:
         return spikes(self.windows, self.stalls) if self.windows else []
 
+    @property
+    def interleaved(self) -> str | None:
+        """An id that it shares with any run that was sent the same requests, in blocks that alternated with its own."""
+        return self.config.get("interleaved")
+
     def of_class(self, name: str) -> "RunData":
         """As a run of that class alone. Its throughput only follows the run's, so it has none."""
         own = self.run.by_class[name]

@@ -1,22 +1,148 @@
-"""The Python API."""
+"""The Python API: each command as a function, whose keywords are its options."""
 
-from ..analysis.run import Run
-from ..results.results import Results
+import inspect
+import json
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ..analysis.comparison.changes import Comparison
+from ..commands import load
+from ..commands.check.result import CheckedEndpoint, CheckResult
+from ..commands.fidelity.judgement import Fidelity
+from ..commands.fidelity.result import FidelityResult
+from ..config.evalscope import EvalscopeFlags
+from ..errors import EvalkitError
 from ..results.runs import Runs
-from .commands import ab, check, evaluate, fidelity, open_results, perf, show, tune
-from .conformance import check_api
+from .results import Results, running
 
-__all__ = [
-    "Results",
-    "Run",
-    "Runs",
-    "ab",
-    "check",
-    "check_api",
-    "evaluate",
-    "fidelity",
-    "open_results",
-    "perf",
-    "show",
-    "tune",
-]
+_SAVED = "The runs so far are saved; evalkit.show() returns them."
+_NOT_FOR_ROWS = ("prompt", "prompts", "dataset", "dataset_path", "samples")
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _taking_options_of(command: str) -> Callable[[F], F]:
+    """Give a function the signature that `help` and notebooks show: its own parameters, and the command's options."""
+
+    def sign(function: F) -> F:
+        signature, declared = inspect.signature(function), load(command)
+        *named, rest = signature.parameters.values()
+        hidden = {*signature.parameters, *declared.arguments, *EvalscopeFlags.declared()}
+        keywords = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option.default, annotation=option.kind)
+            for name, option in declared.options().items()
+            if name not in hidden
+        ]
+        function.__signature__ = signature.replace(parameters=[*named, *keywords, rest])  # type: ignore[attr-defined]
+        return function
+
+    return sign
+
+
+@_taking_options_of("perf")
+def perf(*, data: Any = None, **options: Any) -> Runs:
+    """Run a load test. The keywords are the flags of `evalkit perf`, with underscores.
+
+    `data` is a list or a DataFrame, whose items are read as the rows of a file would be.
+
+    Raises `EvalkitError` where the command exits with 2. Where it exits with 1, `problems` says why.
+    After Ctrl-C the runs are saved, and then `KeyboardInterrupt` is raised.
+    """
+    return _measure("perf", options, data)
+
+
+@_taking_options_of("eval")
+def evaluate(*, data: Any = None, **options: Any) -> Runs:
+    """Score a server's answers, as `perf` measures its speed. The keywords are the flags of `evalkit eval`."""
+    return _measure("eval", options, data)
+
+
+@_taking_options_of("tune")
+def tune(file: str | os.PathLike[str] | None = None, *, data: Any = None, **options: Any) -> Runs:
+    """Try each setting of a grid. The keywords override the file's keys. The winner is the result's `tune.best`."""
+    return _measure("tune", {"config": file} | options, data)
+
+
+@_taking_options_of("ab")
+def ab(url_a: str, url_b: str, *, data: Any = None, **options: Any) -> Comparison:
+    """Compare two servers in alternating blocks. The keywords are the flags of `evalkit ab`."""
+    if options.get("dry_run"):
+        raise EvalkitError("A dry run has no comparison to return. Use evalkit.perf(dry_run=True) for one side.")
+    verdict = _measure("ab", options | {"url_a": url_a, "url_b": url_b}, data).judgement
+    if not isinstance(verdict, Comparison):
+        raise EvalkitError(verdict.message or "A dry run has no comparison to return.")
+    return verdict
+
+
+@_taking_options_of("fidelity")
+def fidelity(
+    reference: str | int, candidate: str | int | None = None, *, data: Any = None, **options: Any
+) -> Fidelity | None:
+    """Test whether a server is still the same model. Each side is a URL or a stored run.
+
+    Returns None if it only recorded a reference.
+    """
+    result = _measure("fidelity", options | {"reference": reference, "candidate": candidate}, data)
+    assert isinstance(result, FidelityResult)
+    if result.problems and not result.fidelity:
+        raise EvalkitError(" ".join(result.problems))
+    return result.fidelity
+
+
+@_taking_options_of("check")
+def check(**options: Any) -> list[CheckResult]:
+    """Test an endpoint, and return each check's result. The keywords are the flags of `evalkit check`."""
+    result = _measure("check", options)
+    assert isinstance(result, CheckedEndpoint)
+    return result.checks
+
+
+@_taking_options_of("show")
+def show(run: str | int = "latest", **options: Any) -> Runs:
+    """Return the result of a stored run, by its id, or of the latest command with that name."""
+    if flags := options.keys() & {"config", "wrong"}:
+        raise EvalkitError(f"Only the command line has --{min(flags)}. `open_results()` gives the scores.")
+    return running("show", options | {"run": run})
+
+
+def open_results(path: str | os.PathLike[str] | None = None) -> Results:
+    """Open a database, for pandas frames, comparisons and charts."""
+    return Results(path)
+
+
+def _measure(command: str, options: dict[str, Any], data: Any = None) -> Runs:
+    if misplaced := [
+        name for name in _NOT_FOR_ROWS if isinstance(options.get(name), list) or hasattr(options.get(name), "iloc")
+    ]:
+        raise EvalkitError(f"{misplaced[0]} takes no list or DataFrame. Give that as data.")
+    with _as_file(data) as source:
+        if source and options.get("dataset_path"):
+            raise EvalkitError("data and dataset_path do not go together. Leave one out.")
+        result = running(command, options | ({"dataset_path": source} if source else {}))
+    if result.interrupted:
+        raise KeyboardInterrupt(_SAVED)
+    if result.judgement.error:
+        raise EvalkitError(result.judgement.error)
+    return result
+
+
+@contextmanager
+def _as_file(data: Any) -> Iterator[Path | None]:
+    """Yield a JSON Lines file of a list's or a DataFrame's rows, which are then read as any file's are."""
+    if data is None:
+        yield None
+        return
+    if isinstance(data, str | bytes | os.PathLike | Mapping) or not isinstance(data, Iterable):
+        raise EvalkitError("data takes a list or a DataFrame. Give a file as dataset_path, and one text as prompt.")
+    if hasattr(data, "to_json"):  # without the conversion, a column of whole numbers with a gap would read 3.0 for 3
+        data = json.loads(data.convert_dtypes().to_json(orient="records", date_format="iso", double_precision=15))
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "data.jsonl")
+        try:
+            path.write_text("".join(json.dumps(row) + "\n" for row in data))
+        except TypeError as error:
+            raise EvalkitError(f"data must hold only what JSON can: {error}. Convert those values.") from None
+        yield path

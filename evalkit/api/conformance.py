@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..store.store import Store
-from .commands import perf
+from . import perf
 
 _KEY = "conformance-key-4f9c27"
 _CUTS = 24
 
 
-class _Case(NamedTuple):
+class _Reply(NamedTuple):
     what: str
     pieces: list[bytes]
     expected: tuple[str, ...]  # error kinds, or `ok`, which then must have the right results
@@ -24,7 +24,7 @@ class _Case(NamedTuple):
     dropped: bool = False  # the connection closes in mid-body
 
 
-def _cases(reply: bytes, error: bytes) -> list[_Case]:
+def _cases(reply: bytes, error: bytes) -> list[_Reply]:
     lines = reply.splitlines(keepends=True)
     separator = b"\n\n" if b"\n\n" in reply.strip() else b"\n"
     whole = reply.lstrip().startswith((b"{", b"[")) and _is_json(reply)
@@ -32,21 +32,21 @@ def _cases(reply: bytes, error: bytes) -> list[_Case]:
     broken = ("truncated", "protocol")
     echo = json.dumps({"error": {"message": f"The key {_KEY} is wrong."}}).encode()
     cases = [
-        _Case("the reply", [reply], ("ok",)),
-        _Case("the reply, a few bytes at a time", [reply[at : at + 3] for at in range(0, len(reply), 3)], ("ok",)),
-        _Case("the reply with CRLF line ends", [line.replace(b"\n", b"\r\n") for line in lines], ("ok",)),
-        _Case("an error inside a 200", [opening + error], ("server",)),
-        _Case("only the reply's opening", [opening or reply[: len(reply) // 2]], broken),
-        _Case("a connection lost after the opening", [opening or reply[: len(reply) // 2]], broken, dropped=True),
-        _Case("an empty body", [], broken),
-        _Case("a web page", [b"<html>Sign in</html>"], broken),
-        _Case("another API's JSON", [b'{"hello": "world"}'], broken),
-        _Case("HTTP 401 that quotes the key", [echo], ("http",), 401),
-        _Case("HTTP 503 with the reply as its body", [reply], ("http",), 503),
+        _Reply("the reply", [reply], ("ok",)),
+        _Reply("the reply, a few bytes at a time", [reply[at : at + 3] for at in range(0, len(reply), 3)], ("ok",)),
+        _Reply("the reply with CRLF line ends", [line.replace(b"\n", b"\r\n") for line in lines], ("ok",)),
+        _Reply("an error inside a 200", [opening + error], ("server",)),
+        _Reply("only the reply's opening", [opening or reply[: len(reply) // 2]], broken),
+        _Reply("a connection lost after the opening", [opening or reply[: len(reply) // 2]], broken, dropped=True),
+        _Reply("an empty body", [], broken),
+        _Reply("a web page", [b"<html>Sign in</html>"], broken),
+        _Reply("another API's JSON", [b'{"hello": "world"}'], broken),
+        _Reply("HTTP 401 that quotes the key", [echo], ("http",), 401),
+        _Reply("HTTP 503 with the reply as its body", [reply], ("http",), 503),
     ]
     # A cut may fall after the last output. The request may then be ok, but only if its output is complete.
     cuts = range(1, len(reply), max(1, len(reply) // _CUTS))
-    return cases + [_Case(f"the reply cut after {at} bytes", [reply[:at]], (*broken, "output")) for at in cuts]
+    return cases + [_Reply(f"the reply cut after {at} bytes", [reply[:at]], (*broken, "output")) for at in cuts]
 
 
 def _is_json(data: bytes) -> bool:
@@ -57,7 +57,7 @@ def _is_json(data: bytes) -> bool:
 
 
 @contextmanager
-def _serving(cases: list[_Case], heard: list[tuple[str, bytes]]) -> Iterator[str]:
+def _serving(cases: list[_Reply], heard: list[tuple[str, bytes]]) -> Iterator[str]:
     class Handler(BaseHTTPRequestHandler):
         protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
 
@@ -98,9 +98,9 @@ def check_api(
     """
     cases, heard = _cases(reply, error), list[tuple[str, bytes]]()
     with tempfile.TemporaryDirectory() as folder, _serving(cases, heard) as url:
-        own = {"api": api, "url": url, "api_key": _KEY, "number": len(cases), "db": f"{folder}/check.db"}
-        own["warmup_num"] = 0  # each request gets the next case
-        runs = perf(**{"model": "m", "no_test_connection": True} | options | own | {"quiet": True})
+        fixed = {"api": api, "url": url, "api_key": _KEY, "number": len(cases), "db": f"{folder}/check.db"}
+        fixed["warmup_num"] = 0  # each request gets the next case
+        runs = perf(**{"model": "m", "no_test_connection": True} | options | fixed | {"quiet": True})
         with Store(f"{folder}/check.db") as store:
             rows = list(store.requests(run.id for run in runs))
         stored = b"".join(file.read_bytes() for file in Path(folder).iterdir())

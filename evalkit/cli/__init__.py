@@ -1,42 +1,19 @@
-"""The `evalkit` command. Each subcommand is a module that is imported only when it runs."""
+"""The `evalkit` command line."""
 
 import gc
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
+from ..commands import COMMANDS, TOPICS, load
 from ..errors import EvalkitError, suggest
 from ..version import VERSION
 
-_GROUPS = {
-    "Measure speed and capacity": {
-        "perf": "Load-test a server, or find the highest load within an SLO",
-        "tune": "Find the server settings with the most goodput per GPU",
-    },
-    "Test correctness": {
-        "eval": "Score a server's answers on a benchmark or your own data",
-        "fidelity": "Test whether a server is still the same model",
-        "check": "Test whether an endpoint follows OpenAI's chat API",
-    },
-    "Catch regressions": {
-        "ab": "Compare two running servers, in alternating blocks",
-        "compare": "Compare stored runs, and pass or fail the change",
-        "history": "Show a benchmark over time, and where a change began",
-    },
-    "Read and share results": {
-        "runs": "List or delete stored runs",
-        "show": "Show a stored run's results or settings",
-        "report": "Write an HTML report",
-        "export": "Write runs to a table, a database or a tracker",
-        "import": "Read runs from another database, or from evalscope",
-    },
-    "Other": {
-        "serve": "Serve a Hugging Face model, or a simulated one",
-        "plugins": "List the APIs, datasets, tasks, scorers, checks and trackers",
-    },
-}
-COMMANDS = [name for commands in _GROUPS.values() for name in commands]
+if TYPE_CHECKING:
+    from ..report.terminal import Terminal
 
 _HELP = """\
 usage: evalkit COMMAND [OPTIONS]
@@ -50,22 +27,38 @@ To begin: evalkit perf --url http://127.0.0.1:8000
 
 def _help() -> str:
     lines = []
-    for title, commands in _GROUPS.items():
+    for title, commands in TOPICS.items():
         lines += [f"{title}:", *(f"  {name:10}{summary}" for name, summary in commands.items()), ""]
     return _HELP.format(commands="\n".join(lines))
 
 
-def _replace_closed_streams() -> None:
-    """Otherwise the next socket or file would take a closed stream's number, and be written to as the console."""
+def _prepare_streams() -> None:
+    """Make sure that the console takes any text, and that no socket gets the number of a closed stream."""
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             stream = open(os.devnull, mode)  # noqa: SIM115
             os.set_inheritable(stream.fileno(), True)
             setattr(sys, name, stream)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def _run(name: str, words: Sequence[str], terminal: "Terminal") -> int:
+    if name == "serve":  # the server is a package of its own, with its own flags
+        importlib.import_module("evalkit_server.command").main(words)
+        return 0
+
+    from ..commands.base import calling
+    from .parser import naming_options, read_words
+
+    command = load(name)
+    with calling(command, lambda: read_words(command, words), naming_options(command, words), terminal) as call:
+        return command.main(call)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    _replace_closed_streams()
+    """Run a command line, and return its exit status."""
+    _prepare_streams()
     words = list(sys.argv[1:] if arguments is None else arguments)
     debug = "--debug" in words
     command, *rest = [word for word in words if word != "--debug"] or [""]
@@ -88,7 +81,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if command not in COMMANDS:
             name = command.partition("=")[0]
             raise EvalkitError(f"There is no command {name}.{suggest(name, COMMANDS) or ' See `evalkit --help`.'}")
-        return int(importlib.import_module(f"{__name__}.{command}").run(rest, terminal))
+        return _run(command, rest, terminal)
     except KeyboardInterrupt:
         terminal.message("Interrupted.")
         return 130

@@ -1,6 +1,5 @@
 """Builds a command's settings and plugins from its options, and the redacted form in which those are stored."""
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
@@ -10,19 +9,27 @@ from ..plugin import Api, Dataset, Task, Tracker, registry
 from ..plugin.options import Option
 from ..redact import Redactor
 from . import classes
+from .common import require
 from .layers import scenario_options
-from .merging import declared_options, merge, merged_classes, named_plugins, own_options_by_class, plugin_options
+from .merging import (
+    declared_options,
+    merge,
+    merged_classes,
+    named_plugins,
+    plugin_options,
+    unknown_option,
+)
 from .settings import PerfSettings, Settings
 from .stored import redact_option, without_prompt
 from .target import key_from
 from .tasks import options_by_task, task_words
-from .unknown import unknown_option
 from .workload import is_task_file
 
 S = TypeVar("S", bound=Settings, covariant=True)
 
 
 def build_trackers(values: Mapping[str, Any], redactor: Redactor) -> dict[str, Tracker]:
+    """Return the chosen trackers by name. The redactor learns their secrets."""
     trackers = {name: registry.find("tracker", name).build(values) for name in values.get("visualizer", ())}
     for tracker in trackers.values():
         for name, value in tracker.changed().items():
@@ -54,26 +61,31 @@ class Config(Generic[S]):
 
 @dataclass(frozen=True, repr=False)
 class TrafficClass:
+    """One class of a mixed load, with its weight."""
+
     weight: float
     config: Config[PerfSettings]  # as if the run had only this class
 
 
 def build_config(given: Mapping[str, Any], redactor: Redactor, kind: type[S]) -> Config[S]:
+    """Return the settings and the plugins that these options ask for."""
     values = merge(given, kind)
     if len(words := task_words(values)) > 1 or any(map(is_task_file, words)):
-        return _with_tasks(given, words, redactor, kind)
-    config = _with_classes(values, redactor, kind) if _has_classes(values, kind) else _built(values, redactor, kind)
-    datasets = [own.config.dataset for own in config.classes.values()] or [config.dataset]
-    of_classes = any(own.config.settings.slo for own in config.classes.values())
-    if not (of_classes or any(dataset and dataset.class_slos() for dataset in datasets)):
-        config.settings.require_slo()
+        config = _with_tasks(given, words, redactor, kind)
+    elif kind is PerfSettings and classes.options_by_class(values):
+        config = _with_classes(values, redactor, kind)
+    else:
+        config = _built(values, redactor, kind)
+    parts = [traffic_class.config for traffic_class in config.classes.values()] or [config]
+    if not any(part.settings.slo or (part.dataset and part.dataset.class_slos()) for part in parts):
+        needing = [name for name in ("search", "fail_on_slo") if name in kind.declared()]
+        require(config.settings, "slo", by=needing, example=', such as --slo "ttft<=300ms"')
     return config
 
 
 def _with_tasks(given: Mapping[str, Any], words: Sequence[str], redactor: Redactor, kind: type[S]) -> Config[S]:
-    """The command stores only what it was given, since each task lays that over defaults of its own."""
+    """Build several tasks. Only what was given is stored, since each task lays that over defaults of its own."""
     tasks = [_built(merge(own, kind), redactor, kind) for own in options_by_task(given, words)]
-    tasks[0].settings.require_slo()
     for word, own in zip(words, tasks, strict=True):
         if own.settings.api != tasks[0].settings.api:
             raise EvalkitError(f"{words[0]} and {word} need different APIs. Run each by itself, or give one --api.")
@@ -83,16 +95,12 @@ def _with_tasks(given: Mapping[str, Any], words: Sequence[str], redactor: Redact
     return replace(tasks[0], redacted=stored, tasks=tasks)
 
 
-def _has_classes(values: Mapping[str, Any], kind: type[Settings]) -> bool:
-    return kind is PerfSettings and bool(own_options_by_class(values))
-
-
 def _built(merged: Mapping[str, Any], redactor: Redactor, kind: type[S]) -> Config[S]:
     values, declared = dict(merged), declared_options(merged, kind)
     redactor.public |= {str(values[name]) for name in ("model", "name") if name in values}
     for name, value in values.items():
         if name not in declared:
-            raise unknown_option(name, kind, declared, as_flag=False)
+            raise unknown_option(name, kind.run_kind, declared, as_flag=False)
         values[name] = declared[name].convert(value)
         redact_option(declared[name], values[name], redactor)  # known before any message can quote it
     if "task" in declared and not task_words(values):
@@ -105,8 +113,8 @@ def _built(merged: Mapping[str, Any], redactor: Redactor, kind: type[S]) -> Conf
     for scenario in classes.scenario_words(values):  # a flag may have set one of its options back to the default
         changed = {name: values[name] for name in scenario_options(scenario) if name in values} | changed
     if "task" in plugins:  # or one of the task's
-        own_defaults = {name: values[name] for name in plugins["task"].defaults if name in values}
-        changed = json.loads(json.dumps(own_defaults, default=str)) | changed
+        defaulted = [name for name in plugins["task"].defaults if name in values]
+        changed = {name: declared[name].written(values[name]) for name in defaulted} | changed
     api = plugins["api"]
     key = key_from(settings.api_key, api.key_variable, redactor)
     if not key:
@@ -131,13 +139,13 @@ def _stored(
 def _stored_as_given(
     values: Mapping[str, Any], declared: Mapping[str, Option], redactor: Redactor, settings: Settings
 ) -> dict[str, Any]:
-    converted = {name: declared[name].convert(value) for name, value in values.items()}
-    return _stored(json.loads(json.dumps(converted, default=str)), declared, redactor, settings)
+    written = {name: declared[name].written(declared[name].convert(value)) for name, value in values.items()}
+    return _stored(written, declared, redactor, settings)
 
 
 def _with_classes(values: Mapping[str, Any], redactor: Redactor, kind: type[S]) -> Config[S]:
-    """Workload options that are given for the whole run are defaults of its classes, and are stored as given."""
-    declared, own_options = declared_options(values, kind), own_options_by_class(values)
+    """Build a mixed load. The run's workload options are defaults of its classes, and are stored as given."""
+    declared, own_options = declared_options(values, kind), classes.options_by_class(values)
     of_the_run = declared_options({"api": values["api"], "visualizer": values["visualizer"]}, kind)
     handed_down = {
         name: value
@@ -157,7 +165,7 @@ def _with_classes(values: Mapping[str, Any], redactor: Redactor, kind: type[S]) 
 def _built_class(
     own: Mapping[str, Any], merged: Mapping[str, Any], redactor: Redactor
 ) -> tuple[TrafficClass, dict[str, Any]]:
-    """The class, and its own options as they are stored."""
+    """Return the class, and its own options as they are stored."""
     declared = declared_options(merged, PerfSettings) | {"weight": classes.WEIGHT}
     of_plugins = plugin_options({**merged, "visualizer": ()}, PerfSettings)
     allowed = ["weight", *classes.CLASS_OPTIONS, *(name for name, option in of_plugins.items() if not option.group)]
@@ -167,7 +175,7 @@ def _built_class(
         if name not in allowed and (hint := suggest(name, allowed)):
             raise EvalkitError(f"There is no option {name}.{hint}")
         if name not in allowed:
-            raise unknown_option(name, PerfSettings, declared, as_flag=False)
+            raise unknown_option(name, "perf", declared, as_flag=False)
     # The run may give options that only the dataset of another class has.
     config = _built({name: value for name, value in merged.items() if name in declared}, redactor, PerfSettings)
     if len(config.settings.lengths) > 1:

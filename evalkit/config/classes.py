@@ -37,7 +37,7 @@ def scenario_words(values: Mapping[str, Any]) -> list[str]:
     return [word for item in given for word in re.sub(r"\s*=\s*", "=", item).replace(",", " ").split()]
 
 
-def own_options_by_class(values: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+def options_by_class(values: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     """Empty if the run has no classes. Several scenarios are the short form."""
     words, given = scenario_words(values), values.get("classes")
     if given and words:

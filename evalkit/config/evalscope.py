@@ -2,21 +2,20 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
 from ..errors import EvalkitError
 from ..files.text import read_text
 from ..plugin.options import Option, Options, flag_of, option
-from .layers import with_file
-from .settings import PerfSettings, Settings
-
-Values = dict[str, Any]
-Note = Callable[[str], None]
+from ..store.rows import Json
+from .settings import Settings
 
 
-class Flags(Options):
+class EvalscopeFlags(Options):
+    """The options that only evalscope has."""
+
     open_loop: bool = False
     alias: str | None = None
     outputs_dir: str | None = None
@@ -65,7 +64,7 @@ _APIS = {
     "embedding": "openai_embedding",
     "rerank": "openai_rerank",
 }
-_DATASETS: dict[str, Values] = {
+_DATASETS: dict[str, Json] = {
     **{
         f"{name}_multi_turn": {"dataset": name, "multi_turn": True}
         for name in ("custom", "share_gpt_en", "share_gpt_zh")
@@ -91,24 +90,18 @@ _DATASET_ARGS_REFUSED = {
 }
 
 
-def own_options(given: Mapping[str, Any], kind: type[Settings], note: Note) -> Values:
-    """Merge the options over their config file, and translate any of evalscope's into evalkit's."""
-    values = renamed(with_file(given))
-    if kind is PerfSettings and (_is_unpaced(values) or not values.keys().isdisjoint(Flags.declared())):
-        return _translated(values, note)
-    return values
-
-
-def _is_unpaced(values: Values) -> bool:
+def _is_unpaced(values: Json) -> bool:
     return str(values.get("rate")).strip("[](),'") in ("-1", "-1.0")
 
 
-def _translated(values: Values, note: Note) -> Values:
+def translated(values: Json, note: Callable[[str], None]) -> Json:
+    """Return the options of a load test, with any of evalscope's turned into evalkit's."""
+    values = renamed(values)
     if not isinstance(values.get("sla_params", ""), str):  # a config file or a keyword
         values = values | {"sla_params": json.dumps(values["sla_params"])}
-    flags = Flags.build(values)
-    given = [name for name in Flags.declared() if name in values and getattr(flags, name) is not False]
-    values = {name: value for name, value in values.items() if name not in Flags.declared()}
+    flags = EvalscopeFlags.build(values)
+    given = [name for name in EvalscopeFlags.declared() if name in values and getattr(flags, name) is not False]
+    values = {name: value for name, value in values.items() if name not in EvalscopeFlags.declared()}
     for name in given:
         if name in _REFUSED:
             raise EvalkitError(f"evalkit has no {flag_of(name)}. {_REFUSED[name]}")
@@ -137,12 +130,12 @@ def _translated(values: Values, note: Note) -> Values:
     return values
 
 
-def _object(name: str, value: object) -> Values:
+def _object(name: str, value: object) -> Json:
     return dict(Option(name, dict[str, Any], {}).convert(value))
 
 
-def renamed(values: Values) -> Values:
-    """The options, with evalkit's names for the plugins."""
+def renamed(values: Json) -> Json:
+    """Return the options, with evalkit's names for the plugins."""
     values = dict(values)
     if "agentx" in str(values.get("scenario")):
         raise EvalkitError(
@@ -160,7 +153,7 @@ def renamed(values: Values) -> Values:
     return values
 
 
-def _read_dataset_args(values: Values, args: Values) -> None:
+def _read_dataset_args(values: Json, args: Json) -> None:
     for key, value in args.items():
         if key in _DATASET_ARGS:
             values.setdefault(key, value)
@@ -173,7 +166,7 @@ def _read_dataset_args(values: Values, args: Values) -> None:
             raise EvalkitError(f"--dataset-args: evalkit does not support {key} as given; {fix}.")
 
 
-def _apply_template(values: Values, template: str, note: Note) -> None:
+def _apply_template(values: Json, template: str, note: Callable[[str], None]) -> None:
     """Turn `--query-template`, a request body whose fields the other flags override, into `--extra-args`."""
     text = read_text(Path(template[1:]).expanduser()) if template.startswith("@") else template
     body = _object("query_template", text)
@@ -202,7 +195,7 @@ def _slo(name: str, condition: object) -> str:
     return f"{named[2]}.{named[1].replace('avg', 'mean')}<={bound[1]}{unit}"
 
 
-def _search(values: Values, flags: Flags, note: Note) -> None:
+def _search(values: Json, flags: EvalscopeFlags, note: Callable[[str], None]) -> None:
     try:
         groups = json.loads(flags.sla_params or "")
         (conditions,) = [groups] if isinstance(groups, dict) else groups

@@ -5,11 +5,9 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from ..files.output import check_outputs
 from ..plugin.options import flag_of
 from .build import Config
 from .layers import as_keywords, read_options
-from .results import local_database
 from .settings import Settings
 
 _NO_INPUTS = ("db", "junit", "json", "name", "tag")
@@ -45,13 +43,9 @@ def _paths_of(config: Config[Settings]) -> Iterator[tuple[str, str]]:
         yield from _paths_of(part)
 
 
-def protect_inputs(given: Mapping[str, Any], configs: Sequence[Config[Settings]], json_path: str | None = None) -> None:
-    """Reject a measuring command whose outputs would replace one of its inputs, or one another.
-
-    `given` are its options as they were written, and `configs` what they became, with every default.
-    """
-    settings = configs[0].settings
+def inputs_of(given: Mapping[str, Any], configs: Sequence[Config[Settings]]) -> list[tuple[str, str]]:
+    """Return the flags and paths of all that a command reads: by its options as written, and as they were built."""
     inputs = [*paths_in(given), *(pair for config in configs for pair in _paths_of(config))]
     if os.path.isfile(os.path.expanduser(given.get("config") or "")):
         inputs += paths_in(read_options(given["config"]))
-    check_outputs({"--json": json_path, "--junit": settings.junit}, local_database(settings.db), inputs)
+    return inputs

@@ -6,8 +6,8 @@ from typing import Literal
 
 from ..analysis.slo import Slo
 from ..errors import EvalkitError
-from ..plugin.options import Options, fraction, option
-from .common import COUNT, TIME, refuse_together, require
+from ..plugin.options import Options, option
+from .common import COUNT, FRACTION, TIME, PluginSettings, refuse_together
 
 _load = partial(option, group="load")
 _slo = partial(option, group="SLOs")
@@ -15,7 +15,9 @@ _client = partial(option, group="client", roles=("resumable",))
 DEFAULT_TIME_LIMIT = 600.0  # of a measurement that goes on until it is precise enough
 
 
-class LoadSettings(Options):
+class PaceSettings(PluginSettings):
+    """How fast requests are sent, by what, and which SLOs they should meet."""
+
     parallel: tuple[int, ...] = _load(
         (),
         "The concurrency (default 1). With --rate, the most requests in flight. A list is a sweep.",
@@ -39,7 +41,6 @@ class LoadSettings(Options):
         metavar="K",
         minimum=0.01,
     )
-    repeat: int = _load(1, "Measure each load this many times.", **COUNT, roles=("plan",))
     sleep_interval: float = _load(0.0, "Pause between runs.", minimum=0, **TIME, roles=("plan", "resumable"))
     max_errors: str | None = _load(
         None, "Abort when failures pass a count (10) or a fraction (5%).", metavar="N", roles=("resumable",)
@@ -51,19 +52,7 @@ class LoadSettings(Options):
         "The metric is ttft, tpot, latency, time_to_answer or max_itl.",
         metavar="SLO",
     )
-    slo_attainment: float = _slo(
-        0.99,
-        "The fraction of requests that must meet every SLO.",
-        metavar="FRACTION",
-        parse=fraction,
-        above=0,
-        maximum=100,
-    )
-    fail_on_slo: bool | None = _slo(
-        None,
-        "Exit with status 1 if any run misses its SLO, or never. Default: if no load passes.",
-        roles=("resumable",),
-    )
+    slo_attainment: float = _slo(0.99, "The fraction of requests that must meet every SLO.", **FRACTION, above=0)
 
     workers: str = _client("auto", "The number of processes that send the load.", metavar="N|auto")
     ray: str | None = _client(
@@ -74,7 +63,6 @@ class LoadSettings(Options):
     transport: Literal["direct", "aiohttp"] | None = _client(
         None, "The HTTP client. Default: direct on Linux without a proxy, else aiohttp."
     )
-    plugin: tuple[str, ...] = _client((), "Load the plugins in a Python file.", metavar="FILE.py")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -82,8 +70,6 @@ class LoadSettings(Options):
             raise EvalkitError("--arrival and --burstiness apply only at a request rate. Add --rate.")
         if self.burstiness and self.arrival not in (None, "gamma"):
             raise EvalkitError("--burstiness goes with --arrival gamma.")
-        if 1 < self.slo_attainment < 50:
-            raise EvalkitError("--slo-attainment takes a fraction such as 0.99 or 99%, of 100% at most.")
         if not re.fullmatch(r"auto|[1-9]\d{0,2}", self.workers):
             raise EvalkitError(f"--workers takes a number from 1 to 999, or auto, not {self.workers!r}.")
         if self.max_errors is not None and not re.fullmatch(r"\d+|0?\.\d+|(\d{1,2}(\.\d+)?|100)%", self.max_errors):
@@ -91,11 +77,6 @@ class LoadSettings(Options):
                 f"--max-errors takes a count such as 10, or a fraction such as 5%, not {self.max_errors!r}."
             )
         _ = self.slos
-
-    def require_slo(self) -> None:
-        """Refuses options that need an SLO. Call it only if the workload brings no SLOs of its own."""
-        needing = [name for name in ("search", "fail_on_slo") if name in self.declared()]
-        require(self, "slo", by=needing, example=', such as --slo "ttft<=300ms"')
 
     @property
     def open_loop(self) -> bool:
@@ -115,19 +96,32 @@ class LoadSettings(Options):
         return [Slo.parse(text) for text in self.slo_texts]
 
     @property
-    def attainment(self) -> float:
-        return self.slo_attainment / 100 if self.slo_attainment > 1 else self.slo_attainment
-
-    @property
     def error_limit(self) -> float | None:
         """A count, or a fraction if it lies between 0 and 1."""
         if self.max_errors is None:
             return None
-        return min(fraction(self.max_errors), 1 - 1e-12) if self.max_errors.endswith("%") else float(self.max_errors)
+        limit = float(self.max_errors.removesuffix("%"))
+        return min(limit / 100, 1 - 1e-12) if self.max_errors.endswith("%") else limit
 
 
-class PerfLoadSettings(LoadSettings):
-    """`perf` also chooses how long a run is, and may choose the loads by itself."""
+class LoadSettings(PaceSettings):
+    """The same, for loads that each get whole runs."""
+
+    repeat: int = _load(1, "Measure each load this many times.", **COUNT, roles=("plan",))
+
+
+class SloGateSettings(Options):
+    """Whether a missed SLO fails the command."""
+
+    fail_on_slo: bool | None = _slo(
+        None,
+        "Exit with status 1 if any run misses its SLO, or never. Default: if no load passes.",
+        roles=("resumable",),
+    )
+
+
+class SizeSettings(Options):
+    """How much of a workload is sent."""
 
     number: tuple[int, ...] = _load(
         (),
@@ -145,14 +139,17 @@ class PerfLoadSettings(LoadSettings):
         metavar="N",
         minimum=0,
     )
+
+
+class PerfLoadSettings(SizeSettings, LoadSettings):
+    """The loads of a load test, which may also choose them by itself."""
+
     ramp_up: float = _load(0.0, "Raise the load gradually over this time, which is not measured.", minimum=0, **TIME)
     precision: float | None = _load(
         None,
         "Run until the main metrics' 95% intervals are this narrow, such as 2%, or for --duration (default 10m).",
-        metavar="FRACTION",
-        parse=fraction,
+        **FRACTION | {"maximum": 0.5},
         above=0,
-        maximum=50,
     )
     sweep: bool = _load(False, "Double the concurrency, from 1, until throughput stops growing.", roles=("plan",))
 
@@ -184,11 +181,6 @@ class PerfLoadSettings(LoadSettings):
     @property
     def open_loop(self) -> bool:
         return bool(self.rate) or self.search == "rate"
-
-    @property
-    def wanted_precision(self) -> float | None:
-        """A bare 2 is meant as a percentage."""
-        return self.precision / 100 if self.precision and self.precision >= 1 else self.precision
 
     @property
     def longest(self) -> float | None:

@@ -4,39 +4,32 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..errors import EvalkitError
+from ..errors import EvalkitError, suggest
 from ..files.reader import first_names
 from ..plugin import Trace, registry
-from ..plugin.options import Option
+from ..plugin.options import Option, flag_of
 from . import classes
+from .common import PluginSettings
 from .layers import overlay, with_scenario
-from .settings import PerfSettings, Settings
+from .output import OutputSettings, TrackerSettings
+from .settings import EvalSettings, PerfSettings, Settings
 from .tasks import load_task_file, task_words
-from .unknown import unknown_option
 
 _SYNTHETIC_DATASET, _FILE_DATASET = "random", "line_by_line"
-_RESERVED = ("config", "json", "debug", "help", "resume", "rescore")
+_RESERVED = ("config", "debug", "help", "resume", "rescore", *OutputSettings.declared())
 
 
 def merge(given: Mapping[str, Any], kind: type[Settings]) -> dict[str, Any]:
-    """With classes, no dataset is chosen here: `merged_classes` gives each its own."""
+    """Return the options over their defaults. With classes, `merged_classes` chooses each one's dataset."""
     values = dict(given)
     for name in ("task", "dataset", "scenario"):
         if name in values and name not in kind.declared():
-            raise unknown_option(name, kind, {}, as_flag=True)
-    for file in Settings.declared()["plugin"].convert(values.get("plugin", ())):
-        registry.load_file(file)
-    has_classes = kind is PerfSettings and bool(own_options_by_class(values))
+            raise unknown_option(name, kind.run_kind, {}, as_flag=True)
+    load_plugins(values)
+    has_classes = kind is PerfSettings and bool(classes.options_by_class(values))
     if not has_classes and (words := classes.scenario_words(values)):
         values = with_scenario(values, words[0])
-    # As in evalscope, giving a built-in tracker's key is enough to choose it.
-    named = [
-        name
-        for word in Settings.declared()["visualizer"].convert(values.get("visualizer", ()))
-        for name in word.split(",")
-    ]
-    keyed = [name for name in registry.names("tracker", built_in_only=True) if f"{name}_api_key" in values]
-    values["visualizer"] = tuple(dict.fromkeys(named + keyed))
+    values["visualizer"] = chosen_trackers(values)
     tasks = task_words(values)
     for word in tasks:
         load_task_file(word)
@@ -53,6 +46,19 @@ def merge(given: Mapping[str, Any], kind: type[Settings]) -> dict[str, Any]:
         defaults = registry.find(*plugin).defaults
         values = overlay({key: value for key, value in defaults.items() if key in declared}, values)
     return values
+
+
+def load_plugins(values: Mapping[str, Any]) -> None:
+    """Load the files that `--plugin` names."""
+    for file in PluginSettings.build(values).plugin:
+        registry.load_file(file)
+
+
+def chosen_trackers(values: Mapping[str, Any]) -> tuple[str, ...]:
+    """Return the trackers that the options name. As in evalscope, giving a built-in one's key chooses it too."""
+    named = [name for word in TrackerSettings.build(values).visualizer for name in word.split(",")]
+    keyed = [name for name in registry.names("tracker", built_in_only=True) if f"{name}_api_key" in values]
+    return tuple(dict.fromkeys(named + keyed))
 
 
 def _default_dataset(values: Mapping[str, Any]) -> str:
@@ -74,49 +80,79 @@ def _names_columns(dataset: type[Trace], values: Mapping[str, Any]) -> bool:
     return any(name.endswith("_column") and name in values for name in dataset.declared())
 
 
-def own_options_by_class(values: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """Empty if the run has no classes of traffic, as when `classes` is an option of one of its plugins."""
-    if "classes" in values and any("classes" in registry.find(*plugin).declared() for plugin in named_plugins(values)):
-        return {}
-    return classes.own_options_by_class(values)
-
-
 def merged_classes(values: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """For each class all its options, as `merge` gives those of a run without classes."""
-    found = {}
-    for name, own in own_options_by_class(values).items():
+    """Return for each class all its options, as `merge` gives those of a run without classes."""
+    chosen = {}
+    for name, of_class in classes.options_by_class(values).items():
         with classes.blamed_on(name):
-            found[name] = classes.without_what_does_not_apply(merge(classes.inherited(values, own), PerfSettings), own)
-    return found
+            chosen[name] = classes.without_what_does_not_apply(
+                merge(classes.inherited(values, of_class), PerfSettings), of_class
+            )
+    return chosen
 
 
 def named_plugins(values: Mapping[str, Any]) -> list[tuple[str, str]]:
-    """The kind and the name of the API, and of the dataset or each task."""
+    """Return the kind and the name of the API, and of the dataset or each task."""
     single = [(kind, str(values[kind])) for kind in ("api", "dataset") if kind in values]
     return [*single, *(("task", word) for word in task_words(values))]
 
 
 def chosen_plugins(values: Mapping[str, Any]) -> list[tuple[str, str]]:
-    """The kind and the name of each plugin that the options choose, the datasets of their classes included."""
+    """Return the kind and the name of each plugin that the options choose, the datasets of their classes included."""
     single = named_plugins(values)
     by_class = {} if "task" in values else merged_classes(values)
-    single += [("dataset", str(own["dataset"])) for own in by_class.values() if "dataset" in own]
+    single += [("dataset", str(of_class["dataset"])) for of_class in by_class.values() if "dataset" in of_class]
     return [*dict.fromkeys(single), *(("tracker", name) for name in values.get("visualizer", ()))]
 
 
 def plugin_options(values: Mapping[str, Any], settings: type[Settings]) -> dict[str, Option]:
-    core, found = settings.declared(), dict[str, tuple[str, Option]]()
+    """Return the options of the chosen plugins, and refuse any whose name is taken."""
+    core, chosen = settings.declared(), dict[str, tuple[str, Option]]()
     for kind, plugin in chosen_plugins(values):
-        for name, own in registry.find(kind, plugin).declared().items():
+        for name, option in registry.find(kind, plugin).declared().items():
             is_the_cores = name in _RESERVED or name in core
             # Each class of traffic has its own dataset, and each task its own settings.
-            is_anothers = name in found and not (kind == found[name][0] and kind in ("dataset", "task"))
+            is_anothers = name in chosen and not (kind == chosen[name][0] and kind in ("dataset", "task"))
             if is_the_cores or is_anothers:
-                raise EvalkitError(f"The {kind} plugin {plugin} declares {own.flag}, which is taken. Rename it.")
-            found.setdefault(name, (kind, own))
-    return {name: option for name, (_, option) in found.items()}
+                raise EvalkitError(f"The {kind} plugin {plugin} declares {option.flag}, which is taken. Rename it.")
+            chosen.setdefault(name, (kind, option))
+    return {name: option for name, (_, option) in chosen.items()}
 
 
 def declared_options(values: Mapping[str, Any], settings: type[Settings]) -> dict[str, Option]:
-    """The options of the command and of its chosen plugins."""
+    """Return the options of the command and of its chosen plugins."""
     return settings.declared() | plugin_options(values, settings)
+
+
+# What people know these options as from other tools. The nearest spelling would mislead them.
+_OTHER_TOOLS = {
+    **dict.fromkeys(["concurrency", "max_concurrency", "streams", "users", "batch"], "parallel"),
+    **dict.fromkeys(["num_prompts", "num_requests", "max_requests", "request_count", "requests"], "number"),
+    **dict.fromkeys(["request_rate", "qps", "rps"], "rate"),
+    **dict.fromkeys(["base_url", "target", "endpoint", "host", "api_url"], "url"),
+    **dict.fromkeys(["random_input_len", "isl"], "input_tokens"),
+    **dict.fromkeys(["random_output_len", "osl"], "output_tokens"),
+    **dict.fromkeys(["max_seconds", "max_duration", "time"], "duration"),
+    **dict.fromkeys(["num_fewshot", "shots"], "few_shot"),
+}
+
+
+def unknown_option(name: str, command: str, declared: Mapping[str, Option], *, as_flag: bool) -> EvalkitError:
+    """Return the error for an option that a command lacks, with what the user probably meant."""
+    spell = flag_of if as_flag else str
+    given, name = f"--{name}" if as_flag else name, name.replace("-", "_")
+    if name in ("command", "grid"):
+        return EvalkitError(f"{given} belongs to a tuning. Only `evalkit tune FILE` starts a file's command.")
+    for owner in (PerfSettings, EvalSettings):
+        if name in owner.declared() and command != owner.run_kind:
+            return EvalkitError(f"{given} is an option of `evalkit {owner.run_kind}`, not of {command}.")
+    for kind in registry.KINDS:
+        for plugin in registry.names(kind, built_in_only=True):
+            if "api" in declared and name in registry.find(kind, plugin).declared():
+                return EvalkitError(
+                    f"{given} is an option of {registry.FLAGS[kind]} {plugin}, which this run does not use."
+                )
+    if (ours := _OTHER_TOOLS.get(name, "")) in declared:
+        return EvalkitError(f"There is no option {given}. Use {spell(ours)}.")
+    hint = suggest(spell(name), map(spell, declared)) or f" See `evalkit {command} --help`."
+    return EvalkitError(f"There is no option {given}.{hint}")

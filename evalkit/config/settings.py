@@ -1,52 +1,27 @@
-"""The options of `perf` and of `eval` that are not a plugin's own, put together from their groups."""
+"""The settings of a load test, an eval and a tuning. Their roles also apply to stored runs, whatever reads those."""
 
-from dataclasses import replace
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from ..errors import EvalkitError
-from ..plugin.options import Option, option
-from .judge import JudgeSettings
-from .load import LoadSettings, PerfLoadSettings
-from .results import ResultSettings
-from .sizing import SizingSettings
+from ..plugin.options import Options, option
+from .common import FRACTION
+from .load import LoadSettings, PerfLoadSettings, SloGateSettings
+from .output import RecordingSettings, SizingSettings
 from .target import TargetSettings
+from .tasks import JudgeSettings
 from .workload import DatasetSettings, DataSettings, TaskSettings
 
-_HELP_ORDER = (
-    "task",
-    "judge",
-    "target",
-    "load",
-    "prompts",
-    "conversations",
-    "SLOs",
-    "sizing",
-    "results",
-    "network",
-    "client",
-)
-_REWORDED = {
-    "output_tokens": "The same as --max-tokens, but a list is a sweep.",
-    "max_tokens": "The most tokens in a reply. Default: 2,048, and up to 32,768 for a reply that needs them.",
-    "prompt_column": "The column or key that holds the question.",
-    "seed": "The seed of --limit, few-shot examples and arrivals. It is also sent to the server.",
-    "store_text": "How much of prompts and outputs to store. --rescore needs full.",
-}
 
+class Settings(RecordingSettings, SizingSettings, SloGateSettings, DataSettings, LoadSettings, TargetSettings):
+    """What the runner needs for any run."""
 
-class Settings(ResultSettings, SizingSettings, DataSettings, LoadSettings, TargetSettings):
-    """What both commands have."""
-
-    command: ClassVar[str]
-
-    @classmethod
-    def declared(cls) -> dict[str, Option]:
-        ordered = sorted(super().declared().values(), key=lambda option: _HELP_ORDER.index(option.group))
-        return {option.name: option for option in ordered}
+    run_kind: ClassVar[str]
 
 
 class PerfSettings(DatasetSettings, PerfLoadSettings, Settings):
-    command: ClassVar[str] = "perf"
+    """The settings of a load test."""
+
+    run_kind: ClassVar[str] = "perf"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -54,11 +29,25 @@ class PerfSettings(DatasetSettings, PerfLoadSettings, Settings):
             raise EvalkitError("--search and --sweep choose the loads. Give one value for each of the other options.")
 
 
+class TuneSettings(Options):
+    """What a tuning starts, and what its winner must pass."""
+
+    command: Any = option(None, "What starts the server, as a line or a list of arguments.", roles=("private",))
+    grid: Any = option(None, "For each {name} in the command, its values.", roles=("private",))
+    max_kl: float | None = option(None, "The highest KL from the first setting that a winner may have.", minimum=0)
+    fidelity: dict[str, Any] = option({}, "Options of fidelity, for --max-kl.", metavar="JSON", roles=("private",))
+    min_score: float | None = option(None, "The lowest score that a winner may have.", **FRACTION, minimum=0)
+    eval: dict[str, Any] = option({}, "Options of eval, for --min-score.", metavar="JSON", roles=("private",))
+
+
 class EvalSettings(JudgeSettings, TaskSettings, Settings):
-    command: ClassVar[str] = "eval"
+    """The settings of an eval."""
 
-    store_text: Literal["head", "full", "none"] = option("full", group="results", roles=("incidental",))
+    run_kind: ClassVar[str] = "eval"
 
-    @classmethod
-    def declared(cls) -> dict[str, Option]:
-        return {name: replace(own, help=_REWORDED.get(name, own.help)) for name, own in super().declared().items()}
+    store_text: Literal["head", "full", "none"] = option(
+        "full",
+        "How much of prompts and outputs to store. --rescore needs full.",
+        group="results",
+        roles=("incidental",),
+    )

@@ -20,6 +20,8 @@ _KEY_HEADERS = ("authorization", "api-key", "x-api-key", "x-goog-api-key")
 
 
 class SideSettings(Options):
+    """What each of two servers has for itself."""
+
     model_a: str | None = _side(None, "The first server's model. Default: --model.", metavar="NAME")
     model_b: str | None = _side(None, "The second server's model.", metavar="NAME")
     api_key_a: str | None = _side(
@@ -35,6 +37,7 @@ class SideSettings(Options):
 
 
 def share_a_host(urls: Iterable[str]) -> bool:
+    """Return whether all of these URLs are on one host."""
     with suppress(ValueError):  # a bad URL is refused later, with its cure
         return len({urlsplit(url if "://" in url else f"//{url}").hostname for url in map(str.strip, urls)}) < 2
     return False
@@ -43,7 +46,7 @@ def share_a_host(urls: Iterable[str]) -> bool:
 def side_configs(
     urls: Sequence[str | None], values: Mapping[str, Any], redactor: Redactor
 ) -> list[Config[PerfSettings]]:
-    """Return each side's config. `values` are the options of `perf` and of the sides; a stored side has no URL."""
+    """Return each side's config. `values` are those of a load test and of the sides; a stored side has no URL."""
     settings = SideSettings.build(values)
     shared = {name: value for name, value in values.items() if name not in SideSettings.declared()}
     models, keys = (settings.model_a, settings.model_b), {}

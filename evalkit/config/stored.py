@@ -1,18 +1,23 @@
-"""Options as they are stored: without secrets, and under `--store-text none` without prompts."""
+"""Options as they are stored: their roles, their form without secrets or prompts, and the command that they make."""
 
 import json
+import shlex
+from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import Any
 
-from ..plugin.options import Option
+from ..plugin import registry
+from ..plugin.options import Option, Options, Role, flag_of, option
 from ..redact import MASK, Redactor
-from .roles import has_role
+from .output import OutputSettings
+from .settings import EvalSettings, PerfSettings, TuneSettings
 
 NOT_STORED = f"{MASK} (not stored)"
 _PROMPT_FIELDS = ("messages", "system", "prompt", "input", "instructions")  # of a request's body
 
 
 def redact_option(option: Option, value: Any, redactor: Redactor) -> Any:
-    """The redactor also learns the secrets in it."""
+    """Return an option's value without its secrets, which the redactor learns."""
     if "address" in option.roles:
         return redactor.url(value) if isinstance(value, str) else [redactor.url(url) for url in value]
     if option.secret:
@@ -23,6 +28,7 @@ def redact_option(option: Option, value: Any, redactor: Redactor) -> Any:
 
 
 def without_prompt(option: Option, value: Any) -> Any:
+    """Return an option's value without any prompt in it."""
     if "prompt" in option.roles and not str(value).startswith("@"):
         return NOT_STORED
     if option.kind == dict[str, Any]:
@@ -31,7 +37,79 @@ def without_prompt(option: Option, value: Any) -> Any:
 
 
 def is_masked(name: str, value: Any) -> bool:
-    """Whether a stored option lost a secret to the redactor, or its text to `--store-text none`."""
+    """Return whether a stored option lost a secret to the redactor, or its text to `--store-text none`."""
     if MASK not in json.dumps(value, default=str):
         return False
     return value == NOT_STORED or not has_role(name, "verbatim")
+
+
+class _Notes(Options):
+    """What a run's stored options may hold that no flag sets."""
+
+    interleaved: str | None = option(None, roles=("incidental", "local"))  # see `RunData.interleaved`
+
+
+@cache
+def _core() -> dict[str, Option]:
+    groups = (_Notes, OutputSettings, TuneSettings, PerfSettings, EvalSettings)
+    return {name: declared for group in groups for name, declared in group.declared().items()}
+
+
+@cache
+def _of_built_in_plugins() -> dict[str, Option]:
+    """Return the options of every built-in plugin. This loads them all, so the core is asked first."""
+    return {
+        name: option
+        for kind in registry.KINDS
+        for plugin in registry.names(kind, built_in_only=True)
+        for name, option in registry.find(kind, plugin).declared().items()
+    }
+
+
+def declared_anywhere(name: str) -> Option | None:
+    """Return the option of this name, of the core or of a built-in plugin."""
+    return _core().get(name) or _of_built_in_plugins().get(name)
+
+
+def has_role(name: str, role: Role) -> bool:
+    """Return whether the option of this name has a role."""
+    option = declared_anywhere(name)
+    return option is not None and role in option.roles
+
+
+def names_with(role: Role) -> set[str]:
+    """Return the names of the core's options that have a role."""
+    return {name for name, option in _core().items() if role in option.roles}
+
+
+def without_role(options: Mapping[str, Any], role: Role) -> dict[str, Any]:
+    """Return the options, without those of the core that have this role."""
+    dropped = names_with(role)
+    return {name: value for name, value in options.items() if name not in dropped}
+
+
+# These belong to one load or to one command.
+_NOT_FOR_A_RATE_SEARCH = (
+    *("parallel", "rate", "number", "duration", "warmup_num", "ramp_up", "precision", "repeat", "search", "sweep"),
+    *("max_level", "name", "tag", "junit", "quiet", "fail_on_slo", "interleaved"),
+)
+
+
+def _words(name: str, value: Any) -> Iterator[str]:
+    option = PerfSettings.declared().get(name)
+    yield flag_of(f"no_{name}" if value is False else name)
+    if isinstance(value, dict):
+        yield from map("{}={}".format, value, value.values()) if option and option.many else [json.dumps(value)]
+    elif not isinstance(value, bool):
+        yield from map(str, value if isinstance(value, list | tuple) else [value])
+
+
+def rate_search(options: Mapping[str, Any]) -> str:
+    """Return the command that searches for a request rate with the workload and SLO of these options of `perf`."""
+    kept = {name: value for name, value in options.items() if name not in _NOT_FOR_A_RATE_SEARCH and value is not None}
+    if kept.get("api") == "openai":
+        del kept["api"]
+    if not (kept.get("slo") or kept.get("classes")):
+        kept["slo"] = "ttft<=1s"
+    words = (word for name, value in kept.items() for word in _words(name, value))
+    return shlex.join(["evalkit", "perf", "--search", "rate", *words])

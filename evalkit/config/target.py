@@ -25,15 +25,10 @@ def key_from(given: str | None, variable: str | None, redactor: Redactor) -> str
     return key or None
 
 
-class TargetSettings(Options):
-    url: tuple[str, ...] = _target(
-        (),
-        "The server: a base URL, a /v1 URL or a full one. Several are replicas, used round-robin.",
-        metavar="URL",
-        roles=("resumable", "address"),
-    )
+class ConnectionSettings(Options):
+    """How to reach a server, and which of its models to ask."""
+
     model: str | None = _target(None, "The model's name. Default: the first that the server lists.", metavar="NAME")
-    api: str = _target("openai", "The API plugin; see `evalkit plugins`.", metavar="NAME", roles=())
     api_key: str | None = _target(
         None,
         "The server's key. Default: the API's environment variable, such as OPENAI_API_KEY. '' sends none.",
@@ -42,12 +37,6 @@ class TargetSettings(Options):
         roles=("resumable", "local"),
     )
     headers: dict[str, str] = _target({}, "Extra request headers.", metavar="NAME=VALUE", secret=True)
-    port: int | None = _target(
-        None,
-        f"Without --url, the port on 127.0.0.1. Default: {DEFAULT_PORT}, or a free one if evalkit starts the server.",
-        maximum=65535,
-        **COUNT,
-    )
     wait: float = _target(
         0.0,
         "Wait this long for a server that is starting. One that evalkit starts has 30 minutes unless this is given.",
@@ -55,7 +44,6 @@ class TargetSettings(Options):
         **TIME,
         roles=("resumable", "incidental"),
     )
-    no_test_connection: bool = _target(False, "Skip the one-token probe before the load.")
 
     connect_timeout: float | None = _network(
         None, "The timeout for connecting. Default: 30, and 2 for the probe.", above=0, **TIME
@@ -82,3 +70,27 @@ class TargetSettings(Options):
                 raise EvalkitError("A name in --headers has a character that HTTP forbids. Write each as NAME=VALUE.")
             if re.search(r"[\x00-\x08\x0a-\x1f\x7f]", value):
                 raise EvalkitError(f"The value for the header {name} has a line break or a control code. Remove it.")
+
+
+class ApiSettings(ConnectionSettings):
+    """The same, with the API that the server speaks."""
+
+    api: str = _target("openai", "The API plugin; see `evalkit plugins`.", metavar="NAME", roles=())
+    no_test_connection: bool = _target(False, "Skip the one-token probe before the load.")
+
+
+class TargetSettings(ApiSettings):
+    """The same, with the server's address."""
+
+    url: tuple[str, ...] = _target(
+        (),
+        "The server: a base URL, a /v1 URL or a full one. Several are replicas, used round-robin.",
+        metavar="URL",
+        roles=("resumable", "address"),
+    )
+    port: int | None = _target(
+        None,
+        f"Without --url, the port on 127.0.0.1. Default: {DEFAULT_PORT}, or a free one if evalkit starts the server.",
+        maximum=65535,
+        **COUNT,
+    )

@@ -1,16 +1,20 @@
-"""Reads `--task`, which names one task or several, each a plugin or a file, and gives each its options and data."""
+"""An eval's tasks, each a plugin or a file with its own options and data, and the judge that may grade them."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..errors import EvalkitError
 from ..plugin import Task, registry
+from ..plugin.options import Options, option
+from .common import require
 from .layers import read_options
 from .workload import TaskSettings, is_task_file, task_name
 
 
 def task_words(values: Mapping[str, Any]) -> list[str]:
+    """Return the tasks that `--task` names."""
     words: list[str] = []
     for word in TaskSettings.declared()["task"].convert(values.get("task", ())):
         is_whole = ":" in word or Path(word).is_file()  # what follows a colon is for the plugin to read
@@ -22,7 +26,7 @@ def task_words(values: Mapping[str, Any]) -> list[str]:
 
 
 def load_task_file(word: str) -> None:
-    """If the word names a task file, registers the task that it declares under that word."""
+    """Register the task that a file declares, under the word that names it. Any other word is left alone."""
     if not is_task_file(word):
         return
     path = Path(word).expanduser()
@@ -37,7 +41,7 @@ def load_task_file(word: str) -> None:
 
 
 def options_by_task(given: Mapping[str, Any], words: Sequence[str]) -> list[dict[str, Any]]:
-    """What each of several tasks is given: all but the other tasks' own options and data."""
+    """Return what each of several tasks is given: all but the other tasks' own options and data."""
     if len(words) == 1:
         return [dict(given)]
     tasks: list[type[Task]] = [registry.find("task", word) for word in words]
@@ -69,3 +73,36 @@ def _data_of(word: str, task: type[Task], given: str) -> str | None:
     if entries:
         return str(entries[0])
     return None if task.has_data else given
+
+
+KEY_VARIABLE = "EVALKIT_JUDGE_API_KEY"
+
+_judge = partial(option, None, group="judge")
+
+
+class JudgeSettings(Options):
+    """Which model judges an eval's replies, and by what rubric."""
+
+    judge_url: str | None = _judge(
+        "A server with OpenAI's chat API, whose model grades the replies once all are in.",
+        metavar="URL",
+        roles=("resumable", "address"),
+    )
+    judge_model: str | None = _judge(
+        "The judge's model. Default: the first that it lists.", metavar="NAME", roles=("resumable",)
+    )
+    judge_api_key: str | None = _judge(
+        f"The judge's key. Default: ${KEY_VARIABLE}. The judge is never sent the server's key or headers.",
+        metavar="KEY",
+        secret=True,
+        roles=("resumable", "local"),
+    )
+    judge_rubric: str | None = _judge(
+        "What a good reply is. Default: one that is right, and agrees with the reference if there is one.",
+        metavar="TEXT|@FILE",
+        roles=("resumable", "prompt", "private", "verbatim"),
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self, "judge_url", by=["judge_model", "judge_api_key", "judge_rubric"])

@@ -4,7 +4,6 @@ The workload's hash has the value of each with the role `workload`. The others c
 lengths, a file's contents or the samples' text; or not at all, if they only say where and how to read.
 """
 
-import codecs
 import re
 from dataclasses import dataclass
 from functools import partial
@@ -14,8 +13,8 @@ from typing import Any, Literal
 
 from ..errors import EvalkitError
 from ..load.retries import USUAL_RETRIES
-from ..plugin.options import Options, fraction, option, seconds
-from .common import COUNT, HEADER_NAME, LENGTH, TIME, refuse_together, require
+from ..plugin.options import Options, option, seconds
+from .common import COUNT, FRACTION, HEADER_NAME, LENGTH, TIME, refuse_together, require
 
 _prompts = partial(option, group="prompts", roles=("workload",))
 _turns = partial(option, group="conversations", roles=("workload",))
@@ -34,15 +33,9 @@ class Lengths:
     max_output: int | None = None
 
 
-class DataSettings(Options):
-    """The options that datasets and tasks both have."""
+class FileSettings(Options):
+    """The user's own data, and the tokenizer that counts it."""
 
-    output_tokens: tuple[int, ...] = _prompts(
-        (), "The most tokens in a reply (default 64; 2048 for files). A list is a sweep.", minimum=1, **LENGTH, roles=()
-    )
-    max_tokens: tuple[int, ...] = _prompts(
-        (), "The same as --output-tokens, but two values are a range to draw from.", minimum=1, **LENGTH, roles=()
-    )
     dataset_path: str | None = _prompts(
         None,
         "Your own data: text, JSON Lines, JSON, CSV, TSV, Excel or Parquet, or a folder of them.",
@@ -57,7 +50,6 @@ class DataSettings(Options):
         roles=("resumable",),
     )
     skip_bad_rows: bool = _prompts(False, "Leave out rows that cannot be read, instead of refusing the file.", roles=())
-    tools: str | None = _prompts(None, "Send the tool definitions in this JSON file.", metavar="FILE", roles=())
     data_source: Literal["huggingface", "modelscope", "local"] | None = _prompts(
         None,
         "Where to download from. Default: Hugging Face, then ModelScope if its client is installed.",
@@ -70,6 +62,25 @@ class DataSettings(Options):
         roles=("resumable",),
     )
     trust_remote_code: bool = _prompts(False, "Let the tokenizer's repository run its own code.", roles=("resumable",))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        try:
+            "".encode(self.encoding or "utf-8")
+        except LookupError:
+            raise EvalkitError(f"--encoding {self.encoding} is unknown. Try cp1252, gbk or utf-16-le.") from None
+
+
+class DataSettings(FileSettings):
+    """The options that datasets and tasks both have."""
+
+    output_tokens: tuple[int, ...] = _prompts(
+        (), "The most tokens in a reply (default 64; 2048 for files). A list is a sweep.", minimum=1, **LENGTH, roles=()
+    )
+    max_tokens: tuple[int, ...] = _prompts(
+        (), "The same as --output-tokens, but two values are a range to draw from.", minimum=1, **LENGTH, roles=()
+    )
+    tools: str | None = _prompts(None, "Send the tool definitions in this JSON file.", metavar="FILE", roles=())
     seed: int | None = _prompts(
         None, "The seed of synthetic text, lengths and arrivals. It is also sent to the server.", metavar="N", roles=()
     )
@@ -81,12 +92,6 @@ class DataSettings(Options):
             raise EvalkitError(
                 "--max-tokens takes one cap, or the least and then the greatest. To sweep, use --output-tokens."
             )
-        if self.encoding:
-            try:
-                codecs.lookup(self.encoding)
-                "".encode(self.encoding)
-            except LookupError:
-                raise EvalkitError(f"--encoding {self.encoding} is unknown. Try cp1252, gbk or utf-16-le.") from None
 
     @property
     def lengths(self) -> list[Lengths]:
@@ -99,6 +104,8 @@ class DataSettings(Options):
 
 
 class DatasetSettings(DataSettings):
+    """The prompts and conversations of a load test."""
+
     model_mix: tuple[str, ...] = _target(
         (), "Draw each request's model from these, by weight, as for LoRA adapters.", metavar="NAME=WEIGHT"
     )
@@ -168,9 +175,7 @@ class DatasetSettings(DataSettings):
     session_header: str | None = _turns(
         None, "Send each conversation's id in this header, for a router.", metavar="NAME", roles=()
     )
-    abandon: float | None = _turns(
-        None, "Close this fraction of requests early, such as 10%.", metavar="FRACTION", parse=fraction, minimum=0
-    )
+    abandon: float | None = _turns(None, "Close this fraction of requests early, such as 10%.", **FRACTION, minimum=0)
     abandon_after: float | None = _turns(None, "How long after their start those requests are closed.", above=0, **TIME)
 
     def __post_init__(self) -> None:
@@ -183,8 +188,6 @@ class DatasetSettings(DataSettings):
         require(self, "abandon_after", by=["abandon"], example=", such as 2s")
         if self.abandon_after and self.abandon is None:
             raise EvalkitError("--abandon-after needs --abandon, such as 10%.")
-        if self.abandon and self.abandon > 1:
-            raise EvalkitError("--abandon takes a fraction such as 0.1 or 10%, of 100% at most.")
         if self.session_header is not None and not re.fullmatch(HEADER_NAME, self.session_header, re.ASCII):
             raise EvalkitError("--session-header takes a header's name, such as X-Session-Id.")
         low, high = self.min_prompt_length, self.max_prompt_length
@@ -198,7 +201,7 @@ class DatasetSettings(DataSettings):
 
     @property
     def tool_options(self) -> list[str]:
-        """Those of the options for tool loops that were given."""
+        """The names of the options for tool loops that were given."""
         return [name for name in ("tool_rounds", "tool_result_tokens", "tool_delay") if getattr(self, name) is not None]
 
     @property
@@ -220,6 +223,8 @@ class DatasetSettings(DataSettings):
 
 
 class TaskSettings(DataSettings):
+    """The tasks of an eval, and how their samples are asked."""
+
     task: tuple[str, ...] = _task(
         (),
         "A task such as gsm8k or qa (see `evalkit plugins`), or a task's TOML or YAML file. Several give one table.",
@@ -257,33 +262,26 @@ class TaskSettings(DataSettings):
         roles=("resumable", "incidental"),
     )
     min_score: float | None = _task(
-        None,
-        "Exit with status 1 below this score, such as 0.8 or 80%.",
-        metavar="FRACTION",
-        parse=fraction,
-        minimum=0,
-        roles=("resumable",),
+        None, "Exit with status 1 below this score, such as 0.8 or 80%.", **FRACTION, minimum=0, roles=("resumable",)
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if len(self.max_tokens) > 1:
             raise EvalkitError("--max-tokens takes one cap here. To try several, use --output-tokens.")
-        if self.min_score is not None and self.min_score > 1:
-            raise EvalkitError("--min-score takes a fraction such as 0.8 or 80%, of 100% at most.")
 
     @property
     def task_name(self) -> str:
-        """Each of several tasks has settings of its own, which name only it."""
+        """The name of its task. Each of several tasks has settings of its own, which name only it."""
         return task_name(self.task[0])
 
 
 def is_task_file(word: str) -> bool:
-    """A plugin's name may be followed by a colon and a file for it to read."""
+    """Return whether a word of `--task` names a task's file, and not a plugin with a file after its colon."""
     is_for_a_plugin = ":" in word and not Path(word).expanduser().is_file()
     return word.lower().endswith((".toml", ".yaml", ".yml")) and not is_for_a_plugin
 
 
 def task_name(word: str) -> str:
-    """A file is the same task wherever it lies."""
+    """Return the name of a task. A file is the same task wherever it lies."""
     return Path(word).name if is_task_file(word) else word

@@ -46,11 +46,8 @@ def _holds(source: Path, output: Path) -> bool:
     return any(not entry.name.endswith(_NEVER_DATA) and _is_same(entry, output) for entry in entries)
 
 
-def check_writable(path: str | None, flag: str = "--json") -> None:
+def _check_writable(path: str, flag: str) -> None:
     """Reject a path that cannot be written, or must not be, before any load is sent."""
-    if not path or path == "-":
-        return
-    _refuse_url(path, flag)
     file = Path(os.path.expanduser(path))
     if (head := _head(file)).startswith(b"SQLite") or _is_beside_a_database(_real(file)):
         raise EvalkitError(f"{flag} {path} would overwrite a database. Choose another file.")
@@ -103,7 +100,7 @@ def check_outputs(outputs: Mapping[str, str | None], database: str, inputs: Iter
                     "Choose another place for it."
                 )
     for flag, path in named.items():
-        check_writable(path, flag)
+        _check_writable(path, flag)
 
 
 def _is_new(path: str) -> bool:
@@ -123,10 +120,3 @@ def replacing(path: str) -> Iterator[Path]:
     finally:
         if draft != final:
             draft.unlink(missing_ok=True)
-
-
-def clear_junit(path: str | None) -> None:
-    """Delete an earlier JUnit file, so that CI does not publish it if this command fails."""
-    check_writable(path, "--junit")
-    if path and (file := Path(path).expanduser()).is_file():
-        file.resolve().unlink()

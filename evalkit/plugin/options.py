@@ -73,6 +73,8 @@ class Option:
     secret: bool = False  # its value is redacted everywhere
     bare: str | None = None  # the value of the flag when it is given without one, or as true
     parse: Callable[[str], Any] | None = None  # converts the flag's text, as `seconds` does
+    # It is a fraction, which `5%` always gives. This says what a bare number is: `0.05`, or `5` points out of 100.
+    fraction: Literal["decimal", "points"] | None = None
     roles: tuple[Role, ...] = ()
 
     @property
@@ -127,6 +129,8 @@ class Option:
             hint = suggest(str(value), self.choices)
             raise EvalkitError(f"{self.flag} takes one of {', '.join(self.choices)}, not {value!r}.{hint}")
         try:
+            if self.fraction:
+                return self._fraction(str(value).strip())
             if isinstance(value, str) and (parse := self.parse or (kind if kind in (int, float) else None)):
                 value = parse(value)
             if isinstance(kind, type) and issubclass(kind, os.PathLike):
@@ -134,20 +138,41 @@ class Option:
             value = msgspec.convert(value, kind, strict=False)
         except (ValueError, TypeError):
             shown = "that" if self.secret else repr(value)
-            raise EvalkitError(f"{self.flag} takes {_NOUNS.get(kind, kind)}, not {shown}.") from None
+            noun = "a percentage such as 5%" if self.fraction else _NOUNS.get(kind, kind)
+            raise EvalkitError(f"{self.flag} takes {noun}, not {shown}.") from None
         if kind in (int, float):
             self._check_range(value)
         return value
 
+    def _fraction(self, text: str) -> float:
+        number = float(text.removesuffix("%"))
+        # A bare 1.0 can only mean all where nothing more than all is allowed.
+        is_decimal = number < 1 or (number == self.maximum == 1 and "." in text)
+        if number > 0 and not text.endswith("%") and is_decimal != (self.fraction == "decimal"):
+            raise EvalkitError(f"{self.flag} {text} could mean {number:g}% or {number * 100:g}%. Write it with its %.")
+        value = number / 100 if text.endswith("%") or self.fraction == "points" else number
+        self._check_range(value)
+        return value
+
+    def written(self, value: Any) -> Any:
+        """Return a converted value in JSON's types, and in a form that `convert` reads as the same again."""
+        if self.fraction and (self.fraction == "points" or (value >= 1 and self.maximum != 1)):
+            return f"{value * 100:.12g}%"
+        return json.loads(json.dumps(value, default=str))
+
     def _check_range(self, value: float) -> None:
         if not (abs(value) < 2**63 and math.isfinite(value)):
             raise EvalkitError(f"{self.flag} takes a finite number below 2**63 in magnitude, not {value}.")
+
+        def shown(number: float) -> str:
+            return f"{number * 100:g}%" if self.fraction else f"{number:,.10g}"
+
         if self.minimum is not None and value < self.minimum:
-            raise EvalkitError(f"{self.flag} must be at least {self.minimum:g}, not {value:g}.")
+            raise EvalkitError(f"{self.flag} must be at least {shown(self.minimum)}, not {shown(value)}.")
         if self.above is not None and value <= self.above:
-            raise EvalkitError(f"{self.flag} must be above {self.above:g}, not {value:g}.")
+            raise EvalkitError(f"{self.flag} must be above {shown(self.above)}, not {shown(value)}.")
         if self.maximum is not None and value > self.maximum:
-            raise EvalkitError(f"{self.flag} must be at most {self.maximum:,.10g}, not {value:,.10g}.")
+            raise EvalkitError(f"{self.flag} must be at most {shown(self.maximum)}, not {shown(value)}.")
 
     # The errors of `_pairs` and `_object` never quote the value, which may contain a secret.
 
@@ -183,11 +208,6 @@ def seconds(text: str) -> float:
     match = re.fullmatch(rf"(.*?)\s*({'|'.join(_TIME_UNITS)})?", text.strip(), re.DOTALL)
     assert match
     return float(match[1]) * _TIME_UNITS[match[2] or "s"]
-
-
-def fraction(text: str) -> float:
-    """Read `0.99` or `99%`."""
-    return float(text[:-1]) / 100 if text.endswith("%") else float(text)
 
 
 def option(default: Any, help: str = "", **details: Any) -> Any:
@@ -232,7 +252,7 @@ class Options:
     def changed(self) -> dict[str, Any]:
         """The options that differ from their defaults, as JSON's types."""
         return {
-            name: json.loads(json.dumps(getattr(self, name), default=str))
+            name: declared.written(getattr(self, name))
             for name, declared in self.declared().items()
             if getattr(self, name) != declared.default
         }

@@ -1,15 +1,16 @@
 """Numbers and users' text as cells, and cells as aligned columns."""
 
 import math
-import unicodedata
 from collections.abc import Mapping, Sequence
+
+from rich.cells import cell_len, set_cell_size
 
 from ..analysis.run import Run, Statistics
 from . import terminal
 
 
 def number(value: float | None, scale: float = 1.0) -> str:
-    """At least three significant figures, and a dash for what was not measured."""
+    """Return a value with at least three significant digits, or a dash for what was not measured."""
     if value is None:
         return "-"
     value *= scale
@@ -18,85 +19,94 @@ def number(value: float | None, scale: float = 1.0) -> str:
 
 
 def milliseconds(values: Statistics | None, stat: str = "p50") -> str:
+    """Return one statistic of a time, in milliseconds."""
     return number(getattr(values, stat, None), 1e3)
 
 
 def count(value: float | None) -> str:
+    """Return a value without decimals if it is whole."""
     return f"{value:,.0f}" if value is not None and value % 1 == 0 else number(value)
 
 
 def percent(fraction: float | None) -> str:
-    """A fraction in percent, without the % sign. It rounds to 100 only if it is all, and to 0 only if it is none."""
+    """Return a fraction in percent, without the sign. Only all rounds to 100, and only none to 0."""
     if fraction is None:
         return "-"
     return f"{min(max(fraction, 0.001), 0.999) * 100 if 1e-9 < fraction < 1 - 1e-9 else fraction * 100:.1f}"
 
 
 def clock(seconds: float) -> str:
-    """A length of time, such as 0:07 or 1:02:03."""
+    """Return a length of time, such as 0:07 or 1:02:03."""
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02}:{rest:02}" if minutes >= 60 else f"{minutes}:{rest:02}"
 
 
-def _width(text: str) -> int:
-    return sum(2 if unicodedata.east_asian_width(letter) in "WF" else 1 for letter in text)
-
-
 def clip(text: str | None, width: int) -> str:
+    """Return a user's text on one line of at most `width` columns."""
     text = terminal.one_line(text or "-")
-    if _width(text) <= width:
-        return text
-    text = text[:width]
-    while _width(text) > width - 2:
-        text = text[:-1]
-    return text + ".."
+    return text if cell_len(text) <= width else set_cell_size(text, width - 2).rstrip() + ".."
 
 
-def grid(rows: Sequence[Sequence[str]], left: Sequence[int] = (0,)) -> list[str]:
-    """Aligned columns: those in `left` to the left, and the rest, which are numbers, to the right."""
-    widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
+def aligned(rows: Sequence[Sequence[str]], left: Sequence[int] = (0,)) -> list[str]:
+    """Return rows as lines: the columns in `left` to the left, and the rest, which are numbers, to the right."""
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     gap = "  " if sum(widths) + 2 * (len(widths) - 1) <= 80 else " "
 
     def pad(index: int, cell: str) -> str:
-        space = " " * (widths[index] - _width(cell))
+        space = " " * (widths[index] - cell_len(cell))
         return cell + space if index in left else space + cell
 
     return [gap.join(pad(index, cell) for index, cell in enumerate(row)).rstrip() for row in rows]
 
 
 def without_blanks(rows: list[list[str]]) -> list[list[str]]:
-    """A table with two rows of heading, without the columns in which nothing was measured."""
+    """Return a table with two rows of heading, without the columns in which nothing was measured."""
     columns = [column for column in zip(*rows, strict=True) if set(column[2:]) != {"-"}]
     return [list(row) for row in zip(*columns, strict=True)]
 
 
 def table_of(rows: Sequence[Mapping[tuple[str, str], str]]) -> list[list[str]]:
-    """From rows whose keys are the two lines of each column's heading."""
+    """Return the table of rows whose keys are the two lines of each column's heading."""
     return without_blanks([*map(list, zip(*rows[0], strict=True)), *(list(row.values()) for row in rows)])
 
 
 def load_cell(concurrency: int | None, rate: float | None, unit: str = "") -> str:
+    """Return a load in a few characters."""
     if rate is None:
         return str(concurrency or "-")
     return f"{rate:g}{unit}<={concurrency}" if concurrency else f"{rate:g}{unit}"
 
 
+def short_unit(run: Run) -> str:
+    """Return the unit of a run's request rate, in a few characters."""
+    return "conv/s" if run.rate_unit == "conversations" else "req/s"
+
+
 def work(run: Run) -> float:
+    """Return a run's throughput, in its `work_unit`."""
     return run.throughput.inputs or run.throughput.output_tokens or 0.0
 
 
 def work_unit(run: Run) -> str:
+    """Return the unit of a run's throughput."""
     return "output tokens/s" if run.generates else "inputs/s"
 
 
 def about(seconds: float) -> str:
-    """Return a time that is only an estimate, in round figures."""
+    """Return a time that is only an estimate, in round numbers."""
     return f"{math.ceil(seconds)} s" if seconds < 120 else f"{round(seconds / 60)} minutes"
 
 
 def plural(amount: int, noun: str) -> str:
+    """Return an amount with its noun."""
     return f"1 {noun}" if amount == 1 else f"{amount:,} {noun}s"
 
 
+def kl_text(kl: float) -> str:
+    """Return a KL divergence with two digits. Anything under 0.0001 is only rounding."""
+    return f"{kl:.2g}" if kl >= 1e-4 or not kl else "<0.0001"
+
+
 def tags_text(tags: dict[str, str]) -> str:
+    """Return tags as `--tag` takes them."""
     return " ".join(f"{key}={value}" for key, value in tags.items())

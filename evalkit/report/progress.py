@@ -24,6 +24,8 @@ _BAR = 20
 
 
 class Progress:
+    """The sink that shows how a run is going."""
+
     def __init__(self, terminal: Terminal, schedule: Schedule, rate_unit: str, slos: Sequence["LiveSlo"] = ()) -> None:
         self.window = LiveWindow()
         self._terminal, self._schedule, self._slos, load = terminal, schedule, slos, schedule.load
@@ -61,8 +63,7 @@ class Progress:
         if not terminal.live:
             terminal.status("; ".join([f"{self._label}: {progress}", *filter(None, rest)]))
             return
-        width = max(5, min(_BAR, terminal.width - len(self._label) - len(progress) - 5))
-        bar = f"[{'#' * round(self._fraction(now) * width):-<{width}}]"
+        bar = f"[{'#' * round(self._fraction(now) * _BAR):-<{_BAR}}]"
         rest[1] = f"last {_WINDOW:g} s: {rest[1] or 'no output'}"
         terminal.draw(f"{self._label} {bar} {progress}", *(f"  {line}" for line in rest))
 
@@ -121,6 +122,8 @@ def _percentiles(metric: str, values: Sequence[float]) -> dict[str, float]:
 
 
 class LiveWindow:
+    """The last few seconds of a run that is going on, under the names of a stored run's windows."""
+
     def __init__(self) -> None:
         self.ended = self.failed = 0  # of the measured requests, since the run began
         self._began = time.time()
@@ -131,7 +134,7 @@ class LiveWindow:
 
     @property
     def knows_tokens(self) -> bool:
-        """Until a request has ended, an event is taken for one token."""
+        """Whether it counts tokens. Until a request has ended, an event is taken for one token."""
         return bool(self._events or self.ended)
 
     def add_pulse(self, worker: int, pulse: Pulse) -> None:
@@ -147,7 +150,7 @@ class LiveWindow:
         self._rows.append((time.time(), row.status, row.latency, work))
 
     def values(self, since: float) -> dict[str, float]:
-        """It forgets what came before `since`."""
+        """Return the metrics of the time from `since` on, and forget what came before."""
         for entries in (self._pulses, self._rows):
             while entries and entries[0][0] < since:
                 entries.popleft()

@@ -1,40 +1,71 @@
-"""A ranking and a sizing, in words and cells, for the console and the HTML page alike."""
+"""A ranking and a sizing as they are shown."""
+
+from collections.abc import Sequence
 
 from ..analysis.ranking import DROPPED, FAILED, MISSED, NOT_RUN, REJECTED, Entry, Ranking
 from ..analysis.sizing import Sizing
-from ..commands.fidelity.judgement import kl_text
-from .cells import clip, grid, load_cell, number, percent, table_of
-from .terminal import harmless, wrap
+from .cells import clip, kl_text, load_cell, number, percent, table_of
+from .presentation import Chart, Curve, Grid, Prose, Section
 
 _WORDS = {DROPPED: "dropped", REJECTED: "rejected", MISSED: "no pass", FAILED: "failed", NOT_RUN: "not run"}
 _DROPPED = "A setting that is dropped or rejected was measured only roughly, and may do up to a quarter better."
 _REMATCH = "The leaders were close, so they were measured again in alternation, which cancels the machine's drift."
 _NO_PASS = "A setting with no pass is shown at its lightest load."
+_PARETO = (
+    "Each point is a load, with its concurrency or rate. Up and to the right is better. A hollow point failed, and is "
+    "not on the front."
+)
 _LOG_LINES = 5
 
 
-def word(ranking: Ranking, entry: Entry) -> str:
+def _word(ranking: Ranking, entry: Entry) -> str:
     if entry is ranking.winner or entry.name in ranking.tied:
         return "tie" if ranking.tied else "best"
     return _WORDS.get(entry.status, "")
 
 
 def outcome(entry: Entry) -> str:
+    """Return how one setting did, in a sentence."""
     if entry.reason:
         return f"{_WORDS[entry.status]}. {entry.reason}"
     speed = f"{number(entry.goodput_per_gpu)} requests/s for each GPU, at {entry.load}"
     return f"{speed}; dropped, since it cannot win." if entry.status == DROPPED else f"{speed}."
 
 
-def rows(ranking: Ranking, width: int) -> list[list[str]]:
-    """With two rows of heading. A tuning has a column for each name of its grid, of at most `width`."""
+def ranking_sections(ranking: Ranking, curves: Sequence[Curve]) -> list[Section]:
+    """Return a ranking's table, its chart, and why any entry cannot win."""
+    sections = [Section("", [_table(ranking)])]
+    if any(entry.run for entry in ranking.ranking):
+        sections.append(Section("Ranking", [Chart("pareto", curves, _PARETO)]))
+    for text, log in _footnotes(ranking):
+        lines = [f"| {clip(line, 200)}" for line in (log or "").splitlines()[-_LOG_LINES:] if line.strip()]
+        sections.append(Section("", [Prose(text, "note"), *([Prose("\n".join(lines), "verbatim")] if lines else [])]))
+    return sections
+
+
+def ranking_numbers(ranking: Ranking, sizing: Sizing | None, has_slo: bool) -> list[tuple[str, str]]:
+    """Return the winner's key numbers."""
+    if not (winner := ranking.winner):
+        return []
+    numbers = [(number(winner.goodput_per_gpu), "requests/s for each GPU" + (", within the SLO" if has_slo else ""))]
+    if sizing and sizing.runs:
+        numbers += sizing_numbers(sizing)
+    elif winner.tokens_per_gpu:
+        numbers.append((number(winner.tokens_per_gpu), "output tokens/s for each GPU"))
+    if winner.tokens_per_user and len(numbers) < 5:
+        numbers.append((number(winner.tokens_per_user), "tokens/s for each user"))
+    return numbers
+
+
+def _table(ranking: Ranking, width: int = 20) -> Grid:
+    """Return the table. A tuning has a column for each name of its grid, of at most `width`."""
 
     def cells(entry: Entry) -> dict[tuple[str, str], str]:
         names = {key: _short(value, width) for key, value in entry.setting.items()} or {
             "Name": clip(entry.name, 2 * width)
         }
         return {
-            ("#", ""): f"{entry.rank or ''} {word(ranking, entry)}".strip(),
+            ("#", ""): f"{entry.rank or ''} {_word(ranking, entry)}".strip(),
             **{(clip(key, width), " "): text for key, text in names.items()},
             ("GPUs", ""): str(entry.gpus) if several_sizes and "gpus" not in names else "-",
             ("Load", ""): load_cell(entry.concurrency, entry.rate, "/s"),
@@ -47,48 +78,37 @@ def rows(ranking: Ranking, width: int) -> list[list[str]]:
         }
 
     several_sizes = len({entry.gpus for entry in ranking.ranking if entry.status != NOT_RUN}) > 1
-    return table_of([cells(entry) for entry in ranking.ranking])
-
-
-def text_columns(ranking: Ranking) -> list[int]:
-    return list(range(1 + max(1, len(ranking.ranking[0].setting))))
+    best = [row for row, entry in enumerate(ranking.ranking, 2) if _word(ranking, entry) in ("best", "tie")]
+    text_columns = range(1 + max(1, len(ranking.ranking[0].setting)))
+    return Grid(table_of([cells(entry) for entry in ranking.ranking]), 2, text_columns, best)
 
 
 def _short(value: object, width: int) -> str:
-    """Paths differ at their ends."""
+    """Return the end of a value, since paths differ there."""
     text = " ".join(map(str, value)) if isinstance(value, list) else str(value)
     return clip(text if len(text) <= width else f"..{text[2 - width :]}", width) if text else "(none)"
 
 
-def footnotes(ranking: Ranking) -> list[tuple[str, str | None]]:
-    """Each with the end of a server's log, if it has one. A reason that several share is given once."""
+def _footnotes(ranking: Ranking) -> list[tuple[str, str | None]]:
+    """Return each footnote with any server's log. A reason that several entries share is given once."""
     names: dict[tuple[str, str | None], list[str]] = {}
     for entry in ranking.ranking:
         if entry.reason:
             names.setdefault((entry.reason, entry.log), []).append(entry.name)
-    found = [(f"{'; '.join(own)}: {reason}", log) for (reason, log), own in names.items()]
+    items = [(f"{'; '.join(sharing)}: {reason}", log) for (reason, log), sharing in names.items()]
     is_rough = any(entry.setting and entry.run and entry.status in (DROPPED, REJECTED) for entry in ranking.ranking)
     notes = {_DROPPED: is_rough, _REMATCH: any(entry.rematch for entry in ranking.ranking)}
     notes[_NO_PASS] = any(entry.run and entry.status == MISSED for entry in ranking.ranking)
-    return [*found, *((note, None) for note, applies in notes.items() if applies)]
+    return [*items, *((note, None) for note, applies in notes.items() if applies)]
 
 
-def as_text(ranking: Ranking) -> str:
-    table = rows(ranking, 20)
-    lines = [wrap(ranking.message), "", *grid(table, left=text_columns(ranking))]
-    for text, log in footnotes(ranking):
-        lines += ["", wrap(text, "  ", "")]
-        lines += [f"  | {clip(line, 200)}" for line in (log or "").splitlines()[-_LOG_LINES:] if line.strip()]
-    return "\n".join(lines)
-
-
-def money(amount: float) -> str:
+def _money(amount: float) -> str:
     return f"{amount:.3g}" if amount < 1 else f"{amount:,.2f}"
 
 
 def sizing_numbers(sizing: Sizing) -> list[tuple[str, str]]:
-    """Each value with what it is."""
-    found = [
+    """Return a sizing's key numbers, each with what it is."""
+    items = [
         (sizing.tokens_per_gpu and number(sizing.tokens_per_gpu), "output tokens/s for each GPU"),
         (
             sizing.gpus_needed and f"{sizing.gpus_needed:,}",
@@ -100,15 +120,15 @@ def sizing_numbers(sizing: Sizing) -> list[tuple[str, str]]:
         "cost of a thousand requests": sizing.cost_per_thousand_requests,
         "cost of those GPUs for an hour": sizing.cost_per_hour,
     }
-    found += [(amount and money(amount), label) for label, amount in costs.items()]
-    return [(value, label) for value, label in found if isinstance(value, str)]
+    items += [(amount and _money(amount), label) for label, amount in costs.items()]
+    return [(value, label) for value, label in items if isinstance(value, str)]
 
 
-def assumptions(sizing: Sizing) -> str:
-    return f"Assumptions. {' '.join(sizing.assumptions)}" if sizing.assumptions else ""
-
-
-def sizing_text(sizing: Sizing) -> str:
-    command = [f"  {harmless(sizing.command)}"] if sizing.command else []  # on one line, to be copied
-    lines = [wrap(sizing.message), *command, *(f"  {line}" for line in grid(sizing_numbers(sizing), left=(1,)))]
-    return "\n".join([*lines, wrap(assumptions(sizing))]).rstrip()
+def sizing_section(sizing: Sizing | None) -> Section:
+    """Return a sizing with its assumptions. Any command in it stays on one line, to be copied."""
+    if sizing is None:
+        return Section("", [])
+    command = [Prose(sizing.command, "verbatim")] if sizing.command else []
+    numbers = [Grid(sizing_numbers(sizing), 0, [1])] if sizing_numbers(sizing) else []
+    assumptions = [Prose(f"Assumptions. {' '.join(sizing.assumptions)}", "note")] if sizing.assumptions else []
+    return Section("", [Prose(sizing.message), *command, *numbers, *assumptions])

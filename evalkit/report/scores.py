@@ -129,7 +129,7 @@ def flips(pair: Paired) -> str:
     return f"of {pair.samples:,} samples, {moved} ({chance}){alike}"
 
 
-def shown_flips(pair: Paired | None) -> list[tuple[str, dict[str, str]]]:
+def shown_flips(pair: Paired | None) -> list[tuple[str, list[tuple[str, str]]]]:
     """A title for each of the first few, and its texts by their labels."""
     found = []
     for way, most in _MOST_FLIPS.items() if pair else ():
@@ -140,10 +140,10 @@ def shown_flips(pair: Paired | None) -> list[tuple[str, dict[str, str]]]:
     return found
 
 
-def _texts(flip: Flip) -> dict[str, str]:
+def _texts(flip: Flip) -> list[tuple[str, str]]:
     texts = {"Question": flip.question, "Reference": flip.reference or None}
     texts |= {"Baseline": flip.baseline, "Candidate": flip.candidate, "Why": flip.explanation}
-    return {label: _both_ends(text) or "(empty)" for label, text in texts.items() if text is not None}
+    return [(label, _both_ends(text) or "(empty)") for label, text in texts.items() if text is not None]
 
 
 def _both_ends(text: str) -> str:

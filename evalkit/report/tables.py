@@ -1,52 +1,49 @@
-"""A command's runs as console text, 80 columns wide: one in full, or several with a row each."""
+"""Runs as tables: one in full, or several with a row each."""
 
-import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from ..analysis import sweeps
-from ..analysis.comparison.changes import UnderLoad
-from ..analysis.run import Run, Search, load_name
+from ..analysis.metrics import Metric
+from ..analysis.run import PERCENTILES, SUMMARIZED, Breakdown, Run, Search, load_name
 from . import scores, slo_verdict
-from .cells import clip, count, grid, load_cell, milliseconds, number, percent, plural, table_of, tags_text
-from .overview import overview, workload
-from .run_tables import FEW_REQUESTS_NOTE, group_tables, percentile_rows
-from .terminal import wrap
+from .cells import clip, count, load_cell, milliseconds, number, percent, short_unit, table_of, without_blanks
+from .overview import overview
+from .presentation import Facts, Grid, Prose, Section
 
-_LABEL_WIDTH = 13
+_MOST_GROUPS = 30
+_USUAL_STATS = ("mean", "p50", "p90", "p99", "max")
 
 
-def _single(run: Run, all_percentiles: bool) -> list[str]:
+def run_sections(run: Run, all_percentiles: bool) -> list[Section]:
+    """Return one run in full: its overview, percentiles, and metrics by subset, class, turn, model and label."""
     name = f" ({clip(run.name, 40)})" if run.name else ""
     reason = f", {run.stop_reason[:400]}" if run.stop_reason else ""
-    lines = [wrap(f"Run {run.id}{name}: {run.status}{reason}", "  ", "")]
-    lines += [wrap(text, " " * _LABEL_WIDTH, label.ljust(_LABEL_WIDTH)) for label, text in overview(run)]
-    if rows := percentile_rows(run, all_percentiles):
-        lines += ["", *grid(rows)]
-        if any("*" in row[0] for row in rows):
-            lines.append(FEW_REQUESTS_NOTE)
-    lines += [line for rows in group_tables(run) for line in ["", *grid(rows)]]
-    return lines + doubts([run], numbered=False)
+    sections = [Section(f"Run {run.id}{name}: {run.status}{reason}", [Facts(overview(run))])]
+    if rows := _percentile_rows(run, all_percentiles):
+        note = [Prose("* too few requests to tell this percentile from the maximum", "note")]
+        sections.append(Section("", [Grid(rows), *(note if any("*" in row[0] for row in rows) else [])]))
+    return sections + [Section("", [Grid(rows)]) for rows in _breakdowns(run)]
 
 
-def doubts(runs: Sequence[Run], *, numbered: bool, of_search: bool = False) -> list[str]:
-    """Each failure and warning once, with the runs that have it."""
-    found: dict[tuple[str, str], list[str]] = {}
-    client_bound = ""
+def failures_and_warnings(runs: Sequence[Run], *, numbered: bool) -> tuple[Section, list[str]]:
+    """Return each kind of failure and of warning once, with the runs that have it."""
+    failures: dict[str, list[int]] = {}
+    warnings: dict[str, dict[int, str]] = {}
     for run in runs:
-        failures = [("", f"{group.count:,} x {group.kind}: {group.example[:300]}") for group in run.failures]
-        messages = {warning.code: warning.message for warning in run.warnings}
-        if of_search and "client_bound" in messages:  # every heavy probe has it, each with its own numbers
-            messages["client_bound"] = client_bound = client_bound or f"In run {run.id}: {messages['client_bound']}"
-        for doubt in failures + [("Warning: ", f"{code}: {message}") for code, message in messages.items()]:
-            found.setdefault(doubt, []).append(str(run.id))
-    lines = [
-        wrap(f"run {', '.join(ids)}: {text}" if numbered else text, "  ", first) for (first, text), ids in found.items()
-    ]
-    return ["", *lines] if lines else []
+        for group in run.failures:
+            failures.setdefault(f"{group.count:,} x {group.kind}: {group.example[:300]}", []).append(run.id)
+        for warning in run.warnings:
+            warnings.setdefault(warning.code, {})[run.id] = warning.message
 
+    def of_runs(ids: Iterable[int], text: str) -> str:
+        return f"run {', '.join(map(str, ids))}: {text}" if numbered else text
 
-def _unit(rate_unit: str) -> str:
-    return "conv/s" if rate_unit == "conversations" else "req/s"
+    texts = []
+    for code, messages in warnings.items():
+        first = min(messages)
+        whose = f"In run {first}: " if len(set(messages.values())) > 1 else ""
+        texts.append(of_runs(messages, f"{code}: {whose}{messages[first]}"))
+    return Section("", [Prose(of_runs(ids, text)) for text, ids in failures.items()]), texts
 
 
 def _throughput_cell(run: Run, value: float | None) -> str:
@@ -54,6 +51,7 @@ def _throughput_cell(run: Run, value: float | None) -> str:
 
 
 def throughput_note(runs: Sequence[Run]) -> str:
+    """Return what the throughputs in a table of these runs leave out."""
     note = "Throughput leaves out each run's start and end"
     if all(sweeps.is_steady(run) or not run.requests.ok for run in runs):
         return f"{note}."
@@ -62,16 +60,17 @@ def throughput_note(runs: Sequence[Run]) -> str:
 
 def _lowest_attainment(run: Run) -> float | None:
     """Return the attainment of the class that does worst, which that of all requests together would hide."""
-    results = [own.slo for own in run.by_class.values()] or [run.slo]
-    return min((own.attainment for own in results if own and own.attainment is not None), default=None)
+    results = [result.slo for result in run.by_class.values()] or [run.slo]
+    return min((slo.attainment for slo in results if slo and slo.attainment is not None), default=None)
 
 
-def step_rows(runs: Sequence[Run], search: Search | None) -> list[list[str]]:
+def runs_table(runs: Sequence[Run], search: Search | None) -> Grid:
+    """Return a table with a row for each run, and a mark on the knee or the search's answer."""
     marks = {search.best_run: "best"} if search else dict.fromkeys(sweeps.knees(runs), "knee")
     sized = len({(run.input_tokens, run.output_tokens) for run in runs}) > 1
     paced = len({run.speed for run in runs}) > 1
     judged = any(run.slo for run in runs)
-    unit = _unit(runs[0].rate_unit) if runs[0].rate else ""
+    unit = short_unit(runs[0]) if runs[0].rate else ""
     scored = any(run.accuracy for run in runs)
     has_tasks = scored and len({run.dataset for run in runs}) > 1
 
@@ -101,52 +100,12 @@ def step_rows(runs: Sequence[Run], search: Search | None) -> list[list[str]]:
         row["", ""] = run.status if run.status != "complete" else rerun or missed or marks.get(run.id, "")
         return row
 
-    return table_of([cells(run) for run in (sorted(runs, key=sweeps.load_of) if search else runs)])
-
-
-def _headings(runs: Sequence[Run]) -> list[str]:
-    """`ab` and `fidelity` ask two servers in one command."""
-    ids: dict[str, list[str]] = {}
-    for run in runs:
-        ids.setdefault(f"{clip(run.model, 200)} at {run.url}", []).append(str(run.id))
-    if len(ids) == 1:
-        return [wrap(f"{next(iter(ids))}, {workload(*runs)}")]
-    return [*(wrap(f"Run {', '.join(own)}: {target}", "  ", "") for target, own in ids.items()), wrap(workload(*runs))]
-
-
-def summary(
-    runs: Sequence[Run],
-    search: Search | None = None,
-    under_load: UnderLoad | None = None,
-    all_percentiles: bool = False,
-) -> str:
-    if len(runs) == 1:
-        lines = _single(runs[0], all_percentiles)
-    else:
-        lines = [
-            *_headings(runs),
-            "",
-            *grid(step_rows(runs, search), left=()),
-        ]
-        lines += [
-            wrap(f"Run {r.id}: {text}.", "  ", "") for r in runs if r.accuracy and (text := scores.footnote(r.accuracy))
-        ]
-        failing = [run for run in runs if run.slo and not run.slo.passed]
-        lines += [wrap(f"Run {run.id}: {slo_verdict.verdict(run)}.", "  ", "") for run in failing]
-        lines += [wrap(f"{throughput_note(runs)} `evalkit show RUN` gives one run in full.")]
-        # A search's probes are short on purpose, and all but the last two are left behind.
-        shown = [
-            run
-            for run in runs
-            if not search or run.id == (search.best_run or runs[-1].id) or run.warns("client_bound") or run.failures
-        ]
-        lines += doubts(shown, numbered=True, of_search=search is not None)
-    if under_load:
-        lines += ["", *(wrap(line, "  ", "") for line in [*scores.load_levels(under_load), under_load.message])]
-    return "\n".join([*lines, "", wrap(search.message)] if search else lines)
+    ordered = sorted(runs, key=sweeps.load_of) if search else runs
+    return Grid(table_of([cells(run) for run in ordered]), text_columns=())
 
 
 def one_line(run: Run) -> str:
+    """Return a run in one line, for the time between two runs."""
     if run.kind not in ("perf", "eval"):
         return f"Run {run.id}, {run.kind}: {run.requests.ok:,} of {run.requests.sent:,} ok"
     verdict = f", {slo_verdict.word(run.slo)}" if run.slo else ""
@@ -159,33 +118,58 @@ def one_line(run: Run) -> str:
     return f"Run {run.id}, {load_name(run)}: {counts}, {speed}{verdict}"
 
 
-def listing(runs: Sequence[Run]) -> str:
-    rows = [["Run", "Started", "Name or model", "Status", "Load", "OK", "Tok/s", "TTFT ms", "Score"]]
-    scored = any(run.accuracy for run in runs)
-    for run in runs:
-        rows.append([
-            str(run.id),
-            time.strftime("%m-%d %H:%M", time.localtime(run.started_at)),
-            clip(run.name or (run.model or "").rstrip("/").rpartition("/")[2], 14 if scored else 18),
-            run.status,
-            load_cell(run.concurrency, run.rate, f" {_unit(run.rate_unit)}"),
-            f"{run.requests.ok}/{run.requests.sent}",
-            number(run.throughput.output_tokens),
-            milliseconds(run.ttft),
-            percent(run.accuracy.score if run.accuracy else None),
-        ])  # fmt: skip
-    rows = [row if scored else row[:-1] for row in rows]
-    if not any(run.tags for run in runs):
-        return "\n".join(grid(rows, left=(1, 2, 3)))
-    tags = ["Tags", *(clip(tags_text(run.tags), 200) for run in runs)]
-    return "\n".join(grid([[*row, own] for row, own in zip(rows, tags, strict=True)], left=(1, 2, 3, len(rows[0]))))
+def _percentile_rows(run: Run, every: bool) -> list[list[str]]:
+    columns = [(metric, getattr(run, metric.name)) for metric in SUMMARIZED if metric.heading]
+    # Without reasoning, the time to answer would only repeat TTFT.
+    columns = [(m, values) for m, values in columns if values and (m.name != "time_to_answer" or values != run.ttft)]
+    if not columns:
+        return []
+    rows = [["", *(metric.heading or "" for metric, _ in columns)], ["", *(metric.shown_unit for metric, _ in columns)]]
+    for stat in ("mean", "min", *(f"p{p}" for p in PERCENTILES), "max") if every else _USUAL_STATS:
+        # A percentile means little unless at least one request lies beyond it.
+        doubtful = stat[0] == "p" and int(stat[1:]) > 50 and run.requests.ok * (100 - int(stat[1:])) < 100
+        cells = [_cell(metric, getattr(values, stat)) for metric, values in columns]
+        rows.append([f"{stat}*" if doubtful else stat, *cells])
+    return rows
 
 
-def transferred(added: Sequence[int], updated: Sequence[int], known: int, verb: str, place: str = "") -> str:
-    ids = f": {', '.join(map(str, added))}" if added else ""
-    sentences = [f"{verb} {plural(len(added), 'run')}{place}{ids}."]
-    if updated:
-        sentences.append(f"Brought up to date: run {', '.join(map(str, updated))}.")
-    if known:
-        sentences.append(f"{known} had been imported before.")
-    return " ".join(sentences)
+def _cell(metric: Metric, value: float) -> str:
+    return count(value) if metric.unit == "tokens" else number(value, metric.scale)
+
+
+def _breakdowns(run: Run) -> list[list[list[str]]]:
+    """Return a table each for subsets, classes, turns, models and labels, with two rows of heading."""
+    tables = scores.tables(run.accuracy) if run.accuracy else []
+    kinds: dict[str, Sequence[Breakdown]] = {"Class": list(run.by_class.values())}
+    kinds |= {"Turn": [] if run.by_class else run.by_turn, "Model": run.by_model, "Label": run.by_label}
+    kinds["Answered by"] = [] if run.by_model and not run.warns("other_model") else run.by_reply_model
+    for title, groups in kinds.items():
+        rows = [[title, "OK", "Failed", "TTFT", "TTFT", "TPOT", "Latency", "In", "Cached", "Out"]]
+        rows += [["", "", "", "p50 ms", "p99 ms", "p50 ms", "p50 ms", "mean", "mean", "mean"]]
+        for group in groups[:_MOST_GROUPS]:
+            times = [milliseconds(group.ttft), milliseconds(group.ttft, "p99")]
+            times += [milliseconds(group.tpot), milliseconds(group.latency)]
+            sizes = [group.prompt_tokens, group.cached_tokens, group.completion_tokens]
+            counts = [f"{group.requests.ok:,}", f"{group.requests.failed:,}"]
+            name = group.name if len(group.name) <= 20 else f"..{group.name[-18:]}"  # adapters differ at the end
+            rows.append([clip(name, 20), *counts, *times, *(f"{s.mean:,.0f}" if s else "-" for s in sizes)])
+        if len(groups) > _MOST_GROUPS:
+            rows.append([f"{len(groups) - _MOST_GROUPS} more in --json", *["-"] * 9])
+        if groups:
+            tables.append(without_blanks(rows))
+    return tables
+
+
+def classes_table(run: Run) -> Grid:
+    """Return a table of how each class of traffic fared against its SLO."""
+    rows = [
+        ["Class", "OK", "Failed", "TTFT", "TPOT", "Goodput", "Met", "SLO"],
+        ["", "", "", "p99 ms", "p50 ms", "req/s", "%", ""],
+    ]
+    for name, result in run.by_class.items():
+        counts, slo = [f"{result.requests.ok:,}", f"{result.requests.failed:,}"], result.slo
+        met = slo_verdict.attainment(slo.attainment) if slo and slo.attainment is not None else "-"
+        verdict = slo_verdict.word(slo) if slo else "-"
+        times = [milliseconds(result.ttft, "p99"), milliseconds(result.tpot)]
+        rows.append([clip(name, 40), *counts, *times, number(result.goodput), met, verdict])
+    return Grid(without_blanks(rows))

@@ -1,35 +1,39 @@
-"""Compares stored runs: two selections, or one over time."""
+"""Compares stored runs: two selections, one over time, or an eval at its loads."""
 
 import json
 from collections.abc import Sequence
+from typing import TypeVar
 
 import msgspec
 
-from ..analysis.comparison.changes import Comparison, Flip, LevelChanges, Paired
+from ..analysis.comparison.changes import Comparison, Criteria, Flip, LevelChanges, LoadLevel, UnderLoad
 from ..analysis.comparison.compare import compare, require_known
 from ..analysis.comparison.shifts import History, history
-from ..config.gate import Criteria
-from ..config.roles import named
+from ..analysis.paired_scores import under_load
+from ..analysis.run import Run
+from ..config.stored import names_with
 from ..errors import EvalkitError
 from ..report.scores import question_in
 from ..store.rows import RequestRow, StoredScore, question_of
 from ..store.store import Store
 from .selection import Selection
-from .summaries import summaries_of
 
-
-def _require_one_setting(*selections: Selection) -> None:
-    if mixed := [chosen for chosen in selections if chosen.mixes_settings]:
-        raise EvalkitError(
-            f"{mixed[0].label} has several settings of a tuning. Name one run, by the id in its ranking."
-        )
+_MOST = 50  # flips each way
+_Reply = tuple[StoredScore, RequestRow]
+L = TypeVar("L", LevelChanges, LoadLevel)
 
 
 def compare_selected(baseline: Selection, candidate: Selection, criteria: Criteria) -> Comparison:
-    _require_one_setting(baseline, candidate)
+    """Return the verdict on a candidate's stored runs against a baseline's."""
+    for side in (baseline, candidate):
+        if side.mixes_servers:
+            raise EvalkitError(
+                f"{side.label} has several settings of a tuning, or both sides of an `evalkit ab`. Name one, by its "
+                "run id or as tag:side=b."
+            )
     doubts = [baseline.superseded(), candidate.superseded(), candidate.missing_repeats()]
     # Two searches try different loads. What matters is that the candidate's ended, and at no lower an answer.
-    before, after = baseline.search(), candidate.search()
+    before, after = baseline.search, candidate.search
     least = (before.best or 0) * (1 - criteria.threshold) if before else 0
     as_good = bool(before and after and after.limit and (after.best or 0) >= least)
     earlier = baseline.data
@@ -37,45 +41,40 @@ def compare_selected(baseline: Selection, candidate: Selection, criteria: Criter
         earlier = [
             stored for stored in earlier if stored.run.status == "complete" and stored.run.requests.ok
         ] or earlier
-    found = compare(
-        earlier,
-        candidate.data,
-        criteria.threshold,
-        criteria.metrics,
-        list(filter(None, doubts)),
-        not as_good,
-        named("incidental"),
-        strict=criteria.strict,
-        max_drop=criteria.max_drop,
+    blockers = list(filter(None, doubts))
+    comparison = compare(earlier, candidate.data, criteria, blockers, not as_good, names_with("incidental"))
+    return msgspec.structs.replace(
+        comparison,
+        subject=f"{candidate.label} against {baseline.label}",
+        baseline=baseline.label,
+        candidate=candidate.label,
+        levels=[_with_flips(level, baseline.store, candidate.store) for level in comparison.levels],
     )
-    levels = [_with_flips(level, baseline, candidate) for level in found.levels]
-    return msgspec.structs.replace(found, baseline=baseline.label, candidate=candidate.label, levels=levels)
 
 
-def _with_flips(level: LevelChanges, baseline: Selection, candidate: Selection) -> LevelChanges:
-    if level.accuracy is None:
-        return level
-    sides = (baseline.store, level.baseline_runs), (candidate.store, level.candidate_runs)
-    return msgspec.structs.replace(level, accuracy=with_flips(level.accuracy, *sides))
+def load_effect(store: Store, runs: Sequence[Run]) -> UnderLoad | None:
+    """Return how load changed the scores of one command's runs, if it asked a task at several loads."""
+    if len(runs) < 2 or (effect := under_load([(run, store.scores(run.id)) for run in runs])) is None:
+        return None
+    return msgspec.structs.replace(effect, levels=[_with_flips(level, store, store) for level in effect.levels])
 
 
-def history_of(chosen: Selection, criteria: Criteria) -> History:
+def history_of(selection: Selection, criteria: Criteria) -> History:
+    """Return the history of the commands in a selection."""
     require_known(criteria.metrics)
-    _require_one_setting(chosen)
-    return history(chosen.label, summaries_of(chosen.store, chosen.rows), criteria.metrics, criteria.threshold)
+    if "tune" in selection.findings and selection.mixes_servers:
+        raise EvalkitError(f"{selection.label} has several settings of a tuning. Name one run, by its id.")
+    return history(selection.label, selection.runs, criteria.metrics, criteria.threshold)
 
 
-_MOST = 50  # each way
-
-_Reply = tuple[StoredScore, RequestRow]
-
-
-def with_flips(pair: Paired, baseline: tuple[Store, Sequence[int]], candidate: tuple[Store, Sequence[int]]) -> Paired:
-    """Of several replies to a question, it shows the two that differ most."""
+def _with_flips(level: L, baseline: Store, candidate: Store) -> L:
+    """Add the questions whose score changed. Of several replies to one, it shows the two that differ most."""
+    if (pair := level.accuracy) is None:
+        return level
     shown = dict.fromkeys(pair.lost[:_MOST], "worse") | dict.fromkeys(pair.gained[:_MOST], "better")
     if not shown:
-        return pair
-    before, after = (_replies(store, run_ids, shown) for store, run_ids in (baseline, candidate))
+        return level
+    before, after = _replies(baseline, level.baseline_runs, shown), _replies(candidate, level.candidate_runs, shown)
     flips = []
     for key, way in shown.items():
         was, now = (max, min) if way == "worse" else (min, max)
@@ -83,16 +82,16 @@ def with_flips(pair: Paired, baseline: tuple[Store, Sequence[int]], candidate: t
         question = later.prompt or earlier.prompt
         replies = _text(earlier), _text(later)
         flips.append(Flip(key, way, question and question_in(question), score.reference, *replies, score.explanation))
-    return msgspec.structs.replace(pair, flips=flips)
+    return msgspec.structs.replace(level, accuracy=msgspec.structs.replace(pair, flips=flips))
 
 
 def _replies(store: Store, run_ids: Sequence[int], wanted: dict[str, str]) -> dict[str, list[_Reply]]:
-    found: dict[str, list[_Reply]] = {key: [] for key in wanted}
+    replies: dict[str, list[_Reply]] = {key: [] for key in wanted}
     for run_id in run_ids:
         for score, request in store.scored_requests(run_id):
-            if question_of(score.sample_id) in found and not score.unscored:
-                found[question_of(score.sample_id)].append((score, request))
-    return found
+            if question_of(score.sample_id) in replies and not score.unscored:
+                replies[question_of(score.sample_id)].append((score, request))
+    return replies
 
 
 def _score(reply: _Reply) -> float:

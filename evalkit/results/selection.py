@@ -5,31 +5,21 @@ import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import msgspec
 
-from ..analysis.comparison.changes import UnderLoad
-from ..analysis.comparison.sides import SIDE_TAG, ab_id, options_in
-from ..analysis.paired_scores import under_load
-from ..analysis.ranking import Ranking
 from ..analysis.run import Run, Search
 from ..analysis.run_data import RunData
-from ..analysis.sizing import sizing
-from ..commands.fidelity.judgement import Fidelity
-from ..config.command_line import rate_search
-from ..config.roles import without_role
-from ..config.sizing import assumed_by
+from ..config.stored import without_role
 from ..errors import EvalkitError
 from ..postgres_url import is_postgres
 from ..store.queries import is_id
-from ..store.rows import RunRow
+from ..store.rows import InvocationRow, RunRow
 from ..store.store import Store
-from .runs import Runs
 from .summaries import data_of, summaries_of
-from .tuned import tuned
 
 Which = str | int | os.PathLike[str]
 _IN_A_FILE = re.compile(r"(.+?\.(?:db|sqlite3?))(?::(.+))?", re.DOTALL | re.IGNORECASE)
@@ -37,68 +27,77 @@ _IN_A_FILE = re.compile(r"(.+?\.(?:db|sqlite3?))(?::(.+))?", re.DOTALL | re.IGNO
 
 @dataclass(frozen=True)
 class Selection:
+    """The stored runs that one word names."""
+
     store: Store
     rows: Sequence[RunRow]
     word: str  # within that store
     label: str  # for people
     is_whole_file: bool = False
+    sizing_options: Mapping[str, Any] = field(default_factory=dict)  # they override those stored with the runs
 
     @cached_property
+    def invocation(self) -> InvocationRow:
+        """The command that made the first of its runs."""
+        return self.store.invocation(self.rows[0].invocation_id)
+
+    @cached_property
+    def is_whole(self) -> bool:
+        """Whether these are all the runs of one command."""
+        return self.ids == [run.id for run in self.store.runs_of(self.invocation.id)]
+
+    @property
     def is_one_command(self) -> bool:
-        """Whether these are all the runs of one command, and not picked from it."""
-        return not is_id(self.word) and self.ids == [run.id for run in self.store.runs_of(self.rows[0].invocation_id)]
+        """Whether its word names a whole command, and does not pick a run from it."""
+        return self.is_whole and not is_id(self.word)
 
     @property
     def ids(self) -> list[int]:
+        """The ids of its runs."""
         return [run.id for run in self.rows]
 
     @cached_property
-    def data(self) -> list[RunData]:
-        return [data_of(self.store, run.id) for run in self.rows]
+    def runs(self) -> list[Run]:
+        """The summaries of its runs."""
+        return summaries_of(self.store, self.rows)
 
     @cached_property
+    def data(self) -> list[RunData]:
+        """Its runs with all of their requests."""
+        return [data_of(self.store, run.id) for run in self.rows]
+
+    @property
     def findings(self) -> dict[str, Any]:
-        """What their command concluded, if it was one of `fidelity`, `check` or `tune`."""
-        return self.store.invocation(self.rows[0].invocation_id).findings or {}
+        """What their command parts that its rows do not show."""
+        return self.invocation.findings or {}
 
     @property
-    def fidelity(self) -> Fidelity | None:
-        return msgspec.convert(self.findings["fidelity"], Fidelity) if "fidelity" in self.findings else None
+    def criteria(self) -> dict[str, Any]:
+        """What their command judged them by. Where that is not stored, its options say."""
+        return (self.invocation.config or {}) | (self.invocation.criteria or {})
 
     @property
-    def ab_sides(self) -> dict[str, list[RunRow]]:
-        """The runs of `a` and of `b`, if it has both sides of an `ab`."""
-        sides = {name: [run for run in self.rows if (run.tags or {}).get(SIDE_TAG) == name] for name in "ab"}
-        return sides if all(sides.values()) and ab_id(self.rows[0].config) else {}
+    def options(self) -> dict[str, Any]:
+        """The options of its last run, under any sizing options that are given now."""
+        return {**(self.rows[-1].config or {}), **self.sizing_options}
 
     @property
-    def mixes_settings(self) -> bool:
-        """Whether it has several of a tuning's servers, whose runs would pass for repeats of one."""
-        return "tune" in self.findings and len({str(run.tags) for run in self.rows}) > 1
+    def mixes_servers(self) -> bool:
+        """Whether one command tagged these runs differently. They would pass for repeats on one server."""
+        commands = {run.invocation_id for run in self.rows}
+        return len({(run.invocation_id, str(run.tags)) for run in self.rows}) > len(commands)
 
-    def runs(self, given: Mapping[str, Any] | None = None) -> Runs:
-        """Their summaries and conclusions. `given` are sizing options, which override those stored with the runs."""
-        runs, search = summaries_of(self.store, self.rows), self.search()
-        if "tune" in self.findings and self.is_one_command:
-            return tuned(self.store, runs, msgspec.convert(self.findings["tune"], Ranking), given or {})
-        of_one = len({run.invocation_id for run in runs}) == 1 and not self.mixes_settings
-        options = self.rows[-1].config or {}
-        assumed = assumed_by(options, given or {})
-        sized = sizing(runs, search, assumed, rate_search({**options, **assumed._asdict()}))
-        return Runs(runs, search=search, under_load=load_effect(self.store, runs) if of_one else None, sizing=sized)
-
+    @property
     def search(self) -> Search | None:
-        search = self.store.invocation(self.rows[0].invocation_id).search if self.is_one_command else None
-        return msgspec.convert(search, Search) if search else None
+        """The answer of their command's search."""
+        return msgspec.convert(self.invocation.search, Search) if self.is_whole and self.invocation.search else None
 
     def config(self) -> dict[str, Any]:
-        """The options that repeat a run or a command."""
-        run = self.rows[0]
-        config = self.store.invocation(run.invocation_id).config if self.is_one_command else run.config
-        return without_role(options_in(config), "local")
+        """Return the options that repeat a run or a command."""
+        return without_role((self.invocation if self.is_one_command else self.rows[0]).config or {}, "local")
 
     def superseded(self) -> str | None:
-        """A warning if a name, a tag or `latest` stands for older runs because its last command made none."""
+        """Return a warning if a name, a tag or `latest` stands for older runs because its last command made none."""
         word, run = self.word.removesuffix("~0"), self.rows[-1]
 
         def fits(options: dict[str, Any]) -> bool:
@@ -112,7 +111,7 @@ class Selection:
         return f"{word} is an older run ({run.id}): the command of {when} made none. Run it again, or give a run's id."
 
     def missing_repeats(self) -> str | None:
-        """A blocker if the command died between two repeats, each of which is complete."""
+        """Return a blocker if the command died between two repeats, each of which is complete."""
         planned = self.config().get("repeat", 1)
         if (made := sum(run.step == self.rows[-1].step for run in self.rows)) >= planned:
             return None
@@ -120,23 +119,23 @@ class Selection:
 
 
 def split_file(word: str) -> tuple[str, str | None] | None:
-    """`FILE.db:NAME` as its two parts."""
+    """Return the two parts of `FILE.db:NAME`, or None for any other word."""
     match = _IN_A_FILE.fullmatch(word)
     return (match[1], match[2]) if match else None
 
 
 class Finder:
-    """The usual database is opened only if a word needs it."""
+    """Finds the runs that words name. The usual database is opened only if a word needs it."""
 
     def __init__(self, location: str, note: Callable[[str], None] = lambda _: None) -> None:
-        self._location, self._note = location, note
+        self.location, self._note = location, note
 
     @cached_property
     def store(self) -> Store:
-        return Store(self._location, note=self._note)
+        return Store(self.location, note=self._note)
 
     def select(self, which: Which, *, every: bool = False) -> Selection:
-        """Of the latest command that the word fits, or of `every` one."""
+        """Return the runs of the latest command that a word fits, or of `every` one."""
         given = os.fspath(which) if isinstance(which, os.PathLike) else str(which)
         if file := self.file_in(given):
             store, word = Store(os.path.expanduser(file[0]), note=self._note), file[1] or "latest"
@@ -149,35 +148,21 @@ class Finder:
         return Selection(store, rows, word, label)
 
     def select_all(self, which: Which) -> Selection:
-        """As `select`, but a file without a name stands for all of its runs."""
+        """Return the same as `select`, except that a file without a name stands for all of its runs."""
         file = self.file_in(str(which))
         is_whole_file = bool(file and not file[1])
         return replace(self.select(which, every=is_whole_file), is_whole_file=is_whole_file)
 
     def file_in(self, word: str) -> tuple[str, str | None] | None:
-        """The file that a word names, and the word within it."""
-        if is_postgres(word) or not (found := split_file(word)):
+        """Return the file that a word names, and the word within it."""
+        if is_postgres(word) or not (parts := split_file(word)):
             return None
-        if is_postgres(self._location) or os.path.exists(self._location):
+        if is_postgres(self.location) or os.path.exists(self.location):
             with suppress(EvalkitError):
                 if any(self.store.has_name(name) for name in {word, word.partition("~")[0]}):
                     return None
-        if os.path.isfile(os.path.expanduser(found[0])):
-            return found
+        if os.path.isfile(os.path.expanduser(parts[0])):
+            return parts
         if word.startswith("tag:"):
             return None
-        raise EvalkitError(f"There is no run or file {found[0]!r}. `evalkit export --output` writes such a file.")
-
-
-def load_effect(store: Store, runs: Sequence[Run]) -> UnderLoad | None:
-    from .comparing import with_flips
-
-    if sum(run.accuracy is not None for run in runs) < 2:
-        return None
-    if (effect := under_load([(run, store.scores(run.id)) for run in runs])) is None:
-        return None
-    levels = []
-    for level in effect.levels:
-        pair = with_flips(level.accuracy, (store, level.baseline_runs), (store, level.candidate_runs))
-        levels.append(msgspec.structs.replace(level, accuracy=pair))
-    return msgspec.structs.replace(effect, levels=levels)
+        raise EvalkitError(f"There is no run or file {parts[0]!r}. `evalkit export --output` writes such a file.")

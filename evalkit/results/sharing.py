@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 
 from ..errors import EvalkitError
+from ..report.cells import plural
 from ..store.rows import RunRow
 from ..store.store import Store
 from ..store.transfer import Transferred
@@ -35,3 +36,14 @@ def copy_runs(
             if run.id in ours:
                 store_summary(destination, run.id)
     return copied
+
+
+def describe_copy(added: Sequence[int], updated: Sequence[int], known: int, verb: str, place: str = "") -> str:
+    """Return what a copy did, in sentences."""
+    ids = f": {', '.join(map(str, added))}" if added else ""
+    sentences = [f"{verb} {plural(len(added), 'run')}{place}{ids}."]
+    if updated:
+        sentences.append(f"Brought up to date: run {', '.join(map(str, updated))}.")
+    if known:
+        sentences.append(f"{known} had been imported before.")
+    return " ".join(sentences)

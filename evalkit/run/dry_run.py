@@ -10,9 +10,16 @@ from ..analysis.run import describe_load, rate_unit
 from ..load.conversation import request_for
 from ..load.transports import Destination
 from ..redact import MASK, Redactor
+from ..report.cells import count
+from ..report.presentation import Grid, Presentation, Prose, Section
+from ..results.runs import Runs
 from .step import Step
 
 _SAMPLE = 200
+_FILLING = (
+    "At a rate, a warm-up comes on top, for about four times a request's latency and a second. Without --number or "
+    "--duration, the run is measured for at least ten times it."
+)
 _PLAIN_HEADERS = {"host", "user-agent", "accept", "accept-encoding", "content-type", "content-length"}
 
 
@@ -59,8 +66,8 @@ def _step(step: Step, repeat: int) -> dict[str, Any]:
     }
 
 
-def preview(steps: Sequence[Step], repeat: int, redactor: Redactor, open_ended: bool = False) -> dict[str, Any]:
-    """The plan of a dry run. `open_ended` says that the later steps depend on the results."""
+def preview(steps: Sequence[Step], repeat: int, redactor: Redactor, open_ended: bool = False, **more: Any) -> "DryRun":
+    """Return a dry run's result, with `more` in its plan. With `open_ended`, later steps depend on the results."""
     target = steps[0].target
     network, first = target.network, steps[0].workload.first()
     request = request_for(target.api, first.turns[0], target.api_target(), first.overrides)
@@ -74,7 +81,8 @@ def preview(steps: Sequence[Step], repeat: int, redactor: Redactor, open_ended: 
     planned = [_step(step, repeat) for step in steps]
     for step in planned:
         step["output_tokens"] = step["output_tokens"] and step["output_tokens"] * choices
-    return {
+    result = DryRun()
+    result.plan = more | {
         "steps": planned,
         "open_ended": open_ended,
         "request": {
@@ -84,3 +92,35 @@ def preview(steps: Sequence[Step], repeat: int, redactor: Redactor, open_ended: 
             "body": body,
         },
     }
+    return result
+
+
+class DryRun(Runs):
+    """The result of a dry run, which has a plan and no runs."""
+
+    plan: dict[str, Any]
+
+    def evidence(self) -> dict[str, Any]:
+        return {"runs": [], "plan": self.plan}
+
+    def presentation(self, *, all_percentiles: bool = False) -> Presentation:
+        steps, request = self.plan["steps"], self.plan["request"]
+        rows = [["Load", "Number", "Seconds", "Warm-up", "Runs", "Tokens in", "Out, at most"]]
+        keys = ("number", "duration", "warmup", "repeat", "input_tokens", "output_tokens")
+        rows += [[step["level"], *(count(step[key]) for key in keys)] for step in steps]
+        if len(steps) > 1:
+            totals = [[step[key] for step in steps] for key in keys[-2:]]
+            rows.append(["Total", "", "", "", "", *(count(None if None in part else sum(part)) for part in totals)])
+        commands = [f"{place}. {setting['command']}" for place, setting in enumerate(self.plan.get("settings", ()), 1)]
+        gates = " and ".join(
+            f"{name} {most:g}" for name, most in self.plan.get("gates", {}).items() if most is not None
+        )
+        title = f"Each is held to {gates}, and gets this load:" if gates else "Each gets this load:" if commands else ""
+        notes = [Prose(_FILLING)] if any(step["fills"] for step in steps) else []
+        if self.plan["open_ended"]:
+            notes.append(Prose("That is the first step; the later ones depend on the results."))
+        head = [f"{request['method']} {request['url']}", *(f"{k}: {v}" for k, v in request["headers"].items())]
+        sent = "\n".join([*head, "", json.dumps(request["body"], indent=2, ensure_ascii=False)])
+        opening = Section("", [Prose("Dry run: nothing is sent."), Prose("\n".join(commands), "verbatim")])
+        loads = Section(title, [Grid(rows, 1), *notes])
+        return Presentation(self.judgement, [opening, loads, Section("", [Prose(sent, "verbatim")])])

@@ -12,5 +12,5 @@ def judged_classes(facts: WorkloadFacts, settings: LoadSettings) -> dict[str, di
     found = {}
     for name, own in facts.classes.items():
         slos = dict.fromkeys(str(Slo.parse(text)) for text in [*settings.slo_texts, *own["slo"]])
-        found[name] = {"slo_attainment": settings.attainment, **own, "slo": list(slos)}
+        found[name] = {"slo_attainment": settings.slo_attainment, **own, "slo": list(slos)}
     return found

@@ -1,4 +1,4 @@
-"""`perf`, from its settings to its runs."""
+"""From the settings of a load test to its steps: a dataset at each length or a mix of classes, at each load."""
 
 import secrets
 from collections.abc import Collection
@@ -14,8 +14,6 @@ from ..errors import EvalkitError
 from ..load.conversation import Overrides
 from ..load.schedule import Load
 from ..plugin import Dataset, Markers
-from ..report.terminal import Terminal
-from ..results.runs import Runs
 from ..target.probe import Probe
 from ..target.server import TargetServer, Traffic
 from ..workload.base import Workload
@@ -25,12 +23,8 @@ from ..workload.marks import Twin
 from ..workload.mix import ClassWorkload, MixedWorkload
 from ..workload.source import DatasetSource, dataset_of
 from ..workload.token_counter import TokenCounter
-from .attempts import noted_if_refused
-from .dry_run import preview
 from .identity import request_options
-from .invocation import invocation, run_planner
 from .loads import listed_loads, replayed_loads, sized_loads
-from .planners import choose_planner
 from .planners.base import Note
 from .preparation import probed_workloads, unprobed_workloads
 from .step import Step
@@ -41,48 +35,36 @@ _NO_TIMES = "--search speed needs a trace of arrival times. Give one as --datase
 
 
 class Measurement:
-    """One server, and what the options of `perf` ask of it."""
+    """One server, and what a load test's settings ask of it."""
 
     def __init__(self, config: Config[PerfSettings], note: Note, twin: Twin | None = None) -> None:
         settings, self._config, self._note, self._twin = config.settings, config, note, twin
-        with noted_if_refused(settings.changed, config.redactor):
-            self._dataset = None if config.classes else dataset_of(settings, config.dataset)
-            traffic = traffic_of(settings, self._dataset) if self._dataset else _traffic_of_classes(config)
-            self.target = TargetServer(settings, config.api, config.key, traffic, config.key_cure)
-            self.loads = listed_loads(settings)
-            check_loads(settings, self.loads, note)
+        self._dataset = None if config.classes else dataset_of(settings, config.dataset)
+        traffic = _traffic_of(settings, self._dataset) if self._dataset else _traffic_of_classes(config)
+        self.target = TargetServer(settings, config.api, config.key, traffic, config.key_cure)
+        self.loads = listed_loads(settings)
+        check_loads(settings, self.loads, note)
 
     def steps(self, sent_before: Collection[str] = ()) -> list[Step]:
         """Return the listed steps. This probes the server, unless it is a dry run."""
         config, settings, target, note = self._config, self._config.settings, self.target, self._note
         pairs: list[tuple[Workload, Load]]
         if self._dataset:
-            workloads = dataset_workloads(config, self._dataset, target, note, self._twin, sent_before=sent_before)
+            workloads = _dataset_workloads(config, self._dataset, target, note, self._twin, sent_before=sent_before)
             pairs = [pair for own in workloads for pair in _with_loads(settings, own, note)]
         else:
-            mix = mixed_workload(config, target, note, self._twin, sent_before)
+            mix = _mixed_workload(config, target, note, self._twin, sent_before)
             pairs = [(mix, load) for load in self.loads]
         if settings.search == "speed" and not (pairs[0][1].times and pairs[0][0].facts().options.get("speed")):
             raise EvalkitError(_NO_TIMES)
         if (settings.search or settings.sweep) and len(pairs) > 1:
             raise EvalkitError("--search and --sweep choose the loads. Give one value for --speed.")
         rules = usual_stop_rules(settings)
-        if precision := settings.wanted_precision:
+        if precision := settings.precision:
             from .stop_rules.early import PreciseEnough  # with NumPy, which other runs need not wait for
 
             rules += (partial(PreciseEnough, precision, pairs[0][1].rate is not None),)
         return [Step(target, workload, load, rules, index=index) for index, (workload, load) in enumerate(pairs)]
-
-
-def run_perf(config: Config[PerfSettings], terminal: Terminal) -> Runs:
-    settings, measurement = config.settings, Measurement(config, terminal.note)
-    if settings.dry_run:
-        open_ended = bool(settings.search or settings.sweep)
-        return Runs(plan=preview(measurement.steps(), settings.repeat, config.redactor, open_ended))
-    with invocation(config, terminal, measurement.loads[0]) as runner, measurement.target.running(terminal.note):
-        sent_before = runner.store.prompt_sources(measurement.target.shown_urls(config.redactor))
-        planner = choose_planner(settings, measurement.steps(sent_before), terminal.note)
-        return run_planner(runner, planner, measurement.target.model)
 
 
 def _traffic_of_classes(config: Config[PerfSettings]) -> Traffic:
@@ -112,13 +94,13 @@ _SHAPE_SEED = 0  # without --seed, lengths and arrivals repeat, while the text i
 _DEMONSTRATION_OUTPUT = 32
 
 
-def traffic_of(settings: PerfSettings, dataset: Dataset) -> Traffic:
+def _traffic_of(settings: PerfSettings, dataset: Dataset) -> Traffic:
     return Traffic(
         list(settings.model_weights), settings.tokenize_prompt, dataset.synthetic, dataset.holds_output_lengths
     )
 
 
-def dataset_workloads(
+def _dataset_workloads(
     config: Config[PerfSettings],
     dataset: Dataset,
     target: TargetServer,
@@ -168,7 +150,7 @@ def dataset_workloads(
     return workloads
 
 
-def mixed_workload(
+def _mixed_workload(
     config: Config[PerfSettings], target: TargetServer, note: Note, twin: Twin | None, sent_before: Collection[str]
 ) -> MixedWorkload:
     """Each class is probed as a run of its own would be."""
@@ -181,8 +163,8 @@ def mixed_workload(
         own, settings = traffic_class.config, traffic_class.config.settings
         with blamed_on(name):
             dataset = dataset_of(settings, own.dataset)
-            reached = target.for_class(settings, own.api, traffic_of(settings, dataset))
-            (workload,) = dataset_workloads(own, dataset, reached, note, twin, class_index, markers, sent_before)
+            reached = target.for_class(settings, own.api, _traffic_of(settings, dataset))
+            (workload,) = _dataset_workloads(own, dataset, reached, note, twin, class_index, markers, sent_before)
             if workload.source.times or len(workload.source.speeds) > 1:
                 raise EvalkitError(
                     "A class cannot have its own arrival times or speeds, since the weights split one load."
@@ -198,7 +180,7 @@ def mixed_workload(
             reached.model,
             Overrides(api_options, settings.headers, forced),
             settings.slo_texts,
-            settings.attainment,
+            settings.slo_attainment,
             request_options(own.api, config.redactor, forced_length=forced),
         )
     target.model = target.model or next(iter(classes.values())).model

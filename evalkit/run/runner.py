@@ -14,8 +14,8 @@ import msgspec
 from ..analysis.reply_origin import MOST_REMEMBERED, Replays
 from ..analysis.run import Run, rate_unit
 from ..config.build import Config
-from ..config.roles import without_role
 from ..config.settings import PerfSettings, Settings
+from ..config.stored import without_role
 from ..errors import EvalkitError
 from ..load.conversation import request_for
 from ..load.pool import Pool
@@ -23,6 +23,7 @@ from ..redact import Redactor
 from ..report import tables
 from ..report.terminal import Terminal
 from ..store.rows import RunRow
+from ..store.sqlite import Writer
 from ..store.store import Store
 from ..target.scraper import Scraper
 from ..target.server import TargetServer
@@ -83,6 +84,8 @@ class Runner:
         if step.continues and step.load.number == 0:
             row = msgspec.structs.replace(step.continues, status="complete", stop_reason=None)
             run = self._finish(row)
+        elif step.sender:
+            run = self._hand_over(step, step.sender)
         else:
             run = self._execute(step)
         self.runs = list({one.id: one for one in [*self.runs, run]}.values())  # a block adds to a run that is there
@@ -128,6 +131,18 @@ class Runner:
             step.workload.put_back(executor.feeder.unsent())
         return run
 
+    def _hand_over(self, step: Step, sender: Callable[[RowMaker, Writer], None]) -> Run:
+        """Store a run whose requests depend on the replies, so that its step sends them itself."""
+        row, *_ = self._begin(step, None)
+        writer, row.status = self.store.writer(row.id), "interrupted"
+        try:
+            sender(RowMaker(step.workload.counter, self.config.redactor, self.config.settings.store_text), writer)
+            row.status = "complete"
+        finally:
+            writer.close()
+            run = self._finish(row)
+        return run
+
     def _finish(self, row: RunRow) -> Run:
         from ..results.summaries import finish_run  # with NumPy, which the first request need not wait for
 
@@ -146,7 +161,7 @@ class Runner:
     def _row_maker(self, step: Step, first_seq: int, segment: int, replays: Replays, name: str | None) -> RowMaker:
         """Return the row maker of a traffic class, which may have a tokenizer to itself."""
         settings, counter = self.config.settings, step.workload.class_counters.get(name or "", step.workload.counter)
-        prefixes = self._prefixes if (step.kind or settings.command) == "perf" else None
+        prefixes = self._prefixes if (step.kind or settings.run_kind) == "perf" else None
         return RowMaker(counter, self.config.redactor, settings.store_text, first_seq, segment, prefixes, replays)
 
     def _replays_of(self, target: TargetServer) -> Replays:
@@ -201,7 +216,7 @@ def describe_run(step: Step, settings: Settings, stored: Mapping[str, Any], reda
         repeat=step.repeat,
         name=stored.get("name"),
         tags=stored.get("tag", {}) | redactor.values(step.tags),
-        kind=step.kind or settings.command,
+        kind=step.kind or settings.run_kind,
         samples=facts.samples,
         api=target.settings.api,
         url=target.shown_urls(redactor),
@@ -242,8 +257,8 @@ def _run_options(step: Step, settings: Settings, redactor: Redactor) -> dict[str
         "number": load.number if is_sized else None,
         "duration": load.duration if is_sized else None,
         "warmup_num": None if is_warmed_by_default else load.warmup,
-        "precision": settings.wanted_precision if isinstance(settings, PerfSettings) else None,
+        "precision": settings.precision if isinstance(settings, PerfSettings) else None,
         "slo": settings.slo_texts or None,
-        "slo_attainment": settings.attainment if settings.slo else None,
+        "slo_attainment": settings.slo_attainment if settings.slo else None,
     }
     return {name: value for name, value in options.items() if value is not None and name in declared}

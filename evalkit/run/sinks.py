@@ -59,7 +59,7 @@ def _live_slos(facts: WorkloadFacts, settings: Settings) -> list["LiveSlo"]:
     from ..report.live_slo import LiveSlo  # with NumPy, which a run without an SLO need not wait for
 
     by_class = [LiveSlo([*map(Slo.parse, spec["slo"])], spec["slo_attainment"], name) for name, spec in classes.items()]
-    return by_class or [LiveSlo(settings.slos, settings.attainment)]
+    return by_class or [LiveSlo(settings.slos, settings.slo_attainment)]
 
 
 class Watchers:

@@ -9,6 +9,7 @@ from ..store.rows import RunRow
 from ..store.sqlite import Writer
 from ..target.server import TargetServer
 from ..workload.base import Workload
+from .request_rows import RowMaker
 from .sinks import StoreSink
 from .stop_rules.base import MakeStopRule
 
@@ -29,6 +30,7 @@ class Step:
     kind: str | None = None  # the run's `kind`, if that is not the command's name
     is_block: bool = False  # one of the blocks of `ab`, which together make one run
     awaits_judge: bool = False  # its run has no score until a second pass
+    sender: Callable[[RowMaker, Writer], None] | None = None  # sends its requests, in place of the workers
     options: Mapping[str, Any] | None = None  # to store with its run, if they are not the invocation's
 
     def schedule(self) -> Schedule:

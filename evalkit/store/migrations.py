@@ -38,6 +38,7 @@ _TO_FORMAT_2 = Migration(
 )
 _TO_FORMAT_3 = Migration(
     {
+        "invocations": "command TEXT, criteria JSON, verdict JSON",
         "runs": "prompt_sources JSON, role TEXT, revisions JSON, model_aliases JSON",
         "requests": """drafted_tokens INTEGER, accepted_tokens INTEGER, reply_model TEXT, repetition FLOAT,
             replayed BOOLEAN, filtered BOOLEAN""",
@@ -65,6 +66,20 @@ _TO_FORMAT_3 = Migration(
                 AND (dataset LIKE 'random%' OR dataset LIKE 'speed_benchmark%' OR dataset = 'mooncake')
                 AND kind = 'perf' AND CAST(config AS TEXT) NOT LIKE '%"ignore_eos"%'""",
         ),
+        # The command was not stored, but its findings or its runs show it.
+        Correction(
+            "invocations",
+            "command",
+            """CASE WHEN CAST(findings AS TEXT) LIKE '_"tune"%' THEN 'tune' ELSE (
+                SELECT MIN(CASE WHEN {interleaved} IS NOT NULL THEN 'ab' WHEN kind = 'imported' THEN 'import'
+                    WHEN kind = 'scoring' THEN 'fidelity' ELSE kind END)
+                FROM runs WHERE invocation_id = invocations.id) END""",
+            "TRUE",
+        ),
+        # Nor was its verdict. Its runs alone must show whether it ended.
+        Correction("invocations", "verdict", "{to_json}('{{}}')", "TRUE"),
+        # An attainment above 1 was a percentage.
+        Correction("invocations", "config", "{with_attainment_divided}", "{attainment} > 1"),
         # A search's message named its best run, whose id changes when it is copied to another database.
         Correction(
             "invocations",
@@ -79,8 +94,22 @@ MIGRATIONS = [_TO_FORMAT_2, _TO_FORMAT_3]
 
 _POSTGRES_TYPES = {"INTEGER": "BIGINT", "BLOB": "BYTEA"}
 _PHRASES = {
-    "sqlite": {"to_json": "", "best_run": "json_extract(search, '$.best_run')"},
-    "postgresql": {"to_json": "json", "best_run": "(search ->> 'best_run')"},
+    "sqlite": {
+        "to_json": "",
+        "best_run": "json_extract(search, '$.best_run')",
+        "interleaved": "json_extract(runs.config, '$.interleaved')",
+        "attainment": "json_extract(config, '$.slo_attainment')",
+        "with_attainment_divided": """json_set(
+            config, '$.slo_attainment', json_extract(config, '$.slo_attainment') / 100.0)""",
+    },
+    "postgresql": {
+        "to_json": "json",
+        "best_run": "(search ->> 'best_run')",
+        "interleaved": "(runs.config ->> 'interleaved')",
+        "attainment": "CAST(config ->> 'slo_attainment' AS FLOAT)",
+        "with_attainment_divided": """json(jsonb(config) || jsonb_build_object(
+            'slo_attainment', CAST(config ->> 'slo_attainment' AS FLOAT) / 100))""",
+    },
 }
 
 

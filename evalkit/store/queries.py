@@ -64,14 +64,14 @@ def insert(connection: Connection, table: Table, rows: Iterable[msgspec.Struct])
         connection.execute(table.insert(), values)
 
 
-def add_invocation(connection: Connection, config: Mapping[str, Any]) -> int:
+def add_invocation(connection: Connection, config: Mapping[str, Any], **columns: Any) -> int:
     """Store a new command, and return its id. Runs whose process has died are marked as interrupted."""
     for run in select_runs(connection, runs.c.status == "running"):
         if run.status != "running":  # so that plain SQL sees it too
             update_run(connection, run.id, status=run.status, updated_at=run.updated_at)
     # A new command is the latest, whatever the clock of an imported one said.
     last = connection.scalar(select(func.max(invocations.c.started_at))) or 0.0
-    values = {"started_at": max(time.time(), last), "config": config}
+    values = {"started_at": max(time.time(), last), "config": config, **columns}
     return int(connection.execute(invocations.insert(), values).inserted_primary_key[0])  # type: ignore[index]
 
 

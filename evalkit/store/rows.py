@@ -28,6 +28,9 @@ class InvocationRow(msgspec.Struct, kw_only=True):
     config: Json | None = None
     search: Json | None = None
     findings: Json | None = None
+    command: str | None = None
+    criteria: Json | None = None
+    verdict: Json | None = None  # None until the command has ended, and once it lacks some of its runs
 
 
 class RunRow(msgspec.Struct, kw_only=True):

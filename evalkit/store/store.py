@@ -182,19 +182,15 @@ class Store:
 
     # Writing.
 
-    def add_invocation(self, config: Mapping[str, Any]) -> int:
+    def add_invocation(self, config: Mapping[str, Any], **columns: Any) -> int:
+        """Store the start of a command, with any other `columns` of its row, and return its id."""
         with self._database.writing() as connection:
-            return queries.add_invocation(connection, config)
+            return queries.add_invocation(connection, config, **columns)
 
-    def set_search(self, invocation_id: int, search: Mapping[str, Any]) -> None:
+    def update_invocation(self, invocation_id: int, **columns: Any) -> None:
+        """Set columns of a command's row, such as its `findings` or its `verdict`."""
         with self._database.writing() as connection:
-            connection.execute(invocations.update().where(invocations.c.id == invocation_id), {"search": search})
-
-    def set_findings(self, invocation_id: int, findings: Json, config: Json | None = None) -> None:
-        """Store what a command concluded. `config` replaces the options that it began with."""
-        values = {"findings": findings} | ({"config": config} if config else {})
-        with self._database.writing() as connection:
-            connection.execute(invocations.update().where(invocations.c.id == invocation_id), values)
+            connection.execute(invocations.update().where(invocations.c.id == invocation_id), columns)
 
     def begin_run(self, run: RunRow) -> RunRow:
         """Store a run as running in this process, and return it with its id."""
@@ -277,7 +273,10 @@ class Store:
                     continue
                 known.add(run.source_hash)
                 steps = added.setdefault(command, [])
-                invocation = steps[0].invocation_id if steps else queries.add_invocation(connection, run.config or {})
+                if steps:
+                    invocation = steps[0].invocation_id
+                else:
+                    invocation = queries.add_invocation(connection, run.config or {}, command="import", verdict={})
                 placed = msgspec.structs.replace(run, invocation_id=invocation, step=len(steps))
                 steps.append(queries.add_run(connection, placed))
                 queries.insert(connection, requests, (msgspec.structs.replace(r, run_id=steps[-1].id) for r in rows))
@@ -292,13 +291,13 @@ class Store:
             return Transfer(connection, destination, self._database).copy(run_ids, with_attempts)
 
     def delete_runs(self, chosen: Iterable[RunRow]) -> None:
-        """Delete runs with their rows, any command that is left without runs, and any search that names them."""
+        """Delete runs with their rows, and with any command, verdict or search that would be left without them."""
         with self._database.writing() as connection:
             for run in chosen:
                 is_command = invocations.c.id == run.invocation_id
                 search = connection.scalar(select(invocations.c.search).where(is_command))
                 connection.execute(runs.delete().where(runs.c.id == run.id))
-                if search and search["best_run"] == run.id:
-                    connection.execute(invocations.update().where(is_command), {"search": None})
+                kept = None if search and search["best_run"] == run.id else search
+                connection.execute(invocations.update().where(is_command), {"search": kept, "verdict": None})
                 emptied = invocations.c.id.not_in(select(runs.c.invocation_id))
                 connection.execute(invocations.delete().where(is_command, emptied))

@@ -16,6 +16,7 @@ from .sqlite import SQLite
 
 _BATCH = 500  # rows, with their texts
 _RUN_KEYS = ("run", "runs", "best_run", "reference_run", "candidate_run")
+_CONCLUSIONS = ("search", "findings", "verdict")  # of a command; they need all of its runs
 _OF_A_RUN = (requests, scores, stalls, server_samples)
 _OF_A_SCORE = ("sample_id", "seq", "score", "scorer", "reference", "judge", "explanation")
 # These tell a run from any other, in every format and in whichever database it lies.
@@ -87,8 +88,8 @@ class Transfer:
         if has_changed and all(run.id in ids for run in its_runs):
             if "tune" in (command.findings or {}):
                 self._require_no_others(command_id, its_runs)
-            values = {"config": command.config, "search": _with_new_ids(command.search, ids)}
-            values["findings"] = _with_new_ids(command.findings, ids)
+            values = {name: _with_new_ids(getattr(command, name), ids) for name in _CONCLUSIONS}
+            values |= {"config": command.config, "criteria": command.criteria}
             self._destination.execute(invocations.update().where(invocations.c.id == command_id), values)
 
     def _is_ahead(self, run: RunRow, copy: RunRow) -> bool:
@@ -122,11 +123,10 @@ class Transfer:
         )
 
     def _add_command(self, command: InvocationRow) -> int:
-        """Add a command without its search's answer and its findings, which need all of its runs."""
+        """Add a command without its conclusions."""
         new_id = self._database.claim_id(self._destination, invocations, command.id)
-        queries.insert(
-            self._destination, invocations, [msgspec.structs.replace(command, id=new_id, search=None, findings=None)]
-        )
+        bare = msgspec.structs.replace(command, id=new_id, **dict.fromkeys(_CONCLUSIONS))
+        queries.insert(self._destination, invocations, [bare])
         return new_id
 
     def _copy_run(self, run: RunRow, run_id: int, command_id: int) -> None:

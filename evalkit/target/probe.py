@@ -106,6 +106,7 @@ class Probe:
     ) -> None:
         """`given` are the options that the user set."""
         self._target, self._given, self._redactor, self._note = target, given, redactor, note
+        self._flag = target.flag_prefix
         self._api, self._settings = target.api, target.settings
         timeout = self._settings.connect_timeout or _CONNECT_SECONDS
         self._network = msgspec.structs.replace(target.network, connect_timeout=timeout)
@@ -119,7 +120,7 @@ class Probe:
             return
         record, _, names = self._listings[0] = self._wait_for_model(0, None)
         if record is None:
-            raise EvalkitError(f"--api {self._settings.api} cannot list models. Name one with --model.")
+            raise EvalkitError(f"--api {self._settings.api} cannot list models. Name one with {self._flag}model.")
         if not names:
             status = record.http_status
             plain = status is None or status in (401, 403) or 300 <= status < 400 or status >= 500
@@ -127,12 +128,12 @@ class Probe:
                 raise self._refusal(record, 0)
             waiting = "" if names is None else f" If it is loading one: {self._wait_advice}."
             raise EvalkitError(
-                "The server lists no models at that address. Check that it has a model, and the path in --url, "
-                f"which usually ends in /v1. Or name a model with --model.{waiting}"
+                f"The server lists no models at that address. Check that it has a model, and the path in {self._flag}url, "
+                f"which usually ends in /v1. Or name a model with {self._flag}model.{waiting}"
             )
         self._target.model = names[0]
         if len(names) > 1:
-            self._note(f"The server lists {len(names)} models. Using {names[0]}; --model chooses another.")
+            self._note(f"The server lists {len(names)} models. Using {names[0]}; {self._flag}model chooses another.")
 
     def check(self, tools: Sequence[Mapping[str, Any]]) -> None:
         """Probe every model on every replica, with the run's tools."""
@@ -298,8 +299,10 @@ class Probe:
         if status is None:
             hung_up = record.written is not None and record.failure.kind != "timeout"
             if hung_up and self._network.urls[replica].startswith("http:"):
-                return "If that port speaks TLS, begin --url with https://. Otherwise check the server's log."
-            return f"Check --url and that the server is up; {self._wait_advice}."
+                return (
+                    f"If that port speaks TLS, begin {self._flag}url with https://. Otherwise check the server's log."
+                )
+            return f"Check {self._flag}url and that the server is up; {self._wait_advice}."
         if 300 <= status < 400:
             return "Redirects are not followed, since they would be timed too."
         if model and (status == 404 or "model" in complaint.lower()) and status != 503:
@@ -307,13 +310,15 @@ class Probe:
             if listing.names == []:
                 return f"The server lists no model yet; {self._wait_advice}."
             if listing.names and listing.lacks(model):
-                return f"The server has no model {model}. Give --model one of: {', '.join(listing.names[:10])}"
+                return (
+                    f"The server has no model {model}. Give {self._flag}model one of: {', '.join(listing.names[:10])}"
+                )
         if record.failure.kind == "truncated" and record.choices:
             if model and len(record.choices) < self._request(replica, model, Turn(_TEXT)).choices:
                 return "The server gives only one choice. Leave out --n-choices."
             return "The reply broke off. Check the server's log, and any proxy on the way."
         if status in (404, 405) or (status < 300 and record.failure.kind != "server"):
-            return "Check the path in --url, which usually ends in /v1, and --api."
+            return f"Check the path in {self._flag}url, which usually ends in /v1, and --api."
         if status >= 500:
             unkeyed = "" if self._target.key else f" Some gateways answer so without a key. {self._target.key_cure}"
             return f"Check the server's log; {self._wait_advice}.{unkeyed}"

@@ -103,6 +103,7 @@ class TargetServer:
         self.settings, self.api, self.key, self.traffic = settings, api, key, traffic
         variable = f" or {api.key_variable}" if api.key_variable else ""
         self.key_cure = key_cure or f"{'Check' if key else 'Give'} --api-key{variable}."
+        self.flag_prefix = "--"  # of the flags that give its URL and its model
         model_mix = traffic.model_mix
         if api.starts_server and settings.url:
             raise EvalkitError(f"--api {settings.api} starts its own server. Leave out --url, or choose another --api.")
@@ -126,7 +127,7 @@ class TargetServer:
         self.aliases: dict[str, str] = {}  # the names that its replies give to models that were asked for by another
         self.probe_ids: list[str] = []  # of the probes' replies
         # A score must be the weights' own. A load test leaves the server as its users have it.
-        self.neutral_penalties = settings.command == "eval"
+        self.neutral_penalties = settings.run_kind == "eval"
         self.metrics_pages = self._metrics_pages()
 
     @contextmanager

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from ..analysis.run import PERCENTILES, Run, Statistics
-from ..config.roles import has_role
+from ..config.stored import has_role
 from ..errors import EvalkitError
 from ..load.pool import run_module
 from ..plugin import Tracker, registry
@@ -177,9 +177,7 @@ class Trackers:
         return taken
 
     def _draw(self, runs: Runs, folder: Path) -> dict[str, str]:
-        from ..analysis.sweeps import is_sweep
-        from ..report import charts, contest
-        from ..report.group import Group
+        from ..report import charts
         from ..results.summaries import data_of
 
         stored = [data_of(self._store, run.id) for run in runs]
@@ -188,13 +186,8 @@ class Trackers:
             "requests": charts.requests(stored[-1]),
             "over_time": charts.over_time(stored[-1]),
         }
-        curves = [charts.Curve(runs[0].name or str(runs[0].model), runs, runs.search)]
-        if runs.tune:
-            drawn["ranking"] = charts.pareto(contest.curves_of(Group("", stored, tune=runs.tune)))
-        if is_sweep(runs) and not runs.tune:
-            drawn["sweep"] = charts.sweep(curves)
-        if any(item.scores for item in stored) and not runs.tune:
-            drawn["accuracy"] = charts.accuracy(curves)
+        for shown in runs.presentation().charts:
+            drawn["ranking" if shown.name == "pareto" else shown.name] = getattr(charts, shown.name)(shown.subject)
         for name, chart in drawn.items():
             chart.savefig(folder / f"{name}.png", dpi=110)
         return {name: str(folder / f"{name}.png") for name in drawn}

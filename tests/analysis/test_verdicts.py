@@ -9,7 +9,7 @@ import pytest
 from evalkit.analysis import intervals
 from evalkit.analysis.comparison.compare import compare
 from evalkit.analysis.comparison.shifts import change_points
-from evalkit.report.comparison import as_text
+from evalkit.report.presentation import as_text
 from evalkit.store.rows import StoredScore
 from tests.support.drifting import Machine
 from tests.support.simulated import request, simulated, stored

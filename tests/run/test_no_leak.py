@@ -12,9 +12,8 @@ import pytest
 from evalkit.cli import COMMANDS
 from evalkit.config import check, fidelity
 from evalkit.config.evalscope import Flags
-from evalkit.config.settings import EvalSettings, PerfSettings
+from evalkit.config.settings import EvalSettings, PerfSettings, TuneSettings
 from evalkit.config.sides import SideSettings
-from evalkit.config.tuning import TuneSettings
 from evalkit.plugin import registry
 from tests.support.processes import ROOT, run
 from tests.support.scripted import STOP, Reply, error, says, text, usage, with_logprobs

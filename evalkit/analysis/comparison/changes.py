@@ -1,13 +1,27 @@
 """The types of a comparison. They are its JSON, and what the Python API returns."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from ..run import JsonStruct, load_name
+from ..verdict import Verdict
 
 NEGLIGIBLE_DROP = 0.02  # of a score
 
 
+class Criteria(NamedTuple):
+    """What a comparison is judged by. docs/gates.md describes each."""
+
+    threshold: float = 0.05
+    metrics: Sequence[str] = ()  # without any, the usual ones are gated
+    strict: bool = True
+    max_drop: float = NEGLIGIBLE_DROP
+    fail_on_regression: bool = False
+
+
 class Change(JsonStruct, frozen=True):
+    """One metric on both sides, with the interval of its change."""
+
     baseline: float | None
     candidate: float | None
     change: float | None = None  # relative; for the fraction of failures and the score, a difference
@@ -49,6 +63,8 @@ class Paired(JsonStruct, frozen=True):
 
 
 class LoadLevel(JsonStruct, frozen=True):
+    """An eval's scores at one load, paired with those at its lightest."""
+
     concurrency: int | None
     rate: float | None
     baseline_runs: list[int]
@@ -71,6 +87,8 @@ class UnderLoad(JsonStruct, frozen=True):
 
 
 class LevelChanges(JsonStruct, frozen=True):
+    """The change in each metric at one load, for one task or class of traffic."""
+
     concurrency: int | None
     rate: float | None
     input_tokens: int | None
@@ -91,10 +109,15 @@ class LevelChanges(JsonStruct, frozen=True):
         named = {"task": self.task, "class": self.traffic_class}
         return ", ".join([load_name(self), *(f"{kind} {name}" for kind, name in named.items() if name)])
 
+    @property
+    def place(self) -> str:
+        """Its name with its lengths, which tells it from every other load of a comparison."""
+        return self.name + (f", {self.input_tokens} in and {self.output_tokens} out" if self.input_tokens else "")
 
-class Comparison(JsonStruct, frozen=True, kw_only=True):
-    verdict: str = "inconclusive"  # or pass, or fail
-    message: str = ""  # the verdict, with the number behind it
+
+class Comparison(Verdict, frozen=True, kw_only=True):
+    """The verdict on a candidate against a baseline, with the changes that it rests on."""
+
     more_needed: int | None = None  # requests or samples on each side, that would settle an inconclusive one
     baseline: str = "baseline"  # the names of the two sides
     candidate: str = "candidate"
@@ -111,5 +134,5 @@ class Comparison(JsonStruct, frozen=True, kw_only=True):
     blockers: list[str]  # why a gate cannot pass, even without a regression
 
     def gated_changes(self) -> list[tuple[LevelChanges, str, Change]]:
-        """A default metric is missing where neither side has it, as without streaming."""
+        """Return each gated metric at each load. One that neither side has, as without streaming, is left out."""
         return [(lv, name, lv.metrics[name]) for lv in self.levels for name in self.gated if name in lv.metrics]

@@ -10,11 +10,11 @@ from ..paired_scores import paired
 from ..run import PERCENTILES, SUMMARIZED, Run
 from ..run_data import RunData
 from . import gate
-from .changes import NEGLIGIBLE_DROP, Comparison, LevelChanges
+from .changes import Comparison, Criteria, LevelChanges
 from .estimates import Estimator, scored
 from .gate import FAILURES, SCORE
 from .judgement import concluded
-from .sides import AMOUNTS, SIDE_TAG, ab_id, options_in
+from .sides import AMOUNTS
 
 GATED = ("ttft.p50", "tpot.p50", "latency.p50", "throughput.output_tokens", FAILURES)
 _GATED_WITHOUT_OUTPUT = ("latency.p50", "throughput.requests", FAILURES)
@@ -112,7 +112,7 @@ def _with_its_classes(pair: _Pair) -> list[tuple[str | None, _Pair]]:
 
 def _settings(stored: RunData) -> dict[str, Any]:
     own = {"adapted": stored.run.adapted or None, "server_version": stored.run.versions.get("server")}
-    return options_in(stored.config) | own
+    return {**stored.config, **own}
 
 
 def _doubts(pairs: Sequence[_Pair], every: Sequence[RunData]) -> list[str]:
@@ -144,6 +144,7 @@ def _doubts(pairs: Sequence[_Pair], every: Sequence[RunData]) -> list[str]:
 
 
 def require_known(metrics: Sequence[str]) -> None:
+    """Raise an error for a metric that cannot be compared."""
     for name in metrics:
         if name not in KNOWN:
             hint = suggest(name, (*GATED, *KNOWN)) or f" Some are {', '.join(GATED)}."
@@ -247,28 +248,22 @@ def _differing_settings(pairs: Sequence[_Pair], incidental: Collection[str]) -> 
 def compare(
     baseline: Sequence[RunData],
     candidate: Sequence[RunData],
-    threshold: float = 0.05,
-    gated: Sequence[str] = (),
+    criteria: Criteria = Criteria(),  # noqa: B008
     blockers: Sequence[str] = (),
     every_load: bool = True,
     incidental: Collection[str] = (),
-    *,
-    strict: bool = True,
-    max_drop: float = NEGLIGIBLE_DROP,
 ) -> Comparison:
-    """Compares load by load. `blockers` are known reasons not to pass. With `every_load`, no load may be missing.
+    """Compare two sides load by load, and return the verdict.
 
-    The `incidental` options are not listed as differences.
+    `blockers` are known reasons not to pass. With `every_load`, no load may be missing. The `incidental` options are
+    not listed as differences.
     """
-    named = list(gated)
-    require_known(gated)
-    for side in (baseline, candidate):
-        if len({stored.run.tags.get(SIDE_TAG) for stored in side if ab_id(stored.config)}) > 1:
-            raise EvalkitError("That names both sides of an `evalkit ab`. Name one, by its run id or as tag:side=b.")
+    threshold, named, strict = criteria.threshold, list(criteria.metrics), criteria.strict
+    require_known(named)
     evals, every = _is_eval(baseline, candidate), [*baseline, *candidate]
     usual = [SCORE] if evals else GATED if baseline[0].run.generates else _GATED_WITHOUT_OUTPUT
     tails = [] if named or evals else _tails(baseline[0].run, candidate[0].run)
-    central = list(dict.fromkeys(gated or usual))
+    central = list(dict.fromkeys(named or usual))
     gated = central + tails
     by_task = evals and any(len({stored.run.dataset for stored in side}) > 1 for side in (baseline, candidate))
     pairs, lacking = _pair_by_load(baseline, candidate, by_task)
@@ -293,7 +288,8 @@ def compare(
     ]
     comparison = Comparison(
         strict=strict,
-        max_drop=max_drop,
+        criteria=criteria._asdict() | {"metrics": named},
+        max_drop=criteria.max_drop,
         levels=levels,
         threshold=threshold,
         confidence=confidence,
@@ -304,4 +300,4 @@ def compare(
         warnings=doubts,
         blockers=list(dict.fromkeys(found)),
     )
-    return concluded(comparison)
+    return concluded(comparison, criteria)

@@ -12,7 +12,7 @@ from ..metrics import metric_of
 from ..run_data import RunData
 from . import gate
 from .changes import Change, Paired
-from .sides import Blocks, Side, are_interleaved
+from .sides import Blocks, Side
 
 _BEYOND = 5  # samples on each side of a percentile, for a verdict
 _LEAST_PAIRS = 6
@@ -56,7 +56,7 @@ class Estimator:
         self._sides = Side(baseline, same_schedule, in_flight), Side(candidate, same_schedule, in_flight)
         self._threshold, self._confidence = threshold, confidence
         self._by_command = len({stored.run.invocation_id for stored in baseline}) >= _LEAST_COMMANDS
-        if len(baseline) == len(candidate) == 1 and are_interleaved(one, other):
+        if len(baseline) == len(candidate) == 1 and one.interleaved and one.interleaved == other.interleaved:
             self.basis = "paired"
         elif self._by_command or min(len(baseline), len(candidate)) > 1:
             self.basis = "between_runs"

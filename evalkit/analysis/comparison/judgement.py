@@ -6,7 +6,8 @@ from typing import NamedTuple
 import msgspec
 
 from ..metrics import metric_of
-from .changes import Change, Comparison, LevelChanges
+from ..verdict import Decision, Reason
+from .changes import Change, Comparison, Criteria, LevelChanges
 from .estimates import MOST_REPEATS, MOST_TIMES, times_to_settle
 from .gate import FAILURES, RESOLUTION, SCORE, limit_of
 
@@ -16,21 +17,22 @@ _TAIL_GROWTH, _TAIL_GROWTH_OF_FEW = 0.25, 1.0
 
 
 def signed_percent(fraction: float) -> str:
+    """Return a change in percent, with its sign and without a unit."""
     return f"{min(fraction, 99.99) * 100:+.{1 if abs(fraction) < 0.9995 else 0}f}"
 
 
 def change_text(name: str, change: float) -> str:
-    """A metric's change with its unit, such as +4.2% or -1.5pt."""
+    """Return a metric's change with its unit, such as +4.2% or -1.5pt."""
     return signed_percent(change) + ("pt" if metric_of(name).is_fraction else "%")
 
 
-class Check(NamedTuple):
+class _GatedMetric(NamedTuple):
     """One gated metric at one load. `estimate` and `at_worst` are signed so that positive is worse."""
 
     level: LevelChanges
     name: str
     change: Change
-    verdict: str
+    verdict: Decision
     limit: float
     estimate: float | None
     at_worst: float | None
@@ -40,16 +42,12 @@ class Check(NamedTuple):
         return f"{float(f'{min(fraction, 99.99) * 100:.3g}'):g}{unit}"
 
 
-def checks(comparison: Comparison) -> list[Check]:
-    return [_check(comparison, *gated) for gated in comparison.gated_changes()]
-
-
-def _check(comparison: Comparison, level: LevelChanges, name: str, change: Change) -> Check:
+def _judged(comparison: Comparison, criteria: Criteria, level: LevelChanges, name: str, change: Change) -> _GatedMetric:
     limit = comparison.max_drop if name == SCORE else limit_of(name, change.baseline, comparison.threshold)
     if change.change is None or change.low is None or change.high is None:
         if name in comparison.tails and change.change is not None and change.change <= max(limit, _TAIL_GROWTH_OF_FEW):
-            return Check(level, name, change, "pass", limit, None, None)
-        return Check(level, name, change, "inconclusive", limit, None, None)
+            return _GatedMetric(level, name, change, "pass", limit, None, None)
+        return _GatedMetric(level, name, change, "inconclusive", limit, None, None)
     if metric_of(name).better == "lower":
         estimate, at_worst = change.change, change.high
     else:
@@ -60,104 +58,119 @@ def _check(comparison: Comparison, level: LevelChanges, name: str, change: Chang
     elif name == FAILURES:
         shown = not change.candidate or (shown and estimate <= limit / 10)
     elif name == SCORE and comparison.strict:
-        fails = fails and estimate > limit
+        fails = fails and (estimate > limit or criteria.fail_on_regression)
     elif name == SCORE:
         shown = shown or change.verdict == "same"  # no sample changed, however few there are
-    verdict = "fail" if fails else "pass" if shown else "inconclusive"
-    return Check(level, name, change, verdict, limit, estimate, at_worst)
+    verdict: Decision = "fail" if fails else "pass" if shown else "inconclusive"
+    return _GatedMetric(level, name, change, verdict, limit, estimate, at_worst)
 
 
-def concluded(comparison: Comparison) -> Comparison:
-    found, more = checks(comparison), None
-    failed, inconclusive = ([check for check in found if check.verdict == word] for word in ("fail", "inconclusive"))
+def concluded(comparison: Comparison, criteria: Criteria) -> Comparison:
+    """Return a comparison with its verdict."""
+    metrics, more = [_judged(comparison, criteria, *gated) for gated in comparison.gated_changes()], None
+    failed, inconclusive = ([gated for gated in metrics if gated.verdict == word] for word in ("fail", "inconclusive"))
     if failed:
         verdict, message = "fail", f"FAIL: regression in {_largest_changes(failed)}."
     elif comparison.blockers:
         verdict, message = "inconclusive", f"Inconclusive. The gate cannot pass. {' '.join(comparison.blockers)}"
-    elif drifted := [check for check in inconclusive if check.change.within_drift]:
+    elif drifted := [gated for gated in inconclusive if gated.change.within_drift]:
         advice = "A machine's drift or a restart can do that to an unchanged server. `evalkit ab` cancels both."
         verdict, message = "inconclusive", f"Inconclusive: it looks worse in {_largest_changes(drifted)}. {advice}"
     elif inconclusive:
-        furthest = max(inconclusive, key=lambda check: _times_needed(check, comparison) or 0)
+        furthest = max(inconclusive, key=lambda gated: _times_needed(gated, comparison) or 0)
         more, advice = _settling(furthest, comparison)
-        verdict, message = "inconclusive", f"Inconclusive: {describe(furthest, comparison)}. {advice}"
+        verdict, message = "inconclusive", f"Inconclusive: {_describe(furthest, comparison)}. {advice}"
     else:
-        speeds = [check for check in found if check.name not in (FAILURES, *comparison.tails)] or found
-        nearest = max(speeds, key=lambda check: (check.at_worst or 0) - check.limit)
-        count = f"{len(found)} gated metric{'' if len(found) == 1 else 's'}"
-        verdict, message = "pass", f"Pass: no regression in {count}; {describe(nearest, comparison)}."
-    worse = {name: None for lv in comparison.levels for name, own in lv.metrics.items() if own.verdict == "worse"}
+        speeds = [gated for gated in metrics if gated.name not in (FAILURES, *comparison.tails)] or metrics
+        nearest = max(speeds, key=lambda gated: (gated.at_worst or 0) - gated.limit)
+        count = f"{len(metrics)} gated metric{'' if len(metrics) == 1 else 's'}"
+        verdict, message = "pass", f"Pass: no regression in {count}; {_describe(nearest, comparison)}."
+    worse = {name: None for lv in comparison.levels for name, change in lv.metrics.items() if change.verdict == "worse"}
     if verdict != "fail" and (aside := [name for name in worse if name not in comparison.gated]):
         message += f" Worse, but not gated: {', '.join(aside)}."
-    return msgspec.structs.replace(comparison, verdict=verdict, message=message, more_needed=more)
+    reasons = [_reason(gated, comparison) for gated in metrics]
+    reasons += [Reason("comparable", "inconclusive", text, waived=not criteria.strict) for text in comparison.blockers]
+    error = None
+    if criteria.fail_on_regression and comparison.blockers and not (failed or criteria.strict):
+        error = f"The gate cannot pass. {' '.join(comparison.blockers)}"
+        reasons = [msgspec.structs.replace(reason, waived=reason.name != "comparable") for reason in reasons]
+    return msgspec.structs.replace(
+        comparison, verdict=verdict, message=message, reasons=reasons, error=error, more_needed=more
+    )
 
 
-def _largest_changes(failed: list[Check]) -> str:
+def _reason(gated: _GatedMetric, comparison: Comparison) -> Reason:
+    level, runs, text = gated.level, gated.level.candidate_runs, _describe(gated, comparison)
+    is_waived = gated.verdict == "inconclusive" and not comparison.strict
+    return Reason(gated.name, gated.verdict, text, level.place, runs, gated.estimate, gated.limit, is_waived)
+
+
+def _largest_changes(failed: list[_GatedMetric]) -> str:
     words = []
-    for name in dict.fromkeys(check.name for check in failed):
-        largest = max((check.change.change or 0.0 for check in failed if check.name == name), key=abs)
-        classes = dict.fromkeys(check.level.traffic_class for check in failed if check.name == name)
+    for name in dict.fromkeys(gated.name for gated in failed):
+        largest = max((gated.change.change or 0.0 for gated in failed if gated.name == name), key=abs)
+        classes = dict.fromkeys(gated.level.traffic_class for gated in failed if gated.name == name)
         where = "" if None in classes else f" of {' and '.join(filter(None, classes))}"
         words.append(f"{name}{where} ({change_text(name, largest)})")
     return ", ".join(words)
 
 
-def describe(check: Check, comparison: Comparison) -> str:
-    name = check.name if len(comparison.levels) == 1 else f"{check.name} at {check.level.name}"
-    if check.name in comparison.tails and check.verdict == "pass":
-        return f"{name} ({change_text(check.name, check.change.change or 0.0)}) is not shown to be worse"
-    if check.estimate is None or check.at_worst is None:
-        return f"for {name}, {check.change.note}"
-    if check.name == FAILURES and not check.change.candidate:
+def _describe(gated: _GatedMetric, comparison: Comparison) -> str:
+    name = gated.name if len(comparison.levels) == 1 else f"{gated.name} at {gated.level.name}"
+    if gated.name in comparison.tails and gated.verdict == "pass":
+        return f"{name} ({change_text(gated.name, gated.change.change or 0.0)}) is not shown to be worse"
+    if gated.estimate is None or gated.at_worst is None:
+        return f"for {name}, {gated.change.note}"
+    if gated.name == FAILURES and not gated.change.candidate:
         return "no request of the candidate failed"
-    if check.verdict == "pass" and check.at_worst > check.limit:
+    if gated.verdict == "pass" and gated.at_worst > gated.limit:
         return "no sample's score changed"
-    limit = f"{'--max-drop' if check.name == SCORE else 'the threshold'} is {check.amount(check.limit)}"
-    if check.name != SCORE and check.limit > comparison.threshold:
-        limit = f"{check.amount(check.limit)} is only {RESOLUTION * 1e3:g} ms"
-    if check.verdict == "fail":
-        return f"{name} is {check.amount(check.estimate)} worse, and {limit}"
-    if check.at_worst <= 0:
+    limit = f"{'--max-drop' if gated.name == SCORE else 'the threshold'} is {gated.amount(gated.limit)}"
+    if gated.name != SCORE and gated.limit > comparison.threshold:
+        limit = f"{gated.amount(gated.limit)} is only {RESOLUTION * 1e3:g} ms"
+    if gated.verdict == "fail":
+        return f"{name} is {gated.amount(gated.estimate)} worse, and {limit}"
+    if gated.at_worst <= 0:
         return f"{name} is no worse"
-    verb = "is at most" if check.verdict == "pass" else "may be"
-    return f"{name} {verb} {check.amount(check.at_worst)} worse, and {limit}"
+    verb = "is at most" if gated.verdict == "pass" else "may be"
+    return f"{name} {verb} {gated.amount(gated.at_worst)} worse, and {limit}"
 
 
-def _repeats(check: Check) -> int | None:
-    level = check.level
-    if check.name == SCORE or level.basis != "between_runs":
+def _repeats(gated: _GatedMetric) -> int | None:
+    level = gated.level
+    if gated.name == SCORE or level.basis != "between_runs":
         return None
     return min(len(level.baseline_runs), len(level.candidate_runs))
 
 
-def _times_needed(check: Check, comparison: Comparison) -> float | None:
-    """For the interval to clear the limit; or zero, if the estimate is beyond the limit."""
-    if check.estimate is None or check.at_worst is None:
+def _times_needed(gated: _GatedMetric, comparison: Comparison) -> float | None:
+    """Return how many times the data would get the interval clear of the limit, or of zero if it is beyond that."""
+    if gated.estimate is None or gated.at_worst is None:
         return None
-    limit = check.limit / 10 if check.name == FAILURES and check.estimate > check.limit / 10 else check.limit
-    room = check.estimate if check.estimate > limit else limit - check.estimate
-    half = check.at_worst - check.estimate
-    is_fraction = metric_of(check.name).is_fraction
+    limit = gated.limit / 10 if gated.name == FAILURES and gated.estimate > gated.limit / 10 else gated.limit
+    room = gated.estimate if gated.estimate > limit else limit - gated.estimate
+    half = gated.at_worst - gated.estimate
+    is_fraction = metric_of(gated.name).is_fraction
     if not is_fraction:
-        half = math.log((1 + (check.change.high or 0)) / (1 + (check.change.change or 0)))
-    times = times_to_settle(half, room, _repeats(check), comparison.confidence)
+        half = math.log((1 + (gated.change.high or 0)) / (1 + (gated.change.change or 0)))
+    times = times_to_settle(half, room, _repeats(gated), comparison.confidence)
     # Where nothing has changed or failed, an interval narrows with the count itself, not with its root.
-    return math.sqrt(times) if is_fraction and not _has_events(check) else times
+    return math.sqrt(times) if is_fraction and not _has_events(gated) else times
 
 
-def _has_events(check: Check) -> bool:
-    if pair := check.level.accuracy if check.name == SCORE else None:
+def _has_events(gated: _GatedMetric) -> bool:
+    if pair := gated.level.accuracy if gated.name == SCORE else None:
         return bool(pair.lost or pair.gained)
-    return bool(check.change.baseline or check.change.candidate)
+    return bool(gated.change.baseline or gated.change.candidate)
 
 
-def _settling(check: Check, comparison: Comparison) -> tuple[int | None, str]:
-    level, times = check.level, _times_needed(check, comparison)
-    pair = level.accuracy if check.name == SCORE else None
+def _settling(gated: _GatedMetric, comparison: Comparison) -> tuple[int | None, str]:
+    level, times = gated.level, _times_needed(gated, comparison)
+    pair = level.accuracy if gated.name == SCORE else None
     had, unit = (pair.samples, "samples") if pair else (level.requests, "requests")
     if times is None:
         return None, f"Each side has only {had:,} {unit}; send several times as many."
-    repeats = _repeats(check)
+    repeats = _repeats(gated)
     if pair and times > _MOST_TIMES_THE_SAMPLES:
         return None, "No likely number of samples would settle it. Give another --max-drop."
     if not pair and (times > MOST_TIMES or times * (repeats or 0) > MOST_REPEATS):

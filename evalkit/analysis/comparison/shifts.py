@@ -13,7 +13,7 @@ from ..metrics import metric_of
 from ..run import JsonStruct, Run, load_name
 from ..values import Floats
 from .gate import FAILURES, SCORE, unmeasured
-from .sides import SIDE_TAG, value_of
+from .sides import value_of
 
 LASTING = 3  # commands on each side of a change
 _USUAL = ("ttft.p50", "tpot.p50", "latency.p50", "throughput.output_tokens", FAILURES, SCORE)
@@ -35,6 +35,8 @@ class Point(JsonStruct, frozen=True):
 
 
 class Shift(JsonStruct, frozen=True):
+    """A lasting change in one metric."""
+
     metric: str
     run: int  # the first that has it
     started_at: float
@@ -47,6 +49,8 @@ class Shift(JsonStruct, frozen=True):
 
 
 class Series(JsonStruct, frozen=True):
+    """The commands at one load, with their lasting changes."""
+
     load: str
     metrics: list[str]
     points: list[Point]
@@ -54,21 +58,27 @@ class Series(JsonStruct, frozen=True):
 
 
 class History(JsonStruct, frozen=True):
+    """A repeated benchmark over time."""
+
     name: str
     series: list[Series]
     left_out: list[int]  # runs that are unfinished, or had no request succeed
 
 
 def history(name: str, runs: Sequence[Run], metrics: Sequence[str], threshold: float) -> History:
-    """`runs` are in order of time. Each load is a series of its own."""
+    """Return the history of runs, which are in order of time. Each load is a series of its own."""
     usable = [run for run in runs if run.status == "complete" and run.requests.ok]
     if not usable:
         raise EvalkitError(f"No run of {name} is complete and has a request that succeeded.")
     by_lengths = any(len({(r.input_tokens, r.output_tokens) for r in own}) > 1 for own in _by_command(usable))
+    # Tags that differ within one command tell its servers apart.
+    telling_tags = {
+        name for own in _by_command(runs) for run in own for name in run.tags if run.tags[name] != own[0].tags.get(name)
+    }
     loads: dict[str, list[Run]] = {}
     for run in usable:
         lengths = f", {run.input_tokens} tokens in and {run.output_tokens} out" if by_lengths else ""
-        side = f", side {run.tags[SIDE_TAG]}" if SIDE_TAG in run.tags else ""
+        side = "".join(f", {name} {value}" for name, value in run.tags.items() if name in telling_tags)
         task = f"{run.dataset} at " if run.accuracy else ""
         loads.setdefault(f"{task}{load_name(run)}{lengths}{side}", []).append(run)
     series = [_series(load, own, metrics or _USUAL, threshold, len(loads)) for load, own in loads.items()]
@@ -128,7 +138,7 @@ def _beside(last: Point, first: Point) -> str | None:
 
 
 def change_points(values: Floats, least: float, chance: float) -> list[int]:
-    """Where each new level begins. A level differs from the last by `least`, and by more than chance would give."""
+    """Return where each new level begins. A level differs from the last by `least`, and by more than chance would give."""
     if len(values) < 2 * LASTING:
         return []
     places = np.flatnonzero(~_spikes(values))

@@ -1,9 +1,8 @@
 """The runs at one load on one side of a comparison: their values, and how far chance could move those."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from statistics import fmean
-from typing import Any
 
 import numpy as np
 
@@ -21,7 +20,7 @@ AMOUNTS = {"requests": None, "input_tokens": "prompt_tokens", "output_tokens": "
 
 
 def value_of(run: Run, name: str) -> float | None:
-    """A run's value of a metric such as `ttft.p50`."""
+    """Return a run's value of a metric such as `ttft.p50`."""
     if name == FAILURES:
         ended = run.requests.failed + run.requests.ok
         return run.requests.failed / ended if ended else None
@@ -30,6 +29,8 @@ def value_of(run: Run, name: str) -> float | None:
 
 
 class Side:
+    """The baseline's or the candidate's runs at one load."""
+
     def __init__(self, runs: Sequence[RunData], same_schedule: bool, in_flight: int | None = None) -> None:
         """`in_flight` sizes the blocks instead of each run's own peak, so that two sides can have the same."""
         self.runs, self._same_schedule, self._in_flight = runs, same_schedule, in_flight
@@ -45,7 +46,7 @@ class Side:
         return found
 
     def values(self, name: str, by_command: bool = False) -> list[float]:
-        """One for each run; or for each command, since its repeats are more alike than two commands are."""
+        """Return a metric's value for each run; or for each command, since its repeats are more alike than two commands are."""
         found: dict[int, list[float]] = {}
         for place, stored in enumerate(self.runs):
             if (value := value_of(stored.run, name)) is not None:
@@ -85,36 +86,19 @@ class Side:
         return intervals.of_fraction(failed, failed + ok, confidence) if (failed + ok).sum() else None
 
 
-SIDE_TAG = "side"
-AB_KEY = "interleaved"  # in the stored config of each run of an `ab`; runs with the same value have paired blocks
 _BEYOND = 2  # samples on each side of a percentile, in a group of blocks
 
 Pair = tuple[Rows, Rows]
 
 
-def ab_id(config: Mapping[str, Any] | None) -> str | None:
-    """The id that the runs of one `ab` command share. None for a run of any other command."""
-    return (config or {}).get(AB_KEY)
-
-
-def options_in(config: Mapping[str, Any] | None) -> dict[str, Any]:
-    """A stored config without the id of its `ab`, which is not an option."""
-    return {name: value for name, value in (config or {}).items() if name != AB_KEY}
-
-
-def are_interleaved(one: RunData, other: RunData) -> bool:
-    """Whether they are the two sides of one `ab` command."""
-    return ab_id(one.config) is not None and ab_id(one.config) == ab_id(other.config)
-
-
 class Blocks:
-    """The pairs of blocks of two runs. Each block is a sitting. A pair is left out if the time ran out in it."""
+    """The pairs of blocks of two interleaved runs. Each block is a segment. A pair is left out if the time ran out in it."""
 
     def __init__(self, one: RunData, other: RunData) -> None:
-        self._open_loop, sittings = one.run.rate is not None, (one.rows["sitting"], other.rows["sitting"])
+        self._open_loop, segments = one.run.rate is not None, (one.rows["sitting"], other.rows["sitting"])
         pairs = [
-            (one.rows.where(sittings[0] == block), other.rows.where(sittings[1] == block))
-            for block in np.intersect1d(*sittings)
+            (one.rows.where(segments[0] == block), other.rows.where(segments[1] == block))
+            for block in np.intersect1d(*segments)
         ]
         self.pairs = [pair for pair in pairs if 0 < len(pair[0].measured.arrivals) == len(pair[1].measured.arrivals)]
 
@@ -132,7 +116,7 @@ class Blocks:
 
     @cached_property
     def _throughputs(self) -> list[list[Throughput]]:
-        """The steady ones. If a block has none, both of its pair count their filling and draining."""
+        """The steady throughputs of each pair. If a block has none, both of its pair count their filling and draining."""
         found = []
         for pair in self.pairs:
             steady = list(filter(None, (steady_throughput(block, self._open_loop) for block in pair)))

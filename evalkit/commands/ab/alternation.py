@@ -23,6 +23,8 @@ Compare = Callable[[Sequence[int], Sequence[int]], Comparison]  # from the ids o
 
 @dataclass(frozen=True)
 class Limits:
+    """When an alternation ends without a verdict, and how its blocks warm up."""
+
     seconds: float
     requests: int | None  # for each side, at each load
     warmup: int | None  # of each block
@@ -43,6 +45,8 @@ class _LoadState:
 
 
 class Alternation:
+    """Plans the blocks of both sides."""
+
     def __init__(
         self,
         steps: Sequence[tuple[Step, Step]],
@@ -63,11 +67,11 @@ class Alternation:
                 yield from self._pair(state)
             if states[0].pairs % 2:  # only a whole ABBA cancels a steady drift
                 continue
-            found = self.comparison()
-            assert found
+            comparison = self.comparison()
+            assert comparison
             requests = sum(state.runs[0].requests.sent for state in self._states if state.runs)
-            self._status(f"{states[0].pairs} pairs of blocks, {requests:,} requests to each side. {_brief(found)}")
-            if found.verdict != "inconclusive" or self._is_hopeless(found):
+            self._status(f"{states[0].pairs} pairs of blocks, {requests:,} requests to each side. {_brief(comparison)}")
+            if comparison.verdict != "inconclusive" or self._is_hopeless(comparison):
                 self.ending = "no more would help"
                 return
 
@@ -83,7 +87,7 @@ class Alternation:
         if self._limits.requests and state.measured >= self._limits.requests:
             self.ending = "--number was reached"
             return False
-        if state.pairs and self._clock() + sum(own.seconds for own in self._states) > self._deadline:
+        if state.pairs and self._clock() + sum(other.seconds for other in self._states) > self._deadline:
             self.ending = "its time was up"
             return False
         return True
@@ -93,7 +97,7 @@ class Alternation:
         multi_turn = state.workloads[0].has_conversations or any(run.conversations for run in state.runs.values())
         load = block_load(state.steps[0].load, state.pace, multi_turn, state.measured, limits.requests, limits.warmup)
         if load.times:
-            load = next_of_trace(load, state.drawn)
+            load = _next_of_trace(load, state.drawn)
         # No block runs far past the end, however slow the server is.
         load = replace(load, duration=max(self._deadline - began, limits.seconds / 10) / 2)
         for side in (1, 0) if state.pairs % 2 else (0, 1):
@@ -110,18 +114,18 @@ class Alternation:
         state.measured += load.number or 0
         state.drawn += (load.number or 0) + load.warmup
 
-    def _is_hopeless(self, found: Comparison) -> bool:
-        """Whether something stands in the way of a verdict that more blocks would not remove."""
+    def _is_hopeless(self, comparison: Comparison) -> bool:
+        """Return whether something stands in the way of a verdict that more blocks would not remove."""
         runs = [run for state in self._states for run in state.runs.values()]
         if any(not run.requests.ok or run.flattered_by for run in runs):
             return True
-        unmeasured = any(gate.unmeasured(run, name) for run in runs for name in found.gated)
+        unmeasured = any(gate.unmeasured(run, name) for run in runs for name in comparison.gated)
         pairs = [([state.runs[0]], [state.runs[1]]) for state in self._states if len(state.runs) == 2]
-        return (unmeasured or any(gate.less_work(pairs, found.threshold))) and self.pairs >= _PAIRS_FOR_A_FAILURE
+        return (unmeasured or any(gate.less_work(pairs, comparison.threshold))) and self.pairs >= _PAIRS_FOR_A_FAILURE
 
 
-def _brief(found: Comparison) -> str:
-    changes = [(name, change.change) for _, name, change in found.gated_changes() if name != gate.FAILURES]
+def _brief(comparison: Comparison) -> str:
+    changes = [(name, change.change) for _, name, change in comparison.gated_changes() if name != gate.FAILURES]
     return ", ".join(f"{name} {change:+.1%}" for name, change in changes[:2] if change is not None)
 
 
@@ -133,7 +137,10 @@ _MAX_EQUAL_BLOCKS = 32  # later ones grow, since each comparison reads both runs
 
 
 def block_load(load: Load, pace: Pace, conversations: bool, sent: int, most: int | None, warmup: int | None) -> Load:
-    """The next block's load. `sent` counts earlier blocks' requests, `most` is --number and `warmup` --warmup-num."""
+    """Return the next block's load: just long enough to be steady, since drift cancels best over a short time.
+
+    `sent` counts earlier blocks' requests, `most` is --number and `warmup` is --warmup-num.
+    """
     load = replace(load, fills=False, service_times=0.0, cools_down=False)  # both sides must get the same requests
     rounds = _ROUNDS_OF_CONVERSATIONS if conversations else _ROUNDS
     if load.rate:
@@ -153,8 +160,8 @@ def block_load(load: Load, pace: Pace, conversations: bool, sent: int, most: int
     return replace(load, number=number, warmup=max(1, filling) if warmup is None else warmup)
 
 
-def next_of_trace(load: Load, first: int) -> Load:
-    """The block with the trace's arrivals from `first` on. After its end, the trace begins again."""
+def _next_of_trace(load: Load, first: int) -> Load:
+    """Return the block with the trace's arrivals from `first` on. After its end, the trace begins again."""
     assert load.times
     assert load.number
     recorded, count = load.times.recorded, load.number + load.warmup

@@ -4,47 +4,45 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 
 import msgspec
 
-from ...analysis.comparison.changes import Comparison
+from ...analysis.comparison.changes import Comparison, Criteria
 from ...analysis.comparison.compare import require_known
 from ...analysis.comparison.gate import SCORE
-from ...analysis.comparison.sides import AB_KEY, SIDE_TAG
-from ...config.ab import AbConfig
+from ...analysis.verdict import Reason, as_doubts, decide, run_faults
+from ...config.build import Config
+from ...config.settings import PerfSettings
 from ...errors import EvalkitError
-from ...report import junit
 from ...report.cells import plural
-from ...report.terminal import Terminal
 from ...results.comparing import compare_selected
 from ...results.runs import Runs
 from ...results.selection import Selection
+from ...results.summaries import summaries_of
 from ...run.dry_run import preview
-from ...run.invocation import invocation, run_planner
+from ...run.invocation import conclude, start_trackers
 from ...run.measurement import Measurement
 from ...run.planners.probes import Pace
 from ...run.step import Step
 from ...store.store import Store
 from ...workload.marks import Twin
+from ..base import Call
+from ..compare.result import ComparisonResult
 from .alternation import Alternation, Limits, block_load
 
+_ONE_SIDED = "A side has no run."
 _MIN_ROUNDS = 12  # requests per unit of concurrency that a verdict needs: six pairs of blocks, with two in each
 
 
-class AbResult(NamedTuple):
-    comparison: Comparison | None  # None in a dry run, or if a side has no run
-    runs: Runs
-
-
-def run_ab(config: AbConfig, terminal: Terminal) -> AbResult:
-    require_known(config.criteria.metrics)
-    if SCORE in config.criteria.metrics:
+def run_ab(call: Call, configs: Sequence[Config[PerfSettings]], criteria: Criteria, seconds: float) -> Runs:
+    """Load two servers in turn, for at most `seconds`, and return the result."""
+    require_known(criteria.metrics)
+    if SCORE in criteria.metrics:
         raise EvalkitError("ab compares speed. For scores, run `evalkit eval` on each server, and `compare` the two.")
-    first, settings, text_seed = config.sides[0], config.sides[0].settings, secrets.randbits(62)
-    sides = [Measurement(side, terminal.note, Twin(index, text_seed)) for index, side in enumerate(config.sides)]
+    terminal, settings, text_seed = call.terminal, configs[0].settings, secrets.randbits(62)
+    sides = [Measurement(side, terminal.note, Twin(index, text_seed)) for index, side in enumerate(configs)]
     warmup = None if settings.warmup_num is None else int(settings.warmup_num)
-    limits = Limits(config.seconds, next(iter(settings.number), None), warmup)
+    limits = Limits(seconds, next(iter(settings.number), None), warmup)
 
     if limits.requests and limits.requests < (least := _MIN_ROUNDS * max(settings.parallel, default=1)):
         terminal.note(
@@ -52,9 +50,9 @@ def run_ab(config: AbConfig, terminal: Terminal) -> AbResult:
         )
 
     def steps_of(side: int) -> list[Step]:
-        name, stored = "ab"[side], {**config.sides[side].redacted, AB_KEY: f"{text_seed:x}"}
+        name, stored = "ab"[side], {**configs[side].redacted, "interleaved": f"{text_seed:x}"}
         try:
-            return [replace(step, tags={SIDE_TAG: name}, options=stored) for step in sides[side].steps()]
+            return [replace(step, tags={"side": name}, options=stored) for step in sides[side].steps()]
         except EvalkitError as error:
             raise EvalkitError(f"On side {name.upper()}: {error}") from error
 
@@ -63,33 +61,48 @@ def run_ab(config: AbConfig, terminal: Terminal) -> AbResult:
         blocks = [
             replace(one, load=size(one.load, conversations=one.workload.has_conversations)) for one in steps_of(0)
         ]
-        return AbResult(None, Runs(plan=preview(blocks, 2, first.redactor, open_ended=True)))
-    with invocation(first, terminal, sides[0].loads[0], other_urls=sides[1].target.network.urls) as runner:
-        compare = partial(_compared, runner.store, config)
+        return preview(blocks, 2, call.redactor, open_ended=True)
+    other_urls = sides[1].target.network.urls
+    with call.measuring(configs[0], criteria._asdict(), sides[0].loads[0], other_urls=other_urls) as runner:
         steps = [steps_of(0), steps_of(1)]
         if any("ignore_eos" in side.target.adapted for side in sides):  # both must be asked the same
             for measurement in sides:
                 measurement.target.adapted["ignore_eos"] = None
             steps = [steps_of(0), steps_of(1)]
+        compare = partial(_compared, runner.store, criteria)
         alternation = Alternation(list(zip(*steps, strict=True)), limits, compare, terminal.status)
-        runs = run_planner(runner, alternation.plan(), sides[0].target.model, own_verdict=True)
-        found = alternation.comparison()
-        for run in runs if settings.no_test_connection else ():  # or the probe would have said it
-            if any(row.http_status in (401, 403) for row in runner.store.requests([run.id])):
-                side = run.tags[SIDE_TAG]
+        start_trackers(runner, sides[0].target.model)
+        runner.follow(alternation.plan())
+        for run in runner.runs if settings.no_test_connection else ():  # or the probe would have said it
+            if any(failure.http_status in (401, 403) for failure in run.failures):
+                side = run.tags["side"]
                 terminal.note(f"Side {side.upper()} refused requests. {sides['ab'.index(side)].target.key_cure}")
-    if found and found.verdict == "inconclusive":
-        ending = f" It stopped after {plural(alternation.pairs, 'pair')} of blocks, as {alternation.ending}."
-        found = msgspec.structs.replace(found, message=found.message + ending)
-    if settings.junit:
-        cases = junit.of_comparison(found) if found else junit.of_runs(runs, None, ["A side has no run."])
-        junit.write(settings.junit, "evalkit ab", list(cases), first.redactor)
-    return AbResult(found, runs)
+        stop = {"pairs": alternation.pairs, "ending": alternation.ending}
+        runner.store.update_invocation(runner.invocation_id, findings={"ab": stop})
+        return conclude(runner, ab_result(runner.store, runner.invocation_id))
 
 
-def _compared(store: Store, config: AbConfig, baseline: Sequence[int], candidate: Sequence[int]) -> Comparison:
+def ab_result(store: Store, invocation_id: int) -> Runs:
+    """Return the result of a stored `ab`, judged by its own criteria."""
+    command, runs = store.invocation(invocation_id), summaries_of(store, store.runs_of(invocation_id))
+    faults, paired = as_doubts(run_faults(runs)), [run.step for run in runs]
+    sides = [[run.id for run in runs if run.tags["side"] == side and paired.count(run.step) == 2] for side in "ab"]
+    if not sides[0]:
+        return Runs(
+            runs, decide("", command.criteria or {}, [*faults, Reason("comparable", "inconclusive", _ONE_SIDED)])
+        )
+    comparison = _compared(store, Criteria(**command.criteria or {}), *sides)
+    if command.criteria is None:
+        comparison.warnings.append("Its criteria were not stored, so these are the default ones.")
+    if comparison.verdict == "inconclusive" and (stop := (command.findings or {}).get("ab")):
+        ending = f" It stopped after {plural(stop['pairs'], 'pair')} of blocks, as {stop['ending']}."
+        comparison = msgspec.structs.replace(comparison, message=comparison.message + ending)
+    return ComparisonResult(runs, comparison.with_faults(faults))
+
+
+def _compared(store: Store, criteria: Criteria, baseline: Sequence[int], candidate: Sequence[int]) -> Comparison:
     def side(ids: Sequence[int], label: str) -> Selection:
         rows = [run for run_id in ids for run in store.runs(run_id)]
         return Selection(store, rows, str(ids[0]), f"{label} ({rows[0].url})")
 
-    return compare_selected(side(baseline, "A"), side(candidate, "B"), config.criteria)
+    return compare_selected(side(baseline, "A"), side(candidate, "B"), criteria)

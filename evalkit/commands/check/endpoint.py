@@ -22,6 +22,8 @@ _PLAIN_CAP = 16
 
 
 class StoredEndpoint:
+    """An `Endpoint` whose every request becomes a row."""
+
     def __init__(self, target: TargetServer, maker: RowMaker, writer: Writer, *, only_streams: bool) -> None:
         self.only_streams, self._waits_for_limits = only_streams, True
         self._target, self._maker, self._writer = target, maker, writer
@@ -36,7 +38,7 @@ class StoredEndpoint:
         return self.only_streams or not self._send([(turn, self._request(turn))], 1)[0].refused
 
     def plain_failure(self) -> str | None:
-        """Sends a plain request. Returns its error, or None if the server still answers."""
+        """Send a plain request, and return its error, or None if the server still answers."""
         return self.ask(Turn("Hello", _PLAIN_CAP), stream=False).error
 
     def ask(self, turn: Turn, *, stream: bool = True) -> Observed:
@@ -75,7 +77,7 @@ class StoredEndpoint:
 
     def _send(self, asked: Sequence[tuple[Turn, Request]], concurrency: int) -> list[Observed]:
         origin, records = time.time(), self._exchange(asked, concurrency)
-        return [self._keep(*own, record, origin) for own, record in zip(asked, records, strict=True)]
+        return [self._keep(*pair, record, origin) for pair, record in zip(asked, records, strict=True)]
 
     def _exchange(self, asked: Sequence[tuple[Turn, Request]], concurrency: int) -> list[Record]:
         api, network = self._target.api, self._target.network

@@ -1,78 +1,51 @@
 """`check`, from its settings to its findings."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
 
 import msgspec
 
-from ...analysis.run import JsonStruct
-from ...config.check import CheckConfig
-from ...config.results import local_database
+from ...config.build import Config
+from ...config.settings import PerfSettings
 from ...errors import EvalkitError, explain
-from ...files.output import clear_junit
 from ...load.schedule import Load
 from ...plugin import Check, Finding, Turn
-from ...report import junit
 from ...report.terminal import Terminal, one_line
-from ...results.summaries import finish_run
+from ...results.runs import Runs
+from ...run.invocation import conclude
+from ...run.planners.base import each_step
 from ...run.request_rows import RowMaker
-from ...run.runner import describe_run
 from ...run.step import Step
-from ...store.store import Store
+from ...store.sqlite import Writer
 from ...target.probe import Probe, ProbeRefusedError
 from ...target.server import TargetServer
 from ...workload.base import ListedWorkload
 from ...workload.token_counter import TokenCounter
+from ..base import Call
 from .endpoint import StoredEndpoint
+from .result import CheckedEndpoint, CheckResult
 
 
-class CheckResult(JsonStruct, frozen=True):
-    name: str
-    result: str  # pass, fail, unsupported or skipped
-    evidence: str
-    requests: int
-
-
-class Checked(NamedTuple):
-    checks: list[CheckResult]
-    run_id: int
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"checks": [check.to_dict() for check in self.checks], "run_id": self.run_id}
-
-
-def run_checks(config: CheckConfig, terminal: Terminal) -> Checked:
-    own, settings, redactor = config.target, config.target.settings, config.target.redactor
-    clear_junit(settings.junit)
-    target, counter = TargetServer(settings, own.api, own.key), TokenCounter(None, chat=True)
-    if not own.api.is_chat(target.api_target()):
+def run_checks(call: Call, config: Config[PerfSettings], checks: Mapping[str, Check]) -> Runs:
+    """Run the checks on an endpoint, as one stored run, and return the result."""
+    terminal, target = call.terminal, TargetServer(config.settings, config.api, config.key)
+    if not config.api.is_chat(target.api_target()):
         raise EvalkitError("The checks need a chat endpoint. End --url in /v1.")
-    with Store(local_database(settings.db), create=True, note=terminal.note) as store:
-        invocation_id = store.add_invocation(own.redacted)
-        Probe(target, own.given, redactor, terminal.note).find_model()
-        only_streams = _probed_only_streaming(config, target, terminal)
-        step = Step(target, ListedWorkload("checks", [Turn("Hello")], counter), Load(1, None, None, None), kind="check")
-        run = describe_run(step, settings, own.redacted, redactor)
-        run = store.begin_run(msgspec.structs.replace(run, invocation_id=invocation_id))
-        writer, run.status = store.writer(run.id), "interrupted"
-        endpoint = StoredEndpoint(target, RowMaker(counter, redactor, "head"), writer, only_streams=only_streams)
-        try:
-            results = list(_results(config, endpoint, terminal))
-            run.status = "complete"
-            store.set_findings(invocation_id, {"checks": [result.to_dict() for result in results]})
-        finally:
-            writer.close()
-            finish_run(store, run, terminal.note)
-    if settings.junit:
-        outcomes: dict[str, Any] = {"pass": None, "fail": "failure"}
-        cases = [junit.Case("check", r.name, outcomes.get(r.result, "skipped"), r.evidence) for r in results]
-        junit.write(settings.junit, "evalkit check", cases, redactor)
-    return Checked(results, run.id)
+    with call.measuring(config, {}, None) as runner:
+        Probe(target, config.given, config.redactor, terminal.note).find_model()
+        only_streams, results = _probed_only_streaming(config, target, terminal), list[CheckResult]()
+
+        def send(maker: RowMaker, writer: Writer) -> None:
+            results.extend(_results(checks, StoredEndpoint(target, maker, writer, only_streams=only_streams), terminal))
+
+        workload = ListedWorkload("checks", [Turn("Hello")], TokenCounter(None, chat=True))
+        runner.follow(each_step([Step(target, workload, Load(1, None, None, None), kind="check", sender=send)], 1))
+        findings = {"checks": [result.to_dict() for result in results]}
+        return conclude(runner, CheckedEndpoint(runner.runs[0], results), findings=findings)
 
 
-def _probed_only_streaming(config: CheckConfig, target: TargetServer, terminal: Terminal) -> bool:
+def _probed_only_streaming(config: Config[PerfSettings], target: TargetServer, terminal: Terminal) -> bool:
     """Probe without a stream, or else with one. Return whether it took the stream."""
-    streaming, given, redactor = target.api, config.target.given, config.target.redactor
+    streaming, given, redactor = target.api, config.given, config.redactor
     target.api = streaming.build(streaming.changed() | {"stream": False})
     try:
         Probe(target, given, redactor, terminal.note).check(())
@@ -84,10 +57,10 @@ def _probed_only_streaming(config: CheckConfig, target: TargetServer, terminal: 
     return False
 
 
-def _results(config: CheckConfig, endpoint: StoredEndpoint, terminal: Terminal) -> Iterator[CheckResult]:
-    """A server that has died, or run out of credit, fails once. It must not read as refusing each feature."""
+def _results(checks: Mapping[str, Check], endpoint: StoredEndpoint, terminal: Terminal) -> Iterator[CheckResult]:
+    """Yield each check's result. A server that has died or is out of credit fails once, and not for each feature."""
     gone = False
-    for name, check in config.checks.items():
+    for name, check in checks.items():
         if gone:
             yield CheckResult(name, "skipped", "The server had stopped answering.", 0)
             continue

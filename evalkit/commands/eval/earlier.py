@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...config.build import Config
-from ...config.layers import overlay, with_file
-from ...config.results import local_database
-from ...config.roles import named, without_role
+from ...config.layers import overlay
+from ...config.output import local_database
 from ...config.settings import EvalSettings
-from ...config.stored import is_masked
+from ...config.stored import is_masked, names_with, without_role
 from ...config.target import TargetSettings
 from ...config.tasks import task_words
 from ...config.workload import task_name
@@ -48,7 +47,7 @@ class Earlier:
             raise EvalkitError("--resume and --rescore do not go together. Give one, and then the other.")
         from ...results.selection import Finder  # with NumPy, which a new eval need not wait for
 
-        values = with_file(given)
+        values = dict(given)
         which = str(values.pop(actions[0]))
         database = local_database(values.get("db"))
         if file := Finder(database).file_in(which):
@@ -91,7 +90,7 @@ class Earlier:
         return [name for name, value in stored.items() if is_masked(name, value) and name not in self.given]
 
     def require_same(self, config: Config[EvalSettings], but: Collection[str] = ()) -> None:
-        free = named("resumable").union(but, *(tracker.declared() for tracker in config.trackers.values()))
+        free = names_with("resumable").union(but, *(tracker.declared() for tracker in config.trackers.values()))
         lengths = ("output_tokens", "max_tokens")
         for name in sorted(self.given.keys() - free):
             before, now = self.stored.get(name), config.redacted.get(name)

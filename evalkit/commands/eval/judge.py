@@ -1,4 +1,4 @@
-"""The model that grades replies. It is a server of its own, with its own key."""
+"""The judge: a server with its own key, whose model grades stored replies in a second pass."""
 
 import hashlib
 import json
@@ -13,9 +13,9 @@ from itertools import count, islice
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
-from ...config.judge import KEY_VARIABLE
 from ...config.settings import EvalSettings
 from ...config.target import key_from
+from ...config.tasks import KEY_VARIABLE
 from ...errors import EvalkitError
 from ...load import oneshot
 from ...load.conversation import request_for
@@ -39,7 +39,9 @@ _CASE_REFUSED = (400, 413, 422)  # as when a case is too long for the judge, so 
 _SHARED = ("connect_timeout", "read_timeout", "total_timeout", "wait", "no_test_connection")
 
 
-class Verdict(NamedTuple):
+class Grade(NamedTuple):
+    """What a judge made of a reply."""
+
     grade: float | None  # None if there is none to read
     explanation: str
 
@@ -49,6 +51,8 @@ class JudgeError(EvalkitError):
 
 
 class Judge:
+    """A server whose model grades replies by a rubric."""
+
     def __init__(self, settings: EvalSettings, redactor: Redactor) -> None:
         assert settings.judge_url
         key = key_from(settings.judge_api_key, KEY_VARIABLE, redactor)
@@ -56,6 +60,7 @@ class Judge:
         judge_settings = EvalSettings.build(own | {name: getattr(settings, name) for name in _SHARED})
         cure = f"{'Check' if key else 'Give'} --judge-api-key or {KEY_VARIABLE}."
         self._target = TargetServer(judge_settings, registry.find("api", "openai")(), key, key_cure=cure)
+        self._target.flag_prefix = "--judge-"
         self._retries, self._redactor = settings.retries, redactor
         self._rubric = prompt_text(settings.judge_rubric or USUAL_RUBRIC, settings.encoding, "--judge-rubric")
         self.concurrency = max(settings.parallel, default=1)
@@ -63,31 +68,31 @@ class Judge:
 
     @property
     def name(self) -> str:
-        """Stored with each score. Only verdicts with the same name are comparable."""
+        """Its model and its rubric's hash, as stored with each score. Only like names are comparable."""
         rubric = hashlib.sha256(self._rubric.encode(errors="replace")).hexdigest()[:8]
         return self._redactor.text(f"{self._target.model} with rubric {rubric}")
 
     def probe(self, note: Callable[[str], None]) -> None:
-        """Called before the eval, so that an unusable judge fails before any run is made."""
-        probe = Probe(self._target, (), self._redactor, lambda text: note(f"The judge: {_with_own_flags(text)}"))
+        """Test the judge, so that an unusable one fails before any run is made."""
+        probe = Probe(self._target, (), self._redactor, lambda text: note(f"The judge: {text}"))
         try:
             probe.find_model()
             probe.check(())
         except EvalkitError as error:
-            raise EvalkitError(f"The judge cannot be used. {_with_own_flags(str(error))}") from error
+            raise EvalkitError(f"The judge cannot be used. {error}") from error
 
-    def verdict(self, question: str, reference: str, reply: str) -> Verdict:
-        case = Case(self._rubric, question, reference, reply)
-        record = self._ask(Turn(case.prompt))
+    def verdict(self, question: str, reference: str, reply: str) -> Grade:
+        submission = Submission(self._rubric, question, reference, reply)
+        record = self._ask(Turn(submission.prompt))
         if record.failure:
             complaint = self._redactor.error(record.failure.message)[:300]
             if record.http_status in _CASE_REFUSED:
-                return Verdict(None, f"The judge refused it: {complaint}")
+                return Grade(None, f"The judge refused it: {complaint}")
             raise JudgeError(complaint)
         if not record.choices:
-            return Verdict(None, "")
+            return Grade(None, "")
         said = record.choices[0].text.strip()
-        return Verdict(case.grade(said, cut_off=record.choices[0].finish_reason == "length"), said)
+        return Grade(submission.grade(said, cut_off=record.choices[0].finish_reason == "length"), said)
 
     def _ask(self, turn: Turn) -> Record:
         target, usual, most = self._target, FILE_OUTPUT, MOST_TOKENS
@@ -106,10 +111,6 @@ class Judge:
             time.sleep(wait)
 
 
-def _with_own_flags(message: str) -> str:
-    return re.sub(r"--(url|model)\b", r"--judge-\1", message)
-
-
 USUAL_RUBRIC = (
     "The reply passes if it is right and answers what was asked. Where there is a reference answer, the reply must "
     "agree with it in substance, though its words may differ."
@@ -126,7 +127,9 @@ _WITHHELD = re.compile(
 
 
 @dataclass(frozen=True)
-class Case:
+class Submission:
+    """One reply as it is put to a judge."""
+
     rubric: str
     question: str
     reference: str
@@ -140,7 +143,7 @@ class Case:
 
     @cached_property
     def keyword(self) -> str:
-        """A reply that holds a verdict of its own must not pass because the judge quotes it."""
+        """The word before the verdict. A reply that has that word must not pass because the judge quotes it."""
         if "verdict" in f"{self.question} {self.reference} {self.reply}".casefold():
             return f"VERDICT-{next(self._marks())[:6]}"
         return "VERDICT"
@@ -162,7 +165,7 @@ class Case:
         )
 
     def grade(self, said: str, *, cut_off: bool) -> float | None:
-        """From 0 to 1. None if the judge gave no verdict, or conflicting ones."""
+        """Return the grade in what the judge said, from 0 to 1; or None if it gave none, or conflicting ones."""
         if cut_off:  # 1/10 may have been cut to 1/1
             said = said.rpartition("\n")[0]
         announced = rf"{self.keyword}(?: is)?{_AROUND}[:：=]{_AROUND}{_GRADE}{_UNDECIDED}"
@@ -191,6 +194,7 @@ _Waiting = tuple[ScoreRow, RequestRow]
 def judge_run(
     judge: Judge, store: Store, run_id: int, terminal: Terminal, redactor: Redactor, stopped: Callable[[], bool]
 ) -> None:
+    """Grade a run's replies that wait for the judge. Each grade is committed as it comes, so none is asked twice."""
     waiting = [(score, request) for score, request in store.scored_requests(run_id) if score.unscored == WAITING]
     if not waiting:
         return
@@ -208,9 +212,9 @@ def judge_run(
 
 def _verdicts(
     judge: Judge, waiting: Sequence[_Waiting], stopped: Callable[[], bool]
-) -> Iterator[tuple[ScoreRow, Verdict]]:
-    """After a failure nothing more is asked, but the verdicts that are under way are still yielded."""
-    outcomes: SimpleQueue[tuple[ScoreRow, Verdict | Exception]] = SimpleQueue()
+) -> Iterator[tuple[ScoreRow, Grade]]:
+    """Yield grades as they come. After a failure nothing more is asked, but those under way are still yielded."""
+    outcomes: SimpleQueue[tuple[ScoreRow, Grade | Exception]] = SimpleQueue()
 
     def ask(score: ScoreRow, request: RequestRow) -> None:
         calls = json.dumps(request.tool_calls, ensure_ascii=False) if request.tool_calls else None

@@ -3,16 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from ...config.build import Config
 from ...config.settings import EvalSettings
 from ...errors import EvalkitError
-from ...report.terminal import Terminal
 from ...results.runs import Runs
 from ...results.summaries import summaries_of
-from ...run.attempts import noted_if_refused
 from ...run.dry_run import preview
-from ...run.invocation import invocation, run_planner
+from ...run.invocation import conclude, start_trackers
 from ...run.planners.base import Note, Planner, each_step
 from ...run.preparation import probed_workloads, unprobed_workloads
 from ...run.runner import Runner
@@ -21,6 +20,7 @@ from ...target.probe import Probe
 from ...target.server import TargetServer
 from ...workload.inputs import Inputs
 from ...workload.token_counter import TokenCounter
+from ..base import Call
 from .earlier import Earlier
 from .judge import judge_run
 from .rescore import rescore
@@ -29,26 +29,25 @@ from .samples import EvalWorkload, SampleSet
 from .steps import EvalStep, Grading, eval_loads, eval_steps, gradings_of, judges_of
 
 
-def run_eval(config: Config[EvalSettings], terminal: Terminal, earlier: Earlier | None = None) -> Runs:
-    settings, note = config.settings, terminal.note
+def run_eval(call: Call, config: Config[EvalSettings], earlier: Earlier | None) -> Runs:
+    """Run an eval, or resume or score again an `earlier` one, and return its result."""
+    settings, note = config.settings, call.terminal.note
+    criteria = {"fail_on_slo": settings.fail_on_slo, "min_score": settings.min_score}
     if earlier and earlier.action == "rescore":
-        return rescore(config, earlier, terminal)
+        return rescore(config, criteria, earlier, call.terminal)
     if earlier and settings.dry_run:
         raise EvalkitError("--dry-run and --resume do not go together. `evalkit show` says what is missing.")
     if earlier:
         earlier.require_same(config)
         if settings.judge_url and is_all_answered(earlier, config):
-            return _resume_judging(config, terminal, earlier)
+            return _resume_judging(call, config, criteria, earlier)
         earlier.require_server_secrets()
-    # A resume adds to a stored command, so its refusal is not recorded as a new one.
-    with noted_if_refused(dict if earlier else settings.changed, config.redactor):
-        loads, target = eval_loads(settings), TargetServer(settings, config.api, config.key)
-        check_loads(settings, loads, note)
-        gradings = gradings_of(config, None if settings.dry_run else note)
+    loads, target = eval_loads(settings), TargetServer(settings, config.api, config.key)
+    check_loads(settings, loads, note)
+    gradings = gradings_of(config, None if settings.dry_run else note)
     if settings.dry_run:
-        steps = [planned.step for planned in _planned(gradings, target, note)]
-        return Runs(plan=preview(steps, settings.repeat, config.redactor))
-    with invocation(config, terminal, loads[0], earlier.invocation_id if earlier else None) as runner:
+        return preview([planned.step for planned in _planned(gradings, target, note)], settings.repeat, config.redactor)
+    with call.measuring(config, criteria, loads[0], earlier_id=earlier and earlier.invocation_id) as runner:
         if earlier:
             require_same_judge(earlier, runner.store, judges_of(gradings))
         with target.running(note):
@@ -56,29 +55,40 @@ def run_eval(config: Config[EvalSettings], terminal: Terminal, earlier: Earlier 
             if earlier:
                 planner = Resumer(earlier, runner.store, note).plan(planned, settings.repeat)
             else:
-                planner = each_step([own.step for own in planned], settings.repeat)
-            model = planned[0].step.target.model
-            return run_planner(runner, _then_judged(planner, runner, gradings), model, settings.min_score)
+                planner = each_step([eval_step.step for eval_step in planned], settings.repeat)
+            start_trackers(runner, planned[0].step.target.model)
+            runner.follow(_then_judged(planner, runner, gradings))
+            return _concluded(runner, config, criteria, earlier)
 
 
-def _resume_judging(config: Config[EvalSettings], terminal: Terminal, earlier: Earlier) -> Runs:
-    """Needs nothing of the server, which may be gone by now, as when one GPU serves it and the judge in turn."""
-    settings, gradings = config.settings, gradings_of(config, terminal.note)
-    with invocation(config, terminal, eval_loads(settings)[0], earlier.invocation_id) as runner:
+def _resume_judging(call: Call, config: Config[EvalSettings], criteria: dict[str, Any], earlier: Earlier) -> Runs:
+    """Judge what is left, without the server. That may be gone, as when one GPU serves it and the judge in turn."""
+    gradings = gradings_of(config, call.terminal.note)
+    with call.measuring(config, criteria, None, earlier_id=earlier.invocation_id) as runner:
         require_same_judge(earlier, runner.store, judges_of(gradings))
         runner.runs = summaries_of(runner.store, earlier.runs)
-        planner = _then_judged(each_step([], 1), runner, gradings)
-        return run_planner(runner, planner, earlier.runs[0].model, settings.min_score)
+        start_trackers(runner, earlier.runs[0].model)
+        runner.follow(_then_judged(each_step([], 1), runner, gradings))
+        return _concluded(runner, config, criteria, earlier)
+
+
+def _concluded(runner: Runner, config: Config[EvalSettings], criteria: dict[str, Any], earlier: Earlier | None) -> Runs:
+    from .result import EvalResult, whole_verdict  # with NumPy, which the first request need not wait for
+
+    result = EvalResult(runner.runs, criteria, config.redacted, runner.store)
+    if not earlier or earlier.whole or runner.signals.received:
+        return conclude(runner, result)
+    return conclude(runner, result, verdict=whole_verdict(runner.store, runner.invocation_id, config, criteria))
 
 
 def check_samples(config: Config[EvalSettings], note: Note) -> None:
-    """Reads every task's data, so that bad data fails early. It sends nothing."""
+    """Read every task's data, so that bad data fails early. It sends nothing."""
     dry = [replace(own, settings=replace(own.settings, dry_run=True)) for own in config.by_task]
     _planned(gradings_of(replace(dry[0], tasks=dry), None), TargetServer(dry[0].settings, config.api, config.key), note)
 
 
 def eval_planner(config: Config[EvalSettings], runner: Runner) -> Planner[None]:
-    """An eval within another command, on a server that is running."""
+    """Plan an eval within another command, on a server that is running."""
     note = runner.terminal.note
     gradings = gradings_of(config, note)
     planned = _planned(gradings, TargetServer(config.settings, config.api, config.key), note)
@@ -92,7 +102,7 @@ def _workloads(config: Config[EvalSettings], note: Note, counter: TokenCounter) 
 
 
 def _planned(gradings: Sequence[Grading], server: TargetServer, note: Note) -> list[EvalStep]:
-    """Every task's data is read before any sample is sent."""
+    """Return the steps of every task, whose data is thus read before any sample is sent."""
     planned: list[EvalStep] = []
     for grading in gradings:
         config = grading.config
@@ -108,7 +118,7 @@ def _planned(gradings: Sequence[Grading], server: TargetServer, note: Note) -> l
 
 
 def _then_judged(planner: Planner[None], runner: Runner, gradings: Sequence[Grading]) -> Planner[None]:
-    """The judge waits for the last run, since it may share a machine with the server."""
+    """Follow a planner, and only then judge its runs, since the judge may share a machine with the server."""
     yield from planner
     store, signals, judges = runner.store, runner.signals, judges_of(gradings)
     signals.defer = True

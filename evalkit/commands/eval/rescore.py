@@ -9,15 +9,14 @@ from typing import Any
 import msgspec
 
 from ...config.build import Config
-from ...config.judge import JudgeSettings
-from ...config.results import local_database
+from ...config.output import local_database
 from ...config.settings import EvalSettings
+from ...config.tasks import JudgeSettings
 from ...errors import EvalkitError
 from ...load.repairs import split_reasoning
 from ...plugin import Answer, Sample
 from ...redact import MASK
 from ...report.terminal import Terminal
-from ...results import selection
 from ...results.runs import Runs
 from ...results.summaries import store_summary, summaries_of
 from ...run.signals import Signals
@@ -132,8 +131,10 @@ def _reconfigured(config: Config[EvalSettings], changeable: Collection[str], sto
     return kept | {name: value for name, value in own.redacted.items() if name in changeable}
 
 
-def rescore(config: Config[EvalSettings], earlier: Earlier, terminal: Terminal) -> Runs:
-    """Every run of the invocation is scored, so that they stay comparable; or else none is."""
+def rescore(config: Config[EvalSettings], criteria: Json, earlier: Earlier, terminal: Terminal) -> Runs:
+    """Score a command's stored replies again: those of all its runs, so that they stay comparable, or of none."""
+    from .result import EvalResult, whole_verdict  # with NumPy, which a new eval need not wait for
+
     settings = config.settings
     task_options = [name for own in config.by_task if own.task for name in own.task.declared()]
     earlier.require_same(config, but=[*task_options, "skip_bad_rows", "score_timeout"])
@@ -165,6 +166,8 @@ def rescore(config: Config[EvalSettings], earlier: Earlier, terminal: Terminal) 
         if kept := len(before) - len(scored):
             terminal.note(f"{kept:,} were left as they are, since their stored text has {MASK} for a secret.")
         shown = summaries_of(store, [store.runs(run.id)[0] for run in earlier.runs])
-        result = Runs(shown, under_load=selection.load_effect(store, shown), min_score=settings.min_score)
+        verdict = whole_verdict(store, earlier.invocation_id, config, criteria)
+        store.update_invocation(earlier.invocation_id, criteria=criteria, verdict=verdict)
+        result = EvalResult(shown, criteria, config.redacted, store)
         result.interrupted = signals.received
         return result

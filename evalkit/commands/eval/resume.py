@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from ...config.build import Config
-from ...config.results import local_database
+from ...config.output import local_database
 from ...config.settings import EvalSettings
 from ...errors import EvalkitError
 from ...run import identity
@@ -16,16 +16,14 @@ from .earlier import Earlier
 from .judge import Judge
 from .rescore import bring_up_to_date, score_the_unscored
 from .samples import EvalWorkload
-from .steps import EvalStep, eval_loads
+from .steps import EvalStep, planned_runs
 
 
 def is_all_answered(earlier: Earlier, config: Config[EvalSettings]) -> bool:
-    """Whether a resume has nothing left to send to the server."""
-    settings = config.settings
-    planned = sum(len(own.settings.lengths) for own in config.by_task) * len(eval_loads(settings)) * settings.repeat
-    if earlier.whole and len(earlier.runs) < planned:
+    """Return whether a resume has nothing left to send to the server."""
+    if earlier.whole and len(earlier.runs) < planned_runs(config):
         return False
-    with Store(local_database(settings.db)) as store:
+    with Store(local_database(config.settings.db)) as store:
         return all(
             run.status == "complete" and sum(row.answered for row in store.scores(run.id)) == run.samples
             for run in earlier.runs
@@ -33,6 +31,7 @@ def is_all_answered(earlier: Earlier, config: Config[EvalSettings]) -> bool:
 
 
 def require_same_judge(earlier: Earlier, store: Store, judges: Mapping[str, Judge]) -> None:
+    """Refuse to add to runs that another judge, or another rubric, has graded."""
     if not judges:
         return
     for run in earlier.runs:
@@ -46,12 +45,14 @@ def require_same_judge(earlier: Earlier, store: Store, judges: Mapping[str, Judg
 
 @dataclass
 class Resumer:
+    """Plans what is left of stored runs."""
+
     earlier: Earlier
     store: Store
     note: Note
 
     def plan(self, steps: Sequence[EvalStep], repeats: int) -> Planner[None]:
-        """The runs that were named; and for a whole invocation, also those that it never began."""
+        """Finish the runs that were named; and for a whole invocation, also those that it never began."""
         for run in self.earlier.runs:
             self._check(run, steps[run.step])
         for planned, repeat in product(steps, range(repeats)):
@@ -61,7 +62,7 @@ class Resumer:
                 yield replace(planned.step, repeat=repeat)
 
     def _check(self, run: RunRow, planned: EvalStep) -> None:
-        """Refuses a changed model, prompts or references, which comparing the options does not reveal."""
+        """Refuse a changed model, prompts or references, which comparing the options does not reveal."""
         step, scorer, redactor = planned.step, planned.grading.scorer, planned.grading.config.redactor
         if run.model != (model := redactor.text(step.target.model or "")):
             raise EvalkitError(f"Run {run.id} used {run.model}, and the server now has {model}. Start a new run.")

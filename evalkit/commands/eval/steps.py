@@ -40,11 +40,14 @@ class Grading:
 
 @dataclass(frozen=True)
 class EvalStep:
+    """A step, with the samples that it asks and the way that they are scored."""
+
     step: Step
     workload: EvalWorkload
     grading: Grading
 
     def asking(self, workload: EvalWorkload) -> Step:
+        """Return the step for just these samples."""
         load = replace(self.step.load, number=len(workload.asked))
         return replace(
             self.step, workload=workload, load=load, make_sink=partial(ScoringSink, self.grading.scorer, workload)
@@ -52,7 +55,7 @@ class EvalStep:
 
 
 def gradings_of(config: Config[EvalSettings], note: Note | None) -> list[Grading]:
-    """One for each task. Each judge is probed, unless `note` is None, as in a dry run."""
+    """Return the grading of each task. Each judge is probed, unless `note` is None, as in a dry run."""
     judged = [own.settings.task_name for own in config.by_task if own.task and own.task.needs_judge]
     found = []
     for own in config.by_task:
@@ -73,27 +76,27 @@ def gradings_of(config: Config[EvalSettings], note: Note | None) -> list[Grading
 
 
 def judges_of(gradings: Sequence[Grading]) -> dict[str, Judge]:
-    """By the name of the task."""
+    """Return the judges by the name of their task."""
     return {grading.name: grading.judge for grading in gradings if grading.judge}
 
 
 def eval_loads(settings: EvalSettings) -> list[Load]:
-    return [
-        Load(
-            parallel or (None if rate else 1),
-            rate,
-            None,
-            None,
-            burstiness=settings.arrival_shape,
-            retries=settings.retries,
-        )
-        for parallel, rate in product(settings.parallel or [None], settings.rate or [None])
-    ]
+    """Return the loads at which every sample is asked."""
+    pattern = Load(1, None, None, None, burstiness=settings.arrival_shape, retries=settings.retries)
+    pairs = product(settings.parallel or [None], settings.rate or [None])
+    return [replace(pattern, concurrency=parallel or (None if rate else 1), rate=rate) for parallel, rate in pairs]
+
+
+def planned_runs(config: Config[EvalSettings]) -> int:
+    """Return how many runs an eval makes."""
+    lengths = sum(len(task.settings.lengths) for task in config.by_task)
+    return lengths * len(eval_loads(config.settings)) * config.settings.repeat
 
 
 def eval_steps(
     grading: Grading, target: TargetServer, workloads: Sequence[EvalWorkload], first_index: int
 ) -> list[EvalStep]:
+    """Return a task's step for each output length and load."""
     config, found = grading.config, []
     rules, is_judged = usual_stop_rules(config.settings), grading.judge is not None
     for index, (workload, load) in enumerate(product(workloads, eval_loads(config.settings)), first_index):

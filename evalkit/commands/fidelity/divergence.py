@@ -11,7 +11,7 @@ _LEAST_LOGPROB = -50.0
 
 
 def is_unclear(token: str) -> bool:
-    """Several tokens may have such a name: special ones, and parts of characters."""
+    """Return whether several tokens may have this name, as special ones and parts of characters do."""
     return not token or "\ufffd" in token or "\\x" in token or token.startswith(("token_id:", "bytes:"))
 
 
@@ -39,7 +39,7 @@ def _most_unlisted(position: Logprob) -> float:
 
 
 def kl(reference: Logprob, candidate: Logprob) -> float:
-    """A lower bound on KL(reference ‖ candidate), in nats.
+    """Return a lower bound on KL(reference ‖ candidate), in nats.
 
     It is taken over the tokens that both lists name. If neither names the other's likeliest, both of those fall in the
     bucket for the rest, and would look alike. The reference's then gives a bound of its own.
@@ -55,7 +55,7 @@ def kl(reference: Logprob, candidate: Logprob) -> float:
 
 
 def same_token(one: Logprob, other: Logprob) -> bool | None:
-    """None if their names cannot tell."""
+    """Return whether two positions chose the same token, or None if their names cannot tell."""
     if not (is_unclear(one.token) and is_unclear(other.token)):
         return one.token == other.token or (one.id is not None and one.id == other.id and _one_is_unclear(one, other))
     if one.id is not None and other.id is not None:
@@ -64,10 +64,13 @@ def same_token(one: Logprob, other: Logprob) -> bool | None:
 
 
 def _one_is_unclear(one: Logprob, other: Logprob) -> bool:
-    """Servers name the end token differently: by its text, or by none."""
+    """Return whether either name is unclear. Servers name the end token by its text, or by none."""
     return is_unclear(one.token) or is_unclear(other.token)
 
 
 def is_sound(position: Logprob) -> bool:
-    """llama.cpp reports a character of several tokens as one position, with the alternatives to its last byte."""
+    """Return whether a position's alternatives are those of its token.
+
+    llama.cpp reports a character of several tokens as one position, with the alternatives to its last byte.
+    """
     return len(position.top) > 1 and (is_unclear(position.token) or position.token in dict(position.top))

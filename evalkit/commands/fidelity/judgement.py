@@ -10,7 +10,9 @@ import numpy as np
 
 from ...analysis import intervals
 from ...analysis.run import JsonStruct
+from ...analysis.verdict import OPENINGS, Decision
 from ...plugin import Logprob
+from ...report.cells import kl_text
 from ...store.rows import RunRow
 from . import divergence
 
@@ -35,13 +37,13 @@ class Greedy(NamedTuple):
 
     @property
     def token_ids(self) -> list[int] | None:
-        """None unless every token has one. llama.cpp lists a character of several tokens once, with its last id."""
+        """Its tokens' ids, if each has one. llama.cpp lists a character of several tokens once, with its last id."""
         ids = [position.id for position in self.positions if position.id is not None]
         return ids if len(ids) == len(self.positions) == self.completion_tokens else None
 
 
 class Kl(JsonStruct, frozen=True):
-    """In nats for each position, with its 95% interval. It is a lower bound."""
+    """The KL divergence in nats for each position, with its 95% interval. It is a lower bound."""
 
     mean: float
     low: float | None
@@ -49,6 +51,8 @@ class Kl(JsonStruct, frozen=True):
 
 
 class Divergence(JsonStruct, frozen=True):
+    """The position in one reply at which the two sides differ most."""
+
     prompt_id: str
     prompt: str
     position: int
@@ -59,8 +63,11 @@ class Divergence(JsonStruct, frozen=True):
 
 
 class Fidelity(JsonStruct, frozen=True, kw_only=True):
-    verdict: str  # pass, fail or inconclusive
-    message: str
+    """How far a candidate at one load is from the reference."""
+
+    verdict: Decision = "inconclusive"
+    message: str = ""
+    reason: str = ""  # the message without the verdict's word
     kl: Kl | None
     max_kl: float
     top1_agreement: float | None
@@ -80,6 +87,10 @@ class Fidelity(JsonStruct, frozen=True, kw_only=True):
     worst: list[Divergence]
     levels: "list[Fidelity]" = []  # with several loads, each of them; the fields above are then the worst one's
 
+    def decided(self, verdict: Decision, reason: str) -> "Fidelity":
+        """Return it with this verdict."""
+        return msgspec.structs.replace(self, verdict=verdict, reason=reason, message=f"{OPENINGS[verdict]}: {reason}")
+
 
 class _Position(NamedTuple):
     place: int
@@ -89,11 +100,12 @@ class _Position(NamedTuple):
 
 
 def server_of(run: RunRow) -> str:
+    """Return a run's model and URL, which tell the sides of a test apart."""
     return f"{run.model} at {run.url}"
 
 
 def shared_length(reference: Greedy, candidate: Greedy) -> int:
-    """How many tokens open both replies."""
+    """Return how many tokens open both replies."""
     for place, (one, other) in enumerate(zip(reference.positions, candidate.positions, strict=False)):
         same = divergence.same_token(one, other)
         if same is False or (same is None and reference.text != candidate.text):
@@ -102,14 +114,14 @@ def shared_length(reference: Greedy, candidate: Greedy) -> int:
 
 
 def scored_length(reference: Greedy, scored: Sequence[Logprob]) -> int:
-    """How far a scored prompt's ending really is the reference's reply."""
+    """Return how far a scored prompt's ending really is the reference's reply."""
     pairs = enumerate(zip(reference.positions, scored, strict=False))
     length = min(len(reference.positions), len(scored))
     return next((place for place, (one, other) in pairs if divergence.same_token(one, other) is False), length)
 
 
 def _positions(reference: Greedy, candidate: Greedy, scored: Sequence[Logprob]) -> Iterator[_Position]:
-    """Those at which both had the same text before them. The generated ones go first, since load affects those."""
+    """Yield the positions with the same text before them. Generated ones go first, since load affects those."""
     shared = shared_length(reference, candidate)
     generated = min(shared + 1, len(candidate.positions))
     for place, one in enumerate(reference.positions[: max(generated, scored_length(reference, scored))]):
@@ -124,7 +136,7 @@ def _positions(reference: Greedy, candidate: Greedy, scored: Sequence[Logprob]) 
 
 
 def _is_covered(reply: Greedy) -> bool:
-    return 2 * sum(len(own.token) or 1 for own in reply.positions if len(own.top) > 1) >= len(reply.text)
+    return 2 * sum(len(item.token) or 1 for item in reply.positions if len(item.top) > 1) >= len(reply.text)
 
 
 def has_too_few_positions(replies: Collection[Greedy]) -> bool:
@@ -135,7 +147,7 @@ def has_too_few_positions(replies: Collection[Greedy]) -> bool:
 
 
 def _is_explained(reference: Greedy, candidate: Greedy) -> bool:
-    """A KL of the positions that agree says nothing of a reply that turns to rubbish, or just stops."""
+    """Return whether the probabilities show why two replies part. A KL misses one that turns to rubbish, or stops."""
     if reference.text.strip() == candidate.text.strip():
         return True
     place = shared_length(reference, candidate)
@@ -147,7 +159,7 @@ def _is_explained(reference: Greedy, candidate: Greedy) -> bool:
 
 
 def _mean_and_interval(sums: np.ndarray, counts: np.ndarray) -> Kl:
-    """Prompts are resampled, since the positions of one reply are alike."""
+    """Return the mean KL. Its interval resamples prompts, since the positions of one reply are alike."""
     mean, size = float(sums.sum() / counts.sum()), len(sums)
     if size < 2:
         return Kl(mean, None, None)
@@ -159,16 +171,16 @@ def _mean_and_interval(sums: np.ndarray, counts: np.ndarray) -> Kl:
 
 
 def _divergence(key: str, reference: Greedy, position: _Position, kl: float) -> Divergence:
-    def likeliest(own: Logprob) -> list[tuple[str, float]]:
-        ranked = sorted(own.top, key=lambda entry: -entry[1])[:_ALTERNATIVES]
+    def likeliest(item: Logprob) -> list[tuple[str, float]]:
+        ranked = sorted(item.top, key=lambda entry: -entry[1])[:_ALTERNATIVES]
         return [(token, math.exp(min(0.0, logprob))) for token, logprob in ranked]
 
-    before = "".join(own.token for own in reference.positions[: position.place])[-_CONTEXT:]
+    before = "".join(item.token for item in reference.positions[: position.place])[-_CONTEXT:]
     tops = likeliest(position.reference), likeliest(position.candidate)
     return Divergence(key, reference.prompt[:200], position.place, before, kl, *tops)
 
 
-def fidelity(
+def measure_fidelity(
     reference: Mapping[str, Greedy],
     candidate: Mapping[str, Greedy],
     scored: Mapping[str, Sequence[Logprob]],
@@ -176,7 +188,10 @@ def fidelity(
     runs: tuple[int, int],
     concurrency: int | None,
 ) -> Fidelity:
-    """Each mapping is by a prompt's id. `scored` has the candidate's log probabilities for the reference's replies."""
+    """Compare a candidate's replies with a reference's, each by its prompt's id, and judge them.
+
+    `scored` has the candidate's log probabilities for the reference's replies.
+    """
     sums, counts, worst, agreeing, identical, whole, mismatches = [], [], [], 0, 0, 0, []
     for key, one in reference.items():
         if (other := candidate.get(key)) is None:
@@ -193,9 +208,7 @@ def fidelity(
         whole += one.text != other.text and scored_length(one, scored.get(key, ())) >= max(1, len(one.positions) - 1)
         worst.append(_divergence(key, one, positions[kls.index(max(kls))], max(kls)))
     pairs = [(one, candidate[key]) for key, one in reference.items() if key in candidate]
-    found = Fidelity(
-        verdict="fail",
-        message="",
+    fidelity = Fidelity(
         kl=_mean_and_interval(np.array(sums), np.array(counts)) if sums else None,
         max_kl=max_kl,
         top1_agreement=agreeing / sum(counts) if counts else None,
@@ -210,53 +223,52 @@ def fidelity(
         concurrency=concurrency,
         reference_run=runs[0],
         candidate_run=runs[1],
-        worst=sorted((own for own in worst if own.kl > 1e-6), key=lambda own: -own.kl)[:_WORST],
+        worst=sorted((item for item in worst if item.kl > 1e-6), key=lambda item: -item.kl)[:_WORST],
     )
     sides = {"reference": reference.values(), "candidate": candidate.values()}
-    verdict, message = _verdict(found, mismatches, [name for name in sides if has_too_few_positions(sides[name])])
-    return msgspec.structs.replace(found, verdict=verdict, message=message)
+    return fidelity.decided(
+        *_verdict(fidelity, mismatches, [name for name in sides if has_too_few_positions(sides[name])])
+    )
 
 
-def kl_text(kl: float) -> str:
-    """Anything smaller is rounding."""
-    return f"{kl:.2g}" if kl >= 1e-4 or not kl else "<0.0001"
-
-
-def _verdict(found: Fidelity, mismatches: Sequence[tuple[int, int]], thin_sides: Sequence[str]) -> tuple[str, str]:
-    kl, limit = found.kl, f"--max-kl is {found.max_kl:g}"
+def _verdict(
+    fidelity: Fidelity, mismatches: Sequence[tuple[int, int]], thin_sides: Sequence[str]
+) -> tuple[Decision, str]:
+    kl, limit = fidelity.kl, f"--max-kl is {fidelity.max_kl:g}"
     if mismatches:
         return "fail", (
-            f"FAIL: the chat template or the tokenizer has changed. The two count {len(mismatches)} prompts "
+            f"the chat template or the tokenizer has changed. The two count {len(mismatches)} prompts "
             f"differently, such as {mismatches[0][0]:,} against {mismatches[0][1]:,} tokens, "
             "so the KL is not that of the model alone."
         )
-    if found.unanswered:
-        return "fail", f"FAIL: the candidate gave no scored reply to {found.unanswered} of the prompts. See its run."
-    if found.unexplained > _MOST_UNEXPLAINED * max(1, found.prompts):
+    if fidelity.unanswered:
+        return "fail", f"the candidate gave no scored reply to {fidelity.unanswered} of the prompts. See its run."
+    if fidelity.unexplained > _MOST_UNEXPLAINED * max(1, fidelity.prompts):
         return "fail", (
-            f"FAIL: the log probabilities do not account for {found.unexplained} of the replies. The candidate stops "
+            f"the log probabilities do not account for {fidelity.unexplained} of the replies. The candidate stops "
             "early, or does not decode greedily. Export the requests to see."
         )
     if thin_sides:
-        return "inconclusive", f"Inconclusive: the {' and the '.join(thin_sides)} gave {TOO_FEW_POSITIONS}"
+        return "inconclusive", f"the {' and the '.join(thin_sides)} gave {TOO_FEW_POSITIONS}"
     if kl is None or kl.low is None or kl.high is None:
-        return "inconclusive", "Inconclusive: an interval needs two prompts that can be compared. Raise --number."
-    if found.skipped > found.prompts:
+        return "inconclusive", "an interval needs two prompts that can be compared. Raise --number."
+    if fidelity.skipped > fidelity.prompts:
         return "inconclusive", (
-            f"Inconclusive: too few positions are usable, as {found.skipped} prompts have none that can be compared."
+            f"too few positions are usable, as {fidelity.skipped} prompts have none that can be compared."
         )
     measured = f"KL is {kl_text(kl.mean)} ({kl_text(kl.low)} to {kl_text(kl.high)})"
-    if kl.high <= found.max_kl:
-        return "pass", f"Pass: {measured}, and {limit}."
-    if kl.low > found.max_kl:
-        return "fail", f"FAIL: it is not the same model. {measured}, and {limit}."
+    if kl.high <= fidelity.max_kl:
+        return "pass", f"{measured}, and {limit}."
+    if kl.low > fidelity.max_kl:
+        return "fail", f"it is not the same model. {measured}, and {limit}."
     return "inconclusive", (
-        f"Inconclusive: {measured}, and {limit}. More prompts narrow the interval: record the reference with a "
-        "--dataset-path and a larger --number."
+        f"{measured}, and {limit}. More prompts narrow the interval: give fidelity a --dataset-path "
+        "and a larger --number, for both sides."
     )
 
 
 def worst_of(levels: Sequence[Fidelity]) -> Fidelity:
+    """Return the load that did worst, with all of them if there are several."""
     order = ("pass", "inconclusive", "fail")
     worst = max(levels, key=lambda level: (order.index(level.verdict), level.kl.mean if level.kl else math.inf))
     return msgspec.structs.replace(worst, levels=list(levels)) if len(levels) > 1 else worst

@@ -3,106 +3,76 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import count
-from typing import Any, NamedTuple
 
 import msgspec
 
 from ...analysis.comparison import gate
 from ...analysis.run import NOT_THE_MODELS
-from ...config.fidelity import FidelityConfig, is_url
-from ...config.results import database_path, local_database
+from ...analysis.verdict import run_faults
+from ...config.output import database_path
 from ...errors import EvalkitError
-from ...files.output import clear_junit
 from ...load.schedule import Load
 from ...plugin import Turn
 from ...plugin.options import flag_of
-from ...report import junit
-from ...report.terminal import Terminal
 from ...results.runs import Runs
 from ...results.selection import Finder
 from ...results.summaries import summaries_of
-from ...run.invocation import invocation, run_planner
+from ...run.invocation import conclude
 from ...run.planners.base import Planner
 from ...run.step import Step
 from ...store.rows import CANDIDATE, RECORDING, REFERENCE, RunRow
 from ...store.store import Store
-from . import prompts
-from .judgement import TOO_FEW_POSITIONS, Fidelity, fidelity, has_too_few_positions, server_of, worst_of
+from ..base import Call
+from . import FidelityPlan, is_url, prompts
+from .judgement import TOO_FEW_POSITIONS, Fidelity, has_too_few_positions, measure_fidelity, server_of, worst_of
 from .recording import Recording, Unstored
+from .result import FidelityResult
 from .server import GreedyServer
 from .stored_sides import stored_side
 
 _LEAST_ANSWERED = 0.5  # of the reference's prompts
 
 
-class FidelityResult(NamedTuple):
-    fidelity: Fidelity | None  # None if a reference was only recorded
-    runs: Runs  # those that this command made
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"fidelity": self.fidelity and self.fidelity.to_dict(), "runs": [run.to_dict() for run in self.runs]}
-
-
-def run_fidelity(config: FidelityConfig, terminal: Terminal) -> FidelityResult:
-    settings = config.sides[0].config.settings
-    clear_junit(settings.junit)
-    finder = Finder(database_path(settings.db), terminal.note)
+def run_fidelity(call: Call, plan: FidelityPlan) -> Runs:
+    """Ask each side that is a server, compare the two, and return the result."""
+    finder = Finder(database_path(plan.configs[0].settings.db), call.terminal.note)
+    last = len(plan.words) - 1
     stored = [
-        None
-        if is_url(side.word)
-        else stored_side(finder.select(side.word), is_candidate=place > 0, is_tested=side is config.sides[-1])
-        for place, side in enumerate(config.sides)
+        None if is_url(word) else stored_side(finder.select(word), is_candidate=place > 0, is_tested=place == last)
+        for place, word in enumerate(plan.words)
     ]
-    _check_options(config, stored, terminal.note)
-    runs = Runs()
-    if None in stored:
-        first = config.sides[stored.index(None)].config
-        with invocation(first, terminal, Load(max(settings.parallel, default=1), None, None, None)) as runner:
-            measuring = _Measuring(config, stored, runner.store, terminal.note)
-            runs = run_planner(runner, measuring.plan(), measuring.model, own_verdict=True)
-        stored = list(measuring.sides)
-    found = None if runs.interrupted or runs.problems else _compared([side for side in stored if side], config)
-    if found and runs:
-        with Store(local_database(settings.db), create=True) as store:
-            store.set_findings(runs[0].invocation_id, {"fidelity": found.to_dict()})
-    if settings.junit:
-        junit.write(settings.junit, "evalkit fidelity", _junit_cases(found, runs), terminal.redactor)
-    return FidelityResult(found, runs)
-
-
-def _junit_cases(found: Fidelity | None, runs: Runs) -> list[junit.Case]:
-    if found is None:
-        problems = [*runs.problems, "It was interrupted."] if runs.interrupted else runs.problems
-        return [junit.Case("fidelity", "could be measured", "failure", " ".join(problems))] if problems else []
-    return [
-        junit.Case(
-            "fidelity", f"concurrency {own.concurrency}", None if own.verdict == "pass" else "failure", own.message
+    if any(stored) and (given := call.values.keys() & {"dataset_path", "number", "output_tokens"}):
+        call.terminal.note(
+            f"A stored run brings its own prompts and output cap, so {flag_of(min(given))} has no effect."
         )
-        for own in found.levels or [found]
-    ]
+    if len(stored) == 1:
+        loads = len(stored[0].load_runs) if stored[0] else len(plan.settings.parallel)
+        if loads < 2 and (stored[0] or call.values.keys() & {"max_kl", "junit"}):
+            raise EvalkitError("There is nothing to compare. Give a candidate too, or several values for --parallel.")
+    if None not in stored:
+        return FidelityResult([], _compared(list(filter(None, stored)), plan.settings.max_kl))
+    first_load, criteria = Load(max(plan.settings.parallel), None, None, None), {"max_kl": plan.settings.max_kl}
+    with call.measuring(plan.configs[stored.index(None)], criteria, first_load) as runner:
+        measuring = _Measuring(plan, stored, runner.store, call.terminal.note)
+        runner.follow(measuring.plan())
+        is_sound = not (runner.signals.received or run_faults(runner.runs))
+        fidelity = _compared(measuring.sides, plan.settings.max_kl) if is_sound else None
+        findings = fidelity and {"fidelity": fidelity.to_dict()}
+        return conclude(runner, FidelityResult(runner.runs, fidelity), findings=findings)
 
 
 def fidelity_planner(
-    reference: int | None, config: FidelityConfig, store: Store, note: Callable[[str], None], unstored: Unstored
+    reference: int | None, plan: FidelityPlan, store: Store, note: Callable[[str], None], unstored: Unstored
 ) -> Planner[Fidelity | None]:
     """Plan `fidelity` within another command. The last side is a server; without a `reference`, it becomes that.
 
     If no text may be stored, `unstored` keeps it from one call to the next.
     """
-    held = unstored if config.sides[0].config.settings.store_text == "none" else None
+    held = unstored if plan.configs[0].settings.store_text == "none" else None
     stored = [Recording(store, store.runs(reference), held), None] if reference else [None]
-    measuring = _Measuring(config, stored, store, note, held)
+    measuring = _Measuring(plan, stored, store, note, held)
     yield from measuring.plan()
-    return _compared(measuring.sides, config)
-
-
-def _check_options(config: FidelityConfig, stored: Sequence[Recording | None], note: Callable[[str], None]) -> None:
-    if any(stored) and (given := config.given & {"dataset_path", "number", "output_tokens"}):
-        note(f"A stored run brings its own prompts and output cap, so {flag_of(min(given))} has no effect.")
-    if len(stored) == 1:
-        loads = len(stored[0].load_runs) if stored[0] else len(config.sides[0].config.settings.parallel)
-        if loads < 2 and (stored[0] or config.given & {"max_kl", "junit"}):
-            raise EvalkitError("There is nothing to compare. Give a candidate too, or several values for --parallel.")
+    return _compared(measuring.sides, plan.settings.max_kl)
 
 
 class _Measuring:
@@ -110,23 +80,22 @@ class _Measuring:
 
     def __init__(
         self,
-        config: FidelityConfig,
+        plan: FidelityPlan,
         stored: Sequence[Recording | None],
         store: Store,
         note: Callable[[str], None],
         unstored: Unstored | None = None,
     ) -> None:
-        settings, pairs = config.sides[0].config.settings, zip(config.sides, stored, strict=True)
-        self._servers = [None if recorded else GreedyServer(side.config, note, unstored) for side, recorded in pairs]
+        settings, pairs = plan.settings, zip(plan.configs, stored, strict=True)
+        self._servers = [None if recorded else GreedyServer(config, note, unstored) for config, recorded in pairs]
         self.sides = [recorded or Recording(store, [], unstored) for recorded in stored]
-        self._loads, self._indices, self._note = settings.parallel or (1,), count(), note
-        server, number = next(filter(None, self._servers)), next(iter(settings.number), None)
-        self.model = server.pattern.target.model
+        self._loads, self._indices, self._note = settings.parallel, count(), note
         self._turns: list[Turn]
         if known := next(filter(None, stored), None):
             self._turns = prompts.of_rows(known.answered(known.load_runs[0]))
         else:
-            self._turns = prompts.of_workload(server.pattern.workload, number, settings.output_tokens[0], note)
+            workload = next(filter(None, self._servers)).pattern.workload
+            self._turns = prompts.of_workload(workload, settings.number, settings.output_tokens, note)
         if not self._turns:
             raise EvalkitError("The stored prompts have secrets masked, so they cannot be sent again. Use two URLs.")
 
@@ -142,8 +111,8 @@ class _Measuring:
         reference, candidate = self.sides[0], self.sides[-1]
         if server := self._servers[-1]:
             replies = reference.replies(reference.load_runs[0])
-            own = [row for run in candidate.load_runs for row in candidate.answered(run)]
-            if step := server.scoring(self._turns, replies, own):
+            answered = [row for run in candidate.load_runs for row in candidate.answered(run)]
+            if step := server.scoring(self._turns, replies, answered):
                 yield from self._record(step, len(self.sides) - 1)
 
     def _record(self, step: Step, place: int) -> Planner[None]:
@@ -159,7 +128,7 @@ def _not_the_models(side: Recording, run: RunRow) -> str | None:
     return next((gate.flattery(summary, code) for code in summary.blockers if code in NOT_THE_MODELS), None)
 
 
-def _compared(sides: Sequence[Recording], config: FidelityConfig) -> Fidelity | None:
+def _compared(sides: Sequence[Recording], max_kl: float) -> Fidelity | None:
     first, last = sides[0], sides[-1]
     against = first.load_runs[0]
     candidates = last.load_runs[1:] if len(sides) == 1 else last.load_runs
@@ -172,20 +141,20 @@ def _compared(sides: Sequence[Recording], config: FidelityConfig) -> Fidelity | 
         raise EvalkitError(f"Run {against.id} is of no use as a reference. The server gave {TOO_FEW_POSITIONS}")
     if any(run.started_at == against.started_at for run in candidates):
         raise EvalkitError(f"Run {against.id} is on both sides. Name two different ones; `evalkit runs` lists them.")
-    found, scored = [], last.scores()
+    levels, scored = [], last.scores()
     for run in candidates:
         candidate = last.replies(run)
         if candidate and not candidate.keys() & reference.keys():
             raise EvalkitError(
                 "The two sides were sent different prompts. Give the candidate as a URL, or record it again."
             )
-        level = fidelity(reference, candidate, scored, config.max_kl, (against.id, run.id), run.concurrency)
+        level = measure_fidelity(reference, candidate, scored, max_kl, (against.id, run.id), run.concurrency)
         if level.verdict == "pass" and (doubt := _not_the_models(first, against) or _not_the_models(last, run)):
-            level = msgspec.structs.replace(level, verdict="inconclusive", message=f"Inconclusive: {doubt}")
-        found.append(
+            level = level.decided("inconclusive", doubt)
+        levels.append(
             msgspec.structs.replace(level, reference_server=server_of(against), candidate_server=server_of(run))
         )
-    if not found:
+    if not levels:
         return None
-    worst = worst_of(found)
-    return worst if len(reference) == asked else msgspec.structs.replace(worst, message=f"{worst.message} {had}")
+    worst = worst_of(levels)
+    return worst if len(reference) == asked else worst.decided(worst.verdict, f"{worst.reason} {had}")

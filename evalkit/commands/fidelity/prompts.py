@@ -13,7 +13,6 @@ from ...store.rows import RequestRow
 from ...workload.base import Workload
 
 ALTERNATIVES = 10
-_USUAL_NUMBER = 40
 
 
 def _asked(turn: Turn, max_tokens: int | None) -> Turn:
@@ -22,36 +21,35 @@ def _asked(turn: Turn, max_tokens: int | None) -> Turn:
     return replace(plain, id=identity, top_logprobs=ALTERNATIVES)
 
 
-def of_workload(workload: Workload, number: int | None, cap: int, note: Callable[[str], None]) -> list[Turn]:
-    """The workload's first `number` distinct prompts."""
-    found: dict[str | None, Turn] = {}
-    number = number or _USUAL_NUMBER
+def of_workload(workload: Workload, number: int, cap: int, note: Callable[[str], None]) -> list[Turn]:
+    """Return the workload's first `number` distinct prompts."""
+    turns: dict[str | None, Turn] = {}
     for prompt in islice(workload.prompts(0), 100 * number):
         turn = prompt.turns[0]
-        if prompt.is_repeat or len(found) == number:
+        if prompt.is_repeat or len(turns) == number:
             break
         if turn.media or not turn.messages:
             raise EvalkitError("fidelity takes only text prompts. Leave out rows with images, audio or token ids.")
         if turn.fields.keys() - {"tools"}:
             note("The rows' own settings are left out, since both sides must decode greedily.")
         asked = _asked(replace(turn, tools=turn.fields.get("tools") or turn.tools), cap)
-        found.setdefault(asked.id, asked)
-    return list(found.values())
+        turns.setdefault(asked.id, asked)
+    return list(turns.values())
 
 
 def how_to_ask_again(turn: Turn) -> dict[str, object]:
-    """For a row's `extra`, beside its `prompt`."""
+    """Return what a row's `extra` needs, beside its `prompt`, for the turn to be asked again."""
     return {"is_text": turn.text is not None, "tools": list(turn.tools)}
 
 
 def of_rows(rows: Iterable[RequestRow]) -> list[Turn]:
-    """The prompts of stored rows, except those in which a secret was masked."""
-    found = []
+    """Return the prompts of stored rows, except those in which a secret was masked."""
+    turns = []
     for row in rows:
         extra, text = row.extra or {}, row.prompt or ""
         messages = [] if extra.get("is_text", True) else json.loads(text)
-        prompt = [Message(own.pop("role"), own.pop("content") or None, own) for own in messages] or text
+        prompt = [Message(message.pop("role"), message.pop("content") or None, message) for message in messages] or text
         turn = _asked(Turn(prompt, tools=extra.get("tools", ())), row.max_tokens)
         if turn.id == row.prompt_id:
-            found.append(turn)
-    return found
+            turns.append(turn)
+    return turns

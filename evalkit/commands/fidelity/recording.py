@@ -37,6 +37,8 @@ class _Sink(StoreSink):
 
 
 class GreedySink(_Sink):
+    """Stores each reply with its tokens' ids, and with what it takes to ask its prompt again."""
+
     def __init__(self, turns: Sequence[Turn], redactor: Redactor, unstored: Unstored | None, writer: Writer) -> None:
         super().__init__(unstored, writer)
         self._turns, self._redactor = turns, redactor
@@ -50,11 +52,13 @@ class GreedySink(_Sink):
             row.logprobs = pack_logprobs(record.logprobs) if record.logprobs else None
         ids = record.choices[0].token_ids if record.choices else []
         if row.logprobs and len(ids) == len(record.logprobs):
-            row.logprobs = pack_logprobs([own._replace(id=at) for own, at in zip(record.logprobs, ids, strict=True)])
+            row.logprobs = pack_logprobs(
+                [token._replace(id=at) for token, at in zip(record.logprobs, ids, strict=True)]
+            )
         super().add(row, record)
 
 
-class ScoringSink(_Sink):
+class PromptScoreSink(_Sink):
     """Keeps the log probabilities of the reference's reply, which ends each prompt."""
 
     def __init__(self, starts: Mapping[str | None, int], unstored: Unstored | None, writer: Writer) -> None:
@@ -94,6 +98,7 @@ class Recording:
 
 
 def replies(rows: Sequence[RequestRow]) -> dict[str, Greedy]:
+    """Return the replies in some rows, by the id of their prompt."""
     return {
         row.prompt_id or "": Greedy(
             row.prompt or "",

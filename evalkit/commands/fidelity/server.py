@@ -25,10 +25,11 @@ _WITH_IDS = {"return_token_ids": True}
 
 
 class GreedyServer:
+    """A server that is asked for greedy replies and their log probabilities. One that gives none is refused."""
+
     def __init__(
         self, config: Config[PerfSettings], note: Callable[[str], None], unstored: recording.Unstored | None
     ) -> None:
-        """Probes it, and refuses one that gives no log probabilities."""
         self._config, self._unstored = config, unstored
         measurement = Measurement(config, note)
         measurement.target.neutral_penalties = True
@@ -70,10 +71,12 @@ class GreedyServer:
         step = self._step([replace(turn, fields=self._fields) for turn in turns], concurrency, FIDELITY)
         return replace(step, make_sink=partial(recording.GreedySink, turns, self._config.redactor, self._unstored))
 
-    def scoring(self, turns: Sequence[Turn], reference: Mapping[str, Greedy], own: Sequence[RequestRow]) -> Step | None:
-        """A step that scores the reference's replies where the server's `own` diverge, if it can and any do."""
+    def scoring(
+        self, turns: Sequence[Turn], reference: Mapping[str, Greedy], answered: Sequence[RequestRow]
+    ) -> Step | None:
+        """Return a step that scores the reference's replies where those `answered` diverge, if the server can."""
         asked, starts, scored = {turn.id: turn for turn in turns}, {}, {}
-        for row in own:
+        for row in answered:
             ((key, reply),) = recording.replies([row]).items()
             if key in reference and shared_length(reference[key], reply) + 1 < len(reference[key].positions):
                 starts[row.prompt_id] = row.prompt_tokens or 0
@@ -81,11 +84,11 @@ class GreedyServer:
         if not scored or not self._try(next(iter(scored.values()))).prompt_logprobs:
             return None
         step = self._step(list(scored.values()), 1, SCORING)
-        return replace(step, make_sink=partial(recording.ScoringSink, starts, self._unstored))
+        return replace(step, make_sink=partial(recording.PromptScoreSink, starts, self._unstored))
 
     def _with_reply(self, turn: Turn, reply: Greedy, prompt_ids: Sequence[int] | None) -> Turn:
         """By ids where both sides gave them, since text may be split into other tokens than the model wrote."""
-        text = "".join(own.token for own in reply.positions)
+        text = "".join(position.token for position in reply.positions)
         if prompt_ids and reply.token_ids:
             turn = replace(turn, prompt=[*prompt_ids, *reply.token_ids], tools=())
         elif self.pattern.workload.counter.chat:

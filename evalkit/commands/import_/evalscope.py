@@ -34,11 +34,11 @@ _SETTINGS = ("api", "url", "model", "number", "tokenizer_path", *_WORKLOAD)
 _MAX_PROMPT_CHARACTERS = 2000
 
 
-def find(folder: Path) -> list[Path]:
-    found = [folder] if folder.is_file() else sorted(folder.rglob(FILE))
-    if not found:
+def _find(folder: Path) -> list[Path]:
+    imported = [folder] if folder.is_file() else sorted(folder.rglob(FILE))
+    if not imported:
         raise EvalkitError(f"There is no {FILE} in or under {folder}. Give a folder that `evalscope perf` wrote.")
-    return found
+    return imported
 
 
 def _read_rows(path: Path) -> list[dict[str, Any]]:
@@ -131,7 +131,7 @@ def _digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=repr).encode()).hexdigest()[:16]
 
 
-def read(path: Path, redactor: Redactor) -> ImportedRun:
+def _read(path: Path, redactor: Redactor) -> ImportedRun:
     try:
         rows, arguments = _read_rows(path), _arguments(path.parent)
         redactor.fields(arguments)  # learns its keys and headers, none of which is kept
@@ -165,13 +165,15 @@ def read(path: Path, redactor: Redactor) -> ImportedRun:
 
 
 def import_folder(folder: Path, db: str, name: str | None, redactor: Redactor) -> tuple[list[int], int]:
-    """Imports every run or none. Returns the new runs' ids, and how many runs were there already."""
-    found = [read(path, redactor) for path in find(folder)]
-    found.sort(key=lambda item: (item.run.started_at, item.command, item.run.rate or 0, item.run.concurrency or 0))
+    """Import every run under a folder, or none. Return the new runs' ids, and how many runs were there already."""
+    imported = [_read(path, redactor) for path in _find(folder)]
+    imported.sort(key=lambda item: (item.run.started_at, item.command, item.run.rate or 0, item.run.concurrency or 0))
     if name:  # group the runs as one command, so that the name selects them all
-        found = [item._replace(run=msgspec.structs.replace(item.run, name=name), command=folder) for item in found]
+        imported = [
+            item._replace(run=msgspec.structs.replace(item.run, name=name), command=folder) for item in imported
+        ]
     with Store(db, create=True) as store:
-        added = store.import_runs(found)
+        added = store.import_runs(imported)
         for run_id in added:
             store_summary(store, run_id)
-    return added, len(found) - len(added)
+    return added, len(imported) - len(added)

@@ -1,4 +1,4 @@
-"""`tune`, from its plan to its ranking."""
+"""`tune`, from its plan to its ranking, whether it is new or resumed."""
 
 import shlex
 import time
@@ -22,66 +22,62 @@ from ...analysis.ranking import (
 )
 from ...analysis.run import Run
 from ...config.build import Config
-from ...config.results import local_database
-from ...config.roles import named
+from ...config.output import local_database
 from ...config.settings import PerfSettings
+from ...config.stored import names_with
 from ...errors import EvalkitError
-from ...report import junit
 from ...report.ranking import outcome
-from ...report.terminal import Terminal, wrap
+from ...report.terminal import wrap
 from ...results.runs import Runs
 from ...results.summaries import summaries_of
-from ...results.tuned import tuned
 from ...run.dry_run import preview
-from ...run.invocation import invocation
+from ...run.invocation import conclude
 from ...run.measurement import Measurement
 from ...run.runner import Runner
 from ...store.queries import require_over
-from ...store.rows import FIDELITY, InvocationRow, same_setting
+from ...store.rows import FIDELITY, InvocationRow, Json, same_setting
 from ...store.store import Store
+from ..base import Call
 from ..eval.measure import check_samples
 from . import grid
 from .plan import ANY_PORT, Plan
 from .rematch import rematch
+from .result import Tuning
 from .trial import Trial
 
 
-def run_tune(plan: Plan, terminal: Terminal, resume: str | None = None) -> Runs:
-    earlier = find_earlier(plan, resume) if resume else None
+def run_tune(call: Call, plan: Plan, resume: str | None) -> Runs:
+    """Try each setting that is left, measure close leaders again, and return the ranking."""
+    terminal, criteria = call.terminal, {"max_kl": plan.gates.max_kl, "min_score": plan.gates.min_score}
+    earlier = _find_earlier(plan, resume) if resume else None
     if earlier and earlier.name:
         plan = replace(plan, options={**plan.options, "name": earlier.name})
     first = plan.perf(plan.settings[0], ANY_PORT)
     settings, measurement = first.settings, Measurement(first, terminal.note)
-    terminal.quiet = settings.quiet
     if settings.dataset_path:  # a bad file must not fail each setting in turn
         Measurement(replace(first, settings=replace(settings, dry_run=True)), lambda _: None).steps()
     if plan.gates.eval:
         check_samples(plan.evaluation(plan.settings[0], ANY_PORT), terminal.note)
     entries = _untried_entries(plan) | (earlier.entries if earlier else {})
     if settings.dry_run:
-        return _dry_run(plan, first, measurement, entries)
+        return _dry_run(plan, first, measurement, entries, criteria)
     whole = replace(first, redacted=plan.stored())
-    with invocation(whole, terminal, measurement.loads[0], earlier and earlier.invocation_id) as runner:
+    with call.measuring(whole, criteria, measurement.loads[0], earlier_id=earlier and earlier.invocation_id) as runner:
         runner.runs = summaries_of(runner.store, runner.store.runs_of(runner.invocation_id))
         runner.trackers.start(settings.name or f"tune_{time.strftime('%Y%m%d_%H%M%S')}", whole.redacted)
         with suppress(KeyboardInterrupt):
             _try_each(plan, runner, entries, settings.port)
             _measure_leaders_again(plan, runner, entries, settings.port)
-        runs = tuned(runner.store, runner.runs, _ranked(entries), {})
-        runner.trackers.finish(runs)
-        runs.interrupted = runner.signals.received
-    if settings.junit and runs.tune:
-        junit.write(settings.junit, "evalkit tune", list(junit.of_tuning(runs.tune)), plan.redactor)
-    return runs
+        return conclude(runner, Tuning(runner.store, runner.runs, _ranked(entries), criteria, {}))
 
 
 def _untried_entries(plan: Plan) -> dict[str, Entry]:
     shown = [plan.redactor.values(values) for values in plan.settings]
-    return {grid.name_of(own): Entry(name=grid.name_of(own), setting=own, status=NOT_RUN) for own in shown}
+    return {grid.name_of(values): Entry(name=grid.name_of(values), setting=values, status=NOT_RUN) for values in shown}
 
 
 def _ranked(entries: dict[str, Entry]) -> Ranking:
-    left = sum(own.status == NOT_RUN for own in entries.values())
+    left = sum(entry.status == NOT_RUN for entry in entries.values())
     doubt = (
         f"{left} of the {len(entries)} settings have not been tried yet. Use --resume to try them." if left else None
     )
@@ -91,12 +87,13 @@ def _ranked(entries: dict[str, Entry]) -> Ranking:
 
 
 def _await_rematch(entries: dict[str, Entry]) -> list[Entry]:
-    return [] if any(own.rematch for own in entries.values()) else close_leaders(entries.values())
+    return [] if any(entry.rematch for entry in entries.values()) else close_leaders(entries.values())
 
 
 def _save_ranking(runner: Runner, entries: dict[str, Entry]) -> None:
     runner.signals.defer = True
-    runner.store.set_findings(runner.invocation_id, {"tune": _ranked(entries).to_dict()}, runner.config.redacted)
+    findings = {"tune": _ranked(entries).to_dict()}
+    runner.store.update_invocation(runner.invocation_id, findings=findings, config=runner.config.redacted, verdict=None)
 
 
 def _try_each(plan: Plan, runner: Runner, entries: dict[str, Entry], port: int | None) -> None:
@@ -109,7 +106,9 @@ def _try_each(plan: Plan, runner: Runner, entries: dict[str, Entry], port: int |
         entries[name] = Trial(plan, values, runner, port, reference, goodput_to_beat(entries.values())).run()
         checked = without_loops(list(entries.values()), dict.fromkeys(entries, runner.runs))
         entries |= {one.name: one for one in checked}
-        entries |= {other: msgspec.structs.replace(own, rematch=[]) for other, own in entries.items()}  # it may lead
+        entries |= {
+            other: msgspec.structs.replace(entry, rematch=[]) for other, entry in entries.items()
+        }  # it may lead
         _save_ranking(runner, entries)
         runner.terminal.status(wrap(f"{name}: {outcome(entries[name])}", "  ", "") + "\n")
 
@@ -117,42 +116,40 @@ def _try_each(plan: Plan, runner: Runner, entries: dict[str, Entry], port: int |
 def _measure_leaders_again(plan: Plan, runner: Runner, entries: dict[str, Entry], port: int | None) -> None:
     values = dict(zip(entries, plan.settings, strict=True))
 
-    def visit(own: Entry, concurrencies: Sequence[int]) -> list[Run] | Entry:
-        runner.terminal.status(f"The leaders are close, so they are measured again in turn: {own.name}")
-        return Trial(plan, values[own.name], runner, port, None, 0.0).run_at(concurrencies)
+    def visit(entry: Entry, concurrencies: Sequence[int]) -> list[Run] | Entry:
+        runner.terminal.status(f"The leaders are close, so they are measured again in turn: {entry.name}")
+        return Trial(plan, values[entry.name], runner, port, None, 0.0).run_at(concurrencies)
 
     while not runner.signals.received and (leaders := _await_rematch(entries)):
-        entries |= {own.name: own for own in rematch(leaders, runner.runs, visit)}
+        entries |= {entry.name: entry for entry in rematch(leaders, runner.runs, visit)}
         _save_ranking(runner, entries)
 
 
 def _reference_run(first: Entry, runs: Sequence[Run]) -> int | None:
-    """The run with the first setting's greedy replies, if its fidelity could be measured."""
+    """Return the run with the first setting's greedy replies, if its fidelity could be measured."""
     if first.kl is None:
         return None
     recorded = [run for run in runs if run.kind == FIDELITY and run.id in first.runs]
     return min(recorded, key=lambda run: run.step).id if recorded else None
 
 
-def _dry_run(plan: Plan, first: Config[PerfSettings], measurement: Measurement, entries: dict[str, Entry]) -> Runs:
-    settings = first.settings
-    planned = preview(measurement.steps(), settings.repeat, plan.redactor, bool(settings.search or settings.sweep))
-    planned["settings"] = [
-        {
-            "setting": own.setting,
-            "command": shlex.join(plan.shown_command(plan.command(values, settings.port or ANY_PORT))),
-        }
-        for values, own in zip(plan.settings, entries.values(), strict=True)
-        if own.status == NOT_RUN
+def _dry_run(
+    plan: Plan, first: Config[PerfSettings], measurement: Measurement, entries: dict[str, Entry], gates: Json
+) -> Runs:
+    settings, port = first.settings, first.settings.port or ANY_PORT
+    left = [
+        {"setting": entry.setting, "command": shlex.join(plan.shown_command(plan.command(values, port)))}
+        for values, entry in zip(plan.settings, entries.values(), strict=True)
+        if entry.status == NOT_RUN
     ]
-    planned["gates"] = {"max_kl": plan.gates.max_kl, "min_score": plan.gates.min_score}
-    return Runs(plan=planned)
+    is_open_ended = bool(settings.search or settings.sweep)
+    return preview(measurement.steps(), settings.repeat, plan.redactor, is_open_ended, settings=left, gates=gates)
 
 
 _MUST_NOT_CHANGE = ("url", "model", "gpus")  # an eval may change these on resuming, but a ranking rests on them
 
 
-class Earlier(NamedTuple):
+class _StoredTuning(NamedTuple):
     invocation_id: int
     name: str | None
     entries: dict[str, Entry]  # by name
@@ -163,7 +160,7 @@ def _first_values(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _require_same(before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    free = named("resumable").difference(_MUST_NOT_CHANGE) | {"grid", "name"}
+    free = names_with("resumable").difference(_MUST_NOT_CHANGE) | {"grid", "name"}
     differing = sorted(name for name in {*before, *now} - free if not same_setting(before.get(name), now.get(name)))
     if "max_kl" in now and _first_values(before) != _first_values(now):
         differing.append("first setting")
@@ -182,7 +179,7 @@ def _options_of(tuning: InvocationRow, plan: Plan) -> dict[str, Any]:
     return options | {"command": plan.redactor.values(plan.shown_command(options.get("command", ())))}
 
 
-def find_earlier(plan: Plan, which: str) -> Earlier:
+def _find_earlier(plan: Plan, which: str) -> _StoredTuning:
     """Find the tuning of this name, or the `latest`. The grid may have gained or lost values."""
     now, settings = plan.stored(), plan.perf(plan.settings[0], ANY_PORT).settings
     name = now.get("name") if which == "latest" else which
@@ -209,4 +206,4 @@ def find_earlier(plan: Plan, which: str) -> Earlier:
     lacks_reference = any(run.kind == FIDELITY and (run.config or {}).get("store_text") == "none" for run in runs)
     if lacks_reference and len(kept) < len(wanted):
         kept.pop(wanted[0], None)  # its replies were not stored, and the others must be compared with them
-    return Earlier(tuning.id, (tuning.config or {}).get("name"), kept)
+    return _StoredTuning(tuning.id, (tuning.config or {}).get("name"), kept)

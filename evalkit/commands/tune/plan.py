@@ -1,44 +1,36 @@
 """A tuning's file, as the options of `perf`, `fidelity` and `eval` for each setting."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import urlsplit
 
 from ...config.build import Config, build_config
-from ...config.evalscope import own_options
-from ...config.fidelity import FidelityConfig, build_fidelity
-from ...config.inputs import protect_inputs
-from ...config.layers import as_keywords, overlay, with_file
-from ...config.roles import declared_anywhere
-from ...config.settings import EvalSettings, PerfSettings, Settings
+from ...config.layers import as_keywords, overlay
+from ...config.output import RunSettings
+from ...config.settings import EvalSettings, PerfSettings, Settings, TuneSettings
 from ...config.sides import share_a_host
-from ...config.stored import redact_option, without_prompt
-from ...config.tuning import TuneSettings
-from ...errors import EvalkitError, suggest
+from ...config.stored import declared_anywhere, redact_option, without_prompt
+from ...config.target import ConnectionSettings
+from ...errors import EvalkitError
 from ...plugin import registry
 from ...redact import Redactor
+from ...report.terminal import Terminal
 from ...target.server import full_url
+from .. import load
+from ..base import Call
+from ..fidelity import FidelityPlan, plan_fidelity
 from ..fidelity.recording import Unstored
-from . import grid
+from . import TuneFileSettings, grid
 from .grid import PORT, Values
 
 # These describe the server, so they may differ between settings. The workload may not.
 _MAY_VARY = ("url", "model", "gpus", "tokenizer_path", "server_metrics")
 _SHARED_WITH_GATES = (
-    "url",
-    "model",
-    "api_key",
-    "headers",
-    "db",
-    "name",
-    "tag",
-    "quiet",
-    "store_text",
-    "plugin",
-    "tokenizer_path",
-    "data_source",
+    *(ConnectionSettings.declared().keys() - {"wait"}),
+    *RunSettings.declared(),
+    *("url", "store_text", "plugin", "tokenizer_path", "data_source"),
 )
 _CHOOSE_LOADS = ("search", "sweep", "parallel", "rate", "speed")
 ANY_PORT = 8000  # stands for the one that each setting will be given
@@ -46,6 +38,8 @@ ANY_PORT = 8000  # stands for the one that each setting will be given
 
 @dataclass(frozen=True)
 class Plan:
+    """A tuning: its command, the settings of its grid, and what each is asked."""
+
     words: list[str]
     settings: list[Values]
     gates: TuneSettings
@@ -79,20 +73,19 @@ class Plan:
         return self.redactor.command(words, grid_values)
 
     def _gate_options(self, values: Values, port: int, gate: Mapping[str, Any]) -> dict[str, Any]:
-        network = [name for name, option in PerfSettings.declared().items() if option.group == "network"]
-        shared = {
-            name: value for name, value in self._filled(values, port).items() if name in (*_SHARED_WITH_GATES, *network)
-        }
+        shared = {name: value for name, value in self._filled(values, port).items() if name in _SHARED_WITH_GATES}
         return overlay(shared, as_keywords(gate))
 
-    def fidelity(self, values: Values, port: int, reference: int | None) -> FidelityConfig:
-        options = self._gate_options(values, port, self.gates.fidelity) | {"max_kl": self.gates.max_kl}
+    def fidelity(self, values: Values, port: int, reference: int | None) -> FidelityPlan:
+        """Return a setting's fidelity test, against the run of a `reference`; or without one, its recording."""
+        options, config = self._gate_options(values, port, self.gates.fidelity), self.perf(values, port)
         options.pop("url")
-        keeps_text, config = options.pop("store_text", None) != "none", self.perf(values, port)
+        store_text = "none" if options.pop("store_text", None) == "none" else "full"
         # Both sides are the tuned server, so the variables that hold two other servers' keys are not for it.
         keys = dict.fromkeys(["api_key_a", "api_key_b"], options.get("api_key", config.key or ""))
-        sides = [str(reference)] * bool(reference) + [full_url(config.settings.url[0])]
-        return build_fidelity(sides, keys | options, self.redactor, keeps_text=keeps_text)
+        url = full_url(config.settings.url[0])
+        sides = {"reference": reference or url, "candidate": url if reference else None, "max_kl": self.gates.max_kl}
+        return plan_fidelity(Call(load("fidelity"), keys | options | sides, Terminal(self.redactor)), store_text)
 
     def evaluation(self, values: Values, port: int) -> Config[EvalSettings]:
         options = self._gate_options(values, port, self.gates.eval) | {"min_score": self.gates.min_score}
@@ -144,29 +137,21 @@ def _distinct(values: list[Any]) -> list[Any]:
 
 
 def _unquoted_placeholder(value: Any) -> Any:
-    """YAML reads a bare {name} as a mapping."""
+    """Return a placeholder as text. YAML reads a bare {name} as a mapping."""
     if isinstance(value, Mapping) and list(value.values()) == [None]:
         return f"{{{next(iter(value))}}}"
     return value
 
 
-def _check_gates(gates: TuneSettings, options: Mapping[str, Any]) -> None:
-    of_eval = EvalSettings.declared().keys() - PerfSettings.declared().keys()
-    if misplaced := sorted(options.keys() & of_eval):
-        raise EvalkitError(f"{misplaced[0]} is an option of eval. Write it as `eval: {{{misplaced[0]}: ...}}`.")
+def _check_gates(gates: TuneSettings) -> None:
     if (gates.min_score is None) != (not gates.eval):
         raise EvalkitError("min_score and eval go together, as in `min_score: 0.8` and `eval: {task: gsm8k}`.")
     if gates.fidelity and gates.max_kl is None:
         raise EvalkitError("The options under fidelity are for max_kl. Add `max_kl: 0.01`.")
 
 
-def _perf_options(values: Mapping[str, Any], note: Callable[[str], None]) -> dict[str, Any]:
-    own = TuneSettings.declared()
-    options = {name: _unquoted_placeholder(value) for name, value in values.items() if name not in own}
-    for name in options:
-        if name not in PerfSettings.declared() and (hint := suggest(name, own)):
-            raise EvalkitError(f"There is no option {name}.{hint}")
-    options = own_options(options, PerfSettings, note)
+def _perf_options(values: Mapping[str, Any]) -> dict[str, Any]:
+    options = {name: _unquoted_placeholder(value) for name, value in values.items()}
     if "ray" in options or registry.find("api", str(options.get("api", "openai"))).starts_server:
         raise EvalkitError("tune starts the command on this machine. Leave out ray, and any api that starts a server.")
     if options.keys().isdisjoint(_CHOOSE_LOADS):
@@ -175,18 +160,16 @@ def _perf_options(values: Mapping[str, Any], note: Callable[[str], None]) -> dic
     return options
 
 
-def build_plan(
-    given: Mapping[str, Any], redactor: Redactor, note: Callable[[str], None], json_path: str | None = None
-) -> Plan:
-    """Everything that could be refused is tried here, before any server is started."""
-    values = with_file(given)
+def build_plan(call: Call) -> Plan:
+    """Return a tuning's plan. Everything that could be refused is tried here, before any server is started."""
+    values, redactor = dict(call.values), call.redactor
     if isinstance(values.get("eval"), Mapping) and "min_score" in values["eval"]:
         values["eval"] = dict(values["eval"])
         values.setdefault("min_score", values["eval"].pop("min_score"))
     settings, words = grid.settings_of(values.get("grid")), grid.words_of(values.get("command"))
     gates = TuneSettings.build({name: value for name, value in values.items() if name not in ("command", "grid")})
-    options = _perf_options(values, note)
-    _check_gates(gates, options)
+    options = _perf_options(call.without(TuneSettings, TuneFileSettings))
+    _check_gates(gates)
     plan = Plan(words, settings, gates, options, redactor)
     varied = [str(word) for name in _MAY_VARY for word in _listed(options.get(name, ""))]
     used = grid.placeholders([*words, *varied], settings[0])
@@ -205,8 +188,8 @@ def build_plan(
     if any(len(config.settings.lengths) > 1 for config in configs):
         raise EvalkitError("Settings are ranked on one workload. Give one value for each length.")
     if gates.max_kl is not None:
-        configs.append(plan.fidelity(settings[0], ANY_PORT, None).sides[0].config)
+        configs.append(plan.fidelity(settings[0], ANY_PORT, None).configs[0])
     if gates.eval:
         configs.append(plan.evaluation(settings[0], ANY_PORT))
-    protect_inputs({**given, "command": commands}, configs, json_path)
+    call.protect(configs, command=commands)
     return plan

@@ -51,8 +51,8 @@ def _with_rounds(own: Entry, rounds: Sequence[Sequence[Run]]) -> Entry:
     usable = [runs for runs in passing or by_load[:1] if all(run.requests.ok for run in runs)]
     if not usable:
         return msgspec.structs.replace(own, runs=ids, status=FAILED, reason="No request succeeded in its rematch.")
-    best = max(usable, key=lambda runs: capacity.at(runs).goodput)
-    again = entry(own.name, capacity.at(best), best, (), own.gpus)
+    best = max(usable, key=lambda runs: capacity.capacity_at_load(runs).goodput)
+    again = entry(own.name, capacity.capacity_at_load(best), best, (), own.gpus)
     kept = {name: getattr(own, name) for name in ("setting", "kl", "score", "may_take_more")}
-    goodputs = [capacity.at([run]).goodput / own.gpus for run in best]
+    goodputs = [capacity.capacity_at_load([run]).goodput / own.gpus for run in best]
     return msgspec.structs.replace(again, runs=ids, rematch=goodputs, **kept)

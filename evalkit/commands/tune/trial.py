@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import msgspec
 
-from ...analysis.capacity import at, capacity
+from ...analysis.capacity import capacity, capacity_at_load
 from ...analysis.ranking import DROPPED, FAILED, RANKED, REJECTED, WITHIN_DRIFT, Entry, entry
 from ...analysis.run import Run
 from ...analysis.sweeps import saturation, work_rate
@@ -16,7 +16,6 @@ from ...config.build import Config
 from ...config.settings import PerfSettings, Settings
 from ...errors import EvalkitError
 from ...report import slo_verdict, tables
-from ...results.runs import Runs
 from ...results.summaries import data_of
 from ...run.loads import load_for
 from ...run.measurement import Measurement
@@ -28,6 +27,7 @@ from ...run.step import Step
 from ...target import launch
 from ...target.probe import has_models
 from ..eval.measure import eval_planner
+from ..eval.result import EvalResult
 from ..fidelity.measure import fidelity_planner
 from . import grid
 from .plan import Plan
@@ -41,6 +41,8 @@ class _RunCutShortError(Exception):
 
 @dataclass
 class Trial:
+    """One setting on a server of its own."""
+
     plan: Plan
     values: grid.Values
     runner: Runner  # the tuning's, which gets this setting's runs
@@ -97,7 +99,7 @@ class Trial:
             return Entry(name="", status=FAILED, reason=reason, log=log, gpus=config.settings.gpus or 1)
 
     def _follow(self, config: Config[Settings], make: Callable[[Runner], Planner[T]]) -> tuple[T | None, list[Run]]:
-        """Runs a gate or the load test with a runner of its own. Its steps are numbered after all earlier ones."""
+        """Run a gate or the load test with a runner of its own. Its steps are numbered after all earlier ones."""
         whole, tags = self.runner, grid.tags_of(self.plan.redactor.values(self.values))
         part, first = replace(whole, config=config, runs=[]), max((run.step + 1 for run in whole.runs), default=0)
 
@@ -116,7 +118,7 @@ class Trial:
         return conclusion, part.runs
 
     def _gates(self, port: int) -> str | None:
-        """Why the setting cannot win, if a gate says so. A gate that cannot be measured rejects it too."""
+        """Return why the setting cannot win, if a gate says so. A gate that cannot be measured rejects it too."""
         gates, reasons = self.plan.gates, []
         for wanted, gate in ((gates.max_kl, self._fidelity), (gates.min_score, self._score)):
             try:
@@ -130,27 +132,26 @@ class Trial:
             return "Its fidelity is unknown, since the first setting gave no reference."
         store, note = self.runner.store, self.runner.terminal.note
         reference = None if self._is_first else self.reference
-        config = self.plan.fidelity(self.values, port, reference)
-        planner = fidelity_planner(reference, config, store, note, self.plan.unstored)
-        found, _ = self._follow(config.sides[-1].config, lambda _: planner)
+        test = self.plan.fidelity(self.values, port, reference)
+        planner = fidelity_planner(reference, test, store, note, self.plan.unstored)
+        found, _ = self._follow(test.configs[-1], lambda _: planner)
         if found is None:  # the reference was only recorded, and does not differ from itself
             self._gate_results["kl"] = 0.0
             return None
         self._gate_results["kl"] = found.kl.mean if found.kl else None
         if found.verdict == "pass":
             return None
-        reason = found.message.partition(": ")[2].replace("--max-kl", "max_kl").replace("--number", "fidelity.number")
-        if found.verdict == "fail":
-            return f"It fails on fidelity: {reason}"
-        return f"Its fidelity is inconclusive: {reason}"
+        return (
+            f"{'It fails on fidelity' if found.verdict == 'fail' else 'Its fidelity is inconclusive'}: {found.reason}"
+        )
 
     def _score(self, port: int) -> str | None:
         config = self.plan.evaluation(self.values, port)
         _, runs = self._follow(config, lambda part: eval_planner(config, part))
         scores = [run.accuracy.score for run in runs if run.accuracy and run.accuracy.score is not None]
         self._gate_results["score"] = min(scores, default=None)
-        problems = Runs(runs, min_score=config.settings.min_score).problems
-        return problems[0].replace("--min-score", "min_score") if problems else None
+        criteria = {"fail_on_slo": False, "min_score": config.settings.min_score}
+        return next(iter(EvalResult(runs, criteria, {}).problems), None)
 
     def _load(self, config: Config[PerfSettings], measurement: Measurement, to_beat: float) -> Entry:
         settings, steps = config.settings, measurement.steps()
@@ -179,6 +180,8 @@ _DROPPED_PRECISION = 1.25  # a dropped setting's highest load is found to within
 
 
 class GoodputSearcher(Searcher):
+    """A search that looks for goodput, and gives up on a setting that cannot win."""
+
     def __init__(self, settings: PerfSettings, pattern: Step, to_beat: float = 0.0) -> None:
         """`to_beat` is the leader's goodput, scaled to this setting's number of GPUs."""
         super().__init__(settings, pattern, note=lambda _: None)
@@ -204,10 +207,10 @@ class GoodputSearcher(Searcher):
         return not self.dropped
 
     def _cannot_win(self, headroom: float) -> bool:
-        """`headroom` is the factor by which the load may still grow. Goodput grows at most in step with it."""
+        """Return whether it stays behind even if its load, and so its goodput, grows by the factor `headroom`."""
         if not (passed := self.probes.passed):
             return False
-        goodput = at([passed[max(passed)]], searched=True).goodput
+        goodput = capacity_at_load([passed[max(passed)]], searched=True).goodput
         return goodput * headroom < WITHIN_DRIFT * self._to_beat
 
     def _knee(self) -> float | None:

@@ -2,18 +2,7 @@
 
 from .canvas import as_svg
 from .changes import changes, history
-from .loads import Curve, accuracy, pareto, sweep
+from .loads import accuracy, pareto, sweep
 from .requests import distributions, over_time, requests
 
-__all__ = [
-    "Curve",
-    "accuracy",
-    "as_svg",
-    "changes",
-    "distributions",
-    "history",
-    "over_time",
-    "pareto",
-    "requests",
-    "sweep",
-]
+__all__ = ["accuracy", "as_svg", "changes", "distributions", "history", "over_time", "pareto", "requests", "sweep"]

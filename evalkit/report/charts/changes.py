@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from ...analysis.comparison.changes import Comparison
 from ...analysis.comparison.gate import FAILURES
 from ...analysis.comparison.shifts import Series as OverTime
-from ..history import unit_of
+from ...analysis.metrics import metric_of
 from .canvas import COLOURS, GREY, RED, as_label, new_figure
 
 
@@ -44,7 +44,7 @@ def history(series: OverTime) -> Figure:
     figure, panels = new_figure(len(series.metrics), 1, 0.6 + 1.4 * len(series.metrics), sharex=True)
     runs = [point.runs[0] for point in series.points]
     for panel, metric in zip(panels, series.metrics, strict=True):
-        scale, unit = unit_of(metric)
+        scale, unit = metric_of(metric).scale, metric_of(metric).shown_unit or "/s"
         values = np.array([point.values[metric] for point in series.points], float) * scale
         panel.plot(values, "o-", color=COLOURS[0], markersize=4)
         for shift in (shift for shift in series.changes if shift.metric == metric):

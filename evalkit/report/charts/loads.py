@@ -2,28 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from itertools import cycle
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from ...analysis import capacity, sweeps
 from ...analysis.metrics import METRICS
-from ...analysis.run import Run, Search
+from ...analysis.run import Run
 from ...analysis.slo import Slo
-from ..cells import work, work_unit
+from ..cells import short_unit, work, work_unit
+from ..presentation import Curve
 from .canvas import COLOURS, GREY, RED, Label, as_label, from_zero, legend_below, new_figure, place_labels
 
 _MARKERS = "osD^vP"
-
-
-class Curve(NamedTuple):
-    name: str
-    runs: Sequence[Run]
-    search: Search | None = None
-    gpus: int = 1
-    rejected: bool = False
-    answer: int | None = None  # the run to mark as the best of all
 
 
 def _is_whole(run: Run) -> bool:
@@ -42,9 +34,7 @@ def _stopped_early(curves: Sequence[Curve], drawn: Sequence[Run]) -> list[Run]:
 
 
 def _load(run: Run) -> str:
-    if not run.rate:
-        return str(run.concurrency or "")
-    return f"{run.rate:g} conv/s" if run.conversations else f"{run.rate:g} req/s"
+    return f"{run.rate:g} {short_unit(run)}" if run.rate else str(run.concurrency or "")
 
 
 def _lines(curves: Sequence[Curve]) -> list[tuple[str, list[Run]]]:
@@ -73,7 +63,8 @@ def _slos_of_all_requests(run: Run) -> list[Slo]:
     results = [own.slo for own in run.by_class.values() if own.slo] or ([run.slo] if run.slo else [])
     if not results:
         return []
-    return [Slo.parse(text) for text in results[0].targets if all(text in own.targets for own in results)]
+    limits = [[outcome.slo for outcome in result.by_slo] for result in results]
+    return [slo for slo in limits[0] if all(slo in others for others in limits)]
 
 
 def sweep(curves: Sequence[Curve], narrow: bool = False) -> Figure:
@@ -164,7 +155,7 @@ def pareto(curves: Sequence[Curve], narrow: bool = False) -> Figure:
 
 
 def _point(run: Run, curve: Curve, per_token: bool) -> tuple[float, float]:
-    rates = capacity.at([run], searched=bool(curve.search) and run.passed)
+    rates = capacity.capacity_at_load([run], searched=bool(curve.search) and run.passed)
     if per_token and run.tpot:
         return 1 / run.tpot.p50, (rates.output_tokens or 0) / curve.gpus
     assert run.latency

@@ -174,7 +174,7 @@ class Probes:
         from ..stop_rules.early import OfOneClass, SloEarlyStop  # with NumPy
 
         if not self._classes:
-            return [partial(SloEarlyStop, self.settings.slos, self.settings.attainment)]
+            return [partial(SloEarlyStop, self.settings.slos, self.settings.slo_attainment)]
         rules: list[MakeStopRule] = []
         for name, spec in self._classes.items():
             rule = partial(SloEarlyStop, list(map(Slo.parse, spec["slo"])), spec["slo_attainment"])

@@ -139,7 +139,7 @@ class Searcher:
         if probes.user_sized:
             return SHORT
         best = probes.passed[max(probes.passed)]
-        needed = [requests_to_confirm(self._settings.attainment)]
+        needed = [requests_to_confirm(self._settings.slo_attainment)]
         for part in best.by_class.values():
             if part.slo and part.slo.targets:  # each class needs that many requests of its own
                 needed.append(math.ceil(requests_to_confirm(part.slo.required) * best.requests.sent / part.slo.judged))

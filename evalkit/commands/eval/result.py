@@ -1,0 +1,85 @@
+"""The result of an eval: its verdict, and how it is shown."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from ...analysis.comparison import gate
+from ...analysis.run import Accuracy, Run, load_name
+from ...analysis.verdict import Reason, Verdict
+from ...config.build import Config
+from ...config.settings import EvalSettings
+from ...report import scores
+from ...report.cells import percent
+from ...report.presentation import Prose, Section
+from ...results.comparing import load_effect
+from ...results.summaries import summaries_of
+from ...store.rows import Json
+from ...store.store import Store
+from ..perf.judgement import judge_loads
+from ..perf.result import LoadResult
+from .steps import planned_runs
+
+
+class EvalResult(LoadResult):
+    """The runs of an eval, judged by their scores too. With their `store`, it shows whether load changed those."""
+
+    def __init__(
+        self, runs: Sequence[Run], criteria: Mapping[str, Any], options: Mapping[str, Any], store: Store | None = None
+    ) -> None:
+        super().__init__(runs, criteria, options)
+        self.under_load = load_effect(store, runs) if store else None
+
+    def _judge(self, criteria: Mapping[str, Any]) -> Verdict:
+        limits = {name: criteria.get(name) for name in ("fail_on_slo", "min_score")}
+        reasons = (_score_reason(run, run.accuracy, limits["min_score"]) for run in self if run.accuracy)
+        return judge_loads(self, None, limits, list(filter(None, reasons)))
+
+    def _conclusions(self) -> list[Section]:
+        effect = self.under_load
+        sentences = [*scores.load_levels(effect), effect.message] if effect else []
+        return [Section("", list(map(Prose, sentences))), *super()._conclusions()]
+
+    def _answer(self) -> tuple[str, list[tuple[str, str]]]:
+        firsts: dict[str, Accuracy] = {}
+        for run in self:
+            if run.accuracy:
+                firsts.setdefault(str(run.dataset), run.accuracy)
+        summary = " ".join(f"On {task}: {scores.headline(accuracy)}." for task, accuracy in firsts.items())
+        return summary, [(f"{percent(accuracy.score)}%", task) for task, accuracy in firsts.items()]
+
+
+def whole_verdict(store: Store, invocation_id: int, config: Config[EvalSettings], criteria: Json) -> Json | None:
+    """Return the verdict to store for a command of which only some runs were changed, or None if it lacks any."""
+    rows = store.runs_of(invocation_id)
+    if len(rows) < planned_runs(config):
+        return None
+    return EvalResult(summaries_of(store, rows), criteria, {}).judgement.without_sentences()
+
+
+def _score_reason(run: Run, accuracy: Accuracy, least: float | None) -> Reason | None:
+    """Return whether a run reaches the `least` score. Without one, only a judge that gave no verdicts is a reason."""
+    where, score = f"{run.dataset}, {load_name(run)}", accuracy.score
+    reason = partial(Reason, "score", where=where, runs=[run.id], value=score, limit=least)
+    if accuracy.unjudged:
+        text = f"{accuracy.unjudged:,} replies of run {run.id} are not judged yet. Use --resume {run.id}."
+    elif accuracy.unscored and accuracy.total == accuracy.unanswered + accuracy.no_answer:
+        text = f"The judge gave no verdict that could be read in run {run.id}."
+    elif least is None:
+        return None
+    elif accuracy.missing or score is None:
+        text = f"Run {run.id} has samples that were not asked, so it cannot pass --min-score."
+    elif run.flattered_by:
+        text = f"{gate.flattery(run, run.flattered_by[0])} It cannot pass --min-score."
+    elif accuracy.range:
+        text = f"{gate.open_score(run)} It cannot pass --min-score."
+    elif score < least - 1e-12:
+        return reason("fail", f"Run {run.id} scores {score:.2%}, below --min-score {least:.2%}.")
+    elif (at_worst := score * accuracy.total / (accuracy.total + accuracy.unscored)) < least - 1e-12:
+        text = (
+            f"Run {run.id} scores only {at_worst:.2%} if its {accuracy.unscored:,} replies without a verdict are "
+            f"wrong, so it cannot pass --min-score {least:.2%}."
+        )
+    else:
+        return reason("pass", f"Run {run.id} scores {score:.2%} on {run.dataset}, and --min-score is {least:.2%}.")
+    return reason("inconclusive", text)

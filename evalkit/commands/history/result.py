@@ -1,0 +1,109 @@
+"""The result of `history`: its lasting changes first, and then a table and a small chart for each load."""
+
+import time
+from typing import Any
+
+from ...analysis.comparison.gate import FAILURES, SCORE
+from ...analysis.comparison.judgement import change_text
+from ...analysis.comparison.shifts import LASTING, History, Shift
+from ...analysis.metrics import metric_of
+from ...report.cells import clip, number, plural, tags_text
+from ...report.presentation import Chart, Grid, Presentation, Prose, Section
+from ...results.runs import Runs
+from ..analysis.comparison.shifts import Series
+
+_MOST_ROWS, _CHART_WIDTH = 30, 50
+_BARS = "▁▂▃▄▅▆▇█"
+_LEAST_RANGE = 0.2  # of a chart, as a fraction of its highest value; or noise would look like change
+
+
+class HistoryResult(Runs):
+    """A history. It gives no verdict."""
+
+    def __init__(self, history: History) -> None:
+        super().__init__()
+        self.history = history
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.history.to_dict()
+
+    def presentation(self, *, all_percentiles: bool = False) -> Presentation:
+        return Presentation(self.judgement, history_sections(self.history, _MOST_ROWS))
+
+
+def history_sections(history: History, most_rows: int | None = None) -> list[Section]:
+    """Return the findings, and each load's chart and table. With `most_rows`, the charts are also drawn in text."""
+    sections = [Section("", list(map(Prose, findings(history))))]
+    for series in history.series:
+        chart = Chart("history", series, "A point is one command. A dashed line is where a lasting change began.")
+        rows, earlier = _rows(series, most_rows), len(series.points) - (most_rows or len(series.points))
+        note = [Prose(f"{earlier:,} earlier ones are in --json and --output.")] if earlier > 0 else []
+        sections.append(Section(f"{history.name}, {series.load}", [chart, Grid(rows, 2, (1, len(rows[0]) - 1)), *note]))
+        if most_rows and series.metrics:
+            sections.append(
+                Section("", [Grid([[name, _sparkline(series, name)] for name in series.metrics], 0, (0, 1))])
+            )
+    return sections
+
+
+def _unit_of(metric: str) -> tuple[float, str]:
+    """Return the factor to the value that is shown, and its unit."""
+    return metric_of(metric).scale, metric_of(metric).shown_unit or "/s"
+
+
+def _when(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(moment))
+
+
+def _amount(shift: Shift) -> str:
+    scale, unit = _unit_of(shift.metric)
+    change = change_text(shift.metric, shift.change)
+    levels = f"{number(shift.before, scale)} to {number(shift.after, scale)} {unit}"
+    return f"{shift.metric} {change} ({levels}, {shift.verdict})"
+
+
+def findings(history: History) -> list[str]:
+    """Return a sentence for each lasting change, or on why none shows."""
+    sentences = []
+    for series in history.series:
+        for run in dict.fromkeys(shift.run for shift in series.changes):
+            shifts = [shift for shift in series.changes if shift.run == run]
+            about = ", ".join(filter(None, [_when(shifts[0].started_at), tags_text(shifts[0].tags)]))
+            amounts = ", ".join(map(_amount, shifts))
+            sentences.append(
+                f"A lasting change began with run {run} ({about}), at {series.load}: {amounts}. {shifts[0].note or ''}"
+            )
+    longest = max(len(series.points) for series in history.series)
+    if longest < 2 * LASTING:
+        sentences.append(
+            f"A lasting change takes {LASTING} commands on each side to show, and there are {longest} in all."
+        )
+    sentences = sentences or [
+        f"No lasting change in {plural(longest, 'command')}. One shows once {LASTING} have had it."
+    ]
+    if history.left_out:
+        sentences.append(f"Left out, as unfinished or wholly failed: run {', '.join(map(str, history.left_out))}.")
+    return [sentence.strip() for sentence in sentences]
+
+
+def _rows(series: Series, most: int | None) -> list[list[str]]:
+    short = {FAILURES: "failed.", SCORE: "score.", "throughput.output_tokens": "output.tok"}
+    names = [short.get(metric, metric).partition(".") for metric in series.metrics]
+    units = [_unit_of(metric) for metric in series.metrics]
+    rows = [["Run", "Started", *(name for name, _, _ in names), "Tags"]]
+    stats = (f"{stat} {unit}".strip().replace(" /", "/") for (_, _, stat), (_, unit) in zip(names, units, strict=True))
+    rows.append(["", "", *stats, ""])
+    began = {shift.run for shift in series.changes}
+    for point in series.points[-(most or len(series.points)) :]:
+        values = [number(point.values[m], scale) for m, (scale, _) in zip(series.metrics, units, strict=True)]
+        run = f"{'> ' if point.runs[0] in began else ''}{point.runs[0]}"
+        rows.append([run, _when(point.started_at)[5:], *values, clip(tags_text(point.tags), 60)])
+    return rows
+
+
+def _sparkline(series: Series, metric: str) -> str:
+    values = [point.values[metric] for point in series.points[-_CHART_WIDTH:]]
+    known = [value for value in values if value is not None]
+    low, high = min(known, default=0.0), max(known, default=0.0)
+    span = max(high - low, _LEAST_RANGE * high) or 1.0
+    return "".join(" " if value is None else _BARS[round((value - low) / span * (len(_BARS) - 1))] for value in values)

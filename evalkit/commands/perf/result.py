@@ -1,0 +1,132 @@
+"""The result of a load test, and how it is shown."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ...analysis import sweeps
+from ...analysis.capacity import Capacity, capacity, has_one_workload
+from ...analysis.run import Run, Search, load_name
+from ...analysis.sizing import sizing
+from ...analysis.verdict import Verdict
+from ...config.output import assumed_by
+from ...config.stored import rate_search
+from ...report import scores, slo_verdict
+from ...report.cells import clip, number, percent, work, work_unit
+from ...report.overview import workload
+from ...report.presentation import Chart, Curve, Presentation, Prose, Section
+from ...report.ranking import sizing_numbers, sizing_section
+from ...report.tables import failures_and_warnings, run_sections, runs_table, throughput_note
+from ...results.runs import Runs
+from .judgement import judge_loads, upheld
+
+_SWEEP = "The first panel gives each point's load. Past a knee, latency grows faster than throughput."
+_SEARCH = " A search shows each load's last try. One that failed early was too short to reach its full throughput."
+
+
+class LoadResult(Runs):
+    """The runs of a load test, judged by their SLO, and sized if the `options` ask for that."""
+
+    def __init__(
+        self, runs: Sequence[Run], criteria: Mapping[str, Any], options: Mapping[str, Any], search: Search | None = None
+    ) -> None:
+        super().__init__(runs)
+        self.search = search and upheld(search, runs)
+        self.sizing = sizing(runs, self.search, assumed_by(options), rate_search(options))
+        self.judgement = self._judge(criteria)
+
+    def _judge(self, criteria: Mapping[str, Any]) -> Verdict:
+        return judge_loads(self, self.search, {"fail_on_slo": criteria.get("fail_on_slo")})
+
+    def evidence(self) -> dict[str, Any]:
+        document = super().evidence()
+        if len({run.step for run in self}) > 1 and not self.search:
+            document["knees"] = sweeps.knees(self)
+        answers = {"search": self.search, "under_load": self.under_load, "sizing": self.sizing}
+        return document | {name: answer.to_dict() for name, answer in answers.items() if answer}
+
+    def presentation(self, *, all_percentiles: bool = False) -> Presentation:
+        if not self:
+            return super().presentation()
+        search = self.search
+        # A search's probes are short on purpose, and most are left behind.
+        deciding = [run for run in self if not search or run.id == (search.best_run or self[-1].id)]
+        doubtful = [run for run in self if run in deciding or run.warns("client_bound") or run.failures]
+        failures, warnings = failures_and_warnings(doubtful, numbered=len(self) > 1)
+        sections = run_sections(self[0], all_percentiles) if len(self) == 1 else [self._table()]
+        if search and search.best_run and self.verdict != "pass":
+            sections.append(Section("", [Prose(f"Until then: {search.message}")]))
+        sections += [*self._conclusions(), sizing_section(self.sizing), failures]
+        summary, numbers = self._answer()
+        if self.sizing and self.sizing.runs:
+            summary, numbers = f"{summary} {self.sizing.message}", [*numbers[:2], *sizing_numbers(self.sizing)[:4]]
+        ids = [run.id for run in deciding]
+        return Presentation(
+            self.judgement, sections, warnings, summary, numbers, ids, ids if search else sweeps.knees(self)
+        )
+
+    def _table(self) -> Section:
+        notes = [f"Run {r.id}: {text}." for r in self if r.accuracy and (text := scores.footnote(r.accuracy))]
+        notes += [f"Run {run.id}: {slo_verdict.verdict(run)}." for run in self if run.slo and not run.slo.passed]
+        notes.append(f"{throughput_note(self)} `evalkit show RUN` gives one run in full.")
+        servers = dict.fromkeys(f"{clip(run.model, 200)} at {run.url}" for run in self)
+        blocks = [runs_table(self, self.search), *(Prose(note, "note") for note in notes)]
+        return Section(f"{' and '.join(servers)}, {workload(*self)}", blocks)
+
+    def _conclusions(self) -> list[Section]:
+        return load_charts([Curve(self[0].name or str(self[0].model), self, self.search)])
+
+    def _answer(self) -> tuple[str, list[tuple[str, str]]]:
+        """Return a sentence on its throughput, and the key numbers of the load that answers its question."""
+        if len({run.step for run in self}) == 1 and not self.search:
+            run = next((run for run in self if not run.passed), self[-1])
+            return f"At {load_name(run)}: {_results_of(run)}", _numbers_of(run)
+        if any(run.slo for run in self) and has_one_workload(self):
+            best = capacity(self, self.search) if self.verdict == "pass" else None
+            return "", _numbers_at(best) if best else []
+        # Past the knee, noise decides which load has the highest throughput.
+        knees = sweeps.knees(self) if has_one_workload(self) else []
+        run = next((run for run in reversed(self) if run.id in knees), None) or max(self, key=work)
+        verb = "levels off" if knees else "is highest"
+        return f"Throughput {verb} at {load_name(run)}: {_results_of(run)}", _numbers_of(run)
+
+
+def load_charts(curves: Sequence[Curve]) -> list[Section]:
+    """Return the charts of latency and of accuracy against speed, where the curves have those."""
+    sections = []
+    if any(run.accuracy for curve in curves for run in curve.runs):
+        caption = (
+            "Each run's score with its 95% interval and its load. Runs of the same samples are compared pair by pair, "
+            "which can show a change where these intervals overlap."
+        )
+        sections.append(Section("Accuracy against speed", [Chart("accuracy", curves, caption)]))
+    if len(curves) < 3 and any(sweeps.is_sweep(curve.runs) for curve in curves):
+        caption = _SWEEP + _SEARCH if any(curve.search for curve in curves) else _SWEEP
+        sections.append(Section("Latency against throughput", [Chart("sweep", curves, caption)]))
+    return sections
+
+
+def _results_of(run: Run) -> str:
+    medians = [(name, getattr(run, name.lower())) for name in ("TTFT", "TPOT", "latency")]
+    times = ", ".join(f"{name} {number(values.p50, 1e3)} ms" for name, values in medians if values)
+    counts = f"{run.requests.failed:,} of {run.requests.sent:,} requests failed"
+    speed = f"{number(work(run))} {work_unit(run)}"
+    return f"{speed}, with a median {times}; {counts}." if times else f"{speed}; {counts}."
+
+
+def _numbers_of(run: Run) -> list[tuple[str, str]]:
+    numbers = [(number(work(run)), work_unit(run))]
+    if wait := run.ttft or run.latency:
+        numbers.append((number(wait.p99, 1e3), f"ms {'TTFT' if run.ttft else 'latency'}, at p99"))
+    if run.tpot and run.tpot.p50:
+        numbers.append((number(1 / run.tpot.p50), "tokens/s for each user"))
+    if run.requests.failed:
+        numbers.append((f"{percent(run.requests.failed / run.requests.sent)}%", "of requests failed"))
+    if run.gpu and run.gpu.joules_per_token and not run.gpu.note:
+        numbers.append((number(run.gpu.joules_per_token), "joules for each token"))
+    return numbers
+
+
+def _numbers_at(best: Capacity) -> list[tuple[str, str]]:
+    run, each = best.runs[-1], " for each replica" if best.replicas > 1 else ""
+    load = [] if run.rate else [(f"{run.concurrency:,}", "concurrency within the SLO")]
+    return [*load, (number(best.arrivals), f"{run.rate_unit}/s{each} within the SLO"), *_numbers_of(run)[1:]]

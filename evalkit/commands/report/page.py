@@ -1,0 +1,236 @@
+"""What a report shows: the result that answers its question, and then the other results and each run."""
+
+import json
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+import msgspec
+
+from ...analysis.capacity import capacity, has_one_workload
+from ...analysis.comparison.changes import Criteria
+from ...analysis.comparison.shifts import History
+from ...analysis.ranking import Ranking, entry, judge_ranking, rank, without_loops
+from ...analysis.run import load_name
+from ...analysis.run_data import RunData
+from ...config.output import ScoreGateSettings, assumed_by, criteria_of
+from ...errors import EvalkitError
+from ...plugin.options import flag_of
+from ...report import spikes
+from ...report.cells import clip, plural, tags_text
+from ...report.overview import workload
+from ...report.page import as_page
+from ...report.presentation import Chart, Curve, Facts, Presentation, Prose, Section
+from ...report.ranking import ranking_numbers, ranking_sections, sizing_section
+from ...report.tables import classes_table, failures_and_warnings, run_sections
+from ...results.comparing import compare_selected, history_of
+from ...results.runs import Runs
+from ...results.selection import Selection
+from ...store.rows import FIDELITY, SCORING
+from ..base import Call, result_of
+from ..compare.result import ComparisonResult
+from ..history.result import findings, history_sections
+from ..perf.result import LoadResult, load_charts
+
+_MOST_DETAILED = 12  # runs that get charts of their own
+
+
+class Part(NamedTuple):
+    """The runs that one word of the command line names, with their command's result."""
+
+    selection: Selection
+    result: Runs
+    shown: Presentation
+
+    @classmethod
+    def of(cls, selection: Selection) -> "Part":
+        """Return the part for a selection."""
+        result = result_of(selection)
+        return cls(selection, result, result.presentation())
+
+    @property
+    def loads(self) -> list[RunData]:
+        """Its runs that say something of speed, as those of `fidelity` and `check` do not."""
+        return [data for data in self.selection.data if data.run.kind not in (FIDELITY, SCORING, "check")]
+
+    @property
+    def is_one_server(self) -> bool:
+        """Whether it can be compared with another part, or ranked."""
+        return isinstance(self.result, LoadResult) and bool(self.loads) and not self.selection.mixes_servers
+
+    @property
+    def deciding(self) -> list[RunData]:
+        """The runs that its answer rests on."""
+        return [data for data in self.loads if data.run.id in self.shown.deciding_runs]
+
+
+def report_of(selections: Sequence[Selection], call: Call) -> str:
+    """Return the page for some selections. Exactly two servers are a baseline and a candidate."""
+    parts, note = [Part.of(selection) for selection in selections], call.terminal.message
+    if "gpus" in call.values and len({(selection.rows[-1].config or {}).get("gpus") for selection in selections}) > 1:
+        note("--gpus now holds for all of them, though they were run with different numbers of GPUs.")
+    servers = [part for part in parts if part.is_one_server]
+    if len(servers) != 2 and (given := call.values.keys() & ScoreGateSettings.declared().keys()):
+        raise EvalkitError(
+            f"{flag_of(min(given))} is for a report of two sets of runs. Any other has its own criteria."
+        )
+    leader = None if len(servers) > 1 else next((part for part in parts if part.loads), parts[0])
+    lead = leader.shown if leader else _of_servers(servers, criteria_of(call.values), note)
+    remarks, warnings, sections, details = [], [] if leader else list(lead.warnings), list(lead.sections), []
+    detailed, timed = _detailed(parts), _timed(parts)
+    if timed and timed.windows:
+        sections.append(Section(f"Over time, in run {timed.run.id}", [_over_time(timed)]))
+    if detailed:
+        chart = Chart("distributions", detailed, "Of the requests that succeeded, outside the warm-up.")
+        details.append(Section("Distributions", [chart], is_aside=True))
+    last_of_its_name = {part.result[0].name: part for part in parts}
+    for part in parts:
+        label, shown = part.selection.label, part.shown
+        history = _history(part.selection) if last_of_its_name[part.result[0].name] is part else None
+        sentences = [] if part is leader else [shown.verdict.message or shown.summary]
+        sentences += findings(history) if history and any(series.changes for series in history.series) else []
+        for data in part.deciding:
+            where = f"Run {data.run.id}, {load_name(data.run)}. " if len(part.result) > 1 else ""
+            sentences += [where + sentence for sentence in spikes.sentences(data)]
+        whose = f"{label}: " if len(parts) > 1 else ""
+        remarks += [whose + sentence for sentence in sentences]
+        warnings += [whose + warning for warning in shown.warnings]
+        if part is not leader:
+            # The charts of several servers are drawn together.
+            kept = [
+                s for s in shown.sections if not (part.is_one_server and any(isinstance(b, Chart) for b in s.blocks))
+            ]
+            (details if part.is_one_server else sections).append(Section(label, kept, is_aside=part.is_one_server))
+        for run in (data.run for data in part.deciding[-1:] if data.run.by_class):
+            sections.append(Section(f"Classes of {label}, at {load_name(run)}", [classes_table(run)]))
+        if history:
+            details.append(Section(f"History of {history.name}", history_sections(history), is_aside=True))
+        runs = [_run_details(data, detailed, timed) for data in part.selection.data]
+        details += runs if len(runs) == 1 else [Section(f"The {len(runs)} runs of {label}", runs, is_aside=True)]
+    whole = lead._replace(sections=[*sections, Section("Details", details)], warnings=warnings)
+    return as_page(_title(parts), _subtitles(parts), whole, remarks)
+
+
+def _of_servers(servers: Sequence[Part], criteria: Criteria, note: Callable[[str], None]) -> Presentation:
+    """Return the comparison of two servers; or the ranking of more, or of two that cannot be compared."""
+    ranking, curves = ranked(servers)
+    sections = [*ranking_sections(ranking, curves), *load_charts(curves)]
+    if len(servers) == 2:
+        try:
+            comparison = compare_selected(servers[0].selection, servers[1].selection, criteria)
+        except EvalkitError as error:
+            note(f"No comparison of {servers[1].selection.label} against {servers[0].selection.label}. {error}")
+        else:
+            shown = ComparisonResult((), comparison).presentation()
+            return shown._replace(sections=[*shown.sections, Section("By goodput", sections)])
+    winner = next(
+        (part.result for part in servers if ranking.winner and part.selection.label == ranking.winner.name), Runs()
+    )
+    numbers = ranking_numbers(ranking, winner.sizing, any(run.slo for run in winner))
+    verdict = judge_ranking(ranking, f"{len(servers)} sets of runs", {})
+    return Presentation(verdict, [*sections, sizing_section(winner.sizing)], numbers=numbers)
+
+
+def ranked(servers: Sequence[Part]) -> tuple[Ranking, list[Curve]]:
+    """Return several servers' ranking by their goodput for each GPU, and the curves of its chart."""
+    results, entries = {part.selection.label: part.result for part in servers}, []
+    for selection, result, _ in servers:
+        best, gpus = capacity(result, result.search, fastest=True), assumed_by(selection.options).gpus or 1
+        entries.append(
+            msgspec.structs.replace(entry(selection.label, best, result, selection.data, gpus), runs=selection.ids)
+        )
+    ranking = rank(without_loops(entries, results), _why_unlike(list(results.values())))
+    curves = [
+        Curve(
+            one.name,
+            results[one.name],
+            results[one.name].search,
+            one.gpus,
+            False,
+            one.run if one is ranking.winner else None,
+        )
+        for one in ranking.ranking
+    ]
+    return ranking, curves
+
+
+def _why_unlike(results: Sequence[Runs]) -> str | None:
+    runs = [run for result in results for run in result]
+    if not all(has_one_workload(result) and result[0].workload_hash == runs[0].workload_hash for result in results):
+        return "their workloads differ, in their prompts, their lengths or the way that requests arrive."
+    if len({(*sorted(run.slo.targets), run.slo.required) if run.slo else () for run in runs}) > 1:
+        return "their SLOs differ."
+    if any(run.accuracy for run in runs):
+        return "the ranking is by speed alone. `evalkit compare` compares scores."
+    return None
+
+
+def _history(selection: Selection) -> History | None:
+    """Return the history of the commands that share a selection's name, if there are others."""
+    name = selection.rows[0].name
+    if not name or selection.invocation.command in ("tune", "fidelity", "check") or not selection.store.has_name(name):
+        return None
+    rows = selection.store.runs(name, every=True)
+    if len({run.invocation_id for run in rows}) > 1:
+        with suppress(EvalkitError):  # they may have nothing in common
+            return history_of(Selection(selection.store, rows, name, name), Criteria())
+    return None
+
+
+def _detailed(parts: Sequence[Part]) -> list[RunData]:
+    """Return the runs that get charts: answers and knees, and then the latest."""
+    runs = [(data.run.id in part.shown.marked_runs, data.run.id, data) for part in parts for data in part.loads]
+    return [data for *_, data in sorted(runs, key=lambda item: item[:2])[-_MOST_DETAILED:]]
+
+
+def _timed(parts: Sequence[Part]) -> RunData | None:
+    """Return the run whose chart over time is not folded away: a lone load test, or the first with a spike."""
+    loads = [data for part in parts for data in part.loads]
+    if len(loads) == 1 and not loads[0].scores:
+        return loads[0]
+    return next((data for part in parts if not part.result.tune for data in part.deciding if data.spikes), None)
+
+
+def _over_time(data: RunData) -> Chart:
+    assert data.windows
+    caption = f"Windows of {data.windows.width:g} s. A wait counts where it began, and a spike is shaded."
+    return Chart("over_time", data, caption + (" The server's counters are rates." if data.samples else ""))
+
+
+def _run_details(data: RunData, detailed: Sequence[RunData], timed: RunData | None) -> Section:
+    run, charts = data.run, []
+    if any(data is other for other in detailed) and data.windows:
+        charts = [] if data is timed else [_over_time(data)]
+        charts.append(Chart("requests", data, "Each request, from being written to its end."))
+    failures, warnings = failures_and_warnings([run], numbered=False)
+    texts = {name: v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for name, v in data.config.items()}
+    settings = Section("Settings", [Facts([(name, clip(text, 500)) for name, text in texts.items()])])
+    blocks = [*run_sections(run, all_percentiles=True), *(Prose(text, "note") for text in warnings), *charts]
+    kind = "" if run.kind in ("perf", "eval") else f"{run.kind}, "
+    title = f"Run {run.id}: {kind}{load_name(run)}, {run.status} {clip(tags_text(run.tags), 200) if run.tags else ''}"
+    return Section(title, [*blocks, failures, settings], is_aside=True)
+
+
+def _title(parts: Sequence[Part]) -> str:
+    name = parts[0].result[0].name
+    if parts[0].result.tune:
+        return f"Tuning {name or ''}".strip()
+    models = ", ".join(dict.fromkeys(str(run.model) for part in parts for run in part.result))
+    return f"{name}: {models}" if name and len(parts) == 1 else models
+
+
+def _subtitles(parts: Sequence[Part]) -> list[str]:
+    """Return what was measured and when, for a reader who did not run it."""
+    count, began = sum(len(part.result) for part in parts), datetime.fromtimestamp(parts[0].result[0].started_at, UTC)
+    lines = [f"evalkit report of {plural(count, 'run')}, from {began:%Y-%m-%d %H:%M} UTC"]
+    for selection, result, _ in parts if len(parts) < 3 else ():
+        runs = [run for run in result if run.kind == "perf"] or result
+        words = [result.judgement.subject if result.tune else " and ".join(dict.fromkeys(str(run.url) for run in runs))]
+        words.append(workload(*runs))
+        sizes = {"in": runs[-1].prompt_tokens, "out": runs[-1].completion_tokens}
+        lengths = " and ".join(f"{values.mean:,.0f} tokens {way}" for way, values in sizes.items() if values)
+        if lengths and len({(run.dataset, run.input_tokens, run.output_tokens) for run in runs}) == 1:
+            words.append(f"{lengths} on average")
+        lines.append((f"{selection.label}: " if len(parts) > 1 else "") + ", ".join(words))
+    return lines

@@ -1,0 +1,160 @@
+"""`evalkit runs`."""
+
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from datetime import datetime, timedelta
+from fnmatch import fnmatch
+from typing import TYPE_CHECKING
+
+from ..analysis.run import Run
+from ..config.output import DatabaseSettings
+from ..errors import EvalkitError
+from ..plugin.options import Options, option
+from ..report.cells import aligned, clip, load_cell, milliseconds, number, percent, plural, short_unit, tags_text
+from ..report.terminal import Terminal
+from ..store.rows import InvocationRow, RunRow
+from .base import RUNS_HELP, Call, Command
+
+if TYPE_CHECKING:
+    from ..store.store import Store
+
+
+_RESULTS: dict[str | None, str] = {"tune": "tuning", "fidelity": "fidelity test", "ab": "A/B test"}
+
+
+def _moment(text: str, flag: str, *, end: bool) -> float:
+    """Return a date as Unix time. With `end`, a date without a time means the end of that day."""
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        raise EvalkitError(f"{flag} takes a date such as 2026-01-31 or 2026-01-31T14:00, not {text!r}.") from None
+    if end and len(text) <= len("2026-01-31"):
+        moment += timedelta(days=1)
+    return moment.timestamp()
+
+
+class ListSettings(Options):
+    """Which runs to list, and whether to delete them."""
+
+    runs: tuple[str, ...] = option((), f"{RUNS_HELP} Default: every run.", metavar="RUNS")
+    name: str | None = option(None, "Only runs of this name; * matches anything.", metavar="NAME")
+    model: str | None = option(None, "Only models with this in their name.", metavar="TEXT")
+    tag: dict[str, str] = option({}, "Only runs with all these tags.", metavar="KEY=VALUE")
+    since: str | None = option(None, "Only runs from this local date or time on.", metavar="DATE")
+    until: str | None = option(None, "Only runs up to this date or time, inclusive.", metavar="DATE")
+    delete: bool = option(False, "Delete the listed runs, after asking.")
+    yes: bool = option(False, "Delete without asking.", short="-y")
+
+    def __post_init__(self) -> None:
+        if empty := [name for name in ("name", "model", "since", "until") if getattr(self, name) == ""]:
+            raise EvalkitError(f"--{empty[0]} is empty, and would match every run. Give a value, or leave it out.")
+
+    def admit(self, run: RunRow) -> bool:
+        """Return whether a run passes the filters."""
+        name, started = run.name or "", run.started_at
+        return (
+            (self.name is None or self.name == name or ("*" in self.name and fnmatch(name, self.name)))
+            and (self.model or "").lower() in (run.model or "").lower()
+            and self.tag.items() <= (run.tags or {}).items()
+            and (not self.since or started >= _moment(self.since, "--since", end=False))
+            and (not self.until or started <= _moment(self.until, "--until", end=True))
+        )
+
+
+class ListRuns(Command):
+    """List the stored runs, oldest first, or delete some. TTFT is the median.
+
+    examples:
+      evalkit runs --model llama --since 2026-01-01
+      evalkit runs --name 'scratch*' --delete
+    """
+
+    settings = (ListSettings, DatabaseSettings)
+    arguments = ("runs",)
+    common = ("name", "model", "tag", "since", "delete")
+
+    def main(self, call: Call) -> int:
+        from ..results.summaries import summaries_of
+
+        settings, finder = call.settings(ListSettings), call.finder()
+        selections = [finder.select_all(word) for word in settings.runs]
+        if len({selection.store.name for selection in selections}) > 1:
+            raise EvalkitError("Ids belong to their database, so list one database at a time.")
+        named = {run_id for selection in selections for run_id in selection.ids}
+        with selections[0].store if selections else finder.store as store:
+            if not (listed := [row for row in store.runs() if (not named or row.id in named) and settings.admit(row)]):
+                call.terminal.message("No run matches.")
+                return 0
+            call.show(_listing(summaries_of(store, listed)))
+            if settings.delete:
+                _delete(store, listed, call.terminal, asks=not settings.yes)
+        return 0
+
+
+def _listing(runs: Sequence[Run]) -> str:
+    is_scored, is_tagged = any(run.accuracy for run in runs), any(run.tags for run in runs)
+
+    def cells(run: Run) -> dict[str, str]:
+        row = {
+            "Run": str(run.id),
+            "Started": time.strftime("%m-%d %H:%M", time.localtime(run.started_at)),
+            "Name or model": clip(
+                run.name or (run.model or "").rstrip("/").rpartition("/")[2], 14 if is_scored else 18
+            ),
+            "Status": run.status,
+            "Load": load_cell(run.concurrency, run.rate, f" {short_unit(run)}"),
+            "OK": f"{run.requests.ok}/{run.requests.sent}",
+            "Tok/s": number(run.throughput.output_tokens),
+            "TTFT ms": milliseconds(run.ttft),
+        }
+        row |= {"Score": percent(run.accuracy.score if run.accuracy else None)} if is_scored else {}
+        return row | ({"Tags": clip(tags_text(run.tags), 200)} if is_tagged else {})
+
+    rows = [list(cells(runs[0])), *(list(cells(run).values()) for run in runs)]
+    return "\n".join(aligned(rows, left=(1, 2, 3, 8 + is_scored)))
+
+
+def _delete(store: "Store", runs: Sequence[RunRow], terminal: Terminal, *, asks: bool) -> None:
+    from ..store.queries import require_over
+
+    require_over(runs)
+    for sentence in _dependents(store, runs):
+        terminal.message(sentence)
+    if asks:
+        terminal.message(f"Delete {plural(len(runs), 'run')} for good? [y/N]")
+        if not (answer := sys.stdin.readline()):
+            raise EvalkitError("No answer came, so nothing was deleted. In a script, add --yes.")
+        if answer.strip().lower() not in ("y", "yes"):
+            terminal.message("Nothing was deleted.")
+            return
+    store.delete_runs(runs)
+    terminal.message(f"Deleted {plural(len(runs), 'run')}.")
+
+
+def _is_a_side(command: InvocationRow, run: RunRow) -> bool:
+    """Return whether a fidelity test names this run. The same id in another file is told apart by its server."""
+    verdict = (command.findings or {}).get("fidelity")
+    return any(
+        level[f"{side}_run"] == run.id and level.get(f"{side}_server") in (None, "", f"{run.model} at {run.url}")
+        for level in ([verdict, *verdict.get("levels", ())] if verdict else ())
+        for side in ("reference", "candidate")
+    )
+
+
+def _dependents(store: "Store", deleted: Sequence[RunRow]) -> Iterator[str]:
+    """Yield a sentence for each result that would stay in the database without a run that it rests on."""
+    ids = {run.id for run in deleted}
+    commands = {command.id: command for command in store.invocations_with("fidelity")}
+    commands |= {command_id: store.invocation(command_id) for command_id in {run.invocation_id for run in deleted}}
+    for command_id, command in sorted(commands.items()):
+        lost = [str(run.id) for run in deleted if run.invocation_id == command_id or _is_a_side(command, run)]
+        left = [run for run in store.runs_of(command_id) if run.id not in ids] if lost else []
+        if left and (result := "search" if command.search else _RESULTS.get(command.command)):
+            yield (
+                f"The {result} {left[0].name or f'of run {left[0].id}'} rests on run {', '.join(lost)}, and cannot be "
+                "judged again without that."
+            )
+
+
+COMMAND = ListRuns
