@@ -137,7 +137,9 @@ def _as_file(data: Any) -> Iterator[Path | None]:
         return
     if isinstance(data, str | bytes | os.PathLike | Mapping) or not isinstance(data, Iterable):
         raise EvalkitError("data takes a list or a DataFrame. Give a file as dataset_path, and one text as prompt.")
-    if hasattr(data, "to_json"):  # without the conversion, a column of whole numbers with a gap would read 3.0 for 3
+    if hasattr(
+        data, "convert_dtypes"
+    ):  # without the conversion, a column of whole numbers with a gap would read 3.0 for 3
         data = json.loads(data.convert_dtypes().to_json(orient="records", date_format="iso", double_precision=15))
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "data.jsonl")

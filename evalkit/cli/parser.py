@@ -127,12 +127,17 @@ def spellings(option: Option) -> list[str]:
     return [option.short, option.flag] if option.short else [option.flag]
 
 
+def metavar_of(option: Option) -> str:
+    """Return what the help calls an option's value."""
+    return option.metavar or "|".join(option.choices) or {int: "N", float: "X"}.get(option.kind, "VALUE")
+
+
 def _shape(option: Option) -> dict[str, Any]:
     """Return the keywords of `add_argument` that say which values a flag takes."""
     if option.kind is bool:
         plain = option.name.startswith("no_") or option.default is False
         return {"action": "store_true" if plain else argparse.BooleanOptionalAction, "default": None}
-    metavar = option.metavar or "|".join(option.choices) or {int: "N", float: "X"}.get(option.kind, "VALUE")
+    metavar = metavar_of(option)
     if option.bare and option.many:
         return {"metavar": metavar, "nargs": "*", "const": option.bare, "action": _ExtendOrBare}
     if option.bare:

@@ -131,7 +131,7 @@ class Call:
 
     def without(self, *groups: type[Options]) -> dict[str, Any]:
         """Return its options without those of some groups, and without its outputs. What is left makes runs."""
-        dropped = {name for group in (OutputSettings, *groups) for name in group.declared()}
+        dropped = {name for group in groups for name in group.declared()} | OutputSettings.declared().keys()
         return {name: value for name, value in self.values.items() if name not in dropped}
 
     def protect(self, configs: Sequence[Config[Settings]], **more_inputs: Any) -> None:

@@ -76,7 +76,7 @@ def build_config(given: Mapping[str, Any], redactor: Redactor, kind: type[S]) ->
         config = _with_classes(values, redactor, kind)
     else:
         config = _built(values, redactor, kind)
-    parts = [traffic_class.config for traffic_class in config.classes.values()] or [config]
+    parts: list[Config[Settings]] = [traffic_class.config for traffic_class in config.classes.values()] or [config]
     if not any(part.settings.slo or (part.dataset and part.dataset.class_slos()) for part in parts):
         needing = [name for name in ("search", "fail_on_slo") if name in kind.declared()]
         require(config.settings, "slo", by=needing, example=', such as --slo "ttft<=300ms"')

@@ -1,15 +1,19 @@
 """The settings of a load test, an eval and a tuning. Their roles also apply to stored runs, whatever reads those."""
 
+from functools import partial
 from typing import Any, ClassVar, Literal
 
 from ..errors import EvalkitError
 from ..plugin.options import Options, option
-from .common import FRACTION
+from .common import FRACTION, require
 from .load import LoadSettings, PerfLoadSettings, SloGateSettings
 from .output import RecordingSettings, SizingSettings
 from .target import TargetSettings
-from .tasks import JudgeSettings
 from .workload import DatasetSettings, DataSettings, TaskSettings
+
+KEY_VARIABLE = "EVALKIT_JUDGE_API_KEY"
+
+_judge = partial(option, None, group="judge")
 
 
 class Settings(RecordingSettings, SizingSettings, SloGateSettings, DataSettings, LoadSettings, TargetSettings):
@@ -27,6 +31,34 @@ class PerfSettings(DatasetSettings, PerfLoadSettings, Settings):
         super().__post_init__()
         if (self.search or self.sweep) and (self.load_count > 1 or len(self.lengths) > 1):
             raise EvalkitError("--search and --sweep choose the loads. Give one value for each of the other options.")
+
+
+class JudgeSettings(Options):
+    """Which model judges an eval's replies, and by what rubric."""
+
+    judge_url: str | None = _judge(
+        "A server with OpenAI's chat API, whose model grades the replies once all are in.",
+        metavar="URL",
+        roles=("resumable", "address"),
+    )
+    judge_model: str | None = _judge(
+        "The judge's model. Default: the first that it lists.", metavar="NAME", roles=("resumable",)
+    )
+    judge_api_key: str | None = _judge(
+        f"The judge's key. Default: ${KEY_VARIABLE}. The judge is never sent the server's key or headers.",
+        metavar="KEY",
+        secret=True,
+        roles=("resumable", "local"),
+    )
+    judge_rubric: str | None = _judge(
+        "What a good reply is. Default: one that is right, and agrees with the reference if there is one.",
+        metavar="TEXT|@FILE",
+        roles=("resumable", "prompt", "private", "verbatim"),
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self, "judge_url", by=["judge_model", "judge_api_key", "judge_rubric"])
 
 
 class TuneSettings(Options):

@@ -1,14 +1,11 @@
-"""An eval's tasks, each a plugin or a file with its own options and data, and the judge that may grade them."""
+"""An eval's tasks, each a plugin or a file with its own options and data."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..errors import EvalkitError
 from ..plugin import Task, registry
-from ..plugin.options import Options, option
-from .common import require
 from .layers import read_options
 from .workload import TaskSettings, is_task_file, task_name
 
@@ -73,36 +70,3 @@ def _data_of(word: str, task: type[Task], given: str) -> str | None:
     if entries:
         return str(entries[0])
     return None if task.has_data else given
-
-
-KEY_VARIABLE = "EVALKIT_JUDGE_API_KEY"
-
-_judge = partial(option, None, group="judge")
-
-
-class JudgeSettings(Options):
-    """Which model judges an eval's replies, and by what rubric."""
-
-    judge_url: str | None = _judge(
-        "A server with OpenAI's chat API, whose model grades the replies once all are in.",
-        metavar="URL",
-        roles=("resumable", "address"),
-    )
-    judge_model: str | None = _judge(
-        "The judge's model. Default: the first that it lists.", metavar="NAME", roles=("resumable",)
-    )
-    judge_api_key: str | None = _judge(
-        f"The judge's key. Default: ${KEY_VARIABLE}. The judge is never sent the server's key or headers.",
-        metavar="KEY",
-        secret=True,
-        roles=("resumable", "local"),
-    )
-    judge_rubric: str | None = _judge(
-        "What a good reply is. Default: one that is right, and agrees with the reference if there is one.",
-        metavar="TEXT|@FILE",
-        roles=("resumable", "prompt", "private", "verbatim"),
-    )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(self, "judge_url", by=["judge_model", "judge_api_key", "judge_rubric"])

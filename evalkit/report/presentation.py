@@ -47,8 +47,11 @@ class Section(NamedTuple):
     """Blocks that belong together. The report and Markdown fold an aside away."""
 
     title: str
-    blocks: Sequence["Prose | Facts | Grid | Chart | Section"]
+    blocks: Sequence["Block"]
     is_aside: bool = False
+
+
+Block = Prose | Facts | Grid | Chart | Section
 
 
 class Curve(NamedTuple):
@@ -85,7 +88,7 @@ def as_text(shown: Presentation) -> str:
     return "\n\n".join(filter(None, [wrap(shown.verdict.message), *map(_text, shown.sections), warnings]))
 
 
-def _text(block: Prose | Facts | Grid | Chart | Section) -> str:
+def _text(block: Block) -> str:
     match block:
         case Prose(text, "verbatim"):
             return textwrap.indent(harmless(text), "  ")
@@ -113,7 +116,7 @@ def as_markdown(shown: Presentation) -> str:
     return "\n\n".join(filter(None, parts))
 
 
-def _markdown(block: Prose | Facts | Grid | Chart | Section) -> str:
+def _markdown(block: Block) -> str:
     match block:
         case Prose(text, "verbatim"):
             return textwrap.indent(harmless(text), "    ", lambda _: True)

@@ -81,7 +81,7 @@ class Terminal:
                 view.stop()
 
     def _write(self, stream: TextIO | None, text: str) -> None:
-        """Write to a stream. A console that is gone must not cost the run, or the files that are still to be written."""
+        """Write to a stream. A console that is gone must not cost the run, or the files still to be written."""
         if stream is None or stream.closed:
             return
         try:

@@ -128,8 +128,8 @@ class Probe:
                 raise self._refusal(record, 0)
             waiting = "" if names is None else f" If it is loading one: {self._wait_advice}."
             raise EvalkitError(
-                f"The server lists no models at that address. Check that it has a model, and the path in {self._flag}url, "
-                f"which usually ends in /v1. Or name a model with {self._flag}model.{waiting}"
+                "The server lists no models at that address. Check that it has a model, and the path in "
+                f"{self._flag}url, which usually ends in /v1. Or name a model with {self._flag}model.{waiting}"
             )
         self._target.model = names[0]
         if len(names) > 1:
@@ -299,9 +299,7 @@ class Probe:
         if status is None:
             hung_up = record.written is not None and record.failure.kind != "timeout"
             if hung_up and self._network.urls[replica].startswith("http:"):
-                return (
-                    f"If that port speaks TLS, begin {self._flag}url with https://. Otherwise check the server's log."
-                )
+                return f"If that port speaks TLS, begin {self._flag}url with https://. Or check the server's log."
             return f"Check {self._flag}url and that the server is up; {self._wait_advice}."
         if 300 <= status < 400:
             return "Redirects are not followed, since they would be timed too."
@@ -310,9 +308,8 @@ class Probe:
             if listing.names == []:
                 return f"The server lists no model yet; {self._wait_advice}."
             if listing.names and listing.lacks(model):
-                return (
-                    f"The server has no model {model}. Give {self._flag}model one of: {', '.join(listing.names[:10])}"
-                )
+                names = ", ".join(listing.names[:10])
+                return f"The server has no model {model}. Give {self._flag}model one of: {names}"
         if record.failure.kind == "truncated" and record.choices:
             if model and len(record.choices) < self._request(replica, model, Turn(_TEXT)).choices:
                 return "The server gives only one choice. Leave out --n-choices."

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from evalkit.commands.eval.samples import EvalWorkload, SampleSet
 from evalkit.config.build import build_config
-from evalkit.config.evalscope import own_options
+from evalkit.config.evalscope import renamed, translated
+from evalkit.config.layers import with_file
 from evalkit.config.settings import EvalSettings, PerfSettings
 from evalkit.redact import Redactor
 from evalkit.workload import tokenizer
@@ -26,7 +27,7 @@ def _counter(settings, chat):
 
 
 def turns(count, *, chat=True, **options):
-    config = build_config(own_options(options, PerfSettings, _note), Redactor(), PerfSettings)
+    config = build_config(translated(with_file(options), _note), Redactor(), PerfSettings)
     settings = config.settings
     dataset = dataset_of(settings, config.dataset)
     output = SYNTHETIC_OUTPUT if dataset.synthetic else FILE_OUTPUT
@@ -41,7 +42,7 @@ def write_rows(rows, name="rows.jsonl"):
 
 
 def exam(*, chat=True, **options):
-    config = build_config(own_options(options, EvalSettings, _note), Redactor(), EvalSettings).by_task[0]
+    config = build_config(renamed(with_file(options)), Redactor(), EvalSettings).by_task[0]
     made = SampleSet(config.task, config.settings, _counter(config.settings, chat), _note)
     EvalWorkload(made, config.settings.lengths[0]).first()
     return made

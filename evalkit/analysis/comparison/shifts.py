@@ -138,7 +138,7 @@ def _beside(last: Point, first: Point) -> str | None:
 
 
 def change_points(values: Floats, least: float, chance: float) -> list[int]:
-    """Return where each new level begins. A level differs from the last by `least`, and by more than chance would give."""
+    """Return where each new level begins. It differs from the last by `least`, and by more than chance."""
     if len(values) < 2 * LASTING:
         return []
     places = np.flatnonzero(~_spikes(values))

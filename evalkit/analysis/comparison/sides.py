@@ -46,7 +46,7 @@ class Side:
         return found
 
     def values(self, name: str, by_command: bool = False) -> list[float]:
-        """Return a metric's value for each run; or for each command, since its repeats are more alike than two commands are."""
+        """Return a metric's value for each run; or for each command, whose repeats are more alike than commands are."""
         found: dict[int, list[float]] = {}
         for place, stored in enumerate(self.runs):
             if (value := value_of(stored.run, name)) is not None:
@@ -92,7 +92,7 @@ Pair = tuple[Rows, Rows]
 
 
 class Blocks:
-    """The pairs of blocks of two interleaved runs. Each block is a segment. A pair is left out if the time ran out in it."""
+    """The pairs of blocks of two interleaved runs, by segment. A pair is left out if the time ran out in it."""
 
     def __init__(self, one: RunData, other: RunData) -> None:
         self._open_loop, segments = one.run.rate is not None, (one.rows["sitting"], other.rows["sitting"])
@@ -116,7 +116,7 @@ class Blocks:
 
     @cached_property
     def _throughputs(self) -> list[list[Throughput]]:
-        """The steady throughputs of each pair. If a block has none, both of its pair count their filling and draining."""
+        """The steady throughputs of each pair. If a block has none, both count their filling and draining."""
         found = []
         for pair in self.pairs:
             steady = list(filter(None, (steady_throughput(block, self._open_loop) for block in pair)))

@@ -9,7 +9,7 @@ from ...analysis.comparison.judgement import change_text, signed_percent
 from ...analysis.metrics import metric_of
 from ...report import scores
 from ...report.cells import clip, number
-from ...report.presentation import Chart, Facts, Grid, Presentation, Prose, Section
+from ...report.presentation import Block, Chart, Facts, Grid, Presentation, Prose, Section
 from ...results.runs import Runs
 
 _HEAD = ["Metric", "Baseline", "Candidate", "Change", "Interval", "Verdict"]
@@ -33,7 +33,10 @@ class ComparisonResult(Runs):
         comparison = self.judgement
         sections = [Section("", [Prose(f"{comparison.baseline} against {comparison.candidate}")])]
         for level in comparison.levels:
-            others = [_table(comparison, level, gated=False), *(Prose(note, "note") for note in _level_notes(level))]
+            others: list[Block] = [
+                _table(comparison, level, gated=False),
+                *(Prose(note, "note") for note in _level_notes(level)),
+            ]
             sections.append(Section(_title(level), [_table(comparison, level, gated=True)]))
             sections.append(Section(f"Not gated, at {level.name}", others, is_aside=True))
             sections += [Section(title, [Facts(texts)], True) for title, texts in scores.shown_flips(level.accuracy)]

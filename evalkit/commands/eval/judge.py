@@ -13,9 +13,8 @@ from itertools import count, islice
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
-from ...config.settings import EvalSettings
+from ...config.settings import KEY_VARIABLE, EvalSettings
 from ...config.target import key_from
-from ...config.tasks import KEY_VARIABLE
 from ...errors import EvalkitError
 from ...load import oneshot
 from ...load.conversation import request_for

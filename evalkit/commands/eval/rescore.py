@@ -10,8 +10,7 @@ import msgspec
 
 from ...config.build import Config
 from ...config.output import local_database
-from ...config.settings import EvalSettings
-from ...config.tasks import JudgeSettings
+from ...config.settings import EvalSettings, JudgeSettings
 from ...errors import EvalkitError
 from ...load.repairs import split_reasoning
 from ...plugin import Answer, Sample

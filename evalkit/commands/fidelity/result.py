@@ -52,7 +52,7 @@ class FidelityResult(Runs):
 
 def stored_fidelity(selection: Selection) -> Fidelity | None:
     """Return what the command of these runs found, if it compared two sides."""
-    return msgspec.convert(selection.findings.get("fidelity"), Fidelity | None)  # type: ignore[no-any-return]
+    return msgspec.convert(selection.findings.get("fidelity"), Fidelity | None)
 
 
 def _reason(level: Fidelity) -> Reason:

@@ -5,12 +5,11 @@ from typing import Any
 
 from ...analysis.comparison.gate import FAILURES, SCORE
 from ...analysis.comparison.judgement import change_text
-from ...analysis.comparison.shifts import LASTING, History, Shift
+from ...analysis.comparison.shifts import LASTING, History, Series, Shift
 from ...analysis.metrics import metric_of
 from ...report.cells import clip, number, plural, tags_text
 from ...report.presentation import Chart, Grid, Presentation, Prose, Section
 from ...results.runs import Runs
-from ..analysis.comparison.shifts import Series
 
 _MOST_ROWS, _CHART_WIDTH = 30, 50
 _BARS = "▁▂▃▄▅▆▇█"

@@ -60,14 +60,12 @@ def _first_with_cut_prompts(runs: Sequence[Run]) -> Run | None:
 
 def _slo_reasons(run: Run) -> Iterator[Reason]:
     """Yield a run's reason for its SLO, or one for each class of traffic."""
-    results = {name: part.slo for name, part in run.by_class.items() if part.slo} or {None: run.slo}
+    results = {name: part.slo for name, part in run.by_class.items() if part.slo} or ({"": run.slo} if run.slo else {})
     for traffic_class, slo in results.items():
-        if slo is None:
-            continue
         decision = "inconclusive" if slo.passed and not run.passed else slo.outcome
         verb = {"pass": "meets", "fail": "does not meet", "inconclusive": "is not shown to meet"}[decision]
         why = f"in {traffic_class}, {slo_verdict.reasons(slo)}" if traffic_class else slo_verdict.reasons_of(run)
-        where = ", ".join(filter(None, [run.accuracy and run.dataset, load_name(run), traffic_class]))
+        where = ", ".join(filter(None, [run.dataset if run.accuracy else None, load_name(run), traffic_class]))
         text = f"Run {run.id} {verb} its SLO at {load_name(run)}: {why}."
         yield Reason("slo", decision, text, where, [run.id], slo.attainment, slo.required)
 

@@ -13,7 +13,7 @@ from ...config.stored import rate_search
 from ...report import scores, slo_verdict
 from ...report.cells import clip, number, percent, work, work_unit
 from ...report.overview import workload
-from ...report.presentation import Chart, Curve, Presentation, Prose, Section
+from ...report.presentation import Block, Chart, Curve, Presentation, Prose, Section
 from ...report.ranking import sizing_numbers, sizing_section
 from ...report.tables import failures_and_warnings, run_sections, runs_table, throughput_note
 from ...results.runs import Runs
@@ -69,7 +69,7 @@ class LoadResult(Runs):
         notes += [f"Run {run.id}: {slo_verdict.verdict(run)}." for run in self if run.slo and not run.slo.passed]
         notes.append(f"{throughput_note(self)} `evalkit show RUN` gives one run in full.")
         servers = dict.fromkeys(f"{clip(run.model, 200)} at {run.url}" for run in self)
-        blocks = [runs_table(self, self.search), *(Prose(note, "note") for note in notes)]
+        blocks: list[Block] = [runs_table(self, self.search), *(Prose(note, "note") for note in notes)]
         return Section(f"{' and '.join(servers)}, {workload(*self)}", blocks)
 
     def _conclusions(self) -> list[Section]:

@@ -21,7 +21,7 @@ from ...report import spikes
 from ...report.cells import clip, plural, tags_text
 from ...report.overview import workload
 from ...report.page import as_page
-from ...report.presentation import Chart, Curve, Facts, Presentation, Prose, Section
+from ...report.presentation import Block, Chart, Curve, Facts, Presentation, Prose, Section
 from ...report.ranking import ranking_numbers, ranking_sections, sizing_section
 from ...report.tables import classes_table, failures_and_warnings, run_sections
 from ...results.comparing import compare_selected, history_of
@@ -206,7 +206,11 @@ def _run_details(data: RunData, detailed: Sequence[RunData], timed: RunData | No
     failures, warnings = failures_and_warnings([run], numbered=False)
     texts = {name: v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for name, v in data.config.items()}
     settings = Section("Settings", [Facts([(name, clip(text, 500)) for name, text in texts.items()])])
-    blocks = [*run_sections(run, all_percentiles=True), *(Prose(text, "note") for text in warnings), *charts]
+    blocks: list[Block] = [
+        *run_sections(run, all_percentiles=True),
+        *(Prose(text, "note") for text in warnings),
+        *charts,
+    ]
     kind = "" if run.kind in ("perf", "eval") else f"{run.kind}, "
     title = f"Run {run.id}: {kind}{load_name(run)}, {run.status} {clip(tags_text(run.tags), 200) if run.tags else ''}"
     return Section(title, [*blocks, failures, settings], is_aside=True)
