@@ -47,8 +47,8 @@ def repeats(trials):
 
 def under_drift(trials):
     for slowdown in (1.0, 1.1, 1.2, 2.0):
-        paired, sent = zip(*(Machine(random).ab(slowdown, strict=True) for _ in range(trials)), strict=True)
-        apart = [Machine(random).repeats(slowdown, strict=True) for _ in range(trials)]
+        paired, sent = zip(*(Machine(random).ab(slowdown) for _ in range(trials)), strict=True)
+        apart = [Machine(random).repeats(slowdown) for _ in range(trials)]
         for name, found in (("ab", paired), ("compare", apart)):
             shares = ", ".join(f"{percent(found, word):.1f}% {word}" for word in ("fail", "inconclusive", "pass"))
             print(f"     {name} at {slowdown:g} times the time: {shares}")

@@ -5,6 +5,7 @@ import pytest
 
 from evalkit import EvalkitError
 from evalkit.analysis import intervals
+from evalkit.analysis.comparison.changes import Criteria
 from evalkit.analysis.comparison.compare import compare
 from tests.support.processes import run
 from tests.support.scripted import streaming
@@ -22,7 +23,10 @@ def test_students_t(chance, freedom, value):
 
 
 def test_intervals_cover_the_truth_although_neighbours_are_alike(random):
-    levels = [compare([simulated(random)], [simulated(random, 1.1)], gated=["ttft.mean"]).levels[0] for _ in range(150)]
+    levels = [
+        compare([simulated(random)], [simulated(random, 1.1)], Criteria(metrics=["ttft.mean"])).levels[0]
+        for _ in range(150)
+    ]
     for name, truth in (
         ("ttft.mean", 0.1),
         ("ttft.p50", 0.1),
@@ -57,7 +61,7 @@ def test_with_repeats_the_interval_is_the_spread_between_runs():
     def side(*ttfts):
         return [stored([request(i, ttft) for i in range(20)], concurrency=1) for ttft in ttfts]
 
-    (level,) = compare(side(1.0, 1.0, 1.0), side(1.0, 1.2, 1.44), gated=["ttft.p50"]).levels
+    (level,) = compare(side(1.0, 1.0, 1.0), side(1.0, 1.2, 1.44), Criteria(metrics=["ttft.p50"])).levels
     change, half = level.metrics["ttft.p50"], 2.776 * np.log(1.2) / 3**0.5  # pooled, so with four degrees of freedom
     assert level.basis == "between_runs"
     assert change.verdict == "inconclusive"

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from evalkit.commands.fidelity.divergence import kl
-from evalkit.commands.fidelity.judgement import Greedy, fidelity
+from evalkit.commands.fidelity.judgement import Greedy, measure_fidelity
 from evalkit.plugin import Logprob
 
 
@@ -34,7 +34,7 @@ def reply(*tokens):
 
 def test_positions_count_up_to_the_first_that_differs():
     reference = {"1": reply("a", "b", "c", "d"), "2": reply("a", "b")}
-    found = fidelity(reference, {"1": reply("a", "x", "c", "d"), "2": reply("a", "b")}, {}, 0.01, (1, 2), 1)
+    found = measure_fidelity(reference, {"1": reply("a", "x", "c", "d"), "2": reply("a", "b")}, {}, 0.01, (1, 2), 1)
     assert (found.positions, found.top1_agreement, found.identical) == (4, 0.75, 1)
     # A quarter of the resamples hold only the prompt that has not changed, so the interval reaches zero.
     assert found.kl.low == pytest.approx(0, abs=1e-9)
@@ -44,14 +44,14 @@ def test_positions_count_up_to_the_first_that_differs():
 
 def test_a_prompt_with_nothing_to_compare_is_counted():
     reference = {"1": reply("a", "b"), "2": reply("a", "b"), "3": reply()}
-    found = fidelity(reference, reference, {}, 0.01, (1, 2), 1)
+    found = measure_fidelity(reference, reference, {}, 0.01, (1, 2), 1)
     assert (found.prompts, found.skipped) == (2, 1)
 
 
 def test_a_prompt_that_the_candidate_did_not_answer_fails_it():
     reference = {key: reply("a", "b") for key in "123"}
-    assert fidelity(reference, reference, {}, 0.01, (1, 2), 1).verdict == "pass"
-    found = fidelity(reference, {key: reference[key] for key in "12"}, {}, 0.01, (1, 2), 1)
+    assert measure_fidelity(reference, reference, {}, 0.01, (1, 2), 1).verdict == "pass"
+    found = measure_fidelity(reference, {key: reference[key] for key in "12"}, {}, 0.01, (1, 2), 1)
     assert (found.verdict, found.unanswered) == ("fail", 1)
 
 
@@ -67,7 +67,9 @@ def test_a_prompt_that_the_candidate_did_not_answer_fails_it():
 def test_a_reply_that_parts_for_no_reason_fails_at_a_kl_of_zero(rest):
     positions = [*reply("a").positions, *rest]
     candidate = Greedy("p", 5, "".join(position.token for position in positions), positions)
-    found = fidelity(dict.fromkeys("123", reply("a", "b")), dict.fromkeys("123", candidate), {}, 0.01, (1, 2), 1)
+    found = measure_fidelity(
+        dict.fromkeys("123", reply("a", "b")), dict.fromkeys("123", candidate), {}, 0.01, (1, 2), 1
+    )
     assert (found.kl.mean, found.unexplained, found.verdict) == (0, 3, "fail")
 
 
@@ -89,11 +91,11 @@ MISPLACED = [Logprob(token, -0.1, [("x", -0.1), ("y", -3.0)]) for token in "bcd"
 def test_too_few_usable_positions_are_inconclusive(positions, thin):
     sides = {name: dict.fromkeys("123", WHOLE) for name in ("reference", "candidate")}
     sides[thin] = dict.fromkeys("123", WHOLE._replace(positions=positions))
-    result = fidelity(*sides.values(), {}, 0.01, (1, 2), 1)
+    result = measure_fidelity(*sides.values(), {}, 0.01, (1, 2), 1)
     assert result.verdict == "inconclusive"
     assert f"the {thin} gave too few usable positions" in result.message
 
 
 def test_two_prompts_do_not_speak_for_forty():
     replies = {str(number): WHOLE if number < 2 else reply() for number in range(40)}
-    assert fidelity(replies, replies, {}, 0.01, (1, 2), 1).verdict == "inconclusive"
+    assert measure_fidelity(replies, replies, {}, 0.01, (1, 2), 1).verdict == "inconclusive"

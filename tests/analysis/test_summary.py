@@ -5,7 +5,9 @@ import pytest
 from evalkit.analysis import sweeps
 from evalkit.analysis.run import Search
 from evalkit.analysis.slo import confidence, requests_to_confirm
+from evalkit.commands.perf.result import LoadResult
 from evalkit.report import cells, slo_verdict, tables
+from evalkit.report.presentation import as_text
 from tests.support.simulated import request, summary
 
 
@@ -76,7 +78,7 @@ def test_a_saturated_server_does_not_seem_to_slow_down_in_a_sweep():
 
     runs = [one_slot(1, 20), one_slot(16, 96), one_slot(32, 32)]
     assert runs[1].throughput.requests == pytest.approx(2)
-    assert [row[3] for row in tables.step_rows(runs, None)[2:]] == ["2.00", "2.00", "~1.02"]
+    assert [row[3] for row in tables.runs_table(runs, None).rows[2:]] == ["2.00", "2.00", "~1.02"]
     assert "A run with ~ is too short" in tables.throughput_note(runs)
     assert [cells.work(run) for run in runs[:2]] == pytest.approx([20, 20], rel=0.01)
 
@@ -190,7 +192,12 @@ def test_a_growing_queue_does_not_pass(wait, growing):
 
 def test_runs_of_two_servers_are_not_shown_as_of_one():
     runs = [summary(steady(), id=id, model="m", url=f"http://{host}") for id, host in enumerate("aab", 1)]
-    assert tables.summary(runs).splitlines()[:2] == ["Run 1, 2: m at http://a", "Run 3: m at http://b"]
+    assert (
+        LoadResult(runs, {}, {})
+        .presentation()
+        .sections[0]
+        .title.startswith("Run 1, 2: m at http://a; Run 3: m at http://b")
+    )
 
 
 def test_the_knee_is_where_latency_starts_to_outgrow_throughput():
@@ -258,6 +265,6 @@ def test_a_search_warns_of_the_client_once():
     runs = [
         summary([request(0.0)], id=n, concurrency=n, model="m", workers=[{"busy": 0.9 + n / 100}]) for n in (1, 2, 3)
     ]
-    shown = tables.summary(runs, Search("parallel", 3, 3, False, None, "client", ""))
+    shown = as_text(LoadResult(runs, {}, {}, Search("parallel", 3, 3, False, None, "client", "")).presentation())
     assert shown.count("client_bound") == 1
     assert "run 1, 2, 3: client_bound" in shown

@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 
 from evalkit.analysis import intervals
+from evalkit.analysis.comparison.changes import Criteria
 from evalkit.analysis.comparison.compare import compare
 from evalkit.analysis.comparison.shifts import change_points
+from evalkit.commands.compare.result import ComparisonResult
 from evalkit.report.presentation import as_text
 from evalkit.store.rows import StoredScore
 from tests.support.drifting import Machine
@@ -29,7 +31,7 @@ def runs(random, factors, **more):
     [(1.3, 320, "fail"), (0.7, 40, "pass"), (1.0, 4000, "pass"), (1.0, 40, "inconclusive"), (1.0, 6, "inconclusive")],
 )
 def test_only_what_is_shown_passes(random, slowdown, count, verdict):
-    found = compare([simulated(random, count=count)], [simulated(random, slowdown, count)], strict=True)
+    found = compare([simulated(random, count=count)], [simulated(random, slowdown, count)])
     assert found.verdict == verdict
     assert found.message.lower().startswith(verdict)
     assert next(iter(found.to_dict())) == "verdict"
@@ -39,18 +41,17 @@ def test_the_table_of_a_pass_leaves_nothing_open(random):
     baseline, candidate = ([simulated(random, speed, id=id, count=2000)] for id, speed in ((1, 1.0), (2, 0.965)))
     found = compare(baseline, candidate)
     assert (found.verdict, found.levels[0].metrics["tpot.p50"].verdict) == ("pass", "inconclusive")
-    gated = [line for line in as_text(found).splitlines() if "* " in line[1:]]
+    text = as_text(ComparisonResult((), found).presentation())
+    gated = text.partition("Not gated")[0].partition("Verdict\n")[2].splitlines()
     assert gated[3].split()[::6] == ["tpot.p50", "passes"]
     assert not any("inconclusive" in line for line in gated)
-    assert "settle" not in as_text(found)
+    assert "settle" not in text
 
 
 def test_the_advice_is_about_enough(random):
-    found = compare([simulated(random)], [simulated(random)], gated=["ttft.p50"], threshold=0.1)
+    found = compare([simulated(random)], [simulated(random)], Criteria(0.1, ["ttft.p50"]))
     while found.verdict == "pass" or abs(found.levels[0].metrics["ttft.p50"].change) > 0.03:
-        found = compare(
-            [simulated(random, count=100)], [simulated(random, count=100)], gated=["ttft.p50"], threshold=0.1
-        )
+        found = compare([simulated(random, count=100)], [simulated(random, count=100)], Criteria(0.1, ["ttft.p50"]))
     assert f"About {found.more_needed:,} more requests" in found.message
     assert 20 <= found.more_needed <= 1000
 
@@ -71,7 +72,7 @@ def test_a_tail_that_grew_passes_no_gate(slow, verdict):
 
 
 def test_the_longest_gap_can_be_gated():
-    assert compare(steady_side(0.1), steady_side(0.2), gated=["max_itl.p50"]).verdict == "fail"
+    assert compare(steady_side(0.1), steady_side(0.2), criteria=Criteria(metrics=["max_itl.p50"])).verdict == "fail"
 
 
 def test_a_millisecond_of_ttft_blocks_nothing():
@@ -110,7 +111,7 @@ def test_a_baseline_of_several_commands_lends_its_spread_to_one_run(random):
 @pytest.mark.parametrize(("before", "after", "verdict"), [(0, 0, "pass"), (3, 0, "pass"), (0, 2, "inconclusive")])
 def test_failures(random, before, after, verdict):
     sides = [[simulated(random, count=40, failing=range(0, 10 * count, 10))] for count in (before, after)]
-    assert compare(*sides, gated=["failure_share"], strict=True).verdict == verdict
+    assert compare(*sides, criteria=Criteria(metrics=["failure_share"])).verdict == verdict
 
 
 def scored(random, count, wrong):
@@ -131,12 +132,12 @@ def scored(random, count, wrong):
     ],
 )
 def test_a_score_must_be_shown_within_max_drop(random, count, lost, max_drop, verdict):
-    found = compare(scored(random, count, 0), scored(random, count, lost), strict=True, max_drop=max_drop)
+    found = compare(scored(random, count, 0), scored(random, count, lost), Criteria(max_drop=max_drop))
     assert found.verdict == verdict
     assert bool(found.regressions) == (lost >= 10)
     if (count, lost) == (20, 0):
         enough = count + found.more_needed
-        assert compare(scored(random, enough, 0), scored(random, enough, 0), strict=True).verdict == "pass"
+        assert compare(scored(random, enough, 0), scored(random, enough, 0)).verdict == "pass"
 
 
 def test_an_interval_holds_however_often_it_is_looked_at(random):

@@ -8,11 +8,13 @@ import pytest
 
 import evalkit
 from evalkit.cli import main
-from evalkit.cli import perf as command
+from evalkit.cli.parser import read_words
+from evalkit.commands import load
+from evalkit.commands.base import Call
 from evalkit.config.build import build_config
-from evalkit.config.evalscope import own_options
 from evalkit.config.settings import PerfSettings
 from evalkit.redact import Redactor
+from evalkit.report.terminal import Terminal
 from tests.support.processes import ROOT, query
 from tests.support.scripted import faithful, whole
 
@@ -64,9 +66,9 @@ REFUSED = {
 
 
 def built(line, note=print):
-    given = command.read(shlex.split(line))
-    del given["json"]
-    return build_config(own_options(given, PerfSettings, note), Redactor(), PerfSettings)
+    given, terminal = read_words(load("perf"), shlex.split(line)), Terminal(Redactor())
+    terminal.note = note
+    return build_config(Call(load("perf"), given, terminal).without(), Redactor(), PerfSettings)
 
 
 def test_the_walk_covers_every_flag_and_the_manual_names_each():
@@ -98,7 +100,7 @@ def test_it_is_refused_with_a_cure(flag, cure):
 
 
 def test_they_stay_out_of_the_help():
-    shown = command.parser({}, with_built_ins=True).format_help()
+    shown = run("perf", "--help").stdout
     assert "--sla" not in shown
     assert "--outputs-dir" not in shown
 

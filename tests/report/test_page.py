@@ -10,9 +10,8 @@ from types import SimpleNamespace
 import pytest
 
 import evalkit
-from evalkit.report import answer
+from evalkit.commands.perf.result import LoadResult
 from evalkit.report.charts import loads
-from evalkit.report.group import Group
 from tests.support.browser import CHROMIUM, opened
 from tests.support.processes import run
 from tests.support.scripted import STOP, Reply, error, says, streaming, text, usage
@@ -153,9 +152,8 @@ def test_a_flat_sweep_opens_on_its_knee():
         rows = [request(seq // concurrency * latency, latency / 2, latency) for seq in range(40 * concurrency)]
         return stored(rows, id=index + 1, step=index, concurrency=concurrency)
 
-    group = Group("flat", [step(0, 1, 1.0), step(1, 4, 3.85), step(2, 16, 16.5)])
-    assert answer.of_group(group).sentence.startswith("Throughput levels off at concurrency 1: ")
-    assert not list(answer.conclusions(group))
+    runs = [data.run for data in (step(0, 1, 1.0), step(1, 4, 3.85), step(2, 16, 16.5))]
+    assert LoadResult(runs, {}, {}).presentation().summary.startswith("Throughput levels off at concurrency 1: ")
 
 
 def test_a_search_draws_the_probes_that_failed_early():

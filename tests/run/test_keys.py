@@ -6,8 +6,11 @@ import pytest
 
 import evalkit
 from evalkit import EvalkitError
+from evalkit.commands import load
+from evalkit.commands.base import Call
 from evalkit.commands.tune.plan import build_plan
 from evalkit.redact import Redactor
+from evalkit.report.terminal import Terminal
 from tests.support.processes import run
 from tests.support.scripted import error, says, with_logprobs
 from tests.support.sources import write_rows
@@ -84,9 +87,9 @@ def test_a_tuning_sends_no_other_servers_key(monkeypatch):
 
     def keys(hosts):
         given = {"command": "x {port}", "url": "http://{host}:{port}", "grid": {"host": hosts}, "max_kl": 0.1}
-        plan = build_plan(given, Redactor(), print)
+        plan = build_plan(Call(load("tune"), given, Terminal(Redactor())))
         setting = plan.settings[0]
-        gates = [plan.fidelity(setting, 8000, reference).sides[-1].config for reference in (None, 1)]
+        gates = [plan.fidelity(setting, 8000, reference).configs[-1] for reference in (None, 1)]
         return {config.key for config in [plan.perf(setting, 8000), *gates]}
 
     assert (keys([SAME]), keys([SAME, OTHER])) == ({"usual"}, {None})

@@ -9,11 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from evalkit.cli import COMMANDS
-from evalkit.config import check, fidelity
-from evalkit.config.evalscope import Flags
-from evalkit.config.settings import EvalSettings, PerfSettings, TuneSettings
-from evalkit.config.sides import SideSettings
+from evalkit.commands import COMMANDS, load
 from evalkit.plugin import registry
 from tests.support.processes import ROOT, run
 from tests.support.scripted import STOP, Reply, error, says, text, usage, with_logprobs
@@ -41,10 +37,12 @@ def options_that_can_hold_a_secret():
     plugins = [
         registry.find(kind, name) for kind in registry.KINDS for name in registry.names(kind, built_in_only=True)
     ]
-    groups = [group.declared() for group in (PerfSettings, EvalSettings, SideSettings, TuneSettings, Flags, *plugins)]
+    groups = [group.declared() for group in plugins] + [
+        load(name).options() for name in ("perf", "eval", "ab", "tune", "fidelity", "check")
+    ]
     return {
         name
-        for group in (*groups, fidelity.declared(), check.declared())
+        for group in groups
         for name, option in group.items()
         if option.secret
         or "address" in option.roles

@@ -3,8 +3,9 @@
 import pytest
 
 from evalkit.analysis import sweeps
+from evalkit.commands.perf.result import LoadResult
 from evalkit.config.settings import PerfSettings
-from evalkit.report import tables
+from evalkit.report.presentation import as_text
 from evalkit.run.loads import listed_loads
 from evalkit.run.planners import choose_planner
 from evalkit.run.planners.base import CutShort
@@ -138,7 +139,11 @@ def test_a_sweep_goes_one_past_the_knee_and_marks_it():
     runs, notes = follow(lambda load: 0.15 * max(1, load.concurrency / 4), sweep=True)
     assert [run.concurrency for run in runs] == [1, 2, 4, 8]
     assert sweeps.knees(runs) == [3]
-    assert [line.split()[:2] for line in tables.summary(runs).splitlines() if line.endswith("knee")] == [["3", "4"]]
+    assert [
+        line.split()[:2]
+        for line in as_text(LoadResult(runs, {}, {}).presentation()).splitlines()
+        if line.endswith("knee")
+    ] == [["3", "4"]]
     assert "throughput had stopped growing" in notes[0]
 
 

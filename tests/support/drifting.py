@@ -46,15 +46,15 @@ class Machine:
         self.now = max(free) + BETWEEN_BLOCKS
         return rows
 
-    def repeats(self, slowdown, **gate):
+    def repeats(self, slowdown):
         """Three runs, a restart of the server, and three more."""
         sides = []
         for factor in (1.0, slowdown):
             sides.append([stored(self.closed_loop(factor, RUN), concurrency=STREAMS, repeat=n) for n in range(3)])
             self.now += RESTART
-        return compare(*sides, **gate)
+        return compare(*sides)
 
-    def ab(self, slowdown, **gate):
+    def ab(self, slowdown):
         """Returns the comparison, and the requests that each side was sent, with the warm-ups."""
         rows, blocks, runs = ([], []), [0, 0], {}
 
@@ -64,7 +64,7 @@ class Machine:
         steps = [tuple(pattern(Load(STREAMS, None, None, None), side) for side in (0, 1))]
         limits = Limits(600, BUDGET * 4 // 5, None)  # a fifth goes to the warm-ups
         alternation = Alternation(
-            steps, limits, lambda *_: compare([data(0)], [data(1)], **gate), lambda _: None, lambda: self.now
+            steps, limits, lambda *_: compare([data(0)], [data(1)]), lambda _: None, lambda: self.now
         )
         plan, run = alternation.plan(), None
         try:

@@ -68,9 +68,12 @@ class LoadResult(Runs):
         notes = [f"Run {r.id}: {text}." for r in self if r.accuracy and (text := scores.footnote(r.accuracy))]
         notes += [f"Run {run.id}: {slo_verdict.verdict(run)}." for run in self if run.slo and not run.slo.passed]
         notes.append(f"{throughput_note(self)} `evalkit show RUN` gives one run in full.")
-        servers = dict.fromkeys(f"{clip(run.model, 200)} at {run.url}" for run in self)
+        servers: dict[str, list[str]] = {}
+        for run in self:
+            servers.setdefault(f"{clip(run.model, 200)} at {run.url}", []).append(str(run.id))
+        names = [f"Run {', '.join(ids)}: {name}" if len(servers) > 1 else name for name, ids in servers.items()]
         blocks: list[Block] = [runs_table(self, self.search), *(Prose(note, "note") for note in notes)]
-        return Section(f"{' and '.join(servers)}, {workload(*self)}", blocks)
+        return Section(f"{'; '.join(names)}, {workload(*self)}", blocks)
 
     def _conclusions(self) -> list[Section]:
         return load_charts([Curve(self[0].name or str(self[0].model), self, self.search)])
