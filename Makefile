@@ -25,6 +25,7 @@ lint: .venv/dev
 
 docs: .venv/dev
 	$(BIN)/python -m tests.support.reference > docs/commands.md
+	$(BIN)/python -m tests.support.stub > evalkit/__init__.pyi
 
 # The tests again, with every dependency at the lower bound that setup.cfg gives it, on the Python of many GPU images.
 # transformers 5.17 loads no image processor for SmolVLM without torchvision.

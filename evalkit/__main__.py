@@ -1,3 +1,5 @@
+"""`python -m evalkit`."""
+
 from .cli import main
 
 raise SystemExit(main())

@@ -139,13 +139,16 @@ def test_the_plugin_example_of_traffic_works(serve, perf):
     assert made.rate == 10
 
 
-def test_the_ways_to_add_a_planner_a_stop_rule_and_a_metric_work(serve, tmp_path, monkeypatch):
+@pytest.fixture
+def extended(tmp_path, monkeypatch):
+    """A copy of the source with the additions that docs/architecture.md shows, which new processes import."""
     shutil.copytree(ROOT / "evalkit", "copy/evalkit", ignore=shutil.ignore_patterns("__pycache__"))
     page = (ROOT / "docs/architecture.md").read_text()
     edits = re.findall(r"In (?:`(\w+)` of )?`([\w/.]+)`:\n\n```\w+\n(.*?)```", page, re.DOTALL)
-    assert len(edits) == 6
+    assert len(edits) == 8
     ends = {"Run": "    resumes: list[Resume]\n", "_PLANNERS": "    (lambda settings: settings.sweep, sweep),\n"}
     ends |= {"usual_stop_rules": "        ServerGone,\n", "_DECLARED": "_DECLARED = (\n"}
+    ends |= {"TOPICS": '    "Test correctness": {\n'}
     added = ""
     for place, name, code in edits:
         file = Path("copy", name)
@@ -153,10 +156,26 @@ def test_the_ways_to_add_a_planner_a_stop_rule_and_a_metric_work(serve, tmp_path
             file.write_text(added + file.read_text().replace(ends[place], f"{ends[place]}    {code}"))
             added = ""
         else:
+            file.parent.mkdir(exist_ok=True)
             file.write_text(code)
-            added = f"from .{file.stem} import *\n"
+            added = "" if file.stem == "__init__" else f"from .{file.stem} import *\n"
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "copy"))
 
+
+def test_a_command_with_a_verdict_is_one_folder_and_one_line(extended, serve):
+    flags = ("readable", "--url", serve(streaming(0.002)).url, "--quiet")
+    assert run(*flags, "--least", 0.001, "--markdown", program=EVALKIT).stdout.startswith("**Pass. A user gets ")
+    done = run(*flags, "--least", 1e15, "--json", "out.json", "--junit", "out.xml", status=1, program=EVALKIT)
+    written = json.loads(Path("out.json").read_text())
+    assert (written["verdict"], written["criteria"]) == ("fail", {"least": 1e15})
+    assert done.stdout.startswith(written["message"][:60])
+    assert f'<failure message="{written["reasons"][0]["text"]}"' in Path("out.xml").read_text()
+    assert json.loads(run("show", "--json", "-", program=EVALKIT).stdout) == written
+    run("report", program=EVALKIT)
+    assert f'<p class="answer bad">{written["message"]}</p>' in Path("report.html").read_text()
+
+
+def test_the_ways_to_add_a_planner_a_stop_rule_and_a_metric_work(extended, serve):
     flags = ("perf", "--url", serve(streaming(0.002, tokens=64)).url, "--parallel", 4, "-n", 400, "--json", "-")
     done = run(*flags, "--slo", "decode<=60s", program=EVALKIT)
     (made,) = json.loads(done.stdout)["runs"]
@@ -164,7 +183,7 @@ def test_the_ways_to_add_a_planner_a_stop_rule_and_a_metric_work(serve, tmp_path
     assert made["decode"]["mean"] == pytest.approx(made["latency"]["mean"] - made["ttft"]["mean"])
     assert made["slo"]["attainment"] == 1
     assert "Decode" in done.stderr
-    assert "decode.p50 ms*" in run("compare", 1, 1, "--metric", "decode.p50", status=1, program=EVALKIT).stdout
+    assert "decode.p50 ms" in run("compare", 1, 1, "--metric", "decode.p50", status=1, program=EVALKIT).stdout
     assert "decode.p50" in run("export", program=EVALKIT).stdout
 
     flags = ("perf", "--url", serve(error(503, "no")).url, "--no-test-connection", "-n", 2, "--parallel", 1, 2)

@@ -1,11 +1,76 @@
-"""The highest load that a set of runs passed, and what the server did there."""
+"""Runs at several loads: the knee of their throughput, the highest load that passed, and what the server did there."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from .run import BLOCKERS, MOST_FAILURES, Run, Search
-from .sweeps import by_load, is_steady, knees, load_of, saturation
+
+_NEARLY_ALL = 0.9
+L = TypeVar("L", float, tuple[float, int, float])
+
+
+def work_rate(run: Run) -> float:
+    """Return a run's throughput: in output tokens, or without any in requests."""
+    return run.throughput.output_tokens or run.throughput.requests or 0.0
+
+
+def saturation(rates: Mapping[L, float]) -> L | None:
+    """Return the lowest load that gives nearly all of the highest rate. This is what "the knee" means everywhere.
+
+    The highest load tried is no knee, since the rate may go on growing.
+    """
+    knee = min((load for load, rate in rates.items() if rate >= _NEARLY_ALL * max(rates.values())), default=None)
+    return None if knee is None or knee == max(rates) else knee
+
+
+def reached_its_load(run: Run) -> bool:
+    """Return whether a run's throughput is that of its load, and not of a server that was still filling."""
+    return run.status == "complete" and "level_not_reached" not in run.blockers and is_steady(run)
+
+
+def is_steady(run: Run) -> bool:
+    """Return whether its throughput leaves out filling and draining. One request at a time has neither."""
+    return run.steady_throughput is not None or run.peak_in_flight <= 1
+
+
+def load_of(run: Run) -> tuple[float, int, float]:
+    """Return a run's load, as a key that sorts from light to heavy."""
+    return run.rate or 0.0, run.concurrency or 0, run.speed or 1.0
+
+
+def is_sweep(runs: Sequence[Run]) -> bool:
+    """Return whether runs are steps on one curve. Several tasks are steps too, but their speeds are not."""
+    return len({run.step for run in runs}) > 1 and len({run.dataset for run in runs if run.accuracy}) < 2
+
+
+def last_tries(runs: Sequence[Run]) -> list[Run]:
+    """Return the last run at each load, since a search may try one again. A finished run goes before any other."""
+    tries: dict[tuple[float, int, float], Run] = {}
+    for run in runs:
+        if run.status == "complete" or load_of(run) not in tries:
+            tries[load_of(run)] = run
+    return list(tries.values())
+
+
+def by_load(runs: Sequence[Run]) -> dict[tuple[float, int, float], list[Run]]:
+    """Group runs by their load."""
+    loads: dict[tuple[float, int, float], list[Run]] = {}
+    for run in runs:
+        loads.setdefault(load_of(run), []).append(run)
+    return loads
+
+
+def knees(runs: Sequence[Run]) -> list[int]:
+    """Return the ids of the runs at which throughput saturates, for each workload of a sweep."""
+    usable = [run for run in runs if run.latency and reached_its_load(run)]
+    ids = []
+    for workload in {run.workload_hash for run in usable}:
+        loads = by_load([run for run in usable if run.workload_hash == workload])
+        if knee := saturation({load: fmean(map(work_rate, repeats)) for load, repeats in loads.items()}):
+            ids += [run.id for run in loads[knee]]
+    return sorted(ids)
+
 
 _KEPT_UP = 0.98  # of the rate
 _FELL_BEHIND = 0.9  # of the rate that was sent
@@ -58,13 +123,13 @@ def capacity_at_load(runs: Sequence[Run], searched: bool = False) -> Capacity:
     """Return the capacity shown at one load, averaged over its repeats."""
     replicas, rates = len((runs[0].url or "-").split()), [_rates(run, searched) for run in runs]
     requests, tokens, goodput = [], [], []
-    for run, (_, own, _) in zip(runs, rates, strict=True):
-        requests.append(own * _with_leavers(run))
-        tokens.append(own * (run.throughput.output_tokens or 0) / (run.throughput.requests or 1))
-        goodput.append(own * (1 if run.goodput is None else run.goodput / (run.throughput.requests or 1)))
-    arrivals = fmean(own for own, _, _ in rates)
+    for run, (_, rate, _) in zip(runs, rates, strict=True):
+        requests.append(rate * _with_leavers(run))
+        tokens.append(rate * (run.throughput.output_tokens or 0) / (run.throughput.requests or 1))
+        goodput.append(rate * (1 if run.goodput is None else run.goodput / (run.throughput.requests or 1)))
+    arrivals = fmean(rate for rate, _, _ in rates)
     output = fmean(tokens) / replicas or None
-    basis = "overall" if any(own == "overall" for *_, own in rates) else rates[0][2]
+    basis = "overall" if any(rate == "overall" for *_, rate in rates) else rates[0][2]
     return Capacity(
         list(runs),
         replicas,
@@ -85,21 +150,23 @@ def capacity(runs: Sequence[Run], search: Search | None = None, *, fastest: bool
     if search:
         answer = [run for run in runs if run.id == search.best_run and run.passed]
         return capacity_at_load(answer, searched=True) if answer else None
-    passing = {load: own for load, own in by_load(runs).items() if all(run.passed for run in own)}
+    passing = {load: repeats for load, repeats in by_load(runs).items() if all(run.passed for run in repeats)}
     if not passing:
         return None
     if runs[0].slo and not fastest:
         return capacity_at_load(passing[max(passing)])
     return capacity_at_load(
-        passing[saturation({load: capacity_at_load(own).goodput for load, own in passing.items()}) or max(passing)]
+        passing[
+            saturation({load: capacity_at_load(repeats).goodput for load, repeats in passing.items()}) or max(passing)
+        ]
     )
 
 
-def may_take_more(found: Capacity, tried: Sequence[Run]) -> bool:
+def may_take_more(best: Capacity, tried: Sequence[Run]) -> bool:
     """Return whether it is the highest load that was tried, with no sign that the server was full."""
-    run = found.runs[0]
+    run = best.runs[0]
     if run.warns("queue_growing"):
         return False
-    if run.rate and found.arrivals * found.replicas < _FELL_BEHIND * min(run.rate, run.achieved_rate or run.rate):
+    if run.rate and best.arrivals * best.replicas < _FELL_BEHIND * min(run.rate, run.achieved_rate or run.rate):
         return False
     return load_of(run) == max(map(load_of, tried)) and not knees(tried)

@@ -8,9 +8,9 @@ import numpy as np
 
 from ..store.rows import StoredScore, question_of
 from .accuracy import Scores, grouped
-from .comparison.changes import NEGLIGIBLE_DROP, LoadLevel, Paired, UnderLoad
+from .capacity import load_of
+from .comparison import NEGLIGIBLE_DROP, LoadLevel, Paired, UnderLoad
 from .run import Run
-from .sweeps import load_of
 from .values import Floats
 
 _FLIPS = 2**14

@@ -9,12 +9,11 @@ import msgspec
 import numpy as np
 
 from . import intervals
-from .capacity import Capacity, capacity_at_load, may_take_more
+from .capacity import Capacity, capacity_at_load, load_of, may_take_more
 from .comparison.gate import DRIFT, more_loops
 from .comparison.sides import Side
 from .run import JsonStruct, Run, describe_load
 from .run_data import RunData
-from .sweeps import load_of
 from .verdict import Decision, Reason, Verdict, decide
 
 RANKED, DROPPED, REJECTED, MISSED, FAILED, NOT_RUN = "ranked", "dropped", "rejected", "missed_slo", "failed", "not_run"
@@ -26,6 +25,8 @@ WITHIN_DRIFT = 1 / DRIFT  # of the leader's goodput; a setting that has this muc
 
 
 class Entry(JsonStruct, frozen=True, kw_only=True):
+    """One setting or set of runs in a ranking, at the load where it did best."""
+
     name: str
     setting: dict[str, Any] = {}
     status: str
@@ -55,6 +56,8 @@ class Entry(JsonStruct, frozen=True, kw_only=True):
 
 
 class Ranking(JsonStruct, frozen=True):
+    """Entries in order of their goodput for each GPU, with the winner and any that tie with it."""
+
     best: dict[str, Any] | None  # the winner's setting
     tied: list[str]  # the names of those that the winner leads by no more than the noise
     message: str
@@ -66,20 +69,22 @@ class Ranking(JsonStruct, frozen=True):
 
     @property
     def deciding_runs(self) -> list[int]:
-        """Those of the first two, whose warnings bear on the answer."""
+        """The runs of the first two, whose warnings bear on the answer."""
         return [entry.run for entry in self.ranking[:2] if entry.rank and entry.run]
 
 
 def goodput_to_beat(entries: Iterable[Entry]) -> float:
-    """The leader's, for each GPU, among those that were measured in full."""
-    return max((own.goodput_per_gpu or 0 for own in entries if own.status == RANKED), default=0)
+    """Return the highest goodput for each GPU among the entries that were measured in full."""
+    return max((entry.goodput_per_gpu or 0 for entry in entries if entry.status == RANKED), default=0)
 
 
 def close_leaders(entries: Iterable[Entry]) -> list[Entry]:
     """Return the settings that drift could have put in the wrong order, the leader first. None if it is alone."""
-    ranked = sorted((own for own in entries if own.status == RANKED), key=lambda own: -(own.goodput_per_gpu or 0))
-    close = [own for own in ranked if (own.goodput_per_gpu or 0) >= WITHIN_DRIFT * goodput_to_beat(ranked)]
-    is_a_tie_anyway = bool(close and close[0].rate) and all(_is_tie(close[0], own) for own in close)
+    ranked = sorted(
+        (entry for entry in entries if entry.status == RANKED), key=lambda entry: -(entry.goodput_per_gpu or 0)
+    )
+    close = [entry for entry in ranked if (entry.goodput_per_gpu or 0) >= WITHIN_DRIFT * goodput_to_beat(ranked)]
+    is_a_tie_anyway = bool(close and close[0].rate) and all(_is_tie(close[0], entry) for entry in close)
     return close if len(close) > 1 and not is_a_tie_anyway else []
 
 
@@ -102,21 +107,23 @@ def _lead(leader: Entry, other: Entry) -> float:
 
 
 def _caveats(leader: Entry, entries: Sequence[Entry]) -> list[str]:
-    found = []
+    caveats = []
     if faster := [
-        own for own in entries if own.status == REJECTED and _lead(own, leader) > 0 and not _is_tie(own, leader)
+        entry
+        for entry in entries
+        if entry.status == REJECTED and _lead(entry, leader) > 0 and not _is_tie(entry, leader)
     ]:
-        found.append(f"{faster[0].name} is {_lead(faster[0], leader):.0%} faster, but is rejected.")
-    if unspent := [own.name for own in entries if own.rank and own.may_take_more]:
-        whose = "All" if len(unspent) == sum(bool(own.rank) for own in entries) > 1 else " and ".join(unspent)
-        found.append(f"{whose} passed the highest load that was tried, so a higher one may change the order.")
-    lengths = [own.output_tokens for own in entries if own.rank and own.output_tokens]
+        caveats.append(f"{faster[0].name} is {_lead(faster[0], leader):.0%} faster, but is rejected.")
+    if unspent := [entry.name for entry in entries if entry.rank and entry.may_take_more]:
+        whose = "All" if len(unspent) == sum(bool(entry.rank) for entry in entries) > 1 else " and ".join(unspent)
+        caveats.append(f"{whose} passed the highest load that was tried, so a higher one may change the order.")
+    lengths = [entry.output_tokens for entry in entries if entry.rank and entry.output_tokens]
     if lengths and max(lengths) > _LIKE_LENGTHS * min(lengths):
-        found.append(
+        caveats.append(
             f"Replies range from {min(lengths):,.0f} to {max(lengths):,.0f} tokens on average, "
             "and short ones are quicker. --ignore-eos evens that out."
         )
-    return found
+    return caveats
 
 
 def _outcome(contenders: Sequence[Entry], tied: Sequence[Entry]) -> str:
@@ -125,7 +132,7 @@ def _outcome(contenders: Sequence[Entry], tied: Sequence[Entry]) -> str:
     if not leader.rate:
         result += f" at {leader.load}"
     if tied:
-        others = " and ".join(own.name for own in tied)
+        others = " and ".join(entry.name for entry in tied)
         return f"It is a tie. {leader.name} has {result}, and its lead over {others} is too small to count."
     if len(contenders) == 1:
         return f"{leader.name} wins, with {result}. No other qualifies."
@@ -133,22 +140,24 @@ def _outcome(contenders: Sequence[Entry], tied: Sequence[Entry]) -> str:
 
 
 def rank(entries: Sequence[Entry], doubt: str | None = None) -> Ranking:
-    """With a `doubt`, which says why they cannot be compared, none wins."""
-    ordered = sorted(entries, key=lambda own: (_ORDER[own.status], not own.rematch, -(own.goodput_per_gpu or 0)))
+    """Rank entries. With a `doubt`, which says why they cannot be compared, none wins."""
+    ordered = sorted(
+        entries, key=lambda entry: (_ORDER[entry.status], not entry.rematch, -(entry.goodput_per_gpu or 0))
+    )
     ordered = [
-        msgspec.structs.replace(own, rank=place if own.status in (RANKED, DROPPED) else None)
-        for place, own in enumerate(ordered, 1)
+        msgspec.structs.replace(entry, rank=place if entry.status in (RANKED, DROPPED) else None)
+        for place, entry in enumerate(ordered, 1)
     ]
-    contenders = [own for own in ordered if own.rank]
+    contenders = [entry for entry in ordered if entry.rank]
     if doubt or not contenders:
         return Ranking(None, [], f"There is no winner, since {doubt or 'none qualifies.'}", ordered)
-    tied = [own for own in contenders[1:] if _is_tie(contenders[0], own)]
+    tied = [entry for entry in contenders[1:] if _is_tie(contenders[0], entry)]
     message = " ".join([_outcome(contenders, tied), *_caveats(contenders[0], ordered)])
-    return Ranking(contenders[0].setting, [own.name for own in tied], message, ordered)
+    return Ranking(contenders[0].setting, [entry.name for entry in tied], message, ordered)
 
 
 def _noise(runs: Sequence[RunData]) -> float | None:
-    """Between the repeats if there are three, and otherwise within the runs. A rate has a fixed margin instead."""
+    """Return half the goodput's interval: between three repeats or more, or else within the runs. A rate has none."""
     if not runs or runs[0].run.rate:
         return None
     side = Side(runs, same_schedule=False)
@@ -187,27 +196,27 @@ def without_loops(entries: Sequence[Entry], runs: Mapping[str, Sequence[Run]]) -
     ]
 
 
-def entry(name: str, found: Capacity | None, tried: Sequence[Run], stored: Sequence[RunData], gpus: int) -> Entry:
-    """`stored` has at least the runs of `found`, and `tried` has those of every load."""
-    if found is None:
+def entry(name: str, best: Capacity | None, tried: Sequence[Run], stored: Sequence[RunData], gpus: int) -> Entry:
+    """Return the entry for runs whose capacity is `best`. `stored` has at least its runs, and `tried` every load's."""
+    if best is None:
         return _missed(name, tried, gpus)
-    last, ids = found.runs[-1], {run.id for run in found.runs}
-    speeds = [1 / run.tpot.p50 for run in found.runs if run.tpot and run.tpot.p50]
+    last, ids = best.runs[-1], {run.id for run in best.runs}
+    speeds = [1 / run.tpot.p50 for run in best.runs if run.tpot and run.tpot.p50]
     return Entry(
         name=name,
         status=RANKED,
-        goodput_per_gpu=found.goodput / gpus,
-        tokens_per_gpu=found.output_tokens and found.output_tokens / gpus,
+        goodput_per_gpu=best.goodput / gpus,
+        tokens_per_gpu=best.output_tokens and best.output_tokens / gpus,
         tokens_per_user=fmean(speeds) if speeds else None,
-        ttft_p99=max((run.ttft.p99 for run in found.runs if run.ttft), default=None),
+        ttft_p99=max((run.ttft.p99 for run in best.runs if run.ttft), default=None),
         output_tokens=last.completion_tokens.mean if last.completion_tokens else None,
-        noise=_noise([own for own in stored if own.run.id in ids]),
+        noise=_noise([data for data in stored if data.run.id in ids]),
         gpus=gpus,
         concurrency=last.concurrency,
         rate=last.rate,
         rate_unit=last.rate_unit,
         run=last.id,
-        may_take_more=may_take_more(found, tried),
+        may_take_more=may_take_more(best, tried),
         score=last.accuracy.score if last.accuracy else None,
     )
 

@@ -18,6 +18,8 @@ _NO_THROUGHPUT = Throughput(None, None, None, None, None)
 
 @dataclass(frozen=True)
 class RunData:
+    """A run's summary with its requests, its options and all else that is stored of it."""
+
     run: Run
     rows: Rows
     config: Mapping[str, Any]
@@ -39,10 +41,10 @@ class RunData:
         return self.config.get("interleaved")
 
     def of_class(self, name: str) -> "RunData":
-        """As a run of that class alone. Its throughput only follows the run's, so it has none."""
-        own = self.run.by_class[name]
-        metrics = {metric.name: getattr(own, metric.name, None) for metric in SUMMARIZED}
-        run = msgspec.structs.replace(self.run, requests=own.requests, throughput=_NO_THROUGHPUT, **metrics)
+        """Return it as a run of one class alone. That has no throughput, which would only follow the run's."""
+        part = self.run.by_class[name]
+        metrics = {metric.name: getattr(part, metric.name, None) for metric in SUMMARIZED}
+        run = msgspec.structs.replace(self.run, requests=part.requests, throughput=_NO_THROUGHPUT, **metrics)
         return replace(self, run=run, rows=self.rows.where(self.rows["traffic_class"] == name))
 
     def same_workload(self, other: "RunData") -> bool:

@@ -11,12 +11,16 @@ _HOUR = 3600
 
 
 class Assumed(NamedTuple):
+    """What the sizing options say of a replica, its price and its traffic."""
+
     gpus: int | None = None
     gpu_hour_cost: float | None = None
     expected_rate: float | None = None
 
 
 class Sizing(JsonStruct, frozen=True, kw_only=True):
+    """The GPUs and the money that a capacity comes to, with what that assumes."""
+
     message: str
     tokens_per_gpu: float | None = None  # output tokens a second
     cost_per_million_output_tokens: float | None = None
@@ -34,12 +38,12 @@ class Sizing(JsonStruct, frozen=True, kw_only=True):
     command: str | None = None  # that would find the number of GPUs, if these runs cannot
 
 
-def _assumptions(found: Capacity, tried: Sequence[Run], assumed: Assumed) -> Iterator[str]:
-    run, gpus = found.runs[0], assumed.gpus or 1
+def _assumptions(best: Capacity, tried: Sequence[Run], assumed: Assumed) -> Iterator[str]:
+    run, gpus = best.runs[0], assumed.gpus or 1
     replica = (
         f"A replica has {gpus} GPU{'s' if gpus > 1 else ''}{'' if assumed.gpus else ', since --gpus is not given'}"
     )
-    yield f"{replica}, and the run's {found.replicas} URLs are one each." if found.replicas > 1 else f"{replica}."
+    yield f"{replica}, and the run's {best.replicas} URLs are one each." if best.replicas > 1 else f"{replica}."
     if run.prompt_tokens and run.completion_tokens:
         lengths = f"{run.prompt_tokens.mean:,.0f} tokens in and {run.completion_tokens.mean:,.0f} out"
         yield f"Traffic is like the run's, with {lengths} on average."
@@ -51,33 +55,33 @@ def _assumptions(found: Capacity, tried: Sequence[Run], assumed: Assumed) -> Ite
         yield "There is no --slo, so this is the highest throughput, whatever the latency."
     if run.requests.abandoned:
         yield f"Users leave {run.requests.abandoned / run.requests.sent:.0%} of the requests, and those count too."
-    if run.rate and found.basis == "offered" and run.slo and not found.is_searched:
+    if run.rate and best.basis == "offered" and run.slo and not best.is_searched:
         yield "This rate passed one short run, and misses come in bursts. --search rate finds a rate that holds."
-    if run.rate and found.basis != "offered":
+    if run.rate and best.basis != "offered":
         yield f"The rate was set to {run.rate:g}, but only what was completed counts. --search rate finds the limit."
-    if found.basis == "overall":
+    if best.basis == "overall":
         yield "The run was too short for a steady stretch, so the capacity may be too low."
-    if any(own.warns("client_bound") for own in found.runs):
+    if any(repeat.warns("client_bound") for repeat in best.runs):
         yield "The client held the run back, so the capacity may be too low."
-    elif may_take_more(found, tried):
+    elif may_take_more(best, tried):
         yield "No higher load was seen to fail, so the server may take more."
 
 
-def sizing_at(found: Capacity, tried: Sequence[Run], assumed: Assumed, rate_search: str) -> Sizing:
+def sizing_at(best: Capacity, tried: Sequence[Run], assumed: Assumed, rate_search: str) -> Sizing:
     """Return the sizing at a capacity. `rate_search` is the command that searches for a rate on the same workload."""
-    gpus, price, unit = assumed.gpus or 1, assumed.gpu_hour_cost, found.runs[0].rate_unit
-    tokens = found.output_tokens and found.output_tokens / gpus
-    message = f"One replica serves {found.arrivals:.3g} {unit}/s"
-    message += "." if found.runs[0].rate else f", at {load_name(found.runs[0])}."
+    gpus, price, unit = assumed.gpus or 1, assumed.gpu_hour_cost, best.runs[0].rate_unit
+    tokens = best.output_tokens and best.output_tokens / gpus
+    message = f"One replica serves {best.arrivals:.3g} {unit}/s"
+    message += "." if best.runs[0].rate else f", at {load_name(best.runs[0])}."
     replicas = command = None
-    if assumed.expected_rate and not found.runs[0].rate:
+    if assumed.expected_rate and not best.runs[0].rate:
         message += " That gives no number of GPUs, since users who arrive at random queue more. --search rate does."
-        command = rate_search if found.runs[0].kind == "perf" else None
-    elif assumed.expected_rate and any(run.warns("queue_growing") for run in found.runs):
+        command = rate_search if best.runs[0].kind == "perf" else None
+    elif assumed.expected_rate and any(run.warns("queue_growing") for run in best.runs):
         message += " That gives no number of GPUs, since its queue grew without end at this load. --search rate does."
         command = rate_search
     elif assumed.expected_rate:
-        replicas = max(1, math.ceil(assumed.expected_rate / found.arrivals - 1e-9))
+        replicas = max(1, math.ceil(assumed.expected_rate / best.arrivals - 1e-9))
         needed = f"{replicas * gpus:,} GPU{'s' if replicas * gpus > 1 else ''}"
         parts = f", as {replicas:,} replicas of {gpus}" if gpus > 1 and replicas > 1 else ""
         message += f" {assumed.expected_rate:g} {unit}/s need {needed}{parts}."
@@ -85,22 +89,23 @@ def sizing_at(found: Capacity, tried: Sequence[Run], assumed: Assumed, rate_sear
         message=message,
         tokens_per_gpu=tokens,
         cost_per_million_output_tokens=price / (tokens * _HOUR) * 1e6 if price and tokens else None,
-        cost_per_thousand_requests=price * gpus / (found.requests * _HOUR) * 1e3 if price else None,
+        cost_per_thousand_requests=price * gpus / (best.requests * _HOUR) * 1e3 if price else None,
         gpus_needed=replicas and replicas * gpus,
         replicas_needed=replicas,
         cost_per_hour=replicas * gpus * price if replicas and price else None,
-        capacity=found.arrivals,
+        capacity=best.arrivals,
         rate_unit=unit,
-        runs=[run.id for run in found.runs],
+        runs=[run.id for run in best.runs],
         gpus=gpus,
         gpu_hour_cost=price,
         expected_rate=assumed.expected_rate,
-        assumptions=list(_assumptions(found, tried, assumed)),
+        assumptions=list(_assumptions(best, tried, assumed)),
         command=command,
     )
 
 
 def unsized(why: str, unit: str, assumed: Assumed) -> Sizing:
+    """Return a sizing that has no numbers, and says why."""
     return Sizing(
         message=f"There is no sizing, since {why}",
         rate_unit=unit,
@@ -111,12 +116,12 @@ def unsized(why: str, unit: str, assumed: Assumed) -> Sizing:
 
 
 def sizing(runs: Sequence[Run], search: Search | None, assumed: Assumed, rate_search: str) -> Sizing | None:
-    """None if none was asked for."""
+    """Return the sizing at the capacity of some runs, or None if none was asked for."""
     if not (runs and any(assumed)):
         return None
     if not has_one_workload(runs):
         why = "the runs differ in their workload or their server. Give the same flags to `evalkit show RUN`."
         return unsized(why, runs[0].rate_unit, assumed)
-    if found := capacity(runs, search):
-        return sizing_at(found, runs, assumed, rate_search)
+    if best := capacity(runs, search):
+        return sizing_at(best, runs, assumed, rate_search)
     return unsized(why_none_passed(runs), runs[0].rate_unit, assumed)

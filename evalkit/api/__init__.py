@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..analysis.comparison.changes import Comparison
+from ..analysis.comparison import Comparison
 from ..commands import load
 from ..commands.check.result import CheckedEndpoint, CheckResult
 from ..commands.fidelity.judgement import Fidelity

@@ -6,7 +6,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from ..analysis.comparison.changes import Comparison
+from ..analysis.comparison import Comparison
 from ..analysis.comparison.shifts import History
 from ..commands import load
 from ..commands.base import calling

@@ -16,13 +16,14 @@ from .merging import (
     merge,
     merged_classes,
     named_plugins,
+    options_by_task,
     plugin_options,
+    task_words,
     unknown_option,
 )
 from .settings import PerfSettings, Settings
 from .stored import redact_option, without_prompt
 from .target import key_from
-from .tasks import options_by_task, task_words
 from .workload import is_task_file
 
 S = TypeVar("S", bound=Settings, covariant=True)
@@ -85,11 +86,11 @@ def build_config(given: Mapping[str, Any], redactor: Redactor, kind: type[S]) ->
 
 def _with_tasks(given: Mapping[str, Any], words: Sequence[str], redactor: Redactor, kind: type[S]) -> Config[S]:
     """Build several tasks. Only what was given is stored, since each task lays that over defaults of its own."""
-    tasks = [_built(merge(own, kind), redactor, kind) for own in options_by_task(given, words)]
-    for word, own in zip(words, tasks, strict=True):
-        if own.settings.api != tasks[0].settings.api:
+    tasks = [_built(merge(task, kind), redactor, kind) for task in options_by_task(given, words)]
+    for word, task in zip(words, tasks, strict=True):
+        if task.settings.api != tasks[0].settings.api:
             raise EvalkitError(f"{words[0]} and {word} need different APIs. Run each by itself, or give one --api.")
-    stored = {name: value for own in tasks for name, value in own.redacted.items() if name in given or name == "api"}
+    stored = {name: value for task in tasks for name, value in task.redacted.items() if name in given or name == "api"}
     as_given = {name: given[name] for name in ("task", "dataset_path") if name in given}
     stored |= _stored_as_given(as_given, kind.declared(), redactor, tasks[0].settings)
     return replace(tasks[0], redacted=stored, tasks=tasks)
@@ -153,23 +154,23 @@ def _with_classes(values: Mapping[str, Any], redactor: Redactor, kind: type[S]) 
         if name in classes.WORKLOAD_OPTIONS or (name in declared and name not in of_the_run)
     }
     run = _built({k: v for k, v in values.items() if k not in handed_down and k != "classes"}, redactor, kind)
-    stored, found = run.redacted | _stored_as_given(handed_down, declared, redactor, run.settings), {}
+    stored, built = run.redacted | _stored_as_given(handed_down, declared, redactor, run.settings), {}
     for name, merged in merged_classes(values).items():
         with classes.blamed_on(name):
-            found[name], own_stored = _built_class(own_options[name], merged, redactor)
+            built[name], own_stored = _built_class(own_options[name], merged, redactor)
         if "classes" in values:
             stored.setdefault("classes", {})[name] = own_stored
-    return replace(run, redacted=stored, classes=found)
+    return replace(run, redacted=stored, classes=built)
 
 
 def _built_class(
-    own: Mapping[str, Any], merged: Mapping[str, Any], redactor: Redactor
+    of_class: Mapping[str, Any], merged: Mapping[str, Any], redactor: Redactor
 ) -> tuple[TrafficClass, dict[str, Any]]:
     """Return the class, and its own options as they are stored."""
     declared = declared_options(merged, PerfSettings) | {"weight": classes.WEIGHT}
     of_plugins = plugin_options({**merged, "visualizer": ()}, PerfSettings)
     allowed = ["weight", *classes.CLASS_OPTIONS, *(name for name, option in of_plugins.items() if not option.group)]
-    for name in own:
+    for name in of_class:
         if name not in allowed and name in declared:
             raise EvalkitError(f"{name} is an option of the whole run. Move it out of the class.")
         if name not in allowed and (hint := suggest(name, allowed)):
@@ -180,5 +181,5 @@ def _built_class(
     config = _built({name: value for name, value in merged.items() if name in declared}, redactor, PerfSettings)
     if len(config.settings.lengths) > 1:
         raise EvalkitError("Classes are measured at one length each. Give one value for each length.")
-    weight = classes.WEIGHT.convert(own.get("weight", 1))
-    return TrafficClass(weight, config), _stored_as_given(own, declared, redactor, config.settings)
+    weight = classes.WEIGHT.convert(of_class.get("weight", 1))
+    return TrafficClass(weight, config), _stored_as_given(of_class, declared, redactor, config.settings)

@@ -26,6 +26,7 @@ _ONLY_IN_CONVERSATIONS = ("min_turns", "max_turns", "think_time")
 
 @contextmanager
 def blamed_on(name: str) -> Iterator[None]:
+    """Name a class in any error that is raised within."""
     try:
         yield
     except EvalkitError as error:
@@ -33,12 +34,13 @@ def blamed_on(name: str) -> Iterator[None]:
 
 
 def scenario_words(values: Mapping[str, Any]) -> list[str]:
+    """Return the scenarios that `--scenario` names, each with its weight if it has one."""
     given = DatasetSettings.declared()["scenario"].convert(values.get("scenario", ()))
     return [word for item in given for word in re.sub(r"\s*=\s*", "=", item).replace(",", " ").split()]
 
 
 def options_by_class(values: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """Empty if the run has no classes. Several scenarios are the short form."""
+    """Return what each class was given; nothing if the run has none. Several scenarios are the short form."""
     words, given = scenario_words(values), values.get("classes")
     if given and words:
         raise EvalkitError("--scenario and classes do not go together. Give each class its own scenario.")
@@ -51,39 +53,41 @@ def options_by_class(values: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
         return {}
     if not isinstance(given, Mapping):
         given = DatasetSettings.declared()["classes"].convert(given) if isinstance(given, str) else {"": None}
-    if not all(isinstance(own, Mapping) and re.fullmatch(r"\S.{0,63}", str(name)) for name, own in given.items()):
+    if not all(
+        isinstance(of_class, Mapping) and re.fullmatch(r"\S.{0,63}", str(name)) for name, of_class in given.items()
+    ):
         raise EvalkitError(
             "classes must map names of up to 64 characters to options, such as `chat: {weight: 4, scenario: chat}`."
         )
     if len(given) > _MOST_CLASSES:
         raise EvalkitError(f"There are {len(given):,} classes, and the limit is {_MOST_CLASSES}.")
-    return {str(name): overlay({}, as_keywords(own)) for name, own in given.items()}
+    return {str(name): overlay({}, as_keywords(of_class)) for name, of_class in given.items()}
 
 
-def inherited(run: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-    """A class's options over the run's. Their SLOs and headers add up, so that none of the run's is lost."""
-    if "classes" in own or len(scenario_words(own)) > 1 or "=" in "".join(scenario_words(own)):
+def inherited(run: Mapping[str, Any], of_class: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a class's options over the run's. Their SLOs and headers add up, so that none of the run's is lost."""
+    if "classes" in of_class or len(scenario_words(of_class)) > 1 or "=" in "".join(scenario_words(of_class)):
         raise EvalkitError("A class has one scenario, and no classes of its own.")
     shared = {name: value for name, value in run.items() if name not in ("classes", "scenario")}
-    if own.keys() & {"scenario", "dataset", "dataset_path", "prompt"}:
+    if of_class.keys() & {"scenario", "dataset", "dataset_path", "prompt"}:
         shared = {name: value for name, value in shared.items() if name not in ("dataset", "dataset_path", "prompt")}
-    if "model" in own:
+    if "model" in of_class:
         shared.pop("model_mix", None)
-    values = overlay(shared, {name: value for name, value in own.items() if name != "weight"})
-    if "slo" in run and "slo" in own:
-        values["slo"] = tuple(dict.fromkeys([*_converted(run, "slo"), *_converted(own, "slo")]))
-    if "headers" in run and "headers" in own:
-        values["headers"] = _converted(run, "headers") | _converted(own, "headers")
+    values = overlay(shared, {name: value for name, value in of_class.items() if name != "weight"})
+    if "slo" in run and "slo" in of_class:
+        values["slo"] = tuple(dict.fromkeys([*_converted(run, "slo"), *_converted(of_class, "slo")]))
+    if "headers" in run and "headers" in of_class:
+        values["headers"] = _converted(run, "headers") | _converted(of_class, "headers")
     return values
 
 
-def without_what_does_not_apply(values: dict[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-    """The run's --think-time applies only to multi-turn classes, and its --tool-delay only to those with tools."""
+def without_what_does_not_apply(values: dict[str, Any], of_class: Mapping[str, Any]) -> dict[str, Any]:
+    """Drop the run's options for conversations and for tools from a class that has neither."""
     if not ("tools" in values or "dataset_path" in values or values.get("dataset") == "random_agent"):
-        values = {name: value for name, value in values.items() if name in own or not name.startswith("tool_")}
+        values = {name: value for name, value in values.items() if name in of_class or not name.startswith("tool_")}
     if DatasetSettings.declared()["multi_turn"].convert(values.get("multi_turn", False)):
         return values
-    return {name: value for name, value in values.items() if name in own or name not in _ONLY_IN_CONVERSATIONS}
+    return {name: value for name, value in values.items() if name in of_class or name not in _ONLY_IN_CONVERSATIONS}
 
 
 def _converted(values: Mapping[str, Any], name: str) -> Any:

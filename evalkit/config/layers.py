@@ -24,7 +24,7 @@ _ALTERNATIVES = (
 def read_options(
     path: "str | os.PathLike[str]", kind: str = "a config file", example: str = "parallel: 8"
 ) -> dict[str, Any]:
-    """YAML, TOML or JSON, with keys spelled as flags or as keywords."""
+    """Read a YAML, TOML or JSON file of options, whose keys are spelled as flags or as keywords."""
     try:
         values = read_config(Path(path).expanduser())
     except (ValueError, RecursionError) as error:
@@ -35,10 +35,12 @@ def read_options(
 
 
 def as_keywords(values: Mapping[Any, Any]) -> dict[str, Any]:
+    """Return options with their keys spelled as keywords."""
     return {str(key).strip().lstrip("-").replace("-", "_").lower(): value for key, value in values.items()}
 
 
 def overlay(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    """Lay options over others. Setting something in one way drops the other ways from below."""
     dropped: set[str] = set()
     for alternatives in _ALTERNATIVES:
         if any(name in over for group in alternatives for name in group):
@@ -48,6 +50,7 @@ def overlay(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]
 
 
 def scenario_options(name: str) -> dict[str, Any]:
+    """Return the options of a ready-made scenario."""
     known = {file.stem: file for file in sorted(SCENARIOS.glob("*.toml"))}
     if name not in known:
         raise EvalkitError(f"There is no --scenario {name}.{suggest(name, known)} Choose from: {', '.join(known)}.")
@@ -55,6 +58,7 @@ def scenario_options(name: str) -> dict[str, Any]:
 
 
 def with_scenario(values: dict[str, Any], name: str) -> dict[str, Any]:
+    """Lay options over a scenario's."""
     scenario = scenario_options(name)
     if "prompt" in values or "dataset_path" in values or values.get("dataset") not in (None, scenario["dataset"]):
         raise EvalkitError("--scenario chooses the prompts. Leave it out to send your own.")
@@ -62,7 +66,7 @@ def with_scenario(values: dict[str, Any], name: str) -> dict[str, Any]:
 
 
 def with_file(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Lays the options over the config file that they name."""
+    """Lay the options over the config file that they name."""
     given = {name: value for name, value in given.items() if value is not None}
     values = read_options(given.pop("config")) if "config" in given else {}
     for name, value in values.items():

@@ -1,19 +1,19 @@
-"""Lays the given options over their scenario and their plugins' defaults, and chooses the plugins."""
+"""Chooses the plugins and the tasks, and lays the given options over their defaults and their scenario's."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ..errors import EvalkitError, suggest
 from ..files.reader import first_names
-from ..plugin import Trace, registry
+from ..plugin import Task, Trace, registry
 from ..plugin.options import Option, flag_of
 from . import classes
 from .common import PluginSettings
-from .layers import overlay, with_scenario
+from .layers import overlay, read_options, with_scenario
 from .output import OutputSettings, TrackerSettings
 from .settings import EvalSettings, PerfSettings, Settings
-from .tasks import load_task_file, task_words
+from .workload import TaskSettings, is_task_file, task_name
 
 _SYNTHETIC_DATASET, _FILE_DATASET = "random", "line_by_line"
 _RESERVED = ("config", "debug", "help", "resume", "rescore", *OutputSettings.declared())
@@ -156,3 +156,65 @@ def unknown_option(name: str, command: str, declared: Mapping[str, Option], *, a
         return EvalkitError(f"There is no option {given}. Use {spell(ours)}.")
     hint = suggest(spell(name), map(spell, declared)) or f" See `evalkit {command} --help`."
     return EvalkitError(f"There is no option {given}.{hint}")
+
+
+def task_words(values: Mapping[str, Any]) -> list[str]:
+    """Return the tasks that `--task` names."""
+    words: list[str] = []
+    for word in TaskSettings.declared()["task"].convert(values.get("task", ())):
+        is_whole = ":" in word or Path(word).is_file()  # what follows a colon is for the plugin to read
+        words += [word] if is_whole else filter(None, map(str.strip, word.split(",")))
+    names = list(map(task_name, words))
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise EvalkitError(f"--task has {twice} twice. Give each task once, and each file a name of its own.")
+    return words
+
+
+def load_task_file(word: str) -> None:
+    """Register the task that a file declares, under the word that names it. Any other word is left alone."""
+    if not is_task_file(word):
+        return
+    path = Path(word).expanduser()
+    if not path.is_file():
+        raise EvalkitError(f"--task {word}: there is no such file.")
+    keys = read_options(path, "a task's file", "scorers: [exact]")
+    try:
+        task = registry.find("task", "file").declare(keys, path.resolve().parent)
+    except EvalkitError as error:
+        raise EvalkitError(f"--task {word}: {error}") from error
+    registry.register(word)(task)
+
+
+def options_by_task(given: Mapping[str, Any], words: Sequence[str]) -> list[dict[str, Any]]:
+    """Return what each of several tasks is given: all but the other tasks' own options and data."""
+    if len(words) == 1:
+        return [dict(given)]
+    tasks: list[type[Task]] = [registry.find("task", word) for word in words]
+    of_tasks, by_task = {name for task in tasks for name in task.declared()}, []
+    for word, task in zip(words, tasks, strict=True):
+        options = {name: value for name, value in given.items() if name not in of_tasks or name in task.declared()}
+        if "dataset_path" in given and not (path := _data_of(word, task, str(options.pop("dataset_path")))):
+            options.pop("prompt_column", None)
+        elif "dataset_path" in given:
+            options["dataset_path"] = path
+        by_task.append(options | {"task": word})
+    if "dataset_path" in given and not any("dataset_path" in options for options in by_task):
+        raise EvalkitError(
+            "Each of these tasks has its own data. To give them other data, make --dataset-path a folder with a file "
+            f"or a folder named after each, such as {_stem(words[0])}.jsonl."
+        )
+    return by_task
+
+
+def _stem(word: str) -> str:
+    return task_name(word).partition(".")[0]
+
+
+def _data_of(word: str, task: type[Task], given: str) -> str | None:
+    path = Path(given).expanduser()
+    named = [entry for entry in path.iterdir() if entry.name.partition(".")[0] == _stem(word)] if path.is_dir() else []
+    if len(entries := [entry for entry in named if not is_task_file(entry.name)]) > 1:
+        raise EvalkitError(f"{given} has both {entries[0].name} and {entries[1].name}. Keep one for {word}.")
+    if entries:
+        return str(entries[0])
+    return None if task.has_data else given

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any, Literal
 
-from ..analysis.comparison.changes import Criteria
+from ..analysis.comparison import Criteria
 from ..analysis.sizing import Assumed
 from ..errors import EvalkitError
 from ..plugin.options import Options, option

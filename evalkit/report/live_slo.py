@@ -12,6 +12,8 @@ from .slo_verdict import attainment
 
 
 class LiveSlo:
+    """Counts how the requests of a run that is going on fare against their SLOs."""
+
     def __init__(self, slos: Sequence[Slo], required: float, traffic_class: str | None = None) -> None:
         self._for_each = [slo for slo in slos if not slo.statistic]
         self._of_statistics = [slo for slo in slos if slo.statistic]
@@ -36,16 +38,16 @@ class LiveSlo:
             self._totals[slo] += float((values > slo.limit).sum() if slo.percentile else values.sum())
 
     def problems(self) -> list[str] | None:
-        """None until there is something to judge by."""
+        """Return the ways in which the SLOs are missed so far, or None until a request has ended."""
         if not self._ended:
             return None
-        found = []
+        problems = []
         if self._ended - self._met > allowed_misses(self._ended, self._required):
             what = f"met {', '.join(map(str, self._for_each))}" if self._for_each else "succeeded"
-            found.append(f"{attainment(self._met / self._ended)}% {what}")
+            problems.append(f"{attainment(self._met / self._ended)}% {what}")
         for slo, total in self._totals.items():
             if not self._counts[slo]:
-                found.append(f"{slo} is not measured")
+                problems.append(f"{slo} is not measured")
             elif total > self._counts[slo] * (1 - slo.percentile / 100 if slo.percentile else slo.limit):
-                found.append(f"{slo} is missed")
-        return [f"in {self._class}, {problem}" for problem in found] if self._class else found
+                problems.append(f"{slo} is missed")
+        return [f"in {self._class}, {problem}" for problem in problems] if self._class else problems

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from ..analysis.capacity import is_steady
 from ..analysis.run import (
     Conversations,
     Gpu,
@@ -13,7 +14,6 @@ from ..analysis.run import (
     Throughput,
     load_name,
 )
-from ..analysis.sweeps import is_steady
 from . import scores, slo_verdict
 from .cells import clip, count, number, plural
 
@@ -30,7 +30,8 @@ def _load(run: Run) -> str:
 
 
 def workload(run: Run, *others: Run) -> str:
-    if run.accuracy and len(tasks := dict.fromkeys(str(own.dataset) for own in (run, *others))) > 1:
+    """Return the name of the runs' dataset, tasks or classes."""
+    if run.accuracy and len(tasks := dict.fromkeys(str(one.dataset) for one in (run, *others))) > 1:
         return f"tasks {', '.join(tasks)}"
     kind = "task" if run.accuracy else "classes" if run.by_class and "=" in (run.dataset or "") else "dataset"
     return f"{kind} {run.dataset}"
@@ -43,33 +44,37 @@ def _rates(rates: Throughput) -> str:
     return f"{number(rates.requests)} requests/s, {tokens}"
 
 
-def _conversations(found: Conversations) -> str:
-    ended = f"{found.ended:,} of {found.started:,} conversations ended"
-    if not found.duration:
+def _conversations(conversations: Conversations) -> str:
+    ended = f"{conversations.ended:,} of {conversations.started:,} conversations ended"
+    if not conversations.duration:
         return ended
-    return f"{ended}, in {number(found.duration.p50)} s at the median and {number(found.duration.max)} s at most"
+    return f"{ended}, in {number(conversations.duration.p50)} s at the median and {number(conversations.duration.max)} s at most"
 
 
-def _isolation(found: Isolation) -> str:
-    if found.foreign:
-        first = f"the first has the seq {found.first_foreign}"
-        return f"FAIL: {found.foreign:,} of {found.replies:,} replies hold another request's marker; {first}"
-    if not found.own:
+def _isolation(isolation: Isolation) -> str:
+    if isolation.foreign:
+        first = f"the first has the seq {isolation.first_foreign}"
+        return f"FAIL: {isolation.foreign:,} of {isolation.replies:,} replies hold another request's marker; {first}"
+    if not isolation.own:
         return "not judged, since no reply repeats any marker; raise the output cap"
-    return f"pass: {found.own:,} of {found.replies:,} replies repeat their own marker, and none another's"
+    return f"pass: {isolation.own:,} of {isolation.replies:,} replies repeat their own marker, and none another's"
 
 
 def _precision(precision: Precision) -> str:
     requested = f"{precision.requested * 100:g}%"
     if precision.widest is None:
         return f"{requested} is not reached: there are too few requests for an interval"
-    reaches = ", ".join(f"{name} ±{own.high / own.value - 1:.1%}" for name, own in precision.intervals.items())
+    reaches = ", ".join(
+        f"{name} ±{interval.high / interval.value - 1:.1%}" for name, interval in precision.intervals.items()
+    )
     return f"{requested} is {'reached' if precision.reached else 'not reached'}, with 95% confidence: {reaches}"
 
 
-def _speculation(found: Speculation) -> str:
-    parts = [] if found.acceptance is None else [f"{found.acceptance:.1%} of drafted tokens accepted"]
-    return ", ".join([*parts, f"{found.tokens_per_step:.2f} tokens a step"] if found.tokens_per_step else parts)
+def _speculation(speculation: Speculation) -> str:
+    parts = [] if speculation.acceptance is None else [f"{speculation.acceptance:.1%} of drafted tokens accepted"]
+    return ", ".join(
+        [*parts, f"{speculation.tokens_per_step:.2f} tokens a step"] if speculation.tokens_per_step else parts
+    )
 
 
 def _gpu(gpu: Gpu) -> str:
@@ -124,7 +129,7 @@ def _server(metrics: Mapping[str, Mapping[str, float | None]]) -> str:
 
 
 def overview(run: Run) -> list[tuple[str, str]]:
-    """Each line's label and text."""
+    """Return the label and the text of each line of a run's overview."""
     counts, version = run.requests, run.versions.get("server")
     lines = [("Target", f"{clip(run.model, 200)} at {run.url}{f', version {version}' if version else ''}")]
     if run.reply_models.keys() - {run.model, *(group.name for group in run.by_model)}:
@@ -147,7 +152,7 @@ def overview(run: Run) -> list[tuple[str, str]]:
         lines.append(("Audio", f"real-time factor {number(run.real_time_factor.p50)} at the median; {heard}"))
     if (cache := run.prefix_cache) and (cache.allowed or cache.cached):
         lines.append(("Cached", _cached(run, cache)))
-    by_class = {f"in {name}, ": own.conversations for name, own in run.by_class.items()} or {"": run.conversations}
+    by_class = {f"in {name}, ": part.conversations for name, part in run.by_class.items()} or {"": run.conversations}
     for where, conversations in by_class.items():
         if conversations and conversations.ended is not None:
             lines.append(("Multi-turn", where + _conversations(conversations)))
@@ -155,7 +160,7 @@ def overview(run: Run) -> list[tuple[str, str]]:
         valid = f"{calls.valid:,} of {calls.calls:,} calls had valid JSON arguments"
         lines.append(("Tools", f"{calls.replies:,} of {counts.ok:,} replies called a tool; {valid}"))
     # GPUs and speculative decoding have lines of their own.
-    if metrics := {name: own for name, own in run.server_metrics.items() if not name.startswith(("gpu_", "spec_"))}:
+    if metrics := {name: part for name, part in run.server_metrics.items() if not name.startswith(("gpu_", "spec_"))}:
         lines.append(("Server", _server(metrics)))
     if run.speculation:
         lines.append(("Speculation", _speculation(run.speculation)))

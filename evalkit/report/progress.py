@@ -108,7 +108,7 @@ class Progress:
         judged = [problems for slo in self._slos if (problems := slo.problems()) is not None]
         if not judged:
             return errors
-        problems = [problem for own in judged for problem in own]
+        problems = [problem for of_one_slo in judged for problem in of_one_slo]
         return f"{errors}, SLO FAILING: {', '.join(problems)}" if problems else f"{errors}, SLO met so far"
 
     def close(self) -> None:
@@ -158,11 +158,11 @@ class LiveWindow:
         for _, worker, pulse in self._pulses.copy():
             by_worker.setdefault(worker, []).append(pulse)
             self._in_flight[worker] = pulse.in_flight
-        pulses = [pulse for own in by_worker.values() for pulse in own]
-        events = sum(sum(p.events for p in own) / sum(p.seconds for p in own) for own in by_worker.values())
+        pulses = [pulse for recent in by_worker.values() for pulse in recent]
+        events = sum(sum(p.events for p in recent) / sum(p.seconds for p in recent) for recent in by_worker.values())
         seconds = max(time.time() - max(since, self._began), 1e-3)
         unstreamed = sum(work for *_, work in self._rows) / seconds
-        found = {
+        metrics = {
             "in_flight": sum(self._in_flight.values()),
             "throughput.output_tokens": events * (self._tokens / self._events if self._events else 1) + unstreamed,
             "throughput.requests": sum(status == "ok" for _, status, *_ in self._rows) / seconds,
@@ -171,6 +171,6 @@ class LiveWindow:
             **_percentiles("itl", [gap for pulse in pulses for gap in pulse.gaps]),
             **_percentiles("latency", [latency for _, _, latency, _ in self._rows if latency is not None]),
         }
-        if "itl.max" in found:  # the gaps are a sample, and the longest is exact
-            found["itl.max"] = max(pulse.longest_gap or 0.0 for pulse in pulses)
-        return found
+        if "itl.max" in metrics:  # the gaps are a sample, and the longest is exact
+            metrics["itl.max"] = max(pulse.longest_gap or 0.0 for pulse in pulses)
+        return metrics

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from ..analysis.comparison.changes import Flip, Paired, UnderLoad
+from ..analysis.comparison import Flip, Paired, UnderLoad
 from ..analysis.run import Accuracy, Mean, Subset
 from ..store.rows import NO_VERDICT, WAITING
 from .cells import clip, percent
@@ -17,6 +17,7 @@ _UNSCORED = {WAITING: "not judged yet", NO_VERDICT: "no verdict"}
 
 
 def headline(accuracy: Accuracy) -> str:
+    """Return an eval's score with its interval, in words."""
     if accuracy.metric is None or accuracy.low is None or accuracy.high is None:
         return "no sample was scored"
     if accuracy.range:
@@ -31,7 +32,7 @@ def headline(accuracy: Accuracy) -> str:
 
 
 def gaps(accuracy: Accuracy) -> str:
-    """What lowers the score other than wrong answers, or is left out of it. Empty if there is nothing."""
+    """Return what lowers the score other than wrong answers, or is left out of it. Empty if there is nothing."""
     counts = {"unanswered": accuracy.unanswered, "with no answer to extract": accuracy.no_answer}
     counts |= {"too slow to score": accuracy.timed_out}
     counts |= {"cut off": accuracy.cut_off, "not asked, and not in the score": accuracy.missing}
@@ -40,6 +41,7 @@ def gaps(accuracy: Accuracy) -> str:
 
 
 def overview(accuracy: Accuracy, run_id: int) -> list[tuple[str, str]]:
+    """Return the lines that an eval adds to its run's overview."""
     score, samples = headline(accuracy), gaps(accuracy) or "0 unanswered, 0 cut off"
     if accuracy.correct < accuracy.total:
         score += f"; `evalkit show {run_id} --wrong` lists the rest"
@@ -52,17 +54,17 @@ def overview(accuracy: Accuracy, run_id: int) -> list[tuple[str, str]]:
 
 
 def others(accuracy: Accuracy) -> dict[str, Mean]:
-    """The scores beside the headline."""
-    found = dict(accuracy.other_scores)
+    """Return the scores beside the headline."""
+    means = dict(accuracy.other_scores)
     if drawn := accuracy.sampling:
-        found |= {f"pass@{k}": mean for k, mean in drawn.pass_at.items()}
+        means |= {f"pass@{k}": mean for k, mean in drawn.pass_at.items()}
         if drawn.majority:
-            found[f"majority of {drawn.samples}"] = drawn.majority
-    return found
+            means[f"majority of {drawn.samples}"] = drawn.majority
+    return means
 
 
 def footnote(accuracy: Accuracy) -> str:
-    """What a row of a table of runs leaves unsaid."""
+    """Return what a row of a table of runs leaves unsaid."""
     parts = [f"the score is {accuracy.metric}"] if accuracy.metric not in (None, "accuracy") else []
     if accuracy.range:
         parts.append(f"the score is between {percent(accuracy.range[0])}% and {percent(accuracy.range[1])}%")
@@ -73,26 +75,27 @@ def footnote(accuracy: Accuracy) -> str:
 
 
 def interval(of: Mean | Subset | Accuracy) -> str:
+    """Return a score's interval as a cell."""
     return "-" if of.score is None else f"{percent(of.low)}..{percent(of.high)}"
 
 
 def tables(accuracy: Accuracy) -> list[list[list[str]]]:
-    """Each has two rows of heading."""
-    found = []
+    """Return the tables of an eval's other scores and of its subsets, each with two rows of heading."""
+    grids = []
     if means := others(accuracy):
         rows = [[clip(name, 50), percent(mean.score), interval(mean)] for name, mean in means.items()]
-        found.append([["Also", "Score", "95%"], ["", "%", "interval"], *rows])
+        grids.append([["Also", "Score", "95%"], ["", "%", "interval"], *rows])
     if accuracy.by_variant:
-        found.append(_group_rows("Asked with", accuracy.by_variant))
+        grids.append(_group_rows("Asked with", accuracy.by_variant))
     if accuracy.by_reply_model:
-        found.append(_group_rows("Answered by", accuracy.by_reply_model))
+        grids.append(_group_rows("Answered by", accuracy.by_reply_model))
     if subsets := sorted(accuracy.by_subset, key=lambda subset: _by_numbers(subset.name)):
-        found.append(_two_way_rows(subsets) or _group_rows("Subset", subsets))
-    return found
+        grids.append(_two_way_rows(subsets) or _group_rows("Subset", subsets))
+    return grids
 
 
 def _by_numbers(name: str) -> str:
-    """Sorts 512 before 1024."""
+    """Return a key that sorts 512 before 1024."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(12), name)
 
 
@@ -105,7 +108,7 @@ def _group_rows(title: str, groups: Sequence[Subset]) -> list[list[str]]:
 
 
 def _two_way_rows(subsets: Sequence[Subset]) -> list[list[str]] | None:
-    """For subsets that are all named ROW @ COLUMN."""
+    """Return a two-way table, if every subset is named ROW @ COLUMN."""
     cells = {tuple(subset.name.split(" @ ")): subset for subset in subsets}
     if any(len(place) != 2 for place in cells):
         return None
@@ -113,15 +116,17 @@ def _two_way_rows(subsets: Sequence[Subset]) -> list[list[str]] | None:
     heads = [clip(column, 24).rpartition(" ") for column in columns]
     rows = [["Score", *(head[0] for head in heads)], ["%", *(head[2] for head in heads)]]
     for line in lines:
-        found = [cells.get((line, column)) for column in columns]
+        across = [cells.get((line, column)) for column in columns]
         shown = [
-            percent(own.score) if own and own.unanswered < own.total else "failed" if own else "-" for own in found
+            percent(cell.score) if cell and cell.unanswered < cell.total else "failed" if cell else "-"
+            for cell in across
         ]
         rows.append([clip(line, 24), *shown])
     return rows
 
 
 def flips(pair: Paired) -> str:
+    """Return how many samples got worse and better, in words."""
     chance = "p < 0.001" if pair.p_value < 0.001 else f"p = {pair.p_value:.2g}"
     failed = f" ({pair.unanswered:,} unanswered)" if pair.unanswered else ""
     alike = "" if pair.identical is None else f"; {percent(pair.identical)}% of outputs are identical"
@@ -130,14 +135,14 @@ def flips(pair: Paired) -> str:
 
 
 def shown_flips(pair: Paired | None) -> list[tuple[str, list[tuple[str, str]]]]:
-    """A title for each of the first few, and its texts by their labels."""
-    found = []
+    """Return a title for each of the first few flips, and its texts by their labels."""
+    shown = []
     for way, most in _MOST_FLIPS.items() if pair else ():
         assert pair
         count = len(pair.lost if way == "worse" else pair.gained)
         for place, flip in enumerate([flip for flip in pair.flips if flip.change == way][:most], 1):
-            found.append((f"{way.capitalize()}, {place} of {count:,} (sample {flip.sample_id})", _texts(flip)))
-    return found
+            shown.append((f"{way.capitalize()}, {place} of {count:,} (sample {flip.sample_id})", _texts(flip)))
+    return shown
 
 
 def _texts(flip: Flip) -> list[tuple[str, str]]:
@@ -147,13 +152,13 @@ def _texts(flip: Flip) -> list[tuple[str, str]]:
 
 
 def _both_ends(text: str) -> str:
-    """An answer is more often at the end of a reply than at its start."""
+    """Return a long text without its middle, since an answer is more often at a reply's end."""
     text = " ".join(text.split())
     return text if len(text) <= 260 else f"{text[:110]} [...] {text[-140:]}"
 
 
 def load_levels(under_load: UnderLoad) -> list[str]:
-    """A sentence for each load at which anything changed."""
+    """Return a sentence for each load at which anything changed."""
     return [
         f"At {level.name}, {flips(level.accuracy)}."
         for level in under_load.levels
@@ -162,11 +167,12 @@ def load_levels(under_load: UnderLoad) -> list[str]:
 
 
 def is_miss(row: Mapping[str, Any]) -> bool:
+    """Return whether a scored sample fell short, or got no verdict."""
     return row["unscored"] == NO_VERDICT or (row["score"] is not None and row["score"] < 1)
 
 
 def _reasons(row: Mapping[str, Any]) -> str:
-    """The headline's explanation, and each other score that is not full."""
+    """Return the headline's explanation, and each other score that is not full."""
     lines = [row["explanation"]]
     for other in row["other_scores"] or ():
         if other["score"] < 1 and row["answered"]:
@@ -176,6 +182,7 @@ def _reasons(row: Mapping[str, Any]) -> str:
 
 
 def misses(rows: Sequence[Mapping[str, Any]], total: int) -> str:
+    """Return each missed sample with its prompt, its reply and why it missed."""
     blocks = []
     for row in rows:
         why = "unanswered" if not row["answered"] else "no answer" if not row["extracted"] else "wrong"
@@ -205,17 +212,18 @@ def misses(rows: Sequence[Mapping[str, Any]], total: int) -> str:
 
 def _messages(prompt: str) -> list[tuple[str, str]]:
     with suppress(ValueError, LookupError, TypeError, RecursionError):
-        found = [(str(message["role"]), message["content"]) for message in json.loads(prompt)]
-        if found and found[-1][0] == "user":
-            return [(role, said if isinstance(said, str) else json.dumps(said)) for role, said in found]
+        messages = [(str(message["role"]), message["content"]) for message in json.loads(prompt)]
+        if messages and messages[-1][0] == "user":
+            return [(role, said if isinstance(said, str) else json.dumps(said)) for role, said in messages]
     return [("user", prompt)]
 
 
 def question_in(prompt: str) -> str:
-    """The last message, without the examples before it."""
+    """Return the last message of a stored prompt, without the examples before it."""
     return _messages(prompt)[-1][1]
 
 
 def as_dialogue(prompt: str) -> str:
+    """Return a stored prompt, which is text or a JSON list of messages, as text for a reader."""
     messages = _messages(prompt)
     return "\n\n".join(f"{role}: {said}" for role, said in messages) if len(messages) > 1 else messages[0][1]

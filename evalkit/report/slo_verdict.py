@@ -6,7 +6,7 @@ from .cells import count, number
 
 
 def attainment(fraction: float) -> str:
-    """Rounded down, so that a miss never reads as what was required."""
+    """Return an attainment in percent, rounded down so that a miss never reads as what was required."""
     return f"{int(fraction * 1000) / 10:g}"
 
 
@@ -18,45 +18,48 @@ def _statistic(outcome: SloOutcome) -> str:
 
 
 def _who_missed(result: SloResult) -> str:
-    """With several limits, the one to blame is not plain from the attainment."""
+    """Return how many requests missed each of several limits, which the attainment does not show."""
     missed = [f"{count:,} missed {slo}" for slo, count in result.misses.items() if count]
     return f" ({', '.join(missed)})" if missed and len(result.misses) > 1 and not result.passed else ""
 
 
 def reasons(result: SloResult) -> str:
+    """Return why an SLO was met or missed, with the numbers."""
     if result.unmeasured:
         return f"{', '.join(result.unmeasured)} could not be measured for too many requests"
     if result.attainment is None:
         return "it could not be judged" if result.judged else "no request was measured"
     statistics = [outcome for outcome in result.by_slo if outcome.slo.statistic]
-    found = list(map(_statistic, [outcome for outcome in statistics if outcome.statistic_missed] or statistics))
+    clauses = list(map(_statistic, [outcome for outcome in statistics if outcome.statistic_missed] or statistics))
     for_each = len(statistics) < len(result.by_slo) or not result.by_slo
     if for_each or (result.missed and not (result.statistics_missed or result.queue_growing)):
         what = f"met {', '.join(result.targets)}" if result.targets else "succeeded"
         met = f"{attainment(result.attainment)}% of requests {what}{_who_missed(result)}"
-        found.append(met if result.measured else f"{met}; {result.required * 100:g}% must")
+        clauses.append(met if result.measured else f"{met}; {result.required * 100:g}% must")
     if result.queue_growing:
-        found.insert(0, "the backlog kept growing")
+        clauses.insert(0, "the backlog kept growing")
     if result.blockers and not result.missed:
-        found.insert(0, BLOCKERS[result.blockers[0]])
-    return "; ".join(found)
+        clauses.insert(0, BLOCKERS[result.blockers[0]])
+    return "; ".join(clauses)
 
 
 def reasons_of(run: Run) -> str:
     """Return the reasons for a run's verdict. Each class that it rests on is judged on its own requests."""
     result = run.slo
     assert result
-    classes = {name: own.slo for name, own in run.by_class.items() if own.slo and own.slo.missed == result.missed}
-    text = ". ".join(f"in {name}, {reasons(own)}" for name, own in classes.items()) or reasons(result)
+    classes = {name: part.slo for name, part in run.by_class.items() if part.slo and part.slo.missed == result.missed}
+    text = ". ".join(f"in {name}, {reasons(part)}" for name, part in classes.items()) or reasons(result)
     waited = run.send_delay and run.latency and run.send_delay.p90 > run.latency.p50 / 10
     return f"{text}; the delay before sending counts too" if result.missed and waited else text
 
 
 def word(result: SloResult) -> str:
+    """Return an SLO's verdict in a word."""
     return "FAIL" if result.outcome == "fail" else result.outcome
 
 
 def verdict(run: Run) -> str:
+    """Return a run's verdict on its SLO, with its reasons."""
     result = run.slo
     assert result
     if result.attainment is None:

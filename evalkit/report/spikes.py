@@ -28,7 +28,7 @@ _SERVER_UNITS = {
 
 
 def server_unit(series: str) -> tuple[str, float, str]:
-    """A server's series as its metric, the factor to what is shown, and its unit, which is empty if it is not shown."""
+    """Return a server's series' metric, the factor to what is shown, and its unit, or none if it is not shown."""
     metric = series.removeprefix("server.").removesuffix("_per_second")
     return metric, *_SERVER_UNITS.get(metric, (1.0, "per second" if series.endswith("_per_second") else "value"))
 
@@ -50,7 +50,7 @@ def _listed(parts: Sequence[str]) -> str:
 
 
 def _sentence(spike: Spike, origin: float) -> str:
-    start, end = (f"{own:g} s" if spike.end < 600 else clock(own) for own in (spike.start, spike.end))
+    start, end = (f"{at:g} s" if spike.end < 600 else clock(at) for at in (spike.start, spike.end))
     moment = time.strftime("%H:%M:%S", time.gmtime(origin + spike.start))
     what = [
         f"{METRICS[wait.name].label} reached {number(wait.reached, 1e3)} ms (usual p99: {number(wait.usual, 1e3)})"
@@ -70,12 +70,12 @@ def _sentence(spike: Spike, origin: float) -> str:
 
 
 def sentences(stored: RunData) -> list[str]:
-    """The largest, in the order of time."""
+    """Return a sentence for each of a run's largest spikes, in the order of time."""
     if (windows := stored.windows) is None:
         return []
-    found = stored.spikes
-    largest = sorted(found, key=lambda own: (-own.errors, -max((wait.reached for wait in own.waits), default=0)))
-    named = [_sentence(spike, windows.origin) for spike in found if spike in largest[:_MOST_SPIKES]]
-    if smaller := [f"{spike.start:g}" for spike in found if spike not in largest[:_MOST_SPIKES]]:
+    spikes = stored.spikes
+    largest = sorted(spikes, key=lambda spike: (-spike.errors, -max((wait.reached for wait in spike.waits), default=0)))
+    named = [_sentence(spike, windows.origin) for spike in spikes if spike in largest[:_MOST_SPIKES]]
+    if smaller := [f"{spike.start:g}" for spike in spikes if spike not in largest[:_MOST_SPIKES]]:
         named.append(f"Smaller spikes began at {_listed(smaller)} s.")
     return named

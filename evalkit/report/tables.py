@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from ..analysis import sweeps
+from ..analysis.capacity import is_steady, knees, last_tries, load_of
 from ..analysis.metrics import Metric
 from ..analysis.run import PERCENTILES, SUMMARIZED, Breakdown, Run, Search, load_name
 from . import scores, slo_verdict
@@ -47,13 +47,13 @@ def failures_and_warnings(runs: Sequence[Run], *, numbered: bool) -> tuple[Secti
 
 
 def _throughput_cell(run: Run, value: float | None) -> str:
-    return number(value) if sweeps.is_steady(run) or not value else f"~{number(value)}"
+    return number(value) if is_steady(run) or not value else f"~{number(value)}"
 
 
 def throughput_note(runs: Sequence[Run]) -> str:
     """Return what the throughputs in a table of these runs leave out."""
     note = "Throughput leaves out each run's start and end"
-    if all(sweeps.is_steady(run) or not run.requests.ok for run in runs):
+    if all(is_steady(run) or not run.requests.ok for run in runs):
         return f"{note}."
     return f"{note}. A run with ~ is too short for that, so its throughput may be too low."
 
@@ -66,7 +66,7 @@ def _lowest_attainment(run: Run) -> float | None:
 
 def runs_table(runs: Sequence[Run], search: Search | None) -> Grid:
     """Return a table with a row for each run, and a mark on the knee or the search's answer."""
-    marks = {search.best_run: "best"} if search else dict.fromkeys(sweeps.knees(runs), "knee")
+    marks = {search.best_run: "best"} if search else dict.fromkeys(knees(runs), "knee")
     sized = len({(run.input_tokens, run.output_tokens) for run in runs}) > 1
     paced = len({run.speed for run in runs}) > 1
     judged = any(run.slo for run in runs)
@@ -96,11 +96,11 @@ def runs_table(runs: Sequence[Run], search: Search | None) -> Grid:
         met = _lowest_attainment(run)
         row["SLO", "met %"] = "-" if met is None else slo_verdict.attainment(met)
         missed = "" if not run.slo or run.slo.passed else "FAIL" if run.slo.missed else "unsure"
-        rerun = "rerun" if search and run not in sweeps.last_tries(runs) else ""
+        rerun = "rerun" if search and run not in last_tries(runs) else ""
         row["", ""] = run.status if run.status != "complete" else rerun or missed or marks.get(run.id, "")
         return row
 
-    ordered = sorted(runs, key=sweeps.load_of) if search else runs
+    ordered = sorted(runs, key=load_of) if search else runs
     return Grid(table_of([cells(run) for run in ordered]), text_columns=())
 
 

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import msgspec
 
-from ..analysis.comparison.changes import Comparison, Criteria, Flip, LevelChanges, LoadLevel, UnderLoad
+from ..analysis.comparison import Comparison, Criteria, Flip, LevelChanges, LoadLevel, UnderLoad
 from ..analysis.comparison.compare import compare, require_known
 from ..analysis.comparison.shifts import History, history
 from ..analysis.paired_scores import under_load

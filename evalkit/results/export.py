@@ -61,7 +61,7 @@ _FORMULA = re.compile(r"[\s\x00-\x1f]*[=+\-@＝＋－＠]|[\t\r]")
 
 
 def run_row(run: Run) -> Json:
-    """The JSON's metrics as columns such as `ttft.p50`. Every run has the same columns."""
+    """Return the JSON's metrics as columns such as `ttft.p50`. Every run has the same columns."""
     row: Json = {}
     values = run.to_dict()
     for name, hint in _RUN_TYPES.items():
@@ -73,6 +73,7 @@ def run_row(run: Run) -> Json:
 
 
 def request_rows(store: Store, run_ids: Iterable[int]) -> Iterator[Json]:
+    """Yield each request of some runs, with its packed columns as lists."""
     for request in store.requests(run_ids):
         row = msgspec.structs.asdict(request)
         for name, code in _PACKED.items():
@@ -84,7 +85,7 @@ def request_rows(store: Store, run_ids: Iterable[int]) -> Iterator[Json]:
 
 
 def score_rows(store: Store, run_ids: Iterable[int]) -> list[Json]:
-    """The runs' scores, each with the reply that it scores."""
+    """Return the runs' scores, each with the reply that it scores."""
     return [
         {name: getattr(request if name in _REPLY_COLUMNS else score, name) for name in SCORE_COLUMNS}
         | {"score": None if score.unscored else score.score}
@@ -94,7 +95,7 @@ def score_rows(store: Store, run_ids: Iterable[int]) -> list[Json]:
 
 
 def window_rows(runs: Iterable[tuple[Store, int]]) -> list[Json]:
-    """Every row has the same columns, whichever of the server's metrics its run has."""
+    """Return the runs' windows, all with the same columns, whichever of the server's metrics each run has."""
     rows: list[Json] = []
     for store, run_id in runs:
         if windows := data_of(store, run_id).windows:
@@ -104,12 +105,13 @@ def window_rows(runs: Iterable[tuple[Store, int]]) -> list[Json]:
 
 
 def format_of(path: str, named: str | None) -> str:
-    if found := named or ("csv" if path == "-" else FORMATS.get(Path(path).suffix.lower())):
-        if found == "parquet":
+    """Return the format to write: the one that is `named`, or else that of the file's extension."""
+    if kind := named or ("csv" if path == "-" else FORMATS.get(Path(path).suffix.lower())):
+        if kind == "parquet":
             need("pyarrow", "parquet")
             if path == "-":
                 raise EvalkitError("Parquet needs a file. Name one with --output.")
-        return found
+        return kind
     raise EvalkitError(f"{path} does not end in .csv, .jsonl, .parquet or .db. Rename it, or give --format.")
 
 
@@ -123,6 +125,7 @@ def _cell(value: Any) -> Any:
 
 
 def write_text(rows: Iterable[Json], columns: Sequence[str], kind: str, file: IO[str]) -> None:
+    """Write rows as CSV or JSON Lines."""
     if kind == "jsonl":
         file.writelines(json.dumps(row) + "\n" for row in rows)
     else:
@@ -132,6 +135,7 @@ def write_text(rows: Iterable[Json], columns: Sequence[str], kind: str, file: IO
 
 
 def write_parquet(rows: Iterable[Json], path: Path, *, requests: bool) -> None:
+    """Write rows as Parquet. Requests are written in batches, since they may not fit in memory."""
     arrow, parquet = need("pyarrow", "parquet"), need("pyarrow.parquet", "parquet")
 
     def plain(row: Mapping[str, Any]) -> Json:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from ..analysis.comparison.changes import UnderLoad
+from ..analysis.comparison import UnderLoad
 from ..analysis.notebook_table import as_html
 from ..analysis.ranking import Ranking
 from ..analysis.run import Run, Search

@@ -47,19 +47,21 @@ def _computed(recorded: Recorded[Rows]) -> Run:
 
 
 def _stored(store: Store, runs: Sequence[RunRow]) -> dict[int, Run]:
-    found = {}
+    summaries = {}
     for run_id, text in store.summaries([run.id for run in runs], analysis_version()).items():
         with suppress(msgspec.DecodeError):  # it is then computed
-            found[run_id] = msgspec.json.decode(text, type=Run)
-    return found
+            summaries[run_id] = msgspec.json.decode(text, type=Run)
+    return summaries
 
 
 def summaries_of(store: Store, runs: Sequence[RunRow]) -> list[Run]:
+    """Return the summaries of stored runs."""
     stored = _stored(store, runs)
     return [stored.get(run.id) or _computed(_recorded(store, run.id)) for run in runs]
 
 
 def data_of(store: Store, run_id: int) -> RunData:
+    """Return a stored run with all of its rows."""
     recorded = _recorded(store, run_id)
     run = recorded.run
     summarized = (run.status != "running" and _stored(store, [run]).get(run_id)) or _computed(recorded)
@@ -71,6 +73,7 @@ def _keep(store: Store, run: RunRow, summarized: Run) -> None:
 
 
 def store_summary(store: Store, run_id: int) -> None:
+    """Compute a run's summary, and store it."""
     recorded = _recorded(store, run_id)
     _keep(store, recorded.run, _computed(recorded))
 

@@ -44,10 +44,10 @@ def _step(step: Step, repeat: int) -> dict[str, Any]:
     for prompt in prompts:
         history: Counter[str | None] = Counter()  # by agent, with every reply at its cap
         for turn in prompt.turns:
-            own = turn.tokens or workload.counter.count(turn)
+            tokens = turn.tokens or workload.counter.count(turn)
             before = history[turn.sub_agent] if turn.kept_characters is None else 0
-            inputs.append(own and before + own)
-            history[turn.sub_agent] = before + (own or 0) + (turn.max_tokens or 0)
+            inputs.append(tokens and before + tokens)
+            history[turn.sub_agent] = before + (tokens or 0) + (turn.max_tokens or 0)
     outputs = sum(turn.max_tokens or 0 for prompt in prompts for turn in prompt.turns)
     conversations = workload.has_conversations or any(len(prompt.turns) > 1 for prompt in prompts)
     scale = total and total * repeat / len(prompts)  # from the sampled prompts to the whole step

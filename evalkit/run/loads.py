@@ -54,6 +54,7 @@ def reachable_concurrency(settings: PerfLoadSettings) -> float:
 
 
 def listed_loads(settings: PerfLoadSettings) -> list[Load]:
+    """Return a load for each concurrency and rate that the settings list."""
     rates = settings.rate or [1.0 if settings.search == "rate" else None]  # where a search begins
     pairs = list(product(settings.parallel or [None], rates))
     numbers = settings.number if len(settings.number) > 1 else (settings.number or (None,)) * len(pairs)
@@ -61,14 +62,14 @@ def listed_loads(settings: PerfLoadSettings) -> list[Load]:
 
 
 def sized_loads(settings: PerfLoadSettings, items: int) -> list[Load]:
-    """The listed loads, each with all of a trace's conversations, or enough to reach its concurrency."""
+    """Return the listed loads, each with all of a trace's conversations, or enough to reach its concurrency."""
     pairs = product(settings.parallel or [None], settings.rate or [None])
     once = replace(settings, warmup_num=settings.warmup_num or 0)  # a warm-up would use up its first conversations
     return [load_for(once, parallel, rate, max(items, parallel or 1)) for parallel, rate in pairs]
 
 
 def replayed_loads(settings: PerfLoadSettings, times: Sequence[float], speed: float) -> list[Load]:
-    """A trace's loads. It runs to its end unless `--number` or `--duration` ends it sooner."""
+    """Return a trace's loads. It runs to its end unless `--number` or `--duration` ends it sooner."""
     for name in ("rate", "sweep", "ramp_up", "batch_size"):
         if getattr(settings, name, None):
             raise EvalkitError(f"A trace has its own times. Leave out {flag_of(name)}; --speed changes the pace.")
@@ -89,5 +90,6 @@ def replayed_loads(settings: PerfLoadSettings, times: Sequence[float], speed: fl
 
 
 def replaying(replay: Replay, cap: int | None, duration: float | None, warmup: int) -> Load:
+    """Return the load that replays a trace's arrivals, with at most `cap` in flight."""
     number = replay.count * replay.laps - warmup
     return Load(cap, float(f"{replay.rate:.4g}"), number, duration, warmup, times=replay)

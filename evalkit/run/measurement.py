@@ -51,7 +51,7 @@ class Measurement:
         pairs: list[tuple[Workload, Load]]
         if self._dataset:
             workloads = _dataset_workloads(config, self._dataset, target, note, self._twin, sent_before=sent_before)
-            pairs = [pair for own in workloads for pair in _with_loads(settings, own, note)]
+            pairs = [pair for workload in workloads for pair in _with_loads(settings, workload, note)]
         else:
             mix = _mixed_workload(config, target, note, self._twin, sent_before)
             pairs = [(mix, load) for load in self.loads]
@@ -68,13 +68,13 @@ class Measurement:
 
 
 def _traffic_of_classes(config: Config[PerfSettings]) -> Traffic:
-    """If every class names its model, none needs to be looked up, and the demo server is not started."""
-    models = [own.config.settings.model for own in config.classes.values()]
+    """Return the classes' models, if each names one. None then needs to be looked up, and no demo server starts."""
+    models = [traffic_class.config.settings.model for traffic_class in config.classes.values()]
     return Traffic(list(filter(None, models)) if all(models) else [])
 
 
 def _with_loads(settings: PerfSettings, workload: DatasetWorkload, note: Note) -> list[tuple[Workload, Load]]:
-    """The workload at each of its speeds, with each load."""
+    """Return the workload at each of its speeds, with each load."""
     source = workload.source
     unsized = not (settings.number or settings.longest or settings.search or workload.source.twin)
     if settings.dataset_path and unsized and not source.afresh and (size := source.cycle(workload.lengths).size):
@@ -85,8 +85,8 @@ def _with_loads(settings: PerfSettings, workload: DatasetWorkload, note: Note) -
             loads = replayed_loads(settings, source.times, speed or 1.0)
         else:
             loads = sized_loads(settings, source.size.items) if source.size and unsized else listed_loads(settings)
-        own = workload if speed == workload.speed else DatasetWorkload(source, workload.lengths, speed)
-        pairs += [(own, load) for load in loads]
+        paced = workload if speed == workload.speed else DatasetWorkload(source, workload.lengths, speed)
+        pairs += [(paced, load) for load in loads]
     return pairs
 
 
@@ -110,7 +110,7 @@ def _dataset_workloads(
     markers: Markers | None = None,
     sent_before: Collection[str] = (),
 ) -> list[DatasetWorkload]:
-    """One for each length, probed unless this is a dry run. `class_index` gives each class its own seeds.
+    """Return a workload for each length, probed unless this is a dry run. `class_index` gives each class its own seeds.
 
     `sent_before` are the sources of prompts that earlier commands sent to this server.
     """
@@ -153,18 +153,18 @@ def _dataset_workloads(
 def _mixed_workload(
     config: Config[PerfSettings], target: TargetServer, note: Note, twin: Twin | None, sent_before: Collection[str]
 ) -> MixedWorkload:
-    """Each class is probed as a run of its own would be."""
+    """Return each class is probed as a run of its own would be."""
     classes, markers = {}, Markers(Random())  # one class's marker may turn up in the reply to another
     given = config.redacted.get("classes") or {}
     for name in config.redacted.keys() & set(WORKLOAD_OPTIONS):
-        if given and all(name in own for own in given.values()):
+        if given and all(name in of_class for of_class in given.values()):
             note(f"Every class has its own {name}, so the run's has no effect.")
     for class_index, (name, traffic_class) in enumerate(config.classes.items()):
-        own, settings = traffic_class.config, traffic_class.config.settings
+        of_class, settings = traffic_class.config, traffic_class.config.settings
         with blamed_on(name):
-            dataset = dataset_of(settings, own.dataset)
-            reached = target.for_class(settings, own.api, _traffic_of(settings, dataset))
-            (workload,) = _dataset_workloads(own, dataset, reached, note, twin, class_index, markers, sent_before)
+            dataset = dataset_of(settings, of_class.dataset)
+            reached = target.for_class(settings, of_class.api, _traffic_of(settings, dataset))
+            (workload,) = _dataset_workloads(of_class, dataset, reached, note, twin, class_index, markers, sent_before)
             if workload.source.times or len(workload.source.speeds) > 1:
                 raise EvalkitError(
                     "A class cannot have its own arrival times or speeds, since the weights split one load."
@@ -173,7 +173,7 @@ def _mixed_workload(
             target.model = reached.model
         target.version = target.version or reached.version
         forced = reached.api_target().force_length
-        api_options = None if own.api.changed() == config.api.changed() else own.api.changed()
+        api_options = None if of_class.api.changed() == config.api.changed() else of_class.api.changed()
         classes[name] = ClassWorkload(
             traffic_class.weight,
             workload,
@@ -181,7 +181,7 @@ def _mixed_workload(
             Overrides(api_options, settings.headers, forced),
             settings.slo_texts,
             settings.slo_attainment,
-            request_options(own.api, config.redactor, forced_length=forced),
+            request_options(of_class.api, config.redactor, forced_length=forced),
         )
     target.model = target.model or next(iter(classes.values())).model
     # Each class sends its own headers, which already include the run's.

@@ -7,7 +7,7 @@ from random import Random
 
 import pytest
 
-from evalkit.analysis import sweeps
+from evalkit.analysis import capacity as sweeps
 from evalkit.config.settings import PerfSettings
 from evalkit.load.messages import Started
 from evalkit.load.record import Choice, Record

@@ -5,7 +5,7 @@ import pytest
 
 from evalkit import EvalkitError
 from evalkit.analysis import intervals
-from evalkit.analysis.comparison.changes import Criteria
+from evalkit.analysis.comparison import Criteria
 from evalkit.analysis.comparison.compare import compare
 from tests.support.processes import run
 from tests.support.scripted import streaming

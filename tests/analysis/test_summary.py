@@ -2,7 +2,7 @@
 
 import pytest
 
-from evalkit.analysis import sweeps
+from evalkit.analysis import capacity as sweeps
 from evalkit.analysis.run import Search
 from evalkit.analysis.slo import confidence, requests_to_confirm
 from evalkit.commands.perf.result import LoadResult

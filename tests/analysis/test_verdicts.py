@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from evalkit.analysis import intervals
-from evalkit.analysis.comparison.changes import Criteria
+from evalkit.analysis.comparison import Criteria
 from evalkit.analysis.comparison.compare import compare
 from evalkit.analysis.comparison.shifts import change_points
 from evalkit.commands.compare.result import ComparisonResult

@@ -2,7 +2,7 @@
 
 import pytest
 
-from evalkit.analysis import sweeps
+from evalkit.analysis import capacity as sweeps
 from evalkit.commands.perf.result import LoadResult
 from evalkit.config.settings import PerfSettings
 from evalkit.report.presentation import as_text

@@ -9,8 +9,7 @@ from ..accuracy import Scores
 from ..paired_scores import paired
 from ..run import PERCENTILES, SUMMARIZED, Run
 from ..run_data import RunData
-from . import gate
-from .changes import Comparison, Criteria, LevelChanges
+from . import Comparison, Criteria, LevelChanges, gate
 from .estimates import Estimator, scored
 from .gate import FAILURES, SCORE
 from .judgement import concluded
@@ -45,25 +44,25 @@ def _scored_questions(scores: Scores) -> set[str]:
 
 def _scoring_doubts(sides: Sequence[Scores]) -> list[str]:
     one, other = ({row.sample_id: row for row in side} for side in sides)
-    both, found = one.keys() & other.keys(), []
+    both, doubts = one.keys() & other.keys(), []
     before, after = map(_scored_questions, sides)
     if alone := len(before ^ after):
         shared = len(before & after)
-        found.append(f"The scores are those of the {shared:,} samples on both sides; {alone:,} are on one only.")
+        doubts.append(f"The scores are those of the {shared:,} samples on both sides; {alone:,} are on one only.")
     cure = "so a change may not be the server's. --rescore makes them alike"
     if any(one[key].scorer != other[key].scorer for key in both):
         scorers = (" and ".join(sorted({row.scorer for row in side})).replace("/", " version ") for side in sides)
-        found.append(f"The scorers differ ({' against '.join(scorers)}), {cure}.")
+        doubts.append(f"The scorers differ ({' against '.join(scorers)}), {cure}.")
     if any(one[key].judge != other[key].judge for key in both):
-        found.append(f"The judges differ ({' against '.join(side[0].judge or 'none' for side in sides)}), {cure}.")
+        doubts.append(f"The judges differ ({' against '.join(side[0].judge or 'none' for side in sides)}), {cure}.")
     if any(len({one[key].reference, other[key].reference} - {None}) > 1 for key in both):
-        found.append(f"The references differ, {cure}.")
-    return found
+        doubts.append(f"The references differ, {cure}.")
+    return doubts
 
 
 def _by_load(runs: Sequence[RunData], by_lengths: bool, by_task: bool) -> dict[tuple[Any, ...], list[RunData]]:
-    """Groups the runs by load. Where a search tried a load twice, the later step stands for it."""
-    found: dict[tuple[Any, ...], list[RunData]] = {}
+    """Group the runs by load. Where a search tried a load twice, the later step stands for it."""
+    groups: dict[tuple[Any, ...], list[RunData]] = {}
     for stored in runs:
         run = stored.run
         key = (
@@ -74,14 +73,14 @@ def _by_load(runs: Sequence[RunData], by_lengths: bool, by_task: bool) -> dict[t
             None if run.rate else run.speed or 1.0,
             *((run.input_tokens, run.output_tokens) if by_lengths else ()),
         )
-        earlier = found.get(key, [])
+        earlier = groups.get(key, [])
         kept = [one for one in earlier if one.run.step == run.step or one.run.invocation_id != run.invocation_id]
-        found[key] = [*kept, stored]
-    return found
+        groups[key] = [*kept, stored]
+    return groups
 
 
 def _unlike(pairs: Sequence[_Pair], evals: bool) -> Iterator[str]:
-    """A candidate that was asked something else, or less, has not been shown to be no worse."""
+    """Yield each way in which the candidate was asked something else than the baseline, or less."""
     for before, after in pairs:
         rows = _scores((before, after))
         asked = [{prompt_of(row.sample_id) for row in side} for side in rows]
@@ -102,45 +101,47 @@ def _unlike_workloads(one: Run, other: Run) -> str:
 
 
 def _with_its_classes(pair: _Pair) -> list[tuple[str | None, _Pair]]:
-    """A rare class can get far worse without moving the medians of all."""
-    names = [name for name in pair[0][0].run.by_class if all(name in own.run.by_class for own in (*pair[0], *pair[1]))]
+    """Return a pair, and each of its classes apart: a rare one can get far worse without moving the medians of all."""
+    names = [
+        name for name in pair[0][0].run.by_class if all(name in data.run.by_class for data in (*pair[0], *pair[1]))
+    ]
     classes = [
-        (name, ([own.of_class(name) for own in pair[0]], [own.of_class(name) for own in pair[1]])) for name in names
+        (name, ([data.of_class(name) for data in pair[0]], [data.of_class(name) for data in pair[1]])) for name in names
     ]
     return [(None, pair), *(classes if len(classes) > 1 else [])]
 
 
 def _settings(stored: RunData) -> dict[str, Any]:
-    own = {"adapted": stored.run.adapted or None, "server_version": stored.run.versions.get("server")}
-    return {**stored.config, **own}
+    observed = {"adapted": stored.run.adapted or None, "server_version": stored.run.versions.get("server")}
+    return {**stored.config, **observed}
 
 
 def _doubts(pairs: Sequence[_Pair], every: Sequence[RunData]) -> list[str]:
-    found = []
+    doubts = []
     if unlike := [(one.run, b[0].run) for a, b in pairs for one in a if not one.same_workload(b[0])]:
-        found.append(f"{_unlike_workloads(*unlike[0])}, so a change may not be the server's.")
+        doubts.append(f"{_unlike_workloads(*unlike[0])}, so a change may not be the server's.")
     if any((a[0].run.concurrency, a[0].run.rate) != (b[0].run.concurrency, b[0].run.rate) for a, b in pairs):
-        found.append("The loads differ, so the timings are not alike.")
+        doubts.append("The loads differ, so the timings are not alike.")
     if any((a[0].run.kind == "imported") != (b[0].run.kind == "imported") for a, b in pairs):
-        found.append("One side is imported, and its tool defines TTFT and the gaps differently.")
+        doubts.append("One side is imported, and its tool defines TTFT and the gaps differently.")
     if any(_chunks_differ(a[0].run, b[0].run) for a, b in pairs):
-        found.append("The two sides put different numbers of tokens in a chunk, so their ITLs differ. Go by TPOT.")
+        doubts.append("The two sides put different numbers of tokens in a chunk, so their ITLs differ. Go by TPOT.")
     used = {id(stored) for pair in pairs for side in pair for stored in side}
     if left_out := [str(stored.run.id) for stored in every if id(stored) not in used]:
-        found.append(f"Left out, as on one side only or as tried again later: run {', '.join(left_out)}.")
+        doubts.append(f"Left out, as on one side only or as tried again later: run {', '.join(left_out)}.")
     warned: dict[str, list[str]] = {}
     for run in {stored.run.id: stored.run for pair in pairs for side in pair for stored in side}.values():
         signs = [warning.code for warning in run.warnings]
         if run.status != "complete":
             signs.insert(0, run.status)
         if run.slo and not run.slo.passed:
-            found.append(f"Run {run.id} misses its SLO.")
+            doubts.append(f"Run {run.id} misses its SLO.")
         if signs:
             warned.setdefault(", ".join(signs), []).append(str(run.id))
     for codes, ids in warned.items():
         who = f"Run {ids[0]} has" if len(ids) == 1 else f"Runs {', '.join(ids)} have"
-        found.append(f"{who} warnings: {codes}. See `evalkit show {ids[0]}`.")
-    return found
+        doubts.append(f"{who} warnings: {codes}. See `evalkit show {ids[0]}`.")
+    return doubts
 
 
 def require_known(metrics: Sequence[str]) -> None:
@@ -152,7 +153,7 @@ def require_known(metrics: Sequence[str]) -> None:
 
 
 def _separate_tests(gated: Sequence[str], runs: Sequence[RunData]) -> int:
-    """How many chances of a false alarm the gated metrics are.
+    """Return how many chances of a false alarm the gated metrics are.
 
     Latency and throughput follow from TTFT and TPOT. Only one side of an interval raises an alarm, which leaves room
     for those two and for the tails. And where no request has failed, failures can raise none.
@@ -182,7 +183,7 @@ def _is_eval(baseline: Sequence[RunData], candidate: Sequence[RunData]) -> bool:
 def _pair_by_load(
     baseline: Sequence[RunData], candidate: Sequence[RunData], by_task: bool
 ) -> tuple[list[_Pair], list[Run]]:
-    """The two sides at each load that both have, and a baseline run for each load that the candidate lacks."""
+    """Return the two sides at each load that both have, and a baseline run for each load that the candidate lacks."""
     sides, evals = (baseline, candidate), _is_eval(baseline, candidate)
     by_lengths = any(len({(s.run.input_tokens, s.run.output_tokens) for s in side}) > 1 for side in sides)
     before, after = (_by_load(side, by_lengths, by_task) for side in sides)
@@ -236,13 +237,13 @@ def _changes(
 
 
 def _differing_settings(pairs: Sequence[_Pair], incidental: Collection[str]) -> dict[str, dict[str, Any]]:
-    found = {}
+    differences = {}
     for pair in pairs:
         one, other = (_settings(side[-1]) for side in pair)
         for name in sorted({*one, *other} - {*incidental}):
             if not same_setting(one.get(name), other.get(name)):
-                found[name] = {"baseline": one.get(name), "candidate": other.get(name)}
-    return found
+                differences[name] = {"baseline": one.get(name), "candidate": other.get(name)}
+    return differences
 
 
 def compare(
@@ -278,7 +279,7 @@ def compare(
         doubts.append(f"These gated metrics have no verdict: {', '.join(unjudged)}.")
     worse = [n for n in gated if any(n in lv.metrics and lv.metrics[n].verdict == "worse" for lv in levels)]
     judged = [([stored.run for stored in one], [stored.run for stored in other]) for one, other in pairs]
-    found = [
+    blocking = [
         *blockers,
         *gate.of_runs(judged, lacking if every_load else [], [s.run for s in candidate]),
         *(reason for pair in pairs for reason in gate.reasons_not_to_pass(*pair)),
@@ -298,6 +299,6 @@ def compare(
         regressions=worse,
         settings=_differing_settings(pairs, incidental),
         warnings=doubts,
-        blockers=list(dict.fromkeys(found)),
+        blockers=list(dict.fromkeys(blocking)),
     )
     return concluded(comparison, criteria)

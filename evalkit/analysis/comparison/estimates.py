@@ -10,8 +10,7 @@ import numpy as np
 from .. import intervals
 from ..metrics import metric_of
 from ..run_data import RunData
-from . import gate
-from .changes import Change, Paired
+from . import Change, Paired, gate
 from .sides import Blocks, Side
 
 _BEYOND = 5  # samples on each side of a percentile, for a verdict
@@ -21,7 +20,7 @@ _LEAST_COMMANDS = 3  # of a baseline, for its spread to stand for that of a lone
 
 
 def times_to_settle(half: float, room: float, repeats: int | None, confidence: float) -> float:
-    """How many times the data would narrow an interval from `half` to `room`. More repeats also lower Student's t."""
+    """Return how many times the data would narrow an interval from `half` to `room`. Repeats also lower its t."""
     times = 1.2 * (half / max(room, 1e-9)) ** 2
     if not repeats or repeats < 2:
         return times
@@ -35,14 +34,14 @@ def times_to_settle(half: float, room: float, repeats: int | None, confidence: f
 
 def _have_the_same_arrivals(one: RunData, other: RunData) -> bool:
     """Return whether two open loops had one schedule, as the same repeat of the same command does."""
-    before, after = (np.diff(own.rows.measured.arrivals["due_time"]) for own in (one, other))
+    before, after = (np.diff(data.rows.measured.arrivals["due_time"]) for data in (one, other))
     return bool(
         one.run.rate and len(before) == len(after) > 0 and before.std() > 1e-4 and np.allclose(before, after, atol=1e-4)
     )
 
 
 class Estimator:
-    """For the runs at one load."""
+    """Estimates each metric's change between the runs of two sides at one load."""
 
     def __init__(
         self, baseline: Sequence[RunData], candidate: Sequence[RunData], threshold: float, confidence: float
@@ -52,7 +51,7 @@ class Estimator:
         self._share_arrivals = len(baseline) == len(candidate) and all(
             map(_have_the_same_arrivals, baseline, candidate)
         )
-        in_flight = max(own.run.peak_in_flight for own in (*baseline, *candidate)) if self._share_arrivals else None
+        in_flight = max(data.run.peak_in_flight for data in (*baseline, *candidate)) if self._share_arrivals else None
         self._sides = Side(baseline, same_schedule, in_flight), Side(candidate, same_schedule, in_flight)
         self._threshold, self._confidence = threshold, confidence
         self._by_command = len({stored.run.invocation_id for stored in baseline}) >= _LEAST_COMMANDS
@@ -69,13 +68,14 @@ class Estimator:
         return Blocks(*(side.runs[0] for side in self._sides))
 
     def timed(self, name: str) -> Change | None:
-        found = self._estimated(name)
+        """Return the change in a time or a throughput, or None if neither side has it."""
+        change = self._estimated(name)
         doubts = (gate.unmeasured(stored.run, name) for side in self._sides for stored in side.runs)
         if not (doubt := next(filter(None, doubts), None)):
-            return found
-        if found and found.verdict == "worse" and name.startswith(("ttft", "time_to_answer")):
-            return found  # users do wait that much longer, whatever held the output back
-        return Change(found.baseline, found.candidate, note=doubt) if found else Change(None, None, note=doubt)
+            return change
+        if change and change.verdict == "worse" and name.startswith(("ttft", "time_to_answer")):
+            return change  # users do wait that much longer, whatever held the output back
+        return Change(change.baseline, change.candidate, note=doubt) if change else Change(None, None, note=doubt)
 
     def _estimated(self, name: str) -> Change | None:
         metric, _, stat = name.partition(".")
@@ -111,7 +111,7 @@ class Estimator:
         return self._judged(name, before, after, change.low, change.high)
 
     def _throughputs_alike(self, each: list[list[float]]) -> list[list[float]]:
-        """Short blocks may have a steady stretch on one side only. Both then count their filling and draining."""
+        """Return both sides' throughputs with their filling and draining, if only one had a steady stretch."""
         runs = [side.runs[0].run for side in self._sides]
         if all(run.steady_throughput for run in runs) or not all(
             run.duration and run.throughput.requests for run in runs
@@ -145,7 +145,7 @@ class Estimator:
         return f"about {max(2, times)} times the {'repeats' if repeats else 'requests'} would settle it"
 
     def failures(self) -> Change:
-        """A difference, not a ratio, since the baseline is often zero. Its interval is Newcombe's."""
+        """Return the change in failures as a difference, since the baseline is often zero. Its interval is Newcombe's."""
         threshold, confidence = self._threshold, self._confidence
         if self.basis == "paired":  # the looks share the chance of error, since 1/2 + 1/6 + 1/12 + ... is 1
             looks = max(1, len(self._pairs.pairs))
@@ -168,6 +168,7 @@ class Estimator:
 
 
 def scored(pair: Paired | None, runs: Sequence[RunData], confidence: float) -> Change:
+    """Return the change in an eval's score, with a note instead of a verdict where it can have none."""
     if pair is None:
         metrics = dict.fromkeys(row.metric for stored in runs for row in stored.scores[:1])
         if len(metrics) > 1:

@@ -12,7 +12,7 @@ from ..reply_origin import Sighting, is_same_model
 from ..rows import Rows
 from ..run import FLATTERED, Run, fraction_of_replies, load_name
 from ..run_data import RunData
-from .changes import Change, LevelChanges
+from . import Change, LevelChanges
 
 FAILURES, SCORE = "failure_share", "accuracy.score"
 # The warnings under which a metric, or all of a kind, is not the server's.
@@ -38,7 +38,7 @@ def limit_of(name: str, baseline: float | None, threshold: float) -> float:
 
 
 def unmeasured(run: Run, name: str) -> str | None:
-    """Why a run's value of a metric is not the server's own. None if it is."""
+    """Return why a run's value of a metric is not the server's own, or None if it is."""
     for code, metrics in _INVALIDATED_BY.items():
         if (name in metrics or name.partition(".")[0] in metrics) and run.warns(code):
             return f"not measured in run {run.id}; see its warning {code}"
@@ -46,7 +46,7 @@ def unmeasured(run: Run, name: str) -> str | None:
 
 
 def _identity(run: Run) -> tuple[object, ...]:
-    """An id tells nothing, as the two sides may come from different databases."""
+    """Return what tells a run from any other. An id does not, as the sides may come from two databases."""
     return run.started_at, run.step, run.repeat, run.duration
 
 
@@ -55,6 +55,7 @@ def _task_and_load(run: Run) -> str:
 
 
 def of_runs(pairs: Pairs, lacking: Sequence[Run], candidate: Sequence[Run]) -> Iterator[str]:
+    """Yield each reason why these runs cannot vouch for the candidate, whatever they measured."""
     for one, other in pairs:
         if both := [run.id for run in one if _identity(run) in map(_identity, other)]:
             yield f"Run {min(both)} is on both sides. Name two different runs; `evalkit runs` lists them."
@@ -109,11 +110,15 @@ def less_work(pairs: Pairs, threshold: float) -> Iterator[str]:
 
 def _mean_length(runs: Sequence[Run]) -> float | None:
     lengths = [run.completion_tokens for run in runs if run.completion_tokens]
-    return sum(own.mean * own.count for own in lengths) / sum(own.count for own in lengths) if lengths else None
+    return (
+        sum(length.mean * length.count for length in lengths) / sum(length.count for length in lengths)
+        if lengths
+        else None
+    )
 
 
 def _far_worse(name: str, change: Change | None, threshold: float) -> bool:
-    """Whether a metric is worse by a factor of two, which must not pass for want of requests."""
+    """Return whether a metric is worse by a factor of two, which must not pass for want of requests."""
     if metric_of(name).is_fraction or change is None or change.change is None:
         return False
     if abs(change.change) <= limit_of(name, change.baseline, threshold):
@@ -124,7 +129,7 @@ def _far_worse(name: str, change: Change | None, threshold: float) -> bool:
 def of_metrics(
     pairs: Pairs, levels: Sequence[LevelChanges], gated: Sequence[str], named: Sequence[str], threshold: float
 ) -> list[str]:
-    """The gated metrics whose lack of a verdict blocks a pass.
+    """Return the gated metrics whose lack of a verdict blocks a pass.
 
     A metric that the user did not name may lack one if neither side has it, as without streaming, or if there are
     too few requests.

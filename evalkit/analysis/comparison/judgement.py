@@ -7,7 +7,7 @@ import msgspec
 
 from ..metrics import metric_of
 from ..verdict import Decision, Reason
-from .changes import Change, Comparison, Criteria, LevelChanges
+from . import Change, Comparison, Criteria, LevelChanges
 from .estimates import MOST_REPEATS, MOST_TIMES, times_to_settle
 from .gate import FAILURES, RESOLUTION, SCORE, limit_of
 

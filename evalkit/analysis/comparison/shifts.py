@@ -70,10 +70,14 @@ def history(name: str, runs: Sequence[Run], metrics: Sequence[str], threshold: f
     usable = [run for run in runs if run.status == "complete" and run.requests.ok]
     if not usable:
         raise EvalkitError(f"No run of {name} is complete and has a request that succeeded.")
-    by_lengths = any(len({(r.input_tokens, r.output_tokens) for r in own}) > 1 for own in _by_command(usable))
+    by_lengths = any(len({(r.input_tokens, r.output_tokens) for r in group}) > 1 for group in _by_command(usable))
     # Tags that differ within one command tell its servers apart.
     telling_tags = {
-        name for own in _by_command(runs) for run in own for name in run.tags if run.tags[name] != own[0].tags.get(name)
+        name
+        for group in _by_command(runs)
+        for run in group
+        for name in run.tags
+        if run.tags[name] != group[0].tags.get(name)
     }
     loads: dict[str, list[Run]] = {}
     for run in usable:
@@ -81,13 +85,13 @@ def history(name: str, runs: Sequence[Run], metrics: Sequence[str], threshold: f
         side = "".join(f", {name} {value}" for name, value in run.tags.items() if name in telling_tags)
         task = f"{run.dataset} at " if run.accuracy else ""
         loads.setdefault(f"{task}{load_name(run)}{lengths}{side}", []).append(run)
-    series = [_series(load, own, metrics or _USUAL, threshold, len(loads)) for load, own in loads.items()]
+    series = [_series(load, group, metrics or _USUAL, threshold, len(loads)) for load, group in loads.items()]
     used = {run.id for run in usable}
     return History(name, series, [run.id for run in runs if run.id not in used])
 
 
 def _by_command(runs: Sequence[Run]) -> list[list[Run]]:
-    return [list(own) for _, own in groupby(runs, key=lambda run: run.invocation_id)]
+    return [list(group) for _, group in groupby(runs, key=lambda run: run.invocation_id)]
 
 
 def _measured(runs: Sequence[Run], metric: str) -> list[float]:
@@ -99,14 +103,14 @@ def _point(runs: Sequence[Run], metrics: Sequence[str]) -> Point:
     last = runs[-1]
     runs = [run for run in runs if run.step == last.step]  # a search may have tried the load again
     known = {metric: _measured(runs, metric) for metric in metrics}
-    values = {metric: fmean(own) if own else None for metric, own in known.items()}
+    values = {metric: fmean(measured) if measured else None for metric, measured in known.items()}
     ids = [run.id for run in runs]
     return Point(ids, runs[0].started_at, last.tags, last.versions.get("server"), last.workload_hash, values)
 
 
 def _series(load: str, runs: Sequence[Run], wanted: Sequence[str], threshold: float, loads: int) -> Series:
     metrics = [metric for metric in wanted if _measured(runs, metric)]
-    points = [_point(own, metrics) for own in _by_command(runs)]
+    points = [_point(command, metrics) for command in _by_command(runs)]
     chance = _FALSE_ALARMS / max(1, loads * len(metrics))
     changes = [shift for metric in metrics for shift in _shifts(points, metric, threshold, chance)]
     return Series(load, metrics, points, sorted(changes, key=lambda shift: shift.started_at))
@@ -120,13 +124,13 @@ def _shifts(points: Sequence[Point], metric: str, threshold: float, chance: floa
     starts = change_points(values if in_points else np.log(values), least, chance)
     levels = [float(np.median(part)) for part in np.split(values, starts)] if starts else []
     rising_is_worse = metric_of(metric).better == "lower"
-    found = []
+    shifts = []
     for start, (before, after) in zip(starts, pairwise(levels), strict=True):
         first, change = points[start], after - before if in_points else after / before - 1
         verdict = "worse" if (after > before) == rising_is_worse else "better"
         note = _beside(points[start - 1], first)
-        found.append(Shift(metric, first.runs[0], first.started_at, first.tags, before, after, change, verdict, note))
-    return found
+        shifts.append(Shift(metric, first.runs[0], first.started_at, first.tags, before, after, change, verdict, note))
+    return shifts
 
 
 def _beside(last: Point, first: Point) -> str | None:
@@ -147,7 +151,7 @@ def change_points(values: Floats, least: float, chance: float) -> list[int]:
 
 
 def _spikes(values: Floats) -> np.ndarray:
-    """Lone values that are far from both neighbours. They would hide a real change in their noise."""
+    """Mark lone values that are far from both neighbours. They would hide a real change in their noise."""
     steps = np.diff(values)
     far = _SPIKE * 1.05 * float(np.median(np.abs(steps)))  # the median step is 0.95 standard deviations
     lone = (steps[:-1] * steps[1:] < 0) & (np.minimum(np.abs(steps[:-1]), np.abs(steps[1:])) > far)
@@ -155,7 +159,7 @@ def _spikes(values: Floats) -> np.ndarray:
 
 
 def _split(values: Floats, least: float, chance: float) -> list[int]:
-    """Takes the clearest change, and then looks on either side of it."""
+    """Take the clearest change, and then looks on either side of it."""
     starts = range(LASTING, len(values) - LASTING + 1)
     clearness = {start: max(_clearness(values, start, size, least, chance) for size in _WINDOWS) for start in starts}
     best = max(clearness, key=clearness.__getitem__, default=0)
@@ -166,7 +170,7 @@ def _split(values: Floats, least: float, chance: float) -> list[int]:
 
 
 def _clearness(values: Floats, start: int, size: int, least: float, chance: float) -> float:
-    """Student's t between the values before and from `start`, over the t that chance could give."""
+    """Return Student's t between the values before and from `start`, over the t that chance could give."""
     before, after = values[max(0, start - size) : start], values[start : start + size]
     old, new = float(np.median(before)), float(np.median(after))
     beyond_half = np.sign(new - old) * (values[start - 1 : start + LASTING] - (old + new) / 2) > 0

@@ -38,20 +38,20 @@ class Side:
     @cached_property
     def blocks(self) -> list[Rows]:
         """The requests that were not cut short, in blocks for resampling."""
-        found = []
+        blocks = []
         for stored in self.runs:
             ended = stored.rows.measured.where(~np.isin(stored.rows.measured["status"], CUT_SHORT))
             if len(ended):
-                found += ended.split(intervals.block_starts(len(ended), self._in_flight or stored.run.peak_in_flight))
-        return found
+                blocks += ended.split(intervals.block_starts(len(ended), self._in_flight or stored.run.peak_in_flight))
+        return blocks
 
     def values(self, name: str, by_command: bool = False) -> list[float]:
         """Return a metric's value for each run; or for each command, whose repeats are more alike than commands are."""
-        found: dict[int, list[float]] = {}
+        groups: dict[int, list[float]] = {}
         for place, stored in enumerate(self.runs):
             if (value := value_of(stored.run, name)) is not None:
-                found.setdefault(stored.run.invocation_id if by_command else place, []).append(value)
-        return list(map(fmean, found.values()))
+                groups.setdefault(stored.run.invocation_id if by_command else place, []).append(value)
+        return list(map(fmean, groups.values()))
 
     def samples(self, metric: str) -> int:
         return min(getattr(getattr(stored.run, metric), "count", stored.run.requests.sent) for stored in self.runs)
@@ -106,10 +106,10 @@ class Blocks:
         """Return a metric's change in each pair. For a high percentile, pairs are joined to have enough samples."""
         metric, _, stat = name.partition(".")
         if metric == "throughput":
-            found = [[getattr(rates, stat) or 0.0 for rates in pair] for pair in self._throughputs]
+            pairs = [[getattr(rates, stat) or 0.0 for rates in pair] for pair in self._throughputs]
         else:
-            found = _statistics(self.pairs, metric, None if stat == "mean" else int(stat[1:]))
-        before, after = np.array(found, float).reshape(-1, 2).T
+            pairs = _statistics(self.pairs, metric, None if stat == "mean" else int(stat[1:]))
+        before, after = np.array(pairs, float).reshape(-1, 2).T
         usable = (before > 0) & (after > 0)
         ratios: Floats = np.log(after[usable] / before[usable])
         return ratios
@@ -117,19 +117,21 @@ class Blocks:
     @cached_property
     def _throughputs(self) -> list[list[Throughput]]:
         """The steady throughputs of each pair. If a block has none, both count their filling and draining."""
-        found = []
+        throughputs = []
         for pair in self.pairs:
             steady = list(filter(None, (steady_throughput(block, self._open_loop) for block in pair)))
-            found.append(steady if len(steady) == 2 else [overall_throughput(block) for block in pair])
-        return found
+            throughputs.append(steady if len(steady) == 2 else [overall_throughput(block) for block in pair])
+        return throughputs
 
 
 def _statistics(pairs: list[Pair], metric: str, percentile: int | None) -> list[list[float]]:
     needed = 1 if percentile in (None, 50) else 100 * _BEYOND / min(percentile or 0, 100 - (percentile or 0))
-    found, held = [], [np.empty(0), np.empty(0)]
+    statistics, held = [], [np.empty(0), np.empty(0)]
     for pair in pairs:
-        held = [np.append(own, block.ok.values(metric).array()) for own, block in zip(held, pair, strict=True)]
+        held = [np.append(values, block.ok.values(metric).array()) for values, block in zip(held, pair, strict=True)]
         if min(map(len, held)) >= needed:
-            found.append([float(own.mean() if percentile is None else np.percentile(own, percentile)) for own in held])
+            statistics.append(
+                [float(values.mean() if percentile is None else np.percentile(values, percentile)) for values in held]
+            )
             held = [np.empty(0), np.empty(0)]
-    return found
+    return statistics

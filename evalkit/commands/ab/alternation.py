@@ -6,8 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from time import monotonic
 
-from ...analysis.comparison import gate
-from ...analysis.comparison.changes import Comparison
+from ...analysis.comparison import Comparison, gate
 from ...analysis.run import Run
 from ...load.schedule import Load, Replay
 from ...run.planners.base import Planner

@@ -7,7 +7,7 @@ from functools import partial
 
 import msgspec
 
-from ...analysis.comparison.changes import Comparison, Criteria
+from ...analysis.comparison import Comparison, Criteria
 from ...analysis.comparison.compare import require_known
 from ...analysis.comparison.gate import SCORE
 from ...analysis.verdict import Reason, as_doubts, decide, run_faults

@@ -1,14 +1,23 @@
-"""`check`, from its settings to its findings."""
+"""Runs the checks on an endpoint, and stores each of their requests as a row."""
 
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from random import Random
 
 import msgspec
 
 from ...config.build import Config
 from ...config.settings import PerfSettings
 from ...errors import EvalkitError, explain
+from ...load import oneshot
+from ...load.conversation import NextTurn, PlannedTurns, request_for
+from ...load.feeder import Pending, Prompt
+from ...load.record import Record
+from ...load.retries import past_rate_limit
 from ...load.schedule import Load
-from ...plugin import Check, Finding, Turn
+from ...plugin import Check, Finding, Markers, Observed, Request, Turn
 from ...report.terminal import Terminal, one_line
 from ...results.runs import Runs
 from ...run.invocation import conclude
@@ -19,10 +28,98 @@ from ...store.sqlite import Writer
 from ...target.probe import Probe, ProbeRefusedError
 from ...target.server import TargetServer
 from ...workload.base import ListedWorkload
+from ...workload.random_text import TextMaker
 from ...workload.token_counter import TokenCounter
 from ..base import Call
-from .endpoint import StoredEndpoint
 from .result import CheckedEndpoint, CheckResult
+
+_PLAIN_CAP = 16
+
+
+class StoredEndpoint:
+    """An `Endpoint` whose every request becomes a row."""
+
+    def __init__(self, target: TargetServer, maker: RowMaker, writer: Writer, *, only_streams: bool) -> None:
+        self.only_streams, self._waits_for_limits = only_streams, True
+        self._target, self._maker, self._writer = target, maker, writer
+        self._text = TextMaker(TokenCounter(None, chat=True), Random())
+        self.context_length = target.context_length
+        self.label = ""  # of the rows: the check that is running
+        self.sent = 0
+
+    @cached_property
+    def streams(self) -> bool:
+        turn = Turn("Hello", _PLAIN_CAP, fields={"stream": True})
+        return self.only_streams or not self._send([(turn, self._request(turn))], 1)[0].refused
+
+    def plain_failure(self) -> str | None:
+        """Send a plain request, and return its error, or None if the server still answers."""
+        return self.ask(Turn("Hello", _PLAIN_CAP), stream=False).error
+
+    def ask(self, turn: Turn, *, stream: bool = True) -> Observed:
+        turn = replace(turn, fields={"stream": self.only_streams or (stream and self.streams), **turn.fields})
+        request, observed = self._request(turn), []
+
+        def send() -> Record:
+            origin, (record,) = time.time(), self._exchange([(turn, request)], 1)
+            observed.append(self._keep(turn, request, record, origin))
+            return record
+
+        # A 429 says nothing about the feature. But once waiting has not helped, every request would wait in vain.
+        last = past_rate_limit(send) if self._waits_for_limits else send()
+        self._waits_for_limits &= last.http_status != 429
+        return observed[-1]
+
+    def ask_together(self, turns: Sequence[Turn], concurrency: int) -> list[Observed]:
+        turns = [
+            turn if "stream" in turn.fields else replace(turn, fields={"stream": self.streams, **turn.fields})
+            for turn in turns
+        ]
+        return self._send([(turn, self._request(turn)) for turn in turns], concurrency)
+
+    def send_bytes(self, body: bytes) -> Observed:
+        turn = Turn(body.decode(errors="replace"), 1, fields={"stream": False})
+        return self._send([(turn, replace(self._request(turn), body=body))], 1)[0]
+
+    def words(self, count: int) -> str:
+        return self._text.words(count)
+
+    def markers(self) -> Markers:
+        return Markers(Random())
+
+    def _request(self, turn: Turn) -> Request:
+        return request_for(self._target.api, turn, self._target.api_target())
+
+    def _send(self, asked: Sequence[tuple[Turn, Request]], concurrency: int) -> list[Observed]:
+        origin, records = time.time(), self._exchange(asked, concurrency)
+        return [self._keep(*pair, record, origin) for pair, record in zip(asked, records, strict=True)]
+
+    def _exchange(self, asked: Sequence[tuple[Turn, Request]], concurrency: int) -> list[Record]:
+        api, network = self._target.api, self._target.network
+        requests = [(request, turn.abandon_after) for turn, request in asked]
+        return oneshot.send_all(api, network, network.urls[0], requests, concurrency, repairs=False)
+
+    def _keep(self, turn: Turn, request: Request, record: Record, origin: float) -> Observed:
+        turn, record.job = replace(turn, label=self.label), self.sent
+        sent = Pending(Prompt(PlannedTurns([turn])), NextTurn(turn, turn), request, 0, 0, False, range(0), 0, self.sent)
+        row = self._maker.row(sent, record, origin)
+        self._writer.add_request(row)
+        self.sent += 1
+        choice = record.choices[0] if record.choices else None
+        return Observed(
+            error=row.error if record.failure else None,
+            http_status=record.http_status,
+            text=choice.text if choice else "",
+            reasoning=choice.reasoning if choice else "",
+            tool_calls=choice.tool_calls if choice else (),
+            finish_reason=choice.finish_reason if choice else None,
+            usage=record.usage,
+            pieces=choice.pieces if choice and record.streamed else (),
+            seconds=record.ended - (record.written or record.due),
+            buffered=bool(row.buffered),
+            logprobs=record.logprobs,
+            irregular_calls=record.extra.get("irregular_calls"),
+        )
 
 
 def run_checks(call: Call, config: Config[PerfSettings], checks: Mapping[str, Check]) -> Runs:

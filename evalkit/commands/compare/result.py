@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from ...analysis.comparison.changes import Comparison, LevelChanges
+from ...analysis.comparison import Comparison, LevelChanges
 from ...analysis.comparison.gate import DRIFT, FAILURES, SCORE
 from ...analysis.comparison.judgement import change_text, signed_percent
 from ...analysis.metrics import metric_of

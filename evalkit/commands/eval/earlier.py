@@ -8,11 +8,11 @@ from typing import Any
 
 from ...config.build import Config
 from ...config.layers import overlay
+from ...config.merging import task_words
 from ...config.output import local_database
 from ...config.settings import EvalSettings
 from ...config.stored import is_masked, names_with, without_role
 from ...config.target import TargetSettings
-from ...config.tasks import task_words
 from ...config.workload import task_name
 from ...errors import EvalkitError
 from ...plugin.options import flag_of
@@ -31,6 +31,8 @@ def _refuse_masked(names: Sequence[str]) -> None:
 
 @dataclass(frozen=True)
 class Earlier:
+    """The stored runs that an eval resumes or scores again, with the options that they were made with."""
+
     action: str  # resume or rescore
     runs: list[RunRow]
     whole: bool  # a name was given, and not one run's id
@@ -73,7 +75,7 @@ class Earlier:
         return next((run for run in self.runs if (run.step, run.repeat) == (step, repeat)), None)
 
     def options(self, *, secrets_needed: bool = True) -> dict[str, Any]:
-        """The options that were given, laid over the stored ones. Those stored with a secret masked are left out."""
+        """Return the options that were given, over the stored ones. Any with a masked secret is left out."""
         masked = self._masked()
         if secrets_needed and self.action == "resume":
             # The server's own are needed only if samples are left to send; see `require_server_secrets`.
@@ -85,7 +87,7 @@ class Earlier:
         _refuse_masked(self._masked())
 
     def _masked(self) -> list[str]:
-        """The stored options that lost a secret, and that were not given again."""
+        """Return the stored options that lost a secret, and that were not given again."""
         stored = without_role(self.stored, "local")
         return [name for name, value in stored.items() if is_masked(name, value) and name not in self.given]
 

@@ -55,8 +55,8 @@ class Judge:
     def __init__(self, settings: EvalSettings, redactor: Redactor) -> None:
         assert settings.judge_url
         key = key_from(settings.judge_api_key, KEY_VARIABLE, redactor)
-        own = {"url": full_url(settings.judge_url, "--judge-url"), "model": settings.judge_model}
-        judge_settings = EvalSettings.build(own | {name: getattr(settings, name) for name in _SHARED})
+        address = {"url": full_url(settings.judge_url, "--judge-url"), "model": settings.judge_model}
+        judge_settings = EvalSettings.build(address | {name: getattr(settings, name) for name in _SHARED})
         cure = f"{'Check' if key else 'Give'} --judge-api-key or {KEY_VARIABLE}."
         self._target = TargetServer(judge_settings, registry.find("api", "openai")(), key, key_cure=cure)
         self._target.flag_prefix = "--judge-"
@@ -135,7 +135,7 @@ class Submission:
     reply: str
 
     def _marks(self) -> Iterator[str]:
-        """Delimiters that occur in none of the texts. They are hashes, so a case always gets the same prompt."""
+        """Yield delimiters that are in none of the texts. They are hashes, so one reply always gets one prompt."""
         quoted = f"{self.question}\n{self.reference}\n{self.reply}".casefold()
         hashes = (hashlib.sha256(f"{at} {quoted}".encode(errors="replace")).hexdigest()[:12] for at in count())
         return (mark for mark in hashes if mark not in quoted)
@@ -168,15 +168,15 @@ class Submission:
         if cut_off:  # 1/10 may have been cut to 1/1
             said = said.rpartition("\n")[0]
         announced = rf"{self.keyword}(?: is)?{_AROUND}[:：=]{_AROUND}{_GRADE}{_UNDECIDED}"
-        found = [
+        verdicts = [
             verdict
             for verdict in re.finditer(announced, said, re.IGNORECASE)
             if not _WITHHELD.search(said[max(0, verdict.start() - 50) : verdict.start()].rpartition("\n")[2])
         ]
         alone = re.fullmatch(rf"{_AROUND}{_GRADE}[.!]?{_AROUND}", said, re.IGNORECASE)
         if alone and not re.search(rf"\b{re.escape(alone[1])}\b", self.reply, re.IGNORECASE):  # else it may be an echo
-            found.append(alone)
-        grades = set(map(_value, found))
+            verdicts.append(alone)
+        grades = set(map(_value, verdicts))
         return grades.pop() if len(grades) == 1 else None
 
 

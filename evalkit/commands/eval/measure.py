@@ -83,7 +83,7 @@ def _concluded(runner: Runner, config: Config[EvalSettings], criteria: dict[str,
 
 def check_samples(config: Config[EvalSettings], note: Note) -> None:
     """Read every task's data, so that bad data fails early. It sends nothing."""
-    dry = [replace(own, settings=replace(own.settings, dry_run=True)) for own in config.by_task]
+    dry = [replace(task, settings=replace(task.settings, dry_run=True)) for task in config.by_task]
     _planned(gradings_of(replace(dry[0], tasks=dry), None), TargetServer(dry[0].settings, config.api, config.key), note)
 
 
@@ -92,7 +92,7 @@ def eval_planner(config: Config[EvalSettings], runner: Runner) -> Planner[None]:
     note = runner.terminal.note
     gradings = gradings_of(config, note)
     planned = _planned(gradings, TargetServer(config.settings, config.api, config.key), note)
-    return _then_judged(each_step([own.step for own in planned], config.settings.repeat), runner, gradings)
+    return _then_judged(each_step([one.step for one in planned], config.settings.repeat), runner, gradings)
 
 
 def _workloads(config: Config[EvalSettings], note: Note, counter: TokenCounter) -> tuple[Inputs, list[EvalWorkload]]:

@@ -30,7 +30,7 @@ from .steps import Grading, gradings_of
 
 
 def _could_be(stored: Any, fresh: Any) -> bool:
-    """Whether two JSON values are equal, apart from masked secrets."""
+    """Return whether two JSON values are equal, apart from masked secrets."""
     pattern = ".+".join(map(re.escape, json.dumps(stored).split(MASK)))
     return bool(re.fullmatch(pattern, json.dumps(fresh)))
 
@@ -44,7 +44,7 @@ def _sample(score: ScoreRow, samples: dict[str, Sample] | None) -> Sample:
 
 
 def _score_again(scorer: RowScorer, score: ScoreRow, request: RequestRow, sample: Sample) -> ScoreRow:
-    """Scores a stored reply. A judge's verdict is kept if the judge and the reference are unchanged."""
+    """Score a stored reply. A judge's verdict is kept if the judge and the reference are unchanged."""
     text = split_reasoning(request.output or "").answer  # by the marks that are known today
     answer = Answer(text, request.tool_calls or (), was_cut_off(request))
     made = scorer.row(score.sample_id, score.seq, sample, answer if score.answered else None)
@@ -57,8 +57,8 @@ def _score_again(scorer: RowScorer, score: ScoreRow, request: RequestRow, sample
 def _rescored_rows(
     grading: Grading, stored: Json, rows: Sequence[tuple[ScoreRow, RequestRow]], samples: dict[str, Sample] | None
 ) -> list[ScoreRow]:
-    """The new rows. A reply whose stored text has a masked secret keeps its score, and is left out."""
-    config, scorer, found = grading.config, grading.scorer, []
+    """Return the new rows. A reply whose stored text has a masked secret keeps its score, and is left out."""
+    config, scorer, rescored = grading.config, grading.scorer, []
     assert config.task
     same_options = all(stored.get(name) == config.redacted.get(name) for name in config.task.declared())
     for score, request in rows:
@@ -68,7 +68,7 @@ def _rescored_rows(
             made = _score_again(scorer, score, request, sample)
             if grading.judge and made.unscored:  # a judge that is named again has another try
                 made.unscored = WAITING
-            found.append(made)
+            rescored.append(made)
             continue
         same_answer = _could_be([score.reference, score.details], [sample.reference, sample.details])
         if not (same_options and same_answer and (score.scorer, score.judge) == (scorer.name, scorer.judge)):
@@ -76,11 +76,11 @@ def _rescored_rows(
                 f"Run {score.run_id} has replies or references in which a secret, such as a header's value, is "
                 f"stored as {MASK}. They cannot be scored in a new way, so nothing was changed. Run the eval again."
             )
-    return found
+    return rescored
 
 
 def bring_up_to_date(grading: Grading, store: Store, run_id: int, samples: dict[str, Sample]) -> str | None:
-    """Before a run is resumed, scores again what an earlier version of its task scored. Returns a note on that."""
+    """Score again what an earlier version of a task scored, before its run is resumed. Return a note on that."""
     config, scorer = grading.config, grading.scorer
     old = [(score, request) for score, request in store.scored_requests(run_id) if score.scorer != scorer.name]
     if not old:
@@ -124,10 +124,10 @@ def _samples(config: Config[EvalSettings], earlier: Earlier, terminal: Terminal)
 
 
 def _reconfigured(config: Config[EvalSettings], changeable: Collection[str], stored: Json, run: RunRow | None) -> Json:
-    """The stored options of a run, or of the whole command, with those that `--rescore` may change as they now are."""
-    own = next((own for own in config.tasks if run and own.settings.task_name == run.dataset), config)
+    """Return a run's or a command's stored options, with those that `--rescore` may change as they now are."""
+    task = next((task for task in config.tasks if run and task.settings.task_name == run.dataset), config)
     kept = {name: value for name, value in stored.items() if name not in changeable}
-    return kept | {name: value for name, value in own.redacted.items() if name in changeable}
+    return kept | {name: value for name, value in task.redacted.items() if name in changeable}
 
 
 def rescore(config: Config[EvalSettings], criteria: Json, earlier: Earlier, terminal: Terminal) -> Runs:
@@ -135,7 +135,7 @@ def rescore(config: Config[EvalSettings], criteria: Json, earlier: Earlier, term
     from .result import EvalResult, whole_verdict  # with NumPy, which a new eval need not wait for
 
     settings = config.settings
-    task_options = [name for own in config.by_task if own.task for name in own.task.declared()]
+    task_options = [name for task in config.by_task if task.task for name in task.task.declared()]
     earlier.require_same(config, but=[*task_options, "skip_bad_rows", "score_timeout"])
     if settings.store_text != "full":
         raise EvalkitError(f"--store-text {settings.store_text} kept too little of the replies to score them again.")
@@ -143,16 +143,16 @@ def rescore(config: Config[EvalSettings], criteria: Json, earlier: Earlier, term
         raise EvalkitError("--rescore sends nothing to the server anyway. Leave out --dry-run.")
     judge_options = list(JudgeSettings.declared())
     is_judge_named = any(name in earlier.given for name in judge_options)
-    gradings = {own.name: own for own in gradings_of(config, terminal.note)} if is_judge_named else {}
+    gradings = {task.name: task for task in gradings_of(config, terminal.note)} if is_judge_named else {}
     with Store(local_database(settings.db), note=terminal.note) as store, Signals() as signals:
         runs, scored = store.runs_of(earlier.invocation_id), []
         before = {(run.id, row.sample_id): row.score for run in runs for row in store.scores(run.id)}
-        for own in config.by_task:
-            name = own.settings.task_name
+        for task in config.by_task:
+            name = task.settings.task_name
             own_runs = [run for run in runs if run.dataset == name or not config.tasks]
             if rows := [pair for run in own_runs for pair in store.scored_requests(run.id)]:
-                grading = gradings.get(name) or Grading(own, RowScorer(own, rows[0][0].judge), None)
-                scored += _rescored_rows(grading, own_runs[0].config or {}, rows, _samples(own, earlier, terminal))
+                grading = gradings.get(name) or Grading(task, RowScorer(task, rows[0][0].judge), None)
+                scored += _rescored_rows(grading, own_runs[0].config or {}, rows, _samples(task, earlier, terminal))
         run_ids = [run.id for run in runs]
         store.replace_scores(run_ids, scored, partial(_reconfigured, config, [*task_options, *judge_options]))
         signals.defer = True

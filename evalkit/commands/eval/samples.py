@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain, islice, takewhile
@@ -17,7 +17,7 @@ from ...load.feeder import Prompt
 from ...load.room import MOST_TOKENS
 from ...plugin import Message, Sample, Task, Turn
 from ...store.rows import question_of
-from ...workload.base import WorkloadFacts
+from ...workload.base import Workload, WorkloadFacts
 from ...workload.inputs import Inputs, RunContext, prompt_text
 from ...workload.token_counter import TokenCounter, fitted_cap
 
@@ -47,7 +47,7 @@ def _question_id(sample: Sample) -> str:
 
 
 def identified(samples: Sequence[Sample]) -> dict[str, Sample]:
-    """The samples by id. An id depends neither on the rows' order nor on the reference, which may be corrected."""
+    """Return samples by their ids, which depend neither on their order nor on a reference that may be corrected."""
     ids = list(map(_question_id, samples))
     seen: Counter[tuple[str, str | None]] = Counter()
     for index in sorted(range(len(samples)), key=lambda index: samples[index].reference):
@@ -66,7 +66,7 @@ def _placeholders(sample: Sample) -> dict[str, str]:
 
 
 def _filled(template: str, sample: Sample) -> str:
-    """Fills the template in one pass, so that braces in a question stay. An empty value takes its spacing with it."""
+    """Fill the template in one pass, so that braces in a question stay. An empty value takes its spacing with it."""
     values = _placeholders(sample)
     return _PLACEHOLDER.sub(lambda m: values[m[1]] and values[m[1]] + m[2] if m[1] in values else m[0], template)
 
@@ -102,13 +102,13 @@ class SampleSet:
             if name not in known:
                 listed = f" Choose from: {', '.join(known[:60])}." if known else " The data has none."
                 raise EvalkitError(f"There is no --subset {name}.{suggest(name, known) or listed}")
-        found = self.every
+        chosen = self.every
         if subsets.intersection(wanted):
-            found = {key: sample for key, sample in found.items() if sample.subset in wanted}
+            chosen = {key: sample for key, sample in chosen.items() if sample.subset in wanted}
         if variants.intersection(wanted):
-            found = {key: sample for key, sample in found.items() if sample.variant in wanted}
-        kept = set(self._shuffled(set(map(question_of, found)), "limit")[: self._settings.limit])
-        return {key: sample for key, sample in found.items() if question_of(key) in kept}
+            chosen = {key: sample for key, sample in chosen.items() if sample.variant in wanted}
+        kept = set(self._shuffled(set(map(question_of, chosen)), "limit")[: self._settings.limit])
+        return {key: sample for key, sample in chosen.items() if question_of(key) in kept}
 
     @cached_property
     def fingerprint(self) -> str:
@@ -128,17 +128,17 @@ class SampleSet:
         return samples
 
     def _shuffled(self, ids: Iterable[str], purpose: str) -> list[str]:
-        """A fixed order on every machine, so a larger `--limit` includes the samples of a smaller one."""
+        """Return ids in an order that is the same on every machine, so a larger `--limit` includes a smaller one."""
         return sorted(ids, key=lambda key: _hash(self.inputs.shape_seed, purpose, key))
 
     @cached_property
     def turns(self) -> dict[str, Turn]:
         """Each sample's turn, without loading its images or audio. `with_media` adds those."""
-        first, found = {key: self._turn(key, sample) for key, sample in self._chosen.items()}, {}
+        first, turns = {key: self._turn(key, sample) for key, sample in self._chosen.items()}, {}
         for key in self.samples:
             prompt, _, number = key.partition("#")
-            found[key] = replace(first[prompt], id=key, draw=int(number) - 1) if number else first[key]
-        return found
+            turns[key] = replace(first[prompt], id=key, draw=int(number) - 1) if number else first[key]
+        return turns
 
     def with_media(self, key: str) -> Turn:
         turn, media = self.turns[key], self.samples[key].media
@@ -223,12 +223,12 @@ class SampleSet:
             return []
         if sample.media or sample.tools or self.inputs.tools:
             raise EvalkitError("--few-shot gives examples as text, and cannot show audio, images or tool calls.")
-        own, every = self._examples.get(sample.subset, []), self._examples[None]
-        candidates = chain(own, (other for other in every if other.subset != sample.subset and own is not every))
+        alike, every = self._examples.get(sample.subset, []), self._examples[None]
+        candidates = chain(alike, (other for other in every if other.subset != sample.subset and alike is not every))
         others = (e for e in candidates if (e.question, e.values) != (sample.question, sample.values))
-        if len(found := list(islice(others, count))) < count:
-            raise EvalkitError(f"--few-shot {count}: there are only {len(found)} examples. Lower it.")
-        return found
+        if len(examples := list(islice(others, count))) < count:
+            raise EvalkitError(f"--few-shot {count}: there are only {len(examples)} examples. Lower it.")
+        return examples
 
     def _mask(self, labels: tuple[str, ...]) -> list[int]:
         if labels in self._masks:
@@ -250,11 +250,8 @@ class SampleSet:
         return self._masks.setdefault(labels, [ids[0] for ids in encoded])
 
 
-class EvalWorkload:
-    """A run asks each sample once, except those that are `done`."""
-
-    has_conversations = False
-    class_counters: Mapping[str, TokenCounter] = {}
+class EvalWorkload(Workload):
+    """An eval's samples as a run's workload. It asks each once, except those that are `done`."""
 
     def __init__(self, sample_set: SampleSet, lengths: Lengths, done: Collection[str] = ()) -> None:
         self.sample_set, self.lengths, self._inputs = sample_set, lengths, sample_set.inputs
@@ -284,9 +281,6 @@ class EvalWorkload:
             return None
         context = self._inputs.context_length
         return fitted_cap(MOST_TOKENS, [turn], self.counter, context) if context else MOST_TOKENS
-
-    def put_back(self, unsent: Sequence[Prompt]) -> None:
-        """Does nothing, since every run starts from the first sample."""
 
     def facts(self) -> WorkloadFacts:
         has_other_caps = next(iter(self.sample_set.turns.values())).max_tokens is not None

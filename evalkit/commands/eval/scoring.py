@@ -29,7 +29,7 @@ def was_cut_off(row: RequestRow) -> bool:
 
 
 def with_verdict(row: ScoreRow, grade: float | None, explanation: str | None) -> ScoreRow:
-    """The row of a reply that waited for the judge."""
+    """Return the score of a reply that waited for the judge, with its grade."""
     # Not `replace`, since `row` may be a StoredScore, which has a field that the table lacks.
     made = ScoreRow(**{name: getattr(row, name) for name in ScoreRow.__struct_fields__})
     made.explanation = explanation and explanation[-_LONGEST_EXPLANATION:]
@@ -41,7 +41,7 @@ def with_verdict(row: ScoreRow, grade: float | None, explanation: str | None) ->
 
 
 class RowScorer:
-    """`judge` is a judge's name. With one, each row waits for a verdict, and the task's scores are `other_scores`."""
+    """Makes the score of each reply. With a `judge`, it waits for a grade, and the task's scores are `other_scores`."""
 
     def __init__(self, config: Config[EvalSettings], judge: str | None) -> None:
         assert config.task
@@ -51,21 +51,21 @@ class RowScorer:
         self._time_limit = TimeLimit(config.settings.score_timeout)
 
     def text(self, text: str | None) -> str | None:
-        """A text as it is stored: redacted, or left out."""
+        """Return a text as it is stored: redacted, or left out."""
         return None if text is None or self._settings.store_text == "none" else self._redactor.text(str(text))
 
     def row(self, sample_id: str, seq: int, sample: Sample, answer: Answer | None) -> ScoreRow:
-        """Scores one reply. `answer` is None if the request failed."""
+        """Score one reply. `answer` is None if the request failed."""
         if answer:  # the one token that `--constrain` asks for is the whole answer
             cut_off = answer.cut_off and not self._settings.constrain
             answer = replace(answer, text=answer.text.strip(), cut_off=cut_off)
         try:
-            own, timed_out = self._scores(answer or Answer(""), sample), False
+            scores, timed_out = self._scores(answer or Answer(""), sample), False
         except OutOfTime:
-            own, timed_out = self._zeros(sample), True
+            scores, timed_out = self._zeros(sample), True
         if answer is None:
-            own = {name: Score(None, 0, score.weight) for name, score in own.items()}
-        metric, score = self._headline(own, answer)
+            scores = {name: Score(None, 0, score.weight) for name, score in scores.items()}
+        metric, score = self._headline(scores, answer)
         waits = self.judge is not None and score.prediction is not None
         output = answer and json.dumps([answer.text, [[c["name"], c["arguments"]] for c in answer.tool_calls]])
         scored = [sample.reference, sample.details, answer and [answer.text, list(answer.tool_calls)]]
@@ -86,7 +86,7 @@ class RowScorer:
             details=None if self._settings.store_text == "none" else self._redactor.values(sample.details),
             redacted=json.dumps(self._redactor.values(scored)) != json.dumps(scored),
             explanation=self._explanation(score),
-            other_scores=[self._named(name, other) for name, other in own.items() if name != metric] or None,
+            other_scores=[self._named(name, other) for name, other in scores.items() if name != metric] or None,
             judge=self.judge,
             unscored=WAITING if waits else None,
             timed_out=(timed_out and self.judge is None) or None,
@@ -100,13 +100,13 @@ class RowScorer:
             scores = {self._task.metric: Score(None, 0)}
         return {name: Score(None, 0, score.weight, explanation=_OUT_OF_TIME) for name, score in scores.items()}
 
-    def _headline(self, own: Mapping[str, Score], answer: Answer | None) -> tuple[str, Score]:
+    def _headline(self, scores: Mapping[str, Score], answer: Answer | None) -> tuple[str, Score]:
         if self.judge is None:
-            return next(iter(own.items()))
+            return next(iter(scores.items()))
         if answer is None or not (answer.text or answer.tool_calls):
             return JUDGED, Score(None, 0)
         said = answer.text or json.dumps(list(answer.tool_calls))
-        extracted = next((score.prediction for score in own.values()), None)
+        extracted = next((score.prediction for score in scores.values()), None)
         return JUDGED, Score(extracted or said, 0)
 
     def _named(self, name: str, score: Score) -> Json:

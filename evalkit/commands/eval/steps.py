@@ -56,10 +56,10 @@ class EvalStep:
 
 def gradings_of(config: Config[EvalSettings], note: Note | None) -> list[Grading]:
     """Return the grading of each task. Each judge is probed, unless `note` is None, as in a dry run."""
-    judged = [own.settings.task_name for own in config.by_task if own.task and own.task.needs_judge]
-    found = []
-    for own in config.by_task:
-        settings, judge = own.settings, None
+    judged = [task.settings.task_name for task in config.by_task if task.task and task.task.needs_judge]
+    gradings = []
+    for task in config.by_task:
+        settings, judge = task.settings, None
         if settings.task_name in judged and not settings.judge_url:
             raise EvalkitError(f"--task {settings.task_name} is scored by a judge. Give one with --judge-url.")
         # If some tasks need the judge, only those get it. Otherwise it judges every task.
@@ -71,8 +71,8 @@ def gradings_of(config: Config[EvalSettings], note: Note | None) -> list[Grading
             judge = Judge(settings, config.redactor)
             if note:
                 judge.probe(note)
-        found.append(Grading(own, RowScorer(own, judge.name if judge else None), judge))
-    return found
+        gradings.append(Grading(task, RowScorer(task, judge.name if judge else None), judge))
+    return gradings
 
 
 def judges_of(gradings: Sequence[Grading]) -> dict[str, Judge]:
@@ -97,13 +97,13 @@ def eval_steps(
     grading: Grading, target: TargetServer, workloads: Sequence[EvalWorkload], first_index: int
 ) -> list[EvalStep]:
     """Return a task's step for each output length and load."""
-    config, found = grading.config, []
+    config, steps = grading.config, []
     rules, is_judged = usual_stop_rules(config.settings), grading.judge is not None
     for index, (workload, load) in enumerate(product(workloads, eval_loads(config.settings)), first_index):
         step = Step(target, workload, load, rules, index=index, options=config.redacted, awaits_judge=is_judged)
         planned = EvalStep(step, workload, grading)
-        found.append(replace(planned, step=planned.asking(workload)))
-    return found
+        steps.append(replace(planned, step=planned.asking(workload)))
+    return steps
 
 
 _SECONDS_A_TICK = 0.1

@@ -27,13 +27,13 @@ def _chances(position: Logprob) -> dict[str, float]:
 
 
 def _over(one: Sequence[float], other: Sequence[float]) -> float:
-    """KL over these tokens, and one bucket for all the rest."""
+    """Return the KL over these tokens, and one bucket for all the rest."""
     rests = [max(_LEAST_CHANCE, 1 - math.fsum(side)) for side in (one, other)]
     return max(0.0, math.fsum(p * math.log(p / q) for p, q in zip([*one, rests[0]], [*other, rests[1]], strict=True)))
 
 
 def _most_unlisted(position: Logprob) -> float:
-    """The most that a token can have, if it is not in the list."""
+    """Return the most that a token can have, if it is not in the list."""
     chances = [_probability(logprob) for _, logprob in position.top]
     return max(_LEAST_CHANCE, min(*chances, 1 - math.fsum(chances)))
 

@@ -23,9 +23,9 @@ from ...run.step import Step
 from ...store.rows import CANDIDATE, RECORDING, REFERENCE, RunRow
 from ...store.store import Store
 from ..base import Call
-from . import FidelityPlan, is_url, prompts
+from . import FidelityPlan, is_url
 from .judgement import TOO_FEW_POSITIONS, Fidelity, has_too_few_positions, measure_fidelity, server_of, worst_of
-from .recording import Recording, Unstored
+from .recording import Recording, Unstored, prompts_of_rows, prompts_of_workload
 from .result import FidelityResult
 from .server import GreedyServer
 from .stored_sides import stored_side
@@ -92,10 +92,10 @@ class _Measuring:
         self._loads, self._indices, self._note = settings.parallel, count(), note
         self._turns: list[Turn]
         if known := next(filter(None, stored), None):
-            self._turns = prompts.of_rows(known.answered(known.load_runs[0]))
+            self._turns = prompts_of_rows(known.answered(known.load_runs[0]))
         else:
             workload = next(filter(None, self._servers)).pattern.workload
-            self._turns = prompts.of_workload(workload, settings.number, settings.output_tokens, note)
+            self._turns = prompts_of_workload(workload, settings.number, settings.output_tokens, note)
         if not self._turns:
             raise EvalkitError("The stored prompts have secrets masked, so they cannot be sent again. Use two URLs.")
 

@@ -1,19 +1,23 @@
-"""Stores what `fidelity` needs with each row, and reads it back."""
+"""One side's prompts and replies. Its rows hold enough to ask the same again on another machine."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
 
 import msgspec
 
+from ...errors import EvalkitError
 from ...load.record import Record
-from ...plugin import Logprob, Turn
+from ...plugin import Logprob, Message, Turn
 from ...redact import Redactor
 from ...run.request_rows import describe
 from ...run.sinks import StoreSink
 from ...store.rows import SCORING, RequestRow, RunRow, pack_logprobs, unpack_logprobs
 from ...store.sqlite import Writer
 from ...store.store import Store
-from . import prompts
+from ...workload.base import Workload
 from .judgement import Greedy
 
 _TEXT_COLUMNS = ("prompt", "output", "reasoning", "logprobs", "prompt_token_ids", "extra")
@@ -45,7 +49,7 @@ class GreedySink(_Sink):
 
     def add(self, row: RequestRow, record: Record) -> None:
         turn = self._turns[record.job]
-        row.extra = (row.extra or {}) | self._redactor.values(prompts.how_to_ask_again(turn))
+        row.extra = (row.extra or {}) | self._redactor.values(_how_to_ask_again(turn))
         if self._unstored is not None and record.choices:
             row.prompt, row.output, row.reasoning = describe(turn), record.choices[0].text, record.choices[0].reasoning
             row.prompt_token_ids = record.prompt_token_ids or None
@@ -109,3 +113,46 @@ def replies(rows: Sequence[RequestRow]) -> dict[str, Greedy]:
         )
         for row in rows
     }
+
+
+ALTERNATIVES = 10
+
+
+def _asked(turn: Turn, max_tokens: int | None) -> Turn:
+    plain = Turn(turn.text if turn.text is not None else turn.prompt, max_tokens, tools=turn.tools)
+    identity = hashlib.sha256(json.dumps([describe(plain), plain.tools]).encode()).hexdigest()[:16]
+    return replace(plain, id=identity, top_logprobs=ALTERNATIVES)
+
+
+def prompts_of_workload(workload: Workload, number: int, cap: int, note: Callable[[str], None]) -> list[Turn]:
+    """Return the workload's first `number` distinct prompts."""
+    turns: dict[str | None, Turn] = {}
+    for prompt in islice(workload.prompts(0), 100 * number):
+        turn = prompt.turns[0]
+        if prompt.is_repeat or len(turns) == number:
+            break
+        if turn.media or not turn.messages:
+            raise EvalkitError("fidelity takes only text prompts. Leave out rows with images, audio or token ids.")
+        if turn.fields.keys() - {"tools"}:
+            note("The rows' own settings are left out, since both sides must decode greedily.")
+        asked = _asked(replace(turn, tools=turn.fields.get("tools") or turn.tools), cap)
+        turns.setdefault(asked.id, asked)
+    return list(turns.values())
+
+
+def _how_to_ask_again(turn: Turn) -> dict[str, object]:
+    """Return what a row's `extra` needs, beside its `prompt`, for the turn to be asked again."""
+    return {"is_text": turn.text is not None, "tools": list(turn.tools)}
+
+
+def prompts_of_rows(rows: Iterable[RequestRow]) -> list[Turn]:
+    """Return the prompts of stored rows, except those in which a secret was masked."""
+    turns = []
+    for row in rows:
+        extra, text = row.extra or {}, row.prompt or ""
+        messages = [] if extra.get("is_text", True) else json.loads(text)
+        prompt = [Message(message.pop("role"), message.pop("content") or None, message) for message in messages] or text
+        turn = _asked(Turn(prompt, tools=extra.get("tools", ())), row.max_tokens)
+        if turn.id == row.prompt_id:
+            turns.append(turn)
+    return turns

@@ -17,10 +17,10 @@ from ...run.measurement import Measurement
 from ...run.step import Step
 from ...store.rows import FIDELITY, SCORING, RequestRow
 from ...workload.base import ListedWorkload
-from . import prompts, recording
+from . import recording
 from .judgement import Greedy, shared_length
 
-_TRIAL = Turn("Name an animal.", 2, top_logprobs=prompts.ALTERNATIVES)
+_TRIAL = Turn("Name an animal.", 2, top_logprobs=recording.ALTERNATIVES)
 _WITH_IDS = {"return_token_ids": True}
 
 
@@ -87,7 +87,7 @@ class GreedyServer:
         return replace(step, make_sink=partial(recording.PromptScoreSink, starts, self._unstored))
 
     def _with_reply(self, turn: Turn, reply: Greedy, prompt_ids: Sequence[int] | None) -> Turn:
-        """By ids where both sides gave them, since text may be split into other tokens than the model wrote."""
+        """Return a turn that scores a reply: by ids if both sides gave them, as text may split into other tokens."""
         text = "".join(position.token for position in reply.positions)
         if prompt_ids and reply.token_ids:
             turn = replace(turn, prompt=[*prompt_ids, *reply.token_ids], tools=())

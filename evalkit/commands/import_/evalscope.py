@@ -53,7 +53,7 @@ def _read_rows(path: Path) -> list[dict[str, Any]]:
 
 
 def _arguments(folder: Path) -> dict[str, Any]:
-    """The command's arguments, which some releases keep one folder up."""
+    """Return the command's arguments, which some releases keep one folder up."""
     for file in (folder / "benchmark_args.json", folder.parent / "benchmark_args.json"):
         if file.is_file():
             return dict(json.loads(read_text(file)))
@@ -61,7 +61,7 @@ def _arguments(folder: Path) -> dict[str, Any]:
 
 
 def _prompt(request: Any) -> str | None:
-    """The request's prompt, if it is JSON. In older releases it is a pickle, which is never loaded."""
+    """Return the request's prompt, if it is JSON. In older releases it is a pickle, which is never loaded."""
     with suppress(ValueError, TypeError, KeyError, AttributeError, RecursionError):
         body = json.loads(request)
         content = body["messages"][-1]["content"] if "messages" in body else body["prompt"]
@@ -108,7 +108,7 @@ def _request(row: dict[str, Any], seq: int, shift: float, streamed: bool, redact
 
 
 def _load(folder: Path, arguments: dict[str, Any]) -> tuple[int | None, float | None]:
-    """The concurrency and the request rate. The folder's name is preferred, as the arguments may list a whole sweep."""
+    """Return the concurrency and the request rate: by the folder's name first, as the arguments may list a sweep."""
     parallel, rate = (
         v if isinstance(v, int | float) and v > 0 else None for v in map(arguments.get, ("parallel", "rate"))
     )
@@ -120,7 +120,7 @@ def _load(folder: Path, arguments: dict[str, Any]) -> tuple[int | None, float | 
 
 
 def _date(path: Path) -> float:
-    """The run's date, from the folder's name or else the file's modification time. Its rows have no wall-clock time."""
+    """Return a run's date, by its folder's name or else its file's. Its rows have no wall-clock time."""
     for part in reversed(path.resolve().parts):
         with suppress(ValueError):
             return datetime.strptime(part, "%Y%m%d_%H%M%S").timestamp()

@@ -5,9 +5,8 @@ from typing import Any
 
 import msgspec
 
-from ...analysis.capacity import capacity, has_one_workload, why_none_passed
+from ...analysis.capacity import by_load, capacity, has_one_workload, why_none_passed
 from ...analysis.run import BLOCKERS, Run, Search, load_name
-from ...analysis.sweeps import by_load
 from ...analysis.verdict import Reason, Verdict, decide, run_faults, waived
 from ...report import slo_verdict
 

@@ -3,8 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...analysis import sweeps
-from ...analysis.capacity import Capacity, capacity, has_one_workload
+from ...analysis.capacity import Capacity, capacity, has_one_workload, is_sweep, knees
 from ...analysis.run import Run, Search, load_name
 from ...analysis.sizing import sizing
 from ...analysis.verdict import Verdict
@@ -40,7 +39,7 @@ class LoadResult(Runs):
     def evidence(self) -> dict[str, Any]:
         document = super().evidence()
         if len({run.step for run in self}) > 1 and not self.search:
-            document["knees"] = sweeps.knees(self)
+            document["knees"] = knees(self)
         answers = {"search": self.search, "under_load": self.under_load, "sizing": self.sizing}
         return document | {name: answer.to_dict() for name, answer in answers.items() if answer}
 
@@ -60,9 +59,7 @@ class LoadResult(Runs):
         if self.sizing and self.sizing.runs:
             summary, numbers = f"{summary} {self.sizing.message}", [*numbers[:2], *sizing_numbers(self.sizing)[:4]]
         ids = [run.id for run in deciding]
-        return Presentation(
-            self.judgement, sections, warnings, summary, numbers, ids, ids if search else sweeps.knees(self)
-        )
+        return Presentation(self.judgement, sections, warnings, summary, numbers, ids, ids if search else knees(self))
 
     def _table(self) -> Section:
         notes = [f"Run {r.id}: {text}." for r in self if r.accuracy and (text := scores.footnote(r.accuracy))]
@@ -87,9 +84,9 @@ class LoadResult(Runs):
             best = capacity(self, self.search) if self.verdict == "pass" else None
             return "", _numbers_at(best) if best else []
         # Past the knee, noise decides which load has the highest throughput.
-        knees = sweeps.knees(self) if has_one_workload(self) else []
-        run = next((run for run in reversed(self) if run.id in knees), None) or max(self, key=work)
-        verb = "levels off" if knees else "is highest"
+        at_knee = knees(self) if has_one_workload(self) else []
+        run = next((run for run in reversed(self) if run.id in at_knee), None) or max(self, key=work)
+        verb = "levels off" if at_knee else "is highest"
         return f"Throughput {verb} at {load_name(run)}: {_results_of(run)}", _numbers_of(run)
 
 
@@ -102,7 +99,7 @@ def load_charts(curves: Sequence[Curve]) -> list[Section]:
             "which can show a change where these intervals overlap."
         )
         sections.append(Section("Accuracy against speed", [Chart("accuracy", curves, caption)]))
-    if len(curves) < 3 and any(sweeps.is_sweep(curve.runs) for curve in curves):
+    if len(curves) < 3 and any(is_sweep(curve.runs) for curve in curves):
         caption = _SWEEP + _SEARCH if any(curve.search for curve in curves) else _SWEEP
         sections.append(Section("Latency against throughput", [Chart("sweep", curves, caption)]))
     return sections

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from ...analysis.capacity import capacity, has_one_workload
-from ...analysis.comparison.changes import Criteria
+from ...analysis.comparison import Criteria
 from ...analysis.comparison.shifts import History
 from ...analysis.ranking import Ranking, entry, judge_ranking, rank, without_loops
 from ...analysis.run import load_name

@@ -18,7 +18,7 @@ _OPERATOR = re.compile(r"&&?|\|\|?|;|\d?(>>?|<)\S*|&>\S*")
 
 
 def as_json(value: Any) -> Any:
-    """A bare `4` is a number. A bare `on` or `1.10` stays as it was written, since the server gets that."""
+    """Return a value as it is stored. A bare `4` is a number, but `on` or `1.10` stays as the server gets it."""
     if isinstance(value, list):
         return list(map(as_json, value))
     if isinstance(value, Unquoted):
@@ -33,10 +33,12 @@ def _as_text(value: Any) -> str:
 
 
 def tags_of(values: Values) -> dict[str, str]:
+    """Return a setting as the tags of its runs."""
     return {name: _as_text(value) for name, value in values.items()}
 
 
 def name_of(values: Values) -> str:
+    """Return a setting's name."""
     return " ".join(f"{name}={text or '(none)'}" for name, text in tags_of(values).items())
 
 
@@ -50,7 +52,7 @@ def _checked(name: str, value: Any) -> Any:
 
 
 def settings_of(grid: Any) -> list[Values]:
-    """Every combination. The last name changes fastest."""
+    """Return every combination of a grid's values. The last name changes fastest."""
     if not isinstance(grid, Mapping) or not grid:
         raise EvalkitError("A tuning needs a grid of names and their values, such as `grid: {slots: [1, 4, 8]}`.")
     if repeated := getattr(grid, "repeated", None):
@@ -69,7 +71,7 @@ def settings_of(grid: Any) -> list[Values]:
 
 
 def words_of(command: Any) -> list[str]:
-    """A line is split as a shell would split it, before any value is put in."""
+    """Return a command's words. A line is split as a shell would split it, before any value is put in."""
     if isinstance(command, str):
         try:
             words = shlex.split(command.replace("\\\n", " "))
@@ -90,23 +92,25 @@ def words_of(command: Any) -> list[str]:
 
 
 def placeholders(words: Sequence[str], known: Collection[str]) -> set[str]:
-    found = {name for word in words for name in PLACEHOLDER.findall(word)}
-    if unknown := sorted(found - {*known, PORT}):
+    """Return the names that some words have in braces, and refuse any that the grid lacks."""
+    names = {name for word in words for name in PLACEHOLDER.findall(word)}
+    if unknown := sorted(names - {*known, PORT}):
         raise EvalkitError(f"The grid has no {unknown[0]}.{suggest(unknown[0], known) or ' Add it, with its values.'}")
-    return found
+    return names
 
 
 def fill(word: str, values: Values) -> str:
+    """Return a word with a setting's values in place of its names."""
     return PLACEHOLDER.sub(lambda match: _as_text(values[match[1]]), word)
 
 
 def arguments(words: Sequence[str], values: Values) -> list[str]:
-    """A placeholder that is a whole word may stand for a list of arguments, or for none."""
-    found: list[str] = []
+    """Return a setting's command. A placeholder that is a whole word may stand for several arguments, or none."""
+    filled: list[str] = []
     for word in words:
         whole = PLACEHOLDER.fullmatch(word)
         if whole and isinstance(value := values[whole[1]], list):
-            found += map(_as_text, value)
+            filled += map(_as_text, value)
         elif not whole or values[whole[1]] != "":
-            found.append(fill(word, values))
-    return found
+            filled.append(fill(word, values))
+    return filled

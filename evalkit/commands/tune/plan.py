@@ -155,7 +155,7 @@ def _perf_options(values: Mapping[str, Any]) -> dict[str, Any]:
     if "ray" in options or registry.find("api", str(options.get("api", "openai"))).starts_server:
         raise EvalkitError("tune starts the command on this machine. Leave out ray, and any api that starts a server.")
     if options.keys().isdisjoint(_CHOOSE_LOADS):
-        has_slo = "slo" in options or any("slo" in own for own in dict(options.get("classes") or {}).values())
+        has_slo = "slo" in options or any("slo" in spec for spec in dict(options.get("classes") or {}).values())
         options |= {"search": "parallel"} if has_slo else {"sweep": True}
     return options
 

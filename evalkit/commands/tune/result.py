@@ -3,11 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...analysis.capacity import capacity_at_load
+from ...analysis.capacity import capacity_at_load, load_of
 from ...analysis.ranking import REJECTED, Ranking, judge_ranking
 from ...analysis.run import Run
 from ...analysis.sizing import Sizing, sizing_at, unsized
-from ...analysis.sweeps import load_of
 from ...config.output import assumed_by
 from ...report.cells import plural
 from ...report.presentation import Curve, Presentation

@@ -8,10 +8,9 @@ from typing import TypeVar
 
 import msgspec
 
-from ...analysis.capacity import capacity, capacity_at_load
+from ...analysis.capacity import capacity, capacity_at_load, saturation, work_rate
 from ...analysis.ranking import DROPPED, FAILED, RANKED, REJECTED, WITHIN_DRIFT, Entry, entry
 from ...analysis.run import Run
-from ...analysis.sweeps import saturation, work_rate
 from ...config.build import Config
 from ...config.settings import PerfSettings, Settings
 from ...errors import EvalkitError
@@ -61,13 +60,13 @@ class Trial:
 
         def measure(config: Config[PerfSettings], measurement: Measurement, port: int) -> Entry:
             rejection, gpus = self._gates(port), config.settings.gpus or 1
-            found = self._load(config, measurement, math.inf if rejection else self.to_beat * gpus)
-            return msgspec.structs.replace(found, status=REJECTED, reason=rejection) if rejection else found
+            measured = self._load(config, measurement, math.inf if rejection else self.to_beat * gpus)
+            return msgspec.structs.replace(measured, status=REJECTED, reason=rejection) if rejection else measured
 
-        found, shown = self._on_its_server(measure), self.plan.redactor.values(self.values)
+        measured, shown = self._on_its_server(measure), self.plan.redactor.values(self.values)
         run_ids = [run.id for run in self.runs]
         return msgspec.structs.replace(
-            found, name=grid.name_of(shown), setting=shown, runs=run_ids, **self._gate_results
+            measured, name=grid.name_of(shown), setting=shown, runs=run_ids, **self._gate_results
         )
 
     def run_at(self, concurrencies: Sequence[int]) -> list[Run] | Entry:
@@ -134,16 +133,14 @@ class Trial:
         reference = None if self._is_first else self.reference
         test = self.plan.fidelity(self.values, port, reference)
         planner = fidelity_planner(reference, test, store, note, self.plan.unstored)
-        found, _ = self._follow(test.configs[-1], lambda _: planner)
-        if found is None:  # the reference was only recorded, and does not differ from itself
+        fidelity, _ = self._follow(test.configs[-1], lambda _: planner)
+        if fidelity is None:  # the reference was only recorded, and does not differ from itself
             self._gate_results["kl"] = 0.0
             return None
-        self._gate_results["kl"] = found.kl.mean if found.kl else None
-        if found.verdict == "pass":
+        self._gate_results["kl"] = fidelity.kl.mean if fidelity.kl else None
+        if fidelity.verdict == "pass":
             return None
-        return (
-            f"{'It fails on fidelity' if found.verdict == 'fail' else 'Its fidelity is inconclusive'}: {found.reason}"
-        )
+        return f"{'It fails on fidelity' if fidelity.verdict == 'fail' else 'Its fidelity is inconclusive'}: {fidelity.reason}"
 
     def _score(self, port: int) -> str | None:
         config = self.plan.evaluation(self.values, port)
@@ -160,16 +157,16 @@ class Trial:
         search, runs = self._follow(config, lambda _: planner)
         best = capacity(runs, search, fastest=True)
         stored = [data_of(self.runner.store, run.id) for run in (best.runs if best else ())]
-        found = entry("", best, runs, stored, settings.gpus or 1)
-        if found.status != RANKED:
-            return msgspec.structs.replace(found, reason=_why_no_load_passed(runs))
-        return msgspec.structs.replace(found, status=DROPPED) if searcher.dropped else found
+        measured = entry("", best, runs, stored, settings.gpus or 1)
+        if measured.status != RANKED:
+            return msgspec.structs.replace(measured, reason=_why_no_load_passed(runs))
+        return msgspec.structs.replace(measured, status=DROPPED) if searcher.dropped else measured
 
 
 def _why_no_load_passed(runs: list[Run]) -> str:
     if any(run.warns("prompt_truncated") for run in runs):
         return "The server truncated the prompts."
-    run = min(reversed(runs), key=lambda own: (own.rate or 0, own.concurrency or 0))
+    run = min(reversed(runs), key=lambda run: (run.rate or 0, run.concurrency or 0))
     if run.failures:
         return f"No load passed: {run.requests.failed:,} requests failed. For example: {run.failures[0].example[:200]}"
     return f"No load passed: {slo_verdict.reasons_of(run)}." if run.slo else "No load passed."

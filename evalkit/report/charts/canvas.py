@@ -22,6 +22,8 @@ _OFFSETS = ((7, 5), (7, -12), (-7, 5), (-7, -12), (9, -3), (-9, -3), (4, 14), (-
 
 
 class Label(NamedTuple):
+    """A text to put beside a point."""
+
     panel: Any
     text: str
     point: tuple[float, float]
@@ -51,7 +53,7 @@ def _in_any_script() -> Iterator[None]:
 def new_figure(
     rows: int, columns: int, height: float, narrow: bool = False, **options: Any
 ) -> tuple[Figure, list[Any]]:
-    """In a narrow one, the columns stand below one another."""
+    """Return a figure and its panels. In a narrow one, the columns stand below one another."""
     if narrow and columns > 1:
         rows, columns, height = columns, 1, 0.75 * height * columns
     figure = _Shown(figsize=(_NARROW if narrow else _WIDE, height), layout="constrained")
@@ -64,13 +66,13 @@ def new_figure(
 
 
 def as_label(text: str, width: int = 48) -> str:
-    """A user's text, which matplotlib must take neither for a formula nor, by a leading underscore, as hidden."""
+    """Return a user's text so that matplotlib takes it neither for a formula nor, by an underscore, as hidden."""
     shown = clip(text, width).replace("$", r"\$")
     return f" {shown}" if shown.startswith("_") else shown
 
 
 def legend_below(figure: Figure, *panels: Any) -> None:
-    """In as many columns as fit. The figure grows to hold it."""
+    """Put a legend below a figure, in as many columns as fit. The figure grows to hold it."""
     entries = {
         label: handle for panel in panels for handle, label in zip(*panel.get_legend_handles_labels(), strict=True)
     }
@@ -83,7 +85,7 @@ def legend_below(figure: Figure, *panels: Any) -> None:
 
 
 def place_labels(figure: Figure, labels: Sequence[Label]) -> None:
-    """Each goes where it covers no marker and no earlier label. One that has no such place is left out."""
+    """Draw each goes where it covers no marker and no earlier label. One that has no such place is left out."""
     with _in_any_script():
         figure.draw_without_rendering()
         taken = [
@@ -107,6 +109,7 @@ def place_labels(figure: Figure, labels: Sequence[Label]) -> None:
 
 
 def from_zero(panel: Any) -> None:
+    """Start both of a panel's axes at zero."""
     panel.update_datalim([(0, 0)])
     panel.margins(x=0.12, y=0.1)
     panel.autoscale_view()
@@ -114,7 +117,7 @@ def from_zero(panel: Any) -> None:
 
 
 def as_svg(figure: Figure) -> str:
-    """A chart for a page: transparent, and in the page's own text colour, so that it suits light and dark."""
+    """Return a chart for a page: transparent, and in the page's own text colour, so that it suits light and dark."""
     for panel in figure.axes:
         panel.tick_params(which="both", colors=_INK)
         panel.spines[:].set_color(_INK)

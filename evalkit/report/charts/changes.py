@@ -5,7 +5,7 @@ import time
 import numpy as np
 from matplotlib.figure import Figure
 
-from ...analysis.comparison.changes import Comparison
+from ...analysis.comparison import Comparison
 from ...analysis.comparison.gate import FAILURES
 from ...analysis.comparison.shifts import Series as OverTime
 from ...analysis.metrics import metric_of
@@ -13,9 +13,9 @@ from .canvas import COLOURS, GREY, RED, as_label, new_figure
 
 
 def changes(comparison: Comparison) -> Figure:
-    """Each change with its interval, against the threshold's band."""
+    """Draw each change with its interval, against the threshold's band."""
     several = len(comparison.levels) > 1
-    found = [
+    rows = [
         (
             f"{as_label(level.name)}: {name}" if several else name,
             change.change,
@@ -27,20 +27,20 @@ def changes(comparison: Comparison) -> Figure:
         for name, change in level.metrics.items()
         if name != FAILURES and change.verdict and (name in comparison.gated or not several)
     ][:60]
-    figure, (panel,) = new_figure(1, 1, 1 + 0.26 * len(found))
+    figure, (panel,) = new_figure(1, 1, 1 + 0.26 * len(rows))
     panel.axvspan(-100 * comparison.threshold, 100 * comparison.threshold, color=GREY, alpha=0.18, linewidth=0)
-    for place, (_, *numbers, verdict) in enumerate(found):
+    for place, (_, *numbers, verdict) in enumerate(rows):
         middle, low, high = np.minimum(np.array(numbers, float) * 100, 1000)
         colour = {"worse": RED, "better": COLOURS[2], "same": COLOURS[0]}.get(verdict or "", GREY)
         panel.plot([low, high], [place, place], color=colour, linewidth=2)
         panel.plot(middle, place, "o", color=colour)
-    panel.set_yticks(range(len(found)), [f"{name} ({verdict})" for name, *_, verdict in found], fontsize=9)
-    panel.set(xlabel="change from the baseline (%)", ylim=(max(1, len(found)) - 0.4, -0.6))
+    panel.set_yticks(range(len(rows)), [f"{name} ({verdict})" for name, *_, verdict in rows], fontsize=9)
+    panel.set(xlabel="change from the baseline (%)", ylim=(max(1, len(rows)) - 0.4, -0.6))
     return figure
 
 
 def history(series: OverTime) -> Figure:
-    """A panel for each metric, from zero, so that noise looks small."""
+    """Draw a panel for each metric, from zero, so that noise looks small."""
     figure, panels = new_figure(len(series.metrics), 1, 0.6 + 1.4 * len(series.metrics), sharex=True)
     runs = [point.runs[0] for point in series.points]
     for panel, metric in zip(panels, series.metrics, strict=True):

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from ...analysis import capacity, sweeps
+from ...analysis import capacity
+from ...analysis import capacity as sweeps
 from ...analysis.metrics import METRICS
 from ...analysis.run import Run
 from ...analysis.slo import Slo
@@ -19,7 +20,7 @@ _MARKERS = "osD^vP"
 
 
 def _is_whole(run: Run) -> bool:
-    """A probe that failed at once spent most of its time filling and draining, so its throughput is too low."""
+    """Return whether a run's throughput is true. A probe that failed at once mostly filled and drained."""
     return bool(run.passed or run.steady_throughput or not run.stop_reason)
 
 
@@ -28,7 +29,7 @@ def _whole(runs: Sequence[Run]) -> list[Run]:
 
 
 def _stopped_early(curves: Sequence[Curve], drawn: Sequence[Run]) -> list[Run]:
-    """Their latencies show why a search stopped where it did."""
+    """Return the probes that failed early. Their latencies show why a search stopped where it did."""
     tried = [run for curve in curves if curve.search for run in sweeps.last_tries(curve.runs)]
     return [run for run in tried if run.slo and not run.slo.passed and run not in drawn]
 
@@ -38,8 +39,8 @@ def _load(run: Run) -> str:
 
 
 def _lines(curves: Sequence[Curve]) -> list[tuple[str, list[Run]]]:
-    """One for each workload of each curve, with its name."""
-    found = []
+    """Return a line for each workload of each curve, with its name."""
+    lines = []
     for curve in curves:
         by_workload: dict[tuple[Any, ...], list[Run]] = {}
         for run in _whole(sweeps.last_tries(curve.runs) if curve.search else curve.runs):
@@ -50,8 +51,8 @@ def _lines(curves: Sequence[Curve]) -> list[tuple[str, list[Run]]]:
                 parts.append(str(dataset))
             elif len(by_workload) > 1:
                 parts.append(f"{tokens_in or '-'} in, {tokens_out or '-'} out")
-            found.append((as_label(", ".join(parts)), runs))
-    return found
+            lines.append((as_label(", ".join(parts)), runs))
+    return lines
 
 
 def _ring(panel: Any, point: tuple[float, float], colour: str) -> None:
@@ -59,8 +60,8 @@ def _ring(panel: Any, point: tuple[float, float], colour: str) -> None:
 
 
 def _slos_of_all_requests(run: Run) -> list[Slo]:
-    """The chart's lines cover all classes together, so an SLO that only some classes have is left out."""
-    results = [own.slo for own in run.by_class.values() if own.slo] or ([run.slo] if run.slo else [])
+    """Return the chart's lines cover all classes together, so an SLO that only some classes have is left out."""
+    results = [part.slo for part in run.by_class.values() if part.slo] or ([run.slo] if run.slo else [])
     if not results:
         return []
     limits = [[outcome.slo for outcome in result.by_slo] for result in results]
@@ -68,12 +69,12 @@ def _slos_of_all_requests(run: Run) -> list[Slo]:
 
 
 def sweep(curves: Sequence[Curve], narrow: bool = False) -> Figure:
-    """Latency against throughput, with each knee or each search's answer."""
+    """Draw latency against throughput, with each knee or each search's answer."""
     marks: dict[int | None, str] = {}
     for curve in curves:
         marks |= {curve.search.best_run: " best"} if curve.search else dict.fromkeys(sweeps.knees(curve.runs), " knee")
     lines = _lines(curves)
-    runs = [run for _, own in lines for run in own]
+    runs = [run for _, line in lines for run in line]
     stopped = _stopped_early(curves, runs)
     slos = {slo.metric: slo for run in runs for slo in _slos_of_all_requests(run)}
     metrics = [m for m in dict.fromkeys(["ttft", "tpot", "latency", *slos]) if any(getattr(r, m, None) for r in runs)]
@@ -109,7 +110,7 @@ def sweep(curves: Sequence[Curve], narrow: bool = False) -> Figure:
 
 
 def pareto_front(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
-    """Those that no other point beats on both axes, from left to right."""
+    """Return those that no other point beats on both axes, from left to right."""
     front: list[tuple[float, float]] = []
     for point in sorted(points, reverse=True):
         if not front or point[1] > front[-1][1]:
@@ -118,7 +119,7 @@ def pareto_front(points: Sequence[tuple[float, float]]) -> list[tuple[float, flo
 
 
 def pareto(curves: Sequence[Curve], narrow: bool = False) -> Figure:
-    """Throughput against each user's speed. Without streaming, both are in requests."""
+    """Draw throughput against each user's speed. Without streaming, both are in requests."""
     figure, (panel,) = new_figure(1, 1, 4.0, narrow)
     per_token = all(run.tpot and run.tpot.p50 for curve in curves for run in curve.runs if run.latency)
     labels: list[Label] = []
@@ -163,7 +164,7 @@ def _point(run: Run, curve: Curve, per_token: bool) -> tuple[float, float]:
 
 
 def accuracy(curves: Sequence[Curve], narrow: bool = False) -> Figure:
-    """Each eval's score, with its interval, against its speed."""
+    """Draw each eval's score, with its interval, against its speed."""
     figure, panels = new_figure(1, 2, 3.4, narrow, sharey=True)
     speeds: dict[str, Callable[[Any], float]] = {
         "requests/s": lambda run: run.throughput.requests or 0.0,
@@ -172,11 +173,15 @@ def accuracy(curves: Sequence[Curve], narrow: bool = False) -> Figure:
     labels = []
     for panel, (label, speed) in zip(panels, speeds.items(), strict=True):
         for (name, line), colour in zip(_lines(curves), cycle(COLOURS)):
-            scored = [(run, own) for run in line if (own := run.accuracy) and own.score is not None and run.latency]
+            scored = [
+                (run, result) for run in line if (result := run.accuracy) and result.score is not None and run.latency
+            ]
             if not scored:
                 continue
             places = [speed(run) for run, _ in scored]
-            score, low, high = 100 * np.array([[own.score, own.low or 0, own.high or 0] for _, own in scored]).T
+            score, low, high = (
+                100 * np.array([[result.score, result.low or 0, result.high or 0] for _, result in scored]).T
+            )
             errors = np.array([score - low, high - score]).clip(0)
             panel.errorbar(places, score, errors, label=name, fmt="o-", color=colour, capsize=3, linewidth=1)
             labels += [

@@ -20,11 +20,12 @@ _MOST_BARS, _MOST_CURVES = 160, 16
 
 
 def distributions(runs: Sequence[RunData]) -> Figure:
-    """The fraction of values at or under each time."""
+    """Draw the fraction of each run's waits at or under each time."""
     metrics = [m for m in ("ttft", "itl") if any(getattr(stored.run, m) for stored in runs)] + ["latency"]
     figure, panels = new_figure(1, len(metrics), 3.4, sharey=True)
     names = [
-        as_label(" ".join(filter(None, [own.run.name, tags_text(own.run.tags)])) or f"run {own.run.id}") for own in runs
+        as_label(" ".join(filter(None, [data.run.name, tags_text(data.run.tags)])) or f"run {data.run.id}")
+        for data in runs
     ]
     fractions = np.concatenate([np.linspace(0, 0.98, 99), np.linspace(0.982, 1, 10)])
     for panel, metric in zip(panels, metrics, strict=True):
@@ -49,7 +50,7 @@ def distributions(runs: Sequence[RunData]) -> Figure:
 
 
 def requests(stored: RunData) -> Figure:
-    """A bar for each request, or for an even sample of them."""
+    """Draw a bar for each request, or for an even sample of them."""
     figure, (panel,) = new_figure(1, 1, 3.2)
     rows = stored.rows.where(~np.isnan(stored.rows["start_time"]))
     step = max(1, -(-len(rows) // _MOST_BARS))
@@ -88,22 +89,23 @@ class _Panel(NamedTuple):
 
 
 def _panels(stored: RunData, windows: Windows) -> list[_Panel]:
-    series, found = windows.series, []
-    for metric in [own for own in ("ttft", "itl") if getattr(stored.run, own)] or ["latency"]:
+    series, panels = windows.series, []
+    for metric in [name for name in ("ttft", "itl") if getattr(stored.run, name)] or ["latency"]:
         lines = {stat: series[f"{metric}.{stat}"] * 1e3 for stat in ("p50", "p99", "max")}
-        found.append(_Panel(f"{METRICS[metric].label} (ms)", lines))
-    found.append(_Panel(work_unit(stored.run), {"": series["throughput.output_tokens"]}))
+        panels.append(_Panel(f"{METRICS[metric].label} (ms)", lines))
+    panels.append(_Panel(work_unit(stored.run), {"": series["throughput.output_tokens"]}))
     load = {"in flight": series["in_flight"]} | ({"failed": series["errors"]} if series["errors"].any() else {})
-    found.append(_Panel("requests", load))
+    panels.append(_Panel("requests", load))
     by_unit: dict[str, dict[str, Floats]] = {}
     for name, values in windows.server.items():
         label, scale, unit = server_unit(name)
         if unit and np.nan_to_num(values).any():
             by_unit.setdefault(unit, {})[as_label(label)] = values * scale
-    return found + [_Panel(f"server ({unit})", lines) for unit, lines in by_unit.items()]
+    return panels + [_Panel(f"server ({unit})", lines) for unit, lines in by_unit.items()]
 
 
 def over_time(stored: RunData, narrow: bool = False) -> Figure:
+    """Draw a run's waits, errors and load, and its server's metrics, on one time axis."""
     if (windows := stored.windows) is None:
         return new_figure(1, 1, 1.5, narrow)[0]
     wanted = _panels(stored, windows)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
-from ...analysis import sweeps
+from ...analysis.capacity import reached_its_load, saturation, work_rate
 from ...config.load import PerfLoadSettings
 from ...config.settings import PerfSettings
 from ..loads import load_for, reachable_concurrency
@@ -26,12 +26,12 @@ def sweep(settings: PerfLoadSettings, steps: list[Step], note: Note) -> Planner[
             note("The sweep reached the highest concurrency that its options allow, and throughput was still growing.")
             return
         runs = yield from repeats(replace(steps[0], load=load, index=index), settings.repeat)
-        if all(map(sweeps.reached_its_load, runs)):
-            rates[concurrency] = fmean(map(sweeps.work_rate, runs))
+        if all(map(reached_its_load, runs)):
+            rates[concurrency] = fmean(map(work_rate, runs))
         if any(run.requests.failed > run.requests.sent / 10 for run in runs):
             note(f"The sweep stopped at concurrency {concurrency}, where over a tenth of the requests failed.")
             return
-        if sweeps.saturation(rates):
+        if saturation(rates):
             whose = "the client's" if any(run.warns("client_bound") for run in runs) else "the server's"
             note(f"The sweep stopped at concurrency {concurrency}, where {whose} throughput had stopped growing.")
             return
