@@ -48,7 +48,8 @@ def _conversations(conversations: Conversations) -> str:
     ended = f"{conversations.ended:,} of {conversations.started:,} conversations ended"
     if not conversations.duration:
         return ended
-    return f"{ended}, in {number(conversations.duration.p50)} s at the median and {number(conversations.duration.max)} s at most"
+    median, longest = number(conversations.duration.p50), number(conversations.duration.max)
+    return f"{ended}, in {median} s at the median and {longest} s at most"
 
 
 def _isolation(isolation: Isolation) -> str:

@@ -15,7 +15,7 @@ from evalkit.config.build import build_config
 from evalkit.config.settings import PerfSettings
 from evalkit.redact import Redactor
 from evalkit.report.terminal import Terminal
-from tests.support.processes import ROOT, query
+from tests.support.processes import ROOT, query, run
 from tests.support.scripted import faithful, whole
 
 SLA = """--sla-auto-tune --sla-params '[{"p99_ttft": "<=2s"}]'"""

@@ -92,7 +92,8 @@ def make():
 def _without_wording(value):
     """A later release may word its messages otherwise, and warn of more."""
     if isinstance(value, dict):
-        return {key: _without_wording(item) for key, item in value.items() if key not in ("warnings", "message")}
+        wording = ("warnings", "message", "text", "reason")
+        return {key: _without_wording(item) for key, item in value.items() if key not in wording}
     return [*map(_without_wording, value)] if isinstance(value, list) else value
 
 

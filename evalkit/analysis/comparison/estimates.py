@@ -145,7 +145,7 @@ class Estimator:
         return f"about {max(2, times)} times the {'repeats' if repeats else 'requests'} would settle it"
 
     def failures(self) -> Change:
-        """Return the change in failures as a difference, since the baseline is often zero. Its interval is Newcombe's."""
+        """Return the change in failures, with Newcombe's interval: a difference, as the baseline is often zero."""
         threshold, confidence = self._threshold, self._confidence
         if self.basis == "paired":  # the looks share the chance of error, since 1/2 + 1/6 + 1/12 + ... is 1
             looks = max(1, len(self._pairs.pairs))

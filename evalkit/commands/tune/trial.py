@@ -140,7 +140,8 @@ class Trial:
         self._gate_results["kl"] = fidelity.kl.mean if fidelity.kl else None
         if fidelity.verdict == "pass":
             return None
-        return f"{'It fails on fidelity' if fidelity.verdict == 'fail' else 'Its fidelity is inconclusive'}: {fidelity.reason}"
+        finding = "It fails on fidelity" if fidelity.verdict == "fail" else "Its fidelity is inconclusive"
+        return f"{finding}: {fidelity.reason}"
 
     def _score(self, port: int) -> str | None:
         config = self.plan.evaluation(self.values, port)
