@@ -1,21 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt --editable
-QUICK := analysis load/test_schedule.py load/test_replies.py run/test_conversations.py \
-	load/test_pacer.py run/test_planners.py run/test_stop_rules.py server/test_engine_model.py \
-	workload/test_samples.py workload/test_lengths.py plugins/test_apis.py plugins/test_conformance.py \
-	plugins/test_openai.py plugins/test_tasks.py
+# More processes than cores, since many of these tests wait for a scripted server.
+QUICK := -m "not slow" -n 6 --dist worksteal
+SLOW := -m slow -n 3 --dist loadgroup
 
 .PHONY: demo test quick lint docs floors sample bench gpu sanitize llama ollama
 
 demo: .venv/server
 	$(BIN)/evalkit perf --api openai
 
-test: lint llama ollama
-	$(BIN)/pytest -n 3 --dist loadgroup
+test: lint quick llama ollama
+	$(BIN)/pytest $(SLOW)
 
 quick: .venv/dev
-	$(BIN)/pytest -n 2 -m "not slow" $(QUICK:%=tests/%)
+	$(BIN)/pytest $(QUICK)
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -34,7 +33,8 @@ floors: llama ollama
 	sed -nE 's/^ +([A-Za-z0-9_-]+)(\[.*\])?>=([0-9.]+).*/\1==\3/p' setup.cfg > .venv/floors/pins.txt
 	.venv/floors/bin/pip install --quiet --constraint .venv/floors/pins.txt --editable ".[dev]" torchvision
 	.venv/floors/bin/python -m benchmarks.gpu --rehearse --results .venv/floors/rehearsal
-	.venv/floors/bin/pytest -n 3 --dist loadgroup
+	.venv/floors/bin/pytest $(QUICK)
+	.venv/floors/bin/pytest $(SLOW)
 
 # Real runs of the bundled server and of llama.cpp, for the notebooks, and the README's picture of a report.
 sample: .venv/dev llama

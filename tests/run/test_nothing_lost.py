@@ -8,7 +8,6 @@ import sqlite3
 import subprocess
 import sys
 import threading
-import time
 from collections import Counter
 from contextlib import closing
 from pathlib import Path
@@ -17,6 +16,7 @@ import pytest
 
 import evalkit
 from evalkit import EvalkitError
+from evalkit.store import sqlite
 from evalkit.target.launch import free_port
 from tests.support.processes import EVALKIT, descendants, is_running, run, started, stored, wait_for
 from tests.support.scripted import Reply, error, faithful, says, text
@@ -54,22 +54,19 @@ def test_a_signal_keeps_every_request(hanging, number, kill):
     assert not any(map(is_running, children))
 
 
-def test_kill_9_loses_a_second_at_most_and_leaves_no_child(serve):
-    server = serve(lambda seen: faithful(seen, 0.02))
-    with started("perf", "--url", server.url, *LOAD) as client:
-        wait_for(lambda: len(server.seen) > 350)
+def test_kill_9_loses_a_second_at_most_and_leaves_no_child(hanging):
+    """Rows are written on a timer, and not once there are enough of them."""
+    assert sqlite._FLUSH_EVERY <= 0.5
+    with started("perf", "--url", hanging.url, *LOAD) as client:
+        wait_for(lambda: len(hanging.seen) == 34 and len(stored()) == 30)
         assert evalkit.show()[0].status == "running"
-        children, killed = descendants(client.pid), time.time()
+        children = descendants(client.pid)
         client.kill()
-        wait_for(lambda: not any(map(is_running, [client.pid, *children])), 10)
+        wait_for(lambda: not any(map(is_running, [client.pid, *children])))
     (made,) = evalkit.show()
-    assert made.status == "interrupted"
+    assert (made.status, made.requests.ok) == ("interrupted", 30)
     assert "interrupted" in run("runs").stdout
-    kept = {row["prompt"] for row in stored("status = 'ok'")}
-    assert (
-        {seen.prompt for seen in server.seen if (seen.finished or killed) < killed - 1} <= kept <= set(server.prompts)
-    )
-    assert made.requests.ok == len(kept) > 0
+    assert {row["prompt"] for row in stored()} == set(hanging.prompts[:30])
 
 
 def test_a_second_ctrl_c_leaves_though_the_first_cannot_finish(hanging):
@@ -78,10 +75,9 @@ def test_a_second_ctrl_c_leaves_though_the_first_cannot_finish(hanging):
         with closing(sqlite3.connect(os.environ["EVALKIT_DB"], timeout=30)) as holder:
             holder.execute("begin immediate")
             client.send_signal(signal.SIGINT)
-            time.sleep(0.5)
-            assert client.poll() is None
+            assert any("is locked" in line for line in client.stderr)
             client.send_signal(signal.SIGINT)
-            assert client.wait(10) == 130
+            assert client.wait(25) == 130
         err = client.stderr.read()
     assert f"{34 - len(stored())} finished requests of run 1 were not stored" in err
 

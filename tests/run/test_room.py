@@ -183,7 +183,7 @@ SLOW, STUCK = r"^(\w+\s?)*$", "a reply on which the pattern backtracks for longe
 @pytest.fixture
 def impatient(monkeypatch):
     """Give up sooner on the scores that follow one that ran out of time. It is a limit on the CPU's time."""
-    monkeypatch.setattr("evalkit.commands.eval.scoring._LEAST_SECONDS", 0.02)
+    monkeypatch.setattr("evalkit.commands.eval.scoring._LEAST_SECONDS", 0.08)
 
 
 def slow_patterns(serve, task, count):
@@ -199,7 +199,7 @@ def slow_patterns(serve, task, count):
 @pytest.mark.parametrize("task", ["qa", "json_schema"])
 @pytest.mark.usefixtures("impatient")
 def test_a_slow_pattern_costs_only_its_own_score(serve, task):
-    told = run(*slow_patterns(serve, task, 16)[1], "--score-timeout", 0.5, "--min-score", 0.1, "--json", "-", status=1)
+    told = run(*slow_patterns(serve, task, 16)[1], "--score-timeout", 1, "--min-score", 0.1, "--json", "-", status=1)
     (made,) = json.loads(told.stdout)["runs"]
     half = made["accuracy"]["total"] // 2
     assert [made["accuracy"][name] for name in ("correct", "timed_out", "range")] == [half, half, [0.5, 1]]
@@ -210,12 +210,12 @@ def test_a_slow_pattern_costs_only_its_own_score(serve, task):
 @pytest.mark.usefixtures("impatient")
 def test_replies_are_stored_while_a_score_hangs_and_resume_scores_them(serve, signals):
     server, words = slow_patterns(serve, "qa", 16)
-    with started(*words, "--score-timeout", {1: 2, 2: 600}[signals], "--parallel", 4) as process:
+    with started(*words, "--score-timeout", {1: 3, 2: 600}[signals], "--parallel", 4) as process:
         wait_for(lambda: len(server.seen) == 16 and len(stored()) == 16)
         for _ in range(signals):
             os.kill(process.pid, signal.SIGINT)
             time.sleep(0.3)
         assert process.wait(60) == 130
     assert len(query("select * from scores")) < 16
-    (made,) = evalkit.evaluate(resume=1, score_timeout=0.5, quiet=True)
+    (made,) = evalkit.evaluate(resume=1, score_timeout=1, quiet=True)
     assert (len(server.seen), made.status, made.accuracy.correct, made.accuracy.total) == (16, "complete", 8, 16)

@@ -1,4 +1,5 @@
 import json
+import math
 import os
 import signal
 import sys
@@ -15,8 +16,15 @@ from tests.support.processes import ROOT, is_running, query, run, started, wait_
 from tests.support.simulated import pattern, request, summary
 from tests.support.sources import write_rows
 
-TUNABLE = ["env", f"PYTHONPATH={ROOT}", sys.executable, "-m", "tests.support.tunable", "{port}", "{answer}"]
+TUNABLE = ["env", f"PYTHONPATH={ROOT}", sys.executable, "-S", "-m", "tests.support.tunable", "{port}", "{answer}"]
+WITHIN_DRIFT = "evalkit.analysis.ranking.WITHIN_DRIFT"
 SMALL = {"command": TUNABLE, "parallel": 2, "number": 6, "warmup_num": 0, "prompt": "Hello", "quiet": True}
+
+
+@pytest.fixture
+def no_rematch(monkeypatch):
+    """Count no two settings as close, which would start each one's server four more times."""
+    monkeypatch.setattr(WITHIN_DRIFT, math.inf)
 
 
 def starts():
@@ -39,6 +47,7 @@ def test_a_setting_whose_replies_loop_does_not_win():
     assert (ranking["ranking"][1]["status"], "loop" in ranking["ranking"][1]["reason"]) == ("rejected", True)
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_simulators_are_ranked_and_sized_by_their_best_load_within_the_slo():
     """A request holds a slot for 20 ms and ten gaps. More than the slots only wait, and miss the SLO."""
     Path("t.yaml").write_text("""
@@ -73,6 +82,7 @@ def test_simulators_are_ranked_and_sized_by_their_best_load_within_the_slo():
     assert "several settings" in run("compare", "latest", "latest", status=2).stderr
 
 
+@pytest.mark.usefixtures("no_rematch")
 def test_values_are_arguments_and_never_shell_text():
     values = ["a b; touch pwned", "$(touch pwned)", "{port}", ["--x", 1], []]
     command = [*TUNABLE[:-1], "A", "{value}", '--json={"a": {port}}']
@@ -116,6 +126,7 @@ def test_no_setting_starts():
 
 @pytest.mark.parametrize("sign", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 @pytest.mark.parametrize("second", ["slow", "B"], ids=["starting", "loaded"])
+@pytest.mark.usefixtures("no_rematch")
 def test_no_process_is_left_and_it_resumes(sign, second):
     Path("t.json").write_text(json.dumps(SMALL | {"grid": {"answer": ["A", second]}, "number": 16}))
     with started("tune", "t.json") as tuning:
@@ -135,12 +146,13 @@ def test_no_process_is_left_and_it_resumes(sign, second):
     assert [own["status"] for own in done["tune"]["ranking"]] == ["ranked", "ranked"]
 
 
-def test_close_leaders_are_measured_again_in_alternation_and_equal_ones_tie():
+def test_close_leaders_are_measured_again_in_alternation(monkeypatch):
+    """That equal ones then tie is tested in simulated time, in test_batching.py."""
+    monkeypatch.setattr(WITHIN_DRIFT, 0)
     made = evalkit.tune(**SMALL, grid={"answer": ["A", "B"]})
     order = "".join(start["arguments"][0] for start in starts())
     assert order in ("AB" + "ABBAABBA", "AB" + "BAABBAAB")
     assert [len(own.rematch) for own in made.tune.ranking] == [4, 4]
-    assert made.tune.tied == [made.tune.ranking[1].name]
     assert evalkit.show().tune == made.tune
 
 
@@ -170,6 +182,7 @@ def test_a_gate_that_cannot_be_measured_passes_nothing():
     assert "no log probabilities" in " ".join(own.reason for own in made.tune.ranking)
 
 
+@pytest.mark.usefixtures("no_rematch")
 def test_the_first_setting_is_the_reference_although_it_differs_from_itself_under_load():
     gate = {"max_kl": 0.01, "fidelity": {"parallel": [1, 2], "number": 4}}
     made = evalkit.tune(**SMALL | {"command": [*TUNABLE[:-1], "noisy", "{n}"]}, **gate, grid={"n": [1, 2]})
@@ -177,6 +190,7 @@ def test_the_first_setting_is_the_reference_although_it_differs_from_itself_unde
     assert all(own.kl > 0 for own in made.tune.ranking)
 
 
+@pytest.mark.usefixtures("no_rematch")
 def test_resuming_tries_again_each_setting_whose_fidelity_is_unknown():
     options = SMALL | {"max_kl": 0.01, "fidelity": {"number": 4}, "grid": {"answer": ["A", "B"]}}
     assert statuses(evalkit.tune(**options).tune) == {"answer=A": "rejected", "answer=B": "rejected"}

@@ -1,12 +1,14 @@
 """Servers and paths whose replies would mislead: each is warned of, and passes nothing that it hides."""
 
 import json
+import time
 
 import pytest
 
 import evalkit
 from tests.support.processes import run, stored
 from tests.support.scripted import AB, DONE, STOP, Reply, delta, event, streaming, text, usage, whole
+from tests.support.simulated import request, summary
 from tests.support.sources import write_rows
 
 WORD = text("word ")
@@ -29,20 +31,28 @@ def test_an_unmeasured_metric_passes_no_slo(perf, serve, reply, slo, transport):
     assert runs.problems
 
 
-@pytest.mark.parametrize(
-    "steps",
-    [[0.8, *[0.0005, WORD] * 32], [0.2, WORD * 12, *[0.005, WORD] * 20]],
-    ids=["played back quickly", "the start held"],
-)
-def test_output_that_was_held_without_coming_all_at_once(perf, serve, steps):
-    (made,) = perf(serve(Reply([*steps, STOP, usage(32)])), prompt="Hi", number=3, parallel=3, slo="tpot<=10ms")
+def test_output_whose_start_was_held(perf, serve):
+    server = serve(Reply([0.2, WORD * 12, *[0.005, WORD] * 20, STOP, usage(32)]))
+    (made,) = perf(server, prompt="Hi", number=3, parallel=3, slo="tpot<=10ms")
     assert made.warns("buffered_stream")
     assert not made.slo.passed
 
 
-@pytest.mark.parametrize(("silence", "believed"), [(0, False), (0.4, True)])
+def test_output_that_was_held_and_played_back_quickly():
+    quick = {"gaps": [0.0005] * 31, "tpot": 0.0005, "output_events": 32, "completion_tokens": 32, "buffered": False}
+    made = summary([request(0.0, 0.8, 0.8155, **quick)] * 3, config={"slo": ["tpot<=10ms"]})
+    assert made.warns("buffered_stream")
+    assert not made.slo.passed
+
+
+@pytest.mark.parametrize(("silence", "believed"), [(0, False), (5, True)])
 def test_a_forced_length_is_believed_only_if_there_was_time_for_it(perf, serve, silence, believed):
-    server = serve(Reply([*[0.004, WORD] * 20, silence, STOP, usage(100)]))
+    """The silence is so many times as long as the visible tokens took."""
+
+    def answer(seen):
+        return Reply([*[0.004, WORD] * 20, lambda: time.sleep(silence * (time.time() - seen.at)), STOP + usage(100)])
+
+    server = serve(answer)
     (made,) = perf(server, prompt="Hi", number=2, max_tokens=100, ignore_eos=True)
     assert made.warns("usage_mismatch") != believed
 
@@ -114,7 +124,7 @@ def test_an_unmeasured_metric_passes_no_comparison(perf, serve, reply, code):
 )
 def test_each_has_its_own_warning(perf, serve, steps, code):
     (made,) = perf(serve(Reply(steps)), prompt="Hi", number=2)
-    assert {warning.code for warning in made.warnings} - {"few_samples", "client_bound"} == {code}
+    assert {warning.code for warning in made.warnings} - {"few_samples"} == {code}
 
 
 def cutting(context, tokens_a_word=1.0):

@@ -50,9 +50,9 @@ def log_normal(random, count, sigma=0.2, correlation=0.5):
 def simulated(random, slowdown=1.0, count=320, streams=8, failing=(), **run):
     """A closed loop whose TTFT and TPOT are log-normal, with sigma 0.2 and a lag-one correlation of 0.5."""
     free, made = [0.0] * streams, []
-    times = zip(0.1 * slowdown * log_normal(random, count), 0.02 * slowdown * log_normal(random, count), strict=True)
+    times = zip(*((usual * slowdown * log_normal(random, count)).tolist() for usual in (0.1, 0.02)), strict=True)
     for seq, (ttft, tpot) in enumerate(times):
-        stream, latency = int(np.argmin(free)), ttft + 9 * tpot
+        stream, latency = free.index(min(free)), ttft + 9 * tpot
         status = {"status": "failed", "error_kind": "http"} if seq in failing else {}
         made.append(request(free[stream], ttft, latency, [tpot] * 9, tpot=tpot, **status))
         free[stream] += latency
