@@ -90,6 +90,9 @@ def started(*words, **options):
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, 9)
+            if sys.exception() and process.stderr and not process.stderr.closed:
+                os.set_blocking(process.stderr.fileno(), False)
+                print(process.stderr.buffer.read())  # which tells why the test failed, if the command did
 
 
 def wait_for(condition, seconds=60):
