@@ -23,7 +23,7 @@ from evalkit import cli, plugin
 from evalkit.analysis import warnings
 from evalkit.plugin import registry
 from evalkit.store import schema
-from evalkit_plugins.tasks import declaration
+from evalkit_plugins.tasks import declared
 from tests.support import defective, reference
 from tests.support.processes import ROOT, SMOL, query, served
 from tests.support.scripted import Reply, says, streaming, with_logprobs
@@ -218,7 +218,7 @@ def test_the_keys_of_a_run_exist():
 def test_the_columns_and_the_keys_of_a_task_file_exist():
     for table, names in NAMES["columns"].items():
         assert set(names.split()) - set(schema.metadata.tables[table].columns.keys()) == set(), table
-    assert set(NAMES["task_file"].split()) - {*declaration.Declaration.declared(), *declaration._FLAGS} == set()
+    assert set(NAMES["task_file"].split()) - {*declared.Declaration.declared(), *declared._FLAGS} == set()
 
 
 def test_the_routes_exist():

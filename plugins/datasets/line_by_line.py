@@ -6,8 +6,7 @@ from typing import Any
 
 from evalkit.plugin import BadRowError, Batch, Context, Conversation, Dataset, Row, Turn
 
-from ..row_prompts import as_prompt, given_prompt, prompt_key, whole_prompt
-from ..scorers.cells import from_json, tool_definitions
+from ..user_rows import as_prompt, from_json, given_prompt, prompt_key, tool_definitions, whole_prompt
 
 # Beside `prompt`, any of these makes an object a request body, not a record with other columns.
 _REQUEST_FIELDS = {

@@ -1,16 +1,28 @@
-"""Public sets of text, which are downloaded unless --dataset-path has a copy."""
+"""Public sets of text: one that comes with evalkit, and those that are downloaded unless --dataset-path has a copy."""
 
 import re
+import tomllib
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 
 from evalkit.plugin import BadRowError, Context, Conversation, Dataset, EvalkitError, Files, Row, Turn, option
 
-from ..row_prompts import whole_prompt
+from ..user_rows import whole_prompt
 from .line_by_line import turns_of
 
 _SUFFIXES = ("parquet", "jsonl", "json", "csv", "tsv", "jsonl.gz", "json.gz", "csv.gz", "txt")
 _NOT_DATA = re.compile(r"(^|/)(dataset_infos?|dataset_dict|state|configuration)\.json$")
+
+
+class Varied(Dataset):
+    """Forty prompts of prose, code and maths, in several languages. A few are long."""
+
+    def load(self, context: Context) -> list[str]:
+        prompts: list[str] = tomllib.loads(Path(__file__).with_name("varied.toml").read_text(encoding="utf-8"))[
+            "prompts"
+        ]
+        return prompts
 
 
 def _question(row: Row, chat: bool) -> Turn:

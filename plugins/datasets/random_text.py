@@ -1,12 +1,16 @@
-"""Random words, of an exact length in tokens."""
+"""Random words of an exact length in tokens: alone, with pictures, as an agent's turns, or as documents to rank."""
 
+import io
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import count
 from random import Random
-from typing import Literal
+from typing import ClassVar, Literal
 
-from evalkit.plugin import Batch, Context, Conversation, Dataset, EvalkitError, Turn, option
+from evalkit.plugin import Batch, Context, Conversation, Dataset, EvalkitError, Image, Message, Turn, option
+
+_SUB_AGENTS, _SUB_AGENT_TURNS = (2, 3), (2, 4)
 
 
 def _length_sampler(
@@ -102,3 +106,102 @@ class RandomRerank(Dataset):
             tokens = context.shape_random.randint(*bounds)
             size = max(1, round(tokens * self.document_length_ratio))
             yield Turn(Batch([context.words(size) for _ in range(self.num_documents)], context.words(tokens)))
+
+
+class RandomVision(RandomText):
+    """Random words and drawn images, whose tokens come on top of the length."""
+
+    image_width: int = option(224, "In pixels.", minimum=1, maximum=8192)
+    image_height: int = option(224, "In pixels.", minimum=1, maximum=8192)
+    image_num: int = option(1, "Images in each request.", minimum=1, maximum=256)
+    image_format: Literal["RGB", "RGBA", "L"] = option("RGB", "The colour mode of the PNG.")
+    image_patch_size: int = option(
+        28, "Pixels to a token's side, to estimate with if the server reports no usage.", minimum=1
+    )
+
+    def finished(self, turn: Turn, context: Context) -> Turn:
+        patches = math.ceil(self.image_width / self.image_patch_size) * math.ceil(
+            self.image_height / self.image_patch_size
+        )
+        images = [Image(self._draw(context.text_random), tokens=patches) for _ in range(self.image_num)]
+        return replace(turn, prompt=[Message("user", [turn.messages[0].text, *images])])
+
+    def _draw(self, random: Random) -> bytes:
+        """Return shapes on blotches of colour, which give a PNG of about a photograph's size."""
+        import PIL.Image
+        import PIL.ImageDraw
+
+        width, height = self.image_width, self.image_height
+        coarse = (math.ceil(width / 8), math.ceil(height / 8))
+        blotches = PIL.Image.frombytes("RGB", coarse, random.randbytes(3 * coarse[0] * coarse[1]))
+        picture = blotches.resize((width, height), PIL.Image.Resampling.BILINEAR)
+        pen = PIL.ImageDraw.Draw(picture)
+        for _ in range(random.randint(1, 5)):
+            left, top = random.randrange(width), random.randrange(height)
+            box = (left, top, left + random.randint(0, width // 3), top + random.randint(0, height // 3))
+            random.choice([pen.rectangle, pen.ellipse])(box, fill=tuple(random.randbytes(3)))
+        file = io.BytesIO()
+        picture.convert(self.image_format).save(file, "PNG", compress_level=1)
+        return file.getvalue()
+
+
+class RandomAgent(RandomText):
+    """Random conversations of an agent. --prefix-length is its system prompt, and --input-tokens a tool's result."""
+
+    defaults = {"multi_turn": True}
+
+    sub_agent_chance: float = option(
+        0.1, "That two or three sub-agents run before a turn.", metavar="FRACTION", minimum=0, maximum=1
+    )
+
+    def load(self, context: Context) -> Iterator[Conversation]:
+        random, delay = context.shape_random, context.tool_delay()
+        length, cap = self.length_samplers(context)
+        systems: dict[tuple[int, bool], str] = {}
+
+        def opening(variant: int, sub_agent: str | None) -> Turn:
+            """Sub-agents have a system prompt of their own, of half the length."""
+            key, size = (variant, sub_agent is None), self.prefix_length // (2 if sub_agent else 1)
+            shared = size if key in systems else 0
+            if key not in systems:
+                systems[key] = context.words(size)
+            messages = [Message("system", systems[key]), Message("user", context.words(length()))]
+            return Turn(messages if size else messages[1:], cap(), None, shared, think_time=0.0, sub_agent=sub_agent)
+
+        def result(sub_agent: str | None) -> Turn:
+            # A message of the user, since a server refuses a result for a call that its model did not make.
+            return Turn(context.words(length()), cap(), think_time=delay * random.expovariate(1), sub_agent=sub_agent)
+
+        for index in count():
+            variant, names = index % self.prefix_count, count(1)
+            turns = [opening(variant, None)]
+            for _ in range(random.randint(*context.turn_range()) - 1):
+                for _ in range(random.randint(*_SUB_AGENTS) if random.random() < self.sub_agent_chance else 0):
+                    name = f"agent {next(names)}"
+                    turns += [
+                        opening(variant, name),
+                        *(result(name) for _ in range(random.randint(*_SUB_AGENT_TURNS) - 1)),
+                    ]
+                turns.append(result(None))
+            yield Conversation(turns)
+
+
+class SpeedBenchmark(Dataset):
+    """Two completions each of 1, 6144, 14336 and 30720 tokens, with metrics for each length."""
+
+    synthetic = True
+    lengths: ClassVar[tuple[int, ...]] = (1, 6144, 14336, 30720)
+    defaults = {"apply_chat_template": False, "number": 2 * len(lengths), "output_tokens": 2048}
+
+    def load(self, context: Context) -> Iterator[Turn]:
+        while True:  # fresh words each time: one repeated character would measure the prefix cache
+            for length in sorted(2 * self.lengths):
+                tokens = max(length, context.template_tokens + 1)
+                yield Turn(context.prompt_of_length(tokens), tokens=tokens, label=f"{length} in")
+
+
+class SpeedBenchmarkLong(SpeedBenchmark):
+    """The same, of 63488 and 129024 tokens."""
+
+    lengths = (63488, 129024)
+    defaults = {**SpeedBenchmark.defaults, "number": 2 * len(lengths)}

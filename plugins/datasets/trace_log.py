@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from evalkit.plugin import BadRowError, EvalkitError
 
-from ..scorers.cells import from_json, structured
+from ..user_rows import from_json, structured
 from .timestamps import TimeColumn
 
 # Azure's, BurstGPT's and Mooncake's come first, in that order, where they differ.

@@ -9,7 +9,7 @@ from typing import Any
 
 from evalkit.plugin import BadRowError, Context, Row, Trace, Turn, option
 
-from ..row_prompts import prompt_key
+from ..user_rows import prompt_key
 from . import timestamps
 from .line_by_line import request_turn
 from .timestamps import PER_SECOND, UNIT_NAMES

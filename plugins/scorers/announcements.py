@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from .run_on import CORRECTION, latest_markers, read_answer
-from .sentences import first_sentence
+from .words import first_sentence
 from .wrapping import unwrapped
 
 _MARKER = re.compile(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from evalkit.plugin import Answer, BadRowError, Score, Scorer
 
-from .cells import from_json, structured
+from ..user_rows import from_json, structured
 
 _OPTIONAL = ""  # among an argument's allowed values
 _IGNORED_IN_TEXT = str.maketrans("'", '"', " ,./-_*^")

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from evalkit.plugin import Answer, BadRowError, Score, Scorer
 
-from .cells import structured
+from ..user_rows import structured
 from .wrapping import unwrapped
 
 SCHEMAS = ("json_schema", "schema")

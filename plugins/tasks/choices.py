@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from evalkit.plugin import BadRowError, Row
 
-from ..scorers.cells import is_blank, structured, text_of
 from ..scorers.letters import letters
+from ..user_rows import is_blank, structured, text_of
 from . import columns
 
 LETTERED = re.compile(r"\(?([A-Za-z])[.):]\s+(.+)", re.DOTALL)

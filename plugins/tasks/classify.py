@@ -9,9 +9,9 @@ from typing import Any
 from evalkit.plugin import Answer, BadRowError, Context, EvalkitError, Row, Sample, Score, option
 
 from ..scorers.announcements import said_in
-from ..scorers.cells import text_of
 from ..scorers.run_on import CORRECTION, latest_markers, read_answer
 from ..scorers.words import clauses, is_denied, places, words
+from ..user_rows import text_of
 from . import columns
 
 _TEXTS = ("text", "sentence", "review", *columns.QUESTIONS)

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from evalkit.plugin import BadRowError, Context, EvalkitError, Files, Message, Row, Task, option
 
-from .. import row_prompts
-from ..scorers.cells import is_blank, structured, text_of
+from .. import user_rows
+from ..user_rows import is_blank, structured, text_of
 
 T = TypeVar("T")
 QUESTIONS = ("question", "prompt", "problem", "query", "input", "text")
@@ -70,25 +70,25 @@ class Asked(NamedTuple):
 
 def asked(row: Row) -> Asked:
     """Return what a row asks. In a conversation, the question is the last message from the user."""
-    row_fields, given = fields(row), row_prompts.given_prompt(row)
-    if prompt_key := row_prompts.prompt_key(given):  # a whole request
+    row_fields, given = fields(row), user_rows.given_prompt(row)
+    if prompt_key := user_rows.prompt_key(given):  # a whole request
         row_fields.setdefault("system", given.get("system") or given.get("instructions"))
         row_fields.setdefault("tools", given.get("tools"))
         # The reader names the fields that nothing has read, and so tells the user of these.
         settings = {name: value for name, value in given.items() if name not in (prompt_key, *_NOT_SETTINGS)}
         row_fields.update({f"request.{name}": value for name, value in settings.items()})
         given = given[prompt_key]
-    prompt = row_prompts.as_prompt(given)
+    prompt = user_rows.as_prompt(given)
     if isinstance(prompt, str):
-        return Asked(prompt, "\n\n".join(row_prompts.passages(row, prompt)), row_prompts.earlier_messages(row))
-    messages = [item for item in row_prompts.whole_prompt(row, given) if isinstance(item, Message)]
+        return Asked(prompt, "\n\n".join(user_rows.passages(row, prompt)), user_rows.earlier_messages(row))
+    messages = [item for item in user_rows.whole_prompt(row, given) if isinstance(item, Message)]
     while messages and messages[-1].role == "assistant":
         row_fields["recorded_reply"] = messages.pop().text
     if not (messages and messages[-1].role == "user" and all(isinstance(part, str) for part in messages[-1].parts)):
         raise BadRowError("its question is not text, or its conversation does not end in a text from the user")
     if messages[-1].fields.get("images"):  # as Ollama's messages have them
         raise BadRowError("its question has images, which this task does not send")
-    return Asked(messages[-1].text, "\n\n".join(row_prompts.passages(row, messages[-1].text)), messages[:-1])
+    return Asked(messages[-1].text, "\n\n".join(user_rows.passages(row, messages[-1].text)), messages[:-1])
 
 
 def read(context: Context, parse: Callable[[Row], T], column: Sequence[str] = QUESTIONS) -> Iterator[T]:

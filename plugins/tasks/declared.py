@@ -1,26 +1,147 @@
-"""Tasks that a file declares: a user's own, and the built-in ones that need no code."""
+"""Tasks that a file declares, a user's own and the built-in ones that need no code, and the keys of such a file."""
 
 import json
+import re
 import tomllib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
-from evalkit.plugin import Answer, BadRowError, Context, EvalkitError, Files, Row, Sample, Score, Scores, Task
+from evalkit.plugin import (
+    Answer,
+    BadRowError,
+    Context,
+    EvalkitError,
+    Files,
+    Options,
+    Row,
+    Sample,
+    Score,
+    Scorer,
+    Scores,
+    Task,
+    find_scorer,
+    option,
+    suggest,
+)
 
-from ..scorers.cells import is_blank, text_of
 from ..scorers.decimal_commas import notations
 from ..scorers.numbers import as_details
+from ..user_rows import is_blank, text_of
 from . import columns
 from .choices import with_wrong_answers
-from .declaration import JUDGE, LETTER, Declaration
+from .columns import key_of
 from .multiple_choice import MultipleChoice, Question, shuffled_if_needed
+
+_JUDGE, _LETTER = "judge", "letter"
+_HUB = "hf:"
+_PLACEHOLDER = re.compile(r"(\\[A-Za-z]+)?\{(\w+)\}")  # after a LaTeX command, as in \boxed{x}, it is only text
+_BUILT_IN_PLACEHOLDERS = ("question", "context", "choices", "labels")
+# Flags whose default a file may set. One that is passed around must not be able to choose a server, or to run code.
+_FLAGS = (
+    *("prompt_column", "answer_column", "choices_column", "answer_format", "encoding", "skip_bad_rows"),
+    *("few_shot", "samples", "max_tokens", "temperature", "top_p", "stop", "judge_rubric"),
+)
 
 T = TypeVar("T")
 _TEST_SPLIT = ("test*", "*/test*")
 _ANSWERS = (*columns.ANSWERS, "correct answer", "solution")
+
+
+class Declaration(Options):
+    """Its options are the keys of the file. They are never flags."""
+
+    description: str = option("")
+    dataset_path: str | None = option(None)
+    modelscope_id: str | None = option(None)
+    files: tuple[str, ...] = option(())
+    example_files: tuple[str, ...] = option(())
+    prompt_template: str | None = option(None)
+    subset_column: str | None = option(None)
+    solution_column: str | None = option(None)
+    wrong_columns: tuple[str, ...] = option(())
+    unused_columns: tuple[str, ...] = option(())
+    shuffle: bool = option(True)
+    scorers: Any = option(None)
+    flags: dict[str, Any] = option({})
+
+    @classmethod
+    def of(cls, keys: Mapping[str, Any], folder: Path) -> Self:
+        task_keys = [name for name in cls.declared() if name != "flags"]
+        if unknown := [name for name in keys if name not in (*task_keys, *_FLAGS)]:
+            hint = suggest(unknown[0], [*task_keys, *_FLAGS]) or f" It may have: {', '.join([*task_keys, *_FLAGS])}."
+            raise EvalkitError(f"There is no key {unknown[0]}.{hint}")
+        made = cls.build({**keys, "flags": None})
+        made.flags.update({name: keys[name] for name in _FLAGS if name in keys})
+        if made.dataset_path and not made.hub:
+            made.flags["dataset_path"] = str(folder / Path(made.dataset_path).expanduser())
+        if str(made.flags.get("judge_rubric")).startswith("@"):
+            raise EvalkitError("Write the judge_rubric in the file itself, without an @.")
+        made.check_template()
+        return made
+
+    @property
+    def hub(self) -> str | None:
+        path = self.dataset_path or ""
+        return path.removeprefix(_HUB) if path.startswith(_HUB) else None
+
+    @cached_property
+    def named_scorers(self) -> dict[str, dict[str, Any]]:
+        """Each scorer's options, by its name."""
+        by_name: dict[str, dict[str, Any]] = {}
+        for item in self.scorers if isinstance(self.scorers, list) else [self.scorers]:
+            options = dict(item) if isinstance(item, dict) else {"name": item}
+            name = options.pop("name", None)
+            if not isinstance(name, str) or name in by_name:
+                raise EvalkitError('It needs its scorers, each named once, such as: scorers = ["exact", "f1"].')
+            by_name[name] = options
+        if not by_name:
+            raise EvalkitError('Its list of scorers is empty. Name one, such as: scorers = ["exact"].')
+        if _LETTER in by_name and by_name.keys() - {_LETTER, _JUDGE}:
+            raise EvalkitError("The scorer letter reads the rows as multiple choice, so it goes with no other.")
+        return by_name
+
+    @cached_property
+    def local_scorers(self) -> dict[str, Scorer]:
+        """The scorers other than the judge. They score each reply as it arrives."""
+        return {name: find_scorer(name, **options) for name, options in self.named_scorers.items() if name != _JUDGE}
+
+    @property
+    def scoring_version(self) -> str:
+        """It changes with the file's scorers, their options and their own versions."""
+        described = [
+            f"{name}.{scorer.version}" + (json.dumps(scorer.changed(), sort_keys=True) if scorer.changed() else "")
+            for name, scorer in self.local_scorers.items()
+        ]
+        return "+".join(described) or "1"
+
+    @cached_property
+    def columns(self) -> list[str]:
+        """The template's placeholders that stand for a column."""
+        placeholders = _PLACEHOLDER.finditer(self.prompt_template or "")
+        return list(dict.fromkeys(m[2] for m in placeholders if not m[1] and m[2] not in _BUILT_IN_PLACEHOLDERS))
+
+    def check_template(self) -> None:
+        template = self.prompt_template
+        if template is None:
+            return
+        if _LETTER in self.named_scorers and "{choices}" not in template:
+            raise EvalkitError("Its prompt_template needs {choices}, or the model is not shown the options.")
+        if "{question}" in template:
+            return
+        if not self.columns:
+            raise EvalkitError("Its prompt_template needs {question}, or a column's name in braces.")
+        asked = key_of(self.flags.setdefault("prompt_column", self.columns[0]))
+        if asked not in map(key_of, self.columns):
+            raise EvalkitError(f"Its prompt_template needs {{question}}, or the model is not shown {asked}.")
+
+    def whole_template(self, usual: str) -> str:
+        """Return the template with a place for a row's passage. Where there is none, that leaves no trace."""
+        template = self.prompt_template or usual
+        return template if "{context}" in template else f"{{context}}\n\n{template}"
 
 
 class _Declared(columns.FromRows):
@@ -58,10 +179,10 @@ class _Declared(columns.FromRows):
         fields, values = columns.fields(row), {}
         answer_names = [self.answer_column] if self.answer_column else [n for n in _ANSWERS if n in fields][:1]
         for name in self.declaration.columns:
-            key = columns.key_of(name)
+            key = key_of(name)
             if key not in fields:
                 raise BadRowError(f"{row.missing(key)}, and the task's prompt_template has {{{name}}}")
-            if key in map(columns.key_of, answer_names):
+            if key in map(key_of, answer_names):
                 raise BadRowError(f"the task's prompt_template has {{{name}}}, which would show the model the answer")
             value = fields[key]
             if isinstance(value, list | dict):
@@ -70,9 +191,9 @@ class _Declared(columns.FromRows):
                 values[name] = "" if is_blank(value) else text_of(value)
         for name, value in values.items():
             if value != str(row.prompt()).strip():
-                fields[columns.key_of(name)] = None
+                fields[key_of(name)] = None
         for name in fields:
-            if any(fnmatchcase(name, columns.key_of(pattern)) for pattern in self.declaration.unused_columns):
+            if any(fnmatchcase(name, key_of(pattern)) for pattern in self.declaration.unused_columns):
                 fields.get(name)  # the reader names only the fields that nothing has read
         return values
 
@@ -155,7 +276,7 @@ class _Choosing(_Declared, MultipleChoice):
 
     def _declared_question(self, row: Row) -> Question:
         values, wrong = self._template_values(row), self.declaration.wrong_columns
-        if any(columns.key_of(name) in columns.fields(row) for name in wrong):
+        if any(key_of(name) in columns.fields(row) for name in wrong):
             choices = with_wrong_answers(row, self.answer(row, _ANSWERS), wrong)
             question = Question(columns.asked(row), choices, self.subset(row), {"letter": (0,)}, must_shuffle=True)
         else:
@@ -170,7 +291,7 @@ class TaskFile(Task):
     def declare(cls, keys: Mapping[str, Any], folder: Path) -> type[Task]:
         """Return the task that a file's keys describe. Its paths start from `folder`."""
         declaration = Declaration.of(keys, folder)
-        base = _Choosing if LETTER in declaration.named_scorers else _Answering
+        base = _Choosing if _LETTER in declaration.named_scorers else _Answering
         attributes = {
             "__doc__": declaration.description or cls.__doc__,
             "__module__": __name__,
@@ -178,7 +299,7 @@ class TaskFile(Task):
             "defaults": declaration.flags,
             "template": declaration.whole_template(base.template),
             "version": MultipleChoice.version if base is _Choosing else declaration.scoring_version,
-            "needs_judge": JUDGE in declaration.named_scorers,
+            "needs_judge": _JUDGE in declaration.named_scorers,
             "has_own_score": bool(declaration.local_scorers),
             "has_data": declaration.dataset_path is not None,
         }

@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 from evalkit.plugin import Answer, BadRowError, Context, EvalkitError, Row, Sample, Score, option
 
-from ..scorers.cells import structured, text_of
 from ..scorers.choice import SEVERAL, Letter
 from ..scorers.letters import letters
+from ..user_rows import structured, text_of
 from . import columns
 from .choices import LETTERED, Choices, choices_of, split_off
 

@@ -10,7 +10,7 @@ import pytest
 import evalkit
 from evalkit import EvalkitError
 from evalkit.plugin import Answer, find_scorer
-from evalkit_plugins.scorers.letter_sets import all_chosen
+from evalkit_plugins.scorers.choice import all_chosen
 from evalkit_plugins.scorers.letters import chosen
 from evalkit_plugins.scorers.numbers import final_number, lone_number, written
 from evalkit_plugins.tasks.classify import label_in

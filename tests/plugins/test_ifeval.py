@@ -4,9 +4,8 @@ import pytest
 
 import evalkit
 from evalkit import EvalkitError
-from evalkit_plugins.scorers.ifeval import problems
-from evalkit_plugins.scorers.instructions import CHECKS
-from evalkit_plugins.scorers.sentences import count_sentences
+from evalkit_plugins.scorers.ifeval import CHECKS, problems
+from evalkit_plugins.scorers.words import count_sentences
 from tests.support.processes import run
 from tests.support.scripted import error, says
 from tests.support.sources import exam, write_rows

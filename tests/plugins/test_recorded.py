@@ -8,8 +8,8 @@ import pytest
 import evalkit
 from evalkit import EvalkitError
 from evalkit.target.scraper import read_page
+from evalkit_plugins.apis.json_api import SERVER_METRICS
 from evalkit_plugins.apis.openai import OpenAI
-from evalkit_plugins.apis.server_metrics import SERVER_METRICS
 from tests.load.test_replies import stamped
 from tests.support.processes import ROOT, stored
 from tests.support.replies import Case

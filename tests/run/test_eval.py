@@ -10,7 +10,7 @@ import pytest
 import evalkit
 from evalkit.load.repairs import split_reasoning
 from evalkit.plugin import Score
-from evalkit_plugins.tasks.gsm8k import Gsm8k
+from evalkit_plugins.tasks.free_text import Gsm8k
 from tests.support.processes import query, run, started, stored, wait_for
 from tests.support.questions import asked, evaluate, flags, sums
 from tests.support.scripted import DONE, STOP, Reply, delta, error, event, says, text

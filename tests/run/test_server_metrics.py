@@ -4,7 +4,7 @@ import pytest
 
 import evalkit
 from evalkit.target.scraper import read_page
-from evalkit_plugins.apis.server_metrics import SERVER_METRICS
+from evalkit_plugins.apis.json_api import SERVER_METRICS
 from tests.support.processes import ROOT, query, run, served
 from tests.support.scripted import Reply, faithful
 
