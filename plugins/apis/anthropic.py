@@ -55,11 +55,8 @@ def _messages(messages: list[Message]) -> list[content.Json]:
         results, has_content = [], content.has_content(message)
         if calls:
             uses = [{"type": "tool_use", "id": c.id, "name": c.name, "input": _input(c.arguments)} for c in calls]
-            blocks = [
-                *message.fields.get(_THINKING_BLOCKS, ()),
-                *map(_part, message.parts if has_content else ()),
-                *uses,
-            ]
+            parts = map(_part, message.parts) if has_content else ()
+            blocks = [*message.fields.get(_THINKING_BLOCKS, ()), *parts, *uses]
         if calls or has_content or message.role != "assistant":
             written.append({"role": message.role, "content": blocks})
     return list(written)
@@ -113,7 +110,7 @@ class _Parser(JsonParser):
         elif kind == "message_start":
             # Its output count is a placeholder, which would be wrong if the stream never sent the final one.
             self._usage(section(section(event, "message"), "usage") | {"output_tokens": None})
-            self._identify(section(event, "message"))
+            self.identify(section(event, "message"))
         elif kind == "message_delta":
             self._usage(section(event, "usage"))
             self._finish(delta)
@@ -126,7 +123,7 @@ class _Parser(JsonParser):
         for index, block in enumerate(reply["content"]):
             self._open(index, block)
             self._close(index)
-        self._identify(reply)
+        self.identify(reply)
         self._usage(section(reply, "usage"))
         self._finish(reply)
         return True
@@ -154,11 +151,6 @@ class _Parser(JsonParser):
             self.reply.extra(hidden_reasoning=True)
         if arguments := self._calls.pop(index, ""):
             self.reply.tool_call(index, "", arguments)
-
-    def _identify(self, message: Event) -> None:
-        if message.get("id"):
-            self.reply.identify(str(message["id"]))
-        self.note_model(message)
 
     def _finish(self, ending: Event) -> None:
         if self._has_calls and self._thinking:
@@ -215,6 +207,5 @@ class Anthropic(Generating):
 
     def probe(self, turn: Turn, target: Target) -> Request:
         # A thinking budget must be below max_tokens, so thinking is left out of the probe.
-        return self.request(
-            replace(turn, fields={**turn.fields, "max_tokens": turn.max_tokens or 1, "thinking": None}), target
-        )
+        fields = {**turn.fields, "max_tokens": turn.max_tokens or 1, "thinking": None}
+        return self.request(replace(turn, fields=fields), target)

@@ -7,13 +7,11 @@ import re
 import wave
 from typing import Any
 
-from evalkit.plugin import Audio, EvalkitError, Launch, Message, Parser, Reply, Request, Server, Target, Turn, option
+from evalkit.plugin import Audio, EvalkitError, Message, Parser, Reply, Request, Target, Turn, option
 
-from .json_api import Body, JsonApi, bundled_server
+from .json_api import Body, JsonApi
 from .json_events import Event, JsonParser, section
 from .openai_reply import OpenAIParser
-
-_DEMO_MODEL = "openai/whisper-tiny"
 
 
 def _silence() -> Audio:
@@ -96,6 +94,7 @@ class Transcription(JsonApi):
 
     parser_class = _Parser
     routes = ("/audio/transcriptions",)
+    demo_model = "openai/whisper-tiny"
     optional = {"stream_include_usage": None, "temperature": None}
     defaults = {"dataset": "random_audio", "file_dataset": "audio"}
 
@@ -104,9 +103,6 @@ class Transcription(JsonApi):
     language: str | None = option(
         None, "The audio's language, such as en. Default: the server detects it.", metavar="CODE"
     )
-
-    def is_chat(self, target: Target) -> bool:
-        return False
 
     def request(self, turn: Turn, target: Target) -> Request:
         if len(turn.media) != 1 or not isinstance(audio := turn.media[0], Audio):
@@ -127,9 +123,6 @@ class Transcription(JsonApi):
 
     def probe(self, turn: Turn, target: Target) -> Request:
         return self.request(Turn([Message("user", [_silence()])]), target)
-
-    def server(self, launch: Launch) -> Server:
-        return bundled_server(launch, demo=_DEMO_MODEL)
 
 
 class Translation(Transcription):

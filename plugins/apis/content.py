@@ -1,10 +1,9 @@
 """Writes messages, earlier tool calls and tool definitions, where several APIs have the same format."""
 
 import base64
-import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from evalkit.plugin import Audio, EvalkitError, Image, Message, ToolCall, Turn
 
@@ -57,37 +56,21 @@ def tools(turn: Turn, write: Callable[[dict[str, Any]], Json]) -> list[Json] | N
     return [one(tool) for tool in turn.tools] or None
 
 
-class HistoryEntry(NamedTuple):
-    """A message, with the tool calls that it makes or answers."""
+def paired_history(messages: Sequence[Message]) -> Iterator[tuple[Message, list[ToolCall], str | None]]:
+    """Yield each message, its tool calls, and the id of the call that it answers.
 
-    message: Message
-    calls: list[ToolCall]
-    result_of: str | None  # the id of the call that this message answers
-
-
-def _arguments_text(arguments: Any) -> str:
-    return arguments if isinstance(arguments, str) else json.dumps(arguments or {}, ensure_ascii=False)
-
-
-def with_text_arguments(call: Any) -> Any:
-    """Return a tool call with its arguments as JSON text."""
-    if not (isinstance(call, dict) and isinstance(function := call.get("function"), dict)):
-        return call
-    return call | {"function": function | {"arguments": _arguments_text(function.get("arguments"))}}
-
-
-def paired_history(messages: Sequence[Message]) -> Iterator[HistoryEntry]:
-    """Pair tool calls with their results. Older logs have no ids, and there results answer calls in order."""
+    Older logs have no ids, and there results answer calls in order.
+    """
     unanswered: list[str] = []
     for place, message in enumerate(messages):
         if results := message.tool_results:
             call_id = results[0].call_id or next(iter(unanswered), f"call_{place}")
             unanswered = [other for other in unanswered if other != call_id]
-            yield HistoryEntry(message, [], call_id)
+            yield message, [], call_id
             continue
         calls = [replace(call, id=call.id or f"call_{place}_{n}") for n, call in enumerate(message.tool_calls)]
         unanswered = [call.id for call in calls]
-        yield HistoryEntry(message, calls, None)
+        yield message, calls, None
 
 
 def has_content(message: Message) -> bool:

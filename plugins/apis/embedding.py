@@ -7,12 +7,11 @@ from typing import Any
 
 import msgspec
 
-from evalkit.plugin import Batch, EvalkitError, Launch, Reply, Request, Server, Target, Turn
+from evalkit.plugin import Batch, EvalkitError, Reply, Request, Target, Turn
 
-from .json_api import JsonApi, bundled_server, whole_number
+from .json_api import JsonApi, whole_number
 from .json_events import JsonParser, section
 
-_DEMO_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 _OF_LISTS = b"[], \t\r\n"
 _OF_NUMBERS = _OF_LISTS + b"0123456789+-.eE"
 
@@ -82,9 +81,7 @@ class Embedding(JsonApi):
 
     parser_class = _EmbeddingParser
     routes = ("/embeddings",)
-
-    def is_chat(self, target: Target) -> bool:
-        return False
+    demo_model = "sentence-transformers/all-MiniLM-L6-v2"
 
     def request(self, turn: Turn, target: Target) -> Request:
         batch = turn.prompt if isinstance(turn.prompt, Batch) and turn.prompt.query is None else None
@@ -95,9 +92,6 @@ class Embedding(JsonApi):
         count = len(given) if batch else 1
         return self.post(body, target, inputs=count, results=count)
 
-    def server(self, launch: Launch) -> Server:
-        return bundled_server(launch, demo=_DEMO_MODEL)
-
 
 class Rerank(JsonApi):
     """Ranks documents against a query, as vLLM, SGLang, llama.cpp, TEI, Jina and Cohere do."""
@@ -106,9 +100,6 @@ class Rerank(JsonApi):
     routes = ("/rerank", "/reranks", "/reranking")
     optional = {"documents": "texts"}  # as TEI calls them
     defaults = {"dataset": "random_rerank", "file_dataset": "rerank"}
-
-    def is_chat(self, target: Target) -> bool:
-        return False
 
     def request(self, turn: Turn, target: Target) -> Request:
         if not isinstance(batch := turn.prompt, Batch) or batch.query is None or turn.tools:

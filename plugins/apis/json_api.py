@@ -15,8 +15,6 @@ from .json_events import error_message, loads, section
 Body = dict[str, Any]
 _VERSION_PAGES = ("/version", "/props", "/api/version", "/server_info")  # of vLLM, llama.cpp, Ollama and SGLang
 
-DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
 # Maps the Prometheus metrics of vLLM, SGLang, llama.cpp and the bundled server to one set of names.
 _METRIC_NAMES = {
     ServerMetric("requests_running", "gauge"): (
@@ -76,6 +74,8 @@ class JsonApi(Api):
     routes: ClassVar[tuple[str, ...]] = ()  # a URL that ends in none of these gets the first appended
     optional: ClassVar[Mapping[str, str | None]] = {}  # see `optional_fields`
     parser_class: ClassVar[type[Parser]]
+    chat: ClassVar[bool] = False  # see `is_chat`
+    demo_model: ClassVar[str | None] = None  # for the bundled server, if that has this API and no model is named
 
     extra_args: dict[str, Any] = option(
         {}, "Fields to add to or override in the request body; null removes one.", metavar="JSON", roles=("private",)
@@ -83,6 +83,9 @@ class JsonApi(Api):
 
     def parser(self, reply: Reply) -> Parser:
         return self.parser_class(reply)
+
+    def is_chat(self, target: Target) -> bool:
+        return self.chat
 
     def list_models(self, target: Target) -> Request:
         return Request(self.base(target) + "/models", headers=self.credentials(target), method="GET")
@@ -122,6 +125,19 @@ class JsonApi(Api):
     def error_message(self, body: bytes) -> str:
         return error_message(body)
 
+    def server(self, launch: Launch) -> Server | None:
+        if self.demo_model is None:
+            return None
+        for library in ("torch", "transformers"):
+            require(library, "server", "Without --url, evalkit starts its own server, but ")
+        model = launch.model or self.demo_model
+        command = [sys.executable, "-P", "-m", "evalkit_server", f"--model={model}", f"--port={launch.port}"]
+        if launch.data_source:
+            command.append(f"--data-source={launch.data_source}")
+        if launch.trust_remote_code:
+            command.append("--trust-remote-code")
+        return Server(command, model, memory_gauge="evalkit:gpu_memory_peak_bytes")
+
     def route(self, target: Target) -> str:
         return next((route for route in self.routes if target.path.endswith(route)), self.routes[0])
 
@@ -151,6 +167,7 @@ class JsonApi(Api):
 class Generating(JsonApi):
     """The base of the APIs that generate text, with the sampling options that they all take."""
 
+    chat = True
     neutral: ClassVar[Mapping[str, float]] = {}  # the penalties that it takes, each with the value that turns it off
 
     stream: bool = option(True, "Stream replies, which is needed to measure TTFT and ITL. On by default.")
@@ -178,16 +195,3 @@ def output_format(turn: Turn) -> tuple[Turn, Body | None]:
         return turn, None
     others = {name: value for name, value in turn.fields.items() if name != "response_format"}
     return replace(turn, fields=others), {"type": wanted.get("type"), **section(wanted, "json_schema")}
-
-
-def bundled_server(launch: Launch, *flags: str, demo: str = DEMO_MODEL) -> Server:
-    """Return the command that starts the bundled server, on the `demo` model if none is named."""
-    for library in ("torch", "transformers"):
-        require(library, "server", "Without --url, evalkit starts its own server, but ")
-    model = launch.model or demo
-    command = [sys.executable, "-P", "-m", "evalkit_server", f"--model={model}", f"--port={launch.port}"]
-    if launch.data_source:
-        command.append(f"--data-source={launch.data_source}")
-    if launch.trust_remote_code:
-        command.append("--trust-remote-code")
-    return Server([*command, *flags], model, memory_gauge="evalkit:gpu_memory_peak_bytes")

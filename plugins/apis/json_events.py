@@ -80,6 +80,12 @@ class JsonParser(Parser):
         if isinstance(model := reply.get("model"), str) and model:
             self.reply.answered_by(model)
 
+    def identify(self, reply: Event) -> None:
+        """Report a reply's id and its model, where it has them."""
+        if reply.get("id"):
+            self.reply.identify(str(reply["id"]))
+        self.note_model(reply)
+
     def event(self, data: bytes, name: str) -> None:
         if name == "error":
             return self.reply.fail(error_message(data))

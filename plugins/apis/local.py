@@ -4,12 +4,12 @@ import os
 import shlex
 import shutil
 import sys
+from dataclasses import replace
 from importlib.util import find_spec
 from itertools import pairwise
 
 from evalkit.plugin import EvalkitError, Launch, Server, option
 
-from .json_api import bundled_server
 from .openai import OpenAI
 
 
@@ -45,8 +45,9 @@ class Local(_Started):
         None, "The attention backend, such as sdpa or eager.", metavar="NAME", group="server"
     )
 
-    def server(self, launch: Launch) -> Server:
-        return bundled_server(launch, *self._flags("device", "attn_implementation"))
+    def server(self, launch: Launch) -> Server | None:
+        flags, server = self._flags("device", "attn_implementation"), super().server(launch)
+        return server and replace(server, command=[*server.command, *flags])
 
 
 class LocalVllm(_Started):
@@ -60,7 +61,11 @@ class LocalVllm(_Started):
             raise EvalkitError("--api local_vllm needs --model.")
         command = [program, "serve", launch.model, "--host", "127.0.0.1", "--port", str(launch.port)]
         if launch.data_source == "modelscope":
-            _require_modelscope(program)
+            # A vLLM outside evalkit's environment reports a missing package in its log.
+            if os.path.dirname(program) == os.path.dirname(sys.executable) and not find_spec("modelscope"):
+                raise EvalkitError(
+                    "vLLM downloads from ModelScope with the package modelscope. Run `pip install modelscope`."
+                )
             command = ["env", "VLLM_USE_MODELSCOPE=true", *command]
         if launch.trust_remote_code:
             command.append("--trust-remote-code")
@@ -68,9 +73,3 @@ class LocalVllm(_Started):
         if not any("prompt-tokens-details" in flag.replace("_", "-") for flag in flags):
             command.append("--enable-prompt-tokens-details")  # or it does not report its cache hits
         return Server(command + flags, launch.model)
-
-
-def _require_modelscope(program: str) -> None:
-    """Refuse to start a vLLM in evalkit's environment that lacks modelscope. Any other reports it in its log."""
-    if os.path.dirname(program) == os.path.dirname(sys.executable) and not find_spec("modelscope"):
-        raise EvalkitError("vLLM downloads from ModelScope with the package modelscope. Run `pip install modelscope`.")

@@ -1,23 +1,13 @@
 """OpenAI's chat and completions requests."""
 
+import json
 from dataclasses import replace
 from typing import Any
 
-from evalkit.plugin import (
-    Audio,
-    EvalkitError,
-    Image,
-    Launch,
-    Message,
-    Request,
-    Server,
-    Target,
-    Turn,
-    option,
-)
+from evalkit.plugin import Audio, EvalkitError, Image, Message, Request, Target, Turn, option
 
 from . import content
-from .json_api import Body, Generating, bundled_server, whole_number
+from .json_api import Body, Generating, whole_number
 from .openai_reply import OpenAIParser
 
 _CHAT, _COMPLETIONS = "/chat/completions", "/completions"
@@ -36,10 +26,17 @@ def _part(part: Any) -> content.Json:
     return {"type": "text", "text": part} if isinstance(part, str) else dict(part)
 
 
+def _with_text_arguments(call: Any) -> Any:
+    function = call.get("function") if isinstance(call, dict) else None
+    if not isinstance(function, dict) or isinstance(arguments := function.get("arguments"), str):
+        return call
+    return call | {"function": function | {"arguments": json.dumps(arguments or {}, ensure_ascii=False)}}
+
+
 def _message(message: Message) -> content.Json:
     written = content.message(message, _part)
     if message.fields.get("tool_calls"):  # a log may hold the arguments as an object, and servers take only text
-        written["tool_calls"] = [content.with_text_arguments(call) for call in message.fields["tool_calls"]]
+        written["tool_calls"] = [_with_text_arguments(call) for call in message.fields["tool_calls"]]
     return written
 
 
@@ -48,6 +45,7 @@ class OpenAI(Generating):
 
     parser_class = OpenAIParser
     routes = (_CHAT, _COMPLETIONS)
+    demo_model = "HuggingFaceTB/SmolLM2-135M-Instruct"
     # llama.cpp has a name of its own for the first.
     neutral = {"repetition_penalty": 1.0, "repeat_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
     optional = {"max_tokens": "max_completion_tokens"} | dict.fromkeys(
@@ -85,9 +83,6 @@ class OpenAI(Generating):
         body = self._body(turn, target)
         body.pop("min_tokens", None)
         return self._request(body | {cap: turn.max_tokens or 1 for cap in _CAPS if cap in body}, target)
-
-    def server(self, launch: Launch) -> Server:
-        return bundled_server(launch)
 
     def _body(self, turn: Turn, target: Target) -> Body:
         chat = self.is_chat(target)

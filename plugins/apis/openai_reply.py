@@ -252,37 +252,29 @@ def _logprob(value: Any) -> float:
     return max(_IMPOSSIBLE, float(value)) if isinstance(value, int | float) and value == value else _IMPOSSIBLE
 
 
-def _token_text(entry: dict[str, Any]) -> str:
-    """Return a token's text, from its bytes if given, since every partial character has the same replacement text."""
+def _token_and_logprob(entry: dict[str, Any]) -> tuple[str, float]:
+    """Read a token's text from its bytes if given, since every partial character has the same replacement text."""
+    text = str(entry.get("token") or "")
     if isinstance(raw := entry.get("bytes"), list) and raw:
-        return bytes(byte & 0xFF for byte in raw).decode(errors="backslashreplace")
-    return str(entry.get("token") or "")
+        text = bytes(byte & 0xFF for byte in raw).decode(errors="backslashreplace")
+    return text, _logprob(entry.get("logprob"))
 
 
 def _choice_logprobs(logprobs: Any) -> list[Logprob]:
     """Read either format, since llama.cpp uses chat's for completions too."""
     if not isinstance(logprobs, dict):
         return []
+    positions = []
     if isinstance(content := logprobs.get("content"), list):
-        return [
-            Logprob(
-                _token_text(entry),
-                _logprob(entry.get("logprob")),
-                [(_token_text(other), _logprob(other.get("logprob"))) for other in entry.get("top_logprobs") or ()],
-                entry.get("id"),
-            )
-            for entry in content
-        ]
+        for entry in content:
+            others = [_token_and_logprob(other) for other in entry.get("top_logprobs") or ()]
+            positions.append(Logprob(*_token_and_logprob(entry), others, entry.get("id")))
+        return positions
     tokens, values = logprobs.get("tokens") or [], logprobs.get("token_logprobs") or []
-    tops = logprobs.get("top_logprobs") or [None] * len(tokens)
-    return [
-        Logprob(
-            token,
-            _logprob(value),
-            [(other, _logprob(score)) for other, score in top.items()] if type(top) is dict else [],
-        )
-        for token, value, top in zip(tokens, values, tops, strict=False)
-    ]
+    for token, value, top in zip(tokens, values, logprobs.get("top_logprobs") or [None] * len(tokens), strict=False):
+        others = [(other, _logprob(score)) for other, score in top.items()] if type(top) is dict else []
+        positions.append(Logprob(token, _logprob(value), others))
+    return positions
 
 
 def _prompt_logprobs(positions: list[Any]) -> list[Logprob]:

@@ -41,11 +41,6 @@ def _items(messages: list[Message]) -> Iterator[content.Json]:
             yield {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": call.arguments}
 
 
-def _tool(function: dict[str, Any]) -> content.Json:
-    """Write a tool. Unlike chat, this API takes a function as strict unless it is told otherwise."""
-    return {"type": "function", "strict": False, **function}
-
-
 class _TextEvent(NoError):
     """Nearly every event is one of these."""
 
@@ -134,9 +129,7 @@ class _Parser(JsonParser):
             cached=section(usage, "input_tokens_details").get("cached_tokens"),
             reasoning=section(usage, "output_tokens_details").get("reasoning_tokens"),
         )
-        if response.get("id"):
-            self.reply.identify(str(response["id"]))
-        self.note_model(response)
+        self.identify(response)
         if self._count:
             items = [item for item in response.get("output") or () if item.get("type") == "reasoning"]
             self.reply.send_back({_REASONING_ITEMS: items or self._reasoning})
@@ -165,7 +158,8 @@ class Responses(Generating):
         defaults = {
             "model": target.model,
             "input": list(_items(messages)),
-            "tools": content.tools(turn, _tool),
+            # Unlike chat, this API takes a function as strict unless it is told otherwise.
+            "tools": content.tools(turn, lambda function: {"type": "function", "strict": False, **function}),
             "max_output_tokens": turn.max_tokens,
             "stream": self.stream,
         }

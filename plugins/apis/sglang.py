@@ -102,6 +102,7 @@ class SGLang(Generating):
     """SGLang's own /generate, with text or token ids."""
 
     key_variable = None
+    chat = False
     routes = ("/generate",)
     neutral = {"repetition_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
 
@@ -116,9 +117,6 @@ class SGLang(Generating):
     @cached_property
     def _seen(self) -> dict[str, bool]:
         return {} if self.incremental is None else {"incremental": self.incremental}
-
-    def is_chat(self, target: Target) -> bool:
-        return False
 
     def base(self, target: Target) -> str:
         return super().base(target).removesuffix("/v1") + "/v1"

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from evalkit.plugin import Check, Endpoint, Finding, Observed, Turn
 
-from .replies import BRIEF, STORY, in_ascii, quoted, size_of, story, trouble, words_in
+from .replies import BRIEF, STORY, failed, in_ascii, passed, quoted, size_of, skipped, story, trouble, words_in
 
 _STREAM_CAP, _LEAST_TOKENS = 48, 9
 _NEAR_TIE = 0.25  # between two log probabilities; rounding can tip that much
@@ -32,13 +32,11 @@ class Streaming(Check):
             return finding
         if streamed.buffered:
             how = f"in {len(streamed.pieces)} events that came in bursts" if streamed.pieces[1:] else "all at once"
-            return Finding(
-                "fail", f"The reply arrived {how}. Turn off buffering in any proxy, as by proxy_buffering off."
-            )
+            return failed(f"The reply arrived {how}. Turn off buffering in any proxy, as by proxy_buffering off.")
         if size_of(streamed) < _LEAST_TOKENS:
-            return Finding("skipped", f"The reply, {quoted(streamed.said)}, is too short to tell.")
+            return skipped(f"The reply, {quoted(streamed.said)}, is too short to tell.")
         if len(streamed.pieces) == 1:
-            return Finding("fail", "The whole reply came in one event.")
+            return failed("The whole reply came in one event.")
         if server.only_streams:
             return Finding("unsupported", "Events arrive one by one, but there is no whole reply to compare them with.")
         return self._compared(server, whole, streamed)
@@ -50,19 +48,17 @@ class Streaming(Check):
         if finding := trouble(again):
             return finding
         if text == in_ascii(again.said):
-            return Finding("pass", f"{paced}, with the text of the whole reply.")
+            return passed(f"{paced}, with the text of the whole reply.")
         if _parts_at_a_near_tie(server.ask(replace(story(_STREAM_CAP), top_logprobs=2), stream=False), streamed.said):
-            return Finding("pass", f"{paced}, with the text of the whole reply up to a near tie.")
+            return passed(f"{paced}, with the text of the whole reply up to a near tie.")
         if again.said != whole.said:
-            return Finding("pass", f"{paced}. Their text cannot be checked, as greedy replies vary here.")
+            return passed(f"{paced}. Their text cannot be checked, as greedy replies vary here.")
         if finding := trouble(retried := server.ask(story(_STREAM_CAP))):
             return finding
         if in_ascii(retried.said) == in_ascii(whole.said):
-            return Finding("pass", f"{paced}, and at a second try with the text of the whole reply.")
+            return passed(f"{paced}, and at a second try with the text of the whole reply.")
         at = max(0, len(os.path.commonprefix([text, in_ascii(whole.said)])) - 15)  # noqa: RUF071
-        return Finding(
-            "fail", f"The stream has {quoted(text[at:])}, and the whole reply {quoted(in_ascii(whole.said)[at:])}."
-        )
+        return failed(f"The stream has {quoted(text[at:])}, and the whole reply {quoted(in_ascii(whole.said)[at:])}.")
 
 
 def _parts_at_a_near_tie(whole: Observed, other: str) -> bool:
@@ -85,39 +81,28 @@ class Usage(Check):
         longer = server.ask(Turn(STORY + _WORD * _ADDED, 1), stream=False)
         if finding := trouble(whole, longer, *[streamed] * server.only_streams):
             return finding
-        replies = ({} if server.only_streams else {"the whole reply": whole}) | (
-            {"the stream": streamed} if streamed.error is None else {}
-        )
+        replies = {} if server.only_streams else {"the whole reply": whole}
+        if streamed.error is None:
+            replies["the stream"] = streamed
         for name, reply in replies.items():
             if not reply.usage.get("prompt") or (reply.said and not reply.usage.get("completion")):
-                return Finding("fail", f"There is no usage, or one of zero, in {name}.")
+                return failed(f"There is no usage, or one of zero, in {name}.")
             if problem := _about_the_output(reply, streamed):
-                return Finding("fail", f"The usage of {name} has {reply.usage['completion']} tokens out, {problem}.")
+                return failed(f"The usage of {name} has {reply.usage['completion']} tokens out, {problem}.")
         counts = [reply.usage["prompt"] for reply in replies.values()]
         if len(set(counts)) > 1:
-            return Finding("fail", f"One prompt has {counts[0]} tokens without streaming, and {counts[1]} with it.")
+            return failed(f"One prompt has {counts[0]} tokens without streaming, and {counts[1]} with it.")
         brief = server.ask(Turn(BRIEF, _USAGE_CAP), stream=False)
-        if (
-            brief.text
-            and brief.usage.get("completion") == _USAGE_CAP
-            and _hides_nothing(brief)
-            and size_of(brief) < _USAGE_CAP / 4
-        ):
-            return Finding(
-                "fail", f"The usage has its cap of {_USAGE_CAP} tokens out, for the reply {quoted(brief.text)}."
-            )
-        by_letters = whole.usage.get("completion", 0) > 0.6 * len(whole.said)
+        hides_nothing = brief.finish_reason != "length" and not brief.usage.get("reasoning")
+        is_short = brief.text and hides_nothing and size_of(brief) < _USAGE_CAP / 4
+        if is_short and brief.usage.get("completion") == _USAGE_CAP:
+            return failed(f"The usage has its cap of {_USAGE_CAP} tokens out, for the reply {quoted(brief.text)}.")
+        made = whole.usage.get("completion", 0)
+        by_letters = made > 0.6 * len(whole.said)
         rise = longer.usage.get("prompt", 0) - counts[0]
         if not any(abs(rise - _ADDED * each) <= 0.05 * _ADDED * each for each in (1, len(_WORD) if by_letters else 1)):
-            return Finding("fail", f"{_ADDED} more tokens in the prompt raised its count by {rise}.")
-        made = whole.usage.get("completion", 0)
-        return Finding(
-            "pass", f"{made} tokens out fit the text, and {_ADDED} more words in raised the count by {rise}."
-        )
-
-
-def _hides_nothing(reply: Observed) -> bool:
-    return reply.finish_reason != "length" and not reply.usage.get("reasoning")
+            return failed(f"{_ADDED} more tokens in the prompt raised its count by {rise}.")
+        return passed(f"{made} tokens out fit the text, and {_ADDED} more words in raised the count by {rise}.")
 
 
 def _about_the_output(reply: Observed, streamed: Observed) -> str | None:
@@ -129,12 +114,8 @@ def _about_the_output(reply: Observed, streamed: Observed) -> str | None:
     if reply.said and not reply.usage.get("reasoning") and shown > 1.5 * size + 2 and count != _USAGE_CAP:
         return f"for a text of about {size}"
     # A stream that ran to its cap in as many events has one token in each.
-    if (
-        reply.said == streamed.said
-        and events == _USAGE_CAP
-        and streamed.finish_reason == "length"
-        and abs(count - _USAGE_CAP) > 1
-    ):
+    ran_to_cap = events == _USAGE_CAP and streamed.finish_reason == "length"
+    if ran_to_cap and reply.said == streamed.said and abs(count - _USAGE_CAP) > 1:
         return f"for {events} events at a cap of {_USAGE_CAP}"
     return None
 
@@ -155,24 +136,20 @@ class Seed(Check):
         if finding := trouble(*replies):
             return finding
         if replies[-1].said != replies[-2].said:
-            return Finding("fail", f"One seed gave {quoted(replies[-2].said)}, and then {quoted(replies[-1].said)}.")
+            return failed(f"One seed gave {quoted(replies[-2].said)}, and then {quoted(replies[-1].said)}.")
         if not replies[-1].said:
-            return Finding(
-                "skipped", "The replies are empty. If the model reasons first, turn that off with --extra-args."
-            )
+            return skipped("The replies are empty. If the model reasons first, turn that off with --extra-args.")
         expected = replies[-1].said
         if (other := sampled(8)).said == expected:
             other = sampled(9)
         if finding := trouble(other):
             return finding
         if other.said == expected:
-            return Finding(
-                "skipped", "Every seed gives the same reply at temperature 1, so nothing shows that it counts."
-            )
+            return skipped("Every seed gives the same reply at temperature 1, so nothing shows that it counts.")
         if (again := sampled(7)).said != expected:
             again = sampled(7)
         if finding := trouble(again):
             return finding
         if again.said != expected:
-            return Finding("fail", f"One seed gave {quoted(expected)}, and later {quoted(again.said)}.")
-        return Finding("pass", "One seed gave the same reply each time, and another seed a different one.")
+            return failed(f"One seed gave {quoted(expected)}, and later {quoted(again.said)}.")
+        return passed("One seed gave the same reply each time, and another seed a different one.")

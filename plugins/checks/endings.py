@@ -4,7 +4,7 @@ import re
 
 from evalkit.plugin import Check, Endpoint, Finding, Observed, Turn
 
-from .replies import BRIEF, in_ascii, quoted, size_of, story, trouble, ways, words_in
+from .replies import BRIEF, failed, in_ascii, passed, quoted, size_of, skipped, story, trouble, ways, words_in
 
 _SHORT, _LONG, _AMPLE = 5, 32, 96
 
@@ -27,24 +27,20 @@ class FinishReason(Check):
         shown = {}
         for way, reply in (*capped.items(), *brief.items()):
             if not reply.finish_reason:
-                return Finding("fail", f"A reply that was {way} has no finish reason.")
+                return failed(f"A reply that was {way} has no finish reason.")
         for way, reply in capped.items():
             if len(reply.said) < len(longer.said) / 2:
                 shown["length at max_tokens"] = True
                 if reply.finish_reason != "length":
-                    return Finding(
-                        "fail", f"A reply that max_tokens cut off ({way}) has {quoted(reply.finish_reason or '')}."
-                    )
+                    return failed(f"A reply that max_tokens cut off ({way}) has {quoted(reply.finish_reason or '')}.")
         for way, reply in brief.items():
             if reply.text and max(size_of(reply), reply.usage.get("completion", 0)) < _AMPLE / 2:
                 shown[f"{reply.finish_reason} at a reply's own end"] = True
                 if reply.finish_reason == "length":
-                    return Finding(
-                        "fail", f'{quoted(reply.text)} ended far below max_tokens ({way}), and has "length".'
-                    )
+                    return failed(f'{quoted(reply.text)} ended far below max_tokens ({way}), and has "length".')
         if not shown:
-            return Finding("skipped", "There is always a finish reason, but no reply showed what ended it.")
-        return Finding("pass", f"It is {' and '.join(shown)}.")
+            return skipped("There is always a finish reason, but no reply showed what ended it.")
+        return passed(f"It is {' and '.join(shown)}.")
 
 
 class MaxTokens(Check):
@@ -60,10 +56,10 @@ class MaxTokens(Check):
             # Usage alone may be wrong, and a gateway may split a token over events, so those two must agree.
             least = max(words_in(reply), min(len(reply.pieces), reply.usage.get("completion", 0)))
             if least > _SHORT or len(reply.said) > 20 * _SHORT:
-                return Finding("fail", f"With max_tokens of {_SHORT}, a reply ({way}) is {quoted(reply.said, 80)}.")
+                return failed(f"With max_tokens of {_SHORT}, a reply ({way}) is {quoted(reply.said, 80)}.")
         if not all(len(reply.said) < len(longer.said) for reply in capped.values()):
-            return Finding("skipped", "The model's reply was no longer with more max_tokens, so nothing had to be cut.")
-        return Finding("pass", f"max_tokens of {_SHORT} cut the reply to {quoted(reply.said)}.")
+            return skipped("The model's reply was no longer with more max_tokens, so nothing had to be cut.")
+        return passed(f"max_tokens of {_SHORT} cut the reply to {quoted(reply.said)}.")
 
 
 class Stop(Check):
@@ -81,26 +77,19 @@ class Stop(Check):
             if finding := trouble(*replies.values()):
                 return finding
             before = in_ascii(plain.text.partition(stop)[0])
+            with_stop = in_ascii(f"{before} {stop}").replace(" ", "")
             for way, reply in replies.items():
                 text = in_ascii(reply.text)
-                leaked = len(text) > len(before) and in_ascii(f"{before} {stop}").replace(" ", "").startswith(
-                    text.replace(" ", "")
-                )
+                leaked = len(text) > len(before) and with_stop.startswith(text.replace(" ", ""))
                 if stop in reply.text or (leaked and reply.finish_reason != "length"):
-                    return Finding(
-                        "fail", f"With the stop {quoted(stop)}, a reply ({way}) is {quoted(reply.text, 120)}."
-                    )
+                    return failed(f"With the stop {quoted(stop)}, a reply ({way}) is {quoted(reply.text, 120)}.")
             if stop != "e" and (short := _ends_too_soon(server, plain, before, replies)):
-                return Finding(
-                    "fail", f"With the stop {quoted(stop)}, the reply ends already after {quoted(short.text)}."
-                )
+                return failed(f"With the stop {quoted(stop)}, the reply ends already after {quoted(short.text)}.")
             if stop == "e":
-                return Finding(
-                    "pass", "A stop of one letter ended the reply. Replies vary too much to try a longer one."
-                )
+                return passed("A stop of one letter ended the reply. Replies vary too much to try a longer one.")
             if all(in_ascii(reply.text) == before for reply in replies.values()):
-                return Finding("pass", f"The stop {quoted(stop)} ended the reply after {quoted(reply.text[-30:])}.")
-        return Finding("skipped", f"The reply, {quoted(plain.text)}, has nothing to stop at.")
+                return passed(f"The stop {quoted(stop)} ended the reply after {quoted(reply.text[-30:])}.")
+        return skipped(f"The reply, {quoted(plain.text)}, has nothing to stop at.")
 
 
 def _ends_too_soon(server: Endpoint, plain: Observed, before: str, replies: dict[str, Observed]) -> Observed | None:

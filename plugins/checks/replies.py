@@ -2,12 +2,16 @@
 
 import json
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from evalkit.plugin import Endpoint, Finding, Observed, Turn
 
 BRIEF = "Answer with one word. What colour is snow?"
 STORY = "Write a long story about a lighthouse keeper and the ships that pass by."
+
+# Each makes a finding from its evidence.
+passed, failed, skipped = partial(Finding, "pass"), partial(Finding, "fail"), partial(Finding, "skipped")
 
 
 def story(cap: int, fields: Mapping[str, Any] | None = None) -> Turn:
@@ -37,7 +41,7 @@ def trouble(*replies: Observed) -> Finding | None:
             complaint = _complaint(reply)
             if reply.refused:
                 return Finding("unsupported", f"The server refuses it: {complaint}")
-            return rate_limited(reply) or Finding("fail", f"A request failed: {complaint}")
+            return rate_limited(reply) or failed(f"A request failed: {complaint}")
     return None
 
 
@@ -45,7 +49,7 @@ def rate_limited(*replies: Observed) -> Finding | None:
     """Return a finding of `skipped` if any reply is a 429, which says nothing about the request itself."""
     for reply in replies:
         if reply.http_status == 429:
-            return Finding("skipped", f"The server is too busy: {_complaint(reply)}")
+            return skipped(f"The server is too busy: {_complaint(reply)}")
     return None
 
 

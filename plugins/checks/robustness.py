@@ -5,12 +5,11 @@ from dataclasses import replace
 
 from evalkit.plugin import Check, Endpoint, Finding, Message, Observed, Turn, option
 
-from .replies import quoted, rate_limited, trouble
+from .replies import failed, passed, quoted, rate_limited, skipped, trouble
 
 _SMALL, _LARGER = 20, 120  # words, which together give the server's tokens per word
 _LEAST_READ = 0.95
 _USUAL_LONG = 2048
-_CONTEXT_FIX = "Raise its context, as by num_ctx in Ollama, or have it refuse."
 
 _REQUESTS, _CONCURRENCY, _CAP = 24, 8, 24
 _SHARED_WORDS = 64  # several blocks of a prefix cache
@@ -36,27 +35,22 @@ class Context(Check):
         if finding := rate_limited(longest):
             return finding
         if not longest.refused:
-            return Finding("fail", f"A prompt of {words:,} words got no clean refusal: {longest.error[:200]}")
+            return failed(f"A prompt of {words:,} words got no clean refusal: {longest.error[:200]}")
         # A refusal usually names the limit.
         named = [int(number) for number in re.findall(r"\d{3,}", longest.error) if 256 <= int(number) < words]
         limit = limit or max((number for number in named if number not in (400, 413, 422)), default=None)
-        fitting = min(
-            int((0.9 * limit - small.usage.get("prompt", 0)) / max(1, tokens_per_word)) if limit else _USUAL_LONG, words
-        )
+        room = (0.9 * limit - small.usage.get("prompt", 0)) / max(1, tokens_per_word) if limit else _USUAL_LONG
+        fitting = min(int(room), words)
         while fitting > _LARGER and (long := _asked(server, fitting)).refused:
             fitting //= 2
         if server.context_length and fitting * max(1, tokens_per_word) < min(server.context_length, words) / 4:
-            return Finding(
-                "fail", f"It lists a context of {server.context_length:,} tokens, and refuses {2 * fitting:,} words."
-            )
+            return failed(f"It lists a context of {server.context_length:,} tokens, and refuses {2 * fitting:,} words.")
         if fitting <= _LARGER:
-            return Finding("pass", f"It refuses {words:,} words, and any prompt much over {_LARGER}.")
+            return passed(f"It refuses {words:,} words, and any prompt much over {_LARGER}.")
         finding = trouble(long) or _judged(long, fitting, small, tokens_per_word, limit)
         if finding.result != "pass":
             return finding
-        return Finding(
-            "pass", f"It read all {long.usage['prompt']:,} tokens of a long prompt, and refused {words:,} words."
-        )
+        return passed(f"It read all {long.usage['prompt']:,} tokens of a long prompt, and refused {words:,} words.")
 
 
 def _asked(server: Endpoint, words: int) -> Observed:
@@ -66,20 +60,17 @@ def _asked(server: Endpoint, words: int) -> Observed:
 def _judged(reply: Observed, words: int, small: Observed, tokens_per_word: float, limit: int | None) -> Finding:
     """Judge a long prompt's usage by the server's count of a short one, so that usage which is merely scaled passes."""
     counted = reply.usage.get("prompt", 0)
-    if tokens_per_word >= 0.2 and counted - small.usage["prompt"] < _LEAST_READ * min(
-        tokens_per_word, 0.9 * tokens_per_word + 0.1
-    ) * (words - _SMALL):
-        return Finding(
-            "fail", f"Of a prompt of {words:,} words it read only {counted:,} tokens, and gave no error. {_CONTEXT_FIX}"
+    least = _LEAST_READ * min(tokens_per_word, 0.9 * tokens_per_word + 0.1) * (words - _SMALL)
+    if tokens_per_word >= 0.2 and counted - small.usage["prompt"] < least:
+        return failed(
+            f"Of a prompt of {words:,} words it read only {counted:,} tokens, and gave no error. "
+            "Raise its context, as by num_ctx in Ollama, or have it refuse."
         )
     if limit and words > limit:
-        return Finding("fail", f"It lists a context of {limit:,} tokens, and took {words:,} words without an error.")
+        return failed(f"It lists a context of {limit:,} tokens, and took {words:,} words without an error.")
     if tokens_per_word < 0.2:
-        return Finding("skipped", "Its usage does not follow the prompt's length, so it cannot show what was read.")
-    return Finding(
-        "pass",
-        f"It read all {counted:,} tokens that were sent. To reach its limit, raise --context-tokens.",
-    )
+        return skipped("Its usage does not follow the prompt's length, so it cannot show what was read.")
+    return passed(f"It read all {counted:,} tokens that were sent. To reach its limit, raise --context-tokens.")
 
 
 class Errors(Check):
@@ -97,18 +88,16 @@ class Errors(Check):
         garbled = server.send_bytes(b'{"messages": [')
         after = server.ask(Turn("Hello", 1), stream=False)
         if after.error is not None and not rate_limited(after):
-            return Finding("fail", f"After some bad requests, a good one failed: {after.error[:200]}")
+            return failed(f"After some bad requests, a good one failed: {after.error[:200]}")
         for what, reply in replies.items():
             if not (reply.refused or rate_limited(reply)):
-                return Finding("fail", f"A request {what} got {_status(reply)}, not a 4xx.")
+                return failed(f"A request {what} got {_status(reply)}, not a 4xx.")
         if (garbled.http_status or 0) < 400:
-            return Finding("fail", f"A request that is not JSON got {_status(garbled)}.")
+            return failed(f"A request that is not JSON got {_status(garbled)}.")
         if finding := rate_limited(*replies.values(), garbled, after):
             return finding
         statuses = ", ".join(str(reply.http_status) for reply in replies.values())
-        return Finding(
-            "pass", f"Bad requests got {statuses}, broken JSON {garbled.http_status}, and a good one its reply."
-        )
+        return passed(f"Bad requests got {statuses}, broken JSON {garbled.http_status}, and a good one its reply.")
 
 
 def _status(reply: Observed) -> str:
@@ -135,15 +124,14 @@ class Isolation(Check):
         for turn, reply in zip(turns, replies, strict=True):
             sent, said = markers.found_in(turn.messages[-1].text), markers.found_in(reply.said)
             if foreign := said - sent:
-                return Finding(
-                    "fail",
-                    f"A request marked {min(sent)} got another's marker, {min(foreign)}: {quoted(reply.said, 80)}.",
+                return failed(
+                    f"A request marked {min(sent)} got another's marker, {min(foreign)}: {quoted(reply.said, 80)}."
                 )
             repeated += bool(said)
         stayed = [reply for turn, reply in zip(turns, replies, strict=True) if turn.abandon_after is None]
-        if len(failed := [reply.error for reply in stayed if reply.error]) > len(stayed) / 2:
-            return Finding("skipped", f"{len(failed)} of {len(stayed)} requests failed under load: {failed[0][:200]}")
+        if len(errors := [reply.error for reply in stayed if reply.error]) > len(stayed) / 2:
+            return skipped(f"{len(errors)} of {len(stayed)} requests failed under load: {errors[0][:200]}")
         if not repeated:
-            return Finding("skipped", "No reply repeats any marker, so a mix-up would not show.")
+            return skipped("No reply repeats any marker, so a mix-up would not show.")
         load = f"{sum(bool(reply.said) for reply in replies)} replies at concurrency {_CONCURRENCY}"
-        return Finding("pass", f"Of {load}, {repeated} repeat their own marker, and none another's.")
+        return passed(f"Of {load}, {repeated} repeat their own marker, and none another's.")

@@ -8,14 +8,13 @@ from typing import Any
 
 from evalkit.plugin import Check, Endpoint, Finding, Observed, Turn
 
-from .replies import in_all_ways, in_ascii, quoted, ran_to, trouble, ways
+from ..user_rows import from_json
+from .replies import failed, in_all_ways, in_ascii, passed, quoted, ran_to, skipped, trouble, ways
 
 _CAP = 96
 # No model would guess these names, and no value can run on, so only a server that enforces the schema passes.
-_PROPERTIES: dict[str, Any] = {
-    "zone": {"type": "string", "enum": ["north-7", "south-2"]},
-    "is_wet": {"type": "boolean"},
-}
+_ZONES = ["north-7", "south-2"]
+_PROPERTIES = {"zone": {"type": "string", "enum": _ZONES}, "is_wet": {"type": "boolean"}}
 _SCHEMA = {"type": "object", "properties": _PROPERTIES, "required": list(_PROPERTIES), "additionalProperties": False}
 _TOOL = {"name": "report_weather", "description": "Report the weather.", "parameters": _SCHEMA, "strict": True}
 
@@ -32,22 +31,16 @@ def _following(schema: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _is_valid(text: str) -> bool:
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError):
-        return False
+    value = from_json(text)
     if not (isinstance(value, dict) and value.keys() == _PROPERTIES.keys()):
         return False
-    return value["zone"] in _PROPERTIES["zone"]["enum"] and isinstance(value["is_wet"], bool)
+    return value["zone"] in _ZONES and isinstance(value["is_wet"], bool)
 
 
 def _is_unfinished(text: str) -> bool:
     """Return whether it may be the start of a valid answer."""
-    bare = "".join(text.split())
-    starts = [
-        f'{{"zone":"{zone}","is_wet":{wet}}}' for zone in _PROPERTIES["zone"]["enum"] for wet in ("true", "false")
-    ]
-    return any(start.startswith(bare) for start in starts)
+    answers = [f'{{"zone":"{zone}","is_wet":{wet}}}' for zone in _ZONES for wet in ("true", "false")]
+    return any(answer.startswith("".join(text.split())) for answer in answers)
 
 
 class JsonSchema(Check):
@@ -64,11 +57,10 @@ class JsonSchema(Check):
             if _is_valid(reply.text):
                 continue
             if not (ran_to(reply, _CAP) and _is_unfinished(reply.text)):
-                return Finding("fail", f"A reply ({way}) does not follow the schema: {quoted(reply.text, 80)}.")
-            unjudged = Finding("skipped", f"The model did not finish its answer within {_CAP} tokens.")
-        return unjudged or Finding(
-            "pass", f"{in_all_ways(server).capitalize()}, the reply follows the schema: {' '.join(reply.text.split())}"
-        )
+                return failed(f"A reply ({way}) does not follow the schema: {quoted(reply.text, 80)}.")
+            unjudged = skipped(f"The model did not finish its answer within {_CAP} tokens.")
+        answer = " ".join(reply.text.split())
+        return unjudged or passed(f"{in_all_ways(server).capitalize()}, the reply follows the schema: {answer}")
 
 
 class Tools(Check):
@@ -88,15 +80,15 @@ class Tools(Check):
             if finding := trouble(reply):
                 return finding
             if problem := _about_the_calls(reply):
-                return Finding("fail", f"A reply ({way}) {problem}.")
+                return failed(f"A reply ({way}) {problem}.")
             if any(_is_valid(call["arguments"]) for call in reply.tool_calls):
                 continue
             if reply.text and reply.said == server.ask(Turn(prompt, _CAP), stream=stream).said:
-                return Finding("fail", f"A reply ({way}) has no call, and is the same as without any tools.")
+                return failed(f"A reply ({way}) has no call, and is the same as without any tools.")
             # Some servers let a model talk before the call that it owes.
-            unjudged = Finding("skipped", f"The model did not get to the end of a call within {_CAP} tokens.")
-        return unjudged or Finding(
-            "pass", f"{in_all_ways(server).capitalize()}, it called {_TOOL['name']} with valid arguments."
+            unjudged = skipped(f"The model did not get to the end of a call within {_CAP} tokens.")
+        return unjudged or passed(
+            f"{in_all_ways(server).capitalize()}, it called {_TOOL['name']} with valid arguments."
         )
 
 
@@ -123,19 +115,17 @@ class Unicode(Check):
 
     def run(self, server: Endpoint) -> Finding:
         # A weak model cannot repeat them, but a schema can make it.
-        finding = Finding("skipped", "The model wrote no character of several tokens.")
-        for turn in (
-            Turn(_REPEAT, _PHRASE_CAP),
-            Turn(_REPEAT, _PHRASE_CAP, fields=_following({"type": "string", "enum": [_PHRASE]})),
-        ):
+        finding = skipped("The model wrote no character of several tokens.")
+        forced = Turn(_REPEAT, _PHRASE_CAP, fields=_following({"type": "string", "enum": [_PHRASE]}))
+        for turn in (Turn(_REPEAT, _PHRASE_CAP), forced):
             whole, streamed = server.ask(turn, stream=False), server.ask(turn)
             if problem := trouble(whole, streamed):
                 return finding if turn.fields else problem
             if damage := _damage(whole, streamed) or (_not_as_forced(whole.text) if turn.fields else None):
-                return Finding("fail", damage)
+                return failed(damage)
             intact = [letter for letter in _RARE if letter in whole.said and letter in streamed.said]
             if intact and "\ufffd" not in whole.said.rstrip("\ufffd"):
-                finding = Finding("pass", f"{' '.join(intact)} came through whole, {in_all_ways(server)}.")
+                finding = passed(f"{' '.join(intact)} came through whole, {in_all_ways(server)}.")
             if len(intact) == len(_RARE):
                 break
         return finding

@@ -52,10 +52,6 @@ def _entries(owner: dict[str, Any], place: str) -> Iterator[tuple[str, dict[str,
     return ((f"{place}requests[{index}]", entry) for index, entry in enumerate(entries))
 
 
-def _is_sub_agent(entry: dict[str, Any]) -> bool:
-    return entry.get("type") == "subagent" or "requests" in entry
-
-
 def _span(sub_agent: dict[str, Any], place: str, forked: float) -> tuple[float, float]:
     """Return a sub-agent's start and duration. The format has `t` as its start, but public traces have its end."""
     at, duration = _seconds(sub_agent, "t", place), (_seconds(sub_agent, "duration_ms", place) or 0.0) / 1e3
@@ -75,7 +71,7 @@ class _Reader:
         timed, last_at = True, 0.0  # whether the last request has its `api_time`, and when it was sent
         for entry_place, entry in _entries(owner, place):
             at = _seconds(entry, "t", entry_place)
-            if _is_sub_agent(entry):
+            if entry.get("type") == "subagent" or "requests" in entry:
                 forked = ended if forked is None else forked
                 start, duration = _span(entry, entry_place, forked)
                 sub_agent = self._name(entry) if self.requests else None  # one that opens the file is its main agent
@@ -195,16 +191,12 @@ class AgentTrace(ScaledTrace):
         None, "Cut longer pauses to this, before --speed applies.", metavar="SECONDS", parse=seconds, minimum=0
     )
 
-    def __post_init__(self) -> None:
-        self._read: list[_Recordings]
-        object.__setattr__(self, "_read", [])
-
     @classmethod
     def recognises(cls, fields: Collection[str]) -> bool:
         return "requests" in fields and "block_size" in fields
 
     def size(self, context: Context) -> TraceSize:
-        recordings = self._recordings(context)
+        recordings = self.read_once(_Recordings, context)
         idle = max(sum(map(self._pause, pauses)) for pauses in recordings.pauses) / max(self.speed)
         if idle > _LONG_IDLE:
             context.note(
@@ -213,19 +205,13 @@ class AgentTrace(ScaledTrace):
         return TraceSize(len(recordings), scaled(recordings.longest, self.length_scale))
 
     def load(self, context: Context) -> Iterator[Conversation]:
-        recordings = self._recordings(context)
+        recordings = self.read_once(_Recordings, context)
         if context.tokenizer is None:
             context.note(
                 "No tokenizer was found, so each word counts as a token. For exact lengths, give --tokenizer-path."
             )
         for index in count():
             yield self._conversation(recordings[index % len(recordings)], context)
-
-    def _recordings(self, context: Context) -> _Recordings:
-        context.dataset_path()
-        if not self._read:
-            self._read.append(_Recordings(context))
-        return self._read[0]
 
     def _pause(self, recorded: float) -> float:
         return recorded if self.max_idle is None else min(recorded, self.max_idle)

@@ -4,10 +4,9 @@ import re
 from array import array
 from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Sequence
 from datetime import UTC, datetime
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 from evalkit.plugin import Context, EvalkitError, Trace, TraceSize, Turn, option, seconds
 
@@ -19,6 +18,8 @@ _MOST_REMEMBERED = 2**18  # blocks; of 512 tokens each, that is more than any se
 
 _MOONCAKE = Columns("timestamp", "input_length", "output_length")
 _USUAL_BLOCK = 512
+
+T = TypeVar("T")
 
 
 def scaled(tokens: int, scale: float) -> int:
@@ -51,14 +52,21 @@ class SentBlocks:
         return shared
 
 
-@dataclass(frozen=True)
-class _Window:
+class _Window(NamedTuple):
     """The part of a log that is replayed."""
 
     log: TraceLog
     first: int
     times: Sequence[float]  # in seconds
     block_size: int
+
+
+def _block_size(log: TraceLog, context: Context) -> int:
+    if log.block_size or log.widest_block >= _USUAL_BLOCK:
+        return log.block_size or _USUAL_BLOCK
+    size: int = 2 ** (int(log.widest_block).bit_length() - 1)
+    context.note(f"Each of hash_ids is taken as {size} tokens, going by their number. --block-size sets another.")
+    return size
 
 
 class ScaledTrace(Trace):
@@ -70,15 +78,18 @@ class ScaledTrace(Trace):
         1.0, "Multiply every length by this, as to fit a smaller context.", metavar="X", above=0, maximum=1000
     )
 
+    def read_once(self, read: Callable[[Context], T], context: Context) -> T:
+        """Return what `read` makes of the file. A trace may be large, so that is kept for later calls."""
+        context.dataset_path()
+        if "_trace" not in vars(self):
+            vars(self)["_trace"] = read(context)
+        return cast(T, vars(self)["_trace"])
+
 
 class _LengthTrace(ScaledTrace):
     trace_start: str | None = option(
         None, "Begin this far into the trace, or at this date. --duration ends it.", metavar="SECONDS|DATE"
     )
-
-    def __post_init__(self) -> None:
-        self._windows: list[_Window]
-        object.__setattr__(self, "_windows", [])  # a large log is read only once
 
     def open_log(self, first_row: dict[str, Any], where: str) -> TraceLog:
         raise NotImplementedError
@@ -87,17 +98,14 @@ class _LengthTrace(ScaledTrace):
         """Return the unit of times that are plain numbers, counted from the trace's start."""
         raise NotImplementedError
 
-    def block_size_of(self, log: TraceLog, context: Context) -> int:
-        raise NotImplementedError
-
     def time_names(self) -> Sequence[str]:
         return TIME_NAMES
 
     def times(self, context: Context) -> Sequence[float]:
-        return self._window(context).times
+        return self.read_once(self._read, context).times
 
     def size(self, context: Context) -> TraceSize:
-        window = self._window(context)
+        window = self.read_once(self._read, context)
         log, template = window.log, context.template_tokens
         longest = short = 0
         for row in log.rows_from(window.first):
@@ -111,19 +119,13 @@ class _LengthTrace(ScaledTrace):
         return TraceSize(len(window.times), scaled(longest, self.length_scale))
 
     def load(self, context: Context) -> Iterator[Turn]:
-        window, template, sent = self._window(context), context.template_tokens, SentBlocks()
+        window, template, sent = self.read_once(self._read, context), context.template_tokens, SentBlocks()
         for given, made, ids in window.log.requests(window.first):
             tokens = max(scaled(given, self.length_scale), template + 1)
             sizes = list(block_sizes(len(ids), window.block_size * self.length_scale, template, tokens))
             blocks = [context.words(size, key=str(block)) for block, size in zip(ids, sizes, strict=True) if size]
             prompt = context.prompt_of_length(tokens, " ".join(blocks))
             yield Turn(prompt, scaled(made, self.length_scale), tokens, sent.shared(ids, sizes))
-
-    def _window(self, context: Context) -> _Window:
-        context.dataset_path()
-        if not self._windows:
-            self._windows.append(self._read(context))
-        return self._windows[0]
 
     def _read(self, context: Context) -> _Window:
         path = context.dataset_path()
@@ -139,7 +141,7 @@ class _LengthTrace(ScaledTrace):
         first = self._first_row(log, unit)
         origin = log.times[first]
         times = array("d", ((log.times[row] - origin) / size for row in range(first, len(log.times))))
-        window = _Window(log, first, times, self.block_size_of(log, context))
+        window = _Window(log, first, times, _block_size(log, context))
         self._describe(context, window, unit, fields)
         return window
 
@@ -222,13 +224,6 @@ class LengthTrace(_LengthTrace):
         is_mooncakes = log.columns == _MOONCAKE and "chat_id" not in fields and is_whole
         return "ms" if is_mooncakes else "s"
 
-    def block_size_of(self, log: TraceLog, context: Context) -> int:
-        if self.block_size or log.widest_block >= _USUAL_BLOCK:
-            return self.block_size or _USUAL_BLOCK
-        size: int = 2 ** (int(log.widest_block).bit_length() - 1)
-        context.note(f"Each of hash_ids is taken as {size} tokens, going by their number. --block-size sets another.")
-        return size
-
 
 class Mooncake(_LengthTrace):
     """Mooncake's rows in --dataset-path: lengths, and ids for the blocks that prompts share."""
@@ -242,6 +237,3 @@ class Mooncake(_LengthTrace):
 
     def unit_of(self, log: TraceLog, fields: Collection[str]) -> str:
         return "ms"
-
-    def block_size_of(self, log: TraceLog, context: Context) -> int:
-        return self.block_size

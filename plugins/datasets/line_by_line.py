@@ -9,17 +9,9 @@ from evalkit.plugin import BadRowError, Batch, Context, Conversation, Dataset, R
 from ..user_rows import as_prompt, from_json, given_prompt, prompt_key, tool_definitions, whole_prompt
 
 # Beside `prompt`, any of these makes an object a request body, not a record with other columns.
-_REQUEST_FIELDS = {
-    "model",
-    "max_tokens",
-    "max_completion_tokens",
-    "temperature",
-    "top_p",
-    "stream",
-    "stop",
-    "n",
-    "ignore_eos",
-}
+_REQUEST_FIELDS = frozenset(
+    ["model", "max_tokens", "max_completion_tokens", "temperature", "top_p", "stream", "stop", "n", "ignore_eos"]
+)
 _NOT_FOR_THE_SERVER = ("model", "label")
 
 
@@ -33,9 +25,8 @@ def turn_of(row: Row, chat: bool) -> Turn:
     elif not row.in_table and (key := _request_prompt_key(fields, given)):
         prompt = whole_prompt(row, given, chat=chat)
         sent_already = [name for name in ("system", "system_prompt", "context") if isinstance(fields.get(name), str)]
-        turn = replace(
-            request_turn({name: fields[name] for name in fields if name not in sent_already}, key), prompt=prompt
-        )
+        body = {name: fields[name] for name in fields if name not in sent_already}
+        turn = replace(request_turn(body, key), prompt=prompt)
     else:
         turn = Turn(whole_prompt(row, given, chat=chat), tools=tool_definitions(from_json(fields.get("tools") or [])))
     label, request_id = fields.get("label"), fields.get("custom_id")
@@ -63,11 +54,8 @@ def request_turn(body: dict[str, Any], key: str) -> Turn:
     prompt, model = body.get(key), body.get("model")
     fields = {name: body[name] for name in body if name not in (key, "messages", "prompt", *_NOT_FOR_THE_SERVER)}
     is_batch = key == "input" and isinstance(prompt, list) and all(isinstance(text, str) for text in prompt)
-    return Turn(
-        Batch(body[key]) if is_batch else as_prompt(prompt),
-        fields=fields,
-        model=model if isinstance(model, str) else None,
-    )
+    prompt = Batch(body[key]) if is_batch else as_prompt(prompt)
+    return Turn(prompt, fields=fields, model=model if isinstance(model, str) else None)
 
 
 class LineByLine(Dataset):

@@ -4,6 +4,7 @@ import io
 import tarfile
 import wave
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import groupby
 from pathlib import Path, PurePosixPath
 
@@ -48,11 +49,9 @@ def _length_of(path: Path) -> float | None:
 
     if path.suffix.lower() in (".webm", ".mpga") and path.is_file():
         return None
-    try:
+    with suppress(TinyTagException, OSError):
         if seconds := TinyTag.get(path, tags=False).duration:
             return seconds
-    except (TinyTagException, OSError):
-        pass
     raise EvalkitError(f"{path} is missing, empty or not the audio that its name says. Fix or remove it.")
 
 

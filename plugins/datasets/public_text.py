@@ -47,10 +47,8 @@ class LongAlpaca(Dataset):
 
     def load(self, context: Context) -> Iterator[Turn]:
         files = context.files("Yukang/LongAlpaca-12k", "AI-ModelScope/LongAlpaca-12k")
-        name = files.find(*(f"*LongAlpaca*.{suffix}" for suffix in _SUFFIXES), "*.parquet")[0]
-        return context.read(
-            files.get(name), partial(_question, chat=context.chat), column="instruction", recognise=True
-        )
+        path = files.get(files.find(*(f"*LongAlpaca*.{suffix}" for suffix in _SUFFIXES), "*.parquet")[0])
+        return context.read(path, partial(_question, chat=context.chat), column="instruction", recognise=True)
 
 
 def _conversation(row: Row) -> Turn | None:

@@ -120,9 +120,8 @@ class RandomVision(RandomText):
     )
 
     def finished(self, turn: Turn, context: Context) -> Turn:
-        patches = math.ceil(self.image_width / self.image_patch_size) * math.ceil(
-            self.image_height / self.image_patch_size
-        )
+        side = self.image_patch_size
+        patches = math.ceil(self.image_width / side) * math.ceil(self.image_height / side)
         images = [Image(self._draw(context.text_random), tokens=patches) for _ in range(self.image_num)]
         return replace(turn, prompt=[Message("user", [turn.messages[0].text, *images])])
 
@@ -178,10 +177,8 @@ class RandomAgent(RandomText):
             for _ in range(random.randint(*context.turn_range()) - 1):
                 for _ in range(random.randint(*_SUB_AGENTS) if random.random() < self.sub_agent_chance else 0):
                     name = f"agent {next(names)}"
-                    turns += [
-                        opening(variant, name),
-                        *(result(name) for _ in range(random.randint(*_SUB_AGENT_TURNS) - 1)),
-                    ]
+                    turns.append(opening(variant, name))
+                    turns += [result(name) for _ in range(random.randint(*_SUB_AGENT_TURNS) - 1)]
                 turns.append(result(None))
             yield Conversation(turns)
 

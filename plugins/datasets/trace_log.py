@@ -33,6 +33,7 @@ _OUTPUT_NAMES = (
 _FLAGS = ("--time-column", "--input-column", "--output-column")
 MOST_TOKENS = 10**7
 _MOST_LISTED = 20
+_ABSENT, _REQUIRED = object(), object()
 
 
 class Columns(NamedTuple):
@@ -51,9 +52,8 @@ def _candidates(fields: Collection[str]) -> list[list[str]]:
     candidates = []
     for known in (TIME_NAMES, _INPUT_NAMES, _OUTPUT_NAMES):
         wanted = set(map(_letters, known))
-        candidates.append(
-            ["timestamp"] if "timestamp" in wanted & {*fields} else [f for f in fields if _letters(f) in wanted]
-        )
+        named = [field for field in fields if _letters(field) in wanted]
+        candidates.append(["timestamp"] if "timestamp" in named else named)
     return candidates
 
 
@@ -99,10 +99,6 @@ def find_columns(row: dict[str, Any], named: tuple[str | None, ...], where: str)
     return Columns(*chosen)
 
 
-_ABSENT = object()
-_REQUIRED = object()
-
-
 def cell(row: dict[str, Any], name: str, default: Any = _REQUIRED) -> Any:
     """Return a row's cell. `name` may be a dotted path, such as `usage.prompt_tokens`."""
     if name in row:
@@ -144,14 +140,6 @@ def nested(value: Any, kind: type, name: str) -> Any:
     return value
 
 
-class LoggedRequest(NamedTuple):
-    """One request of a log, with its lengths in tokens."""
-
-    input: int
-    output: int
-    block_ids: Sequence[Any]
-
-
 class TraceLog:
     """A production log, read once and held in arrays, with its block ids in a temporary file."""
 
@@ -161,7 +149,7 @@ class TraceLog:
         self.inputs, self.outputs = array("I"), array("I")
         self.without_tokens = 0
         self.widest_block = math.inf  # a wider one would leave some row with more ids than blocks
-        self._block_size, self._keep_empty_output = block_size, keep_empty_output
+        self.block_size, self._keep_empty_output = block_size, keep_empty_output
         self._order: Sequence[int] | None = None  # of the rows, if the file's own is not that of time
         self._id_ends = array("Q")  # where each row's ids end in the file; empty until a row has any
         self._ids = tempfile.TemporaryFile()  # noqa: SIM115
@@ -174,13 +162,7 @@ class TraceLog:
             stamp, given, made = row[time_name], row[input_name], row[output_name]
         except KeyError:
             stamp, given, made = cell(row, time_name), count_cell(row, input_name), count_cell(row, output_name)
-        if (
-            type(given) is str
-            and type(made) is str
-            and given.isdecimal()
-            and made.isdecimal()
-            and len(given + made) < 17
-        ):
+        if type(given) is type(made) is str and given.isdecimal() and made.isdecimal() and len(given + made) < 17:
             given, made = int(given), int(made)
         if not (type(given) is int and type(made) is int and 0 < given <= MOST_TOKENS and 0 < made <= MOST_TOKENS):
             given, made = token_count(given, input_name), token_count(made, output_name)
@@ -197,7 +179,7 @@ class TraceLog:
     def _add_ids(self, ids: list[Any], tokens: int) -> None:
         if len(ids) > 1:
             widest = (tokens - 1) // (len(ids) - 1)
-            if widest < (self._block_size or 1):
+            if widest < (self.block_size or 1):
                 raise BadRowError(f"it has {len(ids)} hash_ids for {tokens} tokens; give the trace's own --block-size")
             self.widest_block = min(self.widest_block, widest)
         if not self._id_ends:
@@ -219,9 +201,9 @@ class TraceLog:
     def rows_from(self, first: int) -> Iterable[int]:
         return range(first, len(self.times)) if self._order is None else islice(self._order, first, None)
 
-    def requests(self, first: int) -> Iterator[LoggedRequest]:
-        """Yield the requests from the `first` on, in order of time."""
+    def requests(self, first: int) -> Iterator[tuple[int, int, Sequence[Any]]]:
+        """Yield each request's tokens in, tokens out and block ids, from the `first` on, in order of time."""
         for row in self.rows_from(first):
             start, end = self._id_ends[row : row + 2] or (0, 0)
             ids = marshal.loads(os.pread(self._ids.fileno(), end - start, start)) if end > start else ()
-            yield LoggedRequest(self.inputs[row], self.outputs[row], ids)
+            yield self.inputs[row], self.outputs[row], ids

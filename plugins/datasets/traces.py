@@ -23,31 +23,15 @@ _NOT_REPLAYED = re.compile(
 )
 
 
-def _moment(row: Row) -> tuple[float, str]:
-    """Return a row's time in seconds, and the unit that it was in."""
-    given = row.value["timestamp"] if isinstance(row.value, dict) and "timestamp" in row.value else row.prompt()
-    stamp = timestamps.stamp_of(given, "timestamp")
-    if isinstance(stamp, datetime):
-        return timestamps.seconds_since_1970(stamp), "dates"
-    unit = timestamps.unix_unit(stamp) or "s"
-    return stamp / PER_SECOND[unit], unit
-
-
-def _field(row: Row, name: str) -> Any:
-    if not (isinstance(row.value, dict) and name in row.value):
-        raise row.missing(name)
-    return row.value[name]
-
-
-def _is_constrained(body: dict[str, Any]) -> bool:
-    """Return whether the request forces JSON or a tool call."""
-    return "json" in str(body.get("response_format")) or body.get("tool_choice") not in (None, "auto", "none")
-
-
-def _count(row: Row, name: str) -> int:
-    if not re.fullmatch(r"\d{1,8}(\.0)?", text := str(_field(row, name)).strip()) or float(text) < 1:
-        raise BadRowError(f"its {name!r} is not a whole number of at least 1")
-    return int(float(text))
+def _hold_to_length(body: dict[str, Any], tokens: str) -> None:
+    """Make a request ask for a reply of this many tokens."""
+    if not re.fullmatch(r"\d{1,8}(\.0)?", tokens) or float(tokens) < 1:
+        raise BadRowError("its 'completion_tokens' is not a whole number of at least 1")
+    body.pop("max_completion_tokens", None)
+    body["max_tokens"] = int(float(tokens))
+    # Forced JSON or a forced tool call has a grammar, which allows no token after its end.
+    if "json" not in str(body.get("response_format")) and body.get("tool_choice") in (None, "auto", "none"):
+        body["ignore_eos"] = True
 
 
 class WorkloadTrace(Trace):
@@ -58,12 +42,11 @@ class WorkloadTrace(Trace):
     match_output_length: bool = option(False, "Hold each reply to its recorded completion_tokens, by ignore_eos.")
 
     def parse(self, row: Row) -> Turn:
-        body = dict(nested(_field(row, "body"), dict, "body"))
-        if self.match_output_length and row.value.get("completion_tokens"):
-            body.pop("max_completion_tokens", None)
-            body["max_tokens"] = _count(row, "completion_tokens")
-            if not _is_constrained(body):  # a grammar allows no token after its end
-                body["ignore_eos"] = True
+        if not (isinstance(row.value, dict) and "body" in row.value):
+            raise row.missing("body")
+        body = dict(nested(row.value["body"], dict, "body"))
+        if self.match_output_length and (recorded := row.value.get("completion_tokens")):
+            _hold_to_length(body, str(recorded).strip())
         turn = request_turn(body, prompt_key(body) or "prompt")
         headers = {str(k): str(v) for k, v in nested(row.value.get("headers") or {}, dict, "headers").items()}
         headers = {name: value for name, value in headers.items() if not _NOT_REPLAYED.fullmatch(name)}
@@ -74,8 +57,13 @@ class WorkloadTrace(Trace):
         return replace(turn, headers=headers, model=model, id=str(request_id) if request_id else None)
 
     def _timed(self, row: Row) -> tuple[float, Turn, str]:
-        at, unit = _moment(row)
-        return at, self.parse(row), unit
+        """Return a row's time in seconds, its request, and the unit that the time was in."""
+        given = row.value["timestamp"] if isinstance(row.value, dict) and "timestamp" in row.value else row.prompt()
+        stamp = timestamps.stamp_of(given, "timestamp")
+        if isinstance(stamp, datetime):
+            return timestamps.seconds_since_1970(stamp), self.parse(row), "dates"
+        unit = timestamps.unix_unit(stamp) or "s"
+        return stamp / PER_SECOND[unit], self.parse(row), unit
 
     def _rows(self, context: Context) -> Iterator[tuple[float, Turn, str]]:
         return context.read(context.dataset_path(), self._timed, column="timestamp")

@@ -31,7 +31,8 @@ SCALES = rf"(?: ?{SCALE_WORD})+| ?{_ASIAN_SCALE}(?:\d|{_ASIAN_SCALE})*"  # all t
 _MONEY = rf"(?<={CURRENCY}){DIGITS}[mb]\b(?!\$)"
 AMOUNT = rf"(?>{_ASIAN}|{_MONEY}|(?:{_MIXED}|{DIGITS})(?:{_SCALE})?)"
 
-_SIMPLE = re.compile(
+# One amount, or one fraction of digits.
+SIMPLE = re.compile(
     rf"(?P<asian>{_ASIAN})|(?:(?P<mixed>{_MIXED}|{_PART})|(?P<top>{DIGITS})(?:/(?P<bottom>\d+))?)"
     rf"(?P<scale>{_SCALE}|[mb])?"
 )
@@ -69,14 +70,9 @@ def _asian(text: str) -> Fraction | None:
     return total + group + pending
 
 
-def is_simple(text: str) -> bool:
-    """Return whether it is one amount, or one fraction of digits."""
-    return bool(_SIMPLE.fullmatch(text))
-
-
 def value(text: str) -> Fraction | None:
     """Return the value of one written amount, or None if the text is anything else."""
-    if len(text) > LONGEST or not (match := _SIMPLE.fullmatch(text)):
+    if len(text) > LONGEST or not (match := SIMPLE.fullmatch(text)):
         return None
     if match["asian"]:
         return _asian(text)

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from .run_on import CORRECTION, latest_markers, read_answer
-from .words import first_sentence
-from .wrapping import unwrapped
+from .words import first_sentence, unwrapped
 
 _MARKER = re.compile(
     rf"(?P<correction>{CORRECTION})|(?P<box>(?=\\boxed\{{))|(?<!#)####(?=[^#\n]+\Z)|^A:(?!.*\n+B:)"

@@ -106,9 +106,8 @@ def expected_calls(truth: Any, functions: Sequence[Mapping[str, Any]]) -> list[d
         if name not in by_name:
             raise BadRowError(f"its answer calls {str(name)[:40]!r}, which is not among its functions")
         types = {key: schema.get("type") for key, schema in by_name[name].get("properties", {}).items()}
-        calls.append(
-            {"name": name, "arguments": allowed, "required": by_name[name].get("required", []), "types": types}
-        )
+        required = by_name[name].get("required", [])
+        calls.append({"name": name, "arguments": allowed, "required": required, "types": types})
     return calls
 
 

@@ -115,6 +115,4 @@ def _are_joined(first: re.Match[str], second: re.Match[str]) -> bool:
 
 def _are_equal(first: str, second: str, *, percent: bool) -> bool:
     one, other = expressions.value(first), expressions.value(second)
-    if one is None or other is None:
-        return False
-    return one == other or (percent and one * 100 == other)
+    return one is not None and (one == other or (percent and one * 100 == other))

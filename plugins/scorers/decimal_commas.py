@@ -52,13 +52,11 @@ def _is_in_such_a_language(text: str) -> bool:
     return len(set(foreign)) > 1 and len(foreign) > len(_ENGLISH.findall(text))
 
 
-def _by_wording(text: str) -> bool | None:
-    """Return True if a number such as 45.000 is a sum of money, or stands in a language that groups so. Else None."""
-    return True if re.search(_DOTTED, text) and (_DOTTED_MONEY.search(text) or _is_in_such_a_language(text)) else None
-
-
 def _groups_with_dots(text: str) -> bool | None:
-    return _by_wording(text) if (plain := _by_plain_numbers(text)) is None else plain
+    """Go by its plain numbers, or else by whether one such as 45.000 is money or is in a language that groups so."""
+    if (plain := _by_plain_numbers(text)) is not None:
+        return plain
+    return True if re.search(_DOTTED, text) and (_DOTTED_MONEY.search(text) or _is_in_such_a_language(text)) else None
 
 
 def reply_groups_with_dots(reply: str, question_does: bool) -> bool:

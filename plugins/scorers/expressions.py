@@ -117,7 +117,7 @@ def value(text: str, *, percent: bool = False) -> Fraction | None:
     if re.fullmatch(r"\([^()]*\)", bare):
         bare = bare[1:-1].strip()
     unsigned = bare.lstrip("-–")
-    if amounts.is_simple(unsigned):
+    if amounts.SIMPLE.fullmatch(unsigned):
         number = amounts.value(unsigned)
         return number and number * (-1) ** (len(bare) - len(unsigned))
     if re.search("[:%]", bare) or (percent and re.search(r"[*×·]|\\times|\\cdot", bare) and not bare.endswith("100")):

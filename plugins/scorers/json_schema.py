@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from evalkit.plugin import Answer, BadRowError, Score, Scorer
 
 from ..user_rows import structured
-from .wrapping import unwrapped
+from .words import unwrapped
 
 SCHEMAS = ("json_schema", "schema")
 _FENCED = re.compile(r"```(?:json)?[ \t]*\n(.*?)```", re.DOTALL | re.IGNORECASE)
@@ -86,10 +86,8 @@ class JsonSchema(Scorer):
         try:
             value = json.loads(text, parse_constant=_no_constant)
         except (ValueError, RecursionError) as error:
-            return {
-                "fits the schema": Score(None, 0, explanation=f"it is not JSON: {error}"),
-                "is JSON": Score(None, 0),
-            }
+            not_json = Score(None, 0, explanation=f"it is not JSON: {error}")
+            return {"fits the schema": not_json, "is JSON": Score(None, 0)}
         try:
             fault = best_match(_validator(details["schema"]).iter_errors(value))
             why = fault and f"at {fault.json_path}: {fault.message[:300]}"

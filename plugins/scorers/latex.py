@@ -3,12 +3,12 @@
 import atexit
 import json
 import re
-import subprocess
 import sys
 import threading
 from contextlib import suppress
 from fractions import Fraction
 from functools import lru_cache
+from subprocess import DEVNULL, PIPE, Popen
 
 from evalkit.plugin import EvalkitError
 
@@ -23,7 +23,7 @@ _NOT_ARITHMETIC = re.compile(r"[^\W\de]|[=<>$]")  # a variable, or a relation
 
 class _Worker:
     def __init__(self) -> None:
-        self._process: subprocess.Popen[str] | None = None
+        self._process: Popen[str] | None = None
         self._lock = threading.Lock()
         atexit.register(self._stop)
 
@@ -43,17 +43,11 @@ class _Worker:
             self._stop()
             return ""
 
-    def _start(self) -> "subprocess.Popen[str]":
+    def _start(self) -> Popen[str]:
         self._stop()
         command = [sys.executable, "-P", "-m", f"{__package__}.latex_worker"]
-        self._process = process = subprocess.Popen(
-            command,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            text=True,
-            start_new_session=True,
-        )
+        process = Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, text=True, start_new_session=True)
+        self._process = process
         if not process.stdout or process.stdout.readline() != "2/1\n":
             raise EvalkitError(f"math-verify does not work here. To see why, run: {' '.join(command)}")
         return process

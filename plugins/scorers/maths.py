@@ -11,7 +11,7 @@ from .bounds import is_a_bound
 from .expressions import EXPRESSION, tidied
 from .numbers import from_details, score_number
 from .run_on import CORRECTION, answer_part
-from .wrapping import unwrapped
+from .words import unwrapped
 
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*(?:\{|(?=\d))")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)

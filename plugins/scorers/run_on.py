@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from typing import TypeVar
 
-from .wrapping import answer_field, without_tags
+from .words import answer_field, without_tags
 
 _CLAUSE_START = r"(?:\b(?:but|oh) |(?<!\w )\b)"  # so that "while they wait, 5 leave" is no correction
 _PAUSE = r" ?[,.:!…—–]{1,3} ?"

@@ -12,8 +12,7 @@ from .announcements import Said, is_brief, said_in
 from .bounds import is_a_bound
 from .expressions import EXPRESSION, tidied
 from .numbers import from_details, lone_number, score_number
-from .words import affirmed, has_formula, is_formula, places, tokens, words
-from .wrapping import unwrapped
+from .words import affirmed, has_formula, is_formula, places, tokens, unwrapped, words
 
 _ARTICLES = ("a", "an", "the")
 _A_AS_ARTICLE = re.compile(r"\ba (?=\w)|(?:^|(?<=[.!?:] ))A (?!(?:is|and|or)\b)(?=\w)", re.MULTILINE)

@@ -68,10 +68,9 @@ def _by_name(given: Any) -> list[tuple[Any, Any]]:
         return list(zip(given.get("label") or letters(len(given["text"])), given["text"], strict=False))
     if isinstance(given, dict):
         names = sorted(str(name).strip().upper() for name in given)
-        is_lettered = names == letters(len(given)) or all(map(_is_letter, names))
-        return (
-            sorted(given.items(), key=lambda pair: str(pair[0]).strip().upper()) if is_lettered else list(given.items())
-        )
+        if names == letters(len(given)) or all(map(_is_letter, names)):
+            return sorted(given.items(), key=lambda pair: str(pair[0]).strip().upper())
+        return list(given.items())
     if not isinstance(given, list):
         raise BadRowError('its options are not a list; write them as ["one", "two"], or in columns A, B and so on')
     pairs = zip(letters(len(given)), given, strict=True)

@@ -27,10 +27,8 @@ _MOST_LABELS = 1000
 
 def _mentions(text: str, labels: Sequence[str]) -> set[str]:
     """Return the labels that it affirms. A longer one hides those inside it, as "not spam" does "spam"."""
-    mentioned, longest_first = (
-        set(),
-        sorted(((words(label), label) for label in labels), key=lambda pair: -len(pair[0])),
-    )
+    mentioned = set()
+    longest_first = sorted(((words(label), label) for label in labels), key=lambda pair: -len(pair[0]))
     for said in clauses(text):
         for spelled, label in longest_first:
             for at in places(spelled, said):

@@ -12,18 +12,8 @@ from ..user_rows import is_blank, structured, text_of
 T = TypeVar("T")
 QUESTIONS = ("question", "prompt", "problem", "query", "input", "text")
 ANSWERS = (
-    "answer",
-    "answers",
-    "reference",
-    "target",
-    "expected",
-    "label",
-    "output",
-    "correct_answer",
-    "correct",
-    "response",
-    "ideal",
-    "recorded_reply",
+    *("answer", "answers", "reference", "target", "expected", "label", "output"),
+    *("correct_answer", "correct", "response", "ideal", "recorded_reply"),
 )
 _NOT_SETTINGS = ("system", "instructions", "tools", "model", "stream", "stream_options")
 _SUBSETS = ("subset", "subject", "category")

@@ -12,7 +12,6 @@ from evalkit.plugin import (
     BadRowError,
     Context,
     EvalkitError,
-    Files,
     Row,
     Sample,
     Score,
@@ -29,6 +28,7 @@ from ..scorers.words import words
 from ..user_rows import text_of
 from . import columns
 
+_GSM8K = ("openai/gsm8k", "AI-ModelScope/gsm8k")
 _CLIP_COLUMNS = ("audio", "file_name", "file", "path", "audio_path", "audio_filepath")
 _TRANSCRIPTS = ("text", "transcript", "transcription", "sentence", *columns.ANSWERS)
 
@@ -77,10 +77,6 @@ class QuestionsAndAnswers(columns.FromRows):
         )
 
 
-def _gsm8k_files(context: Context) -> Files:
-    return context.files("openai/gsm8k", "AI-ModelScope/gsm8k")
-
-
 class Gsm8k(columns.FromRows):
     """GSM8K's word problems, or your own: the final number."""
 
@@ -89,14 +85,12 @@ class Gsm8k(columns.FromRows):
     has_data = True
 
     def load(self, context: Context) -> Iterator[Sample]:
-        patterns = ("main/test*", "test*", "*/test", "*/test-*")
-        return _gsm8k_samples(list(columns.split(context, _gsm8k_files(context), self._problem, *patterns)), context)
+        files, patterns = context.files(*_GSM8K), ("main/test*", "test*", "*/test", "*/test-*")
+        return _gsm8k_samples(list(columns.split(context, files, self._problem, *patterns)), context)
 
     def examples(self, context: Context) -> Iterator[Sample]:
-        patterns = ("main/train*", "train", "*/train", "*/train-*")
-        return _gsm8k_samples(
-            list(columns.other_split(context, _gsm8k_files(context), self._problem, *patterns)), context
-        )
+        files, patterns = context.files(*_GSM8K), ("main/train*", "train", "*/train", "*/train-*")
+        return _gsm8k_samples(list(columns.other_split(context, files, self._problem, *patterns)), context)
 
     def score(self, answer: Answer, reference: str, details: Any) -> Score:
         notation = list(details or ())
@@ -122,9 +116,8 @@ def _gsm8k_samples(problems: list[Sample], context: Context) -> Iterator[Sample]
         number = lone_number(with_decimal_points(problem.reference) if DECIMAL_COMMA in notation else problem.reference)
         assert number is not None
         solution = f"{problem.solution or '####'} {written(number)}"
-        yield replace(
-            problem, reference=written(number), solution=solution, details=dict.fromkeys(notation, True) or None
-        )
+        details = dict.fromkeys(notation, True) or None
+        yield replace(problem, reference=written(number), solution=solution, details=details)
 
 
 class Transcribe(columns.FromRows):
@@ -138,7 +131,7 @@ class Transcribe(columns.FromRows):
 
     def load(self, context: Context) -> Iterator[Sample]:
         path = context.dataset_path()
-        listing = next((file for file in sorted(path.glob("metadata.*"))), None) if path.is_dir() else path
+        listing = min(path.glob("metadata.*"), default=None) if path.is_dir() else path
         if listing:
             rows = context.read(listing, partial(self._row, listing.parent), _CLIP_COLUMNS)
         else:
@@ -154,10 +147,8 @@ class Transcribe(columns.FromRows):
         return Score(answer.text or None, 1 - rate, len(right))
 
     def _row(self, folder: Path, row: Row) -> tuple[Path, str, str | None]:
-        clip, text = (
-            folder / Path(text_of(row.prompt())).expanduser(),
-            text_of(self.answer(row, _TRANSCRIPTS)),
-        )
+        clip = folder / Path(text_of(row.prompt())).expanduser()
+        text = text_of(self.answer(row, _TRANSCRIPTS))
         if clip.suffix.lower() not in AUDIO_SUFFIXES or not clip.is_file():
             raise BadRowError(f"there is no sound file {str(clip)[:200]}")
         if not words(text):

@@ -65,9 +65,8 @@ def _readings_of_one(answer: Any, options: list[str], names: list[str]) -> dict[
     lettered = LETTERED.fullmatch(text)
     if (letter := (lettered[1] if lettered and lettered[2] in options else text).strip("().").upper()) in names:
         readings["letter"] = names.index(letter)
-    alike = [at for at, o in enumerate(options) if o == text] or [
-        at for at, o in enumerate(options) if o.casefold() == text.casefold()
-    ]
+    alike = [at for at, option in enumerate(options) if option == text]
+    alike = alike or [at for at, option in enumerate(options) if option.casefold() == text.casefold()]
     if alike and isinstance(answer, str):
         readings["text"] = alike[0]
     if re.fullmatch(r"\d{1,4}(\.0)?", text, re.ASCII):

@@ -85,9 +85,8 @@ class Needle(Task):
                 "No tokenizer was found, so each word counts as a token. For exact lengths, give --tokenizer-path."
             )
         seed, haystack = context.shape_random.getrandbits(64), Haystack(context.tokenizer)
-        for tokens, depth, trial in product(
-            sorted(set(self.input_tokens)), sorted(set(self.depths)), range(self.trials)
-        ):
+        lengths, depths = sorted(set(self.input_tokens)), sorted(set(self.depths))
+        for tokens, depth, trial in product(lengths, depths, range(self.trials)):
             key = f"{seed} {tokens} {depth} {trial}"
             random = Random(key)
             thing, code = f"{random.choice(_COLOURS)} {random.choice(_THINGS)}", str(random.randrange(100_000, 10**6))
