@@ -48,7 +48,7 @@ class Exchange:
     ) -> None:
         self.request = request
         self.record = record
-        self.reply = Recorder(repairs=repairs)
+        self.reply = Recorder(record, repairs=repairs)
         self.freed = 0.0  # when its connection was released, which may be after the reply's end
         self._finishing = False
         self._api, self._network, self._origin = api, network, origin
@@ -272,10 +272,9 @@ class Exchange:
             self._timer.cancel()
         if self._abandon_timer:
             self._abandon_timer.cancel()
-        record, reply = self.record, self.reply
-        failure = self._failure(failure)
+        record, failure = self.record, self._failure(failure)
         try:
-            record.choices = reply.close()
+            record.choices = self.reply.close()
         except TypeError as error:
             failure = Failure("protocol", f"the API plugin reported output that is not text ({error})")
         if failure:
@@ -287,10 +286,6 @@ class Exchange:
         self.freed = at - self._origin
         record.linger = self.freed - record.ended
         record.lag = self._lag if self._lag >= 0 else None
-        record.usage, record.prompt_token_ids = reply.counts, reply.prompt_ids
-        record.logprobs, record.prompt_logprobs = reply.positions, reply.prompt_positions
-        record.response_id, record.extra, record.audio_seconds = reply.response_id, reply.extras, reply.seconds
-        record.model = reply.model
         # Break the cycles, so that a worker needs no garbage collection to free a request.
         self.__dict__.update(_framer=None, _feed=None, _call=None, _timer=None, _abandon_timer=None)
         self._done(self)
@@ -313,7 +308,7 @@ class Exchange:
         if reply.error is not None:
             return Failure("quota" if is_quota_spent(429, reply.error, None) else "server", reply.error)
         if reply.over or reply.finished(self.request.choices):
-            got, wanted = reply.counts.get("results", 0), self.request.results or 0
+            got, wanted = self.record.usage.get("results", 0), self.request.results or 0
             return Failure("truncated", f"the reply has {got} results for {wanted} texts") if got < wanted else None
         if failure:
             return failure

@@ -66,12 +66,7 @@ class Feeder:
     """Turns a schedule and a supply of prompts into jobs, and remembers each job until its last record."""
 
     def __init__(
-        self,
-        schedule: Schedule,
-        prompts: Iterator[Prompt],
-        api: Api,
-        targets: Sequence[Target],
-        links: Sequence[Link],
+        self, schedule: Schedule, prompts: Iterator[Prompt], api: Api, targets: Sequence[Target], links: Sequence[Link]
     ) -> None:
         self.pending: dict[int, Pending] = {}
         self.error: Exception | None = None

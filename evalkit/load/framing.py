@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache
 from itertools import takewhile
 from operator import itemgetter
-from typing import Protocol
+
+from .recorder import Recorder
 
 MAX_EVENT = 16 * 2**20
 MAX_WHOLE = 64 * 2**20
@@ -14,13 +15,6 @@ _BARE_ERROR = re.compile(rb'\{\s*"(error"\s*:\s*[{"]|object"\s*:\s*"error")').ma
 _EVENT_FRAME = re.compile(rb"((?:event: ?([\w.-]{1,64})\r?\n)?data: ?)\{.*?(\r?\n\r?\n)\Z").match
 
 Parse = Callable[[bytes, str], None]
-
-
-class Tally(Protocol):
-    """What a framer keeps up to date, and consults, as it hands over events."""
-
-    event: int  # incremented before each event is parsed
-    over: bool  # set once later events should be ignored
 
 
 def _too_big(what: str, limit: int) -> ValueError:
@@ -35,8 +29,8 @@ def _framed_by(opening: bytes, closing: bytes) -> Callable[[bytes], re.Match[byt
 class Lines:
     """Frames one event per line. A line ends in CR, LF or CRLF."""
 
-    def __init__(self, parse: Parse, tally: Tally) -> None:
-        self._parse, self._tally = parse, tally
+    def __init__(self, parse: Parse, reply: Recorder) -> None:
+        self._parse, self._reply = parse, reply
         self._partial = bytearray()
         self._after_cr = False
 
@@ -56,8 +50,8 @@ class Lines:
             self._line(line)
 
     def _emit(self, data: bytes, name: str) -> None:
-        if not self._tally.over:
-            self._tally.event += 1
+        if not self._reply.over:
+            self._reply.event += 1
             self._parse(data, name)
 
     def _line(self, line: bytes) -> None:
@@ -72,8 +66,8 @@ class Lines:
 class ServerSentEvents(Lines):
     """Frames events by the WHATWG standard, except that the last needs no blank line after it."""
 
-    def __init__(self, parse: Parse, tally: Tally) -> None:
-        super().__init__(parse, tally)
+    def __init__(self, parse: Parse, reply: Recorder) -> None:
+        super().__init__(parse, reply)
         self._data = bytearray()
         self._name = ""
         self.stray = b""  # the first line that is not an SSE field, a sign that the reply is not SSE

@@ -171,6 +171,7 @@ class Pacer:
         self._origin = self._cpu = self._stalled_until = 0.0
         self._deadline = self._measured_from = float("inf")
         self._running = self._expired = self._overtime = False
+        self._overtime_seconds = max(_MIN_OVERTIME, plan.duration or 0)
         self._wake: asyncio.Handle | None = None
         self._pulses = Pulses(tell) if plan.pulses else None
         self._room, self._answered = Room(), 0
@@ -229,10 +230,6 @@ class Pacer:
         if not (self._in_flight or self._expired):
             self._expired = True
             self._tell(Expired())
-
-    @property
-    def _overtime_seconds(self) -> float:
-        return max(_MIN_OVERTIME, self._plan.duration or 0)
 
     def _report_stalls(self, stalls: Sequence[tuple[float, float]]) -> None:
         """Report each period only once, however many sockets it held up."""

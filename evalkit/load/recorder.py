@@ -4,13 +4,14 @@ import json
 from array import array
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import accumulate, chain, compress, islice, repeat, zip_longest
 from operator import add
 from typing import Any
 
 from ..plugin import Deltas, Logprob
 from .endings import ending_of
-from .record import Choice
+from .record import Choice, Record
 from .repairs import JoinedArguments, SplitText, join_arguments, split_reasoning, without_repeats
 
 MAX_CHOICES = 1024
@@ -41,25 +42,21 @@ def _valid_json(values: Mapping[str, Any]) -> dict[str, Any]:
     return dict(json.loads(valid_text(json.dumps(values, default=str, ensure_ascii=False))))
 
 
+@dataclass(slots=True)
 class _OpenChoice:
-    __slots__ = (
-        *("call_ids", "calls", "calls_at", "counts", "event", "finish", "finish_event"),
-        *("fragments", "ids", "reasoning", "sent_back", "text", "times"),
-    )
-
-    def __init__(self) -> None:
-        self.event = self.finish_event = -1
-        self.times = array("d")
-        self.text: list[str] = []  # one for each of `times`
-        self.reasoning: dict[int, str] = {}  # by output event, as are the fragments of calls
-        self.fragments: dict[int, str] = {}
-        self.calls: dict[int, tuple[list[str], list[str]]] = {}
-        self.call_ids: dict[int, str] = {}
-        self.sent_back: dict[int | None, dict[str, Any]] = {}  # by call; under None, those of the message
-        self.calls_at: float | None = None
-        self.ids: list[int] = []
-        self.counts: dict[int, int] = {}
-        self.finish: tuple[str, float] | None = None
+    event: int = -1
+    finish_event: int = -1
+    times: "array[float]" = field(default_factory=lambda: array("d"))
+    text: list[str] = field(default_factory=list)  # one for each of `times`
+    reasoning: dict[int, str] = field(default_factory=dict)  # by output event, as are the fragments of calls
+    fragments: dict[int, str] = field(default_factory=dict)
+    calls: dict[int, tuple[list[str], list[str]]] = field(default_factory=dict)
+    call_ids: dict[int, str] = field(default_factory=dict)
+    sent_back: dict[int | None, dict[str, Any]] = field(default_factory=dict)  # by call; under None, the message's
+    calls_at: float | None = None
+    ids: list[int] = field(default_factory=list)
+    counts: dict[int, int] = field(default_factory=dict)
+    finish: tuple[str, float] | None = None
 
     def close(self, repairs: bool) -> Choice:
         new_text = without_repeats(self.text) if repairs else None
@@ -107,22 +104,14 @@ class _OpenChoice:
 class Recorder:
     """The `Reply` that parsers are given. Before each event, its owner sets `now` and increments `event`."""
 
-    def __init__(self, *, repairs: bool = True) -> None:
-        """Without `repairs`, the pieces are only joined, as a plain client would join them."""
-        self._repairs = repairs
+    def __init__(self, record: Record, *, repairs: bool = True) -> None:
+        """It fills in `record`. Without `repairs`, the pieces are only joined, as a plain client would join them."""
+        self._record, self._repairs = record, repairs
         self.now = 0.0
         self.event = 0
         self.over = False  # the end marker or an error has come
         self.finishes = False  # some choice has its finish reason
         self.error: str | None = None
-        self.counts: dict[str, int] = {}
-        self.prompt_ids: list[int] = []
-        self.positions: list[Logprob] = []
-        self.prompt_positions: list[Logprob] = []
-        self.response_id: str | None = None
-        self.model: str | None = None
-        self.seconds: float | None = None
-        self.extras: dict[str, Any] = {}
         self._choices: dict[int, _OpenChoice] = {}
 
     def _choice(self, index: int) -> _OpenChoice:
@@ -161,7 +150,7 @@ class Recorder:
         state.reasoning.update(compress(zip(places, thoughts, strict=False), thoughts))
         if totals:
             state.counts.update(zip(places, totals, strict=True))
-            self.counts["completion"] = totals[-1]
+            self._record.usage["completion"] = totals[-1]
         if ids:  # counts from token ids override the server's running totals
             state.counts.update(
                 zip(places, islice(accumulate(map(len, ids), initial=len(state.ids)), 1, None), strict=True)
@@ -214,18 +203,18 @@ class Recorder:
             state.counts[len(state.times) - 1] = len(state.ids)
 
     def prompt_token_ids(self, ids: Sequence[int]) -> None:
-        self.prompt_ids = array("I", ids).tolist()
+        self._record.prompt_token_ids = array("I", ids).tolist()
 
     def logprobs(self, positions: Sequence[Logprob]) -> None:
-        self.positions += map(_sanitized, positions[: max(0, _MAX_LOGPROBS - len(self.positions))])
+        self._record.logprobs += map(_sanitized, positions[: max(0, _MAX_LOGPROBS - len(self._record.logprobs))])
 
     def prompt_logprobs(self, positions: Sequence[Logprob]) -> None:
-        self.prompt_positions = list(map(_sanitized, positions[:_MAX_LOGPROBS]))
+        self._record.prompt_logprobs = list(map(_sanitized, positions[:_MAX_LOGPROBS]))
 
     def usage(self, **counts: Any) -> None:
         known = {name: n for name, value in counts.items() if value is not None and (n := _count(value)) is not None}
-        before, completion = self.counts.get("completion"), known.get("completion")
-        self.counts |= known
+        before, completion = self._record.usage.get("completion"), known.get("completion")
+        self._record.usage |= known
         if not completion or len(self._choices) > 1:
             return
         index = next(iter(self._choices), 0)
@@ -241,16 +230,16 @@ class Recorder:
 
     def audio_seconds(self, seconds: float) -> None:
         if type(seconds) in (int, float) and 0 < seconds < 1e9:
-            self.seconds = float(seconds)
+            self._record.audio_seconds = float(seconds)
 
     def identify(self, response_id: str) -> None:
-        self.response_id = valid_text(response_id)
+        self._record.response_id = valid_text(response_id)
 
     def answered_by(self, model: str) -> None:
-        self.model = valid_text(model)
+        self._record.model = valid_text(model)
 
     def extra(self, **values: Any) -> None:
-        self.extras |= _valid_json(values)
+        self._record.extra |= _valid_json(values)
 
     def finish(self, reason: str, choice: int = 0) -> None:
         state, ending = self._choice(choice), ending_of(reason := str(reason))

@@ -123,7 +123,7 @@ def test_json_lines_are_framed_at_any_split():
     data = b'{"a": 1}\r\n\n{"b": 2}\n{"c": 3}'
     for cut in range(1, len(data)):
         events = []
-        lines = Lines(lambda line, _, events=events: events.append(line), Recorder())
+        lines = Lines(lambda line, _, events=events: events.append(line), Recorder(Record(0, False, 0, 0)))
         lines.feed(data[:cut])
         lines.feed(data[cut:])
         lines.flush()

@@ -287,18 +287,16 @@ class _Connection:
     def hung_up(self, clean: bool) -> None:
         self.catch_up()
         call, now = self._call, perf_counter()
+        was_reused = self._used or self._written - self._opened > 1
         if call is None:
             self.close()
-        elif not self._head_size and self._was_reused() and now - self._written < STALE_WITHIN:
+        elif not self._head_size and was_reused and now - self._written < STALE_WITHIN:
             self._detach()
             call.recover(self._sock)
         elif clean and self._in_body and self._headers.keys().isdisjoint(("content-length", "transfer-encoding")):
             self._release(call, now, reusable=False)
         else:
             self._fail(lost(answered=bool(self._head_size)))
-
-    def _was_reused(self) -> bool:
-        return self._used or self._written - self._opened > 1
 
     def _fail(self, failure: Failure) -> None:
         call = self._call

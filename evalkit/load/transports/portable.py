@@ -145,7 +145,7 @@ class AiohttpTransport:
         attempt = _Attempt(receiver)
         _ATTEMPT.set(attempt)
         try:
-            failure = await self._try(request, attempt)
+            failure = await self._try(self._session, request, attempt)
         finally:
             attempt.release()
         receiver.closed(perf_counter(), failure)
@@ -158,27 +158,24 @@ class AiohttpTransport:
             return True
         return self._destination.network.resend
 
-    async def _try(self, request: Request, attempt: _Attempt) -> Failure | None:
-        failure, session = None, self._session
-        while True:
-            try:
-                await self._exchange(session, request, attempt)
-            except aiohttp.ClientConnectorError as error:
-                cause = getattr(error, "certificate_error", None) or error.os_error
-                failure = self._destination.connect_failure(cause)
-            except (TimeoutError, aiohttp.ClientHttpProxyError) as error:
-                failure = self._destination.connect_failure(error)
-            except aiohttp.ClientPayloadError:
-                failure = lost(answered=True)
-            except aiohttp.ClientConnectionError as error:
-                answered = not isinstance(getattr(error, "message", ""), str)  # aiohttp then holds partial headers
-                if not answered and await self._may_resend(attempt):
-                    attempt.reused, session = False, self._fresh
-                    continue
-                failure = lost(answered)
-            except (aiohttp.ClientError, aiohttp.http.HttpProcessingError) as error:
-                failure = Failure("protocol", f"the reply is not valid HTTP ({getattr(error, 'message', error)})")
-            return failure
+    async def _try(self, session: aiohttp.ClientSession, request: Request, attempt: _Attempt) -> Failure | None:
+        try:
+            await self._exchange(session, request, attempt)
+        except aiohttp.ClientConnectorError as error:
+            return self._destination.connect_failure(getattr(error, "certificate_error", None) or error.os_error)
+        except (TimeoutError, aiohttp.ClientHttpProxyError) as error:
+            return self._destination.connect_failure(error)
+        except aiohttp.ClientPayloadError:
+            return lost(answered=True)
+        except aiohttp.ClientConnectionError as error:
+            answered = not isinstance(getattr(error, "message", ""), str)  # aiohttp then holds partial headers
+            if answered or not await self._may_resend(attempt):
+                return lost(answered)
+            attempt.reused = False
+            return await self._try(self._fresh, request, attempt)
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError) as error:
+            return Failure("protocol", f"the reply is not valid HTTP ({getattr(error, 'message', error)})")
+        return None
 
     async def _exchange(self, session: aiohttp.ClientSession, request: Request, attempt: _Attempt) -> None:
         body = request.body
