@@ -2,13 +2,14 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from operator import attrgetter
 from statistics import NormalDist
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
+from .rows import Rows
 from .run import Interval, Precision, Run
 from .values import Floats, Values
 
@@ -165,16 +166,12 @@ def of_fraction(hits: Floats, totals: Floats, confidence: float) -> Interval:
     return Interval(fraction, low, high)
 
 
-class _Columns(Protocol):
-    def __getitem__(self, name: str, /) -> Floats: ...
-
-
 def next_look(count: int) -> int:
     """Return the next number of requests at which `--precision` takes its intervals."""
     return max(_LEAST_REQUESTS, math.ceil(count * _GROWTH))
 
 
-def relative_half_widths(every: _Columns, open_loop: bool) -> dict[str, float]:
+def relative_half_widths(every: Rows | Mapping[str, Floats], open_loop: bool) -> dict[str, float]:
     """Return how far each main metric's interval reaches above its value, as a fraction.
 
     An open loop's throughput is only its rate, so it has none.
@@ -199,7 +196,7 @@ def relative_half_widths(every: _Columns, open_loop: bool) -> dict[str, float]:
     return {name: math.expm1(half_width(spread, 0.95)) for name, spread in spreads.items() if spread}
 
 
-def precision_of(run: Run, ok: _Columns, requested: float) -> Precision:
+def precision_of(run: Run, ok: Rows, requested: float) -> Precision:
     """Return how closely a run has measured its main metrics, against what `--precision` asked."""
     half_widths, bounds = relative_half_widths(ok, run.rate is not None), {}
     for name, half in half_widths.items():

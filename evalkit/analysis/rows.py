@@ -115,7 +115,9 @@ class Rows:
         rows = cls(_Columns(count, batches), np.arange(count, dtype=np.int32))
         if (replayed := rows["replayed"] == 1).any():  # a cache's reply is no sample of the model
             rows._columns.arrays["status"] = np.where(replayed, "replayed", rows["status"])
-        rows._mark_buffered(rows._unmarked_buffering() | rows._played_back())
+        if (buffered := rows._unmarked_buffering() | rows._played_back()).any():
+            for name, value in (("buffered", 1), ("tpot", np.nan), ("max_itl", np.nan)):
+                rows._columns.arrays[name] = np.where(buffered, value, rows[name])
         return rows
 
     def _unmarked_buffering(self) -> Mask:
@@ -142,11 +144,6 @@ class Rows:
             if played_back[quickest]:
                 return played_back
         return np.zeros(len(self), bool)
-
-    def _mark_buffered(self, which: Mask) -> None:
-        if which.any():
-            for name, value in (("buffered", 1), ("tpot", np.nan), ("max_itl", np.nan)):
-                self._columns.arrays[name] = np.where(which, value, self[name])
 
     def __len__(self) -> int:
         return len(self._places)

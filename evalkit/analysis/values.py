@@ -27,6 +27,7 @@ class Values:
 
     def __init__(self, count: int, chunks: Chunks, *, in_memory: bool = False) -> None:
         self._count, self.chunks, self._in_memory = count, chunks, in_memory
+        self._fits = in_memory or count <= _MOST_AT_ONCE
 
     @classmethod
     def of(cls, array: Floats) -> "Values":
@@ -94,7 +95,3 @@ class Values:
         within = ranks - (ends - coarse)[high]
         low = [np.searchsorted(fine[places[b]].cumsum(), rank, "right") for b, rank in zip(high, within, strict=True)]
         return _floats((high * width + low).astype(np.uint32))
-
-    @property
-    def _fits(self) -> bool:
-        return self._in_memory or self._count <= _MOST_AT_ONCE

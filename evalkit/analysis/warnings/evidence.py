@@ -24,26 +24,16 @@ class Evidence:
     cache: PrefixCache | None
     slo: SloResult | None = None  # set once the blockers are known, since it depends on them
 
-    @property
-    def ok(self) -> Rows:
-        return self.rows.ok
+    def __post_init__(self) -> None:
+        self.ok = self.rows.ok
+        self.config: Mapping[str, Any] = self.run.config or {}
+        self.is_eval = self.run.kind == "eval"
+        # `fidelity` repeats prompts on purpose, and concludes nothing from their speed.
+        self.is_fidelity = self.run.kind in (FIDELITY, SCORING)
 
     @cached_property
     def backlog(self) -> Backlog:
         return backlog(self.rows)
-
-    @property
-    def is_eval(self) -> bool:
-        return bool(self.run.kind == "eval")
-
-    @property
-    def is_fidelity(self) -> bool:
-        """Whether it belongs to `fidelity`, which repeats prompts on purpose and concludes nothing from their speed."""
-        return self.run.kind in (FIDELITY, SCORING)
-
-    @property
-    def config(self) -> Mapping[str, Any]:
-        return self.run.config or {}
 
     def count(self, chosen: Mask) -> str:
         """Return how many of the successful requests are chosen, as in `3 of 1,000`."""
