@@ -8,8 +8,9 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import wait
+from contextlib import AbstractContextManager
 from time import perf_counter
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -64,7 +65,7 @@ def begin_order(step: Step, index: int, count: int, watched: bool) -> Begin:
     )
 
 
-class Executor:
+class Executor(AbstractContextManager["Executor"]):
     """Runs one step on some workers. It is also the `RunView` of the step's stop rules."""
 
     def __init__(
@@ -85,9 +86,6 @@ class Executor:
         self._rules: list[StopRule] = []
         self._finished: deque[tuple[RequestRow, Record]] = deque()  # on their way to the sinks
         self._exited = False
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self._exited = True

@@ -2,10 +2,14 @@
 
 import hashlib
 import json
+import re
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from ..analysis.measure import mask_ignored, measure
 from ..analysis.reply_origin import Replays
+from ..analysis.token_counts import at_least
 from ..load.conversation import NextTurn
 from ..load.feeder import Pending
 from ..load.record import Record, is_json_object
@@ -13,11 +17,94 @@ from ..plugin import Audio, Batch, Image, Turn
 from ..plugin.turn import Part
 from ..redact import Redactor, without_quotations
 from ..store.rows import RequestRow, pack_logprobs
+from ..workload.marks import SHORT_PROMPT
 from ..workload.token_counter import TokenCounter, text_of, tools_of
-from .prompt_tokens import ConversationTokens, PromptFloor, SharedPrefixes
+
+_WORTH_TOKENIZING = 200  # bytes
+_RUNS = re.compile(r"[A-Za-z]+|[0-9]{1,4}")  # a token seldom spans two of these, even in code or tables
+
+_SMALLEST_STEP, _GROWTH = 8, 1.05  # prefixes are compared at lengths this far apart, in bytes and as a factor
+_MOST_REMEMBERED = 500_000
+_BYTES_PER_TOKEN = 3  # at the least, for text beside media
 
 _HEAD = 2000
 _LONGEST_SECRET = 8192  # redact this far past the cut, so that no part of one is left before it
+
+
+class ConversationTokens:
+    """The tokens so far of each agent of each open conversation, which its next prompt includes."""
+
+    def __init__(self) -> None:
+        self._tokens: dict[int, dict[int, int]] = {}
+
+    def before(self, record: Record) -> int:
+        return self._tokens.get(record.job, {}).get(record.agent, 0)
+
+    def keep(self, record: Record, tokens: int) -> None:
+        if record.last:
+            self._tokens.pop(record.job, None)
+        else:
+            self._tokens.setdefault(record.job, {})[record.agent] = tokens
+
+
+class PromptFloor:
+    """A lower bound on a prompt's tokens. A server that reports fewer has truncated the prompt.
+
+    Only the text is counted, since a server's template and its way of writing tools may not be ours.
+    """
+
+    def __init__(self, counter: TokenCounter) -> None:
+        self._counter = counter
+        self._tokens = lru_cache(maxsize=4)(self._count)  # one prompt may be sent again and again
+        self._conversations = ConversationTokens()
+
+    def of(self, turn: NextTurn, record: Record) -> int | None:
+        """Return the lower bound for one request."""
+        before = self._conversations.before(record) if turn.follows_history else 0
+        if record.failure or not (counted := record.usage.get("prompt")):
+            self._conversations.keep(record, before)
+            return None
+        new = turn.new if turn.follows_history else turn.whole
+        if new.token_ids:
+            return len(new.token_ids)
+        exact = new.tokens if isinstance(new.prompt, str) and self._counter.tokenizer else None
+        least = before + (max(0, exact - (self._counter.overhead or 0)) if exact else self._tokens(text_of(new)))
+        replied = self._tokens(record.choices[0].text) if record.choices and not record.last else 0
+        self._conversations.keep(record, max(least, counted) + replied)
+        return least
+
+    def _count(self, text: str) -> int:
+        tokenizer = self._counter.tokenizer
+        if tokenizer and len(text.encode(errors="replace")) > _WORTH_TOKENIZING:
+            return len(tokenizer.encode(text))
+        return max(at_least(text), _RUNS.subn("", text)[1] * 9 // 10)
+
+
+class SharedPrefixes:
+    """Remembers a hash of each prefix that a command has sent, to tell what a prefix cache may rightly hold."""
+
+    def __init__(self) -> None:
+        self._recent: set[int] = set()
+        self._older: set[int] = set()
+
+    def tokens(self, turn: Turn, prompt_tokens: int) -> int:
+        """Return about how many of a prompt's tokens had been sent before, and remember the prompt."""
+        tools = tools_of(turn)
+        text = (json.dumps(tools, default=str) if tools else "") + (" ".join(map(str, turn.token_ids)) or text_of(turn))
+        data, key, end, shared = text.encode(errors="replace"), hash(turn.model), 0, 0
+        while end < len(data):
+            start, end = end, min(len(data), max(end + _SMALLEST_STEP, int(end * _GROWTH)))
+            key = hash((key, data[start:end]))
+            if key in self._recent or key in self._older:
+                shared = end
+            self._recent.add(key)
+        if len(self._recent) > _MOST_REMEMBERED / 2:
+            self._older, self._recent = self._recent, set()
+        if shared <= SHORT_PROMPT:
+            return 0
+        if turn.media:
+            return min(prompt_tokens, shared // _BYTES_PER_TOKEN)
+        return prompt_tokens * shared // max(1, len(data))
 
 
 def _digest(kind: str, data: bytes) -> dict[str, Any]:
@@ -53,28 +140,22 @@ def _audio_seconds(media: list[Part], record: Record) -> float | None:
     return sum(lengths) if lengths and all(lengths) else record.audio_seconds
 
 
+@dataclass
 class RowMaker:
     """Makes the rows of one run, or of one of its traffic classes."""
 
-    def __init__(
-        self,
-        counter: TokenCounter,
-        redactor: Redactor,
-        store_text: str,
-        first_seq: int = 0,
-        segment: int = 0,
-        prefixes: SharedPrefixes | None = None,
-        replays: Replays | None = None,
-    ) -> None:
-        """A resumed run goes on from `first_seq`, in a later `segment`, which is stored as `sitting`.
+    counter: TokenCounter
+    run_redactor: Redactor
+    store_text: str
+    first_seq: int = 0  # from which a resumed run goes on, in a later segment
+    segment: int = 0  # stored as `sitting`
+    prefixes: SharedPrefixes | None = None  # of the command's prompts
+    replays: Replays | None = None  # which remembers the command's replies
 
-        `prefixes` has the command's prompts, and `replays` its replies.
-        """
-        self._prefixes, self._replays = prefixes, replays
-        self._counter, self._store_text, self._first_seq, self._segment = counter, store_text, first_seq, segment
-        self._run_redactor = self._redactor = redactor  # `_redactor` is set again for each request
-        self._floor = PromptFloor(counter)
-        self._decode = counter.tokenizer.decode if counter.tokenizer else None
+    def __post_init__(self) -> None:
+        self._redactor = self.run_redactor  # it is set again for each request
+        self._floor = PromptFloor(self.counter)
+        self._decode = self.counter.tokenizer.decode if self.counter.tokenizer else None
         self._conversations = ConversationTokens()  # the tokens that the server has seen
 
     def row(self, sent: Pending, record: Record, origin: float) -> RequestRow:
@@ -84,15 +165,15 @@ class RowMaker:
         self._add_place(row, sent, record, origin)
         self._add_request(row, sent, record)
         self._add_reply(row, sent, record)
-        if self._replays and row.status == "ok":
-            row.replayed = self._replays.is_replay(row) or record.from_cache
+        if self.replays and row.status == "ok":
+            row.replayed = self.replays.is_replay(row) or record.from_cache
         return row
 
     def _add_place(self, row: RequestRow, sent: Pending, record: Record, origin: float) -> None:
         """Add where the request stands in the run, and in time."""
         assert sent.seq is not None
-        row.seq, row.conversation = self._first_seq + sent.seq, self._first_seq + record.job
-        row.warmup, row.turn, row.attempt, row.sitting = record.warmup, record.turn, record.attempt, self._segment
+        row.seq, row.conversation = self.first_seq + sent.seq, self.first_seq + record.job
+        row.warmup, row.turn, row.attempt, row.sitting = record.warmup, record.turn, record.attempt, self.segment
         row.turns, row.think_time = max(len(sent.prompt.turns), record.turn + 1), record.think_time
         row.worker, row.replica, row.resent = sent.worker, sent.replica, record.resent
         row.due_time, row.end_time = origin + record.due, origin + record.ended
@@ -115,7 +196,7 @@ class RowMaker:
         row.shared_tokens = self._shared_tokens(sent.turn, record, row)
         row.min_tokens = request.min_tokens and request.min_tokens * choices
         row.max_tokens = request.max_tokens and request.max_tokens * choices
-        if self._store_text != "none":  # ids spell the text out too
+        if self.store_text != "none":  # ids spell the text out too
             row.prompt, row.prompt_token_ids = self._text(describe(new)), record.prompt_token_ids or None
 
     def _add_reply(self, row: RequestRow, sent: Pending, record: Record) -> None:
@@ -150,13 +231,13 @@ class RowMaker:
 
     def _error(self, message: str, turn: Turn) -> str:
         message = self._redactor.error(message)[:_HEAD]
-        return without_quotations(message, text_of(turn)) if self._store_text == "none" else message
+        return without_quotations(message, text_of(turn)) if self.store_text == "none" else message
 
     def _redactor_for(self, turn: Turn, record: Record) -> Redactor:
         """Return a redactor that also knows this request's headers and fields, which a server may echo."""
         if not (turn.headers or (turn.fields and record.failure)):
-            return self._run_redactor
-        redactor = self._run_redactor.knowing(turn.headers.values())
+            return self.run_redactor
+        redactor = self.run_redactor.knowing(turn.headers.values())
         if record.failure:
             redactor.fields({name: value for name, value in turn.fields.items() if name != "tools"})
         return redactor
@@ -164,8 +245,8 @@ class RowMaker:
     def _shared_tokens(self, turn: NextTurn, record: Record, row: RequestRow) -> int:
         shared = self._conversations.before(record) if turn.follows_history else turn.whole.shared_tokens
         is_known = shared or turn.whole.tokens or record.turn or row.inputs  # to the dataset
-        if self._prefixes and not is_known:
-            shared = self._prefixes.tokens(turn.whole, row.prompt_tokens or 0)
+        if self.prefixes and not is_known:
+            shared = self.prefixes.tokens(turn.whole, row.prompt_tokens or 0)
         # Reasoning is fed back only with tool calls. Otherwise a cache can hold no more than the prompt before it.
         only = record.choices[0] if len(record.choices) == 1 else None
         plain = only and (only.message_fields or not (only.reasoning or row.reasoning_tokens))
@@ -177,12 +258,12 @@ class RowMaker:
         return text and self._redactor.text(text)[:200]
 
     def _text(self, text: str) -> str | None:
-        if self._store_text == "head":
+        if self.store_text == "head":
             return self._redactor.text(text[: _HEAD + _LONGEST_SECRET])[:_HEAD]
-        return self._redactor.text(text) if self._store_text == "full" else None
+        return self._redactor.text(text) if self.store_text == "full" else None
 
     def _count(self, text: str) -> int | None:
-        return len(self._counter.tokenizer.encode(text)) if self._counter.tokenizer else None
+        return len(self.counter.tokenizer.encode(text)) if self.counter.tokenizer else None
 
     def _prompt_tokens(self, turn: Turn, record: Record, media: list[Any]) -> tuple[int | None, str | None]:
         if record.usage.get("prompt"):
@@ -192,7 +273,7 @@ class RowMaker:
         if record.failure:
             return None, None
         if not media:
-            count = (turn.tokens or self._counter.count(turn)) if self._counter.tokenizer else None
+            count = (turn.tokens or self.counter.count(turn)) if self.counter.tokenizer else None
             return count, None if count is None else "tokenizer"
-        counts = [turn.tokens or self._counter.count(turn), *(getattr(part, "tokens", None) for part in media)]
+        counts = [turn.tokens or self.counter.count(turn), *(getattr(part, "tokens", None) for part in media)]
         return (None, None) if None in counts else (sum(filter(None, counts)), "estimate")

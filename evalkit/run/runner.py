@@ -33,8 +33,7 @@ from . import identity
 from .executor import Executor, Outcome
 from .judged_classes import judged_classes
 from .planners.base import CutShort, Planner
-from .prompt_tokens import SharedPrefixes
-from .request_rows import RowMaker
+from .request_rows import RowMaker, SharedPrefixes
 from .signals import Signals
 from .sinks import Sink, Watchers
 from .step import Step

@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -46,36 +47,32 @@ def _status(network: Network, url: str, path: str) -> int | None:
     return record.http_status
 
 
+@dataclass(repr=False)  # its command and its environment may hold secrets
 class Process:
     """A server's command. Without a `health_path`, it is ready once /health gives any answer but a server's error."""
 
-    def __init__(
-        self,
-        command: Sequence[str],
-        environment: Mapping[str, str] | None = None,
-        health_path: str | None = None,
-        name: str = "The server",
-    ) -> None:
-        # A user's command finds `evalkit` and its Python even if their environment is not activated.
-        path = os.pathsep.join([os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)])
-        self._command, self._health_path, self._name = command, health_path, name
-        self._environment = environment or {**os.environ, "PATH": path}
-        self.log = ""  # the last lines of its output, once it has stopped
+    command: Sequence[str]
+    environment: Mapping[str, str] | None = None
+    health_path: str | None = None
+    name: str = "The server"
+    log: str = ""  # the last lines of its output, once it has stopped
 
     @contextmanager
     def started(self, network: Network, wait: float, has_models: Callable[[], bool] = lambda: True) -> Iterator[None]:
         """Keep it running while the context lasts. `wait` is `--wait`, or 0 for the default."""
-        for url in () if self._health_path else network.urls:
+        for url in () if self.health_path else network.urls:
             if _status(network, url, "/health"):  # that one would be measured in its place
                 raise NotStartedError(f"Another server answers at port {urlsplit(url).port}. Stop it first.")
+        # A user's command finds `evalkit` and its Python even if their environment is not activated.
+        path = os.pathsep.join([os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)])
         with tempfile.TemporaryFile() as log:
             # In a session of its own, so that Ctrl-C does not end it under the requests in flight.
             guard = subprocess.Popen(
-                [sys.executable, "-I", "-S", _GUARD, *self._command],
+                [sys.executable, "-I", "-S", _GUARD, *self.command],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
-                env=self._environment,
+                env=self.environment or {**os.environ, "PATH": path},
                 start_new_session=True,
             )
             try:
@@ -87,8 +84,8 @@ class Process:
                 self.log = "\n".join(log.read().decode(errors="replace").strip().splitlines()[-_LOG_LINES:])
 
     def _is_ready(self, network: Network, url: str) -> bool:
-        status = _status(network, url, self._health_path or "/health")
-        return status == 200 if self._health_path else status is not None and status < 500
+        status = _status(network, url, self.health_path or "/health")
+        return status == 200 if self.health_path else status is not None and status < 500
 
     def _wait_until_ready(
         self, guard: "subprocess.Popen[bytes]", network: Network, seconds: float, has_models: Callable[[], bool]
@@ -97,10 +94,10 @@ class Process:
         while not ((answers := all(self._is_ready(network, url) for url in network.urls)) and has_models()):
             if (status := guard.poll()) is not None:
                 hint = "" if status else " The command must stay in the foreground."
-                raise NotStartedError(f"{self._name} did not start: it ended with status {status}.{hint}")
+                raise NotStartedError(f"{self.name} did not start: it ended with status {status}.{hint}")
             if (waited := time.monotonic() - began) > seconds:
                 lack = "listed no model" if answers else "was not ready"
-                raise NotStartedError(f"{self._name} {lack} in {seconds:g} s; --wait SECONDS allows longer.")
+                raise NotStartedError(f"{self.name} {lack} in {seconds:g} s; --wait SECONDS allows longer.")
             time.sleep(min(0.2, 0.02 + waited / 10))  # a quick start is noticed quickly
 
 

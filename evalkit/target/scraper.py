@@ -10,7 +10,6 @@ from urllib.parse import parse_qs, urlsplit
 
 from ..load import oneshot
 from ..load.messages import Network
-from ..load.record import Record
 from ..plugin import Request, ServerMetric
 from ..store.rows import ServerSampleRow
 
@@ -78,15 +77,11 @@ def read_page(page: str, known: Mapping[str, ServerMetric]) -> dict[Key, float]:
 
 
 class _Page:
-    """One server's page, and each counter's increase since the first reading."""
+    """The readings of one server's page, with each counter's increase since the first."""
 
-    def __init__(self, url: str, network: Network, request: Request) -> None:
-        self.url, self._network, self._request = url, network, request
+    def __init__(self) -> None:
         self._last: dict[Key, float] | None = None
         self._risen: dict[Key, float] = {}
-
-    def fetch(self) -> tuple[Record, bytes]:
-        return oneshot.fetch(self._network, self.url, self._request, connect_timeout=_TIMEOUT, total_timeout=_TIMEOUT)
 
     def values(self, series: dict[Key, float], known: Mapping[str, ServerMetric]) -> dict[Key, float]:
         last = series if self._last is None else self._last
@@ -108,9 +103,9 @@ class Scraper:
         known: Mapping[str, ServerMetric],
         note: Callable[[str], None],
     ) -> None:
-        self._pages = [_Page(url, network, request) for url, (network, request) in pages.items()]
+        self._requests, self._pages = pages, {url: _Page() for url in pages}
         self._known, self._note = {**_DCGM_METRICS, **known}, note
-        self._latest: dict[_Page, dict[Key, float]] = {}
+        self._latest: dict[str, dict[Key, float]] = {}  # by URL
         self._first = self._sample()  # before the connections are opened, since it may take a while
 
     @contextmanager
@@ -141,16 +136,16 @@ class Scraper:
     def _sample(self) -> list[ServerSampleRow]:
         """Read each metric, over all replicas."""
         answered: set[str] = set()  # a page that answers must not make the last reading of a silent one look new
-        for page in self._pages:
-            record, body = page.fetch()
-            series = _by_gpu(read_page(body.decode(), self._known), page.url)
+        for url, (network, request) in self._requests.items():
+            record, body = oneshot.fetch(network, url, request, connect_timeout=_TIMEOUT, total_timeout=_TIMEOUT)
+            series = _by_gpu(read_page(body.decode(), self._known), url)
             if not record.failure:  # an empty page counts too: some series appear only with the first request
-                self._latest[page] = page.values(series, self._known)
-                answered.update(name for name, _ in self._latest[page])
+                self._latest[url] = self._pages[url].values(series, self._known)
+                answered.update(name for name, _ in self._latest[url])
             if not series:
                 status = record.http_status
                 why = {None: "no reply", 200: "no metric that evalkit knows"}.get(status, f"status {status}")
-                self._note(f"The metrics page at {urlsplit(page.url).hostname} gave {why}. The run goes on.")
+                self._note(f"The metrics page at {urlsplit(url).hostname} gave {why}. The run goes on.")
         groups: dict[tuple[str, str], list[float]] = {}
         for values in self._latest.values():
             for (name, labels), value in values.items():

@@ -8,8 +8,7 @@ from typing import Any
 from ..load.conversation import Overrides, PlannedTurns
 from ..load.feeder import Prompt
 from .base import Workload, WorkloadFacts
-from .dataset import DatasetWorkload
-from .users import in_proportion
+from .dataset import DatasetWorkload, in_proportion
 
 
 @dataclass(frozen=True)

@@ -111,6 +111,9 @@ class DatasetSource:
 
     def __init__(self, dataset: Dataset, settings: DatasetSettings, inputs: Inputs, redactor: Redactor) -> None:
         self.dataset, self.settings, self.inputs, self.redactor = dataset, settings, inputs, redactor
+        self.speeds: Sequence[float | None] = dataset.speed if isinstance(dataset, Trace) else [None]
+        # One short prompt is sent again as it is.
+        self.is_greeting = isinstance(dataset, FixedPrompt) and len(dataset.text) <= SHORT_PROMPT
         self.markers = Markers(Random(f"{inputs.text_seed} markers"))
         self.cache_marks = CacheMarks(inputs.text_seed)
         self.was_sent_before = False  # by an earlier command, to the same server
@@ -127,15 +130,6 @@ class DatasetSource:
     def size(self) -> TraceSize | None:
         with self.inputs.blamed():
             return self.dataset.size(self._context(Lengths(), 0)) if isinstance(self.dataset, Trace) else None
-
-    @property
-    def is_greeting(self) -> bool:
-        """Whether it is one short prompt, which is sent again as it is."""
-        return isinstance(self.dataset, FixedPrompt) and len(self.dataset.text) <= SHORT_PROMPT
-
-    @property
-    def speeds(self) -> Sequence[float | None]:
-        return self.dataset.speed if isinstance(self.dataset, Trace) else [None]
 
     @property
     def afresh(self) -> bool:
