@@ -8,7 +8,6 @@ _CURES = {
         "That port speaks TLS. Begin the URL with https://."
     ),
     r"WRONG_VERSION_NUMBER|RECORD_LAYER_FAILURE": "That port does not speak TLS. Begin the URL with http://.",
-    r"certificate is not trusted": "Give its authority with --ca-cert, or skip the check with --insecure.",
     r"return_token_ids": "The server gives no token ids here. Leave out --return-token-ids, or add --no-stream.",
     r"(allowed|stop)_token_ids|out.of.vocab|invalid token ids?\b": (
         "Check the ids of --allowed-token-ids and --stop-token-ids, and that --tokenizer-path is the server's own."
@@ -33,5 +32,7 @@ _CURES_BY_STATUS = {
 
 def cure_for(complaint: str, status: int | None) -> str | None:
     """Return the advice that fits a failure's words, or else its HTTP status."""
+    if status is None and "CERTIFICATE_VERIFY_FAILED" in complaint:  # with a status, a gateway quotes its own failure
+        return "Give its authority with --ca-cert, or skip the check with --insecure."
     by_words = (cure for signs, cure in _CURES.items() if re.search(signs, complaint, re.IGNORECASE))
     return next(by_words, _CURES_BY_STATUS.get(status or 0))

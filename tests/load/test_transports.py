@@ -18,6 +18,7 @@ import trustme
 
 import evalkit
 from evalkit import EvalkitError
+from evalkit.analysis.hints import cure_for
 from evalkit.load import oneshot
 from evalkit.load.messages import Network
 from evalkit.load.transports import reader as kernel_clock
@@ -195,7 +196,10 @@ def tls(authority, name="127.0.0.1"):
 
 def test_https_verifies(send, serve, authority):
     server, misnamed = serve(tls=tls(authority)), serve(tls=tls(authority, "other.example"))
-    assert "--ca-cert" in send(server.url).failure.message
+    complaint = send(server.url).failure.message
+    assert "--ca-cert" in complaint
+    assert "--ca-cert" in cure_for(complaint, None)
+    assert cure_for(complaint, 502) is None  # a gateway's own failure, which no flag cures
     assert kind(send(misnamed.url, ca_cert="ca.pem")) == "connect"
     assert server.seen == misnamed.seen == []
     assert kind(send(server.url, "x" * 1_000_000, ca_cert="ca.pem")) is None

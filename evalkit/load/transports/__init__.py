@@ -112,7 +112,8 @@ class Destination:
         if isinstance(error, TimeoutError):
             cause = f"no answer in {self.network.connect_timeout:g} s"
         elif isinstance(error, ssl.SSLCertVerificationError):
-            cause = f"its certificate is not trusted ({error.verify_message}); give --ca-cert or --insecure"
+            cause = f"its certificate is not trusted ({error.reason}: {error.verify_message})"
+            cause += "; give --ca-cert or --insecure"
         elif isinstance(error, ssl.SSLError):
             cause = f"TLS failed ({error.reason or error}); check the URL's scheme, and --client-cert"
         elif isinstance(error, socket.gaierror):
