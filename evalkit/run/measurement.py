@@ -23,11 +23,10 @@ from ..workload.marks import Twin
 from ..workload.mix import ClassWorkload, MixedWorkload
 from ..workload.source import DatasetSource, dataset_of
 from ..workload.token_counter import TokenCounter
-from .identity import request_options
 from .loads import listed_loads, replayed_loads, sized_loads
 from .planners.base import Note
 from .preparation import probed_workloads, unprobed_workloads
-from .step import Step
+from .step import Step, request_options
 from .stop_rules import usual_stop_rules
 from .workers import check_loads
 

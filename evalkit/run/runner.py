@@ -29,9 +29,7 @@ from ..target.scraper import Scraper
 from ..target.server import TargetServer
 from ..tracking.trackers import Trackers
 from ..version import VERSION
-from . import identity
 from .executor import Executor, Outcome
-from .judged_classes import judged_classes
 from .planners.base import CutShort, Planner
 from .request_rows import RowMaker, SharedPrefixes
 from .signals import Signals
@@ -229,10 +227,10 @@ def describe_run(step: Step, settings: Settings, stored: Mapping[str, Any], reda
         template_tokens=facts.template_tokens,
         shape_seed=facts.shape_seed,
         text_seed=facts.text_seed,
-        workload_hash=identity.workload_hash(step, redactor, forced_length=target.api_target().force_length),
+        workload_hash=step.workload_hash(redactor, forced_length=target.api_target().force_length),
         context_length=target.context_length,
         adapted=target.adapted or None,
-        classes={redactor.text(name): spec for name, spec in judged_classes(facts, settings).items()} or None,
+        classes={redactor.text(name): spec for name, spec in facts.judged_classes(settings).items()} or None,
         prompt_sources=list(facts.sources) or None,
         model_aliases=None if target.settings.no_test_connection else aliases,
         transport=network.transport,

@@ -11,9 +11,8 @@ from ..report.progress import Progress
 from ..report.terminal import Terminal
 from ..store.rows import RequestRow, ServerSampleRow
 from ..store.sqlite import Writer
-from ..tracking.live import LiveSeries
+from ..tracking.trackers import LiveSeries
 from ..workload.base import WorkloadFacts
-from .judged_classes import judged_classes
 
 if TYPE_CHECKING:
     from ..report.live_slo import LiveSlo
@@ -53,7 +52,7 @@ class StoreSink:
 
 
 def _live_slos(facts: WorkloadFacts, settings: Settings) -> list["LiveSlo"]:
-    classes = judged_classes(facts, settings)
+    classes = facts.judged_classes(settings)
     if not (settings.slo or any(spec["slo"] for spec in classes.values())):
         return []
     from ..report.live_slo import LiveSlo  # with NumPy, which a run without an SLO need not wait for

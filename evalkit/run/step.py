@@ -1,10 +1,15 @@
 """The step, which is what a planner yields and the runner executes."""
 
+import hashlib
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..config.stored import redact_option
 from ..load.schedule import Load, Schedule
+from ..plugin import Api
+from ..redact import Redactor
 from ..store.rows import RunRow
 from ..store.sqlite import Writer
 from ..target.server import TargetServer
@@ -36,3 +41,27 @@ class Step:
     def schedule(self) -> Schedule:
         """Return its arrivals. Each step and repeat has its own, so that no run shares another's luck."""
         return Schedule(self.load, f"{self.workload.facts().shape_seed} {self.index} {self.repeat}")
+
+    def workload_hash(self, redactor: Redactor, *, forced_length: bool) -> str:
+        """Return the hash of its prompts, the options of its requests, and the shape of its arrivals.
+
+        The server, the load and a fresh seed do not change it. Stored runs are matched by it, so the keys must stay.
+        """
+        asked = self.workload.identity() | {
+            "api": request_options(self.target.api, redactor, forced_length=forced_length),
+            "burstiness": self.load.burstiness if self.load.rate else None,
+        }
+        return hashlib.sha256(json.dumps(asked, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def request_options(api: Api, redactor: Redactor, *, forced_length: bool) -> dict[str, Any]:
+    """Return the API's options that shape a request, redacted."""
+    declared = api.declared()
+    asked = {
+        name: redact_option(declared[name], value, redactor)
+        for name, value in api.changed().items()
+        if not declared[name].group and (name, value) != ("ignore_eos", False)  # which is not sent
+    }
+    if forced_length and "ignore_eos" in declared:
+        asked["ignore_eos"] = True
+    return asked

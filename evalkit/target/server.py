@@ -92,12 +92,7 @@ class TargetServer:
     """The server that a run measures: a URL with its replicas or, if `server` is set, one that evalkit starts."""
 
     def __init__(
-        self,
-        settings: Settings,
-        api: Api,
-        key: str | None,
-        traffic: Traffic = _PLAIN,
-        key_cure: str | None = None,
+        self, settings: Settings, api: Api, key: str | None, traffic: Traffic = _PLAIN, key_cure: str | None = None
     ) -> None:
         """`key_cure` says what to do if the server refuses the key, where that is not to give --api-key."""
         self.settings, self.api, self.key, self.traffic = settings, api, key, traffic

@@ -8,20 +8,22 @@ import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from ..analysis.run import PERCENTILES, Run, Statistics
 from ..config.stored import has_role
 from ..errors import EvalkitError
 from ..load.pool import run_module
+from ..load.record import Record
 from ..plugin import Tracker, registry
+from ..report.progress import LiveWindow
 from ..report.terminal import Terminal
 from ..results.runs import Runs
+from ..store.rows import NOT_OVER_TIME, RequestRow, ServerSampleRow, series_name
 from ..store.store import Store
-from .live import LiveSeries
 
 # All that a tracker inherits, besides its own variables: what it takes to run, and to reach its service.
 _PASSED = ("PATH", "HOME", "LANG", "TZ", "TMPDIR", "NETRC", "PYTHONPATH", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
@@ -30,6 +32,9 @@ _PASSED_PREFIXES = ("LC_", "SSL_CERT_", "XDG_", "LD_LIBRARY_", "HTTP_PROXY", "HT
 PATIENCE = 60.0  # seconds, for each tracker
 _STATS = ("count", "mean", "min", *(f"p{p}" for p in PERCENTILES), "max")
 _LOAD = ("concurrency", "rate", "input_tokens", "output_tokens")
+
+_EVERY = 1.0
+_THINNING = 600  # points are at least the elapsed time over this apart, so that a long run has few
 
 
 class _TrackerError(Exception):
@@ -94,15 +99,54 @@ class _TrackerProcess:
         self._answers.put({"error": "its process ended"})
 
 
-class Trackers:
+class LiveSeries:
+    """The sink that publishes a point of the run's throughput, latencies and server metrics every second or so."""
+
+    def __init__(self, run_id: int, publish: Callable[[Mapping[str, float]], None]) -> None:
+        self.window = LiveWindow()
+        self._run_id, self._publish = run_id, publish
+        self._began = self._published = time.time()
+        self._samples: dict[str, ServerSampleRow] = {}  # the latest of each metric; the scraper's thread sets them
+        self._published_samples: dict[str, ServerSampleRow] = {}
+
+    def add(self, row: RequestRow, record: Record) -> None:
+        self.window.add_row(row)
+
+    def add_sample(self, sample: ServerSampleRow) -> None:
+        if sample.metric not in NOT_OVER_TIME:
+            self._samples[sample.metric] = sample
+
+    def tick(self) -> None:
+        now, window = time.time(), self.window
+        if now - self._published < max(_EVERY, (now - self._began) / _THINNING):
+            return
+        totals = {"requests.ended": window.ended, "requests.failed": window.failed}
+        values = window.values(self._published) | totals | self._server_values()
+        self._publish({"run_id": self._run_id, "seconds": now - self._began, **values})
+        self._published = now
+
+    def _server_values(self) -> dict[str, float]:
+        """Return the server's metrics that were sampled since the last point, with counters as rates."""
+        values, latest = {}, self._samples.copy()
+        for metric, sample in latest.items():
+            before, name = self._published_samples.get(metric), series_name(metric, sample.kind)
+            if sample.kind != "counter" and sample is not before:
+                values[name] = sample.value
+            elif before and sample.time > before.time:
+                values[name] = (sample.value - before.value) / (sample.time - before.time)
+        self._published_samples = latest
+        return values
+
+    def close(self) -> None:
+        pass
+
+
+class Trackers(AbstractContextManager["Trackers"]):
     """The trackers of one invocation, which is one run in each."""
 
     def __init__(self, trackers: Mapping[str, Tracker], store: Store, terminal: Terminal) -> None:
         self._trackers, self._store, self._terminal = trackers, store, terminal
         self._processes: list[_TrackerProcess] = []
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         while self._processes:

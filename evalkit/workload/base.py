@@ -5,6 +5,8 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from ..analysis.slo import Slo
+from ..config.load import LoadSettings
 from ..load.conversation import PlannedTurns
 from ..load.feeder import Prompt
 from ..plugin import Turn
@@ -25,6 +27,14 @@ class WorkloadFacts(NamedTuple):
     # For each traffic class: its `slo`, and if it has them, its `slo_attainment` and its `fraction` of the arrivals.
     classes: Mapping[str, dict[str, Any]] = {}
     sources: Sequence[str] = ()  # a hash for each file or prompt that would give the same text to another command
+
+    def judged_classes(self, settings: LoadSettings) -> dict[str, dict[str, Any]]:
+        """Return each class with its SLOs, as `runs.classes` stores them. The run's SLOs apply to every class."""
+        judged = {}
+        for name, spec in self.classes.items():
+            slos = dict.fromkeys(str(Slo.parse(text)) for text in [*settings.slo_texts, *spec["slo"]])
+            judged[name] = {"slo_attainment": settings.slo_attainment, **spec, "slo": list(slos)}
+        return judged
 
 
 class Workload(Protocol):

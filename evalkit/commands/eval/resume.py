@@ -8,7 +8,6 @@ from ...config.build import Config
 from ...config.output import local_database
 from ...config.settings import EvalSettings
 from ...errors import EvalkitError
-from ...run import identity
 from ...run.planners.base import Note, Planner
 from ...store.rows import RunRow
 from ...store.store import Store
@@ -66,7 +65,7 @@ class Resumer:
         step, scorer, redactor = planned.step, planned.grading.scorer, planned.grading.config.redactor
         if run.model != (model := redactor.text(step.target.model or "")):
             raise EvalkitError(f"Run {run.id} used {run.model}, and the server now has {model}. Start a new run.")
-        if run.workload_hash != identity.workload_hash(step, redactor, forced_length=False):
+        if run.workload_hash != step.workload_hash(redactor, forced_length=False):
             raise EvalkitError(
                 f"Run {run.id} had other samples or prompts, or they cannot be shown to be the same. Give it the same "
                 "data, or start a new run."

@@ -2,8 +2,8 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 from ...analysis.run import ClassResult, Run, describe_load
 from ...analysis.slo import Slo
@@ -11,7 +11,6 @@ from ...config.settings import PerfSettings
 from ...load.schedule import SERVICE_TIMES_TO_FILL, Load
 from ...report.cells import about
 from ...workload.dataset import DatasetWorkload
-from ..judged_classes import judged_classes
 from ..loads import load_for, replaying
 from ..step import Step
 from ..stop_rules.base import MakeStopRule
@@ -100,6 +99,10 @@ class Probes:
         self.failed: dict[float, Run] = {}
         self.pace = Pace()
         self._announced_seconds = 0.0  # a probe's duration, as the user was last told
+        self._classes = pattern.workload.facts().judged_classes(settings)
+        # Even the rarest traffic class must have some requests to be judged by.
+        rarest = min((spec.get("fraction", 1) for spec in self._classes.values()), default=1)
+        self._min_arrivals = math.ceil(_MIN_REQUESTS_PER_CLASS / rarest) if rarest < 1 else 0
 
     def run(self, value: float, size: ProbeSize = SHORT) -> Planner[bool]:
         """Try a load, and return whether it passed."""
@@ -147,16 +150,6 @@ class Probes:
             return f"{value:g} times the trace's speed"
         unit = self.runs[-1].rate_unit
         return describe_load(None, value, unit) if self.by_rate else describe_load(int(value), None, unit)
-
-    @cached_property
-    def _classes(self) -> dict[str, dict[str, Any]]:
-        return judged_classes(self.pattern.workload.facts(), self.settings)
-
-    @property
-    def _min_arrivals(self) -> int:
-        """The arrivals with which even the rarest traffic class has some requests to be judged by."""
-        rarest = min((spec.get("fraction", 1) for spec in self._classes.values()), default=1)
-        return math.ceil(_MIN_REQUESTS_PER_CLASS / rarest) if rarest < 1 else 0
 
     def _load(self, value: float, size: ProbeSize) -> Load:
         if self.pattern.load.times:
