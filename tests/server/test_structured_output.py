@@ -1,6 +1,7 @@
 """`response_format` and forced tool calls. A random model writes nothing valid unless it is made to."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import openai
@@ -67,10 +68,12 @@ def test_every_reply_of_a_random_model_validates(client, schema):
 
 
 def test_the_replies_of_a_real_model_validate(smol_model):
-    question = [{"role": "user", "content": "Describe a pet as JSON."}]
-    with Engine(smol_model, device="cpu", slots=2, max_model_len=256) as engine:
-        for schema in SCHEMAS[::4]:
-            (result,) = engine.generate(question, response_format=following(schema), temperature=0, max_tokens=80)
+    def reply(schema):
+        question = [{"role": "user", "content": "Describe a pet as JSON."}]
+        return engine.generate(question, response_format=following(schema), temperature=0, max_tokens=80)[0]
+
+    with Engine(smol_model, device="cpu", slots=5, max_model_len=256) as engine, ThreadPoolExecutor(5) as threads:
+        for schema, result in zip(SCHEMAS[::4], threads.map(reply, SCHEMAS[::4]), strict=True):
             assert result.finish_reason == "stop"
             validate(result.text, schema)
 
