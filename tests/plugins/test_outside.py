@@ -87,12 +87,13 @@ def test_installed_from_a_wheel_and_from_git_with_a_strangers_package(serve, ser
     fresh = {"program": tmp_path / "fresh/bin/evalkit"}
 
     def pip(*words, **variables):
-        run("-m", "pip", "--python", "fresh/bin/python", *words, program=sys.executable, env=os.environ | variables)
+        environment = os.environ | variables | {"PIP_COMPILE": "false"}  # unlike the flag, it reaches a build's own pip
+        run("-m", "pip", "--python", "fresh/bin/python", *words, program=sys.executable, env=environment)
 
     wheel, url = next(Path("dist").glob("*-abi3-*.whl")), f"git+file://{source}"
     for origin, variables, reader in ((wheel, {}, "native"), (url, {"CC": "false"}, "python"), (url, {}, "native")):
         again = () if origin == wheel else ("--force-reinstall", "--no-deps")
-        pip("install", "--no-compile", *again, origin, **variables)
+        pip("install", *again, origin, **variables)
         unprobed = ("--model", "m", "--no-test-connection")  # a probe would show that this server has no template
         assert "2 ok" in run("perf", "--url", server.url, "-n", 2, "--tokenizer-path", smol, *unprobed, **fresh).stdout
         assert len(server.prompts[-1].split()) == 128 - 30

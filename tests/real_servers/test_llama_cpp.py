@@ -106,10 +106,15 @@ def test_an_eval_loses_nothing_to_the_connections_that_it_closes(toy_llama, tran
     assert not timed.warns("resent")
 
 
+def quantized(model, form):
+    run("--allow-requantize", model, f"{form}.gguf", form, 1, program=real_servers.program("llama-quantize"))
+    return f"{form}.gguf"
+
+
 def test_fidelity_passes_load_and_fails_4_bit_weights(llama, gguf):
     same = evalkit.fidelity(llama, parallel=[1, 2], number=8, output_tokens=12, name="q8")
-    run("--allow-requantize", gguf, "q4.gguf", "Q4_0", 1, program=real_servers.program("llama-quantize"))
-    with real_servers.llama_cpp("q4.gguf") as url:
+    # The rounded weights are widened again, since builds without AVX take three times as long over 4-bit ones.
+    with real_servers.llama_cpp(quantized(quantized(gguf, "Q4_0"), "Q8_0")) as url:
         worse = evalkit.fidelity("q8", url)
     assert (same.verdict, worse.verdict) == ("pass", "fail")
     assert worse.kl.low > 10 * same.kl.high
@@ -136,11 +141,10 @@ def test_check_finds_only_that_this_template_drops_tools(llama):
 
 
 def test_a_tuning_rejects_4_bit_weights(toy_gguf):
-    run("--allow-requantize", toy_gguf, "q4.gguf", "Q4_0", 1, program=real_servers.program("llama-quantize"))
     flags = "-m {weights} -np 2 -c 1024 -t 1 --host 127.0.0.1 --port {port} --offline --no-webui"
     made = evalkit.tune(
         command=[real_servers.program("llama-server"), *flags.split()],
-        grid={"weights": [str(toy_gguf), "q4.gguf"]},
+        grid={"weights": [str(toy_gguf), quantized(toy_gguf, "Q4_0")]},
         max_kl=0.01,
         fidelity={"number": 6, "output_tokens": 8},
         prompt="Hello",
