@@ -32,14 +32,14 @@ class Drifting(Simulator):
         self._drift, self._slowdown, self._gaps, self.served = drift, slowdown, {}, 0
         self._luck = zip(log_normal(random, 2000), log_normal(random, 2000), strict=True)
 
-    def _schedule(self, stream, position, due):
-        if position == 0:
+    def _schedule(self, stream, due):
+        if not stream.made:
             factor, (first, later) = self._slowdown * self._drift.at(monotonic()), next(self._luck)
             self._gaps[stream], self.served = 0.02 * factor * later, self.served + 1
             due = monotonic() + 0.1 * factor * first
         else:
             due += self._gaps[stream] - Behaviour.gap_ms / 1e3
-        super()._schedule(stream, position, due)
+        super()._schedule(stream, due)
 
 
 def trial(seed, slowdown):

@@ -13,7 +13,9 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import fields
+from functools import partial
 from importlib.util import find_spec
+from inspect import signature
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -21,18 +23,14 @@ import msgspec
 
 from .engine_model import Profile
 from .generation import Backend, StartError
+from .prefixes import USUAL_CACHE_TOKENS
 from .reply_parser import TOOL_FORMATS
 from .simulator import BatchingSimulator, Behaviour, Simulator
 
 log = logging.getLogger("evalkit_server")
 _SIMULATED_CONTEXT = 2**21
-_SIMULATED_CACHE = 2**22
 _SLOTS = 256
 _SIMULATED = [field.name for field in fields(Behaviour)]
-_ENGINE_OPTIONS = (
-    *("device", "dtype", "attn_implementation", "max_model_len", "slots", "max_queue", "prefill_chunk"),
-    *("kv_cache_tokens", "tool_call_parser", "processor_args", "data_source", "trust_remote_code", "random_weights"),
-)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -65,7 +63,7 @@ def parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
         add_help=False,
     )
-    count, time = _between(int, 1, 10**8), _between(float, 0, 10**8)
+    count, size = _between(int, 1, 10**8), _between(int, 0, 10**8)
     add = made.add_argument_group("common options").add_argument
     add("--model", help="A folder, or a name on Hugging Face or ModelScope.")
     add("--simulate", action="store_true", help="Serve a simulated model. It needs no torch.")
@@ -75,13 +73,7 @@ def parser() -> argparse.ArgumentParser:
     add("--api-key", metavar="KEY", help="Require this key. Default: $EVALKIT_SERVER_API_KEY.")
     add = made.add_argument_group("capacity").add_argument
     add("--slots", type=count, metavar="N", help="The most sequences at once. Default: 256.")
-    add(
-        "--max-queue",
-        type=_between(int, 0, 10**8),
-        default=4096,
-        metavar="N",
-        help="Waiting sequences before a 429. Default: 4096.",
-    )
+    add("--max-queue", type=size, default=4096, metavar="N", help="Waiting sequences before a 429. Default: 4096.")
     add("--max-model-len", type=count, metavar="N", help="Tokens in and out. Default: the model's, memory allowing.")
     add("--kv-cache-tokens", type=count, metavar="N", help="The size of the KV cache. Default: what memory allows.")
     add(
@@ -91,12 +83,8 @@ def parser() -> argparse.ArgumentParser:
     )
     add = made.add_argument_group("a real model").add_argument
     add("--device", choices=["auto", "cuda", "mps", "cpu"], default="auto", help="Default: a GPU if there is one.")
-    add(
-        "--dtype",
-        choices=["auto", "float32", "float16", "bfloat16"],
-        default="auto",
-        help="Default: half precision on a GPU.",
-    )
+    dtypes = ["auto", "float32", "float16", "bfloat16"]
+    add("--dtype", choices=dtypes, default="auto", help="Default: half precision on a GPU.")
     add(
         "--attn-implementation",
         metavar="NAME",
@@ -116,15 +104,11 @@ def parser() -> argparse.ArgumentParser:
     add("--random-weights", action="store_true", help="Load no weights, and make them up: for measuring speed alone.")
     add = made.add_argument_group("a simulated model").add_argument
     add("--profile", type=Path, metavar="FILE", help="Batch as an engine does, at the costs in this file.")
-    add("--ttft-ms", type=time, metavar="MS", help="From getting a slot to the first token. Default: 100.")
-    add("--gap-ms", type=time, metavar="MS", help="Between tokens. Default: 20.")
-    add("--prefill-ms-per-token", type=time, metavar="MS", help="Added to TTFT for each uncached token. Default: 0.")
-    add(
-        "--gap-ms-per-request",
-        type=time,
-        metavar="MS",
-        help="Added to a gap for each other running request. Default: 0.",
-    )
+    add_time = partial(add, type=_between(float, 0, 10**8), metavar="MS")
+    add_time("--ttft-ms", help="From getting a slot to the first token. Default: 100.")
+    add_time("--gap-ms", help="Between tokens. Default: 20.")
+    add_time("--prefill-ms-per-token", help="Added to TTFT for each uncached token. Default: 0.")
+    add_time("--gap-ms-per-request", help="Added to a gap for each other running request. Default: 0.")
     add("--failure-rate", type=_between(float, 0, 1), metavar="FRACTION", help="Requests that get a 500. Default: 0.")
     made.add_argument_group("other options").add_argument("-h", "--help", action="help", help="Show this help.")
     return made
@@ -143,16 +127,14 @@ def _profile(given: argparse.Namespace) -> Profile:
 
 
 def _backend(given: argparse.Namespace) -> Backend:
+    context = given.max_model_len or _SIMULATED_CONTEXT
     if given.profile:
-        context = given.max_model_len or _SIMULATED_CONTEXT
         return BatchingSimulator(_profile(given), given.max_queue, context, given.failure_rate or 0.0)
     given.slots = given.slots or _SLOTS
     if given.simulate:
         behaviour = Behaviour(**{name: value for name in _SIMULATED if (value := getattr(given, name)) is not None})
-        cache_tokens = (given.kv_cache_tokens or _SIMULATED_CACHE) if given.prefix_cache else 0
-        return Simulator(
-            behaviour, given.slots, given.max_queue, given.max_model_len or _SIMULATED_CONTEXT, cache_tokens
-        )
+        cache_tokens = (given.kv_cache_tokens or USUAL_CACHE_TOKENS) if given.prefix_cache else 0
+        return Simulator(behaviour, given.slots, given.max_queue, context, cache_tokens)
     # Threads that spin while they wait are several times slower once any other program wants a core.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     import torch
@@ -166,8 +148,8 @@ def _backend(given: argparse.Namespace) -> Backend:
     checkpoint = loading.Checkpoint(given.model, given.data_source, given.trust_remote_code, given.random_weights)
     if loading.is_encoder(checkpoint):
         return Embedder(checkpoint, given.device, given.dtype, given.attn_implementation, given.max_model_len)
-    options = {name: getattr(given, name) for name in _ENGINE_OPTIONS}
-    return Engine(given.model, prefix_cache=given.prefix_cache is not False, **options)
+    given.prefix_cache = given.prefix_cache is not False
+    return Engine(**{name: getattr(given, name) for name in signature(Engine).parameters})
 
 
 async def _serve(given: argparse.Namespace) -> int:

@@ -14,7 +14,7 @@ import msgspec
 from msgspec import Meta
 
 from .generation import StartError
-from .prefixes import BlockKeys, SimulatedPrefixCache
+from .prefixes import USUAL_CACHE_TOKENS, BlockKeys, SimulatedPrefixCache
 
 _Milliseconds = Annotated[float, Meta(ge=0, le=10**8)]
 _Count = Annotated[int, Meta(ge=1, le=10**12)]
@@ -99,7 +99,7 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: dict[Sequence, None] = {}  # in order of admission
         self.held_tokens = self.preemptions = self.steps = 0
-        self.cache = SimulatedPrefixCache(profile.kv_tokens) if profile.prefix_cache else None
+        self.cache = SimulatedPrefixCache((profile.kv_tokens or USUAL_CACHE_TOKENS) if profile.prefix_cache else 0)
         self._prefilling: deque[Sequence] = deque()
         self._finishing: defaultdict[int, list[Sequence]] = defaultdict(list)  # by their last step
 
@@ -169,7 +169,7 @@ class Scheduler:
         tokens = sequence.prompt_tokens + sequence.made
         if not self._fits(self.held_tokens + tokens):
             return False
-        cached = self.cache.cached_tokens(sequence.keys, tokens) if self.cache and sequence.keys else 0
+        cached = self.cache.cached_tokens(sequence.keys, tokens)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = cached
         sequence.unread = tokens - cached
@@ -191,5 +191,4 @@ class Scheduler:
             self._remember(sequence)
 
     def _remember(self, sequence: Sequence) -> None:
-        if self.cache and sequence.keys:
-            self.cache.add(sequence.keys, sequence.prompt_tokens + max(0, sequence.made - 1))
+        self.cache.add(sequence.keys, sequence.prompt_tokens + max(0, sequence.made - 1))

@@ -3,10 +3,14 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Protocol
 
 import msgspec
 from msgspec import Meta
+
+if TYPE_CHECKING:
+    from .engine.grammars import Grammar
+    from .engine.speech import Speech
 
 
 class RequestError(ValueError):
@@ -100,13 +104,27 @@ def checked(value: Any, kind: Any) -> Any:
         raise RequestError(str(error).replace("`$.", "`"), param=place) from None
 
 
-@dataclass(frozen=True)
-class Function:
-    """A function that a reply may call."""
+class Function(msgspec.Struct):
+    """A function that a reply may call, or with `arguments` an earlier call of it."""
 
-    name: str
-    parameters: dict[str, Any] | None
-    strict: bool
+    name: Annotated[str, Meta(min_length=1)]
+    arguments: str | dict[str, Any] = "{}"
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class _NamedSchema(msgspec.Struct):
+    schema: dict[str, Any]
+
+
+class _Format(msgspec.Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _NamedSchema | None = None
+    schema: dict[str, Any] | None = None  # where llama.cpp takes it
+
+
+class _WithFormat(msgspec.Struct):
+    response_format: _Format | None = None
 
 
 @dataclass(frozen=True)
@@ -118,21 +136,22 @@ class ReplyFormat:
     tool_choice: Literal["auto", "required", "named"] = "auto"
     parallel_calls: bool = True
 
+    @classmethod
+    def of(cls, fields: dict[str, Any]) -> "ReplyFormat":
+        """Return the format that a request's `response_format` asks for."""
+        given = checked(fields, _WithFormat).response_format or _Format("text")
+        schema = given.json_schema.schema if given.json_schema else given.schema
+        if given.type == "json_object" and schema is None:
+            return cls({"type": "object"})
+        if (given.type == "text") != (schema is None):
+            example = '{"type": "json_schema", "json_schema": {"name": "answer", "schema": {...}}}'
+            raise RequestError(f"To give a schema, write response_format as {example}.", param="response_format")
+        return cls(schema)
+
     @property
     def is_free(self) -> bool:
         strict = any(function.strict for function in self.functions)
         return self.schema is None and self.tool_choice == "auto" and not strict
-
-
-class Grammar(Protocol):
-    """Follows one reply, and says which tokens keep it in its format."""
-
-    def copy(self) -> "Grammar": ...
-
-    def allowed(self) -> bytearray:
-        """Return a byte for each token of the vocabulary, which is 0 if it may not come next."""
-
-    def accept(self, token: int) -> None: ...
 
 
 @dataclass
@@ -145,7 +164,7 @@ class Prompt:
     inputs: dict[str, Any] = field(default_factory=dict)  # more arguments for `generate()`
     images: dict[int, bytes] = field(default_factory=dict)  # for each position that an image fills, its digest
     text: str | None = None  # as it was given, for `echo`
-    grammar: Grammar | None = None  # at the start of the reply
+    grammar: "Grammar | None" = None  # at the start of the reply
 
 
 @dataclass(frozen=True)
@@ -231,7 +250,10 @@ class Backend(Protocol):
     max_model_len: int
     vocabulary_size: int
     tool_format: str
-    transcribes: bool
+
+    @property
+    def speech(self) -> "Speech | None":
+        """What makes prompts from audio, if the model transcribes."""
 
     def encode(self, text: str, special_tokens: bool = True) -> list[int]: ...
 
@@ -242,7 +264,7 @@ class Backend(Protocol):
     ) -> Prompt:
         """Return a chat's prompt. `opening` prefills the reply, and an image part holds its bytes under `data`."""
 
-    def grammar(self, reply_format: ReplyFormat, thinking: bool) -> Grammar | None:
+    def grammar(self, reply_format: ReplyFormat, thinking: bool) -> "Grammar | None":
         """Compile a format, which may take a second. With `thinking` the reply begins inside a <think> block."""
 
     def submit(self, prompt: Prompt, sampling: Sampling, deliver: Deliver) -> Callable[[], None]:
@@ -251,31 +273,3 @@ class Backend(Protocol):
     def reset_prefix_cache(self) -> None: ...
 
     def load(self) -> Load: ...
-
-
-class _NamedSchema(msgspec.Struct):
-    schema: dict[str, Any]
-
-
-class _Format(msgspec.Struct):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: _NamedSchema | None = None
-    schema: dict[str, Any] | None = None  # where llama.cpp takes it
-
-
-class _WithFormat(msgspec.Struct):
-    response_format: _Format | None = None
-
-
-def response_schema(fields: dict[str, Any]) -> dict[str, Any] | None:
-    """Return the JSON Schema that the answer must follow, or None for any text."""
-    given: _Format | None = checked(fields, _WithFormat).response_format
-    if given is None:
-        return None
-    schema = given.json_schema.schema if given.json_schema else given.schema
-    if given.type == "json_object" and schema is None:
-        return {"type": "object"}
-    if (given.type == "text") != (schema is None):
-        example = '{"type": "json_schema", "json_schema": {"name": "answer", "schema": {...}}}'
-        raise RequestError(f"To give a schema, write response_format as {example}.", param="response_format")
-    return schema

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 
 BLOCK_SIZE = 16
-_USUAL_CACHE_TOKENS = 2**22
+USUAL_CACHE_TOKENS = 2**22
 
 
 def blocks_for(tokens: int) -> int:
@@ -34,22 +34,24 @@ class BlockKeys:
 
 
 class SimulatedPrefixCache:
-    """A prefix cache that hits and evicts as the real one does, but holds only the keys."""
+    """A prefix cache that hits and evicts as the real one does, but holds only the keys. With 0 tokens it is off."""
 
-    def __init__(self, tokens: int | None = None) -> None:
-        self._blocks = blocks_for(tokens or _USUAL_CACHE_TOKENS)
+    def __init__(self, tokens: int) -> None:
+        self.blocks = blocks_for(tokens)
         self.keys: OrderedDict[bytes, None] = OrderedDict()  # the next to be evicted first
 
-    def cached_tokens(self, keys: BlockKeys, tokens: int) -> int:
+    def cached_tokens(self, keys: BlockKeys | None, tokens: int) -> int:
         """Return how many of a prompt's first `tokens` are cached. The last is always computed."""
         hits = 0
-        while hits < (tokens - 1) // BLOCK_SIZE and keys[hits] in self.keys:
+        while self.keys and keys and hits < (tokens - 1) // BLOCK_SIZE and keys[hits] in self.keys:
             hits += 1
         return hits * BLOCK_SIZE
 
-    def add(self, keys: BlockKeys, tokens: int) -> None:
+    def add(self, keys: BlockKeys | None, tokens: int) -> None:
+        if not (self.blocks and keys):
+            return
         for block in reversed(range(tokens // BLOCK_SIZE)):
             self.keys[keys[block]] = None
             self.keys.move_to_end(keys[block])
-        while len(self.keys) > self._blocks:
+        while len(self.keys) > self.blocks:
             self.keys.popitem(last=False)

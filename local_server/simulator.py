@@ -39,21 +39,17 @@ class SimulatedRequest:
     sampling: Sampling
     deliver: Deliver
     call: str | None  # the rest of a forced tool call, which is sent with the last token
+    sequence: Sequence  # its lengths, and its keys in the prefix cache
     made: int = 0
     unsent_text: str = ""
-    prompt_tokens: int = field(init=False)
-    keys: BlockKeys = field(init=False)
     times: Times = field(default_factory=lambda: Times(monotonic()))
-
-    def __post_init__(self) -> None:
-        self.prompt_tokens, self.keys = len(self.ids), BlockKeys(self.ids, {}, self.sampling.cache_salt)
 
 
 class SimulatedModel:
     """A backend that checks requests and writes their replies. A subclass decides when each token comes."""
 
     tool_format = "hermes"
-    transcribes = False
+    speech = None
     vocabulary_size = _VOCABULARY
 
     def __init__(
@@ -62,7 +58,8 @@ class SimulatedModel:
         self.max_model_len = context
         self._slots, self._max_queue = slots, max_queue
         self._failure_rate, self._tokens_per_chunk = failure_rate, tokens_per_chunk
-        self._cache: SimulatedPrefixCache | None = None
+        self._cache = SimulatedPrefixCache(0)
+        self._requests: dict[Sequence, SimulatedRequest] = {}  # those that run or wait
         self._submitted = 0
 
     def encode(self, text: str, special_tokens: bool = True) -> list[int]:
@@ -86,11 +83,7 @@ class SimulatedModel:
             raise RequestError("A simulated model does not support response_format.", param="response_format")
 
     def reset_prefix_cache(self) -> None:
-        if self._cache:
-            self._cache.keys.clear()
-
-    def load(self) -> Load:
-        raise NotImplementedError
+        self._cache.keys.clear()
 
     def submit(self, prompt: Prompt, sampling: Sampling, deliver: Deliver) -> Callable[[], None]:
         if sampling.max_tokens is None:
@@ -99,34 +92,38 @@ class SimulatedModel:
         sampling = sampling.fitted(prompt.ids, _VOCABULARY, self.max_model_len)
         if sampling.prompt_logprobs is not None:
             raise RequestError("A simulated model cannot score a prompt.", param="prompt_logprobs")
-        if self._is_full():
+        if len(self._requests) >= self._slots + self._max_queue:
             raise RequestError("The queue is full. Try again later.", 429)
         self._submitted += 1
         if int(self._submitted * self._failure_rate) > int((self._submitted - 1) * self._failure_rate):  # evenly spread
             raise RequestError("A simulated failure.", 500)
-        request = SimulatedRequest(list(prompt.ids), sampling, deliver, prompt.inputs.get("call"))
+        ids = list(prompt.ids)
+        sequence = Sequence(len(ids), sampling.max_tokens or 1, BlockKeys(ids, {}, sampling.cache_salt))
+        request = SimulatedRequest(ids, sampling, deliver, prompt.inputs.get("call"), sequence)
+        self._requests[sequence] = request
         self._start(request)
         return lambda: self._release(request)
 
-    def _is_full(self) -> bool:
-        raise NotImplementedError
+    def _release(self, request: SimulatedRequest) -> None:
+        """Forget a request that has ended or was cancelled. It may be called again."""
+        if self._requests.pop(request.sequence, None):
+            self._stop(request)
 
     def _start(self, request: SimulatedRequest) -> None:
         raise NotImplementedError
 
-    def _release(self, request: SimulatedRequest) -> None:
-        """Forget a request that has ended or was cancelled. It may be called again."""
+    def _stop(self, request: SimulatedRequest) -> None:
         raise NotImplementedError
 
-    def _emit_token(self, request: SimulatedRequest, cached_tokens: int) -> None:
+    def _emit_token(self, request: SimulatedRequest) -> None:
         """Deliver a request's next token, and release the request if that is its last."""
         sampling, position = request.sampling, request.made
         request.made += 1
         last = request.made == sampling.max_tokens
         token = sampling.allowed_token_ids[0] if sampling.allowed_token_ids else position
-        text, prefill = self.decode([token]), None if position else Prefill(cached_tokens)
+        text, prefill = self.decode([token]), None if position else Prefill(request.sequence.cached_tokens or 0)
         logprob = None if sampling.top_logprobs is None else Logprob(token, 0.0, [(token, 0.0)], len(text))
-        if self._cache:
+        if self._cache.blocks:
             request.ids += self.encode(text)
         request.unsent_text, text = request.unsent_text + text, ""
         if last or position % self._tokens_per_chunk == 0:
@@ -150,16 +147,12 @@ class Simulator(SimulatedModel):
     def __init__(self, behaviour: Behaviour, slots: int, max_queue: int, context: int, cache_tokens: int = 0) -> None:
         super().__init__(slots, max_queue, context, behaviour.failure_rate)
         self._behaviour = behaviour
-        self._cache = SimulatedPrefixCache(cache_tokens) if cache_tokens else None
-        self._running: dict[SimulatedRequest, int] = {}  # each with its cached tokens
-        self._timers: dict[SimulatedRequest, asyncio.TimerHandle] = {}
+        self._cache = SimulatedPrefixCache(cache_tokens)
+        self._running: dict[SimulatedRequest, asyncio.TimerHandle] = {}  # each with its next token's timer
         self._waiting: deque[SimulatedRequest] = deque()
 
     def load(self) -> Load:
         return Load(len(self._running), len(self._waiting), len(self._running) / self._slots)
-
-    def _is_full(self) -> bool:
-        return len(self._waiting) >= self._max_queue and len(self._running) >= self._slots
 
     def _start(self, request: SimulatedRequest) -> None:
         self._waiting.append(request)
@@ -168,31 +161,29 @@ class Simulator(SimulatedModel):
     def _admit(self) -> None:
         while self._waiting and len(self._running) < self._slots:
             request, admitted = self._waiting.popleft(), monotonic()
-            cached = self._cache.cached_tokens(request.keys, request.prompt_tokens) if self._cache else 0
-            self._running[request], request.times.scheduled = cached, admitted
-            prefill_ms = self._behaviour.prefill_ms_per_token * (request.prompt_tokens - cached)
-            self._schedule(request, 0, admitted + (self._behaviour.ttft_ms + prefill_ms) / 1e3)
+            sequence, request.times.scheduled = request.sequence, admitted
+            sequence.cached_tokens = self._cache.cached_tokens(sequence.keys, sequence.prompt_tokens)
+            prefill_ms = self._behaviour.prefill_ms_per_token * (sequence.prompt_tokens - sequence.cached_tokens)
+            self._schedule(request, admitted + (self._behaviour.ttft_ms + prefill_ms) / 1e3)
 
-    def _schedule(self, request: SimulatedRequest, position: int, due: float) -> None:
-        loop = asyncio.get_running_loop()
-        self._timers[request] = loop.call_later(due - monotonic(), self._emit, request, position, due)
+    def _schedule(self, request: SimulatedRequest, due: float) -> None:
+        self._running[request] = asyncio.get_running_loop().call_later(due - monotonic(), self._emit, request, due)
 
-    def _emit(self, request: SimulatedRequest, position: int, due: float) -> None:
-        if self._cache and not position:
-            self._cache.add(request.keys, request.prompt_tokens)
-        self._emit_token(request, self._running[request])
+    def _emit(self, request: SimulatedRequest, due: float) -> None:
+        if not request.made:
+            self._cache.add(request.sequence.keys, request.sequence.prompt_tokens)
+        self._emit_token(request)
         if request in self._running:
             gap_ms = self._behaviour.gap_ms + self._behaviour.gap_ms_per_request * (len(self._running) - 1)
-            self._schedule(request, position + 1, due + gap_ms / 1e3)
+            self._schedule(request, due + gap_ms / 1e3)
 
-    def _release(self, request: SimulatedRequest) -> None:
+    def _stop(self, request: SimulatedRequest) -> None:
         if request in self._running:
-            if self._cache and request.made == request.sampling.max_tokens:
-                self._cache.add(request.keys, len(request.ids))
-            del self._running[request]
-            self._timers.pop(request).cancel()
+            if request.made == request.sampling.max_tokens:
+                self._cache.add(request.sequence.keys, len(request.ids))
+            self._running.pop(request).cancel()
             self._admit()
-        elif not request.made and request in self._waiting:
+        else:
             self._waiting.remove(request)
 
 
@@ -204,8 +195,6 @@ class BatchingSimulator(SimulatedModel):
         super().__init__(profile.max_sequences, max_queue, context, failure_rate, profile.tokens_per_chunk)
         self._scheduler = Scheduler(profile)
         self._cache = self._scheduler.cache
-        self._sequences: dict[SimulatedRequest, Sequence] = {}
-        self._requests: dict[Sequence, SimulatedRequest] = {}
         self._decoding: dict[Sequence, None] = {}
         self._is_stepping = False
 
@@ -214,23 +203,15 @@ class BatchingSimulator(SimulatedModel):
         usage = scheduler.held_tokens / kv_tokens if kv_tokens else len(scheduler.running) / self._slots
         return Load(len(scheduler.running), len(scheduler.waiting), usage, preemptions=scheduler.preemptions)
 
-    def _is_full(self) -> bool:
-        return len(self._requests) >= self._slots + self._max_queue
-
     def _start(self, request: SimulatedRequest) -> None:
-        assert request.sampling.max_tokens
-        sequence = Sequence(request.prompt_tokens, request.sampling.max_tokens, request.keys)
-        self._sequences[request], self._requests[sequence] = sequence, request
-        self._scheduler.add(sequence)
+        self._scheduler.add(request.sequence)
         if not self._is_stepping:
             self._begin_step(monotonic())
 
-    def _release(self, request: SimulatedRequest) -> None:
-        if sequence := self._sequences.pop(request, None):
-            del self._requests[sequence]
-            self._decoding.pop(sequence, None)
-            if request.made < sequence.output_tokens:
-                self._scheduler.cancel(sequence)
+    def _stop(self, request: SimulatedRequest) -> None:
+        self._decoding.pop(request.sequence, None)
+        if request.made < request.sequence.output_tokens:
+            self._scheduler.cancel(request.sequence)
 
     def _begin_step(self, at: float) -> None:
         """Each step follows the last one's due time, so that the lateness of timers does not add up."""
@@ -248,5 +229,5 @@ class BatchingSimulator(SimulatedModel):
             self._decoding.pop(sequence, None)
         self._decoding |= dict.fromkeys(sequence for sequence in step.started if sequence in self._requests)
         for sequence in list(self._decoding):
-            self._emit_token(self._requests[sequence], sequence.cached_tokens or 0)
+            self._emit_token(self._requests[sequence])
         self._begin_step(due)

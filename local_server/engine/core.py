@@ -10,20 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
-from ..generation import (
-    Deliver,
-    Grammar,
-    Load,
-    Output,
-    Prompt,
-    ReplyFormat,
-    RequestError,
-    Result,
-    Sampling,
-    StartError,
-    checked,
-    response_schema,
-)
+from ..generation import Deliver, Load, Output, Prompt, ReplyFormat, RequestError, Result, Sampling, StartError, checked
 from ..prefixes import blocks_for
 from ..reply_parser import TAGS, Detokenizer
 from . import loading, memory
@@ -37,7 +24,7 @@ from .speech import Speech
 from .steppers import Batcher, OneAtATime
 
 if TYPE_CHECKING:
-    from .grammars import Grammars
+    from .grammars import Grammar, Grammars
 
 log = logging.getLogger("evalkit_server")
 _UNSTATED_CONTEXT = 2048
@@ -70,6 +57,7 @@ class Engine:
         checkpoint = loading.Checkpoint(os.fspath(model), data_source, trust_remote_code, random_weights)
         loaded = loading.load(checkpoint, self._device, dtype, attn_implementation)
         self._model, self._tokenizer = loaded.model, loaded.tokenizer
+        self._where = f"{self._device} in {str(loaded.model.dtype).removeprefix('torch.')}"
         self._decode = loading.decoder(loaded.tokenizer)
         config = loaded.model.config.get_text_config()
         self.vocabulary_size: int = config.vocab_size
@@ -83,7 +71,6 @@ class Engine:
         # A reply's text has no special tokens, but for those that its parser looks for.
         self._hidden_ids = {i for i in {*special, *loaded.tokenizer.all_special_ids} if self.decode([i]) not in TAGS}
         self.speech = Speech(loaded) if config.model_type == "whisper" else None
-        self.transcribes = self.speech is not None
         self._has_encoder = getattr(loaded.model.config, "is_encoder_decoder", False)
         chunk = prefill_chunk or (256 if self._device.type == "cpu" else 2048)
         sizes = memory.Sizes(slots, chunk, self.max_model_len, max_model_len is None, kv_cache_tokens)
@@ -97,10 +84,6 @@ class Engine:
                 batched, self._scheduler = True, self._batching(paged, sizes, wants_kernel, prefix_cache, max_queue)
         self._prompts = ChatPrompts(loaded, processor_args or {}, embed_images=batched)
         self.tool_format = tool_call_parser or self._prompts.tool_format
-
-    @property
-    def _where(self) -> str:
-        return f"{self._device} in {str(self._model.dtype).removeprefix('torch.')}"
 
     def _one_at_a_time(self, reason: str, max_queue: int) -> Scheduler:
         log.warning(
@@ -156,7 +139,7 @@ class Engine:
         several = not isinstance(prompts, str) and not any(isinstance(item, int | dict) for item in prompts)
         made = [self._prompt(item) for item in (prompts if several else [prompts])]
         for prompt in made:
-            prompt.grammar = self.grammar(ReplyFormat(response_schema(sampling)), prompt.thinking)
+            prompt.grammar = self.grammar(ReplyFormat.of(sampling), prompt.thinking)
         results = [Result(list(prompt.ids)) for prompt in made for _ in range(settings.n)]
         outputs: queue.SimpleQueue[tuple[int, Output | RequestError]] = queue.SimpleQueue()
 
@@ -211,7 +194,7 @@ class Engine:
             raise loading.not_installed(error) from None
         return Grammars(self._tokenizer, self.vocabulary_size, self._eos, self._hidden_ids)
 
-    def grammar(self, reply_format: ReplyFormat, thinking: bool) -> Grammar | None:
+    def grammar(self, reply_format: ReplyFormat, thinking: bool) -> "Grammar | None":
         return None if reply_format.is_free else self._grammars.compile(reply_format, self.tool_format, thinking)
 
     def reset_prefix_cache(self) -> None:

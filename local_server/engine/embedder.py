@@ -13,7 +13,7 @@ import torch
 import transformers
 from torch.nn import functional
 
-from ..generation import Deliver, Load, Prompt, ReplyFormat, RequestError, Sampling, StartError
+from ..generation import Load, RequestError, StartError
 from . import loading
 
 # Each has a flag in older files, and a name in newer ones. Several are joined, in this order.
@@ -113,7 +113,7 @@ class Pooling:
 class Embedder:
     """A `Backend` that generates nothing."""
 
-    tool_format, transcribes = "", False
+    tool_format, speech = "", None
 
     def __init__(
         self, checkpoint: loading.Checkpoint, device: str, dtype: str, attention: str | None, max_model_len: int | None
@@ -159,19 +159,10 @@ class Embedder:
     def load(self) -> Load:
         return Load(int(self._lock.locked()), 0, 0.0)
 
-    def _refuse(self) -> NoReturn:
-        raise RequestError("This model only embeds. Use /v1/embeddings.")
-
-    def chat_prompt(
-        self, messages: list[dict[str, Any]], tools: list[Any], opening: str, variables: dict[str, Any]
-    ) -> Prompt:
-        self._refuse()
-
-    def grammar(self, reply_format: ReplyFormat, thinking: bool) -> None:
-        self._refuse()
-
     def reset_prefix_cache(self) -> None:
         """Do nothing, since an encoder has no prefix cache."""
 
-    def submit(self, prompt: Prompt, sampling: Sampling, deliver: Deliver) -> Callable[[], None]:
-        self._refuse()
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise RequestError("This model only embeds. Use /v1/embeddings.")
+
+    chat_prompt = grammar = submit = _refuse

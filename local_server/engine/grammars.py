@@ -96,16 +96,17 @@ def _reason(error: str) -> str:
     return error.partition("\n")[0].rpartition("failed to compile JSON schema: ")[2].partition(". Enable ")[0][:300]
 
 
-class Matcher:
-    """A `Grammar` that llguidance follows."""
+class Grammar:
+    """Follows one reply, and says which tokens keep it in its format."""
 
     def __init__(self, matcher: llguidance.LLMatcher) -> None:
         self._matcher = matcher
 
-    def copy(self) -> "Matcher":
-        return Matcher(self._matcher.deep_copy())
+    def copy(self) -> "Grammar":
+        return Grammar(self._matcher.deep_copy())
 
     def allowed(self) -> bytearray:
+        """Return a byte for each token of the vocabulary, which is 0 if it may not come next."""
         allowed = self._matcher.compute_logit_bias()
         if self._matcher.is_error():  # it would now allow the end, as if the reply were valid
             raise ValueError(f"the reply's format cannot be kept: {_reason(self._matcher.get_error())}")
@@ -149,7 +150,7 @@ class Grammars:
         self._read: llguidance.LLTokenizer | None = None
         self._reading = threading.Lock()
 
-    def compile(self, reply_format: ReplyFormat, tool_format: str, thinking: bool) -> Matcher:
+    def compile(self, reply_format: ReplyFormat, tool_format: str, thinking: bool) -> Grammar:
         try:
             if reply_format.schema is not None and (problem := self._problem(json_rule(reply_format.schema))):
                 raise RequestError(f"The schema cannot be enforced: {problem}.", param="response_format")
@@ -160,7 +161,7 @@ class Grammars:
         matcher = llguidance.LLMatcher(self._vocabulary(), text, log_level=0)
         if matcher.is_error():
             raise RequestError(f"The reply's format cannot be enforced: {_reason(matcher.get_error())}.")
-        return Matcher(matcher)
+        return Grammar(matcher)
 
     def _arguments(self, function: Function) -> str:
         """Return the rule for a function's arguments. Tools are often loose, so only a strict one is refused."""

@@ -140,9 +140,8 @@ def _widened(config: Any, precision: torch.dtype) -> dict[str, Any]:
 
 def _randomized(kind: Any, where: str, config: Any, device: torch.device, options: dict[str, Any]) -> Any:
     """Return a model of this configuration whose weights are made on the device, the same at every start."""
-    if (quantization := getattr(config, "quantization_config", None)) and quantization.get(
-        "quant_method"
-    ) not in _WIDENED:
+    quantization = getattr(config, "quantization_config", None)
+    if quantization and quantization.get("quant_method") not in _WIDENED:
         raise StartError("--random-weights cannot make quantized weights. Leave it out, or use the unquantized model.")
     log.warning("The weights are random. They serve to measure speed, and the replies mean nothing.")
     with torch.random.fork_rng([device] if device.type == "cuda" else []), device:

@@ -1,7 +1,7 @@
 """What runs the scheduler's steps: continuous batching, or `generate()` for models that cannot be batched."""
 
 from collections.abc import Sequence as Many
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import transformers
@@ -12,14 +12,11 @@ from .paged_model import PagedModel
 from .sequence import Sequence
 from .transfers import Download, upload
 
+if TYPE_CHECKING:
+    from .cuda.graphs import StepGraphs
+
 Work = tuple[Sequence, int]  # a sequence, and how many more of its tokens a step computes
 _KEPT = ("decoder_start_token_id", "bos_token_id", "suppress_tokens", "begin_suppress_tokens")
-
-
-class Graphs(Protocol):
-    """Recorded forward passes."""
-
-    def replay(self, spans: Many[Span], ids: torch.Tensor, wanted: Many[int]) -> torch.Tensor | None: ...
 
 
 class _Inputs:
@@ -73,7 +70,7 @@ class Batcher:
     the sampling, which may depend on them through a penalty or a grammar.
     """
 
-    def __init__(self, model: PagedModel, graphs: Graphs | None) -> None:
+    def __init__(self, model: PagedModel, graphs: "StepGraphs | None") -> None:
         self._model, self._graphs = model, graphs
         self._launched: _Launched | None = None
 

@@ -114,7 +114,7 @@ class Responder:
 
     def __init__(self, service: Service, body: dict[str, Any], top_logprobs: Any) -> None:
         refuse_unsupported(body, _COMMON_FIELDS.union(self.route_fields))
-        if service.backend.transcribes:
+        if service.backend.speech:
             raise RequestError("This model only transcribes. Use /v1/audio/transcriptions.")
         self.service, self.arrived = service, time.monotonic()
         self.delivery: _Delivery = checked(body, _Delivery)
@@ -142,9 +142,7 @@ class Responder:
         return {}
 
     def token_name(self, token_id: int) -> str:
-        if self.delivery.return_tokens_as_token_ids:
-            return f"token_id:{token_id}"
-        return self.token_text(token_id)
+        return f"token_id:{token_id}" if self.delivery.return_tokens_as_token_ids else self.token_text(token_id)
 
     def token_text(self, token_id: int) -> str:
         """Return a token's text as it reads after another. Alone, SentencePiece's would lose its leading space."""

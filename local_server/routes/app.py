@@ -3,6 +3,7 @@
 import base64
 import hmac
 import logging
+from functools import partial
 from importlib.metadata import version
 from typing import Annotated, Any, Literal
 
@@ -16,31 +17,29 @@ from .answering import refuse_unsupported
 from .audio import audio
 from .chat import ChatRequest, chat
 from .completions import completions
-from .service import SERVICE, Service, error_body, reply
+from .service import Service, error_body, reply
 
 _MAX_INPUTS = 2048
 MAX_BODY = 32 * 2**20
 _OPEN_PATHS = ("/health", "/metrics")
 
 
-async def _health(request: web.Request) -> web.Response:
-    request.app[SERVICE].backend.load()
+async def _health(service: Service, request: web.Request) -> web.Response:
+    service.backend.load()
     return reply({"status": "ok"})
 
 
-async def _metrics(request: web.Request) -> web.Response:
-    service = request.app[SERVICE]
+async def _metrics(service: Service, request: web.Request) -> web.Response:
     page = service.metrics.page(service.loaded.load() if service.loaded else Load(0, 0, 0.0))
     return web.Response(body=page, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
 
 
-async def _reset_prefix_cache(request: web.Request) -> web.Response:
-    request.app[SERVICE].backend.reset_prefix_cache()
+async def _reset_prefix_cache(service: Service, request: web.Request) -> web.Response:
+    service.backend.reset_prefix_cache()
     return reply({"success": True})
 
 
-async def _models(request: web.Request) -> web.Response:
-    service = request.app[SERVICE]
+async def _models(service: Service, request: web.Request) -> web.Response:
     card = {"id": service.model, "object": "model", "created": service.started, "owned_by": "evalkit"}
     card["max_model_len"] = service.backend.max_model_len
     if "name" not in request.match_info:
@@ -49,26 +48,23 @@ async def _models(request: web.Request) -> web.Response:
     return reply(card)
 
 
-async def _tokenize(request: web.Request) -> web.Response:
-    service = request.app[SERVICE]
+async def _tokenize(service: Service, request: web.Request) -> web.Response:
     body, backend = await service.read(request), service.backend
     if "messages" in body:
         ids = (await service.off_loop(ChatRequest(body, backend).prompt)).ids
     elif isinstance(body.get("prompt"), str):
-        ids = await service.off_loop(
-            backend.encode, body["prompt"], checked(body.get("add_special_tokens", True), bool)
-        )
+        special = checked(body.get("add_special_tokens", True), bool)
+        ids = await service.off_loop(backend.encode, body["prompt"], special)
     else:
         raise RequestError("Give a prompt as text, or messages.", param="prompt")
     return reply({"count": len(ids), "max_model_len": backend.max_model_len, "tokens": ids})
 
 
-async def _version(_: web.Request) -> web.Response:
+async def _version(service: Service, request: web.Request) -> web.Response:
     return reply({"version": f"evalkit {version('evalkit-perf')}"})
 
 
-async def _detokenize(request: web.Request) -> web.Response:
-    service = request.app[SERVICE]
+async def _detokenize(service: Service, request: web.Request) -> web.Response:
     ids = checked((await service.read(request)).get("tokens"), list[TokenId])
     if max(ids, default=0) >= (size := service.backend.vocabulary_size):
         raise RequestError(f"tokens has an id outside the vocabulary of {size}.", param="tokens")
@@ -81,9 +77,8 @@ class _EmbeddingsBody(msgspec.Struct):
     add_special_tokens: bool = True
 
 
-async def _embeddings(request: web.Request) -> web.Response:
+async def _embeddings(service: Service, request: web.Request) -> web.Response:
     """Answer a request for the embeddings of one or more inputs."""
-    service = request.app[SERVICE]
     fields = await service.read(request)
     refuse_unsupported(fields, _EmbeddingsBody.__struct_fields__)
     body, backend = checked(fields, _EmbeddingsBody), service.backend
@@ -108,6 +103,23 @@ async def _embeddings(request: web.Request) -> web.Response:
     data = [{"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(vectors)]
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
     return reply({"object": "list", "model": service.model, "data": data, "usage": usage})
+
+
+_ROUTES = [
+    ("GET", "/health", _health),
+    ("GET", "/version", _version),
+    ("GET", "/metrics", _metrics),
+    ("GET", "/v1/models", _models),
+    ("GET", "/v1/models/{name:.+}", _models),
+    ("POST", "/v1/chat/completions", chat),
+    ("POST", "/v1/completions", completions),
+    ("POST", "/v1/embeddings", _embeddings),
+    ("POST", "/v1/audio/transcriptions", audio),
+    ("POST", "/v1/audio/translations", audio),
+    ("POST", "/reset_prefix_cache", _reset_prefix_cache),
+    ("POST", "/tokenize", _tokenize),
+    ("POST", "/detokenize", _detokenize),
+]
 
 
 def create_app(service: Service, api_key: str | None = None) -> web.Application:
@@ -136,22 +148,5 @@ def create_app(service: Service, api_key: str | None = None) -> web.Application:
         return reply(error_body(failure), failure.status)
 
     app = web.Application(middlewares=[guard], client_max_size=MAX_BODY)
-    app[SERVICE] = service
-    app.add_routes(
-        [
-            web.get("/health", _health),
-            web.get("/version", _version),
-            web.get("/metrics", _metrics),
-            web.get("/v1/models", _models),
-            web.get("/v1/models/{name:.+}", _models),
-            web.post("/v1/chat/completions", chat),
-            web.post("/v1/completions", completions),
-            web.post("/v1/embeddings", _embeddings),
-            web.post("/v1/audio/transcriptions", audio),
-            web.post("/v1/audio/translations", audio),
-            web.post("/reset_prefix_cache", _reset_prefix_cache),
-            web.post("/tokenize", _tokenize),
-            web.post("/detokenize", _detokenize),
-        ]
-    )
+    app.add_routes(web.route(method, path, partial(handler, service)) for method, path, handler in _ROUTES)
     return app

@@ -2,20 +2,18 @@
 
 import math
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
-from typing import TYPE_CHECKING, Any, Literal, cast
+from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 from aiohttp import web
 
 from ..generation import RequestError, Sampling
-from .service import SERVICE, Service, reply, stream
+from .service import Service, reply, stream
 
 if TYPE_CHECKING:
-    from collections.abc import AsyncGenerator
-
-    from ..engine.core import Engine
+    from ..engine.speech import Speech
 
 
 class _Form(msgspec.Struct):
@@ -28,9 +26,7 @@ class _Form(msgspec.Struct):
 
 
 class _Transcription:
-    def __init__(self, service: Service, form: _Form, task: str) -> None:
-        speech = cast("Engine", service.backend).speech
-        assert speech
+    def __init__(self, service: Service, speech: "Speech", form: _Form, task: str) -> None:
         self._service, self._form, self.task, self._speech = service, form, task, speech
         self._sampling = Sampling.of({"temperature": form.temperature})
         self._arrived = time.monotonic()
@@ -41,7 +37,7 @@ class _Transcription:
         self._windows = await self._service.off_loop(self._speech.windows, data)
         self.seconds = self._speech.seconds(self._windows)
 
-    async def pieces(self) -> "AsyncGenerator[str]":
+    async def pieces(self) -> AsyncGenerator[str, None]:
         service, speech = self._service, self._speech
         for window in self._windows:
             features = await service.off_loop(speech.features, window)
@@ -78,9 +74,8 @@ class _Transcription:
         return {"task": self.task, "language": language, "duration": self.seconds, "text": self.text, "usage": usage}
 
 
-async def audio(request: web.Request) -> web.StreamResponse:
+async def audio(service: Service, request: web.Request) -> web.StreamResponse:
     """Answer a request for a transcription or a translation."""
-    service = request.app[SERVICE]
     try:
         posted = await request.post()
         fields = {name: value for name, value in posted.items() if isinstance(value, str) and value}
@@ -88,11 +83,11 @@ async def audio(request: web.Request) -> web.StreamResponse:
     except ValueError as error:
         raise RequestError(f"The form cannot be read: {error}") from None
     service.check_model(form.model)
-    if not service.backend.transcribes:
+    if not (speech := service.backend.speech):
         raise RequestError("This model does not take audio. Serve one that does, such as openai/whisper-tiny.")
     if not isinstance(file := posted.get("file"), web.FileField):
         raise RequestError("Send the audio as multipart/form-data, in a field named file.", param="file")
-    work = _Transcription(service, form, "translate" if request.path.endswith("translations") else "transcribe")
+    work = _Transcription(service, speech, form, "translate" if request.path.endswith("translations") else "transcribe")
     with file.file:
         await work.read(file.file.read())
     async with aclosing(work.pieces()) as pieces:
@@ -102,6 +97,6 @@ async def audio(request: web.Request) -> web.StreamResponse:
             pass
     if form.response_format == "text":
         return web.Response(text=work.text)
-    return reply(
-        work.verbose() if form.response_format == "verbose_json" else {"text": work.text, "usage": work.usage()}
-    )
+    if form.response_format == "verbose_json":
+        return reply(work.verbose())
+    return reply({"text": work.text, "usage": work.usage()})

@@ -1,7 +1,6 @@
 """/v1/chat/completions: reads a request's messages and tools, and writes its reply."""
 
 import base64
-import binascii
 import uuid
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,36 +10,18 @@ from typing import Annotated, Any, Literal
 import msgspec
 from aiohttp import web
 
-from ..generation import (
-    Backend,
-    Function,
-    Logprob,
-    Output,
-    Prompt,
-    ReplyFormat,
-    RequestError,
-    Result,
-    checked,
-    response_schema,
-)
+from ..generation import Backend, Function, Logprob, Output, Prompt, ReplyFormat, RequestError, Result, checked
 from ..reply_parser import Parsed, ReplyParser, call_opening
 from .answering import Responder
-from .service import SERVICE, Service
+from .service import Service
 
 _MAX_IMAGES = 16
-
-
-class _Function(msgspec.Struct):
-    name: Annotated[str, msgspec.Meta(min_length=1)]
-    arguments: str | dict[str, Any] = "{}"
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
 
 
 class _Tool(msgspec.Struct):
     """The shape of a tool, of a call and of a named choice alike."""
 
-    function: _Function
+    function: Function
     type: Literal["function"] = "function"
     id: str | None = None
 
@@ -71,7 +52,7 @@ def _image(part: dict[str, Any]) -> bytes:
         raise RequestError("An image must be a base64 data: URL. This server fetches no URL and opens no file.")
     try:
         return base64.b64decode(data)
-    except (binascii.Error, ValueError):
+    except ValueError:
         raise RequestError("An image's data is not valid base64.") from None
 
 
@@ -95,9 +76,7 @@ def _message(message: _Message) -> dict[str, Any]:
     content = message.content
     if content is None and message.role != "assistant":
         raise RequestError(f"A {message.role} message needs content.", param="messages")
-    parts = (
-        [_part(part) for part in content] if isinstance(content, list) else [{"type": "text", "text": content or ""}]
-    )
+    parts = list(map(_part, content)) if isinstance(content, list) else [{"type": "text", "text": content or ""}]
     more = {"name": message.name, "tool_call_id": message.tool_call_id}
     calls = {"tool_calls": [_call(call) for call in message.tool_calls]} if message.tool_calls else {}
     role = "system" if message.role == "developer" else message.role
@@ -112,11 +91,10 @@ class ChatRequest:
         self._backend, choice = backend, self._chat.tool_choice
         self._tools = body.get("tools", []) if choice != "none" else []
         self.tool_format = backend.tool_format if self._tools else None
-        offered = [tool.function for tool in self._chat.tools if choice != "none"]
         name = choice.function.name if isinstance(choice, _Tool) else None
-        functions = [Function(f.name, f.parameters, bool(f.strict)) for f in offered if name in (None, f.name)]
+        functions = [tool.function for tool in self._chat.tools if self._tools and name in (None, tool.function.name)]
         self.opening = ""
-        self.reply_format = ReplyFormat(response_schema(body), functions, "auto", self._chat.parallel_tool_calls)
+        self.reply_format = ReplyFormat(ReplyFormat.of(body).schema, functions, "auto", self._chat.parallel_tool_calls)
         if choice not in ("none", "auto"):
             if not functions:
                 raise RequestError("tool_choice needs its function among the tools.", param="tool_choice")
@@ -164,7 +142,7 @@ class _Chat(Responder):
 
     def whole_choice(self, index: int, result: Result) -> dict[str, Any]:
         parsed = self._parse(index, result.text, last=True)
-        message = {"role": "assistant", "content": None if parsed.calls else "", **self._fields(index, parsed)}
+        message = {"role": "assistant", "content": "", **self._fields(index, parsed)}
         if parsed.calls and not parsed.content.strip():
             message["content"] = None
         return {"message": message, **self._ending(index, result.logprobs, result.finish_reason)}
@@ -211,9 +189,8 @@ class _Chat(Responder):
         }
 
 
-async def chat(request: web.Request) -> web.StreamResponse:
+async def chat(service: Service, request: web.Request) -> web.StreamResponse:
     """Answer a request for a chat completion."""
-    service = request.app[SERVICE]
     responder = _Chat(service, await service.read(request))
     prompt = await service.off_loop(responder.request.prompt)
     return await responder.respond(request, [prompt], responder.request.reply_format)

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import msgspec
 from aiohttp import web
 
-from ..generation import Logprob, Output, Prompt, ReplyFormat, RequestError, Result, checked, response_schema
+from ..generation import Logprob, Output, Prompt, ReplyFormat, RequestError, Result, checked
 from ..reply_parser import Detokenizer
 from .answering import Responder
-from .service import SERVICE, Service
+from .service import Service
 
 
 class _Row(NamedTuple):
@@ -110,10 +110,9 @@ def _prompts(service: Service, body: dict[str, Any]) -> list[Prompt]:
     ]
 
 
-async def completions(request: web.Request) -> web.StreamResponse:
+async def completions(service: Service, request: web.Request) -> web.StreamResponse:
     """Answer a request for the completions of one or more prompts."""
-    service = request.app[SERVICE]
     body = await service.read(request)
     responder = _Completion(service, body)
     prompts = await service.off_loop(_prompts, service, body)
-    return await responder.respond(request, prompts, ReplyFormat(response_schema(body)))
+    return await responder.respond(request, prompts, ReplyFormat.of(body))

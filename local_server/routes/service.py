@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property, partial
 from itertools import product
 from typing import Any, TypeVar
@@ -131,10 +131,10 @@ class Service:
         self.check_model(body.get("model"))
         return {name: value for name, value in body.items() if value is not None}
 
-    async def off_loop(self, work: Callable[..., T], *arguments: Any, **named: Any) -> T:
+    async def off_loop(self, work: Callable[..., T], *arguments: Any) -> T:
         """Run work in a thread, since tokenizing and reading images must not hold up the streams."""
-        call = partial(work, *arguments, **named)
-        return await asyncio.get_running_loop().run_in_executor(self._threads, call) if self._threads else call()
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._threads, work, *arguments) if self._threads else work(*arguments)
 
     @contextmanager
     def generate(
@@ -180,9 +180,6 @@ class Service:
             yield item
 
 
-SERVICE = web.AppKey("service", Service)
-
-
 def error_body(error: RequestError) -> dict[str, Any]:
     """Return an error in OpenAI's shape."""
     kinds = {401: "authentication_error", 429: "rate_limit_error"}
@@ -205,7 +202,7 @@ def reply(value: Any, status: int = 200) -> web.Response:
 async def stream(request: web.Request, events: AsyncIterator[dict[str, Any]]) -> web.StreamResponse:
     """Send server-sent events and then `[DONE]`. An error on the way is sent as an event."""
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
-    try:
+    with suppress(ConnectionError):  # the client has left
         await response.prepare(request)
         try:
             async for event in events:
@@ -213,6 +210,4 @@ async def stream(request: web.Request, events: AsyncIterator[dict[str, Any]]) ->
         except RequestError as error:
             await response.write(b"data: %b\n\n" % _encode(error_body(error)))
         await response.write_eof(b"data: [DONE]\n\n")
-    except ConnectionError:
-        pass  # the client has left
     return response

@@ -4,6 +4,7 @@ The modules that need Triton are imported here as they are tried, since some bui
 """
 
 import logging
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -12,8 +13,10 @@ from ...prefixes import blocks_for
 from ..attention import KVCache, Span
 from ..memory import Sizes
 from ..paged_model import PagedModel, trial_ids
-from ..steppers import Graphs
 from ..transfers import upload
+
+if TYPE_CHECKING:
+    from .graphs import StepGraphs
 
 log = logging.getLogger("evalkit_server")
 _TRIAL_TOKENS = 200  # enough for several tiles and segments
@@ -65,7 +68,7 @@ def use_kernels(model: PagedModel, context: int) -> bool:
     return True
 
 
-def record_graphs(model: PagedModel, sizes: Sizes) -> Graphs | None:
+def record_graphs(model: PagedModel, sizes: Sizes) -> "StepGraphs | None":
     """Return the CUDA graphs of a model that has the attention kernel, or None if they do not work."""
     from .graphs import StepGraphs, cuda_recorder
 
