@@ -46,11 +46,8 @@ def _tables_in(path: Path, column: Column, encoding: str | None, note: Callable[
     start = text.opening(path, encoding)
     is_table = suffix in (".csv", ".tsv", ".tab") or column.named is not None
     if is_table and not text.looks_like_json(start):
-        return [
-            _Table(
-                str(path), partial(tables.delimited_rows, path, suffix, encoding, column, note), has_lower_names=True
-            )
-        ]
+        rows = partial(tables.delimited_rows, path, suffix, encoding, column, note)
+        return [_Table(str(path), rows, has_lower_names=True)]
     return [_Table(str(path), partial(text.text_rows, path, suffix, encoding), has_header=False)]
 
 
@@ -174,9 +171,8 @@ class FileReader:
         parts, refusals = [], []
         for path, name in zip(paths, names, strict=True):
             for table in _tables_in(path, column, self._encoding, self._note):
-                head = [
-                    value for _, value in islice(table.rows(), layouts.HEAD_ROWS) if not isinstance(value, BadRowError)
-                ]
+                first_rows = islice(table.rows(), layouts.HEAD_ROWS)
+                head = [value for _, value in first_rows if not isinstance(value, BadRowError)]
                 layout = layouts.recognise(head, column) if recognise else layouts.Layout(column)
                 part = _Part(table, layout, column, name if is_folder or len(set(names)) > 1 else None)
                 problem = _without_prompts(part, head)

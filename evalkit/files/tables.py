@@ -95,9 +95,8 @@ def delimited_rows(
         header = header or next(records, (0, []))[1]
         if isinstance(header, BadRowError):
             raise EvalkitError(f"{path}, line {skip + 1}: {header}. Fix the header.")
-        yield from _named_rows(
-            header, records, f"it has more cells than the header; quote text that holds {separator!r}"
-        )
+        too_wide = f"it has more cells than the header; quote text that holds {separator!r}"
+        yield from _named_rows(header, records, too_wide)
 
 
 def _records(lines: Iterator[str], separator: str, first_line: int, note: Callable[[str], None]) -> _Records:
@@ -127,8 +126,6 @@ def _records(lines: Iterator[str], separator: str, first_line: int, note: Callab
         opened.append(first)
         try:
             cells = [cell.strip() for cell in next(reader)]
-        except StopIteration:
-            return
         except csv.Error as error:
             reach = f", and span the lines up to {line + len(raw) - 1}" if len(raw) > 1 else ""
             cells = BadRowError(f"its quotes do not match ({error}){reach}")
@@ -143,13 +140,8 @@ def _records(lines: Iterator[str], separator: str, first_line: int, note: Callab
                 note(f"line {line}, opens a quote. It is taken as text, and each line up to {last} as a row.")
             yield from enumerate(([cell.strip() for cell in text.split("\t")] for text in raw), line)
         elif surely_merged and isinstance(cells, list):
-            yield (
-                line,
-                BadRowError(
-                    f"its quote closes only on line {last}, which would merge those rows; remove it, or if this is "
-                    "one multi-line cell, save the table as .xlsx"
-                ),
-            )
+            fix = "remove it, or if this is one multi-line cell, save the table as .xlsx"
+            yield line, BadRowError(f"its quote closes only on line {last}, which would merge those rows; {fix}")
         else:
             if merged and isinstance(cells, list) and not told:
                 told = True
@@ -183,9 +175,7 @@ def parquet_rows(path: Path) -> NumberedRows:
 def _workbook(path: Path) -> Iterator[Any]:
     import openpyxl
 
-    warnings.filterwarnings(
-        "ignore", module="openpyxl"
-    )  # its warnings are about styles and extensions, which hold no data
+    warnings.filterwarnings("ignore", module="openpyxl")  # they are about styles and extensions, which hold no data
     try:
         with zipfile.ZipFile(path) as archive:
             if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED:

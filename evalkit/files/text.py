@@ -140,9 +140,8 @@ def text_rows(path: Path, suffix: str, encoding: str | None) -> NumberedRows:
         if (_OPENS_ARRAY.match(start) or spread) and not _lines_of_lists(start, path, encoding):
             yield from _document(file)
         else:
-            yield from _lines(
-                file, named_json or looks_like_json(start) or bool(_LOOKS_JSON.match(start.partition("\n")[2]))
-            )
+            second_is_json = bool(_LOOKS_JSON.match(start.partition("\n")[2]))
+            yield from _lines(file, named_json or looks_like_json(start) or second_is_json)
 
 
 def is_message(value: Any) -> bool:
@@ -199,11 +198,8 @@ def _lines(file: TextFile, json_file: bool) -> NumberedRows:
     head = list(islice(numbered, 3))
     quoted = len(head) > 1 and all(line[0] == '"' and isinstance(_parse(line), str) for _, line in head)
     for number, line in chain(head, numbered):
-        if (
-            line.startswith('{"')
-            or _LOOKS_JSON.match(line)
-            or (json_file and re.match(r"\{|\[\s*($|[^A-Za-z\s])", line))
-        ):
+        is_object = line.startswith('{"') or _LOOKS_JSON.match(line)
+        if is_object or (json_file and re.match(r"\{|\[\s*($|[^A-Za-z\s])", line)):
             yield number, _parse(line)
         elif (json_file or quoted) and line[0] == '"' and isinstance(value := _parse(line), str):
             yield number, value
