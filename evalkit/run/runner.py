@@ -116,8 +116,8 @@ class Runner:
                 watchers = Watchers(step.workload.facts(), executor.schedule, settings, unit, self.terminal, series)
                 store_sink = step.make_sink(writer)
                 sinks: list[Sink] = [store_sink, *watchers.sinks]
-                with _closed_unless_interrupted(sinks), scraper.sampling(writer.add_sample, watchers.add_sample):
-                    executor.run(maker_of, store_sink, watchers.sinks, writer.add_stall, watchers.add_pulse)
+                with _closed_unless_interrupted(sinks), scraper.sampling(writer.add, watchers.add_sample):
+                    executor.run(maker_of, store_sink, watchers.sinks, writer.add, watchers.add_pulse)
                 executor.tick([store_sink])  # the last write may have failed
                 run = self._finish(self._ended(row, step, executor))
             except BaseException:

@@ -37,7 +37,7 @@ class StoreSink:
         self._writer = writer
 
     def add(self, row: RequestRow, record: Record) -> None:
-        self._writer.add_request(row)
+        self._writer.add(row)
 
     def tick(self) -> str | None:
         return self._writer.problem

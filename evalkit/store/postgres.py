@@ -53,12 +53,10 @@ class Postgres:
         """Yield a connection in one transaction, which holds the write lock."""
         with self._connected() as connection, connection.begin():
             connection.execute(select(func.pg_advisory_xact_lock(_WRITE_LOCK)))
-            if (version := self._version(connection)) < migrations.current_version():
+            if (version := self._version(connection)) < (current := migrations.current_version()):
                 migrations.upgrade(connection, version)
                 connection.exec_driver_sql(f"DROP TABLE IF EXISTS {_FORMAT}")
-                connection.exec_driver_sql(
-                    f"CREATE TABLE {_FORMAT} AS SELECT {migrations.current_version()} AS version"
-                )
+                connection.exec_driver_sql(f"CREATE TABLE {_FORMAT} AS SELECT {current} AS version")
             yield connection
 
     def batches(self, connection: Connection, query: Select[Any]) -> Iterator[Sequence[Sequence[Any]]]:

@@ -34,7 +34,7 @@ _ROWS_AT_ONCE = 500
 _LAST_CHANCE = 1.0  # seconds for the waiting rows, once the user has asked to leave
 
 _Row = RequestRow | ScoreRow | StallRow | ServerSampleRow
-_Entry = tuple[Table, _Row]
+_APPENDED = {RequestRow: schema.requests, StallRow: schema.stalls, ServerSampleRow: schema.server_samples}
 
 
 def _is_locked(error: BaseException) -> bool:
@@ -158,17 +158,15 @@ class SQLite:
             return False
         return True
 
-    def _wait_for(self, attempt: Callable[[], object]) -> None:
+    def _wait_for(self, attempt: Callable[[], object]) -> object:
         deadline = time.monotonic() + _BUSY_SECONDS
         while True:
             try:
-                attempt()
+                return attempt()
             except (DBAPIError, sqlite3.Error) as error:
                 if not _is_locked(error) or time.monotonic() > deadline:
                     raise
                 self._note(f"{self.path} is locked by another program. Waiting up to {_BUSY_SECONDS:g} s for it.")
-            else:
-                return
 
     def _access(self) -> str:
         """Return how to open the file. WAL makes two more beside it, and another user's would lock the owner out."""
@@ -309,30 +307,19 @@ class Writer:
     def __init__(self, database: SQLite, run_id: int, note: Callable[[str], None]) -> None:
         self.problem: str | None = None
         self._database, self._run_id, self._note = database, run_id, note
-        self._queue: deque[_Entry] = deque()
+        self._queue: deque[_Row] = deque()
         self._closing, self._stopped = threading.Event(), threading.Event()
         self._abandoned_at: float | None = None
         self._requests_added = self._requests_stored = 0
         self._thread = threading.Thread(target=self._run, name="evalkit-writer", daemon=True)
         self._thread.start()
 
-    def add_request(self, row: RequestRow) -> None:
-        self._requests_added += 1
-        self._add(schema.requests, row)
-
-    def add_score(self, row: ScoreRow) -> None:
-        """Add a score, which replaces any earlier one of its sample."""
-        self._add(schema.scores, row)
-
-    def add_stall(self, row: StallRow) -> None:
-        self._add(schema.stalls, row)
-
-    def add_sample(self, row: ServerSampleRow) -> None:
-        self._add(schema.server_samples, row)
-
-    def _add(self, table: Table, row: _Row) -> None:
+    def add(self, row: _Row) -> None:
+        """Queue a row. A score replaces any earlier one of its sample."""
         row.run_id = self._run_id
-        self._queue.append((table, row))
+        if isinstance(row, RequestRow):
+            self._requests_added += 1
+        self._queue.append(row)
 
     def close(self) -> None:
         """Wait until every row is stored."""
@@ -380,15 +367,15 @@ class Writer:
         finally:
             self._stopped.set()
 
-    def _write(self, connection: Connection, batch: list[_Entry]) -> None:
+    def _write(self, connection: Connection, batch: list[_Row]) -> None:
         def insert() -> None:
             if self._abandoned_at is not None:  # they were counted as lost, and the run may have been resumed
                 return
-            for table in (schema.requests, schema.stalls, schema.server_samples):
-                _insert_quickly(connection, table, [row for into, row in batch if into is table])
-            queries.replace_scores(connection, [row for _, row in batch if isinstance(row, ScoreRow)])
+            for kind, table in _APPENDED.items():
+                _insert_quickly(connection, table, [row for row in batch if isinstance(row, kind)])
+            queries.replace_scores(connection, [row for row in batch if isinstance(row, ScoreRow)])
             queries.update_run(connection, self._run_id, status="running")
 
         while not self._database.try_writing(connection, insert):
             self._note(f"{self._database.path} is locked by another program; rows wait in memory until it is free.")
-        self._requests_stored += sum(table is schema.requests for table, _ in batch)
+        self._requests_stored += sum(isinstance(row, RequestRow) for row in batch)

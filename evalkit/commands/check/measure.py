@@ -103,7 +103,7 @@ class StoredEndpoint:
         turn, record.job = replace(turn, label=self.label), self.sent
         sent = Pending(Prompt(PlannedTurns([turn])), NextTurn(turn, turn), request, 0, 0, False, range(0), 0, self.sent)
         row = self._maker.row(sent, record, origin)
-        self._writer.add_request(row)
+        self._writer.add(row)
         self.sent += 1
         choice = record.choices[0] if record.choices else None
         return Observed(

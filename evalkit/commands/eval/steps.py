@@ -132,7 +132,7 @@ class ScoringSink(StoreSink):
             if self._scorer.constrained and (row.mask_ignored or answer.text.strip() not in sample.labels):
                 row.mask_ignored, answer = True, None
                 self._problem = self._problem or _MASK_IGNORED
-        self._writer.add_request(row)
+        self._writer.add(row)
         if record.last and row.status != "cancelled":
             self._unscored.append((sample_id, row.seq, answer))
 
@@ -155,6 +155,6 @@ class ScoringSink(StoreSink):
             sample_id, seq, answer = self._unscored.popleft()
             sample = self._workload.sample_set.samples[sample_id]
             try:
-                self._writer.add_score(self._scorer.row(sample_id, seq, sample, answer))
+                self._writer.add(self._scorer.row(sample_id, seq, sample, answer))
             except EvalkitError as error:
                 self._problem = self._problem or f"{error}. Fix it, and use --resume"
