@@ -13,7 +13,7 @@ import evalkit
 from evalkit.analysis.verdict import OPENINGS
 from tests.support import defective
 from tests.support.processes import ROOT, query, run
-from tests.support.scripted import DONE, Reply, delta, error, faithful, says, text, usage, with_logprobs
+from tests.support.scripted import DONE, Reply, delta, error, faithful, says, text, usage, whole, with_logprobs
 from tests.support.sources import write_rows
 
 LOAD = "--no-test-connection --warmup-num 0 --output-tokens 2 --number 24"
@@ -29,14 +29,14 @@ CASES = [
     ("fail", 0, f"{PERF} --slo latency<=1us --no-fail-on-slo"),
     ("fail", 1, f"perf --url {{dead}} {LOAD}"),
     ("inconclusive", 1, f"perf --url {{cutting}} {LOAD} --slo latency<=60s"),
-    ("inconclusive", 2, f"{PERF} --no-stream --slo ttft<=60s"),
+    ("inconclusive", 2, f"perf --url {{whole}} {LOAD} --no-stream --slo ttft<=60s"),
     ("pass", 0, f"perf --url {{small}} {LOAD} --slo latency<=60s --input-tokens 8 64"),
     ("fail", 1, f"perf --url {{small}} {LOAD} --slo latency<=60s --input-tokens 8 64 --fail-on-slo"),
     ("pass", 0, f"{PERF} --search parallel --max-level 1 --slo latency<=60s"),
     ("fail", 1, f"{PERF} --search parallel --max-level 1 --slo latency<=1us"),
     ("inconclusive", 1, f"perf --url {{cutting}} {LOAD} --search parallel --max-level 1 --slo latency<=60s"),
     ("pass", 0, f"{EVAL} {{knowing}} --min-score 50%"),
-    ("fail", 1, f"{EVAL} {{sound}} --min-score 50% --max-tokens 100"),
+    ("fail", 1, f"{EVAL} {{mistaken}} --min-score 50%"),
     ("inconclusive", 1, f"{EVAL} {{halting}} --min-score 50% --max-tokens 2"),
     ("pass", 0, f"ab {{sound}} {{sound}} {AB}"),
     ("fail", 1, f"ab {{sound}} {{flaky}} {AB}"),
@@ -73,9 +73,11 @@ class Servers(dict):
             "dead": error(500, "no"),
             "flaky": self.flaky,
             "cutting": Reply([text("w w") + delta("length") + usage(2, 8) + DONE]),
-            "small": lambda seen: faithful(seen) if len(seen.prompt.split()) < 32 else error(400, "too long"),
+            "small": lambda seen: faithful(seen) if len(seen.prompt.split()) < 32 else self.flaky(seen),
+            "whole": whole({"choices": [{"message": {"content": "w w"}, "finish_reason": "length"}]}),
             "terse": lambda seen: Reply([text("w") + delta("stop") + usage(1, len(seen.prompt.split())) + DONE]),
             "knowing": says("Paris"),
+            "mistaken": says("Rome"),
             "halting": says("It is", "length"),
             "sure": with_logprobs(0.9),
             "unsure": with_logprobs(0.6),
@@ -182,7 +184,7 @@ def test_a_copy_is_judged_as_its_original_under_its_own_ids(serve, perf, server)
 
 
 def test_scoring_again_or_resuming_stores_the_new_criteria(serve):
-    run(*words_of(f"{EVAL} {{sound}} --max-tokens 100", Servers(serve)))
+    run(*words_of(f"{EVAL} {{mistaken}}", Servers(serve)))
     assert evalkit.show("it").verdict is None
     run("eval", "--rescore", "it", "--min-score", "50%", "--junit", "out.xml", status=1)
     assert junit_of("out.xml")[0] == evalkit.show("it").verdict == "fail"

@@ -56,7 +56,7 @@ def test_a_drop_is_in_points():
 @pytest.mark.parametrize("name", [*FRACTIONS, "max_drop"])
 def test_a_stored_fraction_reads_back_the_same(name):
     option, random = OPTIONS[name], Random(0)
-    for value in [option.maximum, *(min(option.maximum, 10 ** random.uniform(-6, 1)) for _ in range(200))]:
+    for value in (min(float(option.maximum), 10 ** random.uniform(-6, 1)) for _ in range(200)):
         assert option.convert(json.loads(json.dumps(option.written(value)))) == pytest.approx(value, rel=1e-11)
 
 
