@@ -172,7 +172,8 @@ def flags_by_command(page):
     """Return each command's flags in docs/commands.md, in every form of names.toml that is true of them."""
     flags = {}
     for command, section in re.findall(r"^## evalkit (\w+)\n(.*?)(?=^## |\Z)", page, re.M | re.S):
-        flags[command] = set(re.findall(r"`(--[\w-]+)`", "".join(re.findall(r"^As for .*", section, re.M | re.S))))
+        shared = re.findall(r"`(--[\w-]+)`", "".join(re.findall(r"^As for .*", section, re.M | re.S)))
+        flags[command] = {form for form in flags.get("perf", ()) if re.match(r"[\w-]+", form)[0] in shared}
         for names, value in re.findall(r"^\| `(-[\w-]+(?:, -[\w-]+)*) ?([^`]*)`", section, re.M):
             choices = value.split(r"\|") if value.islower() and r"\|" in value else ()
             forms = ["", *(["="] if value else []), *(["..."] if value.endswith("...") else [])]

@@ -149,6 +149,8 @@ class Option:
         # A bare 1.0 can only mean all where nothing more than all is allowed.
         is_decimal = number < 1 or (number == self.maximum == 1 and "." in text)
         if number > 0 and not text.endswith("%") and is_decimal != (self.fraction == "decimal"):
+            if number > (self.maximum or math.inf):
+                raise EvalkitError(f"{self.flag} {text} is no fraction. Write {number:g}% or {number / 100:g}.")
             raise EvalkitError(f"{self.flag} {text} could mean {number:g}% or {number * 100:g}%. Write it with its %.")
         value = number / 100 if text.endswith("%") or self.fraction == "points" else number
         self._check_range(value)

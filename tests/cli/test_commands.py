@@ -65,7 +65,7 @@ def test_each_commands_help_opens_with_a_few_common_options(command, capsys, mon
         ("--plugin nowhere.py", "no such file"),
         ("--api local", "starts its own server"),
         ("--json /proc/x.json", "cannot be written"),
-        ("--slo-attainment 150%", "100% at most"),
+        ("--slo-attainment 150%", "at most 100%"),
         pytest.param(
             '--output-tokens 5 9 --extra-args {"max_tokens":2} --tokenizer-path {gpt2}',
             "at every step",

@@ -53,7 +53,7 @@ def test_the_sides_take_turns_with_the_same_requests(serve):
     ]
     assert runs[1].throughput.requests == pytest.approx(2 / runs[1].latency.mean, rel=0.2)
     assert evalkit.open_results().compare("tag:side=a", "tag:side=b").levels == found.levels
-    assert "`evalkit compare 1 2`" in run("show", "pr").stdout
+    assert run("show", "pr").stdout.startswith("FAIL: regression in ttft.p50")
     assert evalkit.open_results().compare(1, 2).levels == found.levels
     assert "key-of" not in str(query("select * from runs") + query("select * from invocations"))
     Path("again.json").write_text(run("show", 2, "--config").stdout)
@@ -166,7 +166,7 @@ def test_an_slo_gate_writes_junit(serve):
     server = serve(streaming(0.05))
     words = ["perf", "--url", server.url, "-n", 3, "--junit", "out.xml", "--fail-on-slo", "--slo"]
     run(*words, "ttft<=10ms", status=1)
-    assert cases("out.xml") == {"SLO": "failure", "have no other problem": "system-out"}
+    assert cases("out.xml") == {"slo": "failure"}
     run(*words, "ttft<=10s")
     assert set(cases("out.xml").values()) == {"system-out"}
 

@@ -141,7 +141,7 @@ def test_replies_that_end_before_their_users_leave_cannot_flatter_the_server(ser
 
 
 def test_a_user_who_leaves_ends_the_conversation(serve, perf):
-    (made,) = perf(serve(streaming(0.3)), multi_turn=True, min_turns=3, number=2, abandon=1, abandon_after=0.05)
+    (made,) = perf(serve(streaming(0.3)), multi_turn=True, min_turns=3, number=2, abandon="100%", abandon_after=0.05)
     assert (made.requests.sent, made.requests.abandoned, made.status) == (2, 2, "complete")
 
 

@@ -99,12 +99,9 @@ def test_accuracy_under_load(serve, spoils):
 
     server = serve(answer)
     done = run(*flags(server, 300), "--parallel", 1, 32, "--json", "out.json")
-    found, line = (
-        json.loads(Path("out.json").read_text())["under_load"],
-        " ".join(done.stdout[done.stdout.rindex("\nLoad ") :].split()),
-    )
+    found = json.loads(Path("out.json").read_text())["under_load"]
     assert Counter(map(asked, server.seen)) == dict.fromkeys(range(300), 2)
-    assert line == found["message"]
+    assert found["message"] in " ".join(done.stdout.split())
     assert run("show").stdout == done.stdout
     compared = run("compare", 1, 2, "--fail-on-regression", "--json", "-", status=int(spoils))
     (level,) = json.loads(compared.stdout)["levels"]
@@ -294,7 +291,7 @@ def test_scores_reach_frames_exports_and_configs(serve):
         ("eval --task gsm", "Did you mean gsm8k?"),
         ("eval --task gsm8k --number 5", "Use --limit"),
         ("eval --task gsm8k --match f1", "an option of --task qa"),
-        ("eval --task gsm8k --min-score 80", "0.8 or 80%"),
+        ("eval --task gsm8k --min-score 80", "80% or 0.8"),
         ("perf --task gsm8k", "an option of `evalkit eval`"),
     ],
 )

@@ -155,7 +155,7 @@ def test_a_tekken_file_alone_is_a_tokenizer(gpt2):
 
 
 def test_the_hints_for_tls_on_a_plain_port_and_for_one_choice(serve, server):
-    with pytest.raises(EvalkitError, match="Begin --url with http://"):
+    with pytest.raises(EvalkitError, match="Begin the URL with http://"):
         evalkit.perf(url=server.url.replace("http", "https"), model="m")
     with pytest.raises(EvalkitError, match="Leave out --n-choices"):
         evalkit.perf(url=serve(Reply([text("a"), STOP])).url, n_choices=2)

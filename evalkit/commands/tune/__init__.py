@@ -29,8 +29,8 @@ class TuneFileSettings(ConfigFileSettings):
 
 
 class Tune(LoadCommand):
-    """Start a server with each setting of a grid, load-test it, and rank the settings
-    by goodput per GPU.
+    """Start a server with each setting of a grid, load-test it, and rank the
+    settings by goodput per GPU.
 
     FILE is YAML, TOML or JSON. It takes the options below, and a command and a grid:
       command: llama-server -m {weights} -np {slots} --host 127.0.0.1 --port {port}

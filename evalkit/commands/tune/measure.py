@@ -108,9 +108,8 @@ def _try_each(plan: Plan, runner: Runner, entries: dict[str, Entry], port: int |
         entries[name] = Trial(plan, values, runner, port, reference, goodput_to_beat(entries.values())).run()
         checked = without_loops(list(entries.values()), dict.fromkeys(entries, runner.runs))
         entries |= {one.name: one for one in checked}
-        entries |= {
-            other: msgspec.structs.replace(entry, rematch=[]) for other, entry in entries.items()
-        }  # it may lead
+        # The new one may lead, so any rematch must be held again.
+        entries |= {other: msgspec.structs.replace(entry, rematch=[]) for other, entry in entries.items()}
         _save_ranking(runner, entries)
         runner.terminal.status(wrap(f"{name}: {outcome(entries[name])}", "  ", "") + "\n")
 
