@@ -14,7 +14,7 @@ from .messages import Network
 from .record import ErrorKind, Failure, Record
 from .recorder import Recorder, valid_text
 from .retries import is_quota_spent, seconds_asked
-from .transports import Call, Transport
+from .transports import InFlight, Transport
 
 MAX_WITHOUT_OUTPUT = 256 * 2**20  # the total is not limited, since a cumulative stream can be huge
 MAX_OUTPUT = 32 * 2**20
@@ -65,7 +65,7 @@ class Exchange:
         self._framer: Lines | Whole | None = None
         self._feed: Callable[[bytes], None] = self._choose_framing
         self._inflater: zlib._Decompress | None = None
-        self._call: Call | None = None
+        self._call: InFlight | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._abandon_timer: asyncio.TimerHandle | None = None
 

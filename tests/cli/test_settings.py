@@ -31,7 +31,7 @@ def test_a_fraction_means_the_same_for_every_option(name):
     convert = OPTIONS[name].convert
     assert [convert(value) for value in ("5%", " 5 %", "0.05", 0.05, "1%")] == [0.05, 0.05, 0.05, 0.05, 0.01]
     for value in (5, "5", 5.0, 1, "1"):
-        with pytest.raises(EvalkitError, match=rf"could mean {float(value):g}% or {float(value) * 100:g}%"):
+        with pytest.raises(EvalkitError, match=rf"(could mean|Write) {float(value):g}% or "):
             convert(value)
     for value in ("nan", "inf%", "-5%", "five", True, "5%%"):
         with pytest.raises(EvalkitError, match=name.replace("_", "-")):

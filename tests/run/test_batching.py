@@ -12,7 +12,7 @@ from evalkit.analysis.comparison.compare import compare
 from evalkit.analysis.ranking import RANKED, Entry, close_leaders, rank
 from evalkit.analysis.sizing import Assumed, sizing
 from evalkit.commands.ab.alternation import Alternation, Limits
-from evalkit.commands.tune.measure import rematch
+from evalkit.commands.tune.rematch import rematch
 from evalkit.config.settings import PerfSettings
 from tests.support.batching import SLO, A, Bench, D, G, K, long_run
 

@@ -101,7 +101,8 @@ def test_accuracy_under_load(serve, spoils):
     done = run(*flags(server, 300), "--parallel", 1, 32, "--json", "out.json")
     found = json.loads(Path("out.json").read_text())["under_load"]
     assert Counter(map(asked, server.seen)) == dict.fromkeys(range(300), 2)
-    assert found["message"] in " ".join(done.stdout.split())
+    line = found["message"]
+    assert line in " ".join(done.stdout.split())
     assert run("show").stdout == done.stdout
     compared = run("compare", 1, 2, "--fail-on-regression", "--json", "-", status=int(spoils))
     (level,) = json.loads(compared.stdout)["levels"]

@@ -10,7 +10,7 @@ import pytest
 import evalkit
 from evalkit import EvalkitError
 from evalkit.commands.tune import grid
-from evalkit.commands.tune.trial import GoodputSearcher
+from evalkit.commands.tune.searcher import GoodputSearcher
 from evalkit.config.settings import PerfSettings
 from tests.support.processes import ROOT, is_running, query, run, started, wait_for
 from tests.support.simulated import pattern, request, summary

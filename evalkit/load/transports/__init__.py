@@ -47,7 +47,7 @@ class Receiver(Protocol):
     def closed(self, at: float, failure: Failure | None) -> None: ...
 
 
-class Call(Protocol):
+class InFlight(Protocol):
     """A request that is under way."""
 
     def catch_up(self) -> None:
@@ -62,7 +62,7 @@ class Transport(Protocol):
     async def open(self, count: int) -> None:
         """Open connections ahead of time. Errors are ignored here, since the requests will report them."""
 
-    def send(self, request: Request, receiver: Receiver) -> Call: ...
+    def send(self, request: Request, receiver: Receiver) -> InFlight: ...
 
     async def close(self) -> None: ...
 
