@@ -31,4 +31,4 @@ def test_an_interrupted_comparison_fails_in_junit(serve):
         wait_for(lambda: len(candidate.seen) > 4)
         process.send_signal(signal.SIGINT)
         process.wait()
-    assert 'failures="1"' in Path("out.xml").read_text()
+    assert '<failure message="Run 2 is unfinished (interrupted)."' in Path("out.xml").read_text()
