@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 # More processes than cores, since many of these tests wait for a scripted server.
-QUICK := -m "not slow" -n 6 --dist worksteal
+QUICK := -m "not slow" -n 5 --dist worksteal
 SLOW := -m slow -n 3 --dist loadgroup
 
 .PHONY: demo test quick lint docs floors sample bench gpu sanitize llama ollama

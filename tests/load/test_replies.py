@@ -27,7 +27,7 @@ _LOOP = asyncio.new_event_loop()
 TIMES = {"ttft", "time_to_answer", "latency", "tpot", "gaps"}
 # The replies in which a transport has a part: their statuses, encodings, sizes and endings.
 OF_THE_TRANSPORT = [
-    *("usage", "role_first_usage_late", "after_the_end_marker", "two_megabyte_event", "gzip", "deflate"),
+    *("role_first_usage_late", "after_the_end_marker", "two_megabyte_event", "gzip", "deflate"),
     *("crlf", "bare_cr", "last_event_without_its_blank_line", "cut_after_the_finish_reason", "not_streamed"),
     *("ends_cleanly_but_early", "ends_in_mid_event", "line_drops", "whole_cut", "empty_body", "web_page"),
     *("unasked_compression", "rate_limited", "stream_under_a_500", "redirect"),

@@ -8,7 +8,7 @@ from random import Random
 import pytest
 
 from evalkit.plugin import Answer
-from evalkit_plugins.scorers import latex, latex_worker
+from evalkit_plugins.scorers import latex
 from evalkit_plugins.scorers.numbers import final_number, lone_number, score_number, written
 
 EXPRESSIONS = {
@@ -182,6 +182,8 @@ def test_a_formula_past_a_limit_has_no_value_and_harms_no_other():
 
 def test_no_text_of_a_reply_is_compiled(monkeypatch, tmp_path):
     """`sympify` and `eval` both compile what they are given."""
+    from evalkit_plugins.scorers import latex_worker
+
     asked, compiled = [], []
     monkeypatch.setattr(latex._WORKER, "ask", lambda line: asked.append(line) or "")
     for inside in (r"4711 \times \sqrt{4712}", f"4711+__import__('os').mkdir('{tmp_path}/4711')"):

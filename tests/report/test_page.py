@@ -25,6 +25,12 @@ BRIGHTNESS = """element => {
 }"""
 
 
+@pytest.fixture
+def unarranged(monkeypatch):
+    """Draw each chart without fitting its margins, which takes longer than the drawing."""
+    monkeypatch.setattr("matplotlib.layout_engine.ConstrainedLayoutEngine.execute", lambda *_: None)
+
+
 @pytest.mark.slow
 def test_in_a_browser(perf, serve):
     if not CHROMIUM:
@@ -72,6 +78,7 @@ def test_scores_in_a_browser(serve):
 
 
 @pytest.mark.parametrize("options", [{"stream": False}, {"prompt": "fail"}, {"rate": 50, "slo": "max_itl<=1s"}])
+@pytest.mark.usefixtures("unarranged")
 def test_runs_with_little_to_show(perf, serve, options, request):
     whole = Reply([b'{"choices": [{"text": "a"}]}'], content_type="application/json")
     streamed = Reply([text("a"), text("b"), STOP])
@@ -135,6 +142,7 @@ def test_checks_classes_and_history_are_in_it(perf, server):
     assert "<summary>History of nightly" in page
 
 
+@pytest.mark.usefixtures("unarranged")
 def test_a_search_opens_on_its_answer(perf, serve):
     server = serve(lambda _: error(429, "full") if server.in_flight > 2 else says("a", wait=0.1))
     found = perf(server, search="parallel", slo="ttft<=60s", number=8, prompt="Hi").search
@@ -168,6 +176,7 @@ def test_a_search_draws_the_probes_that_failed_early():
     assert drawn["p99 of a probe that failed early"] == pytest.approx([900])
 
 
+@pytest.mark.usefixtures("unarranged")
 def test_hours_of_requests_make_a_small_page(perf, server):
     """A mark for each request would take megabytes."""
     perf(server, number=10, output_tokens=3, store_text="none")

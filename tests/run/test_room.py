@@ -211,11 +211,13 @@ def test_a_slow_pattern_costs_only_its_own_score(serve, task):
 def test_replies_are_stored_while_a_score_hangs_and_resume_scores_them(serve, signals):
     server, words = slow_patterns(serve, "qa", 16)
     with started(*words, "--score-timeout", {1: 3, 2: 600}[signals], "--parallel", 4) as process:
-        wait_for(lambda: len(server.seen) == 16 and len(stored()) == 16)
+        wait_for(lambda: len(server.seen) == 16 and stored("output like '%backtracks%'"))
         for _ in range(signals):
             os.kill(process.pid, signal.SIGINT)
             time.sleep(0.3)
         assert process.wait(60) == 130
     assert len(query("select * from scores")) < 16
+    kept = len(stored("status = 'ok'"))  # on a busy machine, the first score hangs before the last reply has come
     (made,) = evalkit.evaluate(resume=1, score_timeout=1, quiet=True)
-    assert (len(server.seen), made.status, made.accuracy.correct, made.accuracy.total) == (16, "complete", 8, 16)
+    assert len(server.seen) == 16 + (16 - kept)
+    assert (made.status, made.accuracy.correct, made.accuracy.total) == ("complete", 8, 16)

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import PIL.Image
 import pytest
-from huggingface_hub import snapshot_download
 
 from evalkit import EvalkitError
 from evalkit.plugin import Message
@@ -38,6 +37,8 @@ def counter(folder, chat):
     ],
 )
 def test_random_prompts_are_exact(name, chat):
+    from huggingface_hub import snapshot_download
+
     count = counter(snapshot_download(name, allow_patterns=["tokenizer*", "config.json", "special*"]), chat)
     made = turns(60, chat=chat, tokenizer_path=name, min_prompt_length=31, max_prompt_length=600, prefix_length=9)
     assert [count(turn.prompt) for turn in made] == [turn.tokens for turn in made]
