@@ -174,7 +174,7 @@ def test_suites_are_compared_task_by_task(serve):
     done = run("compare", "before", "after", "--fail-on-regression", "--json", "out.json", status=1)
     levels = json.loads(Path("out.json").read_text())["levels"]
     assert [(level["task"], level["accuracy"]["verdict"]) for level in levels] == [("qa", "same"), ("t.toml", "worse")]
-    assert re.search(r"Question +Mine: Question 0\?\n +Reference +7\n +Baseline +7\n +Candidate +It must", done.stdout)
+    assert re.search(r"Question +Mine: Question 0\?\nReference +7\nBaseline +7\nCandidate +It must", done.stdout)
     run("report", "before", "after", "--output", "report.html")
     assert "It must be &lt;b&gt;8" in Path("report.html").read_text()
 
