@@ -34,9 +34,10 @@ def outcome(entry: Entry) -> str:
 
 def ranking_sections(ranking: Ranking, curves: Sequence[Curve]) -> list[Section]:
     """Return a ranking's table, its chart, and why any entry cannot win."""
-    sections = [Section("", [_table(ranking)])]
+    slo = next((run.slo.targets for curve in curves for run in curve.runs if run.slo), ())
+    sections = [Section("", [_table(ranking), *([Prose(f"The SLO is {', '.join(slo)}.", "note")] if slo else [])])]
     if any(entry.run for entry in ranking.ranking):
-        sections.append(Section("Ranking", [Chart("pareto", curves, _PARETO)]))
+        sections.append(Section("Throughput against each user's speed", [Chart("pareto", curves, _PARETO)]))
     for text, log in _footnotes(ranking):
         lines = [f"| {clip(line, 200)}" for line in (log or "").splitlines()[-_LOG_LINES:] if line.strip()]
         sections.append(Section("", [Prose(text, "note"), *([Prose("\n".join(lines), "verbatim")] if lines else [])]))

@@ -46,12 +46,13 @@ def test_in_a_browser(perf, serve):
         with opened("r.html", color_scheme=scheme, viewport={"width": width, "height": 800}) as (page, events):
             assert page.inner_text("h1") == HOSTILE
             assert page.locator("script, img").count() == 0
-            headings = page.locator("h2").all_inner_texts()
-            assert headings[:3] == [f"{HOSTILE} against before", "Ranking", "Latency against throughput"]
+            assert f"before against {HOSTILE}" in page.locator("p").all_inner_texts()
+            headings = page.locator("h3:visible").all_inner_texts()
+            assert headings[:2] == ["Throughput against each user's speed", "Latency against throughput"]
             assert page.locator("p.warning").first.bounding_box()["y"] < page.locator("svg").first.bounding_box()["y"]
             assert page.locator("figure svg:visible").count() >= 2
             assert page.locator(".narrow svg").first.is_visible() == (width == 400)
-            assert f"HTTP 500: {HOSTILE}" in page.locator("details.run").last.text_content()
+            assert f"HTTP 500: {HOSTILE}" in page.locator("details").last.text_content()
             paper, ink = page.locator("body").evaluate(BRIGHTNESS), page.locator("svg text").first.evaluate(BRIGHTNESS)
             assert (paper - ink) * (1 if scheme == "light" else -1) > 150
             assert page.evaluate("document.documentElement.scrollWidth") <= width
@@ -71,8 +72,8 @@ def test_scores_in_a_browser(serve):
         assert "FAIL: regression in accuracy.score" in said
         assert "accuracy 100.0%" in said
         assert "Load did not change" in said
-        assert "Accuracy against speed" in page.locator("h2").all_inner_texts()
-        assert "</title></dd><script>" in page.locator("details.run").last.text_content()
+        assert "Accuracy against speed" in page.locator("h3:visible").all_inner_texts()
+        assert "</title></dd><script>" in page.locator("details").last.text_content()
         assert page.locator("script, img").count() == 0
         assert events == []
 
@@ -109,7 +110,11 @@ def test_several_names_are_ranked_and_no_label_overprints(perf, serve):
         boxes = [text.bounding_box() for text in texts]
         assert {"_slow", "fast $1", "middle", "Pareto front"} <= {text.text_content().strip() for text in texts}
         assert [pair for pair in combinations(boxes, 2) if overlap(*pair)] == []
-        assert page.locator("table.ranking td:nth-child(2)").all_inner_texts() == ["fast $1", "middle", "_slow"]
+        assert page.locator("table").first.locator("td:nth-child(2)").all_inner_texts() == [
+            "fast $1",
+            "middle",
+            "_slow",
+        ]
         assert "regression" not in page.content()
 
 
@@ -138,7 +143,7 @@ def test_checks_classes_and_history_are_in_it(perf, server):
     run("report", "nightly", "checked")
     page = Path("report.html").read_text()
     assert "<h2>Classes of nightly" in page
-    assert "<h2>Checks of checked" in page
+    assert re.search("<h2>checked</h2>\\s*<dl><dt>seed ", page)
     assert "<summary>History of nightly" in page
 
 
@@ -147,7 +152,7 @@ def test_a_search_opens_on_its_answer(perf, serve):
     server = serve(lambda _: error(429, "full") if server.in_flight > 2 else says("a", wait=0.1))
     found = perf(server, search="parallel", slo="ttft<=60s", number=8, prompt="Hi").search
     said = opening("--gpus", 2, "--gpu-hour-cost", 3, "--expected-rate", 100)
-    assert f"The highest load that meets the SLO ttft<=60s is concurrency {found.best}." in said
+    assert re.search(f"Pass. The highest load that passes is concurrency {found.best}: .* met ttft<=60s", said)
     assert "GPUs for 100 requests/s" not in said
     assert "evalkit perf --search rate" in Path("report.html").read_text()
     assert "cost of a million output tokens" in said

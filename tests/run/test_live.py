@@ -41,7 +41,7 @@ def test_tokens_flow_before_the_first_request_ends(serve, transport):
     frames = [frame for frame in shown.split("concurrency 2 [") if " 0/2" in frame]
     assert any(re.search(r"2 in flight, about [1-9][\d.]+ tokens/s", frame) for frame in frames)
     assert any(re.search(r"TTFT p50 [\d.,]+, p99 [\d.,]+ ms; ITL p50", frame) for frame in frames)
-    assert shown.rpartition("\x1b[?7l")[2].startswith("\x1b[?7h\x1b[J")
+    assert shown.endswith("\x1b[?25h\r" + "\x1b[1A\x1b[2K" * 4)  # the cursor is back, and the four lines are erased
 
 
 @pytest.mark.parametrize(

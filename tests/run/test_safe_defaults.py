@@ -98,7 +98,7 @@ def test_a_missed_slo_exits_with_1_and_a_sweep_needs_one_load_that_passes(serve)
     run(*flags, "--parallel", 1, 8)
     run(*flags, "--parallel", 1, 8, "--fail-on-slo", status=1)
     run(*flags, "--parallel", 8, 9, status=1)
-    assert "No load meets" in run(*flags, "--search", "parallel", "--slo", "ttft<=1ms", status=1).stderr
+    assert "No load passes" in run(*flags, "--search", "parallel", "--slo", "ttft<=1ms", status=1).stderr
 
 
 def test_compare_exits_with_1_unless_it_passes(perf, serve):

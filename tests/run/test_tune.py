@@ -274,7 +274,7 @@ def test_the_gates_store_no_text_if_the_tuning_stores_none():
         ({"grid": {"answer": [None]}}, "not text or a number"),
         ({"grid": {"answer": list(range(grid.MOST_SETTINGS + 1))}}, "the limit is 256"),
         ({"grid": {"port": [1]}}, "cannot vary the port"),
-        ({"task": "gsm8k"}, "option of eval"),
+        ({"task": "gsm8k"}, "option of `evalkit eval`"),
         ({"min_score": 0.5}, "go together"),
         ({"min_score": 0.5, "eval": {"task": "qa", "dataset_path": "none.csv"}}, "none.csv"),
         ({"dataset_path": "none.csv", "prompt": None}, "none.csv"),

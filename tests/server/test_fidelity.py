@@ -90,7 +90,7 @@ def test_a_recorded_reference_travels_and_needs_no_file(url):
     assert "lower bound" in done.stderr
     noisy = url("noisy")
     live = run("fidelity", "ref", noisy, "--name", "new", "--junit", "out.xml", status=1).stdout
-    assert f"Reference: run 1, m at {evalkit.show('ref')[0].url}\nCandidate: m at {noisy}\n" in live
+    assert f"Reference  run 1, m at {evalkit.show('ref')[0].url}\nCandidate  m at {noisy}\n" in live
     assert "Reference % Candidate %" in " ".join(live.split())
     shown = run("show", "new").stdout
     assert shown.endswith(live)

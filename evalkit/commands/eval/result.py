@@ -45,8 +45,9 @@ class EvalResult(LoadResult):
         for run in self:
             if run.accuracy:
                 firsts.setdefault(str(run.dataset), run.accuracy)
-        summary = " ".join(f"On {task}: {scores.headline(accuracy)}." for task, accuracy in firsts.items())
-        return summary, [(f"{percent(accuracy.score)}%", task) for task, accuracy in firsts.items()]
+        sentences = [f"On {task}: {scores.headline(accuracy)}." for task, accuracy in firsts.items()]
+        sentences += [self.under_load.message] if self.under_load else []
+        return " ".join(sentences), [(f"{percent(accuracy.score)}%", task) for task, accuracy in firsts.items()]
 
 
 def whole_verdict(store: Store, invocation_id: int, config: Config[EvalSettings], criteria: Json) -> Json | None:

@@ -32,7 +32,7 @@ class Tune(LoadCommand):
     """Start a server with each setting of a grid, load-test it, and rank the
     settings by goodput per GPU.
 
-    FILE is YAML, TOML or JSON. It takes the options below, and a command and a grid:
+    FILE is YAML, TOML or JSON. It takes the options below, a command and a grid:
       command: llama-server -m {weights} -np {slots} --host 127.0.0.1 --port {port}
       grid: {weights: [q8.gguf, q4.gguf], slots: [1, 4, 8]}
       slo: ["ttft<=800ms"]
