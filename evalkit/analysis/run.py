@@ -241,8 +241,8 @@ class SloResult(JsonStruct, frozen=True):
 
     @property
     def outcome(self) -> Literal["pass", "fail", "inconclusive"]:
-        """The result in a word. It is inconclusive if only its blockers keep it from passing."""
-        return "pass" if self.passed else "fail" if self.missed else "inconclusive"
+        """The result in a word. It is inconclusive if it cannot be judged, or has only blockers against it."""
+        return "pass" if self.passed else "fail" if self.missed and not self.error else "inconclusive"
 
 
 class Isolation(JsonStruct, frozen=True):

@@ -46,6 +46,11 @@ class Verdict(JsonStruct, frozen=True, kw_only=True):
         """The status with which the command exits."""
         return 2 if self.error else int(any(reason.is_problem for reason in self.reasons))
 
+    @property
+    def problems(self) -> list[str]:
+        """What makes the command exit with an error."""
+        return list(dict.fromkeys(reason.text for reason in self.reasons if reason.is_problem))
+
     def without_sentences(self) -> dict[str, Any]:
         """Return what is stored. Sentences name runs by their ids, which differ between databases."""
         reasons = [{key: value for key, value in reason.to_dict().items() if key != "text"} for reason in self.reasons]

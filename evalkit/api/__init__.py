@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from ..analysis.comparison import Comparison
 from ..commands import load
-from ..commands.check.result import CheckedEndpoint, CheckResult
+from ..commands.check.result import CheckedEndpoint, CheckResults
 from ..commands.fidelity.judgement import Fidelity
 from ..commands.fidelity.result import FidelityResult
 from ..config.evalscope import EvalscopeFlags
@@ -93,11 +93,11 @@ def fidelity(
 
 
 @_taking_options_of("check")
-def check(**options: Any) -> list[CheckResult]:
+def check(**options: Any) -> CheckResults:
     """Test an endpoint, and return each check's result. The keywords are the flags of `evalkit check`."""
     result = _measure("check", options)
     assert isinstance(result, CheckedEndpoint)
-    return result.checks
+    return CheckResults(result.checks, result.judgement)
 
 
 @_taking_options_of("show")
@@ -118,9 +118,9 @@ def _measure(command: str, options: dict[str, Any], data: Any = None) -> Runs:
         name for name in _NOT_FOR_ROWS if isinstance(options.get(name), list) or hasattr(options.get(name), "iloc")
     ]:
         raise EvalkitError(f"{misplaced[0]} takes no list or DataFrame. Give that as data.")
+    if data is not None and (other := next(filter(options.get, ("dataset_path", "prompt")), None)):
+        raise EvalkitError(f"data and {other} do not go together. Leave one out.")
     with _as_file(data) as source:
-        if source and options.get("dataset_path"):
-            raise EvalkitError("data and dataset_path do not go together. Leave one out.")
         result = running(command, options | ({"dataset_path": source} if source else {}))
     if result.interrupted:
         raise KeyboardInterrupt(_SAVED)
@@ -137,9 +137,7 @@ def _as_file(data: Any) -> Iterator[Path | None]:
         return
     if isinstance(data, str | bytes | os.PathLike | Mapping) or not isinstance(data, Iterable):
         raise EvalkitError("data takes a list or a DataFrame. Give a file as dataset_path, and one text as prompt.")
-    if hasattr(
-        data, "convert_dtypes"
-    ):  # without the conversion, a column of whole numbers with a gap would read 3.0 for 3
+    if hasattr(data, "convert_dtypes"):  # or a column of whole numbers with a gap would read 3.0 for 3
         data = json.loads(data.convert_dtypes().to_json(orient="records", date_format="iso", double_precision=15))
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "data.jsonl")
@@ -147,4 +145,8 @@ def _as_file(data: Any) -> Iterator[Path | None]:
             path.write_text("".join(json.dumps(row) + "\n" for row in data))
         except TypeError as error:
             raise EvalkitError(f"data must hold only what JSON can: {error}. Convert those values.") from None
-        yield path
+        try:
+            yield path
+        except EvalkitError as error:
+            error.args = (str(error).replace(str(path), "data"),)  # the user has never seen that file
+            raise

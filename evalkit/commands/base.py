@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
+from ..analysis.verdict import Reason
 from ..config import evalscope
 from ..config.build import Config
 from ..config.common import ConfigFileSettings
@@ -158,8 +159,9 @@ class Call:
         check_outputs(
             {"--json": self.outputs.json, "--junit": self.outputs.junit, "--output": output}, database, inputs
         )
-        if self.outputs.junit and (earlier := Path(self.outputs.junit).expanduser()).is_file():
-            earlier.resolve().unlink()  # or CI would publish it if this command fails
+        for path in {self.outputs.json, self.outputs.junit} - {None, "-"}:
+            if (earlier := Path(str(path)).expanduser()).is_file():
+                earlier.resolve().unlink()  # or CI would take it for this command's, if that fails
 
     @contextmanager
     def measuring(
@@ -190,8 +192,9 @@ class Call:
         if prints:
             render = as_markdown if self.outputs.markdown else as_text
             self.show(render(result.presentation(all_percentiles=self.outputs.all_percentiles)))
-        if self.outputs.junit:
-            write_junit(self.outputs.junit, f"evalkit {self.command.name}", result.judgement, self.redactor)
+        if self.outputs.junit and result.plan is None:  # a dry run has tested nothing
+            title = f"evalkit {result.command or self.command.name}"
+            write_junit(self.outputs.junit, title, result.judgement, self.redactor)
         if self.outputs.json:
             write_json(result.to_dict(), self.outputs.json)
 
@@ -231,10 +234,14 @@ def result_of(selection: "Selection") -> "Runs":
     command = selection.invocation.command if selection.is_whole else None
     result = load(command).stored(selection) if command in COMMANDS else None
     if result is None:
-        result = load("eval" if selection.rows[0].kind == "eval" else "perf").stored(selection)
+        command = "eval" if selection.rows[0].kind == "eval" else "perf"
+        result = load(command).stored(selection)
     assert result is not None
+    result.command = command
     if selection.is_whole and selection.invocation.verdict is None:
         result.mark_unfinished()
+    if result.verdict == "pass" and (doubt := selection.superseded()):
+        result.judgement = result.judgement.with_faults([Reason("latest", "inconclusive", doubt)])
     return result
 
 

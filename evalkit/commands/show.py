@@ -36,7 +36,7 @@ class Show(Command):
     common = ("all_percentiles", "wrong", "config", "json")
 
     def run(self, call: Call) -> "Runs":
-        return result_of(self._select(call))
+        return _result(self._select(call))
 
     def main(self, call: Call) -> int:
         settings, selection = call.settings(ShowSettings), self._select(call)
@@ -50,12 +50,19 @@ class Show(Command):
         elif settings.wrong:
             _show_wrong_answers(call, selection)
         else:
-            call.deliver(result_of(selection), prints=call.outputs.json != "-")
+            call.deliver(_result(selection), prints=call.outputs.json != "-")
         return 0
 
     def _select(self, call: Call) -> "Selection":
         selection = call.finder().select(call.settings(ShowSettings).run)
         return replace(selection, sizing_options=call.settings(SizingSettings).changed())
+
+
+def _result(selection: "Selection") -> "Runs":
+    result = result_of(selection)
+    if selection.sizing_options and not result.sizing:
+        raise EvalkitError(f"{flag_of(min(selection.sizing_options))} sizes a load test or a tuning. Leave it out.")
+    return result
 
 
 def _show_wrong_answers(call: Call, selection: "Selection") -> None:

@@ -95,7 +95,7 @@ def runs_table(runs: Sequence[Run], search: Search | None) -> Grid:
         row["Latency", "p50 ms"] = "-" if has_tasks or (sized and judged) else milliseconds(run.latency)
         met = _lowest_attainment(run)
         row["SLO", "met %"] = "-" if met is None else slo_verdict.attainment(met)
-        missed = "" if not run.slo or run.slo.passed else "FAIL" if run.slo.missed else "unsure"
+        missed = {"pass": "", "fail": "FAIL", "inconclusive": "unsure"}[run.slo.outcome if run.slo else "pass"]
         rerun = "rerun" if search and run not in last_tries(runs) else ""
         row["", ""] = run.status if run.status != "complete" else rerun or missed or marks.get(run.id, "")
         return row

@@ -26,6 +26,7 @@ class Runs(list[Run]):
     under_load: UnderLoad | None = None
     sizing: Sizing | None = None
     tune: Ranking | None = None
+    command: str | None = None  # the one that made the runs, if they were read from the store
     interrupted = False
 
     def __init__(self, runs: Iterable[Run] = (), judgement: Verdict | None = None) -> None:
@@ -40,7 +41,7 @@ class Runs(list[Run]):
     @property
     def problems(self) -> list[str]:
         """What makes the command exit with an error."""
-        return list(dict.fromkeys(reason.text for reason in self.judgement.reasons if reason.is_problem))
+        return self.judgement.problems
 
     def mark_unfinished(self) -> None:
         """Keep it from passing, since runs that it lacks might not have."""

@@ -62,11 +62,11 @@ def start_trackers(runner: Runner, model: str | None) -> None:
 
 def conclude(runner: Runner, result: R, **columns: Any) -> R:
     """Store a command's verdict, with any other `columns` of its row. Then tell the trackers, and return the result."""
+    columns = {"criteria": result.judgement.criteria, "verdict": result.judgement.without_sentences()} | columns
     if runner.signals.received:
         result.mark_unfinished()
-    verdict = None if runner.signals.received else result.judgement.without_sentences()
+        columns["verdict"] = None
     with suppress(EvalkitError):  # a full disk has been reported
-        columns = {"criteria": result.judgement.criteria, "verdict": verdict} | columns
         runner.store.update_invocation(runner.invocation_id, **columns)
     for run in runner.runs:
         runner.track(run)

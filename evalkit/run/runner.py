@@ -135,6 +135,9 @@ class Runner:
         try:
             sender(RowMaker(step.workload.counter, self.config.redactor, self.config.settings.store_text), writer)
             row.status = "complete"
+        except KeyboardInterrupt:
+            if not self.signals.received:
+                raise
         finally:
             writer.close()
             run = self._finish(row)

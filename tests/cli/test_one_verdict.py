@@ -3,6 +3,7 @@
 import html
 import json
 import re
+import signal
 import sys
 from pathlib import Path
 from xml.etree import ElementTree
@@ -11,6 +12,7 @@ import pytest
 
 import evalkit
 from evalkit.analysis.verdict import OPENINGS
+from evalkit.plugin import registry
 from tests.support import defective
 from tests.support.processes import ROOT, query, run
 from tests.support.scripted import DONE, Reply, delta, error, faithful, says, text, usage, whole, with_logprobs
@@ -133,7 +135,7 @@ def test_all_outputs_agree(verdict, status, line, serve, monkeypatch):
         run("report", *words[1:])
     else:
         assert json.loads(run("show", "it", "--json", "-", "--junit", "again.xml").stdout) == document
-        assert junit_of("again.xml") == junit_of("out.xml")
+        assert Path("again.xml").read_text() == Path("out.xml").read_text()
         assert run("show", "it").stdout == console
         assert evalkit.show("it").verdict == verdict
         (command,) = query("select command, criteria, verdict from invocations")
@@ -188,5 +190,48 @@ def test_scoring_again_or_resuming_stores_the_new_criteria(serve):
     assert evalkit.show("it").verdict is None
     run("eval", "--rescore", "it", "--min-score", "50%", "--junit", "out.xml", status=1)
     assert junit_of("out.xml")[0] == evalkit.show("it").verdict == "fail"
+    run("eval", "--rescore", "it", status=1)
+    assert json.loads(run("show", "it", "--config").stdout)["min_score"] == 0.5
     run("eval", "--resume", 1, "--min-score", 0)
     assert evalkit.show("it").verdict == "pass"
+
+
+def test_a_tuning_is_not_resumed_under_another_min_score(serve):
+    words = [*words_of("tune tune.json", Servers(serve)), "--eval", '{"task": "qa", "dataset_path": "rows.jsonl"}']
+    run(*words, "--min-score", "95%", status=1)
+    assert "min_score has changed" in run(*words, "--resume", "--min-score", "0%", status=2).stderr
+
+
+def test_no_output_passes_after_a_command_that_made_no_run(serve, closed_port):
+    words = [*words_of(f"{PERF} --slo latency<=60s", Servers(serve)), "--json", "out.json", "--junit", "out.xml"]
+    run(*words)
+    run("perf", "--url", f"http://127.0.0.1:{closed_port}", *words[-7:], status=2)
+    assert not list(Path().glob("out.*"))
+    assert (evalkit.show("it").verdict, evalkit.show(1).verdict) == ("inconclusive", "pass")
+    run(*words, "--dry-run")
+    assert not Path("out.xml").exists()
+
+
+@pytest.mark.parametrize("check", ["errors", "max_tokens"])
+def test_an_interrupted_check_is_inconclusive_everywhere(serve, monkeypatch, check):
+    words = words_of("check --url {model} --only errors max_tokens", Servers(serve))
+    monkeypatch.setattr(registry.find("check", check), "run", lambda *_: signal.raise_signal(signal.SIGINT))
+    console = run(*words, "--json", "out.json", "--junit", "out.xml", status=130).stdout
+    assert console.startswith("Inconclusive")
+    assert json.loads(Path("out.json").read_text())["verdict"] == junit_of("out.xml")[0] == "inconclusive"
+    assert run("show", "it").stdout == console
+
+
+@pytest.mark.usefixtures("undrawn")
+def test_a_report_of_several_commands_opens_with_one_that_failed(serve, perf, server):
+    perf(server, name="fine", number=2, slo="latency<=60s")
+    checks = evalkit.check(url=Servers(serve)["crashing"], only="errors", name="broken")
+    assert (checks.verdict, checks.problems) == ("fail", [checks[0].evidence])
+    run("report", "fine", "broken")
+    assert '<p class="answer bad">broken: FAIL' in Path("report.html").read_text()
+    assert "sizes a load test" in run("show", "broken", "--gpus", 2, status=2).stderr
+
+
+def test_bad_data_is_called_by_its_keyword(server):
+    with pytest.raises(evalkit.EvalkitError, match=r"^data, line 2"):
+        evalkit.perf(url=server.url, data=[{"prompt": "a"}, {"prompt": None}])

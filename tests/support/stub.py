@@ -19,7 +19,7 @@ from .analysis.run import Run
 from .api import open_results
 from .api.conformance import check_api
 from .api.results import Results
-from .commands.check.result import CheckResult
+from .commands.check.result import CheckResults
 from .commands.fidelity.judgement import Fidelity
 from .errors import EvalkitError
 from .results.runs import Runs

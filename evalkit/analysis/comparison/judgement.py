@@ -127,7 +127,7 @@ def _describe(gated: _GatedMetric, comparison: Comparison) -> str:
         return "no sample's score changed"
     limit = f"{'--max-drop' if gated.name == SCORE else 'the threshold'} is {gated.amount(gated.limit)}"
     if gated.name != SCORE and gated.limit > comparison.threshold:
-        limit = f"{gated.amount(gated.limit)} is only {RESOLUTION * 1e3:g} ms"
+        limit = f"{limit} here, since a change under {RESOLUTION * 1e3:g} ms does not count"
     if gated.verdict == "fail":
         return f"{name} is {gated.amount(gated.estimate)} worse, and {limit}"
     if gated.at_worst <= 0:

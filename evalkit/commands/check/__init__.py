@@ -80,11 +80,11 @@ class CheckEndpoint(Command):
 
         return run_checks(call, config, checks)
 
-    def stored(self, selection: "Selection") -> "Runs | None":
+    def stored(self, selection: "Selection") -> "Runs":
         from .result import CheckedEndpoint, CheckResult
 
-        checks = selection.findings.get("checks")
-        return CheckedEndpoint(selection.runs[0], msgspec.convert(checks, list[CheckResult])) if checks else None
+        checks = msgspec.convert(selection.findings.get("checks", []), list[CheckResult])
+        return CheckedEndpoint(selection.runs[0], checks)
 
 
 COMMAND = CheckEndpoint

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from ...analysis.run import JsonStruct, Run
-from ...analysis.verdict import OPENINGS, Decision, Reason, decide, worst
+from ...analysis.verdict import OPENINGS, Decision, Reason, Verdict, decide
 from ...report.presentation import Facts, Presentation, Section
 from ...results.runs import Runs
 
@@ -23,6 +23,14 @@ class CheckResult(JsonStruct, frozen=True):
     requests: int
 
 
+class CheckResults(list[CheckResult]):
+    """Each check's result, with the `verdict` on them all and its `problems`."""
+
+    def __init__(self, checks: Sequence[CheckResult], judgement: Verdict) -> None:
+        super().__init__(checks)
+        self.verdict, self.problems = judgement.verdict, judgement.problems
+
+
 class CheckedEndpoint(Runs):
     """An endpoint's checks, with the run that holds their requests. It passes if some check does, and none fails."""
 
@@ -33,9 +41,10 @@ class CheckedEndpoint(Runs):
         verdict = decide(f"{run.model} at {run.url}", {}, judged, [r for r in reasons if r not in judged])
         failed = ", ".join(check.name for check in checks if check.result == "fail")
         what = failed or ("no check failed" if verdict.verdict == "pass" else "no check could tell")
-        counts = ", ".join(f"{count} {result}" for count, result in self._counts())
-        message = f"{OPENINGS[worst(judged)]}: {what} ({counts}). The requests are in run {run.id}."
-        super().__init__([run], msgspec.structs.replace(verdict, message=message))
+        counts = ", ".join(f"{count} {result}" for count, result in self._counts()) or "none ended"
+        decision = verdict.verdict or "inconclusive"
+        message = f"{OPENINGS[decision]}: {what} ({counts}). The requests are in run {run.id}."
+        super().__init__([run], msgspec.structs.replace(verdict, verdict=decision, message=message))
 
     def _counts(self) -> list[tuple[str, str]]:
         return [(str(count), result) for result, count in Counter(check.result for check in self.checks).items()]
@@ -44,7 +53,7 @@ class CheckedEndpoint(Runs):
         return {"checks": [check.to_dict() for check in self.checks], "run_id": self[0].id} | super().evidence()
 
     def presentation(self, *, all_percentiles: bool = False) -> Presentation:
-        width = max(len(check.name) for check in self.checks) + 2
+        width = max((len(check.name) for check in self.checks), default=0) + 2
         words = ["FAIL" if check.result == "fail" else check.result for check in self.checks]
         pairs = [
             (f"{check.name:{width}}{word}", check.evidence) for check, word in zip(self.checks, words, strict=True)

@@ -73,12 +73,11 @@ def _resume_judging(call: Call, config: Config[EvalSettings], criteria: dict[str
 
 
 def _concluded(runner: Runner, config: Config[EvalSettings], criteria: dict[str, Any], earlier: Earlier | None) -> Runs:
-    from .result import EvalResult, whole_verdict  # with NumPy, which the first request need not wait for
+    from .result import EvalResult, judged_anew  # with NumPy, which the first request need not wait for
 
     result = EvalResult(runner.runs, criteria, config.redacted, runner.store)
-    if not earlier or earlier.whole or runner.signals.received:
-        return conclude(runner, result)
-    return conclude(runner, result, verdict=whole_verdict(runner.store, runner.invocation_id, config, criteria))
+    columns = judged_anew(runner.store, runner.invocation_id, config, criteria) if earlier else {}
+    return conclude(runner, result, **columns)
 
 
 def check_samples(config: Config[EvalSettings], note: Note) -> None:

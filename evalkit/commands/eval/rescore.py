@@ -132,7 +132,7 @@ def _reconfigured(config: Config[EvalSettings], changeable: Collection[str], sto
 
 def rescore(config: Config[EvalSettings], criteria: Json, earlier: Earlier, terminal: Terminal) -> Runs:
     """Score a command's stored replies again: those of all its runs, so that they stay comparable, or of none."""
-    from .result import EvalResult, whole_verdict  # with NumPy, which a new eval need not wait for
+    from .result import EvalResult, judged_anew  # with NumPy, which a new eval need not wait for
 
     settings = config.settings
     task_options = [name for task in config.by_task if task.task for name in task.task.declared()]
@@ -165,8 +165,7 @@ def rescore(config: Config[EvalSettings], criteria: Json, earlier: Earlier, term
         if kept := len(before) - len(scored):
             terminal.note(f"{kept:,} were left as they are, since their stored text has {MASK} for a secret.")
         shown = summaries_of(store, [store.runs(run.id)[0] for run in earlier.runs])
-        verdict = whole_verdict(store, earlier.invocation_id, config, criteria)
-        store.update_invocation(earlier.invocation_id, criteria=criteria, verdict=verdict)
+        store.update_invocation(earlier.invocation_id, **judged_anew(store, earlier.invocation_id, config, criteria))
         result = EvalResult(shown, criteria, config.redacted, store)
         result.interrupted = signals.received
         return result

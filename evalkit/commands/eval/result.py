@@ -47,15 +47,19 @@ class EvalResult(LoadResult):
                 firsts.setdefault(str(run.dataset), run.accuracy)
         sentences = [f"On {task}: {scores.headline(accuracy)}." for task, accuracy in firsts.items()]
         sentences += [self.under_load.message] if self.under_load else []
-        return " ".join(sentences), [(f"{percent(accuracy.score)}%", task) for task, accuracy in firsts.items()]
+        scored = {task: accuracy.score for task, accuracy in firsts.items() if accuracy.score is not None}
+        return " ".join(sentences), [(f"{percent(score)}%", task) for task, score in scored.items()]
 
 
-def whole_verdict(store: Store, invocation_id: int, config: Config[EvalSettings], criteria: Json) -> Json | None:
-    """Return the verdict to store for a command of which only some runs were changed, or None if it lacks any."""
-    rows = store.runs_of(invocation_id)
-    if len(rows) < planned_runs(config):
-        return None
-    return EvalResult(summaries_of(store, rows), criteria, {}).judgement.without_sentences()
+def judged_anew(store: Store, invocation_id: int, config: Config[EvalSettings], criteria: Json) -> Json:
+    """Return the columns of a stored command that now has these criteria. It has no verdict while it lacks a run."""
+    rows, stored = store.runs_of(invocation_id), store.invocation(invocation_id).config or {}
+    verdict = EvalResult(summaries_of(store, rows), criteria, {}).judgement.without_sentences()
+    return {
+        "config": stored | {name: value for name, value in criteria.items() if value is not None},
+        "criteria": criteria,
+        "verdict": verdict if len(rows) >= planned_runs(config) else None,
+    }
 
 
 def _score_reason(run: Run, accuracy: Accuracy, least: float | None) -> Reason | None:

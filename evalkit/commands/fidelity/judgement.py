@@ -87,6 +87,11 @@ class Fidelity(JsonStruct, frozen=True, kw_only=True):
     worst: list[Divergence]
     levels: "list[Fidelity]" = []  # with several loads, each of them; the fields above are then the worst one's
 
+    @property
+    def problems(self) -> list[str]:
+        """What makes the command exit with an error."""
+        return [level.message for level in self.levels or [self] if level.verdict != "pass"]
+
     def decided(self, verdict: Decision, reason: str) -> "Fidelity":
         """Return it with this verdict."""
         return msgspec.structs.replace(self, verdict=verdict, reason=reason, message=f"{OPENINGS[verdict]}: {reason}")

@@ -50,6 +50,8 @@ def run_fidelity(call: Call, plan: FidelityPlan) -> Runs:
         if loads < 2 and (stored[0] or call.values.keys() & {"max_kl", "junit"}):
             raise EvalkitError("There is nothing to compare. Give a candidate too, or several values for --parallel.")
     if None not in stored:
+        if given := call.values.keys() & {"name", "tag"}:
+            raise EvalkitError(f"Comparing stored runs makes no new one. Leave out {flag_of(min(given))}.")
         return FidelityResult([], _compared(list(filter(None, stored)), plan.settings.max_kl))
     first_load, criteria = Load(max(plan.settings.parallel), None, None, None), {"max_kl": plan.settings.max_kl}
     with call.measuring(plan.configs[stored.index(None)], criteria, first_load) as runner:

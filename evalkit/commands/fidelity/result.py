@@ -61,8 +61,9 @@ def _reason(level: Fidelity) -> Reason:
 
 
 def _sections(fidelity: Fidelity) -> list[Section]:
+    reference = f"run {fidelity.reference_run}" if fidelity.reference_run else "in another database"
     sides = [
-        ("Reference", f"run {fidelity.reference_run}, {clip(fidelity.reference_server, 400)}"),
+        ("Reference", f"{reference}, {clip(fidelity.reference_server, 400)}"),
         ("Candidate", clip(fidelity.candidate_server, 400)),
     ]
     rows = [

@@ -68,6 +68,8 @@ class Part(NamedTuple):
 def report_of(selections: Sequence[Selection], call: Call) -> str:
     """Return the page for some selections. Exactly two servers are a baseline and a candidate."""
     parts, note = [Part.of(selection) for selection in selections], call.terminal.message
+    for doubt in filter(None, (selection.superseded() for selection in selections)):
+        note(doubt)
     if "gpus" in call.values and len({(selection.rows[-1].config or {}).get("gpus") for selection in selections}) > 1:
         note("--gpus now holds for all of them, though they were run with different numbers of GPUs.")
     servers = [part for part in parts if part.is_one_server]
@@ -75,8 +77,11 @@ def report_of(selections: Sequence[Selection], call: Call) -> str:
         raise EvalkitError(
             f"{flag_of(min(given))} is for a report of two sets of runs. Any other has its own criteria."
         )
-    leader = None if len(servers) > 1 else next((part for part in parts if part.loads), parts[0])
+    leader = None if len(servers) > 1 else min(parts, key=lambda part: (not part.result.problems, not part.loads))
     lead = leader.shown if leader else _of_servers(servers, criteria_of(call.values), note)
+    if leader and len(parts) > 1:
+        message = f"{leader.selection.label}: {lead.verdict.message or lead.summary}"
+        lead = lead._replace(verdict=msgspec.structs.replace(lead.verdict, message=message))
     remarks, warnings, sections, details = [], [] if leader else list(lead.warnings), list(lead.sections), []
     detailed, timed = _detailed(parts), _timed(parts)
     if timed and timed.windows:
@@ -97,11 +102,9 @@ def report_of(selections: Sequence[Selection], call: Call) -> str:
         remarks += [whose + sentence for sentence in sentences]
         warnings += [whose + warning for warning in shown.warnings]
         if part is not leader:
-            # The charts of several servers are drawn together.
-            kept = [
-                s for s in shown.sections if not (part.is_one_server and any(isinstance(b, Chart) for b in s.blocks))
-            ]
-            (details if part.is_one_server else sections).append(Section(label, kept, is_aside=part.is_one_server))
+            is_aside = part.is_one_server and not leader  # the charts of several servers are drawn together
+            kept = [s for s in shown.sections if not (is_aside and any(isinstance(b, Chart) for b in s.blocks))]
+            (details if is_aside else sections).append(Section(label, kept, is_aside))
         for run in (data.run for data in part.deciding[-1:] if data.run.by_class):
             sections.append(Section(f"Classes of {label}, at {load_name(run)}", [classes_table(run)]))
         if history:

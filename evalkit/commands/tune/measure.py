@@ -145,7 +145,8 @@ def _dry_run(
     return preview(measurement.steps(), settings.repeat, plan.redactor, is_open_ended, settings=left, gates=gates)
 
 
-_MUST_NOT_CHANGE = ("url", "model", "gpus")  # an eval may change these on resuming, but a ranking rests on them
+# An eval may change these on resuming, but a ranking rests on them.
+_MUST_NOT_CHANGE = ("url", "model", "gpus", "min_score")
 
 
 class _StoredTuning(NamedTuple):
