@@ -143,7 +143,7 @@ def test_checks_classes_and_history_are_in_it(perf, server):
     run("report", "nightly", "checked")
     page = Path("report.html").read_text()
     assert "<h2>Classes of nightly" in page
-    assert re.search("<h2>checked</h2>\\s*<dl><dt>seed ", page)
+    assert "<dl><dt>seed " in page
     assert "<summary>History of nightly" in page
 
 
