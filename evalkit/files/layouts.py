@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ..errors import BadRowError
 from .fields import PROMPT_NAMES, Column, Fields, key_of, nested
-from .text import is_message
+from .json_rows import is_message
 
 # Fields of the enclosing object that every row in it inherits, each with the name that it gets in the row.
 _INHERITED = {

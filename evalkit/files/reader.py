@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from ..errors import BadRowError, EvalkitError
 from ..plugin import Row
-from . import folders, layouts, left_out, tables, text
+from . import folders, json_rows, layouts, left_out, tables, text
 from .fields import Column, Fields, missing
 from .left_out import OtherRow, is_other_step, total_label, with_totals_marked
 
@@ -45,10 +45,10 @@ def _tables_in(path: Path, column: Column, encoding: str | None, note: Callable[
         return [_Table(str(path), partial(tables.parquet_rows, path), "row")]
     start = text.opening(path, encoding)
     is_table = suffix in (".csv", ".tsv", ".tab") or column.named is not None
-    if is_table and not text.looks_like_json(start):
+    if is_table and not json_rows.looks_like_json(start):
         rows = partial(tables.delimited_rows, path, suffix, encoding, column, note)
         return [_Table(str(path), rows, has_lower_names=True)]
-    return [_Table(str(path), partial(text.text_rows, path, suffix, encoding), has_header=False)]
+    return [_Table(str(path), partial(json_rows.text_rows, path, suffix, encoding), has_header=False)]
 
 
 @dataclass(frozen=True)
@@ -276,7 +276,7 @@ def _parsed(part: _Part, parse: Callable[[Row], T]) -> Iterator[tuple[str, _Row,
     table, layout = part.table, part.layout
     for number, record in with_totals_marked(table.rows(), part.column) if table.has_header else table.rows():
         for inner_place, value, subset in layout.unwrap(record):
-            stray = isinstance(value, text.Stray)
+            stray = isinstance(value, json_rows.Stray)
             fields = Fields(value) if isinstance(value, dict) else str(value) if stray else value
             subset = "/".join(filter(None, [part.subset, subset])) or None
             row = _Row(fields, stray, table.has_header, subset, layout.column)

@@ -14,7 +14,7 @@ import pyarrow.parquet
 import pytest
 
 from evalkit import EvalkitError
-from evalkit.files import text
+from evalkit.files import json_rows
 from evalkit.plugin import Message, Turn
 from tests.support.processes import run
 from tests.support.sources import turns
@@ -105,7 +105,7 @@ def test_every_form_sends_the_same_prompts(perf, server):
 def test_an_array_is_read_across_any_chunk_boundary(monkeypatch):
     write("a.json", json.dumps([{"question": prompt, "n": 12345.5, "ok": True} for prompt in PROMPTS], indent=1))
     for size in range(1, 40):
-        monkeypatch.setattr(text, "_CHUNK", size)
+        monkeypatch.setattr(json_rows, "_CHUNK", size)
         assert prompts("a.json") == PROMPTS
 
 
