@@ -18,7 +18,7 @@ from ..plugin.options import Option
 _COMMON, _OTHER = "common options", "other options"
 _ORDER = (_COMMON, "task", "judge", "two servers", "gate", "target", "load", "prompts", "conversations", "SLOs")
 _LAST = ("sizing", "results", "network", "client")
-_NAMING = ("name", "db", "config", "dry_run", "resume", "rescore")
+_NAMING = ("name", "db", "config", "json", "junit", "dry_run", "resume", "rescore")
 _CHOOSING = re.compile(r"--([\w-]+-(?:column|api-key))\b")  # the plugins' flags that can choose their plugin
 
 
@@ -52,7 +52,7 @@ def read_words(command: Command, words: Sequence[str]) -> dict[str, Any]:
 
 
 def naming_options(command: Command, words: Sequence[str]) -> dict[str, Any]:
-    """Return what a command line says of its name and its database, however wrong the rest of it is."""
+    """Return what a command line says of its name, database and outputs, however wrong the rest of it is."""
     with suppress(EvalkitError):
         return _peek(command, words, _NAMING)
     return {}

@@ -19,7 +19,7 @@ from ..config.merging import chosen_plugins, merge, unknown_option
 from ..config.output import DatabaseSettings, OutputSettings, RunSettings, database_path, local_database
 from ..config.settings import PerfSettings, Settings
 from ..errors import EvalkitError
-from ..files.output import check_outputs, replacing
+from ..files.output import check_outputs, discard_verdicts, is_console, replacing
 from ..plugin import registry
 from ..plugin.options import Option, Options
 from ..redact import Redactor
@@ -159,9 +159,7 @@ class Call:
         check_outputs(
             {"--json": self.outputs.json, "--junit": self.outputs.junit, "--output": output}, database, inputs
         )
-        for path in {self.outputs.json, self.outputs.junit} - {None, "-"}:
-            if (earlier := Path(str(path)).expanduser()).is_file():
-                earlier.resolve().unlink()  # or CI would take it for this command's, if that fails
+        discard_verdicts(self.outputs.json, self.outputs.junit)
 
     @contextmanager
     def measuring(
@@ -203,26 +201,27 @@ class Call:
 def calling(
     command: Command, read: Callable[[], Mapping[str, Any]], names: Mapping[str, Any], terminal: Terminal
 ) -> Iterator[Call]:
-    """Yield the call of a command with the options that `read` gives. `names` has at least its name and database.
+    """Yield the call of a command with the options that `read` gives.
 
-    If a named command is refused before it begins, that is stored, so that no gate takes an older run for its result.
+    `names` has at least its name, its database and its outputs, which are needed even if it is refused.
     """
     call = None
     try:
         yield (call := Call(command, read(), terminal))
     except EvalkitError:
-        if command.takes(RunSettings) and not (call and call.has_begun):
+        if not (call and call.has_begun):
             with suppress(EvalkitError, TypeError):
-                _store_refusal(command, names, terminal.redactor)
+                _leave_no_pass(command, names, terminal.redactor)
         raise
 
 
-def _store_refusal(command: Command, given: Mapping[str, Any], redactor: Redactor) -> None:
+def _leave_no_pass(command: Command, given: Mapping[str, Any], redactor: Redactor) -> None:
+    """Remove a refused command's earlier outputs, and store its name, so that no older result is taken for its own."""
     with suppress(EvalkitError):  # the config file may be what was refused
-        given = with_file(given)
-    path = local_database(given.get("db"))
-    starts_runs = not any(given.get(name) for name in ("dry_run", "resume", "rescore"))
-    if given.get("name") and starts_runs and os.path.isfile(path):
+        given = with_file(given) if command.takes(ConfigFileSettings) else given
+    discard_verdicts(given.get("json"), given.get("junit"))
+    starts_runs = command.takes(RunSettings) and not any(given.get(name) for name in ("dry_run", "resume", "rescore"))
+    if starts_runs and given.get("name") and os.path.isfile(path := local_database(given.get("db"))):
         from ..store.store import Store
 
         with Store(path) as store:
@@ -253,7 +252,8 @@ def write_json(document: Any, path: str) -> None:
             sys.stdout.write(text)
             sys.stdout.flush()
         else:
-            Path(path).expanduser().write_text(text)
+            with Path(path).expanduser().open("a" if is_console(path) else "w") as file:
+                file.write(text)
     except BrokenPipeError:
         sys.stdout = sys.stderr  # the reader has left, and a last flush would fail again
     except OSError as error:

@@ -1,15 +1,19 @@
 """Output files, which are checked before a run, and replaced only once they are completely written."""
 
 import os
+import re
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import combinations
 from pathlib import Path
+from typing import Any
 
 from ..errors import EvalkitError
 from ..postgres_url import is_connection_string
 
 _BESIDE_A_DATABASE = ("-wal", "-shm", "-journal")
+_OPENS_A_VERDICT = re.compile(rb'\{\s*"verdict": |<\?xml .*\s*<testsuites name="evalkit ')
 _NEVER_DATA = (".xml", ".html", ".htm")  # no reader of a folder opens these
 
 
@@ -107,14 +111,32 @@ def _is_new(path: str) -> bool:
     return not os.path.exists(os.path.expanduser(path))
 
 
+def is_console(path: str) -> bool:
+    """Return whether standard output or standard error goes to this file, which may then be a log with more in it."""
+    return any(_is_same(Path(path).expanduser(), Path(stream)) for stream in ("/dev/stdout", "/dev/stderr"))
+
+
+def discard_verdicts(*paths: Any) -> None:
+    """Remove what an earlier command wrote to these files, or CI would take it for the verdict of one that fails."""
+    for path in (os.fspath(path) for path in paths if isinstance(path, str | os.PathLike)):
+        with suppress(OSError, ValueError):
+            if _OPENS_A_VERDICT.match(_head(_real(path))) and not is_console(path):
+                _real(path).unlink()
+
+
 @contextmanager
 def replacing(path: str) -> Iterator[Path]:
-    """Yield a temporary path to write to. It replaces `path` if the block succeeds."""
+    """Yield a temporary path to write to. If the block succeeds, it replaces `path`, or is added to the console."""
     final = Path(path).expanduser().resolve()
     draft = final.with_name(f".{final.name}.part") if final.is_file() or not final.exists() else final
     try:
-        yield draft
-        draft.replace(final)
+        if is_console(path):
+            with tempfile.NamedTemporaryFile() as written, open(os.path.expanduser(path), "ab") as console:
+                yield Path(written.name)
+                console.writelines(written)
+        else:
+            yield draft
+            draft.replace(final)
     except OSError as error:
         raise EvalkitError(f"{path} cannot be written: {error.strerror or error}. Choose another file.") from error
     finally:

@@ -4,6 +4,7 @@ import html
 import json
 import re
 import signal
+import subprocess
 import sys
 from pathlib import Path
 from xml.etree import ElementTree
@@ -210,6 +211,26 @@ def test_no_output_passes_after_a_command_that_made_no_run(serve, closed_port):
     assert (evalkit.show("it").verdict, evalkit.show(1).verdict) == ("inconclusive", "pass")
     run(*words, "--dry-run")
     assert not Path("out.xml").exists()
+    for mistake in (["--slo", "bad"], ["--bogus"], ["--config", "absent.yaml"]):
+        run(*words)
+        run(*words, *mistake, status=2)
+        assert not list(Path().glob("out.*"))
+    run("perf", "--bogus", "--json", "rows.jsonl", status=2)
+    assert Path("rows.jsonl").exists()
+
+
+@pytest.mark.parametrize(("flag", "opening"), [("--json", '"verdict": null'), ("--junit", "<testsuites")])
+def test_an_output_to_the_console_is_added_to_its_log(perf, server, flag, opening):
+    perf(server, number=1)
+    Path("log").write_text('{\n  "verdict": "earlier"}\n')
+    with open("log", "a") as log:
+        subprocess.run([sys.executable, "-m", "evalkit", "show", flag, "/dev/stdout"], stdout=log, check=True)
+    assert re.search(f"earlier.*Run 1: complete.*{opening}", Path("log").read_text(), re.DOTALL)
+
+
+def test_a_class_passes_although_another_fails(perf, server):
+    runs = perf(server, number=24, classes={"chat": {"slo": "latency<=60s"}, "batch": {"slo": "latency<=1us"}})
+    assert (runs.verdict, [reason.verdict for reason in runs.judgement.reasons]) == ("fail", ["pass", "fail"])
 
 
 @pytest.mark.parametrize("check", ["errors", "max_tokens"])
@@ -229,6 +250,10 @@ def test_a_report_of_several_commands_opens_with_one_that_failed(serve, perf, se
     assert (checks.verdict, checks.problems) == ("fail", [checks[0].evidence])
     run("report", "fine", "broken")
     assert '<p class="answer bad">broken: FAIL' in Path("report.html").read_text()
+    perf(server, name="missed", number=2, slo="latency<=1us")
+    perf(server, name="other", number=2)
+    run("report", "fine", "other", "missed")
+    assert '<p class="answer bad">missed: FAIL' in Path("report.html").read_text()
     assert "sizes a load test" in run("show", "broken", "--gpus", 2, status=2).stderr
 
 

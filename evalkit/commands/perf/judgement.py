@@ -60,8 +60,9 @@ def _first_with_cut_prompts(runs: Sequence[Run]) -> Run | None:
 def _slo_reasons(run: Run) -> Iterator[Reason]:
     """Yield a run's reason for its SLO, or one for each class of traffic."""
     results = {name: part.slo for name, part in run.by_class.items() if part.slo} or ({"": run.slo} if run.slo else {})
+    is_blocked_as_a_whole = not run.passed and all(slo.passed for slo in results.values())
     for traffic_class, slo in results.items():
-        decision = "inconclusive" if slo.passed and not run.passed else slo.outcome
+        decision = "inconclusive" if is_blocked_as_a_whole else slo.outcome
         verb = {"pass": "meets", "fail": "does not meet", "inconclusive": "is not shown to meet"}[decision]
         why = f"in {traffic_class}, {slo_verdict.reasons(slo)}" if traffic_class else slo_verdict.reasons_of(run)
         where = ", ".join(filter(None, [run.dataset if run.accuracy else None, load_name(run), traffic_class]))

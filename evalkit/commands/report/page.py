@@ -9,7 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from ...analysis.capacity import capacity, has_one_workload
-from ...analysis.comparison import Criteria
+from ...analysis.comparison import Comparison, Criteria
 from ...analysis.comparison.shifts import History
 from ...analysis.ranking import Ranking, entry, judge_ranking, rank, without_loops
 from ...analysis.run import load_name
@@ -77,12 +77,15 @@ def report_of(selections: Sequence[Selection], call: Call) -> str:
         raise EvalkitError(
             f"{flag_of(min(given))} is for a report of two sets of runs. Any other has its own criteria."
         )
-    leader = None if len(servers) > 1 else min(parts, key=lambda part: (not part.result.problems, not part.loads))
+    first = min(parts, key=lambda part: (not part.result.problems, not part.loads))  # one that failed, if any did
+    leader, remarks = None if len(servers) > 1 else first, []
     lead = leader.shown if leader else _of_servers(servers, criteria_of(call.values), note)
-    if leader and len(parts) > 1:
-        message = f"{leader.selection.label}: {lead.verdict.message or lead.summary}"
-        lead = lead._replace(verdict=msgspec.structs.replace(lead.verdict, message=message))
-    remarks, warnings, sections, details = [], [] if leader else list(lead.warnings), list(lead.sections), []
+    has_no_answer = not (leader or isinstance(lead.verdict, Comparison) or lead.verdict.verdict == "pass")
+    if len(parts) > 1 and (leader or (has_no_answer and first.result.problems)):
+        remarks += [] if leader else [lead.verdict.message]
+        message = f"{first.selection.label}: {first.shown.verdict.message or first.shown.summary}"
+        lead = lead._replace(verdict=msgspec.structs.replace(first.shown.verdict, message=message))
+    warnings, sections, details = [] if leader else list(lead.warnings), list(lead.sections), []
     detailed, timed = _detailed(parts), _timed(parts)
     if timed and timed.windows:
         sections.append(Section(f"Over time, in run {timed.run.id}", [_over_time(timed)]))
