@@ -81,7 +81,7 @@ def backlog(rows: Rows) -> Backlog:
     ok = rows.where((rows["status"] == "ok") & (rows["due_time"] <= last_arrival)).by_due_time()
     streamed = ok.having("ttft")
     # A wait for a slot of `--parallel` falls on a conversation's first turn alone.
-    queues = {_queue(streamed), _queue(streamed.arrivals)}
+    queues = set(map(_queue, {streamed, streamed.arrivals}))
     # Without a stream, or on a server that admits everything, a backlog shows only in the latency.
     # Without a cool-down, the last requests speed up again as the batch empties, so those are also left out.
     slows = _slows(ok, 0.5 if len(streamed) > len(ok) / 2 else 0.2) or _slows(
@@ -128,7 +128,7 @@ def _lows(values: Floats) -> list[float]:
 
 def _lengthening(tokens: Floats) -> float:
     """Return the factor by which requests have grown, as they may in a trace. They take longer without any backlog."""
-    if np.isnan(tokens).any() or not tokens.all():
+    if np.isnan(tokens).any() or not tokens.all() or tokens.min() == tokens.max():
         return 1.0
     first, _, last = _lows(tokens)
     luck = np.random.default_rng(0).random(len(tokens))  # or equal lengths would be ranked in order of time

@@ -52,15 +52,15 @@ class _Column:
         else:
             batch = self._narrowed(np.array(values, float))
         if self._array is None:
-            self._array = self.array().copy()
+            first = self._narrowed(np.array(self._first, float)) if self._numeric else np.array(self._first, object)
+            self._array = np.full(self._count, first)
         self._array = self._array.astype(np.result_type(self._array, batch), copy=False)
         self._array[start : start + len(values)] = batch
 
     def array(self) -> NDArray[Any]:
         if self._array is not None:
             return self._array
-        first = self._narrowed(np.array(self._first, float)) if self._numeric else np.array(self._first, object)
-        return np.broadcast_to(first, self._count)
+        return np.broadcast_to(np.array(self._first, float if self._numeric else object), self._count)
 
     @staticmethod
     def _narrowed(values: Floats) -> NDArray[Any]:
