@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
+from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.transforms import Bbox
 
 from ..cells import clip
@@ -124,7 +126,11 @@ def as_svg(figure: Figure) -> str:
     for text in figure.findobj(matplotlib.text.Text):
         text.set_color(_INK)
     file = io.StringIO()
-    with matplotlib.rc_context({"svg.fonttype": "none"}):
+    with matplotlib.rc_context({"svg.fonttype": "none"}), _in_any_script():
+        # Left to `savefig`, fitting the margins would take a whole extra drawing.
+        FigureCanvasSVG(figure)
+        ConstrainedLayoutEngine().execute(figure)
+        figure.set_layout_engine(None)
         figure.savefig(
             file, format="svg", transparent=True, metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"])
         )
