@@ -143,6 +143,7 @@ def test_no_secret_reaches_an_output_or_another_server(serve, monkeypatch, close
     urls = [f"{server.url}?sig={canary(place)}" for server, place in ((one, "url_a"), (two, "url_b"))]
     evalkit("ab", *urls, "--markdown", status=1, **sides, **load, name="sides")
     evalkit("fidelity", *urls, **sides, number=2, name="same")
+    used.update(["url_a", "url_b"])
     assert canaries_at(one) == of_shared | {"url_a", "api_key_a"}
     assert canaries_at(two) == of_shared | {"url_b", "api_key_b"}
 
