@@ -7,9 +7,11 @@ import shutil
 import sys
 import tarfile
 import zipfile
+from importlib import metadata
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.support.processes import ROOT, query, run, stored
 from tests.support.scripted import Reply
@@ -56,6 +58,26 @@ def test_a_faulty_plugin_is_named(server, body, message):
     assert message in run("perf", "--url", server.url, "--plugin", "mine.py", "--dataset", "mine", status=2).stderr
 
 
+def link_dependencies(package, site):
+    """Give another environment our copies of what a package requires, and of nothing else.
+
+    pip then checks them against the wheel, without fetching and unpacking each one again.
+    """
+    wanted, done = [(package, "")], set()
+    while wanted:
+        package, extra = wanted.pop()
+        for required in map(Requirement, package.requires or ()):
+            if required.marker and not required.marker.evaluate({"extra": extra}):
+                continue
+            installed = metadata.distribution(required.name)
+            for name in {file.parts[0] for file in installed.files} - {"..", "__pycache__"}:
+                if not (site / name).exists():
+                    (site / name).symlink_to(installed.locate_file(name))
+            parts = {(installed.name, extra) for extra in ("", *required.extras)} - done
+            wanted += [(installed, extra) for _, extra in parts]
+            done |= parts
+
+
 @pytest.mark.slow
 def test_installed_from_a_wheel_and_from_git_with_a_strangers_package(serve, server, smol, tmp_path):
     source = tmp_path / "source"
@@ -91,8 +113,10 @@ def test_installed_from_a_wheel_and_from_git_with_a_strangers_package(serve, ser
         run("-m", "pip", "--python", "fresh/bin/python", *words, program=sys.executable, env=environment)
 
     wheel, url = next(Path("dist").glob("*-abi3-*.whl")), f"git+file://{source}"
+    (described,) = metadata.distributions(path=[str(shutil.copy(wheel, "wheel.zip"))])
+    link_dependencies(described, next(tmp_path.glob("fresh/lib/*/site-packages")))
     for origin, variables, reader in ((wheel, {}, "native"), (url, {"CC": "false"}, "python"), (url, {}, "native")):
-        again = () if origin == wheel else ("--force-reinstall", "--no-deps")
+        again = ("--no-index",) if origin == wheel else ("--force-reinstall", "--no-deps")
         pip("install", *again, origin, **variables)
         unprobed = ("--model", "m", "--no-test-connection")  # a probe would show that this server has no template
         assert "2 ok" in run("perf", "--url", server.url, "-n", 2, "--tokenizer-path", smol, *unprobed, **fresh).stdout
