@@ -3,6 +3,7 @@
 import email
 import json
 import math
+import selectors
 import socket
 import struct
 import threading
@@ -214,7 +215,17 @@ class Scripted(ThreadingHTTPServer):
         self.in_flight = self.peak = 0
         self.lock, self.closing = threading.Lock(), threading.Event()
         self.url = f"{'https' if tls else 'http'}://{f'[{host}]' if ':' in host else host}:{self.server_port}"
-        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+        self._bell, self._ringer = socket.socketpair()
+        self._acceptor = threading.Thread(target=self._accept, daemon=True)
+        self._acceptor.start()
+
+    def _accept(self):
+        """Serve until `stop`. `serve_forever` would keep waking to look for that."""
+        with self._bell, selectors.PollSelector() as selector:
+            for source in (self, self._bell):
+                selector.register(source, selectors.EVENT_READ)
+            while self._bell not in [key.fileobj for key, _ in selector.select()]:
+                self.handle_request()
 
     def server_bind(self):
         self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -227,7 +238,8 @@ class Scripted(ThreadingHTTPServer):
 
     def stop(self):
         self.closing.set()
-        self.shutdown()
+        self._ringer.close()
+        self._acceptor.join()
         self.server_close()
         for connection in self.sockets:
             with suppress(OSError):
