@@ -3,15 +3,18 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 # More processes than cores, since many of these tests wait for a scripted server.
 QUICK := -m "not slow" -n 5 --dist worksteal
-SLOW := -m slow -n 3 --dist loadgroup
+ALL := -n 5 --dist loadgroup --no-loadscope-reorder
 
-.PHONY: demo test quick lint docs floors sample bench gpu sanitize llama ollama
+.PHONY: demo test pytest quick lint docs floors sample bench gpu sanitize llama ollama
 
 demo: .venv/server
 	$(BIN)/evalkit perf --api openai
 
-test: lint quick llama ollama
-	$(BIN)/pytest $(SLOW)
+test: .venv/dev llama ollama
+	$(MAKE) --jobs 2 --no-print-directory lint pytest
+
+pytest: .venv/dev
+	$(BIN)/pytest $(ALL)
 
 quick: .venv/dev
 	$(BIN)/pytest $(QUICK)
@@ -33,8 +36,7 @@ floors: llama ollama
 	sed -nE 's/^ +([A-Za-z0-9_-]+)(\[.*\])?>=([0-9.]+).*/\1==\3/p' setup.cfg > .venv/floors/pins.txt
 	.venv/floors/bin/pip install --quiet --constraint .venv/floors/pins.txt --editable ".[dev]" torchvision
 	.venv/floors/bin/python -m benchmarks.gpu --rehearse --results .venv/floors/rehearsal
-	.venv/floors/bin/pytest $(QUICK)
-	.venv/floors/bin/pytest $(SLOW)
+	.venv/floors/bin/pytest $(ALL)
 
 # Real runs of the bundled server and of llama.cpp, for the notebooks, and the README's picture of a report.
 sample: .venv/dev llama

@@ -19,6 +19,7 @@ from tests.support.warm import Forked, Nursery
 
 NATIVE_READER = "evalkit.load.transports._reader"
 DOWNLOADS = {"smol", "gpt2", "smol_model", "gpt2_model"}  # a test with one of these fixtures needs a model
+PLACES = {"real_servers": -2, "run": -1, "files": 1, "analysis": 2}  # in a run of all tests; other folders have 0
 
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "OMP_NUM_THREADS": "1"}
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of some thousand processes compiles evalkit anew
@@ -42,6 +43,15 @@ def pytest_ignore_collect(collection_path, config):
 def pytest_itemcollected(item):
     if DOWNLOADS.intersection(item.fixturenames):
         item.add_marker("slow")
+    if not item.get_closest_marker("xdist_group"):
+        # One process then makes the fixtures that a file's tests share.
+        item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.name}.{item.path.stem}"))
+
+
+def pytest_collection_modifyitems(config, items):
+    """Begin with the longest groups, and end with tests that only compute, which keep every core busy to the last."""
+    if getattr(config.option, "loadgroup", False):
+        items.sort(key=lambda item: PLACES.get(item.path.parent.name, 0))
 
 
 def pytest_collection_finish():
@@ -129,6 +139,13 @@ def no_backoff(monkeypatch):
 def undrawn(monkeypatch):
     """Build each chart, but leave its picture empty. Drawing takes most of a report's time."""
     monkeypatch.setattr("matplotlib.figure.Figure.draw", lambda *_: None)
+    monkeypatch.setattr("evalkit.report.charts.as_svg", lambda _: "<svg></svg>")
+
+
+@pytest.fixture
+def unarranged(monkeypatch):
+    """Draw each chart without fitting its margins, which takes longer than the drawing."""
+    monkeypatch.setattr("matplotlib.layout_engine.ConstrainedLayoutEngine.execute", lambda *_: None)
 
 
 def _use_reader(name, folders, monkeypatch):

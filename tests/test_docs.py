@@ -51,6 +51,7 @@ def run_line(line):
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/load-tests.md"])
+@pytest.mark.usefixtures("undrawn")
 def test_the_commands_and_the_code_run(page, serve, tmp_path, monkeypatch):
     """As written, but for the ports, the sizes of some runs, and a stand-in for the `llama-server` that is tuned."""
     line, sound = "", defective.Model()
@@ -142,7 +143,7 @@ def test_the_plugin_example_of_traffic_works(serve, perf):
 @pytest.fixture
 def extended(tmp_path, monkeypatch):
     """A copy of the source with the additions that docs/architecture.md shows, which new processes import."""
-    shutil.copytree(ROOT / "evalkit", "copy/evalkit", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(ROOT / "evalkit", "copy/evalkit", ignore=shutil.ignore_patterns("*.pyc.*"))  # being written
     page = (ROOT / "docs/architecture.md").read_text()
     edits = re.findall(r"In (?:`(\w+)` of )?`([\w/.]+)`:\n\n```\w+\n(.*?)```", page, re.DOTALL)
     assert len(edits) == 8

@@ -110,6 +110,7 @@ def key_paths(value, path=""):
 
 
 @pytest.mark.parametrize("page", PAGES)
+@pytest.mark.usefixtures("unarranged")
 def test_the_examples_run(page, serve, perf, monkeypatch, capsys):
     line, sound = "", defective.Model()
 

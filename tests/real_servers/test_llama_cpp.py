@@ -111,6 +111,7 @@ def quantized(model, form):
     return f"{form}.gguf"
 
 
+@pytest.mark.usefixtures("unarranged")
 def test_fidelity_passes_load_and_fails_4_bit_weights(llama, gguf):
     same = evalkit.fidelity(llama, parallel=[1, 2], number=8, output_tokens=12, name="q8")
     # The rounded weights are widened again, since builds without AVX take three times as long over 4-bit ones.

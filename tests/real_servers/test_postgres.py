@@ -88,6 +88,7 @@ def test_format_2_is_read_there_without_being_changed(team):
     assert shown(team, names) == shown("old.db", names)
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_every_reader_works_on_it(team, serve, perf):
     server = serve(says("nul \0 and \ufdd00 and ü"))
     for _ in range(2):

@@ -154,6 +154,7 @@ def test_a_hung_tracker_does_not_outlive_its_parent(serve):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("unarranged")
 def test_a_stall_in_a_soak_is_in_the_report_the_windows_and_both_trackers(serve):
     def is_stalled():
         return bool(server.seen) and 0 <= time.time() - began[0] - 8 < 3
