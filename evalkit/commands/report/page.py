@@ -14,6 +14,7 @@ from ...analysis.comparison.shifts import History
 from ...analysis.ranking import Ranking, entry, judge_ranking, rank, without_loops
 from ...analysis.run import load_name
 from ...analysis.run_data import RunData
+from ...analysis.verdict import Verdict
 from ...config.output import ScoreGateSettings, assumed_by, criteria_of
 from ...errors import EvalkitError
 from ...plugin.options import flag_of
@@ -60,6 +61,12 @@ class Part(NamedTuple):
         return isinstance(self.result, LoadResult) and bool(self.loads) and not self.selection.mixes_servers
 
     @property
+    def labelled_verdict(self) -> Verdict:
+        """Its verdict, with its label before the message, for a page that has other parts too."""
+        message = f"{self.selection.label}: {self.shown.verdict.message or self.shown.summary}"
+        return msgspec.structs.replace(self.shown.verdict, message=message)
+
+    @property
     def deciding(self) -> list[RunData]:
         """The runs that its answer rests on."""
         return [data for data in self.loads if data.run.id in self.shown.deciding_runs]
@@ -78,13 +85,15 @@ def report_of(selections: Sequence[Selection], call: Call) -> str:
             f"{flag_of(min(given))} is for a report of two sets of runs. Any other has its own criteria."
         )
     first = min(parts, key=lambda part: (not part.result.problems, not part.loads))  # one that failed, if any did
-    leader, remarks = None if len(servers) > 1 else first, []
-    lead = leader.shown if leader else _of_servers(servers, criteria_of(call.values), note)
-    has_no_answer = not (leader or isinstance(lead.verdict, Comparison) or lead.verdict.verdict == "pass")
-    if len(parts) > 1 and (leader or (has_no_answer and first.result.problems)):
-        remarks += [] if leader else [lead.verdict.message]
-        message = f"{first.selection.label}: {first.shown.verdict.message or first.shown.summary}"
-        lead = lead._replace(verdict=msgspec.structs.replace(first.shown.verdict, message=message))
+    leader, remarks = None if len(servers) > 1 else first, list[str]()
+    if leader:
+        lead = leader.shown._replace(verdict=leader.labelled_verdict) if len(parts) > 1 else leader.shown
+    else:
+        lead = _of_servers(servers, criteria_of(call.values), note)
+        has_an_answer = isinstance(lead.verdict, Comparison) or lead.verdict.verdict == "pass"
+        if first.result.problems and not has_an_answer:
+            remarks.append(lead.verdict.message)
+            lead = lead._replace(verdict=first.labelled_verdict)
     warnings, sections, details = [] if leader else list(lead.warnings), list(lead.sections), []
     detailed, timed = _detailed(parts), _timed(parts)
     if timed and timed.windows:
