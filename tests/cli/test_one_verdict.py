@@ -13,6 +13,7 @@ import pytest
 
 import evalkit
 from evalkit.analysis.verdict import OPENINGS
+from evalkit.commands.tune.trial import Trial
 from evalkit.plugin import registry
 from tests.support import defective
 from tests.support.processes import ROOT, query, run
@@ -57,6 +58,7 @@ CASES = [
     ("inconclusive", 1, "check --url {model} --only tools"),
     ("pass", 0, "tune tune.json"),
     ("fail", 1, "tune tune.json --slo latency<=1us"),
+    ("inconclusive", 1, "tune two.json"),
 ]
 
 
@@ -97,12 +99,19 @@ def words_of(line, servers):
     command = ["env", f"PYTHONPATH={ROOT}", sys.executable, "-m", "tests.support.tunable", "{port}", "{answer}"]
     tuning = {"command": command, "grid": {"answer": ["wrong"]}, "parallel": 1, "number": 2, "prompt": "Hi"}
     Path("tune.json").write_text(json.dumps(tuning | {"warmup_num": 0}))
+    Path("two.json").write_text(json.dumps(tuning | {"warmup_num": 0, "grid": {"answer": ["wrong", "other"]}}))
     words = line.format_map(servers).split()
     if words[0] != "compare":
         return [*words, "--name", "it", "--quiet"]
     for name, url in (("before", servers["sound"]), ("after", words[2])):
         run("perf", "--url", url, *LOAD.split(), "--name", name, "--quiet")
     return ["compare", "before", "after", *words[3:]]
+
+
+def only_the_first_setting(trial, run=Trial.run):
+    if trial.values is not trial.plan.settings[0]:
+        raise KeyboardInterrupt
+    return run(trial)
 
 
 def plain(text):
@@ -121,6 +130,8 @@ def junit_of(path):
 def test_all_outputs_agree(verdict, status, line, serve, monkeypatch):
     monkeypatch.setattr("evalkit.report.page._drawings", lambda chart: {})  # tests/report draws them
     words = words_of(line, Servers(serve))
+    if (words[0], verdict) == ("tune", "inconclusive"):  # it is so while settings are left to try
+        monkeypatch.setattr(Trial, "run", only_the_first_setting)
     console = run(*words, "--json", "out.json", "--junit", "out.xml", status=status).stdout
     document = json.loads(Path("out.json").read_text())
     message = document["message"]
