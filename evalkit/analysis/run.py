@@ -1,13 +1,16 @@
 """The types of a run's summary. They are its JSON, and what the Python API returns."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import msgspec
 
 from .metrics import METRICS
 from .notebook_table import as_html
 from .slo import Slo
+
+if TYPE_CHECKING:
+    from ..store.rows import RunRow
 
 PERCENTILES = (10, 25, 50, 66, 75, 80, 90, 95, 98, 99)
 # Why a run passes no SLO, whatever its timings are. Each key is also the code of the warning that has the cure.
@@ -392,6 +395,12 @@ class Run(JsonStruct, frozen=True):
         return self.slo.passed if self.slo else self.requests.failed <= MOST_FAILURES * self.requests.sent
 
     @property
+    def slo_results(self) -> dict[str, SloResult]:
+        """The SLO result of each class of traffic; or without classes, the run's own under an empty name."""
+        by_class = {name: part.slo for name, part in self.by_class.items() if part.slo}
+        return by_class or ({"": self.slo} if self.slo else {})
+
+    @property
     def generates(self) -> bool:
         """Whether its requests generate tokens, as those for embeddings or ranking do not."""
         return self.throughput.inputs is None
@@ -429,6 +438,11 @@ def fraction_of_replies(runs: Sequence[Run], kind: Literal["empty", "looped"]) -
     """Return the fraction of the runs' successful replies that are of `kind`, and the number of those replies."""
     replies = max(1, sum(run.requests.ok for run in runs))
     return sum(getattr(run.requests, kind) for run in runs) / replies, replies
+
+
+def server_of(run: "Run | RunRow") -> str:
+    """Return a run's model and URL. A fidelity test stores this, to tell its sides apart."""
+    return f"{run.model} at {run.url}"
 
 
 def rate_unit(conversations: bool) -> str:

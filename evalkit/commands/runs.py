@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from fnmatch import fnmatch
 from typing import TYPE_CHECKING
 
-from ..analysis.run import Run
+from ..analysis.run import Run, server_of
 from ..config.output import DatabaseSettings
 from ..errors import EvalkitError
 from ..plugin.options import Options, option
@@ -136,7 +136,7 @@ def _is_a_side(command: InvocationRow, run: RunRow) -> bool:
     """Return whether a fidelity test names this run. The same id in another file is told apart by its server."""
     verdict = (command.findings or {}).get("fidelity")
     return any(
-        level[f"{side}_run"] == run.id and level.get(f"{side}_server") in (None, "", f"{run.model} at {run.url}")
+        level[f"{side}_run"] == run.id and level.get(f"{side}_server") in (None, "", server_of(run))
         for level in ([verdict, *verdict.get("levels", ())] if verdict else ())
         for side in ("reference", "candidate")
     )

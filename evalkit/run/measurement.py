@@ -152,7 +152,7 @@ def _dataset_workloads(
 def _mixed_workload(
     config: Config[PerfSettings], target: TargetServer, note: Note, twin: Twin | None, sent_before: Collection[str]
 ) -> MixedWorkload:
-    """Return each class is probed as a run of its own would be."""
+    """Return the workload of a mix of classes. Each is probed as a run of its own would be."""
     classes, markers = {}, Markers(Random())  # one class's marker may turn up in the reply to another
     given = config.redacted.get("classes") or {}
     for name in config.redacted.keys() & set(WORKLOAD_OPTIONS):

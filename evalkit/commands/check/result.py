@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from ...analysis.run import JsonStruct, Run
+from ...analysis.run import JsonStruct, Run, server_of
 from ...analysis.verdict import OPENINGS, Decision, Reason, Verdict, decide
 from ...report.presentation import Facts, Presentation, Section
 from ...results.runs import Runs
@@ -38,7 +38,7 @@ class CheckedEndpoint(Runs):
         self.checks = list(checks)
         reasons = [Reason(c.name, _DECISIONS.get(c.result, "inconclusive"), c.evidence, runs=[run.id]) for c in checks]
         judged = [reason for reason in reasons if reason.verdict != "inconclusive"] or reasons
-        verdict = decide(f"{run.model} at {run.url}", {}, judged, [r for r in reasons if r not in judged])
+        verdict = decide(server_of(run), {}, judged, [r for r in reasons if r not in judged])
         failed = ", ".join(check.name for check in checks if check.result == "fail")
         what = failed or ("no check failed" if verdict.verdict == "pass" else "no check could tell")
         counts = ", ".join(f"{count} {result}" for count, result in self._counts()) or "none ended"

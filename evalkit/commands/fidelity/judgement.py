@@ -13,7 +13,6 @@ from ...analysis.run import JsonStruct
 from ...analysis.verdict import OPENINGS, Decision
 from ...plugin import Logprob
 from ...report.cells import kl_text
-from ...store.rows import RunRow
 from . import divergence
 
 _RESAMPLES, _WORST, _CONTEXT, _ALTERNATIVES = 2000, 3, 60, 3
@@ -102,11 +101,6 @@ class _Position(NamedTuple):
     reference: Logprob
     candidate: Logprob
     agrees: bool
-
-
-def server_of(run: RunRow) -> str:
-    """Return a run's model and URL, which tell the sides of a test apart."""
-    return f"{run.model} at {run.url}"
 
 
 def shared_length(reference: Greedy, candidate: Greedy) -> int:

@@ -7,7 +7,7 @@ from itertools import count
 import msgspec
 
 from ...analysis.comparison import gate
-from ...analysis.run import NOT_THE_MODELS
+from ...analysis.run import NOT_THE_MODELS, server_of
 from ...analysis.verdict import run_faults
 from ...config.output import database_path
 from ...errors import EvalkitError
@@ -24,7 +24,7 @@ from ...store.rows import CANDIDATE, RECORDING, REFERENCE, RunRow
 from ...store.store import Store
 from ..base import Call
 from . import FidelityPlan, is_url
-from .judgement import TOO_FEW_POSITIONS, Fidelity, has_too_few_positions, measure_fidelity, server_of, worst_of
+from .judgement import TOO_FEW_POSITIONS, Fidelity, has_too_few_positions, measure_fidelity, worst_of
 from .recording import Recording, Unstored, prompts_of_rows, prompts_of_workload
 from .result import FidelityResult
 from .server import GreedyServer

@@ -1,9 +1,9 @@
 """The stored runs that a word means as a side of `fidelity`. Their roles decide, and never their order."""
 
+from ...analysis.run import server_of
 from ...errors import EvalkitError
 from ...results.selection import Selection
 from ...store.rows import CANDIDATE, FIDELITY, RECORDING, REFERENCE, SCORING, RunRow
-from .judgement import server_of
 from .recording import Recording
 from .result import stored_fidelity
 

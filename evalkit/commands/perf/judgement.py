@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from ...analysis.capacity import by_load, capacity, has_one_workload, why_none_passed
-from ...analysis.run import BLOCKERS, Run, Search, load_name
+from ...analysis.run import BLOCKERS, Run, Search, load_name, server_of
 from ...analysis.verdict import Reason, Verdict, decide, run_faults, waived
 from ...report import slo_verdict
 
@@ -36,7 +36,7 @@ def judge_loads(
     faults = run_faults(runs, is_search=search is not None)
     if error := next((run.slo.error for run in runs if run.slo and run.slo.error), None):
         faults.append(Reason("slo_applies", "inconclusive", error))
-    subject = ", ".join(dict.fromkeys(f"{run.model} at {run.url}" for run in runs))
+    subject = ", ".join(dict.fromkeys(map(server_of, runs)))
     if_passed = " ".join([*passed, *(reason.text for reason in scores)])
     verdict = decide(subject, criteria, [*faults, *scores, *counted], aside, if_passed)
     return msgspec.structs.replace(verdict, error=error)
@@ -59,7 +59,7 @@ def _first_with_cut_prompts(runs: Sequence[Run]) -> Run | None:
 
 def _slo_reasons(run: Run) -> Iterator[Reason]:
     """Yield a run's reason for its SLO, or one for each class of traffic."""
-    results = {name: part.slo for name, part in run.by_class.items() if part.slo} or ({"": run.slo} if run.slo else {})
+    results = run.slo_results
     is_blocked_as_a_whole = not run.passed and all(slo.passed for slo in results.values())
     for traffic_class, slo in results.items():
         decision = "inconclusive" if is_blocked_as_a_whole else slo.outcome

@@ -60,11 +60,10 @@ def _ring(panel: Any, point: tuple[float, float], colour: str) -> None:
 
 
 def _slos_of_all_requests(run: Run) -> list[Slo]:
-    """Return the chart's lines cover all classes together, so an SLO that only some classes have is left out."""
-    results = [part.slo for part in run.by_class.values() if part.slo] or ([run.slo] if run.slo else [])
-    if not results:
+    """Return the SLOs that every class has, since the chart's lines cover all classes together."""
+    if not run.slo_results:
         return []
-    limits = [[outcome.slo for outcome in result.by_slo] for result in results]
+    limits = [[outcome.slo for outcome in result.by_slo] for result in run.slo_results.values()]
     return [slo for slo in limits[0] if all(slo in others for others in limits)]
 
 
