@@ -161,6 +161,8 @@ class RequestRow(msgspec.Struct, kw_only=True, gc=False):
     repetition: float | None = None
     replayed: bool | None = None
     filtered: bool | None = None
+    queue_time: float | None = None
+    prefill_time: float | None = None
     # The big ones come last, so that reading the others touches no overflow page.
     inter_token_latencies: bytes | None = None
     tokens_per_event: bytes | None = None
