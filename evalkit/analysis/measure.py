@@ -21,6 +21,7 @@ MOST_IN_A_STEP = 8
 _MOST_IN_A_LONG_STEP = 17  # a usual draft of 16 tokens, on a server that sends an event for each and tells no counts
 _MOST_IN_A_COPIED_STEP, _SINGLE_TOKENS = 65, 4  # a draft from the prompt, which single tokens must first have matched
 _STEPS_SEEN = 0.75  # the fraction of a server's steps that must have come apart
+_CLOCK_FACTOR, _CLOCK_SECONDS = 1.02, 0.005  # how far a server's times may exceed the client's, by drift and rounding
 
 Span = tuple[float, int]  # seconds, and the tokens that were made in them
 
@@ -172,6 +173,16 @@ def _buffered(record: Record, request: Request, gaps: list[float], tokens: Token
     return min(shown, in_text) > MOST_IN_A_STEP and latency >= _INSTANT  # its one event is too long for one step
 
 
+def _server_times(record: Record, waited: float) -> tuple[float | None, float | None]:
+    """Return the server's own queue and prefill times, if they fit in the seconds that the client `waited` for output.
+
+    Longer ones are another request's, as in a cache's replay. With several choices, they may be those of any one.
+    """
+    queue, prefill = record.queue_time, record.prefill_time
+    fit = (queue or 0.0) + (prefill or 0.0) <= waited * _CLOCK_FACTOR + _CLOCK_SECONDS
+    return (queue, prefill) if fit and len(record.choices) == 1 and not record.from_cache else (None, None)
+
+
 def measure(record: Record, request: Request, count: Count) -> RequestRow:
     """Return a row with the columns that follow from the request and its reply alone."""
     choices, failure, usage = record.choices, record.failure, record.usage
@@ -207,6 +218,7 @@ def measure(record: Record, request: Request, count: Count) -> RequestRow:
     assert record.written is not None
     ends = [end for c, t in zip(choices, times, strict=True) if (end := _end_of(c, t)) is not None]
     row.latency = max(ends) if ends and record.streamed else record.ended - record.written
+    row.queue_time, row.prefill_time = _server_times(record, row.latency if row.ttft is None else row.ttft)
     tokens = completion_tokens(record, events, count, request.min_tokens and request.min_tokens * len(choices))
     row.completion_tokens, row.token_source, row.text_tokens = tokens.total, tokens.source, tokens.in_text
     row.summarized, row.usage_mismatch = tokens.summarized, tokens.mismatch

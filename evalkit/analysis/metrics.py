@@ -41,6 +41,8 @@ _DECLARED = (
     Metric("tpot", "TPOT", "seconds", "lower", "TPOT", has_slo=True),
     Metric("latency", "latency", "seconds", "lower", "Latency", has_slo=True, from_due=True),
     Metric("send_delay", "send delay", "seconds", "lower", "Delay"),
+    Metric("queue_time", "queue time", "seconds"),
+    Metric("prefill_time", "prefill time", "seconds"),
     Metric("prompt_tokens", "prompt tokens", "tokens", heading="In"),
     Metric("completion_tokens", "output tokens", "tokens", heading="Out"),
     Metric("cached_tokens", "cached tokens", "tokens"),

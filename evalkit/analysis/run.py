@@ -24,6 +24,7 @@ BLOCKERS = FLATTERED | {
     "level_not_reached": "the run never reached its concurrency",
 }
 MOST_FAILURES = 0.01  # the fraction of its requests that may fail in a run without an SLO
+CAUSES = ("queue", "prefill", "other_prefill", "batch", "preemption", "stall", "client", "unexplained")
 SloCause = Literal["no_requests", "attainment", "statistic", "queue_growing", "unmeasured", "inapplicable"]
 
 
@@ -370,12 +371,14 @@ class Run(JsonStruct, frozen=True):
     isolation: Isolation | None = None
     gpu: Gpu | None = None
     speculation: Speculation | None = None
-    versions: dict[str, Any] = {}  # of evalkit, of Python, and of the server if it tells
+    versions: dict[str, Any] = {}  # of evalkit and Python; and the server's, with its `engine`, if it tells
     machine: dict[str, Any] = {}  # that sent the load
     reply_models: dict[str, int] = {}  # how many replies name each model
     by_reply_model: list[Breakdown] = []  # if they name several
     finish_reasons: dict[str, int] = {}
     repetition: float | None = None  # the median number of times that a reply's end repeats itself
+    queue_time: Statistics | None = None  # this and the next are the server's own, where its replies tell them
+    prefill_time: Statistics | None = None
 
     def __repr__(self) -> str:
         counts = f"{self.requests.ok} of {self.requests.sent} ok"
@@ -409,6 +412,14 @@ class Run(JsonStruct, frozen=True):
     def flattered_by(self) -> list[str]:
         """The codes of the blockers that made it look better than its server is. No longer run would cure those."""
         return [code for code in self.blockers if code in FLATTERED]
+
+    def mean_server_time(self, stage: Literal["queue", "prefill"]) -> float | None:
+        """Return the mean seconds that the server says a stage took: by its replies, or else by its histogram."""
+        if times := self.queue_time if stage == "queue" else self.prefill_time:
+            return times.mean
+        seconds, requests = (self.server_metrics.get(f"{stage}_{part}", {}) for part in ("seconds", "requests"))
+        total, count = seconds.get("increase"), requests.get("increase")
+        return total / count if total is not None and count else None
 
     def warns(self, code: str) -> bool:
         """Return whether it has the warning with this code."""

@@ -72,6 +72,8 @@ class Record(msgspec.Struct, array_like=True, gc=False, tag=True):
     model: str | None = None  # as the reply names it
     from_cache: bool = False  # a gateway's header says so
     retry_after: float | None = None  # the seconds that a refusal asks to wait
+    queue_time: float | None = None  # this and the next are the server's own, and are lengths of time
+    prefill_time: float | None = None
 
 
 def is_json_object(text: str) -> bool:

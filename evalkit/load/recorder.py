@@ -38,6 +38,10 @@ def _count(value: Any) -> int | None:
     return number if number is not None and 0 <= number < 2**40 else None
 
 
+def _seconds(value: Any) -> float | None:
+    return float(value) if type(value) in (int, float) and 0 <= value < 1e9 else None
+
+
 def _valid_json(values: Mapping[str, Any]) -> dict[str, Any]:
     return dict(json.loads(valid_text(json.dumps(values, default=str, ensure_ascii=False))))
 
@@ -227,6 +231,12 @@ class Recorder:
     def _counts_as_it_goes(self, state: _OpenChoice) -> bool:
         """Return whether each earlier event had its count, so that a rise is a new token and not the final total."""
         return len(state.counts) == len(state.times) and state.finish_event in (-1, self.event)
+
+    def server_times(self, queue: float | None = None, prefill: float | None = None) -> None:
+        if queue is not None:
+            self._record.queue_time = _seconds(queue)
+        if prefill is not None:
+            self._record.prefill_time = _seconds(prefill)
 
     def audio_seconds(self, seconds: float) -> None:
         if type(seconds) in (int, float) and 0 < seconds < 1e9:

@@ -95,6 +95,13 @@ class Reply(Protocol):
         `drafted` and `accepted`, the tokens of speculative decoding; and `results`, the number of embeddings or scores.
         """
 
+    def server_times(self, queue: float | None = None, prefill: float | None = None) -> None:
+        """Report the server's own times for this request, in seconds. A value of None is ignored.
+
+        `queue` runs from its arrival at the engine until it is first scheduled, and `prefill` from then to its first
+        token. evalkit drops times that do not fit in what the request took.
+        """
+
     def audio_seconds(self, seconds: float) -> None:
         """Report the duration of the input audio. It is used if the dataset did not give one."""
 
@@ -177,6 +184,7 @@ class Server:
     model: str
     health_path: str = "/health"
     memory_gauge: str | None = None  # the metric on its /metrics page that gives peak GPU memory, in bytes
+    engine: str | None = None  # as `Api.engine` names it
 
 
 @dataclass(frozen=True)
@@ -248,6 +256,13 @@ class Api(Plugin):
 
     def server_version(self, body: bytes) -> str | None:
         """Parse the version from the reply to one of `version_pages`. None if it is not there."""
+        return None
+
+    def engine(self, request: Request, body: bytes) -> str | None:
+        """Name the inference engine, such as `vllm`, from the reply to `list_models` or to one of `version_pages`.
+
+        Return None unless the reply proves it, since evalkit's advice names that engine's flags.
+        """
         return None
 
     def error_message(self, body: bytes) -> str:

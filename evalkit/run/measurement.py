@@ -170,7 +170,7 @@ def _mixed_workload(
                 )
         if not (settings.model or settings.model_mix):
             target.model = reached.model
-        target.version = target.version or reached.version
+        target.version, target.engine = target.version or reached.version, target.engine or reached.engine
         forced = reached.api_target().force_length
         api_options = None if of_class.api.changed() == config.api.changed() else of_class.api.changed()
         classes[name] = ClassWorkload(

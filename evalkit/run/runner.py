@@ -208,7 +208,8 @@ def describe_run(step: Step, settings: Settings, stored: Mapping[str, Any], reda
     opening, network = step.workload.first().turns[0], target.network
     # The cap describes the run only if the API has not put another in its place.
     capped = request_for(target.api, opening, target.api_target()).max_tokens == opening.max_tokens
-    server = {"server": redactor.text(target.version)} if target.version else {}
+    told = {"server": target.version, "engine": target.engine}
+    server = {name: redactor.text(value) for name, value in told.items() if value}
     aliases = {redactor.text(asked): redactor.text(named) for asked, named in target.aliases.items()}
     system = f"{os.uname().sysname} {os.uname().release}"
     return RunRow(

@@ -246,7 +246,8 @@ class ServerSampleRow(msgspec.Struct, kw_only=True):
     value: float
 
 
-NOT_OVER_TIME = ("gpu_energy", "gpu_count")  # no time series: energy rises in jumps, and gpu_power is its rate
+# These make no time series. Energy rises in jumps, and gpu_power is its rate. A histogram counts a wait after its end.
+NOT_OVER_TIME = ("gpu_energy", "gpu_count", "queue_seconds", "queue_requests", "prefill_seconds", "prefill_requests")
 
 
 def series_name(metric: str, kind: str) -> str:

@@ -99,7 +99,7 @@ def _fields(request: Request) -> dict[str, list[str]]:
 
 
 class Probe:
-    """Checks a target, and fills in its `model`, `context_length`, `version` and `adapted`."""
+    """Checks a target, and fills in its `model`, `context_length`, `version`, `engine` and `adapted`."""
 
     def __init__(
         self, target: TargetServer, given: Collection[str], redactor: Redactor, note: Callable[[str], None]
@@ -154,6 +154,7 @@ class Probe:
             self._find_context(replica, models)
         if not (settings.no_test_connection or target.version):
             self._find_version()
+        self._find_engine()
         for field, other in target.adapted.items():
             self._note(
                 f"The server refuses {field}, so requests " + (f"have {other} instead." if other else "leave it out.")
@@ -207,7 +208,17 @@ class Probe:
             with suppress(*_BAD_PAGE):
                 if not record.failure and (version := self._api.server_version(body)):
                     target.version = version[:100]
+                    target.engine = target.engine or self._api.engine(page, body)
                     return
+
+    def _find_engine(self) -> None:
+        """Take the engine from the list of models. That is fetched for this only from a server that told a version."""
+        target = self._target
+        if target.engine or not (request := self._api.list_models(target.api_target())):
+            return
+        if listing := self._listings.get(0) or (_list_models(target, 0) if target.version else None):
+            with suppress(*_BAD_PAGE):
+                target.engine = self._api.engine(request, listing.body)
 
     def _find_context(self, replica: int, models: Sequence[str]) -> None:
         settings, target = self._settings, self._target

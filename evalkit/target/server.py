@@ -118,6 +118,7 @@ class TargetServer:
         self.model = self.server.model if self.server else settings.model or next(iter(model_mix), None)
         self.context_length: int | None = None
         self.version: str | None = None
+        self.engine = self.server.engine if self.server else None
         self.adapted: dict[str, str | None] = {}  # fields that the server refuses, each with the name sent instead
         self.aliases: dict[str, str] = {}  # the names that its replies give to models that were asked for by another
         self.probe_ids: list[str] = []  # of the probes' replies

@@ -56,6 +56,8 @@ class Metrics:
         self._preemptions_counted = 0
         self.ttft = histogram("time_to_first_token_seconds", "From a request's arrival to its first token.")
         self.gaps = histogram("inter_token_latency_seconds", "Time between the tokens of one choice.")
+        self.queue_time = histogram("request_queue_time_seconds", "From joining the queue to being first scheduled.")
+        self.prefill_time = histogram("request_prefill_time_seconds", "From being first scheduled to the first token.")
         self._parsed = Counter(
             "evalkit:tool_call_parser_invocations",
             "Runs of the tool-call parser: one for each choice of a whole reply, or each delta of a stream.",
@@ -175,6 +177,9 @@ class Service:
                 self.metrics.prompt_tokens.inc(len(prompts[item.index // n].ids))
                 self.metrics.prefix_queries.inc(len(prompts[item.index // n].ids))
                 self.metrics.prefix_hits.inc(item.prefill.cached_tokens)
+            if times := item.times:
+                self.metrics.queue_time.observe(times.scheduled - times.queued)
+                self.metrics.prefill_time.observe(times.first_token - times.scheduled)
             self.metrics.generation_tokens.inc()
             choices -= item.finish_reason is not None
             yield item

@@ -14,6 +14,7 @@ from .json_events import error_message, loads, section
 
 Body = dict[str, Any]
 _VERSION_PAGES = ("/version", "/props", "/api/version", "/server_info")  # of vLLM, llama.cpp, Ollama and SGLang
+_ENGINES_BY_OWNER = {"vllm": "vllm", "sglang": "sglang", "llamacpp": "llama.cpp", "evalkit": "evalkit"}
 
 # Maps the Prometheus metrics of vLLM, SGLang, llama.cpp and the bundled server to one set of names.
 _METRIC_NAMES = {
@@ -36,6 +37,19 @@ _METRIC_NAMES = {
     ),
     ServerMetric("preemptions", "counter"): (
         "vllm:num_preemptions_total sglang:num_retracted_requests_total evalkit:num_preemptions_total"
+    ),
+    # The sum and the count of a histogram, whose ratio is its mean.
+    ServerMetric("queue_seconds", "counter"): (
+        "vllm:request_queue_time_seconds_sum sglang:queue_time_seconds_sum evalkit:request_queue_time_seconds_sum"
+    ),
+    ServerMetric("queue_requests", "counter"): (
+        "vllm:request_queue_time_seconds_count sglang:queue_time_seconds_count evalkit:request_queue_time_seconds_count"
+    ),
+    ServerMetric("prefill_seconds", "counter"): (
+        "vllm:request_prefill_time_seconds_sum evalkit:request_prefill_time_seconds_sum"
+    ),
+    ServerMetric("prefill_requests", "counter"): (
+        "vllm:request_prefill_time_seconds_count evalkit:request_prefill_time_seconds_count"
     ),
     ServerMetric("tokens_in", "counter"): (
         "vllm:prompt_tokens_total sglang:prompt_tokens_total llamacpp:prompt_tokens_total evalkit:prompt_tokens_total"
@@ -107,6 +121,20 @@ class JsonApi(Api):
         version = page.get("version") or page.get("build_info")
         return version if isinstance(version, str) else None
 
+    def engine(self, request: Request, body: bytes) -> str | None:
+        page = loads(body)
+        if request.path.endswith("/models"):
+            owners = {card.get("owned_by") for card in page["data"]}
+            return _ENGINES_BY_OWNER.get(owners.pop()) if len(owners) == 1 else None
+        if request.path.endswith("/api/version"):
+            return "ollama" if page.keys() == {"version"} else None
+        if request.path.endswith("/props"):
+            return "llama.cpp" if "total_slots" in page else None
+        if request.path.endswith("/server_info"):
+            return "sglang" if "mem_fraction_static" in page else None
+        # Other engines have vLLM's /version too, so that page does not prove it.
+        return "evalkit" if str(page.get("version")).startswith("evalkit ") else None
+
     def optional_fields(self) -> Mapping[str, str | None]:
         return {name: other for name, other in self.optional.items() if name not in self.extra_args}
 
@@ -136,7 +164,7 @@ class JsonApi(Api):
             command.append(f"--data-source={launch.data_source}")
         if launch.trust_remote_code:
             command.append("--trust-remote-code")
-        return Server(command, model, memory_gauge="evalkit:gpu_memory_peak_bytes")
+        return Server(command, model, memory_gauge="evalkit:gpu_memory_peak_bytes", engine="evalkit")
 
     def route(self, target: Target) -> str:
         return next((route for route in self.routes if target.path.endswith(route)), self.routes[0])

@@ -72,4 +72,4 @@ class LocalVllm(_Started):
         flags = self._flags()
         if not any("prompt-tokens-details" in flag.replace("_", "-") for flag in flags):
             command.append("--enable-prompt-tokens-details")  # or it does not report its cache hits
-        return Server(command + flags, launch.model)
+        return Server(command + flags, launch.model, engine="vllm")

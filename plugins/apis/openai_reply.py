@@ -10,6 +10,7 @@ from evalkit.plugin import Deltas, Logprob, Parser, Reply
 
 from .json_events import IDLE_EVENTS, error_message, excerpt, loads, message_of
 from .openai_deltas import plain_deltas
+from .server_times import read_metrics, read_timings
 from .tool_calls import Thinking, ToolCalls
 
 _CACHE_COUNTS = ("cache_read_input_tokens", "cache_creation_input_tokens")
@@ -57,6 +58,7 @@ class _Chunk(msgspec.Struct, gc=False):
     prompt_logprobs: Any = None
     error: Any = None
     timings: Any = None  # llama.cpp's
+    metrics: Any = None  # vLLM's
 
 
 _decode = msgspec.json.Decoder(_Chunk).decode
@@ -174,8 +176,10 @@ class OpenAIParser(Parser):
             reply.prompt_token_ids(chunk.prompt_token_ids)
         if usage and isinstance(usage, dict):
             self._read_usage(usage)
-        if isinstance(timings := chunk.timings, dict):
-            reply.usage(drafted=timings.get("draft_n"), accepted=timings.get("draft_n_accepted"))
+        if chunk.timings:
+            read_timings(reply, chunk.timings)
+        if chunk.metrics:
+            read_metrics(reply, chunk.metrics)
 
     def _read_logprobs(self, of_reply: Any, of_prompt: Any) -> None:
         with suppress(AttributeError, TypeError, ValueError):  # an unknown format must not fail the request

@@ -11,6 +11,7 @@ from evalkit.plugin import Audio, Deltas, Image, Message, Reply, Request, Target
 from . import content
 from .json_api import Generating, output_format, whole_number
 from .json_events import Event, JsonParser, NoError, leading, message_of, section
+from .server_times import read_metrics, read_timings
 
 _MIN_OUTPUT_TOKENS = 16  # OpenAI refuses less
 _TEXT = {"response.output_text.delta", "response.refusal.delta"}
@@ -88,6 +89,7 @@ class _Parser(JsonParser):
             response = section(event, "response")
             if not self._has_output:  # some servers give everything in the last event
                 self._output(response)
+            read_timings(self.reply, event.get("timings"))
             self._end(response, kind.removeprefix("response."))
 
     def _call_item(self, item: Event, place: Any, arguments: str) -> None:
@@ -129,6 +131,7 @@ class _Parser(JsonParser):
             cached=section(usage, "input_tokens_details").get("cached_tokens"),
             reasoning=section(usage, "output_tokens_details").get("reasoning_tokens"),
         )
+        read_metrics(self.reply, response.get("metrics"))
         self.identify(response)
         if self._count:
             items = [item for item in response.get("output") or () if item.get("type") == "reasoning"]

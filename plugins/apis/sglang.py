@@ -10,6 +10,7 @@ from evalkit.plugin import Deltas, EvalkitError, Parser, Reply, Request, Target,
 
 from .json_api import Generating, output_format, whole_number
 from .json_events import Count, Event, JsonParser, NoError, leading, message_of, section
+from .server_times import read_meta_info
 
 _SURE_AFTER = 3  # events that extend the previous text before it counts as cumulative; "a", "ab" may be chance
 
@@ -72,6 +73,7 @@ class _Parser(JsonParser):
         if reason := meta.get("finish_reason"):
             name = str(reason.get("type") if isinstance(reason, dict) else reason)
             self.reply.identify(str(meta.get("id") or ""))
+            read_meta_info(self.reply, meta)
             if name == "abort":
                 self.reply.fail(f"the request was aborted: {message_of(reason)}")
             self.reply.finish(name)

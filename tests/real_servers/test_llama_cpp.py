@@ -25,6 +25,8 @@ def test_random_prompts_have_the_asked_length(toy_llama, smol, path, options):
         assert row["prompt_token_source"] == "usage"
         assert row["completion_tokens"] == 4
         assert row["prompt_tokens"] == row["asked_prompt_tokens"]
+        assert row["queue_time"] is None
+        assert 0 < row["prefill_time"] <= row["latency"]
 
 
 def test_its_own_speculation_is_measured_and_is_no_buffer_until_nginx_is_before_it(gguf, tmp_path, monkeypatch):
@@ -47,6 +49,7 @@ def test_its_own_speculation_is_measured_and_is_no_buffer_until_nginx_is_before_
 def test_the_url_alone_is_enough(toy_llama):
     (made,) = evalkit.perf(url=toy_llama, number=3, output_tokens=2)
     assert made.model == "smol"
+    assert made.versions["engine"] == "llama.cpp"
     assert made.prompt_tokens.min == 128
     assert made.prompt_tokens.max == 128
     assert not made.warns("cache_hits")

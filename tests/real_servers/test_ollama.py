@@ -72,6 +72,7 @@ def test_check_fails_context(ollama):
     (found,) = evalkit.check(url=ollama, model="toy", only="context", context_tokens=1000)
     assert (found.result, "read only" in found.evidence) == ("fail", True)
     assert evalkit.show()[0].versions["server"]
+    assert evalkit.show()[0].versions["engine"] == "ollama"
 
 
 def test_needle_shows_where_the_prompt_is_cut(ollama, smol):

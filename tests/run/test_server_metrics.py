@@ -73,6 +73,13 @@ def test_our_own_servers_page(perf):
     assert made.server_metrics["tokens_out"] == {"increase": 300}
     assert made.server_metrics["requests_running"]["max"] == 2
     assert made.server_metrics["requests_waiting"]["max"] > 0
+    assert made.versions["engine"] == "evalkit"
+    for stage, told in (("queue", made.queue_time), ("prefill", made.prefill_time)):
+        assert made.server_metrics[f"{stage}_requests"] == {"increase": told.count} == {"increase": 30}
+        assert made.server_metrics[f"{stage}_seconds"]["increase"] == pytest.approx(30 * told.mean)
+    drawn = [line.get_label() for panel in evalkit.open_results().plot_over_time().axes for line in panel.lines]
+    assert "requests_waiting" in drawn
+    assert not [label for label in drawn if label.endswith(("_seconds", "_requests"))]
 
 
 def test_series_that_appear_late_or_under_two_names(perf, server):
