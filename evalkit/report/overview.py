@@ -1,7 +1,5 @@
 """The labelled lines at the top of one run's summary, for the console and the HTML page."""
 
-from collections.abc import Mapping
-
 from ..analysis.capacity import is_steady
 from ..analysis.run import (
     Conversations,
@@ -15,7 +13,8 @@ from ..analysis.run import (
     load_name,
 )
 from . import scores, slo_verdict
-from .cells import clip, count, number, plural
+from .cells import clip, number, plural
+from .server_line import server_line
 
 
 def _load(run: Run) -> str:
@@ -120,15 +119,6 @@ def _cached(run: Run, cache: PrefixCache) -> str:
     return text
 
 
-def _server(metrics: Mapping[str, Mapping[str, float | None]]) -> str:
-    shown = [
-        f"{name} +{count(stats['increase'])}" if "increase" in stats else f"{name} up to {count(stats['max'])}"
-        for name, stats in metrics.items()
-        if any(stats.values())
-    ]
-    return ", ".join(shown) or "every sample was zero"
-
-
 def overview(run: Run) -> list[tuple[str, str]]:
     """Return the label and the text of each line of a run's overview."""
     counts, version = run.requests, run.versions.get("server")
@@ -160,9 +150,8 @@ def overview(run: Run) -> list[tuple[str, str]]:
     if calls := run.tool_calls:
         valid = f"{calls.valid:,} of {calls.calls:,} calls had valid JSON arguments"
         lines.append(("Tools", f"{calls.replies:,} of {counts.ok:,} replies called a tool; {valid}"))
-    # GPUs and speculative decoding have lines of their own.
-    if metrics := {name: part for name, part in run.server_metrics.items() if not name.startswith(("gpu_", "spec_"))}:
-        lines.append(("Server", _server(metrics)))
+    if server := server_line(run):
+        lines.append(("Server", server))
     if run.speculation:
         lines.append(("Speculation", _speculation(run.speculation)))
     if run.gpu:

@@ -6,11 +6,11 @@ from ..analysis.capacity import is_steady, knees, last_tries, load_of
 from ..analysis.metrics import Metric
 from ..analysis.run import PERCENTILES, SUMMARIZED, Breakdown, Run, Search, load_name
 from . import scores, slo_verdict
-from .cells import clip, count, load_cell, milliseconds, number, percent, short_unit, table_of, without_blanks
+from .cells import aligned, clip, count, load_cell, milliseconds, number, percent, short_unit, table_of, without_blanks
 from .overview import overview
 from .presentation import Facts, Grid, Prose, Section
 
-_MOST_GROUPS = 30
+_MOST_GROUPS, _WIDTH = 30, 80
 _USUAL_STATS = ("mean", "p50", "p90", "p99", "max")
 
 
@@ -64,6 +64,15 @@ def _lowest_attainment(run: Run) -> float | None:
     return min((slo.attainment for slo in results if slo and slo.attainment is not None), default=None)
 
 
+def _queue_column(runs: Sequence[Run]) -> tuple[tuple[str, str], dict[int, str]]:
+    """Return the heading and each run's cell for the server's queue: its mean time, or else its mean length."""
+    times = {run.id: number(run.mean_server_time("queue"), 1e3) for run in runs}
+    if set(times.values()) != {"-"}:
+        return ("Queue", "mean ms"), times
+    lengths = {run.id: count(run.server_metrics.get("requests_waiting", {}).get("mean")) for run in runs}
+    return ("Waiting", "mean"), lengths
+
+
 def runs_table(runs: Sequence[Run], search: Search | None) -> Grid:
     """Return a table with a row for each run, and a mark on the knee or the search's answer."""
     marks = {search.best_run: "best"} if search else dict.fromkeys(knees(runs), "knee")
@@ -73,6 +82,8 @@ def runs_table(runs: Sequence[Run], search: Search | None) -> Grid:
     unit = short_unit(runs[0]) if runs[0].rate else ""
     scored = any(run.accuracy for run in runs)
     has_tasks = scored and len({run.dataset for run in runs}) > 1
+    queue, queue_cells = _queue_column(runs)
+    latency = ("Latency", "p50 ms")
 
     def cells(run: Run) -> dict[tuple[str, str], str]:
         row = {("Run", ""): str(run.id), ("Task", ""): clip(run.dataset, 14) if has_tasks else "-"}
@@ -89,10 +100,11 @@ def runs_table(runs: Sequence[Run], search: Search | None) -> Grid:
         row["Req", "/s"] = "-" if scored else _throughput_cell(run, rates.requests)
         heading = ("Out", "tok/s") if runs[0].generates else ("Inputs", "/s")
         row[heading] = _throughput_cell(run, rates.inputs or rates.output_tokens)
+        row[queue] = "-" if scored else queue_cells[run.id]
         row["TTFT", "p50 ms"] = milliseconds(run.ttft)
         row["TTFT", "p99 ms"] = "-" if scored else milliseconds(run.ttft, "p99")
         row["TPOT", "p50 ms"] = milliseconds(run.tpot)
-        row["Latency", "p50 ms"] = "-" if has_tasks or (sized and judged) else milliseconds(run.latency)
+        row[latency] = "-" if has_tasks or (sized and judged) else milliseconds(run.latency)
         met = _lowest_attainment(run)
         row["SLO", "met %"] = "-" if met is None else slo_verdict.attainment(met)
         missed = {"pass": "", "fail": "FAIL", "inconclusive": "unsure"}[run.slo.outcome if run.slo else "pass"]
@@ -100,8 +112,13 @@ def runs_table(runs: Sequence[Run], search: Search | None) -> Grid:
         row["", ""] = run.status if run.status != "complete" else rerun or missed or marks.get(run.id, "")
         return row
 
-    ordered = sorted(runs, key=load_of) if search else runs
-    return Grid(table_of([cells(run) for run in ordered]), text_columns=())
+    rows = [cells(run) for run in (sorted(runs, key=load_of) if search else runs)]
+    # Latency follows from TTFT and TPOT, so it is the first to go from a table that is too wide.
+    for left_out in ((), (latency,), (queue,), (latency, queue)):
+        table = table_of([row | dict.fromkeys(left_out, "-") for row in rows])
+        if max(map(len, aligned(table))) <= _WIDTH:
+            break
+    return Grid(table, text_columns=())
 
 
 def one_line(run: Run) -> str:
