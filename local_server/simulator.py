@@ -152,7 +152,7 @@ class Simulator(SimulatedModel):
         self._waiting: deque[SimulatedRequest] = deque()
 
     def load(self) -> Load:
-        return Load(len(self._running), len(self._waiting), len(self._running) / self._slots)
+        return Load(len(self._running), len(self._waiting), cache_usage=0.0)
 
     def _start(self, request: SimulatedRequest) -> None:
         self._waiting.append(request)
@@ -200,7 +200,7 @@ class BatchingSimulator(SimulatedModel):
 
     def load(self) -> Load:
         scheduler, kv_tokens = self._scheduler, self._scheduler.profile.kv_tokens
-        usage = scheduler.held_tokens / kv_tokens if kv_tokens else len(scheduler.running) / self._slots
+        usage = scheduler.held_tokens / kv_tokens if kv_tokens else 0.0
         return Load(len(scheduler.running), len(scheduler.waiting), usage, preemptions=scheduler.preemptions)
 
     def _start(self, request: SimulatedRequest) -> None:

@@ -44,7 +44,8 @@ def meets(columns: Rows | OneRow, slos: Sequence[Slo]) -> Any:
     met = (columns["status"] == "ok") & (columns["filtered"] != 1)
     for slo in slos:
         if METRICS[slo.metric].from_due:
-            met = met & (columns[slo.metric] + (0 if slo.statistic else columns["send_delay"]) <= slo.limit)
+            delay = 0 if slo.statistic else np.fmax(columns["send_delay"], 0)  # null in most imported runs
+            met = met & (columns[slo.metric] + delay <= slo.limit)
             continue
         if slo.metric == "itl":
             assert isinstance(columns, Rows)

@@ -96,7 +96,7 @@ def _queue(ok: Rows) -> Backlog:
     """Judge the waits for a first token. A queue that the server can serve empties now and then."""
     if len(ok) < _MIN_ROWS:
         return Backlog.NONE
-    waits, paces = ok["ttft"] + ok["send_delay"], ok.known("tpot")
+    waits, paces = ok["ttft"] + np.nan_to_num(ok["send_delay"]), ok.known("tpot")
     step = float(np.median(paces)) if len(paces) else 0.0
     slack = max(_STEPS_OF_SLACK * step, _SERVICE_TIME_OF_SLACK * service_time(ok), 0.005)
     first, _, third, last = np.array_split(waits, 4)
@@ -115,7 +115,7 @@ def _slows(ok: Rows, least_growth: float) -> bool:
     late = ok.where(np.arange(len(ok)) >= len(ok) // 3)
     if len(late) < _MIN_ROWS:
         return False
-    latencies = late["latency"] + late["send_delay"]
+    latencies = late["latency"] + np.nan_to_num(late["send_delay"])
     first, middle, last = _lows(latencies)  # a backlog lifts even the quickest; a passing burst does not
     unexplained = last - first * _lengthening(late["completion_tokens"])
     is_steep = unexplained > max(least_growth * first, _SLIGHT_OVERLOAD * np.ptp(late["due_time"]) * 2 / 3)

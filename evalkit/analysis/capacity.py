@@ -61,6 +61,14 @@ def by_load(runs: Sequence[Run]) -> dict[tuple[float, int, float], list[Run]]:
     return loads
 
 
+def first_to_miss(runs: Sequence[Run]) -> Run | None:
+    """Return the run at the lightest load that missed its SLO, above any that passed. It shows what sets the limit."""
+    tries = last_tries(runs)
+    passed = max((load_of(run) for run in tries if run.passed), default=None)
+    missed = [run for run in runs if run.slo and run.slo.missed and (passed is None or load_of(run) >= passed)]
+    return min(reversed([run for run in missed if run in tries] or missed), key=load_of, default=None)
+
+
 def knees(runs: Sequence[Run]) -> list[int]:
     """Return the ids of the runs at which throughput saturates, for each workload of a sweep."""
     usable = [run for run in runs if run.latency and reached_its_load(run)]

@@ -9,10 +9,10 @@ import msgspec
 import numpy as np
 
 from . import intervals
-from .capacity import Capacity, capacity_at_load, load_of, may_take_more
+from .capacity import Capacity, capacity_at_load, first_to_miss, load_of, may_take_more
 from .comparison.gate import DRIFT, more_loops
 from .comparison.sides import Side
-from .run import JsonStruct, Run, describe_load
+from .run import JsonStruct, Limit, Run, describe_load
 from .run_data import RunData
 from .verdict import Decision, Reason, Verdict, decide
 
@@ -45,6 +45,8 @@ class Entry(JsonStruct, frozen=True, kw_only=True):
     run: int | None = None  # at that load
     runs: list[int] = []
     may_take_more: bool = False  # it passed the highest load that was tried
+    cause: str | None = None  # of the misses at the lightest load that missed the SLO
+    limit: Limit | None = None  # that made requests queue there
     kl: float | None = None
     score: float | None = None
     log: str | None = None  # its end, if the server failed
@@ -202,6 +204,7 @@ def entry(name: str, best: Capacity | None, tried: Sequence[Run], stored: Sequen
         return _missed(name, tried, gpus)
     last, ids = best.runs[-1], {run.id for run in best.runs}
     speeds = [1 / run.tpot.p50 for run in best.runs if run.tpot and run.tpot.p50]
+    missed = first_to_miss(tried)
     return Entry(
         name=name,
         status=RANKED,
@@ -217,6 +220,8 @@ def entry(name: str, best: Capacity | None, tried: Sequence[Run], stored: Sequen
         rate_unit=last.rate_unit,
         run=last.id,
         may_take_more=may_take_more(best, tried),
+        cause=missed.cause_of_miss if missed else None,
+        limit=missed.explanation.limit if missed and missed.explanation else None,
         score=last.accuracy.score if last.accuracy else None,
     )
 

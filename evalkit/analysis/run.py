@@ -293,6 +293,52 @@ class Speculation(JsonStruct, frozen=True):
     tokens_per_step: float | None  # with the one that the model adds to each draft
 
 
+class Limit(JsonStruct, frozen=True):
+    """The limit that made requests queue: the most sequences at once, or the tokens of the KV cache."""
+
+    kind: Literal["sequences", "kv_cache"]
+    value: int
+    is_ambiguous: bool = False  # the requests were so alike that a KV cache for that many would look the same
+
+
+class SlowWaits(JsonStruct, frozen=True):
+    """A run's slow TTFTs, or its slow gaps, with the evidence for their first cause."""
+
+    count: int
+    total: int  # slow or not
+    slos: list[str]  # that they are beyond; none if they are the slowest 5%
+    mean: float
+    cause: str  # that took the most of their time
+    mostly_by_it: int  # how many of them it took the most of
+    p99_without_it: float | None = None
+    prompt_tokens: int | None = None  # typically: their own if the cause is `prefill`, else the longest in their way
+    streaming: int | None = None  # how many requests typically were, as they ended
+
+
+class Holder(JsonStruct, frozen=True):
+    """A part of a run that holds most of its slow TTFTs or gaps."""
+
+    wait: str  # ttft or itl
+    column: str  # replica, traffic_class, or prompt_tokens
+    value: str | int  # of prompt_tokens, the fewest
+    of_slow: float  # the fraction of the slow ones that it has
+    of_all: float
+
+
+class Explanation(JsonStruct, frozen=True):
+    """Why a run's slow requests were slow. docs/explain.md has the method."""
+
+    ttft: dict[str, float]  # each cause's fraction of the slow TTFTs' time; empty if the rows have none
+    itl: dict[str, float]  # the same of the slow gaps
+    limit: Limit | None
+    slow: dict[str, SlowWaits]  # by ttft and itl, the one that matters more first
+    holders: list[Holder]
+    stalls: list[float]  # the seconds of the longest
+    queue_time: float | None  # a request's mean wait to be admitted, for any reason
+    source: Literal["server_times", "server_metrics", "inference"]  # of queue and prefill times
+    unseen: list[str]  # what the rows cannot show
+
+
 class ClassResult(Breakdown, frozen=True):
     """The metrics of one class of traffic, with its SLO result."""
 
@@ -377,6 +423,7 @@ class Run(JsonStruct, frozen=True):
     by_reply_model: list[Breakdown] = []  # if they name several
     finish_reasons: dict[str, int] = {}
     repetition: float | None = None  # the median number of times that a reply's end repeats itself
+    explanation: Explanation | None = None
     queue_time: Statistics | None = None  # this and the next are the server's own, where its replies tell them
     prefill_time: Statistics | None = None
 
@@ -402,6 +449,13 @@ class Run(JsonStruct, frozen=True):
         """The SLO result of each class of traffic; or without classes, the run's own under an empty name."""
         by_class = {name: part.slo for name, part in self.by_class.items() if part.slo}
         return by_class or ({"": self.slo} if self.slo else {})
+
+    @property
+    def cause_of_miss(self) -> str | None:
+        """What took most of the time of the waits that missed its SLO; None if it met that, or missed otherwise."""
+        waits = next(iter(self.explanation.slow.values()), None) if self.explanation else None
+        is_by_waits = self.slo and self.slo.missed and waits and (waits.slos or self.slo.queue_growing)
+        return waits.cause if waits and is_by_waits else None
 
     @property
     def generates(self) -> bool:
@@ -439,6 +493,7 @@ class Search(JsonStruct, frozen=True):
     rate_unit: str | None = None
     request_rate: float | None = None  # at `best`, in a search on rate or speed
     limited_by: list[str] = []  # the classes of traffic that failed at the next load
+    cause: str | None = None  # of the misses at that load
 
 
 # The metrics that a run has statistics of.

@@ -9,6 +9,7 @@ import msgspec
 
 from ..store.rows import ServerSampleRow, StallRow
 from .accuracy import Scores
+from .explanation import Subject
 from .rows import Rows
 from .run import SUMMARIZED, Run, Throughput
 from .timeline import Spike, Windows, spikes, windows
@@ -33,7 +34,12 @@ class RunData:
 
     @cached_property
     def spikes(self) -> list[Spike]:
-        return spikes(self.windows, self.stalls) if self.windows else []
+        return spikes(self.windows) if self.windows else []
+
+    @property
+    def subject(self) -> Subject:
+        """It, for dividing its waits among their causes."""
+        return Subject(self.run, self.rows, self.config, self.stalls)
 
     @property
     def interleaved(self) -> str | None:

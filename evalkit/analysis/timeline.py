@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..store.rows import NOT_OVER_TIME, ServerSampleRow, StallRow, series_name
+from ..store.rows import NOT_OVER_TIME, ServerSampleRow, series_name
 from .rows import Rows
 from .summary.server_metrics import series_of
 from .values import Floats
@@ -25,8 +25,6 @@ _TIMES_THE_USUAL = 3
 _LEAST_RISE = 0.2  # of a wait in seconds, and of errors as a fraction of the requests that ended
 _LEAST_ERRORS = 3
 _LEAST_CALM_WINDOWS = 4
-_LEAST_MOVE = 1.5  # as a factor
-_COMPANIONS = ("in_flight", "throughput.output_tokens", "prompt_tokens.mean")
 
 
 @dataclass(frozen=True)
@@ -175,7 +173,7 @@ def windows(rows: Rows, samples: Sequence[ServerSampleRow] = ()) -> Windows | No
 
 
 class Move(NamedTuple):
-    """A series' usual value, and the one that it reached in a spike."""
+    """A wait's usual p99, and the longest that it reached in a spike."""
 
     name: str
     usual: float
@@ -183,14 +181,12 @@ class Move(NamedTuple):
 
 
 class Spike(NamedTuple):
-    """A stretch in which waits or errors stood far above the usual, with what else moved then."""
+    """A stretch in which waits or errors stood far above the usual."""
 
     start: float  # in seconds from the first request
     end: float
-    waits: list[Move]  # each from its usual p99 to its longest
+    waits: list[Move]  # the longest last
     errors: int
-    moved: list[Move]
-    client_stalled: float  # for how many of its seconds
     lasted: bool  # to the run's end
 
 
@@ -246,45 +242,18 @@ def _episodes(windows: Windows) -> Iterator[_Episode]:
             yield _Episode(first, last, None)
 
 
-def _moved(name: str, values: Floats, first: int, last: int) -> Move | None:
-    """Return how a series moved in a spike. The first window and the last are left out, as the load fills there."""
-    calm = np.concatenate([values[1:first], values[last + 2 : -1]])
-    during = values[max(first, 1) : min(last + 1, len(values) - 1)]
-    calm, during = calm[~np.isnan(calm)], during[~np.isnan(during)]
-    if len(calm) < _LEAST_CALM_WINDOWS or not len(during):
-        return None
-    low, usual, high = np.percentile(calm, [5, 50, 95]).tolist()
-    if during.min() * _LEAST_MOVE < low:
-        return Move(name, usual, float(during.min()))
-    if during.max() > high * _LEAST_MOVE:
-        return Move(name, usual, float(during.max()))
-    return None
-
-
-def _stalled(stalls: Sequence[StallRow], begin: float, end: float) -> float:
-    """Return the seconds of a stretch for which the worst affected worker was stalled."""
-    totals: dict[int, float] = {}
-    for stall in stalls:
-        overlap = min(end, stall.time + stall.seconds) - max(begin, stall.time)
-        totals[stall.worker] = totals.get(stall.worker, 0.0) + max(0.0, overlap)
-    return max(totals.values(), default=0.0)
-
-
-def _spike(windows: Windows, stalls: Sequence[StallRow], episodes: Sequence[_Episode]) -> Spike:
+def _spike(windows: Windows, episodes: Sequence[_Episode]) -> Spike:
     first, last = episodes[0].first, max(episode.last for episode in episodes)
     start, end = float(windows.starts[first]), float(windows.starts[last] + windows.width)
     waits = sorted((episode.wait for episode in episodes if episode.wait), key=lambda wait: wait.reached)
-    companions = {name: windows.series[name] for name in _COMPANIONS} | windows.server
-    moved = [move for name, values in companions.items() if (move := _moved(name, values, first, last))]
     errors = int(windows.series["errors"][first : last + 2].sum())
-    stalled = _stalled(stalls, windows.origin + start, windows.origin + end)
     longest = list({wait.name: wait for wait in waits}.values())
     later = np.concatenate([windows.tails[wait.name][last + 1 :] for wait in longest] or [windows.starts[last + 1 :]])
     lasted = bool(np.isnan(later).all()) and last - first >= _LEAST_CALM_WINDOWS
-    return Spike(start, end, longest, errors, moved, stalled, lasted)
+    return Spike(start, end, longest, errors, lasted)
 
 
-def spikes(windows: Windows, stalls: Sequence[StallRow] = ()) -> list[Spike]:
+def spikes(windows: Windows) -> list[Spike]:
     """Return a run's spikes in the order of time. Episodes that touch one another are one spike."""
     groups: list[list[_Episode]] = []
     reach = -math.inf
@@ -293,4 +262,4 @@ def spikes(windows: Windows, stalls: Sequence[StallRow] = ()) -> list[Spike]:
             groups.append([])
         groups[-1].append(episode)
         reach = max(reach, episode.last)
-    return [_spike(windows, stalls, group) for group in groups]
+    return [_spike(windows, group) for group in groups]

@@ -8,6 +8,8 @@ import numpy as np
 
 from ..analysis.comparison import Comparison
 from ..analysis.comparison.shifts import History
+from ..analysis.explanation.waits import by_request
+from ..analysis.run import CAUSES
 from ..commands import load
 from ..commands.base import calling
 from ..commands.history.result import HistoryResult
@@ -22,6 +24,8 @@ from ..results.selection import Finder, Which
 from ..results.summaries import data_of, summaries_of
 from ..store.rows import RunRow
 from ..store.store import Store
+
+_CAUSE_COLUMNS = ["run_id", "seq", "wait", "slow", "count", "seconds", *CAUSES]
 
 
 def running(command: str, options: Mapping[str, Any]) -> Runs:
@@ -79,6 +83,10 @@ class Results:
         """Return a repeated benchmark over time. The keywords are the flags of `evalkit history`."""
         return cast(HistoryResult, self._run("history", name=name, threshold=threshold, metric=metric)).history
 
+    def explain(self, *runs: Which) -> Runs:
+        """Return stored runs, each with its `explanation`. `judgement.message` says why the slow requests were slow."""
+        return self._run("explain", runs=[os.fspath(w) if isinstance(w, os.PathLike) else str(w) for w in runs])
+
     def _run(self, command: str, **options: Any) -> Runs:
         return running(command, options | {"db": self._finder.location})
 
@@ -122,6 +130,13 @@ class Results:
             frames or [pandas.DataFrame(columns=["run_id", "seq", "position", "itl"])], ignore_index=True
         )
 
+    def causes(self, run: Which | None = None) -> Any:
+        """Return the seconds of each request's waits by cause: a row for its TTFT, its slow gaps and its other gaps."""
+        pandas, (store, ids) = _pandas(), self._ids(run)
+        parts = [pandas.DataFrame(part) for run_id in ids for part in by_request(data_of(store, run_id).subject)]
+        frame = pandas.concat(parts or [pandas.DataFrame()]).reindex(columns=_CAUSE_COLUMNS)
+        return frame.sort_values(["run_id", "seq"], kind="stable", ignore_index=True)
+
     def _chosen(self, run: Which | None) -> tuple[Store, Sequence[RunRow]]:
         if run is None:
             return self._finder.store, self._finder.store.runs()
@@ -158,7 +173,7 @@ class Results:
         return _charts().distributions([s for which in runs or ["latest"] for s in self._finder.select(which).data])
 
     def plot_requests(self, run: Which = "latest") -> Any:
-        """Draw a bar for each request."""
+        """Draw a bar for each request, with each wait in the colour of its cause."""
         selection = self._finder.select(run)
         return _charts().requests(data_of(selection.store, selection.ids[-1]))
 

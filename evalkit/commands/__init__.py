@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 TOPICS = {
     "Measure speed and capacity": {
         "perf": "Load-test a server, or find the highest load within an SLO",
+        "explain": "Say why a stored run's slow requests were slow",
         "tune": "Find the server settings with the most goodput per GPU",
     },
     "Test correctness": {
@@ -27,7 +28,7 @@ TOPICS = {
         "show": "Show a stored run's results or settings",
         "report": "Write an HTML report",
         "export": "Write runs to a table, a database or a tracker",
-        "import": "Read runs from another database, or from evalscope",
+        "import": "Read runs from another database, another tool or a table",
     },
     "Other": {
         "serve": "Serve a Hugging Face model, or a simulated one",

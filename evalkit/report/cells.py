@@ -102,6 +102,11 @@ def plural(amount: int, noun: str) -> str:
     return f"1 {noun}" if amount == 1 else f"{amount:,} {noun}s"
 
 
+def listed(parts: Sequence[str]) -> str:
+    """Return some words as in `a, b and c`."""
+    return f"{', '.join(parts[:-1])} and {parts[-1]}" if len(parts) > 1 else parts[0]
+
+
 def kl_text(kl: float) -> str:
     """Return a KL divergence with two digits. Anything under 0.0001 is only rounding."""
     return f"{kl:.2g}" if kl >= 1e-4 or not kl else "<0.0001"

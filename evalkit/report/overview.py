@@ -12,7 +12,7 @@ from ..analysis.run import (
     Throughput,
     load_name,
 )
-from . import scores, slo_verdict
+from . import explanation, scores, slo_verdict
 from .cells import clip, number, plural
 from .server_line import server_line
 
@@ -164,5 +164,7 @@ def overview(run: Run) -> list[tuple[str, str]]:
         lines.append(("Precision", _precision(run.precision)))
     if run.slo:
         lines.append(("SLO", slo_verdict.verdict(run)))
+        if run.cause_of_miss:
+            lines.append(("Why", f"{explanation.why(run)} See `evalkit explain {run.id}`."))
         lines.append(("Goodput", "unknown" if run.goodput is None else f"{number(run.goodput)} requests/s"))
     return lines

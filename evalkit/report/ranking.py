@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 
+from ..analysis.capacity import first_to_miss
 from ..analysis.ranking import DROPPED, FAILED, MISSED, NOT_RUN, REJECTED, Entry, Ranking
+from ..analysis.run import load_name
 from ..analysis.sizing import Sizing
 from .cells import clip, kl_text, load_cell, number, percent, table_of
+from .explanation import why
 from .presentation import Chart, Curve, Grid, Prose, Section
 
 _WORDS = {DROPPED: "dropped", REJECTED: "rejected", MISSED: "no pass", FAILED: "failed", NOT_RUN: "not run"}
@@ -38,6 +41,9 @@ def ranking_sections(ranking: Ranking, curves: Sequence[Curve]) -> list[Section]
     sections = [Section("", [_table(ranking), *([Prose(f"The SLO is {', '.join(slo)}.", "note")] if slo else [])])]
     if any(entry.run for entry in ranking.ranking):
         sections.append(Section("Throughput against each user's speed", [Chart("pareto", curves, _PARETO)]))
+    missed = [(curve.name, run) for curve in curves if (run := first_to_miss(curve.runs)) and run.cause_of_miss]
+    whys = [f"{clip(name, 200)} misses the SLO at {load_name(run)}: {why(run)}" for name, run in missed]
+    sections.append(Section("", [Prose(text, "note") for text in whys]))
     for text, log in _footnotes(ranking):
         lines = [f"| {clip(line, 200)}" for line in (log or "").splitlines()[-_LOG_LINES:] if line.strip()]
         sections.append(Section("", [Prose(text, "note"), *([Prose("\n".join(lines), "verbatim")] if lines else [])]))

@@ -15,6 +15,7 @@ from ..analysis.run import (
     Accuracy,
     Conversations,
     Counts,
+    Explanation,
     Gpu,
     PrefixCache,
     Run,
@@ -54,6 +55,7 @@ _NESTED: tuple[Any, ...] = (
     Conversations,
     Gpu,
     Speculation,
+    Explanation,
 )
 _RUN_TYPES = get_type_hints(Run)
 # What a spreadsheet would run: these signs, also in full width, after any white space or control codes.

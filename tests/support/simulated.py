@@ -33,7 +33,7 @@ def stored(requests, stalls=(), **run):
     table = Rows.of(len(values), [values] if values else [])
     row = RunRow(**{"clock": "kernel", "status": "complete", "id": 1, "kind": "perf"} | run)
     stalled = [StallRow(worker=worker, time=at, seconds=seconds) for worker, at, seconds in stalls]
-    return RunData(summarize(row, table, stalled), table, run.get("config", {}))
+    return RunData(summarize(row, table, stalled), table, run.get("config", {}), stalls=stalled)
 
 
 def summary(requests, stalls=(), **run):

@@ -124,6 +124,8 @@ def _doubts(pairs: Sequence[_Pair], every: Sequence[RunData]) -> list[str]:
         doubts.append("The loads differ, so the timings are not alike.")
     if any((a[0].run.kind == "imported") != (b[0].run.kind == "imported") for a, b in pairs):
         doubts.append("One side is imported, and its tool defines TTFT and the gaps differently.")
+    elif any(a[0].config.get("tool") != b[0].config.get("tool") for a, b in pairs):
+        doubts.append("The two sides come from different tools, which define TTFT and the gaps differently.")
     if any(_chunks_differ(a[0].run, b[0].run) for a, b in pairs):
         doubts.append("The two sides put different numbers of tokens in a chunk, so their ITLs differ. Go by TPOT.")
     used = {id(stored) for pair in pairs for side in pair for stored in side}

@@ -12,12 +12,14 @@ from .. import intervals, warnings
 from ..accuracy import Scores, accuracy
 from ..attainment import all_of, goodput, judge
 from ..backlog import has_conversations
+from ..explanation import Subject, explain
 from ..rows import Rows
 from ..run import SUMMARIZED, PrefixCache, Resume, Run, ToolCalls, rate_unit
 from ..warnings.evidence import Evidence
 from . import server_metrics, throughput, totals
 
 _MOST_TALLIED = 100
+_EXPLAINED = ("perf", "eval", "imported")
 _FROM_ROW = (
     *("id", "invocation_id", "step", "repeat", "name", "kind", "status", "stop_reason", "started_at", "api", "url"),
     *("model", "dataset", "workload_hash", "concurrency", "rate", "input_tokens", "output_tokens"),
@@ -118,6 +120,8 @@ def summarize(
         finish_reasons=_tally(measured["finish_reason"]),
         repetition=float(np.median(repetitions)) if len(repetitions) else None,
     )
+    if run.kind in _EXPLAINED:
+        summary = replace(summary, explanation=explain(Subject(summary, rows, config, stalls)))
     if isinstance(requested := config.get("precision"), float):
         return replace(summary, precision=intervals.precision_of(summary, ok, requested))
     return summary
@@ -131,6 +135,7 @@ def flatten(run: Run) -> Iterator[MetricRow]:
         f"by_class.{name}.{key}": value for name, part in document["by_class"].items() for key, value in part.items()
     }
     nested["conversations.duration"] = (document["conversations"] or {}).get("duration")
+    nested |= {f"explanation.{key}": (document["explanation"] or {}).get(key) for key in ("ttft", "itl", "limit")}
     accuracy = document["accuracy"] or {}
     sampling = accuracy.get("sampling") or {}
     nested |= {f"accuracy.other_scores.{name}": mean for name, mean in accuracy.get("other_scores", {}).items()}

@@ -44,6 +44,8 @@ def part_of(whole: Throughput, ok: Rows, of: Rows) -> Throughput:
 
 def of_run(run: RunRow, rows: Rows, has_conversations: bool) -> tuple[Throughput, bool]:
     """Return a run's throughput, and whether that is of a steady stretch."""
+    if not len(rows.known("start_time")):  # another tool's file may tell only how long the whole run took
+        return overall_throughput(rows, (run.config or {}).get("wall_time")), False
     if not (steady := steady_throughput(rows, run.rate is not None)):
         seconds, duration = rows.measured.span, (run.config or {}).get("duration")
         if seconds and duration and has_conversations and _ended_in_pauses(run, rows):

@@ -200,7 +200,7 @@ def few_samples(e: Evidence) -> str | None:
 
 def not_built_up(e: Evidence) -> str | None:
     """Warn that an open loop was too short to show whether a backlog grows."""
-    if not (e.run.rate and len(e.ok)) or e.backlog is Backlog.GROWING:
+    if not (e.run.rate and len(e.ok.known("due_time"))) or e.backlog is Backlog.GROWING:
         return None
     needed, loaded = backlog.seconds_needed(e.rows), backlog.seconds_loaded(e.rows)
     if loaded < needed:

@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...analysis.capacity import Capacity, capacity, has_one_workload, is_sweep, knees
+from ...analysis.capacity import Capacity, capacity, first_to_miss, has_one_workload, is_sweep, knees
 from ...analysis.run import Run, Search, load_name
 from ...analysis.sizing import sizing
 from ...analysis.verdict import Verdict
 from ...config.output import assumed_by
 from ...config.stored import rate_search
-from ...report import scores, slo_verdict
+from ...report import explanation, scores, slo_verdict
 from ...report.cells import clip, number, percent, work, work_unit
 from ...report.overview import workload
 from ...report.presentation import Block, Chart, Curve, Presentation, Prose, Section
@@ -64,6 +64,8 @@ class LoadResult(Runs):
     def _table(self) -> Section:
         notes = [f"Run {r.id}: {text}." for r in self if r.accuracy and (text := scores.footnote(r.accuracy))]
         notes += [f"Run {run.id}: {slo_verdict.verdict(run)}." for run in self if run.slo and not run.slo.passed]
+        if not self.search and (missed := first_to_miss(self)) and missed.cause_of_miss:
+            notes.append(f"Why, in run {missed.id}: {explanation.why(missed)} See `evalkit explain {missed.id}`.")
         notes.append(f"{throughput_note(self)} `evalkit show RUN` gives one run in full.")
         servers: dict[str, list[str]] = {}
         for run in self:

@@ -1,22 +1,34 @@
 """Charts of a run's requests. Each stays small however many there are."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
+from ...analysis.explanation.waits import spans
 from ...analysis.metrics import METRICS
-from ...analysis.run import load_name
+from ...analysis.rows import Mask
+from ...analysis.run import CAUSES, load_name
 from ...analysis.run_data import RunData
 from ...analysis.timeline import Windows, origin
 from ...analysis.values import Floats
 from ..cells import clock, tags_text, work_unit
-from ..spikes import server_unit
+from ..explanation import LABELS
 from .canvas import COLOURS, GREY, RED, as_label, legend_below, new_figure
 
-_MOST_BARS, _MOST_CURVES = 160, 16
+_MOST_BARS, _MOST_CURVES, _MOST_SPANS = 160, 16, 2000
+_CAUSE_COLOURS = {  # ordinary steps come first, since the other causes are drawn over a reply
+    "batch": "#a9c7e8",
+    "queue": COLOURS[1],
+    "prefill": COLOURS[2],
+    "other_prefill": COLOURS[3],
+    "preemption": "#5b3fb5",
+    "stall": "#8c510a",
+    "client": "#d4c21a",
+    "unexplained": "#66707c",
+}
 
 
 def distributions(runs: Sequence[RunData]) -> Figure:
@@ -49,38 +61,62 @@ def distributions(runs: Sequence[RunData]) -> Figure:
     return figure
 
 
+def _bars(stored: RunData, drawn: Mask) -> Iterator[tuple[str, str, Floats]]:
+    """Yield the label, the colour, and the requests, begins and ends of each kind of bar, the lowest layer first."""
+    rows = stored.rows.where(drawn)
+    seq, start, end, ok = rows["seq"], rows["start_time"], rows["end_time"], rows["status"] == "ok"
+    first, measured = np.where(np.isnan(rows["ttft"]), end, start + rows["ttft"]), ok & (rows["warmup"] == 0)
+    yield "warm-up", f"{GREY}70", np.array([seq, start, end])[:, ok & ~measured]
+    yield "failed or cancelled", RED, np.array([seq, start, end])[:, ~ok]
+    explained = drawn.copy()
+    explained[drawn] = measured
+    waits = spans(stored.subject, explained)
+    plain = {
+        "batch": np.array([seq, first, end])[:, measured & (end > first)],
+        "client": np.array([seq, start - rows["send_delay"], start])[:, measured & (rows["send_delay"] > 0.005)],
+        "unexplained": np.array([seq, start, first])[:, measured & ~np.isin(seq, waits.seq)],
+    }
+    longest = np.argsort(waits.begins - waits.ends)[:_MOST_SPANS]
+    for cause, colour in _CAUSE_COLOURS.items():
+        parts = np.array(waits[:3])[:, longest[waits.causes[longest] == CAUSES.index(cause)]]
+        yield LABELS[cause], colour, np.hstack([plain.get(cause, np.empty((3, 0))), parts])
+
+
 def requests(stored: RunData) -> Figure:
-    """Draw a bar for each request, or for an even sample of them."""
-    figure, (panel,) = new_figure(1, 1, 3.2)
-    rows = stored.rows.where(~np.isnan(stored.rows["start_time"]))
-    step = max(1, -(-len(rows) // _MOST_BARS))
-    if len(rows):
-        zero, rows = origin(rows), rows.where(np.arange(len(rows)) % step == 0)
-        start, end, ok = rows["start_time"] - zero, rows["end_time"] - zero, rows["status"] == "ok"
-        first, measured = np.where(np.isnan(rows["ttft"]), end, start + rows["ttft"]), ok & (rows["warmup"] == 0)
-        for label, colour, chosen, left, right in (
-            ("warm-up", GREY, ok & ~measured, start, end),
-            (
-                "waiting to be sent",
-                COLOURS[3],
-                measured & (rows["send_delay"] > 0.005),
-                start - rows["send_delay"],
-                start,
-            ),
-            ("to first output", COLOURS[1], measured, start, first),
-            ("streaming", COLOURS[0], measured & (end > first), first, end),
-            ("failed or cancelled", RED, ~ok, start, end),
-        ):
-            if chosen.any():
-                width = float(np.clip(140 / len(rows), 0.9, 6))
-                panel.hlines(rows["seq"][chosen], left[chosen], right[chosen], colour, linewidth=width, label=label)
-        panel.legend(frameon=False, fontsize=8, loc="lower right")
+    """Draw a bar for each request, or for an even sample of them, with each wait in the colour of its cause."""
+    figure, (panel,) = new_figure(1, 1, 4.2)
+    is_sent = ~np.isnan(stored.rows["start_time"])
+    step = max(1, -(-int(is_sent.sum()) // _MOST_BARS))
+    if is_sent.any():
+        drawn, zero = is_sent & ((is_sent.cumsum() - 1) % step == 0), origin(stored.rows)
+        width = float(np.clip(170 / drawn.sum(), 1.1, 6))
+        for label, colour, (seq, begins, ends) in _bars(stored, drawn):
+            if len(seq):
+                panel.hlines(seq, begins - zero, ends - zero, colour, linewidth=width, label=label)
+        for line in panel.legend(frameon=False, fontsize=8, loc="upper left").get_lines():
+            line.set_linewidth(5)
     panel.set(xlabel="seconds", ylabel=f"request (one in {step:,})" if step > 1 else "request")
     return figure
 
 
 _LINES = {"p50": ("-", COLOURS[0]), "p99": ("-", COLOURS[1]), "max": (":", COLOURS[1]), "failed": ("-", RED)}
 _CLOCK_FROM = 600  # seconds
+_SERVER_UNITS = {
+    **dict.fromkeys(["requests_running", "requests_waiting"], (1.0, "requests")),
+    **dict.fromkeys(["cache_usage", "gpu_utilization", "spec_acceptance"], (100.0, "%")),
+    **dict.fromkeys(["tokens_in", "prefix_hits", "prefix_queries"], (1.0, "prompt tokens/s")),
+    **dict.fromkeys(["tokens_out", "spec_drafted", "spec_accepted"], (1.0, "output tokens/s")),
+    "spec_drafts": (1.0, ""),  # the others say it better
+    "spec_length": (1.0, "tokens a step"),
+    "gpu_power": (1.0, "W"),
+    "gpu_memory": (2.0**-30, "GiB"),
+}
+
+
+def _server_unit(series: str) -> tuple[str, float, str]:
+    """Return a server's series' metric, the factor to what is shown, and its unit, or none if it is not shown."""
+    metric = series.removeprefix("server.").removesuffix("_per_second")
+    return metric, *_SERVER_UNITS.get(metric, (1.0, "per second" if series.endswith("_per_second") else "value"))
 
 
 class _Panel(NamedTuple):
@@ -98,7 +134,7 @@ def _panels(stored: RunData, windows: Windows) -> list[_Panel]:
     panels.append(_Panel("requests", load))
     by_unit: dict[str, dict[str, Floats]] = {}
     for name, values in windows.server.items():
-        label, scale, unit = server_unit(name)
+        label, scale, unit = _server_unit(name)
         if unit and np.nan_to_num(values).any():
             by_unit.setdefault(unit, {})[as_label(label)] = values * scale
     return panels + [_Panel(f"server ({unit})", lines) for unit, lines in by_unit.items()]

@@ -6,10 +6,11 @@ It doubles the load until a probe fails, bisects, confirms the answer with a lon
 import math
 from itertools import count
 
-from ...analysis.run import FLATTERED, Run, Search
+from ...analysis.capacity import first_to_miss
+from ...analysis.run import FLATTERED, Run, Search, load_name
 from ...analysis.slo import requests_to_confirm
 from ...config.settings import PerfSettings
-from ...report import slo_verdict
+from ...report import explanation, slo_verdict
 from ..loads import load_for, reachable_concurrency
 from ..step import Step
 from ..workers import most_concurrency
@@ -256,6 +257,9 @@ def _result(probes: Probes, *, finished: bool, below: float | None = None, had_a
             cure = ": leave out --number and --duration to have longer runs confirm it" if probes.user_sized else ""
             message += f" It is not confirmed{cure}."
         message += _ABOUT_THE_LIMIT[limit]
+    missed = first_to_miss([*probes.passed.values(), *probes.failed.values()]) if limit == "server" else None
+    if missed and missed.cause_of_miss:
+        message += f" What limits it: at {load_name(missed)}, {explanation.why(missed)}"
     return Search(
         variable=probes.settings.search or "",
         best=best,
@@ -267,6 +271,7 @@ def _result(probes: Probes, *, finished: bool, below: float | None = None, had_a
         rate_unit=probes.runs[-1].rate_unit if probes.runs and probes.by_rate else None,
         request_rate=request_rate,
         limited_by=limiting,
+        cause=missed.cause_of_miss if missed else None,
     )
 
 

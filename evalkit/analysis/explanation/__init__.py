@@ -1,0 +1,125 @@
+"""Why a run's slow requests were slow: their time by cause, from the rows alone. docs/explain.md has the method."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from ..run import Explanation, Limit, SlowWaits
+from ..values import Floats
+from .costs import lengths_vary
+from .gaps import LEAST_STALL, STALL, UNEXPLAINED
+from .limits import Queueing
+from .slow import Slow, holders, slow_waits
+from .streams import first_token_delays
+from .stretches import Stretch, Subject, stretches
+from .tally import Tally, weighted_quantile
+
+__all__ = ["Subject", "explain"]
+
+_SAMPLE = 50_000  # waits, for a percentile without a cause
+_MOST_STALLS = 10
+_USUAL = {"ttft": "prefill", "itl": "batch"}  # the cause of each wait on a server with nothing wrong
+_DOUBTFUL = 0.25
+
+
+def _limit(found: Sequence[Queueing]) -> Limit | None:
+    """Return the limit that held requests for longest. Stretches and replicas each show their own."""
+    if not found:
+        return None
+    kind = max(found, key=lambda one: sum(other.seconds for other in found if other.kind == one.kind)).kind
+    values, seconds = np.array([(one.value, one.seconds) for one in found if one.kind == kind]).T
+    is_ambiguous = all(one.is_ambiguous for one in found if one.kind == kind)
+    return Limit(kind, round(weighted_quantile(values, seconds, 0.5)), is_ambiguous)
+
+
+def _stalls(stretch: Stretch) -> list[float]:
+    """Return the seconds of each stall that began while its core was being sent, or after the run's last request."""
+    activity, sent = stretch.first_tokens.activity, stretch.streams.sent
+    later = sent[sent > sent[stretch.core].max()].min(initial=np.inf)
+    is_own = (sent[stretch.core].min() <= activity.begins) & (activity.begins < later)
+    seconds: list[float] = activity.amounts[STALL][is_own & (activity.amounts[STALL] >= LEAST_STALL)].tolist()
+    return seconds
+
+
+def _importance(slow: Slow, delays: Floats) -> Floats:
+    """Return each request's claim to be looked at: a third each for being one, for its slow TTFT and its slow gaps."""
+    claims = (slow.counted * 1.0, np.where(slow.ttft, delays, 0), slow.gaps[1])
+    return sum((claim / claim.sum() for claim in claims if claim.any()), np.zeros(len(delays)))
+
+
+def explain(subject: Subject) -> Explanation | None:
+    """Return why a run's slow requests were slow, or None if no request succeeded."""
+    rows, slow = subject.rows, slow_waits(subject.run, subject.rows)
+    if not slow.counted.any():
+        return None
+    delays = first_token_delays(rows) + np.nan_to_num(rows["send_delay"]).clip(0) * slow.from_due
+    tallies, limits, stalls, queued = {"ttft": Tally(), "itl": Tally()}, list[Queueing](), list[float](), np.zeros(2)
+    timed, gap_count = slow.counted & ~np.isnan(delays), int(rows.gap_counts()[slow.counted].sum())
+    is_sampled = False
+    for stretch in stretches(subject, slow.counted, _importance(slow, delays)):
+        streams, places, first_tokens = stretch.streams, stretch.places, stretch.first_tokens
+        counted = np.flatnonzero(stretch.core & timed[places])
+        sample = counted[:: 1 + int(timed.sum()) // _SAMPLE]
+        tallies["ttft"].add_ttfts(stretch, counted[slow.ttft[places][counted]], slow.from_due[places], sample)
+        sample = np.flatnonzero((stretch.core & slow.counted[places])[streams.owners])[:: 1 + gap_count // _SAMPLE]
+        tallies["itl"].add_gaps(stretch, stretch.gaps_from(slow.least_gap), sample)
+        limits += filter(None, [first_tokens.queueing])
+        stalls += _stalls(stretch)
+        queued += stretch.weight * np.array([first_tokens.queue_times[counted].sum(), len(counted)])
+        is_sampled |= stretch.weight != 1
+
+    sizes = {
+        "ttft": (int(slow.ttft.sum()), int(timed.sum()), float(delays[slow.ttft].sum())),
+        "itl": (int(slow.gaps[0].sum()), gap_count, float(slow.gaps[1].sum())),
+    }
+    for name, tally in tallies.items() if not is_sampled else ():
+        tally.seconds[UNEXPLAINED] += max(0, sizes[name][2] - tally.seconds.sum())  # such as of rows with no start
+    waits = {
+        name: tally.slow_waits(*sizes[name], slow.slos[name])
+        for name, tally in tallies.items()
+        if tally.seconds.any() and sizes[name][0]
+    }
+    fractions, limit = {name: tally.fractions() for name, tally in tallies.items()}, _limit(limits)
+    is_told = ~np.isnan(np.fmax(rows["queue_time"], rows["prefill_time"])[slow.counted])
+    by_metrics = None if is_told.mean() > 0.5 else subject.server.queue_time
+    return Explanation(
+        **fractions,
+        limit=limit,
+        slow=dict(sorted(waits.items(), key=lambda item: _urgency(*item), reverse=True)),
+        holders=list(holders(slow)),
+        stalls=sorted(stalls, reverse=True)[:_MOST_STALLS],
+        queue_time=by_metrics if by_metrics is not None else float(queued[0] / queued[1]) if queued[1] else None,
+        source="server_times" if is_told.mean() > 0.5 else "inference" if by_metrics is None else "server_metrics",
+        unseen=[*_unseen(subject, slow, fractions, limit, bool(is_told.any())), *(["sampled"] * is_sampled)],
+    )
+
+
+def _urgency(name: str, waits: SlowWaits) -> tuple[bool, float]:
+    """Rank a kind of wait: first one that is beyond the SLO, by its time in all; then one with an unusual cause."""
+    if waits.slos:
+        return True, waits.mean * waits.count
+    return False, waits.mean * (1 if waits.cause not in (_USUAL[name], "batch", "unexplained") else 1e-6)
+
+
+def _unseen(
+    subject: Subject, slow: Slow, fractions: dict[str, dict[str, float]], limit: Limit | None, is_told: bool
+) -> Iterator[str]:
+    """Yield the code of each thing that the rows cannot show."""
+    ok, ttft = subject.rows.where(slow.counted), fractions["ttft"]
+    is_unsent = np.isnan(ok["start_time"]).mean() > 0.5
+    if is_unsent:
+        yield "start_times"
+    if np.isnan(first_token_delays(ok)).mean() > 0.05:
+        yield "first_tokens"
+    if not fractions["itl"] and subject.run.generates:
+        yield "gaps"
+    unaccounted = max(shares.get("stall", 0) + shares.get("unexplained", 0) for shares in fractions.values())
+    if subject.has_other_traffic:
+        yield "other_traffic"
+    elif not is_unsent and max(unaccounted, 0 if limit else ttft.get("queue", 0)) >= _DOUBTFUL:
+        yield "possible_other_traffic"
+    if ttft.get("prefill", 0) > 0.5 and not is_told and not lengths_vary(ok.known("prompt_tokens")):
+        yield "fixed_delay"
+    cache = subject.run.prefix_cache
+    if limit and limit.kind == "kv_cache" and cache and max(cache.allowed, cache.cached or 0) > 0.1:
+        yield "shared_prefixes"

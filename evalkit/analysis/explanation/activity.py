@@ -1,0 +1,105 @@
+"""What an engine was doing at each moment: reading prompts, taking ordinary steps, or nothing."""
+
+import numpy as np
+
+from ..run import CAUSES
+from ..values import Floats
+from .costs import first_tokens_in
+from .gaps import BATCH, LEAST_STALL, LONG, OTHER_PREFILL, SLACK, STALL, Engine
+
+# Beside the causes, a span counts wholly as a step that read a prompt, as one that read none, or as seen by no stream.
+READING, IDLE, _UNWITNESSED = range(len(CAUSES), len(CAUSES) + 3)
+_LEAST_READ = 0.1  # of a step
+_LEAST_HELD_BY_A_STALL = 3  # requests, where no stream saw it
+_MOST_OVERLAP = 2.0  # the prompts' costs over the time that they had, if they were read one after another
+
+
+class Activity:
+    """Spans of time that do not overlap, each with its seconds by cause.
+
+    They are the gaps of the oldest stream. Where there is none, they follow from first tokens and the prompts' costs.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        begins, ends, amounts = _witnessed(engine)
+        more = _unwitnessed(engine, begins, ends)
+        begins, ends, amounts = np.append(begins, more[0]), np.append(ends, more[1]), np.hstack([amounts, more[2]])
+        order = np.argsort(ends, kind="stable")
+        self.ends, lengths = ends[order], (ends - begins)[order]
+        self.begins = np.maximum(begins[order], np.append(-np.inf, self.ends[:-1]))
+        self.amounts = amounts[:, order] * ((self.ends - self.begins) / np.maximum(lengths, 1e-9))
+        self._edges = np.append(-1, np.column_stack([self.begins, self.ends]))
+
+    def _so_far(self, row: int) -> Floats:
+        return np.repeat(np.append(0, self.amounts[row].cumsum()), 2)[:-1]
+
+    def seconds(self, row: int, begins: Floats, ends: Floats) -> Floats:
+        """Return the seconds of one kind within each span."""
+        so_far = self._so_far(row)
+        return np.interp(ends, self._edges, so_far) - np.interp(begins, self._edges, so_far)
+
+    def unread(self, begins: Floats, ends: Floats) -> Floats:
+        """Return the seconds of each span in which the engine could have read a prompt, and read none."""
+        return ends - begins - self.seconds(READING, begins, ends) - self.seconds(STALL, begins, ends)
+
+    def unwitnessed(self, begins: Floats, ends: Floats) -> Floats:
+        """Return the seconds of each span in which prompts were read while no stream showed the steps."""
+        return self.seconds(_UNWITNESSED, begins, ends)
+
+    def reading_began(self, first: Floats, costs: Floats) -> Floats:
+        """Return when the step began that read the start of each prompt, going back by its cost from its token."""
+        if not len(self.ends):
+            return first
+        read = self.amounts[OTHER_PREFILL].cumsum()
+        last = np.searchsorted((self.begins + self.ends) / 2, first).clip(1) - 1
+        begun = np.minimum(np.searchsorted(read, read[last] - 0.8 * costs, "right"), last)
+        unbroken_since = np.maximum.accumulate(np.where(self.amounts[READING] > 0, 0, np.arange(len(read)) + 1))
+        began: Floats = self.begins[np.maximum(begun, np.minimum(unbroken_since[last], last))]
+        return began
+
+
+def _witnessed(engine: Engine) -> tuple[Floats, Floats, Floats]:
+    streams, steps = engine.streams, engine.steps
+    causes, seconds = engine.divide(steps), streams.gaps[steps].astype(float)
+    is_reading = (causes[OTHER_PREFILL] > _LEAST_READ * seconds) | (
+        first_tokens_in(streams, steps) & (causes[OTHER_PREFILL] > 0)
+    )
+    idle = np.where(is_reading, 0, causes[BATCH])
+    amounts = np.vstack([causes, is_reading * (seconds - causes[STALL]), idle, np.zeros(len(steps))])
+    kept = (causes[STALL] > 0) | streams.shows_steps
+    ends = streams.gap_ends[steps][kept]
+    return ends - seconds[kept], ends, amounts[:, kept]
+
+
+def _unwitnessed(engine: Engine, step_begins: Floats, step_ends: Floats) -> tuple[Floats, Floats, Floats]:
+    """Return two spans for each first token that no step shows: the reading of its prompt, and the time before that."""
+    streams, step = engine.streams, engine.streams.step
+    order = np.flatnonzero(streams.answered)[np.argsort(streams.first[streams.answered], kind="stable")]
+    first, sent, tokens = streams.first[order], streams.sent[order], streams.uncached[order]
+    if not len(starts := np.flatnonzero(np.diff(first, prepend=-np.inf) > streams.spread / 2)):
+        return np.empty(0), np.empty(0), np.empty((_UNWITNESSED + 1, 0))
+    ends = np.maximum.reduceat(first, starts)
+    last_step = np.searchsorted(step_begins, ends - streams.spread)
+    seen_until = np.append(-np.inf, step_ends)[last_step]
+    oldest = np.minimum.accumulate(sent[::-1])[::-1][starts]
+    begins = np.maximum(np.maximum(oldest, seen_until), np.append(-np.inf, ends[:-1]))
+    lengths = np.where(seen_until >= ends - streams.spread, 0, ends - begins)
+
+    lone, shared = engine.lone_cost, engine.cost
+    by_length = np.add.reduceat(np.maximum(lone.of(tokens) - lone.fixed, shared.of(tokens) - shared.fixed), starts)
+    costs = by_length + max(lone.fixed, shared.fixed)
+    # A step may also have begun the next prompt.
+    read = np.where(lengths <= SLACK * costs + step, lengths, costs)
+    if by_length[lengths > 0].sum() > _MOST_OVERLAP * lengths.sum():
+        read = np.zeros(len(read))
+    before = lengths - read
+    is_streaming = engine.occupancy.at(begins + before / 2)[0] > 0
+    held = streams.waiting_at(begins + before)
+    is_stall = ~is_streaming & (held >= _LEAST_HELD_BY_A_STALL) & (before > max(LEAST_STALL, LONG * step)) & (read > 0)
+
+    amounts = np.zeros((_UNWITNESSED + 1, 2, len(ends)))
+    amounts[[BATCH, IDLE], 0], amounts[STALL, 0] = before * is_streaming, before * is_stall
+    amounts[[OTHER_PREFILL, READING, _UNWITNESSED], 1] = read
+    kept = np.append(before, read) > 0
+    middles = begins + before
+    return np.append(begins, middles)[kept], np.append(middles, ends)[kept], amounts.reshape(len(amounts), -1)[:, kept]

@@ -1,0 +1,96 @@
+"""Divides the waits for first tokens among their causes, by what the engine was doing meanwhile."""
+
+import numpy as np
+
+from ..run import CAUSES
+from ..values import Floats
+from .activity import IDLE, Activity
+from .costs import lengths_vary
+from .gaps import BATCH, CLIENT, LONG, OTHER_PREFILL, PREFILL, QUEUE, SLACK, STALL, UNEXPLAINED, Engine
+from .limits import Queueing, find_limit
+
+_LATE = 1.5  # steps; a request that finds room waits only for the one that is under way
+_NEARLY_FULL = 0.9
+
+
+class FirstTokens:
+    """Each request's wait for its first token. `causes` has a row of seconds for each cause.
+
+    `queue_times` are the waits to be admitted, as a server would count them: those behind other prompts too.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        streams, activity = engine.streams, Activity(engine)
+        sent, first, step = streams.sent, streams.first, streams.step
+        lone = engine.lone_cost.of(streams.uncached)
+        self._engine, self.activity = engine, activity
+
+        # A request was held if it took well beyond its time alone, while the engine had steps to spare.
+        unread = activity.unread(sent, first)
+        is_held = streams.answered & (unread > LONG * step) & (first - sent > 1.5 * lone + LONG * step)
+        self.queueing: Queueing | None = find_limit(engine, activity, is_held)
+        server_agrees = (engine.server.queue_time or 0) * len(streams) > unread[is_held].sum() / 2
+        is_queued = is_held & (self.queueing is not None or server_agrees)
+        admitted = activity.reading_began(first, engine.cost.of(streams.uncached)).clip(sent, first)
+        if self.queueing and self.queueing.kind == "sequences":
+            is_queued = streams.free_slot_at > sent + step
+            admitted = np.maximum(admitted, streams.free_slot_at)
+        elif self.queueing:  # even a short wait was the cache's, if that had no room as the request came
+            needed = engine.occupancy.at(sent + step)[1] + streams.context
+            is_queued |= (unread > _LATE * step) & (needed > _NEARLY_FULL * self.queueing.value)
+        self.queue_times = np.where(is_queued | ~is_held, admitted - sent, 0)
+
+        queue_time, prefill_time = streams.rows["queue_time"], streams.rows["prefill_time"]
+        by_server = np.where(np.isnan(prefill_time), sent + queue_time, first - prefill_time).clip(sent, first)
+        is_told = ~np.isnan(by_server)
+        admitted = np.where(is_told, by_server, admitted)
+        # vLLM's queue time begins only once the step that was under way has ended.
+        joined = np.where(np.isnan(queue_time), sent, admitted - queue_time).clip(sent, admitted)
+        is_queued |= ~np.isnan(queue_time) & (activity.unread(joined, admitted) > _LATE * step)
+        self.queue_times = np.where(is_told, admitted - joined, self.queue_times)
+        joined, admitted = (np.where(is_queued, times, sent) for times in (joined, admitted))
+
+        causes = self.causes = np.zeros((len(CAUSES), len(streams)))
+        causes[STALL] = activity.seconds(STALL, sent, first)
+        causes[QUEUE] = admitted - joined - activity.seconds(STALL, joined, admitted)
+        causes[OTHER_PREFILL] = activity.seconds(OTHER_PREFILL, sent, joined)
+        causes[BATCH] = np.minimum(activity.seconds(BATCH, sent, joined), 2 * step)
+        self._add_service(admitted, prefill_time, step)
+        causes[UNEXPLAINED] = (first - sent - causes.sum(axis=0)).clip(0)
+        self._add_client()
+
+    def _add_service(self, since: Floats, prefill_time: Floats, step: float) -> None:
+        """Divide the time from `since` among the request's own prompt, those of others, and the steps' own part."""
+        engine, activity, streams, causes = self._engine, self.activity, self._engine.streams, self.causes
+        first, cost, lone = streams.first, engine.cost.of(streams.uncached), engine.lone_cost
+        read, idle = activity.seconds(OTHER_PREFILL, since, first), activity.seconds(IDLE, since, first)
+        # Where no stream showed the steps, a delay that every prompt has looks like reading, and may be the network's.
+        delay = lone.fixed - 2 * step - (engine.cost.fixed if engine.is_shared_cost_known else 0)
+        fixed = np.where(np.isnan(prefill_time), max(delay, 0) if step else 0, 0)
+        read = np.maximum(read - np.minimum(fixed, activity.unwitnessed(since, first)), 0)
+
+        together = engine.prompts.done_in(since, first + streams.spread)
+        own = np.maximum(read * cost / np.maximum(together, np.maximum(cost, 1e-9)), np.minimum(read, cost))
+        own = np.where(streams.waiting_at(first + streams.spread) > 0, np.minimum(own, 1.5 * cost), own)
+        causes[PREFILL] = np.fmin(own, prefill_time)
+        causes[OTHER_PREFILL] += read - causes[PREFILL]
+        causes[BATCH] += activity.seconds(BATCH, since, first) - idle
+
+        # A prompt that holds up no stream, as on a separate prefill server, is read while ordinary steps go on.
+        left = (first - streams.sent - causes.sum(axis=0)).clip(0)
+        by_length = lone.of(streams.uncached) - lone.fixed if lengths_vary(streams.uncached) else 0.0
+        served = causes[PREFILL] + causes[BATCH]
+        told = prefill_time - served - causes[OTHER_PREFILL] - causes[STALL]
+        apart = np.where(np.isnan(prefill_time), np.where(by_length > SLACK * cost, by_length - served, 0), told)
+        causes[PREFILL] += (apart := apart.clip(0, left))
+        causes[BATCH] += np.minimum(np.minimum(idle, 2 * step), left - apart)
+
+    def _add_client(self) -> None:
+        """Give the client the time for which it was stalled, out of all that was inferred for that request."""
+        streams = self._engine.streams
+        stalled = self._engine.client_stall(np.arange(len(streams)), streams.sent, streams.first)
+        told = np.nan_to_num(streams.rows["queue_time"]) + np.nan_to_num(streams.rows["prefill_time"])
+        waits = streams.first - streams.sent
+        stalled = np.minimum(stalled, (waits - told).clip(0))
+        self.causes *= 1 - stalled / np.maximum(waits, 1e-9)
+        self.causes[CLIENT] = stalled

@@ -1,0 +1,152 @@
+"""Divides the gaps between tokens among their causes."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ...store.rows import StallRow
+from ..rows import Mask
+from ..run import CAUSES
+from ..values import Floats
+from .costs import JITTER, PromptCost, StepCost, first_tokens_in, lone_cost, shared_cost
+from .streams import Indices, Streams
+
+QUEUE, PREFILL, OTHER_PREFILL, BATCH, PREEMPTION, STALL, CLIENT, UNEXPLAINED = range(len(CAUSES))
+SLACK = 2.5  # how many times its fitted cost a prompt may take
+LONG = 3  # the ordinary steps from which a wait needs a cause of its own
+LEAST_STALL = 0.1  # seconds
+_LEAST_STEPS_MISSED = 1.5  # by a paused stream
+_LEAST_COINCIDENCES, _NEARLY_ALWAYS = 5, 0.8
+
+
+class Server(NamedTuple):
+    """What is known of a server beside the rows. None is unknown."""
+
+    preemptions: float | None = None
+    cache_usage: float | None = None  # at its peak
+    queue_time: float | None = None  # the mean
+    has_unseen_sequences: bool = False  # other users', or the further choices of a request
+    may_be_an_excerpt: bool = False  # of a log, which lacks the requests that came after its last
+
+
+class Prompts:
+    """When the server may have been reading each prompt: a few times its cost, up to the token that it gave."""
+
+    def __init__(self, earliest: Floats, token_times: Floats, costs: Floats) -> None:
+        opens = np.maximum(earliest, token_times - costs / JITTER)
+        by_opening, by_token = np.argsort(opens), np.argsort(token_times)
+        self._opens, self._opened = opens[by_opening], np.append(0, costs[by_opening].cumsum())
+        self._tokens, self._done = token_times[by_token], np.append(0, costs[by_token].cumsum())
+
+    def done_in(self, begins: Floats, ends: Floats) -> Floats:
+        """Return the cost of the prompts that gave their token in each span."""
+        return self._done_by(ends) - self._done_by(begins)
+
+    def possible_in(self, begins: Floats, ends: Floats) -> Floats:
+        """Return the cost of all that may have been read in each span."""
+        opened: Floats = self._opened[np.searchsorted(self._opens, ends)]
+        return (opened - self._done_by(begins)).clip(0)
+
+    def _done_by(self, times: Floats) -> Floats:
+        return self._done[np.searchsorted(self._tokens, times)]
+
+
+class Engine:
+    """What a server's streams show of its engine: what steps and prompts cost, and which streams were paused."""
+
+    def __init__(self, streams: Streams, stalls: Sequence[StallRow], server: Server) -> None:
+        self.streams, self.server = streams, server
+        self._stalls = [stall for stall in stalls if stall.seconds > streams.usual_gap]  # a shorter one hides no token
+        self.occupancy = streams.occupancy(np.empty(0, np.intp))
+        self.steps = streams.witness[self._steps_missed(streams.witness) < _LEAST_STEPS_MISSED]
+        self.step_cost, self.lone_cost = StepCost(streams, self.occupancy, self.steps), lone_cost(streams)
+        shared = shared_cost(streams, self.steps, self.step_cost.of(self.steps)) if len(self.steps) else None
+        self.is_shared_cost_known = shared is not None
+        self.cost: PromptCost = self.lone_cost if shared is None else shared
+        sent, first, costs = (
+            v[streams.answered] for v in (streams.sent, streams.first, self.cost.of(streams.uncached))
+        )
+        self.prompts = Prompts(sent, first, costs)
+
+        self._slow_reading = self._find_slow_reading()
+
+        long = np.flatnonzero(streams.gaps > LONG * streams.usual_gap)
+        went_on = self._steps_missed(long) - streams.silent_steps[streams.owners[long]] >= _LEAST_STEPS_MISSED
+        long = long[went_on & (server.preemptions != 0)]
+        self.pauses = long[~self._is_read(long, streams.gaps[long] - self.step_cost.of(long))]
+        if len(self.pauses):  # a preempted request is read again, with all that it had made
+            resumed, tokens = streams.gap_ends[self.pauses], streams.tokens_before(self.pauses)
+            paused = resumed - streams.gaps[self.pauses]
+            self.prompts = Prompts(*map(np.append, (sent, first, costs), (paused, resumed, self.cost.of(tokens))))
+            self.occupancy = streams.occupancy(self.pauses)
+
+    def _find_slow_reading(self) -> float:
+        """Return how long a prompt may take whatever its length, on an engine that now and then reads one slowly.
+
+        That shows as long steps, too long for their prompts, which nearly always end with a first token.
+        """
+        streams, steps = self.streams, self.steps
+        ends, ordinary = streams.gap_ends[steps] + streams.spread, self.step_cost.of(steps)
+        excess, has_first = streams.gaps[steps] - ordinary, first_tokens_in(streams, steps)
+        is_odd = excess > np.maximum(SLACK * self.prompts.possible_in(ends - streams.gaps[steps], ends), ordinary)
+        is_odd &= streams.waiting_at(ends - streams.gaps[steps] / 2) + has_first > 0
+        if (is_odd & has_first).sum() < _LEAST_COINCIDENCES:
+            return 0.0
+        is_telling = has_first[is_odd].mean() >= max(_NEARLY_ALWAYS, has_first.mean())
+        return SLACK * float(np.percentile(excess[is_odd & has_first], 75)) if is_telling else 0.0
+
+    def _is_read(self, gaps: Indices, excess: Floats) -> Mask:
+        """Return in which gaps prompts can account for all that is beyond the ordinary."""
+        ends = self.streams.gap_ends[gaps] + self.streams.spread
+        return excess <= SLACK * self.prompts.possible_in(ends - self.streams.gaps[gaps], ends)
+
+    def _steps_missed(self, gaps: Indices) -> Floats:
+        """Return how many events each of the other streams got within these gaps."""
+        streams, missed = self.streams, np.zeros(len(gaps))
+        long = np.flatnonzero(streams.gaps[gaps] > 1.5 * streams.usual_gap)
+        ends, seconds, margin = streams.gap_ends[gaps[long]], streams.gaps[gaps[long]], streams.usual_gap / 2
+        within = np.searchsorted(streams.token_times, ends - margin)
+        within -= np.searchsorted(streams.token_times, ends - seconds + margin)
+        missed[long] = within / np.maximum(self.occupancy.at(ends - seconds / 2)[0] - 1, 1)
+        return missed
+
+    def client_stall(self, owners: Indices, begins: Floats, ends: Floats) -> Floats:
+        """Return for how long the client was stalled in each wait that ended with the stall, and so is not known."""
+        seconds, streams = np.zeros(len(ends)), self.streams
+        workers = np.nan_to_num(streams.rows["worker"])[owners] if self._stalls else seconds
+        for worker in {stall.worker for stall in self._stalls}:
+            spans = sorted((s.time - streams.origin, s.seconds) for s in self._stalls if s.worker == worker)
+            began, lasted = np.array(spans).T
+            latest = (np.searchsorted(began, ends) - 1).clip(0)
+            overlap = np.minimum(ends, (began + lasted)[latest]) - np.maximum(begins, began[latest])
+            ends_with_it = ends <= (began + lasted)[latest] + max(streams.usual_gap, LEAST_STALL / 5)
+            seconds += np.where((workers == worker) & ends_with_it, overlap.clip(0), 0)
+        return seconds
+
+    def divide(self, gaps: Indices) -> Floats:
+        """Return the seconds of these gaps, with a row for each cause."""
+        streams, causes = self.streams, np.zeros((len(CAUSES), len(gaps)))
+        seconds, ends, owners = streams.gaps[gaps].astype(float), streams.gap_ends[gaps], streams.owners[gaps]
+        missed, silent, step = self._steps_missed(gaps), streams.silent_steps[owners], self.step_cost.of(gaps)
+        ordinary = np.minimum(seconds, step * (1 + np.minimum(np.round(missed), silent)))
+        excess = seconds - ordinary
+        causes[CLIENT] = np.minimum(excess, self.client_stall(owners.astype(np.intp), ends - seconds, ends))
+        excess -= causes[CLIENT]
+
+        is_paused = np.isin(gaps, self.pauses)
+        done = self.prompts.done_in(ends - seconds + streams.spread, ends + streams.spread)
+        is_read = self._is_read(gaps, excess) | ((done > 0) & (excess <= self._slow_reading))
+        causes[OTHER_PREFILL] = np.where(is_paused, 0, np.where(is_read, excess, np.minimum(excess, done)))
+        rest = excess - causes[OTHER_PREFILL]
+
+        # With no other stream to show the steps, a silence may be steps that gave this one no event.
+        is_alone = self.occupancy.at(ends - seconds / 2)[0] <= 1
+        least_stall = np.maximum(LEAST_STALL, (LONG + 2 * silent * is_alone) * step)
+        is_stall = (missed < _LEAST_STEPS_MISSED) & (rest > least_stall)
+        if self.server.may_be_an_excerpt:
+            is_stall &= ends - seconds < streams.sent.max()
+        cause = np.select([is_paused, rest <= 2 * JITTER * ordinary, is_stall], [PREEMPTION, BATCH, STALL], UNEXPLAINED)
+        causes[BATCH] = ordinary
+        causes[cause, np.arange(len(gaps))] += rest
+        return causes

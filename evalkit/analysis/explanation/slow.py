@@ -1,0 +1,99 @@
+"""Which of a run's waits are slow, and whether one part of the run holds them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from ..attainment import meets
+from ..metrics import METRICS
+from ..rows import Mask, Rows
+from ..run import Holder, Run
+from ..values import Floats
+from .streams import first_token_delays
+
+_PERCENTILE = 95
+_LEAST_HELD, _MOST_OF_THEM, _TIMES_AS_LIKELY, _DEVIATIONS = 5, 0.6, 4, 3
+_MOST_GROUPS = 100
+
+
+@dataclass
+class Slow:
+    """A choice among the waits of `rows`. Each array has a value for each request."""
+
+    rows: Rows
+    counted: Mask  # the requests whose waits count at all
+    ttft: Mask
+    least_gap: Floats  # from which a gap is slow
+    from_due: Mask  # whether its wait includes the delay before it was sent
+    slos: dict[str, list[str]] = field(default_factory=dict)  # that each kind of wait is beyond
+
+    @cached_property
+    def gaps(self) -> tuple[Floats, Floats]:
+        """The number of each request's slow gaps, and their seconds."""
+        counts, seconds, sizes = np.zeros(len(self.rows)), np.zeros(len(self.rows)), self.rows.gap_counts()
+        for indices, gaps in self.rows.gap_chunks():
+            is_slow = gaps >= np.repeat(self.least_gap[indices], sizes[indices])
+            starts = sizes[indices].cumsum() - sizes[indices]
+            counts[indices] = np.add.reduceat(is_slow, starts, dtype=float)
+            seconds[indices] = np.add.reduceat(gaps * is_slow, starts, dtype=float)
+        return counts, seconds
+
+
+def slow_waits(run: Run, rows: Rows) -> Slow:
+    """Return the TTFTs and the gaps that are beyond the SLO; or of a kind with none beyond it, the slowest 5%."""
+    counted, delays = (rows["warmup"] == 0) & (rows["status"] == "ok"), first_token_delays(rows)
+    ttft, from_due = np.zeros((2, len(rows)), bool)
+    least_gap, slos = np.full(len(rows), np.inf), dict[str, list[str]](ttft=[], itl=[])
+    for outcome in run.slo.by_slo if run.slo else ():
+        slo = outcome.slo
+        subject = counted & (rows["traffic_class"] == outcome.traffic_class) if outcome.traffic_class else counted
+        if slo.metric == "itl":
+            beyond = subject & (rows["max_itl"] > slo.limit)
+        else:
+            beyond = subject & ~meets(rows, [slo]) & ~np.isnan(rows[slo.metric]) & (rows["filtered"] != 1)
+        begins_at_sending = METRICS[slo.metric].from_due
+        if begins_at_sending and (beyond & ~np.isnan(delays)).any():
+            ttft |= beyond & ~np.isnan(delays)
+            from_due |= beyond & (slo.statistic is None)
+            slos["ttft"].append(outcome.name)
+        if slo.metric != "ttft" and rows.gap_counts()[beyond].any():
+            least_gap[beyond] = np.minimum(least_gap[beyond], 0 if begins_at_sending else slo.limit)
+            slos["itl"].append(outcome.name)
+    if not slos["ttft"] and len(known := delays[counted & ~np.isnan(delays)]):
+        ttft = counted & (delays >= np.percentile(known, _PERCENTILE))
+    if not slos["itl"] and run.itl:
+        least_gap[counted] = run.itl.p95
+    return Slow(rows, counted, ttft, least_gap, from_due, slos)
+
+
+def holders(slow: Slow) -> Iterator[Holder]:
+    """Yield each replica, class or range of prompt lengths that has most of the slow waits, and by more than chance."""
+    rows = slow.rows
+    waits = {"ttft": (slow.ttft * 1.0, slow.counted * 1.0), "itl": (slow.gaps[0], rows.gap_counts() * slow.counted)}
+    for wait, (slow_ones, everyone) in waits.items():
+        if (requests := np.count_nonzero(slow_ones)) < _LEAST_HELD:
+            continue
+        for column in ("replica", "traffic_class", "prompt_tokens"):
+            values = rows[column]
+            parts = [
+                (slow_ones[chosen].sum() / slow_ones.sum(), everyone[chosen].sum() / everyone.sum(), value)
+                for value, chosen in _groups(column, values, values[slow_ones > 0])
+            ]
+            of_slow, of_all, value = max(parts, key=lambda part: part[0] - part[1], default=(0, 0, 0))
+            is_likelier = of_slow * (1 - of_all) >= _TIMES_AS_LIKELY * of_all * (1 - of_slow)
+            is_clear = of_slow - of_all > _DEVIATIONS * (of_all * (1 - of_all) / requests) ** 0.5 + 1e-9
+            if of_slow >= _MOST_OF_THEM and is_likelier and is_clear:
+                yield Holder(wait, column, value, float(of_slow), float(of_all))
+
+
+def _groups(column: str, values: np.ndarray, of_the_slow: np.ndarray) -> Iterator[tuple[str | int, Mask]]:
+    if column == "traffic_class":
+        yield from ((name, values == name) for name in list(dict.fromkeys(filter(None, of_the_slow)))[:_MOST_GROUPS])
+    elif len(known := of_the_slow[~np.isnan(of_the_slow)]):
+        if column == "replica":
+            yield from ((int(replica), values == replica) for replica in np.unique(known)[:_MOST_GROUPS])
+        else:
+            fewest = np.unique(np.percentile(known, [0, 10, 20, 30, 40], method="lower"))
+            yield from ((int(tokens), values >= tokens) for tokens in fewest)

@@ -1,0 +1,91 @@
+"""The causes of one kind of wait, added up over a run's stretches."""
+
+import numpy as np
+
+from ..rows import Mask
+from ..run import CAUSES, SlowWaits
+from ..values import Floats
+from .gaps import BATCH, OTHER_PREFILL, PREFILL, UNEXPLAINED
+from .streams import Indices, Streams
+from .stretches import Stretch
+
+_EXAMPLES = 100  # of each stretch's slow waits, for what is typical of them
+
+
+def weighted_quantile(values: Floats, weights: Floats, fraction: float) -> float:
+    """Return the least value at or below which that fraction of the weight lies."""
+    order = np.argsort(values)
+    so_far = weights[order].cumsum()
+    return float(values[order][np.searchsorted(so_far, fraction * so_far[-1])])
+
+
+class Tally:
+    """The seconds of the slow waits by cause, with what is needed to say what is typical of them."""
+
+    def __init__(self) -> None:
+        self.seconds, self._led = np.zeros(len(CAUSES)), np.zeros(len(CAUSES))
+        self._samples: list[Floats] = []  # of all the waits: each one's causes, and its weight
+        self._examples: list[Floats] = []  # of the slow: a weight, the streams, its own prompt, and the one in its way
+
+    def _add(self, stretch: Stretch, slow: Floats, owners: Indices, ends: Floats, sample: Floats) -> None:
+        streams, weight = stretch.streams, stretch.weight
+        self.seconds += weight * slow.sum(axis=1)
+        self._led += weight * np.bincount(slow.argmax(axis=0), minlength=len(CAUSES))
+        self._samples.append(np.vstack([sample, np.full(sample.shape[1], weight)]))
+        some = slice(None, None, every := 1 + len(owners) // _EXAMPLES)
+        slow, owners, ends = slow[:, some], owners[some], ends[some]
+        facts = [stretch.engine.occupancy.at(ends - streams.spread)[0], streams.context[owners]]
+        facts.append(_longest_prompts(streams, owners, ends - slow.sum(axis=0), ends))
+        self._examples.append(np.vstack([slow * weight * every, *facts]))
+
+    def add_ttfts(self, stretch: Stretch, chosen: Indices, from_due: Mask, sample: Indices) -> None:
+        """Add a stretch's slow TTFTs, and a sample of all."""
+        causes = stretch.ttft_causes(from_due)[:, chosen]
+        self._add(stretch, causes, chosen, stretch.streams.first[chosen], stretch.first_tokens.causes[:, sample])
+
+    def add_gaps(self, stretch: Stretch, chosen: Indices, sample: Indices) -> None:
+        """Add a stretch's slow gaps, and a sample of all."""
+        divide, owners = stretch.engine.divide, stretch.streams.owners[chosen].astype(np.intp)
+        self._add(stretch, divide(chosen), owners, stretch.streams.gap_ends[chosen], divide(sample))
+
+    def prompt_tokens(self, cause: int) -> int | None:
+        """Return the typical length of the prompts behind a cause, if prompts are that cause."""
+        *slow, _, own, other = np.hstack(self._examples)
+        prompts = {PREFILL: own, OTHER_PREFILL: other}.get(cause)
+        tokens = 0 if prompts is None else round(weighted_quantile(prompts, slow[cause], 0.5))
+        return tokens if tokens > 1 else None  # 1 stands for a length that is not known
+
+    def fractions(self) -> dict[str, float]:
+        total = self.seconds.sum()
+        return dict(zip(CAUSES, (self.seconds / total).round(4).tolist(), strict=True)) if total > 0 else {}
+
+    def slow_waits(self, count: int, total: int, seconds: float, slos: list[str]) -> SlowWaits:
+        cause = int(self.seconds.argmax())
+        if not self._led.any():
+            return SlowWaits(count, total, slos, seconds / count, CAUSES[cause], count)
+        *causes, weights = np.hstack(self._samples)
+        *slow, streaming, _, _ = np.hstack(self._examples)
+        is_avoidable = cause not in (PREFILL, BATCH, UNEXPLAINED) and len(weights) > 0
+        return SlowWaits(
+            count,
+            total,
+            slos,
+            mean=seconds / count,
+            cause=CAUSES[cause],
+            mostly_by_it=round(count * self._led[cause] / self._led.sum()),
+            p99_without_it=weighted_quantile(sum(causes) - causes[cause], weights, 0.99) if is_avoidable else None,
+            prompt_tokens=self.prompt_tokens(cause),
+            streaming=round(weighted_quantile(streaming, slow[cause], 0.5)),
+        )
+
+
+def _longest_prompts(streams: Streams, owners: Indices, begins: Floats, ends: Floats) -> Floats:
+    """Return the longest prompt of another request that ended in each wait; or if none did, that was next to end."""
+    order = np.flatnonzero(streams.answered)[np.argsort(streams.first[streams.answered])]
+    lows, highs = (np.searchsorted(streams.first[order], times + streams.spread) for times in (begins, ends))
+    longest = np.zeros(len(owners))
+    for index, (owner, low, high) in enumerate(zip(owners, lows, highs, strict=True)):
+        others = order[low:high][order[low:high] != owner]
+        waiting = order[high : high + 1][streams.sent[order[high : high + 1]] < ends[index]]
+        longest[index] = streams.context[others if len(others) else waiting].max(initial=0)
+    return longest

@@ -1,0 +1,63 @@
+"""The result of `explain`, and how it is shown."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ...analysis.accuracy import grouped
+from ...analysis.capacity import first_to_miss, load_of
+from ...analysis.run import Run, load_name
+from ...analysis.verdict import Verdict
+from ...report.cells import clip, load_cell, table_of, tags_text
+from ...report.explanation import explanation_section, headline
+from ...report.presentation import Grid, Presentation, Prose, Section
+from ...results.runs import Runs
+
+
+class Explained(Runs):
+    """Runs with their explanations. Of each server's runs, the one that shows its limit is given in full."""
+
+    def __init__(self, selections: Sequence[Sequence[Run]]) -> None:
+        super().__init__(run for runs in selections for run in runs)
+        self._chosen = [
+            first_to_miss(alike) or max(reversed(alike), key=load_of)
+            for runs in selections
+            for alike in grouped([run for run in runs if run.explanation], lambda run: str(run.tags)).values()
+        ]
+        first = (self._chosen or self)[0]
+        where = f"Run {first.id}, {load_name(first)}: " if len(self) > 1 and self._chosen else ""
+        self.judgement = Verdict(message=where + headline(first))
+
+    def evidence(self) -> dict[str, Any]:
+        return super().evidence() | {"findings": [{"run": run.id, "text": headline(run)} for run in self]}
+
+    def presentation(self, *, all_percentiles: bool = False) -> Presentation:
+        sections = [
+            explanation_section(run, _title(run), without_headline=run is self._chosen[0]) for run in self._chosen
+        ]
+        if len(explained := [run for run in self if run.explanation]) > len(self._chosen):
+            table = Grid(table_of(list(map(_cells, explained))), text_columns=(2, 3, 4))
+            sections.append(Section("", [table, Prose("`evalkit explain RUN` gives one run in full.", "note")]))
+        doubts = [f"Run {run.id} is unfinished ({run.status})." for run in self._chosen if run.status != "complete"]
+        doubts += [
+            f"In run {run.id}, {run.requests.failed:,} of {run.requests.sent:,} requests failed, and are not explained."
+            for run in self._chosen
+            if run.requests.failed
+        ]
+        return Presentation(self.judgement, sections, doubts)
+
+
+def _title(run: Run) -> str:
+    label = " ".join(filter(None, [run.name, tags_text(run.tags)]))
+    load = load_name(run) if run.rate or run.concurrency else f"up to {run.peak_in_flight:,} requests in flight"
+    return f"Run {run.id}{f' ({clip(label, 60)})' if label else ''}: {load}"
+
+
+def _cells(run: Run) -> dict[tuple[str, str], str]:
+    explanation = run.explanation
+    assert explanation
+    row = {("Run", ""): str(run.id), ("Load", ""): load_cell(run.concurrency, run.rate, "/s")}
+    for wait, heading in (("ttft", "Slow TTFTs"), ("itl", "Slow gaps")):
+        cause = explanation.slow[wait].cause if wait in explanation.slow else None
+        row[heading, ""] = f"{cause} {getattr(explanation, wait)[cause]:.0%}" if cause else "-"
+    limit = explanation.limit
+    return row | {("Limit", ""): f"{limit.kind} {limit.value:,}" if limit else "-"}

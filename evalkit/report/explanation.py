@@ -1,0 +1,170 @@
+"""Why a run's slow requests were slow, in words."""
+
+from collections.abc import Iterator, Mapping
+
+from ..analysis.metrics import METRICS
+from ..analysis.run import CAUSES, Explanation, Holder, Limit, Run, SlowWaits
+from .advice import advice
+from .cells import clip, listed, number, plural
+from .presentation import Block, Facts, Grid, Prose, Section
+
+LABELS = {
+    "queue": "waiting to be admitted",
+    "prefill": "the request's own prompt",
+    "other_prefill": "other requests' prompts",
+    "batch": "ordinary steps",
+    "preemption": "preemption",
+    "stall": "a stall of the server",
+    "client": "evalkit itself",
+    "unexplained": "nothing that the rows show",
+}
+_NOUNS = {"ttft": "request", "itl": "gap"}
+_SOURCES = {
+    "server_times": "Queue and prefill rest on the server's own times for each request; the rest is inferred.",
+    "server_metrics": "The causes are inferred from when tokens arrived, and held against the server's histograms.",
+    "inference": "The causes are inferred from when tokens arrived. The server gave no times of its own.",
+}
+_UNSEEN = {
+    "start_times": "The rows do not say when requests were sent, so nothing shows what ran beside what.",
+    "first_tokens": "Some replies were not streamed as they were made, so their waits cannot be divided.",
+    "gaps": "The rows have no gaps between tokens, so they do not show ITL, a preemption, or most stalls.",
+    "other_traffic": "The server's metrics show other users' traffic. It looks like stalls, and hides any limit.",
+    "possible_other_traffic": "Traffic that is not in these rows may be the cause: other users' prompts look like "
+    "stalls, and they take slots unseen.",
+    "fixed_delay": "The prompts are of one length, so their prefill cannot be told from a delay such as the network's.",
+    "shared_prefixes": "A shared prefix is counted for each request that has it, so the KV cache may be smaller.",
+    "sampled": "The run is long, so its causes are estimated from a sample of its stretches.",
+}
+_WORTH_NAMING = 0.1
+
+
+def _ms(seconds: float) -> str:
+    return f"{number(seconds, 1e3)} ms"
+
+
+def shares(fractions: Mapping[str, float], prompt_tokens: int | None = None) -> str:
+    """Return the main causes with their fractions. `prompt_tokens` are those behind the first."""
+    main = sorted((cause for cause in fractions if fractions[cause] >= _WORTH_NAMING), key=lambda c: -fractions[c])
+    typically = {main[0]: f", typically {prompt_tokens:,} tokens"} if prompt_tokens else {}
+    return listed([f"{LABELS[cause]} ({fractions[cause]:.0%}{typically.get(cause, '')})" for cause in main])
+
+
+def _limit(limit: Limit) -> str:
+    if limit.kind == "sequences":
+        return f"the server ran no more than {plural(limit.value, 'sequence')} at once"
+    return f"the server's KV cache was full, at about {float(f'{limit.value:.3g}'):,.0f} tokens"
+
+
+def _what_happened(explanation: Explanation, wait: str, waits: SlowWaits) -> str:
+    """Return the predicate of a sentence on slow waits."""
+    was = "was" if waits.count == 1 else "were"
+    length = f", of about {waits.prompt_tokens:,} tokens" if waits.prompt_tokens else ""
+    match waits.cause:
+        case "queue":
+            return "waited to be admitted" + (f", as {_limit(explanation.limit)}" if explanation.limit else "")
+        case "prefill":
+            return f"waited for {'its own prompt' if waits.count == 1 else 'their own prompts'}{length}"
+        case "other_prefill":
+            return f"waited behind other requests' prompts{length}"
+        case "batch":
+            verb = "waited for" if wait == "ttft" else f"{was} mostly"
+            return f"{verb} ordinary steps, with about {plural(waits.streaming or 1, 'request')} streaming"
+        case "preemption":
+            return "came as one stream was paused while the others went on, which is how a preemption looks"
+        case "stall":
+            longest = f", for up to {number(explanation.stalls[0])} s" if explanation.stalls else ""
+            return f"came as the whole server stalled{longest}"
+        case "client":
+            return f"{was} held up by evalkit itself"
+    return f"{was} slow for a reason that the rows do not show"
+
+
+def _finding(run: Run, wait: str) -> str:
+    """Return a sentence on one kind of slow wait, without its capital."""
+    assert run.explanation
+    waits, noun = run.explanation.slow[wait], _NOUNS[wait]
+    who = f"{waits.mostly_by_it:,} of the {waits.count:,} slow {noun}s"
+    if waits.count == 1:
+        who = f"the one slow {noun}"
+    elif waits.mostly_by_it == waits.count:
+        who = f"all {waits.count:,} slow {noun}s"
+    elif 2 * waits.mostly_by_it < waits.count:  # a few long waits can hold most of the time
+        fraction = getattr(run.explanation, wait)[waits.cause]
+        who += f", with {fraction:.0%} of their time,"
+    return f"{who} {_what_happened(run.explanation, wait, waits)}."
+
+
+def why(run: Run) -> str:
+    """Return the sentence on a run's most important slow waits, without its capital."""
+    assert run.explanation
+    return _finding(run, next(iter(run.explanation.slow)))
+
+
+def _capital(text: str) -> str:
+    return text[0].upper() + text[1:]
+
+
+def finding(run: Run, wait: str) -> str:
+    """Return what made a run's TTFTs or gaps slow, what they would be without that, and what to try."""
+    assert run.explanation
+    waits, statistics, sentences = run.explanation.slow[wait], getattr(run, wait), [_capital(_finding(run, wait))]
+    if statistics and (without := waits.p99_without_it) is not None and without < 0.9 * statistics.p99:
+        sentences.append(f"Without those waits {METRICS[wait].label} p99 is {_ms(without)}, not {_ms(statistics.p99)}.")
+    return " ".join(filter(None, [*sentences, advice(run, wait, waits)]))
+
+
+def headline(run: Run) -> str:
+    """Return the answer to why a run was slow."""
+    if not run.explanation:
+        return f"Run {run.id} has no successful request of a load test or an eval, so there is nothing to explain."
+    if not run.explanation.slow:
+        return f"Run {run.id} has neither first tokens nor gaps, so its rows do not show where the time went."
+    return finding(run, next(iter(run.explanation.slow)))
+
+
+def _holder(holder: Holder) -> str:
+    who = {
+        "replica": f"Replica {holder.value} has",
+        "traffic_class": f"The class {clip(str(holder.value), 60)} has",
+    }.get(holder.column) or f"Requests with {holder.value:,} prompt tokens or more have"
+    noun = _NOUNS[holder.wait]
+    return f"{who} {holder.of_slow:.0%} of the slow {noun}s, and {holder.of_all:.0%} of all."
+
+
+def _which(wait: str, waits: SlowWaits) -> str:
+    chosen = f"beyond {listed(waits.slos)}" if waits.slos else "the slowest 5%"
+    return f"{waits.count:,} of {plural(waits.total, _NOUNS[wait])} ({chosen}), with a mean of {_ms(waits.mean)}"
+
+
+def _facts(run: Run, explanation: Explanation, without: str | None) -> Iterator[tuple[str, str]]:
+    for wait in explanation.slow:
+        if wait != without:
+            yield METRICS[wait].label, finding(run, wait)
+    if explanation.limit:
+        alike = " A KV cache that holds that many would look the same." * explanation.limit.is_ambiguous
+        yield "Limit", f"While requests queued, {_limit(explanation.limit)}.{alike}"
+    if explanation.queue_time and run.ttft and explanation.queue_time > _WORTH_NAMING * run.ttft.mean:
+        wait = f"A request waited {_ms(explanation.queue_time)} to be admitted on average"
+        yield "Queue", f"{wait}. That counts the step under way, and the prompts ahead of it."
+    if explanation.stalls:
+        longest = listed([f"{number(seconds)} s" for seconds in explanation.stalls[:3]])
+        yield "Stalls", f"Everything paused for {longest}{', and more' * (len(explanation.stalls) > 3)}."
+    if explanation.holders:
+        yield "Tail", " ".join(map(_holder, explanation.holders))
+    if explanation.slow:
+        yield "Slow", "; ".join(_which(wait, waits) for wait, waits in explanation.slow.items()) + "."
+
+
+def explanation_section(run: Run, title: str, *, without_headline: bool = False) -> Section:
+    """Return a run's explanation: its findings, the table of causes, and what the rows cannot show."""
+    explanation = run.explanation
+    assert explanation
+    lead = next(iter(explanation.slow), None) if without_headline else None
+    blocks: list[Block] = [Facts(list(_facts(run, explanation, lead)))]
+    if waits := [wait for wait in _NOUNS if getattr(explanation, wait)]:
+        rows = [["Cause", *(METRICS[wait].label for wait in waits), "Is"], ["", *["%"] * len(waits), ""]]
+        for cause in CAUSES:
+            cells = [f"{100 * getattr(explanation, wait)[cause]:.0f}" for wait in waits]
+            rows += [[cause, *cells, LABELS[cause]]] if set(cells) != {"0"} else []
+        blocks += [Grid(rows, text_columns=(0, len(waits) + 1)), Prose(_SOURCES[explanation.source], "note")]
+    return Section(title, [*blocks, *(Prose(_UNSEEN[code], "note") for code in explanation.unseen)])
