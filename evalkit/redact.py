@@ -64,6 +64,7 @@ _ISSUED_TOKEN = re.compile(
     r"(?<![\w/.-])(hf_(?=[a-z]*[A-Z\d])[A-Za-z\d]{10,}|(sk|nvapi|xai|glpat|xox[a-z])-[\w-]{16,}"
     r"|(gsk|gh[pousr]|github_pat)_\w{16,}|AKIA[A-Z0-9]{16}|AIza[\w-]{30,}|eyJ[\w-]+\.[\w-]+\.[\w-]*)(?![\w/.-])"
 )
+_BEARER = re.compile(r"(?i)\b(bearer )(?=[\w.~+/=-]*\d)[\w.~+/=-]{8,}")
 _UUID = re.compile(r"(?i)([a-z]+-)?[\da-f]{8}(-[\da-f]{4}){3}-[\da-f]{12}")
 
 
@@ -105,6 +106,13 @@ def without_quotations(message: str, text: str) -> str:
         elif at >= quoted_until:
             kept.append(character)
     return "".join(kept)
+
+
+def without_keys(text: str) -> str:
+    """Mask what has the shape of a key in text that another program kept, whose own keys are not known."""
+    text = _LOGIN_IN_TEXT.sub(f"://{MASK}@", _ISSUED_TOKEN.sub(MASK, text))
+    text = _URL_QUERY_VALUE.sub(lambda match: match[0].removesuffix(match[1]) + MASK, text)
+    return _BEARER.sub(rf"\1{MASK}", text)
 
 
 class Redactor:

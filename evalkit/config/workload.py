@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ..errors import EvalkitError
+from ..files.text import require_encoding
 from ..load.retries import USUAL_RETRIES
 from ..plugin.options import Options, option, seconds
 from .common import COUNT, FRACTION, HEADER_NAME, LENGTH, TIME, refuse_together, require
@@ -65,10 +66,7 @@ class FileSettings(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        try:
-            "".encode(self.encoding or "utf-8")
-        except LookupError:
-            raise EvalkitError(f"--encoding {self.encoding} is unknown. Try cp1252, gbk or utf-16-le.") from None
+        require_encoding(self.encoding)
 
 
 class DataSettings(FileSettings):

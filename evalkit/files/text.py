@@ -47,6 +47,14 @@ class TextFile:
         return text
 
 
+def require_encoding(name: str | None) -> None:
+    """Refuse an `--encoding` that Python does not know."""
+    try:
+        "".encode(name or "utf-8")
+    except LookupError:
+        raise EvalkitError(f"--encoding {name} is unknown. Try cp1252, gbk or utf-16-le.") from None
+
+
 def _wrong_encoding(where: str, encoding: str) -> EvalkitError:
     return EvalkitError(
         f"{where}: this is not {encoding.removesuffix('-sig').upper()} text. Name its encoding, such as --encoding "

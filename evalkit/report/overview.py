@@ -20,11 +20,13 @@ from .server_line import server_line
 def _load(run: Run) -> str:
     text = load_name(run)
     if run.rate is not None:
-        text += f" asked, {number(run.achieved_rate)} sent"
+        text += f" asked, {number(run.achieved_rate)} sent" if run.duration else " asked"
         if run.conversations:
             text += f", as {number(run.request_rate)} requests/s"
     if run.speed not in (None, 1):
         text += f"; {run.speed:g} times the trace's speed"
+    if run.kind == "imported" and not run.duration:  # it has no start times
+        return text
     return f"{text}; at most {run.peak_in_flight:,} in flight"
 
 
@@ -33,7 +35,7 @@ def workload(run: Run, *others: Run) -> str:
     if run.accuracy and len(tasks := dict.fromkeys(str(one.dataset) for one in (run, *others))) > 1:
         return f"tasks {', '.join(tasks)}"
     kind = "task" if run.accuracy else "classes" if run.by_class and "=" in (run.dataset or "") else "dataset"
-    return f"{kind} {run.dataset}"
+    return f"{kind} {run.dataset or 'unknown'}"
 
 
 def _rates(rates: Throughput) -> str:
@@ -122,7 +124,8 @@ def _cached(run: Run, cache: PrefixCache) -> str:
 def overview(run: Run) -> list[tuple[str, str]]:
     """Return the label and the text of each line of a run's overview."""
     counts, version = run.requests, run.versions.get("server")
-    lines = [("Target", f"{clip(run.model, 200)} at {run.url}{f', version {version}' if version else ''}")]
+    target = f"{clip(run.model or 'an unknown model', 200)}{f' at {run.url}' if run.url else ''}"
+    lines = [("Target", f"{target}{f', version {version}' if version else ''}")]
     if run.reply_models.keys() - {run.model, *(group.name for group in run.by_model)}:
         lines.append(("Answered by", clip(", ".join(run.reply_models), 200)))
     if run.adapted:

@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import msgspec
 from sqlalchemy import Connection, NullPool, Select, Table, create_engine, func, inspect, select
 from sqlalchemy.exc import DBAPIError
 
 from .. import postgres_url
 from ..errors import EvalkitError, need
-from . import migrations, schema
+from . import migrations, queries, schema
 from .queries import BATCH, faults_of
 
 _WRITE_LOCK = 0x45564B54  # "EVKT"
@@ -63,6 +64,10 @@ class Postgres:
         """Yield a large query's rows, a batch at a time."""
         with connection.execute(query.execution_options(yield_per=BATCH)) as result:
             yield from result.partitions()
+
+    def insert(self, connection: Connection, table: Table, rows: Sequence[msgspec.Struct]) -> None:
+        """Insert a batch of typed rows."""
+        queries.insert(connection, table, rows)
 
     def claim_id(self, connection: Connection, table: Table, wanted: int) -> int:
         """Return an id for a new row: the wanted one, unless that or a higher one has ever been used."""

@@ -140,6 +140,10 @@ class SQLite:
         with connection.execute(query) as result:
             yield from iter(partial(result.cursor.fetchmany, BATCH), [])
 
+    def insert(self, connection: Connection, table: Table, rows: Sequence[msgspec.Struct]) -> None:
+        """Insert a batch of typed rows."""
+        _insert_quickly(connection, table, rows)
+
     def claim_id(self, connection: Connection, table: Table, wanted: int) -> int:
         """Return an id for a new row: the wanted one, unless that or a higher one has ever been used."""
         used = connection.exec_driver_sql("SELECT seq FROM sqlite_sequence WHERE name = ?", (table.name,)).scalar()

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 from urllib.parse import urlsplit
@@ -20,6 +21,7 @@ from .transfer import Transfer, Transferred
 
 T = TypeVar("T")
 _MOST_RUNS = 100
+_INSERTED_AT_ONCE = 500  # rows, with their texts
 
 
 class Recorded(NamedTuple, Generic[T]):
@@ -36,7 +38,7 @@ class ImportedRun(NamedTuple):
     """A run that another tool made, with its requests."""
 
     run: RunRow
-    requests: list[RequestRow]
+    requests: Iterable[RequestRow]  # read once, and only if the run is new
     command: object  # runs with the same one share an invocation
 
 
@@ -279,7 +281,9 @@ class Store:
                     invocation = queries.add_invocation(connection, run.config or {}, command="import", verdict={})
                 placed = msgspec.structs.replace(run, invocation_id=invocation, step=len(steps))
                 steps.append(queries.add_run(connection, placed))
-                queries.insert(connection, requests, (msgspec.structs.replace(r, run_id=steps[-1].id) for r in rows))
+                placed_rows = (msgspec.structs.replace(row, run_id=steps[-1].id) for row in rows)
+                while batch := list(islice(placed_rows, _INSERTED_AT_ONCE)):
+                    self._database.insert(connection, requests, batch)
         return sorted(run.id for steps in added.values() for run in steps)
 
     def take_runs(self, source: "Store", run_ids: Sequence[int], *, with_attempts: bool = False) -> Transferred:

@@ -93,7 +93,7 @@ def test_one_bad_folder_imports_nothing(file, content):
     Path("outputs/b", file).write_text(content)
     assert "outputs/b" in run("import", "outputs", status=2).stderr
     assert len(query("select id from runs")) == 1
-    assert "no benchmark_data.db" in run("import", "nowhere", status=2).stderr
+    assert "nowhere does not exist" in run("import", "nowhere", status=2).stderr
 
 
 def test_a_name_covers_every_folder():

@@ -102,6 +102,8 @@ class Estimator:
         if self.basis == "between_runs":
             is_paired = self._share_arrivals and not self._by_command and len(each[0]) == len(each[1]) > 1
             spread = intervals.of_pairs(*each) if is_paired else intervals.between_runs(*each)
+        elif metric == "throughput" and not all(side.runs[0].run.duration for side in self._sides):
+            return Change(before, after, ratio - 1, note="an interval needs the requests' start times")
         else:
             one, other = (side.resampled(name) for side in self._sides)
             spread = intervals.within_runs(one, other, self._share_arrivals)

@@ -28,6 +28,12 @@ def value_of(run: Run, name: str) -> float | None:
     return getattr(getattr(run, metric), stat, None)
 
 
+def _in_flight(run: Run) -> int:
+    """Return a run's most requests at once. One that was imported without start times has only Little's law."""
+    by_little = (run.throughput.requests or 0) * (run.latency.mean if run.latency else 0)
+    return run.peak_in_flight or run.concurrency or round(by_little)
+
+
 class Side:
     """The baseline's or the candidate's runs at one load."""
 
@@ -42,7 +48,7 @@ class Side:
         for stored in self.runs:
             ended = stored.rows.measured.where(~np.isin(stored.rows.measured["status"], CUT_SHORT))
             if len(ended):
-                blocks += ended.split(intervals.block_starts(len(ended), self._in_flight or stored.run.peak_in_flight))
+                blocks += ended.split(intervals.block_starts(len(ended), self._in_flight or _in_flight(stored.run)))
         return blocks
 
     def values(self, name: str, by_command: bool = False) -> list[float]:

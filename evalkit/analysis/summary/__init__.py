@@ -42,7 +42,7 @@ def _tally(values: np.ndarray) -> dict[str, int]:
 
 
 def _tokens_per_chunk(ok: Rows) -> float | None:
-    counted = ok.where((ok["output_events"] > 0) & (ok["token_source"] != "events"))
+    counted = ok.where((ok["output_events"] > 0) & (ok["token_source"] != "events")).having("completion_tokens")
     return float(counted["completion_tokens"].sum() / counted["output_events"].sum()) if len(counted) else None
 
 

@@ -2,9 +2,11 @@
 
 from dataclasses import MISSING
 from pathlib import Path
+from typing import Literal
 
 from ...config.output import DatabaseSettings, NameSettings, database_path
 from ...errors import EvalkitError
+from ...files.text import require_encoding
 from ...plugin.options import option
 from ...postgres_url import is_postgres, refuse_garbled
 from ..base import Call, Command
@@ -13,24 +15,37 @@ from ..base import Call, Command
 class ImportSettings(NameSettings, DatabaseSettings):
     """Where the runs come from."""
 
-    folder: str = option(
+    source: str = option(
         MISSING,
-        "FILE.db, FILE.db:NAME or a postgresql:// URL; or any folder above evalscope's results.",
-        metavar="FOLDER",
+        "FILE.db, FILE.db:NAME or a postgresql:// URL; or another tool's results, a table of requests, or a folder.",
+        metavar="SOURCE",
     )
+    time_unit: Literal["s", "ms", "us", "ns"] | None = option(
+        None, "The unit of a table's times. Dates and Unix times show their own. Default: seconds."
+    )
+    encoding: str | None = option(
+        None, "The file's encoding, if it is not UTF-8 and has no byte-order mark.", metavar="NAME"
+    )
+    skip_bad_rows: bool = option(False, "Leave out rows that cannot be read, instead of refusing the file.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_encoding(self.encoding)
 
 
 class Import(Command):
-    """Read runs from another database, or the results of `evalscope perf`. No run is
-    added twice.
+    """Read runs from another database, from a table of requests, or from the results
+    of `vllm bench serve`, SGLang's benchmark, aiperf, guidellm or `evalscope perf`.
+    No run is added twice.
 
     examples:
       evalkit import baseline.db
       evalkit import outputs/ --name old
+      evalkit import gateway.csv --time-unit ms
     """
 
     settings = (ImportSettings,)
-    arguments = ("folder",)
+    arguments = ("source",)
     common = ("name", "db")
 
     def main(self, call: Call) -> int:
@@ -38,14 +53,14 @@ class Import(Command):
         from ...results.sharing import copy_runs, describe_copy, require_other
         from ...store.sqlite import is_ours
         from ...store.store import Store
-        from .evalscope import import_folder
+        from .sources import import_files
 
         settings, note = call.settings(ImportSettings), call.terminal.note
-        source, path, location = settings.folder, Path(settings.folder).expanduser(), call.finder().location
+        source, path, location = settings.source, Path(settings.source).expanduser(), call.finder().location
         file, word = (None if path.exists() or is_postgres(source) else split_file(source)) or (source, None)
         refuse_garbled(file)
         if not (is_postgres(source) or word or is_ours(path)):
-            added, known = import_folder(path, location, settings.name, call.redactor)
+            added, known = import_files(path, location, settings, call.redactor, note)
             call.show(describe_copy(added, [], known, "Imported"))
             return 0
         if settings.name:
