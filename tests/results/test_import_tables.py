@@ -99,7 +99,7 @@ def test_an_export_of_requests_comes_back_as_it_was(server, perf, name):
 
 def test_a_gateways_log_has_its_failures_and_none_of_its_keys():
     Path("log.csv").write_text(
-        "Start_Time;end_time;ttft;status;replica;model;completion_tokens;error;api_key\n"
+        "Start Time;end_time;ttft;status;replica;model;completion_tokens;error;api_key\n"
         "2026-02-03T09:00:00.5Z;2026-02-03T09:00:02Z;0,5;200;pod-b;m;1.001;;key-CANARY\n"
         "2026-02-03T09:00:01Z;2026-02-03T09:00:02Z;0;success;pod-a;m;5;;key-CANARY\n"
         "2026-02-03T09:00:02Z;2026-02-03T09:00:03Z;NaN;401;pod-b;m;;key-CANARY is wrong;key-CANARY\n"

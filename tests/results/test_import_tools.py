@@ -154,7 +154,7 @@ def test_guidellm_has_its_own_statistics_and_no_gaps():
     assert steady.ttft.mean * 1e3 == approx(theirs[1]["time_to_first_token_ms"]["successful"]["mean"])
     assert steady.tpot.mean * 1e3 == approx(theirs[1]["inter_token_latency_ms"]["successful"]["mean"])
     assert [(made.concurrency, made.rate) for made in (closed, steady)] == [(4, None), (None, 10)]
-    assert closed.failures[0].http_status == 500
+    assert (closed.failures[0].kind, closed.failures[0].http_status) == ("http", 500)
     assert len(stored("status = 'cancelled'")) == 4
     for row in stored("status = 'ok'"):
         assert row["ttft"] - 0.05 < row["queue_time"] + row["prefill_time"] < row["ttft"]

@@ -96,7 +96,7 @@ def read(path: Path, reading: Reading) -> Iterator[ImportedRun]:
         if kept < made:  # a sample would show a lower load than the server had
             reading.left_out.append(
                 f"{path}, benchmark {number}, has only {kept:,} of its {made:,} requests. Run guidellm without the "
-                "sample_size of --metrics, or without --sample-requests."
+                "sample_size of --metrics."
             )
             continue
         reading.redactor.fields(backend)

@@ -46,6 +46,8 @@ def completed(row: RequestRow, gaps: Sequence[float] | None = None) -> RequestRo
     _add_place(row, (row.ttft or 0) + streaming if row.latency is None else row.latency)
     if row.status != "ok":
         row.latency = row.tpot = None
+    if row.status == "failed" and (row.http_status or 0) >= 300:
+        row.error_kind = row.error_kind or "http"
     if gaps is not None:
         row.inter_token_latencies = struct.pack(f"<{len(gaps)}f", *gaps)
     if row.buffered is None:  # evalkit's own rows have that column, and leave null what is not the server's pace

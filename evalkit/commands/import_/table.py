@@ -39,8 +39,14 @@ def _has_latencies(names: Collection[str]) -> bool:
     return any(all(name in names for name in way) for way in ways)
 
 
+def _as_columns(fields: dict[str, Any]) -> dict[str, Any]:
+    """Return a row whose header is in words, such as `start time`, under the columns' names."""
+    return {name.replace(" ", "_"): cell for name, cell in fields.items()}
+
+
 def _first_row(path: Path, reading: Reading) -> dict[str, Any]:
-    return next(FileReader(None, reading.encoding, True, lambda _: None, scored=False).table(path, dict, _HEADER))
+    reader = FileReader(None, reading.encoding, True, lambda _: None, scored=False)
+    return next(reader.table(path, _as_columns, _HEADER))
 
 
 def is_table(path: Path, reading: Reading) -> bool:
@@ -70,7 +76,7 @@ def read(path: Path, reading: Reading) -> Iterator[ImportedRun]:
         reading.note(f"{path}: these columns are not imported: {', '.join(name[:40] for name in table.unread)}.")
     for run in runs.values():
         if reading.time_unit is None:
-            run.require_seconds(path, bool(table.numbers.has_dates), "end_time" in first)
+            run.require_seconds(path, bool(table.numbers.has_dates), not cells.is_empty(first.get("end_time")))
         if run.spool.has_start_times and len(run.spool) > 2 and not run.has_fractions:
             reading.note(f"{path} has start times in whole seconds, which blurs which requests ran together.")
         yield reading.run(path, "table", run.spool, {"model": min(run.models) if len(run.models) == 1 else None})
@@ -107,7 +113,7 @@ class _Run:
                 "Give --time-unit ms, or --time-unit s if they are seconds."
             )
         first = self.spool.first_start
-        if _SHEET_DAYS[0] <= first < self.last_start < min(first + 1, _SHEET_DAYS[1]):
+        if _SHEET_DAYS[0] <= first < self.last_start < min(first + 31, _SHEET_DAYS[1]):
             raise EvalkitError(
                 f"The start times in {path} look like a spreadsheet's dates, which count days. Format them as "
                 "yyyy-mm-dd hh:mm:ss.000 and save the file again, or give --time-unit s if they are seconds."
@@ -141,7 +147,7 @@ class _Table:
 
     def request(self, fields: dict[str, Any]) -> tuple[str, RequestRow]:
         """Return a row's `run_id` and its request."""
-        values = {}
+        fields, values = _as_columns(fields), {}
         for name, cell in fields.items():
             if (reader := self._readers.get(name)) is None:
                 if name and name not in _NOT_READ and len(self.unread) < 20:
