@@ -6,7 +6,6 @@ python -m benchmarks.holding [llama.cpp] [bundled]
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
@@ -22,16 +21,15 @@ WORKLOAD = {"input_tokens": 34, "output_tokens": 6}
 SLO = ["ttft<=2s", "tpot<=600ms"]
 
 
-@contextmanager
+def smol_in_8_bits(folder):
+    weights = snapshot_download(SMOL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    run(ROOT / "tests/support/to_gguf.py", weights, whole := folder / "f32.gguf", program=sys.executable)
+    run("--allow-requantize", whole, folder / "q8.gguf", "Q8_0", program=real_servers.program("llama-quantize"))
+    return folder / "q8.gguf"
+
+
 def llama_cpp(folder):
-    weights, model = (
-        snapshot_download(SMOL, allow_patterns=["*.json", "*.txt", "model.safetensors"]),
-        folder / "f32.gguf",
-    )
-    run(ROOT / "tests/support/to_gguf.py", weights, model, program=sys.executable)
-    run("--allow-requantize", model, folder / "q8.gguf", "Q8_0", program=real_servers.program("llama-quantize"))
-    with real_servers.llama_cpp(folder / "q8.gguf", "--log-disable", slots=8) as url:
-        yield url
+    return real_servers.llama_cpp(smol_in_8_bits(folder), "--log-disable", slots=8)
 
 
 def bundled(_):

@@ -6,7 +6,7 @@ from ..analysis.metrics import METRICS
 from ..analysis.run import CAUSES, Explanation, Holder, Limit, Run, SlowWaits
 from .advice import advice
 from .cells import clip, listed, number, plural
-from .presentation import Block, Facts, Grid, Prose, Section
+from .presentation import Facts, Grid, Prose, Section
 
 LABELS = {
     "queue": "waiting to be admitted",
@@ -38,8 +38,8 @@ _UNSEEN = {
 _WORTH_NAMING = 0.1
 
 
-def _ms(seconds: float) -> str:
-    return f"{number(seconds, 1e3)} ms"
+def _time(seconds: float) -> str:
+    return f"{number(seconds, 1e3)} ms" if seconds < 10 else f"{number(seconds)} s"
 
 
 def shares(fractions: Mapping[str, float], prompt_tokens: int | None = None) -> str:
@@ -68,7 +68,8 @@ def _what_happened(explanation: Explanation, wait: str, waits: SlowWaits) -> str
             return f"waited behind other requests' prompts{length}"
         case "batch":
             verb = "waited for" if wait == "ttft" else f"{was} mostly"
-            return f"{verb} ordinary steps, with about {plural(waits.streaming or 1, 'request')} streaming"
+            crowd = f", with about {waits.streaming:,} requests streaming" if (waits.streaming or 0) > 1 else ""
+            return f"{verb} ordinary steps{crowd}"
         case "preemption":
             return "came as one stream was paused while the others went on, which is how a preemption looks"
         case "stall":
@@ -109,7 +110,9 @@ def finding(run: Run, wait: str) -> str:
     assert run.explanation
     waits, statistics, sentences = run.explanation.slow[wait], getattr(run, wait), [_capital(_finding(run, wait))]
     if statistics and (without := waits.p99_without_it) is not None and without < 0.9 * statistics.p99:
-        sentences.append(f"Without those waits {METRICS[wait].label} p99 is {_ms(without)}, not {_ms(statistics.p99)}.")
+        sentences.append(
+            f"Without those waits {METRICS[wait].label} p99 is {_time(without)}, not {_time(statistics.p99)}."
+        )
     return " ".join(filter(None, [*sentences, advice(run, wait, waits)]))
 
 
@@ -133,7 +136,9 @@ def _holder(holder: Holder) -> str:
 
 def _which(wait: str, waits: SlowWaits) -> str:
     chosen = f"beyond {listed(waits.slos)}" if waits.slos else "the slowest 5%"
-    return f"{waits.count:,} of {plural(waits.total, _NOUNS[wait])} ({chosen}), with a mean of {_ms(waits.mean)}"
+    if not waits.slos and waits.count > 0.06 * waits.total + 1:
+        chosen += ", and those that tie with them"
+    return f"{waits.count:,} of {plural(waits.total, _NOUNS[wait])} ({chosen}), with a mean of {_time(waits.mean)}"
 
 
 def _facts(run: Run, explanation: Explanation, without: str | None) -> Iterator[tuple[str, str]]:
@@ -143,8 +148,8 @@ def _facts(run: Run, explanation: Explanation, without: str | None) -> Iterator[
     if explanation.limit:
         alike = " A KV cache that holds that many would look the same." * explanation.limit.is_ambiguous
         yield "Limit", f"While requests queued, {_limit(explanation.limit)}.{alike}"
-    if explanation.queue_time and run.ttft and explanation.queue_time > _WORTH_NAMING * run.ttft.mean:
-        wait = f"A request waited {_ms(explanation.queue_time)} to be admitted on average"
+    if explanation.queue_time and run.ttft and explanation.queue_time > run.ttft.mean / 4:
+        wait = f"A request waited {_time(explanation.queue_time)} to be admitted on average"
         yield "Queue", f"{wait}. That counts the step under way, and the prompts ahead of it."
     if explanation.stalls:
         longest = listed([f"{number(seconds)} s" for seconds in explanation.stalls[:3]])
@@ -155,16 +160,18 @@ def _facts(run: Run, explanation: Explanation, without: str | None) -> Iterator[
         yield "Slow", "; ".join(_which(wait, waits) for wait, waits in explanation.slow.items()) + "."
 
 
-def explanation_section(run: Run, title: str, *, without_headline: bool = False) -> Section:
+def explanation_sections(run: Run, title: str, *, without_headline: bool = False) -> list[Section]:
     """Return a run's explanation: its findings, the table of causes, and what the rows cannot show."""
-    explanation = run.explanation
-    assert explanation
+    if not (explanation := run.explanation):
+        return []
     lead = next(iter(explanation.slow), None) if without_headline else None
-    blocks: list[Block] = [Facts(list(_facts(run, explanation, lead)))]
+    sections = [Section(title, [Facts(list(_facts(run, explanation, lead)))])]
+    notes = [_UNSEEN[code] for code in explanation.unseen]
     if waits := [wait for wait in _NOUNS if getattr(explanation, wait)]:
-        rows = [["Cause", *(METRICS[wait].label for wait in waits), "Is"], ["", *["%"] * len(waits), ""]]
+        rows = [["Cause", *(f"{METRICS[wait].label} %" for wait in waits), "Is"]]
         for cause in CAUSES:
             cells = [f"{100 * getattr(explanation, wait)[cause]:.0f}" for wait in waits]
             rows += [[cause, *cells, LABELS[cause]]] if set(cells) != {"0"} else []
-        blocks += [Grid(rows, text_columns=(0, len(waits) + 1)), Prose(_SOURCES[explanation.source], "note")]
-    return Section(title, [*blocks, *(Prose(_UNSEEN[code], "note") for code in explanation.unseen)])
+        sections.append(Section("", [Grid(rows, 1, (0, len(waits) + 1))]))
+        notes.insert(0, _SOURCES[explanation.source])
+    return [*sections, Section("", [Prose(note, "note") for note in notes])]

@@ -21,6 +21,7 @@ _NETWORK = 0.001
 class Request:
     sent: float
     sequence: Sequence
+    delay: float = 0.0  # for which it was on its way before `sent`
     admitted: float | None = None
     was_limited: bool = False  # a step had room for its prompt, and did not admit it
     tokens: list = field(default_factory=list)  # when each was made
@@ -34,17 +35,18 @@ def _of(**seconds):
     return np.array([seconds.get(cause, 0.0) for cause in CAUSES])
 
 
-def serve(profile, lengths, seed, requests, rate=None, concurrency=None, stalls=(), noise=0.03):
+def serve(profile, lengths, seed, requests, rate=None, concurrency=None, stalls=(), noise=0.03, delay=lambda _: 0.0):
     """`lengths(random)` gives a request's tokens in and out. `stalls` are (request, seconds): the engine stops for
-    that long once that many have arrived. `noise` is the deviation of a step's length.
+    that long once that many have arrived. `noise` is the deviation of a step's length. `delay(random)` is on a request's way.
     """
     random, scheduler, made, open_ = Random(seed), Scheduler(profile), [], {}
     due = [index * 0.05 for index in range(concurrency)] if concurrency else [0.0]
-    now, stalls = 0.0, sorted(stalls)
+    now, stalls, delays = 0.0, sorted(stalls), {}
 
     def arrivals(until):
         while due and due[0] + _NETWORK <= until and len(made) < requests:
             made.append(request := Request(heappop(due), Sequence(*lengths(random))))
+            request.delay = delays.pop(request.sent, None) or delay(random)
             open_[request.sequence] = request
             scheduler.add(request.sequence)
             if rate:
@@ -89,7 +91,8 @@ def serve(profile, lengths, seed, requests, rate=None, concurrency=None, stalls=
         for sequence in step.finished:
             del open_[sequence]
             if concurrency:
-                heappush(due, now + _NETWORK)
+                heappush(due, at := now + _NETWORK + (seconds_late := delay(random)))
+                delays[at] = seconds_late
         for request in arrivals(now):
             request.before_admission += shared * min(1, (now - request.sent) / (seconds + stall))
     for request in made:
@@ -103,8 +106,9 @@ def rows_of(made, seed=0, gaps=True, own_times=False, tokens_per_chunk=1, **more
     random, rows = np.random.default_rng(seed), []
     for request in made:
         arrived = np.array(request.tokens) + random.uniform(0, 0.001, len(request.tokens)) - request.sent
+        arrived += request.delay
         times = np.unique(np.append(arrived[::tokens_per_chunk], arrived[-1]))
-        start, count = 1.7e9 + request.sent, len(request.tokens)
+        start, count = 1.7e9 + request.sent - request.delay, len(request.tokens)
         row = {"status": "ok", "warmup": 0, "send_delay": 0.0, "slot_wait": 0.0, "connect_time": 0.0, "buffered": 0}
         row |= {"due_time": start, "start_time": start, "end_time": start + times[-1], "ttft": times[0]}
         row |= {"latency": times[-1], "tpot": np.ptp(times) / (count - 1) if count > 1 else None}
@@ -133,7 +137,9 @@ def record_of(made):
 def stall_the_client(rows, begin, seconds):
     """Whatever arrives while the client is stalled is stamped as it wakes."""
     for row in rows:
-        times = row["start_time"] + row["ttft"] + np.append(0, np.frombuffer(row["inter_token_latencies"], "<f4").cumsum())
+        times = (
+            row["start_time"] + row["ttft"] + np.append(0, np.frombuffer(row["inter_token_latencies"], "<f4").cumsum())
+        )
         times = np.where((begin < times) & (times < begin + seconds), begin + seconds, times) - row["start_time"]
         row |= {"ttft": times[0], "latency": times[-1], "end_time": row["start_time"] + times[-1]}
         row |= {"inter_token_latencies": np.diff(times).astype("<f4").tobytes(), "max_itl": np.diff(times).max()}
@@ -182,7 +188,9 @@ PAIRS = {
     "few slots, stalls": Scene(_USUAL, 10, limits=_SLOTS, stalls=2),
     "small cache, stalls": Scene(_USUAL, 11, limits=_CACHE, stalls=2),
     "some long prompts, stalls": Scene(_SOME_LONG, 5, stalls=2),
-    "outgrown cache, long prompts": Scene(_between((500, 3000), _TALKATIVE), 16, True, {"kv_tokens": 16000}, requests=80),
+    "outgrown cache, long prompts": Scene(
+        _between((500, 3000), _TALKATIVE), 16, True, {"kv_tokens": 16000}, requests=80
+    ),
 }
 
 

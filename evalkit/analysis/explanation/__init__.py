@@ -4,21 +4,21 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ..run import Explanation, Limit, SlowWaits
+from ..rows import Mask
+from ..run import Explanation, Limit, Run, SlowWaits
 from ..values import Floats
 from .costs import lengths_vary
 from .gaps import LEAST_STALL, STALL, UNEXPLAINED
 from .limits import Queueing
 from .slow import Slow, holders, slow_waits
 from .streams import first_token_delays
-from .stretches import Stretch, Subject, stretches
+from .stretches import Stretch, Subject, stretches_of
 from .tally import Tally, weighted_quantile
 
 __all__ = ["Subject", "explain"]
 
 _SAMPLE = 50_000  # waits, for a percentile without a cause
 _MOST_STALLS = 10
-_USUAL = {"ttft": "prefill", "itl": "batch"}  # the cause of each wait on a server with nothing wrong
 _DOUBTFUL = 0.25
 
 
@@ -32,11 +32,13 @@ def _limit(found: Sequence[Queueing]) -> Limit | None:
     return Limit(kind, round(weighted_quantile(values, seconds, 0.5)), is_ambiguous)
 
 
-def _stalls(stretch: Stretch) -> list[float]:
-    """Return the seconds of each stall that began while its core was being sent, or after the run's last request."""
-    activity, sent = stretch.first_tokens.activity, stretch.streams.sent
-    later = sent[sent > sent[stretch.core].max()].min(initial=np.inf)
-    is_own = (sent[stretch.core].min() <= activity.begins) & (activity.begins < later)
+def _stalls(stretch: Stretch, counted: Mask) -> list[float]:
+    """Return the seconds of each stall that held up a counted request. The stretch in which it began has it."""
+    activity, streams = stretch.first_tokens.activity, stretch.streams
+    sent = streams.sent[stretch.core]
+    until = streams.sent[streams.sent > sent.max()].min(initial=np.inf)
+    is_own = (sent.min() <= activity.begins) & (activity.begins < until)
+    is_own &= (activity.ends > streams.sent[counted].min()) & (activity.begins < streams.ended[counted].max())
     seconds: list[float] = activity.amounts[STALL][is_own & (activity.amounts[STALL] >= LEAST_STALL)].tolist()
     return seconds
 
@@ -56,7 +58,7 @@ def explain(subject: Subject) -> Explanation | None:
     tallies, limits, stalls, queued = {"ttft": Tally(), "itl": Tally()}, list[Queueing](), list[float](), np.zeros(2)
     timed, gap_count = slow.counted & ~np.isnan(delays), int(rows.gap_counts()[slow.counted].sum())
     is_sampled = False
-    for stretch in stretches(subject, slow.counted, _importance(slow, delays)):
+    for stretch in stretches_of(subject, slow.counted, _importance(slow, delays)):
         streams, places, first_tokens = stretch.streams, stretch.places, stretch.first_tokens
         counted = np.flatnonzero(stretch.core & timed[places])
         sample = counted[:: 1 + int(timed.sum()) // _SAMPLE]
@@ -64,7 +66,7 @@ def explain(subject: Subject) -> Explanation | None:
         sample = np.flatnonzero((stretch.core & slow.counted[places])[streams.owners])[:: 1 + gap_count // _SAMPLE]
         tallies["itl"].add_gaps(stretch, stretch.gaps_from(slow.least_gap), sample)
         limits += filter(None, [first_tokens.queueing])
-        stalls += _stalls(stretch)
+        stalls += _stalls(stretch, slow.counted[places])
         queued += stretch.weight * np.array([first_tokens.queue_times[counted].sum(), len(counted)])
         is_sampled |= stretch.weight != 1
 
@@ -85,7 +87,7 @@ def explain(subject: Subject) -> Explanation | None:
     return Explanation(
         **fractions,
         limit=limit,
-        slow=dict(sorted(waits.items(), key=lambda item: _urgency(*item), reverse=True)),
+        slow=dict(sorted(waits.items(), key=lambda item: _urgency(subject.run, *item), reverse=True)),
         holders=list(holders(slow)),
         stalls=sorted(stalls, reverse=True)[:_MOST_STALLS],
         queue_time=by_metrics if by_metrics is not None else float(queued[0] / queued[1]) if queued[1] else None,
@@ -94,11 +96,12 @@ def explain(subject: Subject) -> Explanation | None:
     )
 
 
-def _urgency(name: str, waits: SlowWaits) -> tuple[bool, float]:
-    """Rank a kind of wait: first one that is beyond the SLO, by its time in all; then one with an unusual cause."""
+def _urgency(run: Run, name: str, waits: SlowWaits) -> tuple[bool, float, float]:
+    """Rank a kind of wait: by its time beyond the SLO, then by how much its cause raises its p99, then by its length."""
     if waits.slos:
-        return True, waits.mean * waits.count
-    return False, waits.mean * (1 if waits.cause not in (_USUAL[name], "batch", "unexplained") else 1e-6)
+        return True, waits.mean * waits.count, 0
+    statistics, without = getattr(run, name), waits.p99_without_it
+    return False, statistics.p99 / without if statistics and without else 1, waits.mean
 
 
 def _unseen(

@@ -7,8 +7,8 @@ from ..values import Floats
 from .costs import first_tokens_in
 from .gaps import BATCH, LEAST_STALL, LONG, OTHER_PREFILL, SLACK, STALL, Engine
 
-# Beside the causes, a span counts wholly as a step that read a prompt, as one that read none, or as seen by no stream.
-READING, IDLE, _UNWITNESSED = range(len(CAUSES), len(CAUSES) + 3)
+# Two more rows beside the causes: the whole of a step that read a prompt, and the ordinary part of one that read none.
+READING, IDLE = len(CAUSES), len(CAUSES) + 1
 _LEAST_READ = 0.1  # of a step
 _LEAST_HELD_BY_A_STALL = 3  # requests, where no stream saw it
 _MOST_OVERLAP = 2.0  # the prompts' costs over the time that they had, if they were read one after another
@@ -42,10 +42,6 @@ class Activity:
         """Return the seconds of each span in which the engine could have read a prompt, and read none."""
         return ends - begins - self.seconds(READING, begins, ends) - self.seconds(STALL, begins, ends)
 
-    def unwitnessed(self, begins: Floats, ends: Floats) -> Floats:
-        """Return the seconds of each span in which prompts were read while no stream showed the steps."""
-        return self.seconds(_UNWITNESSED, begins, ends)
-
     def reading_began(self, first: Floats, costs: Floats) -> Floats:
         """Return when the step began that read the start of each prompt, going back by its cost from its token."""
         if not len(self.ends):
@@ -65,7 +61,7 @@ def _witnessed(engine: Engine) -> tuple[Floats, Floats, Floats]:
         first_tokens_in(streams, steps) & (causes[OTHER_PREFILL] > 0)
     )
     idle = np.where(is_reading, 0, causes[BATCH])
-    amounts = np.vstack([causes, is_reading * (seconds - causes[STALL]), idle, np.zeros(len(steps))])
+    amounts = np.vstack([causes, is_reading * (seconds - causes[STALL]), idle])
     kept = (causes[STALL] > 0) | streams.shows_steps
     ends = streams.gap_ends[steps][kept]
     return ends - seconds[kept], ends, amounts[:, kept]
@@ -77,7 +73,7 @@ def _unwitnessed(engine: Engine, step_begins: Floats, step_ends: Floats) -> tupl
     order = np.flatnonzero(streams.answered)[np.argsort(streams.first[streams.answered], kind="stable")]
     first, sent, tokens = streams.first[order], streams.sent[order], streams.uncached[order]
     if not len(starts := np.flatnonzero(np.diff(first, prepend=-np.inf) > streams.spread / 2)):
-        return np.empty(0), np.empty(0), np.empty((_UNWITNESSED + 1, 0))
+        return np.empty(0), np.empty(0), np.empty((IDLE + 1, 0))
     ends = np.maximum.reduceat(first, starts)
     last_step = np.searchsorted(step_begins, ends - streams.spread)
     seen_until = np.append(-np.inf, step_ends)[last_step]
@@ -97,9 +93,9 @@ def _unwitnessed(engine: Engine, step_begins: Floats, step_ends: Floats) -> tupl
     held = streams.waiting_at(begins + before)
     is_stall = ~is_streaming & (held >= _LEAST_HELD_BY_A_STALL) & (before > max(LEAST_STALL, LONG * step)) & (read > 0)
 
-    amounts = np.zeros((_UNWITNESSED + 1, 2, len(ends)))
+    amounts = np.zeros((IDLE + 1, 2, len(ends)))
     amounts[[BATCH, IDLE], 0], amounts[STALL, 0] = before * is_streaming, before * is_stall
-    amounts[[OTHER_PREFILL, READING, _UNWITNESSED], 1] = read
+    amounts[[OTHER_PREFILL, READING], 1] = read
     kept = np.append(before, read) > 0
     middles = begins + before
     return np.append(begins, middles)[kept], np.append(middles, ends)[kept], amounts.reshape(len(amounts), -1)[:, kept]

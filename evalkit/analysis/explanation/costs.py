@@ -12,7 +12,7 @@ from .streams import Indices, Occupancy, Streams
 
 JITTER = 0.25  # the fraction by which an ordinary step may outlast its fit, before a prompt is looked for
 _MOST_POINTS, _ROUNDS = 2000, 12
-_LEAST_STEPS, _LEAST_READINGS = 8, 3
+_LEAST_STEPS, _LEAST_READINGS, _LEAST_LEADERS = 8, 3, 6
 _MOST_IN_A_READING = 8  # steps with first tokens; a server that never stops reading still gives many points
 _UNLIKE_LENGTHS = 1.5
 
@@ -69,7 +69,7 @@ def _prompt_cost(groups: NDArray[np.int_], tokens: Floats, seconds: Floats, quan
     return PromptCost(*fit(terms, seconds, quantile, scales).tolist())
 
 
-def lone_cost(streams: Streams) -> PromptCost:
+def lone_cost(streams: Streams, shared: PromptCost | None) -> PromptCost:
     """Return how long a first token takes when nothing is in its way, by the quicker of those that led the line."""
     if not len(order := np.flatnonzero(streams.answered)):
         return PromptCost()
@@ -78,8 +78,13 @@ def lone_cost(streams: Streams) -> PromptCost:
     groups, starts = opens.cumsum() - 1, np.flatnonzero(opens)
     ready, before = np.minimum.reduceat(streams.free_slot_at[order], starts), np.append(-np.inf, first[starts[1:] - 1])
     counted = ready >= before
-    if counted.sum() < 2 * _LEAST_READINGS:  # under a standing queue, each prompt follows the one before
-        counted[:] = True
+    is_alone = counted & (np.diff(starts, append=len(order)) == 1) & (ready == streams.sent[order][starts])
+    if is_alone.sum() >= _LEAST_LEADERS:
+        counted = is_alone
+    if counted.sum() < _LEAST_LEADERS:
+        if shared is not None:
+            return shared._replace(fixed=shared.fixed + streams.step)
+        counted[:] = True  # under a standing queue, each prompt follows the one before
     seconds = first[starts] - np.maximum(ready, before)
     return _prompt_cost(np.where(counted[groups], groups, -1), streams.uncached[order], seconds, 0.25)
 

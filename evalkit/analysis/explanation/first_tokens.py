@@ -5,12 +5,12 @@ import numpy as np
 from ..run import CAUSES
 from ..values import Floats
 from .activity import IDLE, Activity
-from .costs import lengths_vary
-from .gaps import BATCH, CLIENT, LONG, OTHER_PREFILL, PREFILL, QUEUE, SLACK, STALL, UNEXPLAINED, Engine
+from .gaps import BATCH, CLIENT, LONG, OTHER_PREFILL, PREFILL, QUEUE, STALL, UNEXPLAINED, Engine
 from .limits import Queueing, find_limit
 
 _LATE = 1.5  # steps; a request that finds room waits only for the one that is under way
 _NEARLY_FULL = 0.9
+_UNFELT = 0.1  # of a prompt's time, by the streams beside it
 
 
 class FirstTokens:
@@ -33,7 +33,10 @@ class FirstTokens:
         is_queued = is_held & (self.queueing is not None or server_agrees)
         admitted = activity.reading_began(first, engine.cost.of(streams.uncached)).clip(sent, first)
         if self.queueing and self.queueing.kind == "sequences":
-            is_queued = streams.free_slot_at > sent + step
+            # Behind many prompts, a request may get its slot long before its turn.
+            is_held_by_it = (unread > _LATE * step) | (admitted < streams.free_slot_at + _LATE * step)
+            is_held_by_it |= engine.occupancy.at(sent + step)[0] + 1 >= self.queueing.value
+            is_queued = (streams.free_slot_at > sent + step) & is_held_by_it
             admitted = np.maximum(admitted, streams.free_slot_at)
         elif self.queueing:  # even a short wait was the cache's, if that had no room as the request came
             needed = engine.occupancy.at(sent + step)[1] + streams.context
@@ -62,15 +65,18 @@ class FirstTokens:
     def _add_service(self, since: Floats, prefill_time: Floats, step: float) -> None:
         """Divide the time from `since` among the request's own prompt, those of others, and the steps' own part."""
         engine, activity, streams, causes = self._engine, self.activity, self._engine.streams, self.causes
-        first, cost, lone = streams.first, engine.cost.of(streams.uncached), engine.lone_cost
+        first, cost = streams.first, engine.cost.of(streams.uncached)
+        # A delay that every prompt has, whatever its length, may be the network's, and stays unexplained.
+        own_fixed = engine.cost.fixed if engine.is_shared_cost_known else 0
+        least = engine.server.quickest - engine.most(streams.uncached).min()
+        delay = max(engine.lone_cost.fixed - own_fixed, least) - 2 * step
+        since = np.maximum(
+            since, np.minimum(streams.sent + (delay if step else 0), first - np.nan_to_num(prefill_time))
+        )
         read, idle = activity.seconds(OTHER_PREFILL, since, first), activity.seconds(IDLE, since, first)
-        # Where no stream showed the steps, a delay that every prompt has looks like reading, and may be the network's.
-        delay = lone.fixed - 2 * step - (engine.cost.fixed if engine.is_shared_cost_known else 0)
-        fixed = np.where(np.isnan(prefill_time), max(delay, 0) if step else 0, 0)
-        read = np.maximum(read - np.minimum(fixed, activity.unwitnessed(since, first)), 0)
 
-        together = engine.prompts.done_in(since, first + streams.spread)
-        own = np.maximum(read * cost / np.maximum(together, np.maximum(cost, 1e-9)), np.minimum(read, cost))
+        most, together = engine.most(streams.uncached), engine.prompts.done_in(since, first + streams.spread)
+        own = np.maximum(read * most / np.maximum(together, most + 1e-9), np.minimum(read, cost))
         own = np.where(streams.waiting_at(first + streams.spread) > 0, np.minimum(own, 1.5 * cost), own)
         causes[PREFILL] = np.fmin(own, prefill_time)
         causes[OTHER_PREFILL] += read - causes[PREFILL]
@@ -78,10 +84,10 @@ class FirstTokens:
 
         # A prompt that holds up no stream, as on a separate prefill server, is read while ordinary steps go on.
         left = (first - streams.sent - causes.sum(axis=0)).clip(0)
-        by_length = lone.of(streams.uncached) - lone.fixed if lengths_vary(streams.uncached) else 0.0
+        by_length = engine.by_length(streams.uncached)
         served = causes[PREFILL] + causes[BATCH]
         told = prefill_time - served - causes[OTHER_PREFILL] - causes[STALL]
-        apart = np.where(np.isnan(prefill_time), np.where(by_length > SLACK * cost, by_length - served, 0), told)
+        apart = np.where(np.isnan(prefill_time), np.where(cost < _UNFELT * by_length, by_length - served, 0), told)
         causes[PREFILL] += (apart := apart.clip(0, left))
         causes[BATCH] += np.minimum(np.minimum(idle, 2 * step), left - apart)
 

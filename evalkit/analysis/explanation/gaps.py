@@ -9,7 +9,7 @@ from ...store.rows import StallRow
 from ..rows import Mask
 from ..run import CAUSES
 from ..values import Floats
-from .costs import JITTER, PromptCost, StepCost, first_tokens_in, lone_cost, shared_cost
+from .costs import JITTER, PromptCost, StepCost, first_tokens_in, lengths_vary, lone_cost, shared_cost
 from .streams import Indices, Streams
 
 QUEUE, PREFILL, OTHER_PREFILL, BATCH, PREEMPTION, STALL, CLIENT, UNEXPLAINED = range(len(CAUSES))
@@ -28,6 +28,7 @@ class Server(NamedTuple):
     queue_time: float | None = None  # the mean
     has_unseen_sequences: bool = False  # other users', or the further choices of a request
     may_be_an_excerpt: bool = False  # of a log, which lacks the requests that came after its last
+    quickest: float = 0.0  # TTFT of the whole run
 
 
 class Prompts:
@@ -43,10 +44,10 @@ class Prompts:
         """Return the cost of the prompts that gave their token in each span."""
         return self._done_by(ends) - self._done_by(begins)
 
-    def possible_in(self, begins: Floats, ends: Floats) -> Floats:
-        """Return the cost of all that may have been read in each span."""
-        opened: Floats = self._opened[np.searchsorted(self._opens, ends)]
-        return (opened - self._done_by(begins)).clip(0)
+    def under_way(self, times: Floats) -> Floats:
+        """Return the cost of the prompts that may have been in the midst of being read at each time."""
+        opened: Floats = self._opened[np.searchsorted(self._opens, times)]
+        return opened - self._done_by(times)
 
     def _done_by(self, times: Floats) -> Floats:
         return self._done[np.searchsorted(self._tokens, times)]
@@ -60,26 +61,32 @@ class Engine:
         self._stalls = [stall for stall in stalls if stall.seconds > streams.usual_gap]  # a shorter one hides no token
         self.occupancy = streams.occupancy(np.empty(0, np.intp))
         self.steps = streams.witness[self._steps_missed(streams.witness) < _LEAST_STEPS_MISSED]
-        self.step_cost, self.lone_cost = StepCost(streams, self.occupancy, self.steps), lone_cost(streams)
+        self.step_cost = StepCost(streams, self.occupancy, self.steps)
         shared = shared_cost(streams, self.steps, self.step_cost.of(self.steps)) if len(self.steps) else None
-        self.is_shared_cost_known = shared is not None
+        self.is_shared_cost_known, self.lone_cost = shared is not None, lone_cost(streams, shared)
         self.cost: PromptCost = self.lone_cost if shared is None else shared
-        sent, first, costs = (
-            v[streams.answered] for v in (streams.sent, streams.first, self.cost.of(streams.uncached))
-        )
+        sent, first, costs = (v[streams.answered] for v in (streams.sent, streams.first, self.most(streams.uncached)))
         self.prompts = Prompts(sent, first, costs)
 
         self._slow_reading = self._find_slow_reading()
 
         long = np.flatnonzero(streams.gaps > LONG * streams.usual_gap)
         went_on = self._steps_missed(long) - streams.silent_steps[streams.owners[long]] >= _LEAST_STEPS_MISSED
-        long = long[went_on & (server.preemptions != 0)]
+        long = long[went_on & ~streams.catches_up(long) & (server.preemptions != 0)]
         self.pauses = long[~self._is_read(long, streams.gaps[long] - self.step_cost.of(long))]
         if len(self.pauses):  # a preempted request is read again, with all that it had made
             resumed, tokens = streams.gap_ends[self.pauses], streams.tokens_before(self.pauses)
             paused = resumed - streams.gaps[self.pauses]
-            self.prompts = Prompts(*map(np.append, (sent, first, costs), (paused, resumed, self.cost.of(tokens))))
+            self.prompts = Prompts(*map(np.append, (sent, first, costs), (paused, resumed, self.most(tokens))))
             self.occupancy = streams.occupancy(self.pauses)
+
+    def by_length(self, tokens: Floats) -> Floats:
+        """Return the part of a lone first token's time that is seen to grow with its prompt."""
+        return (self.lone_cost.of(tokens) - self.lone_cost.fixed) * lengths_vary(self.streams.uncached)
+
+    def most(self, tokens: Floats) -> Floats:
+        """Return the most that prompts are seen to cost. Behind a load balancer, most streams feel none of it."""
+        return np.maximum(self.cost.of(tokens), self.by_length(tokens))
 
     def _find_slow_reading(self) -> float:
         """Return how long a prompt may take whatever its length, on an engine that now and then reads one slowly.
@@ -89,7 +96,7 @@ class Engine:
         streams, steps = self.streams, self.steps
         ends, ordinary = streams.gap_ends[steps] + streams.spread, self.step_cost.of(steps)
         excess, has_first = streams.gaps[steps] - ordinary, first_tokens_in(streams, steps)
-        is_odd = excess > np.maximum(SLACK * self.prompts.possible_in(ends - streams.gaps[steps], ends), ordinary)
+        is_odd = (excess > ordinary) & ~self._is_read(steps, excess)
         is_odd &= streams.waiting_at(ends - streams.gaps[steps] / 2) + has_first > 0
         if (is_odd & has_first).sum() < _LEAST_COINCIDENCES:
             return 0.0
@@ -97,9 +104,17 @@ class Engine:
         return SLACK * float(np.percentile(excess[is_odd & has_first], 75)) if is_telling else 0.0
 
     def _is_read(self, gaps: Indices, excess: Floats) -> Mask:
-        """Return in which gaps prompts can account for all that is beyond the ordinary."""
-        ends = self.streams.gap_ends[gaps] + self.streams.spread
-        return excess <= SLACK * self.prompts.possible_in(ends - self.streams.gaps[gaps], ends)
+        """Return in which gaps prompts can account for all that is beyond the ordinary.
+
+        A step reads only the prompts that had come when it began, which those sent during a stall had not.
+        """
+        streams = self.streams
+        ends = streams.gap_ends[gaps] + streams.spread
+        begins = ends - streams.gaps[gaps]
+        last_step = np.maximum(begins, ends - streams.step) if not streams.shows_steps else begins
+        under_way = np.maximum(self.prompts.under_way(begins), self.prompts.under_way(last_step))
+        is_read: Mask = excess <= SLACK * np.maximum(under_way, self.prompts.done_in(begins, ends))
+        return is_read
 
     def _steps_missed(self, gaps: Indices) -> Floats:
         """Return how many events each of the other streams got within these gaps."""

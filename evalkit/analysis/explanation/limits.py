@@ -42,7 +42,16 @@ def _moments(engine: Engine, activity: Activity, is_held: Mask) -> tuple[Floats,
 def find_limit(engine: Engine, activity: Activity, is_held: Mask) -> Queueing | None:
     """Return the limit that the engine stood at while requests were held, or None if it stood at none."""
     streams, occupancy, server = engine.streams, engine.occupancy, engine.server
-    if server.has_unseen_sequences or is_held.sum() < _LEAST_HELD or not len(activity.ends):
+    if server.has_unseen_sequences:
+        return None
+    has_lengths = not np.isnan(streams.rows["prompt_tokens"][streams.answered]).any()
+    peak = float(occupancy.at(occupancy.lasting(streams.spread))[1].max(initial=0))
+    if has_lengths and len(engine.pauses) >= _LEAST_HELD:  # an engine preempts when its cache is full
+        paused = streams.gaps[engine.pauses]
+        held = occupancy.at(streams.gap_ends[engine.pauses] - paused - streams.spread)[1]
+        if (held * _OVERCOUNT >= peak).mean() >= _MOSTLY:
+            return Queueing("kv_cache", float(np.percentile(held, 75)), float(paused.sum()))
+    if is_held.sum() < _LEAST_HELD or not len(activity.ends):
         return None
     moments, seconds = _moments(engine, activity, is_held)
     if seconds < _LEAST_STEPS * streams.step:
@@ -52,10 +61,9 @@ def find_limit(engine: Engine, activity: Activity, is_held: Mask) -> Queueing | 
     next_prompts = streams.context[order[np.searchsorted(streams.first[order], moments).clip(max=len(order) - 1)]]
     # The cache held what was streaming, and had no room for the next prompt.
     too_many = float(np.percentile(tokens + next_prompts, 5))
-    peak = float(occupancy.at(occupancy.lasting(streams.spread))[1].max(initial=0))
     # Without gaps, a preempted request seems to stream on, and to hold its tokens.
     is_bounded = peak <= too_many * (_OVERCOUNT if streams.shows_steps else _OVERCOUNT_WITHOUT_GAPS)
-    is_bounded &= not np.isnan(streams.rows["prompt_tokens"][streams.answered]).any()
+    is_bounded &= has_lengths
     cache = Queueing("kv_cache", min(too_many, (too_many + peak) / 2), seconds)
     if is_bounded and max(len(engine.pauses), server.preemptions or 0) >= _LEAST_HELD:
         return cache

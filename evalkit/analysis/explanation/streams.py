@@ -1,12 +1,13 @@
 """The requests that shared one server, as moments in time: when each was sent, gave each token, and ended."""
 
+from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...load.record import TOGETHER
-from ..rows import Rows
+from ..rows import Mask, Rows
 from ..values import Floats
 
 Indices = NDArray[np.intp]
@@ -22,10 +23,15 @@ def first_token_delays(rows: Rows) -> Floats:
 
 
 class Occupancy:
-    """How many sequences were streaming at any moment, and how many tokens they held."""
+    """How many sequences were streaming at any moment, and how many tokens they held.
 
-    def __init__(self, begins: Floats, ends: Floats, tokens_at_begin: Floats, tokens_at_end: Floats) -> None:
-        slopes = (tokens_at_end - tokens_at_begin) / np.maximum(ends - begins, 1e-3)
+    A sequence's tokens grow evenly by `clock`, which turns times into the engine's progress.
+    """
+
+    def __init__(
+        self, begins: Floats, ends: Floats, tokens: tuple[Floats, Floats], clock: Callable[[Floats], Floats]
+    ) -> None:
+        self._clock, slopes = clock, (tokens[1] - tokens[0]) / np.maximum(clock(ends) - clock(begins), 1e-3)
         order = np.argsort(times := np.concatenate([ends, begins]), kind="stable")
 
         def running_sum(values: Floats) -> Floats:
@@ -33,12 +39,12 @@ class Occupancy:
 
         self.changes = times[order]
         self._count, self._slope = running_sum(np.ones(len(begins))), running_sum(slopes)
-        self._offset = running_sum(tokens_at_begin - slopes * begins)
+        self._offset = running_sum(tokens[0] - slopes * clock(begins))
 
     def at(self, times: Floats) -> tuple[Floats, Floats]:
         """Return the number of sequences and their tokens."""
         places = np.searchsorted(self.changes, times, "right")
-        return self._count[places], self._offset[places] + self._slope[places] * times
+        return self._count[places], self._offset[places] + self._slope[places] * self._clock(times)
 
     def lasting(self, least_seconds: float) -> Floats:
         """Return a moment in each state that lasted. Within one step, an end and a first token come in any order."""
@@ -128,6 +134,12 @@ class Streams:
         """Return how many requests had been sent, and still had no token."""
         return np.searchsorted(np.sort(self.sent), times) - np.searchsorted(np.sort(self.first), times)
 
+    def catches_up(self, gaps: Indices) -> Mask:
+        """Return which gaps are followed by a burst. Its tokens were made in time, and held up on their way."""
+        following = np.minimum(gaps + 1, len(self.gaps) - 1)
+        is_burst: Mask = (self.owners[following] == self.owners[gaps]) & (self.gaps[following] < self.step / 10)
+        return is_burst
+
     def tokens_before(self, gaps: Indices) -> Floats:
         """Return the tokens that a request held as each of these gaps began."""
         owners = self.owners[gaps]
@@ -144,7 +156,12 @@ class Streams:
         by_begin, by_end = np.lexsort((begins, owners)), np.lexsort((ends, owners))
         at_begin = np.append(self.context[streamed], tokens)
         at_end = np.append((self.context + self.made - 1)[streamed], tokens)
-        return Occupancy(begins[by_begin], ends[by_end], at_begin[by_begin], at_end[by_end])
+        return Occupancy(begins[by_begin], ends[by_end], (at_begin[by_begin], at_end[by_end]), self._steps_by)
+
+    def _steps_by(self, times: Floats) -> Floats:
+        """Return how many steps had been taken by these times; or without gaps, the times themselves."""
+        ends = self.gap_ends[self.witness]
+        return np.interp(times, ends, np.arange(len(ends))) if len(ends) else times
 
     @cached_property
     def witness(self) -> Indices:

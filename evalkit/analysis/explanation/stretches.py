@@ -12,7 +12,7 @@ from ..run import Run
 from ..values import Floats
 from .first_tokens import FirstTokens
 from .gaps import CLIENT, UNEXPLAINED, Engine, Server
-from .streams import Indices, Streams
+from .streams import Indices, Streams, first_token_delays
 
 _SIZE = 500_000  # gaps
 _GAPS_FOR_A_REQUEST = 20  # that take as much memory as it does
@@ -52,6 +52,7 @@ class Subject(NamedTuple):
             self.run.mean_server_time("queue"),
             self.has_other_traffic or self.choices > 1,
             self.run.kind == "imported",
+            float(np.nan_to_num(np.fmin.reduce(first_token_delays(self.rows)))),
         )
 
 
@@ -96,7 +97,7 @@ def _cores(subject: Subject) -> Iterator[tuple[Mask, Indices]]:
         yield from ((served, core) for core in np.split(places, np.flatnonzero(np.diff(parts)) + 1))
 
 
-def stretches(subject: Subject, wanted: Mask, importance: Floats | None = None) -> Iterator[Stretch]:
+def stretches_of(subject: Subject, wanted: Mask, importance: Floats | None = None) -> Iterator[Stretch]:
     """Yield the stretches that have any of the `wanted` requests in their cores.
 
     With each request's `importance`, a long run gives only a sample, drawn in proportion to that.

@@ -11,7 +11,7 @@ from ..run import CAUSES
 from ..values import Floats
 from .gaps import BATCH
 from .slow import slow_waits
-from .stretches import Subject, stretches
+from .stretches import Subject, stretches_of
 from .tally import Tally
 
 _NOTABLE = 0.25  # the fraction of a gap that is not an ordinary step
@@ -25,7 +25,7 @@ def of_a_spike(subject: Subject, wait: str, begin: float, end: float, least: flo
         wanted &= (rows["start_time"] >= begin) & (rows["ttft"] >= least)
     else:
         wanted &= (rows["end_time"] >= begin) & (rows["max_itl"] >= least)
-    for stretch in stretches(subject, wanted, wanted * 1.0):
+    for stretch in stretches_of(subject, wanted, wanted * 1.0):
         streams = stretch.streams
         if wait == "ttft":
             chosen = np.flatnonzero(stretch.core & wanted[stretch.places] & streams.answered)
@@ -49,7 +49,7 @@ class Spans(NamedTuple):
 def spans(subject: Subject, wanted: Mask) -> Spans:
     """Return the parts of some requests' TTFTs, in the order of `CAUSES`, and their gaps that were not ordinary."""
     parts = [np.empty((4, 0))]
-    for stretch in stretches(subject, wanted):
+    for stretch in stretches_of(subject, wanted):
         streams, seq = stretch.streams, stretch.streams.rows["seq"]
         chosen = np.flatnonzero(stretch.core & wanted[stretch.places] & streams.answered)
         seconds = stretch.first_tokens.causes[:, chosen]
@@ -77,7 +77,7 @@ def by_request(subject: Subject) -> Iterator[dict[str, Any]]:
         columns |= dict(zip(CAUSES, causes, strict=True))
         return {"run_id": subject.run.id, "wait": wait} | {name: values[has_any] for name, values in columns.items()}
 
-    for stretch in stretches(subject, slow.counted):
+    for stretch in stretches_of(subject, slow.counted):
         streams, places = stretch.streams, stretch.places
         seq, counted = streams.rows["seq"], stretch.core & slow.counted[places]
         causes = stretch.ttft_causes(slow.from_due[places])

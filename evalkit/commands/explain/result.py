@@ -8,7 +8,7 @@ from ...analysis.capacity import first_to_miss, load_of
 from ...analysis.run import Run, load_name
 from ...analysis.verdict import Verdict
 from ...report.cells import clip, load_cell, table_of, tags_text
-from ...report.explanation import explanation_section, headline
+from ...report.explanation import explanation_sections, headline
 from ...report.presentation import Grid, Presentation, Prose, Section
 from ...results.runs import Runs
 
@@ -31,9 +31,9 @@ class Explained(Runs):
         return super().evidence() | {"findings": [{"run": run.id, "text": headline(run)} for run in self]}
 
     def presentation(self, *, all_percentiles: bool = False) -> Presentation:
-        sections = [
-            explanation_section(run, _title(run), without_headline=run is self._chosen[0]) for run in self._chosen
-        ]
+        sections = []
+        for run in self._chosen:
+            sections += explanation_sections(run, _title(run), without_headline=run is self._chosen[0])
         if len(explained := [run for run in self if run.explanation]) > len(self._chosen):
             table = Grid(table_of(list(map(_cells, explained))), text_columns=(2, 3, 4))
             sections.append(Section("", [table, Prose("`evalkit explain RUN` gives one run in full.", "note")]))
@@ -48,7 +48,7 @@ class Explained(Runs):
 
 def _title(run: Run) -> str:
     label = " ".join(filter(None, [run.name, tags_text(run.tags)]))
-    load = load_name(run) if run.rate or run.concurrency else f"up to {run.peak_in_flight:,} requests in flight"
+    load = load_name(run) if run.rate or run.concurrency else f"up to {run.peak_in_flight:,} in flight"
     return f"Run {run.id}{f' ({clip(label, 60)})' if label else ''}: {load}"
 
 

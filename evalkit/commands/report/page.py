@@ -20,7 +20,7 @@ from ...errors import EvalkitError
 from ...plugin.options import flag_of
 from ...report import spikes
 from ...report.cells import clip, plural, tags_text
-from ...report.explanation import explanation_section
+from ...report.explanation import explanation_sections
 from ...report.overview import workload
 from ...report.page import as_page
 from ...report.presentation import Block, Chart, Curve, Facts, Presentation, Prose, Section
@@ -218,13 +218,15 @@ def _run_details(data: RunData, detailed: Sequence[RunData], timed: RunData | No
     run, charts = data.run, []
     if any(data is other for other in detailed) and data.windows:
         charts = [] if data is timed else [_over_time(data)]
-        charts.append(Chart("requests", data, "Each request to its end, with its waits in the colours of their causes."))
+        charts.append(
+            Chart("requests", data, "Each request to its end, with its waits in the colours of their causes.")
+        )
     failures, warnings = failures_and_warnings([run], numbered=False)
     texts = {name: v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for name, v in data.config.items()}
     settings = Section("Settings", [Facts([(name, clip(text, 500)) for name, text in texts.items()])])
     blocks: list[Block] = [
         *run_sections(run, all_percentiles=True),
-        *([explanation_section(run, "Why the slow requests were slow")] if run.explanation else []),
+        *explanation_sections(run, "Why the slow requests were slow"),
         *(Prose(text, "note") for text in warnings),
         *charts,
     ]
