@@ -88,12 +88,15 @@ def stop_once(url, seconds, done):
 
 def on_llama_cpp(trial, model):
     def llama(slots, *flags):
-        return real_servers.llama_cpp(model, "--log-disable", "-c", 8192, *flags, slots=slots)
+        # On a CPU its flash attention is many times slower for a prompt's last small chunk.
+        return real_servers.llama_cpp(model, "--log-disable", "-c", 8192, "-fa", "off", *flags, slots=slots)
 
-    load = {"classes": SOME_LONG, "output_tokens": 32, "parallel": 4, "number": 45}
+    load = {"classes": SOME_LONG, "parallel": 4, "number": 45}
     with llama(4) as url:
-        before = trial.perf(url, "a long prompt", **load)
-        trial.names(before, "itl", "other_prefill")
+        # With short replies, a long prompt is behind more than 1% of the gaps. With longer ones it is not.
+        before = {out: trial.perf(url, f"long prompts, {out} out", output_tokens=out, **load) for out in (12, 32)}
+        for run in before.values():
+            trial.names(run, "itl", "other_prefill")
         stopper = threading.Thread(target=stop_once, args=(url, 5, done := threading.Event()))
         stopper.start()
         stopped = trial.perf(url, "SIGSTOP", input_tokens=40, output_tokens=64, parallel=4, number=16, warmup_num=0)
@@ -101,8 +104,10 @@ def on_llama_cpp(trial, model):
         stopper.join()
         trial.names(stopped, "itl", "stall")
     with llama(4, "--batch-size", 128) as url:
-        trial.improves(before, after := trial.perf(url, "--batch-size 128", **load), "max_itl")
-        print(f"     ITL p99 goes from {before.itl.p99 * 1e3:,.0f} to {after.itl.p99 * 1e3:,.0f} ms")
+        after = {out: trial.perf(url, f"--batch-size 128, {out} out", output_tokens=out, **load) for out in before}
+    trial.improves(before[12], after[12], "itl")
+    trial.improves(before[32], after[32], "max_itl")
+    print(f"     its ITL p99 goes from {before[32].itl.p99 * 1e3:,.0f} to {after[32].itl.p99 * 1e3:,.0f} ms")
     load = VARIED | {"parallel": 6, "number": 30}
     with llama(2) as url:
         trial.names(before := trial.perf(url, "two slots", **load), "ttft", "queue", ("sequences", 2))

@@ -91,9 +91,17 @@ def main():
     verdicts = Verdicts()
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         make()
-        for command in ("show 1", "report 1", "export 1 --table requests -o requests.parquet", "compare 1 2"):
+        for command in (
+            "show 1",
+            "explain 1",
+            "report 1",
+            "export 1 --table requests -o requests.parquet",
+            "compare 1 2",
+        ):
             seconds, peak = cost(command, "large.db")
             verdicts.at_most(f"{command}, with no stored summary, in {seconds:.0f} s: MB", peak, 500)
+            if command == "explain 1":
+                verdicts.at_most(f"{command}: seconds", seconds, 60)
         with Store("large.db") as store:
             store_summary(store, 1)
         print(f"     show 1, with its summary stored: {cost('show 1', 'large.db')[0]:.1f} s")

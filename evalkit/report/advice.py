@@ -12,6 +12,7 @@ _FLAGS = {
 }
 _IN_WORDS = ("room for more sequences", "a larger KV cache", "smaller prefill chunks", "fewer sequences at once")
 _LONG_PROMPT = 2  # times the median
+_FAR_BEYOND = 3
 
 
 def _changes(engine: str) -> tuple[str, ...]:
@@ -39,7 +40,9 @@ def advice(run: Run, wait: str, waits: SlowWaits) -> str:
         case "prefill":
             return "Try shorter prompts, a cache for the prefixes that they share, or faster hardware."
         case "other_prefill" if wait == "itl" and missed <= {"itl", "max_itl"}:
-            return f"Try {smaller_chunks}."
+            # A prompt in many steps makes many gaps long, which shows in p99 if its few steps were beyond that.
+            is_rare = run.itl and run.itl.max > _FAR_BEYOND * run.itl.p99
+            return f"Try {smaller_chunks}{', which shortens the longest gaps but may raise p99' if is_rare else ''}."
         case "other_prefill" if (waits.prompt_tokens or 0) > _LONG_PROMPT * usual_prompt:
             return "Try a replica of their own for the long prompts, or a cache for the prefixes that they share."
         case "other_prefill":  # smaller chunks would only spread the same work over more steps

@@ -42,7 +42,8 @@ def test_a_planted_cause_is_named_first_with_its_limit(name, profile):
     explanation = play(scene, PROFILES[profile], 100)[0].run.explanation
     fractions = getattr(explanation, wait)
     assert max(fractions, key=fractions.get) == explanation.slow[wait].cause == cause
-    assert list(fractions) == list(CAUSES) and sum(fractions.values()) == pytest.approx(1, abs=0.001)
+    assert list(fractions) == list(CAUSES)
+    assert sum(fractions.values()) == pytest.approx(1, abs=0.001)
     if limit := planted_limit(scene):
         assert (explanation.limit.kind, explanation.limit.value) == (limit[0], pytest.approx(limit[1], rel=0.1))
     else:
@@ -91,7 +92,9 @@ def test_a_server_that_cannot_read_prompts_fast_enough_is_at_no_limit(load, gaps
 def test_a_delay_before_the_server_is_not_guessed_at(load, jitter):
     made = serve(G, usual, 0, 150, delay=lambda random: 0.3 + jitter * random.expovariate(1), **load)
     explanation = explained(rows_of(made))
-    assert explanation.ttft["unexplained"] > 0.7 and explanation.ttft["queue"] == 0 and explanation.limit is None
+    assert explanation.ttft["unexplained"] > 0.7
+    assert explanation.ttft["queue"] == 0
+    assert explanation.limit is None
 
 
 def test_other_users_who_fill_the_slots_are_no_limit_of_ours_unless_the_server_tells():
@@ -100,7 +103,8 @@ def test_other_users_who_fill_the_slots_are_no_limit_of_ours_unless_the_server_t
     assert (hidden.limit, hidden.slow["ttft"].cause) == (None, "unexplained")
     assert "possible_other_traffic" in hidden.unseen
     told = explained(rows_of(made, own_times=True))
-    assert (told.limit, told.source) == (None, "server_times") and told.ttft["queue"] > 0.9
+    assert (told.limit, told.source) == (None, "server_times")
+    assert told.ttft["queue"] > 0.9
     waited = sum(one.admitted - one.sent for one in made)
     by_metrics = with_metrics(
         rows_of(made),
@@ -222,7 +226,8 @@ def test_the_causes_of_any_rows_add_up_to_their_waits(seed):
         rows.append(row | {name: None for name in lacking if random.random() < seed % 5 / 6})
     data = stored([*rows, request(1e9 + 11)], [(0, 1e9 + 3, 1.0)])
     for fractions in (data.run.explanation.ttft, data.run.explanation.itl):
-        assert min(fractions.values()) >= 0 and sum(fractions.values()) == pytest.approx(1, abs=0.001)
+        assert min(fractions.values()) >= 0
+        assert sum(fractions.values()) == pytest.approx(1, abs=0.001)
     for part in by_request(data.subject):
         assert all((part[cause] > -1e-6).all() for cause in CAUSES)
         if part["wait"] == "ttft":

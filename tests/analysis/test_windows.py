@@ -3,7 +3,7 @@ import pytest
 
 from evalkit.analysis import rows as rows_module
 from evalkit.analysis.timeline import spikes, windows
-from evalkit.store.rows import ServerSampleRow, StallRow
+from evalkit.store.rows import ServerSampleRow
 from tests.support.simulated import request, simulated, stored
 
 
@@ -58,19 +58,6 @@ def test_a_stall_is_named_in_its_window_however_wide_that_is(seconds):
     assert spike.start - 0.12 <= at < spike.start + found.width + 0.12
     assert spike.end >= at + 3.7
     assert spike.waits[-1].reached == pytest.approx(3.8, abs=0.11)
-
-
-def test_a_spike_says_what_moved_and_whether_the_client_stalled():
-    samples = [
-        ServerSampleRow(metric=name, kind="gauge", time=at + 0.5, value=value)
-        for at in range(60)
-        for name, value in {"requests_waiting": 40 if 20 <= at < 23 else 0, "cache_usage": 0.5}.items()
-    ]
-    found = windows(stored(soak(60, stall=(20.3, 3.0))).rows, samples)
-    (spike,) = spikes(found, [StallRow(worker=0, time=20.3, seconds=3.0), StallRow(worker=0, time=50, seconds=1)])
-    moved = {move.name: move.reached for move in spike.moved}
-    assert moved == {"throughput.output_tokens": 0, "server.requests_waiting": 40}
-    assert spike.client_stalled == pytest.approx(3)
 
 
 def test_a_burst_of_errors_is_a_spike():

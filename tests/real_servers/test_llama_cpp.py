@@ -159,3 +159,12 @@ def test_a_tuning_rejects_4_bit_weights(toy_gguf):
     assert made.tune.best == {"weights": str(toy_gguf)}
     assert made.tune.ranking[1].status == "rejected"
     assert made.tune.ranking[1].kl > 0.02
+
+
+def test_its_two_slots_are_found_and_named_by_its_own_flag(llama, smol):
+    lengths = {"min_prompt_length": 32, "max_prompt_length": 48, "output_tokens": 12, "ignore_eos": True}
+    (made,) = evalkit.perf(url=llama, tokenizer_path=smol, number=8, parallel=6, warmup_num=0, **lengths)
+    explanation = made.explanation
+    assert (explanation.slow["ttft"].cause, explanation.source) == ("queue", "server_times")
+    assert (explanation.limit.kind, explanation.limit.value) == ("sequences", 2)
+    assert "Try a higher --parallel" in " ".join(run("explain").stdout.split())

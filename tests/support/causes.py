@@ -37,7 +37,8 @@ def _of(**seconds):
 
 def serve(profile, lengths, seed, requests, rate=None, concurrency=None, stalls=(), noise=0.03, delay=lambda _: 0.0):
     """`lengths(random)` gives a request's tokens in and out. `stalls` are (request, seconds): the engine stops for
-    that long once that many have arrived. `noise` is the deviation of a step's length. `delay(random)` is on a request's way.
+    that long once that many have arrived. `noise` is the deviation of a step's length. `delay(random)` is the time
+    that a request takes to reach the engine.
     """
     random, scheduler, made, open_ = Random(seed), Scheduler(profile), [], {}
     due = [index * 0.05 for index in range(concurrency)] if concurrency else [0.0]

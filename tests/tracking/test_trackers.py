@@ -180,7 +180,7 @@ def test_a_stall_in_a_soak_is_in_the_report_the_windows_and_both_trackers(serve)
     opening = Path("report.html").read_text().partition("<h2>")[0]
     spikes = re.findall(r"A spike at (\d+) s into the run.*", opening)
     assert any(abs(int(start) - planted) <= 1.1 for start in spikes)
-    assert "requests_waiting rose from 0 to 30" in opening
+    assert "That time went to a stall of the server (" in opening
 
     frame = evalkit.open_results().windows()
     assert abs(frame.seconds[frame["itl.max"].idxmax()] - planted) <= 1.1

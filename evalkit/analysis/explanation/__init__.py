@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ..rows import Mask
-from ..run import Explanation, Limit, Run, SlowWaits
+from ..run import Explanation, Limit, SlowWaits
 from ..values import Floats
 from .costs import lengths_vary
 from .gaps import LEAST_STALL, STALL, UNEXPLAINED
@@ -87,7 +87,7 @@ def explain(subject: Subject) -> Explanation | None:
     return Explanation(
         **fractions,
         limit=limit,
-        slow=dict(sorted(waits.items(), key=lambda item: _urgency(subject.run, *item), reverse=True)),
+        slow=dict(sorted(waits.items(), key=lambda item: _urgency(item[1], fractions[item[0]]), reverse=True)),
         holders=list(holders(slow)),
         stalls=sorted(stalls, reverse=True)[:_MOST_STALLS],
         queue_time=by_metrics if by_metrics is not None else float(queued[0] / queued[1]) if queued[1] else None,
@@ -96,12 +96,12 @@ def explain(subject: Subject) -> Explanation | None:
     )
 
 
-def _urgency(run: Run, name: str, waits: SlowWaits) -> tuple[bool, float, float]:
-    """Rank a kind of wait: by its time beyond the SLO, then by how much its cause raises its p99, then by its length."""
+def _urgency(waits: SlowWaits, fractions: dict[str, float]) -> tuple[int, float]:
+    """Rank a kind of wait: beyond the SLO by its time in all, and otherwise by how unusual and clear its cause is."""
     if waits.slos:
-        return True, waits.mean * waits.count, 0
-    statistics, without = getattr(run, name), waits.p99_without_it
-    return False, statistics.p99 / without if statistics and without else 1, waits.mean
+        return 3, waits.mean * waits.count
+    rank = 0 if waits.cause in ("prefill", "batch", "unexplained") else 1 if waits.cause == "other_prefill" else 2
+    return rank, fractions[waits.cause]
 
 
 def _unseen(
