@@ -116,6 +116,12 @@ def test_other_users_who_fill_the_slots_are_no_limit_of_ours_unless_the_server_t
     assert by_metrics.ttft["queue"] > 0.8
 
 
+def test_a_queue_that_the_server_did_not_count_is_not_its_limit():
+    rows = rows_of(serve(replace(G, max_sequences=6), usual, 0, 100, rate=10), own_times=True)
+    explanation = explained([row | {"queue_time": 0.0} for row in rows])
+    assert (explanation.limit, explanation.slow["ttft"].cause, explanation.ttft["queue"]) == (None, "unexplained", 0)
+
+
 def test_replicas_behind_one_address_do_not_look_like_preemption():
     rows = [row for seed in (0, 1) for row in rows_of(serve(G, some_long, seed, 100, concurrency=6))]
     explanation = explained(rows)

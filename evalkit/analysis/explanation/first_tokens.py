@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ..rows import Mask
 from ..run import CAUSES
 from ..values import Floats
 from .activity import IDLE, Activity
@@ -22,28 +23,18 @@ class FirstTokens:
     def __init__(self, engine: Engine) -> None:
         streams, activity = engine.streams, Activity(engine)
         sent, first, step = streams.sent, streams.first, streams.step
-        lone = engine.lone_cost.of(streams.uncached)
+        queue_time, prefill_time = streams.rows["queue_time"], streams.rows["prefill_time"]
         self._engine, self.activity = engine, activity
 
         # A request was held if it took well beyond its time alone, while the engine had steps to spare.
-        unread = activity.unread(sent, first)
+        unread, lone = activity.unread(sent, first), engine.lone_cost.of(streams.uncached)
         is_held = streams.answered & (unread > LONG * step) & (first - sent > 1.5 * lone + LONG * step)
+        # A wait that the server did not count was spent before it, as in a gateway, and shows no limit of its own.
+        is_held &= ~(queue_time < unread / 2)
         self.queueing: Queueing | None = find_limit(engine, activity, is_held)
-        server_agrees = (engine.server.queue_time or 0) * len(streams) > unread[is_held].sum() / 2
-        is_queued = is_held & (self.queueing is not None or server_agrees)
-        admitted = activity.reading_began(first, engine.cost.of(streams.uncached)).clip(sent, first)
-        if self.queueing and self.queueing.kind == "sequences":
-            # Behind many prompts, a request may get its slot long before its turn.
-            is_held_by_it = (unread > _LATE * step) | (admitted < streams.free_slot_at + _LATE * step)
-            is_held_by_it |= engine.occupancy.at(sent + step)[0] + 1 >= self.queueing.value
-            is_queued = (streams.free_slot_at > sent + step) & is_held_by_it
-            admitted = np.maximum(admitted, streams.free_slot_at)
-        elif self.queueing:  # even a short wait was the cache's, if that had no room as the request came
-            needed = engine.occupancy.at(sent + step)[1] + streams.context
-            is_queued |= (unread > _LATE * step) & (needed > _NEARLY_FULL * self.queueing.value)
+        is_queued, admitted = self._infer_admission(is_held, unread)
         self.queue_times = np.where(is_queued | ~is_held, admitted - sent, 0)
 
-        queue_time, prefill_time = streams.rows["queue_time"], streams.rows["prefill_time"]
         by_server = np.where(np.isnan(prefill_time), sent + queue_time, first - prefill_time).clip(sent, first)
         is_told = ~np.isnan(by_server)
         admitted = np.where(is_told, by_server, admitted)
@@ -61,6 +52,23 @@ class FirstTokens:
         self._add_service(admitted, prefill_time, step)
         causes[UNEXPLAINED] = (first - sent - causes.sum(axis=0)).clip(0)
         self._add_client()
+
+    def _infer_admission(self, is_held: Mask, unread: Floats) -> tuple[Mask, Floats]:
+        """Return which requests waited for room, and when each was admitted, by the client's times alone."""
+        engine, streams, limit = self._engine, self._engine.streams, self.queueing
+        sent, step, was_late = streams.sent, streams.step, unread > _LATE * streams.step
+        admitted = self.activity.reading_began(streams.first, engine.cost.of(streams.uncached))
+        admitted = admitted.clip(sent, streams.first)
+        if limit is None:
+            server_agrees = (engine.server.queue_time or 0) * len(streams) > unread[is_held].sum() / 2
+            return is_held & server_agrees, admitted
+        sequences, tokens = engine.occupancy.at(sent + step)
+        if limit.kind == "kv_cache":  # even a short wait was the cache's, if that had no room as the request came
+            return is_held | (was_late & (tokens + streams.context > _NEARLY_FULL * limit.value)), admitted
+        # Behind many prompts, a request may get its slot long before its turn, and then the slot is not its cause.
+        free = streams.free_slot_at
+        lacked_a_slot = was_late | (admitted < free + _LATE * step) | (sequences + 1 >= limit.value)
+        return (free > sent + step) & lacked_a_slot, np.maximum(admitted, free)
 
     def _add_service(self, since: Floats, prefill_time: Floats, step: float) -> None:
         """Divide the time from `since` among the request's own prompt, those of others, and the steps' own part."""
