@@ -298,7 +298,6 @@ class Limit(JsonStruct, frozen=True):
 
     kind: Literal["sequences", "kv_cache"]
     value: int
-    is_ambiguous: bool = False  # the requests were so alike that a KV cache for that many would look the same
 
 
 class SlowWaits(JsonStruct, frozen=True):
@@ -311,7 +310,7 @@ class SlowWaits(JsonStruct, frozen=True):
     cause: str  # that took the most of their time
     mostly_by_it: int  # how many of them it took the most of
     p99_without_it: float | None = None
-    prompt_tokens: int | None = None  # typically: their own if the cause is `prefill`, else the longest in their way
+    prompt_tokens: int | None = None  # uncached: their own if the cause is `prefill`, else the longest in their way
     streaming: int | None = None  # how many requests typically were, as they ended
 
 
@@ -321,7 +320,7 @@ class Holder(JsonStruct, frozen=True):
     wait: str  # ttft or itl
     column: str  # replica, traffic_class, or prompt_tokens
     value: str | int  # of prompt_tokens, the fewest
-    of_slow: float  # the fraction of the slow ones that it has
+    of_slow: float  # the fraction of the slow ones' time that it has
     of_all: float
 
 
@@ -331,6 +330,7 @@ class Explanation(JsonStruct, frozen=True):
     ttft: dict[str, float]  # each cause's fraction of the slow TTFTs' time; empty if the rows have none
     itl: dict[str, float]  # the same of the slow gaps
     limit: Limit | None
+    limited_replica: int | None  # set if only one of several stood at the limit
     slow: dict[str, SlowWaits]  # by ttft and itl, the one that matters more first
     holders: list[Holder]
     stalls: list[float]  # the seconds of the longest
@@ -452,10 +452,13 @@ class Run(JsonStruct, frozen=True):
 
     @property
     def cause_of_miss(self) -> str | None:
-        """What took most of the time of the waits that missed its SLO; None if it met that, or missed otherwise."""
+        """What took most of the time of the waits that missed its SLO; None if it met that, or mostly failed."""
         waits = next(iter(self.explanation.slow.values()), None) if self.explanation else None
-        is_by_waits = self.slo and self.slo.missed and waits and (waits.slos or self.slo.queue_growing)
-        return waits.cause if waits and is_by_waits else None
+        if not (self.slo and self.slo.missed) or self.requests.failed > (self.slo.judged - self.slo.met) / 2:
+            return None
+        if waits and (waits.slos or self.slo.queue_growing):
+            return waits.cause
+        return "unexplained" if self.explanation and "decoding" in self.explanation.unseen else None
 
     @property
     def generates(self) -> bool:

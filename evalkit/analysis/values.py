@@ -22,6 +22,13 @@ def _floats(keys: NDArray[np.uint32]) -> Floats:
     return np.where(keys >> 31, keys ^ np.uint32(2**31), ~keys).view(np.float32).astype(float)
 
 
+def weighted_quantile(values: Floats, weights: Floats, fraction: float) -> float:
+    """Return the least value at or below which that fraction of the weight lies."""
+    order = np.argsort(values)
+    so_far = weights[order].cumsum()
+    return float(values[order][np.searchsorted(so_far, fraction * so_far[-1])])
+
+
 class Values:
     """A metric's values, read in chunks. Unless they are `in_memory`, the chunks are of float32."""
 

@@ -83,9 +83,10 @@ class Results:
         """Return a repeated benchmark over time. The keywords are the flags of `evalkit history`."""
         return cast(HistoryResult, self._run("history", name=name, threshold=threshold, metric=metric)).history
 
-    def explain(self, *runs: Which) -> Runs:
+    def explain(self, *runs: Which, slo: str | Sequence[str] = ()) -> Runs:
         """Return stored runs, each with its `explanation`. `judgement.message` says why the slow requests were slow."""
-        return self._run("explain", runs=[os.fspath(w) if isinstance(w, os.PathLike) else str(w) for w in runs])
+        words = [os.fspath(which) if isinstance(which, os.PathLike) else str(which) for which in runs]
+        return self._run("explain", runs=words, slo=slo)
 
     def _run(self, command: str, **options: Any) -> Runs:
         return running(command, options | {"db": self._finder.location})
@@ -134,7 +135,7 @@ class Results:
         """Return the seconds of each request's waits by cause: a row for its TTFT, its slow gaps and its other gaps."""
         pandas, (store, ids) = _pandas(), self._ids(run)
         parts = [pandas.DataFrame(part) for run_id in ids for part in by_request(data_of(store, run_id).subject)]
-        frame = pandas.concat(parts or [pandas.DataFrame()]).reindex(columns=_CAUSE_COLUMNS)
+        frame = pandas.concat(parts or [pandas.DataFrame()]).reindex(columns=_CAUSE_COLUMNS).astype({"slow": bool})
         return frame.sort_values(["run_id", "seq"], kind="stable", ignore_index=True)
 
     def _chosen(self, run: Which | None) -> tuple[Store, Sequence[RunRow]]:

@@ -1,5 +1,7 @@
 """What to try against a cause of slowness, by the server's own flags where the server is known."""
 
+from typing import NamedTuple
+
 from ..analysis.run import Run, SlowWaits
 
 # By engine: the most sequences, the KV cache's size, and the prompt tokens of a step.
@@ -10,45 +12,60 @@ _FLAGS = {
     "ollama": ("OLLAMA_NUM_PARALLEL", "OLLAMA_CONTEXT_LENGTH", "num_batch option"),
     "evalkit": ("--slots", "--kv-cache-tokens", "--prefill-chunk"),
 }
-_IN_WORDS = ("room for more sequences", "a larger KV cache", "smaller prefill chunks", "fewer sequences at once")
 _LONG_PROMPT = 2  # times the median
-_FAR_BEYOND = 3
+_FAR_BEYOND, _MANY_STEPS = 3, 4
 
 
-def _changes(engine: str) -> tuple[str, ...]:
-    """Return how to get more sequences, a larger KV cache, smaller prefill chunks, and fewer sequences."""
+class _Changes(NamedTuple):
+    more_sequences: str = "room for more sequences"
+    fewer_sequences: str = "fewer sequences at once"
+    more_cache: str = "a larger KV cache"
+    larger_chunks: str = "larger prefill chunks"
+    smaller_chunks: str = "smaller prefill chunks"
+
+
+def _changes(engine: str) -> _Changes:
     if engine not in _FLAGS:
-        return _IN_WORDS
+        return _Changes()
     sequences, cache, chunk = _FLAGS[engine]
-    return f"a higher {sequences}", f"a higher {cache}", f"a lower {chunk}", f"a lower {sequences}"
+    higher, lower = "a higher {}".format, "a lower {}".format
+    return _Changes(higher(sequences), lower(sequences), higher(cache), higher(chunk), lower(chunk))
 
 
 def advice(run: Run, wait: str, waits: SlowWaits) -> str:
     """Return what to try against the first cause of a run's slow TTFTs or gaps."""
     assert run.explanation
-    more_sequences, more_cache, smaller_chunks, fewer_sequences = _changes(run.versions.get("engine", ""))
+    more_sequences, fewer_sequences, more_cache, larger_chunks, smaller_chunks = _changes(
+        run.versions.get("engine", "")
+    )
     limit, usual_prompt = run.explanation.limit, run.prompt_tokens.p50 if run.prompt_tokens else 0
     missed = {outcome.slo.metric for outcome in (run.slo.by_slo if run.slo else ()) if outcome.name in waits.slos}
+    is_cached = run.prefix_cache and (run.prefix_cache.cached or 0) > 0.5
+    or_a_cache = "" if is_cached else ", or a prefix cache if the prompts begin alike"
     match waits.cause:
         case "queue" if not limit:
             return f"Try another replica; or {more_sequences} or {more_cache}, whichever the server's log shows full."
         case "queue" if limit and limit.kind == "sequences":
-            otherwise = f" If the server's limit is above {limit.value:,}, try {more_cache}." * limit.is_ambiguous
+            is_ambiguous = "kind_of_limit" in run.explanation.unseen
+            otherwise = f" If the server's limit is above {limit.value:,}, try {more_cache}." * is_ambiguous
             return f"Try {more_sequences}, or another replica.{otherwise}"
         case "queue" | "preemption":
             return f"Try {more_cache}, or another replica."
         case "prefill":
-            return "Try shorter prompts, a cache for the prefixes that they share, or faster hardware."
+            return f"Try shorter prompts, or faster hardware{or_a_cache}."
         case "other_prefill" if wait == "itl" and missed <= {"itl", "max_itl"}:
             # A prompt in many steps makes many gaps long, which shows in p99 if its few steps were beyond that.
-            is_rare = run.itl and run.itl.max > _FAR_BEYOND * run.itl.p99
-            return f"Try {smaller_chunks}{', which shortens the longest gaps but may raise p99' if is_rare else ''}."
+            costs = "TTFT and ITL p99" if run.itl and run.itl.max > _FAR_BEYOND * run.itl.p99 else "TTFT"
+            return f"Try {smaller_chunks}, which shortens the longest gaps but may raise {costs}."
         case "other_prefill" if (waits.prompt_tokens or 0) > _LONG_PROMPT * usual_prompt:
-            return "Try a replica of their own for the long prompts, or a cache for the prefixes that they share."
+            return f"Try a replica of their own for the long prompts{or_a_cache}."
         case "other_prefill":  # smaller chunks would only spread the same work over more steps
-            return "Try another replica, or a cache for the prefixes that the prompts share."
+            return f"Try another replica{or_a_cache}."
+        case "batch" if wait == "ttft":
+            return f"Try {larger_chunks}." if waits.mean > _MANY_STEPS * (run.itl.p50 if run.itl else 0) else ""
         case "batch" if waits.slos and (waits.streaming or 0) > 1:
-            return f"Try another replica, or {fewer_sequences}, which trades TTFT for quicker steps."
+            trade = "" if limit else f", or {fewer_sequences}, which trades TTFT for quicker steps"
+            return f"Try another replica{trade}."
         case "batch" if waits.slos:
             return "Try a smaller or a quantized model, speculative decoding, or faster hardware."
         case "stall":

@@ -24,13 +24,20 @@ _SOURCES = {
     "server_metrics": "The causes are inferred from when tokens arrived, and held against the server's histograms.",
     "inference": "The causes are inferred from when tokens arrived. The server gave no times of its own.",
 }
+_AFTER_THE_FIRST = "the time was lost after the first token, and the rows have no gaps to show why."
 _UNSEEN = {
+    "decoding": "Requests missed the SLO after their first token. Streamed replies would show why.",
+    "rounded_times": "The start times are whole seconds, so what ran beside what is only roughly known.",
+    "choices": "Each request has several choices, whose gaps and sequences cannot be told apart.",
+    "possible_limit": "A limit on sequences or on the KV cache may be the cause instead. It takes a gap for each "
+    "token, and requests of different lengths, to tell.",
     "start_times": "The rows do not say when requests were sent, so nothing shows what ran beside what.",
     "first_tokens": "Some replies were not streamed as they were made, so their waits cannot be divided.",
     "gaps": "The rows have no gaps between tokens, so they do not show ITL, a preemption, or most stalls.",
     "other_traffic": "The server's metrics show other users' traffic. It looks like stalls, and hides any limit.",
     "possible_other_traffic": "Traffic that is not in these rows may be the cause: other users' prompts look like "
     "stalls, and they take slots unseen.",
+    "kind_of_limit": "The requests are so alike that a KV cache which holds that many would look the same.",
     "fixed_delay": "The prompts are of one length, so their prefill cannot be told from a delay such as the network's.",
     "shared_prefixes": "A shared prefix is counted for each request that has it, so the KV cache may be smaller.",
     "sampled": "The run is long, so its causes are estimated from a sample of its stretches.",
@@ -49,10 +56,11 @@ def shares(fractions: Mapping[str, float], prompt_tokens: int | None = None) -> 
     return listed([f"{LABELS[cause]} ({fractions[cause]:.0%}{typically.get(cause, '')})" for cause in main])
 
 
-def _limit(limit: Limit) -> str:
+def _limit(limit: Limit, replica: int | None) -> str:
+    server = "the server" if replica is None else f"replica {replica}"
     if limit.kind == "sequences":
-        return f"the server ran no more than {plural(limit.value, 'sequence')} at once"
-    return f"the server's KV cache was full, at about {float(f'{limit.value:.3g}'):,.0f} tokens"
+        return f"{server} ran no more than {plural(limit.value, 'sequence')} at once"
+    return f"{server}'s KV cache was full, at about {float(f'{limit.value:.3g}'):,.0f} tokens"
 
 
 def _what_happened(explanation: Explanation, wait: str, waits: SlowWaits) -> str:
@@ -61,20 +69,22 @@ def _what_happened(explanation: Explanation, wait: str, waits: SlowWaits) -> str
     length = f", of about {waits.prompt_tokens:,} tokens" if waits.prompt_tokens else ""
     match waits.cause:
         case "queue":
-            return "waited to be admitted" + (f", as {_limit(explanation.limit)}" if explanation.limit else "")
+            limit = f", as {_limit(explanation.limit, explanation.limited_replica)}" if explanation.limit else ""
+            return f"waited to be admitted{limit}"
         case "prefill":
             return f"waited for {'its own prompt' if waits.count == 1 else 'their own prompts'}{length}"
         case "other_prefill":
             return f"waited behind other requests' prompts{length}"
         case "batch":
-            verb = "waited for" if wait == "ttft" else f"{was} mostly"
+            if wait == "ttft":
+                return "waited mostly for ordinary steps, with little of any prompt in each"
             crowd = f", with about {waits.streaming:,} requests streaming" if (waits.streaming or 0) > 1 else ""
-            return f"{verb} ordinary steps{crowd}"
+            return f"{was} mostly ordinary steps{crowd}"
         case "preemption":
             return "came as one stream was paused while the others went on, which is how a preemption looks"
         case "stall":
             longest = f", for up to {number(explanation.stalls[0])} s" if explanation.stalls else ""
-            return f"came as the whole server stalled{longest}"
+            return f"came as a server stalled with all its streams{longest}"
         case "client":
             return f"{was} held up by evalkit itself"
     return f"{was} slow for a reason that the rows do not show"
@@ -88,17 +98,21 @@ def _finding(run: Run, wait: str) -> str:
     if waits.count == 1:
         who = f"the one slow {noun}"
     elif waits.mostly_by_it == waits.count:
-        who = f"all {waits.count:,} slow {noun}s"
+        who = f"{'both' if waits.count == 2 else f'all {waits.count:,}'} slow {noun}s"
     elif 2 * waits.mostly_by_it < waits.count:  # a few long waits can hold most of the time
         fraction = getattr(run.explanation, wait)[waits.cause]
         who += f", with {fraction:.0%} of their time,"
     return f"{who} {_what_happened(run.explanation, wait, waits)}."
 
 
+def _hides_the_miss(explanation: Explanation) -> bool:
+    return "decoding" in explanation.unseen and not any(waits.slos for waits in explanation.slow.values())
+
+
 def why(run: Run) -> str:
     """Return the sentence on a run's most important slow waits, without its capital."""
     assert run.explanation
-    return _finding(run, next(iter(run.explanation.slow)))
+    return _AFTER_THE_FIRST if _hides_the_miss(run.explanation) else _finding(run, next(iter(run.explanation.slow)))
 
 
 def _capital(text: str) -> str:
@@ -113,7 +127,10 @@ def finding(run: Run, wait: str) -> str:
         sentences.append(
             f"Without those waits {METRICS[wait].label} p99 is {_time(without)}, not {_time(statistics.p99)}."
         )
-    return " ".join(filter(None, [*sentences, advice(run, wait, waits)]))
+    # Advice against a wait that does no harm would only contradict that against one which does.
+    is_harmless = wait != next(iter(run.explanation.slow)) and waits.cause in ("prefill", "batch", "unexplained")
+    is_harmless |= not waits.slos and run.cause_of_miss is not None and not (run.slo and run.slo.queue_growing)
+    return " ".join(filter(None, [*sentences, "" if is_harmless else advice(run, wait, waits)]))
 
 
 def headline(run: Run) -> str:
@@ -122,7 +139,11 @@ def headline(run: Run) -> str:
         return f"Run {run.id} has no successful request of a load test or an eval, so there is nothing to explain."
     if not run.explanation.slow:
         return f"Run {run.id} has neither first tokens nor gaps, so its rows do not show where the time went."
-    return finding(run, next(iter(run.explanation.slow)))
+    failed, sent = run.requests.failed, run.requests.sent
+    failures = f"{failed:,} of {sent:,} requests failed, and only the others are explained. " * (failed > 0.05 * sent)
+    if _hides_the_miss(run.explanation):
+        return f"{failures}Requests missed the SLO, but {_AFTER_THE_FIRST}"
+    return failures + finding(run, next(iter(run.explanation.slow)))
 
 
 def _holder(holder: Holder) -> str:
@@ -131,7 +152,7 @@ def _holder(holder: Holder) -> str:
         "traffic_class": f"The class {clip(str(holder.value), 60)} has",
     }.get(holder.column) or f"Requests with {holder.value:,} prompt tokens or more have"
     noun = _NOUNS[holder.wait]
-    return f"{who} {holder.of_slow:.0%} of the slow {noun}s, and {holder.of_all:.0%} of all."
+    return f"{who} {holder.of_slow:.0%} of the slow {noun}s' time, and {holder.of_all:.0%} of all {noun}s."
 
 
 def _which(wait: str, waits: SlowWaits) -> str:
@@ -146,14 +167,13 @@ def _facts(run: Run, explanation: Explanation, without: str | None) -> Iterator[
         if wait != without:
             yield METRICS[wait].label, finding(run, wait)
     if explanation.limit:
-        alike = " A KV cache that holds that many would look the same." * explanation.limit.is_ambiguous
-        yield "Limit", f"While requests queued, {_limit(explanation.limit)}.{alike}"
+        yield "Limit", f"While requests queued, {_limit(explanation.limit, explanation.limited_replica)}."
     if explanation.queue_time and run.ttft and explanation.queue_time > run.ttft.mean / 4:
         wait = f"A request waited {_time(explanation.queue_time)} to be admitted on average"
         yield "Queue", f"{wait}. That counts the step under way, and the prompts ahead of it."
     if explanation.stalls:
         longest = listed([f"{number(seconds)} s" for seconds in explanation.stalls[:3]])
-        yield "Stalls", f"Everything paused for {longest}{', and more' * (len(explanation.stalls) > 3)}."
+        yield "Stalls", f"A server's streams all paused for {longest}{', and more' * (len(explanation.stalls) > 3)}."
     if explanation.holders:
         yield "Tail", " ".join(map(_holder, explanation.holders))
     if explanation.slow:
@@ -164,7 +184,7 @@ def explanation_sections(run: Run, title: str, *, without_headline: bool = False
     """Return a run's explanation: its findings, the table of causes, and what the rows cannot show."""
     if not (explanation := run.explanation):
         return []
-    lead = next(iter(explanation.slow), None) if without_headline else None
+    lead = next(iter(explanation.slow), None) if without_headline and not _hides_the_miss(explanation) else None
     sections = [Section(title, [Facts(list(_facts(run, explanation, lead)))])]
     notes = [_UNSEEN[code] for code in explanation.unseen]
     if waits := [wait for wait in _NOUNS if getattr(explanation, wait)]:

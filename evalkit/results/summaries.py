@@ -68,6 +68,15 @@ def data_of(store: Store, run_id: int) -> RunData:
     return RunData(summarized, recorded.requests, run.config or {}, recorded.scores, recorded.stalls, recorded.samples)
 
 
+def under_slo(store: Store, run_id: int, slos: Sequence[str]) -> Run:
+    """Return a stored run's summary as it would be under other SLOs, which then hold for every class of traffic."""
+    recorded = _recorded(store, run_id)
+    run = recorded.run
+    classes = run.classes and {name: settings | {"slo": list(slos)} for name, settings in run.classes.items()}
+    run = msgspec.structs.replace(run, config=(run.config or {}) | {"slo": list(slos)}, classes=classes)
+    return _computed(recorded._replace(run=run))
+
+
 def _keep(store: Store, run: RunRow, summarized: Run) -> None:
     store.set_summary(run, analysis_version(), msgspec.json.encode(summarized).decode(), summary.flatten(summarized))
 

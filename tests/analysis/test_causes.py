@@ -8,7 +8,7 @@ from evalkit.analysis.explanation import costs, stretches
 from evalkit.analysis.explanation.waits import by_request
 from evalkit.analysis.run import CAUSES, Limit
 from evalkit.analysis.summary import summarize
-from evalkit.report.explanation import headline
+from evalkit.report.explanation import finding, headline
 from evalkit.store.rows import RunRow, ServerSampleRow
 from tests.support.causes import HEALTHY, PAIRS, PLANTED, PROFILES, planted_limit, play, record_of, rows_of, serve
 from tests.support.simulated import request, stored
@@ -133,7 +133,7 @@ def test_the_replica_that_holds_the_tail_is_named_with_its_limit():
     rows = rows_of(serve(G, usual, 0, 100, rate=10), replica=0)
     rows += rows_of(serve(replace(G, max_sequences=6), usual, 1, 100, rate=10), replica=1)
     explanation = explained(rows)
-    assert explanation.limit.value == 6
+    assert (explanation.limit.value, explanation.limited_replica) == (6, 1)
     assert [(h.wait, h.column, h.value, h.of_slow) for h in explanation.holders] == [("ttft", "replica", 1, 1)]
 
 
@@ -162,8 +162,9 @@ def test_a_stream_that_only_looks_paused_is_not_preempted(fault):
 
 def test_requests_of_one_size_cannot_tell_slots_from_the_cache_unless_the_server_does():
     rows = rows_of(serve(replace(G, kv_tokens=4000), lambda _: (1100, 40), 0, 40, concurrency=8))
-    assert explained(rows).limit == Limit("sequences", 3, is_ambiguous=True)
-    assert with_metrics(rows, cache_usage=("gauge", 0.1)).limit == Limit("sequences", 3)
+    assert (explained(rows).limit, explained(rows).unseen) == (Limit("sequences", 3), ["kind_of_limit"])
+    roomy = with_metrics(rows, cache_usage=("gauge", 0.0))
+    assert (roomy.limit, roomy.unseen) == (Limit("sequences", 3), [])
     full = with_metrics(rows, cache_usage=("gauge", 3400 / 4000)).limit
     assert (full.kind, full.value) == ("kv_cache", pytest.approx(4000, rel=0.03))
 
@@ -190,7 +191,7 @@ def test_the_headline_has_the_evidence_and_the_servers_own_flag():
     assert headline(run) == (
         f"All {waits.count:,} slow gaps waited behind other requests' prompts, of about 8,000 tokens. Without those "
         f"waits ITL p99 is {waits.p99_without_it * 1e3:.1f} ms, not {run.itl.p99 * 1e3:.1f} ms. "
-        "Try a lower --max-num-batched-tokens."
+        "Try a lower --max-num-batched-tokens, which shortens the longest gaps but may raise TTFT."
     )
 
 
@@ -203,6 +204,88 @@ def test_rows_that_show_little_say_so():
     told = explained(rows_of(made, gaps=False, ttft=None, tpot=None, own_times=True))
     assert told.slow["ttft"].cause == "queue"
     assert explained(rows_of(made, status="failed")) is None
+
+
+@pytest.mark.parametrize("seen", [{}, {"gaps": False}, {"own_times": True}], ids=str)
+def test_small_prefill_chunks_are_no_limit_on_sequences(seen):
+    made = serve(replace(G, prefill_chunk=64, ms_per_prefill_token=0.08), lambda _: (500, 60), 0, 80, concurrency=24)
+    run = stored(rows_of(made, **seen), versions={"engine": "vllm"}).run
+    assert (run.explanation.limit, run.explanation.stalls) == (None, [])
+    if "gaps" in seen:
+        assert "possible_limit" in run.explanation.unseen
+    else:
+        assert run.explanation.ttft == pytest.approx(record_of(made)["ttft"], abs=0.15)
+        assert finding(run, "ttft").endswith("Try a higher --max-num-batched-tokens.")
+
+
+@pytest.mark.parametrize("gaps", [True, False])
+@pytest.mark.parametrize("limits", [{"max_sequences": 64}, {"kv_tokens": 30_000}], ids=str)
+def test_a_limit_is_found_on_an_engine_that_admits_in_every_step(limits, gaps):
+    profile = replace(PROFILES["Llama"], **limits)
+    made = serve(profile, lambda random: (random.randint(100, 400), random.randint(8, 32)), 0, 600, rate=250)
+    explanation = explained(rows_of(made, gaps=gaps))
+    assert explanation.limit.value == pytest.approx(*limits.values(), rel=0.03)
+    assert explanation.ttft["queue"] > 0.85
+
+
+@pytest.mark.parametrize("limits", [{"max_sequences": 128}, {"kv_tokens": 41_408}], ids=str)
+def test_a_limit_is_found_in_a_gpus_overload_without_gaps(limits):
+    profile = replace(G, step_ms=25, ms_per_sequence=0.25, ms_per_context_token=0, ms_per_prefill_token=0.17, **limits)
+    made = serve(profile, lambda random: (random.randint(300, 1500), random.randint(500, 790)), 0, 200, rate=10)
+    explanation = explained(rows_of(made, gaps=False))
+    assert explanation.limit.value == pytest.approx(*limits.values(), rel=0.05)
+    assert explanation.queue_time == pytest.approx(np.mean([one.admitted - one.sent for one in made]), rel=0.05)
+
+
+def test_slots_are_found_though_most_steps_read_prompts():
+    profile = replace(G, max_sequences=16, ms_per_prefill_token=0.2)
+    made = serve(profile, lambda _: (500, 8), 0, 150, concurrency=48)
+    explanation = explained(rows_of(made))
+    assert (explanation.limit, explanation.slow["ttft"].cause) == (Limit("sequences", 16), "queue")
+
+
+def test_slots_that_alike_requests_refill_in_every_step_are_left_in_doubt():
+    explanation = explained(rows_of(serve(replace(G, max_sequences=16), lambda _: (500, 8), 0, 150, concurrency=48)))
+    assert (explanation.limit, explanation.unseen) == (None, ["possible_limit"])
+
+
+def test_a_miss_after_the_first_token_is_not_put_down_to_the_prompt():
+    rows = rows_of(serve(G, usual, 0, 40, concurrency=2), gaps=False, own_times=True, ttft=None, tpot=None)
+    run = stored(rows, config={"slo": ["latency<=300ms"]}).run
+    assert (run.cause_of_miss, run.explanation.slow["ttft"].slos) == ("unexplained", [])
+    assert headline(run).startswith("Requests missed the SLO, but the time was lost after the first token")
+
+
+def test_a_miss_by_failures_gets_no_cause_from_the_requests_that_succeeded():
+    rows = rows_of(serve(G, usual, 0, 40, rate=5))
+    run = stored([row | {"status": "failed"} for row in rows[:36]] + rows[36:], config={"slo": ["ttft<=1ms"]}).run
+    assert run.cause_of_miss is None
+    assert headline(run).startswith("36 of 40 requests failed, and only the others are explained.")
+
+
+def test_at_a_rate_the_delay_before_sending_counts_without_an_slo():
+    rows = rows_of(serve(G, usual, 0, 40, rate=5), send_delay=3.0, slot_wait=3.0)
+    assert explained(rows, rate=5).ttft["client"] > 0.95
+
+
+def test_start_times_in_whole_seconds_invent_no_preemption():
+    rows = rows_of(serve(G, some_long, 0, 300, rate=10))
+    explanation = explained([row | {"start_time": row["start_time"] // 1} for row in rows], kind="imported")
+    assert (explanation.itl["preemption"], explanation.itl["stall"], explanation.limit) == (0, 0, None)
+    assert "rounded_times" in explanation.unseen
+
+
+@pytest.mark.parametrize("gaps", [True, False])
+def test_an_excerpt_of_a_log_has_no_stall_at_its_start(gaps):
+    rows = rows_of(serve(replace(G, max_sequences=8), usual, 0, 150, rate=16), gaps=gaps)
+    explanation = explained(rows[75:], kind="imported")
+    assert (explanation.stalls, explanation.limit) == ([], Limit("sequences", 8))
+
+
+def test_the_replica_that_stalled_is_named():
+    rows = rows_of(serve(G, usual, 0, 60, concurrency=4), replica=0)
+    rows += rows_of(serve(G, usual, 1, 60, concurrency=4, stalls=[(30, 5)]), replica=1)
+    assert ("itl", "replica", 1) in [(h.wait, h.column, h.value) for h in explained(rows).holders]
 
 
 def test_a_long_run_is_sampled_and_keeps_its_one_stall(monkeypatch):

@@ -58,7 +58,7 @@ def test_a_log_is_explained_on_the_console_in_json_and_in_a_frame():
     assert max(map(len, shown.splitlines())) <= 80
     document = json.loads(Path("why.json").read_text())
     explanation = document["runs"][0]["explanation"]
-    assert explanation["limit"] == {"kind": "sequences", "value": 12, "is_ambiguous": False}
+    assert explanation["limit"] == {"kind": "sequences", "value": 12}
     assert explanation == json.loads(run("show", "--json", "-").stdout)["runs"][0]["explanation"]
 
     results = evalkit.open_results()
@@ -68,6 +68,14 @@ def test_a_log_is_explained_on_the_console_in_json_and_in_a_frame():
         assert dict(slow[list(CAUSES)].sum() / slow.seconds.sum()) == pytest.approx(explanation[wait], abs=1e-3)
         assert slow["count"].sum() == explanation["slow"][wait]["count"]
     assert frame.groupby("seq").seconds.sum().tolist() == pytest.approx(results.requests().latency.tolist(), abs=1e-4)
+
+
+def test_an_imported_run_is_explained_under_any_slo():
+    imported(made := serve(replace(G, max_sequences=12), usual, 0, 100, rate=16))
+    (judged,) = evalkit.open_results().explain(slo="ttft<=1s")
+    assert judged.explanation.slow["ttft"].count == sum(one.tokens[0] - one.sent > 1 for one in made) > 5
+    assert "(beyond ttft<=1s)" in words(run("explain", "--slo", "ttft<=1000ms").stdout)
+    assert "needs a time above zero" in words(run("explain", "--slo", "ttft<=1", status=2).stderr)
 
 
 @pytest.mark.usefixtures("undrawn")
@@ -80,7 +88,7 @@ def test_the_report_gives_each_spike_its_own_cause():
     first, second = re.findall(r"A spike at .*?That time went to ([^<]*)", page)
     assert re.match(r"other requests' prompts \(\d+%, typically 40,000 tokens\)", first)
     assert second.startswith("a stall of the server (")
-    assert "Why the slow requests were slow" in page
+    assert "Why run 1's slow requests were slow" in page.partition("<details")[0]
     assert "moved with it" not in page
 
 
@@ -151,4 +159,6 @@ def test_runs_that_cannot_be_explained_say_so():
     shown = words(run("explain").stdout)
     assert shown.startswith("Run 1 has neither first tokens nor gaps")
     assert "not streamed" in shown
+    causes = evalkit.open_results().causes()
+    assert causes[causes.slow].groupby("wait").sum().empty
     assert "no run" in run("explain", "absent", status=2).stderr.lower()

@@ -1,35 +1,23 @@
 """Why a run's slow requests were slow: their time by cause, from the rows alone. docs/explain.md has the method."""
 
-from collections.abc import Iterator, Sequence
-
 import numpy as np
 
 from ..rows import Mask
 from ..run import Explanation, Limit, SlowWaits
 from ..values import Floats
-from .costs import lengths_vary
 from .gaps import LEAST_STALL, STALL, UNEXPLAINED
-from .limits import Queueing
+from .limits import Queueing, foremost
 from .slow import Slow, holders, slow_waits
 from .streams import first_token_delays
 from .stretches import Stretch, Subject, stretches_of
-from .tally import Tally, weighted_quantile
+from .tally import Tally
+from .unseen import unseen
 
 __all__ = ["Subject", "explain"]
 
 _SAMPLE = 50_000  # waits, for a percentile without a cause
 _MOST_STALLS = 10
-_DOUBTFUL = 0.25
-
-
-def _limit(found: Sequence[Queueing]) -> Limit | None:
-    """Return the limit that held requests for longest. Stretches and replicas each show their own."""
-    if not found:
-        return None
-    kind = max(found, key=lambda one: sum(other.seconds for other in found if other.kind == one.kind)).kind
-    values, seconds = np.array([(one.value, one.seconds) for one in found if one.kind == kind]).T
-    is_ambiguous = all(one.is_ambiguous for one in found if one.kind == kind)
-    return Limit(kind, round(weighted_quantile(values, seconds, 0.5)), is_ambiguous)
+_MOST_UNKNOWN = 0.25  # of the requests' queue times
 
 
 def _stalls(stretch: Stretch, counted: Mask) -> list[float]:
@@ -55,7 +43,7 @@ def explain(subject: Subject) -> Explanation | None:
     if not slow.counted.any():
         return None
     delays = first_token_delays(rows) + np.nan_to_num(rows["send_delay"]).clip(0) * slow.from_due
-    tallies, limits, stalls, queued = {"ttft": Tally(), "itl": Tally()}, list[Queueing](), list[float](), np.zeros(2)
+    tallies, limits, stalls, queued = {"ttft": Tally(), "itl": Tally()}, list[Queueing](), list[float](), np.zeros(3)
     timed, gap_count = slow.counted & ~np.isnan(delays), int(rows.gap_counts()[slow.counted].sum())
     is_sampled = False
     for stretch in stretches_of(subject, slow.counted, _importance(slow, delays)):
@@ -65,9 +53,11 @@ def explain(subject: Subject) -> Explanation | None:
         tallies["ttft"].add_ttfts(stretch, counted[slow.ttft[places][counted]], slow.from_due[places], sample)
         sample = np.flatnonzero((stretch.core & slow.counted[places])[streams.owners])[:: 1 + gap_count // _SAMPLE]
         tallies["itl"].add_gaps(stretch, stretch.gaps_from(slow.least_gap), sample)
-        limits += filter(None, [first_tokens.queueing])
+        if first_tokens.queueing:
+            limits.append(first_tokens.queueing._replace(replica=int(np.nan_to_num(streams.rows["replica"][0]))))
         stalls += _stalls(stretch, slow.counted[places])
-        queued += stretch.weight * np.array([first_tokens.queue_times[counted].sum(), len(counted)])
+        known = counted[~np.isnan(first_tokens.queue_times[counted])]
+        queued += stretch.weight * np.array([first_tokens.queue_times[known].sum(), len(known), len(counted)])
         is_sampled |= stretch.weight != 1
 
     sizes = {
@@ -81,18 +71,21 @@ def explain(subject: Subject) -> Explanation | None:
         for name, tally in tallies.items()
         if tally.seconds.any() and sizes[name][0]
     }
-    fractions, limit = {name: tally.fractions() for name, tally in tallies.items()}, _limit(limits)
+    fractions = {name: tally.fractions() for name, tally in tallies.items()}
+    limit = foremost(limits)
     is_told = ~np.isnan(np.fmax(rows["queue_time"], rows["prefill_time"])[slow.counted])
+    mean_queue = float(queued[0] / queued[1]) if queued[1] > (1 - _MOST_UNKNOWN) * queued[2] else None
     by_metrics = None if is_told.mean() > 0.5 else subject.server.queue_time
     return Explanation(
         **fractions,
-        limit=limit,
+        limit=Limit(limit.kind, round(limit.value)) if limit else None,
+        limited_replica=limit.replica if limit and len(np.unique(rows.known("replica"))) > 1 else None,
         slow=dict(sorted(waits.items(), key=lambda item: _urgency(item[1], fractions[item[0]]), reverse=True)),
-        holders=list(holders(slow)),
+        holders=list(holders(slow, delays, {name: one.cause for name, one in waits.items()})),
         stalls=sorted(stalls, reverse=True)[:_MOST_STALLS],
-        queue_time=by_metrics if by_metrics is not None else float(queued[0] / queued[1]) if queued[1] else None,
+        queue_time=mean_queue if by_metrics is None else by_metrics,
         source="server_times" if is_told.mean() > 0.5 else "inference" if by_metrics is None else "server_metrics",
-        unseen=[*_unseen(subject, slow, fractions, limit, bool(is_told.any())), *(["sampled"] * is_sampled)],
+        unseen=[*unseen(subject, slow, fractions, limit, bool(is_told.any())), *(["sampled"] * is_sampled)],
     )
 
 
@@ -102,27 +95,3 @@ def _urgency(waits: SlowWaits, fractions: dict[str, float]) -> tuple[int, float]
         return 3, waits.mean * waits.count
     rank = 0 if waits.cause in ("prefill", "batch", "unexplained") else 1 if waits.cause == "other_prefill" else 2
     return rank, fractions[waits.cause]
-
-
-def _unseen(
-    subject: Subject, slow: Slow, fractions: dict[str, dict[str, float]], limit: Limit | None, is_told: bool
-) -> Iterator[str]:
-    """Yield the code of each thing that the rows cannot show."""
-    ok, ttft = subject.rows.where(slow.counted), fractions["ttft"]
-    is_unsent = np.isnan(ok["start_time"]).mean() > 0.5
-    if is_unsent:
-        yield "start_times"
-    if np.isnan(first_token_delays(ok)).mean() > 0.05:
-        yield "first_tokens"
-    if not fractions["itl"] and subject.run.generates:
-        yield "gaps"
-    unaccounted = max(shares.get("stall", 0) + shares.get("unexplained", 0) for shares in fractions.values())
-    if subject.has_other_traffic:
-        yield "other_traffic"
-    elif not is_unsent and max(unaccounted, 0 if limit else ttft.get("queue", 0)) >= _DOUBTFUL:
-        yield "possible_other_traffic"
-    if ttft.get("prefill", 0) > 0.5 and not is_told and not lengths_vary(ok.known("prompt_tokens")):
-        yield "fixed_delay"
-    cache = subject.run.prefix_cache
-    if limit and limit.kind == "kv_cache" and cache and max(cache.allowed, cache.cached or 0) > 0.1:
-        yield "shared_prefixes"

@@ -5,7 +5,7 @@ import numpy as np
 from ..run import CAUSES
 from ..values import Floats
 from .costs import first_tokens_in
-from .gaps import BATCH, LEAST_STALL, LONG, OTHER_PREFILL, SLACK, STALL, Engine
+from .gaps import BATCH, LEAST_STALL, OTHER_PREFILL, SLACK, STALL, Engine
 
 # Two more rows beside the causes: the whole of a step that read a prompt, and the ordinary part of one that read none.
 READING, IDLE = len(CAUSES), len(CAUSES) + 1
@@ -60,6 +60,7 @@ def _witnessed(engine: Engine) -> tuple[Floats, Floats, Floats]:
     is_reading = (causes[OTHER_PREFILL] > _LEAST_READ * seconds) | (
         first_tokens_in(streams, steps) & (causes[OTHER_PREFILL] > 0)
     )
+    is_reading |= streams.reading_at(streams.gap_ends[steps] - seconds / 2)
     idle = np.where(is_reading, 0, causes[BATCH])
     amounts = np.vstack([causes, is_reading * (seconds - causes[STALL]), idle])
     kept = (causes[STALL] > 0) | streams.shows_steps
@@ -69,7 +70,7 @@ def _witnessed(engine: Engine) -> tuple[Floats, Floats, Floats]:
 
 def _unwitnessed(engine: Engine, step_begins: Floats, step_ends: Floats) -> tuple[Floats, Floats, Floats]:
     """Return two spans for each first token that no step shows: the reading of its prompt, and the time before that."""
-    streams, step = engine.streams, engine.streams.step
+    streams, step = engine.streams, engine.step
     order = np.flatnonzero(streams.answered)[np.argsort(streams.first[streams.answered], kind="stable")]
     first, sent, tokens = streams.first[order], streams.sent[order], streams.uncached[order]
     if not len(starts := np.flatnonzero(np.diff(first, prepend=-np.inf) > streams.spread / 2)):
@@ -91,7 +92,11 @@ def _unwitnessed(engine: Engine, step_begins: Floats, step_ends: Floats) -> tupl
     before = lengths - read
     is_streaming = engine.occupancy.at(begins + before / 2)[0] > 0
     held = streams.waiting_at(begins + before)
-    is_stall = ~is_streaming & (held >= _LEAST_HELD_BY_A_STALL) & (before > max(LEAST_STALL, LONG * step)) & (read > 0)
+    is_stall = ~is_streaming & (held >= _LEAST_HELD_BY_A_STALL) & (read > 0)
+    is_stall &= before > np.maximum(LEAST_STALL, 2 * SLACK * (costs + step))
+    # Only gaps show that nothing streamed, and a log may begin with requests under way that it lacks.
+    is_stall &= streams.shows_steps and not engine.server.is_rounded
+    is_stall[0] &= not engine.server.may_be_an_excerpt
 
     amounts = np.zeros((IDLE + 1, 2, len(ends)))
     amounts[[BATCH, IDLE], 0], amounts[STALL, 0] = before * is_streaming, before * is_stall

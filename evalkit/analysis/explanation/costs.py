@@ -10,11 +10,12 @@ from ..rows import Mask
 from ..values import Floats
 from .streams import Indices, Occupancy, Streams
 
-JITTER = 0.25  # the fraction by which an ordinary step may outlast its fit, before a prompt is looked for
+# The fraction by which an ordinary step may outlast its fit, before a prompt is looked for: at most, and at least.
+JITTER, _LEAST_JITTER = 0.25, 0.1
 _MOST_POINTS, _ROUNDS = 2000, 12
 _LEAST_STEPS, _LEAST_READINGS, _LEAST_LEADERS = 8, 3, 6
 _MOST_IN_A_READING = 8  # steps with first tokens; a server that never stops reading still gives many points
-_UNLIKE_LENGTHS = 1.5
+_UNLIKE_LENGTHS = _UNDER_LOAD = 1.5
 
 
 def fit(terms: Floats, values: Floats, quantile: float, scales: Floats | None = None) -> Floats:
@@ -54,7 +55,7 @@ class PromptCost(NamedTuple):
 
 
 def lengths_vary(tokens: Floats) -> bool:
-    """Return whether prompts are unlike enough to tell what grows with their length from what does not."""
+    """Return whether lengths are unlike enough to tell what grows with them from what does not."""
     return bool(len(tokens) and tokens.max() > _UNLIKE_LENGTHS * tokens.min())
 
 
@@ -76,17 +77,21 @@ def lone_cost(streams: Streams, shared: PromptCost | None) -> PromptCost:
     order = order[np.argsort(streams.first[order], kind="stable")]
     first, opens = streams.first[order], np.diff(streams.first[order], prepend=-np.inf) > streams.spread / 2
     groups, starts = opens.cumsum() - 1, np.flatnonzero(opens)
-    ready, before = np.minimum.reduceat(streams.free_slot_at[order], starts), np.append(-np.inf, first[starts[1:] - 1])
-    counted = ready >= before
-    is_alone = counted & (np.diff(starts, append=len(order)) == 1) & (ready == streams.sent[order][starts])
-    if is_alone.sum() >= _LEAST_LEADERS:
-        counted = is_alone
-    if counted.sum() < _LEAST_LEADERS:
-        if shared is not None:
-            return shared._replace(fixed=shared.fixed + streams.step)
-        counted[:] = True  # under a standing queue, each prompt follows the one before
-    seconds = first[starts] - np.maximum(ready, before)
-    return _prompt_cost(np.where(counted[groups], groups, -1), streams.uncached[order], seconds, 0.25)
+    sent, tokens, before = streams.sent[order], streams.uncached[order], np.append(-np.inf, first[starts[1:] - 1])
+    # Replies of one length end in step with first tokens whether or not those wait for them, which tells nothing.
+    tells = streams.most_streaming == 1 or lengths_vary(streams.made[order])
+    ready = np.minimum.reduceat(streams.free_slot_at[order] if tells else sent, starts)
+    seconds, leads = first[starts] - np.maximum(ready, before), ready >= before
+    is_alone = leads & (np.diff(starts, append=len(order)) == 1) & (ready == sent[starts])
+    for counted in (is_alone, leads):
+        if counted.sum() >= _LEAST_LEADERS:
+            return _prompt_cost(np.where(counted[groups], groups, -1), tokens, seconds, 0.25)
+    if shared is not None:
+        return shared._replace(fixed=shared.fixed + streams.step)
+    # Under a standing queue each prompt follows the one before, and takes at most a little longer than one alone.
+    cost = _prompt_cost(groups, tokens, seconds, 0.25)
+    factor = min(1.0, _UNDER_LOAD * float(((first - sent) / np.maximum(cost.of(tokens), 1e-9)).min()))
+    return PromptCost(*(factor * part for part in cost))
 
 
 def first_tokens_in(streams: Streams, gaps: Indices) -> Mask:
@@ -99,20 +104,27 @@ class StepCost:
     """The length of an ordinary gap, which grows with the sequences that stream and the tokens that they hold."""
 
     def __init__(self, streams: Streams, occupancy: Occupancy, steps: Indices) -> None:
-        self._streams, self._occupancy = streams, occupancy
+        self._streams, self._occupancy, self.jitter = streams, occupancy, JITTER
         steps = steps[:: 1 + len(steps) // (10 * _MOST_POINTS)]
-        steps = steps[(streams.gaps[steps] > TOGETHER) & ~first_tokens_in(streams, steps)]
-        self._coefficients = np.array([streams.usual_gap, 0, 0])
-        if len(steps) >= _LEAST_STEPS:
-            terms, seconds = self._terms(steps), streams.gaps[steps].astype(float)
-            # A step may have read part of a prompt, unless no request was waiting for its first token.
-            is_plain = streams.waiting_at(streams.gap_ends[steps] - seconds / 2) == 0
-            if is_plain.sum() >= _LEAST_STEPS:
-                rough = fit(terms[is_plain], seconds[is_plain], 0.5)
-            else:
-                rough = fit(terms, seconds, 0.2)
-            is_plain |= seconds <= (1 + JITTER) * (terms @ rough)
-            self._coefficients = fit(terms[is_plain], seconds[is_plain], 0.5)
+        middles = streams.gap_ends[steps] - streams.gaps[steps] / 2
+        is_usable = (streams.gaps[steps] > TOGETHER) & ~first_tokens_in(streams, steps) & ~streams.reading_at(middles)
+        steps, middles = steps[is_usable], middles[is_usable]
+        terms, seconds = self._terms(steps), streams.gaps[steps].astype(float)
+        # A step may have read part of a prompt, unless no request was waiting for its first token.
+        is_plain = streams.waiting_at(middles) == 0
+        if len(steps) < _LEAST_STEPS:
+            shortest = streams.gaps[streams.gaps > TOGETHER].min(initial=np.inf)
+            self._coefficients = np.array(
+                [np.median(seconds) if len(steps) else min(streams.usual_gap, shortest), 0, 0]
+            )
+            return
+        if is_plain.sum() >= _LEAST_STEPS:
+            ratios = seconds / np.maximum(terms @ fit(terms[is_plain], seconds[is_plain], 0.5), TOGETHER)
+            self.jitter = float(np.clip(np.percentile(ratios[is_plain], 80) - 1, _LEAST_JITTER, JITTER))
+        else:
+            ratios = seconds / np.maximum(terms @ fit(terms, seconds, 0.2), TOGETHER)
+        is_plain |= ratios <= 1 + self.jitter
+        self._coefficients = fit(terms[is_plain], seconds[is_plain], 0.5)
 
     def _terms(self, gaps: Indices) -> Floats:
         middles = self._streams.gap_ends[gaps] - self._streams.gaps[gaps] / 2
@@ -124,14 +136,14 @@ class StepCost:
         return seconds.clip(TOGETHER)
 
 
-def shared_cost(streams: Streams, steps: Indices, ordinary: Floats) -> PromptCost | None:
+def shared_cost(streams: Streams, steps: Indices, ordinary: Floats, jitter: float) -> PromptCost | None:
     """Return how long a prompt holds up the streams beside it, or None if too few were read beside one.
 
     A reading is a row of long steps up to a first token. What they took beyond ordinary steps is its prompts' cost.
     """
     excess, ends = streams.gaps[steps] - ordinary, streams.gap_ends[steps]
     has_first = first_tokens_in(streams, steps)
-    is_long = has_first | (excess > JITTER * ordinary)
+    is_long = has_first | (excess > jitter * ordinary)
     follows = np.append(False, is_long[:-1] & (ends[1:] - streams.gaps[steps][1:] < ends[:-1] + streams.spread))
     marks = has_first.cumsum()
     is_full = np.append(False, has_first[:-1] & (marks[:-1] % _MOST_IN_A_READING == 0))

@@ -18,11 +18,12 @@ class FirstTokens:
     """Each request's wait for its first token. `causes` has a row of seconds for each cause.
 
     `queue_times` are the waits to be admitted, as a server would count them: those behind other prompts too.
+    They are NaN for a long wait that nothing shows to be a queue.
     """
 
     def __init__(self, engine: Engine) -> None:
         streams, activity = engine.streams, Activity(engine)
-        sent, first, step = streams.sent, streams.first, streams.step
+        sent, first, step = streams.sent, streams.first, engine.step
         queue_time, prefill_time = streams.rows["queue_time"], streams.rows["prefill_time"]
         self._engine, self.activity = engine, activity
 
@@ -30,10 +31,11 @@ class FirstTokens:
         unread, lone = activity.unread(sent, first), engine.lone_cost.of(streams.uncached)
         is_held = streams.answered & (unread > LONG * step) & (first - sent > 1.5 * lone + LONG * step)
         # A wait that the server did not count was spent before it, as in a gateway, and shows no limit of its own.
-        is_held &= ~(queue_time < unread / 2)
-        self.queueing: Queueing | None = find_limit(engine, activity, is_held)
+        is_inside = ~(queue_time < unread / 2) & ~(queue_time + prefill_time < (first - sent) / 2)
+        is_held &= is_inside
+        self.queueing: Queueing | None = find_limit(engine, activity, is_held, is_inside)
         is_queued, admitted = self._infer_admission(is_held, unread)
-        self.queue_times = np.where(is_queued | ~is_held, admitted - sent, 0)
+        self.queue_times = np.where(is_queued | ~is_held | (self.queueing is not None), admitted - sent, np.nan)
 
         by_server = np.where(np.isnan(prefill_time), sent + queue_time, first - prefill_time).clip(sent, first)
         is_told = ~np.isnan(by_server)
@@ -56,7 +58,7 @@ class FirstTokens:
     def _infer_admission(self, is_held: Mask, unread: Floats) -> tuple[Mask, Floats]:
         """Return which requests waited for room, and when each was admitted, by the client's times alone."""
         engine, streams, limit = self._engine, self._engine.streams, self.queueing
-        sent, step, was_late = streams.sent, streams.step, unread > _LATE * streams.step
+        sent, step, was_late = streams.sent, engine.step, unread > _LATE * engine.step
         admitted = self.activity.reading_began(streams.first, engine.cost.of(streams.uncached))
         admitted = admitted.clip(sent, streams.first)
         if limit is None:
@@ -64,10 +66,11 @@ class FirstTokens:
             return is_held & server_agrees, admitted
         sequences, tokens = engine.occupancy.at(sent + step)
         if limit.kind == "kv_cache":  # even a short wait was the cache's, if that had no room as the request came
+            was_late |= admitted - sent > LONG * step
             return is_held | (was_late & (tokens + streams.context > _NEARLY_FULL * limit.value)), admitted
         # Behind many prompts, a request may get its slot long before its turn, and then the slot is not its cause.
         free = streams.free_slot_at
-        lacked_a_slot = was_late | (admitted < free + _LATE * step) | (sequences + 1 >= limit.value)
+        lacked_a_slot = was_late | (admitted < free + _LATE * step) | (sequences + 1 >= _NEARLY_FULL * limit.value)
         return (free > sent + step) & lacked_a_slot, np.maximum(admitted, free)
 
     def _add_service(self, since: Floats, prefill_time: Floats, step: float) -> None:

@@ -17,6 +17,7 @@ SLACK = 2.5  # how many times its fitted cost a prompt may take
 LONG = 3  # the ordinary steps from which a wait needs a cause of its own
 LEAST_STALL = 0.1  # seconds
 _LEAST_STEPS_MISSED = 1.5  # by a paused stream
+_BATCH = 8  # first tokens in one gap
 _LEAST_COINCIDENCES, _NEARLY_ALWAYS = 5, 0.8
 
 
@@ -28,6 +29,7 @@ class Server(NamedTuple):
     queue_time: float | None = None  # the mean
     has_unseen_sequences: bool = False  # other users', or the further choices of a request
     may_be_an_excerpt: bool = False  # of a log, which lacks the requests that came after its last
+    is_rounded: bool = False  # the start times, so that streams seem out of step
     quickest: float = 0.0  # TTFT of the whole run
 
 
@@ -38,6 +40,7 @@ class Prompts:
         opens = np.maximum(earliest, token_times - costs / JITTER)
         by_opening, by_token = np.argsort(opens), np.argsort(token_times)
         self._opens, self._opened = opens[by_opening], np.append(0, costs[by_opening].cumsum())
+        self._earliest = earliest[by_token]
         self._tokens, self._done = token_times[by_token], np.append(0, costs[by_token].cumsum())
 
     def done_in(self, begins: Floats, ends: Floats) -> Floats:
@@ -48,6 +51,15 @@ class Prompts:
         """Return the cost of the prompts that may have been in the midst of being read at each time."""
         opened: Floats = self._opened[np.searchsorted(self._opens, times)]
         return opened - self._done_by(times)
+
+    def is_near(self, times: Floats, paces: Floats) -> Mask:
+        """Return at which times the next prompt to end had come, and could be under way at these paces of reading."""
+        if not len(self._tokens):
+            return np.zeros(len(times), bool)
+        following = np.searchsorted(self._tokens, times).clip(max=len(self._tokens) - 1)
+        left, cost = self._tokens[following] - times, np.diff(self._done)[following]
+        is_near: Mask = (self._earliest[following] <= times) & (left >= 0) & (left * paces <= SLACK * cost)
+        return is_near
 
     def _done_by(self, times: Floats) -> Floats:
         return self._done[np.searchsorted(self._tokens, times)]
@@ -62,7 +74,9 @@ class Engine:
         self.occupancy = streams.occupancy(np.empty(0, np.intp))
         self.steps = streams.witness[self._steps_missed(streams.witness) < _LEAST_STEPS_MISSED]
         self.step_cost = StepCost(streams, self.occupancy, self.steps)
-        shared = shared_cost(streams, self.steps, self.step_cost.of(self.steps)) if len(self.steps) else None
+        ordinary = self.step_cost.of(self.steps)
+        self.step = float(np.median(ordinary)) / streams.tokens_per_gap if len(ordinary) else streams.step
+        shared = shared_cost(streams, self.steps, ordinary, self.step_cost.jitter) if len(self.steps) else None
         self.is_shared_cost_known, self.lone_cost = shared is not None, lone_cost(streams, shared)
         self.cost: PromptCost = self.lone_cost if shared is None else shared
         sent, first, costs = (v[streams.answered] for v in (streams.sent, streams.first, self.most(streams.uncached)))
@@ -72,7 +86,7 @@ class Engine:
 
         long = np.flatnonzero(streams.gaps > LONG * streams.usual_gap)
         went_on = self._steps_missed(long) - streams.silent_steps[streams.owners[long]] >= _LEAST_STEPS_MISSED
-        long = long[went_on & ~streams.catches_up(long) & (server.preemptions != 0)]
+        long = long[went_on & ~streams.catches_up(long) & (server.preemptions != 0 and not server.is_rounded)]
         self.pauses = long[~self._is_read(long, streams.gaps[long] - self.step_cost.of(long))]
         if len(self.pauses):  # a preempted request is read again, with all that it had made
             resumed, tokens = streams.gap_ends[self.pauses], streams.tokens_before(self.pauses)
@@ -152,13 +166,19 @@ class Engine:
         is_paused = np.isin(gaps, self.pauses)
         done = self.prompts.done_in(ends - seconds + streams.spread, ends + streams.spread)
         is_read = self._is_read(gaps, excess) | ((done > 0) & (excess <= self._slow_reading))
+        # A prompt that is read in small chunks makes many steps a little longer.
+        is_chunk = (self.step_cost.jitter * ordinary < excess) & (excess <= ordinary)
+        is_read |= is_chunk & self.prompts.is_near(ends - seconds + streams.spread, excess / np.maximum(seconds, 1e-9))
         causes[OTHER_PREFILL] = np.where(is_paused, 0, np.where(is_read, excess, np.minimum(excess, done)))
         rest = excess - causes[OTHER_PREFILL]
 
         # With no other stream to show the steps, a silence may be steps that gave this one no event.
         is_alone = self.occupancy.at(ends - seconds / 2)[0] <= 1
         least_stall = np.maximum(LEAST_STALL, (LONG + 2 * silent * is_alone) * step)
-        is_stall = (missed < _LEAST_STEPS_MISSED) & (rest > least_stall)
+        is_stall = (missed < _LEAST_STEPS_MISSED) & (rest > least_stall) & (not self.server.is_rounded)
+        firsts = np.sort(streams.first[streams.answered])
+        # An engine that pads a large batch of prompts can take many times their cost.
+        is_stall &= np.searchsorted(firsts, ends) - np.searchsorted(firsts, ends - seconds + streams.spread) < _BATCH
         if self.server.may_be_an_excerpt:
             is_stall &= ends - seconds < streams.sent.max()
         cause = np.select([is_paused, rest <= 2 * JITTER * ordinary, is_stall], [PREEMPTION, BATCH, STALL], UNEXPLAINED)

@@ -1,6 +1,6 @@
 """Which of a run's waits are slow, and whether one part of the run holds them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -13,7 +13,7 @@ from ..run import Holder, Run
 from ..values import Floats
 from .streams import first_token_delays
 
-_PERCENTILE = 95
+_PERCENTILE, _MATTERS = 95, 0.25
 _LEAST_HELD, _MOST_OF_THEM, _TIMES_AS_LIKELY, _DEVIATIONS = 5, 0.6, 4, 3
 _MOST_GROUPS = 100
 
@@ -28,6 +28,7 @@ class Slow:
     least_gap: Floats  # from which a gap is slow
     from_due: Mask  # whether its wait includes the delay before it was sent
     slos: dict[str, list[str]] = field(default_factory=dict)  # that each kind of wait is beyond
+    hides_a_miss: bool = False  # an SLO was missed after the first token, by requests without gaps
 
     @cached_property
     def gaps(self) -> tuple[Floats, Floats]:
@@ -44,7 +45,8 @@ class Slow:
 def slow_waits(run: Run, rows: Rows) -> Slow:
     """Return the TTFTs and the gaps that are beyond the SLO; or of a kind with none beyond it, the slowest 5%."""
     counted, delays = (rows["warmup"] == 0) & (rows["status"] == "ok"), first_token_delays(rows)
-    ttft, from_due = np.zeros((2, len(rows)), bool)
+    ttft, counts_sending = np.zeros((2, len(rows)), bool)
+    sending, hides_a_miss = np.nan_to_num(rows["send_delay"]).clip(0), False
     least_gap, slos = np.full(len(rows), np.inf), dict[str, list[str]](ttft=[], itl=[])
     for outcome in run.slo.by_slo if run.slo else ():
         slo = outcome.slo
@@ -53,29 +55,42 @@ def slow_waits(run: Run, rows: Rows) -> Slow:
             beyond = subject & (rows["max_itl"] > slo.limit)
         else:
             beyond = subject & ~meets(rows, [slo]) & ~np.isnan(rows[slo.metric]) & (rows["filtered"] != 1)
-        begins_at_sending = METRICS[slo.metric].from_due
-        if begins_at_sending and (beyond & ~np.isnan(delays)).any():
+        # Of a limit on a whole reply, the time before its first token and the time after count only if they matter.
+        from_due = METRICS[slo.metric].from_due
+        before = np.nansum((delays + sending)[beyond]) / (np.nansum((rows["latency"] + sending)[beyond]) or np.inf)
+        if from_due and (beyond & ~np.isnan(delays)).any() and (slo.metric == "ttft" or before >= _MATTERS):
             ttft |= beyond & ~np.isnan(delays)
-            from_due |= beyond & (slo.statistic is None)
+            counts_sending |= beyond & (slo.statistic is None)
             slos["ttft"].append(outcome.name)
-        if slo.metric != "ttft" and rows.gap_counts()[beyond].any():
-            least_gap[beyond] = np.minimum(least_gap[beyond], 0 if begins_at_sending else slo.limit)
-            slos["itl"].append(outcome.name)
-    if not slos["ttft"] and len(known := delays[counted & ~np.isnan(delays)]):
-        ttft = counted & (delays >= np.percentile(known, _PERCENTILE))
+        if slo.metric != "ttft" and beyond.any() and not (from_due and before > 1 - _MATTERS):
+            if rows.gap_counts()[beyond].any():
+                least_gap[beyond] = np.minimum(least_gap[beyond], 0 if from_due else slo.limit)
+                slos["itl"].append(outcome.name)
+            else:
+                hides_a_miss |= run.generates
+    if not slos["ttft"] and len(known := np.flatnonzero(counted & ~np.isnan(delays))):
+        # At a rate, a request that is sent late has kept its user waiting.
+        counts_sending = (sending > _MATTERS * delays) & (run.rate is not None)
+        waits = delays + sending * counts_sending
+        ttft = counted & (waits >= np.percentile(waits[known], _PERCENTILE))
     if not slos["itl"] and run.itl:
         least_gap[counted] = run.itl.p95
-    return Slow(rows, counted, ttft, least_gap, from_due, slos)
+    return Slow(rows, counted, ttft, least_gap, counts_sending, slos, hides_a_miss)
 
 
-def holders(slow: Slow) -> Iterator[Holder]:
-    """Yield each replica, class or range of prompt lengths that has most of the slow waits, and by more than chance."""
+def holders(slow: Slow, delays: Floats, causes: Mapping[str, str]) -> Iterator[Holder]:
+    """Yield each replica, class or range of prompt lengths that has most of the slow time, by more than chance."""
     rows = slow.rows
-    waits = {"ttft": (slow.ttft * 1.0, slow.counted * 1.0), "itl": (slow.gaps[0], rows.gap_counts() * slow.counted)}
+    waits = {
+        "ttft": (np.where(slow.ttft, delays, 0), slow.counted * 1.0),
+        "itl": (slow.gaps[1], rows.gap_counts() * slow.counted),
+    }
     for wait, (slow_ones, everyone) in waits.items():
         if (requests := np.count_nonzero(slow_ones)) < _LEAST_HELD:
             continue
-        for column in ("replica", "traffic_class", "prompt_tokens"):
+        # Whatever befalls all alike falls on longer prompts only by chance.
+        by_length = ["prompt_tokens"] * (causes.get(wait) not in ("queue", "stall", "client"))
+        for column in ("replica", "traffic_class", *by_length):
             values = rows[column]
             parts = [
                 (slow_ones[chosen].sum() / slow_ones.sum(), everyone[chosen].sum() / everyone.sum(), value)

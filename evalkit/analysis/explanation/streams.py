@@ -12,7 +12,8 @@ from ..values import Floats
 
 Indices = NDArray[np.intp]
 MOST_GAPS = 4_000_000  # of requests that overlap; beyond them, they are read as if they had none
-_COARSE = 3  # tokens in an event
+_IN_TURN = 2  # prompts under way at once, on average
+COARSE = 3  # tokens in an event
 
 
 def first_token_delays(rows: Rows) -> Floats:
@@ -89,10 +90,10 @@ class Streams:
 
     @cached_property
     def usual_gap(self) -> float:
-        """The median gap; or without gaps, the time for each token of the quicker replies."""
+        """The median gap, or less if most steps read prompts. Without gaps, the quicker replies' time for a token."""
         gaps = self.gaps[:: 1 + len(self.gaps) // 50_000]
         if len(apart := gaps[gaps > TOGETHER]):
-            return float(np.median(apart))
+            return float(min(np.median(apart), 2 * np.percentile(apart, 15)))
         streamed = self.answered & (self.made > 1) & (self.ended > self.first)
         paces = (self.ended - self.first)[streamed] / (self.made[streamed] - 1)
         return float(np.percentile(paces, 25)) if len(paces) else 0.0
@@ -112,7 +113,7 @@ class Streams:
     @property
     def shows_steps(self) -> bool:
         """Whether there are gaps, and they are fine enough to tell one step from the next."""
-        return bool(len(self.gaps)) and self.tokens_per_gap < _COARSE
+        return bool(len(self.gaps)) and self.tokens_per_gap < COARSE
 
     @cached_property
     def silent_steps(self) -> Floats:
@@ -133,6 +134,17 @@ class Streams:
     def waiting_at(self, times: Floats) -> Indices:
         """Return how many requests had been sent, and still had no token."""
         return np.searchsorted(np.sort(self.sent), times) - np.searchsorted(np.sort(self.first), times)
+
+    def being_read(self, times: Floats, otherwise: float = 0.0) -> Indices:
+        """Return how many prompts were under way by the server's own times. One without any takes `otherwise`."""
+        ends, seconds = self.first[self.answered], np.nan_to_num(self.rows["prefill_time"], nan=otherwise)
+        return np.searchsorted(np.sort(ends - seconds[self.answered]), times) - np.searchsorted(np.sort(ends), times)
+
+    def reading_at(self, times: Floats) -> Mask:
+        """Return at which times the server's own times show it reading a prompt, if it reads them in turn."""
+        reading = self.being_read(times)
+        is_reading: Mask = (reading > 0) & (reading.sum() <= _IN_TURN * np.count_nonzero(reading))
+        return is_reading
 
     def catches_up(self, gaps: Indices) -> Mask:
         """Return which gaps are followed by a burst. Its tokens were made in time, and held up on their way."""

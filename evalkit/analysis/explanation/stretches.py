@@ -17,6 +17,7 @@ from .streams import Indices, Streams, first_token_delays
 _SIZE = 500_000  # gaps
 _GAPS_FOR_A_REQUEST = 20  # that take as much memory as it does
 _MOST_STRETCHES = 24
+_LEAST_SECONDS = 10
 _MORE_THAN_OURS = 1.5
 
 
@@ -45,13 +46,20 @@ class Subject(NamedTuple):
         return is_fuller or bool((made or 0) > _MORE_THAN_OURS * ours + 100)
 
     @property
+    def is_rounded(self) -> bool:
+        """Whether the start times were cut to whole seconds, as a log's often are."""
+        starts = self.rows.known("start_time")
+        return not (starts % 1).any() and _LEAST_SECONDS <= len(np.unique(starts)) < len(starts)
+
+    @property
     def server(self) -> Server:
         return Server(
             self._sampled("preemptions", "increase"),
-            self._sampled("cache_usage", "max") or None,
+            self._sampled("cache_usage", "max"),
             self.run.mean_server_time("queue"),
             self.has_other_traffic or self.choices > 1,
             self.run.kind == "imported",
+            self.is_rounded,
             float(np.nan_to_num(np.fmin.reduce(first_token_delays(self.rows)))),
         )
 

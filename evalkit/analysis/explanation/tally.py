@@ -4,19 +4,12 @@ import numpy as np
 
 from ..rows import Mask
 from ..run import CAUSES, SlowWaits
-from ..values import Floats
+from ..values import Floats, weighted_quantile
 from .gaps import BATCH, OTHER_PREFILL, PREFILL, UNEXPLAINED
 from .streams import Indices, Streams
 from .stretches import Stretch
 
 _EXAMPLES = 100  # of each stretch's slow waits, for what is typical of them
-
-
-def weighted_quantile(values: Floats, weights: Floats, fraction: float) -> float:
-    """Return the least value at or below which that fraction of the weight lies."""
-    order = np.argsort(values)
-    so_far = weights[order].cumsum()
-    return float(values[order][np.searchsorted(so_far, fraction * so_far[-1])])
 
 
 class Tally:
@@ -34,7 +27,7 @@ class Tally:
         self._samples.append(np.vstack([sample, np.full(sample.shape[1], weight)]))
         some = slice(None, None, every := 1 + len(owners) // _EXAMPLES)
         slow, owners, ends = slow[:, some], owners[some], ends[some]
-        facts = [stretch.engine.occupancy.at(ends - streams.spread)[0], streams.context[owners]]
+        facts = [stretch.engine.occupancy.at(ends - streams.spread)[0], streams.uncached[owners]]
         facts.append(_longest_prompts(streams, owners, ends - slow.sum(axis=0), ends))
         self._examples.append(np.vstack([slow * weight * every, *facts]))
 
@@ -87,5 +80,5 @@ def _longest_prompts(streams: Streams, owners: Indices, begins: Floats, ends: Fl
     for index, (owner, low, high) in enumerate(zip(owners, lows, highs, strict=True)):
         others = order[low:high][order[low:high] != owner]
         waiting = order[high : high + 1][streams.sent[order[high : high + 1]] < ends[index]]
-        longest[index] = streams.context[others if len(others) else waiting].max(initial=0)
+        longest[index] = streams.uncached[others if len(others) else waiting].max(initial=0)
     return longest

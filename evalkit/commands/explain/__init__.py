@@ -14,6 +14,9 @@ class ExplainSettings(Options):
     """The runs to explain."""
 
     runs: tuple[str, ...] = option(("latest",), f"{RUNS_HELP} Default: latest.", metavar="RUNS")
+    slo: tuple[str, ...] = option(
+        (), 'Explain the requests beyond these limits, such as "ttft<=1s", instead of the runs\' own.', metavar="LIMIT"
+    )
 
 
 class Explain(Command):
@@ -23,19 +26,25 @@ class Explain(Command):
       evalkit explain
       evalkit explain 7 --json why.json
       evalkit import vllm-bench.json --name old && evalkit explain old
+      evalkit explain old --slo "ttft<=1s"
     """
 
     settings = (ExplainSettings, JsonSettings, DatabaseSettings)
     arguments = ("runs",)
-    common = ("json",)
+    common = ("slo", "json")
 
     def run(self, call: Call) -> "Runs":
+        from ...analysis.slo import Slo
+        from ...results.summaries import under_slo
         from .result import Explained
 
-        finder = call.finder()
-        selections = [finder.select(word) for word in dict.fromkeys(call.settings(ExplainSettings).runs)]
+        finder, settings = call.finder(), call.settings(ExplainSettings)
+        slos = [str(Slo.parse(text)) for text in settings.slo]
+        selections = [finder.select(word) for word in dict.fromkeys(settings.runs)]
         for doubt in filter(None, (selection.superseded() for selection in selections)):
             call.terminal.note(doubt)
+        if slos:
+            return Explained([[under_slo(one.store, run_id, slos) for run_id in one.ids] for one in selections])
         return Explained([selection.runs for selection in selections])
 
 

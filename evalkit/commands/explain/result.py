@@ -38,18 +38,13 @@ class Explained(Runs):
             table = Grid(table_of(list(map(_cells, explained))), text_columns=(2, 3, 4))
             sections.append(Section("", [table, Prose("`evalkit explain RUN` gives one run in full.", "note")]))
         doubts = [f"Run {run.id} is unfinished ({run.status})." for run in self._chosen if run.status != "complete"]
-        doubts += [
-            f"In run {run.id}, {run.requests.failed:,} of {run.requests.sent:,} requests failed, and are not explained."
-            for run in self._chosen
-            if run.requests.failed
-        ]
         return Presentation(self.judgement, sections, doubts)
 
 
 def _title(run: Run) -> str:
     label = " ".join(filter(None, [run.name, tags_text(run.tags)]))
     load = load_name(run) if run.rate or run.concurrency else f"up to {run.peak_in_flight:,} in flight"
-    return f"Run {run.id}{f' ({clip(label, 60)})' if label else ''}: {load}"
+    return f"Run {run.id}{f' ({clip(label, 60)})' if label else ''}{f': {load}' if run.peak_in_flight else ''}"
 
 
 def _cells(run: Run) -> dict[tuple[str, str], str]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from ...analysis.capacity import capacity, has_one_workload
+from ...analysis.capacity import capacity, first_to_miss, has_one_workload
 from ...analysis.comparison import Comparison, Criteria
 from ...analysis.comparison.shifts import History
 from ...analysis.ranking import Ranking, entry, judge_ranking, rank, without_loops
@@ -97,6 +97,10 @@ def report_of(selections: Sequence[Selection], call: Call) -> str:
             lead = lead._replace(verdict=first.labelled_verdict)
     warnings, sections, details = [] if leader else list(lead.warnings), list(lead.sections), []
     detailed, timed = _detailed(parts), _timed(parts)
+    explained = _explained(leader, timed)
+    if explained:
+        sections += explanation_sections(explained.run, f"Why run {explained.run.id}'s slow requests were slow")
+        sections.append(Section("", [_requests(explained)] if explained.windows else []))
     if timed and timed.windows:
         sections.append(Section(f"Over time, in run {timed.run.id}", [_over_time(timed)]))
     if detailed:
@@ -122,7 +126,7 @@ def report_of(selections: Sequence[Selection], call: Call) -> str:
             sections.append(Section(f"Classes of {label}, at {load_name(run)}", [classes_table(run)]))
         if history:
             details.append(Section(f"History of {history.name}", history_sections(history), is_aside=True))
-        runs = [_run_details(data, detailed, timed) for data in part.selection.data]
+        runs = [_run_details(data, detailed, timed, explained) for data in part.selection.data]
         details += runs if len(runs) == 1 else [Section(f"The {len(runs)} runs of {label}", runs, is_aside=True)]
     whole = lead._replace(sections=[*sections, Section("Details", details)], warnings=warnings)
     return as_page(_title(parts), _subtitles(parts), whole, remarks)
@@ -214,19 +218,30 @@ def _over_time(data: RunData) -> Chart:
     return Chart("over_time", data, caption + (" The server's counters are rates." if data.samples else ""))
 
 
-def _run_details(data: RunData, detailed: Sequence[RunData], timed: RunData | None) -> Section:
+def _explained(leader: Part | None, timed: RunData | None) -> RunData | None:
+    """Return the run whose causes are not folded away: the first to miss an SLO, or the one that is shown over time."""
+    missed = first_to_miss(leader.result) if leader and leader.is_one_server else None
+    chosen = next((data for data in leader.loads if data.run.id == missed.id), None) if leader and missed else timed
+    return chosen if chosen and chosen.run.explanation and chosen.run.explanation.slow else None
+
+
+def _requests(data: RunData) -> Chart:
+    return Chart("requests", data, "Each request to its end, with its waits in the colours of their causes.")
+
+
+def _run_details(
+    data: RunData, detailed: Sequence[RunData], timed: RunData | None, explained: RunData | None
+) -> Section:
     run, charts = data.run, []
     if any(data is other for other in detailed) and data.windows:
         charts = [] if data is timed else [_over_time(data)]
-        charts.append(
-            Chart("requests", data, "Each request to its end, with its waits in the colours of their causes.")
-        )
+        charts += [] if data is explained else [_requests(data)]
     failures, warnings = failures_and_warnings([run], numbered=False)
     texts = {name: v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for name, v in data.config.items()}
     settings = Section("Settings", [Facts([(name, clip(text, 500)) for name, text in texts.items()])])
     blocks: list[Block] = [
         *run_sections(run, all_percentiles=True),
-        *explanation_sections(run, "Why the slow requests were slow"),
+        *([] if data is explained else explanation_sections(run, "Why the slow requests were slow")),
         *(Prose(text, "note") for text in warnings),
         *charts,
     ]
