@@ -57,7 +57,9 @@ def _requests(run_id, count):
 def make():
     server = Scripted(streaming(0.01, tokens=TOKENS))
     for db in ("large.db", "large.db", "many.db"):
-        evalkit.perf(url=server.url, db=db, prompt="Hi", number=1, parallel=8, slo="itl.p99<=1s", quiet=True)
+        evalkit.perf(
+            url=server.url, db=db, prompt="Hi", number=1, warmup_num=0, parallel=8, slo="itl.p99<=1s", quiet=True
+        )
     server.stop()
     changed = next(_requests(1, 2))
     with closing(sqlite3.connect("large.db")) as db, db:

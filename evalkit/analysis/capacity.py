@@ -1,6 +1,7 @@
 """Runs at several loads: the knee of their throughput, the highest load that passed, and what the server did there."""
 
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from statistics import fmean
 from typing import NamedTuple, TypeVar
 
@@ -62,11 +63,20 @@ def by_load(runs: Sequence[Run]) -> dict[tuple[float, int, float], list[Run]]:
 
 
 def first_to_miss(runs: Sequence[Run]) -> Run | None:
-    """Return the run at the lightest load that missed its SLO, above any that passed. It shows what sets the limit."""
+    """Return the run at the lightest load that missed its SLO, above any that passed.
+
+    If requests queued there, and only a higher load shows behind which limit, it is the run at that.
+    """
     tries = last_tries(runs)
     passed = max((load_of(run) for run in tries if run.passed), default=None)
     missed = [run for run in runs if run.slo and run.slo.missed and (passed is None or load_of(run) >= passed)]
-    return min(reversed([run for run in missed if run in tries] or missed), key=load_of, default=None)
+    missed = sorted([run for run in missed if run in tries] or missed, key=lambda run: (load_of(run), -run.id))
+    queued = takewhile(lambda run: run.cause_of_miss == "queue", missed)
+    return next((run for run in queued if _shows_its_limit(run)), missed[0] if missed else None)
+
+
+def _shows_its_limit(run: Run) -> bool:
+    return bool(run.explanation and run.explanation.limit and "kind_of_limit" not in run.explanation.unseen)
 
 
 def knees(runs: Sequence[Run]) -> list[int]:

@@ -307,11 +307,12 @@ class SlowWaits(JsonStruct, frozen=True):
     total: int  # slow or not
     slos: list[str]  # that they are beyond; none if they are the slowest 5%
     mean: float
-    cause: str  # that took the most of their time
-    mostly_by_it: int  # how many of them it took the most of
+    cause: str  # that made them slow
+    with_it: int  # how many of them it took at least a quarter of
     p99_without_it: float | None = None
     prompt_tokens: int | None = None  # uncached: their own if the cause is `prefill`, else the longest in their way
     streaming: int | None = None  # how many requests typically were, as they ended
+    by_small_chunks: bool = False  # most of their time went to the many steps in which prompts were read
 
 
 class Holder(JsonStruct, frozen=True):

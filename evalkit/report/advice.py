@@ -13,7 +13,7 @@ _FLAGS = {
     "evalkit": ("--slots", "--kv-cache-tokens", "--prefill-chunk"),
 }
 _LONG_PROMPT = 2  # times the median
-_FAR_BEYOND, _MANY_STEPS = 3, 4
+_FAR_BEYOND, _SEVERAL = 3, 2
 
 
 class _Changes(NamedTuple):
@@ -40,6 +40,7 @@ def advice(run: Run, wait: str, waits: SlowWaits) -> str:
     )
     limit, usual_prompt = run.explanation.limit, run.prompt_tokens.p50 if run.prompt_tokens else 0
     missed = {outcome.slo.metric for outcome in (run.slo.by_slo if run.slo else ()) if outcome.name in waits.slos}
+    is_by_choices = "choices" in run.explanation.unseen
     is_cached = run.prefix_cache and (run.prefix_cache.cached or 0) > 0.5
     or_a_cache = "" if is_cached else ", or a prefix cache if the prompts begin alike"
     match waits.cause:
@@ -51,18 +52,20 @@ def advice(run: Run, wait: str, waits: SlowWaits) -> str:
             return f"Try {more_sequences}, or another replica.{otherwise}"
         case "queue" | "preemption":
             return f"Try {more_cache}, or another replica."
+        case "prefill" | "other_prefill" if waits.by_small_chunks:
+            return f"Try {larger_chunks}, since most of that time went to the steps themselves."
         case "prefill":
             return f"Try shorter prompts, or faster hardware{or_a_cache}."
         case "other_prefill" if wait == "itl" and missed <= {"itl", "max_itl"}:
             # A prompt in many steps makes many gaps long, which shows in p99 if its few steps were beyond that.
             costs = "TTFT and ITL p99" if run.itl and run.itl.max > _FAR_BEYOND * run.itl.p99 else "TTFT"
-            return f"Try {smaller_chunks}, which shortens the longest gaps but may raise {costs}."
+            return f"Try {smaller_chunks}. That shortens the longest gaps, but may raise {costs}."
         case "other_prefill" if (waits.prompt_tokens or 0) > _LONG_PROMPT * usual_prompt:
             return f"Try a replica of their own for the long prompts{or_a_cache}."
         case "other_prefill":  # smaller chunks would only spread the same work over more steps
             return f"Try another replica{or_a_cache}."
-        case "batch" if wait == "ttft":
-            return f"Try {larger_chunks}." if waits.mean > _MANY_STEPS * (run.itl.p50 if run.itl else 0) else ""
+        case "batch" if missed & {"itl", "max_itl"} and (run.tokens_per_chunk or 1) >= _SEVERAL:
+            return f"Each chunk holds {run.tokens_per_chunk:.0f} tokens, so have the server stream more often."
         case "batch" if waits.slos and (waits.streaming or 0) > 1:
             trade = "" if limit else f", or {fewer_sequences}, which trades TTFT for quicker steps"
             return f"Try another replica{trade}."
@@ -72,7 +75,7 @@ def advice(run: Run, wait: str, waits: SlowWaits) -> str:
             return "Look in the server's log for compiling, garbage collection, swapping or a throttled container."
         case "client":
             return "Give evalkit an idle machine, more --workers, or a higher --parallel if that limits a rate."
-        case "unexplained" if run.explanation.source == "inference" and run.kind != "imported":
+        case "unexplained" if run.explanation.source == "inference" and run.kind != "imported" and not is_by_choices:
             own_times = ", or start it with --enable-per-request-metrics" * (run.versions.get("engine") == "vllm")
             return f"Run it again beside the server, with --server-metrics{own_times}."
     return ""

@@ -26,7 +26,7 @@ _SOURCES = {
 }
 _AFTER_THE_FIRST = "the time was lost after the first token, and the rows have no gaps to show why."
 _UNSEEN = {
-    "decoding": "Requests missed the SLO after their first token. Streamed replies would show why.",
+    "decoding": "Part of the time beyond the SLO came after the first token, and only gaps would show why.",
     "rounded_times": "The start times are whole seconds, so what ran beside what is only roughly known.",
     "choices": "Each request has several choices, whose gaps and sequences cannot be told apart.",
     "possible_limit": "A limit on sequences or on the KV cache may be the cause instead. It takes a gap for each "
@@ -56,10 +56,12 @@ def shares(fractions: Mapping[str, float], prompt_tokens: int | None = None) -> 
     return listed([f"{LABELS[cause]} ({fractions[cause]:.0%}{typically.get(cause, '')})" for cause in main])
 
 
-def _limit(limit: Limit, replica: int | None) -> str:
+def _limit(limit: Limit, explanation: Explanation) -> str:
+    replica = explanation.limited_replica
+    doubt = ", for lack of slots or of KV cache" * ("kind_of_limit" in explanation.unseen)
     server = "the server" if replica is None else f"replica {replica}"
     if limit.kind == "sequences":
-        return f"{server} ran no more than {plural(limit.value, 'sequence')} at once"
+        return f"{server} ran no more than {plural(limit.value, 'sequence')} at once{doubt}"
     return f"{server}'s KV cache was full, at about {float(f'{limit.value:.3g}'):,.0f} tokens"
 
 
@@ -69,7 +71,7 @@ def _what_happened(explanation: Explanation, wait: str, waits: SlowWaits) -> str
     length = f", of about {waits.prompt_tokens:,} tokens" if waits.prompt_tokens else ""
     match waits.cause:
         case "queue":
-            limit = f", as {_limit(explanation.limit, explanation.limited_replica)}" if explanation.limit else ""
+            limit = f", as {_limit(explanation.limit, explanation)}" if explanation.limit else ""
             return f"waited to be admitted{limit}"
         case "prefill":
             return f"waited for {'its own prompt' if waits.count == 1 else 'their own prompts'}{length}"
@@ -77,14 +79,14 @@ def _what_happened(explanation: Explanation, wait: str, waits: SlowWaits) -> str
             return f"waited behind other requests' prompts{length}"
         case "batch":
             if wait == "ttft":
-                return "waited mostly for ordinary steps, with little of any prompt in each"
+                return "waited only for the step under way, and for one more"
             crowd = f", with about {waits.streaming:,} requests streaming" if (waits.streaming or 0) > 1 else ""
-            return f"{was} mostly ordinary steps{crowd}"
+            return f"{was} ordinary steps{crowd}"
         case "preemption":
-            return "came as one stream was paused while the others went on, which is how a preemption looks"
+            return f"{was} caused by pausing one stream while the others went on, as a preemption does"
         case "stall":
             longest = f", for up to {number(explanation.stalls[0])} s" if explanation.stalls else ""
-            return f"came as a server stalled with all its streams{longest}"
+            return f"{was} caught in a stall of all of a server's streams{longest}"
         case "client":
             return f"{was} held up by evalkit itself"
     return f"{was} slow for a reason that the rows do not show"
@@ -94,12 +96,12 @@ def _finding(run: Run, wait: str) -> str:
     """Return a sentence on one kind of slow wait, without its capital."""
     assert run.explanation
     waits, noun = run.explanation.slow[wait], _NOUNS[wait]
-    who = f"{waits.mostly_by_it:,} of the {waits.count:,} slow {noun}s"
+    who = f"{waits.with_it:,} of the {waits.count:,} slow {noun}s"
     if waits.count == 1:
         who = f"the one slow {noun}"
-    elif waits.mostly_by_it == waits.count:
+    elif waits.with_it == waits.count:
         who = f"{'both' if waits.count == 2 else f'all {waits.count:,}'} slow {noun}s"
-    elif 2 * waits.mostly_by_it < waits.count:  # a few long waits can hold most of the time
+    elif 2 * waits.with_it < waits.count:  # a few long waits can hold most of the time
         fraction = getattr(run.explanation, wait)[waits.cause]
         who += f", with {fraction:.0%} of their time,"
     return f"{who} {_what_happened(run.explanation, wait, waits)}."
@@ -129,7 +131,7 @@ def finding(run: Run, wait: str) -> str:
         )
     # Advice against a wait that does no harm would only contradict that against one which does.
     is_harmless = wait != next(iter(run.explanation.slow)) and waits.cause in ("prefill", "batch", "unexplained")
-    is_harmless |= not waits.slos and run.cause_of_miss is not None and not (run.slo and run.slo.queue_growing)
+    is_harmless |= bool(run.slo and not run.slo.queue_growing and not waits.slos and waits.cause != "stall")
     return " ".join(filter(None, [*sentences, "" if is_harmless else advice(run, wait, waits)]))
 
 
@@ -141,9 +143,13 @@ def headline(run: Run) -> str:
         return f"Run {run.id} has neither first tokens nor gaps, so its rows do not show where the time went."
     failed, sent = run.requests.failed, run.requests.sent
     failures = f"{failed:,} of {sent:,} requests failed, and only the others are explained. " * (failed > 0.05 * sent)
-    if _hides_the_miss(run.explanation):
+    if _hides_the_miss(run.explanation) and run.cause_of_miss:
         return f"{failures}Requests missed the SLO, but {_AFTER_THE_FIRST}"
-    return failures + finding(run, next(iter(run.explanation.slow)))
+    return (
+        failures
+        + "The run met its SLO. " * bool(run.slo and run.slo.passed)
+        + finding(run, next(iter(run.explanation.slow)))
+    )
 
 
 def _holder(holder: Holder) -> str:
@@ -167,7 +173,7 @@ def _facts(run: Run, explanation: Explanation, without: str | None) -> Iterator[
         if wait != without:
             yield METRICS[wait].label, finding(run, wait)
     if explanation.limit:
-        yield "Limit", f"While requests queued, {_limit(explanation.limit, explanation.limited_replica)}."
+        yield "Limit", f"While requests queued, {_limit(explanation.limit, explanation)}."
     if explanation.queue_time and run.ttft and explanation.queue_time > run.ttft.mean / 4:
         wait = f"A request waited {_time(explanation.queue_time)} to be admitted on average"
         yield "Queue", f"{wait}. That counts the step under way, and the prompts ahead of it."
@@ -184,7 +190,11 @@ def explanation_sections(run: Run, title: str, *, without_headline: bool = False
     """Return a run's explanation: its findings, the table of causes, and what the rows cannot show."""
     if not (explanation := run.explanation):
         return []
-    lead = next(iter(explanation.slow), None) if without_headline and not _hides_the_miss(explanation) else None
+    lead = (
+        next(iter(explanation.slow), None)
+        if without_headline and not (_hides_the_miss(explanation) and run.cause_of_miss)
+        else None
+    )
     sections = [Section(title, [Facts(list(_facts(run, explanation, lead)))])]
     notes = [_UNSEEN[code] for code in explanation.unseen]
     if waits := [wait for wait in _NOUNS if getattr(explanation, wait)]:

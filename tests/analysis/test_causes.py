@@ -157,7 +157,7 @@ def test_a_stream_that_only_looks_paused_is_not_preempted(fault):
         row |= {"inter_token_latencies": gaps.tobytes(), "output_events": len(gaps) + 1, "max_itl": gaps.max()}
     explanation = explained(rows)
     assert (explanation.itl["preemption"], explanation.itl["stall"], explanation.limit) == (0, 0, None)
-    assert explanation.slow["itl"].cause == ("unexplained" if fault == "a late packet" else "batch")
+    assert max(explanation.itl, key=explanation.itl.get) == ("unexplained" if fault == "a late packet" else "batch")
 
 
 def test_requests_of_one_size_cannot_tell_slots_from_the_cache_unless_the_server_does():
@@ -191,7 +191,7 @@ def test_the_headline_has_the_evidence_and_the_servers_own_flag():
     assert headline(run) == (
         f"All {waits.count:,} slow gaps waited behind other requests' prompts, of about 8,000 tokens. Without those "
         f"waits ITL p99 is {waits.p99_without_it * 1e3:.1f} ms, not {run.itl.p99 * 1e3:.1f} ms. "
-        "Try a lower --max-num-batched-tokens, which shortens the longest gaps but may raise TTFT."
+        "Try a lower --max-num-batched-tokens. That shortens the longest gaps, but may raise TTFT."
     )
 
 
@@ -215,7 +215,7 @@ def test_small_prefill_chunks_are_no_limit_on_sequences(seen):
         assert "possible_limit" in run.explanation.unseen
     else:
         assert run.explanation.ttft == pytest.approx(record_of(made)["ttft"], abs=0.15)
-        assert finding(run, "ttft").endswith("Try a higher --max-num-batched-tokens.")
+        assert "Try a higher --max-num-batched-tokens" in finding(run, "ttft")
 
 
 @pytest.mark.parametrize("gaps", [True, False])
@@ -286,6 +286,45 @@ def test_the_replica_that_stalled_is_named():
     rows = rows_of(serve(G, usual, 0, 60, concurrency=4), replica=0)
     rows += rows_of(serve(G, usual, 1, 60, concurrency=4, stalls=[(30, 5)]), replica=1)
     assert ("itl", "replica", 1) in [(h.wait, h.column, h.value) for h in explained(rows).holders]
+
+
+def steady(start, ttft=0.1, pause=None, **more):
+    """A request with round numbers, as in a table that is made by hand. `pause` is the length of its 20th gap."""
+    gaps = [pause if pause and index == 20 else 0.02 for index in range(50)]
+    return request(1e9 + start, ttft, ttft + sum(gaps), gaps, completion_tokens=51, output_events=51) | more
+
+
+@pytest.mark.parametrize(("paused", "cause"), [(range(4), "stall"), ([3], "preemption")])
+def test_a_pause_is_named_in_a_small_table_of_round_numbers(paused, cause):
+    rows = [steady(0, pause=(2.0 if cause == "stall" else 0.5) * (index in paused)) for index in range(4)]
+    explanation = explained(rows, kind="imported")
+    assert (next(iter(explanation.slow)), explanation.slow["itl"].count) == ("itl", len(paused))
+    assert explanation.itl[cause] > 0.95
+
+
+@pytest.mark.parametrize("apart", [0.15, 2.0])
+def test_a_prompt_that_delays_no_stream_has_the_servers_own_time(apart):
+    rows = [steady(index * apart, 0.301, queue_time=0.0, prefill_time=0.3) for index in range(40)]
+    explanation = explained(rows)
+    assert (explanation.limit, explanation.stalls) == (None, [])
+    assert explanation.ttft["prefill"] > 0.85
+
+
+@pytest.mark.parametrize("own_times", [True, False])
+def test_slots_are_found_on_a_server_that_does_not_batch(own_times):
+    free, rows, random = [0.0, 0.3, 0.7, 1.1], [], np.random.default_rng(0)
+    for sent in random.exponential(0.25, 60).cumsum().tolist():
+        admitted = max(sent, free.pop(0))
+        told = {"queue_time": admitted - sent, "prefill_time": 0.4} if own_times else {}
+        rows.append(steady(sent, admitted - sent + 0.4, **told))
+        free = sorted([*free, admitted + 1.4])
+    explanation = explained(rows)
+    assert (explanation.limit, explanation.slow["ttft"].cause, explanation.stalls) == (
+        Limit("sequences", 4),
+        "queue",
+        [],
+    )
+    assert explanation.queue_time == pytest.approx(np.mean([row["ttft"] - 0.4 for row in rows]), rel=0.1)
 
 
 def test_a_long_run_is_sampled_and_keeps_its_one_stall(monkeypatch):

@@ -141,7 +141,7 @@ def test_a_ranking_says_what_limited_each_setting():
     ranked = ranking.rank(entries)
     shown = words(as_text(Presentation(ranking.judge_ranking(ranked, "", {}), ranking_sections(ranked, curves))))
     assert re.search(r"slots misses the SLO at concurrency 16: all \d+ slow requests waited to be admitted", shown)
-    assert re.search(r"steps misses the SLO at concurrency 16: .* slow gaps were mostly ordinary steps", shown)
+    assert re.search(r"steps misses the SLO at concurrency 16: .* slow gaps were ordinary steps", shown)
 
 
 def test_a_live_server_is_explained_by_its_own_times_and_in_its_own_flags():

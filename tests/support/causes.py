@@ -78,11 +78,13 @@ def serve(profile, lengths, seed, requests, rate=None, concurrency=None, stalls=
             if request.tokens:
                 request.since += shared if sequence in decoding else _of(preemption=seconds, stall=stall)
             elif request.admitted is None:
-                request.before_admission += shared
+                request.before_admission += _of(other_prefill=seconds, stall=stall) if total else shared
                 request.was_limited |= is_limited
             else:
-                own = prefill * read.get(sequence, 0) / max(total, 1)
-                request.ttft += shared + _of(prefill=own, other_prefill=-own)
+                # Every first token needs one step. Any before that one was needed only for prompts.
+                part = shared if sequence in step.started else _of(other_prefill=seconds, stall=stall)
+                own = part[CAUSES.index("other_prefill")] * read.get(sequence, 0) / max(total, 1)
+                request.ttft += part + _of(prefill=own, other_prefill=-own)
         for sequence in [*decoding, *step.started]:
             request = open_[sequence]
             if request.tokens:

@@ -67,7 +67,7 @@ def explain(subject: Subject) -> Explanation | None:
     for name, tally in tallies.items() if not is_sampled else ():
         tally.seconds[UNEXPLAINED] += max(0, sizes[name][2] - tally.seconds.sum())  # such as of rows with no start
     waits = {
-        name: tally.slow_waits(*sizes[name], slow.slos[name])
+        name: tally.slow_waits(*sizes[name], slow.slos[name], slow.limit if name == "itl" else np.inf)
         for name, tally in tallies.items()
         if tally.seconds.any() and sizes[name][0]
     }
@@ -75,7 +75,7 @@ def explain(subject: Subject) -> Explanation | None:
     limit = foremost(limits)
     is_told = ~np.isnan(np.fmax(rows["queue_time"], rows["prefill_time"])[slow.counted])
     mean_queue = float(queued[0] / queued[1]) if queued[1] > (1 - _MOST_UNKNOWN) * queued[2] else None
-    by_metrics = None if is_told.mean() > 0.5 else subject.server.queue_time
+    by_metrics = None if is_told.mean() > 0.5 else subject.run.mean_server_time("queue")
     return Explanation(
         **fractions,
         limit=Limit(limit.kind, round(limit.value)) if limit else None,
@@ -94,4 +94,4 @@ def _urgency(waits: SlowWaits, fractions: dict[str, float]) -> tuple[int, float]
     if waits.slos:
         return 3, waits.mean * waits.count
     rank = 0 if waits.cause in ("prefill", "batch", "unexplained") else 1 if waits.cause == "other_prefill" else 2
-    return rank, fractions[waits.cause]
+    return rank, fractions[waits.cause] if rank else waits.mean

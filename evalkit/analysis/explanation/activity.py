@@ -9,7 +9,7 @@ from .gaps import BATCH, LEAST_STALL, OTHER_PREFILL, SLACK, STALL, Engine
 
 # Two more rows beside the causes: the whole of a step that read a prompt, and the ordinary part of one that read none.
 READING, IDLE = len(CAUSES), len(CAUSES) + 1
-_LEAST_READ = 0.1  # of a step
+_LEAST_READ, _LEAST_FELT = 0.1, 0.07  # of a step: that one of them read a prompt, and that prompts lengthen them at all
 _LEAST_HELD_BY_A_STALL = 3  # requests, where no stream saw it
 _MOST_OVERLAP = 2.0  # the prompts' costs over the time that they had, if they were read one after another
 
@@ -60,7 +60,9 @@ def _witnessed(engine: Engine) -> tuple[Floats, Floats, Floats]:
     is_reading = (causes[OTHER_PREFILL] > _LEAST_READ * seconds) | (
         first_tokens_in(streams, steps) & (causes[OTHER_PREFILL] > 0)
     )
-    is_reading |= streams.reading_at(streams.gap_ends[steps] - seconds / 2)
+    told = streams.reading_at(streams.gap_ends[steps] - seconds / 2)
+    if told.any() and np.median((seconds / engine.step_cost.of(steps))[told]) > 1 + _LEAST_FELT:
+        is_reading |= told
     idle = np.where(is_reading, 0, causes[BATCH])
     amounts = np.vstack([causes, is_reading * (seconds - causes[STALL]), idle])
     kept = (causes[STALL] > 0) | streams.shows_steps
@@ -85,6 +87,7 @@ def _unwitnessed(engine: Engine, step_begins: Floats, step_ends: Floats) -> tupl
     lone, shared = engine.lone_cost, engine.cost
     by_length = np.add.reduceat(np.maximum(lone.of(tokens) - lone.fixed, shared.of(tokens) - shared.fixed), starts)
     costs = by_length + max(lone.fixed, shared.fixed)
+    costs = np.fmax(costs, np.fmax.reduceat(streams.rows["prefill_time"][order], starts))
     # A step may also have begun the next prompt.
     read = np.where(lengths <= SLACK * costs + step, lengths, costs)
     if by_length[lengths > 0].sum() > _MOST_OVERLAP * lengths.sum():

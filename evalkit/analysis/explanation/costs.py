@@ -15,6 +15,7 @@ JITTER, _LEAST_JITTER = 0.25, 0.1
 _MOST_POINTS, _ROUNDS = 2000, 12
 _LEAST_STEPS, _LEAST_READINGS, _LEAST_LEADERS = 8, 3, 6
 _MOST_IN_A_READING = 8  # steps with first tokens; a server that never stops reading still gives many points
+_MOST_STEPS_ALONE = 30  # beyond its prompt; if no request was quicker, all of them queued
 _UNLIKE_LENGTHS = _UNDER_LOAD = 1.5
 
 
@@ -65,12 +66,22 @@ def _prompt_cost(groups: NDArray[np.int_], tokens: Floats, seconds: Floats, quan
     terms = np.column_stack([np.bincount(groups, tokens**power, len(seconds)) for power in range(3)]).astype(float)
     terms, seconds = terms[terms[:, 0] > 0], seconds[terms[:, 0] > 0]
     scales = terms[:, 0] + terms[:, 1] / np.median(tokens)
-    if not lengths_vary(terms[:, 1] / terms[:, 0]):
+    if not lengths_vary(tokens):
         return PromptCost(per_token=float(np.quantile(seconds / terms[:, 1], quantile)))
     return PromptCost(*fit(terms, seconds, quantile, scales).tolist())
 
 
-def lone_cost(streams: Streams, shared: PromptCost | None) -> PromptCost:
+def _for_longer_prompts(cost: PromptCost, fitted: Floats, tokens: Floats, ttfts: Floats) -> PromptCost:
+    """Return a cost that was fitted to prompts of one length, with the slope that the quickest longer one allows."""
+    usual, longer = float(np.median(fitted)), tokens > _UNLIKE_LENGTHS * fitted.max()
+    if lengths_vary(fitted) or not longer.any():
+        return cost
+    slopes = (ttfts[longer] - cost.per_token * usual) / (tokens[longer] - usual)
+    slope = float(slopes.min().clip(0, cost.per_token))
+    return PromptCost((cost.per_token - slope) * usual, slope)
+
+
+def lone_cost(streams: Streams, shared: PromptCost | None, quickest: float) -> PromptCost:
     """Return how long a first token takes when nothing is in its way, by the quicker of those that led the line."""
     if not len(order := np.flatnonzero(streams.answered)):
         return PromptCost()
@@ -85,9 +96,11 @@ def lone_cost(streams: Streams, shared: PromptCost | None) -> PromptCost:
     is_alone = leads & (np.diff(starts, append=len(order)) == 1) & (ready == sent[starts])
     for counted in (is_alone, leads):
         if counted.sum() >= _LEAST_LEADERS:
-            return _prompt_cost(np.where(counted[groups], groups, -1), tokens, seconds, 0.25)
+            cost = _prompt_cost(np.where(counted[groups], groups, -1), tokens, seconds, 0.25)
+            return _for_longer_prompts(cost, tokens[counted[groups]], tokens, first - sent)
     if shared is not None:
-        return shared._replace(fixed=shared.fixed + streams.step)
+        beyond = np.clip(quickest - shared.of(tokens).min(), streams.step, _MOST_STEPS_ALONE * streams.step)
+        return shared._replace(fixed=shared.fixed + float(beyond))
     # Under a standing queue each prompt follows the one before, and takes at most a little longer than one alone.
     cost = _prompt_cost(groups, tokens, seconds, 0.25)
     factor = min(1.0, _UNDER_LOAD * float(((first - sent) / np.maximum(cost.of(tokens), 1e-9)).min()))

@@ -10,6 +10,7 @@ from .gaps import BATCH, CLIENT, LONG, OTHER_PREFILL, PREFILL, QUEUE, STALL, UNE
 from .limits import Queueing, find_limit
 
 _LATE = 1.5  # steps; a request that finds room waits only for the one that is under way
+_STRAY = 0.1  # of a wait behind prompts, that may seem to be spare steps
 _NEARLY_FULL = 0.9
 _UNFELT = 0.1  # of a prompt's time, by the streams beside it
 
@@ -18,7 +19,8 @@ class FirstTokens:
     """Each request's wait for its first token. `causes` has a row of seconds for each cause.
 
     `queue_times` are the waits to be admitted, as a server would count them: those behind other prompts too.
-    They are NaN for a long wait that nothing shows to be a queue.
+    They are NaN for a long wait that nothing shows to be a queue. `in_further_steps` is the part of the prompts' time
+    that went to the steps themselves, which larger chunks would save.
     """
 
     def __init__(self, engine: Engine) -> None:
@@ -42,7 +44,8 @@ class FirstTokens:
         admitted = np.where(is_told, by_server, admitted)
         # vLLM's queue time begins only once the step that was under way has ended.
         joined = np.where(np.isnan(queue_time), sent, admitted - queue_time).clip(sent, admitted)
-        is_queued |= ~np.isnan(queue_time) & (activity.unread(joined, admitted) > _LATE * step)
+        least_unread = np.maximum(_LATE * step, _STRAY * (admitted - joined))
+        is_queued |= ~np.isnan(queue_time) & (activity.unread(joined, admitted) > least_unread)
         self.queue_times = np.where(is_told, admitted - joined, self.queue_times)
         joined, admitted = (np.where(is_queued, times, sent) for times in (joined, admitted))
 
@@ -60,7 +63,8 @@ class FirstTokens:
         engine, streams, limit = self._engine, self._engine.streams, self.queueing
         sent, step, was_late = streams.sent, engine.step, unread > _LATE * engine.step
         admitted = self.activity.reading_began(streams.first, engine.cost.of(streams.uncached))
-        admitted = admitted.clip(sent, streams.first)
+        alone = (engine.lone_cost.of(streams.uncached) - 2 * step).clip(0)
+        admitted = np.minimum(admitted, streams.first - alone).clip(sent, streams.first)
         if limit is None:
             server_agrees = (engine.server.queue_time or 0) * len(streams) > unread[is_held].sum() / 2
             return is_held & server_agrees, admitted
@@ -86,14 +90,21 @@ class FirstTokens:
         )
         read, idle = activity.seconds(OTHER_PREFILL, since, first), activity.seconds(IDLE, since, first)
 
+        # Any first token takes the step under way and one of its own. Further steps were needed only for prompts.
+        steps = activity.seconds(BATCH, since, first) - idle
+        self.in_further_steps = (steps - 2 * step).clip(0)
         most, together = engine.most(streams.uncached), engine.prompts.done_in(since, first + streams.spread)
         own = np.maximum(read * most / np.maximum(together, most + 1e-9), np.minimum(read, cost))
         own = np.where(streams.waiting_at(first + streams.spread) > 0, np.minimum(own, 1.5 * cost), own)
-        causes[PREFILL] = np.fmin(own, prefill_time)
-        causes[OTHER_PREFILL] += read - causes[PREFILL]
-        causes[BATCH] += activity.seconds(BATCH, since, first) - idle
+        whole = read + self.in_further_steps
+        causes[PREFILL] = np.fmin(own * whole / np.maximum(read, 1e-9), prefill_time)
+        # Prompts that lengthen no step are read apart, as on a prefill server, and hold up no other.
+        alone = np.fmax(engine.lone_cost.of(streams.uncached), prefill_time)
+        is_apart = engine.is_shared_cost_known & (cost < _UNFELT * alone) & (cost < _UNFELT * step)
+        causes[OTHER_PREFILL] += np.where(is_apart, 0, whole - causes[PREFILL])
+        causes[BATCH] += steps - self.in_further_steps
 
-        # A prompt that holds up no stream, as on a separate prefill server, is read while ordinary steps go on.
+        # What is left of the server's prefill time, or of a time that grows with the prompt, is the prompt's too.
         left = (first - streams.sent - causes.sum(axis=0)).clip(0)
         by_length = engine.by_length(streams.uncached)
         served = causes[PREFILL] + causes[BATCH]

@@ -77,7 +77,7 @@ class Engine:
         ordinary = self.step_cost.of(self.steps)
         self.step = float(np.median(ordinary)) / streams.tokens_per_gap if len(ordinary) else streams.step
         shared = shared_cost(streams, self.steps, ordinary, self.step_cost.jitter) if len(self.steps) else None
-        self.is_shared_cost_known, self.lone_cost = shared is not None, lone_cost(streams, shared)
+        self.is_shared_cost_known, self.lone_cost = shared is not None, lone_cost(streams, shared, server.quickest)
         self.cost: PromptCost = self.lone_cost if shared is None else shared
         sent, first, costs = (v[streams.answered] for v in (streams.sent, streams.first, self.most(streams.uncached)))
         self.prompts = Prompts(sent, first, costs)
@@ -179,8 +179,9 @@ class Engine:
         firsts = np.sort(streams.first[streams.answered])
         # An engine that pads a large batch of prompts can take many times their cost.
         is_stall &= np.searchsorted(firsts, ends) - np.searchsorted(firsts, ends - seconds + streams.spread) < _BATCH
-        if self.server.may_be_an_excerpt:
-            is_stall &= ends - seconds < streams.sent.max()
+        if self.server.may_be_an_excerpt:  # the prompts that it lacks would be like those that it has
+            longest = streams.gaps[self.steps[first_tokens_in(streams, self.steps)]].max(initial=0)
+            is_stall &= (ends - seconds < streams.sent.max()) | (rest > 2 * longest)
         cause = np.select([is_paused, rest <= 2 * JITTER * ordinary, is_stall], [PREEMPTION, BATCH, STALL], UNEXPLAINED)
         causes[BATCH] = ordinary
         causes[cause, np.arange(len(gaps))] += rest

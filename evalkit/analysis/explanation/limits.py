@@ -15,6 +15,7 @@ _LEAST_HELD, _LEAST_STEPS = 2, 10
 _LEAST_HELD_BY_THE_CACHE = 4
 _LEAST_SPARE, _CLEARLY_SPARE = 0.1, 0.35
 _LEAST_ADMISSIONS, _LEAST_SEQUENCES, _STEADY = 20, 4, 0.02
+_PACES = (0.95, 1.35)  # a prompt's time under load, over its time alone
 _UNLIKE = 1.2  # the ratio of the quartiles of a length
 _MOSTLY, _STEADIER = 0.7, 0.85
 _OVERCOUNT, _OVERCOUNT_WITHOUT_GAPS = 1.1, 1.4
@@ -124,12 +125,24 @@ def _by_ceiling(engine: Engine, is_inside: Mask) -> Queueing | None:
     earlier, so_far = np.searchsorted(first, before, "right"), np.append(0, streams.context[order].cumsum())
     counts, tokens = counts + lasts + 1 - earlier, tokens + so_far[lasts + 1] - so_far[earlier]
     most = np.percentile(counts, 95, method="lower")
-    if most >= _LEAST_SEQUENCES and (counts == most).mean() >= _MOSTLY and most >= streams.most_streaming:
+    if np.median(counts) < _LEAST_SEQUENCES or np.median(tokens) <= 0:
+        return None
+    if (counts == most).mean() >= _MOSTLY and most >= streams.most_streaming:
         return Queueing("sequences", float(most), seconds)
     headroom = np.percentile(tokens, 95) / np.median(tokens) - 1
     if headroom < min(_STEADY, (most / np.median(counts) - 1) / 2):
         return Queueing("kv_cache", float(np.percentile(tokens, 90 if streams.shows_steps else 50)), seconds)
     return None
+
+
+def _may_read_all_along(engine: Engine) -> bool:
+    """Return whether alike prompts follow at the pace of one alone, which takes many steps that show little of it."""
+    streams, firsts = engine.streams, np.sort(engine.streams.first[engine.streams.answered])
+    alone, felt = (float(np.median(cost.of(streams.uncached))) for cost in (engine.lone_cost, engine.cost))
+    is_in_small_chunks = engine.step / 10 < felt < (alone - LONG * engine.step) / 2
+    is_in_small_chunks &= bool(np.isnan(streams.rows["prefill_time"]).all())
+    keeps_pace = _PACES[0] < float(np.median(np.diff(firsts))) / max(alone, 1e-9) < _PACES[1]
+    return bool(is_in_small_chunks and keeps_pace and are_alike(streams.made, streams.context))
 
 
 def _by_spare_steps(engine: Engine, activity: Activity, is_held: Mask) -> Queueing | None:
@@ -140,6 +153,8 @@ def _by_spare_steps(engine: Engine, activity: Activity, is_held: Mask) -> Queuei
     moments, seconds, spare = _moments(engine, activity, is_held)
     # A server that is nearly always reading prompts has a few steps that seem spare, and as steady a number of streams.
     if seconds < _LEAST_STEPS * engine.step or spare < _LEAST_SPARE:
+        return None
+    if _may_read_all_along(engine):
         return None
     counts, tokens = occupancy.at(moments)
     order = np.flatnonzero(is_held)[np.argsort(streams.first[is_held])]
@@ -152,7 +167,8 @@ def _by_spare_steps(engine: Engine, activity: Activity, is_held: Mask) -> Queuei
     cache = Queueing("kv_cache", min(too_many, (too_many + peak) / 2), seconds)
     if is_bounded and max(len(engine.pauses), server.preemptions or 0) >= _LEAST_HELD:
         return cache
-    admitted = counts + streams.being_read(moments, otherwise=engine.step)
+    alone = np.maximum(engine.lone_cost.of(streams.uncached) * streams.shows_steps, engine.step)
+    admitted = counts + streams.being_read(moments, otherwise=alone)
     usual = int(np.median(admitted))
     most = max(streams.most_streaming, usual if (admitted == usual).mean() >= _MOSTLY else 0)
     if (admitted >= most).mean() >= _MOSTLY:

@@ -10,10 +10,11 @@ from ..attainment import meets
 from ..metrics import METRICS
 from ..rows import Mask, Rows
 from ..run import Holder, Run
-from ..values import Floats
+from ..values import Floats, Values
 from .streams import first_token_delays
 
 _PERCENTILE, _MATTERS = 95, 0.25
+_TIE = 1e-5
 _LEAST_HELD, _MOST_OF_THEM, _TIMES_AS_LIKELY, _DEVIATIONS = 5, 0.6, 4, 3
 _MOST_GROUPS = 100
 
@@ -30,6 +31,11 @@ class Slow:
     slos: dict[str, list[str]] = field(default_factory=dict)  # that each kind of wait is beyond
     hides_a_miss: bool = False  # an SLO was missed after the first token, by requests without gaps
 
+    @property
+    def limit(self) -> float:
+        """The least that an SLO allows a gap, or infinity if no gap is beyond one."""
+        return float(self.least_gap.min()) if self.slos["itl"] else np.inf
+
     @cached_property
     def gaps(self) -> tuple[Floats, Floats]:
         """The number of each request's slow gaps, and their seconds."""
@@ -40,6 +46,13 @@ class Slow:
             counts[indices] = np.add.reduceat(is_slow, starts, dtype=float)
             seconds[indices] = np.add.reduceat(gaps * is_slow, starts, dtype=float)
         return counts, seconds
+
+
+def _least_slow(values: Values, percentile: float) -> float:
+    """Return from where a wait is among the slowest. Many that tie at the percentile are usual, if any is longer."""
+    below, above = percentile * (1 - _TIE), percentile * (1 + _TIE)
+    up_to = values.counts_up_to(np.array([below, above])) / len(values)
+    return above if up_to[0] < 1 - 2 * (1 - _PERCENTILE / 100) and up_to[1] < 1 else percentile
 
 
 def slow_waits(run: Run, rows: Rows) -> Slow:
@@ -72,9 +85,11 @@ def slow_waits(run: Run, rows: Rows) -> Slow:
         # At a rate, a request that is sent late has kept its user waiting.
         counts_sending = (sending > _MATTERS * delays) & (run.rate is not None)
         waits = delays + sending * counts_sending
-        ttft = counted & (waits >= np.percentile(waits[known], _PERCENTILE))
+        ttft = counted & (
+            waits >= _least_slow(Values.of(waits[known]), float(np.percentile(waits[known], _PERCENTILE)))
+        )
     if not slos["itl"] and run.itl:
-        least_gap[counted] = run.itl.p95
+        least_gap[counted] = _least_slow(rows.ok.values("itl"), run.itl.p95)
     return Slow(rows, counted, ttft, least_gap, counts_sending, slos, hides_a_miss)
 
 
@@ -86,7 +101,7 @@ def holders(slow: Slow, delays: Floats, causes: Mapping[str, str]) -> Iterator[H
         "itl": (slow.gaps[1], rows.gap_counts() * slow.counted),
     }
     for wait, (slow_ones, everyone) in waits.items():
-        if (requests := np.count_nonzero(slow_ones)) < _LEAST_HELD:
+        if not (requests := np.count_nonzero(slow_ones)):
             continue
         # Whatever befalls all alike falls on longer prompts only by chance.
         by_length = ["prompt_tokens"] * (causes.get(wait) not in ("queue", "stall", "client"))
@@ -99,7 +114,9 @@ def holders(slow: Slow, delays: Floats, causes: Mapping[str, str]) -> Iterator[H
             of_slow, of_all, value = max(parts, key=lambda part: part[0] - part[1], default=(0, 0, 0))
             is_likelier = of_slow * (1 - of_all) >= _TIMES_AS_LIKELY * of_all * (1 - of_slow)
             is_clear = of_slow - of_all > _DEVIATIONS * (of_all * (1 - of_all) / requests) ** 0.5 + 1e-9
-            if of_slow >= _MOST_OF_THEM and is_likelier and is_clear:
+            # One stall is enough to tell which replica had it.
+            is_clear = (is_clear and requests >= _LEAST_HELD) or (column, causes.get(wait)) == ("replica", "stall")
+            if of_slow >= _MOST_OF_THEM and is_likelier and is_clear and of_all < of_slow:
                 yield Holder(wait, column, value, float(of_slow), float(of_all))
 
 

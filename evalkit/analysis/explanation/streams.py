@@ -135,9 +135,10 @@ class Streams:
         """Return how many requests had been sent, and still had no token."""
         return np.searchsorted(np.sort(self.sent), times) - np.searchsorted(np.sort(self.first), times)
 
-    def being_read(self, times: Floats, otherwise: float = 0.0) -> Indices:
+    def being_read(self, times: Floats, otherwise: Floats | float = 0.0) -> Indices:
         """Return how many prompts were under way by the server's own times. One without any takes `otherwise`."""
-        ends, seconds = self.first[self.answered], np.nan_to_num(self.rows["prefill_time"], nan=otherwise)
+        ends, seconds = self.first[self.answered], self.rows["prefill_time"]
+        seconds = np.where(np.isnan(seconds), otherwise, seconds)
         return np.searchsorted(np.sort(ends - seconds[self.answered]), times) - np.searchsorted(np.sort(ends), times)
 
     def reading_at(self, times: Floats) -> Mask:

@@ -70,10 +70,10 @@ class Stretch:
     `places` are their indices in the run. `weight` is how many stretches it stands for.
     """
 
-    def __init__(self, subject: Subject, members: Mask, core: Indices, weight: float) -> None:
+    def __init__(self, subject: Subject, server: Server, members: Mask, core: Indices, weight: float) -> None:
         self.places, self.weight = np.flatnonzero(members), weight
         self.core, self.streams = np.isin(self.places, core), Streams(subject.rows.where(members))
-        self.engine = Engine(self.streams, subject.stalls, subject.server)
+        self.engine = Engine(self.streams, subject.stalls, server)
 
     @cached_property
     def first_tokens(self) -> FirstTokens:
@@ -116,9 +116,9 @@ def stretches_of(subject: Subject, wanted: Mask, importance: Floats | None = Non
         chances = np.array([importance[core].sum() for _, core in cores]) * _MOST_STRETCHES / importance.sum()
         draws = np.diff(np.floor(np.append(0, chances.cumsum()) + 0.5))
         weights = draws / np.maximum(chances, 1e-12)
+    server, starts = subject.server, subject.rows["start_time"]
+    ends = np.fmax(subject.rows["end_time"], starts)
     for (served, core), weight in zip(cores, weights.tolist(), strict=True):
         if weight:
-            starts, ends = subject.rows["start_time"], np.fmax(subject.rows["end_time"], subject.rows["start_time"])
             members = served & (starts <= ends[core].max()) & (ends >= starts[core].min())
-            del starts, ends
-            yield Stretch(subject, members, core, weight)
+            yield Stretch(subject, server, members, core, weight)

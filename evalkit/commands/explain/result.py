@@ -23,6 +23,7 @@ class Explained(Runs):
             for runs in selections
             for alike in grouped([run for run in runs if run.explanation], lambda run: str(run.tags)).values()
         ]
+        self._chosen.sort(key=lambda run: not (run.slo and run.slo.missed))
         first = (self._chosen or self)[0]
         where = f"Run {first.id}, {load_name(first)}: " if len(self) > 1 and self._chosen else ""
         self.judgement = Verdict(message=where + headline(first))
