@@ -37,7 +37,7 @@ def points_off(explanation, truth):
 
 
 def random_load(seed):
-    """An engine and a load that nothing was tuned on. Half have a limit, which the load may not reach."""
+    """An engine and a load, drawn at random. Half have a limit, which the load may not reach."""
     random = Random(f"load {seed}")
     profile = replace(random.choice(list(PROFILES.values())), prefill_chunk=random.choice([256, 512, 2048, 8192]))
     sizes, streams = (random.choice([64, 256, 1000, 3000]), random.choice([16, 64, 150])), random.choice([4, 12, 32])

@@ -54,6 +54,6 @@ def _cells(run: Run) -> dict[tuple[str, str], str]:
     row = {("Run", ""): str(run.id), ("Load", ""): load_cell(run.concurrency, run.rate, "/s")}
     for wait, heading in (("ttft", "Slow TTFTs"), ("itl", "Slow gaps")):
         cause = explanation.slow[wait].cause if wait in explanation.slow else None
-        row[heading, ""] = f"{cause} {getattr(explanation, wait)[cause]:.0%}" if cause else "-"
+        row[heading, "cause"] = f"{cause} {getattr(explanation, wait)[cause]:.0%}" if cause else "-"
     limit = explanation.limit
     return row | {("Limit", ""): f"{limit.kind} {limit.value:,}" if limit else "-"}
