@@ -169,6 +169,7 @@ def test_no_secret_reaches_an_output_or_another_server(serve, monkeypatch, close
     evalkit("runs")
     evalkit("compare", 4, 5, "--markdown", "--json", "compared.json", "--junit", "compared.xml", status=1)
     evalkit("history", "load", "--output", "history.html", "--json", "history.json")
+    evalkit("explain", *names, "--json", "explained.json")
     evalkit("report", *names)
     for table in ("runs", "requests", "scores", "windows"):
         evalkit("export", "evalkit.db", "--table", table, "--output", f"{table}.jsonl")

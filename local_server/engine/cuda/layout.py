@@ -108,8 +108,9 @@ class Layout:
         starts = shape.starts
         packed = np.zeros(starts[-1] + len(self.blocks), np.int32)
         packed[starts[1] : starts[2]] = spare_block * BLOCK_SIZE
-        parts = self._positions, self._places, self._wanted, self._segments.ravel(), self._chunk_tiles.ravel()
-        for start, part in zip(starts, (*parts, self.blocks), strict=True):
+        tables = self._segments.ravel(), self._chunk_tiles.ravel(), self.blocks
+        parts: list[Integers] = [self._positions, self._places, np.asarray(self._wanted, np.int64), *tables]
+        for start, part in zip(starts, parts, strict=True):
             packed[start : start + len(part)] = part
         return torch.from_numpy(packed)
 
