@@ -73,7 +73,7 @@ def _witnessed(engine: Engine) -> tuple[Floats, Floats, Floats]:
 def _unwitnessed(engine: Engine, step_begins: Floats, step_ends: Floats) -> tuple[Floats, Floats, Floats]:
     """Return two spans for each first token that no step shows: the reading of its prompt, and the time before that."""
     streams, step = engine.streams, engine.step
-    order = np.flatnonzero(streams.answered)[np.argsort(streams.first[streams.answered], kind="stable")]
+    order = streams.by_first_token
     first, sent, tokens = streams.first[order], streams.sent[order], streams.uncached[order]
     if not len(starts := np.flatnonzero(np.diff(first, prepend=-np.inf) > streams.spread / 2)):
         return np.empty(0), np.empty(0), np.empty((IDLE + 1, 0))

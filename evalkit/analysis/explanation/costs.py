@@ -83,10 +83,9 @@ def _for_longer_prompts(cost: PromptCost, fitted: Floats, tokens: Floats, ttfts:
 
 def lone_cost(streams: Streams, shared: PromptCost | None, quickest: float) -> PromptCost:
     """Return how long a first token takes when nothing is in its way, by the quicker of those that led the line."""
-    if not len(order := np.flatnonzero(streams.answered)):
+    if not len(order := streams.by_first_token):
         return PromptCost()
-    order = order[np.argsort(streams.first[order], kind="stable")]
-    first, opens = streams.first[order], np.diff(streams.first[order], prepend=-np.inf) > streams.spread / 2
+    first, opens = streams.first_times, np.diff(streams.first_times, prepend=-np.inf) > streams.spread / 2
     groups, starts = opens.cumsum() - 1, np.flatnonzero(opens)
     sent, tokens, before = streams.sent[order], streams.uncached[order], np.append(-np.inf, first[starts[1:] - 1])
     # Replies of one length end in step with first tokens whether or not those wait for them, which tells nothing.
@@ -109,7 +108,7 @@ def lone_cost(streams: Streams, shared: PromptCost | None, quickest: float) -> P
 
 def first_tokens_in(streams: Streams, gaps: Indices) -> Mask:
     """Return which of these gaps ended with another request's first token, or had one within."""
-    firsts, ends = np.sort(streams.first[streams.answered]), streams.gap_ends[gaps] + streams.spread
+    firsts, ends = streams.first_times, streams.gap_ends[gaps] + streams.spread
     return np.searchsorted(firsts, ends) > np.searchsorted(firsts, ends - streams.gaps[gaps])
 
 

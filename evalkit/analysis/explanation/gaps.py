@@ -71,7 +71,7 @@ class Engine:
     def __init__(self, streams: Streams, stalls: Sequence[StallRow], server: Server) -> None:
         self.streams, self.server = streams, server
         self._stalls = [stall for stall in stalls if stall.seconds > streams.usual_gap]  # a shorter one hides no token
-        self.occupancy = streams.occupancy(np.empty(0, np.intp))
+        self.occupancy = streams.occupancy
         self.steps = streams.witness[self._steps_missed(streams.witness) < _LEAST_STEPS_MISSED]
         self.step_cost = StepCost(streams, self.occupancy, self.steps)
         ordinary = self.step_cost.of(self.steps)
@@ -92,7 +92,7 @@ class Engine:
             resumed, tokens = streams.gap_ends[self.pauses], streams.tokens_before(self.pauses)
             paused = resumed - streams.gaps[self.pauses]
             self.prompts = Prompts(*map(np.append, (sent, first, costs), (paused, resumed, self.most(tokens))))
-            self.occupancy = streams.occupancy(self.pauses)
+            self.occupancy = streams.occupancy_without(self.pauses)
 
     def by_length(self, tokens: Floats) -> Floats:
         """Return the part of a lone first token's time that is seen to grow with its prompt."""
@@ -176,7 +176,7 @@ class Engine:
         is_alone = self.occupancy.at(ends - seconds / 2)[0] <= 1
         least_stall = np.maximum(LEAST_STALL, (LONG + 2 * silent * is_alone) * step)
         is_stall = (missed < _LEAST_STEPS_MISSED) & (rest > least_stall) & (not self.server.is_rounded)
-        firsts = np.sort(streams.first[streams.answered])
+        firsts = streams.first_times
         # An engine that pads a large batch of prompts can take many times their cost.
         is_stall &= np.searchsorted(firsts, ends) - np.searchsorted(firsts, ends - seconds + streams.spread) < _BATCH
         if self.server.may_be_an_excerpt:  # the prompts that it lacks would be like those that it has

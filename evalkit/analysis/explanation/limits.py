@@ -109,7 +109,7 @@ def _by_ceiling(engine: Engine, is_inside: Mask) -> Queueing | None:
     Each such step then holds the same number of sequences, or of tokens. Unlike requests would not do so by chance.
     """
     streams = engine.streams
-    order = np.flatnonzero(streams.answered)[np.argsort(streams.first[streams.answered], kind="stable")]
+    order = streams.by_first_token
     if are_alike(streams.made[order], streams.context[order]):
         return None
     first, margin = streams.first[order], streams.spread / 2
@@ -137,7 +137,7 @@ def _by_ceiling(engine: Engine, is_inside: Mask) -> Queueing | None:
 
 def _may_read_all_along(engine: Engine) -> bool:
     """Return whether alike prompts follow at the pace of one alone, which takes many steps that show little of it."""
-    streams, firsts = engine.streams, np.sort(engine.streams.first[engine.streams.answered])
+    streams, firsts = engine.streams, engine.streams.first_times
     alone, felt = (float(np.median(cost.of(streams.uncached))) for cost in (engine.lone_cost, engine.cost))
     is_in_small_chunks = engine.step / 10 < felt < (alone - LONG * engine.step) / 2
     is_in_small_chunks &= bool(np.isnan(streams.rows["prefill_time"]).all())

@@ -1,6 +1,5 @@
 """The requests that shared one server, as moments in time: when each was sent, gave each token, and ended."""
 
-from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
@@ -26,13 +25,12 @@ def first_token_delays(rows: Rows) -> Floats:
 class Occupancy:
     """How many sequences were streaming at any moment, and how many tokens they held.
 
-    A sequence's tokens grow evenly by `clock`, which turns times into the engine's progress.
+    A sequence's tokens grow evenly with the engine's steps, or where no `step_ends` are known, with time.
     """
 
-    def __init__(
-        self, begins: Floats, ends: Floats, tokens: tuple[Floats, Floats], clock: Callable[[Floats], Floats]
-    ) -> None:
-        self._clock, slopes = clock, (tokens[1] - tokens[0]) / np.maximum(clock(ends) - clock(begins), 1e-3)
+    def __init__(self, begins: Floats, ends: Floats, tokens: tuple[Floats, Floats], step_ends: Floats) -> None:
+        self._step_ends, self._steps = step_ends, np.arange(len(step_ends), dtype=float)
+        slopes = (tokens[1] - tokens[0]) / np.maximum(self._clock(ends) - self._clock(begins), 1e-3)
         order = np.argsort(times := np.concatenate([ends, begins]), kind="stable")
 
         def running_sum(values: Floats) -> Floats:
@@ -40,7 +38,10 @@ class Occupancy:
 
         self.changes = times[order]
         self._count, self._slope = running_sum(np.ones(len(begins))), running_sum(slopes)
-        self._offset = running_sum(tokens[0] - slopes * clock(begins))
+        self._offset = running_sum(tokens[0] - slopes * self._clock(begins))
+
+    def _clock(self, times: Floats) -> Floats:
+        return np.interp(times, self._step_ends, self._steps) if len(self._steps) else times
 
     def at(self, times: Floats) -> tuple[Floats, Floats]:
         """Return the number of sequences and their tokens."""
@@ -66,6 +67,9 @@ class Streams:
         ended = np.where(np.isnan(rows["latency"]), rows["end_time"] - self.origin, self.sent + rows["latency"])
         self.ended = np.fmax(np.fmax(ended, self.sent + delays), self.sent)
         self.first = np.where(self.answered, self.sent + delays, self.ended)
+        # The requests that gave a token, in the order of their first, and when that came.
+        self.by_first_token = np.flatnonzero(self.answered)[np.argsort(self.first[self.answered], kind="stable")]
+        self.first_times = self.first[self.by_first_token]
         self.context = np.nan_to_num(rows["prompt_tokens"], nan=1)
         self.uncached = np.maximum(self.context - np.nan_to_num(rows["cached_tokens"]), 1)
         self.made = np.nan_to_num(np.fmax(rows["completion_tokens"], rows["output_events"]), nan=1)
@@ -137,9 +141,9 @@ class Streams:
 
     def being_read(self, times: Floats, otherwise: Floats | float = 0.0) -> Indices:
         """Return how many prompts were under way by the server's own times. One without any takes `otherwise`."""
-        ends, seconds = self.first[self.answered], self.rows["prefill_time"]
-        seconds = np.where(np.isnan(seconds), otherwise, seconds)
-        return np.searchsorted(np.sort(ends - seconds[self.answered]), times) - np.searchsorted(np.sort(ends), times)
+        seconds = self.rows["prefill_time"]
+        begins = (self.first - np.where(np.isnan(seconds), otherwise, seconds))[self.answered]
+        return np.searchsorted(np.sort(begins), times) - np.searchsorted(self.first_times, times)
 
     def reading_at(self, times: Floats) -> Mask:
         """Return at which times the server's own times show it reading a prompt, if it reads them in turn."""
@@ -160,21 +164,22 @@ class Streams:
         tokens: Floats = self.context[owners] + positions * (self.made[owners] - 1) / self.gap_counts[owners]
         return tokens
 
-    def occupancy(self, pauses: Indices) -> Occupancy:
+    @cached_property
+    def occupancy(self) -> Occupancy:
+        """What was streaming, with each request counted from its first token to its last."""
+        return self.occupancy_without(np.empty(0, np.intp))
+
+    def occupancy_without(self, pauses: Indices) -> Occupancy:
         """Return what was streaming, without the requests that were in one of these gaps."""
         streamed, tokens = np.flatnonzero(self.answered), self.tokens_before(pauses)
         owners, resumed = np.append(streamed, self.owners[pauses]), self.gap_ends[pauses]
         begins, ends = np.append(self.first[streamed], resumed), np.append(self.ended[streamed], resumed)
         ends[len(streamed) :] -= self.gaps[pauses]
         by_begin, by_end = np.lexsort((begins, owners)), np.lexsort((ends, owners))
+        step_ends = self.gap_ends[self.witness]
         at_begin = np.append(self.context[streamed], tokens)
         at_end = np.append((self.context + self.made - 1)[streamed], tokens)
-        return Occupancy(begins[by_begin], ends[by_end], (at_begin[by_begin], at_end[by_end]), self._steps_by)
-
-    def _steps_by(self, times: Floats) -> Floats:
-        """Return how many steps had been taken by these times; or without gaps, the times themselves."""
-        ends = self.gap_ends[self.witness]
-        return np.interp(times, ends, np.arange(len(ends))) if len(ends) else times
+        return Occupancy(begins[by_begin], ends[by_end], (at_begin[by_begin], at_end[by_end]), step_ends)
 
     @cached_property
     def witness(self) -> Indices:
@@ -189,7 +194,7 @@ class Streams:
     @cached_property
     def free_slot_at(self) -> Floats:
         """When each request could have had a slot, if there were only as many as ever streamed at once."""
-        order = np.flatnonzero(self.answered)[np.argsort(self.first[self.answered], kind="stable")]
+        order = self.by_first_token
         freed = np.append(np.full(self.most_streaming, -np.inf), np.sort(self.ended[order]))[: len(order)]
         free: Floats = self.sent.copy()
         free[order] = np.clip(freed, self.sent[order], self.first[order])
@@ -198,5 +203,4 @@ class Streams:
     @cached_property
     def most_streaming(self) -> int:
         """The most requests that were between their first token and their last at once."""
-        occupancy = self.occupancy(np.empty(0, np.intp))
-        return int(occupancy.at(occupancy.lasting(self.spread))[0].max(initial=1))
+        return int(self.occupancy.at(self.occupancy.lasting(self.spread))[0].max(initial=1))

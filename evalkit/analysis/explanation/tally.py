@@ -88,8 +88,8 @@ class Tally:
 
 def _longest_prompts(streams: Streams, owners: Indices, begins: Floats, ends: Floats) -> Floats:
     """Return the longest prompt of another request that ended in each wait; or if none did, that was next to end."""
-    order = np.flatnonzero(streams.answered)[np.argsort(streams.first[streams.answered])]
-    lows, highs = (np.searchsorted(streams.first[order], times + streams.spread) for times in (begins, ends))
+    order = streams.by_first_token
+    lows, highs = (np.searchsorted(streams.first_times, times + streams.spread) for times in (begins, ends))
     longest = np.zeros(len(owners))
     for index, (owner, low, high) in enumerate(zip(owners, lows, highs, strict=True)):
         others = order[low:high][order[low:high] != owner]
