@@ -14,6 +14,7 @@ from ..errors import EvalkitError
 from ..load.conversation import Overrides
 from ..load.schedule import Load
 from ..plugin import Dataset, Markers
+from ..plugin.options import flag_of
 from ..target.probe import Probe
 from ..target.server import TargetServer, Traffic
 from ..workload.base import Workload
@@ -144,9 +145,15 @@ def _dataset_workloads(
         note(
             f"The trace's longest request has {size.longest:,} tokens, and the server's context is {context:,}, so "
             "some may be refused. For all to fit, "
-            f"multiply --length-scale by {0.98 * context / size.longest:.2g} or less."
+            f"multiply {_scale_flags(dataset)} by {0.98 * context / size.longest:.2g} or less."
         )
     return workloads
+
+
+def _scale_flags(trace: Dataset) -> str:
+    """Return the flags that scale a trace's prompts and its replies now."""
+    names = [name if getattr(trace, name, None) else "length_scale" for name in ("input_scale", "output_scale")]
+    return " and ".join(map(flag_of, dict.fromkeys(names)))
 
 
 def _mixed_workload(

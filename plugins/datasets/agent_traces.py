@@ -7,12 +7,13 @@ import tempfile
 import weakref
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
 
 from evalkit.plugin import BadRowError, Context, Conversation, TraceSize, Turn, option, seconds
 
-from .length_traces import ScaledTrace, SentBlocks, block_sizes, scaled
+from .length_traces import ScaledTrace, Scales, SentBlocks, block_sizes
 from .timestamps import duration_text
 from .trace_log import cell, token_count
 
@@ -128,13 +129,15 @@ def recording_of(row: dict[str, Any]) -> Recording:
 class _Recordings:
     """A trace's checked recordings. They wait in a temporary file, since together they may fill gigabytes."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, scales: Scales, context: Context) -> None:
         self.longest, self.pauses, self._ends = 0, list[list[float]](), [0]
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         for recording in context.table(context.dataset_path(), recording_of, ["requests"]):
             self._ends.append(self._ends[-1] + self._file.write(pickle.dumps(recording)))
-            self.longest = max(self.longest, *(request.input + request.output for request in recording.requests))
+            for request in recording.requests:
+                tokens = scales.prompt(request.input, context.template_tokens) + scales.reply(request.output)
+                self.longest = max(self.longest, tokens)
             self.pauses.append([request.pause for request in recording.requests if request.sub_agent is None])
         self._file.flush()
 
@@ -196,16 +199,16 @@ class AgentTrace(ScaledTrace):
         return "requests" in fields and "block_size" in fields
 
     def size(self, context: Context) -> TraceSize:
-        recordings = self.read_once(_Recordings, context)
+        recordings = self._recordings(context)
         idle = max(sum(map(self._pause, pauses)) for pauses in recordings.pauses) / max(self.speed)
         if idle > _LONG_IDLE:
             context.note(
                 f"A conversation pauses for {duration_text(idle)} in all. --max-idle and --speed shorten that."
             )
-        return TraceSize(len(recordings), scaled(recordings.longest, self.length_scale))
+        return TraceSize(len(recordings), recordings.longest)
 
     def load(self, context: Context) -> Iterator[Conversation]:
-        recordings = self.read_once(_Recordings, context)
+        recordings = self._recordings(context)
         if context.tokenizer is None:
             context.note(
                 "No tokenizer was found, so each word counts as a token. For exact lengths, give --tokenizer-path."
@@ -213,17 +216,20 @@ class AgentTrace(ScaledTrace):
         for index in count():
             yield self._conversation(recordings[index % len(recordings)], context)
 
+    def _recordings(self, context: Context) -> _Recordings:
+        return self.read_once(partial(_Recordings, self.scales), context)
+
     def _pause(self, recorded: float) -> float:
         return recorded if self.max_idle is None else min(recorded, self.max_idle)
 
     def _conversation(self, recording: Recording, context: Context) -> Conversation:
-        replay, turns = _Replay(context, recording.block_size * self.length_scale), []
+        replay, turns = _Replay(context, recording.block_size * self.scales.input), []
         for request in recording.requests:
-            turn = replay.turn(request, max(scaled(request.input, self.length_scale), context.template_tokens + 1))
+            turn = replay.turn(request, self.scales.prompt(request.input, context.template_tokens))
             turns.append(
                 replace(
                     turn,
-                    max_tokens=scaled(request.output, self.length_scale),
+                    max_tokens=self.scales.reply(request.output),
                     think_time=self._pause(request.pause),
                     sub_agent=request.sub_agent,
                     id=f"{recording.id} {request.place}".strip(),

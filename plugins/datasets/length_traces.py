@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 from evalkit.plugin import Context, EvalkitError, Trace, TraceSize, Turn, option, seconds
@@ -20,11 +21,22 @@ _MOONCAKE = Columns("timestamp", "input_length", "output_length")
 _USUAL_BLOCK = 512
 
 T = TypeVar("T")
+_scale = partial(option, metavar="X", above=0, maximum=1000)
 
 
-def scaled(tokens: int, scale: float) -> int:
-    """Return a length times `--length-scale`, and at least 1."""
-    return max(1, round(tokens * scale))
+class Scales(NamedTuple):
+    """What a trace's recorded lengths are multiplied by."""
+
+    input: float
+    output: float
+
+    def prompt(self, tokens: int, template: int) -> int:
+        """Return a prompt's scaled length, which has at least one token beside the template's."""
+        return max(template + 1, round(tokens * self.input))
+
+    def reply(self, tokens: int) -> int:
+        """Return a reply's scaled length, which is at least 1."""
+        return max(1, round(tokens * self.output))
 
 
 def block_sizes(count: int, size: float, template: int, tokens: int) -> Iterator[int]:
@@ -74,9 +86,21 @@ class ScaledTrace(Trace):
 
     synthetic = True
 
-    length_scale: float = option(
-        1.0, "Multiply every length by this, as to fit a smaller context.", metavar="X", above=0, maximum=1000
-    )
+    length_scale: float = _scale(1.0, "Multiply every length by this, as to fit a smaller context.")
+    input_scale: float | None = _scale(None, "Multiply the prompts' lengths by this. Default: --length-scale.")
+    output_scale: float | None = _scale(None, "Multiply the replies' lengths by this. Default: --length-scale.")
+
+    @property
+    def scales(self) -> Scales:
+        return Scales(self.input_scale or self.length_scale, self.output_scale or self.length_scale)
+
+    def changed(self) -> dict[str, Any]:
+        """Return its changed options, with the scales in one form, so that the same lengths have the same hash."""
+        scales = {"length_scale": 1.0, "input_scale": self.scales.input, "output_scale": self.scales.output}
+        others = {name: value for name, value in super().changed().items() if name not in scales}
+        if self.scales.input == self.scales.output:
+            scales = {"length_scale": self.scales.input}
+        return others | {name: scale for name, scale in scales.items() if scale != 1}
 
     def read_once(self, read: Callable[[Context], T], context: Context) -> T:
         """Return what `read` makes of the file. A trace may be large, so that is kept for later calls."""
@@ -106,26 +130,27 @@ class _LengthTrace(ScaledTrace):
 
     def size(self, context: Context) -> TraceSize:
         window = self.read_once(self._read, context)
-        log, template = window.log, context.template_tokens
+        log, template, scales = window.log, context.template_tokens, self.scales
         longest = short = 0
         for row in log.rows_from(window.first):
-            longest = max(longest, log.inputs[row] + log.outputs[row])
-            short += log.inputs[row] * self.length_scale < template + 0.5
+            longest = max(longest, scales.prompt(log.inputs[row], template) + scales.reply(log.outputs[row]))
+            short += log.inputs[row] * scales.input < template + 0.5
         if short and template:
             context.note(
                 f"{short:,} of {len(window.times):,} prompts are no longer than the chat template, so they get "
                 f"{template + 1} tokens. A --url that ends in /v1/completions has no template."
             )
-        return TraceSize(len(window.times), scaled(longest, self.length_scale))
+        return TraceSize(len(window.times), longest)
 
     def load(self, context: Context) -> Iterator[Turn]:
         window, template, sent = self.read_once(self._read, context), context.template_tokens, SentBlocks()
+        scales = self.scales
         for given, made, ids in window.log.requests(window.first):
-            tokens = max(scaled(given, self.length_scale), template + 1)
-            sizes = list(block_sizes(len(ids), window.block_size * self.length_scale, template, tokens))
+            tokens = scales.prompt(given, template)
+            sizes = list(block_sizes(len(ids), window.block_size * scales.input, template, tokens))
             blocks = [context.words(size, key=str(block)) for block, size in zip(ids, sizes, strict=True) if size]
             prompt = context.prompt_of_length(tokens, " ".join(blocks))
-            yield Turn(prompt, scaled(made, self.length_scale), tokens, sent.shared(ids, sizes))
+            yield Turn(prompt, scales.reply(made), tokens, sent.shared(ids, sizes))
 
     def _read(self, context: Context) -> _Window:
         path = context.dataset_path()
