@@ -29,8 +29,12 @@ class PerfSettings(DatasetSettings, PerfLoadSettings, Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if (self.search or self.sweep) and (self.load_count > 1 or len(self.lengths) > 1):
-            raise EvalkitError("--search and --sweep choose the loads. Give one value for each of the other options.")
+        if self.sweep and len(self.lengths) > 1:
+            raise EvalkitError("--sweep chooses the loads. Give one value for each length, or use --search.")
+        if self.search and self.load_count > 1:
+            raise EvalkitError("--search chooses the loads. Give one value for --parallel and for --rate.")
+        if self.search and len(set(self.lengths)) < len(self.lengths):
+            raise EvalkitError("--search runs once for each pair of lengths. Give each length only once.")
 
 
 class JudgeSettings(Options):

@@ -1,12 +1,13 @@
 """A command's result: its runs and its verdict."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ..analysis.comparison import UnderLoad
 from ..analysis.notebook_table import as_html
 from ..analysis.ranking import Ranking
 from ..analysis.run import Run, Search
+from ..analysis.searches import LengthCapacity
 from ..analysis.sizing import Sizing
 from ..analysis.verdict import Decision, Reason, Verdict
 from ..report.presentation import Presentation, Section
@@ -22,6 +23,7 @@ class Runs(list[Run]):
     """
 
     search: Search | None = None
+    searches: Sequence[LengthCapacity] = ()  # in its place, after a search at each of several lengths
     plan: dict[str, Any] | None = None  # of a dry run
     under_load: UnderLoad | None = None
     sizing: Sizing | None = None

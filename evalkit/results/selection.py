@@ -9,10 +9,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-import msgspec
-
 from ..analysis.run import Run, Search
 from ..analysis.run_data import RunData
+from ..analysis.searches import LengthSearch, Searched, from_stored
 from ..config.stored import without_role
 from ..errors import EvalkitError
 from ..postgres_url import is_postgres
@@ -87,10 +86,34 @@ class Selection:
         commands = {run.invocation_id for run in self.rows}
         return len({(run.invocation_id, str(run.tags)) for run in self.rows}) > len(commands)
 
+    @cached_property
+    def searched(self) -> Searched | None:
+        """What their command's `--search` concluded."""
+        return from_stored(self.invocation.search) if self.is_whole and self.invocation.search else None
+
     @property
     def search(self) -> Search | None:
-        """The answer of their command's search."""
-        return msgspec.convert(self.invocation.search, Search) if self.is_whole and self.invocation.search else None
+        """The answer of their command's search, if it made only one."""
+        return self.searched if isinstance(self.searched, Search) else None
+
+    @property
+    def searches(self) -> list[LengthSearch]:
+        """The answers of their command's searches, if it made one at each of several lengths."""
+        return [search.settled(self.runs) for search in self.searched] if isinstance(self.searched, list) else []
+
+    def by_search(self) -> list[list[RunRow]]:
+        """Return its runs in groups, one for each command, or for each of a command's searches.
+
+        It goes by the lengths in the runs' options, since a command that was killed has stored no searches.
+        """
+        commands = map(self.store.invocation, {run.invocation_id for run in self.rows})
+        searching = {one.id for one in commands if one.command == "perf" and "search" in (one.config or {})}
+        groups: dict[tuple[int, str], list[RunRow]] = {}
+        for run in self.rows:
+            options = (run.config or {}) if run.invocation_id in searching else {}
+            lengths = options.get("input_tokens"), options.get("output_tokens")
+            groups.setdefault((run.invocation_id, str(lengths)), []).append(run)
+        return list(groups.values())
 
     def config(self) -> dict[str, Any]:
         """Return the options that repeat a run or a command."""

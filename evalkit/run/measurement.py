@@ -13,7 +13,7 @@ from ..config.settings import PerfSettings
 from ..errors import EvalkitError
 from ..load.conversation import Overrides
 from ..load.schedule import Load
-from ..plugin import Dataset, Markers
+from ..plugin import Dataset, Markers, Trace
 from ..plugin.options import flag_of
 from ..target.probe import Probe
 from ..target.server import TargetServer, Traffic
@@ -57,8 +57,10 @@ class Measurement:
             pairs = [(mix, load) for load in self.loads]
         if settings.search == "speed" and not (pairs[0][1].times and pairs[0][0].facts().options.get("speed")):
             raise EvalkitError(_NO_TIMES)
-        if (settings.search or settings.sweep) and len(pairs) > 1:
+        if (settings.search or settings.sweep) and len(pairs) > len(settings.lengths):
             raise EvalkitError("--search and --sweep choose the loads. Give one value for --speed.")
+        if settings.search and len(pairs) > 1 and isinstance(self._dataset, Trace):
+            raise EvalkitError("A trace has its own lengths, so --search takes no list of them. Leave the list out.")
         rules = usual_stop_rules(settings)
         if precision := settings.precision:
             from .stop_rules.early import PreciseEnough  # with NumPy, which other runs need not wait for

@@ -17,7 +17,7 @@ from .queries import BATCH, Names
 from .rows import InvocationRow, Json, MetricRow, RequestRow, RunRow, ScoreRow, ServerSampleRow, StallRow, StoredScore
 from .schema import invocations, requests, run_metrics, runs, scores, stalls
 from .sqlite import SQLite, Writer
-from .transfer import Transfer, Transferred
+from .transfer import Transfer, Transferred, with_new_ids
 
 T = TypeVar("T")
 _MOST_RUNS = 100
@@ -301,7 +301,10 @@ class Store:
                 is_command = invocations.c.id == run.invocation_id
                 search = connection.scalar(select(invocations.c.search).where(is_command))
                 connection.execute(runs.delete().where(runs.c.id == run.id))
-                kept = None if search and search["best_run"] == run.id else search
+                kept = None if search and search.get("best_run") == run.id else search
+                if search and "searches" in search:  # the others stay, and the id may later be another run's
+                    left = connection.scalars(select(runs.c.id).where(runs.c.invocation_id == run.invocation_id))
+                    kept = with_new_ids(search, {run_id: run_id for run_id in left})
                 connection.execute(invocations.update().where(is_command), {"search": kept, "verdict": None})
                 emptied = invocations.c.id.not_in(select(runs.c.invocation_id))
                 connection.execute(invocations.delete().where(is_command, emptied))

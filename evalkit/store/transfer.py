@@ -88,7 +88,7 @@ class Transfer:
         if has_changed and all(run.id in ids for run in its_runs):
             if "tune" in (command.findings or {}):
                 self._require_no_others(command_id, its_runs)
-            values = {name: _with_new_ids(getattr(command, name), ids) for name in _CONCLUSIONS}
+            values = {name: with_new_ids(getattr(command, name), ids) for name in _CONCLUSIONS}
             values |= {"config": command.config, "criteria": command.criteria}
             self._destination.execute(invocations.update().where(invocations.c.id == command_id), values)
 
@@ -137,10 +137,10 @@ class Transfer:
                 self._destination.execute(table.insert(), [{**row, "run_id": run_id} for row in batch])
 
 
-def _with_new_ids(stored: Any, ids: dict[int, int], key: str = "") -> Any:
+def with_new_ids(stored: Any, ids: dict[int, int], key: str = "") -> Any:
     """Renumber the runs named under the keys of `_RUN_KEYS`. A tuning's `setting` and `best` are the user's own."""
     if isinstance(stored, dict) and key not in ("setting", "best"):
-        return {name: _with_new_ids(value, ids, name) for name, value in stored.items()}
+        return {name: with_new_ids(value, ids, name) for name, value in stored.items()}
     if isinstance(stored, list):
-        return [_with_new_ids(value, ids, key) for value in stored]
+        return [with_new_ids(value, ids, key) for value in stored]
     return ids.get(stored, 0) if key in _RUN_KEYS and isinstance(stored, int) else stored

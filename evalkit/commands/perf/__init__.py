@@ -23,6 +23,7 @@ class Perf(LoadCommand):
       evalkit perf --url URL --parallel 1 8 32 --input-tokens 1024
       evalkit perf --url URL --rate 5 --dataset-path prompts.jsonl
       evalkit perf --url URL --search rate --slo "ttft<=300ms" "tpot<=50ms"
+      evalkit perf --url URL --search rate --slo "ttft<=1s" --input-tokens 256 4096
     """
 
     settings = (PerfSettings, OutputSettings, ConfigFileSettings, EvalscopeFlags)
@@ -51,15 +52,16 @@ class Perf(LoadCommand):
             start_trackers(runner, measurement.target.model)
             search = runner.follow(planner)
 
+            from ...analysis.searches import as_stored
             from .result import LoadResult  # with NumPy, which the first request need not wait for
 
             result = LoadResult(runner.runs, criteria, config.redacted, search)
-            return conclude(runner, result, search=search and search.to_dict())
+            return conclude(runner, result, search=search and as_stored(search))
 
     def stored(self, selection: "Selection") -> "Runs":
         from .result import LoadResult
 
-        return LoadResult(selection.runs, selection.criteria, selection.options, selection.search)
+        return LoadResult(selection.runs, selection.criteria, selection.options, selection.searched)
 
 
 COMMAND = Perf

@@ -1,14 +1,17 @@
 """The verdict on a load test: whether its loads, or its search, met the SLO."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
 from ...analysis.capacity import by_load, capacity, has_one_workload, why_none_passed
 from ...analysis.run import BLOCKERS, Run, Search, load_name, server_of
+from ...analysis.searches import LengthSearch
 from ...analysis.verdict import Reason, Verdict, decide, run_faults, waived
 from ...report import slo_verdict
+
+S = TypeVar("S", bound=Search)
 
 
 def judge_loads(
@@ -42,7 +45,22 @@ def judge_loads(
     return msgspec.structs.replace(verdict, error=error)
 
 
-def upheld(search: Search, runs: Sequence[Run]) -> Search:
+def judge_searches(runs: Sequence[Run], searches: Sequence[LengthSearch], criteria: dict[str, Any]) -> Verdict:
+    """Return the verdict on a search at each of several lengths. Each must have an answer, by its own runs alone."""
+    verdicts = [judge_loads(search.its_runs(runs), search, criteria) for search in searches]
+    reasons = [
+        msgspec.structs.replace(reason, text=f"At {search.lengths}: {reason.text}", where=search.lengths)
+        for search, verdict in zip(searches, verdicts, strict=True)
+        for reason in verdict.reasons
+    ]
+    passed = f"Each of the {len(searches)} pairs of lengths has a load that meets {_slo_name(runs)}."
+    if doubtful := sum(not search.confirmed for search in searches):
+        passed += f" Of those answers, {doubtful} {'is' if doubtful == 1 else 'are'} not confirmed."
+    verdict = decide(", ".join(dict.fromkeys(map(server_of, runs))), criteria, reasons, if_passed=passed)
+    return msgspec.structs.replace(verdict, error=next((one.error for one in verdicts if one.error), None))
+
+
+def upheld(search: S, runs: Sequence[Run]) -> S:
     """Return a search, without its answer if the runs do not bear that out."""
     if search.best is None or (capacity(runs, search) and not _first_with_cut_prompts(runs)):
         return search
@@ -84,10 +102,14 @@ def _search_reason(runs: Sequence[Run], search: Search) -> Reason:
     return Reason("search", "fail" if has_missed else "inconclusive", search.message)
 
 
+def _slo_name(runs: Sequence[Run]) -> str:
+    return next((f"the SLO {', '.join(run.slo.targets)}" for run in runs if run.slo and run.slo.targets), "the SLO")
+
+
 def _sentence_of_a_pass(runs: Sequence[Run], reasons: Sequence[Reason]) -> str:
     if len(reasons) == 1 and (len(runs) == 1 or reasons[0].name == "search"):
         return reasons[0].text
-    slo = next((f"the SLO {', '.join(run.slo.targets)}" for run in runs if run.slo and run.slo.targets), "the SLO")
+    slo = _slo_name(runs)
     if len(by_load(runs)) > 1 and has_one_workload(runs) and (best := capacity(runs)):
         return f"The highest load that meets {slo} is {load_name(best.runs[0])}."
     passing = {reason.runs[0] for reason in reasons}

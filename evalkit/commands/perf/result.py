@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...analysis.capacity import Capacity, capacity, first_to_miss, has_one_workload, is_sweep, knees
-from ...analysis.run import Run, Search, load_name
+from ...analysis.run import Run, load_name
+from ...analysis.searches import Searched
 from ...analysis.sizing import sizing
 from ...analysis.verdict import Verdict
 from ...config.output import assumed_by
@@ -16,7 +17,8 @@ from ...report.presentation import Block, Chart, Curve, Presentation, Prose, Sec
 from ...report.ranking import sizing_numbers, sizing_section
 from ...report.tables import failures_and_warnings, run_sections, runs_table, throughput_note
 from ...results.runs import Runs
-from .judgement import judge_loads, upheld
+from .capacities import capacity_blocks, capacity_of, curve_sections, overall_sizing, sizing_blocks
+from .judgement import judge_loads, judge_searches, upheld
 
 _SWEEP = "The first panel gives each point's load. Past a knee, latency grows faster than throughput."
 _SEARCH = " A search shows each load's last try. One that failed early was too short to reach its full throughput."
@@ -26,19 +28,31 @@ class LoadResult(Runs):
     """The runs of a load test, judged by their SLO, and sized if the `options` ask for that."""
 
     def __init__(
-        self, runs: Sequence[Run], criteria: Mapping[str, Any], options: Mapping[str, Any], search: Search | None = None
+        self,
+        runs: Sequence[Run],
+        criteria: Mapping[str, Any],
+        options: Mapping[str, Any],
+        search: Searched | None = None,
     ) -> None:
         super().__init__(runs)
-        self.search = search and upheld(search, runs)
-        self.sizing = sizing(runs, self.search, assumed_by(options), rate_search(options))
+        self._options = options
+        if isinstance(search, list):
+            self.searches = [capacity_of(one, runs, options) for one in search]
+            self.sizing = overall_sizing(runs, options)
+        else:
+            self.search = search and upheld(search, runs)
+            self.sizing = sizing(runs, self.search, assumed_by(options), rate_search(options))
         self.judgement = self._judge(criteria)
 
     def _judge(self, criteria: Mapping[str, Any]) -> Verdict:
-        return judge_loads(self, self.search, {"fail_on_slo": criteria.get("fail_on_slo")})
+        gate = {"fail_on_slo": criteria.get("fail_on_slo")}
+        return judge_searches(self, self.searches, gate) if self.searches else judge_loads(self, self.search, gate)
 
     def evidence(self) -> dict[str, Any]:
         document = super().evidence()
-        if len({run.step for run in self}) > 1 and not self.search:
+        if self.searches:
+            document["searches"] = [search.to_dict() for search in self.searches]
+        elif len({run.step for run in self}) > 1 and not self.search:
             document["knees"] = knees(self)
         answers = {"search": self.search, "under_load": self.under_load, "sizing": self.sizing}
         return document | {name: answer.to_dict() for name, answer in answers.items() if answer}
@@ -46,11 +60,12 @@ class LoadResult(Runs):
     def presentation(self, *, all_percentiles: bool = False) -> Presentation:
         if not self:
             return super().presentation()
+        if self.searches:
+            return self._capacities()
         search = self.search
         # A search's probes are short on purpose, and most are left behind.
         deciding = [run for run in self if not search or run.id == (search.best_run or self[-1].id)]
-        doubtful = [run for run in self if run in deciding or run.warns("client_bound") or run.failures]
-        failures, warnings = failures_and_warnings(doubtful, numbered=len(self) > 1)
+        failures, warnings = self._doubts(deciding)
         sections = run_sections(self[0], all_percentiles) if len(self) == 1 else [self._table()]
         if search and search.best_run and self.verdict != "pass":
             sections.append(Section("", [Prose(f"Until then: {search.message}")]))
@@ -61,18 +76,34 @@ class LoadResult(Runs):
         ids = [run.id for run in deciding]
         return Presentation(self.judgement, sections, warnings, summary, numbers, ids, ids if search else knees(self))
 
+    def _capacities(self) -> Presentation:
+        """Return what a search at each of several lengths shows. Its probes are left to `runs` and the report."""
+        rows, ids = self.searches, [row.best_run or row.runs[-1] for row in self.searches if row.runs]
+        failures, warnings = self._doubts([run for run in self if run.id in ids])
+        table = Section(self._title(), capacity_blocks(rows, self))
+        sections = [table, Section("", sizing_blocks(rows, self._options)), *curve_sections(rows, self), failures]
+        return Presentation(self.judgement, sections, warnings, deciding_runs=ids, marked_runs=ids)
+
+    def _doubts(self, deciding: Sequence[Run]) -> tuple[Section, list[str]]:
+        """Return the failures and the warnings that bear on its answer."""
+        doubtful = [run for run in self if run in deciding or run.warns("client_bound") or run.failures]
+        return failures_and_warnings(doubtful, numbered=len(self) > 1)
+
     def _table(self) -> Section:
         notes = [f"Run {r.id}: {text}." for r in self if r.accuracy and (text := scores.footnote(r.accuracy))]
         notes += [f"Run {run.id}: {slo_verdict.verdict(run)}." for run in self if run.slo and not run.slo.passed]
         if not self.search and (missed := first_to_miss(self)) and missed.cause_of_miss:
             notes.append(f"Why, in run {missed.id}: {explanation.why(missed)} See `evalkit explain {missed.id}`.")
         notes.append(f"{throughput_note(self)} `evalkit show RUN` gives one run in full.")
+        blocks: list[Block] = [runs_table(self, self.search), *(Prose(note, "note") for note in notes)]
+        return Section(self._title(), blocks)
+
+    def _title(self) -> str:
         servers: dict[str, list[str]] = {}
         for run in self:
             servers.setdefault(f"{clip(run.model, 200)} at {run.url}", []).append(str(run.id))
         names = [f"Run {', '.join(ids)}: {name}" if len(servers) > 1 else name for name, ids in servers.items()]
-        blocks: list[Block] = [runs_table(self, self.search), *(Prose(note, "note") for note in notes)]
-        return Section(f"{'; '.join(names)}, {workload(*self)}", blocks)
+        return f"{'; '.join(names)}, {workload(*self)}"
 
     def _conclusions(self) -> list[Section]:
         return load_charts([Curve(self[0].name or str(self[0].model), self, self.search)])

@@ -20,6 +20,10 @@ class CutShort(Exception):
         self.run = run  # None if the step never began
 
 
+class CannotJudge(CutShort):
+    """Raised within a search that could judge no load. Unlike a step that was cut short, it ends only that search."""
+
+
 def repeats(step: Step, count: int) -> Planner[list[Run]]:
     """Run a step `count` times, and return its runs."""
     runs = []

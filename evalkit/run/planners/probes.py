@@ -14,7 +14,7 @@ from ...workload.dataset import DatasetWorkload
 from ..loads import load_for, replaying
 from ..step import Step
 from ..stop_rules.base import MakeStopRule
-from .base import CutShort, Note, Planner
+from .base import CannotJudge, CutShort, Note, Planner
 
 _MIN_SECONDS = 3
 _LATENCIES, _BUILD_UPS = 8, 2  # a replay lasts at least this many times the latency, and the build-up
@@ -122,8 +122,9 @@ class Probes:
         if load.times and isinstance(workload, DatasetWorkload):
             workload = DatasetWorkload(workload.source, workload.lengths, value, lap=load.times.count)
         rules = (*self.pattern.stop_rules, *self._early_stops())
+        index = self.pattern.index + len(self.runs)
         try:
-            run = yield replace(self.pattern, workload=workload, load=load, stop_rules=rules, index=len(self.runs))
+            run = yield replace(self.pattern, workload=workload, load=load, stop_rules=rules, index=index)
         except CutShort as stop:
             if stop.run and stop.run.slo and stop.run.slo.judged and not stop.run.slo.passed:
                 self.passed.pop(value, None)  # its short probe passed, but the longer run was failing
@@ -133,7 +134,7 @@ class Probes:
         is_flattered = bool(run.flattered_by)
         if run.slo.error or ((run.slo.unmeasured or is_flattered) and not self.passed):  # no load could be judged
             self.passed.clear()
-            raise CutShort(None)
+            raise CannotJudge(None)
         return run
 
     def forget_passes_above(self, highest: float) -> None:

@@ -4,17 +4,23 @@ It doubles the load until a probe fails, bisects, confirms the answer with a lon
 """
 
 import math
+from collections.abc import Callable
+from dataclasses import replace
 from itertools import count
+from typing import Any
+
+from msgspec.structs import asdict
 
 from ...analysis.capacity import first_to_miss
 from ...analysis.run import FLATTERED, Run, Search, load_name
+from ...analysis.searches import LengthSearch, Searched, lengths_name
 from ...analysis.slo import requests_to_confirm
 from ...config.settings import PerfSettings
 from ...report import explanation, slo_verdict
 from ..loads import load_for, reachable_concurrency
 from ..step import Step
 from ..workers import most_concurrency
-from .base import CutShort, Note, Planner
+from .base import CannotJudge, CutShort, Note, Planner
 from .probes import SHORT, Probes, ProbeSize
 
 _RATE_PRECISION, _RANDOM_RATE_PRECISION = 0.05, 0.15  # a short probe of random arrivals can tell no more
@@ -39,9 +45,41 @@ _ABOUT_THE_LIMIT = {
 }
 
 
-def search(settings: PerfSettings, steps: list[Step], note: Note) -> Planner[Search]:
-    """Plan `--search`, with the first step as its pattern."""
-    return Searcher(settings, steps[0], note).plan()
+MakeSearcher = Callable[[Step], "Searcher"]
+
+
+def search(
+    settings: PerfSettings, steps: list[Step], note: Note, make_searcher: MakeSearcher | None = None
+) -> Planner[Searched]:
+    """Plan `--search`, with each step as the pattern of one search. Several steps differ in their lengths."""
+    make = make_searcher or (lambda pattern: Searcher(settings, pattern, note))
+    return make(steps[0]).plan() if len(steps) == 1 else _at_each_length(settings, steps, note, make)
+
+
+def _at_each_length(
+    settings: PerfSettings, steps: list[Step], note: Note, make_searcher: MakeSearcher
+) -> Planner[list[LengthSearch]]:
+    """Search at each step's lengths in turn. Once a run is cut short, the rest are listed without an answer."""
+    not_begun = Search(settings.search or "", None, None, False, None, None, "The search did not begin.")
+    pairs = list(map(_lengths_of, steps))  # now, so that data which lacks some length is refused before any run
+    searches: list[LengthSearch] = []
+    was_stopped = False
+    for place, (step, lengths) in enumerate(zip(steps, pairs, strict=True), 1):
+        answer, ids = not_begun, []
+        if not was_stopped:
+            after = f", after run {searches[-1].runs[-1]}" if searches else ""  # whose own line is printed later
+            note(f"Search {place} of {len(steps)} is at {lengths_name(**lengths)}{after}.")
+            searcher = make_searcher(replace(step, index=sum(len(earlier.runs) for earlier in searches)))
+            answer = yield from searcher.plan()
+            ids, was_stopped = [run.id for run in searcher.probes.runs], searcher.was_stopped
+        searches.append(LengthSearch(**asdict(answer) | lengths, runs=ids))
+    return searches
+
+
+def _lengths_of(step: Step) -> dict[str, Any]:
+    """Return the lengths that a step asks for. Those that only filter a file's prompts are in its options alone."""
+    facts = step.workload.facts()
+    return {name: facts.options.get(name, getattr(facts, name)) for name in ("input_tokens", "output_tokens")}
 
 
 def _is_in_doubt(run: Run) -> bool:
@@ -55,6 +93,7 @@ class Searcher:
 
     def __init__(self, settings: PerfSettings, pattern: Step, note: Note) -> None:
         self.probes = Probes(settings, pattern, note)
+        self.was_stopped = False  # by a run that was interrupted or aborted, after which no step may follow
         self._settings = settings
         self._is_random = self.probes.has_random_arrivals
         self._below: float | None = None  # the higher load that passed, if the answer keeps a margin below one
@@ -69,6 +108,7 @@ class Searcher:
                 self.probes.failed.clear()  # whatever disturbed that probe may have failed the others too
                 yield from self._narrow_and_confirm()
         except CutShort as stop:
+            self.was_stopped = not isinstance(stop, CannotJudge)
             if stop.run:
                 self.probes.runs.append(stop.run)
             return _result(self.probes, finished=False)

@@ -1,0 +1,77 @@
+"""A search at each of several lengths: their answers, and what the server did at each."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import msgspec
+
+from .run import Run, Search, Statistics
+from .sizing import Sizing
+
+
+class LengthSearch(Search, frozen=True, kw_only=True):
+    """The search at one pair of lengths. A length is None where the workload has no single one."""
+
+    input_tokens: int | None
+    output_tokens: int | None
+    runs: list[int]
+
+    @property
+    def lengths(self) -> str:
+        """Its lengths in words."""
+        return lengths_name(self.input_tokens, self.output_tokens)
+
+    def its_runs(self, runs: Sequence[Run]) -> list[Run]:
+        """Return those of a command's runs that this search made."""
+        return [run for run in runs if run.id in self.runs]
+
+    def settled(self, runs: Sequence[Run]) -> Self:
+        """Return it without an answer if it did not end, or if some of its runs are no longer among these.
+
+        In a table, the load that an unfinished search had reached would be read as a capacity.
+        """
+        if len(present := self.its_runs(runs)) < len(self.runs):
+            message = "The search has no answer, since some of its runs are gone."
+        elif self.limit is None and self.best is not None:
+            message = "The search stopped before it had an answer."
+        else:
+            return self
+        nothing = dict.fromkeys(["best", "best_run", "confidence", "limit", "request_rate", "cause"])
+        ids = [run.id for run in present]
+        return msgspec.structs.replace(self, **nothing, confirmed=False, limited_by=[], message=message, runs=ids)
+
+
+class LengthCapacity(LengthSearch, frozen=True, kw_only=True):
+    """The search at one pair of lengths, with what the server did at its answer. Rates are of all URLs together."""
+
+    requests_per_second: float | None = None
+    output_tokens_per_second: float | None = None
+    ttft: Statistics | None = None
+    tpot: Statistics | None = None
+    latency: Statistics | None = None
+    sizing: Sizing | None = None
+
+
+# What `--search` concludes: one answer, or one for each pair of lengths.
+Searched = Search | list[LengthSearch]
+
+
+def lengths_name(input_tokens: int | None, output_tokens: int | None) -> str:
+    """Return a pair of lengths in words, such as `256 tokens in and 128 out`."""
+    if input_tokens and output_tokens:
+        return f"{input_tokens:,} tokens in and {output_tokens:,} out"
+    if input_tokens or output_tokens:
+        return f"{input_tokens or output_tokens:,} tokens {'in' if input_tokens else 'out'}"
+    return "the workload's own lengths"
+
+
+def as_stored(searched: Searched) -> dict[str, Any]:
+    """Return what a command's `search` column holds."""
+    return searched.to_dict() if isinstance(searched, Search) else {"searches": [one.to_dict() for one in searched]}
+
+
+def from_stored(column: dict[str, Any]) -> Searched:
+    """Return the conclusion in a command's `search` column."""
+    if "searches" in column:
+        return msgspec.convert(column["searches"], list[LengthSearch])
+    return msgspec.convert(column, Search)
