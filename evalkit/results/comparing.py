@@ -1,7 +1,7 @@
 """Compares stored runs: two selections, one over time, or an eval at its loads."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 import msgspec
@@ -11,6 +11,7 @@ from ..analysis.comparison.compare import compare, require_known
 from ..analysis.comparison.shifts import History, history
 from ..analysis.paired_scores import under_load
 from ..analysis.run import Run
+from ..analysis.searches import LengthSearch
 from ..config.stored import names_with
 from ..errors import EvalkitError
 from ..report.scores import question_in
@@ -31,11 +32,15 @@ def compare_selected(baseline: Selection, candidate: Selection, criteria: Criter
                 f"{side.label} has several settings of a tuning, or both sides of an `evalkit ab`. Name one, by its "
                 "run id or as tag:side=b."
             )
+        _require_distinct_lengths(side)
     doubts = [baseline.superseded(), candidate.superseded(), candidate.missing_repeats()]
     # Two searches try different loads. What matters is that the candidate's ended, and at no lower an answer.
     before, after = baseline.search, candidate.search
     least = (before.best or 0) * (1 - criteria.threshold) if before else 0
     as_good = bool(before and after and after.limit and (after.best or 0) >= least)
+    if baseline.searches and candidate.searches:
+        doubts += _shortfalls(baseline.searches, candidate.searches, criteria.threshold)
+        as_good = True  # or else a blocker names the lengths, which says more than a list of loads
     earlier = baseline.data
     if len({stored.run.invocation_id for stored in earlier}) > 1:  # one bad night must not spoil a week's baseline
         earlier = [
@@ -52,6 +57,30 @@ def compare_selected(baseline: Selection, candidate: Selection, criteria: Criter
     )
 
 
+def _shortfalls(before: Sequence[LengthSearch], after: Sequence[LengthSearch], threshold: float) -> Iterator[str]:
+    """Yield a blocker for each pair of the baseline's lengths at which the candidate is not shown to take as much."""
+    by_lengths = {search.lengths: search for search in after}
+    for old in before:
+        new = by_lengths.get(old.lengths)
+        if not (old.limit and new and new.limit):
+            side = "candidate" if old.limit else "baseline"
+            yield f"At {old.lengths}, the {side} has no search that ended. Run it again, or compare single runs by id."
+        elif old.best and (new.best or 0) < old.best * (1 - threshold):
+            answer = f"{new.best:g}" if new.best else "none"
+            yield f"At {old.lengths}, the highest load that passes went from {old.best:g} to {answer}."
+
+
+def _require_distinct_lengths(selection: Selection) -> None:
+    """Refuse a command whose searches would be taken for one, since their runs are matched by exact lengths."""
+    groups = selection.by_search()
+    keys = [key for rows in groups for key in {(r.invocation_id, r.input_tokens, r.output_tokens) for r in rows}]
+    if len(set(keys)) < len(keys):
+        raise EvalkitError(
+            f"{selection.label} has searches at several lengths, and their runs cannot be matched by those, since the "
+            "data sets its own. Name single runs by id, or give each length a command of its own."
+        )
+
+
 def load_effect(store: Store, runs: Sequence[Run]) -> UnderLoad | None:
     """Return how load changed the scores of one command's runs, if it asked a task at several loads."""
     if len(runs) < 2 or (effect := under_load([(run, store.scores(run.id)) for run in runs])) is None:
@@ -64,6 +93,7 @@ def history_of(selection: Selection, criteria: Criteria) -> History:
     require_known(criteria.metrics)
     if "tune" in selection.findings and selection.mixes_servers:
         raise EvalkitError(f"{selection.label} has several settings of a tuning. Name one run, by its id.")
+    _require_distinct_lengths(selection)
     return history(selection.label, selection.runs, criteria.metrics, criteria.threshold)
 
 

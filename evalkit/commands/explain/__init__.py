@@ -43,9 +43,14 @@ class Explain(Command):
         selections = [finder.select(word) for word in dict.fromkeys(settings.runs)]
         for doubt in filter(None, (selection.superseded() for selection in selections)):
             call.terminal.note(doubt)
-        if slos:
-            return Explained([[under_slo(one.store, run_id, slos) for run_id in one.ids] for one in selections])
-        return Explained([selection.runs for selection in selections])
+        groups = []
+        for selection in selections:
+            runs = [under_slo(selection.store, run_id, slos) for run_id in selection.ids] if slos else selection.runs
+            by_id = {run.id: run for run in runs}
+            # One length may miss at a load that another passes, so each of a command's searches has its own limit.
+            parts = selection.by_search() if selection.is_whole else [selection.rows]
+            groups += [[by_id[row.id] for row in rows] for rows in parts]
+        return Explained(groups)
 
 
 COMMAND = Explain

@@ -6,6 +6,7 @@ from typing import Any
 from ...analysis.accuracy import grouped
 from ...analysis.capacity import first_to_miss, load_of
 from ...analysis.run import Run, load_name
+from ...analysis.searches import lengths_name
 from ...analysis.verdict import Verdict
 from ...report.cells import clip, load_cell, table_of, tags_text
 from ...report.explanation import explanation_sections, headline
@@ -18,6 +19,7 @@ class Explained(Runs):
 
     def __init__(self, selections: Sequence[Sequence[Run]]) -> None:
         super().__init__(run for runs in selections for run in runs)
+        self._has_several_lengths = len({(run.input_tokens, run.output_tokens) for run in self}) > 1
         self._chosen = [
             first_to_miss(alike) or max(reversed(alike), key=load_of)
             for runs in selections
@@ -25,8 +27,12 @@ class Explained(Runs):
         ]
         self._chosen.sort(key=lambda run: not (run.slo and run.slo.missed))
         first = (self._chosen or self)[0]
-        where = f"Run {first.id}, {load_name(first)}: " if len(self) > 1 and self._chosen else ""
+        where = f"Run {first.id}, {load_name(first)}{self._lengths(first)}: " if len(self) > 1 and self._chosen else ""
         self.judgement = Verdict(message=where + headline(first))
+
+    def _lengths(self, run: Run) -> str:
+        """Return a run's lengths, to follow its load, if the runs differ in those."""
+        return f" at {lengths_name(run.input_tokens, run.output_tokens)}" if self._has_several_lengths else ""
 
     def evidence(self) -> dict[str, Any]:
         return super().evidence() | {"findings": [{"run": run.id, "text": headline(run)} for run in self]}
@@ -34,9 +40,12 @@ class Explained(Runs):
     def presentation(self, *, all_percentiles: bool = False) -> Presentation:
         sections = []
         for run in self._chosen:
-            sections += explanation_sections(run, _title(run), without_headline=run is self._chosen[0])
+            sections += explanation_sections(
+                run, _title(run) + self._lengths(run), without_headline=run is self._chosen[0]
+            )
         if len(explained := [run for run in self if run.explanation]) > len(self._chosen):
-            table = Grid(table_of(list(map(_cells, explained))), text_columns=(2, 3, 4))
+            rows = table_of([_cells(run, self._has_several_lengths) for run in explained])
+            table = Grid(rows, text_columns=range(2, len(rows[0])))
             sections.append(Section("", [table, Prose("`evalkit explain RUN` gives one run in full.", "note")]))
         doubts = [f"Run {run.id} is unfinished ({run.status})." for run in self._chosen if run.status != "complete"]
         return Presentation(self.judgement, sections, doubts)
@@ -48,10 +57,15 @@ def _title(run: Run) -> str:
     return f"Run {run.id}{f' ({clip(label, 60)})' if label else ''}{f': {load}' if run.peak_in_flight else ''}"
 
 
-def _cells(run: Run) -> dict[tuple[str, str], str]:
+def _cells(run: Run, with_lengths: bool) -> dict[tuple[str, str], str]:
     explanation = run.explanation
     assert explanation
-    row = {("Run", ""): str(run.id), ("Load", ""): load_cell(run.concurrency, run.rate, "/s")}
+    row = {
+        ("Run", ""): str(run.id),
+        ("Load", ""): load_cell(run.concurrency, run.rate, "/s"),
+    }
+    if with_lengths:
+        row["In/out", ""] = f"{run.input_tokens or '-'}/{run.output_tokens or '-'}"
     for wait, heading in (("ttft", "Slow TTFTs"), ("itl", "Slow gaps")):
         cause = explanation.slow[wait].cause if wait in explanation.slow else None
         row[heading, "cause"] = f"{cause} {getattr(explanation, wait)[cause]:.0%}" if cause else "-"

@@ -36,6 +36,7 @@ from ..history.result import findings, history_sections
 from ..perf.result import LoadResult, load_charts
 
 _MOST_DETAILED = 12  # runs that get charts of their own
+_NOT_RANKED = "A table of capacities is shown by itself, and not ranked or compared. `evalkit compare` compares two."
 
 
 class Part(NamedTuple):
@@ -58,8 +59,9 @@ class Part(NamedTuple):
 
     @property
     def is_one_server(self) -> bool:
-        """Whether it can be compared with another part, or ranked."""
-        return isinstance(self.result, LoadResult) and bool(self.loads) and not self.selection.mixes_servers
+        """Whether it can be compared with another part, or ranked. A table of capacities has no one goodput."""
+        is_one = not (self.selection.mixes_servers or self.result.searches)
+        return isinstance(self.result, LoadResult) and bool(self.loads) and is_one
 
     @property
     def labelled_verdict(self) -> Verdict:
@@ -87,6 +89,9 @@ def report_of(selections: Sequence[Selection], call: Call) -> str:
         )
     first = min(parts, key=lambda part: (not part.result.problems, not part.loads))  # one that failed, if any did
     leader, remarks = None if len(servers) > 1 else first, list[str]()
+    if len(parts) > 1 and any(part.result.searches for part in parts):
+        note(_NOT_RANKED)
+        remarks.append(_NOT_RANKED)
     if leader:
         lead = leader.shown._replace(verdict=leader.labelled_verdict) if len(parts) > 1 else leader.shown
     else:
@@ -154,6 +159,8 @@ def _of_servers(servers: Sequence[Part], criteria: Criteria, note: Callable[[str
 
 def ranked(servers: Sequence[Part]) -> tuple[Ranking, list[Curve]]:
     """Return several servers' ranking by their goodput for each GPU, and the curves of its chart."""
+    if any(part.result.searches for part in servers):
+        raise EvalkitError(_NOT_RANKED)
     results, entries = {part.selection.label: part.result for part in servers}, []
     for selection, result, _ in servers:
         best, gpus = capacity(result, result.search, fastest=True), assumed_by(selection.options).gpus or 1
@@ -221,6 +228,9 @@ def _over_time(data: RunData) -> Chart:
 def _explained(leader: Part | None, timed: RunData | None) -> RunData | None:
     """Return the run whose causes are not folded away: the first to miss an SLO, or the one that is shown over time."""
     missed = first_to_miss(leader.result) if leader and leader.is_one_server else None
+    if leader and leader.result.searches:
+        firsts = (first_to_miss(search.its_runs(leader.result)) for search in leader.result.searches)
+        missed = next(filter(None, firsts), None)
     chosen = next((data for data in leader.loads if data.run.id == missed.id), None) if leader and missed else timed
     return chosen if chosen and chosen.run.explanation and chosen.run.explanation.slow else None
 
