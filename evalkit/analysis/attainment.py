@@ -9,11 +9,12 @@ from msgspec.structs import replace
 
 from ..store.rows import RequestRow
 from . import intervals
-from .backlog import Backlog, backlog, service_time
+from .backlog import Backlog, service_time
 from .metrics import METRICS
 from .rows import Mask, Rows
 from .run import SloCause, SloOutcome, SloResult
 from .slo import Slo, allowed_misses, confidence
+from .values import Floats
 
 _IRREGULAR = 0.25  # the deviation of the intervals between arrivals over their mean, from which they count as random
 
@@ -56,14 +57,19 @@ def meets(columns: Rows | OneRow, slos: Sequence[Slo]) -> Any:
     return met
 
 
-def _gaps_miss(rows: Rows, slo: Slo) -> Any:
-    """Return which requests miss an SLO on a statistic of ITL, each judged on its own gaps."""
+def gaps_beyond(rows: Rows, slo: Slo) -> Floats:
+    """Return how many of each request's gaps are beyond an SLO on a percentile of ITL; or for its mean, their sum."""
     counts, totals = rows.gap_counts(), np.zeros(len(rows))
     for indices, gaps in rows.gap_chunks():
         amounts = gaps.astype(float) > slo.limit if slo.percentile else gaps
         totals[indices] = np.add.reduceat(amounts, counts[indices].cumsum() - counts[indices], dtype=float)
+    return totals
+
+
+def _gaps_miss(rows: Rows, slo: Slo) -> Any:
+    """Return which requests miss an SLO on a statistic of ITL, each judged on its own gaps."""
     allowed = 1 - slo.percentile / 100 if slo.percentile else slo.limit
-    return totals > allowed * counts + 1e-9
+    return gaps_beyond(rows, slo) > allowed * rows.gap_counts() + 1e-9
 
 
 def _statistic(ok: Rows, slo: Slo) -> float | None:
@@ -72,7 +78,7 @@ def _statistic(ok: Rows, slo: Slo) -> float | None:
     return float(values.percentiles([slo.percentile])[0]) if slo.percentile else values.mean()
 
 
-def _to_judge(measured: Rows) -> Rows:
+def to_judge(measured: Rows) -> Rows:
     """Select the requests that count towards the SLO.
 
     Those picked to be abandoned are left out, since only the fast ones finish.
@@ -159,10 +165,15 @@ def _result(
     )
 
 
-def judge(rows: Rows, settings: Mapping[str, Any], open_loop: bool, unsent: int, blockers: list[str]) -> SloResult:
-    """Judge requests against the SLOs in a run's or a class's stored settings. The `unsent` ones count as misses."""
+def judge(
+    rows: Rows, settings: Mapping[str, Any], queue: Backlog | None, unsent: int, blockers: list[str]
+) -> SloResult:
+    """Judge requests against the SLOs in a run's or a class's stored settings.
+
+    The `unsent` ones count as misses. A closed loop has no `queue`.
+    """
     slos, required = list(map(Slo.parse, settings.get("slo", []))), settings.get("slo_attainment", 0.99)
-    judged = _to_judge(rows.measured)
+    judged = to_judge(rows.measured)
     total = len(judged) + unsent
     allowed = allowed_misses(total, required)
     by_slo = [_slo_outcome(judged.ok, slo, allowed) for slo in slos]
@@ -173,13 +184,13 @@ def judge(rows: Rows, settings: Mapping[str, Any], open_loop: bool, unsent: int,
         "no_requests": not total,
         "attainment": misses > allowed,
         "statistic": any(outcome.statistic_missed for outcome in by_slo),
-        "queue_growing": open_loop and backlog(rows) is Backlog.GROWING,
+        "queue_growing": queue is Backlog.GROWING,
         "unmeasured": any(outcome.unmeasured for outcome in by_slo),
         "inapplicable": any(outcome.inapplicable for outcome in by_slo),
     }
     causes, sureness = [cause for cause, is_so in holds.items() if is_so], None
     if not causes and not any(slo.statistic for slo in slos):
-        burst = _burst_size(judged, ~within_limits, open_loop)
+        burst = _burst_size(judged, ~within_limits, queue is not None)
         sureness = confidence(int(total / burst), math.ceil(misses / burst), required)
     return _result(by_slo, causes, blockers, required, int(meets(judged, slos).sum()), total, sureness)
 

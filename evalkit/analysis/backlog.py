@@ -9,6 +9,7 @@ from enum import Enum
 import numpy as np
 
 from .rows import Rows
+from .staging import Staging
 from .values import Floats
 
 # A run can show a backlog once arrivals have lasted this long: most of it goes to filling the server.
@@ -16,6 +17,7 @@ _SERVICE_TIMES, _CONVERSATION_LENGTHS = 5, 1.5
 _MIN_ROWS = 9
 _STEPS_OF_SLACK, _SERVICE_TIME_OF_SLACK = 3, 0.05  # a fuller batch delays the first token by this much, with no queue
 _SLIGHT_OVERLOAD = 0.02  # at a rate that is this fraction too high, waits rise by as many seconds each second
+_SLOWER, _SLOWER_STREAMED = 0.2, 0.5  # the growth in latency that a backlog takes to show
 _SURE = 2.5  # standard errors of a rank correlation
 
 
@@ -73,10 +75,12 @@ def seconds_loaded(rows: Rows) -> float:
     return float(arrivals["due_time"].max() - rows["due_time"].min()) if len(arrivals) else 0.0
 
 
-def backlog(rows: Rows) -> Backlog:
-    """Return whether an open loop's requests piled up while they were arriving."""
+def backlog(rows: Rows, staging: Staging | None = None) -> Backlog:
+    """Return whether an open loop's requests piled up while they were arriving; or with stages, stayed piled up."""
     if not len(rows.measured.arrivals):
         return Backlog.NONE
+    if staging:
+        return _after_stages(rows, staging)
     last_arrival = rows.measured.arrivals["due_time"].max()  # after it, any backlog may drain
     ok = rows.where((rows["status"] == "ok") & (rows["due_time"] <= last_arrival)).by_due_time()
     streamed = ok.having("ttft")
@@ -84,8 +88,8 @@ def backlog(rows: Rows) -> Backlog:
     queues = set(map(_queue, {streamed, streamed.arrivals}))
     # Without a stream, or on a server that admits everything, a backlog shows only in the latency.
     # Without a cool-down, the last requests speed up again as the batch empties, so those are also left out.
-    slows = _slows(ok, 0.5 if len(streamed) > len(ok) / 2 else 0.2) or _slows(
-        ok.where(ok["end_time"] <= last_arrival), 0.5
+    slows = _slows(ok, _SLOWER_STREAMED if len(streamed) > len(ok) / 2 else _SLOWER) or _slows(
+        ok.where(ok["end_time"] <= last_arrival), _SLOWER_STREAMED
     )
     if Backlog.GROWING in queues or slows:
         return Backlog.GROWING
@@ -96,18 +100,55 @@ def _queue(ok: Rows) -> Backlog:
     """Judge the waits for a first token. A queue that the server can serve empties now and then."""
     if len(ok) < _MIN_ROWS:
         return Backlog.NONE
-    waits, paces = ok["ttft"] + np.nan_to_num(ok["send_delay"]), ok.known("tpot")
-    step = float(np.median(paces)) if len(paces) else 0.0
-    slack = max(_STEPS_OF_SLACK * step, _SERVICE_TIME_OF_SLACK * service_time(ok), 0.005)
-    first, _, third, last = np.array_split(waits, 4)
-    usual = np.median(first) * _lengthening(ok["prompt_tokens"]) + slack
+    first, _, third, last = np.array_split(ok["ttft"] + np.nan_to_num(ok["send_delay"]), 4)
+    usual = np.median(first) * _lengthening(ok["prompt_tokens"]) + _slack(ok)
     if last.min() <= usual:
         return Backlog.NONE
-    # In n arrivals, chance can build a queue of about the root of n, times the irregularity of the intervals.
-    intervals, final = np.diff(ok["due_time"]), np.median(last[len(last) // 2 :])
-    by_chance = np.sqrt(len(intervals)) * intervals.std() / 2
-    is_growing = final > max(np.median(third), last.min()) and final - usual > by_chance
+    final = np.median(last[len(last) // 2 :])
+    is_growing = final > max(np.median(third), last.min()) and final - usual > _by_chance(ok)
     return Backlog.GROWING if is_growing else Backlog.UNCLEAR
+
+
+def _slack(ok: Rows) -> float:
+    step = float(np.median(paces)) if len(paces := ok.known("tpot")) else 0.0
+    return max(_STEPS_OF_SLACK * step, _SERVICE_TIME_OF_SLACK * service_time(ok), 0.005)
+
+
+def _by_chance(ok: Rows) -> float:
+    """Return the wait that chance can build in n arrivals: about the root of n, times their intervals' deviation."""
+    intervals = np.diff(ok["due_time"])
+    return float(np.sqrt(len(intervals)) * intervals.std() / 2) if len(intervals) else 0.0
+
+
+def _after_stages(rows: Rows, staging: Staging) -> Backlog:
+    """Judge the end of a run with stages. A surge is meant to build a backlog, so only one that is left counts."""
+    ok = rows.with_status("ok").arrivals
+    ok = ok.where(ok["due_time"] < staging.edges[-1]).by_due_time()
+    if len(ok) < _MIN_ROWS or staging.completed < len(staging.stages):
+        return Backlog.NONE
+    rates = [stage.rate for stage in staging.stages]
+    last = max(index for index, rate in enumerate(rates) if rate)
+    final = staging.due_in(ok, last, last + 1)
+    tail = ok.where(np.arange(len(ok)) >= len(ok) - max(_MIN_ROWS, len(final) // 4))
+    pause = staging.edges[-1] - staging.edges[last + 1]  # in which the last waits may have run out
+
+    def left_over(metric: str, usual: float) -> Backlog:
+        waits = (tail[metric] + np.nan_to_num(tail["send_delay"]))[~np.isnan(tail[metric])] - pause
+        if not len(waits) or waits.min() <= usual:
+            return Backlog.NONE
+        is_sure = np.median(waits[len(waits) // 2 :]) - usual > _by_chance(final)
+        return Backlog.GROWING if is_sure else Backlog.UNCLEAR
+
+    signs = [Backlog.NONE if pause else backlog(staging.due_in(rows, last, last + 1))]
+    if is_streamed := len(ttfts := ok.known("ttft")) > len(ok) / 2:
+        unqueued = min(np.median(ttfts[:_MIN_ROWS]), np.median(ttfts))
+        signs.append(left_over("ttft", unqueued * _lengthening(ok["prompt_tokens"]) + _slack(tail)))
+    # A higher rate raises the latency without any backlog, so only a stage that was no lighter tells the usual one.
+    earlier = (staging.due_in(ok, index, index + 1) for index in range(last) if rates[index] >= rates[last])
+    if medians := [np.median(stage["latency"]) for stage in earlier if len(stage)]:
+        growth = _SLOWER_STREAMED if is_streamed else _SLOWER
+        signs.append(left_over("latency", min(medians) * _lengthening(ok["completion_tokens"]) * (1 + growth)))
+    return next((sign for sign in (Backlog.GROWING, Backlog.UNCLEAR) if sign in signs), Backlog.NONE)
 
 
 def _slows(ok: Rows, least_growth: float) -> bool:

@@ -31,7 +31,12 @@ def reached_its_load(run: Run) -> bool:
 
 
 def is_steady(run: Run) -> bool:
-    """Return whether its throughput leaves out filling and draining. One request at a time has neither."""
+    """Return whether its throughput leaves out filling and draining. One request at a time has neither.
+
+    That of stages is what they delivered, which no filling or draining makes too low.
+    """
+    if run.stages and run.stages[0].complete:
+        return True
     return run.steady_throughput is not None or run.peak_in_flight <= 1
 
 
@@ -81,7 +86,7 @@ def _shows_its_limit(run: Run) -> bool:
 
 def knees(runs: Sequence[Run]) -> list[int]:
     """Return the ids of the runs at which throughput saturates, for each workload of a sweep."""
-    usable = [run for run in runs if run.latency and reached_its_load(run)]
+    usable = [run for run in runs if run.latency and reached_its_load(run) and not run.stages]
     ids = []
     for workload in {run.workload_hash for run in usable}:
         loads = by_load([run for run in usable if run.workload_hash == workload])
@@ -109,6 +114,8 @@ class Capacity(NamedTuple):
 
 def why_none_passed(runs: Sequence[Run]) -> str:
     """Return the end of a sentence on why these runs show no capacity."""
+    if all(run.stages for run in runs):
+        return "a run with --stages shows no capacity. --search rate finds it."
     if blockers := [code for run in runs if not (run.slo and run.slo.missed) for code in run.blockers]:
         return f"{BLOCKERS[blockers[0]]}."
     if runs[0].slo is None and any(run.requests.failed for run in runs):
@@ -163,12 +170,14 @@ def capacity_at_load(runs: Sequence[Run], searched: bool = False) -> Capacity:
 def capacity(runs: Sequence[Run], search: Search | None = None, *, fastest: bool = False) -> Capacity | None:
     """Return the capacity at the highest load whose repeats all passed.
 
-    Without an SLO, or for the `fastest`, goodput chooses among those loads.
+    Without an SLO, or for the `fastest`, goodput chooses among those loads. Stages show none: a queue can absorb a
+    surge that the server could never keep up with.
     """
     if search:
         answer = [run for run in runs if run.id == search.best_run and run.passed]
         return capacity_at_load(answer, searched=True) if answer else None
-    passing = {load: repeats for load, repeats in by_load(runs).items() if all(run.passed for run in repeats)}
+    steady = by_load([run for run in runs if not run.stages])
+    passing = {load: repeats for load, repeats in steady.items() if all(run.passed for run in repeats)}
     if not passing:
         return None
     if runs[0].slo and not fastest:

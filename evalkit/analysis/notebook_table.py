@@ -15,7 +15,7 @@ def as_html(runs: Sequence["Run"]) -> str:
 
     def cells(run: "Run") -> dict[str, Any]:
         row = {"run": run.id, "name": run.name, "status": run.status, "concurrency": run.concurrency}
-        row["rate"] = f"{run.rate:g} {run.rate_unit}/s" if run.rate else None
+        row["rate"] = f"{run.rate:g} {run.rate_unit}/s{' on average' if run.stages else ''}" if run.rate else None
         row |= {"ok": run.requests.ok, "failed": run.requests.failed}
         row["output tokens/s"] = _decimal(run.throughput.output_tokens)
         for metric, stat in product(("ttft", "tpot", "latency"), ("p50", "p99")):

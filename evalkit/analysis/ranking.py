@@ -174,6 +174,8 @@ def _noise(runs: Sequence[RunData]) -> float | None:
 def _missed(name: str, tried: Sequence[Run], gpus: int) -> Entry:
     """Return the entry of runs that passed at no load. It shows the lightest, where they came nearest."""
     missed = Entry(name=name, status=MISSED, reason="No load passed.", gpus=gpus)
+    if any(run.stages for run in tried):
+        return msgspec.structs.replace(missed, reason="A run with --stages shows no capacity.")
     if not (usable := [run for run in tried if run.throughput.requests]):
         return missed
     lightest = capacity_at_load([min(reversed(usable), key=load_of)])

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import msgspec
 
+from ..load.stages import Stage
 from .metrics import METRICS
 from .notebook_table import as_html
 from .slo import Slo
@@ -26,6 +27,8 @@ BLOCKERS = FLATTERED | {
 MOST_FAILURES = 0.01  # the fraction of its requests that may fail in a run without an SLO
 CAUSES = ("queue", "prefill", "other_prefill", "batch", "preemption", "stall", "client", "unexplained")
 SloCause = Literal["no_requests", "attainment", "statistic", "queue_growing", "unmeasured", "inapplicable"]
+RecoveryStatus = Literal["held", "recovered", "in_a_pause", "never", "too_few", "no_slo", "unjudged"]
+_MOST_NAMED_STAGES = 6
 
 
 class JsonStruct(msgspec.Struct, frozen=True, kw_only=True):
@@ -350,6 +353,25 @@ class ClassResult(Breakdown, frozen=True):
     conversations: Conversations | None
 
 
+class StageResult(JsonStruct, frozen=True):
+    """One stage of `--stages`. Its counts, times and SLO are those of the requests that fell due in it."""
+
+    start: float  # seconds after the first stage began
+    seconds: float
+    rate: float
+    complete: bool  # if the run was cut short before that, it has no `throughput` or `slo`
+    requests: Counts
+    unsent_requests: int
+    throughput: Throughput | None  # what was delivered within it, whenever that was asked for
+    ttft: Statistics | None
+    tpot: Statistics | None
+    latency: Statistics | None
+    send_delay: Statistics | None
+    slo: SloResult | None
+    recovery: float | None  # of a surge: the seconds from its end until the SLO held again
+    recovery_status: RecoveryStatus | None  # None if it is no surge
+
+
 class Run(JsonStruct, frozen=True):
     """The summary of one run: its settings, metrics and warnings. docs/metrics.md defines the fields."""
 
@@ -427,6 +449,7 @@ class Run(JsonStruct, frozen=True):
     explanation: Explanation | None = None
     queue_time: Statistics | None = None  # this and the next are the server's own, where its replies tell them
     prefill_time: Statistics | None = None
+    stages: list[StageResult] = []  # `rate` and `throughput` are then means over all of them
 
     def __repr__(self) -> str:
         counts = f"{self.requests.ok} of {self.requests.sent} ok"
@@ -460,6 +483,11 @@ class Run(JsonStruct, frozen=True):
         if waits and (waits.slos or self.slo.queue_growing):
             return waits.cause
         return "unexplained" if self.explanation and "decoding" in self.explanation.unseen else None
+
+    @property
+    def rate_stages(self) -> tuple[Stage, ...]:
+        """The time and the rate of each of its stages."""
+        return tuple(Stage(stage.seconds, stage.rate) for stage in self.stages)
 
     @property
     def generates(self) -> bool:
@@ -520,11 +548,17 @@ def rate_unit(conversations: bool) -> str:
     return "conversations" if conversations else "requests"
 
 
-def describe_load(concurrency: int | None, rate: float | None, unit: str) -> str:
-    """Return a load in words, such as `concurrency 8` or `5 requests/s`."""
+def describe_load(concurrency: int | None, rate: float | None, unit: str, stages: Sequence[Stage] = ()) -> str:
+    """Return a load in words, such as `concurrency 8`, `5 requests/s` or `stages 60s:5 20s:15`."""
     if rate is None:
         return f"concurrency {concurrency or 'unknown'}"
-    return f"{rate:g} {unit}/s with concurrency up to {concurrency}" if concurrency else f"{rate:g} {unit}/s"
+    text = f"{rate:g} {unit}/s"
+    if len(stages) > _MOST_NAMED_STAGES:
+        seconds, peak = sum(stage.seconds for stage in stages), max(stage.rate for stage in stages)
+        text = f"{len(stages)} stages in {seconds:g} s of up to {peak:g} and on average {text}"
+    elif stages:
+        text = f"stages {' '.join(map(str, stages))}{'' if unit == 'requests' else f' of {unit}'}"
+    return f"{text} with concurrency up to {concurrency}" if concurrency else text
 
 
 class _HasLoad(Protocol):
@@ -538,4 +572,4 @@ class _HasLoad(Protocol):
 
 def load_name(of: _HasLoad) -> str:
     """Return the load of a run, or of a part of a result, in words."""
-    return describe_load(of.concurrency, of.rate, of.rate_unit)
+    return describe_load(of.concurrency, of.rate, of.rate_unit, getattr(of, "rate_stages", ()))

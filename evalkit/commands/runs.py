@@ -103,7 +103,7 @@ def _listing(runs: Sequence[Run]) -> str:
                 run.name or (run.model or "").rstrip("/").rpartition("/")[2], 14 if is_scored else 18
             ),
             "Status": run.status,
-            "Load": load_cell(run.concurrency, run.rate, f" {short_unit(run)}"),
+            "Load": load_cell(run.concurrency, run.rate, f" {short_unit(run)}", is_staged=bool(run.stages)),
             "OK": f"{run.requests.ok}/{run.requests.sent}",
             "Tok/s": number(run.throughput.output_tokens),
             "TTFT ms": milliseconds(run.ttft),

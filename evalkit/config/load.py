@@ -6,13 +6,23 @@ from typing import Literal
 
 from ..analysis.slo import Slo
 from ..errors import EvalkitError
-from ..plugin.options import Options, option
+from ..load.stages import MOST_STAGES, Stage, edges_of, parse_stages
+from ..plugin.options import Options, flag_of, option
 from .common import COUNT, FRACTION, TIME, PluginSettings, refuse_together
 
 _load = partial(option, group="load")
 _slo = partial(option, group="SLOs")
 _client = partial(option, group="client", roles=("resumable",))
 DEFAULT_TIME_LIMIT = 600.0  # of a measurement that goes on until it is precise enough
+_NOT_WITH_STAGES = {
+    "rate": "Each stage has its own rate",
+    "duration": "Each stage has its own time",
+    "number": "A stage's time and rate give its number of requests",
+    "search": "A search chooses the loads by itself",
+    "sweep": "A sweep chooses the loads by itself",
+    "ramp_up": "Stages of rising rates make a ramp",
+    "precision": "The stages say when the run ends",
+}
 
 
 class PaceSettings(PluginSettings):
@@ -141,8 +151,8 @@ class SizeSettings(Options):
     )
 
 
-class PerfLoadSettings(SizeSettings, LoadSettings):
-    """The loads of a load test, which may also choose them by itself."""
+class SteadyLoadSettings(SizeSettings, LoadSettings):
+    """Loads that each stay the same for a run, which a command may also choose by itself."""
 
     ramp_up: float = _load(0.0, "Raise the load gradually over this time, which is not measured.", minimum=0, **TIME)
     precision: float | None = _load(
@@ -192,3 +202,33 @@ class PerfLoadSettings(SizeSettings, LoadSettings):
     @property
     def load_count(self) -> int:
         return max(1, len(self.parallel)) * max(1, len(self.rate))
+
+
+class PerfLoadSettings(SteadyLoadSettings):
+    """The loads of a load test, whose rate may also change within a run."""
+
+    stages: tuple[str, ...] = _load(
+        (),
+        f"A schedule of up to {MOST_STAGES} request rates in one run, such as 60s:5 20s:15 120s:5. A rate of 0 is a "
+        "pause. With --slo, it gives the time to recover from each surge.",
+        metavar="TIME:RATE",
+    )
+
+    def __post_init__(self) -> None:
+        for name, why in _NOT_WITH_STAGES.items() if self.rate_stages else ():
+            if getattr(self, name):
+                flag = flag_of(name)
+                raise EvalkitError(f"--stages and {flag} do not go together. {why}, so leave out {flag}.")
+        super().__post_init__()
+
+    @property
+    def rate_stages(self) -> tuple[Stage, ...]:
+        return parse_stages(self.stages)
+
+    @property
+    def open_loop(self) -> bool:
+        return bool(self.stages) or super().open_loop
+
+    @property
+    def longest(self) -> float | None:
+        return edges_of(self.rate_stages)[-1] if self.stages else super().longest

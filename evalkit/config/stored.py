@@ -91,7 +91,7 @@ def without_role(options: Mapping[str, Any], role: Role) -> dict[str, Any]:
 # These belong to one load or to one command.
 _NOT_FOR_A_RATE_SEARCH = (
     *("parallel", "rate", "number", "duration", "warmup_num", "ramp_up", "precision", "repeat", "search", "sweep"),
-    *("max_level", "name", "tag", "junit", "quiet", "fail_on_slo", "interleaved"),
+    *("max_level", "name", "tag", "junit", "quiet", "fail_on_slo", "interleaved", "stages"),
 )
 
 

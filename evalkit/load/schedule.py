@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from .messages import Started
 from .record import Record
+from .stages import Stage, edges_of
 
 # A server that batches slows down as it fills, which makes it fill further. That takes several service times.
 SERVICE_TIMES_TO_FILL = 4
@@ -24,6 +25,7 @@ _MAX_SLOWDOWN = 10  # a reply that is slower than this beside the fastest has be
 _FAILURES_TO_GO_BY = 5
 
 _SIZE_STEP = 1.25
+_STAGE_MARGIN = 1e-5  # seconds before its end that a stage's arrivals keep, or rounding could put one in the next
 _LEAD, _LEAD_STEP = 1.0, 0.1  # seconds: how far ahead requests are built while it is unknown which will be measured
 
 
@@ -141,10 +143,13 @@ class Load:
     fills: bool = False  # the warm-up of an open loop lasts until the server has filled
     service_times: float = 0.0  # if it `fills`, it is measured for at least this many times what a request takes
     cools_down: bool = False  # unmeasured requests keep the load on while the last measured ones finish
+    stages: tuple[Stage, ...] = ()  # `rate` is then their mean, and `number` and `duration` are their sums
 
     @cached_property
     def peak_rate(self) -> float | None:
         """The requests in the busiest second."""
+        if self.stages:
+            return max(stage.rate for stage in self.stages)
         return self.times.peak_rate() if self.times else self.rate
 
     @property
@@ -161,6 +166,8 @@ class Load:
     def seconds(self) -> float:
         """How long an open loop is measured for."""
         assert self.rate
+        if self.stages:
+            return edges_of(self.stages)[-1]
         return min(self.duration or math.inf, (self.number or math.inf) / self.rate)
 
     def sized(self, service_time: float, conversations: bool) -> "Load":
@@ -224,8 +231,14 @@ class Schedule:
             return
         deadline = start + self.load.duration if self.load.duration else None
         yield from (Arrival(due, False, deadline) for due in self._measured())
-        after = self._places(self._first + self._count, "cool-down")
-        yield from (Arrival(self._time(place), True) for place in islice(after, self._cooldown))
+        yield from (Arrival(due, True) for due in self._cool_down(start))
+
+    def _cool_down(self, start: float) -> Iterator[float]:
+        if not (stages := self.load.stages):
+            return map(self._time, islice(self._places(self._first + self._count, "cool-down"), self._cooldown))
+        rate, end = stages[-1].rate, start + self.load.seconds
+        places = islice(self._places(0.0, "cool-down"), round(self._cooldown * rate / stages[0].rate))
+        return (end + place / rate for place in places)
 
     def _warm_up(self) -> Iterator[Arrival | Pause]:
         load, now = self.load, 0.0
@@ -252,24 +265,33 @@ class Schedule:
 
     def _measured(self) -> Iterator[float]:
         load, start = self.load, self.measured_from or 0.0
-        if load.times:
+        if load.stages:
+            dues = self._staged(start)
+        elif load.times:
             dues = map(load.times.due, range(int(self._first), load.times.count * load.times.laps))
         else:
-            dues = map(self._time, self._measured_places())
+            dues = map(self._time, self._counted_places(self._first, self._count, "arrivals"))
         for due in islice(dues, load.number):
             if load.duration and due - start >= load.duration - 1e-9:
                 return
             yield due
 
-    def _measured_places(self) -> Iterator[float]:
+    def _staged(self, start: float) -> Iterator[float]:
+        """Yield the arrivals of each stage. Its first is due just as it begins, which tells the stored rows when."""
+        stages = self.load.stages
+        for index, (stage, edge) in enumerate(zip(stages, edges_of(stages), strict=False)):
+            for place in self._counted_places(0.0, stage.arrivals, f"stage {index}"):
+                yield start + edge + min(stage.seconds * place / stage.arrivals, stage.seconds - _STAGE_MARGIN)
+
+    def _counted_places(self, place: float, number: int, part: str) -> Iterator[float]:
         """Yield random arrivals whose number is just what the rate gives.
 
         Left to chance, 100 arrivals would be 10% off the rate that the run reports, and an overload might not be one.
         Given their sum, each gamma interval is a beta fraction of the time that is left.
         """
-        shape, random = self.load.burstiness, Random(f"{self._seed} arrivals")
-        place, end = self._first, self._first + self._count
-        for left in reversed(range(self._count)):
+        shape, random = self.load.burstiness, Random(f"{self._seed} {part}")
+        end = place + number
+        for left in reversed(range(number)):
             yield place
             place += (end - place) * random.betavariate(shape, shape * left) if shape and left else 1
 
@@ -281,8 +303,9 @@ class Schedule:
             place += random.gammavariate(shape, 1 / shape) if shape else 1
 
     def _time(self, place: float) -> float:
-        """Return the time by which this many arrivals are expected, given the rate and the ramp."""
-        rate, ramp_up = self.load.rate or 1.0, self.load.ramp_up
+        """Return the time by which this many arrivals are expected, given the ramp and the rate at the start."""
+        load = self.load
+        rate, ramp_up = load.stages[0].rate if load.stages else load.rate or 1.0, load.ramp_up
         in_ramp = rate * ramp_up / 2
         return math.sqrt(2 * place * ramp_up / rate) if place < in_ramp else ramp_up + (place - in_ramp) / rate
 

@@ -70,11 +70,12 @@ def table_of(rows: Sequence[Mapping[tuple[str, str], str]]) -> list[list[str]]:
     return without_blanks([*map(list, zip(*rows[0], strict=True)), *(list(row.values()) for row in rows)])
 
 
-def load_cell(concurrency: int | None, rate: float | None, unit: str = "") -> str:
+def load_cell(concurrency: int | None, rate: float | None, unit: str = "", *, is_staged: bool = False) -> str:
     """Return a load in a few characters."""
     if rate is None:
         return str(concurrency or "-")
-    return f"{rate:g}{unit}<={concurrency}" if concurrency else f"{rate:g}{unit}"
+    text = "stages" if is_staged else f"{rate:g}{unit}"
+    return f"{text}<={concurrency}" if concurrency else text
 
 
 def short_unit(run: Run) -> str:

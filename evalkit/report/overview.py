@@ -15,11 +15,14 @@ from ..analysis.run import (
 from . import explanation, scores, slo_verdict
 from .cells import clip, number, plural
 from .server_line import server_line
+from .stages import recovery_lines
 
 
 def _load(run: Run) -> str:
     text = load_name(run)
-    if run.rate is not None:
+    if run.stages:
+        text += f"; on average {number(run.achieved_rate)} {run.rate_unit}/s sent" if run.achieved_rate else ""
+    elif run.rate is not None:
         text += f" asked, {number(run.achieved_rate)} sent" if run.duration else " asked"
         if run.conversations:
             text += f", as {number(run.request_rate)} requests/s"
@@ -137,6 +140,8 @@ def overview(run: Run) -> list[tuple[str, str]]:
     lines.append(("Requests", _requests(run)))
     if counts.ok:
         doubt = "" if is_steady(run) else "; this is too low, as the run had no steady stretch"
+        if run.stages and is_steady(run):
+            doubt = f"; the mean over {'all' if run.stages[-1].complete else 'the complete'} stages"
         lines.append(("Throughput", _rates(run.throughput) + doubt))
     if run.tpot and run.tpot.p50:
         chunks = f"; {number(run.tokens_per_chunk)} tokens per chunk" if run.tokens_per_chunk else ""
@@ -170,4 +175,4 @@ def overview(run: Run) -> list[tuple[str, str]]:
         if run.cause_of_miss:
             lines.append(("Why", f"{explanation.why(run)} See `evalkit explain {run.id}`."))
         lines.append(("Goodput", "unknown" if run.goodput is None else f"{number(run.goodput)} requests/s"))
-    return lines
+    return lines + [("Recovery", line) for line in recovery_lines(run)]

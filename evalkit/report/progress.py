@@ -2,6 +2,7 @@
 
 import math
 import time
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -11,6 +12,7 @@ from ..analysis.run import describe_load
 from ..load.messages import Pulse
 from ..load.record import Record
 from ..load.schedule import Schedule
+from ..load.stages import edges_of
 from ..store.rows import RequestRow
 from .cells import about, clock, number
 from .terminal import Terminal
@@ -30,7 +32,8 @@ class Progress:
         self.window = LiveWindow()
         self._terminal, self._schedule, self._slos, load = terminal, schedule, slos, schedule.load
         self._tells_its_length = load.fills and load.cools_down  # a search's probes have been told of
-        self._label = describe_load(load.concurrency, load.rate, rate_unit)
+        self._label = describe_load(load.concurrency, load.rate, rate_unit, load.stages)
+        self._rate_unit = rate_unit
         self._done = 0  # conversations, which are what the load's number counts
         self._failed_unmeasured = 0
         self._generates = True
@@ -59,13 +62,22 @@ class Progress:
         planned = None if self._schedule.filling else self._schedule.load.number
         done = f"{self._done:,}/{planned:,}" if planned else f"{self._done:,} done"
         progress = ", ".join([done, clock(now - self._began), *self._ahead(now)])
-        rest = [self._flow(values), self._waits(values), self._health()]
+        label, rest = self._load_at(now), [self._flow(values), self._waits(values), self._health()]
         if not terminal.live:
-            terminal.status("; ".join([f"{self._label}: {progress}", *filter(None, rest)]))
+            terminal.status("; ".join([f"{label}: {progress}", *filter(None, rest)]))
             return
         bar = f"[{'#' * round(self._fraction(now) * _BAR):-<{_BAR}}]"
         rest[1] = f"last {_WINDOW:g} s: {rest[1] or 'no output'}"
-        terminal.draw(f"{self._label} {bar} {progress}", *(f"  {line}" for line in rest))
+        terminal.draw(f"{label} {bar} {progress}", *(f"  {line}" for line in rest))
+
+    def _load_at(self, now: float) -> str:
+        """Return the load in words. Of stages, it is the one that is going on."""
+        if not (stages := self._schedule.load.stages):
+            return self._label
+        seconds = self._measured_seconds(now)
+        place = min(bisect_right(edges_of(stages), seconds), len(stages))
+        rate = describe_load(None, stages[place - 1].rate, self._rate_unit) if stages[place - 1].rate else "a pause"
+        return f"stage {place}/{len(stages)}, {rate}" if seconds else rate
 
     def _measured_seconds(self, now: float) -> float:
         if (start := self._schedule.measured_from) is not None:
@@ -74,7 +86,7 @@ class Progress:
 
     def _fraction(self, now: float) -> float:
         load = self._schedule.load
-        if load.rate and not load.concurrency:
+        if load.stages or (load.rate and not load.concurrency):
             return min(1, self._measured_seconds(now) / load.seconds)
         return min(
             1, max(self._done / (load.number or math.inf), self._measured_seconds(now) / (load.duration or math.inf))

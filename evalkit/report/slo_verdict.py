@@ -1,5 +1,7 @@
 """An SLO's verdict in words. It leads with its word, and carries its number."""
 
+from functools import partial
+
 from ..analysis.metrics import METRICS
 from ..analysis.run import BLOCKERS, Run, SloOutcome, SloResult
 from .cells import count, number
@@ -23,7 +25,7 @@ def _who_missed(result: SloResult) -> str:
     return f" ({', '.join(missed)})" if missed and len(result.misses) > 1 and not result.passed else ""
 
 
-def reasons(result: SloResult) -> str:
+def reasons(result: SloResult, *, is_staged: bool = False) -> str:
     """Return why an SLO was met or missed, with the numbers."""
     if result.unmeasured:
         return f"{', '.join(result.unmeasured)} could not be measured for too many requests"
@@ -37,7 +39,7 @@ def reasons(result: SloResult) -> str:
         met = f"{attainment(result.attainment)}% of requests {what}{_who_missed(result)}"
         clauses.append(met if result.measured else f"{met}; {result.required * 100:g}% must")
     if result.queue_growing:
-        clauses.insert(0, "the backlog kept growing")
+        clauses.insert(0, "the backlog had not drained by the end" if is_staged else "the backlog kept growing")
     if result.blockers and not result.missed:
         clauses.insert(0, BLOCKERS[result.blockers[0]])
     return "; ".join(clauses)
@@ -48,7 +50,8 @@ def reasons_of(run: Run) -> str:
     result = run.slo
     assert result
     classes = {name: part.slo for name, part in run.by_class.items() if part.slo and part.slo.missed == result.missed}
-    text = ". ".join(f"in {name}, {reasons(part)}" for name, part in classes.items()) or reasons(result)
+    why = partial(reasons, is_staged=bool(run.stages))
+    text = ". ".join(f"in {name}, {why(part)}" for name, part in classes.items()) or why(result)
     waited = run.send_delay and run.latency and run.send_delay.p90 > run.latency.p50 / 10
     return f"{text}; the delay before sending counts too" if result.missed and waited else text
 

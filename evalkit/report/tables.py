@@ -9,16 +9,19 @@ from . import scores, slo_verdict
 from .cells import aligned, clip, count, load_cell, milliseconds, number, percent, short_unit, table_of, without_blanks
 from .overview import overview
 from .presentation import Facts, Grid, Prose, Section
+from .stages import recovery_cell, stages_section
 
 _MOST_GROUPS, _WIDTH = 30, 80
 _USUAL_STATS = ("mean", "p50", "p90", "p99", "max")
 
 
 def run_sections(run: Run, all_percentiles: bool) -> list[Section]:
-    """Return one run in full: its overview, percentiles, and metrics by subset, class, turn, model and label."""
+    """Return one run in full: its overview, percentiles, and metrics by stage, subset, class, turn, model and label."""
     name = f" ({clip(run.name, 40)})" if run.name else ""
     reason = f", {run.stop_reason[:400]}" if run.stop_reason else ""
     sections = [Section(f"Run {run.id}{name}: {run.status}{reason}", [Facts(overview(run))])]
+    if run.stages:
+        sections.append(stages_section(run))
     if rows := _percentile_rows(run, all_percentiles):
         note = [Prose("* too few requests to tell this percentile from the maximum", "note")]
         sections.append(Section("", [Grid(rows), *(note if any("*" in row[0] for row in rows) else [])]))
@@ -53,6 +56,8 @@ def _throughput_cell(run: Run, value: float | None) -> str:
 def throughput_note(runs: Sequence[Run]) -> str:
     """Return what the throughputs in a table of these runs leave out."""
     note = "Throughput leaves out each run's start and end"
+    if all(run.stages for run in runs):
+        note = "Throughput is the mean over all stages"
     if all(is_steady(run) or not run.requests.ok for run in runs):
         return f"{note}."
     return f"{note}. A run with ~ is too short for that, so its throughput may be too low."
@@ -79,7 +84,7 @@ def runs_table(runs: Sequence[Run], search: Search | None) -> Grid:
     sized = len({(run.input_tokens, run.output_tokens) for run in runs}) > 1
     paced = len({run.speed for run in runs}) > 1
     judged = any(run.slo for run in runs)
-    unit = short_unit(runs[0]) if runs[0].rate else ""
+    unit = short_unit(runs[0]) if runs[0].rate and not runs[0].stages else ""
     scored = any(run.accuracy for run in runs)
     has_tasks = scored and len({run.dataset for run in runs}) > 1
     queue, queue_cells = _queue_column(runs)
@@ -87,7 +92,7 @@ def runs_table(runs: Sequence[Run], search: Search | None) -> Grid:
 
     def cells(run: Run) -> dict[tuple[str, str], str]:
         row = {("Run", ""): str(run.id), ("Task", ""): clip(run.dataset, 14) if has_tasks else "-"}
-        row["Load", unit] = load_cell(run.concurrency, run.rate)
+        row["Load", unit] = load_cell(run.concurrency, run.rate, is_staged=bool(run.stages))
         if paced:
             row["Speed", "times"] = f"{run.speed or 1:g}"
         if sized and not has_tasks:
@@ -107,6 +112,7 @@ def runs_table(runs: Sequence[Run], search: Search | None) -> Grid:
         row[latency] = "-" if has_tasks or (sized and judged) else milliseconds(run.latency)
         met = _lowest_attainment(run)
         row["SLO", "met %"] = "-" if met is None else slo_verdict.attainment(met)
+        row["Recovery", "s"] = recovery_cell(run)
         missed = {"pass": "", "fail": "FAIL", "inconclusive": "unsure"}[run.slo.outcome if run.slo else "pass"]
         rerun = "rerun" if search and run not in last_tries(runs) else ""
         row["", ""] = run.status if run.status != "complete" else rerun or missed or marks.get(run.id, "")

@@ -10,8 +10,8 @@ from ..analysis.run import describe_load, rate_unit
 from ..load.conversation import request_for
 from ..load.transports import Destination
 from ..redact import MASK, Redactor
-from ..report.cells import count
-from ..report.presentation import Grid, Presentation, Prose, Section
+from ..report.cells import count, load_cell
+from ..report.presentation import Block, Grid, Presentation, Prose, Section
 from ..results.runs import Runs
 from .step import Step
 
@@ -20,6 +20,7 @@ _FILLING = (
     "At a rate, a warm-up comes on top, for about four times a request's latency and a second. Without --number or "
     "--duration, the run is measured for at least ten times it."
 )
+_FILLING_FOR_STAGES = "A warm-up at the first stage's rate comes on top, for about four times a request's latency."
 _PLAIN_HEADERS = {"host", "user-agent", "accept", "accept-encoding", "content-type", "content-length"}
 
 
@@ -35,7 +36,7 @@ def _step(step: Step, repeat: int) -> dict[str, Any]:
     load, workload, total = step.load, step.workload, None
     if load.number and not (load.ramp_up and load.rate is None):
         total = load.number + load.warmup + load.cooldown + round((load.rate or 0) * load.ramp_up / 2)
-    if load.rate and load.duration and not load.times:
+    if load.rate and load.duration and not (load.times or load.stages):
         timed = load.warmup + round(load.rate * (load.duration + load.ramp_up / 2))
         total = min(total or timed, timed)
     prompts = list(islice(workload.prompts(0), min(total or _SAMPLE, _SAMPLE)))
@@ -52,9 +53,10 @@ def _step(step: Step, repeat: int) -> dict[str, Any]:
     conversations = workload.has_conversations or any(len(prompt.turns) > 1 for prompt in prompts)
     scale = total and total * repeat / len(prompts)  # from the sampled prompts to the whole step
     return {
-        "level": describe_load(load.concurrency, load.rate, rate_unit(conversations)),
+        "level": describe_load(load.concurrency, load.rate, rate_unit(conversations), load.stages),
         "concurrency": load.concurrency,
         "rate": load.rate,
+        "stages": [stage._asdict() | {"number": stage.arrivals} for stage in load.stages],
         "number": load.number,
         "duration": load.duration,
         "warmup": load.warmup,
@@ -95,6 +97,19 @@ def preview(steps: Sequence[Step], repeat: int, redactor: Redactor, open_ended: 
     return result
 
 
+def _load_cell(step: dict[str, Any]) -> str:
+    """Return a step's load. Its stages have a table of their own."""
+    return load_cell(step["concurrency"], step["rate"], is_staged=True) if step["stages"] else str(step["level"])
+
+
+def _stages_table(stages: Sequence[dict[str, Any]]) -> Grid:
+    rows = [
+        [str(place), count(stage["seconds"]), f"{stage['rate']:g}", count(stage["number"])]
+        for place, stage in enumerate(stages, 1)
+    ]
+    return Grid([["Stage", "Seconds", "Rate", "Number"], *rows], 1)
+
+
 class DryRun(Runs):
     """The result of a dry run, which has a plan and no runs."""
 
@@ -107,7 +122,7 @@ class DryRun(Runs):
         steps, request = self.plan["steps"], self.plan["request"]
         rows = [["Load", "Number", "Seconds", "Warm-up", "Runs", "Tokens in", "Out, at most"]]
         keys = ("number", "duration", "warmup", "repeat", "input_tokens", "output_tokens")
-        rows += [[step["level"], *(count(step[key]) for key in keys)] for step in steps]
+        rows += [[_load_cell(step), *(count(step[key]) for key in keys)] for step in steps]
         if len(steps) > 1:
             totals = [[step[key] for step in steps] for key in keys[-2:]]
             rows.append(["Total", "", "", "", "", *(count(None if None in part else sum(part)) for part in totals)])
@@ -116,7 +131,10 @@ class DryRun(Runs):
             f"{name} {most:g}" for name, most in self.plan.get("gates", {}).items() if most is not None
         )
         title = f"Each is held to {gates}, and gets this load:" if gates else "Each gets this load:" if commands else ""
-        notes = [Prose(_FILLING)] if any(step["fills"] for step in steps) else []
+        stages = steps[0]["stages"]
+        notes: list[Block] = [_stages_table(stages)] if stages else []
+        if any(step["fills"] for step in steps):
+            notes.append(Prose(_FILLING_FOR_STAGES if stages else _FILLING))
         if self.plan["open_ended"]:
             notes.append(Prose("That is the first step; the later ones depend on the results."))
         head = [f"{request['method']} {request['url']}", *(f"{k}: {v}" for k, v in request["headers"].items())]

@@ -53,8 +53,17 @@ def reachable_concurrency(settings: PerfLoadSettings) -> float:
     return min(settings.number, default=math.inf)
 
 
+def _staged_load(settings: PerfLoadSettings, cap: int | None) -> Load:
+    stages = settings.rate_stages
+    mean = sum(stage.seconds * stage.rate for stage in stages) / sum(stage.seconds for stage in stages)
+    load = load_for(settings, cap, float(f"{mean:.4g}"), sum(stage.arrivals for stage in stages))
+    return replace(load, stages=stages)
+
+
 def listed_loads(settings: PerfLoadSettings) -> list[Load]:
     """Return a load for each concurrency and rate that the settings list."""
+    if settings.stages:
+        return [_staged_load(settings, cap) for cap in settings.parallel or [None]]
     rates = settings.rate or [1.0 if settings.search == "rate" else None]  # where a search begins
     pairs = list(product(settings.parallel or [None], rates))
     numbers = settings.number if len(settings.number) > 1 else (settings.number or (None,)) * len(pairs)
@@ -70,7 +79,7 @@ def sized_loads(settings: PerfLoadSettings, items: int) -> list[Load]:
 
 def replayed_loads(settings: PerfLoadSettings, times: Sequence[float], speed: float) -> list[Load]:
     """Return a trace's loads. It runs to its end unless `--number` or `--duration` ends it sooner."""
-    for name in ("rate", "sweep", "ramp_up", "batch_size"):
+    for name in ("rate", "stages", "sweep", "ramp_up", "batch_size"):
         if getattr(settings, name, None):
             raise EvalkitError(f"A trace has its own times. Leave out {flag_of(name)}; --speed changes the pace.")
     if settings.search not in (None, "speed"):

@@ -249,12 +249,13 @@ def _run_options(step: Step, settings: Settings, redactor: Redactor) -> dict[str
     """Return the options that repeat this run alone."""
     load, declared = step.load, settings.declared()
     stored_warmup = settings.warmup_num if isinstance(settings, PerfSettings) else None
-    is_sized = not (step.is_block or load.service_times)
+    is_sized = not (step.is_block or load.service_times or load.stages)
     is_warmed_by_default = stored_warmup is None and bool(load.warmup or load.fills or load.build_up)
     options = {
         "model": redactor.text(step.target.model or "") if settings.url else None,
         "parallel": load.concurrency,
-        "rate": None if load.times else load.rate,
+        "rate": None if load.times or load.stages else load.rate,
+        "stages": list(map(str, load.stages)) or None,
         "number": load.number if is_sized else None,
         "duration": load.duration if is_sized else None,
         "warmup_num": None if is_warmed_by_default else load.warmup,

@@ -45,12 +45,15 @@ class Step:
     def workload_hash(self, redactor: Redactor, *, forced_length: bool) -> str:
         """Return the hash of its prompts, the options of its requests, and the shape of its arrivals.
 
-        The server, the load and a fresh seed do not change it. Stored runs are matched by it, so the keys must stay.
+        The server, a steady load and a fresh seed do not change it. Stored runs are matched by it, so the keys must
+        stay.
         """
         asked = self.workload.identity() | {
             "api": request_options(self.target.api, redactor, forced_length=forced_length),
             "burstiness": self.load.burstiness if self.load.rate else None,
         }
+        if self.load.stages:
+            asked["stages"] = list(map(str, self.load.stages))
         return hashlib.sha256(json.dumps(asked, sort_keys=True).encode()).hexdigest()[:16]
 
 

@@ -21,7 +21,8 @@ def worker_count(settings: LoadSettings, load: Load) -> int:
     if settings.workers == "auto" and load.rate and load.concurrency:
         count = 1  # a cap that is split makes requests wait while another worker has a free slot
     elif settings.workers == "auto":
-        need = load.rate / _RATE_PER_WORKER if load.rate else (load.concurrency or 1) / _CONCURRENCY_PER_WORKER
+        rate = load.peak_rate if load.stages else load.rate
+        need = rate / _RATE_PER_WORKER if rate else (load.concurrency or 1) / _CONCURRENCY_PER_WORKER
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         count = math.ceil(need) if settings.ray else max(1, min(math.ceil(need), cores - 1))
     else:
@@ -57,5 +58,5 @@ def check_loads(settings: LoadSettings, loads: Sequence[Load], note: Callable[[s
                 f"--parallel {load.concurrency} is over the {most:,.0f} connections that the limit on open files "
                 "allows. Raise it (ulimit -Hn), or add --workers."
             )
-    if settings.parallel and settings.rate and worker_count(settings, loads[0]) > 1:
+    if settings.parallel and loads[0].rate and worker_count(settings, loads[0]) > 1:
         note("--parallel is split among the workers, so a request may wait at one while another has room.")

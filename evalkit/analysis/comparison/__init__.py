@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from ...load.stages import Stage
 from ..run import JsonStruct, load_name
 from ..verdict import Verdict
 
@@ -103,6 +104,11 @@ class LevelChanges(JsonStruct, frozen=True):
     traffic_class: str | None = None  # None is all the requests
     task: str | None = None  # where a side has several
     covers_drift: bool = False  # whether its intervals do
+    stages: list[str] = []  # as `--stages` takes them
+
+    @property
+    def rate_stages(self) -> tuple[Stage, ...]:
+        return tuple(map(Stage.parse, self.stages))
 
     @property
     def name(self) -> str:

@@ -70,6 +70,7 @@ def _by_load(runs: Sequence[RunData], by_lengths: bool, by_task: bool) -> dict[t
             run.concurrency,
             run.rate,
             run.rate and run.rate_unit,
+            run.rate_stages,
             None if run.rate else run.speed or 1.0,
             *((run.input_tokens, run.output_tokens) if by_lengths else ()),
         )
@@ -201,7 +202,8 @@ def _pair_by_load(
             raise EvalkitError(
                 "One side is an eval and the other is not. Compare runs of the same kind; `evalkit runs` lists them."
             )
-        raise EvalkitError("The two sides have no load in common. Compare runs with the same --parallel and --rate.")
+        flag = "--stages" if baseline[0].run.stages or candidate[0].run.stages else "--rate"
+        raise EvalkitError(f"The two sides have no load in common. Compare runs with the same --parallel and {flag}.")
     paired_ids = {runs[0].run.id for runs, _ in pairs}
     return pairs, [runs[0].run for runs in before.values() if runs[0].run.id not in paired_ids]
 
@@ -235,6 +237,7 @@ def _changes(
         requests=min(sum(stored.run.requests.sent for stored in side) for side in pair),
         traffic_class=traffic_class,
         task=run.dataset if by_task else None,
+        stages=list(map(str, run.rate_stages)),
     )
 
 

@@ -15,8 +15,10 @@ from ..backlog import has_conversations
 from ..explanation import Subject, explain
 from ..rows import Rows
 from ..run import SUMMARIZED, PrefixCache, Resume, Run, ToolCalls, rate_unit
+from ..staging import Staging
 from ..warnings.evidence import Evidence
 from . import server_metrics, throughput, totals
+from .stages import stage_results
 
 _MOST_TALLIED = 100
 _EXPLAINED = ("perf", "eval", "imported")
@@ -32,8 +34,10 @@ def _tool_calls(ok: Rows) -> ToolCalls | None:
     return ToolCalls(int((calls > 0).sum()), int(calls.sum()), int(ok.known("valid_tool_calls").sum()))
 
 
-def _sending_rate(rows: Rows, resumed: bool) -> float | None:
+def _sending_rate(rows: Rows, resumed: bool, staging: Staging | None) -> float | None:
     starts = rows.known("start_time")
+    if staging and staging.completed == len(staging.stages):  # their ends may be pauses
+        return len(starts) / sum(stage.seconds for stage in staging.stages)
     return float((len(starts) - 1) / np.ptp(starts)) if not resumed and len(starts) > 1 and np.ptp(starts) else None
 
 
@@ -56,25 +60,27 @@ def summarize(
     """Return a run's summary. A live run, a killed run and an old one all come through here."""
     measured, ok, config = rows.measured, rows.ok, run.config or {}
     talks = bool(config.get("multi_turn")) or has_conversations(rows)
-    rates, is_steady = throughput.of_run(run, rows, talks)
-    achieved_rate = _sending_rate(measured.arrivals, rows.resumed)
-    if unsent := max(0, (run.scheduled or 0) - len(measured.arrivals)):
+    staging = Staging.of(run, rows)
+    rates, is_steady = (throughput.of_stages(rows, staging), False) if staging else throughput.of_run(run, rows, talks)
+    achieved_rate, request_rate = (_sending_rate(sent, rows.resumed, staging) for sent in (measured.arrivals, measured))
+    if (unsent := max(0, (run.scheduled or 0) - len(measured.arrivals))) and not staging:
         seconds = config.get("duration") or (run.scheduled or 0) / (run.rate or 1)
         achieved_rate = len(measured.arrivals.known("start_time")) / seconds
     series = server_metrics.series_of(samples)
     sampled = server_metrics.summarize_samples(series, measured)
 
     cache = totals.prefix_cache(ok, server_metrics.cache_hit_fraction(sampled))
-    evidence = Evidence(run, rows, stalls, scores, totals.failure_groups(measured), cache)
+    evidence = Evidence(run, rows, stalls, scores, totals.failure_groups(measured), cache, staging)
     if cache and warnings.prompts.has_false_cache_count(evidence):
         evidence.cache = PrefixCache(cache.allowed, cached=None, claimed=cache.cached)
     blockers = warnings.blockers(evidence)
-    classes = totals.by_class(run, rows, unsent, rates, blockers)
+    classes = totals.by_class(run, rows, unsent, rates, blockers, staging)
     if results := {name: part.slo for name, part in classes.items() if part.slo}:
         goodputs = [classes[name].goodput for name in results]
         evidence.slo, within_slo = all_of(results), None if None in goodputs else sum(filter(None, goodputs))
     else:
-        evidence.slo = judge(rows, config, run.rate is not None, unsent, blockers) if config.get("slo") else None
+        queue = None if run.rate is None else evidence.backlog
+        evidence.slo = judge(rows, config, queue, unsent, blockers) if config.get("slo") else None
         within_slo = goodput(rows, evidence.slo, rates.requests)
 
     models, repetitions, sent = _tally(measured["reply_model"]), ok.known("repetition"), rows.having("start_time")
@@ -107,7 +113,7 @@ def summarize(
         failures=evidence.failures,
         warnings=warnings.find(evidence),
         rate_unit=rate_unit(talks),
-        request_rate=_sending_rate(measured, rows.resumed),
+        request_rate=request_rate,
         conversations=totals.conversations(rows) if talks else None,
         resumes=[Resume(**resume) for resume in run.resumes or ()],
         by_class=classes,
@@ -119,6 +125,7 @@ def summarize(
         by_reply_model=totals.by_column(measured, "reply_model", "-", rates) if len(models) > 1 else [],
         finish_reasons=_tally(measured["finish_reason"]),
         repetition=float(np.median(repetitions)) if len(repetitions) else None,
+        stages=stage_results(run, rows, staging, evidence.slo) if staging else [],
     )
     if run.kind in _EXPLAINED:
         summary = replace(summary, explanation=explain(Subject(summary, rows, config, stalls)))
@@ -134,6 +141,8 @@ def flatten(run: Run) -> Iterator[MetricRow]:
     nested = {
         f"by_class.{name}.{key}": value for name, part in document["by_class"].items() for key, value in part.items()
     }
+    for place, stage in enumerate(document["stages"]):
+        nested |= {f"stages.{place}.{key}": value for key, value in stage.items()}
     nested["conversations.duration"] = (document["conversations"] or {}).get("duration")
     nested |= {f"explanation.{key}": (document["explanation"] or {}).get(key) for key in ("ttft", "itl", "limit")}
     accuracy = document["accuracy"] or {}

@@ -9,6 +9,7 @@ from ...store.rows import RunRow
 from .. import backlog
 from ..rows import Rows
 from ..run import Throughput
+from ..staging import Staging
 from ..values import Floats
 
 _MIN_REQUESTS = 1.5  # whose output falls in a stretch
@@ -56,6 +57,36 @@ def of_run(run: RunRow, rows: Rows, has_conversations: bool) -> tuple[Throughput
     if run.concurrency == 1 and not has_conversations:  # one request at a time neither fills nor drains a server
         return overall_throughput(rows), True
     return steady, True
+
+
+def of_stages(rows: Rows, staging: Staging) -> Throughput:
+    """Return the mean throughput of the stages that were completed. Such a run has no steady stretch."""
+    if not staging.completed:
+        return overall_throughput(rows)
+    return delivered(rows, staging.origin, staging.edges[staging.completed])
+
+
+def delivered(rows: Rows, begin: float, end: float) -> Throughput:
+    """Return the rates between two times. A request, measured or not, counts by the part of its output that came."""
+    ok = rows.with_status("ok")
+    first_output, ends = _first_output(ok), ok["end_time"]
+    weights = ((first_output >= begin) & (first_output < end)).astype(float)
+    straddles = ((first_output < begin) & (ends >= begin)) | ((first_output < end) & (ends >= end))
+    for index in np.flatnonzero(straddles).tolist():
+        times = _output_times(ok, index, first_output[index], ends[index])
+        weights[index] = ((times >= begin) & (times < end)).mean()
+    return _weighted(ok, weights, float(end - begin))
+
+
+def _first_output(ok: Rows) -> Floats:
+    return np.where(np.isnan(ok["ttft"]), ok["end_time"], ok["start_time"] + ok["ttft"])
+
+
+def _output_times(ok: Rows, index: int, first: float, end: float) -> Floats:
+    after = ok.gaps_of(index).cumsum(dtype=float)
+    if len(after) and after[-1] > end - first > 0:  # the gaps of several choices are stored end to end
+        after *= (end - first) / after[-1]
+    return np.append(first, first + after)
 
 
 def _ended_in_pauses(run: RunRow, rows: Rows) -> bool:
@@ -109,7 +140,7 @@ def _weights(rows: Rows, open_loop: bool) -> tuple[Floats, float] | None:
     if not open_loop and len(pauses := rows.known("think_time")):
         cycle += float(pauses.mean())  # a user's next request comes only after its pause
     streamed = ~np.isnan(ok["ttft"])
-    first_output = np.where(streamed, ok["start_time"] + ok["ttft"], ok["end_time"])
+    first_output = _first_output(ok)
     begin, end = _stretch(rows, ok, cycle, open_loop)
     if end - begin < cycle * (_MIN_CYCLES_WITH_COOLDOWN if len(rows.cooldown) else _MIN_CYCLES):
         return None
@@ -124,11 +155,7 @@ def _weights(rows: Rows, open_loop: bool) -> tuple[Floats, float] | None:
     inside = (first_output >= begin + fade) & (ends <= end - fade)
     outside = (first_output >= end) | (ends <= begin)
     for index in np.flatnonzero(streamed & ~inside & ~outside).tolist():
-        after = ok.gaps_of(index).cumsum(dtype=float)
-        room = ends[index] - first_output[index]
-        if len(after) and after[-1] > room > 0:  # the gaps of several choices are stored end to end
-            after *= room / after[-1]
-        weights[index] = weight(first_output[index] + np.append(0, after)).mean()
+        weights[index] = weight(_output_times(ok, index, first_output[index], ends[index])).mean()
     return weights, float(end - begin - fade)
 
 

@@ -27,6 +27,7 @@ from ..run import (
     Statistics,
     Throughput,
 )
+from ..staging import Staging
 from ..values import Values
 from .throughput import part_of
 
@@ -135,7 +136,9 @@ def by_column(measured: Rows, column: str, usual: str, whole: Throughput) -> lis
     return sorted(parts, key=lambda part: part.name) if column == "model" else parts
 
 
-def by_class(run: RunRow, rows: Rows, unsent: int, whole: Throughput, blockers: list[str]) -> dict[str, ClassResult]:
+def by_class(
+    run: RunRow, rows: Rows, unsent: int, whole: Throughput, blockers: list[str], staging: Staging | None
+) -> dict[str, ClassResult]:
     """Return the metrics of each class of traffic.
 
     If any class has an SLO, all are judged. A class without one must still succeed, with no growing queue.
@@ -151,7 +154,8 @@ def by_class(run: RunRow, rows: Rows, unsent: int, whole: Throughput, blockers: 
         fraction = settings.get("fraction", len(members.arrivals) / max(1, len(rows.arrivals)))
         settings, class_totals, slo = config | settings, _totals(ClassResult, members, rows, whole), None
         if has_slos and (settings.get("slo") or len(members.measured)):
-            slo = judge(members, settings, run.rate is not None, math.ceil(unsent * fraction), blockers)
+            queue = None if run.rate is None else backlog.backlog(members, staging)
+            slo = judge(members, settings, queue, math.ceil(unsent * fraction), blockers)
         results[name] = ClassResult(
             name=name,
             **class_totals,

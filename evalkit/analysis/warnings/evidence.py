@@ -10,6 +10,7 @@ from ..accuracy import Scores
 from ..backlog import Backlog, backlog
 from ..rows import Mask, Rows
 from ..run import FailureGroup, PrefixCache, SloResult
+from ..staging import Staging
 
 
 @dataclass
@@ -22,6 +23,7 @@ class Evidence:
     scores: Scores
     failures: list[FailureGroup]
     cache: PrefixCache | None
+    staging: Staging | None = None
     slo: SloResult | None = None  # set once the blockers are known, since it depends on them
 
     def __post_init__(self) -> None:
@@ -33,7 +35,7 @@ class Evidence:
 
     @cached_property
     def backlog(self) -> Backlog:
-        return backlog(self.rows)
+        return backlog(self.rows, self.staging)
 
     def count(self, chosen: Mask) -> str:
         """Return how many of the successful requests are chosen, as in `3 of 1,000`."""

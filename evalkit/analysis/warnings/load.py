@@ -147,7 +147,8 @@ def level_not_reached(e: Evidence) -> str | None:
     if run.scheduled and run.scheduled > sent:
         return (
             f"{run.scheduled - sent:,} of the {run.scheduled:,} arrivals that fell due were never sent, "
-            "and their wait is in no statistic. Lower --rate, or raise --parallel."
+            f"and their wait is in no statistic. {'Add a lighter last stage' if e.staging else 'Lower --rate'}, "
+            "or raise --parallel."
         )
     if has_too_few_requests(e):
         return f"{len(e.rows.arrivals):,} requests cannot reach a concurrency of {run.concurrency:,}. Send more."
@@ -170,6 +171,11 @@ def queue_growing(e: Evidence) -> str | None:
     """Warn that an open loop's backlog grew. With an SLO, the SLO's result says so instead."""
     if not e.run.rate or e.slo or e.backlog is not Backlog.GROWING:
         return None
+    if e.staging:
+        return (
+            "The backlog had not drained when the last stage ended. To see it drain, end with a longer stage or a "
+            "lower rate."
+        )
     return (
         "The server did not keep up with this rate: the waits grew throughout the run, so a longer run would have "
         "higher latencies. Lower the rate, or find the highest that it can hold with --search rate."
@@ -190,7 +196,9 @@ def abandoned_slow(e: Evidence) -> str | None:
 def few_samples(e: Evidence) -> str | None:
     """Warn that too few requests succeeded for percentiles."""
     if 0 < (count := len(e.ok)) < _FEW:
-        cure = "Ask" if e.is_eval else "Raise --number or --duration to get"
+        cure = (
+            "Lengthen the stages to get" if e.staging else "Ask" if e.is_eval else "Raise --number or --duration to get"
+        )
         return (
             f"The statistics rest on {count} {'request' if count == 1 else 'requests'}, too few for percentiles. "
             f"{cure} at least {_FEW}, and some hundreds for p99."
@@ -212,6 +220,8 @@ def not_built_up(e: Evidence) -> str | None:
     cure = f"Give --duration {math.ceil(max(2 * needed, 3 * loaded))} or more"
     if e.is_eval or "speed" in e.config:
         cure = "Give it more rows"
+    elif e.staging:
+        cure = "Lengthen the last stage"
     return f"{why}. A longer run could have higher latencies, so this one passes no SLO. {cure}."
 
 

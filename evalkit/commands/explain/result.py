@@ -62,7 +62,7 @@ def _cells(run: Run, with_lengths: bool) -> dict[tuple[str, str], str]:
     assert explanation
     row = {
         ("Run", ""): str(run.id),
-        ("Load", ""): load_cell(run.concurrency, run.rate, "/s"),
+        ("Load", ""): load_cell(run.concurrency, run.rate, "/s", is_staged=bool(run.stages)),
     }
     if with_lengths:
         row["In/out", ""] = f"{run.input_tokens or '-'}/{run.output_tokens or '-'}"

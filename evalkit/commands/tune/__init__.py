@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from ...config.common import ConfigFileSettings
-from ...config.load import PerfLoadSettings
+from ...config.load import SteadyLoadSettings
 from ...config.output import RecordingSettings, SizingSettings, VerdictOutputSettings
 from ...config.settings import EvalSettings, PerfSettings, TuneSettings
 from ...config.target import TargetSettings
@@ -42,7 +42,7 @@ class Tune(LoadCommand):
     """
 
     settings = (
-        *(TuneFileSettings, TuneSettings, TargetSettings, DatasetSettings, PerfLoadSettings),
+        *(TuneFileSettings, TuneSettings, TargetSettings, DatasetSettings, SteadyLoadSettings),
         *(SizingSettings, RecordingSettings, VerdictOutputSettings),
     )
     arguments = ("config",)
@@ -50,7 +50,7 @@ class Tune(LoadCommand):
     cures = {
         name: f"Write it as `eval: {{{name}: ...}}`."
         for name in EvalSettings.declared().keys() - PerfSettings.declared().keys()
-    }
+    } | {"stages": "Settings are ranked by capacity, which stages do not show. Give them to `evalkit perf`."}
 
     def run(self, call: Call) -> "Runs":
         from .measure import run_tune

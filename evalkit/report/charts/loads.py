@@ -12,7 +12,7 @@ from ...analysis import capacity as sweeps
 from ...analysis.metrics import METRICS
 from ...analysis.run import Run
 from ...analysis.slo import Slo
-from ..cells import short_unit, work, work_unit
+from ..cells import load_cell, short_unit, work, work_unit
 from ..presentation import Curve
 from .canvas import COLOURS, GREY, RED, Label, as_label, from_zero, legend_below, new_figure, place_labels
 
@@ -35,6 +35,8 @@ def _stopped_early(curves: Sequence[Curve], drawn: Sequence[Run]) -> list[Run]:
 
 
 def _load(run: Run) -> str:
+    if run.stages:
+        return load_cell(run.concurrency, run.rate, is_staged=True)
     return f"{run.rate:g} {short_unit(run)}" if run.rate else str(run.concurrency or "")
 
 

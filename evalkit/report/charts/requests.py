@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
@@ -100,6 +101,7 @@ def requests(stored: RunData) -> Figure:
 
 
 _LINES = {"p50": ("-", COLOURS[0]), "p99": ("-", COLOURS[1]), "max": (":", COLOURS[1]), "failed": ("-", RED)}
+_MOST_LABELLED_STAGES = 8
 _CLOCK_FROM = 600  # seconds
 _SERVER_UNITS = {
     **dict.fromkeys(["requests_running", "requests_waiting"], (1.0, "requests")),
@@ -140,6 +142,21 @@ def _panels(stored: RunData, windows: Windows) -> list[_Panel]:
     return panels + [_Panel(f"server ({unit})", lines) for unit, lines in by_unit.items()]
 
 
+def _mark_stages(panels: Sequence[Axes], stored: RunData, zero: float) -> None:
+    """Draw a line where each stage begins, and above the first panel's data a bar for each recovery."""
+    if not len(dues := stored.rows.measured.arrivals.known("due_time")):
+        return
+    top, begin = panels[0].get_xaxis_transform(), dues.min() - zero
+    for stage in stored.run.stages:
+        for panel in panels:
+            panel.axvline(begin + stage.start, color=GREY, linestyle="--", linewidth=0.8)
+        if stage.recovery:
+            end = begin + stage.start + stage.seconds
+            panels[0].plot([end, end + stage.recovery], [0.97, 0.97], color=GREY, linewidth=3, transform=top)
+            if len(stored.run.stages) <= _MOST_LABELLED_STAGES:
+                panels[0].text(end + stage.recovery, 0.97, " recovery", color=GREY, fontsize=8, transform=top, va="top")
+
+
 def over_time(stored: RunData, narrow: bool = False) -> Figure:
     """Draw a run's waits, errors and load, and its server's metrics, on one time axis."""
     if (windows := stored.windows) is None:
@@ -167,6 +184,7 @@ def over_time(stored: RunData, narrow: bool = False) -> Figure:
             panel.legend(
                 frameon=False, fontsize=8, borderaxespad=0, borderpad=0.2, handlelength=1.4, columnspacing=1, **place
             )
+    _mark_stages(panels, stored, windows.origin)
     if windows.starts[-1] >= _CLOCK_FROM:
         panels[-1].xaxis.set_major_locator(MaxNLocator(4 if narrow else 8, steps=[1, 1.2, 1.8, 3, 3.6, 6, 7.2, 9]))
         panels[-1].xaxis.set_major_formatter(FuncFormatter(lambda value, _: clock(value)))
