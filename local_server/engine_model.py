@@ -8,7 +8,7 @@ from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 from msgspec import Meta
@@ -26,13 +26,24 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
 
     step_ms: Annotated[float, Meta(gt=0, le=10**8)]
     ms_per_sequence: _Milliseconds = 0.0
+    ms_per_sequence_up_to: dict[_Count, _Milliseconds] = {}  # brackets, for a step that is not linear in its batch
     ms_per_context_token: _Milliseconds = 0.0
     ms_per_prefill_token: _Milliseconds = 0.0
+    ms_per_prefill_pair: _Milliseconds = 0.0  # of a prompt token and one before it, which attention compares
+    ms_per_prompt: _Milliseconds = 0.0
+    delay_ms: _Milliseconds = 0.0  # before a request reaches the engine, so it holds up no other
+    delay_ms_per_token: _Milliseconds = 0.0  # of its prompt
     prefill_chunk: _Count = 2048  # the tokens of one step, those of decoding included
+    prefill_first: bool = False  # a step that reads prompts decodes nothing
+    plans_ahead: bool = False  # a step is planned while the one before it runs, so a new request misses it
     max_sequences: _Count = 256
     kv_tokens: _Count | None = None  # None is no limit
+    reserves_output: bool = False  # a sequence is admitted only if its whole reply fits, so none is preempted
+    max_model_len: _Count | None = None
     prefix_cache: bool = False
+    cached_template_tokens: Annotated[int, Meta(ge=0)] = 0  # open every prompt, and so are never read again
     tokens_per_chunk: _Count = 1  # of a stream, after its first token
+    measured: dict[str, Any] | None = None  # how `evalkit profile` came by these; the engine does not read it
 
     @classmethod
     def read(cls, path: Path) -> "Profile":
@@ -51,17 +62,34 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
         except (OSError, ValueError, RecursionError, YAMLError) as error:
             raise StartError(
                 f"Cannot read the profile {path}: {error}. Give a JSON, TOML or YAML file in UTF-8, with step_ms and "
-                f"any of {', '.join(cls.__struct_fields__[1:])}."
+                f"any of {', '.join(cls.__struct_fields__[1:-1])}."
             ) from None
+
+    @property
+    def longest_request(self) -> int | None:
+        """The most tokens that a prompt and its reply may have together."""
+        return min(filter(None, [self.max_model_len, self.kv_tokens]), default=None)
 
     def step_seconds(self, sequences: int, context_tokens: int, prefill_tokens: int) -> float:
         """Return the length of a step that runs these sequences, holds this context and reads these prompt tokens."""
-        return (
-            self.step_ms
-            + self.ms_per_sequence * sequences
-            + self.ms_per_context_token * context_tokens
-            + self.ms_per_prefill_token * prefill_tokens
-        ) / 1e3
+        ms = self.step_ms + self.ms_per_context_token * context_tokens + self.ms_per_prefill_token * prefill_tokens
+        priced = 0
+        for most, ms_each in sorted(self.ms_per_sequence_up_to.items()) if self.ms_per_sequence_up_to else ():
+            ms, priced = ms + ms_each * (min(most, sequences) - priced), min(most, sequences)
+        return (ms + self.ms_per_sequence * (sequences - priced)) / 1e3
+
+    def delay_seconds(self, prompt_tokens: int) -> float:
+        """Return how long a request takes to reach the engine."""
+        return (self.delay_ms + self.delay_ms_per_token * prompt_tokens) / 1e3
+
+    def slower(self, factor: float) -> "Profile":
+        """Return it with every time multiplied by a factor."""
+        times = {name: factor * getattr(self, name) for name in _TIMES}
+        brackets = {most: factor * ms for most, ms in self.ms_per_sequence_up_to.items()}
+        return msgspec.structs.replace(self, **times, ms_per_sequence_up_to=brackets)
+
+
+_TIMES = [field.name for field in msgspec.structs.fields(Profile) if "ms" in field.name and "up_to" not in field.name]
 
 
 @dataclass(eq=False)
@@ -89,6 +117,7 @@ class Step(NamedTuple):
     finished: list[Sequence]
     preempted: list[Sequence]  # before this step, so it gave them no token
     admitted: list[Sequence]
+    decodes: bool = True  # if not, only those that it started got a token
 
 
 class Scheduler:
@@ -101,6 +130,8 @@ class Scheduler:
         self.held_tokens = self.preemptions = self.steps = 0
         self.cache = SimulatedPrefixCache((profile.kv_tokens or USUAL_CACHE_TOKENS) if profile.prefix_cache else 0)
         self._prefilling: deque[Sequence] = deque()
+        self._too_late: dict[Sequence, None] = {}  # for the next step, which was planned before they came
+        self._reserved_tokens = 0
         self._finishing: defaultdict[int, list[Sequence]] = defaultdict(list)  # by their last step
 
     @property
@@ -111,6 +142,8 @@ class Scheduler:
         """Queue a sequence. Its prompt and output together must fit in the KV cache."""
         if not self._fits(sequence.prompt_tokens + sequence.output_tokens):
             raise ValueError("The sequence is longer than the KV cache.")
+        if self.profile.plans_ahead and self.running:
+            self._too_late[sequence] = None
         self.waiting.append(sequence)
 
     def cancel(self, sequence: Sequence) -> None:
@@ -120,19 +153,48 @@ class Scheduler:
             self.waiting.remove(sequence)
 
     def step(self) -> Step:
-        preempted = self._make_room()
-        decoding = len(self.running) - len(self._prefilling)
+        profile = self.profile
+        decodes = not (profile.prefill_first and self._has_a_prompt_to_read())
+        preempted = self._make_room() if decodes else []
+        decoding = len(self.running) - len(self._prefilling) if decodes else 0
+        self.steps -= not decodes  # they count tokens, so such a step shares the number of the one before
         self.held_tokens += decoding
         before = len(self.running)
-        started, prefill_tokens = self._prefill(self.profile.prefill_chunk - decoding, may_admit=not preempted)
+        started, prefill_tokens, pairs = self._prefill(profile.prefill_chunk - decoding, may_admit=not preempted)
         admitted = list(islice(reversed(self.running), len(self.running) - before))
-        seconds = self.profile.step_seconds(len(self.running), self.held_tokens, prefill_tokens)
+        batch = (len(self.running), self.held_tokens) if decodes else (len(started) + len(self._prefilling), 0)
+        seconds = profile.step_seconds(*batch, prefill_tokens)
+        seconds += (profile.ms_per_prompt * len(admitted) + profile.ms_per_prefill_pair * pairs) / 1e3
+        self._too_late.clear()
         self.steps += 1
         finished = list(self._finishing.get(self.steps - 1, ()))
         for sequence in finished:
             self._release(sequence)
         self._finishing.pop(self.steps - 1, None)
-        return Step(seconds, started, finished, preempted, admitted)
+        return Step(seconds, started, finished, preempted, admitted, decodes)
+
+    def coast(self, seconds: float) -> list[float]:
+        """Run the steps that fit in this time and only give each sequence a token. Return when each one ends.
+
+        It does what `step` would, at a small part of the cost.
+        """
+        if self.steps in self._finishing or self._too_late or self._has_a_prompt_to_read():
+            return []
+        profile, batch, ends = self.profile, len(self.running), list[float]()
+        most = min(self._finishing, default=self.steps) - self.steps
+        if profile.kv_tokens and batch:
+            most = min(most, (profile.kv_tokens - self.held_tokens) // batch)
+        end, length = 0.0, profile.step_seconds(batch, self.held_tokens, 0)
+        growth = profile.ms_per_context_token * batch / 1e3
+        for _ in range(most):
+            if (end := end + (length := length + growth)) >= seconds:
+                break
+            ends.append(end)
+        self.steps, self.held_tokens = self.steps + len(ends), self.held_tokens + len(ends) * batch
+        return ends
+
+    def _has_a_prompt_to_read(self) -> bool:
+        return bool(self._prefilling) or self._can_admit()
 
     def _fits(self, tokens: int) -> bool:
         return self.profile.kv_tokens is None or tokens <= self.profile.kv_tokens
@@ -147,12 +209,13 @@ class Scheduler:
         self.preemptions += len(preempted)
         return preempted
 
-    def _prefill(self, budget: int, may_admit: bool) -> tuple[list[Sequence], int]:
-        """Spend the budget on prompts. Return the sequences whose prompts ended, and the tokens that were read."""
-        started, spent = [], 0
+    def _prefill(self, budget: int, may_admit: bool) -> tuple[list[Sequence], int, float]:
+        """Spend the budget on prompts. Return the sequences whose prompts ended, and the tokens and pairs read."""
+        started, spent, pairs = [], 0, 0.0
         while spent < budget and (self._prefilling or (may_admit and self._admit())):
             sequence = self._prefilling[0]
             chunk = min(sequence.unread, budget - spent)
+            pairs += chunk * (sequence.prompt_tokens + sequence.made - sequence.unread + chunk / 2)
             sequence.unread -= chunk
             spent += chunk
             if not sequence.unread:
@@ -160,19 +223,27 @@ class Scheduler:
                 sequence.first_step = self.steps
                 self._finishing[sequence.last_step].append(sequence)
                 self._remember(sequence)
-        return started, spent
+        return started, spent, pairs
+
+    def _can_admit(self) -> bool:
+        if not self.waiting or len(self.running) >= self.profile.max_sequences:
+            return False
+        if (sequence := self.waiting[0]) in self._too_late and self.running:
+            return False
+        if self.profile.reserves_output:
+            return self._fits(self._reserved_tokens + sequence.prompt_tokens + sequence.output_tokens)
+        return self._fits(self.held_tokens + sequence.prompt_tokens + sequence.made)
 
     def _admit(self) -> bool:
-        if not self.waiting or len(self.running) >= self.profile.max_sequences:
+        if not self._can_admit():
             return False
         sequence = self.waiting[0]
         tokens = sequence.prompt_tokens + sequence.made
-        if not self._fits(self.held_tokens + tokens):
-            return False
+        self._reserved_tokens += sequence.prompt_tokens + sequence.output_tokens
         cached = self.cache.cached_tokens(sequence.keys, tokens)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = cached
-        sequence.unread = tokens - cached
+        sequence.unread = max(1, tokens - max(cached, self.profile.cached_template_tokens))
         self.held_tokens += tokens
         self.running[self.waiting.popleft()] = None
         self._prefilling.append(sequence)
@@ -180,6 +251,7 @@ class Scheduler:
 
     def _release(self, sequence: Sequence) -> None:
         del self.running[sequence]
+        self._reserved_tokens -= sequence.prompt_tokens + sequence.output_tokens
         if sequence.unread:
             self._prefilling.remove(sequence)
             self.held_tokens -= sequence.prompt_tokens + sequence.made

@@ -27,7 +27,7 @@ class BlockKeys:
             digest = hashlib.sha256(self._chain[-1])
             digest.update(array("q", self._ids[start : start + BLOCK_SIZE]))
             # All images have the same token ids, so their pixels must tell them apart.
-            for position in range(start, start + BLOCK_SIZE):
+            for position in range(start, start + BLOCK_SIZE) if self._images else ():
                 digest.update(self._images.get(position, b""))
             self._chain.append(digest.digest())
         return self._chain[block + 1]

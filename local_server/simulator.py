@@ -191,7 +191,7 @@ class BatchingSimulator(SimulatedModel):
     """A simulated backend whose tokens come as the engine model's steps end."""
 
     def __init__(self, profile: Profile, max_queue: int, context: int, failure_rate: float = 0.0) -> None:
-        context = min(context, profile.kv_tokens or context)
+        context = min(context, profile.longest_request or context)
         super().__init__(profile.max_sequences, max_queue, context, failure_rate, profile.tokens_per_chunk)
         self._scheduler = Scheduler(profile)
         self._cache = self._scheduler.cache
@@ -204,6 +204,14 @@ class BatchingSimulator(SimulatedModel):
         return Load(len(scheduler.running), len(scheduler.waiting), usage, preemptions=scheduler.preemptions)
 
     def _start(self, request: SimulatedRequest) -> None:
+        if delay := self._scheduler.profile.delay_seconds(request.sequence.prompt_tokens):
+            asyncio.get_running_loop().call_later(delay, self._queue, request)
+        else:
+            self._queue(request)
+
+    def _queue(self, request: SimulatedRequest) -> None:
+        if request.sequence not in self._requests:  # it was cancelled on its way
+            return
         self._scheduler.add(request.sequence)
         if not self._is_stepping:
             self._begin_step(monotonic())
@@ -227,7 +235,7 @@ class BatchingSimulator(SimulatedModel):
     def _end_step(self, step: Step, due: float) -> None:
         for sequence in step.preempted:
             self._decoding.pop(sequence, None)
-        self._decoding |= dict.fromkeys(sequence for sequence in step.started if sequence in self._requests)
-        for sequence in list(self._decoding):
+        self._decoding |= (started := dict.fromkeys(one for one in step.started if one in self._requests))
+        for sequence in list(self._decoding if step.decodes else started):
             self._emit_token(self._requests[sequence])
         self._begin_step(due)

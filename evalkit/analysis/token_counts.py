@@ -31,6 +31,11 @@ class Tokens(NamedTuple):
     in_text: int | None = None  # what the text holds, where it had to be counted
 
 
+def pieces(text: str) -> list[str]:
+    """Return a text cut about as a tokenizer would cut it."""
+    return _PIECE.findall(text)
+
+
 def estimate(text: str) -> int:
     """Return about how many tokens a text has, for when there is no tokenizer."""
     return sum(1 for _ in _PIECE.finditer(text))

@@ -11,6 +11,8 @@ TOPICS = {
     "Measure speed and capacity": {
         "perf": "Load-test a server, or find the highest load within an SLO",
         "explain": "Say why a stored run's slow requests were slow",
+        "profile": "Fit a model of the engine to a server, for predict",
+        "predict": "Predict a load test from a profile, with no server",
         "tune": "Find the server settings with the most goodput per GPU",
     },
     "Test correctness": {

@@ -8,12 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from ..plugin import Api, Markers, Request, Target, Turn
 from .conversation import NextTurn, Overrides, PlannedTurns, Script, request_for
 from .messages import Job, Started
-from .pool import Link
 from .record import Record
 from .schedule import Arrival, Pause, Schedule, part_of
 from .threads import give_way
@@ -62,11 +61,20 @@ class Pending:
     sub_agents: dict[int, "Pending"] = field(default_factory=dict)  # those with a request in flight
 
 
+class Taker(Protocol):
+    """A worker, as the feeder sees it."""
+
+    def send(self, *jobs: Job) -> None: ...
+
+
 class Feeder:
-    """Turns a schedule and a supply of prompts into jobs, and remembers each job until its last record."""
+    """Turns a schedule and a supply of prompts into jobs, and remembers each job until its last record.
+
+    It builds them in a thread once it is told to `start`. In simulated time, call `fill` instead.
+    """
 
     def __init__(
-        self, schedule: Schedule, prompts: Iterator[Prompt], api: Api, targets: Sequence[Target], links: Sequence[Link]
+        self, schedule: Schedule, prompts: Iterator[Prompt], api: Api, targets: Sequence[Target], links: Sequence[Taker]
     ) -> None:
         self.pending: dict[int, Pending] = {}
         self.error: Exception | None = None
@@ -89,7 +97,23 @@ class Feeder:
         self._change = threading.Condition()
         self._began = perf_counter()
         self._thread = threading.Thread(target=self._run, name="evalkit-feeder", daemon=True)
+        self._arrivals = iter(schedule)
+
+    def start(self) -> None:
         self._thread.start()
+
+    def fill(self, ahead: int) -> float | None:
+        """Build jobs until this many wait. If the schedule pauses first, return when to call again."""
+        until = None
+        while until is None and self._waiting < ahead and not (self._ended or self._has_enough()):
+            if (arrival := next(self._arrivals, None)) is None:
+                self._ended = True
+            elif isinstance(arrival, Pause):
+                until = arrival.until
+            else:
+                self._hand_over(arrival)
+        self._flush()
+        return until
 
     @property
     def primed(self) -> bool:
@@ -177,7 +201,7 @@ class Feeder:
     def _run(self) -> None:
         give_way()
         try:
-            for arrival in self._schedule:
+            for arrival in self._arrivals:
                 if isinstance(arrival, Pause):
                     self._wait_until(arrival.until)
                     continue
@@ -206,10 +230,10 @@ class Feeder:
             self._change.wait_for(lambda: self._stopped, (self._origin or 0.0) + seconds - perf_counter())
 
     def _flush(self) -> None:
-        for link, jobs in zip(self._links, self._built, strict=True):
+        built, self._built = self._built, [[] for _ in self._links]
+        for link, jobs in zip(self._links, built, strict=True):
             if jobs:
                 link.send(*jobs)
-                jobs.clear()
         self._flush_at = perf_counter() + _FLUSH_SECONDS
 
     def _next_prompt(self, warmup: bool) -> Prompt:

@@ -8,7 +8,7 @@ from itertools import islice, pairwise
 from operator import sub
 from time import perf_counter, process_time
 
-from ..plugin import Api
+from ..plugin import Api, Request
 from .conversation import Dialogue
 from .exchange import Exchange
 from .messages import Begin, Expired, Job, Pulse, Report, Stall, Started, Stopped
@@ -23,7 +23,6 @@ _EVERY = 0.25
 _ROUND = 1.0  # seconds in which every request is visited, a few at a time, so that sending is not delayed
 _MAX_GAPS = 500  # in one pulse
 
-_HEARTBEAT, _SLOW_HEARTBEAT = 0.01, 0.05
 _NOTABLE_STALL = 0.004
 _SENDS_PER_SLICE = 16  # between slices the sockets are read, before newer packets overwrite the timestamps
 _AFTER_REFUSAL = 0.1  # a slot waits this long after a failed connect, or it would use up the run's requests at once
@@ -149,7 +148,12 @@ class Pulses:
 
 
 class Pacer:
-    """Sends each job when it is due and a slot is free, and reports what becomes of it."""
+    """Sends each job when it is due and a slot is free, and reports what becomes of it.
+
+    To run in simulated time, a subclass brings its own loop, `_clock` and `_make_exchange`.
+    """
+
+    _heartbeat, _slow_heartbeat = 0.01, 0.05
 
     def __init__(
         self,
@@ -158,10 +162,11 @@ class Pacer:
         transports: Sequence[Transport],
         reader: Reader | None,
         tell: Callable[[Report], None],
+        loop: asyncio.AbstractEventLoop | None = None,
     ) -> None:
         self._plan, self._api, self._transports, self._tell = plan, api, transports, tell
         self._reader_stalls = reader.stalls if reader else lambda: None
-        self._loop = asyncio.get_running_loop()
+        self._loop = loop or asyncio.get_running_loop()
         self._jobs: deque[Job] = deque()
         self._in_flight: dict[Exchange, Dialogue] = {}
         self._free: deque[float] = deque()  # the time at which each free slot became free
@@ -204,17 +209,20 @@ class Pacer:
         elapsed = self._now()
         return Stopped((process_time() - self._cpu) / elapsed if was_running and elapsed > 0.5 else None)
 
+    def _clock(self) -> float:
+        return perf_counter()
+
     def _now(self) -> float:
-        return perf_counter() - self._origin
+        return self._clock() - self._origin
 
     def _beat(self, expected: float) -> None:
         if not self._running:
             return
-        now = perf_counter()
+        now = self._clock()
         stalls = self._reader_stalls()
         # With no reader's thread, this loop reads the sockets itself, so its timer's lateness measures the stall.
         self._report_stalls([(expected, now - expected)] if stalls is None else stalls)
-        pause = _HEARTBEAT if stalls is None or self._unopened else _SLOW_HEARTBEAT
+        pause = self._heartbeat if stalls is None or self._unopened else self._slow_heartbeat
         self._loop.call_later(pause, self._beat, now + pause)
         if self._unopened:
             self._open_slots(max(0.0, now - self._origin))
@@ -298,7 +306,7 @@ class Pacer:
         record = Record(
             job.id, warmup, due, ended=due, slot_wait=slot_wait, turn=turn, attempt=attempt, agent=dialogue.agent
         )
-        exchange = Exchange(self._api, self._plan.network, dialogue.request, record, self._origin, self._finished)
+        exchange = self._make_exchange(dialogue.request, record)
         self._in_flight[exchange] = dialogue
         if self._stagger:
             self._stagger.sent(exchange)
@@ -309,6 +317,9 @@ class Pacer:
             exchange.start_overtime(self._overtime_seconds)
         if dialogue.abandon_after is not None:
             exchange.abandon_in(dialogue.abandon_after)
+
+    def _make_exchange(self, request: Request, record: Record) -> Exchange:
+        return Exchange(self._api, self._plan.network, request, record, self._origin, self._finished)
 
     def _send_next(self, dialogue: Dialogue, due: float) -> None:
         if not self._running or self._expired or due >= self._deadline:

@@ -80,6 +80,7 @@ class Executor(AbstractContextManager["Executor"]):
         replicas = [target.api_target(replica) for replica in range(len(target.network.urls))]
         self.schedule = step.schedule()
         self.feeder = Feeder(self.schedule, workload.prompts(run_index), target.api, replicas, links)
+        self.feeder.start()
         self._waiting_for = set(links)
         self._busy: dict[pool.Link, float | None] = {}
         self._origin = self._unix_origin = 0.0

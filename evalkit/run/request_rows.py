@@ -140,6 +140,20 @@ def _audio_seconds(media: list[Part], record: Record) -> float | None:
     return sum(lengths) if lengths and all(lengths) else record.audio_seconds
 
 
+def add_place(row: RequestRow, sent: Pending, record: Record, origin: float = 0.0, first_seq: int = 0) -> None:
+    """Add to a row where its request stands in the run, and in time."""
+    assert sent.seq is not None
+    row.seq, row.conversation = first_seq + sent.seq, first_seq + record.job
+    row.warmup, row.turn, row.attempt = record.warmup, record.turn, record.attempt
+    row.turns, row.think_time = max(len(sent.prompt.turns), record.turn + 1), record.think_time
+    row.worker, row.replica, row.resent = sent.worker, sent.replica, record.resent
+    row.due_time, row.end_time = origin + record.due, origin + record.ended
+    if record.written is not None:
+        row.start_time, row.send_delay = origin + record.written, max(0.0, record.written - record.due)
+    row.slot_wait, row.connect_time, row.client_lag = record.slot_wait, record.connect_time, record.lag
+    row.linger, row.ends_conversation = record.linger, record.completes
+
+
 @dataclass
 class RowMaker:
     """Makes the rows of one run, or of one of its traffic classes."""
@@ -162,25 +176,13 @@ class RowMaker:
         """Return one request's row. `origin` is the run's zero in Unix seconds."""
         self._redactor = self._redactor_for(sent.turn.whole, record)
         row = measure(record, sent.request, self._count)
-        self._add_place(row, sent, record, origin)
+        add_place(row, sent, record, origin, self.first_seq)
+        row.sitting = self.segment
         self._add_request(row, sent, record)
         self._add_reply(row, sent, record)
         if self.replays and row.status == "ok":
             row.replayed = self.replays.is_replay(row) or record.from_cache
         return row
-
-    def _add_place(self, row: RequestRow, sent: Pending, record: Record, origin: float) -> None:
-        """Add where the request stands in the run, and in time."""
-        assert sent.seq is not None
-        row.seq, row.conversation = self.first_seq + sent.seq, self.first_seq + record.job
-        row.warmup, row.turn, row.attempt, row.sitting = record.warmup, record.turn, record.attempt, self.segment
-        row.turns, row.think_time = max(len(sent.prompt.turns), record.turn + 1), record.think_time
-        row.worker, row.replica, row.resent = sent.worker, sent.replica, record.resent
-        row.due_time, row.end_time = origin + record.due, origin + record.ended
-        if record.written is not None:
-            row.start_time, row.send_delay = origin + record.written, max(0.0, record.written - record.due)
-        row.slot_wait, row.connect_time, row.client_lag = record.slot_wait, record.connect_time, record.lag
-        row.linger, row.ends_conversation = record.linger, record.completes
 
     def _add_request(self, row: RequestRow, sent: Pending, record: Record) -> None:
         new, turn, request = sent.turn.new, sent.turn.whole, sent.request

@@ -3,37 +3,37 @@
 Only the sockets are left out, so an hour of load takes a second or two.
 """
 
-import heapq
-from array import array
 from dataclasses import dataclass, replace
 from itertools import count
-from operator import attrgetter
 from random import Random
 from types import SimpleNamespace
-from unittest import mock
 
 import msgspec
 import numpy as np
 
-from evalkit.analysis.rows import COLUMNS, Rows
 from evalkit.analysis.run_data import RunData
 from evalkit.analysis.summary import summarize
+from evalkit.commands.profile.measure import fitted_profile
+from evalkit.commands.profile.plan import Budget, Profiler
+from evalkit.commands.profile.prompts import ShapedWorkload
 from evalkit.config.settings import PerfSettings
-from evalkit.load import pacer
-from evalkit.load.messages import Begin, Expired, Job, Started
-from evalkit.load.record import Choice, Record
-from evalkit.load.schedule import Pause
+from evalkit.load.conversation import PlannedTurns
+from evalkit.load.feeder import Prompt
+from evalkit.load.messages import Network
+from evalkit.plugin import Target, Turn
+from evalkit.prediction.execution import SimulatedRun, as_rows
 from evalkit.run.loads import listed_loads
 from evalkit.run.planners import choose_planner
 from evalkit.run.planners.base import CutShort
-from evalkit.store.rows import RequestRow, RunRow
+from evalkit.store.rows import RunRow
+from evalkit.workload.base import Workload
+from evalkit.workload.token_counter import TokenCounter
+from evalkit_plugins.apis.openai import OpenAI
 from evalkit_server.engine_model import Profile, Scheduler, Sequence
 from tests.support.simulated import pattern
 
 SLO = ["ttft<=1s", "tpot<=80ms"]
-_NETWORK = 0.0005  # seconds, so that a slot's next request misses the step that begins as its last one ends
-_AHEAD = 64  # jobs that wait at the pacer
-_VALUES = attrgetter(*COLUMNS)
+USUAL_BUDGET = Budget(300, 5_000_000, 1280)
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,7 @@ class Server:
         return replace(self, profile=msgspec.structs.replace(self.profile, **costs))
 
     def slower(self, factor):
-        costs = ("step_ms", "ms_per_sequence", "ms_per_context_token", "ms_per_prefill_token")
-        return self.changed(**{name: factor * getattr(self.profile, name) for name in costs})
+        return replace(self, profile=self.profile.slower(factor))
 
     def sequence(self, random):
         return Sequence(random.randint(*self.inputs), random.randint(*self.outputs))
@@ -102,157 +101,23 @@ def attainment(server, rate, requests=25_000, seed=0):
     return float(((truth.ttft <= 1) & (truth.tpot <= 0.08)).mean())
 
 
-class _Exchange:
-    def __init__(self, world, record, finished):
-        self.world, self.record, self.finished, self.headers = world, record, finished, {}
-        self.steps = []  # [first, end) of each stretch in which it got tokens; the last may be open
+class _Lengths(Workload):
+    """A server's workload, as prompts that have only a length."""
 
-    def start(self, _):
-        self.record.written = self.world.now
-        self.world.call_later(_NETWORK, self.world.submit, self)
+    counter = TokenCounter(None, chat=True)
 
-    def start_overtime(self, _):
-        pass
+    def __init__(self, server, random, facts):
+        self.server, self.random, self.facts = server, random, facts
 
-    def output_times(self):
-        ends = self.world.step_ends
-        tokens = np.concatenate([[], *(ends[first:end] for first, end in self.steps)])
-        size, is_whole = self.world.server.profile.tokens_per_chunk, self.record.choices
-        last = tokens[-1:] if is_whole and (len(tokens) - 1) % size else []
-        return np.append(tokens[::size], last) - self.record.written
+    def prompts(self, run_index):
+        while sequence := self.server.sequence(self.random):
+            yield Prompt(PlannedTurns([Turn("", sequence.output_tokens, sequence.prompt_tokens)]))
 
 
-class _Run:
-    """One step: the pacer's event loop, the server, and the executor's part."""
-
-    def __init__(self, step, server, lengths, speed):
-        self.now, self.server, self.rows, self.step_ends = 0.0, server, [], array("d")
-        self.stop_reason, self.schedule = None, step.schedule()
-        self._lengths, self._speed, self._scheduler = lengths, speed, Scheduler(server.profile)
-        self._timers, self._order, self._exchanges, self._sequences = [], count(), {}, {}
-        self._arrivals, self._jobs, self._waiting, self._open = iter(self.schedule), count(), 0, 0
-        self._is_stepping = self._is_paused = self._is_fed = self._is_expired = False
-        self._rules, load = [make(self) for make in step.stop_rules], step.load
-        ramp_up = 0.0 if load.rate else load.ramp_up
-        plan = Begin(None, {}, None, 0, load.concurrency, load.duration, ramp_up, load.staggered, load.cooldown, 0)
-        own = {"perf_counter": lambda: self.now, "asyncio": SimpleNamespace(get_running_loop=lambda: self)}
-        own["Exchange"] = lambda api, network, request, record, origin, finished: _Exchange(self, record, finished)
-        with mock.patch.multiple(pacer, _SLOW_HEARTBEAT=0.5, **own):
-            self._pacer = pacer.Pacer(plan, None, [None], SimpleNamespace(stalls=tuple), self._report)
-            self._feed()
-            self._pacer.go(0.0)
-            while not (self._is_expired or (self._is_fed and not self._open)):
-                self.now, _, timer = heapq.heappop(self._timers)
-                timer.call(*timer.arguments)
-
-    @property
-    def planned_requests(self):
-        return self.schedule.load.number
-
-    def call_later(self, delay, function, *arguments):
-        heapq.heappush(self._timers, (self.now + delay, next(self._order), timer := _Timer(function, arguments)))
-        return timer
-
-    def call_soon(self, function):
-        return self.call_later(0, function)
-
-    def _feed(self, resumed=False):
-        self._is_paused &= not resumed
-        while not (self._is_paused or self._is_fed or self._waiting >= _AHEAD):
-            if (arrival := next(self._arrivals, None)) is None:
-                self._is_fed = True
-            elif isinstance(arrival, Pause):
-                self._is_paused = True
-                self.call_later(max(0.0, arrival.until - self.now), self._feed, True)
-            else:
-                self._waiting, self._open = self._waiting + 1, self._open + 1
-                self._sequences[job := next(self._jobs)] = self.server.sequence(self._lengths)
-                self._pacer.add(Job(job, None, 0, arrival.warmup, arrival.due, deadline=arrival.deadline))
-
-    def _report(self, report):
-        filling = self.schedule.filling
-        if isinstance(report, Started):
-            self._waiting -= 1
-            self.call_soon(self._feed)
-            if filling:
-                filling.started(report)
-        elif isinstance(report, Record):
-            self._open -= 1
-            if filling:
-                filling.ended(report)
-            self.rows.append(row := self._row(report))
-            if not self.stop_reason and (reason := next(filter(None, (own.observe(row) for own in self._rules)), None)):
-                self.stop_reason = reason.text
-                self._pacer.drain()
-        self._is_expired |= isinstance(report, Expired)
-
-    def _row(self, record):
-        times, sequence = np.frombuffer(record.choices[0].times), self._sequences.pop(record.job)
-        gaps, tokens = np.diff(times), sequence.output_tokens
-        return RequestRow(
-            seq=record.job,
-            status="ok",
-            warmup=record.warmup,
-            due_time=record.due,
-            start_time=record.written,
-            end_time=record.ended,
-            send_delay=record.written - record.due,
-            slot_wait=record.slot_wait,
-            connect_time=0.0,
-            ttft=times[0],
-            latency=times[-1],
-            tpot=gaps.sum() / (tokens - 1) if len(gaps) else None,
-            max_itl=gaps.max() if len(gaps) else None,
-            inter_token_latencies=gaps.astype("<f4").tobytes(),
-            output_events=len(times),
-            output_characters=4 * tokens,
-            prompt_tokens=sequence.prompt_tokens,
-            completion_tokens=tokens,
-            token_source="usage",
-            prompt_token_source="usage",
-            finish_reason="length",
-            buffered=False,
-        )
-
-    def submit(self, exchange):
-        self._exchanges[sequence := self._sequences[exchange.record.job]] = exchange
-        self._scheduler.add(sequence)
-        if not self._is_stepping:
-            self._begin_step()
-
-    def _begin_step(self):
-        self._is_stepping = not self._scheduler.is_idle
-        if self._is_stepping:
-            step = self._scheduler.step()
-            self.call_later(step.seconds * self._speed(self.now), self._end_step, step)
-
-    def _end_step(self, step):
-        index = len(self.step_ends)
-        self.step_ends.append(self.now)
-        for sequence in step.preempted:
-            if (steps := self._exchanges[sequence].steps) and steps[-1][1] is None:
-                steps[-1][1] = index
-        for sequence in step.started:
-            self._exchanges[sequence].steps.append([index, None])
-        for sequence in step.finished:
-            exchange = self._exchanges.pop(sequence)
-            record, exchange.steps[-1][1] = exchange.record, index + 1
-            record.choices = [Choice(b"", None, None, "length", "", 0, "", [], [], {}, [], None, False)]
-            record.choices[0].times = exchange.output_times().tobytes()
-            record.ended = exchange.freed = self.now
-            record.streamed, record.usage = True, {"completion": sequence.output_tokens}
-            exchange.finished(exchange)
-        self._begin_step()
-
-
-class _Timer:
-    __slots__ = ("arguments", "call")
-
-    def __init__(self, call, arguments):
-        self.call, self.arguments = call, arguments
-
-    def cancel(self):
-        self.call, self.arguments = tuple, ()
+def target(replicas=1, context_length=None):
+    """A target that no request reaches."""
+    network, asked = Network(("http://server",) * replicas, "direct"), Target("/v1", "model")
+    return SimpleNamespace(network=network, api=OpenAI(), api_target=lambda _=0: asked, context_length=context_length)
 
 
 class Bench:
@@ -271,6 +136,14 @@ class Bench:
         planner = choose_planner(settings, self.steps(settings), lambda _: None)
         return self.follow(planner, lambda _: server, {"slo": settings.slo_texts})
 
+    def profile(self, engine, budget=USUAL_BUDGET):
+        """Returns the profile that `evalkit profile` makes of an engine."""
+        step = replace(pattern(), target=target(context_length=engine.longest_request))
+        step.workload.counter = _Lengths.counter
+        profiler = Profiler(step, budget, lambda run: self.data[run.id].rows, lambda _: None)
+        runs, _ = self.follow(profiler.plan(), lambda _: Server(engine, (), ()), {})
+        return fitted_profile(profiler, step, [stored.run for stored in runs])
+
     def follow(self, planner, server_of, config):
         command, ids = next(self._commands), {}
         try:
@@ -287,12 +160,15 @@ class Bench:
     def _execute(self, step, server, command, config):
         run_id, began = step.continues.id if step.continues else len(self.data) + 1, self.now
         lengths = self._lengths.setdefault(run_id, Random(f"{self.seed} lengths"))  # every run draws the same
-        done = _Run(step, server, lengths, lambda at: self._speed(began + at))
-        self.now += done.now + 0.2
+        if not isinstance(step.workload, ShapedWorkload):
+            step = replace(step, target=target(), workload=_Lengths(server, lengths, step.workload.facts))
+        done = SimulatedRun(step, server.profile, run_id, lambda at: self._speed(began + at))
+        self.now += done.clock.now + 0.2
         rows = self._rows.setdefault(run_id, [])
         sitting, first_seq = (rows[-1].sitting + 1, len(rows)) if rows else (0, 0)
-        for seq, row in enumerate(sorted(done.rows, key=attrgetter("seq")), first_seq):
+        for seq, row in enumerate(done.rows, first_seq):
             row.seq, row.sitting = seq, sitting
+            row.queue_time = row.cached_tokens = None  # few servers tell these
             row.due_time, row.start_time, row.end_time = (
                 began + at for at in (row.due_time, row.start_time, row.end_time)
             )
@@ -302,6 +178,6 @@ class Bench:
         run = RunRow(
             kind="perf", status="complete", clock="kernel", url="http://server", config=config, **place, **load
         )
-        table = Rows.of(len(rows), [list(map(_VALUES, rows))])
+        table = as_rows(rows)
         self.data[run_id] = RunData(summarize(run, table), table, config)
         return self.data[run_id].run

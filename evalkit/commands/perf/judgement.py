@@ -82,7 +82,8 @@ def _slo_reasons(run: Run) -> Iterator[Reason]:
     for traffic_class, slo in results.items():
         decision = "inconclusive" if is_blocked_as_a_whole else slo.outcome
         verb = {"pass": "meets", "fail": "does not meet", "inconclusive": "is not shown to meet"}[decision]
-        why = f"in {traffic_class}, {slo_verdict.reasons(slo)}" if traffic_class else slo_verdict.reasons_of(run)
+        why = f"in {traffic_class}, {slo_verdict.reasons(slo, is_staged=bool(run.stages))}"
+        why = why if traffic_class else slo_verdict.reasons_of(run)
         where = ", ".join(filter(None, [run.dataset if run.accuracy else None, load_name(run), traffic_class]))
         text = f"Run {run.id} {verb} its SLO at {load_name(run)}: {why}."
         yield Reason("slo", decision, text, where, [run.id], slo.attainment, slo.required)

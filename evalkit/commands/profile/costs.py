@@ -1,0 +1,102 @@
+"""Fits an engine's costs to the work that a server was seen to do."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from evalkit_server.engine_model import Profile
+
+from ...analysis.explanation.costs import fit
+from ...analysis.values import Floats
+from .work import Work
+
+# Each cost, with the amount of work that it is the price of.
+_ALWAYS = {"step_ms": "steps", "ms_per_context_token": "context_tokens", "ms_per_prefill_token": "prefill_tokens"}
+_OPTIONAL = {
+    "ms_per_prefill_pair": "prefill_pairs",
+    "ms_per_prompt": "prompts",
+    "delay_ms": "delayed",
+    "delay_ms_per_token": "delayed_tokens",
+}
+_AMOUNTS = _ALWAYS | _OPTIONAL
+_BRACKETS = tuple(2**power for power in range(1, 10))
+_GAIN, _LEAST_GAIN = 0.05, 0.001  # by which a term must lower the error: of the error, and of the time itself
+_LEAST_STEP_MS = 0.001
+_SEPARATE = 0.25  # the part of a term's amounts that must not follow from those of the others
+
+Term = str | int  # an optional cost, or the number of sequences at which their price changes
+
+
+class Observations:
+    """The work of several loads. Each load has the same weight, however many stretches it has."""
+
+    def __init__(self, loads: Sequence[Sequence[Work]]) -> None:
+        loads = [load for load in loads if load]
+        self._work = dict(zip(Work._fields, np.array([work for load in loads for work in load]).T, strict=True))
+        self._loads = np.repeat(np.arange(len(loads)), [len(load) for load in loads])
+        self._seconds = self._work["seconds"]
+        # A long stretch is more exact than a short one, but a short one may be the only one at its batch.
+        weights = np.sqrt(self._seconds)
+        self._weights = weights / np.bincount(self._loads, weights)[self._loads]
+
+    def _columns(self, terms: Sequence[Term]) -> dict[Term, Floats]:
+        work = self._work
+        columns: dict[Term, Floats] = {
+            name: work[amount] for name, amount in _AMOUNTS.items() if name in (*_ALWAYS, *terms)
+        }
+        edges: list[Any] = [0, *sorted(term for term in terms if isinstance(term, int)), np.inf]
+        for low, high in pairwise(edges):
+            within = (work["sequences"] - low * work["steps"]).clip(0, (high - low) * work["steps"])
+            columns["ms_per_sequence" if high == np.inf else high] = within
+        return columns
+
+    def _fit(self, amounts: Floats, kept: Any = slice(None)) -> Floats:
+        return fit(amounts[kept], self._seconds[kept], 0.5, (self._seconds / self._weights)[kept])
+
+    def error(self, terms: Sequence[Term]) -> float:
+        """Return the mean relative error on each load, of a fit to all the others."""
+        amounts, errors = np.column_stack(list(self._columns(terms).values())), []
+        for load in range(self._loads[-1] + 1):
+            is_out = self._loads == load
+            predicted = amounts[is_out] @ self._fit(amounts, ~is_out)
+            errors.append(np.abs(predicted / self._seconds[is_out] - 1) @ self._weights[is_out])
+        return float(np.mean(errors))
+
+    def useful_terms(self) -> list[Term]:
+        """Return the optional terms that lower the error on loads that they were not fitted to, the best first."""
+        most = float((self._work["sequences"] / self._work["steps"]).max())
+        left: list[Term] = [*_OPTIONAL, *(size for size in _BRACKETS if 2 * size <= most)]
+        terms: list[Term] = []
+        error = self.error(terms)
+        while left:
+            errors = {term: self.error([*terms, term]) for term in left}
+            best = min(errors, key=errors.__getitem__)
+            if error - errors[best] < max(_GAIN * error, _LEAST_GAIN):
+                break
+            terms, error, left = [*terms, best], errors[best], [term for term in left if term != best]
+        return terms
+
+    def fitted(self, engine: Profile, terms: Sequence[Term]) -> Profile:
+        """Return the engine with the costs that fit best."""
+        columns = self._columns(terms)
+        seconds = self._fit(np.column_stack(list(columns.values())))
+        ms = {term: float(f"{1e3 * value:.4g}") for term, value in zip(columns, seconds, strict=True)}
+        costs = dict.fromkeys(_OPTIONAL, 0.0) | {term: cost for term, cost in ms.items() if isinstance(term, str)}
+        costs["step_ms"] = max(costs["step_ms"], _LEAST_STEP_MS)
+        brackets = {term: cost for term, cost in ms.items() if isinstance(term, int)}
+        return msgspec.structs.replace(engine, **costs, ms_per_sequence_up_to=brackets)
+
+    def unseparated(self) -> list[str]:
+        """Return the costs whose amounts rise and fall with the others', so that any split would fit as well."""
+        columns = self._columns(())
+        amounts = np.column_stack(list(columns.values())) * (np.sqrt(self._weights) / self._seconds)[:, None]
+        amounts /= np.maximum(np.linalg.norm(amounts, axis=0), 1e-30)
+        names = []
+        for index, name in enumerate(columns):
+            column, others = amounts[:, index], np.delete(amounts, index, axis=1)
+            if np.linalg.norm(column - others @ np.linalg.lstsq(others, column, rcond=None)[0]) < _SEPARATE:
+                names.append(str(name))
+        return names

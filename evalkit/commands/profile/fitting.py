@@ -1,0 +1,132 @@
+"""From a profile's measured loads to its engine model: the limits, the way it schedules, and its costs."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from msgspec.structs import astuple, replace
+
+from evalkit_server.engine_model import Profile
+
+from ...analysis.values import Floats
+from ...prediction.server_profile import Extent, HeldOut
+from .costs import Observations, Term
+from .limits import Limits, Wave, extent, limits_of
+from .streams import Streams
+from .work import lone_first_token, stretches
+
+NO_LIMIT = 10**6  # sequences
+_USUAL_CHUNK = 2048
+_CHUNKS = tuple(2**power for power in range(5, 18))
+_USUAL_WITHIN = 0.05  # a counted chunk that is this near a power of two is taken for that
+_ROUGH_TERMS = ("ms_per_prefill_pair", "delay_ms")
+_CLEARLY_BETTER, _ALIKE = 0.9, 1.02  # factors on the error of a replay
+
+
+def _waits(streams: Streams) -> Floats:
+    """Return the waits that the way of scheduling decides, each kind in order of length, as logarithms."""
+    longest_gaps = [np.diff(times).max(initial=0) for times in streams.times]
+    waits = np.sort([streams.first - streams.sent, streams.ended - streams.sent, longest_gaps], axis=1)
+    logarithms: Floats = np.log(waits + 1e-3)
+    return logarithms
+
+
+@dataclass
+class Evidence:
+    """The loads that an engine model is fitted to."""
+
+    lone: list[Streams] = field(default_factory=list)  # one request at a time
+    batched: list[Streams] = field(default_factory=list)  # the waves, and then mixed loads
+    waves: list[Wave] = field(default_factory=list)
+    prefix_cache: bool = False
+    max_model_len: int | None = None
+
+    @property
+    def limits(self) -> Limits:
+        return limits_of(self.waves)
+
+    @property
+    def covered(self) -> Extent:
+        extents = [astuple(extent(streams)) for streams in (*self.lone, *self.batched)]
+        sequences, tokens, longest = map(max, zip(*extents, strict=True))
+        return Extent(max(1, sequences), tokens, longest)
+
+    @property
+    def chunk(self) -> float | None:
+        """The most prompt tokens that a step was seen to read, on average over a wave."""
+        return max((wave.chunk for wave in self.waves if wave.chunk), default=None)
+
+    def rough(self) -> Profile:
+        """Return a quick fit, which is good enough to size the next load by."""
+        loads, limits = [*self.lone, *self.batched], self.limits
+        engine = Profile(
+            step_ms=1.0,
+            prefill_chunk=round(self.chunk or _USUAL_CHUNK),
+            max_sequences=limits.max_sequences or NO_LIMIT,
+            kv_tokens=limits.kv_tokens,
+            reserves_output=limits.reserves_output,
+            max_model_len=self.max_model_len,
+            prefix_cache=self.prefix_cache,
+            cached_template_tokens=int(np.median([streams.cached for streams in loads])),
+            tokens_per_chunk=max(1, round(float(np.median(np.concatenate([s.tokens_per_gap for s in loads]))))),
+        )
+        return self.observations(engine).fitted(engine, _ROUGH_TERMS)
+
+    def observations(self, engine: Profile) -> Observations:
+        """Return the work in each load, as this way of scheduling would have divided it into steps."""
+        loads = [stretches(streams, engine) for streams in (*self.lone, *self.batched)]
+        for streams in self.lone:
+            ttfts = zip(streams.first - streams.sent, streams.prompt, strict=True)
+            loads.append([lone_first_token(ttft, prompt, engine) for ttft, prompt in ttfts])
+        return Observations(loads)
+
+    def fitted(self) -> tuple[Profile, bool]:
+        """Return the engine that fits best, and whether any load filled its prefill chunk."""
+        engine = self.rough()
+        engine, _ = self._scheduled(engine, self.observations(engine).useful_terms())
+        return self._scheduled(engine, self.observations(engine).useful_terms())
+
+    def _scheduled(self, engine: Profile, terms: list[Term]) -> tuple[Profile, bool]:
+        """Return the engine with the chunk and the order of work whose replays come closest to what was measured."""
+        if not self.batched:
+            return self.observations(engine).fitted(engine, terms), False
+        # A step has a token for each sequence, so no chunk is smaller than the batch.
+        least = self.covered.sequences
+        is_unusual = self.chunk and min(abs(self.chunk / size - 1) for size in _CHUNKS) > _USUAL_WITHIN
+        counted = [round(float(f"{self.chunk:.2g}"))] if is_unusual else []
+        best = None
+        for prefill_first in (False, True):
+            base = replace(engine, prefill_first=prefill_first, plans_ahead=False)
+            errors = {size: self._error(replace(base, prefill_chunk=size), terms) for size in _CHUNKS if size >= least}
+            chunk = min(size for size, error in errors.items() if error <= _ALIKE * min(errors.values()))
+            error, is_filled = errors[chunk], errors[_CHUNKS[-1]] > _ALIKE * errors[chunk]
+            for size in counted:
+                if (other := self._error(replace(base, prefill_chunk=size), terms)) < _CLEARLY_BETTER * error:
+                    chunk, error, is_filled = size, other, True
+            if best is None or error < _CLEARLY_BETTER * best[0]:
+                best = error, replace(base, prefill_chunk=chunk), is_filled
+        assert best
+        error, engine, is_filled = best
+        if self._error(ahead := replace(engine, plans_ahead=True), terms) < _CLEARLY_BETTER * error:
+            engine = ahead
+        return self.observations(engine).fitted(engine, terms), is_filled
+
+    def _error(self, engine: Profile, terms: list[Term]) -> float:
+        engine = self.observations(engine).fitted(engine, terms)
+        return float(np.mean([np.abs(_waits(one.replayed(engine)) - _waits(one)).mean() for one in self.batched]))
+
+
+def held_out(measured: Streams, rate: float | None, engine: Profile) -> HeldOut:
+    """Return how well an engine predicts a load that it was not fitted to."""
+    predicted = measured.replayed(engine)
+    # In order of length, since which request meets which prompt is a matter of chance.
+    ratios = np.log(np.sort(predicted.tpots) / np.sort(measured.tpots))
+    return HeldOut(
+        concurrency=measured.concurrency,
+        rate=rate,
+        requests=len(measured),
+        prompt_tokens=float(measured.prompt.mean()),
+        output_tokens=float(measured.output.mean()),
+        measured=measured.metrics(),
+        predicted=predicted.metrics(),
+        scatter=float(np.abs(ratios - ratios.mean()).mean()),
+    )

@@ -1,0 +1,124 @@
+"""An engine's limits, from waves: requests that are all sent at once, and are long enough to all run together."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ...analysis.values import Floats
+from ...prediction.server_profile import Extent
+from .streams import Streams
+
+_LEAST_IDLE = 4  # chunks that the oldest stream gets while another waits, before that shows a limit
+_CLEARLY = 1.25  # times a waiting prompt, for which the cache had room although it was not admitted
+_FULL = 0.9  # of the KV cache
+
+
+def _chunks_between(oldest: Floats, begins: Floats, ends: Floats) -> Floats:
+    return 1.0 * (np.searchsorted(oldest, ends) - np.searchsorted(oldest, begins))
+
+
+def _pauses(streams: Streams) -> list[Floats]:
+    """Return for each stream which of its gaps were pauses, in which the stream with the most chunks went on."""
+    steady = max(streams.times[:8], key=len)
+    return [_chunks_between(steady, times[:-1], times[1:]) > 2 * _LEAST_IDLE for times in streams.times]
+
+
+def extent(streams: Streams) -> Extent:
+    """Return the most sequences and tokens that the engine was seen to hold, and the longest request."""
+    changes = []
+    for times, paused, prompt, each in zip(
+        streams.times, _pauses(streams), streams.prompt, streams.tokens_per_gap, strict=True
+    ):
+        runs_on = np.append(~paused.astype(bool), False)  # after each chunk
+        held = runs_on * (prompt + each * np.arange(len(times)))
+        # Leaving a little early, a stream never overlaps the one that takes its place.
+        changes.append([times - streams.spread * ~runs_on, np.diff(runs_on * 1, prepend=0), np.diff(held, prepend=0)])
+    at, sequences, tokens = np.concatenate(changes, axis=1)
+    most = (round(amounts[np.argsort(at, kind="stable")].cumsum().max()) for amounts in (sequences, tokens))
+    return Extent(*most, int((streams.prompt + streams.output).max()))
+
+
+class Wave(NamedTuple):
+    """What an engine made of a wave, before the first of its requests ended."""
+
+    sent: int
+    admitted: int
+    is_held: bool  # others waited, while it had steps to spare
+    is_unclear: bool  # others waited, but it may still have been reading prompts
+    preempts: bool
+    most_tokens: int  # that it held
+    tokens_then: int  # that it held when it stopped admitting
+    whole_tokens: int  # of the admitted, with their whole replies
+    next_request: tuple[int, int]  # its prompt's tokens, and those with its reply's
+    read_tokens: float  # of the admitted, after the first
+    reading_chunks: float  # that the first one got meanwhile
+    reading_steps: float
+
+    @classmethod
+    def of(cls, streams: Streams) -> "Wave":
+        first, oldest, first_end = streams.first, streams.times[0], streams.ended.min()
+        count = int(np.searchsorted(first, first_end + streams.spread, "right"))
+        between = _chunks_between(oldest, first[: count - 1], first[1:count])
+        is_held = False
+        if count < len(streams):
+            since = max(first[count - 1], streams.sent[count:].min() + first[0] - streams.sent[0])
+            idle = _chunks_between(oldest, np.array(since), np.array(first_end))
+            is_held = bool(idle >= _LEAST_IDLE + 2 * between.max(initial=0))
+        whole, following = streams.prompt + streams.output, min(count, len(streams) - 1)
+        made = np.array([np.searchsorted(times, first[count - 1], "right") for times in streams.times[:count]])
+        return cls(
+            len(streams),
+            count,
+            is_held,
+            count < len(streams) and not is_held,
+            any(paused.any() for paused in _pauses(streams)),
+            extent(streams).kv_tokens,
+            int(streams.prompt[:count].sum() + made @ streams.tokens_per_gap[:count]),
+            int(whole[:count].sum()),
+            (int(streams.prompt[following]), int(whole[following])),
+            float((streams.prompt[1:count] - streams.cached).sum()),
+            float(between.sum()),
+            float(between.sum() * streams.tokens_per_gap[0]),
+        )
+
+    @property
+    def chunk(self) -> float | None:
+        """The tokens of a step that read prompts, if it had enough such steps to tell."""
+        return self.read_tokens / self.reading_steps + self.admitted / 2 if self.reading_chunks >= _LEAST_IDLE else None
+
+
+class Limits(NamedTuple):
+    """The limits that were reached. None is one that was not."""
+
+    max_sequences: int | None = None
+    kv_tokens: int | None = None
+    reserves_output: bool = False
+    kv_doubt: int = 0  # how far `kv_tokens` may be off
+
+
+def limits_of(waves: Sequence[Wave]) -> Limits:
+    """Return the limits that explain these waves.
+
+    Only a cache makes an engine preempt, or hold requests back while fewer run than it has been seen to take.
+    """
+    most = max((wave.admitted for wave in waves), default=0)
+    short = [wave for wave in waves if wave.is_held and (wave.sent <= most or wave.admitted < _FULL * most)]
+    seen = max((wave.most_tokens for wave in waves), default=0)
+    kv_tokens, reserves, doubt = None, False, 0
+    if any(wave.preempts for wave in waves):
+        kv_tokens = seen
+    elif short:
+        # It had room for all that it admitted, and for no more.
+        low = max(wave.whole_tokens for wave in short)
+        high = min(wave.whole_tokens + wave.next_request[1] for wave in short)
+        kv_tokens = max((low + high) // 2, seen)
+        doubt = abs(high - low) // 2
+        reserves = any(wave.tokens_then + _CLEARLY * wave.next_request[0] <= seen for wave in short)
+    room = _FULL * (kv_tokens or np.inf)
+    at_most = [wave for wave in waves if wave.is_held and wave.admitted == most]
+    needs = (
+        wave.whole_tokens + wave.next_request[1] if reserves else wave.tokens_then + wave.next_request[0]
+        for wave in at_most
+    )
+    return Limits(most if any(tokens < room for tokens in needs) else None, kv_tokens, reserves, doubt)

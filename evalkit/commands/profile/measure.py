@@ -1,0 +1,68 @@
+"""Runs a profile's loads on a server, fits the engine model to them, and stores it."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from ...analysis.run import Run
+from ...config.build import Config
+from ...config.settings import PerfSettings
+from ...prediction.predictor import require_text_generation
+from ...prediction.server_profile import Provenance, ServerProfile
+from ...results.runs import Runs
+from ...results.summaries import data_of
+from ...run.invocation import conclude
+from ...run.measurement import Measurement
+from ...run.step import Step
+from ...run.workers import most_concurrency
+from ..base import Call
+from .fitting import held_out
+from .plan import Budget, Obstacle, Profiler
+from .result import Planned, Profiled
+
+if TYPE_CHECKING:
+    from . import BudgetSettings
+
+
+def run_profile(call: Call, config: Config[PerfSettings], allowed: "BudgetSettings") -> Runs:
+    """Profile the server of a config, and return the result."""
+    note, measurement = call.terminal.note, Measurement(config, call.terminal.note)
+    require_text_generation(measurement.target)
+    concurrency = int(min(allowed.max_parallel, most_concurrency(config.settings, measurement.loads[0])))
+    budget = Budget(allowed.max_duration, allowed.max_total_tokens, concurrency)
+    if config.settings.dry_run:
+        return Planned(budget)
+    with call.measuring(config, allowed.changed(), measurement.loads[0]) as runner, measurement.target.running(note):
+        (pattern,) = measurement.steps()
+        profiler = Profiler(pattern, budget, lambda run: data_of(runner.store, run.id).rows, call.terminal.status)
+        profile = obstacle = None
+        try:
+            if runner.follow(profiler.plan()):
+                profile = fitted_profile(profiler, pattern, runner.runs)
+        except Obstacle as error:
+            obstacle = str(error)
+        findings = {"profile": profile and profile.to_dict(), "obstacle": obstacle}
+        return conclude(runner, Profiled(runner.runs, profile, obstacle), findings=findings)
+
+
+def fitted_profile(profiler: Profiler, pattern: Step, runs: Sequence[Run]) -> ServerProfile:
+    """Return the profile that a finished plan's runs give."""
+    evidence, run, counter = profiler.evidence, runs[0], pattern.workload.counter
+    engine, has_filled_a_chunk = evidence.fitted()
+    reached = evidence.limits._asdict() | {"prefill_chunk": has_filled_a_chunk}
+    measured = Provenance(
+        model=run.model or "",
+        url=run.url or "",
+        api=run.api or "",
+        is_chat=counter.chat,
+        started_at=run.started_at,
+        covered=evidence.covered,
+        held_out=[held_out(streams, rate, engine) for streams, rate in profiler.held_out],
+        unreached=[name for name in ("prefill_chunk", "max_sequences", "kv_tokens") if not reached[name]],
+        unseparated=evidence.observations(engine).unseparated(),
+        tokenizer=counter.tokenizer and counter.tokenizer.name,
+        template_tokens=counter.overhead,
+        refused_tokens=profiler.refused_tokens,
+        speculates=any(run.speculation for run in runs),
+        versions=run.versions,
+    )
+    return ServerProfile(run.name or str(run.id), engine, measured)

@@ -1,0 +1,318 @@
+"""The loads of a profile. Each is sized by a fit to those before it, so that it takes its part of the time."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import accumulate
+from random import Random
+from typing import NamedTuple
+
+import numpy as np
+
+from evalkit_server.engine_model import Profile
+
+from ...analysis.rows import Rows
+from ...analysis.run import BLOCKERS, Run
+from ...load.schedule import Load, Replay
+from ...run.loads import replaying
+from ...run.planners.base import Note, Planner
+from ...run.step import Step
+from .fitting import Evidence
+from .limits import Wave
+from .prompts import ShapedWorkload
+from .streams import Shape, Streams
+
+# What each part finds, and its fraction of the time and of the tokens. The time that is left over is for the fit.
+PARTS = {
+    "lone": ("One request at a time, with ever longer prompts", 0.13, 0.06),
+    "prefix": ("Prompts that open alike", 0.03, 0.01),
+    "sequences": ("Ever more short requests at once", 0.18, 0.08),
+    "kv_cache": ("Ever more tokens at once", 0.18, 0.45),
+    "mixed": ("Prompts and replies of mixed lengths", 0.14, 0.15),
+    "held_out": ("Other mixed loads, to test the fit on", 0.24, 0.25),
+}
+_BETWEEN_RUNS = 0.005  # of the time
+_GROWTH, _LEAST_GROWTH, _SHRINK = 4, 1.5, 0.8
+_FIRST_WAVE = 5  # so that each wave is a quarter above a usual limit
+_OWN_TOKENS = 16  # of the shortest prompt, beside its template
+_LONGEST_PROMPT = 2**17
+_LONE_OUTPUT = 24
+_SPARE_CHUNKS, _SPREAD_CHUNKS = 16, 32  # of a wave's replies: once all prompts are read, and from shortest to longest
+_CAUTIOUS_CHUNK = 512
+_KV_SEQUENCES = 32
+_BRIM = 1.06  # the factor by which the cache is missed on either side
+_BRIM_OUTPUT, _BRIM_TRIES = 128, 2
+_USUAL = Shape(1024, 192)
+_LEAST_REQUESTS, _MOST_REQUESTS = 8, 400
+
+
+class Mix(NamedTuple):
+    """A load of mixed lengths, which are multiples of a usual request's."""
+
+    concurrency: int
+    prompts: tuple[float, float]
+    outputs: tuple[float, float]
+    utilization: float | None = None  # makes it an open loop, at this fraction of what the concurrency would serve
+
+
+_FITTED = (Mix(12, (0.25, 2), (0.5, 1.5)), Mix(16, (0.1, 1), (0.3, 1), 0.6))
+_HELD_OUT = (Mix(3, (1, 3), (0.4, 1)), Mix(32, (0.25, 1.5), (0.25, 1.5), 0.7), Mix(96, (0.1, 0.5), (0.5, 1.5)))
+
+
+class Budget(NamedTuple):
+    """What a profile may spend."""
+
+    seconds: float
+    tokens: int
+    concurrency: int
+
+
+class Trial(NamedTuple):
+    """Requests to send: with so many slots, or at these times."""
+
+    shapes: Sequence[Shape]
+    concurrency: int | None
+    due: Sequence[float] = ()
+    shared: int = 0  # the tokens that each pair of prompts opens with
+
+    @property
+    def tokens(self) -> int:
+        return sum(map(sum, self.shapes))
+
+    @property
+    def load(self) -> Load:
+        if self.due:
+            return replaying(Replay(self.due, len(self.due)), None, None, 0)
+        return Load(self.concurrency, None, len(self.shapes), None)
+
+    def seconds(self, engine: Profile) -> float:
+        return Streams.planned(self.shapes, self.concurrency, self.due).replayed(engine).seconds
+
+
+class Obstacle(Exception):
+    """Says why this server cannot be profiled, and what to do."""
+
+
+def _shrinking(most: float, least: float) -> Iterator[int]:
+    while most >= least:
+        yield round(most)
+        most *= _SHRINK
+
+
+class Profiler:
+    """Plans a profile's runs, and gathers what they show. `rows_of` gives the requests of a finished run."""
+
+    def __init__(self, pattern: Step, budget: Budget, rows_of: Callable[[Run], Rows], note: Note) -> None:
+        self.evidence = Evidence(max_model_len=pattern.target.context_length)
+        self.held_out: list[tuple[Streams, float | None]] = []  # each with its rate
+        self.refused_tokens: int | None = None
+        self._pattern, self._budget, self._rows_of, self._note = pattern, budget, rows_of, note
+        self._shortest = (pattern.workload.counter.overhead or 0) + _OWN_TOKENS
+        self._random, self._steps, self._part = Random(0), 0, ""
+        self._seconds_left = self._tokens_left = 0.0  # for the part that is running
+        self._engine = Profile(step_ms=1.0)
+        self._failure = ""  # why the latest run is of no use
+
+    def plan(self) -> Planner[bool]:
+        """Run every part, and return true. Raise `Obstacle` if the server's replies cannot be used."""
+        parts = (self._lone, self._prefix, self._sequences, self._kv_cache, self._mixed, self._held_out)
+        for run_part, (self._part, (title, of_time, of_tokens)) in zip(parts, PARTS.items(), strict=True):
+            # Half of what a part has left goes to the next, so a server whose limits are low is done sooner.
+            own = of_time * self._budget.seconds
+            self._seconds_left = max(own / 2, own + min(self._seconds_left / 2, self._seconds_left))
+            self._tokens_left += of_tokens * self._budget.tokens
+            self._note(f"{title}.")
+            yield from run_part()
+        return True
+
+    def _run(self, trial: Trial, warmup: int = 0) -> Planner[Streams | None]:
+        """Return a trial's requests, or None if the server refused or cut any."""
+        workload = ShapedWorkload(self._pattern.workload, trial.shapes, trial.shared)
+        load = replace(trial.load, warmup=warmup, number=len(trial.shapes) - warmup)
+        step = replace(self._pattern, workload=workload, load=load, index=self._steps, tags={"part": self._part})
+        run = yield replace(step, kind="profile")
+        self._steps += 1
+        self._seconds_left -= (run.duration or 0) + _BETWEEN_RUNS * self._budget.seconds
+        self._tokens_left -= trial.tokens
+        if run.failures or "prompt_truncated" in run.blockers:
+            why = run.failures[0].example[:300] if run.failures else BLOCKERS["prompt_truncated"]
+            self._failure = f"Requests of run {run.id} failed ({why}). Check the server's log, and its limits."
+            return None
+        streams = Streams.of(self._rows_of(run), trial.concurrency)
+        if blockers := [code for code in run.flattered_by if code != "cache_hits"]:
+            raise Obstacle(f"In run {run.id}, {BLOCKERS[blockers[0]]}. Profile the engine itself, with no gateway.")
+        if len(streams) < load.number or run.warns("buffered_stream") or not run.tpot:  # type: ignore[operator]
+            raise Obstacle(
+                f"The replies of run {run.id} did not come token by token, so they show no steps. The server must "
+                "stream, through no proxy that buffers, and should take ignore_eos."
+            )
+        return streams
+
+    def _largest(self, trials: Iterator[Trial], of_the_time: float = 1.0) -> Trial | None:
+        """Return the first of these ever smaller trials that the part can afford."""
+        seconds = of_the_time * self._seconds_left
+        affordable = (trial for trial in trials if trial.tokens <= self._tokens_left)
+        return next((trial for trial in affordable if trial.seconds(self._engine) <= seconds), None)
+
+    @property
+    def _longest(self) -> int:
+        """The most tokens of a request that the server is known to take."""
+        return max(int((streams.prompt + streams.output).max()) for streams in self.evidence.lone)
+
+    def _lone(self) -> Planner[None]:
+        context = min(self.evidence.max_model_len or math.inf, _LONGEST_PROMPT)
+        # The first request wakes the server up, and puts the chat template in its cache.
+        if not (streams := (yield from self._run(Trial([Shape(self._shortest, _LONE_OUTPUT)] * 5, 1), warmup=2))):
+            raise Obstacle(self._failure)
+        while True:
+            if streams:
+                self.evidence.lone.append(streams)
+                self._engine = self.evidence.rough()
+            output = min(max(_LONE_OUTPUT, 8 * self._engine.tokens_per_chunk), int(context) // 4)
+            size = min(_GROWTH * self._longest, context)
+            if self.refused_tokens:
+                size = math.sqrt(self._longest * self.refused_tokens)
+            least = self._longest * (1.2 if self.refused_tokens or size == context else _LEAST_GROWTH)
+            counts = (3, 2, 1) if size < _USUAL.prompt else (2, 1)
+            trials = (
+                Trial([Shape(tokens - output, output)] * count, 1)
+                for tokens in _shrinking(size, max(least, self._shortest + output))
+                for count in counts
+            )
+            # Attention may make it take far longer than the shorter ones suggest.
+            if not (trial := self._largest(trials, 0.6)):
+                return
+            if not (streams := (yield from self._run(trial))):
+                self.refused_tokens = sum(trial.shapes[0])
+
+    def _prefix(self) -> Planner[None]:
+        """Send pairs of prompts that differ only at the end, so that no cache of whole replies can answer."""
+        output = 4 * self._engine.tokens_per_chunk
+        sizes = _shrinking(min(self._longest - output, 4 * _USUAL.prompt), self._shortest + _OWN_TOKENS)
+        trials = [Trial([Shape(size, output)] * 4, 1, shared=size - self._shortest) for size in sizes]
+        trial = self._largest(iter(trials)) or next(reversed(trials), None)
+        if trial and trial.tokens <= self._tokens_left and (streams := (yield from self._run(trial))):
+            new, again = (streams.first - streams.sent).reshape(2, 2).T.min(axis=1)
+            saving = self._engine.ms_per_prefill_token * trial.shared / 1e3
+            is_told = streams.cached >= trial.shared / 4 + self._engine.cached_template_tokens
+            self.evidence.prefix_cache = bool(is_told or new - again > max(saving / 2, 0.1 * new))
+
+    def _outlasting(self, count: int, tokens: int) -> int:
+        """Return how long replies must be to go on for a while after so many prompts, of these tokens, are read."""
+        evidence = self.evidence
+        # Where no wave has had steps enough to count, the chunk is at least what one read at once.
+        at_once = max((wave.read_tokens / (wave.reading_steps + 1) for wave in evidence.waves), default=0)
+        chunk = evidence.chunk or max(_CAUTIOUS_CHUNK, at_once)
+        steps = (1.2 + 3 / count) * tokens / max(_OWN_TOKENS, chunk - count / 2)
+        return math.ceil(steps) + _SPARE_CHUNKS * self._engine.tokens_per_chunk
+
+    def _wave(self, count: int, prompt: int, spread: int = 0) -> Trial:
+        """Return requests that are sent at once, and end over `spread` chunks."""
+        least, each = self._outlasting(count, count * prompt), self._engine.tokens_per_chunk
+        outputs = [min(least + spread * each * index // count, self._longest // 2) for index in range(count)]
+        return Trial([Shape(min(prompt, self._longest - output), output) for output in outputs], count)
+
+    def _send_wave(self, trial: Trial) -> Planner[Wave | None]:
+        """Return what a wave shows, or None if the server refused some of it. An unclear one is made longer."""
+        if not (streams := (yield from self._run(trial))):
+            return None
+        self.evidence.batched.append(streams)
+        self.evidence.waves.append(wave := Wave.of(streams))
+        self._engine = self.evidence.rough()
+        longer = trial._replace(shapes=[Shape(prompt, 3 * output) for prompt, output in trial.shapes])
+        if wave.is_unclear and max(map(sum, longer.shapes)) <= self._longest and self._largest(iter([longer])):
+            return (yield from self._send_wave(longer))
+        return wave
+
+    def _sequences(self) -> Planner[None]:
+        trial: Trial | None = self._wave(min(_FIRST_WAVE, self._budget.concurrency), self._shortest, _SPREAD_CHUNKS)
+        while trial and trial.tokens <= self._tokens_left:
+            if not (wave := (yield from self._send_wave(trial))) or wave.is_held:
+                return
+            most = min(_GROWTH * len(trial.shapes), self._budget.concurrency)
+            counts = _shrinking(most, _LEAST_GROWTH * len(trial.shapes))
+            trial = self._largest((self._wave(count, self._shortest, _SPREAD_CHUNKS) for count in counts), 0.8)
+
+    def _kv_cache(self) -> Planner[None]:
+        evidence = self.evidence
+        slots, tried = evidence.covered.sequences, 0
+
+        def holding(tokens: int) -> Trial:
+            """Return a wave of few long prompts. With no more than were seen to run, only the cache can hold one up."""
+            few = max(2, min(_KV_SEQUENCES, slots, tokens // (8 * self._shortest)))
+            count = min(slots, max(few, math.ceil(tokens / self._longest)))
+            return self._wave(count, max(self._shortest, tokens // count))
+
+        while not evidence.limits.kv_tokens:
+            most = min(max(_GROWTH * tried, 2 * evidence.covered.kv_tokens), slots * self._longest)
+            sizes = _shrinking(most, max(1.2 * tried, 2 * self._shortest))
+            if not (trial := self._largest(map(holding, sizes), 0.6)) or trial.tokens < 1.2 * tried:
+                return
+            if not (yield from self._send_wave(trial)):
+                return
+            tried = trial.tokens
+        for _ in range(_BRIM_TRIES):
+            if not ((trial := self._to_the_brim(slots)) and self._largest(iter([trial]), 1.5)):
+                return
+            if not (yield from self._send_wave(trial)) or not evidence.limits.kv_doubt or self._engine.reserves_output:
+                return
+
+    def _to_the_brim(self, slots: int) -> Trial | None:
+        """Return long prompts that nearly fill the cache, and then short ones that overfill it.
+
+        Those show its size closely, and whether a request is admitted before there is room for its whole reply.
+        """
+        limits, count = self.evidence.limits, min(slots, _KV_SEQUENCES)
+        assert limits.kv_tokens
+        below, above = (limits.kv_tokens - limits.kv_doubt) / _BRIM, (limits.kv_tokens + limits.kv_doubt) * _BRIM
+        output = max(self._outlasting(count, round(above)), min(_BRIM_OUTPUT, round(above / count / 4)))
+        long = max(1, count // 4, math.ceil(below / self._longest))
+        if long >= count or (above - below) / (count - long) > self._longest:
+            return None
+        sizes = [below / long] * long + [(above - below) / (count - long)] * (count - long)
+        head_start = 0.05 + 2 * self._engine.delay_seconds(round(sizes[0]))
+        shapes = [Shape(max(self._shortest, round(size) - output), output) for size in sizes]
+        is_too_long = max(map(sum, shapes)) > self._longest
+        return None if is_too_long else Trial(shapes, None, [0.0] * long + [head_start] * (count - long))
+
+    def _mixed(self) -> Planner[None]:
+        for place, mix in enumerate(_FITTED):
+            if trial := self._sized(mix, 1 / (len(_FITTED) - place)):
+                self.evidence.batched.append((yield from self._require(trial)))
+                self._engine = self.evidence.rough()
+
+    def _held_out(self) -> Planner[None]:
+        for place, mix in enumerate(_HELD_OUT):
+            if trial := self._sized(mix, 1 / (len(_HELD_OUT) - place)):
+                self.held_out.append(((yield from self._require(trial)), trial.load.rate))
+
+    def _require(self, trial: Trial) -> Planner[Streams]:
+        if not (streams := (yield from self._run(trial))):
+            raise Obstacle(self._failure)
+        return streams
+
+    def _sized(self, mix: Mix, part: float) -> Trial | None:
+        """Return a mix that takes this part of what is left. A slow server gets shorter requests, and fewer."""
+        engine, slots = self._engine, min(self.evidence.covered.sequences, self._budget.concurrency)
+        seconds, tokens = part * max(self._seconds_left, 0.01 * self._budget.seconds), part * self._tokens_left
+        reading, step = engine.ms_per_prefill_token / 1e3 + 1e-9, engine.step_seconds(min(8, slots), 0, 0)
+        prompt = min(_USUAL.prompt, seconds / 40 / reading, self._longest / 4, tokens / 40)
+        output = max(8 * engine.tokens_per_chunk, min(_USUAL.output, seconds / 8 / step, self._longest / 6))
+
+        def draw() -> Shape:
+            reply = min(max(4, round(output * self._random.uniform(*mix.outputs))), self._longest // 3)
+            own = round(prompt * self._random.uniform(*mix.prompts))
+            return Shape(min(self._shortest + own, self._longest - reply), reply)
+
+        shapes = [draw() for _ in range(_MOST_REQUESTS)]
+        intervals = np.array([self._random.expovariate(1) for _ in shapes])
+
+        def of(count: int) -> Trial:
+            closed = Trial(shapes[:count], max(1, min(mix.concurrency, math.ceil(1.25 * slots), count // 3)))
+            if mix.utilization is None:
+                return closed
+            gaps = intervals[: count - 1] * closed.seconds(engine) / mix.utilization / intervals[:count].sum()
+            return Trial(closed.shapes, None, [0.0, *accumulate(gaps.tolist())])
+
+        counts = [count for count in _shrinking(_MOST_REQUESTS, _LEAST_REQUESTS) if sum(map(sum, shapes[:count])) <= tokens]
+        return self._largest(map(of, counts), part) or (of(counts[-1]) if counts else None)

@@ -1,0 +1,1 @@
+"""Runs steps on a profile of a server, in simulated time."""

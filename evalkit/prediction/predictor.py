@@ -1,0 +1,1 @@
+def require_text_generation(target): pass
