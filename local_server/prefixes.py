@@ -4,6 +4,7 @@ import hashlib
 from array import array
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 
 BLOCK_SIZE = 16
 USUAL_CACHE_TOKENS = 2**22
@@ -32,6 +33,11 @@ class BlockKeys:
             self._chain.append(digest.digest())
         return self._chain[block + 1]
 
+    def first(self, blocks: int) -> list[bytes]:
+        """Return the keys of this many blocks, from the start."""
+        _ = self[blocks - 1]
+        return self._chain[1 : blocks + 1]
+
 
 class SimulatedPrefixCache:
     """A prefix cache that hits and evicts as the real one does, but holds only the keys. With 0 tokens it is off."""
@@ -42,16 +48,15 @@ class SimulatedPrefixCache:
 
     def cached_tokens(self, keys: BlockKeys | None, tokens: int) -> int:
         """Return how many of a prompt's first `tokens` are cached. The last is always computed."""
-        hits = 0
-        while self.keys and keys and hits < (tokens - 1) // BLOCK_SIZE and keys[hits] in self.keys:
-            hits += 1
-        return hits * BLOCK_SIZE
+        wanted = keys.first((tokens - 1) // BLOCK_SIZE) if self.keys and keys else ()
+        return len(list(takewhile(self.keys.__contains__, wanted))) * BLOCK_SIZE
 
     def add(self, keys: BlockKeys | None, tokens: int) -> None:
         if not (self.blocks and keys):
             return
-        for block in reversed(range(tokens // BLOCK_SIZE)):
-            self.keys[keys[block]] = None
-            self.keys.move_to_end(keys[block])
-        while len(self.keys) > self.blocks:
-            self.keys.popitem(last=False)
+        held = self.keys
+        for key in reversed(keys.first(tokens // BLOCK_SIZE)):
+            held[key] = None
+            held.move_to_end(key)
+        for _ in range(len(held) - self.blocks):
+            held.popitem(False)

@@ -146,7 +146,7 @@ def _rates(run: Run, searched: bool) -> tuple[float, float, str]:
 
 def capacity_at_load(runs: Sequence[Run], searched: bool = False) -> Capacity:
     """Return the capacity shown at one load, averaged over its repeats."""
-    replicas, rates = len((runs[0].url or "-").split()), [_rates(run, searched) for run in runs]
+    replicas, rates = runs[0].replicas, [_rates(run, searched) for run in runs]
     requests, tokens, goodput = [], [], []
     for run, (_, rate, _) in zip(runs, rates, strict=True):
         requests.append(rate * _with_leavers(run))

@@ -24,6 +24,7 @@ BLOCKERS = FLATTERED | {
     "not_built_up": "the run is too short to show a backlog",
     "level_not_reached": "the run never reached its concurrency",
 }
+PREDICTION = "prediction"  # the kind of a run that was simulated from a profile, and is never stored
 MOST_FAILURES = 0.01  # the fraction of its requests that may fail in a run without an SLO
 CAUSES = ("queue", "prefill", "other_prefill", "batch", "preemption", "stall", "client", "unexplained")
 SloCause = Literal["no_requests", "attainment", "statistic", "queue_growing", "unmeasured", "inapplicable"]
@@ -450,6 +451,7 @@ class Run(JsonStruct, frozen=True):
     queue_time: Statistics | None = None  # this and the next are the server's own, where its replies tell them
     prefill_time: Statistics | None = None
     stages: list[StageResult] = []  # `rate` and `throughput` are then means over all of them
+    replicas: int = 1  # its URLs, or a prediction's `--replicas`
 
     def __repr__(self) -> str:
         counts = f"{self.requests.ok} of {self.requests.sent} ok"
@@ -488,6 +490,11 @@ class Run(JsonStruct, frozen=True):
     def rate_stages(self) -> tuple[Stage, ...]:
         """The time and the rate of each of its stages."""
         return tuple(Stage(stage.seconds, stage.rate) for stage in self.stages)
+
+    @property
+    def is_predicted(self) -> bool:
+        """Whether it was simulated from a profile, and not measured."""
+        return self.kind == PREDICTION
 
     @property
     def generates(self) -> bool:
@@ -540,7 +547,7 @@ def fraction_of_replies(runs: Sequence[Run], kind: Literal["empty", "looped"]) -
 
 def server_of(run: "Run | RunRow") -> str:
     """Return a run's model and URL. A fidelity test stores this, to tell its sides apart."""
-    return f"{run.model} at {run.url}"
+    return f"{run.model}, as predicted" if run.kind == PREDICTION else f"{run.model} at {run.url}"
 
 
 def rate_unit(conversations: bool) -> str:

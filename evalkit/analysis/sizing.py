@@ -43,7 +43,10 @@ def _assumptions(best: Capacity, tried: Sequence[Run], assumed: Assumed) -> Iter
     replica = (
         f"A replica has {gpus} GPU{'s' if gpus > 1 else ''}{'' if assumed.gpus else ', since --gpus is not given'}"
     )
-    yield f"{replica}, and the run's {best.replicas} URLs are one each." if best.replicas > 1 else f"{replica}."
+    pool = (
+        f"{best.replicas} take requests in turn" if run.is_predicted else f"the run's {best.replicas} URLs are one each"
+    )
+    yield f"{replica}, and {pool}." if best.replicas > 1 else f"{replica}."
     if run.prompt_tokens and run.completion_tokens:
         lengths = f"{run.prompt_tokens.mean:,.0f} tokens in and {run.completion_tokens.mean:,.0f} out"
         yield f"Traffic is like the run's, with {lengths} on average."
@@ -120,7 +123,8 @@ def sizing(runs: Sequence[Run], search: Search | None, assumed: Assumed, rate_se
     if not (runs and any(assumed)):
         return None
     if not has_one_workload(runs):
-        why = "the runs differ in their workload or their server. Give the same flags to `evalkit show RUN`."
+        cure = "Use --search, or one workload" if runs[0].is_predicted else "Give the same flags to `evalkit show RUN`"
+        why = f"the runs differ in their workload or their server. {cure}."
         return unsized(why, runs[0].rate_unit, assumed)
     if best := capacity(runs, search):
         return sizing_at(best, runs, assumed, rate_search)

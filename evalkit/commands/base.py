@@ -42,6 +42,7 @@ class Command:
 
     name: str
     settings: ClassVar[Sequence[type[Options]]]  # the groups of options that it takes
+    passed_over: ClassVar[Sequence[type[Options]]] = ()  # other groups, which a config file of perf's may have
     arguments: ClassVar[Sequence[str]] = ()  # those of them that are given by position
     common: ClassVar[Sequence[str]] = ()  # those that its help opens with
     reworded: ClassVar[Mapping[str, str]] = {}  # its own help for some
@@ -118,6 +119,8 @@ class Call:
         self.has_begun = False  # whether the database knows of it
         options = command.options()
         self.values = with_file(self.given) if command.takes(ConfigFileSettings) else dict(self.given)
+        unused = {name for group in command.passed_over for name in group.declared()} - {*options, *self.given}
+        self.values = {name: value for name, value in self.values.items() if name not in unused}
         if isinstance(command, LoadCommand):
             self.values = evalscope.translated(self.values, terminal.note)
         if self.values.keys() - options.keys():
@@ -145,7 +148,7 @@ class Call:
         from ..results.selection import Finder
 
         finder = Finder(database_path(self.settings(DatabaseSettings).db), self.terminal.note)
-        inputs = list(paths_in({"plugin": self.values.get("plugin")}))
+        inputs = list(paths_in({name: self.values.get(name) for name in ("plugin", "profile")}))
         if any(
             os.path.isfile(os.path.expanduser(path or "")) for path in (output, self.outputs.json, self.outputs.junit)
         ):

@@ -16,14 +16,14 @@ from ..load.feeder import Feeder, Pending
 from ..load.messages import Expired, Job, Report, Started
 from ..load.pacer import Pacer
 from ..load.record import Choice, Failure, Record
-from ..plugin import Request
+from ..plugin import Api, Request, Target, Turn
 from ..run.executor import begin_order
 from ..run.request_rows import add_place
 from ..run.step import Step
 from ..store.rows import RequestRow
 from .engine import Clock, SimulatedEngine, Speed, Stream
 from .server_profile import Extent
-from .tokens import WORD, sequence_for
+from .tokens import WORD, Sequences
 
 MOST_REQUESTS = 200_000  # in one run
 _AHEAD = 16  # jobs that wait at the pacer
@@ -44,16 +44,23 @@ class TooLong(EvalkitError):
         )
 
 
+class _Unwritten(Api):
+    """An API whose requests have no body, since nothing reads one."""
+
+    def request(self, turn: Turn, target: Target) -> Request:
+        return Request("")
+
+
 class _Exchange:
     """One request on its way through an engine. It stands in for the `Exchange` that reads a socket."""
 
-    def __init__(self, run: "SimulatedRun", request: Request, record: Record, done: Callable[[Any], None]) -> None:
+    def __init__(self, run: "SimulatedRun", record: Record, done: Callable[[Any], None]) -> None:
         self.record, self.freed = record, 0.0
-        self._run, self._request, self._done = run, request, done
+        self._run, self._done = run, done
 
     def start(self, engine: SimulatedEngine) -> None:
         self.record.written, self._engine = self._run.clock.now, engine
-        self.stream = engine.send(self._run.sequence_of(self.record, self._request), self._end)
+        self.stream = engine.send(self._run.sequence_of(self.record), self._end)
 
     def start_overtime(self, seconds: float) -> None:
         """Do nothing, since a simulated reply always ends."""
@@ -91,7 +98,7 @@ class _Pacer(Pacer):
 
     def __init__(self, run: "SimulatedRun", step: Step, tell: Callable[[Report], None]) -> None:
         plan = begin_order(step, 0, 1, watched=False)
-        super().__init__(plan, step.target.api, cast(Any, run.engines), cast(Any, self), tell, cast(Any, run.clock))
+        super().__init__(plan, _Unwritten(), cast(Any, run.engines), cast(Any, self), tell, cast(Any, run.clock))
         self._run = run
 
     def stalls(self) -> tuple[()]:
@@ -106,7 +113,7 @@ class _Pacer(Pacer):
         return self._run.clock.now
 
     def _make_exchange(self, request: Request, record: Record) -> Exchange:
-        return cast(Exchange, _Exchange(self._run, request, record, self._finished))
+        return cast(Exchange, _Exchange(self._run, record, self._finished))
 
 
 class SimulatedRun:
@@ -114,22 +121,23 @@ class SimulatedRun:
 
     ending: Stream  # of the record that is being reported
 
-    def __init__(self, step: Step, profile: Profile, run_index: int = 0, speed: Speed | None = None) -> None:
+    def __init__(
+        self, step: Step, profile: Profile, sequences: Sequences, run_index: int = 0, speed: Speed | None = None
+    ) -> None:
         """`speed` is for an engine that is not steady."""
         self.clock, self.schedule, self.rows = Clock(), step.schedule(), list[RequestRow]()
         self.stop_reason: str | None = None
         target, replicas = step.target, range(len(step.target.network.urls))
         self.engines = [SimulatedEngine(profile, self.clock, speed) for _ in replicas]
-        self._step, self._profile, self._longest = step, profile, 0
+        self._step, self._profile, self._sequences, self._longest = step, profile, sequences, 0
         self._is_paused = self._is_expired = self._may_hit = False
         self._pacer = _Pacer(self, step, self._on_report)
         targets = [target.api_target(replica) for replica in replicas]
-        self._feeder = Feeder(self.schedule, step.workload.prompts(run_index), target.api, targets, [self._pacer])
+        self._feeder = Feeder(self.schedule, step.workload.prompts(run_index), _Unwritten(), targets, [self._pacer])
         self._rules = [make(self) for make in step.stop_rules]
         self._feed()
         self._pacer.go(0.0)
         self.clock.run(lambda: self._is_expired or (not self._feeder.pending and self._feeder.finished))
-        step.workload.put_back(self._feeder.unsent())
         self.rows.sort(key=attrgetter("seq"))
 
     @property
@@ -145,15 +153,14 @@ class SimulatedRun:
         sequences, tokens = (max(map(attrgetter(name), self.engines)) for name in ("most_sequences", "most_tokens"))
         return Extent(sequences, tokens, self._longest)
 
-    def sequence_of(self, record: Record, request: Request) -> Sequence:
+    def sequence_of(self, record: Record) -> Sequence:
         """Return the sequence of a request that has just been announced."""
         job, workload = self._feeder.pending[record.job], self._step.workload
-        turn = (job.sub_agents[record.agent] if record.agent else job).turn
+        turn = (job.sub_agents[record.agent] if record.agent else job).turn.whole
         # Random prompts share nothing unless their dataset says so.
-        self._may_hit |= bool(turn.whole.shared_tokens or not turn.whole.tokens or job.prompt.script.may_continue)
-        counter = workload.class_counters.get(turn.whole.traffic_class or "", workload.counter)
-        with_keys = self._may_hit and self._profile.prefix_cache
-        sequence = sequence_for(turn, request.max_tokens or turn.whole.max_tokens or 1, counter, with_keys)
+        self._may_hit |= bool(turn.shared_tokens or not turn.tokens or job.prompt.script.may_continue)
+        counter = workload.class_counters.get(turn.traffic_class or "", workload.counter)
+        sequence = self._sequences.of(turn, counter, with_keys=self._may_hit and self._profile.prefix_cache)
         self._longest = max(self._longest, sequence.prompt_tokens + sequence.output_tokens)
         if (most := self._profile.longest_request) and self._longest > most:
             raise TooLong(sequence, most)

@@ -8,16 +8,20 @@ from evalkit_server.engine_model import Sequence
 from evalkit_server.prefixes import BlockKeys
 
 from ..analysis.token_counts import pieces
-from ..load.conversation import NextTurn
 from ..plugin import Turn
 from ..workload.token_counter import TokenCounter, tools_of
 
 WORD = " the"  # what a simulated reply consists of; it is one token in any vocabulary
 _BETWEEN_TURNS = 10  # tokens, with which a usual template closes a reply and frames the next message
+_MOST_REMEMBERED = 2**24  # tokens
 
 
 @lru_cache(maxsize=4096)
 def _guessed_ids(text: str) -> "array[int]":
+    # Most of a predicted text is one word, over and over, which need not be cut up.
+    head, word, rest = text.partition(WORD * 4)
+    if word and rest == WORD * (count := len(rest) // len(WORD)):
+        return array("q", map(hash, pieces(head))) + array("q", [hash(WORD)]) * (4 + count)
     return array("q", map(hash, pieces(text)))
 
 
@@ -33,15 +37,25 @@ def _ids(turn: Turn, counter: TokenCounter) -> "array[int]":
     return ids
 
 
-def sequence_for(turn: NextTurn, output_tokens: int, counter: TokenCounter, with_keys: bool) -> Sequence:
-    """Return a request as a sequence. Keys take far longer than all else, so ask for them only if a cache may hit."""
-    whole = turn.whole
-    if whole.tokens and not with_keys:
-        return Sequence(whole.tokens, output_tokens)
-    ids = _ids(whole, counter)
-    prompt_tokens = whole.tokens or max(1, len(ids) + counter.correction)
-    if not with_keys:
-        return Sequence(prompt_tokens, output_tokens)
-    word = counter.tokenizer.encode(WORD)[-1] if counter.tokenizer else hash(WORD)
-    ids += array("q", [word]) * output_tokens
-    return Sequence(prompt_tokens, output_tokens, BlockKeys(ids, {}, whole.model or ""))
+class Sequences:
+    """Makes sequences of turns. It remembers their tokens, since every run of a prediction has the same prompts."""
+
+    def __init__(self) -> None:
+        self._known: dict[object, tuple[int, BlockKeys]] = {}
+        self._tokens = 0
+
+    def of(self, turn: Turn, counter: TokenCounter, with_keys: bool) -> Sequence:
+        """Return a turn's sequence. Keys take far longer than all else, so ask for them only if a cache may hit."""
+        output = turn.max_tokens or 1
+        if turn.tokens and not with_keys:
+            return Sequence(turn.tokens, output)
+        texts = turn.prompt if isinstance(turn.prompt, str) else [getattr(part, "text", part) for part in turn.prompt]  # type: ignore[union-attr]
+        name = hash(texts if isinstance(texts, str) else tuple(texts)), output, turn.model, turn.traffic_class
+        if not (known := self._known.get(name)):
+            ids = _ids(turn, counter)
+            prompt_tokens = turn.tokens or max(1, len(ids) + counter.correction)
+            word = counter.tokenizer.encode(WORD)[-1] if counter.tokenizer else hash(WORD)
+            known = prompt_tokens, BlockKeys(ids + array("q", [word]) * output, {}, turn.model or "")
+            if self._tokens < _MOST_REMEMBERED:
+                self._known[name], self._tokens = known, self._tokens + prompt_tokens + output
+        return Sequence(known[0], output, known[1] if with_keys else None)

@@ -117,6 +117,11 @@ def why(run: Run) -> str:
     return _AFTER_THE_FIRST if _hides_the_miss(run.explanation) else _finding(run, next(iter(run.explanation.slow)))
 
 
+def why_and_where(run: Run) -> str:
+    """Return the same, with the command that says more. A predicted run is not stored, so it has none."""
+    return why(run) if run.is_predicted else f"{why(run)} See `evalkit explain {run.id}`."
+
+
 def _capital(text: str) -> str:
     return text[0].upper() + text[1:]
 

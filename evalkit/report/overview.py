@@ -173,6 +173,6 @@ def overview(run: Run) -> list[tuple[str, str]]:
     if run.slo:
         lines.append(("SLO", slo_verdict.verdict(run)))
         if run.cause_of_miss:
-            lines.append(("Why", f"{explanation.why(run)} See `evalkit explain {run.id}`."))
+            lines.append(("Why", explanation.why_and_where(run)))
         lines.append(("Goodput", "unknown" if run.goodput is None else f"{number(run.goodput)} requests/s"))
     return lines + [("Recovery", line) for line in recovery_lines(run)]

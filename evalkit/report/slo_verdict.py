@@ -67,4 +67,4 @@ def verdict(run: Run) -> str:
     assert result
     if result.attainment is None:
         return f"not judged: {', '.join(result.targets)}"
-    return f"{word(result)}: {reasons_of(run)}"
+    return f"{word(result)}{', as predicted' if run.is_predicted else ''}: {reasons_of(run)}"

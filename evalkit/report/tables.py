@@ -19,7 +19,8 @@ def run_sections(run: Run, all_percentiles: bool) -> list[Section]:
     """Return one run in full: its overview, percentiles, and metrics by stage, subset, class, turn, model and label."""
     name = f" ({clip(run.name, 40)})" if run.name else ""
     reason = f", {run.stop_reason[:400]}" if run.stop_reason else ""
-    sections = [Section(f"Run {run.id}{name}: {run.status}{reason}", [Facts(overview(run))])]
+    title = "Predicted run" if run.is_predicted else f"Run {run.id}{name}: {run.status}"
+    sections = [Section(title + reason, [Facts(overview(run))])]
     if run.stages:
         sections.append(stages_section(run))
     if rows := _percentile_rows(run, all_percentiles):

@@ -5,6 +5,7 @@ from typing import Any
 
 from ..analysis.comparison import UnderLoad
 from ..analysis.notebook_table import as_html
+from ..analysis.prediction import Prediction
 from ..analysis.ranking import Ranking
 from ..analysis.run import Run, Search
 from ..analysis.searches import LengthCapacity
@@ -28,6 +29,8 @@ class Runs(list[Run]):
     under_load: UnderLoad | None = None
     sizing: Sizing | None = None
     tune: Ranking | None = None
+    prediction: Prediction | None = None  # of `predict`, or of `perf --profile`
+    profile: dict[str, Any] | None = None  # that `profile` made, as it is exported
     command: str | None = None  # the one that made the runs, if they were read from the store
     interrupted = False
 

@@ -1,7 +1,7 @@
 """Fits workloads to a target. Everything that can be refused is refused here, before any load is sent."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from ..errors import EvalkitError
 from ..load.conversation import request_for
@@ -16,10 +16,16 @@ W = TypeVar("W", bound=Workload)
 MakeWorkloads = Callable[[TokenCounter], tuple[Inputs, list[W]]]
 
 
+class Prepare(Protocol):
+    """Fits workloads to a target that is only predicted, and so cannot be probed."""
+
+    def __call__(self, target: TargetServer, make: MakeWorkloads[W]) -> list[W]: ...
+
+
 def unprobed_workloads(target: TargetServer, make: MakeWorkloads[W]) -> list[W]:
     """Return the workloads of a dry run, which sends and downloads nothing."""
     target.model = target.model or "(the first that the server lists)"
-    return _checked(target, make, _counter(target))[1]
+    return checked_workloads(target, make, _counter(target))[1]
 
 
 def probed_workloads(target: TargetServer, make: MakeWorkloads[W], probe: Probe) -> list[W]:
@@ -30,7 +36,7 @@ def probed_workloads(target: TargetServer, make: MakeWorkloads[W], probe: Probe)
     settings = target.settings
     probe.find_model()
     counter = _counter(target) if settings.dataset_path or settings.tokenizer_path else None
-    made = _checked(target, make, counter) if counter and settings.dataset_path else None
+    made = checked_workloads(target, make, counter) if counter and settings.dataset_path else None
     if made:
         probe.check(tools_of(made[1][0].first().turns[0]))
     else:
@@ -39,7 +45,7 @@ def probed_workloads(target: TargetServer, make: MakeWorkloads[W], probe: Probe)
     probe.calibrate(counter)
     filtered = any(lengths.min_input or lengths.max_input for lengths in settings.lengths)
     if made is None or (counter.correction and filtered):
-        made = _checked(target, make, counter)
+        made = checked_workloads(target, make, counter)
     inputs, workloads = made
     inputs.context_length = target.context_length
     return workloads
@@ -56,7 +62,7 @@ def _counter(target: TargetServer) -> TokenCounter:
     return TokenCounter(loaded, target.api.is_chat(target.api_target()), target.api.template_variables())
 
 
-def _checked(target: TargetServer, make: MakeWorkloads[W], counter: TokenCounter) -> tuple[Inputs, list[W]]:
+def checked_workloads(target: TargetServer, make: MakeWorkloads[W], counter: TokenCounter) -> tuple[Inputs, list[W]]:
     """Make the workloads, and check that the API really sends their token masks and output caps."""
     inputs, workloads = make(counter)
     for workload in workloads:

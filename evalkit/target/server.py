@@ -53,8 +53,8 @@ def _proxy_for(url: str) -> str | None:
     return proxy if "://" in proxy else f"http://{proxy}"
 
 
-def _network_for(settings: Settings, urls: tuple[str, ...], is_launched: bool) -> Network:
-    proxies = {} if is_launched else {url: proxy for url in urls if (proxy := _proxy_for(url))}
+def _network_for(settings: Settings, urls: tuple[str, ...], is_direct: bool) -> Network:
+    proxies = {} if is_direct else {url: proxy for url in urls if (proxy := _proxy_for(url))}
     can_be_direct = sys.platform == "linux" and not proxies
     if settings.transport == "direct" and not can_be_direct:
         raise EvalkitError("--transport direct needs Linux and no proxy. Leave it out, or add the host to NO_PROXY.")
@@ -83,6 +83,7 @@ class Traffic(NamedTuple):
     token_ids: bool = False
     synthetic: bool = False  # its prompts have set lengths
     holds_output_lengths: bool = False
+    is_sent: bool = True  # and not only predicted
 
 
 _PLAIN = Traffic()
@@ -114,7 +115,7 @@ class TargetServer:
             raise EvalkitError("Workers on --ray cannot reach a server on this machine's loopback. Give a --url.")
         self.demonstration = self.server is not None and unspecified
         urls = tuple(map(full_url, settings.url)) or (f"http://127.0.0.1:{port}",)
-        self.network = _network_for(settings, urls, is_launched=self.server is not None)
+        self.network = _network_for(settings, urls, is_direct=self.server is not None or not traffic.is_sent)
         self.model = self.server.model if self.server else settings.model or next(iter(model_mix), None)
         self.context_length: int | None = None
         self.version: str | None = None
@@ -178,7 +179,7 @@ class TargetServer:
         for url in urls:
             replica = servers.get(urlsplit(url)[:2])
             listing = None if replica is None else self.api.list_models(self.api_target(replica))
-            network = _network_for(settings, (url,), is_launched=self.server is not None and replica is not None)
+            network = _network_for(settings, (url,), is_direct=self.server is not None and replica is not None)
             page = Request(urlsplit(url).path or "/metrics", b"", listing.headers if listing else {}, "GET")
             pages[url] = (msgspec.structs.replace(network, headers={}) if replica is None else network, page)
         return pages

@@ -188,7 +188,7 @@ class RunContext:
         return self._maker.words(count, key)
 
     def prompt_of_length(self, tokens: int, prefix: str = "") -> str:
-        if self.tokenizer is None:
+        if self.tokenizer is None and self._inputs.counter.is_sent:
             self.note(
                 "No tokenizer was found, so each word counts as a token. For exact lengths, give --tokenizer-path."
             )

@@ -11,6 +11,7 @@ from ..plugin import Turn
 from .token_counter import TokenCounter
 
 _MAX_KEYS = 2**15
+_DRAWN = 3  # words that make a text unlike any other, where no model reads it
 
 
 class TextMaker:
@@ -49,6 +50,8 @@ class TextMaker:
             first = random.choice(self._remembered)[0]
         if not pool:  # a vocabulary of letters or bytes
             return "".join(random.choices(ascii_lowercase, k=count))
+        if not (self._counter.is_sent or self._counter.tokenizer):  # drawing each word would take most of the time
+            return " ".join([first, *random.choices(pool, k=min(count - 1, _DRAWN))]) + " the" * (count - 1 - _DRAWN)
         return " ".join([first, *random.choices(pool, k=count - 1)])
 
     def prompt(self, tokens: int, prefix: str = "") -> str:

@@ -46,12 +46,16 @@ class TokenCounter:
         self.tokenizer, self.chat, self._variables = tokenizer, chat, dict(variables or {})
         self.overhead: int | None = None
         self.correction = 0
+        self.is_sent = True  # what it counts goes to a server, and is not only predicted
         if tokenizer:
             self.overhead = len(self.encode(Turn("the"))) - len(tokenizer.encode("the"))
 
     def calibrate(self, text: str, counted: int) -> None:
         """Set the overhead from the number of tokens that the server counted for this text."""
-        overhead = max(0, counted - (len(self.tokenizer.encode(text)) if self.tokenizer else len(text.split())))
+        self.set_overhead(max(0, counted - len(self.tokenizer.encode(text) if self.tokenizer else text.split())))
+
+    def set_overhead(self, overhead: int) -> None:
+        """Set the tokens that the server is known to add."""
         if self.overhead is not None and self.tokenizer:
             self.correction += overhead - self.overhead
         self.overhead = overhead

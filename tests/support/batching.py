@@ -22,6 +22,7 @@ from evalkit.load.feeder import Prompt
 from evalkit.load.messages import Network
 from evalkit.plugin import Target, Turn
 from evalkit.prediction.execution import SimulatedRun, as_rows
+from evalkit.prediction.tokens import Sequences
 from evalkit.run.loads import listed_loads
 from evalkit.run.planners import choose_planner
 from evalkit.run.planners.base import CutShort
@@ -162,7 +163,7 @@ class Bench:
         lengths = self._lengths.setdefault(run_id, Random(f"{self.seed} lengths"))  # every run draws the same
         if not isinstance(step.workload, ShapedWorkload):
             step = replace(step, target=target(), workload=_Lengths(server, lengths, step.workload.facts))
-        done = SimulatedRun(step, server.profile, run_id, lambda at: self._speed(began + at))
+        done = SimulatedRun(step, server.profile, Sequences(), run_id, lambda at: self._speed(began + at))
         self.now += done.clock.now + 0.2
         rows = self._rows.setdefault(run_id, [])
         sitting, first_seq = (rows[-1].sitting + 1, len(rows)) if rows else (0, 0)

@@ -94,6 +94,7 @@ def summarize(
         warmup_requests=len(rows) - len(measured) - len(rows.cooldown),
         cooldown_requests=len(rows.cooldown),
         blockers=blockers,
+        replicas=config.get("replicas") or len((run.url or "-").split()),
         unsent_requests=unsent,
         achieved_rate=achieved_rate,
         peak_in_flight=intervals.most_at_once(sent["start_time"], sent["end_time"]),

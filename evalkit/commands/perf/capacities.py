@@ -19,7 +19,7 @@ from .judgement import upheld
 _LENGTHS = ("input_tokens", "output_tokens")
 _NEAR = 0.05  # the fraction by which a mean length may differ from the one that was asked for, without a note
 _CURVES_IN_A_CHART = 8  # as many as there are colours
-_LEGEND = "Load is the highest that passes. `evalkit explain` says why the next one missed."
+_LEGEND, _EXPLAIN = "Load is the highest that passes.", " `evalkit explain` says why the next one missed."
 _LIMITS = {
     "client": "Where the limit is the client, it was saturated, so the server may take more; add --workers to check.",
     "max_level": "Where the limit is max_level, no higher load was allowed; raise --max-level, --number or the limit "
@@ -58,13 +58,16 @@ def _rate_search(searches: Sequence[LengthSearch], options: Mapping[str, Any]) -
 
 def capacity_blocks(rows: Sequence[LengthCapacity], runs: Sequence[Run]) -> list[Block]:
     """Return the table of capacities, with its notes."""
-    notes = [_LEGEND, *(text for limit, text in _LIMITS.items() if any(row.limit == limit for row in rows))]
-    if any(row.best_run and not row.confirmed for row in rows):
+    is_measured = not runs[0].is_predicted
+    notes = [_LEGEND + _EXPLAIN * is_measured]
+    notes += [text for limit, text in _LIMITS.items() if any(row.limit == limit for row in rows)]
+    if is_measured and any(row.best_run and not row.confirmed for row in rows):
         notes.append(_UNCONFIRMED)
     for message, alike in grouped([row for row in rows if not row.best_run], lambda row: row.message).items():
         notes.append(f"At {'; '.join(row.lengths for row in alike)}: {message}")
     notes += filter(None, (_other_lengths(row, run) for row in rows for run in runs if run.id == row.best_run))
-    table = table_of([_cells(row, short_unit(runs[0])) for row in rows])
+    left_out = {} if is_measured else dict.fromkeys([("Confirmed", ""), ("Run", "")], "-")
+    table = table_of([_cells(row, short_unit(runs[0])) | left_out for row in rows])
     words = [place for place, heading in enumerate(table[0]) if heading in ("Confirmed", "Limit")]
     return [Grid(table, text_columns=words), *(Prose(note, "note") for note in notes)]
 

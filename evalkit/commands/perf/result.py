@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...analysis.capacity import Capacity, capacity, first_to_miss, has_one_workload, is_sweep, knees
-from ...analysis.run import Run, load_name
+from ...analysis.prediction import Prediction
+from ...analysis.run import Run, Search, load_name
 from ...analysis.searches import Searched
 from ...analysis.sizing import sizing
 from ...analysis.verdict import Verdict
@@ -13,6 +14,7 @@ from ...config.stored import rate_search
 from ...report import explanation, scores, slo_verdict
 from ...report.cells import clip, number, percent, work, work_unit
 from ...report.overview import workload
+from ...report.prediction import prediction_sections
 from ...report.presentation import Block, Chart, Curve, Presentation, Prose, Section
 from ...report.ranking import sizing_numbers, sizing_section
 from ...report.tables import failures_and_warnings, run_sections, runs_table, throughput_note
@@ -33,9 +35,10 @@ class LoadResult(Runs):
         criteria: Mapping[str, Any],
         options: Mapping[str, Any],
         search: Searched | None = None,
+        prediction: Prediction | None = None,
     ) -> None:
         super().__init__(runs)
-        self._options = options
+        self._options, self.prediction = options, prediction
         if isinstance(search, list):
             self.searches = [capacity_of(one, runs, options) for one in search]
             self.sizing = overall_sizing(runs, options)
@@ -54,7 +57,7 @@ class LoadResult(Runs):
             document["searches"] = [search.to_dict() for search in self.searches]
         elif len({run.step for run in self}) > 1 and not self.search:
             document["knees"] = knees(self)
-        answers = {"search": self.search, "under_load": self.under_load, "sizing": self.sizing}
+        answers = {name: getattr(self, name) for name in ("search", "under_load", "sizing", "prediction")}
         return document | {name: answer.to_dict() for name, answer in answers.items() if answer}
 
     def presentation(self, *, all_percentiles: bool = False) -> Presentation:
@@ -67,9 +70,9 @@ class LoadResult(Runs):
         deciding = [run for run in self if not search or run.id == (search.best_run or self[-1].id)]
         failures, warnings = self._doubts(deciding)
         sections = run_sections(self[0], all_percentiles) if len(self) == 1 else [self._table()]
-        if search and search.best_run and self.verdict != "pass":
+        if search and search.best_run and self.verdict != "pass" and not self[0].is_predicted:
             sections.append(Section("", [Prose(f"Until then: {search.message}")]))
-        sections += [*self._conclusions(), sizing_section(self.sizing), failures]
+        sections += [*self._predicted(), *self._conclusions(), sizing_section(self.sizing), failures]
         summary, numbers = self._answer()
         if self.sizing and self.sizing.runs:
             summary, numbers = f"{summary} {self.sizing.message}", [*numbers[:2], *sizing_numbers(self.sizing)[:4]]
@@ -81,8 +84,13 @@ class LoadResult(Runs):
         rows, ids = self.searches, [row.best_run or row.runs[-1] for row in self.searches if row.runs]
         failures, warnings = self._doubts([run for run in self if run.id in ids])
         table = Section(self._title(), capacity_blocks(rows, self))
-        sections = [table, Section("", sizing_blocks(rows, self._options)), *curve_sections(rows, self), failures]
+        sized = Section("", sizing_blocks(rows, self._options))
+        sections = [table, *self._predicted(), sized, *curve_sections(rows, self), failures]
         return Presentation(self.judgement, sections, warnings, deciding_runs=ids, marked_runs=ids)
+
+    def _predicted(self) -> list[Section]:
+        answers: Sequence[Search] = [self.search] if self.search else self.searches
+        return prediction_sections(self.prediction, self, answers) if self.prediction else []
 
     def _doubts(self, deciding: Sequence[Run]) -> tuple[Section, list[str]]:
         """Return the failures and the warnings that bear on its answer."""
@@ -93,15 +101,16 @@ class LoadResult(Runs):
         notes = [f"Run {r.id}: {text}." for r in self if r.accuracy and (text := scores.footnote(r.accuracy))]
         notes += [f"Run {run.id}: {slo_verdict.verdict(run)}." for run in self if run.slo and not run.slo.passed]
         if not self.search and (missed := first_to_miss(self)) and missed.cause_of_miss:
-            notes.append(f"Why, in run {missed.id}: {explanation.why(missed)} See `evalkit explain {missed.id}`.")
-        notes.append(f"{throughput_note(self)} `evalkit show RUN` gives one run in full.")
+            notes.append(f"Why, in run {missed.id}: {explanation.why_and_where(missed)}")
+        notes.append(throughput_note(self) + " `evalkit show RUN` gives one run in full." * (not self[0].is_predicted))
         blocks: list[Block] = [runs_table(self, self.search), *(Prose(note, "note") for note in notes)]
         return Section(self._title(), blocks)
 
     def _title(self) -> str:
         servers: dict[str, list[str]] = {}
         for run in self:
-            servers.setdefault(f"{clip(run.model, 200)} at {run.url}", []).append(str(run.id))
+            where = ", as predicted" if run.is_predicted else f" at {run.url}"
+            servers.setdefault(clip(run.model, 200) + where, []).append(str(run.id))
         names = [f"Run {', '.join(ids)}: {name}" if len(servers) > 1 else name for name, ids in servers.items()]
         return f"{'; '.join(names)}, {workload(*self)}"
 

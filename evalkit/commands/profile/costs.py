@@ -21,11 +21,13 @@ _OPTIONAL = {
     "delay_ms": "delayed",
     "delay_ms_per_token": "delayed_tokens",
 }
+_DELAYS = ("delay_ms", "delay_ms_per_token")
 _AMOUNTS = _ALWAYS | _OPTIONAL
 _BRACKETS = tuple(2**power for power in range(1, 10))
 _GAIN, _LEAST_GAIN = 0.05, 0.001  # by which a term must lower the error: of the error, and of the time itself
 _LEAST_STEP_MS = 0.001
-_SEPARATE = 0.25  # the part of a term's amounts that must not follow from those of the others
+# The part of a term's amounts that must not follow from those of the others.
+_SEPARATE, _SEPARATE_ENOUGH_TO_TRY = 0.25, 0.1
 
 Term = str | int  # an optional cost, or the number of sequences at which their price changes
 
@@ -71,13 +73,17 @@ class Observations:
         left: list[Term] = [*_OPTIONAL, *(size for size in _BRACKETS if 2 * size <= most)]
         terms: list[Term] = []
         error = self.error(terms)
-        while left:
+        while left := [term for term in left if self._can_tell(term, terms)]:
             errors = {term: self.error([*terms, term]) for term in left}
             best = min(errors, key=errors.__getitem__)
             if error - errors[best] < max(_GAIN * error, _LEAST_GAIN):
                 break
             terms, error, left = [*terms, best], errors[best], [term for term in left if term != best]
         return terms
+
+    def _can_tell(self, term: Term, others: Sequence[Term]) -> bool:
+        """Return whether a term shows in the work. A cost that a delay would mimic must show in others' tokens."""
+        return term in _DELAYS or self._separation([*others, *_DELAYS, term])[term] >= _SEPARATE_ENOUGH_TO_TRY
 
     def fitted(self, engine: Profile, terms: Sequence[Term]) -> Profile:
         """Return the engine with the costs that fit best."""
@@ -89,14 +95,17 @@ class Observations:
         brackets = {term: cost for term, cost in ms.items() if isinstance(term, int)}
         return msgspec.structs.replace(engine, **costs, ms_per_sequence_up_to=brackets)
 
-    def unseparated(self) -> list[str]:
-        """Return the costs whose amounts rise and fall with the others', so that any split would fit as well."""
-        columns = self._columns(())
+    def _separation(self, terms: Sequence[Term]) -> dict[Term, float]:
+        """Return for each cost the part of its amounts that does not rise and fall with those of the others."""
+        columns = self._columns(terms)
         amounts = np.column_stack(list(columns.values())) * (np.sqrt(self._weights) / self._seconds)[:, None]
         amounts /= np.maximum(np.linalg.norm(amounts, axis=0), 1e-30)
-        names = []
+        parts = {}
         for index, name in enumerate(columns):
             column, others = amounts[:, index], np.delete(amounts, index, axis=1)
-            if np.linalg.norm(column - others @ np.linalg.lstsq(others, column, rcond=None)[0]) < _SEPARATE:
-                names.append(str(name))
-        return names
+            parts[name] = float(np.linalg.norm(column - others @ np.linalg.lstsq(others, column, rcond=None)[0]))
+        return parts
+
+    def unseparated(self) -> list[str]:
+        """Return the costs that these loads cannot tell from the others, since any split would fit as well."""
+        return [str(name) for name, part in self._separation(()).items() if part < _SEPARATE]

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...analysis.rows import Mask
 from ...analysis.values import Floats
 from ...prediction.server_profile import Extent
 from .streams import Streams
@@ -18,7 +19,7 @@ def _chunks_between(oldest: Floats, begins: Floats, ends: Floats) -> Floats:
     return 1.0 * (np.searchsorted(oldest, ends) - np.searchsorted(oldest, begins))
 
 
-def _pauses(streams: Streams) -> list[Floats]:
+def _pauses(streams: Streams) -> list[Mask]:
     """Return for each stream which of its gaps were pauses, in which the stream with the most chunks went on."""
     steady = max(streams.times[:8], key=len)
     return [_chunks_between(steady, times[:-1], times[1:]) > 2 * _LEAST_IDLE for times in streams.times]
@@ -30,13 +31,13 @@ def extent(streams: Streams) -> Extent:
     for times, paused, prompt, each in zip(
         streams.times, _pauses(streams), streams.prompt, streams.tokens_per_gap, strict=True
     ):
-        runs_on = np.append(~paused.astype(bool), False)  # after each chunk
+        runs_on = np.append(~paused, False)  # after each chunk
         held = runs_on * (prompt + each * np.arange(len(times)))
         # Leaving a little early, a stream never overlaps the one that takes its place.
         changes.append([times - streams.spread * ~runs_on, np.diff(runs_on * 1, prepend=0), np.diff(held, prepend=0)])
     at, sequences, tokens = np.concatenate(changes, axis=1)
-    most = (round(amounts[np.argsort(at, kind="stable")].cumsum().max()) for amounts in (sequences, tokens))
-    return Extent(*most, int((streams.prompt + streams.output).max()))
+    most = [round(amounts[np.argsort(at, kind="stable")].cumsum().max()) for amounts in (sequences, tokens)]
+    return Extent(most[0], most[1], int((streams.prompt + streams.output).max()))
 
 
 class Wave(NamedTuple):

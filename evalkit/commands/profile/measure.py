@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 from ...analysis.run import Run
 from ...config.build import Config
 from ...config.settings import PerfSettings
-from ...prediction.predictor import require_text_generation
 from ...prediction.server_profile import Provenance, ServerProfile
+from ...prediction.workloads import require_text_generation
 from ...results.runs import Runs
 from ...results.summaries import data_of
 from ...run.invocation import conclude
@@ -59,7 +59,7 @@ def fitted_profile(profiler: Profiler, pattern: Step, runs: Sequence[Run]) -> Se
         held_out=[held_out(streams, rate, engine) for streams, rate in profiler.held_out],
         unreached=[name for name in ("prefill_chunk", "max_sequences", "kv_tokens") if not reached[name]],
         unseparated=evidence.observations(engine).unseparated(),
-        tokenizer=counter.tokenizer and counter.tokenizer.name,
+        tokenizer=counter.tokenizer.name if counter.tokenizer else None,
         template_tokens=counter.overhead,
         refused_tokens=profiler.refused_tokens,
         speculates=any(run.speculation for run in runs),

@@ -204,7 +204,7 @@ class Profiler:
         at_once = max((wave.read_tokens / (wave.reading_steps + 1) for wave in evidence.waves), default=0)
         chunk = evidence.chunk or max(_CAUTIOUS_CHUNK, at_once)
         steps = (1.2 + 3 / count) * tokens / max(_OWN_TOKENS, chunk - count / 2)
-        return math.ceil(steps) + _SPARE_CHUNKS * self._engine.tokens_per_chunk
+        return int(math.ceil(steps) + _SPARE_CHUNKS * self._engine.tokens_per_chunk)
 
     def _wave(self, count: int, prompt: int, spread: int = 0) -> Trial:
         """Return requests that are sent at once, and end over `spread` chunks."""
@@ -314,5 +314,7 @@ class Profiler:
             gaps = intervals[: count - 1] * closed.seconds(engine) / mix.utilization / intervals[:count].sum()
             return Trial(closed.shapes, None, [0.0, *accumulate(gaps.tolist())])
 
-        counts = [count for count in _shrinking(_MOST_REQUESTS, _LEAST_REQUESTS) if sum(map(sum, shapes[:count])) <= tokens]
+        counts = [
+            count for count in _shrinking(_MOST_REQUESTS, _LEAST_REQUESTS) if sum(map(sum, shapes[:count])) <= tokens
+        ]
         return self._largest(map(of, counts), part) or (of(counts[-1]) if counts else None)

@@ -62,7 +62,7 @@ def _judge(runs: Sequence[Run], profile: ServerProfile | None, obstacle: str | N
 
 
 def _speed(engine: Profile, batch: int, context: int) -> float:
-    return 1 / engine.step_seconds(batch, batch * context, 0)
+    return 1 / float(engine.step_seconds(batch, batch * context, 0))
 
 
 def _prefill_speed(engine: Profile, tokens: int) -> str:
@@ -127,7 +127,9 @@ def _held_out(loads: Sequence[HeldOut]) -> Section:
             row[heading] = f"{number(load.measured[name], scale)} ({load.error(name):+.1%})"
         return row
 
-    return Section("Held-out loads, as measured, with the model's error", [Grid(table_of(list(map(cells, loads))), 2, ())])
+    return Section(
+        "Held-out loads, as measured, with the model's error", [Grid(table_of(list(map(cells, loads))), 2, ())]
+    )
 
 
 class Planned(Runs):

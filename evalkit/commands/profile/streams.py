@@ -45,7 +45,9 @@ class Streams:
         output = np.fmax(ok["completion_tokens"], ok["output_events"])
         # A server that counts whole prompts as cached counts something else.
         cached = np.where(ok["cached_tokens"] < prompt - 1, ok["cached_tokens"], 0)
-        return cls(sent[order], prompt[order], output[order], times, concurrency, int(np.median(cached)) if times else 0)
+        return cls(
+            sent[order], prompt[order], output[order], times, concurrency, int(np.median(cached)) if times else 0
+        )
 
     @classmethod
     def planned(cls, shapes: Many[Shape], concurrency: int | None, due: Many[float] = ()) -> "Streams":

@@ -74,7 +74,7 @@ def stretches(streams: Streams, engine: Profile) -> list[Work]:
         in_each_gap(first, amounts) for amounts in (*_reading(streams.prompt, engine), np.ones(len(streams)))
     )
     if engine.prefill_first:  # prompts then have steps of their own, which no stream counts
-        readings = in_each_gap(first, 1.0 * (np.diff(first, prepend=-np.inf) > streams.spread))
+        readings = in_each_gap(first, (np.diff(first, prepend=-np.inf) > streams.spread).astype(float))
         steps = steps + np.maximum(readings, np.ceil(read / engine.prefill_chunk))
     waiting = np.searchsorted(np.sort(streams.sent), ends) - np.searchsorted(first, ends - streams.spread)
     totals = np.array([ends - begins, steps, *batch, read, pairs, prompts])

@@ -97,7 +97,9 @@ class Probes:
         self.runs: list[Run] = []
         self.passed: dict[float, Run] = {}  # by value
         self.failed: dict[float, Run] = {}
+        self.tried: dict[float, Run] = {}  # each value's last run, which is never forgotten
         self.pace = Pace()
+        self.stops_early = True  # a probe that can no longer pass
         self._announced_seconds = 0.0  # a probe's duration, as the user was last told
         self._classes = pattern.workload.facts().judged_classes(settings)
         # Even the rarest traffic class must have some requests to be judged by.
@@ -114,14 +116,14 @@ class Probes:
         if size == SHORT:
             self._announce_duration(self._seconds(value, size))
         self.passed.pop(value, None)
-        (self.passed if run.passed else self.failed)[value] = run
+        self.tried[value] = (self.passed if run.passed else self.failed)[value] = run
         return run.passed
 
     def _measure(self, value: float, size: ProbeSize) -> Planner[Run]:
         load, workload = self._load(value, size), self.pattern.workload
         if load.times and isinstance(workload, DatasetWorkload):
             workload = DatasetWorkload(workload.source, workload.lengths, value, lap=load.times.count)
-        rules = (*self.pattern.stop_rules, *self._early_stops())
+        rules = (*self.pattern.stop_rules, *(self._early_stops() if self.stops_early else ()))
         index = self.pattern.index + len(self.runs)
         try:
             run = yield replace(self.pattern, workload=workload, load=load, stop_rules=rules, index=index)

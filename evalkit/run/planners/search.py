@@ -28,6 +28,7 @@ _RATE_MARGIN = 0.05  # a smaller overload does not show within a probe, but buil
 _CONCURRENCY_MARGIN = 0.03  # below a concurrency that only just passed
 _LONGEST_STEP = 0.25  # down from a rate that failed a longer run
 _LOWEST_RATE = 0.05
+_FIRST_STRIDE = 1.15
 _CONFIRMING_SERVICE_TIMES = 10
 _AFTER_MISSES = 4  # times the requests of a confirming run; one miss in 300 leaves open whether 1% miss
 # With random arrivals, misses come in bursts that are minutes apart, and counting enough of those would take hours. So
@@ -61,7 +62,7 @@ def _at_each_length(
 ) -> Planner[list[LengthSearch]]:
     """Search at each step's lengths in turn. Once a run is cut short, the rest are listed without an answer."""
     not_begun = Search(settings.search or "", None, None, False, None, None, "The search did not begin.")
-    pairs = list(map(_lengths_of, steps))  # now, so that data which lacks some length is refused before any run
+    pairs = list(map(lengths_of, steps))  # now, so that data which lacks some length is refused before any run
     searches: list[LengthSearch] = []
     was_stopped = False
     for place, (step, lengths) in enumerate(zip(steps, pairs, strict=True), 1):
@@ -76,7 +77,7 @@ def _at_each_length(
     return searches
 
 
-def _lengths_of(step: Step) -> dict[str, Any]:
+def lengths_of(step: Step) -> dict[str, Any]:
     """Return the lengths that a step asks for. Those that only filter a file's prompts are in its options alone."""
     facts = step.workload.facts()
     return {name: facts.options.get(name, getattr(facts, name)) for name in ("input_tokens", "output_tokens")}
@@ -89,31 +90,36 @@ def _is_in_doubt(run: Run) -> bool:
 
 
 class Searcher:
-    """Chooses each probe's load. A subclass may override `stops_early`, `after_narrowing` and `needs_confirming`."""
+    """Chooses each probe's load. A subclass may override `find`, or the three hooks that follow it."""
 
-    def __init__(self, settings: PerfSettings, pattern: Step, note: Note) -> None:
-        self.probes = Probes(settings, pattern, note)
+    def __init__(self, settings: PerfSettings, pattern: Step, note: Note, start: float | None = None) -> None:
+        """`start` is a load that is thought to be near the answer."""
+        self.probes, self.start = Probes(settings, pattern, note), start
         self.was_stopped = False  # by a run that was interrupted or aborted, after which no step may follow
         self._settings = settings
         self._is_random = self.probes.has_random_arrivals
-        self._below: float | None = None  # the higher load that passed, if the answer keeps a margin below one
+        self._margin_kept = ""  # a sentence, if the answer keeps a margin below the limit
         self._confirmed: float | None = None
         self._failed_a_long_run = False
 
     def plan(self) -> Planner[Search]:
         """Run the probes, and return the search's result, also if it is cut short."""
         try:
-            yield from self._narrow_and_confirm()
-            if (value := self._failure_to_retry()) and (yield from self.probes.run(value)):
-                self.probes.failed.clear()  # whatever disturbed that probe may have failed the others too
-                yield from self._narrow_and_confirm()
+            yield from self.find()
         except CutShort as stop:
             self.was_stopped = not isinstance(stop, CannotJudge)
             if stop.run:
                 self.probes.runs.append(stop.run)
             return _result(self.probes, finished=False)
         had_a_long_run = self._confirmed is not None and not self.probes.user_sized
-        return _result(self.probes, finished=True, below=self._below, had_a_long_run=had_a_long_run)
+        return _result(self.probes, finished=True, margin=self._margin_kept, had_a_long_run=had_a_long_run)
+
+    def find(self) -> Planner[None]:
+        """Run probes until the highest that has passed is the answer."""
+        yield from self._narrow_and_confirm()
+        if (value := self._failure_to_retry()) and (yield from self.probes.run(value)):
+            self.probes.failed.clear()  # whatever disturbed that probe may have failed the others too
+            yield from self._narrow_and_confirm()
 
     def stops_early(self) -> bool:
         """Return whether to stop doubling and bisecting. It is asked before each load is chosen."""
@@ -124,6 +130,10 @@ class Searcher:
 
     def needs_confirming(self) -> bool:
         return True
+
+    def confirm(self, value: float | None, margin: str = "") -> None:
+        """Take a load as confirmed by a long run. `margin` says how it stays below the limit."""
+        self._confirmed, self._margin_kept = value, margin
 
     def _narrow_and_confirm(self) -> Planner[None]:
         yield from self._narrow()
@@ -139,7 +149,7 @@ class Searcher:
             return None
         if probes.by_rate:
             beyond_luck = min(probes.failed) * (_RETRY_ABOVE if self._is_random else 1)
-            return min(max(beyond_luck, *probes.failed), self._highest_allowed())
+            return min(max(beyond_luck, *probes.failed), self.highest_allowed())
         return self._confirmed + 1 if self._confirmed + 1 in probes.failed else None
 
     def _narrow(self) -> Planner[None]:
@@ -150,11 +160,15 @@ class Searcher:
     def _next_value(self) -> float | None:
         probes = self.probes
         low, high = max(probes.passed, default=None), min(probes.failed, default=None)
+        # From a good start the first steps are short. Each is the square of the one before, up to a doubling.
+        stride = min(2.0, _FIRST_STRIDE**2 ** min(len(probes.runs) - 1, 8)) if self.start else 2
         if high is None:
-            highest = self._highest_allowed()
+            highest = self.highest_allowed()
             if low is None:
                 return min(self._first_value(), highest)
-            return min(2 * low, highest) if low < highest else None
+            return min(self._times(low, stride), highest) if low < highest else None
+        if low is None and stride < 2 and (probes.by_rate or high > 1):
+            return self._times(high, 1 / stride)
         if not probes.by_rate:
             return ((low or 0) + high) // 2 if high - (low or 0) > 1 else None
         if low is None:
@@ -163,23 +177,31 @@ class Searcher:
         precision = _RANDOM_RATE_PRECISION if self._is_random else _RATE_PRECISION
         return float(f"{(low + high) / 2:.4g}") if high - low > precision * low else None
 
+    def _times(self, value: float, factor: float) -> float:
+        if self.probes.by_rate:
+            return value * factor if factor == 2 else float(f"{value * factor:.3g}")
+        return math.ceil(value * factor) if factor > 1 else math.floor(value * factor)
+
     def _first_value(self) -> float:
+        if self.start:
+            return self.start
         if replay := self.probes.pattern.load.times:
             return replay.speed
         return next(iter(self._settings.rate if self.probes.by_rate else self._settings.parallel), 1)
 
-    def _highest_allowed(self) -> float:
+    def highest_allowed(self) -> float:
+        """Return the highest load that the options allow."""
         settings = self._settings
         if self.probes.by_rate:
             return settings.max_level
         most = min(settings.max_level, reachable_concurrency(settings))
         return max(1, int(min(most, most_concurrency(settings, load_for(settings, int(most), None, None)))))
 
-    def _confirming_size(self) -> ProbeSize:
+    def confirming_size(self, best: Run) -> ProbeSize:
+        """Return the size of a run that confirms the load of this one."""
         probes = self.probes
         if probes.user_sized:
             return SHORT
-        best = probes.passed[max(probes.passed)]
         needed = [requests_to_confirm(self._settings.slo_attainment)]
         for part in best.by_class.values():
             if part.slo and part.slo.targets:  # each class needs that many requests of its own
@@ -192,7 +214,7 @@ class Searcher:
         """Confirm the highest concurrency that passed. If the longer run fails, the search goes on below it."""
         probes, has_stepped_down = self.probes, False
         while probes.passed and not probes.user_sized and self.needs_confirming():
-            value, size = max(probes.passed), self._confirming_size()
+            size = self.confirming_size(probes.passed[value := max(probes.passed)])
             if value == self._confirmed:
                 return
             passes = yield from probes.run(value, size)
@@ -214,7 +236,8 @@ class Searcher:
         probes = self.probes
         if not (probes.passed and self.needs_confirming()) or (probes.user_sized and not probes.failed):
             return
-        size, margin = self._confirming_size(), self._margin(probes.passed[max(probes.passed)])
+        best = probes.passed[max(probes.passed)]
+        size, margin = self.confirming_size(best), self._margin(best)
         rate: float | None = min(max(probes.passed), self._highest_completed())
         if rate and self._is_random and not probes.user_sized:
             trial = ProbeSize(_TRIAL_CONFIRMATIONS * size.requests, _TRIAL_SERVICE_TIMES)
@@ -223,8 +246,13 @@ class Searcher:
                 self._confirmed = rate
                 return
         if rate:
-            self._below = rate if probes.failed else None
-            self._confirmed = yield from self._descend(rate * (1 - margin) if probes.failed else rate, margin, size)
+            is_limited = bool(probes.failed)
+            value = yield from self._descend(rate * (1 - margin) if is_limited else rate, margin, size)
+            why = "misses come in bursts" if self._is_random else "a slight overload is slow to show"
+            below = (
+                f"It stays {1 - (value or 0) / rate:.0%} below a load that the server also kept up with, since {why}."
+            )
+            self.confirm(value, below if is_limited else "")
 
     def _margin(self, run: Run) -> float:
         """Return the fraction by which the answer stays below a rate that passed.
@@ -266,8 +294,8 @@ class Searcher:
         return max(completed) / probes.pace.turns / probes.rate_at(1)
 
 
-def _result(probes: Probes, *, finished: bool, below: float | None = None, had_a_long_run: bool = False) -> Search:
-    """Return a search's result. `below` is the higher load that the answer keeps a margin from, if there is one."""
+def _result(probes: Probes, *, finished: bool, margin: str = "", had_a_long_run: bool = False) -> Search:
+    """Return a search's result. `margin` is a sentence on how the answer stays below the limit, if it does."""
     limit = _limit(probes) if finished else None
     limiting, about_classes = _limiting_classes(probes)
     best, run_id, confidence, request_rate, confirmed = None, None, None, None, False
@@ -287,12 +315,10 @@ def _result(probes: Probes, *, finished: bool, below: float | None = None, had_a
             request_rate = probes.rate_at(value) * (run.conversations.turns if run.conversations else 1)
             if run.conversations or probes.pattern.load.times:
                 message += f", which is {request_rate:.3g} requests/s"
-        message += _evidence(run, has_margin=below is not None and had_a_long_run) + about_classes
+        message += _evidence(run, has_margin=bool(margin) and had_a_long_run) + about_classes
         is_counted = (confidence or 0) >= CONFIRMED
-        confirmed = finished and (is_counted or (had_a_long_run and (below is not None or confidence is None)))
-        if below:
-            why = "misses come in bursts" if probes.has_random_arrivals else "a slight overload is slow to show"
-            message += f" It stays {1 - value / below:.0%} below a load that the server also kept up with, since {why}."
+        confirmed = finished and (is_counted or (had_a_long_run and (bool(margin) or confidence is None)))
+        message += f" {margin}" if margin else ""
         if finished and not confirmed:
             cure = ": leave out --number and --duration to have longer runs confirm it" if probes.user_sized else ""
             message += f" It is not confirmed{cure}."

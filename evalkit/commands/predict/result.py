@@ -1,0 +1,100 @@
+"""The result of `predict`: a load test's, in which nothing passes."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from ...analysis.capacity import first_to_miss
+from ...analysis.prediction import PredictedCapacity
+from ...analysis.run import Run, Search, load_name
+from ...analysis.verdict import Reason, Verdict
+from ...config.build import Config
+from ...config.settings import PerfSettings
+from ...prediction.predictor import Predicted
+from ...report import explanation
+from ...report.cells import clip
+from ...report.prediction import span
+from ...report.presentation import Presentation, Prose, Section
+from ..perf.result import LoadResult
+
+S = TypeVar("S", bound=Search)
+_MOST_LOADS = 3  # that a message names
+
+
+class PredictedResult(LoadResult):
+    """Predicted runs. One that meets its SLO is inconclusive, since only a measurement can pass."""
+
+    def __init__(self, predicted: Predicted, config: Config[PerfSettings]) -> None:
+        runs, searched, prediction = predicted.runs, predicted.searched, predicted.prediction
+        if isinstance(searched, list):
+            searched = [_as_predicted(*pair, runs) for pair in zip(searched, prediction.capacities, strict=True)]
+        elif searched:
+            searched = _as_predicted(searched, prediction.capacities[0], runs)
+        super().__init__(runs, {"fail_on_slo": config.settings.fail_on_slo}, config.redacted, searched, prediction)
+        if self.sizing:
+            self.sizing = replace(self.sizing, message=f"Predicted: {self.sizing.message}{self._gpu_range()}")
+
+    def _judge(self, criteria: Mapping[str, Any]) -> Verdict:
+        verdict, strict = super()._judge(criteria), criteria["fail_on_slo"]
+        # A search asks a question, and its answer is no gate unless the user makes it one.
+        is_waived = strict is False or (strict is None and bool(self.search or self.searches))
+        reasons = [_without_a_pass(reason, is_waived) for reason in verdict.reasons]
+        assert self.prediction
+        message = (
+            f"Predicted from the profile {clip(self.prediction.profile, 60)}, not measured. {self._finding(verdict)}"
+        )
+        decision = "inconclusive" if verdict.verdict == "pass" else verdict.verdict
+        return replace(verdict, verdict=decision, message=message.strip(), reasons=reasons)
+
+    def _finding(self, verdict: Verdict) -> str:
+        if self.search:
+            return self.search.message
+        if self.searches:
+            return (
+                f"Of {len(self.searches)} pairs of lengths, {sum(bool(s.best) for s in self.searches)} have an answer."
+            )
+        if verdict.verdict != "pass":
+            return " ".join([reason.text for reason in verdict.reasons if reason.verdict != "pass"][:_MOST_LOADS])
+        loads = list(dict.fromkeys(load_name(run) for run in self if run.passed))
+        named = ", ".join(loads) if len(loads) <= _MOST_LOADS else f"{len(loads)} of the loads"
+        return f"It should meet its SLO at {named}, but only `evalkit perf` can pass that."
+
+    def _gpu_range(self) -> str:
+        """Return a sentence on the GPUs that the ends of the capacity's range would need."""
+        assert self.prediction
+        sized, capacities = self.sizing, self.prediction.capacities
+        if not (sized and sized.gpus_needed and sized.expected_rate and sized.capacity and capacities):
+            return ""
+        if (best := capacities[0].best).low == best.high:
+            return ""
+        needed = sized.expected_rate / sized.capacity * best.value
+        fewest, most = (f"{math.ceil(needed / end) * sized.gpus:,}" if end else "any" for end in (best.high, best.low))
+        return f" Over the range of the prediction, that is {fewest} to {most}." if fewest != most else ""
+
+    def presentation(self, *, all_percentiles: bool = False) -> Presentation:
+        shown = super().presentation(all_percentiles=all_percentiles)
+        missed = first_to_miss(self) if self.search and self.search.best else None
+        if not (missed and missed.cause_of_miss):
+            return shown
+        why = Prose(f"What limits it: at {load_name(missed)}, {explanation.why(missed)}")
+        return shown._replace(sections=[Section("", [why]), *shown.sections])
+
+
+def _as_predicted(search: S, capacity: PredictedCapacity, runs: list[Run]) -> S:
+    """Return a search's answer without the confidence that only real requests can give."""
+    message = search.message
+    if run := next((run for run in runs if run.id == search.best_run), None):
+        load = f"{search.best:g} times the trace's speed" if search.variable == "speed" else load_name(run)
+        in_range = "" if (ends := span(capacity.best)) == "-" else f", in a range of {ends}"
+        message = f"The highest load that should pass is {load}{in_range}."
+        message += " No higher load was allowed; raise --max-level." if search.limit == "max_level" else ""
+    return replace(search, confirmed=False, confidence=None, message=message)
+
+
+def _without_a_pass(reason: Reason, is_waived: bool) -> Reason:
+    reason = replace(reason, text=f"Predicted, not measured: {reason.text}")
+    if reason.verdict != "pass":
+        return reason
+    return replace(reason, verdict="inconclusive", waived=reason.waived or is_waived)
