@@ -16,6 +16,8 @@ __all__ = [
     "fidelity",
     "open_results",
     "perf",
+    "predict",
+    "profile",
     "show",
     "tune",
 ]

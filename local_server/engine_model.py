@@ -62,7 +62,7 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
         except (OSError, ValueError, RecursionError, YAMLError) as error:
             raise StartError(
                 f"Cannot read the profile {path}: {error}. Give a JSON, TOML or YAML file in UTF-8, with step_ms and "
-                f"any of {', '.join(cls.__struct_fields__[1:-1])}."
+                f"any of {', '.join(cls.__struct_fields__[1:-1])}. `evalkit export NAME --output NAME.json` writes one."
             ) from None
 
     @property

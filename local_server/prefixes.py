@@ -2,9 +2,9 @@
 
 import hashlib
 from array import array
+from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
-from itertools import takewhile
 
 BLOCK_SIZE = 16
 USUAL_CACHE_TOKENS = 2**22
@@ -48,15 +48,20 @@ class SimulatedPrefixCache:
 
     def cached_tokens(self, keys: BlockKeys | None, tokens: int) -> int:
         """Return how many of a prompt's first `tokens` are cached. The last is always computed."""
-        wanted = keys.first((tokens - 1) // BLOCK_SIZE) if self.keys and keys else ()
-        return len(list(takewhile(self.keys.__contains__, wanted))) * BLOCK_SIZE
+        if not (self.keys and keys):
+            return 0
+        # A prompt's blocks are evicted from its end, so those that are left are its first.
+        wanted = keys.first((tokens - 1) // BLOCK_SIZE)
+        return bisect_left(wanted, True, key=lambda key: key not in self.keys) * BLOCK_SIZE
 
     def add(self, keys: BlockKeys | None, tokens: int) -> None:
         if not (self.blocks and keys):
             return
-        held = self.keys
-        for key in reversed(keys.first(tokens // BLOCK_SIZE)):
+        held, known = self.keys, self.cached_tokens(keys, tokens + 1) // BLOCK_SIZE
+        chain = keys.first(tokens // BLOCK_SIZE)
+        for key in reversed(chain[known:]):
             held[key] = None
+        for key in reversed(chain[:known]):
             held.move_to_end(key)
         for _ in range(len(held) - self.blocks):
             held.popitem(False)

@@ -60,6 +60,21 @@ def evaluate(*, data: Any = None, **options: Any) -> Runs:
     return _measure("eval", options, data)
 
 
+@_taking_options_of("profile")
+def profile(**options: Any) -> Runs:
+    """Fit a model of the engine to a server. The keywords are the flags of `evalkit profile`.
+
+    The result's `profile` is what `export` writes, and its `verdict` says whether anything is predicted from that.
+    """
+    return _measure("profile", options)
+
+
+@_taking_options_of("predict")
+def predict(profile: str | int | os.PathLike[str], *, data: Any = None, **options: Any) -> Runs:
+    """Predict what `perf` would return, from a profile's name or file. The result's `prediction` has the ranges."""
+    return _measure("predict", options | {"profile": profile}, data)
+
+
 @_taking_options_of("tune")
 def tune(file: str | os.PathLike[str] | None = None, *, data: Any = None, **options: Any) -> Runs:
     """Try each setting of a grid. The keywords override the file's keys. The winner is the result's `tune.best`."""

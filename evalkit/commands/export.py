@@ -1,6 +1,7 @@
 """`evalkit export`."""
 
 import io
+import json
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
@@ -18,7 +19,7 @@ from ..store.rows import RunRow
 from .base import RUNS_HELP, Call, Command, result_of
 
 if TYPE_CHECKING:
-    from ..results.selection import Selection
+    from ..results.selection import Finder, Selection
     from ..store.store import Store
 
 
@@ -28,7 +29,8 @@ class ExportSettings(Options):
     runs: tuple[str, ...] = option(("latest",), f"{RUNS_HELP} Default: latest.", metavar="RUNS")
     output: str | None = option(
         None,
-        "A .csv, .jsonl, .parquet or .db file, or a postgresql:// URL. Default: CSV on standard output.",
+        "A .csv, .jsonl, .parquet or .db file, or a postgresql:// URL; for a profile, a .json file. Default: CSV on "
+        "standard output.",
         metavar="FILE",
         short="-o",
     )
@@ -45,6 +47,7 @@ class Export(Command):
       evalkit export before after --output runs.csv
       evalkit export before --table requests --output requests.parquet
       evalkit export before --output before.db     a database with only these runs
+      evalkit export h100 --output h100.json       a profile, for predict and serve
       evalkit export before --visualizer wandb
     """
 
@@ -68,6 +71,8 @@ class Export(Command):
         selections = [finder.select_all(word) for word in dict.fromkeys(settings.runs)]
         if is_copy:
             _copy(selections, settings, terminal)
+        elif output.lower().endswith(".json") and selections[0].invocation.command == "profile" and not settings.format:
+            _write_profile(finder, settings, terminal)
         elif output or not trackers:
             _write(selections, settings, terminal)
         for selection in selections if trackers else ():
@@ -101,6 +106,17 @@ def _copy(selections: Sequence["Selection"], settings: ExportSettings, terminal:
     for store, rows in _by_store(selections):
         added, updated, known = copy_runs(store, rows, location, terminal.note, is_whole=store.name in whole_files)
         terminal.message(describe_copy(added, updated, len(known), "Wrote", f" to {shown(location)}"))
+
+
+def _write_profile(finder: "Finder", settings: ExportSettings, terminal: Terminal) -> None:
+    from ..prediction.server_profile import find_profile
+
+    if len(settings.runs) > 1 or settings.table != "runs":
+        raise EvalkitError("A .json file holds one profile, and no table. Name one, and leave out --table.")
+    document = terminal.redactor.strings(find_profile(settings.runs[0], finder).to_dict())
+    with replacing(settings.output or "") as path:
+        path.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
+    terminal.message(f"Wrote {settings.output}.")
 
 
 def _write(selections: Sequence["Selection"], settings: ExportSettings, terminal: Terminal) -> None:

@@ -130,7 +130,7 @@ def runs_table(runs: Sequence[Run], search: Search | None) -> Grid:
 
 def one_line(run: Run) -> str:
     """Return a run in one line, for the time between two runs."""
-    if run.kind not in ("perf", "eval"):
+    if run.kind not in ("perf", "eval", "profile"):
         return f"Run {run.id}, {run.kind}: {run.requests.ok:,} of {run.requests.sent:,} ok"
     verdict = f", {slo_verdict.word(run.slo)}" if run.slo else ""
     speed = f"{number(run.throughput.output_tokens)} tok/s, TTFT {milliseconds(run.ttft)} ms"

@@ -141,7 +141,7 @@ class Bench:
         """Returns the profile that `evalkit profile` makes of an engine."""
         step = replace(pattern(), target=target(context_length=engine.longest_request))
         step.workload.counter = _Lengths.counter
-        profiler = Profiler(step, budget, lambda run: self.data[run.id].rows, lambda _: None)
+        profiler = Profiler(step, budget, lambda run: self.data[run.id].rows)
         runs, _ = self.follow(profiler.plan(), lambda _: Server(engine, (), ()), {})
         return fitted_profile(profiler, step, [stored.run for stored in runs])
 

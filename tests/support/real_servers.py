@@ -59,8 +59,8 @@ def _wait_for_port(process, port):
     wait_for(listens)
 
 
-def llama_cpp(model, *more, slots=2):
-    sizes = ("-np", slots, "-c", 2048, "-t", 1)
+def llama_cpp(model, *more, slots=2, context=2048):
+    sizes = ("-np", slots, "-c", context, "-t", 1)
     flags = ("--alias", "smol", "--host", "127.0.0.1", "--offline", "--no-webui", "--metrics")
     return served("-m", model, *sizes, *flags, *more, program=program("llama-server"))
 

@@ -8,6 +8,7 @@ from ...config.build import Config
 from ...config.settings import PerfSettings
 from ...prediction.server_profile import Provenance, ServerProfile
 from ...prediction.workloads import require_text_generation
+from ...report.cells import about
 from ...results.runs import Runs
 from ...results.summaries import data_of
 from ...run.invocation import conclude
@@ -33,7 +34,8 @@ def run_profile(call: Call, config: Config[PerfSettings], allowed: "BudgetSettin
         return Planned(budget)
     with call.measuring(config, allowed.changed(), measurement.loads[0]) as runner, measurement.target.running(note):
         (pattern,) = measurement.steps()
-        profiler = Profiler(pattern, budget, lambda run: data_of(runner.store, run.id).rows, call.terminal.status)
+        profiler = Profiler(pattern, budget, lambda run: data_of(runner.store, run.id).rows)
+        note(f"Profiling takes up to about {about(budget.seconds)}, and loads the server to its limits.")
         profile = obstacle = None
         try:
             if runner.follow(profiler.plan()):

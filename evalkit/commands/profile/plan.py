@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import accumulate
+from functools import partial
 from random import Random
 from typing import NamedTuple
 
@@ -13,12 +13,13 @@ from evalkit_server.engine_model import Profile
 
 from ...analysis.rows import Rows
 from ...analysis.run import BLOCKERS, Run
+from ...analysis.values import Floats
 from ...load.schedule import Load, Replay
 from ...run.loads import replaying
-from ...run.planners.base import Note, Planner
+from ...run.planners.base import Planner
 from ...run.step import Step
 from .fitting import Evidence
-from .limits import Wave
+from .limits import Wave, extent
 from .prompts import ShapedWorkload
 from .streams import Shape, Streams
 
@@ -43,7 +44,8 @@ _KV_SEQUENCES = 32
 _BRIM = 1.06  # the factor by which the cache is missed on either side
 _BRIM_OUTPUT, _BRIM_TRIES = 128, 2
 _USUAL = Shape(1024, 192)
-_LEAST_REQUESTS, _MOST_REQUESTS = 8, 400
+_LEAST_REQUESTS, _ENOUGH_REQUESTS, _MOST_REQUESTS = 9, 24, 400
+_LEAST_CHUNKS = 4  # of a reply in a mix
 
 
 class Mix(NamedTuple):
@@ -102,13 +104,14 @@ def _shrinking(most: float, least: float) -> Iterator[int]:
 class Profiler:
     """Plans a profile's runs, and gathers what they show. `rows_of` gives the requests of a finished run."""
 
-    def __init__(self, pattern: Step, budget: Budget, rows_of: Callable[[Run], Rows], note: Note) -> None:
+    def __init__(self, pattern: Step, budget: Budget, rows_of: Callable[[Run], Rows]) -> None:
         self.evidence = Evidence(max_model_len=pattern.target.context_length)
         self.held_out: list[tuple[Streams, float | None]] = []  # each with its rate
         self.refused_tokens: int | None = None
-        self._pattern, self._budget, self._rows_of, self._note = pattern, budget, rows_of, note
+        self._pattern, self._budget, self._rows_of = pattern, budget, rows_of
         self._shortest = (pattern.workload.counter.overhead or 0) + _OWN_TOKENS
         self._random, self._steps, self._part = Random(0), 0, ""
+        self._slots = 1  # the most sequences that were seen at once
         self._seconds_left = self._tokens_left = 0.0  # for the part that is running
         self._engine = Profile(step_ms=1.0)
         self._failure = ""  # why the latest run is of no use
@@ -116,12 +119,11 @@ class Profiler:
     def plan(self) -> Planner[bool]:
         """Run every part, and return true. Raise `Obstacle` if the server's replies cannot be used."""
         parts = (self._lone, self._prefix, self._sequences, self._kv_cache, self._mixed, self._held_out)
-        for run_part, (self._part, (title, of_time, of_tokens)) in zip(parts, PARTS.items(), strict=True):
+        for run_part, (self._part, (_, of_time, of_tokens)) in zip(parts, PARTS.items(), strict=True):
             # Half of what a part has left goes to the next, so a server whose limits are low is done sooner.
             own = of_time * self._budget.seconds
             self._seconds_left = max(own / 2, own + min(self._seconds_left / 2, self._seconds_left))
             self._tokens_left += of_tokens * self._budget.tokens
-            self._note(f"{title}.")
             yield from run_part()
         return True
 
@@ -148,10 +150,10 @@ class Profiler:
             )
         return streams
 
-    def _largest(self, trials: Iterator[Trial], of_the_time: float = 1.0) -> Trial | None:
-        """Return the first of these ever smaller trials that the part can afford."""
-        seconds = of_the_time * self._seconds_left
-        affordable = (trial for trial in trials if trial.tokens <= self._tokens_left)
+    def _largest(self, trials: Iterator[Trial], part: float = 1.0) -> Trial | None:
+        """Return the first of these ever smaller trials that takes at most this part of what is left."""
+        seconds, tokens = part * self._seconds_left, min(part, 1) * self._tokens_left
+        affordable = (trial for trial in trials if trial.tokens <= tokens)
         return next((trial for trial in affordable if trial.seconds(self._engine) <= seconds), None)
 
     @property
@@ -218,6 +220,7 @@ class Profiler:
             return None
         self.evidence.batched.append(streams)
         self.evidence.waves.append(wave := Wave.of(streams))
+        self._slots = max(self._slots, extent(streams).sequences)
         self._engine = self.evidence.rough()
         longer = trial._replace(shapes=[Shape(prompt, 3 * output) for prompt, output in trial.shapes])
         if wave.is_unclear and max(map(sum, longer.shapes)) <= self._longest and self._largest(iter([longer])):
@@ -235,7 +238,7 @@ class Profiler:
 
     def _kv_cache(self) -> Planner[None]:
         evidence = self.evidence
-        slots, tried = evidence.covered.sequences, 0
+        slots, tried = self._slots, 0
 
         def holding(tokens: int) -> Trial:
             """Return a wave of few long prompts. With no more than were seen to run, only the cache can hold one up."""
@@ -292,29 +295,33 @@ class Profiler:
         return streams
 
     def _sized(self, mix: Mix, part: float) -> Trial | None:
-        """Return a mix that takes this part of what is left. A slow server gets shorter requests, and fewer."""
-        engine, slots = self._engine, min(self.evidence.covered.sequences, self._budget.concurrency)
-        seconds, tokens = part * max(self._seconds_left, 0.01 * self._budget.seconds), part * self._tokens_left
-        reading, step = engine.ms_per_prefill_token / 1e3 + 1e-9, engine.step_seconds(min(8, slots), 0, 0)
-        prompt = min(_USUAL.prompt, seconds / 40 / reading, self._longest / 4, tokens / 40)
-        output = max(8 * engine.tokens_per_chunk, min(_USUAL.output, seconds / 8 / step, self._longest / 6))
+        """Return a mix that takes this part of what is left. A slow server gets shorter requests, and then fewer."""
+        draws = np.array([[self._random.random() for _ in range(3)] for _ in range(_MOST_REQUESTS)])
+        usual = Shape(min(_USUAL.prompt, self._longest // 4), min(_USUAL.output, self._longest // 6))
+        for percent in _shrinking(100, 2):
+            lengths = usual.prompt * percent / 100, usual.output * (percent / 100) ** 0.8
+            of = partial(self._mix, mix, lengths, draws)
+            if self._largest(iter([of(_ENOUGH_REQUESTS)]), part):
+                return self._largest(map(of, _shrinking(_MOST_REQUESTS, _ENOUGH_REQUESTS)), part) or of(
+                    _ENOUGH_REQUESTS
+                )
+        least = of(_LEAST_REQUESTS)
+        return least if least.tokens <= part * self._tokens_left else None
 
-        def draw() -> Shape:
-            reply = min(max(4, round(output * self._random.uniform(*mix.outputs))), self._longest // 3)
-            own = round(prompt * self._random.uniform(*mix.prompts))
-            return Shape(min(self._shortest + own, self._longest - reply), reply)
-
-        shapes = [draw() for _ in range(_MOST_REQUESTS)]
-        intervals = np.array([self._random.expovariate(1) for _ in shapes])
-
-        def of(count: int) -> Trial:
-            closed = Trial(shapes[:count], max(1, min(mix.concurrency, math.ceil(1.25 * slots), count // 3)))
-            if mix.utilization is None:
-                return closed
-            gaps = intervals[: count - 1] * closed.seconds(engine) / mix.utilization / intervals[:count].sum()
-            return Trial(closed.shapes, None, [0.0, *accumulate(gaps.tolist())])
-
-        counts = [
-            count for count in _shrinking(_MOST_REQUESTS, _LEAST_REQUESTS) if sum(map(sum, shapes[:count])) <= tokens
-        ]
-        return self._largest(map(of, counts), part) or (of(counts[-1]) if counts else None)
+    def _mix(self, mix: Mix, usual: tuple[float, float], draws: Floats, count: int) -> Trial:
+        """Return the first requests of a mix, from three even draws for each."""
+        engine, draws = self._engine, draws[:count]
+        own, outputs = (
+            length * np.interp(draws[:, place], (0, 1), bounds)
+            for place, (length, bounds) in enumerate(zip(usual, (mix.prompts, mix.outputs), strict=True))
+        )
+        outputs = np.minimum(outputs + _LEAST_CHUNKS * engine.tokens_per_chunk, self._longest // 3).round()
+        prompts = np.minimum(own + self._shortest, self._longest - outputs).round()
+        shapes = [Shape(int(prompt), int(output)) for prompt, output in zip(prompts, outputs, strict=True)]
+        slots = min(math.ceil(1.25 * self._slots), self._budget.concurrency)  # above a limit, so that some queue
+        closed = Trial(shapes, min(mix.concurrency, slots, count // 3))
+        if mix.utilization is None:
+            return closed
+        intervals = -np.log1p(-draws[:, 2])
+        intervals *= closed.seconds(engine) / mix.utilization / intervals.sum()
+        return Trial(shapes, None, [0.0, *intervals[:-1].cumsum().tolist()])

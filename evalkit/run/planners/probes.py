@@ -86,6 +86,11 @@ def _replay_at(first: Load, speed: float, pace: Pace, size: ProbeSize) -> Load:
     return replaying(replace(replay, laps=laps), first.concurrency, None, first.warmup)
 
 
+def _ended_before_its_conversations(run: Run) -> bool:
+    """Return whether a probe met the SLO, but was sized by its first conversations, which were the short ones."""
+    return bool(run.conversations and run.slo and not run.slo.missed and run.blockers == ["not_built_up"])
+
+
 class Probes:
     """Runs probes and keeps their results. A `value` is the concurrency, rate or trace speed that is searched."""
 
@@ -113,6 +118,8 @@ class Probes:
         run = yield from self._measure(value, size)
         if self._was_too_short(value, size, run) or (run.warns("client_bound") and not run.passed):
             run = yield from self._measure(value, size)  # a failure that was the client's says nothing of the server
+        if _ended_before_its_conversations(run) and not (self.user_sized or self.pattern.load.times):
+            run = yield from self._measure(value, size._replace(service_times=2 * size.service_times))
         if size == SHORT:
             self._announce_duration(self._seconds(value, size))
         self.passed.pop(value, None)
