@@ -46,7 +46,7 @@ sample: .venv/dev llama
 bench: .venv/dev
 	missed=0; \
 	for benchmark in "client $(VLLM_RS:%=--vllm-rs %) $(EVALSCOPE:%=--evalscope %)" gate ab recipes reading capacity \
-		batching holding causes explaining engine host; \
+		batching holding causes explaining profiling stranger predicting engine host; \
 	do $(BIN)/python -m benchmarks.$$benchmark || missed=1; done; \
 	exit $$missed
 

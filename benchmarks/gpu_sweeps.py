@@ -47,7 +47,7 @@ def mean_step(load):
     step, prompt, output = load["mean_tpot_ms"] / 1e3, load["mean_input_tokens"], load["mean_output_tokens"]
     prompts = load["requests_per_second"] * step
     held = prompts * output * (prompt + SQUARES * output / 2)
-    return Work(step, 1, prompts * output, held, prompts * prompt, prompts * SQUARES * prompt**2 / 2, prompts)
+    return Work(step, 1, prompts * output, held, prompts * prompt, prompts * SQUARES * prompt**2 / 2, prompts, prompts)
 
 
 def observations(shapes, lone, constant, engine):

@@ -31,6 +31,7 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     ms_per_prefill_token: _Milliseconds = 0.0
     ms_per_prefill_pair: _Milliseconds = 0.0  # of a prompt token and one before it, which attention compares
     ms_per_prompt: _Milliseconds = 0.0
+    ms_per_prefill_step: _Milliseconds = 0.0  # one that reads any prompt may take a slower path
     delay_ms: _Milliseconds = 0.0  # before a request reaches the engine, so it holds up no other
     delay_ms_per_token: _Milliseconds = 0.0  # of its prompt
     prefill_chunk: _Count = 2048  # the tokens of one step, those of decoding included
@@ -73,7 +74,7 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     def step_seconds(self, sequences: int, context_tokens: int, prefill_tokens: int) -> float:
         """Return the length of a step that runs these sequences, holds this context and reads these prompt tokens."""
         ms = self.step_ms + self.ms_per_context_token * context_tokens + self.ms_per_prefill_token * prefill_tokens
-        priced = 0
+        ms, priced = ms + self.ms_per_prefill_step * (prefill_tokens > 0), 0
         for most, ms_each in sorted(self.ms_per_sequence_up_to.items()) if self.ms_per_sequence_up_to else ():
             ms, priced = ms + ms_each * (min(most, sequences) - priced), min(most, sequences)
         return (ms + self.ms_per_sequence * (sequences - priced)) / 1e3

@@ -162,8 +162,13 @@ class Results:
         return _charts().pareto(parts[0].shown.charts[0].subject if parts[0].result.tune else ranked(parts)[1])
 
     def _curves(self, runs: Sequence[Which]) -> list[Curve]:
-        selections = map(self._finder.select, runs or ["latest"])
-        return [Curve(selection.label, selection.runs, selection.search) for selection in selections]
+        curves = []
+        for selection in map(self._finder.select, runs or ["latest"]):
+            by_lengths = [
+                Curve(one.lengths, one.its_runs(selection.runs), one) for one in selection.searches if one.runs
+            ]
+            curves += by_lengths or [Curve(selection.label, selection.runs, selection.search)]
+        return curves
 
     def plot_accuracy(self, *runs: Which) -> Any:
         """Draw each eval's score against its speed."""

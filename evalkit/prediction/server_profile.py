@@ -62,7 +62,8 @@ class Provenance(JsonStruct, frozen=True):
     started_at: float
     covered: Extent
     held_out: list[HeldOut]
-    unreached: list[str]  # the limits that are only known to be at least what was covered, or for a chunk its value
+    unreached: list[str]  # the limits that are only known to be at least what was covered
+    least_chunk: int = 1  # the most prompt tokens that a step was seen to read
     unseparated: list[str] = []  # the costs that its loads could not tell from the others
     tokenizer: str | None = None
     template_tokens: int | None = None

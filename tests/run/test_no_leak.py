@@ -38,7 +38,7 @@ def options_that_can_hold_a_secret():
         registry.find(kind, name) for kind in registry.KINDS for name in registry.names(kind, built_in_only=True)
     ]
     groups = [group.declared() for group in plugins] + [
-        load(name).options() for name in ("perf", "eval", "ab", "tune", "fidelity", "check")
+        load(name).options() for name in ("perf", "eval", "ab", "tune", "fidelity", "check", "profile")
     ]
     return {
         name
@@ -139,6 +139,11 @@ def test_no_secret_reaches_an_output_or_another_server(serve, monkeypatch, close
     evalkit("check", **target, only="max_tokens", name="checks", status=1)
     assert canaries_at(one) - {"api_key"} == of_target
 
+    evalkit("profile", **target, name="profiled", status=1)
+    assert canaries_at(one) - {"api_key"} == of_target
+    (engine := inputs / "engine.json").write_text('{"step_ms": 10}')
+    evalkit("predict", engine, **target, classes=classes)
+
     sides = shared | secrets("api_key_a", "api_key_b")
     urls = [f"{server.url}?sig={canary(place)}" for server, place in ((one, "url_a"), (two, "url_b"))]
     evalkit("ab", *urls, "--markdown", status=1, **sides, **load, name="sides")
@@ -162,12 +167,12 @@ def test_no_secret_reaches_an_output_or_another_server(serve, monkeypatch, close
     Path("started.jsonl").unlink()  # the tuned server's own record of its arguments
     assert canaries_at(judge) == {"judge_url", "eval"}
 
-    names = ("load", "scores", "checks", "sides", "same", "tuning")
+    names = ("load", "scores", "checks", "profiled", "sides", "same", "tuning")
     for name in names:
         evalkit("show", name, "--config")
     evalkit("show", "scores", "--wrong", "--json", "wrong.json")
     evalkit("runs")
-    evalkit("compare", 4, 5, "--markdown", "--json", "compared.json", "--junit", "compared.xml", status=1)
+    evalkit("compare", 5, 6, "--markdown", "--json", "compared.json", "--junit", "compared.xml", status=1)
     evalkit("history", "load", "--output", "history.html", "--json", "history.json")
     evalkit("explain", *names, "--json", "explained.json")
     evalkit("report", *names)

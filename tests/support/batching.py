@@ -15,7 +15,6 @@ from evalkit.analysis.run_data import RunData
 from evalkit.analysis.summary import summarize
 from evalkit.commands.profile.measure import fitted_profile
 from evalkit.commands.profile.plan import Budget, Profiler
-from evalkit.commands.profile.prompts import ShapedWorkload
 from evalkit.config.settings import PerfSettings
 from evalkit.load.conversation import PlannedTurns
 from evalkit.load.feeder import Prompt
@@ -161,7 +160,7 @@ class Bench:
     def _execute(self, step, server, command, config):
         run_id, began = step.continues.id if step.continues else len(self.data) + 1, self.now
         lengths = self._lengths.setdefault(run_id, Random(f"{self.seed} lengths"))  # every run draws the same
-        if not isinstance(step.workload, ShapedWorkload):
+        if step.target is None:  # a pattern, which has no prompts of its own
             step = replace(step, target=target(), workload=_Lengths(server, lengths, step.workload.facts))
         done = SimulatedRun(step, server.profile, Sequences(), run_id, lambda at: self._speed(began + at))
         self.now += done.clock.now + 0.2
@@ -176,6 +175,7 @@ class Bench:
             rows.append(row)
         place = {"id": run_id, "invocation_id": command, "step": step.index, "repeat": step.repeat, "started_at": began}
         load = {"concurrency": step.load.concurrency, "rate": step.load.rate, "stop_reason": done.stop_reason}
+        config = config | {"stages": list(map(str, step.load.stages))} if step.load.stages else config
         run = RunRow(
             kind="perf", status="complete", clock="kernel", url="http://server", config=config, **place, **load
         )

@@ -24,7 +24,9 @@ from .commands.fidelity.judgement import Fidelity
 from .errors import EvalkitError
 from .results.runs import Runs
 '''
-FUNCTIONS = {"perf": "perf", "evaluate": "eval"} | {name: name for name in ("tune", "ab", "fidelity", "check", "show")}
+FUNCTIONS = {"perf": "perf", "evaluate": "eval"} | {
+    name: name for name in ("profile", "predict", "tune", "ab", "fidelity", "check", "show")
+}
 
 
 def type_of(option):

@@ -46,6 +46,8 @@ class PredictedResult(LoadResult):
             f"Predicted from the profile {clip(self.prediction.profile, 60)}, not measured. {self._finding(verdict)}"
         )
         decision = "inconclusive" if verdict.verdict == "pass" else verdict.verdict
+        # JUnit shows a command without reasons as one that passed.
+        reasons = reasons or [Reason("predicted", "inconclusive", "Nothing was measured.", waived=True)]
         return replace(verdict, verdict=decision, message=message.strip(), reasons=reasons)
 
     def _finding(self, verdict: Verdict) -> str:

@@ -18,6 +18,7 @@ _ALWAYS = {"step_ms": "steps", "ms_per_context_token": "context_tokens", "ms_per
 _OPTIONAL = {
     "ms_per_prefill_pair": "prefill_pairs",
     "ms_per_prompt": "prompts",
+    "ms_per_prefill_step": "prefill_steps",
     "delay_ms": "delayed",
     "delay_ms_per_token": "delayed_tokens",
 }

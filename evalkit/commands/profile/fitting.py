@@ -17,7 +17,8 @@ from .work import lone_first_token, stretches
 NO_LIMIT = 10**6  # sequences
 _USUAL_CHUNK = 2048
 _CHUNKS = tuple(2**power for power in range(5, 18))
-_USUAL_WITHIN = 0.05  # a counted chunk that is this near a power of two is taken for that
+_CHUNK_DOUBT = 1.3  # the factor by which a count of a few steps may be off
+_USUAL_WITHIN = 0.08  # a counted chunk that is this near a power of two is taken for that
 _ROUGH_TERMS = ("ms_per_prefill_pair", "delay_ms")
 _CLEARLY_BETTER, _ALIKE = 0.9, 1.02  # factors on the error of a replay
 
@@ -51,16 +52,27 @@ class Evidence:
         return Extent(max(1, sequences), tokens, longest)
 
     @property
+    def least_chunk(self) -> float:
+        """The most prompt tokens that a step is known to have read."""
+        together = 0.4 * float(np.median(self.lone[0].tpots))  # first tokens that are this close are of one step
+        at_once = [wave.read_tokens / (wave.reading_steps + 1) for wave in self.waves]
+        for streams in self.batched:
+            so_far = (streams.prompt - streams.cached).cumsum()  # a step's first prompt may have begun before it
+            at_once.append((so_far[np.searchsorted(streams.first, streams.first + together) - 1] - so_far).max())
+        return float(max(at_once, default=0))
+
+    @property
     def chunk(self) -> float | None:
-        """The most prompt tokens that a step was seen to read, on average over a wave."""
-        return max((wave.chunk for wave in self.waves if wave.chunk), default=None)
+        """The tokens in a step that reads prompts, where a wave had enough such steps to count."""
+        counted = max((wave.chunk or 0 for wave in self.waves), default=0)
+        return counted if counted > self.least_chunk / _CHUNK_DOUBT else None
 
     def rough(self) -> Profile:
         """Return a quick fit, which is good enough to size the next load by."""
         loads, limits = [*self.lone, *self.batched], self.limits
         engine = Profile(
             step_ms=1.0,
-            prefill_chunk=round(self.chunk or _USUAL_CHUNK),
+            prefill_chunk=round(self.chunk or max(_USUAL_CHUNK, self.least_chunk)),
             max_sequences=limits.max_sequences or NO_LIMIT,
             kv_tokens=limits.kv_tokens,
             reserves_output=limits.reserves_output,
@@ -89,26 +101,29 @@ class Evidence:
         """Return the engine with the chunk and the order of work whose replays come closest to what was measured."""
         if not self.batched:
             return self.observations(engine).fitted(engine, terms), False
-        # A step has a token for each sequence, so no chunk is smaller than the batch.
-        least = self.covered.sequences
-        is_unusual = self.chunk and min(abs(self.chunk / size - 1) for size in _CHUNKS) > _USUAL_WITHIN
-        counted = [round(float(f"{self.chunk:.2g}"))] if is_unusual else []
-        best = None
-        for prefill_first in (False, True):
-            base = replace(engine, prefill_first=prefill_first, plans_ahead=False)
-            errors = {size: self._error(replace(base, prefill_chunk=size), terms) for size in _CHUNKS if size >= least}
-            chunk = min(size for size, error in errors.items() if error <= _ALIKE * min(errors.values()))
-            error, is_filled = errors[chunk], errors[_CHUNKS[-1]] > _ALIKE * errors[chunk]
-            for size in counted:
-                if (other := self._error(replace(base, prefill_chunk=size), terms)) < _CLEARLY_BETTER * error:
-                    chunk, error, is_filled = size, other, True
-            if best is None or error < _CLEARLY_BETTER * best[0]:
-                best = error, replace(base, prefill_chunk=chunk), is_filled
-        assert best
-        error, engine, is_filled = best
+        mixed, alone = (
+            self._chunked(replace(engine, prefill_first=first, plans_ahead=False), terms) for first in (False, True)
+        )
+        error, engine, is_filled = alone if alone[0] < _CLEARLY_BETTER * mixed[0] else mixed
         if self._error(ahead := replace(engine, plans_ahead=True), terms) < _CLEARLY_BETTER * error:
             engine = ahead
         return self.observations(engine).fitted(engine, terms), is_filled
+
+    def _chunked(self, engine: Profile, terms: list[Term]) -> tuple[float, Profile, bool]:
+        """Return the error of the best chunk, the engine with that, and whether a larger one would do worse."""
+        least = max(self.covered.sequences, self.least_chunk / _CHUNK_DOUBT)  # a step has a token for each sequence
+        sizes = [size for size in _CHUNKS if size >= least] or [_CHUNKS[-1]]
+        if counted := not engine.prefill_first and self.chunk:
+            sizes = [size for size in _CHUNKS if 1 / _CHUNK_DOUBT < size / counted < _CHUNK_DOUBT]
+            sizes += (
+                []
+                if any(abs(size / counted - 1) < _USUAL_WITHIN for size in sizes)
+                else [round(float(f"{counted:.2g}"))]
+            )
+        errors = {size: self._error(replace(engine, prefill_chunk=size), terms) for size in sizes}
+        chunk = next(size for size, error in errors.items() if error <= _ALIKE * min(errors.values()))
+        is_filled = bool(counted) or _CLEARLY_BETTER * errors[sizes[-1]] > errors[chunk]
+        return errors[chunk], replace(engine, prefill_chunk=chunk), is_filled
 
     def _error(self, engine: Profile, terms: list[Term]) -> float:
         engine = self.observations(engine).fitted(engine, terms)

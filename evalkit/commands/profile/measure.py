@@ -60,6 +60,7 @@ def fitted_profile(profiler: Profiler, pattern: Step, runs: Sequence[Run]) -> Se
         covered=evidence.covered,
         held_out=[held_out(streams, rate, engine) for streams, rate in profiler.held_out],
         unreached=[name for name in ("prefill_chunk", "max_sequences", "kv_tokens") if not reached[name]],
+        least_chunk=max(1, int(evidence.least_chunk)),
         unseparated=evidence.observations(engine).unseparated(),
         tokenizer=counter.tokenizer.name if counter.tokenizer else None,
         template_tokens=counter.overhead,

@@ -201,10 +201,7 @@ class Profiler:
 
     def _outlasting(self, count: int, tokens: int) -> int:
         """Return how long replies must be to go on for a while after so many prompts, of these tokens, are read."""
-        evidence = self.evidence
-        # Where no wave has had steps enough to count, the chunk is at least what one read at once.
-        at_once = max((wave.read_tokens / (wave.reading_steps + 1) for wave in evidence.waves), default=0)
-        chunk = evidence.chunk or max(_CAUTIOUS_CHUNK, at_once)
+        chunk = self.evidence.chunk or max(_CAUTIOUS_CHUNK, self.evidence.least_chunk)
         steps = (1.2 + 3 / count) * tokens / max(_OWN_TOKENS, chunk - count / 2)
         return int(math.ceil(steps) + _SPARE_CHUNKS * self._engine.tokens_per_chunk)
 

@@ -67,7 +67,9 @@ def _speed(engine: Profile, batch: int, context: int) -> float:
 
 def _prefill_speed(engine: Profile, tokens: int) -> str:
     steps = -(-tokens // engine.prefill_chunk)
-    seconds = steps * engine.step_seconds(1, tokens, 0) + engine.ms_per_prompt / 1e3
+    seconds = (
+        steps * engine.step_seconds(1, tokens, 0) + (engine.ms_per_prompt + steps * engine.ms_per_prefill_step) / 1e3
+    )
     seconds += tokens * (engine.ms_per_prefill_token + engine.ms_per_prefill_pair * tokens / 2) / 1e3
     return number(tokens / seconds)
 
@@ -90,7 +92,7 @@ def _limits(engine: Profile, measured: Provenance) -> Iterator[tuple[str, str]]:
     if engine.prefill_first:  # then a chunk moves no token's time by much
         yield "Prefill chunk", "unknown, since no stream gets a token while prompts are read"
     else:
-        yield "Prefill chunk", f"{limit('prefill_chunk', engine.prefill_chunk)} tokens"
+        yield "Prefill chunk", f"{limit('prefill_chunk', measured.least_chunk)} tokens"
     yield "Sequences", f"{limit('max_sequences', covered.sequences)} at once"
     policy = ", with room kept for each whole reply" if engine.reserves_output else ""
     yield "KV cache", f"{'about ' * bool(engine.kv_tokens)}{limit('kv_tokens', covered.kv_tokens)} tokens{policy}"

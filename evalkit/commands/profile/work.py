@@ -22,6 +22,7 @@ class Work(NamedTuple):
     prefill_tokens: float = 0.0
     prefill_pairs: float = 0.0
     prompts: float = 0.0
+    prefill_steps: float = 0.0
     delayed: float = 0.0  # the requests whose way to the engine is part of the stretch
     delayed_tokens: float = 0.0
 
@@ -30,7 +31,7 @@ def lone_first_token(ttft: float, prompt: float, engine: Profile) -> Work:
     """Return the work up to the first token of a request that had the server to itself."""
     read, pairs = _reading(np.array(prompt), engine)
     steps = float(np.ceil(read / engine.prefill_chunk))
-    return Work(ttft, steps, steps, steps * prompt, float(read), float(pairs), 1, 1, prompt)
+    return Work(ttft, steps, steps, steps * prompt, float(read), float(pairs), 1, steps, 1, prompt)
 
 
 def _reading(prompt: Floats, engine: Profile) -> tuple[Floats, Floats]:
@@ -38,16 +39,23 @@ def _reading(prompt: Floats, engine: Profile) -> tuple[Floats, Floats]:
     return read, read * (prompt - read / 2)
 
 
-def _oldest_gaps(streams: Streams) -> tuple[Floats, Floats, Floats]:
-    """Return the beginning, end and steps of each gap of whichever stream is the oldest, since none preempts that."""
-    parts, covered = [np.empty((3, 0))], -np.inf
-    for times, steps in zip(streams.times, streams.tokens_per_gap.tolist(), strict=True):
-        if len(times) > 1 and times[-1] > covered:
-            gaps = np.array([times[:-1], times[1:], np.full(len(times) - 1, steps)])
-            parts.append(gaps[:, gaps[:2].mean(axis=0) > covered])
-            covered = times[-1] if parts[-1].size else covered
-    begins, ends, steps = np.concatenate(parts, axis=1)
-    return begins, ends, steps
+def _gaps(streams: Streams) -> Floats:
+    """Return the beginning, end, steps and delayed tokens of gaps that cover all the time in which the engine worked.
+
+    They are those of whichever stream is the oldest, since none preempts that. Where none streams, a gap leads up to
+    a first token, and its steps are given as 0.
+    """
+    parts, covered = [], -np.inf
+    for times, steps, sent, prompt in zip(
+        streams.times, streams.tokens_per_gap, streams.sent, streams.prompt, strict=True
+    ):
+        if times[0] > covered + streams.spread:
+            parts.append(np.array([[max(sent, covered), times[0], 0, prompt * (sent > covered)]]).T)
+            covered = times[0]
+        gaps = np.array([times[:-1], times[1:], np.full(len(times) - 1, steps), np.zeros(len(times) - 1)])
+        parts.append(gaps[:, gaps[:2].mean(axis=0) > covered])
+        covered = times[-1] if parts[-1].size else covered
+    return np.concatenate(parts, axis=1)
 
 
 def stretches(streams: Streams, engine: Profile) -> list[Work]:
@@ -55,9 +63,7 @@ def stretches(streams: Streams, engine: Profile) -> list[Work]:
 
     A stream gets a token from every step, so its own count the steps, and the others' tokens tell the batch.
     """
-    begins, ends, steps = _oldest_gaps(streams)
-    if not len(steps):
-        return []
+    begins, ends, steps, delayed = _gaps(streams)
 
     def in_each_gap(times: Floats, amounts: Floats) -> Floats:
         order = np.argsort(times)
@@ -73,11 +79,11 @@ def stretches(streams: Streams, engine: Profile) -> list[Work]:
     read, pairs, prompts = (
         in_each_gap(first, amounts) for amounts in (*_reading(streams.prompt, engine), np.ones(len(streams)))
     )
-    if engine.prefill_first:  # prompts then have steps of their own, which no stream counts
-        readings = in_each_gap(first, (np.diff(first, prepend=-np.inf) > streams.spread).astype(float))
-        steps = steps + np.maximum(readings, np.ceil(read / engine.prefill_chunk))
+    readings = in_each_gap(first, (np.diff(first, prepend=-np.inf) > streams.spread).astype(float))
+    readings = np.maximum(readings, read / engine.prefill_chunk)
+    steps = steps + np.ceil(readings) * (engine.prefill_first | (steps == 0))  # no stream counts those
     waiting = np.searchsorted(np.sort(streams.sent), ends) - np.searchsorted(first, ends - streams.spread)
-    totals = np.array([ends - begins, steps, *batch, read, pairs, prompts])
+    totals = np.array([ends - begins, steps, *batch, read, pairs, prompts, readings, delayed > 0, delayed])
     least, starts = max(_LEAST_GAPS, len(steps) // _MOST_STRETCHES), [0]
     for index in np.flatnonzero(waiting[:-least] == 0).tolist():
         if index + 1 >= starts[-1] + least:

@@ -1,0 +1,177 @@
+"""`evalkit profile`, on engines whose settings it is not told."""
+
+import json
+from pathlib import Path
+from random import Random
+
+import numpy as np
+import pytest
+from msgspec.structs import replace
+
+import evalkit
+from evalkit.commands.profile.costs import Observations
+from evalkit.commands.profile.plan import Budget
+from evalkit.commands.profile.result import Profiled
+from evalkit.commands.profile.work import Work
+from evalkit.report.presentation import as_text
+from evalkit_server.engine_model import Profile
+from tests.support.batching import A, Bench, G, K
+from tests.support.processes import query, run, served
+from tests.support.profiles import noisy_bench
+from tests.support.scripted import DONE, Reply, delta, error, text, usage
+
+COSTS = ("step_ms", "ms_per_prefill_token")
+SMALL = Budget(200, 2_000_000, 80)
+
+
+def problems(profile):
+    return [reason.name for reason in profile.measured.reasons() if reason.is_problem]
+
+
+def shown(bench, profile):
+    result = Profiled([stored.run for stored in bench.data.values()], profile, None)
+    return " ".join(as_text(result.presentation()).split())
+
+
+def test_it_finds_the_costs_and_a_limit_on_sequences_and_claims_no_other():
+    profile = (bench := noisy_bench()).profile(A.profile, SMALL)
+    engine = profile.engine
+    assert [getattr(engine, cost) for cost in COSTS] == pytest.approx([30, 0.1], rel=0.03)
+    assert engine.ms_per_sequence == pytest.approx(0.3, rel=0.15)
+    assert (engine.max_sequences, engine.prefill_chunk, engine.kv_tokens) == (32, 512, None)
+    assert not (engine.prefix_cache or engine.prefill_first or engine.plans_ahead or engine.ms_per_prefill_pair)
+    assert not problems(profile)
+    assert f"Sequences 32 at once KV cache at least {profile.measured.covered.kv_tokens:,} tokens" in shown(
+        bench, profile
+    )
+
+
+@pytest.mark.parametrize("reserves", [False, True])
+def test_it_finds_the_kv_cache_and_how_it_is_filled(reserves):
+    profile = noisy_bench().profile(replace(K.profile, reserves_output=reserves), SMALL)
+    assert profile.engine.kv_tokens == pytest.approx(12_000, rel=0.04)
+    assert (profile.engine.reserves_output, profile.measured.unreached) == (reserves, ["max_sequences"])
+
+
+def test_a_cache_that_holds_back_even_short_requests_is_no_limit_on_sequences():
+    profile = noisy_bench().profile(replace(K.profile, kv_tokens=3000, reserves_output=True), SMALL)
+    assert profile.engine.kv_tokens == pytest.approx(3000, rel=0.06)
+    assert "max_sequences" in profile.measured.unreached
+
+
+@pytest.mark.parametrize(
+    "hidden",
+    [
+        {"prefix_cache": True, "delay_ms": 40},
+        {"prefill_first": True, "max_sequences": 16},
+        {"ms_per_prefill_pair": 2e-5, "max_sequences": 1},
+        {"tokens_per_chunk": 4, "prefill_chunk": 2048},
+    ],
+    ids=str,
+)
+def test_it_finds_what_else_an_engine_has(hidden):
+    profile = noisy_bench().profile(replace(A.profile, **hidden), SMALL)
+    assert {name: getattr(profile.engine, name) for name in hidden} == pytest.approx(hidden, rel=0.1)
+    assert profile.measured.error("tpot") < 0.05
+
+
+@pytest.mark.parametrize("budget", [Budget(300, 5_000_000, 1280), Budget(300, 60_000, 1280), Budget(60, 10**8, 10)])
+def test_it_keeps_to_its_budget(budget):
+    profile = (bench := Bench()).profile(G.profile, budget)
+    tokens = sum(
+        (stored.rows["prompt_tokens"] + stored.rows["completion_tokens"]).sum() for stored in bench.data.values()
+    )
+    assert tokens <= budget.tokens
+    assert bench.now <= budget.seconds
+    assert profile.measured.covered.sequences <= budget.concurrency
+    assert ("max_sequences" in profile.measured.unreached) == (profile.engine.max_sequences != 256)
+
+
+def test_a_server_that_others_share_does_not_fit():
+    bench = Bench(speed=lambda now: Random(now // 15).lognormvariate(0, 0.5))
+    profile = bench.profile(A.profile, SMALL)
+    assert problems(profile)
+    assert shown(bench, profile).startswith(
+        "FAIL. The model does not fit this server, so nothing is predicted from it."
+    )
+    assert "Prefill" not in shown(bench, profile)
+    with pytest.raises(evalkit.EvalkitError, match="Nothing is predicted"):
+        profile.require_a_fit()
+
+
+def steady(prompt, output, rate):
+    """The mean step at a steady rate, by the formula of queueing."""
+    held = output * (prompt + output / 2)
+    step = 0.007 / (1 - rate * (2e-5 * output + 5e-8 * held + 2e-5 * prompt))
+    return [Work(step, 1, rate * step * output, rate * step * held, rate * step * prompt)]
+
+
+def test_loads_of_one_shape_cannot_separate_the_costs_and_unlike_ones_can():
+    shapes = {(256, 256): 5, (4096, 256): 0.8, (256, 4096): 0.15}
+    loads = [[steady(*shape, rate * times) for times in range(1, 7)] for shape, rate in shapes.items()]
+    assert all("ms_per_sequence" in Observations(of_one).unseparated() for of_one in loads)
+    together = Observations([load for of_one in loads for load in of_one])
+    assert together.unseparated() == together.useful_terms() == []
+    engine = together.fitted(Profile(step_ms=1), [])
+    fitted = [engine.step_ms, engine.ms_per_sequence, engine.ms_per_context_token, engine.ms_per_prefill_token]
+    assert np.array(fitted) == pytest.approx([7, 0.02, 5e-5, 0.02], rel=0.01)
+
+
+def test_a_dry_run_shows_the_bound_and_sends_nothing(server):
+    words = ("profile", "--url", server.url, "--dry-run", "--max-total-tokens", 100_000)
+    plan = json.loads(run(*words, "--json", "-").stdout)["plan"]
+    assert sum(part["tokens"] for part in plan["parts"]) == plan["tokens"] == 100_000
+    assert "at most 100,000 tokens" in run(*words).stdout
+    assert not (server.seen or server.gets)
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ("--api embedding", "another kind of API"),
+        ("--api openai_transcription", "another kind of API"),
+        ("--url {url} {url}", "one replica"),
+        ("--parallel 8", "chooses its own loads"),
+        ('--extra-args {{"max_tokens":5}}', "sets the output cap"),
+    ],
+)
+def test_what_it_cannot_profile_is_refused(words, said, server):
+    assert said in run("profile", "--url", server.url, *words.format(url=server.url).split(), status=2).stderr
+    assert not server.seen
+
+
+@pytest.mark.parametrize(
+    ("reply", "said"),
+    [
+        (error(500, "out of memory"), "out of memory"),
+        (Reply([text("w " * 24) + delta("length") + usage(24) + DONE]), "token by token"),
+    ],
+)
+def test_a_server_that_shows_no_steps_gives_no_profile(reply, said, serve):
+    done = run("profile", "--url", serve(reply).url, "--no-test-connection", "--name", "it", "--json", "-", status=1)
+    document = json.loads(done.stdout)
+    assert (document["verdict"], document["profile"]) == ("inconclusive", None)
+    assert said in document["message"]
+    assert json.loads(run("show", "it", "--json", "-").stdout)["message"] == document["message"]
+    assert "was not finished" in run("predict", "it", status=2).stderr
+
+
+@pytest.mark.usefixtures("undrawn")
+def test_through_sockets_it_is_stored_exported_and_served_again(monkeypatch):
+    # How well it fits depends on how busy this machine is.
+    monkeypatch.setattr("evalkit.prediction.server_profile.Provenance.reasons", lambda self: iter(()))
+    Path("hidden.json").write_text(json.dumps({"step_ms": 20, "ms_per_prefill_token": 0.05, "max_sequences": 3}))
+    with served("serve", "--simulate", "--profile", "hidden.json", "--max-model-len", 2000) as url:
+        result = evalkit.profile(url=url, name="it", max_duration=5, quiet=True)
+    assert (result.profile["max_sequences"], result.profile["max_model_len"]) == (3, 2000)
+    assert {one.kind for one in result} == {"profile"}
+    assert evalkit.show("it").to_dict() == result.to_dict()
+    run("report", "it")
+    run("export", "it", "--output", "it.json")
+    run("export", "it", "--output", "copy.db")
+    assert json.loads(Path("it.json").read_text()) == result.profile
+    assert Path("it.json").stat().st_size < 5000
+    assert len({evalkit.predict(word, parallel=5)[0].tpot.p50 for word in ("it", "it.json", "copy.db:it")}) == 1
+    assert query("SELECT count(*) FROM runs") == [(len(result),)]
+    with served("serve", "--simulate", "--profile", "it.json") as url:
+        assert "maximum" in evalkit.perf(url=url, input_tokens=3000, number=1)[0].failures[0].example
