@@ -31,15 +31,15 @@ def _pressure(run: Run) -> float:
 
 def _load_at(pressure: float, curve: Sequence[tuple[float, float]]) -> float:
     """Return the load at which the pressure first reaches a value; 0 if even the lightest is beyond it."""
-    earlier = None
-    for load, reached in curve:
-        if reached > pressure:
-            if earlier is None:
-                return 0.0
-            part = math.log(pressure / earlier[1]) / math.log(reached / earlier[1])
-            return earlier[0] + part * (load - earlier[0])
-        earlier = load, reached
-    return curve[-1][0]
+    above = next((place for place, (_, reached) in enumerate(curve) if reached > pressure), None)
+    if above == 0:
+        return 0.0
+    # Past the heaviest probe, the pressure is taken to rise as it did from about half that load.
+    half = min(curve, key=lambda point: abs(point[0] - curve[-1][0] / 2))
+    (low, before), (high, after) = (half, curve[-1]) if above is None else curve[above - 1 : above + 1]
+    if after <= before:
+        return high
+    return min(low + (high - low) * math.log(pressure / before) / math.log(after / before), 2 * high)
 
 
 def capacity_if_slower(probes: Probes, best: float, factor: float) -> float:

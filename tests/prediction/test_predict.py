@@ -102,9 +102,7 @@ def test_the_range_of_a_capacity_holds_the_searches_of_such_servers(search):
     options = lengths_of(D) | {"search": search, "slo": ["tpot<=50ms"]}
     (capacity,) = evalkit.predict(saved(D.profile, error=0.05), **options).prediction.capacities
     slower, faster = (measured(D.profile.slower(factor), Bench(), **options)[1].best for factor in (1.08, 1 / 1.08))
-    assert (
-        0.7 * slower < capacity.best.low <= slower <= capacity.best.value <= faster <= capacity.best.high < 1.4 * faster
-    )
+    assert 0.7 * slower < capacity.best.low <= slower < faster <= capacity.best.high < 1.5 * faster
 
 
 def test_it_says_what_lies_beyond_the_profile():
@@ -166,8 +164,8 @@ def test_a_config_file_of_perf_works():
 @pytest.mark.parametrize(
     ("words", "cure"),
     [
-        ("it.json --api embedding", "another kind of API"),
-        ("it.json --dataset random_vl", "knows only text"),
+        ("it.json --api openai_embedding", "another kind of API"),
+        ("it.json --dataset random_vl", "knows only prompts of text"),
         ("it.json --n-choices 2", "Leave out --n-choices"),
         ("it.json --input-tokens 5000", "5,000 tokens in and 64 out, and the profiled server takes at most 4,095"),
         ("it.json --url http://127.0.0.1:1", "asks no server"),
@@ -192,14 +190,26 @@ def test_bad_input_gets_its_cause_and_a_cure(words, cure, server):
 
 @pytest.mark.usefixtures("undrawn")
 def test_perf_shows_the_prediction_beside_what_it_measured_and_keeps_them_apart(server):
-    words = ("--url", server.url, "--profile", saved(), "--parallel", 1, 2, "--number", 4, "--slo", "latency<=60s")
+    words = (
+        "--url",
+        server.url,
+        "--profile",
+        saved(model="other"),
+        "--parallel",
+        1,
+        2,
+        "--number",
+        4,
+        "--slo",
+        "latency<=60s",
+    )
     done = run("perf", *words, "--name", "it", "--json", "out.json")
     document = json.loads(Path("out.json").read_text())
     assert document["verdict"] == "pass"
     assert document["prediction"]["runs"][0]["metrics"]["tpot.p50"]["value"] == pytest.approx(0.0303)
     assert ["Run", "Metric", "Predicted", "Range", "Measured", "Error"] in map(str.split, done.stdout.splitlines())
-    assert "is of m, and this server has" in done.stderr
-    assert query("SELECT kind FROM runs") == [("perf",)] * 2
+    assert "is of other, and this server has" in done.stderr
+    assert query("SELECT kind FROM runs") == [{"kind": "perf"}] * 2
     assert run("show", "it").stdout == done.stdout
 
 

@@ -39,7 +39,7 @@ def test_it_finds_the_costs_and_a_limit_on_sequences_and_claims_no_other():
     assert [getattr(engine, cost) for cost in COSTS] == pytest.approx([30, 0.1], rel=0.03)
     assert engine.ms_per_sequence == pytest.approx(0.3, rel=0.15)
     assert (engine.max_sequences, engine.prefill_chunk, engine.kv_tokens) == (32, 512, None)
-    assert not (engine.prefix_cache or engine.prefill_first or engine.plans_ahead or engine.ms_per_prefill_pair)
+    assert not any([engine.prefix_cache, engine.prefill_first, engine.plans_ahead, engine.ms_per_prefill_pair])
     assert not problems(profile)
     assert f"Sequences 32 at once KV cache at least {profile.measured.covered.kv_tokens:,} tokens" in shown(
         bench, profile
@@ -64,7 +64,9 @@ def test_a_cache_that_holds_back_even_short_requests_is_no_limit_on_sequences():
     [
         {"prefix_cache": True, "delay_ms": 40},
         {"prefill_first": True, "max_sequences": 16},
-        {"ms_per_prefill_pair": 2e-5, "max_sequences": 1},
+        {"ms_per_prefill_pair": 2e-5},
+        {"max_sequences": 1},
+        {"max_sequences": 2},
         {"tokens_per_chunk": 4, "prefill_chunk": 2048},
     ],
     ids=str,
@@ -73,6 +75,7 @@ def test_it_finds_what_else_an_engine_has(hidden):
     profile = noisy_bench().profile(replace(A.profile, **hidden), SMALL)
     assert {name: getattr(profile.engine, name) for name in hidden} == pytest.approx(hidden, rel=0.1)
     assert profile.measured.error("tpot") < 0.05
+    assert not problems(profile)
 
 
 @pytest.mark.parametrize("budget", [Budget(300, 5_000_000, 1280), Budget(300, 60_000, 1280), Budget(60, 10**8, 10)])
@@ -122,13 +125,13 @@ def test_a_dry_run_shows_the_bound_and_sends_nothing(server):
     plan = json.loads(run(*words, "--json", "-").stdout)["plan"]
     assert sum(part["tokens"] for part in plan["parts"]) == plan["tokens"] == 100_000
     assert "at most 100,000 tokens" in run(*words).stdout
-    assert not (server.seen or server.gets)
+    assert not server.seen + server.gets
 
 
 @pytest.mark.parametrize(
     ("words", "said"),
     [
-        ("--api embedding", "another kind of API"),
+        ("--api openai_embedding", "another kind of API"),
         ("--api openai_transcription", "another kind of API"),
         ("--url {url} {url}", "one replica"),
         ("--parallel 8", "chooses its own loads"),
@@ -172,6 +175,6 @@ def test_through_sockets_it_is_stored_exported_and_served_again(monkeypatch):
     assert json.loads(Path("it.json").read_text()) == result.profile
     assert Path("it.json").stat().st_size < 5000
     assert len({evalkit.predict(word, parallel=5)[0].tpot.p50 for word in ("it", "it.json", "copy.db:it")}) == 1
-    assert query("SELECT count(*) FROM runs") == [(len(result),)]
+    assert query("SELECT count(*) FROM runs") == [{"count(*)": len(result)}]
     with served("serve", "--simulate", "--profile", "it.json") as url:
-        assert "maximum" in evalkit.perf(url=url, input_tokens=3000, number=1)[0].failures[0].example
+        assert "context of 2000" in evalkit.perf(url=url, input_tokens=3000, number=1)[0].failures[0].example

@@ -27,6 +27,7 @@ _AMOUNTS = _ALWAYS | _OPTIONAL
 _BRACKETS = tuple(2**power for power in range(1, 10))
 _GAIN, _LEAST_GAIN = 0.05, 0.001  # by which a term must lower the error: of the error, and of the time itself
 _LEAST_STEP_MS = 0.001
+_ONE = 1.5  # a batch below this is one sequence, whatever a stretch's edges add
 # The part of a term's amounts that must not follow from those of the others.
 _SEPARATE, _SEPARATE_ENOUGH_TO_TRY = 0.25, 0.1
 
@@ -41,6 +42,7 @@ class Observations:
         self._work = dict(zip(Work._fields, np.array([work for load in loads for work in load]).T, strict=True))
         self._loads = np.repeat(np.arange(len(loads)), [len(load) for load in loads])
         self._seconds = self._work["seconds"]
+        self._batch = float((self._work["sequences"] / self._work["steps"]).max())  # the largest
         # A long stretch is more exact than a short one, but a short one may be the only one at its batch.
         weights = np.sqrt(self._seconds)
         self._weights = weights / np.bincount(self._loads, weights)[self._loads]
@@ -51,7 +53,7 @@ class Observations:
             name: work[amount] for name, amount in _AMOUNTS.items() if name in (*_ALWAYS, *terms)
         }
         edges: list[Any] = [0, *sorted(term for term in terms if isinstance(term, int)), np.inf]
-        for low, high in pairwise(edges):
+        for low, high in pairwise(edges) if self._batch > _ONE else ():  # with one slot, a sequence is a step
             within = (work["sequences"] - low * work["steps"]).clip(0, (high - low) * work["steps"])
             columns["ms_per_sequence" if high == np.inf else high] = within
         return columns
@@ -70,8 +72,7 @@ class Observations:
 
     def useful_terms(self) -> list[Term]:
         """Return the optional terms that lower the error on loads that they were not fitted to, the best first."""
-        most = float((self._work["sequences"] / self._work["steps"]).max())
-        left: list[Term] = [*_OPTIONAL, *(size for size in _BRACKETS if 2 * size <= most)]
+        left: list[Term] = [*_OPTIONAL, *(size for size in _BRACKETS if 2 * size <= self._batch)]
         terms: list[Term] = []
         error = self.error(terms)
         while left := [term for term in left if self._can_tell(term, terms)]:
@@ -91,7 +92,9 @@ class Observations:
         columns = self._columns(terms)
         seconds = self._fit(np.column_stack(list(columns.values())))
         ms = {term: float(f"{1e3 * value:.4g}") for term, value in zip(columns, seconds, strict=True)}
-        costs = dict.fromkeys(_OPTIONAL, 0.0) | {term: cost for term, cost in ms.items() if isinstance(term, str)}
+        costs = dict.fromkeys([*_OPTIONAL, "ms_per_sequence"], 0.0) | {
+            term: cost for term, cost in ms.items() if isinstance(term, str)
+        }
         costs["step_ms"] = max(costs["step_ms"], _LEAST_STEP_MS)
         brackets = {term: cost for term, cost in ms.items() if isinstance(term, int)}
         return msgspec.structs.replace(engine, **costs, ms_per_sequence_up_to=brackets)

@@ -57,8 +57,9 @@ class Evidence:
         together = 0.4 * float(np.median(self.lone[0].tpots))  # first tokens that are this close are of one step
         at_once = [wave.read_tokens / (wave.reading_steps + 1) for wave in self.waves]
         for streams in self.batched:
-            so_far = (streams.prompt - streams.cached).cumsum()  # a step's first prompt may have begun before it
-            at_once.append((so_far[np.searchsorted(streams.first, streams.first + together) - 1] - so_far).max())
+            ends = np.searchsorted(streams.first, streams.first + together, "right")
+            steps = (streams.prompt[start:end] - streams.cached for start, end in enumerate(ends.tolist()))
+            at_once.append(max(read.sum() - read.max() for read in steps))  # one prompt may have begun earlier
         return float(max(at_once, default=0))
 
     @property

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
-from ...analysis.run import ClassResult, Run, describe_load
+from ...analysis.run import ClassResult, Run, describe_load, rate_unit
 from ...analysis.slo import Slo
 from ...config.settings import PerfSettings
 from ...load.schedule import SERVICE_TIMES_TO_FILL, Load
@@ -158,7 +158,7 @@ class Probes:
         """Return a value as a load in words."""
         if self.pattern.load.times:
             return f"{value:g} times the trace's speed"
-        unit = self.runs[-1].rate_unit
+        unit = self.runs[-1].rate_unit if self.runs else rate_unit(self.pattern.workload.has_conversations)
         return describe_load(None, value, unit) if self.by_rate else describe_load(int(value), None, unit)
 
     def _load(self, value: float, size: ProbeSize) -> Load:
