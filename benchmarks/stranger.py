@@ -69,7 +69,8 @@ def check(seed):
         guided, guided_seconds = evalkit(f"perf --url {url} --profile it --search rate {UNEVEN} {SLO}")
         plain, plain_seconds = evalkit(f"perf --url {url} --search rate {UNEVEN} {SLO}")
         compare("capacity", guided["prediction"]["capacities"][0]["best"], plain["search"]["best"], 10)
-        shown = f"{guided['search']['best']} in {guided_seconds:.0f} s, and {plain['search']['best']} in {plain_seconds:.0f} s"
+        shown = f"{guided['search']['best']} in {guided_seconds:.0f} s, and "
+        shown += f"{plain['search']['best']} in {plain_seconds:.0f} s"
         return [*lines, ("a search with the profile, and without", guided_seconds <= plain_seconds / 2, shown)], held
 
 

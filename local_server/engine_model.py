@@ -60,10 +60,13 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
                 raise ValueError("it is over the limit of 1 MiB")
             values = parsers.get(path.suffix.lower(), msgspec.json.decode)(data.decode("utf-8-sig"))
             return msgspec.convert(values, cls, strict=False)
-        except (OSError, ValueError, RecursionError, YAMLError) as error:
+        except OSError as error:
+            cure = "Check the path. `evalkit export NAME --output NAME.json` writes a stored profile to a file."
+            raise StartError(f"Cannot read the profile {path}: {error.strerror}. {cure}") from None
+        except (ValueError, RecursionError, YAMLError) as error:
             raise StartError(
                 f"Cannot read the profile {path}: {error}. Give a JSON, TOML or YAML file in UTF-8, with step_ms and "
-                f"any of {', '.join(cls.__struct_fields__[1:-1])}. `evalkit export NAME --output NAME.json` writes one."
+                f"any of {', '.join(cls.__struct_fields__[1:-1])}."
             ) from None
 
     @property

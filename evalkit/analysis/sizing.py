@@ -75,7 +75,7 @@ def sizing_at(best: Capacity, tried: Sequence[Run], assumed: Assumed, rate_searc
     gpus, price, unit = assumed.gpus or 1, assumed.gpu_hour_cost, best.runs[0].rate_unit
     tokens = best.output_tokens and best.output_tokens / gpus
     message = f"One replica serves {best.arrivals:.3g} {unit}/s"
-    message += "." if best.runs[0].rate else f", at {load_name(best.runs[0])}."
+    message += "." if best.runs[0].rate else f", at {load_name(best.runs[0])}{' in all' * (best.replicas > 1)}."
     replicas = command = None
     if assumed.expected_rate and not best.runs[0].rate:
         message += " That gives no number of GPUs, since users who arrive at random queue more. --search rate does."

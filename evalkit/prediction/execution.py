@@ -157,8 +157,8 @@ class SimulatedRun:
         """Return the sequence of a request that has just been announced."""
         job, workload = self._feeder.pending[record.job], self._step.workload
         turn = (job.sub_agents[record.agent] if record.agent else job).turn.whole
-        # Random prompts share nothing unless their dataset says so.
-        self._may_hit |= bool(turn.shared_tokens or not turn.tokens or job.prompt.script.may_continue)
+        ahead = self._feeder.pending.values() if record.job < _AHEAD else [job]
+        self._may_hit = self._may_hit or any(map(_may_share, ahead))
         counter = workload.class_counters.get(turn.traffic_class or "", workload.counter)
         sequence = self._sequences.of(turn, counter, with_keys=self._may_hit and self._profile.prefix_cache)
         self._longest = max(self._longest, sequence.prompt_tokens + sequence.output_tokens)
@@ -190,6 +190,12 @@ class SimulatedRun:
             if (reason := rule.observe(row)) and not self.stop_reason:
                 self.stop_reason = reason.text
                 self._pacer.drain()
+
+
+def _may_share(job: Pending) -> bool:
+    """Return whether a prompt may open as another does. Random ones share nothing unless their dataset says so."""
+    opening = job.prompt.turns[0]
+    return bool(opening.shared_tokens or not opening.tokens or job.prompt.script.may_continue)
 
 
 def as_rows(rows: list[RequestRow]) -> Rows:

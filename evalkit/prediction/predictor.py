@@ -78,10 +78,11 @@ class Predictor:
         self.engine, measured = profile.engine, profile.measured
         if measured and measured.refused_tokens:
             self.engine = msgspec.structs.replace(self.engine, max_model_len=measured.refused_tokens - 1)
-        self._error = self._ttft_error = 0.0
+        self._error, self._ttft_errors = 0.0, dict[str, float]()
         if measured:
             self._error = max(_LEAST_ERROR, _ERRORS * max(measured.error("tpot"), measured.error("throughput")))
-            self._ttft_error = max(_LEAST_TTFT_ERROR, _ERRORS * measured.error("ttft"), self._error)
+            median = max(_LEAST_TTFT_ERROR, _ERRORS * measured.error("ttft"), self._error)
+            self._ttft_errors = {"ttft.p50": median, "ttft.p99": 2 * max(median, _ERRORS * measured.error("ttft_p90"))}
 
     def predict(self) -> Predicted:
         """Return the runs that the options lead to, their search's answer, and the ranges of both."""
@@ -170,7 +171,7 @@ class Predictor:
         others = [ranged_values(self._simulate(step, engine, run.id).run) for engine in engines]
         metrics = {}
         for name, value in values.items():
-            error = self._ttft_error * (2 if name == "ttft.p99" else 1) if name.startswith("ttft") else self._error
+            error = self._ttft_errors.get(name, self._error)
             ends = [value * (1 + widening * error), value / (1 + widening * error)]
             ends += [other[name] for other in others if name in other]
             metrics[name] = Interval(value, min(ends), max(ends))
@@ -182,7 +183,9 @@ class Predictor:
         if self._error and probes.tried:
             factor = 1 + (2 if is_beyond else 1) * self._error
             luck = 1 + _SEARCH_LUCK * probes.has_random_arrivals
-            low = min(capacity_if_slower(probes, best, factor), best) / luck
-            high = min(max(capacity_if_slower(probes, best, 1 / factor), best) * luck, probes.settings.max_level)
+            waits = max(1.0, (1 + self._ttft_errors["ttft.p99"] / 2) / factor)
+            low = min(capacity_if_slower(probes, best, factor, waits), best) / luck
+            high = max(capacity_if_slower(probes, best, 1 / factor, 1 / waits), best) * luck
+            high = min(high, probes.settings.max_level)
         interval = Interval(best, low, high) if probes.by_rate else Interval(best, math.floor(low), math.ceil(high))
         return PredictedCapacity(**lengths_of(probes.pattern), best=interval)

@@ -13,20 +13,23 @@ from ..run.planners.probes import Probes
 _OVERLOADED = 100.0  # the pressure of a probe whose backlog grew
 
 
-def _pressure_on(part: Run | ClassResult, result: SloResult) -> float:
+def _pressure_on(part: Run | ClassResult, result: SloResult, ttft_factor: float) -> float:
     percentile = f"p{min(PERCENTILES, key=lambda p: abs(p - 100 * result.required))}"
     pressures = [_OVERLOADED * result.queue_growing]
     for outcome in result.by_slo:
         value = outcome.value or getattr(getattr(part, outcome.slo.metric, None), percentile, None)
-        pressures.append((value or 0.0) / outcome.slo.limit)
+        pressures.append((value or 0.0) / outcome.slo.limit * (ttft_factor if outcome.slo.metric == "ttft" else 1))
     return max(pressures)
 
 
-def _pressure(run: Run) -> float:
+def _pressure(run: Run, ttft_factor: float = 1.0) -> float:
     """Return about the factor on a run's limits with which it would just meet them."""
     parts: Sequence[Run | ClassResult] = [*run.by_class.values()] or [run]
-    pressure = max((_pressure_on(part, part.slo) for part in parts if part.slo), default=0.0)
-    return min(max(pressure, 1e-3), 1.0) if run.passed else max(pressure, 1.0 + 1e-9)
+    plain, changed = (
+        max([1e-3, *(_pressure_on(part, part.slo, factor) for part in parts if part.slo)])
+        for factor in (1, ttft_factor)
+    )
+    return (min(plain, 1.0) if run.passed else max(plain, 1.0 + 1e-9)) * changed / plain
 
 
 def _load_at(pressure: float, curve: Sequence[tuple[float, float]]) -> float:
@@ -42,9 +45,10 @@ def _load_at(pressure: float, curve: Sequence[tuple[float, float]]) -> float:
     return min(low + (high - low) * math.log(pressure / before) / math.log(after / before), 2 * high)
 
 
-def capacity_if_slower(probes: Probes, best: float, factor: float) -> float:
-    """Return about what a search would have found on a server that is slower by a factor, which may be below 1."""
-    curve = sorted((value, _pressure(run)) for value, run in probes.tried.items())
-    limit, other = _load_at(1.0, curve), _load_at(1 / factor, curve)
+def capacity_if_slower(probes: Probes, best: float, factor: float, ttft_factor: float) -> float:
+    """Return about what a search would have found on a server that is slower by a factor, and in TTFT by another."""
+    tried = sorted(probes.tried.items())
+    limit = _load_at(1.0, [(value, _pressure(run)) for value, run in tried])
+    other = _load_at(1 / factor, [(value, _pressure(run, ttft_factor)) for value, run in tried])
     scaled = other * best / limit if best and limit else other
     return scaled / factor if probes.by_rate else scaled

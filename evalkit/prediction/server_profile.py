@@ -19,11 +19,11 @@ if TYPE_CHECKING:
     from ..results.selection import Finder
 
 FILE_SUFFIXES = (".json", ".toml", ".yaml", ".yml")
-Checked = Literal["throughput", "tpot", "ttft"]
-LABELS: dict[Checked, str] = {"throughput": "throughput", "tpot": "TPOT", "ttft": "TTFT"}
-# The highest error with which a profile predicts. A median TTFT hangs on which few prompts happened to collide.
-MOST_ERROR: dict[Checked, float] = {"throughput": 0.15, "tpot": 0.15, "ttft": 0.5}
-_MOST_SCATTER = 0.2
+Checked = Literal["throughput", "tpot", "ttft", "ttft_p90"]
+LABELS: dict[Checked, str] = {"throughput": "throughput", "tpot": "TPOT", "ttft": "TTFT", "ttft_p90": "TTFT p90"}
+# The highest error with which a profile predicts. TTFT hangs on which few prompts happened to collide.
+MOST_ERROR: dict[Checked, float] = {"throughput": 0.15, "tpot": 0.15, "ttft": 0.4, "ttft_p90": 0.4}
+_MOST_SCATTER, _MOST_OUT_OF_STEP = 0.2, 0.2
 _CAUSES = "It may be a shared API, several replicas behind one address, or a machine that is busy with other work."
 
 
@@ -68,6 +68,8 @@ class Provenance(JsonStruct, frozen=True):
     tokenizer: str | None = None
     template_tokens: int | None = None
     refused_tokens: int | None = None  # the shortest request that the server turned down or cut
+    out_of_step: float | None = None  # the fraction of streams that another's long step did not hold up
+    stops_early: bool = False  # it ended replies before their cap
     speculates: bool = False
     versions: dict[str, Any] = {}
 
@@ -80,6 +82,12 @@ class Provenance(JsonStruct, frozen=True):
         if self.unseparated:
             text = f"Its loads cannot tell {' and '.join(self.unseparated)} from the other costs."
             yield Reason("separated", "inconclusive", f"{text} Allow it more time, tokens or concurrency.")
+        if (self.out_of_step or 0) > _MOST_OUT_OF_STEP:
+            text = (
+                f"{self.out_of_step:.0%} of streams went on while another waited for a step, so several engines seem "
+                "to share this address. Profile one replica, and predict the pool with --replicas."
+            )
+            yield Reason("one_engine", "fail", text, value=self.out_of_step, limit=_MOST_OUT_OF_STEP)
         if not self.held_out:
             yield Reason("held_out", "inconclusive", "No load was left to test the fit on. Allow it more tokens.")
             return
@@ -87,7 +95,7 @@ class Provenance(JsonStruct, frozen=True):
         judged = [(name, self.error(name), most, f"in {LABELS[name]}") for name, most in MOST_ERROR.items()]
         scatter = fmean(load.scatter for load in self.held_out)
         for name, value, most, where in [*judged, ("scatter", scatter, _MOST_SCATTER, "from request to request")]:
-            text = f"The model is {value:.0%} off {where} on the held-out loads, and may be {most:.0%} off."
+            text = f"The model is {value:.0%} off {where} on the held-out loads; the limit is {most:.0%}."
             if value > most:
                 text, cause = text + cause, ""
             yield Reason(name, "pass" if value <= most else "fail", text, value=value, limit=most)

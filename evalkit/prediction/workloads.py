@@ -34,6 +34,8 @@ def require_text_generation(target: TargetServer) -> None:
         )
     if request.max_tokens != 1:
         raise EvalkitError("--extra-args sets the output cap. Leave that out; a prediction takes --output-tokens.")
+    if request.framing == "whole":
+        raise EvalkitError("A profile knows only streamed replies. Leave out --no-stream.")
     if request.choices > 1:
         raise EvalkitError("A profile knows only requests with one choice. Leave out --n-choices.")
 
@@ -115,9 +117,10 @@ class StandIn:
                     "A profile cannot tell how long the model's replies to these prompts are. Give their usual length "
                     "as --output-tokens N, or their range as --max-tokens LEAST MOST."
                 )
-            assumed.append("Every reply runs to its output cap.")
             if not workload.counter.tokenizer:
                 assumed.append("The prompts' tokens are estimated from their words. --tokenizer-path counts them.")
+        if not target.traffic.synthetic or (measured and measured.stops_early):
+            assumed.append("Every reply runs to its output cap, although the server may end it sooner.")
         if any(map(tools_of, first.turns)):
             assumed.append("No reply calls a tool.")
         if settings.model_mix:

@@ -48,7 +48,12 @@ def _metric_rows(predicted: PredictedRun, run: Run, is_one: bool) -> Iterator[_C
 
 def _capacity_row(capacity: PredictedCapacity, answer: Search | None) -> _Cells:
     lengths = lengths_name(capacity.input_tokens, capacity.output_tokens)
-    return {("Highest load at", ""): lengths} | _beside(capacity.best, answer.best if answer else None)
+    # A search that began at the prediction is no test of it, so it gets no error.
+    return (
+        {("Highest load at", ""): lengths}
+        | _beside(capacity.best, answer.best if answer else None)
+        | {("Error", ""): "-"}
+    )
 
 
 def _notes(prediction: Prediction, pairs: Sequence[tuple[PredictedRun, Run]]) -> Iterator[str]:
@@ -88,6 +93,10 @@ def prediction_sections(prediction: Prediction, runs: Sequence[Run], answers: Se
         blocks.append(_grid([row for pair in pairs for row in _metric_rows(*pair, is_one)], 1 if is_one else 2))
     elif is_measured:
         return []
+    if is_measured and prediction.capacities:
+        blocks.append(
+            Prose("The search began at the predicted load, and keeps that if the server bears it out.", "note")
+        )
     if is_measured and prediction.capacities and any(one.beyond for one in prediction.runs):
         blocks.append(Prose("The predicted answer lies beyond what the profile covered.", "note"))
     pool = f", for {plural(prediction.replicas, 'replica')}" if prediction.replicas > 1 else ""

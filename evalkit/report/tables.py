@@ -51,6 +51,8 @@ def failures_and_warnings(runs: Sequence[Run], *, numbered: bool) -> tuple[Secti
 
 
 def _throughput_cell(run: Run, value: float | None) -> str:
+    if run.rate and run.stop_reason and not run.steady_throughput:  # its first few arrivals were not at its rate
+        return "-"
     return number(value) if is_steady(run) or not value else f"~{number(value)}"
 
 

@@ -27,6 +27,7 @@ L = TypeVar("L", LevelChanges, LoadLevel)
 def compare_selected(baseline: Selection, candidate: Selection, criteria: Criteria) -> Comparison:
     """Return the verdict on a candidate's stored runs against a baseline's."""
     for side in (baseline, candidate):
+        _refuse_a_profile(side)
         if side.mixes_servers:
             raise EvalkitError(
                 f"{side.label} has several settings of a tuning, or both sides of an `evalkit ab`. Name one, by its "
@@ -70,6 +71,14 @@ def _shortfalls(before: Sequence[LengthSearch], after: Sequence[LengthSearch], t
             yield f"At {old.lengths}, the highest load that passes went from {old.best:g} to {answer}."
 
 
+def _refuse_a_profile(selection: Selection) -> None:
+    if len(selection.rows) > 1 and all(run.kind == "profile" for run in selection.rows):
+        raise EvalkitError(
+            f"{selection.label} is a profile, whose loads differ each time. Measure a load with `evalkit perf`, or "
+            "give the same one to `evalkit predict` with each profile."
+        )
+
+
 def _require_distinct_lengths(selection: Selection) -> None:
     """Refuse a command whose searches would be taken for one, since their runs are matched by exact lengths."""
     groups = selection.by_search()
@@ -91,6 +100,7 @@ def load_effect(store: Store, runs: Sequence[Run]) -> UnderLoad | None:
 def history_of(selection: Selection, criteria: Criteria) -> History:
     """Return the history of the commands in a selection."""
     require_known(criteria.metrics)
+    _refuse_a_profile(selection)
     if "tune" in selection.findings and selection.mixes_servers:
         raise EvalkitError(f"{selection.label} has several settings of a tuning. Name one run, by its id.")
     _require_distinct_lengths(selection)

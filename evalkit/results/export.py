@@ -114,7 +114,9 @@ def format_of(path: str, named: str | None) -> str:
             if path == "-":
                 raise EvalkitError("Parquet needs a file. Name one with --output.")
         return kind
-    raise EvalkitError(f"{path} does not end in .csv, .jsonl, .parquet or .db. Rename it, or give --format.")
+    raise EvalkitError(
+        f"{path} does not end in .csv, .jsonl, .parquet or .db. Rename it, or give --format. A profile goes in .json."
+    )
 
 
 def _flat(value: Any) -> Any:

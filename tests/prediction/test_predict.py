@@ -21,7 +21,7 @@ TRUE_RATE = 3.09  # of A under SLO, from benchmarks/batching.py
 
 def profile_of(engine, error=0.025, **facts):
     """A profile with exactly this engine, and this error on its held-out load."""
-    true = dict.fromkeys(["throughput", "tpot", "ttft"], 1.0)
+    true = dict.fromkeys(["throughput", "tpot", "ttft", "ttft_p90"], 1.0)
     held_out = [HeldOut(8, None, 100, 500, 150, true, dict.fromkeys(true, 1 + error), 0.01)]
     usual = {"model": "m", "url": "http://gone:8000", "api": "openai", "is_chat": True, "started_at": 0}
     usual |= {"covered": Extent(32, 100_000, 8000), "held_out": held_out, "unreached": ["kv_tokens"]}
@@ -166,6 +166,7 @@ def test_a_config_file_of_perf_works():
     [
         ("it.json --api openai_embedding", "another kind of API"),
         ("it.json --dataset random_vl", "knows only prompts of text"),
+        ("it.json --no-stream", "Leave out --no-stream"),
         ("it.json --n-choices 2", "Leave out --n-choices"),
         ("it.json --input-tokens 5000", "5,000 tokens in and 64 out, and the profiled server takes at most 4,095"),
         ("it.json --url http://127.0.0.1:1", "asks no server"),
@@ -243,6 +244,13 @@ def test_a_stale_profile_misleads_no_search(slowdown):
     assert answer.confirmed
     assert ((truth.ttft <= 1) & (truth.tpot <= 0.08)).mean() >= 0.99
     assert answer.best > 0.85 * searched(slowdown, is_guided=False)[1].best
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_nor_does_one_whose_server_has_since_lost_sequences(seed):
+    options = lengths_of(A) | {"search": "rate", "slo": SLO, "seed": seed}
+    _, answer = measured(A.changed(max_sequences=26).profile, noisy_bench(seed), profile_of(A.profile), **options)
+    assert "profile" not in answer.message
 
 
 def test_a_guided_search_of_concurrency_starts_at_its_answer():

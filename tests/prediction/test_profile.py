@@ -1,6 +1,7 @@
 """`evalkit profile`, on engines whose settings it is not told."""
 
 import json
+from functools import partial
 from pathlib import Path
 from random import Random
 
@@ -10,12 +11,15 @@ from msgspec.structs import replace
 
 import evalkit
 from evalkit.commands.profile.costs import Observations
+from evalkit.commands.profile.limits import Limits, Wave, limits_of
 from evalkit.commands.profile.plan import Budget
 from evalkit.commands.profile.result import Profiled
+from evalkit.commands.profile.streams import Shape, Streams
 from evalkit.commands.profile.work import Work
+from evalkit.prediction.engine import SimulatedEngine
 from evalkit.report.presentation import as_text
 from evalkit_server.engine_model import Profile
-from tests.support.batching import A, Bench, G, K
+from tests.support.batching import A, Bench, G, K, target
 from tests.support.processes import query, run, served
 from tests.support.profiles import noisy_bench
 from tests.support.scripted import DONE, Reply, delta, error, text, usage
@@ -100,6 +104,34 @@ def test_a_server_that_others_share_does_not_fit():
     assert "Prefill" not in shown(bench, profile)
     with pytest.raises(evalkit.EvalkitError, match="Nothing is predicted"):
         profile.require_a_fit()
+
+
+def test_random_waits_before_the_engine_do_not_fit(monkeypatch):
+    random, send = Random(0), SimulatedEngine.send
+    bench = Bench()
+
+    def sent_late(engine, sequence, on_end):
+        is_real = engine._speed is not None  # and not a replay on the model
+        engine._profile = replace(engine._profile, delay_ms=random.expovariate(1 / 250)) if is_real else engine._profile
+        return send(engine, sequence, on_end)
+
+    monkeypatch.setattr(SimulatedEngine, "send", sent_late)
+    assert "ttft_p90" in problems(bench.profile(G.profile, SMALL))
+
+
+def test_replicas_behind_one_address_do_not_fit(monkeypatch):
+    monkeypatch.setattr("tests.support.batching.target", partial(target, 2))
+    assert "one_engine" in problems(noisy_bench().profile(G.profile, SMALL))
+
+
+def test_chunks_that_were_held_up_on_their_way_show_no_limit():
+    wave = Streams.planned([Shape(100, 60)] * 8, 8).replayed(A.profile)
+    wave.times[5][20:40] = wave.times[5][40]
+    assert limits_of([Wave.of(wave)]) == Limits()
+    wave.times[5][20:] = wave.times[4][20:] + 1  # as after a preemption
+    assert limits_of([paused := Wave.of(wave)]).kv_tokens
+    larger = Streams.planned([Shape(200, 60)] * 8, 8).replayed(A.profile)
+    assert limits_of([paused, Wave.of(larger)]) == Limits()
 
 
 def steady(prompt, output, rate):

@@ -21,7 +21,7 @@ from . import server_metrics, throughput, totals
 from .stages import stage_results
 
 _MOST_TALLIED = 100
-_EXPLAINED = ("perf", "eval", "imported")
+_EXPLAINED = ("perf", "eval", "imported", "profile")
 _FROM_ROW = (
     *("id", "invocation_id", "step", "repeat", "name", "kind", "status", "stop_reason", "started_at", "api", "url"),
     *("model", "dataset", "workload_hash", "concurrency", "rate", "input_tokens", "output_tokens"),

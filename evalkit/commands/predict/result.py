@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from ...analysis.capacity import first_to_miss
+from ...analysis.capacity import first_to_miss, load_of
 from ...analysis.prediction import PredictedCapacity
 from ...analysis.run import Run, Search, load_name
 from ...analysis.verdict import Reason, Verdict
@@ -20,7 +20,7 @@ from ...report.presentation import Presentation, Prose, Section
 from ..perf.result import LoadResult
 
 S = TypeVar("S", bound=Search)
-_MOST_LOADS = 3  # that a message names
+_MOST_LOADS = 3  # whose misses a message gives
 
 
 class PredictedResult(LoadResult):
@@ -59,8 +59,9 @@ class PredictedResult(LoadResult):
             )
         if verdict.verdict != "pass":
             return " ".join([reason.text for reason in verdict.reasons if reason.verdict != "pass"][:_MOST_LOADS])
-        loads = list(dict.fromkeys(load_name(run) for run in self if run.passed))
-        named = ", ".join(loads) if len(loads) <= _MOST_LOADS else f"{len(loads)} of the loads"
+        loads = [load_name(run) for run in sorted(self, key=load_of) if run.passed]
+        steps, passing = len({run.step for run in self}), len({run.step for run in self if run.passed})
+        named = loads[0] if steps == 1 else f"{passing} of the {steps} loads, up to {loads[-1]}"
         return f"It should meet its SLO at {named}, but only `evalkit perf` can pass that."
 
     def _gpu_range(self) -> str:
@@ -77,6 +78,7 @@ class PredictedResult(LoadResult):
 
     def presentation(self, *, all_percentiles: bool = False) -> Presentation:
         shown = super().presentation(all_percentiles=all_percentiles)
+        shown = shown._replace(warnings=[]) if self.search or self.searches else shown  # they are about its probes
         missed = first_to_miss(self) if self.search and self.search.best else None
         if not (missed and missed.cause_of_miss):
             return shown
@@ -91,7 +93,12 @@ def _as_predicted(search: S, capacity: PredictedCapacity, runs: list[Run]) -> S:
         load = f"{search.best:g} times the trace's speed" if search.variable == "speed" else load_name(run)
         in_range = "" if (ends := span(capacity.best)) == "-" else f", in a range of {ends}"
         message = f"The highest load that should pass is {load}{in_range}."
-        message += " No higher load was allowed; raise --max-level." if search.limit == "max_level" else ""
+        if search.limit == "max_level":
+            message += " No higher load was allowed; raise --max-level."
+        elif search.variable != "parallel":
+            message += " As a measured answer does, it keeps a margin below loads that pass a shorter run."
+    elif capacity.best.high:
+        message += f" Within the profile's error, a load of up to {capacity.best.high:.3g} might."
     return replace(search, confirmed=False, confidence=None, message=message)
 
 

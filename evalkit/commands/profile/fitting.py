@@ -8,7 +8,7 @@ from msgspec.structs import astuple, replace
 from evalkit_server.engine_model import Profile
 
 from ...analysis.values import Floats
-from ...prediction.server_profile import Extent, HeldOut
+from ...prediction.server_profile import Extent
 from .costs import Observations, Term
 from .limits import Limits, Wave, extent, limits_of
 from .streams import Streams
@@ -19,6 +19,7 @@ _USUAL_CHUNK = 2048
 _CHUNKS = tuple(2**power for power in range(5, 18))
 _CHUNK_DOUBT = 1.3  # the factor by which a count of a few steps may be off
 _USUAL_WITHIN = 0.08  # a counted chunk that is this near a power of two is taken for that
+_SURPLUS_STEPS = 2
 _ROUGH_TERMS = ("ms_per_prefill_pair", "delay_ms")
 _CLEARLY_BETTER, _ALIKE = 0.9, 1.02  # factors on the error of a replay
 
@@ -52,10 +53,26 @@ class Evidence:
         return Extent(max(1, sequences), tokens, longest)
 
     @property
+    def _lone_step(self) -> float:
+        return float(np.median(self.lone[0].tpots))
+
+    @property
+    def reads_first(self) -> bool:
+        """Whether a wave's first tokens came from more steps than its oldest stream had, which so only read prompts."""
+        for streams, wave in zip(self.batched, self.waves, strict=False):
+            steps = (np.diff(streams.first[: wave.admitted]) > self._lone_step).sum()
+            if steps > wave.reading_steps + _SURPLUS_STEPS + streams.tokens_per_gap[0]:
+                return True
+        return False
+
+    @property
     def least_chunk(self) -> float:
         """The most prompt tokens that a step is known to have read."""
-        together = 0.4 * float(np.median(self.lone[0].tpots))  # first tokens that are this close are of one step
-        at_once = [wave.read_tokens / (wave.reading_steps + 1) for wave in self.waves]
+        return self._least_chunk(self.reads_first)
+
+    def _least_chunk(self, prefill_first: bool) -> float:
+        together = 0.4 * self._lone_step  # first tokens that are this close are of one step
+        at_once = [] if prefill_first else [wave.read_tokens / (wave.reading_steps + 1) for wave in self.waves]
         for streams in self.batched:
             ends = np.searchsorted(streams.first, streams.first + together, "right")
             steps = (streams.prompt[start:end] - streams.cached for start, end in enumerate(ends.tolist()))
@@ -74,6 +91,7 @@ class Evidence:
         engine = Profile(
             step_ms=1.0,
             prefill_chunk=round(self.chunk or max(_USUAL_CHUNK, self.least_chunk)),
+            prefill_first=self.reads_first,
             max_sequences=limits.max_sequences or NO_LIMIT,
             kv_tokens=limits.kv_tokens,
             reserves_output=limits.reserves_output,
@@ -105,22 +123,20 @@ class Evidence:
         mixed, alone = (
             self._chunked(replace(engine, prefill_first=first, plans_ahead=False), terms) for first in (False, True)
         )
-        error, engine, is_filled = alone if alone[0] < _CLEARLY_BETTER * mixed[0] else mixed
+        error, engine, is_filled = alone if self.reads_first or alone[0] < _CLEARLY_BETTER * mixed[0] else mixed
         if self._error(ahead := replace(engine, plans_ahead=True), terms) < _CLEARLY_BETTER * error:
             engine = ahead
         return self.observations(engine).fitted(engine, terms), is_filled
 
     def _chunked(self, engine: Profile, terms: list[Term]) -> tuple[float, Profile, bool]:
         """Return the error of the best chunk, the engine with that, and whether a larger one would do worse."""
-        least = max(self.covered.sequences, self.least_chunk / _CHUNK_DOUBT)  # a step has a token for each sequence
-        sizes = [size for size in _CHUNKS if size >= least] or [_CHUNKS[-1]]
+        read = self._least_chunk(engine.prefill_first)
+        least = max(self.covered.sequences, read / _CHUNK_DOUBT)  # a step has a token for each sequence
+        sizes = [size for size in _CHUNKS if size >= least] or [round(read)]
         if counted := not engine.prefill_first and self.chunk:
             sizes = [size for size in _CHUNKS if 1 / _CHUNK_DOUBT < size / counted < _CHUNK_DOUBT]
-            sizes += (
-                []
-                if any(abs(size / counted - 1) < _USUAL_WITHIN for size in sizes)
-                else [round(float(f"{counted:.2g}"))]
-            )
+            if not any(abs(size / counted - 1) < _USUAL_WITHIN for size in sizes):
+                sizes.append(round(float(f"{counted:.2g}")))
         errors = {size: self._error(replace(engine, prefill_chunk=size), terms) for size in sizes}
         chunk = next(size for size, error in errors.items() if error <= _ALIKE * min(errors.values()))
         is_filled = bool(counted) or _CLEARLY_BETTER * errors[sizes[-1]] > errors[chunk]
@@ -129,20 +145,3 @@ class Evidence:
     def _error(self, engine: Profile, terms: list[Term]) -> float:
         engine = self.observations(engine).fitted(engine, terms)
         return float(np.mean([np.abs(_waits(one.replayed(engine)) - _waits(one)).mean() for one in self.batched]))
-
-
-def held_out(measured: Streams, rate: float | None, engine: Profile) -> HeldOut:
-    """Return how well an engine predicts a load that it was not fitted to."""
-    predicted = measured.replayed(engine)
-    # In order of length, since which request meets which prompt is a matter of chance.
-    ratios = np.log(np.sort(predicted.tpots) / np.sort(measured.tpots))
-    return HeldOut(
-        concurrency=measured.concurrency,
-        rate=rate,
-        requests=len(measured),
-        prompt_tokens=float(measured.prompt.mean()),
-        output_tokens=float(measured.output.mean()),
-        measured=measured.metrics(),
-        predicted=predicted.metrics(),
-        scatter=float(np.abs(ratios - ratios.mean()).mean()),
-    )

@@ -12,7 +12,7 @@ from .streams import Streams
 
 _LEAST_IDLE = 4  # chunks that the oldest stream gets while another waits, before that shows a limit
 _CLEARLY = 1.25  # times a waiting prompt, for which the cache had room although it was not admitted
-_FULL = 0.9  # of the KV cache
+_FULL, _AS_FULL = 0.9, 0.96  # fractions of a limit
 
 
 def _chunks_between(oldest: Floats, begins: Floats, ends: Floats) -> Floats:
@@ -20,9 +20,18 @@ def _chunks_between(oldest: Floats, begins: Floats, ends: Floats) -> Floats:
 
 
 def _pauses(streams: Streams) -> list[Mask]:
-    """Return for each stream which of its gaps were pauses, in which the stream with the most chunks went on."""
-    steady = max(streams.times[:8], key=len)
-    return [_chunks_between(steady, times[:-1], times[1:]) > 2 * _LEAST_IDLE for times in streams.times]
+    """Return for each stream which of its gaps were pauses, in which the stream with the most chunks went on.
+
+    Chunks that were only held up on their way come in a burst afterwards, and a stream that was preempted has none.
+    """
+    steady, pauses = max(streams.times[:8], key=len), []
+    together = 0.4 * float(np.median(np.diff(steady))) if len(steady) > 1 else 0.0
+    steady = steady[np.diff(steady, prepend=-np.inf) > together]
+    for times in streams.times:
+        is_long = _chunks_between(steady, times[:-1], times[1:]) > 2 * _LEAST_IDLE
+        burst = np.searchsorted(times, times[1:] + together) - np.arange(1, len(times))
+        pauses.append(is_long & (burst < _LEAST_IDLE))
+    return pauses
 
 
 def extent(streams: Streams) -> Extent:
@@ -48,6 +57,7 @@ class Wave(NamedTuple):
     is_held: bool  # others waited, while it had steps to spare
     is_unclear: bool  # others waited, but it may still have been reading prompts
     preempts: bool
+    most_sequences: int  # that it ran, also later
     most_tokens: int  # that it held
     tokens_then: int  # that it held when it stopped admitting
     whole_tokens: int  # of the admitted, with their whole replies
@@ -74,7 +84,8 @@ class Wave(NamedTuple):
             is_held,
             count < len(streams) and not is_held,
             any(paused.any() for paused in _pauses(streams)),
-            extent(streams).kv_tokens,
+            (most := extent(streams)).sequences,
+            most.kv_tokens,
             int(streams.prompt[:count].sum() + made @ streams.tokens_per_gap[:count]),
             int(whole[:count].sum()),
             (int(streams.prompt[following]), int(whole[following])),
@@ -106,8 +117,10 @@ def limits_of(waves: Sequence[Wave]) -> Limits:
     most = max((wave.admitted for wave in waves), default=0)
     short = [wave for wave in waves if wave.is_held and (wave.sent <= most or wave.admitted < _FULL * most)]
     seen = max((wave.most_tokens for wave in waves), default=0)
+    # What looked like a full cache was none if another wave held more.
+    short = [wave for wave in short if wave.whole_tokens + wave.next_request[1] >= _AS_FULL * seen]
     kv_tokens, reserves, doubt = None, False, 0
-    if any(wave.preempts for wave in waves):
+    if any(wave.preempts and wave.most_tokens >= _AS_FULL * seen for wave in waves):
         kv_tokens = seen
     elif short:
         # It had room for all that it admitted, and for no more.
@@ -117,7 +130,7 @@ def limits_of(waves: Sequence[Wave]) -> Limits:
         doubt = abs(high - low) // 2
         reserves = any(wave.tokens_then + _CLEARLY * wave.next_request[0] <= seen for wave in short)
     room = _FULL * (kv_tokens or np.inf)
-    at_most = [wave for wave in waves if wave.is_held and wave.admitted == most]
+    at_most = [wave for wave in waves if wave.is_held and most == wave.admitted >= _FULL * wave.most_sequences]
     needs = (
         wave.whole_tokens + wave.next_request[1] if reserves else wave.tokens_then + wave.next_request[0]
         for wave in at_most

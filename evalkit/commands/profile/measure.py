@@ -16,9 +16,9 @@ from ...run.measurement import Measurement
 from ...run.step import Step
 from ...run.workers import most_concurrency
 from ..base import Call
-from .fitting import held_out
 from .plan import Budget, Obstacle, Profiler
 from .result import Planned, Profiled
+from .validation import held_out, out_of_step
 
 if TYPE_CHECKING:
     from . import BudgetSettings
@@ -65,6 +65,8 @@ def fitted_profile(profiler: Profiler, pattern: Step, runs: Sequence[Run]) -> Se
         tokenizer=counter.tokenizer.name if counter.tokenizer else None,
         template_tokens=counter.overhead,
         refused_tokens=profiler.refused_tokens,
+        out_of_step=out_of_step([*evidence.batched[len(evidence.waves) :], *(one for one, _ in profiler.held_out)]),
+        stops_early=any(run.warns("short_output") for run in runs),
         speculates=any(run.speculation for run in runs),
         versions=run.versions,
     )

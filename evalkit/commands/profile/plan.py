@@ -32,7 +32,7 @@ PARTS = {
     "mixed": ("Prompts and replies of mixed lengths", 0.14, 0.15),
     "held_out": ("Other mixed loads, to test the fit on", 0.24, 0.25),
 }
-_BETWEEN_RUNS = 0.005  # of the time
+_BETWEEN_RUNS = 0.8  # seconds
 _GROWTH, _LEAST_GROWTH, _SHRINK = 4, 1.5, 0.8
 _FIRST_WAVE = 5  # so that each wave is a quarter above a usual limit
 _OWN_TOKENS = 16  # of the shortest prompt, beside its template
@@ -131,14 +131,16 @@ class Profiler:
         """Return a trial's requests, or None if the server refused or cut any."""
         workload = ShapedWorkload(self._pattern.workload, trial.shapes, trial.shared)
         load = replace(trial.load, warmup=warmup, number=len(trial.shapes) - warmup)
+        if load.rate and len(trial.shapes) > self._budget.concurrency:
+            load = replace(load, concurrency=self._budget.concurrency)
         step = replace(self._pattern, workload=workload, load=load, index=self._steps, tags={"part": self._part})
         run = yield replace(step, kind="profile")
         self._steps += 1
-        self._seconds_left -= (run.duration or 0) + _BETWEEN_RUNS * self._budget.seconds
+        self._seconds_left -= (run.duration or 0) + _BETWEEN_RUNS
         self._tokens_left -= trial.tokens
         if run.failures or "prompt_truncated" in run.blockers:
             why = run.failures[0].example[:300] if run.failures else BLOCKERS["prompt_truncated"]
-            self._failure = f"Requests of run {run.id} failed ({why}). Check the server's log, and its limits."
+            self._failure = f"Requests of run {run.id} failed ({why}). Check the server's log, or lower --max-parallel."
             return None
         streams = Streams.of(self._rows_of(run), trial.concurrency)
         if blockers := [code for code in run.flattered_by if code != "cache_hits"]:
@@ -194,14 +196,16 @@ class Profiler:
         trials = [Trial([Shape(size, output)] * 4, 1, shared=size - self._shortest) for size in sizes]
         trial = self._largest(iter(trials)) or next(reversed(trials), None)
         if trial and trial.tokens <= self._tokens_left and (streams := (yield from self._run(trial))):
-            new, again = (streams.first - streams.sent).reshape(2, 2).T.min(axis=1)
-            saving = self._engine.ms_per_prefill_token * trial.shared / 1e3
+            new, again = (streams.first - streams.sent).reshape(2, 2).T
+            shortest = self.evidence.lone[0]
+            reading = new.min() - np.median(shortest.first - shortest.sent)  # the most that a cache can save
             is_told = streams.cached >= trial.shared / 4 + self._engine.cached_template_tokens
-            self.evidence.prefix_cache = bool(is_told or new - again > max(saving / 2, 0.1 * new))
+            self.evidence.prefix_cache = bool(is_told or new.min() - again.max() > max(reading / 2, 0.15 * new.min()))
 
     def _outlasting(self, count: int, tokens: int) -> int:
         """Return how long replies must be to go on for a while after so many prompts, of these tokens, are read."""
         chunk = self.evidence.chunk or max(_CAUTIOUS_CHUNK, self.evidence.least_chunk)
+        tokens *= not self.evidence.reads_first  # no reply then advances meanwhile
         steps = (1.2 + 3 / count) * tokens / max(_OWN_TOKENS, chunk - count / 2)
         return int(math.ceil(steps) + _SPARE_CHUNKS * self._engine.tokens_per_chunk)
 
@@ -214,6 +218,7 @@ class Profiler:
     def _send_wave(self, trial: Trial) -> Planner[Wave | None]:
         """Return what a wave shows, or None if the server refused some of it. An unclear one is made longer."""
         if not (streams := (yield from self._run(trial))):
+            self._budget = self._budget._replace(concurrency=self._slots)  # the later loads must not be refused
             return None
         self.evidence.batched.append(streams)
         self.evidence.waves.append(wave := Wave.of(streams))
@@ -243,19 +248,20 @@ class Profiler:
             count = min(slots, max(few, math.ceil(tokens / self._longest)))
             return self._wave(count, max(self._shortest, tokens // count))
 
-        while not evidence.limits.kv_tokens:
-            most = min(max(_GROWTH * tried, 2 * evidence.covered.kv_tokens), slots * self._longest)
-            sizes = _shrinking(most, max(1.2 * tried, 2 * self._shortest))
-            if not (trial := self._largest(map(holding, sizes), 0.6)) or trial.tokens < 1.2 * tried:
+        brims = 0
+        while True:
+            limits = evidence.limits
+            if not limits.kv_tokens:
+                most = min(max(_GROWTH * tried, 2 * evidence.covered.kv_tokens), slots * self._longest)
+                trial = self._largest(map(holding, _shrinking(most, max(1.2 * tried, 2 * self._shortest))), 0.6)
+                trial = trial if trial and trial.tokens >= 1.2 * tried else None
+            elif not brims or (brims < _BRIM_TRIES and limits.kv_doubt and not limits.reserves_output):
+                brims, trial = brims + 1, self._largest(filter(None, [self._to_the_brim(slots)]), 1.5)
+            else:
                 return
-            if not (yield from self._send_wave(trial)):
+            if not (trial and (yield from self._send_wave(trial))):
                 return
-            tried = trial.tokens
-        for _ in range(_BRIM_TRIES):
-            if not ((trial := self._to_the_brim(slots)) and self._largest(iter([trial]), 1.5)):
-                return
-            if not (yield from self._send_wave(trial)) or not evidence.limits.kv_doubt or self._engine.reserves_output:
-                return
+            tried = max(tried, trial.tokens)
 
     def _to_the_brim(self, slots: int) -> Trial | None:
         """Return long prompts that nearly fill the cache, and then short ones that overfill it.

@@ -16,6 +16,7 @@ from .plan import PARTS, Budget
 
 _USUAL_PROMPT = 1024
 _MOST_ROWS = 5
+_IN_BRIEF = {name: label for name, label in LABELS.items() if name != "ttft_p90"}
 
 
 class Profiled(Runs):
@@ -41,6 +42,8 @@ class Profiled(Runs):
             described = [Section(title, [Facts([*_speeds(engine, measured), *_limits(engine, measured)])])]
             hint = f"`evalkit predict {shlex.quote(self._profile.name)}` takes the workloads and loads of perf."
             sections = [*described, _decoding(engine, measured), *sections, Section("", [Prose(hint, "note")])]
+        if measured.stops_early:
+            warnings.append("The server ended replies before their cap, so its limits may have stayed hidden.")
         if measured.speculates:
             warnings.append("The server speculates, and gains more or less by that on real text than on random words.")
         return Presentation(self.judgement, sections, warnings, numbers=numbers)
@@ -57,7 +60,7 @@ def _judge(runs: Sequence[Run], profile: ServerProfile | None, obstacle: str | N
     if any(reason.is_problem for reason in reasons):
         unfit = Reason("fits", "fail", "The model does not fit this server, so nothing is predicted from it.")
         return decide(subject, {}, [unfit, *reasons] if any(r.verdict == "fail" for r in reasons) else reasons)
-    errors = listed([f"{measured.error(name):.1%} in {label}" for name, label in LABELS.items()])
+    errors = listed([f"{measured.error(name):.1%} in {label}" for name, label in _IN_BRIEF.items()])
     return decide(subject, {}, reasons, if_passed=f"On loads that it was not fitted to, the model is off by {errors}.")
 
 
@@ -124,7 +127,7 @@ def _held_out(loads: Sequence[HeldOut]) -> Section:
         rate = load.rate and float(f"{load.rate:.3g}")
         row = {("Load", ""): load_cell(load.concurrency, rate, "/s"), ("Requests", ""): f"{load.requests:,}"}
         row["In/out", "mean"] = f"{load.prompt_tokens:.0f}/{load.output_tokens:.0f}"
-        for name, label in LABELS.items():
+        for name, label in _IN_BRIEF.items():
             heading, scale = (("Out", "tok/s"), 1.0) if name == "throughput" else ((label, "p50 ms"), 1e3)
             row[heading] = f"{number(load.measured[name], scale)} ({load.error(name):+.1%})"
         return row

@@ -87,9 +87,9 @@ class Streams:
         return np.maximum(tpots, 1e-9)
 
     def metrics(self) -> dict[Checked, float]:
-        """Return the throughput from first to last, the median TPOT and the median TTFT."""
-        ttft, tpot = float(np.median(self.first - self.sent)), float(np.median(self.tpots))
-        return {"throughput": float(self.output.sum()) / self.seconds, "tpot": tpot, "ttft": ttft}
+        """Return the throughput from first to last, the median TPOT, and the median and the p90 of TTFT."""
+        (ttft, tail), tpot = np.percentile(self.first - self.sent, (50, 90)).tolist(), float(np.median(self.tpots))
+        return {"throughput": float(self.output.sum()) / self.seconds, "tpot": tpot, "ttft": ttft, "ttft_p90": tail}
 
     def replayed(self, engine: Profile) -> "Streams":
         """Return the same requests as this engine would serve them. In a closed loop, each waits for a slot."""

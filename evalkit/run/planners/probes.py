@@ -104,6 +104,7 @@ class Probes:
         self.failed: dict[float, Run] = {}
         self.tried: dict[float, Run] = {}  # each value's last run, which is never forgotten
         self.pace = Pace()
+        self.announces = True  # how long the search will take
         self.stops_early = True  # a probe that can no longer pass
         self._announced_seconds = 0.0  # a probe's duration, as the user was last told
         self._classes = pattern.workload.facts().judged_classes(settings)
@@ -120,7 +121,7 @@ class Probes:
             run = yield from self._measure(value, size)  # a failure that was the client's says nothing of the server
         if _ended_before_its_conversations(run) and not (self.user_sized or self.pattern.load.times):
             run = yield from self._measure(value, size._replace(service_times=2 * size.service_times))
-        if size == SHORT:
+        if size == SHORT and self.announces:
             self._announce_duration(self._seconds(value, size))
         self.passed.pop(value, None)
         self.tried[value] = (self.passed if run.passed else self.failed)[value] = run
