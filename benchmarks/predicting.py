@@ -48,6 +48,9 @@ def check(verdicts, name, url, db, trace):
     verdicts.holds(f"{name}: the profile fits", profiled.verdict == "pass", profiled.judgement.message)
     for label, options in workloads(name, db, trace) if profiled.verdict == "pass" else ():
         result = evalkit.perf(url=url, profile=name, db=db, quiet=True, **options)
+        # A lone request is what the profile knows best, so its error is that of the machine's own drift.
+        lone = evalkit.perf(url=url, profile=name, db=db, quiet=True, input_tokens=46, output_tokens=24, number=2)
+        drift = 100 * (lone.prediction.runs[0].metrics["tpot.p50"].value / lone[0].tpot.p50 - 1)
         measured, (predicted,) = ranged_values(result[0]), result.prediction.runs
         errors = {metric: 100 * (predicted.metrics[metric].value / measured[metric] - 1) for metric in SHOWN}
         held += [
@@ -55,7 +58,9 @@ def check(verdicts, name, url, db, trace):
         ]
         shown = ", ".join(f"{SHOWN[metric]} {error:+.1f}%" for metric, error in errors.items())
         worst = max(abs(errors["throughput.output_tokens"]), abs(errors["tpot.p50"]))
-        verdicts.holds(f"{name}: {label}", worst <= 15, f"{shown}; {sum(held[-len(SHOWN) :])} in range")
+        verdicts.holds(
+            f"{name}: {label}", worst <= 15, f"{shown}; {sum(held[-len(SHOWN) :])} in range; a lone TPOT {drift:+.0f}%"
+        )
     return held
 
 

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from subprocess import run
 
@@ -17,70 +18,65 @@ from .verdicts import Verdicts
 
 UNEVEN = "--length-distribution lognormal --input-tokens 700 --input-stdev 300 --output-tokens 100 --output-stdev 50"
 SLO = "--slo ttft<=1s tpot<=80ms"
+SEARCH = f"--search rate {UNEVEN} {SLO}"
 LIMITS = ("prefill_chunk", "prefill_first", "max_sequences", "kv_tokens", "reserves_output", "prefix_cache")
 
 
-def check(seed):
-    """Returns the lines of one engine: what was checked, whether that holds, and the numbers."""
-    engine = ("-m", "benchmarks.other_engine", "--seed", seed)
-    with tempfile.TemporaryDirectory() as folder, served(*engine, program=sys.executable, cwd=ROOT) as url:
+def evalkit(line, db):
+    """Returns the command's JSON, and its seconds."""
+    began, words = time.monotonic(), [*line.split(), "--db", db, "--json", "-"]
+    return json.loads(run([EVALKIT, *words], capture_output=True).stdout), time.monotonic() - began
 
-        def evalkit(line):
-            began, words = time.monotonic(), [*line.split(), "--db", Path(folder, "evalkit.db"), "--json", "-"]
-            return json.loads(run([EVALKIT, *words], capture_output=True).stdout), time.monotonic() - began
 
-        profiled, seconds = evalkit(f"profile --url {url} --name it")
-        shown = {name: profiled["profile"][name] for name in LIMITS} | {
-            "unreached": profiled["profile"]["measured"]["unreached"]
-        }
-        lines = [
-            (
-                "the profile",
-                profiled["verdict"] == "pass" and seconds < 300,
-                f"{seconds:.0f} s. {profiled['message']} {shown}",
-            )
-        ]
-        if profiled["verdict"] != "pass":
-            return lines, []
-        most, held = evalkit(f"predict it --parallel 128 {UNEVEN}")[0]["runs"][0]["throughput"]["requests"], []
+def check(seed, url, db, plain_search, verdicts):
+    """Returns for each prediction whether its range held the measurement."""
+    held = []
 
-        def compare(what, interval, value, goal):
-            held.append(interval["low"] <= value <= interval["high"])
-            error, ends = 100 * (interval["value"] / value - 1), f"{interval['low']:.3g} to {interval['high']:.3g}"
-            lines.append((what, abs(error) <= goal, f"{error:+.1f}%; measured {value:.3g}, range {ends}"))
+    def compare(what, interval, value, goal):
+        held.append(interval["low"] <= value <= interval["high"])
+        error, ends = 100 * (interval["value"] / value - 1), f"{interval['low']:.3g} to {interval['high']:.3g}"
+        verdicts.holds(f"engine {seed}: {what}", abs(error) <= goal, f"{error:+.1f}%; {value:.3g}, in {ends}")
 
-        for load in (
-            "--parallel 8 --input-tokens 2000 --output-tokens 200",
-            "--parallel 24 --scenario code",
-            f"--rate {0.6 * most:.2f} {UNEVEN}",
-        ):
-            result, _ = evalkit(f"perf --url {url} --profile it {load}")
-            for metric, goal in (("tpot", 10), ("ttft", 20)):
-                interval = result["prediction"]["runs"][0]["metrics"][f"{metric}.p50"]
-                compare(f"{metric} at {' '.join(load.split()[:2])}", interval, result["runs"][0][metric]["p50"], goal)
-        stages = f"--stages 20s:{0.4 * most:.2f} 25s:{1.6 * most:.2f} 75s:{0.4 * most:.2f}"
-        result, _ = evalkit(f"perf --url {url} --profile it {stages} {UNEVEN} {SLO}")
-        compare(
-            "recovery",
-            result["prediction"]["runs"][0]["metrics"]["recovery"],
-            result["runs"][0]["stages"][1]["recovery"],
-            15,
-        )
-        guided, guided_seconds = evalkit(f"perf --url {url} --profile it --search rate {UNEVEN} {SLO}")
-        plain, plain_seconds = evalkit(f"perf --url {url} --search rate {UNEVEN} {SLO}")
-        compare("capacity", guided["prediction"]["capacities"][0]["best"], plain["search"]["best"], 10)
-        shown = f"{guided['search']['best']} in {guided_seconds:.0f} s, and "
-        shown += f"{plain['search']['best']} in {plain_seconds:.0f} s"
-        return [*lines, ("a search with the profile, and without", guided_seconds <= plain_seconds / 2, shown)], held
+    def perf(flags):
+        return evalkit(f"perf --url {url} --profile it {flags}", db)
+
+    profiled, seconds = evalkit(f"profile --url {url} --name it", db)
+    shown = f"{seconds:.0f} s. {profiled['message']} { {name: profiled['profile'][name] for name in LIMITS} }"
+    verdicts.holds(f"engine {seed}: the profile", profiled["verdict"] == "pass" and seconds < 300, shown)
+    if profiled["verdict"] != "pass":
+        return held
+    most = evalkit(f"predict it --parallel 128 {UNEVEN}", db)[0]["runs"][0]["throughput"]["requests"]
+    loads = ["--parallel 8 --input-tokens 2000 --output-tokens 200", "--parallel 24 --scenario code"]
+    for load in (*loads, f"--rate {0.6 * most:.2f} {UNEVEN}"):
+        result, _ = perf(load)
+        for metric, goal in (("tpot", 10), ("ttft", 20)):
+            interval = result["prediction"]["runs"][0]["metrics"][f"{metric}.p50"]
+            compare(f"{metric} at {' '.join(load.split()[:2])}", interval, result["runs"][0][metric]["p50"], goal)
+    result, _ = perf(f"--stages 20s:{0.4 * most:.2f} 25s:{1.6 * most:.2f} 75s:{0.4 * most:.2f} {UNEVEN} {SLO}")
+    interval = result["prediction"]["runs"][0]["metrics"]["recovery"]
+    compare("recovery", interval, result["runs"][0]["stages"][1]["recovery"], 15)
+    guided, seconds = perf(SEARCH)
+    best = guided["search"]["best"]
+    (longer,) = evalkit(f"perf --url {url} --rate {best} --duration 180 --seed 1 {UNEVEN} {SLO}", db)[0]["runs"]
+    met = f"{longer['slo']['met']} of {longer['slo']['judged']} met the SLO"
+    verdicts.holds(f"engine {seed}: the guided answer {best} holds, with other arrivals", longer["slo"]["passed"], met)
+    plain, plain_seconds = plain_search.result()
+    compare("capacity", guided["prediction"]["capacities"][0]["best"], plain["search"]["best"], 10)
+    verdicts.at_most(
+        f"engine {seed}: a guided search's {seconds:.0f} s, of a plain one's", seconds / plain_seconds, 0.5
+    )
+    return held
 
 
 def main():
-    seeds, verdicts, held = sys.argv[1:] or range(6), Verdicts(), []
-    with ThreadPoolExecutor(len(seeds)) as pool:
-        for seed, (lines, in_range) in zip(seeds, pool.map(check, seeds), strict=True):
-            held += in_range
-            for what, holds, shown in lines:
-                verdicts.holds(f"engine {seed}: {what}", holds, shown)
+    seeds, verdicts, checks = sys.argv[1:] or range(3), Verdicts(), []
+    with ExitStack() as stack, tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(2 * len(seeds)) as pool:
+        for seed in seeds:  # each engine runs twice, so that the plain search need not wait
+            engine = ("-m", "benchmarks.other_engine", "--seed", seed)
+            url, twin = (stack.enter_context(served(*engine, program=sys.executable, cwd=ROOT)) for _ in range(2))
+            plain = pool.submit(evalkit, f"perf --url {twin} {SEARCH}", Path(folder, f"plain-{seed}.db"))
+            checks.append(pool.submit(check, seed, url, Path(folder, f"{seed}.db"), plain, verdicts))
+        held = [is_in_range for one in checks for is_in_range in one.result()]
     verdicts.at_least(f"of {len(held)} ranges, those that held, %", 100 * sum(held) / max(1, len(held)), 80)
     verdicts.exit()
 

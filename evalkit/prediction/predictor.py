@@ -37,6 +37,8 @@ T = TypeVar("T")
 # counts how often that holds the measurement.
 _ERRORS, _LEAST_ERROR, _LEAST_TTFT_ERROR = 2.0, 0.04, 0.1
 _SEARCH_LUCK = 0.05  # by which two searches of one server differ, if their arrivals are random
+_NEARLY_FULL = 0.9
+_OWN_COPIES = "Each request holds its own copy of a cached prefix. An engine that shares them has more room."
 _WELL_BEYOND = 1.25  # times what the profile covered
 
 
@@ -77,7 +79,8 @@ class Predictor:
         self._sequences = Sequences()
         self.engine, measured = profile.engine, profile.measured
         if measured and measured.refused_tokens:
-            self.engine = msgspec.structs.replace(self.engine, max_model_len=measured.refused_tokens - 1)
+            most = min(measured.refused_tokens - 1, self.engine.max_model_len or math.inf)
+            self.engine = msgspec.structs.replace(self.engine, max_model_len=most)
         self._error, self._ttft_errors = 0.0, dict[str, float]()
         if measured:
             self._error = max(_LEAST_ERROR, _ERRORS * max(measured.error("tpot"), measured.error("throughput")))
@@ -108,7 +111,7 @@ class Predictor:
                 self._capacity(searcher.probes, answer, answer.best_run in beyond)
                 for searcher, answer in zip(searchers, answers, strict=True)
             ],
-            assumptions=list(self._stand_in.assumptions),
+            assumptions=[*self._stand_in.assumptions, *[_OWN_COPIES] * any(map(self._shares_a_full_cache, shown))],
         )
         runs = {one.run.id: one.run for one in done}
         return Predicted(
@@ -145,6 +148,10 @@ class Predictor:
         if explains and run.slo and run.slo.missed:  # that takes as long as all the rest
             run = msgspec.structs.replace(run, explanation=explain(Subject(run, rows, row.config, ())))
         return Simulated(step, run, simulated.extent)
+
+    def _shares_a_full_cache(self, simulated: Simulated) -> bool:
+        is_full = simulated.extent.kv_tokens > _NEARLY_FULL * (self.engine.kv_tokens or math.inf)
+        return is_full and bool(simulated.run.prefix_cache and simulated.run.prefix_cache.cached)
 
     def _beyond(self, extent: Extent) -> Iterator[str]:
         if not (measured := self.profile.measured):

@@ -9,7 +9,7 @@ from evalkit_server.prefixes import BlockKeys
 
 from ..analysis.token_counts import pieces
 from ..plugin import Turn
-from ..workload.token_counter import TokenCounter, tools_of
+from ..workload.token_counter import TokenCounter, text_of, tools_of
 
 WORD = " the"  # what a simulated reply consists of; it is one token in any vocabulary
 _BETWEEN_TURNS = 10  # tokens, with which a usual template closes a reply and frames the next message
@@ -49,8 +49,7 @@ class Sequences:
         output = turn.max_tokens or 1
         if turn.tokens and not with_keys:
             return Sequence(turn.tokens, output)
-        texts = turn.prompt if isinstance(turn.prompt, str) else [getattr(part, "text", part) for part in turn.prompt]  # type: ignore[union-attr]
-        name = hash(texts if isinstance(texts, str) else tuple(texts)), output, turn.model, turn.traffic_class
+        name = hash((text_of(turn), *turn.token_ids)), output, turn.model, turn.traffic_class
         if not (known := self._known.get(name)):
             ids = _ids(turn, counter)
             prompt_tokens = turn.tokens or max(1, len(ids) + counter.correction)

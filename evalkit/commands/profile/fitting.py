@@ -123,7 +123,7 @@ class Evidence:
         mixed, alone = (
             self._chunked(replace(engine, prefill_first=first, plans_ahead=False), terms) for first in (False, True)
         )
-        error, engine, is_filled = alone if self.reads_first or alone[0] < _CLEARLY_BETTER * mixed[0] else mixed
+        error, engine, is_filled = alone if self.reads_first or _ALIKE * alone[0] < mixed[0] else mixed
         if self._error(ahead := replace(engine, plans_ahead=True), terms) < _CLEARLY_BETTER * error:
             engine = ahead
         return self.observations(engine).fitted(engine, terms), is_filled

@@ -38,6 +38,7 @@ _FIRST_WAVE = 5  # so that each wave is a quarter above a usual limit
 _OWN_TOKENS = 16  # of the shortest prompt, beside its template
 _LONGEST_PROMPT = 2**17
 _LONE_OUTPUT = 24
+_REFUSALS = (400, 413, 422)
 _SPARE_CHUNKS, _SPREAD_CHUNKS = 16, 32  # of a wave's replies: once all prompts are read, and from shortest to longest
 _CAUTIOUS_CHUNK = 512
 _KV_SEQUENCES = 32
@@ -115,6 +116,7 @@ class Profiler:
         self._seconds_left = self._tokens_left = 0.0  # for the part that is running
         self._engine = Profile(step_ms=1.0)
         self._failure = ""  # why the latest run is of no use
+        self._was_refused = False  # for what its requests asked
 
     def plan(self) -> Planner[bool]:
         """Run every part, and return true. Raise `Obstacle` if the server's replies cannot be used."""
@@ -141,11 +143,12 @@ class Profiler:
         if run.failures or "prompt_truncated" in run.blockers:
             why = run.failures[0].example[:300] if run.failures else BLOCKERS["prompt_truncated"]
             self._failure = f"Requests of run {run.id} failed ({why}). Check the server's log, or lower --max-parallel."
+            self._was_refused = all(group.http_status in _REFUSALS for group in run.failures)
             return None
         streams = Streams.of(self._rows_of(run), trial.concurrency)
         if blockers := [code for code in run.flattered_by if code != "cache_hits"]:
             raise Obstacle(f"In run {run.id}, {BLOCKERS[blockers[0]]}. Profile the engine itself, with no gateway.")
-        if len(streams) < load.number or run.warns("buffered_stream") or not run.tpot:  # type: ignore[operator]
+        if len(streams) < run.requests.sent or run.warns("buffered_stream") or not run.tpot:
             raise Obstacle(
                 f"The replies of run {run.id} did not come token by token, so they show no steps. The server must "
                 "stream, through no proxy that buffers, and should take ignore_eos."
@@ -187,6 +190,8 @@ class Profiler:
             if not (trial := self._largest(trials, 0.6)):
                 return
             if not (streams := (yield from self._run(trial))):
+                if not self._was_refused:  # a passing fault says nothing of the context
+                    return
                 self.refused_tokens = sum(trial.shapes[0])
 
     def _prefix(self) -> Planner[None]:
