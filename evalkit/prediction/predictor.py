@@ -35,8 +35,8 @@ from .workloads import Remembered, StandIn, options_for
 T = TypeVar("T")
 # A range reaches this many times the profile's error to each side, and at least this far. `benchmarks/predicting.py`
 # counts how often that holds the measurement.
-_ERRORS, _LEAST_ERROR, _LEAST_TTFT_ERROR = 2.0, 0.04, 0.1
-_SEARCH_LUCK = 0.05  # by which two searches of one server differ, if their arrivals are random
+_ERRORS, _LEAST_ERROR, _LEAST_TTFT_ERROR = 2.0, 0.06, 0.1
+_SEARCH_LUCK = 0.08  # by which two searches of one server differ, if their arrivals are random
 _NEARLY_FULL = 0.9
 _OWN_COPIES = "Each request holds its own copy of a cached prefix. An engine that shares them has more room."
 _WELL_BEYOND = 1.25  # times what the profile covered
