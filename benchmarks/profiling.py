@@ -122,7 +122,7 @@ def check_guided(verdicts, name, truth, searches):
     shown += f"; median {np.nanmedian(guided) / truth:.0%} of it, and {np.nanmedian(plain) / truth:.0%} without"
     verdicts.holds(f"{name}: as safe", (guided > truth).mean() <= 0.05 and not np.isnan(guided).any(), shown)
     time_taken = f"{minutes.mean():.1f} minutes, and {plain_minutes.mean():.1f} without"
-    is_stale = GUIDED[name][0] != GUIDED[name][1]
+    is_stale = GUIDED[name][0] is not GUIDED[name][1]
     verdicts.at_most(f"{name}: {time_taken}; ratio", minutes.mean() / plain_minutes.mean(), 1.25 if is_stale else 0.5)
 
 

@@ -59,12 +59,6 @@ class Predicted(NamedTuple):
     answers: list[tuple[Search, Run | None]]  # of each search, with its run
 
 
-class _PatientSearcher(Searcher):
-    """A search whose steps down stay short. A real one's grow to save time, and may then land far below the limit."""
-
-    longest_step = 0.08
-
-
 def _quiet(_: str) -> None:
     """Drop a planner's note, which tells how long a real server will take."""
 
@@ -98,7 +92,7 @@ class Predictor:
         settings, searchers = self.config.settings, list[Searcher]()
 
         def make_searcher(pattern: Step) -> Searcher:
-            searchers.append(_PatientSearcher(settings, pattern, _quiet))
+            searchers.append(Searcher(settings, pattern, _quiet))
             return searchers[-1]
 
         plan = partial(search, make_searcher=make_searcher) if settings.search else choose_planner
@@ -137,7 +131,7 @@ class Predictor:
 
     def search_again(self, pattern: Step, engine: Profile, start: float | None = None) -> tuple[Search, Run | None]:
         """Return the answer of one search on an engine, with its run."""
-        done, answer = self.follow(_PatientSearcher(self.config.settings, pattern, _quiet, start).plan(), engine)
+        done, answer = self.follow(Searcher(self.config.settings, pattern, _quiet, start).plan(), engine)
         return answer, next((one.run for one in done if one.run.id == answer.best_run), None)
 
     def _simulate(self, step: Step, engine: Profile, run_id: int, explains: bool = False) -> Simulated:

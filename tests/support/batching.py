@@ -36,7 +36,7 @@ SLO = ["ttft<=1s", "tpot<=80ms"]
 USUAL_BUDGET = Budget(300, 5_000_000, 1280)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Server:
     """An engine with its workload, whose lengths are uniform in these ranges."""
 

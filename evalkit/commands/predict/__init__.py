@@ -29,7 +29,7 @@ class Predict(LoadCommand):
     examples:
       evalkit predict h100 --parallel 1 8 32 --input-tokens 1024
       evalkit predict h100 --search rate --slo "ttft<=1s" --scenario chat
-      evalkit predict h100 --search rate --slo "ttft<=1s" --replicas 8 --gpu-hour-cost 3
+      evalkit predict h100 --search rate --slo "ttft<=1s" --replicas 8
       evalkit predict h100.json --stages 60s:5 20s:15 120s:5 --slo "ttft<=1s"
     """
 

@@ -26,6 +26,7 @@ from .probes import SHORT, Probes, ProbeSize
 _RATE_PRECISION, _RANDOM_RATE_PRECISION = 0.05, 0.15  # a short probe of random arrivals can tell no more
 _RATE_MARGIN = 0.05  # a smaller overload does not show within a probe, but builds a backlog in the long run
 _CONCURRENCY_MARGIN = 0.03  # below a concurrency that only just passed
+_LONGEST_STEP = 0.25  # down from a rate that failed a longer run
 _LOWEST_RATE = 0.05
 _FIRST_STRIDE = 1.15
 _CONFIRMING_SERVICE_TIMES = 10
@@ -90,8 +91,6 @@ def _is_in_doubt(run: Run) -> bool:
 
 class Searcher:
     """Chooses each probe's load. A subclass may override `find`, or the three hooks that follow it."""
-
-    longest_step = 0.25  # down from a rate that failed a longer run
 
     def __init__(self, settings: PerfSettings, pattern: Step, note: Note, start: float | None = None) -> None:
         """`start` is a load that is thought to be near the answer."""
@@ -279,7 +278,7 @@ class Searcher:
             if rate < _LOWEST_RATE or probes.failed[rate].peak_in_flight <= 1:  # a lower rate will not help
                 probes.passed.clear()
                 return None
-            rate *= 1 - min(max(step, self.longest_step), step * 2 ** max(0, failures - 1))
+            rate *= 1 - min(_LONGEST_STEP, step * 2 ** max(0, failures - 1))
         return rate
 
     def _highest_completed(self) -> float:
