@@ -29,7 +29,9 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     ms_per_sequence_up_to: dict[_Count, _Milliseconds] = {}  # brackets, for a step that is not linear in its batch
     ms_per_context_token: _Milliseconds = 0.0
     ms_per_prefill_token: _Milliseconds = 0.0
+    ms_per_prefill_token_up_to: dict[_Count, _Milliseconds] = {}  # brackets; a GPU reads a step's first ones for little
     ms_per_prefill_pair: _Milliseconds = 0.0  # of a prompt token and one before it, which attention compares
+    ms_per_prefill_pair_below: dict[_Count, _Milliseconds] = {}  # a prompt with few new tokens may get another kernel
     ms_per_prompt: _Milliseconds = 0.0
     ms_per_prefill_step: _Milliseconds = 0.0  # one that reads any prompt may take a slower path
     delay_ms: _Milliseconds = 0.0  # before a request reaches the engine, so it holds up no other
@@ -76,11 +78,18 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
 
     def step_seconds(self, sequences: int, context_tokens: int, prefill_tokens: int) -> float:
         """Return the length of a step that runs these sequences, holds this context and reads these prompt tokens."""
-        ms = self.step_ms + self.ms_per_context_token * context_tokens + self.ms_per_prefill_token * prefill_tokens
-        ms, priced = ms + self.ms_per_prefill_step * (prefill_tokens > 0), 0
-        for most, ms_each in sorted(self.ms_per_sequence_up_to.items()) if self.ms_per_sequence_up_to else ():
-            ms, priced = ms + ms_each * (min(most, sequences) - priced), min(most, sequences)
-        return (ms + self.ms_per_sequence * (sequences - priced)) / 1e3
+        ms = self.step_ms + self.ms_per_context_token * context_tokens
+        ms += _in_brackets(sequences, self.ms_per_sequence_up_to, self.ms_per_sequence)
+        if prefill_tokens:
+            ms += self.ms_per_prefill_step
+            ms += _in_brackets(prefill_tokens, self.ms_per_prefill_token_up_to, self.ms_per_prefill_token)
+        return ms / 1e3
+
+    def attention_seconds(self, tokens: int, after: int, new_tokens: int) -> float:
+        """Return what attention adds for tokens that are read after so many, in a prompt with so many new ones."""
+        below = self.ms_per_prefill_pair_below
+        ms = below.get(min((size for size in below if new_tokens < size), default=0), self.ms_per_prefill_pair)
+        return ms * tokens * (after + tokens / 2) / 1e3
 
     def delay_seconds(self, prompt_tokens: int) -> float:
         """Return how long a request takes to reach the engine."""
@@ -88,12 +97,20 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
 
     def slower(self, factor: float) -> "Profile":
         """Return it with every time multiplied by a factor."""
-        times = {name: factor * getattr(self, name) for name in _TIMES}
-        brackets = {most: factor * ms for most, ms in self.ms_per_sequence_up_to.items()}
-        return msgspec.structs.replace(self, **times, ms_per_sequence_up_to=brackets)
+        times = {
+            name: {size: factor * each for size, each in ms.items()} if isinstance(ms, dict) else factor * ms
+            for name, ms in msgspec.structs.asdict(self).items()
+            if "ms" in name.split("_")
+        }
+        return msgspec.structs.replace(self, **times)
 
 
-_TIMES = [field.name for field in msgspec.structs.fields(Profile) if "ms" in field.name and "up_to" not in field.name]
+def _in_brackets(count: int, up_to: dict[int, float], beyond: float) -> float:
+    """Return the cost of so many things, of which those in each bracket have its price."""
+    ms, priced = 0.0, 0
+    for most, price in sorted(up_to.items()) if up_to else ():
+        ms, priced = ms + price * (min(most, count) - priced), min(most, count)
+    return ms + beyond * (count - priced)
 
 
 @dataclass(eq=False)
@@ -105,6 +122,7 @@ class Sequence:
     keys: BlockKeys | None = None  # of its prompt and then its reply, for the prefix cache
     cached_tokens: int | None = field(default=None, init=False)  # of its prompt; None until it is admitted
     made: int = field(default=0, init=False)  # output tokens from before it was last admitted
+    new_tokens: int = field(default=0, init=False)  # that no cache held when it was last admitted
     unread: int = field(default=0, init=False)  # tokens that are still to be prefilled
     first_step: int = field(default=0, init=False)  # the step that ended its latest prefill
 
@@ -164,11 +182,10 @@ class Scheduler:
         self.steps -= not decodes  # they count tokens, so such a step shares the number of the one before
         self.held_tokens += decoding
         before = len(self.running)
-        started, prefill_tokens, pairs = self._prefill(profile.prefill_chunk - decoding, may_admit=not preempted)
+        started, prefill_tokens, seconds = self._prefill(profile.prefill_chunk - decoding, may_admit=not preempted)
         admitted = list(islice(reversed(self.running), len(self.running) - before))
         batch = (len(self.running), self.held_tokens) if decodes else (len(started) + len(self._prefilling), 0)
-        seconds = profile.step_seconds(*batch, prefill_tokens)
-        seconds += (profile.ms_per_prompt * len(admitted) + profile.ms_per_prefill_pair * pairs) / 1e3
+        seconds += profile.step_seconds(*batch, prefill_tokens) + profile.ms_per_prompt * len(admitted) / 1e3
         self._too_late.clear()
         self.steps += 1
         finished = list(self._finishing.get(self.steps - 1, ()))
@@ -214,12 +231,13 @@ class Scheduler:
         return preempted
 
     def _prefill(self, budget: int, may_admit: bool) -> tuple[list[Sequence], int, float]:
-        """Spend the budget on prompts. Return the sequences whose prompts ended, and the tokens and pairs read."""
-        started, spent, pairs = [], 0, 0.0
+        """Spend the budget on prompts. Return those that ended, the tokens read, and attention's seconds."""
+        started, spent, seconds = [], 0, 0.0
         while spent < budget and (self._prefilling or (may_admit and self._admit())):
             sequence = self._prefilling[0]
             chunk = min(sequence.unread, budget - spent)
-            pairs += chunk * (sequence.prompt_tokens + sequence.made - sequence.unread + chunk / 2)
+            after = sequence.prompt_tokens + sequence.made - sequence.unread
+            seconds += self.profile.attention_seconds(chunk, after, sequence.new_tokens)
             sequence.unread -= chunk
             spent += chunk
             if not sequence.unread:
@@ -227,7 +245,7 @@ class Scheduler:
                 sequence.first_step = self.steps
                 self._finishing[sequence.last_step].append(sequence)
                 self._remember(sequence)
-        return started, spent, pairs
+        return started, spent, seconds
 
     def _can_admit(self) -> bool:
         if not self.waiting or len(self.running) >= self.profile.max_sequences:
@@ -247,7 +265,7 @@ class Scheduler:
         cached = self.cache.cached_tokens(sequence.keys, tokens)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = cached
-        sequence.unread = max(1, tokens - max(cached, self.profile.cached_template_tokens))
+        sequence.new_tokens = sequence.unread = max(1, tokens - max(cached, self.profile.cached_template_tokens))
         self.held_tokens += tokens
         self.running[self.waiting.popleft()] = None
         self._prefilling.append(sequence)

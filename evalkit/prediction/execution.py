@@ -33,17 +33,6 @@ TOO_LARGE = (
 )
 
 
-class TooLong(EvalkitError):
-    """A request does not fit in the engine's context."""
-
-    def __init__(self, sequence: Sequence, most: int) -> None:
-        super().__init__(
-            f"A request has {sequence.prompt_tokens:,} tokens in and {sequence.output_tokens:,} out, and the profiled "
-            f"server takes at most {most:,} together. Shorten them (a trace by --input-scale and --output-scale), or "
-            "profile a server with a longer context."
-        )
-
-
 class _Unwritten(Api):
     """An API whose requests have no body, since nothing reads one."""
 
@@ -87,14 +76,14 @@ class _Exchange:
         record.choices = [Choice(times, None, None, "length", WORD * tokens, 1, "", [], [], {}, [], None, False)]
         record.streamed, record.usage = True, {"completion": tokens}
         record.ended = self.freed = self._run.clock.now
-        self._run.ending = self.stream
+        self._run.ended[id(record)] = self.stream
         self._done(self)
 
 
 class _Pacer(Pacer):
     """The pacer, on a run's clock. Its heartbeat only opens slots and ends the run, so it can be slow."""
 
-    _heartbeat, _slow_heartbeat = 0.01, 0.5
+    _slow_heartbeat = 0.5
 
     def __init__(self, run: "SimulatedRun", step: Step, tell: Callable[[Report], None]) -> None:
         plan = begin_order(step, 0, 1, watched=False)
@@ -119,14 +108,13 @@ class _Pacer(Pacer):
 class SimulatedRun:
     """One step, run to its end on an engine for each of its target's replicas. It is its stop rules' `RunView`."""
 
-    ending: Stream  # of the record that is being reported
-
     def __init__(
         self, step: Step, profile: Profile, sequences: Sequences, run_index: int = 0, speed: Speed | None = None
     ) -> None:
         """`speed` is for an engine that is not steady."""
         self.clock, self.schedule, self.rows = Clock(), step.schedule(), list[RequestRow]()
         self.stop_reason: str | None = None
+        self.ended: dict[int, Stream] = {}  # by the id of its record, which the pacer may hold back for a while
         target, replicas = step.target, range(len(step.target.network.urls))
         self.engines = [SimulatedEngine(profile, self.clock, speed) for _ in replicas]
         self._step, self._profile, self._sequences, self._longest = step, profile, sequences, 0
@@ -163,7 +151,11 @@ class SimulatedRun:
         sequence = self._sequences.of(turn, counter, with_keys=self._may_hit and self._profile.prefix_cache)
         self._longest = max(self._longest, sequence.prompt_tokens + sequence.output_tokens)
         if (most := self._profile.longest_request) and self._longest > most:
-            raise TooLong(sequence, most)
+            raise EvalkitError(
+                f"A request has {sequence.prompt_tokens:,} tokens in and {sequence.output_tokens:,} out, and the "
+                f"profiled server takes at most {most:,} together. Shorten them (a trace by --input-scale and "
+                "--output-scale), or profile a server with a longer context."
+            )
         return sequence
 
     def _feed(self, is_resumed: bool = False) -> None:
@@ -183,7 +175,7 @@ class SimulatedRun:
                 self._is_expired = True
 
     def _on_record(self, record: Record) -> None:
-        self.rows.append(row := _row(self._feeder.take(record), record, self.ending))
+        self.rows.append(row := _row(self._feeder.take(record), record, self.ended.pop(id(record))))
         if len(self.rows) > MOST_REQUESTS:
             raise EvalkitError(TOO_LARGE)
         for rule in self._rules:

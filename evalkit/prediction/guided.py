@@ -12,11 +12,11 @@ from ..run.planners.base import Note, Planner
 from ..run.planners.probes import SHORT, Probes, ProbeSize
 from ..run.planners.search import Searcher
 from ..run.step import Step
-from .predictor import Predictor
+from .predictor import Predictor, quiet
 
 _TRIES = 2  # the second with the profile's times scaled to those of the first
-# The server is like the model if its times over the model's lie between these.
-_ALIKE_TPOT, _ALIKE_TTFT = (0.92, 1.04), (0.0, 1.25)
+# The server is like the model if its times over the model's keep within these.
+_ALIKE_TPOT, _MOST_TTFT = (0.92, 1.04), 1.25
 _ALIKE_THROUGHPUT = 0.96
 _MOST_RESCALED = 1.5
 _LONG_TRIAL = ProbeSize(15, 60)  # its requests are in confirming runs
@@ -68,7 +68,7 @@ class GuidedSearcher(Searcher):
             run = probes.runs[-1]
             tpot, ttft = _ratios(run, self._modelled(engine, value, size, run.step))
             if _ALIKE_TPOT[0] <= tpot <= _ALIKE_TPOT[1] or run.stop_reason:
-                is_alike = passes and _ALIKE_TTFT[0] <= ttft <= _ALIKE_TTFT[1]
+                is_alike = passes and ttft <= _MOST_TTFT
                 if not (is_alike and (yield from self._saturates_alike(engine, value))):
                     return False
                 probes.forget_passes_above(value)
@@ -100,7 +100,7 @@ class GuidedSearcher(Searcher):
 
     def _modelled(self, engine: Profile, value: float, size: ProbeSize, index: int) -> Run:
         """Return a probe as an engine would serve it. With a real probe's index, it has that one's arrivals."""
-        probes = Probes(self._predictor.config.settings, replace(self._model, index=index), lambda _: None)
+        probes = Probes(self._predictor.config.settings, replace(self._model, index=index), quiet)
         probes.pace, probes.stops_early = self.probes.pace, size == SHORT
         return self._predictor.follow(probes.run(value, size), engine)[0][-1].run
 

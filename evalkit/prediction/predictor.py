@@ -59,7 +59,7 @@ class Predicted(NamedTuple):
     answers: list[tuple[Search, Run | None]]  # of each search, with its run
 
 
-def _quiet(_: str) -> None:
+def quiet(_: str) -> None:
     """Drop a planner's note, which tells how long a real server will take."""
 
 
@@ -92,11 +92,11 @@ class Predictor:
         settings, searchers = self.config.settings, list[Searcher]()
 
         def make_searcher(pattern: Step) -> Searcher:
-            searchers.append(Searcher(settings, pattern, _quiet))
+            searchers.append(Searcher(settings, pattern, quiet))
             return searchers[-1]
 
         plan = partial(search, make_searcher=make_searcher) if settings.search else choose_planner
-        done, searched = self.follow(plan(settings, self.steps, _quiet), self.engine, explains=True)
+        done, searched = self.follow(plan(settings, self.steps, quiet), self.engine, explains=True)
         answers = [] if searched is None else searched if isinstance(searched, list) else [searched]
         shown = [one for one in done if not answers or any(one.run.id == answer.best_run for answer in answers)]
         ranged = [self._ranged(one) for one in shown]
@@ -131,7 +131,7 @@ class Predictor:
 
     def search_again(self, pattern: Step, engine: Profile, start: float | None = None) -> tuple[Search, Run | None]:
         """Return the answer of one search on an engine, with its run."""
-        done, answer = self.follow(Searcher(self.config.settings, pattern, _quiet, start).plan(), engine)
+        done, answer = self.follow(Searcher(self.config.settings, pattern, quiet, start).plan(), engine)
         return answer, next((one.run for one in done if one.run.id == answer.best_run), None)
 
     def _simulate(self, step: Step, engine: Profile, run_id: int, explains: bool = False) -> Simulated:

@@ -13,7 +13,7 @@ from ..plugin import Batch, Turn
 from ..run.preparation import MakeWorkloads, checked_workloads
 from ..target.server import TargetServer
 from ..workload import tokenizer
-from ..workload.base import Workload, WorkloadFacts
+from ..workload.base import OneSupply, Workload
 from ..workload.token_counter import TokenCounter, tools_of
 from .server_profile import ServerProfile
 
@@ -40,28 +40,18 @@ def require_text_generation(target: TargetServer) -> None:
         raise EvalkitError("A profile knows only requests with one choice. Leave out --n-choices.")
 
 
-class Remembered(Workload):
+class Remembered(OneSupply):
     """A workload whose prompts are made once. Each simulated run has a new engine, to which they are all new."""
 
     def __init__(self, workload: Workload) -> None:
-        self._workload, self._made, self._supply = workload, list[Prompt](), workload.prompts(0)
-        self.counter, self.class_counters = workload.counter, workload.class_counters
-        self.has_conversations = workload.has_conversations
-
-    def first(self) -> Prompt:
-        return self._workload.first()
+        super().__init__(workload, 0)
+        self._made: list[Prompt] = []
 
     def prompts(self, run_index: int) -> Iterator[Prompt]:
         for index in count():
             if index == len(self._made):
                 self._made.append(next(self._supply))
             yield self._made[index]
-
-    def facts(self) -> WorkloadFacts:
-        return self._workload.facts()
-
-    def identity(self) -> dict[str, Any]:
-        return self._workload.identity()
 
 
 def options_for(profile: ServerProfile, options: Mapping[str, Any], replicas: int) -> dict[str, Any]:

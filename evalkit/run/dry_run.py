@@ -7,12 +7,14 @@ from itertools import islice
 from typing import Any
 
 from ..analysis.run import describe_load, rate_unit
+from ..analysis.searches import lengths_name
 from ..load.conversation import request_for
 from ..load.transports import Destination
 from ..redact import MASK, Redactor
 from ..report.cells import count, load_cell
 from ..report.presentation import Block, Grid, Presentation, Prose, Section
 from ..results.runs import Runs
+from .planners.search import lengths_of
 from .step import Step
 
 _SAMPLE = 200
@@ -83,6 +85,8 @@ def preview(steps: Sequence[Step], repeat: int, redactor: Redactor, open_ended: 
     planned = [_step(step, repeat) for step in steps]
     for step in planned:
         step["output_tokens"] = step["output_tokens"] and step["output_tokens"] * choices
+    if len(set(lengths := [lengths_name(**lengths_of(step)) for step in steps])) > 1:
+        planned = [step | {"lengths": words} for step, words in zip(planned, lengths, strict=True)]
     result = DryRun()
     result.plan = more | {
         "steps": planned,
@@ -99,7 +103,8 @@ def preview(steps: Sequence[Step], repeat: int, redactor: Redactor, open_ended: 
 
 def _load_cell(step: dict[str, Any]) -> str:
     """Return a step's load. Its stages have a table of their own."""
-    return load_cell(step["concurrency"], step["rate"], is_staged=True) if step["stages"] else str(step["level"])
+    load = load_cell(step["concurrency"], step["rate"], is_staged=True) if step["stages"] else str(step["level"])
+    return f"{load}, {step['lengths']}" if "lengths" in step else load
 
 
 def _stages_table(stages: Sequence[dict[str, Any]]) -> Grid:

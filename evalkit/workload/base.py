@@ -80,17 +80,30 @@ class ListedWorkload(Workload):
         return {"dataset": self._name, "turns": hashlib.sha256(asked.encode()).hexdigest()}
 
 
-class InBlocks(Workload):
-    """A workload whose steps share one supply of prompts, as if they were one run."""
+class OneSupply(Workload):
+    """Another workload, with the prompts of just one of its runs. A subclass says how its own runs share them."""
 
     def __init__(self, workload: Workload, run_index: int) -> None:
-        self._workload, self._supply, self._unsent = workload, workload.prompts(run_index), deque[Prompt]()
+        self._workload, self._supply = workload, workload.prompts(run_index)
         self.counter, self.class_counters = workload.counter, workload.class_counters
         self.has_conversations = workload.has_conversations
-        self.block = 0
 
     def first(self) -> Prompt:
         return self._workload.first()
+
+    def facts(self) -> WorkloadFacts:
+        return self._workload.facts()
+
+    def identity(self) -> dict[str, Any]:
+        return self._workload.identity()
+
+
+class InBlocks(OneSupply):
+    """A workload whose steps share one supply of prompts, as if they were one run."""
+
+    def __init__(self, workload: Workload, run_index: int) -> None:
+        super().__init__(workload, run_index)
+        self._unsent, self.block = deque[Prompt](), 0
 
     def prompts(self, run_index: int) -> Iterator[Prompt]:
         while True:
@@ -102,6 +115,3 @@ class InBlocks(Workload):
     def facts(self) -> WorkloadFacts:
         facts = self._workload.facts()
         return facts._replace(shape_seed=facts.shape_seed + self.block)  # so each block has other arrivals
-
-    def identity(self) -> dict[str, Any]:
-        return self._workload.identity()

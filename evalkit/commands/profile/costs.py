@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -11,7 +11,7 @@ from evalkit_server.engine_model import Profile
 
 from ...analysis.explanation.costs import fit
 from ...analysis.values import Floats
-from .work import Work
+from .work import SIZES, Work
 
 # Each cost, with the amount of work that it is the price of.
 _ALWAYS = {"step_ms": "steps", "ms_per_context_token": "context_tokens", "ms_per_prefill_token": "prefill_tokens"}
@@ -22,6 +22,11 @@ _OPTIONAL = {
     "delay_ms": "delayed",
     "delay_ms_per_token": "delayed_tokens",
 }
+# Each table of prices, with the cost whose place it takes, and the work for each of `SIZES`.
+_BY_SIZE = {
+    "ms_per_prefill_token_up_to": ("ms_per_prefill_token", "tokens_up_to"),
+    "ms_per_prefill_pair_below": ("ms_per_prefill_pair", "pairs_below"),
+}
 _DELAYS = ("delay_ms", "delay_ms_per_token")
 _AMOUNTS = _ALWAYS | _OPTIONAL
 _BRACKETS = tuple(2**power for power in range(1, 10))
@@ -31,7 +36,15 @@ _ONE = 1.5  # a batch below this is one sequence, whatever a stretch's edges add
 # The part of a term's amounts that must not follow from those of the others.
 _SEPARATE, _SEPARATE_ENOUGH_TO_TRY = 0.25, 0.1
 
-Term = str | int  # an optional cost, or the number of sequences at which their price changes
+
+class Sized(NamedTuple):
+    """One price in a table of prices by size."""
+
+    table: str
+    size: int
+
+
+Term = str | int | Sized  # a number is that of the sequences at which their price changes
 
 
 class Observations:
@@ -39,7 +52,8 @@ class Observations:
 
     def __init__(self, loads: Sequence[Sequence[Work]]) -> None:
         loads = [load for load in loads if load]
-        self._work = dict(zip(Work._fields, np.array([work for load in loads for work in load]).T, strict=True))
+        amounts = zip(*(work for load in loads for work in load), strict=True)
+        self._work = dict(zip(Work._fields, map(np.array, amounts), strict=True))
         self._loads = np.repeat(np.arange(len(loads)), [len(load) for load in loads])
         self._seconds = self._work["seconds"]
         self._batch = float((self._work["sequences"] / self._work["steps"]).max())  # the largest
@@ -52,6 +66,13 @@ class Observations:
         columns: dict[Term, Floats] = {
             name: work[amount] for name, amount in _AMOUNTS.items() if name in (*_ALWAYS, *terms)
         }
+        for name, (cost, amount) in _BY_SIZE.items():
+            priced = np.zeros_like(self._seconds)
+            for index, size in enumerate(SIZES):
+                if Sized(name, size) in terms:
+                    columns[Sized(name, size)], priced = work[amount][:, index] - priced, work[amount][:, index]
+            if cost in columns:
+                columns[cost] = columns[cost] - priced
         edges: list[Any] = [0, *sorted(term for term in terms if isinstance(term, int)), np.inf]
         for low, high in pairwise(edges) if self._batch > _ONE else ():  # with one slot, a sequence is a step
             within = (work["sequences"] - low * work["steps"]).clip(0, (high - low) * work["steps"])
@@ -73,6 +94,7 @@ class Observations:
     def useful_terms(self) -> list[Term]:
         """Return the optional terms that lower the error on loads that they were not fitted to, the best first."""
         left: list[Term] = [*_OPTIONAL, *(size for size in _BRACKETS if 2 * size <= self._batch)]
+        left += [Sized(table, size) for table in _BY_SIZE for size in SIZES]
         terms: list[Term] = []
         error = self.error(terms)
         while left := [term for term in left if self._can_tell(term, terms)]:
@@ -85,7 +107,11 @@ class Observations:
 
     def _can_tell(self, term: Term, others: Sequence[Term]) -> bool:
         """Return whether a term shows in the work. A cost that a delay would mimic must show in others' tokens."""
-        return term in _DELAYS or self._separation([*others, *_DELAYS, term])[term] >= _SEPARATE_ENOUGH_TO_TRY
+        rivals: list[Term] = [*others, *_DELAYS]
+        if isinstance(term, Sized) and term.table == "ms_per_prefill_pair_below":
+            # It multiplies with the context, so it must have been seen on short prompts with unlike contexts.
+            rivals += ["ms_per_prompt", *(Sized("ms_per_prefill_token_up_to", size) for size in SIZES)]
+        return term in _DELAYS or self._separation([*rivals, term])[term] >= _SEPARATE_ENOUGH_TO_TRY
 
     def fitted(self, engine: Profile, terms: Sequence[Term]) -> Profile:
         """Return the engine with the costs that fit best."""
@@ -97,7 +123,8 @@ class Observations:
         }
         costs["step_ms"] = max(costs["step_ms"], _LEAST_STEP_MS)
         brackets = {term: cost for term, cost in ms.items() if isinstance(term, int)}
-        return msgspec.structs.replace(engine, **costs, ms_per_sequence_up_to=brackets)
+        tables = {table: {size: ms[Sized(table, size)] for size in SIZES if (table, size) in ms} for table in _BY_SIZE}
+        return msgspec.structs.replace(engine, **costs, **tables, ms_per_sequence_up_to=brackets)
 
     def _separation(self, terms: Sequence[Term]) -> dict[Term, float]:
         """Return for each cost the part of its amounts that does not rise and fall with those of the others."""

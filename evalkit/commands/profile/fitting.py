@@ -11,7 +11,7 @@ from ...analysis.values import Floats
 from ...prediction.server_profile import Extent
 from .costs import Observations, Term
 from .limits import Limits, Wave, extent, limits_of
-from .streams import Streams
+from .streams import ONE_STEP, Streams
 from .work import lone_first_token, stretches
 
 NO_LIMIT = 10**6  # sequences
@@ -71,11 +71,11 @@ class Evidence:
         return self._least_chunk(self.reads_first)
 
     def _least_chunk(self, prefill_first: bool) -> float:
-        together = 0.4 * self._lone_step  # first tokens that are this close are of one step
+        together = ONE_STEP * self._lone_step
         at_once = [] if prefill_first else [wave.read_tokens / (wave.reading_steps + 1) for wave in self.waves]
         for streams in self.batched:
             ends = np.searchsorted(streams.first, streams.first + together, "right")
-            steps = (streams.prompt[start:end] - streams.cached for start, end in enumerate(ends.tolist()))
+            steps = (streams.new_tokens[start:end] for start, end in enumerate(ends.tolist()))
             at_once.append(max(read.sum() - read.max() for read in steps))  # one prompt may have begun earlier
         return float(max(at_once, default=0))
 
@@ -97,7 +97,7 @@ class Evidence:
             reserves_output=limits.reserves_output,
             max_model_len=self.max_model_len,
             prefix_cache=self.prefix_cache,
-            cached_template_tokens=int(np.median([streams.cached for streams in loads])),
+            cached_template_tokens=int(np.median(self.lone[0].cached)),
             tokens_per_chunk=max(1, round(float(np.median(np.concatenate([s.tokens_per_gap for s in loads]))))),
         )
         return self.observations(engine).fitted(engine, _ROUGH_TERMS)
@@ -106,8 +106,8 @@ class Evidence:
         """Return the work in each load, as this way of scheduling would have divided it into steps."""
         loads = [stretches(streams, engine) for streams in (*self.lone, *self.batched)]
         for streams in self.lone:
-            ttfts = zip(streams.first - streams.sent, streams.prompt, strict=True)
-            loads.append([lone_first_token(ttft, prompt, engine) for ttft, prompt in ttfts])
+            ttfts = zip(streams.first - streams.sent, streams.prompt, streams.cached, strict=True)
+            loads.append([lone_first_token(ttft, prompt, engine, cached) for ttft, prompt, cached in ttfts])
         return Observations(loads)
 
     def fitted(self) -> tuple[Profile, bool]:
@@ -120,10 +120,11 @@ class Evidence:
         """Return the engine with the chunk and the order of work whose replays come closest to what was measured."""
         if not self.batched:
             return self.observations(engine).fitted(engine, terms), False
-        mixed, alone = (
-            self._chunked(replace(engine, prefill_first=first, plans_ahead=False), terms) for first in (False, True)
-        )
-        error, engine, is_filled = alone if self.reads_first or _ALIKE * alone[0] < mixed[0] else mixed
+        best = self._chunked(replace(engine, prefill_first=True, plans_ahead=False), terms)
+        if not self.reads_first:
+            mixed = self._chunked(replace(engine, prefill_first=False, plans_ahead=False), terms)
+            best = best if _ALIKE * best[0] < mixed[0] else mixed
+        error, engine, is_filled = best
         if self._error(ahead := replace(engine, plans_ahead=True), terms) < _CLEARLY_BETTER * error:
             engine = ahead
         return self.observations(engine).fitted(engine, terms), is_filled

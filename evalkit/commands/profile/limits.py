@@ -8,7 +8,7 @@ import numpy as np
 from ...analysis.rows import Mask
 from ...analysis.values import Floats
 from ...prediction.server_profile import Extent
-from .streams import Streams
+from .streams import ONE_STEP, Streams
 
 _LEAST_IDLE = 4  # chunks that the oldest stream gets while another waits, before that shows a limit
 _CLEARLY = 1.25  # times a waiting prompt, for which the cache had room although it was not admitted
@@ -25,7 +25,7 @@ def _pauses(streams: Streams) -> list[Mask]:
     Chunks that were only held up on their way come in a burst afterwards, and a stream that was preempted has none.
     """
     steady, pauses = max(streams.times[:8], key=len), []
-    together = 0.4 * float(np.median(np.diff(steady))) if len(steady) > 1 else 0.0
+    together = ONE_STEP * float(np.median(np.diff(steady))) if len(steady) > 1 else 0.0
     steady = steady[np.diff(steady, prepend=-np.inf) > together]
     for times in streams.times:
         is_long = _chunks_between(steady, times[:-1], times[1:]) > 2 * _LEAST_IDLE
@@ -89,7 +89,7 @@ class Wave(NamedTuple):
             int(streams.prompt[:count].sum() + made @ streams.tokens_per_gap[:count]),
             int(whole[:count].sum()),
             (int(streams.prompt[following]), int(whole[following])),
-            float((streams.prompt[1:count] - streams.cached).sum()),
+            float(streams.new_tokens[1:count].sum()),
             float(between.sum()),
             float(between.sum() * streams.tokens_per_gap[0]),
         )

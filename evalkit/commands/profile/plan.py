@@ -1,7 +1,7 @@
 """The loads of a profile. Each is sized by a fit to those before it, so that it takes its part of the time."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from random import Random
@@ -13,22 +13,21 @@ from evalkit_server.engine_model import Profile
 
 from ...analysis.rows import Rows
 from ...analysis.run import BLOCKERS, Run
-from ...analysis.values import Floats
-from ...load.schedule import Load, Replay
-from ...run.loads import replaying
 from ...run.planners.base import Planner
 from ...run.step import Step
 from .fitting import Evidence
-from .limits import Wave, extent
+from .limits import Wave
 from .prompts import ShapedWorkload
 from .streams import Shape, Streams
+from .trials import FITTED, HELD_OUT, Mix, Room, Trial
 
 # What each part finds, and its fraction of the time and of the tokens. The time that is left over is for the fit.
 PARTS = {
     "lone": ("One request at a time, with ever longer prompts", 0.13, 0.06),
     "prefix": ("Prompts that open alike", 0.03, 0.01),
+    "short": ("Prompts with few new tokens", 0.05, 0.01),
     "sequences": ("Ever more short requests at once", 0.18, 0.08),
-    "kv_cache": ("Ever more tokens at once", 0.18, 0.45),
+    "kv_cache": ("Ever more tokens at once", 0.18, 0.44),
     "mixed": ("Prompts and replies of mixed lengths", 0.14, 0.15),
     "held_out": ("Other mixed loads, to test the fit on", 0.24, 0.25),
 }
@@ -36,6 +35,7 @@ _BETWEEN_RUNS = 0.8  # seconds
 _GROWTH, _LEAST_GROWTH, _SHRINK = 4, 1.5, 0.8
 _FIRST_WAVE = 5  # so that each wave is a quarter above a usual limit
 _OWN_TOKENS = 16  # of the shortest prompt, beside its template
+_FEW_TOKENS = (2, 8, 18, 42, 90)  # with a template's last few, each lies between two powers of two
 _LONGEST_PROMPT = 2**17
 _LONE_OUTPUT = 24
 _REFUSALS = (400, 413, 422)
@@ -46,20 +46,6 @@ _BRIM = 1.06  # the factor by which the cache is missed on either side
 _BRIM_OUTPUT, _BRIM_TRIES = 128, 2
 _USUAL = Shape(1024, 192)
 _LEAST_REQUESTS, _ENOUGH_REQUESTS, _MOST_REQUESTS = 9, 24, 400
-_LEAST_CHUNKS = 4  # of a reply in a mix
-
-
-class Mix(NamedTuple):
-    """A load of mixed lengths, which are multiples of a usual request's."""
-
-    concurrency: int
-    prompts: tuple[float, float]
-    outputs: tuple[float, float]
-    utilization: float | None = None  # makes it an open loop, at this fraction of what the concurrency would serve
-
-
-_FITTED = (Mix(12, (0.25, 2), (0.5, 1.5)), Mix(16, (0.1, 1), (0.3, 1), 0.6))
-_HELD_OUT = (Mix(3, (1, 3), (0.4, 1)), Mix(32, (0.25, 1.5), (0.25, 1.5), 0.7), Mix(96, (0.1, 0.5), (0.5, 1.5)))
 
 
 class Budget(NamedTuple):
@@ -68,28 +54,6 @@ class Budget(NamedTuple):
     seconds: float
     tokens: int
     concurrency: int
-
-
-class Trial(NamedTuple):
-    """Requests to send: with so many slots, or at these times."""
-
-    shapes: Sequence[Shape]
-    concurrency: int | None
-    due: Sequence[float] = ()
-    shared: int = 0  # the tokens that each pair of prompts opens with
-
-    @property
-    def tokens(self) -> int:
-        return sum(map(sum, self.shapes))
-
-    @property
-    def load(self) -> Load:
-        if self.due:
-            return replaying(Replay(self.due, len(self.due)), None, None, 0)
-        return Load(self.concurrency, None, len(self.shapes), None)
-
-    def seconds(self, engine: Profile) -> float:
-        return Streams.planned(self.shapes, self.concurrency, self.due).replayed(engine).seconds
 
 
 class Obstacle(Exception):
@@ -113,6 +77,7 @@ class Profiler:
         self._shortest = (pattern.workload.counter.overhead or 0) + _OWN_TOKENS
         self._random, self._steps, self._part = Random(0), 0, ""
         self._slots = 1  # the most sequences that were seen at once
+        self._openings: list[int] = []  # lengths that the server is known to cache, and to say so
         self._seconds_left = self._tokens_left = 0.0  # for the part that is running
         self._engine = Profile(step_ms=1.0)
         self._failure = ""  # why the latest run is of no use
@@ -120,7 +85,7 @@ class Profiler:
 
     def plan(self) -> Planner[bool]:
         """Run every part, and return true. Raise `Obstacle` if the server's replies cannot be used."""
-        parts = (self._lone, self._prefix, self._sequences, self._kv_cache, self._mixed, self._held_out)
+        parts = (self._lone, self._prefix, self._short, self._sequences, self._kv_cache, self._mixed, self._held_out)
         for run_part, (self._part, (_, of_time, of_tokens)) in zip(parts, PARTS.items(), strict=True):
             # Half of what a part has left goes to the next, so a server whose limits are low is done sooner.
             own = of_time * self._budget.seconds
@@ -166,6 +131,11 @@ class Profiler:
         """The most tokens of a request that the server is known to take."""
         return max(int((streams.prompt + streams.output).max()) for streams in self.evidence.lone)
 
+    @property
+    def _brief_output(self) -> int:
+        """The tokens of a reply to a prompt whose first token is all that counts."""
+        return int(1 + 3 * self._engine.tokens_per_chunk)
+
     def _lone(self) -> Planner[None]:
         context = min(self.evidence.max_model_len or math.inf, _LONGEST_PROMPT)
         # The first request wakes the server up, and puts the chat template in its cache.
@@ -196,16 +166,34 @@ class Profiler:
 
     def _prefix(self) -> Planner[None]:
         """Send pairs of prompts that differ only at the end, so that no cache of whole replies can answer."""
-        output = 4 * self._engine.tokens_per_chunk
+        output, ttfts = self._brief_output, []
         sizes = _shrinking(min(self._longest - output, 4 * _USUAL.prompt), self._shortest + _OWN_TOKENS)
-        trials = [Trial([Shape(size, output)] * 4, 1, shared=size - self._shortest) for size in sizes]
-        trial = self._largest(iter(trials)) or next(reversed(trials), None)
-        if trial and trial.tokens <= self._tokens_left and (streams := (yield from self._run(trial))):
-            new, again = (streams.first - streams.sent).reshape(2, 2).T
-            shortest = self.evidence.lone[0]
-            reading = new.min() - np.median(shortest.first - shortest.sent)  # the most that a cache can save
-            is_told = streams.cached >= trial.shared / 4 + self._engine.cached_template_tokens
-            self.evidence.prefix_cache = bool(is_told or new.min() - again.max() > max(reading / 2, 0.15 * new.min()))
+        pairs = [Trial([Shape(size, output)] * 2, 1, shared=size - self._shortest) for size in sizes]
+        if not (pair := self._largest(iter(pairs), 0.5) or next(reversed(pairs), None)):
+            return
+        for _ in range(2):
+            if pair.tokens > self._tokens_left or not (streams := (yield from self._run(pair))):
+                return
+            if streams.cached[1] >= pair.shared / 2 + self._engine.cached_template_tokens:
+                self.evidence.prefix_cache, self._openings = True, [pair.shared // 2, pair.shared // 4]
+                self.evidence.lone.append(streams)
+                return
+            ttfts.append(streams.first - streams.sent)
+        (new, again), shortest = np.transpose(ttfts), self.evidence.lone[0]
+        reading = new.min() - np.median(shortest.first - shortest.sent)  # the most that a cache can save
+        self.evidence.prefix_cache = bool(new.min() - again.max() > max(reading / 2, 0.15 * new.min()))
+
+    def _short(self) -> Planner[None]:
+        """Send prompts with few new tokens: alone, and after a cached opening if the server says how much it read."""
+        template = self._shortest - _OWN_TOKENS
+        for shared in [0, *self._openings[:1], 0, *self._openings[1:]]:
+            shapes = [Shape(template + shared + own, self._brief_output) for own in _FEW_TOKENS]
+            shapes = [shape for shape in shapes if sum(shape) <= self._longest]
+            trial = Trial(shapes[:1] * (shared > 0) + shapes, 1, shared=shared)
+            if not (shapes and self._seconds_left > 0 and trial.tokens <= self._tokens_left):
+                return
+            if streams := (yield from self._run(trial)):
+                self.evidence.lone.append(streams)
 
     def _outlasting(self, count: int, tokens: int) -> int:
         """Return how long replies must be to go on for a while after so many prompts, of these tokens, are read."""
@@ -227,7 +215,7 @@ class Profiler:
             return None
         self.evidence.batched.append(streams)
         self.evidence.waves.append(wave := Wave.of(streams))
-        self._slots = max(self._slots, extent(streams).sequences)
+        self._slots = max(self._slots, wave.most_sequences)
         self._engine = self.evidence.rough()
         longer = trial._replace(shapes=[Shape(prompt, 3 * output) for prompt, output in trial.shapes])
         if wave.is_unclear and max(map(sum, longer.shapes)) <= self._longest and self._largest(iter([longer])):
@@ -287,14 +275,14 @@ class Profiler:
         return None if is_too_long else Trial(shapes, None, [0.0] * long + [head_start] * (count - long))
 
     def _mixed(self) -> Planner[None]:
-        for place, mix in enumerate(_FITTED):
-            if trial := self._sized(mix, 1 / (len(_FITTED) - place)):
+        for place, mix in enumerate(FITTED):
+            if trial := self._sized(mix, 1 / (len(FITTED) - place)):
                 self.evidence.batched.append((yield from self._require(trial)))
                 self._engine = self.evidence.rough()
 
     def _held_out(self) -> Planner[None]:
-        for place, mix in enumerate(_HELD_OUT):
-            if trial := self._sized(mix, 1 / (len(_HELD_OUT) - place)):
+        for place, mix in enumerate(HELD_OUT):
+            if trial := self._sized(mix, 1 / (len(HELD_OUT) - place)):
                 self.held_out.append(((yield from self._require(trial)), trial.load.rate))
 
     def _require(self, trial: Trial) -> Planner[Streams]:
@@ -306,30 +294,16 @@ class Profiler:
         """Return a mix that takes this part of what is left. A slow server gets shorter requests, and then fewer."""
         draws = np.array([[self._random.random() for _ in range(3)] for _ in range(_MOST_REQUESTS)])
         usual = Shape(min(_USUAL.prompt, self._longest // 4), min(_USUAL.output, self._longest // 6))
-        for percent in _shrinking(100, 2):
-            lengths = usual.prompt * percent / 100, usual.output * (percent / 100) ** 0.8
-            of = partial(self._mix, mix, lengths, draws)
-            if self._largest(iter([of(_ENOUGH_REQUESTS)]), part):
-                return self._largest(map(of, _shrinking(_MOST_REQUESTS, _ENOUGH_REQUESTS)), part) or of(
-                    _ENOUGH_REQUESTS
-                )
-        least = of(_LEAST_REQUESTS)
-        return least if least.tokens <= part * self._tokens_left else None
-
-    def _mix(self, mix: Mix, usual: tuple[float, float], draws: Floats, count: int) -> Trial:
-        """Return the first requests of a mix, from three even draws for each."""
-        engine, draws = self._engine, draws[:count]
-        own, outputs = (
-            length * np.interp(draws[:, place], (0, 1), bounds)
-            for place, (length, bounds) in enumerate(zip(usual, (mix.prompts, mix.outputs), strict=True))
-        )
-        outputs = np.minimum(outputs + _LEAST_CHUNKS * engine.tokens_per_chunk, self._longest // 3).round()
-        prompts = np.minimum(own + self._shortest, self._longest - outputs).round()
-        shapes = [Shape(int(prompt), int(output)) for prompt, output in zip(prompts, outputs, strict=True)]
         slots = min(math.ceil(1.25 * self._slots), self._budget.concurrency)  # above a limit, so that some queue
-        closed = Trial(shapes, min(mix.concurrency, slots, count // 3))
-        if mix.utilization is None:
-            return closed
-        intervals = -np.log1p(-draws[:, 2])
-        intervals *= closed.seconds(engine) / mix.utilization / intervals.sum()
-        return Trial(shapes, None, [0.0, *intervals[:-1].cumsum().tolist()])
+        room = Room(self._shortest, self._longest, slots)
+
+        def of(percent: int, count: int) -> Trial:
+            lengths = usual.prompt * percent / 100, usual.output * (percent / 100) ** 0.8
+            return mix.trial(lengths, draws[:count], self._engine, room)
+
+        for percent in _shrinking(100, 2):
+            if enough := self._largest(iter([of(percent, _ENOUGH_REQUESTS)]), part):
+                counts = _shrinking(_MOST_REQUESTS, _ENOUGH_REQUESTS)
+                return self._largest(map(partial(of, percent), counts), part) or enough
+        least = of(percent, _LEAST_REQUESTS)
+        return least if least.tokens <= part * self._tokens_left else None

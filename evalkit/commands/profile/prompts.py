@@ -13,7 +13,7 @@ from .streams import Shape
 
 
 class ShapedWorkload(Workload):
-    """Random prompts of listed lengths. Each pair of them opens with the same `shared` tokens."""
+    """Random prompts of listed lengths. They all open with the same `shared` tokens."""
 
     def __init__(self, pattern: Workload, shapes: Sequence[Shape], shared: int = 0) -> None:
         """`pattern` is a workload of random text that has been fitted to the server."""
@@ -24,9 +24,10 @@ class ShapedWorkload(Workload):
 
     def prompts(self, run_index: int) -> Iterator[Prompt]:
         maker = TextMaker(self.counter, Random(f"{self._facts.text_seed} {run_index}"))
+        opening = maker.words(self._shared, key="opening")
         for index, (tokens, output) in enumerate(self._shapes):
-            text = maker.prompt(tokens, maker.words(self._shared, key=str(index // 2)))
-            yield Prompt(PlannedTurns([Turn(text, output, tokens, self._shared * (index % 2))]))
+            turn = Turn(maker.prompt(tokens, opening), output, tokens, self._shared * (index > 0))
+            yield Prompt(PlannedTurns([turn]))
 
     def facts(self) -> WorkloadFacts:
         prompt, output = (set(lengths) for lengths in zip(*self._shapes, strict=True))

@@ -70,11 +70,8 @@ def _speed(engine: Profile, batch: int, context: int) -> float:
 
 def _prefill_speed(engine: Profile, tokens: int) -> str:
     steps = -(-tokens // engine.prefill_chunk)
-    seconds = (
-        steps * engine.step_seconds(1, tokens, 0) + (engine.ms_per_prompt + steps * engine.ms_per_prefill_step) / 1e3
-    )
-    seconds += tokens * (engine.ms_per_prefill_token + engine.ms_per_prefill_pair * tokens / 2) / 1e3
-    return number(tokens / seconds)
+    seconds = steps * engine.step_seconds(1, tokens, tokens // steps) + engine.attention_seconds(tokens, 0, tokens)
+    return number(tokens / (seconds + engine.ms_per_prompt / 1e3))
 
 
 def _speeds(engine: Profile, measured: Provenance) -> Iterator[tuple[str, str]]:

@@ -14,6 +14,8 @@ from ...analysis.values import Floats
 from ...prediction.engine import Clock, SimulatedEngine, Stream
 from ...prediction.server_profile import Checked
 
+ONE_STEP = 0.4  # of a usual gap; tokens that arrive this close together are of one step
+
 
 class Shape(NamedTuple):
     """The tokens of a prompt and of its reply."""
@@ -31,7 +33,7 @@ class Streams:
     output: Floats
     times: Many[Floats]  # of each one's chunks; empty for requests that are only planned
     concurrency: int | None  # None in an open loop
-    cached: int = 0  # the tokens that a cache held of a typical prompt
+    cached: Floats  # of each prompt, as far as the server said
 
     @classmethod
     def of(cls, rows: Rows, concurrency: int | None) -> "Streams":
@@ -45,18 +47,21 @@ class Streams:
         output = np.fmax(ok["completion_tokens"], ok["output_events"])
         # A server that counts whole prompts as cached counts something else.
         cached = np.where(ok["cached_tokens"] < prompt - 1, ok["cached_tokens"], 0)
-        return cls(
-            sent[order], prompt[order], output[order], times, concurrency, int(np.median(cached)) if times else 0
-        )
+        return cls(sent[order], prompt[order], output[order], times, concurrency, cached[order])
 
     @classmethod
     def planned(cls, shapes: Many[Shape], concurrency: int | None, due: Many[float] = ()) -> "Streams":
         """Return requests that are yet to be sent."""
         prompt, output = np.array(shapes, float).T
-        return cls(np.array(due or [0.0] * len(shapes)), prompt, output, [], concurrency)
+        return cls(np.array(due or [0.0] * len(shapes)), prompt, output, [], concurrency, np.zeros(len(shapes)))
 
     def __len__(self) -> int:
         return len(self.sent)
+
+    @cached_property
+    def new_tokens(self) -> Floats:
+        """For each prompt, the tokens that had to be read."""
+        return self.prompt - self.cached
 
     @cached_property
     def first(self) -> Floats:
@@ -72,10 +77,19 @@ class Streams:
         return (self.output - 1) / np.maximum([len(times) - 1 for times in self.times], 1)
 
     @cached_property
+    def tokens_in_gaps(self) -> list[Floats]:
+        """For each request, the tokens in each chunk after the first. Of chunks of one size, the last has the rest."""
+        counts = []
+        for times, output, mean in zip(self.times, self.output, self.tokens_per_gap, strict=True):
+            whole = np.diff(np.minimum(np.ceil(mean) * np.arange(len(times)), output - 1))
+            counts.append(whole if whole.all() else np.full(len(whole), mean))
+        return counts
+
+    @cached_property
     def spread(self) -> float:
         """How far apart the tokens of one step may arrive."""
         gaps = np.concatenate([np.diff(times) for times in self.times])
-        return 0.4 * float(np.median(gaps) / np.median(self.tokens_per_gap)) if len(gaps) else 0.0
+        return ONE_STEP * float(np.median(gaps) / np.median(self.tokens_per_gap)) if len(gaps) else 0.0
 
     @property
     def seconds(self) -> float:

@@ -9,6 +9,7 @@ from evalkit_server.engine_model import Profile
 from ...analysis.values import Floats
 from .streams import Streams
 
+SIZES = (8, 16, 32, 64, 128, 256, 512)  # in tokens: where the price of reading a prompt may change
 _MOST_STRETCHES, _LEAST_GAPS = 12, 4
 
 
@@ -25,17 +26,21 @@ class Work(NamedTuple):
     prefill_steps: float = 0.0
     delayed: float = 0.0  # the requests whose way to the engine is part of the stretch
     delayed_tokens: float = 0.0
+    # For each of `SIZES`: the tokens among a step's first so many, and the pairs of prompts with fewer new tokens.
+    tokens_up_to: Floats = np.zeros(len(SIZES))
+    pairs_below: Floats = np.zeros(len(SIZES))
 
 
-def lone_first_token(ttft: float, prompt: float, engine: Profile) -> Work:
+def lone_first_token(ttft: float, prompt: float, engine: Profile, cached: float = 0) -> Work:
     """Return the work up to the first token of a request that had the server to itself."""
-    read, pairs = _reading(np.array(prompt), engine)
+    read, pairs = _reading(np.array(prompt), np.array(cached), engine)
     steps = float(np.ceil(read / engine.prefill_chunk))
-    return Work(ttft, steps, steps, steps * prompt, float(read), float(pairs), 1, steps, 1, prompt)
+    by_size = np.minimum(read, steps * np.array(SIZES)), pairs * (read < SIZES)
+    return Work(ttft, steps, steps, steps * prompt, float(read), float(pairs), 1, steps, 1, prompt, *by_size)
 
 
-def _reading(prompt: Floats, engine: Profile) -> tuple[Floats, Floats]:
-    read = np.maximum(1, prompt - engine.cached_template_tokens)
+def _reading(prompt: Floats, cached: Floats, engine: Profile) -> tuple[Floats, Floats]:
+    read = np.maximum(1, prompt - np.maximum(cached, engine.cached_template_tokens))
     return read, read * (prompt - read / 2)
 
 
@@ -47,12 +52,12 @@ def _gaps(streams: Streams) -> Floats:
     """
     parts, covered = [], -np.inf
     for times, steps, sent, prompt in zip(
-        streams.times, streams.tokens_per_gap, streams.sent, streams.prompt, strict=True
+        streams.times, streams.tokens_in_gaps, streams.sent, streams.prompt, strict=True
     ):
         if times[0] > covered + streams.spread:
             parts.append(np.array([[max(sent, covered), times[0], 0, prompt * (sent > covered)]]).T)
             covered = times[0]
-        gaps = np.array([times[:-1], times[1:], np.full(len(times) - 1, steps), np.zeros(len(times) - 1)])
+        gaps = np.array([times[:-1], times[1:], steps, np.zeros(len(steps))])
         parts.append(gaps[:, gaps[:2].mean(axis=0) > covered])
         covered = times[-1] if parts[-1].size else covered
     return np.concatenate(parts, axis=1)
@@ -72,15 +77,16 @@ def stretches(streams: Streams, engine: Profile) -> list[Work]:
         within: Floats = so_far[after] - so_far[before]
         return within
 
-    tokens = [np.append(1, np.full(len(t) - 1, n)) for t, n in zip(streams.times, streams.tokens_per_gap, strict=True)]
+    tokens = [np.append(1, later) for later in streams.tokens_in_gaps]
     held = [made * (prompt + made.cumsum() - made) for made, prompt in zip(tokens, streams.prompt, strict=True)]
     chunks, first = np.concatenate(streams.times), streams.first
     batch = [in_each_gap(chunks, np.concatenate(amounts)) for amounts in (tokens, held)]
-    read, pairs, prompts = (
-        in_each_gap(first, amounts) for amounts in (*_reading(streams.prompt, engine), np.ones(len(streams)))
-    )
+    reading = _reading(streams.prompt, streams.cached, engine)
+    read, pairs, prompts = (in_each_gap(first, amounts) for amounts in (*reading, np.ones(len(streams))))
     readings = in_each_gap(first, (np.diff(first, prepend=-np.inf) > streams.spread).astype(float))
     readings = np.maximum(readings, read / engine.prefill_chunk)
+    by_size = [np.minimum(read, size * readings) for size in SIZES]
+    by_size += [in_each_gap(first, reading[1] * (reading[0] < size)) for size in SIZES]
     steps = steps + np.ceil(readings) * (engine.prefill_first | (steps == 0))  # no stream counts those
     waiting = np.searchsorted(np.sort(streams.sent), ends) - np.searchsorted(first, ends - streams.spread)
     totals = np.array([ends - begins, steps, *batch, read, pairs, prompts, readings, delayed > 0, delayed])
@@ -88,4 +94,6 @@ def stretches(streams: Streams, engine: Profile) -> list[Work]:
     for index in np.flatnonzero(waiting[:-least] == 0).tolist():
         if index + 1 >= starts[-1] + least:
             starts.append(index + 1)
-    return [Work(*sums) for sums in np.add.reduceat(totals, starts, axis=1).T.tolist() if sums[0] > 0]
+    sums, sized = (np.add.reduceat(amounts, starts, axis=1).T for amounts in (totals, by_size))
+    works = (Work(*whole, *parts.reshape(2, -1)) for whole, parts in zip(sums.tolist(), sized, strict=True))
+    return [work for work in works if work.seconds > 0]
