@@ -146,12 +146,11 @@ def unknown_option(name: str, command: str, declared: Mapping[str, Option], *, a
     for owner in (PerfSettings, EvalSettings):
         if name in owner.declared() and command != owner.run_kind:
             return EvalkitError(f"{given} is an option of `evalkit {owner.run_kind}`, not of {command}.")
-    for kind in registry.KINDS:
-        for plugin in registry.names(kind, built_in_only=True):
-            if "api" in declared and name in registry.find(kind, plugin).declared():
-                return EvalkitError(
-                    f"{given} is an option of {registry.FLAGS[kind]} {plugin}, which this run does not use."
-                )
+    for kind in registry.KINDS if "api" in declared else ():
+        plugins = registry.names(kind, built_in_only=True)
+        if owners := [plugin for plugin in plugins if name in registry.find(kind, plugin).declared()]:
+            flag = f"{registry.FLAGS[kind]} {' or '.join(owners)}"
+            return EvalkitError(f"{given} is an option of {flag}, which this run does not use.")
     if (ours := _OTHER_TOOLS.get(name, "")) in declared:
         return EvalkitError(f"There is no option {given}. Use {spell(ours)}.")
     hint = suggest(spell(name), map(spell, declared)) or f" See `evalkit {command} --help`."

@@ -17,7 +17,7 @@ from ..errors import EvalkitError
 from ..report.scores import question_in
 from ..store.rows import RequestRow, StoredScore, question_of
 from ..store.store import Store
-from .selection import Selection
+from .selection import Selection, asked_lengths
 
 _MOST = 50  # flips each way
 _Reply = tuple[StoredScore, RequestRow]
@@ -80,13 +80,12 @@ def _refuse_a_profile(selection: Selection) -> None:
 
 
 def _require_distinct_lengths(selection: Selection) -> None:
-    """Refuse a command whose searches would be taken for one, since their runs are matched by exact lengths."""
-    groups = selection.by_search()
-    keys = [key for rows in groups for key in {(r.invocation_id, r.input_tokens, r.output_tokens) for r in rows}]
-    if len(set(keys)) < len(keys):
+    """Refuse a command whose runs at several lengths would be taken for one, since they were stored without those."""
+    asked = {(row.invocation_id, row.input_tokens, row.output_tokens, asked_lengths(row)) for row in selection.rows}
+    if len({key[:-1] for key in asked}) < len(asked):
         raise EvalkitError(
-            f"{selection.label} has searches at several lengths, and their runs cannot be matched by those, since the "
-            "data sets its own. Name single runs by id, or give each length a command of its own."
+            f"{selection.label} has runs at several lengths, which cannot be matched by those, since the data set its "
+            "own. Name single runs by id, or give each length a command of its own."
         )
 
 

@@ -24,6 +24,11 @@ Which = str | int | os.PathLike[str]
 _IN_A_FILE = re.compile(r"(.+?\.(?:db|sqlite3?))(?::(.+))?", re.DOTALL | re.IGNORECASE)
 
 
+def asked_lengths(run: RunRow) -> str:
+    """Return the lengths in a run's options, as a key."""
+    return str([(run.config or {}).get(name) for name in ("input_tokens", "output_tokens")])
+
+
 @dataclass(frozen=True)
 class Selection:
     """The stored runs that one word names."""
@@ -110,9 +115,8 @@ class Selection:
         searching = {one.id for one in commands if one.command == "perf" and "search" in (one.config or {})}
         groups: dict[tuple[int, str], list[RunRow]] = {}
         for run in self.rows:
-            options = (run.config or {}) if run.invocation_id in searching else {}
-            lengths = options.get("input_tokens"), options.get("output_tokens")
-            groups.setdefault((run.invocation_id, str(lengths)), []).append(run)
+            lengths = asked_lengths(run) if run.invocation_id in searching else ""
+            groups.setdefault((run.invocation_id, lengths), []).append(run)
         return list(groups.values())
 
     def config(self) -> dict[str, Any]:

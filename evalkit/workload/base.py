@@ -20,7 +20,7 @@ class WorkloadFacts(NamedTuple):
     shape_seed: int
     text_seed: int
     template_tokens: int | None
-    input_tokens: int | None  # if every prompt has this length
+    input_tokens: int | None  # if one length was asked of every prompt
     output_tokens: int | None  # if every reply has this cap
     samples: int | None = None
     options: Mapping[str, Any] = {}  # the options that distinguish this workload from the others in a sweep

@@ -199,8 +199,9 @@ class DatasetWorkload(Workload):
         sizes = {lengths.min_input, lengths.max_input} - {None} or {SYNTHETIC_INPUT}
         if len(sizes) == 1 and synthetic and "lengths" in used:
             facts = facts._replace(input_tokens=sizes.pop())
-        if self._settings.input_tokens:
-            facts = facts._replace(options={"input_tokens": lengths.min_input, **facts.options})
+        if self._settings.input_tokens:  # it tells a sweep's runs apart, also where it only picks a file's prompts
+            options = {"input_tokens": lengths.min_input, **facts.options}
+            facts = facts._replace(input_tokens=lengths.min_input, options=options)
         if self.speed is not None:
             facts = facts._replace(options={"speed": self.speed, **facts.options})
         classes = {name: {"slo": list(slos)} for name, slos in self.source.dataset.class_slos().items()}

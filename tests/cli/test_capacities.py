@@ -2,6 +2,8 @@
 
 import json
 import signal
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 from threading import Event
 from xml.etree import ElementTree
@@ -133,11 +135,32 @@ def test_stored_tables_are_read_length_by_length(table, undrawn):
     assert "By goodput" not in Path("report.html").read_text()
 
 
-def test_lengths_that_filter_a_file_label_the_table_but_are_not_compared(server, perf):
-    path = write_rows({"prompt": f"{at:02}".ljust(size, "x")} for size in (20, 40) for at in range(20))
+def test_a_dry_run_names_each_pair_of_lengths(table):
+    assert [step["lengths"] for step in table(dry_run=True).plan["steps"]] == [
+        "20 tokens in and 4 out",
+        "40 tokens in and 4 out",
+    ]
+
+
+def two_lengths():
+    return write_rows({"prompt": f"{at:02}".ljust(size, "x")} for size in (20, 40) for at in range(20))
+
+
+def test_lengths_that_filter_a_file_label_the_table(server, perf):
+    result = perf(server, **SEARCH | {"slo": "ttft<=30s"}, dataset_path=two_lengths(), input_tokens=[20, 40])
+    assert answers(result.to_dict()) == [(20, 2, 2), (40, 2, 4)]
+
+
+def test_lengths_that_filter_a_file_are_compared_each_with_its_own(server, perf):
     for _ in range(2):
-        result = perf(server, **SEARCH | {"slo": "ttft<=30s"}, dataset_path=path, input_tokens=[20, 40], name="file")
-    assert answers(result.to_dict()) == [(20, 2, 6), (40, 2, 8)]
+        perf(server, dataset_path=two_lengths(), input_tokens=[20, 40], number=4, name="file")
+    results = evalkit.Results()
+    levels = results.compare("file~1", "file").levels
+    assert [(level.baseline_runs, level.candidate_runs) for level in levels] == [([1], [3]), ([2], [4])]
+    assert len(results.history("file").series) == 2
+
+    with closing(sqlite3.connect("evalkit.db")) as database, database:
+        database.execute("update runs set input_tokens = null")  # as 0.2 stored them
     for words in (["compare", "file~1", "file"], ["history", "file"]):
         assert "cannot be matched" in " ".join(run(*words, status=2).stderr.split())
 

@@ -47,6 +47,7 @@ def test_each_commands_help_opens_with_a_few_common_options(command, capsys, mon
         ("--api opnai", "Did you mean openai?"),
         ("--paralel 2", "Did you mean --parallel?"),
         ("--image-num 2", "an option of --dataset random_vl"),
+        ("--input-scale 0.5", "an option of --dataset agent_trace or "),
         ("--arrival poison --rate 1", "Did you mean poisson?"),
         ("--arrival constant", "Add --rate"),
         ("--slo ttft<=300", "with its unit"),
