@@ -186,12 +186,26 @@ class Engine:
         launch = s.launch_s + (0 if all(seq.decoding for seq, _ in batch) else s.eager_s)
         return (launch + dense + attention + len(batch) * s.sample_s) * max(0.5, random.gauss(1, s.noise))
 
+    def retire(self):
+        for seq in [seq for seq in self.running if seq.abandoned or seq.length == seq.final_length]:
+            self.running.remove(seq)
+            self.pool.release(seq)
+
+    def advance(self, batch):
+        """Ends a step, and yields the sequences that it gave a token."""
+        for seq, count in batch:
+            seq.computed += count
+            if not seq.decoding:
+                self.pool.publish(seq)
+            if seq.computed == seq.length:
+                seq.length += 1
+                seq.decoding = True
+                yield seq
+
     async def run(self):
         due = time.monotonic()
         while True:
-            for seq in [seq for seq in self.running if seq.abandoned or seq.length == seq.final_length]:
-                self.running.remove(seq)
-                self.pool.release(seq)
+            self.retire()
             if batch := self.schedule():
                 due += self.step_seconds(batch)
                 await asyncio.sleep(due - time.monotonic())
@@ -199,14 +213,8 @@ class Engine:
                 self.arrival.clear()
                 await self.arrival.wait()
                 due = time.monotonic()
-            for seq, count in batch:
-                seq.computed += count
-                if not seq.decoding:
-                    self.pool.publish(seq)
-                if seq.computed == seq.length:
-                    seq.length += 1
-                    seq.decoding = True
-                    seq.progress.set()
+            for seq in self.advance(batch):
+                seq.progress.set()
 
 
 def tokenize(messages):

@@ -14,7 +14,7 @@ import msgspec
 from msgspec import Meta
 
 from .generation import StartError
-from .prefixes import USUAL_CACHE_TOKENS, BlockKeys, SimulatedPrefixCache
+from .prefixes import BLOCK_SIZE, USUAL_CACHE_TOKENS, BlockKeys, SharedBlocks, SimulatedPrefixCache
 
 _Milliseconds = Annotated[float, Meta(ge=0, le=10**8)]
 _Count = Annotated[int, Meta(ge=1, le=10**12)]
@@ -149,8 +149,9 @@ class Scheduler:
         self.profile = profile
         self.waiting: deque[Sequence] = deque()
         self.running: dict[Sequence, None] = {}  # in order of admission
-        self.held_tokens = self.preemptions = self.steps = 0
+        self.held_tokens = self.preemptions = self.steps = 0  # a shared token counts for each sequence that holds it
         self.cache = SimulatedPrefixCache((profile.kv_tokens or USUAL_CACHE_TOKENS) if profile.prefix_cache else 0)
+        self._shared = SharedBlocks()
         self._prefilling: deque[Sequence] = deque()
         self._too_late: dict[Sequence, None] = {}  # for the next step, which was planned before they came
         self._reserved_tokens = 0
@@ -159,6 +160,11 @@ class Scheduler:
     @property
     def is_idle(self) -> bool:
         return not (self.running or self.waiting)
+
+    @property
+    def used_tokens(self) -> int:
+        """The room that is taken in the KV cache."""
+        return self.held_tokens - self._shared.saved_tokens
 
     def add(self, sequence: Sequence) -> None:
         """Queue a sequence. Its prompt and output together must fit in the KV cache."""
@@ -204,7 +210,7 @@ class Scheduler:
         profile, batch, ends = self.profile, len(self.running), list[float]()
         most = min(self._finishing, default=self.steps) - self.steps
         if profile.kv_tokens and batch:
-            most = min(most, (profile.kv_tokens - self.held_tokens) // batch)
+            most = min(most, (profile.kv_tokens - self.used_tokens) // batch)
         end, length = 0.0, profile.step_seconds(batch, self.held_tokens, 0)
         growth = profile.ms_per_context_token * batch / 1e3
         for _ in range(most):
@@ -223,7 +229,7 @@ class Scheduler:
     def _make_room(self) -> list[Sequence]:
         """Preempt the newest sequences until each of the others has room for one more token."""
         preempted = []
-        while not self._fits(self.held_tokens + len(self.running) - len(self._prefilling)):
+        while not self._fits(self.used_tokens + len(self.running) - len(self._prefilling)):
             preempted.append(newest := next(reversed(self.running)))
             self._release(newest)
             self.waiting.appendleft(newest)
@@ -253,8 +259,14 @@ class Scheduler:
         if (sequence := self.waiting[0]) in self._too_late and self.running:
             return False
         if self.profile.reserves_output:
-            return self._fits(self._reserved_tokens + sequence.prompt_tokens + sequence.output_tokens)
-        return self._fits(self.held_tokens + sequence.prompt_tokens + sequence.made)
+            tokens = self._reserved_tokens - self._shared.saved_tokens + sequence.prompt_tokens + sequence.output_tokens
+        else:
+            tokens = self.used_tokens + sequence.prompt_tokens + sequence.made
+        return self._fits(tokens) or self._fits(tokens - self._shared.already_held(self._shareable(sequence)))
+
+    def _shareable(self, sequence: Sequence) -> list[bytes]:
+        keys = self.profile.prefix_cache and sequence.keys
+        return keys.first((sequence.prompt_tokens - 1) // BLOCK_SIZE) if keys else []
 
     def _admit(self) -> bool:
         if not self._can_admit():
@@ -267,12 +279,16 @@ class Scheduler:
             sequence.cached_tokens = cached
         sequence.new_tokens = sequence.unread = max(1, tokens - max(cached, self.profile.cached_template_tokens))
         self.held_tokens += tokens
+        if blocks := self._shareable(sequence):
+            self._shared.hold(blocks)
         self.running[self.waiting.popleft()] = None
         self._prefilling.append(sequence)
         return True
 
     def _release(self, sequence: Sequence) -> None:
         del self.running[sequence]
+        if blocks := self._shareable(sequence):
+            self._shared.release(blocks)
         self._reserved_tokens -= sequence.prompt_tokens + sequence.output_tokens
         if sequence.unread:
             self._prefilling.remove(sequence)

@@ -2,7 +2,7 @@
 
 import hashlib
 from array import array
-from bisect import bisect_left
+from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 
@@ -65,3 +65,29 @@ class SimulatedPrefixCache:
             held.move_to_end(key)
         for _ in range(len(held) - self.blocks):
             held.popitem(False)
+
+
+class SharedBlocks:
+    """The prompts of running sequences, as their blocks' keys. A block takes room once, however many open with it."""
+
+    def __init__(self) -> None:
+        self.saved_tokens = 0
+        self._prompts: list[list[bytes]] = []  # sorted, so that the one most like any other is its neighbour
+
+    def already_held(self, prompt: list[bytes]) -> int:
+        """Return how many of a prompt's tokens would need no room of their own."""
+        place = bisect_left(self._prompts, prompt)
+        neighbours = self._prompts[max(0, place - 1) : place + 1]
+        return BLOCK_SIZE * max((_blocks_in_common(prompt, other) for other in neighbours), default=0)
+
+    def hold(self, prompt: list[bytes]) -> None:
+        self.saved_tokens += self.already_held(prompt)
+        insort(self._prompts, prompt)
+
+    def release(self, prompt: list[bytes]) -> None:
+        del self._prompts[bisect_left(self._prompts, prompt)]
+        self.saved_tokens -= self.already_held(prompt)
+
+
+def _blocks_in_common(one: list[bytes], other: list[bytes]) -> int:
+    return bisect_left(range(min(len(one), len(other))), True, key=lambda block: one[block] != other[block])

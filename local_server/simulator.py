@@ -200,7 +200,7 @@ class BatchingSimulator(SimulatedModel):
 
     def load(self) -> Load:
         scheduler, kv_tokens = self._scheduler, self._scheduler.profile.kv_tokens
-        usage = scheduler.held_tokens / kv_tokens if kv_tokens else 0.0
+        usage = scheduler.used_tokens / kv_tokens if kv_tokens else 0.0
         return Load(len(scheduler.running), len(scheduler.waiting), usage, preemptions=scheduler.preemptions)
 
     def _start(self, request: SimulatedRequest) -> None:

@@ -129,7 +129,7 @@ class SimulatedEngine:
         for sequence in step.preempted:
             self._pause(self._streams[sequence])
         self.most_sequences = max(self.most_sequences, len(scheduler.running) + len(step.finished))
-        self.most_tokens = max(self.most_tokens, scheduler.held_tokens)
+        self.most_tokens = max(self.most_tokens, scheduler.used_tokens)
         self._clock.call_later(begins - now + factor * step.seconds, self._end_step, step)
 
     def _end_step(self, step: Step) -> None:

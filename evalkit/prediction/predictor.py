@@ -37,8 +37,6 @@ T = TypeVar("T")
 # counts how often that holds the measurement.
 _ERRORS, _LEAST_ERROR, _LEAST_TTFT_ERROR = 2.0, 0.06, 0.1
 _SEARCH_LUCK = 0.08  # by which two searches of one server differ, if their arrivals are random
-_NEARLY_FULL = 0.9
-_OWN_COPIES = "Each request holds its own copy of a cached prefix. An engine that shares them has more room."
 _WELL_BEYOND = 1.25  # times what the profile covered
 
 
@@ -111,7 +109,7 @@ class Predictor:
                 self._capacity(searcher.probes, answer, answer.best_run in beyond)
                 for searcher, answer in zip(searchers, answers, strict=True)
             ],
-            assumptions=[*self._stand_in.assumptions, *[_OWN_COPIES] * any(map(self._shares_a_full_cache, shown))],
+            assumptions=list(self._stand_in.assumptions),
         )
         runs = {one.run.id: one.run for one in done}
         return Predicted(
@@ -148,10 +146,6 @@ class Predictor:
         if explains and run.slo and run.slo.missed:  # that takes as long as all the rest
             run = msgspec.structs.replace(run, explanation=explain(Subject(run, rows, row.config, ())))
         return Simulated(step, run, simulated.extent)
-
-    def _shares_a_full_cache(self, simulated: Simulated) -> bool:
-        is_full = simulated.extent.kv_tokens > _NEARLY_FULL * (self.engine.kv_tokens or math.inf)
-        return is_full and bool(simulated.run.prefix_cache and simulated.run.prefix_cache.cached)
 
     def _beyond(self, extent: Extent) -> Iterator[str]:
         if not (measured := self.profile.measured):

@@ -9,7 +9,7 @@ import pytest
 
 from evalkit_server.engine_model import Profile, Scheduler, Sequence
 from evalkit_server.generation import StartError
-from evalkit_server.prefixes import BlockKeys
+from evalkit_server.prefixes import BLOCK_SIZE, BlockKeys, SharedBlocks
 from tests.support.batching import A, D, G, long_run
 from tests.support.processes import run, served
 
@@ -26,8 +26,8 @@ def token_times(profile, sequences):
         for sequence in decoding:
             times[sequence].append(now)
         decoding -= set(step.finished)
-        assert 0 <= scheduler.held_tokens <= (profile.kv_tokens or 10**9)
-    assert scheduler.held_tokens == 0
+        assert 0 <= scheduler.used_tokens <= (profile.kv_tokens or 10**9)
+    assert scheduler.held_tokens == scheduler.used_tokens == 0
     return list(times.values())
 
 
@@ -92,6 +92,26 @@ def test_a_cached_prefix_is_not_read_again():
     sequences = [Sequence(100, 1, BlockKeys([*range(70), *[last] * 30], {}, "")) for last in (1, 2)]
     assert token_times(profile, sequences) == [[pytest.approx(110)], [pytest.approx(110 + 10 + 36)]]
     assert [own.cached_tokens for own in sequences] == [0, 64]
+
+
+@pytest.mark.parametrize(("caches", "reserves", "at_once"), [(True, True, 4), (True, False, 5), (False, False, 1)])
+def test_sequences_that_open_alike_share_that_room(caches, reserves, at_once):
+    profile = Profile(step_ms=10, kv_tokens=160 + 4 * 25, prefix_cache=caches, reserves_output=reserves)
+    sequences = [Sequence(180, 5, BlockKeys([*range(160), *[own] * 25], {}, "")) for own in range(6)]
+    assert [round(times[0]) for times in token_times(profile, sequences)].count(10) == at_once
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_shared_blocks_are_counted_once(seed):
+    random, shared, running = Random(seed), SharedBlocks(), []
+    for _ in range(200):
+        if running and random.random() < 0.45:
+            shared.release(running.pop(random.randrange(len(running))))
+        else:
+            ids = [token for _ in range(5) for token in [random.randint(0, 1)] * BLOCK_SIZE]
+            running.append(BlockKeys(ids, {}, "").first(random.randint(1, 5)))
+            shared.hold(running[-1])
+        assert shared.saved_tokens == BLOCK_SIZE * (sum(map(len, running)) - len(set().union(*running)))
 
 
 def test_a_cancelled_sequence_frees_its_room():

@@ -123,6 +123,8 @@ def target(replicas=1, context_length=None):
 class Bench:
     """Follows planners as the runner does. `speed(time)` is a factor on every step, for a machine that drifts."""
 
+    tells_cached_tokens = False  # few servers do
+
     def __init__(self, seed=0, speed=lambda _: 1.0):
         self.seed, self.now, self.data, self._speed = seed, 0.0, {}, speed
         self._rows, self._lengths, self._commands = {}, {}, count(1)
@@ -168,7 +170,7 @@ class Bench:
         sitting, first_seq = (rows[-1].sitting + 1, len(rows)) if rows else (0, 0)
         for seq, row in enumerate(done.rows, first_seq):
             row.seq, row.sitting = seq, sitting
-            row.queue_time = row.cached_tokens = None  # few servers tell these
+            row.queue_time, row.cached_tokens = None, row.cached_tokens if self.tells_cached_tokens else None
             row.due_time, row.start_time, row.end_time = (
                 began + at for at in (row.due_time, row.start_time, row.end_time)
             )
