@@ -18,6 +18,7 @@ from .prefixes import BLOCK_SIZE, USUAL_CACHE_TOKENS, BlockKeys, SharedBlocks, S
 
 _Milliseconds = Annotated[float, Meta(ge=0, le=10**8)]
 _Count = Annotated[int, Meta(ge=1, le=10**12)]
+_Fraction = Annotated[float, Meta(ge=0, le=1)]
 _MAX_FILE_BYTES = 2**20
 
 
@@ -33,7 +34,6 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     ms_per_prefill_pair: _Milliseconds = 0.0  # of a prompt token and one before it, which attention compares
     ms_per_prefill_pair_below: dict[_Count, _Milliseconds] = {}  # a prompt with few new tokens may get another kernel
     ms_per_prompt: _Milliseconds = 0.0
-    ms_per_prefill_step: _Milliseconds = 0.0  # one that reads any prompt may take a slower path
     delay_ms: _Milliseconds = 0.0  # before a request reaches the engine, so it holds up no other
     delay_ms_per_token: _Milliseconds = 0.0  # of its prompt
     prefill_chunk: _Count = 2048  # the tokens of one step, those of decoding included
@@ -41,7 +41,7 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     plans_ahead: bool = False  # a step is planned while the one before it runs, so a new request misses it
     max_sequences: _Count = 256
     kv_tokens: _Count | None = None  # None is no limit
-    reserves_output: bool = False  # a sequence is admitted only if its whole reply fits, so none is preempted
+    reserves_output: _Fraction = 0.0  # of the replies that are still to come, for which admission leaves room
     max_model_len: _Count | None = None
     prefix_cache: bool = False
     cached_template_tokens: Annotated[int, Meta(ge=0)] = 0  # open every prompt, and so are never read again
@@ -80,9 +80,7 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
         """Return the length of a step that runs these sequences, holds this context and reads these prompt tokens."""
         ms = self.step_ms + self.ms_per_context_token * context_tokens
         ms += _in_brackets(sequences, self.ms_per_sequence_up_to, self.ms_per_sequence)
-        if prefill_tokens:
-            ms += self.ms_per_prefill_step
-            ms += _in_brackets(prefill_tokens, self.ms_per_prefill_token_up_to, self.ms_per_prefill_token)
+        ms += _in_brackets(prefill_tokens, self.ms_per_prefill_token_up_to, self.ms_per_prefill_token)
         return ms / 1e3
 
     def attention_seconds(self, tokens: int, after: int, new_tokens: int) -> float:
@@ -154,7 +152,7 @@ class Scheduler:
         self._shared = SharedBlocks()
         self._prefilling: deque[Sequence] = deque()
         self._too_late: dict[Sequence, None] = {}  # for the next step, which was planned before they came
-        self._reserved_tokens = 0
+        self._final_tokens = 0  # of those that run, with their whole replies
         self._finishing: defaultdict[int, list[Sequence]] = defaultdict(list)  # by their last step
 
     @property
@@ -258,10 +256,8 @@ class Scheduler:
             return False
         if (sequence := self.waiting[0]) in self._too_late and self.running:
             return False
-        if self.profile.reserves_output:
-            tokens = self._reserved_tokens - self._shared.saved_tokens + sequence.prompt_tokens + sequence.output_tokens
-        else:
-            tokens = self.used_tokens + sequence.prompt_tokens + sequence.made
+        to_come = self._final_tokens - self.held_tokens + sequence.output_tokens - sequence.made
+        tokens = self.used_tokens + sequence.prompt_tokens + sequence.made + int(self.profile.reserves_output * to_come)
         return self._fits(tokens) or self._fits(tokens - self._shared.already_held(self._shareable(sequence)))
 
     def _shareable(self, sequence: Sequence) -> list[bytes]:
@@ -273,7 +269,7 @@ class Scheduler:
             return False
         sequence = self.waiting[0]
         tokens = sequence.prompt_tokens + sequence.made
-        self._reserved_tokens += sequence.prompt_tokens + sequence.output_tokens
+        self._final_tokens += sequence.prompt_tokens + sequence.output_tokens
         cached = self.cache.cached_tokens(sequence.keys, tokens)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = cached
@@ -289,7 +285,7 @@ class Scheduler:
         del self.running[sequence]
         if blocks := self._shareable(sequence):
             self._shared.release(blocks)
-        self._reserved_tokens -= sequence.prompt_tokens + sequence.output_tokens
+        self._final_tokens -= sequence.prompt_tokens + sequence.output_tokens
         if sequence.unread:
             self._prefilling.remove(sequence)
             self.held_tokens -= sequence.prompt_tokens + sequence.made

@@ -50,15 +50,16 @@ def test_it_finds_the_costs_and_a_limit_on_sequences_and_claims_no_other():
     )
 
 
-@pytest.mark.parametrize("reserves", [False, True])
+@pytest.mark.parametrize("reserves", [0, 0.5, 1])
 def test_it_finds_the_kv_cache_and_how_it_is_filled(reserves):
     profile = noisy_bench().profile(replace(K.profile, reserves_output=reserves), SMALL)
     assert profile.engine.kv_tokens == pytest.approx(12_000, rel=0.04)
-    assert (profile.engine.reserves_output, profile.measured.unreached) == (reserves, ["max_sequences"])
+    assert profile.engine.reserves_output == pytest.approx(reserves, rel=0.2)
+    assert profile.measured.unreached == ["max_sequences"]
 
 
 def test_a_cache_that_holds_back_even_short_requests_is_no_limit_on_sequences():
-    profile = noisy_bench().profile(replace(K.profile, kv_tokens=3000, reserves_output=True), SMALL)
+    profile = noisy_bench().profile(replace(K.profile, kv_tokens=3000, reserves_output=1), SMALL)
     assert profile.engine.kv_tokens == pytest.approx(3000, rel=0.06)
     assert "max_sequences" in profile.measured.unreached
 

@@ -35,7 +35,7 @@ def test_an_engine_that_plans_ahead_admits_a_step_later():
 def test_reserving_room_for_replies_queues_what_would_be_preempted():
     engine, requests = replace(PLAIN, kv_tokens=12), [(0, 4, 4), (0.5, 4, 4)]
     assert times_ms(engine, *requests) == [[15, 29, 39, 49], [29, 39, 65, 75]]
-    assert times_ms(replace(engine, reserves_output=True), *requests) == [[15, 25, 35, 45], [59, 69, 79, 89]]
+    assert times_ms(replace(engine, reserves_output=1), *requests) == [[15, 25, 35, 45], [59, 69, 79, 89]]
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,9 @@ def test_reserving_room_for_replies_queues_what_would_be_preempted():
     [
         ({"ms_per_prefill_pair": 0.01, "prefill_chunk": 30}, 1 + 40 + 100 + 50),
         ({"ms_per_prompt": 7, "prefill_chunk": 30}, 1 + 40 + 100 + 7),
-        ({"ms_per_prefill_step": 7, "prefill_chunk": 30}, 1 + 40 + 100 + 28),
+        ({"ms_per_prefill_token_up_to": {8: 3, 16: 0}, "prefill_chunk": 30}, 1 + 40 + 3 * (24 + 14) + 24),
+        ({"ms_per_prefill_pair_below": {64: 1, 128: 0.01, 256: 1}, "prefill_chunk": 30}, 1 + 40 + 100 + 50),
+        ({"ms_per_prefill_pair_below": {100: 1}, "ms_per_prefill_pair": 0.02}, 1 + 10 + 100 + 100),
         ({"delay_ms_per_token": 0.5}, 51 + 10 + 100),
         ({"cached_template_tokens": 24}, 1 + 10 + 76),
     ],

@@ -94,7 +94,7 @@ def test_a_cached_prefix_is_not_read_again():
     assert [own.cached_tokens for own in sequences] == [0, 64]
 
 
-@pytest.mark.parametrize(("caches", "reserves", "at_once"), [(True, True, 4), (True, False, 5), (False, False, 1)])
+@pytest.mark.parametrize(("caches", "reserves", "at_once"), [(True, 1, 4), (True, 0, 5), (False, 0, 1)])
 def test_sequences_that_open_alike_share_that_room(caches, reserves, at_once):
     profile = Profile(step_ms=10, kv_tokens=160 + 4 * 25, prefix_cache=caches, reserves_output=reserves)
     sequences = [Sequence(180, 5, BlockKeys([*range(160), *[own] * 25], {}, "")) for own in range(6)]

@@ -32,7 +32,7 @@ def hidden_engine(seed):
         plans_ahead=random.random() < 0.25,
         max_sequences=random.choice([4, 16, 32, 48, 64, 128, 256]),
         kv_tokens=random.choice([None, round(between(10_000, 60_000)), round(between(10_000, 400_000))]),
-        reserves_output=random.random() < 0.3,
+        reserves_output=float(random.random() < 0.3),
         max_model_len=random.choice([4096, 32_768, None]),
         prefix_cache=random.random() < 0.5,
         tokens_per_chunk=random.choice([1, 1, 1, 4]),

@@ -18,7 +18,6 @@ _ALWAYS = {"step_ms": "steps", "ms_per_context_token": "context_tokens", "ms_per
 _OPTIONAL = {
     "ms_per_prefill_pair": "prefill_pairs",
     "ms_per_prompt": "prompts",
-    "ms_per_prefill_step": "prefill_steps",
     "delay_ms": "delayed",
     "delay_ms_per_token": "delayed_tokens",
 }
@@ -32,6 +31,7 @@ _AMOUNTS = _ALWAYS | _OPTIONAL
 _BRACKETS = tuple(2**power for power in range(1, 10))
 _GAIN, _LEAST_GAIN = 0.05, 0.001  # by which a term must lower the error: of the error, and of the time itself
 _LEAST_STEP_MS = 0.001
+_LEAST_CONTEXT = 100  # tokens; more than a chat template has
 _ONE = 1.5  # a batch below this is one sequence, whatever a stretch's edges add
 # The part of a term's amounts that must not follow from those of the others.
 _SEPARATE, _SEPARATE_ENOUGH_TO_TRY = 0.25, 0.1
@@ -107,11 +107,12 @@ class Observations:
 
     def _can_tell(self, term: Term, others: Sequence[Term]) -> bool:
         """Return whether a term shows in the work. A cost that a delay would mimic must show in others' tokens."""
-        rivals: list[Term] = [*others, *_DELAYS]
         if isinstance(term, Sized) and term.table == "ms_per_prefill_pair_below":
-            # It multiplies with the context, so it must have been seen on short prompts with unlike contexts.
-            rivals += ["ms_per_prompt", *(Sized("ms_per_prefill_token_up_to", size) for size in SIZES)]
-        return term in _DELAYS or self._separation([*rivals, term])[term] >= _SEPARATE_ENOUGH_TO_TRY
+            # It multiplies with the context, so prompts of that size must have been read after a long one.
+            pairs = np.diff(self._work["pairs_below"], prepend=0)[:, SIZES.index(term.size)]
+            if not (pairs > max(_LEAST_CONTEXT, term.size) * self._work["prefill_tokens"]).any():
+                return False
+        return term in _DELAYS or self._separation([*others, *_DELAYS, term])[term] >= _SEPARATE_ENOUGH_TO_TRY
 
     def fitted(self, engine: Profile, terms: Sequence[Term]) -> Profile:
         """Return the engine with the costs that fit best."""

@@ -12,6 +12,7 @@ from .streams import ONE_STEP, Streams
 
 _LEAST_IDLE = 4  # chunks that the oldest stream gets while another waits, before that shows a limit
 _CLEARLY = 1.25  # times a waiting prompt, for which the cache had room although it was not admitted
+_LEAST_RESERVED = 0.2  # less may be only the unused ends of blocks
 _FULL, _AS_FULL = 0.9, 0.96  # fractions of a limit
 
 
@@ -20,12 +21,14 @@ def _chunks_between(oldest: Floats, begins: Floats, ends: Floats) -> Floats:
 
 
 def _pauses(streams: Streams) -> list[Mask]:
-    """Return for each stream which of its gaps were pauses, in which the stream with the most chunks went on.
+    """Return for each stream which of its gaps were pauses, in which a steady stream went on.
 
     Chunks that were only held up on their way come in a burst afterwards, and a stream that was preempted has none.
     """
     steady, pauses = max(streams.times[:8], key=len), []
     together = ONE_STEP * float(np.median(np.diff(steady))) if len(steady) > 1 else 0.0
+    for times in streams.times:  # once it has ended, the oldest that is left takes its place
+        steady = np.append(steady, times[times > steady[-1]])
     steady = steady[np.diff(steady, prepend=-np.inf) > together]
     for times in streams.times:
         is_long = _chunks_between(steady, times[:-1], times[1:]) > 2 * _LEAST_IDLE
@@ -94,6 +97,11 @@ class Wave(NamedTuple):
             float(between.sum() * streams.tokens_per_gap[0]),
         )
 
+    def needs(self, reserved: float) -> float:
+        """Return the room that admitting one more would have taken, with this fraction of the replies to come."""
+        prompt, whole = self.next_request
+        return (1 - reserved) * (self.tokens_then + prompt) + reserved * (self.whole_tokens + whole)
+
     @property
     def chunk(self) -> float | None:
         """The tokens of a step that read prompts, if it had enough such steps to tell."""
@@ -105,7 +113,7 @@ class Limits(NamedTuple):
 
     max_sequences: int | None = None
     kv_tokens: int | None = None
-    reserves_output: bool = False
+    reserves_output: float = 0.0
     kv_doubt: int = 0  # how far `kv_tokens` may be off
 
 
@@ -119,20 +127,23 @@ def limits_of(waves: Sequence[Wave]) -> Limits:
     seen = max((wave.most_tokens for wave in waves), default=0)
     # What looked like a full cache was none if another wave held more.
     short = [wave for wave in short if wave.whole_tokens + wave.next_request[1] >= _AS_FULL * seen]
-    kv_tokens, reserves, doubt = None, False, 0
+    kv_tokens, reserves, doubt = None, 0.0, 0
     if any(wave.preempts and wave.most_tokens >= _AS_FULL * seen for wave in waves):
-        kv_tokens = seen
+        kv_tokens, reserves = seen, _part_reserved(short, seen)
     elif short:
         # It had room for all that it admitted, and for no more.
         low = max(wave.whole_tokens for wave in short)
         high = min(wave.whole_tokens + wave.next_request[1] for wave in short)
         kv_tokens = max((low + high) // 2, seen)
         doubt = abs(high - low) // 2
-        reserves = any(wave.tokens_then + _CLEARLY * wave.next_request[0] <= seen for wave in short)
+        reserves = float(any(wave.tokens_then + _CLEARLY * wave.next_request[0] <= seen for wave in short))
     room = _FULL * (kv_tokens or np.inf)
     at_most = [wave for wave in waves if wave.is_held and most == wave.admitted >= _FULL * wave.most_sequences]
-    needs = (
-        wave.whole_tokens + wave.next_request[1] if reserves else wave.tokens_then + wave.next_request[0]
-        for wave in at_most
-    )
-    return Limits(most if any(tokens < room for tokens in needs) else None, kv_tokens, reserves, doubt)
+    return Limits(most if any(wave.needs(reserves) < room for wave in at_most) else None, kv_tokens, reserves, doubt)
+
+
+def _part_reserved(held: Sequence[Wave], kv_tokens: int) -> float:
+    """Return the least fraction of the replies to come that must have had room kept, for these waves to be held."""
+    parts = ((kv_tokens - wave.needs(0)) / max(1, wave.needs(1) - wave.needs(0)) for wave in held)
+    part = min(1.0, max(parts, default=0))
+    return round(part, 2) if part >= _LEAST_RESERVED else 0.0

@@ -94,7 +94,7 @@ def _limits(engine: Profile, measured: Provenance) -> Iterator[tuple[str, str]]:
     else:
         yield "Prefill chunk", f"{limit('prefill_chunk', measured.least_chunk)} tokens"
     yield "Sequences", f"{limit('max_sequences', covered.sequences)} at once"
-    policy = ", with room kept for each whole reply" if engine.reserves_output else ""
+    policy = f", with room kept for {engine.reserves_output:.0%} of each reply" if engine.reserves_output else ""
     yield "KV cache", f"{'about ' * bool(engine.kv_tokens)}{limit('kv_tokens', covered.kv_tokens)} tokens{policy}"
     context = f"{engine.max_model_len:,}" if engine.max_model_len else f"at least {covered.request_tokens:,}"
     refused = f"; it refused {measured.refused_tokens:,}" if measured.refused_tokens else ""

@@ -23,7 +23,6 @@ class Work(NamedTuple):
     prefill_tokens: float = 0.0
     prefill_pairs: float = 0.0
     prompts: float = 0.0
-    prefill_steps: float = 0.0
     delayed: float = 0.0  # the requests whose way to the engine is part of the stretch
     delayed_tokens: float = 0.0
     # For each of `SIZES`: the tokens among a step's first so many, and the pairs of prompts with fewer new tokens.
@@ -36,7 +35,7 @@ def lone_first_token(ttft: float, prompt: float, engine: Profile, cached: float 
     read, pairs = _reading(np.array(prompt), np.array(cached), engine)
     steps = float(np.ceil(read / engine.prefill_chunk))
     by_size = np.minimum(read, steps * np.array(SIZES)), pairs * (read < SIZES)
-    return Work(ttft, steps, steps, steps * prompt, float(read), float(pairs), 1, steps, 1, prompt, *by_size)
+    return Work(ttft, steps, steps, steps * prompt, float(read), float(pairs), 1, 1, prompt, *by_size)
 
 
 def _reading(prompt: Floats, cached: Floats, engine: Profile) -> tuple[Floats, Floats]:
@@ -89,7 +88,7 @@ def stretches(streams: Streams, engine: Profile) -> list[Work]:
     by_size += [in_each_gap(first, reading[1] * (reading[0] < size)) for size in SIZES]
     steps = steps + np.ceil(readings) * (engine.prefill_first | (steps == 0))  # no stream counts those
     waiting = np.searchsorted(np.sort(streams.sent), ends) - np.searchsorted(first, ends - streams.spread)
-    totals = np.array([ends - begins, steps, *batch, read, pairs, prompts, readings, delayed > 0, delayed])
+    totals = np.array([ends - begins, steps, *batch, read, pairs, prompts, delayed > 0, delayed])
     least, starts = max(_LEAST_GAPS, len(steps) // _MOST_STRETCHES), [0]
     for index in np.flatnonzero(waiting[:-least] == 0).tolist():
         if index + 1 >= starts[-1] + least:
