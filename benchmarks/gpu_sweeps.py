@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from evalkit.commands.profile.costs import Observations
 from evalkit.commands.profile.fitting import NO_LIMIT
 from evalkit.commands.profile.streams import Shape, Streams
-from evalkit.commands.profile.work import Work, lone_first_token
+from evalkit.commands.profile.work import SIZES, Work, lone_first_token
 from evalkit_server.engine_model import Profile
 
 from .verdicts import Verdicts
@@ -47,7 +47,8 @@ def mean_step(load):
     step, prompt, output = load["mean_tpot_ms"] / 1e3, load["mean_input_tokens"], load["mean_output_tokens"]
     prompts = load["requests_per_second"] * step
     held = prompts * output * (prompt + SQUARES * output / 2)
-    return Work(step, 1, prompts * output, held, prompts * prompt, prompts * SQUARES * prompt**2 / 2, prompts, prompts)
+    reading = prompts * prompt, prompts * SQUARES * prompt**2 / 2, prompts
+    return Work(step, 1, prompts * output, held, *reading, tokens_up_to=prompts * np.minimum(prompt, SIZES))
 
 
 def observations(shapes, lone, constant, engine):

@@ -44,6 +44,7 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     reserves_output: _Fraction = 0.0  # of the replies that are still to come, for which admission leaves room
     max_model_len: _Count | None = None
     prefix_cache: bool = False
+    cache_block: _Count = BLOCK_SIZE  # only whole blocks of so many tokens are found in the prefix cache
     cached_template_tokens: Annotated[int, Meta(ge=0)] = 0  # open every prompt, and so are never read again
     tokens_per_chunk: _Count = 1  # of a stream, after its first token
     measured: dict[str, Any] | None = None  # how `evalkit profile` came by these; the engine does not read it
@@ -271,6 +272,7 @@ class Scheduler:
         tokens = sequence.prompt_tokens + sequence.made
         self._final_tokens += sequence.prompt_tokens + sequence.output_tokens
         cached = self.cache.cached_tokens(sequence.keys, tokens)
+        cached -= cached % self.profile.cache_block
         if sequence.cached_tokens is None:
             sequence.cached_tokens = cached
         sequence.new_tokens = sequence.unread = max(1, tokens - max(cached, self.profile.cached_template_tokens))

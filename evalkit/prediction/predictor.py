@@ -37,6 +37,7 @@ T = TypeVar("T")
 # counts how often that holds the measurement.
 _ERRORS, _LEAST_ERROR, _LEAST_TTFT_ERROR = 2.0, 0.06, 0.1
 _SEARCH_LUCK = 0.08  # by which two searches of one server differ, if their arrivals are random
+_KV_DOUBT = 1.03  # the factor by which a profile may miss the size of the KV cache
 _WELL_BEYOND = 1.25  # times what the profile covered
 
 
@@ -168,8 +169,8 @@ class Predictor:
         widening, values = 2 if beyond else 1, ranged_values(run)
         factor = 1 + widening * self._error
         step = replace(simulated.step, stop_rules=())
-        engines = [self.engine.slower(factor), self.engine.slower(1 / factor)] if self._error else []
-        others = [ranged_values(self._simulate(step, engine, run.id).run) for engine in engines]
+        engines = [self._varied(factor, simulated.extent), self._varied(1 / factor, simulated.extent)]
+        others = [ranged_values(self._simulate(step, engine, run.id).run) for engine in engines if self._error]
         metrics = {}
         for name, value in values.items():
             error = self._ttft_errors.get(name, self._error)
@@ -178,6 +179,14 @@ class Predictor:
             metrics[name] = Interval(value, min(ends), max(ends))
         may_not_recover = "recovery" in values and any("recovery" not in other for other in others)
         return PredictedRun(run.step, run.repeat, metrics, beyond, may_not_recover)
+
+    def _varied(self, factor: float, extent: Extent) -> Profile:
+        """Return the engine with its times multiplied by a factor. Its KV cache, an estimate, errs that way too."""
+        engine = self.engine.slower(factor)
+        if not engine.kv_tokens:
+            return engine
+        kv_tokens = round(engine.kv_tokens / _KV_DOUBT if factor > 1 else engine.kv_tokens * _KV_DOUBT)
+        return msgspec.structs.replace(engine, kv_tokens=max(kv_tokens, extent.request_tokens))
 
     def _capacity(self, probes: Probes, answer: Search, is_beyond: bool) -> PredictedCapacity:
         low = high = best = answer.best or 0

@@ -67,12 +67,13 @@ def test_a_cache_that_holds_back_even_short_requests_is_no_limit_on_sequences():
 @pytest.mark.parametrize(
     "hidden",
     [
-        {"prefix_cache": True, "delay_ms": 40},
+        {"prefix_cache": True, "delay_ms": 40, "cache_block": 16},
+        {"prefix_cache": True, "cache_block": 128, "ms_per_prefill_token": 0.4},
         {"prefill_first": True, "max_sequences": 16},
         {"ms_per_prefill_pair": 2e-5},
         {"max_sequences": 1},
         {"max_sequences": 2},
-        {"tokens_per_chunk": 4, "prefill_chunk": 2048},
+        {"tokens_per_chunk": 4, "prefill_chunk": 2048, "ms_per_sequence": 0.3},
     ],
     ids=str,
 )
@@ -81,6 +82,19 @@ def test_it_finds_what_else_an_engine_has(hidden):
     assert {name: getattr(profile.engine, name) for name in hidden} == pytest.approx(hidden, rel=0.1)
     assert profile.measured.error("tpot") < 0.05
     assert not problems(profile)
+
+
+def test_it_finds_what_short_prompts_cost_where_the_server_says_how_much_it_read():
+    hidden = {"ms_per_prefill_token_up_to": {16: 3}, "ms_per_prefill_pair_below": {64: 0.002}, "cache_block": 32}
+    (bench := noisy_bench()).tells_cached_tokens = True
+    engine = bench.profile(replace(A.profile, prefix_cache=True, **hidden), SMALL).engine
+    for name, value in hidden.items():
+        assert getattr(engine, name) == pytest.approx(value, rel=0.15)
+
+
+def test_no_price_of_attention_comes_from_prompts_without_a_context():
+    engine = noisy_bench().profile(replace(A.profile, ms_per_prefill_token_up_to={8: 4}), SMALL).engine
+    assert not engine.ms_per_prefill_pair_below
 
 
 @pytest.mark.parametrize("budget", [Budget(300, 5_000_000, 1280), Budget(300, 60_000, 1280), Budget(60, 10**8, 10)])
@@ -133,6 +147,19 @@ def test_chunks_that_were_held_up_on_their_way_show_no_limit():
     assert limits_of([paused := Wave.of(wave)]).kv_tokens
     larger = Streams.planned([Shape(200, 60)] * 8, 8).replayed(A.profile)
     assert limits_of([paused, Wave.of(larger)]) == Limits()
+
+
+def test_tokens_that_got_no_chunk_do_not_enlarge_the_prefill_chunk():
+    wave = Streams.planned([Shape(300, 40)] * 16, 16).replayed(A.profile)
+    wave.times[0] = np.delete(wave.times[0], [3, 4, 6])
+    assert Wave.of(wave).chunk == pytest.approx(512, rel=0.08)
+
+
+def test_a_preemption_after_the_oldest_has_ended_does_not_enlarge_the_cache():
+    engine = replace(K.profile, kv_tokens=4020, prefill_chunk=8192)
+    assert Wave.of(Streams.planned([Shape(500, 100)] * 24, 24).replayed(engine)).most_tokens == pytest.approx(
+        4020, 0.01
+    )
 
 
 def steady(prompt, output, rate):

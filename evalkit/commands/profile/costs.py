@@ -47,6 +47,10 @@ class Sized(NamedTuple):
 Term = str | int | Sized  # a number is that of the sequences at which their price changes
 
 
+def _is_a_gain(before: float, after: float) -> bool:
+    return before - after >= max(_GAIN * before, _LEAST_GAIN)
+
+
 class Observations:
     """The work of several loads. Each load has the same weight, however many stretches it has."""
 
@@ -93,16 +97,20 @@ class Observations:
 
     def useful_terms(self) -> list[Term]:
         """Return the optional terms that lower the error on loads that they were not fitted to, the best first."""
+        # A delay and a cost of each prompt mimic each other, and whichever is taken first keeps the other out.
+        plain, delayed = self._grown([]), self._grown(["delay_ms"])
+        return delayed if _is_a_gain(self.error(plain), self.error(delayed)) else plain
+
+    def _grown(self, terms: list[Term]) -> list[Term]:
         left: list[Term] = [*_OPTIONAL, *(size for size in _BRACKETS if 2 * size <= self._batch)]
         left += [Sized(table, size) for table in _BY_SIZE for size in SIZES]
-        terms: list[Term] = []
         error = self.error(terms)
-        while left := [term for term in left if self._can_tell(term, terms)]:
+        while left := [term for term in left if term not in terms and self._can_tell(term, terms)]:
             errors = {term: self.error([*terms, term]) for term in left}
             best = min(errors, key=errors.__getitem__)
-            if error - errors[best] < max(_GAIN * error, _LEAST_GAIN):
+            if not _is_a_gain(error, errors[best]):
                 break
-            terms, error, left = [*terms, best], errors[best], [term for term in left if term != best]
+            terms, error = [*terms, best], errors[best]
         return terms
 
     def _can_tell(self, term: Term, others: Sequence[Term]) -> bool:

@@ -6,17 +6,21 @@ import numpy as np
 from msgspec.structs import astuple, replace
 
 from evalkit_server.engine_model import Profile
+from evalkit_server.prefixes import BLOCK_SIZE
 
 from ...analysis.values import Floats
 from ...prediction.server_profile import Extent
 from .costs import Observations, Term
 from .limits import Limits, Wave, extent, limits_of
-from .streams import ONE_STEP, Streams
+from .streams import ONE_STEP, Shape, Streams
 from .work import lone_first_token, stretches
 
 NO_LIMIT = 10**6  # sequences
 _USUAL_CHUNK = 2048
 _CHUNKS = tuple(2**power for power in range(5, 18))
+_BLOCKS = tuple(2**power for power in range(4, 12))
+_LEAST_TIMED_BLOCK = 128  # a smaller one moves a TTFT less than the model's own error does
+_SLOW_HIT = 1.3  # times the model's TTFT, within which a hit is only a little slow
 _CHUNK_DOUBT = 1.3  # the factor by which a count of a few steps may be off
 _USUAL_WITHIN = 0.08  # a counted chunk that is this near a power of two is taken for that
 _SURPLUS_STEPS = 2
@@ -39,6 +43,7 @@ class Evidence:
     lone: list[Streams] = field(default_factory=list)  # one request at a time
     batched: list[Streams] = field(default_factory=list)  # the waves, and then mixed loads
     waves: list[Wave] = field(default_factory=list)
+    pairs: list[Streams] = field(default_factory=list)  # prompts that are alike up to just below a power of two
     prefix_cache: bool = False
     max_model_len: int | None = None
 
@@ -114,7 +119,24 @@ class Evidence:
         """Return the engine that fits best, and whether any load filled its prefill chunk."""
         engine = self.rough()
         engine, _ = self._scheduled(engine, self.observations(engine).useful_terms())
-        return self._scheduled(engine, self.observations(engine).useful_terms())
+        engine, is_filled = self._scheduled(engine, self.observations(engine).useful_terms())
+        return replace(engine, cache_block=self._cache_block(engine)), is_filled
+
+    def _cache_block(self, engine: Profile) -> int:
+        """Return the smallest block of the prefix cache that explains how much of a pair's second prompt was read."""
+        usual: int = BLOCK_SIZE
+        if not (self.prefix_cache and self.pairs):
+            return usual
+        prompt, reported = int(self.pairs[-1].prompt[1]), self.pairs[-1].cached[1]
+        whole = 2 ** round(np.log2(prompt))
+        blocks = [block for block in _BLOCKS if block < whole]
+        if reported > engine.cached_template_tokens:
+            return next((block for block in blocks if whole - block <= reported), usual)
+        ttft, alone = min((pair.first - pair.sent)[1] for pair in self.pairs), Streams.planned([Shape(prompt, 1)], 1)
+        for block in (usual, *(block for block in blocks if block >= _LEAST_TIMED_BLOCK)):
+            if ttft <= _SLOW_HIT * alone.replayed(replace(engine, cached_template_tokens=whole - block)).seconds:
+                return block
+        return usual
 
     def _scheduled(self, engine: Profile, terms: list[Term]) -> tuple[Profile, bool]:
         """Return the engine with the chunk and the order of work whose replays come closest to what was measured."""

@@ -11,6 +11,7 @@ from ...prediction.server_profile import Extent
 from .streams import ONE_STEP, Streams
 
 _LEAST_IDLE = 4  # chunks that the oldest stream gets while another waits, before that shows a limit
+_EARLY = 8  # streams, among which one is chosen to count steps by
 _CLEARLY = 1.25  # times a waiting prompt, for which the cache had room although it was not admitted
 _LEAST_RESERVED = 0.2  # less may be only the unused ends of blocks
 _FULL, _AS_FULL = 0.9, 0.96  # fractions of a limit
@@ -25,7 +26,7 @@ def _pauses(streams: Streams) -> list[Mask]:
 
     Chunks that were only held up on their way come in a burst afterwards, and a stream that was preempted has none.
     """
-    steady, pauses = max(streams.times[:8], key=len), []
+    steady, pauses = max(streams.times[:_EARLY], key=len), []
     together = ONE_STEP * float(np.median(np.diff(steady))) if len(steady) > 1 else 0.0
     for times in streams.times:  # once it has ended, the oldest that is left takes its place
         steady = np.append(steady, times[times > steady[-1]])
@@ -73,6 +74,9 @@ class Wave(NamedTuple):
     def of(cls, streams: Streams) -> "Wave":
         first, oldest, first_end = streams.first, streams.times[0], streams.ended.min()
         count = int(np.searchsorted(first, first_end + streams.spread, "right"))
+        # A special token gets no chunk, so a stream that lacks none counts the steps as soon as there is one.
+        if exact := int(np.argmax(streams.tokens_per_gap[:_EARLY] == 1)):
+            oldest = np.append(oldest[oldest < first[exact] - streams.spread], streams.times[exact])
         between = _chunks_between(oldest, first[: count - 1], first[1:count])
         is_held = False
         if count < len(streams):
@@ -94,7 +98,7 @@ class Wave(NamedTuple):
             (int(streams.prompt[following]), int(whole[following])),
             float(streams.new_tokens[1:count].sum()),
             float(between.sum()),
-            float(between.sum() * streams.tokens_per_gap[0]),
+            float(between.sum() * streams.tokens_per_gap[exact]),
         )
 
     def needs(self, reserved: float) -> float:

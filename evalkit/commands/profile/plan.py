@@ -36,6 +36,7 @@ _GROWTH, _LEAST_GROWTH, _SHRINK = 4, 1.5, 0.8
 _FIRST_WAVE = 5  # so that each wave is a quarter above a usual limit
 _OWN_TOKENS = 16  # of the shortest prompt, beside its template
 _FEW_TOKENS = (2, 8, 18, 42, 90)  # with a template's last few, each lies between two powers of two
+_ALIKE_TOKENS = [2**power - 2 for power in range(12, 4, -1)]  # so that nearly a whole block, of any size, is left over
 _LONGEST_PROMPT = 2**17
 _LONE_OUTPUT = 24
 _REFUSALS = (400, 413, 422)
@@ -166,20 +167,22 @@ class Profiler:
 
     def _prefix(self) -> Planner[None]:
         """Send pairs of prompts that differ only at the end, so that no cache of whole replies can answer."""
-        output, ttfts = self._brief_output, []
-        sizes = _shrinking(min(self._longest - output, 4 * _USUAL.prompt), self._shortest + _OWN_TOKENS)
-        pairs = [Trial([Shape(size, output)] * 2, 1, shared=size - self._shortest) for size in sizes]
+        output = self._brief_output
+        sizes = [alike + _OWN_TOKENS for alike in _ALIKE_TOKENS if alike >= self._shortest]
+        shapes = [Shape(size, output) for size in sizes if size + output <= self._longest]
+        pairs = [Trial([shape] * 2, 1, shared=shape.prompt - self._shortest) for shape in shapes]
         if not (pair := self._largest(iter(pairs), 0.5) or next(reversed(pairs), None)):
             return
         for _ in range(2):
             if pair.tokens > self._tokens_left or not (streams := (yield from self._run(pair))):
                 return
+            self.evidence.pairs.append(streams)
             if streams.cached[1] >= pair.shared / 2 + self._engine.cached_template_tokens:
                 self.evidence.prefix_cache, self._openings = True, [pair.shared // 2, pair.shared // 4]
                 self.evidence.lone.append(streams)
                 return
-            ttfts.append(streams.first - streams.sent)
-        (new, again), shortest = np.transpose(ttfts), self.evidence.lone[0]
+        new, again = np.transpose([streams.first - streams.sent for streams in self.evidence.pairs])
+        shortest = self.evidence.lone[0]
         reading = new.min() - np.median(shortest.first - shortest.sent)  # the most that a cache can save
         self.evidence.prefix_cache = bool(new.min() - again.max() > max(reading / 2, 0.15 * new.min()))
 

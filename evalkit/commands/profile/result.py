@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from evalkit_server.engine_model import Profile
+from evalkit_server.prefixes import BLOCK_SIZE
 
 from ...analysis.run import Run, server_of
 from ...analysis.verdict import Reason, Verdict, as_doubts, decide, run_faults
@@ -99,7 +100,8 @@ def _limits(engine: Profile, measured: Provenance) -> Iterator[tuple[str, str]]:
     context = f"{engine.max_model_len:,}" if engine.max_model_len else f"at least {covered.request_tokens:,}"
     refused = f"; it refused {measured.refused_tokens:,}" if measured.refused_tokens else ""
     yield "Context", f"{context} tokens{refused}"
-    yield "Prefix cache", "yes" if engine.prefix_cache else "none was seen"
+    blocks = f", in blocks of about {engine.cache_block:,} tokens" * (engine.cache_block > BLOCK_SIZE)
+    yield "Prefix cache", f"yes{blocks}" if engine.prefix_cache else "none was seen"
 
 
 def _steps_up_to(least: int, most: int) -> list[int]:
