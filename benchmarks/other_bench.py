@@ -57,12 +57,13 @@ class _Engine:
 
 
 class OtherBench(Bench):
-    """Runs every step on the other engine. `limits` has what a client is told of it."""
+    """Runs every step on the other engine. `limits` has its true limits, and none of its costs."""
 
     def __init__(self, seed):
         super().__init__(seed)
         self.settings = s = other_engine.draw_settings(seed)
-        self.limits = Profile(step_ms=1, max_model_len=s.max_model_len, prefix_cache=s.prefix_cache)
+        names = ("max_model_len", "max_sequences", "kv_tokens", "prefix_cache")
+        self.limits = Profile(step_ms=1, **{name: getattr(s, name) for name in names})
         self.tells_cached_tokens = s.reports_cached_tokens
         random.seed(seed)  # its noise
 

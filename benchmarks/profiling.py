@@ -21,6 +21,7 @@ from tests.support.batching import SLO, A, G, K, attainment, long_run
 from tests.support.processes import EVALKIT
 from tests.support.profiles import hidden_engine, lengths_of, measured, noisy_bench, predictor
 
+from .other_bench import OtherBench
 from .verdicts import Verdicts
 
 UNEVEN = {"length_distribution": "lognormal", "input_tokens": 600, "input_stdev": 300}
@@ -54,11 +55,20 @@ def cases(profile):
     yield UNEVEN | {"stages": stages, "slo": slo}
 
 
-def trial(seed):
+def our_engine(seed):
+    engine = hidden_engine(seed)
+    return msgspec.structs.replace(engine, max_model_len=engine.max_model_len and 32_768), noisy_bench(seed)
+
+
+def other_engine(seed):
+    bench = OtherBench(100 + seed)  # the fit was developed on the first 36
+    return bench.limits, bench
+
+
+def trial(make, seed):
     """For each metric, its error and whether its range held it; and how the profile went."""
-    engine, results = hidden_engine(seed), []
-    engine = msgspec.structs.replace(engine, max_model_len=None if engine.max_model_len is None else 32_768)
-    profile = (bench := noisy_bench(seed)).profile(engine)
+    (engine, bench), results = make(seed), []
+    profile = bench.profile(engine)
     fits, seconds = not any(reason.is_problem for reason in profile.measured.reasons()), bench.now
     for options in cases(profile) if fits else ():
         prediction, (runs, search) = (
@@ -152,7 +162,9 @@ def main():
     seeds, verdicts = range(int(sys.argv[1]) if sys.argv[1:] else 40), Verdicts()
     profiles = {name: noisy_bench().profile(profiled.profile) for name, (_, profiled) in GUIDED.items()}
     with ProcessPoolExecutor() as pool:
-        check_hidden(verdicts, list(pool.map(trial, seeds)))
+        for make in (our_engine, other_engine):
+            print(f"     {make.__name__}")
+            check_hidden(verdicts, list(pool.map(partial(trial, make), seeds)))
         for name, truth in zip(GUIDED, list(pool.map(true_rate, GUIDED)), strict=True):
             check_guided(verdicts, name, truth, list(pool.map(partial(both_searches, name, profiles[name]), seeds)))
     check_speed(verdicts, profiles)
