@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from evalkit.commands.profile.costs import Observations
 from evalkit.commands.profile.fitting import NO_LIMIT
 from evalkit.commands.profile.streams import Shape, Streams
-from evalkit.commands.profile.work import SIZES, Work, lone_first_token
+from evalkit.commands.profile.work import BATCHES, SIZES, Work, lone_first_token
 from evalkit_server.engine_model import Profile
 
 from .verdicts import Verdicts
@@ -48,7 +48,8 @@ def mean_step(load):
     prompts = load["requests_per_second"] * step
     held = prompts * output * (prompt + SQUARES * output / 2)
     reading = prompts * prompt, prompts * SQUARES * prompt**2 / 2, prompts
-    return Work(step, 1, prompts * output, held, *reading, tokens_up_to=prompts * np.minimum(prompt, SIZES))
+    by_size = np.minimum(prompts * output, BATCHES), prompts * np.minimum(prompt, SIZES)
+    return Work(step, 1, prompts * output, held, *reading, 0, 0, *by_size)
 
 
 def observations(shapes, lone, constant, engine):

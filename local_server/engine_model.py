@@ -27,10 +27,10 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
 
     step_ms: Annotated[float, Meta(gt=0, le=10**8)]
     ms_per_sequence: _Milliseconds = 0.0
-    ms_per_sequence_up_to: dict[_Count, _Milliseconds] = {}  # brackets, for a step that is not linear in its batch
+    ms_for_sequences: dict[_Count, _Milliseconds] = {}  # points of a curve; a CPU may run four faster than three
     ms_per_context_token: _Milliseconds = 0.0
     ms_per_prefill_token: _Milliseconds = 0.0
-    ms_per_prefill_token_up_to: dict[_Count, _Milliseconds] = {}  # brackets; a GPU reads a step's first ones for little
+    ms_for_prefill_tokens: dict[_Count, _Milliseconds] = {}  # likewise; a GPU reads a step's first ones for little
     ms_per_prefill_pair: _Milliseconds = 0.0  # of a prompt token and one before it, which attention compares
     ms_per_prefill_pair_below: dict[_Count, _Milliseconds] = {}  # a prompt with few new tokens may get another kernel
     ms_per_prompt: _Milliseconds = 0.0
@@ -80,8 +80,8 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     def step_seconds(self, sequences: int, context_tokens: int, prefill_tokens: int) -> float:
         """Return the length of a step that runs these sequences, holds this context and reads these prompt tokens."""
         ms = self.step_ms + self.ms_per_context_token * context_tokens
-        ms += _in_brackets(sequences, self.ms_per_sequence_up_to, self.ms_per_sequence)
-        ms += _in_brackets(prefill_tokens, self.ms_per_prefill_token_up_to, self.ms_per_prefill_token)
+        ms += _on_a_curve(sequences, self.ms_for_sequences, self.ms_per_sequence)
+        ms += _on_a_curve(prefill_tokens, self.ms_for_prefill_tokens, self.ms_per_prefill_token)
         return ms / 1e3
 
     def attention_seconds(self, tokens: int, after: int, new_tokens: int) -> float:
@@ -104,12 +104,14 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
         return msgspec.structs.replace(self, **times)
 
 
-def _in_brackets(count: int, up_to: dict[int, float], beyond: float) -> float:
-    """Return the cost of so many things, of which those in each bracket have its price."""
-    ms, priced = 0.0, 0
-    for most, price in sorted(up_to.items()) if up_to else ():
-        ms, priced = ms + price * (min(most, count) - priced), min(most, count)
-    return ms + beyond * (count - priced)
+def _on_a_curve(count: int, points: dict[int, float], each_beyond: float) -> float:
+    """Return the cost of so many things, on straight lines from nothing through these points."""
+    before, ms_before = 0, 0.0
+    for at, ms in sorted(points.items()) if points else ():
+        if count <= at:
+            return ms_before + (ms - ms_before) * (count - before) / (at - before)
+        before, ms_before = at, ms
+    return ms_before + each_beyond * (count - before)
 
 
 @dataclass(eq=False)

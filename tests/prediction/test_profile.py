@@ -85,15 +85,20 @@ def test_it_finds_what_else_an_engine_has(hidden):
 
 
 def test_it_finds_what_short_prompts_cost_where_the_server_says_how_much_it_read():
-    hidden = {"ms_per_prefill_token_up_to": {16: 3}, "ms_per_prefill_pair_below": {64: 0.002}, "cache_block": 32}
+    hidden = {"ms_for_prefill_tokens": {16: 48}, "ms_per_prefill_pair_below": {64: 0.002}, "cache_block": 32}
     (bench := noisy_bench()).tells_cached_tokens = True
     engine = bench.profile(replace(A.profile, prefix_cache=True, **hidden), SMALL).engine
     for name, value in hidden.items():
         assert getattr(engine, name) == pytest.approx(value, rel=0.15)
 
 
+def test_it_finds_that_four_sequences_run_faster_than_three():
+    engine = noisy_bench().profile(replace(A.profile, ms_for_sequences={3: 30, 4: 15}), SMALL).engine
+    assert [engine.step_seconds(batch, 0, 0) for batch in (1, 3, 4)] == pytest.approx([0.04, 0.06, 0.045], rel=0.04)
+
+
 def test_no_price_of_attention_comes_from_prompts_without_a_context():
-    engine = noisy_bench().profile(replace(A.profile, ms_per_prefill_token_up_to={8: 4}), SMALL).engine
+    engine = noisy_bench().profile(replace(A.profile, ms_for_prefill_tokens={8: 32}), SMALL).engine
     assert not engine.ms_per_prefill_pair_below
 
 
@@ -149,9 +154,9 @@ def test_chunks_that_were_held_up_on_their_way_show_no_limit():
     assert limits_of([paused, Wave.of(larger)]) == Limits()
 
 
-def test_tokens_that_got_no_chunk_do_not_enlarge_the_prefill_chunk():
-    wave = Streams.planned([Shape(300, 40)] * 16, 16).replayed(A.profile)
-    wave.times[0] = np.delete(wave.times[0], [3, 4, 6])
+def test_tokens_that_got_no_chunk_do_not_change_the_prefill_chunk():
+    wave = Streams.planned([Shape(1000, 60)] * 16, 16).replayed(A.profile)
+    wave.times[0], wave.times[-1] = np.delete(wave.times[0], [3, 4, 6]), wave.times[-1][4:]
     assert Wave.of(wave).chunk == pytest.approx(512, rel=0.08)
 
 

@@ -43,7 +43,7 @@ def test_reserving_room_for_replies_queues_what_would_be_preempted():
     [
         ({"ms_per_prefill_pair": 0.01, "prefill_chunk": 30}, 1 + 40 + 100 + 50),
         ({"ms_per_prompt": 7, "prefill_chunk": 30}, 1 + 40 + 100 + 7),
-        ({"ms_per_prefill_token_up_to": {8: 3, 16: 0}, "prefill_chunk": 30}, 1 + 40 + 3 * (24 + 14) + 24),
+        ({"ms_for_prefill_tokens": {8: 24, 16: 24}, "prefill_chunk": 30}, 1 + 40 + 3 * (24 + 14) + 24),
         ({"ms_per_prefill_pair_below": {64: 1, 128: 0.01, 256: 1}, "prefill_chunk": 30}, 1 + 40 + 100 + 50),
         ({"ms_per_prefill_pair_below": {100: 1}, "ms_per_prefill_pair": 0.02}, 1 + 10 + 100 + 100),
         ({"delay_ms_per_token": 0.5}, 51 + 10 + 100),
@@ -54,8 +54,8 @@ def test_each_term_of_a_first_token(costs, ttft):
     assert times_ms(replace(PLAIN, **costs), (0, 100, 1)) == [[ttft]]
 
 
-def test_sequences_are_priced_in_brackets():
-    engine = Profile(step_ms=10, ms_per_sequence=1, ms_per_sequence_up_to={16: 2, 4: 5})
+def test_sequences_are_priced_on_a_curve():
+    engine = Profile(step_ms=10, ms_per_sequence=1, ms_for_sequences={16: 44, 4: 20})
     assert [1e3 * engine.step_seconds(n, 0, 0) for n in (1, 4, 10, 20)] == pytest.approx([15, 30, 42, 58])
 
 

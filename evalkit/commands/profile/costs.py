@@ -1,7 +1,6 @@
 """Fits an engine's costs to the work that a server was seen to do."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import msgspec
@@ -11,24 +10,30 @@ from evalkit_server.engine_model import Profile
 
 from ...analysis.explanation.costs import fit
 from ...analysis.values import Floats
-from .work import SIZES, Work
+from .work import BATCHES, SIZES, Work
 
 # Each cost, with the amount of work that it is the price of.
-_ALWAYS = {"step_ms": "steps", "ms_per_context_token": "context_tokens", "ms_per_prefill_token": "prefill_tokens"}
+_ALWAYS = {
+    "step_ms": "steps",
+    "ms_per_context_token": "context_tokens",
+    "ms_per_prefill_token": "prefill_tokens",
+    "ms_per_sequence": "sequences",
+}
 _OPTIONAL = {
     "ms_per_prefill_pair": "prefill_pairs",
     "ms_per_prompt": "prompts",
     "delay_ms": "delayed",
     "delay_ms_per_token": "delayed_tokens",
 }
-# Each table of prices, with the cost whose place it takes, and the work for each of `SIZES`.
-_BY_SIZE = {
-    "ms_per_prefill_token_up_to": ("ms_per_prefill_token", "tokens_up_to"),
-    "ms_per_prefill_pair_below": ("ms_per_prefill_pair", "pairs_below"),
+_SEQUENCES, _PAIRS = "ms_for_sequences", "ms_per_prefill_pair_below"
+# Each table by size, with the cost whose place it takes, the work up to each size, and those sizes.
+_TABLES = {
+    _SEQUENCES: ("ms_per_sequence", "sequences_up_to", BATCHES),
+    "ms_for_prefill_tokens": ("ms_per_prefill_token", "tokens_up_to", SIZES),
+    _PAIRS: ("ms_per_prefill_pair", "pairs_below", SIZES),
 }
 _DELAYS = ("delay_ms", "delay_ms_per_token")
 _AMOUNTS = _ALWAYS | _OPTIONAL
-_BRACKETS = tuple(2**power for power in range(1, 10))
 _GAIN, _LEAST_GAIN = 0.05, 0.001  # by which a term must lower the error: of the error, and of the time itself
 _LEAST_STEP_MS = 0.001
 _LEAST_CONTEXT = 100  # tokens; more than a chat template has
@@ -38,13 +43,13 @@ _SEPARATE, _SEPARATE_ENOUGH_TO_TRY = 0.25, 0.1
 
 
 class Sized(NamedTuple):
-    """One price in a table of prices by size."""
+    """One entry of a table by size."""
 
     table: str
     size: int
 
 
-Term = str | int | Sized  # a number is that of the sequences at which their price changes
+Term = str | Sized
 
 
 def _is_a_gain(before: float, after: float) -> bool:
@@ -70,17 +75,16 @@ class Observations:
         columns: dict[Term, Floats] = {
             name: work[amount] for name, amount in _AMOUNTS.items() if name in (*_ALWAYS, *terms)
         }
-        for name, (cost, amount) in _BY_SIZE.items():
-            priced = np.zeros_like(self._seconds)
-            for index, size in enumerate(SIZES):
-                if Sized(name, size) in terms:
-                    columns[Sized(name, size)], priced = work[amount][:, index] - priced, work[amount][:, index]
+        if self._batch <= _ONE:  # with one slot, a sequence is a step
+            del columns["ms_per_sequence"]
+        for table, (cost, amount, sizes) in _TABLES.items():
+            kept = [size for size in sizes if Sized(table, size) in terms]
+            brackets = np.diff(work[amount][:, list(map(sizes.index, kept))], prepend=0)
             if cost in columns:
-                columns[cost] = columns[cost] - priced
-        edges: list[Any] = [0, *sorted(term for term in terms if isinstance(term, int)), np.inf]
-        for low, high in pairwise(edges) if self._batch > _ONE else ():  # with one slot, a sequence is a step
-            within = (work["sequences"] - low * work["steps"]).clip(0, (high - low) * work["steps"])
-            columns["ms_per_sequence" if high == np.inf else high] = within
+                columns[cost] = columns[cost] - brackets.sum(axis=1)
+            if table != _PAIRS:  # a curve is fitted by its points, so that it may fall but never turns negative
+                brackets = -np.diff(brackets / np.diff(kept, prepend=0), append=0)
+            columns |= {Sized(table, size): brackets[:, place] for place, size in enumerate(kept)}
         return columns
 
     def _fit(self, amounts: Floats, kept: Any = slice(None)) -> Floats:
@@ -102,20 +106,23 @@ class Observations:
         return delayed if _is_a_gain(self.error(plain), self.error(delayed)) else plain
 
     def _grown(self, terms: list[Term]) -> list[Term]:
-        left: list[Term] = [*_OPTIONAL, *(size for size in _BRACKETS if 2 * size <= self._batch)]
-        left += [Sized(table, size) for table in _BY_SIZE for size in SIZES]
+        left: list[tuple[Term, ...]] = [(name,) for name in _OPTIONAL]
+        left += [(Sized(table, size),) for table, (*_, sizes) in _TABLES.items() for size in sizes]
+        left += [(Sized(_SEQUENCES, 3), Sized(_SEQUENCES, 4))]  # a CPU changes kernels there, and a jump takes both
         error = self.error(terms)
-        while left := [term for term in left if term not in terms and self._can_tell(term, terms)]:
-            errors = {term: self.error([*terms, term]) for term in left}
+        while left := [new for new in left if all(term not in terms and self._can_tell(term, terms) for term in new)]:
+            errors = {new: self.error([*terms, *new]) for new in left}
             best = min(errors, key=errors.__getitem__)
             if not _is_a_gain(error, errors[best]):
                 break
-            terms, error = [*terms, best], errors[best]
+            terms, error = [*terms, *best], errors[best]
         return terms
 
     def _can_tell(self, term: Term, others: Sequence[Term]) -> bool:
         """Return whether a term shows in the work. A cost that a delay would mimic must show in others' tokens."""
-        if isinstance(term, Sized) and term.table == "ms_per_prefill_pair_below":
+        if isinstance(term, Sized) and term.table == _SEQUENCES and 2 * term.size > self._batch:
+            return False
+        if isinstance(term, Sized) and term.table == _PAIRS:
             # It multiplies with the context, so prompts of that size must have been read after a long one.
             pairs = np.diff(self._work["pairs_below"], prepend=0)[:, SIZES.index(term.size)]
             if not (pairs > max(_LEAST_CONTEXT, term.size) * self._work["prefill_tokens"]).any():
@@ -131,9 +138,9 @@ class Observations:
             term: cost for term, cost in ms.items() if isinstance(term, str)
         }
         costs["step_ms"] = max(costs["step_ms"], _LEAST_STEP_MS)
-        brackets = {term: cost for term, cost in ms.items() if isinstance(term, int)}
-        tables = {table: {size: ms[Sized(table, size)] for size in SIZES if (table, size) in ms} for table in _BY_SIZE}
-        return msgspec.structs.replace(engine, **costs, **tables, ms_per_sequence_up_to=brackets)
+        sized = {term: cost for term, cost in ms.items() if isinstance(term, Sized)}
+        tables = {table: {term.size: cost for term, cost in sized.items() if term.table == table} for table in _TABLES}
+        return msgspec.structs.replace(engine, **costs, **tables)
 
     def _separation(self, terms: Sequence[Term]) -> dict[Term, float]:
         """Return for each cost the part of its amounts that does not rise and fall with those of the others."""

@@ -12,7 +12,7 @@ from .streams import ONE_STEP, Streams
 
 _LEAST_IDLE = 4  # chunks that the oldest stream gets while another waits, before that shows a limit
 _EARLY = 8  # streams, among which one is chosen to count steps by
-_CLEARLY = 1.25  # times a waiting prompt, for which the cache had room although it was not admitted
+_CLEARLY = 1.25  # the factor by which a count must be off to show anything
 _LEAST_RESERVED = 0.2  # less may be only the unused ends of blocks
 _FULL, _AS_FULL = 0.9, 0.96  # fractions of a limit
 
@@ -77,7 +77,10 @@ class Wave(NamedTuple):
         # A special token gets no chunk, so a stream that lacks none counts the steps as soon as there is one.
         if exact := int(np.argmax(streams.tokens_per_gap[:_EARLY] == 1)):
             oldest = np.append(oldest[oldest < first[exact] - streams.spread], streams.times[exact])
-        between = _chunks_between(oldest, first[: count - 1], first[1:count])
+        between = _chunks_between(oldest, first[: count - 1] + streams.spread, first[1:count] + streams.spread)
+        # For the same reason a first chunk may come some steps after its prompt was read.
+        read = streams.new_tokens[1:count]
+        reading = np.minimum(between, np.ceil(_CLEARLY * between.sum() * read / max(1, read.sum())))
         is_held = False
         if count < len(streams):
             since = max(first[count - 1], streams.sent[count:].min() + first[0] - streams.sent[0])
@@ -96,9 +99,9 @@ class Wave(NamedTuple):
             int(streams.prompt[:count].sum() + made @ streams.tokens_per_gap[:count]),
             int(whole[:count].sum()),
             (int(streams.prompt[following]), int(whole[following])),
-            float(streams.new_tokens[1:count].sum()),
-            float(between.sum()),
-            float(between.sum() * streams.tokens_per_gap[exact]),
+            float(read.sum()),
+            float(reading.sum()),
+            float(reading.sum() * streams.tokens_per_gap[exact]),
         )
 
     def needs(self, reserved: float) -> float:

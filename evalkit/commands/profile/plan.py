@@ -226,7 +226,11 @@ class Profiler:
         return wave
 
     def _sequences(self) -> Planner[None]:
-        trial: Trial | None = self._wave(min(_FIRST_WAVE, self._budget.concurrency), self._shortest, _SPREAD_CHUNKS)
+        few = min(_FIRST_WAVE, self._budget.concurrency)
+        # A light load runs at these batches, so if time allows they get a wave more, with many steps at each.
+        if longer := self._largest(iter([self._wave(few, self._shortest, few * _SPARE_CHUNKS)]), 0.2):
+            yield from self._send_wave(longer)
+        trial: Trial | None = longer or self._wave(few, self._shortest, _SPREAD_CHUNKS)
         while trial and trial.tokens <= self._tokens_left:
             if not (wave := (yield from self._send_wave(trial))) or wave.is_held:
                 return

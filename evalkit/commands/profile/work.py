@@ -10,6 +10,7 @@ from ...analysis.values import Floats
 from .streams import Streams
 
 SIZES = (8, 16, 32, 64, 128, 256, 512)  # in tokens: where the price of reading a prompt may change
+BATCHES = (2, 3, 4, 8, 16, 32, 64, 128, 256, 512)  # and where that of a sequence may
 _MOST_STRETCHES, _LEAST_GAPS = 12, 4
 
 
@@ -25,6 +26,7 @@ class Work(NamedTuple):
     prompts: float = 0.0
     delayed: float = 0.0  # the requests whose way to the engine is part of the stretch
     delayed_tokens: float = 0.0
+    sequences_up_to: Floats = np.zeros(len(BATCHES))  # for each of `BATCHES`, those among a step's first so many
     # For each of `SIZES`: the tokens among a step's first so many, and the pairs of prompts with fewer new tokens.
     tokens_up_to: Floats = np.zeros(len(SIZES))
     pairs_below: Floats = np.zeros(len(SIZES))
@@ -34,7 +36,7 @@ def lone_first_token(ttft: float, prompt: float, engine: Profile, cached: float 
     """Return the work up to the first token of a request that had the server to itself."""
     read, pairs = _reading(np.array(prompt), np.array(cached), engine)
     steps = float(np.ceil(read / engine.prefill_chunk))
-    by_size = np.minimum(read, steps * np.array(SIZES)), pairs * (read < SIZES)
+    by_size = np.full(len(BATCHES), steps), np.minimum(read, steps * np.array(SIZES)), pairs * (read < SIZES)
     return Work(ttft, steps, steps, steps * prompt, float(read), float(pairs), 1, 1, prompt, *by_size)
 
 
@@ -84,15 +86,18 @@ def stretches(streams: Streams, engine: Profile) -> list[Work]:
     read, pairs, prompts = (in_each_gap(first, amounts) for amounts in (*reading, np.ones(len(streams))))
     readings = in_each_gap(first, (np.diff(first, prepend=-np.inf) > streams.spread).astype(float))
     readings = np.maximum(readings, read / engine.prefill_chunk)
-    by_size = [np.minimum(read, size * readings) for size in SIZES]
-    by_size += [in_each_gap(first, reading[1] * (reading[0] < size)) for size in SIZES]
     steps = steps + np.ceil(readings) * (engine.prefill_first | (steps == 0))  # no stream counts those
+    by_size = (
+        np.minimum(batch[0], np.outer(BATCHES, steps)),
+        np.minimum(read, np.outer(SIZES, readings)),
+        np.array([in_each_gap(first, reading[1] * (reading[0] < size)) for size in SIZES]),
+    )
     waiting = np.searchsorted(np.sort(streams.sent), ends) - np.searchsorted(first, ends - streams.spread)
     totals = np.array([ends - begins, steps, *batch, read, pairs, prompts, delayed > 0, delayed])
     least, starts = max(_LEAST_GAPS, len(steps) // _MOST_STRETCHES), [0]
     for index in np.flatnonzero(waiting[:-least] == 0).tolist():
         if index + 1 >= starts[-1] + least:
             starts.append(index + 1)
-    sums, sized = (np.add.reduceat(amounts, starts, axis=1).T for amounts in (totals, by_size))
-    works = (Work(*whole, *parts.reshape(2, -1)) for whole, parts in zip(sums.tolist(), sized, strict=True))
+    sums, *sized = (np.add.reduceat(amounts, starts, axis=1).T for amounts in (totals, *by_size))
+    works = (Work(*whole, *parts) for whole, *parts in zip(sums.tolist(), *sized, strict=True))
     return [work for work in works if work.seconds > 0]
