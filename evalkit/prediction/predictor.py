@@ -157,8 +157,11 @@ class Predictor:
             "request_tokens": "tokens in a request",
         }
         for name, noun in nouns.items():
-            if (reached := getattr(extent, name)) > _WELL_BEYOND * (covered := getattr(measured.covered, name)):
-                yield f"{reached:,} {noun}, where the profile had {covered:,}"
+            reached, covered = getattr(extent, name), getattr(measured.covered, name)
+            if name == "request_tokens" and measured.refused_tokens and reached > covered:
+                yield f"{reached:,} {noun} (the server took {covered:,}, but refused {measured.refused_tokens:,})"
+            elif reached > _WELL_BEYOND * covered:
+                yield f"{reached:,} {noun} (the profile had {covered:,})"
 
     def _ranged(self, simulated: Simulated) -> PredictedRun:
         """Return a run's ranges, from the same step on a slower and a faster engine.
@@ -195,7 +198,10 @@ class Predictor:
             luck = 1 + _SEARCH_LUCK * probes.has_random_arrivals
             waits = max(1.0, (1 + self._ttft_errors["ttft.p99"] / 2) / factor)
             low = min(capacity_if_slower(probes, best, factor, waits), best) / luck
-            high = max(capacity_if_slower(probes, best, 1 / factor, 1 / waits), best) * luck
-            high = min(high, probes.settings.max_level)
+            high = capacity_if_slower(probes, best, 1 / factor, 1 / waits)
+            if high == math.inf and probes.failed:  # no probe shows where a faster server would stop
+                faster = self.engine.slower(1 / (factor * waits))
+                high = self.search_again(probes.pattern, faster, max(probes.tried))[0].best or 0
+            high = min(max(high, best) * luck, probes.settings.max_level)
         interval = Interval(best, low, high) if probes.by_rate else Interval(best, math.floor(low), math.ceil(high))
         return PredictedCapacity(**lengths_of(probes.pattern), best=interval)

@@ -13,6 +13,10 @@ from ..run.planners.probes import Probes
 _OVERLOADED = 100.0  # the pressure of a probe whose backlog grew
 
 
+def _parts(run: Run) -> Sequence[Run | ClassResult]:
+    return [*run.by_class.values()] or [run]
+
+
 def _pressure_on(part: Run | ClassResult, result: SloResult, ttft_factor: float) -> float:
     percentile = f"p{min(PERCENTILES, key=lambda p: abs(p - 100 * result.required))}"
     pressures = [_OVERLOADED * result.queue_growing]
@@ -24,31 +28,40 @@ def _pressure_on(part: Run | ClassResult, result: SloResult, ttft_factor: float)
 
 def _pressure(run: Run, ttft_factor: float = 1.0) -> float:
     """Return about the factor on a run's limits with which it would just meet them."""
-    parts: Sequence[Run | ClassResult] = [*run.by_class.values()] or [run]
     plain, changed = (
-        max([1e-3, *(_pressure_on(part, part.slo, factor) for part in parts if part.slo)])
+        max([1e-3, *(_pressure_on(part, part.slo, factor) for part in _parts(run) if part.slo)])
         for factor in (1, ttft_factor)
     )
     return (min(plain, 1.0) if run.passed else max(plain, 1.0 + 1e-9)) * changed / plain
 
 
-def _load_at(pressure: float, curve: Sequence[tuple[float, float]]) -> float:
-    """Return the load at which the pressure first reaches a value; 0 if even the lightest is beyond it."""
-    above = next((place for place, (_, reached) in enumerate(curve) if reached > pressure), None)
-    if above == 0:
-        return 0.0
-    # Past the heaviest probe, the pressure is taken to rise as it did from about half that load.
-    half = min(curve, key=lambda point: abs(point[0] - curve[-1][0] / 2))
-    (low, before), (high, after) = (half, curve[-1]) if above is None else curve[above - 1 : above + 1]
-    if after <= before:
-        return high
-    return min(low + (high - low) * math.log(pressure / before) / math.log(after / before), 2 * high)
+def _idle_pressure(run: Run, ttft_factor: float) -> float:
+    """Return about the pressure under no load at all, from a run's quickest requests."""
+    pressures = [1e-3]
+    for part in _parts(run):
+        for slo in (outcome.slo for outcome in (part.slo.by_slo if part.slo else ())):
+            least = getattr(getattr(part, slo.metric, None), "min", 0.0)
+            pressures.append(least / slo.limit * (ttft_factor if slo.metric == "ttft" else 1))
+    return max(pressures)
+
+
+def _load_at(pressure: float, probes: Probes, ttft_factor: float = 1.0) -> float:
+    """Return the load at which the pressure first passes a value, or infinity if it did so in no probe."""
+    tried = sorted(probes.tried.items())
+    low, before = 0.0, _idle_pressure(tried[0][1], ttft_factor)
+    for high, run in tried:
+        if (after := _pressure(run, ttft_factor)) > pressure:
+            part = math.log(pressure / before) / math.log(after / before) if before < pressure else 0.0
+            return low + (high - low) * part
+        low, before = high, after
+    return math.inf
 
 
 def capacity_if_slower(probes: Probes, best: float, factor: float, ttft_factor: float) -> float:
-    """Return about what a search would have found on a server that is slower by a factor, and in TTFT by another."""
-    tried = sorted(probes.tried.items())
-    limit = _load_at(1.0, [(value, _pressure(run)) for value, run in tried])
-    other = _load_at(1 / factor, [(value, _pressure(run, ttft_factor)) for value, run in tried])
-    scaled = other * best / limit if best and limit else other
+    """Return about what a search would have found on a server that is slower by a factor, and in TTFT by another.
+
+    It is infinite if that server would have passed every probe.
+    """
+    limit, other = _load_at(1.0, probes), _load_at(1 / factor, probes, ttft_factor)
+    scaled = other * best / limit if best and 0 < limit < math.inf else other
     return scaled / factor if probes.by_rate else scaled

@@ -65,8 +65,8 @@ def _notes(prediction: Prediction, pairs: Sequence[tuple[PredictedRun, Run]]) ->
         if predicted.beyond:
             where = f"At {load_name(run)}, it" if run.is_predicted else f"In run {run.id}, the prediction"
             yield (
-                f"{where} goes beyond what the profile covered: {listed(predicted.beyond)}. Its ranges are doubled, "
-                "but the server may have a limit there that the profile never reached."
+                f"{where} goes beyond what the profile covered: {listed(predicted.beyond)}. Its ranges allow twice "
+                "as much, but the server may have a limit there that the profile never reached."
             )
         if predicted.may_not_recover:
             yield "At the slow end of its range, the SLO does not hold again after the surge."

@@ -70,6 +70,7 @@ class PromptFloor:
         exact = new.tokens if isinstance(new.prompt, str) and self._counter.tokenizer else None
         least = before + (max(0, exact - (self._counter.overhead or 0)) if exact else self._tokens(text_of(new)))
         replied = self._tokens(record.choices[0].text) if record.choices and not record.last else 0
+        replied = min(replied, record.usage.get("completion") or replied)  # the server's tokens may be longer
         self._conversations.keep(record, max(least, counted) + replied)
         return least
 

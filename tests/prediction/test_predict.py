@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 import evalkit
 from evalkit.prediction.server_profile import Extent, HeldOut, Provenance, ServerProfile
+from evalkit_server.engine_model import Profile
 from tests.support.batching import SLO, A, Bench, D, K, long_run
 from tests.support.processes import query, run
 from tests.support.profiles import lengths_of, measured, noisy_bench, predictor
@@ -107,8 +108,21 @@ def test_the_range_of_a_capacity_holds_the_searches_of_such_servers(search):
 
 def test_it_says_what_lies_beyond_the_profile():
     assert "beyond" not in said(saved(), "--input-tokens", 4000, "--parallel", 8)
-    assert "20,064 tokens in a request, where the profile had 8,000" in said(saved(), "--input-tokens", 20_000)
-    assert "100 sequences at once, where the profile had 32" in said(saved(D.profile), "--parallel", 100)
+    assert "20,064 tokens in a request (the profile had 8,000)" in said(saved(), "--input-tokens", 20_000)
+    assert "100 sequences at once (the profile had 32)" in said(saved(D.profile), "--parallel", 100)
+    assert "took 8,000, but refused 12,000" in said(saved(refused_tokens=12_000), "--input-tokens", 8100)
+
+
+def test_the_range_of_a_capacity_reaches_beyond_the_probes():
+    engine, options = replace(D.profile, delay_ms=500), {"input_tokens": 8, "output_tokens": 4, "max_level": 64}
+    (capacity,) = evalkit.predict(saved(engine), search="parallel", slo="ttft<=540ms", **options).prediction.capacities
+    assert (capacity.best.value < 4, capacity.best.high >= 32) == (True, True)
+
+
+def test_one_unlucky_burst_does_not_put_a_search_far_below_the_limit():
+    """In 20,000 requests, 3.54 a second pass on this engine and 3.98 do not."""
+    engine = Profile(step_ms=10, ms_per_prefill_token=0.1, max_sequences=4)
+    assert 2.8 < predictor(engine, search="rate", slo="ttft<=1s").predict().searched.best < 3.9
 
 
 def test_a_profile_by_hand_has_no_range():

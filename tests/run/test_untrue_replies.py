@@ -152,6 +152,15 @@ def test_a_cut_prompt_is_found_in_files_evals_and_conversations(serve, smol, kno
     assert [made.warns("prompt_truncated") for made in runs] == [cut] * 3
 
 
+def test_a_reply_counts_in_its_conversation_for_no_more_than_the_server_said(perf, serve):
+    def answer(seen):
+        words = sum(len(message["content"].split()) for message in seen.body["messages"])
+        return Reply([text(" w1-2" * 80), STOP, usage(80, words + 9)])
+
+    (made,) = perf(serve(answer), multi_turn=True, min_turns=4, input_tokens=100, output_tokens=80, number=1)
+    assert not made.warns("prompt_truncated")
+
+
 @pytest.mark.parametrize(("context", "cut"), [(512, True), (4096, False)])
 def test_a_cut_that_words_do_not_show_is_found_by_its_ceiling(perf, serve, context, cut):
     rows = write_rows(["the " * size for size in (100, 400, 450, 500)])

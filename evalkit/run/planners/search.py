@@ -27,6 +27,7 @@ _RATE_PRECISION, _RANDOM_RATE_PRECISION = 0.05, 0.15  # a short probe of random 
 _RATE_MARGIN = 0.05  # a smaller overload does not show within a probe, but builds a backlog in the long run
 _CONCURRENCY_MARGIN = 0.03  # below a concurrency that only just passed
 _LONGEST_STEP = 0.25  # down from a rate that failed a longer run
+_SHORT_STEPS = 5  # before any is longer; a run that fails ends early, and a long step that passes is never taken back
 _LOWEST_RATE = 0.05
 _FIRST_STRIDE = 1.15
 _CONFIRMING_SERVICE_TIMES = 10
@@ -266,7 +267,7 @@ class Searcher:
         return _BURST_MARGIN + _BURST_MARGIN_OF_ONE_IN_FLIGHT * irregularity
 
     def _descend(self, rate: float, step: float, size: ProbeSize) -> Planner[float | None]:
-        """Return the first rate that passes, from this one down. The steps grow after the second failure."""
+        """Return the first rate that passes, from this one down. Only after several failures do the steps grow."""
         probes = self.probes
         for failures in count():
             rate = float(f"{rate:.3g}")
@@ -278,7 +279,7 @@ class Searcher:
             if rate < _LOWEST_RATE or probes.failed[rate].peak_in_flight <= 1:  # a lower rate will not help
                 probes.passed.clear()
                 return None
-            rate *= 1 - min(_LONGEST_STEP, step * 2 ** max(0, failures - 1))
+            rate *= 1 - min(_LONGEST_STEP, step * 2 ** max(0, failures + 1 - _SHORT_STEPS))
         return rate
 
     def _highest_completed(self) -> float:
