@@ -114,9 +114,10 @@ def test_it_says_what_lies_beyond_the_profile():
 
 
 def test_the_range_of_a_capacity_reaches_beyond_the_probes():
-    engine, options = replace(D.profile, delay_ms=500), {"input_tokens": 8, "output_tokens": 4, "max_level": 64}
-    (capacity,) = evalkit.predict(saved(engine), search="parallel", slo="ttft<=540ms", **options).prediction.capacities
-    assert (capacity.best.value < 4, capacity.best.high >= 32) == (True, True)
+    """A second user waits for a step and just misses, but a slightly faster server would take any number."""
+    profile = saved(Profile(step_ms=20, delay_ms=85), error=0.08)
+    (capacity,) = evalkit.predict(profile, search="parallel", slo="ttft<=110ms", max_level=64).prediction.capacities
+    assert (capacity.best.value, capacity.best.high) == (1, 64)
 
 
 def test_one_unlucky_burst_does_not_put_a_search_far_below_the_limit():
