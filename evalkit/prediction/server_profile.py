@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import msgspec
@@ -92,7 +92,11 @@ class Provenance(JsonStruct, frozen=True):
             yield Reason("held_out", "inconclusive", "No load was left to test the fit on. Allow it more tokens.")
             return
         cause = f" {_CAUSES}"
-        judged = [(name, self.error(name), most, f"in {LABELS[name]}") for name, most in MOST_ERROR.items()]
+        # One chance meeting of two prompts can double the p90 of a few dozen requests, so most loads must be off.
+        errors = {"ttft_p90": median(abs(load.error("ttft_p90")) for load in self.held_out)}
+        judged = [
+            (name, errors.get(name, self.error(name)), most, f"in {LABELS[name]}") for name, most in MOST_ERROR.items()
+        ]
         scatter = fmean(load.scatter for load in self.held_out)
         for name, value, most, where in [*judged, ("scatter", scatter, _MOST_SCATTER, "from request to request")]:
             text = f"The model is {value:.0%} off {where} on the held-out loads; the limit is {most:.0%}."

@@ -106,6 +106,14 @@ def test_the_range_of_a_capacity_holds_the_searches_of_such_servers(search):
     assert 0.7 * slower < capacity.best.low <= slower < faster <= capacity.best.high < 1.5 * faster
 
 
+@pytest.mark.parametrize(("tails", "fits"), [((1.94, 0.97, 1.17), True), ((0.5, 0.55, 1.0), False)])
+def test_one_unlucky_tail_does_not_refuse_a_profile(tails, fits):
+    (load,) = profile_of(A.profile).measured.held_out
+    loads = [replace(load, predicted=load.predicted | {"ttft_p90": tail}) for tail in tails]
+    reasons = profile_of(A.profile, held_out=loads).measured.reasons()
+    assert [reason.name for reason in reasons if reason.is_problem] == ([] if fits else ["ttft_p90"])
+
+
 def test_it_says_what_lies_beyond_the_profile():
     assert "beyond" not in said(saved(), "--input-tokens", 4000, "--parallel", 8)
     assert "20,064 tokens in a request (the profile had 8,000)" in said(saved(), "--input-tokens", 20_000)
