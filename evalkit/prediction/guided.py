@@ -95,6 +95,9 @@ class GuidedSearcher(Searcher):
         probes, above = self.probes, float(f"{min(_WELL_ABOVE * value, self.highest_allowed()):.3g}")
         if above <= value or (yield from probes.run(above)):
             return False
+        limits = (run.explanation.limit for run in probes.runs if run.explanation)
+        if any(limit and limit.kind == "sequences" and limit.value < engine.max_sequences for limit in limits):
+            return False  # a few sequences fewer cost less throughput than so short a run can show
         run = probes.runs[-1]
         return work_rate(run) >= _ALIKE_THROUGHPUT * work_rate(self._modelled(engine, above, SHORT, run.step))
 

@@ -276,6 +276,13 @@ def test_nor_does_one_whose_server_has_since_lost_sequences(seed):
     assert "profile" not in answer.message
 
 
+def test_a_guided_search_notices_a_slightly_lower_limit_on_sequences():
+    options = lengths_of(A) | {"search": "rate", "slo": SLO}
+    for seed in range(4):
+        _, answer = measured(replace(A.profile, max_sequences=31), noisy_bench(seed), profile_of(A.profile), **options)
+        assert "bore out" not in answer.message
+
+
 def test_a_guided_search_of_concurrency_starts_at_its_answer():
     (runs, answer, _), (usual_runs, usual, _) = (searched(1.0, guided, "parallel") for guided in (True, False))
     assert runs[0].concurrency == pytest.approx(usual.best, abs=1)
