@@ -59,6 +59,8 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_setup(item):
+    # Or earlier tests' garbage may tip the collector off deep in this one's recursion, where finalizers have no stack.
+    gc.collect(0)
     if item.get_closest_marker("gpu") and not pytest.importorskip("torch").cuda.is_available():
         pytest.skip("no CUDA device")
 
