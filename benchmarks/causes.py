@@ -6,7 +6,7 @@ from random import Random
 
 from msgspec.structs import replace
 
-from evalkit.analysis.run import CAUSES
+from evalkit.analysis.causes import CAUSES
 from tests.support.causes import (
     HEALTHY,
     PAIRS,

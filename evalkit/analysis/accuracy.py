@@ -12,8 +12,8 @@ from msgspec.structs import astuple
 
 from ..store.rows import NO_VERDICT, WAITING, StoredScore, prompt_of, question_of, variant_of
 from . import intervals
+from .eval_result import Accuracy, Mean, Sampling, Subset
 from .rows import Rows, is_looping
-from .run import Accuracy, Mean, Sampling, Subset
 
 Scores = Sequence[StoredScore]
 T = TypeVar("T")

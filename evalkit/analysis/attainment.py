@@ -12,8 +12,8 @@ from . import intervals
 from .backlog import Backlog, service_time
 from .metrics import METRICS
 from .rows import Mask, Rows
-from .run import SloCause, SloOutcome, SloResult
 from .slo import Slo, allowed_misses, confidence
+from .slo_result import SloCause, SloOutcome, SloResult
 from .values import Floats
 
 _IRREGULAR = 0.25  # the deviation of the intervals between arrivals over their mean, from which they count as random

@@ -5,7 +5,8 @@ from itertools import takewhile
 from statistics import fmean
 from typing import NamedTuple, TypeVar
 
-from .run import BLOCKERS, MOST_FAILURES, Run, Search
+from .run import BLOCKERS, MOST_FAILURES, Run
+from .slo_result import Search
 
 _NEARLY_ALL = 0.9
 L = TypeVar("L", float, tuple[float, int, float])

@@ -1,6 +1,7 @@
 """What a prediction adds to its simulated runs: their ranges, and where they go beyond the profile."""
 
-from .run import Interval, JsonStruct, Run
+from .json_struct import JsonStruct
+from .run import Interval, Run
 
 # The metrics that get a range, each with its label, its unit and the factor to that.
 RANGED = {

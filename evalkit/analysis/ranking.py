@@ -10,9 +10,12 @@ import numpy as np
 
 from . import intervals
 from .capacity import Capacity, capacity_at_load, first_to_miss, load_of, may_take_more
+from .causes import Limit
 from .comparison.gate import DRIFT, more_loops
 from .comparison.sides import Side
-from .run import JsonStruct, Limit, Run, describe_load
+from .json_struct import JsonStruct
+from .load_names import describe_load
+from .run import Run
 from .run_data import RunData
 from .verdict import Decision, Reason, Verdict, decide
 

@@ -1,14 +1,16 @@
 """The types of a run's summary. They are its JSON, and what the Python API returns."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal, Protocol
-
-import msgspec
+from typing import TYPE_CHECKING, Any, Literal
 
 from ..load.stages import Stage
+from .causes import Explanation
+from .eval_result import Accuracy
+from .json_struct import JsonStruct
+from .load_names import load_name
 from .metrics import METRICS
 from .notebook_table import as_html
-from .slo import Slo
+from .slo_result import SloResult
 
 if TYPE_CHECKING:
     from ..store.rows import RunRow
@@ -26,19 +28,7 @@ BLOCKERS = FLATTERED | {
 }
 PREDICTION = "prediction"  # the kind of a run that was simulated from a profile, and is never stored
 MOST_FAILURES = 0.01  # the fraction of its requests that may fail in a run without an SLO
-CAUSES = ("queue", "prefill", "other_prefill", "batch", "preemption", "stall", "client", "unexplained")
-SloCause = Literal["no_requests", "attainment", "statistic", "queue_growing", "unmeasured", "inapplicable"]
 RecoveryStatus = Literal["held", "recovered", "in_a_pause", "never", "too_few", "no_slo", "unjudged"]
-_MOST_NAMED_STAGES = 6
-
-
-class JsonStruct(msgspec.Struct, frozen=True, kw_only=True):
-    """A result whose fields are the keys of its JSON."""
-
-    def to_dict(self) -> dict[str, Any]:
-        """Return it as the plain dicts, lists and numbers of its JSON."""
-        result: dict[str, Any] = msgspec.to_builtins(self)
-        return result
 
 
 class Statistics(JsonStruct, frozen=True):
@@ -132,62 +122,6 @@ class ToolCalls(JsonStruct, frozen=True):
     valid: int  # calls whose arguments are a JSON object
 
 
-class Subset(JsonStruct, frozen=True):
-    """The score of some of an eval's samples, with its 95% interval."""
-
-    name: str
-    correct: int
-    total: int
-    unanswered: int
-    score: float
-    low: float
-    high: float
-
-
-class Mean(JsonStruct, frozen=True):
-    """A mean score, with its 95% interval."""
-
-    score: float
-    low: float
-    high: float
-
-
-class Sampling(JsonStruct, frozen=True):
-    """What several replies to each question tell, in an eval with `--samples`."""
-
-    questions: int
-    samples: int  # of each
-    pass_at: dict[str, Mean]  # by k
-    majority: Mean | None  # None if the answers were not stored
-
-
-class Accuracy(JsonStruct, frozen=True):
-    """An eval's score, with its 95% interval. Its counts are of samples, not of attempts."""
-
-    metric: str | None
-    correct: int
-    total: int
-    unanswered: int  # the request failed; in the total, with a score of 0
-    no_answer: int  # the reply held none
-    cut_off: int
-    missing: int  # not asked yet, and not in the total
-    score: float | None
-    low: float | None
-    high: float | None
-    error_rate: float | None  # 1 - score
-    by_subset: list[Subset]
-    by_variant: list[Subset] = []
-    other_scores: dict[str, Mean] = {}
-    sampling: Sampling | None = None
-    judge: str | None = None  # its model and its rubric's hash
-    unscored: int = 0  # the judge gave no verdict that could be read; not in the total
-    unjudged: int = 0  # still waiting for the judge; not in the total
-    timed_out: int = 0  # scoring took too long; in the total, with a score of 0
-    # Set if the cut-off, failed and timed-out samples could move the score by more than its interval does.
-    range: tuple[float, float] | None = None
-    by_reply_model: list[Subset] = []
-
-
 class FailureGroup(JsonStruct, frozen=True):
     """The requests that failed with one error."""
 
@@ -202,55 +136,6 @@ class RunWarning(JsonStruct, frozen=True):
 
     code: str
     message: str
-
-
-class SloOutcome(JsonStruct, frozen=True):
-    """What a run measured against one of its SLOs."""
-
-    slo: Slo
-    value: float | None  # of its statistic, if it limits one
-    misses: int | None  # if it limits each request, how many successful ones were beyond it
-    unmeasured: bool  # too many requests hid its metric
-    inapplicable: bool  # no request has its metric, as none has a TTFT without streaming
-    traffic_class: str | None = None  # set in the result of a mix of classes
-
-    @property
-    def name(self) -> str:
-        """The SLO as `--slo` takes it, after its class if it has one."""
-        return f"{self.traffic_class}: {self.slo}" if self.traffic_class else str(self.slo)
-
-    @property
-    def statistic_missed(self) -> bool:
-        """Whether it limits a statistic that is unknown or beyond the limit."""
-        return bool(self.slo.statistic) and not (self.value is not None and self.value <= self.slo.limit)
-
-
-class SloResult(JsonStruct, frozen=True):
-    """Whether a run, or one class of its traffic, met its SLOs, and why."""
-
-    passed: bool  # it has neither `causes` nor `blockers`
-    missed: bool  # it has `causes`
-    causes: list[SloCause]  # why it fails on what was measured
-    blockers: list[str]  # the run's
-    required: float
-    attainment: float | None
-    met: int
-    judged: int
-    confidence: float | None  # that the true fraction is at least `required`
-    by_slo: list[SloOutcome]
-    # The rest repeat `causes` and `by_slo`, by each SLO's name.
-    targets: list[str]
-    queue_growing: bool
-    measured: dict[str, float | None]
-    statistics_missed: list[str]
-    unmeasured: list[str]
-    misses: dict[str, int]
-    error: str | None
-
-    @property
-    def outcome(self) -> Literal["pass", "fail", "inconclusive"]:
-        """The result in a word. It is inconclusive if it cannot be judged, or has only blockers against it."""
-        return "pass" if self.passed else "fail" if self.missed and not self.error else "inconclusive"
 
 
 class Isolation(JsonStruct, frozen=True):
@@ -295,53 +180,6 @@ class Speculation(JsonStruct, frozen=True):
 
     acceptance: float | None  # the fraction of drafted tokens
     tokens_per_step: float | None  # with the one that the model adds to each draft
-
-
-class Limit(JsonStruct, frozen=True):
-    """The limit that made requests queue: the most sequences at once, or the tokens of the KV cache."""
-
-    kind: Literal["sequences", "kv_cache"]
-    value: int
-
-
-class SlowWaits(JsonStruct, frozen=True):
-    """A run's slow TTFTs, or its slow gaps, with the evidence for their first cause."""
-
-    count: int
-    total: int  # slow or not
-    slos: list[str]  # that they are beyond; none if they are the slowest 5%
-    mean: float
-    cause: str  # that made them slow
-    with_it: int  # how many of them it took at least a quarter of
-    p99_without_it: float | None = None
-    prompt_tokens: int | None = None  # uncached: their own if the cause is `prefill`, else the longest in their way
-    streaming: int | None = None  # how many requests typically were, as they ended
-    by_small_chunks: bool = False  # most of their time went to the many steps in which prompts were read
-
-
-class Holder(JsonStruct, frozen=True):
-    """A part of a run that holds most of its slow TTFTs or gaps."""
-
-    wait: str  # ttft or itl
-    column: str  # replica, traffic_class, or prompt_tokens
-    value: str | int  # of prompt_tokens, the fewest
-    of_slow: float  # the fraction of the slow ones' time that it has
-    of_all: float
-
-
-class Explanation(JsonStruct, frozen=True):
-    """Why a run's slow requests were slow. docs/explain.md has the method."""
-
-    ttft: dict[str, float]  # each cause's fraction of the slow TTFTs' time; empty if the rows have none
-    itl: dict[str, float]  # the same of the slow gaps
-    limit: Limit | None
-    limited_replica: int | None  # set if only one of several stood at the limit
-    slow: dict[str, SlowWaits]  # by ttft and itl, the one that matters more first
-    holders: list[Holder]
-    stalls: list[float]  # the seconds of the longest
-    queue_time: float | None  # a request's mean wait to be admitted, for any reason
-    source: Literal["server_times", "server_metrics", "inference"]  # of queue and prefill times
-    unseen: list[str]  # what the rows cannot show
 
 
 class ClassResult(Breakdown, frozen=True):
@@ -519,22 +357,6 @@ class Run(JsonStruct, frozen=True):
         return any(warning.code == code for warning in self.warnings)
 
 
-class Search(JsonStruct, frozen=True):
-    """The answer of a search for the highest load that meets the SLOs."""
-
-    variable: str
-    best: int | float | None
-    best_run: int | None
-    confirmed: bool
-    confidence: float | None
-    limit: str | None  # what stops a higher load: server, client or max_level
-    message: str
-    rate_unit: str | None = None
-    request_rate: float | None = None  # at `best`, in a search on rate or speed
-    limited_by: list[str] = []  # the classes of traffic that failed at the next load
-    cause: str | None = None  # of the misses at that load
-
-
 # The metrics that a run has statistics of.
 SUMMARIZED = [metric for metric in METRICS.values() if metric.name in Run.__struct_fields__]
 
@@ -548,35 +370,3 @@ def fraction_of_replies(runs: Sequence[Run], kind: Literal["empty", "looped"]) -
 def server_of(run: "Run | RunRow") -> str:
     """Return a run's model and URL. A fidelity test stores this, to tell its sides apart."""
     return f"{run.model}, as predicted" if run.kind == PREDICTION else f"{run.model} at {run.url}"
-
-
-def rate_unit(conversations: bool) -> str:
-    """Return what a request rate counts, given whether the workload has conversations."""
-    return "conversations" if conversations else "requests"
-
-
-def describe_load(concurrency: int | None, rate: float | None, unit: str, stages: Sequence[Stage] = ()) -> str:
-    """Return a load in words, such as `concurrency 8`, `5 requests/s` or `stages 60s:5 20s:15`."""
-    if rate is None:
-        return f"concurrency {concurrency or 'unknown'}"
-    text = f"{rate:g} {unit}/s"
-    if len(stages) > _MOST_NAMED_STAGES:
-        seconds, peak = sum(stage.seconds for stage in stages), max(stage.rate for stage in stages)
-        text = f"{len(stages)} stages in {seconds:g} s of up to {peak:g} and on average {text}"
-    elif stages:
-        text = f"stages {' '.join(map(str, stages))}{'' if unit == 'requests' else f' of {unit}'}"
-    return f"{text} with concurrency up to {concurrency}" if concurrency else text
-
-
-class _HasLoad(Protocol):
-    @property
-    def concurrency(self) -> int | None: ...
-    @property
-    def rate(self) -> float | None: ...
-    @property
-    def rate_unit(self) -> str: ...
-
-
-def load_name(of: _HasLoad) -> str:
-    """Return the load of a run, or of a part of a result, in words."""
-    return describe_load(of.concurrency, of.rate, of.rate_unit, getattr(of, "rate_stages", ()))

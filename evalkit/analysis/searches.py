@@ -5,8 +5,9 @@ from typing import Any, Self
 
 import msgspec
 
-from .run import Run, Search, Statistics
+from .run import Run, Statistics
 from .sizing import Sizing
+from .slo_result import Search
 
 
 class LengthSearch(Search, frozen=True, kw_only=True):

@@ -5,7 +5,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from .capacity import Capacity, capacity, has_one_workload, may_take_more, why_none_passed
-from .run import JsonStruct, Run, Search, load_name
+from .json_struct import JsonStruct
+from .load_names import load_name
+from .run import Run
+from .slo_result import Search
 
 _HOUR = 3600
 

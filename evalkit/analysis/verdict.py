@@ -6,7 +6,9 @@ from typing import Any, Literal, Self
 
 import msgspec
 
-from .run import JsonStruct, Run, load_name
+from .json_struct import JsonStruct
+from .load_names import load_name
+from .run import Run
 
 Decision = Literal["pass", "fail", "inconclusive"]
 OPENINGS = {"pass": "Pass", "fail": "FAIL", "inconclusive": "Inconclusive"}  # the first word of a message

@@ -6,10 +6,10 @@ from typing import Any, cast
 
 import numpy as np
 
+from ..analysis.causes import CAUSES
 from ..analysis.comparison import Comparison
 from ..analysis.comparison.shifts import History
 from ..analysis.explanation.waits import by_request
-from ..analysis.run import CAUSES
 from ..commands import load
 from ..commands.base import calling
 from ..commands.history.result import HistoryResult

@@ -6,7 +6,8 @@ from dataclasses import replace
 from evalkit_server.engine_model import Profile
 
 from ..analysis.capacity import work_rate
-from ..analysis.run import Run, Search
+from ..analysis.run import Run
+from ..analysis.slo_result import Search
 from ..config.settings import PerfSettings
 from ..run.planners.base import Note, Planner
 from ..run.planners.probes import SHORT, Probes, ProbeSize

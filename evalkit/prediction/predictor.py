@@ -12,8 +12,9 @@ from evalkit_server.engine_model import Profile
 
 from ..analysis.explanation import Subject, explain
 from ..analysis.prediction import PredictedCapacity, PredictedRun, Prediction, ranged_values
-from ..analysis.run import PREDICTION, Interval, Run, Search
+from ..analysis.run import PREDICTION, Interval, Run
 from ..analysis.searches import Searched
+from ..analysis.slo_result import Search
 from ..analysis.summary import summarize
 from ..config.build import build_config
 from ..config.settings import PerfSettings

@@ -7,7 +7,8 @@ capacity is that of this server under a tighter SLO, and the probes already show
 import math
 from collections.abc import Sequence
 
-from ..analysis.run import PERCENTILES, ClassResult, Run, SloResult
+from ..analysis.run import PERCENTILES, ClassResult, Run
+from ..analysis.slo_result import SloResult
 from ..run.planners.probes import Probes
 
 _OVERLOADED = 100.0  # the pressure of a probe whose backlog grew

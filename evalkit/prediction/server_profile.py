@@ -11,7 +11,7 @@ import msgspec
 from evalkit_server.engine_model import Profile
 from evalkit_server.generation import StartError
 
-from ..analysis.run import JsonStruct
+from ..analysis.json_struct import JsonStruct
 from ..analysis.verdict import Reason
 from ..errors import EvalkitError
 

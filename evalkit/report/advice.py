@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from ..analysis.run import Run, SlowWaits
+from ..analysis.causes import SlowWaits
+from ..analysis.run import Run
 
 # By engine: the most sequences, the KV cache's size, and the prompt tokens of a step.
 _FLAGS = {

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 
+from ..analysis.causes import CAUSES, Explanation, Holder, Limit, SlowWaits
 from ..analysis.metrics import METRICS
-from ..analysis.run import CAUSES, Explanation, Holder, Limit, Run, SlowWaits
+from ..analysis.run import Run
 from .advice import advice
 from .cells import clip, listed, number, plural
 from .presentation import Facts, Grid, Prose, Section

@@ -1,17 +1,8 @@
 """The labelled lines at the top of one run's summary, for the console and the HTML page."""
 
 from ..analysis.capacity import is_steady
-from ..analysis.run import (
-    Conversations,
-    Gpu,
-    Isolation,
-    Precision,
-    PrefixCache,
-    Run,
-    Speculation,
-    Throughput,
-    load_name,
-)
+from ..analysis.load_names import load_name
+from ..analysis.run import Conversations, Gpu, Isolation, Precision, PrefixCache, Run, Speculation, Throughput
 from . import explanation, scores, slo_verdict
 from .cells import clip, number, plural
 from .server_line import server_line

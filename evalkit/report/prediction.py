@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
+from ..analysis.load_names import load_name
 from ..analysis.prediction import RANGED, PredictedCapacity, PredictedRun, Prediction, ranged_values
-from ..analysis.run import Interval, Run, Search, load_name
+from ..analysis.run import Interval, Run
 from ..analysis.searches import lengths_name
+from ..analysis.slo_result import Search
 from .cells import clip, count, listed, number, plural, table_of
 from .presentation import Block, Grid, Prose, Section
 

@@ -5,7 +5,8 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
-from ..analysis.run import Run, Search
+from ..analysis.run import Run
+from ..analysis.slo_result import Search
 from ..analysis.verdict import Verdict
 from .cells import aligned, plural
 from .terminal import harmless, one_line, wrap

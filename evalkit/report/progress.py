@@ -7,8 +7,8 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from ..analysis.load_names import describe_load
 from ..analysis.metrics import METRICS
-from ..analysis.run import describe_load
 from ..load.messages import Pulse
 from ..load.record import Record
 from ..load.schedule import Schedule

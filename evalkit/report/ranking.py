@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from ..analysis.capacity import first_to_miss
+from ..analysis.load_names import load_name
 from ..analysis.ranking import DROPPED, FAILED, MISSED, NOT_RUN, REJECTED, Entry, Ranking
-from ..analysis.run import load_name
 from ..analysis.sizing import Sizing
 from .cells import clip, kl_text, load_cell, number, percent, table_of
 from .explanation import why

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from ..analysis.comparison import Flip, Paired, UnderLoad
-from ..analysis.run import Accuracy, Mean, Subset
+from ..analysis.eval_result import Accuracy, Mean, Subset
 from ..store.rows import NO_VERDICT, WAITING
 from .cells import clip, percent
 

@@ -3,7 +3,8 @@
 from functools import partial
 
 from ..analysis.metrics import METRICS
-from ..analysis.run import BLOCKERS, Run, SloOutcome, SloResult
+from ..analysis.run import BLOCKERS, Run
+from ..analysis.slo_result import SloOutcome, SloResult
 from .cells import count, number
 
 

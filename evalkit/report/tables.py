@@ -3,8 +3,10 @@
 from collections.abc import Iterable, Sequence
 
 from ..analysis.capacity import is_steady, knees, last_tries, load_of
+from ..analysis.load_names import load_name
 from ..analysis.metrics import Metric
-from ..analysis.run import PERCENTILES, SUMMARIZED, Breakdown, Run, Search, load_name
+from ..analysis.run import PERCENTILES, SUMMARIZED, Breakdown, Run
+from ..analysis.slo_result import Search
 from . import scores, slo_verdict
 from .cells import aligned, clip, count, load_cell, milliseconds, number, percent, short_unit, table_of, without_blanks
 from .overview import overview

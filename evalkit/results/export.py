@@ -11,20 +11,10 @@ from typing import IO, Any, get_args, get_type_hints
 
 import msgspec
 
-from ..analysis.run import (
-    Accuracy,
-    Conversations,
-    Counts,
-    Explanation,
-    Gpu,
-    PrefixCache,
-    Run,
-    SloResult,
-    Speculation,
-    Statistics,
-    Throughput,
-    ToolCalls,
-)
+from ..analysis.causes import Explanation
+from ..analysis.eval_result import Accuracy
+from ..analysis.run import Conversations, Counts, Gpu, PrefixCache, Run, Speculation, Statistics, Throughput, ToolCalls
+from ..analysis.slo_result import SloResult
 from ..errors import EvalkitError, need
 from ..store.rows import Json, RequestRow, ScoreRow, column_types, unpack_logprobs
 from ..store.store import Store

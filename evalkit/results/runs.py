@@ -7,9 +7,10 @@ from ..analysis.comparison import UnderLoad
 from ..analysis.notebook_table import as_html
 from ..analysis.prediction import Prediction
 from ..analysis.ranking import Ranking
-from ..analysis.run import Run, Search
+from ..analysis.run import Run
 from ..analysis.searches import LengthCapacity
 from ..analysis.sizing import Sizing
+from ..analysis.slo_result import Search
 from ..analysis.verdict import Decision, Reason, Verdict
 from ..report.presentation import Presentation, Section
 from ..report.tables import runs_table

@@ -9,9 +9,10 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from ..analysis.run import Run, Search
+from ..analysis.run import Run
 from ..analysis.run_data import RunData
 from ..analysis.searches import LengthSearch, Searched, from_stored
+from ..analysis.slo_result import Search
 from ..config.stored import without_role
 from ..errors import EvalkitError
 from ..postgres_url import is_postgres

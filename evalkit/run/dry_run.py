@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import Any
 
-from ..analysis.run import describe_load, rate_unit
+from ..analysis.load_names import describe_load, rate_unit
 from ..analysis.searches import lengths_name
 from ..load.conversation import request_for
 from ..load.transports import Destination

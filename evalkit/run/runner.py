@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from ..analysis.load_names import rate_unit
 from ..analysis.reply_origin import MOST_REMEMBERED, Replays
-from ..analysis.run import Run, rate_unit
+from ..analysis.run import Run
 from ..config.build import Config
 from ..config.settings import PerfSettings, Settings
 from ..config.stored import without_role

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from evalkit.analysis.causes import CAUSES, Limit
 from evalkit.analysis.explanation import costs, stretches
 from evalkit.analysis.explanation.waits import by_request
-from evalkit.analysis.run import CAUSES, Limit
 from evalkit.analysis.summary import summarize
 from evalkit.report.explanation import finding, headline
 from evalkit.store.rows import RunRow, ServerSampleRow

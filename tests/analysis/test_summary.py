@@ -3,8 +3,8 @@
 import pytest
 
 from evalkit.analysis import capacity as sweeps
-from evalkit.analysis.run import Search
 from evalkit.analysis.slo import confidence, requests_to_confirm
+from evalkit.analysis.slo_result import Search
 from evalkit.commands.perf.result import LoadResult
 from evalkit.report import cells, slo_verdict, tables
 from evalkit.report.presentation import as_text

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 import evalkit
 from evalkit.analysis import ranking
 from evalkit.analysis.capacity import capacity
-from evalkit.analysis.run import CAUSES, Limit
+from evalkit.analysis.causes import CAUSES, Limit
 from evalkit.commands.explain.result import Explained
 from evalkit.commands.perf.result import LoadResult
 from evalkit.report.presentation import Curve, Presentation, as_text

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from evalkit.analysis.run import CAUSES
+from evalkit.analysis.causes import CAUSES
 from evalkit_server.engine_model import Profile, Scheduler, Sequence
 from tests.support.batching import A, G
 from tests.support.simulated import stored

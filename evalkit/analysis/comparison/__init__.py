@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ...load.stages import Stage
-from ..run import JsonStruct, load_name
+from ..json_struct import JsonStruct
+from ..load_names import load_name
 from ..verdict import Verdict
 
 NEGLIGIBLE_DROP = 0.02  # of a score

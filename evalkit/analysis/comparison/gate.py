@@ -7,10 +7,11 @@ from itertools import product
 import numpy as np
 
 from ...load.endings import LOOP
+from ..load_names import load_name
 from ..metrics import metric_of
 from ..reply_origin import Sighting, is_same_model
 from ..rows import Rows
-from ..run import FLATTERED, Run, fraction_of_replies, load_name
+from ..run import FLATTERED, Run, fraction_of_replies
 from ..run_data import RunData
 from . import Change, LevelChanges
 

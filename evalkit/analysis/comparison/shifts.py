@@ -9,8 +9,10 @@ import numpy as np
 
 from ...errors import EvalkitError
 from .. import intervals
+from ..json_struct import JsonStruct
+from ..load_names import load_name
 from ..metrics import metric_of
-from ..run import JsonStruct, Run, load_name
+from ..run import Run
 from ..values import Floats
 from .gate import FAILURES, SCORE, unmeasured
 from .sides import value_of

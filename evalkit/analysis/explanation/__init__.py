@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from ..causes import Explanation, Limit, SlowWaits
 from ..rows import Mask
-from ..run import Explanation, Limit, SlowWaits
 from ..values import Floats
 from .gaps import LEAST_STALL, STALL, UNEXPLAINED
 from .limits import Queueing, foremost

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..run import CAUSES
+from ..causes import CAUSES
 from ..values import Floats
 from .costs import first_tokens_in
 from .gaps import BATCH, LEAST_STALL, OTHER_PREFILL, SLACK, STALL, Engine

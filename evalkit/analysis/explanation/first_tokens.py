@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from ..causes import CAUSES
 from ..rows import Mask
-from ..run import CAUSES
 from ..values import Floats
 from .activity import IDLE, Activity
 from .gaps import BATCH, CLIENT, LONG, OTHER_PREFILL, PREFILL, QUEUE, STALL, UNEXPLAINED, Engine

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ...store.rows import StallRow
+from ..causes import CAUSES
 from ..rows import Mask
-from ..run import CAUSES
 from ..values import Floats
 from .costs import JITTER, PromptCost, StepCost, first_tokens_in, lengths_vary, lone_cost, shared_cost
 from .streams import Indices, Streams

@@ -7,9 +7,10 @@ from functools import cached_property
 import numpy as np
 
 from ..attainment import meets
+from ..causes import Holder
 from ..metrics import METRICS
 from ..rows import Mask, Rows
-from ..run import Holder, Run
+from ..run import Run
 from ..values import Floats, Values
 from .streams import first_token_delays
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from ..causes import CAUSES, SlowWaits
 from ..rows import Mask
-from ..run import CAUSES, SlowWaits
 from ..values import Floats, weighted_quantile
 from .gaps import BATCH, OTHER_PREFILL, PREFILL, UNEXPLAINED
 from .streams import Indices, Streams

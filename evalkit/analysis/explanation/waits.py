@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ..causes import CAUSES
 from ..rows import Mask
-from ..run import CAUSES
 from ..values import Floats
 from .gaps import BATCH
 from .slow import slow_waits

@@ -13,8 +13,9 @@ from ..accuracy import Scores, accuracy
 from ..attainment import all_of, goodput, judge
 from ..backlog import has_conversations
 from ..explanation import Subject, explain
+from ..load_names import rate_unit
 from ..rows import Rows
-from ..run import SUMMARIZED, PrefixCache, Resume, Run, ToolCalls, rate_unit
+from ..run import SUMMARIZED, PrefixCache, Resume, Run, ToolCalls
 from ..staging import Staging
 from ..warnings.evidence import Evidence
 from . import server_metrics, throughput, totals

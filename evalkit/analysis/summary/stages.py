@@ -8,7 +8,8 @@ from ..attainment import all_of, judge
 from ..backlog import Backlog
 from ..recovery import Judged, Recovery, recovery
 from ..rows import Rows
-from ..run import FLATTERED, SloResult, StageResult
+from ..run import FLATTERED, StageResult
+from ..slo_result import SloResult
 from ..staging import Staging
 from . import throughput, totals
 

@@ -9,7 +9,8 @@ from ...store.rows import FIDELITY, SCORING, RunRow, StallRow
 from ..accuracy import Scores
 from ..backlog import Backlog, backlog
 from ..rows import Mask, Rows
-from ..run import FailureGroup, PrefixCache, SloResult
+from ..run import FailureGroup, PrefixCache
+from ..slo_result import SloResult
 from ..staging import Staging
 
 

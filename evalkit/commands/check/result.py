@@ -6,7 +6,8 @@ from typing import Any
 
 import msgspec
 
-from ...analysis.run import JsonStruct, Run, server_of
+from ...analysis.json_struct import JsonStruct
+from ...analysis.run import Run, server_of
 from ...analysis.verdict import OPENINGS, Decision, Reason, Verdict, decide
 from ...report.presentation import Facts, Presentation, Section
 from ...results.runs import Runs

@@ -5,7 +5,9 @@ from functools import partial
 from typing import Any
 
 from ...analysis.comparison import gate
-from ...analysis.run import Accuracy, Run, load_name
+from ...analysis.eval_result import Accuracy
+from ...analysis.load_names import load_name
+from ...analysis.run import Run
 from ...analysis.verdict import Reason, Verdict
 from ...config.build import Config
 from ...config.settings import EvalSettings

@@ -5,7 +5,8 @@ from typing import Any
 
 from ...analysis.accuracy import grouped
 from ...analysis.capacity import first_to_miss, load_of
-from ...analysis.run import Run, load_name
+from ...analysis.load_names import load_name
+from ...analysis.run import Run
 from ...analysis.searches import lengths_name
 from ...analysis.verdict import Verdict
 from ...report.cells import clip, load_cell, table_of, tags_text

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from ...analysis import intervals
-from ...analysis.run import JsonStruct
+from ...analysis.json_struct import JsonStruct
 from ...analysis.verdict import OPENINGS, Decision
 from ...plugin import Logprob
 from ...report.cells import kl_text

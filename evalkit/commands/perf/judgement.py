@@ -6,8 +6,10 @@ from typing import Any, TypeVar
 import msgspec
 
 from ...analysis.capacity import by_load, capacity, has_one_workload, why_none_passed
-from ...analysis.run import BLOCKERS, Run, Search, load_name, server_of
+from ...analysis.load_names import load_name
+from ...analysis.run import BLOCKERS, Run, server_of
 from ...analysis.searches import LengthSearch
+from ...analysis.slo_result import Search
 from ...analysis.verdict import Reason, Verdict, decide, run_faults, waived
 from ...report import slo_verdict
 

@@ -4,10 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...analysis.capacity import Capacity, capacity, first_to_miss, has_one_workload, is_sweep, knees
+from ...analysis.load_names import load_name
 from ...analysis.prediction import Prediction
-from ...analysis.run import Run, Search, load_name
+from ...analysis.run import Run
 from ...analysis.searches import Searched
 from ...analysis.sizing import sizing
+from ...analysis.slo_result import Search
 from ...analysis.verdict import Verdict
 from ...config.output import assumed_by
 from ...config.stored import rate_search

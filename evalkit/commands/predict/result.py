@@ -7,8 +7,10 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from ...analysis.capacity import first_to_miss, load_of
+from ...analysis.load_names import load_name
 from ...analysis.prediction import PredictedCapacity
-from ...analysis.run import Run, Search, load_name
+from ...analysis.run import Run
+from ...analysis.slo_result import Search
 from ...analysis.verdict import Reason, Verdict
 from ...config.build import Config
 from ...config.settings import PerfSettings

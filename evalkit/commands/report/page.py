@@ -11,8 +11,8 @@ import msgspec
 from ...analysis.capacity import capacity, first_to_miss, has_one_workload
 from ...analysis.comparison import Comparison, Criteria
 from ...analysis.comparison.shifts import History
+from ...analysis.load_names import load_name
 from ...analysis.ranking import Ranking, entry, judge_ranking, rank, without_loops
-from ...analysis.run import load_name
 from ...analysis.run_data import RunData
 from ...analysis.verdict import Verdict
 from ...config.output import ScoreGateSettings, assumed_by, criteria_of

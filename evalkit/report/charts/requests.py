@@ -8,10 +8,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
+from ...analysis.causes import CAUSES
 from ...analysis.explanation.waits import spans
+from ...analysis.load_names import load_name
 from ...analysis.metrics import METRICS
 from ...analysis.rows import Mask
-from ...analysis.run import CAUSES, load_name
 from ...analysis.run_data import RunData
 from ...analysis.timeline import Windows, origin
 from ...analysis.values import Floats

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
-from ...analysis.run import ClassResult, Run, describe_load, rate_unit
+from ...analysis.load_names import describe_load, rate_unit
+from ...analysis.run import ClassResult, Run
 from ...analysis.slo import Slo
 from ...config.settings import PerfSettings
 from ...load.schedule import SERVICE_TIMES_TO_FILL, Load

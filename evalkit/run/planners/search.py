@@ -12,9 +12,11 @@ from typing import Any
 from msgspec.structs import asdict
 
 from ...analysis.capacity import first_to_miss
-from ...analysis.run import FLATTERED, Run, Search, load_name
+from ...analysis.load_names import load_name
+from ...analysis.run import FLATTERED, Run
 from ...analysis.searches import LengthSearch, Searched, lengths_name
 from ...analysis.slo import requests_to_confirm
+from ...analysis.slo_result import Search
 from ...config.settings import PerfSettings
 from ...report import explanation, slo_verdict
 from ..loads import load_for, reachable_concurrency

@@ -1,0 +1,59 @@
+"""The types of an eval's scores, as its run's summary has them."""
+
+from .json_struct import JsonStruct
+
+
+class Subset(JsonStruct, frozen=True):
+    """The score of some of an eval's samples, with its 95% interval."""
+
+    name: str
+    correct: int
+    total: int
+    unanswered: int
+    score: float
+    low: float
+    high: float
+
+
+class Mean(JsonStruct, frozen=True):
+    """A mean score, with its 95% interval."""
+
+    score: float
+    low: float
+    high: float
+
+
+class Sampling(JsonStruct, frozen=True):
+    """What several replies to each question tell, in an eval with `--samples`."""
+
+    questions: int
+    samples: int  # of each
+    pass_at: dict[str, Mean]  # by k
+    majority: Mean | None  # None if the answers were not stored
+
+
+class Accuracy(JsonStruct, frozen=True):
+    """An eval's score, with its 95% interval. Its counts are of samples, not of attempts."""
+
+    metric: str | None
+    correct: int
+    total: int
+    unanswered: int  # the request failed; in the total, with a score of 0
+    no_answer: int  # the reply held none
+    cut_off: int
+    missing: int  # not asked yet, and not in the total
+    score: float | None
+    low: float | None
+    high: float | None
+    error_rate: float | None  # 1 - score
+    by_subset: list[Subset]
+    by_variant: list[Subset] = []
+    other_scores: dict[str, Mean] = {}
+    sampling: Sampling | None = None
+    judge: str | None = None  # its model and its rubric's hash
+    unscored: int = 0  # the judge gave no verdict that could be read; not in the total
+    unjudged: int = 0  # still waiting for the judge; not in the total
+    timed_out: int = 0  # scoring took too long; in the total, with a score of 0
+    # Set if the cut-off, failed and timed-out samples could move the score by more than its interval does.
+    range: tuple[float, float] | None = None
+    by_reply_model: list[Subset] = []
