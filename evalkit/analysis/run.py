@@ -309,6 +309,11 @@ class Run(JsonStruct, frozen=True):
         return self.slo.passed if self.slo else self.requests.failed <= MOST_FAILURES * self.requests.sent
 
     @property
+    def parts(self) -> "Sequence[Run | ClassResult]":
+        """Its classes of traffic; or without classes, the run itself."""
+        return [*self.by_class.values()] or [self]
+
+    @property
     def slo_results(self) -> dict[str, SloResult]:
         """The SLO result of each class of traffic; or without classes, the run's own under an empty name."""
         by_class = {name: part.slo for name, part in self.by_class.items() if part.slo}

@@ -61,11 +61,16 @@ class NameSettings(Options):
             raise EvalkitError(f"--name {self.name!r} would be read as a run's id. Choose a name with a letter in it.")
 
 
-class RunSettings(NameSettings, DatabaseSettings):
+class ProgressSettings(Options):
+    """Whether a command shows how far it is."""
+
+    quiet: bool = _results(False, "Show no progress.", roles=("resumable", "incidental"))
+
+
+class RunSettings(ProgressSettings, NameSettings, DatabaseSettings):
     """What every command that makes runs takes."""
 
     tag: dict[str, str] = _results({}, "Tags to store with these runs.", metavar="KEY=VALUE", roles=("incidental",))
-    quiet: bool = _results(False, "Show no progress.", roles=("resumable", "incidental"))
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -173,8 +173,8 @@ class Predictor:
         widening, values = 2 if beyond else 1, ranged_values(run)
         factor = 1 + widening * self._error
         step = replace(simulated.step, stop_rules=())
-        engines = [self._varied(factor, simulated.extent), self._varied(1 / factor, simulated.extent)]
-        others = [ranged_values(self._simulate(step, engine, run.id).run) for engine in engines if self._error]
+        engines = [self._varied(each, simulated.extent) for each in (factor, 1 / factor)] if self._error else []
+        others = [ranged_values(self._simulate(step, engine, run.id).run) for engine in engines]
         metrics = {}
         for name, value in values.items():
             error = self._ttft_errors.get(name, self._error)

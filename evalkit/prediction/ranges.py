@@ -5,17 +5,12 @@ capacity is that of this server under a tighter SLO, and the probes already show
 """
 
 import math
-from collections.abc import Sequence
 
 from ..analysis.run import PERCENTILES, ClassResult, Run
 from ..analysis.slo_result import SloResult
 from ..run.planners.probes import Probes
 
 _OVERLOADED = 100.0  # the pressure of a probe whose backlog grew
-
-
-def _parts(run: Run) -> Sequence[Run | ClassResult]:
-    return [*run.by_class.values()] or [run]
 
 
 def _pressure_on(part: Run | ClassResult, result: SloResult, ttft_factor: float) -> float:
@@ -30,7 +25,7 @@ def _pressure_on(part: Run | ClassResult, result: SloResult, ttft_factor: float)
 def _pressure(run: Run, ttft_factor: float = 1.0) -> float:
     """Return about the factor on a run's limits with which it would just meet them."""
     plain, changed = (
-        max([1e-3, *(_pressure_on(part, part.slo, factor) for part in _parts(run) if part.slo)])
+        max([1e-3, *(_pressure_on(part, part.slo, factor) for part in run.parts if part.slo)])
         for factor in (1, ttft_factor)
     )
     return (min(plain, 1.0) if run.passed else max(plain, 1.0 + 1e-9)) * changed / plain
@@ -39,7 +34,7 @@ def _pressure(run: Run, ttft_factor: float = 1.0) -> float:
 def _idle_pressure(run: Run, ttft_factor: float) -> float:
     """Return about the pressure under no load at all, from a run's quickest requests."""
     pressures = [1e-3]
-    for part in _parts(run):
+    for part in run.parts:
         for slo in (outcome.slo for outcome in (part.slo.by_slo if part.slo else ())):
             least = getattr(getattr(part, slo.metric, None), "min", 0.0)
             pressures.append(least / slo.limit * (ttft_factor if slo.metric == "ttft" else 1))

@@ -70,7 +70,7 @@ def throughput_note(runs: Sequence[Run]) -> str:
 
 def _lowest_attainment(run: Run) -> float | None:
     """Return the attainment of the class that does worst, which that of all requests together would hide."""
-    results = [result.slo for result in run.by_class.values()] or [run.slo]
+    results = [part.slo for part in run.parts]
     return min((slo.attainment for slo in results if slo and slo.attainment is not None), default=None)
 
 

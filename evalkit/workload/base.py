@@ -113,5 +113,5 @@ class InBlocks(OneSupply):
         self._unsent.extendleft(reversed(unsent))
 
     def facts(self) -> WorkloadFacts:
-        facts = self._workload.facts()
+        facts = super().facts()
         return facts._replace(shape_seed=facts.shape_seed + self.block)  # so each block has other arrivals

@@ -239,7 +239,8 @@ def test_through_sockets_it_is_stored_exported_and_served_again(monkeypatch):
     run("export", "it", "--output", "copy.db")
     assert json.loads(Path("it.json").read_text()) == result.profile
     assert Path("it.json").stat().st_size < 5000
-    assert len({evalkit.predict(word, parallel=5)[0].tpot.p50 for word in ("it", "it.json", "copy.db:it")}) == 1
+    sources = ("it", "it.json", "copy.db:it")
+    assert len({evalkit.predict(word, parallel=5, quiet=True)[0].tpot.p50 for word in sources}) == 1
     assert query("SELECT count(*) FROM runs") == [{"count(*)": len(result)}]
     with served("serve", "--simulate", "--profile", "it.json") as url:
         assert "context of 2000" in evalkit.perf(url=url, input_tokens=3000, number=1)[0].failures[0].example

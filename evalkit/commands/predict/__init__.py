@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from ...config.common import ConfigFileSettings
 from ...config.load import PerfLoadSettings, SloGateSettings
-from ...config.output import DatabaseSettings, OutputSettings, RecordingSettings, SizingSettings
+from ...config.output import DatabaseSettings, OutputSettings, ProgressSettings, RecordingSettings, SizingSettings
 from ...config.target import TargetSettings
 from ...config.workload import DatasetSettings
 from ...plugin.options import Options, option
@@ -35,7 +35,7 @@ class Predict(LoadCommand):
 
     settings = (
         *(PredictSettings, DatasetSettings, PerfLoadSettings, SloGateSettings, SizingSettings),
-        *(DatabaseSettings, OutputSettings, ConfigFileSettings),
+        *(DatabaseSettings, ProgressSettings, OutputSettings, ConfigFileSettings),
     )
     passed_over = (TargetSettings, RecordingSettings)
     arguments = ("profile",)

@@ -12,7 +12,8 @@ from .streams import ONE_STEP, Streams
 
 _LEAST_IDLE = 4  # chunks that the oldest stream gets while another waits, before that shows a limit
 _EARLY = 8  # streams, among which one is chosen to count steps by
-_CLEARLY = 1.25  # the factor by which a count must be off to show anything
+_MOST_READING = 1.25  # times a prompt's fair part of the steps that read a wave; any more were spent waiting
+_CLEAR_ROOM = 1.25  # times a prompt's tokens; if that many were free and it still waited, room was kept for replies
 _LEAST_RESERVED = 0.2  # less may be only the unused ends of blocks
 _FULL, _AS_FULL = 0.9, 0.96  # fractions of a limit
 
@@ -80,7 +81,7 @@ class Wave(NamedTuple):
         between = _chunks_between(oldest, first[: count - 1] + streams.spread, first[1:count] + streams.spread)
         # For the same reason a first chunk may come some steps after its prompt was read.
         read = streams.new_tokens[1:count]
-        reading = np.minimum(between, np.ceil(_CLEARLY * between.sum() * read / max(1, read.sum())))
+        reading = np.minimum(between, np.ceil(_MOST_READING * between.sum() * read / max(1, read.sum())))
         is_held = False
         if count < len(streams):
             since = max(first[count - 1], streams.sent[count:].min() + first[0] - streams.sent[0])
@@ -133,17 +134,17 @@ def limits_of(waves: Sequence[Wave]) -> Limits:
     short = [wave for wave in waves if wave.is_held and (wave.sent <= most or wave.admitted < _FULL * most)]
     seen = max((wave.most_tokens for wave in waves), default=0)
     # What looked like a full cache was none if another wave held more.
-    short = [wave for wave in short if wave.whole_tokens + wave.next_request[1] >= _AS_FULL * seen]
+    short = [wave for wave in short if wave.needs(1) >= _AS_FULL * seen]
     kv_tokens, reserves, doubt = None, 0.0, 0
     if any(wave.preempts and wave.most_tokens >= _AS_FULL * seen for wave in waves):
         kv_tokens, reserves = seen, _part_reserved(short, seen)
     elif short:
         # It had room for all that it admitted, and for no more.
         low = max(wave.whole_tokens for wave in short)
-        high = min(wave.whole_tokens + wave.next_request[1] for wave in short)
+        high = round(min(wave.needs(1) for wave in short))
         kv_tokens = max((low + high) // 2, seen)
         doubt = abs(high - low) // 2
-        reserves = float(any(wave.tokens_then + _CLEARLY * wave.next_request[0] <= seen for wave in short))
+        reserves = float(any(wave.tokens_then + _CLEAR_ROOM * wave.next_request[0] <= seen for wave in short))
     room = _FULL * (kv_tokens or np.inf)
     at_most = [wave for wave in waves if wave.is_held and most == wave.admitted >= _FULL * wave.most_sequences]
     return Limits(most if any(wave.needs(reserves) < room for wave in at_most) else None, kv_tokens, reserves, doubt)

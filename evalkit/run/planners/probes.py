@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from ...analysis.load_names import describe_load, rate_unit
-from ...analysis.run import ClassResult, Run
+from ...analysis.run import Run
 from ...analysis.slo import Slo
 from ...config.settings import PerfSettings
 from ...load.schedule import SERVICE_TIMES_TO_FILL, Load
@@ -53,8 +53,7 @@ class Pace:
     def seen_in(self, run: Run) -> "Pace":
         """Return the pace with what this run has shown."""
         pace, conversations = self, run.conversations
-        parts: list[Run | ClassResult] = [*run.by_class.values()] or [run]
-        for part in parts:  # a slow class hides in the statistics of all
+        for part in run.parts:  # a slow class hides in the statistics of all
             if part.latency is None:
                 continue
             # The lowest TTFT plus the decode time leaves out queueing, which would stretch the next probe.
