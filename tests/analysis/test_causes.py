@@ -327,6 +327,28 @@ def test_slots_are_found_on_a_server_that_does_not_batch(own_times):
     assert explanation.queue_time == pytest.approx(np.mean([row["ttft"] - 0.4 for row in rows]), rel=0.1)
 
 
+def test_uneven_steps_read_no_prompt_before_the_server_says_that_it_began():
+    """These are the times of llama.cpp with two slots, on a machine that was busy with other work."""
+    measured = [  # sent, first token, prefill time, prompt tokens, and gaps in ms
+        (0.00, 0.77, 0.76, 39, [63, 70, 63, 67, 98, 75, 61, 56, 35, 35, 49]),
+        (0.00, 0.77, 0.76, 36, [62, 70, 63, 67, 98, 75, 61, 56, 35, 35, 45]),
+        (0.00, 2.20, 0.75, 40, [96, 108, 104, 112, 100, 73, 106, 112, 112, 90, 74]),
+        (0.00, 2.21, 0.74, 48, [96, 108, 104, 100, 111, 73, 106, 112, 112, 85, 72]),
+        (0.00, 4.29, 0.98, 47, [72, 69, 71, 71, 115, 87, 70, 76, 69, 80, 76]),
+        (0.00, 4.29, 0.98, 36, [71, 69, 71, 71, 114, 87, 70, 76, 69, 80, 82]),
+        (1.44, 5.88, 0.71, 36, [68, 106, 61, 67, 91, 62, 64, 35, 35, 34, 36]),
+        (1.45, 5.88, 0.71, 39, [67, 106, 61, 65, 93, 62, 64, 35, 35, 34, 35]),
+    ]
+    rows = [
+        request(1e9 + sent, first - sent, first - sent + sum(gaps) / 1e3, np.array(gaps) / 1e3, completion_tokens=12)
+        | {"prefill_time": prefill_time, "prompt_tokens": prompt, "cached_tokens": 24}
+        for sent, first, prefill_time, prompt, gaps in measured
+    ]
+    explanation = explained(rows)
+    assert (explanation.slow["ttft"].cause, explanation.limit) == ("queue", Limit("sequences", 2))
+    assert explanation.itl["other_prefill"] == 0
+
+
 def test_a_long_run_is_sampled_and_keeps_its_one_stall(monkeypatch):
     made = serve(replace(G, max_sequences=12), usual, 0, 1500, rate=10, stalls=[(700, 5.0)])
     rows = rows_of(made)

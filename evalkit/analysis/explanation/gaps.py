@@ -79,8 +79,8 @@ class Engine:
         shared = shared_cost(streams, self.steps, ordinary, self.step_cost.jitter) if len(self.steps) else None
         self.is_shared_cost_known, self.lone_cost = shared is not None, lone_cost(streams, shared, server.quickest)
         self.cost: PromptCost = self.lone_cost if shared is None else shared
-        sent, first, costs = (v[streams.answered] for v in (streams.sent, streams.first, self.most(streams.uncached)))
-        self.prompts = Prompts(sent, first, costs)
+        prompts = [v[streams.answered] for v in (streams.unread_until, streams.first, self.most(streams.uncached))]
+        self.prompts = Prompts(*prompts)
 
         self._slow_reading = self._find_slow_reading()
 
@@ -91,7 +91,7 @@ class Engine:
         if len(self.pauses):  # a preempted request is read again, with all that it had made
             resumed, tokens = streams.gap_ends[self.pauses], streams.tokens_before(self.pauses)
             paused = resumed - streams.gaps[self.pauses]
-            self.prompts = Prompts(*map(np.append, (sent, first, costs), (paused, resumed, self.most(tokens))))
+            self.prompts = Prompts(*map(np.append, prompts, (paused, resumed, self.most(tokens))))
             self.occupancy = streams.occupancy_without(self.pauses)
 
     def by_length(self, tokens: Floats) -> Floats:

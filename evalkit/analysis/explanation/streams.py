@@ -139,6 +139,14 @@ class Streams:
         """Return how many requests had been sent, and still had no token."""
         return np.searchsorted(np.sort(self.sent), times) - np.searchsorted(np.sort(self.first), times)
 
+    @property
+    def unread_until(self) -> Floats:
+        """Until when each prompt cannot have been read: its sending, or about when the server says that it began."""
+        # A first token without an event would make the server's time seem to begin later than it did.
+        began = self.first - self.rows["prefill_time"] - (1 + self.silent_steps) * self.step
+        until: Floats = np.fmax(self.sent, began)
+        return until
+
     def being_read(self, times: Floats, otherwise: Floats | float = 0.0) -> Indices:
         """Return how many prompts were under way by the server's own times. One without any takes `otherwise`."""
         seconds = self.rows["prefill_time"]
