@@ -1,11 +1,11 @@
-"""A load in words."""
+"""Loads, and lists of runs, in words."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 from ..load.stages import Stage
 
-_MOST_NAMED_STAGES = 6
+_MOST_NAMED_STAGES = _MOST_NAMED_RUNS = 6
 
 
 def rate_unit(conversations: bool) -> str:
@@ -38,3 +38,17 @@ class _HasLoad(Protocol):
 def load_name(of: _HasLoad) -> str:
     """Return the load of a run, or of a part of a result, in words."""
     return describe_load(of.concurrency, of.rate, of.rate_unit, getattr(of, "rate_stages", ()))
+
+
+def id_list(ids: Iterable[int]) -> str:
+    """Return the ids of runs. Many are shortened, as in `1-40, 43, 45 and 12 more`."""
+    if len(ids := list(ids)) <= _MOST_NAMED_RUNS:
+        return ", ".join(map(str, ids))
+    ranges: list[list[int]] = []
+    for run_id in sorted(ids):
+        if not ranges or run_id > ranges[-1][-1] + 1:
+            ranges.append([])
+        ranges[-1].append(run_id)
+    named = ", ".join(f"{part[0]}-{part[-1]}" if part[1:] else str(part[0]) for part in ranges[:_MOST_NAMED_RUNS])
+    others = sum(map(len, ranges[_MOST_NAMED_RUNS:]))
+    return f"{named} and {others:,} more" if others else named

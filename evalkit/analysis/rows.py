@@ -74,6 +74,7 @@ class _Columns:
 
     def __init__(self, count: int, batches: Iterable[Sequence[Sequence[Any]]]) -> None:
         self.gap_starts = np.zeros(count + 1, int)  # where each request's gaps begin, and the last's end
+        self.is_played_back = False
         self._gaps = tempfile.SpooledTemporaryFile(_GAPS_IN_MEMORY)  # noqa: SIM115
         weakref.finalize(self, self._gaps.close)
         columns, start = {name: _Column(count, name not in _TEXTS) for name in COLUMNS[:-1]}, 0
@@ -110,12 +111,17 @@ class Rows:
         self._columns, self._places = columns, places
 
     @classmethod
-    def of(cls, count: int, batches: Iterable[Sequence[Sequence[Any]]]) -> "Rows":
-        """Read all of a run's requests, from batches that have a tuple of `COLUMNS` for each."""
+    def of(cls, count: int, batches: Iterable[Sequence[Sequence[Any]]], played_back: bool | None = None) -> "Rows":
+        """Read a run's requests, from batches that have a tuple of `COLUMNS` for each.
+
+        If they are only some, give the whole run's `is_played_back`, which they cannot show.
+        """
         rows = cls(_Columns(count, batches), np.arange(count, dtype=np.int32))
         if (replayed := rows["replayed"] == 1).any():  # a cache's reply is no sample of the model
             rows._columns.arrays["status"] = np.where(replayed, "replayed", rows["status"])
-        if (buffered := rows._unmarked_buffering() | rows._played_back()).any():
+        held = rows._played_back(played_back)
+        rows._columns.is_played_back = bool(held.any())
+        if (buffered := rows._unmarked_buffering() | held).any():
             for name, value in (("buffered", 1), ("tpot", np.nan), ("max_itl", np.nan)):
                 rows._columns.arrays[name] = np.where(buffered, value, rows[name])
         return rows
@@ -128,7 +134,7 @@ class Rows:
             buffered[index] = len(gaps) and gaps.min() < TOGETHER and is_buffered(gaps.tolist(), latency[index])
         return buffered
 
-    def _played_back(self) -> Mask:
+    def _played_back(self, is_so: bool | None) -> Mask:
         """Find the replies that a gateway held whole and then played back, so that no two events came together.
 
         A model reads a prompt token sooner than it writes one, so a fast stream cannot follow a very long silence.
@@ -139,11 +145,18 @@ class Rows:
         gap = streaming / np.fmax(self["output_events"] - 1, 1)
         silence = self["ttft"] - np.nan_to_num(self["prompt_tokens"]) * gap - _NETWORK_SECONDS
         played_back: Mask = long_enough & (gap < _REPLAY_GAP) & (silence > 5 * streaming)
+        if is_so is not None:
+            return played_back & is_so
         if played_back.any() and played_back.sum() >= long_enough.sum() / 2:
             quickest = np.where(long_enough, self["ttft"], np.inf).argmin()
             if played_back[quickest]:
                 return played_back
         return np.zeros(len(self), bool)
+
+    @property
+    def is_played_back(self) -> bool:
+        """Whether a gateway held the run's replies whole, and then played them back."""
+        return self._columns.is_played_back
 
     def __len__(self) -> int:
         return len(self._places)

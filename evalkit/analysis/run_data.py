@@ -10,6 +10,7 @@ import msgspec
 from ..store.rows import ServerSampleRow, StallRow
 from .accuracy import Scores
 from .explanation import Subject
+from .explanation.waits import ExplainedSpike, explain_spikes
 from .rows import Rows
 from .run import SUMMARIZED, Run, Throughput
 from .timeline import Spike, Windows, spikes, windows
@@ -35,6 +36,10 @@ class RunData:
     @cached_property
     def spikes(self) -> list[Spike]:
         return spikes(self.windows) if self.windows else []
+
+    @cached_property
+    def explained_spikes(self) -> list[ExplainedSpike]:
+        return explain_spikes(self.subject, self.windows) if self.windows else []
 
     @property
     def subject(self) -> Subject:

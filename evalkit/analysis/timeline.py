@@ -45,6 +45,45 @@ class Windows:
         for values in zip(*(column.tolist() for column in columns.values()), strict=True):
             yield {name: None if math.isnan(value) else value for name, value in zip(columns, values, strict=True)}
 
+    def part(self, places: slice) -> "Windows":
+        """Return some of its windows."""
+        groups = ({name: v[places] for name, v in group.items()} for group in (self.series, self.server, self.tails))
+        return Windows(self.origin, self.width, self.starts[places], *groups)
+
+
+class Axis(NamedTuple):
+    """A run's time, cut into windows. The last takes the rest, since a sliver's rates would be noise."""
+
+    origin: float  # the Unix time of the first request
+    span: float
+    width: float
+
+    @classmethod
+    def of(cls, rows: Rows) -> "Axis | None":
+        """Return the axis of a whole run, or None if nothing was sent."""
+        if not (sent := rows.having("start_time")).span:
+            return None
+        span = float(np.nanmax(sent["end_time"])) - origin(sent)
+        return cls(origin(sent), span, _width(span))
+
+    def zoomed(self, seconds: float) -> "Axis":
+        """Return it with the windows that suit a view of so many seconds."""
+        return self._replace(width=_width(seconds))
+
+    @property
+    def windows(self) -> int:
+        return max(1, round(self.span / self.width))
+
+    def between(self, begin: float, end: float) -> range:
+        """Return the windows that cover the time between two moments, in seconds from the origin."""
+        first = min(max(0, math.floor(begin / self.width)), self.windows - 1)
+        return range(first, min(max(first + 1, math.ceil(end / self.width)), self.windows))
+
+    def edges(self, places: range) -> Floats:
+        """Return where each of some windows begins, and where the last ends."""
+        end = self.span if places.stop == self.windows else places.stop * self.width
+        return np.append(np.array(places) * self.width, end)
+
 
 def origin(rows: Rows) -> float:
     """Return the Unix time at which the first request was written."""
@@ -68,16 +107,15 @@ def _accumulated(starts: Floats, ends: Floats, amounts: Floats, edges: Floats) -
 
 
 class _Grid:
-    def __init__(self, rows: Rows) -> None:
-        self.origin = origin(rows)
-        span = float(np.nanmax(rows["end_time"])) - self.origin
-        self.width = _width(span)
-        self.count = max(1, round(span / self.width))  # the last takes the rest, since a sliver's rates would be noise
-        self.edges = np.append(np.arange(self.count) * self.width, span)
+    """Some windows of an axis. What happens before or after them counts in the first or the last."""
+
+    def __init__(self, axis: Axis, places: range) -> None:
+        self.origin, self.width, self.count, self._first = axis.origin, axis.width, len(places), places.start
+        self.edges = axis.edges(places)
         self.lengths = np.diff(self.edges)
 
     def places(self, times: Floats) -> NDArray[np.int16]:
-        return ((times - self.origin) / self.width).clip(0, self.count - 1).astype(np.int16)
+        return ((times - self.origin) / self.width - self._first).clip(0, self.count - 1).astype(np.int16)
 
     def sums(self, times: Floats, amounts: Floats | None = None) -> Floats:
         return np.bincount(self.places(times), amounts, self.count).astype(float)
@@ -149,10 +187,14 @@ def _server(samples: Sequence[ServerSampleRow], grid: _Grid) -> dict[str, Floats
 
 def windows(rows: Rows, samples: Sequence[ServerSampleRow] = ()) -> Windows | None:
     """Return a run in windows, or None if nothing was sent. The load covers the warm-up, and the waits do not."""
-    sent = rows.having("start_time")
-    if not sent.span:
-        return None
-    grid, starts, ends = _Grid(sent), sent["start_time"], sent["end_time"]
+    axis = Axis.of(rows)
+    return axis and windows_at(rows, samples, axis, range(axis.windows))
+
+
+def windows_at(rows: Rows, samples: Sequence[ServerSampleRow], axis: Axis, places: range) -> Windows:
+    """Return some windows of a run, from rows that have at least the requests that were under way in them."""
+    padded, sent = range(max(0, places.start - 1), min(axis.windows, places.stop + 1)), rows.having("start_time")
+    grid, starts, ends = _Grid(axis, padded), sent["start_time"], sent["end_time"]
     in_flight = grid.spread(starts, ends, ends - starts) / grid.lengths
     waits = {metric: _Waits(grid, in_flight) for metric in WAITS}
     series = {
@@ -169,7 +211,8 @@ def windows(rows: Rows, samples: Sequence[ServerSampleRow] = ()) -> Windows | No
         of_metric.close(grid.count)
         series |= {f"{metric}.{stat}": values for stat, values in zip(_STATS, of_metric.stats, strict=True)}
     tails = {metric: of_metric.tails for metric, of_metric in waits.items()}
-    return Windows(grid.origin, grid.width, grid.edges[:-1], series, _server(samples, grid), tails)
+    with_padding = Windows(grid.origin, grid.width, grid.edges[:-1], series, _server(samples, grid), tails)
+    return with_padding.part(slice(places.start - padded.start, places.stop - padded.start))
 
 
 class Move(NamedTuple):

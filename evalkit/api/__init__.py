@@ -118,8 +118,8 @@ def check(**options: Any) -> CheckResults:
 @_taking_options_of("show")
 def show(run: str | int = "latest", **options: Any) -> Runs:
     """Return the result of a stored run, by its id, or of the latest command with that name."""
-    if flags := options.keys() & {"config", "wrong"}:
-        raise EvalkitError(f"Only the command line has --{min(flags)}. `open_results()` gives the scores.")
+    if flags := options.keys() & {"config", "wrong", "slowest"}:
+        raise EvalkitError(f"Only the command line has --{min(flags)}. `open_results()` gives the scores and requests.")
     return running("show", options | {"run": run})
 
 

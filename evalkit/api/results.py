@@ -56,12 +56,14 @@ class Results:
         self,
         run: Which = "latest",
         *,
+        slo: str | Sequence[str] = (),
         gpus: int | None = None,
         gpu_hour_cost: float | None = None,
         expected_rate: float | None = None,
     ) -> Runs:
-        """Return the result of stored runs. Any of the keywords gives it a `sizing`."""
-        return self._run("show", run=run, gpus=gpus, gpu_hour_cost=gpu_hour_cost, expected_rate=expected_rate)
+        """Return the result of stored runs. `slo` judges them anew, and any other keyword gives it a `sizing`."""
+        sizing = {"gpus": gpus, "gpu_hour_cost": gpu_hour_cost, "expected_rate": expected_rate}
+        return self._run("show", run=run, slo=slo, **sizing)
 
     def compare(
         self,

@@ -26,6 +26,7 @@ TOPICS = {
         "history": "Show a benchmark over time, and where a change began",
     },
     "Read and share results": {
+        "view": "Browse runs, from a percentile to the request behind it",
         "runs": "List or delete stored runs",
         "show": "Show a stored run's results or settings",
         "report": "Write an HTML report",

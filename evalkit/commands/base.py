@@ -234,6 +234,11 @@ def _leave_no_pass(command: Command, given: Mapping[str, Any], redactor: Redacto
 def result_of(selection: "Selection") -> "Runs":
     """Return the result of stored runs: their command's if they are all of its, or else a load test's or an eval's."""
     command = selection.invocation.command if selection.is_whole else None
+    if selection.slos and not selection.takes_slos:
+        raise EvalkitError(
+            f"An SLO judges a load test or an eval, which {selection.label} is not. Name one of those, or one run of "
+            "an A/B test or a tuning by its id."
+        )
     result = load(command).stored(selection) if command in COMMANDS else None
     if result is None:
         command = "eval" if selection.rows[0].kind == "eval" else "perf"
@@ -242,6 +247,8 @@ def result_of(selection: "Selection") -> "Runs":
     result.command = command
     if selection.is_whole and selection.invocation.verdict is None:
         result.mark_unfinished()
+    if selection.slos and selection.is_exploratory:
+        result.mark_exploratory()
     if result.verdict == "pass" and (doubt := selection.superseded()):
         result.judgement = result.judgement.with_faults([Reason("latest", "inconclusive", doubt)])
     return result

@@ -7,14 +7,16 @@ from datetime import datetime, timedelta
 from fnmatch import fnmatch
 from typing import TYPE_CHECKING
 
+from ..analysis.load_names import id_list
+from ..analysis.metrics import metric_of
 from ..analysis.run import Run, server_of
-from ..config.output import DatabaseSettings
+from ..config.output import DatabaseSettings, JsonSettings
 from ..errors import EvalkitError
 from ..plugin.options import Options, option
-from ..report.cells import aligned, clip, load_cell, milliseconds, number, percent, plural, short_unit, tags_text
+from ..report.cells import aligned, clip, load_cell, number, percent, plural, short_unit, tags_text
 from ..report.terminal import Terminal
 from ..store.rows import InvocationRow, RunRow
-from .base import RUNS_HELP, Call, Command
+from .base import RUNS_HELP, Call, Command, write_json
 
 if TYPE_CHECKING:
     from ..store.store import Store
@@ -43,6 +45,13 @@ class ListSettings(Options):
     tag: dict[str, str] = option({}, "Only runs with all these tags.", metavar="KEY=VALUE")
     since: str | None = option(None, "Only runs from this local date or time on.", metavar="DATE")
     until: str | None = option(None, "Only runs up to this date or time, inclusive.", metavar="DATE")
+    sort: str | None = option(
+        None,
+        "Sort by started, name, model, kind, throughput, score, or a statistic such as ttft.p99. The best or the "
+        "latest is first, unless you add :asc or :desc.",
+        metavar="KEY",
+    )
+    limit: int | None = option(None, "Only the latest N; with --sort, the first N.", metavar="N", minimum=1)
     delete: bool = option(False, "Delete the listed runs, after asking.")
     yes: bool = option(False, "Delete without asking.", short="-y")
 
@@ -67,52 +76,67 @@ class ListRuns(Command):
 
     examples:
       evalkit runs --model llama --since 2026-01-01
+      evalkit runs --sort throughput --limit 10
       evalkit runs --name 'scratch*' --delete
     """
 
-    settings = (ListSettings, DatabaseSettings)
+    settings = (ListSettings, JsonSettings, DatabaseSettings)
     arguments = ("runs",)
-    common = ("name", "model", "tag", "since", "delete")
+    common = ("name", "model", "tag", "since", "sort", "limit", "json", "delete")
 
     def main(self, call: Call) -> int:
+        from ..results.ordering import Order
         from ..results.summaries import summaries_of
 
         settings, finder = call.settings(ListSettings), call.finder()
+        order = Order.parse(settings.sort) if settings.sort is not None else None
         selections = [finder.select_all(word) for word in settings.runs]
         if len({selection.store.name for selection in selections}) > 1:
             raise EvalkitError("Ids belong to their database, so list one database at a time.")
         named = {run_id for selection in selections for run_id in selection.ids}
         with selections[0].store if selections else finder.store as store:
-            if not (listed := [row for row in store.runs() if (not named or row.id in named) and settings.admit(row)]):
+            rows = {row.id: row for row in store.runs() if (not named or row.id in named) and settings.admit(row)}
+            if order:
+                runs = order.sorted(summaries_of(store, [*rows.values()]), order.value)[: settings.limit]
+            else:  # by time, since a run of last week may have been imported today
+                latest = sorted(rows.values(), key=lambda row: row.started_at)[-(settings.limit or len(rows)) :]
+                runs = summaries_of(store, sorted(latest, key=lambda row: row.id))
+            if not runs:
                 call.terminal.message("No run matches.")
-                return 0
-            call.show(_listing(summaries_of(store, listed)))
-            if settings.delete:
-                _delete(store, listed, call.terminal, asks=not settings.yes)
+            elif call.outputs.json != "-" or settings.delete:
+                call.show(_listing(runs, order.key if order and order.is_statistic else "ttft.p50"))
+            if call.outputs.json:
+                write_json({"runs": [run.to_dict() for run in runs]}, call.outputs.json)
+            if settings.delete and runs:
+                _delete(store, [rows[run.id] for run in runs], call.terminal, asks=not settings.yes)
         return 0
 
 
-def _listing(runs: Sequence[Run]) -> str:
+def _listing(runs: Sequence[Run], statistic: str) -> str:
+    from ..report.tables import statistic_cell
+
     is_scored, is_tagged = any(run.accuracy for run in runs), any(run.tags for run in runs)
+    has_unfinished = any(run.status != "complete" for run in runs)
+    heading = f"{'TTFT' if statistic == 'ttft.p50' else statistic} {metric_of(statistic).shown_unit}".strip()
 
     def cells(run: Run) -> dict[str, str]:
+        name = run.name or (run.model or "").rstrip("/").rpartition("/")[2]
         row = {
             "Run": str(run.id),
             "Started": time.strftime("%m-%d %H:%M", time.localtime(run.started_at)),
-            "Name or model": clip(
-                run.name or (run.model or "").rstrip("/").rpartition("/")[2], 14 if is_scored else 18
-            ),
+            "Name or model": clip(name, 13 if is_scored or has_unfinished else 18),
+            "Kind": run.kind,
             "Status": run.status,
             "Load": load_cell(run.concurrency, run.rate, f" {short_unit(run)}", is_staged=bool(run.stages)),
             "OK": f"{run.requests.ok}/{run.requests.sent}",
             "Tok/s": number(run.throughput.output_tokens),
-            "TTFT ms": milliseconds(run.ttft),
+            heading: statistic_cell(run, statistic),
         }
         row |= {"Score": percent(run.accuracy.score if run.accuracy else None)} if is_scored else {}
         return row | ({"Tags": clip(tags_text(run.tags), 200)} if is_tagged else {})
 
     rows = [list(cells(runs[0])), *(list(cells(run).values()) for run in runs)]
-    return "\n".join(aligned(rows, left=(1, 2, 3, 8 + is_scored)))
+    return "\n".join(aligned(rows, left=(1, 2, 3, 4, 9 + is_scored)))
 
 
 def _delete(store: "Store", runs: Sequence[RunRow], terminal: Terminal, *, asks: bool) -> None:
@@ -148,11 +172,11 @@ def _dependents(store: "Store", deleted: Sequence[RunRow]) -> Iterator[str]:
     commands = {command.id: command for command in store.invocations_with("fidelity")}
     commands |= {command_id: store.invocation(command_id) for command_id in {run.invocation_id for run in deleted}}
     for command_id, command in sorted(commands.items()):
-        lost = [str(run.id) for run in deleted if run.invocation_id == command_id or _is_a_side(command, run)]
+        lost = [run.id for run in deleted if run.invocation_id == command_id or _is_a_side(command, run)]
         left = [run for run in store.runs_of(command_id) if run.id not in ids] if lost else []
         if left and (result := "search" if command.search else _RESULTS.get(command.command)):
             yield (
-                f"The {result} {left[0].name or f'of run {left[0].id}'} rests on run {', '.join(lost)}, and cannot be "
+                f"The {result} {left[0].name or f'of run {left[0].id}'} rests on run {id_list(lost)}, and cannot be "
                 "judged again without that."
             )
 

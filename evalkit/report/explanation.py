@@ -202,12 +202,16 @@ def explanation_sections(run: Run, title: str, *, without_headline: bool = False
         else None
     )
     sections = [Section(title, [Facts(list(_facts(run, explanation, lead)))])]
-    notes = [_UNSEEN[code] for code in explanation.unseen]
     if waits := [wait for wait in _NOUNS if getattr(explanation, wait)]:
         rows = [["Cause", *(f"{METRICS[wait].label} %" for wait in waits), "Is"]]
         for cause in CAUSES:
             cells = [f"{100 * getattr(explanation, wait)[cause]:.0f}" for wait in waits]
             rows += [[cause, *cells, LABELS[cause]]] if set(cells) != {"0"} else []
         sections.append(Section("", [Grid(rows, 1, (0, len(waits) + 1))]))
-        notes.insert(0, _SOURCES[explanation.source])
-    return [*sections, Section("", [Prose(note, "note") for note in notes])]
+    return [*sections, Section("", [Prose(note, "note") for note in caveats(explanation)])]
+
+
+def caveats(explanation: Explanation) -> list[str]:
+    """Return what a run's causes rest on, and what its rows cannot show."""
+    source = [_SOURCES[explanation.source]] if explanation.ttft or explanation.itl else []
+    return [*source, *(_UNSEEN[code] for code in explanation.unseen)]

@@ -3,7 +3,7 @@
 import re
 import textwrap
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 from ..analysis.run import Run
 from ..analysis.slo_result import Search
@@ -12,6 +12,19 @@ from .cells import aligned, plural
 from .terminal import harmless, one_line, wrap
 
 ALARMS = ("worse", "FAIL")  # cells that stand out
+
+
+class Linked(str):
+    """A cell that the viewer links to a run, to one of its requests, or to those behind one of its statistics."""
+
+    run: int
+    statistic: str | None  # such as ttft.p99
+    request: int | None
+
+    def __new__(cls, text: str, run: int, statistic: str | None = None, request: int | None = None) -> Self:
+        cell = super().__new__(cls, text)
+        cell.run, cell.statistic, cell.request = run, statistic, request
+        return cell
 
 
 class Prose(NamedTuple):

@@ -8,7 +8,7 @@ from ..analysis.ranking import DROPPED, FAILED, MISSED, NOT_RUN, REJECTED, Entry
 from ..analysis.sizing import Sizing
 from .cells import clip, kl_text, load_cell, number, percent, table_of
 from .explanation import why
-from .presentation import Chart, Curve, Grid, Prose, Section
+from .presentation import Chart, Curve, Grid, Linked, Prose, Section
 
 _WORDS = {DROPPED: "dropped", REJECTED: "rejected", MISSED: "no pass", FAILED: "failed", NOT_RUN: "not run"}
 _DROPPED = "A setting that is dropped or rejected was measured only roughly, and may do up to a quarter better."
@@ -71,11 +71,12 @@ def _table(ranking: Ranking, width: int = 20) -> Grid:
         names = {key: _short(value, width) for key, value in entry.setting.items()} or {
             "Name": clip(entry.name, 2 * width)
         }
+        load = load_cell(entry.concurrency, entry.rate, "/s")
         return {
             ("#", ""): f"{entry.rank or ''} {_word(ranking, entry)}".strip(),
             **{(clip(key, width), " "): text for key, text in names.items()},
             ("GPUs", ""): str(entry.gpus) if several_sizes and "gpus" not in names else "-",
-            ("Load", ""): load_cell(entry.concurrency, entry.rate, "/s"),
+            ("Load", ""): Linked(load, entry.run) if entry.run and entry.setting else load,
             ("Goodput", "req/s/GPU"): number(entry.goodput_per_gpu),
             ("Output", "tok/s/GPU"): number(entry.tokens_per_gpu),
             ("User", "tok/s"): number(entry.tokens_per_user),

@@ -5,14 +5,16 @@ import re
 import textwrap
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..analysis.comparison import Flip, Paired, UnderLoad
 from ..analysis.eval_result import Accuracy, Mean, Subset
 from ..store.rows import NO_VERDICT, WAITING
 from .cells import clip, percent
+from .terminal import wrap
 
 _MOST_FLIPS = {"worse": 5, "better": 3}
+_MOST_LINES, _MOST_CHARACTERS = 12, 700  # of a text in a list of samples
 _UNSCORED = {WAITING: "not judged yet", NO_VERDICT: "no verdict"}
 
 
@@ -148,13 +150,16 @@ def shown_flips(pair: Paired | None) -> list[tuple[str, list[tuple[str, str]]]]:
 def _texts(flip: Flip) -> list[tuple[str, str]]:
     texts = {"Question": flip.question, "Reference": flip.reference or None}
     texts |= {"Baseline": flip.baseline, "Candidate": flip.candidate, "Why": flip.explanation}
-    return [(label, _both_ends(text) or "(empty)") for label, text in texts.items() if text is not None]
+    lines = {label: " ".join(text.split()) for label, text in texts.items() if text is not None}
+    return [(label, both_ends(line, 260) or "(empty)") for label, line in lines.items()]
 
 
-def _both_ends(text: str) -> str:
+def both_ends(text: str, most: int) -> str:
     """Return a long text without its middle, since an answer is more often at a reply's end."""
-    text = " ".join(text.split())
-    return text if len(text) <= 260 else f"{text[:110]} [...] {text[-140:]}"
+    if len(text) <= most and text.count("\n") <= _MOST_LINES:
+        return text
+    head, tail = text[: most * 3 // 7].split("\n"), text[-most * 4 // 7 :].split("\n")
+    return "\n".join(head[: _MOST_LINES // 2]) + " [...] " + "\n".join(tail[-_MOST_LINES // 2 :])
 
 
 def load_levels(under_load: UnderLoad) -> list[str]:
@@ -171,7 +176,15 @@ def is_miss(row: Mapping[str, Any]) -> bool:
     return row["unscored"] == NO_VERDICT or (row["score"] is not None and row["score"] < 1)
 
 
-def _reasons(row: Mapping[str, Any]) -> str:
+def outcome(row: Mapping[str, Any]) -> str:
+    """Return how a scored sample fared, in a few words."""
+    word = "unanswered" if not row["answered"] else "no answer" if not row["extracted"] else "wrong"
+    word = _UNSCORED.get(row["unscored"], word if is_miss(row) else "right")
+    partly = f", score {row['score']:.2f}" if row["score"] and is_miss(row) else ""
+    return word + partly + ", cut off" * bool(row["cut_off"])
+
+
+def reasons(row: Mapping[str, Any]) -> str:
     """Return the headline's explanation, and each other score that is not full."""
     lines = [row["explanation"]]
     for other in row["other_scores"] or ():
@@ -183,14 +196,8 @@ def _reasons(row: Mapping[str, Any]) -> str:
 
 def misses(rows: Sequence[Mapping[str, Any]], total: int) -> str:
     """Return each missed sample with its prompt, its reply and why it missed."""
-    blocks = []
+    blocks, is_shortened = [], False
     for row in rows:
-        why = "unanswered" if not row["answered"] else "no answer" if not row["extracted"] else "wrong"
-        why = _UNSCORED.get(row["unscored"], why)
-        if row["score"]:
-            why += f", score {row['score']:.2f}"
-        if row["cut_off"]:
-            why += ", cut off"
         calls = json.dumps(row["tool_calls"], ensure_ascii=False) if row["tool_calls"] else ""
         parts = {
             "Prompt": row["prompt"] and question_in(row["prompt"]),
@@ -200,14 +207,17 @@ def misses(rows: Sequence[Mapping[str, Any]], total: int) -> str:
         }
         if row["reasoning"] and not parts["Reply"]:
             parts["Reasoning"] = ("..." if len(row["reasoning"]) > 300 else "") + row["reasoning"][-300:]
-        if reasons := _reasons(row):
-            parts["Why"] = reasons
+        if why := reasons(row):
+            parts["Why"] = why
         subset = f" ({clip(row['subset'], 30)})" if row["subset"] else ""
-        lines = [f"Run {row['run_id']}, sample {row['sample_id']}{subset}: {why}"]
+        lines = [f"Run {row['run_id']}, sample {row['sample_id']}{subset}: {outcome(row)}"]
         for label, text in parts.items():
-            lines.append(f"  {label:12}" + textwrap.indent((text or "-").expandtabs(4), " " * 14).lstrip())
+            short = both_ends(text or "-", _MOST_CHARACTERS)
+            is_shortened |= short != (text or "-")
+            lines.append(f"  {label:12}" + textwrap.indent(short.expandtabs(4), " " * 14).lstrip())
         blocks.append("\n".join(lines))
-    return "\n\n".join([*blocks, f"{len(rows):,} of {total:,} scored samples were missed."])
+    whole = " Long texts are shortened; --json and `evalkit view` have them whole." * is_shortened
+    return "\n\n".join([*blocks, wrap(f"{len(rows):,} of {total:,} scored samples were missed.{whole}")])
 
 
 def _messages(prompt: str) -> list[tuple[str, str]]:
@@ -216,6 +226,30 @@ def _messages(prompt: str) -> list[tuple[str, str]]:
         if messages and messages[-1][0] == "user":
             return [(role, said if isinstance(said, str) else json.dumps(said)) for role, said in messages]
     return [("user", prompt)]
+
+
+class Said(NamedTuple):
+    """One message of a stored prompt."""
+
+    role: str
+    text: str
+
+
+def _said(message: Mapping[str, Any]) -> Said:
+    """Return a message, with its media, its tool calls and any other field as JSON."""
+    content, others = message.get("content"), {k: v for k, v in message.items() if k not in ("role", "content")}
+    parts = [*(content if isinstance(content, list) else [content]), others]
+    texts = (part if isinstance(part, str) else json.dumps(part, ensure_ascii=False) for part in parts if part)
+    return Said(str(message["role"]), "\n".join(texts))
+
+
+def messages_in(prompt: str) -> list[Said]:
+    """Return the messages of a stored prompt, which is text or JSON. `--store-text head` may have cut that short."""
+    for text in (prompt, prompt.rstrip("\\") + '"}]', prompt[: prompt.rfind('}, {"role"')] + "}]"):
+        with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            if text.startswith('[{"role"'):
+                return list(map(_said, json.loads(text)))
+    return [Said("user", prompt)]
 
 
 def question_in(prompt: str) -> str:

@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Sequence
 
 from ..analysis.capacity import is_steady, knees, last_tries, load_of
-from ..analysis.load_names import load_name
-from ..analysis.metrics import Metric
+from ..analysis.load_names import id_list, load_name
+from ..analysis.metrics import METRICS, Metric
 from ..analysis.run import PERCENTILES, SUMMARIZED, Breakdown, Run
 from ..analysis.slo_result import Search
 from . import scores, slo_verdict
 from .cells import aligned, clip, count, load_cell, milliseconds, number, percent, short_unit, table_of, without_blanks
 from .overview import overview
-from .presentation import Facts, Grid, Prose, Section
+from .presentation import Facts, Grid, Linked, Prose, Section
 from .stages import recovery_cell, stages_section
 
 _MOST_GROUPS, _WIDTH = 30, 80
@@ -42,7 +42,7 @@ def failures_and_warnings(runs: Sequence[Run], *, numbered: bool) -> tuple[Secti
             warnings.setdefault(warning.code, {})[run.id] = warning.message
 
     def of_runs(ids: Iterable[int], text: str) -> str:
-        return f"run {', '.join(map(str, ids))}: {text}" if numbered else text
+        return f"run {id_list(ids)}: {text}" if numbered else text
 
     texts = []
     for code, messages in warnings.items():
@@ -52,7 +52,8 @@ def failures_and_warnings(runs: Sequence[Run], *, numbered: bool) -> tuple[Secti
     return Section("", [Prose(of_runs(ids, text)) for text, ids in failures.items()]), texts
 
 
-def _throughput_cell(run: Run, value: float | None) -> str:
+def throughput_cell(run: Run, value: float | None) -> str:
+    """Return one of a run's rates. It has a ~ if the run was too short for a steady one."""
     if run.rate and run.stop_reason and not run.steady_throughput:  # its first few arrivals were not at its rate
         return "-"
     return number(value) if is_steady(run) or not value else f"~{number(value)}"
@@ -96,7 +97,7 @@ def runs_table(runs: Sequence[Run], search: Search | None) -> Grid:
     latency = ("Latency", "p50 ms")
 
     def cells(run: Run) -> dict[tuple[str, str], str]:
-        row = {("Run", ""): str(run.id), ("Task", ""): clip(run.dataset, 14) if has_tasks else "-"}
+        row = {("Run", ""): run_cell(run.id), ("Task", ""): clip(run.dataset, 14) if has_tasks else "-"}
         row["Load", unit] = load_cell(run.concurrency, run.rate, is_staged=bool(run.stages))
         if paced:
             row["Speed", "times"] = f"{run.speed or 1:g}"
@@ -107,14 +108,14 @@ def runs_table(runs: Sequence[Run], search: Search | None) -> Grid:
             row["95%", "interval"] = scores.interval(accuracy)
         row["Fail", "%"] = count(100 * run.requests.failed / max(1, run.requests.sent))
         rates = run.throughput
-        row["Req", "/s"] = "-" if scored else _throughput_cell(run, rates.requests)
+        row["Req", "/s"] = "-" if scored else throughput_cell(run, rates.requests)
         heading = ("Out", "tok/s") if runs[0].generates else ("Inputs", "/s")
-        row[heading] = _throughput_cell(run, rates.inputs or rates.output_tokens)
+        row[heading] = throughput_cell(run, rates.inputs or rates.output_tokens)
         row[queue] = "-" if scored else queue_cells[run.id]
-        row["TTFT", "p50 ms"] = milliseconds(run.ttft)
-        row["TTFT", "p99 ms"] = "-" if scored else milliseconds(run.ttft, "p99")
-        row["TPOT", "p50 ms"] = milliseconds(run.tpot)
-        row[latency] = "-" if has_tasks or (sized and judged) else milliseconds(run.latency)
+        row["TTFT", "p50 ms"] = statistic_cell(run, "ttft.p50")
+        row["TTFT", "p99 ms"] = "-" if scored else statistic_cell(run, "ttft.p99")
+        row["TPOT", "p50 ms"] = statistic_cell(run, "tpot.p50")
+        row[latency] = "-" if has_tasks or (sized and judged) else statistic_cell(run, "latency.p50")
         met = _lowest_attainment(run)
         row["SLO", "met %"] = "-" if met is None else slo_verdict.attainment(met)
         row["Recovery", "s"] = recovery_cell(run)
@@ -156,13 +157,26 @@ def _percentile_rows(run: Run, every: bool) -> list[list[str]]:
     for stat in ("mean", "min", *(f"p{p}" for p in PERCENTILES), "max") if every else _USUAL_STATS:
         # A percentile means little unless at least one request lies beyond it.
         doubtful = stat[0] == "p" and int(stat[1:]) > 50 and run.requests.ok * (100 - int(stat[1:])) < 100
-        cells = [_cell(metric, getattr(values, stat)) for metric, values in columns]
+        cells = [statistic_cell(run, f"{metric.name}.{stat}") for metric, _ in columns]
         rows.append([f"{stat}*" if doubtful else stat, *cells])
     return rows
 
 
-def _cell(metric: Metric, value: float) -> str:
+def metric_cell(metric: Metric, value: float | None) -> str:
+    """Return a value of a metric, in the unit in which that is shown."""
     return count(value) if metric.unit == "tokens" else number(value, metric.scale)
+
+
+def statistic_cell(run: Run, statistic: str) -> str:
+    """Return one of a run's statistics, such as `ttft.p99`, which leads to the requests behind it."""
+    name, _, stat = statistic.partition(".")
+    values = getattr(run, name)
+    return Linked(metric_cell(METRICS[name], getattr(values, stat)), run.id, statistic) if values else "-"
+
+
+def run_cell(run_id: int) -> str:
+    """Return a run's id, which leads to the run."""
+    return Linked(str(run_id), run_id)
 
 
 def _breakdowns(run: Run) -> list[list[list[str]]]:

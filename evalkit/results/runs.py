@@ -3,13 +3,15 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from ..analysis.capacity import load_of
 from ..analysis.comparison import UnderLoad
+from ..analysis.load_names import load_name
 from ..analysis.notebook_table import as_html
 from ..analysis.prediction import Prediction
 from ..analysis.ranking import Ranking
 from ..analysis.run import Run
 from ..analysis.searches import LengthCapacity
-from ..analysis.sizing import Sizing
+from ..analysis.sizing import Assumed, Sizing, unsized
 from ..analysis.slo_result import Search
 from ..analysis.verdict import Decision, Reason, Verdict
 from ..report.presentation import Presentation, Section
@@ -49,9 +51,25 @@ class Runs(list[Run]):
         """What makes the command exit with an error."""
         return self.judgement.problems
 
+    @property
+    def main_run(self) -> Run | None:
+        """The run whose metrics stand for the whole result, if one does."""
+        return None
+
     def mark_unfinished(self) -> None:
         """Keep it from passing, since runs that it lacks might not have."""
         self.judgement = self.judgement.with_faults([_UNFINISHED])
+
+    def mark_exploratory(self) -> None:
+        """Keep it from passing, and from being sized, since its runs were not made to test this SLO."""
+        why = "the runs lasted only as long as another question needed. `evalkit perf --search` tests this SLO."
+        if self.sizing:
+            assumed = Assumed(self.sizing.gpus, self.sizing.gpu_hour_cost, self.sizing.expected_rate)
+            self.sizing = unsized(why, self.sizing.rate_unit, assumed)
+        if self.verdict == "pass":
+            best = max((run for run in self if run.passed), key=load_of)
+            text = f"Run {best.id} meets the SLO at {load_name(best)}, but {why}"
+            self.judgement = self.judgement.with_faults([Reason("tested", "inconclusive", text)])
 
     def evidence(self) -> dict[str, Any]:
         """Return the keys of its JSON beside those of the verdict."""

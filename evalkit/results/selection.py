@@ -9,9 +9,11 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from ..analysis.load_names import id_list
 from ..analysis.run import Run
 from ..analysis.run_data import RunData
 from ..analysis.searches import LengthSearch, Searched, from_stored
+from ..analysis.slo import Slo
 from ..analysis.slo_result import Search
 from ..config.stored import without_role
 from ..errors import EvalkitError
@@ -19,9 +21,10 @@ from ..postgres_url import is_postgres
 from ..store.queries import is_id
 from ..store.rows import InvocationRow, RunRow
 from ..store.store import Store
-from .summaries import data_of, summaries_of
+from .summaries import data_of, summaries_of, under_slo
 
 Which = str | int | os.PathLike[str]
+_OWN_VERDICTS = ("ab", "tune", "profile")
 _IN_A_FILE = re.compile(r"(.+?\.(?:db|sqlite3?))(?::(.+))?", re.DOTALL | re.IGNORECASE)
 
 
@@ -40,6 +43,27 @@ class Selection:
     label: str  # for people
     is_whole_file: bool = False
     sizing_options: Mapping[str, Any] = field(default_factory=dict)  # they override those stored with the runs
+    slos: Sequence[str] = ()  # to judge the runs by, in place of their own
+
+    @classmethod
+    def of_command(cls, store: Store, command: InvocationRow, rows: Sequence[RunRow]) -> "Selection":
+        """Return all the runs of a command that has been read already."""
+        word = f"run {id_list(run.id for run in rows)}"
+        selection = cls(store, rows, word, f"{rows[0].name} ({word})" if rows[0].name else word)
+        vars(selection).update(invocation=command, is_whole=True)
+        return selection
+
+    def summarized_as(self, runs: Sequence[Run]) -> "Selection":
+        """Return it, with summaries that are at hand."""
+        vars(self).update(runs=list(runs))
+        return self
+
+    def judged_by(self, texts: Sequence[str]) -> "Selection":
+        """Return it under other SLOs, as `--slo` gives them. Its own, or none, change nothing."""
+        slos = list(dict.fromkeys(str(Slo.parse(text)) for text in texts))
+        stored = ({str(Slo.parse(text)) for text in (run.config or {}).get("slo", ())} for run in self.rows)
+        is_own = all(own == set(slos) for own in stored) and not any(run.classes for run in self.rows)
+        return replace(self, slos=slos) if slos and not is_own else self
 
     @cached_property
     def invocation(self) -> InvocationRow:
@@ -57,6 +81,17 @@ class Selection:
         return self.is_whole and not is_id(self.word)
 
     @property
+    def takes_slos(self) -> bool:
+        """Whether its result is that of loads on one server, which any SLO can judge."""
+        is_load = all(run.kind in ("perf", "eval", "imported", "profile") for run in self.rows)
+        return is_load and not (self.mixes_servers or (self.is_whole and self.invocation.command in _OWN_VERDICTS))
+
+    @property
+    def is_exploratory(self) -> bool:
+        """Whether its runs lasted only as long as another question needed, as a search's probes do."""
+        return self.invocation.command in _OWN_VERDICTS or "search" in (self.invocation.config or {})
+
+    @property
     def ids(self) -> list[int]:
         """The ids of its runs."""
         return [run.id for run in self.rows]
@@ -64,6 +99,8 @@ class Selection:
     @cached_property
     def runs(self) -> list[Run]:
         """The summaries of its runs."""
+        if self.slos:
+            return [under_slo(self.store, run_id, self.slos) for run_id in self.ids]
         return summaries_of(self.store, self.rows)
 
     @cached_property
@@ -94,8 +131,9 @@ class Selection:
 
     @cached_property
     def searched(self) -> Searched | None:
-        """What their command's `--search` concluded."""
-        return from_stored(self.invocation.search) if self.is_whole and self.invocation.search else None
+        """What their command's `--search` concluded. That holds only for its own SLO."""
+        search = self.invocation.search
+        return from_stored(search) if search and self.is_whole and not self.slos else None
 
     @property
     def search(self) -> Search | None:
@@ -127,6 +165,8 @@ class Selection:
     def superseded(self) -> str | None:
         """Return a warning if a name, a tag or `latest` stands for older runs because its last command made none."""
         word, run = self.word.removesuffix("~0"), self.rows[-1]
+        if not (word == "latest" or word.startswith("tag:") or any(row.name == word for row in self.rows)):
+            return None
 
         def fits(options: dict[str, Any]) -> bool:
             tags = (f"tag:{key}={value}" for key, value in options.get("tag", {}).items())

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 
+from ..analysis.load_names import id_list
 from ..errors import EvalkitError
 from ..report.cells import plural
 from ..store.rows import RunRow
@@ -25,10 +26,10 @@ def copy_runs(
     The summaries come afterwards, and any later copy makes up for a missing one.
     """
     over = [run.id for run in runs if run.status != "running"]
-    if running := [str(run.id) for run in runs if run.status == "running"]:
+    if running := [run.id for run in runs if run.status == "running"]:
         if not over:
             raise EvalkitError(f"Run {running[0]} is still running. Wait for its end.")
-        note(f"Left out, as still running: run {', '.join(running)}.")
+        note(f"Left out, as still running: run {id_list(running)}.")
     with Store(location, create=True, note=note) as destination:
         copied = destination.take_runs(source, over, with_attempts=is_whole)
         ours = {*copied.added, *copied.updated, *copied.known}
@@ -40,10 +41,10 @@ def copy_runs(
 
 def describe_copy(added: Sequence[int], updated: Sequence[int], known: int, verb: str, place: str = "") -> str:
     """Return what a copy did, in sentences."""
-    ids = f": {', '.join(map(str, added))}" if added else ""
+    ids = f": {id_list(added)}" if added else ""
     sentences = [f"{verb} {plural(len(added), 'run')}{place}{ids}."]
     if updated:
-        sentences.append(f"Brought up to date: run {', '.join(map(str, updated))}.")
+        sentences.append(f"Brought up to date: run {id_list(updated)}.")
     if known:
         sentences.append(f"{known} had been imported before.")
     return " ".join(sentences)

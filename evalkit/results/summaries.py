@@ -15,6 +15,7 @@ import msgspec
 
 from .. import analysis, redact
 from ..analysis import summary
+from ..analysis.outline import is_large, outline_of
 from ..analysis.rows import COLUMNS, Rows
 from ..analysis.run import Run
 from ..analysis.run_data import RunData
@@ -60,12 +61,16 @@ def summaries_of(store: Store, runs: Sequence[RunRow]) -> list[Run]:
     return [stored.get(run.id) or _computed(_recorded(store, run.id)) for run in runs]
 
 
+def _data(recorded: Recorded[Rows], summarized: Run) -> RunData:
+    config = recorded.run.config or {}
+    return RunData(summarized, recorded.requests, config, recorded.scores, recorded.stalls, recorded.samples)
+
+
 def data_of(store: Store, run_id: int) -> RunData:
     """Return a stored run with all of its rows."""
     recorded = _recorded(store, run_id)
     run = recorded.run
-    summarized = (run.status != "running" and _stored(store, [run]).get(run_id)) or _computed(recorded)
-    return RunData(summarized, recorded.requests, run.config or {}, recorded.scores, recorded.stalls, recorded.samples)
+    return _data(recorded, (run.status != "running" and _stored(store, [run]).get(run_id)) or _computed(recorded))
 
 
 def under_slo(store: Store, run_id: int, slos: Sequence[str]) -> Run:
@@ -77,14 +82,16 @@ def under_slo(store: Store, run_id: int, slos: Sequence[str]) -> Run:
     return _computed(recorded._replace(run=run))
 
 
-def _keep(store: Store, run: RunRow, summarized: Run) -> None:
-    store.set_summary(run, analysis_version(), msgspec.json.encode(summarized).decode(), summary.flatten(summarized))
+def _keep(store: Store, recorded: Recorded[Rows], summarized: Run) -> None:
+    outline = outline_of(_data(recorded, summarized)) if is_large(recorded.requests) else None
+    text, metrics = msgspec.json.encode(summarized).decode(), summary.flatten(summarized)
+    store.set_summary(recorded.run, analysis_version(), text, metrics, outline and outline.packed())
 
 
 def store_summary(store: Store, run_id: int) -> None:
     """Compute a run's summary, and store it."""
     recorded = _recorded(store, run_id)
-    _keep(store, recorded.run, _computed(recorded))
+    _keep(store, recorded, _computed(recorded))
 
 
 def finish_run(store: Store, run: RunRow, note: Callable[[str], None]) -> Run:
@@ -101,7 +108,7 @@ def finish_run(store: Store, run: RunRow, note: Callable[[str], None]) -> Run:
     recorded = _recorded(store, run.id)
     summarized = _computed(recorded)
     try:
-        _keep(store, recorded.run, summarized)
+        _keep(store, recorded, summarized)
     except EvalkitError as error:
         complain(error)
     return summarized

@@ -27,7 +27,7 @@ _SMALLEST_STEP, _GROWTH = 8, 1.05  # prefixes are compared at lengths this far a
 _MOST_REMEMBERED = 500_000
 _BYTES_PER_TOKEN = 3  # at the least, for text beside media
 
-_HEAD = 2000
+HEAD = 2000  # the characters that `--store-text head` keeps
 _LONGEST_SECRET = 8192  # redact this far past the cut, so that no part of one is left before it
 
 
@@ -233,7 +233,7 @@ class RowMaker:
             row.own_marker, row.foreign_marker = bool(said & asked), bool(said - asked)
 
     def _error(self, message: str, turn: Turn) -> str:
-        message = self._redactor.error(message)[:_HEAD]
+        message = self._redactor.error(message)[:HEAD]
         return without_quotations(message, text_of(turn)) if self.store_text == "none" else message
 
     def _redactor_for(self, turn: Turn, record: Record) -> Redactor:
@@ -262,7 +262,7 @@ class RowMaker:
 
     def _text(self, text: str) -> str | None:
         if self.store_text == "head":
-            return self._redactor.text(text[: _HEAD + _LONGEST_SECRET])[:_HEAD]
+            return self._redactor.text(text[: HEAD + _LONGEST_SECRET])[:HEAD]
         return self._redactor.text(text) if self.store_text == "full" else None
 
     def _count(self, text: str) -> int | None:

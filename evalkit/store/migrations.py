@@ -39,7 +39,7 @@ _TO_FORMAT_2 = Migration(
 _TO_FORMAT_3 = Migration(
     {
         "invocations": "command TEXT, criteria JSON, verdict JSON",
-        "runs": "prompt_sources JSON, role TEXT, revisions JSON, model_aliases JSON",
+        "runs": "prompt_sources JSON, role TEXT, revisions JSON, model_aliases JSON, outline BLOB",
         "requests": """drafted_tokens INTEGER, accepted_tokens INTEGER, reply_model TEXT, repetition FLOAT,
             replayed BOOLEAN, filtered BOOLEAN, queue_time FLOAT, prefill_time FLOAT""",
         "scores": "timed_out BOOLEAN",

@@ -19,11 +19,12 @@ from sqlalchemy.exc import DBAPIError
 
 from .. import postgres_url
 from ..errors import EvalkitError, suggest
-from .rows import RunRow, ScoreRow, ServerSampleRow, StoredScore
-from .schema import invocations, requests, runs, scores, server_samples
+from .rows import RunRow, ScoreRow, ServerSampleRow, StallRow, StoredScore
+from .schema import invocations, requests, runs, scores, server_samples, stalls
 
 R = TypeVar("R", bound=msgspec.Struct)
 BATCH = 5000  # rows that are read at a time
+_MOST_VALUES = 900
 _ENDING = 160  # characters
 _EARLIER = re.compile(r"(.+)~(\d{1,9})(?:\.\.(\d{1,9}))?")
 _TAG = re.compile(r"tag:([^=]+)=(.*)", re.DOTALL)
@@ -56,6 +57,11 @@ def typed(connection: Connection, row: type[R], query: Select[Any]) -> Iterator[
     result = connection.execute(query)
     names = list(map(sys.intern, map(str, result.keys())))  # keywords are then matched by identity, which is quicker
     return (row(**dict(zip(names, values, strict=True))) for values in result)
+
+
+def in_chunks(values: Sequence[int]) -> Iterator[Sequence[int]]:
+    """Yield some values a few at a time, since a statement takes only so many."""
+    return (values[at : at + _MOST_VALUES] for at in range(0, len(values), _MOST_VALUES))
 
 
 def insert(connection: Connection, table: Table, rows: Iterable[msgspec.Struct]) -> None:
@@ -121,9 +127,15 @@ def select_scores(connection: Connection, run_id: int) -> list[StoredScore]:
     return rows
 
 
-def select_samples(connection: Connection, run_id: int) -> list[ServerSampleRow]:
+def select_stalls(connection: Connection, run_id: int) -> list[StallRow]:
+    """Return a run's stalls in the order of time."""
+    query = stalls.select().where(stalls.c.run_id == run_id).order_by(stalls.c.time, stalls.c.worker)
+    return list(typed(connection, StallRow, query))
+
+
+def select_samples(connection: Connection, run_id: int, *conditions: Any) -> list[ServerSampleRow]:
     """Return a run's samples of server metrics in the order of time."""
-    query = server_samples.select().where(server_samples.c.run_id == run_id)
+    query = server_samples.select().where(server_samples.c.run_id == run_id, *conditions)
     return sorted(typed(connection, ServerSampleRow, query), key=lambda sample: (sample.time, sample.metric))
 
 

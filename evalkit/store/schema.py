@@ -72,6 +72,7 @@ runs = Table(
     # A summary is large, so it is read apart from its run's row.
     Column("summary_version", Text),
     Column("summary", Text),
+    Column("outline", LargeBinary),
     sqlite_autoincrement=True,
 )
 requests = Table("requests", metadata, *_columns(RequestRow, "run_id", "seq"))

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 from urllib.parse import urlsplit
@@ -15,11 +15,12 @@ from . import queries
 from .postgres import Postgres
 from .queries import BATCH, Names
 from .rows import InvocationRow, Json, MetricRow, RequestRow, RunRow, ScoreRow, ServerSampleRow, StallRow, StoredScore
-from .schema import invocations, requests, run_metrics, runs, scores, stalls
+from .schema import invocations, requests, run_metrics, runs, scores, server_samples
 from .sqlite import SQLite, Writer
 from .transfer import Transfer, Transferred, with_new_ids
 
 T = TypeVar("T")
+Collect = Callable[[int, Iterable[Sequence[Any]]], T]
 _MOST_RUNS = 100
 _INSERTED_AT_ONCE = 500  # rows, with their texts
 
@@ -32,6 +33,21 @@ class Recorded(NamedTuple, Generic[T]):
     stalls: list[StallRow]
     samples: list[ServerSampleRow]
     scores: list[StoredScore]
+
+
+class RunState(NamedTuple):
+    """What changes whenever a run does."""
+
+    updated_at: float
+    summary_version: str | None
+    is_running: bool
+
+
+class CommandState(NamedTuple):
+    """What changes whenever a command, or one of its runs, does."""
+
+    has_ended: bool
+    runs: dict[int, RunState]
 
 
 class ImportedRun(NamedTuple):
@@ -97,10 +113,41 @@ class Store:
         """Return the JSON of those runs' summaries that this version of the analysis stored."""
         query, stored = select(runs.c.id, runs.c.summary).where(runs.c.summary_version == version), {}
         with self._database.reading() as connection:
-            for at in range(0, len(run_ids), 500):  # a statement takes only so many values
-                rows = connection.execute(query.where(runs.c.id.in_(run_ids[at : at + 500])))
+            for some in queries.in_chunks(run_ids):
+                rows = connection.execute(query.where(runs.c.id.in_(some)))
                 stored.update({row.id: row.summary for row in rows})
         return stored
+
+    def outline(self, run_id: int, version: str) -> bytes | None:
+        """Return the outline of a large run, if this version of the analysis stored one."""
+        query = select(runs.c.outline).where(runs.c.id == run_id, runs.c.summary_version == version)
+        with self._database.reading() as connection:
+            return connection.execute(query).scalar()
+
+    def states(self, run_id: int | None = None) -> dict[int, CommandState]:
+        """Return the state of every command that has runs; or with a `run_id`, of its command and that run alone."""
+        names = ("invocation_id", "id", "status", "process", "updated_at", "summary_version")
+        has_ended = invocations.c.verdict.is_not(None).label("has_ended")
+        query = select(*runs.c[names], has_ended).join_from(runs, invocations)
+        states: dict[int, CommandState] = {}
+        with self._database.reading() as connection:
+            rows = connection.execute(query.order_by(runs.c.id) if run_id is None else query.where(runs.c.id == run_id))
+            for run in rows:
+                is_running = run.status == "running" and queries.is_alive(run.process, run.updated_at)
+                state = states.setdefault(run.invocation_id, CommandState(bool(run.has_ended), {}))
+                state.runs[run.id] = RunState(run.updated_at, run.summary_version, is_running)
+        return states
+
+    def commands(self, ids: Sequence[int]) -> list[tuple[InvocationRow, list[RunRow]]]:
+        """Return some commands, each with its runs in the order in which they were made."""
+        commands: dict[int, tuple[InvocationRow, list[RunRow]]] = {}
+        with self._database.reading() as connection:
+            for some in queries.in_chunks(ids):
+                rows = queries.typed(connection, InvocationRow, invocations.select().where(invocations.c.id.in_(some)))
+                commands |= {row.id: (row, []) for row in rows}
+                for run in queries.select_runs(connection, runs.c.invocation_id.in_(some)):
+                    commands[run.invocation_id][1].append(run)
+        return [(row, sorted(its_runs, key=lambda run: run.started_at)) for row, its_runs in commands.values()]
 
     def invocation(self, invocation_id: int) -> InvocationRow:
         query = invocations.select().where(invocations.c.id == invocation_id)
@@ -146,9 +193,7 @@ class Store:
             attempts = list(queries.typed(connection, InvocationRow, query.order_by(invocations.c.id.desc())))
         return next((row for row in attempts if fits(row.config or {})), None)
 
-    def recorded(
-        self, run_id: int, columns: Sequence[str], collect: Callable[[int, Iterable[Sequence[Any]]], T]
-    ) -> Recorded[T]:
+    def recorded(self, run_id: int, columns: Sequence[str], collect: Collect[T]) -> Recorded[T]:
         """Reads a run whole. `collect` gets the number of requests, and their `columns` as batches of tuples."""
         of_run = requests.c.run_id == run_id
         with self._database.reading() as connection:
@@ -156,14 +201,39 @@ class Store:
             count = connection.scalar(select(func.count()).where(of_run)) or 0
             query = select(*(requests.c[name] for name in columns)).where(of_run).order_by(requests.c.seq)
             collected = collect(count, self._database.batches(connection, query))
-            stalled = stalls.select().where(stalls.c.run_id == run_id)
-            return Recorded(
-                run,
-                collected,
-                list(queries.typed(connection, StallRow, stalled.order_by(stalls.c.time, stalls.c.worker))),
-                queries.select_samples(connection, run_id),
-                queries.select_scores(connection, run_id),
-            )
+            stalled, samples = queries.select_stalls(connection, run_id), queries.select_samples(connection, run_id)
+            return Recorded(run, collected, stalled, samples, queries.select_scores(connection, run_id))
+
+    def stalls(self, run_id: int) -> list[StallRow]:
+        with self._database.reading() as connection:
+            return queries.select_stalls(connection, run_id)
+
+    def samples(self, run_id: int, begin: float, end: float) -> list[ServerSampleRow]:
+        """Return the samples of a run's server that were taken between two Unix times."""
+        with self._database.reading() as connection:
+            return queries.select_samples(connection, run_id, server_samples.c.time.between(begin, end))
+
+    def some_requests(
+        self, run_id: int, seqs: Sequence[int], replica: int | None, columns: Sequence[str], collect: Collect[T]
+    ) -> T:
+        """Read some requests as `recorded` reads all, and only those of any `replica`. `seqs` are sorted."""
+        conditions = [requests.c.run_id == run_id]
+        conditions += [] if replica is None else [func.coalesce(requests.c.replica, 0) == replica]
+        chunks = [
+            requests.c.seq.between(some[0], some[-1]) if some[-1] - some[0] < len(some) else requests.c.seq.in_(some)
+            for some in queries.in_chunks(seqs)
+        ]
+        query = select(*requests.c[tuple(columns)]).where(*conditions).order_by(requests.c.seq)
+        with self._database.reading() as connection:
+            count = sum(connection.scalar(select(func.count()).where(*conditions, chunk)) or 0 for chunk in chunks)
+            batches = (self._database.batches(connection, query.where(chunk)) for chunk in chunks)
+            return collect(count, chain.from_iterable(batches))
+
+    def requests_with(self, run_id: int, column: str, values: Sequence[Any]) -> list[RequestRow]:
+        """Return those of a run's requests that have one of a few values in a column, such as `seq`."""
+        query = requests.select().where(requests.c.run_id == run_id, requests.c[column].in_(values))
+        with self._database.reading() as connection:
+            return list(queries.typed(connection, RequestRow, query.order_by(requests.c.seq)))
 
     def requests(self, run_ids: Iterable[int]) -> Iterator[RequestRow]:
         with self._database.reading() as connection:
@@ -236,12 +306,14 @@ class Store:
         with self._database.writing() as connection:
             queries.update_run(connection, run.id, **{name: getattr(run, name) for name in ending})
 
-    def set_summary(self, run: RunRow, version: str, summary: str, metrics: Iterable[MetricRow]) -> None:
-        """Store a run's summary and metrics, unless the run has changed since `run` was read."""
+    def set_summary(
+        self, run: RunRow, version: str, summary: str, metrics: Iterable[MetricRow], outline: bytes | None = None
+    ) -> None:
+        """Store a run's summary, metrics and outline, unless the run has changed since `run` was read."""
         unchanged = (runs.c.id == run.id) & (runs.c.updated_at == run.updated_at) & (runs.c.status != "running")
         stale = runs.c.summary_version.is_distinct_from(version)
         with self._database.writing() as connection:
-            values = {"summary": summary, "summary_version": version}
+            values = {"summary": summary, "summary_version": version, "outline": outline}
             if connection.execute(runs.update().where(unchanged, stale), values).rowcount:
                 connection.execute(run_metrics.delete().where(run_metrics.c.run_id == run.id))
                 queries.insert(connection, run_metrics, metrics)

@@ -6,6 +6,7 @@ from typing import Any
 from ...errors import EvalkitError, suggest
 from ...store.rows import prompt_of, question_of, same_setting
 from ..accuracy import Scores
+from ..load_names import id_list
 from ..paired_scores import paired
 from ..run import PERCENTILES, SUMMARIZED, Run
 from ..run_data import RunData
@@ -132,7 +133,7 @@ def _doubts(pairs: Sequence[_Pair], every: Sequence[RunData]) -> list[str]:
     used = {id(stored) for pair in pairs for side in pair for stored in side}
     if left_out := [str(stored.run.id) for stored in every if id(stored) not in used]:
         doubts.append(f"Left out, as on one side only or as tried again later: run {', '.join(left_out)}.")
-    warned: dict[str, list[str]] = {}
+    warned: dict[str, list[int]] = {}
     for run in {stored.run.id: stored.run for pair in pairs for side in pair for stored in side}.values():
         signs = [warning.code for warning in run.warnings]
         if run.status != "complete":
@@ -140,9 +141,9 @@ def _doubts(pairs: Sequence[_Pair], every: Sequence[RunData]) -> list[str]:
         if run.slo and not run.slo.passed:
             doubts.append(f"Run {run.id} misses its SLO.")
         if signs:
-            warned.setdefault(", ".join(signs), []).append(str(run.id))
+            warned.setdefault(", ".join(signs), []).append(run.id)
     for codes, ids in warned.items():
-        who = f"Run {ids[0]} has" if len(ids) == 1 else f"Runs {', '.join(ids)} have"
+        who = f"Run {ids[0]} has" if len(ids) == 1 else f"Runs {id_list(ids)} have"
         doubts.append(f"{who} warnings: {codes}. See `evalkit show {ids[0]}`.")
     return doubts
 

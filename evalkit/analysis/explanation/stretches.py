@@ -70,7 +70,10 @@ class Stretch:
     `places` are their indices in the run. `weight` is how many stretches it stands for.
     """
 
-    def __init__(self, subject: Subject, server: Server, members: Mask, core: Indices, weight: float) -> None:
+    def __init__(self, subject: Subject, server: Server, served: Mask, core: Indices, weight: float = 1.0) -> None:
+        starts = subject.rows["start_time"]
+        ends = np.fmax(subject.rows["end_time"], starts)
+        members = served & (starts <= ends[core].max()) & (ends >= starts[core].min())
         self.places, self.weight = np.flatnonzero(members), weight
         self.core, self.streams = np.isin(self.places, core), Streams(subject.rows.where(members))
         self.engine = Engine(self.streams, subject.stalls, server)
@@ -93,7 +96,8 @@ class Stretch:
         return np.flatnonzero(self.streams.gaps >= np.where(self.core, least[self.places], np.inf)[self.streams.owners])
 
 
-def _cores(subject: Subject) -> Iterator[tuple[Mask, Indices]]:
+def cores_of(subject: Subject) -> Iterator[tuple[Mask, Indices]]:
+    """Yield the core of each of a run's stretches, after a mask of all the requests that its server got."""
     rows = subject.rows
     is_sent, replicas = ~np.isnan(rows["start_time"]), np.nan_to_num(rows["replica"])
     sizes = rows.gap_counts() + _GAPS_FOR_A_REQUEST
@@ -110,15 +114,13 @@ def stretches_of(subject: Subject, wanted: Mask, importance: Floats | None = Non
 
     With each request's `importance`, a long run gives only a sample, drawn in proportion to that.
     """
-    cores = [(served, core) for served, core in _cores(subject) if wanted[core].any()]
+    cores = [(served, core) for served, core in cores_of(subject) if wanted[core].any()]
     weights = np.ones(len(cores))
     if importance is not None and len(cores) > _MOST_STRETCHES:
         chances = np.array([importance[core].sum() for _, core in cores]) * _MOST_STRETCHES / importance.sum()
         draws = np.diff(np.floor(np.append(0, chances.cumsum()) + 0.5))
         weights = draws / np.maximum(chances, 1e-12)
-    server, starts = subject.server, subject.rows["start_time"]
-    ends = np.fmax(subject.rows["end_time"], starts)
+    server = subject.server
     for (served, core), weight in zip(cores, weights.tolist(), strict=True):
         if weight:
-            members = served & (starts <= ends[core].max()) & (ends >= starts[core].min())
-            yield Stretch(subject, server, members, core, weight)
+            yield Stretch(subject, server, served, core, weight)

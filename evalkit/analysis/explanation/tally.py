@@ -6,7 +6,7 @@ from ..causes import CAUSES, SlowWaits
 from ..rows import Mask
 from ..values import Floats, weighted_quantile
 from .gaps import BATCH, OTHER_PREFILL, PREFILL, UNEXPLAINED
-from .streams import Indices, Streams
+from .streams import Indices
 from .stretches import Stretch
 
 _MATTERS = 0.25  # of a wait
@@ -31,7 +31,8 @@ class Tally:
         some = slice(None, None, every := 1 + len(owners) // _EXAMPLES)
         slow, owners, ends = slow[:, some], owners[some], ends[some]
         facts = [stretch.engine.occupancy.at(ends - streams.spread)[0], streams.uncached[owners]]
-        facts.append(_longest_prompts(streams, owners, ends - slow.sum(axis=0), ends))
+        others = streams.in_the_way(owners, ends - slow.sum(axis=0), ends)
+        facts.append(np.where(others < 0, 0, streams.uncached[others]))
         self._examples.append(np.vstack([slow * weight * every, *facts]))
 
     def add_ttfts(self, stretch: Stretch, chosen: Indices, from_due: Mask, sample: Indices) -> None:
@@ -84,15 +85,3 @@ class Tally:
             by_small_chunks=bool(self._in_further_steps > self.seconds.sum() / 2),
             streaming=round(weighted_quantile(streaming, slow[cause], 0.5)),
         )
-
-
-def _longest_prompts(streams: Streams, owners: Indices, begins: Floats, ends: Floats) -> Floats:
-    """Return the longest prompt of another request that ended in each wait; or if none did, that was next to end."""
-    order = streams.by_first_token
-    lows, highs = (np.searchsorted(streams.first_times, times + streams.spread) for times in (begins, ends))
-    longest = np.zeros(len(owners))
-    for index, (owner, low, high) in enumerate(zip(owners, lows, highs, strict=True)):
-        others = order[low:high][order[low:high] != owner]
-        waiting = order[high : high + 1][streams.sent[order[high : high + 1]] < ends[index]]
-        longest[index] = streams.uncached[others if len(others) else waiting].max(initial=0)
-    return longest

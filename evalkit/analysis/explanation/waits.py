@@ -1,6 +1,6 @@
-"""Single waits by cause: those of a spike, those that a chart draws, and every request's for a frame."""
+"""Single waits by cause: those of a spike, of a chart and of one request, and every request's for a frame."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,16 +8,18 @@ from numpy.typing import NDArray
 
 from ..causes import CAUSES
 from ..rows import Mask
+from ..timeline import Spike, Windows, spikes
 from ..values import Floats
-from .gaps import BATCH
+from .gaps import BATCH, OTHER_PREFILL
 from .slow import slow_waits
-from .stretches import Subject, stretches_of
+from .stretches import Stretch, Subject, stretches_of
 from .tally import Tally
 
 _NOTABLE = 0.25  # the fraction of a gap that is not an ordinary step
+_MOST_DESCRIBED = 3  # spikes
 
 
-def of_a_spike(subject: Subject, wait: str, begin: float, end: float, least: float) -> Tally:
+def _of_a_spike(subject: Subject, wait: str, begin: float, end: float, least: float) -> Tally:
     """Return the causes of the TTFTs or the gaps that began between two Unix times, and lasted at least `least`."""
     rows, tally, none = subject.rows, Tally(), np.empty(0, np.intp)
     wanted = (rows["warmup"] == 0) & (rows["start_time"] <= end)
@@ -37,6 +39,32 @@ def of_a_spike(subject: Subject, wait: str, begin: float, end: float, least: flo
     return tally
 
 
+class ExplainedSpike(NamedTuple):
+    """A spike. Only a run's largest are `described`, with where the time of their longest waits went."""
+
+    spike: Spike
+    described: bool = False
+    fractions: Mapping[str, float] = {}
+    prompt_tokens: int | None = None  # behind the first cause
+
+
+def explain_spikes(subject: Subject, windows: Windows) -> list[ExplainedSpike]:
+    """Return a run's spikes in the order of time."""
+
+    def described(spike: Spike) -> ExplainedSpike:
+        if not (waits := [wait for wait in spike.waits if wait.name != "latency"]):
+            return ExplainedSpike(spike, True)
+        wait, origin = max(waits, key=lambda wait: wait.reached), windows.origin
+        tally = _of_a_spike(subject, wait.name, origin + spike.start, origin + spike.end, wait.reached / 2)
+        fractions = tally.fractions()
+        prompt_tokens = tally.prompt_tokens(int(tally.seconds.argmax())) if fractions else None
+        return ExplainedSpike(spike, True, fractions, prompt_tokens)
+
+    in_order = spikes(windows)
+    by_size = sorted(in_order, key=lambda spike: (-spike.errors, -max((w.reached for w in spike.waits), default=0)))
+    return [described(spike) if spike in by_size[:_MOST_DESCRIBED] else ExplainedSpike(spike) for spike in in_order]
+
+
 class Spans(NamedTuple):
     """Parts of requests, each with its cause. Times are Unix times."""
 
@@ -46,25 +74,68 @@ class Spans(NamedTuple):
     causes: NDArray[Any]  # indices into `CAUSES`
 
 
-def spans(subject: Subject, wanted: Mask) -> Spans:
+def _notable_causes(seconds: Floats) -> NDArray[np.intp]:
+    """Return the cause that each gap is put down to. Every gap has an ordinary step, so that counts last."""
+    others = np.where(np.arange(len(CAUSES))[:, None] == BATCH, 0, seconds)
+    return np.where(others.sum(axis=0) > _NOTABLE * seconds.sum(axis=0), others.argmax(axis=0), BATCH)
+
+
+def spans(stretches: Iterable[Stretch], seqs: Floats) -> Spans:
     """Return the parts of some requests' TTFTs, in the order of `CAUSES`, and their gaps that were not ordinary."""
     parts = [np.empty((4, 0))]
-    for stretch in stretches_of(subject, wanted):
+    for stretch in stretches:
         streams, seq = stretch.streams, stretch.streams.rows["seq"]
-        chosen = np.flatnonzero(stretch.core & wanted[stretch.places] & streams.answered)
+        wanted = stretch.core & np.isin(seq, seqs)
+        chosen = np.flatnonzero(wanted & streams.answered)
         seconds = stretch.first_tokens.causes[:, chosen]
         ends = streams.origin + streams.sent[chosen] + seconds.cumsum(axis=0)
         cause, request = np.nonzero(seconds)
         parts.append(np.vstack([seq[chosen][request], (ends - seconds)[cause, request], ends[cause, request], cause]))
 
-        gaps = stretch.gaps_from(np.where(wanted, streams.usual_gap, np.inf))
-        seconds = stretch.engine.divide(gaps)
-        seconds[BATCH] = 0
-        notable = seconds.sum(axis=0) > _NOTABLE * streams.gaps[gaps]
-        gaps, cause = gaps[notable], seconds.argmax(axis=0)[notable]
+        gaps = np.flatnonzero(wanted[streams.owners] & (streams.gaps >= streams.usual_gap))
+        cause = _notable_causes(stretch.engine.divide(gaps))
+        gaps, cause = gaps[cause != BATCH], cause[cause != BATCH]
         ends = streams.origin + streams.gap_ends[gaps]
         parts.append(np.vstack([seq[streams.owners[gaps]], ends - streams.gaps[gaps], ends, cause]))
     return Spans(*np.hstack(parts))
+
+
+class Waits(NamedTuple):
+    """One request's waits, in seconds, with a row for each of `CAUSES`."""
+
+    ttft: Floats
+    gaps: Floats  # a column for each; none if they say nothing of the server
+    behind: dict[int, int]  # the request whose prompt most held up a wait, by its number: 0 is the TTFT
+
+    @classmethod
+    def of(cls, stretch: Stretch, seq: int) -> "Waits | None":
+        """Return the waits of a request in a stretch's core, or None if it has no first token to divide them at."""
+        streams = stretch.streams
+        if not streams.answered[place := int(np.searchsorted(streams.rows["seq"], seq))]:
+            return None
+        own = np.arange(*np.searchsorted(streams.owners, [place, place + 1]))
+        causes = np.column_stack([stretch.first_tokens.causes[:, place], stretch.engine.divide(own)])
+        seconds, ends = causes.sum(axis=0), np.append(streams.first[place], streams.gap_ends[own])
+        held = np.flatnonzero(causes[OTHER_PREFILL] > _NOTABLE * seconds)
+        others = streams.in_the_way(np.full(len(held), place), (ends - seconds)[held], ends[held])
+        behind = dict(zip(held[others >= 0].tolist(), streams.rows["seq"][others[others >= 0]].tolist(), strict=True))
+        return cls(causes[:, 0], causes[:, 1:], {wait: int(other) for wait, other in behind.items()})
+
+    def fractions(self, metric: str, value: float) -> dict[str, float]:
+        """Return each cause's fraction of the TTFT, of the gap that lasted `value`, or for another metric of all."""
+        seconds = self.ttft if metric == "ttft" else self.ttft * (metric != "tpot") + self.gaps.sum(axis=1)
+        if metric != "ttft" and not self.gaps.size:  # the time after its first token cannot be divided
+            return {}
+        if metric == "max_itl":
+            seconds = self.gaps[:, np.abs(self.gaps.sum(axis=0) - value).argmin()]
+        return {
+            cause: round(float(part / seconds.sum()), 4) for cause, part in zip(CAUSES, seconds, strict=True) if part
+        }
+
+    @property
+    def gap_causes(self) -> list[str]:
+        """The cause that each gap is put down to."""
+        return [CAUSES[cause] for cause in _notable_causes(self.gaps)]
 
 
 def by_request(subject: Subject) -> Iterator[dict[str, Any]]:

@@ -6,6 +6,7 @@ from typing import Any
 from ...analysis.comparison import Comparison, LevelChanges
 from ...analysis.comparison.gate import DRIFT, FAILURES, SCORE
 from ...analysis.comparison.judgement import change_text, signed_percent
+from ...analysis.load_names import id_list
 from ...analysis.metrics import metric_of
 from ...report import scores
 from ...report.cells import clip, number
@@ -54,7 +55,7 @@ class ComparisonResult(Runs):
 
 
 def _title(level: LevelChanges) -> str:
-    runs = (", ".join(map(str, ids)) for ids in (level.baseline_runs, level.candidate_runs))
+    runs = map(id_list, (level.baseline_runs, level.candidate_runs))
     lengths = f", {level.input_tokens} tokens in and {level.output_tokens} out" if level.input_tokens else ""
     return f"{level.name}{lengths}: run {next(runs)} against {next(runs)}"
 

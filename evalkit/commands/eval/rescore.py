@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from ...analysis.load_names import id_list
 from ...config.build import Config
 from ...config.output import local_database
 from ...config.settings import EvalSettings, JudgeSettings
@@ -161,7 +162,7 @@ def rescore(config: Config[EvalSettings], criteria: Json, earlier: Earlier, term
                 judge_run(judging.judge, store, run.id, terminal, config.redactor, lambda: signals.received)
             store_summary(store, run.id)
         changed = sum(before[run.id, row.sample_id] != row.score for run in runs for row in store.scores(run.id))
-        terminal.note(f"{changed:,} of {len(before):,} scores changed, in run {', '.join(map(str, run_ids))}.")
+        terminal.note(f"{changed:,} of {len(before):,} scores changed, in run {id_list(run_ids)}.")
         if kept := len(before) - len(scored):
             terminal.note(f"{kept:,} were left as they are, since their stored text has {MASK} for a secret.")
         shown = summaries_of(store, [store.runs(run.id)[0] for run in earlier.runs])

@@ -42,6 +42,10 @@ class EvalResult(LoadResult):
         sentences = [*scores.load_levels(effect), effect.message] if effect else []
         return [Section("", list(map(Prose, sentences))), *super()._conclusions()]
 
+    @property
+    def main_run(self) -> Run | None:
+        return self[0] if len({run.dataset for run in self}) == 1 else None
+
     def _answer(self) -> tuple[str, list[tuple[str, str]]]:
         firsts: dict[str, Accuracy] = {}
         for run in self:

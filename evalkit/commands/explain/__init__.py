@@ -34,19 +34,15 @@ class Explain(Command):
     common = ("slo", "json")
 
     def run(self, call: Call) -> "Runs":
-        from ...analysis.slo import Slo
-        from ...results.summaries import under_slo
         from .result import Explained
 
         finder, settings = call.finder(), call.settings(ExplainSettings)
-        slos = [str(Slo.parse(text)) for text in settings.slo]
-        selections = [finder.select(word) for word in dict.fromkeys(settings.runs)]
+        selections = [finder.select(word).judged_by(settings.slo) for word in dict.fromkeys(settings.runs)]
         for doubt in filter(None, (selection.superseded() for selection in selections)):
             call.terminal.note(doubt)
         groups = []
         for selection in selections:
-            runs = [under_slo(selection.store, run_id, slos) for run_id in selection.ids] if slos else selection.runs
-            by_id = {run.id: run for run in runs}
+            by_id = {run.id: run for run in selection.runs}
             # One length may miss at a load that another passes, so each of a command's searches has its own limit.
             parts = selection.by_search() if selection.is_whole else [selection.rows]
             groups += [[by_id[row.id] for row in rows] for rows in parts]

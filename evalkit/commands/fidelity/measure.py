@@ -52,13 +52,13 @@ def run_fidelity(call: Call, plan: FidelityPlan) -> Runs:
     if None not in stored:
         if given := call.values.keys() & {"name", "tag"}:
             raise EvalkitError(f"Comparing stored runs makes no new one. Leave out {flag_of(min(given))}.")
-        return FidelityResult([], _compared(list(filter(None, stored)), plan.settings.max_kl))
+        return FidelityResult([], compare_sides(list(filter(None, stored)), plan.settings.max_kl))
     first_load, criteria = Load(max(plan.settings.parallel), None, None, None), {"max_kl": plan.settings.max_kl}
     with call.measuring(plan.configs[stored.index(None)], criteria, first_load) as runner:
         measuring = _Measuring(plan, stored, runner.store, call.terminal.note)
         runner.follow(measuring.plan())
         is_sound = not (runner.signals.received or run_faults(runner.runs))
-        fidelity = _compared(measuring.sides, plan.settings.max_kl) if is_sound else None
+        fidelity = compare_sides(measuring.sides, plan.settings.max_kl) if is_sound else None
         findings = fidelity and {"fidelity": fidelity.to_dict()}
         return conclude(runner, FidelityResult(runner.runs, fidelity), findings=findings)
 
@@ -74,7 +74,7 @@ def fidelity_planner(
     stored = [Recording(store, store.runs(reference), held), None] if reference else [None]
     measuring = _Measuring(plan, stored, store, note, held)
     yield from measuring.plan()
-    return _compared(measuring.sides, plan.settings.max_kl)
+    return compare_sides(measuring.sides, plan.settings.max_kl)
 
 
 class _Measuring:
@@ -130,7 +130,8 @@ def _not_the_models(side: Recording, run: RunRow) -> str | None:
     return next((gate.flattery(summary, code) for code in summary.blockers if code in NOT_THE_MODELS), None)
 
 
-def _compared(sides: Sequence[Recording], max_kl: float) -> Fidelity | None:
+def compare_sides(sides: Sequence[Recording], max_kl: float) -> Fidelity | None:
+    """Return the fidelity of the last side to the first; or of one side's loads to its first, if it has several."""
     first, last = sides[0], sides[-1]
     against = first.load_runs[0]
     candidates = last.load_runs[1:] if len(sides) == 1 else last.load_runs

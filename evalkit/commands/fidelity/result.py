@@ -11,6 +11,7 @@ from ...analysis.run import Run
 from ...analysis.verdict import Reason, Verdict, as_doubts, decide, run_faults
 from ...report.cells import clip, kl_text, percent, plural
 from ...report.presentation import Facts, Grid, Presentation, Prose, Section
+from ...report.tables import run_cell
 from ...results.runs import Runs
 from ...results.selection import Selection
 from .judgement import Divergence, Fidelity
@@ -82,7 +83,7 @@ def _quoted(text: str) -> str:
 def _row(level: Fidelity) -> list[str]:
     kl = level.kl
     interval = f"{kl_text(kl.low)}..{kl_text(kl.high)}" if kl and kl.low is not None and kl.high is not None else "-"
-    cells = [str(level.candidate_run), str(level.concurrency or "-"), kl_text(kl.mean) if kl else "-", interval]
+    cells = [run_cell(level.candidate_run), str(level.concurrency or "-"), kl_text(kl.mean) if kl else "-", interval]
     counts = [f"{level.identical}/{level.prompts}", f"{level.positions:,}"]
     return [*cells, percent(level.top1_agreement), *counts, level.verdict]
 

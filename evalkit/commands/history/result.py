@@ -6,9 +6,10 @@ from typing import Any
 from ...analysis.comparison.gate import FAILURES, SCORE
 from ...analysis.comparison.judgement import change_text
 from ...analysis.comparison.shifts import LASTING, History, Series, Shift
+from ...analysis.load_names import id_list
 from ...analysis.metrics import metric_of
 from ...report.cells import clip, number, plural, tags_text
-from ...report.presentation import Chart, Grid, Presentation, Prose, Section
+from ...report.presentation import Chart, Grid, Linked, Presentation, Prose, Section
 from ...results.runs import Runs
 
 _MOST_ROWS, _CHART_WIDTH = 30, 50
@@ -81,7 +82,7 @@ def findings(history: History) -> list[str]:
         f"No lasting change in {plural(longest, 'command')}. One shows once {LASTING} have had it."
     ]
     if history.left_out:
-        sentences.append(f"Left out, as unfinished or wholly failed: run {', '.join(map(str, history.left_out))}.")
+        sentences.append(f"Left out, as unfinished or wholly failed: run {id_list(history.left_out)}.")
     return [sentence.strip() for sentence in sentences]
 
 
@@ -95,7 +96,7 @@ def _rows(series: Series, most: int | None) -> list[list[str]]:
     began = {shift.run for shift in series.changes}
     for point in series.points[-(most or len(series.points)) :]:
         values = [number(point.values[m], scale) for m, (scale, _) in zip(series.metrics, units, strict=True)]
-        run = f"{'> ' if point.runs[0] in began else ''}{point.runs[0]}"
+        run = Linked(f"{'> ' if point.runs[0] in began else ''}{point.runs[0]}", point.runs[0])
         rows.append([run, _when(point.started_at)[5:], *values, clip(tags_text(point.tags), 60)])
     return rows
 

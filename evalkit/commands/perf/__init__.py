@@ -82,7 +82,8 @@ class Perf(LoadCommand):
         from ...analysis.prediction import Prediction
         from .result import LoadResult
 
-        prediction = msgspec.convert(selection.findings.get("prediction"), Prediction | None)
+        predicted = None if selection.slos else selection.findings.get("prediction")
+        prediction = msgspec.convert(predicted, Prediction | None)
         return LoadResult(selection.runs, selection.criteria, selection.options, selection.searched, prediction)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...analysis.capacity import Capacity, capacity, first_to_miss, has_one_workload, is_sweep, knees
-from ...analysis.load_names import load_name
+from ...analysis.load_names import id_list, load_name
 from ...analysis.prediction import Prediction
 from ...analysis.run import Run
 from ...analysis.searches import Searched
@@ -109,29 +109,39 @@ class LoadResult(Runs):
         return Section(self._title(), blocks)
 
     def _title(self) -> str:
-        servers: dict[str, list[str]] = {}
+        servers: dict[str, list[int]] = {}
         for run in self:
             where = ", as predicted" if run.is_predicted else f" at {run.url}"
-            servers.setdefault(clip(run.model, 200) + where, []).append(str(run.id))
-        names = [f"Run {', '.join(ids)}: {name}" if len(servers) > 1 else name for name, ids in servers.items()]
+            servers.setdefault(clip(run.model, 200) + where, []).append(run.id)
+        names = [f"Run {id_list(ids)}: {name}" if len(servers) > 1 else name for name, ids in servers.items()]
         return f"{'; '.join(names)}, {workload(*self)}"
 
     def _conclusions(self) -> list[Section]:
         return load_charts([Curve(self[0].name or str(self[0].model), self, self.search)])
 
-    def _answer(self) -> tuple[str, list[tuple[str, str]]]:
-        """Return a sentence on its throughput, and the key numbers of the load that answers its question."""
+    @property
+    def main_run(self) -> Run | None:
+        return self._answering()[1] if self and not self.searches else None
+
+    def _answering(self) -> tuple[str | None, Run | None]:
+        """Return the run that answers its question, after what picked it: a sentence's opening, or None for the SLO."""
         if len({run.step for run in self}) == 1 and not self.search:
-            run = next((run for run in self if not run.passed), self[-1])
-            return f"At {load_name(run)}: {_results_of(run)}", _numbers_of(run)
+            return "At", next((run for run in self if not run.passed), self[-1])
         if any(run.slo for run in self) and has_one_workload(self):
             best = capacity(self, self.search) if self.verdict == "pass" else None
-            return "", _numbers_at(best) if best else []
+            return None, best.runs[-1] if best else None
         # Past the knee, noise decides which load has the highest throughput.
         at_knee = knees(self) if has_one_workload(self) else []
         run = next((run for run in reversed(self) if run.id in at_knee), None) or max(self, key=work)
-        verb = "levels off" if at_knee else "is highest"
-        return f"Throughput {verb} at {load_name(run)}: {_results_of(run)}", _numbers_of(run)
+        return f"Throughput {'levels off' if at_knee else 'is highest'} at", run
+
+    def _answer(self) -> tuple[str, list[tuple[str, str]]]:
+        """Return a sentence on its throughput, and the key numbers of the load that answers its question."""
+        opening, run = self._answering()
+        if opening and run:
+            return f"{opening} {load_name(run)}: {_results_of(run)}", _numbers_of(run)
+        best = run and capacity(self, self.search)
+        return "", _numbers_at(best) if best else []
 
 
 def load_charts(curves: Sequence[Curve]) -> list[Section]:

@@ -1,10 +1,10 @@
 """What a report shows: the result that answers its question, and then the other results and each run."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -95,7 +95,7 @@ def report_of(selections: Sequence[Selection], call: Call) -> str:
     if leader:
         lead = leader.shown._replace(verdict=leader.labelled_verdict) if len(parts) > 1 else leader.shown
     else:
-        lead = _of_servers(servers, criteria_of(call.values), note)
+        lead = of_servers(servers, criteria_of(call.values), note)
         has_an_answer = isinstance(lead.verdict, Comparison) or lead.verdict.verdict == "pass"
         if first.result.problems and not has_an_answer:
             remarks.append(lead.verdict.message)
@@ -119,7 +119,8 @@ def report_of(selections: Sequence[Selection], call: Call) -> str:
         sentences += findings(history) if history and any(series.changes for series in history.series) else []
         for data in part.deciding:
             where = f"Run {data.run.id}, {load_name(data.run)}. " if len(part.result) > 1 else ""
-            sentences += [where + sentence for sentence in spikes.sentences(data)]
+            described = spikes.sentences(data.explained_spikes, data.windows.origin) if data.windows else []
+            sentences += [where + sentence for sentence in described]
         whose = f"{label}: " if len(parts) > 1 else ""
         remarks += [whose + sentence for sentence in sentences]
         warnings += [whose + warning for warning in shown.warnings]
@@ -137,7 +138,7 @@ def report_of(selections: Sequence[Selection], call: Call) -> str:
     return as_page(_title(parts), _subtitles(parts), whole, remarks)
 
 
-def _of_servers(servers: Sequence[Part], criteria: Criteria, note: Callable[[str], None]) -> Presentation:
+def of_servers(servers: Sequence[Part], criteria: Criteria, note: Callable[[str], None]) -> Presentation:
     """Return the comparison of two servers; or the ranking of more, or of two that cannot be compared."""
     ranking, curves = ranked(servers)
     sections = [*ranking_sections(ranking, curves), *load_charts(curves)]
@@ -247,8 +248,7 @@ def _run_details(
         charts = [] if data is timed else [_over_time(data)]
         charts += [] if data is explained else [_requests(data)]
     failures, warnings = failures_and_warnings([run], numbered=False)
-    texts = {name: v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for name, v in data.config.items()}
-    settings = Section("Settings", [Facts([(name, clip(text, 500)) for name, text in texts.items()])])
+    settings = Section("Settings", [settings_of(data.config)])
     blocks: list[Block] = [
         *run_sections(run, all_percentiles=True),
         *([] if data is explained else explanation_sections(run, "Why the slow requests were slow")),
@@ -273,12 +273,23 @@ def _subtitles(parts: Sequence[Part]) -> list[str]:
     count, began = sum(len(part.result) for part in parts), datetime.fromtimestamp(parts[0].result[0].started_at, UTC)
     lines = [f"evalkit report of {plural(count, 'run')}, from {began:%Y-%m-%d %H:%M} UTC"]
     for selection, result, _ in parts if len(parts) < 3 else ():
-        runs = [run for run in result if run.kind == "perf"] or result
-        words = [result.judgement.subject if result.tune else " and ".join(dict.fromkeys(str(run.url) for run in runs))]
-        words.append(workload(*runs))
-        sizes = {"in": runs[-1].prompt_tokens, "out": runs[-1].completion_tokens}
-        lengths = " and ".join(f"{values.mean:,.0f} tokens {way}" for way, values in sizes.items() if values)
-        if lengths and len({(run.dataset, run.input_tokens, run.output_tokens) for run in runs}) == 1:
-            words.append(f"{lengths} on average")
-        lines.append((f"{selection.label}: " if len(parts) > 1 else "") + ", ".join(words))
+        lines.append((f"{selection.label}: " if len(parts) > 1 else "") + what_was_measured(result))
     return lines
+
+
+def what_was_measured(result: Runs) -> str:
+    """Return a result's server and workload."""
+    runs = [run for run in result if run.kind == "perf"] or result
+    words = [result.judgement.subject if result.tune else " and ".join(dict.fromkeys(str(run.url) for run in runs))]
+    words.append(workload(*runs))
+    sizes = {"in": runs[-1].prompt_tokens, "out": runs[-1].completion_tokens}
+    lengths = " and ".join(f"{values.mean:,.0f} tokens {way}" for way, values in sizes.items() if values)
+    if lengths and len({(run.dataset, run.input_tokens, run.output_tokens) for run in runs}) == 1:
+        words.append(f"{lengths} on average")
+    return ", ".join(words)
+
+
+def settings_of(config: Mapping[str, Any]) -> Facts:
+    """Return a run's options."""
+    texts = {name: v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for name, v in config.items()}
+    return Facts([(name, clip(text, 500)) for name, text in texts.items()])

@@ -29,6 +29,10 @@ class Tuning(Runs):
         super().__init__(runs, judge_ranking(ranking, plural(len(ranking.ranking), "setting"), gates))
         self.tune, self.sizing = ranking, _sizing(store, runs, ranking, sizing_options) if runs else None
 
+    @property
+    def main_run(self) -> Run | None:
+        return next((run for run in self if self.tune.winner and run.id == self.tune.winner.run), None)
+
     def evidence(self) -> dict[str, Any]:
         return (
             super().evidence()

@@ -1,4 +1,4 @@
-"""What every chart shares: its colours, its frame, labels that keep clear of one another, and its SVG."""
+"""What every chart shares: its frame, labels that keep clear of one another, and its SVG."""
 
 import io
 import warnings
@@ -14,10 +14,8 @@ from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.transforms import Bbox
 
 from ..cells import clip
+from ..colours import GREY
 
-# Told apart with colour blindness, and legible on white and on black.
-COLOURS = ("#2f7ed8", "#e08214", "#1a9e77", "#c660a8", "#8a7ad6", "#a6761d", "#56b4e9", "#888888")
-RED, GREY = "#dd4444", "#888888"
 _INK = "#010203"  # becomes the page's own text colour
 _WIDE, _NARROW = 10.0, 4.4  # inches
 _OFFSETS = ((7, 5), (7, -12), (-7, 5), (-7, -12), (9, -3), (-9, -3), (4, 14), (-4, -21))  # points

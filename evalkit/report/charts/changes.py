@@ -9,7 +9,8 @@ from ...analysis.comparison import Comparison
 from ...analysis.comparison.gate import FAILURES
 from ...analysis.comparison.shifts import Series as OverTime
 from ...analysis.metrics import metric_of
-from .canvas import COLOURS, GREY, RED, as_label, new_figure
+from ..colours import COLOURS, GREY, RED
+from .canvas import as_label, new_figure
 
 
 def changes(comparison: Comparison) -> Figure:

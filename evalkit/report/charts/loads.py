@@ -13,8 +13,9 @@ from ...analysis.metrics import METRICS
 from ...analysis.run import Run
 from ...analysis.slo import Slo
 from ..cells import load_cell, short_unit, work, work_unit
+from ..colours import COLOURS, GREY, RED
 from ..presentation import Curve
-from .canvas import COLOURS, GREY, RED, Label, as_label, from_zero, legend_below, new_figure, place_labels
+from .canvas import Label, as_label, from_zero, legend_below, new_figure, place_labels
 
 _MARKERS = "osD^vP"
 

@@ -1,36 +1,24 @@
 """Charts of a run's requests. Each stays small however many there are."""
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from ...analysis.causes import CAUSES
+from ...analysis.explanation.stretches import stretches_of
 from ...analysis.explanation.waits import spans
 from ...analysis.load_names import load_name
 from ...analysis.metrics import METRICS
-from ...analysis.rows import Mask
 from ...analysis.run_data import RunData
-from ...analysis.timeline import Windows, origin
-from ...analysis.values import Floats
-from ..cells import clock, tags_text, work_unit
-from ..explanation import LABELS
-from .canvas import COLOURS, GREY, RED, as_label, legend_below, new_figure
+from ...analysis.timeline import origin
+from ..cells import clock, tags_text
+from ..colours import COLOURS, GREY, RED
+from ..over_time import bars, line_colour, panels_of
+from .canvas import as_label, legend_below, new_figure
 
-_MOST_BARS, _MOST_CURVES, _MOST_SPANS = 160, 16, 2000
-_CAUSE_COLOURS = {  # ordinary steps come first, since the other causes are drawn over a reply
-    "batch": "#a9c7e8",
-    "queue": COLOURS[1],
-    "prefill": COLOURS[2],
-    "other_prefill": COLOURS[3],
-    "preemption": "#5b3fb5",
-    "stall": "#8c510a",
-    "client": "#d4c21a",
-    "unexplained": "#66707c",
-}
+_MOST_BARS, _MOST_CURVES = 160, 16
 
 
 def distributions(runs: Sequence[RunData]) -> Figure:
@@ -63,27 +51,6 @@ def distributions(runs: Sequence[RunData]) -> Figure:
     return figure
 
 
-def _bars(stored: RunData, drawn: Mask) -> Iterator[tuple[str, str, Floats]]:
-    """Yield the label, the colour, and the requests, begins and ends of each kind of bar, the lowest layer first."""
-    rows = stored.rows.where(drawn)
-    seq, start, end, ok = rows["seq"], rows["start_time"], rows["end_time"], rows["status"] == "ok"
-    first, measured = np.where(np.isnan(rows["ttft"]), end, start + rows["ttft"]), ok & (rows["warmup"] == 0)
-    yield "warm-up", f"{GREY}70", np.array([seq, start, end])[:, ok & ~measured]
-    yield "failed or cancelled", RED, np.array([seq, start, end])[:, ~ok]
-    explained = drawn.copy()
-    explained[drawn] = measured
-    waits = spans(stored.subject, explained)
-    plain = {
-        "batch": np.array([seq, first, end])[:, measured & (end > first)],
-        "client": np.array([seq, start - rows["send_delay"], start])[:, measured & (rows["send_delay"] > 0.005)],
-        "unexplained": np.array([seq, start, first])[:, measured & ~np.isin(seq, waits.seq)],
-    }
-    longest = np.argsort(waits.begins - waits.ends)[:_MOST_SPANS]
-    for cause, colour in _CAUSE_COLOURS.items():
-        parts = np.array(waits[:3])[:, longest[waits.causes[longest] == CAUSES.index(cause)]]
-        yield LABELS[cause], colour, np.hstack([plain.get(cause, np.empty((3, 0))), parts])
-
-
 def requests(stored: RunData) -> Figure:
     """Draw a bar for each request, or for an even sample of them, with each wait in the colour of its cause."""
     figure, (panel,) = new_figure(1, 1, 4.2)
@@ -92,55 +59,17 @@ def requests(stored: RunData) -> Figure:
     if is_sent.any():
         drawn, zero = is_sent & ((is_sent.cumsum() - 1) % step == 0), origin(stored.rows)
         width = float(np.clip(170 / drawn.sum(), 1.1, 6))
-        for label, colour, (seq, begins, ends) in _bars(stored, drawn):
-            if len(seq):
-                panel.hlines(seq, begins - zero, ends - zero, colour, linewidth=width, label=label)
+        rows = stored.rows.where(drawn)
+        for label, colour, seq, begins, ends in bars(rows, spans(stretches_of(stored.subject, drawn), rows.ok["seq"])):
+            panel.hlines(seq, begins - zero, ends - zero, colour, linewidth=width, label=label)
         for line in panel.legend(frameon=False, fontsize=8, loc="upper left").get_lines():
             line.set_linewidth(5)
     panel.set(xlabel="seconds", ylabel=f"request (one in {step:,})" if step > 1 else "request")
     return figure
 
 
-_LINES = {"p50": ("-", COLOURS[0]), "p99": ("-", COLOURS[1]), "max": (":", COLOURS[1]), "failed": ("-", RED)}
 _MOST_LABELLED_STAGES = 8
 _CLOCK_FROM = 600  # seconds
-_SERVER_UNITS = {
-    **dict.fromkeys(["requests_running", "requests_waiting"], (1.0, "requests")),
-    **dict.fromkeys(["cache_usage", "gpu_utilization", "spec_acceptance"], (100.0, "%")),
-    **dict.fromkeys(["tokens_in", "prefix_hits", "prefix_queries"], (1.0, "prompt tokens/s")),
-    **dict.fromkeys(["tokens_out", "spec_drafted", "spec_accepted"], (1.0, "output tokens/s")),
-    "spec_drafts": (1.0, ""),  # the others say it better
-    "spec_length": (1.0, "tokens a step"),
-    "gpu_power": (1.0, "W"),
-    "gpu_memory": (2.0**-30, "GiB"),
-}
-
-
-def _server_unit(series: str) -> tuple[str, float, str]:
-    """Return a server's series' metric, the factor to what is shown, and its unit, or none if it is not shown."""
-    metric = series.removeprefix("server.").removesuffix("_per_second")
-    return metric, *_SERVER_UNITS.get(metric, (1.0, "per second" if series.endswith("_per_second") else "value"))
-
-
-class _Panel(NamedTuple):
-    title: str
-    lines: dict[str, Floats]
-
-
-def _panels(stored: RunData, windows: Windows) -> list[_Panel]:
-    series, panels = windows.series, []
-    for metric in [name for name in ("ttft", "itl") if getattr(stored.run, name)] or ["latency"]:
-        lines = {stat: series[f"{metric}.{stat}"] * 1e3 for stat in ("p50", "p99", "max")}
-        panels.append(_Panel(f"{METRICS[metric].label} (ms)", lines))
-    panels.append(_Panel(work_unit(stored.run), {"": series["throughput.output_tokens"]}))
-    load = {"in flight": series["in_flight"]} | ({"failed": series["errors"]} if series["errors"].any() else {})
-    panels.append(_Panel("requests", load))
-    by_unit: dict[str, dict[str, Floats]] = {}
-    for name, values in windows.server.items():
-        label, scale, unit = _server_unit(name)
-        if unit and np.nan_to_num(values).any():
-            by_unit.setdefault(unit, {})[as_label(label)] = values * scale
-    return panels + [_Panel(f"server ({unit})", lines) for unit, lines in by_unit.items()]
 
 
 def _mark_stages(panels: Sequence[Axes], stored: RunData, zero: float) -> None:
@@ -162,17 +91,18 @@ def over_time(stored: RunData, narrow: bool = False) -> Figure:
     """Draw a run's waits, errors and load, and its server's metrics, on one time axis."""
     if (windows := stored.windows) is None:
         return new_figure(1, 1, 1.5, narrow)[0]
-    wanted = _panels(stored, windows)
+    wanted = panels_of(stored.run, windows)
     figure, panels = new_figure(len(wanted), 1, 0.5 + 1.3 * len(wanted), narrow, sharex=True)
     middles = windows.starts + windows.width / 2
-    for panel, (title, lines) in zip(panels, wanted, strict=True):
+    for panel, (title, lines, _) in zip(panels, wanted, strict=True):
         for index, (name, values) in enumerate(lines.items()):
-            style, colour = _LINES.get(name, ("-", COLOURS[index % len(COLOURS)]))
+            style, colour = ":" if name == "max" else "-", line_colour(name, index)
             known = ~np.isnan(values)
             # A line breaks where nothing was measured, unless that is most of the time.
             drawn = known if known.mean() < 0.7 else np.ones_like(known)
             dots = {"marker": ".", "markersize": 3} if not known.all() else {}
-            panel.plot(middles[drawn], values[drawn], style, color=colour, linewidth=1.3, label=name, **dots)
+            label = name and as_label(name)
+            panel.plot(middles[drawn], values[drawn], style, color=colour, linewidth=1.3, label=label, **dots)
         for spike in stored.spikes:
             panel.axvspan(spike.start, spike.end, color=RED, alpha=0.13, linewidth=0)
         panel.set_title(title, loc="left", fontsize=9, fontweight="bold", pad=4)

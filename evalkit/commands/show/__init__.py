@@ -3,20 +3,33 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from ..config.output import DatabaseSettings, OutputSettings, SizingSettings
-from ..errors import EvalkitError
-from ..plugin.options import Options, flag_of, option
-from .base import RUNS_HELP, Call, Command, result_of, write_json
+from ...config.output import DatabaseSettings, OutputSettings, SizingSettings
+from ...errors import EvalkitError
+from ...plugin.options import Options, flag_of, option
+from ..base import RUNS_HELP, Call, Command, result_of, write_json
 
 if TYPE_CHECKING:
-    from ..results.runs import Runs
-    from ..results.selection import Selection
+    from ...results.runs import Runs
+    from ...results.selection import Selection
+
+_INSTEAD = {"config": (), "wrong": (), "slowest": ("slo", "markdown")}  # of the result, each with what else it takes
 
 
 class ShowSettings(Options):
     """The runs, and what to show of them instead of their result."""
 
     run: str = option("latest", RUNS_HELP, metavar="RUN")
+    slo: tuple[str, ...] = option(
+        (), 'Judge the runs by these limits, such as "ttft<=1s", instead of their own.', metavar="LIMIT"
+    )
+    slowest: int | None = option(
+        None,
+        "List the slowest requests by TTFT, by their longest gap and by latency, with their causes. With --slo, only "
+        "those that miss it.",
+        metavar="N",
+        minimum=1,
+        maximum=1000,
+    )
     config: bool = option(False, "Print its settings, as a file for --config of perf or eval.")
     wrong: bool = option(False, "List an eval's wrong answers, with their prompts.")
 
@@ -27,13 +40,15 @@ class Show(Command):
 
     examples:
       evalkit show 7 --all-percentiles
+      evalkit show 7 --slowest 5
+      evalkit show sweep --slo "ttft<=500ms"
       evalkit show capacity --gpu-hour-cost 2.5 --expected-rate 200
       evalkit show baseline --config > baseline.json
     """
 
     settings = (ShowSettings, SizingSettings, OutputSettings, DatabaseSettings)
     arguments = ("run",)
-    common = ("all_percentiles", "wrong", "config", "json")
+    common = ("all_percentiles", "slowest", "slo", "wrong", "config", "json")
 
     def run(self, call: Call) -> "Runs":
         return _result(self._select(call))
@@ -42,20 +57,25 @@ class Show(Command):
         settings, selection = call.settings(ShowSettings), self._select(call)
         if doubt := selection.superseded():
             call.terminal.note(doubt)
-        for name in ("config", "wrong"):
-            if getattr(settings, name) and (extra := call.values.keys() - {name, "run", "db", "json"}):
+        for name, others in _INSTEAD.items():
+            if getattr(settings, name) and (extra := call.values.keys() - {name, "run", "db", "json", *others}):
                 raise EvalkitError(f"--{name} and {flag_of(min(extra))} do not go together. Leave one out.")
         if settings.config:
             write_json(selection.config(), call.outputs.json or "-")
         elif settings.wrong:
             _show_wrong_answers(call, selection)
+        elif settings.slowest:
+            from .slowest import Slowest
+
+            call.deliver(Slowest(selection, settings.slowest, bool(settings.slo)), prints=call.outputs.json != "-")
         else:
             call.deliver(_result(selection), prints=call.outputs.json != "-")
         return 0
 
     def _select(self, call: Call) -> "Selection":
-        selection = call.finder().select(call.settings(ShowSettings).run)
-        return replace(selection, sizing_options=call.settings(SizingSettings).changed())
+        settings = call.settings(ShowSettings)
+        selection = replace(call.finder().select(settings.run), sizing_options=call.settings(SizingSettings).changed())
+        return selection.judged_by(settings.slo)
 
 
 def _result(selection: "Selection") -> "Runs":
@@ -66,8 +86,8 @@ def _result(selection: "Selection") -> "Runs":
 
 
 def _show_wrong_answers(call: Call, selection: "Selection") -> None:
-    from ..report import scores
-    from ..results.export import score_rows
+    from ...report import scores
+    from ...results.export import score_rows
 
     if not any(run.accuracy for run in selection.runs):
         raise EvalkitError(f"Run {selection.ids[0]} is not an eval, so it has no misses. Leave out --wrong.")

@@ -1,0 +1,81 @@
+"""The result of a command, or of one run: what `show` prints, with the report's charts."""
+
+from collections.abc import Sequence
+
+from ....analysis.load_names import load_name
+from ....analysis.run import Run
+from ....errors import EvalkitError
+from ....report.cells import clip, table_of, tags_text
+from ....report.explanation import explanation_sections
+from ....report.presentation import Grid, Section
+from ....report.tables import run_cell
+from ....results.runs import Runs
+from ...base import result_of
+from ...compare.result import ComparisonResult
+from ...fidelity.result import FidelityResult
+from ...report.page import settings_of, what_was_measured
+from .base import Asked, Opened, Page
+
+
+def _runs_table(runs: Sequence[Run]) -> Grid:
+    rows = table_of(
+        [
+            {
+                ("Run", ""): run_cell(run.id),
+                ("Kind", ""): run.kind,
+                ("Load", ""): load_name(run),
+                ("Status", ""): run.status,
+                ("Tags", ""): clip(tags_text(run.tags), 200),
+                ("OK", ""): f"{run.requests.ok:,} of {run.requests.sent:,}",
+            }
+            for run in runs
+        ]
+    )
+    return Grid([rows[0], *rows[2:]], 1, range(1, len(rows[0]) - 1))
+
+
+def _next_steps(opened: Opened, result: Runs) -> list[tuple[str, str]]:
+    """Return the pages that a reader of a result may want next, each with its address."""
+    steps, run, name = [], result[0], result[0].name
+    if isinstance(result, FidelityResult) and result.fidelity:
+        steps.append(("Where the tokens part", opened.url("samples", result.fidelity.candidate_run)))
+    for level in result.under_load.levels if result.under_load else ():
+        beside = {"beside": opened.database.reference(level.baseline_runs[0]), "only": "reply"}
+        steps.append((f"Replies that differ at {level.name}", opened.url("samples", level.candidate_runs[0], **beside)))
+    if len(result) == 1 and run.accuracy and run.accuracy.correct < run.accuracy.total:
+        steps.append(("The wrong answers", opened.url("samples", only="wrong")))
+    if len(result) == 1 and run.slo and run.slo.met < run.slo.judged:
+        steps.append(("The requests that missed the SLO", opened.url("requests", only="missed")))
+    if len(result) == 1 and run.requests.failed:
+        steps.append(("The requests that failed", opened.url("requests", only="failed", by="sent")))
+    is_repeatable = opened.selection.takes_slos and not isinstance(result, ComparisonResult)
+    if name and is_repeatable and len({row.invocation_id for row in opened.database.store.runs(name, every=True)}) > 1:
+        reference = opened.database.reference(run.id)
+        steps.append((f"The history of {clip(name, 40)}", opened.asked.site.url("history", of=reference)))
+    return steps
+
+
+def page(asked: Asked) -> Page:
+    """Return a result. An SLO that cannot be read leaves it as it was stored, and says why."""
+    opened, slo_error = Opened.of(asked, is_one=False), None
+    try:
+        opened = opened.judged()
+    except EvalkitError as error:
+        slo_error = str(error).replace("--slo ", "The SLO ").replace(" in quotes", "")
+        opened.database.summarized(opened.selection)
+    selection, result = opened.selection, result_of(opened.selection)
+    shown, is_one = result.presentation(all_percentiles=bool(asked.text("all"))), len(result) == 1
+    sections = list(shown.sections)
+    if is_one:
+        sections += explanation_sections(result[0], "Why the slow requests were slow")
+    else:
+        is_listed = selection.takes_slos and not result.searches
+        sections.append(Section(f"Its {len(result)} runs", [_runs_table(result)], is_aside=is_listed))
+    sections.append(Section("Settings", [settings_of(selection.config())], is_aside=True))
+    models = ", ".join(dict.fromkeys(str(run.model) for run in result))
+    heading = opened.heading(result[0] if is_one else None, f"{models} at {what_was_measured(result)}")
+    own = next((run.slo.targets for run in result if run.slo and not run.by_class), [])
+    values = {"heading": heading, "tab": "Result", "shown": shown._replace(sections=sections), "remarks": []}
+    values |= {"steps": _next_steps(opened, result), "selection": selection, "is_one": is_one}
+    values |= {"slo": asked.text("slo") or " ".join(own), "slo_error": slo_error}
+    return Page("result.html", heading.name, values, opened.link, opened.is_live)
