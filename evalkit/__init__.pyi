@@ -609,6 +609,8 @@ def check(
 def show(
     run: str | int = ...,
     *,
+    slo: str | Sequence[str] | None = ...,
+    slowest: int | None = ...,
     gpus: int | None = ...,
     gpu_hour_cost: float | None = ...,
     expected_rate: float | None = ...,

@@ -40,15 +40,15 @@ def load_name(of: _HasLoad) -> str:
     return describe_load(of.concurrency, of.rate, of.rate_unit, getattr(of, "rate_stages", ()))
 
 
-def id_list(ids: Iterable[int]) -> str:
-    """Return the ids of runs. Many are shortened, as in `1-40, 43, 45 and 12 more`."""
-    if len(ids := list(ids)) <= _MOST_NAMED_RUNS:
+def id_list(ids: Iterable[int], most: int = _MOST_NAMED_RUNS) -> str:
+    """Return the ids of runs. More than `most` are shortened, as in `1-40, 43, 45 and 12 more`."""
+    if len(ids := list(ids)) <= most:
         return ", ".join(map(str, ids))
     ranges: list[list[int]] = []
     for run_id in sorted(ids):
         if not ranges or run_id > ranges[-1][-1] + 1:
             ranges.append([])
         ranges[-1].append(run_id)
-    named = ", ".join(f"{part[0]}-{part[-1]}" if part[1:] else str(part[0]) for part in ranges[:_MOST_NAMED_RUNS])
-    others = sum(map(len, ranges[_MOST_NAMED_RUNS:]))
+    named = ", ".join(f"{part[0]}-{part[-1]}" if part[1:] else str(part[0]) for part in ranges[:most])
+    others = sum(map(len, ranges[most:]))
     return f"{named} and {others:,} more" if others else named

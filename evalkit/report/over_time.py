@@ -45,20 +45,24 @@ class Panel(NamedTuple):
 
 
 def panels_of(run: Run, windows: Windows) -> list[Panel]:
-    """Return the panels of a run's waits, throughput and load, and of its server's metrics."""
+    """Return the panels of a run's waits, throughput and load."""
     series, panels = windows.series, []
     for metric in [name for name in ("ttft", "itl") if getattr(run, name)] or ["latency"]:
         lines = {stat: series[f"{metric}.{stat}"] * 1e3 for stat in ("p50", "p99", "max")}
         panels.append(Panel(f"{METRICS[metric].label} (ms)", lines, metric))
     panels.append(Panel(work_unit(run), {"": series["throughput.output_tokens"]}))
     load = {"in flight": series["in_flight"]} | ({"failed": series["errors"]} if series["errors"].any() else {})
-    panels.append(Panel("requests", load))
+    return [*panels, Panel("requests", load)]
+
+
+def server_panels(windows: Windows) -> list[Panel]:
+    """Return a panel for each unit of the server's own metrics."""
     by_unit: dict[str, dict[str, Floats]] = {}
     for name, values in windows.server.items():
         label, scale, unit = _server_unit(name)
         if unit and np.nan_to_num(values).any():
             by_unit.setdefault(unit, {})[label] = values * scale
-    return panels + [Panel(f"server ({unit})", lines) for unit, lines in by_unit.items()]
+    return [Panel(f"server ({unit})", lines) for unit, lines in by_unit.items()]
 
 
 def line_colour(name: str, index: int) -> str:

@@ -35,7 +35,7 @@ def requests_table(requests: Sequence[ListedRequest], by: str, prompts: Sequence
         named = cause and f"{LABELS[cause] if prompts else cause} {request.causes[cause]:.0%}"
         row["Main cause", f"of {_WAITS.get(by, 'its time')}"] = named or "-"
         notes = [request.error_kind or request.status] * (request.status != "ok") + ["unmeasured"] * request.warmup
-        return row | {("Status", ""): clip(", ".join(notes), 30), ("Prompt", ""): clip(prompt, 60)}
+        return row | {("Status", ""): clip(", ".join(notes), 30), ("Prompt", ""): clip(prompt, 42)}
 
     rows = table_of(list(map(cells, requests, prompts or [""] * len(requests))))
     return Grid(rows, text_columns=[at for at, name in enumerate(rows[0]) if name in _TEXTS])

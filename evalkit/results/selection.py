@@ -48,7 +48,7 @@ class Selection:
     @classmethod
     def of_command(cls, store: Store, command: InvocationRow, rows: Sequence[RunRow]) -> "Selection":
         """Return all the runs of a command that has been read already."""
-        word = f"run {id_list(run.id for run in rows)}"
+        word = f"run {id_list([run.id for run in rows], most=2)}"
         selection = cls(store, rows, word, f"{rows[0].name} ({word})" if rows[0].name else word)
         vars(selection).update(invocation=command, is_whole=True)
         return selection

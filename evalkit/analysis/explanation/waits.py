@@ -128,9 +128,8 @@ class Waits(NamedTuple):
             return {}
         if metric == "max_itl":
             seconds = self.gaps[:, np.abs(self.gaps.sum(axis=0) - value).argmin()]
-        return {
-            cause: round(float(part / seconds.sum()), 4) for cause, part in zip(CAUSES, seconds, strict=True) if part
-        }
+        fractions = (seconds / (seconds.sum() or 1)).round(4).tolist()
+        return {cause: fraction for cause, fraction in zip(CAUSES, fractions, strict=True) if fraction}
 
     @property
     def gap_causes(self) -> list[str]:

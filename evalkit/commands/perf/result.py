@@ -19,7 +19,7 @@ from ...report.overview import workload
 from ...report.prediction import prediction_sections
 from ...report.presentation import Block, Chart, Curve, Presentation, Prose, Section
 from ...report.ranking import sizing_numbers, sizing_section
-from ...report.tables import failures_and_warnings, run_sections, runs_table, throughput_note
+from ...report.tables import failures_and_warnings, run_sections, runs_table, statistic_cell, throughput_note
 from ...results.runs import Runs
 from .capacities import capacity_blocks, capacity_of, curve_sections, overall_sizing, sizing_blocks
 from .judgement import judge_loads, judge_searches, upheld
@@ -169,8 +169,9 @@ def _results_of(run: Run) -> str:
 
 def _numbers_of(run: Run) -> list[tuple[str, str]]:
     numbers = [(number(work(run)), work_unit(run))]
-    if wait := run.ttft or run.latency:
-        numbers.append((number(wait.p99, 1e3), f"ms {'TTFT' if run.ttft else 'latency'}, at p99"))
+    if run.ttft or run.latency:
+        wait = "TTFT" if run.ttft else "latency"
+        numbers.append((statistic_cell(run, f"{wait.lower()}.p99"), f"ms {wait}, at p99"))
     if run.tpot and run.tpot.p50:
         numbers.append((number(1 / run.tpot.p50), "tokens/s for each user"))
     if run.requests.failed:

@@ -21,14 +21,14 @@ Figure = dict[str, Any]
 _MARGIN = {"l": 52, "r": 12, "t": 4, "b": 38}
 _SECONDS = {"tickformat": ",~f", "ticksuffix": " s", "hoverformat": ",.3~f", "zeroline": False}
 _VALUES = {"fixedrange": True, "nticks": 4, "tickformat": ",~f", "hoverformat": ",.4~r"}
-_PANEL, _TITLE = 84, 28  # pixels
+_PANEL, _TITLE = 72, 30  # pixels
 _LANE, _LEAST_HEIGHT, _MOST_HEIGHT = 18, 90, 460
-_OUTLINED = 400  # bars; between more, a line would hide them
+_OUTLINED = 300  # bars; between more, a line would hide them
 _THINNEST = 1 / 400  # of the view, for a bar that stands for a slow request among many
 
 
 def _packed(values: Floats) -> dict[str, str]:
-    return {"dtype": "f8", "bdata": base64.b64encode(np.ascontiguousarray(values, "<f8")).decode()}
+    return {"dtype": "f8", "bdata": base64.b64encode(values.astype("<f8").tobytes()).decode()}
 
 
 def _boxes(left: Floats, right: Floats, bottom: Floats, top: Floats, colour: str) -> Figure:
@@ -58,12 +58,14 @@ def over_time(
     middles, limits = (edges[:-1] + edges[1:]) / 2, np.column_stack([edges[:-1], edges[1:]]).round(6)
     height = len(panels) * (_PANEL + _TITLE)
     layout: Figure = {"height": height + _MARGIN["t"] + _MARGIN["b"], "margin": _MARGIN, "annotations": []}
-    layout |= {"hovermode": "x unified", "xaxis": {"range": view, "anchor": "free", "position": 0} | _SECONDS}
+    layout |= {"hovermode": "x unified", "showlegend": True}
+    layout["xaxis"] = {"range": view, "anchor": "free", "position": 0} | _SECONDS
     traces = []
     for place, panel in enumerate(panels):
         suffix, top = str(place + 1) if place else "", 1 - (place * (_PANEL + _TITLE) + _TITLE) / height
         layout[f"yaxis{suffix}"] = {"domain": [max(0, top - _PANEL / height), top], "rangemode": "tozero"} | _VALUES
-        layout[f"legend{suffix}"] = {"orientation": "h", "x": 1, "xanchor": "right", "y": top, "yanchor": "bottom"}
+        layout[f"legend{suffix}"] = {"orientation": "h", "x": 1, "xanchor": "right", "y": top + _TITLE / height}
+        layout[f"legend{suffix}"] |= {"yanchor": "top", "maxheight": 2 * _TITLE}
         title = {"text": f"<b>{escape(panel.title)}</b>", "x": 0, "y": top, "yanchor": "bottom", "showarrow": False}
         layout["annotations"].append(title | {"xref": "paper", "yref": "paper", "xanchor": "left"})
         for index, (name, values) in enumerate(panel.lines.items()):
@@ -124,17 +126,17 @@ def timeline(
         scale = ((ends - begins) / np.maximum(rows["end_time"] - origin - begins, 1e-9))[places]
         left, right = (begins[places] + (times - begins[places]) * scale for times in (left, right))
         traces.append(_boxes(left, right, lanes[places] - 0.4, lanes[places] + 0.4, layer.colour))
-    outline = {"color": "#8880", "line": {"color": "#888c", "width": 0.5 * (len(rows) <= _OUTLINED)}}
+    count = int(lanes.max(initial=0)) + 1
+    outline = {"color": "#8880", "line": {"width": 1.5 * (len(rows) <= _OUTLINED and count * _LANE < 3 * _MOST_HEIGHT)}}
     targets = {"type": "bar", "orientation": "h", "base": begins, "x": ends - begins, "y": lanes, "width": 0.8}
     targets |= {"marker": outline, "hovertext": _hover(rows), "hoverinfo": "text", "customdata": seq, "meta": address}
-    count = int(lanes.max(initial=0)) + 1
     layout: Figure = {"margin": _MARGIN, "showlegend": False, "hovermode": "closest", "barmode": "overlay"}
     layout["height"] = int(np.clip(count * _LANE, _LEAST_HEIGHT, _MOST_HEIGHT)) + _MARGIN["t"] + _MARGIN["b"]
     layout["xaxis"] = {"range": view} | _SECONDS
     layout["yaxis"] = {"range": [-0.6, max(count, _LEAST_HEIGHT / _LANE) - 0.4], "visible": False, "fixedrange": True}
     layout["shapes"] = [
         {"type": "rect", "x0": begins[at], "x1": ends[at], "y0": lanes[at] - 0.5, "y1": lanes[at] + 0.5}
-        | {"line": {"color": RED, "width": 2}}
+        | {"line": {"width": 2}}
         for at in np.flatnonzero(seq == marked).tolist()
     ]
     return {"data": [*traces, targets], "layout": layout, "legend": [(layer.label, layer.colour) for layer in layers]}

@@ -15,7 +15,7 @@ from ...analysis.run_data import RunData
 from ...analysis.timeline import origin
 from ..cells import clock, tags_text
 from ..colours import COLOURS, GREY, RED
-from ..over_time import bars, line_colour, panels_of
+from ..over_time import bars, line_colour, panels_of, server_panels
 from .canvas import as_label, legend_below, new_figure
 
 _MOST_BARS, _MOST_CURVES = 160, 16
@@ -91,7 +91,7 @@ def over_time(stored: RunData, narrow: bool = False) -> Figure:
     """Draw a run's waits, errors and load, and its server's metrics, on one time axis."""
     if (windows := stored.windows) is None:
         return new_figure(1, 1, 1.5, narrow)[0]
-    wanted = panels_of(stored.run, windows)
+    wanted = panels_of(stored.run, windows) + server_panels(windows)
     figure, panels = new_figure(len(wanted), 1, 0.5 + 1.3 * len(wanted), narrow, sharex=True)
     middles = windows.starts + windows.width / 2
     for panel, (title, lines, _) in zip(panels, wanted, strict=True):

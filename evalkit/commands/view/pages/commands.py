@@ -1,5 +1,6 @@
 """The list of runs: a row for each command."""
 
+from collections.abc import Callable
 from typing import Any
 
 from ....analysis.load_names import id_list
@@ -12,7 +13,7 @@ from .base import Asked, Page
 
 _SIZE, _SECONDS = 50, 0.4
 _VERDICTS = ("pass", "fail", "inconclusive", "running", "none")
-_OF_A_COMMAND = {
+_OF_A_COMMAND: dict[str, Callable[[Entry], Any]] = {
     "name": lambda entry: entry.name and entry.name.casefold(),
     "kind": lambda entry: entry.kind.casefold(),
     "model": lambda entry: entry.models[0].casefold() if entry.models else None,
@@ -37,10 +38,8 @@ def _cells(entry: Entry) -> list[str]:
         return []
     load = load_cell(run.concurrency, run.rate, f" {short_unit(run)}", is_staged=bool(run.stages))
     times = [statistic_cell(run, statistic) for statistic in ("ttft.p50", "ttft.p99", "tpot.p50")]
-    score = run.accuracy and run.accuracy.score
-    shown = "-" if score is None else percent(score)
-    if run.accuracy and run.accuracy.range:
-        shown = "..".join(map(percent, run.accuracy.range))
+    load += " at once" * bool(run.concurrency and run.rate is None)
+    shown = "..".join(map(percent, run.accuracy.range or [run.accuracy.score])) if run.accuracy else "-"
     return [Linked(load, run.id), throughput_cell(run, run.throughput.output_tokens), *times, shown]
 
 
@@ -71,7 +70,12 @@ def page(asked: Asked) -> Page:
         return asked.here(sort=f"{key}:{'desc' if descending else 'asc'}"), now
 
     rows = [
-        (entry, database.reference(entry.rows[0].id, of_command=True), id_list(entry.state.runs), _verdict(entry))
+        (
+            entry,
+            database.reference(entry.rows[0].id, of_command=True),
+            id_list(entry.state.runs, most=2),
+            _verdict(entry),
+        )
         for entry in shown
     ]
     values = {"rows": rows, "cells": _cells, "pager": pager, "sorting": sorting, "database": database}

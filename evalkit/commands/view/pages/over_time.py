@@ -1,10 +1,12 @@
 """A run over time: charts that zoom together, above a bar for each request."""
 
+from functools import partial
+
 from ....errors import EvalkitError
 from ....report import spikes
 from ....report.cells import plural
 from ....report.explanation import caveats
-from ....report.over_time import Panel, panels_of
+from ....report.over_time import Panel, panels_of, server_panels
 from ....results.reader import MOST_BARS, View
 from .. import figures as drawn
 from .base import Asked, Opened, Page
@@ -59,8 +61,11 @@ def figures(asked: Asked) -> Page:
 
     stages = [outline.first_due + stage.start for stage in run.stages]
     shaded = [explained.spike for explained in outline.spikes]
-    charts = drawn.over_time(panels_of(run, view.windows), view.axis, seconds, shaded, stages, address)
+    draw = partial(drawn.over_time, axis=view.axis, view=seconds, spikes=shaded, stages=stages, address=address)
+    charts = draw(panels_of(run, view.windows))
     bars = drawn.timeline(view.drawn, view.waits, outline.axis.origin, seconds, opened.url("requests"))
     charts["caption"] = f"Windows of {view.axis.width:g} s. A wait counts where it began. Click one for its requests."
     bars["caption"] = _caption(view)
-    return Page(None, "", {"span": outline.axis.span, "view": seconds, "charts": charts, "timeline": bars})
+    made = {"charts": charts, "timeline": bars}
+    made |= {"server": draw(server_panels(view.windows))} if run.server_metrics else {}
+    return Page(None, "", {"span": outline.axis.span, "view": seconds, "figures": made})

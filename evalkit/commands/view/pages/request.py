@@ -75,7 +75,7 @@ def _gap_rows(run_id: int, gaps: np.ndarray, waits: Waits | None, places: np.nda
     rows = [
         {
             ("Gap", ""): str(place + 1),
-            ("Began", "ms after the first token"): number(ends[place] - gaps[place], 1e3),
+            ("Began", "at ms"): number(ends[place] - gaps[place], 1e3),
             ("Lasted", "ms"): number(gaps[place], 1e3),
             ("Cause", ""): LABELS[causes[place]] if causes else "-",
             ("Behind", "request"): Linked(str(behind[place + 1]), run_id, request=behind[place + 1])

@@ -1,7 +1,7 @@
 """A list of a run's requests: those behind a percentile, a spike or a missed SLO."""
 
 from collections.abc import Sequence
-from typing import cast
+from typing import Any, cast
 
 from ....analysis.listing import MOST_LISTED, SENT, ListedRequest, Only, Query
 from ....analysis.metrics import METRICS
@@ -72,7 +72,12 @@ def page(asked: Asked) -> Page:
     query = Query(by, cast(Only, only), statistics.get(at), during, slo.by_slo if slo and only == "missed" else ())
     chosen = reader.listing(query)
     pager = asked.pager(len(chosen.seqs), _SIZE)
-    values = {"title": _title(query, chosen.total, at, seconds), "query": query, "orders": orders, "pager": pager}
+    values: dict[str, Any] = {
+        "title": _title(query, chosen.total, at, seconds),
+        "query": query,
+        "orders": orders,
+        "pager": pager,
+    }
     values |= {"kinds": {name: text for name, text in _ONLY.items() if name != "missed" or slo or asked.slos}}
     values |= {"is_cut": chosen.total != len(chosen.seqs), "most": MOST_LISTED, "seconds": seconds}
     grid = table(opened, reader.listed(query, pager.places, chosen), by)

@@ -1,6 +1,7 @@
 """The result of a command, or of one run: what `show` prints, with the report's charts."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from ....analysis.load_names import load_name
 from ....analysis.run import Run
@@ -75,7 +76,7 @@ def page(asked: Asked) -> Page:
     models = ", ".join(dict.fromkeys(str(run.model) for run in result))
     heading = opened.heading(result[0] if is_one else None, f"{models} at {what_was_measured(result)}")
     own = next((run.slo.targets for run in result if run.slo and not run.by_class), [])
-    values = {"heading": heading, "tab": "Result", "shown": shown._replace(sections=sections), "remarks": []}
+    values: dict[str, Any] = {"heading": heading, "tab": "Result", "shown": shown._replace(sections=sections)}
     values |= {"steps": _next_steps(opened, result), "selection": selection, "is_one": is_one}
     values |= {"slo": asked.text("slo") or " ".join(own), "slo_error": slo_error}
     return Page("result.html", heading.name, values, opened.link, opened.is_live)

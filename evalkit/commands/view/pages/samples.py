@@ -41,7 +41,8 @@ def _others(opened: Opened) -> list[tuple[str, str]]:
 
     for database in opened.asked.site.databases:
         for run in (run for entry in database.catalogue.entries() for run in entry.rows if is_alike(run)):
-            name = f"Run {run.id}: {clip(run.name or run.model, 40)}, {describe_load(run.concurrency, run.rate, 'requests')}"
+            load = describe_load(run.concurrency, run.rate, "requests")
+            name = f"Run {run.id}: {clip(run.name or run.model, 40)}, {load}"
             if (database, run.id) != (opened.database, own.id):
                 others.append((database.reference(run.id), name + f", in {database.name}" * bool(database.place)))
     return others

@@ -39,12 +39,13 @@ class Pair(NamedTuple):
 def reference_of(opened: Opened) -> str:
     """Return the run that a candidate was tested against, if its database has that."""
     fidelity = stored_fidelity(opened.selection)
-    for level in fidelity.levels or [fidelity] if fidelity else ():
-        if level.candidate_run == opened.run_id and opened.database.store.states(level.reference_run):
-            # The same id in another database is told apart by its server.
-            if level.reference_server in ("", server_of(opened.database.store.runs(level.reference_run)[0])):
-                return opened.database.reference(level.reference_run)
-    return ""
+    levels, store = fidelity.levels or [fidelity] if fidelity else [], opened.database.store
+    level = next((level for level in levels if level.candidate_run == opened.run_id), None)
+    if not (level and store.states(level.reference_run)):
+        return ""
+    # The same id in another database is told apart by its server.
+    is_here = level.reference_server in ("", server_of(store.runs(level.reference_run)[0]))
+    return opened.database.reference(level.reference_run) if is_here else ""
 
 
 def _replies(opened: Opened) -> dict[str, Greedy]:

@@ -16,7 +16,8 @@ let drawing = Promise.resolve();
 function theme() {
   const colour = (name) => getComputedStyle(document.body).getPropertyValue(name);
   const axis = { gridcolor: colour("--grid"), zerolinecolor: colour("--line"), spikecolor: colour("--soft") };
-  return {
+  const layout = {
+    shapedefaults: { line: { color: colour("--ink") } },
     paper_bgcolor: "#0000",
     plot_bgcolor: "#0000",
     font: { color: colour("--ink"), family: "system-ui, sans-serif", size: 12 },
@@ -26,6 +27,7 @@ function theme() {
     yaxis: axis,
     dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom", // a finger must scroll the page
   };
+  return { layout, data: { bar: [{ marker: { line: { color: colour("--paper") } } }] } };
 }
 
 // A trace's `meta` is where a click leads, and a point's `customdata` its request or its window.
@@ -38,10 +40,11 @@ function open({ points: [{ data, customdata }] }) {
 }
 
 async function plot(figure, { data, layout, legend, caption }, onZoom) {
+  if ((figure.hidden = !data.length)) return;
   const element = figure.querySelector(".plot");
   const isNew = !element.on;
   const config = { ...CONFIG, doubleClick: onZoom ? false : "reset" };
-  await Plotly.react(element, data, { ...layout, template: { layout: theme() } }, config);
+  await Plotly.react(element, data, { ...layout, template: theme() }, config);
   figure.querySelector("figcaption").textContent = caption ?? "";
   figure.querySelector(".legend").replaceChildren(...legend.map(([label, colour]) => {
     const [item, swatch] = ["li", "i"].map((tag) => document.createElement(tag));
@@ -77,7 +80,7 @@ async function drawRun(controls) {
   const source = Object.assign(new URL(controls.dataset.source, location.href), { search });
   const response = await ask(source);
   if (!response.ok) throw new Error((await parsed(response)).querySelector("#error")?.textContent);
-  const { view, span, ...figures } = await response.json();
+  const { view, span, figures } = await response.json();
   if (search !== location.search) return; // a later zoom follows
   shown = { view, span };
   const list = controls.querySelector("#in-view");
