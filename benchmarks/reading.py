@@ -19,14 +19,14 @@ from .verdicts import Verdicts
 REQUESTS, TOKENS, RUNS = 1_000_000, 64, 2000
 
 
-def _copy(db, table, where, changed, rows):
+def copy_row(db, table, where, changed, rows):
     """Insert a real row many times, with these columns changed."""
     names = [column[1] for column in db.execute(f"pragma table_info({table})")]
     values = ", ".join(f":{name}" if name in changed else name for name in names)
     db.executemany(f"insert into {table} select {values} from {table} where {where}", rows)
 
 
-def _requests(run_id, count):
+def made_up_requests(run_id, count):
     """Eight at a time, each with its own times and gaps."""
     random = np.random.default_rng(run_id)
     for first in range(1, count, 10_000):
@@ -61,14 +61,14 @@ def make():
             url=server.url, db=db, prompt="Hi", number=1, warmup_num=0, parallel=8, slo="itl.p99<=1s", quiet=True
         )
     server.stop()
-    changed = next(_requests(1, 2))
+    changed = next(made_up_requests(1, 2))
     with closing(sqlite3.connect("large.db")) as db, db:
         for run_id in (1, 2):
-            _copy(db, "requests", f"run_id = {run_id} and seq = 0", changed, _requests(run_id, REQUESTS))
+            copy_row(db, "requests", f"run_id = {run_id} and seq = 0", changed, made_up_requests(run_id, REQUESTS))
     with closing(sqlite3.connect("many.db")) as db, db:
-        _copy(db, "runs", "id = 1", ["id"], ({"id": run_id} for run_id in range(2, RUNS + 1)))
+        copy_row(db, "runs", "id = 1", ["id"], ({"id": run_id} for run_id in range(2, RUNS + 1)))
         for run_id in range(2, RUNS + 1):
-            _copy(db, "requests", "run_id = 1", changed, _requests(run_id, 21))
+            copy_row(db, "requests", "run_id = 1", changed, made_up_requests(run_id, 21))
 
 
 def forget_summaries(path):

@@ -20,7 +20,7 @@ def test_each_dependency_is_used_and_bounded_and_each_import_declared():
         for node in ast.walk(ast.parse(text := path.read_text())):
             if isinstance(node, ast.Import) or (isinstance(node, ast.ImportFrom) and not node.level):
                 imported |= {getattr(node, "module", alias.name).partition(".")[0] for alias in node.names}
-        imported |= set(re.findall(r'(?:need|import_module|_library)\("(\w+)', text))
+        imported |= set(re.findall(r'(?:need|import_module|_library|distribution)\("(\w+)', text))
     others = imported - set(sys.stdlib_module_names) - {"evalkit", "evalkit_server", "triton"}  # torch picks its Triton
     owners = packages_distributions()  # transformers imports accelerate and compressed-tensors, for FP8
     used = {re.sub("[-_]", "", owners[name][0]).lower() for name in others}

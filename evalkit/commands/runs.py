@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from ..store.store import Store
 
 
+_TEXTS = ("Started", "Name or model", "Kind", "Status", "Tags")  # the other columns are numbers
 _RESULTS: dict[str | None, str] = {"tune": "tuning", "fidelity": "fidelity test", "ab": "A/B test"}
 
 
@@ -73,6 +74,7 @@ class ListSettings(Options):
 
 class ListRuns(Command):
     """List the stored runs, oldest first, or delete some. TTFT is the median.
+    If any is not complete, each has its status.
 
     examples:
       evalkit runs --model llama --since 2026-01-01
@@ -126,7 +128,7 @@ def _listing(runs: Sequence[Run], statistic: str) -> str:
             "Started": time.strftime("%m-%d %H:%M", time.localtime(run.started_at)),
             "Name or model": clip(name, 13 if is_scored or has_unfinished else 18),
             "Kind": run.kind,
-            "Status": run.status,
+            **({"Status": run.status} if has_unfinished else {}),
             "Load": load_cell(run.concurrency, run.rate, f" {short_unit(run)}", is_staged=bool(run.stages)),
             "OK": f"{run.requests.ok}/{run.requests.sent}",
             "Tok/s": number(run.throughput.output_tokens),
@@ -136,7 +138,7 @@ def _listing(runs: Sequence[Run], statistic: str) -> str:
         return row | ({"Tags": clip(tags_text(run.tags), 200)} if is_tagged else {})
 
     rows = [list(cells(runs[0])), *(list(cells(run).values()) for run in runs)]
-    return "\n".join(aligned(rows, left=(1, 2, 3, 4, 9 + is_scored)))
+    return "\n".join(aligned(rows, left=[at for at, name in enumerate(rows[0]) if name in _TEXTS]))
 
 
 def _delete(store: "Store", runs: Sequence[RunRow], terminal: Terminal, *, asks: bool) -> None:

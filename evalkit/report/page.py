@@ -23,14 +23,14 @@ def templates(*folders: Path, clean: Callable[[str], str] = harmless) -> jinja2.
         undefined=jinja2.StrictUndefined,
         finalize=lambda value: clean(value) if isinstance(value, str) and not isinstance(value, Markup) else value,
     )
-    jinja.globals |= {"kind": lambda block: type(block).__name__, "drawings": drawings, "alarms": ALARMS}
+    jinja.globals |= {"kind": lambda block: type(block).__name__, "alarms": ALARMS}
     return jinja
 
 
 def as_page(title: str, subtitles: Sequence[str], shown: Presentation, remarks: Sequence[str] = ()) -> str:
     """Return the page of a presentation. `remarks` are sentences to list below its key numbers."""
-    page = templates().get_template("page.html")
-    return page.render(title=title, subtitles=subtitles, shown=shown, remarks=remarks, link=lambda _: None)
+    page, helpers = templates().get_template("page.html"), {"drawings": drawings, "link": lambda _: None}
+    return page.render(helpers, title=title, subtitles=subtitles, shown=shown, remarks=remarks)
 
 
 def drawings(chart: Chart) -> dict[str, Markup]:

@@ -128,7 +128,7 @@ def junit_of(path):
 
 @pytest.mark.parametrize(("verdict", "status", "line"), CASES)
 def test_all_outputs_agree(verdict, status, line, serve, monkeypatch):
-    monkeypatch.setattr("evalkit.report.page._drawings", lambda chart: {})  # tests/report draws them
+    monkeypatch.setattr("evalkit.report.page.drawings", lambda chart: {})  # tests/report draws them
     words = words_of(line, Servers(serve))
     if (words[0], verdict) == ("tune", "inconclusive"):  # it is so while settings are left to try
         monkeypatch.setattr(Trial, "run", only_the_first_setting)

@@ -12,7 +12,7 @@ import pytest
 import evalkit
 from evalkit.commands.perf.result import LoadResult
 from evalkit.report.charts import loads
-from evalkit.report.page import _drawings
+from evalkit.report.page import drawings
 from tests.support.browser import CHROMIUM, opened
 from tests.support.processes import run
 from tests.support.scripted import STOP, Reply, error, says, streaming, text, usage
@@ -99,9 +99,7 @@ def test_several_names_are_ranked_and_no_label_overprints(perf, serve, monkeypat
         (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not installed")
     for name, gap in {"_slow": 0.08, "fast $1": 0.01, "middle": 0.04}.items():
         perf(serve(streaming(0.01, gap)), name=name, parallel=[1, 2, 3, 4], number=12, slo="ttft<=9s")
-    monkeypatch.setattr(
-        "evalkit.report.page._drawings", lambda chart: _drawings(chart) if chart.name == "pareto" else {}
-    )
+    monkeypatch.setattr("evalkit.report.page.drawings", lambda chart: drawings(chart) if chart.name == "pareto" else {})
     assert "fast $1 wins" in opening("_slow", "fast $1", "middle")
     with opened("report.html") as (page, _):
         texts = page.locator(".broad svg").first.locator("text").all()

@@ -5,16 +5,41 @@ from pathlib import Path
 from playwright.sync_api import sync_playwright
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-_OFFLINE = ["--disable-quic", "--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
+_OFFLINE = [
+    "--disable-quic",
+    "--disable-background-networking",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
+_BUSY = "#loading, .undrawn, figure:not([hidden]) .plot:empty, [aria-busy], #state[data-follow=whole]"
+
+
+@contextmanager
+def chromium():
+    with sync_playwright() as driver, driver.chromium.launch(executable_path=CHROMIUM, args=_OFFLINE) as browser:
+        yield browser
+
+
+def watched(page, is_allowed):
+    """Return a list that gets whatever else the page fetches, and whatever it shows or logs."""
+    events = []
+    page.on("request", lambda request: is_allowed(request.url) or events.append(request.url))
+    for name in ("dialog", "console", "pageerror"):
+        page.on(name, lambda event: events.append(event))
+    return events
+
+
+def settled(page):
+    """Wait until one of the viewer's pages has all of its parts."""
+    page.locator("#state").wait_for(state="attached")
+    page.locator(_BUSY).first.wait_for(state="detached", timeout=120_000)
+    return page
 
 
 @contextmanager
 def opened(file, **options):
     """The page in Chromium, and a list of whatever it fetched, showed or logged."""
-    with sync_playwright() as driver, driver.chromium.launch(executable_path=CHROMIUM, args=_OFFLINE) as browser:
-        page, events, address = browser.new_page(**options), [], Path(file).resolve().as_uri()
-        page.on("request", lambda request: request.url == address or events.append(request.url))
-        for name in ("dialog", "console", "pageerror"):
-            page.on(name, lambda event: events.append(event))
+    with chromium() as browser:
+        page, address = browser.new_page(**options), Path(file).resolve().as_uri()
+        events = watched(page, address.__eq__)
         page.goto(address)
         yield page, events

@@ -20,8 +20,12 @@ from ...report.over_time import Panel, bars, line_colour
 Figure = dict[str, Any]
 _MARGIN = {"l": 52, "r": 12, "t": 4, "b": 38}
 _SECONDS = {"tickformat": ",~f", "ticksuffix": " s", "hoverformat": ",.3~f", "zeroline": False}
+_SECONDS |= {"ticklabelstandoff": 6}
 _VALUES = {"fixedrange": True, "nticks": 4, "tickformat": ",~f", "hoverformat": ",.4~r"}
-_PANEL, _TITLE = 72, 30  # pixels
+_LEGEND = {"orientation": "h", "x": 1, "xanchor": "right", "yanchor": "top", "maxheight": 60}
+_HEADING = {"xref": "paper", "yref": "paper", "x": 0, "xanchor": "left", "yanchor": "bottom", "showarrow": False}
+_PANEL, _TITLE, _LINE = 72, 32, 16  # pixels
+_BESIDE = 24  # characters of a title and its legend
 _LANE, _LEAST_HEIGHT, _MOST_HEIGHT = 18, 90, 460
 _OUTLINED = 300  # bars; between more, a line would hide them
 _THINNEST = 1 / 400  # of the view, for a bar that stands for a slow request among many
@@ -56,18 +60,19 @@ def over_time(
     """Return some panels on one time axis. A click on a window leads to a panel's `address`, with that window."""
     edges = axis.edges(axis.between(*view))
     middles, limits = (edges[:-1] + edges[1:]) / 2, np.column_stack([edges[:-1], edges[1:]]).round(6)
-    height = len(panels) * (_PANEL + _TITLE)
+    # A long legend gets a line of its own, or on a phone it would cover the title.
+    above = _TITLE + _LINE * any(len("".join([panel.title, *panel.lines])) > _BESIDE for panel in panels)
+    height = len(panels) * (_PANEL + above)
     layout: Figure = {"height": height + _MARGIN["t"] + _MARGIN["b"], "margin": _MARGIN, "annotations": []}
     layout |= {"hovermode": "x unified", "showlegend": True}
     layout["xaxis"] = {"range": view, "anchor": "free", "position": 0} | _SECONDS
     traces = []
     for place, panel in enumerate(panels):
-        suffix, top = str(place + 1) if place else "", 1 - (place * (_PANEL + _TITLE) + _TITLE) / height
+        suffix, top = str(place + 1) if place else "", 1 - (place * (_PANEL + above) + above) / height
         layout[f"yaxis{suffix}"] = {"domain": [max(0, top - _PANEL / height), top], "rangemode": "tozero"} | _VALUES
-        layout[f"legend{suffix}"] = {"orientation": "h", "x": 1, "xanchor": "right", "y": top + _TITLE / height}
-        layout[f"legend{suffix}"] |= {"yanchor": "top", "maxheight": 2 * _TITLE}
-        title = {"text": f"<b>{escape(panel.title)}</b>", "x": 0, "y": top, "yanchor": "bottom", "showarrow": False}
-        layout["annotations"].append(title | {"xref": "paper", "yref": "paper", "xanchor": "left"})
+        layout[f"legend{suffix}"] = {"y": top + (_TITLE - 4) / height} | _LEGEND
+        title = {"text": f"<b>{escape(panel.title)}</b>", "y": top + (above - _TITLE + 2) / height}
+        layout["annotations"].append(title | _HEADING)
         for index, (name, values) in enumerate(panel.lines.items()):
             known = ~np.isnan(values)
             line = {"color": line_colour(name, index), "width": 1.5, "dash": "dot" if name == "max" else "solid"}
@@ -130,6 +135,7 @@ def timeline(
     outline = {"color": "#8880", "line": {"width": 1.5 * (len(rows) <= _OUTLINED and count * _LANE < 3 * _MOST_HEIGHT)}}
     targets = {"type": "bar", "orientation": "h", "base": begins, "x": ends - begins, "y": lanes, "width": 0.8}
     targets |= {"marker": outline, "hovertext": _hover(rows), "hoverinfo": "text", "customdata": seq, "meta": address}
+    targets["zorder"] = 1
     layout: Figure = {"margin": _MARGIN, "showlegend": False, "hovermode": "closest", "barmode": "overlay"}
     layout["height"] = int(np.clip(count * _LANE, _LEAST_HEIGHT, _MOST_HEIGHT)) + _MARGIN["t"] + _MARGIN["b"]
     layout["xaxis"] = {"range": view} | _SECONDS

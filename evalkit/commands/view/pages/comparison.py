@@ -81,8 +81,7 @@ def page(asked: Asked) -> Page:
         roles = ["Baseline", "Candidate"] if isinstance(shown.verdict, Comparison) else []
     if roles:
         steps.append(("Swap the sides", site.url("compare", of=references[::-1])))
-    labels = [part.selection.label for part in parts]
-    name = f"{labels[1]} against {labels[0]}" if roles else f"A ranking of {len(parts)}"
+    name = "A comparison" if roles else f"A ranking of {len(parts)}"
     listed_sides = [
         (roles[place] if roles else "", part, site.url(f"runs/{reference}"))
         for place, (reference, part) in enumerate(zip(references, parts, strict=True))
