@@ -4,6 +4,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 # More processes than cores, since many of these tests wait for a scripted server.
 QUICK := -m "not slow" -n 5 --dist worksteal
 ALL := -n 5 --dist loadgroup --no-loadscope-reorder
+SCRIPTS := evalkit/commands/view/static/*.js
 
 .PHONY: demo test pytest quick lint docs floors sample bench gpu sanitize llama ollama
 
@@ -22,6 +23,8 @@ quick: .venv/dev
 lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	DENO_NO_UPDATE_CHECK=1 $(BIN)/deno lint --quiet $(SCRIPTS)
+	DENO_NO_UPDATE_CHECK=1 $(BIN)/deno fmt --quiet --check --line-width 120 $(SCRIPTS)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
@@ -46,7 +49,7 @@ sample: .venv/dev llama
 bench: .venv/dev
 	missed=0; \
 	for benchmark in "client $(VLLM_RS:%=--vllm-rs %) $(EVALSCOPE:%=--evalscope %)" gate ab recipes reading capacity \
-		batching holding causes explaining profiling stranger predicting engine host; \
+		batching holding causes explaining profiling stranger predicting viewing engine host; \
 	do $(BIN)/python -m benchmarks.$$benchmark || missed=1; done; \
 	exit $$missed
 

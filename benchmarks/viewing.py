@@ -67,7 +67,7 @@ def make():
     server.stop()
     changed, ids = next(made_up_requests(1, 2)), range(2, RUNS + 1)
     with closing(sqlite3.connect("large.db")) as db, db:
-        copy_row(db, "requests", "seq = 0", changed, made_up_requests(1, REQUESTS))
+        copy_row(db, "requests", "run_id = 1 and seq = 0", changed, made_up_requests(1, REQUESTS))
     with closing(sqlite3.connect("many.db")) as db, db:
         copy_row(db, "invocations", "id = 1", ["id"], ({"id": n} for n in ids))
         rows = [{"id": n, "invocation_id": n, "name": f"nightly-{n % 50}"} for n in ids]

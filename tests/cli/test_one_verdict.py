@@ -14,11 +14,13 @@ import pytest
 import evalkit
 from evalkit.analysis.verdict import OPENINGS
 from evalkit.commands.tune.trial import Trial
+from evalkit.commands.view.pages import commands, result
 from evalkit.plugin import registry
 from tests.support import defective
 from tests.support.processes import ROOT, query, run
 from tests.support.scripted import DONE, Reply, delta, error, faithful, says, text, usage, whole, with_logprobs
 from tests.support.sources import write_rows
+from tests.support.viewing import in_process
 
 LOAD = "--no-test-connection --warmup-num 0 --output-tokens 2 --number 24"
 PERF = f"perf --url {{sound}} {LOAD}"
@@ -145,6 +147,7 @@ def test_all_outputs_agree(verdict, status, line, serve, monkeypatch):
     if words[0] == "compare":
         markdown = run(*words, "--markdown", status=status).stdout
         run("report", *words[1:])
+        viewed = None  # the page compares by the default criteria
     else:
         assert json.loads(run("show", "it", "--json", "-", "--junit", "again.xml").stdout) == document
         assert Path("again.xml").read_text() == Path("out.xml").read_text()
@@ -155,7 +158,10 @@ def test_all_outputs_agree(verdict, status, line, serve, monkeypatch):
         assert stored == (words[0], document["criteria"], verdict)
         markdown = run("show", "it", "--markdown").stdout
         run("report", "it")
+        viewed = in_process(result.page, run="c1")
+        assert re.findall(r'class="badge (\w+)', in_process(commands.page)) == [verdict] * bool(verdict)
     ((style, answer),) = re.findall(r'<p class="answer( bad|)">(.*?)</p>', Path("report.html").read_text())
+    assert not viewed or f'<p class="answer{style}">{answer}</p>' in viewed
     assert bool(style) == (verdict in ("fail", "inconclusive"))
     if verdict:
         assert html.unescape(answer) == message

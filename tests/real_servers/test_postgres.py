@@ -18,6 +18,7 @@ from tests.support import real_servers
 from tests.support.processes import ROOT, query, run, started, wait_for
 from tests.support.scripted import says
 from tests.support.sources import write_rows
+from tests.support.viewing import crawl, viewer, words_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("postgres")]
 PASSWORD = "s3cr@t/pa:ss#w0rd"
@@ -173,3 +174,17 @@ def test_its_faults_are_not_blamed_on_the_file(team, server, perf):
     with psycopg.connect(team) as connection:
         connection.execute("DROP TABLE stalls")
     assert "The database postgresql://" in run("import", team, "--db", "back.db", status=2).stderr
+
+
+def test_the_viewer_shows_what_it_shows_of_the_file(team, monkeypatch):
+    monkeypatch.setattr("evalkit.analysis.outline._MOST_REQUESTS", 7)  # so that some runs are read in parts
+    run("import", shutil.copy(ROOT / "tests/store/formats/3.db", "."), "--db", team)
+    assert ask(team, "select count(outline) from runs")[0][0] > 2
+    shown = []
+    for db in (team, "3.db"):
+        with viewer("--db", db) as address:
+            pages = crawl(address)
+        assert PASSWORD not in (text := str(pages))
+        assert quote(PASSWORD, safe="") not in text
+        shown.append({path: words_of(page) for path, page in pages.items()})
+    assert shown[0] == shown[1]

@@ -13,7 +13,16 @@ import urllib.request
 from contextlib import contextmanager
 from pathlib import Path
 
+from multidict import MultiDict
+
 import evalkit
+from evalkit.commands.view.pages import commands
+from evalkit.commands.view.pages.base import Asked
+from evalkit.commands.view.rendering import Renderer
+from evalkit.commands.view.site import Site
+from evalkit.redact import Redactor
+from evalkit.report.terminal import Terminal
+from evalkit.results.selection import Finder
 from tests.support import questions
 from tests.support.processes import ROOT, served, started
 from tests.support.scripted import DONE, STOP, Reply, Scripted, delta, error, text, usage, whole
@@ -128,3 +137,27 @@ def make_runs(db):
     for make in (_with_a_stall, _full_of_markup, _evals, _fidelities):
         make(server, usual)
     server.stop()
+
+
+def crawl(address):
+    """Follow the links from the list, with one address of each sort for each run. Return each page by its path."""
+    pages, waiting, seen = {}, [""], set()
+    for path in waiting:
+        status, page, _ = fetch(address + path, "wait" if path else "whole")
+        while not path and 'data-follow="whole"' in page:
+            status, page, _ = fetch(address, "whole")
+        assert status == 200, (path, words_of(page))
+        pages[path] = page
+        for link in re.findall(r'(?:href|data-source)="/[^/"]+/((?:runs|history)[^"]*)"', page):
+            sort = re.sub(r"(?<=requests/)\d+|(?<=[?&]).*", "", link := html.unescape(link))
+            if sort not in seen:
+                seen.add(sort)
+                waiting.append(link)
+    return pages
+
+
+def in_process(make, query=(), **parts):
+    """Return one page without a server, and without its charts."""
+    site = Site(Finder(os.environ["EVALKIT_DB"]), [], Terminal(Redactor()))
+    asked = Asked(site, parts, MultiDict(query), site.url(""), is_patient=make is commands.page)
+    return Renderer(site).response(make, asked).text
