@@ -93,17 +93,27 @@ def _list():
     verdicts.at_most("the viewer's memory: MB", max(memory), 500)
 
 
+def _zoom(page, action):
+    """Return the seconds until a zoom's charts and bars are drawn, and until the bars have their causes too."""
+    began = time.perf_counter()
+    action()
+    page.wait_for_function("() => document.body.dataset.busy !== 'charts'")
+    drawn = time.perf_counter() - began
+    page.wait_for_function("() => !document.body.dataset.busy")
+    return drawn, time.perf_counter() - began
+
+
 def _zooms(page, span):
-    """Return the seconds of each zoom: by halves to a few requests, and by jumps to views that it has not read."""
-    halves = [seconds(page, lambda: page.keyboard.press("+")) for _ in range(15)]
-    drag, random = "view => Plotly.relayout(document.querySelector('#charts .plot'), view)", Random(0)
-    jumps = []
+    """Zoom by halves down to a few requests, and then jump to views that it has not read."""
+    times = [_zoom(page, lambda: page.keyboard.press("+")) for _ in range(15)]
+    drag, random = "view => { Plotly.relayout(document.querySelector('#charts .plot'), view) }", Random(0)
     for width in (30, 100, 390, 1900, 20_000) * 6:  # 390 s has nearly the most bars, and 1,900 s the most rows
         begin = random.uniform(0, span - width)
         view = {"xaxis.range[0]": begin, "xaxis.range[1]": begin + width}
-        jumps.append(seconds(page, lambda view=view: page.evaluate(drag, view)))
+        url = page.url
+        times.append(_zoom(page, lambda view=view, url=url: (page.evaluate(drag, view), page.wait_for_url(url.__ne__))))
         assert abs(page.evaluate("document.querySelector('#timeline .plot').layout.xaxis.range[0]") - begin) < 1e-3
-    return halves, jumps
+    return times
 
 
 def _large_run():
@@ -115,10 +125,12 @@ def _large_run():
         verdicts.at_most(f"{REQUESTS:,} requests, from a new viewer and browser: {what}, seconds", max(times), 3)
     with viewing("large.db") as (address, page, peak):
         seconds(page, lambda: page.goto(f"{address}runs/1/time"))
-        halves, jumps = _zooms(page, 0.2 * REQUESTS)
-        for what, times in (("by halves", halves), ("to parts not read before", jumps)):
-            verdicts.at_most(f"zooming {what}, {median(times):.2f} s at the median: at worst", max(times), 0.5)
+        drawn, coloured = zip(*_zooms(page, 0.2 * REQUESTS), strict=True)
+        verdicts.at_most(f"{len(drawn)} zooms, {median(drawn):.2f} s at the median: at worst", max(drawn), 0.5)
+        print(f"     with the bars' causes: {median(coloured):.2f} s at the median, and {max(coloured):.2f} at worst")
         for step in ("/requests?at=ttft.p99", "/requests/500000", "?slo=ttft<=150ms"):
+            if "slo" in step:
+                verdicts.at_most("the viewer's memory: MB", peak(), 500)
             print(f"     runs/1{step}: {seconds(page, lambda step=step: page.goto(f'{address}runs/1{step}')):.1f} s")
         assert "does not meet" in page.inner_text(".answer")
         verdicts.at_most("the viewer's memory, with the SLO judged again: MB", peak(), 500)

@@ -25,6 +25,14 @@ _TEXTS = (
     *("traffic_class", "reply_model"),
 )
 COLUMNS = (*_NUMBERS, *_TEXTS, "response_id", "inter_token_latencies")
+# Enough to draw, list and explain some requests, but not to summarize a run. They are read in half the time.
+TIMING_COLUMNS = (
+    *("seq", "warmup", "status", "error_kind", "worker", "replica", "sitting", "traffic_class", "start_time"),
+    *("end_time", "send_delay", "connect_time", "ttft", "time_to_answer", "latency", "tpot", "max_itl", "queue_time"),
+    *("prefill_time", "prompt_tokens", "completion_tokens", "cached_tokens", "reasoning_tokens", "output_events"),
+    *("inputs", "audio_seconds", "buffered", "summarized", "usage_mismatch", "replayed", "filtered", "abandon_after"),
+    *COLUMNS[-2:],
+)
 _GAPS_IN_MEMORY = 2**23  # bytes; beyond them, the gaps go to a temporary file
 
 Mask = NDArray[np.bool_]
@@ -70,14 +78,14 @@ class _Column:
 
 
 class _Columns:
-    """Every column of a run's requests, and the gaps between their events. A batch has `COLUMNS` for each request."""
+    """Every column of a run's requests, and the gaps between their events. A batch has `names` for each request."""
 
-    def __init__(self, count: int, batches: Iterable[Sequence[Sequence[Any]]]) -> None:
+    def __init__(self, count: int, batches: Iterable[Sequence[Sequence[Any]]], names: Sequence[str]) -> None:
         self.gap_starts = np.zeros(count + 1, int)  # where each request's gaps begin, and the last's end
         self.is_played_back = False
         self._gaps = tempfile.SpooledTemporaryFile(_GAPS_IN_MEMORY)  # noqa: SIM115
         weakref.finalize(self, self._gaps.close)
-        columns, start = {name: _Column(count, name not in _TEXTS) for name in COLUMNS[:-1]}, 0
+        columns, start = {name: _Column(count, name not in _TEXTS) for name in names[:-1]}, 0
         for batch in batches:
             *values, ids, gaps = zip(*batch, strict=True)
             values.append(tuple(map(id_key, ids)))  # as text, they would outweigh all the other columns
@@ -111,12 +119,18 @@ class Rows:
         self._columns, self._places = columns, places
 
     @classmethod
-    def of(cls, count: int, batches: Iterable[Sequence[Sequence[Any]]], played_back: bool | None = None) -> "Rows":
-        """Read a run's requests, from batches that have a tuple of `COLUMNS` for each.
+    def of(cls, count: int, batches: Iterable[Sequence[Sequence[Any]]]) -> "Rows":
+        """Read all of a run's requests, from batches that have a tuple of `COLUMNS` for each."""
+        return cls._read(_Columns(count, batches, COLUMNS), count, None)
 
-        If they are only some, give the whole run's `is_played_back`, which they cannot show.
-        """
-        rows = cls(_Columns(count, batches), np.arange(count, dtype=np.int32))
+    @classmethod
+    def of_some(cls, count: int, batches: Iterable[Sequence[Sequence[Any]]], is_played_back: bool) -> "Rows":
+        """Read the `TIMING_COLUMNS` of some requests. They alone cannot show whether their run `is_played_back`."""
+        return cls._read(_Columns(count, batches, TIMING_COLUMNS), count, is_played_back)
+
+    @classmethod
+    def _read(cls, columns: _Columns, count: int, played_back: bool | None) -> "Rows":
+        rows = cls(columns, np.arange(count, dtype=np.int32))
         if (replayed := rows["replayed"] == 1).any():  # a cache's reply is no sample of the model
             rows._columns.arrays["status"] = np.where(replayed, "replayed", rows["status"])
         held = rows._played_back(played_back)

@@ -15,6 +15,7 @@ from .terminal import wrap
 
 _MOST_FLIPS = {"worse": 5, "better": 3}
 _MOST_LINES, _MOST_CHARACTERS = 12, 700  # of a text in a list of samples
+_LONGEST_SYNTAX = 60  # characters of JSON between the texts of two messages
 _UNSCORED = {WAITING: "not judged yet", NO_VERDICT: "no verdict"}
 
 
@@ -237,7 +238,7 @@ class Said(NamedTuple):
 
 def _said(message: Mapping[str, Any]) -> Said:
     """Return a message, with its media, its tool calls and any other field as JSON."""
-    content, others = message.get("content"), {k: v for k, v in message.items() if k not in ("role", "content")}
+    content, others = message["content"], {k: v for k, v in message.items() if k not in ("role", "content")}
     parts = [*(content if isinstance(content, list) else [content]), others]
     texts = (part if isinstance(part, str) else json.dumps(part, ensure_ascii=False) for part in parts if part)
     return Said(str(message["role"]), "\n".join(texts))
@@ -245,10 +246,11 @@ def _said(message: Mapping[str, Any]) -> Said:
 
 def messages_in(prompt: str) -> list[Said]:
     """Return the messages of a stored prompt, which is text or JSON. `--store-text head` may have cut that short."""
-    for text in (prompt, prompt.rstrip("\\") + '"}]', prompt[: prompt.rfind('}, {"role"')] + "}]"):
+    # A cut between two texts, or within an escape, is only a few characters past a place where it can be closed.
+    ends = (prompt, *(prompt[: len(prompt) - cut] + '"}]' for cut in range(_LONGEST_SYNTAX)))
+    for text in ends if prompt.startswith('[{"role"') else ():
         with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            if text.startswith('[{"role"'):
-                return list(map(_said, json.loads(text)))
+            return list(map(_said, json.loads(text)))
     return [Said("user", prompt)]
 
 

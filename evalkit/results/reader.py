@@ -1,17 +1,17 @@
 """Reads a stored run a part at a time: its windows at any scale, lists of its requests, and their causes."""
 
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from ..analysis.explanation import Subject
-from ..analysis.explanation.stretches import Stretch
+from ..analysis.explanation.stretches import GAPS_FOR_A_REQUEST, Stretch
 from ..analysis.explanation.waits import Spans, Waits, spans
 from ..analysis.listing import MOST_LISTED, SENT, ListedRequest, Listing, Query, listing, under_way
 from ..analysis.outline import Core, Outline, is_large, outline_of
-from ..analysis.rows import COLUMNS, Rows
+from ..analysis.rows import TIMING_COLUMNS, Rows
 from ..analysis.run import SUMMARIZED
 from ..analysis.timeline import Axis, Windows, windows_at
 from ..store.store import Store
@@ -20,7 +20,7 @@ from .summaries import analysis_version, data_of, summaries_of
 MOST_BARS = 2000
 _METRICS = [metric.name for metric in SUMMARIZED if metric.name != "itl"]
 _SLOWEST_BARS = 250  # by each wait
-_KEPT_STRETCHES = 4
+_KEPT_GAPS = 2_500_000  # in the stretches that were used last; more than a small run has
 _SAMPLES_BESIDE = 60  # seconds, since a counter's rate needs a sample on each side
 
 
@@ -31,7 +31,6 @@ class View(NamedTuple):
     windows: Windows
     drawn: Rows  # the requests that get a bar
     is_whole: bool  # if not, those are only the slowest
-    waits: Spans | None
 
 
 class RunReader:
@@ -48,7 +47,7 @@ class RunReader:
             self.run, self._config, self._stalls = data.run, dict(data.config), list(data.stalls)
             self.outline = outline_of(data)
             self._whole = None if self.outline and is_large(data.rows) else data.rows
-        self._stretch = lru_cache(_KEPT_STRETCHES)(self._read_stretch)
+        self._stretches: dict[Core, Stretch] = {}
         self._listings: dict[str, Listing] = {}
 
     def rows(self, seqs: Sequence[int], replica: int | None = None) -> Rows:
@@ -56,8 +55,8 @@ class RunReader:
         if self._whole is not None:
             return self._whole.where(np.isin(self._whole["seq"], seqs))
         assert self.outline
-        collect = partial(Rows.of, played_back=self.outline.is_played_back)
-        return self.store.some_requests(self.run.id, sorted(seqs), replica, COLUMNS, collect)
+        collect = partial(Rows.of_some, is_played_back=self.outline.is_played_back)
+        return self.store.some_requests(self.run.id, sorted(seqs), replica, TIMING_COLUMNS, collect)
 
     def during(self, begin: float, end: float) -> Rows:
         """Return the requests that were under way between two Unix times."""
@@ -74,15 +73,18 @@ class RunReader:
             total = self.run.requests.ok if query.least is None else None
             return slowest if len(slowest.seqs) < MOST_LISTED else slowest._replace(total=total)
         if (key := repr(query)) not in self._listings:
+            self._stretches.clear()  # to make room
             rows = self.during(*query.during) if query.during else data_of(self.store, self.run.id).rows
             self._listings = {key: listing(rows, query)}  # for its further pages
         return self._listings[key]
 
-    def listed(self, query: Query, page: slice, chosen: Listing | None = None) -> list[ListedRequest]:
-        """Return some of the requests that fit a query, or that were `chosen` by it, with their causes."""
+    def listed(
+        self, query: Query, page: slice, chosen: Listing | None = None, *, with_causes: bool = True
+    ) -> list[ListedRequest]:
+        """Return some of the requests that fit a query, or that were `chosen` by it."""
         seqs, values, _ = chosen or self.listing(query)
         rows = self.rows(seqs[page])
-        waits, origin = self.waits(rows), self.outline.axis.origin if self.outline else 0.0
+        waits, origin = self.waits(rows) if with_causes else {}, self.outline.axis.origin if self.outline else 0.0
         names = ("seq", "start_time", "status", "error_kind", "warmup", *_METRICS)
         columns = ([None if value != value else value for value in rows[name].tolist()] for name in names)
         by_seq, listed = {seq: rest for seq, *rest in zip(*columns, strict=True)}, []
@@ -94,6 +96,20 @@ class RunReader:
             sent = start and start - origin
             listed.append(ListedRequest(self.run.id, seq, sent, status, error_kind, bool(warmup), metrics, causes))
         return listed
+
+    def _stretch(self, core: Core) -> Stretch:
+        kept = self._stretches
+        kept[core] = kept.pop(core) if core in kept else self._read_stretch(core)
+        while (
+            len(kept) > 1
+            and sum(len(one.streams.gaps) + GAPS_FOR_A_REQUEST * len(one.streams) for one in kept.values()) > _KEPT_GAPS
+        ):
+            del kept[next(iter(kept))]
+        return kept[core]
+
+    def is_at_hand(self, rows: Rows) -> bool:
+        """Return whether the causes of some requests can be told at once, without reading those around them."""
+        return self._whole is not None or all(core in self._stretches for core in self._cores(rows))
 
     def _read_stretch(self, core: Core) -> Stretch:
         assert self.outline
@@ -136,7 +152,7 @@ class RunReader:
         if not (is_whole := is_readable and len(rows) <= MOST_BARS):
             slowest = [listing(rows, Query(wait, "measured")).seqs[:_SLOWEST_BARS] for wait in self._ranked_by]
             rows = rows.where(np.isin(rows["seq"], np.concatenate(slowest)))
-        return View(axis, windows, rows, is_whole, self.spans(rows) if is_whole or self._whole is not None else None)
+        return View(axis, windows, rows, is_whole)
 
     @property
     def _ranked_by(self) -> list[str]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+from itertools import pairwise
 from random import Random
 
 import numpy as np
@@ -101,7 +102,7 @@ def test_each_zoom_has_the_windows_of_the_whole_run(rows, size):
             assert view.windows.series[name] == pytest.approx(values, abs=1e-4, nan_ok=True), name
         edges = view.axis.edges(places)
         assert edges[0] <= begin < end <= edges[-1]
-        for place, (first, last) in enumerate(zip(edges, edges[1:], strict=False)):
+        for place, (first, last) in enumerate(pairwise(edges)):
             ttfts = sent[(first <= sent[:, 0]) & (sent[:, 0] < last), 1]
             expected = np.percentile(ttfts, 99) if len(ttfts) else np.nan
             assert view.windows.series["ttft.p99"][place] == pytest.approx(expected, nan_ok=True)
@@ -120,7 +121,7 @@ def test_of_too_many_bars_the_slowest_are_drawn(rows, size, monkeypatch):
     monkeypatch.setattr(reading, "_SLOWEST_BARS", 5)
     reader = RunReader(kept(rows), 1)
     view = reader.view(0, reader.outline.axis.span)
-    slowest = (sorted(range(900), key=lambda seq: -rows[seq].get(wait, 0))[:5] for wait in ("ttft", "max_itl"))  # noqa: B023
+    slowest = (sorted(range(900), key=lambda seq: -rows[seq].get(wait, 0))[:5] for wait in ("ttft", "max_itl"))
     assert (view.is_whole, set(view.drawn["seq"])) == (False, {seq for seqs in slowest for seq in seqs})
 
 

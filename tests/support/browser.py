@@ -10,7 +10,7 @@ _OFFLINE = [
     "--disable-background-networking",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
-_BUSY = "#loading, .undrawn, figure:not([hidden]) .plot:empty, [aria-busy], #state[data-follow=whole]"
+_BUSY = "#loading, .undrawn, figure:not([hidden]) .plot:empty, [data-busy], #state[data-follow=whole]"
 
 
 @contextmanager

@@ -219,7 +219,7 @@ def test_a_conversation_reads_as_one(page, address, ids):
     roles = page.locator("#conversation .message > :first-child").all_inner_texts()
     assert [role.split()[0] for role in roles] == [
         *("system", "user", "reasoning", "assistant", "calls"),
-        *("tool", "user", "reasoning", "assistant"),
+        *("tool", "user", "reasoning", "assistant", "calls"),
     ]
     assert page.locator("#conversation pre").all_inner_texts()[:4] == [
         "Be brief.",
@@ -289,7 +289,7 @@ def pages_with_markup(ids):
 
 
 def test_markup_stays_text(page, address, ids):
-    for path in [*pages_with_markup(ids), f"?q={NAME}", f"runs/1?slo={NAME}"]:
+    for path in [*pages_with_markup(ids), f"?q={NAME}", f"runs/1?slo={NAME.replace(' ', '/')}"]:
         assert "class=injected" in visit(page, address + path).locator("main").inner_text()
         assert page.locator(".injected, main script, main img").count() == 0
 

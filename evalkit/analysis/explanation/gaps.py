@@ -140,6 +140,23 @@ class Engine:
         missed[long] = within / np.maximum(self.occupancy.at(ends - seconds / 2)[0] - 1, 1)
         return missed
 
+    def in_the_way(self, owners: Indices, begins: Floats, ends: Floats) -> Indices:
+        """Return for each wait the other request whose prompt was the longest to be read in it, or -1 for none.
+
+        Those are the prompts that ended in it; and if they cannot account for it, those that were next to end.
+        """
+        streams, longest, costs = self.streams, np.full(len(owners), -1), self.most(self.streams.uncached)
+        order, times = streams.by_first_token, np.append(streams.first_times, np.inf)
+        lows, highs = (np.searchsorted(times, moments + streams.spread) for moments in (begins, ends))
+        for index, (owner, low, high) in enumerate(zip(owners, lows, highs, strict=True)):
+            others = order[low:high][order[low:high] != owner]
+            if not len(others) or SLACK * costs[others].sum() < ends[index] - begins[index] - streams.usual_gap:
+                following = order[high : np.searchsorted(times, times[high] + streams.spread)]
+                others = np.append(others, following[streams.sent[following] < ends[index]])
+            if len(others):
+                longest[index] = others[streams.uncached[others].argmax()]
+        return longest
+
     def client_stall(self, owners: Indices, begins: Floats, ends: Floats) -> Floats:
         """Return for how long the client was stalled in each wait that ended with the stall, and so is not known."""
         seconds, streams = np.zeros(len(ends)), self.streams

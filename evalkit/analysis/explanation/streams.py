@@ -159,20 +159,6 @@ class Streams:
         is_reading: Mask = (reading > 0) & (reading.sum() <= _IN_TURN * np.count_nonzero(reading))
         return is_reading
 
-    def in_the_way(self, owners: Indices, begins: Floats, ends: Floats) -> Indices:
-        """Return for each wait the other request whose prompt was the longest to end in it, or else the next to end.
-
-        It is -1 where there is none.
-        """
-        lows, highs = (np.searchsorted(self.first_times, times + self.spread) for times in (begins, ends))
-        order, longest = self.by_first_token, np.full(len(owners), -1)
-        for index, (owner, low, high) in enumerate(zip(owners, lows, highs, strict=True)):
-            others = order[low:high][order[low:high] != owner]
-            waiting = order[high : high + 1][self.sent[order[high : high + 1]] < ends[index]]
-            if len(candidates := others if len(others) else waiting):
-                longest[index] = candidates[self.uncached[candidates].argmax()]
-        return longest
-
     def catches_up(self, gaps: Indices) -> Mask:
         """Return which gaps are followed by a burst. Its tokens were made in time, and held up on their way."""
         following = np.minimum(gaps + 1, len(self.gaps) - 1)

@@ -15,7 +15,7 @@ from .gaps import CLIENT, UNEXPLAINED, Engine, Server
 from .streams import Indices, Streams, first_token_delays
 
 _SIZE = 500_000  # gaps
-_GAPS_FOR_A_REQUEST = 20  # that take as much memory as it does
+GAPS_FOR_A_REQUEST = 20  # that take as much memory as it does
 _MOST_STRETCHES = 24
 _LEAST_SECONDS = 10
 _MORE_THAN_OURS = 1.5
@@ -100,7 +100,7 @@ def cores_of(subject: Subject) -> Iterator[tuple[Mask, Indices]]:
     """Yield the core of each of a run's stretches, after a mask of all the requests that its server got."""
     rows = subject.rows
     is_sent, replicas = ~np.isnan(rows["start_time"]), np.nan_to_num(rows["replica"])
-    sizes = rows.gap_counts() + _GAPS_FOR_A_REQUEST
+    sizes = rows.gap_counts() + GAPS_FOR_A_REQUEST
     size = max(_SIZE, int(subject.run.peak_in_flight * sizes.mean()))
     for replica in np.unique(replicas[is_sent]):
         places = np.flatnonzero(served := is_sent & (replicas == replica))

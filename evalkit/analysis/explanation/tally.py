@@ -31,7 +31,7 @@ class Tally:
         some = slice(None, None, every := 1 + len(owners) // _EXAMPLES)
         slow, owners, ends = slow[:, some], owners[some], ends[some]
         facts = [stretch.engine.occupancy.at(ends - streams.spread)[0], streams.uncached[owners]]
-        others = streams.in_the_way(owners, ends - slow.sum(axis=0), ends)
+        others = stretch.engine.in_the_way(owners, ends - slow.sum(axis=0), ends)
         facts.append(np.where(others < 0, 0, streams.uncached[others]))
         self._examples.append(np.vstack([slow * weight * every, *facts]))
 

@@ -117,7 +117,7 @@ class Waits(NamedTuple):
         causes = np.column_stack([stretch.first_tokens.causes[:, place], stretch.engine.divide(own)])
         seconds, ends = causes.sum(axis=0), np.append(streams.first[place], streams.gap_ends[own])
         held = np.flatnonzero(causes[OTHER_PREFILL] > _NOTABLE * seconds)
-        others = streams.in_the_way(np.full(len(held), place), (ends - seconds)[held], ends[held])
+        others = stretch.engine.in_the_way(np.full(len(held), place), (ends - seconds)[held], ends[held])
         behind = dict(zip(held[others >= 0].tolist(), streams.rows["seq"][others[others >= 0]].tolist(), strict=True))
         return cls(causes[:, 0], causes[:, 1:], {wait: int(other) for wait, other in behind.items()})
 

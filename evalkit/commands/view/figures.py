@@ -1,6 +1,5 @@
 """The charts that zoom, as Plotly's JSON. Plotly reads a few tags in any text, so every text is escaped."""
 
-import base64
 import heapq
 from collections.abc import Callable, Sequence
 from html import escape
@@ -31,22 +30,12 @@ _OUTLINED = 300  # bars; between more, a line would hide them
 _THINNEST = 1 / 400  # of the view, for a bar that stands for a slow request among many
 
 
-def _packed(values: Floats) -> dict[str, str]:
-    return {"dtype": "f8", "bdata": base64.b64encode(values.astype("<f8").tobytes()).decode()}
-
-
 def _boxes(left: Floats, right: Floats, bottom: Floats, top: Floats, colour: str) -> Figure:
     """Return many boxes as one shape, which is drawn far sooner than as many bars."""
-    gap = np.full(len(left), np.nan)
-    x, y = np.column_stack([left, right, right, left, gap]), np.column_stack([bottom, bottom, top, top, gap])
-    return {
-        "x": _packed(x),
-        "y": _packed(y),
-        "mode": "none",
-        "fill": "toself",
-        "fillcolor": colour,
-        "hoverinfo": "skip",
-    }
+    corners = zip(left.tolist(), bottom.tolist(), right.tolist(), top.tolist(), strict=True)
+    path = "".join(f"M{x:.6f},{y:.3f}H{to_x:.6f}V{to_y:.3f}H{x:.6f}Z" for x, y, to_x, to_y in corners)
+    shape = {"type": "path", "path": path, "fillcolor": colour, "fillrule": "nonzero"}
+    return shape | {"line": {"width": 0}, "layer": "between"}
 
 
 def over_time(
@@ -124,46 +113,43 @@ def timeline(
         np.minimum.at(begins, np.searchsorted(seq, layer.seq), layer.begins - origin)
     thinnest = (view[1] - view[0]) * _THINNEST
     lanes = _lanes(begins, ends := np.maximum(ends, begins + thinnest))
-    traces = []
+    shapes = []
     for layer in layers:
         places, left, right = np.searchsorted(seq, layer.seq), layer.begins - origin, layer.ends - origin
         # A request that is too short to see is drawn wider, with its parts in proportion.
         scale = ((ends - begins) / np.maximum(rows["end_time"] - origin - begins, 1e-9))[places]
         left, right = (begins[places] + (times - begins[places]) * scale for times in (left, right))
-        traces.append(_boxes(left, right, lanes[places] - 0.4, lanes[places] + 0.4, layer.colour))
+        shapes.append(_boxes(left, right, lanes[places] - 0.4, lanes[places] + 0.4, layer.colour))
     count = int(lanes.max(initial=0)) + 1
     outline = {"color": "#8880", "line": {"width": 1.5 * (len(rows) <= _OUTLINED and count * _LANE < 3 * _MOST_HEIGHT)}}
     targets = {"type": "bar", "orientation": "h", "base": begins, "x": ends - begins, "y": lanes, "width": 0.8}
     targets |= {"marker": outline, "hovertext": _hover(rows), "hoverinfo": "text", "customdata": seq, "meta": address}
-    targets["zorder"] = 1
     layout: Figure = {"margin": _MARGIN, "showlegend": False, "hovermode": "closest", "barmode": "overlay"}
     layout["height"] = int(np.clip(count * _LANE, _LEAST_HEIGHT, _MOST_HEIGHT)) + _MARGIN["t"] + _MARGIN["b"]
     layout["xaxis"] = {"range": view} | _SECONDS
     layout["yaxis"] = {"range": [-0.6, max(count, _LEAST_HEIGHT / _LANE) - 0.4], "visible": False, "fixedrange": True}
-    layout["shapes"] = [
+    layout["shapes"] = shapes + [
         {"type": "rect", "x0": begins[at], "x1": ends[at], "y0": lanes[at] - 0.5, "y1": lanes[at] + 0.5}
         | {"line": {"width": 2}}
         for at in np.flatnonzero(seq == marked).tolist()
     ]
-    return {"data": [*traces, targets], "layout": layout, "legend": [(layer.label, layer.colour) for layer in layers]}
+    return {"data": [targets], "layout": layout, "legend": [(layer.label, layer.colour) for layer in layers]}
 
 
 def gaps(seconds: Floats, causes: Sequence[str]) -> Figure:
     """Return a bar for each gap of a reply, in the colour of its cause if the `causes` are known."""
     places, heights, names = np.arange(1.0, len(seconds) + 1), seconds * 1e3, np.array(causes or [""] * len(seconds))
     colours = {name: colour for name, colour in (CAUSE_COLOURS | {"": GREY}).items() if name in names}
-    traces = []
+    shapes = []
     for name, colour in colours.items():
         half = max(0.42, len(seconds) * _THINNEST / 2 * (name not in ("batch", "")))  # or one long gap would not show
         at, tops = places[names == name], heights[names == name]
-        traces.append(_boxes(at - half, at + half, np.zeros(len(at)), tops, colour))
+        shapes.append(_boxes(at - half, at + half, np.zeros(len(at)), tops, colour))
     hover = "Gap %{x}: %{y:,.4~r} ms<br>%{text}<extra></extra>"
     text = [LABELS.get(name, "") for name in names.tolist()]
-    traces.append(
-        {"x": places, "y": heights, "text": text, "hovertemplate": hover, "line": {"width": 0}, "mode": "lines"}
-    )
-    layout: Figure = {"height": 200, "margin": _MARGIN, "showlegend": False, "hovermode": "x"}
+    points = {"x": places, "y": heights, "text": text, "hovertemplate": hover, "line": {"width": 0}, "mode": "lines"}
+    layout: Figure = {"height": 200, "margin": _MARGIN, "showlegend": False, "hovermode": "x", "shapes": shapes}
     layout["xaxis"] = {"range": [0.4, len(seconds) + 0.6], "tickformat": ",d", "showgrid": False}
     layout["xaxis"] |= {"dtick": 1} if len(seconds) < 10 else {}
     layout["yaxis"] = _VALUES | {"range": [0, 1.05 * heights.max() or 1], "ticksuffix": " ms", "automargin": True}
-    return {"data": traces, "layout": layout, "legend": [(LABELS[n], colour) for n, colour in colours.items() if n]}
+    return {"data": [points], "layout": layout, "legend": [(LABELS[n], colour) for n, colour in colours.items() if n]}

@@ -14,7 +14,7 @@ from ...report.terminal import Terminal
 from ...results.export import score_rows
 from ...results.reader import RunReader
 from ...results.selection import Finder, Selection, split_file
-from ...results.summaries import summaries_of, under_slo
+from ...results.summaries import analysis_version, summaries_of, under_slo
 from ...store.rows import Json, RunRow
 from ...store.store import RunState, Store
 from .catalogue import Catalogue
@@ -49,7 +49,11 @@ class Database:
         return self._samples(run_id, self._state(run_id))
 
     def _read_summary(self, run_id: int, slos: tuple[str, ...], _: RunState | None) -> Run:
-        return under_slo(self.store, run_id, slos) if slos else summaries_of(self.store, self.store.runs(run_id))[0]
+        if not slos:
+            return summaries_of(self.store, self.store.runs(run_id))[0]
+        if self.store.outline(run_id, analysis_version()):  # a large run is about to be read whole
+            self._reader.cache_clear()
+        return under_slo(self.store, run_id, slos)
 
     def summarized(self, selection: Selection) -> Selection:
         """Return a selection of its runs, with their summaries."""

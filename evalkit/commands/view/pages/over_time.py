@@ -34,14 +34,16 @@ def page(asked: Asked) -> Page:
     return opened.page("over_time.html", "Over time", reader.run, outline=outline, spikes=listed, notes=notes)
 
 
-def _caption(view: View) -> str:
+def _caption(view: View, has_causes: bool, is_partial: bool) -> str:
     if not len(view.drawn):
         return "No request was under way here." if view.is_whole else "Zoom in to see the requests."
-    if view.is_whole:
-        parts = " A TTFT's parts are drawn in a fixed order, not as they happened." if view.waits else ""
-        return f"{plural(len(view.drawn), 'request')}. Click one to open it.{parts}"
-    what = "with its causes, " * (not view.waits)
-    return f"Only {len(view.drawn):,} of the slowest are drawn. Zoom in to see each, {what}up to {MOST_BARS:,} at once."
+    if not view.is_whole:
+        each = f"each{' with its causes' * (not has_causes)}, up to {MOST_BARS:,} at once"
+        return f"Only {len(view.drawn):,} of the slowest are drawn. Zoom in to see {each}."
+    more = " A TTFT's parts are drawn in a fixed order, not as they happened." * has_causes
+    return (
+        f"{plural(len(view.drawn), 'request')}. Click one to open it.{' Finding their causes…' if is_partial else more}"
+    )
 
 
 def figures(asked: Asked) -> Page:
@@ -63,9 +65,11 @@ def figures(asked: Asked) -> Page:
     shaded = [explained.spike for explained in outline.spikes]
     draw = partial(drawn.over_time, axis=view.axis, view=seconds, spikes=shaded, stages=stages, address=address)
     charts = draw(panels_of(run, view.windows))
-    bars = drawn.timeline(view.drawn, view.waits, outline.axis.origin, seconds, opened.url("requests"))
+    has_causes = reader.is_at_hand(view.drawn.ok) or (view.is_whole and asked.is_patient)
+    waits, is_partial = reader.spans(view.drawn) if has_causes else None, view.is_whole and not has_causes
+    bars = drawn.timeline(view.drawn, waits, outline.axis.origin, seconds, opened.url("requests"))
     charts["caption"] = f"Windows of {view.axis.width:g} s. A wait counts where it began. Click one for its requests."
-    bars["caption"] = _caption(view)
+    bars["caption"] = _caption(view, waits is not None, is_partial)
     made = {"charts": charts, "timeline": bars}
     made |= {"server": draw(server_panels(view.windows))} if run.server_metrics else {}
-    return Page(None, "", {"span": outline.axis.span, "view": seconds, "figures": made})
+    return Page(None, "", {"span": outline.axis.span, "view": seconds, "figures": made, "isPartial": is_partial})

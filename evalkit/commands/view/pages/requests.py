@@ -80,5 +80,6 @@ def page(asked: Asked) -> Page:
     }
     values |= {"kinds": {name: text for name, text in _ONLY.items() if name != "missed" or slo or asked.slos}}
     values |= {"is_cut": chosen.total != len(chosen.seqs), "most": MOST_LISTED, "seconds": seconds}
-    grid = table(opened, reader.listed(query, pager.places, chosen), by)
-    return opened.page("requests.html", "Requests", run, grid=grid, **values)
+    has_causes = asked.is_patient or reader.is_at_hand(reader.rows(chosen.seqs[pager.places]))
+    grid = table(opened, reader.listed(query, pager.places, chosen, with_causes=has_causes), by)
+    return opened.page("requests.html", "Requests", run, grid=grid, **values)._replace(is_partial=not has_causes)

@@ -75,23 +75,28 @@ function zoom([from, to]) {
   draw();
 }
 
-async function drawRun(controls) {
+// A large run's bars come first, and their causes with a second call.
+async function drawRun(controls, how = "wait") {
   const { search } = location;
   const source = Object.assign(new URL(controls.dataset.source, location.href), { search });
-  const response = await ask(source);
+  const response = await ask(source, how);
   if (!response.ok) throw new Error((await parsed(response)).querySelector("#error")?.textContent);
-  const { view, span, figures } = await response.json();
+  const { view, span, figures, isPartial } = await response.json();
   if (search !== location.search) return; // a later zoom follows
   shown = { view, span };
   const list = controls.querySelector("#in-view");
   list.href = setView(new URL(list.href), view[1] - view[0] < span ? view : null);
-  await Promise.all(Object.entries(figures).map(([id, made]) => plot(document.getElementById(id), made, zoom)));
+  for (const id of how === "whole" ? ["timeline"] : Object.keys(figures)) {
+    await plot(document.getElementById(id), figures[id], zoom);
+  }
+  document.body.dataset.busy = "causes";
+  if (isPartial) await drawRun(controls, "whole");
 }
 
 // Drawings take turns, and one that a later zoom has overtaken is passed over.
 export function draw() {
   const { search } = location;
-  document.body.setAttribute("aria-busy", "true");
+  document.body.dataset.busy = "charts";
   return drawing = drawing.then(async () => {
     if (search !== location.search) return;
     for (const figure of document.querySelectorAll("[data-figure]")) {
@@ -101,7 +106,7 @@ export function draw() {
     if (controls) await drawRun(controls);
     say("");
   }).catch((error) => say(error.message)).finally(() => {
-    if (search === location.search) document.body.removeAttribute("aria-busy");
+    if (search === location.search) delete document.body.dataset.busy;
   });
 }
 
