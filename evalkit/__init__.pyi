@@ -610,7 +610,6 @@ def show(
     run: str | int = ...,
     *,
     slo: str | Sequence[str] | None = ...,
-    slowest: int | None = ...,
     gpus: int | None = ...,
     gpu_hour_cost: float | None = ...,
     expected_rate: float | None = ...,

@@ -1,4 +1,4 @@
-"""Makes results/sample.db and docs/report.png from real runs of the bundled server and of llama.cpp."""
+"""Makes results/sample.db and the README's pictures from real runs of the bundled server and of llama.cpp."""
 
 import os
 import sqlite3
@@ -10,10 +10,11 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 import evalkit
-from tests.support.browser import opened
+from tests.support.browser import chromium, opened, settled
 from tests.support.processes import ROOT, SMOL, run, served
 from tests.support.real_servers import program
 from tests.support.sources import write_rows
+from tests.support.viewing import viewer
 
 SAMPLE = ROOT / "results/sample.db"
 KINDS = {
@@ -97,14 +98,19 @@ def main():
     evals()
     on_llama_cpp()
     anonymise(SAMPLE)
-    picture()
+    pictures()
 
 
-def picture():
+def pictures():
     with tempfile.TemporaryDirectory() as folder:
         run("report", "smol", "--db", SAMPLE, "--output", f"{folder}/report.html")
         with opened(f"{folder}/report.html", viewport={"width": 1040, "height": 1215}) as (page, _):
             page.screenshot(path=ROOT / "docs/report.png")
+    with viewer("5", "--db", SAMPLE) as address, chromium() as browser:
+        page = browser.new_page(viewport={"width": 1100, "height": 1400})
+        page.goto(f"{address}/time")
+        bottom = (box := settled(page).locator("#timeline").bounding_box())["y"] + box["height"] + 12
+        page.screenshot(path=ROOT / "docs/viewer.png", clip={"x": 0, "y": 0, "width": 1100, "height": bottom})
 
 
 if __name__ == "__main__":
