@@ -7,14 +7,16 @@ import numpy as np
 
 from .attainment import meets, to_judge
 from .json_struct import JsonStruct
+from .metrics import METRICS
 from .rows import Mask, Rows
 from .slo_result import SloOutcome
+from .timeline import timed_gaps
 from .values import Floats
 
 Only = Literal["succeeded", "measured", "missed", "failed", "all"]
 SENT = "sent"  # the order of sending, in place of a metric
 MOST_LISTED = 1000
-_ROUNDING = 1e-6  # ITL's statistics are of float32 gaps, and a request's longest gap is not
+_ROUNDING = 2e-7  # ITL's statistics are of float32 gaps, and a request's longest gap is not
 
 
 class Query(NamedTuple):
@@ -25,6 +27,12 @@ class Query(NamedTuple):
     least: float | None = None  # of that metric
     during: tuple[float, float] | None = None  # Unix times
     slos: Sequence[SloOutcome] = ()  # for those that missed
+
+    @property
+    def counts_delay(self) -> bool:
+        """Whether a request's wait includes its delay before sending, as it does for the SLO that it missed."""
+        is_from_due = any(METRICS[one.slo.metric].from_due and not one.slo.statistic for one in self.slos)
+        return is_from_due and self.by in METRICS and METRICS[self.by].from_due
 
 
 class Listing(NamedTuple):
@@ -43,14 +51,23 @@ class ListedRequest(JsonStruct, frozen=True):
     sent: float | None  # seconds after the run's first
     status: str
     error_kind: str | None
+    http_status: int | None
     warmup: bool
+    replica: int | None  # if the run has several
+    traffic_class: str | None
+    value: float | None  # by which it was listed
     metrics: dict[str, float | None]
     causes: dict[str, float]  # each one's fraction of the wait by which it was listed, or else of all its time
 
 
+def unjudged(slos: Sequence[SloOutcome]) -> list[str]:
+    """Return the SLOs whose metric the requests do not show. No request is said to have missed those."""
+    return [outcome.name for outcome in slos if outcome.inapplicable or outcome.unmeasured]
+
+
 def _missed(rows: Rows, slos: Sequence[SloOutcome]) -> Mask:
-    missed = np.zeros(len(rows), bool)
-    for outcome in slos:
+    missed: Mask = (rows["status"] != "ok") & bool(slos)
+    for outcome in (outcome for outcome in slos if not unjudged([outcome])):
         is_subject = rows["traffic_class"] == outcome.traffic_class if outcome.traffic_class else True
         missed |= is_subject & ~meets(rows, [outcome.slo])
     return missed
@@ -70,21 +87,24 @@ def _admitted(rows: Rows, query: Query) -> Rows:
     return rows
 
 
-def under_way(rows: Rows, begin: float, end: float) -> Mask:
-    """Return which requests were under way between two Unix times. One that was never sent counts where it failed."""
-    overlaps: Mask = (np.fmin(rows["start_time"], rows["end_time"]) <= end) & (rows["end_time"] >= begin)
+def began(rows: Rows, *, from_due: bool = False) -> Floats:
+    """Return when each request was sent, or fell due. One that was never sent counts where it failed."""
+    moments: Floats = np.fmin(rows["start_time"], rows["end_time"])
+    return moments - np.nan_to_num(rows["send_delay"]).clip(0) if from_due else moments
+
+
+def under_way(rows: Rows, begin: float, end: float, *, from_due: bool = False) -> Mask:
+    """Return which requests were under way between two Unix times; or `from_due`, were waiting to be sent too."""
+    overlaps: Mask = (began(rows, from_due=from_due) <= end) & (rows["end_time"] >= begin)
     return overlaps
 
 
 def _longest_gaps(rows: Rows, begin: float, end: float) -> Floats:
     """Return each request's longest gap among those that began between two Unix times."""
     longest, counts = np.full(len(rows), np.nan), rows.gap_counts()
-    first = rows["start_time"] + np.nan_to_num(rows["ttft"])
-    for indices, gaps in rows.gap_chunks():
-        sizes, before = counts[indices], gaps.cumsum(dtype=float) - gaps
-        starts = sizes.cumsum() - sizes
-        began = before + np.repeat(first[indices] - before[starts], sizes)
-        longest[indices] = np.fmax.reduceat(np.where((begin <= began) & (began < end), gaps, np.nan), starts)
+    for indices, gaps, starts, _ in timed_gaps(rows):
+        within = np.where((begin <= starts) & (starts < end), gaps, np.nan)
+        longest[indices] = np.fmax.reduceat(within, counts[indices].cumsum() - counts[indices])
     return longest
 
 
@@ -97,15 +117,16 @@ def _values(rows: Rows, query: Query) -> tuple[Floats, Mask]:
         values = _longest_gaps(rows, *query.during)
         return values, ~np.isnan(values)
     if query.during:
-        sent = np.fmin(rows["start_time"], rows["end_time"])
-        is_in = (query.during[0] <= sent) & (sent < query.during[1])
-    return rows[query.by], is_in
+        is_in = (query.during[0] <= began(rows)) & (began(rows) < query.during[1])
+    return rows[query.by] + np.nan_to_num(rows["send_delay"]).clip(0) * query.counts_delay, is_in
 
 
 def listing(rows: Rows, query: Query) -> Listing:
     """Return the requests that fit a query. Those without the metric come last."""
     rows = _admitted(rows.where(under_way(rows, *query.during)) if query.during else rows, query)
     values, is_in = _values(rows, query)
-    places = np.flatnonzero(is_in if query.least is None else is_in & (values >= query.least * (1 - _ROUNDING)))
+    if query.least is not None:
+        is_in &= values >= query.least * (1 - _ROUNDING * (query.by == "max_itl"))
+    places = np.flatnonzero(is_in)
     first = places[np.argsort(-values[places], kind="stable")[:MOST_LISTED]]
     return Listing(rows["seq"][first].astype(int).tolist(), values[first].tolist(), len(places))

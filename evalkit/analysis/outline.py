@@ -12,7 +12,7 @@ import numpy as np
 from .explanation.gaps import Server
 from .explanation.stretches import cores_of
 from .explanation.waits import ExplainedSpike
-from .listing import Listing, Query, listing
+from .listing import Listing, Query, began, listing
 from .rows import Rows
 from .run import SUMMARIZED
 from .run_data import RunData
@@ -21,7 +21,7 @@ from .values import Floats
 
 _MOST_REQUESTS, _MOST_GAPS = 10_000, 2_000_000  # that can be read while a user waits
 _BLOCK = 250  # requests
-_FINER, _MOST_LEVELS, _MOST_SHOWN = 8, 3, 400  # each level has so many times the windows of the one before
+_FINER, _MOST_LEVELS, _MOST_SHOWN = 8, 2, 400  # each level has so many times the windows of the one before
 
 
 def _is_much(requests: float, gaps: float) -> bool:
@@ -55,6 +55,7 @@ class Outline(NamedTuple):
     slowest: dict[str, Listing]  # by each metric
     spikes: list[ExplainedSpike]
     first_due: float  # of the measured requests, in seconds into the run; stages count from there
+    whole_until: float | None  # of a run that is running or was killed: from then on, it lacks requests
 
     def _blocks(self, begin: float, end: float) -> Floats:
         return self.blocks[(self.blocks[:, 2] <= end) & (self.blocks[:, 3] >= begin)]
@@ -84,7 +85,9 @@ class Outline(NamedTuple):
     def unpacked(cls, packed: bytes) -> "Outline":
         """Return a stored outline."""
         axis, levels, blocks, *rest = msgspec.msgpack.decode(zlib.decompress(packed), ext_hook=_unpacked)
-        typed = msgspec.convert(rest, tuple[list[Core], Server, bool, dict[str, Listing], list[ExplainedSpike], float])
+        typed = msgspec.convert(
+            rest, tuple[list[Core], Server, bool, dict[str, Listing], list[ExplainedSpike], float, float | None]
+        )
         return cls(Axis(*axis), [Windows(**level) for level in levels], blocks.reshape(-1, 5), *typed)
 
 
@@ -107,12 +110,21 @@ def _levels(data: RunData, axis: Axis) -> list[Windows]:
     return levels
 
 
+def _whole_until(data: RunData, axis: Axis) -> float | None:
+    """Return when the first request that is not stored was sent, at the earliest. One is stored only as it ends."""
+    rows = data.rows
+    stored = int((rows["seq"] == np.arange(len(rows))).sum())
+    if data.run.status != "running" and (data.run.status != "interrupted" or stored == len(rows)):
+        return None
+    return float(np.fmax.reduce(rows["start_time"][:stored], initial=axis.origin)) - axis.origin
+
+
 def outline_of(data: RunData) -> Outline | None:
     """Return a run's outline, or None if nothing was sent."""
     if not (axis := Axis.of(rows := data.rows)):
         return None
     seq, replicas, starts = rows["seq"], np.nan_to_num(rows["replica"]), rows["start_time"]
-    begins, ends = np.fmin(starts, rows["end_time"]), np.fmax(starts, rows["end_time"])
+    begins, ends = began(rows, from_due=True), np.fmax(starts, rows["end_time"])
     at = np.arange(0, len(rows), _BLOCK)
     blocks = [seq[at], np.fmax.reduceat(seq, at), np.fmin.reduceat(begins, at), np.fmax.reduceat(ends, at)]
     cores = [
@@ -129,4 +141,5 @@ def outline_of(data: RunData) -> Outline | None:
         {metric.name: listing(rows, Query(metric.name)) for metric in SUMMARIZED if metric.name != "itl"},
         data.explained_spikes,
         float(min(rows.measured.arrivals.known("due_time"), default=axis.origin) - axis.origin),
+        _whole_until(data, axis),
     )

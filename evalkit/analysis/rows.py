@@ -31,7 +31,7 @@ TIMING_COLUMNS = (
     *("end_time", "send_delay", "connect_time", "ttft", "time_to_answer", "latency", "tpot", "max_itl", "queue_time"),
     *("prefill_time", "prompt_tokens", "completion_tokens", "cached_tokens", "reasoning_tokens", "output_events"),
     *("inputs", "audio_seconds", "buffered", "summarized", "usage_mismatch", "replayed", "filtered", "abandon_after"),
-    *COLUMNS[-2:],
+    *("http_status", *COLUMNS[-2:]),
 )
 _GAPS_IN_MEMORY = 2**23  # bytes; beyond them, the gaps go to a temporary file
 

@@ -5,7 +5,7 @@ A wait belongs to the window in which it began.
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from .summary.server_metrics import series_of
 from .values import Floats
 
 WAITS = ("ttft", "itl", "latency")
+_LOAD = ("in_flight", "throughput.output_tokens", "throughput.requests")
 _STATS = ("p50", "p99", "max")
 _MOST_WINDOWS, _LEAST_WINDOWS = 120, 10
 _WIDTHS = (0.001, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800)
@@ -44,6 +45,12 @@ class Windows:
         columns = {"seconds": self.starts, "time": self.origin + self.starts} | self.series | self.server
         for values in zip(*(column.tolist() for column in columns.values()), strict=True):
             yield {name: None if math.isnan(value) else value for name, value in zip(columns, values, strict=True)}
+
+    def without_load_after(self, seconds: float) -> "Windows":
+        """Return it without the load and throughput of the windows that end after a moment."""
+        is_late = self.starts + self.width > seconds
+        blanked = {name: np.where(is_late, np.nan, self.series[name]) for name in _LOAD}
+        return replace(self, series=self.series | blanked)
 
     def part(self, places: slice) -> "Windows":
         """Return some of its windows."""
@@ -152,6 +159,17 @@ class _Waits:
             self.tails[place] = values[-max(1, math.ceil(min(len(values) / 100, self._in_flight[place] / 4)))]
 
 
+def timed_gaps(rows: Rows) -> Iterator[tuple[NDArray[np.int_], NDArray[np.float32], Floats, Floats]]:
+    """Yield what `Rows.gap_chunks` does, with the Unix times at which each gap began and ended."""
+    counts, first, ends = rows.gap_counts(), rows["start_time"] + np.nan_to_num(rows["ttft"]), rows["end_time"]
+    for indices, gaps in rows.gap_chunks():
+        sizes, elapsed = counts[indices], gaps.cumsum(dtype=float)
+        before = np.append(0, elapsed)[sizes.cumsum() - sizes]
+        # The gaps of several choices are stored end to end, and must not run past their request.
+        arrived = np.minimum(elapsed + np.repeat(first[indices] - before, sizes), np.repeat(ends[indices], sizes))
+        yield indices, gaps, np.maximum(arrived - gaps, np.repeat(first[indices], sizes)), arrived
+
+
 def _add_streams(sent: Rows, grid: _Grid, waits: _Waits) -> Floats:
     """Add every gap to `waits`, and return the output in each window."""
     counts, first, ends = sent.gap_counts(), sent["start_time"] + np.nan_to_num(sent["ttft"]), sent["end_time"]
@@ -159,15 +177,11 @@ def _add_streams(sent: Rows, grid: _Grid, waits: _Waits) -> Floats:
     whole, each, measured = counts == 0, work / (counts + 1), sent["warmup"] == 0
     output = grid.spread(first[whole], ends[whole], work[whole]) + grid.sums(first[~whole], each[~whole])
     earliest_to_come = np.minimum.accumulate(grid.places(first)[::-1])[::-1]
-    for indices, gaps in sent.gap_chunks():
+    for indices, gaps, began, arrived in timed_gaps(sent):
         waits.close(earliest_to_come[indices[0]])
-        sizes, elapsed = counts[indices], gaps.cumsum(dtype=float)
-        before = np.append(0, elapsed)[sizes.cumsum() - sizes]
-        # The gaps of several choices are stored end to end, and must not run past their request.
-        arrived = np.minimum(elapsed + np.repeat(first[indices] - before, sizes), np.repeat(ends[indices], sizes))
-        output += grid.sums(arrived, np.repeat(each[indices], sizes))
-        kept = np.repeat(measured[indices], sizes)
-        waits.add(np.maximum(arrived - gaps, np.repeat(first[indices], sizes))[kept], gaps[kept])
+        output += grid.sums(arrived, np.repeat(each[indices], counts[indices]))
+        kept = np.repeat(measured[indices], counts[indices])
+        waits.add(began[kept], gaps[kept])
     return output
 
 

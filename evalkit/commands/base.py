@@ -245,7 +245,9 @@ def result_of(selection: "Selection") -> "Runs":
         result = load(command).stored(selection)
     assert result is not None
     result.command = command
-    if selection.is_whole and selection.invocation.verdict is None:
+    if running := [run.id for run in selection.rows if run.status == "running"]:
+        result.mark_running(running[0])
+    elif selection.is_whole and selection.invocation.verdict is None:
         result.mark_unfinished()
     if selection.slos and selection.is_exploratory:
         result.mark_exploratory()

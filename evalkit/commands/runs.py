@@ -73,8 +73,8 @@ class ListSettings(Options):
 
 
 class ListRuns(Command):
-    """List the stored runs, oldest first, or delete some. TTFT is the median.
-    If any is not complete, each has its status.
+    """List the stored runs, oldest first, or delete some. TTFT is the median, and `in`
+    marks inputs a second. If any run is not complete, each has its status.
 
     examples:
       evalkit runs --model llama --since 2026-01-01
@@ -131,7 +131,7 @@ def _listing(runs: Sequence[Run], statistic: str) -> str:
             **({"Status": run.status} if has_unfinished else {}),
             "Load": load_cell(run.concurrency, run.rate, f" {short_unit(run)}", is_staged=bool(run.stages)),
             "OK": f"{run.requests.ok}/{run.requests.sent}",
-            "Tok/s": number(run.throughput.output_tokens),
+            "Tok/s": number(run.throughput.output_tokens) if run.generates else f"{number(run.throughput.inputs)} in",
             heading: statistic_cell(run, statistic),
         }
         row |= {"Score": percent(run.accuracy.score if run.accuracy else None)} if is_scored else {}

@@ -43,6 +43,7 @@ _UNSEEN = {
     "shared_prefixes": "A shared prefix is counted for each request that has it, so the KV cache may be smaller.",
     "sampled": "The run is long, so its causes are estimated from a sample of its stretches.",
 }
+_OF_THE_WHOLE = ("decoding", "kind_of_limit", "shared_prefixes", "sampled")  # say nothing of a single wait
 _WORTH_NAMING = 0.1
 
 
@@ -211,7 +212,7 @@ def explanation_sections(run: Run, title: str, *, without_headline: bool = False
     return [*sections, Section("", [Prose(note, "note") for note in caveats(explanation)])]
 
 
-def caveats(explanation: Explanation) -> list[str]:
+def caveats(explanation: Explanation, *, of_single_waits: bool = False) -> list[str]:
     """Return what a run's causes rest on, and what its rows cannot show."""
     source = [_SOURCES[explanation.source]] if explanation.ttft or explanation.itl else []
-    return [*source, *(_UNSEEN[code] for code in explanation.unseen)]
+    return [*source, *(_UNSEEN[code] for code in explanation.unseen if not (of_single_waits and code in _OF_THE_WHOLE))]

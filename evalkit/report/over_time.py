@@ -17,6 +17,7 @@ from .colours import CAUSE_COLOURS, COLOURS, GREY, RED
 from .explanation import LABELS
 
 _MOST_SPANS = 4000
+_UNDIVIDED = "#9fb0b5"
 _LINE_COLOURS = {"p50": COLOURS[0], "p99": COLOURS[1], "max": COLOURS[1], "failed": RED}
 _SERVER_UNITS = {
     **dict.fromkeys(["requests_running", "requests_waiting"], (1.0, "requests")),
@@ -47,7 +48,7 @@ class Panel(NamedTuple):
 def panels_of(run: Run, windows: Windows) -> list[Panel]:
     """Return the panels of a run's waits, throughput and load."""
     series, panels = windows.series, []
-    for metric in [name for name in ("ttft", "itl") if getattr(run, name)] or ["latency"]:
+    for metric in [name for name in ("ttft", "itl") if getattr(run, name)] or ["latency"] * bool(run.latency):
         lines = {stat: series[f"{metric}.{stat}"] * 1e3 for stat in ("p50", "p99", "max")}
         panels.append(Panel(f"{METRICS[metric].label} (ms)", lines, metric))
     panels.append(Panel(work_unit(run), {"": series["throughput.output_tokens"]}))
@@ -94,8 +95,10 @@ def bars(rows: Rows, waits: Spans | None) -> Iterator[Bars]:
     if waits is None:
         layers += [("streaming", CAUSE_COLOURS["batch"], after), ("waiting", COLOURS[0], before[:, measured])]
     else:
+        is_divided = np.isin(after[0], waits.with_gaps)
+        layers.append(("streaming, with no gaps to show why", _UNDIVIDED, after[:, ~is_divided]))
         plain = {
-            "batch": after,
+            "batch": after[:, is_divided],
             "client": np.array([seq, start - rows["send_delay"], start])[:, measured & (rows["send_delay"] > 0.005)],
             "unexplained": before[:, measured & ~np.isin(seq, waits.seq)],
         }

@@ -37,8 +37,11 @@ def outcome(entry: Entry) -> str:
 
 def ranking_sections(ranking: Ranking, curves: Sequence[Curve]) -> list[Section]:
     """Return a ranking's table, its chart, and why any entry cannot win."""
-    slo = next((run.slo.targets for curve in curves for run in curve.runs if run.slo), ())
-    sections = [Section("", [_table(ranking), *([Prose(f"The SLO is {', '.join(slo)}.", "note")] if slo else [])])]
+    slos = {c.name: ", ".join(next((run.slo.targets for run in c.runs if run.slo), ())) for c in curves if c.runs}
+    notes = [f"The SLO is {slo}." for slo in set(slos.values()) if slo]
+    if len(set(slos.values())) > 1:
+        notes = [f"The SLO of {clip(name, 200)} is {slo or 'none'}." for name, slo in slos.items()]
+    sections = [Section("", [_table(ranking), *(Prose(note, "note") for note in notes)])]
     if any(entry.run for entry in ranking.ranking):
         sections.append(Section("Throughput against each user's speed", [Chart("pareto", curves, _PARETO)]))
     missed = [(curve.name, run) for curve in curves if (run := first_to_miss(curve.runs)) and run.cause_of_miss]

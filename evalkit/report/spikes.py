@@ -8,6 +8,8 @@ from ..analysis.metrics import METRICS
 from .cells import clock, listed, number, plural
 from .explanation import shares
 
+_A_DATE = 1e9  # an earlier time is one since the start of a log
+
 
 def _causes(explained: ExplainedSpike) -> str:
     """Return where the time of a spike's longest waits went."""
@@ -20,16 +22,16 @@ def sentence(explained: ExplainedSpike, origin: float) -> str:
     """Return when a spike was, what rose in it, and why. `origin` is the Unix time of the run's first request."""
     spike = explained.spike
     start, end = (f"{at:g} s" if spike.end < 600 else clock(at) for at in (spike.start, spike.end))
-    moment = time.strftime("%H:%M:%S", time.gmtime(origin + spike.start))
+    moment = time.strftime(" (%H:%M:%S UTC)", time.gmtime(origin + spike.start)) if origin > _A_DATE else ""
     what = [
         f"{METRICS[wait.name].label} reached {number(wait.reached, 1e3)} ms (usual p99: {number(wait.usual, 1e3)})"
         for wait in reversed(spike.waits)
     ]
     if spike.errors:
         what.append(f"{plural(spike.errors, 'request')} failed")
-    text = f"A spike at {start} into the run ({moment} UTC), until {end}: {listed(what)}."
+    text = f"A spike at {start} into the run{moment}, until {end}: {listed(what)}."
     if spike.lasted:
-        text = f"From {start} into the run ({moment} UTC) it was worse, and did not recover: {listed(what)}."
+        text = f"From {start} into the run{moment} it was worse, and did not recover: {listed(what)}."
     return text + _causes(explained)
 
 

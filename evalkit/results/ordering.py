@@ -13,7 +13,7 @@ _KEYS: dict[str, tuple[Callable[[Run], Any], bool]] = {
     "name": (lambda run: run.name and run.name.casefold(), False),
     "model": (lambda run: run.model and run.model.casefold(), False),
     "kind": (lambda run: run.kind, False),
-    "throughput": (lambda run: run.throughput.output_tokens, True),
+    "throughput": (lambda run: run.throughput.inputs or run.throughput.output_tokens, True),
     "score": (lambda run: run.accuracy and run.accuracy.score, True),
 }
 _METRICS = [metric.name for metric in SUMMARIZED]

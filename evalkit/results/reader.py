@@ -59,9 +59,9 @@ class RunReader:
         return self.store.some_requests(self.run.id, sorted(seqs), replica, TIMING_COLUMNS, collect)
 
     def during(self, begin: float, end: float) -> Rows:
-        """Return the requests that were under way between two Unix times."""
+        """Return the requests that were under way, or waiting to be sent, between two Unix times."""
         rows = self.rows(self.outline.seqs(begin, end) if self.outline else [])
-        return rows.where(under_way(rows, begin, end))
+        return rows.where(under_way(rows, begin, end, from_due=True))
 
     def listing(self, query: Query) -> Listing:
         """Return the requests that fit a query."""
@@ -85,16 +85,27 @@ class RunReader:
         seqs, values, _ = chosen or self.listing(query)
         rows = self.rows(seqs[page])
         waits, origin = self.waits(rows) if with_causes else {}, self.outline.axis.origin if self.outline else 0.0
-        names = ("seq", "start_time", "status", "error_kind", "warmup", *_METRICS)
-        columns = ([None if value != value else value for value in rows[name].tolist()] for name in names)
-        by_seq, listed = {seq: rest for seq, *rest in zip(*columns, strict=True)}, []
+        names = ("seq", "start_time", "status", "error_kind", "http_status", "warmup", "replica", "traffic_class")
+        columns = {name: [None if v != v else v for v in rows[name].tolist()] for name in (*names, *_METRICS)}
+        listed = []
         for seq, value in zip(seqs[page], values[page], strict=True):
-            start, status, error_kind, warmup, *numbers = by_seq[seq]
-            metrics = dict(zip(_METRICS, numbers, strict=True))
-            metrics |= {"max_itl": value} if query.during and query.by == "max_itl" else {}
-            causes = waits[seq].fractions(query.by, value) if seq in waits else {}
-            sent = start and start - origin
-            listed.append(ListedRequest(self.run.id, seq, sent, status, error_kind, bool(warmup), metrics, causes))
+            row = {name: column[columns["seq"].index(seq)] for name, column in columns.items()}
+            metrics = {name: row[name] for name in _METRICS}
+            request = ListedRequest(
+                run=self.run.id,
+                seq=seq,
+                sent=None if row["start_time"] is None else row["start_time"] - origin,
+                status=str(row["status"]),
+                error_kind=row["error_kind"],
+                http_status=row["http_status"] and int(row["http_status"]),
+                warmup=bool(row["warmup"]),
+                replica=int(row["replica"] or 0) if self.run.replicas > 1 else None,
+                traffic_class=row["traffic_class"],
+                value=None if value != value or query.by == SENT else value,
+                metrics=metrics | ({"max_itl": value} if query.during and query.by == "max_itl" else {}),
+                causes=waits[seq].fractions(query.by, value, with_delay=query.counts_delay) if seq in waits else {},
+            )
+            listed.append(request)
         return listed
 
     def _stretch(self, core: Core) -> Stretch:
@@ -148,7 +159,7 @@ class RunReader:
         else:
             axis, windows = outline.windows(begin, end)
             rows = self.rows(list({seq for wait in self._ranked_by for seq in outline.slowest[wait].seqs}))
-        rows = rows.where(under_way(rows, origin + begin, origin + end)).having("start_time")
+        rows = rows.where(under_way(rows, origin + begin, origin + end, from_due=True)).having("start_time")
         if not (is_whole := is_readable and len(rows) <= MOST_BARS):
             slowest = [listing(rows, Query(wait, "measured")).seqs[:_SLOWEST_BARS] for wait in self._ranked_by]
             rows = rows.where(np.isin(rows["seq"], np.concatenate(slowest)))

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import msgspec
+
 from ..analysis.capacity import load_of
 from ..analysis.comparison import UnderLoad
 from ..analysis.load_names import load_name
@@ -59,6 +61,16 @@ class Runs(list[Run]):
     def mark_unfinished(self) -> None:
         """Keep it from passing, since runs that it lacks might not have."""
         self.judgement = self.judgement.with_faults([_UNFINISHED])
+
+    def mark_running(self, run_id: int) -> None:
+        """Keep it from passing or failing. What has ended so far is the quicker part of the load."""
+        text = (
+            f"Run {run_id} is still running. Only the requests that have ended are stored, so its throughput is too "
+            "low, and its slowest requests are missing."
+        )
+        reasons = [Reason("ended", "inconclusive", text, runs=[run_id])]
+        undecided = {"verdict": "inconclusive", "message": f"Inconclusive. {text}", "error": None}
+        self.judgement = msgspec.structs.replace(self.judgement, reasons=reasons, **undecided)
 
     def mark_exploratory(self) -> None:
         """Keep it from passing, and from being sized, since its runs were not made to test this SLO."""

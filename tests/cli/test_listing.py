@@ -1,6 +1,8 @@
 """`runs` in an order, and `show` under another SLO."""
 
+import html
 import json
+from pathlib import Path
 
 import pytest
 
@@ -64,3 +66,19 @@ def test_a_long_wrong_reply_is_shortened_except_in_json(serve):
     assert len(console) < 1500
     assert all(part in console for part in (reply[1:50], "#### 99", "--json"))
     assert json.loads(run("show", "--wrong", "--json", "-").stdout)["wrong"][0]["output"] == reply
+
+
+def test_a_result_of_several_runs_says_which_it_means(server, perf):
+    result = perf(server, number=2, repeat=2)
+    assert "in run 2 of 2 repeats" in result.presentation().summary
+    assert run("show", "--slowest", 1).stdout.splitlines()[1].split()[:2] == ["Run", "Request"]
+
+
+@pytest.mark.usefixtures("undrawn")
+def test_a_ranking_names_each_slo_where_they_differ(server, perf):
+    for name, limit in (("a", 60), ("b", 50), ("c", 50)):
+        perf(server, number=2, name=name, slo=f"latency<={limit}s")
+    run("report", "a", "b", "c")
+    page = html.unescape(Path("report.html").read_text())
+    assert "The SLO of a is latency<=60s." in page
+    assert "The SLO is" not in page

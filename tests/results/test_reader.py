@@ -2,6 +2,8 @@
 
 import json
 import os
+import sqlite3
+from contextlib import closing
 from itertools import pairwise
 from random import Random
 
@@ -15,6 +17,7 @@ from evalkit.analysis.explanation import stretches
 from evalkit.analysis.listing import Query
 from evalkit.analysis.load_names import id_list
 from evalkit.analysis.timeline import windows_at
+from evalkit.report.over_time import bars
 from evalkit.report.scores import both_ends, messages_in
 from evalkit.results import reader as reading
 from evalkit.results.reader import RunReader
@@ -198,11 +201,50 @@ def test_show_lists_the_slowest_with_their_causes(made):
     assert slowest["max_itl"][0]["causes"]["stall"] > 0.9
     console = run("show", "--slowest", 3).stdout
     assert max(map(len, console.splitlines())) <= 80
-    assert console.count("The slowest by") == 3
+    assert console.count("Run 1's slowest, by") == 3
     limit = sorted(row["ttft"] for row in rows)[-3] + 1e-5
     missed = json.loads(run("show", "--slowest", 5, "--slo", f"ttft<={limit}s", "--json", "-").stdout)["slowest"]
     assert {one["seq"] for one in missed["latency"]} == {one["seq"] for one in slowest["ttft"][:2]}
-    assert "No request with a reply missed ttft<=99s" in run("show", "--slowest", 5, "--slo", "ttft<=99s").stdout
+    assert "No reply was measured beyond ttft<=99s" in run("show", "--slowest", 5, "--slo", "ttft<=99s").stdout
+
+
+def test_a_miss_by_the_send_delay_is_ordered_drawn_and_explained_by_it(made, size):
+    rows = [row | {"send_delay": {100: 20.0, 200: 30.0}.get(seq, 0.0)} for seq, row in enumerate(rows_of(made))]
+    reader = RunReader(kept(rows, slo=["ttft<=10s"]), 1)
+    missed = reader.listed(Query("ttft", "missed", slos=reader.run.slo.by_slo), slice(9))
+    assert [(one.seq, one.causes["client"] > 0.9) for one in missed] == [(200, True), (100, True)]
+    sent = rows[200]["start_time"] - reader.outline.axis.origin
+    assert 200 in reader.view(sent - 25, sent - 24).drawn["seq"]
+
+
+def test_no_request_misses_an_slo_that_cannot_be_judged():
+    whole = [request(100.0 + seq, None, 0.5, [], tpot=None) for seq in range(30)]
+    reader = RunReader(kept([*whole, request(130.0, None, 0.5, [], status="failed")], slo=["ttft<=1s"]), 1)
+    assert reader.listing(Query("sent", "missed", slos=reader.run.slo.by_slo)).seqs == [30]
+    assert run("show", "--slowest", 3, "--slo", "latency<=1s").stdout.startswith("FAIL")
+
+
+def test_gaps_that_outlast_their_request_get_no_cause():
+    choices = [request(100.0 + seq, 0.1, 0.3, [0.02] * 30) for seq in range(30)]
+    reader = RunReader(kept(choices, n_choices=3), 1)
+    drawn = reader.view(0, 29).drawn
+    assert "ordinary steps" not in [
+        layer.label for layer in bars(drawn, reader.spans(drawn)) if layer.begins.min() > 100.09
+    ]
+    assert reader.listing(Query("max_itl", during=(100.31, 100.9))).seqs == []
+
+
+def test_a_running_run_has_no_verdict_and_no_load_where_it_lacks_requests():
+    store = kept([request(100.0 + seq, 0.5, 0.9) for seq in range(40)], slo=["ttft<=100ms"])
+    with closing(sqlite3.connect(store.path)) as db, db:
+        db.execute("delete from requests where seq in (25, 33)")
+        db.execute("update runs set status = 'running', updated_at = 1e10")
+    assert evalkit.show().verdict == "inconclusive"
+    reader = RunReader(store, 1)
+    assert reader.outline.whole_until == 24
+    in_flight = reader.view(0, 39).windows.without_load_after(24).series["in_flight"]
+    assert in_flight[:24] == pytest.approx(0.9)
+    assert np.isnan(in_flight[24:]).all()
 
 
 def test_a_list_of_ids_names_or_counts_each():

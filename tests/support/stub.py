@@ -55,7 +55,11 @@ def function(name):
     lines += ["*", *(["data: Any = ..."] if "data" in made.__annotations__ else [])]
     # The options of the other plugins are many, and each applies to one only.
     options = command.options([("api", "openai")] if "api" in command.plugin_kinds else [])
-    hidden = {*command.arguments, *EvalscopeFlags.declared(), *(("config", "wrong", "slowest") if name == "show" else ())}
+    hidden = {
+        *command.arguments,
+        *EvalscopeFlags.declared(),
+        *(("config", "wrong", "slowest") if name == "show" else ()),
+    }
     lines += [f"{key}: {type_of(option)} | None = ..." for key, option in options.items() if key not in hidden]
     lines += [] if name in ("show", "fidelity") else ["**plugin_options: Any"]
     result = re.sub(r"evalkit[\w.]*\.", "", inspect.formatannotation(made.__annotations__["return"]))

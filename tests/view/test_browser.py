@@ -205,7 +205,9 @@ def test_a_spike_leads_to_its_requests_and_a_bar_to_its_own(page, address, db, i
     began = longest["start_time"] + longest["ttft"] + sum(gaps(longest)[: np.argmax(gaps(longest))]) - origin
     windows = visit(page, over_time).evaluate("document.querySelector('#charts .plot').data[0].customdata")
     window = next(edges for edges in windows if edges[0] <= began < edges[1])
-    point_and_click(page, *pixel(page, "charts", np.mean(window), 1.9))  # the panel of ITL is the second
+    point_and_click(
+        page, *pixel(page, "charts", window[0] * 0.8 + window[1] * 0.2, 1.9)
+    )  # the panel of ITL is the second
     assert parse_qs(urlsplit(page.url).query)["by"] == ["max_itl"]
     assert column(page)[0] == str(longest["seq"])
 

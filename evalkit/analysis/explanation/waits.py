@@ -16,6 +16,7 @@ from .stretches import Stretch, Subject, stretches_of
 from .tally import Tally
 
 _NOTABLE = 0.25  # the fraction of a gap that is not an ordinary step
+_ROUNDING = 1e-6  # seconds
 _MOST_DESCRIBED = 3  # spikes
 
 
@@ -72,6 +73,7 @@ class Spans(NamedTuple):
     begins: Floats
     ends: Floats
     causes: NDArray[Any]  # indices into `CAUSES`
+    with_gaps: Floats  # the requests whose time after their first token is divided
 
 
 def _notable_causes(seconds: Floats) -> NDArray[np.intp]:
@@ -82,14 +84,14 @@ def _notable_causes(seconds: Floats) -> NDArray[np.intp]:
 
 def spans(stretches: Iterable[Stretch], seqs: Floats) -> Spans:
     """Return the parts of some requests' TTFTs, in the order of `CAUSES`, and their gaps that were not ordinary."""
-    parts = [np.empty((4, 0))]
+    parts, with_gaps = [np.empty((4, 0))], [np.empty(0)]
     for stretch in stretches:
         streams, seq = stretch.streams, stretch.streams.rows["seq"]
         wanted = stretch.core & np.isin(seq, seqs)
         chosen = np.flatnonzero(wanted & streams.answered)
         seconds = stretch.first_tokens.causes[:, chosen]
         ends = streams.origin + streams.sent[chosen] + seconds.cumsum(axis=0)
-        cause, request = np.nonzero(seconds)
+        cause, request = np.nonzero(seconds > _ROUNDING)
         parts.append(np.vstack([seq[chosen][request], (ends - seconds)[cause, request], ends[cause, request], cause]))
 
         gaps = np.flatnonzero(wanted[streams.owners] & (streams.gaps >= streams.usual_gap))
@@ -97,12 +99,15 @@ def spans(stretches: Iterable[Stretch], seqs: Floats) -> Spans:
         gaps, cause = gaps[cause != BATCH], cause[cause != BATCH]
         ends = streams.origin + streams.gap_ends[gaps]
         parts.append(np.vstack([seq[streams.owners[gaps]], ends - streams.gaps[gaps], ends, cause]))
-    return Spans(*np.hstack(parts))
+        with_gaps.append(seq[wanted & (streams.gap_counts > 0)])
+    seq, begins, ends, causes = np.hstack(parts)
+    return Spans(seq, begins, ends, causes, np.concatenate(with_gaps))
 
 
 class Waits(NamedTuple):
     """One request's waits, in seconds, with a row for each of `CAUSES`."""
 
+    delay: Floats  # before it was sent
     ttft: Floats
     gaps: Floats  # a column for each; none if they say nothing of the server
     behind: dict[int, int]  # the request whose prompt most held up a wait, by its number: 0 is the TTFT
@@ -119,11 +124,12 @@ class Waits(NamedTuple):
         held = np.flatnonzero(causes[OTHER_PREFILL] > _NOTABLE * seconds)
         others = stretch.engine.in_the_way(np.full(len(held), place), (ends - seconds)[held], ends[held])
         behind = dict(zip(held[others >= 0].tolist(), streams.rows["seq"][others[others >= 0]].tolist(), strict=True))
-        return cls(causes[:, 0], causes[:, 1:], {wait: int(other) for wait, other in behind.items()})
+        delay = (stretch.ttft_causes(np.ones(len(streams), bool))[:, place] - causes[:, 0]).clip(0)
+        return cls(delay, causes[:, 0], causes[:, 1:], {wait: int(other) for wait, other in behind.items()})
 
-    def fractions(self, metric: str, value: float) -> dict[str, float]:
+    def fractions(self, metric: str, value: float, *, with_delay: bool) -> dict[str, float]:
         """Return each cause's fraction of the TTFT, of the gap that lasted `value`, or for another metric of all."""
-        seconds = self.ttft if metric == "ttft" else self.ttft * (metric != "tpot") + self.gaps.sum(axis=1)
+        seconds = self.delay * with_delay + self.ttft * (metric != "tpot") + self.gaps.sum(axis=1) * (metric != "ttft")
         if metric != "ttft" and not self.gaps.size:  # the time after its first token cannot be divided
             return {}
         if metric == "max_itl":

@@ -139,7 +139,10 @@ class LoadResult(Runs):
         """Return a sentence on its throughput, and the key numbers of the load that answers its question."""
         opening, run = self._answering()
         if opening and run:
-            return f"{opening} {load_name(run)}: {_results_of(run)}", _numbers_of(run)
+            repeats = sum(other.step == run.step for other in self)
+            which = f", in run {run.id} of {repeats} repeats" * (repeats > 1)
+            (value, label), *others = _numbers_of(run)
+            return f"{opening} {load_name(run)}{which}: {_results_of(run)}", [(value, label + which), *others]
         best = run and capacity(self, self.search)
         return "", _numbers_at(best) if best else []
 

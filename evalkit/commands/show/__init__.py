@@ -67,7 +67,9 @@ class Show(Command):
         elif settings.slowest:
             from .slowest import Slowest
 
-            call.deliver(Slowest(selection, settings.slowest, bool(settings.slo)), prints=call.outputs.json != "-")
+            call.deliver(
+                Slowest(selection, settings.slowest, by_slo=bool(settings.slo)), prints=call.outputs.json != "-"
+            )
         else:
             call.deliver(_result(selection), prints=call.outputs.json != "-")
         return 0

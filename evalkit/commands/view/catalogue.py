@@ -11,6 +11,7 @@ from ...analysis.run import Run
 from ...report.cells import tags_text
 from ...results.selection import Selection
 from ...results.summaries import analysis_version, summaries_of
+from ...store.queries import is_id
 from ...store.rows import InvocationRow, RunRow
 from ...store.store import CommandState, Store
 from ..base import result_of
@@ -72,12 +73,17 @@ class Entry:
 
     @cached_property
     def _text(self) -> str:
-        texts = ((run.name, run.model, run.dataset, run.url, tags_text(run.tags or {})) for run in self.rows)
-        return " ".join({self.kind, *(text for of_run in texts for text in of_run if text)}).casefold()
+        texts = ((run.name, run.model, run.dataset, tags_text(run.tags or {})) for run in self.rows)
+        return " ".join({"run", self.kind, *(text for of_run in texts for text in of_run if text)}).casefold()
 
     def matches(self, words: Sequence[str]) -> bool:
-        """Return whether each word is in its name, kind, model, dataset, URL or tags, or is one of its runs' ids."""
-        return all(word in self._text or word in map(str, self.state.runs) for word in words)
+        """Return whether each word is in its name, kind, model, dataset, tags or URL. A number is a run's id."""
+        return all(
+            int(word) in self.state.runs
+            if is_id(word)
+            else word in self._text or any(word in (run.url or "").casefold() for run in self.rows)
+            for word in words
+        )
 
 
 class Catalogue:
@@ -104,9 +110,12 @@ class Catalogue:
             runs = iter(summaries_of(self._store, [run for entry in batch for run in entry.rows]))
             for entry in batch:
                 entry.outcome = _outcome(self._selection(entry).summarized_as(list(islice(runs, len(entry.rows)))))
-        for entry in waiting if is_patient else ():
-            if time.monotonic() < deadline and not entry.outcome:
+        for entry in (entry for entry in waiting if is_patient and not entry.outcome):
+            # A running one is never known for long, so it must not use up the others' time.
+            began = time.monotonic()
+            if began < deadline or entry.is_running:
                 entry.outcome = _outcome(self._selection(entry))
+            deadline += (time.monotonic() - began) * entry.is_running
 
     def _selection(self, entry: Entry) -> Selection:
         return Selection.of_command(self._store, entry.command, entry.rows)

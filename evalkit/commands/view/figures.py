@@ -45,6 +45,7 @@ def over_time(
     spikes: Sequence[Spike],
     stages: Sequence[float],
     address: Callable[[Panel], str],
+    whole_until: float | None = None,
 ) -> Figure:
     """Return some panels on one time axis. A click on a window leads to a panel's `address`, with that window."""
     edges = axis.edges(axis.between(*view))
@@ -53,7 +54,7 @@ def over_time(
     above = _TITLE + _LINE * any(len("".join([panel.title, *panel.lines])) > _BESIDE for panel in panels)
     height = len(panels) * (_PANEL + above)
     layout: Figure = {"height": height + _MARGIN["t"] + _MARGIN["b"], "margin": _MARGIN, "annotations": []}
-    layout |= {"hovermode": "x unified", "showlegend": True}
+    layout |= {"hovermode": "x unified", "hoverdistance": -1, "showlegend": True}
     layout["xaxis"] = {"range": view, "anchor": "free", "position": 0} | _SECONDS
     traces = []
     for place, panel in enumerate(panels):
@@ -75,6 +76,8 @@ def over_time(
     dashed = {"type": "line", "line": {"color": GREY, "width": 1, "dash": "dash"}} | across
     layout["shapes"] = [shaded | {"x0": spike.start, "x1": spike.end} for spike in spikes]
     layout["shapes"] += [dashed | {"x0": start, "x1": start} for start in stages]
+    if whole_until is not None:
+        layout["shapes"].append(shaded | {"x0": whole_until, "x1": axis.span, "fillcolor": GREY, "opacity": 0.2})
     return {"data": traces, "layout": layout, "legend": []}
 
 

@@ -33,7 +33,7 @@ class Renderer:
     def response(self, make: Callable[[Asked], Page], asked: Asked) -> web.Response:
         """Return the response with a page, or with why it cannot be made."""
         try:
-            version, kept = self._site.version(), self._undrawn
+            version, kept, self._undrawn = self._site.version(), self._undrawn, None
             page = kept[2] if kept and kept[:2] == (asked.here(), version) else make(asked)
             if page.template is None:
                 return web.Response(text=_as_json(page.values), content_type="application/json")

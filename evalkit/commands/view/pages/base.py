@@ -147,7 +147,8 @@ class Opened:
         if run is None:
             return Heading(selection.label, details, above, [], is_running)
         if not selection.is_whole:
-            command = site.url(f"runs/{self.database.reference(first.id, of_command=True)}")
+            slo = self.asked.text("slo") if selection.invocation.command in ("perf", "eval", "import") else None
+            command = site.url(f"runs/{self.database.reference(first.id, of_command=True)}", slo=slo)
             above.append((first.name or "Its command", command))
         tabs = {"Result": "", "Over time": "time", "Requests": "requests"}
         tabs |= {"Samples": "samples"} if run.kind in ("eval", FIDELITY) else {}

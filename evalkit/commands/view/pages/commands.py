@@ -17,7 +17,7 @@ _OF_A_COMMAND: dict[str, Callable[[Entry], Any]] = {
     "name": lambda entry: entry.name and entry.name.casefold(),
     "kind": lambda entry: entry.kind.casefold(),
     "model": lambda entry: entry.models[0].casefold() if entry.models else None,
-    "started": lambda entry: entry.command.started_at,
+    "started": lambda entry: entry.rows[0].started_at,
 }
 _KEYS = (*_OF_A_COMMAND, "throughput", "ttft.p50", "ttft.p99", "tpot.p50", "score")
 
@@ -40,7 +40,8 @@ def _cells(entry: Entry) -> list[str]:
     times = [statistic_cell(run, statistic) for statistic in ("ttft.p50", "ttft.p99", "tpot.p50")]
     load += " at once" * bool(run.concurrency and run.rate is None)
     shown = "..".join(map(percent, run.accuracy.range or [run.accuracy.score])) if run.accuracy else "-"
-    return [Linked(load, run.id), throughput_cell(run, run.throughput.output_tokens), *times, shown]
+    rate = "-" if entry.is_running else throughput_cell(run, run.throughput.inputs or run.throughput.output_tokens)
+    return [Linked(load, run.id), rate + " inputs" * (rate != "-" and not run.generates), *times, shown]
 
 
 def page(asked: Asked) -> Page:

@@ -35,7 +35,7 @@ def _sides(asked: Asked) -> list[tuple[str, Opened]]:
             selection = replace(selection, label=f"{selection.label} of {database.store.name}")
         sides.append((reference, Opened(asked, database, database.summarized(selection))))
     if "of" not in asked.query:
-        sides.sort(key=lambda side: side[1].selection.invocation.started_at)
+        sides.sort(key=lambda side: side[1].selection.rows[0].started_at)
     return sides
 
 

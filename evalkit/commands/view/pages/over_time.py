@@ -30,7 +30,7 @@ def page(asked: Asked) -> Page:
         around = {"from": f"{max(0, spike.start - margin):.12g}", "to": f"{spike.end + margin:.12g}"}
         addresses = opened.url("requests", None, **during, **which), opened.url("time", None, **around)
         listed.append((explained.described, spikes.sentence(explained, outline.axis.origin), *addresses))
-    notes = caveats(reader.run.explanation) if reader.run.explanation else []
+    notes = caveats(reader.run.explanation, of_single_waits=True) if reader.run.explanation else []
     return opened.page("over_time.html", "Over time", reader.run, outline=outline, spikes=listed, notes=notes)
 
 
@@ -64,7 +64,8 @@ def figures(asked: Asked) -> Page:
     stages = [outline.first_due + stage.start for stage in run.stages]
     shaded = [explained.spike for explained in outline.spikes]
     draw = partial(drawn.over_time, axis=view.axis, view=seconds, spikes=shaded, stages=stages, address=address)
-    charts = draw(panels_of(run, view.windows))
+    windows = view.windows if outline.whole_until is None else view.windows.without_load_after(outline.whole_until)
+    charts = draw(panels_of(run, windows), whole_until=outline.whole_until)
     has_causes = reader.is_at_hand(view.drawn.ok) or (view.is_whole and asked.is_patient)
     waits, is_partial = reader.spans(view.drawn) if has_causes else None, view.is_whole and not has_causes
     bars = drawn.timeline(view.drawn, waits, outline.axis.origin, seconds, opened.url("requests"))

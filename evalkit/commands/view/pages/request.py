@@ -7,10 +7,11 @@ import numpy as np
 from ....analysis.attainment import meets
 from ....analysis.causes import CAUSES
 from ....analysis.explanation.waits import Waits
-from ....analysis.listing import Listing, Query
+from ....analysis.listing import Listing, Query, under_way, unjudged
 from ....analysis.metrics import METRICS
 from ....analysis.rows import Rows
 from ....analysis.run import Run
+from ....analysis.slo_result import SloOutcome
 from ....errors import EvalkitError
 from ....report import scores
 from ....report.cells import count, number, table_of
@@ -44,6 +45,17 @@ def _parts(seconds: np.ndarray) -> list[Part]:
     return [Part(LABELS[cause], CAUSE_COLOURS[cause], *amounts) for cause, *amounts in parts if amounts[1] >= 0.005]
 
 
+def _against(rows: Rows, outcome: SloOutcome) -> str:
+    """Return how a request stands to one SLO."""
+    slo, is_within = outcome.slo, meets(rows, [outcome.slo])[0]
+    if unjudged([outcome]):
+        return f"{slo} cannot be judged"
+    if slo.statistic:
+        return f"{'within' if is_within else 'beyond'} the limit in {slo}"
+    is_by_delay = not is_within and METRICS[slo.metric].from_due and rows[slo.metric][0] <= slo.limit
+    return f"{'met' if is_within else 'missed'} {slo}" + ", since its delay before sending counts" * bool(is_by_delay)
+
+
 def _facts(request: RequestRow, rows: Rows, run: Run, origin: float) -> Facts:
     lengths = {"in": request.prompt_tokens, "of those cached": request.cached_tokens}
     lengths |= {"out": request.completion_tokens, "of those reasoning": request.reasoning_tokens}
@@ -52,12 +64,12 @@ def _facts(request: RequestRow, rows: Rows, run: Run, origin: float) -> Facts:
     status += [request.finish_reason and f"finish reason {request.finish_reason}", request.warmup and "not measured"]
     status += ["its tokens came together, so its gaps are not the server's"] * int(rows["buffered"][0] == 1)
     outcomes = run.slo.by_slo if run.slo and not request.warmup and rows["status"][0] == "ok" else ()
-    slos = [outcome.slo for outcome in outcomes if outcome.traffic_class in (None, request.traffic_class)]
+    outcomes = [outcome for outcome in outcomes if outcome.traffic_class in (None, request.traffic_class)]
     delay = f", {number(request.send_delay, 1e3)} ms after it was due" if request.send_delay is not None else ""
     pairs: dict[str, Any] = {
         "Status": ", ".join(map(str, filter(None, status))),
-        "SLO": ", ".join(f"{'met' if meets(rows, [slo])[0] else 'missed'} {slo}" for slo in slos),
-        "Sent": request.start_time and f"{request.start_time - origin:,.3f} s into the run{delay}",
+        "SLO": ", ".join(_against(rows, outcome) for outcome in outcomes),
+        "Sent": request.start_time is not None and f"{request.start_time - origin:,.3f} s into the run{delay}",
         "Tokens": ", ".join(f"{count(tokens)} {what}" for what, tokens in lengths.items() if tokens is not None),
         "Server": ", ".join(f"{what} {number(time, 1e3)} ms" for what, time in told.items() if time is not None),
         "Replica": str(request.replica) if run.replicas > 1 else None,
@@ -75,7 +87,7 @@ def _gap_rows(run_id: int, gaps: np.ndarray, waits: Waits | None, places: np.nda
     rows = [
         {
             ("Gap", ""): str(place + 1),
-            ("Began", "at ms"): number(ends[place] - gaps[place], 1e3),
+            ("Began", "at ms"): number(ends[place] - gaps[place], 1e3) if waits else "-",
             ("Lasted", "ms"): number(gaps[place], 1e3),
             ("Cause", ""): LABELS[causes[place]] if causes else "-",
             ("Behind", "request"): Linked(str(behind[place + 1]), run_id, request=behind[place + 1])
@@ -84,7 +96,7 @@ def _gap_rows(run_id: int, gaps: np.ndarray, waits: Waits | None, places: np.nda
         }
         for place in places.tolist()
     ]
-    return Grid(table_of(rows), text_columns=[3])
+    return Grid(table_of(rows), text_columns=[3] if waits else [])
 
 
 def _gaps(run_id: int, rows: Rows, waits: Waits | None) -> dict[str, Any] | None:
@@ -98,16 +110,18 @@ def _gaps(run_id: int, rows: Rows, waits: Waits | None) -> dict[str, Any] | None
         "longest": _gap_rows(run_id, gaps, waits, np.argsort(-gaps, kind="stable")[:_LONGEST_GAPS]),
         "each": _gap_rows(run_id, gaps, waits, np.arange(len(gaps))[:_MOST_GAPS]),
         "most": _MOST_GAPS,
+        "are_in_turn": gaps.sum() > 1.05 * (rows["latency"][0] - rows["ttft"][0]) + 0.01,
     }
 
 
 def _beside(opened: Opened, reader: RunReader, request: RequestRow) -> dict[str, Any] | None:
     """Return the requests that its server had while it ran."""
-    if not (reader.outline and request.start_time and request.end_time):
+    if not reader.outline or request.start_time is None or request.end_time is None:
         return None
     origin, rows = reader.outline.axis.origin, reader.during(request.start_time, request.end_time).having("start_time")
-    rows = rows.where(np.nan_to_num(rows["replica"]) == (request.replica or 0))
-    others = rows.where(rows["seq"] != request.seq)
+    is_served = np.nan_to_num(rows["replica"]) == (request.replica or 0)
+    rows = rows.where(is_served & under_way(rows, request.start_time, request.end_time))
+    others, by_prompt = rows.where(rows["seq"] != request.seq), Query("prompt_tokens")
     longest = np.argsort(-np.nan_to_num(others["prompt_tokens"]), kind="stable")
     chosen = Listing(others["seq"][longest].astype(int).tolist(), [0.0] * len(others), len(others))
     rows = rows.where(np.isin(rows["seq"], [request.seq, *chosen.seqs[:MOST_BARS]]))
@@ -117,7 +131,7 @@ def _beside(opened: Opened, reader: RunReader, request: RequestRow) -> dict[str,
     return {
         "count": len(others),
         "figure": figures.timeline(rows, reader.spans(rows), origin, view, opened.url("requests"), request.seq),
-        "grid": table(opened, reader.listed(Query("prompt_tokens"), slice(_MOST_BESIDE), chosen), "prompt_tokens"),
+        "grid": table(opened, reader.listed(by_prompt, slice(_MOST_BESIDE), chosen), by_prompt),
         "most": _MOST_BESIDE,
         "list": opened.url("requests", None, by="sent", only="all", **during),
         "time": opened.url("time", None, **during),
@@ -157,7 +171,7 @@ def page(asked: Asked) -> Page:
         ttft_behind=waits.behind.get(0) if waits else None,
         gaps=_gaps(run.id, rows, waits),
         beside=_beside(opened, reader, request),
-        notes=caveats(run.explanation) if run.explanation and waits else [],
+        notes=caveats(run.explanation, of_single_waits=True) if run.explanation and waits else [],
         turns=turns,
         turn_count=turn_count,
         is_cut=any(len(text or "") >= HEAD for turn in turns for text in (turn.prompt, turn.output, turn.reasoning)),

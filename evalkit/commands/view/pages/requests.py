@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, cast
 
-from ....analysis.listing import MOST_LISTED, SENT, ListedRequest, Only, Query
+from ....analysis.listing import MOST_LISTED, SENT, ListedRequest, Only, Query, unjudged
 from ....analysis.metrics import METRICS
 from ....analysis.run import SUMMARIZED, Run, Statistics
-from ....report.cells import listed, plural
+from ....report.cells import plural
 from ....report.presentation import Grid
 from ....report.requests import requests_table
 from ....report.scores import messages_in
@@ -24,11 +24,11 @@ _ONLY = {
 }
 
 
-def table(opened: Opened, requests: Sequence[ListedRequest], by: str) -> Grid | None:
+def table(opened: Opened, requests: Sequence[ListedRequest], query: Query) -> Grid | None:
     """Return the table of some requests, with the start of each one's prompt."""
     rows = opened.database.store.requests_with(opened.run_id, "seq", [request.seq for request in requests])
     prompts = {row.seq: messages_in(row.prompt or "")[-1].text for row in rows}
-    return requests_table(requests, by, [prompts.get(request.seq, "") for request in requests]) if requests else None
+    return requests_table(requests, query, [prompts.get(request.seq, "") for request in requests]) if requests else None
 
 
 def _statistics(run: Run) -> dict[str, float]:
@@ -42,10 +42,12 @@ def _title(query: Query, total: int | None, at: str, seconds: tuple[float, float
     if at:
         metric, stat = METRICS[at.partition(".")[0]], at.partition(".")[2]
         value = f"{metric_cell(metric, query.least)} {metric.shown_unit}".strip()
-        words.append(f"with {'a gap' if metric.name == 'itl' else metric.label} at or above its {stat}, {value}")
-        words[-1] = words[-1].replace("above its", "above ITL's") if metric.name == "itl" else words[-1]
+        what = "a gap at or above ITL's" if metric.name == "itl" else f"{metric.label} at or above its"
+        words.append(f"with {what} {stat}, {value}")
     elif query.only == "missed" and query.slos:
-        words.append(f"that missed {listed([outcome.name for outcome in query.slos]).replace(' and ', ' or ')}")
+        # One request cannot miss a limit on a percentile or a mean.
+        verb = "that failed or were beyond the limit in" if any(o.slo.statistic for o in query.slos) else "that missed"
+        words.append(f"{verb} {' or '.join(outcome.name for outcome in query.slos)}")
     elif query.only != "all":
         words.append(_ONLY[query.only])
     if seconds:
@@ -77,9 +79,10 @@ def page(asked: Asked) -> Page:
         "query": query,
         "orders": orders,
         "pager": pager,
+        "unjudged": unjudged(query.slos),
     }
     values |= {"kinds": {name: text for name, text in _ONLY.items() if name != "missed" or slo or asked.slos}}
     values |= {"is_cut": chosen.total != len(chosen.seqs), "most": MOST_LISTED, "seconds": seconds}
     has_causes = asked.is_patient or reader.is_at_hand(reader.rows(chosen.seqs[pager.places]))
-    grid = table(opened, reader.listed(query, pager.places, chosen, with_causes=has_causes), by)
+    grid = table(opened, reader.listed(query, pager.places, chosen, with_causes=has_causes), query)
     return opened.page("requests.html", "Requests", run, grid=grid, **values)._replace(is_partial=not has_causes)

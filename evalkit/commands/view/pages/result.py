@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ....analysis.listing import unjudged
 from ....analysis.load_names import load_name
 from ....analysis.run import Run
 from ....errors import EvalkitError
@@ -45,8 +46,14 @@ def _next_steps(opened: Opened, result: Runs) -> list[tuple[str, str]]:
         steps.append((f"Replies that differ at {level.name}", opened.url("samples", level.candidate_runs[0], **beside)))
     if len(result) == 1 and run.accuracy and run.accuracy.correct < run.accuracy.total:
         steps.append(("The wrong answers", opened.url("samples", only="wrong")))
-    if len(result) == 1 and run.slo and run.slo.met < run.slo.judged:
-        steps.append(("The requests that missed the SLO", opened.url("requests", only="missed")))
+    if len(result) == 1 and run.slo and run.slo.met < run.slo.judged and not unjudged(run.slo.by_slo):
+        is_for_each = not any(outcome.slo.statistic for outcome in run.slo.by_slo)
+        steps.append(
+            (
+                f"The requests {'that missed the SLO' if is_for_each else 'beyond its limits'}",
+                opened.url("requests", only="missed"),
+            )
+        )
     if len(result) == 1 and run.requests.failed:
         steps.append(("The requests that failed", opened.url("requests", only="failed", by="sent")))
     is_repeatable = opened.selection.takes_slos and not isinstance(result, ComparisonResult)
@@ -76,7 +83,8 @@ def page(asked: Asked) -> Page:
     models = ", ".join(dict.fromkeys(str(run.model) for run in result))
     heading = opened.heading(result[0] if is_one else None, f"{models} at {what_was_measured(result)}")
     own = next((run.slo.targets for run in result if run.slo and not run.by_class), [])
-    values: dict[str, Any] = {"heading": heading, "tab": "Result", "shown": shown._replace(sections=sections)}
+    shown = shown._replace(sections=sections, numbers=() if heading.is_running else shown.numbers)
+    values: dict[str, Any] = {"heading": heading, "tab": "Result", "shown": shown}
     values |= {"steps": _next_steps(opened, result), "selection": selection, "is_one": is_one}
     values |= {"slo": asked.text("slo") or " ".join(own), "slo_error": slo_error}
     return Page("result.html", heading.name, values, opened.link, opened.is_live)
