@@ -12,6 +12,7 @@ import pytest
 from playwright.sync_api import expect
 
 import evalkit
+from evalkit.report.cells import number
 from tests.support.browser import CHROMIUM, chromium, settled, watched
 from tests.support.processes import gaps, run, started, stored
 from tests.support.scripted import AB, Reply, says
@@ -165,9 +166,9 @@ def test_a_percentile_leads_to_its_requests_and_those_to_their_causes(page, addr
 
     follow(page, page.locator("#list td a").first.click)
     assert slowest["prompt"][:200] in page.inner_text("#conversation")
-    # Eight at once on four slots: the server's own time in its queue is the truth.
-    queued = re.search(r"waiting to be admitted: ([\d,.]+) ms", page.inner_text("#waits"))[1]
-    assert float(queued.replace(",", "")) == pytest.approx(slowest["queue_time"] * 1e3, rel=0.2)
+    assert f"queued for {number(slowest['queue_time'], 1e3)} ms" in page.inner_text("#waits")
+    parts = re.findall(r": ([\d,.]+) ms", page.locator("#waits .legend").first.inner_text())
+    assert sum(float(part.replace(",", "")) for part in parts) == pytest.approx(slowest["ttft"] * 1e3, rel=0.04)
     heights = page.evaluate("document.querySelector('#gaps .plot').data.at(-1).y")
     assert heights == pytest.approx([gap * 1e3 for gap in gaps(slowest)])
     overlap = f"start_time <= {slowest['end_time']!r} and end_time >= {slowest['start_time']!r}"
@@ -189,20 +190,22 @@ def test_the_charts_zoom_together_and_the_address_follows(page, address, ids):
     assert view_of(follow(page, lambda: page.keyboard.press("ArrowRight")), "timeline")[1] == pytest.approx(
         whole[1], 0.02
     )
-    assert view_of(follow(page, page.go_back), "timeline") == zoomed
+    page.go_back()
+    page.wait_for_function(
+        "at => document.querySelector('#timeline .plot').layout.xaxis.range[0] === at", arg=zoomed[0]
+    )
     assert view_of(follow(page, lambda: page.keyboard.press("0")), "server") == whole
 
 
 def test_a_spike_leads_to_its_requests_and_a_bar_to_its_own(page, address, db, ids):
     rows = stored(f"run_id = {ids('stall')[0]}", db)
-    held, origin = [row for row in rows if row["max_itl"] > 1.3], rows[0]["start_time"]
-    visit(page, over_time := f"{address}runs/{ids('stall')[0]}/time")
-    assert "a stall of the server" in page.inner_text("#spikes")
-    follow(page, page.locator("#spikes li", has_text="a stall").get_by_role("link", name="Its requests").first.click)
-    assert set(column(page)[: len(held)]) == {str(row["seq"]) for row in held}
-
-    longest = max(held, key=lambda row: row["max_itl"])
+    longest, origin = max(rows, key=lambda row: max(gaps(row))), min(row["start_time"] for row in rows)
     began = longest["start_time"] + longest["ttft"] + sum(gaps(longest)[: np.argmax(gaps(longest))]) - origin
+    visit(page, over_time := f"{address}runs/{ids('stall')[0]}/time")
+    spike = page.locator("#spikes li", has_text=f"ITL reached {number(max(gaps(longest)), 1e3)} ms")
+    follow(page, spike.get_by_role("link", name="Its requests").click)
+    assert str(longest["seq"]) in column(page)[:8]
+
     windows = visit(page, over_time).evaluate("document.querySelector('#charts .plot').data[0].customdata")
     window = next(edges for edges in windows if edges[0] <= began < edges[1])
     point_and_click(
@@ -212,8 +215,10 @@ def test_a_spike_leads_to_its_requests_and_a_bar_to_its_own(page, address, db, i
     assert column(page)[0] == str(longest["seq"])
 
     follow(page, page.go_back)
-    point_and_click(page, *pixel(page, "timeline", began + 0.7, 0.88))
-    assert int(page.url.rpartition("/")[2]) in {row["seq"] for row in rows if row["latency"] > 1.3}
+    bars, (low, high) = page.locator("#timeline .plot").evaluate("plot => [plot.data[0], plot.layout.yaxis.range]")
+    lane = bars["y"][bars["customdata"].index(longest["seq"])]
+    point_and_click(page, *pixel(page, "timeline", began + 0.7, (high - lane) / (high - low)))
+    assert page.inner_text(".title h2") == f"Request {longest['seq']}"
 
 
 def test_a_conversation_reads_as_one(page, address, ids):
