@@ -31,7 +31,7 @@ class Query(NamedTuple):
     @property
     def counts_delay(self) -> bool:
         """Whether a request's wait includes its delay before sending, as it does for the SLO that it missed."""
-        is_from_due = any(METRICS[one.slo.metric].from_due and not one.slo.statistic for one in self.slos)
+        is_from_due = any(outcome.is_missed_from_due for outcome in self.slos)
         return is_from_due and self.by in METRICS and METRICS[self.by].from_due
 
 

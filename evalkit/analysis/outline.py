@@ -112,10 +112,10 @@ def _levels(data: RunData, axis: Axis) -> list[Windows]:
 
 def _whole_until(data: RunData, axis: Axis) -> float | None:
     """Return when the first request that is not stored was sent, at the earliest. One is stored only as it ends."""
+    if not data.run.warns("only_ended"):
+        return None
     rows = data.rows
     stored = int((rows["seq"] == np.arange(len(rows))).sum())
-    if data.run.status != "running" and (data.run.status != "interrupted" or stored == len(rows)):
-        return None
     return float(np.fmax.reduce(rows["start_time"][:stored], initial=axis.origin)) - axis.origin
 
 

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from .json_struct import JsonStruct
+from .metrics import METRICS
 from .slo import Slo
 
 SloCause = Literal["no_requests", "attainment", "statistic", "queue_growing", "unmeasured", "inapplicable"]
@@ -22,6 +23,11 @@ class SloOutcome(JsonStruct, frozen=True):
     def name(self) -> str:
         """The SLO as `--slo` takes it, after its class if it has one."""
         return f"{self.traffic_class}: {self.slo}" if self.traffic_class else str(self.slo)
+
+    @property
+    def is_missed_from_due(self) -> bool:
+        """Whether some requests missed it, by a wait that includes their delay before sending."""
+        return bool(self.misses) and METRICS[self.slo.metric].from_due
 
     @property
     def statistic_missed(self) -> bool:

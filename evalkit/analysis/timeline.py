@@ -165,9 +165,11 @@ def timed_gaps(rows: Rows) -> Iterator[tuple[NDArray[np.int_], NDArray[np.float3
     for indices, gaps in rows.gap_chunks():
         sizes, elapsed = counts[indices], gaps.cumsum(dtype=float)
         before = np.append(0, elapsed)[sizes.cumsum() - sizes]
-        # The gaps of several choices are stored end to end, and must not run past their request.
-        arrived = np.minimum(elapsed + np.repeat(first[indices] - before, sizes), np.repeat(ends[indices], sizes))
-        yield indices, gaps, np.maximum(arrived - gaps, np.repeat(first[indices], sizes)), arrived
+        # The gaps of several choices are stored end to end, so they are drawn together to fit their request.
+        lasted, streamed = elapsed[sizes.cumsum() - 1] - before, (ends - first)[indices].clip(0)
+        scale = np.repeat(np.where(lasted > streamed, streamed / np.maximum(lasted, 1e-12), 1), sizes)
+        arrived = np.repeat(first[indices], sizes) + (elapsed - np.repeat(before, sizes)) * scale
+        yield indices, gaps, np.maximum(arrived - gaps * scale, np.repeat(first[indices], sizes)), arrived
 
 
 def _add_streams(sent: Rows, grid: _Grid, waits: _Waits) -> Floats:

@@ -54,7 +54,8 @@ def reasons_of(run: Run) -> str:
     why = partial(reasons, is_staged=bool(run.stages))
     text = ". ".join(f"in {name}, {why(part)}" for name, part in classes.items()) or why(result)
     waited = run.send_delay and run.latency and run.send_delay.p90 > run.latency.p50 / 10
-    return f"{text}; the delay before sending counts too" if result.missed and waited else text
+    counts_delay = any(outcome.is_missed_from_due for outcome in result.by_slo)
+    return f"{text}; the delay before sending counts too" if result.missed and waited and counts_delay else text
 
 
 def word(result: SloResult) -> str:
@@ -66,6 +67,8 @@ def verdict(run: Run) -> str:
     """Return a run's verdict on its SLO, with its reasons."""
     result = run.slo
     assert result
+    if run.status == "running":
+        return f"not judged yet: {', '.join(result.targets)}"
     if result.attainment is None:
         return f"not judged: {', '.join(result.targets)}"
     return f"{word(result)}{', as predicted' if run.is_predicted else ''}: {reasons_of(run)}"

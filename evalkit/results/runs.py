@@ -64,10 +64,7 @@ class Runs(list[Run]):
 
     def mark_running(self, run_id: int) -> None:
         """Keep it from passing or failing. What has ended so far is the quicker part of the load."""
-        text = (
-            f"Run {run_id} is still running. Only the requests that have ended are stored, so its throughput is too "
-            "low, and its slowest requests are missing."
-        )
+        text = f"Run {run_id} is still running."
         reasons = [Reason("ended", "inconclusive", text, runs=[run_id])]
         undecided = {"verdict": "inconclusive", "message": f"Inconclusive. {text}", "error": None}
         self.judgement = msgspec.structs.replace(self.judgement, reasons=reasons, **undecided)

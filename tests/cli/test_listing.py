@@ -70,7 +70,7 @@ def test_a_long_wrong_reply_is_shortened_except_in_json(serve):
 
 def test_a_result_of_several_runs_says_which_it_means(server, perf):
     result = perf(server, number=2, repeat=2)
-    assert "in run 2 of 2 repeats" in result.presentation().summary
+    assert "in run 2 (one of 2 repeats)" in result.presentation().summary
     assert run("show", "--slowest", 1).stdout.splitlines()[1].split()[:2] == ["Run", "Request"]
 
 

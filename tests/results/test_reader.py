@@ -232,6 +232,17 @@ def test_gaps_that_outlast_their_request_get_no_cause():
         layer.label for layer in bars(drawn, reader.spans(drawn)) if layer.begins.min() > 100.09
     ]
     assert reader.listing(Query("max_itl", during=(100.31, 100.9))).seqs == []
+    rates = reader.view(0.1, 0.3).windows.series["throughput.output_tokens"]
+    assert rates[1:-1] == pytest.approx(np.mean(rates), rel=0.5)  # its three choices streamed evenly
+
+
+def test_a_killed_run_says_what_it_lacks_and_fails_nothing_that_it_never_measured():
+    store = kept([request(100.0 + seq, 0.5, 0.9, warmup=1) for seq in range(40)], slo=["ttft<=100ms"])
+    with closing(sqlite3.connect(store.path)) as db, db:
+        db.execute("update runs set status = 'running', updated_at = 0")
+    result = evalkit.show()
+    assert (result.verdict, result[0].status, result[0].warns("only_ended")) == ("inconclusive", "interrupted", True)
+    assert RunReader(store, 1).outline.whole_until == 39
 
 
 def test_a_running_run_has_no_verdict_and_no_load_where_it_lacks_requests():
@@ -240,6 +251,7 @@ def test_a_running_run_has_no_verdict_and_no_load_where_it_lacks_requests():
         db.execute("delete from requests where seq in (25, 33)")
         db.execute("update runs set status = 'running', updated_at = 1e10")
     assert evalkit.show().verdict == "inconclusive"
+    assert "FAIL" not in run("show").stdout
     reader = RunReader(store, 1)
     assert reader.outline.whole_until == 24
     in_flight = reader.view(0, 39).windows.without_load_after(24).series["in_flight"]

@@ -168,7 +168,8 @@ def test_a_percentile_leads_to_its_requests_and_those_to_their_causes(page, addr
     assert slowest["prompt"][:200] in page.inner_text("#conversation")
     assert f"queued for {number(slowest['queue_time'], 1e3)} ms" in page.inner_text("#waits")
     parts = re.findall(r": ([\d,.]+) ms", page.locator("#waits .legend").first.inner_text())
-    assert sum(float(part.replace(",", "")) for part in parts) == pytest.approx(slowest["ttft"] * 1e3, rel=0.04)
+    wait = slowest["ttft"] + slowest["send_delay"] * ("when it was due" in page.inner_text("#waits"))
+    assert sum(float(part.replace(",", "")) for part in parts) == pytest.approx(wait * 1e3, rel=0.04)
     heights = page.evaluate("document.querySelector('#gaps .plot').data.at(-1).y")
     assert heights == pytest.approx([gap * 1e3 for gap in gaps(slowest)])
     overlap = f"start_time <= {slowest['end_time']!r} and end_time >= {slowest['start_time']!r}"

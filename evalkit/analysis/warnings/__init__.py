@@ -8,7 +8,7 @@ _CHECKS = (  # in the order in which they are shown
     *(load.client_bound, replies.buffered_stream, prompts.prompt_truncated),
     *(replies.other_model, replies.replayed, replies.looping),
     *(load.failures, load.resent, load.level_not_reached, load.not_built_up, load.target_changed, load.few_samples),
-    *(load.queue_growing, load.abandoned_slow),
+    *(load.only_ended, load.queue_growing, load.abandoned_slow),
     *(prompts.prompt_length_mismatch, replies.short_output, replies.long_output),
     *(prompts.prompts_reused, prompts.cache_hits, prompts.cache_miscounted, prompts.cache_not_reported),
     *(replies.tokens_estimated, replies.usage_mismatch, replies.summarized_reasoning, replies.hidden_output),

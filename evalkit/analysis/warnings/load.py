@@ -237,3 +237,12 @@ def target_changed(e: Evidence) -> str | None:
     if any(resume["adapted"] != adapted for resume in resumes):
         return "The server refused other fields when the run was resumed, so its requests differ. Start a new run."
     return None
+
+
+def only_ended(e: Evidence) -> str | None:
+    """Warn that a run lacks the requests that were under way. One that was stopped in good order cancelled them."""
+    was_killed = e.run.status == "interrupted" and not (e.rows["status"] == "cancelled").any()
+    if not (was_killed or e.run.status == "running"):
+        return None
+    cure = "Run it again." if was_killed else "Wait for its end."
+    return f"Only the requests that ended are stored, so its load, throughput and waits may be understated. {cure}"

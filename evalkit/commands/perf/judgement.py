@@ -82,7 +82,8 @@ def _slo_reasons(run: Run) -> Iterator[Reason]:
     results = run.slo_results
     is_blocked_as_a_whole = not run.passed and all(slo.passed for slo in results.values())
     for traffic_class, slo in results.items():
-        decision = "inconclusive" if is_blocked_as_a_whole else slo.outcome
+        has_not_begun = not slo.judged and run.status in ("running", "interrupted")
+        decision = "inconclusive" if is_blocked_as_a_whole or has_not_begun else slo.outcome
         verb = {"pass": "meets", "fail": "does not meet", "inconclusive": "is not shown to meet"}[decision]
         why = f"in {traffic_class}, {slo_verdict.reasons(slo, is_staged=bool(run.stages))}"
         why = why if traffic_class else slo_verdict.reasons_of(run)

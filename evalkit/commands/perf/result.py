@@ -140,7 +140,7 @@ class LoadResult(Runs):
         opening, run = self._answering()
         if opening and run:
             repeats = sum(other.step == run.step for other in self)
-            which = f", in run {run.id} of {repeats} repeats" * (repeats > 1)
+            which = f", in run {run.id} (one of {repeats} repeats)" * (repeats > 1)
             (value, label), *others = _numbers_of(run)
             return f"{opening} {load_name(run)}{which}: {_results_of(run)}", [(value, label + which), *others]
         best = run and capacity(self, self.search)
@@ -162,16 +162,23 @@ def load_charts(curves: Sequence[Curve]) -> list[Section]:
     return sections
 
 
+def _throughput_of(run: Run) -> tuple[str, str]:
+    """Return a run's throughput with its unit. Without counts of tokens, it is in requests."""
+    if work(run) or run.throughput.output_tokens is not None:
+        return number(work(run)), work_unit(run)
+    return number(run.throughput.requests), "requests/s"
+
+
 def _results_of(run: Run) -> str:
     medians = [(name, getattr(run, name.lower())) for name in ("TTFT", "TPOT", "latency")]
     times = ", ".join(f"{name} {number(values.p50, 1e3)} ms" for name, values in medians if values)
     counts = f"{run.requests.failed:,} of {run.requests.sent:,} requests failed"
-    speed = f"{number(work(run))} {work_unit(run)}"
+    speed = " ".join(_throughput_of(run))
     return f"{speed}, with a median {times}; {counts}." if times else f"{speed}; {counts}."
 
 
 def _numbers_of(run: Run) -> list[tuple[str, str]]:
-    numbers = [(number(work(run)), work_unit(run))]
+    numbers = [_throughput_of(run)]
     if run.ttft or run.latency:
         wait = "TTFT" if run.ttft else "latency"
         numbers.append((statistic_cell(run, f"{wait.lower()}.p99"), f"ms {wait}, at p99"))

@@ -4,7 +4,7 @@ from typing import Any
 
 from ...analysis.listing import ListedRequest, Query
 from ...analysis.metrics import METRICS
-from ...report.cells import listed
+from ...report.cells import listed, plural
 from ...report.presentation import Presentation, Prose, Section
 from ...report.requests import requests_table
 from ...results.reader import RunReader
@@ -48,4 +48,7 @@ class Slowest(Runs):
         ]
         note = "`evalkit view` shows each with its prompt, its gaps, and what ran beside it."
         none = f"No reply was measured{among}."
-        return Presentation(self.judgement, [*sections, Section("", [Prose(note if sections else none, "note")])])
+        notes = [note if sections else none]
+        if failed := sum(run.requests.failed for run in self):
+            notes.append(f"{plural(failed, 'request')} failed; `evalkit show` says why.")
+        return Presentation(self.judgement, [*sections, Section("", [Prose(text, "note") for text in notes])])

@@ -31,6 +31,8 @@ def _sides(asked: Asked) -> list[tuple[str, Opened]]:
     sides = []
     for reference in references:
         database, selection = asked.site.select(reference)
+        if any(run.status == "running" for run in selection.rows):
+            raise EvalkitError(f"{selection.label} is still running, and lacks its slowest requests. Wait for its end.")
         if len(asked.site.databases) > 1:
             selection = replace(selection, label=f"{selection.label} of {database.store.name}")
         sides.append((reference, Opened(asked, database, database.summarized(selection))))

@@ -71,6 +71,9 @@ def page(asked: Asked) -> Page:
     seconds = asked.seconds(outline.axis.span) if outline else None
     during = (outline.axis.origin + seconds[0], outline.axis.origin + seconds[1]) if outline and seconds else None
     slo = opened.judged().selection.runs[0].slo if only == "missed" and asked.slos else run.slo
+    if slo and only == "missed" and not asked.text("by") and slo.by_slo:
+        most = max(slo.by_slo, key=lambda outcome: outcome.statistic_missed or outcome.misses or 0).slo.metric
+        by = most if (most := LISTED_BY.get(most, most)) in orders else by
     query = Query(by, cast(Only, only), statistics.get(at), during, slo.by_slo if slo and only == "missed" else ())
     chosen = reader.listing(query)
     pager = asked.pager(len(chosen.seqs), _SIZE)
