@@ -15,6 +15,7 @@ from tests.support.processes import ROOT, run
 from tests.support.scripted import STOP, Reply, error, says, text, usage, with_logprobs
 from tests.support.sources import write_rows
 from tests.support.trackers import everything
+from tests.support.viewing import crawl, viewer
 
 PLANTED = re.compile(r"CANARY_([a-z_]+?)_7f3a")
 TRACKERS = registry.names("tracker", built_in_only=True)
@@ -171,7 +172,8 @@ def test_no_secret_reaches_an_output_or_another_server(serve, monkeypatch, close
     for name in names:
         evalkit("show", name, "--config")
     evalkit("show", "scores", "--wrong", "--json", "wrong.json")
-    evalkit("runs")
+    evalkit("runs", "--json", "runs.json")
+    evalkit("show", "load", "--slowest", 3, "--json", "slowest.json")
     evalkit("compare", 5, 6, "--markdown", "--json", "compared.json", "--junit", "compared.xml", status=1)
     evalkit("history", "load", "--output", "history.html", "--json", "history.json")
     evalkit("explain", *names, "--json", "explained.json")
@@ -182,8 +184,10 @@ def test_no_secret_reaches_an_output_or_another_server(serve, monkeypatch, close
     evalkit("export", "evalkit.db", "--output", "copy.db")
     evalkit("import", "copy.db", "--db", "imported.db")
     database = f"postgresql://me:{canary('db')}@{nowhere}/x"
-    for words in (("export", "-o"), ("report", "-o"), ("import",), ("runs", "--db"), ("show",)):
+    for words in (("export", "-o"), ("report", "-o"), ("import",), ("runs", "--db"), ("show",), ("view", "--db")):
         evalkit(*words, database, status=2)
+    with viewer() as address:
+        printed += crawl(address, "(?!.*/time)").values()  # those are only numbers
     evalkit("plugins")
 
     assert options_that_can_hold_a_secret() - HOLD_NONE <= used

@@ -139,18 +139,18 @@ def make_runs(db):
     server.stop()
 
 
-def crawl(address):
-    """Follow the links from the list, with one address of each sort for each run. Return each page by its path."""
+def crawl(address, followed=""):
+    """Return each page by its path, from the list on: one address of each sort for each run, if that is `followed`."""
     pages, waiting, seen = {}, [""], set()
     for path in waiting:
-        status, page, _ = fetch(address + path, "wait" if path else "whole")
-        while not path and 'data-follow="whole"' in page:
-            status, page, _ = fetch(address, "whole")
+        status, page, _ = fetch(address + path)
+        while 'data-follow="whole"' in page and "undrawn" not in page:  # tests/report draws the charts
+            status, page, _ = fetch(address + path, "whole")
         assert status == 200, (path, words_of(page))
         pages[path] = page
         for link in re.findall(r'(?:href|data-source)="/[^/"]+/((?:runs|history)[^"]*)"', page):
-            sort = re.sub(r"(?<=requests/)\d+|(?<=[?&]).*", "", link := html.unescape(link))
-            if sort not in seen:
+            sort = re.sub(r"(?<=requests/)\d+|[?].*", "", link := html.unescape(link))
+            if sort not in seen and re.match(followed, link):
                 seen.add(sort)
                 waiting.append(link)
     return pages

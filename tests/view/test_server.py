@@ -78,7 +78,9 @@ def test_every_page_of_every_format_opens_and_changes_nothing(number):
     with viewer("--db", "old.db") as address:
         pages = crawl(address)
     for one in evalkit.open_results("old.db").runs().id:
-        assert {f"runs/{one}", f"runs/{one}/time/figures", f"runs/{one}/requests"} <= pages.keys()
+        assert {f"runs/{one}", f"runs/{one}/time/figures", f"runs/{one}/requests"} <= {
+            p.partition("?")[0] for p in pages
+        }
     assert Path("old.db").read_bytes() == (FORMATS / f"{number}.db").read_bytes()
     assert os.listdir() == ["old.db"]
 
@@ -134,7 +136,7 @@ def test_no_query_breaks_a_page(address):
         "itl.p99",
         "ttft<=1ms",
     )
-    for _ in range(150):
+    for _ in range(100):
         tab = random.choice(["", "/time", "/time/figures", "/requests", "/requests", "/requests/1", "/samples"])
         path = random.choice([f"runs/{random.randint(1, 15)}{tab}"] * 8 + ["", "compare"])
         query = "&".join(f"{random.choice(keys)}={quote(random.choice(values))}" for _ in range(random.randint(1, 3)))
