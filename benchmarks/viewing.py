@@ -137,9 +137,8 @@ def _large_run():
 
 
 def size():
-    with tempfile.TemporaryDirectory() as folder, chdir(os.environ.get("KEEP", folder)):
-        if not Path("many.db").exists():
-            make()
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        make()
         _list()
         _large_run()
 
