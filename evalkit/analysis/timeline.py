@@ -161,15 +161,24 @@ class _Waits:
 
 def timed_gaps(rows: Rows) -> Iterator[tuple[NDArray[np.int_], NDArray[np.float32], Floats, Floats]]:
     """Yield what `Rows.gap_chunks` does, with the Unix times at which each gap began and ended."""
-    counts, first, ends = rows.gap_counts(), rows["start_time"] + np.nan_to_num(rows["ttft"]), rows["end_time"]
+    counts, first = rows.gap_counts(), rows["start_time"] + np.nan_to_num(rows["ttft"])
+    streamed = (rows["end_time"] - first).clip(0)
     for indices, gaps in rows.gap_chunks():
-        sizes, elapsed = counts[indices], gaps.cumsum(dtype=float)
-        before = np.append(0, elapsed)[sizes.cumsum() - sizes]
-        # The gaps of several choices are stored end to end, so they are drawn together to fit their request.
-        lasted, streamed = elapsed[sizes.cumsum() - 1] - before, (ends - first)[indices].clip(0)
-        scale = np.repeat(np.where(lasted > streamed, streamed / np.maximum(lasted, 1e-12), 1), sizes)
-        arrived = np.repeat(first[indices], sizes) + (elapsed - np.repeat(before, sizes)) * scale
-        yield indices, gaps, np.maximum(arrived - gaps * scale, np.repeat(first[indices], sizes)), arrived
+        began, ended = _gap_times(gaps, counts[indices], first[indices], streamed[indices])
+        yield indices, gaps, began, ended
+
+
+def _gap_times(gaps: NDArray[np.float32], sizes: NDArray[np.int_], first: Floats, streamed: Floats) -> list[Floats]:
+    """Return when each of some requests' gaps began and ended. It works in place, since a chunk has a million."""
+    starts = sizes.cumsum() - sizes
+    # The gaps of several choices are stored end to end, so they are drawn together to fit their request.
+    lasted = np.add.reduceat(gaps, starts, dtype=float)
+    fitted = np.repeat(np.where(lasted > streamed, streamed / np.maximum(lasted, 1e-12), 1), sizes)
+    fitted *= gaps
+    ended = fitted.cumsum()
+    ended -= np.repeat(ended[starts] - fitted[starts], sizes)
+    began = np.subtract(ended, fitted, out=fitted).clip(0, out=fitted)
+    return [np.add(times, np.repeat(first, sizes), out=times) for times in (began, ended)]
 
 
 def _add_streams(sent: Rows, grid: _Grid, waits: _Waits) -> Floats:
@@ -179,6 +188,7 @@ def _add_streams(sent: Rows, grid: _Grid, waits: _Waits) -> Floats:
     whole, each, measured = counts == 0, work / (counts + 1), sent["warmup"] == 0
     output = grid.spread(first[whole], ends[whole], work[whole]) + grid.sums(first[~whole], each[~whole])
     earliest_to_come = np.minimum.accumulate(grid.places(first)[::-1])[::-1]
+    del first, ends, work  # a large run's are many megabytes each, and the gaps need the room
     for indices, gaps, began, arrived in timed_gaps(sent):
         waits.close(earliest_to_come[indices[0]])
         output += grid.sums(arrived, np.repeat(each[indices], counts[indices]))

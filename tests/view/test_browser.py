@@ -118,7 +118,7 @@ def test_the_list_is_searched_filtered_and_sorted_by_keys(page, address):
     assert names(click(page, "Score")) == ["eval", "bad", "good", "judged"]
     assert names(follow(page, lambda: page.select_option("[name=verdict]", "fail"))) == []
     assert len(names(click(page, "Show all"))) == len(everything)
-    assert names(visit(page, f"{address}?verdict=fail")) == ["candidate"]
+    assert names(visit(page, f"{address}?verdict=fail&kind=fidelity")) == ["candidate"]
     page.keyboard.press("j")
     assert "candidate" in follow(page, lambda: page.keyboard.press("Enter")).inner_text("h1")
 
