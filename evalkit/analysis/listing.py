@@ -9,12 +9,14 @@ from .attainment import meets, to_judge
 from .json_struct import JsonStruct
 from .metrics import METRICS
 from .rows import Mask, Rows
+from .run import SUMMARIZED
 from .slo_result import SloOutcome
 from .timeline import timed_gaps
 from .values import Floats
 
 Only = Literal["succeeded", "measured", "missed", "failed", "all"]
 SENT = "sent"  # the order of sending, in place of a metric
+OF_A_REQUEST = [metric.name for metric in SUMMARIZED if metric.name != "itl"]  # it has one value of each
 MOST_LISTED = 1000
 _ROUNDING = 2e-7  # ITL's statistics are of float32 gaps, and a request's longest gap is not
 

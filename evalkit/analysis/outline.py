@@ -12,9 +12,8 @@ import numpy as np
 from .explanation.gaps import Server
 from .explanation.stretches import cores_of
 from .explanation.waits import ExplainedSpike
-from .listing import Listing, Query, began, listing
+from .listing import OF_A_REQUEST, Query, began, listing
 from .rows import Rows
-from .run import SUMMARIZED
 from .run_data import RunData
 from .timeline import Axis, Windows, windows_at
 from .values import Floats
@@ -52,7 +51,7 @@ class Outline(NamedTuple):
     cores: list[Core]
     server: Server
     is_played_back: bool
-    slowest: dict[str, Listing]  # by each metric
+    slowest: dict[str, list[int]]  # their `seq`, by each metric
     spikes: list[ExplainedSpike]
     first_due: float  # of the measured requests, in seconds into the run; stages count from there
     whole_until: float | None  # of a run that is running or was killed: from then on, it lacks requests
@@ -86,7 +85,7 @@ class Outline(NamedTuple):
         """Return a stored outline."""
         axis, levels, blocks, *rest = msgspec.msgpack.decode(zlib.decompress(packed), ext_hook=_unpacked)
         typed = msgspec.convert(
-            rest, tuple[list[Core], Server, bool, dict[str, Listing], list[ExplainedSpike], float, float | None]
+            rest, tuple[list[Core], Server, bool, dict[str, list[int]], list[ExplainedSpike], float, float | None]
         )
         return cls(Axis(*axis), [Windows(**level) for level in levels], blocks.reshape(-1, 5), *typed)
 
@@ -138,7 +137,7 @@ def outline_of(data: RunData) -> Outline | None:
         cores,
         data.subject.server,
         rows.is_played_back,
-        {metric.name: listing(rows, Query(metric.name)) for metric in SUMMARIZED if metric.name != "itl"},
+        {metric: listing(rows, Query(metric)).seqs for metric in OF_A_REQUEST},
         data.explained_spikes,
         float(min(rows.measured.arrivals.known("due_time"), default=axis.origin) - axis.origin),
         _whole_until(data, axis),

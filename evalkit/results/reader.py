@@ -9,16 +9,14 @@ import numpy as np
 from ..analysis.explanation import Subject
 from ..analysis.explanation.stretches import GAPS_FOR_A_REQUEST, Stretch
 from ..analysis.explanation.waits import Spans, Waits, spans
-from ..analysis.listing import MOST_LISTED, SENT, ListedRequest, Listing, Query, listing, under_way
+from ..analysis.listing import MOST_LISTED, OF_A_REQUEST, SENT, ListedRequest, Listing, Query, listing, under_way
 from ..analysis.outline import Core, Outline, is_large, outline_of
 from ..analysis.rows import TIMING_COLUMNS, Rows
-from ..analysis.run import SUMMARIZED
 from ..analysis.timeline import Axis, Windows, windows_at
 from ..store.store import Store
 from .summaries import analysis_version, data_of, summaries_of
 
 MOST_BARS = 2000
-_METRICS = [metric.name for metric in SUMMARIZED if metric.name != "itl"]
 _SLOWEST_BARS = 250  # by each wait
 _KEPT_GAPS = 2_500_000  # in the stretches that were used last; more than a small run has
 _SAMPLES_BESIDE = 60  # seconds, since a counter's rate needs a sample on each side
@@ -69,7 +67,7 @@ class RunReader:
             return listing(self._whole, query)
         assert self.outline
         if query.only == "succeeded" and not query.during and query.by != SENT:
-            slowest = listing(self.rows(self.outline.slowest[query.by].seqs), query)
+            slowest = listing(self.rows(self.outline.slowest[query.by]), query)
             total = self.run.requests.ok if query.least is None else None
             return slowest if len(slowest.seqs) < MOST_LISTED else slowest._replace(total=total)
         if (key := repr(query)) not in self._listings:
@@ -86,11 +84,11 @@ class RunReader:
         rows = self.rows(seqs[page])
         waits, origin = self.waits(rows) if with_causes else {}, self.outline.axis.origin if self.outline else 0.0
         names = ("seq", "start_time", "status", "error_kind", "http_status", "warmup", "replica", "traffic_class")
-        columns = {name: [None if v != v else v for v in rows[name].tolist()] for name in (*names, *_METRICS)}
+        columns = {name: [None if v != v else v for v in rows[name].tolist()] for name in (*names, *OF_A_REQUEST)}
         listed = []
         for seq, value in zip(seqs[page], values[page], strict=True):
             row = {name: column[columns["seq"].index(seq)] for name, column in columns.items()}
-            metrics = {name: row[name] for name in _METRICS}
+            metrics = {name: row[name] for name in OF_A_REQUEST}
             request = ListedRequest(
                 run=self.run.id,
                 seq=seq,
@@ -158,7 +156,7 @@ class RunReader:
             windows = windows_at(rows, samples, axis, places)
         else:
             axis, windows = outline.windows(begin, end)
-            rows = self.rows(list({seq for wait in self._ranked_by for seq in outline.slowest[wait].seqs}))
+            rows = self.rows(list({seq for wait in self._ranked_by for seq in outline.slowest[wait]}))
         rows = rows.where(under_way(rows, origin + begin, origin + end, from_due=True)).having("start_time")
         if not (is_whole := is_readable and len(rows) <= MOST_BARS):
             slowest = [listing(rows, Query(wait, "measured")).seqs[:_SLOWEST_BARS] for wait in self._ranked_by]

@@ -15,7 +15,7 @@ from ...results.export import score_rows
 from ...results.reader import RunReader
 from ...results.selection import Finder, Selection, split_file
 from ...results.summaries import analysis_version, summaries_of, under_slo
-from ...store.rows import Json, RunRow
+from ...store.rows import Json
 from ...store.store import RunState, Store
 from .catalogue import Catalogue
 
@@ -119,10 +119,3 @@ class Site:
                 store, [run], str(number), f"{run.name} (run {number})" if run.name else f"run {number}"
             )
         return database, selection
-
-    def run(self, reference: str) -> tuple[Database, RunRow]:
-        """Return the one run that an address names."""
-        database, selection = self.select(reference)
-        if len(selection.rows) > 1:
-            raise EvalkitError(f"{selection.label} has several runs. Choose one from its page.")
-        return database, selection.rows[0]

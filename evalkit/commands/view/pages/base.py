@@ -108,10 +108,11 @@ class Opened:
     selection: Selection
 
     @classmethod
-    def of(cls, asked: Asked, *, is_one: bool = True) -> "Opened":
-        if is_one:
-            asked.site.run(asked.parts["run"])
-        database, selection = asked.site.select(asked.parts["run"])
+    def of(cls, asked: Asked, reference: str | None = None, *, is_one: bool = True) -> "Opened":
+        """Return the runs in the address's path, or those of another `reference`."""
+        database, selection = asked.site.select(reference or asked.parts["run"])
+        if is_one and len(selection.rows) > 1:
+            raise EvalkitError(f"{selection.label} has several runs. Choose one from its page.")
         return cls(asked, database, selection)
 
     def judged(self) -> "Opened":

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, cast
 
-from ....analysis.listing import MOST_LISTED, SENT, ListedRequest, Only, Query, unjudged
+from ....analysis.listing import MOST_LISTED, OF_A_REQUEST, SENT, ListedRequest, Only, Query, unjudged
 from ....analysis.metrics import METRICS
 from ....analysis.run import SUMMARIZED, Run, Statistics
 from ....report.cells import plural
@@ -61,10 +61,8 @@ def page(asked: Asked) -> Page:
     opened = Opened.of(asked)
     reader = opened.database.reader(opened.run_id)
     run, outline, statistics = reader.run, reader.outline, _statistics(reader.run)
-    orders = {m.name: m.label for m in SUMMARIZED if m.name != "itl" and getattr(run, m.name)} | {
-        SENT: "time of sending"
-    }
-    by = asked.choice("by", [*(metric.name for metric in SUMMARIZED if metric.name != "itl"), SENT], next(iter(orders)))
+    orders = {name: METRICS[name].label for name in OF_A_REQUEST if getattr(run, name)} | {SENT: "time of sending"}
+    by = asked.choice("by", [*OF_A_REQUEST, SENT], next(iter(orders)))
     only = asked.choice("only", _ONLY, "succeeded" if run.requests.ok else "all")
     if at := asked.choice("at", statistics):
         by, only = LISTED_BY.get(metric := at.partition(".")[0], metric), "succeeded"

@@ -48,11 +48,6 @@ def _others(opened: Opened) -> list[tuple[str, str]]:
     return others
 
 
-def _opened(asked: Asked, reference: str) -> Opened:
-    asked.site.run(reference)
-    return Opened(asked, *asked.site.select(reference))
-
-
 def _matches(sample: Sample, text: str) -> bool:
     texts = (str(row[name] or "") for _, row in sample.sides for name in (*_SEARCHED, "tool_calls"))
     return any(text in one.casefold() for one in texts)
@@ -65,7 +60,7 @@ def page(asked: Asked) -> Page:
     if run.kind not in ("eval", FIDELITY):
         raise EvalkitError(f"Run {run.id} is neither an eval nor a fidelity test, so it has no samples.")
     beside = asked.query.get("beside", tokens.reference_of(opened) if run.kind == FIDELITY else "")
-    other = _opened(asked, beside) if beside else None
+    other = Opened.of(asked, beside) if beside else None
     if other and other.selection.rows[0].kind != run.kind:
         raise EvalkitError(f"Run {other.run_id} is of another kind than run {run.id}. Choose one from the list.")
     others = [one for place, one in enumerate(_others(opened)) if place < _MOST_OTHERS or one[0] == beside]
