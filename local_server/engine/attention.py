@@ -182,9 +182,11 @@ class PlainStep(Step):
                 # Query heads that share a key head stand in for positions, which spares repeating the keys.
                 parts.append(self._mix(queries, key, value, mask, scale).flatten(1, 2))
             else:
-                key, value = (tensor[0, :, None].expand(-1, queries.shape[2], -1, -1) for tensor in (key, value))
-                mixed = self._mix(queries.permute(1, 2, 0, 3), key, value, mask, scale)
-                parts.append(mixed.flatten(0, 1).transpose(0, 1))
+                # Here they stand in for the batch. If keys repeat along the heads instead, torch's CUDA kernel gets
+                # the last token wrong in a chunk that is one longer than its tiles, such as 65.
+                key, value = (tensor.expand(queries.shape[2], -1, -1, -1) for tensor in (key, value))
+                mixed = self._mix(queries.transpose(0, 2), key, value, mask, scale)
+                parts.append(mixed.transpose(0, 2).flatten(1, 2))
         return torch.cat(parts)
 
     def _mix(

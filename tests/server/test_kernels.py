@@ -108,6 +108,18 @@ def test_the_kernel_equals_plain_attention(heads, dtype, seed):
     torch.testing.assert_close(written, list(problem.cache.layers[0]), atol=0, rtol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("heads", [(3, 1, 24, 24), (8, 2, 128, 128), (2, 2, 64, 64)])
+def test_the_plain_path_is_right_for_a_chunk_of_any_size(heads, dtype):
+    """torch's CUDA kernels work in tiles of 32 or 64 tokens, and take a short cut for a last tile of one."""
+    torch.manual_seed(0)
+    for size in (2, 32, 33, 64, 65, 129):
+        spans = [Span(list(range(20)), 40, size)]
+        problem = Problem(spans, *heads, dtype)
+        got = PlainStep(problem.cache, spans, [0], DEVICE).attend(problem.query, problem.key, problem.value, 0.1, None)
+        assert_close(got, problem.by_arithmetic(0.1, None), dtype)
+
+
 @pytest.mark.parametrize("window", [None, 300])
 def test_a_long_sequence_is_merged_from_many_segments(window):
     torch.manual_seed(0)

@@ -36,9 +36,9 @@ class Tuning(NamedTuple):
     stages: int
 
 
-# For heads of up to 256 bytes, such as 128 features in half precision.
+# For heads of up to 256 bytes, such as 128 features in half precision. They were chosen by a sweep on an H100.
 SEGMENT_TUNING = Tuning(keys=64, warps=4, stages=3)
-CHUNK_TUNING = Tuning(keys=64, warps=8, stages=3)
+CHUNK_TUNING = Tuning(keys=64, warps=4, stages=3)
 _WIDE_HEAD_TUNING = Tuning(keys=16, warps=4, stages=2)
 
 

@@ -4,6 +4,7 @@ On a GPU, launching a step's hundreds of kernels from Python can take longer tha
 all at once, but only ever on the same memory. So a step is padded to the next shape and copied into its inputs.
 """
 
+import warnings
 from collections.abc import Callable, Sequence
 
 import torch
@@ -37,7 +38,8 @@ def cuda_recorder(device: torch.device) -> Recorder:
         # mixtures of experts do, before that can break off a capture.
         torch.cuda.synchronize(device)
         mode = torch.cuda.get_sync_debug_mode()
-        torch.cuda.set_sync_debug_mode("error")
+        with warnings.catch_warnings(action="ignore"):  # torch warns that this mode is a prototype
+            torch.cuda.set_sync_debug_mode("error")
         try:
             with torch.cuda.stream(stream):
                 launch()
