@@ -20,7 +20,6 @@ import torch
 from evalkit_server import Engine
 from evalkit_server.engine.cuda import speedups
 from evalkit_server.engine.cuda.graphs import StepGraphs
-from evalkit_server.engine.transfers import Download
 from evalkit_server.generation import Prompt, Sampling
 
 from . import random_model
@@ -60,7 +59,6 @@ def measure(device, verdicts):
     with (
         tempfile.TemporaryDirectory() as folder,
         patch.multiple(speedups, apply_to=lambda _: True, use_kernels=lambda *_: True, record_graphs=idle_graphs),
-        patch.object(Download, "has_arrived", False),
     ):
         random_model.write(folder, random_model.TINY)
         with Engine(folder, device=device, random_weights=True, slots=SEQUENCES, prefill_chunk=2048) as engine:

@@ -60,8 +60,7 @@ class Scheduler:
     def _run(self) -> None:
         with torch.inference_mode():
             while not self._closed:
-                # A step that has ended, as each has on a CPU, must not hold its tokens back while the next starts.
-                if not self._stepper.is_running:
+                if not self._stepper.launches_first:
                     self._stepper.finish()
                 if batch := self._next_batch():
                     self._launch(batch)

@@ -75,8 +75,13 @@ class Batcher:
         self._launched: _Launched | None = None
 
     @property
-    def is_running(self) -> bool:
-        return self._launched is not None and not self._launched.download.has_arrived
+    def launches_first(self) -> bool:
+        """Whether the next step starts before the last one's tokens are sent out.
+
+        A step that has ended, as each has on a CPU, does not hold its tokens back, unless the next is only a graph
+        to replay. That takes less time than sending them, in which the device would otherwise stand idle.
+        """
+        return self._launched is not None and (self._graphs is not None or not self._launched.download.has_arrived)
 
     def launch(self, batch: Many[Work]) -> None:
         """Start a step, and finish the one before it. If this raises an error, the step can be tried again."""
@@ -130,7 +135,7 @@ class Batcher:
 class OneAtATime:
     """Generates a whole reply in one step, through transformers' `generate()` with our sampler."""
 
-    is_running = False
+    launches_first = False
 
     def __init__(self, model: Any) -> None:
         self._model = model

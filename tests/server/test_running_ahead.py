@@ -2,10 +2,13 @@
 
 import queue
 import random
+from types import SimpleNamespace
 
 import pytest
 
 from evalkit_server import Engine
+from evalkit_server.engine import core
+from evalkit_server.engine.steppers import Batcher
 from evalkit_server.engine.transfers import Download
 from evalkit_server.generation import Prompt, ReplyFormat, Result, Sampling
 from tests.support.greedy import GREEDY, check_greedy, check_preempted
@@ -72,3 +75,13 @@ def test_a_forward_pass_goes_before_the_last_token_only_if_that_is_not_ready(fol
         engine.submit(Prompt([5, 6]), Sampling(**GREEDY | {"max_tokens": 3}), lambda _: events.append("t"))
         wait_for(lambda: events.count("t") == 3)
     assert "".join(events) == expected
+
+
+def test_a_graph_is_replayed_before_tokens_that_are_ready_go_out(folder, monkeypatch):
+    events = []
+    graphs = SimpleNamespace(replay=lambda *_: events.append("G"))  # None, so the step is an ordinary one
+    monkeypatch.setattr(core, "Batcher", lambda model, _: Batcher(model, graphs))
+    with Engine(folder, device="cpu", slots=2) as engine:
+        engine.submit(Prompt([5, 6]), Sampling(**GREEDY | {"max_tokens": 3}), lambda _: events.append("t"))
+        wait_for(lambda: events.count("t") == 3)
+    assert "".join(events) == "GGtGtt"
