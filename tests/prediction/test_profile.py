@@ -21,7 +21,7 @@ from evalkit.report.presentation import as_text
 from evalkit_server.engine_model import Profile
 from tests.support.batching import A, Bench, G, K, target
 from tests.support.processes import query, run, served
-from tests.support.profiles import noisy_bench
+from tests.support.profiles import hidden_engine, noisy_bench
 from tests.support.scripted import DONE, Reply, delta, error, text, usage
 
 COSTS = ("step_ms", "ms_per_prefill_token")
@@ -48,6 +48,12 @@ def test_it_finds_the_costs_and_a_limit_on_sequences_and_claims_no_other():
     assert f"Sequences 32 at once KV cache at least {profile.measured.covered.kv_tokens:,} tokens" in shown(
         bench, profile
     )
+
+
+def test_it_finds_that_steps_are_planned_ahead_though_its_waves_do_not_show_that():
+    engine = hidden_engine(23)
+    assert engine.plans_ahead
+    assert noisy_bench(23).profile(engine).engine.plans_ahead
 
 
 @pytest.mark.parametrize("reserves", [0, 0.5, 1])

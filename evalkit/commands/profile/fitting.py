@@ -48,6 +48,10 @@ class Evidence:
     max_model_len: int | None = None
 
     @property
+    def mixed(self) -> list[Streams]:
+        return self.batched[len(self.waves) :]
+
+    @property
     def limits(self) -> Limits:
         return limits_of(self.waves)
 
@@ -146,8 +150,10 @@ class Evidence:
         if not self.reads_first:
             mixed = self._chunked(replace(engine, prefill_first=False, plans_ahead=False), terms)
             best = best if _ALIKE * best[0] < mixed[0] else mixed
-        error, engine, is_filled = best
-        if self._error(ahead := replace(engine, plans_ahead=True), terms) < _CLEARLY_BETTER * error:
+        _, engine, is_filled = best
+        # Only a request that comes while others run can miss a step, and a wave meets an idle server.
+        ahead, loads = replace(engine, plans_ahead=True), self.mixed or self.batched
+        if self._error(ahead, terms, loads) < _CLEARLY_BETTER * self._error(engine, terms, loads):
             engine = ahead
         return self.observations(engine).fitted(engine, terms), is_filled
 
@@ -160,11 +166,11 @@ class Evidence:
             sizes = [size for size in _CHUNKS if 1 / _CHUNK_DOUBT < size / counted < _CHUNK_DOUBT]
             if not any(abs(size / counted - 1) < _USUAL_WITHIN for size in sizes):
                 sizes.append(round(float(f"{counted:.2g}")))
-        errors = {size: self._error(replace(engine, prefill_chunk=size), terms) for size in sizes}
+        errors = {size: self._error(replace(engine, prefill_chunk=size), terms, self.batched) for size in sizes}
         chunk = next(size for size, error in errors.items() if error <= _ALIKE * min(errors.values()))
         is_filled = bool(counted) or _CLEARLY_BETTER * errors[sizes[-1]] > errors[chunk]
         return errors[chunk], replace(engine, prefill_chunk=chunk), is_filled
 
-    def _error(self, engine: Profile, terms: list[Term]) -> float:
+    def _error(self, engine: Profile, terms: list[Term], loads: list[Streams]) -> float:
         engine = self.observations(engine).fitted(engine, terms)
-        return float(np.mean([np.abs(_waits(one.replayed(engine)) - _waits(one)).mean() for one in self.batched]))
+        return float(np.mean([np.abs(_waits(one.replayed(engine)) - _waits(one)).mean() for one in loads]))

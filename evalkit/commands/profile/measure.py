@@ -65,7 +65,7 @@ def fitted_profile(profiler: Profiler, pattern: Step, runs: Sequence[Run]) -> Se
         tokenizer=counter.tokenizer.name if counter.tokenizer else None,
         template_tokens=counter.overhead,
         refused_tokens=profiler.refused_tokens,
-        out_of_step=out_of_step([*evidence.batched[len(evidence.waves) :], *(one for one, _ in profiler.held_out)]),
+        out_of_step=out_of_step([*evidence.mixed, *(one for one, _ in profiler.held_out)]),
         stops_early=any(run.warns("short_output") for run in runs),
         speculates=any(run.speculation for run in runs),
         versions=run.versions,
