@@ -74,6 +74,6 @@ ollama: llama
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-.venv/server .venv/dev: setup.cfg constraints.txt evalkit/load/transports/_reader.c | $(BIN)/pip
+.venv/server .venv/dev: setup.cfg constraints.txt evalkit/load/transports/_reader.c evalkit/plugin/_scan.c | $(BIN)/pip
 	$(PIP) ".[$(@F)]"
 	touch $@

@@ -141,11 +141,12 @@ class Exchange:
         self._lag = max(self._lag, lag)
         try:
             self._size += sum(map(len, pieces))
-            if [self._last, *times] != sorted([self._last, *times]):  # the clock was set, or a stamp is missing
+            if times[0] < self._last or times != sorted(times):  # the clock was set, or a stamp is missing
                 times = list(accumulate(times, max, initial=self._last))[1:]
             done = self._misses = 0
             while done < len(pieces) and not (reply.over or self._concluded):
-                if self._misses < _MAX_MISSES and (taken := self._take_deltas(pieces[done:], times[done:])):
+                is_worth_trying = self._misses < _MAX_MISSES and not reply.finishes
+                if is_worth_trying and (taken := self._take_deltas(pieces[done:], times[done:])):
                     done += taken
                     continue
                 self._last = times[done]

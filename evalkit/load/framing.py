@@ -1,29 +1,22 @@
 """Splits a reply's bytes into events, however they arrive: server-sent events, JSON Lines or one whole body."""
 
 import re
-from collections.abc import Callable, Iterator
-from functools import lru_cache
-from itertools import takewhile
-from operator import itemgetter
+from collections.abc import Callable
 
+from ..plugin import lines_between
 from .recorder import Recorder
 
 MAX_EVENT = 16 * 2**20
 MAX_WHOLE = 64 * 2**20
 # The SSE standard says to ignore such a line, but servers write one when a handler fails in mid-stream.
 _BARE_ERROR = re.compile(rb'\{\s*"(error"\s*:\s*[{"]|object"\s*:\s*"error")').match
-_EVENT_FRAME = re.compile(rb"((?:event: ?([\w.-]{1,64})\r?\n)?data: ?)\{.*?(\r?\n\r?\n)\Z").match
+_EVENT_FRAME = re.compile(rb"((?:event: ?([\w.-]{1,64})\r?\n)?data: ?)\{[^\r\n]*+(\r?\n\r?\n)\Z").match
 
 Parse = Callable[[bytes, str], None]
 
 
 def _too_big(what: str, limit: int) -> ValueError:
     return ValueError(f"{what} is over the limit of {limit >> 20} MiB")
-
-
-@lru_cache(maxsize=32)
-def _framed_by(opening: bytes, closing: bytes) -> Callable[[bytes], re.Match[bytes] | None]:
-    return re.compile(re.escape(opening) + b"(.+)" + closing).fullmatch
 
 
 class Lines:
@@ -72,12 +65,11 @@ class ServerSentEvents(Lines):
         self._name = ""
         self.stray = b""  # the first line that is not an SSE field, a sign that the reply is not SSE
 
-    def lone_events(self, pieces: list[bytes]) -> tuple[Iterator[bytes], str] | None:
+    def lone_events(self, pieces: list[bytes]) -> tuple[list[bytes], str] | None:
         """Return the data and the type of the leading pieces that are each exactly one event, framed like the first."""
         if self._partial or self._data or self._name or self._after_cr or not (frame := _EVENT_FRAME(pieces[0])):
             return None
-        matches = takewhile(bool, map(_framed_by(frame[1], frame[3]), pieces))
-        return map(itemgetter(1), matches), (frame[2] or b"").decode()  # type: ignore[arg-type]
+        return lines_between(pieces, frame[1], frame[3]), (frame[2] or b"").decode()
 
     def _line(self, line: bytes) -> None:
         if not line:

@@ -20,7 +20,9 @@ from .transports.reader import Reader
 _STEPS_TO_FIRST_TOKEN = 2  # the rest of the step in which a request arrives, and the one that reads its prompt
 
 _EVERY = 0.25
-_ROUND = 1.0  # seconds in which every request is visited, a few at a time, so that sending is not delayed
+# Every request is visited within a round of seconds, a few at a time, so that sending is not delayed. A visit parses a
+# stream early, which costs as much as some forty chunks, so a round is longer when there are many.
+_SHORTEST_ROUND, _LONGEST_ROUND, _VISITS_A_SECOND = 1.0, 4.0, 64
 _MAX_GAPS = 500  # in one pulse
 
 _NOTABLE_STALL = 0.004
@@ -121,7 +123,8 @@ class Pulses:
         self._take(exchange, self._seen.pop(exchange))
 
     def beat(self, now: float) -> None:
-        due = math.ceil(len(self._seen) * max(0.0, now - self._visited) / _ROUND)
+        seconds = min(max(_SHORTEST_ROUND, len(self._seen) / _VISITS_A_SECOND), _LONGEST_ROUND)
+        due = math.ceil(len(self._seen) * max(0.0, now - self._visited) / seconds)
         self._visited = now
         for exchange in list(islice(self._seen, due)):
             exchange.events()  # which may end it

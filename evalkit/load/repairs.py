@@ -61,8 +61,9 @@ def without_repeats(pieces: list[str]) -> list[str] | None:
     is_a_word = len(last) >= _LONG_WORD and last.strip().isalpha() and len(set(nonempty)) == len(nonempty)
     if (len(last) >= _LONG or is_a_word) and last == "".join(nonempty[:-1]):
         return ["" if piece == last else piece for piece in pieces]
+    if (longest := max(map(len, nonempty))) < _LONG_IN_WORDS:  # no piece can hold a repeat that is telling
+        return None
     # In a stream that surely repeats itself somewhere, its short repeats are repeats too, if the rest then fits.
-    longest = max(map(len, nonempty))
     return _stripped(pieces, longest, short_ones=True) or _stripped(pieces, longest, short_ones=False)
 
 

@@ -10,6 +10,7 @@ from .check import Check, Endpoint, Finding, Markers, Observed
 from .dataset import Context, Dataset, Files, Row, Tokenizer, Trace, TraceSize
 from .options import Options, option, seconds
 from .registry import find_scorer, register
+from .scan import lines_between
 from .task import PER_BYTE, PER_TOKEN, Answer, Likelihood, Sample, Score, Scorer, Scores, Task, Window
 from .tracker import Tracker
 from .turn import Audio, Batch, Conversation, Image, Message, ToolCall, ToolLoop, ToolResult, Turn
@@ -61,6 +62,7 @@ __all__ = [
     "Turn",
     "Window",
     "find_scorer",
+    "lines_between",
     "option",
     "register",
     "seconds",

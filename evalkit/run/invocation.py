@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..config.build import Config
 from ..config.output import database_path, local_database
@@ -12,7 +12,6 @@ from ..errors import EvalkitError
 from ..load.schedule import Load
 from ..postgres_url import is_postgres
 from ..report.terminal import Terminal
-from ..results.runs import Runs
 from ..store.store import Store
 from ..target.server import full_url
 from ..tracking.trackers import Trackers
@@ -20,7 +19,10 @@ from .runner import Runner
 from .signals import Signals
 from .workers import worker_count, worker_pool
 
-R = TypeVar("R", bound=Runs)
+if TYPE_CHECKING:  # with NumPy, which the first request need not wait for
+    from ..results.runs import Runs
+
+R = TypeVar("R", bound="Runs")
 
 
 @contextmanager

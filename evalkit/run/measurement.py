@@ -26,7 +26,7 @@ from ..workload.source import DatasetSource, dataset_of
 from ..workload.token_counter import TokenCounter
 from .loads import listed_loads, replayed_loads, sized_loads
 from .planners.base import Note
-from .preparation import Prepare, probed_workloads, unprobed_workloads
+from .preparation import Prepare, given_tools, probed_workloads, unprobed_workloads
 from .step import Step, request_options
 from .stop_rules import usual_stop_rules
 from .workers import check_loads
@@ -51,6 +51,17 @@ class Measurement:
         self.target = TargetServer(settings, config.api, config.key, traffic, config.key_cure)
         self.loads = listed_loads(settings)
         check_loads(settings, self.loads, note)
+        self._probe: Probe | None = None
+
+    def probe_ahead(self) -> None:
+        """Begin the probe, so that it goes on while the database and the tokenizer load.
+
+        It cannot if the server is yet to start, or if the user's files say what it must send.
+        """
+        config, settings = self._config, self._config.settings
+        if self._dataset and not (self.target.server or settings.wait or settings.dataset_path):
+            self._probe = Probe(self.target, config.given, config.redactor, self._note)
+            self._probe.begin(given_tools(settings))
 
     def steps(self, sent_before: Collection[str] = ()) -> list[Step]:
         """Return the listed steps. This probes the server, unless it is a dry run."""
@@ -111,7 +122,8 @@ class Measurement:
         elif settings.dry_run:
             workloads = unprobed_workloads(target, make)
         else:
-            workloads = probed_workloads(target, make, Probe(target, config.given, config.redactor, note))
+            probe, self._probe = self._probe or Probe(target, config.given, config.redactor, note), None
+            workloads = probed_workloads(target, make, probe)
         if any(source in sent_before for source in workloads[0].sources):
             note("This server was sent these prompts before. Longer ones now open with a mark, to get past its cache.")
             workloads[0].source.was_sent_before = True

@@ -1,8 +1,9 @@
 """Fits workloads to a target. Everything that can be refused is refused here, before any load is sent."""
 
-from collections.abc import Callable
-from typing import Protocol, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol, TypeVar
 
+from ..config.settings import Settings
 from ..errors import EvalkitError
 from ..load.conversation import request_for
 from ..target.probe import Probe
@@ -37,10 +38,7 @@ def probed_workloads(target: TargetServer, make: MakeWorkloads[W], probe: Probe)
     probe.find_model()
     counter = _counter(target) if settings.dataset_path or settings.tokenizer_path else None
     made = checked_workloads(target, make, counter) if counter and settings.dataset_path else None
-    if made:
-        probe.check(tools_of(made[1][0].first().turns[0]))
-    else:
-        probe.check(shaping.read_tools(settings.tools, settings.encoding) if settings.tools else ())
+    probe.check(tools_of(made[1][0].first().turns[0]) if made else given_tools(settings))
     counter = counter or _counter(target)
     probe.calibrate(counter)
     filtered = any(lengths.min_input or lengths.max_input for lengths in settings.lengths)
@@ -49,6 +47,11 @@ def probed_workloads(target: TargetServer, make: MakeWorkloads[W], probe: Probe)
     inputs, workloads = made
     inputs.context_length = target.context_length
     return workloads
+
+
+def given_tools(settings: Settings) -> Sequence[Mapping[str, Any]]:
+    """Return the tools of `--tools`."""
+    return shaping.read_tools(settings.tools, settings.encoding) if settings.tools else ()
 
 
 def _counter(target: TargetServer) -> TokenCounter:

@@ -10,12 +10,12 @@ from ..load.schedule import Schedule
 from ..report.progress import Progress
 from ..report.terminal import Terminal
 from ..store.rows import RequestRow, ServerSampleRow
-from ..store.sqlite import Writer
-from ..tracking.trackers import LiveSeries
 from ..workload.base import WorkloadFacts
 
 if TYPE_CHECKING:
     from ..report.live_slo import LiveSlo
+    from ..store.sqlite import Writer
+    from ..tracking.trackers import LiveSeries
 
 
 class Sink(Protocol):
@@ -33,7 +33,7 @@ class Sink(Protocol):
 class StoreSink:
     """Stores each row. Every run has one, or a subclass that does more with it."""
 
-    def __init__(self, writer: Writer) -> None:
+    def __init__(self, writer: "Writer") -> None:
         self._writer = writer
 
     def add(self, row: RequestRow, record: Record) -> None:
@@ -71,7 +71,7 @@ class Watchers:
         settings: Settings,
         rate_unit: str,
         terminal: Terminal,
-        series: LiveSeries | None,
+        series: "LiveSeries | None",
     ) -> None:
         self._series = series
         self.sinks: list[Progress | LiveSeries] = [series] if series else []

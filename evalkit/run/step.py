@@ -4,19 +4,21 @@ import hashlib
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..config.stored import redact_option
 from ..load.schedule import Load, Schedule
 from ..plugin import Api
 from ..redact import Redactor
 from ..store.rows import RunRow
-from ..store.sqlite import Writer
 from ..target.server import TargetServer
 from ..workload.base import Workload
 from .request_rows import RowMaker
 from .sinks import StoreSink
 from .stop_rules.base import MakeStopRule
+
+if TYPE_CHECKING:  # the probe does not wait for SQLAlchemy
+    from ..store.sqlite import Writer
 
 
 @dataclass(frozen=True)
@@ -30,12 +32,12 @@ class Step:
     tags: Mapping[str, str] = field(default_factory=dict)  # stored with the run, over those of `--tag`
     index: int = 0  # its place in the invocation, which its repeats share
     repeat: int = 0
-    make_sink: Callable[[Writer], StoreSink] = StoreSink  # the sink that stores its rows
+    make_sink: Callable[["Writer"], StoreSink] = StoreSink  # the sink that stores its rows
     continues: RunRow | None = None  # a stored run to add to, instead of making a new one
     kind: str | None = None  # the run's `kind`, if that is not the command's name
     is_block: bool = False  # one of the blocks of `ab`, which together make one run
     awaits_scores: bool = False  # its run has no score until a second pass
-    sender: Callable[[RowMaker, Writer], None] | None = None  # sends its requests, in place of the workers
+    sender: Callable[[RowMaker, "Writer"], None] | None = None  # sends its requests, in place of the workers
     options: Mapping[str, Any] | None = None  # to store with its run, if they are not the invocation's
 
     def schedule(self) -> Schedule:

@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -16,6 +17,7 @@ from ..errors import EvalkitError
 from ..load import oneshot
 from ..load.record import Record
 from ..load.retries import past_rate_limit
+from ..load.threads import in_background
 from ..plugin import Request, Turn
 from ..plugin.options import flag_of
 from ..redact import Redactor
@@ -26,6 +28,7 @@ _BAD_PAGE = (ValueError, KeyError, TypeError, AttributeError)  # what an API plu
 
 _TEXT = "Hello"
 _CONNECT_SECONDS, _VERSION_SECONDS = 2.0, 1.0
+_HEAD_START = 0.02  # seconds in which its first request goes out, before the caller's imports take the interpreter
 _CAPS = (1, 16, 256)  # reasoning models refuse a cap that leaves no room for an answer
 _CAP_TOO_SMALL = re.compile(r"max_\w*tokens|output limit")
 _STANDARD = ("max_tokens", "temperature", "stream_options", "documents")  # left out only if a complaint names them
@@ -113,9 +116,27 @@ class Probe:
         self._deadline = time.monotonic() + self._settings.wait
         self._listings: dict[int, _Listing] = {}
         self._counted: int | None = None
+        self._begun: Future[None] | None = None
+
+    def begin(self, tools: Sequence[Mapping[str, Any]]) -> None:
+        """Find the model and check it in the background. `find_model` and `check` then wait, and raise its error."""
+
+        def both() -> None:
+            self._find_model()
+            self._check(tools)
+
+        self._begun = in_background(both, "probe")
+        wait([self._begun], _HEAD_START)
 
     def find_model(self) -> None:
         """Take the first model that the server lists, unless one is named."""
+        return self._begun.result() if self._begun else self._find_model()
+
+    def check(self, tools: Sequence[Mapping[str, Any]]) -> None:
+        """Probe every model on every replica, with the run's tools."""
+        return self._begun.result() if self._begun else self._check(tools)
+
+    def _find_model(self) -> None:
         if self._target.model is not None:
             return
         record, _, names = self._listings[0] = self._wait_for_model(0, None)
@@ -135,8 +156,7 @@ class Probe:
         if len(names) > 1:
             self._note(f"The server lists {len(names)} models. Using {names[0]}; {self._flag}model chooses another.")
 
-    def check(self, tools: Sequence[Mapping[str, Any]]) -> None:
-        """Probe every model on every replica, with the run's tools."""
+    def _check(self, tools: Sequence[Mapping[str, Any]]) -> None:
         target, settings = self._target, self._settings
         models = list(target.traffic.model_mix) or [target.model or ""]
         for replica in range(len(target.network.urls)):

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..analysis.run import PERCENTILES, Run, Statistics
 from ..config.stored import has_role
@@ -21,9 +21,11 @@ from ..load.record import Record
 from ..plugin import Tracker, registry
 from ..report.progress import LiveWindow
 from ..report.terminal import Terminal
-from ..results.runs import Runs
 from ..store.rows import NOT_OVER_TIME, RequestRow, ServerSampleRow, series_name
 from ..store.store import Store
+
+if TYPE_CHECKING:  # with NumPy, which the first request need not wait for
+    from ..results.runs import Runs
 
 # All that a tracker inherits, besides its own variables: what it takes to run, and to reach its service.
 _PASSED = ("PATH", "HOME", "LANG", "TZ", "TMPDIR", "NETRC", "PYTHONPATH", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
@@ -198,7 +200,7 @@ class Trackers(AbstractContextManager["Trackers"]):
             self._live({"run_id": run.id} | {k: v for k, v in row.items() if v is not None and k != "time"})
         self.add(run)
 
-    def finish(self, runs: Runs) -> bool:
+    def finish(self, runs: "Runs") -> bool:
         """Send the table and the charts, and return whether every tracker took it all."""
         if not self._processes:
             return True
@@ -220,7 +222,7 @@ class Trackers(AbstractContextManager["Trackers"]):
                     self._terminal.message(f"{process.name} failed: {self._shown(error)}\n{fix}")
         return taken
 
-    def _draw(self, runs: Runs, folder: Path) -> dict[str, str]:
+    def _draw(self, runs: "Runs", folder: Path) -> dict[str, str]:
         from ..report import charts
         from ..results.summaries import data_of
 

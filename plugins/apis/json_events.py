@@ -3,13 +3,11 @@
 import json
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from itertools import takewhile
-from operator import itemgetter, methodcaller
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from evalkit.plugin import Parser
+from evalkit.plugin import Parser, lines_between
 
 _LENIENT = json.JSONDecoder(strict=False)
 Event = dict[str, Any]
@@ -128,11 +126,9 @@ def leading(decode: Callable[[bytes], T], events: Iterable[bytes]) -> list[T]:
     return decoded
 
 
-def strings_between(before: bytes, after: bytes, events: Iterable[bytes]) -> list[str]:
+def strings_between(before: bytes, after: bytes, events: list[bytes]) -> list[str]:
     """Decode, in one call, the leading events that are exactly `before`, a JSON string and `after`."""
-    opened = takewhile(methodcaller("startswith", before), events)
-    closed = takewhile(methodcaller("endswith", after), opened)
-    middles = list(map(itemgetter(slice(len(before), -len(after))), closed))
+    middles = lines_between(events, before, after)
     try:
         strings = _decode_strings(b"[%b]" % b",\n".join(middles))  # no string holds a line break, so none spans two
     except ValueError:

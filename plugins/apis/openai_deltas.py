@@ -1,8 +1,7 @@
 """The fast path for OpenAI's chunks. It takes only those with nothing but text, reasoning, token ids and usage."""
 
 import re
-from collections.abc import Iterable, Iterator
-from itertools import chain, tee
+from collections.abc import Iterable
 from typing import Literal
 
 import msgspec
@@ -57,10 +56,9 @@ _TEXT = re.compile(rb'"(?:content|reasoning_content|reasoning|text)": ?("(?:[^"\
 _decode = msgspec.json.Decoder(_Chunk).decode
 
 
-def _alike_but_for_their_text(events: Iterator[bytes]) -> Deltas | None:
+def _alike_but_for_their_text(events: list[bytes]) -> Deltas | None:
     """Decode only the texts of chunks that are otherwise the same, as those of most servers are."""
-    first = next(events, b"")
-    if not (text := _TEXT.search(first)):
+    if len(events) < _MIN_EVENTS_FOR_PATTERN or not (text := _TEXT.search(first := events[0])):
         return None
     before, after = first[: text.start(1)], first[text.end(1) :]
     # Decoding it once with a mark shows that the pattern holds nothing else, and which field the text is.
@@ -68,7 +66,7 @@ def _alike_but_for_their_text(events: Iterator[bytes]) -> Deltas | None:
     if not pattern or pattern[0].usage or (choice := pattern[0].choices[0]).token_ids:
         return None
     fields = choice.text or choice.delta.content or "", choice.delta.reasoning_content or choice.delta.reasoning or ""
-    if len(texts := strings_between(before, after, chain([first], events))) < _MIN_EVENTS_FOR_PATTERN:
+    if len(texts := strings_between(before, after, events)) < _MIN_EVENTS_FOR_PATTERN:
         return None
     if fields == ("mark", ""):
         return Deltas(texts)
@@ -77,10 +75,9 @@ def _alike_but_for_their_text(events: Iterator[bytes]) -> Deltas | None:
 
 def plain_deltas(events: Iterable[bytes]) -> Deltas | None:
     """Decode the leading plain chunks. None if they have a running usage that only `OpenAIParser.event` reads."""
-    events, again = tee(events)
-    if alike := _alike_but_for_their_text(events):
+    if alike := _alike_but_for_their_text(events := list(events)):
         return alike
-    chunks, totals = leading(_decode, again), []
+    chunks, totals = leading(_decode, events), []
     if any(usages := [chunk.usage for chunk in chunks]):
         totals = [u.completion_tokens for u in usages if u and u.total_tokens == u.prompt_tokens + u.completion_tokens]
         if len(totals) < len(chunks):

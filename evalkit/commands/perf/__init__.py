@@ -51,10 +51,7 @@ class Perf(LoadCommand):
         config = build_config(call.without(GuideSettings), call.redactor, PerfSettings)
         call.protect([config])
 
-        from ...run.dry_run import preview
-        from ...run.invocation import conclude, start_trackers
         from ...run.measurement import Measurement
-        from ...run.planners import choose_planner
 
         settings, note = config.settings, call.terminal.note
         measurement, criteria = Measurement(config, note), {"fail_on_slo": config.settings.fail_on_slo}
@@ -64,7 +61,14 @@ class Perf(LoadCommand):
 
             guide = Guide(call, word, measurement.target)
         if settings.dry_run:
+            from ...run.dry_run import preview
+
             return preview(measurement.steps(), settings.repeat, call.redactor, bool(settings.search or settings.sweep))
+        measurement.probe_ahead()
+
+        from ...run.invocation import conclude, start_trackers
+        from ...run.planners import choose_planner
+
         with call.measuring(config, criteria, measurement.loads[0]) as runner, measurement.target.running(note):
             sent_before = runner.store.prompt_sources(measurement.target.shown_urls(call.redactor))
             planner = (guide.planner if guide else choose_planner)(settings, measurement.steps(sent_before), note)

@@ -48,7 +48,7 @@ typedef struct {
 
 typedef struct {
     char *held;
-    size_t size, room;
+    size_t size, room, last_room;
     double last_stamp, wake_at, stopped_at;
     ssize_t last_size;
     Ending ending;
@@ -124,6 +124,7 @@ static bool keep(Inbox *inbox, Head head, const char *data) {
     size_t needed = inbox->size + sizeof head + head.size;
     if (needed > inbox->room) {
         size_t room = needed < 2048 ? 4096 : 2 * needed;
+        if (room < inbox->last_room) room = inbox->last_room; /* or each batch is copied anew at every doubling */
         char *larger = realloc(inbox->held, room);
         if (!larger) return false;
         inbox->held = larger;
@@ -307,6 +308,7 @@ static PyObject *reader_take(Reader *self, PyObject *number) {
     pthread_mutex_lock(&self->lock);
     Inbox *inbox = &self->inboxes[fd], taken = *inbox;
     inbox->held = NULL;
+    if (taken.size) inbox->last_room = taken.size < WAKE_AT ? 2 * taken.size : 0;
     inbox->size = inbox->room = 0;
     inbox->wake_at = inbox->stopped_at = 0;
     if (taken.stopped_at) {

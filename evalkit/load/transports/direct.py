@@ -4,9 +4,9 @@ import asyncio
 import socket
 import ssl
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import chain, repeat
+from itertools import chain, islice, repeat
 from operator import sub
 from time import perf_counter
 from typing import Any
@@ -15,6 +15,7 @@ import aiohappyeyeballs
 import httptools
 
 from ...plugin import Request
+from ...plugin.scan import whole_chunks
 from ..record import Failure
 from . import STALE_WITHIN, Destination, Receiver, lost, open_many, went_unread
 from .reader import KernelClock, Reader
@@ -24,6 +25,13 @@ _READ_SIZE, _RECORD_SIZE = 2**16, 2**14
 _SO_TIMESTAMPNS = 35
 _WRITE_SIZE = 2**18  # a big request goes out in slices, with other streams read between them
 _MAX_HEAD = 2**18
+
+
+def _times_of_pieces(times: list[float], ends: list[int]) -> list[float]:
+    """Return each piece's time, which is that of its read. `ends` has the number of pieces so far after each read."""
+    if ends[:-1] == list(range(1, len(times))):  # as most often, each read but the last is one piece
+        return times[:-1] + times[-1:] * (ends[-1] - len(times) + 1)
+    return list(chain.from_iterable(map(repeat, times, map(sub, ends, [0, *ends]))))
 
 
 class Tls:
@@ -232,8 +240,7 @@ class _Connection:
             call.receiver.head(self._status, self._headers, times[0])
         if call and (pieces := self._pieces.copy()):
             self._pieces.clear()
-            each = map(repeat, times, map(sub, ends, [0, *ends]))  # a read's time, for each of its pieces
-            call.receiver.body(pieces, list(chain.from_iterable(each)), lag, last=self._complete)
+            call.receiver.body(pieces, _times_of_pieces(times, ends), lag, last=self._complete)
         if self._call and self._complete:
             self._release(self._call, times[-1], reusable=self._keep and not (failure or self._unsent))
         elif failure:
@@ -241,18 +248,26 @@ class _Connection:
         elif self._tls and self._tls.ended:
             self.hung_up(clean=True)
 
-    def _unwrap(self, reads: Sequence[bytes]) -> tuple[list[int], Failure | None]:
+    def _unwrap(self, reads: list[bytes]) -> tuple[list[int], Failure | None]:
         """Decode TLS and HTTP. Return the number of body pieces so far after each read, and any failure."""
         ends: list[int] = []
         feed, pieces = self._parser.feed_data, self._pieces
+        unread = self._tls.decrypt(reads) if self._tls else iter(reads)
         try:
-            for data in self._tls.decrypt(reads) if self._tls else reads:
+            for data in unread:
                 if not self._status and data:
                     self._head_size += len(data)
                     if self._call is None or self._head_size > _MAX_HEAD:  # an idle connection is just closed
                         return ends, Failure("protocol", "the reply's headers are too long")
+                before = len(pieces)
                 feed(data)
                 ends.append(len(pieces))
+                # A read that was one whole chunk leaves the parser as it found it, so more such need not be fed.
+                if not self._tls and len(pieces) == before + 1 and whole_chunks([data]) == pieces[before:]:
+                    pieces += whole_chunks(reads[len(ends) :])
+                    more = range(before + 2, len(pieces) + 1)
+                    ends += more
+                    next(islice(unread, len(more), len(more)), None)
         except ssl.SSLError as error:
             return ends, lost(True) if self._head_size else self._transport.destination.connect_failure(error)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
