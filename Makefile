@@ -1,12 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/pip install --quiet --constraint constraints.txt --editable
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
 # More processes than cores, since many of these tests wait for a scripted server.
 QUICK := -m "not slow" -n 5 --dist worksteal
 ALL := -n 5 --dist loadgroup --no-loadscope-reorder
+POSIX := ab conversations eval load_shapes no_false_pass nothing_lost planners probe safe_defaults stop_rules tune
 SCRIPTS := evalkit/commands/view/static/*.js
 
-.PHONY: demo test pytest quick lint docs floors sample bench gpu sanitize llama ollama
+.PHONY: demo test pytest posix quick lint docs floors sample bench gpu sanitize llama ollama
 
 demo: .venv/server
 	$(BIN)/evalkit perf --api openai
@@ -16,6 +17,10 @@ test: .venv/dev llama ollama
 
 pytest: .venv/dev
 	$(BIN)/pytest $(ALL)
+
+# The main tests without Linux's own calls. On another system they run as they are.
+posix: .venv/dev
+	PYTHONPATH=$(CURDIR)/tests/support/posix $(BIN)/pytest $(QUICK) $(POSIX:%=tests/run/test_%.py)
 
 quick: .venv/dev
 	$(BIN)/pytest $(QUICK)
@@ -75,5 +80,6 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/server .venv/dev: setup.cfg constraints.txt evalkit/load/transports/_reader.c evalkit/plugin/_scan.c | $(BIN)/pip
-	$(PIP) ".[$(@F)]"
-	touch $@
+	@echo "Installing into .venv, which takes some minutes."
+	@$(PIP) ".[$(@F)]" > .venv/pip.log 2>&1 || { cat .venv/pip.log; exit 1; }
+	@touch $@

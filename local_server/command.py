@@ -21,6 +21,7 @@ from typing import Any, NoReturn
 
 import msgspec
 
+from . import cgroup
 from .engine_model import Profile
 from .generation import Backend, StartError
 from .prefixes import USUAL_CACHE_TOKENS
@@ -143,8 +144,8 @@ def _backend(given: argparse.Namespace) -> Backend:
     from .engine.core import Engine
     from .engine.embedder import Embedder
 
-    if given.threads:
-        torch.set_num_threads(given.threads)
+    # torch counts the machine's cores, and threads beyond a container's quota would be throttled.
+    torch.set_num_threads(given.threads or cgroup.within_cpu_quota(torch.get_num_threads()))
     checkpoint = loading.Checkpoint(given.model, given.data_source, given.trust_remote_code, given.random_weights)
     if loading.is_encoder(checkpoint):
         return Embedder(checkpoint, given.device, given.dtype, given.attn_implementation, given.max_model_len)
@@ -211,8 +212,10 @@ def main(words: Sequence[str]) -> NoReturn:
             made.exit(2, f'{missing[0]} is not installed. In evalkit\'s folder, run: pip install ".[server]"\n')
     logging.basicConfig(format="%(message)s")
     log.setLevel(logging.INFO)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in (10240, hard):  # macOS starts at 256, and refuses its own "unlimited"
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
     import uvloop
 
     code = uvloop.run(_serve(given))

@@ -281,6 +281,7 @@ class Run(JsonStruct, frozen=True):
     speculation: Speculation | None = None
     versions: dict[str, Any] = {}  # of evalkit and Python; and the server's, with its `engine`, if it tells
     machine: dict[str, Any] = {}  # that sent the load
+    clock: str | None = None  # "kernel" for the timestamps of packets, or "loop" for the times of reading them
     reply_models: dict[str, int] = {}  # how many replies name each model
     by_reply_model: list[Breakdown] = []  # if they name several
     finish_reasons: dict[str, int] = {}

@@ -22,7 +22,8 @@ Load-test and evaluate LLM servers.
 
 {commands}
 To begin: evalkit perf --url http://127.0.0.1:8000
-`evalkit COMMAND --help` describes a command. --debug shows tracebacks."""
+`evalkit COMMAND --help` describes a command. --debug shows tracebacks.
+For the tab key in bash, zsh or fish: eval "$(evalkit --completion bash)\""""
 
 
 def _help() -> str:
@@ -58,6 +59,10 @@ def _run(name: str, words: Sequence[str], terminal: "Terminal") -> int:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command line, and return its exit status."""
+    if "_ARGCOMPLETE" in os.environ:
+        from .completion import complete
+
+        complete()
     _prepare_streams()
     words = list(sys.argv[1:] if arguments is None else arguments)
     debug = "--debug" in words
@@ -78,6 +83,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for word in rest:
         terminal.redactor.database(word.partition("=")[2] if word.startswith("-") else word)
     try:
+        if command.partition("=")[0] == "--completion":
+            from .completion import script
+
+            print(script(command.partition("=")[2] or "".join(rest)))
+            return 0
         if command not in COMMANDS:
             name = command.partition("=")[0]
             raise EvalkitError(f"There is no command {name}.{suggest(name, COMMANDS) or ' See `evalkit --help`.'}")

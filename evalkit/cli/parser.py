@@ -39,7 +39,7 @@ def read_words(command: Command, words: Sequence[str]) -> dict[str, Any]:
         plugins = command.plugins(choosing | _peek(command, words, command.options().keys()))
     if {"-h", "--help"} & set(words):
         plugins += command.built_in_plugins()
-    parser = _parser(command, options := command.options(plugins))
+    parser = build_parser(command, options := command.options(plugins))
     given, rest = parser.parse_known_args(words)
     # Stray words are never quoted, since one may be a key after a misspelt flag.
     if flag := next((word.partition("=")[0] for word in rest if re.match(r"--?[A-Za-z]", word)), None):
@@ -80,7 +80,8 @@ def help_sections(command: Command, options: Mapping[str, Option]) -> dict[str, 
     return sections
 
 
-def _parser(command: Command, options: Mapping[str, Option]) -> _Parser:
+def build_parser(command: Command, options: Mapping[str, Option]) -> _Parser:
+    """Return the parser of a command that takes these options."""
     arguments = [options[name] for name in command.arguments]
     parser = _Parser(
         f"evalkit {command.name}",

@@ -22,6 +22,7 @@ from ..errors import EvalkitError
 from ..files.output import check_outputs, discard_verdicts, is_console, replacing
 from ..plugin import registry
 from ..plugin.options import Option, Options
+from ..postgres_url import is_postgres
 from ..redact import Redactor
 from ..report.terminal import Terminal
 from . import COMMANDS, load
@@ -117,6 +118,7 @@ class Call:
         self.command, self.terminal, self.redactor = command, terminal, terminal.redactor
         self.given = {name: value for name, value in given.items() if value is not None and value != []}
         self.has_begun = False  # whether the database knows of it
+        self.stored: tuple[str | None, int] | None = None  # its --db, and its id in the file that it writes
         options = command.options()
         self.values = with_file(self.given) if command.takes(ConfigFileSettings) else dict(self.given)
         unused = {name for group in command.passed_over for name in group.declared()} - {*options, *self.given}
@@ -173,7 +175,18 @@ class Call:
 
         self.has_begun = True
         with invocation(self.command.name, config, criteria, self.terminal, first_load, **details) as runner:
+            self.stored = config.settings.db, runner.invocation_id
             yield runner
+
+    def share(self) -> None:
+        """Copy what it has stored to its --db, if that is PostgreSQL. No signal but a second one stops that."""
+        if self.stored and is_postgres(url := self.stored[0] or ""):
+            from ..results.sharing import copy_command
+            from ..run.signals import Signals
+
+            with Signals() as signals:
+                signals.defer = True
+                self.terminal.message(copy_command(local_database(url), self.stored[1], url, self.terminal.note))
 
     def show(self, text: str) -> None:
         """Print a result. It goes to standard error if the JSON takes standard output."""
@@ -216,6 +229,9 @@ def calling(
             with suppress(EvalkitError, TypeError):
                 _leave_no_pass(command, names, terminal.redactor)
         raise
+    finally:
+        if call:
+            call.share()
 
 
 def _leave_no_pass(command: Command, given: Mapping[str, Any], redactor: Redactor) -> None:

@@ -93,7 +93,7 @@ def _by_store(selections: Sequence["Selection"]) -> list[tuple["Store", list[Run
 
 
 def _copy(selections: Sequence["Selection"], settings: ExportSettings, terminal: Terminal) -> None:
-    from ..results.sharing import copy_runs, describe_copy, require_other
+    from ..results.sharing import EVERY_ATTEMPT, copy_runs, describe_copy, require_other
 
     if settings.format or settings.table != "runs":
         raise EvalkitError(f"A database gets whole runs. Leave out {'--format' if settings.format else '--table'}.")
@@ -104,7 +104,8 @@ def _copy(selections: Sequence["Selection"], settings: ExportSettings, terminal:
         require_other(selection.store, location)
     whole_files = {selection.store.name for selection in selections if selection.is_whole_file}
     for store, rows in _by_store(selections):
-        added, updated, known = copy_runs(store, rows, location, terminal.note, is_whole=store.name in whole_files)
+        attempts = EVERY_ATTEMPT if store.name in whole_files else ()
+        added, updated, known = copy_runs(store, rows, location, terminal.note, attempts)
         terminal.message(describe_copy(added, updated, len(known), "Wrote", f" to {shown(location)}"))
 
 

@@ -71,7 +71,7 @@ class PaceSettings(PluginSettings):
         metavar="ADDRESS",
     )
     transport: Literal["direct", "aiohttp"] | None = _client(
-        None, "The HTTP client. Default: direct on Linux without a proxy, else aiohttp."
+        None, "The HTTP client. Default: aiohttp through a proxy, else direct."
     )
 
     def __post_init__(self) -> None:

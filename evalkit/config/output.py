@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from ..analysis.comparison import Criteria
 from ..analysis.sizing import Assumed
-from ..errors import EvalkitError
+from ..errors import EvalkitError, need
 from ..plugin.options import Options, option
 from ..postgres_url import is_postgres, refuse_garbled
 from .common import FRACTION
@@ -30,13 +30,7 @@ def database_path(given: "str | os.PathLike[str] | None") -> str:
 
 def local_database(given: "str | os.PathLike[str] | None") -> str:
     """Return the file that a measuring command writes, where no fault of a network can lose a row."""
-    if given and is_postgres(os.fspath(given)):
-        raise EvalkitError(
-            "Measuring writes to a SQLite file. Leave out --db, and send the runs on afterwards with "
-            "`evalkit export --output postgresql://…`."
-        )
-    location = database_path(given)
-    return DEFAULT_DB if is_postgres(location) else location
+    return next(location for location in map(database_path, (given, None, DEFAULT_DB)) if not is_postgres(location))
 
 
 class DatabaseSettings(Options):
@@ -44,7 +38,7 @@ class DatabaseSettings(Options):
 
     db: str | None = _results(
         None,
-        f"The SQLite file; for stored runs, also a postgresql:// URL. Default: $EVALKIT_DB, or {DEFAULT_DB}.",
+        f"A SQLite file, or a postgresql:// URL. Default: $EVALKIT_DB, or {DEFAULT_DB}.",
         metavar="PATH",
         roles=("resumable", "incidental", "local", "private"),
     )
@@ -74,7 +68,8 @@ class RunSettings(ProgressSettings, NameSettings, DatabaseSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        local_database(self.db)
+        if is_postgres(database_path(self.db)) and self.db:
+            need("psycopg", "postgres")
 
 
 class TrackerSettings(Options):

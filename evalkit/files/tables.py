@@ -13,7 +13,7 @@ from typing import Any
 from xml.etree import ElementTree
 from xml.parsers import expat
 
-from ..errors import BadRowError, EvalkitError, need
+from ..errors import BadRowError, EvalkitError
 from . import layouts
 from .fields import Column, key_of
 from .text import MAX_LINE, NumberedRows, open_text, opening
@@ -168,9 +168,11 @@ def _batch_rows(batch: Any) -> list[Any]:
 
 def parquet_rows(path: Path) -> NumberedRows:
     """Yield the rows of a Parquet file, a batch at a time."""
-    arrow, module = need("pyarrow", "parquet"), need("pyarrow.parquet", "parquet")
+    import pyarrow as arrow
+    from pyarrow import parquet
+
     try:
-        with module.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+        with parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
             batches: Iterator[Any] = file.iter_batches(batch_size=256, use_threads=False)
             yield from enumerate(chain.from_iterable(map(_batch_rows, batches)), 1)
     except (arrow.ArrowException, OSError) as error:

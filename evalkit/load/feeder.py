@@ -6,11 +6,13 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import count
 from time import perf_counter
 from typing import Any, NamedTuple, Protocol
 
 from ..plugin import Api, Markers, Request, Target, Turn
+from ..system import system
 from .conversation import NextTurn, Overrides, PlannedTurns, Script, request_for
 from .messages import Job, Started
 from .record import Record
@@ -21,7 +23,8 @@ _AHEAD = 256  # the minimum number of requests to queue at each worker
 _REFILL = 64  # requests go to workers in batches of this size, which takes far less CPU than one by one
 _FLUSH_SECONDS = 0.01  # the longest between two batches, unless one request takes longer to build
 _AHEAD_SECONDS = 2  # how much of an open loop's schedule is built ahead
-_AHEAD_BYTES = 256 * 2**20
+_AHEAD_BYTES, _SMALL_BYTES = 256 * 2**20, 4 * 2**20
+_FREE_FOR_A_BYTE = 16  # in a small container; a request is held as its prompt, its body and the worker's copy
 _PRIME_SECONDS = 10  # after the first wave is built, the longest wait for a full buffer
 
 
@@ -194,8 +197,13 @@ class Feeder:
         load = self._load
         return bool(load.ramp_up and not load.rate and load.number and self._measured >= load.number)
 
+    @cached_property
+    def _most_bytes(self) -> int:
+        return min(_AHEAD_BYTES, system.free_memory() // _FREE_FOR_A_BYTE)
+
     def _may_build(self) -> bool:
-        full = self._waiting >= self._capacity or (self._bytes > _AHEAD_BYTES and self._waiting >= self._first_wave)
+        is_large = self._bytes > _SMALL_BYTES and self._bytes > self._most_bytes
+        full = self._waiting >= self._capacity or (is_large and self._waiting >= self._first_wave)
         return not (full or self._has_enough())
 
     def _run(self) -> None:

@@ -18,6 +18,8 @@ from ..errors import EvalkitError, need
 from .messages import Crashed, Order, Ping, Ready, Report, Unpacker, pack
 
 LaunchWorker = Callable[[socket.socket], Callable[[], None]]
+# A worker announces a request before it sends it, but across a network the request may arrive and the notice not.
+_NODE_LOST = "its process or its node {} was lost, and a request that it sent after its last report has no row"
 
 
 def run_module(module: str, *arguments: str) -> tuple[list[str], dict[str, str]]:
@@ -47,15 +49,16 @@ def launch_process(channel: socket.socket) -> Callable[[], None]:
 class Link:
     """The connection to one worker. `clock_offset` is its clock minus ours, known to within `clock_error`."""
 
-    def __init__(self, index: int, launch: LaunchWorker) -> None:
-        self.index = index
+    def __init__(self, index: int, launch: LaunchWorker, remote: bool) -> None:
+        self.index, self._remote = index, remote
         self.host = ""
         self.reader: str | None = None
         self.clock_offset = self.clock_error = 0.0
         self.alive = True
         self._socket, theirs = socket.socketpair()
         for end in (self._socket, theirs):
-            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**22)
+            with suppress(OSError):  # macOS may refuse this much, where Linux gives what it can
+                end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**22)
         self._unpacker = Unpacker(Report)
         self._lock = threading.Lock()
         self._stop = launch(theirs)
@@ -79,7 +82,7 @@ class Link:
                 data = b""
             if not data:
                 self.alive = False
-                return [*reports, Crashed("its process ended")]
+                return [*reports, Crashed(_NODE_LOST.format(self.host) if self._remote else "its process ended")]
             reports += self._unpacker.feed(data)
         return reports
 
@@ -114,7 +117,7 @@ class Pool:
         self._links: list[Link] = []
 
     def start(self, count: int) -> None:
-        self._links += [Link(index, self._launch) for index in range(len(self._links), count)]
+        self._links += [Link(index, self._launch, self._remote) for index in range(len(self._links), count)]
 
     def take(self, count: int) -> list[Link]:
         """Return this many workers, with their clocks compared if they are on other machines."""

@@ -1,12 +1,11 @@
 """evalkit's background threads. They give way to the socket reader, since a packet overwrites the last timestamp."""
 
-import os
-import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
 from typing import TypeVar
+
+from ..system import system
 
 T = TypeVar("T")
 BACKGROUND = 15  # for threads that build prompts and store rows
@@ -15,9 +14,7 @@ BEHIND_THE_READER = 8  # for a worker's Python thread, which also sends
 
 def give_way(niceness: int = BACKGROUND) -> None:
     """Lower this thread's priority. It cannot be undone, so call it only in a thread that evalkit started."""
-    if sys.platform == "linux":  # elsewhere it would lower the whole process, which may be the user's own
-        with suppress(OSError):
-            os.nice(niceness)
+    system.lower_thread_priority(niceness)
 
 
 def in_background(work: Callable[[], T], name: str) -> Future[T]:

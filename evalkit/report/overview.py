@@ -136,6 +136,8 @@ def overview(run: Run) -> list[tuple[str, str]]:
     if run.tpot and run.tpot.p50:
         chunks = f"; {number(run.tokens_per_chunk)} tokens per chunk" if run.tokens_per_chunk else ""
         lines.append(("Per user", f"{number(1 / run.tpot.p50)} tokens/s at the median{chunks}"))
+    if run.clock == "loop":
+        lines.append(("Clock", "replies were timed as evalkit read them, without the kernel's timestamps"))
     if run.real_time_factor:
         heard = f"{number(run.throughput.audio_seconds)} s of audio per second"
         lines.append(("Audio", f"real-time factor {number(run.real_time_factor.p50)} at the median; {heard}"))

@@ -15,7 +15,7 @@ from ..analysis.causes import Explanation
 from ..analysis.eval_result import Accuracy, Perplexity
 from ..analysis.run import Conversations, Counts, Gpu, PrefixCache, Run, Speculation, Statistics, Throughput, ToolCalls
 from ..analysis.slo_result import SloResult
-from ..errors import EvalkitError, need
+from ..errors import EvalkitError
 from ..store.rows import Json, RequestRow, ScoreRow, column_types, unpack_logprobs
 from ..store.store import Store
 from .summaries import data_of
@@ -100,10 +100,8 @@ def window_rows(runs: Iterable[tuple[Store, int]]) -> list[Json]:
 def format_of(path: str, named: str | None) -> str:
     """Return the format to write: the one that is `named`, or else that of the file's extension."""
     if kind := named or ("csv" if path == "-" else FORMATS.get(Path(path).suffix.lower())):
-        if kind == "parquet":
-            need("pyarrow", "parquet")
-            if path == "-":
-                raise EvalkitError("Parquet needs a file. Name one with --output.")
+        if kind == "parquet" and path == "-":
+            raise EvalkitError("Parquet needs a file. Name one with --output.")
         return kind
     raise EvalkitError(
         f"{path} does not end in .csv, .jsonl, .parquet or .db. Rename it, or give --format. A profile goes in .json."
@@ -131,7 +129,8 @@ def write_text(rows: Iterable[Json], columns: Sequence[str], kind: str, file: IO
 
 def write_parquet(rows: Iterable[Json], path: Path, *, requests: bool) -> None:
     """Write rows as Parquet. Requests are written in batches, since they may not fit in memory."""
-    arrow, parquet = need("pyarrow", "parquet"), need("pyarrow.parquet", "parquet")
+    import pyarrow as arrow
+    from pyarrow import parquet
 
     def plain(row: Mapping[str, Any]) -> Json:
         return {name: value if name in _PACKED else _flat(value) for name, value in row.items()}

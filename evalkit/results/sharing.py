@@ -1,8 +1,10 @@
-"""Moves runs between databases, for `export` and `import`."""
+"""Moves runs between databases, for `export`, `import` and a command that measures into PostgreSQL."""
 
 import os
-from collections.abc import Callable, Sequence
+import shlex
+from collections.abc import Callable, Container, Sequence
 
+from .. import postgres_url
 from ..analysis.load_names import id_list
 from ..errors import EvalkitError
 from ..report.cells import plural
@@ -10,6 +12,8 @@ from ..store.rows import RunRow
 from ..store.store import Store
 from ..store.transfer import Transferred
 from .summaries import analysis_version, store_summary
+
+EVERY_ATTEMPT = range(2**63)
 
 
 def require_other(source: Store, location: str) -> None:
@@ -19,9 +23,9 @@ def require_other(source: Store, location: str) -> None:
 
 
 def copy_runs(
-    source: Store, runs: Sequence[RunRow], location: str, note: Callable[[str], None], *, is_whole: bool
+    source: Store, runs: Sequence[RunRow], location: str, note: Callable[[str], None], attempts: Container[int]
 ) -> Transferred:
-    """Add runs to the database at `location`. `is_whole` says that they are all of `source`.
+    """Add runs to the database at `location`. `attempts` are ids of commands to add if they made no run.
 
     The summaries come afterwards, and any later copy makes up for a missing one.
     """
@@ -31,12 +35,26 @@ def copy_runs(
             raise EvalkitError(f"Run {running[0]} is still running. Wait for its end.")
         note(f"Left out, as still running: run {id_list(running)}.")
     with Store(location, create=True, note=note) as destination:
-        copied = destination.take_runs(source, over, with_attempts=is_whole)
+        copied = destination.take_runs(source, over, attempts)
         ours = {*copied.added, *copied.updated, *copied.known}
         for run in destination.runs_without_summary(analysis_version()):
             if run.id in ours:
                 store_summary(destination, run.id)
     return copied
+
+
+def copy_command(file: str, invocation_id: int, url: str, note: Callable[[str], None]) -> str:
+    """Copy one command from the file that it measured into to PostgreSQL, and return what was done."""
+    place = postgres_url.shown(url)
+    with Store(file) as source:
+        runs = source.runs_of(invocation_id)
+        try:
+            added, updated, _ = copy_runs(source, runs, url, note, [invocation_id])
+        except EvalkitError as error:
+            again = ["evalkit", "export", *(str(run.id) for run in runs), "--db", file, "--output", place]
+            cure = f" Then copy them with: {shlex.join(again)}" if runs else ""
+            raise EvalkitError(f"The runs were not copied, and are kept in {file}. {error}{cure}") from None
+    return describe_copy(added, updated, 0, "Copied", f" to {place}")
 
 
 def describe_copy(added: Sequence[int], updated: Sequence[int], known: int, verb: str, place: str = "") -> str:

@@ -73,6 +73,7 @@ class Executor(AbstractContextManager["Executor"]):
     ) -> None:
         """Workers send pulses only if the run is `watched`."""
         self.outcome = Outcome()
+        self.clock: str | None = None  # that timed the replies; a sandbox may have no timestamps though it is Linux
         self._step, self._links, self._interrupted = step, links, interrupted
         for index, link in enumerate(links):
             link.send(begin_order(step, index, len(links), watched))
@@ -188,6 +189,8 @@ class Executor(AbstractContextManager["Executor"]):
 
     def _on_record(self, record: Record) -> None:
         sent = self.feeder.take(record)
+        if not record.failure and self.clock != "kernel":
+            self.clock = "loop" if record.lag is None else "kernel"
         row = self._maker_of(sent.prompt.turns[0].traffic_class).row(sent, record, self._unix_origin)
         if record.last or record.agent or not record.failure:  # rules do not see a failed attempt that is retried
             for rule in self._rules:

@@ -42,8 +42,8 @@ def invocation(
     settings = config.settings
     urls = [*map(full_url, settings.url or ["127.0.0.1"]), *other_urls]
     with Signals() as signals, Store(local_database(settings.db), create=True, note=terminal.note) as store:
-        if is_postgres(database_path(settings.db)):
-            terminal.note(f"EVALKIT_DB is PostgreSQL, so runs go to {store.name}. `evalkit import` copies them over.")
+        if is_postgres(database_path(settings.db)) and not settings.db:
+            terminal.note(f"EVALKIT_DB is PostgreSQL, so runs go to {store.name}. As --db, it would get a copy.")
         # Stored before anything can fail, so that a gate knows of a command that made no run.
         invocation_id = earlier_id or store.add_invocation(config.redacted, command=command, criteria=criteria)
         with worker_pool(settings.ray, urls) as pool, Trackers(config.trackers, store, terminal) as trackers:

@@ -56,10 +56,10 @@ class Measurement:
     def probe_ahead(self) -> None:
         """Begin the probe, so that it goes on while the database and the tokenizer load.
 
-        It cannot if the server is yet to start, or if the user's files say what it must send.
+        It cannot if the server is yet to start, if the user's files say what it sends, or if Ray may refuse the URL.
         """
         config, settings = self._config, self._config.settings
-        if self._dataset and not (self.target.server or settings.wait or settings.dataset_path):
+        if self._dataset and not (self.target.server or settings.wait or settings.dataset_path or settings.ray):
             self._probe = Probe(self.target, config.given, config.redactor, self._note)
             self._probe.begin(given_tools(settings))
 

@@ -26,6 +26,7 @@ from ..report.terminal import Terminal
 from ..store.rows import RunRow
 from ..store.sqlite import Writer
 from ..store.store import Store
+from ..system import system
 from ..target.scraper import Scraper
 from ..target.server import TargetServer
 from ..tracking.trackers import Trackers
@@ -183,6 +184,7 @@ class Runner:
             status=status,
             stop_reason=reason and self.config.redactor.error(reason),
             workers=executor.workers,
+            clock=executor.clock or row.clock,
             scheduled=executor.schedule.scheduled() if ran_to_the_end else None,
             output_tokens=row.output_tokens if facts.output_tokens else None,  # the cap may have been lowered since
             peak_gpu_memory=step.target.peak_gpu_memory(),
@@ -212,7 +214,7 @@ def describe_run(step: Step, settings: Settings, stored: Mapping[str, Any], reda
     told = {"server": target.version, "engine": target.engine}
     server = {name: redactor.text(value) for name, value in told.items() if value}
     aliases = {redactor.text(asked): redactor.text(named) for asked, named in target.aliases.items()}
-    system = f"{os.uname().sysname} {os.uname().release}"
+    kernel = f"{os.uname().sysname} {os.uname().release}"
     return RunRow(
         step=step.index,
         repeat=step.repeat,
@@ -239,10 +241,10 @@ def describe_run(step: Step, settings: Settings, stored: Mapping[str, Any], reda
         prompt_sources=list(facts.sources) or None,
         model_aliases=None if target.settings.no_test_connection else aliases,
         transport=network.transport,
-        clock="kernel" if network.transport == "direct" else "loop",
+        clock="kernel" if network.transport == "direct" and system.HAS_TIMESTAMPS else "loop",
         config=without_role(stored, "plan") | _run_options(step, settings, redactor) | dict(facts.options),
         versions={"evalkit": VERSION, "python": platform.python_version()} | server,
-        machine={"host": socket.gethostname(), "system": system, "cpus": os.cpu_count()},
+        machine={"host": socket.gethostname(), "system": kernel, "cpus": os.cpu_count()},
     )
 
 

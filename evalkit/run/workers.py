@@ -1,7 +1,6 @@
 """How many workers a load needs, where they run, and how many connections they can hold."""
 
 import math
-import os
 import resource
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -10,6 +9,7 @@ from ..config.load import LoadSettings
 from ..errors import EvalkitError
 from ..load.pool import Pool, ray_cluster
 from ..load.schedule import Load
+from ..system import system
 
 _SPARE_FILES = 32
 # What one worker carries with room to spare, for `--workers auto`.
@@ -23,8 +23,7 @@ def worker_count(settings: LoadSettings, load: Load) -> int:
     elif settings.workers == "auto":
         rate = load.peak_rate if load.stages else load.rate
         need = rate / _RATE_PER_WORKER if rate else (load.concurrency or 1) / _CONCURRENCY_PER_WORKER
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        count = math.ceil(need) if settings.ray else max(1, min(math.ceil(need), cores - 1))
+        count = math.ceil(need) if settings.ray else max(1, min(math.ceil(need), system.usable_cores() - 1))
     else:
         count = int(settings.workers)
     return min(count, load.concurrency or count)

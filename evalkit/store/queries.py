@@ -8,7 +8,6 @@ import re
 import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakSet
 
@@ -19,6 +18,7 @@ from sqlalchemy.exc import DBAPIError
 
 from .. import postgres_url
 from ..errors import EvalkitError, suggest
+from ..system import system
 from .rows import RunRow, ScoreRow, ServerSampleRow, StallRow, StoredScore
 from .schema import invocations, requests, runs, scores, server_samples, stalls
 
@@ -211,25 +211,9 @@ class Names:
         return EvalkitError(f"There is no run {word!r}.{hint or suggest(word, self.known)} `evalkit runs` lists them.")
 
 
-def _this_system() -> str:
-    try:
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + "/" + os.readlink("/proc/self/ns/pid")
-    except OSError:
-        return ""
-
-
-def _start_time(pid: int | str) -> str | None:
-    """Return a process's start time, which a later process with the same id does not share."""
-    try:
-        fields = Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")[2].split()
-    except OSError:
-        return None
-    return None if fields[0] in "ZX" else fields[19]
-
-
 def this_process() -> str:
     """Return what identifies this process in a run's `process`: its system, id and start time."""
-    return f"{_this_system()} {os.getpid()} {_start_time(os.getpid())}"
+    return f"{system.process_space()} {os.getpid()} {system.start_time(os.getpid())}"
 
 
 def abandon(moment: float) -> None:
@@ -241,9 +225,9 @@ def is_alive(process: str | None, updated_at: float) -> bool:
     """Return whether a run's process lives. One on another machine is judged by its last write."""
     if _abandoned and updated_at <= _abandoned[-1] and process == this_process():
         return False
-    system, pid, start_time = (process or "  ").split(" ")
-    if system and system == _this_system():
-        return _start_time(pid) == start_time
+    space, pid, start_time = (process or "  ").split(" ")
+    if space and space == system.process_space():
+        return system.start_time(int(pid)) == start_time
     return time.time() - updated_at < _SILENT_FOR
 
 

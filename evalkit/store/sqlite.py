@@ -27,7 +27,10 @@ _APPLICATION_ID = 0x45564B54  # "EVKT"
 _BUSY_SECONDS = 30.0
 _QUIET_SECONDS = 1.0  # SQLite's own wait cannot be interrupted or announced, so a long one is made of these
 # WAL needs shared memory, which these cannot give to processes on several machines.
-_NETWORK_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "cifs", "smb", "ceph", "beegfs", "wekafs", "9p", "afs", "fuse.")
+_NETWORK_FILE_SYSTEMS = (
+    *("nfs", "lustre", "gpfs", "cifs", "smb", "ceph", "beegfs", "wekafs", "afs", "afpfs", "webdav", "fuse.", "macfuse"),
+    *("9p", "virtiofs", "fakeowner"),  # a host's folder, as a container in a virtual machine sees it
+)
 _FLUSH_EVERY = 0.25  # what `kill -9` can lose
 _TOUCH_EVERY = 5.0
 _ROWS_AT_ONCE = 500
@@ -53,18 +56,15 @@ def is_ours(path: Path) -> bool:
     return True
 
 
-def on_network(folder: Path, mounts: Path = Path("/proc/mounts")) -> bool:
+def on_network(folder: Path) -> bool:
     """Return whether the folder is on a network file system."""
-    try:
-        table = [line.split()[1:3] for line in mounts.read_text(errors="replace").splitlines()]
-    except OSError:
-        return False
-    above = [
-        (len(point), i, kind)
-        for i, (point, kind) in enumerate(table)
-        if folder.is_relative_to(point.replace("\\040", " "))
-    ]
-    return bool(above) and max(above)[2].startswith(_NETWORK_FILE_SYSTEMS)
+    import psutil
+
+    mounts: list[Any] = []
+    with suppress(OSError):  # a bare chroot has no list of them
+        mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.is_relative_to(mount.mountpoint)]
+    mounts.sort(key=lambda mount: len(mount.mountpoint))  # of two at one place, the later hides the earlier
+    return bool(mounts) and mounts[-1].fstype.startswith(_NETWORK_FILE_SYSTEMS)
 
 
 class SQLite:

@@ -1,7 +1,7 @@
 """`Store`: the way to the database. Each method is one transaction."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Self, TypeVar
@@ -324,7 +324,7 @@ class Store:
 
     def end_run(self, run: RunRow) -> None:
         """Store how a run ended."""
-        ending = ("status", "stop_reason", "workers", "scheduled", "output_tokens", "peak_gpu_memory")
+        ending = ("status", "stop_reason", "workers", "scheduled", "output_tokens", "peak_gpu_memory", "clock")
         with self._database.writing() as connection:
             queries.update_run(connection, run.id, **{name: getattr(run, name) for name in ending})
 
@@ -380,13 +380,13 @@ class Store:
                     self._database.insert(connection, requests, batch)
         return sorted(run.id for steps in added.values() for run in steps)
 
-    def take_runs(self, source: "Store", run_ids: Sequence[int], *, with_attempts: bool = False) -> Transferred:
+    def take_runs(self, source: "Store", run_ids: Sequence[int], attempts: Container[int] = ()) -> Transferred:
         """Copy all of these runs from another database, or none. One that is here already is not added again.
 
-        `with_attempts` also copies the commands that made no run, so that a gate here knows of them too.
+        The commands with the ids in `attempts` are copied even if they made no run, so that a gate knows of them.
         """
         with self._database.writing() as destination, source._database.reading() as connection:
-            return Transfer(connection, destination, self._database).copy(run_ids, with_attempts)
+            return Transfer(connection, destination, self._database).copy(run_ids, attempts)
 
     def delete_runs(self, chosen: Iterable[RunRow]) -> None:
         """Delete runs with their rows, and with any command, verdict or search that would be left without them."""

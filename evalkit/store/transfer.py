@@ -1,7 +1,7 @@
 """Copies whole runs from one database to another, within the caller's two transactions."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -52,7 +52,7 @@ class Transfer:
         self._there = {_identity(run): run for run in queries.select_runs(destination)}
         self._ids: dict[int, int] = {}  # each of the source's runs that the destination has, and its id there
 
-    def copy(self, chosen: Sequence[int], with_attempts: bool) -> Transferred:
+    def copy(self, chosen: Sequence[int], attempts: Container[int]) -> Transferred:
         """Copy the chosen runs. Ids are kept where they can be, since people know a run by its number."""
         result, runs_by_command, wanted = Transferred([], [], []), dict[int, list[RunRow]](), set(chosen)
         for run in queries.select_runs(self._source):
@@ -64,7 +64,7 @@ class Transfer:
             its_runs = runs_by_command.get(command.id, [])
             if any(run.id in wanted for run in its_runs):
                 self._copy_command(command, its_runs, wanted, result)
-            elif with_attempts and not its_runs and command.started_at not in begun:
+            elif command.id in attempts and not its_runs and command.started_at not in begun:
                 self._add_command(command)
         return result
 

@@ -1,5 +1,6 @@
 """Starts a server, waits for it, and stops it."""
 
+import json
 import os
 import socket
 import subprocess
@@ -9,7 +10,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from urllib.parse import urlsplit
 
 from ..errors import EvalkitError
@@ -21,7 +21,6 @@ from ..plugin import Request, Server
 _START_SECONDS = 1800.0  # a download may come first
 _HEALTH_SECONDS = 5.0
 _LOG_LINES, _LOG_BYTES = 40, 8000
-_GUARD = Path(__file__).with_name("guard.py")
 
 
 class NotStartedError(EvalkitError):
@@ -65,17 +64,16 @@ class Process:
                 raise NotStartedError(f"Another server answers at port {urlsplit(url).port}. Stop it first.")
         # A user's command finds `evalkit` and its Python even if their environment is not activated.
         path = os.pathsep.join([os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)])
+        command, environment = run_module("evalkit.target.guard", *self.command)
         with tempfile.TemporaryFile() as log:
             # In a session of its own, so that Ctrl-C does not end it under the requests in flight.
             guard = subprocess.Popen(
-                [sys.executable, "-I", "-S", _GUARD, *self.command],
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                env=self.environment or {**os.environ, "PATH": path},
-                start_new_session=True,
+                command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment, start_new_session=True
             )
             try:
+                assert guard.stdin
+                guard.stdin.write(json.dumps(dict(self.environment or {**os.environ, "PATH": path})).encode() + b"\n")
+                guard.stdin.flush()
                 self._wait_until_ready(guard, network, wait or _START_SECONDS, has_models)
                 yield
             finally:

@@ -1,7 +1,6 @@
 """The server that is measured: how to reach it, how to start it, and what the probe has learnt about it."""
 
 import os
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from copy import copy
@@ -55,12 +54,11 @@ def _proxy_for(url: str) -> str | None:
 
 def _network_for(settings: Settings, urls: tuple[str, ...], is_direct: bool) -> Network:
     proxies = {} if is_direct else {url: proxy for url in urls if (proxy := _proxy_for(url))}
-    can_be_direct = sys.platform == "linux" and not proxies
-    if settings.transport == "direct" and not can_be_direct:
-        raise EvalkitError("--transport direct needs Linux and no proxy. Leave it out, or add the host to NO_PROXY.")
+    if settings.transport == "direct" and proxies:
+        raise EvalkitError("--transport direct cannot use a proxy. Leave it out, or add the host to NO_PROXY.")
     network = Network(
         urls,
-        settings.transport or ("direct" if can_be_direct else "aiohttp"),
+        settings.transport or ("aiohttp" if proxies else "direct"),
         settings.headers,
         proxies,
         connect_timeout=settings.connect_timeout or 30,

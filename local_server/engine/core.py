@@ -16,6 +16,7 @@ from ..reply_parser import TAGS, Detokenizer
 from . import loading, memory
 from .blocks import BlockManager
 from .cuda import speedups
+from .devices import pick_device
 from .paged_model import PagedModel, UnbatchableError
 from .prompts import ChatPrompts
 from .scheduler import Scheduler
@@ -53,7 +54,7 @@ class Engine:
         trust_remote_code: bool = False,
         random_weights: bool = False,
     ) -> None:
-        self._device = loading.pick_device(device)
+        self._device = pick_device(device)
         checkpoint = loading.Checkpoint(os.fspath(model), data_source, trust_remote_code, random_weights)
         loaded = loading.load(checkpoint, self._device, dtype, attn_implementation)
         self._model, self._tokenizer = loaded.model, loaded.tokenizer

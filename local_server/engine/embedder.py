@@ -15,6 +15,7 @@ from torch.nn import functional
 
 from ..generation import Load, RequestError, StartError
 from . import loading
+from .devices import pick_device
 
 # Each has a flag in older files, and a name in newer ones. Several are joined, in this order.
 _MODES = {
@@ -118,7 +119,7 @@ class Embedder:
     def __init__(
         self, checkpoint: loading.Checkpoint, device: str, dtype: str, attention: str | None, max_model_len: int | None
     ) -> None:
-        loaded = loading.load(checkpoint, loading.pick_device(device), dtype, attention, encoder=True)
+        loaded = loading.load(checkpoint, pick_device(device), dtype, attention, encoder=True)
         self._model, self._tokenizer = loaded.model, loaded.tokenizer
         self._pooling = Pooling(loaded.where, loaded.model.device)
         config = loaded.model.config

@@ -53,19 +53,6 @@ def decoder(tokenizer: Any) -> Decode:
     return partial(tokenizer.decode, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
 
-def pick_device(name: str) -> torch.device:
-    """Return the device of this name, or the best that there is for `auto`."""
-    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
-    if name == "auto":
-        name = next(kind for kind, there in available.items() if there)
-    if not available.get(name.partition(":")[0]):
-        raise StartError(f"This torch has no {name} device. Use --device cpu, or install a build that has one.")
-    if name.startswith("cuda"):
-        # cuDNN's attention builds a plan for each new shape, and the keys are one longer at every step.
-        torch.backends.cuda.enable_cudnn_sdp(False)
-    return torch.device(name)
-
-
 def _pick_dtype(name: str, device: torch.device, config: Any) -> torch.dtype:
     if name != "auto":
         dtype: torch.dtype = getattr(torch, name)

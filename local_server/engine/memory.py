@@ -1,13 +1,12 @@
 """Sizes the KV cache from the memory that a full step leaves free."""
 
-import os
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
+from .. import cgroup
 from ..generation import StartError
 from ..prefixes import BLOCK_SIZE, blocks_for
 from . import sampler
@@ -73,18 +72,11 @@ def free_bytes(device: torch.device) -> int:
         return torch.cuda.mem_get_info(device)[0]
     if device.type == "mps":
         return torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()
-    free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
-    with suppress(OSError, IndexError):
-        free = _linux_bytes("/proc/meminfo", "MemAvailable")
-    with suppress(OSError, ValueError):  # a container's limit; "max" is no number
-        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-        held = int(Path("/sys/fs/cgroup/memory.stat").read_text().split()[1])  # anonymous memory
-        free = min(free, limit - held)
-    return free
+    return cgroup.free_memory()
 
 
-def _linux_bytes(path: str, name: str) -> int:
-    return 1024 * int(Path(path).read_text().split(f"{name}:")[1].split()[0])
+def _peak_resident() -> int:
+    return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 
 
 def _peak_bytes(device: torch.device, work: Callable[[], None]) -> int:
@@ -103,11 +95,11 @@ def _peak_bytes(device: torch.device, work: Callable[[], None]) -> int:
         return max(0, torch.mps.driver_allocated_memory() - before)
     try:
         Path("/proc/self/clear_refs").write_text("5")  # starts the high-water mark afresh
-        before = _linux_bytes("/proc/self/status", "VmHWM")
+        before = _peak_resident()
     except (OSError, IndexError):
         return 0
     work()
-    return max(0, _linux_bytes("/proc/self/status", "VmHWM") - before)
+    return max(0, _peak_resident() - before)
 
 
 class _LayerDoneError(Exception):

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import resource
 import sys
@@ -7,8 +8,9 @@ from pathlib import Path
 import pytest
 
 from evalkit.cli import COMMANDS, main
-from tests.support.processes import query, run
+from tests.support.processes import EVALKIT, query, run
 from tests.support.scripted import error, faithful
+from tests.support.sources import byte_tokenizer
 
 
 def test_help_imports_nothing_heavy():
@@ -17,6 +19,54 @@ def test_help_imports_nothing_heavy():
         imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in done.stderr.splitlines()}
         assert not imported & {"torch", "numpy", "sqlalchemy", "aiohttp", "tokenizers", "PIL", "huggingface_hub"}
         assert done.stdout.startswith("usage: evalkit")
+
+
+def test_the_probe_waits_for_no_library_that_it_does_not_need(server):
+    watching = """
+import os, sys
+def tell(): os.write(1, " ".join(sys.modules).encode()), os._exit(0)
+sys.addaudithook(lambda event, _: event == "socket.connect" and tell())
+from evalkit.cli import main
+from evalkit.target import probe
+probe._HEAD_START = 60
+main(sys.argv[1:])
+"""
+    words = ("perf", "--url", server.url, "--tokenizer-path", byte_tokenizer())
+    imported = set(run("-c", watching, *words, program=sys.executable).stdout.split())
+    assert "httptools" in imported
+    assert not imported & {
+        "numpy",
+        "sqlalchemy",
+        "aiohttp",
+        "tokenizers",
+        "jinja2",
+        "psutil",
+        "huggingface_hub",
+        "rich",
+    }
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("ex", {"explain", "export"}),
+        ("perf --paral", {"--parallel "}),
+        ("perf --url u --transport ", {"direct", "aiohttp"}),
+        ("eval --task gsm", {"gsm8k "}),
+        ("serve --device c", {"cpu", "cuda"}),
+        ("perf --dataset-path pro", {"prompts.jsonl "}),
+    ],
+)
+def test_bash_completes_commands_flags_and_values(line, expected):
+    Path("prompts.jsonl").touch()
+    script = 'eval "$(evalkit --completion bash)"; _python_argcomplete evalkit; printf "%s\\n" "${COMPREPLY[@]}"'
+    typed = {"COMP_LINE": f"evalkit {line}", "COMP_POINT": str(len(f"evalkit {line}"))}
+    environment = os.environ | typed | {"PATH": f"{Path(EVALKIT).parent}:{os.environ['PATH']}"}
+    assert set(run("-c", script, program="bash", env=environment).stdout.splitlines()) == expected
+
+
+def test_completion_names_the_shells():
+    assert "bash, zsh, fish" in run("--completion", "csh", status=2).stderr
 
 
 @pytest.mark.parametrize("command", COMMANDS)

@@ -1,3 +1,5 @@
+import json
+import os
 import socket
 import subprocess
 import sys
@@ -6,7 +8,8 @@ import tempfile
 import pytest
 
 import evalkit
-from tests.support.processes import query, run, started, stored
+from tests.support import two_hosts
+from tests.support.processes import ROOT, query, run, started, stored
 
 pytestmark = pytest.mark.slow
 
@@ -61,3 +64,48 @@ def test_a_loopback_url_is_refused_if_a_node_is_another_machine(cluster, server,
 def test_no_cluster_there(server, closed_port):
     done = run("perf", "--url", server.url, "--ray", f"127.0.0.1:{closed_port}", status=2, apart=True)
     assert "No Ray cluster answers" in done.stderr
+
+
+def over_two_hosts(fate):
+    """Return what evalkit said, its exit status, and when the server got each prompt."""
+    namespaces = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]
+    if not os.environ.get("CI") and subprocess.run([*namespaces, "--time", "ip", "link"]).returncode:
+        pytest.skip("it needs iproute2, and the right to make namespaces")
+    load = ("--parallel", 8, "--number", 200, "--warmup-num", 0, "--no-test-connection", "--model", "m")
+    command = [*namespaces, sys.executable, "-m", two_hosts.__name__, fate, *map(str, load)]
+    environment = os.environ | {"RAY_USAGE_STATS_ENABLED": "0"}
+    done = subprocess.run(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True, check=True)
+    (told,) = (json.loads(line) for line in done.stdout.splitlines() if line.startswith("{"))
+    assert len(dict(told["arrived"])) == len(told["arrived"])
+    return told["said"], told["status"], dict(told["arrived"])
+
+
+def workers_by_host():
+    (made,) = query("select workers from runs")
+    return {worker["host"]: worker | {"index": index} for index, worker in enumerate(json.loads(made["workers"]))}
+
+
+def test_two_hosts_with_different_clocks_give_exact_totals_on_one_time_line():
+    _, status, arrived = over_two_hosts("kept")
+    rows, workers = stored(), workers_by_host()
+    assert (status, [row["status"] for row in rows]) == (0, ["ok"] * 200)
+    assert sorted(row["prompt"] for row in rows) == sorted(arrived)
+    assert {row["worker"] for row in rows} == {0, 1}
+    for host, truth in (("node", two_hosts.OFFSET), (socket.gethostname(), 0)):
+        assert abs(workers[host]["clock_offset"] - truth) <= workers[host]["clock_error"]
+    slack = max(worker["clock_error"] for worker in workers.values()) + 0.01
+    assert all(row["start_time"] - slack < arrived[row["prompt"]] < row["end_time"] - 0.2 + slack for row in rows)
+
+
+@pytest.mark.parametrize("fate", ["killed", "unplugged"])
+def test_a_lost_node_aborts_the_run_and_its_requests_are_accounted_for(fate):
+    said, status, arrived = over_two_hosts(fate)
+    rows, lost = stored(), workers_by_host()["node"]["index"]
+    assert status == 1
+    assert f"worker {lost} died: its process or its node node was lost" in " ".join(said.split())
+    assert {row["status"] for row in rows} == {"ok", "cancelled"}
+    assert {row["prompt"] for row in rows if row["status"] == "ok"} <= arrived.keys()
+    cut_off = [row for row in rows if row["error"] == "its worker died"]
+    assert {row["worker"] for row in cut_off} == {lost}
+    slots = 4  # each of the node's may have sent one more, whose notice was on its way
+    assert len(cut_off) <= slots >= len(arrived.keys() - {row["prompt"] for row in rows})

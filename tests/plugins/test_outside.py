@@ -103,7 +103,7 @@ def test_installed_from_a_wheel_and_from_git_with_a_strangers_package(serve, ser
     }
     with zipfile.ZipFile(next(Path("dist").glob("*.whl"))) as wheel:
         packed = {name for name in wheel.namelist() if ".dist-info/" not in name}
-    code.add("evalkit/load/transports/_reader.abi3.so")
+    code |= {"evalkit/load/transports/_reader.abi3.so", "evalkit/plugin/_scan.abi3.so"}
     assert packed == {re.sub("^local_server", "evalkit_server", re.sub("^plugins", "evalkit_plugins", n)) for n in code}
     run("-m", "venv", "--without-pip", "fresh", program=sys.executable)
     fresh = {"program": tmp_path / "fresh/bin/evalkit"}

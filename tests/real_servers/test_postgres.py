@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import shutil
 import signal
 import uuid
@@ -9,14 +10,16 @@ from contextlib import ExitStack
 from pathlib import Path
 from urllib.parse import quote
 
+import kubernetes_validate
 import psycopg
 import pytest
+from ruamel.yaml import YAML
 
 import evalkit
 from evalkit.store.store import Store
 from tests.support import real_servers
 from tests.support.processes import ROOT, query, run, started, wait_for
-from tests.support.scripted import says
+from tests.support.scripted import Reply, faithful, says, text
 from tests.support.sources import write_rows
 from tests.support.viewing import crawl, viewer, words_of
 
@@ -147,13 +150,79 @@ def test_the_password_is_never_shown_or_stored(team, port, server, perf, monkeyp
     wrong = [team.replace("s3cr", "s3cr%zz"), team.replace(str(port), str(closed_port)), f"{team}x", f"{team}?bad=1"]
     wrong.append(f"postgres://team@127.0.0.1:{port}/postgres?password=s3cr-wrong")
     told += [run("runs", "--db", url, "--debug", status=2) for url in wrong]
-    told += [run("show", team, status=2), run("perf", "--url", server.url, "--db", team, status=2)]
-    assert "Measuring writes to a SQLite file" in told[-1].stderr
+    told += [run("show", team, status=2), run("perf", "--url", server.url, "-n", 1, "--db", unescaped)]
+    told += [run("perf", "--url", server.url, "-n", 1, "--db", wrong[1], "--debug", status=2)]
+    assert "s3cr" not in str(query("select * from runs join invocations on invocations.id = invocation_id"))
     monkeypatch.setenv("EVALKIT_DB", team)
     told += [run("perf", "--url", server.url, "-n", 1), run("import", "results/evalkit.db")]
     assert not [done.args for done in told if "s3cr" in done.stdout + done.stderr]
     assert "s3cr" not in str(ask(team, "select * from runs join invocations on invocations.id = invocation_id"))
-    assert ask(team, "select count(*) from runs") == [(2,)]
+    assert ask(team, "select count(*) from runs") == [(3,)]
+
+
+JOB = list(YAML(typ="safe", pure=True).load_all(ROOT / "deploy/job.yaml"))
+
+
+@pytest.fixture
+def job(team, monkeypatch):
+    """Gives the Job's command for a server, with its environment, in an empty volume."""
+    (container,) = JOB[1]["spec"]["template"]["spec"]["containers"]
+    (secret,) = container["env"]
+    monkeypatch.setenv(secret["name"], PASSWORD)
+    monkeypatch.delenv("EVALKIT_DB")
+
+    def command(server, db=team):
+        here = {"--url": server.url, "--db": re.sub(":[^/]*@", "@", db)}
+        pairs = (word.partition("=") for word in container["args"])
+        return [name + equals + here.get(name, value) for name, equals, value in pairs]
+
+    return command
+
+
+def test_the_job_fits_kubernetes_schemas():
+    for resource in JOB:
+        assert kubernetes_validate.validate(resource, kubernetes_validate.latest_version(), strict=True)
+    with pytest.raises(kubernetes_validate.ValidationError):
+        kubernetes_validate.validate(
+            JOB[1] | {"spec": {"backoffLimits": 0}}, kubernetes_validate.latest_version(), True
+        )
+
+
+def test_the_job_leaves_its_own_runs_in_postgresql(job, team, server, perf, closed_port):
+    perf(server, number=1, name="private")
+    run("perf", "--url", f"127.0.0.1:{closed_port}", "--name", "failed", status=2)
+    server.seen.clear()
+    assert "Copied 1 run to postgresql://team@" in run(*job(server)).stderr
+    assert shown(team, ["nightly"]) == shown("results/evalkit.db", ["nightly"])
+    assert ask(team, "select config ->> 'name' from invocations") == [("nightly",)]
+    assert ask(team, "select count(*) from requests where status = 'ok'") == [(len(server.seen) - 1,)]  # and the probe
+
+
+def test_the_job_copies_what_it_has_on_sigterm(job, team, serve):
+    server = serve(lambda seen: faithful(seen) if len(server.seen) <= 41 else Reply([text("a"), 600]))
+    with started(*job(server)) as client:
+        wait_for(lambda: len(server.seen) == 41 + 8)
+        client.send_signal(signal.SIGTERM)
+        client.communicate()
+    assert client.returncode == 130
+    assert ask(team, "select status from runs") == [("interrupted",)]
+    assert dict(ask(team, "select status, count(*) from requests group by 1")) == {"ok": 40, "cancelled": 8}
+
+
+def test_a_failed_copy_loses_nothing_and_says_how_to_make_up_for_it(job, team, port, server, closed_port):
+    done = run(*job(server, team.replace(str(port), str(closed_port))), status=2)
+    assert "200 ok" in done.stdout
+    assert "The runs were not copied, and are kept in results/evalkit.db." in done.stderr
+    run(*shlex.split(done.stderr.rpartition("with: evalkit ")[2].replace(str(closed_port), str(port))))
+    assert shown(team, ["nightly"]) == shown("results/evalkit.db", ["nightly"])
+
+
+def test_a_job_that_made_no_run_lets_no_older_one_pass_for_it(job, team, server):
+    run(*job(server), "--slo", "latency<=60s")
+    assert evalkit.show("nightly", db=team).verdict == "pass"
+    server.stop()
+    run(*job(server), status=2)
+    assert evalkit.show("nightly", db=team).verdict == "inconclusive"
 
 
 def test_another_programs_tables_are_left_alone(team, server, perf):

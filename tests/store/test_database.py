@@ -6,6 +6,7 @@ import tempfile
 import time
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -87,9 +88,11 @@ def test_two_runs_write_while_a_third_program_reads(serve, journal, monkeypatch)
     assert query("pragma journal_mode") == [{"journal_mode": journal}]
 
 
-def test_network_file_systems_are_recognised():
-    Path("mounts").write_text("/dev/a / ext4 rw\nhost:/h /home nfs4 rw\n/dev/b /home/my\\040disk ext4 rw\n")
-    kinds = [sqlite.on_network(Path(p), Path("mounts")) for p in ("/home/me", "/homer", "/home/my disk/x")]
+def test_network_file_systems_are_recognised(monkeypatch):
+    table = {"/": "ext4", "/home": "nfs4", "/home/my disk": "ext4"}
+    mounts = [SimpleNamespace(mountpoint=point, fstype=kind) for point, kind in table.items()]
+    monkeypatch.setattr("psutil.disk_partitions", lambda all: mounts)
+    kinds = [sqlite.on_network(Path(p)) for p in ("/home/me", "/homer", "/home/my disk/x")]
     assert kinds == [True, False, False]
 
 

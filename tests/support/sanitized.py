@@ -1,4 +1,4 @@
-"""Runs the native reader's tests on a copy of evalkit in which it is built with a sanitizer: address or thread."""
+"""Runs the native modules' tests on a copy of evalkit in which they are built with a sanitizer: address or thread."""
 
 import os
 import shutil
@@ -10,13 +10,12 @@ from pathlib import Path
 
 from tests.support.processes import ROOT
 
-TESTS = [ROOT / "tests/load" / name for name in ("test_readers.py", "test_transports.py")]
+TESTS = [ROOT / "tests/load" / name for name in ("test_readers.py", "test_scan.py", "test_transports.py")]
 
 
 def main(sanitizer):
     with tempfile.TemporaryDirectory() as folder:
         shutil.copytree(ROOT / "evalkit", f"{folder}/evalkit", ignore=shutil.ignore_patterns("*.so", "__pycache__"))
-        source = Path(folder, "evalkit/load/transports/_reader.c")
         checks = "address,undefined" if sanitizer == "address" else "thread"
         flags = [
             "-g",
@@ -29,7 +28,8 @@ def main(sanitizer):
             "-fno-sanitize-recover=all",
         ]
         include = f"-I{sysconfig.get_path('include')}"
-        subprocess.run(["gcc", *flags, include, source, "-o", source.with_suffix(".abi3.so")], check=True)
+        for source in Path(folder).rglob("*.c"):
+            subprocess.run(["gcc", *flags, include, source, "-o", source.with_suffix(".abi3.so")], check=True)
         runtime = subprocess.check_output(["gcc", f"-print-file-name=lib{sanitizer[0]}san.so"], text=True).strip()
         # Reports go to files, since most come from workers. Python frees little at its exit, so leaks are not sought.
         options = f"log_path={folder}/report detect_leaks=0 ignore_noninstrumented_modules=1"

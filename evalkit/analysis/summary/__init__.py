@@ -26,7 +26,7 @@ _MOST_TALLIED = 100
 _EXPLAINED = ("perf", "eval", "imported", "profile")
 _FROM_ROW = (
     *("id", "invocation_id", "step", "repeat", "name", "kind", "status", "stop_reason", "started_at", "api", "url"),
-    *("model", "dataset", "workload_hash", "concurrency", "rate", "input_tokens", "output_tokens"),
+    *("model", "dataset", "workload_hash", "concurrency", "rate", "input_tokens", "output_tokens", "clock"),
 )
 
 

@@ -90,7 +90,7 @@ def client_bound(e: Evidence) -> str | None:
     """Warn that the client, and not the server, set the pace."""
     if signs := [sign for describe in (_stalled, _spoiled_the_slo, _late, _busy) if (sign := describe(e))]:
         cure = "Give it an idle machine, more --workers or less load."
-        if e.run.reader == "python":
+        if e.run.reader == "python" and e.run.clock == "kernel":  # other systems have no native reader
             cure += " The native reader is not built; install evalkit again with a C compiler and Python's headers."
         return f"These metrics partly describe the client: {'; '.join(signs)}. {cure}"
     return None

@@ -1,6 +1,5 @@
 """Scoring that would disturb the timings, and so follows the last run: a slow scorer's, and the judge's."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from functools import partial
@@ -13,17 +12,18 @@ from ...report.terminal import Terminal
 from ...results.summaries import store_summary
 from ...store.rows import PENDING
 from ...store.store import Store
+from ...system import system
 from .scoring import RowScorer, is_whole, stored_answer, stored_case
 
 T = TypeVar("T")
 R = TypeVar("R")
-_MOST_THREADS = 16  # each may start a program, with its memory
+_MOST_THREADS = 16
+_BYTES_FOR_A_THREAD = 2**30  # each may start a program, and one that the system kills would score as wrong
 
 
 def scoring_threads() -> int:
     """Return how many replies a slow scorer gets at once."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _MOST_THREADS)
+    return max(1, min(system.usable_cores(), _MOST_THREADS, system.free_memory() // _BYTES_FOR_A_THREAD))
 
 
 def in_parallel(

@@ -50,7 +50,7 @@ class Import(Command):
 
     def main(self, call: Call) -> int:
         from ...results.selection import split_file
-        from ...results.sharing import copy_runs, describe_copy, require_other
+        from ...results.sharing import EVERY_ATTEMPT, copy_runs, describe_copy, require_other
         from ...store.sqlite import is_ours
         from ...store.store import Store
         from .sources import import_files
@@ -67,7 +67,7 @@ class Import(Command):
             raise EvalkitError("evalkit's own runs keep their names. Leave out --name.")
         with Store(database_path(file), note=note) as store:
             require_other(store, location)
-            copied = copy_runs(store, store.runs(word), location, note, is_whole=word is None)
+            copied = copy_runs(store, store.runs(word), location, note, EVERY_ATTEMPT if word is None else ())
         call.show(describe_copy(copied.added, copied.updated, len(copied.known), "Imported"))
         return 0
 

@@ -3,18 +3,16 @@
 import asyncio
 import base64
 import errno
-import fcntl
 import os
 import socket
 import ssl
-import termios
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from typing import Protocol
 from urllib.parse import quote, unquote, urlsplit
 
 from ...errors import EvalkitError
 from ...plugin import Request
+from ...system import system
 from ..messages import Network
 from ..record import Failure
 from .reader import Reader
@@ -174,9 +172,7 @@ def _shows_unread(sock: socket.socket) -> bool:
         sock.getpeername()
     except OSError:  # it was reset, which is TCP's answer to bytes that nobody will read
         return True
-    with suppress(OSError):  # only Linux tells how many bytes are unacknowledged
-        return any(fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)))
-    return False
+    return system.has_unacknowledged(sock)
 
 
 async def went_unread(sock: socket.socket) -> bool:

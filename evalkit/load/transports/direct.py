@@ -1,11 +1,10 @@
-"""HTTP/1.1 on non-blocking sockets, with arrival times from kernel timestamps. Linux only."""
+"""HTTP/1.1 on non-blocking sockets, with arrival times from the kernel's timestamps where it has them."""
 
 import asyncio
 import socket
 import ssl
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from itertools import chain, islice, repeat
 from operator import sub
 from time import perf_counter
@@ -16,13 +15,13 @@ import httptools
 
 from ...plugin import Request
 from ...plugin.scan import whole_chunks
+from ...system import system
 from ..record import Failure
 from . import STALE_WITHIN, Destination, Receiver, lost, open_many, went_unread
 from .reader import KernelClock, Reader
 
 _READ_SIZE, _RECORD_SIZE = 2**16, 2**14
 
-_SO_TIMESTAMPNS = 35
 _WRITE_SIZE = 2**18  # a big request goes out in slices, with other streams read between them
 _MAX_HEAD = 2**18
 
@@ -127,8 +126,7 @@ class DirectTransport:
                 peer = sock.getpeername()[0]
                 self._addresses = sorted(self._addresses, key=lambda info: info[4][0] != peer)
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                with suppress(OSError):  # some sandboxes have no timestamps, and the time of the read is used
-                    sock.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
+                system.ask_for_timestamps(sock)
                 tls = Tls(destination.tls, destination.host) if destination.tls else None
                 if tls:
                     await tls.handshake(self.loop, sock)

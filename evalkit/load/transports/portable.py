@@ -1,4 +1,4 @@
-"""The aiohttp transport, for proxies and for systems other than Linux. Arrival times are the times of reading."""
+"""The aiohttp transport, for proxies. Arrival times are the times of reading."""
 
 import asyncio
 import io

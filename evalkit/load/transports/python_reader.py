@@ -1,19 +1,18 @@
-"""The socket reader in Python, used if the native one is not built.
+"""The socket reader in Python, for systems other than Linux, and where the native one is not built.
 
-A socket's next packet overwrites its timestamp, so reading comes first, and parsing is done in short slices between
-reads.
+A socket's next packet overwrites its timestamp, and without timestamps a read's own time counts. So reading comes
+first, and parsing is done in short slices between reads.
 
-Most of a chunk's cost is cold CPU caches, not instructions. Under heavy load, two things reduce it. Both are safe
-because arrival times come from the kernel:
+Most of a chunk's cost is cold CPU caches, not instructions. Under heavy load, two things reduce it:
 
 - Chunks are read at once but parsed later, several of one stream together.
 
 - A short sleep (a "nap") lets chunks accumulate. A timestamp would be lost if one stream got two chunks within it, so
 it lasts a small fraction of even the shorter gaps. It can delay a send by as much, which `send_delay` shows.
+Without timestamps there is no nap.
 """
 
 import asyncio
-import select
 import socket
 import struct
 from collections import deque
@@ -30,12 +29,11 @@ _HOLD = 0.6  # the longest that a chunk waits to be parsed
 _SLICE = 0.001  # seconds of parsing between reads
 _WINDOW = 0.1  # seconds between updates of the nap's length
 _BUSY = 200  # reads in one window that count as heavy load
-_BATCH = 128
+_FULL_ROUND = 64  # reads in one turn of the loop, after which more are likely to be waiting
 _MAX_HELD = 3 * 32  # 32 reads, each of which is three entries of `_Inbox.held`
 _SMALL_READ, _BIG_READ = 470, 2**16  # the first fits Python's own allocator, and most chunks
 _TIMESPEC = struct.Struct("ll")
 _NO_STAMP = _TIMESPEC.pack(0, 0)
-_EVENTS = select.EPOLLIN | select.EPOLLRDHUP | select.EPOLLET
 
 
 class _Inbox:
@@ -52,7 +50,7 @@ class _Inbox:
 
 
 class PythonReader:
-    """The `Reader` that polls its sockets in the event loop's thread."""
+    """The `Reader` that leaves it to the event loop to watch its sockets."""
 
     name = "python"
 
@@ -65,18 +63,16 @@ class PythonReader:
         self._held: deque[tuple[float, Callable[[], None]]] = deque()
         self._urgent: deque[Callable[[], None]] = deque()
         self._resuming = False
-        self._epoll = select.epoll()
+        self._round = 0  # reads in this turn of the loop
         self._loop = asyncio.get_running_loop()
-        self._loop.add_reader(self._epoll.fileno(), self._poll)
 
     def add(self, sock: socket.socket, owner: Owner, encrypted: bool) -> None:
-        self._inboxes[sock.fileno()] = _Inbox(sock, owner.catch_up, owner.hung_up)
-        self._epoll.register(sock, _EVENTS)
+        inbox = self._inboxes[sock.fileno()] = _Inbox(sock, owner.catch_up, owner.hung_up)
+        self._loop.add_reader(sock.fileno(), self._read, inbox)
 
     def remove(self, sock: socket.socket) -> None:
         del self._inboxes[sock.fileno()]
-        if not self._epoll.closed:
-            self._epoll.unregister(sock)
+        self._loop.remove_reader(sock.fileno())
 
     def take(self, sock: socket.socket) -> Reads:
         inbox = self._inboxes[sock.fileno()]
@@ -91,13 +87,8 @@ class PythonReader:
         return None
 
     def close(self) -> None:
-        self._loop.remove_reader(self._epoll.fileno())
-        self._epoll.close()
-
-    def _read_again(self, inbox: _Inbox, full: bool) -> None:
-        """The socket has more data. Re-arming epoll reports it again, after the other sockets have had their turn."""
-        inbox.size = _BIG_READ if full else inbox.size
-        self._epoll.modify(inbox.socket, _EVENTS)
+        for descriptor in self._inboxes:
+            self._loop.remove_reader(descriptor)
 
     def _parse_later(self, inbox: _Inbox) -> None:
         if not self._held:
@@ -111,8 +102,8 @@ class PythonReader:
         if held:
             self._loop.call_later(max(0, held[0][0] - now - 0.01), self._parse_held)
 
-    def _parse_urgent(self, resumed: bool = False) -> None:
-        self._resuming &= not resumed
+    def _parse_urgent(self) -> None:
+        self._resuming = False
         until = perf_counter() + _SLICE
         while self._urgent and perf_counter() < until:
             self._urgent.popleft()()
@@ -122,42 +113,45 @@ class PythonReader:
     def _resume_soon(self) -> None:
         if not self._resuming:
             self._resuming = True
-            self._loop.call_soon(self._parse_urgent, True)
+            self._loop.call_soon(self._parse_urgent)
 
-    def _poll(self) -> None:
-        """The hot loop: for most chunks, one system call and one append."""
-        ready, inboxes, urgent = self._epoll.poll(0, _BATCH), self._inboxes, self._urgent
-        most, data_only = _MAX_HELD if self._busy else 0, select.EPOLLIN
-        for descriptor, events in ready:
-            inbox = inboxes[descriptor]
-            try:
-                data, control, _, _ = inbox.receive(inbox.size, 32)
-            except BlockingIOError:
-                continue
-            except OSError:
-                urgent.append(partial(inbox.hung_up, False))
-                continue
-            if not data:
-                urgent.append(partial(inbox.hung_up, True))
-                continue
-            held = inbox.held
-            held += data, control[0][2] if control else _NO_STAMP, perf_counter()
-            # A chunk that ends in a blank line is an event, with more of the reply to come.
-            can_wait: Any = control and len(held) < most and data[-4:] == b"\n\n\r\n"
-            if len(held) == 3 and (can_wait := can_wait and not data.startswith(b"HTTP/")):
-                self._parse_later(inbox)
-            if not can_wait:
-                urgent.append(inbox.parse)
-            if events != data_only or len(data) == inbox.size:
-                self._read_again(inbox, full=len(data) == inbox.size)
-        if urgent and len(ready) < _BATCH:
-            self._parse_urgent()
-        elif urgent:
-            self._resume_soon()
-        self._reads += len(ready)
+    def _read(self, inbox: _Inbox) -> None:
+        """The hot path: for most chunks, one system call and one append."""
+        if not self._round:
+            self._loop.call_soon(self._end_round)
+        self._round += 1
+        try:
+            data, control, _, _ = inbox.receive(inbox.size, 32)
+        except BlockingIOError:
+            return None
+        except OSError:
+            return self._hang_up(inbox, clean=False)
+        if not data:
+            return self._hang_up(inbox, clean=True)
+        held = inbox.held
+        held += data, control[0][2] if control else _NO_STAMP, perf_counter()
+        # A chunk that ends in a blank line is an event, with more of the reply to come.
+        can_wait = self._busy and len(held) < _MAX_HELD and data[-4:] == b"\n\n\r\n"
+        if len(held) == 3 and (can_wait := can_wait and not data.startswith(b"HTTP/")):
+            self._parse_later(inbox)
+        if not can_wait:
+            self._urgent.append(inbox.parse)
+        if len(data) == inbox.size:
+            inbox.size = _BIG_READ
+        return None
+
+    def _hang_up(self, inbox: _Inbox, clean: bool) -> None:
+        self._loop.remove_reader(inbox.socket.fileno())
+        self._urgent.append(partial(inbox.hung_up, clean))
+
+    def _end_round(self) -> None:
+        reads, self._round = self._round, 0
+        if self._urgent:
+            self._resume_soon()  # after another look at the sockets
+        self._reads += reads
         if (elapsed := perf_counter() - self._since) > _WINDOW:
             self._decide(elapsed)
-        if self._nap > _SHORTEST_NAP and len(ready) < _BATCH // 2 and not urgent:
+        if self._nap > _SHORTEST_NAP and reads < _FULL_ROUND and not self._urgent:
             sleep(self._nap)
 
     def _decide(self, elapsed: float) -> None:

@@ -4,9 +4,12 @@ import asyncio
 import socket
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from operator import sub
 from time import perf_counter, time
 from typing import Protocol
+
+from ...system import system
 
 # For each read: its bytes, the kernel's wall-clock timestamp or 0, and when it was read.
 Reads = tuple[list[bytes], list[float], list[float]]
@@ -45,12 +48,12 @@ class Reader(Protocol):
 
 def best_reader() -> Reader:
     """Return the native reader if it is built, or else the Python one. It must be called in a running event loop."""
-    try:
-        return NativeReader()
-    except ImportError:
-        from .python_reader import PythonReader
+    if system.HAS_EPOLL:
+        with suppress(ImportError):
+            return NativeReader()
+    from .python_reader import PythonReader
 
-        return PythonReader()
+    return PythonReader()
 
 
 class NativeReader:
@@ -128,6 +131,8 @@ class KernelClock:
 
     def arrivals(self, stamps: Sequence[float], read_at: Sequence[float]) -> tuple[list[float], float]:
         """Return each read's arrival time, and the longest that any waited to be read: -1 without timestamps."""
+        if not any(stamps):
+            return list(read_at), -1.0
         offset = self._offset
         times = [stamp - offset for stamp in stamps]
         lags = list(map(sub, read_at, times))
