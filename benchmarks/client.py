@@ -20,7 +20,7 @@ import numpy as np
 from huggingface_hub import snapshot_download
 
 import evalkit
-from tests.support.processes import EVALKIT, SMOL, descendants, is_running
+from tests.support.processes import EVALKIT, ROOT, SMOL, descendants, is_running
 from tests.support.scripted import Scripted, faithful
 
 from .timing_server import FOLDER, measure
@@ -69,6 +69,19 @@ def timings(_):
     judge_errors("256 streams", rounds)
 
 
+def posix(_):
+    """As on another system: the times of reading, in the reader in Python, and through aiohttp as with a proxy."""
+    load = (*HI, "--max-tokens", 128, "--parallel", 256, "--number", 512)
+    for transport in ("direct", "aiohttp"):
+        command, rounds = ["env", f"PYTHONPATH={ROOT}/tests/support/posix", *perf(*load, "--transport", transport)], []
+        for _ in range(3):
+            rounds.append(errors(measure(command), run := latest()))
+            assert run.clock == "loop"
+        print(f"     without Linux's calls, {transport}: rounds {np.round(rounds, 3).tolist()}")
+        if transport == "direct":
+            judge_errors("256 streams without Linux's calls", rounds)
+
+
 def _cost_commands(peers):
     """For each client and kind of stream, the command that sends a number of requests."""
     folder = tokenizer()
@@ -100,27 +113,27 @@ def _cost_commands(peers):
 def cost(peers):
     commands = _cost_commands(peers)
     rounds = {name: [] for name in commands}
-    for index in range(3):
+    for index in range(5):
         for name, command in commands.items():
-            if name == "evalscope" and index:  # it is only shown, and is slow
+            if index >= {"evalkit": 5, "vllm-rs": 5, "evalscope": 1}.get(name, 3):
                 continue
             few, many = measure(command(256)), measure(command(2304))
             chunks = many.column("tokens").sum() - few.column("tokens").sum()
-            rounds[name].append(((many.cpu - few.cpu) / chunks * 1e6, few.start_up))
+            rounds[name].append(((many.cpu - few.cpu) / chunks * 1e6, few.start_up, few.load_start_up))
             if name not in ("vllm-rs", "evalscope"):
                 verdicts.holds(f"{name}: every gap is stored", latest().itl.count == 2304 * 127)
     medians = {name: np.median(values, axis=0) for name, values in rounds.items()}
-    for name, (cpu, start_up) in medians.items():
+    for name, (cpu, start_up, load_start_up) in medians.items():
         print(
-            f"     {name}: {cpu:.1f} µs a chunk, first request after {start_up:.2f} s"
+            f"     {name}: {cpu:.1f} µs a chunk, first request after {start_up:.2f} s, load after {load_start_up:.2f} s"
             f"; rounds {np.round(rounds[name], 2).tolist()}"
         )
     verdicts.at_most(
         "CPU a chunk of reasoning, against plain text", medians["reasoning"][0] / medians["evalkit"][0], 1.1
     )
     if peers.vllm_rs:
-        cpu, start_up = medians["evalkit"] / medians["vllm-rs"]
-        verdicts.at_most("CPU a chunk, against vllm-rs", cpu, 1.0)
+        cpu, start_up, _ = medians["evalkit"] / medians["vllm-rs"]
+        verdicts.at_most("CPU a chunk, against vllm-rs", cpu, 0.9)
         verdicts.at_most("start-up, against vllm-rs", start_up, 4)
 
 
@@ -133,7 +146,7 @@ def crowd(_):
         rounds.append([*errors(truth, latest())[1:], truth.tokens_a_second / allowed * 100])
     ttft, itl, sent = np.median(rounds, axis=0)
     print(f"     rounds {np.round(rounds, 3).tolist()}")
-    verdicts.at_most("1,024 streams: error in TTFT p99, ms", ttft, 0.5)
+    verdicts.at_most("1,024 streams: error in TTFT p99, ms", ttft, 0.1)
     verdicts.at_most("1,024 streams: error in ITL p99, ms", itl, 0.5)
     verdicts.at_least("1,024 streams: tokens a second that the server sent, % of what the load allows", sent, 70)
 
@@ -276,7 +289,8 @@ def big_prompts(_):
 
 def main():
     every = {
-        f.__name__: f for f in (timings, cost, crowd, rate, trace, long_trace, search, streams, memory, big_prompts)
+        f.__name__: f
+        for f in (timings, posix, cost, crowd, rate, trace, long_trace, search, streams, memory, big_prompts)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--vllm-rs", type=os.path.abspath, help="the file vllm/vllm-rs in the vllm wheel")

@@ -47,6 +47,10 @@ class Truth:
     def start_up(self):
         return min(request["arrived"] for request in self.requests) - self.began
 
+    @property
+    def load_start_up(self):
+        return self.column("arrived").min() - self.began
+
 
 @functools.cache
 def _binary():

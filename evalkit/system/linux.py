@@ -57,7 +57,7 @@ def start_time(pid: int) -> str | None:
     return None if fields[0] in "ZX" else fields[19]
 
 
-def follow_descendants() -> Callable[[], None]:
+def follow_descendants(environment: dict[str, str]) -> Callable[[], None]:
     import ctypes
 
     ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphans become our children, so none gets away

@@ -2,8 +2,8 @@
 
 import os
 import socket
-import threading
 import time
+import uuid
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -11,7 +11,6 @@ import psutil
 
 HAS_EPOLL = False  # which the native reader needs
 HAS_TIMESTAMPS = False  # of the packets of a TCP connection
-_WATCH_SECONDS = 0.25
 
 
 def ask_for_timestamps(sock: socket.socket) -> None:
@@ -50,36 +49,20 @@ def start_time(pid: int) -> str | None:
     return None
 
 
-def follow_descendants() -> Callable[[], None]:
-    """Keep track of all that this process starts from now on, and return what kills those that are left.
+def follow_descendants(environment: dict[str, str]) -> Callable[[], None]:
+    """Return what kills all that is left of the processes that this one will start with this environment.
 
-    An orphan is no longer known as a descendant, so one that is orphaned within a moment of its start gets away.
+    An orphan is no longer known as a descendant, so each inherits a mark there. One that drops the mark gets away.
     """
-    known, lock = {psutil.Process()}, threading.Lock()
-
-    def look() -> set[psutil.Process]:
-        with lock:
-            known.difference_update([process for process in known if not process.is_running()])
-            for root in [process for process in known if _parent_of(process) not in known]:
-                with suppress(psutil.Error):
-                    known.update(root.children(recursive=True))
-            return known - {psutil.Process()}
-
-    def watch() -> None:
-        while True:
-            look()
-            time.sleep(_WATCH_SECONDS)
+    name, mark = f"EVALKIT_STARTED_{os.getpid()}", uuid.uuid4().hex
+    environment[name] = mark
 
     def kill() -> None:
-        for process in look():
-            with suppress(psutil.Error):
-                process.kill()  # psutil first checks that its id has not passed to another
+        for process in psutil.process_iter():
+            with suppress(psutil.Error, OSError):
+                if process.environ().get(name) == mark:
+                    process.kill()
+                    while start_time(process.pid):
+                        time.sleep(0.01)
 
-    threading.Thread(target=watch, daemon=True).start()
     return kill
-
-
-def _parent_of(process: psutil.Process) -> psutil.Process | None:
-    with suppress(psutil.Error):
-        return process.parent()
-    return None

@@ -18,7 +18,8 @@ _GRACE = 10  # seconds in which a server may free its GPUs
 
 def main() -> None:
     """Run the command of the arguments, and exit with its status."""
-    environment, kill_the_rest = json.loads(sys.stdin.readline()), system.follow_descendants()
+    environment = json.loads(sys.stdin.readline())
+    kill_the_rest = system.follow_descendants(environment)
     try:
         server = subprocess.Popen(sys.argv[1:], stdin=subprocess.DEVNULL, env=environment, process_group=0)
     except OSError as error:

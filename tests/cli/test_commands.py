@@ -42,7 +42,6 @@ main(sys.argv[1:])
         "jinja2",
         "psutil",
         "huggingface_hub",
-        "rich",
     }
 
 

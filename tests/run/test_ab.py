@@ -124,7 +124,7 @@ def test_it_ends_at_max_duration_or_with_a_dead_side(serve):
     assert "On side B" in run("ab", noisy.url, dead.url, status=2).stderr
 
 
-@pytest.mark.parametrize("options", [{"repeat": 3}, {"sweep": True}, {"metric": "ttft"}, {"db": "postgresql://h/d"}])
+@pytest.mark.parametrize("options", [{"repeat": 3}, {"sweep": True}, {"metric": "ttft"}, {"db": "postgresql:/h/d"}])
 def test_what_ab_cannot_do_is_refused_before_any_load(server, options):
     with pytest.raises(EvalkitError):
         evalkit.ab(server.url, server.url, **options)

@@ -31,7 +31,7 @@ def refuse_linux(event, arguments):
             os.abort()  # an exception might be caught
 
 
-if sys.platform == "linux":
+if hasattr(select, "epoll"):  # not on another system, nor again in a forked process
     sys.meta_path.insert(0, PosixForLinux())
     sys.modules.update(dict.fromkeys(["evalkit.load.transports._reader", "evalkit.plugin._scan"]))
     del os.sched_getaffinity, os.pidfd_open, os.eventfd, select.epoll, socket.TCP_QUICKACK
