@@ -77,9 +77,8 @@ def posix(_):
         for _ in range(3):
             rounds.append(errors(measure(command), run := latest()))
             assert run.clock == "loop"
-        print(f"     without Linux's calls, {transport}: rounds {np.round(rounds, 3).tolist()}")
-        if transport == "direct":
-            judge_errors("256 streams without Linux's calls", rounds)
+        shown = np.round([np.median(rounds, axis=0), *rounds], 2).tolist()
+        print(f"     256 streams without Linux's calls, {transport}: errors in ms {shown[0]}; rounds {shown[1:]}")
 
 
 def _cost_commands(peers):

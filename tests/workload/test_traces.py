@@ -29,11 +29,11 @@ def dated(at):
 
 def replayed(server):
     """When each request was due, and the lengths that the server saw."""
-    dues = [row["due_time"] for row in stored()]
-    seen = sorted(server.seen, key=lambda seen: seen.at)
+    rows, caps = stored(), {seen.prompt: seen.body["max_tokens"] for seen in server.seen}
+    assert len(caps) == len(server.seen) == len(rows)
+    lengths = [next((len(p.split()), cap) for p, cap in caps.items() if p[:2000] == row["prompt"]) for row in rows]
     return [
-        (round(due - dues[0], 3), len(one.prompt.split()), one.body["max_tokens"])
-        for due, one in zip(dues, seen, strict=True)
+        (round(row["due_time"] - rows[0]["due_time"], 3), *length) for row, length in zip(rows, lengths, strict=True)
     ]
 
 
