@@ -11,7 +11,7 @@ from ..plugin import registry
 from .parser import build_parser
 
 _SHELLS = ("bash", "zsh", "fish")
-_PLUGIN_KINDS = {"api": "api", "dataset": "dataset", "task": "task", "visualizer": "tracker"}  # by option
+_PLUGIN_KINDS = {"api": "api", "dataset": "dataset", "task": "task", "only": "check", "visualizer": "tracker"}
 
 
 def script(shell: str) -> str:
@@ -33,7 +33,8 @@ def _parser_of(name: str) -> argparse.ArgumentParser:
     for action in parser._actions:
         if action.dest in options and action.nargs != 0:
             kind = _PLUGIN_KINDS.get(action.dest)
-            if choices := registry.names(kind) if kind else options[action.dest].choices:
+            choices = registry.names(kind) if kind else options[action.dest].choices
+            if choices or options[action.dest].kind in (int, float):  # any other value may be a file
                 vars(action)["completer"] = argcomplete.ChoicesCompleter(choices)
     return parser
 

@@ -4,7 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
@@ -118,7 +118,7 @@ class Call:
         self.command, self.terminal, self.redactor = command, terminal, terminal.redactor
         self.given = {name: value for name, value in given.items() if value is not None and value != []}
         self.has_begun = False  # whether the database knows of it
-        self.stored: tuple[str | None, int] | None = None  # its --db, and its id in the file that it writes
+        self.at_end = ExitStack()  # what follows its outputs, however it ends
         options = command.options()
         self.values = with_file(self.given) if command.takes(ConfigFileSettings) else dict(self.given)
         unused = {name for group in command.passed_over for name in group.declared()} - {*options, *self.given}
@@ -174,19 +174,18 @@ class Call:
         from ..run.invocation import invocation
 
         self.has_begun = True
+        share = self.sharing(config)
         with invocation(self.command.name, config, criteria, self.terminal, first_load, **details) as runner:
-            self.stored = config.settings.db, runner.invocation_id
+            share(runner.invocation_id)
             yield runner
 
-    def share(self) -> None:
-        """Copy what it has stored to its --db, if that is PostgreSQL. No signal but a second one stops that."""
-        if self.stored and is_postgres(url := self.stored[0] or ""):
-            from ..results.sharing import copy_command
-            from ..run.signals import Signals
+    def sharing(self, config: Config[Settings]) -> Callable[[int], None]:
+        """Return what has a stored command copied at the call's end, if its --db is PostgreSQL."""
+        if not is_postgres(url := config.settings.db or ""):
+            return lambda _: None
+        from ..run.copying import FinalCopy
 
-            with Signals() as signals:
-                signals.defer = True
-                self.terminal.message(copy_command(local_database(url), self.stored[1], url, self.terminal.note))
+        return self.at_end.enter_context(FinalCopy(url, self.terminal)).choose
 
     def show(self, text: str) -> None:
         """Print a result. It goes to standard error if the JSON takes standard output."""
@@ -223,15 +222,14 @@ def calling(
     """
     call = None
     try:
-        yield (call := Call(command, read(), terminal))
+        call = Call(command, read(), terminal)
+        with call.at_end:
+            yield call
     except EvalkitError:
         if not (call and call.has_begun):
             with suppress(EvalkitError, TypeError):
                 _leave_no_pass(command, names, terminal.redactor)
         raise
-    finally:
-        if call:
-            call.share()
 
 
 def _leave_no_pass(command: Command, given: Mapping[str, Any], redactor: Redactor) -> None:

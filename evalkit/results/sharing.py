@@ -1,10 +1,8 @@
 """Moves runs between databases, for `export`, `import` and a command that measures into PostgreSQL."""
 
 import os
-import shlex
 from collections.abc import Callable, Container, Sequence
 
-from .. import postgres_url
 from ..analysis.load_names import id_list
 from ..errors import EvalkitError
 from ..report.cells import plural
@@ -41,20 +39,6 @@ def copy_runs(
             if run.id in ours:
                 store_summary(destination, run.id)
     return copied
-
-
-def copy_command(file: str, invocation_id: int, url: str, note: Callable[[str], None]) -> str:
-    """Copy one command from the file that it measured into to PostgreSQL, and return what was done."""
-    place = postgres_url.shown(url)
-    with Store(file) as source:
-        runs = source.runs_of(invocation_id)
-        try:
-            added, updated, _ = copy_runs(source, runs, url, note, [invocation_id])
-        except EvalkitError as error:
-            again = ["evalkit", "export", *(str(run.id) for run in runs), "--db", file, "--output", place]
-            cure = f" Then copy them with: {shlex.join(again)}" if runs else ""
-            raise EvalkitError(f"The runs were not copied, and are kept in {file}. {error}{cure}") from None
-    return describe_copy(added, updated, 0, "Copied", f" to {place}")
 
 
 def describe_copy(added: Sequence[int], updated: Sequence[int], known: int, verb: str, place: str = "") -> str:

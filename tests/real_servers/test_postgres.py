@@ -1,6 +1,7 @@
 """A team's database, on a real PostgreSQL."""
 
 import json
+import os
 import re
 import shlex
 import shutil
@@ -215,6 +216,42 @@ def test_a_failed_copy_loses_nothing_and_says_how_to_make_up_for_it(job, team, p
     assert "The runs were not copied, and are kept in results/evalkit.db." in done.stderr
     run(*shlex.split(done.stderr.rpartition("with: evalkit ")[2].replace(str(closed_port), str(port))))
     assert shown(team, ["nightly"]) == shown("results/evalkit.db", ["nightly"])
+
+
+def test_a_sigterm_between_the_run_and_the_copy_stops_neither(job, team, server):
+    os.mkfifo("out.json")
+    with started(*job(server), "--json", "out.json") as client:
+        assert client.stdout.readline()  # the summary is printed, and the JSON waits for its reader
+        client.send_signal(signal.SIGTERM)
+        assert json.loads(Path("out.json").read_text())["runs"]
+        client.communicate()
+    assert (client.returncode, ask(team, "select status from runs")) == (0, [("complete",)])
+
+
+def test_a_failed_copy_hides_no_other_error_and_offers_no_masked_url(server, closed_port):
+    down = f"postgresql://team@127.0.0.1:{closed_port}/d?sslmode=prefer"
+    said = run("perf", "--url", f"127.0.0.1:{closed_port}", "--model", "m", "--db", down, status=2).stderr
+    assert re.search("Nothing was copied.*The probe of", said, re.DOTALL)
+    assert run("perf", "--url", server.url, "-n", 1, "--db", down, status=2).stderr.endswith("--output THE_SAME_URL\n")
+
+
+def test_a_run_whose_end_could_not_be_stored_is_copied_as_interrupted(team, server, monkeypatch):
+    def full(*_):
+        raise evalkit.EvalkitError("The disk is full.")
+
+    monkeypatch.setattr(Store, "end_run", full)
+    monkeypatch.setattr("evalkit.store.queries._abandoned", [])
+    run("perf", "--url", server.url, "-n", 3, "--warmup-num", 0, "--db", team)
+    assert ask(team, "select (select status from runs), count(*) from requests") == [("interrupted", 3)]
+
+
+def test_a_run_that_is_only_in_postgresql_can_be_rescored_by_the_errors_cure(team, serve, monkeypatch):
+    rows = ("--dataset-path", write_rows([{"question": "Q", "answer": "y"}]))
+    run("eval", "--url", serve(says("y")).url, *rows, "--name", "quiz", "--db", team)
+    monkeypatch.setenv("EVALKIT_DB", "other.db")
+    said = run("eval", "--rescore", "quiz", "--db", team, status=2).stderr
+    run(*shlex.split(re.search("`evalkit (.*)`", said)[1].replace("THE_SAME_URL", team)))
+    assert "Brought up to date" in run("eval", "--rescore", "quiz", "--db", team).stderr
 
 
 def test_a_job_that_made_no_run_lets_no_older_one_pass_for_it(job, team, server):

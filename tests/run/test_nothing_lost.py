@@ -117,7 +117,7 @@ def test_a_detached_sweep_outlives_its_terminal(serve):
     assert [made["requests"]["ok"] for made in json.loads(Path("r.json").read_text())["runs"]] == [30, 30]
 
 
-@pytest.mark.parametrize("console", [">&- 2>&-", ">/dev/full 2>/dev/full"])
+@pytest.mark.parametrize("console", [">&- 2>&-", *[">/dev/full 2>/dev/full"] * os.path.exists("/dev/full")])
 def test_a_console_that_cannot_be_written_stops_nothing(server, console):
     for words in (f"perf --url {server.url} -n 3 --json r.json", "export -o r.csv"):
         run("-c", f"{EVALKIT} {words} {console}", program="sh")

@@ -16,6 +16,7 @@ from ...config.target import TargetSettings
 from ...config.workload import task_name
 from ...errors import EvalkitError
 from ...plugin.options import flag_of
+from ...postgres_url import is_postgres
 from ...redact import MASK
 from ...store.queries import require_over
 from ...store.rows import RunRow, same_setting
@@ -57,9 +58,17 @@ class Earlier:
                 f"--{actions[0]} writes to the run, so it must be in your own database. Give that file as --db, or "
                 f"first copy its runs with `evalkit import {shlex.quote(file[0])}`."
             )
-        with Store(database) as store:
-            runs = store.runs(which)
-            stored = store.invocation(runs[0].invocation_id).config or {}
+        try:
+            with Store(database) as store:
+                runs = store.runs(which)
+                stored = store.invocation(runs[0].invocation_id).config or {}
+        except EvalkitError:
+            if not is_postgres(str(values.get("db"))):
+                raise
+            raise EvalkitError(
+                f"--{actions[0]} works on {database}, which has no run {which!r}. First bring it there, with "
+                f"`evalkit export {shlex.quote(which)} --db THE_SAME_URL --output {shlex.quote(database)}`."
+            ) from None
         if runs[0].invocation_id != runs[-1].invocation_id:
             raise EvalkitError(f"{which} names several commands. Give one at a time.")
         if runs[0].kind != "eval":

@@ -38,8 +38,9 @@ def run_eval(call: Call, config: Config[EvalSettings], earlier: Earlier | None) 
     criteria = {"fail_on_slo": settings.fail_on_slo, "min_score": settings.min_score}
     criteria |= {"max_perplexity": settings.max_perplexity} if settings.max_perplexity else {}
     if earlier and earlier.action == "rescore":
-        call.stored = config.settings.db, earlier.invocation_id
-        return rescore(config, criteria, earlier, call.terminal)
+        result = rescore(config, criteria, earlier, call.terminal)
+        call.sharing(config)(earlier.invocation_id)
+        return result
     if earlier and settings.dry_run:
         raise EvalkitError("--dry-run and --resume do not go together. `evalkit show` says what is missing.")
     if earlier:
