@@ -70,7 +70,9 @@ class Command:
         call.deliver(result)
         verdict, terminal = result.judgement, call.terminal
         if result.interrupted:
-            terminal.message("Interrupted. Every finished request is stored.")
+            terminal.message(
+                "Interrupted." if call.has_lost_requests else "Interrupted. Every finished request is stored."
+            )
             return 130
         if verdict.error or (verdict.exit_status and call.outputs.json != "-" and not sys.stdout.isatty()):
             terminal.message(f"evalkit: {verdict.error or verdict.message}")  # a log must say why it failed
@@ -118,6 +120,7 @@ class Call:
         self.command, self.terminal, self.redactor = command, terminal, terminal.redactor
         self.given = {name: value for name, value in given.items() if value is not None and value != []}
         self.has_begun = False  # whether the database knows of it
+        self.has_lost_requests = False
         self.at_end = ExitStack()  # what follows its outputs, however it ends
         options = command.options()
         self.values = with_file(self.given) if command.takes(ConfigFileSettings) else dict(self.given)
@@ -178,6 +181,7 @@ class Call:
         with invocation(self.command.name, config, criteria, self.terminal, first_load, **details) as runner:
             share(runner.invocation_id)
             yield runner
+            self.has_lost_requests = runner.has_lost_requests
 
     def sharing(self, config: Config[Settings]) -> Callable[[int], None]:
         """Return what has a stored command copied at the call's end, if its --db is PostgreSQL."""

@@ -54,6 +54,7 @@ class Runner:
     terminal: Terminal
     signals: Signals
     runs: list[Run] = field(default_factory=list)
+    has_lost_requests: bool = False  # as to a full disk
     _prefixes: SharedPrefixes = field(default_factory=SharedPrefixes)
     _replays: dict[str, Replays] = field(default_factory=dict)  # by server
     _tracked: set[int] = field(default_factory=set)
@@ -123,12 +124,17 @@ class Runner:
                 executor.tick([store_sink])  # the last write may have failed
                 run = self._finish(self._ended(row, step, executor))
             except BaseException:
-                if lost := writer.abandon() + executor.undelivered:
-                    self.terminal.message(f"{lost:,} finished requests of run {row.id} were not stored, and are lost.")
+                self._own_up(row.id, writer.abandon() + executor.undelivered)
                 raise
+            self._own_up(row.id, writer.unstored)
         if run.status == "complete":
             step.workload.put_back(executor.feeder.unsent())
         return run
+
+    def _own_up(self, run_id: int, lost: int) -> None:
+        if lost:
+            self.has_lost_requests = True
+            self.terminal.message(f"{lost:,} finished requests of run {run_id} were not stored, and are lost.")
 
     def _hand_over(self, step: Step, sender: Callable[[RowMaker, Writer], None]) -> Run:
         """Store a run whose requests depend on the replies, so that its step sends them itself."""

@@ -325,6 +325,11 @@ class Writer:
             self._requests_added += 1
         self._queue.append(row)
 
+    @property
+    def unstored(self) -> int:
+        """The number of requests that were added, and are not stored."""
+        return self._requests_added - self._requests_stored
+
     def close(self) -> None:
         """Wait until every row is stored."""
         self._closing.set()
@@ -340,7 +345,7 @@ class Writer:
         self._abandoned_at = time.time()
         queries.abandon(self._abandoned_at)
         threading.Thread(target=self._mark_interrupted, name="evalkit-writer", daemon=True).start()
-        return self._requests_added - self._requests_stored
+        return self.unstored
 
     def _mark_interrupted(self) -> None:
         runs = schema.runs

@@ -1,4 +1,5 @@
 import os
+import re
 import resource
 import shutil
 import sqlite3
@@ -118,6 +119,8 @@ def test_a_full_disk_stops_the_run_and_keeps_what_it_has(serve):
     (kept,) = evalkit.show()
     assert kept.status in ("aborted", "interrupted")
     assert kept.requests.ok == len(stored("status = 'ok' and not warmup")) > 0
+    lost = int(re.search(r"([\d,]+) finished requests of run 1 were not stored", done.stderr)[1].replace(",", ""))
+    assert abs(len(stored()) + lost - (len(server.seen) - 1)) <= 1  # but for the probe, and one that was cut off
     assert query("pragma integrity_check") == [{"integrity_check": "ok"}]
 
 
