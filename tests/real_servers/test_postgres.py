@@ -246,7 +246,7 @@ def test_a_run_whose_end_could_not_be_stored_is_copied_as_interrupted(team, serv
 
 
 def test_a_run_that_is_only_in_postgresql_can_be_rescored_by_the_errors_cure(team, serve, monkeypatch):
-    rows = ("--task", "free_form", "--dataset-path", write_rows([{"question": "Q", "answer": "y"}]))
+    rows = ("--task", "gsm8k", "--dataset-path", write_rows([{"question": "Q", "answer": "#### 1"}]))
     run("eval", "--url", serve(says("y")).url, *rows, "--name", "quiz", "--db", team)
     monkeypatch.setenv("EVALKIT_DB", "other.db")
     said = run("eval", "--rescore", "quiz", "--db", team, status=2).stderr

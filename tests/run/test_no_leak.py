@@ -131,7 +131,9 @@ def test_no_secret_reaches_an_output_or_another_server(serve, monkeypatch, close
     local = {"api": "local", "model": "m", "server_args": f"--api-key a {canary('server_args')} -hft {canary('hft')}"}
     evalkit("perf", "--dry-run", **local)
     evalkit("perf", status=2, url=one.url, ray=f"ray://me:{canary('ray')}@{nowhere}")
-    evalkit("perf", status=2, url=one.url, db=f"postgresql://me:{canary('db')}@{nowhere}/x")
+    assert not canaries_at(one)
+    evalkit("perf", status=2, url=one.url, **load, db=f"postgresql://me:{canary('db')}@{nowhere}/x")  # the copy fails
+    assert canaries_at(one) == {"openai_api_key"}
 
     judged = {"task": "qa", "dataset_path": rows, "judge_url": f"{judge.url}?sig={canary('judge_url')}"}
     evalkit("eval", **shared, **judged, **secrets("api_key", "judge_api_key"), url=one.url, name="scores")
