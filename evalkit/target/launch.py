@@ -8,8 +8,9 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from random import SystemRandom
 from urllib.parse import urlsplit
 
 from ..errors import EvalkitError
@@ -21,6 +22,8 @@ from ..plugin import Request, Server
 _START_SECONDS = 1800.0  # a download may come first
 _HEALTH_SECONDS = 5.0
 _LOG_LINES, _LOG_BYTES = 40, 8000
+# Below those that the system hands out, any of which a connection may take while the server starts.
+_QUIET_PORTS, _PORT_TRIES = range(20_000, 30_000), 100
 
 
 class NotStartedError(EvalkitError):
@@ -36,8 +39,10 @@ def is_listening(port: int) -> bool:
 
 def free_port() -> int:
     """Return a port of the loopback address that nothing uses at this moment."""
-    with socket.create_server(("127.0.0.1", 0)) as holder:
-        return int(holder.getsockname()[1])
+    for port in SystemRandom().sample(_QUIET_PORTS, _PORT_TRIES):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise EvalkitError(f"None of {_PORT_TRIES} ports that were tried on 127.0.0.1 is free. Name one with --port.")
 
 
 def _status(network: Network, url: str, path: str) -> int | None:
