@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from importlib import import_module
 
 import argcomplete
 
@@ -23,8 +24,6 @@ def script(shell: str) -> str:
 
 def _parser_of(name: str) -> argparse.ArgumentParser:
     if name == "serve":
-        from importlib import import_module
-
         served: argparse.ArgumentParser = import_module("evalkit_server.command").parser()
         return served
     command = load(name)

@@ -23,7 +23,8 @@ _AHEAD = 256  # the minimum number of requests to queue at each worker
 _REFILL = 64  # requests go to workers in batches of this size, which takes far less CPU than one by one
 _FLUSH_SECONDS = 0.01  # the longest between two batches, unless one request takes longer to build
 _AHEAD_SECONDS = 2  # how much of an open loop's schedule is built ahead
-_AHEAD_BYTES, _SMALL_BYTES = 256 * 2**20, 4 * 2**20
+_AHEAD_BYTES = 256 * 2**20
+_SMALL_BYTES = 4 * 2**20  # always allowed, so that most runs never read the system's free memory
 _FREE_FOR_A_BYTE = 16  # in a small container; a request is held as its prompt, its body and the worker's copy
 _PRIME_SECONDS = 10  # after the first wave is built, the longest wait for a full buffer
 
