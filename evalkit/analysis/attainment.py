@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
-from ..store.rows import RequestRow
+from ..store.rows import RequestRow, RunRow
 from . import intervals
 from .backlog import Backlog, service_time
 from .metrics import METRICS
@@ -17,6 +17,42 @@ from .slo_result import SloCause, SloOutcome, SloResult
 from .values import Floats
 
 _IRREGULAR = 0.25  # the deviation of the intervals between arrivals over their mean, from which they count as random
+_MOST_CLASSES = 1000
+
+
+class SloGroup(NamedTuple):
+    """Requests with the same SLOs: a run's, or those of one class of traffic."""
+
+    rows: Rows
+    settings: Mapping[str, Any]
+    fraction: float = 1.0  # of the run's arrivals
+
+    @property
+    def slos(self) -> list[Slo]:
+        return list(map(Slo.parse, self.settings.get("slo") or ()))
+
+    @property
+    def required(self) -> float:
+        """The fraction of the requests that must be within every limit."""
+        return float(self.settings.get("slo_attainment", 0.99))
+
+    def unsent_of(self, unsent: int) -> int:
+        """Return how many of the run's unsent arrivals count as its own."""
+        return math.ceil(unsent * self.fraction)
+
+
+def classes_of(run: RunRow, rows: Rows) -> dict[str, SloGroup]:
+    """Return each class of traffic that a run declares or has requests of."""
+    declared, names, classes = run.classes or {}, rows["traffic_class"], {}
+    names[~names.astype(bool)] = "-"
+    seen = list(dict.fromkeys(names.tolist()))
+    if not declared and seen in ([], ["-"]):
+        return {}
+    for name in dict.fromkeys([*declared, *seen[:_MOST_CLASSES]]):
+        members, settings = rows.where(names == name), declared.get(name, {})
+        fraction = settings.get("fraction", len(members.arrivals) / max(1, len(rows.arrivals)))
+        classes[name] = SloGroup(members, (run.config or {}) | settings, fraction)
+    return classes
 
 
 class OneRow:
@@ -48,9 +84,10 @@ def meets(columns: Rows | OneRow, slos: Sequence[Slo]) -> Any:
             delay = 0 if slo.statistic else np.fmax(columns["send_delay"], 0)  # null in most imported runs
             met = met & (columns[slo.metric] + delay <= slo.limit)
             continue
-        if slo.metric == "itl":
+        if slo.metric == "itl":  # each request is judged on the statistic of its own gaps
             assert isinstance(columns, Rows)
-            over = _gaps_miss(columns, slo)
+            allowed = 1 - slo.percentile / 100 if slo.percentile else slo.limit
+            over = gaps_beyond(columns, slo) > allowed * columns.gap_counts() + 1e-9
         else:
             over = columns[slo.metric] > slo.limit  # no gap, no fault
         met = met & np.logical_not(over | _unmeasured(columns, slo.metric))
@@ -66,16 +103,17 @@ def gaps_beyond(rows: Rows, slo: Slo) -> Floats:
     return totals
 
 
-def _gaps_miss(rows: Rows, slo: Slo) -> Any:
-    """Return which requests miss an SLO on a statistic of ITL, each judged on its own gaps."""
-    allowed = 1 - slo.percentile / 100 if slo.percentile else slo.limit
-    return gaps_beyond(rows, slo) > allowed * rows.gap_counts() + 1e-9
+def beyond(rows: Rows, outcomes: Sequence[SloOutcome]) -> Mask:
+    """Return which requests miss any of these SLOs. That of a class of traffic holds for its requests alone."""
+    missed = np.zeros(len(rows), bool)
+    for outcome in outcomes:
+        missed |= ~meets(rows, [outcome.slo]) & subject_to(rows, outcome)
+    return missed
 
 
-def _statistic(ok: Rows, slo: Slo) -> float | None:
-    if not len(values := ok.values(slo.metric)):
-        return None
-    return float(values.percentiles([slo.percentile])[0]) if slo.percentile else values.mean()
+def subject_to(rows: Rows, outcome: SloOutcome) -> Any:
+    """Return which requests an SLO holds for."""
+    return not outcome.traffic_class or rows["traffic_class"] == outcome.traffic_class
 
 
 def to_judge(measured: Rows) -> Rows:
@@ -113,15 +151,14 @@ def _burst_size(judged: Rows, missed: Mask, open_loop: bool) -> float:
     return seen
 
 
-def _slo_outcome(ok: Rows, slo: Slo, allowed: int) -> SloOutcome:
+def _outcome(ok: Rows, slo: Slo, allowed: int) -> SloOutcome:
+    """Return what requests measured against one SLO. It is unmeasured if more hid it than may miss, or over 5%."""
+    values, value = ok.values(slo.metric), None
+    if slo.statistic and len(values):
+        value = float(values.percentiles([slo.percentile])[0]) if slo.percentile else values.mean()
+    misses = None if slo.statistic else int((~meets(ok, [slo]) & (ok["filtered"] != 1)).sum())
     is_unmeasured = bool(_unmeasured(ok, slo.metric).sum() > min(allowed, len(ok) // 20))
-    return SloOutcome(
-        slo,
-        value=_statistic(ok, slo) if slo.statistic else None,
-        misses=None if slo.statistic else int((~meets(ok, [slo]) & (ok["filtered"] != 1)).sum()),
-        unmeasured=is_unmeasured,
-        inapplicable=bool(len(ok)) and not (is_unmeasured or len(ok.values(slo.metric))),
-    )
+    return SloOutcome(slo, value, misses, is_unmeasured, inapplicable=len(ok) > 0 and not (is_unmeasured or values))
 
 
 def _error(outcome: SloOutcome) -> str:
@@ -165,18 +202,12 @@ def _result(
     )
 
 
-def judge(
-    rows: Rows, settings: Mapping[str, Any], queue: Backlog | None, unsent: int, blockers: list[str]
-) -> SloResult:
-    """Judge requests against the SLOs in a run's or a class's stored settings.
-
-    The `unsent` ones count as misses. A closed loop has no `queue`.
-    """
-    slos, required = list(map(Slo.parse, settings.get("slo", []))), settings.get("slo_attainment", 0.99)
-    judged = to_judge(rows.measured)
-    total = len(judged) + unsent
+def judge(group: SloGroup, queue: Backlog | None, unsent: int, blockers: list[str]) -> SloResult:
+    """Judge requests against their SLOs. Their part of the run's `unsent` are misses. A closed loop has no `queue`."""
+    slos, required, judged = group.slos, group.required, to_judge(group.rows.measured)
+    total = len(judged) + group.unsent_of(unsent)
     allowed = allowed_misses(total, required)
-    by_slo = [_slo_outcome(judged.ok, slo, allowed) for slo in slos]
+    by_slo = [_outcome(judged.ok, slo, allowed) for slo in slos]
     # A statistic allows its own fraction of slow requests, so those do not count against the required attainment.
     within_limits = meets(judged, [slo for slo in slos if not slo.statistic])
     misses = total - int(within_limits.sum())

@@ -4,7 +4,7 @@ The sign is the wait for the first token. The number in flight and the latency a
 long time on a server that is only filling its batch.
 """
 
-from enum import Enum
+from enum import IntEnum
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from .values import Floats
 
 # A run can show a backlog once arrivals have lasted this long: most of it goes to filling the server.
 _SERVICE_TIMES, _CONVERSATION_LENGTHS = 5, 1.5
-_MIN_ROWS = 9
+_MIN_ROWS = 9  # fewer requests show no trend
 _STEPS_OF_SLACK, _SERVICE_TIME_OF_SLACK = 3, 0.05  # a fuller batch delays the first token by this much, with no queue
 _SLIGHT_OVERLOAD = 0.02  # at a rate that is this fraction too high, waits rise by as many seconds each second
 _SLOWER, _SLOWER_STREAMED = 0.2, 0.5  # the growth in latency that a backlog takes to show
@@ -54,12 +54,12 @@ def service_time(ok: Rows) -> float:
     return float(np.median(ok["latency"] - ok["ttft"]) + ok["ttft"].min())
 
 
-class Backlog(Enum):
-    """Whether requests piled up at the server."""
+class Backlog(IntEnum):
+    """Whether requests piled up at the server, from the best answer to the worst."""
 
-    NONE = "none"
-    UNCLEAR = "unclear"  # requests were still queueing at the end, but no more than chance could explain
-    GROWING = "growing"
+    NONE = 0
+    UNCLEAR = 1  # requests were still queueing at the end, but no more than chance could explain
+    GROWING = 2
 
 
 def seconds_needed(rows: Rows) -> float:
@@ -84,20 +84,21 @@ def backlog(rows: Rows, staging: Staging | None = None) -> Backlog:
     last_arrival = rows.measured.arrivals["due_time"].max()  # after it, any backlog may drain
     ok = rows.where((rows["status"] == "ok") & (rows["due_time"] <= last_arrival)).by_due_time()
     streamed = ok.having("ttft")
-    # A wait for a slot of `--parallel` falls on a conversation's first turn alone.
-    queues = set(map(_queue, {streamed, streamed.arrivals}))
     # Without a stream, or on a server that admits everything, a backlog shows only in the latency.
     # Without a cool-down, the last requests speed up again as the batch empties, so those are also left out.
     slows = _slows(ok, _SLOWER_STREAMED if len(streamed) > len(ok) / 2 else _SLOWER) or _slows(
         ok.where(ok["end_time"] <= last_arrival), _SLOWER_STREAMED
     )
-    if Backlog.GROWING in queues or slows:
-        return Backlog.GROWING
-    return Backlog.UNCLEAR if Backlog.UNCLEAR in queues else Backlog.NONE
+    # A wait for a slot of `--parallel` falls on a conversation's first turn alone.
+    return Backlog.GROWING if slows else max(map(_queue, {streamed, streamed.arrivals}))
 
 
 def _queue(ok: Rows) -> Backlog:
-    """Judge the waits for a first token. A queue that the server can serve empties now and then."""
+    """Judge the waits for a first token.
+
+    A queue that the server can serve empties now and then, so some wait in the last quarter is as short as the
+    usual one in the first.
+    """
     if len(ok) < _MIN_ROWS:
         return Backlog.NONE
     first, _, third, last = np.array_split(ok["ttft"] + np.nan_to_num(ok["send_delay"]), 4)
@@ -128,7 +129,7 @@ def _after_stages(rows: Rows, staging: Staging) -> Backlog:
         return Backlog.NONE
     rates = [stage.rate for stage in staging.stages]
     last = max(index for index, rate in enumerate(rates) if rate)
-    final = staging.due_in(ok, last, last + 1)
+    final = staging.due_in(ok, last)
     tail = ok.where(np.arange(len(ok)) >= len(ok) - max(_MIN_ROWS, len(final) // 4))
     pause = staging.edges[-1] - staging.edges[last + 1]  # in which the last waits may have run out
 
@@ -139,16 +140,16 @@ def _after_stages(rows: Rows, staging: Staging) -> Backlog:
         is_sure = np.median(waits[len(waits) // 2 :]) - usual > _by_chance(final)
         return Backlog.GROWING if is_sure else Backlog.UNCLEAR
 
-    signs = [Backlog.NONE if pause else backlog(staging.due_in(rows, last, last + 1))]
+    signs = [Backlog.NONE if pause else backlog(staging.due_in(rows, last))]
     if is_streamed := len(ttfts := ok.known("ttft")) > len(ok) / 2:
         unqueued = min(np.median(ttfts[:_MIN_ROWS]), np.median(ttfts))
         signs.append(left_over("ttft", unqueued * _lengthening(ok["prompt_tokens"]) + _slack(tail)))
     # A higher rate raises the latency without any backlog, so only a stage that was no lighter tells the usual one.
-    earlier = (staging.due_in(ok, index, index + 1) for index in range(last) if rates[index] >= rates[last])
+    earlier = (staging.due_in(ok, index) for index in range(last) if rates[index] >= rates[last])
     if medians := [np.median(stage["latency"]) for stage in earlier if len(stage)]:
         growth = _SLOWER_STREAMED if is_streamed else _SLOWER
         signs.append(left_over("latency", min(medians) * _lengthening(ok["completion_tokens"]) * (1 + growth)))
-    return next((sign for sign in (Backlog.GROWING, Backlog.UNCLEAR) if sign in signs), Backlog.NONE)
+    return max(signs)
 
 
 def _slows(ok: Rows, least_growth: float) -> bool:

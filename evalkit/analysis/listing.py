@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from .attainment import meets, to_judge
+from .attainment import beyond, to_judge
 from .json_struct import JsonStruct
 from .metrics import METRICS
 from .rows import Mask, Rows
@@ -67,14 +67,6 @@ def unjudged(slos: Sequence[SloOutcome]) -> list[str]:
     return [outcome.name for outcome in slos if outcome.inapplicable or outcome.unmeasured]
 
 
-def _missed(rows: Rows, slos: Sequence[SloOutcome]) -> Mask:
-    missed: Mask = (rows["status"] != "ok") & bool(slos)
-    for outcome in (outcome for outcome in slos if not unjudged([outcome])):
-        is_subject = rows["traffic_class"] == outcome.traffic_class if outcome.traffic_class else True
-        missed |= is_subject & ~meets(rows, [outcome.slo])
-    return missed
-
-
 def _admitted(rows: Rows, query: Query) -> Rows:
     match query.only:
         case "succeeded":
@@ -84,15 +76,15 @@ def _admitted(rows: Rows, query: Query) -> Rows:
         case "failed":
             return rows.measured.with_status("failed")
         case "missed":
-            judged = to_judge(rows.measured)
-            return judged.where(_missed(judged, query.slos))
+            judged, shown = to_judge(rows.measured), [outcome for outcome in query.slos if not unjudged([outcome])]
+            return judged.where(beyond(judged, shown) | ((judged["status"] != "ok") & bool(query.slos)))
     return rows
 
 
 def began(rows: Rows, *, from_due: bool = False) -> Floats:
     """Return when each request was sent, or fell due. One that was never sent counts where it failed."""
     moments: Floats = np.fmin(rows["start_time"], rows["end_time"])
-    return moments - np.nan_to_num(rows["send_delay"]).clip(0) if from_due else moments
+    return moments - rows.send_delays() if from_due else moments
 
 
 def under_way(rows: Rows, begin: float, end: float, *, from_due: bool = False) -> Mask:
@@ -120,7 +112,7 @@ def _values(rows: Rows, query: Query) -> tuple[Floats, Mask]:
         return values, ~np.isnan(values)
     if query.during:
         is_in = (query.during[0] <= began(rows)) & (began(rows) < query.during[1])
-    return rows[query.by] + np.nan_to_num(rows["send_delay"]).clip(0) * query.counts_delay, is_in
+    return rows[query.by] + rows.send_delays() * query.counts_delay, is_in
 
 
 def listing(rows: Rows, query: Query) -> Listing:

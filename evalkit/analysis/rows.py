@@ -34,11 +34,12 @@ TIMING_COLUMNS = (
     *("http_status", *COLUMNS[-2:]),
 )
 _GAPS_IN_MEMORY = 2**23  # bytes; beyond them, the gaps go to a temporary file
+_GAPS_AT_ONCE = 2**20
+# A reply looks played back if it has so many events, with gaps shorter than nearly any model's step, after a silence
+# so many times as long as its stream. The silence does not include the seconds that a network may take.
+_REPLAY_EVENTS, _REPLAY_GAP, _REPLAY_SILENCE, _NETWORK_SECONDS = 16, 0.0025, 5, 0.25
 
 Mask = NDArray[np.bool_]
-_REPLAY_GAP = 0.0025  # seconds; few models decode faster
-_NETWORK_SECONDS = 0.25
-_GAPS_AT_ONCE = 2**20
 
 
 class _Column:
@@ -55,13 +56,9 @@ class _Column:
             self._first = values[0]
         if self._array is None and values.count(self._first) == len(values):
             return
-        if not self._numeric:
-            batch = np.array(list(map(self._texts.setdefault, values, values)), object)
-        else:
-            batch = self._narrowed(np.array(values, float))
         if self._array is None:
-            first = self._narrowed(np.array(self._first, float)) if self._numeric else np.array(self._first, object)
-            self._array = np.full(self._count, first)
+            self._array = np.full(self._count, self._compact([self._first]))
+        batch = self._compact(values)
         self._array = self._array.astype(np.result_type(self._array, batch), copy=False)
         self._array[start : start + len(values)] = batch
 
@@ -70,11 +67,13 @@ class _Column:
             return self._array
         return np.broadcast_to(np.array(self._first, float if self._numeric else object), self._count)
 
-    @staticmethod
-    def _narrowed(values: Floats) -> NDArray[Any]:
+    def _compact(self, values: Sequence[Any]) -> NDArray[Any]:
+        if not self._numeric:  # equal texts become one object
+            return np.array(list(map(self._texts.setdefault, values, values)), object)
+        wide = np.array(values, float)
         with np.errstate(over="ignore"):
-            narrow = values.astype(np.float32)
-        return narrow if np.array_equal(narrow, values, equal_nan=True) else values
+            narrow = wide.astype(np.float32)
+        return narrow if np.array_equal(narrow, wide, equal_nan=True) else wide
 
 
 class _Columns:
@@ -132,12 +131,12 @@ class Rows:
     def _read(cls, columns: _Columns, count: int, played_back: bool | None) -> "Rows":
         rows = cls(columns, np.arange(count, dtype=np.int32))
         if (replayed := rows["replayed"] == 1).any():  # a cache's reply is no sample of the model
-            rows._columns.arrays["status"] = np.where(replayed, "replayed", rows["status"])
+            columns.arrays["status"] = np.where(replayed, "replayed", rows["status"])
         held = rows._played_back(played_back)
-        rows._columns.is_played_back = bool(held.any())
+        columns.is_played_back = bool(held.any())
         if (buffered := rows._unmarked_buffering() | held).any():
             for name, value in (("buffered", 1), ("tpot", np.nan), ("max_itl", np.nan)):
-                rows._columns.arrays[name] = np.where(buffered, value, rows[name])
+                columns.arrays[name] = np.where(buffered, value, rows[name])
         return rows
 
     def _unmarked_buffering(self) -> Mask:
@@ -152,20 +151,17 @@ class Rows:
         """Find the replies that a gateway held whole and then played back, so that no two events came together.
 
         A model reads a prompt token sooner than it writes one, so a fast stream cannot follow a very long silence.
-        A queue could explain that for some requests, but not for the quickest of a run.
+        A queue could explain that for some requests, but not for half of a run's, with the quickest among them.
         """
         streaming = self["latency"] - self["ttft"]
-        long_enough = (self["output_events"] >= 16) & (streaming > 0) & ~(self["reasoning_tokens"] > 0)
+        long_enough = (self["output_events"] >= _REPLAY_EVENTS) & (streaming > 0) & ~(self["reasoning_tokens"] > 0)
         gap = streaming / np.fmax(self["output_events"] - 1, 1)
         silence = self["ttft"] - np.nan_to_num(self["prompt_tokens"]) * gap - _NETWORK_SECONDS
-        played_back: Mask = long_enough & (gap < _REPLAY_GAP) & (silence > 5 * streaming)
-        if is_so is not None:
-            return played_back & is_so
-        if played_back.any() and played_back.sum() >= long_enough.sum() / 2:
+        played_back: Mask = long_enough & (gap < _REPLAY_GAP) & (silence > _REPLAY_SILENCE * streaming)
+        if is_so is None and played_back.any():
             quickest = np.where(long_enough, self["ttft"], np.inf).argmin()
-            if played_back[quickest]:
-                return played_back
-        return np.zeros(len(self), bool)
+            is_so = played_back[quickest] and played_back.sum() >= long_enough.sum() / 2
+        return played_back & bool(is_so)
 
     @property
     def is_played_back(self) -> bool:
@@ -203,6 +199,11 @@ class Rows:
         """Return a numeric column without its nulls."""
         values: Floats = self[name]
         return values[~np.isnan(values)]
+
+    def send_delays(self) -> Floats:
+        """Return how late each request was sent. It is 0 where that is unknown, as in most imported runs."""
+        delays: Floats = np.fmax(self["send_delay"], 0)
+        return delays
 
     def values(self, metric: str) -> Values:
         """Return the values that a metric's statistics are taken over."""
@@ -243,6 +244,7 @@ class Rows:
         return self.measured.with_status("ok")
 
     def gaps_of(self, index: int) -> NDArray[np.float32]:
+        """Return the gaps of one request, those of a buffered reply too."""
         return self._columns.gaps(self._places[index], self._places[index])
 
     def gap_counts(self) -> NDArray[np.int_]:

@@ -45,8 +45,8 @@ class Staging:
         """How many stages were over before the run was cut short."""
         return int((self.edges[1:] <= self.whole_until).sum())
 
-    def due_in(self, rows: Rows, first: int, end: int) -> Rows:
-        """Select the measured requests that fell due from stage `first` until stage `end` began."""
-        due = rows.measured["due_time"] + _ROUNDING
+    def due_in(self, rows: Rows, first: int, end: int | None = None) -> Rows:
+        """Select the measured requests that fell due in stage `first`, or from then until stage `end` began."""
+        due, end = rows.measured["due_time"] + _ROUNDING, end or first + 1
         is_early = due < (self.edges[end] if end < len(self.stages) else math.inf)
         return rows.measured.where((due >= self.edges[first]) & is_early)

@@ -10,13 +10,14 @@ from msgspec.structs import replace
 from ...store.rows import MetricRow, RunRow, ServerSampleRow, StallRow
 from .. import intervals, warnings
 from ..accuracy import Scores, accuracy
-from ..attainment import all_of, goodput, judge
-from ..backlog import has_conversations
+from ..attainment import SloGroup, all_of, classes_of, goodput, judge
+from ..backlog import backlog, has_conversations
 from ..explanation import Subject, explain
 from ..load_names import rate_unit
 from ..perplexity import perplexity
 from ..rows import Rows
-from ..run import SUMMARIZED, PrefixCache, Resume, Run, ToolCalls
+from ..run import PrefixCache, Resume, Run, ToolCalls
+from ..slo_result import SloResult
 from ..staging import Staging
 from ..warnings.evidence import Evidence
 from . import server_metrics, throughput, totals
@@ -52,6 +53,16 @@ def _tokens_per_chunk(ok: Rows) -> float | None:
     return float(counted["completion_tokens"].sum() / counted["output_events"].sum()) if len(counted) else None
 
 
+def _judged(run: RunRow, rows: Rows, classes: dict[str, SloGroup]) -> dict[str, SloGroup]:
+    """Return what the SLOs are about: each class of traffic, or else all requests under an empty name.
+
+    If any class has an SLO, all are judged. A class without one must still succeed, with no growing queue.
+    """
+    if any(group.slos for group in classes.values()):
+        return {name: group for name, group in classes.items() if group.slos or len(group.rows.measured)}
+    return {"": whole} if (whole := SloGroup(rows, run.config or {})).slos else {}
+
+
 def summarize(
     run: RunRow,
     rows: Rows,
@@ -75,22 +86,24 @@ def summarize(
     evidence = Evidence(run, rows, stalls, scores, totals.failure_groups(measured), cache, staging)
     if cache and warnings.prompts.has_false_cache_count(evidence):
         evidence.cache = PrefixCache(cache.allowed, cached=None, claimed=cache.cached)
-    blockers = warnings.blockers(evidence)
-    classes = totals.by_class(run, rows, unsent, rates, blockers, staging)
-    if results := {name: part.slo for name, part in classes.items() if part.slo}:
-        goodputs = [classes[name].goodput for name in results]
-        evidence.slo, within_slo = all_of(results), None if None in goodputs else sum(filter(None, goodputs))
-    else:
-        queue = None if run.rate is None else evidence.backlog
-        evidence.slo = judge(rows, config, queue, unsent, blockers) if config.get("slo") else None
-        within_slo = goodput(rows, evidence.slo, rates.requests)
+    blockers, classes = warnings.blockers(evidence), classes_of(run, rows)
+    judged, slos = _judged(run, rows, classes), dict[str, SloResult]()
+    for name, group in judged.items():
+        queue = None if run.rate is None else backlog(group.rows, staging) if name else evidence.backlog
+        slos[name] = judge(group, queue, unsent, blockers)
+    by_class = {
+        name: totals.of_class(name, group.rows, slos.get(name), throughput.part_of(rates, group.rows.ok, ok))
+        for name, group in classes.items()
+    }
+    evidence.slo = all_of(slos) if slos and "" not in slos else slos.get("")
+    goodputs = [part.goodput for part in by_class.values() if part.slo] or [goodput(rows, evidence.slo, rates.requests)]
 
     models, repetitions, sent = _tally(measured["reply_model"]), ok.known("repetition"), rows.having("start_time")
     plain: dict[str, Any] = {name: getattr(run, name) for name in _FROM_ROW}
     plain |= {name: getattr(run, name) or {} for name in ("tags", "adapted", "versions", "machine")}
-    plain |= {metric.name: totals.statistics(ok.values(metric.name)) for metric in SUMMARIZED}
     summary = Run(
         **plain,
+        **totals.statistics_for(Run, ok),
         duration=measured.span,
         requests=totals.counts(measured),
         warmup_requests=len(rows) - len(measured) - len(rows.cooldown),
@@ -102,7 +115,7 @@ def summarize(
         peak_in_flight=intervals.most_at_once(sent["start_time"], sent["end_time"]),
         throughput=rates,
         steady_throughput=rates if is_steady else None,
-        goodput=within_slo,
+        goodput=None if None in goodputs else sum(filter(None, goodputs), 0.0),
         slo=evidence.slo,
         accuracy=accuracy(scores, run.samples or 0, rows) if evidence.is_eval else None,
         perplexity=perplexity(scores),
@@ -120,7 +133,7 @@ def summarize(
         request_rate=request_rate,
         conversations=totals.conversations(rows) if talks else None,
         resumes=[Resume(**resume) for resume in run.resumes or ()],
-        by_class=classes,
+        by_class=by_class,
         speed=config["speed"] if isinstance(config.get("speed"), int | float) else None,
         isolation=totals.isolation(rows),
         gpu=server_metrics.gpu(series, sampled, measured, rates.output_tokens),
@@ -129,7 +142,7 @@ def summarize(
         by_reply_model=totals.by_column(measured, "reply_model", "-", rates) if len(models) > 1 else [],
         finish_reasons=_tally(measured["finish_reason"]),
         repetition=float(np.median(repetitions)) if len(repetitions) else None,
-        stages=stage_results(run, rows, staging, evidence.slo) if staging else [],
+        stages=stage_results(rows, judged, staging, bool(run.scheduled), evidence.slo) if staging else [],
     )
     if run.kind in _EXPLAINED:
         summary = replace(summary, explanation=explain(Subject(summary, rows, config, stalls)))

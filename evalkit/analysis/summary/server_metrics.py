@@ -10,7 +10,7 @@ from ..rows import Mask, Rows
 from ..run import Gpu, Speculation
 from ..values import Floats
 
-Series = dict[tuple[str, str], tuple[Floats, Floats]]  # times and values, by a metric's name and kind
+Sampled = dict[tuple[str, str], tuple[Floats, Floats]]  # times and values, by a metric's name and kind
 ServerMetrics = dict[str, dict[str, float | None]]
 
 _CURE = "Run for longer, or give dcgm-exporter --collect-interval 1000."
@@ -18,7 +18,7 @@ _STALE = f"The DCGM page was not refreshed often enough to tell the power. {_CUR
 _FLAT = f"The DCGM page's power never changed, so it may be from before the run. {_CURE}"
 
 
-def series_of(samples: Sequence[ServerSampleRow]) -> Series:
+def series_of(samples: Sequence[ServerSampleRow]) -> Sampled:
     """Return the times and the values of each metric. A counter's values are its increase so far."""
     series = {}
     for (metric, kind), points in grouped(samples, lambda sample: (sample.metric, sample.kind)).items():
@@ -29,7 +29,7 @@ def series_of(samples: Sequence[ServerSampleRow]) -> Series:
     return series
 
 
-def summarize_samples(series: Series, measured: Rows) -> ServerMetrics:
+def summarize_samples(series: Sampled, measured: Rows) -> ServerMetrics:
     """Return each counter's increase, and each gauge's mean and maximum."""
     return {
         metric: {"increase": float(values[-1])} if kind == "counter" else _gauge(values, _during(times, measured))
@@ -92,7 +92,7 @@ def _watts_by_power(times: Floats, watts: Floats, measured: Rows) -> float | Non
     return float(watts[fresh].mean()) if fresh.any() else None
 
 
-def gpu(series: Series, metrics: ServerMetrics, measured: Rows, tokens_per_second: float | None) -> Gpu | None:
+def gpu(series: Sampled, metrics: ServerMetrics, measured: Rows, tokens_per_second: float | None) -> Gpu | None:
     """Return what the DCGM pages say of the GPUs. A page is refreshed only now and then, by default every 30 s."""
     if "gpu_count" not in metrics:
         return None

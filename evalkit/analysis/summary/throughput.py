@@ -12,10 +12,10 @@ from ..run import Throughput
 from ..staging import Staging
 from ..values import Floats
 
-_MIN_REQUESTS = 1.5  # whose output falls in a stretch
-_SURE = 2.5  # standard deviations
-_MIN_CYCLES = 1.5  # of a stretch, in service times
+_MIN_REQUESTS = 1.5  # whose output must fall in a steady stretch
+_MIN_CYCLES = 1.5  # the service times that it must last
 _MIN_CYCLES_WITH_COOLDOWN = 0.5  # its slots were staggered, so its output has no waves to average out
+_SURE = 2.5  # standard deviations, within which a throughput differs from the rate by chance
 
 
 def _weighted(ok: Rows, weights: Floats, seconds: float | None) -> Throughput:
@@ -69,24 +69,28 @@ def of_stages(rows: Rows, staging: Staging) -> Throughput:
 def delivered(rows: Rows, begin: float, end: float) -> Throughput:
     """Return the rates between two times. A request, measured or not, counts by the part of its output that came."""
     ok = rows.with_status("ok")
-    first_output, ends = _first_output(ok), ok["end_time"]
-    weights = ((first_output >= begin) & (first_output < end)).astype(float)
-    straddles = ((first_output < begin) & (ends >= begin)) | ((first_output < end) & (ends >= end))
-    for index in np.flatnonzero(straddles).tolist():
-        times = _output_times(ok, index, first_output[index], ends[index])
-        weights[index] = ((times >= begin) & (times < end)).mean()
-    return _weighted(ok, weights, float(end - begin))
+    return _weighted(ok, _output_between(ok, begin, end), float(end - begin))
 
 
-def _first_output(ok: Rows) -> Floats:
-    return np.where(np.isnan(ok["ttft"]), ok["end_time"], ok["start_time"] + ok["ttft"])
+def _output_between(ok: Rows, begin: float, end: float, fade: float = 0.0) -> Floats:
+    """Return the fraction of each request's output that came between two times. Each edge may fade over seconds."""
 
+    def weight(times: Floats) -> Floats:
+        if not fade:
+            return ((times >= begin) & (times < end)).astype(float)
+        faded: Floats = np.minimum(np.minimum(times - begin, end - times), end - begin - fade) / fade
+        return faded.clip(0, 1)
 
-def _output_times(ok: Rows, index: int, first: float, end: float) -> Floats:
-    after = ok.gaps_of(index).cumsum(dtype=float)
-    if len(after) and after[-1] > end - first > 0:  # the gaps of several choices are stored end to end
-        after *= (end - first) / after[-1]
-    return np.append(first, first + after)
+    streamed, ends = ~np.isnan(ok["ttft"]), ok["end_time"]
+    firsts = np.where(streamed, ok["start_time"] + ok["ttft"], ends)
+    inside, outside = (firsts >= begin + fade) & (ends < end - fade), (firsts >= end) | (ends < begin)
+    weights = weight(firsts)
+    for index in np.flatnonzero(streamed & ~inside & ~outside).tolist():
+        after, seconds = np.append(0, ok.gaps_of(index).cumsum(dtype=float)), ends[index] - firsts[index]
+        if after[-1] > seconds > 0:  # the gaps of several choices are stored end to end
+            after *= seconds / after[-1]
+        weights[index] = weight(firsts[index] + after).mean()
+    return weights
 
 
 def _ended_in_pauses(run: RunRow, rows: Rows) -> bool:
@@ -139,24 +143,11 @@ def _weights(rows: Rows, open_loop: bool) -> tuple[Floats, float] | None:
     ok, cycle = rows.with_status("ok"), max(backlog.service_time(rows.ok), 1e-6)
     if not open_loop and len(pauses := rows.known("think_time")):
         cycle += float(pauses.mean())  # a user's next request comes only after its pause
-    streamed = ~np.isnan(ok["ttft"])
-    first_output = _first_output(ok)
     begin, end = _stretch(rows, ok, cycle, open_loop)
     if end - begin < cycle * (_MIN_CYCLES_WITH_COOLDOWN if len(rows.cooldown) else _MIN_CYCLES):
         return None
     fade = min(cycle, 0.9 * (end - begin))
-
-    def weight(times: Floats) -> Floats:
-        faded: Floats = np.minimum(np.minimum(times - begin, end - times), end - begin - fade) / fade
-        return faded.clip(0, 1)
-
-    weights = weight(first_output)
-    ends = ok["end_time"]
-    inside = (first_output >= begin + fade) & (ends <= end - fade)
-    outside = (first_output >= end) | (ends <= begin)
-    for index in np.flatnonzero(streamed & ~inside & ~outside).tolist():
-        weights[index] = weight(_output_times(ok, index, first_output[index], ends[index])).mean()
-    return weights, float(end - begin - fade)
+    return _output_between(ok, begin, end, fade), end - begin - fade
 
 
 def _stretch(rows: Rows, ok: Rows, cycle: float, open_loop: bool) -> tuple[float, float]:

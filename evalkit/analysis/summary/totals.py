@@ -1,6 +1,5 @@
 """The counts and statistics of a set of requests, and a run's breakdowns by turn, model, label and class of traffic."""
 
-import math
 import re
 from collections import Counter
 from itertools import islice
@@ -9,10 +8,10 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from ...store.rows import RunRow
 from .. import backlog
 from ..accuracy import grouped
-from ..attainment import goodput, judge
+from ..attainment import goodput
+from ..json_struct import JsonStruct
 from ..metrics import METRICS
 from ..rows import Rows, is_looping
 from ..run import (
@@ -27,11 +26,11 @@ from ..run import (
     Statistics,
     Throughput,
 )
-from ..staging import Staging
+from ..slo_result import SloResult
 from ..values import Values
 from .throughput import part_of
 
-_MOST_ERRORS = 8
+_MOST_ERRORS = 8  # rarer ones are grouped by their kind alone
 _PARTICULARS = re.compile(r"""\S*\d\S*|'[^']{40,}'|"[^"]{40,}\"""")  # counts, ids, and quoted parts of a prompt
 _MOST_GROUPS = 1000
 
@@ -42,6 +41,11 @@ def statistics(values: Values) -> Statistics | None:
         return None
     low, *percentiles, high = values.percentiles((0, *PERCENTILES, 100)).tolist()
     return Statistics(len(values), values.mean(), low, high, *percentiles)
+
+
+def statistics_for(kind: type[JsonStruct], ok: Rows) -> dict[str, Any]:
+    """Return the statistics of each metric that a `kind` of result has a field for."""
+    return {name: statistics(ok.values(name)) for name in METRICS if name in kind.__struct_fields__}
 
 
 def counts(rows: Rows) -> Counts:
@@ -111,13 +115,6 @@ def failure_groups(measured: Rows) -> list[FailureGroup]:
     ]
 
 
-def _totals(kind: type[Breakdown], rows: Rows, of: Rows, whole: Throughput) -> dict[str, Any]:
-    """Return the counts, the throughput, and the statistics of each metric that `kind` has a field for."""
-    metrics = {name: statistics(rows.ok.values(name)) for name in METRICS if name in kind.__struct_fields__}
-    throughput = part_of(whole, rows.ok, of.ok)
-    return {"requests": counts(rows.measured), "throughput": throughput, **metrics}
-
-
 def by_column(measured: Rows, column: str, usual: str, whole: Throughput) -> list[Breakdown]:
     """Return the metrics for each value of a column, or none if every request has the `usual` one."""
     keys = measured[column]
@@ -129,39 +126,23 @@ def by_column(measured: Rows, column: str, usual: str, whole: Throughput) -> lis
         names = {key: key for key in keys.tolist()}
     if list(names.values()) == [usual]:
         return []
-    parts = [
-        Breakdown(name, **_totals(Breakdown, measured.where(keys == key), measured, whole))
-        for key, name in islice(names.items(), _MOST_GROUPS)
-    ]
+    parts = []
+    for key, name in islice(names.items(), _MOST_GROUPS):
+        rows = measured.where(keys == key)
+        throughput = part_of(whole, rows.ok, measured.ok)
+        parts.append(Breakdown(name, counts(rows), throughput, **statistics_for(Breakdown, rows.ok)))
     return sorted(parts, key=lambda part: part.name) if column == "model" else parts
 
 
-def by_class(
-    run: RunRow, rows: Rows, unsent: int, whole: Throughput, blockers: list[str], staging: Staging | None
-) -> dict[str, ClassResult]:
-    """Return the metrics of each class of traffic.
-
-    If any class has an SLO, all are judged. A class without one must still succeed, with no growing queue.
-    """
-    declared, config, names = run.classes or {}, run.config or {}, rows["traffic_class"]
-    names[names == None] = "-"  # noqa: E711
-    seen = list(dict.fromkeys(names.tolist()))
-    if not declared and seen in ([], ["-"]):
-        return {}
-    has_slos, results = any(settings.get("slo") for settings in (config, *declared.values())), {}
-    for name in dict.fromkeys([*declared, *seen[:_MOST_GROUPS]]):
-        members, settings = rows.where(names == name), declared.get(name, {})
-        fraction = settings.get("fraction", len(members.arrivals) / max(1, len(rows.arrivals)))
-        settings, class_totals, slo = config | settings, _totals(ClassResult, members, rows, whole), None
-        if has_slos and (settings.get("slo") or len(members.measured)):
-            queue = None if run.rate is None else backlog.backlog(members, staging)
-            slo = judge(members, settings, queue, math.ceil(unsent * fraction), blockers)
-        results[name] = ClassResult(
-            name=name,
-            **class_totals,
-            goodput=goodput(members, slo, class_totals["throughput"].requests),
-            slo=slo,
-            prefix_cache=prefix_cache(members.ok, None),
-            conversations=conversations(members) if backlog.has_conversations(members) else None,
-        )
-    return results
+def of_class(name: str, rows: Rows, slo: SloResult | None, throughput: Throughput) -> ClassResult:
+    """Return the metrics of one class of traffic, given its part of the run's throughput."""
+    return ClassResult(
+        name,
+        counts(rows.measured),
+        throughput,
+        **statistics_for(ClassResult, rows.ok),
+        goodput=goodput(rows, slo, throughput.requests),
+        slo=slo,
+        prefix_cache=prefix_cache(rows.ok, None),
+        conversations=conversations(rows) if backlog.has_conversations(rows) else None,
+    )

@@ -1,22 +1,21 @@
-"""How long after a surge the SLO held again, by when requests arrived. docs/metrics.md gives the definition."""
+"""How long after a surge the SLO held again: until the arrival of the first request from which it holds."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from ..load.stages import rises_after
-from .attainment import gaps_beyond, meets, to_judge
-from .backlog import service_time
-from .rows import Rows
-from .run import RecoveryStatus
-from .slo import Slo
-from .staging import Staging
-from .values import Floats
+from ...load.stages import rises_after
+from ..attainment import SloGroup, gaps_beyond, meets, to_judge
+from ..backlog import service_time
+from ..rows import Rows
+from ..run import RecoveryStatus
+from ..staging import Staging
+from ..values import Floats
 
-_LEAST = 20  # requests in a stretch, which also lasts a service time
-_NEAR_STRETCHES, _NEAR_REQUESTS = 3, 100
+_LEAST = 20  # requests in a stretch, which also lasts a service time; a backlog is over once a stretch shows none
+_NEAR_STRETCHES, _NEAR_REQUESTS = 3, 100  # over which the SLO must then hold
 _LENIENCE = 0.25  # while a backlog lasts, misses are this much of the way from what is allowed to all requests
 _SURE = 3.3  # standard errors; many places are tried
 _ROUNDING = 1e-9
@@ -31,14 +30,6 @@ class Recovery(NamedTuple):
     seconds: float | None = None
 
 
-class Judged(NamedTuple):
-    """Requests with the same SLOs: a run's, or those of one class of traffic."""
-
-    rows: Rows
-    settings: Mapping[str, Any]
-    fraction: float = 1.0  # of the run's arrivals
-
-
 class _Limit(NamedTuple):
     """One limit of an SLO, over requests in the order of their arrival. It holds where `excess` sums to 0 or less."""
 
@@ -47,16 +38,16 @@ class _Limit(NamedTuple):
     lenience: float
 
 
-def _limits(rows: Rows, settings: Mapping[str, Any], unsent: int) -> Iterator[_Limit]:
-    """Yield the limit on the fraction of requests that miss, and that on each statistic."""
+def _limits(group: SloGroup, rows: Rows, unsent: int) -> Iterator[_Limit]:
+    """Yield the limit on the fraction of requests that miss, and that on each statistic, over some of its `rows`."""
 
     def in_order(due: Floats, excess: Floats, allowed: float) -> _Limit:
         order = np.argsort(due, kind="stable")
         order = order[~np.isnan(excess[order])]
         return _Limit(due[order], excess[order], _LENIENCE * (1 - allowed))
 
-    slos, judged = list(map(Slo.parse, settings.get("slo", ()))), to_judge(rows)
-    allowed, ok = 1 - settings.get("slo_attainment", 0.99), judged.ok
+    slos, judged = group.slos, to_judge(rows)
+    allowed, ok = 1 - group.required, judged.ok
     missed = np.append(~meets(judged, [slo for slo in slos if not slo.statistic]), np.ones(unsent))
     yield in_order(np.append(judged["due_time"], np.full(unsent, math.inf)), missed - allowed, allowed)
     for slo in (slo for slo in slos if slo.statistic):
@@ -113,13 +104,13 @@ def _stretch(after: Rows, ok: Rows) -> int:
     return max(_LEAST, math.ceil(len(after) * service_time(ok) / seconds) if seconds else 0)
 
 
-def _recoveries(part: Judged, staging: Staging, surge: int, end: int, unsent: int) -> Iterator[Recovery]:
+def _recoveries(part: SloGroup, staging: Staging, surge: int, end: int, unsent: int) -> Iterator[Recovery]:
     """Yield the recovery of each limit, by the requests that fell due between a surge and stage `end`."""
     after = staging.due_in(part.rows, surge + 1, end)
     after, ended = after.where(after["due_time"] < staging.whole_until), staging.edges[surge + 1]
     pauses = [staging.edges[index] for index in range(surge + 1, end) if not staging.stages[index].rate]
-    during = _limits(staging.due_in(part.rows, surge, surge + 1), part.settings, 0)
-    for before, limit in zip(during, _limits(after, part.settings, math.ceil(unsent * part.fraction)), strict=True):
+    during = _limits(part, staging.due_in(part.rows, surge), 0)
+    for before, limit in zip(during, _limits(part, after, part.unsent_of(unsent)), strict=True):
         place = _held_from(limit, _stretch(after, part.rows.ok))
         if isinstance(place, str):
             yield Recovery(place)
@@ -131,7 +122,7 @@ def _recoveries(part: Judged, staging: Staging, surge: int, end: int, unsent: in
             yield Recovery("recovered", float(limit.due[place] - ended) if place else 0.0)
 
 
-def recovery(parts: Sequence[Judged], staging: Staging, surge: int, unsent: Sequence[int]) -> Recovery:
+def recovery(parts: Sequence[SloGroup], staging: Staging, surge: int, unsent: Sequence[int]) -> Recovery:
     """Return the recovery from a surge. `unsent` has each stage's arrivals that never got a slot, which are misses."""
     for end in rises_after(staging.stages, surge):  # a higher rate may miss the SLO for reasons of its own
         waiting = sum(unsent[surge + 1 : end])
