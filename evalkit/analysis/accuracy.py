@@ -1,6 +1,5 @@
 """From an eval's scores to its accuracy: means with their intervals, pass@k and the majority vote."""
 
-import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from math import comb
@@ -54,9 +53,8 @@ def mean_of(marks: Iterable[Mark], *, of_draws: bool = False) -> Mean:
         # A few slips on easy questions would make the spread look small, although a set may lack its rare hard ones
         # by chance. So, as Agresti and Coull do, two questions are added that are always wrong, and two always right.
         values, weights = np.append(values, [0, 0, 1, 1]), np.append(weights, [weights.mean()] * 4)
-    centre, count = float(values @ weights / weights.sum()), len(values)
-    error = float(((values - centre) * weights / weights.mean()).std(ddof=1)) / math.sqrt(count)
-    half = intervals.t_quantile(0.975, count - 1) * error
+    centre, spread = float(values @ weights / weights.sum()), intervals.of_mean(values, weights)
+    half = intervals.t_quantile(0.975, spread.freedom) * spread.error
     low, high = min(centre - half, mean), max(centre + half, mean)
     return Mean(mean, max(low, 0.0) if values.min() >= 0 else low, min(high, 1.0))
 

@@ -13,17 +13,18 @@ from .rows import Rows
 from .run import Interval, Precision, Run
 from .values import Floats, Values
 
-_RESAMPLES = 400
+_RESAMPLES = 400  # of a block bootstrap
 _LEAST_BLOCKS, _MOST_BLOCKS = 4, 200
-_GRID = 1000
+_GRID = 1000  # values that a resampled percentile can take
+_WIDEST = 20  # of a logarithm's half-width, so that its bounds stay finite
 
 PRECISION_COLUMNS = ("start_time", "end_time", "ttft", "tpot", "latency", "completion_tokens")
-_GROWTH = 1.2
+_GROWTH = 1.2  # of the number of requests, from one of `--precision`'s looks to the next
 _LEAST_REQUESTS, _LEAST_FOR_EACH_SLOT = 50, 10  # with fewer, an interval is often narrow by luck
 
 
 class Spread(NamedTuple):
-    """The standard error of a metric's logarithm, and its degrees of freedom."""
+    """A standard error, which is usually of a metric's logarithm, and its degrees of freedom."""
 
     error: float
     freedom: float
@@ -81,9 +82,9 @@ def of_ratio(tops: Floats, bottoms: Floats) -> Resampled:
 def of_percentile(blocks: Sequence[Values], fraction: float) -> Resampled:
     """Resample a percentile. Blocks are counted against a grid, so that costs the same at any size."""
     blocks = [block for block in blocks if len(block)]
-    pooled, reach = Values.joined(blocks), 2 * min(fraction, 1 - fraction)
-    places = np.linspace(max(0, fraction - reach), min(1, fraction + reach), _GRID) * (len(pooled) - 1)
-    grid = np.unique(pooled.at_ranks(places.round().astype(int)))
+    joined, reach = Values.joined(blocks), 2 * min(fraction, 1 - fraction)
+    places = np.linspace(max(0, fraction - reach), min(1, fraction + reach), _GRID) * (len(joined) - 1)
+    grid = np.unique(joined.at_ranks(places.round().astype(int)))
     below = np.array([block.counts_up_to(grid) for block in blocks])
     draws = _draws(len(blocks))
     short = draws @ below < fraction * (draws @ np.array([len(block) for block in blocks], float))[:, None]
@@ -100,39 +101,42 @@ def of_difference(one: Spread, other: Spread) -> Spread:
 
 def within_runs(one: Resampled, other: Resampled, paired: bool) -> Spread | None:
     """Return the spread of the change between two runs. If they are `paired`, the luck that they share cancels."""
-    spreads = spread_of(one), spread_of(other)
-    if not (spreads[0] and spreads[1]):
+    if not ((before := spread_of(one)) and (after := spread_of(other))):
         return None
     if paired and one.blocks == other.blocks:
         return spread_of(Resampled(other.values / one.values, one.blocks))
-    return of_difference(spreads[0], spreads[1])
+    return of_difference(before, after)
 
 
-def of_pairs(one: Sequence[float], other: Sequence[float]) -> Spread | None:
-    """Return the spread of the change between two sets of runs that had the same requests, run by run."""
-    if min(*one, *other) <= 0:
-        return None
-    return Spread(float(np.log(np.divide(other, one)).std(ddof=1)) / math.sqrt(len(one)), len(one) - 1)
+def of_mean(values: Floats, weights: Floats | None = None) -> Spread:
+    """Return the spread of the mean of independent values."""
+    errors = values if weights is None else (values - np.average(values, weights=weights)) * weights / weights.mean()
+    return Spread(float(errors.std(ddof=1)) / math.sqrt(len(values)), len(values) - 1)
 
 
-def between_runs(one: Sequence[float], other: Sequence[float]) -> Spread | None:
-    """Return the spread of the change between two sets of runs. A lone run is taken to vary as the others do.
+def pooled(one: Floats, other: Floats) -> Spread:
+    """Return the spread of the difference between two means, if the values of both vary alike."""
+    freedom, squares = len(one) + len(other) - 2, one.var() * len(one) + other.var() * len(other)
+    return Spread(math.sqrt(squares / freedom * (1 / len(one) + 1 / len(other))), freedom)
 
-    Pooling the two spreads is sound for equally many runs, even if one side is the noisier. Otherwise it is not.
+
+def between_runs(one: Sequence[float], other: Sequence[float], paired: bool) -> Spread | None:
+    """Return the spread of the change between two sets of runs. `paired` ones had the same arrivals, run by run.
+
+    Pooling the two spreads is sound for equally many runs, even if one side is the noisier. Otherwise it is not, but a
+    lone run has to be taken to vary as the others do.
     """
-    sizes = len(one), len(other)
-    if min(*one, *other) <= 0 or sum(sizes) < 3:
+    if min(*one, *other) <= 0 or len(one) + len(other) < 3:
         return None
-    squares = [float(np.log(side).var()) * len(side) for side in (one, other)]
-    if sizes[0] == sizes[1] or min(sizes) == 1:
-        freedom = sum(sizes) - 2
-        return Spread(math.sqrt(sum(squares) / freedom * (1 / sizes[0] + 1 / sizes[1])), freedom)
-    return of_difference(*(Spread(math.sqrt(s / (n - 1) / n), n - 1) for s, n in zip(squares, sizes, strict=True)))
+    before, after = np.log(one), np.log(other)
+    if len(one) == len(other):
+        return of_mean(after - before) if paired else pooled(before, after)
+    return pooled(before, after) if 1 in (len(one), len(other)) else of_difference(of_mean(before), of_mean(after))
 
 
 def half_width(spread: Spread, confidence: float) -> float:
     """Return the half-width of a logarithm's interval."""
-    return min(t_quantile((1 + confidence) / 2, round(spread.freedom, 1)) * spread.error, 20)
+    return min(t_quantile((1 + confidence) / 2, round(spread.freedom, 1)) * spread.error, _WIDEST)
 
 
 def half_width_at_any_time(values: Floats, confidence: float) -> float | None:
@@ -145,7 +149,7 @@ def half_width_at_any_time(values: Floats, confidence: float) -> float | None:
     bound = ((1 - confidence) ** 2 / (count + 1)) ** (1 / count) if count else 0.0
     if bound * (count + 1) <= 1:
         return None
-    return min(math.sqrt(float(values.var()) * (count + 1) * (1 - bound) / (bound * (count + 1) - 1)), 20)
+    return min(math.sqrt(float(values.var()) * (count + 1) * (1 - bound) / (bound * (count + 1) - 1)), _WIDEST)
 
 
 def of_change(ratio: float, half: float) -> Interval:

@@ -15,10 +15,8 @@ from .perplexity import is_perplexity, perplexity_of
 from .run import Run
 from .values import Floats
 
-_FLIPS = 2**14
+_FLIPS = 2**14  # the ways of flipping signs that are tried: all of them for up to 14 changes, or else random ones
 _ROUNDING = 0.001  # of a perplexity; the size of a batch alone moves it, and a paired test would confirm that
-
-_ORDER = ("worse", "better", "inconclusive", "same")  # the first that any load has is the verdict
 
 
 def _p_value(changes: Floats) -> float:
@@ -78,31 +76,29 @@ def paired(baseline: Scores, candidate: Scores, confidence: float) -> Paired | N
     count, total = len(ids) + 2, float(changes.sum())
     squares = changes @ changes + (np.abs(changes).max() or (0 if is_perplexity(baseline) else 1)) ** 2
     half = NormalDist().inv_cdf((1 + confidence) / 2) * math.sqrt(squares - total**2 / count) / count
-    low, high, p_value = total / count - half, total / count + half, _p_value(changes)
+    low, high, p_value, mean = total / count - half, total / count + half, _p_value(changes), total / len(ids)
     if p_value < 1 - confidence:
         verdict = "worse" if total < 0 else "better"
     else:
         verdict = "same" if not changes.any() or max(-low, high) <= NEGLIGIBLE_DROP else "inconclusive"
+    lost, gained = ([ids[place] for place in np.flatnonzero(moved)] for moved in (changes < 0, changes > 0))
     pair = Paired(
         samples=len(ids),
         baseline=float(np.average(before, weights=weights)),
         candidate=float(np.average(after, weights=weights)),
-        change=total / len(ids),
-        low=min(low, total / len(ids)),
-        high=max(high, total / len(ids)),
+        change=mean,
+        low=min(low, mean),
+        high=max(high, mean),
         p_value=p_value,
         verdict=verdict,
-        lost=[key for key, change in zip(ids, changes, strict=True) if change < 0],
-        gained=[key for key, change in zip(ids, changes, strict=True) if change > 0],
-        unanswered=sum(
-            change < 0 and not all(row.answered for row in sides[1][key])
-            for key, change in zip(ids, changes.tolist(), strict=True)
-        ),
+        lost=lost,
+        gained=gained,
+        unanswered=sum(not all(row.answered for row in sides[1][key]) for key in lost),
         identical=_identical(baseline, candidate),
     )
     if is_perplexity(baseline):
         return _in_perplexities(pair, dict(zip(ids, (after - before).tolist(), strict=True)))
-    return replace(pair, low=min(max(low, -1.0), pair.change), high=max(min(high, 1.0), pair.change))
+    return replace(pair, low=min(max(low, -1.0), mean), high=max(min(high, 1.0), mean))
 
 
 def _in_perplexities(pair: Paired, changes: dict[str, float]) -> Paired:
@@ -128,15 +124,12 @@ def _message(level: LoadLevel) -> str:
         return f"Load changed the perplexity from {pair.baseline:.4g} to {pair.candidate:.4g} at {where}."
     if pair.is_perplexity and pair.verdict == "same":
         return f"Load did not change the perplexity, to within {max(-pair.low, pair.high, 1e-4):.2%}, up to {where}."
+    outcome = f"{pair.candidate:.1%} at {where}"
     if pair.verdict == "worse" and pair.unanswered > len(pair.lost) / 2:
-        return (
-            f"Load left {pair.unanswered:,} samples unanswered: the score dropped to {pair.candidate:.1%} at {where}."
-        )
+        return f"Load left {pair.unanswered:,} samples unanswered: the score dropped to {outcome}."
     if pair.verdict in ("worse", "better"):
         moved = "dropped" if pair.change < 0 else "rose"
-        return (
-            f"Load changed the answers: the score {moved} from {pair.baseline:.1%} to {pair.candidate:.1%} at {where}."
-        )
+        return f"Load changed the answers: the score {moved} from {pair.baseline:.1%} to {outcome}."
     if pair.identical == 1 and not (pair.lost or pair.gained):
         return f"Load did not change the answers: all {pair.samples:,} are identical up to {where}."
     if pair.verdict == "same":
@@ -162,12 +155,11 @@ def under_load(runs: Sequence[tuple[Run, Scores]]) -> UnderLoad | None:
             levels.append(LoadLevel(heavy.concurrency, heavy.rate, ids[0], ids[1], pair, task=task))
     if not levels:
         return None
-    telling = min(
-        reversed(levels),
-        key=lambda level: (
-            _ORDER.index(level.accuracy.verdict),
-            -abs(level.accuracy.change),
-            level.accuracy.identical or 0,
-        ),
-    )
+    telling = min(reversed(levels), key=lambda level: _precedence(level.accuracy))
     return UnderLoad(telling.accuracy.verdict, _message(telling), levels)
+
+
+def _precedence(pair: Paired) -> tuple[int, float, float]:
+    """Return a key by which the load that gives the verdict comes first: the worst verdict, and the largest change."""
+    order = ("worse", "better", "inconclusive", "same")
+    return order.index(pair.verdict), -abs(pair.change), pair.identical or 0

@@ -37,8 +37,7 @@ def _of_windows(windows: Scores) -> PerplexityOfText:
     means, tokens = np.array([(row.score, row.weight) for row in windows]).T
     mean, count, low, high = float(np.average(means, weights=tokens)), len(windows), None, None
     if count > 1:
-        error = float(((means - mean) * tokens / tokens.mean()).std(ddof=1)) / math.sqrt(count)
-        half = intervals.t_quantile(0.975, count - 1) * error
+        half = intervals.t_quantile(0.975, count - 1) * intervals.of_mean(means, tokens).error
         low, high = max(1.0, perplexity_of(mean + half)), perplexity_of(mean - half)
     size = sum(other["weight"] for row in windows for other in row.other_scores or () if other["name"] == PER_BYTE)
     bits = -mean * float(tokens.sum()) / math.log(2) / size if size else None

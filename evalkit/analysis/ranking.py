@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from . import intervals
 from .capacity import Capacity, capacity_at_load, first_to_miss, load_of, may_take_more
@@ -20,10 +20,11 @@ from .run_data import RunData
 from .verdict import Decision, Reason, Verdict, decide
 
 RANKED, DROPPED, REJECTED, MISSED, FAILED, NOT_RUN = "ranked", "dropped", "rejected", "missed_slo", "failed", "not_run"
+_CAN_WIN = (RANKED, DROPPED)
 _ORDER = {RANKED: 0, DROPPED: 0, REJECTED: 1, MISSED: 2, FAILED: 3, NOT_RUN: 4}
 _LEAST_LEAD = 0.05  # as in `compare`; no interval within a run shows how two starts of one server differ
 _LEAST_LEAD_BY_RATE = 0.10  # a search finds a rate to 5%, and keeps a margin of 5%
-_LIKE_LENGTHS = 1.1
+_LIKE_LENGTHS = 1.1  # the factor between the replies' mean lengths, beyond which they may decide the order
 WITHIN_DRIFT = 1 / DRIFT  # of the leader's goodput; a setting that has this much may be the better one
 
 
@@ -79,17 +80,19 @@ class Ranking(JsonStruct, frozen=True):
         return [entry.run for entry in self.ranking[:2] if entry.rank and entry.run]
 
 
+def _goodput(entry: Entry) -> float:
+    return entry.goodput_per_gpu or 0.0
+
+
 def goodput_to_beat(entries: Iterable[Entry]) -> float:
     """Return the highest goodput for each GPU among the entries that were measured in full."""
-    return max((entry.goodput_per_gpu or 0 for entry in entries if entry.status == RANKED), default=0)
+    return max((_goodput(entry) for entry in entries if entry.status == RANKED), default=0)
 
 
 def close_leaders(entries: Iterable[Entry]) -> list[Entry]:
     """Return the settings that drift could have put in the wrong order, the leader first. None if it is alone."""
-    ranked = sorted(
-        (entry for entry in entries if entry.status == RANKED), key=lambda entry: -(entry.goodput_per_gpu or 0)
-    )
-    close = [entry for entry in ranked if (entry.goodput_per_gpu or 0) >= WITHIN_DRIFT * goodput_to_beat(ranked)]
+    ranked = sorted((entry for entry in entries if entry.status == RANKED), key=_goodput, reverse=True)
+    close = [entry for entry in ranked if _goodput(entry) >= WITHIN_DRIFT * _goodput(ranked[0])]
     is_a_tie_anyway = bool(close and close[0].rate) and all(_is_tie(close[0], entry) for entry in close)
     return close if len(close) > 1 and not is_a_tie_anyway else []
 
@@ -97,8 +100,8 @@ def close_leaders(entries: Iterable[Entry]) -> list[Entry]:
 def _wins_rematch(leader: Entry, other: Entry) -> bool:
     """Return whether the leader was ahead round by round, by more than chance would give."""
     ratios = np.log(np.maximum(leader.rematch, 1e-9) / np.maximum(other.rematch, 1e-9))
-    spread = intervals.Spread(float(ratios.std(ddof=1)) / math.sqrt(len(ratios)), len(ratios) - 1)
-    return bool(ratios.mean() > intervals.half_width(spread, 0.95) or ratios.min() > math.log(DRIFT))
+    by_chance = intervals.half_width(intervals.of_mean(ratios), 0.95)
+    return bool(ratios.mean() > by_chance or ratios.min() > math.log(DRIFT))
 
 
 def _is_tie(leader: Entry, other: Entry) -> bool:
@@ -109,16 +112,13 @@ def _is_tie(leader: Entry, other: Entry) -> bool:
 
 
 def _lead(leader: Entry, other: Entry) -> float:
-    return (leader.goodput_per_gpu or 0) / (other.goodput_per_gpu or math.inf) - 1
+    return _goodput(leader) / (_goodput(other) or math.inf) - 1
 
 
 def _caveats(leader: Entry, entries: Sequence[Entry]) -> list[str]:
     caveats = []
-    if faster := [
-        entry
-        for entry in entries
-        if entry.status == REJECTED and _lead(entry, leader) > 0 and not _is_tie(entry, leader)
-    ]:
+    rejected = [entry for entry in entries if entry.status == REJECTED]
+    if faster := [entry for entry in rejected if _lead(entry, leader) > 0 and not _is_tie(entry, leader)]:
         caveats.append(f"{faster[0].name} is {_lead(faster[0], leader):.0%} faster, but is rejected.")
     if unspent := [entry.name for entry in entries if entry.rank and entry.may_take_more]:
         whose = "All" if len(unspent) == sum(bool(entry.rank) for entry in entries) > 1 else " and ".join(unspent)
@@ -147,13 +147,8 @@ def _outcome(contenders: Sequence[Entry], tied: Sequence[Entry]) -> str:
 
 def rank(entries: Sequence[Entry], doubt: str | None = None) -> Ranking:
     """Rank entries. With a `doubt`, which says why they cannot be compared, none wins."""
-    ordered = sorted(
-        entries, key=lambda entry: (_ORDER[entry.status], not entry.rematch, -(entry.goodput_per_gpu or 0))
-    )
-    ordered = [
-        msgspec.structs.replace(entry, rank=place if entry.status in (RANKED, DROPPED) else None)
-        for place, entry in enumerate(ordered, 1)
-    ]
+    ordered = sorted(entries, key=lambda entry: (_ORDER[entry.status], not entry.rematch, -_goodput(entry)))
+    ordered = [replace(one, rank=place if one.status in _CAN_WIN else None) for place, one in enumerate(ordered, 1)]
     contenders = [entry for entry in ordered if entry.rank]
     if doubt or not contenders:
         return Ranking(None, [], f"There is no winner, since {doubt or 'none qualifies.'}", ordered)
@@ -166,12 +161,10 @@ def _noise(runs: Sequence[RunData]) -> float | None:
     """Return half the goodput's interval: between three repeats or more, or else within the runs. A rate has none."""
     if not runs or runs[0].run.rate:
         return None
-    side = Side(runs, same_schedule=False)
-    values = side.values("throughput.requests")
-    if len(values) >= 3 and (twice := intervals.between_runs(values, values)):
-        spread: intervals.Spread | None = intervals.Spread(twice.error / math.sqrt(2), len(values) - 1)
-    else:
-        spread = intervals.spread_of(side.resampled("throughput.requests"))
+    side, name = Side(runs, same_schedule=False), "throughput.requests"
+    values = side.values(name)
+    is_between = len(values) >= 3 and min(values) > 0
+    spread = intervals.of_mean(np.log(values)) if is_between else intervals.spread_of(side.resampled(name))
     return math.expm1(intervals.half_width(spread, 0.95)) if spread else None
 
 
@@ -179,12 +172,12 @@ def _missed(name: str, tried: Sequence[Run], gpus: int) -> Entry:
     """Return the entry of runs that passed at no load. It shows the lightest, where they came nearest."""
     missed = Entry(name=name, status=MISSED, reason="No load passed.", gpus=gpus)
     if any(run.stages for run in tried):
-        return msgspec.structs.replace(missed, reason="A run with --stages shows no capacity.")
+        return replace(missed, reason="A run with --stages shows no capacity.")
     if not (usable := [run for run in tried if run.throughput.requests]):
         return missed
     lightest = capacity_at_load([min(reversed(usable), key=load_of)])
     shown = entry(name, lightest, tried, (), gpus)
-    return msgspec.structs.replace(shown, status=MISSED, reason=missed.reason, may_take_more=False)
+    return replace(shown, status=MISSED, reason=missed.reason, may_take_more=False)
 
 
 def without_loops(entries: Sequence[Entry], runs: Mapping[str, Sequence[Run]]) -> list[Entry]:
@@ -192,16 +185,12 @@ def without_loops(entries: Sequence[Entry], runs: Mapping[str, Sequence[Run]]) -
 
     `runs` has those of each entry, by its name.
     """
-    contenders = [one for one in entries if one.status in (RANKED, DROPPED)]
+    contenders = [one for one in entries if one.status in _CAN_WIN]
     ranked = {one.name: run for one in contenders for run in runs[one.name] if run.id == one.run}
-    soundest = min(
-        (run for run in ranked.values() if run.repetition), key=lambda run: run.repetition or 0, default=None
-    )
+    measured = [run for run in ranked.values() if run.repetition]
+    soundest = min(measured, key=lambda run: run.repetition or 0, default=None)
     reasons = {name: more_loops([soundest], [run]) for name, run in ranked.items()} if soundest else {}
-    return [
-        msgspec.structs.replace(one, status=REJECTED, reason=reason) if (reason := reasons.get(one.name)) else one
-        for one in entries
-    ]
+    return [replace(one, status=REJECTED, reason=why) if (why := reasons.get(one.name)) else one for one in entries]
 
 
 def entry(name: str, best: Capacity | None, tried: Sequence[Run], stored: Sequence[RunData], gpus: int) -> Entry:

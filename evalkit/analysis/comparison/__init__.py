@@ -12,7 +12,7 @@ NEGLIGIBLE_DROP = 0.02  # of a score
 
 
 class Criteria(NamedTuple):
-    """What a comparison is judged by. docs/gates.md describes each."""
+    """What a comparison is judged by, as the options of the same names give it."""
 
     threshold: float = 0.05
     metrics: Sequence[str] = ()  # without any, the usual ones are gated

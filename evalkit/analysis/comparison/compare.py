@@ -1,11 +1,14 @@
-"""Is the difference between two sets of runs real? docs/gates.md gives the method."""
+"""Is the difference between two sets of runs real?
 
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+The runs are paired by load. The gated metrics' intervals hold together, by Bonferroni's correction.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from ...errors import EvalkitError, suggest
 from ...store.rows import prompt_of, question_of, same_setting
-from ..accuracy import Scores
+from ..accuracy import Scores, grouped
 from ..load_names import id_list
 from ..paired_scores import paired
 from ..run import PERCENTILES, SUMMARIZED, Run
@@ -22,13 +25,9 @@ _SHOWN = (
     *("ttft.p50", "ttft.p90", "ttft.p99", "tpot.p50", "tpot.p90", "tpot.p99", "itl.p50", "itl.p99"),
     *("latency.p50", "latency.p90", "latency.p99", "throughput.requests", "throughput.output_tokens", FAILURES),
 )
+_STATS = ("mean", *(f"p{percentile}" for percentile in PERCENTILES))
 KNOWN = (
-    *(
-        f"{metric.name}.{stat}"
-        for metric in SUMMARIZED
-        if metric.better
-        for stat in ("mean", *(f"p{p}" for p in PERCENTILES))
-    ),
+    *(f"{metric.name}.{stat}" for metric in SUMMARIZED if metric.better for stat in _STATS),
     *(f"throughput.{name}" for name in AMOUNTS),
     FAILURES,
     *SCORES,
@@ -36,29 +35,40 @@ KNOWN = (
 _LIKE_CHUNKS = 1.25  # the factor between their tokens
 _FALSE_ALARMS = 0.05  # for all the gated metrics together
 
-_Pair = tuple[list[RunData], list[RunData]]  # the two sides at one load
+
+class _Pair(NamedTuple):
+    """The two sides at one load."""
+
+    baseline: list[RunData]
+    candidate: list[RunData]
+
+    @property
+    def every(self) -> list[RunData]:
+        return self.baseline + self.candidate
+
+    @property
+    def scores(self) -> list[Scores]:
+        return [[row for stored in side for row in stored.scores] for side in self]
 
 
 def _scored_questions(scores: Scores) -> set[str]:
     return {question_of(row.sample_id) for row in scores if not row.unscored}
 
 
-def _scoring_doubts(sides: Sequence[Scores]) -> list[str]:
+def _scoring_doubts(sides: Sequence[Scores]) -> Iterator[str]:
+    """Yield each way in which two sides were not scored alike."""
     one, other = ({row.sample_id: row for row in side} for side in sides)
-    both, doubts = one.keys() & other.keys(), []
-    before, after = map(_scored_questions, sides)
+    both, (before, after) = one.keys() & other.keys(), map(_scored_questions, sides)
     if alone := len(before ^ after):
-        shared = len(before & after)
-        doubts.append(f"The scores are those of the {shared:,} samples on both sides; {alone:,} are on one only.")
+        yield f"The scores are those of the {len(before & after):,} samples on both sides; {alone:,} are on one only."
     cure = "so a change may not be the server's. --rescore makes them alike"
     if any(one[key].scorer != other[key].scorer for key in both):
         scorers = (" and ".join(sorted({row.scorer for row in side})).replace("/", " version ") for side in sides)
-        doubts.append(f"The scorers differ ({' against '.join(scorers)}), {cure}.")
+        yield f"The scorers differ ({' against '.join(scorers)}), {cure}."
     if any(one[key].judge != other[key].judge for key in both):
-        doubts.append(f"The judges differ ({' against '.join(side[0].judge or 'none' for side in sides)}), {cure}.")
+        yield f"The judges differ ({' against '.join(side[0].judge or 'none' for side in sides)}), {cure}."
     if any(len({one[key].reference, other[key].reference} - {None}) > 1 for key in both):
-        doubts.append(f"The references differ, {cure}.")
-    return doubts
+        yield f"The references differ, {cure}."
 
 
 def _by_load(runs: Sequence[RunData], by_lengths: bool, by_task: bool) -> dict[tuple[Any, ...], list[RunData]]:
@@ -83,8 +93,8 @@ def _by_load(runs: Sequence[RunData], by_lengths: bool, by_task: bool) -> dict[t
 
 def _unlike(pairs: Sequence[_Pair], evals: bool) -> Iterator[str]:
     """Yield each way in which the candidate was asked something else than the baseline, or less."""
-    for before, after in pairs:
-        rows = _scores((before, after))
+    for pair in pairs:
+        (before, after), rows = pair, pair.scores
         asked = [{prompt_of(row.sample_id) for row in side} for side in rows]
         if missing := len(asked[0] - asked[1]):
             alike = "text, tokenizer and --window" if before[-1].run.perplexity else "data"
@@ -106,48 +116,39 @@ def _unlike_workloads(one: Run, other: Run) -> str:
 
 def _with_its_classes(pair: _Pair) -> list[tuple[str | None, _Pair]]:
     """Return a pair, and each of its classes apart: a rare one can get far worse without moving the medians of all."""
-    names = [
-        name for name in pair[0][0].run.by_class if all(name in data.run.by_class for data in (*pair[0], *pair[1]))
-    ]
-    classes = [
-        (name, ([data.of_class(name) for data in pair[0]], [data.of_class(name) for data in pair[1]])) for name in names
-    ]
+    names = [name for name in pair.baseline[0].run.by_class if all(name in data.run.by_class for data in pair.every)]
+    classes = [(name, _Pair(*([data.of_class(name) for data in side] for side in pair))) for name in names]
     return [(None, pair), *(classes if len(classes) > 1 else [])]
 
 
-def _settings(stored: RunData) -> dict[str, Any]:
-    observed = {"adapted": stored.run.adapted or None, "server_version": stored.run.versions.get("server")}
-    return {**stored.config, **observed}
+def _doubts(pairs: Sequence[_Pair], every: Sequence[RunData]) -> Iterator[str]:
+    """Yield each reason to doubt that a change is the server's, or that the comparison is whole."""
 
+    def differ(value_of: Callable[[RunData], object]) -> bool:
+        return any(value_of(before[0]) != value_of(after[0]) for before, after in pairs)
 
-def _doubts(pairs: Sequence[_Pair], every: Sequence[RunData]) -> list[str]:
-    doubts = []
     if unlike := [(one.run, b[0].run) for a, b in pairs for one in a if not one.same_workload(b[0])]:
-        doubts.append(f"{_unlike_workloads(*unlike[0])}, so a change may not be the server's.")
-    if any((a[0].run.concurrency, a[0].run.rate) != (b[0].run.concurrency, b[0].run.rate) for a, b in pairs):
-        doubts.append("The loads differ, so the timings are not alike.")
-    if any((a[0].run.kind == "imported") != (b[0].run.kind == "imported") for a, b in pairs):
-        doubts.append("One side is imported, and its tool defines TTFT and the gaps differently.")
-    elif any(a[0].config.get("tool") != b[0].config.get("tool") for a, b in pairs):
-        doubts.append("The two sides come from different tools, which define TTFT and the gaps differently.")
+        yield f"{_unlike_workloads(*unlike[0])}, so a change may not be the server's."
+    if differ(lambda data: (data.run.concurrency, data.run.rate)):
+        yield "The loads differ, so the timings are not alike."
+    if differ(lambda data: data.run.kind == "imported"):
+        yield "One side is imported, and its tool defines TTFT and the gaps differently."
+    elif differ(lambda data: data.config.get("tool")):
+        yield "The two sides come from different tools, which define TTFT and the gaps differently."
     if any(_chunks_differ(a[0].run, b[0].run) for a, b in pairs):
-        doubts.append("The two sides put different numbers of tokens in a chunk, so their ITLs differ. Go by TPOT.")
-    used = {id(stored) for pair in pairs for side in pair for stored in side}
+        yield "The two sides put different numbers of tokens in a chunk, so their ITLs differ. Go by TPOT."
+    used = {id(stored): stored.run for pair in pairs for stored in pair.every}
     if left_out := [str(stored.run.id) for stored in every if id(stored) not in used]:
-        doubts.append(f"Left out, as on one side only or as tried again later: run {', '.join(left_out)}.")
-    warned: dict[str, list[int]] = {}
-    for run in {stored.run.id: stored.run for pair in pairs for side in pair for stored in side}.values():
-        signs = [warning.code for warning in run.warnings]
-        if run.status != "complete":
-            signs.insert(0, run.status)
-        if run.slo and not run.slo.passed:
-            doubts.append(f"Run {run.id} misses its SLO.")
-        if signs:
-            warned.setdefault(", ".join(signs), []).append(run.id)
-    for codes, ids in warned.items():
-        who = f"Run {ids[0]} has" if len(ids) == 1 else f"Runs {id_list(ids)} have"
-        doubts.append(f"{who} warnings: {codes}. See `evalkit show {ids[0]}`.")
-    return doubts
+        yield f"Left out, as on one side only or as tried again later: run {', '.join(left_out)}."
+    runs = {run.id: run for run in used.values()}.values()
+    yield from (f"Run {run.id} misses its SLO." for run in runs if run.slo and not run.slo.passed)
+    for codes, alike in grouped(filter(_warning_codes, runs), _warning_codes).items():
+        who = f"Run {alike[0].id} has" if len(alike) == 1 else f"Runs {id_list(run.id for run in alike)} have"
+        yield f"{who} warnings: {codes}. See `evalkit show {alike[0].id}`."
+
+
+def _warning_codes(run: Run) -> str:
+    return ", ".join([run.status] * (run.status != "complete") + [warning.code for warning in run.warnings])
 
 
 def require_known(metrics: Sequence[str]) -> None:
@@ -193,11 +194,11 @@ def _pair_by_load(
     sides, evals = (baseline, candidate), _is_eval(baseline, candidate)
     by_lengths = any(len({(s.run.input_tokens, s.run.output_tokens) for s in side}) > 1 for side in sides)
     before, after = (_by_load(side, by_lengths, by_task) for side in sides)
-    pairs = [(before[key], after[key]) for key in before if key in after]
+    pairs = [_Pair(before[key], after[key]) for key in before if key in after]
     tasks = [{key[0]: runs for key, runs in side.items()} for side in (before, after)]
     # Where each side ran each task at one load, the scores can be paired even if those loads differ.
     if evals and (len(before), len(after)) == tuple(map(len, tasks)):
-        pairs = [(runs, tasks[1][task]) for task, runs in tasks[0].items() if task in tasks[1]]
+        pairs = [_Pair(runs, tasks[1][task]) for task, runs in tasks[0].items() if task in tasks[1]]
     if not pairs:
         if by_task:
             raise EvalkitError("The two sides have no task and load in common. Compare evals with the same --task.")
@@ -211,17 +212,13 @@ def _pair_by_load(
     return pairs, [runs[0].run for runs in before.values() if runs[0].run.id not in paired_ids]
 
 
-def _scores(pair: _Pair) -> list[Scores]:
-    return [[row for stored in side for row in stored.scores] for side in pair]
-
-
 def _changes(
     pair: _Pair, gated: Sequence[str], threshold: float, confidence: float, traffic_class: str | None, by_task: bool
 ) -> LevelChanges:
-    run, estimator = pair[0][0].run, Estimator(*pair, threshold, confidence)
-    before, after = _scores(pair)
+    run, estimator = pair.baseline[0].run, Estimator(*pair, threshold, confidence)
+    before, after = pair.scores
     accuracy = paired(before, after, confidence)
-    changes = {score_name(run): scored(accuracy, [*pair[0], *pair[1]], confidence) if _is_eval(*pair) else None}
+    changes = {score_name(run): scored(accuracy, pair.every, confidence) if _is_eval(*pair) else None}
     for name in dict.fromkeys([*_SHOWN, *gated]):
         if name not in SCORES:
             changes[name] = estimator.failures() if name == FAILURES else estimator.timed(name)
@@ -232,8 +229,8 @@ def _changes(
         output_tokens=run.output_tokens,
         basis=estimator.basis,
         covers_drift=estimator.covers_drift,
-        baseline_runs=[stored.run.id for stored in pair[0]],
-        candidate_runs=[stored.run.id for stored in pair[1]],
+        baseline_runs=[stored.run.id for stored in pair.baseline],
+        candidate_runs=[stored.run.id for stored in pair.candidate],
         metrics={name: change for name, change in changes.items() if change},
         accuracy=accuracy,
         rate_unit=run.rate_unit,
@@ -242,6 +239,10 @@ def _changes(
         task=run.dataset if by_task else None,
         stages=list(map(str, run.rate_stages)),
     )
+
+
+def _settings(stored: RunData) -> dict[str, Any]:
+    return {**stored.config, "adapted": stored.run.adapted or None, "server_version": stored.run.versions.get("server")}
 
 
 def _differing_settings(pairs: Sequence[_Pair], incidental: Collection[str]) -> dict[str, dict[str, Any]]:
@@ -280,9 +281,9 @@ def compare(
     parts = [part for pair in pairs for part in _with_its_classes(pair)]
     confidence = 1 - _FALSE_ALARMS / (_separate_tests(central, every) * len(parts))
     levels = [_changes(pair, gated, threshold, confidence, traffic_class, by_task) for traffic_class, pair in parts]
-    doubts = _doubts(pairs, every)
+    doubts = list(_doubts(pairs, every))
     if evals:
-        doubts += dict.fromkeys(doubt for pair in pairs for doubt in _scoring_doubts(_scores(pair)))
+        doubts += dict.fromkeys(doubt for pair in pairs for doubt in _scoring_doubts(pair.scores))
     whole = [level for level in levels if level.traffic_class is None]
     if unjudged := [name for name in central if any(gate.lacks_verdict(level, name, central) for level in whole)]:
         doubts.append(f"These gated metrics have no verdict: {', '.join(unjudged)}.")
@@ -291,7 +292,7 @@ def compare(
     blocking = [
         *blockers,
         *gate.of_runs(judged, lacking if every_load else [], [s.run for s in candidate]),
-        *(reason for pair in pairs for reason in gate.reasons_not_to_pass(*pair)),
+        *(reason for pair in pairs for reason in gate.of_replies(*pair)),
         *(gate.less_work(judged, threshold) if not set(gated) <= set(SCORES) else ()),
         *(_unlike(pairs, evals) if strict else ()),
         *gate.of_metrics(judged, whole, central if worse else gated, named, threshold),

@@ -1,8 +1,12 @@
-"""One metric's change between two sides, with its interval and its verdict."""
+"""One metric's change between two sides, with its interval and its verdict.
+
+The interval's `basis` is the pairs of blocks of `ab`; or the spread between repeats or commands; or else a block
+bootstrap within each run, which does not cover drift.
+"""
 
 import math
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from statistics import fmean
 
 import numpy as np
@@ -10,12 +14,13 @@ import numpy as np
 from ...plugin import PER_TOKEN
 from .. import intervals
 from ..metrics import metric_of
+from ..run import Interval
 from ..run_data import RunData
 from . import Change, Paired, gate
-from .sides import Blocks, Side
+from .sides import Blocks, Side, samples_needed
 
 _BEYOND = 5  # samples on each side of a percentile, for a verdict
-_LEAST_PAIRS = 6
+_LEAST_PAIRS = 6  # of `ab`'s blocks, for a verdict
 MOST_TIMES, MOST_REPEATS = 10, 10  # advice to measure more than this would be no advice
 _LEAST_COMMANDS = 3  # of a baseline, for its spread to stand for that of a lone candidate
 
@@ -36,9 +41,8 @@ def times_to_settle(half: float, room: float, repeats: int | None, confidence: f
 def _have_the_same_arrivals(one: RunData, other: RunData) -> bool:
     """Return whether two open loops had one schedule, as the same repeat of the same command does."""
     before, after = (np.diff(data.rows.measured.arrivals["due_time"]) for data in (one, other))
-    return bool(
-        one.run.rate and len(before) == len(after) > 0 and before.std() > 1e-4 and np.allclose(before, after, atol=1e-4)
-    )
+    is_random = one.run.rate and len(before) == len(after) > 0 and before.std() > 1e-4
+    return bool(is_random and np.allclose(before, after, atol=1e-4))
 
 
 class Estimator:
@@ -47,11 +51,9 @@ class Estimator:
     def __init__(
         self, baseline: Sequence[RunData], candidate: Sequence[RunData], threshold: float, confidence: float
     ) -> None:
-        one, other = baseline[0], candidate[0]
+        one, other, as_many = baseline[0], candidate[0], len(baseline) == len(candidate)
         same_schedule = one.same_workload(other) and one.run.requests.sent == other.run.requests.sent
-        self._share_arrivals = len(baseline) == len(candidate) and all(
-            map(_have_the_same_arrivals, baseline, candidate)
-        )
+        self._share_arrivals = as_many and all(map(_have_the_same_arrivals, baseline, candidate))
         in_flight = max(data.run.peak_in_flight for data in (*baseline, *candidate)) if self._share_arrivals else None
         self._sides = Side(baseline, same_schedule, in_flight), Side(candidate, same_schedule, in_flight)
         self._threshold, self._confidence = threshold, confidence
@@ -88,37 +90,38 @@ class Estimator:
             return None
         if not before or after is None:
             return Change(before, after, note="one side has no value for it, or the baseline is zero")
-        needed = math.ceil(100 * _BEYOND / min(int(stat[1:]), 100 - int(stat[1:]))) if stat[0] == "p" else _BEYOND
-        ratio = after / before
+        ratio, needed = after / before, math.ceil(samples_needed(stat, _BEYOND)) if stat[0] == "p" else _BEYOND
         if min(side.samples(metric) for side in self._sides) < needed:
             return Change(before, after, ratio - 1, note=f"a verdict needs {needed} samples in each run")
+        if isinstance(interval := self._interval(name, each, ratio), str):
+            return Change(before, after, ratio - 1, note=interval)
+        # The change shown is that of the two values shown. A paired interval is widened to hold it if need be.
+        return self._judged(name, before, after, min(interval.low, ratio - 1), max(interval.high, ratio - 1))
+
+    def _interval(self, name: str, each: list[list[float]], ratio: float) -> Interval | str:
+        """Return the interval of a metric's change, or why there is none. `each` has the values of each side."""
         if self.basis == "paired":
             ratios = self._pairs.log_ratios(name)
             half = intervals.half_width_at_any_time(ratios, self._confidence)
             if half is None or len(ratios) < _LEAST_PAIRS:
-                return Change(before, after, ratio - 1, note="there are too few blocks for a verdict")
-            # The change shown is that of the two values shown. The interval is widened to hold it if need be.
-            paired = intervals.of_change(math.exp(ratios.mean()), half)
-            return self._judged(name, before, after, min(paired.low, ratio - 1), max(paired.high, ratio - 1))
+                return "there are too few blocks for a verdict"
+            return intervals.of_change(math.exp(ratios.mean()), half)
         if self.basis == "between_runs":
-            is_paired = self._share_arrivals and not self._by_command and len(each[0]) == len(each[1]) > 1
-            spread = intervals.of_pairs(*each) if is_paired else intervals.between_runs(*each)
-        elif metric == "throughput" and not all(side.runs[0].run.duration for side in self._sides):
-            return Change(before, after, ratio - 1, note="an interval needs the requests' start times")
+            spread = intervals.between_runs(each[0], each[1], self._share_arrivals and not self._by_command)
+        elif name.startswith("throughput") and not all(side.runs[0].run.duration for side in self._sides):
+            return "an interval needs the requests' start times"
         else:
             one, other = (side.resampled(name) for side in self._sides)
             spread = intervals.within_runs(one, other, self._share_arrivals)
         if spread is None:
-            return Change(before, after, ratio - 1, note="too many of its values are zero for an interval")
-        change = intervals.of_change(ratio, intervals.half_width(spread, self._confidence))
-        return self._judged(name, before, after, change.low, change.high)
+            return "too many of its values are zero for an interval"
+        return intervals.of_change(ratio, intervals.half_width(spread, self._confidence))
 
     def _throughputs_alike(self, each: list[list[float]]) -> list[list[float]]:
         """Return both sides' throughputs with their filling and draining, if only one had a steady stretch."""
         runs = [side.runs[0].run for side in self._sides]
-        if all(run.steady_throughput for run in runs) or not all(
-            run.duration and run.throughput.requests for run in runs
-        ):
+        are_timed = all(run.duration and run.throughput.requests for run in runs)
+        if all(run.steady_throughput for run in runs) or not are_timed:
             return each
         factors = (run.requests.ok / (run.duration or 1) / (run.throughput.requests or 1) for run in runs)
         return [[value * factor for value in values] for values, factor in zip(each, factors, strict=True)]
@@ -148,7 +151,10 @@ class Estimator:
         return f"about {max(2, times)} times the {'repeats' if repeats else 'requests'} would settle it"
 
     def failures(self) -> Change:
-        """Return the change in failures, with Newcombe's interval: a difference, as the baseline is often zero."""
+        """Return the change in failures, with Newcombe's interval: a difference, as the baseline is often zero.
+
+        To be the same, its interval must be within the threshold in points, and it within a tenth of that.
+        """
         threshold, confidence = self._threshold, self._confidence
         if self.basis == "paired":  # the looks share the chance of error, since 1/2 + 1/6 + 1/12 + ... is 1
             looks = max(1, len(self._pairs.pairs))
@@ -159,15 +165,14 @@ class Estimator:
         change = other.value - one.value
         low = change - math.hypot(other.value - other.low, one.high - one.value)
         high = change + math.hypot(other.high - other.value, one.value - one.low)
+        is_small = -threshold <= low and high <= threshold and abs(change) <= threshold / 10
+        measured = partial(Change, one.value, other.value, change, low, high)
         if abs(change) > threshold * one.value and (low > 0 or high < 0):
-            return Change(one.value, other.value, change, low, high, "worse" if change > 0 else "better")
-        if not (one.value or other.value) or (
-            -threshold <= low and high <= threshold and abs(change) <= threshold / 10
-        ):
-            return Change(one.value, other.value, change, low, high, "same")
+            return measured("worse" if change > 0 else "better")
+        if is_small or not (one.value or other.value):
+            return measured("same")
         times = math.ceil(max(2, 1.2 * max(-low, high) / max(threshold, 0.01)))
-        advice = f"about {times} times the requests would settle it"
-        return Change(one.value, other.value, change, low, high, "inconclusive", advice)
+        return measured("inconclusive", f"about {times} times the requests would settle it")
 
 
 def scored(pair: Paired | None, runs: Sequence[RunData], confidence: float) -> Change:
@@ -186,12 +191,12 @@ def scored(pair: Paired | None, runs: Sequence[RunData], confidence: float) -> C
         for stored in runs
         if (of := stored.run.accuracy) and (of.missing or of.unjudged or (pair.is_perplexity and of.unanswered))
     ]
+    measured = partial(Change, pair.baseline, pair.candidate, pair.change)
     if unfinished and pair.verdict != "worse":
-        return Change(
-            pair.baseline, pair.candidate, pair.change, note=f"run {unfinished[0]} is unfinished; --resume it"
-        )
+        return measured(note=f"run {unfinished[0]} is unfinished; --resume it")
+    # With fewer samples, the test could not be significant even if every one of them were lost.
     if pair.lost and pair.samples < (needed := math.floor(1 - math.log2(1 - confidence)) + 1):
         unit = "windows; give more text, or a smaller --window" if pair.is_perplexity else "samples"
-        return Change(pair.baseline, pair.candidate, pair.change, note=f"a verdict needs {needed} {unit}")
+        return measured(note=f"a verdict needs {needed} {unit}")
     note = "more samples would settle it" if pair.verdict == "inconclusive" else None
-    return Change(pair.baseline, pair.candidate, pair.change, pair.low, pair.high, pair.verdict, note)
+    return measured(pair.low, pair.high, pair.verdict, note)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from itertools import product
+from statistics import fmean
 
 import numpy as np
 
@@ -26,7 +27,7 @@ _INVALIDATED_BY = {
 # Between two runs, a machine's drift or a restart can make an unchanged server up to this much slower or faster.
 DRIFT = 1.3
 RESOLUTION = 0.003  # seconds; a timer or a network moves one wait by this much, and no user notices
-_NEGLIGIBLE_EMPTY = 0.005  # of the replies
+_NEGLIGIBLE_EMPTY, _NEGLIGIBLE_LOOPS = 0.005, 0.02  # of the replies
 
 Pairs = Sequence[tuple[Sequence[Run], Sequence[Run]]]  # the baseline's and the candidate's runs at each load
 
@@ -58,7 +59,8 @@ def _identity(run: Run) -> tuple[object, ...]:
     return run.started_at, run.step, run.repeat, run.duration
 
 
-def _task_and_load(run: Run) -> str:
+def task_and_load(run: Run) -> str:
+    """Return a run's load in words, after its task if it is an eval."""
     return f"{run.dataset} at {load_name(run)}" if run.accuracy else load_name(run)
 
 
@@ -69,7 +71,7 @@ def of_runs(pairs: Pairs, lacking: Sequence[Run], candidate: Sequence[Run]) -> I
             yield f"Run {min(both)} is on both sides. Name two different runs; `evalkit runs` lists them."
             break
     if lacking:
-        loads = ", ".join(f"{_task_and_load(run)} (run {run.id})" for run in lacking)
+        loads = ", ".join(f"{task_and_load(run)} (run {run.id})" for run in lacking)
         yield f"The candidate has no run to compare with {loads}. Run it at those too, or compare single runs by id."
     for run in candidate:
         if run.status != "complete":
@@ -79,12 +81,11 @@ def of_runs(pairs: Pairs, lacking: Sequence[Run], candidate: Sequence[Run]) -> I
             yield f"No request of run {run.id} succeeded."
         if run.accuracy and run.accuracy.unscored > run.accuracy.total / 10:
             yield f"Run {run.id} has too many replies without a verdict. See its warning unscored."
-    for run in (run for _, other in pairs for run in other if run.warns("prompt_truncated")):
-        yield f"The server cut prompts of run {run.id}, so it had less to do. See its warning prompt_truncated."
-    for run in (run for pair in pairs for side in pair for run in side):
         yield from (flattery(run, code) for code in run.flattered_by if code != "prompt_truncated")
         if run.accuracy and run.accuracy.range:
             yield open_score(run)
+    for run in (run for _, other in pairs for run in other if run.warns("prompt_truncated")):
+        yield f"The server cut prompts of run {run.id}, so it had less to do. See its warning prompt_truncated."
 
 
 def flattery(run: Run, code: str) -> str:
@@ -118,11 +119,7 @@ def less_work(pairs: Pairs, threshold: float) -> Iterator[str]:
 
 def _mean_length(runs: Sequence[Run]) -> float | None:
     lengths = [run.completion_tokens for run in runs if run.completion_tokens]
-    return (
-        sum(length.mean * length.count for length in lengths) / sum(length.count for length in lengths)
-        if lengths
-        else None
-    )
+    return fmean([one.mean for one in lengths], [one.count for one in lengths]) if lengths else None
 
 
 def _far_worse(name: str, change: Change | None, threshold: float) -> bool:
@@ -168,10 +165,7 @@ def of_metrics(
     return ["No gated metric has a verdict. Send more requests, or change --metric."]
 
 
-_NEGLIGIBLE_LOOPS = 0.02  # of the replies
-
-
-def reasons_not_to_pass(baseline: Sequence[RunData], candidate: Sequence[RunData]) -> Iterator[str]:
+def of_replies(baseline: Sequence[RunData], candidate: Sequence[RunData]) -> Iterator[str]:
     """Yield a sentence for each sign that one side's replies are not those of the model that the other has."""
     before, after = baseline[-1].run, candidate[0].run
     if before.model == after.model and _names_itself(before) and after.reply_models and not _names_itself(after):
@@ -212,7 +206,8 @@ def _sightings(rows: Rows, ids: np.ndarray) -> list[Sighting]:
 def more_loops(baseline: Sequence[Run], candidate: Sequence[Run]) -> str | None:
     """Return a sentence if far more of the candidate's replies loop than of the baseline's, or far more tightly.
 
-    Forced lengths make sound models loop too, so only the baseline can show what is usual.
+    Forced lengths make sound models loop too, so only the baseline can show what is usual. Far more is over twice
+    as many, by three standard errors. Far more tightly is nearly all of them, with twice the repeats.
     """
     usual, seen = (max(run.repetition or 0 for run in side) for side in (baseline, candidate))
     (was, had), (now, has) = (fraction_of_replies(side, "looped") for side in (baseline, candidate))

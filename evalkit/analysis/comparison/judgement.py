@@ -5,14 +5,16 @@ from typing import NamedTuple
 
 import msgspec
 
+from ..accuracy import grouped
 from ..metrics import metric_of
 from ..verdict import Decision, Reason
-from . import Change, Comparison, Criteria, LevelChanges
+from . import Change, Comparison, Criteria, LevelChanges, Paired
 from .estimates import MOST_REPEATS, MOST_TIMES, times_to_settle
 from .gate import FAILURES, RESOLUTION, SCORES, limit_of
 
 _MOST_TIMES_THE_SAMPLES = 1000  # of an eval; beyond that, the advice is not to send more
-# A tail is too noisy to be shown within the threshold. It passes unless it is shown to be worse, or grew this much.
+# A tail is too noisy to be shown within the threshold. It passes unless it is shown to be worse, or grew this much:
+# by a quarter, or with too few samples for an interval, to double.
 _TAIL_GROWTH, _TAIL_GROWTH_OF_FEW = 0.25, 1.0
 
 
@@ -37,6 +39,17 @@ class _GatedMetric(NamedTuple):
     estimate: float | None
     at_worst: float | None
 
+    @property
+    def scores(self) -> Paired | None:
+        """The paired scores, if it is an eval's score."""
+        return self.level.accuracy if self.name in SCORES else None
+
+    @property
+    def repeats(self) -> int | None:
+        """The runs of the side that has fewer, if its interval comes from their spread."""
+        is_between = self.name not in SCORES and self.level.basis == "between_runs"
+        return min(len(self.level.baseline_runs), len(self.level.candidate_runs)) if is_between else None
+
     def amount(self, fraction: float) -> str:
         unit = " points" if metric_of(self.name).is_fraction else "%"
         return f"{float(f'{min(fraction, 99.99) * 100:.3g}'):g}{unit}"
@@ -45,9 +58,9 @@ class _GatedMetric(NamedTuple):
 def _judged(comparison: Comparison, criteria: Criteria, level: LevelChanges, name: str, change: Change) -> _GatedMetric:
     limit = comparison.max_drop if name in SCORES else limit_of(name, change.baseline, comparison.threshold)
     if change.change is None or change.low is None or change.high is None:
-        if name in comparison.tails and change.change is not None and change.change <= max(limit, _TAIL_GROWTH_OF_FEW):
-            return _GatedMetric(level, name, change, "pass", limit, None, None)
-        return _GatedMetric(level, name, change, "inconclusive", limit, None, None)
+        is_tail = name in comparison.tails
+        passes = is_tail and change.change is not None and change.change <= max(limit, _TAIL_GROWTH_OF_FEW)
+        return _GatedMetric(level, name, change, "pass" if passes else "inconclusive", limit, None, None)
     if metric_of(name).better == "lower":
         estimate, at_worst = change.change, change.high
     else:
@@ -107,9 +120,9 @@ def _reason(gated: _GatedMetric, comparison: Comparison) -> Reason:
 
 def _largest_changes(failed: list[_GatedMetric]) -> str:
     words = []
-    for name in dict.fromkeys(gated.name for gated in failed):
-        largest = max((gated.change.change or 0.0 for gated in failed if gated.name == name), key=abs)
-        classes = dict.fromkeys(gated.level.traffic_class for gated in failed if gated.name == name)
+    for name, alike in grouped(failed, lambda gated: gated.name).items():
+        largest = max((gated.change.change or 0.0 for gated in alike), key=abs)
+        classes = dict.fromkeys(gated.level.traffic_class for gated in alike)
         where = "" if None in classes else f" of {' and '.join(filter(None, classes))}"
         words.append(f"{name}{where} ({change_text(name, largest)})")
     return ", ".join(words)
@@ -136,13 +149,6 @@ def _describe(gated: _GatedMetric, comparison: Comparison) -> str:
     return f"{name} {verb} {gated.amount(gated.at_worst)} worse, and {limit}"
 
 
-def _repeats(gated: _GatedMetric) -> int | None:
-    level = gated.level
-    if gated.name in SCORES or level.basis != "between_runs":
-        return None
-    return min(len(level.baseline_runs), len(level.candidate_runs))
-
-
 def _times_needed(gated: _GatedMetric, comparison: Comparison) -> float | None:
     """Return how many times the data would get the interval clear of the limit, or of zero if it is beyond that."""
     if gated.estimate is None or gated.at_worst is None:
@@ -150,27 +156,21 @@ def _times_needed(gated: _GatedMetric, comparison: Comparison) -> float | None:
     limit = gated.limit / 10 if gated.name == FAILURES and gated.estimate > gated.limit / 10 else gated.limit
     room = gated.estimate if gated.estimate > limit else limit - gated.estimate
     half = gated.at_worst - gated.estimate
-    is_fraction = metric_of(gated.name).is_fraction
-    if not is_fraction:
-        half = math.log((1 + (gated.change.high or 0)) / (1 + (gated.change.change or 0)))
-    times = times_to_settle(half, room, _repeats(gated), comparison.confidence)
+    change, pair = gated.change, gated.scores
+    if not (is_fraction := metric_of(gated.name).is_fraction):
+        half = math.log((1 + (change.high or 0)) / (1 + (change.change or 0)))
+    times = times_to_settle(half, room, gated.repeats, comparison.confidence)
     # Where nothing has changed or failed, an interval narrows with the count itself, not with its root.
-    return math.sqrt(times) if is_fraction and not _has_events(gated) else times
-
-
-def _has_events(gated: _GatedMetric) -> bool:
-    if pair := gated.level.accuracy if gated.name in SCORES else None:
-        return bool(pair.lost or pair.gained)
-    return bool(gated.change.baseline or gated.change.candidate)
+    has_events = pair.lost or pair.gained if pair else change.baseline or change.candidate
+    return math.sqrt(times) if is_fraction and not has_events else times
 
 
 def _settling(gated: _GatedMetric, comparison: Comparison) -> tuple[int | None, str]:
-    level, times = gated.level, _times_needed(gated, comparison)
-    pair = level.accuracy if gated.name in SCORES else None
+    """Return how many more requests or samples would settle an inconclusive metric, and that advice in words."""
+    level, pair, repeats, times = gated.level, gated.scores, gated.repeats, _times_needed(gated, comparison)
     had, unit = (pair.samples, "samples") if pair else (level.requests, "requests")
     if times is None:
         return None, f"Each side has only {had:,} {unit}; send several times as many."
-    repeats = _repeats(gated)
     if pair and times > _MOST_TIMES_THE_SAMPLES:
         return None, "No likely number of samples would settle it. Give another --max-drop."
     if not pair and (times > MOST_TIMES or times * (repeats or 0) > MOST_REPEATS):

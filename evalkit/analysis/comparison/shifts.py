@@ -1,4 +1,7 @@
-"""A metric over a series of commands, and where lasting changes in it began. docs/gates.md gives the method."""
+"""A metric over a series of commands, and where lasting changes in it began.
+
+A change lasts if it passes Student's t-test, corrected for every position, window, metric and load that was tried.
+"""
 
 import math
 from collections.abc import Sequence
@@ -9,18 +12,18 @@ import numpy as np
 
 from ...errors import EvalkitError
 from .. import intervals
+from ..accuracy import grouped
 from ..json_struct import JsonStruct
-from ..load_names import load_name
 from ..metrics import metric_of
 from ..run import Run
 from ..values import Floats
-from .gate import FAILURES, SCORES, unmeasured
+from .gate import FAILURES, SCORES, task_and_load, unmeasured
 from .sides import value_of
 
 LASTING = 3  # commands on each side of a change
 _USUAL = ("ttft.p50", "tpot.p50", "latency.p50", "throughput.output_tokens", FAILURES, *SCORES)
 _WINDOWS = (4, 8, 16, 32)  # how many commands on each side are compared
-_FALSE_ALARMS = 0.05
+_FALSE_ALARMS = 0.05  # for a whole history
 _SPIKE = 5  # standard deviations
 _LEAST_POINTS = 0.01  # the least change that matters in a score, a perplexity or the failures
 
@@ -74,19 +77,15 @@ def history(name: str, runs: Sequence[Run], metrics: Sequence[str], threshold: f
         raise EvalkitError(f"No run of {name} is complete and has a request that succeeded.")
     by_lengths = any(len({(r.input_tokens, r.output_tokens) for r in group}) > 1 for group in _by_command(usable))
     # Tags that differ within one command tell its servers apart.
-    telling_tags = {
-        name
-        for group in _by_command(runs)
-        for run in group
-        for name in run.tags
-        if run.tags[name] != group[0].tags.get(name)
-    }
-    loads: dict[str, list[Run]] = {}
-    for run in usable:
+    tags = [(run.tags, command[0].tags) for command in _by_command(runs) for run in command]
+    telling_tags = {tag for of_run, of_first in tags for tag in of_run if of_run[tag] != of_first.get(tag)}
+
+    def series_name(run: Run) -> str:
         lengths = f", {run.input_tokens} tokens in and {run.output_tokens} out" if by_lengths else ""
-        side = "".join(f", {name} {value}" for name, value in run.tags.items() if name in telling_tags)
-        task = f"{run.dataset} at " if run.accuracy else ""
-        loads.setdefault(f"{task}{load_name(run)}{lengths}{side}", []).append(run)
+        side = "".join(f", {tag} {value}" for tag, value in run.tags.items() if tag in telling_tags)
+        return task_and_load(run) + lengths + side
+
+    loads = grouped(usable, series_name)
     series = [_series(load, group, metrics or _USUAL, threshold, len(loads)) for load, group in loads.items()]
     used = {run.id for run in usable}
     return History(name, series, [run.id for run in runs if run.id not in used])
@@ -161,7 +160,7 @@ def _spikes(values: Floats) -> np.ndarray:
 
 
 def _split(values: Floats, least: float, chance: float) -> list[int]:
-    """Take the clearest change, and then looks on either side of it."""
+    """Take the clearest change, and then look on either side of it."""
     starts = range(LASTING, len(values) - LASTING + 1)
     clearness = {start: max(_clearness(values, start, size, least, chance) for size in _WINDOWS) for start in starts}
     best = max(clearness, key=clearness.__getitem__, default=0)
@@ -178,7 +177,5 @@ def _clearness(values: Floats, start: int, size: int, least: float, chance: floa
     beyond_half = np.sign(new - old) * (values[start - 1 : start + LASTING] - (old + new) / 2) > 0
     if abs(new - old) <= least or beyond_half[0] or not beyond_half[1:].all():
         return 0.0
-    freedom = len(before) + len(after) - 2
-    variance = (before.var() * len(before) + after.var() * len(after)) / freedom * (1 / len(before) + 1 / len(after))
-    t = abs(after.mean() - before.mean()) / max(math.sqrt(variance), 1e-12)
-    return float(t / intervals.t_quantile(1 - chance / 2, freedom))
+    error, freedom = intervals.pooled(before, after)
+    return float(abs(after.mean() - before.mean()) / max(error, 1e-12) / intervals.t_quantile(1 - chance / 2, freedom))

@@ -1,6 +1,6 @@
 """The runs at one load on one side of a comparison: their values, and how far chance could move those."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from statistics import fmean
 
@@ -17,6 +17,12 @@ from ..values import Floats
 from .gate import FAILURES
 
 AMOUNTS = {"requests": None, "input_tokens": "prompt_tokens", "output_tokens": "completion_tokens"}
+_BEYOND_IN_BLOCKS = 2  # samples on each side of a percentile, in a group of paired blocks
+
+
+def samples_needed(stat: str, beyond: int) -> float:
+    """Return how many samples put so many on each side of a percentile such as `p99`."""
+    return 100 * beyond / min(int(stat[1:]), 100 - int(stat[1:]))
 
 
 def value_of(run: Run, name: str) -> float | None:
@@ -60,6 +66,7 @@ class Side:
         return list(map(fmean, groups.values()))
 
     def samples(self, metric: str) -> int:
+        """Return the fewest values of a metric that any of its runs has."""
         return min(getattr(getattr(stored.run, metric), "count", stored.run.requests.sent) for stored in self.runs)
 
     def resampled(self, name: str) -> Resampled:
@@ -85,16 +92,10 @@ class Side:
         return work, np.array([np.ptp(end) * len(end) / max(1, len(end) - 1) for end in ends])
 
     def failures(self, between_runs: bool, confidence: float) -> Interval | None:
+        """Return the fraction of requests that failed, or None if none ended."""
         groups = [stored.rows.measured for stored in self.runs] if between_runs else self.blocks
-        if not groups:
-            return None
         failed, ok = (np.array([(g["status"] == kind).sum() for g in groups], float) for kind in ("failed", "ok"))
         return intervals.of_fraction(failed, failed + ok, confidence) if (failed + ok).sum() else None
-
-
-_BEYOND = 2  # samples on each side of a percentile, in a group of blocks
-
-Pair = tuple[Rows, Rows]
 
 
 class Blocks:
@@ -114,7 +115,7 @@ class Blocks:
         if metric == "throughput":
             pairs = [[getattr(rates, stat) or 0.0 for rates in pair] for pair in self._throughputs]
         else:
-            pairs = _statistics(self.pairs, metric, None if stat == "mean" else int(stat[1:]))
+            pairs = list(self._statistics(metric, stat))
         before, after = np.array(pairs, float).reshape(-1, 2).T
         usable = (before > 0) & (after > 0)
         ratios: Floats = np.log(after[usable] / before[usable])
@@ -129,15 +130,11 @@ class Blocks:
             throughputs.append(steady if len(steady) == 2 else [overall_throughput(block) for block in pair])
         return throughputs
 
-
-def _statistics(pairs: list[Pair], metric: str, percentile: int | None) -> list[list[float]]:
-    needed = 1 if percentile in (None, 50) else 100 * _BEYOND / min(percentile or 0, 100 - (percentile or 0))
-    statistics, held = [], [np.empty(0), np.empty(0)]
-    for pair in pairs:
-        held = [np.append(values, block.ok.values(metric).array()) for values, block in zip(held, pair, strict=True)]
-        if min(map(len, held)) >= needed:
-            statistics.append(
-                [float(values.mean() if percentile is None else np.percentile(values, percentile)) for values in held]
-            )
-            held = [np.empty(0), np.empty(0)]
-    return statistics
+    def _statistics(self, metric: str, stat: str) -> Iterator[list[float]]:
+        needed = 1 if stat in ("mean", "p50") else samples_needed(stat, _BEYOND_IN_BLOCKS)
+        held = [np.empty(0), np.empty(0)]
+        for pair in self.pairs:
+            held = [np.append(side, block.ok.values(metric).array()) for side, block in zip(held, pair, strict=True)]
+            if min(map(len, held)) >= needed:
+                yield [float(side.mean() if stat == "mean" else np.percentile(side, int(stat[1:]))) for side in held]
+                held = [np.empty(0), np.empty(0)]
