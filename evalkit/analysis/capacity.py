@@ -8,8 +8,12 @@ from typing import NamedTuple, TypeVar
 from .run import BLOCKERS, MOST_FAILURES, Run
 from .slo_result import Search
 
-_NEARLY_ALL = 0.9
-L = TypeVar("L", float, tuple[float, int, float])
+_NEARLY_ALL = 0.9  # of the highest throughput; more load adds little but latency
+_KEPT_UP = 0.98  # of its rate, which a run must complete for that rate to be its capacity
+_FELL_BEHIND = 0.9  # of the rate that was sent; a server that completes less is full
+
+LoadKey = tuple[float, int, float]  # a rate, a concurrency and a speed
+L = TypeVar("L", float, LoadKey)
 
 
 def work_rate(run: Run) -> float:
@@ -41,7 +45,7 @@ def is_steady(run: Run) -> bool:
     return run.steady_throughput is not None or run.peak_in_flight <= 1
 
 
-def load_of(run: Run) -> tuple[float, int, float]:
+def load_of(run: Run) -> LoadKey:
     """Return a run's load, as a key that sorts from light to heavy."""
     return run.rate or 0.0, run.concurrency or 0, run.speed or 1.0
 
@@ -53,16 +57,16 @@ def is_sweep(runs: Sequence[Run]) -> bool:
 
 def last_tries(runs: Sequence[Run]) -> list[Run]:
     """Return the last run at each load, since a search may try one again. A finished run goes before any other."""
-    tries: dict[tuple[float, int, float], Run] = {}
+    tries: dict[LoadKey, Run] = {}
     for run in runs:
         if run.status == "complete" or load_of(run) not in tries:
             tries[load_of(run)] = run
     return list(tries.values())
 
 
-def by_load(runs: Sequence[Run]) -> dict[tuple[float, int, float], list[Run]]:
+def by_load(runs: Sequence[Run]) -> dict[LoadKey, list[Run]]:
     """Group runs by their load."""
-    loads: dict[tuple[float, int, float], list[Run]] = {}
+    loads: dict[LoadKey, list[Run]] = {}
     for run in runs:
         loads.setdefault(load_of(run), []).append(run)
     return loads
@@ -96,10 +100,6 @@ def knees(runs: Sequence[Run]) -> list[int]:
     return sorted(ids)
 
 
-_KEPT_UP = 0.98  # of the rate
-_FELL_BEHIND = 0.9  # of the rate that was sent
-
-
 class Capacity(NamedTuple):
     """What a server did at one load. Its rates are for each second and each replica, and are means over the repeats."""
 
@@ -130,42 +130,25 @@ def has_one_workload(runs: Sequence[Run]) -> bool:
     return len(kinds) == 1
 
 
-def _with_leavers(run: Run) -> float:
-    return 1 + run.requests.abandoned / run.requests.ok
-
-
-def _rates(run: Run, searched: bool) -> tuple[float, float, str]:
-    """Return the arrivals and the successful requests of a second, and where those come from."""
-    completed = run.throughput.requests or 0.0
+def _rates(run: Run, searched: bool) -> tuple[tuple[float, ...], str]:
+    """Return the four rates of one run's `Capacity`, for all of its replicas, and their basis."""
+    completed, with_leavers = run.throughput.requests or 0.0, 1 + run.requests.abandoned / run.requests.ok
     turns = run.conversations.turns if run.conversations else 1
-    arrivals = completed * _with_leavers(run) / turns
+    arrivals, ok, basis = completed * with_leavers / turns, completed, "steady" if is_steady(run) else "overall"
     # Only a search shows that a rate can be kept up. Any other run counts only what it completed.
     if run.rate and (searched or arrivals >= run.rate * _KEPT_UP):
-        return run.rate, run.rate * turns * run.requests.ok / run.requests.sent, "offered"
-    return arrivals, completed, "steady" if is_steady(run) else "overall"
+        arrivals, ok, basis = run.rate, run.rate * turns * run.requests.ok / run.requests.sent, "offered"
+    tokens = ok * (run.throughput.output_tokens or 0) / (completed or 1)
+    goodput = ok * (1 if run.goodput is None else run.goodput / (completed or 1))
+    return (arrivals, ok * with_leavers, tokens, goodput), basis
 
 
 def capacity_at_load(runs: Sequence[Run], searched: bool = False) -> Capacity:
     """Return the capacity shown at one load, averaged over its repeats."""
-    replicas, rates = runs[0].replicas, [_rates(run, searched) for run in runs]
-    requests, tokens, goodput = [], [], []
-    for run, (_, rate, _) in zip(runs, rates, strict=True):
-        requests.append(rate * _with_leavers(run))
-        tokens.append(rate * (run.throughput.output_tokens or 0) / (run.throughput.requests or 1))
-        goodput.append(rate * (1 if run.goodput is None else run.goodput / (run.throughput.requests or 1)))
-    arrivals = fmean(rate for rate, _, _ in rates)
-    output = fmean(tokens) / replicas or None
-    basis = "overall" if any(rate == "overall" for *_, rate in rates) else rates[0][2]
-    return Capacity(
-        list(runs),
-        replicas,
-        arrivals / replicas,
-        fmean(requests) / replicas,
-        output,
-        fmean(goodput) / replicas,
-        basis,
-        searched,
-    )
+    rates, bases = zip(*(_rates(run, searched) for run in runs), strict=True)
+    replicas, basis = runs[0].replicas, "overall" if "overall" in bases else bases[0]
+    arrivals, requests, tokens, goodput = (fmean(repeats) / replicas for repeats in zip(*rates, strict=True))
+    return Capacity(list(runs), replicas, arrivals, requests, tokens or None, goodput, basis, searched)
 
 
 def capacity(runs: Sequence[Run], search: Search | None = None, *, fastest: bool = False) -> Capacity | None:
@@ -178,16 +161,11 @@ def capacity(runs: Sequence[Run], search: Search | None = None, *, fastest: bool
         answer = [run for run in runs if run.id == search.best_run and run.passed]
         return capacity_at_load(answer, searched=True) if answer else None
     steady = by_load([run for run in runs if not run.stages])
-    passing = {load: repeats for load, repeats in steady.items() if all(run.passed for run in repeats)}
+    passing = {load: capacity_at_load(repeats) for load, repeats in steady.items() if all(r.passed for r in repeats)}
     if not passing:
         return None
-    if runs[0].slo and not fastest:
-        return capacity_at_load(passing[max(passing)])
-    return capacity_at_load(
-        passing[
-            saturation({load: capacity_at_load(repeats).goodput for load, repeats in passing.items()}) or max(passing)
-        ]
-    )
+    knee = saturation({load: at.goodput for load, at in passing.items()}) if fastest or not runs[0].slo else None
+    return passing[knee or max(passing)]
 
 
 def may_take_more(best: Capacity, tried: Sequence[Run]) -> bool:

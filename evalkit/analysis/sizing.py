@@ -41,15 +41,17 @@ class Sizing(JsonStruct, frozen=True, kw_only=True):
     command: str | None = None  # that would find the number of GPUs, if these runs cannot
 
 
+def _gpus(count: int) -> str:
+    return f"{count:,} GPU{'s' if count > 1 else ''}"
+
+
 def _assumptions(best: Capacity, tried: Sequence[Run], assumed: Assumed) -> Iterator[str]:
-    run, gpus = best.runs[0], assumed.gpus or 1
-    replica = (
-        f"A replica has {gpus} GPU{'s' if gpus > 1 else ''}{'' if assumed.gpus else ', since --gpus is not given'}"
-    )
-    pool = (
-        f"{best.replicas} take requests in turn" if run.is_predicted else f"the run's {best.replicas} URLs are one each"
-    )
-    yield f"{replica}, and {pool}." if best.replicas > 1 else f"{replica}."
+    run = best.runs[0]
+    unless_given = "" if assumed.gpus else ", since --gpus is not given"
+    pool = f"the run's {best.replicas} URLs are one each"
+    if run.is_predicted:
+        pool = f"{best.replicas} take requests in turn"
+    yield f"A replica has {_gpus(assumed.gpus or 1)}{unless_given}{f', and {pool}' * (best.replicas > 1)}."
     if run.prompt_tokens and run.completion_tokens:
         lengths = f"{run.prompt_tokens.mean:,.0f} tokens in and {run.completion_tokens.mean:,.0f} out"
         yield f"Traffic is like the run's, with {lengths} on average."
@@ -88,9 +90,8 @@ def sizing_at(best: Capacity, tried: Sequence[Run], assumed: Assumed, rate_searc
         command = rate_search
     elif assumed.expected_rate:
         replicas = max(1, math.ceil(assumed.expected_rate / best.arrivals - 1e-9))
-        needed = f"{replicas * gpus:,} GPU{'s' if replicas * gpus > 1 else ''}"
         parts = f", as {replicas:,} replicas of {gpus}" if gpus > 1 and replicas > 1 else ""
-        message += f" {assumed.expected_rate:g} {unit}/s need {needed}{parts}."
+        message += f" {assumed.expected_rate:g} {unit}/s need {_gpus(replicas * gpus)}{parts}."
     return Sizing(
         message=message,
         tokens_per_gpu=tokens,
