@@ -40,7 +40,7 @@ class Holder(JsonStruct, frozen=True):
 
 
 class Explanation(JsonStruct, frozen=True):
-    """Why a run's slow requests were slow. docs/explain.md has the method."""
+    """Why a run's slow requests were slow."""
 
     ttft: dict[str, float]  # each cause's fraction of the slow TTFTs' time; empty if the rows have none
     itl: dict[str, float]  # the same of the slow gaps

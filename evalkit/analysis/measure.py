@@ -17,7 +17,7 @@ from ..store.rows import CUT_SHORT, RequestRow
 from .token_counts import Count, Tokens, completion_tokens, estimate
 
 _INSTANT = 0.025  # a reply that is over this soon has hidden nothing that matters
-MOST_IN_A_STEP = 8
+MOST_IN_A_STEP = 8  # tokens; speculative decoding makes bursts of up to so many, which are no buffering
 _MOST_IN_A_LONG_STEP = 17  # a usual draft of 16 tokens, on a server that sends an event for each and tells no counts
 _MOST_IN_A_COPIED_STEP, _SINGLE_TOKENS = 65, 4  # a draft from the prompt, which single tokens must first have matched
 _STEPS_SEEN = 0.75  # the fraction of a server's steps that must have come apart
@@ -83,6 +83,10 @@ def _tpot(choices: Sequence[Choice], times: Sequence[Sequence[float]], tokens: T
 
 
 def _span(choice: Choice, times: Sequence[float], tokens: Tokens, count: Count) -> Span | None:
+    """Return the seconds after a choice's first output, and the tokens of that time.
+
+    The first output's own tokens come from the running counts, else from the tokenizer, else from its part of the text.
+    """
     start = 0
     if tokens.summarized:  # the summary's pace is not the model's, so only the answer is timed
         start = len(times) if choice.answer_at is None else bisect_left(times, choice.answer_at)

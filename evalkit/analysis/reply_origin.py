@@ -16,7 +16,7 @@ _DETAIL = re.compile(
 _VARIANTS = {"mini", "nano", "micro", "tiny", "small", "lite", "flash", "haiku", "distill", "coder", "vl", "math"}
 
 _UNIQUE_ID = 20  # characters; a shorter id may be a counter, or one of Ollama's thousand
-_FASTER = 4
+_FASTER = 4  # times; with a shorter id, a copy must also be so much faster than its original
 MOST_REMEMBERED = 100_000
 
 

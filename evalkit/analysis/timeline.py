@@ -22,10 +22,10 @@ _STATS = ("p50", "p99", "max")
 _MOST_WINDOWS, _LEAST_WINDOWS = 120, 10
 _WIDTHS = (0.001, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800)
 
-_TIMES_THE_USUAL = 3
+_TIMES_THE_USUAL = 3  # a spike is this many times the usual value, and above it by the least rise
 _LEAST_RISE = 0.2  # of a wait in seconds, and of errors as a fraction of the requests that ended
 _LEAST_ERRORS = 3
-_LEAST_CALM_WINDOWS = 4
+_LEAST_CALM_WINDOWS = 4  # that tell what is usual
 
 
 @dataclass(frozen=True)
@@ -103,16 +103,6 @@ def _width(span: float) -> float:
     return next((width for width in _WIDTHS if width >= least), 3600 * math.ceil(least / 3600))
 
 
-def _accumulated(starts: Floats, ends: Floats, amounts: Floats, edges: Floats) -> Floats:
-    """Return how much is done by each edge, if each amount is spread evenly from its start to its end."""
-    ends = np.maximum(ends, starts + 1e-6)
-    times, slopes = np.concatenate([starts, ends]), amounts / (ends - starts)
-    order = np.argsort(times)
-    rate = np.cumsum(np.concatenate([slopes, -slopes])[order])
-    total = np.append(0, np.cumsum(rate[:-1] * np.diff(times[order])))
-    return np.interp(edges, times[order], total) if len(starts) else np.zeros_like(edges)
-
-
 class _Grid:
     """Some windows of an axis. What happens before or after them counts in the first or the last."""
 
@@ -133,10 +123,19 @@ class _Grid:
             return self.sums(times[known], values[known]) / self.sums(times[known])
 
     def spread(self, starts: Floats, ends: Floats, amounts: Floats) -> Floats:
-        return np.diff(_accumulated(starts - self.origin, ends - self.origin, amounts, self.edges)).clip(0)
+        """Return how much falls in each window, if each amount is spread evenly from its start to its end."""
+        if not len(starts):
+            return np.zeros(self.count)
+        starts = starts - self.origin
+        ends = np.maximum(ends - self.origin, starts + 1e-6)
+        times, slopes = np.concatenate([starts, ends]), amounts / (ends - starts)
+        order = np.argsort(times)
+        rate = np.cumsum(np.concatenate([slopes, -slopes])[order])
+        total: Floats = np.append(0, np.cumsum(rate[:-1] * np.diff(times[order])))
+        return np.diff(np.interp(self.edges, times[order], total)).clip(0)
 
 
-class _Waits:
+class _Percentiles:
     """Exact percentiles for each window. A run's gaps may not fit in memory, so a window is closed once it is whole."""
 
     def __init__(self, grid: _Grid, in_flight: Floats) -> None:
@@ -181,7 +180,7 @@ def _gap_times(gaps: NDArray[np.float32], sizes: NDArray[np.int_], first: Floats
     return [np.add(times, np.repeat(first, sizes), out=times) for times in (began, ended)]
 
 
-def _add_streams(sent: Rows, grid: _Grid, waits: _Waits) -> Floats:
+def _add_streams(sent: Rows, grid: _Grid, waits: _Percentiles) -> Floats:
     """Add every gap to `waits`, and return the output in each window."""
     counts, first, ends = sent.gap_counts(), sent["start_time"] + np.nan_to_num(sent["ttft"]), sent["end_time"]
     work = np.where(sent["status"] == "ok", np.nan_to_num(np.fmax(sent["completion_tokens"], sent["inputs"])), 0)
@@ -222,7 +221,7 @@ def windows_at(rows: Rows, samples: Sequence[ServerSampleRow], axis: Axis, place
     padded, sent = range(max(0, places.start - 1), min(axis.windows, places.stop + 1)), rows.having("start_time")
     grid, starts, ends = _Grid(axis, padded), sent["start_time"], sent["end_time"]
     in_flight = grid.spread(starts, ends, ends - starts) / grid.lengths
-    waits = {metric: _Waits(grid, in_flight) for metric in WAITS}
+    waits = {metric: _Percentiles(grid, in_flight) for metric in WAITS}
     series = {
         "in_flight": in_flight,
         "throughput.output_tokens": _add_streams(sent, grid, waits["itl"]) / grid.lengths,

@@ -16,7 +16,7 @@ _PIECE = re.compile(r" ?(?<![A-Za-z])[A-Za-z]{1,14}(?![A-Za-z])| ?[!-/:-@\[-`{-~
 _UNSPACED = re.compile("[\u3040-\u30ff\u3400-\u9fff]")
 _SLACK = 8  # end tokens, tags and stop strings, which are counted and not shown
 _AROUND_A_CALL = 32  # a tool parser removes the call's wrapping
-_FACTOR, _FACTOR_WITHOUT_TOKENIZER = 1.5, 2.0
+_FACTOR, _FACTOR_WITHOUT_TOKENIZER = 1.5, 2.0  # by which a count and its text must differ to be a mismatch
 _AFTER_REASONING, _AFTER_REASONING_WITHOUT_TOKENIZER = 1.25, 1.5  # where a surplus has a likely cause, less will do
 
 

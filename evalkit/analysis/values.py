@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 Chunks = Callable[[], Iterable[NDArray[Any]]]
-_MOST_AT_ONCE = 2_000_000
-_LOW_BITS = 12
+_MOST_AT_ONCE = 2_000_000  # values that are sorted in memory
+_LOW_BITS = 12  # of a float32, which the second count of too many values tells apart
 
 
 def _keys(chunk: NDArray[np.float32]) -> NDArray[np.uint32]:

@@ -1,23 +1,32 @@
-"""Why a run's slow requests were slow: their time by cause, from the rows alone. docs/explain.md has the method."""
+"""Why a run's slow requests were slow: their time by cause, from the rows alone.
+
+The oldest stream shows each step of the engine. Steps with no prompt in them give the cost of an ordinary step, and
+what the steps before a first token took beyond that gives the cost of a prompt. A long step is put down to prompts only
+if they had arrived, and their cost accounts for it. A server's own queue and prefill times outrank all of this.
+"""
+
+from collections.abc import Mapping
 
 import numpy as np
 
 from ..causes import Explanation, Limit, SlowWaits
 from ..rows import Mask
 from ..values import Floats
+from .costs import lengths_vary
 from .gaps import LEAST_STALL, STALL, UNEXPLAINED
-from .limits import Queueing, foremost
+from .limits import Queueing, are_alike, foremost
 from .slow import Slow, holders, slow_waits
-from .streams import first_token_delays
+from .streams import COARSE, first_token_delays
 from .stretches import Stretch, Subject, stretches_of
 from .tally import Tally
-from .unseen import unseen
 
 __all__ = ["Subject", "explain"]
 
 _SAMPLE = 50_000  # waits, for a percentile without a cause
 _MOST_STALLS = 10
 _MOST_UNKNOWN = 0.25  # of the requests' queue times
+_DOUBTFUL = 0.25  # of the slow waits' time; so much without a cause may be other users' traffic
+_MANY_PROMPTS = 5  # times its own, that a request waits for
 
 
 def _stalls(stretch: Stretch, counted: Mask) -> list[float]:
@@ -42,7 +51,7 @@ def explain(subject: Subject) -> Explanation | None:
     rows, slow = subject.rows, slow_waits(subject.run, subject.rows)
     if not slow.counted.any():
         return None
-    delays = first_token_delays(rows) + np.nan_to_num(rows["send_delay"]).clip(0) * slow.from_due
+    delays = first_token_delays(rows) + rows.send_delays() * slow.from_due
     tallies, limits, stalls, queued = {"ttft": Tally(), "itl": Tally()}, list[Queueing](), list[float](), np.zeros(3)
     timed, gap_count = slow.counted & ~np.isnan(delays), int(rows.gap_counts()[slow.counted].sum())
     is_sampled = False
@@ -85,8 +94,38 @@ def explain(subject: Subject) -> Explanation | None:
         stalls=sorted(stalls, reverse=True)[:_MOST_STALLS],
         queue_time=mean_queue if by_metrics is None else by_metrics,
         source="server_times" if is_told.mean() > 0.5 else "inference" if by_metrics is None else "server_metrics",
-        unseen=[*unseen(subject, slow, fractions, limit, bool(is_told.any())), *(["sampled"] * is_sampled)],
+        unseen=[*_unseen(subject, slow, fractions, limit, bool(is_told.any())), *(["sampled"] * is_sampled)],
     )
+
+
+def _unseen(
+    subject: Subject, slow: Slow, fractions: Mapping[str, Mapping[str, float]], limit: Queueing | None, is_told: bool
+) -> list[str]:
+    """Return the code of each thing that the rows cannot show. `is_told` says that they have the server's times."""
+    run, ok, ttft = subject.run, subject.rows.where(slow.counted), fractions["ttft"]
+    lacking = {
+        "decoding": slow.hides_a_miss,
+        "start_times": np.isnan(ok["start_time"]).mean() > 0.5,
+        "rounded_times": subject.is_rounded,
+        "choices": subject.choices > 1,
+        "other_traffic": subject.has_other_traffic,
+    }
+    unaccounted = max(of_wait.get("stall", 0) + of_wait.get("unexplained", 0) for of_wait in fractions.values())
+    is_doubtful = max(unaccounted, 0 if limit else ttft.get("queue", 0)) >= _DOUBTFUL
+    hides_a_limit = not fractions["itl"] or (run.tokens_per_chunk or 1) >= COARSE
+    hides_a_limit |= are_alike(ok.known("prompt_tokens"), ok.known("completion_tokens"))
+    is_behind_many = ttft.get("other_prefill", 0) > max(0.5, _MANY_PROMPTS * ttft.get("prefill", 0))
+    cached = max(run.prefix_cache.allowed, run.prefix_cache.cached or 0) if run.prefix_cache else 0
+    holds = lacking | {
+        "first_tokens": np.isnan(first_token_delays(ok)).mean() > 0.05,
+        "gaps": not fractions["itl"] and run.generates,
+        "possible_other_traffic": is_doubtful and not any(lacking.values()),
+        "possible_limit": hides_a_limit and is_behind_many and not limit,
+        "kind_of_limit": limit and limit.is_ambiguous,
+        "fixed_delay": ttft.get("prefill", 0) > 0.5 and not is_told and not lengths_vary(ok.known("prompt_tokens")),
+        "shared_prefixes": limit and limit.kind == "kv_cache" and cached > 0.1,
+    }
+    return [code for code, is_so in holds.items() if is_so]
 
 
 def _urgency(waits: SlowWaits, fractions: dict[str, float]) -> tuple[int, float]:

@@ -30,12 +30,9 @@ class Activity:
         self.amounts = amounts[:, order] * ((self.ends - self.begins) / np.maximum(lengths, 1e-9))
         self._edges = np.append(-1, np.column_stack([self.begins, self.ends]))
 
-    def _so_far(self, row: int) -> Floats:
-        return np.repeat(np.append(0, self.amounts[row].cumsum()), 2)[:-1]
-
     def seconds(self, row: int, begins: Floats, ends: Floats) -> Floats:
         """Return the seconds of one kind within each span."""
-        so_far = self._so_far(row)
+        so_far: Floats = np.repeat(np.append(0, self.amounts[row].cumsum()), 2)[:-1]
         return np.interp(ends, self._edges, so_far) - np.interp(begins, self._edges, so_far)
 
     def unread(self, begins: Floats, ends: Floats) -> Floats:
@@ -57,9 +54,7 @@ class Activity:
 def _witnessed(engine: Engine) -> tuple[Floats, Floats, Floats]:
     streams, steps = engine.streams, engine.steps
     causes, seconds = engine.divide(steps), streams.gaps[steps].astype(float)
-    is_reading = (causes[OTHER_PREFILL] > _LEAST_READ * seconds) | (
-        first_tokens_in(streams, steps) & (causes[OTHER_PREFILL] > 0)
-    )
+    is_reading = causes[OTHER_PREFILL] > np.where(first_tokens_in(streams, steps), 0, _LEAST_READ * seconds)
     told = streams.reading_at(streams.gap_ends[steps] - seconds / 2)
     if told.any() and np.median((seconds / engine.step_cost.of(steps))[told]) > 1 + _LEAST_FELT:
         is_reading |= told

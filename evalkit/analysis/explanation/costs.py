@@ -12,11 +12,11 @@ from .streams import Indices, Occupancy, Streams
 
 # The fraction by which an ordinary step may outlast its fit, before a prompt is looked for: at most, and at least.
 JITTER, _LEAST_JITTER = 0.25, 0.1
-_MOST_POINTS, _ROUNDS = 2000, 12
-_LEAST_STEPS, _LEAST_READINGS, _LEAST_LEADERS = 8, 3, 6
+_MOST_POINTS, _ROUNDS = 2000, 12  # of a regression, which is reweighted in each round
+_LEAST_STEPS, _LEAST_READINGS, _LEAST_LEADERS = 8, 3, 6  # to fit the cost of a step, a shared and a lone prompt
 _MOST_IN_A_READING = 8  # steps with first tokens; a server that never stops reading still gives many points
 _MOST_STEPS_ALONE = 30  # beyond its prompt; if no request was quicker, all of them queued
-_UNLIKE_LENGTHS = _UNDER_LOAD = 1.5
+_UNLIKE_LENGTHS = _UNDER_LOAD = 1.5  # the longest over the shortest; and a prompt's time over its time alone
 
 
 def fit(terms: Floats, values: Floats, quantile: float, scales: Floats | None = None) -> Floats:
@@ -126,9 +126,8 @@ class StepCost:
         is_plain = streams.waiting_at(middles) == 0
         if len(steps) < _LEAST_STEPS:
             shortest = streams.gaps[streams.gaps > TOGETHER].min(initial=np.inf)
-            self._coefficients = np.array(
-                [np.median(seconds) if len(steps) else min(streams.usual_gap, shortest), 0, 0]
-            )
+            usual = np.median(seconds) if len(steps) else min(streams.usual_gap, shortest)
+            self._coefficients = np.array([usual, 0, 0])
             return
         if is_plain.sum() >= _LEAST_STEPS:
             ratios = seconds / np.maximum(terms @ fit(terms[is_plain], seconds[is_plain], 0.5), TOGETHER)

@@ -11,7 +11,7 @@ from .limits import Queueing, find_limit
 
 _LATE = 1.5  # steps; a request that finds room waits only for the one that is under way
 _STRAY = 0.1  # of a wait behind prompts, that may seem to be spare steps
-_NEARLY_FULL = 0.9
+_NEARLY_FULL = 0.9  # of the limit
 _UNFELT = 0.1  # of a prompt's time, by the streams beside it
 
 

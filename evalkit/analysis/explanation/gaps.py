@@ -18,7 +18,7 @@ LONG = 3  # the ordinary steps from which a wait needs a cause of its own
 LEAST_STALL = 0.1  # seconds
 _LEAST_STEPS_MISSED = 1.5  # by a paused stream
 _BATCH = 8  # first tokens in one gap
-_LEAST_COINCIDENCES, _NEARLY_ALWAYS = 5, 0.8
+_LEAST_COINCIDENCES, _NEARLY_ALWAYS = 5, 0.8  # the number and the fraction of odd steps that end with a first token
 
 
 class Server(NamedTuple):
@@ -81,7 +81,6 @@ class Engine:
         self.cost: PromptCost = self.lone_cost if shared is None else shared
         prompts = [v[streams.answered] for v in (streams.unread_until, streams.first, self.most(streams.uncached))]
         self.prompts = Prompts(*prompts)
-
         self._slow_reading = self._find_slow_reading()
 
         long = np.flatnonzero(streams.gaps > LONG * streams.usual_gap)

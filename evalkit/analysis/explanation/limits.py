@@ -10,15 +10,15 @@ from ..values import Floats, weighted_quantile
 from .activity import IDLE, Activity
 from .gaps import LONG, Engine
 
-_MOMENTS = 2000
-_LEAST_HELD, _LEAST_STEPS = 2, 10
-_LEAST_HELD_BY_THE_CACHE = 4
-_LEAST_SPARE, _CLEARLY_SPARE = 0.1, 0.35
-_LEAST_ADMISSIONS, _LEAST_SEQUENCES, _STEADY = 20, 4, 0.02
+_MOMENTS = 2000  # at which what was streaming is counted
+_LEAST_HELD, _LEAST_HELD_BY_THE_CACHE, _LEAST_STEPS = 2, 4, 10  # requests and spare steps, to show a limit
+_LEAST_SPARE, _CLEARLY_SPARE = 0.1, 0.35  # of the steps in which a request waited
+_LEAST_ADMISSIONS, _LEAST_SEQUENCES, _STEADY = 20, 4, 0.02  # for a ceiling, and how far the tokens may vary at it
 _PACES = (0.95, 1.35)  # a prompt's time under load, over its time alone
 _UNLIKE = 1.2  # the ratio of the quartiles of a length
-_MOSTLY, _STEADIER = 0.7, 0.85
-_OVERCOUNT, _OVERCOUNT_WITHOUT_GAPS = 1.1, 1.4
+_MOSTLY = 0.7  # of the time in which requests waited, that the engine must stand at its most sequences
+_STEADIER = 0.85  # the tokens' variation over that of the streams, below which the cache is the limit
+_OVERCOUNT, _OVERCOUNT_WITHOUT_GAPS = 1.1, 1.4  # how far the tokens that are counted may exceed those that were held
 
 
 class Queueing(NamedTuple):
@@ -152,9 +152,7 @@ def _by_spare_steps(engine: Engine, activity: Activity, is_held: Mask) -> Queuei
         return None
     moments, seconds, spare = _moments(engine, activity, is_held)
     # A server that is nearly always reading prompts has a few steps that seem spare, and as steady a number of streams.
-    if seconds < _LEAST_STEPS * engine.step or spare < _LEAST_SPARE:
-        return None
-    if _may_read_all_along(engine):
+    if seconds < _LEAST_STEPS * engine.step or spare < _LEAST_SPARE or _may_read_all_along(engine):
         return None
     counts, tokens = occupancy.at(moments)
     order = np.flatnonzero(is_held)[np.argsort(streams.first[is_held])]

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ..attainment import meets
+from ..attainment import meets, subject_to
 from ..causes import Holder
 from ..metrics import METRICS
 from ..rows import Mask, Rows
@@ -14,8 +14,10 @@ from ..run import Run
 from ..values import Floats, Values
 from .streams import first_token_delays
 
-_PERCENTILE, _MATTERS = 95, 0.25
+_PERCENTILE = 95  # from which waits are slow, where none is beyond an SLO
+MATTERS = 0.25  # the fraction of a wait from which a part of it, or a cause, is worth naming
 _TIE = 1e-5
+# A holder has so many slow requests, so much of their time and so many times the others' odds, by so many deviations.
 _LEAST_HELD, _MOST_OF_THEM, _TIMES_AS_LIKELY, _DEVIATIONS = 5, 0.6, 4, 3
 _MOST_GROUPS = 100
 
@@ -60,11 +62,10 @@ def slow_waits(run: Run, rows: Rows) -> Slow:
     """Return the TTFTs and the gaps that are beyond the SLO; or of a kind with none beyond it, the slowest 5%."""
     counted, delays = (rows["warmup"] == 0) & (rows["status"] == "ok"), first_token_delays(rows)
     ttft, counts_sending = np.zeros((2, len(rows)), bool)
-    sending, hides_a_miss = np.nan_to_num(rows["send_delay"]).clip(0), False
+    sending, hides_a_miss = rows.send_delays(), False
     least_gap, slos = np.full(len(rows), np.inf), dict[str, list[str]](ttft=[], itl=[])
     for outcome in run.slo.by_slo if run.slo else ():
-        slo = outcome.slo
-        subject = counted & (rows["traffic_class"] == outcome.traffic_class) if outcome.traffic_class else counted
+        slo, subject = outcome.slo, counted & subject_to(rows, outcome)
         if slo.metric == "itl":
             beyond = subject & (rows["max_itl"] > slo.limit)
         else:
@@ -72,11 +73,11 @@ def slow_waits(run: Run, rows: Rows) -> Slow:
         # Of a limit on a whole reply, the time before its first token and the time after count only if they matter.
         from_due = METRICS[slo.metric].from_due
         before = np.nansum((delays + sending)[beyond]) / (np.nansum((rows["latency"] + sending)[beyond]) or np.inf)
-        if from_due and (beyond & ~np.isnan(delays)).any() and (slo.metric == "ttft" or before >= _MATTERS):
+        if from_due and (beyond & ~np.isnan(delays)).any() and (slo.metric == "ttft" or before >= MATTERS):
             ttft |= beyond & ~np.isnan(delays)
             counts_sending |= beyond & (slo.statistic is None)
             slos["ttft"].append(outcome.name)
-        if slo.metric != "ttft" and beyond.any() and not (from_due and before > 1 - _MATTERS):
+        if slo.metric != "ttft" and beyond.any() and not (from_due and before > 1 - MATTERS):
             if rows.gap_counts()[beyond].any():
                 least_gap[beyond] = np.minimum(least_gap[beyond], 0 if from_due else slo.limit)
                 slos["itl"].append(outcome.name)
@@ -84,11 +85,10 @@ def slow_waits(run: Run, rows: Rows) -> Slow:
                 hides_a_miss |= run.generates
     if not slos["ttft"] and len(known := np.flatnonzero(counted & ~np.isnan(delays))):
         # At a rate, a request that is sent late has kept its user waiting.
-        counts_sending = (sending > _MATTERS * delays) & (run.rate is not None)
+        counts_sending = (sending > MATTERS * delays) & (run.rate is not None)
         waits = delays + sending * counts_sending
-        ttft = counted & (
-            waits >= _least_slow(Values.of(waits[known]), float(np.percentile(waits[known], _PERCENTILE)))
-        )
+        least = _least_slow(Values.of(waits[known]), float(np.percentile(waits[known], _PERCENTILE)))
+        ttft = counted & (waits >= least)
     if not slos["itl"] and run.itl:
         least_gap[counted] = _least_slow(rows.ok.values("itl"), run.itl.p95)
     return Slow(rows, counted, ttft, least_gap, counts_sending, slos, hides_a_miss)

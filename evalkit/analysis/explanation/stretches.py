@@ -14,11 +14,11 @@ from .first_tokens import FirstTokens
 from .gaps import CLIENT, UNEXPLAINED, Engine, Server
 from .streams import Indices, Streams, first_token_delays
 
-_SIZE = 500_000  # gaps
+_SIZE = 500_000  # gaps in a stretch
 GAPS_FOR_A_REQUEST = 20  # that take as much memory as it does
-_MOST_STRETCHES = 24
-_LEAST_SECONDS = 10
-_MORE_THAN_OURS = 1.5
+_MOST_STRETCHES = 24  # a longer run is explained from a sample of them
+_LEAST_SECONDS = 10  # different whole ones, which show that start times were rounded
+_MORE_THAN_OURS = 1.5  # times the run's work, from which a server's metrics show other traffic
 
 
 class Subject(NamedTuple):
@@ -85,7 +85,7 @@ class Stretch:
     def ttft_causes(self, from_due: Mask) -> Floats:
         """Return the seconds of each TTFT by cause. Where `from_due` is set, the delay before sending is included."""
         causes, rows = self.first_tokens.causes.copy(), self.streams.rows
-        delay = np.nan_to_num(rows["send_delay"]).clip(0) * from_due
+        delay = rows.send_delays() * from_due
         connecting = np.minimum(np.nan_to_num(rows["connect_time"]), delay)
         causes[CLIENT] += delay - connecting
         causes[UNEXPLAINED] += connecting

@@ -6,10 +6,10 @@ from ..causes import CAUSES, SlowWaits
 from ..rows import Mask
 from ..values import Floats, weighted_quantile
 from .gaps import BATCH, OTHER_PREFILL, PREFILL, UNEXPLAINED
+from .slow import MATTERS
 from .streams import Indices
 from .stretches import Stretch
 
-_MATTERS = 0.25  # of a wait
 _EXAMPLES = 100  # of each stretch's slow waits, for what is typical of them
 
 
@@ -26,7 +26,7 @@ class Tally:
         streams, weight = stretch.streams, stretch.weight
         self.seconds += weight * slow.sum(axis=1)
         self._count += weight * len(owners)
-        self._led += weight * (slow >= _MATTERS * slow.sum(axis=0)).sum(axis=1)
+        self._led += weight * (slow >= MATTERS * slow.sum(axis=0)).sum(axis=1)
         self._samples.append(np.vstack([sample, np.full(sample.shape[1], weight)]))
         some = slice(None, None, every := 1 + len(owners) // _EXAMPLES)
         slow, owners, ends = slow[:, some], owners[some], ends[some]
@@ -63,7 +63,7 @@ class Tally:
         Every wait has those, so they are the cause only if little else is, or they alone are beyond the `limit`.
         """
         others = np.where(np.arange(len(CAUSES)) == BATCH, 0, self.seconds)
-        is_other = others.max() >= _MATTERS * self.seconds.sum() and self.seconds[BATCH] <= count * limit
+        is_other = others.max() >= MATTERS * self.seconds.sum() and self.seconds[BATCH] <= count * limit
         return int((others if is_other else self.seconds).argmax())
 
     def slow_waits(self, count: int, total: int, seconds: float, slos: list[str], limit: float) -> SlowWaits:

@@ -11,11 +11,10 @@ from ..rows import Mask
 from ..timeline import Spike, Windows, spikes
 from ..values import Floats
 from .gaps import BATCH, OTHER_PREFILL
-from .slow import slow_waits
+from .slow import MATTERS, slow_waits
 from .stretches import Stretch, Subject, stretches_of
 from .tally import Tally
 
-_NOTABLE = 0.25  # the fraction of a gap that is not an ordinary step
 _ROUNDING = 1e-6  # seconds
 _MOST_DESCRIBED = 3  # spikes
 
@@ -41,7 +40,7 @@ def _of_a_spike(subject: Subject, wait: str, begin: float, end: float, least: fl
 
 
 class ExplainedSpike(NamedTuple):
-    """A spike. Only a run's largest are `described`, with where the time of their longest waits went."""
+    """A spike. Only a run's largest are `described`, by the causes of the waits that were at least half its longest."""
 
     spike: Spike
     described: bool = False
@@ -79,7 +78,7 @@ class Spans(NamedTuple):
 def _notable_causes(seconds: Floats) -> NDArray[np.intp]:
     """Return the cause that each gap is put down to. Every gap has an ordinary step, so that counts last."""
     others = np.where(np.arange(len(CAUSES))[:, None] == BATCH, 0, seconds)
-    return np.where(others.sum(axis=0) > _NOTABLE * seconds.sum(axis=0), others.argmax(axis=0), BATCH)
+    return np.where(others.sum(axis=0) > MATTERS * seconds.sum(axis=0), others.argmax(axis=0), BATCH)
 
 
 def spans(stretches: Iterable[Stretch], seqs: Floats) -> Spans:
@@ -121,7 +120,7 @@ class Waits(NamedTuple):
         own = np.arange(*np.searchsorted(streams.owners, [place, place + 1]))
         causes = np.column_stack([stretch.first_tokens.causes[:, place], stretch.engine.divide(own)])
         seconds, ends = causes.sum(axis=0), np.append(streams.first[place], streams.gap_ends[own])
-        held = np.flatnonzero(causes[OTHER_PREFILL] > _NOTABLE * seconds)
+        held = np.flatnonzero(causes[OTHER_PREFILL] > MATTERS * seconds)
         others = stretch.engine.in_the_way(np.full(len(held), place), (ends - seconds)[held], ends[held])
         behind = dict(zip(held[others >= 0].tolist(), streams.rows["seq"][others[others >= 0]].tolist(), strict=True))
         delay = (stretch.ttft_causes(np.ones(len(streams), bool))[:, place] - causes[:, 0]).clip(0)
@@ -159,10 +158,8 @@ def by_request(subject: Subject) -> Iterator[dict[str, Any]]:
         causes = stretch.ttft_causes(slow.from_due[places])
         yield part("ttft", seq, slow.ttft[places], counted & streams.answered, causes)
         slow_gaps = stretch.gaps_from(slow.least_gap)
-        for is_slow, gaps in (
-            (True, slow_gaps),
-            (False, np.setdiff1d(np.flatnonzero(counted[streams.owners]), slow_gaps)),
-        ):
+        other_gaps = np.setdiff1d(np.flatnonzero(counted[streams.owners]), slow_gaps)
+        for is_slow, gaps in ((True, slow_gaps), (False, other_gaps)):
             owners = streams.owners[gaps]
             causes = np.array([np.bincount(owners, seconds, len(seq)) for seconds in stretch.engine.divide(gaps)])
             yield part("itl", seq, np.full(len(seq), is_slow), np.bincount(owners, minlength=len(seq)), causes)

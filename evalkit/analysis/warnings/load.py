@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from .. import backlog
-from ..attainment import meets
+from ..attainment import beyond
 from ..backlog import Backlog
 from ..hints import QUOTA_CURE, cure_for
 from ..perplexity import is_perplexity
@@ -16,8 +16,13 @@ from .evidence import Evidence
 
 _GENERAL_CURE = "Check the server's log, or lower the load."
 _REFUSAL_CURE = "The server refuses them: see its message, and --dry-run."
-_FEW = 20
-_LEAST_LINGER = 0.02  # seconds; any server may take a moment to end a body
+_FEW = 20  # requests; with fewer, not even p95 has one beyond it
+_LEAST_LINGER, _LINGERING = 0.02, 0.05  # in seconds, and of the latency; any server may take a moment to end a body
+# Signs that the client set the pace. Each needs a time that is more than jitter, and a part of the run that matters.
+_HARMLESS_STALL = (0.005, 0.1)  # seconds; within these bounds, a stall is harmless if it is shorter than a gap
+_LEAST_LOST, _STALLED = 0.15, 0.01  # the seconds lost in all, and one worker's fraction of the run in stalls
+_LATE_SECONDS, _LATE_PART, _OFTEN_LATE = 0.02, 0.1, 0.05  # late by both, the second of a usual wait; of the requests
+_IDLE, _BUSY = 0.2, 0.9  # of a closed loop's time in its slots, and of a worker's processor
 
 
 def _ms(seconds: float) -> str:
@@ -30,11 +35,11 @@ def _stalled(e: Evidence) -> str | None:
     if not (e.stalls and measured.span and len(ok)):
         return None
     scale = gaps.mean() if len(gaps := ok.values("itl")) else np.median(ok["latency"]) / 5
-    harmless = np.clip(scale if e.run.clock == "kernel" else scale / 2, 0.005, 0.1)
+    harmless = np.clip(scale if e.run.clock == "kernel" else scale / 2, *_HARMLESS_STALL)
     worker, at, seconds = np.array([(stall.worker, stall.time, stall.seconds) for stall in e.stalls]).T
     counted = (seconds > harmless) & (at + seconds > measured.known("start_time").min())
     worst = max(float(seconds[counted & (worker == index)].sum()) for index in set(worker))
-    if worst < max(0.15, 0.01 * measured.span):
+    if worst < max(_LEAST_LOST, _STALLED * measured.span):
         return None
     return (
         f"the client stalled {counted.sum()} times, for up to {_ms(seconds[counted].max())} and "
@@ -43,14 +48,11 @@ def _stalled(e: Evidence) -> str | None:
 
 
 def _spoiled_the_slo(e: Evidence) -> str | None:
-    """Describe the stalls that an SLO's misses fell in. One in a long run is enough, since 99% must meet it."""
+    """Describe stalls that half of an SLO's misses fell in. One in a long run is enough, since 99% must meet it."""
     if not (e.stalls and e.slo and e.slo.missed and e.slo.by_slo):
         return None
-    missed = np.zeros(len(e.ok), bool)
-    for outcome in e.slo.by_slo:
-        is_subject = not outcome.traffic_class or e.ok["traffic_class"] == outcome.traffic_class
-        missed |= ~meets(e.ok, [outcome.slo]) & is_subject
-    slow, harmless = e.ok.where(missed), max(0.05, min(outcome.slo.limit for outcome in e.slo.by_slo) / 4)
+    slow = e.ok.where(beyond(e.ok, e.slo.by_slo))
+    harmless = max(0.05, min(outcome.slo.limit for outcome in e.slo.by_slo) / 4)  # a quarter of the tightest limit
     held_up = np.zeros(len(slow), bool)
     for stall in e.stalls:
         if stall.seconds > harmless:  # what fell due in a stall is sent in a burst, which delays the next ones too
@@ -61,20 +63,21 @@ def _spoiled_the_slo(e: Evidence) -> str | None:
 
 
 def _late(e: Evidence) -> str | None:
+    """Describe late sending. A wait for a slot or a connection is not the client's fault, and does not count."""
     ok = e.ok
     lateness = ok["send_delay"] - ok["slot_wait"] - ok["connect_time"]
     if np.isnan(lateness).all():
         return None
     # On a schedule, lateness bends the arrivals and counts against TTFT. In a closed loop it idles a slot.
     beside = ok.known("ttft") if e.run.rate and len(ok.known("ttft")) else ok["latency"]
-    late = lateness > max(0.02, 0.1 * np.median(beside))
-    if late.sum() >= max(3, 0.05 * len(ok)) and lateness[late].sum() > 0.15:
+    late = lateness > max(_LATE_SECONDS, _LATE_PART * np.median(beside))
+    if late.sum() >= max(3, _OFTEN_LATE * len(ok)) and lateness[late].sum() > _LEAST_LOST:
         return f"the client sent {late.mean():.0%} of requests late, by up to {_ms(np.nanmax(lateness))}"
     measured = e.rows.measured  # a failed request kept its slot busy too
     waited = np.nansum(measured["send_delay"] - measured["slot_wait"] - measured["connect_time"])
     in_slots = np.nansum(measured["end_time"] - measured["due_time"])
     idle = waited / max(in_slots, measured.span or 0)  # the pauses before retries are in no request
-    if not e.run.rate and idle > 0.2 and (ok.span or 0) > 1:
+    if not e.run.rate and idle > _IDLE and (ok.span or 0) > 1:
         return f"the slots were idle for {idle:.0%} of the run, waiting for the client to send"
     return None
 
@@ -83,7 +86,7 @@ def _busy(e: Evidence) -> str | None:
     if e.run.reader == "native":  # its stamps do not depend on Python keeping up
         return None
     busy = max((worker.get("busy") or 0 for worker in e.run.workers or []), default=0)
-    return f"a worker kept its processor {min(busy, 1):.0%} busy" if busy > 0.9 else None
+    return f"a worker kept its processor {min(busy, 1):.0%} busy" if busy > _BUSY else None
 
 
 def client_bound(e: Evidence) -> str | None:
@@ -102,9 +105,8 @@ def failures(e: Evidence) -> str | None:
         return None
     kinds = Counter(e.rows.measured.with_status("failed")["error_kind"])
     listed = ", ".join(f"{count:,} {kind or 'unknown'}" for kind, count in kinds.most_common())
-    failed = (
-        f"{kinds.total():,} of {len(e.rows.measured):,} {'attempts' if e.is_eval else 'requests'} failed ({listed})"
-    )
+    noun = "attempts" if e.is_eval else "requests"
+    failed = f"{kinds.total():,} of {len(e.rows.measured):,} {noun} failed ({listed})"
     if not e.is_eval:
         rest = ", and the statistics cover only the others" if len(e.ok) else ""
         return f"{failed}{rest}. {_cures(e.failures, _GENERAL_CURE)}"
@@ -122,9 +124,8 @@ def _cures(groups: Sequence[FailureGroup], otherwise: str) -> str:
         refused = otherwise and group.http_status == 400 and _REFUSAL_CURE
         cure = QUOTA_CURE if group.kind == "quota" else cure_for(group.example, group.http_status)
         cures[cure or refused or otherwise] += group.count
-    return " ".join(
-        cure if len(cures) == 1 else f"For {count:,}: {cure}" for cure, count in cures.most_common() if cure
-    )
+    advice = (cure if len(cures) == 1 else f"For {count:,}: {cure}" for cure, count in cures.most_common() if cure)
+    return " ".join(advice)
 
 
 def resent(e: Evidence) -> str | None:
@@ -160,10 +161,10 @@ def level_not_reached(e: Evidence) -> str | None:
 def _left_open(e: Evidence) -> str | None:
     """Warn that slots stood idle, since one is free only once its reply's body has ended or been given up."""
     waited = float(np.nansum(e.ok["linger"]))
-    if not e.run.concurrency or waited <= max(_LEAST_LINGER * len(e.ok), 0.05 * np.nansum(e.ok["latency"])):
+    if not e.run.concurrency or waited <= max(_LEAST_LINGER * len(e.ok), _LINGERING * np.nansum(e.ok["latency"])):
         return None
     return (
-        f"The server left replies open for {waited / len(e.ok) * 1e3:,.0f} ms on average after their end, and their "
+        f"The server left replies open for {_ms(waited / len(e.ok))} on average after their end, and their "
         "slots sent nothing meanwhile. So it had less load than was asked, and throughput is too low. Have it, or its "
         "gateway, end the body with the stream; or use --rate without --parallel."
     )
@@ -197,15 +198,13 @@ def abandoned_slow(e: Evidence) -> str | None:
 
 def few_samples(e: Evidence) -> str | None:
     """Warn that too few requests succeeded for percentiles."""
-    if 0 < (count := len(e.ok)) < _FEW:
-        cure = (
-            "Lengthen the stages to get" if e.staging else "Ask" if e.is_eval else "Raise --number or --duration to get"
-        )
-        return (
-            f"The statistics rest on {count} {'request' if count == 1 else 'requests'}, too few for percentiles. "
-            f"{cure} at least {_FEW}, and some hundreds for p99."
-        )
-    return None
+    if not 0 < (count := len(e.ok)) < _FEW:
+        return None
+    cure = "Lengthen the stages to get" if e.staging else "Ask" if e.is_eval else "Raise --number or --duration to get"
+    return (
+        f"The statistics rest on {count} {'request' if count == 1 else 'requests'}, too few for percentiles. "
+        f"{cure} at least {_FEW}, and some hundreds for p99."
+    )
 
 
 def not_built_up(e: Evidence) -> str | None:

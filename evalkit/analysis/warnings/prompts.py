@@ -7,11 +7,12 @@ from ..rows import Mask, Rows
 from .evidence import Evidence
 
 _SHORT_PROMPT, _SHORT_PROMPT_TOKENS = 64, 16  # a cache does not speed up a greeting
-_USUAL_TEMPLATE = 32
+_USUAL_TEMPLATE = 32  # tokens
 _SLACK = 24  # tokens; no context is so small that a shortfall of this much is a cut
-_LEAST_CONTEXT = 256
-_EXCESS_HITS = 0.1  # of the prompt tokens
-_CONTEXT_STEP = 128  # contexts are multiples of this
+_WHOLE, _WHOLE_BY_A_DOUBTFUL_TOKENIZER = 0.95, 0.8  # of the fewest tokens that a prompt can have; less is a cut
+_CONTEXT_STEP, _LEAST_CONTEXT = 128, 256  # contexts are multiples of the first, and usual ones of the second
+_OTHER_LENGTH = 0.005  # of the length that was asked; a count that is further off is another length
+_EXCESS_HITS = 0.1  # of the prompt tokens; fewer hits than this flatter nothing much
 
 
 def _template(e: Evidence) -> int:
@@ -26,7 +27,8 @@ def truncated(e: Evidence) -> Mask:
     agrees = (telling & (got - _template(e) >= 0.97 * least)).sum() > telling.sum() / 10
     # A later turn's floor builds on the server's own count, which has the template in it.
     template = np.where(e.ok["turn"] > 0, 0, min(e.run.template_tokens or 0, _USUAL_TEMPLATE))
-    cut: Mask = got - template < (0.8 if e.run.tokenizer and not agrees else 0.95) * least - _SLACK
+    whole = _WHOLE_BY_A_DOUBTFUL_TOKENIZER if e.run.tokenizer and not agrees else _WHOLE
+    cut: Mask = got - template < whole * least - _SLACK
     return cut | _at_a_ceiling(got, least, e.ok["asked_prompt_tokens"]) | _fills_a_context(e, template)
 
 
@@ -75,7 +77,7 @@ def prompt_truncated(e: Evidence) -> str | None:
 def prompt_length_mismatch(e: Evidence) -> str | None:
     """Warn that the server counted other prompt lengths than were asked."""
     asked, got = e.ok["asked_prompt_tokens"], e.ok["prompt_tokens"]
-    wrong = np.abs(got - asked) > asked / 200
+    wrong = np.abs(got - asked) > asked * _OTHER_LENGTH
     if wrong.sum() <= len(e.ok) / 100:
         return None
     cure = "Check that --tokenizer-path is the server's own" if e.run.tokenizer else "Give the model's --tokenizer-path"
@@ -172,7 +174,7 @@ def cache_not_reported(e: Evidence) -> str | None:
     is_reported = (e.cache and (e.cache.cached is not None or e.cache.claimed)) or len(e.ok.known("cached_tokens"))
     if e.is_eval or is_reported:
         return None
-    if e.cache and e.cache.allowed >= 0.1:
+    if e.cache and e.cache.allowed >= _EXCESS_HITS:
         chance = f"A prefix cache could hold {e.cache.allowed:.0%} of the prompt tokens"
     elif "seed" in e.config and len(e.ok.known("asked_prompt_tokens")):
         chance = "--seed repeats the prompts of earlier runs"

@@ -14,27 +14,14 @@ from ..rows import is_looping
 from .evidence import Evidence
 from .prompts import truncated
 
-_FEWEST_LOOPS = 8
+_FEWEST_LOOPS, _MANY_LOOPS = 8, 0.2  # in number, and of the replies; a sound model loops now and then
+_STRAY = 0.02  # of the replies, which a hiccup may explain
 _COUNTED_BY = {
     "tokenizer": "counted by the tokenizer",
     "events": "taken as one to a chunk",
     "estimate": "estimated",
     None: "unknown",
 }
-
-
-def _named_by_asked(e: Evidence) -> dict[str, Counter[str]]:
-    """Return, for each model that was asked for, how many replies name each model."""
-    rows = e.rows.measured
-    names: dict[str, Counter[str]] = {}
-    for (asked, named), count in Counter(zip(rows["model"], rows["reply_model"], strict=True)).items():
-        if named:
-            names.setdefault(asked or e.run.model or "", Counter())[named] += count
-    return names
-
-
-def _names_several(names: Counter[str]) -> bool:
-    return any(not is_same_model(*pair) for pair in combinations(list(names)[:100], 2))
 
 
 def _is_alias(e: Evidence, asked: str, named: str) -> bool:
@@ -46,8 +33,12 @@ def _is_alias(e: Evidence, asked: str, named: str) -> bool:
 
 def other_model(e: Evidence) -> str | None:
     """Warn that the replies name another model than was asked for, or several."""
-    for asked, names in _named_by_asked(e).items():
-        if _names_several(names):
+    rows, by_asked = e.rows.measured, dict[str, Counter[str]]()
+    for (asked, named), count in Counter(zip(rows["model"], rows["reply_model"], strict=True)).items():
+        if named:
+            by_asked.setdefault(asked or e.run.model or "", Counter())[named] += count
+    for asked, names in by_asked.items():
+        if not all(is_same_model(*pair) for pair in combinations(list(names)[:100], 2)):
             listed = ", ".join(f"{name} ({count:,})" for name, count in names.most_common(5))
             return (
                 f"The replies to requests for {asked} name several models: {listed}. The results mix them, so the run "
@@ -76,7 +67,7 @@ def replayed(e: Evidence) -> str | None:
 def looping(e: Evidence) -> str | None:
     """Warn that replies end in loops. Sound models loop too after random words, or where they may not stop."""
     free = np.isnan(e.ok["min_tokens"]) & (bool(e.run.prompt_sources) | np.isnan(e.ok["asked_prompt_tokens"]))
-    if (loops := is_looping(e.ok) & free).sum() < max(_FEWEST_LOOPS, len(e.ok) / 5) or e.is_fidelity:
+    if (loops := is_looping(e.ok) & free).sum() < max(_FEWEST_LOOPS, _MANY_LOOPS * len(e.ok)) or e.is_fidelity:
         return None
     return (
         f"{e.count(loops)} replies end in one token or phrase, repeated. A small model does that, and so does "
@@ -86,7 +77,7 @@ def looping(e: Evidence) -> str | None:
 
 def _several(e: Evidence, affected: np.ndarray) -> bool:
     """Return whether more requests are affected than the stray one that a hiccup may explain."""
-    return bool(affected.any() and (affected.all() or affected.sum() > max(1, len(e.ok) / 50)))
+    return bool(affected.any() and (affected.all() or affected.sum() > max(1, _STRAY * len(e.ok))))
 
 
 def buffered_stream(e: Evidence) -> str | None:
@@ -104,9 +95,8 @@ def buffered_stream(e: Evidence) -> str | None:
         "server directly."
     )
     if (ok["tool_call_count"][held] > 0).all():
-        cure = (
-            f"A tool parser may hold a call until it is whole; --return-token-ids shows its tokens. Otherwise: {cure}"
-        )
+        parser = "A tool parser may hold a call until it is whole; --return-token-ids shows its tokens."
+        cure = f"{parser} Otherwise: {cure}"
     return (
         f"{e.count(held)} replies arrived all at once or in large bursts, so their TPOT and ITL could not be "
         f"measured, and their TTFT is too high. {cure}"
@@ -209,7 +199,7 @@ def n_ignored(e: Evidence) -> str | None:
 
 
 def short_output(e: Evidence) -> str | None:
-    """Warn that replies stopped short of the length that was asked."""
+    """Warn that replies stopped short of the length that was asked. Where that is not forced, a few of them may."""
     ok = e.ok.where(e.ok["filtered"] != 1)
     got, fixed = ok["completion_tokens"], e.run.output_tokens and not e.is_eval
     exact = np.isin(ok["token_source"], ["usage", "token_ids"])
@@ -317,7 +307,7 @@ def identical_samples(e: Evidence) -> str | None:
 
 
 def no_answer(e: Evidence) -> str | None:
-    """Warn that many of an eval's replies held no answer to extract."""
+    """Warn that a tenth or more of an eval's replies held no answer to extract."""
     answered = [row for row in e.scores if row.answered]
     lacking = [row for row in answered if not row.extracted]
     if not lacking or (len(lacking) < len(answered) and len(lacking) < max(2, len(answered) / 10)):
