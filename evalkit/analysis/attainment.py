@@ -157,7 +157,11 @@ def _outcome(ok: Rows, slo: Slo, allowed: int) -> SloOutcome:
     if slo.statistic and len(values):
         value = float(values.percentiles([slo.percentile])[0]) if slo.percentile else values.mean()
     misses = None if slo.statistic else int((~meets(ok, [slo]) & (ok["filtered"] != 1)).sum())
-    is_unmeasured = bool(_unmeasured(ok, slo.metric).sum() > min(allowed, len(ok) // 20))
+    hidden = _unmeasured(ok, slo.metric)
+    if value is not None and METRICS[slo.metric].from_due:
+        # A statistic leaves out a slow reply that never got to its answer, or came whole, and so is too low.
+        hidden |= np.isnan(ok[slo.metric]) & (ok["latency"] > slo.limit)
+    is_unmeasured = bool(hidden.sum() > min(allowed, len(ok) // 20))
     return SloOutcome(slo, value, misses, is_unmeasured, inapplicable=len(ok) > 0 and not (is_unmeasured or values))
 
 

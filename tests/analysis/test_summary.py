@@ -268,3 +268,12 @@ def test_a_search_warns_of_the_client_once():
     shown = as_text(LoadResult(runs, {}, {}, Search("parallel", 3, 3, False, None, "client", "")).presentation())
     assert shown.count("client_bound") == 1
     assert "run 1, 2, 3: client_bound" in shown
+
+
+@pytest.mark.parametrize("metric", ["ttft", "time_to_answer"])
+@pytest.mark.parametrize(("lacking", "latency", "passes"), [(50, 30.0, False), (1, 30.0, True), (50, 1.0, True)])
+def test_a_statistic_does_not_pass_for_want_of_its_slow_requests(metric, lacking, latency, passes):
+    made = [request(seq * 30, time_to_answer=0.5) for seq in range(100)]
+    made[:lacking] = [request(seq * 30, latency=latency) | {metric: None} for seq in range(lacking)]
+    slo = summary(made, concurrency=1, config={"slo": [f"{metric}.p99<=2s"]}).slo
+    assert (slo.passed, slo.causes) == (passes, [] if passes else ["unmeasured"])
