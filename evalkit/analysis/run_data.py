@@ -13,6 +13,7 @@ from .explanation import Subject
 from .explanation.waits import ExplainedSpike, explain_spikes
 from .rows import Rows
 from .run import SUMMARIZED, Run, Throughput
+from .summary.totals import statistics
 from .timeline import Spike, Windows, spikes, windows
 
 _NO_THROUGHPUT = Throughput(None, None, None, None, None)
@@ -53,10 +54,11 @@ class RunData:
 
     def of_class(self, name: str) -> "RunData":
         """Return it as a run of one class alone. That has no throughput, which would only follow the run's."""
-        part = self.run.by_class[name]
-        metrics = {metric.name: getattr(part, metric.name, None) for metric in SUMMARIZED}
+        part, rows = self.run.by_class[name], self.rows.where(self.rows["traffic_class"] == name)
+        # A class's summary has only the main metrics, and a gate may name any.
+        metrics = {m.name: getattr(part, m.name, None) or statistics(rows.ok.values(m.name)) for m in SUMMARIZED}
         run = msgspec.structs.replace(self.run, requests=part.requests, throughput=_NO_THROUGHPUT, **metrics)
-        return replace(self, run=run, rows=self.rows.where(self.rows["traffic_class"] == name))
+        return replace(self, run=run, rows=rows)
 
     def same_workload(self, other: "RunData") -> bool:
         return self.run.workload_hash == other.run.workload_hash

@@ -131,3 +131,21 @@ def test_an_open_loops_throughput_is_not_blurred_by_the_arrivals_that_both_share
 
     change = compare(side(0.0), side(behind)).levels[0].metrics["throughput.output_tokens"]
     assert (change.verdict == "same", change.within_drift) == (not is_slower, is_slower)
+
+
+@pytest.mark.parametrize("metric", ["ttft", "time_to_answer", "max_itl"])
+def test_a_rare_class_is_gated_on_any_metric(metric):
+    def side(of_the_rare):
+        classes = ["usual" if seq % 10 else "rare" for seq in range(300)]
+        waits = {"usual": 0.1, "rare": of_the_rare}
+        rows = [request(seq, traffic_class=name) | {metric: waits[name]} for seq, name in enumerate(classes)]
+        return [stored(rows, concurrency=1, started_at=of_the_rare)]
+
+    comparison = compare(side(0.1), side(0.5), Criteria(metrics=[f"{metric}.p50"]))
+    assert comparison.message == f"FAIL: regression in {metric}.p50 of rare (+400%)."
+
+
+def test_a_run_that_is_too_short_for_its_slo_is_not_said_to_miss_it():
+    short = stored([request(seq / 10) for seq in range(20)], rate=10.0, config={"slo": ["ttft<=1s"]})
+    assert short.run.slo.outcome == "inconclusive"
+    assert compare([short], [short]).warnings == ["Run 1 has warnings: not_built_up. See `evalkit show 1`."]

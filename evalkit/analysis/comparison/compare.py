@@ -141,7 +141,7 @@ def _doubts(pairs: Sequence[_Pair], every: Sequence[RunData]) -> Iterator[str]:
     if left_out := [str(stored.run.id) for stored in every if id(stored) not in used]:
         yield f"Left out, as on one side only or as tried again later: run {', '.join(left_out)}."
     runs = {run.id: run for run in used.values()}.values()
-    yield from (f"Run {run.id} misses its SLO." for run in runs if run.slo and not run.slo.passed)
+    yield from (f"Run {run.id} misses its SLO." for run in runs if run.slo and run.slo.missed)
     for codes, alike in grouped(filter(_warning_codes, runs), _warning_codes).items():
         who = f"Run {alike[0].id} has" if len(alike) == 1 else f"Runs {id_list(run.id for run in alike)} have"
         yield f"{who} warnings: {codes}. See `evalkit show {alike[0].id}`."
