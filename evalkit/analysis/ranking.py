@@ -108,7 +108,7 @@ def _is_tie(leader: Entry, other: Entry) -> bool:
     if leader.rematch and other.rematch and not _wins_rematch(leader, other):
         return True
     least = _LEAST_LEAD_BY_RATE if leader.rate else _LEAST_LEAD
-    return _lead(leader, other) <= max(least, math.hypot(leader.noise or 0, other.noise or 0))
+    return _goodput(leader) <= _goodput(other) * (1 + max(least, math.hypot(leader.noise or 0, other.noise or 0)))
 
 
 def _lead(leader: Entry, other: Entry) -> float:
@@ -140,7 +140,7 @@ def _outcome(contenders: Sequence[Entry], tied: Sequence[Entry]) -> str:
     if tied:
         others = " and ".join(entry.name for entry in tied)
         return f"It is a tie. {leader.name} has {result}, and its lead over {others} is too small to count."
-    if len(contenders) == 1:
+    if len(contenders) == 1 or not _goodput(contenders[1]):
         return f"{leader.name} wins, with {result}. No other qualifies."
     return f"{leader.name} wins, with {result}: {_lead(leader, contenders[1]):.0%} ahead of {contenders[1].name}."
 

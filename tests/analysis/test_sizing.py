@@ -108,3 +108,9 @@ def test_shorter_replies_are_pointed_out():
 
 def test_the_pareto_front():
     assert pareto_front([(1, 9), (2, 5), (2, 6), (3, 6), (4, 1), (0.5, 9)]) == [(1, 9), (3, 6), (4, 1)]
+
+
+def test_a_setting_that_had_no_goodput_in_its_rematch_is_no_tie():
+    ranking = rank([entry("a", 5, rematch=[5, 5.1, 4.9, 5]), entry("b", 0.0, rematch=[0.0] * 4)])
+    assert ranking.tied == []
+    assert ranking.message == "a wins, with 5 requests/s for each GPU at concurrency 4. No other qualifies."
