@@ -13,9 +13,9 @@ from ..analysis.run import Run, server_of
 from ..config.output import DatabaseSettings, JsonSettings
 from ..errors import EvalkitError
 from ..plugin.options import Options, option
-from ..report.cells import aligned, clip, load_cell, number, plural, short_unit, tags_text
+from ..report.cells import aligned, clip, load_cell, plural, short_unit, tags_text
 from ..report.terminal import Terminal
-from ..store.rows import InvocationRow, RunRow
+from ..store.rows import SCORING, InvocationRow, RunRow
 from .base import RUNS_HELP, Call, Command, write_json
 
 if TYPE_CHECKING:
@@ -73,8 +73,9 @@ class ListSettings(Options):
 
 
 class ListRuns(Command):
-    """List the stored runs, oldest first, or delete some. TTFT is the median, and `in`
-    marks inputs a second. If any run is not complete, each has its status.
+    """List the stored runs, oldest first, or delete some. TTFT is the median, `in`
+    marks inputs a second, and ~ a run too short for a steady throughput. If any run
+    is not complete, each has its status.
 
     examples:
       evalkit runs --model llama --since 2026-01-01
@@ -116,7 +117,7 @@ class ListRuns(Command):
 
 def _listing(runs: Sequence[Run], statistic: str) -> str:
     from ..report.perplexity import score_cell
-    from ..report.tables import statistic_cell
+    from ..report.tables import statistic_cell, throughput_cell
 
     is_scored, is_tagged = any(run.accuracy for run in runs), any(run.tags for run in runs)
     has_unfinished = any(run.status != "complete" for run in runs)
@@ -124,6 +125,7 @@ def _listing(runs: Sequence[Run], statistic: str) -> str:
 
     def cells(run: Run) -> dict[str, str]:
         name = run.name or (run.model or "").rstrip("/").rpartition("/")[2]
+        throughput = throughput_cell(run, run.throughput.output_tokens if run.generates else run.throughput.inputs)
         row = {
             "Run": str(run.id),
             "Started": time.strftime("%m-%d %H:%M", time.localtime(run.started_at)),
@@ -132,9 +134,10 @@ def _listing(runs: Sequence[Run], statistic: str) -> str:
             **({"Status": run.status} if has_unfinished else {}),
             "Load": load_cell(run.concurrency, run.rate, f" {short_unit(run)}", is_staged=bool(run.stages)),
             "OK": f"{run.requests.ok}/{run.requests.sent}",
-            "Tok/s": number(run.throughput.output_tokens) if run.generates else f"{number(run.throughput.inputs)} in",
+            "Tok/s": throughput if run.generates else f"{throughput} in",
             heading: statistic_cell(run, statistic),
         }
+        row |= {"Load": "-", "Tok/s": "-"} if run.kind == SCORING else {}
         row |= {"Score": score_cell(run)} if is_scored else {}
         return row | ({"Tags": clip(tags_text(run.tags), 200)} if is_tagged else {})
 

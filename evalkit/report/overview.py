@@ -3,10 +3,18 @@
 from ..analysis.capacity import is_steady
 from ..analysis.load_names import load_name
 from ..analysis.run import Conversations, Gpu, Isolation, Precision, PrefixCache, Run, Speculation, Throughput
+from ..store.rows import SCORING
 from . import explanation, scores, slo_verdict
 from .cells import clip, number, plural
 from .server_line import server_line
 from .stages import recovery_lines
+
+_SCORING = "a scoring pass of `fidelity`, which has the server score the reference's replies; it measures no speed"
+
+
+def load_or_purpose(run: Run) -> str:
+    """Return a run's load in words, or what it was for if it was no load."""
+    return "scoring pass" if run.kind == SCORING else load_name(run)
 
 
 def _load(run: Run) -> str:
@@ -125,6 +133,8 @@ def overview(run: Run) -> list[tuple[str, str]]:
     if run.adapted:
         changes = (f"{other} for {name}" if other else f"no {name}" for name, other in run.adapted.items())
         lines.append(("Sent with", f"{', '.join(changes)}, as the server asks"))
+    if run.kind == SCORING:
+        return [*lines, ("Purpose", _SCORING), ("Requests", _requests(run))]
     lines.append(("Load", f"{_load(run)}; {workload(run)}"))
     lines += scores.overview(run)
     lines.append(("Requests", _requests(run)))

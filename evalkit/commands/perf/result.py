@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ...analysis.accuracy import grouped
 from ...analysis.capacity import Capacity, capacity, first_to_miss, has_one_workload, is_sweep, knees
 from ...analysis.load_names import id_list, load_name
 from ...analysis.prediction import Prediction
@@ -21,6 +22,7 @@ from ...report.presentation import Block, Chart, Curve, Presentation, Prose, Sec
 from ...report.ranking import sizing_numbers, sizing_section
 from ...report.tables import failures_and_warnings, run_sections, runs_table, statistic_cell, throughput_note
 from ...results.runs import Runs
+from ...store.rows import SCORING
 from .capacities import capacity_blocks, capacity_of, curve_sections, overall_sizing, sizing_blocks
 from .judgement import judge_loads, judge_searches, upheld
 
@@ -67,6 +69,9 @@ class LoadResult(Runs):
             return super().presentation()
         if self.searches:
             return self._capacities()
+        if len(self) == 1 and self[0].kind == SCORING:  # it has no percentiles or key numbers worth reading
+            failures, _ = self._doubts(self)
+            return Presentation(self.judgement, [run_sections(self[0], False)[0], failures])
         search = self.search
         # A search's probes are short on purpose, and most are left behind.
         deciding = [run for run in self if not search or run.id == (search.best_run or self[-1].id)]
@@ -109,12 +114,9 @@ class LoadResult(Runs):
         return Section(self._title(), blocks)
 
     def _title(self) -> str:
-        servers: dict[str, list[int]] = {}
-        for run in self:
-            where = ", as predicted" if run.is_predicted else f" at {run.url}"
-            servers.setdefault(clip(run.model, 200) + where, []).append(run.id)
-        names = [f"Run {id_list(ids)}: {name}" if len(servers) > 1 else name for name, ids in servers.items()]
-        return f"{'; '.join(names)}, {workload(*self)}"
+        servers = grouped(self, _server_name)
+        names = [f"Run {id_list(run.id for run in runs)}: {name}" for name, runs in servers.items()]
+        return f"{'; '.join(names if len(servers) > 1 else servers)}, {workload(*self)}"
 
     def _conclusions(self) -> list[Section]:
         return load_charts([Curve(self[0].name or str(self[0].model), self, self.search)])
@@ -162,6 +164,11 @@ def load_charts(curves: Sequence[Curve]) -> list[Section]:
     return sections
 
 
+def _server_name(run: Run) -> str:
+    where = ", as predicted" if run.is_predicted else f" at {run.url}" if run.url else ""
+    return clip(run.model or "an unknown model", 200) + where
+
+
 def _throughput_of(run: Run) -> tuple[str, str]:
     """Return a run's throughput with its unit. Without counts of tokens, it is in requests."""
     if work(run) or run.throughput.output_tokens is not None:
@@ -193,5 +200,5 @@ def _numbers_of(run: Run) -> list[tuple[str, str]]:
 
 def _numbers_at(best: Capacity) -> list[tuple[str, str]]:
     run, each = best.runs[-1], " for each replica" if best.replicas > 1 else ""
-    load = [] if run.rate else [(f"{run.concurrency:,}", "concurrency within the SLO")]
+    load = [(f"{run.concurrency:,}", "concurrency within the SLO")] if run.concurrency and not run.rate else []
     return [*load, (number(best.arrivals), f"{run.rate_unit}/s{each} within the SLO"), *_numbers_of(run)[1:]]

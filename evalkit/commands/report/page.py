@@ -13,6 +13,7 @@ from ...analysis.comparison import Comparison, Criteria
 from ...analysis.comparison.shifts import History
 from ...analysis.load_names import load_name
 from ...analysis.ranking import Ranking, entry, judge_ranking, rank, without_loops
+from ...analysis.run import Run
 from ...analysis.run_data import RunData
 from ...analysis.verdict import Verdict
 from ...config.output import ScoreGateSettings, assumed_by, criteria_of
@@ -21,7 +22,7 @@ from ...plugin.options import flag_of
 from ...report import spikes
 from ...report.cells import clip, plural, tags_text
 from ...report.explanation import explanation_sections
-from ...report.overview import workload
+from ...report.overview import load_or_purpose, workload
 from ...report.page import as_page
 from ...report.presentation import Block, Chart, Curve, Facts, Presentation, Prose, Section
 from ...report.ranking import ranking_numbers, ranking_sections, sizing_section
@@ -255,8 +256,9 @@ def _run_details(
         *(Prose(text, "note") for text in warnings),
         *charts,
     ]
-    kind = "" if run.kind in ("perf", "eval") else f"{run.kind}, "
-    title = f"Run {run.id}: {kind}{load_name(run)}, {run.status} {clip(tags_text(run.tags), 200) if run.tags else ''}"
+    kind = "" if run.kind in ("perf", "eval", SCORING) else f"{run.kind}, "
+    tags = clip(tags_text(run.tags), 200) if run.tags else ""
+    title = f"Run {run.id}: {kind}{load_or_purpose(run)}, {run.status} {tags}"
     return Section(title, [*blocks, failures, settings], is_aside=True)
 
 
@@ -264,7 +266,7 @@ def _title(parts: Sequence[Part]) -> str:
     name = parts[0].result[0].name
     if parts[0].result.tune:
         return f"Tuning {name or ''}".strip()
-    models = ", ".join(dict.fromkeys(str(run.model) for part in parts for run in part.result))
+    models = models_of([run for part in parts for run in part.result])
     return f"{name}: {models}" if name and len(parts) == 1 else models
 
 
@@ -277,11 +279,17 @@ def _subtitles(parts: Sequence[Part]) -> list[str]:
     return lines
 
 
+def models_of(runs: Sequence[Run]) -> str:
+    """Return the names of some runs' models, each once."""
+    return ", ".join(dict.fromkeys(run.model or "an unknown model" for run in runs))
+
+
 def what_was_measured(result: Runs) -> str:
     """Return a result's server and workload."""
-    runs = [run for run in result if run.kind == "perf"] or result
-    words = [result.judgement.subject if result.tune else " and ".join(dict.fromkeys(str(run.url) for run in runs))]
-    words.append(workload(*runs))
+    # A scoring pass's prompts hold whole replies, and it asks for one token.
+    runs = [run for run in result if run.kind == "perf"] or [run for run in result if run.kind != SCORING] or result
+    urls = " and ".join(dict.fromkeys(run.url or "an unknown address" for run in runs))
+    words = [result.judgement.subject if result.tune else urls, workload(*runs)]
     sizes = {"in": runs[-1].prompt_tokens, "out": runs[-1].completion_tokens}
     lengths = " and ".join(f"{values.mean:,.0f} tokens {way}" for way, values in sizes.items() if values)
     if lengths and len({(run.dataset, run.input_tokens, run.output_tokens) for run in runs}) == 1:

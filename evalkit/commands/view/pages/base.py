@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from multidict import MultiMapping
 
-from ....analysis.load_names import load_name
 from ....analysis.run import Run
 from ....errors import EvalkitError
+from ....report.overview import load_or_purpose
 from ....report.presentation import Linked
 from ....results.selection import Selection
 from ....store.rows import FIDELITY
@@ -159,7 +159,7 @@ class Opened:
         tabs = {"Result": "", "Over time": "time", "Requests": "requests"}
         tabs |= {"Samples": "samples"} if run.kind in ("eval", FIDELITY) else {}
         name = f"{run.name}, run {run.id}" if run.name else f"Run {run.id}"
-        details = ", ".join(filter(None, [run.model, run.dataset, load_name(run)]))
+        details = ", ".join(filter(None, [run.model, run.dataset, load_or_purpose(run)]))
         return Heading(name, details, above, [(title, self.url(tab)) for title, tab in tabs.items()], is_running)
 
     def page(self, template: str, tab: str, run: Run, **values: Any) -> Page:

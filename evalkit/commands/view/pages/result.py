@@ -4,18 +4,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from ....analysis.listing import unjudged
-from ....analysis.load_names import load_name
 from ....analysis.run import Run
 from ....errors import EvalkitError
 from ....report.cells import clip, table_of, tags_text
 from ....report.explanation import explanation_sections
+from ....report.overview import load_or_purpose
 from ....report.presentation import Grid, Section
 from ....report.tables import run_cell
 from ....results.runs import Runs
 from ...base import result_of
 from ...compare.result import ComparisonResult
 from ...fidelity.result import FidelityResult
-from ...report.page import settings_of, what_was_measured
+from ...report.page import models_of, settings_of, what_was_measured
 from .base import Asked, Opened, Page
 
 
@@ -25,7 +25,7 @@ def _runs_table(runs: Sequence[Run]) -> Grid:
             {
                 ("Run", ""): run_cell(run.id),
                 ("Kind", ""): run.kind,
-                ("Load", ""): load_name(run),
+                ("Load", ""): load_or_purpose(run),
                 ("Status", ""): run.status,
                 ("Tags", ""): clip(tags_text(run.tags), 200),
                 ("OK", ""): f"{run.requests.ok:,} of {run.requests.sent:,}",
@@ -80,8 +80,7 @@ def page(asked: Asked) -> Page:
         is_listed = selection.takes_slos and not result.searches
         sections.append(Section(f"Its {len(result)} runs", [_runs_table(result)], is_aside=is_listed))
     sections.append(Section("Settings", [settings_of(selection.config())], is_aside=True))
-    models = ", ".join(dict.fromkeys(str(run.model) for run in result))
-    heading = opened.heading(result[0] if is_one else None, f"{models} at {what_was_measured(result)}")
+    heading = opened.heading(result[0] if is_one else None, f"{models_of(result)} at {what_was_measured(result)}")
     own = next((run.slo.targets for run in result if run.slo and not run.by_class), [])
     shown = shown._replace(sections=sections, numbers=() if heading.is_running else shown.numbers)
     values: dict[str, Any] = {"heading": heading, "tab": "Result", "shown": shown}
