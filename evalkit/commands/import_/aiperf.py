@@ -12,12 +12,8 @@ from ...errors import BadRowError
 from ...redact import Redactor
 from ...store.rows import RequestRow
 from ...store.store import ImportedRun
-from .reading import PER_SECOND, Reading, rate_of
+from .reading import PER_SECOND, Reading, Spool, positive
 from .request_rows import completed, conversation_number, error_text
-from .spool import Spool
-
-KEYS = ("request_start_ns",)
-SUMMARY_KEYS = ("aiperf_version",)
 
 
 class _Metadata(msgspec.Struct, kw_only=True):
@@ -87,21 +83,19 @@ def read(path: Path, reading: Reading) -> Iterator[ImportedRun]:
         return
     for phase, row in warmups:
         spools[min((later for later in spools if later >= phase), default=max(spools))].add(row)
+    versions = {"aiperf": str(summary["aiperf_version"])} if "aiperf_version" in summary else None
     for phase, spool in sorted(spools.items()):
         load = phases[phase] if phase < len(phases) else {}
-        versions = {"aiperf": str(summary["aiperf_version"])} if "aiperf_version" in summary else None
-        concurrency = msgspec.convert(load.get("concurrency"), int | None)
-        yield reading.run(
-            path, "aiperf", spool, settings, concurrency=concurrency, rate=rate_of(load.get("rate")), versions=versions
-        )
+        concurrency, rate = msgspec.convert(load.get("concurrency"), int | None), positive(load.get("rate"))
+        yield reading.run(path, "aiperf", spool, settings, concurrency=concurrency, rate=rate, versions=versions)
 
 
-def read_summary(path: Path, reading: Reading) -> Iterator[ImportedRun]:
-    """Yield no run, and say where a summary's requests are."""
+def read_summary(path: Path, reading: Reading) -> list[ImportedRun]:
+    """Return no run, and say where a summary's requests are."""
     reading.left_out.append(
         f"{path} has only summaries. Give profile_export.jsonl, which aiperf writes with --export-level records."
     )
-    yield from ()
+    return []
 
 
 def _request(fields: dict[str, Any], redactor: Redactor) -> tuple[int, RequestRow]:

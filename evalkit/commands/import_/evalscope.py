@@ -15,7 +15,7 @@ from ...files.text import read_text
 from ...redact import Redactor
 from ...store.rows import RequestRow
 from ...store.store import ImportedRun
-from .reading import Reading
+from .reading import Reading, positive
 from .request_rows import completed
 
 FILE = "benchmark_data.db"
@@ -66,9 +66,7 @@ def _request(row: dict[str, Any], streamed: bool, redactor: Redactor) -> Request
         gaps = [later - earlier for earlier, later in pairwise(json.loads(row["chunk_times"] or "[]"))]
     else:
         gaps = [float(gap) for gap in json.loads(row.get("inter_token_latencies") or "[]")]
-    input_tokens, output_tokens = (
-        None if row.get(name) is None else int(row[name]) for name in ("prompt_tokens", "completion_tokens")
-    )
+    counts = {name: int(row[name]) for name in ("prompt_tokens", "completion_tokens") if row.get(name) is not None}
     prompt = _prompt(row.get("request"))
     facts = RequestRow(
         status="ok" if ok else "failed",
@@ -77,18 +75,16 @@ def _request(row: dict[str, Any], streamed: bool, redactor: Redactor) -> Request
         end_time=row["completed_time"] or None,
         ttft=float(row["first_chunk_latency"]) if ok and streamed else None,
         latency=float(row["latency"]) if ok else None,
-        prompt_tokens=input_tokens,
-        completion_tokens=output_tokens,
         prompt=prompt and redactor.text(prompt)[:_MAX_PROMPT_CHARACTERS],
+        prompt_tokens=counts.get("prompt_tokens"),
+        completion_tokens=counts.get("completion_tokens"),
     )
     return completed(facts, gaps if streamed else [])
 
 
 def _load(folder: Path, arguments: dict[str, Any]) -> tuple[int | None, float | None]:
     """Return the concurrency and the request rate: by the folder's name first, as the arguments may list a sweep."""
-    parallel, rate = (
-        v if isinstance(v, int | float) and v > 0 else None for v in map(arguments.get, ("parallel", "rate"))
-    )
+    parallel, rate = positive(arguments.get("parallel")), positive(arguments.get("rate"))
     if named := re.match(r"rate_(\d+(?:\.\d+)?)_number_", folder.name):
         return None, float(named[1])
     if named := re.match(r"parallel_(\d+)_number_", folder.name):

@@ -10,10 +10,9 @@ import msgspec
 from ...redact import Redactor
 from ...store.rows import RequestRow
 from ...store.store import ImportedRun
-from .reading import Reading, rate_of
+from .reading import Reading, positive
 from .request_rows import completed, conversation_number, error_text
 
-KEYS = ("guidellm_version", "benchmarks")
 _CLOSED_LOOPS = ("synchronous", "concurrent", "throughput")
 _HTTP_STATUS = re.compile(r"HTTPStatusError\(.\w+ error '(\d{3}) ")
 
@@ -112,7 +111,7 @@ def read(path: Path, reading: Reading) -> Iterator[ImportedRun]:
             spool,
             {"url": backend.get("target"), "model": backend.get("model") or None},
             concurrency=strategy.max_concurrency if strategy.type_ in _CLOSED_LOOPS else None,
-            rate=rate_of(strategy.rate),
+            rate=positive(strategy.rate),
             versions={"guidellm": str(version)} if version else None,
         )
 

@@ -2,7 +2,7 @@
 
 import re
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -13,7 +13,7 @@ from ...files.text import opening
 from ...redact import Redactor
 from ...results.summaries import store_summary
 from ...store.store import ImportedRun, Store
-from . import aiperf, evalscope, guidellm, sglang, table, vllm
+from . import aiperf, bench_serving, evalscope, guidellm, table
 from .reading import Reading
 
 if TYPE_CHECKING:
@@ -22,19 +22,21 @@ if TYPE_CHECKING:
 
 class _Format(NamedTuple):
     name: str
-    read: Callable[[Path, Reading], Iterator[ImportedRun]]
+    read: Callable[[Path, Reading], Iterable[ImportedRun]]
     keys: Sequence[str] = ()  # any of these near the start of a JSON file shows the format
     fills_a_folder: bool = False  # with other files, which are no results
 
 
 _EVALSCOPE = _Format("evalscope's results", evalscope.read, fills_a_folder=True)
 _TABLE = _Format("a table of requests", table.read)
+_SGLANG_KEYS = ("sharegpt_output_len", "total_output_tokens_retokenized", "mean_e2e_latency_ms")
+_VLLM_KEYS = ("tokenizer_id", "burstiness", "input_lens", "ttfts", "mean_ttft_ms")
 _JSON_FORMATS = (  # SGLang's has most of vLLM's keys too, so it comes first
-    _Format("aiperf's records", aiperf.read, aiperf.KEYS, fills_a_folder=True),
-    _Format("aiperf's summary", aiperf.read_summary, aiperf.SUMMARY_KEYS),
-    _Format("a report of guidellm 0.8", guidellm.read, guidellm.KEYS),
-    _Format("SGLang's results", sglang.read, sglang.KEYS),
-    _Format("vLLM's results", vllm.read, vllm.KEYS),
+    _Format("aiperf's records", aiperf.read, ["request_start_ns"], fills_a_folder=True),
+    _Format("aiperf's summary", aiperf.read_summary, ["aiperf_version"]),
+    _Format("a report of guidellm 0.8", guidellm.read, ["guidellm_version", "benchmarks"]),
+    _Format("SGLang's results", bench_serving.read_sglang, _SGLANG_KEYS),
+    _Format("vLLM's results", bench_serving.read_vllm, _VLLM_KEYS),
 )
 _DATA = re.compile(r"(?<!_raw)\.(jsonl?|ndjson|csv|tsv|parquet|pq|xls[xm])(\.gz)?$", re.IGNORECASE)
 _MOST_LISTED = 5

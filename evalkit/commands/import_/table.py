@@ -17,9 +17,8 @@ from ...files.reader import FileReader
 from ...store.rows import RequestRow
 from ...store.store import ImportedRun
 from . import cells
-from .reading import Reading
+from .reading import Reading, Spool
 from .request_rows import DURATIONS, ROUNDING, TIMES, completed, conversation_number, error_text
-from .spool import Spool
 
 _HEADER = ("latency", "start_time", "ttft")
 _NOT_READ = ("run_id", "seq", "logprobs")
@@ -31,7 +30,7 @@ _STATUSES = {
 }
 _SLOW_REPLY, _SLOW_TOKEN = 30.0, 1.0  # seconds; where most requests exceed both, the times look like milliseconds
 _SHEET_DAYS = (43831, 54789)  # the years 2020 to 2049, as a spreadsheet counts them
-_MOST_RUNS = 1000
+_MOST_RUNS = 1000  # with more, `run_id` probably names each request
 
 
 def _has_latencies(names: Collection[str]) -> bool:
@@ -156,11 +155,12 @@ class _Table:
                 try:
                     values[name] = reader(cell)
                 except ValueError as error:
-                    raise BadRowError(f"its {name!r}, {self._shown(cell)}, {error}") from None
-        if "latency" not in fields and not _has_latencies(values) and _status(dict(values)) == "ok":
+                    shown = error_text(str(cell), self._redactor)[:40]
+                    raise BadRowError(f"its {name!r}, {shown}, {error}") from None
+        status = _status(values)
+        if "latency" not in fields and not _has_latencies(values) and status == "ok":
             raise missing(fields, "latency", None)
         gaps = values.pop("inter_token_latencies", None)
-        status = _status(values)
         row = RequestRow(status=status, **values)
         row.ttft = row.ttft or None  # logs have 0 for a reply that was not streamed
         if row.error:  # it may quote a key that is in a column of its own
@@ -180,9 +180,6 @@ class _Table:
             self._has_starts = row.start_time is not None
         if self._has_starts != (row.start_time is not None):
             raise BadRowError(f"it has {'no' if self._has_starts else 'a'} 'start_time', unlike the first request")
-
-    def _shown(self, cell: Any) -> str:
-        return error_text(str(cell), self._redactor)[:40]
 
     def _json(self, kind: Any, cell: Any) -> Any:
         try:
