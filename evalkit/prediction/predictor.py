@@ -39,7 +39,8 @@ T = TypeVar("T")
 _ERRORS, _LEAST_ERROR, _LEAST_TTFT_ERROR = 2.0, 0.06, 0.1
 _SEARCH_LUCK = 0.08  # by which two searches of one server differ, if their arrivals are random
 _KV_DOUBT = 1.03  # the factor by which a profile may miss the size of the KV cache
-_WELL_BEYOND = 1.25  # times what the profile covered
+_WELL_BEYOND = 1.25  # times what the profile covered; a load beyond that has its error counted twice
+_EXTENTS = {"sequences": "sequences at once", "kv_tokens": "tokens at once", "request_tokens": "tokens in a request"}
 
 
 class Simulated(NamedTuple):
@@ -61,6 +62,10 @@ class Predicted(NamedTuple):
 
 def quiet(_: str) -> None:
     """Drop a planner's note, which tells how long a real server will take."""
+
+
+def _with_run(answer: Search, done: list[Simulated]) -> tuple[Search, Run | None]:
+    return answer, next((one.run for one in done if one.run.id == answer.best_run), None)
 
 
 class Predictor:
@@ -113,10 +118,7 @@ class Predictor:
             ],
             assumptions=list(self._stand_in.assumptions),
         )
-        runs = {one.run.id: one.run for one in done}
-        return Predicted(
-            [*runs.values()], searched, prediction, [(one, runs.get(one.best_run or 0)) for one in answers]
-        )
+        return Predicted([one.run for one in done], searched, prediction, [_with_run(one, done) for one in answers])
 
     def follow(self, planner: Planner[T], engine: Profile, *, explains: bool = False) -> tuple[list[Simulated], T]:
         """Run a planner's steps on an engine, and return them with its conclusion."""
@@ -132,7 +134,7 @@ class Predictor:
     def search_again(self, pattern: Step, engine: Profile, start: float | None = None) -> tuple[Search, Run | None]:
         """Return the answer of one search on an engine, with its run."""
         done, answer = self.follow(Searcher(self.config.settings, pattern, quiet, start).plan(), engine)
-        return answer, next((one.run for one in done if one.run.id == answer.best_run), None)
+        return _with_run(answer, done)
 
     def _simulate(self, step: Step, engine: Profile, run_id: int, explains: bool = False) -> Simulated:
         config, measured = self.config, self.profile.measured
@@ -150,14 +152,10 @@ class Predictor:
         return Simulated(step, run, simulated.extent)
 
     def _beyond(self, extent: Extent) -> Iterator[str]:
+        """Yield in words each way in which a run asked more of the engine than the profile did."""
         if not (measured := self.profile.measured):
             return
-        nouns = {
-            "sequences": "sequences at once",
-            "kv_tokens": "tokens at once",
-            "request_tokens": "tokens in a request",
-        }
-        for name, noun in nouns.items():
+        for name, noun in _EXTENTS.items():
             reached, covered = getattr(extent, name), getattr(measured.covered, name)
             if name == "request_tokens" and measured.refused_tokens and reached > covered:
                 yield f"{reached:,} {noun} (the server took {covered:,}, but refused {measured.refused_tokens:,})"
@@ -193,6 +191,7 @@ class Predictor:
         return msgspec.structs.replace(engine, kv_tokens=max(kv_tokens, extent.request_tokens))
 
     def _capacity(self, probes: Probes, answer: Search, is_beyond: bool) -> PredictedCapacity:
+        """Return a search's answer, between those of a slower and a faster server."""
         low = high = best = answer.best or 0
         if self._error and probes.tried:
             factor = 1 + (2 if is_beyond else 1) * self._error

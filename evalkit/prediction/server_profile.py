@@ -18,12 +18,13 @@ from ..errors import EvalkitError
 if TYPE_CHECKING:
     from ..results.selection import Finder
 
-FILE_SUFFIXES = (".json", ".toml", ".yaml", ".yml")
+_FILE_SUFFIXES = (".json", ".toml", ".yaml", ".yml")
 Checked = Literal["throughput", "tpot", "ttft", "ttft_p90"]
 LABELS: dict[Checked, str] = {"throughput": "throughput", "tpot": "TPOT", "ttft": "TTFT", "ttft_p90": "TTFT p90"}
 # The highest error with which a profile predicts. TTFT hangs on which few prompts happened to collide.
-MOST_ERROR: dict[Checked, float] = {"throughput": 0.15, "tpot": 0.15, "ttft": 0.4, "ttft_p90": 0.4}
-_MOST_SCATTER, _MOST_OUT_OF_STEP = 0.2, 0.2
+_MOST_ERROR: dict[Checked, float] = {"throughput": 0.15, "tpot": 0.15, "ttft": 0.4, "ttft_p90": 0.4}
+_MOST_SCATTER = 0.2  # beyond it, requests are not served alike, as by replicas that differ
+_MOST_OUT_OF_STEP = 0.2  # a long step holds up every stream of one engine, so beyond it there are several
 _CAUSES = "It may be a shared API, several replicas behind one address, or a machine that is busy with other work."
 
 
@@ -93,9 +94,10 @@ class Provenance(JsonStruct, frozen=True):
             return
         cause = f" {_CAUSES}"
         # One chance meeting of two prompts can double the p90 of a few dozen requests, so most loads must be off.
-        errors = {"ttft_p90": median(abs(load.error("ttft_p90")) for load in self.held_out)}
-        judged = [
-            (name, errors.get(name, self.error(name)), most, f"in {LABELS[name]}") for name, most in MOST_ERROR.items()
+        tail = median(abs(load.error("ttft_p90")) for load in self.held_out)
+        judged: list[tuple[str, float, float, str]] = [
+            (name, tail if name == "ttft_p90" else self.error(name), most, f"in {LABELS[name]}")
+            for name, most in _MOST_ERROR.items()
         ]
         scatter = fmean(load.scatter for load in self.held_out)
         for name, value, most, where in [*judged, ("scatter", scatter, _MOST_SCATTER, "from request to request")]:
@@ -142,7 +144,7 @@ def stored_profile(name: str, findings: dict[str, Any]) -> ServerProfile | None:
 def find_profile(word: str, finder: "Finder") -> ServerProfile:
     """Return the profile in a file, or that of the latest `evalkit profile` that a word fits. It must be a fit."""
     path = Path(word).expanduser()
-    if path.suffix.lower() in FILE_SUFFIXES:
+    if path.suffix.lower() in _FILE_SUFFIXES:
         try:
             return ServerProfile.of(word, Profile.read(path)).require_a_fit()
         except StartError as error:

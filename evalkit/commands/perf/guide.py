@@ -6,7 +6,7 @@ from ...config.output import RecordingSettings
 from ...config.settings import PerfSettings
 from ...config.target import TargetSettings
 from ...prediction.guided import GuidedSearcher
-from ...prediction.predictor import Predictor
+from ...prediction.predictor import Predictor, quiet
 from ...prediction.server_profile import find_profile
 from ...prediction.workloads import require_text_generation
 from ...run.planners import choose_planner
@@ -26,7 +26,7 @@ class Guide:
         self._profile = find_profile(word, call.finder())
         options = call.without(GuideSettings, TargetSettings, RecordingSettings)
         options |= {} if target.api.starts_server else {"api": target.settings.api}
-        self._predictor = Predictor(self._profile, options, len(target.network.urls), call.redactor, lambda _: None)
+        self._predictor = Predictor(self._profile, options, len(target.network.urls), call.redactor, quiet)
         self._predicted = self._predictor.predict()
         self.prediction = self._predicted.prediction
 

@@ -30,6 +30,7 @@ class PredictedResult(LoadResult):
 
     def __init__(self, predicted: Predicted, config: Config[PerfSettings]) -> None:
         runs, searched, prediction = predicted.runs, predicted.searched, predicted.prediction
+        self._prediction = prediction
         if isinstance(searched, list):
             searched = [_as_predicted(*pair, runs) for pair in zip(searched, prediction.capacities, strict=True)]
         elif searched:
@@ -43,10 +44,8 @@ class PredictedResult(LoadResult):
         # A search asks a question, and its answer is no gate unless the user makes it one.
         is_waived = strict is False or (strict is None and bool(self.search or self.searches))
         reasons = [_without_a_pass(reason, is_waived) for reason in verdict.reasons]
-        assert self.prediction
-        message = (
-            f"Predicted from the profile {clip(self.prediction.profile, 60)}, not measured. {self._finding(verdict)}"
-        )
+        profile = clip(self._prediction.profile, 60)
+        message = f"Predicted from the profile {profile}, not measured. {self._finding(verdict)}"
         decision = "inconclusive" if verdict.verdict == "pass" else verdict.verdict
         # JUnit shows a command without reasons as one that passed.
         reasons = reasons or [Reason("predicted", "inconclusive", "Nothing was measured.", waived=True)]
@@ -56,9 +55,8 @@ class PredictedResult(LoadResult):
         if self.search:
             return self.search.message
         if self.searches:
-            return (
-                f"Of {len(self.searches)} pairs of lengths, {sum(bool(s.best) for s in self.searches)} have an answer."
-            )
+            answered = sum(bool(search.best) for search in self.searches)
+            return f"Of {len(self.searches)} pairs of lengths, {answered} have an answer."
         if verdict.verdict != "pass":
             return " ".join([reason.text for reason in verdict.reasons if reason.verdict != "pass"][:_MOST_LOADS])
         loads = [load_name(run) for run in sorted(self, key=load_of) if run.passed]
@@ -68,8 +66,7 @@ class PredictedResult(LoadResult):
 
     def _gpu_range(self) -> str:
         """Return a sentence on the GPUs that the ends of the capacity's range would need."""
-        assert self.prediction
-        sized, capacities = self.sizing, self.prediction.capacities
+        sized, capacities = self.sizing, self._prediction.capacities
         if not (sized and sized.gpus_needed and sized.expected_rate and sized.capacity and capacities):
             return ""
         if (best := capacities[0].best).low == best.high:

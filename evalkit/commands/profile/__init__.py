@@ -1,6 +1,7 @@
 """`evalkit profile`."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from ...config.build import build_config
 from ...config.common import TIME, ConfigFileSettings, PluginSettings
@@ -14,9 +15,6 @@ from ...plugin.options import Options, option
 from ..base import Call, Command
 
 if TYPE_CHECKING:
-    from collections.abc import Mapping
-    from typing import Any
-
     from ...results.runs import Runs
     from ...results.selection import Selection
 
@@ -64,7 +62,7 @@ class ProfileServer(Command):
         "A profile chooses its own loads. Give yours to `evalkit predict`.",
     )
 
-    def plugins(self, given: "Mapping[str, Any]") -> list[tuple[str, str]]:
+    def plugins(self, given: Mapping[str, Any]) -> list[tuple[str, str]]:
         load_plugins(with_file(given))
         return []
 

@@ -34,7 +34,9 @@ _TABLES = {
 }
 _DELAYS = ("delay_ms", "delay_ms_per_token")
 _AMOUNTS = _ALWAYS | _OPTIONAL
-_GAIN, _LEAST_GAIN = 0.05, 0.001  # by which a term must lower the error: of the error, and of the time itself
+# An optional term is kept only if it lowers the error on each load, of a fit to the others, by this fraction of that
+# error, and by this fraction of the time itself. Less would be a fit to noise.
+_GAIN, _LEAST_GAIN = 0.05, 0.001
 _LEAST_STEP_MS = 0.001
 _LEAST_CONTEXT = 100  # tokens; more than a chat template has
 _ONE = 1.5  # a batch below this is one sequence, whatever a stretch's edges add

@@ -23,7 +23,7 @@ _LEAST_TIMED_BLOCK = 128  # a smaller one moves a TTFT less than the model's own
 _SLOW_HIT = 1.3  # times the model's TTFT, within which a hit is only a little slow
 _CHUNK_DOUBT = 1.3  # the factor by which a count of a few steps may be off
 _USUAL_WITHIN = 0.08  # a counted chunk that is this near a power of two is taken for that
-_SURPLUS_STEPS = 2
+_SURPLUS_STEPS = 2  # by which two counts of the same steps may differ
 _ROUGH_TERMS = ("ms_per_prefill_pair", "delay_ms")
 _CLEARLY_BETTER, _ALIKE = 0.9, 1.02  # factors on the error of a replay
 

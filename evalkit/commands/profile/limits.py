@@ -60,7 +60,6 @@ class Wave(NamedTuple):
     sent: int
     admitted: int
     is_held: bool  # others waited, while it had steps to spare
-    is_unclear: bool  # others waited, but it may still have been reading prompts
     preempts: bool
     most_sequences: int  # that it ran, also later
     most_tokens: int  # that it held
@@ -89,20 +88,20 @@ class Wave(NamedTuple):
             is_held = bool(idle >= _LEAST_IDLE + 2 * between.max(initial=0))
         whole, following = streams.prompt + streams.output, min(count, len(streams) - 1)
         made = np.array([np.searchsorted(times, first[count - 1], "right") for times in streams.times[:count]])
+        most = extent(streams)
         return cls(
-            len(streams),
-            count,
-            is_held,
-            count < len(streams) and not is_held,
-            any(paused.any() for paused in _pauses(streams)),
-            (most := extent(streams)).sequences,
-            most.kv_tokens,
-            int(streams.prompt[:count].sum() + made @ streams.tokens_per_gap[:count]),
-            int(whole[:count].sum()),
-            (int(streams.prompt[following]), int(whole[following])),
-            float(read.sum()),
-            float(reading.sum()),
-            float(reading.sum() * streams.tokens_per_gap[exact]),
+            sent=len(streams),
+            admitted=count,
+            is_held=is_held,
+            preempts=any(paused.any() for paused in _pauses(streams)),
+            most_sequences=most.sequences,
+            most_tokens=most.kv_tokens,
+            tokens_then=int(streams.prompt[:count].sum() + made @ streams.tokens_per_gap[:count]),
+            whole_tokens=int(whole[:count].sum()),
+            next_request=(int(streams.prompt[following]), int(whole[following])),
+            read_tokens=float(read.sum()),
+            reading_chunks=float(reading.sum()),
+            reading_steps=float(reading.sum() * streams.tokens_per_gap[exact]),
         )
 
     def needs(self, reserved: float) -> float:

@@ -1,12 +1,16 @@
-"""Runs a profile's loads on a server, fits the engine model to them, and stores it."""
+"""Runs a profile's loads on a server, fits the engine model to them, tests it on others, and stores it."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+import numpy as np
+
+from evalkit_server.engine_model import Profile
+
 from ...analysis.run import Run
 from ...config.build import Config
 from ...config.settings import PerfSettings
-from ...prediction.server_profile import Provenance, ServerProfile
+from ...prediction.server_profile import HeldOut, Provenance, ServerProfile
 from ...prediction.workloads import require_text_generation
 from ...report.cells import about
 from ...results.runs import Runs
@@ -18,10 +22,14 @@ from ...run.workers import most_concurrency
 from ..base import Call
 from .plan import Budget, Obstacle, Profiler
 from .result import Planned, Profiled
-from .validation import held_out, out_of_step
+from .streams import Streams
 
 if TYPE_CHECKING:
     from . import BudgetSettings
+
+
+_LONG = 2.5  # times a stream's usual gap
+_WATCHED, _LEAST_SEEN = 40, 10  # streams whose long gaps are looked at; and the others beside those, in all
 
 
 def run_profile(call: Call, config: Config[PerfSettings], allowed: "BudgetSettings") -> Runs:
@@ -58,16 +66,55 @@ def fitted_profile(profiler: Profiler, pattern: Step, runs: Sequence[Run]) -> Se
         is_chat=counter.chat,
         started_at=run.started_at,
         covered=evidence.covered,
-        held_out=[held_out(streams, rate, engine) for streams, rate in profiler.held_out],
+        held_out=[_held_out(streams, rate, engine) for streams, rate in profiler.held_out],
         unreached=[name for name in ("prefill_chunk", "max_sequences", "kv_tokens") if not reached[name]],
         least_chunk=max(1, int(evidence.least_chunk)),
         unseparated=evidence.observations(engine).unseparated(),
         tokenizer=counter.tokenizer.name if counter.tokenizer else None,
         template_tokens=counter.overhead,
         refused_tokens=profiler.refused_tokens,
-        out_of_step=out_of_step([*evidence.mixed, *(one for one, _ in profiler.held_out)]),
+        out_of_step=_out_of_step([*evidence.mixed, *(one for one, _ in profiler.held_out)]),
         stops_early=any(run.warns("short_output") for run in runs),
         speculates=any(run.speculation for run in runs),
         versions=run.versions,
     )
     return ServerProfile(run.name or str(run.id), engine, measured)
+
+
+def _held_out(measured: Streams, rate: float | None, engine: Profile) -> HeldOut:
+    """Return how well an engine predicts one load."""
+    predicted = measured.replayed(engine)
+    # In order of length, since which request meets which prompt is a matter of chance.
+    ratios = np.log(np.sort(predicted.tpots) / np.sort(measured.tpots))
+    return HeldOut(
+        concurrency=measured.concurrency,
+        rate=rate,
+        requests=len(measured),
+        prompt_tokens=float(measured.prompt.mean()),
+        output_tokens=float(measured.output.mean()),
+        measured=measured.metrics(),
+        predicted=predicted.metrics(),
+        scatter=float(np.abs(ratios - ratios.mean()).mean()),
+    )
+
+
+def _out_of_step(loads: Sequence[Streams]) -> float | None:
+    """Return the fraction of other streams that went on while one waited for a prompt, or None if few did wait.
+
+    A long step holds up every stream of its engine, so those that go on are another engine's. Only younger ones count,
+    since older ones also go on while a stream is preempted.
+    """
+    went_on = beside = 0
+    for streams in loads:
+        for times in streams.times[:: 1 + len(streams) // _WATCHED]:
+            if len(gaps := np.diff(times)) < 2:
+                continue
+            usual = float(np.median(gaps))
+            long = np.flatnonzero(gaps > _LONG * usual)
+            begins, ends = times[long] + usual / 4, times[long + 1] - usual / 4
+            for index in np.flatnonzero((times[0] < streams.first) & (streams.first < times[-1])).tolist():
+                other = streams.times[index]
+                spans = (other[0] < begins) & (other[-1] > ends)
+                chunks = np.searchsorted(other, ends) - np.searchsorted(other, begins)
+                went_on, beside = went_on + int((spans & (chunks >= 2)).sum()), beside + int(spans.sum())
+    return went_on / beside if beside >= _LEAST_SEEN else None

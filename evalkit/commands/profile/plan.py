@@ -1,7 +1,7 @@
 """The loads of a profile. Each is sized by a fit to those before it, so that it takes its part of the time."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from random import Random
@@ -17,9 +17,8 @@ from ...run.planners.base import Planner
 from ...run.step import Step
 from .fitting import Evidence
 from .limits import Wave
-from .prompts import ShapedWorkload
 from .streams import Shape, Streams
-from .trials import FITTED, HELD_OUT, Mix, Room, Trial
+from .trials import FITTED, HELD_OUT, Mix, Room, Trial, TrialWorkload
 
 # What each part finds, and its fraction of the time and of the tokens. The time that is left over is for the fit.
 PARTS = {
@@ -32,7 +31,8 @@ PARTS = {
     "held_out": ("Other mixed loads, to test the fit on", 0.24, 0.25),
 }
 _BETWEEN_RUNS = 0.8  # seconds
-_GROWTH, _LEAST_GROWTH, _SHRINK = 4, 1.5, 0.8
+_GROWTH, _LEAST_GROWTH = 4, 1.5  # factors from one load of a part to the next
+_SHRINK = 0.8  # the factor from a load that is too costly to the next one that is considered
 _FIRST_WAVE = 5  # so that each wave is a quarter above a usual limit
 _OWN_TOKENS = 16  # of the shortest prompt, beside its template
 _FEW_TOKENS = (2, 8, 18, 42, 90)  # with a template's last few, each lies between two powers of two
@@ -41,12 +41,12 @@ _LONGEST_PROMPT = 2**17
 _LONE_OUTPUT = 24
 _REFUSALS = (400, 413, 422)
 _SPARE_CHUNKS, _SPREAD_CHUNKS = 16, 32  # of a wave's replies: once all prompts are read, and from shortest to longest
-_CAUTIOUS_CHUNK = 512
-_KV_SEQUENCES = 32
+_CAUTIOUS_CHUNK = 512  # tokens; until the chunk is known, replies must outlast the reading of one as small
+_KV_SEQUENCES = 32  # in a wave that fills the cache; few, so that no limit on sequences holds it up
 _BRIM = 1.06  # the factor by which the cache is missed on either side
 _BRIM_OUTPUT, _BRIM_TRIES = 128, 2
 _USUAL = Shape(1024, 192)
-_LEAST_REQUESTS, _ENOUGH_REQUESTS, _MOST_REQUESTS = 9, 24, 400
+_LEAST_REQUESTS, _ENOUGH_REQUESTS, _MOST_REQUESTS = 9, 24, 400  # of a mixed load
 
 
 class Budget(NamedTuple):
@@ -89,15 +89,15 @@ class Profiler:
         parts = (self._lone, self._prefix, self._short, self._sequences, self._kv_cache, self._mixed, self._held_out)
         for run_part, (self._part, (_, of_time, of_tokens)) in zip(parts, PARTS.items(), strict=True):
             # Half of what a part has left goes to the next, so a server whose limits are low is done sooner.
-            own = of_time * self._budget.seconds
-            self._seconds_left = max(own / 2, own + min(self._seconds_left / 2, self._seconds_left))
+            allotted = of_time * self._budget.seconds
+            self._seconds_left = max(allotted / 2, allotted + min(self._seconds_left / 2, self._seconds_left))
             self._tokens_left += of_tokens * self._budget.tokens
             yield from run_part()
         return True
 
     def _run(self, trial: Trial, warmup: int = 0) -> Planner[Streams | None]:
         """Return a trial's requests, or None if the server refused or cut any."""
-        workload = ShapedWorkload(self._pattern.workload, trial.shapes, trial.shared)
+        workload = TrialWorkload(self._pattern.workload, trial)
         load = replace(trial.load, warmup=warmup, number=len(trial.shapes) - warmup)
         if load.rate and len(trial.shapes) > self._budget.concurrency:
             load = replace(load, concurrency=self._budget.concurrency)
@@ -121,7 +121,13 @@ class Profiler:
             )
         return streams
 
-    def _largest(self, trials: Iterator[Trial], part: float = 1.0) -> Trial | None:
+    def _require(self, trial: Trial, warmup: int = 0) -> Planner[Streams]:
+        """Return the requests of a trial that the profile cannot do without."""
+        if not (streams := (yield from self._run(trial, warmup))):
+            raise Obstacle(self._failure)
+        return streams
+
+    def _largest(self, trials: Iterable[Trial], part: float = 1.0) -> Trial | None:
         """Return the first of these ever smaller trials that takes at most this part of what is left."""
         seconds, tokens = part * self._seconds_left, min(part, 1) * self._tokens_left
         affordable = (trial for trial in trials if trial.tokens <= tokens)
@@ -138,10 +144,10 @@ class Profiler:
         return int(1 + 3 * self._engine.tokens_per_chunk)
 
     def _lone(self) -> Planner[None]:
+        """Send ever longer prompts, one at a time. After a refusal, bisect towards the longest that is taken."""
         context = min(self.evidence.max_model_len or math.inf, _LONGEST_PROMPT)
         # The first request wakes the server up, and puts the chat template in its cache.
-        if not (streams := (yield from self._run(Trial([Shape(self._shortest, _LONE_OUTPUT)] * 5, 1), warmup=2))):
-            raise Obstacle(self._failure)
+        streams: Streams | None = yield from self._require(Trial([Shape(self._shortest, _LONE_OUTPUT)] * 5, 1), 2)
         while True:
             if streams:
                 self.evidence.lone.append(streams)
@@ -171,7 +177,7 @@ class Profiler:
         sizes = [alike + _OWN_TOKENS for alike in _ALIKE_TOKENS if alike >= self._shortest]
         shapes = [Shape(size, output) for size in sizes if size + output <= self._longest]
         pairs = [Trial([shape] * 2, 1, shared=shape.prompt - self._shortest) for shape in shapes]
-        if not (pair := self._largest(iter(pairs), 0.5) or next(reversed(pairs), None)):
+        if not (pair := self._largest(pairs, 0.5) or next(reversed(pairs), None)):
             return
         for _ in range(2):
             if pair.tokens > self._tokens_left or not (streams := (yield from self._run(pair))):
@@ -190,7 +196,7 @@ class Profiler:
         """Send prompts with few new tokens: alone, and after a cached opening if the server says how much it read."""
         template = self._shortest - _OWN_TOKENS
         for shared in [0, *self._openings[:1], 0, *self._openings[1:]]:
-            shapes = [Shape(template + shared + own, self._brief_output) for own in _FEW_TOKENS]
+            shapes = [Shape(template + shared + new, self._brief_output) for new in _FEW_TOKENS]
             shapes = [shape for shape in shapes if sum(shape) <= self._longest]
             trial = Trial(shapes[:1] * (shared > 0) + shapes, 1, shared=shared)
             if not (shapes and self._seconds_left > 0 and trial.tokens <= self._tokens_left):
@@ -221,14 +227,16 @@ class Profiler:
         self._slots = max(self._slots, wave.most_sequences)
         self._engine = self.evidence.rough()
         longer = trial._replace(shapes=[Shape(prompt, 3 * output) for prompt, output in trial.shapes])
-        if wave.is_unclear and max(map(sum, longer.shapes)) <= self._longest and self._largest(iter([longer])):
+        is_unclear = wave.admitted < wave.sent and not wave.is_held  # it may still have been reading prompts
+        if is_unclear and max(map(sum, longer.shapes)) <= self._longest and self._largest([longer]):
             return (yield from self._send_wave(longer))
         return wave
 
     def _sequences(self) -> Planner[None]:
+        """Send ever larger waves of short requests, until the server holds some back."""
         few = min(_FIRST_WAVE, self._budget.concurrency)
         # A light load runs at these batches, so if time allows they get a wave more, with many steps at each.
-        if longer := self._largest(iter([self._wave(few, self._shortest, few * _SPARE_CHUNKS)]), 0.2):
+        if longer := self._largest([self._wave(few, self._shortest, few * _SPARE_CHUNKS)], 0.2):
             yield from self._send_wave(longer)
         trial: Trial | None = longer or self._wave(few, self._shortest, _SPREAD_CHUNKS)
         while trial and trial.tokens <= self._tokens_left:
@@ -239,6 +247,7 @@ class Profiler:
             trial = self._largest((self._wave(count, self._shortest, _SPREAD_CHUNKS) for count in counts), 0.8)
 
     def _kv_cache(self) -> Planner[None]:
+        """Send waves of ever more tokens until the cache is full, and then one that just overfills it."""
         evidence = self.evidence
         slots, tried = self._slots, 0
 
@@ -292,11 +301,6 @@ class Profiler:
             if trial := self._sized(mix, 1 / (len(HELD_OUT) - place)):
                 self.held_out.append(((yield from self._require(trial)), trial.load.rate))
 
-    def _require(self, trial: Trial) -> Planner[Streams]:
-        if not (streams := (yield from self._run(trial))):
-            raise Obstacle(self._failure)
-        return streams
-
     def _sized(self, mix: Mix, part: float) -> Trial | None:
         """Return a mix that takes this part of what is left. A slow server gets shorter requests, and then fewer."""
         draws = np.array([[self._random.random() for _ in range(3)] for _ in range(_MOST_REQUESTS)])
@@ -309,7 +313,7 @@ class Profiler:
             return mix.trial(lengths, draws[:count], self._engine, room)
 
         for percent in _shrinking(100, 2):
-            if enough := self._largest(iter([of(percent, _ENOUGH_REQUESTS)]), part):
+            if enough := self._largest([of(percent, _ENOUGH_REQUESTS)], part):
                 counts = _shrinking(_MOST_REQUESTS, _ENOUGH_REQUESTS)
                 return self._largest(map(partial(of, percent), counts), part) or enough
         least = of(percent, _LEAST_REQUESTS)
