@@ -41,9 +41,8 @@ class Explained(Runs):
     def presentation(self, *, all_percentiles: bool = False) -> Presentation:
         sections = []
         for run in self._chosen:
-            sections += explanation_sections(
-                run, _title(run) + self._lengths(run), without_headline=run is self._chosen[0]
-            )
+            title = _title(run) + self._lengths(run)
+            sections += explanation_sections(run, title, without_headline=run is self._chosen[0])
         if len(explained := [run for run in self if run.explanation]) > len(self._chosen):
             rows = table_of([_cells(run, self._has_several_lengths) for run in explained])
             table = Grid(rows, text_columns=range(2, len(rows[0])))

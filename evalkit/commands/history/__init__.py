@@ -44,10 +44,8 @@ class ShowHistory(Command):
         if settings.output:
             from ...report.page import as_page
 
-            page = as_page(
-                f"History of {settings.name}", [], Presentation(result.judgement, history_sections(result.history))
-            )
-            call.write_page(page, settings.output)
+            shown = Presentation(result.judgement, history_sections(result.history))
+            call.write_page(as_page(f"History of {settings.name}", [], shown), settings.output)
         return result
 
 

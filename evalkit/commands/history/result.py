@@ -3,6 +3,7 @@
 import time
 from typing import Any
 
+from ...analysis.accuracy import grouped
 from ...analysis.comparison.gate import FAILURES, PERPLEXITY, SCORE
 from ...analysis.comparison.judgement import change_text
 from ...analysis.comparison.shifts import LASTING, History, Series, Shift
@@ -41,9 +42,8 @@ def history_sections(history: History, most_rows: int | None = None) -> list[Sec
         note = [Prose(f"{earlier:,} earlier ones are in --json and --output.")] if earlier > 0 else []
         sections.append(Section(f"{history.name}, {series.load}", [chart, Grid(rows, 2, (1, len(rows[0]) - 1)), *note]))
         if most_rows and series.metrics:
-            sections.append(
-                Section("", [Grid([[name, _sparkline(series, name)] for name in series.metrics], 0, (0, 1))])
-            )
+            sparklines = [[name, _sparkline(series, name)] for name in series.metrics]
+            sections.append(Section("", [Grid(sparklines, 0, (0, 1))]))
     return sections
 
 
@@ -51,23 +51,23 @@ def _value(metric: str, value: float | None) -> str:
     return perplexity.text(value) if metric == PERPLEXITY else number(value, metric_of(metric).scale)
 
 
-def _when(moment: float) -> str:
+def when(moment: float) -> str:
+    """Return a Unix time as a local date and time."""
     return time.strftime("%Y-%m-%d %H:%M", time.localtime(moment))
 
 
 def _amount(shift: Shift) -> str:
     change, unit = change_text(shift.metric, shift.change), metric_of(shift.metric).unit_alone
-    levels = f"{_value(shift.metric, shift.before)} to {_value(shift.metric, shift.after)} {unit}".strip()
-    return f"{shift.metric} {change} ({levels}, {shift.verdict})"
+    values = f"{_value(shift.metric, shift.before)} to {_value(shift.metric, shift.after)} {unit}".strip()
+    return f"{shift.metric} {change} ({values}, {shift.verdict})"
 
 
 def findings(history: History) -> list[str]:
     """Return a sentence for each lasting change, or on why none shows."""
     sentences = []
     for series in history.series:
-        for run in dict.fromkeys(shift.run for shift in series.changes):
-            shifts = [shift for shift in series.changes if shift.run == run]
-            about = ", ".join(filter(None, [_when(shifts[0].started_at), tags_text(shifts[0].tags)]))
+        for run, shifts in grouped(series.changes, lambda shift: shift.run).items():
+            about = ", ".join(filter(None, [when(shifts[0].started_at), tags_text(shifts[0].tags)]))
             amounts = ", ".join(map(_amount, shifts))
             sentences.append(
                 f"A lasting change began with run {run} ({about}), at {series.load}: {amounts}. {shifts[0].note or ''}"
@@ -77,9 +77,8 @@ def findings(history: History) -> list[str]:
         sentences.append(
             f"A lasting change takes {LASTING} commands on each side to show, and there are {longest} in all."
         )
-    sentences = sentences or [
-        f"No lasting change in {plural(longest, 'command')}. One shows once {LASTING} have had it."
-    ]
+    elif not sentences:
+        sentences.append(f"No lasting change in {plural(longest, 'command')}. One shows once {LASTING} have had it.")
     if history.left_out:
         sentences.append(f"Left out, as unfinished or wholly failed: run {id_list(history.left_out)}.")
     return [sentence.strip() for sentence in sentences]
@@ -96,7 +95,7 @@ def _rows(series: Series, most: int | None) -> list[list[str]]:
     for point in series.points[-(most or len(series.points)) :]:
         values = [_value(metric, point.values[metric]) for metric in series.metrics]
         run = Linked(f"{'> ' if point.runs[0] in began else ''}{point.runs[0]}", point.runs[0])
-        rows.append([run, _when(point.started_at)[5:], *values, clip(tags_text(point.tags), 60)])
+        rows.append([run, when(point.started_at)[5:], *values, clip(tags_text(point.tags), 60)])
     return rows
 
 

@@ -88,12 +88,11 @@ def report_of(selections: Sequence[Selection], call: Call) -> str:
         raise EvalkitError(
             f"{flag_of(min(given))} is for a report of two sets of runs. Any other has its own criteria."
         )
+    remarks = [_NOT_RANKED] if len(parts) > 1 and any(part.result.searches for part in parts) else []
+    for remark in remarks:
+        note(remark)
     first = min(parts, key=lambda part: (not part.result.problems, not part.loads))  # one that failed, if any did
-    leader, remarks = None if len(servers) > 1 else first, list[str]()
-    if len(parts) > 1 and any(part.result.searches for part in parts):
-        note(_NOT_RANKED)
-        remarks.append(_NOT_RANKED)
-    if leader:
+    if leader := None if len(servers) > 1 else first:
         lead = leader.shown._replace(verdict=leader.labelled_verdict) if len(parts) > 1 else leader.shown
     else:
         lead = of_servers(servers, criteria_of(call.values), note)
@@ -101,17 +100,8 @@ def report_of(selections: Sequence[Selection], call: Call) -> str:
         if first.result.problems and not has_an_answer:
             remarks.append(lead.verdict.message)
             lead = lead._replace(verdict=first.labelled_verdict)
-    warnings, sections, details = [] if leader else list(lead.warnings), list(lead.sections), []
-    detailed, timed = _detailed(parts), _timed(parts)
-    explained = _explained(leader, timed)
-    if explained:
-        sections += explanation_sections(explained.run, f"Why run {explained.run.id}'s slow requests were slow")
-        sections.append(Section("", [_requests(explained)] if explained.windows else []))
-    if timed and timed.windows:
-        sections.append(Section(f"Over time, in run {timed.run.id}", [_over_time(timed)]))
-    if detailed:
-        chart = Chart("distributions", detailed, "Of the requests that succeeded, outside the warm-up.")
-        details.append(Section("Distributions", [chart], is_aside=True))
+    warnings, charts = [] if leader else list(lead.warnings), _Charts(parts, leader)
+    sections, details = [*lead.sections, *charts.in_the_open()], charts.distributions()
     last_of_its_name = {part.result[0].name: part for part in parts}
     for part in parts:
         label, shown = part.selection.label, part.shown
@@ -133,7 +123,7 @@ def report_of(selections: Sequence[Selection], call: Call) -> str:
             sections.append(Section(f"Classes of {label}, at {load_name(run)}", [classes_table(run)]))
         if history:
             details.append(Section(f"History of {history.name}", history_sections(history), is_aside=True))
-        runs = [_run_details(data, detailed, timed, explained) for data in part.selection.data]
+        runs = [charts.run_details(data) for data in part.selection.data]
         details += runs if len(runs) == 1 else [Section(f"The {len(runs)} runs of {label}", runs, is_aside=True)]
     whole = lead._replace(sections=[*sections, Section("Details", details)], warnings=warnings)
     return as_page(_title(parts), _subtitles(parts), whole, remarks)
@@ -151,9 +141,8 @@ def of_servers(servers: Sequence[Part], criteria: Criteria, note: Callable[[str]
         else:
             shown = ComparisonResult((), comparison).presentation()
             return shown._replace(sections=[*shown.sections, Section("By goodput", sections)])
-    winner = next(
-        (part.result for part in servers if ranking.winner and part.selection.label == ranking.winner.name), Runs()
-    )
+    results = {part.selection.label: part.result for part in servers}
+    winner = results[ranking.winner.name] if ranking.winner else Runs()
     numbers = ranking_numbers(ranking, winner.sizing, any(run.slo for run in winner))
     verdict = judge_ranking(ranking, f"{len(servers)} sets of runs", {})
     return Presentation(verdict, [*sections, sizing_section(winner.sizing)], numbers=numbers)
@@ -166,21 +155,12 @@ def ranked(servers: Sequence[Part]) -> tuple[Ranking, list[Curve]]:
     results, entries = {part.selection.label: part.result for part in servers}, []
     for selection, result, _ in servers:
         best, gpus = capacity(result, result.search, fastest=True), assumed_by(selection.options).gpus or 1
-        entries.append(
-            msgspec.structs.replace(entry(selection.label, best, result, selection.data, gpus), runs=selection.ids)
-        )
-    ranking = rank(without_loops(entries, results), _why_unlike(list(results.values())))
-    curves = [
-        Curve(
-            one.name,
-            results[one.name],
-            results[one.name].search,
-            one.gpus,
-            False,
-            one.run if one is ranking.winner else None,
-        )
-        for one in ranking.ranking
-    ]
+        placed = entry(selection.label, best, result, selection.data, gpus)
+        entries.append(msgspec.structs.replace(placed, runs=selection.ids))
+    ranking, curves = rank(without_loops(entries, results), _why_unlike(list(results.values()))), []
+    for one in ranking.ranking:
+        result, answer = results[one.name], one.run if one is ranking.winner else None
+        curves.append(Curve(one.name, result, result.search, one.gpus, answer=answer))
     return ranking, curves
 
 
@@ -207,18 +187,54 @@ def _history(selection: Selection) -> History | None:
     return None
 
 
-def _detailed(parts: Sequence[Part]) -> list[RunData]:
-    """Return the runs that get charts: answers and knees, and then the latest."""
-    runs = [(data.run.id in part.shown.marked_runs, data.run.id, data) for part in parts for data in part.loads]
-    return [data for *_, data in sorted(runs, key=lambda item: item[:2])[-_MOST_DETAILED:]]
+class _Charts:
+    """Which runs of a report get charts, and which of those are not folded away."""
+
+    def __init__(self, parts: Sequence[Part], leader: Part | None) -> None:
+        runs = [(data.run.id in part.shown.marked_runs, data.run.id, data) for part in parts for data in part.loads]
+        # Answers and knees get charts first, and then the latest runs.
+        self._detailed = [data for *_, data in sorted(runs, key=lambda item: item[:2])[-_MOST_DETAILED:]]
+        # A lone load test is shown over time, or else the first run with a spike.
+        spiked = (data for part in parts if not part.result.tune for data in part.deciding if data.spikes)
+        self._timed = self._detailed[0] if len(runs) == 1 and not self._detailed[0].scores else next(spiked, None)
+        chosen = (leader and _first_miss(leader)) or self._timed
+        self._explained = chosen if chosen and chosen.run.explanation and chosen.run.explanation.slow else None
+
+    def in_the_open(self) -> list[Section]:
+        """Return the causes of one run's slow requests, and one run over time."""
+        sections = []
+        if data := self._explained:
+            sections += explanation_sections(data.run, f"Why run {data.run.id}'s slow requests were slow")
+            sections.append(Section("", [_requests(data)] if data.windows else []))
+        if (data := self._timed) and data.windows:
+            sections.append(Section(f"Over time, in run {data.run.id}", [_over_time(data)]))
+        return sections
+
+    def distributions(self) -> list[Section]:
+        chart = Chart("distributions", self._detailed, "Of the requests that succeeded, outside the warm-up.")
+        return [Section("Distributions", [chart], is_aside=True)] if self._detailed else []
+
+    def run_details(self, data: RunData) -> Section:
+        """Return all of one run that is not shown in the open."""
+        run = data.run
+        failures, warnings = failures_and_warnings([run], numbered=False)
+        blocks: list[Block] = [*run_sections(run, all_percentiles=True)]
+        blocks += [] if data is self._explained else explanation_sections(run, "Why the slow requests were slow")
+        blocks += [Prose(text, "note") for text in warnings]
+        if any(data is other for other in self._detailed) and data.windows:
+            blocks += [] if data is self._timed else [_over_time(data)]
+            blocks += [] if data is self._explained else [_requests(data)]
+        kind = "" if run.kind in ("perf", "eval", SCORING) else f"{run.kind}, "
+        tags = clip(tags_text(run.tags), 200) if run.tags else ""
+        title = f"Run {run.id}: {kind}{load_or_purpose(run)}, {run.status} {tags}"
+        return Section(title, [*blocks, failures, Section("Settings", [settings_of(data.config)])], is_aside=True)
 
 
-def _timed(parts: Sequence[Part]) -> RunData | None:
-    """Return the run whose chart over time is not folded away: a lone load test, or the first with a spike."""
-    loads = [data for part in parts for data in part.loads]
-    if len(loads) == 1 and not loads[0].scores:
-        return loads[0]
-    return next((data for part in parts if not part.result.tune for data in part.deciding if data.spikes), None)
+def _first_miss(part: Part) -> RunData | None:
+    """Return the first run to miss its SLO, of one server's loads or of any of its searches."""
+    groups = [part.result] if part.is_one_server else [search.its_runs(part.result) for search in part.result.searches]
+    missed = next(filter(None, map(first_to_miss, groups)), None)
+    return next((data for data in part.loads if missed and data.run.id == missed.id), None)
 
 
 def _over_time(data: RunData) -> Chart:
@@ -227,39 +243,8 @@ def _over_time(data: RunData) -> Chart:
     return Chart("over_time", data, caption + (" The server's counters are rates." if data.samples else ""))
 
 
-def _explained(leader: Part | None, timed: RunData | None) -> RunData | None:
-    """Return the run whose causes are not folded away: the first to miss an SLO, or the one that is shown over time."""
-    missed = first_to_miss(leader.result) if leader and leader.is_one_server else None
-    if leader and leader.result.searches:
-        firsts = (first_to_miss(search.its_runs(leader.result)) for search in leader.result.searches)
-        missed = next(filter(None, firsts), None)
-    chosen = next((data for data in leader.loads if data.run.id == missed.id), None) if leader and missed else timed
-    return chosen if chosen and chosen.run.explanation and chosen.run.explanation.slow else None
-
-
 def _requests(data: RunData) -> Chart:
     return Chart("requests", data, "Each request to its end, with its waits in the colours of their causes.")
-
-
-def _run_details(
-    data: RunData, detailed: Sequence[RunData], timed: RunData | None, explained: RunData | None
-) -> Section:
-    run, charts = data.run, []
-    if any(data is other for other in detailed) and data.windows:
-        charts = [] if data is timed else [_over_time(data)]
-        charts += [] if data is explained else [_requests(data)]
-    failures, warnings = failures_and_warnings([run], numbered=False)
-    settings = Section("Settings", [settings_of(data.config)])
-    blocks: list[Block] = [
-        *run_sections(run, all_percentiles=True),
-        *([] if data is explained else explanation_sections(run, "Why the slow requests were slow")),
-        *(Prose(text, "note") for text in warnings),
-        *charts,
-    ]
-    kind = "" if run.kind in ("perf", "eval", SCORING) else f"{run.kind}, "
-    tags = clip(tags_text(run.tags), 200) if run.tags else ""
-    title = f"Run {run.id}: {kind}{load_or_purpose(run)}, {run.status} {tags}"
-    return Section(title, [*blocks, failures, settings], is_aside=True)
 
 
 def _title(parts: Sequence[Part]) -> str:

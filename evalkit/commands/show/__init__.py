@@ -54,6 +54,8 @@ class Show(Command):
         return _result(self._select(call))
 
     def main(self, call: Call) -> int:
+        from .slowest import Slowest
+
         settings, selection = call.settings(ShowSettings), self._select(call)
         if doubt := selection.superseded():
             call.terminal.note(doubt)
@@ -64,14 +66,10 @@ class Show(Command):
             write_json(selection.config(), call.outputs.json or "-")
         elif settings.wrong:
             _show_wrong_answers(call, selection)
-        elif settings.slowest:
-            from .slowest import Slowest
-
-            call.deliver(
-                Slowest(selection, settings.slowest, by_slo=bool(settings.slo)), prints=call.outputs.json != "-"
-            )
         else:
-            call.deliver(_result(selection), prints=call.outputs.json != "-")
+            count = settings.slowest
+            result = Slowest(selection, count, by_slo=bool(settings.slo)) if count else _result(selection)
+            call.deliver(result, prints=call.outputs.json != "-")
         return 0
 
     def _select(self, call: Call) -> "Selection":

@@ -16,7 +16,7 @@ _WAITS = ("ttft", "max_itl", "latency")
 
 
 class Slowest(Runs):
-    """The slowest requests of some runs by each wait. `by_slo`, they are chosen among those that miss it."""
+    """The slowest requests of some runs by each wait. With `by_slo`, they are chosen among those that miss it."""
 
     def __init__(self, selection: Selection, count: int, *, by_slo: bool) -> None:
         super().__init__(selection.runs, result_of(selection).judgement if by_slo else None)
@@ -47,8 +47,7 @@ class Slowest(Runs):
             if requests
         ]
         note = "`evalkit view` shows each with its prompt, its gaps, and what ran beside it."
-        none = f"No reply was measured{among}."
-        notes = [note if sections else none]
+        notes = [note if sections else f"No reply was measured{among}."]
         if failed := sum(run.requests.failed for run in self):
             notes.append(f"{plural(failed, 'request')} failed; `evalkit show` says why.")
         return Presentation(self.judgement, [*sections, Section("", [Prose(text, "note") for text in notes])])

@@ -1,6 +1,5 @@
 """Turns the viewer's pages, and their errors, into responses."""
 
-import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -15,6 +14,7 @@ from ...report import cells
 from ...report.page import drawings, templates
 from ...report.presentation import Chart
 from ...report.terminal import harmless
+from ..history.result import when
 from .pages.base import Asked, Page
 from .site import Site
 
@@ -27,7 +27,7 @@ class Renderer:
         self._templates = templates(Path(__file__).with_name("templates"), clean=lambda t: harmless(redactor.text(t)))
         self._templates.globals |= {"site": site, "url": site.url}
         self._templates.filters |= {name: getattr(cells, name) for name in ("clip", "number", "percent", "plural")}
-        self._templates.filters |= {"when": _when, "as_typed": _as_typed, "as_json": _as_json}
+        self._templates.filters |= {"when": when, "as_typed": _as_typed, "as_json": _as_json}
         self._undrawn: tuple[str, str, Page] | None = None  # the last page that lacked charts, by address and version
 
     def response(self, make: Callable[[Asked], Page], asked: Asked) -> web.Response:
@@ -64,10 +64,6 @@ class Renderer:
         if undrawn:
             self._undrawn = (asked.here(), version, page)
         return web.Response(text=html, status=status, content_type="text/html")
-
-
-def _when(moment: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M", time.localtime(moment))
 
 
 def _as_typed(text: str) -> str:

@@ -113,9 +113,6 @@ class Site:
             return database, Selection(store, rows, self._given[number].word, self._given[number].label)
         (run,) = store.runs(number)
         if form == "c":
-            selection = Selection.of_command(store, *store.commands([run.invocation_id])[0])
-        else:
-            selection = Selection(
-                store, [run], str(number), f"{run.name} (run {number})" if run.name else f"run {number}"
-            )
-        return database, selection
+            return database, Selection.of_command(store, *store.commands([run.invocation_id])[0])
+        label = f"{run.name} (run {number})" if run.name else f"run {number}"
+        return database, Selection(store, [run], str(number), label)

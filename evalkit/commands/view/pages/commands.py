@@ -12,7 +12,7 @@ from ....results.ordering import Order
 from ..catalogue import KINDS, Entry
 from .base import Asked, Page
 
-_SIZE, _SECONDS = 50, 0.4
+_SIZE, _SECONDS = 50, 0.4  # commands on a page; and the time spent judging them before it is sent
 _VERDICTS = ("pass", "fail", "inconclusive", "running", "none")
 _OF_A_COMMAND: dict[str, Callable[[Entry], Any]] = {
     "name": lambda entry: entry.name and entry.name.casefold(),
@@ -71,15 +71,10 @@ def page(asked: Asked) -> Page:
         now = ("descending" if order.descending else "ascending") if key == order.key else None
         return asked.here(sort=f"{key}:{'desc' if descending else 'asc'}"), now
 
-    rows = [
-        (
-            entry,
-            database.reference(entry.rows[0].id, of_command=True),
-            id_list(entry.state.runs, most=2),
-            _verdict(entry),
-        )
-        for entry in shown
-    ]
-    values = {"rows": rows, "cells": _cells, "pager": pager, "sorting": sorting, "database": database}
+    def row(entry: Entry) -> tuple[Entry, str, str, str | None]:
+        reference = database.reference(entry.rows[0].id, of_command=True)
+        return entry, reference, id_list(entry.state.runs, most=2), _verdict(entry)
+
+    values = {"rows": list(map(row, shown)), "cells": _cells, "pager": pager, "sorting": sorting, "database": database}
     values |= {"kinds": KINDS, "verdicts": _VERDICTS, "count": len(entries), "total": len(everything)}
-    return Page("commands.html", "Runs", values | {"unjudged": unjudged}, link, True, bool(unjudged))
+    return Page("commands.html", "Runs", values | {"unjudged": unjudged}, link, is_live=True, is_partial=bool(unjudged))

@@ -19,7 +19,7 @@ from ...history.result import history_sections
 from ...report.page import Part, of_servers
 from .base import Asked, Heading, Opened, Page
 
-_MOST = 50
+_MOST = 50  # results in a ranking; each is read whole
 Steps = list[tuple[str, str]]
 
 

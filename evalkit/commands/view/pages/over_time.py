@@ -40,10 +40,9 @@ def _caption(view: View, has_causes: bool, is_partial: bool) -> str:
     if not view.is_whole:
         each = f"each{' with its causes' * (not has_causes)}, up to {MOST_BARS:,} at once"
         return f"Only {len(view.drawn):,} of the slowest are drawn. Zoom in to see {each}."
-    more = " A TTFT's parts are drawn in a fixed order, not as they happened." * has_causes
-    return (
-        f"{plural(len(view.drawn), 'request')}. Click one to open it.{' Finding their causes…' if is_partial else more}"
-    )
+    order = " A TTFT's parts are drawn in a fixed order, not as they happened." * has_causes
+    more = " Finding their causes…" if is_partial else order
+    return f"{plural(len(view.drawn), 'request')}. Click one to open it.{more}"
 
 
 def figures(asked: Asked) -> Page:

@@ -26,7 +26,7 @@ from .. import figures
 from .base import Asked, Opened, Page
 from .requests import table
 
-_TURNS_AROUND, _LONGEST_GAPS, _MOST_BESIDE, _MOST_GAPS = 20, 5, 10, 4096
+_TURNS_AROUND, _LONGEST_GAPS, _MOST_BESIDE, _MOST_GAPS = 20, 5, 10, 4096  # the chart has every gap
 _NUMBERS = ("ttft", "max_itl", "tpot", "latency")
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from ....analysis.listing import unjudged
 from ....analysis.run import Run
 from ....errors import EvalkitError
-from ....report.cells import clip, table_of, tags_text
+from ....report.cells import clip, tags_text
 from ....report.explanation import explanation_sections
 from ....report.overview import load_or_purpose
 from ....report.presentation import Grid, Section
@@ -20,20 +20,12 @@ from .base import Asked, Opened, Page
 
 
 def _runs_table(runs: Sequence[Run]) -> Grid:
-    rows = table_of(
-        [
-            {
-                ("Run", ""): run_cell(run.id),
-                ("Kind", ""): run.kind,
-                ("Load", ""): load_or_purpose(run),
-                ("Status", ""): run.status,
-                ("Tags", ""): clip(tags_text(run.tags), 200),
-                ("OK", ""): f"{run.requests.ok:,} of {run.requests.sent:,}",
-            }
-            for run in runs
-        ]
-    )
-    return Grid([rows[0], *rows[2:]], 1, range(1, len(rows[0]) - 1))
+    is_tagged = any(run.tags for run in runs)
+    rows = [["Run", "Kind", "Load", "Status", *["Tags"] * is_tagged, "OK"]]
+    for run in runs:
+        tags, ok = [clip(tags_text(run.tags), 200)] * is_tagged, f"{run.requests.ok:,} of {run.requests.sent:,}"
+        rows.append([run_cell(run.id), run.kind, load_or_purpose(run), run.status, *tags, ok])
+    return Grid(rows, 1, range(1, len(rows[0]) - 1))
 
 
 def _next_steps(opened: Opened, result: Runs) -> list[tuple[str, str]]:
@@ -47,13 +39,8 @@ def _next_steps(opened: Opened, result: Runs) -> list[tuple[str, str]]:
     if len(result) == 1 and run.accuracy and not run.perplexity and run.accuracy.correct < run.accuracy.total:
         steps.append(("The wrong answers", opened.url("samples", only="wrong")))
     if len(result) == 1 and run.slo and run.slo.met < run.slo.judged and not unjudged(run.slo.by_slo):
-        is_for_each = not any(outcome.slo.statistic for outcome in run.slo.by_slo)
-        steps.append(
-            (
-                f"The requests {'that missed the SLO' if is_for_each else 'beyond its limits'}",
-                opened.url("requests", only="missed"),
-            )
-        )
+        which = "beyond its limits" if any(one.slo.statistic for one in run.slo.by_slo) else "that missed the SLO"
+        steps.append((f"The requests {which}", opened.url("requests", only="missed")))
     if len(result) == 1 and run.requests.failed:
         steps.append(("The requests that failed", opened.url("requests", only="failed", by="sent")))
     is_repeatable = opened.selection.takes_slos and not isinstance(result, ComparisonResult)
@@ -81,9 +68,9 @@ def page(asked: Asked) -> Page:
         sections.append(Section(f"Its {len(result)} runs", [_runs_table(result)], is_aside=is_listed))
     sections.append(Section("Settings", [settings_of(selection.config())], is_aside=True))
     heading = opened.heading(result[0] if is_one else None, f"{models_of(result)} at {what_was_measured(result)}")
-    own = next((run.slo.targets for run in result if run.slo and not run.by_class), [])
+    stored_slos = next((run.slo.targets for run in result if run.slo and not run.by_class), [])
     shown = shown._replace(sections=sections, numbers=() if heading.is_running else shown.numbers)
     values: dict[str, Any] = {"heading": heading, "tab": "Result", "shown": shown}
     values |= {"steps": _next_steps(opened, result), "selection": selection, "is_one": is_one}
-    values |= {"slo": asked.text("slo") or " ".join(own), "slo_error": slo_error}
+    values |= {"slo": asked.text("slo") or " ".join(stored_slos), "slo_error": slo_error}
     return Page("result.html", heading.name, values, opened.link, opened.is_live)

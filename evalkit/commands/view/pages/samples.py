@@ -34,16 +34,16 @@ class Sample(NamedTuple):
 
 def _others(opened: Opened) -> list[tuple[str, str]]:
     """Return the latest runs that were asked the same, each as its reference and its name."""
-    own, others = opened.selection.rows[0], list[tuple[str, str]]()
+    shown, others = opened.selection.rows[0], list[tuple[str, str]]()
 
     def is_alike(run: RunRow) -> bool:
-        return run.kind == own.kind and (run.kind == FIDELITY or run.dataset == own.dataset)
+        return run.kind == shown.kind and (run.kind == FIDELITY or run.dataset == shown.dataset)
 
     for database in opened.asked.site.databases:
         for run in (run for entry in database.catalogue.entries() for run in entry.rows if is_alike(run)):
             load = describe_load(run.concurrency, run.rate, "requests")
             name = f"Run {run.id}: {clip(run.name or run.model, 40)}, {load}"
-            if (database, run.id) != (opened.database, own.id):
+            if (database, run.id) != (opened.database, shown.id):
                 others.append((database.reference(run.id), name + f", in {database.name}" * bool(database.place)))
     return others
 
@@ -68,13 +68,13 @@ def page(asked: Asked) -> Page:
         values = tokens.values(opened, other)
         return opened.page("tokens.html", "Samples", run, others=others, beside=beside, other=other, **values)
 
-    samples = [Sample(row, [(opened, row)]) for row in opened.database.samples(run.id)]
-    total, filters = len(samples), _ALONE | (_PAIRED if other else {})
+    rows, filters = opened.database.samples(run.id), _ALONE | (_PAIRED if other else {})
     if other:
-        theirs = {row["sample_id"]: row for row in other.database.samples(other.run_id)}
-        paired = (sample for sample in samples if sample.row["sample_id"] in theirs)
-        samples = [Sample(row, [(other, theirs[row["sample_id"]]), *sides]) for row, sides in paired]
-    unpaired, text, one = total - len(samples), asked.text("q").casefold(), asked.text("sample")
+        theirs = {row["sample_id"]: (other, row) for row in other.database.samples(other.run_id)}
+        samples = [Sample(row, [theirs[row["sample_id"]], (opened, row)]) for row in rows if row["sample_id"] in theirs]
+    else:
+        samples = [Sample(row, [(opened, row)]) for row in rows]
+    unpaired, text, one = len(rows) - len(samples), asked.text("q").casefold(), asked.text("sample")
     samples = [sample for sample in samples if one in ("", sample.row["sample_id"]) and _matches(sample, text)]
     by_filter = {key: [s for s in samples if admits(s.row, s.sides[0][1])] for key, (_, admits) in filters.items()}
     only = asked.choice("only", _ALONE | _PAIRED, "all")
@@ -88,7 +88,7 @@ def page(asked: Asked) -> Page:
         filters=[(key, label, len(by_filter[key])) for key, (label, _) in filters.items()],
         only=only,
         pager=pager,
-        total=total,
+        total=len(rows),
         unpaired=unpaired,
         others=others,
         beside=beside,

@@ -83,13 +83,13 @@ def _pair(sides: list[tuple[Opened, Greedy]]) -> Pair:
 def values(opened: Opened, reference: Opened | None) -> dict[str, Any]:
     """Return what the page of a run's replies shows. Beside a `reference`, those that part most sharply are first."""
     asked, sides = opened.asked, [(side, _replies(side)) for side in (reference, opened) if side]
-    own, text = sides[-1][1], asked.text("q").casefold()
-    shared = [[(side, replies[key]) for side, replies in sides] for key in own if key in sides[0][1]]
+    answered, text = sides[-1][1], asked.text("q").casefold()
+    shared = [[(side, replies[key]) for side, replies in sides] for key in answered if key in sides[0][1]]
     pairs = [_pair(both) for both in shared if any(text in f"{r.prompt}\n{r.text}".casefold() for _, r in both)]
     pairs.sort(key=lambda pair: (pair.place is None, -(pair.kl or 0)))
     parted = [pair for pair in pairs if pair.place is not None]
     filters = [("all", "All", len(pairs)), *([("reply", "Another reply", len(parted))] if reference else [])]
     only = "reply" if asked.choice("only", ["all", "reply"]) == "reply" and reference else "all"
     pager = asked.pager(len(pairs := parted if only == "reply" else pairs), _SIZE)
-    counts = {"total": len(own), "unpaired": len(own) - len(shared)}
+    counts = {"total": len(answered), "unpaired": len(answered) - len(shared)}
     return {"pairs": pairs[pager.places], "filters": filters, "only": only, "pager": pager, "kl_text": kl_text} | counts
