@@ -11,7 +11,7 @@ from ..analysis.load_names import describe_load
 from ..analysis.metrics import METRICS
 from ..load.messages import Pulse
 from ..load.record import Record
-from ..load.schedule import Schedule
+from ..load.schedule import Replay, Schedule
 from ..load.stages import edges_of
 from ..store.rows import RequestRow
 from .cells import about, clock, number
@@ -20,8 +20,8 @@ from .terminal import Terminal
 if TYPE_CHECKING:
     from .live_slo import LiveSlo
 
-_REDRAW, _PLAIN_EVERY = 0.25, 5.0
-_WINDOW = 5.0
+_REDRAW, _PLAIN_EVERY = 0.25, 5.0  # seconds, on a terminal and elsewhere
+_WINDOW = 5.0  # the seconds that its rates and waits cover
 _BAR = 20
 
 
@@ -85,12 +85,25 @@ class Progress:
         return max(0.0, now - self._measuring_since)
 
     def _fraction(self, now: float) -> float:
-        load = self._schedule.load
-        if load.stages or (load.rate and not load.concurrency):
-            return min(1, self._measured_seconds(now) / load.seconds)
-        return min(
-            1, max(self._done / (load.number or math.inf), self._measured_seconds(now) / (load.duration or math.inf))
-        )
+        """Return how much of the time that is measured has passed."""
+        load, seconds = self._schedule.load, self._measured_seconds(now)
+        if load.times:
+            fraction = self._fraction_replayed(load.times, seconds)
+        elif load.stages or (load.rate and not load.concurrency):
+            fraction = seconds / load.seconds
+        else:
+            fraction = self._done / (load.number or math.inf)
+        return min(1, max(fraction, seconds / (load.duration or math.inf)))
+
+    def _fraction_replayed(self, replay: Replay, seconds: float) -> float:
+        """Return how much of a trace has passed: by its own times, or by count while `--parallel` holds it back."""
+        load, arrivals = self._schedule.load, replay.count * replay.laps
+        start = replay.due(load.warmup)
+        fraction = seconds / max(replay.due(arrivals - 1) - start, 1e-9)
+        first_unsent = load.warmup + self._done + (load.concurrency or arrivals)
+        if self._done and first_unsent < arrivals and replay.due(first_unsent) < start + seconds:
+            return min(fraction, self._done / (arrivals - load.warmup))
+        return fraction
 
     def _ahead(self, now: float) -> list[str]:
         if not (fraction := self._fraction(now)):
