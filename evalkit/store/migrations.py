@@ -140,6 +140,8 @@ def present_as_current(connection: Connection, version: int) -> None:
 
     A temporary view hides the table of the same name, and shows what `upgrade` would make of it.
     """
+    if version in (0, current_version()):
+        return
     schema = connection.dialect.identifier_preparer.quote(connection.dialect.default_schema_name or "main")
     steps = MIGRATIONS[version - 1 :]
     for table in metadata.sorted_tables:  # a correction of `scores` reads the views of the tables before it

@@ -1,57 +1,51 @@
 """What is specific to PostgreSQL: connecting, one writer at a time, and where it keeps the format's version."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
-import msgspec
-from sqlalchemy import Connection, NullPool, Select, Table, create_engine, func, inspect, select
-from sqlalchemy.exc import DBAPIError
+from sqlalchemy import Connection, NullPool, Table, create_engine, func, inspect, select
 
 from .. import postgres_url
 from ..errors import EvalkitError, need
-from . import migrations, queries, schema
-from .queries import BATCH, faults_of
+from . import migrations, schema
+from .database import Database
 
 _WRITE_LOCK = 0x45564B54  # "EVKT"
 _CONNECT_SECONDS = 10
 _FORMAT = "evalkit_format"
 
 
-class Postgres:
+class Postgres(Database):
     """A shared database. Finished runs are copied into it; a live run never writes to it."""
 
     def __init__(self, url: str, *, create: bool) -> None:
         psycopg = need("psycopg", "postgres")
-        self.name, options = postgres_url.split(url)
+        name, options = postgres_url.split(url)
         if "connect_timeout" not in url and "PGCONNECT_TIMEOUT" not in os.environ:
             options["connect_timeout"] = str(_CONNECT_SECONDS)
-        self._engine = create_engine(
+        engine = create_engine(
             "postgresql+psycopg://",
-            creator=lambda: psycopg.connect(self.name, client_encoding="utf8", **options),
+            creator=lambda: psycopg.connect(name, client_encoding="utf8", **options),
             poolclass=NullPool,
         )
-        self._faults = faults_of(self._engine)
+        super().__init__(name, engine)
         if not create:
             with self.reading():
                 pass
 
     @contextmanager
     def reading(self) -> Iterator[Connection]:
-        """Yield a connection that sees one snapshot."""
         with self._connected() as connection:
             if not (version := self._version(connection)):
                 raise EvalkitError(f"{self.name} holds no runs. Send some there with `evalkit export --output`.")
-            if version < migrations.current_version():
-                migrations.present_as_current(connection, version)
+            migrations.present_as_current(connection, version)
             connection.commit()
             connection.execution_options(isolation_level="REPEATABLE READ", postgresql_readonly=True)
             yield connection
 
     @contextmanager
     def writing(self) -> Iterator[Connection]:
-        """Yield a connection in one transaction, which holds the write lock."""
         with self._connected() as connection, connection.begin():
             connection.execute(select(func.pg_advisory_xact_lock(_WRITE_LOCK)))
             if (version := self._version(connection)) < (current := migrations.current_version()):
@@ -60,39 +54,16 @@ class Postgres:
                 connection.exec_driver_sql(f"CREATE TABLE {_FORMAT} AS SELECT {current} AS version")
             yield connection
 
-    def batches(self, connection: Connection, query: Select[Any]) -> Iterator[Sequence[Sequence[Any]]]:
-        """Yield a large query's rows, a batch at a time."""
-        with connection.execute(query.execution_options(yield_per=BATCH)) as result:
-            yield from result.partitions()
-
-    def insert(self, connection: Connection, table: Table, rows: Sequence[msgspec.Struct]) -> None:
-        """Insert a batch of typed rows."""
-        queries.insert(connection, table, rows)
-
     def claim_id(self, connection: Connection, table: Table, wanted: int) -> int:
-        """Return an id for a new row: the wanted one, unless that or a higher one has ever been used."""
         sequence = func.pg_get_serial_sequence(table.name, "id")
         claim = func.setval(sequence, func.greatest(func.nextval(sequence), wanted))
         return int(connection.execute(select(claim)).scalar_one())
 
-    def checkpoint(self) -> None:
-        """Do nothing, since a commit is all that it takes."""
-
-    def close(self) -> None:
-        """Do nothing, since no connection is held between transactions."""
-
-    @contextmanager
-    def _connected(self) -> Iterator[Connection]:
-        try:
-            with self._engine.connect() as connection:
-                yield connection
-        except DBAPIError as error:
-            if error not in self._faults:
-                raise
-            cause = " ".join(str(error.orig).partition("\n")[0].split()).rstrip(".")
-            raise EvalkitError(
-                f"The database {self.name} cannot be used: {cause}. Check the URL, the server, and the user's rights."
-            ) from None
+    def _refusal(self, error: Exception) -> EvalkitError:
+        cause = " ".join(str(getattr(error, "orig", error)).partition("\n")[0].split()).rstrip(".")
+        return EvalkitError(
+            f"The database {self.name} cannot be used: {cause}. Check the URL, the server, and the user's rights."
+        )
 
     def _version(self, connection: Connection) -> int:
         tables = inspect(connection).get_table_names()

@@ -8,24 +8,23 @@ import re
 import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
-from weakref import WeakSet
+from itertools import groupby
+from operator import attrgetter
+from typing import Any, TypeVar
 
 import msgspec
-from sqlalchemy import Connection, Engine, Select, Table, bindparam, case, event, func, select
-from sqlalchemy.engine import ExceptionContext
-from sqlalchemy.exc import DBAPIError
+from sqlalchemy import Connection, Select, Table, bindparam, case, func, select
 
 from .. import postgres_url
 from ..errors import EvalkitError, suggest
 from ..system import system
 from .rows import RunRow, ScoreRow, ServerSampleRow, StallRow, StoredScore
-from .schema import invocations, requests, runs, scores, server_samples, stalls
+from .schema import TABLES, invocations, requests, runs, scores, server_samples, stalls
 
 R = TypeVar("R", bound=msgspec.Struct)
 BATCH = 5000  # rows that are read at a time
-_MOST_VALUES = 900
-_ENDING = 160  # characters
+_MOST_VALUES = 900  # in one statement; an old SQLite takes 999
+_ENDING = 160  # characters that are read of a reply that held no answer
 _EARLIER = re.compile(r"(.+)~(\d{1,9})(?:\.\.(\d{1,9}))?")
 _TAG = re.compile(r"tag:([^=]+)=(.*)", re.DOTALL)
 _UNEXTRACTED = (
@@ -37,26 +36,18 @@ _SILENT_FOR = 60.0  # a writer touches its run every few seconds
 _abandoned: list[float] = []  # when this process left a run without being able to mark it
 
 
-def faults_of(engine: Engine) -> WeakSet[DBAPIError]:
-    """Return a set that gets each error of this engine.
-
-    A copy has a transaction in each of two databases, and an error of either passes through both.
-    """
-    faults = WeakSet[DBAPIError]()
-
-    def add(context: ExceptionContext) -> None:
-        if isinstance(context.sqlalchemy_exception, DBAPIError):
-            faults.add(context.sqlalchemy_exception)
-
-    event.listen(engine, "handle_error", add)
-    return faults
-
-
 def typed(connection: Connection, row: type[R], query: Select[Any]) -> Iterator[R]:
     """Return a query's rows as instances of `row`."""
     result = connection.execute(query)
     names = list(map(sys.intern, map(str, result.keys())))  # keywords are then matched by identity, which is quicker
     return (row(**dict(zip(names, values, strict=True))) for values in result)
+
+
+def select_rows(connection: Connection, row: type[R], *conditions: Any) -> list[R]:
+    """Return the rows of a type's table that meet the conditions, in the order of its key."""
+    table = TABLES[row]
+    query = select(*table.c[row.__struct_fields__]).where(*conditions).order_by(*table.primary_key)
+    return list(typed(connection, row, query))
 
 
 def in_chunks(values: Sequence[int]) -> Iterator[Sequence[int]]:
@@ -96,25 +87,66 @@ def update_run(connection: Connection, run_id: int, **values: Any) -> None:
 
 def select_runs(connection: Connection, *conditions: Any) -> list[RunRow]:
     """Return the runs that meet the conditions. One whose process has died shows as interrupted."""
-    query = select(*(runs.c[name] for name in RunRow.__struct_fields__)).where(*conditions).order_by(runs.c.id)
-    rows = list(typed(connection, RunRow, query))
+    rows = select_rows(connection, RunRow, *conditions)
     for run in rows:
         if run.status == "running" and not is_alive(run.process, run.updated_at):
             run.status = "interrupted"
     return rows
 
 
-def find_runs(connection: Connection, which: str | int, every: bool = False) -> list[RunRow]:
-    """Return the run of an id, or the runs of the latest command that a word fits, or of `every` one."""
-    word = str(which)
+def select_run(connection: Connection, run_id: int) -> RunRow:
+    """Return the run of an id."""
+    if rows := select_runs(connection, runs.c.id == run_id):
+        return rows[0]
+    raise _missing(str(run_id), connection.scalars(select(runs.c.name)))
+
+
+def find_runs(connection: Connection, word: str, every: bool) -> list[RunRow]:
+    """Return the run of an id, or the runs of the latest command that a word fits, or of `every` one.
+
+    The word is a name, `tag:k=v` or `latest`, and a run's name wins over any other reading. With `~1` after it, it
+    picks the command before the latest, and with `~1..5`, five of them.
+    """
     if is_id(word):
-        if rows := select_runs(connection, runs.c.id == int(word)):
-            return rows
-        raise Names(connection).missing(word)
-    names = Names(connection)
-    ids = names.all_ids(word) if every else names.ids(word)
+        return [select_run(connection, int(word))]
+    # By time and not by id, since a command of last week may have been imported today.
+    query = select(runs.c.id, runs.c.invocation_id, runs.c.name, runs.c.tags).join_from(runs, invocations)
+    ordered = query.order_by(invocations.c.started_at, invocations.c.id, runs.c.started_at, runs.c.id)
+    listed = connection.execute(ordered).all()
+    if any(run.name == word for run in listed) or not (earlier := _EARLIER.fullmatch(word)):
+        commands = _commands(listed, word)[0 if every else -1 :]
+    else:
+        commands = _commands(listed, earlier[1])
+        nearest, furthest = sorted((int(earlier[2]), int(earlier[3] or earlier[2])))
+        if nearest >= len(commands):
+            count = "one command" if len(commands) == 1 else f"{len(commands)} commands"
+            raise EvalkitError(f"There is no run {word!r}, as {earlier[1]!r} has only {count}. The latest is ~0.")
+        commands = commands[-furthest - 1 : len(commands) - nearest]
+    ids = [run_id for command in commands for run_id in command]
     by_id = {run.id: run for run in select_runs(connection, runs.c.id.between(min(ids), max(ids)))}
     return [by_id[run_id] for run_id in ids]
+
+
+def _commands(listed: Sequence[Any], word: str) -> list[list[int]]:
+    """Return the ids of the runs of each command that a name, a tag or `latest` fits, in the order of `listed`."""
+    if named := {run.invocation_id for run in listed if run.name == word}:
+        matches = [run for run in listed if run.invocation_id in named]
+    elif tag := _TAG.fullmatch(word):
+        matches = [run for run in listed if (run.tags or {}).get(tag[1]) == tag[2]]
+    else:
+        matches = list(listed) if word == "latest" else []
+    if not matches:
+        raise _missing(word, (run.name for run in listed))
+    return [[run.id for run in its_runs] for _, its_runs in groupby(matches, lambda run: run.invocation_id)]
+
+
+def _missing(word: str, names: Iterable[str | None]) -> EvalkitError:
+    """Return the error for a word that names no run."""
+    if postgres_url.is_postgres(word):
+        return EvalkitError("A PostgreSQL URL names no run. Give it as --db.")
+    is_half_a_tag = word.startswith("tag:") and "=" not in word
+    hint = " A tag is written tag:KEY=VALUE." if is_half_a_tag else suggest(word, filter(None, names))
+    return EvalkitError(f"There is no run {word!r}.{hint} `evalkit runs` lists them.")
 
 
 def select_scores(connection: Connection, run_id: int) -> list[StoredScore]:
@@ -129,14 +161,13 @@ def select_scores(connection: Connection, run_id: int) -> list[StoredScore]:
 
 def select_stalls(connection: Connection, run_id: int) -> list[StallRow]:
     """Return a run's stalls in the order of time."""
-    query = stalls.select().where(stalls.c.run_id == run_id).order_by(stalls.c.time, stalls.c.worker)
-    return list(typed(connection, StallRow, query))
+    return sorted(select_rows(connection, StallRow, stalls.c.run_id == run_id), key=attrgetter("time", "worker"))
 
 
 def select_samples(connection: Connection, run_id: int, *conditions: Any) -> list[ServerSampleRow]:
     """Return a run's samples of server metrics in the order of time."""
-    query = server_samples.select().where(server_samples.c.run_id == run_id, *conditions)
-    return sorted(typed(connection, ServerSampleRow, query), key=lambda sample: (sample.time, sample.metric))
+    samples = select_rows(connection, ServerSampleRow, server_samples.c.run_id == run_id, *conditions)
+    return sorted(samples, key=attrgetter("time", "metric"))
 
 
 def replace_scores(connection: Connection, rows: Sequence[ScoreRow]) -> None:
@@ -152,72 +183,13 @@ def is_id(word: str) -> bool:
     return word.isascii() and word.isdigit() and len(word) < 18
 
 
-class _Named(NamedTuple):
-    id: int
-    invocation_id: int
-    name: str | None
-    tags: dict[str, str] | None
-
-
-class Names:
-    """Resolves a selector such as `nightly~1`, `tag:k=v` or `latest`. A run's name wins over any other reading."""
-
-    def __init__(self, connection: Connection) -> None:
-        # By time and not by id, since a command of last week may have been imported today.
-        query = select(runs.c.id, runs.c.invocation_id, runs.c.name, runs.c.tags).join_from(runs, invocations)
-        ordered = query.order_by(invocations.c.started_at, invocations.c.id, runs.c.started_at, runs.c.id)
-        self._runs = [_Named(*row) for row in connection.execute(ordered)]
-        self.known = {run.name for run in self._runs if run.name is not None}
-
-    def ids(self, word: str) -> list[int]:
-        """The runs of the latest matching command; with `~1`, of the one before; with `~1..5`, of five of them."""
-        if word in self.known or not (earlier := _EARLIER.fullmatch(word)):
-            return self.commands(word)[-1]
-        commands = self.commands(earlier[1])
-        nearest, furthest = sorted((int(earlier[2]), int(earlier[3] or earlier[2])))
-        if nearest >= len(commands):
-            count = "one command" if len(commands) == 1 else f"{len(commands)} commands"
-            raise EvalkitError(f"There is no run {word!r}, as {earlier[1]!r} has only {count}. The latest is ~0.")
-        chosen = commands[::-1][nearest : furthest + 1]
-        return [run_id for command in reversed(chosen) for run_id in command]
-
-    def all_ids(self, word: str) -> list[int]:
-        """The runs of every matching command, unless the word picks some with `~`."""
-        if word not in self.known and _EARLIER.fullmatch(word):
-            return self.ids(word)
-        return [run_id for command in self.commands(word) for run_id in command]
-
-    def commands(self, word: str) -> list[list[int]]:
-        """The runs of each command that a name, a tag or `latest` fits, the oldest first."""
-        if word in self.known:
-            named = {run.invocation_id for run in self._runs if run.name == word}
-            matches = [run for run in self._runs if run.invocation_id in named]
-        elif tag := _TAG.fullmatch(word):
-            matches = [run for run in self._runs if (run.tags or {}).get(tag[1]) == tag[2]]
-        else:
-            matches = self._runs if word == "latest" else []
-        if not matches:
-            raise self.missing(word)
-        commands: dict[int, list[int]] = {}
-        for run in matches:
-            commands.setdefault(run.invocation_id, []).append(run.id)
-        return list(commands.values())
-
-    def missing(self, word: str) -> EvalkitError:
-        """Return the error for a word that names no run."""
-        if postgres_url.is_postgres(word):
-            return EvalkitError("A PostgreSQL URL names no run. Give it as --db.")
-        hint = " A tag is written tag:KEY=VALUE." if word.startswith("tag:") and "=" not in word else ""
-        return EvalkitError(f"There is no run {word!r}.{hint or suggest(word, self.known)} `evalkit runs` lists them.")
-
-
 def this_process() -> str:
     """Return what identifies this process in a run's `process`: its system, id and start time."""
     return f"{system.process_space()} {os.getpid()} {system.start_time(os.getpid())}"
 
 
 def abandon(moment: float) -> None:
-    """Makes the runs that this process last updated before `moment` count as dead, although it lives on."""
+    """Make the runs that this process last updated before `moment` count as dead, although it lives on."""
     _abandoned.append(moment)
 
 

@@ -20,7 +20,7 @@ from sqlalchemy.exc import DBAPIError
 from ..errors import EvalkitError
 from ..load.threads import give_way
 from . import migrations, queries, schema
-from .queries import BATCH, faults_of
+from .database import Database
 from .rows import ImageRow, RequestRow, ScoreRow, ServerSampleRow, StallRow
 
 _APPLICATION_ID = 0x45564B54  # "EVKT"
@@ -32,12 +32,11 @@ _NETWORK_FILE_SYSTEMS = (
     *("9p", "virtiofs", "fakeowner"),  # a host's folder, as a container in a virtual machine sees it
 )
 _FLUSH_EVERY = 0.25  # what `kill -9` can lose
-_TOUCH_EVERY = 5.0
+_TOUCH_EVERY = 5.0  # seconds between writes, by which another machine can tell that the run is alive
 _ROWS_AT_ONCE = 500
 _LAST_CHANCE = 1.0  # seconds for the waiting rows, once the user has asked to leave
 
 _Row = RequestRow | ScoreRow | ImageRow | StallRow | ServerSampleRow
-_APPENDED = {RequestRow: schema.requests, StallRow: schema.stalls, ServerSampleRow: schema.server_samples}
 
 
 def _is_locked(error: BaseException) -> bool:
@@ -67,14 +66,13 @@ def on_network(folder: Path) -> bool:
     return bool(mounts) and mounts[-1].fstype.startswith(_NETWORK_FILE_SYSTEMS)
 
 
-class SQLite:
+class SQLite(Database):
     """A database file. Reading never changes it, and the first write brings an older format up to date."""
 
     def __init__(self, path: str, *, create: bool, note: Callable[[str], None]) -> None:
-        self.name = path
+        engine = create_engine("sqlite://", creator=self._connect, poolclass=NullPool, json_serializer=_as_json)
+        super().__init__(path, engine)
         self.path, self._create, self._note = Path(path), create, note
-        self._engine = create_engine("sqlite://", creator=self._connect, poolclass=NullPool, json_serializer=_as_json)
-        self._faults = faults_of(self._engine)
         self._held_open: sqlite3.Connection | None = None
         self._writes = False
         try:
@@ -99,22 +97,15 @@ class SQLite:
                     "To copy the database now, copy that file too."
                 )
 
-    def connect(self) -> Connection:
-        """Return a connection whose errors are the caller's to handle."""
-        return self._engine.connect()
-
     @contextmanager
     def reading(self) -> Iterator[Connection]:
-        """Yield a connection that sees one snapshot, although a run may be writing."""
         with self._connected() as connection:
             connection.exec_driver_sql("BEGIN")
-            if 0 < (version := self._version(connection)) < migrations.current_version():
-                migrations.present_as_current(connection, version)
+            migrations.present_as_current(connection, self._version(connection))
             yield connection
 
     @contextmanager
     def writing(self) -> Iterator[Connection]:
-        """Yield a connection in one transaction, which holds the write lock."""
         self._writes = True
         with self._connected() as connection, connection.begin():
             self._wait_for(lambda: _lock(connection))
@@ -125,42 +116,26 @@ class SQLite:
                 connection.exec_driver_sql(f"PRAGMA user_version = {migrations.current_version()}")
             yield connection
 
-    @contextmanager
-    def _connected(self) -> Iterator[Connection]:
-        try:
-            with self.connect() as connection:
-                yield connection
-        except DBAPIError as error:
-            if error not in self._faults:
-                raise
-            raise self._refusal(error) from error
-
     def batches(self, connection: Connection, query: Select[Any]) -> Iterator[Sequence[Sequence[Any]]]:
         """Yield a large query's rows from the driver's cursor. Wrapping each would take longer than reading it."""
         with connection.execute(query) as result:
-            yield from iter(partial(result.cursor.fetchmany, BATCH), [])
+            yield from iter(partial(result.cursor.fetchmany, queries.BATCH), [])
 
     def insert(self, connection: Connection, table: Table, rows: Sequence[msgspec.Struct]) -> None:
-        """Insert a batch of typed rows."""
-        _insert_quickly(connection, table, rows)
+        """Insert rows through the driver, since SQLAlchemy's handling of each value would cost more than storing it."""
+        if not rows:
+            return
+        values = [list(msgspec.structs.astuple(row)) for row in rows]
+        for place, column in enumerate(table.columns):
+            if isinstance(column.type, JSON):
+                for cells in values:
+                    cells[place] = None if cells[place] is None else _as_json(cells[place])
+        names, marks = ", ".join(table.columns.keys()), ", ".join("?" for _ in table.columns)
+        connection.exec_driver_sql(f"INSERT INTO {table.name} ({names}) VALUES ({marks})", list(map(tuple, values)))
 
     def claim_id(self, connection: Connection, table: Table, wanted: int) -> int:
-        """Return an id for a new row: the wanted one, unless that or a higher one has ever been used."""
         used = connection.exec_driver_sql("SELECT seq FROM sqlite_sequence WHERE name = ?", (table.name,)).scalar()
         return max(wanted, int(used or 0) + 1)
-
-    @staticmethod
-    def try_writing(connection: Connection, work: Callable[[], object]) -> bool:
-        """Do the work in one transaction, or return False if a brief wait did not get the lock."""
-        try:
-            with connection.begin():
-                _lock(connection)
-                work()
-        except DBAPIError as error:
-            if not _is_locked(error):
-                raise
-            return False
-        return True
 
     def _wait_for(self, attempt: Callable[[], object]) -> object:
         deadline = time.monotonic() + _BUSY_SECONDS
@@ -178,9 +153,8 @@ class SQLite:
             return "mode=rwc"
         file = self.path.resolve()
         ours = os.geteuid() in (0, file.stat().st_uid)  # SQLite gives what root makes to the file's owner
-        if self._writes or (ours and os.access(file, os.W_OK) and os.access(file.parent, os.W_OK)):
-            return "mode=rw"
-        if Path(f"{file}-wal").exists() or not self._in_wal_mode:
+        may_write = self._writes or (ours and os.access(file, os.W_OK) and os.access(file.parent, os.W_OK))
+        if may_write or Path(f"{file}-wal").exists() or not self._in_wal_mode:
             return "mode=rw"
         return "immutable=1"
 
@@ -219,15 +193,14 @@ class SQLite:
         if not self.path.exists():
             raise EvalkitError(f"There is no database at {self.path}. Run `evalkit perf` first, or give --db.")
         with self.reading() as connection:
-            version = self._version(connection)
-        if version == 0:
-            raise EvalkitError(f"{self.path} holds no runs. Run `evalkit perf` first, or give another --db.")
+            if not self._version(connection):
+                raise EvalkitError(f"{self.path} holds no runs. Run `evalkit perf` first, or give another --db.")
 
     def _prepare_to_write(self) -> None:
         folder = self.path.resolve().parent
         folder.mkdir(parents=True, exist_ok=True)
-        with self.reading() as connection:
-            self._version(connection)  # before anything is changed in a file that may not be ours
+        with self.reading():
+            pass  # which refuses a file that is not ours, before anything in it is changed
         # Held open, or the log would be folded in and deleted after each of our transactions.
         self._held_open = self._open()
         mode = "DELETE" if on_network(folder) else "WAL"
@@ -272,21 +245,21 @@ def _lock(connection: Connection) -> None:
     connection.exec_driver_sql(f"PRAGMA busy_timeout = {_BUSY_SECONDS * 1000:.0f}")
 
 
+def _try_writing(connection: Connection, work: Callable[[], object]) -> bool:
+    """Do the work in one transaction, or return False if a brief wait did not get the lock."""
+    try:
+        with connection.begin():
+            _lock(connection)
+            work()
+    except DBAPIError as error:
+        if not _is_locked(error):
+            raise
+        return False
+    return True
+
+
 def _as_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
-
-
-def _insert_quickly(connection: Connection, table: Table, rows: Sequence[msgspec.Struct]) -> None:
-    """Insert rows through the driver, since SQLAlchemy's handling of each value would cost more than storing it."""
-    if not rows:
-        return
-    values = [list(msgspec.structs.astuple(row)) for row in rows]
-    for place, column in enumerate(table.columns):
-        if isinstance(column.type, JSON):
-            for cells in values:
-                cells[place] = None if cells[place] is None else _as_json(cells[place])
-    names, marks = ", ".join(table.columns.keys()), ", ".join("?" for _ in table.columns)
-    connection.exec_driver_sql(f"INSERT INTO {table.name} ({names}) VALUES ({marks})", list(map(tuple, values)))
 
 
 def _add_triggers(connection: Connection) -> None:
@@ -349,19 +322,16 @@ class Writer:
 
     def _mark_interrupted(self) -> None:
         runs = schema.runs
-        untouched = (
-            (runs.c.id == self._run_id) & (runs.c.status == "running") & (runs.c.updated_at <= self._abandoned_at)
-        )
-        with suppress(DBAPIError, OSError), self._database.connect() as connection:
-            while not self._database.try_writing(
-                connection, lambda: connection.execute(runs.update().where(untouched), {"status": "interrupted"})
-            ):
+        untouched = (runs.c.status == "running") & (runs.c.updated_at <= self._abandoned_at)
+        mark = runs.update().where(runs.c.id == self._run_id, untouched).values(status="interrupted")
+        with suppress(DBAPIError, OSError), self._database.engine.connect() as connection:
+            while not _try_writing(connection, lambda: connection.execute(mark)):
                 pass
 
     def _run(self) -> None:
         give_way()
         try:
-            with self._database.connect() as connection:
+            with self._database.engine.connect() as connection:
                 touched, last = time.monotonic(), False
                 while not last:
                     last = self._closing.wait(_FLUSH_EVERY)
@@ -380,13 +350,13 @@ class Writer:
         def insert() -> None:
             if self._abandoned_at is not None:  # they were counted as lost, and the run may have been resumed
                 return
-            for kind, table in _APPENDED.items():
-                _insert_quickly(connection, table, [row for row in batch if isinstance(row, kind)])
+            for kind in (RequestRow, StallRow, ServerSampleRow):
+                self._database.insert(connection, schema.TABLES[kind], [row for row in batch if isinstance(row, kind)])
             queries.replace_scores(connection, [row for row in batch if isinstance(row, ScoreRow)])
             if images := [msgspec.structs.asdict(row) for row in batch if isinstance(row, ImageRow)]:
                 connection.execute(schema.images.insert().prefix_with("OR IGNORE"), images)  # a resume may repeat one
             queries.update_run(connection, self._run_id, status="running")
 
-        while not self._database.try_writing(connection, insert):
+        while not _try_writing(connection, insert):
             self._note(f"{self._database.path} is locked by another program; rows wait in memory until it is free.")
         self._requests_stored += sum(isinstance(row, RequestRow) for row in batch)

@@ -8,12 +8,12 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 from urllib.parse import urlsplit
 
 import msgspec
-from sqlalchemy import func, select
+from sqlalchemy import Select, func, select
 
 from ..postgres_url import is_postgres
 from . import queries
 from .postgres import Postgres
-from .queries import BATCH, Names
+from .queries import BATCH, R
 from .rows import (
     ImageRow,
     InvocationRow,
@@ -32,7 +32,7 @@ from .transfer import Transfer, Transferred, with_new_ids
 
 T = TypeVar("T")
 Collect = Callable[[int, Iterable[Sequence[Any]]], T]
-_MOST_RUNS = 100
+_MOST_RUNS = 100  # of a server, in which its latest replies are looked for
 _INSERTED_AT_ONCE = 500  # rows, with their texts
 
 
@@ -72,15 +72,10 @@ class ImportedRun(NamedTuple):
 class Store:
     """The only way to the database. Each method is one transaction."""
 
-    path: Path | None
-
     def __init__(self, location: str, *, create: bool = False, note: Callable[[str], None] = lambda _: None) -> None:
         """`location` is a file, or a PostgreSQL URL."""
-        self._database: SQLite | Postgres
-        if is_postgres(location):
-            self._database, self.path = Postgres(location, create=create), None
-        else:
-            self._database, self.path = SQLite(location, create=create, note=note), Path(location)
+        self.path = None if is_postgres(location) else Path(location)
+        self._database = SQLite(location, create=create, note=note) if self.path else Postgres(location, create=create)
         self.name, self._note = self._database.name, note
         self._revised: set[int] = set()  # the runs that have been made or changed through this store
 
@@ -91,28 +86,37 @@ class Store:
         self.close()
 
     def close(self) -> None:
-        self._database.close()
+        if isinstance(self._database, SQLite):  # no connection to PostgreSQL outlasts its transaction
+            self._database.close()
 
     def checkpoint(self) -> None:
         """Make a copy of the database's main file hold everything that is stored so far."""
-        self._database.checkpoint()
+        if isinstance(self._database, SQLite):
+            self._database.checkpoint()
 
     # Reading.
+
+    def _rows(self, row: type[R], *conditions: Any) -> list[R]:
+        with self._database.reading() as connection:
+            return queries.select_rows(connection, row, *conditions)
+
+    def _values(self, query: Select[Any]) -> Sequence[Any]:
+        with self._database.reading() as connection:
+            return connection.execute(query).all()
 
     def runs(self, which: str | int | None = None, *, every: bool = False) -> list[RunRow]:
         """Return the runs that a word stands for, in the latest command that it fits or in `every` one; or all."""
         with self._database.reading() as connection:
-            return queries.select_runs(connection) if which is None else queries.find_runs(connection, which, every)
+            if which is None:
+                return queries.select_runs(connection)
+            return queries.find_runs(connection, str(which), every)
 
     def has_name(self, name: str) -> bool:
-        with self._database.reading() as connection:
-            return name in Names(connection).known
+        return any(run.name == name for run in self._values(select(runs.c.name).distinct()))
 
     def runs_of(self, invocation_id: int) -> list[RunRow]:
         """Return a command's runs in the order in which they were made, which a copy's ids need not show."""
-        with self._database.reading() as connection:
-            its_runs = queries.select_runs(connection, runs.c.invocation_id == invocation_id)
-        return sorted(its_runs, key=lambda run: run.started_at)
+        return [run for _, its_runs in self.commands([invocation_id]) for run in its_runs]
 
     def runs_without_summary(self, version: str) -> list[RunRow]:
         """Return the finished runs that have no summary by this version of the analysis."""
@@ -122,11 +126,10 @@ class Store:
 
     def summaries(self, run_ids: Sequence[int], version: str) -> dict[int, str]:
         """Return the JSON of those runs' summaries that this version of the analysis stored."""
-        query, stored = select(runs.c.id, runs.c.summary).where(runs.c.summary_version == version), {}
+        query, stored = select(runs.c.id, runs.c.summary).where(runs.c.summary_version == version), dict[int, str]()
         with self._database.reading() as connection:
             for some in queries.in_chunks(run_ids):
-                rows = connection.execute(query.where(runs.c.id.in_(some)))
-                stored.update({row.id: row.summary for row in rows})
+                stored |= {row.id: row.summary for row in connection.execute(query.where(runs.c.id.in_(some)))}
         return stored
 
     def outline(self, run_id: int, version: str) -> bytes | None:
@@ -141,12 +144,10 @@ class Store:
         has_ended = invocations.c.verdict.is_not(None).label("has_ended")
         query = select(*runs.c[names], has_ended).join_from(runs, invocations)
         states: dict[int, CommandState] = {}
-        with self._database.reading() as connection:
-            rows = connection.execute(query.order_by(runs.c.id) if run_id is None else query.where(runs.c.id == run_id))
-            for run in rows:
-                is_running = run.status == "running" and queries.is_alive(run.process, run.updated_at)
-                state = states.setdefault(run.invocation_id, CommandState(bool(run.has_ended), {}))
-                state.runs[run.id] = RunState(run.updated_at, run.summary_version, is_running)
+        for run in self._values(query.order_by(runs.c.id) if run_id is None else query.where(runs.c.id == run_id)):
+            is_running = run.status == "running" and queries.is_alive(run.process, run.updated_at)
+            state = states.setdefault(run.invocation_id, CommandState(bool(run.has_ended), {}))
+            state.runs[run.id] = RunState(run.updated_at, run.summary_version, is_running)
         return states
 
     def commands(self, ids: Sequence[int]) -> list[tuple[InvocationRow, list[RunRow]]]:
@@ -154,22 +155,19 @@ class Store:
         commands: dict[int, tuple[InvocationRow, list[RunRow]]] = {}
         with self._database.reading() as connection:
             for some in queries.in_chunks(ids):
-                rows = queries.typed(connection, InvocationRow, invocations.select().where(invocations.c.id.in_(some)))
+                rows = queries.select_rows(connection, InvocationRow, invocations.c.id.in_(some))
                 commands |= {row.id: (row, []) for row in rows}
                 for run in queries.select_runs(connection, runs.c.invocation_id.in_(some)):
                     commands[run.invocation_id][1].append(run)
         return [(row, sorted(its_runs, key=lambda run: run.started_at)) for row, its_runs in commands.values()]
 
     def invocation(self, invocation_id: int) -> InvocationRow:
-        query = invocations.select().where(invocations.c.id == invocation_id)
-        with self._database.reading() as connection:
-            return next(queries.typed(connection, InvocationRow, query))
+        return self._rows(InvocationRow, invocations.c.id == invocation_id)[0]
 
     def invocations_with(self, finding: str) -> list[InvocationRow]:
         """Return the commands with this key in their `findings`, the latest first. They may have no runs."""
-        query = invocations.select().where(invocations.c.findings.is_not(None)).order_by(invocations.c.id.desc())
-        with self._database.reading() as connection:
-            return [row for row in queries.typed(connection, InvocationRow, query) if finding in (row.findings or {})]
+        commands = self._rows(InvocationRow, invocations.c.findings.is_not(None))
+        return [command for command in reversed(commands) if finding in (command.findings or {})]
 
     def prompt_sources(self, urls: str) -> set[str]:
         """Return the hashes of the files and prompts that have been sent to any of these servers, by any path."""
@@ -177,40 +175,32 @@ class Store:
         def hosts(listed: str | None) -> set[str]:
             return {urlsplit(url).netloc.replace("localhost", "127.0.0.1") for url in (listed or "").split()}
 
-        query = select(runs.c.url, runs.c.prompt_sources).where(runs.c.prompt_sources.is_not(None))
-        with self._database.reading() as connection:
-            return {
-                source for url, sources in connection.execute(query) if hosts(url) & hosts(urls) for source in sources
-            }
+        sent = self._values(select(runs.c.url, runs.c.prompt_sources).where(runs.c.prompt_sources.is_not(None)))
+        return {source for url, sources in sent if hosts(url) & hosts(urls) for source in sources}
 
     def latest_replies(self, urls: str, most: int) -> list[RequestRow]:
         """Return the ids, lengths and times of the latest successful replies of a server, the latest first."""
         names = ("status", "response_id", "output_characters", "start_time", "ttft", "latency")
         latest = select(runs.c.id).where(runs.c.url == urls).order_by(runs.c.id.desc()).limit(_MOST_RUNS)
-        query = (
-            select(*(requests.c[name] for name in names))
-            .where(requests.c.run_id.in_(latest), requests.c.status == "ok")
-            .order_by(requests.c.run_id.desc(), requests.c.seq.desc())
-        )
+        query = select(*requests.c[names]).where(requests.c.run_id.in_(latest), requests.c.status == "ok")
+        query = query.order_by(requests.c.run_id.desc(), requests.c.seq.desc()).limit(most)
         with self._database.reading() as connection:
-            return list(queries.typed(connection, RequestRow, query.limit(most)))
+            return list(queries.typed(connection, RequestRow, query))
 
     def later_invocation(self, invocation_id: int, fits: Callable[[Json], bool]) -> InvocationRow | None:
         """Return the latest command after this one that made no run, and whose options satisfy `fits`."""
         began = select(invocations.c.started_at).where(invocations.c.id == invocation_id).scalar_subquery()
         later = (invocations.c.id > invocation_id) & (invocations.c.started_at >= began)
-        query = invocations.select().where(later, invocations.c.id.not_in(select(runs.c.invocation_id)))
-        with self._database.reading() as connection:
-            attempts = list(queries.typed(connection, InvocationRow, query.order_by(invocations.c.id.desc())))
-        return next((row for row in attempts if fits(row.config or {})), None)
+        attempts = self._rows(InvocationRow, later, invocations.c.id.not_in(select(runs.c.invocation_id)))
+        return next((row for row in reversed(attempts) if fits(row.config or {})), None)
 
     def recorded(self, run_id: int, columns: Sequence[str], collect: Collect[T]) -> Recorded[T]:
-        """Reads a run whole. `collect` gets the number of requests, and their `columns` as batches of tuples."""
+        """Read a run whole. `collect` gets the number of requests, and their `columns` as batches of tuples."""
         of_run = requests.c.run_id == run_id
         with self._database.reading() as connection:
-            (run,) = queries.find_runs(connection, run_id)
+            run = queries.select_run(connection, run_id)
             count = connection.scalar(select(func.count()).where(of_run)) or 0
-            query = select(*(requests.c[name] for name in columns)).where(of_run).order_by(requests.c.seq)
+            query = select(*requests.c[tuple(columns)]).where(of_run).order_by(requests.c.seq)
             collected = collect(count, self._database.batches(connection, query))
             stalled, samples = queries.select_stalls(connection, run_id), queries.select_samples(connection, run_id)
             return Recorded(run, collected, stalled, samples, queries.select_scores(connection, run_id))
@@ -242,9 +232,7 @@ class Store:
 
     def requests_with(self, run_id: int, column: str, values: Sequence[Any]) -> list[RequestRow]:
         """Return those of a run's requests that have one of a few values in a column, such as `seq`."""
-        query = requests.select().where(requests.c.run_id == run_id, requests.c[column].in_(values))
-        with self._database.reading() as connection:
-            return list(queries.typed(connection, RequestRow, query.order_by(requests.c.seq)))
+        return self._rows(RequestRow, requests.c.run_id == run_id, requests.c[column].in_(values))
 
     def requests(self, run_ids: Iterable[int]) -> Iterator[RequestRow]:
         with self._database.reading() as connection:
@@ -266,13 +254,10 @@ class Store:
     def stored_images(self, run_id: int, hashes: Sequence[str]) -> set[str]:
         """Return those of a few hashes whose images a run has stored."""
         query = select(images.c.sha256).where(images.c.run_id == run_id, images.c.sha256.in_(hashes))
-        with self._database.reading() as connection:
-            return set(connection.scalars(query))
+        return {image.sha256 for image in self._values(query)}
 
     def image(self, run_id: int, sha256: str) -> ImageRow | None:
-        query = images.select().where(images.c.run_id == run_id, images.c.sha256 == sha256)
-        with self._database.reading() as connection:
-            return next(iter(list(queries.typed(connection, ImageRow, query))), None)
+        return next(iter(self._rows(ImageRow, images.c.run_id == run_id, images.c.sha256 == sha256)), None)
 
     # Writing.
 
@@ -307,7 +292,7 @@ class Store:
     def reopen_run(self, run_id: int, resume: Mapping[str, Any] | None) -> tuple[RunRow, int, int]:
         """Take a run over, and add any `resume` to its history. Return it, its next `seq` and its next segment."""
         with self._database.writing() as connection:
-            (run,) = queries.find_runs(connection, run_id)
+            run = queries.select_run(connection, run_id)
             queries.require_over([run])
             if resume is not None:
                 run.resumes = [*(run.resumes or []), {**resume, "started_at": time.time()}]
@@ -346,9 +331,9 @@ class Store:
         rows: Sequence[ScoreRow],
         reconfigure: Callable[[Json, RunRow | None], Json] | None = None,
     ) -> None:
-        """Stores new scores. `reconfigure` makes new options of those stored with a run, or with their invocation."""
+        """Store new scores. `reconfigure` makes new options of those stored with a run, or with their invocation."""
         with self._database.writing() as connection:
-            scored_runs = [run for run_id in run_ids for run in queries.find_runs(connection, run_id)]
+            scored_runs = [queries.select_run(connection, run_id) for run_id in run_ids]
             queries.require_over(scored_runs)
             queries.replace_scores(connection, rows)
             for run in scored_runs:

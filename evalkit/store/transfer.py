@@ -9,10 +9,9 @@ from sqlalchemy import Connection, func, select
 
 from ..errors import EvalkitError
 from . import queries
-from .postgres import Postgres
+from .database import Database
 from .rows import STILL_TO_SCORE, InvocationRow, RunRow
 from .schema import images, invocations, requests, runs, scores, server_samples, stalls
-from .sqlite import SQLite
 
 _BATCH = 500  # rows, with their texts
 _RUN_KEYS = ("run", "runs", "best_run", "reference_run", "candidate_run")
@@ -40,14 +39,14 @@ def _contents(connection: Connection, run_id: int) -> set[tuple[Any, ...]]:
     sent = select(requests.c.seq, requests.c.end_time).where(requests.c.run_id == run_id)
     is_done = func.coalesce(scores.c.unscored, "").not_in(STILL_TO_SCORE)
     is_scored = (scores.c.run_id == run_id) & scores.c.answered & is_done
-    scored = select(*(scores.c[name] for name in _OF_A_SCORE)).where(is_scored)
+    scored = select(*scores.c[_OF_A_SCORE]).where(is_scored)
     return {tuple(row) for query in (sent, scored) for row in connection.execute(query)}
 
 
 class Transfer:
     """One copying of runs from a source to a destination."""
 
-    def __init__(self, source: Connection, destination: Connection, database: SQLite | Postgres) -> None:
+    def __init__(self, source: Connection, destination: Connection, database: Database) -> None:
         self._source, self._destination, self._database = source, destination, database
         self._there = {_identity(run): run for run in queries.select_runs(destination)}
         self._ids: dict[int, int] = {}  # each of the source's runs that the destination has, and its id there
@@ -60,7 +59,7 @@ class Transfer:
             if copy := self._there.get(_identity(run)):
                 self._ids[run.id] = copy.id
         begun = set(self._destination.scalars(select(invocations.c.started_at)))
-        for command in list(queries.typed(self._source, InvocationRow, invocations.select().order_by("id"))):
+        for command in queries.select_rows(self._source, InvocationRow):
             its_runs = runs_by_command.get(command.id, [])
             if any(run.id in wanted for run in its_runs):
                 self._copy_command(command, its_runs, wanted, result)
