@@ -20,15 +20,15 @@ from ..analysis.rows import COLUMNS, Rows
 from ..analysis.run import Run
 from ..analysis.run_data import RunData
 from ..errors import EvalkitError
-from ..load import endings, record
+from ..load import endings, record, stages
 from ..plugin import options
 from ..store import rows
 from ..store.rows import RunRow
 from ..store.store import Recorded, Store
 from ..version import VERSION
 
-_REFRESH_SECONDS = 2.0
-_ALSO_SUMMARIZING = (endings, options, record, redact, rows)  # what a summary takes from outside the analysis
+_REFRESH_SECONDS = 2.0  # that a command spends at its end on other runs' stale summaries
+_ALSO_SUMMARIZING = (endings, options, record, redact, rows, stages)  # what a summary takes from outside the analysis
 
 
 @cache
@@ -43,10 +43,6 @@ def _recorded(store: Store, run_id: int) -> Recorded[Rows]:
     return store.recorded(run_id, COLUMNS, Rows.of)
 
 
-def _computed(recorded: Recorded[Rows]) -> Run:
-    return summary.summarize(*recorded)
-
-
 def _stored(store: Store, runs: Sequence[RunRow]) -> dict[int, Run]:
     summaries = {}
     for run_id, text in store.summaries([run.id for run in runs], analysis_version()).items():
@@ -58,7 +54,7 @@ def _stored(store: Store, runs: Sequence[RunRow]) -> dict[int, Run]:
 def summaries_of(store: Store, runs: Sequence[RunRow]) -> list[Run]:
     """Return the summaries of stored runs."""
     stored = _stored(store, runs)
-    return [stored.get(run.id) or _computed(_recorded(store, run.id)) for run in runs]
+    return [stored.get(run.id) or summary.summarize(*_recorded(store, run.id)) for run in runs]
 
 
 def _data(recorded: Recorded[Rows], summarized: Run) -> RunData:
@@ -69,8 +65,8 @@ def _data(recorded: Recorded[Rows], summarized: Run) -> RunData:
 def data_of(store: Store, run_id: int) -> RunData:
     """Return a stored run with all of its rows."""
     recorded = _recorded(store, run_id)
-    run = recorded.run
-    return _data(recorded, (run.status != "running" and _stored(store, [run]).get(run_id)) or _computed(recorded))
+    stored = {} if recorded.run.status == "running" else _stored(store, [recorded.run])
+    return _data(recorded, stored.get(run_id) or summary.summarize(*recorded))
 
 
 def under_slo(store: Store, run_id: int, slos: Sequence[str]) -> Run:
@@ -79,7 +75,7 @@ def under_slo(store: Store, run_id: int, slos: Sequence[str]) -> Run:
     run = recorded.run
     classes = run.classes and {name: settings | {"slo": list(slos)} for name, settings in run.classes.items()}
     run = msgspec.structs.replace(run, config=(run.config or {}) | {"slo": list(slos)}, classes=classes)
-    return _computed(recorded._replace(run=run))
+    return summary.summarize(*recorded._replace(run=run))
 
 
 def _keep(store: Store, recorded: Recorded[Rows], summarized: Run) -> None:
@@ -91,27 +87,19 @@ def _keep(store: Store, recorded: Recorded[Rows], summarized: Run) -> None:
 def store_summary(store: Store, run_id: int) -> None:
     """Compute a run's summary, and store it."""
     recorded = _recorded(store, run_id)
-    _keep(store, recorded, _computed(recorded))
+    _keep(store, recorded, summary.summarize(*recorded))
 
 
 def finish_run(store: Store, run: RunRow, note: Callable[[str], None]) -> Run:
     """Store how a run ended, and its summary. If the disk is full, the summary is still returned."""
-
-    def complain(error: EvalkitError) -> None:
-        note(f"The rows written so far are kept, but the summary could not be stored. {error}")
-
+    summarized = None
     try:
         store.end_run(run)
+        recorded = _recorded(store, run.id)
+        _keep(store, recorded, summarized := summary.summarize(*recorded))
     except EvalkitError as error:
-        complain(error)
-        return _computed(_recorded(store, run.id)._replace(run=run))
-    recorded = _recorded(store, run.id)
-    summarized = _computed(recorded)
-    try:
-        _keep(store, recorded, summarized)
-    except EvalkitError as error:
-        complain(error)
-    return summarized
+        note(f"The rows written so far are kept, but the summary could not be stored. {error}")
+    return summarized or summary.summarize(*_recorded(store, run.id)._replace(run=run))
 
 
 def refresh_summaries(store: Store) -> None:

@@ -9,6 +9,7 @@ import pytest
 import evalkit
 from evalkit.analysis import summary
 from evalkit.cli import main
+from evalkit.results.summaries import analysis_version
 from tests.support.processes import query
 from tests.support.scripted import says
 from tests.support.sources import write_rows
@@ -57,3 +58,9 @@ def test_a_rescore_and_changes_by_sql_show(serve):
     change("update requests set ttft = 7")
     assert evalkit.show()[0].ttft.max == 7
     assert query("select * from run_metrics") == []
+
+
+def test_a_correction_to_what_counts_as_a_surge_makes_summaries_stale(monkeypatch):
+    before, read = analysis_version(), Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read(path) + b"#" * path.match("load/stages.py"))
+    assert analysis_version.__wrapped__() != before
