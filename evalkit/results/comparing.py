@@ -19,7 +19,7 @@ from ..store.rows import RequestRow, StoredScore, question_of
 from ..store.store import Store
 from .selection import Selection, asked_lengths
 
-_MOST = 50  # flips each way
+_MOST_FLIPS = 50  # each way
 _Reply = tuple[StoredScore, RequestRow]
 L = TypeVar("L", LevelChanges, LoadLevel)
 
@@ -27,13 +27,12 @@ L = TypeVar("L", LevelChanges, LoadLevel)
 def compare_selected(baseline: Selection, candidate: Selection, criteria: Criteria) -> Comparison:
     """Return the verdict on a candidate's stored runs against a baseline's."""
     for side in (baseline, candidate):
-        _refuse_a_profile(side)
         if side.mixes_servers:
             raise EvalkitError(
                 f"{side.label} has several settings of a tuning, or both sides of an `evalkit ab`. Name one, by its "
                 "run id or as tag:side=b."
             )
-        _require_distinct_lengths(side)
+        _require_matchable(side)
     doubts = [baseline.superseded(), candidate.superseded(), candidate.missing_repeats()]
     # Two searches try different loads. What matters is that the candidate's ended, and at no lower an answer.
     before, after = baseline.search, candidate.search
@@ -43,10 +42,8 @@ def compare_selected(baseline: Selection, candidate: Selection, criteria: Criter
         doubts += _shortfalls(baseline.searches, candidate.searches, criteria.threshold)
         as_good = True  # or else a blocker names the lengths, which says more than a list of loads
     earlier = baseline.data
-    if len({stored.run.invocation_id for stored in earlier}) > 1:  # one bad night must not spoil a week's baseline
-        earlier = [
-            stored for stored in earlier if stored.run.status == "complete" and stored.run.requests.ok
-        ] or earlier
+    if len({data.run.invocation_id for data in earlier}) > 1:  # one bad night must not spoil a week's baseline
+        earlier = [data for data in earlier if data.run.status == "complete" and data.run.requests.ok] or earlier
     blockers = list(filter(None, doubts))
     comparison = compare(earlier, candidate.data, criteria, blockers, not as_good, names_with("incidental"))
     return msgspec.structs.replace(
@@ -71,16 +68,14 @@ def _shortfalls(before: Sequence[LengthSearch], after: Sequence[LengthSearch], t
             yield f"At {old.lengths}, the highest load that passes went from {old.best:g} to {answer}."
 
 
-def _refuse_a_profile(selection: Selection) -> None:
+def _require_matchable(selection: Selection) -> None:
+    """Refuse runs that cannot be matched with another command's by their loads and their lengths."""
     if len(selection.rows) > 1 and all(run.kind == "profile" for run in selection.rows):
         raise EvalkitError(
             f"{selection.label} is a profile, whose loads differ each time. Measure a load with `evalkit perf`, or "
             "give the same one to `evalkit predict` with each profile."
         )
-
-
-def _require_distinct_lengths(selection: Selection) -> None:
-    """Refuse a command whose runs at several lengths would be taken for one, since they were stored without those."""
+    # Runs at several lengths would be taken for one if they were stored without those.
     asked = {(row.invocation_id, row.input_tokens, row.output_tokens, asked_lengths(row)) for row in selection.rows}
     if len({key[:-1] for key in asked}) < len(asked):
         raise EvalkitError(
@@ -99,10 +94,9 @@ def load_effect(store: Store, runs: Sequence[Run]) -> UnderLoad | None:
 def history_of(selection: Selection, criteria: Criteria) -> History:
     """Return the history of the commands in a selection."""
     require_known(criteria.metrics)
-    _refuse_a_profile(selection)
     if "tune" in selection.findings and selection.mixes_servers:
         raise EvalkitError(f"{selection.label} has several settings of a tuning. Name one run, by its id.")
-    _require_distinct_lengths(selection)
+    _require_matchable(selection)
     return history(selection.label, selection.runs, criteria.metrics, criteria.threshold)
 
 
@@ -110,7 +104,7 @@ def _with_flips(level: L, baseline: Store, candidate: Store) -> L:
     """Add the questions whose score changed. Of several replies to one, it shows the two that differ most."""
     if (pair := level.accuracy) is None or pair.is_perplexity:
         return level
-    shown = dict.fromkeys(pair.lost[:_MOST], "worse") | dict.fromkeys(pair.gained[:_MOST], "better")
+    shown = dict.fromkeys(pair.lost[:_MOST_FLIPS], "worse") | dict.fromkeys(pair.gained[:_MOST_FLIPS], "better")
     if not shown:
         return level
     before, after = _replies(baseline, level.baseline_runs, shown), _replies(candidate, level.candidate_runs, shown)

@@ -11,16 +11,13 @@ from typing import IO, Any, get_args, get_type_hints
 
 import msgspec
 
-from ..analysis.causes import Explanation
-from ..analysis.eval_result import Accuracy, Perplexity
-from ..analysis.run import Conversations, Counts, Gpu, PrefixCache, Run, Speculation, Statistics, Throughput, ToolCalls
-from ..analysis.slo_result import SloResult
+from ..analysis.run import Run
 from ..errors import EvalkitError
 from ..store.rows import Json, RequestRow, ScoreRow, column_types, unpack_logprobs
 from ..store.store import Store
 from .summaries import data_of
 
-FORMATS = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet"}
+_FORMATS = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet"}
 REQUEST_TYPES = column_types(RequestRow)
 _REPLY_COLUMNS = (
     "prompt",
@@ -34,21 +31,8 @@ _REPLY_COLUMNS = (
 )
 SCORE_COLUMNS = [*ScoreRow.__struct_fields__, *_REPLY_COLUMNS]
 _PACKED = {"inter_token_latencies": "f", "tokens_per_event": "I"}
-_NESTED: tuple[Any, ...] = (
-    Statistics,
-    Counts,
-    Throughput,
-    SloResult,
-    PrefixCache,
-    ToolCalls,
-    Accuracy,
-    Perplexity,
-    Conversations,
-    Gpu,
-    Speculation,
-    Explanation,
-)
 _RUN_TYPES = get_type_hints(Run)
+_KEPT_WHOLE = ("precision", "isolation")  # every other structure in a run has a column for each of its fields
 # What a spreadsheet would run: these signs, also in full width, after any white space or control codes.
 _FORMULA = re.compile(r"[\s\x00-\x1f]*[=+\-@＝＋－＠]|[\t\r]")
 
@@ -58,8 +42,9 @@ def run_row(run: Run) -> Json:
     row: Json = {}
     values = run.to_dict()
     for name, hint in _RUN_TYPES.items():
-        if nested := next((kind for kind in (hint, *get_args(hint)) if kind in _NESTED), None):
-            row |= {f"{name}.{part}": (values[name] or {}).get(part) for part in nested.__struct_fields__}
+        kind = get_args(hint)[0] if type(None) in get_args(hint) else hint
+        if name not in _KEPT_WHOLE and (parts := getattr(kind, "__struct_fields__", ())):
+            row |= {f"{name}.{part}": (values[name] or {}).get(part) for part in parts}
         else:
             row[name] = values[name]
     return row
@@ -99,7 +84,7 @@ def window_rows(runs: Iterable[tuple[Store, int]]) -> list[Json]:
 
 def format_of(path: str, named: str | None) -> str:
     """Return the format to write: the one that is `named`, or else that of the file's extension."""
-    if kind := named or ("csv" if path == "-" else FORMATS.get(Path(path).suffix.lower())):
+    if kind := named or ("csv" if path == "-" else _FORMATS.get(Path(path).suffix.lower())):
         if kind == "parquet" and path == "-":
             raise EvalkitError("Parquet needs a file. Name one with --output.")
         return kind
@@ -137,11 +122,11 @@ def write_parquet(rows: Iterable[Json], path: Path, *, requests: bool) -> None:
 
     flat = map(plain, rows)
     if not requests:
-        return parquet.write_table(arrow.Table.from_pylist(list(flat)), path)  # type: ignore[no-any-return]
+        parquet.write_table(arrow.Table.from_pylist(list(flat)), path)
+        return
     kinds = {int: arrow.int64(), float: arrow.float64(), bool: arrow.bool_()}
     fields = {name: kinds.get(kind, arrow.string()) for name, kind in REQUEST_TYPES.items()}
     fields |= {name: arrow.list_(arrow.float32() if code == "f" else arrow.uint32()) for name, code in _PACKED.items()}
     with parquet.ParquetWriter(path, arrow.schema(fields)) as writer:
         while batch := list(islice(flat, 5000)):
-            writer.write_table(arrow.Table.from_pylist(batch, arrow.schema(fields)))
-    return None
+            writer.write_table(arrow.Table.from_pylist(batch, writer.schema))

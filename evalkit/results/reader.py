@@ -16,8 +16,8 @@ from ..analysis.timeline import Axis, Windows, windows_at
 from ..store.store import Store
 from .summaries import analysis_version, data_of, summaries_of
 
-MOST_BARS = 2000
-_SLOWEST_BARS = 250  # by each wait
+MOST_BARS = 2000  # in a view; beyond that, only the slowest requests are drawn
+_SLOWEST_BARS = 250  # by each kind of wait
 _KEPT_GAPS = 2_500_000  # in the stretches that were used last; more than a small run has
 _SAMPLES_BESIDE = 60  # seconds, since a counter's rate needs a sample on each side
 
@@ -107,6 +107,7 @@ class RunReader:
         return listed
 
     def _stretch(self, core: Core) -> Stretch:
+        """Return a stretch, and forget those that were used longest ago if they take too much room."""
         kept = self._stretches
         kept[core] = kept.pop(core) if core in kept else self._read_stretch(core)
         while (
@@ -148,6 +149,7 @@ class RunReader:
         """Return what the charts show between two moments, in seconds into the run."""
         assert self.outline
         outline, origin = self.outline, self.outline.axis.origin
+        ranked_by = [wait for wait in ("ttft", "max_itl") if getattr(self.run, wait)] or ["latency"]
         axis = outline.axis.zoomed(end - begin)
         edges = origin + axis.edges(places := axis.between(begin, end))
         if is_readable := self._whole is not None or outline.is_readable(edges[0], edges[-1]):
@@ -156,13 +158,9 @@ class RunReader:
             windows = windows_at(rows, samples, axis, places)
         else:
             axis, windows = outline.windows(begin, end)
-            rows = self.rows(list({seq for wait in self._ranked_by for seq in outline.slowest[wait]}))
+            rows = self.rows(list({seq for wait in ranked_by for seq in outline.slowest[wait]}))
         rows = rows.where(under_way(rows, origin + begin, origin + end, from_due=True)).having("start_time")
         if not (is_whole := is_readable and len(rows) <= MOST_BARS):
-            slowest = [listing(rows, Query(wait, "measured")).seqs[:_SLOWEST_BARS] for wait in self._ranked_by]
+            slowest = [listing(rows, Query(wait, "measured")).seqs[:_SLOWEST_BARS] for wait in ranked_by]
             rows = rows.where(np.isin(rows["seq"], np.concatenate(slowest)))
         return View(axis, windows, rows, is_whole)
-
-    @property
-    def _ranked_by(self) -> list[str]:
-        return [wait for wait in ("ttft", "max_itl") if getattr(self.run, wait)] or ["latency"]

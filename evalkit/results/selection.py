@@ -110,7 +110,7 @@ class Selection:
 
     @property
     def findings(self) -> dict[str, Any]:
-        """What their command parts that its rows do not show."""
+        """What their command found that its rows do not show."""
         return self.invocation.findings or {}
 
     @property

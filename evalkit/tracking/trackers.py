@@ -31,11 +31,11 @@ if TYPE_CHECKING:  # with NumPy, which the first request need not wait for
 _PASSED = ("PATH", "HOME", "LANG", "TZ", "TMPDIR", "NETRC", "PYTHONPATH", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
 _PASSED_PREFIXES = ("LC_", "SSL_CERT_", "XDG_", "LD_LIBRARY_", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
 
-PATIENCE = 60.0  # seconds, for each tracker
+PATIENCE = 60.0  # seconds that each tracker gets to start, and to finish
 _STATS = ("count", "mean", "min", *(f"p{p}" for p in PERCENTILES), "max")
 _LOAD = ("concurrency", "rate", "input_tokens", "output_tokens")
 
-_EVERY = 1.0
+_EVERY = 1.0  # seconds between two points of a live series, at least
 _THINNING = 600  # points are at least the elapsed time over this apart, so that a long run has few
 
 
@@ -174,10 +174,7 @@ class Trackers(AbstractContextManager["Trackers"]):
         return bool(self._processes)
 
     def live_series(self, run_id: int) -> LiveSeries | None:
-        return LiveSeries(run_id, self._live) if self.started else None
-
-    def _live(self, values: Mapping[str, float]) -> None:
-        self._send("live", values=values)
+        return LiveSeries(run_id, lambda values: self._send("live", values=values)) if self.started else None
 
     def _send(self, method: str, **given: Any) -> None:
         for process in self._processes:
@@ -197,7 +194,8 @@ class Trackers(AbstractContextManager["Trackers"]):
 
         windows = data_of(self._store, run.id).windows
         for row in windows.rows() if windows else ():
-            self._live({"run_id": run.id} | {k: v for k, v in row.items() if v is not None and k != "time"})
+            measured = {name: value for name, value in row.items() if value is not None and name != "time"}
+            self._send("live", values={"run_id": run.id, **measured})
         self.add(run)
 
     def finish(self, runs: "Runs") -> bool:
