@@ -1,7 +1,5 @@
 """What to try against a cause of slowness, by the server's own flags where the server is known."""
 
-from typing import NamedTuple
-
 from ..analysis.causes import SlowWaits
 from ..analysis.run import Run
 
@@ -14,31 +12,20 @@ _FLAGS = {
     "evalkit": ("--slots", "--kv-cache-tokens", "--prefill-chunk"),
 }
 _LONG_PROMPT = 2  # times the median
-_FAR_BEYOND, _SEVERAL = 3, 2
-
-
-class _Changes(NamedTuple):
-    more_sequences: str = "room for more sequences"
-    fewer_sequences: str = "fewer sequences at once"
-    more_cache: str = "a larger KV cache"
-    larger_chunks: str = "larger prefill chunks"
-    smaller_chunks: str = "smaller prefill chunks"
-
-
-def _changes(engine: str) -> _Changes:
-    if engine not in _FLAGS:
-        return _Changes()
-    sequences, cache, chunk = _FLAGS[engine]
-    higher, lower = "a higher {}".format, "a lower {}".format
-    return _Changes(higher(sequences), lower(sequences), higher(cache), higher(chunk), lower(chunk))
+_FAR_BEYOND = 3  # times ITL's p99, for its longest gap
+_SEVERAL = 2  # tokens in a chunk
 
 
 def advice(run: Run, wait: str, waits: SlowWaits) -> str:
     """Return what to try against the first cause of a run's slow TTFTs or gaps."""
     assert run.explanation
-    more_sequences, fewer_sequences, more_cache, larger_chunks, smaller_chunks = _changes(
-        run.versions.get("engine", "")
-    )
+    engine = run.versions.get("engine", "")
+    sequences, cache, chunk = _FLAGS.get(engine, (None, None, None))
+    more_sequences = f"a higher {sequences}" if sequences else "room for more sequences"
+    fewer_sequences = f"a lower {sequences}" if sequences else "fewer sequences at once"
+    more_cache = f"a higher {cache}" if cache else "a larger KV cache"
+    larger_chunks = f"a higher {chunk}" if chunk else "larger prefill chunks"
+    smaller_chunks = f"a lower {chunk}" if chunk else "smaller prefill chunks"
     limit, usual_prompt = run.explanation.limit, run.prompt_tokens.p50 if run.prompt_tokens else 0
     missed = {outcome.slo.metric for outcome in (run.slo.by_slo if run.slo else ()) if outcome.name in waits.slos}
     is_by_choices = "choices" in run.explanation.unseen
@@ -77,6 +64,6 @@ def advice(run: Run, wait: str, waits: SlowWaits) -> str:
         case "client":
             return "Give evalkit an idle machine, more --workers, or a higher --parallel if that limits a rate."
         case "unexplained" if run.explanation.source == "inference" and run.kind != "imported" and not is_by_choices:
-            own_times = ", or start it with --enable-per-request-metrics" * (run.versions.get("engine") == "vllm")
+            own_times = ", or start it with --enable-per-request-metrics" * (engine == "vllm")
             return f"Run it again beside the server, with --server-metrics{own_times}."
     return ""

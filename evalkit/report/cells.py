@@ -8,6 +8,8 @@ from rich.cells import cell_len, set_cell_size
 from ..analysis.run import Run, Statistics
 from . import terminal
 
+Cells = dict[tuple[str, str], str]  # a row of a table, by the two lines of each column's heading
+
 
 def number(value: float | None, scale: float = 1.0) -> str:
     """Return a value with at least three significant digits, or a dash for what was not measured."""
@@ -47,6 +49,11 @@ def clip(text: str | None, width: int) -> str:
     return text if cell_len(text) <= width else set_cell_size(text, width - 2).rstrip() + ".."
 
 
+def keep_end(text: str, width: int) -> str:
+    """Return a user's text as `clip` does, but keep its end, where paths and adapters differ."""
+    return clip(text if len(text) <= width else f"..{text[2 - width :]}", width)
+
+
 def aligned(rows: Sequence[Sequence[str]], left: Sequence[int] = (0,)) -> list[str]:
     """Return rows as lines: the columns in `left` to the left, and the rest, which are numbers, to the right."""
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
@@ -59,15 +66,11 @@ def aligned(rows: Sequence[Sequence[str]], left: Sequence[int] = (0,)) -> list[s
     return [gap.join(pad(index, cell) for index, cell in enumerate(row)).rstrip() for row in rows]
 
 
-def without_blanks(rows: list[list[str]]) -> list[list[str]]:
-    """Return a table with two rows of heading, without the columns in which nothing was measured."""
-    columns = [column for column in zip(*rows, strict=True) if set(column[2:]) != {"-"}]
-    return [list(row) for row in zip(*columns, strict=True)]
-
-
 def table_of(rows: Sequence[Mapping[tuple[str, str], str]]) -> list[list[str]]:
-    """Return the table of rows whose keys are the two lines of each column's heading."""
-    return without_blanks([*map(list, zip(*rows[0], strict=True)), *(list(row.values()) for row in rows)])
+    """Return a table of rows with their headings, and without the columns in which nothing was measured."""
+    lines = [*zip(*rows[0], strict=True), *(row.values() for row in rows)]
+    columns = [column for column in zip(*lines, strict=True) if set(column[2:]) != {"-"}]
+    return [list(line) for line in zip(*columns, strict=True)]
 
 
 def load_cell(concurrency: int | None, rate: float | None, unit: str = "", *, is_staged: bool = False) -> str:

@@ -44,7 +44,9 @@ _UNSEEN = {
     "sampled": "The run is long, so its causes are estimated from a sample of its stretches.",
 }
 _OF_THE_WHOLE = ("decoding", "kind_of_limit", "shared_prefixes", "sampled")  # say nothing of a single wait
-_WORTH_NAMING = 0.1
+_WORTH_NAMING = 0.1  # a cause's fraction of the time
+_WORTH_REMOVING = 0.9  # p99 without a cause is given only if it is below this fraction of p99 with it
+_MANY_FAILURES = 0.05  # beyond this fraction, the headline says that failed requests are not explained
 
 
 def _time(seconds: float) -> str:
@@ -124,18 +126,14 @@ def why_and_where(run: Run) -> str:
     return why(run) if run.is_predicted else f"{why(run)} See `evalkit explain {run.id}`."
 
 
-def _capital(text: str) -> str:
-    return text[0].upper() + text[1:]
-
-
 def finding(run: Run, wait: str) -> str:
     """Return what made a run's TTFTs or gaps slow, what they would be without that, and what to try."""
     assert run.explanation
-    waits, statistics, sentences = run.explanation.slow[wait], getattr(run, wait), [_capital(_finding(run, wait))]
-    if statistics and (without := waits.p99_without_it) is not None and without < 0.9 * statistics.p99:
-        sentences.append(
-            f"Without those waits {METRICS[wait].label} p99 is {_time(without)}, not {_time(statistics.p99)}."
-        )
+    waits, statistics, clause = run.explanation.slow[wait], getattr(run, wait), _finding(run, wait)
+    sentences = [clause[0].upper() + clause[1:]]
+    if statistics and (without := waits.p99_without_it) is not None and without < _WORTH_REMOVING * statistics.p99:
+        p99 = f"{METRICS[wait].label} p99 is {_time(without)}"
+        sentences.append(f"Without those waits {p99}, not {_time(statistics.p99)}.")
     # Advice against a wait that does no harm would only contradict that against one which does.
     is_harmless = wait != next(iter(run.explanation.slow)) and waits.cause in ("prefill", "batch", "unexplained")
     is_harmless |= bool(run.slo and not run.slo.queue_growing and not waits.slos and waits.cause != "stall")
@@ -149,14 +147,12 @@ def headline(run: Run) -> str:
     if not run.explanation.slow:
         return f"Run {run.id} has neither first tokens nor gaps, so its rows do not show where the time went."
     failed, sent = run.requests.failed, run.requests.sent
-    failures = f"{failed:,} of {sent:,} requests failed, and only the others are explained. " * (failed > 0.05 * sent)
+    failures = f"{failed:,} of {sent:,} requests failed, and only the others are explained. "
+    opening = failures if failed > _MANY_FAILURES * sent else ""
     if _hides_the_miss(run.explanation) and run.cause_of_miss:
-        return f"{failures}Requests missed the SLO, but {_AFTER_THE_FIRST}"
-    return (
-        failures
-        + "The run met its SLO. " * bool(run.slo and run.slo.passed)
-        + finding(run, next(iter(run.explanation.slow)))
-    )
+        return f"{opening}Requests missed the SLO, but {_AFTER_THE_FIRST}"
+    opening += "The run met its SLO. " if run.slo and run.slo.passed else ""
+    return opening + finding(run, next(iter(run.explanation.slow)))
 
 
 def _holder(holder: Holder) -> str:
@@ -197,11 +193,8 @@ def explanation_sections(run: Run, title: str, *, without_headline: bool = False
     """Return a run's explanation: its findings, the table of causes, and what the rows cannot show."""
     if not (explanation := run.explanation):
         return []
-    lead = (
-        next(iter(explanation.slow), None)
-        if without_headline and not (_hides_the_miss(explanation) and run.cause_of_miss)
-        else None
-    )
+    is_told = without_headline and not (_hides_the_miss(explanation) and run.cause_of_miss)
+    lead = next(iter(explanation.slow), None) if is_told else None  # the headline has its finding
     sections = [Section(title, [Facts(list(_facts(run, explanation, lead)))])]
     if waits := [wait for wait in _NOUNS if getattr(explanation, wait)]:
         rows = [["Cause", *(f"{METRICS[wait].label} %" for wait in waits), "Is"]]

@@ -16,9 +16,10 @@ from .cells import work_unit
 from .colours import CAUSE_COLOURS, COLOURS, GREY, RED
 from .explanation import LABELS
 
-_MOST_SPANS = 4000
+_MOST_SPANS = 4000  # gaps that are drawn in the colour of their cause, the longest first
 _UNDIVIDED = "#9fb0b5"
 _LINE_COLOURS = {"p50": COLOURS[0], "p99": COLOURS[1], "max": COLOURS[1], "failed": RED}
+# For each of a server's metrics, the factor to what is shown, and its unit. One without a unit is not shown.
 _SERVER_UNITS = {
     **dict.fromkeys(["requests_running", "requests_waiting"], (1.0, "requests")),
     **dict.fromkeys(["cache_usage", "gpu_utilization", "spec_acceptance"], (100.0, "%")),
@@ -29,12 +30,6 @@ _SERVER_UNITS = {
     "gpu_power": (1.0, "W"),
     "gpu_memory": (2.0**-30, "GiB"),
 }
-
-
-def _server_unit(series: str) -> tuple[str, float, str]:
-    """Return a server's series' metric, the factor to what is shown, and its unit, or none if it is not shown."""
-    metric = series.removeprefix("server.").removesuffix("_per_second")
-    return metric, *_SERVER_UNITS.get(metric, (1.0, "per second" if series.endswith("_per_second") else "value"))
 
 
 class Panel(NamedTuple):
@@ -60,9 +55,10 @@ def server_panels(windows: Windows) -> list[Panel]:
     """Return a panel for each unit of the server's own metrics."""
     by_unit: dict[str, dict[str, Floats]] = {}
     for name, values in windows.server.items():
-        label, scale, unit = _server_unit(name)
+        metric = name.removeprefix("server.").removesuffix("_per_second")
+        scale, unit = _SERVER_UNITS.get(metric, (1.0, "per second" if name.endswith("_per_second") else "value"))
         if unit and np.nan_to_num(values).any():
-            by_unit.setdefault(unit, {})[label] = values * scale
+            by_unit.setdefault(unit, {})[metric] = values * scale
     return [Panel(f"server ({unit})", lines) for unit, lines in by_unit.items()]
 
 

@@ -37,7 +37,6 @@ def subset_rows(of: Perplexity) -> list[list[str]]:
     """Return the table of a perplexity's subsets, with two rows of heading."""
     rows = [["Subset", "Tokens", "Perplexity", "95%", "Bits"], ["", "", "", "interval", "per byte"]]
     for name, part in of.by_subset.items():
-        rows.append(
-            [clip(name, 30), f"{part.tokens:,}", text(part.per_token), interval(part), text(part.bits_per_byte)]
-        )
+        values = [text(part.per_token), interval(part), text(part.bits_per_byte)]
+        rows.append([clip(name, 30), f"{part.tokens:,}", *values])
     return rows

@@ -7,10 +7,9 @@ from ..analysis.prediction import RANGED, PredictedCapacity, PredictedRun, Predi
 from ..analysis.run import Interval, Run
 from ..analysis.searches import lengths_name
 from ..analysis.slo_result import Search
-from .cells import clip, count, listed, number, plural, table_of
+from .cells import Cells, clip, count, listed, number, plural, table_of
 from .presentation import Block, Grid, Prose, Section
 
-_Cells = dict[tuple[str, str], str]
 _BRIEF = ("throughput.output_tokens", "ttft.p50", "ttft.p99", "tpot.p50", "recovery")  # where there are several loads
 _SHORTER = 0.9  # times the replies' cap, which a prediction takes them to reach
 
@@ -23,7 +22,7 @@ def span(interval: Interval, scale: float = 1.0) -> str:
     return f"{shown(interval.low * scale)} to {shown(interval.high * scale)}"
 
 
-def _beside(interval: Interval, measured: float | None, scale: float = 1.0) -> _Cells:
+def _beside(interval: Interval, measured: float | None, scale: float = 1.0) -> Cells:
     shown = count if isinstance(interval.value, int) else number
     cells = {("Predicted", ""): shown(interval.value * scale), ("Range", ""): span(interval, scale)}
     is_outside = measured is not None and interval.low < interval.high and not interval.low <= measured <= interval.high
@@ -32,13 +31,13 @@ def _beside(interval: Interval, measured: float | None, scale: float = 1.0) -> _
     return cells | {("", " "): "outside" if is_outside else "" if measured is not None else "-"}
 
 
-def _grid(rows: Sequence[_Cells], text_columns: int) -> Grid:
+def _grid(rows: Sequence[Cells], text_columns: int) -> Grid:
     """Return a table with one line of heading."""
     heading, _, *body = table_of(rows)
     return Grid([heading, *body], 1, range(text_columns))
 
 
-def _metric_rows(predicted: PredictedRun, run: Run, is_one: bool) -> Iterator[_Cells]:
+def _metric_rows(predicted: PredictedRun, run: Run, is_one: bool) -> Iterator[Cells]:
     measured, label = {} if run.is_predicted else ranged_values(run), "-" if is_one else str(run.id)
     for name, interval in predicted.metrics.items():
         if is_one or name in _BRIEF:
@@ -48,17 +47,17 @@ def _metric_rows(predicted: PredictedRun, run: Run, is_one: bool) -> Iterator[_C
             label = label if is_one else ""
 
 
-def _capacity_row(capacity: PredictedCapacity, answer: Search | None) -> _Cells:
-    lengths = lengths_name(capacity.input_tokens, capacity.output_tokens)
+def _capacity_row(capacity: PredictedCapacity, answer: Search | None) -> Cells:
+    lengths = {("Highest load at", ""): lengths_name(capacity.input_tokens, capacity.output_tokens)}
     # A search that began at the prediction is no test of it, so it gets no error.
-    return (
-        {("Highest load at", ""): lengths}
-        | _beside(capacity.best, answer.best if answer else None)
-        | {("Error", ""): "-"}
-    )
+    return lengths | _beside(capacity.best, answer.best if answer else None) | {("Error", ""): "-"}
 
 
-def _notes(prediction: Prediction, pairs: Sequence[tuple[PredictedRun, Run]]) -> Iterator[str]:
+def _notes(prediction: Prediction, pairs: Sequence[tuple[PredictedRun, Run]], is_measured: bool) -> Iterator[str]:
+    if is_measured and prediction.capacities:
+        yield "The search began at the predicted load, and keeps that if the server bears it out."
+        if any(one.beyond for one in prediction.runs):
+            yield "The predicted answer lies beyond what the profile covered."
     if prediction.error is None:
         yield "There is no range, since this profile was not measured by `evalkit profile`, and so has no known error."
     else:
@@ -95,13 +94,7 @@ def prediction_sections(prediction: Prediction, runs: Sequence[Run], answers: Se
         blocks.append(_grid([row for pair in pairs for row in _metric_rows(*pair, is_one)], 1 if is_one else 2))
     elif is_measured:
         return []
-    if is_measured and prediction.capacities:
-        blocks.append(
-            Prose("The search began at the predicted load, and keeps that if the server bears it out.", "note")
-        )
-    if is_measured and prediction.capacities and any(one.beyond for one in prediction.runs):
-        blocks.append(Prose("The predicted answer lies beyond what the profile covered.", "note"))
     pool = f", for {plural(prediction.replicas, 'replica')}" if prediction.replicas > 1 else ""
     at = " at that load" if blocks and not is_measured and len(answers) == 1 else ""
-    notes = [Prose(note, "note") for note in dict.fromkeys(_notes(prediction, pairs))]
+    notes = [Prose(note, "note") for note in dict.fromkeys(_notes(prediction, pairs, is_measured))]
     return [Section(f"Predicted{at} by the profile {clip(prediction.profile, 60)}{pool}", [*blocks, *notes])]

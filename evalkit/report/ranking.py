@@ -1,13 +1,13 @@
 """A ranking and a sizing as they are shown."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ..analysis.capacity import first_to_miss
 from ..analysis.load_names import load_name
 from ..analysis.ranking import DROPPED, FAILED, MISSED, NOT_RUN, REJECTED, Entry, Ranking
 from ..analysis.sizing import Sizing
 from . import perplexity
-from .cells import clip, kl_text, load_cell, number, percent, table_of
+from .cells import Cells, clip, count, keep_end, kl_text, load_cell, number, percent, table_of
 from .explanation import why
 from .presentation import Chart, Curve, Grid, Linked, Prose, Section
 
@@ -20,6 +20,7 @@ _PARETO = (
     "not on the front."
 )
 _LOG_LINES = 5
+_SETTING_WIDTH = 20  # of the column for each name of a tuning's grid
 
 
 def _word(ranking: Ranking, entry: Entry) -> str:
@@ -68,17 +69,13 @@ def ranking_numbers(ranking: Ranking, sizing: Sizing | None, has_slo: bool) -> l
     return numbers
 
 
-def _table(ranking: Ranking, width: int = 20) -> Grid:
-    """Return the table. A tuning has a column for each name of its grid, of at most `width`."""
-
-    def cells(entry: Entry) -> dict[tuple[str, str], str]:
-        names = {key: _short(value, width) for key, value in entry.setting.items()} or {
-            "Name": clip(entry.name, 2 * width)
-        }
+def _table(ranking: Ranking) -> Grid:
+    def cells(entry: Entry) -> Cells:
+        names = {key: _short(value) for key, value in entry.setting.items()} or {"Name": clip(entry.name, 40)}
         load = load_cell(entry.concurrency, entry.rate, "/s")
         return {
             ("#", ""): f"{entry.rank or ''} {_word(ranking, entry)}".strip(),
-            **{(clip(key, width), " "): text for key, text in names.items()},
+            **{(clip(key, _SETTING_WIDTH), " "): text for key, text in names.items()},
             ("GPUs", ""): str(entry.gpus) if several_sizes and "gpus" not in names else "-",
             ("Load", ""): Linked(load, entry.run) if entry.run and entry.setting else load,
             ("Goodput", "req/s/GPU"): number(entry.goodput_per_gpu),
@@ -96,10 +93,10 @@ def _table(ranking: Ranking, width: int = 20) -> Grid:
     return Grid(table_of([cells(entry) for entry in ranking.ranking]), 2, text_columns, best)
 
 
-def _short(value: object, width: int) -> str:
-    """Return the end of a value, since paths differ there."""
+def _short(value: object) -> str:
+    """Return the value of a setting as a cell."""
     text = " ".join(map(str, value)) if isinstance(value, list) else str(value)
-    return clip(text if len(text) <= width else f"..{text[2 - width :]}", width) if text else "(none)"
+    return keep_end(text, _SETTING_WIDTH) if text else "(none)"
 
 
 def _footnotes(ranking: Ranking) -> list[tuple[str, str | None]]:
@@ -121,20 +118,15 @@ def _money(amount: float) -> str:
 
 def sizing_numbers(sizing: Sizing) -> list[tuple[str, str]]:
     """Return a sizing's key numbers, each with what it is."""
-    items = [
-        (sizing.tokens_per_gpu and number(sizing.tokens_per_gpu), "output tokens/s for each GPU"),
-        (
-            sizing.gpus_needed and f"{sizing.gpus_needed:,}",
-            f"GPUs for {sizing.expected_rate or 0:g} {sizing.rate_unit}/s",
-        ),
+    load = f"{sizing.expected_rate or 0:g} {sizing.rate_unit}/s"
+    items: list[tuple[float | None, Callable[[float], str], str]] = [
+        (sizing.tokens_per_gpu, number, "output tokens/s for each GPU"),
+        (sizing.gpus_needed, count, f"GPUs for {load}"),
+        (sizing.cost_per_million_output_tokens, _money, "cost of a million output tokens"),
+        (sizing.cost_per_thousand_requests, _money, "cost of a thousand requests"),
+        (sizing.cost_per_hour, _money, "cost of those GPUs for an hour"),
     ]
-    costs = {
-        "cost of a million output tokens": sizing.cost_per_million_output_tokens,
-        "cost of a thousand requests": sizing.cost_per_thousand_requests,
-        "cost of those GPUs for an hour": sizing.cost_per_hour,
-    }
-    items += [(amount and _money(amount), label) for label, amount in costs.items()]
-    return [(value, label) for value, label in items if isinstance(value, str)]
+    return [(shown(value), label) for value, shown, label in items if value]
 
 
 def sizing_section(sizing: Sizing | None) -> Section:

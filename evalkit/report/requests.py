@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ..analysis.listing import ListedRequest, Query
 from ..analysis.metrics import METRICS
-from .cells import clip, count, number, table_of
+from .cells import Cells, clip, count, number, table_of
 from .explanation import LABELS
 from .presentation import Grid, Linked
 from .tables import metric_cell
@@ -25,7 +25,7 @@ def requests_table(
     shown = [metric for metric in METRICS.values() if metric.name in names]
     wait = _WAITS.get(query.by, "its time") + " and delay" * query.counts_delay
 
-    def cells(request: ListedRequest, prompt: str) -> dict[tuple[str, str], str]:
+    def cells(request: ListedRequest, prompt: str) -> Cells:
         row = {
             ("Run", ""): str(request.run) if has_runs else "-",
             ("Request", ""): Linked(str(request.seq), request.run, request=request.seq),

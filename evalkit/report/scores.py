@@ -137,10 +137,7 @@ def _two_way_rows(subsets: Sequence[Subset]) -> list[list[str]] | None:
     rows = [["Score", *(head[0] for head in heads)], ["%", *(head[2] for head in heads)]]
     for line in lines:
         across = [cells.get((line, column)) for column in columns]
-        shown = [
-            percent(cell.score) if cell and cell.unanswered < cell.total else "failed" if cell else "-"
-            for cell in across
-        ]
+        shown = ["-" if not one else percent(one.score) if one.unanswered < one.total else "failed" for one in across]
         rows.append([clip(line, 24), *shown])
     return rows
 
@@ -158,9 +155,10 @@ def flips(pair: Paired) -> str:
 
 def shown_flips(pair: Paired | None) -> list[tuple[str, list[tuple[str, str]]]]:
     """Return a title for each of the first few flips, and its texts by their labels."""
+    if pair is None:
+        return []
     shown = []
-    for way, most in _MOST_FLIPS.items() if pair else ():
-        assert pair
+    for way, most in _MOST_FLIPS.items():
         count = len(pair.lost if way == "worse" else pair.gained)
         for place, flip in enumerate([flip for flip in pair.flips if flip.change == way][:most], 1):
             shown.append((f"{way.capitalize()}, {place} of {count:,} (sample {flip.sample_id})", _texts(flip)))

@@ -7,10 +7,17 @@ from ..analysis.run import BLOCKERS, Run
 from ..analysis.slo_result import SloOutcome, SloResult
 from .cells import count, number
 
+_MARKS = {"pass": "", "fail": "FAIL", "inconclusive": "unsure"}
 
-def attainment(fraction: float) -> str:
+
+def attainment(fraction: float | None) -> str:
     """Return an attainment in percent, rounded down so that a miss never reads as what was required."""
-    return f"{int(fraction * 1000) / 10:g}"
+    return "-" if fraction is None else f"{int(fraction * 1000) / 10:g}"
+
+
+def mark(result: SloResult | None) -> str:
+    """Return the cell that ends a table's row if its SLO was not passed."""
+    return _MARKS[result.outcome] if result else ""
 
 
 def _statistic(outcome: SloOutcome) -> str:
@@ -53,6 +60,7 @@ def reasons_of(run: Run) -> str:
     classes = {name: part.slo for name, part in run.by_class.items() if part.slo and part.slo.missed == result.missed}
     why = partial(reasons, is_staged=bool(run.stages))
     text = ". ".join(f"in {name}, {why(part)}" for name, part in classes.items()) or why(result)
+    # The delay is named only if it is a tenth of the usual latency, since a shorter one is hardly the reason.
     waited = run.send_delay and run.latency and run.send_delay.p90 > run.latency.p50 / 10
     counts_delay = any(outcome.is_missed_from_due for outcome in result.by_slo)
     return f"{text}; the delay before sending counts too" if result.missed and waited and counts_delay else text
@@ -67,8 +75,6 @@ def verdict(run: Run) -> str:
     """Return a run's verdict on its SLO, with its reasons."""
     result = run.slo
     assert result
-    if run.status == "running":
-        return f"not judged yet: {', '.join(result.targets)}"
-    if result.attainment is None:
-        return f"not judged: {', '.join(result.targets)}"
+    if run.status == "running" or result.attainment is None:
+        return f"not judged{' yet' if run.status == 'running' else ''}: {', '.join(result.targets)}"
     return f"{word(result)}{', as predicted' if run.is_predicted else ''}: {reasons_of(run)}"

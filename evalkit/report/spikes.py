@@ -29,10 +29,10 @@ def sentence(explained: ExplainedSpike, origin: float) -> str:
     ]
     if spike.errors:
         what.append(f"{plural(spike.errors, 'request')} failed")
-    text = f"A spike at {start} into the run{moment}, until {end}: {listed(what)}."
+    when = f"A spike at {start} into the run{moment}, until {end}"
     if spike.lasted:
-        text = f"From {start} into the run{moment} it was worse, and did not recover: {listed(what)}."
-    return text + _causes(explained)
+        when = f"From {start} into the run{moment} it was worse, and did not recover"
+    return f"{when}: {listed(what)}.{_causes(explained)}"
 
 
 def sentences(spikes: Sequence[ExplainedSpike], origin: float) -> list[str]:

@@ -3,7 +3,7 @@
 from ..analysis.run import RecoveryStatus, Run, StageResult
 from ..load.stages import rises_after
 from . import slo_verdict
-from .cells import count, milliseconds, number, short_unit, table_of
+from .cells import Cells, count, milliseconds, number, short_unit, table_of
 from .presentation import Block, Grid, Prose, Section
 
 _WORDS: dict[RecoveryStatus, str] = {
@@ -39,22 +39,21 @@ def recovery_cell(run: Run) -> str:
     return _CELLS[worst.recovery_status or ""].format(number(worst.recovery))
 
 
-def _cells(run: Run, place: int, stage: StageResult) -> dict[tuple[str, str], str]:
+def _cells(run: Run, place: int, stage: StageResult) -> Cells:
     rates, slo, failed = stage.throughput, stage.slo, stage.requests.failed
     row = {("Stage", ""): f"{place}{'' if stage.complete else '*'}", ("From", "s"): count(stage.start)}
     row["Rate", short_unit(run)] = f"{stage.rate:g}"
     row["OK", ""] = f"{stage.requests.ok:,}"
     row["Fail", ""] = f"{failed:,}" if run.requests.failed else "-"
     row["Unsent", ""] = f"{stage.unsent_requests:,}" if run.unsent_requests else "-"
-    row[("Out", "tok/s") if run.generates else ("Inputs", "/s")] = number(
-        (rates.output_tokens if run.generates else rates.inputs) if rates else None
-    )
+    row["Out", "tok/s"] = number(rates.output_tokens) if rates and run.generates else "-"
+    row["Inputs", "/s"] = number(rates.inputs) if rates and not run.generates else "-"
     row["Delay", "p99 ms"] = milliseconds(stage.send_delay, "p99") if run.concurrency else "-"
     row["TTFT", "p50 ms"], row["TTFT", "p99 ms"] = milliseconds(stage.ttft), milliseconds(stage.ttft, "p99")
     row["TPOT", "p50 ms"] = milliseconds(stage.tpot)
     row["Latency", "p50 ms"] = "-" if run.concurrency and run.ttft else milliseconds(stage.latency)  # for room
-    row["SLO", "met %"] = "-" if not slo or slo.attainment is None else slo_verdict.attainment(slo.attainment)
-    row["", ""] = {"pass": "", "fail": "FAIL", "inconclusive": "unsure"}[slo.outcome if slo else "pass"]
+    row["SLO", "met %"] = slo_verdict.attainment(slo.attainment if slo else None)
+    row["", ""] = slo_verdict.mark(slo)
     return row
 
 

@@ -8,7 +8,7 @@ from ..analysis.metrics import METRICS, Metric
 from ..analysis.run import PERCENTILES, SUMMARIZED, Breakdown, Run
 from ..analysis.slo_result import Search
 from . import perplexity, scores, slo_verdict
-from .cells import aligned, clip, count, load_cell, milliseconds, number, percent, short_unit, table_of, without_blanks
+from .cells import Cells, aligned, clip, count, keep_end, load_cell, milliseconds, number, percent, short_unit, table_of
 from .overview import overview
 from .presentation import Facts, Grid, Linked, Prose, Section
 from .stages import recovery_cell, stages_section
@@ -96,7 +96,7 @@ def runs_table(runs: Sequence[Run], search: Search | None) -> Grid:
     queue, queue_cells = _queue_column(runs)
     latency = ("Latency", "p50 ms")
 
-    def cells(run: Run) -> dict[tuple[str, str], str]:
+    def cells(run: Run) -> Cells:
         row = {("Run", ""): run_cell(run.id), ("Task", ""): clip(run.dataset, 14) if has_tasks else "-"}
         row["Load", unit] = load_cell(run.concurrency, run.rate, is_staged=bool(run.stages))
         if paced:
@@ -106,9 +106,8 @@ def runs_table(runs: Sequence[Run], search: Search | None) -> Grid:
         if accuracy := run.accuracy:
             row["Score", "%"] = percent(accuracy.score)
             row["Perplexity", ""] = perplexity.text(run.perplexity.per_token if run.perplexity else None)
-            row["95%", "interval"] = (
-                perplexity.interval(run.perplexity) if run.perplexity else scores.interval(accuracy)
-            )
+            interval = perplexity.interval(run.perplexity) if run.perplexity else scores.interval(accuracy)
+            row["95%", "interval"] = interval
         row["Fail", "%"] = count(100 * run.requests.failed / max(1, run.requests.sent))
         rates = run.throughput
         row["Req", "/s"] = "-" if scored else throughput_cell(run, rates.requests)
@@ -119,12 +118,10 @@ def runs_table(runs: Sequence[Run], search: Search | None) -> Grid:
         row["TTFT", "p99 ms"] = "-" if scored else statistic_cell(run, "ttft.p99")
         row["TPOT", "p50 ms"] = statistic_cell(run, "tpot.p50")
         row[latency] = "-" if has_tasks or (sized and judged) else statistic_cell(run, "latency.p50")
-        met = _lowest_attainment(run)
-        row["SLO", "met %"] = "-" if met is None else slo_verdict.attainment(met)
+        row["SLO", "met %"] = slo_verdict.attainment(_lowest_attainment(run))
         row["Recovery", "s"] = recovery_cell(run)
-        missed = {"pass": "", "fail": "FAIL", "inconclusive": "unsure"}[run.slo.outcome if run.slo else "pass"]
-        rerun = "rerun" if search and run not in last_tries(runs) else ""
-        row["", ""] = run.status if run.status != "complete" else rerun or missed or marks.get(run.id, "")
+        mark = "rerun" if search and run not in last_tries(runs) else slo_verdict.mark(run.slo) or marks.get(run.id, "")
+        row["", ""] = mark if run.status == "complete" else run.status
         return row
 
     rows = [cells(run) for run in (sorted(runs, key=load_of) if search else runs)]
@@ -138,13 +135,13 @@ def runs_table(runs: Sequence[Run], search: Search | None) -> Grid:
 
 def one_line(run: Run) -> str:
     """Return a run in one line, for the time between two runs."""
+    counts = f"{run.requests.ok:,} of {run.requests.sent:,} ok"
     if run.kind not in ("perf", "eval", "profile"):
-        return f"Run {run.id}, {run.kind}: {run.requests.ok:,} of {run.requests.sent:,} ok"
+        return f"Run {run.id}, {run.kind}: {counts}"
     verdict = f", {slo_verdict.word(run.slo)}" if run.slo else ""
     speed = f"{number(run.throughput.output_tokens)} tok/s, TTFT {milliseconds(run.ttft)} ms"
     if not run.generates:
         speed = f"{number(run.throughput.inputs)} inputs/s, latency {milliseconds(run.latency)} ms"
-    counts = f"{run.requests.ok:,} of {run.requests.sent:,} ok"
     if run.perplexity:
         counts += f", perplexity {perplexity.text(run.perplexity.per_token)}"
     elif run.accuracy and not run.accuracy.unjudged:
@@ -191,32 +188,41 @@ def _breakdowns(run: Run) -> list[list[list[str]]]:
     kinds |= {"Turn": [] if run.by_class else run.by_turn, "Model": run.by_model, "Label": run.by_label}
     kinds["Answered by"] = [] if run.by_model and not run.warns("other_model") else run.by_reply_model
     for title, groups in kinds.items():
-        rows = [[title, "OK", "Failed", "TTFT", "TTFT", "TPOT", "Latency", "In", "Cached", "Out"]]
-        rows += [["", "", "", "p50 ms", "p99 ms", "p50 ms", "p50 ms", "mean", "mean", "mean"]]
-        for group in groups[:_MOST_GROUPS]:
-            times = [milliseconds(group.ttft), milliseconds(group.ttft, "p99")]
-            times += [milliseconds(group.tpot), milliseconds(group.latency)]
-            sizes = [group.prompt_tokens, group.cached_tokens, group.completion_tokens]
-            counts = [f"{group.requests.ok:,}", f"{group.requests.failed:,}"]
-            name = group.name if len(group.name) <= 20 else f"..{group.name[-18:]}"  # adapters differ at the end
-            rows.append([clip(name, 20), *counts, *times, *(f"{s.mean:,.0f}" if s else "-" for s in sizes)])
+        rows = [_group_cells(title, group) for group in groups[:_MOST_GROUPS]]
         if len(groups) > _MOST_GROUPS:
-            rows.append([f"{len(groups) - _MOST_GROUPS} more in --json", *["-"] * 9])
-        if groups:
-            tables.append(without_blanks(rows))
+            rows.append(dict.fromkeys(rows[0], "-") | {(title, ""): f"{len(groups) - _MOST_GROUPS} more in --json"})
+        if rows:
+            tables.append(table_of(rows))
     return tables
+
+
+def _group_cells(title: str, group: Breakdown) -> Cells:
+    sizes = {"In": group.prompt_tokens, "Cached": group.cached_tokens, "Out": group.completion_tokens}
+    return {
+        (title, ""): keep_end(group.name, 20),
+        ("OK", ""): f"{group.requests.ok:,}",
+        ("Failed", ""): f"{group.requests.failed:,}",
+        ("TTFT", "p50 ms"): milliseconds(group.ttft),
+        ("TTFT", "p99 ms"): milliseconds(group.ttft, "p99"),
+        ("TPOT", "p50 ms"): milliseconds(group.tpot),
+        ("Latency", "p50 ms"): milliseconds(group.latency),
+        **{(heading, "mean"): f"{size.mean:,.0f}" if size else "-" for heading, size in sizes.items()},
+    }
 
 
 def classes_table(run: Run) -> Grid:
     """Return a table of how each class of traffic fared against its SLO."""
     rows = [
-        ["Class", "OK", "Failed", "TTFT", "TPOT", "Goodput", "Met", "SLO"],
-        ["", "", "", "p99 ms", "p50 ms", "req/s", "%", ""],
+        {
+            ("Class", ""): clip(name, 40),
+            ("OK", ""): f"{result.requests.ok:,}",
+            ("Failed", ""): f"{result.requests.failed:,}",
+            ("TTFT", "p99 ms"): milliseconds(result.ttft, "p99"),
+            ("TPOT", "p50 ms"): milliseconds(result.tpot),
+            ("Goodput", "req/s"): number(result.goodput),
+            ("Met", "%"): slo_verdict.attainment(result.slo.attainment if result.slo else None),
+            ("SLO", ""): slo_verdict.word(result.slo) if result.slo else "-",
+        }
+        for name, result in run.by_class.items()
     ]
-    for name, result in run.by_class.items():
-        counts, slo = [f"{result.requests.ok:,}", f"{result.requests.failed:,}"], result.slo
-        met = slo_verdict.attainment(slo.attainment) if slo and slo.attainment is not None else "-"
-        verdict = slo_verdict.word(slo) if slo else "-"
-        times = [milliseconds(result.ttft, "p99"), milliseconds(result.tpot)]
-        rows.append([clip(name, 40), *counts, *times, number(result.goodput), met, verdict])
-    return Grid(without_blanks(rows))
+    return Grid(table_of(rows))

@@ -85,7 +85,7 @@ def legend_below(figure: Figure, *panels: Any) -> None:
 
 
 def place_labels(figure: Figure, labels: Sequence[Label]) -> None:
-    """Draw each goes where it covers no marker and no earlier label. One that has no such place is left out."""
+    """Draw each label where it covers no marker and no earlier label. One that has no such place is left out."""
     with _in_any_script():
         figure.draw_without_rendering()
         taken = [

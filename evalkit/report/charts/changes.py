@@ -17,25 +17,19 @@ def changes(comparison: Comparison) -> Figure:
     """Draw each change with its interval, against the threshold's band."""
     several = len(comparison.levels) > 1
     rows = [
-        (
-            f"{as_label(level.name)}: {name}" if several else name,
-            change.change,
-            change.low,
-            change.high,
-            change.verdict,
-        )
+        (f"{as_label(level.name)}: {name}" if several else name, change)
         for level in comparison.levels
         for name, change in level.metrics.items()
         if name != FAILURES and change.verdict and (name in comparison.gated or not several)
     ][:60]
     figure, (panel,) = new_figure(1, 1, 1 + 0.26 * len(rows))
     panel.axvspan(-100 * comparison.threshold, 100 * comparison.threshold, color=GREY, alpha=0.18, linewidth=0)
-    for place, (_, *numbers, verdict) in enumerate(rows):
-        middle, low, high = np.minimum(np.array(numbers, float) * 100, 1000)
-        colour = {"worse": RED, "better": COLOURS[2], "same": COLOURS[0]}.get(verdict or "", GREY)
+    for place, (_, change) in enumerate(rows):
+        middle, low, high = np.minimum(np.array([change.change, change.low, change.high], float) * 100, 1000)
+        colour = {"worse": RED, "better": COLOURS[2], "same": COLOURS[0]}.get(change.verdict or "", GREY)
         panel.plot([low, high], [place, place], color=colour, linewidth=2)
         panel.plot(middle, place, "o", color=colour)
-    panel.set_yticks(range(len(rows)), [f"{name} ({verdict})" for name, *_, verdict in rows], fontsize=9)
+    panel.set_yticks(range(len(rows)), [f"{name} ({change.verdict})" for name, change in rows], fontsize=9)
     panel.set(xlabel="change from the baseline (%)", ylim=(max(1, len(rows)) - 0.4, -0.6))
     return figure
 

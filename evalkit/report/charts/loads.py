@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from ...analysis import capacity
-from ...analysis import capacity as sweeps
+from ...analysis.capacity import capacity_at_load, knees, last_tries, load_of
 from ...analysis.metrics import METRICS
 from ...analysis.run import Run
 from ...analysis.slo import Slo
@@ -20,18 +19,15 @@ from .canvas import Label, as_label, from_zero, legend_below, new_figure, place_
 _MARKERS = "osD^vP"
 
 
-def _is_whole(run: Run) -> bool:
-    """Return whether a run's throughput is true. A probe that failed at once mostly filled and drained."""
-    return bool(run.passed or run.steady_throughput or not run.stop_reason)
-
-
-def _whole(runs: Sequence[Run]) -> list[Run]:
-    return sorted([run for run in runs if _is_whole(run)] or runs, key=sweeps.load_of)
+def _with_true_throughput(runs: Sequence[Run]) -> list[Run]:
+    """Return runs by their loads, without the probes that failed at once, which mostly filled and drained."""
+    kept = [run for run in runs if run.passed or run.steady_throughput or not run.stop_reason]
+    return sorted(kept or runs, key=load_of)
 
 
 def _stopped_early(curves: Sequence[Curve], drawn: Sequence[Run]) -> list[Run]:
     """Return the probes that failed early. Their latencies show why a search stopped where it did."""
-    tried = [run for curve in curves if curve.search for run in sweeps.last_tries(curve.runs)]
+    tried = [run for curve in curves if curve.search for run in last_tries(curve.runs)]
     return [run for run in tried if run.slo and not run.slo.passed and run not in drawn]
 
 
@@ -46,7 +42,7 @@ def _lines(curves: Sequence[Curve]) -> list[tuple[str, list[Run]]]:
     lines = []
     for curve in curves:
         by_workload: dict[tuple[Any, ...], list[Run]] = {}
-        for run in _whole(sweeps.last_tries(curve.runs) if curve.search else curve.runs):
+        for run in _with_true_throughput(last_tries(curve.runs) if curve.search else curve.runs):
             by_workload.setdefault((run.dataset, run.input_tokens, run.output_tokens), []).append(run)
         for (dataset, tokens_in, tokens_out), runs in by_workload.items():
             parts = [curve.name] if len(curves) > 1 or len(by_workload) == 1 else []
@@ -74,7 +70,7 @@ def sweep(curves: Sequence[Curve], narrow: bool = False) -> Figure:
     """Draw latency against throughput, with each knee or each search's answer."""
     marks: dict[int | None, str] = {}
     for curve in curves:
-        marks |= {curve.search.best_run: " best"} if curve.search else dict.fromkeys(sweeps.knees(curve.runs), " knee")
+        marks |= {curve.search.best_run: " best"} if curve.search else dict.fromkeys(knees(curve.runs), " knee")
     lines = _lines(curves)
     runs = [run for _, line in lines for run in line]
     stopped = _stopped_early(curves, runs)
@@ -128,14 +124,12 @@ def pareto(curves: Sequence[Curve], narrow: bool = False) -> Figure:
     eligible = []
     for index, curve in enumerate(curves):
         colour, marker = COLOURS[index % len(COLOURS)], _MARKERS[index % len(_MARKERS)]
-        runs = [run for run in _whole(sweeps.last_tries(curve.runs)) if run.latency and run.throughput.requests]
+        runs = [run for run in _with_true_throughput(last_tries(curve.runs)) if run.latency and run.throughput.requests]
         points = [_point(run, curve, per_token) for run in runs]
         name = as_label(curve.name, 36 if narrow else 60) + (" (rejected)" if curve.rejected else "")
         style = {"color": colour, "marker": marker, "markersize": 6}
         if points:
-            panel.plot(
-                *zip(*points, strict=True), linestyle=":" if curve.rejected else "-", linewidth=1, label=name, **style
-            )
+            panel.plot(*np.transpose(points), ":" if curve.rejected else "-", linewidth=1, label=name, **style)
         for run, point in zip(runs, points, strict=True):
             if not run.passed:
                 panel.plot(*point, linestyle="", **style | {"color": "white", "markeredgecolor": colour})
@@ -158,7 +152,7 @@ def pareto(curves: Sequence[Curve], narrow: bool = False) -> Figure:
 
 
 def _point(run: Run, curve: Curve, per_token: bool) -> tuple[float, float]:
-    rates = capacity.capacity_at_load([run], searched=bool(curve.search) and run.passed)
+    rates = capacity_at_load([run], searched=bool(curve.search) and run.passed)
     if per_token and run.tpot:
         return 1 / run.tpot.p50, (rates.output_tokens or 0) / curve.gpus
     assert run.latency
@@ -175,21 +169,14 @@ def accuracy(curves: Sequence[Curve], narrow: bool = False) -> Figure:
     labels = []
     for panel, (label, speed) in zip(panels, speeds.items(), strict=True):
         for (name, line), colour in zip(_lines(curves), cycle(COLOURS)):
-            scored = [
-                (run, result) for run in line if (result := run.accuracy) and result.score is not None and run.latency
-            ]
+            scored = [(run, of) for run in line if (of := run.accuracy) and of.score is not None and run.latency]
             if not scored:
                 continue
             places = [speed(run) for run, _ in scored]
-            score, low, high = (
-                100 * np.array([[result.score, result.low or 0, result.high or 0] for _, result in scored]).T
-            )
+            score, low, high = 100 * np.array([[of.score, of.low or 0, of.high or 0] for _, of in scored]).T
             errors = np.array([score - low, high - score]).clip(0)
             panel.errorbar(places, score, errors, label=name, fmt="o-", color=colour, capsize=3, linewidth=1)
-            labels += [
-                Label(panel, _load(run), at)
-                for (run, _), at in zip(scored, zip(places, score, strict=True), strict=True)
-            ]
+            labels += [Label(panel, _load(run), (x, y)) for (run, _), x, y in zip(scored, places, score, strict=True)]
         panel.set(xlabel=label, ylabel="score (%)", xlim=(0, panel.get_xlim()[1] * 1.1))
     legend_below(figure, panels[0])
     place_labels(figure, labels)

@@ -18,7 +18,8 @@ from ..colours import COLOURS, GREY, RED
 from ..over_time import bars, line_colour, panels_of, server_panels
 from .canvas import as_label, legend_below, new_figure
 
-_MOST_BARS, _MOST_CURVES = 160, 16
+_MOST_BARS, _MOST_CURVES, _MOST_LABELLED_STAGES = 160, 16, 8  # more cannot be told apart
+_CLOCK_FROM = 600  # seconds; a longer run's axis reads as a clock
 
 
 def distributions(runs: Sequence[RunData]) -> Figure:
@@ -66,10 +67,6 @@ def requests(stored: RunData) -> Figure:
             line.set_linewidth(5)
     panel.set(xlabel="seconds", ylabel=f"request (one in {step:,})" if step > 1 else "request")
     return figure
-
-
-_MOST_LABELLED_STAGES = 8
-_CLOCK_FROM = 600  # seconds
 
 
 def _mark_stages(panels: Sequence[Axes], stored: RunData, zero: float) -> None:
