@@ -17,6 +17,8 @@ from . import postgres_url
 MASK = "***"
 # Anything shorter could be an ordinary word, and is masked only where it reads as a credential.
 _DISTINCT_LENGTH = 8
+_LEAST_IN_AN_ERROR = 4  # from this length, a short secret is also masked as a whole word of a server's error
+_LEAST_IF_MIXED = 5  # and from this, as a whole word anywhere, if it has both letters and other characters
 _SECRET_VARIABLE = re.compile(
     r"(HF|HUGGING_?FACE|MODELSCOPE|WANDB|SWANLAB|RAY)\w*_(TOKEN|KEY|SECRET|PASSWORD)|\w*_API_(KEY|TOKEN)(_[AB])?"
 )
@@ -70,19 +72,19 @@ _UUID = re.compile(r"(?i)([a-z]+-)?[\da-f]{8}(-[\da-f]{4}){3}-[\da-f]{12}")
 
 def _without_assignments(text: str, mask: Callable[[str], str]) -> str:
     def masked(match: re.Match[str]) -> str:
-        # A value may hold an assignment of its own, as in `args=token=abc`.
         if match[4].startswith(MASK):
             return match[0]
-        value = (
-            mask(match[4]) if _looks_secret(match[1]) else _without_assignments(match[4][:512], mask) + match[4][512:]
-        )
-        return "".join(match.group(1, 2, 3)) + value
+        name, value = "".join(match.group(1, 2, 3)), match[4]
+        if _looks_secret(match[1]):
+            return name + mask(value)
+        # A value may hold an assignment of its own, as in `args=token=abc`.
+        return name + _without_assignments(value[:512], mask) + value[512:]
 
     return _ASSIGNMENT.sub(masked, text)
 
 
 def _spellings(secret: str) -> set[str]:
-    """The forms in which a server or a library may echo a secret."""
+    """Return the forms in which a server or a library may echo a secret."""
     raw = secret.encode(errors="backslashreplace")
     escaped = json.dumps(secret)[1:-1]
     return {
@@ -92,7 +94,7 @@ def _spellings(secret: str) -> set[str]:
 
 
 def without_quotations(message: str, text: str) -> str:
-    """Masks each part of a server's error message that quotes the text, in whole or in part."""
+    """Mask each part of a server's error message that quotes the text, in whole or in part."""
     if len(text) < _DISTINCT_LENGTH:
         return message
     size, spellings = min(len(text), 2 * _DISTINCT_LENGTH), (text, json.dumps(text), repr(text))
@@ -230,29 +232,29 @@ class Redactor:
         return match[1] + self.add(match[2].strip("'\"")) if _looks_secret(match[1].strip("-= ")) else match[0]
 
     def text(self, text: str) -> str:
-        """Masks prompts, outputs and evalkit's messages. A short secret is masked only where it looks like one."""
+        """Mask prompts, outputs and evalkit's messages. A short secret is masked only where it looks like one."""
         for secret in self._long:
             if secret in text:
                 text = text.replace(secret, MASK)
         for secret in self._short:
             if secret in text:
                 word = rf"{re.escape(secret)}(?![\w-])"
-                if len(secret) >= 5 and not secret.isalpha() and re.search("[A-Za-z]", secret):
+                if len(secret) >= _LEAST_IF_MIXED and not secret.isalpha() and re.search("[A-Za-z]", secret):
                     text = re.sub(rf"(?<![\w-]){word}", MASK, text)
                 else:
                     text = re.sub(rf"((?i:bearer |(?:key|token|password)[\"']?[:=] ?[\"']?)){word}", rf"\1{MASK}", text)
         return text
 
     def error(self, text: str) -> str:
-        """Masks a server's error message more strictly, since it is likely to quote what it was sent."""
+        """Mask a server's error message more strictly, since it is likely to quote what it was sent."""
         text = _without_assignments(self.text(text), lambda value: MASK if len(value) >= _DISTINCT_LENGTH else value)
         for secret in self._short:
-            if len(secret) >= 4:
+            if len(secret) >= _LEAST_IN_AN_ERROR:
                 text = re.sub(rf"(?<![\w-]){re.escape(secret)}(?![\w-])", MASK, text)
         return text
 
     def values(self, value: Any) -> Any:
-        """Applies `text` to every string of a JSON value."""
+        """Apply `text` to every string of a JSON value."""
         if isinstance(value, Mapping):
             return {self.values(key): self.values(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
@@ -260,7 +262,7 @@ class Redactor:
         return self.text(value) if isinstance(value, str) else value
 
     def strings(self, row: Mapping[str, Any]) -> dict[str, Any]:
-        """Applies `text` to the values of a flat row."""
+        """Apply `text` to the values of a flat row."""
         return {name: self.text(value) if isinstance(value, str) else value for name, value in row.items()}
 
 
