@@ -2,16 +2,39 @@
 
 import shlex
 import time
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 from .. import postgres_url
 from ..config.output import local_database
-from ..errors import EvalkitError
+from ..errors import EvalkitError, need
 from ..report.terminal import Terminal
 from ..store.queries import abandon
 from ..store.store import Store
 from .signals import Signals
+
+_PING_SECONDS = 5
+
+
+def check_destination(url: str, source: Store, terminal: Terminal) -> None:
+    """Refuse a database that the final copy would fail on, as for a wrong password, by copying no runs to it.
+
+    One that is down only gets a note. It may be back by the end, and the runs are kept in the file either way.
+    """
+    from ..results.sharing import copy_runs
+
+    if _is_down(url):
+        terminal.note(f"{postgres_url.shown(url)} does not answer. The load goes on, and the copy may fail.")
+    else:
+        copy_runs(source, [], url, terminal.note, ())
+
+
+def _is_down(url: str) -> bool:
+    psycopg = need("psycopg", "postgres")
+    with suppress(psycopg.Error):  # the store says what is wrong with the URL
+        address = psycopg.conninfo.make_conninfo(postgres_url.shown(url), connect_timeout=_PING_SECONDS)
+        return psycopg.pq.PGconn.ping(address.encode()) in (psycopg.pq.Ping.NO_RESPONSE, psycopg.pq.Ping.REJECT)
+    return False
 
 
 class FinalCopy(AbstractContextManager["FinalCopy"]):

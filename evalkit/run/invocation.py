@@ -15,6 +15,7 @@ from ..report.terminal import Terminal
 from ..store.store import Store
 from ..target.server import full_url
 from ..tracking.trackers import Trackers
+from .copying import check_destination
 from .runner import Runner
 from .signals import Signals
 from .workers import worker_count, worker_pool
@@ -42,10 +43,12 @@ def invocation(
     settings = config.settings
     urls = [*map(full_url, settings.url or ["127.0.0.1"]), *other_urls]
     with Signals() as signals, Store(local_database(settings.db), create=True, note=terminal.note) as store:
-        if is_postgres(database_path(settings.db)) and not settings.db:
-            terminal.note(f"EVALKIT_DB is PostgreSQL, so runs go to {store.name}. As --db, it would get a copy.")
         # Stored before anything can fail, so that a gate knows of a command that made no run.
         invocation_id = earlier_id or store.add_invocation(config.redacted, command=command, criteria=criteria)
+        if settings.db and is_postgres(settings.db):
+            check_destination(settings.db, store, terminal)
+        elif is_postgres(database_path(settings.db)):
+            terminal.note(f"EVALKIT_DB is PostgreSQL, so runs go to {store.name}. As --db, it would get a copy.")
         with worker_pool(settings.ray, urls) as pool, Trackers(config.trackers, store, terminal) as trackers:
             if first_load:  # the workers start up while the workload is prepared
                 pool.start(worker_count(settings, first_load))
