@@ -16,8 +16,8 @@ from .recorder import Recorder, valid_text
 from .retries import is_quota_spent, seconds_asked
 from .transports import InFlight, Transport
 
-MAX_WITHOUT_OUTPUT = 256 * 2**20  # the total is not limited, since a cumulative stream can be huge
-MAX_OUTPUT = 32 * 2**20
+_MAX_WITHOUT_OUTPUT = 256 * 2**20  # bytes; the total is not limited, since a cumulative stream can be huge
+_MAX_OUTPUT = 32 * 2**20  # characters
 _CHECK_EVERY = 8 * 2**20
 _MAX_ERROR = 2**16
 _MAX_MISSES = 8  # after this many misses in a row, the rest of a batch skips the fast path
@@ -46,12 +46,11 @@ class Exchange:
         *,
         repairs: bool = True,
     ) -> None:
-        self.request = request
         self.record = record
         self.reply = Recorder(record, repairs=repairs)
         self.freed = 0.0  # when its connection was released, which may be after the reply's end
-        self._finishing = False
-        self._api, self._network, self._origin = api, network, origin
+        self._finishing = False  # the reply is whole, and only the end of its HTTP body is awaited
+        self._api, self._network, self._request, self._origin = api, network, request, origin
         self._done, self._concluded = done, False
         self._begun = self._written = self._last = perf_counter()
         self._lag = -1.0
@@ -60,7 +59,7 @@ class Exchange:
         self._overtime_at, self._misses = 0.0, 0
         read = network.read_timeout
         self._idle_timeout = max(read, min(_KEEP_ALIVE_FACTOR * read, _KEEP_ALIVE_SECONDS))
-        self.headers: dict[str, str] = {}
+        self._headers: dict[str, str] = {}
         self._opening = b""
         self._framer: Lines | Whole | None = None
         self._feed: Callable[[bytes], None] = self._choose_framing
@@ -71,23 +70,22 @@ class Exchange:
 
     def start(self, transport: Transport) -> None:
         """Send the request, and start its timeouts."""
-        self._call = transport.send(self.request, self)
+        self._call = transport.send(self._request, self)
         self._set_timer(min(self._network.read_timeout, self._network.total_timeout) + 0.001, self._check_timeouts)
 
-    def events(self) -> int:
-        """Parse any bytes that are buffered, and return how many events have arrived so far."""
+    def catch_up(self) -> None:
+        """Parse the bytes that have been read and held back. That may end the request."""
         if self._call:
             self._call.catch_up()
-        return self.reply.event
 
     def output_times(self) -> Sequence[float]:
         """Return the times of the output events so far, of the choice that has most."""
-        self.events()
+        self.catch_up()
         return max(self.reply.output_times().values(), key=len, default=())
 
     def cancel(self) -> None:
         """End the request because the run is over, and keep what has arrived."""
-        self.events()
+        self.catch_up()
         self._stop("cancelled", "stopped by evalkit")
 
     def abandon_in(self, seconds: float) -> None:
@@ -96,15 +94,14 @@ class Exchange:
             self._abandon_timer = asyncio.get_running_loop().call_later(seconds, self._abandon)
 
     def _abandon(self) -> None:
-        self.events()
+        self.catch_up()
         if not self._finishing:
             self._stop("abandoned", "abandoned by the client")
 
     def start_overtime(self, seconds: float) -> None:
         """The run's duration is over, so time out the request if it gets only keep-alives for this long."""
         self._overtime_at, self._idle_timeout = perf_counter(), min(seconds, self._network.read_timeout)
-        if not self._finishing:
-            self._check_timeouts()
+        self._check_timeouts()
 
     # What the transport calls.
 
@@ -120,7 +117,7 @@ class Exchange:
     def head(self, status: int, headers: dict[str, str], at: float) -> None:
         self._last = max(at, self._last)
         self.record.http_status = status
-        self.headers = headers
+        self._headers = headers
         self.record.from_cache = any(
             "cache" in name and _CACHE_HIT.match(f"{name}:{value}") for name, value in headers.items()
         )
@@ -162,13 +159,13 @@ class Exchange:
             self._stop("protocol", _describe(error))
         if self._concluded or last:
             return
-        if reply.over or (reply.finishes and not self._finishing and reply.finished(self.request.choices)):
+        if reply.over or (reply.finishes and not self._finishing and reply.finished(self._request.choices)):
             self._finishing = True
             grace = _END_GRACE if reply.over else min(_FINISH_GRACE, self._network.read_timeout)
             self._set_timer(grace, self._give_up)
 
     def _give_up(self) -> None:
-        self.events()
+        self.catch_up()
         self._stop("timeout", "the reply did not end")
 
     def closed(self, at: float, failure: Failure | None) -> None:
@@ -198,12 +195,12 @@ class Exchange:
 
     def _check_size(self) -> None:
         self._next_check = self._size + _CHECK_EVERY
-        if (output := self.reply.output_size()) > MAX_OUTPUT:
-            raise ValueError(f"the output is over the limit of {MAX_OUTPUT:,} characters")
+        if (output := self.reply.output_size()) > _MAX_OUTPUT:
+            raise ValueError(f"the output is over the limit of {_MAX_OUTPUT:,} characters")
         if output > self._output_size:
             self._output_size, self._size_at_output = output, self._size
-        elif self._size - self._size_at_output > MAX_WITHOUT_OUTPUT:
-            raise ValueError(f"the reply is over the limit of {MAX_WITHOUT_OUTPUT >> 20} MiB without output")
+        elif self._size - self._size_at_output > _MAX_WITHOUT_OUTPUT:
+            raise ValueError(f"the reply is over the limit of {_MAX_WITHOUT_OUTPUT >> 20} MiB without output")
 
     def _keep_error(self, data: bytes) -> None:
         self._opening += data
@@ -219,10 +216,10 @@ class Exchange:
         if not opening:
             return
         parser = self._parser = self._api.parser(self.reply)
-        labelled = "event-stream" in self.headers.get("content-type", "")
-        if self.request.framing == "ndjson":
+        labelled = "event-stream" in self._headers.get("content-type", "")
+        if self._request.framing == "ndjson":
             self._framer = Lines(parser.event, self.reply)
-        elif opening[0] in b"{[<" or not (self.request.framing == "sse" or labelled):
+        elif opening[0] in b"{[<" or not (self._request.framing == "sse" or labelled):
             self._framer = Whole(parser.whole)
         else:
             self._framer = ServerSentEvents(parser.event, self.reply)
@@ -239,8 +236,8 @@ class Exchange:
         self._timer = asyncio.get_running_loop().call_later(delay, callback)
 
     def _check_timeouts(self) -> None:
-        self.events()
-        if self._concluded or self.reply.over:
+        self.catch_up()
+        if self._concluded or self._finishing:  # a reply that has finished keeps its own, shorter timer
             return
         now, read, total = perf_counter(), self._network.read_timeout, self._network.total_timeout
         silence = 0.0 if self.record.written is None else now - self._last
@@ -308,8 +305,8 @@ class Exchange:
             # Otherwise the last event was cut short, and is left out.
         if reply.error is not None:
             return Failure("quota" if is_quota_spent(429, reply.error, None) else "server", reply.error)
-        if reply.over or reply.finished(self.request.choices):
-            got, wanted = self.record.usage.get("results", 0), self.request.results or 0
+        if reply.over or reply.finished(self._request.choices):
+            got, wanted = self.record.usage.get("results", 0), self._request.results or 0
             return Failure("truncated", f"the reply has {got} results for {wanted} texts") if got < wanted else None
         if failure:
             return failure
@@ -318,8 +315,8 @@ class Exchange:
         return Failure("truncated", "the reply ended without a finish reason" if framer else "the reply was empty")
 
     def _http_error(self, status: int) -> Failure:
-        if status < 400 and "location" in self.headers:
-            return Failure("http", f"HTTP {status}: redirected to {self.headers['location']}; give that as --url")
+        if status < 400 and "location" in self._headers:
+            return Failure("http", f"HTTP {status}: redirected to {self._headers['location']}; give that as --url")
         try:
             message = self._api.error_message(self._opening)
         except Exception:

@@ -19,13 +19,13 @@ from .transports.reader import Reader
 
 _STEPS_TO_FIRST_TOKEN = 2  # the rest of the step in which a request arrives, and the one that reads its prompt
 
-_EVERY = 0.25
+_PULSE_SECONDS = 0.25
 # Every request is visited within a round of seconds, a few at a time, so that sending is not delayed. A visit parses a
 # stream early, which costs as much as some forty chunks, so a round is longer when there are many.
 _SHORTEST_ROUND, _LONGEST_ROUND, _VISITS_A_SECOND = 1.0, 4.0, 64
 _MAX_GAPS = 500  # in one pulse
 
-_NOTABLE_STALL = 0.004
+_NOTABLE_STALL = 0.004  # seconds: just under the shortest stall that `client_bound` takes as harmful
 _SENDS_PER_SLICE = 16  # between slices the sockets are read, before newer packets overwrite the timestamps
 _AFTER_REFUSAL = 0.1  # a slot waits this long after a failed connect, or it would use up the run's requests at once
 _MIN_OVERTIME = 30.0  # the minimum seconds for which keep-alives may hold a request past the run's duration
@@ -127,11 +127,11 @@ class Pulses:
         due = math.ceil(len(self._seen) * max(0.0, now - self._visited) / seconds)
         self._visited = now
         for exchange in list(islice(self._seen, due)):
-            exchange.events()  # which may end it
+            exchange.catch_up()  # which may end it
             if (seen := self._seen.pop(exchange, None)) is not None:
                 self._seen[exchange] = seen
                 self._take(exchange, seen)
-        if now - self._told >= _EVERY:
+        if now - self._told >= _PULSE_SECONDS:
             gaps = self._gaps[:: len(self._gaps) // _MAX_GAPS + 1]
             longest = max(self._gaps, default=None)
             self._tell(Pulse(now - self._told, len(self._seen), self._events, self._ttfts, gaps, longest))
