@@ -4,7 +4,7 @@ import pickle
 from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from ..errors import EvalkitError, explain
 from ..plugin import Api, Message, Request, Target, ToolCall, ToolLoop, ToolResult, Turn
@@ -24,38 +24,24 @@ class NextTurn(NamedTuple):
     follows_history: bool = False  # whether the previous prompt and its reply come before the new messages
 
 
-class Fork(NamedTuple):
-    """Sub-agents that run concurrently. When all have finished, the parent's `next_turn` is called with no reply."""
-
-    sub_agents: Sequence["Script"]
-
-
-class Script(Protocol):
-    """The logic of one conversation. It runs in a worker process, so it must be picklable."""
-
-    @property
-    def planned(self) -> Sequence[Turn]:
-        """The turns that are known beforehand, each with only its new messages. The first opens the conversation."""
-
-    @property
-    def may_continue(self) -> bool:
-        """Whether anything can follow the first reply."""
-
-    def next_turn(self, reply: Choice | None) -> NextTurn | Fork | None:
-        """Return what follows a reply, given its first choice. None ends the conversation."""
-
-
 class PlannedTurns:
-    """Sends the planned turns in order, and inserts a round of tool results whenever a reply calls a tool."""
+    """A conversation's script: its planned turns in order, and a round of tool results whenever a reply calls a tool.
+
+    It is pickled, and runs in a worker.
+    """
 
     def __init__(self, planned: Sequence[Turn]) -> None:
-        self.planned = planned
+        self.planned = planned  # each has only its new messages, and the first opens the conversation
         self.may_continue = len(planned) > 1 or planned[0].tool_loop is not None
         self._sent, self._index = planned[0], 1
         self._rounds = 0  # unplanned tool rounds since the last planned turn
         self._before_fork: Choice | None = None
 
-    def next_turn(self, reply: Choice | None) -> NextTurn | Fork | None:
+    def next_turn(self, reply: Choice | None) -> "NextTurn | list[PlannedTurns] | None":
+        """Return what follows a reply: a turn, sub-agents that run concurrently, or None at the conversation's end.
+
+        Once all the sub-agents have finished, it is called with no reply.
+        """
         reply, self._before_fork = reply or self._before_fork, None
         new = self.planned[self._index] if self._index < len(self.planned) else None
         loop = self._sent.tool_loop
@@ -83,12 +69,12 @@ class PlannedTurns:
         self._sent = replace(new, prompt=[*earlier, answer, *added], tokens=None)
         return NextTurn(replace(new, prompt=added, tokens=None), self._sent, follows_history=True)
 
-    def _fork(self) -> Fork:
+    def _fork(self) -> list["PlannedTurns"]:
         turns: dict[str, list[Turn]] = {}
         while self._index < len(self.planned) and (name := self.planned[self._index].sub_agent) is not None:
             turns.setdefault(name, []).append(self.planned[self._index])
             self._index += 1
-        return Fork([PlannedTurns(planned) for planned in turns.values()])
+        return [PlannedTurns(planned) for planned in turns.values()]
 
 
 def is_recorded_round(turn: Turn) -> bool:
@@ -195,7 +181,7 @@ class Dialogue:
         self.turn = self.attempt = self.agent = 0
         self.sent: bytes | None = None  # for `Started.sent`
         self._api, self._most_retries, self._retries = api, retries, Retries(retries)
-        self._script: Script | None = None
+        self._script: PlannedTurns | None = None
         self._cap: GrowingCap | None = None
         self._parent: Dialogue | None = None
         self._running_children = 0
@@ -251,17 +237,16 @@ class Dialogue:
     def _next_requests(self, reply: Choice | None) -> list[tuple["Dialogue", float]]:
         assert self._script
         following = self._script.next_turn(reply)
-        if not isinstance(following, Fork):
+        if not isinstance(following, list):
             return [self._prepare(following)] if following else []
-        self._running_children = len(following.sub_agents)
-        openings = [(self._child(script), script.planned[0]) for script in following.sub_agents]
-        return [child._prepare(NextTurn(opening, opening)) for child, opening in openings]
+        self._running_children = len(following)
+        return [self._begin_sub_agent(script) for script in following]
 
-    def _child(self, script: Script) -> "Dialogue":
+    def _begin_sub_agent(self, script: PlannedTurns) -> tuple["Dialogue", float]:
         child = copy(self)
         child._script, child._parent, child.agent = script, self, self._conversation.agents
         self._conversation.agents += 1
-        return child
+        return child._prepare(NextTurn(script.planned[0], script.planned[0]))
 
     def _prepare(self, following: NextTurn) -> tuple["Dialogue", float]:
         self.turn, self.attempt, self.abandon_after = self._conversation.turns, 0, following.new.abandon_after

@@ -5,6 +5,7 @@ import pickle
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import count
@@ -13,11 +14,11 @@ from typing import Any, NamedTuple, Protocol
 
 from ..plugin import Api, Markers, Request, Target, Turn
 from ..system import system
-from .conversation import NextTurn, Overrides, PlannedTurns, Script, request_for
+from .conversation import NextTurn, Overrides, PlannedTurns, request_for
 from .messages import Job, Started
 from .record import Record
 from .schedule import Arrival, Pause, Schedule, part_of
-from .threads import give_way
+from .threads import give_way, in_background
 
 _AHEAD = 256  # the minimum number of requests to queue at each worker
 _REFILL = 64  # requests go to workers in batches of this size, which takes far less CPU than one by one
@@ -32,7 +33,7 @@ _PRIME_SECONDS = 10  # after the first wave is built, the longest wait for a ful
 class Prompt(NamedTuple):
     """One conversation, ready to be sent."""
 
-    script: Script
+    script: PlannedTurns
     reused: bool = False  # it has been sent before, just as it is
     origin: Any = None  # what the workload needs to put it back if it is not sent
     overrides: Overrides | None = None
@@ -81,43 +82,35 @@ class Feeder:
         self, schedule: Schedule, prompts: Iterator[Prompt], api: Api, targets: Sequence[Target], links: Sequence[Taker]
     ) -> None:
         self.pending: dict[int, Pending] = {}
-        self.error: Exception | None = None
         self.has_conversations = False
         self._schedule, self._prompts, self._api, self._targets, self._links = schedule, prompts, api, targets, links
         self._load = load = schedule.load
         self._origin: float | None = None  # the run's zero, once it has begun
         self._weights = [part_of(load.concurrency or len(links), i, len(links)) for i in range(len(links))]
         self._first_wave = math.ceil(load.peak_rate) if load.peak_rate else load.concurrency or 1
-        self._capacity = self._first_wave * (_AHEAD_SECONDS if load.rate else 1) + max(
-            _AHEAD * len(links), self._first_wave
-        )
+        spare = max(_AHEAD * len(links), self._first_wave)
+        self._capacity = self._first_wave * (_AHEAD_SECONDS if load.rate else 1) + spare
         self._rounds = [count(index) for index in range(len(links))]
-        self._built: list[list[Job]] = [[] for _ in links]  # jobs not yet sent to their workers
         self._copied: deque[Prompt] = deque()  # the originals, which are still to be measured
-        self._flush_at = 0.0
-        self._held = [0] * len(links)
+        self._held = [0] * len(links)  # each worker's jobs that have not ended
         self._waiting = self._bytes = self._measured = self._jobs = self._seq = 0
         self._idle = self._ended = self._stopped = False
         self._change = threading.Condition()
         self._began = perf_counter()
-        self._thread = threading.Thread(target=self._run, name="evalkit-feeder", daemon=True)
+        self._building: Future[None] = Future()
         self._arrivals = iter(schedule)
 
     def start(self) -> None:
-        self._thread.start()
+        self._building = in_background(self._build_all, "feeder")
 
     def fill(self, ahead: int) -> float | None:
         """Build jobs until this many wait. If the schedule pauses first, return when to call again."""
-        until = None
-        while until is None and self._waiting < ahead and not (self._ended or self._has_enough()):
-            if (arrival := next(self._arrivals, None)) is None:
-                self._ended = True
-            elif isinstance(arrival, Pause):
-                until = arrival.until
-            else:
-                self._hand_over(arrival)
-        self._flush()
-        return until
+        return self._build(lambda: self._waiting < ahead and not self._has_enough())
+
+    @property
+    def error(self) -> BaseException | None:
+        """What ended its thread, such as a bad row."""
+        return self._building.exception() if self._building.done() else None
 
     @property
     def primed(self) -> bool:
@@ -182,16 +175,16 @@ class Feeder:
                 del self.pending[record.job]
             return pending.sub_agents.pop(record.agent) if record.agent else pending
 
-    def _reserve(self, count: int) -> range:
-        self._seq += count
-        return range(self._seq - count, self._seq)
+    def _reserve(self, turns: int) -> range:
+        self._seq += turns
+        return range(self._seq - turns, self._seq)
 
     def stop(self, wait: bool) -> None:
         with self._change:
             self._stopped = True
             self._change.notify()
         if wait:
-            self._thread.join()
+            self._building.exception()  # which waits for the thread
 
     def _has_enough(self) -> bool:
         """Return whether a closed loop with a ramp has its number. Any other schedule ends by itself."""
@@ -205,45 +198,36 @@ class Feeder:
     def _may_build(self) -> bool:
         is_large = self._bytes > _SMALL_BYTES and self._bytes > self._most_bytes
         full = self._waiting >= self._capacity or (is_large and self._waiting >= self._first_wave)
-        return not (full or self._has_enough())
+        return not (full or self._stopped or self._has_enough())
 
-    def _run(self) -> None:
+    def _build_all(self) -> None:
         give_way()
-        try:
-            for arrival in self._arrivals:
-                if isinstance(arrival, Pause):
-                    self._wait_until(arrival.until)
-                    continue
-                if not self._may_build():
-                    self._flush()
-                with self._change:
-                    while not (self._stopped or self._may_build()):
-                        self._idle = True
-                        self._change.wait()
-                    if self._stopped:
-                        return
-                self._hand_over(arrival)
-                if perf_counter() > self._flush_at:
-                    self._flush()
-            self._flush()
-        except Exception as error:
-            self.error = error
-        finally:
-            self._idle = self._ended = True
+        while not (self._ended or self._stopped):
+            until = self._build(self._may_build, _FLUSH_SECONDS)
+            with self._change:
+                self._idle |= self._ended or until is not None or not self._may_build()
+                if until is None:
+                    self._change.wait_for(lambda: self._stopped or self._ended or self._may_build())
+                else:
+                    self._change.wait_for(lambda: self._stopped or self._origin is not None)
+                    self._change.wait_for(lambda: self._stopped, (self._origin or 0.0) + until - perf_counter())
 
-    def _wait_until(self, seconds: float) -> None:
-        self._flush()
-        with self._change:
-            self._idle = True
-            self._change.wait_for(lambda: self._stopped or self._origin is not None)
-            self._change.wait_for(lambda: self._stopped, (self._origin or 0.0) + seconds - perf_counter())
-
-    def _flush(self) -> None:
-        built, self._built = self._built, [[] for _ in self._links]
-        for link, jobs in zip(self._links, built, strict=True):
+    def _build(self, is_wanted: Callable[[], bool], seconds: float = math.inf) -> float | None:
+        """Build one batch of jobs, and send each worker its part. If the schedule pauses, return until when."""
+        batches: list[list[Job]] = [[] for _ in self._links]
+        until, end = None, perf_counter() + seconds
+        while until is None and not self._ended and is_wanted() and perf_counter() < end:
+            if (arrival := next(self._arrivals, None)) is None:
+                self._ended = True
+            elif isinstance(arrival, Pause):
+                until = arrival.until
+            else:
+                worker = min(range(len(batches)), key=lambda i: self._held[i] / self._weights[i])
+                batches[worker].append(self._job(arrival, worker))
+        for link, jobs in zip(self._links, batches, strict=True):
             if jobs:
                 link.send(*jobs)
-        self._flush_at = perf_counter() + _FLUSH_SECONDS
+        return until
 
     def _next_prompt(self, warmup: bool) -> Prompt:
         if self._copied and not warmup:
@@ -254,10 +238,9 @@ class Feeder:
         self._copied.append(prompt)
         return prompt._replace(script=PlannedTurns(prompt.renewed(prompt.turns)), is_copy=True)
 
-    def _hand_over(self, arrival: Arrival) -> None:
+    def _job(self, arrival: Arrival, worker: int) -> Job:
         due, warmup, deadline = arrival
-        prompt = self._next_prompt(warmup)
-        job, worker = self._jobs, min(range(len(self._links)), key=lambda i: self._held[i] / self._weights[i])
+        job, prompt = self._jobs, self._next_prompt(warmup)
         # Each worker has its own round robin. With a shared one, two workers would each get only one of two replicas.
         replica = next(self._rounds[worker]) % len(self._targets)
         # Unless whole conversations build the load up, a warm-up ends at its first reply.
@@ -277,6 +260,4 @@ class Feeder:
             self._waiting += 1
             self._measured += not warmup
             self._bytes += size
-        self._built[worker].append(
-            Job(job, request, replica, warmup, due, script, opening.abandon_after, deadline, most_tokens)
-        )
+        return Job(job, request, replica, warmup, due, script, opening.abandon_after, deadline, most_tokens)

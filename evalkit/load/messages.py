@@ -57,7 +57,7 @@ class Job(_Message):
     replica: int
     warmup: bool
     due: float | None  # seconds into the run; None means as soon as a slot is free
-    script: bytes | None = None  # its `Script`, `Target` and `Overrides`, pickled, since parts are of any type
+    script: bytes | None = None  # its `PlannedTurns`, `Target` and `Overrides`, pickled: parts are of any type
     abandon_after: float | None = None
     deadline: float | None = None  # when the duration of an open loop ends
     most_tokens: int | None = None  # how far its output cap may grow
