@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-HAS_EPOLL = HAS_TIMESTAMPS = True
+HAS_TIMESTAMPS = True
 _SO_TIMESTAMPNS = 35
 _SET_CHILD_SUBREAPER = 36
 

@@ -9,7 +9,6 @@ from contextlib import suppress
 
 import psutil
 
-HAS_EPOLL = False  # which the native reader needs
 HAS_TIMESTAMPS = False  # of the packets of a TCP connection
 
 

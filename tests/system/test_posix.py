@@ -54,7 +54,7 @@ def test_both_systems_offer_the_same():
         ours = (name for name, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__)
         return {name for name in (*ours, *filter(str.isupper, vars(module))) if not name.startswith("_")}
 
-    assert offered(linux) == offered(posix) > {"HAS_EPOLL", "start_time"}
+    assert offered(linux) == offered(posix) > {"HAS_TIMESTAMPS", "start_time"}
 
 
 def test_nothing_else_in_the_core_knows_linux():

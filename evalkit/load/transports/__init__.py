@@ -19,6 +19,7 @@ from .reader import Reader
 
 # If a server had closed an idle connection, that shows within a round trip. A later close is a failure.
 STALE_WITHIN = 2.0
+IDLE_AFTER = 1.0  # seconds after which a server may have closed a connection that was opened ahead and not used
 _URL_SAFE = "/%:@!$&'()*+,;=?~"
 
 # A server that stops writing and then closes, with our request unread, resets the connection only at the second step.

@@ -17,7 +17,7 @@ from ...plugin import Request
 from ...plugin.scan import whole_chunks
 from ...system import system
 from ..record import Failure
-from . import STALE_WITHIN, Destination, Receiver, lost, open_many, went_unread
+from . import IDLE_AFTER, STALE_WITHIN, Destination, Receiver, lost, open_many, went_unread
 from .reader import KernelClock, Reader
 
 _READ_SIZE, _RECORD_SIZE = 2**16, 2**14
@@ -114,12 +114,10 @@ class DirectTransport:
         return b"%bContent-Length: %d\r\n\r\n%b" % (self._head[1], len(request.body), request.body)
 
     async def connect(self) -> "_Connection":
-        destination = self.destination
+        destination, host = self.destination, self.destination.host
         async with asyncio.timeout(destination.network.connect_timeout):
             if not self._addresses:
-                self._addresses = await self.loop.getaddrinfo(
-                    destination.host, destination.port, type=socket.SOCK_STREAM
-                )
+                self._addresses = await self.loop.getaddrinfo(host, destination.port, type=socket.SOCK_STREAM)
             delay = 0.25 if len(self._addresses) > 1 else None
             sock = await aiohappyeyeballs.start_connection(self._addresses, happy_eyeballs_delay=delay)
             try:
@@ -127,7 +125,7 @@ class DirectTransport:
                 self._addresses = sorted(self._addresses, key=lambda info: info[4][0] != peer)
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 system.ask_for_timestamps(sock)
-                tls = Tls(destination.tls, destination.host) if destination.tls else None
+                tls = Tls(destination.tls, host) if destination.tls else None
                 if tls:
                     await tls.handshake(self.loop, sock)
             except BaseException:
@@ -145,7 +143,6 @@ class _Call:
         self._task: asyncio.Task[None] | None = None
 
     def connect(self) -> None:
-        self.connection = None
         self._task = self.transport.loop.create_task(self._connect())
 
     def recover(self, closed: socket.socket) -> None:
@@ -161,17 +158,14 @@ class _Call:
         if unread or self.transport.destination.network.resend:
             await self._connect()
         else:
-            self._task = None
             self.receiver.closed(perf_counter(), lost(answered=False))
 
     async def _connect(self) -> None:
         try:
             connection = await self.transport.connect()
         except OSError as error:
-            self._task = None
             self.receiver.closed(perf_counter(), self.transport.destination.connect_failure(error))
         else:
-            self._task = None
             connection.begin(self, waited=True)
 
     def catch_up(self) -> None:
@@ -179,13 +173,15 @@ class _Call:
             self.connection.catch_up()
 
     def abort(self) -> None:
-        if self._task:
-            self._task.cancel()
-        elif self.connection:
+        if self.connection:
             self.connection.close()
+        elif self._task:
+            self._task.cancel()
 
 
 class _Connection:
+    """A socket that carries one request at a time, and decodes the TLS and HTTP of its replies."""
+
     def __init__(self, transport: DirectTransport, sock: socket.socket, tls: Tls | None) -> None:
         self._transport, self._sock, self._tls = transport, sock, tls
         self._opened = self._written = perf_counter()
@@ -300,7 +296,7 @@ class _Connection:
     def hung_up(self, clean: bool) -> None:
         self.catch_up()
         call, now = self._call, perf_counter()
-        was_reused = self._used or self._written - self._opened > 1
+        was_reused = self._used or self._written - self._opened > IDLE_AFTER
         if call is None:
             self.close()
         elif not self._head_size and was_reused and now - self._written < STALE_WITHIN:

@@ -14,7 +14,7 @@ from yarl import URL
 
 from ...plugin import Request
 from ..record import Failure
-from . import STALE_WITHIN, Destination, Receiver, lost, open_many, went_unread
+from . import IDLE_AFTER, STALE_WITHIN, Destination, Receiver, lost, open_many, went_unread
 
 
 @dataclass
@@ -125,7 +125,7 @@ class AiohttpTransport:
         await self._fresh.close()
 
     async def _on_reuse(self, _: Any, context: Any, __: Any) -> None:
-        context.trace_request_ctx.reused = self._replies > 0 or perf_counter() - self._opened > 1
+        context.trace_request_ctx.reused = self._replies > 0 or perf_counter() - self._opened > IDLE_AFTER
 
     async def _on_create(self, _: Any, context: Any, __: Any) -> None:
         context.trace_request_ctx.waited, context.trace_request_ctx.reused = True, False

@@ -9,15 +9,12 @@ from operator import sub
 from time import perf_counter, time
 from typing import Protocol
 
-from ...system import system
-
 # For each read: its bytes, the kernel's wall-clock timestamp or 0, and when it was read.
 Reads = tuple[list[bytes], list[float], list[float]]
 
 _SLICE = 0.002  # seconds of parsing, after which any requests that are due are sent
-_CLOSED = 1
-
-_USUAL_LAG = 0.02
+_CLOSED = 1  # as `_reader.c` reports a socket that was closed and did not break
+_USUAL_LAG = 0.02  # seconds; a longer one may mean that the wall clock was set
 
 
 class Owner(Protocol):
@@ -48,9 +45,8 @@ class Reader(Protocol):
 
 def best_reader() -> Reader:
     """Return the native reader if it is built, or else the Python one. It must be called in a running event loop."""
-    if system.HAS_EPOLL:
-        with suppress(ImportError):
-            return NativeReader()
+    with suppress(ImportError):
+        return NativeReader()
     from .python_reader import PythonReader
 
     return PythonReader()
@@ -62,7 +58,7 @@ class NativeReader:
     name = "native"
 
     def __init__(self) -> None:
-        from . import _reader  # an ImportError if it is not built
+        from . import _reader  # an ImportError if it is not built, which it is only on Linux
 
         self._reader = _reader.Reader()
         self._owners: dict[int, Owner] = {}
@@ -93,9 +89,9 @@ class NativeReader:
         # By owner, since a descriptor may be closed and used again before its turn.
         self._waiting.extend((self._owners[descriptor], ending) for descriptor, ending in self._reader.ready())
         if was_idle:
-            self._hand_over()
+            self._serve_waiting()
 
-    def _hand_over(self) -> None:
+    def _serve_waiting(self) -> None:
         until = perf_counter() + _SLICE
         try:
             while self._waiting and perf_counter() < until:
@@ -106,7 +102,7 @@ class NativeReader:
                     owner.catch_up()
         finally:
             if self._waiting:
-                self._loop.call_soon(self._hand_over)
+                self._loop.call_soon(self._serve_waiting)
 
 
 def _wall_minus_monotonic() -> float:
