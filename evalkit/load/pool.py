@@ -28,7 +28,7 @@ def run_module(module: str, *arguments: str) -> tuple[list[str], dict[str, str]]
     return [sys.executable, "-P", "-m", module, *arguments], {**os.environ, "PYTHONPATH": path}
 
 
-def launch_process(channel: socket.socket) -> Callable[[], None]:
+def _launch_process(channel: socket.socket) -> Callable[[], None]:
     """Start a worker on its end of a socket pair, and return what stops it."""
     command, environment = run_module("evalkit.load.worker")
     # The worker inherits this mask. Ctrl-C reaches the whole process group, and only the parent should handle it.
@@ -49,8 +49,8 @@ def launch_process(channel: socket.socket) -> Callable[[], None]:
 class Link:
     """The connection to one worker. `clock_offset` is its clock minus ours, known to within `clock_error`."""
 
-    def __init__(self, index: int, launch: LaunchWorker, remote: bool) -> None:
-        self.index, self._remote = index, remote
+    def __init__(self, index: int, launch_remote: LaunchWorker | None) -> None:
+        self.index, self._is_remote = index, launch_remote is not None
         self.host = ""
         self.reader: str | None = None
         self.clock_offset = self.clock_error = 0.0
@@ -61,7 +61,7 @@ class Link:
                 end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**22)
         self._unpacker = Unpacker(Report)
         self._lock = threading.Lock()
-        self._stop = launch(theirs)
+        self._stop = (launch_remote or _launch_process)(theirs)
 
     def fileno(self) -> int:
         return self._socket.fileno()
@@ -82,7 +82,7 @@ class Link:
                 data = b""
             if not data:
                 self.alive = False
-                return [*reports, Crashed(_NODE_LOST.format(self.host) if self._remote else "its process ended")]
+                return [*reports, Crashed(_NODE_LOST.format(self.host) if self._is_remote else "its process ended")]
             reports += self._unpacker.feed(data)
         return reports
 
@@ -112,17 +112,18 @@ class Link:
 class Pool:
     """A command's workers. They are started on first use, and serve all its runs."""
 
-    def __init__(self, launch: LaunchWorker = launch_process, *, remote: bool = False) -> None:
-        self._launch, self._remote = launch, remote
+    def __init__(self, launch_remote: LaunchWorker | None) -> None:
+        """Without `launch_remote`, they run on this machine."""
+        self._launch_remote = launch_remote
         self._links: list[Link] = []
 
     def start(self, count: int) -> None:
-        self._links += [Link(index, self._launch, self._remote) for index in range(len(self._links), count)]
+        self._links += [Link(index, self._launch_remote) for index in range(len(self._links), count)]
 
     def take(self, count: int) -> list[Link]:
         """Return this many workers, with their clocks compared if they are on other machines."""
         self.start(count)
-        if self._remote:
+        if self._launch_remote:
             for link in self._links[:count]:
                 link.compare_clocks()
         return self._links[:count]
@@ -146,7 +147,7 @@ class WorkerHost:
 
     def __init__(self) -> None:
         self._socket, theirs = socket.socketpair()
-        launch_process(theirs)
+        _launch_process(theirs)
 
     def write(self, data: bytes) -> None:
         self._socket.sendall(data)

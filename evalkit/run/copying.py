@@ -2,8 +2,8 @@
 
 import shlex
 import time
-from contextlib import AbstractContextManager, suppress
-from typing import Any
+from contextlib import suppress
+from typing import Any, Self
 
 from .. import postgres_url
 from ..config.output import local_database
@@ -37,7 +37,7 @@ def _is_down(url: str) -> bool:
     return False
 
 
-class FinalCopy(AbstractContextManager["FinalCopy"]):
+class FinalCopy:
     """Copies the chosen command on leaving, for whatever reason. Once it is chosen, one signal cannot stop that."""
 
     def __init__(self, url: str, terminal: Terminal) -> None:
@@ -46,7 +46,7 @@ class FinalCopy(AbstractContextManager["FinalCopy"]):
         self._run_ids: list[int] = []
         self._signals = Signals()
 
-    def __enter__(self) -> "FinalCopy":
+    def __enter__(self) -> Self:
         self._signals.__enter__()
         return self
 

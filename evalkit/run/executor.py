@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import wait
 from contextlib import AbstractContextManager
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -21,7 +21,9 @@ from ..load.record import Failure, Record
 from ..load.schedule import part_of
 from ..load.threads import give_way, in_background
 from ..plugin import registry
+from ..report.progress import Progress
 from ..store.rows import RequestRow, StallRow
+from ..tracking.trackers import LiveSeries
 from .request_rows import RowMaker
 from .sinks import Sink, StoreSink
 from .step import Step
@@ -33,12 +35,7 @@ _SINK_TICK = 0.1
 _STOP_SECONDS = 10
 _MOST_AHEAD_CONNECTIONS = 1024
 
-
-class Outcome(NamedTuple):
-    """How a run ended, and why if that was before its time."""
-
-    status: str = "complete"
-    reason: str | None = None
+Watcher = Progress | LiveSeries  # the sinks that show a run while it goes on
 
 
 def begin_order(step: Step, index: int, count: int, watched: bool) -> Begin:
@@ -72,7 +69,8 @@ class Executor(AbstractContextManager["Executor"]):
         self, step: Step, links: Sequence[pool.Link], run_index: int, interrupted: Callable[[], bool], watched: bool
     ) -> None:
         """Workers send pulses only if the run is `watched`."""
-        self.outcome = Outcome()
+        self.status = "complete"  # until it is interrupted or aborted
+        self.stop_reason: str | None = None
         self.clock: str | None = None  # that timed the replies; a sandbox may have no timestamps though it is Linux
         self._step, self._links, self._interrupted = step, links, interrupted
         for index, link in enumerate(links):
@@ -135,14 +133,14 @@ class Executor(AbstractContextManager["Executor"]):
         self,
         maker_of: Callable[[str | None], RowMaker],
         store_sink: StoreSink,
-        watchers: Sequence[Sink],
+        watchers: Sequence[Watcher],
         on_stall: Callable[[StallRow], None],
-        on_pulse: Callable[[int, Pulse], None],
     ) -> None:
         """Run the step, until the sinks have had every row. `maker_of` gives the row maker of a traffic class."""
-        self._maker_of, self._on_stall, self._on_pulse = maker_of, on_stall, on_pulse
+        self._maker_of, self._watchers, self._on_stall = maker_of, watchers, on_stall
         self._rules = [make(self) for make in self._step.stop_rules]
-        sinks, receiving = [store_sink, *watchers], in_background(self._receive_all, "receiver")
+        sinks: list[Sink] = [store_sink, *watchers]
+        receiving = in_background(self._receive_all, "receiver")
         while not receiving.done() or self._has_work(store_sink):
             if not self._has_work(store_sink):
                 wait([receiving], _SINK_TICK)
@@ -200,20 +198,20 @@ class Executor(AbstractContextManager["Executor"]):
     def _obey(self, reason: StopReason | None) -> None:
         if reason and reason.abort:
             self._abort(reason.text)
-        elif reason and self.outcome == Outcome():
-            self.outcome = Outcome("complete", reason.text)
+        elif reason and self.status == "complete" and not self.stop_reason:
+            self.stop_reason = reason.text
             self._tell_all(Drain())
 
     def _abort(self, reason: str) -> None:
-        if self.outcome.status == "complete":
-            self.outcome = Outcome("aborted", reason)
+        if self.status == "complete":
+            self.status, self.stop_reason = "aborted", reason
 
     def _must_stop(self) -> bool:
-        if (self._exited or self._interrupted()) and self.outcome.status == "complete":
-            self.outcome = Outcome("interrupted")
+        if (self._exited or self._interrupted()) and self.status == "complete":
+            self.status, self.stop_reason = "interrupted", None
         if self.feeder.error:
             self._abort(str(self.feeder.error))
-        return self.outcome.status != "complete"
+        return self.status != "complete"
 
     def _tell_all(self, order: messages.Order) -> None:
         for link in self._links:
@@ -232,7 +230,8 @@ class Executor(AbstractContextManager["Executor"]):
                     at = self._unix_origin + report.at
                     self._on_stall(StallRow(worker=link.index, time=at, seconds=report.seconds))
                 case Pulse():
-                    self._on_pulse(link.index, report)
+                    for watcher in self._watchers:
+                        watcher.window.add_pulse(link.index, report)
                 case Ready():
                     link.host, link.reader = report.host, report.reader
                     self._waiting_for.discard(link)
@@ -246,7 +245,7 @@ class Executor(AbstractContextManager["Executor"]):
         return len(reports)
 
     def _stop(self) -> None:
-        self.feeder.stop(wait=self.outcome.status == "complete")
+        self.feeder.stop(wait=self.status == "complete")
         self._tell_all(Stop())
         deadline = perf_counter() + _STOP_SECONDS
         while any(link.alive and link not in self._busy for link in self._links) and perf_counter() < deadline:

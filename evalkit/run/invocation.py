@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..config.build import Config
 from ..config.output import database_path, local_database
 from ..config.settings import Settings
 from ..errors import EvalkitError
+from ..load.pool import Pool, ray_cluster
 from ..load.schedule import Load
 from ..postgres_url import is_postgres
 from ..report.terminal import Terminal
@@ -18,7 +19,7 @@ from ..tracking.trackers import Trackers
 from .copying import check_destination
 from .runner import Runner
 from .signals import Signals
-from .workers import worker_count, worker_pool
+from .workers import worker_count
 
 if TYPE_CHECKING:  # with NumPy, which the first request need not wait for
     from ..results.runs import Runs
@@ -49,7 +50,11 @@ def invocation(
             check_destination(settings.db, store, terminal)
         elif is_postgres(database_path(settings.db)):
             terminal.note(f"EVALKIT_DB is PostgreSQL, so runs go to {store.name}. As --db, it would get a copy.")
-        with worker_pool(settings.ray, urls) as pool, Trackers(config.trackers, store, terminal) as trackers:
+        with (
+            ray_cluster(settings.ray, urls) if settings.ray else nullcontext() as launch_remote,
+            closing(Pool(launch_remote)) as pool,
+            Trackers(config.trackers, store, terminal) as trackers,
+        ):
             if first_load:  # the workers start up while the workload is prepared
                 pool.start(worker_count(settings, first_load))
             yield Runner(config, invocation_id, store, pool, trackers, terminal, signals)

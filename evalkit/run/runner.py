@@ -6,14 +6,15 @@ import socket
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import cache, partial
-from typing import Any, TypeVar
+from functools import cache
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 
 from ..analysis.load_names import rate_unit
 from ..analysis.reply_origin import MOST_REMEMBERED, Replays
 from ..analysis.run import Run
+from ..analysis.slo import Slo
 from ..config.build import Config
 from ..config.settings import PerfSettings, Settings
 from ..config.stored import without_role
@@ -22,22 +23,25 @@ from ..load.conversation import request_for
 from ..load.pool import Pool
 from ..redact import Redactor
 from ..report import tables
+from ..report.progress import Progress
 from ..report.terminal import Terminal
 from ..store.rows import RunRow
 from ..store.sqlite import Writer
 from ..store.store import Store
 from ..system import system
 from ..target.scraper import Scraper
-from ..target.server import TargetServer
 from ..tracking.trackers import Trackers
 from ..version import VERSION
-from .executor import Executor, Outcome
+from .executor import Executor, Watcher
 from .planners.base import CutShort, Planner
 from .request_rows import RowMaker, SharedPrefixes
 from .signals import Signals
-from .sinks import Sink, Watchers
+from .sinks import Sink
 from .step import Step
 from .workers import worker_count
+
+if TYPE_CHECKING:  # with NumPy, which a run without an SLO need not wait for
+    from ..report.live_slo import LiveSlo
 
 T = TypeVar("T")
 
@@ -85,7 +89,7 @@ class Runner:
             row = msgspec.structs.replace(step.continues, status="complete", stop_reason=None)
             run = self._finish(row)
         elif step.sender:
-            run = self._hand_over(step, step.sender)
+            run = self._send_by_step(step, step.sender)
         else:
             run = self._execute(step)
         self.runs = list({one.id: one for one in [*self.runs, run]}.values())  # a block adds to a run that is there
@@ -107,36 +111,37 @@ class Runner:
         watched = self.trackers.started or not self.terminal.quiet
         with Executor(step, links, len(self.runs), lambda: self.signals.received, watched) as executor:
             executor.prepare()
-            if executor.outcome.status == "aborted" and not self.runs:
-                raise EvalkitError(executor.outcome.reason) from executor.feeder.error
+            if executor.status == "aborted" and not self.runs:
+                raise EvalkitError(executor.stop_reason) from executor.feeder.error
             self.signals.defer = True
             row, first_seq, segment = self._begin(step, executor.reader)
-            maker_of = cache(partial(self._row_maker, step, first_seq, segment, self._replays_of(target)))
+            maker_of = self._row_makers(step, first_seq, segment)
             writer = self.store.writer(row.id)
             try:
-                unit = rate_unit(step.workload.has_conversations or executor.feeder.has_conversations)
                 series = self.trackers.live_series(row.id)
-                watchers = Watchers(step.workload.facts(), executor.schedule, settings, unit, self.terminal, series)
-                store_sink = step.make_sink(writer)
-                sinks: list[Sink] = [store_sink, *watchers.sinks]
-                with _closed_unless_interrupted(sinks), scraper.sampling(writer.add, watchers.add_sample):
-                    executor.run(maker_of, store_sink, watchers.sinks, writer.add, watchers.add_pulse)
+                watchers: list[Watcher] = [series] if series else []
+                if not self.terminal.quiet:
+                    unit = rate_unit(step.workload.has_conversations or executor.feeder.has_conversations)
+                    watchers.append(Progress(self.terminal, executor.schedule, unit, _live_slos(step, settings)))
+                store_sink, samplers = step.make_sink(writer), [series.add_sample] if series else []
+                with _closed_unless_interrupted([store_sink, *watchers]), scraper.sampling(writer.add, *samplers):
+                    executor.run(maker_of, store_sink, watchers, writer.add)
                 executor.tick([store_sink])  # the last write may have failed
                 run = self._finish(self._ended(row, step, executor))
             except BaseException:
-                self._own_up(row.id, writer.abandon() + executor.undelivered)
+                self._report_lost(row.id, writer.abandon() + executor.undelivered)
                 raise
-            self._own_up(row.id, writer.unstored)
+            self._report_lost(row.id, writer.unstored)
         if run.status == "complete":
             step.workload.put_back(executor.feeder.unsent())
         return run
 
-    def _own_up(self, run_id: int, lost: int) -> None:
+    def _report_lost(self, run_id: int, lost: int) -> None:
         if lost:
             self.has_lost_requests = True
             self.terminal.message(f"{lost:,} finished requests of run {run_id} were not stored, and are lost.")
 
-    def _hand_over(self, step: Step, sender: Callable[[RowMaker, Writer], None]) -> Run:
+    def _send_by_step(self, step: Step, sender: Callable[[RowMaker, Writer], None]) -> Run:
         """Store a run whose requests depend on the replies, so that its step sends them itself."""
         row, *_ = self._begin(step, None)
         writer, row.status = self.store.writer(row.id), "interrupted"
@@ -166,25 +171,26 @@ class Runner:
         row.invocation_id, row.reader = self.invocation_id, reader
         return self.store.begin_run(row), 0, 0
 
-    def _row_maker(self, step: Step, first_seq: int, segment: int, replays: Replays, name: str | None) -> RowMaker:
-        """Return the row maker of a traffic class, which may have a tokenizer to itself."""
-        settings, counter = self.config.settings, step.workload.class_counters.get(name or "", step.workload.counter)
-        prefixes = self._prefixes if (step.kind or settings.run_kind) == "perf" else None
-        return RowMaker(counter, self.config.redactor, settings.store_text, first_seq, segment, prefixes, replays)
-
-    def _replays_of(self, target: TargetServer) -> Replays:
-        """Return what is remembered of a server's replies, which begins with those of earlier commands."""
-        urls = target.shown_urls(self.config.redactor)
-        if urls not in self._replays:
+    def _row_makers(self, step: Step, first_seq: int, segment: int) -> Callable[[str | None], RowMaker]:
+        """Return what gives the row maker of a traffic class, which may have a tokenizer to itself."""
+        settings, redactor, target = self.config.settings, self.config.redactor, step.target
+        if (urls := target.shown_urls(redactor)) not in self._replays:  # it begins with earlier commands' replies
             # Without a probe, a server with one id for all its replies could not be told from a cache.
             earlier = self.store.latest_replies(urls, MOST_REMEMBERED // 5) if target.probe_ids else ()
             self._replays[urls] = Replays(earlier)
         self._replays[urls].note_probes(target.probe_ids)
-        return self._replays[urls]
+        prefixes = self._prefixes if (step.kind or settings.run_kind) == "perf" else None
+
+        @cache
+        def maker_of(traffic_class: str | None) -> RowMaker:
+            counter = step.workload.class_counters.get(traffic_class or "", step.workload.counter)
+            return RowMaker(counter, redactor, settings.store_text, first_seq, segment, prefixes, self._replays[urls])
+
+        return maker_of
 
     def _ended(self, row: RunRow, step: Step, executor: Executor) -> RunRow:
-        (status, reason), facts = executor.outcome, step.workload.facts()
-        ran_to_the_end = executor.outcome == Outcome() and not step.is_block
+        status, reason, facts = executor.status, executor.stop_reason, step.workload.facts()
+        ran_to_the_end = status == "complete" and not (reason or step.is_block)
         return msgspec.structs.replace(
             row,
             status=status,
@@ -195,6 +201,16 @@ class Runner:
             output_tokens=row.output_tokens if facts.output_tokens else None,  # the cap may have been lowered since
             peak_gpu_memory=step.target.peak_gpu_memory(),
         )
+
+
+def _live_slos(step: Step, settings: Settings) -> list["LiveSlo"]:
+    classes = step.workload.facts().judged_classes(settings)
+    if not (settings.slo or any(spec["slo"] for spec in classes.values())):
+        return []
+    from ..report.live_slo import LiveSlo
+
+    by_class = [LiveSlo([*map(Slo.parse, spec["slo"])], spec["slo_attainment"], name) for name, spec in classes.items()]
+    return by_class or [LiveSlo(settings.slos, settings.slo_attainment)]
 
 
 @contextmanager

@@ -2,20 +2,11 @@
 
 from typing import TYPE_CHECKING, Protocol
 
-from ..analysis.slo import Slo
-from ..config.settings import Settings
-from ..load.messages import Pulse
 from ..load.record import Record
-from ..load.schedule import Schedule
-from ..report.progress import Progress
-from ..report.terminal import Terminal
-from ..store.rows import RequestRow, ServerSampleRow
-from ..workload.base import WorkloadFacts
+from ..store.rows import RequestRow
 
-if TYPE_CHECKING:
-    from ..report.live_slo import LiveSlo
+if TYPE_CHECKING:  # the probe does not wait for SQLAlchemy
     from ..store.sqlite import Writer
-    from ..tracking.trackers import LiveSeries
 
 
 class Sink(Protocol):
@@ -49,39 +40,3 @@ class StoreSink:
     def is_busy(self) -> bool:
         """Whether work is put off until later ticks. A run ends when that is done, unless it is interrupted."""
         return False
-
-
-def _live_slos(facts: WorkloadFacts, settings: Settings) -> list["LiveSlo"]:
-    classes = facts.judged_classes(settings)
-    if not (settings.slo or any(spec["slo"] for spec in classes.values())):
-        return []
-    from ..report.live_slo import LiveSlo  # with NumPy, which a run without an SLO need not wait for
-
-    by_class = [LiveSlo([*map(Slo.parse, spec["slo"])], spec["slo_attainment"], name) for name, spec in classes.items()]
-    return by_class or [LiveSlo(settings.slos, settings.slo_attainment)]
-
-
-class Watchers:
-    """The sinks that show a run while it goes on: the live view and the trackers."""
-
-    def __init__(
-        self,
-        facts: WorkloadFacts,
-        schedule: Schedule,
-        settings: Settings,
-        rate_unit: str,
-        terminal: Terminal,
-        series: "LiveSeries | None",
-    ) -> None:
-        self._series = series
-        self.sinks: list[Progress | LiveSeries] = [series] if series else []
-        if not terminal.quiet:
-            self.sinks.append(Progress(terminal, schedule, rate_unit, _live_slos(facts, settings)))
-
-    def add_pulse(self, worker: int, pulse: Pulse) -> None:
-        for sink in self.sinks:
-            sink.window.add_pulse(worker, pulse)
-
-    def add_sample(self, sample: ServerSampleRow) -> None:
-        if self._series:
-            self._series.add_sample(sample)

@@ -1,18 +1,16 @@
-"""How many workers a load needs, where they run, and how many connections they can hold."""
+"""How many workers a load needs, and how many connections they can hold."""
 
 import math
 import resource
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Sequence
 
 from ..config.load import LoadSettings
 from ..errors import EvalkitError
-from ..load.pool import Pool, ray_cluster
 from ..load.schedule import Load
 from ..system import system
 
 _SPARE_FILES = 32
-# What one worker carries with room to spare, for `--workers auto`.
+# What one worker carries with room to spare, for `--workers auto`. That leaves a core to the main process.
 _CONCURRENCY_PER_WORKER, _RATE_PER_WORKER = 512, 200
 
 
@@ -35,17 +33,6 @@ def most_concurrency(settings: LoadSettings, load: Load) -> float:
     if hard == resource.RLIM_INFINITY or settings.ray:
         return math.inf
     return (min(hard, 2**20) - _SPARE_FILES) * worker_count(settings, load)
-
-
-@contextmanager
-def worker_pool(ray_address: str | None, urls: Sequence[str]) -> Iterator[Pool]:
-    """Yield a pool of workers, on Ray if there is an address. `urls` are those that they will load."""
-    if ray_address:
-        with ray_cluster(ray_address, urls) as launch, closing(Pool(launch, remote=True)) as pool:
-            yield pool
-    else:
-        with closing(Pool()) as pool:
-            yield pool
 
 
 def check_loads(settings: LoadSettings, loads: Sequence[Load], note: Callable[[str], None]) -> None:
