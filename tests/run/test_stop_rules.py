@@ -67,3 +67,10 @@ def test_a_fraction_is_judged_on_the_whole_run_at_its_end_without_its_warm_up():
 )
 def test_a_probe_ends_once_it_cannot_pass(slo, planned, expected):
     assert stops_at(SloEarlyStop([Slo.parse(slo)], 0.99, view(planned)), [ok(2.0)] * 100) == expected
+
+
+def test_a_class_is_held_to_its_own_requests_and_its_own_part_of_the_run():
+    rule = SloEarlyStop([Slo.parse("ttft<=1s")], 0.9, view(100), traffic_class="chat", fraction=0.25)
+    assert stops_at(rule, [ok(2.0, traffic_class="batch")] * 50) is None
+    assert stops_at(rule, [ok(2.0, traffic_class="chat")] * 50) == 3
+    assert rule.observe(ok(2.0, traffic_class="chat")).text.endswith("missed the SLO of chat")

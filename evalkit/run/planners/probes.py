@@ -17,7 +17,7 @@ from ..step import Step
 from ..stop_rules.base import MakeStopRule
 from .base import CannotJudge, CutShort, Note, Planner
 
-_MIN_SECONDS = 3
+_MIN_SECONDS = 3  # of a probe at a rate
 _LATENCIES, _BUILD_UPS = 8, 2  # a replay lasts at least this many times the latency, and the build-up
 _TTFTS_PER_TURN = 5  # long enough for an overload of 3% to raise a conversation's waits by a tenth
 
@@ -67,13 +67,6 @@ class Pace:
                 conversations.turns if conversations else 1.0,
             )
         return pace
-
-
-def _load_at(settings: PerfSettings, rate: float, size: ProbeSize, turns: float) -> Load:
-    """Return the load of a probe at this rate. It lasts as long as the user asks, or longer."""
-    cap, number = next(iter(settings.parallel), None), next(iter(settings.number), None)
-    least = max(SHORT.requests, math.ceil(size.requests / turns), math.ceil(rate * _MIN_SECONDS))
-    return replace(load_for(settings, cap, rate, number, least), fills=True, service_times=size.service_times)
 
 
 def _replay_at(first: Load, speed: float, pace: Pace, size: ProbeSize) -> Load:
@@ -165,24 +158,26 @@ class Probes:
     def _load(self, value: float, size: ProbeSize) -> Load:
         if self.pattern.load.times:
             return _replay_at(self.pattern.load, float(value), self.pace, size)
-        least = max(size.requests, math.ceil(self._min_arrivals * self.pace.turns))
-        if self.by_rate:
-            load = _load_at(self.settings, float(value), size._replace(requests=least), self.pace.turns)
+        settings, turns, number = self.settings, self.pace.turns, next(iter(self.settings.number), None)
+        if self.by_rate:  # it lasts as long as the user asks, or longer
+            requests = max(size.requests, math.ceil(self._min_arrivals * turns))
+            least = max(SHORT.requests, math.ceil(requests / turns), math.ceil(value * _MIN_SECONDS))
+            load = load_for(settings, next(iter(settings.parallel), None), float(value), number, least)
+            load = replace(load, fills=True, service_times=size.service_times)
         else:
-            usual = max(4 * int(value), size.requests, self._min_arrivals)
-            load = load_for(self.settings, int(value), None, next(iter(self.settings.number), None), usual)
+            load = load_for(settings, int(value), None, number, max(4 * int(value), size.requests, self._min_arrivals))
         # A short probe only points the way, so it may end on a server that is emptying.
         return replace(load, cools_down=False) if size == SHORT and not self.user_sized else load
 
     def _early_stops(self) -> list[MakeStopRule]:
-        from ..stop_rules.early import OfOneClass, SloEarlyStop  # with NumPy
+        from ..stop_rules.early import SloEarlyStop  # with NumPy
 
         if not self._classes:
             return [partial(SloEarlyStop, self.settings.slos, self.settings.slo_attainment)]
         rules: list[MakeStopRule] = []
         for name, spec in self._classes.items():
-            rule = partial(SloEarlyStop, list(map(Slo.parse, spec["slo"])), spec["slo_attainment"])
-            rules.append(partial(OfOneClass, name, spec.get("fraction", 1), rule))
+            slos, fraction = list(map(Slo.parse, spec["slo"])), spec.get("fraction", 1)
+            rules.append(partial(SloEarlyStop, slos, spec["slo_attainment"], traffic_class=name, fraction=fraction))
         return rules
 
     def _was_too_short(self, value: float, size: ProbeSize, run: Run) -> bool:

@@ -11,43 +11,33 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from ...analysis.capacity import first_to_miss
-from ...analysis.load_names import load_name
-from ...analysis.run import FLATTERED, Run
+from ...analysis.run import Run
 from ...analysis.searches import LengthSearch, Searched, lengths_name
 from ...analysis.slo import requests_to_confirm
 from ...analysis.slo_result import Search
 from ...config.settings import PerfSettings
-from ...report import explanation, slo_verdict
 from ..loads import load_for, reachable_concurrency
 from ..step import Step
 from ..workers import most_concurrency
+from .answer import CONFIRMED, answer_of
 from .base import CannotJudge, CutShort, Note, Planner
 from .probes import SHORT, Probes, ProbeSize
 
+# Bisecting ends within these fractions of a rate.
 _RATE_PRECISION, _RANDOM_RATE_PRECISION = 0.05, 0.15  # a short probe of random arrivals can tell no more
 _RATE_MARGIN = 0.05  # a smaller overload does not show within a probe, but builds a backlog in the long run
 _CONCURRENCY_MARGIN = 0.03  # below a concurrency that only just passed
 _LONGEST_STEP = 0.25  # down from a rate that failed a longer run
 _SHORT_STEPS = 5  # before any is longer; a run that fails ends early, and a long step that passes is never taken back
 _LOWEST_RATE = 0.05
-_FIRST_STRIDE = 1.15
-_CONFIRMING_SERVICE_TIMES = 10
+_FIRST_STRIDE = 1.15  # from a load that is thought to be near the answer
+_CONFIRMING_SERVICE_TIMES = 10  # as long as a run at a rate is measured by default
 _AFTER_MISSES = 4  # times the requests of a confirming run; one miss in 300 leaves open whether 1% miss
 # With random arrivals, misses come in bursts that are minutes apart, and counting enough of those would take hours. So
 # a rate must pass a trial of this size, and the answer keeps a margin below it. `benchmarks/batching.py` tests both.
 _TRIAL_SERVICE_TIMES, _TRIAL_CONFIRMATIONS = 30, 2
 _BURST_MARGIN, _BURST_MARGIN_OF_ONE_IN_FLIGHT = 0.06, 0.2
 _RETRY_ABOVE = 1.5  # times a random rate that failed, which might pass again by luck
-
-CONFIRMED = 0.95  # the confidence at which an answer counts as confirmed
-_ABOUT_THE_LIMIT = {
-    None: " The search stopped early, so the true limit may be higher or lower.",
-    "max_level": " No higher load was allowed; raise --max-level, --number or the limit on open files.",
-    "client": " The client was saturated above it, so the limit may be the client's; add --workers to check.",
-    "server": "",
-}
-
 
 MakeSearcher = Callable[[Step], "Searcher"]
 
@@ -113,9 +103,9 @@ class Searcher:
             self.was_stopped = not isinstance(stop, CannotJudge)
             if stop.run:
                 self.probes.runs.append(stop.run)
-            return _result(self.probes, finished=False)
+            return answer_of(self.probes, finished=False)
         had_a_long_run = self._confirmed is not None and not self.probes.user_sized
-        return _result(self.probes, finished=True, margin=self._margin_kept, had_a_long_run=had_a_long_run)
+        return answer_of(self.probes, finished=True, margin=self._margin_kept, had_a_long_run=had_a_long_run)
 
     def find(self) -> Planner[None]:
         """Run probes until the highest that has passed is the answer."""
@@ -252,9 +242,8 @@ class Searcher:
             is_limited = bool(probes.failed)
             value = yield from self._descend(rate * (1 - margin) if is_limited else rate, margin, size)
             why = "misses come in bursts" if self._is_random else "a slight overload is slow to show"
-            below = (
-                f"It stays {1 - (value or 0) / rate:.0%} below a load that the server also kept up with, since {why}."
-            )
+            gap = 1 - (value or 0) / rate
+            below = f"It stays {gap:.0%} below a load that the server also kept up with, since {why}."
             self.confirm(value, below if is_limited else "")
 
     def _margin(self, run: Run) -> float:
@@ -295,102 +284,3 @@ class Searcher:
             return math.inf
         completed = [run.steady_throughput.requests or 0 for run in probes.runs if run.steady_throughput]
         return max(completed) / probes.pace.turns / probes.rate_at(1)
-
-
-def _result(probes: Probes, *, finished: bool, margin: str = "", had_a_long_run: bool = False) -> Search:
-    """Return a search's result. `margin` is a sentence on how the answer stays below the limit, if it does."""
-    limit = _limit(probes) if finished else None
-    limiting, about_classes = _limiting_classes(probes)
-    best, run_id, confidence, request_rate, confirmed = None, None, None, None, False
-    if not probes.passed and (absent := [name for name in limiting if _is_absent(name, probes.runs[-1])]):
-        limiting = []
-        message = f"The search stopped, since a probe was too short to measure any request of {' or '.join(absent)}."
-        message += " Raise --number or --duration."
-    elif not probes.passed:
-        message = _why_none_passed(probes, limit) + about_classes
-    else:
-        value = max(probes.passed)
-        run = probes.passed[value]
-        assert run.slo
-        best, run_id, confidence = value if probes.by_rate else int(value), run.id, run.slo.confidence
-        message = f"The highest load that passes is {probes.describe(value)}"
-        if probes.by_rate:
-            request_rate = probes.rate_at(value) * (run.conversations.turns if run.conversations else 1)
-            if run.conversations or probes.pattern.load.times:
-                message += f", which is {request_rate:.3g} requests/s"
-        message += _evidence(run, has_margin=bool(margin) and had_a_long_run) + about_classes
-        is_counted = (confidence or 0) >= CONFIRMED
-        confirmed = finished and (is_counted or (had_a_long_run and (bool(margin) or confidence is None)))
-        message += f" {margin}" if margin else ""
-        if finished and not confirmed:
-            cure = ": leave out --number and --duration to have longer runs confirm it" if probes.user_sized else ""
-            message += f" It is not confirmed{cure}."
-        message += _ABOUT_THE_LIMIT[limit]
-    missed = first_to_miss([*probes.passed.values(), *probes.failed.values()]) if limit == "server" else None
-    if missed and missed.cause_of_miss:
-        message += f" What limits it: at {load_name(missed)}, {explanation.why(missed)}"
-    return Search(
-        variable=probes.settings.search or "",
-        best=best,
-        best_run=run_id,
-        confirmed=confirmed,
-        confidence=confidence,
-        limit=limit,
-        message=message,
-        rate_unit=probes.runs[-1].rate_unit if probes.runs and probes.by_rate else None,
-        request_rate=request_rate,
-        limited_by=limiting,
-        cause=missed.cause_of_miss if missed else None,
-    )
-
-
-def _limit(probes: Probes) -> str:
-    if not probes.failed:
-        return "max_level"
-    return "client" if probes.failed[min(probes.failed)].warns("client_bound") else "server"
-
-
-def _limiting_classes(probes: Probes) -> tuple[list[str], str]:
-    """Return the traffic classes that failed at the next load above the answer, and a sentence about them."""
-    above = [value for value in probes.failed if value > max(probes.passed, default=0)]
-    classes = probes.failed[min(above)].by_class if above else {}
-    failing = {name: part.slo for name, part in classes.items() if part.slo and not part.slo.passed}
-    if not failing:
-        return [], ""
-    reasons = "; ".join(f"in {name}, {slo_verdict.reasons(slo)}" for name, slo in failing.items())
-    noun = "class" if len(failing) == 1 else "classes"
-    load = probes.describe(min(above))
-    return list(failing), f" It is limited by the {noun} {' and '.join(failing)}. At {load}: {reasons}."
-
-
-def _is_absent(traffic_class: str, run: Run) -> bool:
-    slo = run.by_class[traffic_class].slo
-    return bool(run.requests.ok and slo and not slo.judged)
-
-
-def _evidence(run: Run, has_margin: bool) -> str:
-    slo = run.slo
-    assert slo
-    if slo.confidence is None:
-        return f", judged on the statistics of {slo.judged:,} requests."
-    met, confidence = f"{slo.met:,} of {slo.judged:,} requests met", f"{math.floor(slo.confidence * 100)}% confidence"
-    if has_margin and slo.confidence < CONFIRMED:  # the answer rests on its margin, and not on this count alone
-        return f": {met} {'the SLOs of their classes' if run.by_class else ', '.join(slo.targets)}."
-    if run.by_class:
-        return f": {met} the SLOs of their classes, which gives each class at least {confidence} of its attainment."
-    return f": {met} {', '.join(slo.targets)}, which gives {confidence} that {slo.required * 100:g}% do."
-
-
-def _why_none_passed(probes: Probes, limit: str | None) -> str:
-    last = probes.runs[-1].slo if probes.runs else None
-    if last and last.unmeasured:
-        return f"The search stopped, since {', '.join(last.unmeasured)} could not be measured. See the warnings."
-    if flattered := [FLATTERED[code] for code in (last.blockers if last else ()) if code in FLATTERED]:
-        return f"The search stopped, since {flattered[0]}. See the warnings."
-    if limit is None:
-        return "The search stopped before any load passed."
-    lightest = probes.failed[min(probes.failed)]
-    message = f"No load passes: even at {probes.describe(min(probes.failed))}, {slo_verdict.reasons_of(lightest)}."
-    if limit == "client":
-        message += " The client was the bottleneck there, so the server may do better."
-    return message

@@ -8,8 +8,8 @@ from ...load.retries import is_rate_limit
 from ...store.rows import CUT_SHORT, RequestRow
 from .base import MakeStopRule, RunView, StopReason, StopRule
 
-_STREAK, _STREAK_SECONDS = 5, 1.0
-_LONGEST_RATE_LIMIT = 120.0  # seconds
+_STREAK, _STREAK_SECONDS = 5, 1.0  # so many failures to connect in a row, over so long, are no mere hiccup
+_LONGEST_RATE_LIMIT = 120.0  # seconds; a limit that is counted by the minute has let something through by then
 _QUOTING_REFUSALS = 3  # a single 400 may only quote a prompt that is about credit
 _MIN_TOTAL = 100  # in a run of unknown size, a fraction is taken of at least this many requests
 

@@ -13,7 +13,7 @@ from ...analysis import intervals
 from ...analysis.attainment import OneRow, meets
 from ...analysis.slo import Slo, allowed_misses
 from ...store.rows import CUT_SHORT, RequestRow
-from .base import MakeStopRule, RunView, StopReason, StopRule
+from .base import RunView, StopReason, StopRule
 
 _MARGIN = 0.9  # of several checks, one is likely to find a narrow interval by chance
 
@@ -45,44 +45,31 @@ class PreciseEnough(StopRule):
 class SloEarlyStop(StopRule):
     """Ends a search's probe once it has missed the SLO too often to pass."""
 
-    def __init__(self, slos: Sequence[Slo], required: float, run: RunView) -> None:
-        self._run, self._required = run, required
+    def __init__(
+        self, slos: Sequence[Slo], required: float, run: RunView, traffic_class: str | None = None, fraction: float = 1
+    ) -> None:
+        """With a `traffic_class`, it counts only that one's requests, which are at most `fraction` of all."""
+        self._run, self._required, self._class, self._fraction = run, required, traffic_class, fraction
         self._per_request = [slo for slo in slos if not slo.statistic]
         self._ended = self._missed = 0
         # An SLO on a percentile fails once too many requests are over its limit, so those are counted.
         self._over_limit = {slo: 0 for slo in slos if slo.percentile and slo.metric != "itl"}
 
     def observe(self, row: RequestRow) -> StopReason | None:
-        if row.warmup or row.status in CUT_SHORT:
+        if row.warmup or row.status in CUT_SHORT or self._class not in (None, row.traffic_class):
             return None
         values = OneRow(row)
         self._ended += 1
         self._missed += not meets(values, self._per_request)
+        if (planned := self._run.planned_requests) and self._class:
+            planned = math.ceil(planned * self._fraction) + 1
         # With only a duration, the total may be unknown: give up if even ten times as many requests could not pass.
-        total = self._run.planned_requests or 10 * max(self._ended, 30)
+        total = planned or 10 * max(self._ended, 30)
         lost = self._missed > allowed_misses(total, self._required)
         for slo in self._over_limit:
             assert slo.percentile
             self._over_limit[slo] += values[slo.metric] > slo.limit
             # A percentile is interpolated, so it takes one more miss to be sure.
             lost |= self._over_limit[slo] > allowed_misses(total, slo.percentile / 100) + 1
-        return StopReason("ended early: too many requests had missed the SLO", abort=False) if lost else None
-
-
-class OfOneClass(StopRule):
-    """Shows a rule only the requests of one class, which has at most `fraction` of the planned ones."""
-
-    def __init__(self, name: str, fraction: float, make: MakeStopRule, run: RunView) -> None:
-        self._name, self._fraction, self._run = name, fraction, run
-        self._rule = make(self)
-
-    @property
-    def planned_requests(self) -> int | None:
-        return (planned := self._run.planned_requests) and math.ceil(planned * self._fraction) + 1
-
-    def has_in_flight(self, due_before: float) -> bool:
-        return self._run.has_in_flight(due_before)
-
-    def observe(self, row: RequestRow) -> StopReason | None:
-        reason = self._rule.observe(row) if row.traffic_class == self._name else None
-        return reason and reason._replace(text=f"{reason.text} of {self._name}")
+        whose = f" of {self._class}" if self._class else ""
+        return StopReason(f"ended early: too many requests had missed the SLO{whose}", abort=False) if lost else None
