@@ -17,7 +17,7 @@ from ..errors import EvalkitError
 from ..load import oneshot
 from ..load.messages import Network
 from ..load.pool import run_module
-from ..plugin import Request, Server
+from ..plugin import Request
 
 _START_SECONDS = 1800.0  # a download may come first
 _HEALTH_SECONDS = 5.0
@@ -102,15 +102,3 @@ class Process:
                 lack = "listed no model" if answers else "was not ready"
                 raise NotStartedError(f"{self.name} {lack} in {seconds:g} s; --wait SECONDS allows longer.")
             time.sleep(min(0.2, 0.02 + waited / 10))  # a quick start is noticed quickly
-
-
-@contextmanager
-def running(server: Server, network: Network, wait: float) -> Iterator[None]:
-    """Run an API plugin's server, with the same import path as this process."""
-    process = Process(server.command, run_module("evalkit")[1], server.health_path, f"The server for {server.model}")
-    try:
-        with process.started(network, wait):
-            yield
-    except NotStartedError as error:
-        tail = "\n".join(process.log.splitlines()[-12:])
-        raise EvalkitError(f"{error} Its log ends:\n{tail}") from None

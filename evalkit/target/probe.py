@@ -176,9 +176,8 @@ class Probe:
             self._find_version()
         self._find_engine()
         for field, other in target.adapted.items():
-            self._note(
-                f"The server refuses {field}, so requests " + (f"have {other} instead." if other else "leave it out.")
-            )
+            change = f"have {other} instead" if other else "leave it out"
+            self._note(f"The server refuses {field}, so requests {change}.")
 
     def calibrate(self, counter: TokenCounter) -> None:
         """Tell a counter how many tokens the server counted in the probe's prompt."""

@@ -80,18 +80,18 @@ class _Page:
     """The readings of one server's page, with each counter's increase since the first."""
 
     def __init__(self) -> None:
+        self.values: dict[Key, float] = {}  # as of its latest answer
         self._last: dict[Key, float] | None = None
         self._risen: dict[Key, float] = {}
 
-    def values(self, series: dict[Key, float], known: Mapping[str, ServerMetric]) -> dict[Key, float]:
+    def update(self, series: dict[Key, float], known: Mapping[str, ServerMetric]) -> None:
         last = series if self._last is None else self._last
         for key, value in series.items():
             if known[key[0]].kind == "counter":
                 before = last.get(key, 0.0)
                 increase = value - before if value >= before else value  # a counter that fell was reset by a restart
                 self._risen[key] = self._risen.get(key, 0.0) + increase
-        self._last = last | series
-        return series | self._risen
+        self._last, self.values = last | series, series | self._risen
 
 
 class Scraper:
@@ -105,7 +105,6 @@ class Scraper:
     ) -> None:
         self._requests, self._pages = pages, {url: _Page() for url in pages}
         self._known, self._note = {**_DCGM_METRICS, **known}, note
-        self._latest: dict[str, dict[Key, float]] = {}  # by URL
         self._first = self._sample()  # before the connections are opened, since it may take a while
 
     @contextmanager
@@ -124,14 +123,12 @@ class Scraper:
                 samples = self._sample()
 
         thread = threading.Thread(target=run, name="evalkit-scraper", daemon=True)
-        if self._pages:
-            thread.start()
+        thread.start()
         try:
             yield
         finally:
             stop.set()
-        if self._pages:
-            thread.join()
+        thread.join()
 
     def _sample(self) -> list[ServerSampleRow]:
         """Read each metric, over all replicas."""
@@ -140,15 +137,15 @@ class Scraper:
             record, body = oneshot.fetch(network, url, request, connect_timeout=_TIMEOUT, total_timeout=_TIMEOUT)
             series = _by_gpu(read_page(body.decode(), self._known), url)
             if not record.failure:  # an empty page counts too: some series appear only with the first request
-                self._latest[url] = self._pages[url].values(series, self._known)
-                answered.update(name for name, _ in self._latest[url])
+                self._pages[url].update(series, self._known)
+                answered.update(name for name, _ in self._pages[url].values)
             if not series:
                 status = record.http_status
                 why = {None: "no reply", 200: "no metric that evalkit knows"}.get(status, f"status {status}")
                 self._note(f"The metrics page at {urlsplit(url).hostname} gave {why}. The run goes on.")
         groups: dict[tuple[str, str], list[float]] = {}
-        for values in self._latest.values():
-            for (name, labels), value in values.items():
+        for page in self._pages.values():
+            for (name, labels), value in page.values.items():
                 if name in answered:
                     metric = self._known[name]
                     suffix = f"_{dict(labels).get(metric.by, 'other')[:40]}" if metric.by else ""

@@ -14,6 +14,7 @@ from ..config.target import DEFAULT_PORT
 from ..errors import EvalkitError
 from ..load import oneshot
 from ..load.messages import Network
+from ..load.pool import run_module
 from ..load.transports import Destination
 from ..plugin import Api, Launch, Request, ServerMetric, Target
 from ..redact import Redactor
@@ -128,13 +129,19 @@ class TargetServer:
     @contextmanager
     def running(self, note: Callable[[str], None]) -> Iterator[None]:
         """Keep the server running while the context lasts, if it is one that evalkit starts."""
-        if self.server is None:
+        if (server := self.server) is None:
             yield
             return
         whose = "evalkit's own demo server, not yours (give --url for that)" if self.demonstration else "a local server"
-        note(f"Measuring {whose}. Starting it with {self.server.model}, which is downloaded if need be.")
-        with launch.running(self.server, self.network, self.settings.wait):
-            yield
+        note(f"Measuring {whose}. Starting it with {server.model}, which is downloaded if need be.")
+        _, environment = run_module("evalkit")  # with the same import path as this process
+        process = launch.Process(server.command, environment, server.health_path, f"The server for {server.model}")
+        try:
+            with process.started(self.network, self.settings.wait):
+                yield
+        except launch.NotStartedError as error:
+            tail = "\n".join(process.log.splitlines()[-12:])
+            raise EvalkitError(f"{error} Its log ends:\n{tail}") from None
 
     def api_target(self, replica: int = 0) -> Target:
         """Return what an API plugin is told of a replica."""
