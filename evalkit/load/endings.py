@@ -18,7 +18,7 @@ _WORDS: dict[Ending, str] = {
     "normal": r"stop\w*|eos|eot|eog|end|ended|tool calls?|tool use|function call|completed?|finished|done|pause turn",
 }
 
-LOOP = 3  # repeats
+LOOP = 3  # so many repeats are a loop, if they are half of the reply
 _MANY = 32  # so many repeats are a loop, however little of the reply they are
 _SHORTEST, _LONGEST = 8, 8000  # the characters that are looked at
 _MOST_TRIES = 32

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from ..plugin import lines_between
 from .recorder import Recorder
 
-MAX_EVENT = 16 * 2**20
-MAX_WHOLE = 64 * 2**20
+_MAX_EVENT = 16 * 2**20
+_MAX_WHOLE = 64 * 2**20
 # The SSE standard says to ignore such a line, but servers write one when a handler fails in mid-stream.
 _BARE_ERROR = re.compile(rb'\{\s*"(error"\s*:\s*[{"]|object"\s*:\s*"error")').match
 _EVENT_FRAME = re.compile(rb"((?:event: ?([\w.-]{1,64})\r?\n)?data: ?)\{[^\r\n]*+(\r?\n\r?\n)\Z").match
@@ -33,8 +33,8 @@ class Lines:
         self._after_cr = data.endswith(b"\r")
         lines = data.splitlines()  # on bytes, this knows no other line ends
         rest = lines.pop() if data and data[-1] not in b"\r\n" else b""
-        if len(self._partial) + len(lines[0] if lines else rest) > MAX_EVENT:
-            raise _too_big("one event", MAX_EVENT)
+        if len(self._partial) + len(lines[0] if lines else rest) > _MAX_EVENT:
+            raise _too_big("one event", _MAX_EVENT)
         if lines and self._partial:
             lines[0] = bytes(self._partial) + lines[0]
             self._partial.clear()
@@ -84,8 +84,8 @@ class ServerSentEvents(Lines):
         if field in (b"data", b"error"):  # older llama.cpp reports failures in an `error` field
             self._name = "error" if field == b"error" else self._name
             self._data += value + b"\n"
-            if len(self._data) > MAX_EVENT:
-                raise _too_big("one event", MAX_EVENT)
+            if len(self._data) > _MAX_EVENT:
+                raise _too_big("one event", _MAX_EVENT)
         elif _BARE_ERROR(line):
             self._emit(line, "error")
         elif field == b"event":
@@ -103,8 +103,8 @@ class Whole:
 
     def feed(self, data: bytes) -> None:
         self._body += data
-        if len(self._body) > MAX_WHOLE:
-            raise _too_big("a reply that is not streamed", MAX_WHOLE)
+        if len(self._body) > _MAX_WHOLE:
+            raise _too_big("a reply that is not streamed", _MAX_WHOLE)
 
     def flush(self) -> None:
         self._emit(bytes(self._body))

@@ -14,7 +14,7 @@ from .endings import ending_of
 from .record import Choice, Record
 from .repairs import JoinedArguments, SplitText, join_arguments, split_reasoning, without_repeats
 
-MAX_CHOICES = 1024
+_MAX_CHOICES = 1024
 _MAX_LOGPROBS = 2**17
 
 
@@ -54,7 +54,7 @@ class _OpenChoice:
     text: list[str] = field(default_factory=list)  # one for each of `times`
     reasoning: dict[int, str] = field(default_factory=dict)  # by output event, as are the fragments of calls
     fragments: dict[int, str] = field(default_factory=dict)
-    calls: dict[int, tuple[list[str], list[str]]] = field(default_factory=dict)
+    calls: dict[int, tuple[list[str], list[str]]] = field(default_factory=dict)  # pieces of name and arguments
     call_ids: dict[int, str] = field(default_factory=dict)
     sent_back: dict[int | None, dict[str, Any]] = field(default_factory=dict)  # by call; under None, the message's
     calls_at: float | None = None
@@ -76,11 +76,11 @@ class _OpenChoice:
         parts = split_reasoning("".join(texts)) if repairs else SplitText("".join(texts), "", 0)
         answering = bisect_right(list(accumulate(map(len, texts))), parts.answer_start)
         answered = self.times[answering] if answering < len(texts) else None
-        calls = [
-            ("".join(name), join_arguments(fragments) if repairs else JoinedArguments(["".join(fragments)]))
-            for name, fragments in self.calls.values()
-        ]
-        indices = [index for index, (_, joined) in zip(self.calls, calls, strict=True) for _ in joined.calls]
+        joined = {
+            index: join_arguments(fragments) if repairs else JoinedArguments(["".join(fragments)])
+            for index, (_, fragments) in self.calls.items()
+        }
+        calls = [(index, text) for index, arguments in joined.items() for text in arguments.calls]
         return Choice(
             times=self.times.tobytes(),
             answer_at=min((at for at in (answered, self.calls_at) if at is not None), default=None),
@@ -90,18 +90,17 @@ class _OpenChoice:
             distinct_texts=len(set(texts) - {""}),
             reasoning=valid_text("".join(thoughts.values()) + parts.reasoning),
             tool_calls=[
-                {"name": valid_text(name), "arguments": valid_text(text)}
-                for name, joined in calls
-                for text in joined.calls
+                {"name": valid_text("".join(self.calls[index][0])), "arguments": valid_text(text)}
+                for index, text in calls
             ],
             token_ids=self.ids,
             counts=self.counts,
             pieces=pieces,
             calls_at=self.calls_at,
-            call_ids=[valid_text(self.call_ids.get(index, "")) for index in indices],
-            call_fields=[self.sent_back.get(index, {}) for index in indices],
+            call_ids=[valid_text(self.call_ids.get(index, "")) for index, _ in calls],
+            call_fields=[self.sent_back.get(index, {}) for index, _ in calls],
             message_fields=self.sent_back.get(None, {}),
-            cumulative=bool(new_text or new_thoughts) or any(joined.repeated for _, joined in calls),
+            cumulative=bool(new_text or new_thoughts) or any(arguments.repeated for arguments in joined.values()),
         )
 
 
@@ -120,8 +119,8 @@ class Recorder:
 
     def _choice(self, index: int) -> _OpenChoice:
         if index not in self._choices:
-            if len(self._choices) == MAX_CHOICES:
-                raise ValueError(f"the reply has over {MAX_CHOICES} choices")
+            if len(self._choices) == _MAX_CHOICES:
+                raise ValueError(f"the reply has over {_MAX_CHOICES} choices")
             self._choices[index] = _OpenChoice()
         return self._choices[index]
 
@@ -140,13 +139,10 @@ class Recorder:
     def deltas(self, deltas: Deltas, times: list[float]) -> None:
         """Record several events at once, with the same result as one by one."""
         texts, thoughts, ids, totals = deltas
-        all_have_output = all(texts) or (bool(thoughts) and all(map(add, texts, thoughts))) or (bool(ids) and all(ids))
-        if (
-            not all_have_output
-            or (ids and not all(ids))
-            or (totals and not (all(totals) and self._choices.keys() <= {0}))
-        ):
-            return self._one_by_one(deltas, times)
+        all_have_output = all(ids) if ids else all(texts) or (thoughts and all(map(add, texts, thoughts)))
+        if not all_have_output or (totals and not (all(totals) and self._choices.keys() <= {0})):
+            self._one_by_one(deltas, times)
+            return
         state = self._choice(0)
         places = range(len(state.times), len(state.times) + len(times))
         state.text += texts
@@ -156,13 +152,11 @@ class Recorder:
             state.counts.update(zip(places, totals, strict=True))
             self._record.usage["completion"] = totals[-1]
         if ids:  # counts from token ids override the server's running totals
-            state.counts.update(
-                zip(places, islice(accumulate(map(len, ids), initial=len(state.ids)), 1, None), strict=True)
-            )
+            running = accumulate(map(len, ids), initial=len(state.ids))
+            state.counts.update(zip(places, islice(running, 1, None), strict=True))
             state.ids += array("I", chain.from_iterable(ids))
         self.event += len(times)
         state.event, self.now = self.event, times[-1]
-        return None
 
     def _one_by_one(self, deltas: Deltas, times: list[float]) -> None:
         for self.now, text, thought, ids, total in zip_longest(times, *deltas):

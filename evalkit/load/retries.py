@@ -11,8 +11,8 @@ from .record import Record
 USUAL_RETRIES = 3
 _FIRST_WAIT, _LONGEST_BACKOFF = 0.5, 30.0
 _RATE_LIMIT_WAITS = (1.0, 8.0, 60.0)  # most limits are counted by the minute, so the last outlasts a whole one
-_LONGEST_RETRY_AFTER = 600.0
-_LONG_WAIT = 30.0
+_LONGEST_RETRY_AFTER = 600.0  # seconds; a refusal that asks for a longer wait counts as a spent quota
+_LONG_WAIT = 30.0  # seconds in which a limit's window may have passed
 # "Quota" and "billing" alone say nothing, since Gemini and OpenAI use both for a minute's limit too.
 _NO_CREDIT = re.compile(
     r"insufficient[ _](quota|balance|credit)|(credit|budget)\b.{0,30}(too low|used up|exhausted|exceeded)|arrearage"

@@ -16,7 +16,7 @@ from .retries import is_rate_limit
 
 MOST_TOKENS = 32_768
 _FEWEST_TOKENS = 16
-_GROWTH = 4
+_GROWTH = 4  # for each step of an answer that was cut off; reasoning gets all the room at once
 _REGULAR = 6  # the factor by which a list compresses without its digits, and prose does not
 _TIMES_THE_RUN = 8  # the most that one regular answer may take, by the tokens of the others
 _REFUSALS = (400, 402, 413, 422)
@@ -139,6 +139,7 @@ def _is_thinking(choice: Choice) -> bool:
 
 
 def _is_doubtful(choice: Choice) -> bool:
+    """Return whether a cut-off reply may never end: it loops, or it is an answer and not reasoning."""
     return is_loop(choice) or not _is_thinking(choice)
 
 

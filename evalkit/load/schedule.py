@@ -22,9 +22,9 @@ _CONVERSATION_LENGTHS_TO_FILL = 2
 _LONGEST_WARMUP = 600.0  # seconds
 _RECENT = 32  # requests
 _MAX_SLOWDOWN = 10  # a reply that is slower than this beside the fastest has been waiting, wherever it did so
-_FAILURES_TO_GO_BY = 5
+_FAILURES_TO_GO_BY = 5  # so many failures and no success end the warm-up
 
-_SIZE_STEP = 1.25
+_SIZE_STEP = 1.25  # between the sizes that a run can get from its warm-up
 _STAGE_MARGIN = 1e-5  # seconds before its end that a stage's arrivals keep, or rounding could put one in the next
 _LEAD, _LEAD_STEP = 1.0, 0.1  # seconds: how far ahead requests are built while it is unknown which will be measured
 

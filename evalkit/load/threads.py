@@ -8,11 +8,11 @@ from typing import TypeVar
 from ..system import system
 
 T = TypeVar("T")
-BACKGROUND = 15  # for threads that build prompts and store rows
+_BACKGROUND = 15  # for threads that build prompts and store rows
 BEHIND_THE_READER = 8  # for a worker's Python thread, which also sends
 
 
-def give_way(niceness: int = BACKGROUND) -> None:
+def give_way(niceness: int = _BACKGROUND) -> None:
     """Lower this thread's priority. It cannot be undone, so call it only in a thread that evalkit started."""
     system.lower_thread_priority(niceness)
 

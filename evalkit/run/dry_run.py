@@ -17,7 +17,7 @@ from ..results.runs import Runs
 from .planners.search import lengths_of
 from .step import Step
 
-_SAMPLE = 200
+_SAMPLE = 200  # prompts, from which the tokens of a whole step are estimated
 _FILLING = (
     "At a rate, a warm-up comes on top, for about four times a request's latency and a second. Without --number or "
     "--duration, the run is measured for at least ten times it."
@@ -34,7 +34,7 @@ def _shortened(value: Any) -> Any:
     return f"{value[:1000]}... ({len(value):,} characters)" if isinstance(value, str) and len(value) > 1000 else value
 
 
-def _step(step: Step, repeat: int) -> dict[str, Any]:
+def _planned(step: Step, repeat: int, choices: int) -> dict[str, Any]:
     load, workload, total = step.load, step.workload, None
     if load.number and not (load.ramp_up and load.rate is None):
         total = load.number + load.warmup + load.cooldown + round((load.rate or 0) * load.ramp_up / 2)
@@ -66,7 +66,7 @@ def _step(step: Step, repeat: int) -> dict[str, Any]:
         "fills": load.fills,
         "repeat": repeat,
         "input_tokens": round(sum(filter(None, inputs)) * scale) if scale and None not in inputs else None,
-        "output_tokens": round(outputs * scale) if scale else None,
+        "output_tokens": round(outputs * scale) * choices if scale else None,
     }
 
 
@@ -82,9 +82,7 @@ def preview(steps: Sequence[Step], repeat: int, redactor: Redactor, open_ended: 
         body = f"({len(request.body):,} bytes)"
     plain = _PLAIN_HEADERS - {name.lower() for name in (first.overrides or network).headers}
     choices = request.choices if request.inputs is None else 0
-    planned = [_step(step, repeat) for step in steps]
-    for step in planned:
-        step["output_tokens"] = step["output_tokens"] and step["output_tokens"] * choices
+    planned = [_planned(step, repeat, choices) for step in steps]
     if len(set(lengths := [lengths_name(**lengths_of(step)) for step in steps])) > 1:
         planned = [step | {"lengths": words} for step, words in zip(planned, lengths, strict=True)]
     result = DryRun()

@@ -184,7 +184,7 @@ def _traffic_of_classes(config: Config[PerfSettings]) -> Traffic:
 def _with_loads(settings: PerfSettings, workload: DatasetWorkload, note: Note) -> list[tuple[Workload, Load]]:
     """Return the workload at each of its speeds, with each load."""
     source = workload.source
-    unsized = not (settings.number or settings.longest or settings.search or workload.source.twin)
+    unsized = not (settings.number or settings.longest or settings.search or source.twin)
     if settings.dataset_path and unsized and not source.afresh and (size := source.cycle(workload.lengths).size):
         note(f"The data has {size:,} prompts. To send each once, give --number {size}.")
     pairs: list[tuple[Workload, Load]] = []

@@ -125,14 +125,10 @@ def describe(turn: Turn) -> str:
     if isinstance(batch := turn.prompt, Batch):
         texts = list(batch.texts)
         return json.dumps(texts if batch.query is None else {"query": batch.query, "texts": texts}, ensure_ascii=False)
-    shown = [
-        {
-            "role": m.role,
-            "content": m.content if isinstance(m.content, str) else [_shown(p) for p in m.parts],
-            **m.fields,
-        }
-        for m in turn.messages
-    ]
+    shown = []
+    for message in turn.messages:
+        content = message.content if isinstance(message.content, str) else list(map(_shown, message.parts))
+        shown.append({"role": message.role, "content": content, **message.fields})
     return json.dumps(turn.token_ids or shown, ensure_ascii=False, default=str)
 
 
