@@ -8,19 +8,9 @@ from ..errors import EvalkitError, suggest
 from ..plugin import Api, Dataset, Task, Tracker, registry
 from ..plugin.options import Option
 from ..redact import Redactor
-from . import classes
+from . import classes, merging
 from .common import require
 from .layers import scenario_options
-from .merging import (
-    declared_options,
-    merge,
-    merged_classes,
-    named_plugins,
-    options_by_task,
-    plugin_options,
-    task_words,
-    unknown_option,
-)
 from .settings import PerfSettings, Settings
 from .stored import redact_option, without_prompt
 from .target import key_from
@@ -70,8 +60,8 @@ class TrafficClass:
 
 def build_config(given: Mapping[str, Any], redactor: Redactor, kind: type[S]) -> Config[S]:
     """Return the settings and the plugins that these options ask for."""
-    values = merge(given, kind)
-    if len(words := task_words(values)) > 1 or any(map(is_task_file, words)):
+    values = merging.merge(given, kind)
+    if len(words := merging.task_words(values)) > 1 or any(map(is_task_file, words)):
         config = _with_tasks(given, words, redactor, kind)
     elif kind is PerfSettings and classes.options_by_class(values):
         config = _with_classes(values, redactor, kind)
@@ -86,7 +76,7 @@ def build_config(given: Mapping[str, Any], redactor: Redactor, kind: type[S]) ->
 
 def _with_tasks(given: Mapping[str, Any], words: Sequence[str], redactor: Redactor, kind: type[S]) -> Config[S]:
     """Build several tasks. Only what was given is stored, since each task lays that over defaults of its own."""
-    tasks = [_built(merge(task, kind), redactor, kind) for task in options_by_task(given, words)]
+    tasks = [_built(merging.merge(task, kind), redactor, kind) for task in merging.options_by_task(given, words)]
     for word, task in zip(words, tasks, strict=True):
         if task.settings.api != tasks[0].settings.api:
             raise EvalkitError(f"{words[0]} and {word} need different APIs. Run each by itself, or give one --api.")
@@ -97,25 +87,24 @@ def _with_tasks(given: Mapping[str, Any], words: Sequence[str], redactor: Redact
 
 
 def _built(merged: Mapping[str, Any], redactor: Redactor, kind: type[S]) -> Config[S]:
-    values, declared = dict(merged), declared_options(merged, kind)
+    values, declared = dict(merged), merging.declared_options(merged, kind)
     redactor.public |= {str(values[name]) for name in ("model", "name") if name in values}
     for name, value in values.items():
         if name not in declared:
-            raise unknown_option(name, kind.run_kind, declared, as_flag=False)
+            raise merging.unknown_option(name, kind.run_kind, declared, as_flag=False)
         values[name] = declared[name].convert(value)
         redact_option(declared[name], values[name], redactor)  # known before any message can quote it
-    if "task" in declared and not task_words(values):
+    if "task" in declared and not merging.task_words(values):
         raise EvalkitError(f"Name a --task: {', '.join(registry.names('task'))}.")
     settings = kind.build(values)
-    plugins = {of: registry.find(of, name).build(values) for of, name in named_plugins(values)}
+    plugins = {of: registry.find(of, name).build(values) for of, name in merging.named_plugins(values)}
     changed = {"api": settings.api} | settings.changed()
     for plugin in plugins.values():
         changed |= plugin.changed()
-    for scenario in classes.scenario_words(values):  # a flag may have set one of its options back to the default
-        changed = {name: values[name] for name in scenario_options(scenario) if name in values} | changed
-    if "task" in plugins:  # or one of the task's
-        defaulted = [name for name in plugins["task"].defaults if name in values]
-        changed = {name: declared[name].written(values[name]) for name in defaulted} | changed
+    # An option that was set back to its default is stored too, or its scenario's or its task's value would return.
+    preset = [name for scenario in classes.scenario_words(values) for name in scenario_options(scenario)]
+    preset += plugins["task"].defaults if "task" in plugins else ()
+    changed = {name: declared[name].written(values[name]) for name in preset if name in values} | changed
     api = plugins["api"]
     key = key_from(settings.api_key, api.key_variable, redactor)
     if not key:
@@ -146,8 +135,8 @@ def _stored_as_given(
 
 def _with_classes(values: Mapping[str, Any], redactor: Redactor, kind: type[S]) -> Config[S]:
     """Build a mixed load. The run's workload options are defaults of its classes, and are stored as given."""
-    declared, own_options = declared_options(values, kind), classes.options_by_class(values)
-    of_the_run = declared_options({"api": values["api"], "visualizer": values["visualizer"]}, kind)
+    declared, given_by_class = merging.declared_options(values, kind), classes.options_by_class(values)
+    of_the_run = merging.declared_options({"api": values["api"], "visualizer": values["visualizer"]}, kind)
     handed_down = {
         name: value
         for name, value in values.items()
@@ -155,11 +144,11 @@ def _with_classes(values: Mapping[str, Any], redactor: Redactor, kind: type[S]) 
     }
     run = _built({k: v for k, v in values.items() if k not in handed_down and k != "classes"}, redactor, kind)
     stored, built = run.redacted | _stored_as_given(handed_down, declared, redactor, run.settings), {}
-    for name, merged in merged_classes(values).items():
+    for name, merged in merging.merged_classes(values).items():
         with classes.blamed_on(name):
-            built[name], own_stored = _built_class(own_options[name], merged, redactor)
+            built[name], class_stored = _built_class(given_by_class[name], merged, redactor)
         if "classes" in values:
-            stored.setdefault("classes", {})[name] = own_stored
+            stored.setdefault("classes", {})[name] = class_stored
     return replace(run, redacted=stored, classes=built)
 
 
@@ -167,16 +156,15 @@ def _built_class(
     of_class: Mapping[str, Any], merged: Mapping[str, Any], redactor: Redactor
 ) -> tuple[TrafficClass, dict[str, Any]]:
     """Return the class, and its own options as they are stored."""
-    declared = declared_options(merged, PerfSettings) | {"weight": classes.WEIGHT}
-    of_plugins = plugin_options({**merged, "visualizer": ()}, PerfSettings)
+    declared = merging.declared_options(merged, PerfSettings) | {"weight": classes.WEIGHT}
+    of_plugins = merging.plugin_options({**merged, "visualizer": ()}, PerfSettings)
     allowed = ["weight", *classes.CLASS_OPTIONS, *(name for name, option in of_plugins.items() if not option.group)]
-    for name in of_class:
-        if name not in allowed and name in declared:
+    if (name := next((name for name in of_class if name not in allowed), None)) is not None:
+        if name in declared:
             raise EvalkitError(f"{name} is an option of the whole run. Move it out of the class.")
-        if name not in allowed and (hint := suggest(name, allowed)):
+        if hint := suggest(name, allowed):
             raise EvalkitError(f"There is no option {name}.{hint}")
-        if name not in allowed:
-            raise unknown_option(name, "perf", declared, as_flag=False)
+        raise merging.unknown_option(name, "perf", declared, as_flag=False)
     # The run may give options that only the dataset of another class has.
     config = _built({name: value for name, value in merged.items() if name in declared}, redactor, PerfSettings)
     if len(config.settings.lengths) > 1:

@@ -1,7 +1,7 @@
 """Classes of traffic: which options each has of its own, and which it takes from the run."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,7 +21,6 @@ CLASS_OPTIONS = [
     *(name for name in DatasetSettings.declared() if name not in _OF_THE_WHOLE_RUN),
     *("model", "headers", "slo", "slo_attainment"),
 ]
-_ONLY_IN_CONVERSATIONS = ("min_turns", "max_turns", "think_time")
 
 
 @contextmanager
@@ -33,10 +32,19 @@ def blamed_on(name: str) -> Iterator[None]:
         raise EvalkitError(f"In the class {name}: {error}") from error
 
 
+def _converted(values: Mapping[str, Any], name: str) -> Any:
+    """Return an option's value in its declared type, or else its default."""
+    option = PerfSettings.declared()[name]
+    return option.convert(values.get(name, option.default))
+
+
 def scenario_words(values: Mapping[str, Any]) -> list[str]:
     """Return the scenarios that `--scenario` names, each with its weight if it has one."""
-    given = DatasetSettings.declared()["scenario"].convert(values.get("scenario", ()))
-    return [word for item in given for word in re.sub(r"\s*=\s*", "=", item).replace(",", " ").split()]
+    return re.sub(r"\s*=\s*", "=", ",".join(_converted(values, "scenario"))).replace(",", " ").split()
+
+
+def _are_classes(scenarios: Sequence[str]) -> bool:
+    return len(scenarios) > 1 or "=" in "".join(scenarios)
 
 
 def options_by_class(values: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
@@ -44,16 +52,15 @@ def options_by_class(values: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     words, given = scenario_words(values), values.get("classes")
     if given and words:
         raise EvalkitError("--scenario and classes do not go together. Give each class its own scenario.")
-    if len(words) > 1 or "=" in "".join(words):
+    if _are_classes(words):
         pairs = [word.partition("=") for word in words]
         given = {name: {"scenario": name, "weight": weight if sign else 1} for name, sign, weight in pairs}
         if len(given) < len(pairs):
             raise EvalkitError("--scenario names one twice. For two classes of one scenario, use a config file.")
     if not given:
         return {}
-    if not isinstance(given, Mapping):
-        given = DatasetSettings.declared()["classes"].convert(given) if isinstance(given, str) else {"": None}
-    if not all(
+    given = _converted(values, "classes") if isinstance(given, str) else given
+    if not isinstance(given, Mapping) or not all(
         isinstance(of_class, Mapping) and re.fullmatch(r"\S.{0,63}", str(name)) for name, of_class in given.items()
     ):
         raise EvalkitError(
@@ -66,13 +73,12 @@ def options_by_class(values: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
 
 def inherited(run: Mapping[str, Any], of_class: Mapping[str, Any]) -> dict[str, Any]:
     """Return a class's options over the run's. Their SLOs and headers add up, so that none of the run's is lost."""
-    if "classes" in of_class or len(scenario_words(of_class)) > 1 or "=" in "".join(scenario_words(of_class)):
+    if "classes" in of_class or _are_classes(scenario_words(of_class)):
         raise EvalkitError("A class has one scenario, and no classes of its own.")
-    shared = {name: value for name, value in run.items() if name not in ("classes", "scenario")}
+    dropped = ["classes", "scenario", *(["model_mix"] if "model" in of_class else [])]
     if of_class.keys() & {"scenario", "dataset", "dataset_path", "prompt"}:
-        shared = {name: value for name, value in shared.items() if name not in ("dataset", "dataset_path", "prompt")}
-    if "model" in of_class:
-        shared.pop("model_mix", None)
+        dropped += ["dataset", "dataset_path", "prompt"]
+    shared = {name: value for name, value in run.items() if name not in dropped}
     values = overlay(shared, {name: value for name, value in of_class.items() if name != "weight"})
     if "slo" in run and "slo" in of_class:
         values["slo"] = tuple(dict.fromkeys([*_converted(run, "slo"), *_converted(of_class, "slo")]))
@@ -81,14 +87,9 @@ def inherited(run: Mapping[str, Any], of_class: Mapping[str, Any]) -> dict[str, 
     return values
 
 
-def without_what_does_not_apply(values: dict[str, Any], of_class: Mapping[str, Any]) -> dict[str, Any]:
-    """Drop the run's options for conversations and for tools from a class that has neither."""
+def applicable(values: Mapping[str, Any], of_class: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a class's options without the run's for conversations and for tools, if the class has none of those."""
+    dropped = [] if _converted(values, "multi_turn") else ["min_turns", "max_turns", "think_time"]
     if not ("tools" in values or "dataset_path" in values or values.get("dataset") == "random_agent"):
-        values = {name: value for name, value in values.items() if name in of_class or not name.startswith("tool_")}
-    if DatasetSettings.declared()["multi_turn"].convert(values.get("multi_turn", False)):
-        return values
-    return {name: value for name, value in values.items() if name in of_class or name not in _ONLY_IN_CONVERSATIONS}
-
-
-def _converted(values: Mapping[str, Any], name: str) -> Any:
-    return PerfSettings.declared()[name].convert(values[name])
+        dropped += [name for name in values if name.startswith("tool_")]
+    return {name: value for name, value in values.items() if name in of_class or name not in dropped}

@@ -14,7 +14,7 @@ from .settings import Settings
 
 
 class EvalscopeFlags(Options):
-    """The options that only evalscope has."""
+    """The options that only evalscope has. One with a help text is ignored, and that text says why."""
 
     open_loop: bool = False
     alias: str | None = None
@@ -28,30 +28,19 @@ class EvalscopeFlags(Options):
     sla_lower_bound: float | None = option(None, above=0)
     sla_upper_bound: float | None = option(None, above=0)
     sla_fixed_parallel: int | None = option(None, minimum=1)
-    sla_num_runs: int | None = None
-    sla_number_multiplier: float | None = None
-    db_commit_interval: int | None = None
-    queue_size_multiplier: int | None = None
-    in_flight_task_multiplier: int | None = None
-    num_workers: int | None = None
-    log_every_n_query: int | None = None
-    dataset_offset: int | None = None
-    no_timestamp: bool = False
+    sla_num_runs: int | None = option(None, "the search confirms its answer with a longer run")
+    sla_number_multiplier: float | None = option(None, "the search chooses the number of requests for each load")
+    db_commit_interval: int | None = option(None, "rows are committed four times a second")
+    queue_size_multiplier: int | None = option(None, "queues are sized automatically")
+    in_flight_task_multiplier: int | None = option(None, "the buffer of prepared requests is sized automatically")
+    num_workers: int | None = option(None, "prompts are built during the run; use --workers for more client processes")
+    log_every_n_query: int | None = option(None, "progress is shown at intervals of time")
+    dataset_offset: int | None = option(None, "random prompts never repeat, unless --seed is given")
+    no_timestamp: bool = option(False, "all runs go into one database")
     enable_pd_metrics: bool = False
     enable_progress_tracker: bool = False
 
 
-_IGNORED = {
-    "db_commit_interval": "rows are committed four times a second",
-    "queue_size_multiplier": "queues are sized automatically",
-    "in_flight_task_multiplier": "the buffer of prepared requests is sized automatically",
-    "num_workers": "prompts are built during the run; use --workers for more client processes",
-    "log_every_n_query": "progress is shown at intervals of time",
-    "dataset_offset": "random prompts never repeat, unless --seed is given",
-    "no_timestamp": "all runs go into one database",
-    "sla_num_runs": "the search confirms its answer with a longer run",
-    "sla_number_multiplier": "the search chooses the number of requests for each load",
-}
 _REFUSED = {
     "enable_pd_metrics": (
         "Every inter-token latency is stored. For the first, use evalkit.open_results().gaps().query('position == 0')."
@@ -65,10 +54,9 @@ _APIS = {
     "rerank": "openai_rerank",
 }
 _DATASETS: dict[str, Json] = {
-    **{
-        f"{name}_multi_turn": {"dataset": name, "multi_turn": True}
-        for name in ("custom", "share_gpt_en", "share_gpt_zh")
-    },
+    "custom_multi_turn": {"dataset": "custom", "multi_turn": True},
+    "share_gpt_en_multi_turn": {"dataset": "share_gpt_en", "multi_turn": True},
+    "share_gpt_zh_multi_turn": {"dataset": "share_gpt_zh", "multi_turn": True},
     "random_embedding": {"dataset": "random"},
     "random_embedding_batch": {"dataset": "random", "batch_size": 8},
     "embedding": {"dataset": "line_by_line"},
@@ -90,10 +78,6 @@ _DATASET_ARGS_REFUSED = {
 }
 
 
-def _is_unpaced(values: Json) -> bool:
-    return str(values.get("rate")).strip("[](),'") in ("-1", "-1.0")
-
-
 def translated(values: Json, note: Callable[[str], None]) -> Json:
     """Return the options of a load test, with any of evalscope's turned into evalkit's."""
     values = renamed(values)
@@ -105,8 +89,8 @@ def translated(values: Json, note: Callable[[str], None]) -> Json:
     for name in given:
         if name in _REFUSED:
             raise EvalkitError(f"evalkit has no {flag_of(name)}. {_REFUSED[name]}")
-        if name in _IGNORED:
-            note(f"{flag_of(name)} has no effect: {_IGNORED[name]}.")
+        if why := EvalscopeFlags.declared()[name].help:
+            note(f"{flag_of(name)} has no effect: {why}.")
         elif name.startswith("sla_") and not flags.sla_auto_tune:
             raise EvalkitError(f"{flag_of(name)} needs --sla-auto-tune.")
     _read_dataset_args(values, flags.multi_turn_args | flags.dataset_args)
@@ -118,7 +102,7 @@ def translated(values: Json, note: Callable[[str], None]) -> Json:
         note("--outputs-dir has no effect with --db.")
     elif flags.outputs_dir:
         values["db"] = str(Path(flags.outputs_dir, "evalkit.db"))
-    if _is_unpaced(values):
+    if str(values.get("rate")).strip("[](),'") in ("-1", "-1.0"):  # evalscope's way to say no rate
         del values["rate"]
     if flags.sla_auto_tune:
         _search(values, flags, note)
@@ -145,7 +129,7 @@ def renamed(values: Json) -> Json:
         values["api"] = _APIS[api]
     dataset = str(values.get("dataset"))
     if dataset in _IN_EXTRA_ARGS and "extra_args" in values:
-        extra = values["extra_args"] = _object("extra_args", values.get("extra_args", {}))
+        extra = values["extra_args"] = _object("extra_args", values["extra_args"])
         values |= {name: extra.pop(name) for name in _IN_EXTRA_ARGS[dataset] if name in extra}
     if dataset in _DATASETS:
         del values["dataset"]

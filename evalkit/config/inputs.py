@@ -23,11 +23,13 @@ def paths_in(options: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     say whether it takes a file.
     """
     for name, value in as_keywords(options).items():
+        if name in _NO_INPUTS:
+            continue
         if isinstance(value, Mapping):
-            yield from () if name in _NO_INPUTS else paths_in(value)
+            yield from paths_in(value)
         elif isinstance(value, list | tuple):
             yield from (pair for item in value for pair in paths_in({name: item}))
-        elif isinstance(value, str | os.PathLike) and name not in _NO_INPUTS:
+        elif isinstance(value, str | os.PathLike):
             text = os.fspath(value)
             is_a_model = name == "model" and any(os.path.isfile(os.path.join(text, file)) for file in _OF_A_MODEL)
             is_there = os.path.exists if is_a_model or _FOLDER_OPTION.fullmatch(name) else os.path.isfile

@@ -29,27 +29,19 @@ _ALTERNATIVES = (
 def read_options(
     path: "str | os.PathLike[str]", kind: str = "a config file", example: str = "parallel: 8"
 ) -> dict[str, Any]:
-    """Read a YAML, TOML or JSON file of options, whose keys are spelled as flags or as keywords."""
+    """Read a YAML, TOML or JSON file of options, spelled as flags or keywords. Unquoted values are kept as written."""
+    file = Path(path).expanduser()
+    text, suffix = read_text(file), file.suffix.lower()
     try:
-        values = _read_config(Path(path).expanduser())
+        if suffix == ".json" or (text.lstrip().startswith("{") and suffix not in (".yaml", ".yml")):
+            values = json.loads(text, parse_float=_number, object_pairs_hook=_mapping)
+        else:
+            values = tomllib.loads(text, parse_float=_number) if suffix == ".toml" else _read_yaml(text)
     except (ValueError, RecursionError) as error:
         raise EvalkitError(f"{path} cannot be read as {kind}: {error}. Fix it.") from None
     if not isinstance(values, dict):
         raise EvalkitError(f"{path} must map options to values, such as `{example}` in YAML.")
     return as_keywords(values)
-
-
-def _read_config(path: Path) -> Any:
-    """Return the values in a YAML, TOML or JSON config file, with each unquoted one kept as it was written.
-
-    Raise ValueError if it is not valid, or has a key twice in one mapping.
-    """
-    text, suffix = read_text(path), path.suffix.lower()
-    if suffix == ".json" or (text.lstrip().startswith("{") and suffix not in (".yaml", ".yml")):
-        return json.loads(text, parse_float=_number, object_pairs_hook=_mapping)
-    if suffix == ".toml":
-        return tomllib.loads(text, parse_float=_number)
-    return _read_yaml(text)
 
 
 def _number(text: str) -> Unquoted:

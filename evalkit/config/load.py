@@ -115,7 +115,7 @@ class PaceSettings(PluginSettings):
 
 
 class LoadSettings(PaceSettings):
-    """The same, for loads that each get whole runs."""
+    """The pace of loads that each get whole runs."""
 
     repeat: int = _load(1, "Measure each load this many times.", **COUNT, roles=("plan",))
 

@@ -13,9 +13,8 @@ from .common import PluginSettings
 from .layers import overlay, read_options, with_scenario
 from .output import OutputSettings, TrackerSettings
 from .settings import EvalSettings, PerfSettings, Settings
-from .workload import TaskSettings, is_task_file, task_name
+from .workload import FileSettings, TaskSettings, is_task_file, task_name
 
-_SYNTHETIC_DATASET, _FILE_DATASET = "random", "line_by_line"
 _RESERVED = ("config", "debug", "help", "resume", "rescore", *OutputSettings.declared())
 
 
@@ -31,8 +30,8 @@ def merge(given: Mapping[str, Any], kind: type[Settings]) -> dict[str, Any]:
         values = with_scenario(values, words[0])
     values["visualizer"] = chosen_trackers(values)
     tasks = task_words(values)
-    for word in tasks:
-        load_task_file(word)
+    for word in filter(is_task_file, tasks):
+        _load_task_file(word)
     task_defaults = registry.find("task", tasks[0]).defaults if tasks else {}
     values.setdefault("api", task_defaults.get("api", Settings.api))
     if has_classes:
@@ -62,22 +61,19 @@ def chosen_trackers(values: Mapping[str, Any]) -> tuple[str, ...]:
 
 
 def _default_dataset(values: Mapping[str, Any]) -> str:
+    """Return the API's dataset, unless the file's columns, or the flags that name them, are those of a trace."""
     defaults = registry.find("api", str(values["api"])).defaults
     if "dataset_path" not in values:
-        return str(defaults.get("dataset", _SYNTHETIC_DATASET))
-    if "file_dataset" in defaults or "prompt_column" in values:
-        return str(defaults.get("file_dataset", _FILE_DATASET))
-    files = PerfSettings.build({name: values.get(name) for name in ("dataset_path", "encoding")})
-    if fields := first_names(Path(files.dataset_path or "").expanduser(), files.encoding):
-        for name in registry.names("dataset", built_in_only=True):
+        return str(defaults.get("dataset", "random"))
+    if "file_dataset" not in defaults and "prompt_column" not in values:
+        file = FileSettings.build({name: values.get(name) for name in ("dataset_path", "encoding")})
+        columns = first_names(Path(file.dataset_path or "").expanduser(), file.encoding)
+        for name in registry.names("dataset", built_in_only=True) if columns else ():
             dataset = registry.find("dataset", name)
-            if issubclass(dataset, Trace) and (dataset.recognises(fields) or _names_columns(dataset, values)):
+            names_columns = any(key.endswith("_column") and key in values for key in dataset.declared())
+            if issubclass(dataset, Trace) and (names_columns or dataset.recognises(columns)):
                 return name
-    return _FILE_DATASET
-
-
-def _names_columns(dataset: type[Trace], values: Mapping[str, Any]) -> bool:
-    return any(name.endswith("_column") and name in values for name in dataset.declared())
+    return str(defaults.get("file_dataset", "line_by_line"))
 
 
 def merged_classes(values: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
@@ -85,9 +81,7 @@ def merged_classes(values: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     chosen = {}
     for name, of_class in classes.options_by_class(values).items():
         with classes.blamed_on(name):
-            chosen[name] = classes.without_what_does_not_apply(
-                merge(classes.inherited(values, of_class), PerfSettings), of_class
-            )
+            chosen[name] = classes.applicable(merge(classes.inherited(values, of_class), PerfSettings), of_class)
     return chosen
 
 
@@ -169,10 +163,8 @@ def task_words(values: Mapping[str, Any]) -> list[str]:
     return words
 
 
-def load_task_file(word: str) -> None:
-    """Register the task that a file declares, under the word that names it. Any other word is left alone."""
-    if not is_task_file(word):
-        return
+def _load_task_file(word: str) -> None:
+    """Register the task that a file declares, under the word that names it."""
     path = Path(word).expanduser()
     if not path.is_file():
         raise EvalkitError(f"--task {word}: there is no such file.")
@@ -192,10 +184,11 @@ def options_by_task(given: Mapping[str, Any], words: Sequence[str]) -> list[dict
     of_tasks, by_task = {name for task in tasks for name in task.declared()}, []
     for word, task in zip(words, tasks, strict=True):
         options = {name: value for name, value in given.items() if name not in of_tasks or name in task.declared()}
-        if "dataset_path" in given and not (path := _data_of(word, task, str(options.pop("dataset_path")))):
-            options.pop("prompt_column", None)
-        elif "dataset_path" in given:
-            options["dataset_path"] = path
+        if "dataset_path" in given:
+            if path := _data_of(word, task, str(options.pop("dataset_path"))):
+                options["dataset_path"] = path
+            else:
+                options.pop("prompt_column", None)
         by_task.append(options | {"task": word})
     if "dataset_path" in given and not any("dataset_path" in options for options in by_task):
         raise EvalkitError(
@@ -210,6 +203,7 @@ def _stem(word: str) -> str:
 
 
 def _data_of(word: str, task: type[Task], given: str) -> str | None:
+    """Return the entry of a folder that is named after a task, or else what was given if the task has no data."""
     path = Path(given).expanduser()
     named = [entry for entry in path.iterdir() if entry.name.partition(".")[0] == _stem(word)] if path.is_dir() else []
     if len(entries := [entry for entry in named if not is_task_file(entry.name)]) > 1:

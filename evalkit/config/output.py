@@ -162,7 +162,7 @@ class GateSettings(ThresholdSettings):
 
 
 class ScoreGateSettings(GateSettings):
-    """The same, where the two sides may be evals."""
+    """What a candidate must show, where the two sides may be evals."""
 
     max_drop: float = _gate(
         Criteria().max_drop,

@@ -58,11 +58,8 @@ def side_configs(
     is_withheld = len(servers) > 1 and (any(keys.values()) or not share_a_host(servers)) and "api_key" not in shared
     configs = []
     for side, url, model in zip("AB", urls, models, strict=False):
-        options: dict[str, Any] = {
-            "url": url,
-            "model": model or None,
-            "api_key": keys.get(side, "" if is_withheld else None),
-        }
+        key = keys.get(side, "" if is_withheld else None)
+        options: dict[str, Any] = {"url": url, "model": model or None, "api_key": key}
         if side in keys and "headers" in shared:  # a header would take the place of its own key
             headers = PerfSettings.declared()["headers"].convert(shared["headers"])
             options["headers"] = {name: value for name, value in headers.items() if name.lower() not in _KEY_HEADERS}

@@ -7,13 +7,15 @@ from functools import cache
 from typing import Any
 
 from ..plugin import registry
-from ..plugin.options import Option, Options, Role, flag_of, option
+from ..plugin.options import Option, Role, flag_of
 from ..redact import MASK, Redactor
 from .output import OutputSettings
 from .settings import EvalSettings, PerfSettings, TuneSettings
 
 NOT_STORED = f"{MASK} (not stored)"
 _PROMPT_FIELDS = ("messages", "system", "prompt", "input", "instructions")  # of a request's body
+# No flag sets this one: see `RunData.interleaved`.
+_INTERLEAVED = Option("interleaved", str, None, roles=("incidental", "local"))
 
 
 def redact_option(option: Option, value: Any, redactor: Redactor) -> Any:
@@ -43,16 +45,10 @@ def is_masked(name: str, value: Any) -> bool:
     return value == NOT_STORED or not has_role(name, "verbatim")
 
 
-class _Notes(Options):
-    """What a run's stored options may hold that no flag sets."""
-
-    interleaved: str | None = option(None, roles=("incidental", "local"))  # see `RunData.interleaved`
-
-
 @cache
 def _core() -> dict[str, Option]:
-    groups = (_Notes, OutputSettings, TuneSettings, PerfSettings, EvalSettings)
-    return {name: declared for group in groups for name, declared in group.declared().items()}
+    options = OutputSettings.declared() | TuneSettings.declared() | PerfSettings.declared() | EvalSettings.declared()
+    return options | {_INTERLEAVED.name: _INTERLEAVED}
 
 
 @cache

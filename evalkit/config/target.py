@@ -73,14 +73,14 @@ class ConnectionSettings(Options):
 
 
 class ApiSettings(ConnectionSettings):
-    """The same, with the API that the server speaks."""
+    """How to reach a server, and the API that it speaks."""
 
     api: str = _target("openai", "The API plugin; see `evalkit plugins`.", metavar="NAME", roles=())
     no_test_connection: bool = _target(False, "Skip the one-token probe before the load.")
 
 
 class TargetSettings(ApiSettings):
-    """The same, with the server's address."""
+    """A server's address, its API, and how to reach it."""
 
     url: tuple[str, ...] = _target(
         (),

@@ -14,10 +14,12 @@ from typing import Any, Literal
 from ..errors import EvalkitError
 from ..files.text import require_encoding
 from ..load.retries import USUAL_RETRIES
-from ..plugin.options import Options, option, seconds
+from ..plugin.options import Options, flag_of, option, seconds
 from .common import COUNT, FRACTION, HEADER_NAME, LENGTH, TIME, refuse_together, require
 
-_prompts = partial(option, group="prompts", roles=("workload",))
+_prompts = partial(option, group="prompts")
+_reading = partial(option, group="prompts", roles=("resumable",))  # where and how to read
+_shaping = partial(option, group="prompts", roles=("workload",))  # hashed by its value
 _turns = partial(option, group="conversations", roles=("workload",))
 _target = partial(option, group="target", roles=("workload",))
 _task = partial(option, group="task")
@@ -37,32 +39,21 @@ class Lengths:
 class FileSettings(Options):
     """The user's own data, and the tokenizer that counts it."""
 
-    dataset_path: str | None = _prompts(
-        None,
-        "Your own data: text, JSON Lines, JSON, CSV, TSV, Excel or Parquet, or a folder of them.",
-        metavar="FILE",
-        roles=("resumable",),
+    dataset_path: str | None = _reading(
+        None, "Your own data: text, JSON Lines, JSON, CSV, TSV, Excel or Parquet, or a folder of them.", metavar="FILE"
     )
-    prompt_column: str | None = _prompts(None, "The column or key that holds the prompt.", metavar="NAME", roles=())
-    encoding: str | None = _prompts(
-        None,
-        "The file's encoding, if it is not UTF-8 and has no byte-order mark.",
-        metavar="NAME",
-        roles=("resumable",),
+    prompt_column: str | None = _prompts(None, "The column or key that holds the prompt.", metavar="NAME")
+    encoding: str | None = _reading(
+        None, "The file's encoding, if it is not UTF-8 and has no byte-order mark.", metavar="NAME"
     )
-    skip_bad_rows: bool = _prompts(False, "Leave out rows that cannot be read, instead of refusing the file.", roles=())
-    data_source: Literal["huggingface", "modelscope", "local"] | None = _prompts(
-        None,
-        "Where to download from. Default: Hugging Face, then ModelScope if its client is installed.",
-        roles=("resumable",),
+    skip_bad_rows: bool = _prompts(False, "Leave out rows that cannot be read, instead of refusing the file.")
+    data_source: Literal["huggingface", "modelscope", "local"] | None = _reading(
+        None, "Where to download from. Default: Hugging Face, then ModelScope if its client is installed."
     )
-    tokenizer_path: str | None = _prompts(
-        None,
-        "The tokenizer: a folder, or a name on a hub. Default: the model's name.",
-        metavar="PATH",
-        roles=("resumable",),
+    tokenizer_path: str | None = _reading(
+        None, "The tokenizer: a folder, or a name on a hub. Default: the model's name.", metavar="PATH"
     )
-    trust_remote_code: bool = _prompts(False, "Let the tokenizer's repository run its own code.", roles=("resumable",))
+    trust_remote_code: bool = _reading(False, "Let the tokenizer's repository run its own code.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -73,14 +64,14 @@ class DataSettings(FileSettings):
     """The options that datasets and tasks both have."""
 
     output_tokens: tuple[int, ...] = _prompts(
-        (), "The most tokens in a reply (default 64; 2048 for files). A list is a sweep.", minimum=1, **LENGTH, roles=()
+        (), "The most tokens in a reply (default 64; 2048 for files). A list is a sweep.", minimum=1, **LENGTH
     )
     max_tokens: tuple[int, ...] = _prompts(
-        (), "The same as --output-tokens, but two values are a range to draw from.", minimum=1, **LENGTH, roles=()
+        (), "The same as --output-tokens, but two values are a range to draw from.", minimum=1, **LENGTH
     )
-    tools: str | None = _prompts(None, "Send the tool definitions in this JSON file.", metavar="FILE", roles=())
+    tools: str | None = _prompts(None, "Send the tool definitions in this JSON file.", metavar="FILE")
     seed: int | None = _prompts(
-        None, "The seed of synthetic text, lengths and arrivals. It is also sent to the server.", metavar="N", roles=()
+        None, "The seed of synthetic text, lengths and arrivals. It is also sent to the server.", metavar="N"
     )
 
     def __post_init__(self) -> None:
@@ -113,7 +104,6 @@ class DatasetSettings(DataSettings):
         "A ready-made workload: chat, agent, rag, summarize, code or reasoning. Flags override it. Several, such as "
         "chat=4 agent=1, are classes of traffic.",
         metavar="NAME[=WEIGHT]",
-        roles=(),
     )
     classes: dict[str, Any] = _prompts(
         {},
@@ -122,10 +112,7 @@ class DatasetSettings(DataSettings):
         roles=("private",),
     )
     dataset: str | None = _prompts(
-        None,
-        "The dataset plugin, or hf:OWNER/NAME. Default: random, or what the --dataset-path holds.",
-        metavar="NAME",
-        roles=(),
+        None, "The dataset plugin, or hf:OWNER/NAME. Default: random, or what the --dataset-path holds.", metavar="NAME"
     )
     prompt: str | None = _prompts(
         None,
@@ -138,20 +125,19 @@ class DatasetSettings(DataSettings):
         "The prompt's length, chat template included (default 128 for synthetic text). A list is a sweep.",
         minimum=1,
         **LENGTH,
-        roles=(),
     )
     min_prompt_length: int | None = _prompts(
-        None, "The shortest prompt, in tokens; shorter ones in a file are dropped.", minimum=0, **LENGTH, roles=()
+        None, "The shortest prompt, in tokens; shorter ones in a file are dropped.", minimum=0, **LENGTH
     )
     max_prompt_length: int | None = _prompts(
-        None, "The longest prompt, in tokens (default for files: 131072).", minimum=1, **LENGTH, roles=()
+        None, "The longest prompt, in tokens (default for files: 131072).", minimum=1, **LENGTH
     )
-    cut_prompts: int | None = _prompts(None, "Cut each prompt's last message to this many tokens.", minimum=1, **LENGTH)
-    drop_short_prompts: bool = _prompts(False, "Leave out prompts that are shorter than --cut-prompts.")
-    batch_size: int | None = _prompts(None, "Texts in each request, for embeddings.", maximum=10**5, **COUNT)
-    tokenize_prompt: bool = _prompts(False, "Send prompts as token ids, to completions. Needs a tokenizer.", roles=())
+    cut_prompts: int | None = _shaping(None, "Cut each prompt's last message to this many tokens.", minimum=1, **LENGTH)
+    drop_short_prompts: bool = _shaping(False, "Leave out prompts that are shorter than --cut-prompts.")
+    batch_size: int | None = _shaping(None, "Texts in each request, for embeddings.", maximum=10**5, **COUNT)
+    tokenize_prompt: bool = _prompts(False, "Send prompts as token ids, to completions. Needs a tokenizer.")
 
-    isolation: bool = _prompts(
+    isolation: bool = _shaping(
         False,
         "End each synthetic prompt with a unique marker. Exit with status 1 if a reply has another request's.",
     )
@@ -188,11 +174,10 @@ class DatasetSettings(DataSettings):
             raise EvalkitError("--abandon-after needs --abandon, such as 10%.")
         if self.session_header is not None and not re.fullmatch(HEADER_NAME, self.session_header, re.ASCII):
             raise EvalkitError("--session-header takes a header's name, such as X-Session-Id.")
-        low, high = self.min_prompt_length, self.max_prompt_length
-        if low is not None and high is not None and low > high:
-            raise EvalkitError(f"--min-prompt-length {low} is above --max-prompt-length {high}. Swap them.")
-        if self.min_turns and self.max_turns and self.min_turns > self.max_turns:
-            raise EvalkitError(f"--min-turns {self.min_turns} is above --max-turns {self.max_turns}. Swap them.")
+        for least, most in (("min_prompt_length", "max_prompt_length"), ("min_turns", "max_turns")):
+            low, high = getattr(self, least), getattr(self, most)
+            if low and high and low > high:
+                raise EvalkitError(f"{flag_of(least)} {low} is above {flag_of(most)} {high}. Swap them.")
         if self.prompt is not None and not self.prompt.strip():
             raise EvalkitError("--prompt is empty. Give some text, or @FILE.")
         _ = self.model_weights
