@@ -15,7 +15,7 @@ import msgspec
 
 from ..errors import EvalkitError, suggest
 
-_TIME_UNITS = {"us": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
+_TIME_UNITS = {"us": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}  # each before its own suffixes
 # How the rest of evalkit treats an option.
 Role = Literal[
     "workload",  # its value is part of the workload's hash
@@ -207,9 +207,8 @@ def seconds(text: str) -> float:
     """Parse a duration such as `90`, `300ms`, `1.5m`, `2h` or `1:30`. For use as `option(..., parse=seconds)`."""
     if re.fullmatch(r"\d+(:[0-5]?\d){1,2}", text.strip()):
         return float(sum(int(part) * 60**place for place, part in enumerate(reversed(text.split(":")))))
-    match = re.fullmatch(rf"(.*?)\s*({'|'.join(_TIME_UNITS)})?", text.strip(), re.DOTALL)
-    assert match
-    return float(match[1]) * _TIME_UNITS[match[2] or "s"]
+    unit = next(filter(text.strip().endswith, _TIME_UNITS), "s")
+    return float(text.strip().removesuffix(unit)) * _TIME_UNITS[unit]
 
 
 def option(default: Any, help: str = "", **details: Any) -> Any:
@@ -236,9 +235,17 @@ class Options:
         """Override this to validate options against each other, and raise `EvalkitError` if they conflict."""
 
     @classmethod
+    @functools.cache
     def declared(cls) -> dict[str, Option]:
         """Return the class's options by name, with those that it inherits."""
-        return _declared(typing.cast(Any, cls))
+        hints, options = typing.get_type_hints(cls), {}
+        for field in dataclasses.fields(typing.cast(Any, cls)):
+            kind = hints[field.name]
+            if typing.get_origin(kind) in (typing.Union, types.UnionType):
+                kind = next(member for member in typing.get_args(kind) if member is not types.NoneType)
+            default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+            options[field.name] = Option(field.name, kind, default, **field.metadata)
+        return options
 
     @classmethod
     def build(cls, values: Mapping[str, Any]) -> Self:
@@ -258,19 +265,6 @@ class Options:
             for name, declared in self.declared().items()
             if getattr(self, name) != declared.default
         }
-
-
-@functools.cache
-def _declared(cls: Any) -> dict[str, Option]:
-    hints = typing.get_type_hints(cls)
-    options = {}
-    for field in dataclasses.fields(cls):
-        kind = hints[field.name]
-        if typing.get_origin(kind) in (typing.Union, types.UnionType):
-            kind = next(member for member in typing.get_args(kind) if member is not types.NoneType)
-        default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-        options[field.name] = Option(field.name, kind, default, **field.metadata)
-    return options
 
 
 class Plugin(Options):

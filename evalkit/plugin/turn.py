@@ -46,10 +46,6 @@ class ToolResult:
 Part = str | Image | Audio | ToolCall | ToolResult | Mapping[str, Any]
 
 
-def _arguments_as_text(arguments: Any) -> str:
-    return arguments if isinstance(arguments, str) else json.dumps(arguments or {}, ensure_ascii=False)
-
-
 @dataclass(frozen=True)
 class Message:
     """A chat message. `content` is text, or parts such as text, images and tool calls."""
@@ -74,7 +70,8 @@ class Message:
         calls = [part for part in self.parts if isinstance(part, ToolCall)]
         for call in filter(None, self.fields.get("tool_calls") or [self.fields.get("function_call")]):
             function = call.get("function", call)
-            arguments = _arguments_as_text(function.get("arguments"))
+            if not isinstance(arguments := function.get("arguments"), str):
+                arguments = json.dumps(arguments or {}, ensure_ascii=False)
             calls.append(ToolCall(str(call.get("id") or ""), str(function.get("name", "")), arguments))
         return calls
 
