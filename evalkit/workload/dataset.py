@@ -27,11 +27,10 @@ from .shaping import Turns
 from .source import DatasetSource
 from .token_counter import text_of, tools_of
 
-_ROUNDS, _RESULT_TOKENS = 8, 128
-_MAX_DRAWS = 1000
-
 T = TypeVar("T")
-_MAX_ROUND = 1000
+_ROUNDS, _RESULT_TOKENS = 8, 128  # the defaults of --tool-rounds and --tool-result-tokens
+_MAX_DRAWS = 1000  # rounds of a tool loop that may be abandoned
+_MAX_ROUND = 1000  # items in one shuffled round; a rarer one is owed until a later round
 
 
 class UserBehaviour:
@@ -65,9 +64,8 @@ class UserBehaviour:
         after, loop = self._settings.abandon_after, turn.tool_loop
         if loop:  # independent draws, since the number of rounds is not known in advance
             draws = (self._random.random() < self._fraction for _ in range(min(loop.rounds, _MAX_DRAWS)))
-            turn = replace(
-                turn, tool_loop=replace(loop, abandon_after=[after if abandons else None for abandons in draws])
-            )
+            loop = replace(loop, abandon_after=[after if abandons else None for abandons in draws])
+            turn = replace(turn, tool_loop=loop)
         return replace(turn, abandon_after=after) if next(self._abandons) else turn
 
     def _with_quicker_tools(self, turn: Turn) -> Turn:
@@ -147,12 +145,12 @@ class DatasetWorkload(Workload):
             inputs.note("--multi-turn: the first prompts have one turn each. Give lists of messages with replies.")
 
     def prompts(self, run_index: int) -> Iterator[Prompt]:
-        settings, mix = self._settings, self._settings.model_weights
+        source, settings, mix = self.source, self._settings, self._settings.model_weights
         models, finish = Random(f"{self._inputs.shape_seed} model"), self._inputs.finisher(self.lengths)
-        supply = self.source.supply(self.lengths, run_index, self._lap)
-        markers = self.source.markers if settings.isolation else None
+        supply = source.supply(self.lengths, run_index, self._lap)
+        markers = source.markers if settings.isolation else None
         users = UserBehaviour(settings, self._inputs, run_index, self.speed or 1.0)
-        marks, is_greeting = self.source.cache_marks, self.source.is_greeting
+        marks, is_greeting = source.cache_marks, source.is_greeting
         while drawn := list(islice(supply, settings.batch_size or 1)):
             turns = shaping.batched([turns for turns, _ in drawn]) if settings.batch_size else drawn[0][0]
             needs_chat = len(turns) > 1 and (settings.tokenize_prompt or shaping.feeds_replies_back(turns))
@@ -160,14 +158,15 @@ class DatasetWorkload(Workload):
                 raise EvalkitError("A conversation needs chat, not completions or token ids. End --url in /v1.")
             marks.see(turns)
             given, lap = turns, next(filter(None, (lap for _, lap in drawn)), None)
-            if self.source.was_sent_before and len(text_of(turns[0])) > SHORT_PROMPT:
+            if source.was_sent_before and len(text_of(turns[0])) > SHORT_PROMPT:
                 lap = lap or "first"
             if lap and not is_greeting:
                 turns = marks.renewed(turns, lap)
             is_reused = bool(lap) and turns == given
-            is_scarce = not (self.source.afresh or is_greeting or turns[0].media or isinstance(turns[0].prompt, Batch))
-            if self.source.twin and not self.source.dataset.synthetic:
-                turns = self.source.twin.marked(turns)
+            # A file's prompts may be few, so the warm-up sends marked copies, and uses none up.
+            is_scarce = not (source.afresh or is_greeting or turns[0].media or isinstance(turns[0].prompt, Batch))
+            if source.twin and not source.dataset.synthetic:
+                turns = source.twin.marked(turns)
             if markers:
                 turns = with_isolation_marker(turns, markers, self.counter)
             if mix:

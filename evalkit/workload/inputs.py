@@ -1,29 +1,26 @@
 """What all the workloads of a command share, and the `Context` through which datasets and tasks reach it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from random import Random
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from ..config.workload import DataSettings, Lengths
 from ..errors import EvalkitError, explain
 from ..files.folders import fingerprint
 from ..files.reader import FileReader
 from ..files.text import read_text
-from ..plugin import Files, Row, Tokenizer, Turn
+from ..plugin import Files, Tokenizer, Turn
 from . import hubs, shaping
 from .base import WorkloadFacts
 from .random_text import TextMaker
 from .shaping import Turns
 from .token_counter import TokenCounter, fitted_cap
 
-SYNTHETIC_OUTPUT, FILE_OUTPUT = 64, 2048
+SYNTHETIC_INPUT, SYNTHETIC_OUTPUT, FILE_OUTPUT = 128, 64, 2048  # the default lengths, in tokens
 _MAX_TEMPLATE_TOKENS = 64  # without a tokenizer, the most template tokens to believe from the probe
-
-T = TypeVar("T")
-SYNTHETIC_INPUT = 128
 
 
 def prompt_text(prompt: str, encoding: str | None, flag: str = "--prompt") -> str:
@@ -159,6 +156,8 @@ class RunContext:
         self.text_random = Random(f"{inputs.text_seed} {draw}")
         self._inputs, self._lengths, self._turns, self._tool_delay = inputs, lengths, turns, tool_delay
         self._maker = TextMaker(inputs.counter, self.text_random)
+        self.read, self.table = inputs.reader.read, inputs.reader.table
+        self.words = self._maker.words
 
     def length_range(self) -> tuple[int, int]:
         self._inputs.used.add("lengths")
@@ -189,9 +188,6 @@ class RunContext:
         self._inputs.used.add("tool_delay")
         return self._tool_delay
 
-    def words(self, count: int, key: str | None = None) -> str:
-        return self._maker.words(count, key)
-
     def prompt_of_length(self, tokens: int, prefix: str = "") -> str:
         if self.tokenizer is None and self._inputs.counter.is_sent:
             self.note(
@@ -215,19 +211,6 @@ class RunContext:
                 huggingface, modelscope or huggingface, inputs.settings.data_source, inputs.reader.downloaded
             )
         return inputs.downloads[huggingface]
-
-    def read(
-        self,
-        path: Path | Sequence[Path],
-        parse: Callable[[Row], T],
-        column: str | Sequence[str] = "prompt",
-        *,
-        recognise: bool = False,
-    ) -> Iterator[T]:
-        return self._inputs.reader.read(path, parse, column, recognise)
-
-    def table(self, path: Path, parse: Callable[[dict[str, Any]], T], columns: Sequence[str]) -> Iterator[T]:
-        return self._inputs.reader.table(path, parse, columns)
 
     def text(self, path: Path) -> str:
         return read_text(path, self._inputs.settings.encoding)

@@ -30,7 +30,8 @@ class MixedWorkload(Workload):
     def __init__(self, classes: Mapping[str, ClassWorkload]) -> None:
         self._classes = classes
         self._workloads = workloads = {name: part.workload for name, part in classes.items()}
-        self._total_weight = sum(part.weight for part in classes.values())
+        total = sum(part.weight for part in classes.values())
+        self._fractions = {name: part.weight / total for name, part in classes.items()}
         self.counter = next(iter(workloads.values())).counter
         self.class_counters = {name: workload.counter for name, workload in workloads.items()}
         self.has_conversations = any(workload.has_conversations for workload in workloads.values())
@@ -57,11 +58,7 @@ class MixedWorkload(Workload):
     def facts(self) -> WorkloadFacts:
         each = [workload.facts() for workload in self._workloads.values()]
         classes = {
-            name: {
-                "fraction": part.weight / self._total_weight,
-                "slo": list(part.slos),
-                "slo_attainment": part.attainment,
-            }
+            name: {"fraction": self._fractions[name], "slo": list(part.slos), "slo_attainment": part.attainment}
             for name, part in self._classes.items()
         }
         name = " ".join(f"{name}={part.weight:g}" for name, part in self._classes.items())
@@ -72,7 +69,7 @@ class MixedWorkload(Workload):
     def identity(self) -> dict[str, Any]:
         return {
             "classes": {
-                name: [round(part.weight / self._total_weight, 9), part.workload.identity(), part.asked]
+                name: [round(self._fractions[name], 9), part.workload.identity(), part.asked]
                 for name, part in self._classes.items()
             }
         }

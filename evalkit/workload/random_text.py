@@ -10,7 +10,7 @@ from ..errors import EvalkitError
 from ..plugin import Turn
 from .token_counter import TokenCounter
 
-_MAX_KEYS = 2**15
+_MAX_KEYS = 2**15  # shared prefixes that are remembered, each with its own first word
 _DRAWN = 3  # words that make a text unlike any other, where no model reads it
 
 

@@ -17,12 +17,12 @@ Turns = tuple[Turn, ...]
 def turns_of(item: object) -> Turns:
     """Return the turns of what a dataset has yielded, or raise TypeError if that is no prompt."""
     given = item.turns if isinstance(item, Conversation) else [item]
-    if not given or not all(isinstance(turn, str | Turn) for turn in given):
+    turns = tuple(Turn(turn) if isinstance(turn, str) else turn for turn in given if isinstance(turn, str | Turn))
+    if not turns or len(turns) < len(given):
         raise TypeError(f"it yielded a {type(item).__name__}, not a str, a Turn or a Conversation of them")
-    turns = tuple(Turn(turn) if isinstance(turn, str) else turn for turn in given)
-    if turns[0].sub_agent is not None or turns[0].kept_characters is not None:  # type: ignore[attr-defined]
+    if turns[0].sub_agent is not None or turns[0].kept_characters is not None:
         raise TypeError("its first turn sets sub_agent or kept_characters, which only a later turn can")
-    return turns  # type: ignore[return-value]
+    return turns
 
 
 def _split(turn: Turn) -> Turns:

@@ -16,14 +16,13 @@ from .marks import SHORT_PROMPT, CacheMarks, Twin
 from .shaping import Turns
 from .token_counter import text_of
 
-_LONGEST_FROM_FILE = 131_072
+_LONGEST_FROM_FILE = 131_072  # tokens; the default of --max-prompt-length
+_SYNTHETIC_TURNS = 4
 # Tokenizing all of a huge file would take hours, so only this much is checked before the run.
 _SURVEY_CHARACTERS = 2_000_000
 _GIVE_UP_AFTER = 2_000_000  # rows, with none that fits
 # A conversation as the dataset gave it. If it has been sent before, it comes with a name for this lap through the data.
 Drawn = tuple[Turns, object]
-
-_SYNTHETIC_TURNS = 4
 
 
 class Cycle(Iterator[Drawn]):

@@ -27,10 +27,9 @@ second short stand stop table talk team today top town tree true try war week wh
 _POOL_SIZE = 4096
 _WORD_TOKEN = re.compile(r"[Ġ▁ ]([a-z]{3,})")
 
-_UNKNOWN_TEMPLATE = 64
-_TOKENS_PER_MESSAGE = 16
+_UNKNOWN_TEMPLATE, _TOKENS_PER_MESSAGE = 64, 16  # the tokens to allow for a chat template that was not counted
 _BYTES_PER_TOKEN = 2.5  # on the safe side, for when there is no tokenizer
-_MIN_ESTIMATED_CAP = 16
+_MIN_ESTIMATED_CAP = 16  # such an estimate may leave no room where there is some
 
 
 class TokenCounter:

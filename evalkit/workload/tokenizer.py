@@ -16,8 +16,7 @@ from ..plugin import Message
 from . import hubs
 
 _TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
-
-_GUESS_SECONDS = 6
+_GUESS_SECONDS = 6  # the longest that a run waits for a tokenizer that the user did not ask for
 
 # A byte-level vocabulary spells each byte as one visible character: its own, or else the next from U+0100 on.
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
