@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from ..errors import BadRowError
@@ -90,22 +91,24 @@ class Column:
     named: str | None
     usual: Sequence[str]
 
+    @cached_property
+    def key(self) -> str | None:
+        """The named field, as rows spell it."""
+        return self.named and key_of(self.named)
+
     def candidates(self, names: Iterable[str]) -> list[str]:
         """Return the names, out of a header's or a row's, that may be the prompt's field."""
+        if self.key is not None:
+            return [name for name in names if name in (self.key, self.key.partition(".")[0])]
         names = list(names)
-        if self.named is not None:
-            named = key_of(self.named)
-            return [name for name in names if name in (named, named.partition(".")[0])]
         usual = next((name for name in self.usual if name in names), None)
         return [usual] if usual else [name for name in names if name in PROMPT_NAMES]
 
     def choose(self, row: Fields) -> str:
-        if self.named is not None:
-            names = [key_of(self.named)] if key_of(self.named) in row else []
-        else:
-            names = self.candidates(row)
+        """Return the name of the row's prompt field. Raises `BadRowError` if there is none, or several."""
+        names = self.candidates(row) if self.key is None else [self.key]
         if len(names) > 1:
             raise BadRowError(f"the prompt could be in {' or '.join(names)}; name the field with --prompt-column")
-        if not names:
+        if not names or names[0] not in row:
             raise missing(row, self.named or self.usual[0], "--prompt-column")
         return names[0]

@@ -1,7 +1,6 @@
 """The images in a user's rows: paths, data URLs and bytes. Each is checked at once, and read when it is asked."""
 
 import base64
-import binascii
 import hashlib
 import io
 import os
@@ -87,12 +86,12 @@ def numbered(fields: Mapping[str, Sequence[Read | None]], taken: Collection[int]
     `taken` has the numbers of the row's other images. If two would share a number, these all get a negative one,
     which no mark has.
     """
-    own = {name: _number(name) if len(reads) == 1 else None for name, reads in fields.items()}
-    slots = enumerate(((own[name], read) for name, reads in fields.items() for read in reads), len(taken) + 1)
-    found = [Numbered(place if number is None else number, read) for place, (number, read) in slots if read]
-    if len({*taken, *(image.number for image in found)}) == len(taken) + len(found):
-        return found
-    return [Numbered(-place, image.read) for place, image in enumerate(found, len(taken) + 1)]
+    given = {name: _number(name) if len(reads) == 1 else None for name, reads in fields.items()}
+    slots = enumerate(((given[name], read) for name, reads in fields.items() for read in reads), len(taken) + 1)
+    images = [Numbered(place if number is None else number, read) for place, (number, read) in slots if read]
+    if len({*taken, *(image.number for image in images)}) == len(taken) + len(images):
+        return images
+    return [Numbered(-place, image.read) for place, image in enumerate(images, len(taken) + 1)]
 
 
 def _media_type(file: Path | IO[bytes], name: str) -> str:
@@ -137,8 +136,7 @@ class Images:
     """Finds the images of one command's rows. Those that a row holds itself wait in a temporary file."""
 
     def __init__(self) -> None:
-        self._spooled: dict[bytes, Read] = {}  # by their hash, since each row is parsed twice
-        self._checked: dict[Path, Read] = {}  # likewise, the files
+        self._checked: dict[Path | bytes, Read] = {}  # by path or by hash, since each row is parsed twice
 
     @cached_property
     def _spool(self) -> IO[bytes]:
@@ -154,7 +152,7 @@ class Images:
         if isinstance(source, str) and (opening := _ENCODED.match(source)):
             try:
                 source = base64.b64decode(source[opening.end() :] + "==")
-            except (binascii.Error, ValueError):
+            except ValueError:
                 raise BadRowError(f"{name} is not valid base64") from None
         if isinstance(source, bytes):
             return self._held(source, name)
@@ -171,7 +169,7 @@ class Images:
 
     def _held(self, data: bytes, name: str) -> Read:
         _require_small(len(data), name)
-        if (digest := hashlib.sha256(data).digest()) not in self._spooled:
+        if (digest := hashlib.sha256(data).digest()) not in self._checked:
             media_type, start = _media_type(io.BytesIO(data), name), self._spool.tell()
             try:
                 self._spool.write(data)
@@ -180,8 +178,8 @@ class Images:
                 raise EvalkitError(
                     f"The images find no room: {error.strerror}. Set TMPDIR to another folder."
                 ) from None
-            self._spooled[digest] = partial(_sendable, partial(self._unspooled, start, len(data)), media_type, name)
-        return self._spooled[digest]
+            self._checked[digest] = partial(_sendable, partial(self._unspooled, start, len(data)), media_type, name)
+        return self._checked[digest]
 
     def _unspooled(self, start: int, size: int) -> bytes:
         return os.pread(self._spool.fileno(), size, start)

@@ -77,6 +77,7 @@ def _lines_of_lists(start: str, path: Path, encoding: str | None) -> bool:
 
 
 def _checked(value: Any, text: str) -> Any:
+    """Return a text's parsed value, or a BadRowError if it could not be written as JSON again."""
     if text.count("{") + text.count("[") > MAX_DEPTH:
         level, depth = [value], 0
         while level := [v for item in level if isinstance(item, dict | list) for v in _members(item)]:

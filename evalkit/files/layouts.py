@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from string import ascii_uppercase
@@ -56,12 +56,13 @@ def _unwrapper(head: Sequence[Any], column: Column) -> Unwrap:
     if not (head and isinstance(head[0], dict)):
         return _as_it_is
     first = Fields(head[0])
-    if not column.candidates(first) and _is_squad(first):
+    candidates = column.candidates(first)
+    if not candidates and _is_squad(first):
         return _squad
-    prompt_names = column.candidates(first) if column.named is None else [key_of(column.named)]
+    prompt_names = candidates if column.key is None else [column.key]
     if len(head) > 1 or any(isinstance(first.get(name), str) and name not in _INHERITED for name in prompt_names):
         return _as_it_is
-    if column.candidates(first) and _is_by_column(first):
+    if candidates and _is_by_column(first):
         return _by_column
     if lists := [name for name, value in first.items() if _holds_rows(name, value, column)]:
         return partial(_in_lists, lists, column)
@@ -114,8 +115,8 @@ def _holds_rows(name: str, value: Any, column: Column) -> bool:
     if not isinstance(value[0], dict):
         return False
     row = Fields(value[0])
-    if column.named is not None:
-        return key_of(column.named).removeprefix(f"{name}.") in row
+    if column.key is not None:
+        return column.key.removeprefix(f"{name}.") in row
     if name in _ROW_SIGNS and "from" in row:
         return False
     # A list with one of these names holds rows, even if their prompt field is not recognised.
@@ -130,7 +131,7 @@ def _in_lists(names: Sequence[str], column: Column, value: dict[str, Any]) -> It
     for name in names:
         for index, item in enumerate(wrapper[name]):
             row = shared | item if isinstance(item, dict) else shared | {"prompt": item}
-            if key_of(column.named).startswith(f"{name}.") and key_of(column.named) not in Fields(row):
+            if column.key and column.key.startswith(f"{name}.") and column.key not in Fields(row):
                 row[name] = item  # so that a path may begin at the wrapper
             yield Inner(f"{name}[{index}]", row, name if len(names) > 1 else None)
 
@@ -156,36 +157,36 @@ class Layout:
 
 def recognise(head: Sequence[Any], column: Column) -> Layout:
     """Return the layout of a file whose first values are `head`."""
-    unwrap = _unwrapper(head, column)
+    unwrap, named = _unwrapper(head, column), column.key
     values = islice((inner.value for value in head for inner in unwrap(value)), HEAD_ROWS)
-    rows = [Fields(value) for value in values if isinstance(value, dict)]
-    named = None if column.named is None else key_of(column.named)
+    if not (rows := [Fields(value) for value in values if isinstance(value, dict)]):
+        return Layout(column, unwrap)
     prompts = {name for row in rows for name in row if name in (*PROMPT_NAMES, *column.usual)}
-    plain, converted = Layout(column, unwrap), Layout(Column(_PROMPT, column.usual), unwrap)
-    if not rows:
-        return plain
-    if names := [name for name in _conversation_names(named, prompts) if _is_sharegpt(rows, name)]:
-        return replace(converted, convert=partial(_sharegpt, names))
+    converted = partial(Layout, Column(_PROMPT, column.usual), unwrap)
+    usual_lists = ("conversations", "conversation", "messages") if prompts <= {"messages"} else ()
+    if names := [name for name in ([named] if named else usual_lists) if _is_sharegpt(rows, name)]:
+        return converted(partial(_sharegpt, names))
     if name := _turns_name(rows, named, prompts):
-        return replace(converted, convert=partial(_turns, name))
+        return converted(partial(_turns, name))
     if named is None and not prompts:
         for name in ("body", "params"):
             if _is_request(rows[0], name):
-                return replace(converted, convert=partial(_batch, name), note=_batch_note(rows[0], name))
+                return converted(partial(_batch, name), _batch_note(rows[0], name))
     is_alpaca = prompts == {"instruction"} or {"instruction", "input"} <= prompts <= {"instruction", "input", "text"}
     if (named is None and is_alpaca) or (named in ("instruction", "input") and {"instruction", "input"} <= prompts):
-        return replace(converted, convert=_alpaca)
+        return converted(_alpaca)
     if "function" in rows[0] and isinstance(rows[0].get("question"), list):
-        return replace(plain, convert=_refuse_bfcl)
+        return Layout(column, unwrap, _refuse_bfcl)
     if named and "." in named:
-        return replace(plain, convert=lambda row: _lift_neighbours(row, named))
-    return plain
+        return Layout(column, unwrap, partial(_lift_neighbours, named))
+    return Layout(column, unwrap)
 
 
 def implied_header(records: Sequence[Sequence[str]], column: Column) -> list[str] | None:
     """Return the header for a table that has none.
 
-    MMLU's has a question, its options and the right letter. MGSM's has a question and a number.
+    MMLU's has a question, three or more options and the right letter, perhaps after the row's number. MGSM's has a
+    question and a number.
     """
     records = [cells for cells in records if any(cells)]
     while records and not any(cells[-1].strip() for cells in records if cells):  # a sheet's empty columns
@@ -223,12 +224,6 @@ def _may_open_with_a_name(cells: Sequence[str]) -> bool:
     is_word = re.fullmatch(r"[\w.-]+", cells[0].strip(), re.ASCII)
     is_longest = len(cells[1]) > max(map(len, [cells[0], *cells[2:]]))
     return bool(is_word) and (is_longest or cells[1].rstrip().endswith(("?", "？")))
-
-
-def _conversation_names(named: str | None, prompts: set[str]) -> Sequence[str]:
-    if named:
-        return [named]
-    return ("conversations", "conversation", "messages") if prompts <= {"messages"} else ()
 
 
 def _is_sharegpt(rows: Sequence[Fields], name: str) -> bool:
@@ -352,9 +347,10 @@ def _refuse_bfcl(_: Fields) -> None:
     raise BadRowError("it is in the layout of BFCL, which `evalkit eval --task bfcl` reads")
 
 
-def _lift_neighbours(row: Fields, path: str) -> None:
+def _lift_neighbours(path: str, row: Fields) -> None:
     """Copy the fields beside a nested prompt, such as its answer or its context, to the top of the row."""
-    if isinstance(parent := nested(row.get(path.rpartition(".")[0])), dict):
+    parent_path, _, prompt_name = path.rpartition(".")
+    if isinstance(parent := nested(row.get(parent_path)), dict):
         for name, value in Fields(parent).items():
-            if name != path.rpartition(".")[2]:
+            if name != prompt_name:
                 row.setdefault(name, value)

@@ -3,13 +3,15 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
+from ..errors import BadRowError
 from .fields import PROMPT_NAMES, Column, Fields, key_of, nested
 from .images import MARK
+from .text import NumberedRows
 
 _LABEL = re.compile(
     r"(?:(?:grand |sub[- ]?)?totals?|totale|sum|(?:gesamt|zwischen)?summe|gesamt|итого|[合总總小][计計]"
@@ -30,7 +32,7 @@ _LOG_COLUMNS = ("trace_id", "traceid", "context.trace_id", "start_time", "startt
 _QUESTION_COLUMNS = ("question", "prompt")  # a log calls a step's data `input`
 
 _BEFORE_THE_PROMPT = ("system", "system_prompt", "history", "instruction", "context", "passage", "input")
-ASKING = (*PROMPT_NAMES, "problem", "<prompt>", "context", "passage")
+_ASKING = (*PROMPT_NAMES, "problem", "<prompt>", "context", "passage")
 # Metadata and reference answers, which never belong in a prompt.
 _BOOKKEEPING = re.compile(
     r"(.*[_ -])?(id|idx|index|uid|uuid|no|number|answers?|answerkey|outputs?|responses?|reply|completion|targets?"
@@ -39,7 +41,6 @@ _BOOKKEEPING = re.compile(
     r"|unnamed: \d+|<prompt>|"
 )
 _SOURCE = re.compile(r"(.*[_ -])?(source|src)")
-_METADATA = ("meta", "metadata")
 _REQUEST = "request."  # the prefix for a setting in a row's request body that an eval does not send
 _NOT_PROSE = re.compile(r"(.*[_. -])?(images?|img|audio|video|choices|options|tools|label|tokens|temperature|top_p)|.")
 _MEDIA_NAME = re.compile(
@@ -112,57 +113,55 @@ def total_label(row: dict[str, Any], column: Column) -> re.Match[str] | None:
     return next(filter(None, map(_LABEL.fullmatch, cells)), None) if len(row) > 1 else None
 
 
-class _Table:
-    """The data rows of a table so far, against which a total's numbers are checked."""
+def _is_total(row: Any, column: Column, sums: Mapping[str, _Sums], count: int) -> tuple[bool, bool]:
+    """Return whether a row below `count` others is a total wherever it stands, and whether it is one at the end.
 
-    def __init__(self, column: Column) -> None:
-        self._column, self._count = column, 0
-        self._sums = defaultdict[str, _Sums](_Sums)
-
-    def add(self, row: Any) -> None:
-        if isinstance(row, dict):
-            self._count += 1
-            for name, number in _numbers(_cells(row)).items():
-                self._sums[name].add(number)
-        elif row is OtherRow.TOTAL:
-            for sums in self._sums.values():
-                sums.part = 0
-
-    def judge(self, row: Any) -> tuple[bool, bool]:
-        """Return whether the next row is a total wherever it stands, and whether it is one at the table's end."""
-        if not (isinstance(row, dict) and (label := total_label(row, self._column))):
-            return False, False
-        cells, count = _cells(row), self._count
-        numbers = _numbers(cells)
-        has_sum = any(self._sums[name].are_summed_up_by(number, label) for name, number in numbers.items())
-        if label["more"] or _prompt(row, self._column) not in ("", label.string):
-            has_count = not label["mean"] and count in numbers.values()
-            is_no_sum_to_do = re.findall(r"\d+", label["more"]) in ([], [str(count)])  # as "Sum 2 and 3" is
-            return False, count > 1 and is_no_sum_to_do and (has_sum or has_count or len(cells) == 1)
-        has_text = sum(not (_NO_TEXT.fullmatch(cell) or name in numbers) for name, cell in cells.items()) > 1
-        is_plain = not has_text and (len(cells) < len(row) or not count)  # it has a gap, or stands above the data
-        return is_plain or (has_sum and count > 1), has_sum or not has_text
+    A word such as "Total" counts alone if the row's numbers sum up those above, or if it has only numbers and is first,
+    is last or has an empty cell. A longer label counts only at the end, beside its column's sum, count or mean.
+    """
+    if not (isinstance(row, dict) and (label := total_label(row, column))):
+        return False, False
+    cells = _cells(row)
+    numbers = _numbers(cells)
+    has_sum = any(sums[name].are_summed_up_by(number, label) for name, number in numbers.items())
+    if label["more"] or _prompt(row, column) not in ("", label.string):
+        has_count = not label["mean"] and count in numbers.values()
+        is_no_sum_to_do = re.findall(r"\d+", label["more"]) in ([], [str(count)])  # as "Sum 2 and 3" is
+        return False, count > 1 and is_no_sum_to_do and (has_sum or has_count or len(cells) == 1)
+    has_text = sum(not (_NO_TEXT.fullmatch(cell) or name in numbers) for name, cell in cells.items()) > 1
+    is_plain = not has_text and (len(cells) < len(row) or not count)
+    return is_plain or (has_sum and count > 1), has_sum or not has_text
 
 
-def with_totals_marked(rows: Iterable[tuple[int, Any]], column: Column) -> Iterator[tuple[int, Any]]:
+def with_totals_marked(rows: NumberedRows, column: Column) -> NumberedRows:
     """Yield a table's numbered rows, with OtherRow.TOTAL in place of each total.
 
     A question may have a total's words, so the row's place and its numbers decide.
     """
-    table, held = _Table(column), list[tuple[int, Any]]()
-    for number, row in rows:
-        is_total, is_total_if_last = table.judge(row)
-        held.append((number, OtherRow.TOTAL if is_total else row))
-        if not (is_total or is_total_if_last):
-            for _, each in held:
-                table.add(each)
-            yield from held
-            held.clear()
-    yield from ((number, OtherRow.TOTAL) for number, _ in held)
+    sums, count, held = defaultdict[str, _Sums](_Sums), 0, list[tuple[int, Any]]()
+    for line, row in rows:
+        is_total, is_total_if_last = _is_total(row, column, sums, count)
+        held.append((line, OtherRow.TOTAL if is_total else row))
+        if is_total or is_total_if_last:
+            continue
+        for _, each in held:
+            if isinstance(each, dict):
+                count += 1
+                for name, number in _numbers(_cells(each)).items():
+                    sums[name].add(number)
+            elif each is OtherRow.TOTAL:
+                for of_column in sums.values():
+                    of_column.part = 0
+        yield from held
+        held.clear()
+    yield from ((line, OtherRow.TOTAL) for line, _ in held)
 
 
 def is_other_step(row: dict[str, Any]) -> bool:
-    """Return whether it is a step in an application's log, such as a span or a tool's run, that called no model."""
+    """Return whether it is a step in an application's log, such as a span or a tool's run, that called no model.
+
+    A row with a question or an answer is kept, since an eval's data may have a `type` and a `start_time` too.
+    """
     if _KIND_COLUMNS.isdisjoint(row):
         return False
     kinds = (str(cell).lower() for name, cell in row.items() if name in _KIND_COLUMNS)
@@ -195,7 +194,7 @@ def _may_matter(name: str, value: Any, row: Fields) -> bool:
 def unused_fields(row: Fields) -> Iterator[tuple[str, Any]]:
     """Yield the name and value of each unused field that may matter."""
     for name, value in row.items():
-        if name in _METADATA and isinstance(inner := nested(value), dict):
+        if name in ("meta", "metadata") and isinstance(inner := nested(value), dict):
             for key, item in Fields(inner).items():
                 is_read = f"{name}.{key}" in row.used or (key in row.used and row[key] == item)
                 if not is_read and _may_matter(key, item, row):
@@ -219,17 +218,17 @@ def _is_media(name: str, value: Any) -> bool:
     return bool(_MEDIA_VALUE.fullmatch(value) or (_MEDIA_NAME.fullmatch(name) and _REFERENCE.fullmatch(value)))
 
 
-def image_mark(row: Fields) -> str | None:
+def _unsent_image_mark(row: Fields) -> str | None:
     """Return Markdown's or HTML's image, or a placeholder such as `<image>`, in a question that is sent without one."""
     if row.image_numbers:  # then a mark lacks one if none has its number, or it counts past them
-        asking = sorted(row.used.intersection((*ASKING, "options", "choices")))
+        asking = sorted(row.used.intersection((*_ASKING, "options", "choices")))
         marks = [mark for name in asking for mark in MARK.finditer(str(row.get(name)))]
         lacking = [mark[0] for mark in marks if mark[1] and int(mark[1]) not in row.image_numbers]
         lacking += [mark[0] for mark in marks if not mark[1]][len(row.image_numbers) :]
         return next(iter(lacking), None)
     if any(_MEDIA_NAME.fullmatch(name) for name in row.used if dict.get(row, name)):
         return None
-    for value in (value for name, value in row.items() if name in row.used and name in ASKING):
+    for value in (value for name, value in row.items() if name in row.used and name in _ASKING):
         items = value if isinstance(value, list) else [value]
         texts = [item.get("content") if isinstance(item, dict) else item for item in items]
         if not all(isinstance(text, str) for text in texts):  # a message of several parts brings its image
@@ -240,9 +239,20 @@ def image_mark(row: Fields) -> str | None:
     return None
 
 
-def unused_media(row: Fields) -> str | None:
-    """Return the name of an unused field that holds an image, a sound or a video, going by its name or its value."""
-    return next((name for name, value in row.items() if name not in row.used and _is_media(name, value)), None)
+def require_media_sent(row: Fields) -> None:
+    """Refuse a parsed row whose image, sound or video was left unread: its text alone is another question."""
+    if name := next((name for name, value in row.items() if name not in row.used and _is_media(name, value)), None):
+        raise BadRowError(
+            f"its {name[:40]!r} holds an image, a sound or a video, which is not sent; name a question's image "
+            "with --image-column; if the question does not need it, remove that field, or name it in the "
+            "unused_columns of a task's file"
+        )
+    if mark := _unsent_image_mark(row):
+        numbers = ", ".join(map(str, sorted(row.image_numbers)))
+        cure = f"its images have the numbers {numbers}" if numbers else "give each image in a field"
+        if min(row.image_numbers, default=0) < 0:
+            cure = "its columns do not say which has that number, so give each its own, or choose with --image-column"
+        raise BadRowError(f"its text shows an image, as {mark[:40]!r}, which is not sent; {cure}")
 
 
 def _advice(name: str, value: Any) -> str | None:
@@ -268,8 +278,7 @@ def unused_fields_note(file: str, fields: Mapping[str, Any]) -> str:
     return " ".join([f"These fields of {file} are not used: {', '.join(name[:40] for name in fields)}.", *advice])
 
 
-def added_to_prompt(prompt: Any, row: Fields) -> Iterator[str]:
-    """Yield the names of the other fields that were added to the prompt."""
-    for name in row.used.intersection(_BEFORE_THE_PROMPT):
-        if row[name] is not prompt and _holds_something(name, row[name]):
-            yield name
+def added_to_prompt(prompt: Any, row: Fields) -> list[str]:
+    """Return the names of the other fields that were added to the prompt."""
+    names = row.used.intersection(_BEFORE_THE_PROMPT)
+    return [name for name in names if row[name] is not prompt and _holds_something(name, row[name])]

@@ -21,6 +21,11 @@ def _real(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.realpath(os.path.expanduser(path)))
 
 
+def _is_device(path: str) -> bool:
+    """Return whether it exists and is no regular file. One such as /dev/null may take any number of outputs."""
+    return os.path.exists(os.path.expanduser(path)) and not os.path.isfile(_real(path))
+
+
 def _is_same(one: Path, other: Path) -> bool:
     """Return whether two paths are one file, by a link of either kind."""
     with suppress(OSError, ValueError):
@@ -68,15 +73,6 @@ def _check_writable(path: str, flag: str) -> None:
         raise EvalkitError(f"{flag} {path} cannot be written: {error.strerror}. Choose another file.") from error
 
 
-def _refuse_url(path: str, flag: str) -> None:
-    """Reject a URL without quoting it. As a path, it would make a folder that is named after its password."""
-    if is_connection_string(path):
-        raise EvalkitError(
-            f"{flag} takes a file here, not a URL. Name a file; `evalkit export --output postgresql://…` is what "
-            "sends runs to PostgreSQL."
-        )
-
-
 def check_outputs(outputs: Mapping[str, str | None], database: str, inputs: Iterable[tuple[str, str]] = ()) -> None:
     """Reject outputs that would replace an input, the database or one another, or that cannot be written.
 
@@ -84,9 +80,12 @@ def check_outputs(outputs: Mapping[str, str | None], database: str, inputs: Iter
     """
     named = {flag: path for flag, path in outputs.items() if path and path != "-"}
     for flag, path in named.items():
-        _refuse_url(path, flag)
-    # A device such as /dev/null may take any number of outputs.
-    files = [(flag, _real(path)) for flag, path in named.items() if os.path.isfile(_real(path)) or _is_new(path)]
+        if is_connection_string(path):  # as a path it would make a folder named after its password, so it is not quoted
+            raise EvalkitError(
+                f"{flag} takes a file here, not a URL. Name a file; `evalkit export --output postgresql://…` is what "
+                "sends runs to PostgreSQL."
+            )
+    files = [(flag, _real(path)) for flag, path in named.items() if not _is_device(path)]
     if not is_connection_string(database):
         if _is_beside_a_database(_real(database)):
             raise EvalkitError(f"--db {database} is the log of another database. Choose another file.")
@@ -105,10 +104,6 @@ def check_outputs(outputs: Mapping[str, str | None], database: str, inputs: Iter
                 )
     for flag, path in named.items():
         _check_writable(path, flag)
-
-
-def _is_new(path: str) -> bool:
-    return not os.path.exists(os.path.expanduser(path))
 
 
 def is_console(path: str) -> bool:

@@ -19,6 +19,7 @@ from .fields import Column, key_of
 from .text import MAX_LINE, NumberedRows, open_text, opening
 
 _HEAD_LINES = 30  # how many lines are searched for the header
+_SAMPLE_ROWS = 5  # how many rows must fit a layout that has no header
 _SEPARATORS = ",\t;|"
 
 _Records = Iterator[tuple[int, list[str] | BadRowError]]  # each with its first line's number
@@ -82,10 +83,10 @@ def delimited_rows(
     stated = re.fullmatch(r'"?sep=(.)"?', head[0].strip(" "))
     separators = stated[1] if stated else "\t" + _SEPARATORS if suffix in (".tsv", ".tab") else _SEPARATORS
     header: Sequence[str] | BadRowError | None = None
+    skip = 1 if stated else 0
     for separator in separators:
         with open_text(path, encoding) as file:
-            skip = 1 if stated else 0
-            first_records = list(islice(_cells(islice(file.lines(), skip, 10 * _HEAD_LINES), separator), 5))
+            first_records = list(islice(_cells(islice(file.lines(), skip, 10 * _HEAD_LINES), separator), _SAMPLE_ROWS))
         if header := layouts.implied_header(first_records, column):
             break
     else:
@@ -100,6 +101,7 @@ def delimited_rows(
 
 
 def _records(lines: Iterator[str], separator: str, first_line: int, note: Callable[[str], None]) -> _Records:
+    """Yield the cells of each record. A quote that would merge whole rows is text in a TSV, and a bad row in a CSV."""
     raw: list[str] = []  # the lines of the current record
     opened: list[str] = []
 
@@ -280,9 +282,7 @@ def _with_merged_cells(records: Iterator[tuple[int, list[str]]], sheet: Any) -> 
         for at, (_, text) in carried.items():
             cells += [""] * (at + 1 - len(cells))
             cells[at] = text
-        for at, last in merged.get(number, {}).items():
-            if at < len(cells):
-                carried[at] = last, cells[at]
+        carried |= {at: (last, cells[at]) for at, last in merged.get(number, {}).items() if at < len(cells)}
         yield number, cells
 
 
@@ -317,7 +317,7 @@ def sheet_rows(path: Path, name: str, column: Column, note: Callable[[str], None
         filled = ((number, cells) for number, cells in numbered if any(cells))
         if not (head := list(islice(filled, _HEAD_LINES))):
             return
-        if (header := layouts.implied_header([cells for _, cells in head[:5]], column)) is None:
+        if (header := layouts.implied_header([cells for _, cells in head[:_SAMPLE_ROWS]], column)) is None:
             at = min(_header_rank(cells, at, column) for at, (_, cells) in enumerate(head))[2]
             header, head = head[at][1], head[at + 1 :]
         records = _with_merged_cells(chain(head, filled), sheet)

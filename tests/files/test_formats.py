@@ -243,3 +243,10 @@ def test_a_file_larger_than_the_memory_cap(server, name, start, row, end, status
 def test_text_among_json_is_sent_with_a_note(capsys):
     assert prompts(write("a.txt", "// exported today\n" + GOOD), 2) == ["// exported today", "fine"]
     assert "line 1, is not JSON" in capsys.readouterr().err
+
+
+def test_a_bad_line_beside_one_object_of_rows_is_named_or_skipped():
+    write("a.jsonl", '{"examples": [{"question": "one"}, {"question": "two"}]}\n{"examples": [')
+    with pytest.raises(EvalkitError, match="line 2: it is not valid JSON"):
+        prompts("a.jsonl")
+    assert prompts("a.jsonl", 2, skip_bad_rows=True) == ["one", "two"]
