@@ -4,10 +4,10 @@ import csv
 import re
 import warnings
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from datetime import date, datetime, time
-from itertools import chain, islice, pairwise
+from itertools import chain, count, islice, pairwise, takewhile
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -29,10 +29,25 @@ _PAST_THE_LAST_ROW = 2**20 + 1
 _LITERAL = re.compile(r'"[^"]*"|\\.|\[[^][]*\]')  # the parts of a number format that do not shape the value
 
 
-def _header_rank(cells: Sequence[str], at: int, column: Column) -> tuple[bool, bool, int, int]:
+def _header_rank(rows: Mapping[int, list[str]], at: int, column: Column) -> tuple[bool, bool, int, int]:
     """Return a sort key that is lowest for the likeliest header. A title above it seldom fills several cells."""
-    filled = sum(map(bool, cells))
-    return not column.candidates(map(key_of, cells)), filled < 2, at, -len(cells)
+    names_prompt = column.candidates(map(key_of, rows[at])) and not _is_data(rows, at, column)
+    return not names_prompt, _filled(rows[at]) < 2, at, -len(rows[at])
+
+
+def _filled(cells: Sequence[str]) -> int:
+    return sum(map(bool, cells))
+
+
+def _is_data(rows: Mapping[int, list[str]], at: int, column: Column) -> bool:
+    """Return whether a row with a prompt's name in it is data, as where a column of kinds says "question" or "text".
+
+    It lies right below rows that are as wide. Just one of those may be a title, unless other rows have such a word too.
+    """
+    above = list(takewhile(lambda filled: filled > 1, (_filled(rows.get(line, ())) for line in count(at - 1, -1))))
+    if column.named is not None or max(above, default=0) < _filled(rows[at]):
+        return False
+    return len(above) > 1 or any(column.candidates(map(key_of, cells)) for cells in rows.values() if cells != rows[at])
 
 
 def _named_rows(header: Sequence[str], records: _Records, too_wide: str) -> NumberedRows:
@@ -59,11 +74,10 @@ def _cells(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
 
 def _find_header(lines: Sequence[str], separators: str, column: Column) -> tuple[int, str]:
     """Return the header's line index, and the separator."""
-    ranks = [
-        (_header_rank(next(_cells([line], separator), []), at, column), separators.index(separator))
-        for at, line in enumerate(lines)
-        for separator in separators
-    ]
+    ranks = []
+    for index, separator in enumerate(separators):
+        rows = {at: next(_cells([line], separator), []) for at, line in enumerate(lines)}
+        ranks += [(_header_rank(rows, at, column), index) for at in rows]
     (lacks_prompt, _, at, _), index = min(ranks)
     if not lacks_prompt:
         return at, separators[index]
@@ -318,8 +332,9 @@ def sheet_rows(path: Path, name: str, column: Column, note: Callable[[str], None
         if not (head := list(islice(filled, _HEAD_LINES))):
             return
         if (header := layouts.implied_header([cells for _, cells in head[:_SAMPLE_ROWS]], column)) is None:
-            at = min(_header_rank(cells, at, column) for at, (_, cells) in enumerate(head))[2]
-            header, head = head[at][1], head[at + 1 :]
+            rows = dict(head)
+            at = min(rows, key=lambda at: _header_rank(rows, at, column))
+            header, head = rows[at], [(number, cells) for number, cells in head if number > at]
         records = _with_merged_cells(chain(head, filled), sheet)
         named = _named_rows(header, records, "it has a cell to the right of the header's last")
         yield from _with_pictures(named, _picture_rows(sheet))

@@ -381,3 +381,34 @@ def test_the_advice_for_an_input_that_is_a_list_works():
         turns(1, dataset_path=write_rows([{"instruction": "Sum", "input": [1, 2]}]))
     (turn,) = turns(1, dataset_path=write_rows([{"instruction": "Sum", "input": "[1, 2]"}]))
     assert turn.prompt == "Sum\n\n[1, 2]"
+
+
+def table_of(rows, suffix):
+    if suffix == "csv":
+        return written("t.csv", "".join(",".join(row) + "\n" for row in rows))
+    book = openpyxl.Workbook()
+    for row in rows:
+        book.active.append(row)
+    book.save("t.xlsx")
+    return "t.xlsx"
+
+
+@pytest.mark.parametrize("suffix", ["csv", "xlsx"])
+@pytest.mark.parametrize("kinds", [["greeting", "question", "remark"], ["question", "remark", "question"]])
+def test_a_row_whose_kind_is_a_prompts_name_is_no_header(kinds, suffix):
+    path = table_of([["utterance", "kind"], *([f"Line {n}", kind] for n, kind in enumerate(kinds))], suffix)
+    with pytest.raises(EvalkitError, match=r"--prompt-column \(its fields: utterance, kind\)"):
+        turns(1, dataset_path=path)
+    assert [turn.prompt for turn in turns(2, dataset_path=path, prompt_column="utterance")] == ["Line 0", "Line 1"]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "xlsx"])
+@pytest.mark.parametrize("above", [[["Exported", "today"]], [["Exported", "today"], ["By", "us"], []]])
+def test_a_title_may_be_as_wide_as_the_header(above, suffix):
+    path = table_of([*above, ["question", "kind"], ["Why?", "short"]], suffix)
+    assert [turn.prompt for turn in turns(1, dataset_path=path)] == ["Why?"]
+
+
+def test_a_trace_whose_rows_are_of_the_kind_text_is_a_trace():
+    path = written("log.csv", "time,kind,prompt_tokens,completion_tokens\n0,text,10,3\n1,text,20,4\n")
+    assert [turn.max_tokens for turn in turns(2, dataset_path=path)] == [3, 4]
