@@ -199,7 +199,8 @@ def _search(values: Json, flags: EvalscopeFlags, note: Callable[[str], None]) ->
         values.pop("parallel", None)
         values["sweep"] = True
         return
-    values |= {"search": variable, "slo": [_slo(*item) for item in conditions.items()]}
+    given_slos = Settings.declared()["slo"].convert(values.get("slo", ()))
+    values |= {"search": variable, "slo": [*given_slos, *(_slo(*item) for item in conditions.items())]}
     values.setdefault("slo_attainment", 1.0)  # in evalscope, one failed request fails a run
     if flags.sla_lower_bound:
         start = max([flags.sla_lower_bound, *Settings.declared()[variable].convert(values.get(variable, ()))])

@@ -190,3 +190,7 @@ def test_a_search_on_a_statistic(serve, perf):
     assert found.search.best == 2
     assert found.search.confidence is None
     assert found[-1].slo.statistics_missed == ["latency.mean<=300ms"]
+
+
+def test_an_slo_applies_beside_the_sla():
+    assert [str(slo) for slo in built(f"{SLA} --slo tpot<=50ms").settings.slos] == ["tpot<=50ms", "ttft.p99<=2s"]
