@@ -90,9 +90,10 @@ def as_keywords(values: Mapping[Any, Any]) -> dict[str, Any]:
 def overlay(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
     """Lay options over others. Setting something in one way drops the other ways from below."""
     dropped: set[str] = set()
+    used = {name for name, value in over.items() if value is not False}  # sweep=False chooses no load
     for alternatives in _ALTERNATIVES:
-        if any(name in over for group in alternatives for name in group):
-            dropped.update(name for group in alternatives if over.keys().isdisjoint(group) for name in group)
+        if any(name in used for group in alternatives for name in group):
+            dropped.update(name for group in alternatives if used.isdisjoint(group) for name in group)
     merged = {name: value for name, value in under.items() if name not in dropped} | dict(over)
     return {name: value for name, value in merged.items() if value is not None}
 

@@ -180,3 +180,8 @@ def test_a_float32_or_a_date_is_the_answer_that_it_shows(serve):
 def test_rows_in_the_wrong_place_get_a_cure(perf, server, options, cure):
     with pytest.raises(EvalkitError, match=cure):
         perf(server, **options)
+
+
+def test_turning_the_sweep_off_keeps_a_files_load(server):
+    Path("load.yaml").write_text("parallel: 3")
+    assert evalkit.perf(url=server.url, config="load.yaml", sweep=False, number=3)[0].concurrency == 3
