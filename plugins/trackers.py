@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from evalkit.plugin import EvalkitError, Tracker, option
 
-from .extras import require
+from .extras import how_to_install, require
 
 # Left on, these record the command line, the console, the machine and the code.
 _WANDB_PRIVATE = {
@@ -118,7 +118,7 @@ class SwanLab(Tracker):
     def start(self, name: str, config: Mapping[str, Any], folder: Path) -> None:
         swanlab = _library("swanlab")
         if tuple(int(part) for part in swanlab.__version__.split(".")[:3] if part.isdigit()) < _LEAST_SWANLAB:
-            raise EvalkitError('Only swanlab 0.10.7 or later can keep secrets out. Run: pip install ".[swanlab]"')
+            raise EvalkitError(f"Only swanlab 0.10.7 or later can keep secrets out. {how_to_install('swanlab')}")
         if os.environ.get("SWANLAB_MODE") == "local":
             require("swanboard", "swanlab", "Local mode needs the dashboard, but ")
         named = self.swanlab_project or os.environ.get("SWANLAB_PROJ_NAME") or os.environ.get("SWANLAB_PROJECT")
