@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -10,6 +9,7 @@ import msgspec
 
 from evalkit.plugin import Audio, Deltas, EvalkitError, Image, Message, Reply, Request, Target, Turn, option
 
+from ..user_rows import from_json
 from . import content
 from .json_api import Generating, output_format, whole_number
 from .json_events import Event, JsonParser, NoError, leading, section
@@ -36,10 +36,7 @@ def _tool(function: dict[str, Any]) -> content.Json:
 
 def _input(arguments: str) -> Any:
     """Parse a call's arguments. The API requires an object, so those of a truncated call become an empty one."""
-    with suppress(ValueError, RecursionError):
-        if isinstance(parsed := json.loads(arguments), dict):
-            return parsed
-    return {}
+    return parsed if isinstance(parsed := from_json(arguments), dict) else {}
 
 
 def _messages(messages: list[Message]) -> list[content.Json]:

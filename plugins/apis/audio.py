@@ -62,10 +62,10 @@ class _Parser(JsonParser):
         self._has_output = False
 
     def event(self, data: bytes, name: str) -> None:
-        if self._chunks:
-            return self._chunks.event(data, name)
-        super().event(data, name)
-        return self._chunks.event(data, name) if self._chunks else None
+        if not self._chunks:
+            super().event(data, name)
+        if self._chunks:  # which this very event may have shown
+            self._chunks.event(data, name)
 
     def streamed(self, event: Event, kind: str) -> None:
         if "choices" in event:

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from evalkit.plugin import Batch, EvalkitError, Reply, Request, Target, Turn
+from evalkit.plugin import Batch, EvalkitError, Request, Target, Turn
 
 from .json_api import JsonApi, whole_number
 from .json_events import JsonParser, section
@@ -27,9 +27,11 @@ class _Vectors(msgspec.Struct, gc=False):
     error: None = None
 
 
-def _report(reply: Reply, results: int, usage: Any) -> None:
-    usage = usage if isinstance(usage, dict) else {}
-    reply.usage(prompt=usage.get("prompt_tokens") or usage.get("total_tokens"), results=results)
+def _report(parser: JsonParser, reply: Any, results: int) -> None:
+    """Report a reply's model and usage, and how many of its results are sound."""
+    usage = section(reply, "usage")
+    parser.note_model(reply if isinstance(reply, dict) else {})
+    parser.reply.usage(prompt=usage.get("prompt_tokens") or usage.get("total_tokens"), results=results)
 
 
 def _holds_numbers(vector: bytes) -> bool:
@@ -53,14 +55,13 @@ class _EmbeddingParser(JsonParser):
             vectors = msgspec.json.decode(body, type=_Vectors)
         except (ValueError, RecursionError):
             return super().whole(body)
-        self.note_model({"model": vectors.model})
-        return _report(self.reply, sum(_holds_numbers(bytes(row.embedding)) for row in vectors.data), vectors.usage)
+        sound = sum(_holds_numbers(bytes(row.embedding)) for row in vectors.data)
+        return _report(self, msgspec.structs.asdict(vectors), sound)
 
     def complete(self, reply: Any) -> bool:
         if known := isinstance(reply, dict) and isinstance(reply.get("data"), list):
-            self.note_model(reply)
             vectors = (msgspec.json.encode(item.get("embedding")) for item in reply["data"])  # NaN becomes null
-            _report(self.reply, sum(map(_holds_numbers, vectors)), reply.get("usage"))
+            _report(self, reply, sum(map(_holds_numbers, vectors)))
         return known
 
 
@@ -70,9 +71,7 @@ class _RerankParser(JsonParser):
         results = reply.get("results", reply.get("data")) if isinstance(reply, dict) else reply
         if not (isinstance(results, list) and all(isinstance(item, dict) for item in results)):
             return False
-        scored = sum(_is_number(item.get("relevance_score", item.get("score"))) for item in results)
-        self.note_model(reply if isinstance(reply, dict) else {})
-        _report(self.reply, scored, section(reply, "usage"))
+        _report(self, reply, sum(_is_number(item.get("relevance_score", item.get("score"))) for item in results))
         return True
 
 

@@ -16,47 +16,34 @@ Body = dict[str, Any]
 _VERSION_PAGES = ("/version", "/props", "/api/version", "/server_info")  # of vLLM, llama.cpp, Ollama and SGLang
 _ENGINES_BY_OWNER = {"vllm": "vllm", "sglang": "sglang", "llamacpp": "llama.cpp", "evalkit": "evalkit"}
 
-# Maps the Prometheus metrics of vLLM, SGLang, llama.cpp and the bundled server to one set of names.
+# Maps the Prometheus metrics of vLLM, SGLang and llama.cpp to one set of names.
 _METRIC_NAMES = {
     ServerMetric("requests_running", "gauge"): (
-        "vllm:num_requests_running sglang:num_running_reqs llamacpp:requests_processing evalkit:num_requests_running"
+        "vllm:num_requests_running sglang:num_running_reqs llamacpp:requests_processing"
     ),
     ServerMetric("requests_waiting", "gauge"): (
-        "vllm:num_requests_waiting sglang:num_queue_reqs llamacpp:requests_deferred evalkit:num_requests_waiting"
+        "vllm:num_requests_waiting sglang:num_queue_reqs llamacpp:requests_deferred"
     ),
     ServerMetric("cache_usage", "share"): (
-        "vllm:kv_cache_usage_perc vllm:gpu_cache_usage_perc sglang:token_usage llamacpp:kv_cache_usage_ratio "
-        "evalkit:kv_cache_usage_perc"
+        "vllm:kv_cache_usage_perc vllm:gpu_cache_usage_perc sglang:token_usage llamacpp:kv_cache_usage_ratio"
     ),
     ServerMetric("prefix_hits", "counter"): (
-        "vllm:prefix_cache_hits_total vllm:gpu_prefix_cache_hits_total sglang:cached_tokens_total "
-        "evalkit:prefix_cache_hits_total"
+        "vllm:prefix_cache_hits_total vllm:gpu_prefix_cache_hits_total sglang:cached_tokens_total"
     ),
-    ServerMetric("prefix_queries", "counter"): (
-        "vllm:prefix_cache_queries_total vllm:gpu_prefix_cache_queries_total evalkit:prefix_cache_queries_total"
-    ),
-    ServerMetric("preemptions", "counter"): (
-        "vllm:num_preemptions_total sglang:num_retracted_requests_total evalkit:num_preemptions_total"
-    ),
+    ServerMetric("prefix_queries", "counter"): "vllm:prefix_cache_queries_total vllm:gpu_prefix_cache_queries_total",
+    ServerMetric("preemptions", "counter"): "vllm:num_preemptions_total sglang:num_retracted_requests_total",
     # The sum and the count of a histogram, whose ratio is its mean.
-    ServerMetric("queue_seconds", "counter"): (
-        "vllm:request_queue_time_seconds_sum sglang:queue_time_seconds_sum evalkit:request_queue_time_seconds_sum"
-    ),
+    ServerMetric("queue_seconds", "counter"): "vllm:request_queue_time_seconds_sum sglang:queue_time_seconds_sum",
     ServerMetric("queue_requests", "counter"): (
-        "vllm:request_queue_time_seconds_count sglang:queue_time_seconds_count evalkit:request_queue_time_seconds_count"
+        "vllm:request_queue_time_seconds_count sglang:queue_time_seconds_count"
     ),
-    ServerMetric("prefill_seconds", "counter"): (
-        "vllm:request_prefill_time_seconds_sum evalkit:request_prefill_time_seconds_sum"
-    ),
-    ServerMetric("prefill_requests", "counter"): (
-        "vllm:request_prefill_time_seconds_count evalkit:request_prefill_time_seconds_count"
-    ),
+    ServerMetric("prefill_seconds", "counter"): "vllm:request_prefill_time_seconds_sum",
+    ServerMetric("prefill_requests", "counter"): "vllm:request_prefill_time_seconds_count",
     ServerMetric("tokens_in", "counter"): (
-        "vllm:prompt_tokens_total sglang:prompt_tokens_total llamacpp:prompt_tokens_total evalkit:prompt_tokens_total"
+        "vllm:prompt_tokens_total sglang:prompt_tokens_total llamacpp:prompt_tokens_total"
     ),
     ServerMetric("tokens_out", "counter"): (
-        "vllm:generation_tokens_total sglang:generation_tokens_total llamacpp:tokens_predicted_total "
-        "evalkit:generation_tokens_total"
+        "vllm:generation_tokens_total sglang:generation_tokens_total llamacpp:tokens_predicted_total"
     ),
     ServerMetric("spec_drafts", "counter"): "vllm:spec_decode_num_drafts_total llamacpp:spec_decode_num_drafts_total",
     ServerMetric("spec_drafted", "counter"): (
@@ -68,11 +55,11 @@ _METRIC_NAMES = {
     # A step gives at least one token, so a length of 0 is that of a rank which has not reported yet.
     ServerMetric("spec_acceptance", "share", once_set="sglang:spec_accept_length"): "sglang:spec_accept_rate",
     ServerMetric("spec_length", "share", once_set="sglang:spec_accept_length"): "sglang:spec_accept_length",
-    ServerMetric("parser", "counter", by="outcome"): (
-        "vllm:tool_call_parser_invocations_total evalkit:tool_call_parser_invocations_total"
-    ),
+    ServerMetric("parser", "counter", by="outcome"): "vllm:tool_call_parser_invocations_total",
 }
 SERVER_METRICS = {name: metric for metric, names in _METRIC_NAMES.items() for name in names.split()}
+# The bundled server has vLLM's names, under a prefix of its own.
+SERVER_METRICS |= {name.replace("vllm:", "evalkit:"): metric for name, metric in SERVER_METRICS.items()}
 
 
 def whole_number(value: Any) -> int | None:

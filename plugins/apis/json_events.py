@@ -1,4 +1,4 @@
-"""Parses the JSON of replies: leniently, with the errors that it reports, and in batches on the fast path."""
+"""Parses the JSON of replies: leniently, with its errors and the server's times, and in batches on the fast path."""
 
 import json
 from collections.abc import Callable, Iterable
@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from evalkit.plugin import Parser, lines_between
+from evalkit.plugin import Parser, Reply, lines_between
 
 _LENIENT = json.JSONDecoder(strict=False)
 Event = dict[str, Any]
@@ -58,6 +58,25 @@ def section(parent: Any, name: str) -> Event:
     """Return the object under a key, or an empty one if the server sent anything else."""
     child = parent.get(name) if isinstance(parent, dict) else None
     return child if isinstance(child, dict) else {}
+
+
+def _seconds(milliseconds: Any) -> float | None:
+    return milliseconds / 1e3 if type(milliseconds) in (int, float) and abs(milliseconds) < 1e12 else None
+
+
+def read_metrics(reply: Reply, metrics: Any) -> None:
+    """Report the `metrics` of vLLM and the bundled server. Their time to first token starts after the queue."""
+    if isinstance(metrics, dict):
+        queue, prefill = metrics.get("queue_time_ms"), metrics.get("time_to_first_token_ms")
+        # A server that tells no queue time may mean the whole wait by that name.
+        reply.server_times(queue=_seconds(queue), prefill=None if queue is None else _seconds(prefill))
+
+
+def read_timings(reply: Reply, timings: Any) -> None:
+    """Report llama.cpp's `timings`, which have no queue time, with the counts of its speculative decoding."""
+    if isinstance(timings, dict):
+        reply.server_times(prefill=_seconds(timings.get("prompt_ms")))
+        reply.usage(drafted=timings.get("draft_n"), accepted=timings.get("draft_n_accepted"))
 
 
 class JsonParser(Parser):

@@ -8,9 +8,8 @@ import msgspec
 
 from evalkit.plugin import Deltas, Logprob, Parser, Reply
 
-from .json_events import IDLE_EVENTS, error_message, excerpt, loads, message_of
+from .json_events import IDLE_EVENTS, error_message, excerpt, loads, message_of, read_metrics, read_timings, section
 from .openai_deltas import plain_deltas
-from .server_times import read_metrics, read_timings
 from .tool_calls import Thinking, ToolCalls
 
 _CACHE_COUNTS = ("cache_read_input_tokens", "cache_creation_input_tokens")
@@ -71,14 +70,12 @@ def _decode_leniently(data: bytes) -> _Chunk:
         raise ValueError(f"the reply is not a completion ({error}): {excerpt(data)}") from None
 
 
-def _section(usage: dict[str, Any], *names: str) -> dict[str, Any]:
-    return next((usage[name] for name in names if isinstance(usage.get(name), dict)), {})
-
-
 class OpenAIParser(Parser):
     """Parses one chat or completions reply, streamed or whole."""
 
-    _identified = _plain = _irregular = False
+    _identified = False
+    _plain = False  # whether the last event had a choice, so that the next ones may take the fast path
+    _irregular = False  # whether its running usage keeps the rest of the reply off the fast path
 
     def __init__(self, reply: Reply) -> None:
         super().__init__(reply)
@@ -145,16 +142,12 @@ class OpenAIParser(Parser):
                 reply.text(choice.text, index)
             # A stream's `message`, where there is one, repeats what the deltas gave.
             elif delta := choice.delta if streamed else choice.message or choice.delta:
-                if (
-                    delta.reasoning_content
-                    or delta.reasoning
-                    or delta.reasoning_details
-                    or delta.extra_content
-                    or delta.refusal
-                    or delta.tool_calls
-                    or delta.function_call
-                ):
-                    self._read_rest(delta, index, streamed)
+                if delta.reasoning_content or delta.reasoning or delta.reasoning_details or delta.extra_content:
+                    self._read_reasoning(delta, index)
+                if delta.refusal and isinstance(delta.refusal, str):
+                    reply.text(delta.refusal, index)
+                if calls := delta.tool_calls or (delta.function_call and [delta.function_call]):
+                    self._read_calls(calls, index, streamed)
                 if type(content := delta.content) is str:
                     reply.text(content, index)
                 elif content is not None:
@@ -163,15 +156,11 @@ class OpenAIParser(Parser):
                 reply.token_ids(ids, index)
             if not index and (choice.logprobs or choice.prompt_logprobs or chunk.prompt_logprobs):
                 self._read_logprobs(choice.logprobs, choice.prompt_logprobs or chunk.prompt_logprobs, usage)
-            if (
-                choice.finish_reason
-                or choice.native_finish_reason
-                or choice.error
-                or choice.usage
-                or choice.prompt_token_ids
-            ):
+            if choice.prompt_token_ids:
+                reply.prompt_token_ids(choice.prompt_token_ids)
+            if choice.error or choice.finish_reason or choice.native_finish_reason:
                 self._read_ending(choice, index)
-                usage = usage or choice.usage
+            usage = usage or choice.usage
         if chunk.prompt_token_ids:
             reply.prompt_token_ids(chunk.prompt_token_ids)
         if usage and isinstance(usage, dict):
@@ -200,21 +189,18 @@ class OpenAIParser(Parser):
             elif isinstance(part.get("text"), str):
                 report(part["text"], index)
 
-    def _read_rest(self, delta: _Delta, index: int, streamed: bool) -> None:
+    def _read_reasoning(self, delta: _Delta, index: int) -> None:
         if isinstance(thought := delta.reasoning_content or delta.reasoning, str):
             self.reply.reasoning(thought, index)
         if not index:
             self._thinking.add("reasoning_content" if delta.reasoning_content else "reasoning", thought)
             self._thinking.add_details(delta.reasoning_details, delta.extra_content)
-        if isinstance(delta.refusal, str):
-            self.reply.text(delta.refusal, index)
-        fragments = delta.tool_calls or [delta.function_call]
+
+    def _read_calls(self, fragments: list[Any] | dict[str, Any], index: int, streamed: bool) -> None:
         for fragment in filter(None, [fragments] if isinstance(fragments, dict) else fragments):
             self._calls.setdefault(index, ToolCalls(self.reply, index)).read(fragment, whole=not streamed)
 
     def _read_ending(self, choice: _Choice, index: int) -> None:
-        if choice.prompt_token_ids:
-            self.reply.prompt_token_ids(choice.prompt_token_ids)
         if choice.error:
             self.reply.fail(message_of(choice.error))
         if reason := choice.finish_reason:
@@ -227,8 +213,8 @@ class OpenAIParser(Parser):
         self.reply.finish(reason, index)
 
     def _read_usage(self, usage: dict[str, Any]) -> None:
-        input_details = _section(usage, "prompt_tokens_details", "input_tokens_details")
-        output_details = _section(usage, "completion_tokens_details", "output_tokens_details")
+        input_details = section(usage, "prompt_tokens_details") or section(usage, "input_tokens_details")
+        output_details = section(usage, "completion_tokens_details") or section(usage, "output_tokens_details")
         prompt: Any = usage.get("prompt_tokens", usage.get("input_tokens"))
         completion = usage.get("completion_tokens", usage.get("output_tokens"))
         reasoning = output_details.get("reasoning_tokens", usage.get("reasoning_tokens"))

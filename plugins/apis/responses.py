@@ -10,8 +10,7 @@ from evalkit.plugin import Audio, Deltas, Image, Message, Reply, Request, Target
 
 from . import content
 from .json_api import Generating, output_format, whole_number
-from .json_events import Event, JsonParser, NoError, leading, message_of, section
-from .server_times import read_metrics, read_timings
+from .json_events import Event, JsonParser, NoError, leading, message_of, read_metrics, read_timings, section
 
 _MIN_OUTPUT_TOKENS = 16  # OpenAI refuses less
 _TEXT = {"response.output_text.delta", "response.refusal.delta"}
@@ -70,12 +69,10 @@ class _Parser(JsonParser):
         return Deltas(texts, [event.delta if event.type in _REASONING else "" for event in plain])
 
     def streamed(self, event: Event, kind: str) -> None:
-        if kind in _TEXT:
+        if kind in _TEXT or kind in _REASONING:
             self._has_output = True
-            self.reply.text(event["delta"])
-        elif kind in _REASONING:
-            self._has_output = True
-            self.reply.reasoning(event["delta"])
+            report = self.reply.text if kind in _TEXT else self.reply.reasoning
+            report(event["delta"])
         elif kind in _ARGUMENTS and event["delta"]:
             self._call(event.get("item_id"), event.get("output_index"), "", event["delta"])
         elif kind in ("response.output_item.added", "response.output_item.done"):

@@ -10,7 +10,6 @@ from evalkit.plugin import Deltas, EvalkitError, Parser, Reply, Request, Target,
 
 from .json_api import Generating, output_format, whole_number
 from .json_events import Count, Event, JsonParser, NoError, leading, message_of, section
-from .server_times import read_meta_info
 
 _SURE_AFTER = 3  # events that extend the previous text before it counts as cumulative; "a", "ab" may be chance
 
@@ -30,6 +29,16 @@ class _Step(NoError):
 
 
 _decode_step = msgspec.json.Decoder(_Step).decode
+
+
+def _read_times(reply: Reply, meta: Event) -> None:
+    """Report SGLang's times. Its queue time is left out after a preemption, since it then covers the later waits."""
+    scheduled, prefilled = meta.get("forward_entry_time"), meta.get("prefill_finished_time")
+    if isinstance(scheduled, float):  # without it, a queue time of 0 is only a default
+        reply.server_times(
+            queue=None if meta.get("num_retractions") else meta.get("queue_time"),
+            prefill=prefilled - scheduled if isinstance(prefilled, float) else None,
+        )
 
 
 class _Parser(JsonParser):
@@ -73,7 +82,7 @@ class _Parser(JsonParser):
         if reason := meta.get("finish_reason"):
             name = str(reason.get("type") if isinstance(reason, dict) else reason)
             self.reply.identify(str(meta.get("id") or ""))
-            read_meta_info(self.reply, meta)
+            _read_times(self.reply, meta)
             if name == "abort":
                 self.reply.fail(f"the request was aborted: {message_of(reason)}")
             self.reply.finish(name)
