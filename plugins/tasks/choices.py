@@ -79,6 +79,11 @@ def _by_name(given: Any) -> list[tuple[Any, Any]]:
     return list(pairs)
 
 
+def as_lines(options: Sequence[str]) -> str:
+    """Write options as the model is shown them, each on a line after its letter."""
+    return "\n".join(f"{label}. {text}" for label, text in zip(letters(len(options)), options, strict=True))
+
+
 def split_off(question: str) -> tuple[str, Choices] | None:
     """Return the question alone and its options, if it ends in a line for each, as in BIG-Bench Hard."""
     lines = question.rstrip().split("\n")

@@ -138,5 +138,4 @@ class Classify(columns.FromRows):
         label = re.sub(r"^(-?\d+)\.0$", r"\1", text_of(self.answer(row, _LABELS)))
         if self.labels and _key(label) not in map(_key, self._given()):
             raise BadRowError(f"its label {label[:40]!r} is not among --labels")
-        subset = self.subset(row, but=self.answer_key(row, _LABELS))
-        return Sample(asked.whole, label, subset, history=asked.history, images=asked.images)
+        return asked.sample(label, self.subset(row, but=self.answer_key(row, _LABELS)))

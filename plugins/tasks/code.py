@@ -18,10 +18,7 @@ _MBPP_TEST, _MBPP_EXAMPLES = range(11, 511), range(1, 11)  # the ids of its spli
 class _Code(columns.FromRows):
     has_data = is_slow = True
     version = PythonTests.version
-
-    @property
-    def metric(self) -> str:
-        return PythonTests.metric
+    metric = PythonTests.metric
 
     def check(self) -> None:
         PythonTests().check()

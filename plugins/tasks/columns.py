@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from evalkit.plugin import BadRowError, Context, EvalkitError, Files, Image, Message, Row, Task, option
+from evalkit.plugin import BadRowError, Context, EvalkitError, Files, Image, Message, Row, Sample, Task, option
 
 from .. import user_rows
 from ..user_rows import is_blank, structured, text_of
@@ -54,10 +54,15 @@ class Asked(NamedTuple):
     history: list[Message]
     images: Sequence[Callable[[], Image]] = ()
 
-    @property
-    def whole(self) -> str:
-        """For a task whose template has no place for a passage."""
-        return f"{self.passage}\n\n{self.question}" if self.passage else self.question
+    def sample(self, reference: str, subset: str | None, **others: Any) -> Sample:
+        """Return its sample, with the passage in the question, for a template that has no {context}."""
+        question = f"{self.passage}\n\n{self.question}" if self.passage else self.question
+        return Sample(question, reference, subset, history=self.history, images=self.images, **others)
+
+    def sample_in_context(self, reference: str, subset: str | None, values: Mapping[str, str], **others: Any) -> Sample:
+        """Return its sample, with the passage as the template's {context}, beside its other `values`."""
+        values = {**values, "context": self.passage}
+        return Sample(self.question, reference, subset, values, history=self.history, images=self.images, **others)
 
 
 def asked_in_words(row: Row) -> Asked:

@@ -48,13 +48,13 @@ _FLAGS = (
     *("few_shot", "samples", "max_tokens", "temperature", "top_p", "stop", "judge_rubric"),
 )
 
-T = TypeVar("T")
+T = TypeVar("T", Sample, Question)
 _TEST_SPLIT = ("test*", "*/test*")
 _ANSWERS = (*columns.ANSWERS, "correct answer", "solution")
 
 
 class Declaration(Options):
-    """Its options are the keys of the file. They are never flags."""
+    """The contents of a task's file. Its options are the file's keys, and are never flags."""
 
     description: str = option("")
     dataset_path: str | None = option(None)
@@ -116,7 +116,7 @@ class Declaration(Options):
 
     @property
     def scoring_version(self) -> str:
-        """It changes with the file's scorers, their options and their own versions."""
+        """The version that is stored with each score. It changes with the scorers, their options and their versions."""
         described = [
             f"{name}.{scorer.version}" + (json.dumps(scorer.changed(), sort_keys=True) if scorer.changed() else "")
             for name, scorer in self.local_scorers.items()
@@ -172,16 +172,19 @@ class _Declared(columns.FromRows):
         declared = self.declaration
         try:
             if declared.hub or declared.files:
-                return list(columns.split(context, self._files(context), parse, *(declared.files or _TEST_SPLIT)))
-            return list(columns.read(context, parse))
+                rows = list(columns.split(context, self._files(context), parse, *(declared.files or _TEST_SPLIT)))
+            else:
+                rows = list(columns.read(context, parse))
         except EvalkitError as error:
             # A template without {question} sets --prompt-column, so the reader would blame that flag for a typo in it.
             name = declared.flags.get("prompt_column")
             if isinstance(error.__cause__, BadRowError) and name in declared.columns:
-                raise EvalkitError(
-                    f"{error}\nThat flag defaults to {{{name}}} in the task's prompt_template."
-                ) from None
+                default = f"That flag defaults to {{{name}}} in the task's prompt_template."
+                raise EvalkitError(f"{error}\n{default}") from None
             raise
+        if declared.subset_column and not any(row.subset for row in rows):
+            context.note(f"No row has a column {declared.subset_column}, so there are no scores by subset.")
+        return rows
 
     def _example_rows(self, context: Context, parse: Callable[[Row], T]) -> list[T]:
         patterns = self.declaration.example_files
@@ -212,13 +215,9 @@ class _Declared(columns.FromRows):
             fields.get(name)  # the reader names only the fields that nothing has read
         return values
 
-    def _note_missing_subsets(self, samples: Sequence[Sample], context: Context) -> None:
-        if (column := self.declaration.subset_column) and not any(sample.subset for sample in samples):
-            context.note(f"No row has a column {column}, so there are no scores by subset.")
-
 
 class _Answering(_Declared):
-    """Its replies are free text, for any scorers but `letter`."""
+    """A declared task whose replies are free text, for any scorers but `letter`."""
 
     @property
     def metric(self) -> str:
@@ -226,7 +225,6 @@ class _Answering(_Declared):
 
     def load(self, context: Context) -> Iterator[Sample]:
         samples = self._asked_rows(context, self._sample)
-        self._note_missing_subsets(samples, context)
         for name in self.declaration.local_scorers.keys() & {"number", "math"}:
             # In a formula a comma separates values, so those answers say nothing of the notation.
             answers: list[list[str]] = [sample.details[name] if name == "number" else [] for sample in samples]
@@ -256,16 +254,10 @@ class _Answering(_Declared):
         asked, references = self.asked(row), self._references(row)
         if asked.images and self.needs_judge and not references:
             raise BadRowError("it has an image, which the judge is not shown, so it needs an answer to go by")
-        return Sample(
-            asked.question,
-            " | ".join(references),
-            self.subset(row),
-            {**values, "context": asked.passage},
-            details={name: scorer.prepare(references, columns.fields(row)) for name, scorer in scorers.items()},
-            solution=columns.cell(row, self.declaration.solution_column) or next(iter(references), None),
-            history=asked.history,
-            images=asked.images,
-        )
+        subset = self.subset(row)
+        details = {name: scorer.prepare(references, columns.fields(row)) for name, scorer in scorers.items()}
+        solution = columns.cell(row, self.declaration.solution_column) or next(iter(references), None)
+        return asked.sample_in_context(" | ".join(references), subset, values, details=details, solution=solution)
 
     def _references(self, row: Row) -> list[str]:
         if any(scorer.needs_reference for scorer in self.declaration.local_scorers.values()):
@@ -278,19 +270,19 @@ class _Answering(_Declared):
 
 
 class _Choosing(_Declared, MultipleChoice):
+    """A declared task whose scorer is `letter`, and whose rows are therefore read as multiple choice."""
+
     def load(self, context: Context) -> Iterator[Sample]:
-        samples = self._lettered(self._asked_rows(context, self._declared_question), context)
-        self._note_missing_subsets(samples, context)
-        return iter(samples)
+        return self._lettered(self._asked_rows(context, self._declared_question), context)
 
     def examples(self, context: Context) -> Iterator[Sample]:
-        return iter(self._lettered(self._example_rows(context, self._declared_question), context))
+        return self._lettered(self._example_rows(context, self._declared_question), context)
 
-    def _lettered(self, questions: Sequence[Question], context: Context) -> list[Sample]:
+    def _lettered(self, questions: Sequence[Question], context: Context) -> Iterator[Sample]:
         settled = self.settled(questions, context)
         if self.declaration.shuffle or self.declaration.wrong_columns:
             settled = shuffled_if_needed(settled, context)
-        return list(self.as_samples(settled, context))
+        return self.as_samples(settled, context)
 
     def _declared_question(self, row: Row) -> Question:
         values, wrong = self._template_values(row), self.declaration.wrong_columns
@@ -310,16 +302,16 @@ class TaskFile(Task):
         """Return the task that a file's keys describe. Its paths start from `folder`."""
         declaration = Declaration.of(keys, folder)
         base = _Choosing if _LETTER in declaration.named_scorers else _Answering
-        template = own = declaration.prompt_template
+        template = given = declaration.prompt_template
         if not template or (base is _Choosing and "{choices}" not in template):  # a written letter needs the options
-            template = f"{own}\n\n{_ASK_FOR_A_LETTER}" if own else base.template
+            template = f"{given}\n\n{_ASK_FOR_A_LETTER}" if given else base.template
         attributes = {
             "__doc__": declaration.description or cls.__doc__,
             "__module__": __name__,
             "declaration": declaration,
             "defaults": declaration.flags,
             "template": _with_context(template),
-            "likelihood_template": _with_context(declaration.likelihood_template or own or base.likelihood_template),
+            "likelihood_template": _with_context(declaration.likelihood_template or given or base.likelihood_template),
             "is_slow": any(scorer.is_slow for scorer in declaration.local_scorers.values()),
             "version": MultipleChoice.version if base is _Choosing else declaration.scoring_version,
             "needs_judge": _JUDGE in declaration.named_scorers,

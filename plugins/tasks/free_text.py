@@ -66,16 +66,8 @@ class QuestionsAndAnswers(columns.FromRows):
 
     def _sample(self, row: Row) -> Sample:
         asked, accepted = self.asked(row), self.accepted_answers(row)
-        return Sample(
-            asked.question,
-            " | ".join(accepted),
-            self.subset(row),
-            {"context": asked.passage},
-            details=self._scorer.prepare(accepted, {}),
-            solution=accepted[0],
-            history=asked.history,
-            images=asked.images,
-        )
+        subset, details = self.subset(row), self._scorer.prepare(accepted, {})
+        return asked.sample_in_context(" | ".join(accepted), subset, {}, details=details, solution=accepted[0])
 
 
 class Gsm8k(columns.FromRows):
@@ -105,10 +97,7 @@ class Gsm8k(columns.FromRows):
             raise BadRowError("its answer is not a number, and does not end in #### and a number")
         if self.answer_key(row) == "answer_number" and (working := columns.cell(row, "answer") or ""):
             marker = "\n####"
-        solution = re.sub(r"<<[^<>]*>>", "", working) + marker
-        return Sample(
-            asked.whole, last, self.subset(row), solution=solution, history=asked.history, images=asked.images
-        )
+        return asked.sample(last, self.subset(row), solution=re.sub(r"<<[^<>]*>>", "", working) + marker)
 
 
 def _gsm8k_samples(problems: list[Sample], context: Context) -> Iterator[Sample]:
@@ -127,10 +116,7 @@ class Transcribe(columns.FromRows):
     """Your own clips, in a list of files or each beside a .txt of its name: the word error rate."""
 
     defaults = {"api": "openai_transcription"}
-
-    @property
-    def metric(self) -> str:
-        return "1 - WER"
+    metric = "1 - WER"
 
     def load(self, context: Context) -> Iterator[Sample]:
         path = context.dataset_path()

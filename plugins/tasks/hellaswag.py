@@ -1,4 +1,4 @@
-"""HellaSwag, whose rows become sentences with four endings each."""
+"""HellaSwag, whose rows become sentences with four endings each, in lm-evaluation-harness's wording."""
 
 import re
 from collections.abc import Iterator
@@ -11,6 +11,8 @@ from . import columns
 from .choices import Choices
 from .multiple_choice import MultipleChoice, Question
 
+_HUBS = ("Rowan/hellaswag", "evalscope/hellaswag")
+_OPENINGS = ("ctx_a", "ctx")
 _WIKIHOW_TAG = re.compile(r"\[[^\]\n]*\]")
 
 
@@ -28,13 +30,12 @@ class HellaSwag(MultipleChoice):
     defaults = {"likelihood": True}
 
     def load(self, context: Context) -> Iterator[Sample]:
-        files = context.files("Rowan/hellaswag", "evalscope/hellaswag")
-        scenes = columns.split(context, files, self._scene, "data/val*", "*val*", column=("ctx_a", "ctx"))
+        scenes = columns.split(context, context.files(*_HUBS), self._scene, "data/val*", "*val*", column=_OPENINGS)
         return self.as_samples(list(scenes), context)
 
     def examples(self, context: Context) -> Iterator[Sample]:
-        files = context.files("Rowan/hellaswag", "evalscope/hellaswag")
-        scenes = columns.other_split(context, files, self._scene, "data/train*", "*train*", column=("ctx_a", "ctx"))
+        files = context.files(*_HUBS)
+        scenes = columns.other_split(context, files, self._scene, "data/train*", "*train*", column=_OPENINGS)
         return self.as_samples(list(scenes), context)
 
     def _scene(self, row: Row) -> Question:

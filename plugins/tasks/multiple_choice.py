@@ -6,14 +6,13 @@ from dataclasses import dataclass, field, replace
 from random import Random
 from typing import Any, Literal
 
-from evalkit.plugin import Answer, BadRowError, Context, EvalkitError, Row, Sample, Scores, option
+from evalkit.plugin import Answer, BadRowError, Context, EvalkitError, Row, Sample, Score, Scores, option
 
 from ..scorers.choice import SEVERAL, Letter
 from ..scorers.letters import letters
-from ..scorers.likelihood import score_likeliest
 from ..user_rows import structured, text_of
 from . import columns
-from .choices import LETTERED, Choices, choices_of, split_off
+from .choices import LETTERED, Choices, as_lines, choices_of, split_off
 
 _ANSWERS = (*columns.ANSWERS, "answerkey", "answer_index", "answer_idx")
 _SEPARATOR = re.compile(r"\s*(?:[,;|/&+、，；]\s*(?:and )?|\band\b)\s*")
@@ -24,8 +23,10 @@ _MEANINGS = {
     "index": "a number from 0",
     "position": "a number from 1",
 }
+_NORMALISED, _PLAIN = "normalised accuracy", "plain accuracy"  # lm-evaluation-harness's acc_norm and acc
 
 _TELLING_ROWS = 8  # fewer may all have the answer A by chance
+_ROWS_TO_WARN = 20  # from this many on, one place for every right option is no chance
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,24 @@ def _readings_of_one(answer: Any, options: list[str], names: list[str]) -> dict[
     return readings | ({"text": alike[0]} if alike else {})
 
 
+def _score_likeliest(answer: Answer, reference: str) -> dict[str, Score]:
+    """Return whether the right option is the likeliest for each of its characters, and whether it is so as a whole."""
+    if not answer.likelihoods:
+        return dict.fromkeys([_NORMALISED, _PLAIN], Score(None, 0))
+
+    def likeliest(values: list[float], what: str) -> Score:
+        by_letter = dict(zip(letters(len(values)), values, strict=True))
+        chosen = max(by_letter, key=by_letter.__getitem__)
+        listed = ", ".join(f"{letter} {value:.3f}" for letter, value in by_letter.items())
+        return Score(chosen, chosen == reference, explanation=f"{what}: {listed}")
+
+    means = [each.logprob / max(1, len(each.text.removeprefix(" "))) for each in answer.likelihoods]
+    return {
+        _NORMALISED: likeliest(means, "log probability per character"),
+        _PLAIN: likeliest([each.logprob for each in answer.likelihoods], "log probability"),
+    }
+
+
 class MultipleChoice(columns.FromRows):
     """Your own questions, each with any number of options: the chosen letter, or the set of them."""
 
@@ -105,7 +124,7 @@ class MultipleChoice(columns.FromRows):
         return self.as_samples(self.settled(list(columns.read(context, self.question)), context), context)
 
     def score(self, answer: Answer, reference: str, details: Any) -> Scores:
-        return score_likeliest(answer, reference) if self.likelihood else Letter().score(answer, reference, details)
+        return _score_likeliest(answer, reference) if self.likelihood else Letter().score(answer, reference, details)
 
     def question(self, row: Row) -> Question:
         asked = self.asked(row)
@@ -140,7 +159,7 @@ class MultipleChoice(columns.FromRows):
         return settled
 
     def as_samples(self, questions: Sequence[Question], context: Context) -> Iterator[Sample]:
-        if len(questions) >= 20 and len({question.right for question in questions}) == 1:
+        if len(questions) >= _ROWS_TO_WARN and len({question.right for question in questions}) == 1:
             context.note(
                 "The right option has the same place in every row, so a model that favours it scores too high."
             )
@@ -156,18 +175,16 @@ class MultipleChoice(columns.FromRows):
         if has_several and self.likelihood:
             raise EvalkitError("Some rows have several right options, and only one is likeliest. Give --no-likelihood.")
         for question in questions:
-            options, asked = question.choices.texts, question.asked
-            labels = letters(len(options))
-            choices = "\n".join(f"{label}. {text}" for label, text in zip(labels, options, strict=True))
-            values = {**question.values, "choices": choices, "context": asked.passage}
-            right, solution = ", ".join(labels[place] for place in question.right), question.solution
-            sample = Sample(asked.question, right, question.subset, values, labels, options, solution)
-            continuations = [f" {text}" for text in options] if self.likelihood else []
-            sample = replace(sample, history=asked.history, images=asked.images, continuations=continuations)
+            options = question.choices.texts
+            labels, values = letters(len(options)), {**question.values, "choices": as_lines(options)}
+            right = ", ".join(labels[place] for place in question.right)
+            sample = question.asked.sample_in_context(right, question.subset, values, solution=question.solution)
             if has_several:  # no one label is then the answer, so --constrain cannot ask for it
-                values["labels"] = ", ".join(labels)
-                sample = replace(sample, values=values, labels=(), details={SEVERAL: options}, instruction=_ASK_FOR_ALL)
-            yield sample
+                values = {**sample.values, "labels": ", ".join(labels)}
+                yield replace(sample, values=values, details={SEVERAL: options}, instruction=_ASK_FOR_ALL)
+            else:
+                continuations = [f" {text}" for text in options] if self.likelihood else []
+                yield replace(sample, labels=labels, details=options, continuations=continuations)
 
     def _formats(self, questions: Sequence[Question], context: Context) -> list[str]:
         """Return the answer format that fits every row, or else those that a row may mix."""

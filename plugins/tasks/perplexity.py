@@ -39,6 +39,8 @@ class Perplexity(Task):
     """WikiText-2, or your own text: its perplexity and its bits per byte. The server must score prompts."""
 
     has_data = True
+    scores_prompts = True
+    metric = PER_TOKEN
 
     window: int | None = option(
         None,
@@ -47,14 +49,6 @@ class Perplexity(Task):
         maximum=2**17 - 1,
         roles=("workload",),
     )
-
-    @property
-    def metric(self) -> str:
-        return PER_TOKEN
-
-    @property
-    def scores_prompts(self) -> bool:
-        return True
 
     def load(self, context: Context) -> Iterator[Sample]:
         tokenizer, size = context.tokenizer, self._size(context)
@@ -98,7 +92,7 @@ def _bytes(text: str) -> int:
 
 
 def _windows(start: int, tokens: Sequence[int], size: int, tokenizer: Tokenizer) -> Iterator[Window]:
-    """Yield windows that score each token once. The last is filled up with context from before it."""
+    """Yield windows that score each token once, as lm-evaluation-harness's do. The last is filled up with context."""
     ids = [start, *tokens]
     for begin in range(1, len(ids), size):
         end = min(begin + size, len(ids))

@@ -62,15 +62,8 @@ class JsonSchemaTask(Task):
         asked = columns.Asked(_ANY_VALUE, "", [])
         if not any(row.prompt() is fields.get(name) for name in SCHEMAS):
             asked = columns.asked_in_words(row)
-        return Sample(
-            asked.whole,
-            "",
-            columns.usual_subset(row),
-            {"schema": json.dumps(schema, ensure_ascii=False)},
-            details={"schema": schema, "may_be_fenced": True},
-            history=asked.history,
-            variant="prompt_only",
-        )
+        values, details = {"schema": json.dumps(schema, ensure_ascii=False)}, {"schema": schema, "may_be_fenced": True}
+        return asked.sample("", columns.usual_subset(row), values=values, details=details, variant="prompt_only")
 
 
 def _plain(value: Any) -> Any:
@@ -123,9 +116,7 @@ class ToolCall(columns.FromRows):
         offered = {(tool["function"] if isinstance(tool.get("function"), dict) else tool).get("name") for tool in tools}
         if tools and (unknown := [name for name, _ in calls if name not in offered]):
             raise BadRowError(f"its answer calls {unknown[0][:40]!r}, which is not among its tools")
-        return Sample(
-            asked.whole, _written(calls), self.subset(row), tools=tools, history=asked.history, images=asked.images
-        )
+        return asked.sample(_written(calls), self.subset(row), tools=tools)
 
 
 def _as_schema(part: Any) -> Any:

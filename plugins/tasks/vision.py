@@ -12,8 +12,10 @@ from ..scorers.choice import Letter
 from ..scorers.letters import letters
 from ..user_rows import is_blank, structured, text_of
 from . import columns
+from .choices import as_lines
 
 _BRIEFLY = "Answer with a single word, number or phrase."
+_BY_LETTER = "Answer with the letter of the right option."
 _WRITTEN_BY = {"0": "human", "1": "augmented", "human": "human", "machine": "augmented"}
 
 
@@ -52,36 +54,29 @@ class Mmmu(_Seeing):
         fields = columns.fields(row)
         # An image that only the explanation names could give the answer away.
         named = {f"image_{number}" for number in re.findall(r"<image (\d)>", f"{row.prompt()} {fields.get('options')}")}
-        fields.update(
-            {name: None for name in fields if named and re.fullmatch(r"image_\d", name) and name not in named}
-        )
+        unnamed = [name for name in fields if named and re.fullmatch(r"image_\d", name) and name not in named]
+        fields.update(dict.fromkeys(unnamed))
         asked, accepted = self._asked_about_images(row), self._accepted(row)
         for name in ("img_type", "subfield"):  # they only describe the question
             fields.get(name)
         if not isinstance(options := structured(fields.get("options") or []), list):
             raise BadRowError('its options are not a list; write them as ["one", "two"]')
-        sample = Sample(asked.whole, " | ".join(accepted), self.subset(row), images=asked.images)
+        sample = asked.sample(" | ".join(accepted), self.subset(row))
         if not options:
-            question = f"{asked.whole}\n\n{_BRIEFLY}"
+            question = f"{sample.question}\n\n{_BRIEFLY}"
             return replace(sample, question=question, values={"choices": ""}, details={"accepted": accepted})
         labels, texts = letters(len(options)), list(map(text_of, options))
         if sample.reference not in labels:
             raise BadRowError(f"its answer {sample.reference[:40]!r} names none of its {len(labels)} options")
-        choices = "\n".join(f"{label}. {text}" for label, text in zip(labels, texts, strict=True))
-        instruction = "Answer with the letter of the right option."
-        return replace(
-            sample, values={"choices": choices}, labels=labels, details={"options": texts}, instruction=instruction
-        )
+        values, details = {"choices": as_lines(texts)}, {"options": texts}
+        return replace(sample, values=values, labels=labels, details=details, instruction=_BY_LETTER)
 
 
 class ChartQa(_Seeing):
     """ChartQA's 2,500 questions about charts: the answer, or a number within 5% of it."""
 
     template = f"{{question}}\n\n{_BRIEFLY}"
-
-    @property
-    def metric(self) -> str:
-        return Relaxed.metric
+    metric = Relaxed.metric
 
     def load(self, context: Context) -> Iterator[Sample]:
         files = context.files("HuggingFaceM4/ChartQA", "lmms-lab/ChartQA")
@@ -98,4 +93,4 @@ class ChartQa(_Seeing):
         origin = columns.cell(row, "human_or_machine") or columns.cell(row, "type") or self.subset(row) or ""
         writer = _WRITTEN_BY.get(origin) or origin.removeprefix("test_").removesuffix("_test")
         subset = self.subset(row) if self.subset_column else writer
-        return Sample(asked.whole, " | ".join(accepted), subset or None, details=accepted, images=asked.images)
+        return asked.sample(" | ".join(accepted), subset or None, details=accepted)
