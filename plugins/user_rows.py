@@ -99,13 +99,12 @@ def as_prompt(value: Any) -> Prompt:
 
 def _are_messages(value: Any) -> bool:
     """Return whether it is a list of messages, and not other data that has roles, such as a list of staff."""
-    items = value if isinstance(value, list) else []
-    roles = [str(item.get("role")).lower() if isinstance(item, dict) else None for item in items]
-    return any(role in _ROLES and "content" in item for role, item in zip(roles, items, strict=True))
+    items = [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+    return any(str(item.get("role")).lower() in _ROLES and "content" in item for item in items)
 
 
 def _decoded(text: str, in_table: bool) -> Any:
-    """The messages or the request that a text holds, as logs and tables store them. Any other text is unchanged."""
+    """Return the messages or the request that a text holds, as logs store them. Any other text is unchanged."""
     value = structured(text)
     if _are_messages([value]):
         return [value]
@@ -140,7 +139,7 @@ def prompt_key(body: Any) -> str | None:
 
 
 def _texts(row: Row, name: str) -> list[str]:
-    """A field's text, or its list of texts. A field of any other kind is left unread, so that the user hears of it."""
+    """Return a field's text or texts. A field of any other kind is left unread, so that the user hears of it."""
     value = dict.get(row.value, name) if isinstance(row.value, dict) else None
     texts: list[Any] = value if isinstance(value, list) else [value]
     if not all(isinstance(text, str) for text in texts):
@@ -152,12 +151,6 @@ def _texts(row: Row, name: str) -> list[str]:
 def passages(row: Row, question: Any) -> list[str]:
     """Return the texts of a row's other fields that its question cannot be answered without."""
     return [text for name in _PASSAGES for text in _texts(row, name) if text != question]
-
-
-def with_passages(row: Row, question: str) -> str:
-    """Put a row's passages before its question, unless the question is a finished prompt that has them."""
-    lacking = [text for text in passages(row, question) if len(text) < 12 or text not in question]
-    return "\n\n".join([*lacking, question])
 
 
 def earlier_messages(row: Row) -> list[Message]:
@@ -184,7 +177,9 @@ def whole_prompt(row: Row, given: Any, *, chat: bool = True) -> Prompt:
     """Return `given` with its row's passages and earlier messages. Without `chat`, text stays text."""
     prompt = as_prompt(given)
     if isinstance(prompt, str):
-        prompt, earlier = with_passages(row, prompt), earlier_messages(row)
+        # A finished prompt has its passages already. But a very short one may be in the question by chance.
+        lacking = [text for text in passages(row, prompt) if len(text) < 12 or text not in prompt]
+        prompt, earlier = "\n\n".join([*lacking, prompt]), earlier_messages(row)
         if earlier and chat:
             return [*earlier, Message("user", prompt)]
         return "\n\n".join([*(message.text for message in earlier), prompt])

@@ -7,14 +7,16 @@ from evalkit.plugin import Check, Endpoint, Finding, Observed, Turn
 
 from .replies import BRIEF, STORY, failed, in_ascii, passed, quoted, size_of, skipped, story, trouble, words_in
 
-_STREAM_CAP, _LEAST_TOKENS = 48, 9
+_STREAM_CAP = 48
+_LEAST_TOKENS = 9  # a shorter reply may come in one event from a server that does stream
 _NEAR_TIE = 0.25  # between two log probabilities; rounding can tip that much
 
-_USAGE_CAP, _ADDED = 24, 100
+_USAGE_CAP = 24
+_ADDED = 100  # words put after a prompt, by which its count must rise, to within 5%
 _WORD = " the"  # one token in any vocabulary of words, and four in one of letters
 
 _OPEN_ENDED = "Invent a strange animal, give it a name, and describe it."
-_SEED_TRIES = 4
+_SEED_TRIES = 4  # a seed fails if no two of these in a row agree
 
 
 class Streaming(Check):
@@ -98,7 +100,7 @@ class Usage(Check):
         if is_short and brief.usage.get("completion") == _USAGE_CAP:
             return failed(f"The usage has its cap of {_USAGE_CAP} tokens out, for the reply {quoted(brief.text)}.")
         made = whole.usage.get("completion", 0)
-        by_letters = made > 0.6 * len(whole.said)
+        by_letters = made > 0.6 * len(whole.said)  # nearly a token for each character
         rise = longer.usage.get("prompt", 0) - counts[0]
         if not any(abs(rise - _ADDED * each) <= 0.05 * _ADDED * each for each in (1, len(_WORD) if by_letters else 1)):
             return failed(f"{_ADDED} more tokens in the prompt raised its count by {rise}.")

@@ -6,6 +6,7 @@ from evalkit.plugin import Check, Endpoint, Finding, Observed, Turn
 
 from .replies import BRIEF, failed, in_ascii, passed, quoted, size_of, skipped, story, trouble, ways, words_in
 
+# Output caps: one that cuts the story, one that shows how it goes on, and one that a one-word answer stays far below.
 _SHORT, _LONG, _AMPLE = 5, 32, 96
 
 
@@ -83,10 +84,10 @@ class Stop(Check):
                 leaked = len(text) > len(before) and with_stop.startswith(text.replace(" ", ""))
                 if stop in reply.text or (leaked and reply.finish_reason != "length"):
                     return failed(f"With the stop {quoted(stop)}, a reply ({way}) is {quoted(reply.text, 120)}.")
-            if stop != "e" and (short := _ends_too_soon(server, plain, before, replies)):
-                return failed(f"With the stop {quoted(stop)}, the reply ends already after {quoted(short.text)}.")
             if stop == "e":
                 return passed("A stop of one letter ended the reply. Replies vary too much to try a longer one.")
+            if short := _ends_too_soon(server, plain, before, replies):
+                return failed(f"With the stop {quoted(stop)}, the reply ends already after {quoted(short.text)}.")
             if all(in_ascii(reply.text) == before for reply in replies.values()):
                 return passed(f"The stop {quoted(stop)} ended the reply after {quoted(reply.text[-30:])}.")
         return skipped(f"The reply, {quoted(plain.text)}, has nothing to stop at.")

@@ -8,8 +8,9 @@ from evalkit.plugin import Check, Endpoint, Finding, Message, Observed, Turn, op
 from .replies import failed, passed, quoted, rate_limited, skipped, trouble
 
 _SMALL, _LARGER = 20, 120  # words, which together give the server's tokens per word
-_LEAST_READ = 0.95
-_USUAL_LONG = 2048
+_LEAST_READ = 0.95  # the fraction of a long prompt's expected tokens that must be counted, as random words vary
+_LEAST_PER_WORD = 0.2  # tokens; usage that rises by less does not follow the prompt
+_USUAL_LONG = 2048  # words to try if the server neither lists its context nor names it in a refusal
 
 _REQUESTS, _CONCURRENCY, _CAP = 24, 8, 24
 _SHARED_WORDS = 64  # several blocks of a prefix cache
@@ -61,14 +62,14 @@ def _judged(reply: Observed, words: int, small: Observed, tokens_per_word: float
     """Judge a long prompt's usage by the server's count of a short one, so that usage which is merely scaled passes."""
     counted = reply.usage.get("prompt", 0)
     least = _LEAST_READ * min(tokens_per_word, 0.9 * tokens_per_word + 0.1) * (words - _SMALL)
-    if tokens_per_word >= 0.2 and counted - small.usage["prompt"] < least:
+    if tokens_per_word >= _LEAST_PER_WORD and counted - small.usage["prompt"] < least:
         return failed(
             f"Of a prompt of {words:,} words it read only {counted:,} tokens, and gave no error. "
             "Raise its context, as by num_ctx in Ollama, or have it refuse."
         )
     if limit and words > limit:
         return failed(f"It lists a context of {limit:,} tokens, and took {words:,} words without an error.")
-    if tokens_per_word < 0.2:
+    if tokens_per_word < _LEAST_PER_WORD:
         return skipped("Its usage does not follow the prompt's length, so it cannot show what was read.")
     return passed(f"It read all {counted:,} tokens that were sent. To reach its limit, raise --context-tokens.")
 

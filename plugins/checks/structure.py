@@ -87,9 +87,8 @@ class Tools(Check):
                 return failed(f"A reply ({way}) has no call, and is the same as without any tools.")
             # Some servers let a model talk before the call that it owes.
             unjudged = skipped(f"The model did not get to the end of a call within {_CAP} tokens.")
-        return unjudged or passed(
-            f"{in_all_ways(server).capitalize()}, it called {_TOOL['name']} with valid arguments."
-        )
+        evidence = f"{in_all_ways(server).capitalize()}, it called {_TOOL['name']} with valid arguments."
+        return unjudged or passed(evidence)
 
 
 def _about_the_calls(reply: Observed) -> str | None:

@@ -17,7 +17,7 @@ from .length_traces import ScaledTrace, Scales, SentBlocks, block_sizes
 from .timestamps import duration_text
 from .trace_log import cell, token_count
 
-_LONG_IDLE = 300  # seconds
+_LONG_IDLE = 300  # seconds of pauses in one conversation, beyond which a run may seem to hang
 
 
 class RecordedRequest(NamedTuple):
@@ -62,6 +62,8 @@ def _span(sub_agent: dict[str, Any], place: str, forked: float) -> tuple[float, 
 
 
 class _Reader:
+    """Flattens a conversation in the layout of kv-cache-tester into its requests, each with its pause."""
+
     def __init__(self, block_size: int) -> None:
         self.requests: list[RecordedRequest] = []
         self._block_size, self._names = block_size, set[str]()

@@ -18,7 +18,7 @@ from .trace_log import TIME_NAMES, Columns, TraceLog, find_columns, has_lengths,
 _MOST_REMEMBERED = 2**18  # blocks; of 512 tokens each, that is more than any server's cache holds
 
 _MOONCAKE = Columns("timestamp", "input_length", "output_length")
-_USUAL_BLOCK = 512
+_USUAL_BLOCK = 512  # tokens for each id, as in Mooncake's trace
 
 T = TypeVar("T")
 _scale = partial(option, metavar="X", above=0, maximum=1000)
@@ -119,8 +119,8 @@ class _LengthTrace(ScaledTrace):
         raise NotImplementedError
 
     def unit_of(self, log: TraceLog, fields: Collection[str]) -> str:
-        """Return the unit of times that are plain numbers, counted from the trace's start."""
-        raise NotImplementedError
+        """Return the unit of times that are plain numbers, counted from the trace's start. Mooncake's is ms."""
+        return "ms"
 
     def time_names(self) -> Sequence[str]:
         return TIME_NAMES
@@ -259,6 +259,3 @@ class Mooncake(_LengthTrace):
         if not set(_MOONCAKE) <= first_row.keys() and has_lengths(first_row):
             raise EvalkitError(f"{where} has other columns than Mooncake's: {listed(first_row)}. Use --dataset trace.")
         return TraceLog(_MOONCAKE, None, self.block_size, keep_empty_output=True)
-
-    def unit_of(self, log: TraceLog, fields: Collection[str]) -> str:
-        return "ms"

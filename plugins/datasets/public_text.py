@@ -19,10 +19,8 @@ class Varied(Dataset):
     """Forty prompts of prose, code and maths, in several languages. A few are long."""
 
     def load(self, context: Context) -> list[str]:
-        prompts: list[str] = tomllib.loads(Path(__file__).with_name("varied.toml").read_text(encoding="utf-8"))[
-            "prompts"
-        ]
-        return prompts
+        file = Path(__file__).with_name("varied.toml")
+        return list(tomllib.loads(file.read_text("utf-8"))["prompts"])
 
 
 def _question(row: Row, chat: bool) -> Turn:

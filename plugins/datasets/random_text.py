@@ -10,7 +10,7 @@ from typing import ClassVar, Literal
 
 from evalkit.plugin import Batch, Context, Conversation, Dataset, EvalkitError, Image, Message, Turn, option
 
-_SUB_AGENTS, _SUB_AGENT_TURNS = (2, 3), (2, 4)
+_SUB_AGENTS, _SUB_AGENT_TURNS = (2, 3), (2, 4)  # the fewest and the most
 
 
 def _length_sampler(
@@ -30,7 +30,7 @@ def _length_sampler(
         "lognormal": lambda: mean * random.lognormvariate(-sigma * sigma / 2, sigma),
     }
 
-    def bounded() -> int:
+    def bounded() -> int:  # a length out of bounds is drawn again, which shifts the mean of a wide distribution
         for _ in range(10_000):
             if floor <= (length := round(draws[shape]())) <= ceiling:
                 return length

@@ -10,7 +10,7 @@ from evalkit.plugin import BadRowError, Context
 
 PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 UNIT_NAMES = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds", "dates": "dates"}
-LONG_REPLAY = 3600  # seconds
+LONG_REPLAY = 3600  # seconds; a longer replay gets a note, as its unit may have been misread
 _SHEET_DAYS = (43831, 54789)  # the years 2020 to 2049
 _EPOCH = datetime(1970, 1, 1)
 
@@ -48,7 +48,7 @@ def stamp_of(value: Any, name: str) -> float | datetime:
 
 
 def unix_unit(stamp: float) -> str | None:
-    """Return the unit that a Unix time of this century shows by its size, or None for any other number."""
+    """Return the unit that a Unix time from 2001 to 2096 shows by its size, or None for any other number."""
     return next((unit for unit, size in PER_SECOND.items() if 1e9 <= stamp / size < 4e9), None)
 
 

@@ -86,7 +86,7 @@ def _forms(rest: str) -> list[str]:
 
 
 def _scope(forms: list[str], rest: str) -> str:
-    """The text that a brief answer covers: its sentence, with any gloss such as "(Au)", but without its reason."""
+    """Return what a brief answer covers: its sentence, with any gloss such as "(Au)", but without its reason."""
     if _INTERJECTION.fullmatch(forms[0]):
         return rest
     if _BOX.match(rest):

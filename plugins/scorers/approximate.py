@@ -11,7 +11,7 @@ from .announcements import said_in
 _DIGITS = r"[-−]?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:[eE][-+]?\d{1,3})?"
 _AMOUNT = re.compile(rf"[$€£]?({_DIGITS}) ?(%)?")
 _NUMBER = re.compile(rf"(?<![\d.]){_DIGITS}")
-_TOLERANCE = 0.05
+_TOLERANCE = 0.05  # relative, as in ChartQA's paper; it goes for years too
 _CUE = re.compile(r"(?:could be|so|is|thus|therefore|final|answer|result) ")
 
 

@@ -47,7 +47,7 @@ SEVERAL = "several"
 
 
 def _listed(text: str, labels: Sequence[str]) -> set[str]:
-    """The labels in a list such as "A, C" or "AC". It is empty if anything else is in it, as in a word in capitals."""
+    """Return the labels in a list such as "A, C" or "AC", or none if it has anything else, as a word in capitals."""
     runs = re.findall("[A-Z]+", text.replace("AND", " "))
     named = [label for run in runs for label in ([run] if run in labels else run)]
     return set(named) if set(named) <= set(labels) and len(set(named)) == len(named) else set()

@@ -15,7 +15,7 @@ from evalkit.plugin import EvalkitError
 from . import amounts
 
 LONGEST, LONGEST_ANSWER = 200, 1000  # characters of a number's formula, and of any other
-_LETTERS = "abcfghjkmnpqrsuvwxyz"  # that mean nothing to the parser, unlike d, e and i
+_LETTERS = "abcfghjkmnpqrsuvwxyz"  # that mean nothing to the parser, unlike d, e and i; so 20 numbers at most
 _AMOUNT = re.compile(amounts.AMOUNT)
 _COMMAND = re.compile(r"\\log_|\\[A-Za-z]+")
 _NOT_ARITHMETIC = re.compile(r"[^\W\de]|[=<>$]")  # a variable, or a relation

@@ -17,8 +17,8 @@ from latex2sympy2_extended import latex2sympy2, normalize_latex
 from math_verify.grader import should_treat_as_complex, sympy_numeric_eq
 from sympy.core.evalf import PrecisionExhausted
 
-CPU_SECONDS, MEMORY = 2.0, 2**30
-_LARGEST = 10**60
+CPU_SECONDS, MEMORY = 2.0, 2**30  # for one formula, since a short one such as 9^{9^9} can take any amount
+_LARGEST = 10**60  # a value from here on is no answer
 _DIGITS = 400  # to which terms must cancel for their sum to count as 0
 _FINEST = 10**1000  # the largest denominator
 _AS_WRITTEN = math_verify.LatexExtractionConfig(

@@ -104,9 +104,7 @@ class PythonTests(Scorer):
         wanted, starter = details["wanted"], details["starter"]
         if (code := code_in(answer.text, wanted, starter, cut_off=answer.cut_off)) is None:
             return Score(None, 0, explanation="it has no code")
-        parts, memory = (
-            {"starter": details["given"], "reply": code, "tests": details["tests"]},
-            self.memory * sandbox.MIB,
-        )
+        parts = {"starter": details["given"], "reply": code, "tests": details["tests"]}
+        memory = self.memory * sandbox.MIB
         failure = sandbox.failure_of(parts, details["calls"], answer.time_limit, memory, wanted[0] if starter else None)
         return Score(code, failure is None, explanation=failure)

@@ -111,8 +111,8 @@ def row_tests(source: str, entry_point: str) -> RowTests:
     if feature := _PYTESTS_OWN.search(source):
         raise BadRowError(f"its tests use {feature[0]}, which only pytest heeds; write them without it")
     # They may import the reply's names from the module `solution`.
-    own = [node for node in statements if getattr(node, "module", None) != "solution"]
-    used, bound = (set[str]().union(*map(names, own)) for names in (used_names, bound_names))
+    local = [node for node in statements if getattr(node, "module", None) != "solution"]
+    used, bound = (set[str]().union(*map(names, local)) for names in (used_names, bound_names))
     wanted = {entry_point} if entry_point else used - bound
     surely_check = _asserts_on(wanted - set(dir(builtins)), statements)
     check = next((node for node in statements if isinstance(node, Function) and node.name == "check"), None)

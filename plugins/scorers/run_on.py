@@ -132,7 +132,7 @@ def _new_turn(text: str, cut_off: bool, read: Read[T]) -> int:
 
 
 def _new_question(text: str, read: Read[T]) -> int:
-    """Where the first question stands, if it is set apart after an announced answer as a new problem. Else the end."""
+    """Return where the first question stands, if it is a new problem after an announced answer. Else the end."""
     if not ((mark := re.search(r"[?？]", text)) and _ENDS_ITS_LINE.match(text, mark.start())):
         return len(text)
     *sentences, question = _SENTENCE_END.split(text[: mark.start()])
@@ -189,7 +189,7 @@ def _without_asides(text: str, read: Read[T]) -> str:
 
 
 def _without_retracted(text: str, read: Read[T]) -> str:
-    """The closing sentence, if the reply admits a mistake after its last announcement and then concludes anew."""
+    """Return only the closing sentence, if the reply admits a mistake after announcing and then concludes anew."""
     *before, since = _ANNOUNCES.split(text[-_ENDING:])
     admission, denial = _ADMITS.search(since), _TAKES_BACK.match(since)
     retraction = since[admission.start() :] if admission else since[denial.end() :] if denial else ""

@@ -89,8 +89,8 @@ def solution_in(statements: Block, main: range, wanted: Collection[str], *, is_b
     nodes = [statement.node for statement in statements]
     solutions = set(places_of(statements[main.start : main.stop], wanted))
     kept = {at for at in main if not _talks_to_a_user(nodes[at])}
-    own = {name for at in kept for name in bound_names(nodes[at])}
-    defined, needed = set(own), set(wanted).union(*(used_names(nodes[at]) for at in kept))
+    main_names = {name for at in kept for name in bound_names(nodes[at])}
+    defined, needed = set(main_names), set(wanted).union(*(used_names(nodes[at]) for at in kept))
 
     def fills_a_table(node: ast.stmt) -> bool:
         return isinstance(node, Function) and not used_names(node) & solutions and bool(changed_globals(node) & needed)
@@ -111,7 +111,7 @@ def solution_in(statements: Block, main: range, wanted: Collection[str], *, is_b
             return ast.unparse(node).startswith("sys.set")  # such as the depth of recursion
         if isinstance(node, ast.Expr) and any(fills_a_table(functions[n]) for n in used_names(node) & functions.keys()):
             return True
-        return bool(((bound_names(node) - own - set(dir(builtins))) | changed_names(node)) & needed)
+        return bool(((bound_names(node) - main_names - set(dir(builtins))) | changed_names(node)) & needed)
 
     functions = {node.name: node for node in nodes if isinstance(node, Function)}
     for _ in range(_DEEPEST):

@@ -39,7 +39,7 @@ def _normalised(text: str, reference: str) -> list[str]:
 
 
 def _said(answer: Answer, reference: str) -> Said:
-    """What the reply answers. If the reference is itself such a reply, with an announcement, all of it counts."""
+    """Return what the reply answers. If the reference itself has an announcement, all of the reply counts."""
     if _is_markup(reference) or said_in(reference).forms != [unwrapped(reference)]:
         return Said([answer.text], answer.text)
     return said_in(answer.text)
@@ -76,10 +76,6 @@ def _contains(said: Said, reference: str) -> bool:
     return bool(places(right, words(plain)))
 
 
-def _right_or_wrong(prediction: str, is_right: bool, otherwise: str) -> Score:
-    return Score(prediction or None, bool(prediction) and is_right, explanation=None if is_right else otherwise)
-
-
 class Exact(Scorer):
     """The reply, or the answer that it announces, has the answer's words and no others."""
 
@@ -90,7 +86,7 @@ class Exact(Scorer):
             for form in _said(answer, right).forms:
                 if form and _normalised(form, right) == _normalised(right, right):
                     return Score(form, 1)
-        return _right_or_wrong(said_in(answer.text).forms[0], False, "its words are not those of the answer")
+        return Score(said_in(answer.text).forms[0] or None, 0, explanation="its words are not those of the answer")
 
 
 class Contains(Scorer):
@@ -99,8 +95,10 @@ class Contains(Scorer):
     version = 2
 
     def score(self, answer: Answer, reference: str, details: Any) -> Score:
-        is_right = any(_contains(_said(answer, right), right) for right in details)
-        return _right_or_wrong(said_in(answer.text).scope.strip() or answer.text, is_right, "the answer is not in it")
+        prediction = said_in(answer.text).scope.strip() or answer.text or None
+        if any(_contains(_said(answer, right), right) for right in details):
+            return Score(prediction, prediction is not None)
+        return Score(prediction, 0, explanation="the answer is not in it")
 
 
 class F1(Scorer):
@@ -145,7 +143,7 @@ class Regex(Scorer):
         match = next(filter(None, (re.search(pattern, text) for text in texts for pattern in details)), None)
         if match and answer.text:
             return Score(match[0], 1)
-        return _right_or_wrong(answer.text, False, "the pattern is not found in it")
+        return Score(answer.text or None, 0, explanation="the pattern is not found in it")
 
 
 class Number(Scorer):
