@@ -17,6 +17,7 @@ from .data import as_file
 from .results import Results, running
 
 _SAVED = "The runs so far are saved; evalkit.show() returns them."
+_NO_COMPARISON = "A dry run has no comparison to return. Use evalkit.perf(dry_run=True) for one side."
 _NOT_FOR_ROWS = ("prompt", "prompts", "dataset", "dataset_path", "samples")
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -81,11 +82,9 @@ def tune(file: str | os.PathLike[str] | None = None, *, data: Any = None, **opti
 @_taking_options_of("ab")
 def ab(url_a: str, url_b: str, *, data: Any = None, **options: Any) -> Comparison:
     """Compare two servers in alternating blocks. The keywords are the flags of `evalkit ab`."""
-    if options.get("dry_run"):
-        raise EvalkitError("A dry run has no comparison to return. Use evalkit.perf(dry_run=True) for one side.")
     verdict = _measure("ab", options | {"url_a": url_a, "url_b": url_b}, data).judgement
     if not isinstance(verdict, Comparison):
-        raise EvalkitError(verdict.message or "A dry run has no comparison to return.")
+        raise EvalkitError(verdict.message or _NO_COMPARISON)
     return verdict
 
 
@@ -126,14 +125,13 @@ def open_results(path: str | os.PathLike[str] | None = None) -> Results:
 
 
 def _measure(command: str, options: dict[str, Any], data: Any = None) -> Runs:
-    if misplaced := [
-        name for name in _NOT_FOR_ROWS if isinstance(options.get(name), list) or hasattr(options.get(name), "iloc")
-    ]:
-        raise EvalkitError(f"{misplaced[0]} takes no list or DataFrame. Give that as data.")
+    for name in _NOT_FOR_ROWS:
+        if isinstance(options.get(name), list) or hasattr(options.get(name), "iloc"):
+            raise EvalkitError(f"{name} takes no list or DataFrame. Give that as data.")
     if data is not None and (other := next(filter(options.get, ("dataset_path", "prompt")), None)):
         raise EvalkitError(f"data and {other} do not go together. Leave one out.")
-    with as_file(data, options.get("image_column")) as source:
-        result = running(command, options | ({"dataset_path": source} if source else {}))
+    with as_file(data, options.get("image_column")) as file:
+        result = running(command, options, file)
     if result.interrupted:
         raise KeyboardInterrupt(_SAVED)
     if result.judgement.error:

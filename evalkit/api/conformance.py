@@ -13,7 +13,8 @@ from ..store.store import Store
 from . import perf
 
 _KEY = "conformance-key-4f9c27"
-_CUTS = 24
+_CUTS = 24  # the places at which a reply is cut short
+_HEAD = b"HTTP/1.1 %d -\r\nConnection: close\r\nTransfer-Encoding: chunked\r\n\r\n"
 
 
 class _Reply(NamedTuple):
@@ -66,9 +67,7 @@ def _serving(cases: list[_Reply], heard: list[tuple[str, bytes]]) -> Iterator[st
             case = cases[len(heard) - 1]
             self.close_connection = True
             with suppress(OSError):
-                self.wfile.write(
-                    b"HTTP/1.1 %d -\r\nConnection: close\r\nTransfer-Encoding: chunked\r\n\r\n" % case.status
-                )
+                self.wfile.write(_HEAD % case.status)
                 for piece in case.pieces:
                     self.wfile.write(b"%x\r\n%b\r\n" % (len(piece), piece))
                 self.wfile.write(b"" if case.dropped else b"0\r\n\r\n")
@@ -120,10 +119,8 @@ def check_api(
         elif row.output != output:
             faults.append(f"{case.what} is ok with the output {row.output!r}, not {output!r}")
         elif "ok" in case.expected:
-            counts = (
-                ("prompt", row.prompt_tokens, prompt_tokens),
-                ("completion", row.completion_tokens, completion_tokens),
-            )
-            faults += [f"{case.what} gives {n} {name} tokens, not {m}" for name, n, m in counts if m not in (None, n)]
+            for name, right in (("prompt", prompt_tokens), ("completion", completion_tokens)):
+                if right not in (None, count := getattr(row, f"{name}_tokens")):
+                    faults.append(f"{case.what} gives {count} {name} tokens, not {right}")
     if faults:
         raise AssertionError("\n- ".join([f"--api {api} does not conform:", *faults]))

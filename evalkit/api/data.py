@@ -78,8 +78,4 @@ def as_file(data: Any, image_column: str | Collection[str] | None = None) -> Ite
                 file.writelines(map(line, rows))
         except TypeError as error:
             raise EvalkitError(f"data must hold only what JSON can: {error}. Convert those values.") from None
-        try:
-            yield path
-        except EvalkitError as error:  # the user has never seen that file
-            error.args = (str(error).replace(str(path), "data").replace(folder, "the data's folder"),)
-            raise
+        yield path

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
@@ -28,16 +29,32 @@ from ..store.store import Store
 _CAUSE_COLUMNS = ["run_id", "seq", "wait", "slow", "count", "seconds", *CAUSES]
 
 
-def running(command: str, options: Mapping[str, Any]) -> Runs:
+class _CallersTerminal(Terminal):
+    """The console of a call in Python. It calls the file of `data` by that name, since the user has never seen it."""
+
+    def __init__(self, data_file: Path | None) -> None:
+        super().__init__(Redactor())
+        self._data_file = data_file
+
+    def reworded(self, text: str) -> str:
+        file = self._data_file
+        return text.replace(str(file), "data").replace(str(file.parent), "the data's folder") if file else text
+
+    def message(self, text: str) -> None:
+        super().message(self.reworded(text))
+
+
+def running(command: str, options: Mapping[str, Any], data_file: Path | None = None) -> Runs:
     """Run a command with keywords, write the outputs that they ask for, and return its result."""
-    terminal = Terminal(Redactor())
+    terminal = _CallersTerminal(data_file)
     given = {name: value for name, value in options.items() if not (name == "resume" and value is False)}
+    given |= {"dataset_path": data_file} if data_file else {}
     try:
         with calling(load(command), lambda: given, given, terminal) as call:
             result = call.command.run(call)
             call.deliver(result, prints=call.outputs.markdown or call.outputs.all_percentiles)
     except EvalkitError as error:
-        error.args = (terminal.redactor.text(str(error)),)
+        error.args = (terminal.redactor.text(terminal.reworded(str(error))),)
         raise
     return result
 
@@ -129,9 +146,8 @@ class Results:
             position = np.arange(sizes.sum()) - np.repeat(sizes.cumsum() - sizes, sizes)
             columns = {"run_id": run_id, "seq": np.repeat(ok["seq"].astype(int), sizes), "position": position}
             frames.append(pandas.DataFrame(columns | {"itl": ok.values("itl").array()}))
-        return pandas.concat(
-            frames or [pandas.DataFrame(columns=["run_id", "seq", "position", "itl"])], ignore_index=True
-        )
+        empty = pandas.DataFrame(columns=["run_id", "seq", "position", "itl"])
+        return pandas.concat(frames or [empty], ignore_index=True)
 
     def causes(self, run: Which | None = None) -> Any:
         """Return the seconds of each request's waits by cause: a row for its TTFT, its slow gaps and its other gaps."""
@@ -165,11 +181,9 @@ class Results:
 
     def _curves(self, runs: Sequence[Which]) -> list[Curve]:
         curves = []
-        for selection in map(self._finder.select, runs or ["latest"]):
-            by_lengths = [
-                Curve(one.lengths, one.its_runs(selection.runs), one) for one in selection.searches if one.runs
-            ]
-            curves += by_lengths or [Curve(selection.label, selection.runs, selection.search)]
+        for chosen in map(self._finder.select, runs or ["latest"]):
+            by_lengths = [Curve(one.lengths, one.its_runs(chosen.runs), one) for one in chosen.searches if one.runs]
+            curves += by_lengths or [Curve(chosen.label, chosen.runs, chosen.search)]
         return curves
 
     def plot_accuracy(self, *runs: Which) -> Any:
