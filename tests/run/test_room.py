@@ -183,7 +183,7 @@ SLOW, STUCK = r"^(\w+\s?)*$", "a reply on which the pattern backtracks for longe
 @pytest.fixture
 def impatient(monkeypatch):
     """Give up sooner on the scores that follow one that ran out of time. It is a limit on the CPU's time."""
-    monkeypatch.setattr("evalkit.commands.eval.time_limit._LEAST_SECONDS", 0.08)
+    monkeypatch.setattr("evalkit.commands.eval.scoring._LEAST_SECONDS", 0.08)
 
 
 def slow_patterns(serve, task, count):

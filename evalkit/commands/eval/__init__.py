@@ -10,6 +10,7 @@ from ...config.layers import with_file
 from ...config.merging import chosen_plugins, merge
 from ...config.output import OutputSettings
 from ...config.settings import EvalSettings
+from ...config.target import TargetSettings
 from ...plugin.options import Options, option
 from ..base import Call, Command
 
@@ -57,14 +58,14 @@ class Eval(Command):
 
         values = {name: value for name, value in with_file(given).items() if name not in ("dataset", "scenario")}
         earlier = Earlier.find(values)
-        return chosen_plugins(
-            merge(renamed(earlier.options(secrets_needed=False) if earlier else values), EvalSettings)
-        )
+        return chosen_plugins(merge(renamed(earlier.options() if earlier else values), EvalSettings))
 
     def run(self, call: Call) -> "Runs":
         from .earlier import Earlier
 
         earlier = Earlier.find(call.without())
+        if earlier and earlier.action == "resume":  # the server's are needed only if samples are left to send
+            earlier.require_secrets(but=TargetSettings.declared())
         config = build_config(renamed(earlier.options() if earlier else call.without()), call.redactor, EvalSettings)
         call.protect([config])
 

@@ -1,8 +1,9 @@
 """`--resume` and `--rescore`: the runs that they name, and the options that those were made with."""
 
 import json
+import os
 import shlex
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,6 @@ from ...config.merging import task_words
 from ...config.output import local_database
 from ...config.settings import EvalSettings
 from ...config.stored import is_masked, names_with, without_role
-from ...config.target import TargetSettings
 from ...config.workload import task_name
 from ...errors import EvalkitError
 from ...plugin.options import flag_of
@@ -23,11 +23,31 @@ from ...store.rows import RunRow, same_setting
 from ...store.store import Store
 
 
-def _refuse_masked(names: Sequence[str]) -> None:
-    if names:
+def _stored_runs(action: str, which: str, db: Any) -> tuple[list[RunRow], dict[str, Any]]:
+    """Return the runs that a word names in the file that an eval writes, and the options of their command."""
+    from ...results.selection import Finder  # with NumPy, which a new eval need not wait for
+
+    database, is_shared = local_database(db), is_postgres(str(db))
+    if file := Finder(database).file_in(which):
         raise EvalkitError(
-            f"The run's option {names[0]} was stored as {MASK}, in whole or in part. Give {flag_of(names[0])} again."
+            f"--{action} writes to the run, so it must be in your own database. Give that file as --db, or "
+            f"first copy its runs with `evalkit import {shlex.quote(file[0])}`."
         )
+    not_here = EvalkitError(
+        f"--{action} works on {database}, which has no run {which!r}. First bring it there, with "
+        f"`evalkit export {shlex.quote(which)} --db THE_SAME_URL --output {shlex.quote(database)}`."
+    )
+    if is_shared and not os.path.exists(database):
+        raise not_here
+    with Store(database) as store:
+        try:
+            runs = store.runs(which)
+        except EvalkitError:
+            store.runs()  # if the file is at fault, and not the word, this says how
+            if is_shared:
+                raise not_here from None
+            raise
+        return runs, store.invocation(runs[0].invocation_id).config or {}
 
 
 @dataclass(frozen=True)
@@ -42,33 +62,15 @@ class Earlier:
 
     @classmethod
     def find(cls, given: Mapping[str, Any]) -> "Earlier | None":
-        """The runs that `resume` or `rescore` names in the options of `eval`, or None if neither is there."""
+        """Return the runs that `resume` or `rescore` names in the options of `eval`, or None without either."""
         actions = [name for name in ("resume", "rescore") if given.get(name) is not None]
         if not actions:
             return None
         if len(actions) > 1:
             raise EvalkitError("--resume and --rescore do not go together. Give one, and then the other.")
-        from ...results.selection import Finder  # with NumPy, which a new eval need not wait for
-
         values = dict(given)
         which = str(values.pop(actions[0]))
-        database = local_database(values.get("db"))
-        if file := Finder(database).file_in(which):
-            raise EvalkitError(
-                f"--{actions[0]} writes to the run, so it must be in your own database. Give that file as --db, or "
-                f"first copy its runs with `evalkit import {shlex.quote(file[0])}`."
-            )
-        try:
-            with Store(database) as store:
-                runs = store.runs(which)
-                stored = store.invocation(runs[0].invocation_id).config or {}
-        except EvalkitError:
-            if not is_postgres(str(values.get("db"))):
-                raise
-            raise EvalkitError(
-                f"--{actions[0]} works on {database}, which has no run {which!r}. First bring it there, with "
-                f"`evalkit export {shlex.quote(which)} --db THE_SAME_URL --output {shlex.quote(database)}`."
-            ) from None
+        runs, stored = _stored_runs(actions[0], which, values.get("db"))
         if runs[0].invocation_id != runs[-1].invocation_id:
             raise EvalkitError(f"{which} names several commands. Give one at a time.")
         if runs[0].kind != "eval":
@@ -80,20 +82,17 @@ class Earlier:
     def invocation_id(self) -> int:
         return self.runs[0].invocation_id
 
-    def run_at(self, step: int, repeat: int) -> RunRow | None:
-        return next((run for run in self.runs if (run.step, run.repeat) == (step, repeat)), None)
-
-    def options(self, *, secrets_needed: bool = True) -> dict[str, Any]:
+    def options(self) -> dict[str, Any]:
         """Return the options that were given, over the stored ones. Any with a masked secret is left out."""
         masked = self._masked()
-        if secrets_needed and self.action == "resume":
-            # The server's own are needed only if samples are left to send; see `require_server_secrets`.
-            _refuse_masked([name for name in masked if name not in TargetSettings.declared()])
-        kept = {name: value for name, value in without_role(self.stored, "local").items() if name not in masked}
-        return overlay(kept, self.given)
+        return overlay({k: v for k, v in without_role(self.stored, "local").items() if k not in masked}, self.given)
 
-    def require_server_secrets(self) -> None:
-        _refuse_masked(self._masked())
+    def require_secrets(self, but: Collection[str] = ()) -> None:
+        """Refuse to go on without an option that lost a secret when it was stored."""
+        if name := next((name for name in self._masked() if name not in but), None):
+            raise EvalkitError(
+                f"The run's option {name} was stored as {MASK}, in whole or in part. Give {flag_of(name)} again."
+            )
 
     def _masked(self) -> list[str]:
         """Return the stored options that lost a secret, and that were not given again."""
@@ -101,6 +100,7 @@ class Earlier:
         return [name for name, value in stored.items() if is_masked(name, value) and name not in self.given]
 
     def require_same(self, config: Config[EvalSettings], but: Collection[str] = ()) -> None:
+        """Refuse a given option that differs from the stored one, unless it is free to change."""
         free = names_with("resumable").union(but, *(tracker.declared() for tracker in config.trackers.values()))
         lengths = ("output_tokens", "max_tokens")
         for name in sorted(self.given.keys() - free):

@@ -21,19 +21,27 @@ from ...load.room import MOST_TOKENS, GrowingCap, Room
 from ...plugin import Turn, registry
 from ...redact import Redactor
 from ...report.scores import as_dialogue
-from ...report.terminal import Terminal
-from ...results.summaries import store_summary
-from ...store.rows import WAITING, RequestRow, ScoreRow
-from ...store.store import Store
+from ...store.rows import RequestRow
 from ...target.probe import Probe
 from ...target.server import TargetServer, full_url
 from ...workload.inputs import FILE_OUTPUT, prompt_text
 from ...workload.token_counter import TokenCounter, fitted_cap
-from .scoring import with_verdict
-from .second_pass import in_parallel
 
 _CASE_REFUSED = (400, 413, 422)  # as when a case is too long for the judge, so a retry would not help
 _SHARED = ("connect_timeout", "read_timeout", "total_timeout", "wait", "no_test_connection")
+_USUAL_RUBRIC = (
+    "The reply passes if it is right and answers what was asked. Where there is a reference answer, the reply must "
+    "agree with it in substance, though its words may differ."
+)
+_PASSING = ("pass", "passed", "correct", "yes")
+_NUMBER = r"\d{1,6}(?:\.\d{1,6})?"
+_GRADE = rf"({'|'.join(_PASSING)}|fail|failed|incorrect|no(?! \w)|({_NUMBER}) *(?:/|out of) *({_NUMBER}))"
+_AROUND = r"""[\s*_`"'\[\]]{0,8}"""
+_UNDECIDED = r"(?![\w/?-]|\.\d|\W{0,4} (?:or|verdict)\b)"  # as in a copy of the instruction, "PASS or FAIL"
+_WITHHELD = re.compile(
+    rf"(?:\bnot|n['’]t|\bcannot|\bnever|\bor)(?: (?:give|say|write|award|output|be|get|deserve|it|a|the))*{_AROUND}$",
+    re.IGNORECASE,
+)
 
 
 class Grade(NamedTuple):
@@ -43,15 +51,13 @@ class Grade(NamedTuple):
     explanation: str
 
 
-class JudgeError(EvalkitError):
-    """The judge did not answer. A later attempt may succeed."""
-
-
 class Judge:
     """A server whose model grades replies by a rubric."""
 
     def __init__(self, settings: EvalSettings, redactor: Redactor) -> None:
         assert settings.judge_url
+        if settings.store_text != "full":
+            raise EvalkitError("A judge reads the stored replies, so it needs them in full. Leave out --store-text.")
         key = key_from(settings.judge_api_key, KEY_VARIABLE, redactor)
         address = {"url": full_url(settings.judge_url, "--judge-url"), "model": settings.judge_model}
         judge_settings = EvalSettings.build(address | {name: getattr(settings, name) for name in _SHARED})
@@ -59,7 +65,7 @@ class Judge:
         self._target = TargetServer(judge_settings, registry.find("api", "openai")(), key, key_cure=cure)
         self._target.flag_prefix = "--judge-"
         self._retries, self._redactor = settings.retries, redactor
-        self._rubric = prompt_text(settings.judge_rubric or USUAL_RUBRIC, settings.encoding, "--judge-rubric")
+        self._rubric = prompt_text(settings.judge_rubric or _USUAL_RUBRIC, settings.encoding, "--judge-rubric")
         self.concurrency = max(settings.parallel, default=1)
         self._room, self._answered = Room(), 0
 
@@ -78,18 +84,21 @@ class Judge:
         except EvalkitError as error:
             raise EvalkitError(f"The judge cannot be used. {error}") from error
 
-    def verdict(self, question: str, reference: str, reply: str) -> Grade:
-        submission = Submission(self._rubric, question, reference, reply)
+    def grade(self, request: RequestRow, reference: str) -> Grade:
+        """Return the grade of a stored reply. Raise `EvalkitError` if the judge does not answer, as it may later."""
+        calls = json.dumps(request.tool_calls, ensure_ascii=False) if request.tool_calls else None
+        reply = "\n".join(filter(None, [(request.output or "").strip(), calls]))
+        submission = Submission(self._rubric, as_dialogue(request.prompt or ""), reference, reply)
         record = self._ask(Turn(submission.prompt))
         if record.failure:
             complaint = self._redactor.error(record.failure.message)[:300]
             if record.http_status in _CASE_REFUSED:
                 return Grade(None, f"The judge refused it: {complaint}")
-            raise JudgeError(complaint)
+            raise EvalkitError(f"The judge stopped answering: {complaint}")
         if not record.choices:
             return Grade(None, "")
-        said = record.choices[0].text.strip()
-        return Grade(submission.grade(said, cut_off=record.choices[0].finish_reason == "length"), said)
+        said, cut_off = record.choices[0].text.strip(), record.choices[0].finish_reason == "length"
+        return Grade(submission.grade(said, cut_off=cut_off), self._redactor.text(said))
 
     def _ask(self, turn: Turn) -> Record:
         target, usual, most = self._target, FILE_OUTPUT, MOST_TOKENS
@@ -106,21 +115,6 @@ class Judge:
             if not record.failure or (wait := retries.wait(record, self._answered)) is None:
                 return record
             time.sleep(wait)
-
-
-USUAL_RUBRIC = (
-    "The reply passes if it is right and answers what was asked. Where there is a reference answer, the reply must "
-    "agree with it in substance, though its words may differ."
-)
-_PASSING = ("pass", "passed", "correct", "yes")
-_NUMBER = r"\d{1,6}(?:\.\d{1,6})?"
-_GRADE = rf"({'|'.join(_PASSING)}|fail|failed|incorrect|no(?! \w)|({_NUMBER}) *(?:/|out of) *({_NUMBER}))"
-_AROUND = r"""[\s*_`"'\[\]]{0,8}"""
-_UNDECIDED = r"(?![\w/?-]|\.\d|\W{0,4} (?:or|verdict)\b)"  # as in a copy of the instruction, "PASS or FAIL"
-_WITHHELD = re.compile(
-    rf"(?:\bnot|n['’]t|\bcannot|\bnever|\bor)(?: (?:give|say|write|award|output|be|get|deserve|it|a|the))*{_AROUND}$",
-    re.IGNORECASE,
-)
 
 
 @dataclass(frozen=True)
@@ -183,29 +177,3 @@ def _value(grade: re.Match[str]) -> float | None:
         return float(grade[1].lower() in _PASSING)
     points, most = float(grade[2]), float(grade[3])
     return points / most if 0 < most >= points else None
-
-
-def judge_run(
-    judge: Judge, store: Store, run_id: int, terminal: Terminal, redactor: Redactor, stopped: Callable[[], bool]
-) -> None:
-    """Grade a run's replies that wait for the judge. Each grade is committed as it comes, so none is asked twice."""
-    waiting = [(score, request) for score, request in store.scored_requests(run_id) if score.unscored == WAITING]
-    if not waiting:
-        return
-    terminal.status(f"Run {run_id}: {len(waiting):,} replies go to the judge, {judge.name}.")
-
-    def ask(pair: tuple[ScoreRow, RequestRow]) -> Grade:
-        score, request = pair
-        calls = json.dumps(request.tool_calls, ensure_ascii=False) if request.tool_calls else None
-        reply = "\n".join(filter(None, [(request.output or "").strip(), calls]))
-        return judge.verdict(as_dialogue(request.prompt or ""), score.reference or "", reply)
-
-    try:
-        for done, ((score, _), verdict) in enumerate(in_parallel(ask, waiting, judge.concurrency, stopped), 1):
-            store.replace_scores([run_id], [with_verdict(score, verdict.grade, redactor.text(verdict.explanation))])
-            if terminal.live and not terminal.quiet:
-                terminal.draw(f"{done:,} of {len(waiting):,} judged")
-    except JudgeError as error:
-        terminal.message(f"The judge stopped answering: {error}")
-    terminal.draw()
-    store_summary(store, run_id)

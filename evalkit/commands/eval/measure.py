@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any
 
 from ...config.build import Config
 from ...config.settings import EvalSettings
@@ -13,23 +11,16 @@ from ...results.summaries import summaries_of
 from ...run.dry_run import preview
 from ...run.invocation import conclude, start_trackers
 from ...run.planners.base import Note, Planner, each_step
-from ...run.preparation import probed_workloads, unprobed_workloads
 from ...run.runner import Runner
 from ...run.workers import check_loads
-from ...target.probe import Probe
-from ...target.server import TargetServer, Traffic
-from ...workload.inputs import Inputs
-from ...workload.token_counter import TokenCounter
+from ...target.server import TargetServer
 from ..base import Call
-from .abilities import Trials
 from .earlier import Earlier
-from .judge import judge_run
 from .rescore import rescore
-from .resume import Resumer, is_all_answered, require_same_judge
-from .samples import SampleSet
-from .second_pass import score_run
-from .steps import EvalStep, Grading, eval_loads, eval_steps, gradings_of, judges_of
-from .workload import EvalWorkload
+from .resume import has_only_scoring_left, require_same_judge, resumed
+from .scoring import RowScorer
+from .second_pass import second_pass
+from .steps import eval_loads, eval_steps, scorers_of
 
 
 def run_eval(call: Call, config: Config[EvalSettings], earlier: Earlier | None) -> Runs:
@@ -37,115 +28,67 @@ def run_eval(call: Call, config: Config[EvalSettings], earlier: Earlier | None) 
     settings, note = config.settings, call.terminal.note
     criteria = {"fail_on_slo": settings.fail_on_slo, "min_score": settings.min_score}
     criteria |= {"max_perplexity": settings.max_perplexity} if settings.max_perplexity else {}
+
+    def follow(runner: Runner, planner: Planner[None], model: str | None) -> Runs:
+        start_trackers(runner, model)
+        runner.follow(_then_scored(planner, runner, scorers))
+
+        from .result import EvalResult, judged_anew  # with NumPy, which the first request need not wait for
+
+        columns = judged_anew(runner.store, runner.invocation_id, config, criteria) if earlier else {}
+        return conclude(runner, EvalResult(runner.runs, criteria, config.redacted, runner.store), **columns)
+
     if earlier and earlier.action == "rescore":
         result = rescore(config, criteria, earlier, call.terminal)
         call.sharing(config)(earlier.invocation_id)
         return result
-    if earlier and settings.dry_run:
-        raise EvalkitError("--dry-run and --resume do not go together. `evalkit show` says what is missing.")
     if earlier:
+        if settings.dry_run:
+            raise EvalkitError("--dry-run and --resume do not go together. `evalkit show` says what is missing.")
         earlier.require_same(config)
-        is_slow = any(task.task and task.task.is_slow for task in config.by_task)
-        if (settings.judge_url or is_slow) and is_all_answered(earlier, config):
-            return _resume_scoring(call, config, criteria, earlier)
-        earlier.require_server_secrets()
+        if has_only_scoring_left(earlier, config):  # the server may be gone, as when the judge has taken its GPU
+            scorers = scorers_of(config, note)
+            with call.measuring(config, criteria, None, earlier_id=earlier.invocation_id) as runner:
+                require_same_judge(earlier, runner.store, scorers)
+                runner.runs = summaries_of(runner.store, earlier.runs)
+                return follow(runner, each_step([], 1), earlier.runs[0].model)
+        earlier.require_secrets()
     loads, target = eval_loads(settings), TargetServer(settings, config.api, config.key)
     check_loads(settings, loads, note)
-    gradings = gradings_of(config, None if settings.dry_run else note)
+    scorers = scorers_of(config, note)
     if settings.dry_run:
-        return preview([planned.step for planned in _planned(gradings, target, note)], settings.repeat, config.redactor)
+        return preview(eval_steps(scorers, target, note), settings.repeat, config.redactor)
     with call.measuring(config, criteria, loads[0], earlier_id=earlier and earlier.invocation_id) as runner:
         if earlier:
-            require_same_judge(earlier, runner.store, judges_of(gradings))
+            require_same_judge(earlier, runner.store, scorers)
         with target.running(note):
-            planned = _planned(gradings, target, note)
-            if earlier:
-                planner = Resumer(earlier, runner.store, note).plan(planned, settings.repeat)
-            else:
-                planner = each_step([eval_step.step for eval_step in planned], settings.repeat)
-            start_trackers(runner, planned[0].step.target.model)
-            runner.follow(_then_scored(planner, runner, gradings))
-            return _concluded(runner, config, criteria, earlier)
-
-
-def _resume_scoring(call: Call, config: Config[EvalSettings], criteria: dict[str, Any], earlier: Earlier) -> Runs:
-    """Score what is left, without the server. That may be gone, as when one GPU serves it and the judge in turn."""
-    gradings = gradings_of(config, call.terminal.note)
-    with call.measuring(config, criteria, None, earlier_id=earlier.invocation_id) as runner:
-        require_same_judge(earlier, runner.store, judges_of(gradings))
-        runner.runs = summaries_of(runner.store, earlier.runs)
-        start_trackers(runner, earlier.runs[0].model)
-        runner.follow(_then_scored(each_step([], 1), runner, gradings))
-        return _concluded(runner, config, criteria, earlier)
-
-
-def _concluded(runner: Runner, config: Config[EvalSettings], criteria: dict[str, Any], earlier: Earlier | None) -> Runs:
-    from .result import EvalResult, judged_anew  # with NumPy, which the first request need not wait for
-
-    result = EvalResult(runner.runs, criteria, config.redacted, runner.store)
-    columns = judged_anew(runner.store, runner.invocation_id, config, criteria) if earlier else {}
-    return conclude(runner, result, **columns)
+            steps = eval_steps(scorers, target, note)
+            planner = resumed(earlier, steps, runner) if earlier else each_step(steps, settings.repeat)
+            return follow(runner, planner, steps[0].target.model)
 
 
 def check_samples(config: Config[EvalSettings], note: Note) -> None:
     """Read every task's data, so that bad data fails early. It sends nothing."""
     dry = [replace(task, settings=replace(task.settings, dry_run=True)) for task in config.by_task]
-    gradings = gradings_of(replace(dry[0], tasks=dry), None)
+    scorers = scorers_of(replace(dry[0], tasks=dry), note)
     # Texts to score need the tokenizer, which may be known only once the server has named its model.
-    readable = [one for one in gradings if one.config.settings.tokenizer_path or not one.scorer.task.scores_prompts]
-    _planned(readable, TargetServer(dry[0].settings, config.api, config.key), note)
+    readable = [scorer for scorer in scorers if scorer.settings.tokenizer_path or not scorer.task.scores_prompts]
+    eval_steps(readable, TargetServer(dry[0].settings, config.api, config.key), note)
 
 
 def eval_planner(config: Config[EvalSettings], runner: Runner) -> Planner[None]:
     """Plan an eval within another command, on a server that is running."""
-    note = runner.terminal.note
-    gradings = gradings_of(config, note)
-    planned = _planned(gradings, TargetServer(config.settings, config.api, config.key), note)
-    return _then_scored(each_step([one.step for one in planned], config.settings.repeat), runner, gradings)
+    scorers = scorers_of(config, runner.terminal.note)
+    steps = eval_steps(scorers, TargetServer(config.settings, config.api, config.key), runner.terminal.note)
+    return _then_scored(each_step(steps, config.settings.repeat), runner, scorers)
 
 
-def _workloads(
-    config: Config[EvalSettings], target: TargetServer, note: Note, counter: TokenCounter
-) -> tuple[Inputs, list[EvalWorkload]]:
-    assert config.task
-    sample_set = SampleSet(config.task, config.settings, counter, note, target.context_length)
-    return sample_set.inputs, [EvalWorkload(sample_set, lengths) for lengths in config.settings.lengths]
-
-
-def _planned(gradings: Sequence[Grading], server: TargetServer, note: Note) -> list[EvalStep]:
-    """Return the steps of every task, whose data is thus read before any sample is sent."""
-    planned: list[EvalStep] = []
-    for grading in gradings:
-        config = grading.config
-        assert config.task
-        target = server.for_class(config.settings, config.api, Traffic(token_ids=config.task.scores_prompts))
-        make = partial(_workloads, config, target, note)
-        if config.settings.samples > 1 and getattr(config.api, "temperature", None) == 0:
-            note("At temperature 0, a question's --samples will be identical. Give a --temperature, such as 0.7.")
-        if config.settings.dry_run:
-            workloads = unprobed_workloads(target, make)
-        else:
-            probe, trials = Probe(target, config.given, config.redactor, note), Trials(target, config.redactor)
-            if config.task.scores_prompts:
-                trials.require_scoring(probe)
-            workloads = probed_workloads(target, make, probe)
-            trials.require_for(workloads[0].sample_set)
-        planned += eval_steps(grading, target, workloads, len(planned))
-    return planned
-
-
-def _then_scored(planner: Planner[None], runner: Runner, gradings: Sequence[Grading]) -> Planner[None]:
+def _then_scored(planner: Planner[None], runner: Runner, scorers: Sequence[RowScorer]) -> Planner[None]:
     """Follow a planner, and only then give its runs their second pass, which may share a machine with the server."""
     yield from planner
-    store, signals, by_task = runner.store, runner.signals, {grading.name: grading for grading in gradings}
-    signals.defer = True
-
-    def stopped() -> bool:
-        return bool(signals.received)
-
+    by_task = {scorer.settings.task_name: scorer for scorer in scorers if scorer.has_second_pass}
+    runner.signals.defer = True
     for place, run in enumerate(runner.runs):
-        if (grading := by_task.get(run.dataset or "")) and grading.has_second_pass:
-            score_run(grading.scorer, store, run.id, runner.terminal, stopped)
-            if grading.judge:
-                judge_run(grading.judge, store, run.id, runner.terminal, runner.config.redactor, stopped)
-            (runner.runs[place],) = summaries_of(store, store.runs(run.id))
+        if scorer := by_task.get(run.dataset or ""):
+            second_pass(scorer, runner.store, run.id, runner.terminal, runner.signals)
+            (runner.runs[place],) = summaries_of(runner.store, runner.store.runs(run.id))

@@ -12,11 +12,12 @@ from typing import Any
 
 from ...config.workload import Lengths, TaskSettings
 from ...errors import EvalkitError, suggest
+from ...files.images import MARK, Numbered, Read
 from ...plugin import Message, Sample, Task, Turn, Window
+from ...plugin.turn import Part
 from ...store.rows import question_of
 from ...workload.inputs import Inputs, RunContext, prompt_text
 from ...workload.token_counter import TokenCounter
-from .images import interleaved
 
 _PLACEHOLDER = re.compile(r"\{(\w+)\}(\s*)")
 _INSTRUCTING = ("system", "developer")
@@ -44,7 +45,7 @@ def _question_id(sample: Sample) -> str:
     return _hash(sample.question, sample.values, sample.subset, media, tools, *_history(sample), *texts)
 
 
-def identified(samples: Sequence[Sample]) -> dict[str, Sample]:
+def _identified(samples: Sequence[Sample]) -> dict[str, Sample]:
     """Return samples by their ids, which depend neither on their order nor on a reference that may be corrected."""
     ids = list(map(_question_id, samples))
     seen: Counter[tuple[str, str | None]] = Counter()
@@ -73,6 +74,33 @@ def _as_line(text: str) -> str:
     return text.removesuffix("\n") + "\n"
 
 
+def _interleaved(text: str, reads: Sequence[Read]) -> list[Part]:
+    """Return a prompt with each image at its first mark. Those without one come first, as most models were taught.
+
+    No bare `<image>` stays, since some tokenizers have it as a special token. Among several images, one is labelled
+    if it is marked or its number is not its place, so that the text can refer to it.
+    """
+    places = list(range(1, len(reads) + 1))
+    given = [read.number for read in reads if isinstance(read, Numbered) and read.number >= 0]
+    numbers = given if len(set(given)) == len(reads) else places
+    unplaced = {number: read() for number, read in zip(numbers, reads, strict=True)}
+    parts: list[Part] = []
+    marked = {int(number) for number in MARK.findall(text) if number}
+    for_bare_marks, end = iter(sorted(numbers, key=marked.__contains__)), 0
+    for mark in MARK.finditer(text):
+        if (number := int(mark[1]) if mark[1] else next(for_bare_marks, -1)) in numbers:
+            label = f"<image {number}>" if mark[1] and (len(reads) > 1 or number not in unplaced) else ""
+            before = parts.pop() if parts and isinstance(parts[-1], str) else ""
+            parts.append(f"{before}{text[end : mark.start()]}{label}")
+            parts += [unplaced.pop(number)] if number in unplaced else []
+            end = mark.end()
+    before = parts.pop() if parts and isinstance(parts[-1], str) else ""
+    first: list[Part] = []
+    for number, image in unplaced.items():
+        first += [f"<image {number}>", image] if len(reads) > 1 and numbers != places else [image]
+    return [part for part in (*first, *parts, f"{before}{text[end:]}") if not isinstance(part, str) or part.strip()]
+
+
 class SampleSet:
     """A task's samples, loaded once for an invocation."""
 
@@ -93,7 +121,7 @@ class SampleSet:
         self.asked_in: set[int] = set()  # the indices of this task's runs within the command
         self._masks: dict[tuple[str, ...], list[int]] = {}
         with self.inputs.blamed():
-            self.every = identified(self._loaded(task.load))
+            self.every = _identified(self._loaded(task.load))
         if not self.every:
             raise EvalkitError(f"The task {name} gave no samples.")
 
@@ -156,6 +184,7 @@ class SampleSet:
         return turns
 
     def with_media(self, key: str) -> Turn:
+        """Return a sample's turn with its images and audio, which are loaded now."""
         turn, media, images = self.turns[key], self.samples[key].media, self.samples[key].images
         if not (media or images):
             return turn
@@ -164,7 +193,7 @@ class SampleSet:
             parts = [part() if callable(part) else part for part in media]
             question = last.parts[: len(last.parts) - sum(isinstance(part, str) for part in media)]
             if images:
-                question = interleaved("".join(map(str, question)), images)
+                question = _interleaved("".join(map(str, question)), images)
         return replace(turn, prompt=[*earlier, replace(last, content=[*question, *parts])])
 
     def continuations(self, key: str) -> Sequence[str | Window]:

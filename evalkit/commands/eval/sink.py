@@ -1,24 +1,26 @@
 """The sinks of an eval, which store each reply as it comes and score it in between."""
 
+import hashlib
+import io
 import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
 
 from ...errors import EvalkitError
+from ...files.images import WEB_TYPES
 from ...load.record import Record
 from ...plugin import Answer, Image, Likelihood
 from ...run.request_rows import HEAD
 from ...run.sinks import StoreSink
-from ...store.rows import RequestRow, pack_logprobs, unpack_logprobs
+from ...store.rows import ImageRow, RequestRow, pack_logprobs, unpack_logprobs
 from ...store.sqlite import Writer
-from .continuations import PLACE, fault_in
-from .images import preview_of
-from .scoring import Case, RowScorer, was_cut_off
-from .workload import EvalWorkload
+from .scoring import PLACE, Case, RowScorer, was_cut_off
+from .workload import EvalWorkload, fault_in
 
 _SECONDS_A_TICK = 0.1
 _SECONDS_AFTER_A_SIGNAL = 1.0
+_SMALL_FILE, _LONGEST_SIDE = 100_000, 1024  # bytes and pixels, of an image that is stored for the viewer
 # A server that scores a prompt may send it back as its reply, and these would then describe that.
 _OF_AN_ECHO = (
     *("output", "reasoning", "logprobs", "output_words", "output_characters", "text_tokens", "reasoning_tokens"),
@@ -28,6 +30,23 @@ _MASK_IGNORED = (
     "a reply is not one of the labels, so the server ignores allowed_token_ids, or took the token as reasoning. "
     "Use a server that applies it, or leave out --constrain"
 )
+
+
+def _preview_of(image: Image) -> ImageRow | None:
+    """Return an image as it is stored: as it was sent if that is small, and else scaled down. None if it is broken."""
+    import PIL.Image
+    import PIL.ImageOps
+
+    digest = hashlib.sha256(image.data).hexdigest()
+    if len(image.data) <= _SMALL_FILE and image.media_type in WEB_TYPES:
+        return ImageRow(sha256=digest, media_type=image.media_type, data=image.data)
+    try:
+        with PIL.Image.open(io.BytesIO(image.data)) as picture:
+            picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+            PIL.ImageOps.exif_transpose(picture).convert("RGBA").save(file := io.BytesIO(), "webp", method=0)
+    except (OSError, ValueError, PIL.Image.DecompressionBombError):
+        return None
+    return ImageRow(sha256=digest, media_type="image/webp", data=file.getvalue())
 
 
 class ScoringSink(StoreSink):
@@ -82,7 +101,7 @@ class ScoringSink(StoreSink):
 
     def _store_images(self, sample_id: str) -> None:
         for part in self._sample_set.with_media(sample_id).media:
-            if isinstance(part, Image) and (preview := preview_of(part)):
+            if isinstance(part, Image) and (preview := _preview_of(part)):
                 self._writer.add(preview)
 
 
@@ -124,10 +143,8 @@ class LikelihoodSink(ScoringSink):
 
     def _score_sample(self, run_id: int, sample_id: str) -> None:
         """Score a sample under the request of the label that was chosen, or else of one that failed."""
-        sample, ended = (
-            self._sample_set.samples[sample_id],
-            [end for _, end in sorted(self._ended.pop(sample_id).items())],
-        )
+        sample = self._sample_set.samples[sample_id]
+        ended = [end for _, end in sorted(self._ended.pop(sample_id).items())]
         failed = [seq for seq, likelihood in ended if not likelihood]
         answer = None if failed else Answer("", likelihoods=[likelihood for _, likelihood in ended if likelihood])
         labels = sample.labels or [text.strip() for text in sample.continuations if isinstance(text, str)]

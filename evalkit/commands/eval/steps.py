@@ -11,84 +11,57 @@ from ...errors import EvalkitError
 from ...load.schedule import Load
 from ...plugin import PER_TOKEN
 from ...run.planners.base import Note
+from ...run.preparation import probed_workloads, unprobed_workloads
 from ...run.step import Step
 from ...run.stop_rules import usual_stop_rules
-from ...target.server import TargetServer
+from ...target.probe import Probe
+from ...target.server import TargetServer, Traffic
+from ...workload.inputs import Inputs
+from ...workload.token_counter import TokenCounter
+from .abilities import require_abilities, require_scoring
 from .judge import Judge
+from .samples import SampleSet
 from .scoring import RowScorer
 from .sink import LikelihoodSink, ScoringSink
 from .workload import EvalWorkload
 
 
-@dataclass(frozen=True)
-class Grading:
-    """One task of a command, and how its replies are scored."""
+@dataclass(frozen=True, kw_only=True)
+class EvalStep(Step):
+    """A step that asks a task's samples, with the way that they are scored."""
 
-    config: Config[EvalSettings]
-    scorer: RowScorer
-    judge: Judge | None
-
-    @property
-    def name(self) -> str:
-        return self.config.settings.task_name
-
-    @property
-    def has_second_pass(self) -> bool:
-        return self.judge is not None or self.scorer.is_slow
-
-
-@dataclass(frozen=True)
-class EvalStep:
-    """A step, with the samples that it asks and the way that they are scored."""
-
-    step: Step
     workload: EvalWorkload
-    grading: Grading
+    scorer: RowScorer
 
-    def asking(self, workload: EvalWorkload) -> Step:
+    def asking(self, workload: EvalWorkload) -> "EvalStep":
         """Return the step for just these samples."""
-        load = replace(self.step.load, number=len(workload.asked))
-        sink = LikelihoodSink if workload.sample_set.task.scores_prompts else ScoringSink
-        return replace(self.step, workload=workload, load=load, make_sink=partial(sink, self.grading.scorer, workload))
+        load = replace(self.load, number=len(workload.asked))
+        sink = LikelihoodSink if self.scorer.task.scores_prompts else ScoringSink
+        return replace(self, workload=workload, load=load, make_sink=partial(sink, self.scorer, workload))
 
 
-def gradings_of(config: Config[EvalSettings], note: Note | None) -> list[Grading]:
-    """Return the grading of each task. Each judge is probed, unless `note` is None, as in a dry run."""
-    judged = [task.settings.task_name for task in config.by_task if task.task and task.task.needs_judge]
-    _check_limits(config)
-    gradings = []
-    for task in config.by_task:
-        settings, judge = task.settings, None
-        assert task.task
-        if settings.task_name in judged and not settings.judge_url:
-            raise EvalkitError(f"--task {settings.task_name} is scored by a judge. Give one with --judge-url.")
-        # If some tasks need the judge, only those get it. Otherwise it judges every task that has replies.
-        if settings.judge_url and (settings.task_name in judged or not judged) and not task.task.scores_prompts:
-            if settings.store_text != "full":
-                raise EvalkitError(
-                    "A judge reads the stored replies, so it needs them in full. Leave out --store-text."
-                )
-            judge = Judge(settings, config.redactor)
-            if note:
-                judge.probe(note)
-        gradings.append(Grading(task, RowScorer(task, judge.name if judge else None), judge))
-    if config.settings.judge_url and not judges_of(gradings):
-        raise EvalkitError("The server only scores this task's texts, so a judge has no reply to grade. Leave it out.")
-    return gradings
-
-
-def _check_limits(config: Config[EvalSettings]) -> None:
-    """Refuse a limit that would apply to none of the tasks, and so pass everything."""
-    are_perplexities = [task.task.metric == PER_TOKEN for task in config.by_task if task.task]
-    if config.settings.min_score is not None and all(are_perplexities):
+def scorers_of(config: Config[EvalSettings], note: Note) -> list[RowScorer]:
+    """Return the scorer of each task. Each judge is probed, unless this is a dry run."""
+    tasks = [(of_task, of_task.task) for of_task in config.by_task if of_task.task]
+    # A limit that applies to none of the tasks would pass everything.
+    if config.settings.min_score is not None and all(task.metric == PER_TOKEN for _, task in tasks):
         raise EvalkitError("A perplexity is no score between 0 and 1. In place of --min-score, give --max-perplexity.")
-    if config.settings.max_perplexity is not None and not any(are_perplexities):
+    if config.settings.max_perplexity is not None and not any(task.metric == PER_TOKEN for _, task in tasks):
         raise EvalkitError("--max-perplexity needs --task perplexity. For other tasks, give --min-score.")
-
-
-def judges_of(gradings: Sequence[Grading]) -> dict[str, Judge]:
-    """Return the judges by the name of their task."""
-    return {grading.name: grading.judge for grading in gradings if grading.judge}
+    # If some tasks need the judge, only those get it. Otherwise it judges every task that has replies.
+    judges_all, scorers = not any(task.needs_judge for _, task in tasks), []
+    for of_task, task in tasks:
+        settings, judge = of_task.settings, None
+        if task.needs_judge and not settings.judge_url:
+            raise EvalkitError(f"--task {settings.task_name} is scored by a judge. Give one with --judge-url.")
+        if settings.judge_url and (task.needs_judge or judges_all) and not task.scores_prompts:
+            judge = Judge(settings, config.redactor)
+            if not settings.dry_run:
+                judge.probe(note)
+        scorers.append(RowScorer(of_task, judge))
+    if config.settings.judge_url and not any(scorer.judge for scorer in scorers):
+        raise EvalkitError("The server only scores this task's texts, so a judge has no reply to grade. Leave it out.")
+    return scorers
 
 
 def eval_loads(settings: EvalSettings) -> list[Load]:
@@ -104,14 +77,43 @@ def planned_runs(config: Config[EvalSettings]) -> int:
     return lengths * len(eval_loads(config.settings)) * config.settings.repeat
 
 
-def eval_steps(
-    grading: Grading, target: TargetServer, workloads: Sequence[EvalWorkload], first_index: int
-) -> list[EvalStep]:
-    """Return a task's step for each output length and load."""
-    config, steps = grading.config, []
-    rules, is_late = usual_stop_rules(config.settings), grading.has_second_pass
-    for index, (workload, load) in enumerate(product(workloads, eval_loads(config.settings)), first_index):
-        step = Step(target, workload, load, rules, index=index, options=config.redacted, awaits_scores=is_late)
-        planned = EvalStep(step, workload, grading)
-        steps.append(replace(planned, step=planned.asking(workload)))
+def eval_steps(scorers: Sequence[RowScorer], server: TargetServer, note: Note) -> list[EvalStep]:
+    """Return a step for each task, output length and load. All data is thus read before any sample is sent."""
+    steps: list[EvalStep] = []
+    for scorer in scorers:
+        config, settings = scorer.config, scorer.settings
+        target = server.for_class(settings, config.api, Traffic(token_ids=scorer.task.scores_prompts))
+        if settings.samples > 1 and getattr(config.api, "temperature", None) == 0:
+            note("At temperature 0, a question's --samples will be identical. Give a --temperature, such as 0.7.")
+        for workload, load in product(_workloads(scorer, target, note), eval_loads(settings)):
+            step = EvalStep(
+                target,
+                workload=workload,
+                load=load,
+                stop_rules=usual_stop_rules(settings),
+                index=len(steps),
+                options=config.redacted,
+                awaits_scores=scorer.has_second_pass,
+                scorer=scorer,
+            )
+            steps.append(step.asking(workload))
     return steps
+
+
+def _workloads(scorer: RowScorer, target: TargetServer, note: Note) -> list[EvalWorkload]:
+    """Return a task's workload at each output length. Unless this is a dry run, the server is tested for them."""
+    config, settings = scorer.config, scorer.settings
+
+    def make(counter: TokenCounter) -> tuple[Inputs, list[EvalWorkload]]:
+        sample_set = SampleSet(scorer.task, settings, counter, note, target.context_length)
+        return sample_set.inputs, [EvalWorkload(sample_set, lengths) for lengths in settings.lengths]
+
+    if settings.dry_run:
+        return unprobed_workloads(target, make)
+    probe = Probe(target, config.given, config.redactor, note)
+    if scorer.task.scores_prompts:
+        require_scoring(target, probe, config.redactor)
+    workloads = probed_workloads(target, make, probe)
+    if not settings.no_test_connection:
+        require_abilities(target, workloads[0].sample_set, config.redactor)
+    return workloads
