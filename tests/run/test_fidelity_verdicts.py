@@ -32,3 +32,32 @@ def test_an_interrupted_comparison_fails_in_junit(serve):
         process.send_signal(signal.SIGINT)
         process.wait()
     assert '<failure message="Run 2 is unfinished (interrupted)."' in Path("out.xml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("prompts", "flags", "sent", "said"),
+    [
+        (["a", "b", "c"], (), 3, []),
+        (["a", "b", "a", "c", "b"], (), 3, ["Left out these prompts, which repeat earlier ones: 3, 5."]),
+        (range(41), (), 40, ["The data's prompts after the first 40 are left out. To send more, give --number."]),
+        (range(41), ("-n", 41), 41, []),
+        (
+            range(3),
+            ("-n", 9),
+            3,
+            ["Each prompt is sent once, so --number 9 gives only 3. --dataset-path can give more."],
+        ),
+    ],
+)
+def test_it_says_which_prompts_are_left_out(serve, prompts, flags, sent, said):
+    Path("prompts.txt").write_text("".join(f"Say {prompt}\n" for prompt in prompts))
+    done = run("fidelity", serve(with_logprobs(0.9)).url, "--dataset-path", "prompts.txt", *flags, "--quiet")
+    assert f"Recorded {sent} replies" in done.stdout
+    assert [line for line in done.stderr.splitlines() if "--number" in line or "left out" in line.lower()] == said
+
+
+def test_a_candidate_does_not_fail_for_a_stored_prompt_that_cannot_be_sent(serve):
+    url, key = serve(with_logprobs(0.9)).url, "sk-4f9c27a1b2c3d4e5"
+    Path("prompts.txt").write_text(f"One\nTwo\nMy key is {key}\n")
+    run("fidelity", url, "--dataset-path", "prompts.txt", "--api-key", key, "--name", "before")
+    assert "1 of the 3 stored prompts have secrets masked" in run("fidelity", "before", url, status=2).stderr

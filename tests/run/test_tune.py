@@ -9,8 +9,10 @@ import pytest
 
 import evalkit
 from evalkit import EvalkitError
+from evalkit.analysis.ranking import RANKED, Entry
 from evalkit.commands.tune import grid
-from evalkit.commands.tune.searcher import GoodputSearcher
+from evalkit.commands.tune.rematch import rematch
+from evalkit.commands.tune.trial import GoodputSearcher
 from evalkit.config.settings import PerfSettings
 from tests.support.processes import ROOT, is_running, query, run, started, wait_for
 from tests.support.simulated import pattern, request, summary
@@ -154,6 +156,15 @@ def test_close_leaders_are_measured_again_in_alternation(monkeypatch):
     assert order in ("AB" + "ABBAABBA", "AB" + "BAABBAAB")
     assert [len(own.rematch) for own in made.tune.ranking] == [4, 4]
     assert evalkit.show().tune == made.tune
+
+
+def test_a_rematch_keeps_what_it_does_not_measure_again():
+    before = {"kl": 0.001, "score": 0.9, "perplexity": 12.5, "cause": "queueing"}
+    leaders = [Entry(name=name, status=RANKED, concurrency=1, **before) for name in "ab"]
+    measured = summary([request(float(second), 0.1, 0.5) for second in range(20)], concurrency=1)
+    for again in rematch(leaders, [], lambda *_: [measured]):
+        assert len(again.rematch) == 4
+        assert {name: getattr(again, name) for name in before} == before
 
 
 def test_settings_that_pass_no_load_are_shown_with_the_class_that_failed():

@@ -27,6 +27,7 @@ class FidelitySettings(Options):
 
     reference: str = option(MISSING, "A URL, or a stored run of this command.", metavar="REFERENCE")
     candidate: str | None = option(None, "The URL or the stored run to compare with it.", metavar="CANDIDATE")
+    # For SmolLM2-135M, the default is over four times the KL of batching, and under half that of a 4-bit KV cache.
     max_kl: float = option(
         0.01, "Exit with status 1 unless the mean KL divergence is shown to be under this.", minimum=0
     )
@@ -94,9 +95,8 @@ def plan_fidelity(call: Call, store_text: str = "full") -> FidelityPlan:
     if "stream" in registry.find("api", call.settings(ApiSettings).api).declared():
         values["stream"] = False  # some servers leave positions out of a stream
     words = list(filter(None, [settings.reference, settings.candidate]))
-    return FidelityPlan(
-        settings, words, side_configs([word if is_url(word) else None for word in words], values, call.redactor)
-    )
+    urls = [word if is_url(word) else None for word in words]
+    return FidelityPlan(settings, words, side_configs(urls, values, call.redactor))
 
 
 COMMAND = CompareModels

@@ -57,15 +57,11 @@ def kl(reference: Logprob, candidate: Logprob) -> float:
 def same_token(one: Logprob, other: Logprob) -> bool | None:
     """Return whether two positions chose the same token, or None if their names cannot tell."""
     if not (is_unclear(one.token) and is_unclear(other.token)):
-        return one.token == other.token or (one.id is not None and one.id == other.id and _one_is_unclear(one, other))
+        is_unnamed = is_unclear(one.token) or is_unclear(other.token)  # servers name the end token, or do not
+        return one.token == other.token or (is_unnamed and one.id is not None and one.id == other.id)
     if one.id is not None and other.id is not None:
         return one.id == other.id
     return one.token == other.token if "\\x" in one.token and "\\x" in other.token else None
-
-
-def _one_is_unclear(one: Logprob, other: Logprob) -> bool:
-    """Return whether either name is unclear. Servers name the end token by its text, or by none."""
-    return is_unclear(one.token) or is_unclear(other.token)
 
 
 def is_sound(position: Logprob) -> bool:

@@ -1,4 +1,8 @@
-"""Is a candidate still the same model as a reference? docs/fidelity.md gives the method."""
+"""Judges whether a candidate is still the same model as a reference, by the mean KL divergence over their positions.
+
+Two positions are comparable only if the text before them is the same. So two greedy replies are compared up to and
+including the first token that differs, and beyond that as far as the candidate has scored the reference's reply.
+"""
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -15,10 +19,11 @@ from ...plugin import Logprob
 from ...report.cells import kl_text
 from . import divergence
 
-_RESAMPLES, _WORST, _CONTEXT, _ALTERNATIVES = 2000, 3, 60, 3
+_RESAMPLES = 2000
+_WORST, _CONTEXT, _LIKELIEST = 3, 60, 3  # what is shown: positions, the characters before each, and its tokens
 _NEAR_TIE = 0.25  # between two log probabilities; rounding can reverse so small a lead
 _MOST_UNEXPLAINED = 0.1  # some servers do not list the end token, at which two sound replies may part
-_MOST_UNCOVERED = 0.1
+_MOST_UNCOVERED = 0.1  # the fraction of a side's replies that may have usable positions for under half of their text
 TOO_FEW_POSITIONS = (
     "too few usable positions: the log probabilities cover only part of the replies. Some servers leave them out for "
     "drafted tokens or for reasoning, so turn those off; or compare accuracy with `evalkit eval`."
@@ -171,7 +176,7 @@ def _mean_and_interval(sums: np.ndarray, counts: np.ndarray) -> Kl:
 
 def _divergence(key: str, reference: Greedy, position: _Position, kl: float) -> Divergence:
     def likeliest(item: Logprob) -> list[tuple[str, float]]:
-        ranked = sorted(item.top, key=lambda entry: -entry[1])[:_ALTERNATIVES]
+        ranked = sorted(item.top, key=lambda entry: -entry[1])[:_LIKELIEST]
         return [(token, math.exp(min(0.0, logprob))) for token, logprob in ranked]
 
     before = "".join(item.token for item in reference.positions[: position.place])[-_CONTEXT:]
@@ -250,7 +255,7 @@ def _verdict(
     if thin_sides:
         return "inconclusive", f"the {' and the '.join(thin_sides)} gave {TOO_FEW_POSITIONS}"
     if kl is None or kl.low is None or kl.high is None:
-        return "inconclusive", "an interval needs two prompts that can be compared. Raise --number."
+        return "inconclusive", "an interval needs two prompts that can be compared. Give more prompts."
     if fidelity.skipped > fidelity.prompts:
         return "inconclusive", (
             f"too few positions are usable, as {fidelity.skipped} prompts have none that can be compared."

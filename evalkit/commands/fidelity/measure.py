@@ -1,6 +1,6 @@
 """`fidelity`, from its settings to its verdict."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import count
 
@@ -12,16 +12,15 @@ from ...analysis.verdict import run_faults
 from ...config.output import database_path
 from ...errors import EvalkitError
 from ...load.schedule import Load
-from ...plugin import Turn
 from ...plugin.options import flag_of
 from ...results.runs import Runs
 from ...results.selection import Finder
 from ...results.summaries import summaries_of
 from ...run.invocation import conclude
 from ...run.planners.base import Planner
+from ...run.runner import Runner
 from ...run.step import Step
 from ...store.rows import CANDIDATE, RECORDING, REFERENCE, RunRow
-from ...store.store import Store
 from ..base import Call
 from . import FidelityPlan, is_url
 from .judgement import TOO_FEW_POSITIONS, Fidelity, has_too_few_positions, measure_fidelity, worst_of
@@ -55,73 +54,52 @@ def run_fidelity(call: Call, plan: FidelityPlan) -> Runs:
         return FidelityResult([], compare_sides(list(filter(None, stored)), plan.settings.max_kl))
     first_load, criteria = Load(max(plan.settings.parallel), None, None, None), {"max_kl": plan.settings.max_kl}
     with call.measuring(plan.configs[stored.index(None)], criteria, first_load) as runner:
-        measuring = _Measuring(plan, stored, runner.store, call.terminal.note)
-        runner.follow(measuring.plan())
+        sides = runner.follow(recorded_sides(plan, stored, runner, {}))
         is_sound = not (runner.signals.received or run_faults(runner.runs))
-        fidelity = compare_sides(measuring.sides, plan.settings.max_kl) if is_sound else None
+        fidelity = compare_sides(sides, plan.settings.max_kl) if sides and is_sound else None
         findings = fidelity and {"fidelity": fidelity.to_dict()}
         return conclude(runner, FidelityResult(runner.runs, fidelity), findings=findings)
 
 
-def fidelity_planner(
-    reference: int | None, plan: FidelityPlan, store: Store, note: Callable[[str], None], unstored: Unstored
-) -> Planner[Fidelity | None]:
-    """Plan `fidelity` within another command. The last side is a server; without a `reference`, it becomes that.
+def recorded_sides(
+    plan: FidelityPlan, stored: Sequence[Recording | None], runner: Runner, unstored: Unstored
+) -> Planner[list[Recording]]:
+    """Send the prompts to each side that is not `stored`, and return all the sides.
 
-    If no text may be stored, `unstored` keeps it from one call to the next.
+    If no text may be stored, `unstored` keeps it, also for a later call.
     """
-    held = unstored if plan.configs[0].settings.store_text == "none" else None
-    stored = [Recording(store, store.runs(reference), held), None] if reference else [None]
-    measuring = _Measuring(plan, stored, store, note, held)
-    yield from measuring.plan()
-    return compare_sides(measuring.sides, plan.settings.max_kl)
+    settings, store, note = plan.settings, runner.store, runner.terminal.note
+    servers = {
+        place: GreedyServer(plan.configs[place], note, unstored) for place, side in enumerate(stored) if not side
+    }
+    sides, indices, last = [side or Recording(store, [], unstored) for side in stored], count(), len(stored) - 1
+    if known := next(filter(None, stored), None):
+        rows = known.answered(known.load_runs[0])
+        turns = prompts_of_rows(rows)
+        if masked := len(rows) - len(turns):
+            why = f"{masked} of the {len(rows)} stored prompts have secrets masked, so they cannot be sent again."
+            if known is sides[0] or not turns:  # a candidate would fail for not having answered them
+                raise EvalkitError(f"{why} Use two URLs.")
+            note(why)
+    else:
+        workload, is_given = servers[0].pattern.workload, "number" in plan.configs[0].given
+        turns = prompts_of_workload(workload, settings.number, settings.output_tokens, note, is_number_given=is_given)
 
+    def record(step: Step, place: int) -> Planner[None]:
+        run = yield replace(step, index=next(indices))
+        store.set_role(run.id, CANDIDATE if place else REFERENCE if len(servers) == 2 else RECORDING)
+        sides[place].runs += store.runs(run.id)
 
-class _Measuring:
-    """Sends the prompts to each side that is a server, not a stored run."""
-
-    def __init__(
-        self,
-        plan: FidelityPlan,
-        stored: Sequence[Recording | None],
-        store: Store,
-        note: Callable[[str], None],
-        unstored: Unstored | None = None,
-    ) -> None:
-        settings, pairs = plan.settings, zip(plan.configs, stored, strict=True)
-        self._servers = [None if recorded else GreedyServer(config, note, unstored) for config, recorded in pairs]
-        self.sides = [recorded or Recording(store, [], unstored) for recorded in stored]
-        self._loads, self._indices, self._note = settings.parallel, count(), note
-        self._turns: list[Turn]
-        if known := next(filter(None, stored), None):
-            self._turns = prompts_of_rows(known.answered(known.load_runs[0]))
-        else:
-            workload = next(filter(None, self._servers)).pattern.workload
-            self._turns = prompts_of_workload(workload, settings.number, settings.output_tokens, note)
-        if not self._turns:
-            raise EvalkitError("The stored prompts have secrets masked, so they cannot be sent again. Use two URLs.")
-
-    def plan(self) -> Planner[None]:
-        for place, (server, side) in enumerate(zip(self._servers, self.sides, strict=True)):
-            if server is None:
-                continue
-            is_last = place == len(self.sides) - 1
-            for concurrency in self._loads if is_last else self._loads[:1]:
-                yield from self._record(server.asking(self._turns, concurrency), place)
-            if not is_last and has_too_few_positions(side.replies(side.runs[0]).values()):
-                self._note(f"No candidate can pass, since the reference gave {TOO_FEW_POSITIONS}")
-        reference, candidate = self.sides[0], self.sides[-1]
-        if server := self._servers[-1]:
-            replies = reference.replies(reference.load_runs[0])
-            answered = [row for run in candidate.load_runs for row in candidate.answered(run)]
-            if step := server.scoring(self._turns, replies, answered):
-                yield from self._record(step, len(self.sides) - 1)
-
-    def _record(self, step: Step, place: int) -> Planner[None]:
-        side, has_two_servers = self.sides[place], len(list(filter(None, self._servers))) == 2
-        run = yield replace(step, index=next(self._indices))
-        side.store.set_role(run.id, CANDIDATE if place else REFERENCE if has_two_servers else RECORDING)
-        side.runs += side.store.runs(run.id)
+    for place, server in servers.items():
+        for concurrency in settings.parallel if place == last else settings.parallel[:1]:
+            yield from record(server.asking(turns, concurrency), place)
+        if place < last and has_too_few_positions(sides[0].replies(sides[0].runs[0]).values()):
+            note(f"No candidate can pass, since the reference gave {TOO_FEW_POSITIONS}")
+    if last in servers:
+        answered = [row for run in sides[last].load_runs for row in sides[last].answered(run)]
+        if step := servers[last].scoring(turns, sides[0].replies(sides[0].load_runs[0]), answered):
+            yield from record(step, last)
+    return sides
 
 
 def _not_the_models(side: Recording, run: RunRow) -> str | None:

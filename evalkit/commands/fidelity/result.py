@@ -44,11 +44,8 @@ class FidelityResult(Runs):
         run = self[0]
         failed = f", and {run.requests.failed} failures," if run.requests.failed else ""
         text = f"Recorded {run.requests.ok} replies{failed} as run {run.id}."
-        return Presentation(
-            self.judgement,
-            [Section("", [Prose(f"{text} Next: evalkit fidelity {run.name or run.id} URL")])],
-            summary=text,
-        )
+        section = Section("", [Prose(f"{text} Next: evalkit fidelity {run.name or run.id} URL")])
+        return Presentation(self.judgement, [section], summary=text)
 
 
 def stored_fidelity(selection: Selection) -> Fidelity | None:

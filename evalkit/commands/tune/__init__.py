@@ -56,9 +56,7 @@ class Tune(LoadCommand):
         from .measure import run_tune
         from .plan import build_plan
 
-        resume = (
-            TuneFileSettings.declared()["resume"].convert(call.values["resume"]) if "resume" in call.values else None
-        )
+        resume = TuneFileSettings.build(call.values | {"config": ""}).resume  # from Python, there may be no file
         return run_tune(call, build_plan(call), resume)
 
     def stored(self, selection: "Selection") -> "Runs | None":

@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -21,9 +21,7 @@ from ...analysis.ranking import (
     without_loops,
 )
 from ...analysis.run import Run
-from ...config.build import Config
 from ...config.output import local_database
-from ...config.settings import PerfSettings
 from ...config.stored import names_with
 from ...errors import EvalkitError
 from ...report.ranking import outcome
@@ -35,7 +33,7 @@ from ...run.invocation import conclude
 from ...run.measurement import Measurement
 from ...run.runner import Runner
 from ...store.queries import require_over
-from ...store.rows import FIDELITY, InvocationRow, Json, same_setting
+from ...store.rows import FIDELITY, InvocationRow, same_setting
 from ...store.store import Store
 from ..base import Call
 from ..eval.measure import check_samples
@@ -45,30 +43,37 @@ from .rematch import rematch
 from .result import Tuning
 from .trial import Trial
 
+# An eval may change these on resuming, but a ranking rests on them.
+_MUST_NOT_CHANGE = ("url", "model", "gpus", "min_score", "max_perplexity")
+
 
 def run_tune(call: Call, plan: Plan, resume: str | None) -> Runs:
     """Try each setting that is left, measure close leaders again, and return the ranking."""
-    terminal, criteria = call.terminal, {"max_kl": plan.gates.max_kl, **plan.gates.eval_limits}
-    earlier = _find_earlier(plan, resume) if resume else None
-    if earlier and earlier.name:
-        plan = replace(plan, options={**plan.options, "name": earlier.name})
-    first = plan.perf(plan.settings[0], ANY_PORT)
-    settings, measurement = first.settings, Measurement(first, terminal.note)
+    terminal, gates = call.terminal, {"max_kl": plan.gates.max_kl, **plan.gates.eval_limits}
+    earlier, measured = _find_earlier(plan, resume) if resume else (None, {})
+    if earlier and (name := (earlier.config or {}).get("name")):
+        plan = replace(plan, options={**plan.options, "name": name})
+    first, settings, measurement = plan.first, plan.first.settings, Measurement(plan.first, terminal.note)
     if settings.dataset_path:  # a bad file must not fail each setting in turn
         Measurement(replace(first, settings=replace(settings, dry_run=True)), lambda _: None).steps()
     if plan.gates.eval:
         check_samples(plan.evaluation(plan.settings[0], ANY_PORT), terminal.note)
-    entries = _untried_entries(plan) | (earlier.entries if earlier else {})
+    entries = _untried_entries(plan) | measured
     if settings.dry_run:
-        return _dry_run(plan, first, measurement, entries, criteria)
+        port, is_open_ended = settings.port or ANY_PORT, bool(settings.search or settings.sweep)
+        left = [
+            {"setting": entry.setting, "command": shlex.join(plan.shown_command(plan.command(values, port)))}
+            for values, entry in zip(plan.settings, entries.values(), strict=True)
+            if entry.status == NOT_RUN
+        ]
+        return preview(measurement.steps(), settings.repeat, plan.redactor, is_open_ended, settings=left, gates=gates)
     whole = replace(first, redacted=plan.stored())
-    with call.measuring(whole, criteria, measurement.loads[0], earlier_id=earlier and earlier.invocation_id) as runner:
+    with call.measuring(whole, gates, measurement.loads[0], earlier_id=earlier and earlier.id) as runner:
         runner.runs = summaries_of(runner.store, runner.store.runs_of(runner.invocation_id))
         runner.trackers.start(settings.name or f"tune_{time.strftime('%Y%m%d_%H%M%S')}", whole.redacted)
         with suppress(KeyboardInterrupt):
-            _try_each(plan, runner, entries, settings.port)
-            _measure_leaders_again(plan, runner, entries, settings.port)
-        return conclude(runner, Tuning(runner.store, runner.runs, _ranked(entries), criteria, {}))
+            _measure(plan, runner, entries)
+        return conclude(runner, Tuning(runner.store, runner.runs, _ranked(entries), gates, {}))
 
 
 def _untried_entries(plan: Plan) -> dict[str, Entry]:
@@ -77,11 +82,10 @@ def _untried_entries(plan: Plan) -> dict[str, Entry]:
 
 
 def _ranked(entries: dict[str, Entry]) -> Ranking:
-    left = sum(entry.status == NOT_RUN for entry in entries.values())
-    doubt = (
-        f"{left} of the {len(entries)} settings have not been tried yet. Use --resume to try them." if left else None
-    )
-    if not left and _await_rematch(entries):
+    doubt = None
+    if left := sum(entry.status == NOT_RUN for entry in entries.values()):
+        doubt = f"{left} of the {len(entries)} settings have not been tried yet. Use --resume to try them."
+    elif _await_rematch(entries):
         doubt = "the leaders are close, and have not been measured again yet. Use --resume to do that."
     return rank(list(entries.values()), doubt)
 
@@ -90,69 +94,33 @@ def _await_rematch(entries: dict[str, Entry]) -> list[Entry]:
     return [] if any(entry.rematch for entry in entries.values()) else close_leaders(entries.values())
 
 
-def _save_ranking(runner: Runner, entries: dict[str, Entry]) -> None:
-    runner.signals.defer = True
-    findings = {"tune": _ranked(entries).to_dict()}
-    runner.store.update_invocation(runner.invocation_id, findings=findings, config=runner.config.redacted, verdict=None)
+def _measure(plan: Plan, runner: Runner, entries: dict[str, Entry]) -> None:
+    """Try each setting that is left, and then any close leaders again. `entries` is updated, and stored, as it goes."""
+    values, status = dict(zip(entries, plan.settings, strict=True)), runner.terminal.status
 
-
-def _try_each(plan: Plan, runner: Runner, entries: dict[str, Entry], port: int | None) -> None:
-    _save_ranking(runner, entries)
-    for place, (values, name) in enumerate(zip(plan.settings, list(entries), strict=True), 1):
-        if entries[name].status != NOT_RUN or runner.signals.received:
-            continue
-        runner.terminal.status(f"Setting {place} of {len(entries)}: {name}")
-        reference = _reference_run(next(iter(entries.values())), runner.runs)
-        entries[name] = Trial(plan, values, runner, port, reference, goodput_to_beat(entries.values())).run()
-        checked = without_loops(list(entries.values()), dict.fromkeys(entries, runner.runs))
-        entries |= {one.name: one for one in checked}
-        # The new one may lead, so any rematch must be held again.
-        entries |= {other: msgspec.structs.replace(entry, rematch=[]) for other, entry in entries.items()}
-        _save_ranking(runner, entries)
-        runner.terminal.status(wrap(f"{name}: {outcome(entries[name])}", "  ", "") + "\n")
-
-
-def _measure_leaders_again(plan: Plan, runner: Runner, entries: dict[str, Entry], port: int | None) -> None:
-    values = dict(zip(entries, plan.settings, strict=True))
+    def save() -> None:
+        runner.signals.defer = True
+        findings, config = {"tune": _ranked(entries).to_dict()}, runner.config.redacted
+        runner.store.update_invocation(runner.invocation_id, findings=findings, config=config, verdict=None)
 
     def visit(entry: Entry, concurrencies: Sequence[int]) -> list[Run] | Entry:
-        runner.terminal.status(f"The leaders are close, so they are measured again in turn: {entry.name}")
-        return Trial(plan, values[entry.name], runner, port, None, 0.0).run_at(concurrencies)
+        status(f"The leaders are close, so they are measured again in turn: {entry.name}")
+        return Trial(plan, values[entry.name], runner).run_at(concurrencies)
 
+    save()
+    for place, name in enumerate(values, 1):
+        if entries[name].status != NOT_RUN or runner.signals.received:
+            continue
+        status(f"Setting {place} of {len(entries)}: {name}")
+        entries[name] = Trial(plan, values[name], runner, list(entries.values())).run()
+        checked = without_loops(list(entries.values()), dict.fromkeys(entries, runner.runs))
+        # The new one may lead, so any rematch must be held again.
+        entries |= {entry.name: msgspec.structs.replace(entry, rematch=[]) for entry in checked}
+        save()
+        status(wrap(f"{name}: {outcome(entries[name])}", "  ", "") + "\n")
     while not runner.signals.received and (leaders := _await_rematch(entries)):
         entries |= {entry.name: entry for entry in rematch(leaders, runner.runs, visit)}
-        _save_ranking(runner, entries)
-
-
-def _reference_run(first: Entry, runs: Sequence[Run]) -> int | None:
-    """Return the run with the first setting's greedy replies, if its fidelity could be measured."""
-    if first.kl is None:
-        return None
-    recorded = [run for run in runs if run.kind == FIDELITY and run.id in first.runs]
-    return min(recorded, key=lambda run: run.step).id if recorded else None
-
-
-def _dry_run(
-    plan: Plan, first: Config[PerfSettings], measurement: Measurement, entries: dict[str, Entry], gates: Json
-) -> Runs:
-    settings, port = first.settings, first.settings.port or ANY_PORT
-    left = [
-        {"setting": entry.setting, "command": shlex.join(plan.shown_command(plan.command(values, port)))}
-        for values, entry in zip(plan.settings, entries.values(), strict=True)
-        if entry.status == NOT_RUN
-    ]
-    is_open_ended = bool(settings.search or settings.sweep)
-    return preview(measurement.steps(), settings.repeat, plan.redactor, is_open_ended, settings=left, gates=gates)
-
-
-# An eval may change these on resuming, but a ranking rests on them.
-_MUST_NOT_CHANGE = ("url", "model", "gpus", "min_score", "max_perplexity")
-
-
-class _StoredTuning(NamedTuple):
-    invocation_id: int
-    name: str | None
-    entries: dict[str, Entry]  # by name
+        save()
 
 
 def _first_values(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -179,11 +147,11 @@ def _options_of(tuning: InvocationRow, plan: Plan) -> dict[str, Any]:
     return options | {"command": plan.redactor.values(plan.shown_command(options.get("command", ())))}
 
 
-def _find_earlier(plan: Plan, which: str) -> _StoredTuning:
-    """Find the tuning of this name, or the `latest`. The grid may have gained or lost values."""
-    now, settings = plan.stored(), plan.perf(plan.settings[0], ANY_PORT).settings
+def _find_earlier(plan: Plan, which: str) -> tuple[InvocationRow, dict[str, Entry]]:
+    """Return the tuning of this name, or the `latest`, with the entries that still hold. The grid may have changed."""
+    now = plan.stored()
     name = now.get("name") if which == "latest" else which
-    with Store(local_database(settings.db)) as store:
+    with Store(local_database(plan.first.settings.db)) as store:
         fitting = [one for one in store.invocations_with("tune") if name in (None, (one.config or {}).get("name"))]
         if not fitting:
             raise EvalkitError(f"There is no tuning{f' named {name}' if name else ''} to resume. Leave out --resume.")
@@ -191,8 +159,7 @@ def _find_earlier(plan: Plan, which: str) -> _StoredTuning:
         _require_same(_options_of(tuning, plan), now)
         runs = store.runs_of(tuning.id)
     require_over(runs)
-    wanted = [grid.name_of(plan.redactor.values(values)) for values in plan.settings]
-    stored_ids = {run.id for run in runs}
+    wanted, stored_ids = list(_untried_entries(plan)), {run.id for run in runs}
     measured = {
         entry.name: entry
         for entry in msgspec.convert((tuning.findings or {})["tune"], Ranking).ranking
@@ -206,4 +173,4 @@ def _find_earlier(plan: Plan, which: str) -> _StoredTuning:
     lacks_reference = any(run.kind == FIDELITY and (run.config or {}).get("store_text") == "none" for run in runs)
     if lacks_reference and len(kept) < len(wanted):
         kept.pop(wanted[0], None)  # its replies were not stored, and the others must be compared with them
-    return _StoredTuning(tuning.id, (tuning.config or {}).get("name"), kept)
+    return tuning, kept

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -47,18 +48,17 @@ class Plan:
     redactor: Redactor
     unstored: Unstored = field(default_factory=dict)  # the fidelity gate's rows, under `store_text: none`
 
-    @property
-    def has_port(self) -> bool:
-        return any(PORT in grid.PLACEHOLDER.findall(word) for word in self.words)
+    @cached_property
+    def first(self) -> Config[PerfSettings]:
+        """The first setting's load test, which stands for all in whatever does not vary."""
+        return self.perf(self.settings[0], ANY_PORT)
 
     def command(self, values: Values, port: int) -> list[str]:
         words = grid.arguments(self.words, values | {PORT: port})
         return [os.path.expanduser(word) if word.startswith("~/") else word for word in words]
 
     def _filled(self, values: Values, port: int) -> dict[str, Any]:
-        options = (
-            {"url": "http://127.0.0.1:{port}"} | ({"gpus": "{gpus}"} if "gpus" in values else {}) | {**self.options}
-        )
+        options = {"url": "http://127.0.0.1:{port}", **({"gpus": "{gpus}"} if "gpus" in values else {}), **self.options}
         for name in options.keys() & _MAY_VARY:
             filled = [grid.fill(w, values | {PORT: port}) if type(w) is str else w for w in _listed(options[name])]
             options[name] = filled if isinstance(options[name], list | tuple) else filled[0]
@@ -96,15 +96,14 @@ class Plan:
 
     def stored(self) -> dict[str, Any]:
         """Return the file's options without their secrets, and under `store_text: none` without their prompts."""
-        first, declared = self.perf(self.settings[0], ANY_PORT).redacted, PerfSettings.declared()
+        first, declared = self.first.redacted, PerfSettings.declared()
         stored = {name: value for name, value in first.items() if name not in _MAY_VARY}
         for name in self.options.keys() & _MAY_VARY:
             is_template = any(grid.PLACEHOLDER.search(str(word)) for word in _listed(self.options[name]))
             stored[name] = (
                 redact_option(declared[name], self.options[name], self.redactor) if is_template else first.get(name)
             )
-        names = self.settings[0]
-        stored["grid"] = {name: _distinct([values[name] for values in self.settings]) for name in names}
+        stored["grid"] = {name: _distinct([values[name] for values in self.settings]) for name in self.settings[0]}
         stored["command"] = self.shown_command(self.words)
         for name, value in self.gates.changed().items():
             stored[name] = self._stored_gate(value) if isinstance(value, dict) else value
@@ -179,7 +178,9 @@ def build_plan(call: Call) -> Plan:
     used = grid.placeholders([*words, *varied], settings[0])
     if unused := [name for name in settings[0] if name not in (*used, "gpus")]:
         raise EvalkitError(f"The command has no {{{unused[0]}}}, so its values would change nothing. Put it in.")
-    if not (plan.has_port or "port" in options or ("url" in options and PORT not in used)):
+    if not (
+        PORT in grid.placeholders(words, settings[0]) or "port" in options or ("url" in options and PORT not in used)
+    ):
         raise EvalkitError("The command has no {port}. Put it where the server takes its port, or give `port: N`.")
     commands = [plan.command(setting, ANY_PORT) for setting in settings]
     for command in commands:

@@ -6,14 +6,11 @@ from statistics import fmean
 import msgspec
 
 from ...analysis import capacity
-from ...analysis.ranking import (
-    FAILED,
-    Entry,
-    entry,
-)
+from ...analysis.ranking import FAILED, Entry, entry
 from ...analysis.run import Run
 
-ROUNDS = 4  # for two settings, in the order ABBAABBA
+_ROUNDS = 4  # for two settings, in the order ABBAABBA
+_NOT_MEASURED_AGAIN = ("setting", "kl", "score", "perplexity", "may_take_more", "cause", "limit")  # of an entry
 
 Visit = Callable[[Entry, Sequence[int]], list[Run] | Entry]  # gives a run at each concurrency, or a failed entry
 
@@ -23,16 +20,14 @@ def rematch(leaders: Sequence[Entry], runs: Sequence[Run], visit: Visit) -> list
     loads = {leader.name: _concurrencies(leader, leaders, runs) for leader in leaders}
     rounds: dict[str, list[list[Run]]] = {leader.name: [] for leader in leaders}
     failed: dict[str, Entry] = {}
-    for index in range(ROUNDS):
+    for index in range(_ROUNDS):
         for leader in reversed(leaders) if index % 2 else leaders:
-            if leader.name not in failed:
-                measured = visit(leader, loads[leader.name])
-                if isinstance(measured, Entry):
-                    failed[leader.name] = msgspec.structs.replace(
-                        leader, status=FAILED, reason=measured.reason, log=measured.log
-                    )
-                else:
-                    rounds[leader.name].append(measured)
+            if leader.name in failed:
+                continue
+            if isinstance(made := visit(leader, loads[leader.name]), Entry):
+                failed[leader.name] = msgspec.structs.replace(leader, status=FAILED, reason=made.reason, log=made.log)
+            else:
+                rounds[leader.name].append(made)
     return [failed.get(leader.name) or _with_rounds(leader, rounds[leader.name]) for leader in leaders]
 
 
@@ -57,6 +52,6 @@ def _with_rounds(leader: Entry, rounds: Sequence[Sequence[Run]]) -> Entry:
         return msgspec.structs.replace(leader, runs=ids, status=FAILED, reason="No request succeeded in its rematch.")
     best = max(usable, key=lambda runs: capacity.capacity_at_load(runs).goodput)
     again = entry(leader.name, capacity.capacity_at_load(best), best, (), leader.gpus)
-    kept = {name: getattr(leader, name) for name in ("setting", "kl", "score", "may_take_more")}
+    kept = {name: getattr(leader, name) for name in _NOT_MEASURED_AGAIN}
     goodputs = [capacity.capacity_at_load([run]).goodput / leader.gpus for run in best]
     return msgspec.structs.replace(again, runs=ids, rematch=goodputs, **kept)

@@ -34,11 +34,8 @@ class Tuning(Runs):
         return next((run for run in self if self.tune.winner and run.id == self.tune.winner.run), None)
 
     def evidence(self) -> dict[str, Any]:
-        return (
-            super().evidence()
-            | {"tune": self.tune.to_dict()}
-            | ({"sizing": self.sizing.to_dict()} if self.sizing else {})
-        )
+        answers = {"tune": self.tune, "sizing": self.sizing}
+        return super().evidence() | {name: answer.to_dict() for name, answer in answers.items() if answer}
 
     def presentation(self, *, all_percentiles: bool = False) -> Presentation:
         ranking, deciding = self.tune, self.tune.deciding_runs

@@ -8,8 +8,8 @@ from typing import TypeVar
 
 import msgspec
 
-from ...analysis.capacity import capacity
-from ...analysis.ranking import DROPPED, FAILED, RANKED, REJECTED, Entry, entry
+from ...analysis.capacity import capacity, capacity_at_load, saturation, work_rate
+from ...analysis.ranking import DROPPED, FAILED, RANKED, REJECTED, WITHIN_DRIFT, Entry, entry, goodput_to_beat
 from ...analysis.run import Run
 from ...config.build import Config
 from ...config.settings import PerfSettings, Settings
@@ -20,18 +20,66 @@ from ...run.loads import load_for
 from ...run.measurement import Measurement
 from ...run.planners import choose_planner
 from ...run.planners.base import Planner, each_step
+from ...run.planners.search import Searcher
 from ...run.runner import Runner
 from ...run.step import Step
+from ...store.rows import FIDELITY
 from ...target import launch
 from ...target.probe import has_models
 from ..eval.measure import eval_planner
 from ..eval.result import EvalResult
-from ..fidelity.measure import fidelity_planner
+from ..fidelity.measure import compare_sides, recorded_sides
+from ..fidelity.recording import Recording
 from . import grid
 from .plan import Plan
-from .searcher import GoodputSearcher
 
 T = TypeVar("T")
+_SATURATED_AT = 4  # times the knee's concurrency: a server may gain nothing at twice that, and much at four times
+_DROPPED_PRECISION = 1.25  # a dropped setting's highest load is found to within this factor
+
+
+class GoodputSearcher(Searcher):
+    """A search that looks for goodput, and gives up on a setting that cannot win."""
+
+    def __init__(self, settings: PerfSettings, pattern: Step, to_beat: float = 0.0) -> None:
+        """`to_beat` is the leader's goodput, scaled to this setting's number of GPUs."""
+        super().__init__(settings, pattern, note=lambda _: None)
+        self._to_beat = to_beat
+        self.dropped = False
+
+    def stops_early(self) -> bool:
+        if self._is_saturated():
+            return True
+        passed, failed = self.probes.passed, self.probes.failed
+        headroom = min(failed) / max(passed) if passed and failed else math.inf
+        is_behind = headroom <= _DROPPED_PRECISION and self._cannot_win(headroom)
+        self.dropped |= is_behind
+        return is_behind
+
+    def after_narrowing(self) -> None:
+        if knee := self._knee():  # a higher concurrency would only add queueing
+            self.probes.forget_passes_above(knee)
+        self.dropped = self.dropped or self._cannot_win(headroom=1)
+
+    def needs_confirming(self) -> bool:
+        return not self.dropped
+
+    def _cannot_win(self, headroom: float) -> bool:
+        """Return whether it stays behind even if its load, and so its goodput, grows by the factor `headroom`."""
+        if not (passed := self.probes.passed):
+            return False
+        goodput = capacity_at_load([passed[max(passed)]], searched=True).goodput
+        return goodput * headroom < WITHIN_DRIFT * self._to_beat
+
+    def _knee(self) -> float | None:
+        passed = {} if self.probes.by_rate else self.probes.passed
+        return saturation({value: work_rate(run) for value, run in passed.items()})
+
+    def _is_saturated(self) -> bool:
+        if not (knee := self._knee()):
+            return False
+        beyond_knee = max(self.probes.passed) / knee
+        return beyond_knee >= _SATURATED_AT or (beyond_knee >= 2 and bool(self.probes.failed))
 
 
 class _RunCutShortError(Exception):
@@ -45,29 +93,21 @@ class Trial:
     plan: Plan
     values: grid.Values
     runner: Runner  # the tuning's, which gets this setting's runs
-    port: int | None  # the user's; without one, a free port is chosen
-    reference: int | None  # the run with the first setting's greedy replies
-    to_beat: float  # the leader's goodput for each GPU
+    entries: Sequence[Entry] = ()  # the tuning's so far, which have the leader to beat and the first setting's runs
     runs: list[Run] = field(default_factory=list)
     _gate_results: dict[str, float | None] = field(default_factory=dict)  # its entry's `kl`, `score` and `perplexity`
-
-    @property
-    def _is_first(self) -> bool:
-        return self.values is self.plan.settings[0]
 
     def run(self) -> Entry:
         """Return the setting's entry, after its gates and its load test."""
 
         def measure(config: Config[PerfSettings], measurement: Measurement, port: int) -> Entry:
             rejection, gpus = self._gates(port), config.settings.gpus or 1
-            measured = self._load(config, measurement, math.inf if rejection else self.to_beat * gpus)
+            measured = self._load(config, measurement, math.inf if rejection else goodput_to_beat(self.entries) * gpus)
             return msgspec.structs.replace(measured, status=REJECTED, reason=rejection) if rejection else measured
 
         measured, shown = self._on_its_server(measure), self.plan.redactor.values(self.values)
-        run_ids = [run.id for run in self.runs]
-        return msgspec.structs.replace(
-            measured, name=grid.name_of(shown), setting=shown, runs=run_ids, **self._gate_results
-        )
+        identity = {"name": grid.name_of(shown), "setting": shown, "runs": [run.id for run in self.runs]}
+        return msgspec.structs.replace(measured, **identity, **self._gate_results)
 
     def run_at(self, concurrencies: Sequence[int]) -> list[Run] | Entry:
         """Return one more run at each concurrency, or a failed entry."""
@@ -84,7 +124,7 @@ class Trial:
         """Start the server, measure it and stop it. Raises KeyboardInterrupt if the user interrupts."""
         redactor, signals = self.plan.redactor, self.runner.signals
         signals.defer = False  # nothing is lost while a server starts
-        port = self.port or launch.free_port()
+        port = self.plan.first.settings.port or launch.free_port()
         config = self.plan.perf(self.values, port)
         measurement = Measurement(config, self.runner.terminal.note)
         server, target = launch.Process(self.plan.command(self.values, port)), measurement.target
@@ -109,6 +149,7 @@ class Trial:
             conclusion = part.follow(make(part), placed)
         finally:
             whole.runs += part.runs
+            whole.has_lost_requests |= part.has_lost_requests
             self.runs += part.runs
         if part.runs:
             whole.terminal.status(tables.one_line(part.runs[-1]))
@@ -127,15 +168,19 @@ class Trial:
         return " ".join(filter(None, reasons)) or None
 
     def _fidelity(self, port: int) -> str | None:
-        if not (self._is_first or self.reference):
-            return "Its fidelity is unknown, since the first setting gave no reference."
-        store, note = self.runner.store, self.runner.terminal.note
-        reference = None if self._is_first else self.reference
+        """Record the first setting's greedy replies, or compare another's with those."""
+        store, unstored, first, reference = self.runner.store, self.plan.unstored, self.entries[0], None
+        if self.values is not self.plan.settings[0]:
+            recorded = [run for run in self.runner.runs if run.kind == FIDELITY and run.id in first.runs]
+            if first.kl is None or not recorded:
+                return "Its fidelity is unknown, since the first setting gave no reference."
+            reference = min(recorded, key=lambda run: run.step).id
         test = self.plan.fidelity(self.values, port, reference)
-        planner = fidelity_planner(reference, test, store, note, self.plan.unstored)
-        fidelity, _ = self._follow(test.configs[-1], lambda _: planner)
-        if fidelity is None:  # the reference was only recorded, and does not differ from itself
-            self._gate_results["kl"] = 0.0
+        stored = [Recording(store, store.runs(reference), unstored), None] if reference else [None]
+        sides, _ = self._follow(test.configs[-1], lambda part: recorded_sides(test, stored, part, unstored))
+        assert sides
+        if not (fidelity := compare_sides(sides, test.settings.max_kl)):
+            self._gate_results["kl"] = 0.0  # the reference was only recorded, and does not differ from itself
             return None
         self._gate_results["kl"] = fidelity.kl.mean if fidelity.kl else None
         if fidelity.verdict == "pass":
@@ -147,10 +192,8 @@ class Trial:
         config = self.plan.evaluation(self.values, port)
         _, runs = self._follow(config, lambda part: eval_planner(config, part))
         scores = [run.accuracy.score for run in runs if run.accuracy and run.accuracy.score is not None]
-        self._gate_results["score"] = min(scores, default=None)
-        self._gate_results["perplexity"] = max(
-            (run.perplexity.per_token for run in runs if run.perplexity), default=None
-        )
+        perplexities = [run.perplexity.per_token for run in runs if run.perplexity]
+        self._gate_results |= {"score": min(scores, default=None), "perplexity": max(perplexities, default=None)}
         criteria = {"fail_on_slo": False, **self.plan.gates.eval_limits}
         return next(iter(EvalResult(runs, criteria, {}).problems), None)
 
