@@ -16,6 +16,11 @@ from ...store.rows import RunRow
 from ...workload.base import InBlocks
 
 _PAIRS_FOR_A_FAILURE = 8  # a side that cannot pass, as with an unmeasured metric, gets this long to fail
+_MIN_REQUESTS, _MIN_SECONDS = 10, 0.5  # of a block
+_ROUNDS, _ROUNDS_OF_CONVERSATIONS = 4, 2  # a block's size, as a multiple of the requests in flight
+_ROUNDS_TO_FILL = 2  # at a request rate, since a server that batches slows down as it fills
+_WANTED_PAIRS = 8  # a small --number is split into this many pairs of blocks
+_MAX_EQUAL_BLOCKS = 32  # later ones grow, since each comparison reads both runs in full
 
 Compare = Callable[[Sequence[int], Sequence[int]], Comparison]  # from the ids of each side's runs
 
@@ -128,13 +133,6 @@ def _brief(comparison: Comparison) -> str:
     return ", ".join(f"{name} {change:+.1%}" for name, change in changes[:2] if change is not None)
 
 
-_MIN_REQUESTS, _MIN_SECONDS = 10, 0.5
-_ROUNDS, _ROUNDS_OF_CONVERSATIONS = 4, 2  # a block's size, as a multiple of the requests in flight
-_ROUNDS_TO_FILL = 2  # at a request rate, since a server that batches slows down as it fills
-_WANTED_PAIRS = 8  # a small --number is split into this many pairs of blocks
-_MAX_EQUAL_BLOCKS = 32  # later ones grow, since each comparison reads both runs in full
-
-
 def block_load(load: Load, pace: Pace, conversations: bool, sent: int, most: int | None, warmup: int | None) -> Load:
     """Return the next block's load: just long enough to be steady, since drift cancels best over a short time.
 
@@ -164,12 +162,8 @@ def _next_of_trace(load: Load, first: int) -> Load:
     assert load.times
     assert load.number
     recorded, count = load.times.recorded, load.number + load.warmup
-    period = _period(recorded)
+    period = (recorded[-1] - recorded[0]) * len(recorded) / (len(recorded) - 1)  # with a mean gap between laps
     laps_and_places = (divmod(index, len(recorded)) for index in range(first, first + count))
     times = array("d", (lap * period + recorded[place] for lap, place in laps_and_places))
     times[-1] += 1e-6  # or a block of requests that all came at once would have no rate
     return replace(load, times=Replay(times, count, load.times.speed))
-
-
-def _period(times: Sequence[float]) -> float:
-    return (times[-1] - times[0]) * len(times) / (len(times) - 1)

@@ -30,7 +30,7 @@ from ..base import Call
 from ..compare.result import ComparisonResult
 from .alternation import Alternation, Limits, block_load
 
-_ONE_SIDED = "A side has no run."
+_ONE_SIDED = Reason("comparable", "inconclusive", "A side has no run.")
 _MIN_ROUNDS = 12  # requests per unit of concurrency that a verdict needs: six pairs of blocks, with two in each
 
 
@@ -88,9 +88,7 @@ def ab_result(store: Store, invocation_id: int) -> Runs:
     faults, paired = as_doubts(run_faults(runs)), [run.step for run in runs]
     sides = [[run.id for run in runs if run.tags["side"] == side and paired.count(run.step) == 2] for side in "ab"]
     if not sides[0]:
-        return Runs(
-            runs, decide("", command.criteria or {}, [*faults, Reason("comparable", "inconclusive", _ONE_SIDED)])
-        )
+        return Runs(runs, decide("", command.criteria or {}, [*faults, _ONE_SIDED]))
     comparison = _compared(store, Criteria(**command.criteria or {}), *sides)
     if command.criteria is None:
         comparison.warnings.append("Its criteria were not stored, so these are the default ones.")

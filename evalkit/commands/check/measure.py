@@ -46,40 +46,34 @@ class StoredEndpoint:
         self.context_length = target.context_length
         self.label = ""  # of the rows: the check that is running
         self.sent = 0
+        self._last_record: Record
 
     @cached_property
     def streams(self) -> bool:
-        turn = Turn("Hello", _PLAIN_CAP, fields={"stream": True})
-        return self.only_streams or not self._send([(turn, self._request(turn))], 1)[0].refused
-
-    def plain_failure(self) -> str | None:
-        """Send a plain request, and return its error, or None if the server still answers."""
-        return self.ask(Turn("Hello", _PLAIN_CAP), stream=False).error
+        return self.only_streams or not self._send([Turn("Hello", _PLAIN_CAP, fields={"stream": True})])[0].refused
 
     def ask(self, turn: Turn, *, stream: bool = True) -> Observed:
         turn = replace(turn, fields={"stream": self.only_streams or (stream and self.streams), **turn.fields})
-        request, observed = self._request(turn), []
+        attempts: list[Observed] = []
 
         def send() -> Record:
-            origin, (record,) = time.time(), self._exchange([(turn, request)], 1)
-            observed.append(self._keep(turn, request, record, origin))
-            return record
+            attempts.extend(self._send([turn]))
+            return self._last_record
 
         # A 429 says nothing about the feature. But once waiting has not helped, every request would wait in vain.
         last = past_rate_limit(send) if self._waits_for_limits else send()
         self._waits_for_limits &= last.http_status != 429
-        return observed[-1]
+        return attempts[-1]
 
     def ask_together(self, turns: Sequence[Turn], concurrency: int) -> list[Observed]:
         turns = [
             turn if "stream" in turn.fields else replace(turn, fields={"stream": self.streams, **turn.fields})
             for turn in turns
         ]
-        return self._send([(turn, self._request(turn)) for turn in turns], concurrency)
+        return self._send(turns, concurrency)
 
     def send_bytes(self, body: bytes) -> Observed:
-        turn = Turn(body.decode(errors="replace"), 1, fields={"stream": False})
-        return self._send([(turn, replace(self._request(turn), body=body))], 1)[0]
+        return self._send([Turn(body.decode(errors="replace"), 1, fields={"stream": False})], body=body)[0]
 
     def words(self, count: int) -> str:
         return self._text.words(count)
@@ -87,24 +81,21 @@ class StoredEndpoint:
     def markers(self) -> Markers:
         return Markers(Random())
 
-    def _request(self, turn: Turn) -> Request:
-        return request_for(self._target.api, turn, self._target.api_target())
-
-    def _send(self, asked: Sequence[tuple[Turn, Request]], concurrency: int) -> list[Observed]:
-        origin, records = time.time(), self._exchange(asked, concurrency)
-        return [self._keep(*pair, record, origin) for pair, record in zip(asked, records, strict=True)]
-
-    def _exchange(self, asked: Sequence[tuple[Turn, Request]], concurrency: int) -> list[Record]:
+    def _send(self, turns: Sequence[Turn], concurrency: int = 1, body: bytes | None = None) -> list[Observed]:
         api, network = self._target.api, self._target.network
-        requests = [(request, turn.abandon_after) for turn, request in asked]
-        return oneshot.send_all(api, network, network.urls[0], requests, concurrency, repairs=False)
+        requests = [request_for(api, turn, self._target.api_target()) for turn in turns]
+        requests = requests if body is None else [replace(request, body=body) for request in requests]
+        timed = [(request, turn.abandon_after) for turn, request in zip(turns, requests, strict=True)]
+        origin = time.time()
+        records = oneshot.send_all(api, network, network.urls[0], timed, concurrency, repairs=False)
+        return [self._keep(*exchange, origin) for exchange in zip(turns, requests, records, strict=True)]
 
     def _keep(self, turn: Turn, request: Request, record: Record, origin: float) -> Observed:
         turn, record.job = replace(turn, label=self.label), self.sent
         sent = Pending(Prompt(PlannedTurns([turn])), NextTurn(turn, turn), request, 0, 0, False, range(0), 0, self.sent)
         row = self._maker.row(sent, record, origin)
         self._writer.add(row)
-        self.sent += 1
+        self.sent, self._last_record = self.sent + 1, record
         choice = record.choices[0] if record.choices else None
         return Observed(
             error=row.error if record.failure else None,
@@ -164,7 +155,7 @@ def _results(checks: Mapping[str, Check], endpoint: StoredEndpoint, terminal: Te
         result = _checked(name, check, endpoint, terminal)
         if result.result != "pass":
             result = msgspec.structs.replace(result, requests=result.requests + 1)  # with the plain request below
-            if failure := endpoint.plain_failure():
+            if failure := endpoint.ask(Turn("Hello", _PLAIN_CAP), stream=False).error:
                 gone, evidence = True, f"The server no longer answers a plain request: {failure[:200]}"
                 result = CheckResult(name, "fail", evidence, result.requests)
         yield result

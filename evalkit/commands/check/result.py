@@ -55,8 +55,5 @@ class CheckedEndpoint(Runs):
 
     def presentation(self, *, all_percentiles: bool = False) -> Presentation:
         width = max((len(check.name) for check in self.checks), default=0) + 2
-        words = ["FAIL" if check.result == "fail" else check.result for check in self.checks]
-        pairs = [
-            (f"{check.name:{width}}{word}", check.evidence) for check, word in zip(self.checks, words, strict=True)
-        ]
+        pairs = [(f"{c.name:{width}}{'FAIL' if c.result == 'fail' else c.result}", c.evidence) for c in self.checks]
         return Presentation(self.judgement, [Section("", [Facts(pairs)])], numbers=self._counts())
