@@ -54,10 +54,17 @@ def explain(error: Exception) -> str:
     return f"{type(error).__name__}: {error}{place}"
 
 
+def how_to_install(extra: str) -> str:
+    """Return the cure for a missing extra. It never names a bare package: `evalkit` on PyPI is another project."""
+    return (
+        f'If evalkit came from a git URL, install "evalkit-perf[{extra}] @ git+URL" in the same way. '
+        f'In a clone, run: pip install ".[{extra}]"'
+    )
+
+
 def need(module: str, extra: str) -> ModuleType:
     """Import a library that comes with one of evalkit's extras."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        fix = f'In evalkit\'s folder, run: pip install ".[{extra}]"'
-        raise EvalkitError(f"{module.partition('.')[0]} is not installed. {fix}") from error
+        raise EvalkitError(f"{module.partition('.')[0]} is not installed. {how_to_install(extra)}") from error

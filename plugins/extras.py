@@ -2,15 +2,7 @@
 
 from importlib.util import find_spec
 
-from evalkit.plugin import EvalkitError
-
-
-def how_to_install(extra: str) -> str:
-    """Return the cure for a missing extra. It never names a bare package: `evalkit` on PyPI is another project."""
-    return (
-        f'If evalkit came from a git URL, install "evalkit-perf[{extra}] @ git+URL" in the same way. '
-        f'In a clone, run: pip install ".[{extra}]"'
-    )
+from evalkit.plugin import EvalkitError, how_to_install
 
 
 def require(library: str, extra: str, why: str = "") -> None:

@@ -6,9 +6,9 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal
 
-from evalkit.plugin import EvalkitError, Tracker, option
+from evalkit.plugin import EvalkitError, Tracker, how_to_install, option
 
-from .extras import how_to_install, require
+from .extras import require
 
 # Left on, these record the command line, the console, the machine and the code.
 _WANDB_PRIVATE = {

@@ -46,8 +46,11 @@ def is_steady(run: Run) -> bool:
 
 
 def load_of(run: Run) -> LoadKey:
-    """Return a run's load, as a key that sorts from light to heavy."""
-    return run.rate or 0.0, run.concurrency or 0, run.speed or 1.0
+    """Return a run's load, as a key that sorts from light to heavy.
+
+    An imported run may tell no load. Its peak in flight then stands in, so that unlike runs are not taken for repeats.
+    """
+    return run.rate or 0.0, run.concurrency or (0 if run.rate else run.peak_in_flight), run.speed or 1.0
 
 
 def is_sweep(runs: Sequence[Run]) -> bool:

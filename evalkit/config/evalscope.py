@@ -37,11 +37,14 @@ class EvalscopeFlags(Options):
     log_every_n_query: int | None = option(None, "progress is shown at intervals of time")
     dataset_offset: int | None = option(None, "random prompts never repeat, unless --seed is given")
     no_timestamp: bool = option(False, "all runs go into one database")
+    exclude_warmup_overlap: bool = option(False, "the warm-up brings the server to the steady state that is measured")
+    device_count: int | None = None
     enable_pd_metrics: bool = False
     enable_progress_tracker: bool = False
 
 
 _REFUSED = {
+    "device_count": "Give the GPUs of one replica as --gpus.",
     "enable_pd_metrics": (
         "Every inter-token latency is stored. For the first, use evalkit.open_results().gaps().query('position == 0')."
     ),

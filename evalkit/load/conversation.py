@@ -189,7 +189,8 @@ class Dialogue:
             self._script, target, overrides = pickle.loads(job.script)
             self._conversation = _Conversation(target, overrides)
             if job.most_tokens and job.request.max_tokens:
-                self._cap = GrowingCap(room, job.request, job.most_tokens)
+                is_sampled = bool(getattr(api, "temperature", None))
+                self._cap = GrowingCap(room, job.request, job.most_tokens, is_sampled=is_sampled)
                 if self._cap.tokens != job.request.max_tokens:
                     self._ask_for(self._cap.tokens)
 

@@ -21,9 +21,10 @@ _MAX_OUTPUT = 32 * 2**20  # characters
 _CHECK_EVERY = 8 * 2**20
 _MAX_ERROR = 2**16
 _MAX_MISSES = 8  # after this many misses in a row, the rest of a batch skips the fast path
-# After the end marker, wait this many seconds for the HTTP body to end, and then close the connection.
-_END_GRACE = 0.25
-_FINISH_GRACE = 5.0  # the same after the finish reason, when usage may still come
+# After the end marker, the HTTP body has this part of the reply's time to end, within these bounds in seconds. Then the
+# connection is closed, since its slot sends nothing meanwhile.
+_END_GRACE, _LEAST_END_GRACE, _MOST_END_GRACE = 0.02, 0.015, 0.25
+_FINISH_GRACE = 5.0  # the seconds after the finish reason, when usage may still come
 # Keep-alives stretch `--read-timeout` by this factor, and to this many seconds at most.
 _KEEP_ALIVE_FACTOR, _KEEP_ALIVE_SECONDS = 10, 600.0
 # Gateways tell of a replay in headers such as `x-cache: HIT`. A model's own cache holds only prompts.
@@ -161,8 +162,13 @@ class Exchange:
             return
         if reply.over or (reply.finishes and not self._finishing and reply.finished(self._request.choices)):
             self._finishing = True
-            grace = _END_GRACE if reply.over else min(_FINISH_GRACE, self._network.read_timeout)
-            self._set_timer(grace, self._give_up)
+            self._set_timer(self._grace(), self._give_up)
+
+    def _grace(self) -> float:
+        """Return how many seconds a reply that is whole has to end its HTTP body."""
+        if not self.reply.over:
+            return min(_FINISH_GRACE, self._network.read_timeout)
+        return min(max(_END_GRACE * self.reply.now, _LEAST_END_GRACE), _MOST_END_GRACE)
 
     def _give_up(self) -> None:
         self.catch_up()

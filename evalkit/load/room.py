@@ -51,13 +51,14 @@ class Room:
 class GrowingCap:
     """One question's output cap, from attempt to attempt."""
 
-    def __init__(self, room: Room, request: Request, most: int) -> None:
+    def __init__(self, room: Room, request: Request, most: int, *, is_sampled: bool) -> None:
         """`request` has the usual cap, and `most` is how far that may grow."""
         self._room, self._usual, self._most = room, request.max_tokens or 0, most
         self._prompt_tokens = len(request.body) // 2 + 64  # on the safe side
         self._tried: _Limits | None = None  # after a refusal
-        # A reply that is asked for again is drawn again, which favours short ones. So later questions begin with room.
-        self.tokens = self._within_limits(max(self._usual, room.needed if room.pays else 0))
+        # A reply that is asked for again is drawn again, which favours short ones. So a sampled one begins with all the
+        # room. A server may sample though it was given no temperature, so the others begin with what any has needed.
+        self.tokens = self._within_limits(most if is_sampled else max(self._usual, room.needed if room.pays else 0))
 
     def _within_limits(self, tokens: int) -> int:
         limits = self._tried or self._room.limits

@@ -4,7 +4,7 @@ A plugin is a subclass of `Api`, `Dataset`, `Task`, `Scorer`, `Check` or `Tracke
 options. It never opens a socket or reads a clock: evalkit sends the requests and times them.
 """
 
-from ..errors import BadRowError, EvalkitError, suggest
+from ..errors import BadRowError, EvalkitError, how_to_install, suggest
 from .api import Api, Deltas, Launch, Logprob, Parser, Reply, Request, Server, ServerMetric, Target
 from .check import Check, Endpoint, Finding, Markers, Observed
 from .dataset import Context, Dataset, Files, Row, Tokenizer, Trace, TraceSize
@@ -62,6 +62,7 @@ __all__ = [
     "Turn",
     "Window",
     "find_scorer",
+    "how_to_install",
     "lines_between",
     "option",
     "register",

@@ -149,3 +149,14 @@ def test_a_run_that_is_too_short_for_its_slo_is_not_said_to_miss_it():
     short = stored([request(seq / 10) for seq in range(20)], rate=10.0, config={"slo": ["ttft<=1s"]})
     assert short.run.slo.outcome == "inconclusive"
     assert compare([short], [short]).warnings == ["Run 1 has warnings: not_built_up. See `evalkit show 1`."]
+
+
+def test_a_baseline_that_the_client_held_back_vouches_for_no_candidate():
+    def side(send_delay):
+        rows = [request(at * 1.3, 0.1, 1.0, [0.1] * 9, send_delay=send_delay) for at in range(200)]
+        return [stored(rows, id=1 + bool(send_delay), started_at=send_delay)]
+
+    assert side(0.3)[0].run.warns("client_bound")
+    (blocker,) = compare(side(0.3), side(0.0)).blockers
+    assert blocker.startswith("The client held run 2 back")
+    assert compare(side(0.0), side(0.3)).blockers == []

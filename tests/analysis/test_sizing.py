@@ -114,3 +114,8 @@ def test_a_setting_that_had_no_goodput_in_its_rematch_is_no_tie():
     ranking = rank([entry("a", 5, rematch=[5, 5.1, 4.9, 5]), entry("b", 0.0, rematch=[0.0] * 4)])
     assert ranking.tied == []
     assert ranking.message == "a wins, with 5 requests/s for each GPU at concurrency 4. No other qualifies."
+
+
+def test_imported_runs_that_tell_no_load_are_not_averaged_as_repeats():
+    light, heavy = (closed(streams, concurrency=None, kind="imported") for streams in (2, 8))
+    assert sizing([light, heavy], None, Assumed(1, 1.0, None)).runs == [heavy.id]

@@ -48,11 +48,13 @@ WORKS = [
     (f"{SLA} --sla-variable rate", "--sla-fixed-parallel 9"),
 ]
 NOTED = [
+    "--exclude-warmup-overlap",
     *("--db-commit-interval 5", "--queue-size-multiplier 5", "--in-flight-task-multiplier 5", "--num-workers 0"),
     *("--log-every-n-query 5", "--no-timestamp", "--dataset-offset 0", "--sla-num-runs 1", "--sla-number-multiplier 2"),
 ]
 REFUSED = {
     "--scenario agentx": "mooncake",
+    "--device-count 2": "--gpus",
     "--enable-pd-metrics": "gaps()",
     "--enable-progress-tracker": "evalkit show",
     "--visualizer clearml": "swanlab, wandb",
@@ -73,7 +75,7 @@ def built(line, note=print):
 
 def test_the_walk_covers_every_flag_and_the_manual_names_each():
     walked = {word for line in [*map(" ".join, WORKS), *NOTED, *REFUSED] for word in line.split() if word[:2] == "--"}
-    assert len(walked - {"--no-stream", "--no-apply-chat-template"} | {"--debug"}) == 80
+    assert len(walked - {"--no-stream", "--no-apply-chat-template"} | {"--debug"}) == 82
     page = (ROOT / "docs/other-tools.md").read_text()
     assert [flag for flag in walked if f"`{flag}" not in page] == []
 

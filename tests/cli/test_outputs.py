@@ -133,8 +133,11 @@ def test_earlier_outputs_are_replaced(server):
     assert main([*line.split()[:-1], os.devnull, "--junit", os.devnull]) == 0
 
 
-@pytest.mark.parametrize("url", ["postgresql://me:s3cr3t@db/x", "mysql://me:s3cr3t@db/x", "https://me:s3cr3t@h/x.html"])
-def test_a_url_is_no_file(server, perf, url, capsys):
+@pytest.mark.parametrize(
+    "url", ["postgresql://me:s3cr3t@{}/x", "mysql://me:s3cr3t@{}/x", "https://me:s3cr3t@{}/x.html"]
+)
+def test_a_url_is_no_file(server, perf, url, capsys, closed_port):
+    url = url.format(f"127.0.0.1:{closed_port}")
     perf(server, number=1, name="n")
     before = set(everything())
     lines = ["report -o", "history n -o", "show --json", "compare 1 1 --junit", "export --format csv -o"]

@@ -4,6 +4,8 @@ import asyncio
 from time import perf_counter
 from types import SimpleNamespace
 
+import pytest
+
 from evalkit.load import exchange
 from evalkit.load.messages import Network
 from evalkit.load.record import Record
@@ -33,3 +35,15 @@ def test_a_finished_reply_that_stays_open_is_closed_though_a_timeout_check_parse
 
     asyncio.run(play())
     assert (record.failure, record.choices[0].text) == (None, "a")
+
+
+@pytest.mark.parametrize(("latency", "grace"), [(0.1, 0.015), (2, 0.04), (60, 0.25)])
+def test_a_body_left_open_after_the_end_marker_holds_its_slot_for_a_small_part_of_the_reply(latency, grace):
+    api, waits = OpenAI(), []
+    request = api.request(Turn("hi"), Target("", "m"))
+    under_way = exchange.Exchange(api, Network((), "direct"), request, Record(0, False, 0.0, 0.0), 0.0, print)
+    under_way._set_timer = lambda seconds, _: waits.append(seconds)
+    under_way.written(0.0, False)
+    under_way.head(200, {"content-type": "text/event-stream"}, 0.0)
+    under_way.body([FINISH, b"data: [DONE]\n\n"], [latency, latency], 0.0)
+    assert waits == [pytest.approx(grace)]

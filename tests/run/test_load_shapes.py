@@ -227,11 +227,9 @@ def test_the_servers_delay_in_ending_its_body_is_not_the_clients(perf, serve):
     assert second["due_time"] - first["end_time"] > 0.15
 
 
-@pytest.mark.parametrize(("wait", "warned"), [(0, False), (600, True)])
-def test_slots_that_a_reply_left_open_holds_idle_are_warned_of(perf, serve, wait, warned):
-    (made,) = perf(serve(Reply([1.0, AB, wait])), number=2, parallel=2)
-    assert made.requests.ok == 2
-    assert made.warns("level_not_reached") == warned
+def test_slots_that_wait_for_a_stream_without_an_end_marker_pass_nothing(perf, serve):
+    (made,) = perf(serve(Reply([text("a"), STOP, 0.3])), number=2, parallel=2, slo="ttft<=60s")
+    assert (made.requests.ok, made.blockers, made.passed) == (2, ["level_not_reached"], False)
 
 
 def test_a_stream_left_open_after_its_finish_reason_is_ok(perf, serve):

@@ -43,6 +43,13 @@ def caps(server):
     return [seen.body["max_tokens"] for seen in server.seen]
 
 
+def test_a_sampled_reply_is_drawn_only_once(serve):
+    server = serve(Model(lambda n: 5000, refusal=lambda cap: "max_tokens is over 8192" if cap > 8192 else None))
+    (made,) = evaluate(server, 3, temperature=0.7)
+    assert made.accuracy.score == 1
+    assert [cap for cap in caps(server) if cap > 16] == [32_768, 8192, 8192, 8192]
+
+
 @pytest.mark.parametrize("options", [{}, {"parallel": 4}, {"stream": False}, {"retries": 0}], ids=str)
 @pytest.mark.parametrize("field", ["reasoning_content", "content"])
 def test_a_reply_that_needs_room_gets_it(serve, field, options):

@@ -167,6 +167,16 @@ def test_a_rematch_keeps_what_it_does_not_measure_again():
         assert {name: getattr(again, name) for name in before} == before
 
 
+def test_a_leader_that_misses_the_slo_in_its_rematch_cannot_win():
+    leaders = [Entry(name=name, status=RANKED, concurrency=1) for name in "ab"]
+
+    def visit(leader, _):
+        rows = [request(float(at), 0.3 if leader.name == "a" and at == 5 else 0.1, 0.5) for at in range(20)]
+        return [summary(rows, concurrency=1, config={"slo": ["ttft<=200ms"]})]
+
+    assert [again.status for again in rematch(leaders, [], visit)] == ["missed_slo", RANKED]
+
+
 def test_settings_that_pass_no_load_are_shown_with_the_class_that_failed():
     classes = {"easy": {"weight": 3, "slo": "latency<=60s"}, "hard": {"slo": "latency<=1ms"}}
     options = {"command": TUNABLE, "parallel": 2, "number": 8, "classes": classes, "input_tokens": 5}

@@ -86,6 +86,8 @@ def of_runs(pairs: Pairs, lacking: Sequence[Run], candidate: Sequence[Run]) -> I
             yield open_score(run)
     for run in (run for _, other in pairs for run in other if run.warns("prompt_truncated")):
         yield f"The server cut prompts of run {run.id}, so it had less to do. See its warning prompt_truncated."
+    for run in (run for one, _ in pairs for run in one if run.warns("client_bound") and not run.accuracy):
+        yield f"The client held run {run.id} back, which would hide a slower candidate. See its warning client_bound."
 
 
 def flattery(run: Run, code: str) -> str:

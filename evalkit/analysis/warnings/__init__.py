@@ -31,6 +31,6 @@ def blockers(evidence: Evidence) -> list[str]:
         "replayed": replies.replayed(evidence),
         "other_model": replies.other_model(evidence),
         "not_built_up": load.not_built_up(evidence),
-        "level_not_reached": load.has_too_few_requests(evidence),
+        "level_not_reached": load.has_too_few_requests(evidence) or load.left_open(evidence),
     }
     return [code for code, is_so in holds.items() if is_so]

@@ -155,10 +155,10 @@ def level_not_reached(e: Evidence) -> str | None:
         )
     if has_too_few_requests(e):
         return f"{len(e.rows.arrivals):,} requests cannot reach a concurrency of {run.concurrency:,}. Send more."
-    return _left_open(e)
+    return left_open(e)
 
 
-def _left_open(e: Evidence) -> str | None:
+def left_open(e: Evidence) -> str | None:
     """Warn that slots stood idle, since one is free only once its reply's body has ended or been given up."""
     waited = float(np.nansum(e.ok["linger"]))
     if not e.run.concurrency or waited <= max(_LEAST_LINGER * len(e.ok), _LINGERING * np.nansum(e.ok["latency"])):
@@ -166,7 +166,7 @@ def _left_open(e: Evidence) -> str | None:
     return (
         f"The server left replies open for {_ms(waited / len(e.ok))} on average after their end, and their "
         "slots sent nothing meanwhile. So it had less load than was asked, and throughput is too low. Have it, or its "
-        "gateway, end the body with the stream; or use --rate without --parallel."
+        "gateway, end the stream with its end marker; or use --rate without --parallel."
     )
 
 

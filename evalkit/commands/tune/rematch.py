@@ -6,7 +6,7 @@ from statistics import fmean
 import msgspec
 
 from ...analysis import capacity
-from ...analysis.ranking import FAILED, Entry, entry
+from ...analysis.ranking import FAILED, MISSED, Entry, entry
 from ...analysis.run import Run
 
 _ROUNDS = 4  # for two settings, in the order ABBAABBA
@@ -54,4 +54,6 @@ def _with_rounds(leader: Entry, rounds: Sequence[Sequence[Run]]) -> Entry:
     again = entry(leader.name, capacity.capacity_at_load(best), best, (), leader.gpus)
     kept = {name: getattr(leader, name) for name in _NOT_MEASURED_AGAIN}
     goodputs = [capacity.capacity_at_load([run]).goodput / leader.gpus for run in best]
+    if not passing and best[0].slo:
+        kept |= {"status": MISSED, "reason": "It missed the SLO in most rounds of its rematch."}
     return msgspec.structs.replace(again, runs=ids, rematch=goodputs, **kept)
