@@ -25,22 +25,24 @@ class Slo:
         """Read an SLO such as `ttft<=300ms` or `itl.p99<=50ms`."""
         match = re.fullmatch(r"\s*([\w.-]+)\s*<=?\s*([\d.]+)\s*(\w*)\s*", text)
         if not match:
-            raise EvalkitError(f'--slo takes METRIC<=TIME in quotes, such as "ttft<=300ms", not {text!r}.')
+            raise EvalkitError(f'An SLO is METRIC<=TIME, in quotes in a shell, such as "ttft<=300ms", not {text!r}.')
         metric, _, statistic = match[1].lower().replace("-", "_").partition(".")
         if statistic and not re.fullmatch(r"mean|p[1-9]\d?", statistic):
-            raise EvalkitError(f"--slo {text!r}: after the dot comes mean, or a percentile such as p99.")
+            raise EvalkitError(f"The SLO {text!r}: after the dot comes mean, or a percentile such as p99.")
         pooled = bool(statistic) and metric == "itl"
         metric = metric if pooled else _OTHER_NAMES.get(metric, metric)
         if turned := re.fullmatch(r"(p\d\d?|mean)_(\w+)|(\w+)_(p\d\d?|mean)", metric):
-            raise EvalkitError(f"--slo {text!r}: write {turned[2] or turned[3]}.{turned[1] or turned[4]}, with a dot.")
+            raise EvalkitError(
+                f"The SLO {text!r}: write {turned[2] or turned[3]}.{turned[1] or turned[4]}, with a dot."
+            )
         if metric not in _WITH_SLO and not pooled:
-            raise EvalkitError(f"--slo {text!r}: the metrics are {', '.join(_WITH_SLO)}.{suggest(metric, _WITH_SLO)}")
+            raise EvalkitError(f"The SLO {text!r}: the metrics are {', '.join(_WITH_SLO)}.{suggest(metric, _WITH_SLO)}")
         try:
             limit = seconds(match[2] + match[3]) if match[3] else 0.0
         except ValueError:
             limit = 0.0
         if limit <= 0:
-            raise EvalkitError(f'--slo {text!r} needs a time above zero with its unit, such as "300ms" or "2s".')
+            raise EvalkitError(f'The SLO {text!r} needs a time above zero with its unit, such as "300ms" or "2s".')
         return cls(metric, limit, statistic or None)
 
     @property

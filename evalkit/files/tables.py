@@ -7,7 +7,7 @@ import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from datetime import date, datetime, time
-from itertools import chain, count, islice, pairwise, takewhile
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -21,6 +21,7 @@ from .text import MAX_LINE, NumberedRows, open_text, opening
 _HEAD_LINES = 30  # how many lines are searched for the header
 _SAMPLE_ROWS = 5  # how many rows must fit a layout that has no header
 _SEPARATORS = ",\t;|"
+_NO_NAME = re.compile(r"(^|\s)\d+$|[.?!]$|(\s\S+){4}")  # of a column
 
 _Records = Iterator[tuple[int, list[str] | BadRowError]]  # each with its first line's number
 
@@ -42,16 +43,17 @@ def _filled(cells: Sequence[str]) -> int:
 def _is_data(rows: Mapping[int, list[str]], at: int, column: Column) -> bool:
     """Return whether a row with a prompt's name in it is data, as where a column of kinds says "question" or "text".
 
-    It lies right below rows that are as wide. Just one of those may be a title, unless other rows have such a word too.
+    It lies right below a row that is as wide. That may be a title, so it must also hold a number or a sentence, unless
+    other rows have such a word too.
     """
-    above = list(takewhile(lambda filled: filled > 1, (_filled(rows.get(line, ())) for line in count(at - 1, -1))))
-    if column.named is not None or max(above, default=0) < _filled(rows[at]):
+    if column.named is not None or _filled(rows.get(at - 1, ())) < _filled(rows[at]):
         return False
-    return len(above) > 1 or any(column.candidates(map(key_of, cells)) for cells in rows.values() if cells != rows[at])
+    others = (cells for cells in rows.values() if cells != rows[at])
+    return any(map(_NO_NAME.search, rows[at])) or any(column.candidates(map(key_of, cells)) for cells in others)
 
 
 def _named_rows(header: Sequence[str], records: _Records, too_wide: str) -> NumberedRows:
-    """Turn records into dicts. Empty rows are skipped, and so are repeats of the header in concatenated files."""
+    """Turn records into dicts. Empty rows are skipped, and so are repeats of the header and Markdown's fence."""
     names = [key_of(cell) for cell in header]
     doubled = {name for name in names if name and names.count(name) > 1}
     for line, cells in records:
@@ -59,7 +61,11 @@ def _named_rows(header: Sequence[str], records: _Records, too_wide: str) -> Numb
             yield line, cells
         elif len(cells) > len(names) and any(cells[len(names) :]):
             yield line, BadRowError(too_wide)
-        elif any(cells) and (cells[0].lower() != names[0] or [key_of(cell) for cell in cells] != names):
+        elif (
+            any(cells)
+            and cells != ["```"]
+            and (cells[0].lower() != names[0] or [key_of(cell) for cell in cells] != names)
+        ):
             row: dict[str, Any] = dict(zip(names, cells, strict=False))
             if len(cells) < len(names):
                 row = dict.fromkeys(names, "") | row

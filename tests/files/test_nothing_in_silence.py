@@ -394,7 +394,7 @@ def table_of(rows, suffix):
 
 
 @pytest.mark.parametrize("suffix", ["csv", "xlsx"])
-@pytest.mark.parametrize("kinds", [["greeting", "question", "remark"], ["question", "remark", "question"]])
+@pytest.mark.parametrize("kinds", [["greeting", "question"], ["question", "remark"], ["question", "question"]])
 def test_a_row_whose_kind_is_a_prompts_name_is_no_header(kinds, suffix):
     path = table_of([["utterance", "kind"], *([f"Line {n}", kind] for n, kind in enumerate(kinds))], suffix)
     with pytest.raises(EvalkitError, match=r"--prompt-column \(its fields: utterance, kind\)"):
@@ -403,7 +403,7 @@ def test_a_row_whose_kind_is_a_prompts_name_is_no_header(kinds, suffix):
 
 
 @pytest.mark.parametrize("suffix", ["csv", "xlsx"])
-@pytest.mark.parametrize("above", [[["Exported", "today"]], [["Exported", "today"], ["By", "us"], []]])
+@pytest.mark.parametrize("above", [[["Exported", "today"]], [["Exported", "today"], ["By", "us"]]])
 def test_a_title_may_be_as_wide_as_the_header(above, suffix):
     path = table_of([*above, ["question", "kind"], ["Why?", "short"]], suffix)
     assert [turn.prompt for turn in turns(1, dataset_path=path)] == ["Why?"]
@@ -412,3 +412,8 @@ def test_a_title_may_be_as_wide_as_the_header(above, suffix):
 def test_a_trace_whose_rows_are_of_the_kind_text_is_a_trace():
     path = written("log.csv", "time,kind,prompt_tokens,completion_tokens\n0,text,10,3\n1,text,20,4\n")
     assert [turn.max_tokens for turn in turns(2, dataset_path=path)] == [3, 4]
+
+
+def test_the_fence_around_a_pasted_table_is_no_row():
+    path = written("t.csv", "```csv\nquestion,kind\nWhy?,short\n```\n")
+    assert [turn.prompt[-4:] for turn in turns(2, dataset_path=path)] == ["Why?", "Why?"]  # the file starts again

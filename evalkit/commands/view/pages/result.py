@@ -56,7 +56,7 @@ def page(asked: Asked) -> Page:
     try:
         opened = opened.judged()
     except EvalkitError as error:
-        slo_error = str(error).replace("--slo ", "The SLO ").replace(" in quotes", "")
+        slo_error = str(error)
         opened.database.summarized(opened.selection)
     selection, result = opened.selection, result_of(opened.selection)
     shown, is_one = result.presentation(all_percentiles=bool(asked.text("all"))), len(result) == 1
