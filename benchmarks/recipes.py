@@ -52,7 +52,7 @@ def trial(recipe, fault):
         if recipe == "ab":
             return evalkit(folder, "ab", before, after, "--parallel", 8)
         for name, url in (("before", before), ("after", after)):
-            evalkit(folder, "perf", "--url", url, "--parallel", 8, "--repeat", 3, "--name", name)
+            evalkit(folder, "perf", "--url", url, "--parallel", 8, "--name", name)
         return evalkit(folder, "compare", "before", "after")
 
 

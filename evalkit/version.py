@@ -1,3 +1,3 @@
 """The version of evalkit, which setup.cfg reads too."""
 
-VERSION = "0.2.0"
+VERSION = "0.3.0"
