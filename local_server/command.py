@@ -6,6 +6,7 @@ import gc
 import json
 import logging
 import os
+import re
 import resource
 import signal
 import sys
@@ -36,8 +37,6 @@ _SIMULATED = [field.name for field in fields(Behaviour)]
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        if message.startswith("unrecognized"):  # the word after a misspelt flag may be a key
-            message = " ".join(w.partition("=")[0] for i, w in enumerate(message.split()) if i < 2 or w[:2] == "--")
         self.exit(2, f"evalkit serve: {message}. See `evalkit serve --help`.\n")
 
 
@@ -113,6 +112,32 @@ def parser() -> argparse.ArgumentParser:
     add("--failure-rate", type=_between(float, 0, 1), metavar="FRACTION", help="Requests that get a 500. Default: 0.")
     made.add_argument_group("other options").add_argument("-h", "--help", action="help", help="Show this help.")
     return made
+
+
+def _read(words: Sequence[str]) -> argparse.Namespace:
+    """Return the flags in a command line, or exit with what is wrong with them."""
+    made = parser()
+    given, stray = made.parse_known_args(words)
+    # Only a flag's name is ever quoted, since any other stray word may be a key.
+    if flag := next((match[0] for word in stray if (match := re.match(r"--[^=]+|-[A-Za-z]", word))), None):
+        made.error(f"there is no flag {flag}")
+    if stray and not given.model:
+        made.error("a model's name needs its flag: type `evalkit serve --model NAME`")
+    if stray:
+        made.error(f"{len(stray)} of the words belong to no flag; quote a value that holds spaces")
+    fixed = [name for name in _SIMULATED if name != "failure_rate" and getattr(given, name) is not None]
+    if given.profile and fixed:
+        made.error(f"a --profile sets all the times, so leave out --{fixed[0].replace('_', '-')}")
+    if given.simulate and given.kv_cache_tokens and not (given.prefix_cache or given.profile):
+        made.error("with --simulate, --kv-cache-tokens sizes only the prefix cache, so add --prefix-cache")
+    if not given.simulate:
+        if not given.model:
+            made.error("give --model, or --simulate")
+        if unused := [name for name in ("profile", *_SIMULATED) if getattr(given, name) is not None]:
+            made.error(f"--{unused[0].replace('_', '-')} goes with --simulate")
+        if missing := [name for name in ("torch", "transformers") if not find_spec(name)]:
+            made.exit(2, f'{missing[0]} is not installed. In evalkit\'s folder, run: pip install ".[server]"\n')
+    return given
 
 
 def _profile(given: argparse.Namespace) -> Profile:
@@ -196,20 +221,7 @@ async def _serve(given: argparse.Namespace) -> int:
 
 def main(words: Sequence[str]) -> NoReturn:
     """Serve until a signal comes, and then end the process."""
-    made = parser()
-    given = made.parse_args(words)
-    fixed = [name for name in _SIMULATED if name != "failure_rate" and getattr(given, name) is not None]
-    if given.profile and fixed:
-        made.error(f"a --profile sets all the times, so leave out --{fixed[0].replace('_', '-')}")
-    if given.simulate and given.kv_cache_tokens and not (given.prefix_cache or given.profile):
-        made.error("with --simulate, --kv-cache-tokens sizes only the prefix cache, so add --prefix-cache")
-    if not given.simulate:
-        if not given.model:
-            made.error("give --model, or --simulate")
-        if unused := [name for name in ("profile", *_SIMULATED) if getattr(given, name) is not None]:
-            made.error(f"--{unused[0].replace('_', '-')} goes with --simulate")
-        if missing := [name for name in ("torch", "transformers") if not find_spec(name)]:
-            made.exit(2, f'{missing[0]} is not installed. In evalkit\'s folder, run: pip install ".[server]"\n')
+    given = _read(words)
     logging.basicConfig(format="%(message)s")
     log.setLevel(logging.INFO)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

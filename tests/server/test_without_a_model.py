@@ -13,10 +13,17 @@ from tests.support.processes import is_healthy, run
         ([], "give --model"),
         (["--model", "m", "--gap-ms", 1], "goes with --simulate"),
         (["--simulate", "--slots", 0], "must be"),
+        (["org/s3cret"], "type `evalkit serve --model NAME`"),
+        (["--model", "m", "s3cret"], "1 of the words belong to no flag"),
+        (["--simulate", "--api_key", "s3cret"], "no flag --api_key."),
+        (["--simulate", "--api_key=s3cret"], "no flag --api_key."),
+        (["--simulate", "-ks3cret"], "no flag -k."),
     ],
 )
-def test_bad_flags(words, message):
-    assert message in run("serve", *words, status=2).stderr
+def test_bad_flags_get_a_cure_that_quotes_no_possible_key(words, message):
+    said = run("serve", *words, status=2).stderr
+    assert message in said
+    assert "s3cret" not in said
 
 
 def test_a_port_that_is_taken(server):
