@@ -13,7 +13,7 @@ from ..generation import RequestError, Sampling
 from .service import Service, reply, stream
 
 if TYPE_CHECKING:
-    from ..engine.speech import Speech
+    from ..engine.speech import Samples, Speech
 
 
 class _Form(msgspec.Struct):
@@ -26,52 +26,56 @@ class _Form(msgspec.Struct):
 
 
 class _Transcription:
+    """One request's audio, and the text that the model has made of it so far."""
+
     def __init__(self, service: Service, speech: "Speech", form: _Form, task: str) -> None:
-        self._service, self._form, self.task, self._speech = service, form, task, speech
+        self._service, self._speech, self._form, self._task = service, speech, form, task
         self._sampling = Sampling.of({"temperature": form.temperature})
         self._arrived = time.monotonic()
-        self.language = speech.language_token(form.language) if form.language else None
-        self.text, self.seconds, self._given, self._made = "", 0.0, 0, 0
+        self._language = speech.language_token(form.language) if form.language else None
+        self._text, self._seconds, self._given, self._made = "", 0.0, 0, 0
 
-    async def read(self, data: bytes) -> None:
-        self._windows = await self._service.off_loop(self._speech.windows, data)
-        self.seconds = self._speech.seconds(self._windows)
-
-    async def pieces(self) -> AsyncGenerator[str, None]:
+    async def pieces(self, windows: list["Samples"]) -> AsyncGenerator[str, None]:
+        """Transcribe one window after another, and yield the text as it comes."""
         service, speech = self._service, self._speech
-        for window in self._windows:
+        self._seconds = speech.seconds(windows)
+        for window in windows:
             features = await service.off_loop(speech.features, window)
-            if self.language is None and speech.languages:
-                with service.generate(*speech.detection(features), self._arrived) as outputs:
-                    self.language = (await anext(outputs)).token_id
-            prompt = speech.prompt(features, self.language, self.task, self._form.prompt)
+            if self._language is None and speech.languages:
+                with service.generate(*speech.detection(features), arrived=None) as outputs:
+                    self._language = (await anext(outputs)).token_id
+            prompt = speech.prompt(features, self._language, self._task, self._form.prompt)
             self._given += speech.audio_tokens(window)
-            with service.generate([prompt], self._sampling, self._arrived) as outputs:
+            with service.generate([prompt], self._sampling, None if self._made else self._arrived) as outputs:
                 async for output in outputs:
                     self._made += 1
-                    if piece := output.text if self.text else output.text.lstrip():
-                        self.text += piece
+                    if piece := output.text if self._text else output.text.lstrip():
+                        self._text += piece
                         yield piece
 
     async def events(self, pieces: AsyncIterator[str]) -> AsyncIterator[dict[str, Any]]:
         async for piece in pieces:
             yield {"type": "transcript.text.delta", "delta": piece}
-        yield {"type": "transcript.text.done", "text": self.text, "usage": self.usage()}
+        yield {"type": "transcript.text.done", "text": self._text, "usage": self._usage()}
 
-    def usage(self) -> dict[str, Any]:
+    async def whole(self, pieces: AsyncIterator[str]) -> web.Response:
+        text = "".join([piece async for piece in pieces])
+        if self._form.response_format == "text":
+            return web.Response(text=text)
+        if self._form.response_format == "json":
+            return reply({"text": text, "usage": self._usage()})
+        about = {"task": self._task, "language": self._speech.language_name(self._language), "duration": self._seconds}
+        return reply(about | {"text": text, "usage": {"type": "duration", "seconds": math.ceil(self._seconds)}})
+
+    def _usage(self) -> dict[str, Any]:
         return {
             "type": "tokens",
             "input_tokens": self._given,
             "input_token_details": {"audio_tokens": self._given, "text_tokens": 0},
             "output_tokens": self._made,
             "total_tokens": self._given + self._made,
-            "seconds": self.seconds,
+            "seconds": self._seconds,
         }
-
-    def verbose(self) -> dict[str, Any]:
-        usage = {"type": "duration", "seconds": math.ceil(self.seconds)}
-        language = self._speech.language_name(self.language)
-        return {"task": self.task, "language": language, "duration": self.seconds, "text": self.text, "usage": usage}
 
 
 async def audio(service: Service, request: web.Request) -> web.StreamResponse:
@@ -89,14 +93,6 @@ async def audio(service: Service, request: web.Request) -> web.StreamResponse:
         raise RequestError("Send the audio as multipart/form-data, in a field named file.", param="file")
     work = _Transcription(service, speech, form, "translate" if request.path.endswith("translations") else "transcribe")
     with file.file:
-        await work.read(file.file.read())
-    async with aclosing(work.pieces()) as pieces:
-        if form.stream:
-            return await stream(request, work.events(pieces))
-        async for _ in pieces:
-            pass
-    if form.response_format == "text":
-        return web.Response(text=work.text)
-    if form.response_format == "verbose_json":
-        return reply(work.verbose())
-    return reply({"text": work.text, "usage": work.usage()})
+        windows = await service.off_loop(speech.windows, file.file.read())
+    async with aclosing(work.pieces(windows)) as pieces:
+        return await (stream(request, work.events(pieces)) if form.stream else work.whole(pieces))

@@ -21,9 +21,9 @@ _MODES = ("streaming", "non_streaming")
 _OUTCOMES = ("tool_call", "no_tool_call", "error")
 _REQUEST_TYPES = ("chat_completions", "responses", "other")
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 160)
+_MAX_PROMPTS = 1024
 
 T = TypeVar("T")
-_MAX_PROMPTS = 1024
 _Outputs = asyncio.Queue[Output | RequestError]
 
 
@@ -140,9 +140,12 @@ class Service:
 
     @contextmanager
     def generate(
-        self, prompts: Sequence[Prompt], sampling: Sampling, arrived: float
+        self, prompts: Sequence[Prompt], sampling: Sampling, arrived: float | None
     ) -> Iterator[AsyncIterator[Output]]:
-        """Yield all choices' outputs, numbered on from prompt to prompt. Leaving frees their slots and blocks."""
+        """Yield all choices' outputs, numbered on from prompt to prompt. Leaving frees their slots and blocks.
+
+        `arrived` is when the request came, or None if these outputs do not hold its first token.
+        """
         if not 0 < len(prompts) <= _MAX_PROMPTS:
             raise RequestError(f"Give from 1 to {_MAX_PROMPTS} prompts.", param="prompt")
         queue: _Outputs = asyncio.Queue()
@@ -159,7 +162,7 @@ class Service:
             yield self._outputs(queue, prompts, sampling.n, arrived)
 
     async def _outputs(
-        self, queue: _Outputs, prompts: Sequence[Prompt], n: int, arrived: float
+        self, queue: _Outputs, prompts: Sequence[Prompt], n: int, arrived: float | None
     ) -> AsyncIterator[Output]:
         last: dict[int, float] = {}
         choices = len(prompts) * n
@@ -170,7 +173,7 @@ class Service:
             now = time.monotonic()
             if item.index in last:
                 self.metrics.gaps.observe(now - last[item.index])
-            elif not last:
+            elif not last and arrived is not None:
                 self.metrics.ttft.observe(now - arrived)
             last[item.index] = now
             if item.prefill and item.index % n == 0:
