@@ -140,7 +140,7 @@ class Step(NamedTuple):
     finished: list[Sequence]
     preempted: list[Sequence]  # before this step, so it gave them no token
     admitted: list[Sequence]
-    decodes: bool = True  # if not, only those that it started got a token
+    decodes: bool  # if not, only those that it started got a token
 
 
 class Scheduler:

@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 
 BLOCK_SIZE = 16
-USUAL_CACHE_TOKENS = 2**22
+USUAL_CACHE_TOKENS = 2**22  # of a simulated prefix cache whose size is not given
 
 
 def blocks_for(tokens: int) -> int:

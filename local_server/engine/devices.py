@@ -29,7 +29,7 @@ def pick_device(name: str) -> torch.device:
     if kind == "cuda":
         # cuDNN's attention builds a plan for each new shape, and the keys are one longer at every step.
         torch.backends.cuda.enable_cudnn_sdp(False)
-    if kind == "mps" and (fault := fault_of(device)):
+    if kind == "mps" and (fault := _fault_of(device)):
         if name != "auto":
             raise StartError(f"Apple's GPU fails the start-up check ({fault}). Use --device cpu, or a newer torch.")
         log.warning("Apple's GPU fails the start-up check (%s), so the model runs on the CPU.", fault)
@@ -37,7 +37,7 @@ def pick_device(name: str) -> torch.device:
     return device
 
 
-def fault_of(device: torch.device) -> str | None:
+def _fault_of(device: torch.device) -> str | None:
     """Return why a device cannot be trusted: the engine's own attention and sampling must give what the CPU gives."""
     try:
         for got, expected in zip(_trial(device), _trial(torch.device("cpu")), strict=True):

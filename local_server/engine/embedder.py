@@ -28,8 +28,9 @@ _MODES = {
 }
 _ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "Sigmoid")
 _USUAL_STEPS = [{"type": "Pooling", "path": "1_Pooling"}, {"type": "Normalize", "path": ""}]
+_TOKENS_A_PASS = 8192  # bounds the memory that a request with many inputs takes
+
 log = logging.getLogger("evalkit_server")
-_TOKENS_A_PASS = 8192
 
 
 def _file(where: str, name: str) -> str | None:

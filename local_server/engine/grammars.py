@@ -3,7 +3,7 @@
 import json
 import logging
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
 import llguidance
@@ -16,9 +16,9 @@ from ..reply_parser import CLOSE_CALL, OPEN_CALL, TAGS, call_opening
 _SPACING = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,40}"}
 _EXCLUSIVE_BOUNDS = {"exclusiveMinimum": ("maximum", 1), "exclusiveMaximum": ("minimum", -1)}
 _JUST_INSIDE = 1e-9
+_NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
 
 log = logging.getLogger("evalkit_server")
-_NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
 
 
 def _with_closed_bounds(schema: Any) -> Any:
@@ -37,7 +37,7 @@ def _with_closed_bounds(schema: Any) -> Any:
     return schema
 
 
-def json_rule(schema: dict[str, Any], lenient: bool = False) -> str:
+def _json_rule(schema: dict[str, Any], lenient: bool = False) -> str:
     """Return the rule for a JSON Schema. `lenient` passes over the keywords that llguidance cannot enforce."""
     options = _SPACING | {"lenient": lenient, "coerce_one_of": lenient}
     return "%json " + json.dumps(_with_closed_bounds(schema) | {"x-guidance": options})
@@ -47,29 +47,29 @@ def _literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def lark(reply_format: ReplyFormat, arguments: Sequence[str], tool_format: str, thinking: bool) -> str:
-    """Return a reply's format as a grammar in llguidance's Lark, given a rule for each function's arguments.
+def _lark(reply_format: ReplyFormat, tool_format: str, thinking: bool) -> str:
+    """Return a reply's format as a grammar in llguidance's Lark.
 
     A forced call goes on from `call_opening`, which ends the prompt.
     """
     rules = {"start": "thought SPACE? reply" if thinking else "reply"}
     rules["thought[lazy]"] = 'TEXT "</think>"'
-    rules["answer"] = "TEXT" if reply_format.schema is None else json_rule(reply_format.schema)
+    rules["answer"] = "TEXT" if reply_format.schema is None else _json_rule(reply_format.schema)
     rules["reply"] = "answer"
     rules["TEXT"] = r"/(.|\n)*/"
     rules["SPACE"] = r"/[ \n]{1,4}/"
     if reply_format.functions:
-        rules |= _call_rules(reply_format, arguments, tool_format)
+        rules |= _call_rules(reply_format, tool_format)
     return "\n".join(f"{name}: {rule}" for name, rule in rules.items())
 
 
-def _call_rules(reply_format: ReplyFormat, arguments: Sequence[str], tool_format: str) -> dict[str, str]:
+def _call_rules(reply_format: ReplyFormat, tool_format: str) -> dict[str, str]:
     tagged = tool_format == "hermes"
     opening = call_opening(tool_format, None)
     rules = {"opening": _literal(opening), "closing": _literal(f"}}\n{CLOSE_CALL}" if tagged else "}")}
     names = []
     for index, function in enumerate(reply_format.functions):
-        rules[f"arguments_{index}"] = arguments[index]
+        rules[f"arguments_{index}"] = _arguments_rule(function)
         name = call_opening(tool_format, function.name).removeprefix(opening)
         names.append(f"{_literal(name + ' ')} arguments_{index}")
     rules["call"] = f"({' | '.join(names)}) closing"
@@ -94,6 +94,24 @@ def _call_rules(reply_format: ReplyFormat, arguments: Sequence[str], tool_format
 def _reason(error: str) -> str:
     """Return llguidance's error, without its place in a grammar that the user never saw."""
     return error.partition("\n")[0].rpartition("failed to compile JSON schema: ")[2].partition(". Enable ")[0][:300]
+
+
+def _problem(rule: str) -> str:
+    """Return why llguidance cannot enforce a rule, or nothing if it can."""
+    failed, messages = llguidance.LLMatcher.validate_grammar_with_warnings(f"start: {rule}")
+    return _reason(messages[0]) if failed else ""
+
+
+def _arguments_rule(function: Function) -> str:
+    """Return the rule for a function's arguments. Tools are often loose, so only a strict one is refused."""
+    schema = {"type": "object"} | (_NO_PARAMETERS if function.parameters is None else function.parameters)
+    if not (problem := _problem(exact := _json_rule(schema))):
+        return exact
+    if function.strict:
+        raise RequestError(f"The parameters of {function.name!r} cannot be enforced: {problem}.", param="tools")
+    log.warning("The parameters of %r are enforced only in part: %s.", function.name, problem)
+    lenient = _json_rule(schema, lenient=True)
+    return _json_rule({"type": "object"}) if _problem(lenient) else lenient
 
 
 class Grammar:
@@ -152,10 +170,9 @@ class Grammars:
 
     def compile(self, reply_format: ReplyFormat, tool_format: str, thinking: bool) -> Grammar:
         try:
-            if reply_format.schema is not None and (problem := self._problem(json_rule(reply_format.schema))):
+            if reply_format.schema is not None and (problem := _problem(_json_rule(reply_format.schema))):
                 raise RequestError(f"The schema cannot be enforced: {problem}.", param="response_format")
-            arguments = [self._arguments(function) for function in reply_format.functions]
-            text = lark(reply_format, arguments, tool_format, thinking)
+            text = _lark(reply_format, tool_format, thinking)
         except RecursionError:
             raise RequestError("A schema is nested too deeply.") from None
         matcher = llguidance.LLMatcher(self._vocabulary(), text, log_level=0)
@@ -163,25 +180,8 @@ class Grammars:
             raise RequestError(f"The reply's format cannot be enforced: {_reason(matcher.get_error())}.")
         return Grammar(matcher)
 
-    def _arguments(self, function: Function) -> str:
-        """Return the rule for a function's arguments. Tools are often loose, so only a strict one is refused."""
-        schema = {"type": "object"} | (_NO_PARAMETERS if function.parameters is None else function.parameters)
-        problem = self._problem(json_rule(schema))
-        if not problem:
-            return json_rule(schema)
-        if function.strict:
-            raise RequestError(f"The parameters of {function.name!r} cannot be enforced: {problem}.", param="tools")
-        log.warning("The parameters of %r are enforced only in part: %s.", function.name, problem)
-        lenient = json_rule(schema, lenient=True)
-        return json_rule({"type": "object"}) if self._problem(lenient) else lenient
-
-    @staticmethod
-    def _problem(rule: str) -> str:
-        failed, messages = llguidance.LLMatcher.validate_grammar_with_warnings(f"start: {rule}")
-        return _reason(messages[0]) if failed else ""
-
     def _vocabulary(self) -> llguidance.LLTokenizer:
-        """Read at the first need, since it takes a second or two."""
+        """Return the tokenizer as llguidance needs it. It is read at the first need, which takes a second or two."""
         with self._reading:
             if self._read is None:
                 try:

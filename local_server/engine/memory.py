@@ -15,9 +15,9 @@ from .paged_model import PagedModel
 from .sequence import Sequence
 from .transfers import upload
 
-# A prefix cache fills whatever it is given, and RAM is shared with other programs.
+# The cache's fraction of the free memory. A prefix cache fills whatever it is given, and other programs need RAM too.
 _USUAL_FRACTION = {"cuda": 0.9, "mps": 0.6, "cpu": 0.3}
-_MOST_FRACTION = 0.9
+_MOST_FRACTION = 0.9  # that it may take to hold one context, or what --kv-cache-tokens asks for
 _LEAST_CONTEXT = 2048  # a default context is not shortened below this
 _MOST_TRIAL_ROWS = 1024
 

@@ -15,7 +15,7 @@ Samples = NDArray[np.float32]
 _MAX_SECONDS = 2 * 3600
 _MAX_SAMPLES = 2**28  # over all channels: a small compressed file can hold any number
 _AUDIO_TOKENS_PER_SECOND = 50  # the encoder's positions
-_SEEK_QUIET_SECONDS = 5
+_SEEK_QUIET_SECONDS = 5  # a window ends at the quietest 0.1 s of so many last seconds, so that no word is cut
 
 
 class Speech:

@@ -20,7 +20,7 @@ from .completions import completions
 from .service import Service, error_body, reply
 
 _MAX_INPUTS = 2048
-MAX_BODY = 32 * 2**20
+_MAX_BODY = 32 * 2**20
 _OPEN_PATHS = ("/health", "/metrics")
 
 
@@ -130,8 +130,8 @@ def create_app(service: Service, api_key: str | None = None) -> web.Application:
         keyed = api_key and request.path not in _OPEN_PATHS
         if keyed and not hmac.compare_digest(offered, f"Bearer {api_key}".encode()):
             raise RequestError("The API key is missing or wrong.", 401, code="invalid_api_key")
-        if (request.content_length or 0) > MAX_BODY:
-            raise RequestError(f"The body is over the limit of {MAX_BODY >> 20} MiB.", 413)
+        if (request.content_length or 0) > _MAX_BODY:
+            raise RequestError(f"The body is over the limit of {_MAX_BODY >> 20} MiB.", 413)
 
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -147,6 +147,6 @@ def create_app(service: Service, api_key: str | None = None) -> web.Application:
             failure = RequestError(f"The server failed with {type(error).__name__}; its log has more.", 500)
         return reply(error_body(failure), failure.status)
 
-    app = web.Application(middlewares=[guard], client_max_size=MAX_BODY)
+    app = web.Application(middlewares=[guard], client_max_size=_MAX_BODY)
     app.add_routes(web.route(method, path, partial(handler, service)) for method, path, handler in _ROUTES)
     return app
