@@ -1,4 +1,6 @@
+import os
 from contextlib import ExitStack
+from dataclasses import replace
 
 import pytest
 
@@ -63,6 +65,28 @@ def running_ahead(monkeypatch):
 
 
 @pytest.fixture
+def quick_interpreter(monkeypatch):
+    """Spares Triton's interpreter half of its work, none of which changes a result."""
+    if os.environ.get("TRITON_INTERPRET") != "1":
+        return
+    from triton.runtime import interpreter
+
+    # It computes whether each integer overflows, and outside its debug mode drops the answer.
+    builder = interpreter.interpreter_builder
+    monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
+    # It patches the whole language anew whenever a kernel calls a function such as `tl.sum`. Once is enough.
+    call, called = interpreter.InterpretedFunction.__call__, set()
+
+    def patching_once(function, *given, **named):
+        if function in called:
+            return function.rewrite()(*given, **named)
+        called.add(function)
+        return call(function, *given, **named)
+
+    monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", patching_once)
+
+
+@pytest.fixture
 def host():
     """Serves a backend as "m" from this process, and returns the official client for it."""
     import openai
@@ -71,7 +95,9 @@ def host():
 
         def start(backend, api_key=None):
             url = stack.enter_context(hosted(backend, api_key))
-            return stack.enter_context(openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0))
+            plain = openai.DefaultHttpxClient(verify=False)  # there is no TLS, and reading the authorities is slow
+            client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, http_client=plain)
+            return stack.enter_context(client)
 
         yield start
 

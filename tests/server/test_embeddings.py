@@ -3,7 +3,8 @@ import openai
 import pytest
 
 import evalkit
-from tests.support.processes import served, stored
+from tests.support.hosting import backend_for, hosted
+from tests.support.processes import stored
 
 MINI = "sentence-transformers/all-MiniLM-L6-v2"
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("embeddings")]
@@ -11,7 +12,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("embeddings")]
 
 @pytest.fixture(scope="module")
 def url():
-    with served("serve", "--model", MINI) as address:
+    with hosted(backend_for("--model", MINI)) as address:
         yield address
 
 
@@ -25,7 +26,7 @@ def test_vectors_are_the_mean_of_a_plain_forward_pass(url):
     ]
     embed = openai.OpenAI(base_url=f"{url}/v1", api_key="none").embeddings.create
     for options in ({"input": texts}, {"input": tokenizer(texts).input_ids, "encoding_format": "float"}):
-        reply = embed(model=MINI, **options)
+        reply = embed(model="m", **options)
         assert reply.usage.prompt_tokens == sum(map(len, tokenizer(texts).input_ids))
         for item, vector in zip(reply.data, alone, strict=True):
             assert np.allclose(item.embedding, vector / np.linalg.norm(vector), atol=1e-5)
@@ -44,7 +45,7 @@ def test_vectors_are_the_mean_of_a_plain_forward_pass(url):
 )
 def test_bad_requests(url, body):
     with pytest.raises(openai.BadRequestError):
-        openai.OpenAI(base_url=f"{url}/v1", api_key="none").embeddings.create(model=MINI, **body)
+        openai.OpenAI(base_url=f"{url}/v1", api_key="none").embeddings.create(model="m", **body)
 
 
 def test_perf_on_it(url):

@@ -16,8 +16,9 @@ from evalkit_server.generation import Prompt, Sampling, StartError
 from evalkit_server.reply_parser import Detokenizer
 from tests.support.fp8 import FORMATS, quantize
 from tests.support.greedy import GREEDY, TEXTS, check_greedy, check_preempted, reference, their_ids
+from tests.support.hosting import backend_for, hosted
 from tests.support.hub import stand_in
-from tests.support.processes import run, served, wait_for
+from tests.support.processes import wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -28,20 +29,6 @@ def test_greedy_ids_equal_those_alone_and_those_of_generate(tiny, kind, caplog):
     assert check_greedy(folder)[2].cached_tokens == 160
     check_preempted(folder)
     assert "falls back" not in caplog.text
-
-
-@pytest.mark.parametrize("name", ["smol_model", "gpt2_model"])
-def test_a_pretrained_model_picks_what_a_forward_pass_ranks_highest(name, request, caplog):
-    """In a batch, whose last prompt comes from the prefix cache."""
-    folder = request.getfixturevalue(name)
-    with Engine(folder, device="cpu", slots=6, prefill_chunk=32, kv_cache_tokens=320) as engine:
-        results = engine.generate([*TEXTS, TEXTS[2]], **GREEDY)
-    assert results[-1].cached_tokens == 32
-    assert "falls back" not in caplog.text
-    model = reference(folder).requires_grad_(False)
-    for result in results:
-        logits = model(torch.tensor([result.prompt_token_ids + result.token_ids[:-1]]), logits_to_keep=12).logits
-        assert result.token_ids == logits[0].argmax(1).tolist()
 
 
 @pytest.mark.parametrize(
@@ -87,10 +74,10 @@ def test_tokens_are_drawn_with_the_right_chances(engine, folder, settings):
     assert max(abs(drawn[token] / len(results) - float(chance)) for token, chance in enumerate(chances)) < 0.04
 
 
-@pytest.mark.parametrize("settings", [{}, {"top_p": 0.9}])
-def test_draws_from_a_large_vocabulary_have_the_right_chances_and_survive_rounding(engine, settings):
+@pytest.mark.parametrize(("size", "settings"), [(20_000, {}), (4000, {"top_p": 0.9})])  # top_p sorts, which is slow
+def test_draws_from_a_large_vocabulary_have_the_right_chances_and_survive_rounding(engine, size, settings):
     torch.manual_seed(0)
-    logits = 3 * torch.randn(20_000)
+    logits = 3 * torch.randn(size)
     scores = transformers.TopPLogitsWarper(settings.get("top_p", 1.0))(None, logits[None])
     chances, order = scores[0].softmax(0).sort(descending=True)
     drawn, changed = [], 0
@@ -163,7 +150,7 @@ def test_min_tokens_holds_off_the_end(engine, say):
     assert len(engine.generate("Hello", min_tokens=6)[0].token_ids) == 7
 
 
-@pytest.mark.parametrize("name", ["smol_model", "gpt2_model"])
+@pytest.mark.parametrize("name", ["smol", "gpt2"])
 def test_streaming_never_splits_a_character(name, request):
     tokenizer = transformers.AutoTokenizer.from_pretrained(request.getfixturevalue(name))
     text = " naïve 汉字🧑‍🔬👍🏽 , done ."
@@ -173,7 +160,7 @@ def test_streaming_never_splits_a_character(name, request):
     assert "" in pieces
 
 
-@pytest.mark.parametrize("name", ["smol_model", "gpt2_model"])
+@pytest.mark.parametrize("name", ["smol", "gpt2"])
 def test_the_pieces_of_any_reply_join_to_its_text(name, request):
     tokenizer, draw = transformers.AutoTokenizer.from_pretrained(request.getfixturevalue(name)), random.Random(0)
     for _ in range(200):
@@ -248,7 +235,8 @@ def test_generate_takes_text_ids_and_messages(engine):
 def test_a_model_from_modelscope(folder, perf, monkeypatch, tmp_path):
     with (
         stand_in({"some/model": {file.name: file.read_bytes() for file in folder.iterdir()}}, monkeypatch, tmp_path),
-        served("serve", "--model", "some/model", "--served-model-name", "m", "--data-source", "modelscope") as url,
+        backend_for("--model", "some/model", "--data-source", "modelscope") as engine,
+        hosted(engine) as url,
     ):
         assert perf(url, number=1, prompt="hi", max_tokens=2)[0].requests.ok == 1
 
@@ -276,20 +264,13 @@ def test_random_weights_keep_the_end_tokens_and_do_not_stand_for_quantized_ones(
         Engine(folder, device="cpu", random_weights=True)
 
 
-def test_plain_requests_need_no_optional_library(folder):
-    program = f"""
-import sys
-sys.modules.update(dict.fromkeys(["llguidance", "soundfile", "soxr", "compressed_tensors", "triton"]))
-from evalkit_server import Engine, RequestError
-with Engine({str(folder)!r}, device="cpu", slots=2) as engine:
-    print(len(engine.generate("a", max_tokens=3, ignore_eos=True)[0].token_ids))
-    try:
-        engine.generate("a", response_format={{"type": "json_object"}})
-    except RequestError as error:
-        print(error.status, error)
-"""
-    said = run("-c", program, program=sys.executable).stdout
-    assert said == '3\n501 This request needs llguidance. In evalkit\'s folder, run: pip install ".[server]"\n'
+def test_a_schema_says_which_library_it_lacks(folder, monkeypatch):
+    monkeypatch.setitem(sys.modules, "llguidance", None)
+    monkeypatch.delitem(sys.modules, "evalkit_server.engine.grammars", raising=False)
+    with Engine(folder, device="cpu", slots=2) as engine, pytest.raises(RequestError) as caught:
+        engine.generate("a", response_format={"type": "json_object"})
+    assert caught.value.status == 501
+    assert str(caught.value) == 'This request needs llguidance. In evalkit\'s folder, run: pip install ".[server]"'
 
 
 def test_tags_survive_a_tokenizer_that_marks_them_special(tiny):

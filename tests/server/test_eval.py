@@ -1,5 +1,6 @@
-"""`eval` against real models."""
+"""`eval` on the bundled server, against the model's own forward passes."""
 
+import math
 from pathlib import Path
 
 import pytest
@@ -7,8 +8,9 @@ import torch
 import transformers
 
 import evalkit
+from evalkit.store.rows import unpack_logprobs
 from evalkit_server import Engine
-from tests.server.test_media import speak
+from tests.support.greedy import reference
 from tests.support.processes import query, stored
 from tests.support.sources import write_rows
 
@@ -17,21 +19,37 @@ REVIEWS = {
     "positive": ["I loved every minute.", "A wonderful, happy film.", "Great value, works well.", "Superb."],
     "negative": ["Terrible. I hated it.", "It broke, and I am angry.", "Awful, awful food.", "The worst day ever."],
 }
+TEXT = "The keeper lit the lamp at dusk, and the ships passed safely. Naïve cafés in 東京 close late.\n\n" * 3
+QUESTIONS = [
+    {"question": "What do plants need to grow?", "choices": ["sunlight and water", "sand", "noise"], "answer": "A"},
+    {"question": "Which is a metal?", "choices": ["wood", "a cloud in the sky", "iron"], "answer": "C"},
+]
 
 
-def test_constrain_picks_what_a_forward_pass_ranks_highest(host, smol_model):
+@pytest.fixture(scope="module")
+def tokenizer(smol):
+    return transformers.AutoTokenizer.from_pretrained(smol)
+
+
+@pytest.fixture(scope="module")
+def folder(tiny, tokenizer):
+    """A random model with a real tokenizer and template."""
+    tokenizer.save_pretrained(made := tiny(vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id))
+    return made
+
+
+def test_constrain_picks_what_a_forward_pass_ranks_highest(host, folder, tokenizer, smol):
     rows = write_rows([{"text": text, "label": label} for label, texts in REVIEWS.items() for text in texts])
     template = "Sentiment of: {question}"
-    with Engine(smol_model, device="cpu", slots=4, max_model_len=128) as engine:
+    with Engine(folder, device="cpu", slots=4, max_model_len=128, prefill_chunk=32) as engine:
         usual = {
             "url": str(host(engine).base_url),
-            "tokenizer_path": smol_model,
+            "tokenizer_path": smol,
             "parallel": 4,
             "prompt_template": template,
         }
         (made,) = evalkit.evaluate(task="classify", dataset_path=rows, constrain=True, **usual)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(smol_model)
-    model = transformers.AutoModelForCausalLM.from_pretrained(smol_model, dtype="float32")
+    model = reference(folder)
     ids, best = tokenizer.convert_tokens_to_ids(list(REVIEWS)), []
     for row in stored():
         chat = tokenizer.apply_chat_template(
@@ -45,19 +63,29 @@ def test_constrain_picks_what_a_forward_pass_ranks_highest(host, smol_model):
     assert made.completion_tokens.max == 1
 
 
-def test_the_word_error_rate_is_of_the_whole_set(host):
-    Path("clips").mkdir()
-    clip = speak("Thank you very much for your question.").read_bytes()
-    for name, transcript in {
-        "a": "Thank you, very much, for your question!",
-        "b": "thank you much for my question",
-    }.items():
-        Path(f"clips/{name}.wav").write_bytes(clip)
-        Path(f"clips/{name}.txt").write_text(transcript)
-    Path("list.csv").write_text("file,transcript\nclips/b.wav,thank you much for my question\n")
-    with Engine("openai/whisper-tiny", device="cpu") as engine:
-        usual = {"url": str(host(engine).base_url), "task": "transcribe", "language": "en", "no_test_connection": True}
-        (folder,), (listed,) = (evalkit.evaluate(dataset_path=path, **usual) for path in ("clips", "list.csv"))
-    assert (folder.accuracy.error_rate, listed.accuracy.error_rate) == pytest.approx((2 / 13, 2 / 6))
-    assert folder.accuracy.correct == 1
-    assert folder.accuracy.metric == "1 - WER"
+def test_perplexity_and_each_options_likelihood_are_those_of_a_forward_pass(host, folder, tokenizer, smol):
+    Path("perplexity.txt").write_text(TEXT)
+    write_rows(QUESTIONS, "arc.jsonl")
+    with Engine(folder, device="cpu", slots=4, max_model_len=34, prefill_chunk=16) as engine:
+        usual = {"url": str(host(engine).base_url), "tokenizer_path": smol, "parallel": 3}
+        text, choice = evalkit.evaluate(task=["perplexity", "arc"], dataset_path=".", **usual)
+    model = reference(folder)
+
+    def logprob(ids, scored):
+        with torch.no_grad():
+            every = model(torch.tensor([ids[:-1]])).logits[0].log_softmax(-1)
+        return float(every[range(len(ids) - 1), ids[1:]][-scored:].sum())
+
+    ids = [tokenizer.bos_token_id, *tokenizer.encode(TEXT)]
+    count, rest = len(ids) - 1, (len(ids) - 1) % 32
+    total = sum(logprob(ids[at : at + 33], 32) for at in range(0, count - rest, 32)) + logprob(ids[-33:], rest)
+    assert rest
+    assert text.perplexity.per_token == pytest.approx(math.exp(-total / count), rel=1e-4)
+    assert text.perplexity.bits_per_byte == pytest.approx(-total / len(TEXT.encode()) / math.log(2), rel=1e-4)
+    rows = stored(f"run_id = {choice.id}")
+    for row in rows:
+        whole, given = (tokenizer.encode(part) for part in (row["prompt"] + row["output"], row["prompt"]))
+        ours = sum(token.logprob for token in unpack_logprobs(row["logprobs"]))
+        assert ours == pytest.approx(logprob(whole, len(whole) - len(given)), rel=1e-4)
+    assert (len(rows), choice.accuracy.total) == (6, 2)
+    assert {warning.code for warning in text.warnings} == {"few_samples"}

@@ -2,6 +2,7 @@
 
 import json
 import math
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -38,18 +39,21 @@ def models(tiny):
     return folders
 
 
+@pytest.fixture(scope="module")
+def engines(models):
+    with ExitStack() as stack:
+        yield {name: stack.enter_context(Engine(folder, device="cpu", slots=8)) for name, folder in models.items()}
+
+
 @pytest.fixture
-def url(models, host):
-    engines = []
+def url(engines, host):
     Path("prompts.txt").write_text("".join(f"Question {number}?\n" for number in range(8)))
 
     def start(name):
-        engines.append(Engine(models[name], device="cpu", slots=8))
-        return str(host(engines[-1]).base_url)
+        engines[name].reset_prefix_cache()
+        return str(host(engines[name]).base_url)
 
-    yield start
-    for engine in engines:
-        engine.close()
+    return start
 
 
 def direct_kls(models):

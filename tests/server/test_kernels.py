@@ -19,7 +19,7 @@ from evalkit_server.engine.cuda.kernel_step import KernelStep
 from evalkit_server.engine.cuda.layout import Layout, Shape, Tables
 from evalkit_server.prefixes import BLOCK_SIZE, blocks_for
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_interpreter")]
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 BLOCKS = 400
@@ -163,16 +163,17 @@ def test_tiles_cover_each_token_and_key_once(seed):
     assert step.shape.segments <= sizes.count(1) + layout.SEGMENTS  # the room that a graph has
 
 
-@pytest.mark.parametrize(("capability", "shared_memory"), [(80, 99 * 1024), (90, 227 * 1024)])
-def test_the_kernels_compile_for_a_gpu(capability, shared_memory):
+def test_the_kernels_compile_for_a_gpu():
     """99 KiB is the shared memory of the smaller cards of sm_80's family, such as the A10 and the RTX 3090.
 
     Triton's own cache spares compiling a kernel again until its source, its arguments or Triton change.
     """
+    shared_memory = {"80": 99 * 1024, "90": 227 * 1024}
     environment = os.environ | {"TRITON_INTERPRET": "0"}
-    command = [sys.executable, "-m", "tests.support.compile_kernels", str(capability)]
+    command = [sys.executable, "-m", "tests.support.compile_kernels", *shared_memory]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    kernels = json.loads(done.stdout)
-    assert {name for name, _ in kernels} == {f"_{job}_kernel" for job in ("write", "attend", "merge", "rotate", "gate")}
-    assert max(shared for _, shared in kernels) <= shared_memory
+    compiled, jobs = json.loads(done.stdout), ("write", "attend", "merge", "rotate", "gate")
+    for capability, most in shared_memory.items():
+        assert {name for name, _ in compiled[capability]} == {f"_{job}_kernel" for job in jobs}
+        assert max(shared for _, shared in compiled[capability]) <= most

@@ -13,7 +13,8 @@ from evalkit_server.engine import attention, memory
 from evalkit_server.generation import Prompt, Sampling, StartError
 from evalkit_server.prefixes import BLOCK_SIZE
 from tests.support.greedy import GREEDY, TEXTS, check_preempted
-from tests.support.processes import served, stored
+from tests.support.hosting import backend_for, hosted
+from tests.support.processes import stored
 
 pytestmark = pytest.mark.slow
 
@@ -98,7 +99,7 @@ def test_the_least_recently_used_prefix_is_evicted_from_its_end(folder):
 
 @pytest.mark.parametrize(("flags", "hit"), [((), 64), (("--no-prefix-cache",), 0)])
 def test_perf_reads_the_hits_from_usage_and_from_metrics(folder, perf, flags, hit):
-    with served("serve", "--model", folder, "--served-model-name", "m", *flags) as url:
+    with backend_for("--model", folder, *flags) as engine, hosted(engine) as url:
         (made,) = perf(url, prompt="x" * 60, max_tokens=2, number=4, server_metrics=True, no_test_connection=True)
     assert [row["prompt_tokens"] for row in stored()] == [77] * 4
     assert [row["cached_tokens"] for row in stored()] == [0, hit, hit, hit]

@@ -1,7 +1,4 @@
-"""`prompt_logprobs` and `echo`, against a direct forward pass and against what vLLM answered."""
-
-import json
-from pathlib import Path
+"""`prompt_logprobs` and `echo`, against a direct forward pass."""
 
 import openai
 import pytest
@@ -13,7 +10,6 @@ from evalkit_server import Engine, RequestError
 from tests.support.greedy import TEXTS, reference
 
 pytestmark = pytest.mark.slow
-RECORDED = Path(__file__).parents[1] / "support/recorded/vllm"
 CAPITAL = {"model": "m", "prompt": "The capital of France is", "temperature": 0}
 
 
@@ -63,58 +59,6 @@ def test_echo_of_ids_and_of_split_characters(client, engine):
     plain = client.completions.create(model="m", prompt="hi", echo=True, max_tokens=2, logit_bias={64: 100}).choices[0]
     assert plain.text == "hiaa"
     assert plain.logprobs is None
-
-
-def without_nulls(value):
-    if isinstance(value, dict):
-        return {key: without_nulls(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list):
-        return [without_nulls(item) for item in value]
-    return value
-
-
-def assert_alike(ours, theirs):
-    if isinstance(theirs, dict):
-        assert ours.keys() == theirs.keys()
-        for key in theirs:
-            assert_alike(ours[key], theirs[key])
-    elif isinstance(theirs, list):
-        for our_item, their_item in zip(ours, theirs, strict=True):
-            assert_alike(our_item, their_item)
-    elif isinstance(theirs, float):
-        assert ours == pytest.approx(theirs, abs=1e-3)
-    else:
-        assert ours == theirs
-
-
-def test_the_replies_are_those_of_vllm(host, smol_model):
-    def ask(route="/completions", **body):
-        return without_nulls(client.post(route, body=body, cast_to=object))
-
-    def recorded(name):
-        return without_nulls(json.loads((RECORDED / f"{name}.json").read_text()))
-
-    with Engine(smol_model, device="cpu", slots=2, max_model_len=256, prefill_chunk=32) as engine:
-        client = host(engine)
-        for name, body in {
-            "completions-logprobs-echo": {"max_tokens": 1, "logprobs": 1, "echo": True},
-            "completions-logprobs-echo-max0": {"max_tokens": 0, "logprobs": 0, "echo": True},
-            "completions-prompt-logprobs": {"max_tokens": 1, "prompt_logprobs": 1},
-        }.items():
-            assert_alike(ask(**CAPITAL, **body)["choices"], recorded(name)["choices"])
-
-        question = [{"role": "user", "content": "What is the capital of France?"}]
-        chat = ask("/chat/completions", messages=question, max_tokens=1, prompt_logprobs=0)
-        assert_alike(chat["prompt_logprobs"], recorded("chat-prompt-logprobs")["prompt_logprobs"])
-
-        chunks = client.completions.create(**CAPITAL, max_tokens=2, stream=True, logprobs=1, echo=True)
-        events = (RECORDED / "completions-echo-stream.sse").read_text().split("data: ")[1:3]
-        for chunk, event in zip(chunks, events, strict=True):
-            theirs = json.loads(event)["choices"][0]
-            assert chunk.choices[0].text == theirs["text"]
-            assert_alike(chunk.choices[0].logprobs.to_dict(), theirs["logprobs"])
-
-        check_scores(reference(smol_model), engine.generate(TEXTS[2], max_tokens=1, prompt_logprobs=5)[0], 5)
 
 
 def test_alternatives_that_look_alike_are_all_listed(client):

@@ -14,8 +14,10 @@ from tests.support.processes import served
 
 
 def test_the_simulated_server(perf):
-    with served("serve", "--simulate", "--ttft-ms", 100, "--gap-ms", 10, "--slots", 2, "--failure-rate", 0.25) as url:
+    flags = ("--ttft-ms", 100, "--gap-ms", 10, "--slots", 2, "--failure-rate", 0.25, "--served-model-name", "named")
+    with served("serve", "--simulate", *flags) as url:
         (made,) = perf(url, model=None, parallel=6, number=24, output_tokens=6)
+    assert made.model == "named"
     assert made.prompt_tokens.p50 == 128
     assert made.completion_tokens.p50 == 6
     assert made.requests.failed == 6

@@ -48,7 +48,7 @@ class Recording(TorchDispatchMode):
 
 
 @pytest.fixture(autouse=True)
-def as_on_cuda(monkeypatch, caplog, running_ahead):
+def as_on_cuda(monkeypatch, caplog, running_ahead, quick_interpreter):
     kernel_type = type(attention_kernels._attend_kernel)
     run = kernel_type.run
 

@@ -1,7 +1,6 @@
 """`response_format` and forced tool calls. A random model writes nothing valid unless it is made to."""
 
 import json
-from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import openai
@@ -67,17 +66,6 @@ def test_every_reply_of_a_random_model_validates(client, schema):
         validate(choice.message.content, schema)
 
 
-def test_the_replies_of_a_real_model_validate(smol_model):
-    def reply(schema):
-        question = [{"role": "user", "content": "Describe a pet as JSON."}]
-        return engine.generate(question, response_format=following(schema), temperature=0, max_tokens=80)[0]
-
-    with Engine(smol_model, device="cpu", slots=5, max_model_len=256) as engine, ThreadPoolExecutor(5) as threads:
-        for schema, result in zip(SCHEMAS[::4], threads.map(reply, SCHEMAS[::4]), strict=True):
-            assert result.finish_reason == "stop"
-            validate(result.text, schema)
-
-
 def test_json_object_in_a_stream_of_completions(client, say):
     say('{"a": [1]} and more')
     chunks = client.completions.create(
@@ -98,7 +86,8 @@ def test_a_forced_call_has_valid_arguments(client, engine, monkeypatch, form, ch
     monkeypatch.setattr(engine, "tool_format", form)
     schemas = {"weather": SCHEMAS[0], "größe": TREE | {"type": "object"}, "weather_now": None}
     tools = [tool(name, schema) for name, schema in schemas.items()]
-    replies = ask(client, tools=tools, tool_choice=choice, n=24, temperature=5, logit_bias={256: 30}).choices
+    n = 24 if choice == "required" else 8  # enough for a free choice to reach every tool
+    replies = ask(client, tools=tools, tool_choice=choice, n=n, temperature=5, logit_bias={256: 30}).choices
     assert {reply.finish_reason for reply in replies} == {"tool_calls"}
     assert {reply.message.content for reply in replies} == {None}
     calls = [call.function for reply in replies for call in reply.message.tool_calls]

@@ -1,6 +1,6 @@
-"""Compiles every Triton kernel for a GPU that is not there, from the same calls that would launch it.
+"""Compiles every Triton kernel for GPUs that are not there, from the same calls that would launch it.
 
-python -m tests.support.compile_kernels CAPABILITY    prints the kernels' names and shared memory, as JSON
+python -m tests.support.compile_kernels CAPABILITY...    prints for each the kernels' names and shared memory, as JSON
 """
 
 import json
@@ -24,10 +24,11 @@ HEADS = [
 ]
 
 
-def main():
-    target, compiled = GPUTarget("cuda", int(sys.argv[1]), 32), []
+def kernels_for(capability):
+    target, compiled = GPUTarget("cuda", capability, 32), []
+    # Triton keeps a kernel's target for each device, so each capability is another device.
     absent = SimpleNamespace(
-        get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0
+        get_current_target=lambda: target, get_current_device=lambda: capability, get_current_stream=lambda _: 0
     )
     triton.runtime.driver.set_active(absent)
     triton.JITFunction.__getitem__ = lambda kernel, grid: (
@@ -39,8 +40,9 @@ def main():
         step.attend(query, key, key, None, None)
         fused_layers.rotate(query, key, query[:, 0], query[:, 0])
         fused_layers.gate(query[:, 0])
-    print(json.dumps([(kernel.name, kernel.metadata.shared) for kernel in compiled if kernel.asm["cubin"]]))
+    assert {kernel.metadata.target for kernel in compiled} == {target}
+    return [(kernel.name, kernel.metadata.shared) for kernel in compiled if kernel.asm["cubin"]]
 
 
 if __name__ == "__main__":
-    main()
+    print(json.dumps({capability: kernels_for(int(capability)) for capability in sys.argv[1:]}))

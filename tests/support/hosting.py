@@ -5,6 +5,13 @@ import threading
 from contextlib import contextmanager
 
 
+def backend_for(*flags):
+    """Return what `evalkit serve` loads for these flags. A new process would first have to import torch."""
+    from evalkit_server import command
+
+    return command._backend(command._read(list(map(str, flags))))
+
+
 @contextmanager
 def hosted(backend, api_key=None):
     from aiohttp import web
