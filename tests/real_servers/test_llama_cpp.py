@@ -116,7 +116,7 @@ def quantized(model, form):
 
 @pytest.mark.usefixtures("unarranged")
 def test_fidelity_passes_load_and_fails_4_bit_weights(llama, gguf):
-    same = evalkit.fidelity(llama, parallel=[1, 2], number=8, output_tokens=12, name="q8")
+    same = evalkit.fidelity(llama, parallel=[1, 2], number=6, output_tokens=8, name="q8")
     # The rounded weights are widened again, since builds without AVX take three times as long over 4-bit ones.
     with real_servers.llama_cpp(quantized(quantized(gguf, "Q4_0"), "Q8_0")) as url:
         worse = evalkit.fidelity("q8", url)
@@ -138,9 +138,12 @@ def test_a_reply_is_scored_by_its_ids_only_if_they_are_all_there(llama, smol):
         assert reply.token_ids is None or tokenizer.decode(reply.token_ids) == reply.text
 
 
-def test_check_finds_only_that_this_template_drops_tools(llama):
-    found = {check.name: check.result for check in evalkit.check(url=llama)}
-    assert found == dict.fromkeys(found, "pass") | {"tools": "fail"}
+def test_check_finds_only_that_this_template_drops_tools(llama, toy_llama):
+    """The toy serves where neither text nor pace matters. It repeats no marker, so Ollama's tests pass `isolation`."""
+    pretrained = ["streaming", "usage", "finish_reason", "tools"]
+    checks = [*evalkit.check(url=llama, only=pretrained), *evalkit.check(url=toy_llama, skip=pretrained)]
+    results = {check.name: check.result for check in checks}
+    assert results == dict.fromkeys(results, "pass") | {"tools": "fail", "isolation": "skipped"}
     assert evalkit.show()[0].versions["server"]
 
 

@@ -8,7 +8,7 @@ import pytest
 import evalkit
 from tests.support import real_servers
 from tests.support.processes import run, stored
-from tests.support.scripted import DONE, Reply, delta, event, usage
+from tests.support.scripted import DONE, Reply, delta, event, usage, whole
 from tests.support.sources import write_rows
 
 pytestmark = pytest.mark.slow
@@ -33,6 +33,8 @@ def paced(gap):
 
     def answer(seen):
         count = seen.body["max_tokens"]
+        if not seen.body.get("stream"):
+            return whole({"choices": [{"message": {"content": " a" * count}, "finish_reason": "length"}]})
         return Reply([*[gap, token] * count, delta("length") + usage(count) + DONE])
 
     return answer
@@ -75,8 +77,9 @@ def test_an_eval_gets_the_same_answers_through_it(llama, behind_nginx):
     assert answers[:2] == answers[2:]
 
 
-@pytest.mark.xdist_group("real_servers")
-def test_check_fails_streaming_behind_a_buffer(llama, behind_nginx):
-    url = behind_nginx(llama)
-    found = [evalkit.check(url=f"{url}{path}/v1", only="streaming")[0].result for path in ("", "/unbuffered")]
+def test_check_fails_streaming_behind_a_buffer(serve, behind_nginx):
+    url = behind_nginx(serve(paced(0.025)).url)
+    found = [
+        evalkit.check(url=f"{url}{path}/v1", model="m", only="streaming")[0].result for path in ("", "/unbuffered")
+    ]
     assert found == ["fail", "pass"]

@@ -77,6 +77,11 @@ def test_check_fails_context(ollama):
     assert evalkit.show()[0].versions["engine"] == "ollama"
 
 
+def test_check_passes_isolation(ollama):
+    (check,) = evalkit.check(url=ollama, model="smol", only="isolation")
+    assert check.result == "pass", check.evidence
+
+
 def test_needle_shows_where_the_prompt_is_cut(ollama, smol):
     lengths = {"input_tokens": [CONTEXT // 2, CONTEXT * 2], "depths": [0, 100], "trials": 2, "max_tokens": 24}
     (made,) = evalkit.evaluate(url=ollama, model="smol", tokenizer_path=smol, task="needle", seed=0, **lengths)

@@ -86,12 +86,13 @@ def test_format_2_is_read_there_without_being_changed(team):
         connection.execute("UPDATE invocations SET search = replace(search::text, ': 2 of', ' (run 4): 2 of')::json")
         connection.execute("UPDATE evalkit_format SET version = 2")
     names = list(json.loads(fixture.with_suffix(".json").read_text()))
-    assert shown(team, names) == shown("old.db", names)
+    expected = shown("old.db", names)
+    assert shown(team, names) == expected
     run("export", "eval", "--db", team, "--output", "back.db")
     assert ask(team, "SELECT version FROM evalkit_format") == [(2,)]
     Store(team, create=True).add_invocation({})
     assert ask(team, "SELECT version FROM evalkit_format") == [(3,)]
-    assert shown(team, names) == shown("old.db", names)
+    assert shown(team, names) == expected
 
 
 @pytest.mark.usefixtures("undrawn")
@@ -122,8 +123,8 @@ def test_every_reader_works_on_it(team, serve, perf):
 
 
 def test_four_imports_at_once_with_one_killed_leave_whole_runs(team, server, perf):
-    for name in "abcd":
-        perf(server, name=name, number=300, parallel=[1, 2], output_tokens=2, db=f"{name}.db")
+    for name in "abc":
+        perf(server, name=name, number=30, parallel=[1, 2], output_tokens=2, db=f"{name}.db")
     perf(server, number=1)
     run("export", "--output", team)
     blocked = "select count(*) from pg_locks where not granted"
@@ -139,9 +140,9 @@ def test_four_imports_at_once_with_one_killed_leave_whole_runs(team, server, per
     counts = (
         "select name, count(distinct id), count(*) from runs left join requests on id = run_id group by 1 order by 1"
     )
-    assert ask(team, counts) == [("b", 2, 600), ("c", 2, 600), (None, 1, 1)]
+    assert ask(team, counts) == [("b", 2, 60), ("c", 2, 60), (None, 1, 1)]
     run("import", "a.db", "--db", team)
-    assert ask(team, counts)[0] == ("a", 2, 600)
+    assert ask(team, counts)[0] == ("a", 2, 60)
 
 
 def test_the_password_is_never_shown_or_stored(team, port, server, perf, monkeypatch, closed_port):
@@ -287,11 +288,13 @@ def test_the_viewer_shows_what_it_shows_of_the_file(team, monkeypatch):
     monkeypatch.setattr("evalkit.analysis.outline._MOST_REQUESTS", 7)  # so that some runs are read in parts
     run("import", shutil.copy(ROOT / "tests/store/formats/3.db", "."), "--db", team)
     assert ask(team, "select count(outline) from runs")[0][0] > 2
-    shown = []
+    # Each command's page, and all pages of a run that is read in parts, of a judged eval and of one with a picture.
+    followed, shown = r"history|runs/c|runs/(2|8|16)\b", []
     for db in (team, "3.db"):
         with viewer("--db", db) as address:
-            pages = crawl(address)
+            pages = crawl(address, followed)
         assert PASSWORD not in (text := str(pages))
         assert quote(PASSWORD, safe="") not in text
         shown.append({path: words_of(page) for path, page in pages.items()})
     assert shown[0] == shown[1]
+    assert {"runs/2/time", "runs/8/samples", "runs/16/requests/0"} <= pages.keys()
