@@ -24,7 +24,7 @@ import msgspec
 
 from . import cgroup
 from .engine_model import Profile
-from .generation import Backend, StartError
+from .generation import Backend, StartError, lacks
 from .prefixes import USUAL_CACHE_TOKENS
 from .reply_parser import TOOL_FORMATS
 from .simulator import BatchingSimulator, Behaviour, Simulator
@@ -136,7 +136,7 @@ def _read(words: Sequence[str]) -> argparse.Namespace:
         if unused := [name for name in ("profile", *_SIMULATED) if getattr(given, name) is not None]:
             made.error(f"--{unused[0].replace('_', '-')} goes with --simulate")
         if missing := [name for name in ("torch", "transformers") if not find_spec(name)]:
-            made.exit(2, f'{missing[0]} is not installed. In evalkit\'s folder, run: pip install ".[server]"\n')
+            made.exit(2, lacks(missing[0], "server") + "\n")
     return given
 
 

@@ -25,6 +25,14 @@ class StartError(RuntimeError):
     """The model cannot be loaded as asked."""
 
 
+def lacks(library: str | None, extra: str) -> str:
+    """Return that a library is missing, with the extra that has it."""
+    return (
+        f'{library} is not installed. If evalkit came from a git URL, install "evalkit-perf[{extra}] @ git+URL" in the '
+        f'same way. In a clone, run: pip install ".[{extra}]"'
+    )
+
+
 def first_line(error: Exception) -> str:
     """Return the start of an error's message, short enough for a log line."""
     return str(error).partition("\n")[0][:300] or type(error).__name__

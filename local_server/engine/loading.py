@@ -12,7 +12,7 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from ..generation import RequestError, StartError
+from ..generation import RequestError, StartError, lacks
 from ..reply_parser import Decode
 
 log = logging.getLogger("evalkit_server")
@@ -42,7 +42,7 @@ class Loaded:
 
 def not_installed(error: ModuleNotFoundError) -> RequestError:
     """Return the refusal of a request that needs a library which the server was started without."""
-    return RequestError(f'This request needs {error.name}. In evalkit\'s folder, run: pip install ".[server]"', 501)
+    return RequestError(f"This request needs a library. {lacks(error.name, 'server')}", 501)
 
 
 def decoder(tokenizer: Any) -> Decode:
@@ -65,7 +65,7 @@ def _pick_dtype(name: str, device: torch.device, config: Any) -> torch.dtype:
 
 def _from_modelscope(name: str) -> str:
     if not find_spec("modelscope_hub"):
-        raise StartError('modelscope_hub is not installed. In evalkit\'s folder, run: pip install ".[modelscope]"')
+        raise StartError(lacks("modelscope_hub", "modelscope"))
     from modelscope_hub.compat import snapshot_download
 
     return str(snapshot_download(name, ignore_patterns=_OTHER_WEIGHTS))
