@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 
+from evalkit.errors import how_to_install
 from evalkit_server import Engine, RequestError
 from evalkit_server.engine import loading, sampler
 from evalkit_server.engine.attention import KVCache, Span
@@ -270,7 +271,7 @@ def test_a_schema_says_which_library_it_lacks(folder, monkeypatch):
     with Engine(folder, device="cpu", slots=2) as engine, pytest.raises(RequestError) as caught:
         engine.generate("a", response_format={"type": "json_object"})
     assert caught.value.status == 501
-    assert str(caught.value) == 'This request needs llguidance. In evalkit\'s folder, run: pip install ".[server]"'
+    assert str(caught.value) == f"This request needs a library. llguidance is not installed. {how_to_install('server')}"
 
 
 def test_tags_survive_a_tokenizer_that_marks_them_special(tiny):
