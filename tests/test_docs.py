@@ -74,7 +74,6 @@ def test_the_commands_and_the_code_run(page, serve, tmp_path, monkeypatch):
         "http://127.0.0.1:8001": serve(fast).url,
         "threads: [2, 1]": "threads: [2]",
         "duration: 24": "number: 4\nwarmup_num: 0\nmax_level: 2",
-        "--repeat 3": "--repeat 3 --number 32",
         "--search rate --slo": "--search rate --rate 50 --max-level 50 --number 50 --slo",
         "command: llama-server": f"command: env PYTHONPATH={ROOT} {stand_in}",
     }.items():
