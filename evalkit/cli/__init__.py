@@ -77,7 +77,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     gc.set_threshold(50_000)  # the usual 700 has the collector take a tenth of the start-up
 
     from ..redact import Redactor
-    from ..report.terminal import Terminal
+    from ..report.terminal import Terminal, standard_output
 
     terminal = Terminal(Redactor())
     for word in rest:
@@ -86,7 +86,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if command.partition("=")[0] == "--completion":
             from .completion import script
 
-            print(script(command.partition("=")[2] or "".join(rest)))
+            with standard_output() as stream:
+                print(script(command.partition("=")[2] or "".join(rest)), file=stream)
             return 0
         if command not in COMMANDS:
             name = command.partition("=")[0]
@@ -95,9 +96,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         terminal.message("Interrupted.")
         return 130
-    except BrokenPipeError:  # a reader such as `head` has left
-        sys.stdout = sys.stderr
-        return 0
     except Exception as error:
         if debug:
             import traceback

@@ -24,7 +24,7 @@ from ..plugin import registry
 from ..plugin.options import Option, Options
 from ..postgres_url import is_postgres
 from ..redact import Redactor
-from ..report.terminal import Terminal
+from ..report.terminal import Terminal, standard_output
 from . import COMMANDS, load
 
 if TYPE_CHECKING:  # these are slow to import, and `--help` needs none of them
@@ -275,17 +275,15 @@ def result_of(selection: "Selection") -> "Runs":
 
 
 def write_json(document: Any, path: str) -> None:
-    """Write JSON to a file, or for `-` to standard output."""
+    """Write JSON to a file, or for `-` to standard output. The reader of a pipe may leave before its end."""
     text = json.dumps(document, indent=2, allow_nan=False) + "\n"
     try:
         if path == "-":
-            sys.stdout.write(text)
-            sys.stdout.flush()
+            with standard_output() as stream:
+                stream.write(text)
         else:
-            with Path(path).expanduser().open("a" if is_console(path) else "w") as file:
+            with suppress(BrokenPipeError), Path(path).expanduser().open("a" if is_console(path) else "w") as file:
                 file.write(text)
-    except BrokenPipeError:
-        sys.stdout = sys.stderr  # the reader has left, and a last flush would fail again
     except OSError as error:
         raise EvalkitError(
             f"--json {path} cannot be written: {error.strerror}. `evalkit show --json` gives it later."

@@ -14,7 +14,7 @@ from ..errors import EvalkitError
 from ..files.output import replacing
 from ..plugin.options import Options, option
 from ..postgres_url import is_postgres, shown
-from ..report.terminal import Terminal
+from ..report.terminal import Terminal, standard_output
 from ..store.rows import RunRow
 from .base import RUNS_HELP, Call, Command, result_of
 
@@ -143,7 +143,8 @@ def _write(selections: Sequence["Selection"], settings: ExportSettings, terminal
             raise EvalkitError("Prompts and outputs may hold control codes. Name a file with --output.")
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(encoding="utf-8")  # as in a file, whatever the console's own encoding
-        export.write_text(rows, columns, kind, sys.stdout)
+        with standard_output() as stream:
+            export.write_text(rows, columns, kind, stream)
         return
     with replacing(output) as path:
         if kind == "parquet":

@@ -5,7 +5,8 @@ import re
 import sys
 import textwrap
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, TextIO
 
 from ..redact import Redactor
@@ -31,6 +32,22 @@ def wrap(text: str, indent: str = "", first: str | None = None) -> str:
     """Return harmless text in lines of 80 columns. The first begins with `first`, and the others with `indent`."""
     first = indent if first is None else first
     return textwrap.fill(one_line(text), 80, initial_indent=first, subsequent_indent=indent, break_on_hyphens=False)
+
+
+def _abandon(stream: TextIO) -> None:
+    """Send the rest of a stream that has failed to nowhere, or the flush at exit would fail too."""
+    with suppress(OSError), open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
+
+
+@contextmanager
+def standard_output() -> Iterator[TextIO]:
+    """Yield standard output, for data. If a reader such as `head` leaves, the block ends and the command goes on."""
+    try:
+        yield sys.stdout
+        sys.stdout.flush()
+    except BrokenPipeError:
+        _abandon(sys.stdout)
 
 
 class Terminal:
@@ -88,7 +105,6 @@ class Terminal:
             stream.write(text)
             stream.flush()
         except OSError as error:
-            with suppress(OSError), open(os.devnull, "wb") as nowhere:  # or the flush at exit would fail too
-                os.dup2(nowhere.fileno(), stream.fileno())
+            _abandon(stream)
             if stream is not sys.stderr and not isinstance(error, BrokenPipeError):  # a reader such as `head` may leave
                 self.message(f"Standard output cannot be written: {error.strerror}.")
