@@ -376,4 +376,5 @@ def fraction_of_replies(runs: Sequence[Run], kind: Literal["empty", "looped"]) -
 
 def server_of(run: "Run | RunRow") -> str:
     """Return a run's model and URL. A fidelity test stores this, to tell its sides apart."""
-    return f"{run.model}, as predicted" if run.kind == PREDICTION else f"{run.model} at {run.url}"
+    where = ", as predicted" if run.kind == PREDICTION else f" at {run.url}" if run.url else ""
+    return (run.model or "an unknown model") + where

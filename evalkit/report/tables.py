@@ -7,6 +7,7 @@ from ..analysis.load_names import id_list, load_name
 from ..analysis.metrics import METRICS, Metric
 from ..analysis.run import PERCENTILES, SUMMARIZED, Breakdown, Run
 from ..analysis.slo_result import Search
+from ..store.rows import SCORING
 from . import perplexity, scores, slo_verdict
 from .cells import Cells, aligned, clip, count, keep_end, load_cell, milliseconds, number, percent, short_unit, table_of
 from .overview import overview
@@ -23,6 +24,8 @@ def run_sections(run: Run, all_percentiles: bool) -> list[Section]:
     reason = f", {run.stop_reason[:400]}" if run.stop_reason else ""
     title = "Predicted run" if run.is_predicted else f"Run {run.id}{name}: {run.status}"
     sections = [Section(title + reason, [Facts(overview(run))])]
+    if run.kind == SCORING:  # it measures no speed
+        return sections
     if run.stages:
         sections.append(stages_section(run))
     if rows := _percentile_rows(run, all_percentiles):

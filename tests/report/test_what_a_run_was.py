@@ -27,6 +27,7 @@ def greedy(text):
     return answer
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_a_scoring_pass_is_not_shown_as_a_load(serve):
     run("fidelity", serve(greedy("abc")).url, serve(greedy("xyw")).url, "--number", 4, status=1)
     for shown in (run("show", 3).stdout, words_of(in_process(result.page, run="3"))):
@@ -38,6 +39,11 @@ def test_a_scoring_pass_is_not_shown_as_a_load(serve):
     command = words_of(in_process(result.page, run="c3"))
     assert "3 scoring scoring pass" in command
     assert "2 tokens in and 3 tokens out on average" in command
+    run("report")
+    before, _, scoring = Path("report.html").read_text().partition("Run 3: scoring pass")
+    assert "p99" in before
+    assert "4 ok" in scoring
+    assert "p99" not in scoring
 
 
 @pytest.mark.usefixtures("undrawn")
@@ -47,6 +53,7 @@ def test_a_table_of_several_runs_has_no_load_or_server_to_show():
     run("import", write_rows(rows), "--name", "log")
     judged = run("show", "log", "--slo", "ttft<=1s").stdout
     assert judged.startswith("Pass.")
+    assert '"subject": "an unknown model"' in run("show", "log", "--json", "-").stdout
     run("report", "log")
     assert "None" not in judged + Path("report.html").read_text() + words_of(in_process(result.page, run="c1"))
 

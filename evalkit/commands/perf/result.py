@@ -69,9 +69,9 @@ class LoadResult(Runs):
             return super().presentation()
         if self.searches:
             return self._capacities()
-        if len(self) == 1 and self[0].kind == SCORING:  # it has no percentiles or key numbers worth reading
+        if len(self) == 1 and self[0].kind == SCORING:  # it has no key numbers worth reading
             failures, _ = self._doubts(self)
-            return Presentation(self.judgement, [run_sections(self[0], False)[0], failures])
+            return Presentation(self.judgement, [*run_sections(self[0], False), failures])
         search = self.search
         # A search's probes are short on purpose, and most are left behind.
         deciding = [run for run in self if not search or run.id == (search.best_run or self[-1].id)]

@@ -219,7 +219,8 @@ class _Charts:
         run = data.run
         failures, warnings = failures_and_warnings([run], numbered=False)
         blocks: list[Block] = [*run_sections(run, all_percentiles=True)]
-        blocks += [] if data is self._explained else explanation_sections(run, "Why the slow requests were slow")
+        if data is not self._explained and run.kind != SCORING:
+            blocks += explanation_sections(run, "Why the slow requests were slow")
         blocks += [Prose(text, "note") for text in warnings]
         if any(data is other for other in self._detailed) and data.windows:
             blocks += [] if data is self._timed else [_over_time(data)]
