@@ -2,11 +2,10 @@
 
 import importlib
 import os
-import re
 from collections.abc import Iterable
 from types import ModuleType
 
-_CLOSE = 0.75  # one typo in four letters; a looser match gives misleading suggestions
+CLOSE_MATCH = 0.75  # one typo in four letters; a looser match gives misleading suggestions
 
 
 class EvalkitError(Exception):
@@ -17,30 +16,17 @@ class BadRowError(EvalkitError):
     """Raised by a dataset for one row of a file; the reader adds the file and the line."""
 
 
+class NoSuchRunError(EvalkitError):
+    """A word names no run of a database that can be read."""
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """Return " Did you mean X?" for the closest choice, to append to an error. It is empty if none is close."""
     import difflib
 
     bare, spelled = word.lstrip("-").lower(), {choice.lstrip("-").lower(): choice for choice in choices}
-    near = difflib.get_close_matches(bare, spelled, n=1, cutoff=_CLOSE)
+    near = difflib.get_close_matches(bare, spelled, n=1, cutoff=CLOSE_MATCH)
     near = near or [choice for choice in spelled if len(bare) >= 3 and choice.startswith(bare)]
-    return f" Did you mean {spelled[near[0]]}?" if near else ""
-
-
-def suggest_task(word: str, tasks: Iterable[str]) -> str:
-    """Like `suggest`, but only for a slip of the hand, or for a version of a task such as mmmu_pro.
-
-    Benchmarks of different kinds are a letter apart, as MMMU and MMLU are, or GQA and GPQA.
-    """
-    import difflib
-
-    parts = re.findall(r"[^\W_]+", word.lower())
-    bare, spelled = "".join(parts), {re.sub(r"[\W_]", "", task.lower()): task for task in tasks}
-    near = [name for name in spelled if name[:1] == bare[:1] and set(name) == set(bare)]  # letters swapped or doubled
-    near = difflib.get_close_matches(bare, near, n=1, cutoff=_CLOSE)
-    near += [name for count in range(len(parts), 0, -1) if (name := "".join(parts[:count])) in spelled]
-    near += [name for name in difflib.get_close_matches(bare, spelled, cutoff=0.9) if name[0] == bare[0]]
-    near += [name for name in spelled if len(bare) >= 3 and name.startswith(bare)]
     return f" Did you mean {spelled[near[0]]}?" if near else ""
 
 

@@ -253,6 +253,10 @@ class Redactor:
                 text = re.sub(rf"(?<![\w-]){re.escape(secret)}(?![\w-])", MASK, text)
         return text
 
+    def complaint(self, text: str, most: int = 300) -> str:
+        """Return a server's error message for a sentence of ours: masked, and only then shortened to one line."""
+        return " ".join(self.error(text).split())[:most]
+
     def values(self, value: Any) -> Any:
         """Apply `text` to every string of a JSON value."""
         if isinstance(value, Mapping):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from math import comb
 from statistics import fmean
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import astuple
@@ -13,11 +13,10 @@ from ..plugin import PER_TOKEN
 from ..store.rows import NO_VERDICT, STILL_TO_SCORE, StoredScore, prompt_of, question_of, variant_of
 from . import intervals
 from .eval_result import Accuracy, Mean, Sampling, Subset
+from .grouping import grouped
 from .rows import Rows, is_looping
 
 Scores = Sequence[StoredScore]
-T = TypeVar("T")
-K = TypeVar("K")
 _ENDLESS = 2000  # tokens; an answer that still loops after so many would not have ended with more room
 
 
@@ -27,14 +26,6 @@ class Mark(NamedTuple):
     sample_id: str
     value: float
     weight: float = 1.0
-
-
-def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
-    """Return the items by their key, in the order in which the keys first appear."""
-    groups: dict[K, list[T]] = {}
-    for item in items:
-        groups.setdefault(key(item), []).append(item)
-    return groups
 
 
 def mean_of(marks: Iterable[Mark], *, of_draws: bool = False) -> Mean:

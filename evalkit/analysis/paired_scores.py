@@ -8,9 +8,10 @@ import numpy as np
 from msgspec.structs import replace
 
 from ..store.rows import STILL_TO_SCORE, StoredScore, question_of
-from .accuracy import Scores, grouped
+from .accuracy import Scores
 from .capacity import load_of
 from .comparison import NEGLIGIBLE_DROP, LoadLevel, Paired, UnderLoad
+from .grouping import grouped
 from .perplexity import is_perplexity, perplexity_of
 from .run import Run
 from .values import Floats

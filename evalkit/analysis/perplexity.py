@@ -7,8 +7,9 @@ from msgspec.structs import asdict
 
 from ..plugin import PER_BYTE, PER_TOKEN
 from . import intervals
-from .accuracy import Scores, grouped
+from .accuracy import Scores
 from .eval_result import Perplexity, PerplexityOfText
+from .grouping import grouped
 
 _MOST_NATS = 700.0  # e to the power of more is no float
 

@@ -1,13 +1,12 @@
-"""Options as they are stored: their roles, their form without secrets or prompts, and the command that they make."""
+"""Options as they are stored: their roles, and their form without secrets or prompts."""
 
 import json
-import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
 from ..plugin import registry
-from ..plugin.options import Option, Role, flag_of
+from ..plugin.options import Option, Role
 from ..redact import MASK, Redactor
 from .output import OutputSettings
 from .settings import EvalSettings, PerfSettings, TuneSettings
@@ -82,30 +81,3 @@ def without_role(options: Mapping[str, Any], role: Role) -> dict[str, Any]:
     """Return the options, without those of the core that have this role."""
     dropped = names_with(role)
     return {name: value for name, value in options.items() if name not in dropped}
-
-
-# These belong to one load or to one command.
-_NOT_FOR_A_RATE_SEARCH = (
-    *("parallel", "rate", "number", "duration", "warmup_num", "ramp_up", "precision", "repeat", "search", "sweep"),
-    *("max_level", "name", "tag", "junit", "quiet", "fail_on_slo", "interleaved", "stages"),
-)
-
-
-def _words(name: str, value: Any) -> Iterator[str]:
-    option = PerfSettings.declared().get(name)
-    yield flag_of(f"no_{name}" if value is False else name)
-    if isinstance(value, dict):
-        yield from map("{}={}".format, value, value.values()) if option and option.many else [json.dumps(value)]
-    elif not isinstance(value, bool):
-        yield from map(str, value if isinstance(value, list | tuple) else [value])
-
-
-def rate_search(options: Mapping[str, Any]) -> str:
-    """Return the command that searches for a request rate with the workload and SLO of these options of `perf`."""
-    kept = {name: value for name, value in options.items() if name not in _NOT_FOR_A_RATE_SEARCH and value is not None}
-    if kept.get("api") == "openai":
-        del kept["api"]
-    if not (kept.get("slo") or kept.get("classes")):
-        kept["slo"] = "ttft<=1s"
-    words = (word for name, value in kept.items() for word in _words(name, value))
-    return shlex.join(["evalkit", "perf", "--search", "rate", *words])

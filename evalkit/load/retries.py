@@ -10,6 +10,7 @@ from .record import Record
 
 USUAL_RETRIES = 3
 _FIRST_WAIT, _LONGEST_BACKOFF = 0.5, 30.0
+REFUSED_AS_SENT = (400, 413, 422)  # statuses that blame the request, as for its length, so a retry would not help
 _RATE_LIMIT_WAITS = (1.0, 8.0, 60.0)  # most limits are counted by the minute, so the last outlasts a whole one
 _LONGEST_RETRY_AFTER = 600.0  # seconds; a refusal that asks for a longer wait counts as a spent quota
 _LONG_WAIT = 30.0  # seconds in which a limit's window may have passed

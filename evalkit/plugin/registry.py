@@ -3,13 +3,14 @@
 import functools
 import importlib
 import importlib.util
+import re
 import sys
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ..errors import EvalkitError, suggest, suggest_task
+from ..errors import CLOSE_MATCH, EvalkitError, suggest
 from .api import Api
 from .check import Check
 from .dataset import Dataset
@@ -93,7 +94,7 @@ def find(kind: str, name: str) -> Any:
         if kind in ("dataset", "task") and Path(name).suffix:
             takes = "a plugin's name" if kind == "dataset" else "a plugin's name, or a task's TOML or YAML file"
             raise EvalkitError(f"{FLAGS[kind]} takes {takes}. Give a file of data as --dataset-path {name}.")
-        hint = suggest_task(name, known) if kind == "task" else suggest(name, known)
+        hint = _suggest_task(name, known) if kind == "task" else suggest(name, known)
         raise EvalkitError(
             f"There is no {FLAGS[kind]} {name}.{hint} Choose from: {', '.join(known)}.\n"
             "For one of your own, add --plugin FILE.py."
@@ -156,3 +157,20 @@ def load_address(source: str, name: str) -> Any:
         raise EvalkitError(f"Workers cannot import {name}. Move it to a file, and name that with --plugin.")
     module = load_file(source) if Path(source).is_absolute() else importlib.import_module(source)
     return functools.reduce(getattr, name.split("."), module)
+
+
+def _suggest_task(word: str, tasks: Iterable[str]) -> str:
+    """Like `suggest`, but only for a slip of the hand, or for a version of a task such as mmmu_pro.
+
+    Benchmarks of different kinds are a letter apart, as MMMU and MMLU are, or GQA and GPQA.
+    """
+    import difflib
+
+    parts = re.findall(r"[^\W_]+", word.lower())
+    bare, spelled = "".join(parts), {re.sub(r"[\W_]", "", task.lower()): task for task in tasks}
+    near = [name for name in spelled if name[:1] == bare[:1] and set(name) == set(bare)]  # letters swapped or doubled
+    near = difflib.get_close_matches(bare, near, n=1, cutoff=CLOSE_MATCH)
+    near += [name for count in range(len(parts), 0, -1) if (name := "".join(parts[:count])) in spelled]
+    near += [name for name in difflib.get_close_matches(bare, spelled, cutoff=0.9) if name[0] == bare[0]]
+    near += [name for name in spelled if len(bare) >= 3 and name.startswith(bare)]
+    return f" Did you mean {spelled[near[0]]}?" if near else ""

@@ -7,7 +7,6 @@ from urllib.parse import urlsplit
 
 from ..config.settings import PerfSettings
 from ..errors import EvalkitError
-from ..load.conversation import request_for
 from ..load.feeder import Prompt
 from ..plugin import Batch, Turn
 from ..run.preparation import MakeWorkloads, checked_workloads
@@ -24,7 +23,7 @@ _MEASURE = "Measure it with `evalkit perf`."
 def require_text_generation(target: TargetServer) -> None:
     """Refuse an API that the engine model is no model of."""
     try:
-        request = request_for(target.api, Turn("Hello", 1), target.api_target())
+        request = target.request_for(Turn("Hello", 1))
     except EvalkitError:  # as one that takes only sound does
         request = None
     if not (request and request.inputs is None and request.max_tokens):

@@ -1,6 +1,7 @@
 """Numbers and users' text as cells, and cells as aligned columns."""
 
 import math
+import time
 from collections.abc import Mapping, Sequence
 
 from rich.cells import cell_len, set_cell_size
@@ -41,6 +42,11 @@ def clock(seconds: float) -> str:
     """Return a length of time, such as 0:07 or 1:02:03."""
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02}:{rest:02}" if minutes >= 60 else f"{minutes}:{rest:02}"
+
+
+def date_and_time(moment: float) -> str:
+    """Return a Unix time as the local date and time, to the minute."""
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(moment))
 
 
 def clip(text: str | None, width: int) -> str:

@@ -1,15 +1,24 @@
 """The labelled lines at the top of one run's summary, for the console and the HTML page."""
 
+from collections.abc import Iterator
+
 from ..analysis.capacity import is_steady
 from ..analysis.load_names import load_name
 from ..analysis.run import Conversations, Gpu, Isolation, Precision, PrefixCache, Run, Speculation, Throughput
 from ..store.rows import SCORING
 from . import explanation, scores, slo_verdict
-from .cells import clip, number, plural
-from .server_line import server_line
+from .cells import clip, count, number, plural
 from .stages import recovery_lines
 
 _SCORING = "a scoring pass of `fidelity`, which has the server score the reference's replies; it measures no speed"
+# The server's metrics that some line of the overview puts into words.
+_TOLD_METRICS = (
+    *("requests_running", "requests_waiting", "cache_usage", "preemptions"),
+    *("queue_seconds", "queue_requests", "prefill_seconds", "prefill_requests"),
+    *("parser_tool_call", "parser_no_tool_call", "parser_error"),
+    *("tokens_in", "tokens_out", "prefix_hits", "prefix_queries"),
+)
+_TOLD_PREFIXES = ("spec_", "gpu_")
 
 
 def load_or_purpose(run: Run) -> str:
@@ -121,6 +130,42 @@ def _cached(run: Run, cache: PrefixCache) -> str:
     if not run.accuracy:
         text += f"; the workload allows {cache.allowed:.1%}, apart from the chat template"
     return text
+
+
+def server_line(run: Run) -> str:
+    """Return what a server's metrics page and its replies' own times say of a run. It is empty if they say nothing."""
+    return "; ".join(_server_clauses(run))
+
+
+def _server_clauses(run: Run) -> Iterator[str]:
+    def peak(name: str) -> float | None:
+        return run.server_metrics.get(name, {}).get("max")
+
+    def increase(name: str) -> float:
+        return run.server_metrics.get(name, {}).get("increase") or 0
+
+    running, waiting = peak("requests_running"), peak("requests_waiting")
+    if running:
+        # A short wait can fall between two samples.
+        rest = "" if waiting is None else f" and {count(waiting)} waited" if waiting else " and none was seen waiting"
+        yield f"up to {plural(round(running), 'request')} ran{rest}"
+    elif waiting:
+        yield f"up to {plural(round(waiting), 'request')} waited"
+    if usage := peak("cache_usage"):
+        yield f"the KV cache was up to {usage:.0%} full" if usage >= 0.01 else "the KV cache was under 1% full"
+    if preemptions := increase("preemptions"):
+        yield plural(round(preemptions), "preemption")
+    means = {"queued for": run.mean_server_time("queue"), "was prefilled in": run.mean_server_time("prefill")}
+    if stages := [f"{words} {number(mean, 1e3)} ms" for words, mean in means.items() if mean is not None]:
+        yield f"a request {' and '.join(stages)} on average"
+    calls, texts, errors = (round(increase(f"parser_{end}")) for end in ("tool_call", "no_tool_call", "error"))
+    if total := calls + texts + errors:
+        failed = f" and failed in {errors:,}" if errors else ""
+        yield f"the tool parser found a call in {calls:,} of {plural(total, 'run')}{failed}"
+    for name, stats in run.server_metrics.items():  # those that plugins define go by their own names
+        if name not in _TOLD_METRICS and not name.startswith(_TOLD_PREFIXES) and any(stats.values()):
+            rise = increase(name)
+            yield f"{name} rose by {count(rise)}" if rise else f"{name} was up to {count(peak(name))}"
 
 
 def overview(run: Run) -> list[tuple[str, str]]:

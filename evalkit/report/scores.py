@@ -4,8 +4,7 @@ import json
 import re
 import textwrap
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..analysis.comparison import Flip, Paired, UnderLoad
 from ..analysis.eval_result import Accuracy, Mean, Subset
@@ -15,11 +14,11 @@ from ..plugin import PER_TOKEN
 from ..store.rows import NO_VERDICT, PENDING, STILL_TO_SCORE, WAITING
 from . import perplexity
 from .cells import clip, percent
+from .dialogue import question_in
 from .terminal import wrap
 
 _MOST_FLIPS = {"worse": 5, "better": 3}
 _MOST_LINES, _MOST_CHARACTERS = 12, 700  # of a text in a list of samples
-_LONGEST_SYNTAX = 60  # characters of JSON between the texts of two messages
 _UNSCORED = {PENDING: "not scored yet", WAITING: "not judged yet", NO_VERDICT: "no verdict"}
 
 
@@ -250,44 +249,3 @@ def misses(rows: Sequence[Mapping[str, Any]], total: int) -> str:
         blocks.append("\n".join(lines))
     whole = " Long texts are shortened; --json and `evalkit view` have them whole." * is_shortened
     return "\n\n".join([*blocks, wrap(f"{len(rows):,} of {total:,} scored samples were missed.{whole}")])
-
-
-class Said(NamedTuple):
-    """One message of a stored prompt."""
-
-    role: str
-    text: str
-    images: Sequence[str] = ()  # the hash of each, which the text names in its place
-
-
-def _said(message: Mapping[str, Any]) -> Said:
-    """Return a message, with its sounds, its tool calls and any other field as JSON."""
-    content, others = message["content"], {k: v for k, v in message.items() if k not in ("role", "content")}
-    texts, images = [], []
-    for part in filter(None, [*(content if isinstance(content, list) else [content]), others]):
-        if isinstance(part, dict) and part.get("type") == "image" and "sha256" in part:
-            images.append(str(part["sha256"]))
-            part = "[image]"
-        texts.append(part if isinstance(part, str) else json.dumps(part, ensure_ascii=False))
-    return Said(str(message["role"]), "\n".join(texts), images)
-
-
-def messages_in(prompt: str) -> list[Said]:
-    """Return the messages of a stored prompt, which is text or JSON. `--store-text head` may have cut that short."""
-    # A cut between two texts, or within an escape, is only a few characters past a place where it can be closed.
-    ends = (prompt, *(prompt[: len(prompt) - cut] + '"}]' for cut in range(_LONGEST_SYNTAX)))
-    for text in ends if prompt.startswith('[{"role"') else ():
-        with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            return list(map(_said, json.loads(text)))
-    return [Said("user", prompt)]
-
-
-def question_in(prompt: str) -> str:
-    """Return the last message of a stored prompt, without the examples before it."""
-    return messages_in(prompt)[-1].text
-
-
-def as_dialogue(prompt: str) -> str:
-    """Return a stored prompt, which is text or a JSON list of messages, as text for a reader."""
-    messages = messages_in(prompt)
-    return "\n\n".join(f"{said.role}: {said.text}" for said in messages) if len(messages) > 1 else messages[0].text

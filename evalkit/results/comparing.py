@@ -1,6 +1,5 @@
 """Compares stored runs: two selections, one over time, or an eval at its loads."""
 
-import json
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
@@ -14,7 +13,7 @@ from ..analysis.run import Run
 from ..analysis.searches import LengthSearch
 from ..config.stored import names_with
 from ..errors import EvalkitError
-from ..report.scores import question_in
+from ..report.dialogue import question_in, with_calls
 from ..store.rows import RequestRow, StoredScore, question_of
 from ..store.store import Store
 from .selection import Selection, asked_lengths
@@ -134,5 +133,4 @@ def _score(reply: _Reply) -> float:
 def _text(request: RequestRow) -> str | None:
     if request.error:
         return f"(failed: {request.error})"
-    calls = json.dumps(request.tool_calls, ensure_ascii=False) if request.tool_calls else None
-    return "\n".join(filter(None, [request.output, calls])) or request.output
+    return with_calls(request.output, request.tool_calls) or request.output

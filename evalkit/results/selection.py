@@ -2,7 +2,6 @@
 
 import os
 import re
-import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -18,6 +17,7 @@ from ..analysis.slo_result import Search
 from ..config.stored import without_role
 from ..errors import EvalkitError
 from ..postgres_url import is_postgres
+from ..report.cells import date_and_time
 from ..store.queries import is_id
 from ..store.rows import InvocationRow, RunRow
 from ..store.store import Store
@@ -175,7 +175,7 @@ class Selection:
         later = self.store.later_invocation(run.invocation_id, fits)
         if later is None:
             return None
-        when = time.strftime("%Y-%m-%d %H:%M", time.localtime(later.started_at))
+        when = date_and_time(later.started_at)
         return f"{word} is an older run ({run.id}): the command of {when} made none. Run it again, or give a run's id."
 
     def missing_repeats(self) -> str | None:

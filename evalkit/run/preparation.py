@@ -5,7 +5,6 @@ from typing import Any, Protocol, TypeVar
 
 from ..config.settings import Settings
 from ..errors import EvalkitError
-from ..load.conversation import request_for
 from ..target.probe import Probe
 from ..target.server import TargetServer
 from ..workload import shaping, tokenizer
@@ -70,7 +69,7 @@ def checked_workloads(target: TargetServer, make: MakeWorkloads[W], counter: Tok
     inputs, workloads = make(counter)
     for workload in workloads:
         turn = workload.first().turns[0]
-        request = request_for(target.api, turn, target.api_target())
+        request = target.request_for(turn)
         cap = request.max_tokens
         if list(turn.allowed_token_ids) not in ([], list(request.allowed_token_ids)):
             raise EvalkitError(

@@ -19,7 +19,6 @@ from ..config.build import Config
 from ..config.settings import PerfSettings, Settings
 from ..config.stored import without_role
 from ..errors import EvalkitError
-from ..load.conversation import request_for
 from ..load.pool import Pool
 from ..redact import Redactor
 from ..report import tables
@@ -232,7 +231,7 @@ def describe_run(step: Step, settings: Settings, stored: Mapping[str, Any], reda
     target, facts, tokenizer = step.target, step.workload.facts(), step.workload.counter.tokenizer
     opening, network = step.workload.first().turns[0], target.network
     # The cap describes the run only if the API has not put another in its place.
-    capped = request_for(target.api, opening, target.api_target()).max_tokens == opening.max_tokens
+    capped = target.request_for(opening).max_tokens == opening.max_tokens
     told = {"server": target.version, "engine": target.engine}
     server = {name: redactor.text(value) for name, value in told.items() if value}
     aliases = {redactor.text(asked): redactor.text(named) for asked, named in target.aliases.items()}

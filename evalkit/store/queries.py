@@ -16,7 +16,7 @@ import msgspec
 from sqlalchemy import Connection, Select, Table, bindparam, case, func, select
 
 from .. import postgres_url
-from ..errors import EvalkitError, suggest
+from ..errors import EvalkitError, NoSuchRunError, suggest
 from ..system import system
 from .rows import RunRow, ScoreRow, ServerSampleRow, StallRow, StoredScore
 from .schema import TABLES, invocations, requests, runs, scores, server_samples, stalls
@@ -120,7 +120,7 @@ def find_runs(connection: Connection, word: str, every: bool) -> list[RunRow]:
         nearest, furthest = sorted((int(earlier[2]), int(earlier[3] or earlier[2])))
         if nearest >= len(commands):
             count = "one command" if len(commands) == 1 else f"{len(commands)} commands"
-            raise EvalkitError(f"There is no run {word!r}, as {earlier[1]!r} has only {count}. The latest is ~0.")
+            raise NoSuchRunError(f"There is no run {word!r}, as {earlier[1]!r} has only {count}. The latest is ~0.")
         commands = commands[-furthest - 1 : len(commands) - nearest]
     ids = [run_id for command in commands for run_id in command]
     by_id = {run.id: run for run in select_runs(connection, runs.c.id.between(min(ids), max(ids)))}
@@ -140,13 +140,13 @@ def _commands(listed: Sequence[Any], word: str) -> list[list[int]]:
     return [[run.id for run in its_runs] for _, its_runs in groupby(matches, lambda run: run.invocation_id)]
 
 
-def _missing(word: str, names: Iterable[str | None]) -> EvalkitError:
+def _missing(word: str, names: Iterable[str | None]) -> NoSuchRunError:
     """Return the error for a word that names no run."""
     if postgres_url.is_postgres(word):
-        return EvalkitError("A PostgreSQL URL names no run. Give it as --db.")
+        return NoSuchRunError("A PostgreSQL URL names no run. Give it as --db.")
     is_half_a_tag = word.startswith("tag:") and "=" not in word
     hint = " A tag is written tag:KEY=VALUE." if is_half_a_tag else suggest(word, filter(None, names))
-    return EvalkitError(f"There is no run {word!r}.{hint} `evalkit runs` lists them.")
+    return NoSuchRunError(f"There is no run {word!r}.{hint} `evalkit runs` lists them.")
 
 
 def select_scores(connection: Connection, run_id: int) -> list[StoredScore]:

@@ -312,7 +312,7 @@ class Probe:
     def _refusal(self, record: Record, replica: int, model: str | None = None) -> EvalkitError:
         assert record.failure
         redactor, url = self._redactor, self._network.urls[replica]
-        complaint = " ".join(redactor.error(record.failure.message).split())[:300]
+        complaint = redactor.complaint(record.failure.message)
         is_refused = record.http_status in (400, 422, 501) or record.failure.kind == "server"
         return (ProbeRefusedError if is_refused else EvalkitError)(
             f"The probe of {redactor.url(url)} failed: {complaint}\n{self._suggested_fix(record, replica, model)}"

@@ -13,10 +13,13 @@ from ..config.settings import Settings
 from ..config.target import DEFAULT_PORT
 from ..errors import EvalkitError
 from ..load import oneshot
+from ..load.conversation import request_for
 from ..load.messages import Network
 from ..load.pool import run_module
+from ..load.record import Record
+from ..load.retries import past_rate_limit
 from ..load.transports import Destination
-from ..plugin import Api, Launch, Request, ServerMetric, Target
+from ..plugin import Api, Launch, Request, ServerMetric, Target, Turn
 from ..redact import Redactor
 from . import launch
 from .scraper import read_page
@@ -150,6 +153,18 @@ class TargetServer:
         seed, forced = self.settings.seed, self._forces_length()
         neutral = self.neutral_penalties and not self.settings.no_test_connection  # only the probe can tell
         return Target(path, self.model or "", self.key, seed, traffic.token_ids, forced, refused, neutral)
+
+    def request_for(self, turn: Turn) -> Request:
+        """Return a turn's request to the first replica."""
+        return request_for(self.api, turn, self.api_target())
+
+    def send(self, turn: Turn) -> Record:
+        """Send one turn to the first replica, outside any run, and wait for its record."""
+        return oneshot.send(self.api, self.network, self.network.urls[0], self.request_for(turn))
+
+    def try_out(self, turn: Turn) -> Record:
+        """Send one turn to learn what the server can do. A limit on the rate is waited out, as it tells nothing."""
+        return past_rate_limit(lambda: self.send(turn))
 
     def _forces_length(self) -> bool:
         """Return whether replies should run to their cap. Where a model stops after random words means nothing."""

@@ -237,4 +237,4 @@ class Trackers(AbstractContextManager["Trackers"]):
         return {name: str(folder / f"{name}.png") for name in drawn}
 
     def _shown(self, error: _TrackerError) -> str:
-        return " ".join(self._terminal.redactor.error(str(error)).split())[:400]
+        return self._terminal.redactor.complaint(str(error), 400)

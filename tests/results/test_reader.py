@@ -17,8 +17,9 @@ from evalkit.analysis.explanation import stretches
 from evalkit.analysis.listing import Query
 from evalkit.analysis.load_names import id_list
 from evalkit.analysis.timeline import windows_at
+from evalkit.report.dialogue import messages_in
 from evalkit.report.over_time import bars
-from evalkit.report.scores import both_ends, messages_in
+from evalkit.report.scores import both_ends
 from evalkit.results import reader as reading
 from evalkit.results.reader import RunReader
 from evalkit.results.summaries import data_of, store_summary

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from ...errors import EvalkitError, suggest
 from ...store.rows import prompt_of, question_of, same_setting
-from ..accuracy import Scores, grouped
+from ..accuracy import Scores
+from ..grouping import grouped
 from ..load_names import id_list
 from ..paired_scores import paired
 from ..run import PERCENTILES, SUMMARIZED, Run

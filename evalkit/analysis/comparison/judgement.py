@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from ..accuracy import grouped
+from ..grouping import grouped
 from ..metrics import metric_of
 from ..verdict import Decision, Reason
 from . import Change, Comparison, Criteria, LevelChanges, Paired

@@ -12,7 +12,7 @@ import numpy as np
 
 from ...errors import EvalkitError
 from .. import intervals
-from ..accuracy import grouped
+from ..grouping import grouped
 from ..json_struct import JsonStruct
 from ..metrics import metric_of
 from ..run import Run

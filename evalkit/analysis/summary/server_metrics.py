@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...store.rows import ServerSampleRow
-from ..accuracy import grouped
+from ..grouping import grouped
 from ..rows import Mask, Rows
 from ..run import Gpu, Speculation
 from ..values import Floats

@@ -9,8 +9,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from .. import backlog
-from ..accuracy import grouped
 from ..attainment import goodput
+from ..grouping import grouped
 from ..json_struct import JsonStruct
 from ..metrics import METRICS
 from ..rows import Rows, is_looping

@@ -7,7 +7,7 @@ import numpy as np
 
 from ...load.endings import ending_of
 from ...store.rows import NO_VERDICT, prompt_of
-from ..accuracy import grouped
+from ..grouping import grouped
 from ..measure import MOST_IN_A_STEP
 from ..reply_origin import is_nickname, is_same_model
 from ..rows import is_looping

@@ -12,7 +12,7 @@ from ...config.build import Config
 from ...config.settings import PerfSettings
 from ...errors import EvalkitError, explain
 from ...load import oneshot
-from ...load.conversation import NextTurn, PlannedTurns, request_for
+from ...load.conversation import NextTurn, PlannedTurns
 from ...load.feeder import Pending, Prompt
 from ...load.record import Record
 from ...load.retries import past_rate_limit
@@ -83,7 +83,7 @@ class StoredEndpoint:
 
     def _send(self, turns: Sequence[Turn], concurrency: int = 1, body: bytes | None = None) -> list[Observed]:
         api, network = self._target.api, self._target.network
-        requests = [request_for(api, turn, self._target.api_target()) for turn in turns]
+        requests = [self._target.request_for(turn) for turn in turns]
         requests = requests if body is None else [replace(request, body=body) for request in requests]
         timed = [(request, turn.abandon_after) for turn, request in zip(turns, requests, strict=True)]
         origin = time.time()

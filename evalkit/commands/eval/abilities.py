@@ -2,13 +2,9 @@
 
 import io
 import re
-from functools import partial
 
 from ...errors import EvalkitError
-from ...load import oneshot
-from ...load.conversation import request_for
 from ...load.record import Record
-from ...load.retries import past_rate_limit
 from ...plugin import Image, Message, Turn
 from ...redact import Redactor
 from ...target.probe import Probe
@@ -32,7 +28,7 @@ def require_scoring(target: TargetServer, probe: Probe, redactor: Redactor) -> N
     probe.check(())
     if target.settings.no_test_connection:
         return
-    record = _send(target, turn := scoring_turn(_ANY_TOKENS))
+    record = target.try_out(turn := scoring_turn(_ANY_TOKENS))
     if fault := _complaint(record, redactor) or fault_in(record, turn):
         raise EvalkitError(f"{target.shown_urls(redactor)} cannot score a prompt: {fault}.\n{_WHO_SCORES}")
 
@@ -41,13 +37,13 @@ def require_abilities(target: TargetServer, sample_set: SampleSet, redactor: Red
     """Refuse a server that has another tokenizer than these samples, or lacks what else they need."""
     task, inputs = sample_set.task, sample_set.inputs
     if task.scores_prompts:  # another model's ids would be scored without complaint, as gibberish
-        record = _send(target, scoring_turn(require_tokenizer(inputs.counter.tokenizer).encode(_TEXT)))
+        record = target.try_out(scoring_turn(require_tokenizer(inputs.counter.tokenizer).encode(_TEXT)))
         read = "".join(token.token for token in record.prompt_logprobs[1:])
         letters = re.sub("[^A-Za-z]", "", read)  # servers spell a token's space in several ways
         if record.failure or not re.sub("[^A-Za-z]", "", _TEXT).endswith(letters):
             evidence = _complaint(record, redactor) or f"it reads the ids of {_TEXT!r} as {read[:80]!r}"
             raise EvalkitError(f"The server has another tokenizer: {evidence}. Give its own as --tokenizer-path.")
-    elif task.top_logprobs and not _send(target, Turn(_TEXT, _CAP, top_logprobs=task.top_logprobs)).logprobs:
+    elif task.top_logprobs and not target.try_out(Turn(_TEXT, _CAP, top_logprobs=task.top_logprobs)).logprobs:
         raise EvalkitError(
             f"{target.shown_urls(redactor)} does not give log probabilities with {task.top_logprobs} alternatives, "
             f"which the task {inputs.name} needs. Use a server that does, with --api openai."
@@ -61,22 +57,17 @@ def _require_sight(target: TargetServer, redactor: Redactor) -> None:
 
     PIL.Image.new("RGB", (224, 224), "teal").save(file := io.BytesIO(), "png")
     url = target.shown_urls(redactor)
-    record = _send(target, Turn([Message("user", [Image(file.getvalue()), _TEXT])], _CAP))
+    record = target.try_out(Turn([Message("user", [Image(file.getvalue()), _TEXT])], _CAP))
     if complaint := _complaint(record, redactor):
         raise EvalkitError(
             f"{url} refuses an image: {complaint}.\nThe questions have images, so serve a model that sees."
         )
-    if (counted := record.usage.get("prompt")) and counted == _send(target, Turn(_TEXT, _CAP)).usage.get("prompt"):
+    if (counted := record.usage.get("prompt")) and counted == target.try_out(Turn(_TEXT, _CAP)).usage.get("prompt"):
         raise EvalkitError(
             f"{url} counts {counted} tokens in a prompt with an image and without it, so it leaves images out. "
             "Serve a model that sees. If it only does not count them, give --no-test-connection."
         )
 
 
-def _send(target: TargetServer, turn: Turn) -> Record:
-    request = request_for(target.api, turn, target.api_target())
-    return past_rate_limit(partial(oneshot.send, target.api, target.network, target.network.urls[0], request))
-
-
 def _complaint(record: Record, redactor: Redactor) -> str | None:
-    return " ".join(redactor.error(record.failure.message).split())[:300].rstrip(".") if record.failure else None
+    return redactor.complaint(record.failure.message).rstrip(".") if record.failure else None

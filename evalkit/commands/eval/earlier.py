@@ -14,7 +14,7 @@ from ...config.output import local_database
 from ...config.settings import EvalSettings
 from ...config.stored import is_masked, names_with, without_role
 from ...config.workload import task_name
-from ...errors import EvalkitError
+from ...errors import EvalkitError, NoSuchRunError
 from ...plugin.options import flag_of
 from ...postgres_url import is_postgres
 from ...redact import MASK
@@ -42,8 +42,7 @@ def _stored_runs(action: str, which: str, db: Any) -> tuple[list[RunRow], dict[s
     with Store(database) as store:
         try:
             runs = store.runs(which)
-        except EvalkitError:
-            store.runs()  # if the file is at fault, and not the word, this says how
+        except NoSuchRunError:
             if is_shared:
                 raise not_here from None
             raise

@@ -1,7 +1,6 @@
 """The judge: a server with its own key, whose model grades stored replies in a second pass."""
 
 import hashlib
-import json
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -13,21 +12,18 @@ from typing import NamedTuple
 from ...config.settings import KEY_VARIABLE, EvalSettings
 from ...config.target import key_from
 from ...errors import EvalkitError
-from ...load import oneshot
-from ...load.conversation import request_for
 from ...load.record import Record
-from ...load.retries import Retries
+from ...load.retries import REFUSED_AS_SENT, Retries
 from ...load.room import MOST_TOKENS, GrowingCap, Room
 from ...plugin import Turn, registry
 from ...redact import Redactor
-from ...report.scores import as_dialogue
+from ...report.dialogue import as_dialogue, with_calls
 from ...store.rows import RequestRow
 from ...target.probe import Probe
 from ...target.server import TargetServer, full_url
 from ...workload.inputs import FILE_OUTPUT, prompt_text
 from ...workload.token_counter import TokenCounter, fitted_cap
 
-_CASE_REFUSED = (400, 413, 422)  # as when a case is too long for the judge, so a retry would not help
 _SHARED = ("connect_timeout", "read_timeout", "total_timeout", "wait", "no_test_connection")
 _USUAL_RUBRIC = (
     "The reply passes if it is right and answers what was asked. Where there is a reference answer, the reply must "
@@ -86,13 +82,12 @@ class Judge:
 
     def grade(self, request: RequestRow, reference: str) -> Grade:
         """Return the grade of a stored reply. Raise `EvalkitError` if the judge does not answer, as it may later."""
-        calls = json.dumps(request.tool_calls, ensure_ascii=False) if request.tool_calls else None
-        reply = "\n".join(filter(None, [(request.output or "").strip(), calls]))
+        reply = with_calls((request.output or "").strip(), request.tool_calls)
         submission = Submission(self._rubric, as_dialogue(request.prompt or ""), reference, reply)
         record = self._ask(Turn(submission.prompt))
         if record.failure:
-            complaint = self._redactor.error(record.failure.message)[:300]
-            if record.http_status in _CASE_REFUSED:
+            complaint = self._redactor.complaint(record.failure.message)
+            if record.http_status in REFUSED_AS_SENT:
                 return Grade(None, f"The judge refused it: {complaint}")
             raise EvalkitError(f"The judge stopped answering: {complaint}")
         if not record.choices:
@@ -104,11 +99,10 @@ class Judge:
         target, usual, most = self._target, FILE_OUTPUT, MOST_TOKENS
         if context := target.context_length:
             most = fitted_cap(most, [turn], TokenCounter(None, chat=True), context)
-        request = request_for(target.api, replace(turn, max_tokens=min(usual, most)), target.api_target())
+        request = target.request_for(replace(turn, max_tokens=min(usual, most)))
         cap, retries = GrowingCap(self._room, request, most), Retries(self._retries)
         while True:
-            request = request_for(target.api, replace(turn, max_tokens=cap.tokens), target.api_target())
-            record = oneshot.send(target.api, target.network, target.network.urls[0], request)
+            record = target.send(replace(turn, max_tokens=cap.tokens))
             self._answered += record.failure is None
             if cap.changes(record):
                 continue

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ...analysis.accuracy import grouped
 from ...analysis.capacity import first_to_miss, load_of
+from ...analysis.grouping import grouped
 from ...analysis.load_names import load_name
 from ...analysis.run import Run
 from ...analysis.searches import lengths_name

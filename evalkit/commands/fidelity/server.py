@@ -9,10 +9,8 @@ import msgspec
 from ...config.build import Config
 from ...config.settings import PerfSettings
 from ...errors import EvalkitError
-from ...load import oneshot
-from ...load.conversation import request_for
 from ...load.record import Record
-from ...load.retries import USUAL_RETRIES, past_rate_limit
+from ...load.retries import USUAL_RETRIES
 from ...load.schedule import Load
 from ...plugin import Message, Turn
 from ...run.measurement import Measurement
@@ -58,20 +56,15 @@ class GreedyServer:
         measurement.target.neutral_penalties = True
         self.pattern = measurement.steps()[0]
         self._fields = _WITH_IDS
-        if (trial := self._try(replace(_TRIAL, fields=_WITH_IDS))).failure:
-            self._fields, trial = {}, self._try(_TRIAL)
+        if (trial := self.pattern.target.try_out(replace(_TRIAL, fields=_WITH_IDS))).failure:
+            self._fields, trial = {}, self.pattern.target.try_out(_TRIAL)
         self._require_logprobs(trial)
-
-    def _try(self, turn: Turn) -> Record:
-        target = self.pattern.target
-        request = request_for(target.api, turn, target.api_target())
-        return past_rate_limit(partial(oneshot.send, target.api, target.network, target.network.urls[0], request))
 
     def _require_logprobs(self, trial: Record) -> None:
         redactor, url = self._config.redactor, self.pattern.target.shown_urls(self._config.redactor)
         fix = "Without them, compare accuracy with `evalkit eval`."
         if trial.failure:
-            complaint = " ".join(redactor.error(trial.failure.message).split())[:300]
+            complaint = redactor.complaint(trial.failure.message)
             if trial.http_status in (401, 403):
                 raise EvalkitError(f"{url} refuses the request: {complaint}\n{self.pattern.target.key_cure}")
             fewer = """If it gives fewer than 10 alternatives, try --extra-args '{"top_logprobs": 5}'."""
@@ -117,7 +110,7 @@ class GreedyServer:
             if key in reference and shared_length(reference[key], reply) + 1 < len(reference[key].positions):
                 starts[row.prompt_id] = row.prompt_tokens or 0
                 scored[key] = self._with_reply(asked[key], reference[key], row.prompt_token_ids)
-        if not scored or not self._try(next(iter(scored.values()))).prompt_logprobs:
+        if not scored or not self.pattern.target.try_out(next(iter(scored.values()))).prompt_logprobs:
             return None
 
         def keep_the_reply(row: RequestRow, record: Record) -> None:

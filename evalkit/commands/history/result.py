@@ -1,16 +1,15 @@
 """The result of `history`: its lasting changes first, and then a table and a small chart for each load."""
 
-import time
 from typing import Any
 
-from ...analysis.accuracy import grouped
 from ...analysis.comparison.gate import FAILURES, PERPLEXITY, SCORE
 from ...analysis.comparison.judgement import change_text
 from ...analysis.comparison.shifts import LASTING, History, Series, Shift
+from ...analysis.grouping import grouped
 from ...analysis.load_names import id_list
 from ...analysis.metrics import metric_of
 from ...report import perplexity
-from ...report.cells import clip, number, plural, tags_text
+from ...report.cells import clip, date_and_time, number, plural, tags_text
 from ...report.presentation import Chart, Grid, Linked, Presentation, Prose, Section
 from ...results.runs import Runs
 
@@ -51,11 +50,6 @@ def _value(metric: str, value: float | None) -> str:
     return perplexity.text(value) if metric == PERPLEXITY else number(value, metric_of(metric).scale)
 
 
-def when(moment: float) -> str:
-    """Return a Unix time as a local date and time."""
-    return time.strftime("%Y-%m-%d %H:%M", time.localtime(moment))
-
-
 def _amount(shift: Shift) -> str:
     change, unit = change_text(shift.metric, shift.change), metric_of(shift.metric).unit_alone
     values = f"{_value(shift.metric, shift.before)} to {_value(shift.metric, shift.after)} {unit}".strip()
@@ -67,7 +61,7 @@ def findings(history: History) -> list[str]:
     sentences = []
     for series in history.series:
         for run, shifts in grouped(series.changes, lambda shift: shift.run).items():
-            about = ", ".join(filter(None, [when(shifts[0].started_at), tags_text(shifts[0].tags)]))
+            about = ", ".join(filter(None, [date_and_time(shifts[0].started_at), tags_text(shifts[0].tags)]))
             amounts = ", ".join(map(_amount, shifts))
             sentences.append(
                 f"A lasting change began with run {run} ({about}), at {series.load}: {amounts}. {shifts[0].note or ''}"
@@ -95,7 +89,7 @@ def _rows(series: Series, most: int | None) -> list[list[str]]:
     for point in series.points[-(most or len(series.points)) :]:
         values = [_value(metric, point.values[metric]) for metric in series.metrics]
         run = Linked(f"{'> ' if point.runs[0] in began else ''}{point.runs[0]}", point.runs[0])
-        rows.append([run, when(point.started_at)[5:], *values, clip(tags_text(point.tags), 60)])
+        rows.append([run, date_and_time(point.started_at)[5:], *values, clip(tags_text(point.tags), 60)])
     return rows
 
 

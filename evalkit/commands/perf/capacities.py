@@ -5,16 +5,16 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from ...analysis.accuracy import grouped
 from ...analysis.capacity import capacity
+from ...analysis.grouping import grouped
 from ...analysis.run import Run
 from ...analysis.searches import LengthCapacity, LengthSearch, lengths_name
 from ...analysis.sizing import Sizing, sizing, unsized
 from ...config.output import assumed_by
-from ...config.stored import rate_search
 from ...report.cells import count, milliseconds, number, short_unit, table_of
 from ...report.presentation import Block, Chart, Curve, Grid, Prose, Section
 from .judgement import upheld
+from .rate_search import rate_search
 
 _LENGTHS = ("input_tokens", "output_tokens")
 _NEAR = 0.05  # the fraction by which a mean length may differ from the one that was asked for, without a note

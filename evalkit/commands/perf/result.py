@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...analysis.accuracy import grouped
 from ...analysis.capacity import Capacity, capacity, first_to_miss, has_one_workload, is_sweep, knees
+from ...analysis.grouping import grouped
 from ...analysis.load_names import id_list, load_name
 from ...analysis.prediction import Prediction
 from ...analysis.run import Run
@@ -13,7 +13,6 @@ from ...analysis.sizing import sizing
 from ...analysis.slo_result import Search
 from ...analysis.verdict import Verdict
 from ...config.output import assumed_by
-from ...config.stored import rate_search
 from ...report import explanation, scores, slo_verdict
 from ...report.cells import clip, number, percent, work, work_unit
 from ...report.overview import workload
@@ -25,6 +24,7 @@ from ...results.runs import Runs
 from ...store.rows import SCORING
 from .capacities import capacity_blocks, capacity_of, curve_sections, overall_sizing, sizing_blocks
 from .judgement import judge_loads, judge_searches, upheld
+from .rate_search import rate_search
 
 _SWEEP = "The first panel gives each point's load. Past a knee, latency grows faster than throughput."
 _SEARCH = " A search shows each load's last try. One that failed early was too short to reach its full throughput."

@@ -13,6 +13,7 @@ from evalkit_server.engine_model import Profile
 
 from ...analysis.rows import Rows
 from ...analysis.run import BLOCKERS, Run
+from ...load.retries import REFUSED_AS_SENT
 from ...run.planners.base import Planner
 from ...run.step import Step
 from .fitting import Evidence
@@ -39,7 +40,7 @@ _FEW_TOKENS = (2, 8, 18, 42, 90)  # with a template's last few, each lies betwee
 _ALIKE_TOKENS = [2**power - 2 for power in range(12, 4, -1)]  # so that nearly a whole block, of any size, is left over
 _LONGEST_PROMPT = 2**17
 _LONE_OUTPUT = 24
-_REFUSALS = (400, 413, 422)
+
 _SPARE_CHUNKS, _SPREAD_CHUNKS = 16, 32  # of a wave's replies: once all prompts are read, and from shortest to longest
 _CAUTIOUS_CHUNK = 512  # tokens; until the chunk is known, replies must outlast the reading of one as small
 _KV_SEQUENCES = 32  # in a wave that fills the cache; few, so that no limit on sequences holds it up
@@ -109,7 +110,7 @@ class Profiler:
         if run.failures or "prompt_truncated" in run.blockers:
             why = run.failures[0].example[:300] if run.failures else BLOCKERS["prompt_truncated"]
             self._failure = f"Requests of run {run.id} failed ({why}). Check the server's log, or lower --max-parallel."
-            self._was_refused = all(group.http_status in _REFUSALS for group in run.failures)
+            self._was_refused = all(group.http_status in REFUSED_AS_SENT for group in run.failures)
             return None
         streams = Streams.of(self._rows_of(run), trial.concurrency)
         if blockers := [code for code in run.flattered_by if code != "cache_hits"]:

@@ -14,7 +14,6 @@ from ...report import cells
 from ...report.page import drawings, templates
 from ...report.presentation import Chart
 from ...report.terminal import harmless
-from ..history.result import when
 from .pages.base import Asked, Page
 from .site import Site
 
@@ -27,7 +26,7 @@ class Renderer:
         self._templates = templates(Path(__file__).with_name("templates"), clean=lambda t: harmless(redactor.text(t)))
         self._templates.globals |= {"site": site, "url": site.url}
         self._templates.filters |= {name: getattr(cells, name) for name in ("clip", "number", "percent", "plural")}
-        self._templates.filters |= {"when": when, "as_typed": _as_typed, "as_json": _as_json}
+        self._templates.filters |= {"when": cells.date_and_time, "as_typed": _as_typed, "as_json": _as_json}
         self._undrawn: tuple[str, str, Page] | None = None  # the last page that lacked charts, by address and version
 
     def response(self, make: Callable[[Asked], Page], asked: Asked) -> web.Response:

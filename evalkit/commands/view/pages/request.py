@@ -16,6 +16,7 @@ from ....errors import EvalkitError
 from ....report import scores
 from ....report.cells import count, number, table_of
 from ....report.colours import CAUSE_COLOURS
+from ....report.dialogue import messages_in
 from ....report.explanation import LABELS, caveats
 from ....report.presentation import Facts, Grid, Linked
 from ....report.tables import metric_cell
@@ -176,7 +177,7 @@ def page(asked: Asked) -> Page:
         turns=turns,
         turn_count=turn_count,
         is_cut=any(len(text or "") >= HEAD for turn in turns for text in (turn.prompt, turn.output, turn.reasoning)),
-        messages_in=scores.messages_in,
+        messages_in=messages_in,
         stored_text=(opened.selection.rows[0].config or {}).get("store_text", "head"),
         sample=sample and (sample, scores.outcome(sample), scores.reasons(sample)),
     )

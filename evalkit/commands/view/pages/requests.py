@@ -7,9 +7,9 @@ from ....analysis.listing import MOST_LISTED, OF_A_REQUEST, SENT, ListedRequest,
 from ....analysis.metrics import METRICS
 from ....analysis.run import SUMMARIZED, Run, Statistics
 from ....report.cells import plural
+from ....report.dialogue import messages_in
 from ....report.presentation import Grid
 from ....report.requests import requests_table
-from ....report.scores import messages_in
 from ....report.tables import metric_cell
 from .base import Asked, Opened, Page
 from .over_time import LISTED_BY

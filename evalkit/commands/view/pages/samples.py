@@ -7,6 +7,7 @@ from ....analysis.load_names import describe_load
 from ....errors import EvalkitError
 from ....report import scores
 from ....report.cells import clip
+from ....report.dialogue import messages_in
 from ....store.rows import FIDELITY, Json, RunRow
 from . import tokens
 from .base import Asked, Opened, Page
@@ -94,4 +95,5 @@ def page(asked: Asked) -> Page:
         beside=beside,
         is_one=bool(one),
         scores=scores,
+        messages_in=messages_in,
     )

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ....analysis.run import server_of
 from ....plugin import Logprob
 from ....report.cells import kl_text
-from ....report.scores import question_in
+from ....report.dialogue import question_in
 from ...fidelity import divergence
 from ...fidelity.judgement import Greedy, shared_length
 from ...fidelity.recording import Recording
