@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from types import ModuleType
 
 CLOSE_MATCH = 0.75  # one typo in four letters; a looser match gives misleading suggestions
+DATA_FOLDER, DATA_FILE = "evalkit-python-data", "data.jsonl"  # where the `data` of a call in Python is written
 
 
 class EvalkitError(Exception):
@@ -28,6 +29,14 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     near = difflib.get_close_matches(bare, spelled, n=1, cutoff=CLOSE_MATCH)
     near = near or [choice for choice in spelled if len(bare) >= 3 and choice.startswith(bare)]
     return f" Did you mean {spelled[near[0]]}?" if near else ""
+
+
+def shown_path(path: str | os.PathLike[str]) -> str:
+    """Return what a message calls a path. The user has never seen the temporary file that holds Python's `data`."""
+    _, is_temporary, rest = os.fspath(path).partition(os.sep + DATA_FOLDER)
+    if not is_temporary or rest[:1] not in ("", os.sep):
+        return os.fspath(path)
+    return "data" if rest == os.sep + DATA_FILE else f"the data's folder{rest}"
 
 
 def explain(error: Exception) -> str:

@@ -10,7 +10,7 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
-from ..errors import EvalkitError
+from ..errors import DATA_FILE, DATA_FOLDER, EvalkitError
 from ..files import images
 from ..files.fields import key_of
 
@@ -72,7 +72,8 @@ def as_file(data: Any, image_column: str | Collection[str] | None = None) -> Ite
 
     rows = _records(data, is_image) if hasattr(data, "convert_dtypes") else data
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "data.jsonl")
+        path = Path(folder, DATA_FOLDER, DATA_FILE)
+        path.parent.mkdir()
         try:
             with path.open("w") as file:
                 file.writelines(map(line, rows))

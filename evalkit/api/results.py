@@ -29,24 +29,9 @@ from ..store.store import Store
 _CAUSE_COLUMNS = ["run_id", "seq", "wait", "slow", "count", "seconds", *CAUSES]
 
 
-class _CallersTerminal(Terminal):
-    """The console of a call in Python. It calls the file of `data` by that name, since the user has never seen it."""
-
-    def __init__(self, data_file: Path | None) -> None:
-        super().__init__(Redactor())
-        self._data_file = data_file
-
-    def reworded(self, text: str) -> str:
-        file = self._data_file
-        return text.replace(str(file), "data").replace(str(file.parent), "the data's folder") if file else text
-
-    def message(self, text: str) -> None:
-        super().message(self.reworded(text))
-
-
 def running(command: str, options: Mapping[str, Any], data_file: Path | None = None) -> Runs:
     """Run a command with keywords, write the outputs that they ask for, and return its result."""
-    terminal = _CallersTerminal(data_file)
+    terminal = Terminal(Redactor())
     given = {name: value for name, value in options.items() if not (name == "resume" and value is False)}
     given |= {"dataset_path": data_file} if data_file else {}
     try:
@@ -54,7 +39,7 @@ def running(command: str, options: Mapping[str, Any], data_file: Path | None = N
             result = call.command.run(call)
             call.deliver(result, prints=call.outputs.markdown or call.outputs.all_percentiles)
     except EvalkitError as error:
-        error.args = (terminal.redactor.text(terminal.reworded(str(error))),)
+        error.args = (terminal.redactor.text(str(error)),)
         raise
     return result
 

@@ -14,7 +14,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import IO, Any
 
-from ..errors import BadRowError, EvalkitError
+from ..errors import BadRowError, EvalkitError, shown_path
 from ..plugin import Image
 from .fields import Fields, nested
 
@@ -203,4 +203,5 @@ def _located(written: str, name: str, folders: Sequence[Path]) -> Path:
             f"{name}, {written[:200]}, leads out of the data's folder; to allow that, give --image-folder "
             f"{shlex.quote(str(paths[0].parent))}"
         )
-    raise BadRowError(f"{name} names {written[:200]}, which is not in {roots[0]}; --image-folder says where to look")
+    folder = shown_path(roots[0])
+    raise BadRowError(f"{name} names {written[:200]}, which is not in {folder}; --image-folder says where to look")

@@ -165,4 +165,4 @@ def _values(file: TextFile) -> Iterator[tuple[int, Any, bool]]:
 
 
 def _broken(file: TextFile, line: int, reason: str) -> EvalkitError:
-    return EvalkitError(f"{file.path}, line {line}: this is not valid JSON ({reason}). Fix the file.")
+    return EvalkitError(f"{file.name}, line {line}: this is not valid JSON ({reason}). Fix the file.")

@@ -9,7 +9,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..errors import BadRowError, EvalkitError
+from ..errors import BadRowError, EvalkitError, shown_path
 from ..plugin import Row
 from . import folders, images, json_rows, layouts, left_out, tables, text
 from .fields import Column, Fields, missing
@@ -52,7 +52,7 @@ def _tables_in(path: Path, column: Column, encoding: str | None, note: Callable[
         rows = partial(tables.delimited_rows, path, suffix, encoding, column, note)
         yield _Table(str(path), rows, has_lower_names=True)
     else:
-        yield _Table(str(path), partial(json_rows.text_rows, path, suffix, encoding), has_header=False)
+        yield _Table(shown_path(path), partial(json_rows.text_rows, path, suffix, encoding), has_header=False)
 
 
 @dataclass(frozen=True)
@@ -212,7 +212,7 @@ class FileReader:
                 tally.add(f"{table.name}, {table.unit} {number}", item)
                 if isinstance(item, BadRowError) and not (self._skip_bad or path in self.downloaded):
                     raise tally.refusal(tally.good > 0)
-        tally.conclude(str(path), self._skip_bad, self._note)
+        tally.conclude(shown_path(path), self._skip_bad, self._note)
 
     def _parts(self, paths: Sequence[Path], column: Column, recognise: bool) -> list[_Part]:
         is_folder = len(paths) == 1 and paths[0].is_dir()
@@ -248,7 +248,7 @@ class FileReader:
     def _check(
         self, paths: Sequence[Path], parts: Sequence[_Part], parse: Callable[[Row], Any], recognise: bool
     ) -> None:
-        name, tally, unused = ", ".join(map(str, paths[:3])), _Tally(), dict[str, Any]()
+        name, tally, unused = ", ".join(map(shown_path, paths[:3])), _Tally(), dict[str, Any]()
         rows = chain.from_iterable(part.parsed(parse) for part in parts)
         told_of_stray = False
         for place, row, item in rows:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, cast
 
-from ..errors import EvalkitError
+from ..errors import EvalkitError, shown_path
 
 MAX_LINE = 64 * 2**20
 # Undecodable bytes are read as lone surrogates, so that the message can give their line.
@@ -23,7 +23,7 @@ class TextFile:
     """An open text file that counts its lines and refuses undecodable bytes. Any line end is read as LF."""
 
     def __init__(self, path: Path, stream: IO[str], encoding: str) -> None:
-        self.path, self._stream, self._encoding = path, stream, encoding
+        self.name, self._stream, self._encoding = shown_path(path), stream, encoding
         self.line = 1  # of the next character
 
     def lines(self) -> Iterator[str]:
@@ -36,13 +36,13 @@ class TextFile:
         return self._checked(self._stream.read(size))
 
     def too_long(self, line: int) -> EvalkitError:
-        return EvalkitError(f"{self.path}, line {line}: one row is over the limit of {MAX_LINE >> 20} MiB.")
+        return EvalkitError(f"{self.name}, line {line}: one row is over the limit of {MAX_LINE >> 20} MiB.")
 
     def _checked(self, text: str) -> str:
         if ("\0" in text or not text.isascii()) and (bad := _UNDECODED.search(text)):
             line = self.line + text.count("\n", 0, bad.start())
             has_nul = ", has a NUL character" if bad[0] == "\0" else ""
-            raise _wrong_encoding(f"{self.path}, line {line}{has_nul}", self._encoding)
+            raise _wrong_encoding(f"{self.name}, line {line}{has_nul}", self._encoding)
         self.line += text.count("\n")
         return text
 
@@ -77,7 +77,7 @@ def open_text(path: Path, encoding: str | None) -> Iterator[TextFile]:
             with io.TextIOWrapper(raw, encoding, errors="surrogateescape") as stream:
                 yield TextFile(path, stream, encoding)
     except UnicodeError:
-        raise _wrong_encoding(str(path), encoding or "utf-8") from None
+        raise _wrong_encoding(shown_path(path), encoding or "utf-8") from None
     except (gzip.BadGzipFile, zlib.error, EOFError) as error:
         raise EvalkitError(f"{path} is a damaged gzip file ({error}). Download or create it again.") from error
     except OSError as error:
@@ -89,7 +89,7 @@ def read_text(path: Path, encoding: str | None = None) -> str:
     with open_text(path, encoding) as file:
         text = file.read(MAX_LINE + 1)
         if len(text) > MAX_LINE:
-            raise EvalkitError(f"{path} is over the limit of {MAX_LINE >> 20} MiB.")
+            raise EvalkitError(f"{file.name} is over the limit of {MAX_LINE >> 20} MiB.")
         return text
 
 

@@ -4,7 +4,7 @@ A plugin is a subclass of `Api`, `Dataset`, `Task`, `Scorer`, `Check` or `Tracke
 options. It never opens a socket or reads a clock: evalkit sends the requests and times them.
 """
 
-from ..errors import BadRowError, EvalkitError, how_to_install, suggest
+from ..errors import BadRowError, EvalkitError, how_to_install, shown_path, suggest
 from .api import Api, Deltas, Launch, Logprob, Parser, Reply, Request, Server, ServerMetric, Target
 from .check import Check, Endpoint, Finding, Markers, Observed
 from .dataset import Context, Dataset, Files, Row, Tokenizer, Trace, TraceSize
@@ -67,5 +67,6 @@ __all__ = [
     "option",
     "register",
     "seconds",
+    "shown_path",
     "suggest",
 ]

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeVar, cast
 
-from evalkit.plugin import Context, EvalkitError, Trace, TraceSize, Turn, option, seconds
+from evalkit.plugin import Context, EvalkitError, Trace, TraceSize, Turn, option, seconds, shown_path
 
 from . import timestamps
 from .timestamps import PER_SECOND, UNIT_NAMES, duration_text
@@ -155,12 +155,12 @@ class _LengthTrace(ScaledTrace):
     def _read(self, context: Context) -> _Window:
         path = context.dataset_path()
         fields = next(context.table(path, dict, self.time_names()))
-        log = self.open_log(fields, str(path))
+        log = self.open_log(fields, name := shown_path(path))
         for _ in context.table(path, log.add, self.time_names()):
             pass
         log.finish()
         if not log.times:
-            raise EvalkitError(f"No row of {path} has tokens both in {log.columns.input!r} and {log.columns.output!r}.")
+            raise EvalkitError(f"No row of {name} has tokens both in {log.columns.input!r} and {log.columns.output!r}.")
         unit = log.time_column.unit or self.unit_of(log, fields)
         size = PER_SECOND.get(unit, 1)
         first = self._first_row(log, unit)

@@ -8,7 +8,19 @@ from contextlib import suppress
 from itertools import groupby
 from pathlib import Path, PurePosixPath
 
-from evalkit.plugin import Audio, BadRowError, Context, Dataset, EvalkitError, Image, Message, Row, Turn, option
+from evalkit.plugin import (
+    Audio,
+    BadRowError,
+    Context,
+    Dataset,
+    EvalkitError,
+    Image,
+    Message,
+    Row,
+    Turn,
+    option,
+    shown_path,
+)
 
 AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".mp4", ".webm", ".mpga")
 _RATE = 16_000
@@ -52,7 +64,7 @@ def _length_of(path: Path) -> float | None:
     with suppress(TinyTagException, OSError):
         if seconds := TinyTag.get(path, tags=False).duration:
             return seconds
-    raise EvalkitError(f"{path} is missing, empty or not the audio that its name says. Fix or remove it.")
+    raise EvalkitError(f"{shown_path(path)} is missing, empty or not the audio that its name says. Fix or remove it.")
 
 
 def sound_of(path: Path) -> Audio:

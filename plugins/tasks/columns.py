@@ -4,7 +4,19 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from evalkit.plugin import BadRowError, Context, EvalkitError, Files, Image, Message, Row, Sample, Task, option
+from evalkit.plugin import (
+    BadRowError,
+    Context,
+    EvalkitError,
+    Files,
+    Image,
+    Message,
+    Row,
+    Sample,
+    Task,
+    option,
+    shown_path,
+)
 
 from .. import user_rows
 from ..user_rows import is_blank, structured, text_of
@@ -117,10 +129,10 @@ def split(
         names = _names(files, patterns)
     except EvalkitError as error:
         try:
-            context.dataset_path()
+            name = shown_path(context.dataset_path())
         except EvalkitError:
             raise error from None
-        context.note(f"{context.dataset_path()} has no file like {patterns[0]}, so all of its files are read.")
+        context.note(f"{name} has no file like {patterns[0]}, so all of its files are read.")
         return read(context, parse, column)
     return context.read([files.get(name) for name in names], parse, column, recognise=True)
 

@@ -19,6 +19,7 @@ from evalkit.plugin import (
     Scores,
     find_scorer,
     option,
+    shown_path,
 )
 
 from ..datasets.media import AUDIO_SUFFIXES, files_in, sound_of
@@ -139,7 +140,7 @@ class Transcribe(columns.FromRows):
         clip = folder / Path(text_of(row.prompt())).expanduser()
         text = text_of(self.answer(row, _TRANSCRIPTS))
         if clip.suffix.lower() not in AUDIO_SUFFIXES or not clip.is_file():
-            raise BadRowError(f"there is no sound file {str(clip)[:200]}")
+            raise BadRowError(f"there is no sound file {shown_path(clip)[:200]}")
         if not words(text):
             raise BadRowError("its transcript has no words")
         return clip, text, self.subset(row)
