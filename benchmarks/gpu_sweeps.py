@@ -13,9 +13,9 @@ from random import Random
 import numpy as np
 from msgspec.structs import replace
 
+from evalkit.commands.profile.chunk_times import ChunkTimes, Shape
 from evalkit.commands.profile.costs import Observations
 from evalkit.commands.profile.fitting import NO_LIMIT
-from evalkit.commands.profile.streams import Shape, Streams
 from evalkit.commands.profile.work import BATCHES, SIZES, Work, lone_first_token
 from evalkit_server.engine_model import Profile
 
@@ -64,7 +64,7 @@ def predicted(load, engine):
     means = load["mean_input_tokens"], load["mean_output_tokens"]
     shapes = [Shape(*(round(mean * random.uniform(0.5, 1.5)) for mean in means)) for _ in range(2 * filling + 400)]
     due = [index / load["requests_per_second"] for index in range(len(shapes))]
-    done, kept = Streams.planned(shapes, None, due).replayed(engine), slice(filling, -filling)
+    done, kept = ChunkTimes.planned(shapes, None, due).replayed(engine), slice(filling, -filling)
     return 1e3 * done.tpots[kept].mean(), 1e3 * np.median((done.first - done.sent)[kept])
 
 

@@ -39,7 +39,7 @@ def shown_path(path: str | os.PathLike[str]) -> str:
     return "data" if rest == os.sep + DATA_FILE else f"the data's folder{rest}"
 
 
-def explain(error: Exception) -> str:
+def describe_crash(error: Exception) -> str:
     """Describe a plugin's exception, with the file and line of its innermost frame outside evalkit's core."""
     import traceback
 

@@ -17,7 +17,7 @@ L = TypeVar("L", float, LoadKey)
 
 
 def work_rate(run: Run) -> float:
-    """Return a run's throughput: in output tokens, or without any in requests."""
+    """Return the rate by which a run's saturation is judged: in output tokens, or without any in requests."""
     return run.throughput.output_tokens or run.throughput.requests or 0.0
 
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from ..store.rows import STILL_TO_SCORE, StoredScore, question_of
 from .accuracy import Scores
 from .capacity import load_of
-from .comparison import NEGLIGIBLE_DROP, LoadLevel, Paired, UnderLoad
+from .comparison import NEGLIGIBLE_DROP, Paired, ScoresAtLoad, UnderLoad
 from .grouping import grouped
 from .perplexity import is_perplexity, perplexity_of
 from .run import Run
@@ -119,8 +119,8 @@ def _in_perplexities(pair: Paired, changes: dict[str, float]) -> Paired:
     )
 
 
-def _message(level: LoadLevel) -> str:
-    pair, where = level.accuracy, level.name
+def _message(load: ScoresAtLoad) -> str:
+    pair, where = load.accuracy, load.name
     if pair.is_perplexity and pair.verdict in ("worse", "better"):
         return f"Load changed the perplexity from {pair.baseline:.4g} to {pair.candidate:.4g} at {where}."
     if pair.is_perplexity and pair.verdict == "same":
@@ -147,17 +147,17 @@ def under_load(runs: Sequence[tuple[Run, Scores]]) -> UnderLoad | None:
     for of_workload in workloads.values():
         lightest, *heavier = grouped(of_workload, lambda item: (item[0].rate, item[0].concurrency)).values()
         pairs += [(lightest, other) for other in heavier]
-    levels = []
+    loads = []
     for sides in pairs:
         before, after = ([row for _, scores in side for row in scores] for side in sides)
         if pair := paired(before, after, 1 - 0.05 / len(pairs)):
             heavy, ids = sides[1][0][0], [[run.id for run, _ in side] for side in sides]
             task = heavy.dataset if has_tasks else None
-            levels.append(LoadLevel(heavy.concurrency, heavy.rate, ids[0], ids[1], pair, task=task))
-    if not levels:
+            loads.append(ScoresAtLoad(heavy.concurrency, heavy.rate, ids[0], ids[1], pair, task=task))
+    if not loads:
         return None
-    telling = min(reversed(levels), key=lambda level: _precedence(level.accuracy))
-    return UnderLoad(telling.accuracy.verdict, _message(telling), levels)
+    telling = min(reversed(loads), key=lambda load: _precedence(load.accuracy))
+    return UnderLoad(telling.accuracy.verdict, _message(telling), loads)
 
 
 def _precedence(pair: Paired) -> tuple[int, float, float]:

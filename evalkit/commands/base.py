@@ -177,9 +177,9 @@ class Call:
         from ..run.invocation import invocation
 
         self.has_begun = True
-        share = self.sharing(config)
+        copy_at_end = self.sharing(config)
         with invocation(self.command.name, config, criteria, self.terminal, first_load, **details) as runner:
-            share(runner.invocation_id)
+            copy_at_end(runner.invocation_id)
             yield runner
             self.has_lost_requests = runner.has_lost_requests
 

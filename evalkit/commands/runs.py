@@ -166,8 +166,8 @@ def _is_a_side(command: InvocationRow, run: RunRow) -> bool:
     """Return whether a fidelity test names this run. The same id in another file is told apart by its server."""
     verdict = (command.findings or {}).get("fidelity")
     return any(
-        level[f"{side}_run"] == run.id and level.get(f"{side}_server") in (None, "", server_of(run))
-        for level in ([verdict, *verdict.get("levels", ())] if verdict else ())
+        at_load[f"{side}_run"] == run.id and at_load.get(f"{side}_server") in (None, "", server_of(run))
+        for at_load in ([verdict, *verdict.get("levels", ())] if verdict else ())
         for side in ("reference", "candidate")
     )
 

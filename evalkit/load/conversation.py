@@ -6,7 +6,7 @@ from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from ..errors import EvalkitError, explain
+from ..errors import EvalkitError, describe_crash
 from ..plugin import Api, Message, Request, Target, ToolCall, ToolLoop, ToolResult, Turn
 from .messages import Job
 from .record import Choice, Record, is_json_object
@@ -158,7 +158,7 @@ def request_for(api: Api, turn: Turn, target: Target, overrides: Overrides | Non
     except EvalkitError:
         raise
     except Exception as error:
-        raise EvalkitError(f"The API plugin {type(api).__name__} failed: {explain(error)}") from error
+        raise EvalkitError(f"The API plugin {type(api).__name__} failed: {describe_crash(error)}") from error
     return replace(request, headers={**turn.headers, **request.headers}) if turn.headers else request
 
 

@@ -10,7 +10,7 @@ from ..analysis.run import Run
 from ..analysis.slo_result import Search
 from ..config.settings import PerfSettings
 from ..run.planners.base import Note, Planner
-from ..run.planners.probes import SHORT, Probes, ProbeSize
+from ..run.planners.probes import SHORT, ProbeSize, SearchProbes
 from ..run.planners.search import Searcher
 from ..run.step import Step
 from .predictor import Predictor, quiet
@@ -104,8 +104,8 @@ class GuidedSearcher(Searcher):
 
     def _modelled(self, engine: Profile, value: float, size: ProbeSize, index: int) -> Run:
         """Return a probe as an engine would serve it. With a real probe's index, it has that one's arrivals."""
-        probes = Probes(self._predictor.config.settings, replace(self._model, index=index), quiet)
-        probes.pace, probes.stops_early = self.probes.pace, size == SHORT
+        probes = SearchProbes(self._predictor.config.settings, replace(self._model, index=index), quiet)
+        probes.pace, probes.cuts_short = self.probes.pace, size == SHORT
         return self._predictor.follow(probes.run(value, size), engine)[0][-1].run
 
     def _rescaled(self, engine: Profile, ratio: float, value: float, size: ProbeSize, run: Run) -> Profile:

@@ -23,7 +23,7 @@ from ..redact import Redactor
 from ..run.measurement import Measurement
 from ..run.planners import choose_planner
 from ..run.planners.base import Note, Planner
-from ..run.planners.probes import Probes
+from ..run.planners.probes import SearchProbes
 from ..run.planners.search import Searcher, lengths_of, search
 from ..run.runner import describe_run
 from ..run.step import Step
@@ -190,7 +190,7 @@ class Predictor:
         kv_tokens = round(engine.kv_tokens / _KV_DOUBT if factor > 1 else engine.kv_tokens * _KV_DOUBT)
         return msgspec.structs.replace(engine, kv_tokens=max(kv_tokens, extent.request_tokens))
 
-    def _capacity(self, probes: Probes, answer: Search, is_beyond: bool) -> PredictedCapacity:
+    def _capacity(self, probes: SearchProbes, answer: Search, is_beyond: bool) -> PredictedCapacity:
         """Return a search's answer, between those of a slower and a faster server."""
         low = high = best = answer.best or 0
         if self._error and probes.tried:

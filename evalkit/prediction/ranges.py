@@ -8,7 +8,7 @@ import math
 
 from ..analysis.run import PERCENTILES, ClassResult, Run
 from ..analysis.slo_result import SloResult
-from ..run.planners.probes import Probes
+from ..run.planners.probes import SearchProbes
 
 _OVERLOADED = 100.0  # the pressure of a probe whose backlog grew
 
@@ -41,7 +41,7 @@ def _idle_pressure(run: Run, ttft_factor: float) -> float:
     return max(pressures)
 
 
-def _load_at(pressure: float, probes: Probes, ttft_factor: float = 1.0) -> float:
+def _load_at(pressure: float, probes: SearchProbes, ttft_factor: float = 1.0) -> float:
     """Return the load at which the pressure first passes a value, or infinity if it did so in no probe."""
     tried = sorted(probes.tried.items())
     low, before = 0.0, _idle_pressure(tried[0][1], ttft_factor)
@@ -53,7 +53,7 @@ def _load_at(pressure: float, probes: Probes, ttft_factor: float = 1.0) -> float
     return math.inf
 
 
-def capacity_if_slower(probes: Probes, best: float, factor: float, ttft_factor: float) -> float:
+def capacity_if_slower(probes: SearchProbes, best: float, factor: float, ttft_factor: float) -> float:
     """Return about what a search would have found on a server that is slower by a factor, and in TTFT by another.
 
     It is infinite if that server would have passed every probe.

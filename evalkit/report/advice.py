@@ -64,6 +64,6 @@ def advice(run: Run, wait: str, waits: SlowWaits) -> str:
         case "client":
             return "Give evalkit an idle machine, more --workers, or a higher --parallel if that limits a rate."
         case "unexplained" if run.explanation.source == "inference" and run.kind != "imported" and not is_by_choices:
-            own_times = ", or start it with --enable-per-request-metrics" * (engine == "vllm")
-            return f"Run it again beside the server, with --server-metrics{own_times}."
+            per_request = ", or start it with --enable-per-request-metrics" * (engine == "vllm")
+            return f"Run it again beside the server, with --server-metrics{per_request}."
     return ""

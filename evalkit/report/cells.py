@@ -92,12 +92,12 @@ def short_unit(run: Run) -> str:
     return "conv/s" if run.rate_unit == "conversations" else "req/s"
 
 
-def work(run: Run) -> float:
-    """Return a run's throughput, in its `work_unit`."""
+def shown_throughput(run: Run) -> float:
+    """Return the throughput that tables and charts show of a run, in its `throughput_unit`."""
     return run.throughput.inputs or run.throughput.output_tokens or 0.0
 
 
-def work_unit(run: Run) -> str:
+def throughput_unit(run: Run) -> str:
     """Return the unit of a run's throughput."""
     return "output tokens/s" if run.generates else "inputs/s"
 

@@ -53,7 +53,7 @@ def _time(seconds: float) -> str:
     return f"{number(seconds, 1e3)} ms" if seconds < 10 else f"{number(seconds)} s"
 
 
-def shares(fractions: Mapping[str, float], prompt_tokens: int | None = None) -> str:
+def causes_text(fractions: Mapping[str, float], prompt_tokens: int | None = None) -> str:
     """Return the main causes with their fractions. `prompt_tokens` are those behind the first."""
     main = sorted((cause for cause in fractions if fractions[cause] >= _WORTH_NAMING), key=lambda c: -fractions[c])
     typically = {main[0]: f", typically {prompt_tokens:,} tokens"} if prompt_tokens else {}

@@ -12,7 +12,7 @@ from ..analysis.rows import Rows
 from ..analysis.run import Run
 from ..analysis.timeline import Windows
 from ..analysis.values import Floats
-from .cells import work_unit
+from .cells import throughput_unit
 from .colours import CAUSE_COLOURS, COLOURS, GREY, RED
 from .explanation import LABELS
 
@@ -46,7 +46,7 @@ def panels_of(run: Run, windows: Windows) -> list[Panel]:
     for metric in [name for name in ("ttft", "itl") if getattr(run, name)] or ["latency"] * bool(run.latency):
         lines = {stat: series[f"{metric}.{stat}"] * 1e3 for stat in ("p50", "p99", "max")}
         panels.append(Panel(f"{METRICS[metric].label} (ms)", lines, metric))
-    panels.append(Panel(work_unit(run), {"": series["throughput.output_tokens"]}))
+    panels.append(Panel(throughput_unit(run), {"": series["throughput.output_tokens"]}))
     load = {"in flight": series["in_flight"]} | ({"failed": series["errors"]} if series["errors"].any() else {})
     return [*panels, Panel("requests", load)]
 

@@ -179,12 +179,12 @@ def both_ends(text: str, most: int) -> str:
     return "\n".join(head[: _MOST_LINES // 2]) + " [...] " + "\n".join(tail[-_MOST_LINES // 2 :])
 
 
-def load_levels(under_load: UnderLoad) -> list[str]:
+def flips_by_load(under_load: UnderLoad) -> list[str]:
     """Return a sentence for each load at which anything changed."""
     return [
-        f"At {level.name}, {flips(level.accuracy)}."
-        for level in under_load.levels
-        if level.accuracy.identical != 1 or level.accuracy.verdict != "same"
+        f"At {load.name}, {flips(load.accuracy)}."
+        for load in under_load.levels
+        if load.accuracy.identical != 1 or load.accuracy.verdict != "same"
     ]
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ..analysis.explanation.waits import ExplainedSpike
 from ..analysis.metrics import METRICS
 from .cells import clock, listed, number, plural
-from .explanation import shares
+from .explanation import causes_text
 
 _A_DATE = 1e9  # an earlier time is one since the start of a log
 
@@ -15,7 +15,11 @@ def _causes(explained: ExplainedSpike) -> str:
     """Return where the time of a spike's longest waits went."""
     if {wait.name for wait in explained.spike.waits} == {"latency"}:
         return " Without first tokens, the rows do not show why."
-    return f" That time went to {shares(explained.fractions, explained.prompt_tokens)}." if explained.fractions else ""
+    return (
+        f" That time went to {causes_text(explained.fractions, explained.prompt_tokens)}."
+        if explained.fractions
+        else ""
+    )
 
 
 def sentence(explained: ExplainedSpike, origin: float) -> str:

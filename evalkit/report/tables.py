@@ -136,7 +136,7 @@ def runs_table(runs: Sequence[Run], search: Search | None) -> Grid:
     return Grid(table, text_columns=())
 
 
-def one_line(run: Run) -> str:
+def run_line(run: Run) -> str:
     """Return a run in one line, for the time between two runs."""
     counts = f"{run.requests.ok:,} of {run.requests.sent:,} ok"
     if run.kind not in ("perf", "eval", "profile"):

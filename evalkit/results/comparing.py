@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import msgspec
 
-from ..analysis.comparison import Comparison, Criteria, Flip, LevelChanges, LoadLevel, UnderLoad
+from ..analysis.comparison import Comparison, Criteria, Flip, LoadChanges, ScoresAtLoad, UnderLoad
 from ..analysis.comparison.compare import compare, require_known
 from ..analysis.comparison.shifts import History, history
 from ..analysis.paired_scores import under_load
@@ -20,7 +20,7 @@ from .selection import Selection, asked_lengths
 
 _MOST_FLIPS = 50  # each way
 _Reply = tuple[StoredScore, RequestRow]
-L = TypeVar("L", LevelChanges, LoadLevel)
+L = TypeVar("L", LoadChanges, ScoresAtLoad)
 
 
 def compare_selected(baseline: Selection, candidate: Selection, criteria: Criteria) -> Comparison:
@@ -50,7 +50,7 @@ def compare_selected(baseline: Selection, candidate: Selection, criteria: Criter
         subject=f"{candidate.label} against {baseline.label}",
         baseline=baseline.label,
         candidate=candidate.label,
-        levels=[_with_flips(level, baseline.store, candidate.store) for level in comparison.levels],
+        levels=[_with_flips(load, baseline.store, candidate.store) for load in comparison.levels],
     )
 
 
@@ -87,7 +87,7 @@ def load_effect(store: Store, runs: Sequence[Run]) -> UnderLoad | None:
     """Return how load changed the scores of one command's runs, if it asked a task at several loads."""
     if len(runs) < 2 or (effect := under_load([(run, store.scores(run.id)) for run in runs])) is None:
         return None
-    return msgspec.structs.replace(effect, levels=[_with_flips(level, store, store) for level in effect.levels])
+    return msgspec.structs.replace(effect, levels=[_with_flips(load, store, store) for load in effect.levels])
 
 
 def history_of(selection: Selection, criteria: Criteria) -> History:
@@ -99,14 +99,14 @@ def history_of(selection: Selection, criteria: Criteria) -> History:
     return history(selection.label, selection.runs, criteria.metrics, criteria.threshold)
 
 
-def _with_flips(level: L, baseline: Store, candidate: Store) -> L:
+def _with_flips(load: L, baseline: Store, candidate: Store) -> L:
     """Add the questions whose score changed. Of several replies to one, it shows the two that differ most."""
-    if (pair := level.accuracy) is None or pair.is_perplexity:
-        return level
+    if (pair := load.accuracy) is None or pair.is_perplexity:
+        return load
     shown = dict.fromkeys(pair.lost[:_MOST_FLIPS], "worse") | dict.fromkeys(pair.gained[:_MOST_FLIPS], "better")
     if not shown:
-        return level
-    before, after = _replies(baseline, level.baseline_runs, shown), _replies(candidate, level.candidate_runs, shown)
+        return load
+    before, after = _replies(baseline, load.baseline_runs, shown), _replies(candidate, load.candidate_runs, shown)
     flips = []
     for key, way in shown.items():
         was, now = (max, min) if way == "worse" else (min, max)
@@ -114,7 +114,7 @@ def _with_flips(level: L, baseline: Store, candidate: Store) -> L:
         question = later.prompt or earlier.prompt
         replies = _text(earlier), _text(later)
         flips.append(Flip(key, way, question and question_in(question), score.reference, *replies, score.explanation))
-    return msgspec.structs.replace(level, accuracy=msgspec.structs.replace(pair, flips=flips))
+    return msgspec.structs.replace(load, accuracy=msgspec.structs.replace(pair, flips=flips))
 
 
 def _replies(store: Store, run_ids: Sequence[int], wanted: dict[str, str]) -> dict[str, list[_Reply]]:

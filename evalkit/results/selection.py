@@ -24,7 +24,7 @@ from ..store.store import Store
 from .summaries import data_of, summaries_of, under_slo
 
 Which = str | int | os.PathLike[str]
-_OWN_VERDICTS = ("ab", "tune", "profile")
+_WITH_OTHER_VERDICTS = ("ab", "tune", "profile")
 _IN_A_FILE = re.compile(r"(.+?\.(?:db|sqlite3?))(?::(.+))?", re.DOTALL | re.IGNORECASE)
 
 
@@ -62,8 +62,8 @@ class Selection:
         """Return it under other SLOs, as `--slo` gives them. Its own, or none, change nothing."""
         slos = list(dict.fromkeys(str(Slo.parse(text)) for text in texts))
         stored = ({str(Slo.parse(text)) for text in (run.config or {}).get("slo", ())} for run in self.rows)
-        is_own = all(own == set(slos) for own in stored) and not any(run.classes for run in self.rows)
-        return replace(self, slos=slos) if slos and not is_own else self
+        are_stored = all(of_run == set(slos) for of_run in stored) and not any(run.classes for run in self.rows)
+        return replace(self, slos=slos) if slos and not are_stored else self
 
     @cached_property
     def invocation(self) -> InvocationRow:
@@ -84,12 +84,14 @@ class Selection:
     def takes_slos(self) -> bool:
         """Whether its result is that of loads on one server, which any SLO can judge."""
         is_load = all(run.kind in ("perf", "eval", "imported", "profile") for run in self.rows)
-        return is_load and not (self.mixes_servers or (self.is_whole and self.invocation.command in _OWN_VERDICTS))
+        return is_load and not (
+            self.mixes_servers or (self.is_whole and self.invocation.command in _WITH_OTHER_VERDICTS)
+        )
 
     @property
     def is_exploratory(self) -> bool:
         """Whether its runs lasted only as long as another question needed, as a search's probes do."""
-        return self.invocation.command in _OWN_VERDICTS or "search" in (self.invocation.config or {})
+        return self.invocation.command in _WITH_OTHER_VERDICTS or "search" in (self.invocation.config or {})
 
     @property
     def ids(self) -> list[int]:

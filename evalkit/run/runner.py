@@ -80,7 +80,7 @@ class Runner:
         """Run and store one step. Return None if the user interrupted before it began."""
         if self.runs and step.load.number != 0:
             if not step.is_block:
-                self.terminal.status(tables.one_line(self.runs[-1]))
+                self.terminal.status(tables.run_line(self.runs[-1]))
             self.signals.sleep(self.config.settings.sleep_interval)
         if self.signals.received:
             return None

@@ -8,7 +8,7 @@ from random import Random
 from typing import Any, Literal
 
 from ..config.workload import DataSettings, Lengths
-from ..errors import EvalkitError, explain
+from ..errors import EvalkitError, describe_crash
 from ..files.folders import fingerprint
 from ..files.reader import FileReader
 from ..files.text import read_text
@@ -67,7 +67,7 @@ class Inputs:
         except EvalkitError:
             raise
         except Exception as error:
-            raise EvalkitError(f"The {self.kind} {self.name} failed: {explain(error)}") from error
+            raise EvalkitError(f"The {self.kind} {self.name} failed: {describe_crash(error)}") from error
 
     def require_file_used(self) -> None:
         """Refuse a flag about a file, if the plugin has read none."""

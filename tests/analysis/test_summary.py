@@ -80,7 +80,7 @@ def test_a_saturated_server_does_not_seem_to_slow_down_in_a_sweep():
     assert runs[1].throughput.requests == pytest.approx(2)
     assert [row[3] for row in tables.runs_table(runs, None).rows[2:]] == ["2.00", "2.00", "~1.02"]
     assert "A run with ~ is too short" in tables.throughput_note(runs)
-    assert [cells.work(run) for run in runs[:2]] == pytest.approx([20, 20], rel=0.01)
+    assert [cells.shown_throughput(run) for run in runs[:2]] == pytest.approx([20, 20], rel=0.01)
 
 
 def judged(requests, *slo, **config):

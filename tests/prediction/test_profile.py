@@ -10,11 +10,11 @@ import pytest
 from msgspec.structs import replace
 
 import evalkit
+from evalkit.commands.profile.chunk_times import ChunkTimes, Shape
 from evalkit.commands.profile.costs import Observations
 from evalkit.commands.profile.limits import Limits, Wave, limits_of
 from evalkit.commands.profile.plan import Budget
 from evalkit.commands.profile.result import Profiled
-from evalkit.commands.profile.streams import Shape, Streams
 from evalkit.commands.profile.work import Work
 from evalkit.prediction.engine import SimulatedEngine
 from evalkit.report.presentation import as_text
@@ -151,24 +151,24 @@ def test_replicas_behind_one_address_do_not_fit(monkeypatch):
 
 
 def test_chunks_that_were_held_up_on_their_way_show_no_limit():
-    wave = Streams.planned([Shape(100, 60)] * 8, 8).replayed(A.profile)
+    wave = ChunkTimes.planned([Shape(100, 60)] * 8, 8).replayed(A.profile)
     wave.times[5][20:40] = wave.times[5][40]
     assert limits_of([Wave.of(wave)]) == Limits()
     wave.times[5][20:] = wave.times[4][20:] + 1  # as after a preemption
     assert limits_of([paused := Wave.of(wave)]).kv_tokens
-    larger = Streams.planned([Shape(200, 60)] * 8, 8).replayed(A.profile)
+    larger = ChunkTimes.planned([Shape(200, 60)] * 8, 8).replayed(A.profile)
     assert limits_of([paused, Wave.of(larger)]) == Limits()
 
 
 def test_tokens_that_got_no_chunk_do_not_change_the_prefill_chunk():
-    wave = Streams.planned([Shape(1000, 60)] * 16, 16).replayed(A.profile)
+    wave = ChunkTimes.planned([Shape(1000, 60)] * 16, 16).replayed(A.profile)
     wave.times[0], wave.times[-1] = np.delete(wave.times[0], [3, 4, 6]), wave.times[-1][4:]
     assert Wave.of(wave).chunk == pytest.approx(512, rel=0.08)
 
 
 def test_a_preemption_after_the_oldest_has_ended_does_not_enlarge_the_cache():
     engine = replace(K.profile, kv_tokens=4020, prefill_chunk=8192)
-    assert Wave.of(Streams.planned([Shape(500, 100)] * 24, 24).replayed(engine)).most_tokens == pytest.approx(
+    assert Wave.of(ChunkTimes.planned([Shape(500, 100)] * 24, 24).replayed(engine)).most_tokens == pytest.approx(
         4020, 0.01
     )
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from evalkit.commands.profile.streams import Shape, Streams
+from evalkit.commands.profile.chunk_times import ChunkTimes, Shape
 from evalkit_server.engine_model import Profile, Scheduler
 from evalkit_server.prefixes import BLOCK_SIZE, BlockKeys, SimulatedPrefixCache
 from tests.support.profiles import hidden_engine
@@ -16,7 +16,7 @@ PLAIN = Profile(step_ms=10, ms_per_prefill_token=1, delay_ms=1)
 
 def times_ms(engine, *requests):
     """Each request is its time in ms, its prompt's tokens and its reply's."""
-    planned = Streams.planned([Shape(*lengths) for _, *lengths in requests], None, [at / 1e3 for at, *_ in requests])
+    planned = ChunkTimes.planned([Shape(*lengths) for _, *lengths in requests], None, [at / 1e3 for at, *_ in requests])
     return [(1e3 * times).round(6).tolist() for times in planned.replayed(engine).times]
 
 
@@ -65,10 +65,10 @@ def test_coasting_changes_no_time_and_slowing_scales_each(seed, monkeypatch):
     engine = replace(hidden_engine(seed), kv_tokens=random.choice([None, 3000]), delay_ms=2)
     shapes = [Shape(random.randint(1, 1500), random.randint(1, 300)) for _ in range(40)]
     due = np.cumsum([random.expovariate(2) for _ in shapes])
-    coasted = np.concatenate(Streams.planned(shapes, None, due.tolist()).replayed(engine).times)
-    slowed = np.concatenate(Streams.planned(shapes, None, (2 * due).tolist()).replayed(engine.slower(2)).times)
+    coasted = np.concatenate(ChunkTimes.planned(shapes, None, due.tolist()).replayed(engine).times)
+    slowed = np.concatenate(ChunkTimes.planned(shapes, None, (2 * due).tolist()).replayed(engine.slower(2)).times)
     monkeypatch.setattr(Scheduler, "coast", lambda self, seconds: [])
-    stepped = Streams.planned(shapes, None, due.tolist()).replayed(engine).times
+    stepped = ChunkTimes.planned(shapes, None, due.tolist()).replayed(engine).times
     assert np.concatenate(stepped) == pytest.approx(coasted)
     assert slowed == pytest.approx(2 * coasted)
     size = engine.tokens_per_chunk

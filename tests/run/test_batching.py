@@ -11,7 +11,7 @@ from evalkit.analysis import capacity as sweeps
 from evalkit.analysis.comparison.compare import compare
 from evalkit.analysis.ranking import RANKED, Entry, close_leaders, rank
 from evalkit.analysis.sizing import Assumed, sizing
-from evalkit.commands.ab.alternation import Alternation, Limits
+from evalkit.commands.ab.alternation import Alternation, BlockLimits
 from evalkit.commands.tune.rematch import rematch
 from evalkit.config.settings import PerfSettings
 from tests.support.batching import SLO, A, Bench, D, G, K, long_run
@@ -135,7 +135,7 @@ def ab(baseline, candidate, **options):
     def compared(one, other):
         return compare([bench.data[one[0]]], [bench.data[other[0]]])
 
-    alternation = Alternation(pairs, Limits(600, None, None), compared, lambda _: None, lambda: bench.now)
+    alternation = Alternation(pairs, BlockLimits(600, None, None), compared, lambda _: None, lambda: bench.now)
     servers = {"a": baseline, "b": candidate}
     runs, _ = bench.follow(alternation.plan(), lambda step: servers[step.tags["side"]], {"interleaved": "x"})
     return alternation.comparison(), [own.run for own in runs]

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from evalkit.analysis.comparison.compare import compare
-from evalkit.commands.ab.alternation import Alternation, Limits
+from evalkit.commands.ab.alternation import Alternation, BlockLimits
 from evalkit.load.schedule import Load
 from tests.support.simulated import log_normal, pattern, request, stored
 
@@ -62,7 +62,7 @@ class Machine:
             return stored(rows[side], id=side, concurrency=STREAMS, config={"interleaved": "x"})
 
         steps = [tuple(pattern(Load(STREAMS, None, None, None), side) for side in (0, 1))]
-        limits = Limits(600, BUDGET * 4 // 5, None)  # a fifth goes to the warm-ups
+        limits = BlockLimits(600, BUDGET * 4 // 5, None)  # a fifth goes to the warm-ups
         alternation = Alternation(
             steps, limits, lambda *_: compare([data(0)], [data(1)]), lambda _: None, lambda: self.now
         )

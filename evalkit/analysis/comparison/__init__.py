@@ -65,7 +65,7 @@ class Paired(JsonStruct, frozen=True):
     is_perplexity: bool = False  # then `baseline` and `candidate` are perplexities, and a rise is a loss
 
 
-class LoadLevel(JsonStruct, frozen=True):
+class ScoresAtLoad(JsonStruct, frozen=True):
     """An eval's scores at one load, paired with those at its lightest."""
 
     concurrency: int | None
@@ -86,10 +86,10 @@ class UnderLoad(JsonStruct, frozen=True):
 
     verdict: str
     message: str
-    levels: list[LoadLevel]
+    levels: list[ScoresAtLoad]
 
 
-class LevelChanges(JsonStruct, frozen=True):
+class LoadChanges(JsonStruct, frozen=True):
     """The change in each metric at one load, for one task or class of traffic."""
 
     concurrency: int | None
@@ -131,7 +131,7 @@ class Comparison(Verdict, frozen=True, kw_only=True):
     candidate: str = "candidate"
     strict: bool = False
     max_drop: float = NEGLIGIBLE_DROP
-    levels: list[LevelChanges]
+    levels: list[LoadChanges]
     threshold: float
     confidence: float
     gated: list[str]
@@ -141,6 +141,6 @@ class Comparison(Verdict, frozen=True, kw_only=True):
     warnings: list[str]
     blockers: list[str]  # why a gate cannot pass, even without a regression
 
-    def gated_changes(self) -> list[tuple[LevelChanges, str, Change]]:
+    def gated_changes(self) -> list[tuple[LoadChanges, str, Change]]:
         """Return each gated metric at each load. One that neither side has, as without streaming, is left out."""
-        return [(lv, name, lv.metrics[name]) for lv in self.levels for name in self.gated if name in lv.metrics]
+        return [(load, name, load.metrics[name]) for load in self.levels for name in self.gated if name in load.metrics]

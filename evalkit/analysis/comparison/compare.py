@@ -14,7 +14,7 @@ from ..load_names import id_list
 from ..paired_scores import paired
 from ..run import PERCENTILES, SUMMARIZED, Run
 from ..run_data import RunData
-from . import Comparison, Criteria, LevelChanges, gate
+from . import Comparison, Criteria, LoadChanges, gate
 from .estimates import Estimator, scored
 from .gate import FAILURES, SCORES, score_name
 from .judgement import concluded
@@ -215,7 +215,7 @@ def _pair_by_load(
 
 def _changes(
     pair: _Pair, gated: Sequence[str], threshold: float, confidence: float, traffic_class: str | None, by_task: bool
-) -> LevelChanges:
+) -> LoadChanges:
     run, estimator = pair.baseline[0].run, Estimator(*pair, threshold, confidence)
     before, after = pair.scores
     accuracy = paired(before, after, confidence)
@@ -223,7 +223,7 @@ def _changes(
     for name in dict.fromkeys([*_SHOWN, *gated]):
         if name not in SCORES:
             changes[name] = estimator.failures() if name == FAILURES else estimator.timed(name)
-    return LevelChanges(
+    return LoadChanges(
         concurrency=run.concurrency,
         rate=run.rate,
         input_tokens=run.input_tokens,
@@ -281,14 +281,14 @@ def compare(
     pairs, lacking = _pair_by_load(baseline, candidate, by_task)
     parts = [part for pair in pairs for part in _with_its_classes(pair)]
     confidence = 1 - _FALSE_ALARMS / (_separate_tests(central, every) * len(parts))
-    levels = [_changes(pair, gated, threshold, confidence, traffic_class, by_task) for traffic_class, pair in parts]
+    loads = [_changes(pair, gated, threshold, confidence, traffic_class, by_task) for traffic_class, pair in parts]
     doubts = list(_doubts(pairs, every))
     if evals:
         doubts += dict.fromkeys(doubt for pair in pairs for doubt in _scoring_doubts(pair.scores))
-    whole = [level for level in levels if level.traffic_class is None]
-    if unjudged := [name for name in central if any(gate.lacks_verdict(level, name, central) for level in whole)]:
+    whole = [load for load in loads if load.traffic_class is None]
+    if unjudged := [name for name in central if any(gate.lacks_verdict(load, name, central) for load in whole)]:
         doubts.append(f"These gated metrics have no verdict: {', '.join(unjudged)}.")
-    worse = [n for n in gated if any(n in lv.metrics and lv.metrics[n].verdict == "worse" for lv in levels)]
+    worse = [n for n in gated if any(n in load.metrics and load.metrics[n].verdict == "worse" for load in loads)]
     judged = [([stored.run for stored in one], [stored.run for stored in other]) for one, other in pairs]
     blocking = [
         *blockers,
@@ -302,7 +302,7 @@ def compare(
         strict=strict,
         criteria=criteria._asdict() | {"metrics": named},
         max_drop=criteria.max_drop,
-        levels=levels,
+        levels=loads,
         threshold=threshold,
         confidence=confidence,
         gated=gated,

@@ -15,7 +15,7 @@ from ..reply_origin import Sighting, is_same_model
 from ..rows import Rows
 from ..run import FLATTERED, Run, fraction_of_replies
 from ..run_data import RunData
-from . import Change, LevelChanges
+from . import Change, LoadChanges
 
 FAILURES, SCORE, PERPLEXITY = "failure_share", "accuracy.score", "perplexity.per_token"
 SCORES = (SCORE, PERPLEXITY)  # an eval has one of these, which is compared sample by sample
@@ -133,15 +133,15 @@ def _far_worse(name: str, change: Change | None, threshold: float) -> bool:
     return change.change < -0.5 if metric_of(name).better == "higher" else change.change > 1
 
 
-def lacks_verdict(level: LevelChanges, name: str, gated: Sequence[str]) -> bool:
+def lacks_verdict(load: LoadChanges, name: str, gated: Sequence[str]) -> bool:
     """Return whether a gated metric has no verdict at a load. Among several tasks, each has only its own score."""
-    if change := level.metrics.get(name):
+    if change := load.metrics.get(name):
         return change.verdict is None
-    return not (name in SCORES and any(score in gated and score in level.metrics for score in SCORES))
+    return not (name in SCORES and any(score in gated and score in load.metrics for score in SCORES))
 
 
 def of_metrics(
-    pairs: Pairs, levels: Sequence[LevelChanges], gated: Sequence[str], named: Sequence[str], threshold: float
+    pairs: Pairs, levels: Sequence[LoadChanges], gated: Sequence[str], named: Sequence[str], threshold: float
 ) -> list[str]:
     """Return the gated metrics whose lack of a verdict blocks a pass.
 
@@ -149,10 +149,10 @@ def of_metrics(
     too few requests.
     """
     missing = []
-    for (one, other), level in zip(pairs, levels, strict=True):
+    for (one, other), load in zip(pairs, levels, strict=True):
         for name in gated:
-            change = level.metrics.get(name)
-            if not lacks_verdict(level, name, gated):
+            change = load.metrics.get(name)
+            if not lacks_verdict(load, name, gated):
                 continue
             hidden = any(unmeasured(run, name) for run in (*one, *other))
             one_sided = change is not None and (change.baseline is None) != (change.candidate is None)
@@ -162,7 +162,7 @@ def of_metrics(
                 missing.append(f"{name}{size} has no verdict: {change.note if change else absent}.")
     if missing:
         return missing
-    if any(change.verdict for level in levels for name, change in level.metrics.items() if name in gated):
+    if any(change.verdict for load in levels for name, change in load.metrics.items() if name in gated):
         return []
     return ["No gated metric has a verdict. Send more requests, or change --metric."]
 

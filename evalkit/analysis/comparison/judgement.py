@@ -8,7 +8,7 @@ import msgspec
 from ..grouping import grouped
 from ..metrics import metric_of
 from ..verdict import Decision, Reason
-from . import Change, Comparison, Criteria, LevelChanges, Paired
+from . import Change, Comparison, Criteria, LoadChanges, Paired
 from .estimates import MOST_REPEATS, MOST_TIMES, times_to_settle
 from .gate import FAILURES, RESOLUTION, SCORES, limit_of
 
@@ -31,7 +31,7 @@ def change_text(name: str, change: float) -> str:
 class _GatedMetric(NamedTuple):
     """One gated metric at one load. `estimate` and `at_worst` are signed so that positive is worse."""
 
-    level: LevelChanges
+    load: LoadChanges
     name: str
     change: Change
     verdict: Decision
@@ -42,25 +42,25 @@ class _GatedMetric(NamedTuple):
     @property
     def scores(self) -> Paired | None:
         """The paired scores, if it is an eval's score."""
-        return self.level.accuracy if self.name in SCORES else None
+        return self.load.accuracy if self.name in SCORES else None
 
     @property
     def repeats(self) -> int | None:
         """The runs of the side that has fewer, if its interval comes from their spread."""
-        is_between = self.name not in SCORES and self.level.basis == "between_runs"
-        return min(len(self.level.baseline_runs), len(self.level.candidate_runs)) if is_between else None
+        is_between = self.name not in SCORES and self.load.basis == "between_runs"
+        return min(len(self.load.baseline_runs), len(self.load.candidate_runs)) if is_between else None
 
     def amount(self, fraction: float) -> str:
         unit = " points" if metric_of(self.name).is_fraction else "%"
         return f"{float(f'{min(fraction, 99.99) * 100:.3g}'):g}{unit}"
 
 
-def _judged(comparison: Comparison, criteria: Criteria, level: LevelChanges, name: str, change: Change) -> _GatedMetric:
+def _judged(comparison: Comparison, criteria: Criteria, load: LoadChanges, name: str, change: Change) -> _GatedMetric:
     limit = comparison.max_drop if name in SCORES else limit_of(name, change.baseline, comparison.threshold)
     if change.change is None or change.low is None or change.high is None:
         is_tail = name in comparison.tails
         passes = is_tail and change.change is not None and change.change <= max(limit, _TAIL_GROWTH_OF_FEW)
-        return _GatedMetric(level, name, change, "pass" if passes else "inconclusive", limit, None, None)
+        return _GatedMetric(load, name, change, "pass" if passes else "inconclusive", limit, None, None)
     if metric_of(name).better == "lower":
         estimate, at_worst = change.change, change.high
     else:
@@ -75,7 +75,7 @@ def _judged(comparison: Comparison, criteria: Criteria, level: LevelChanges, nam
     elif name in SCORES:
         shown = shown or change.verdict == "same"  # no sample changed, however few there are
     verdict: Decision = "fail" if fails else "pass" if shown else "inconclusive"
-    return _GatedMetric(level, name, change, verdict, limit, estimate, at_worst)
+    return _GatedMetric(load, name, change, verdict, limit, estimate, at_worst)
 
 
 def concluded(comparison: Comparison, criteria: Criteria) -> Comparison:
@@ -98,7 +98,9 @@ def concluded(comparison: Comparison, criteria: Criteria) -> Comparison:
         nearest = max(speeds, key=lambda gated: (gated.at_worst or 0) - gated.limit)
         count = f"{len(metrics)} gated metric{'' if len(metrics) == 1 else 's'}"
         verdict, message = "pass", f"Pass: no regression in {count}; {_describe(nearest, comparison)}."
-    worse = {name: None for lv in comparison.levels for name, change in lv.metrics.items() if change.verdict == "worse"}
+    worse = {
+        name: None for load in comparison.levels for name, change in load.metrics.items() if change.verdict == "worse"
+    }
     if verdict != "fail" and (aside := [name for name in worse if name not in comparison.gated]):
         message += f" Worse, but not gated: {', '.join(aside)}."
     reasons = [_reason(gated, comparison) for gated in metrics]
@@ -113,23 +115,23 @@ def concluded(comparison: Comparison, criteria: Criteria) -> Comparison:
 
 
 def _reason(gated: _GatedMetric, comparison: Comparison) -> Reason:
-    level, runs, text = gated.level, gated.level.candidate_runs, _describe(gated, comparison)
+    load, runs, text = gated.load, gated.load.candidate_runs, _describe(gated, comparison)
     is_waived = gated.verdict == "inconclusive" and not comparison.strict
-    return Reason(gated.name, gated.verdict, text, level.place, runs, gated.estimate, gated.limit, is_waived)
+    return Reason(gated.name, gated.verdict, text, load.place, runs, gated.estimate, gated.limit, is_waived)
 
 
 def _largest_changes(failed: list[_GatedMetric]) -> str:
     words = []
     for name, alike in grouped(failed, lambda gated: gated.name).items():
         largest = max((gated.change.change or 0.0 for gated in alike), key=abs)
-        classes = dict.fromkeys(gated.level.traffic_class for gated in alike)
+        classes = dict.fromkeys(gated.load.traffic_class for gated in alike)
         where = "" if None in classes else f" of {' and '.join(filter(None, classes))}"
         words.append(f"{name}{where} ({change_text(name, largest)})")
     return ", ".join(words)
 
 
 def _describe(gated: _GatedMetric, comparison: Comparison) -> str:
-    name = gated.name if len(comparison.levels) == 1 else f"{gated.name} at {gated.level.name}"
+    name = gated.name if len(comparison.levels) == 1 else f"{gated.name} at {gated.load.name}"
     if gated.name in comparison.tails and gated.verdict == "pass":
         return f"{name} ({change_text(gated.name, gated.change.change or 0.0)}) is not shown to be worse"
     if gated.estimate is None or gated.at_worst is None:
@@ -167,14 +169,14 @@ def _times_needed(gated: _GatedMetric, comparison: Comparison) -> float | None:
 
 def _settling(gated: _GatedMetric, comparison: Comparison) -> tuple[int | None, str]:
     """Return how many more requests or samples would settle an inconclusive metric, and that advice in words."""
-    level, pair, repeats, times = gated.level, gated.scores, gated.repeats, _times_needed(gated, comparison)
-    had, unit = (pair.samples, "samples") if pair else (level.requests, "requests")
+    load, pair, repeats, times = gated.load, gated.scores, gated.repeats, _times_needed(gated, comparison)
+    had, unit = (pair.samples, "samples") if pair else (load.requests, "requests")
     if times is None:
         return None, f"Each side has only {had:,} {unit}; send several times as many."
     if pair and times > _MOST_TIMES_THE_SAMPLES:
         return None, "No likely number of samples would settle it. Give another --max-drop."
     if not pair and (times > MOST_TIMES or times * (repeats or 0) > MOST_REPEATS):
-        cure = "a quieter machine" if level.basis == "paired" else "`evalkit ab`"
+        cure = "a quieter machine" if load.basis == "paired" else "`evalkit ab`"
         return None, f"No likely number of requests would settle it. Use {cure}, or another --threshold."
     if repeats:
         needed = max(repeats + 1, math.ceil(repeats * times - 1e-9))

@@ -34,9 +34,9 @@ def _stalls(stretch: Stretch, counted: Mask) -> list[float]:
     activity, streams = stretch.first_tokens.activity, stretch.streams
     sent = streams.sent[stretch.core]
     until = streams.sent[streams.sent > sent.max()].min(initial=np.inf)
-    is_own = (sent.min() <= activity.begins) & (activity.begins < until)
-    is_own &= (activity.ends > streams.sent[counted].min()) & (activity.begins < streams.ended[counted].max())
-    seconds: list[float] = activity.amounts[STALL][is_own & (activity.amounts[STALL] >= LEAST_STALL)].tolist()
+    begins_here = (sent.min() <= activity.begins) & (activity.begins < until)
+    begins_here &= (activity.ends > streams.sent[counted].min()) & (activity.begins < streams.ended[counted].max())
+    seconds: list[float] = activity.amounts[STALL][begins_here & (activity.amounts[STALL] >= LEAST_STALL)].tolist()
     return seconds
 
 

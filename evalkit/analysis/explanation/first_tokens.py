@@ -82,9 +82,9 @@ class FirstTokens:
         engine, activity, streams, causes = self._engine, self.activity, self._engine.streams, self.causes
         first, cost = streams.first, engine.cost.of(streams.uncached)
         # A delay that every prompt has, whatever its length, may be the network's, and stays unexplained.
-        own_fixed = engine.cost.fixed if engine.is_shared_cost_known else 0
+        shared_fixed = engine.cost.fixed if engine.is_shared_cost_known else 0
         least = engine.server.quickest - engine.most(streams.uncached).min()
-        delay = max(engine.lone_cost.fixed - own_fixed, least) - 2 * step
+        delay = max(engine.lone_cost.fixed - shared_fixed, least) - 2 * step
         since = np.maximum(
             since, np.minimum(streams.sent + (delay if step else 0), first - np.nan_to_num(prefill_time))
         )
@@ -94,10 +94,12 @@ class FirstTokens:
         steps = activity.seconds(BATCH, since, first) - idle
         self.in_further_steps = (steps - 2 * step).clip(0)
         most, together = engine.most(streams.uncached), engine.prompts.done_in(since, first + streams.spread)
-        own = np.maximum(read * most / np.maximum(together, most + 1e-9), np.minimum(read, cost))
-        own = np.where(streams.waiting_at(first + streams.spread) > 0, np.minimum(own, 1.5 * cost), own)
+        its_prompt = np.maximum(read * most / np.maximum(together, most + 1e-9), np.minimum(read, cost))
+        its_prompt = np.where(
+            streams.waiting_at(first + streams.spread) > 0, np.minimum(its_prompt, 1.5 * cost), its_prompt
+        )
         whole = read + self.in_further_steps
-        causes[PREFILL] = np.fmin(own * whole / np.maximum(read, 1e-9), prefill_time)
+        causes[PREFILL] = np.fmin(its_prompt * whole / np.maximum(read, 1e-9), prefill_time)
         # Prompts that lengthen no step are read apart, as on a prefill server, and hold up no other.
         alone = np.fmax(engine.lone_cost.of(streams.uncached), prefill_time)
         is_apart = engine.is_shared_cost_known & (cost < _UNFELT * alone) & (cost < _UNFELT * step)

@@ -56,15 +56,15 @@ def _moments(engine: Engine, activity: Activity, is_held: Mask) -> tuple[Floats,
     return ends[places] - (so_far[places] - points), float(so_far[-1]), fraction
 
 
-def foremost(found: Sequence[Queueing]) -> Queueing | None:
+def foremost(queueings: Sequence[Queueing]) -> Queueing | None:
     """Return the limit that held requests for longest, of those that stretches and replicas each show.
 
     It has a `replica` if only one stood at it.
     """
-    if not found:
+    if not queueings:
         return None
-    kind = max(found, key=lambda one: sum(other.seconds for other in found if other.kind == one.kind)).kind
-    alike = [one for one in found if one.kind == kind]
+    kind = max(queueings, key=lambda one: sum(other.seconds for other in queueings if other.kind == one.kind)).kind
+    alike = [one for one in queueings if one.kind == kind]
     values, seconds = np.array([(one.value, one.seconds) for one in alike]).T
     replica = alike[0].replica if len({one.replica for one in alike}) == 1 else None
     value = weighted_quantile(values, seconds, 0.5)

@@ -48,8 +48,8 @@ class Tally:
 
     def prompt_tokens(self, cause: int) -> int | None:
         """Return the typical length of the prompts behind a cause, if prompts are that cause."""
-        *slow, _, own, other = np.hstack(self._examples)
-        prompts = {PREFILL: own, OTHER_PREFILL: other}.get(cause)
+        *slow, _, its_prompt, other_prompt = np.hstack(self._examples)
+        prompts = {PREFILL: its_prompt, OTHER_PREFILL: other_prompt}.get(cause)
         tokens = 0 if prompts is None else round(weighted_quantile(prompts, slow[cause], 0.5))
         return tokens if tokens > 1 else None  # 1 stands for a length that is not known
 

@@ -117,9 +117,9 @@ class Waits(NamedTuple):
         streams = stretch.streams
         if not streams.answered[place := int(np.searchsorted(streams.rows["seq"], seq))]:
             return None
-        own = np.arange(*np.searchsorted(streams.owners, [place, place + 1]))
-        causes = np.column_stack([stretch.first_tokens.causes[:, place], stretch.engine.divide(own)])
-        seconds, ends = causes.sum(axis=0), np.append(streams.first[place], streams.gap_ends[own])
+        its_gaps = np.arange(*np.searchsorted(streams.owners, [place, place + 1]))
+        causes = np.column_stack([stretch.first_tokens.causes[:, place], stretch.engine.divide(its_gaps)])
+        seconds, ends = causes.sum(axis=0), np.append(streams.first[place], streams.gap_ends[its_gaps])
         held = np.flatnonzero(causes[OTHER_PREFILL] > MATTERS * seconds)
         others = stretch.engine.in_the_way(np.full(len(held), place), (ends - seconds)[held], ends[held])
         behind = dict(zip(held[others >= 0].tolist(), streams.rows["seq"][others[others >= 0]].tolist(), strict=True))

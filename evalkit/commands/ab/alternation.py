@@ -26,7 +26,7 @@ Compare = Callable[[Sequence[int], Sequence[int]], Comparison]  # from the ids o
 
 
 @dataclass(frozen=True)
-class Limits:
+class BlockLimits:
     """When an alternation ends without a verdict, and how its blocks warm up."""
 
     seconds: float
@@ -54,7 +54,7 @@ class Alternation:
     def __init__(
         self,
         steps: Sequence[tuple[Step, Step]],
-        limits: Limits,
+        limits: BlockLimits,
         compare: Compare,
         status: Callable[[str], None],
         clock: Callable[[], float] = monotonic,

@@ -28,7 +28,7 @@ from ...store.store import Store
 from ...workload.marks import Twin
 from ..base import Call
 from ..compare.result import ComparisonResult
-from .alternation import Alternation, Limits, block_load
+from .alternation import Alternation, BlockLimits, block_load
 
 _ONE_SIDED = Reason("comparable", "inconclusive", "A side has no run.")
 _MIN_ROUNDS = 12  # requests per unit of concurrency that a verdict needs: six pairs of blocks, with two in each
@@ -42,7 +42,7 @@ def run_ab(call: Call, configs: Sequence[Config[PerfSettings]], criteria: Criter
     terminal, settings, text_seed = call.terminal, configs[0].settings, secrets.randbits(62)
     sides = [Measurement(side, terminal.note, Twin(index, text_seed)) for index, side in enumerate(configs)]
     warmup = None if settings.warmup_num is None else int(settings.warmup_num)
-    limits = Limits(seconds, next(iter(settings.number), None), warmup)
+    limits = BlockLimits(seconds, next(iter(settings.number), None), warmup)
 
     if limits.requests and limits.requests < (least := _MIN_ROUNDS * max(settings.parallel, default=1)):
         terminal.note(

@@ -10,7 +10,7 @@ import msgspec
 
 from ...config.build import Config
 from ...config.settings import PerfSettings
-from ...errors import EvalkitError, explain
+from ...errors import EvalkitError, describe_crash
 from ...load import oneshot
 from ...load.conversation import NextTurn, PlannedTurns
 from ...load.feeder import Pending, Prompt
@@ -173,7 +173,9 @@ def _checked(name: str, check: Check, endpoint: StoredEndpoint, terminal: Termin
     except EvalkitError:
         raise
     except Exception as error:
-        raise EvalkitError(f"The check {name} is broken: {explain(error)}. Fix it, or give --skip {name}.") from error
+        raise EvalkitError(
+            f"The check {name} is broken: {describe_crash(error)}. Fix it, or give --skip {name}."
+        ) from error
     finally:
         terminal.draw()
     evidence = finding.evidence + (" Unstreamed replies are unsupported." if endpoint.only_streams else "")

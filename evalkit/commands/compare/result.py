@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from ...analysis.comparison import Comparison, LevelChanges
+from ...analysis.comparison import Comparison, LoadChanges
 from ...analysis.comparison.gate import DRIFT, FAILURES, PERPLEXITY, SCORE, SCORES
 from ...analysis.comparison.judgement import change_text, signed_percent
 from ...analysis.load_names import id_list
@@ -33,14 +33,14 @@ class ComparisonResult(Runs):
     def presentation(self, *, all_percentiles: bool = False) -> Presentation:
         comparison = self.judgement
         sections = [Section("", [Prose(f"{comparison.baseline} against {comparison.candidate}")])]
-        for level in comparison.levels:
+        for load in comparison.levels:
             others: list[Block] = [
-                _table(comparison, level, gated=False),
-                *(Prose(note, "note") for note in _level_notes(level)),
+                _table(comparison, load, gated=False),
+                *(Prose(note, "note") for note in _load_notes(load)),
             ]
-            sections.append(Section(_title(level), [_table(comparison, level, gated=True)]))
-            sections.append(Section(f"Not gated, at {level.name}", others, is_aside=True))
-            sections += [Section(title, [Facts(texts)], True) for title, texts in scores.shown_flips(level.accuracy)]
+            sections.append(Section(_title(load), [_table(comparison, load, gated=True)]))
+            sections.append(Section(f"Not gated, at {load.name}", others, is_aside=True))
+            sections += [Section(title, [Facts(texts)], True) for title, texts in scores.shown_flips(load.accuracy)]
         chart = Chart("changes", comparison, "Each change with its interval. The band is the threshold.")
         sections.append(Section("", [chart, *(Prose(note, "note") for note in _notes(comparison))]))
         last = comparison.levels[-1]
@@ -54,16 +54,16 @@ class ComparisonResult(Runs):
         return Presentation(comparison, sections, comparison.warnings, "", numbers[:_MOST_NUMBERS], ids)
 
 
-def _title(level: LevelChanges) -> str:
-    runs = map(id_list, (level.baseline_runs, level.candidate_runs))
-    lengths = f", {level.input_tokens} tokens in and {level.output_tokens} out" if level.input_tokens else ""
-    return f"{level.name}{lengths}: run {next(runs)} against {next(runs)}"
+def _title(load: LoadChanges) -> str:
+    runs = map(id_list, (load.baseline_runs, load.candidate_runs))
+    lengths = f", {load.input_tokens} tokens in and {load.output_tokens} out" if load.input_tokens else ""
+    return f"{load.name}{lengths}: run {next(runs)} against {next(runs)}"
 
 
-def _table(comparison: Comparison, level: LevelChanges, *, gated: bool) -> Grid:
-    passing = {reason.name for reason in comparison.reasons if reason.verdict == "pass" and reason.where == level.place}
+def _table(comparison: Comparison, load: LoadChanges, *, gated: bool) -> Grid:
+    passing = {reason.name for reason in comparison.reasons if reason.verdict == "pass" and reason.where == load.place}
     rows = [_HEAD]
-    for name, change in level.metrics.items():
+    for name, change in load.metrics.items():
         if (name in comparison.gated) != gated:
             continue
         metric, low, high = metric_of(name), change.low, change.high
@@ -78,13 +78,13 @@ def _table(comparison: Comparison, level: LevelChanges, *, gated: bool) -> Grid:
     return Grid(rows, 1, (0, 5))
 
 
-def _level_notes(level: LevelChanges) -> list[str]:
+def _load_notes(load: LoadChanges) -> list[str]:
     """Return the notes on a load's metrics, except what would settle each: the verdict says that for the gate."""
     by_note: dict[str, list[str]] = {}
-    for name, change in level.metrics.items():
+    for name, change in load.metrics.items():
         if change.note and change.verdict != "inconclusive":
             by_note.setdefault(change.note, []).append(name)
-    paired = [f"{name}: {scores.flips(level.accuracy)}." for name in SCORES if level.accuracy and name in level.metrics]
+    paired = [f"{name}: {scores.flips(load.accuracy)}." for name in SCORES if load.accuracy and name in load.metrics]
     return [*paired, *(f"{', '.join(names)}: {note}." for note, names in by_note.items())]
 
 
@@ -97,9 +97,9 @@ def _notes(comparison: Comparison) -> list[str]:
         for name, sides in comparison.settings.items()
     ]
     drift = dict.fromkeys(
-        _PAIRED if level.basis == "paired" else _DRIFT
-        for level in comparison.levels
-        if level.basis == "paired" or not level.covers_drift
+        _PAIRED if load.basis == "paired" else _DRIFT
+        for load in comparison.levels
+        if load.basis == "paired" or not load.covers_drift
     )
     if comparison.tails:
         method += " A tail (p90, p99) passes unless it is shown to be worse, or is far higher."

@@ -46,7 +46,7 @@ class EvalResult(LoadResult):
 
     def _conclusions(self) -> list[Section]:
         effect = self.under_load
-        sentences = [*scores.load_levels(effect), effect.message] if effect else []
+        sentences = [*scores.flips_by_load(effect), effect.message] if effect else []
         return [Section("", list(map(Prose, sentences))), *super()._conclusions()]
 
     @property

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from ...config.build import Config
 from ...config.settings import EvalSettings
-from ...errors import EvalkitError, explain
+from ...errors import EvalkitError, describe_crash
 from ...load.endings import ending_of, used_its_cap
 from ...load.repairs import split_reasoning
 from ...plugin import PER_TOKEN, Answer, Likelihood, Sample, Score
@@ -253,7 +253,7 @@ class RowScorer:
                     "it must return a Score with a value of 1 at most and a weight above 0, or several by their names"
                 )
         except Exception as error:
-            cause = error if isinstance(error, EvalkitError) else explain(error)
+            cause = error if isinstance(error, EvalkitError) else describe_crash(error)
             raise EvalkitError(f"The task {self.settings.task_name} could not score a reply: {cause}") from error
         return scores
 

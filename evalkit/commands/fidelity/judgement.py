@@ -94,7 +94,7 @@ class Fidelity(JsonStruct, frozen=True, kw_only=True):
     @property
     def problems(self) -> list[str]:
         """What makes the command exit with an error."""
-        return [level.message for level in self.levels or [self] if level.verdict != "pass"]
+        return [at_load.message for at_load in self.levels or [self] if at_load.verdict != "pass"]
 
     def decided(self, verdict: Decision, reason: str) -> "Fidelity":
         """Return it with this verdict."""
@@ -271,8 +271,8 @@ def _verdict(
     )
 
 
-def worst_of(levels: Sequence[Fidelity]) -> Fidelity:
+def worst_of(loads: Sequence[Fidelity]) -> Fidelity:
     """Return the load that did worst, with all of them if there are several."""
     order = ("pass", "inconclusive", "fail")
-    worst = max(levels, key=lambda level: (order.index(level.verdict), level.kl.mean if level.kl else math.inf))
-    return msgspec.structs.replace(worst, levels=list(levels)) if len(levels) > 1 else worst
+    worst = max(loads, key=lambda at_load: (order.index(at_load.verdict), at_load.kl.mean if at_load.kl else math.inf))
+    return msgspec.structs.replace(worst, levels=list(loads)) if len(loads) > 1 else worst

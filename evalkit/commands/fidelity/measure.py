@@ -129,11 +129,11 @@ def compare_sides(sides: Sequence[Recording], max_kl: float) -> Fidelity | None:
             raise EvalkitError(
                 "The two sides were sent different prompts. Give the candidate as a URL, or record it again."
             )
-        level = measure_fidelity(reference, candidate, scored, max_kl, (against.id, run.id), run.concurrency)
-        if level.verdict == "pass" and (doubt := _not_the_models(first, against) or _not_the_models(last, run)):
-            level = level.decided("inconclusive", doubt)
+        at_load = measure_fidelity(reference, candidate, scored, max_kl, (against.id, run.id), run.concurrency)
+        if at_load.verdict == "pass" and (doubt := _not_the_models(first, against) or _not_the_models(last, run)):
+            at_load = at_load.decided("inconclusive", doubt)
         levels.append(
-            msgspec.structs.replace(level, reference_server=server_of(against), candidate_server=server_of(run))
+            msgspec.structs.replace(at_load, reference_server=server_of(against), candidate_server=server_of(run))
         )
     if not levels:
         return None

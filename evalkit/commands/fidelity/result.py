@@ -25,7 +25,7 @@ class FidelityResult(Runs):
     def __init__(self, runs: Sequence[Run], fidelity: Fidelity | None) -> None:
         verdict = Verdict()
         if fidelity:
-            reasons = [_reason(level) for level in fidelity.levels or [fidelity]]
+            reasons = [_reason(at_load) for at_load in fidelity.levels or [fidelity]]
             verdict = decide(fidelity.candidate_server, {"max_kl": fidelity.max_kl}, reasons)
             verdict = msgspec.structs.replace(verdict, message=fidelity.message)
         super().__init__(runs, verdict.with_faults(as_doubts(run_faults(runs))))
@@ -53,9 +53,10 @@ def stored_fidelity(selection: Selection) -> Fidelity | None:
     return msgspec.convert(selection.findings.get("fidelity"), Fidelity | None)
 
 
-def _reason(level: Fidelity) -> Reason:
-    runs, kl = [level.reference_run, level.candidate_run], level.kl.mean if level.kl else None
-    return Reason("kl", level.verdict, level.message, f"concurrency {level.concurrency}", runs, kl, level.max_kl)
+def _reason(at_load: Fidelity) -> Reason:
+    runs, kl = [at_load.reference_run, at_load.candidate_run], at_load.kl.mean if at_load.kl else None
+    where = f"concurrency {at_load.concurrency}"
+    return Reason("kl", at_load.verdict, at_load.message, where, runs, kl, at_load.max_kl)
 
 
 def _sections(fidelity: Fidelity) -> list[Section]:
@@ -77,12 +78,17 @@ def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def _row(level: Fidelity) -> list[str]:
-    kl = level.kl
+def _row(at_load: Fidelity) -> list[str]:
+    kl = at_load.kl
     interval = f"{kl_text(kl.low)}..{kl_text(kl.high)}" if kl and kl.low is not None and kl.high is not None else "-"
-    cells = [run_cell(level.candidate_run), str(level.concurrency or "-"), kl_text(kl.mean) if kl else "-", interval]
-    counts = [f"{level.identical}/{level.prompts}", f"{level.positions:,}"]
-    return [*cells, percent(level.top1_agreement), *counts, level.verdict]
+    cells = [
+        run_cell(at_load.candidate_run),
+        str(at_load.concurrency or "-"),
+        kl_text(kl.mean) if kl else "-",
+        interval,
+    ]
+    counts = [f"{at_load.identical}/{at_load.prompts}", f"{at_load.positions:,}"]
+    return [*cells, percent(at_load.top1_agreement), *counts, at_load.verdict]
 
 
 def _divergence(worst: Divergence) -> Section:

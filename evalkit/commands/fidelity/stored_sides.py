@@ -21,7 +21,7 @@ def _role(run: RunRow, selection: Selection) -> str:
     if not (verdict := stored_fidelity(selection)):
         return RECORDING
     steps = {other.id: other.step for other in selection.rows}
-    tested = [steps[level.candidate_run] for level in verdict.levels or [verdict] if level.candidate_run in steps]
+    tested = [steps[at_load.candidate_run] for at_load in verdict.levels or [verdict] if at_load.candidate_run in steps]
     return REFERENCE if not tested else CANDIDATE if 0 in tested else RECORDING
 
 

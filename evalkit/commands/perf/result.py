@@ -14,7 +14,7 @@ from ...analysis.slo_result import Search
 from ...analysis.verdict import Verdict
 from ...config.output import assumed_by
 from ...report import explanation, scores, slo_verdict
-from ...report.cells import clip, number, percent, work, work_unit
+from ...report.cells import clip, number, percent, shown_throughput, throughput_unit
 from ...report.overview import workload
 from ...report.prediction import prediction_sections
 from ...report.presentation import Block, Chart, Curve, Presentation, Prose, Section
@@ -134,7 +134,7 @@ class LoadResult(Runs):
             return None, best.runs[-1] if best else None
         # Past the knee, noise decides which load has the highest throughput.
         at_knee = knees(self) if has_one_workload(self) else []
-        run = next((run for run in reversed(self) if run.id in at_knee), None) or max(self, key=work)
+        run = next((run for run in reversed(self) if run.id in at_knee), None) or max(self, key=shown_throughput)
         return f"Throughput {'levels off' if at_knee else 'is highest'} at", run
 
     def _answer(self) -> tuple[str, list[tuple[str, str]]]:
@@ -171,8 +171,8 @@ def _server_name(run: Run) -> str:
 
 def _throughput_of(run: Run) -> tuple[str, str]:
     """Return a run's throughput with its unit. Without counts of tokens, it is in requests."""
-    if work(run) or run.throughput.output_tokens is not None:
-        return number(work(run)), work_unit(run)
+    if shown_throughput(run) or run.throughput.output_tokens is not None:
+        return number(shown_throughput(run)), throughput_unit(run)
     return number(run.throughput.requests), "requests/s"
 
 

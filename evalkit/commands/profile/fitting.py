@@ -10,9 +10,9 @@ from evalkit_server.prefixes import BLOCK_SIZE
 
 from ...analysis.values import Floats
 from ...prediction.server_profile import Extent
+from .chunk_times import ONE_STEP, ChunkTimes, Shape
 from .costs import Observations, Term
 from .limits import Limits, Wave, extent, limits_of
-from .streams import ONE_STEP, Shape, Streams
 from .work import lone_first_token, stretches
 
 NO_LIMIT = 10**6  # sequences
@@ -28,7 +28,7 @@ _ROUGH_TERMS = ("ms_per_prefill_pair", "delay_ms")
 _CLEARLY_BETTER, _ALIKE = 0.9, 1.02  # factors on the error of a replay
 
 
-def _waits(streams: Streams) -> Floats:
+def _waits(streams: ChunkTimes) -> Floats:
     """Return the waits that the way of scheduling decides, each kind in order of length, as logarithms."""
     longest_gaps = [np.diff(times).max(initial=0) for times in streams.times]
     waits = np.sort([streams.first - streams.sent, streams.ended - streams.sent, longest_gaps], axis=1)
@@ -37,18 +37,18 @@ def _waits(streams: Streams) -> Floats:
 
 
 @dataclass
-class Evidence:
+class FittedLoads:
     """The loads that an engine model is fitted to."""
 
-    lone: list[Streams] = field(default_factory=list)  # one request at a time
-    batched: list[Streams] = field(default_factory=list)  # the waves, and then mixed loads
+    lone: list[ChunkTimes] = field(default_factory=list)  # one request at a time
+    batched: list[ChunkTimes] = field(default_factory=list)  # the waves, and then mixed loads
     waves: list[Wave] = field(default_factory=list)
-    pairs: list[Streams] = field(default_factory=list)  # prompts that are alike up to just below a power of two
+    pairs: list[ChunkTimes] = field(default_factory=list)  # prompts that are alike up to just below a power of two
     prefix_cache: bool = False
     max_model_len: int | None = None
 
     @property
-    def mixed(self) -> list[Streams]:
+    def mixed(self) -> list[ChunkTimes]:
         return self.batched[len(self.waves) :]
 
     @property
@@ -136,7 +136,7 @@ class Evidence:
         blocks = [block for block in _BLOCKS if block < whole]
         if reported > engine.cached_template_tokens:
             return next((block for block in blocks if whole - block <= reported), usual)
-        ttft, alone = min((pair.first - pair.sent)[1] for pair in self.pairs), Streams.planned([Shape(prompt, 1)], 1)
+        ttft, alone = min((pair.first - pair.sent)[1] for pair in self.pairs), ChunkTimes.planned([Shape(prompt, 1)], 1)
         for block in (usual, *(block for block in blocks if block >= _LEAST_TIMED_BLOCK)):
             if ttft <= _SLOW_HIT * alone.replayed(replace(engine, cached_template_tokens=whole - block)).seconds:
                 return block
@@ -171,6 +171,6 @@ class Evidence:
         is_filled = bool(counted) or _CLEARLY_BETTER * errors[sizes[-1]] > errors[chunk]
         return errors[chunk], replace(engine, prefill_chunk=chunk), is_filled
 
-    def _error(self, engine: Profile, terms: list[Term], loads: list[Streams]) -> float:
+    def _error(self, engine: Profile, terms: list[Term], loads: list[ChunkTimes]) -> float:
         engine = self.observations(engine).fitted(engine, terms)
         return float(np.mean([np.abs(_waits(one.replayed(engine)) - _waits(one)).mean() for one in loads]))

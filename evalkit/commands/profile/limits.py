@@ -8,7 +8,7 @@ import numpy as np
 from ...analysis.rows import Mask
 from ...analysis.values import Floats
 from ...prediction.server_profile import Extent
-from .streams import ONE_STEP, Streams
+from .chunk_times import ONE_STEP, ChunkTimes
 
 _LEAST_IDLE = 4  # chunks that the oldest stream gets while another waits, before that shows a limit
 _EARLY = 8  # streams, among which one is chosen to count steps by
@@ -22,7 +22,7 @@ def _chunks_between(oldest: Floats, begins: Floats, ends: Floats) -> Floats:
     return 1.0 * (np.searchsorted(oldest, ends) - np.searchsorted(oldest, begins))
 
 
-def _pauses(streams: Streams) -> list[Mask]:
+def _pauses(streams: ChunkTimes) -> list[Mask]:
     """Return for each stream which of its gaps were pauses, in which a steady stream went on.
 
     Chunks that were only held up on their way come in a burst afterwards, and a stream that was preempted has none.
@@ -39,7 +39,7 @@ def _pauses(streams: Streams) -> list[Mask]:
     return pauses
 
 
-def extent(streams: Streams) -> Extent:
+def extent(streams: ChunkTimes) -> Extent:
     """Return the most sequences and tokens that the engine was seen to hold, and the longest request."""
     changes = []
     for times, paused, prompt, each in zip(
@@ -71,7 +71,7 @@ class Wave(NamedTuple):
     reading_steps: float
 
     @classmethod
-    def of(cls, streams: Streams) -> "Wave":
+    def of(cls, streams: ChunkTimes) -> "Wave":
         first, oldest, first_end = streams.first, streams.times[0], streams.ended.min()
         count = int(np.searchsorted(first, first_end + streams.spread, "right"))
         # A special token gets no chunk, so a stream that lacks none counts the steps as soon as there is one.

@@ -20,9 +20,9 @@ from ...run.measurement import Measurement
 from ...run.step import Step
 from ...run.workers import most_concurrency
 from ..base import Call
+from .chunk_times import ChunkTimes
 from .plan import Budget, Obstacle, Profiler
 from .result import Planned, Profiled
-from .streams import Streams
 
 if TYPE_CHECKING:
     from . import BudgetSettings
@@ -81,7 +81,7 @@ def fitted_profile(profiler: Profiler, pattern: Step, runs: Sequence[Run]) -> Se
     return ServerProfile(run.name or str(run.id), engine, measured)
 
 
-def _held_out(measured: Streams, rate: float | None, engine: Profile) -> HeldOut:
+def _held_out(measured: ChunkTimes, rate: float | None, engine: Profile) -> HeldOut:
     """Return how well an engine predicts one load."""
     predicted = measured.replayed(engine)
     # In order of length, since which request meets which prompt is a matter of chance.
@@ -98,7 +98,7 @@ def _held_out(measured: Streams, rate: float | None, engine: Profile) -> HeldOut
     )
 
 
-def _out_of_step(loads: Sequence[Streams]) -> float | None:
+def _out_of_step(loads: Sequence[ChunkTimes]) -> float | None:
     """Return the fraction of other streams that went on while one waited for a prompt, or None if few did wait.
 
     A long step holds up every stream of its engine, so those that go on are another engine's. Only younger ones count,

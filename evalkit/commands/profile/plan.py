@@ -16,10 +16,10 @@ from ...analysis.run import BLOCKERS, Run
 from ...load.retries import REFUSED_AS_SENT
 from ...run.planners.base import Planner
 from ...run.step import Step
-from .fitting import Evidence
+from .chunk_times import ChunkTimes, Shape
+from .fitting import FittedLoads
 from .limits import Wave
-from .streams import Shape, Streams
-from .trials import FITTED, HELD_OUT, Mix, Room, Trial, TrialWorkload
+from .trials import FITTED, HELD_OUT, Bounds, Mix, Trial, TrialWorkload
 
 # What each part finds, and its fraction of the time and of the tokens. The time that is left over is for the fit.
 PARTS = {
@@ -35,7 +35,7 @@ _BETWEEN_RUNS = 0.8  # seconds
 _GROWTH, _LEAST_GROWTH = 4, 1.5  # factors from one load of a part to the next
 _SHRINK = 0.8  # the factor from a load that is too costly to the next one that is considered
 _FIRST_WAVE = 5  # so that each wave is a quarter above a usual limit
-_OWN_TOKENS = 16  # of the shortest prompt, beside its template
+_SHORTEST_TEXT = 16  # of the shortest prompt, beside its template
 _FEW_TOKENS = (2, 8, 18, 42, 90)  # with a template's last few, each lies between two powers of two
 _ALIKE_TOKENS = [2**power - 2 for power in range(12, 4, -1)]  # so that nearly a whole block, of any size, is left over
 _LONGEST_PROMPT = 2**17
@@ -72,11 +72,11 @@ class Profiler:
     """Plans a profile's runs, and gathers what they show. `rows_of` gives the requests of a finished run."""
 
     def __init__(self, pattern: Step, budget: Budget, rows_of: Callable[[Run], Rows]) -> None:
-        self.evidence = Evidence(max_model_len=pattern.target.context_length)
-        self.held_out: list[tuple[Streams, float | None]] = []  # each with its rate
+        self.evidence = FittedLoads(max_model_len=pattern.target.context_length)
+        self.held_out: list[tuple[ChunkTimes, float | None]] = []  # each with its rate
         self.refused_tokens: int | None = None
         self._pattern, self._budget, self._rows_of = pattern, budget, rows_of
-        self._shortest = (pattern.workload.counter.overhead or 0) + _OWN_TOKENS
+        self._shortest = (pattern.workload.counter.overhead or 0) + _SHORTEST_TEXT
         self._random, self._steps, self._part = Random(0), 0, ""
         self._slots = 1  # the most sequences that were seen at once
         self._openings: list[int] = []  # lengths that the server is known to cache, and to say so
@@ -96,7 +96,7 @@ class Profiler:
             yield from run_part()
         return True
 
-    def _run(self, trial: Trial, warmup: int = 0) -> Planner[Streams | None]:
+    def _run(self, trial: Trial, warmup: int = 0) -> Planner[ChunkTimes | None]:
         """Return a trial's requests, or None if the server refused or cut any."""
         workload = TrialWorkload(self._pattern.workload, trial)
         load = replace(trial.load, warmup=warmup, number=len(trial.shapes) - warmup)
@@ -112,7 +112,7 @@ class Profiler:
             self._failure = f"Requests of run {run.id} failed ({why}). Check the server's log, or lower --max-parallel."
             self._was_refused = all(group.http_status in REFUSED_AS_SENT for group in run.failures)
             return None
-        streams = Streams.of(self._rows_of(run), trial.concurrency)
+        streams = ChunkTimes.of(self._rows_of(run), trial.concurrency)
         if blockers := [code for code in run.flattered_by if code != "cache_hits"]:
             raise Obstacle(f"In run {run.id}, {BLOCKERS[blockers[0]]}. Profile the engine itself, with no gateway.")
         if len(streams) < run.requests.sent or run.warns("buffered_stream") or not run.tpot:
@@ -122,7 +122,7 @@ class Profiler:
             )
         return streams
 
-    def _require(self, trial: Trial, warmup: int = 0) -> Planner[Streams]:
+    def _require(self, trial: Trial, warmup: int = 0) -> Planner[ChunkTimes]:
         """Return the requests of a trial that the profile cannot do without."""
         if not (streams := (yield from self._run(trial, warmup))):
             raise Obstacle(self._failure)
@@ -148,7 +148,7 @@ class Profiler:
         """Send ever longer prompts, one at a time. After a refusal, bisect towards the longest that is taken."""
         context = min(self.evidence.max_model_len or math.inf, _LONGEST_PROMPT)
         # The first request wakes the server up, and puts the chat template in its cache.
-        streams: Streams | None = yield from self._require(Trial([Shape(self._shortest, _LONE_OUTPUT)] * 5, 1), 2)
+        streams: ChunkTimes | None = yield from self._require(Trial([Shape(self._shortest, _LONE_OUTPUT)] * 5, 1), 2)
         while True:
             if streams:
                 self.evidence.lone.append(streams)
@@ -175,7 +175,7 @@ class Profiler:
     def _prefix(self) -> Planner[None]:
         """Send pairs of prompts that differ only at the end, so that no cache of whole replies can answer."""
         output = self._brief_output
-        sizes = [alike + _OWN_TOKENS for alike in _ALIKE_TOKENS if alike >= self._shortest]
+        sizes = [alike + _SHORTEST_TEXT for alike in _ALIKE_TOKENS if alike >= self._shortest]
         shapes = [Shape(size, output) for size in sizes if size + output <= self._longest]
         pairs = [Trial([shape] * 2, 1, shared=shape.prompt - self._shortest) for shape in shapes]
         if not (pair := self._largest(pairs, 0.5) or next(reversed(pairs), None)):
@@ -195,7 +195,7 @@ class Profiler:
 
     def _short(self) -> Planner[None]:
         """Send prompts with few new tokens: alone, and after a cached opening if the server says how much it read."""
-        template = self._shortest - _OWN_TOKENS
+        template = self._shortest - _SHORTEST_TEXT
         for shared in [0, *self._openings[:1], 0, *self._openings[1:]]:
             shapes = [Shape(template + shared + new, self._brief_output) for new in _FEW_TOKENS]
             shapes = [shape for shape in shapes if sum(shape) <= self._longest]
@@ -209,7 +209,7 @@ class Profiler:
         """Return how long replies must be to go on for a while after so many prompts, of these tokens, are read."""
         chunk = self.evidence.chunk or max(_CAUTIOUS_CHUNK, self.evidence.least_chunk)
         tokens *= not self.evidence.reads_first  # no reply then advances meanwhile
-        steps = (1.2 + 3 / count) * tokens / max(_OWN_TOKENS, chunk - count / 2)
+        steps = (1.2 + 3 / count) * tokens / max(_SHORTEST_TEXT, chunk - count / 2)
         return int(math.ceil(steps) + _SPARE_CHUNKS * self._engine.tokens_per_chunk)
 
     def _wave(self, count: int, prompt: int, spread: int = 0) -> Trial:
@@ -307,11 +307,11 @@ class Profiler:
         draws = np.array([[self._random.random() for _ in range(3)] for _ in range(_MOST_REQUESTS)])
         usual = Shape(min(_USUAL.prompt, self._longest // 4), min(_USUAL.output, self._longest // 6))
         slots = min(math.ceil(1.25 * self._slots), self._budget.concurrency)  # above a limit, so that some queue
-        room = Room(self._shortest, self._longest, slots)
+        bounds = Bounds(self._shortest, self._longest, slots)
 
         def of(percent: int, count: int) -> Trial:
             lengths = usual.prompt * percent / 100, usual.output * (percent / 100) ** 0.8
-            return mix.trial(lengths, draws[:count], self._engine, room)
+            return mix.trial(lengths, draws[:count], self._engine, bounds)
 
         for percent in _shrinking(100, 2):
             if enough := self._largest([of(percent, _ENOUGH_REQUESTS)], part):

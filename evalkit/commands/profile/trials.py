@@ -16,7 +16,7 @@ from ...plugin import Turn
 from ...run.loads import replaying
 from ...workload.base import Workload, WorkloadFacts
 from ...workload.random_text import TextMaker
-from .streams import Shape, Streams
+from .chunk_times import ChunkTimes, Shape
 
 _LEAST_CHUNKS = 4  # of a reply in a mix
 
@@ -40,10 +40,10 @@ class Trial(NamedTuple):
         return Load(self.concurrency, None, len(self.shapes), None)
 
     def seconds(self, engine: Profile) -> float:
-        return Streams.planned(self.shapes, self.concurrency, self.due).replayed(engine).seconds
+        return ChunkTimes.planned(self.shapes, self.concurrency, self.due).replayed(engine).seconds
 
 
-class Room(NamedTuple):
+class Bounds(NamedTuple):
     """The requests that a server is known to take."""
 
     shortest: int  # tokens of a prompt
@@ -59,16 +59,16 @@ class Mix(NamedTuple):
     outputs: tuple[float, float]
     utilization: float | None = None  # makes it an open loop, at this fraction of what the concurrency would serve
 
-    def trial(self, usual: tuple[float, float], draws: Floats, engine: Profile, room: Room) -> Trial:
+    def trial(self, usual: tuple[float, float], draws: Floats, engine: Profile, bounds: Bounds) -> Trial:
         """Return a request for each three even draws. `usual` has the tokens of a usual prompt and of its reply."""
         texts, outputs = (
             length * np.interp(draws[:, place], (0, 1), bounds)
             for place, (length, bounds) in enumerate(zip(usual, (self.prompts, self.outputs), strict=True))
         )
-        outputs = np.minimum(outputs + _LEAST_CHUNKS * engine.tokens_per_chunk, room.longest // 3).round()
-        prompts = np.minimum(texts + room.shortest, room.longest - outputs).round()
+        outputs = np.minimum(outputs + _LEAST_CHUNKS * engine.tokens_per_chunk, bounds.longest // 3).round()
+        prompts = np.minimum(texts + bounds.shortest, bounds.longest - outputs).round()
         shapes = [Shape(int(prompt), int(output)) for prompt, output in zip(prompts, outputs, strict=True)]
-        closed = Trial(shapes, min(self.concurrency, room.slots, len(shapes) // 3))
+        closed = Trial(shapes, min(self.concurrency, bounds.slots, len(shapes) // 3))
         if self.utilization is None:
             return closed
         intervals = -np.log1p(-draws[:, 2])

@@ -7,7 +7,7 @@ import numpy as np
 from evalkit_server.engine_model import Profile
 
 from ...analysis.values import Floats
-from .streams import Streams
+from .chunk_times import ChunkTimes
 
 SIZES = (8, 16, 32, 64, 128, 256, 512)  # in tokens: where the price of reading a prompt may change
 BATCHES = (2, 3, 4, 8, 16, 32, 64, 128, 256, 512)  # and where that of a sequence may
@@ -45,7 +45,7 @@ def _reading(prompt: Floats, cached: Floats, engine: Profile) -> tuple[Floats, F
     return read, read * (prompt - read / 2)
 
 
-def _gaps(streams: Streams) -> Floats:
+def _gaps(streams: ChunkTimes) -> Floats:
     """Return the beginning, end, steps and delayed tokens of gaps that cover all the time in which the engine worked.
 
     They are those of whichever stream is the oldest, since none preempts that. Where none streams, a gap leads up to
@@ -64,7 +64,7 @@ def _gaps(streams: Streams) -> Floats:
     return np.concatenate(parts, axis=1)
 
 
-def stretches(streams: Streams, engine: Profile) -> list[Work]:
+def stretches(streams: ChunkTimes, engine: Profile) -> list[Work]:
     """Return a run's work, in stretches that end where no prompt is half read.
 
     A stream gets a token from every step, so its own count the steps, and the others' tokens tell the batch.

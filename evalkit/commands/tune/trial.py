@@ -47,7 +47,7 @@ class GoodputSearcher(Searcher):
         self._to_beat = to_beat
         self.dropped = False
 
-    def stops_early(self) -> bool:
+    def stops_narrowing(self) -> bool:
         if self._is_saturated():
             return True
         passed, failed = self.probes.passed, self.probes.failed
@@ -152,7 +152,7 @@ class Trial:
             whole.has_lost_requests |= part.has_lost_requests
             self.runs += part.runs
         if part.runs:
-            whole.terminal.status(tables.one_line(part.runs[-1]))
+            whole.terminal.status(tables.run_line(part.runs[-1]))
         if whole.signals.received or any(run.status != "complete" for run in part.runs):
             raise _RunCutShortError(f"A run was aborted: {part.runs[-1].stop_reason if part.runs else None}.")
         return conclusion, part.runs

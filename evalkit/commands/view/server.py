@@ -39,7 +39,7 @@ _PAGES: dict[str, Callable[[Asked], Page]] = {
     "history": comparison.history_page,
     "runs/{run}": result.page,
     "runs/{run}/time": over_time.page,
-    "runs/{run}/time/figures": over_time.figures,
+    "runs/{run}/time/figures": over_time.charts_in_view,
     "runs/{run}/requests": requests.page,
     "runs/{run}/requests/{seq:[0-9]{1,15}}": request.page,
     "runs/{run}/samples": samples.page,

@@ -17,9 +17,9 @@ def changes(comparison: Comparison) -> Figure:
     """Draw each change with its interval, against the threshold's band."""
     several = len(comparison.levels) > 1
     rows = [
-        (f"{as_label(level.name)}: {name}" if several else name, change)
-        for level in comparison.levels
-        for name, change in level.metrics.items()
+        (f"{as_label(load.name)}: {name}" if several else name, change)
+        for load in comparison.levels
+        for name, change in load.metrics.items()
         if name != FAILURES and change.verdict and (name in comparison.gated or not several)
     ][:60]
     figure, (panel,) = new_figure(1, 1, 1 + 0.26 * len(rows))

@@ -11,7 +11,7 @@ from ...analysis.capacity import capacity_at_load, knees, last_tries, load_of
 from ...analysis.metrics import METRICS
 from ...analysis.run import Run
 from ...analysis.slo import Slo
-from ..cells import load_cell, short_unit, work, work_unit
+from ..cells import load_cell, short_unit, shown_throughput, throughput_unit
 from ..colours import COLOURS, GREY, RED
 from ..presentation import Curve
 from .canvas import Label, as_label, from_zero, legend_below, new_figure, place_labels
@@ -84,9 +84,9 @@ def sweep(curves: Sequence[Curve], narrow: bool = False) -> Figure:
             for stat, style in (("p50", "o-"), ("p99", ".:")):
                 times = [getattr(getattr(run, metric), stat) * 1e3 for run in line]
                 label = f"{name}: {stat}" if len(lines) > 1 else stat
-                panel.plot(list(map(work, line)), times, style, color=colour, markersize=4, label=label)
+                panel.plot(list(map(shown_throughput, line)), times, style, color=colour, markersize=4, label=label)
             for load, run in {_load(run): run for run in line}.items():
-                point = (work(run), getattr(run, metric).p50 * 1e3)
+                point = (shown_throughput(run), getattr(run, metric).p50 * 1e3)
                 if run.id in marks:
                     _ring(panel, point, colour)
                     labels.insert(0, Label(panel, load + marks[run.id], point))
@@ -94,14 +94,14 @@ def sweep(curves: Sequence[Curve], narrow: bool = False) -> Figure:
                     labels.append(Label(panel, load, point))
         for run in stopped:
             if values := getattr(run, metric):
-                point = (work(run), values.p99 * 1e3)
+                point = (shown_throughput(run), values.p99 * 1e3)
                 panel.plot(*point, "x", color=RED, markersize=5, label="p99 of a probe that failed early")
                 if panel is panels[0]:
                     labels.append(Label(panel, _load(run), point))
         if metric in slos:
             panel.axhline(slos[metric].limit * 1e3, color=RED, linewidth=1, linestyle="--", label="SLO")
         from_zero(panel)
-        panel.set(xlabel=work_unit(runs[0]), ylabel=f"{METRICS[metric].label} (ms)")
+        panel.set(xlabel=throughput_unit(runs[0]), ylabel=f"{METRICS[metric].label} (ms)")
     legend_below(figure, *panels)
     place_labels(figure, labels)
     return figure

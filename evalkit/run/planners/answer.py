@@ -7,7 +7,7 @@ from ...analysis.load_names import load_name
 from ...analysis.run import FLATTERED, Run
 from ...analysis.slo_result import Search
 from ...report import explanation, slo_verdict
-from .probes import Probes
+from .probes import SearchProbes
 
 CONFIRMED = 0.95  # the confidence at which an answer counts as confirmed
 _ABOUT_THE_LIMIT = {
@@ -18,7 +18,7 @@ _ABOUT_THE_LIMIT = {
 }
 
 
-def answer_of(probes: Probes, *, finished: bool, margin: str = "", had_a_long_run: bool = False) -> Search:
+def answer_of(probes: SearchProbes, *, finished: bool, margin: str = "", had_a_long_run: bool = False) -> Search:
     """Return a search's result. `margin` is a sentence on how the answer stays below the limit, if it does."""
     limit = _limit(probes) if finished else None
     limiting, about_classes = _limiting_classes(probes)
@@ -65,13 +65,13 @@ def answer_of(probes: Probes, *, finished: bool, margin: str = "", had_a_long_ru
     )
 
 
-def _limit(probes: Probes) -> str:
+def _limit(probes: SearchProbes) -> str:
     if not probes.failed:
         return "max_level"
     return "client" if probes.failed[min(probes.failed)].warns("client_bound") else "server"
 
 
-def _limiting_classes(probes: Probes) -> tuple[list[str], str]:
+def _limiting_classes(probes: SearchProbes) -> tuple[list[str], str]:
     """Return the traffic classes that failed at the next load above the answer, and a sentence about them."""
     above = [value for value in probes.failed if value > max(probes.passed, default=0)]
     classes = probes.failed[min(above)].by_class if above else {}
@@ -102,7 +102,7 @@ def _evidence(run: Run, has_margin: bool) -> str:
     return f": {met} {', '.join(slo.targets)}, which gives {confidence} that {slo.required * 100:g}% do."
 
 
-def _why_none_passed(probes: Probes, limit: str | None) -> str:
+def _why_none_passed(probes: SearchProbes, limit: str | None) -> str:
     last = probes.runs[-1].slo if probes.runs else None
     if last and last.unmeasured:
         return f"The search stopped, since {', '.join(last.unmeasured)} could not be measured. See the warnings."

@@ -84,7 +84,7 @@ def _ended_before_its_conversations(run: Run) -> bool:
     return bool(run.conversations and run.slo and not run.slo.missed and run.blockers == ["not_built_up"])
 
 
-class Probes:
+class SearchProbes:
     """Runs probes and keeps their results. A `value` is the concurrency, rate or trace speed that is searched."""
 
     def __init__(self, settings: PerfSettings, pattern: Step, note: Note) -> None:
@@ -98,7 +98,7 @@ class Probes:
         self.tried: dict[float, Run] = {}  # each value's last run, which is never forgotten
         self.pace = Pace()
         self.announces = True  # how long the search will take
-        self.stops_early = True  # a probe that can no longer pass
+        self.cuts_short = True  # whether a probe ends once it can no longer pass
         self._announced_seconds = 0.0  # a probe's duration, as the user was last told
         self._classes = pattern.workload.facts().judged_classes(settings)
         # Even the rarest traffic class must have some requests to be judged by.
@@ -124,7 +124,7 @@ class Probes:
         load, workload = self._load(value, size), self.pattern.workload
         if load.times and isinstance(workload, DatasetWorkload):
             workload = DatasetWorkload(workload.source, workload.lengths, value, lap=load.times.count)
-        rules = (*self.pattern.stop_rules, *(self._early_stops() if self.stops_early else ()))
+        rules = (*self.pattern.stop_rules, *(self._early_stops() if self.cuts_short else ()))
         index = self.pattern.index + len(self.runs)
         try:
             run = yield replace(self.pattern, workload=workload, load=load, stop_rules=rules, index=index)

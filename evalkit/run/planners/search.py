@@ -21,7 +21,7 @@ from ..step import Step
 from ..workers import most_concurrency
 from .answer import CONFIRMED, answer_of
 from .base import CannotJudge, CutShort, Note, Planner
-from .probes import SHORT, Probes, ProbeSize
+from .probes import SHORT, ProbeSize, SearchProbes
 
 # Bisecting ends within these fractions of a rate.
 _RATE_PRECISION, _RANDOM_RATE_PRECISION = 0.05, 0.15  # a short probe of random arrivals can tell no more
@@ -87,7 +87,7 @@ class Searcher:
 
     def __init__(self, settings: PerfSettings, pattern: Step, note: Note, start: float | None = None) -> None:
         """`start` is a load that is thought to be near the answer."""
-        self.probes, self.start = Probes(settings, pattern, note), start
+        self.probes, self.start = SearchProbes(settings, pattern, note), start
         self.was_stopped = False  # by a run that was interrupted or aborted, after which no step may follow
         self._settings = settings
         self._is_random = self.probes.has_random_arrivals
@@ -114,7 +114,7 @@ class Searcher:
             self.probes.failed.clear()  # whatever disturbed that probe may have failed the others too
             yield from self._narrow_and_confirm()
 
-    def stops_early(self) -> bool:
+    def stops_narrowing(self) -> bool:
         """Return whether to stop doubling and bisecting. It is asked before each load is chosen."""
         return False
 
@@ -146,7 +146,7 @@ class Searcher:
         return self._confirmed + 1 if self._confirmed + 1 in probes.failed else None
 
     def _narrow(self) -> Planner[None]:
-        while not self.stops_early() and (value := self._next_value()) is not None:
+        while not self.stops_narrowing() and (value := self._next_value()) is not None:
             yield from self.probes.run(value)
         self.after_narrowing()
 

@@ -66,9 +66,9 @@ def _of_loads(sides: Sequence[Opened], parts: Sequence[Part], remarks: list[str]
     if not isinstance(shown.verdict, Comparison):
         warnings = [f"{part.selection.label}: {warning}" for part in parts for warning in part.shown.warnings]
         return shown._replace(warnings=warnings), []
-    for level in (level for level in shown.verdict.levels if level.accuracy):
-        address = _beside(sides[0], level.baseline_runs[0], sides[1], level.candidate_runs[0], "score")
-        steps.append((f"Samples that differ at {level.name}", address))
+    for load in (load for load in shown.verdict.levels if load.accuracy):
+        address = _beside(sides[0], load.baseline_runs[0], sides[1], load.candidate_runs[0], "score")
+        steps.append((f"Samples that differ at {load.name}", address))
     return shown, steps
 
 

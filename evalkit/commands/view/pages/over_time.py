@@ -8,7 +8,7 @@ from ....report.cells import plural
 from ....report.explanation import caveats
 from ....report.over_time import Panel, panels_of, server_panels
 from ....results.reader import MOST_BARS, View
-from .. import figures as drawn
+from .. import plots
 from .base import Asked, Opened, Page
 
 _SHORTEST = 0.01  # seconds in a view
@@ -16,7 +16,7 @@ LISTED_BY = {"itl": "max_itl"}  # gaps are listed by their requests
 
 
 def page(asked: Asked) -> Page:
-    """Return the page. Its script fetches the `figures`."""
+    """Return the page. Its script fetches the `charts_in_view`."""
     opened = Opened.of(asked)
     reader = opened.database.reader(opened.run_id)
     outline, listed = reader.outline, []
@@ -45,7 +45,7 @@ def _caption(view: View, has_causes: bool, is_partial: bool) -> str:
     return f"{plural(len(view.drawn), 'request')}. Click one to open it.{more}"
 
 
-def figures(asked: Asked) -> Page:
+def charts_in_view(asked: Asked) -> Page:
     """Return the charts of the part of a run that the address names."""
     opened = Opened.of(asked)
     reader = opened.database.reader(opened.run_id)
@@ -62,12 +62,12 @@ def figures(asked: Asked) -> Page:
 
     stages = [outline.first_due + stage.start for stage in run.stages]
     shaded = [explained.spike for explained in outline.spikes]
-    draw = partial(drawn.over_time, axis=view.axis, view=seconds, spikes=shaded, stages=stages, address=address)
+    draw = partial(plots.over_time, axis=view.axis, view=seconds, spikes=shaded, stages=stages, address=address)
     windows = view.windows if outline.whole_until is None else view.windows.without_load_after(outline.whole_until)
     charts = draw(panels_of(run, windows), whole_until=outline.whole_until)
     has_causes = reader.is_at_hand(view.drawn.ok) or (view.is_whole and asked.is_patient)
     waits, is_partial = reader.spans(view.drawn) if has_causes else None, view.is_whole and not has_causes
-    bars = drawn.timeline(view.drawn, waits, outline.axis.origin, seconds, opened.url("requests"))
+    bars = plots.timeline(view.drawn, waits, outline.axis.origin, seconds, opened.url("requests"))
     charts["caption"] = f"Windows of {view.axis.width:g} s. A wait counts where it began. Click one for its requests."
     bars["caption"] = _caption(view, waits is not None, is_partial)
     made = {"charts": charts, "timeline": bars}

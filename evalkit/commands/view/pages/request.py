@@ -23,7 +23,7 @@ from ....report.tables import metric_cell
 from ....results.reader import MOST_BARS, RunReader
 from ....run.request_rows import HEAD
 from ....store.rows import RequestRow
-from .. import figures
+from .. import plots
 from .base import Asked, Opened, Page
 from .requests import table
 
@@ -106,7 +106,7 @@ def _gaps(run_id: int, rows: Rows, waits: Waits | None) -> dict[str, Any] | None
     waits = waits if waits and waits.gaps.size else None
     return {
         "count": len(gaps),
-        "figure": figures.gaps(gaps, waits.gap_causes if waits else []),
+        "figure": plots.gaps(gaps, waits.gap_causes if waits else []),
         "parts": _parts(waits.gaps.sum(axis=1)) if waits else [],
         "longest": _gap_rows(run_id, gaps, waits, np.argsort(-gaps, kind="stable")[:_LONGEST_GAPS]),
         "each": _gap_rows(run_id, gaps, waits, np.arange(len(gaps))[:_MOST_GAPS]),
@@ -131,7 +131,7 @@ def _beside(opened: Opened, reader: RunReader, request: RequestRow) -> dict[str,
     during = {"from": f"{begin:.6f}", "to": f"{end + 1e-6:.6f}"}
     return {
         "count": len(others),
-        "figure": figures.timeline(rows, reader.spans(rows), origin, view, opened.url("requests"), request.seq),
+        "figure": plots.timeline(rows, reader.spans(rows), origin, view, opened.url("requests"), request.seq),
         "grid": table(opened, reader.listed(by_prompt, slice(_MOST_BESIDE), chosen), by_prompt),
         "most": _MOST_BESIDE,
         "list": opened.url("requests", None, by="sent", only="all", **during),

@@ -33,9 +33,9 @@ def _next_steps(opened: Opened, result: Runs) -> list[tuple[str, str]]:
     steps, run, name = [], result[0], result[0].name
     if isinstance(result, FidelityResult) and result.fidelity:
         steps.append(("Where the tokens part", opened.url("samples", result.fidelity.candidate_run)))
-    for level in result.under_load.levels if result.under_load else ():
-        beside = {"beside": opened.database.reference(level.baseline_runs[0]), "only": "reply"}
-        steps.append((f"Replies that differ at {level.name}", opened.url("samples", level.candidate_runs[0], **beside)))
+    for load in result.under_load.levels if result.under_load else ():
+        beside = {"beside": opened.database.reference(load.baseline_runs[0]), "only": "reply"}
+        steps.append((f"Replies that differ at {load.name}", opened.url("samples", load.candidate_runs[0], **beside)))
     if len(result) == 1 and run.accuracy and not run.perplexity and run.accuracy.correct < run.accuracy.total:
         steps.append(("The wrong answers", opened.url("samples", only="wrong")))
     if len(result) == 1 and run.slo and run.slo.met < run.slo.judged and not unjudged(run.slo.by_slo):

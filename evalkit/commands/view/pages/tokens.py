@@ -39,13 +39,13 @@ class Pair(NamedTuple):
 def reference_of(opened: Opened) -> str:
     """Return the run that a candidate was tested against, if its database has that."""
     fidelity = stored_fidelity(opened.selection)
-    levels, store = fidelity.levels or [fidelity] if fidelity else [], opened.database.store
-    level = next((level for level in levels if level.candidate_run == opened.run_id), None)
-    if not (level and store.states(level.reference_run)):
+    loads, store = fidelity.levels or [fidelity] if fidelity else [], opened.database.store
+    at_load = next((at_load for at_load in loads if at_load.candidate_run == opened.run_id), None)
+    if not (at_load and store.states(at_load.reference_run)):
         return ""
     # The same id in another database is told apart by its server.
-    is_here = level.reference_server in ("", server_of(store.runs(level.reference_run)[0]))
-    return opened.database.reference(level.reference_run) if is_here else ""
+    is_here = at_load.reference_server in ("", server_of(store.runs(at_load.reference_run)[0]))
+    return opened.database.reference(at_load.reference_run) if is_here else ""
 
 
 def _replies(opened: Opened) -> dict[str, Greedy]:

@@ -125,8 +125,8 @@ def timeline(
         shapes.append(_boxes(left, right, lanes[places] - 0.4, lanes[places] + 0.4, layer.colour))
     count = int(lanes.max(initial=0)) + 1
     outline = {"color": "#8880", "line": {"width": 1.5 * (len(rows) <= _OUTLINED and count * _LANE < 3 * _MOST_HEIGHT)}}
-    targets = {"type": "bar", "orientation": "h", "base": begins, "x": ends - begins, "y": lanes, "width": 0.8}
-    targets |= {"marker": outline, "hovertext": _hover(rows), "hoverinfo": "text", "customdata": seq, "meta": address}
+    outlines = {"type": "bar", "orientation": "h", "base": begins, "x": ends - begins, "y": lanes, "width": 0.8}
+    outlines |= {"marker": outline, "hovertext": _hover(rows), "hoverinfo": "text", "customdata": seq, "meta": address}
     layout: Figure = {"margin": _MARGIN, "showlegend": False, "hovermode": "closest", "barmode": "overlay"}
     layout["height"] = int(np.clip(count * _LANE, _LEAST_HEIGHT, _MOST_HEIGHT)) + _MARGIN["t"] + _MARGIN["b"]
     layout["xaxis"] = {"range": view} | _SECONDS
@@ -136,7 +136,7 @@ def timeline(
         | {"line": {"width": 2}}
         for at in np.flatnonzero(seq == marked).tolist()
     ]
-    return {"data": [targets], "layout": layout, "legend": [(layer.label, layer.colour) for layer in layers]}
+    return {"data": [outlines], "layout": layout, "legend": [(layer.label, layer.colour) for layer in layers]}
 
 
 def gaps(seconds: Floats, causes: Sequence[str]) -> Figure:

@@ -25,7 +25,7 @@ class Shape(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Streams:
+class ChunkTimes:
     """Requests in the order in which they were served, with times in seconds from the first one's sending."""
 
     sent: Floats
@@ -36,7 +36,7 @@ class Streams:
     cached: Floats  # of each prompt, as far as the server said
 
     @classmethod
-    def of(cls, rows: Rows, concurrency: int | None) -> "Streams":
+    def of(cls, rows: Rows, concurrency: int | None) -> "ChunkTimes":
         """Return the measured requests of a run that succeeded with some output."""
         ok = rows.ok.having("ttft")
         sent = ok["start_time"] - ok["start_time"].min(initial=np.inf)
@@ -50,7 +50,7 @@ class Streams:
         return cls(sent[order], prompt[order], output[order], times, concurrency, cached[order])
 
     @classmethod
-    def planned(cls, shapes: Many[Shape], concurrency: int | None, due: Many[float] = ()) -> "Streams":
+    def planned(cls, shapes: Many[Shape], concurrency: int | None, due: Many[float] = ()) -> "ChunkTimes":
         """Return requests that are yet to be sent."""
         prompt, output = np.array(shapes, float).T
         return cls(np.array(due or [0.0] * len(shapes)), prompt, output, [], concurrency, np.zeros(len(shapes)))
@@ -105,7 +105,7 @@ class Streams:
         (ttft, tail), tpot = np.percentile(self.first - self.sent, (50, 90)).tolist(), float(np.median(self.tpots))
         return {"throughput": float(self.output.sum()) / self.seconds, "tpot": tpot, "ttft": ttft, "ttft_p90": tail}
 
-    def replayed(self, engine: Profile) -> "Streams":
+    def replayed(self, engine: Profile) -> "ChunkTimes":
         """Return the same requests as this engine would serve them. In a closed loop, each waits for a slot."""
         clock, due = Clock(), np.sort(self.sent).tolist()
         server, sent, streams = SimulatedEngine(engine, clock), list[float](), list[Stream]()
