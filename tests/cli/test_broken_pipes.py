@@ -2,8 +2,6 @@
 
 import os
 
-import pytest
-
 from evalkit.commands.show import Show
 from tests.support.processes import run, started
 
@@ -18,13 +16,13 @@ def status_without_a_reader(*words):
 
 
 def test_a_command_keeps_its_status_when_its_reader_has_left(server):
-    run("perf", "--url", server.url, "-n", 2, "--slo", "latency<=1us", status=1)
-    assert status_without_a_reader("show") == 1
-    assert status_without_a_reader("show", "--json", "-") == 1
+    failing = ("perf", "--url", server.url, "-n", 2, "--slo", "latency<=1us")
+    assert status_without_a_reader(*failing) == 1
+    assert status_without_a_reader(*failing, "--json", "-") == 1
     assert status_without_a_reader("export", "--table", "requests") == 0
 
 
-def test_another_broken_pipe_is_an_error(monkeypatch: pytest.MonkeyPatch):
+def test_another_broken_pipe_is_an_error(monkeypatch):
     def broken(*_):
         raise BrokenPipeError("of a worker")
 

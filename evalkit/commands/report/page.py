@@ -219,9 +219,9 @@ class _Charts:
         run = data.run
         failures, warnings = failures_and_warnings([run], numbered=False)
         blocks: list[Block] = [*run_sections(run, all_percentiles=True)]
-        if data is not self._explained and run.kind != SCORING:
-            blocks += explanation_sections(run, "Why the slow requests were slow")
-        blocks += [Prose(text, "note") for text in warnings]
+        if run.kind != SCORING:  # which measures no speed
+            blocks += [] if data is self._explained else explanation_sections(run, "Why the slow requests were slow")
+            blocks += [Prose(text, "note") for text in warnings]
         if any(data is other for other in self._detailed) and data.windows:
             blocks += [] if data is self._timed else [_over_time(data)]
             blocks += [] if data is self._explained else [_requests(data)]
