@@ -100,7 +100,8 @@ class Judge:
         if context := target.context_length:
             most = fitted_cap(most, [turn], TokenCounter(None, chat=True), context)
         request = target.request_for(replace(turn, max_tokens=min(usual, most)))
-        cap, retries = GrowingCap(self._room, request, most), Retries(self._retries)
+        cap = GrowingCap(self._room, request, most, is_sampled=False)  # a judge is asked at temperature 0
+        retries = Retries(self._retries)
         while True:
             record = target.send(replace(turn, max_tokens=cap.tokens))
             self._answered += record.failure is None
