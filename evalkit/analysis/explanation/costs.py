@@ -24,24 +24,35 @@ def fit(terms: Floats, values: Floats, quantile: float, scales: Floats | None = 
     every = 1 + len(values) // _MOST_POINTS
     scales = np.ones(len(values)) if scales is None else scales
     terms, values = terms[::every] / scales[::every, None], values[::every] / scales[::every]
-    sizes, floor = np.abs(terms).max(axis=0) + 1e-12, 0.01 * float(np.median(np.abs(values))) + 1e-9
-    terms, weights = terms / sizes, np.ones(len(values))
+    fitted: Floats = fit_subsets(terms, values, quantile, np.ones((1, len(values)), bool))[0]
+    return fitted
+
+
+def fit_subsets(terms: Floats, values: Floats, quantile: float, subsets: Mask) -> Floats:
+    """Return the coefficients for each subset of the points. Together they take little longer than one does."""
+    floors = 0.01 * np.array([[np.median(np.abs(values[subset]))] for subset in subsets]) + 1e-9
+    terms = terms.T * subsets[:, None]  # by subset, term and point
+    sizes = np.abs(terms).max(axis=2) + 1e-12
+    terms, weights = terms / sizes[:, :, None], np.ones(subsets.shape)
     for _ in range(_ROUNDS):
-        coefficients = _least_squares((terms.T * weights) @ terms, (terms.T * weights) @ values)
-        errors = values - terms @ coefficients
-        weights = np.where(errors > 0, quantile, 1 - quantile) / np.maximum(np.abs(errors), floor)
+        weighted = terms * weights[:, None]
+        coefficients = _least_squares(weighted @ terms.swapaxes(1, 2), weighted @ values)
+        errors = values - (coefficients[:, None] @ terms)[:, 0]
+        weights = np.where(errors > 0, quantile, 1 - quantile) / np.maximum(np.abs(errors), floors)
     fitted: Floats = coefficients / sizes
     return fitted
 
 
-def _least_squares(gram: Floats, moments: Floats) -> Floats:
-    """Solve the normal equations, dropping the most negative term until none is."""
-    kept, coefficients = list(range(len(moments))), np.zeros(len(moments))
-    gram = gram + np.diag(1e-9 * gram.diagonal() + 1e-12)
-    while kept and (solved := np.linalg.solve(gram[kept][:, kept], moments[kept])).min() < 0:
-        del kept[solved.argmin()]
-    coefficients[kept] = solved if kept else []
-    return coefficients
+def _least_squares(grams: Floats, moments: Floats) -> Floats:
+    """Solve each set of normal equations, dropping its most negative term until none is."""
+    kept, identity = np.ones(moments.shape, bool), np.eye(moments.shape[1])
+    grams = grams + identity * (1e-9 * grams + 1e-12)
+    while True:
+        reduced = np.where(kept[:, :, None] & kept[:, None], grams, identity)  # so a dropped term comes out as 0
+        solved: Floats = np.linalg.solve(reduced, np.where(kept, moments, 0)[:, :, None])[:, :, 0]
+        if not (is_negative := solved.min(axis=1) < 0).any():
+            return solved
+        kept[is_negative, solved[is_negative].argmin(axis=1)] = False
 
 
 class PromptCost(NamedTuple):

@@ -1,14 +1,14 @@
 """Fits an engine's costs to the work that a server was seen to do."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
 from evalkit_server.engine_model import Profile
 
-from ...analysis.explanation.costs import fit
+from ...analysis.explanation.costs import fit, fit_subsets
 from ...analysis.values import Floats
 from .work import BATCHES, SIZES, Work
 
@@ -89,17 +89,12 @@ class Observations:
             columns |= {Sized(table, size): brackets[:, place] for place, size in enumerate(kept)}
         return columns
 
-    def _fit(self, amounts: Floats, kept: Any = slice(None)) -> Floats:
-        return fit(amounts[kept], self._seconds[kept], 0.5, (self._seconds / self._weights)[kept])
-
     def error(self, terms: Sequence[Term]) -> float:
         """Return the mean relative error on each load, of a fit to all the others."""
-        amounts, errors = np.column_stack(list(self._columns(terms).values())), []
-        for load in range(self._loads[-1] + 1):
-            is_out = self._loads == load
-            predicted = amounts[is_out] @ self._fit(amounts, ~is_out)
-            errors.append(np.abs(predicted / self._seconds[is_out] - 1) @ self._weights[is_out])
-        return float(np.mean(errors))
+        amounts = np.column_stack(list(self._columns(terms).values())) / self._seconds[:, None]
+        others = self._loads != np.unique(self._loads)[:, None]
+        costs = fit_subsets(amounts * self._weights[:, None], self._weights, 0.5, others)
+        return float(np.abs((amounts * costs[self._loads]).sum(axis=1) - 1) @ self._weights / len(others))
 
     def useful_terms(self) -> list[Term]:
         """Return the optional terms that lower the error on loads that they were not fitted to, the best first."""
@@ -134,7 +129,7 @@ class Observations:
     def fitted(self, engine: Profile, terms: Sequence[Term]) -> Profile:
         """Return the engine with the costs that fit best."""
         columns = self._columns(terms)
-        seconds = self._fit(np.column_stack(list(columns.values())))
+        seconds = fit(np.column_stack(list(columns.values())), self._seconds, 0.5, self._seconds / self._weights)
         ms = {term: float(f"{1e3 * value:.4g}") for term, value in zip(columns, seconds, strict=True)}
         costs = dict.fromkeys([*_OPTIONAL, "ms_per_sequence"], 0.0) | {
             term: cost for term, cost in ms.items() if isinstance(term, str)
