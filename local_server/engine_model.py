@@ -86,8 +86,9 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
 
     def attention_seconds(self, tokens: int, after: int, new_tokens: int) -> float:
         """Return what attention adds for tokens that are read after so many, in a prompt with so many new ones."""
-        below = self.ms_per_prefill_pair_below
-        ms = below.get(min((size for size in below if new_tokens < size), default=0), self.ms_per_prefill_pair)
+        ms = self.ms_per_prefill_pair
+        if below := self.ms_per_prefill_pair_below:
+            ms = below.get(min((size for size in below if new_tokens < size), default=0), ms)
         return ms * tokens * (after + tokens / 2) / 1e3
 
     def delay_seconds(self, prompt_tokens: int) -> float:
