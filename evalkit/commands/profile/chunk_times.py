@@ -24,7 +24,7 @@ class Shape(NamedTuple):
     output: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ChunkTimes:
     """Requests in the order in which they were served, with times in seconds from the first one's sending."""
 
@@ -107,6 +107,14 @@ class ChunkTimes:
 
     def replayed(self, engine: Profile) -> "ChunkTimes":
         """Return the same requests as this engine would serve them. In a closed loop, each waits for a slot."""
+        _, server, sent, streams = self._served(engine, np.inf)
+        return replace(self, sent=np.array(sent), times=list(map(server.event_times, streams)))
+
+    def seconds_on(self, engine: Profile, most: float = np.inf) -> float:
+        """Return how long this engine would take for them, or any time beyond `most` if it would take longer."""
+        return self._served(engine, most)[0]
+
+    def _served(self, engine: Profile, until: float) -> tuple[float, SimulatedEngine, list[float], list[Stream]]:
         clock, due = Clock(), np.sort(self.sent).tolist()
         server, sent, streams = SimulatedEngine(engine, clock), list[float](), list[Stream]()
         most = engine.kv_tokens or 2**62  # an estimate may be a little below a request that was served
@@ -120,5 +128,5 @@ class ChunkTimes:
 
         for at in due[: self.concurrency]:
             clock.call_later(at, send)
-        clock.run()
-        return replace(self, sent=np.array(sent), times=list(map(server.event_times, streams)))
+        clock.run(lambda: clock.now > until)
+        return clock.now, server, sent, streams

@@ -132,7 +132,7 @@ class Profiler:
         """Return the first of these ever smaller trials that takes at most this part of what is left."""
         seconds, tokens = part * self._seconds_left, min(part, 1) * self._tokens_left
         affordable = (trial for trial in trials if trial.tokens <= tokens)
-        return next((trial for trial in affordable if trial.seconds(self._engine) <= seconds), None)
+        return next((trial for trial in affordable if trial.seconds(self._engine, seconds) <= seconds), None)
 
     @property
     def _longest(self) -> int:

@@ -39,8 +39,8 @@ class Trial(NamedTuple):
             return replaying(Replay(self.due, len(self.due)), None, None, 0)
         return Load(self.concurrency, None, len(self.shapes), None)
 
-    def seconds(self, engine: Profile) -> float:
-        return ChunkTimes.planned(self.shapes, self.concurrency, self.due).replayed(engine).seconds
+    def seconds(self, engine: Profile, most: float = np.inf) -> float:
+        return ChunkTimes.planned(self.shapes, self.concurrency, self.due).seconds_on(engine, most)
 
 
 class Bounds(NamedTuple):
