@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from evalkit.commands.profile.chunk_times import ChunkTimes, Shape
 from evalkit.commands.profile.costs import Observations
 from evalkit.commands.profile.fitting import NO_LIMIT
-from evalkit.commands.profile.work import BATCHES, SIZES, Work, lone_first_token
+from evalkit.commands.profile.work import BATCHES, SIZES, Way, Work, lone_first_token
 from evalkit_server.engine_model import Profile
 
 from .verdicts import Verdicts
@@ -55,7 +55,7 @@ def mean_step(load):
 def observations(shapes, lone, constant, engine):
     loads = [[mean_step(load)] for shape in shapes for load in constant[shape]]
     alone = [(lone[shape]["mean_ttft_ms"] / 1e3, lone[shape]["mean_input_tokens"]) for shape in shapes]
-    return Observations(loads + [[lone_first_token(*pair, engine)] for pair in alone])
+    return Observations(loads + [[lone_first_token(*pair, Way.of(engine))] for pair in alone])
 
 
 def predicted(load, engine):

@@ -13,7 +13,7 @@ from ...prediction.server_profile import Extent
 from .chunk_times import ONE_STEP, ChunkTimes, Shape
 from .costs import Observations, Term
 from .limits import Limits, Wave, extent, limits_of
-from .work import lone_first_token, stretches
+from .work import Way, lone_first_token, stretches
 
 NO_LIMIT = 10**6  # sequences
 _USUAL_CHUNK = 2048
@@ -113,10 +113,11 @@ class FittedLoads:
 
     def observations(self, engine: Profile) -> Observations:
         """Return the work in each load, as this way of scheduling would have divided it into steps."""
-        loads = [stretches(streams, engine) for streams in (*self.lone, *self.batched)]
+        way = Way.of(engine)
+        loads = [stretches(streams, way) for streams in (*self.lone, *self.batched)]
         for streams in self.lone:
             ttfts = zip(streams.first - streams.sent, streams.prompt, streams.cached, strict=True)
-            loads.append([lone_first_token(ttft, prompt, engine, cached) for ttft, prompt, cached in ttfts])
+            loads.append([lone_first_token(ttft, prompt, way, cached) for ttft, prompt, cached in ttfts])
         return Observations(loads)
 
     def fitted(self) -> tuple[Profile, bool]:

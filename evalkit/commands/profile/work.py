@@ -1,5 +1,6 @@
 """What a server did in stretches of a run, counted from the tokens that arrived, and how long that took."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -32,16 +33,28 @@ class Work(NamedTuple):
     pairs_below: Floats = np.zeros(len(SIZES))
 
 
-def lone_first_token(ttft: float, prompt: float, engine: Profile, cached: float = 0) -> Work:
+class Way(NamedTuple):
+    """All of an engine that decides how it divides work into steps."""
+
+    prefill_chunk: int
+    prefill_first: bool
+    cached_template_tokens: int
+
+    @classmethod
+    def of(cls, engine: Profile) -> "Way":
+        return cls(engine.prefill_chunk, engine.prefill_first, engine.cached_template_tokens)
+
+
+def lone_first_token(ttft: float, prompt: float, way: Way, cached: float = 0) -> Work:
     """Return the work up to the first token of a request that had the server to itself."""
-    read, pairs = _reading(np.array(prompt), np.array(cached), engine)
-    steps = float(np.ceil(read / engine.prefill_chunk))
+    read, pairs = _reading(np.array(prompt), np.array(cached), way)
+    steps = float(np.ceil(read / way.prefill_chunk))
     by_size = np.full(len(BATCHES), steps), np.minimum(read, steps * np.array(SIZES)), pairs * (read < SIZES)
     return Work(ttft, steps, steps, steps * prompt, float(read), float(pairs), 1, 1, prompt, *by_size)
 
 
-def _reading(prompt: Floats, cached: Floats, engine: Profile) -> tuple[Floats, Floats]:
-    read = np.maximum(1, prompt - np.maximum(cached, engine.cached_template_tokens))
+def _reading(prompt: Floats, cached: Floats, way: Way) -> tuple[Floats, Floats]:
+    read = np.maximum(1, prompt - np.maximum(cached, way.cached_template_tokens))
     return read, read * (prompt - read / 2)
 
 
@@ -64,7 +77,8 @@ def _gaps(streams: ChunkTimes) -> Floats:
     return np.concatenate(parts, axis=1)
 
 
-def stretches(streams: ChunkTimes, engine: Profile) -> list[Work]:
+@lru_cache(maxsize=1024)  # a fit tries each way on each load again and again
+def stretches(streams: ChunkTimes, way: Way) -> list[Work]:
     """Return a run's work, in stretches that end where no prompt is half read.
 
     A stream gets a token from every step, so its own count the steps, and the others' tokens tell the batch.
@@ -82,11 +96,11 @@ def stretches(streams: ChunkTimes, engine: Profile) -> list[Work]:
     held = [made * (prompt + made.cumsum() - made) for made, prompt in zip(tokens, streams.prompt, strict=True)]
     chunks, first = np.concatenate(streams.times), streams.first
     batch = [in_each_gap(chunks, np.concatenate(amounts)) for amounts in (tokens, held)]
-    reading = _reading(streams.prompt, streams.cached, engine)
+    reading = _reading(streams.prompt, streams.cached, way)
     read, pairs, prompts = (in_each_gap(first, amounts) for amounts in (*reading, np.ones(len(streams))))
     readings = in_each_gap(first, (np.diff(first, prepend=-np.inf) > streams.spread).astype(float))
-    readings = np.maximum(readings, read / engine.prefill_chunk)
-    steps = steps + np.ceil(readings) * (engine.prefill_first | (steps == 0))  # no stream counts those
+    readings = np.maximum(readings, read / way.prefill_chunk)
+    steps = steps + np.ceil(readings) * (way.prefill_first | (steps == 0))  # no stream counts those
     by_size = (
         np.minimum(batch[0], np.outer(BATCHES, steps)),
         np.minimum(read, np.outer(SIZES, readings)),
