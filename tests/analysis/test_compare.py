@@ -9,7 +9,7 @@ from evalkit.analysis.comparison import Criteria
 from evalkit.analysis.comparison.compare import compare
 from tests.support.processes import run
 from tests.support.scripted import streaming
-from tests.support.simulated import request, simulated, stored
+from tests.support.simulated import request, simulated, stored, unexplained
 
 
 @pytest.fixture
@@ -22,17 +22,15 @@ def test_students_t(chance, freedom, value):
     assert intervals.t_quantile(chance, freedom) == pytest.approx(value, abs=0.002)
 
 
-def test_intervals_cover_the_truth_although_neighbours_are_alike(random):
+@unexplained()
+def test_intervals_cover_the_truth_although_neighbours_are_alike(random, monkeypatch):
+    truths = {"ttft.mean": 0.1, "ttft.p50": 0.1, "itl.p50": 0.1, "throughput.output_tokens": 1 / 1.1 - 1}
+    monkeypatch.setattr("evalkit.analysis.comparison.compare._SHOWN", tuple(truths))  # each metric is resampled
     levels = [
         compare([simulated(random)], [simulated(random, 1.1)], Criteria(metrics=["ttft.mean"])).levels[0]
         for _ in range(150)
     ]
-    for name, truth in (
-        ("ttft.mean", 0.1),
-        ("ttft.p50", 0.1),
-        ("itl.p50", 0.1),
-        ("throughput.output_tokens", 1 / 1.1 - 1),
-    ):
+    for name, truth in truths.items():
         assert 0.9 <= np.mean([lv.metrics[name].low <= truth <= lv.metrics[name].high for lv in levels]) < 1, name
 
 
@@ -46,6 +44,7 @@ def test_intervals_cover_the_truth_although_neighbours_are_alike(random):
         (1.025, 20_000, "same"),
     ],
 )
+@unexplained()
 def test_verdicts(random, slowdown, count, verdict):
     found = compare([simulated(random, count=count)], [simulated(random, slowdown, count)])
     metrics = found.levels[0].metrics

@@ -17,7 +17,7 @@ from evalkit.run.loads import listed_loads
 from evalkit.run.planners.base import each_step
 from evalkit_server.engine_model import Profile, Scheduler, Sequence
 from tests.support.batching import A, Bench, G, Server
-from tests.support.simulated import request, stored, summary
+from tests.support.simulated import request, stored, summary, unexplained
 
 SURGE = "60s:2 20s:10 120s:2"
 # Sixteen requests at once, of two seconds each, make eight a second.
@@ -64,6 +64,7 @@ def test_each_stage_has_just_its_number_of_arrivals(shape):
     [("ttft<=1s", 1), ("latency<=5s", 3), ("ttft.p90<=1.5s", 1.5), ("ttft.p50<=1s", 1), ("ttft.mean<=1s", 1)],
 )
 @pytest.mark.parametrize(("surge", "base"), [(12, 4), (16, 6)])
+@unexplained()
 def test_recovery_and_throughput_follow_from_fluid_arithmetic(slo, wait, surge, base):
     run = staged(SLOTS, f"30s:{base} 20s:{surge} 120s:{base}", [slo], arrival="constant").run
     before, during, after = run.stages
@@ -88,6 +89,7 @@ def test_recovery_and_throughput_follow_from_fluid_arithmetic(slo, wait, surge, 
 
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("slo", ["ttft<=1s", "ttft.p95<=1s"])
+@unexplained()
 def test_recovery_is_when_the_engines_queue_has_drained(seed, slo):
     data = staged(A, SURGE, [slo], seed)
     # It admits about four requests in the second that the SLO allows. A queue that short may still grow once more.
@@ -122,6 +124,7 @@ def test_a_server_that_admits_everything_recovers_as_its_batch_shrinks(slo):
         ("20s:4 20s:16 10s:2 70s:4", [None, "recovered", None, None], False),
     ],
 )
+@unexplained()
 def test_what_follows_a_surge_and_whether_a_backlog_is_left(stages, statuses, is_left):
     run = staged(SLOTS, stages).run
     assert [stage.recovery_status for stage in run.stages] == statuses
@@ -149,6 +152,7 @@ def chosen(is_slow, slo="ttft<=1s", until=130, stages=("10s:5", "10s:10", "110s:
 
 @pytest.mark.parametrize("slo", ["ttft<=1s", "ttft.p99<=1s", "ttft.p50<=1s", "ttft.mean<=1s"])
 @pytest.mark.parametrize("stray", [(), (32,), (40,), (129.8 - 20,), (60, 60.2, 60.4, 60.8, 61, 61.2, 61.4, 61.6)])
+@unexplained()
 def test_neither_a_stray_miss_nor_a_lucky_request_moves_the_recovery(slo, stray):
     lucky = (0, 5, 12, 12.2, 12.4, 25)
     run = chosen(lambda at: (-5 < at < 30 and at not in lucky) or at in stray, slo).run

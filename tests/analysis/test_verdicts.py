@@ -14,7 +14,7 @@ from evalkit.commands.compare.result import ComparisonResult
 from evalkit.report.presentation import as_text
 from evalkit.store.rows import StoredScore
 from tests.support.drifting import Machine
-from tests.support.simulated import request, simulated, stored
+from tests.support.simulated import request, simulated, stored, unexplained
 
 
 @pytest.fixture
@@ -22,6 +22,7 @@ def random():
     return np.random.default_rng(0)
 
 
+@unexplained()
 def runs(random, factors, **more):
     return [simulated(random, factor, repeat=n, **more) for n, factor in enumerate(factors)]
 
@@ -30,6 +31,7 @@ def runs(random, factors, **more):
     ("slowdown", "count", "verdict"),
     [(1.3, 320, "fail"), (0.7, 40, "pass"), (1.0, 4000, "pass"), (1.0, 40, "inconclusive"), (1.0, 6, "inconclusive")],
 )
+@unexplained()
 def test_only_what_is_shown_passes(random, slowdown, count, verdict):
     found = compare([simulated(random, count=count)], [simulated(random, slowdown, count)])
     assert found.verdict == verdict
@@ -48,6 +50,7 @@ def test_the_table_of_a_pass_leaves_nothing_open(random):
     assert "settle" not in text
 
 
+@unexplained()
 def test_the_advice_is_about_enough(random):
     found = compare([simulated(random)], [simulated(random)], Criteria(0.1, ["ttft.p50"]))
     while found.verdict == "pass" or abs(found.levels[0].metrics["ttft.p50"].change) > 0.03:
@@ -56,6 +59,7 @@ def test_the_advice_is_about_enough(random):
     assert 20 <= found.more_needed <= 1000
 
 
+@unexplained()
 def steady_side(ttft, slow=(), run_ids=(1, 2, 3), count=64):
     """Three repeats at concurrency 1, in which the requests at the places `slow` wait four times as long."""
     waits = [ttft * (4 if place in slow else 1 + place % 5 / 1000) for place in range(count)]

@@ -4,7 +4,7 @@ import pytest
 from evalkit.analysis import rows as rows_module
 from evalkit.analysis.timeline import spikes, windows
 from evalkit.store.rows import ServerSampleRow
-from tests.support.simulated import request, simulated, stored
+from tests.support.simulated import request, simulated, stored, unexplained
 
 
 def soak(seconds=600, streams=8, stall=None, slow=lambda start: 0.0):
@@ -51,6 +51,7 @@ def test_a_counter_is_a_rate():
 
 
 @pytest.mark.parametrize("seconds", [60, 600, 3000])
+@unexplained()
 def test_a_stall_is_named_in_its_window_however_wide_that_is(seconds):
     at = 0.4 * seconds + 0.3
     found = windows(stored(soak(seconds, stall=(at, 3.8))).rows)
@@ -67,6 +68,7 @@ def test_a_burst_of_errors_is_a_spike():
 
 
 @pytest.mark.parametrize("seed", range(10))
+@unexplained()
 def test_noise_is_no_spike(seed):
     assert spikes(windows(simulated(np.random.default_rng(seed), slowdown=5, count=1500).rows)) == []
 

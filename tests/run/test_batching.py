@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pytest
@@ -15,12 +16,20 @@ from evalkit.commands.ab.alternation import Alternation, BlockLimits
 from evalkit.commands.tune.rematch import rematch
 from evalkit.config.settings import PerfSettings
 from tests.support.batching import SLO, A, Bench, D, G, K, long_run
+from tests.support.simulated import unexplained
 
 SATURATION = {A: 4.24, K: 5.35, G: 9.83}
 CAPACITY = {A: 3.1, K: 4.45}  # within the SLO
 NAMES = {A: "A", K: "K", G: "G"}.get
 
 
+@cache
+def medians_of_the_long_run(server, rate, concurrency):
+    truth = long_run(server, rate, concurrency, 4000)
+    return [np.median(truth.ttft), np.median(truth.tpot), truth.throughput]
+
+
+@unexplained()
 def one_run(server, seed=0, **options):
     return Bench(seed).perf(server, **options)[0][0].run
 
@@ -51,10 +60,10 @@ def test_a_run_too_short_to_show_a_backlog_passes_nothing():
 @pytest.mark.parametrize("load", [0.5, 0.7, None])
 def test_a_default_run_is_near_the_long_run(server, tokens_per_chunk, load):
     rate, concurrency = (load * SATURATION[server], None) if load else (None, 32)
-    truth, chunked = long_run(server, rate, concurrency, 4000), server.changed(tokens_per_chunk=tokens_per_chunk)
+    chunked = server.changed(tokens_per_chunk=tokens_per_chunk)
     runs = [one_run(chunked, seed, rate=rate, parallel=concurrency, slo="ttft<=600s") for seed in range(3)]
     measured = np.median([(run.ttft.p50, run.tpot.p50, run.throughput.requests) for run in runs], axis=0)
-    assert measured == pytest.approx([np.median(truth.ttft), np.median(truth.tpot), truth.throughput], rel=0.1)
+    assert measured == pytest.approx(medians_of_the_long_run(server, rate, concurrency), rel=0.1)
     assert all(run.slo.passed and not run.warnings for run in runs)
 
 
@@ -87,6 +96,7 @@ def test_each_repeat_has_arrivals_of_its_own():
 
 
 @pytest.mark.parametrize("server", CAPACITY, ids=NAMES)
+@unexplained()
 def test_a_searched_rate_is_a_little_below_the_truth(server):
     found = [Bench(seed).perf(server, search="rate", slo=SLO)[1] for seed in range(8)]
     assert all(own.confirmed and own.best <= CAPACITY[server] for own in found)
@@ -94,6 +104,7 @@ def test_a_searched_rate_is_a_little_below_the_truth(server):
     assert not any("confidence" in own.message for own in found)
 
 
+@unexplained()
 def test_a_search_of_the_users_size_is_not_confirmed():
     _, found = Bench().perf(A, search="rate", slo=SLO, number=300)
     assert not found.confirmed
@@ -179,6 +190,7 @@ def test_ab_passes_no_candidate_whose_replies_are_shorter():
 @pytest.mark.parametrize(
     ("slowdown", "verdict"), [(1.0, "pass"), (1.06, "inconclusive"), (1.2, "inconclusive"), (2, "fail")]
 )
+@unexplained()
 def test_compare_leaves_to_ab_what_a_restart_could_explain(slowdown, verdict):
     bench = Bench()
     found = compare(*(bench.perf(server, parallel=8, repeat=3)[0] for server in (D, D.slower(slowdown))))
@@ -187,6 +199,7 @@ def test_compare_leaves_to_ab_what_a_restart_could_explain(slowdown, verdict):
 
 
 @pytest.mark.parametrize(("slowdown", "winner"), [(1.0, None), (1.12, "a")])
+@unexplained()
 def test_drift_does_not_pick_a_tunings_winner(slowdown, winner):
     """The machine is a quarter slower while `a` is first measured, and wanders afterwards."""
     bench = Bench(speed=lambda now: 1.25 if now < 35 else 1 + 0.03 * math.sin(now / 200))

@@ -30,7 +30,7 @@ from evalkit.workload.base import Workload
 from evalkit.workload.token_counter import TokenCounter
 from evalkit_plugins.apis.openai import OpenAI
 from evalkit_server.engine_model import Profile, Scheduler, Sequence
-from tests.support.simulated import pattern
+from tests.support.simulated import pattern, unexplained
 
 SLO = ["ttft<=1s", "tpot<=80ms"]
 USUAL_BUDGET = Budget(300, 5_000_000, 1280)
@@ -105,6 +105,7 @@ class _Lengths(Workload):
     """A server's workload, as prompts that have only a length."""
 
     counter = TokenCounter(None, chat=True)
+    counter.is_sent = False  # so a profile's prompts are not drawn word by word
 
     def __init__(self, server, random, facts):
         self.server, self.random, self.facts = server, random, facts
@@ -138,6 +139,7 @@ class Bench:
         planner = choose_planner(settings, self.steps(settings), lambda _: None)
         return self.follow(planner, lambda _: server, {"slo": settings.slo_texts})
 
+    @unexplained()
     def profile(self, engine, budget=USUAL_BUDGET):
         """Returns the profile that `evalkit profile` makes of an engine."""
         step = replace(pattern(), target=target(context_length=engine.longest_request))

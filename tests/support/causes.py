@@ -73,23 +73,24 @@ def serve(profile, lengths, seed, requests, rate=None, concurrency=None, stalls=
         shared = _of(other_prefill=prefill, batch=seconds - prefill, stall=stall)
         is_full = len(scheduler.running) + len(step.finished) >= profile.max_sequences
         is_limited = is_full or total + len(decoding) < profile.prefill_chunk
+        only_prompts = _of(other_prefill=seconds, stall=stall)
         now += seconds + stall
         for sequence, request in open_.items():
             if request.tokens:
                 request.since += shared if sequence in decoding else _of(preemption=seconds, stall=stall)
             elif request.admitted is None:
-                request.before_admission += _of(other_prefill=seconds, stall=stall) if total else shared
+                request.before_admission += only_prompts if total else shared
                 request.was_limited |= is_limited
             else:
                 # Every first token needs one step. Any before that one was needed only for prompts.
-                part = shared if sequence in step.started else _of(other_prefill=seconds, stall=stall)
+                part = shared if sequence in step.started else only_prompts
                 own = part[CAUSES.index("other_prefill")] * read.get(sequence, 0) / max(total, 1)
                 request.ttft += part + _of(prefill=own, other_prefill=-own)
         for sequence in [*decoding, *step.started]:
             request = open_[sequence]
             if request.tokens:
                 request.gaps.append(request.since)
-            request.since = _of()
+            request.since = np.zeros(len(CAUSES))
             request.tokens.append(now)
         for sequence in step.finished:
             del open_[sequence]

@@ -2,6 +2,7 @@
 
 import struct
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 
@@ -12,6 +13,11 @@ from evalkit.load.schedule import Load
 from evalkit.run.step import Step
 from evalkit.store.rows import RunRow, StallRow
 from evalkit.workload.base import WorkloadFacts
+
+
+def unexplained():
+    """A decorator or context in which runs do not say why they were slow, which takes most of a summary's time."""
+    return patch("evalkit.analysis.summary.explain", lambda _: None)
 
 
 def request(start, ttft=0.1, latency=1.0, gaps=(0.02, 0.02), **more):
