@@ -1,6 +1,7 @@
 """`evalkit predict` and `perf --profile`."""
 
 import json
+from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
 from xml.etree import ElementTree
@@ -15,6 +16,7 @@ from evalkit_server.engine_model import Profile
 from tests.support.batching import SLO, A, Bench, D, K, long_run
 from tests.support.processes import query, run
 from tests.support.profiles import lengths_of, measured, noisy_bench, predictor
+from tests.support.simulated import unexplained
 from tests.support.sources import write_rows
 
 TRUE_RATE = 3.09  # of A under SLO, from benchmarks/batching.py
@@ -43,7 +45,7 @@ def said(*words, status=0):
 def test_it_gives_what_the_scheduler_alone_does_in_the_long_run(server, load):
     truth = long_run(server, **load, requests=8000)
     options = {"rate": load.get("rate"), "parallel": load.get("concurrency"), "number": 1500}
-    (predicted,) = evalkit.predict(saved(server.profile), **options, **lengths_of(server))
+    (predicted,) = predictor(server.profile, **options, **lengths_of(server)).predict().runs
     expected = [np.median(truth.ttft), np.median(truth.tpot), truth.throughput]
     assert [predicted.ttft.p50, predicted.tpot.p50, predicted.throughput.requests] == pytest.approx(expected, rel=0.05)
 
@@ -99,6 +101,7 @@ def test_a_range_holds_a_server_that_is_off_by_the_error_and_widens_near_saturat
 
 
 @pytest.mark.parametrize("search", ["rate", "parallel"])
+@unexplained()
 def test_the_range_of_a_capacity_holds_the_searches_of_such_servers(search):
     options = lengths_of(D) | {"search": search, "slo": ["tpot<=50ms"]}
     (capacity,) = evalkit.predict(saved(D.profile, error=0.05), **options).prediction.capacities
@@ -204,7 +207,8 @@ def test_a_config_file_of_perf_works():
     ],
 )
 def test_bad_input_gets_its_cause_and_a_cure(words, cure, server):
-    run("perf", "--url", server.url, "--number", 1, "--name", "load")
+    if words in ("nameless", "load"):
+        run("perf", "--url", server.url, "--number", 1, "--name", "load")
     Path(saved(error=0.3)).rename("unfit.json")
     Path("damaged.json").write_text(json.dumps({"step_ms": 1, "measured": {"model": 1}}))
     saved(refused_tokens=4096)
@@ -246,7 +250,8 @@ def test_perf_sends_nothing_if_it_cannot_predict(server):
 @cache
 def searched(slowdown=1.0, is_guided=True, search="rate"):
     bench, guide = noisy_bench(), profile_of(A.profile) if is_guided else None
-    runs, answer = measured(A.profile.slower(slowdown), bench, guide, search=search, slo=SLO, **lengths_of(A))
+    with nullcontext() if is_guided else unexplained():  # only a guided search looks at the causes
+        runs, answer = measured(A.profile.slower(slowdown), bench, guide, search=search, slo=SLO, **lengths_of(A))
     return runs, answer, bench.now
 
 
@@ -269,13 +274,6 @@ def test_a_stale_profile_misleads_no_search(slowdown):
     assert answer.best > 0.85 * searched(slowdown, is_guided=False)[1].best
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_nor_does_one_whose_server_has_since_lost_sequences(seed):
-    options = lengths_of(A) | {"search": "rate", "slo": SLO, "seed": seed}
-    _, answer = measured(A.changed(max_sequences=26).profile, noisy_bench(seed), profile_of(A.profile), **options)
-    assert "profile" not in answer.message
-
-
 def test_a_guided_search_notices_a_slightly_lower_limit_on_sequences():
     options = lengths_of(A) | {"search": "rate", "slo": SLO}
     for seed in range(4):
@@ -283,6 +281,14 @@ def test_a_guided_search_notices_a_slightly_lower_limit_on_sequences():
         assert "bore out" not in answer.message
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_nor_does_one_whose_server_has_since_lost_sequences(seed):
+    options = lengths_of(A) | {"search": "rate", "slo": SLO, "seed": seed}
+    _, answer = measured(A.changed(max_sequences=26).profile, noisy_bench(seed), profile_of(A.profile), **options)
+    assert "profile" not in answer.message
+
+
+@unexplained()
 def test_a_guided_search_of_concurrency_starts_at_its_answer():
     (runs, answer, _), (usual_runs, usual, _) = (searched(1.0, guided, "parallel") for guided in (True, False))
     assert runs[0].concurrency == pytest.approx(usual.best, abs=1)

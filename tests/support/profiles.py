@@ -12,6 +12,7 @@ from evalkit_server.engine_model import Profile
 from tests.support.batching import Bench, Server
 
 NOISE = 0.05  # the standard deviation of a step's length
+_GUIDES = {}  # the latest one
 
 
 def hidden_engine(seed):
@@ -55,14 +56,36 @@ def predictor(profile, replicas=1, **options):
     return Predictor(known, options, replicas, Redactor(), lambda _: None)
 
 
+class _Guide:
+    """A profile's side of guided searches. No server changes it, so it is simulated once for all of them."""
+
+    def __init__(self, profile, options):
+        self._predictor, self._trials = predictor(profile, **options), {}
+        (self._answer,) = self._predictor.predict().answers
+
+    def plan(self, settings, step):
+        guide = self._predictor
+        searcher = GuidedSearcher(settings, step, lambda _: None, guide, guide.steps[0], self._answer)
+        long_trial = searcher._safe
+
+        def remembered(*given):
+            if (key := repr((given, searcher.probes.pace))) not in self._trials:
+                self._trials[key] = long_trial(*given)
+            return self._trials[key]
+
+        searcher._safe = remembered
+        return searcher.plan()
+
+
 def measured(engine, bench, profile=None, **options):
     """Returns the runs of `perf` on an engine, and its conclusion. A search is guided by the `profile`, if any."""
     real = predictor(engine, **options)
     settings = real.config.settings
     planner = choose_planner(settings, real.steps, lambda _: None)
     if profile:
-        guide = predictor(profile, **options)
-        (answer,) = guide.predict().answers
-        planner = GuidedSearcher(settings, real.steps[0], lambda _: None, guide, guide.steps[0], answer).plan()
+        if (key := repr((profile.engine, profile.measured, sorted(options.items())))) not in _GUIDES:
+            _GUIDES.clear()  # each holds its prompts
+            _GUIDES[key] = _Guide(profile, options)
+        planner = _GUIDES[key].plan(settings, real.steps[0])
     stored, conclusion = bench.follow(planner, lambda _: Server(engine, (), ()), real.config.redacted)
     return [one.run for one in stored], conclusion
