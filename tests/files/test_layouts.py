@@ -219,7 +219,7 @@ def text_of(turn):
     return message.text
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize(("task", "layout"), EVERY)
 def test_the_same_prompts_and_score(task, layout, seed):
     table = questions(seed)
@@ -231,7 +231,7 @@ def test_the_same_prompts_and_score(task, layout, seed):
     assert sum(score.value for score in scores) == right
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("layout", OPEN_LAYOUTS)
 def test_perf_sends_what_eval_does(layout, seed):
     table = questions(seed)

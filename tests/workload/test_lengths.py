@@ -3,6 +3,7 @@
 import io
 import json
 import shutil
+from functools import lru_cache
 from pathlib import Path
 
 import PIL.Image
@@ -15,10 +16,15 @@ from evalkit.workload.tokenizer import ChatTemplate
 from tests.support.sources import turns
 
 
-def counter(folder, chat):
+@lru_cache(maxsize=1)
+def their_tokenizer(folder):
     import transformers
 
-    theirs = transformers.AutoTokenizer.from_pretrained(folder)
+    return transformers.AutoTokenizer.from_pretrained(folder)
+
+
+def counter(folder, chat):
+    theirs = their_tokenizer(folder)
     if chat and theirs.chat_template:
         ask = {"add_generation_prompt": True, "return_dict": False}
         return lambda text: len(theirs.apply_chat_template([{"role": "user", "content": text}], **ask))

@@ -143,17 +143,21 @@ def test_a_server_that_refuses_ignore_eos_is_still_measured(serve):
     assert made.requests.ok == 3
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_lengths_are_exact_with_a_real_tokenizer(smol, seed):
+@pytest.fixture(scope="module")
+def tokenizer(smol):
     import transformers
 
+    return transformers.AutoTokenizer.from_pretrained(smol)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_lengths_are_exact_with_a_real_tokenizer(smol, tokenizer, seed):
     random, scale = Random(seed), [1, 0.5, 0.1, 2, 0.37][seed]
     sizes = [random.randint(400, 1500) for _ in range(6)]
     rows = [
         {"timestamp": at, "input_length": size, "output_length": 1, "hash_ids": list(range(size // 512))}
         for at, size in enumerate(sizes)
     ]
-    tokenizer = transformers.AutoTokenizer.from_pretrained(smol)
     made = turns(6, dataset_path=write_rows(rows), tokenizer_path=smol, length_scale=scale)
     chats = [[{"role": "user", "content": turn.text}] for turn in made]
     counted = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
