@@ -285,7 +285,7 @@ def test_another_slo_judges_the_run_again(page, address, db, ids):
     assert "92.5% of requests met" in page.inner_text(".answer")
     assert len(column(click(page, "The requests that missed the SLO"))) == 3
     follow(page, page.go_back).get_by_label("SLO").fill("ttft<=fast")
-    assert "takes METRIC<=TIME" in click(page, "Judge again", "button").inner_text("[role=alert]")
+    assert "An SLO is METRIC<=TIME" in click(page, "Judge again", "button").inner_text("[role=alert]")
     assert page.inner_text(".answer").startswith("Pass")
 
 
