@@ -289,6 +289,11 @@ def test_another_slo_judges_the_run_again(page, address, db, ids):
     assert page.inner_text(".answer").startswith("Pass")
 
 
+def assert_markup_is_text(page):
+    assert "class=injected" in page.locator("main").inner_text(), page.url
+    assert page.locator(".injected, main script, main img").count() == 0, page.url
+
+
 def pages_with_markup(ids):
     marked, bad = ids(NAME)[0], ids("bad")[0]
     return [
@@ -298,17 +303,18 @@ def pages_with_markup(ids):
     ]
 
 
-def test_markup_stays_text(page, address, ids):
-    for path in [*pages_with_markup(ids), f"?q={NAME}", f"runs/1?slo={NAME.replace(' ', '/')}"]:
-        assert "class=injected" in visit(page, address + path).locator("main").inner_text()
-        assert page.locator(".injected, main script, main img").count() == 0
+def test_markup_in_an_address_stays_text(page, address):
+    for path in [f"?q={NAME}", f"runs/1?slo={NAME.replace(' ', '/')}"]:
+        assert_markup_is_text(visit(page, address + path))
 
 
-def test_a_phone_in_the_dark_scrolls_only_downwards(browser, address, ids):
+def test_stored_markup_stays_text_and_a_phone_in_the_dark_scrolls_only_downwards(browser, address, ids):
     with browser.new_page(viewport={"width": 360, "height": 700}, has_touch=True, color_scheme="dark") as phone:
         events = watched(phone, lambda url: url.startswith(address))
-        for path in [*pages_with_markup(ids), f"runs/c{ids('batching')[0]}"]:
+        for path in [*(marked := pages_with_markup(ids)), f"runs/c{ids('batching')[0]}"]:
             assert visit(phone, address + path).evaluate("document.documentElement.scrollWidth") == 360, path
+            if path in marked:
+                assert_markup_is_text(phone)
         assert phone.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(20, 24, 29)"
         assert events == []
 
