@@ -12,8 +12,8 @@ import pytest
 import evalkit
 from evalkit.commands.perf.result import LoadResult
 from evalkit.report.charts import loads
-from evalkit.report.page import drawings
-from tests.support.browser import CHROMIUM, opened
+from tests.support.browser import CHROMIUM, chromium, opened
+from tests.support.charts import each_chart_once, only_charts
 from tests.support.processes import run
 from tests.support.scripted import STOP, Reply, error, says, streaming, text, usage
 from tests.support.simulated import request, stored, summary
@@ -26,10 +26,17 @@ BRIGHTNESS = """element => {
 }"""
 
 
-@pytest.mark.slow
-def test_in_a_browser(perf, serve):
+@pytest.fixture(scope="module")
+def browser():
     if not CHROMIUM:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not installed")
+    with chromium() as launched:
+        yield launched
+
+
+@pytest.mark.slow
+def test_in_a_browser(perf, serve, browser, monkeypatch):
+    each_chart_once(monkeypatch)
     reply = Reply([0.01, text(HOSTILE), 0.01, text("b"), STOP, usage(2)])
     server = serve(lambda _: error(500, HOSTILE) if len(server.seen) % 9 == 0 else reply)
     for name in ("before", HOSTILE):
@@ -38,7 +45,7 @@ def test_in_a_browser(perf, serve):
         )
     run("report", "before", HOSTILE, "--output", "r.html")
     for scheme, width in (("light", 1100), ("dark", 400)):
-        with opened("r.html", color_scheme=scheme, viewport={"width": width, "height": 800}) as (page, events):
+        with opened(browser, "r.html", color_scheme=scheme, viewport={"width": width, "height": 800}) as (page, events):
             assert page.inner_text("h1") == HOSTILE
             assert page.locator("script, img").count() == 0
             assert f"before against {HOSTILE}" in page.locator("p").all_inner_texts()
@@ -55,14 +62,13 @@ def test_in_a_browser(perf, serve):
 
 
 @pytest.mark.slow
-def test_scores_in_a_browser(serve):
-    if not CHROMIUM:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not installed")
+def test_scores_in_a_browser(serve, browser, monkeypatch):
+    only_charts(monkeypatch, "accuracy", "changes")
     rows = write_rows([{"question": f"Q{n}", "answer": "A", "subset": HOSTILE} for n in range(8)])
     for name, reply in (("before", "A"), ("after", "B")):
         evalkit.evaluate(url=serve(says(reply)).url, task="qa", dataset_path=rows, parallel=[1, 2], name=name)
     run("report", "before", "after", "--output", "r.html")
-    with opened("r.html") as (page, events):
+    with opened(browser, "r.html") as (page, events):
         said = page.inner_text(".answer") + page.inner_text("ul")
         assert "FAIL: regression in accuracy.score" in said
         assert "accuracy 100.0%" in said
@@ -75,7 +81,7 @@ def test_scores_in_a_browser(serve):
 
 @pytest.mark.parametrize("options", [{"stream": False}, {"prompt": "fail"}, {"rate": 50, "slo": "max_itl<=1s"}])
 @pytest.mark.usefixtures("unarranged")
-def test_runs_with_little_to_show(perf, serve, options, request):
+def test_runs_with_little_to_show(perf, serve, options, request, monkeypatch):
     whole = Reply([b'{"choices": [{"text": "a"}]}'], content_type="application/json")
     streamed = Reply([text("a"), text("b"), STOP])
     server = serve(
@@ -83,8 +89,9 @@ def test_runs_with_little_to_show(perf, serve, options, request):
     )
     perf(server, number=1, parallel=[1, 2], **options)
     for words in (["latest"], ["latest", 1, 2], [1]):
+        each_chart_once(monkeypatch)
         run("report", *words, "--gpus", 2)
-        request.getfixturevalue("undrawn")  # the first has drawn both runs' charts
+        request.getfixturevalue("undrawn")  # the first has drawn them
         assert re.search(r'<p class="answer[ a-z]*">\w', Path("report.html").read_text())
 
 
@@ -94,14 +101,12 @@ def opening(*words):
 
 
 @pytest.mark.slow
-def test_several_names_are_ranked_and_no_label_overprints(perf, serve, monkeypatch):
-    if not CHROMIUM:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not installed")
+def test_several_names_are_ranked_and_no_label_overprints(perf, serve, browser, monkeypatch):
     for name, gap in {"_slow": 0.08, "fast $1": 0.01, "middle": 0.04}.items():
         perf(serve(streaming(0.01, gap)), name=name, parallel=[1, 2, 3, 4], number=12, slo="ttft<=9s")
-    monkeypatch.setattr("evalkit.report.page.drawings", lambda chart: drawings(chart) if chart.name == "pareto" else {})
+    only_charts(monkeypatch, "pareto")
     assert "fast $1 wins" in opening("_slow", "fast $1", "middle")
-    with opened("report.html") as (page, _):
+    with opened(browser, "report.html") as (page, _):
         texts = page.locator(".broad svg").first.locator("text").all()
         boxes = [text.bounding_box() for text in texts]
         assert {"_slow", "fast $1", "middle", "Pareto front"} <= {text.text_content().strip() for text in texts}
@@ -125,14 +130,16 @@ def overlap(one, other):
     ("odd", "why"), [({"input_tokens": 9}, "workloads differ"), ({"slo": "ttft<=8s"}, "SLOs differ")]
 )
 @pytest.mark.usefixtures("undrawn")
-def test_unlike_runs_have_no_winner(perf, server, odd, why):
+def test_unlike_runs_have_no_winner(perf, server, odd, why, monkeypatch):
+    only_charts(monkeypatch, "pareto")
     for name in "abc":
         perf(server, name=name, number=2, **{"slo": "ttft<=9s"} | (odd if name == "c" else {}))
     assert f"no winner, since their {why}" in opening("a", "b", "c")
 
 
 @pytest.mark.usefixtures("undrawn")
-def test_checks_classes_and_history_are_in_it(perf, server):
+def test_checks_classes_and_history_are_in_it(perf, server, monkeypatch):
+    each_chart_once(monkeypatch)
     for _ in range(2):
         perf(server, name="nightly", number=6, classes={"chat": {"slo": "ttft<=9s"}, "batch": {"weight": 1}})
     evalkit.check(url=server.url, only="seed", name="checked")
@@ -144,7 +151,8 @@ def test_checks_classes_and_history_are_in_it(perf, server):
 
 
 @pytest.mark.usefixtures("unarranged")
-def test_a_search_opens_on_its_answer(perf, serve):
+def test_a_search_opens_on_its_answer(perf, serve, monkeypatch):
+    only_charts(monkeypatch, "sweep", "pareto")
     server = serve(lambda _: error(429, "full") if server.in_flight > 2 else says("a", wait=0.1))
     found = perf(server, search="parallel", slo="ttft<=60s", number=8, prompt="Hi").search
     said = opening("--gpus", 2, "--gpu-hour-cost", 3, "--expected-rate", 100)

@@ -10,12 +10,23 @@ _OFFLINE = [
     "--disable-background-networking",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
+_DISABLED = [
+    # The address bar's hidden pages, a spare process and a new frame for each page take half of the browser's time.
+    *("WebUIOmniboxPopup", "WebUIOmniboxAimPopup", "WebUIOmniboxFullPopup", "InitialWebUI", "PreloadTopChromeWebUI"),
+    *("SpareRendererForSitePerProcess", "RenderDocument"),
+    # Our list replaces Playwright's, which has these.
+    *("AvoidUnnecessaryBeforeUnloadCheckSync", "AvoidCorsURLLoaderRestartOnRedirect", "DestroyProfileOnBrowserClose"),
+    *("PaintHolding", "HttpsUpgrades", "HttpsFirstBalancedModeAutoEnable", "ThirdPartyStoragePartitioning"),
+    *("AimEnabled", "LensOverlay", "MediaRouter", "NetworkTimeServiceQuerying", "OptimizationHints"),
+    "PreconnectToSearch",
+]
+_FLAGS = [*_OFFLINE, f"--disable-features={','.join(_DISABLED)}"]
 _BUSY = "#loading, .undrawn, figure:not([hidden]) .plot:empty, [data-busy], #state[data-follow=whole]"
 
 
 @contextmanager
 def chromium():
-    with sync_playwright() as driver, driver.chromium.launch(executable_path=CHROMIUM, args=_OFFLINE) as browser:
+    with sync_playwright() as driver, driver.chromium.launch(executable_path=CHROMIUM, args=_FLAGS) as browser:
         yield browser
 
 
@@ -36,10 +47,10 @@ def settled(page):
 
 
 @contextmanager
-def opened(file, **options):
+def opened(browser, file, **options):
     """The page in Chromium, and a list of whatever it fetched, showed or logged."""
-    with chromium() as browser:
-        page, address = browser.new_page(**options), Path(file).resolve().as_uri()
+    with browser.new_page(**options) as page:
+        address = Path(file).resolve().as_uri()
         events = watched(page, address.__eq__)
         page.goto(address)
         yield page, events

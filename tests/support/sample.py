@@ -104,7 +104,8 @@ def main():
 def pictures():
     with tempfile.TemporaryDirectory() as folder:
         run("report", "smol", "--db", SAMPLE, "--output", f"{folder}/report.html")
-        with opened(f"{folder}/report.html", viewport={"width": 1040, "height": 1215}) as (page, _):
+        size = {"width": 1040, "height": 1215}
+        with chromium() as browser, opened(browser, f"{folder}/report.html", viewport=size) as (page, _):
             page.screenshot(path=ROOT / "docs/report.png")
     with viewer("5", "--db", SAMPLE) as address, chromium() as browser:
         page = browser.new_page(viewport={"width": 1100, "height": 1400})
