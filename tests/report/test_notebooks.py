@@ -10,6 +10,13 @@ import evalkit
 from tests.support.processes import ROOT
 from tests.support.scripted import streaming
 
+# No name is left from the notebook before. Fitting a chart's margins takes longer than drawing it.
+OPENING = """
+import matplotlib.layout_engine
+matplotlib.layout_engine.ConstrainedLayoutEngine.execute = lambda *_: None
+%reset -f
+"""
+
 
 @pytest.fixture(scope="module")
 def kernel(tmp_path_factory):
@@ -29,7 +36,7 @@ def kernel(tmp_path_factory):
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 def test_it_runs_and_draws(path, kernel):
     book = nbformat.read(path, 4)
-    book.cells.insert(0, nbformat.v4.new_code_cell("%reset -f"))  # no name is left from the notebook before
+    book.cells.insert(0, nbformat.v4.new_code_cell(OPENING))
     runner = nbclient.NotebookClient(book, km=kernel)
     runner.execute()
     runner.kc.stop_channels()
