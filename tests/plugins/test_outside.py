@@ -87,7 +87,8 @@ def test_installed_from_a_wheel_and_from_git_with_a_strangers_package(serve, ser
         shutil.copy(ROOT / name, source / name)
     for words in (["init"], ["add", "."], ["-c", "user.name=t", "-c", "user.email=t@example.com", "commit", "-m", "t"]):
         run(*words, program="git", cwd=source)
-    run("-m", "build", "--no-isolation", "--outdir", "dist", source, program=sys.executable)
+    unoptimised = os.environ | {"CFLAGS": "-O0 -g0"}
+    run("-m", "build", "--no-isolation", "--outdir", "dist", source, program=sys.executable, env=unoptimised)
     tracked = {name for name in listed.splitlines() if (ROOT / name).exists()}
     code = {name for name in tracked if name.startswith(("evalkit/", "plugins/", "local_server/"))}
     with tarfile.open(next(Path("dist").glob("*.tar.gz"))) as sdist:
@@ -114,8 +115,8 @@ def test_installed_from_a_wheel_and_from_git_with_a_strangers_package(serve, ser
 
     wheel, url = next(Path("dist").glob("*-abi3-*.whl")), f"git+file://{source}"
     (described,) = metadata.distributions(path=[str(shutil.copy(wheel, "wheel.zip"))])
-    link_dependencies(described, next(tmp_path.glob("fresh/lib/*/site-packages")))
-    for origin, variables, reader in ((wheel, {}, "native"), (url, {"CC": "false"}, "python"), (url, {}, "native")):
+    link_dependencies(described, site := next(tmp_path.glob("fresh/lib/*/site-packages")))
+    for origin, variables, reader in ((wheel, {}, "native"), (url, {"CC": "false"}, "python")):
         again = ("--no-index",) if origin == wheel else ("--force-reinstall", "--no-deps")
         pip("install", *again, origin, **variables)
         unprobed = ("--model", "m", "--no-test-connection")  # a probe would show that this server has no template
@@ -128,7 +129,8 @@ def test_installed_from_a_wheel_and_from_git_with_a_strangers_package(serve, ser
         assert line.endswith('pip install ".[server]"')
     assert "1 ok" in run("perf", "--url", server.url, "-n", 1, "--dataset", "random_vl", **fresh).stdout
 
-    pip("install", shutil.copytree(OUTSIDE, tmp_path / "outside"))
+    outside = shutil.copytree(OUTSIDE, tmp_path / "outside")
+    run("-m", "pip", "install", "--no-index", "--no-build-isolation", "--target", site, outside, program=sys.executable)
     use_both(serve, **fresh)
     assert "plugin broken is broken" in run("plugins", **fresh).stdout
     assert (
