@@ -246,8 +246,9 @@ def test_a_needles_prompt_has_its_length_and_its_depth(model, request):
     folder = request.getfixturevalue(model)
     made = exam(task="needle", tokenizer_path=folder, input_tokens=[100, 333, 2048], trials=2)
     assert len(made.turns) == 30
+    own = tokenizer.load(str(folder))
     for key, turn in made.turns.items():
-        sample, own = made.samples[key], tokenizer.load(str(folder))
+        sample = made.samples[key]
         length, depth = map(int, re.findall(r"\d+", sample.subset))
         assert len(own.encode(own.template.render(turn.messages) if own.template else turn.text)) == length
         assert re.findall(r"\d+", turn.text) == [sample.reference]

@@ -249,7 +249,7 @@ def test_mooncakes_equal_ids_are_equal_blocks(smol):
         lines(*({"timestamp": 0, "input_length": n, "output_length": 7, "hash_ids": ids} for n, ids in rows))
     )
     made = turns(5, dataset="mooncake", dataset_path="t.jsonl", tokenizer_path=str(smol))
-    ids = [TokenCounter(tokenizer.load(str(smol)), True).encode(turn) for turn in made]
+    ids = list(map(TokenCounter(tokenizer.load(str(smol)), True).encode, made))
     assert [(len(tokens), turn.max_tokens) for tokens, turn in zip(ids, made, strict=True)] == [(n, 7) for n, _ in rows]
     common = [next(i for i, (a, b) in enumerate(zip(ids[0], other, strict=False)) if a != b) for other in ids[1:]]
     assert common == [1018, 506, 1094, 24]  # the template closes with 6 tokens, and opens with 24
