@@ -25,6 +25,7 @@ from evalkit.plugin import registry
 from evalkit.store import schema
 from evalkit_plugins.tasks import declared
 from tests.support import defective, reference
+from tests.support.charts import each_chart_once
 from tests.support.processes import ROOT, SMOL, query, served
 from tests.support.scripted import Reply, says, streaming, with_logprobs
 from tests.support.sources import write_rows
@@ -110,7 +111,7 @@ def key_paths(value, path=""):
 
 
 @pytest.mark.parametrize("page", PAGES)
-@pytest.mark.usefixtures("unarranged")
+@pytest.mark.usefixtures("undrawn", "unarranged")
 def test_the_examples_run(page, serve, perf, monkeypatch, capsys):
     line, sound = "", defective.Model()
 
@@ -127,6 +128,7 @@ def test_the_examples_run(page, serve, perf, monkeypatch, capsys):
     monkeypatch.setenv("EVALKIT_DB", "results/evalkit.db")
     monkeypatch.setenv("WANDB_MODE", "disabled")
     monkeypatch.setenv("SWANLAB_MODE", "disabled")
+    each_chart_once(monkeypatch)
     write_inputs()
     for name in NAMES["runs_assumed"].get(page, ()):
         perf(server, name=name, number=4, slo="ttft<=60s")

@@ -12,6 +12,7 @@ import pytest
 
 import evalkit
 from evalkit import EvalkitError
+from tests.support.charts import each_chart_once, only_charts
 from tests.support.processes import current_run, run, started
 from tests.support.scripted import error, faithful, streaming
 from tests.support.sources import write_rows
@@ -33,6 +34,12 @@ def table(serve, perf):
     return make
 
 
+@pytest.fixture
+def few_charts(undrawn, monkeypatch):
+    """Build the charts of the whole table, and none of a single run."""
+    only_charts(monkeypatch, "sweep", "pareto")
+
+
 def shown(*words):
     return json.loads(run("show", *words, "--json", "-").stdout)
 
@@ -41,7 +48,8 @@ def answers(document):
     return [(row["input_tokens"], row["best"], row["best_run"]) for row in document["searches"]]
 
 
-def test_every_output_has_the_table(table, undrawn):
+def test_every_output_has_the_table(table, undrawn, monkeypatch):
+    each_chart_once(monkeypatch)
     result = table(gpu_hour_cost=2)
     assert answers(result.to_dict()) == [(20, 2, 2), (40, 1, 3)]
     assert (result.verdict, result.search) == ("pass", None)
@@ -82,7 +90,7 @@ def test_answers_follow_their_runs_to_another_database(table, server, perf):
 
 
 @pytest.mark.parametrize("deleted", [[3], [4], [3, 4]])
-def test_a_search_that_lost_a_run_has_no_answer(table, undrawn, deleted):
+def test_a_search_that_lost_a_run_has_no_answer(table, few_charts, deleted):
     table()
     run("runs", *deleted, "--delete", "--yes")
     assert answers(document := shown()) == [(20, 2, 2), (40, None, None)]
@@ -112,7 +120,7 @@ def test_ctrl_c_keeps_the_finished_searches(serve):
         assert document["verdict"] == "inconclusive"
 
 
-def test_stored_tables_are_read_length_by_length(table, undrawn):
+def test_stored_tables_are_read_length_by_length(table, few_charts):
     table(name="nightly")
     table(name="nightly", slow_from=20)
     results = evalkit.Results()

@@ -58,7 +58,7 @@ main(sys.argv[1:])
 )
 def test_bash_completes_commands_flags_and_values(line, expected):
     Path("prompts.jsonl").touch()
-    script = 'eval "$(evalkit --completion bash)"; _python_argcomplete evalkit; printf "%s\\n" "${COMPREPLY[@]}"'
+    script = run("--completion", "bash").stdout + '_python_argcomplete evalkit; printf "%s\\n" "${COMPREPLY[@]}"'
     typed = {"COMP_LINE": f"evalkit {line}", "COMP_POINT": str(len(f"evalkit {line}"))}
     environment = os.environ | typed | {"PATH": f"{Path(EVALKIT).parent}:{os.environ['PATH']}"}
     assert set(run("-c", script, program="bash", env=environment).stdout.splitlines()) == expected

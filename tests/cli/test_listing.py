@@ -8,6 +8,7 @@ import pytest
 
 import evalkit
 from tests.support import questions
+from tests.support.charts import only_charts
 from tests.support.processes import query, run
 from tests.support.scripted import says
 from tests.support.sources import write_rows
@@ -74,8 +75,8 @@ def test_a_result_of_several_runs_says_which_it_means(server, perf):
     assert run("show", "--slowest", 1).stdout.splitlines()[1].split()[:2] == ["Run", "Request"]
 
 
-@pytest.mark.usefixtures("undrawn")
-def test_a_ranking_names_each_slo_where_they_differ(server, perf):
+def test_a_ranking_names_each_slo_where_they_differ(server, perf, monkeypatch):
+    only_charts(monkeypatch)
     for name, limit in (("a", 60), ("b", 50), ("c", 50)):
         perf(server, number=2, name=name, slo=f"latency<={limit}s")
     run("report", "a", "b", "c")

@@ -4,7 +4,6 @@ import html
 import json
 import re
 import signal
-import subprocess
 import sys
 from pathlib import Path
 from xml.etree import ElementTree
@@ -17,7 +16,8 @@ from evalkit.commands.tune.trial import Trial
 from evalkit.commands.view.pages import commands, result
 from evalkit.plugin import registry
 from tests.support import defective
-from tests.support.processes import ROOT, query, run
+from tests.support.charts import only_charts
+from tests.support.processes import ROOT, query, run, started
 from tests.support.scripted import DONE, Reply, delta, error, faithful, says, text, usage, whole, with_logprobs
 from tests.support.sources import write_rows
 from tests.support.viewing import in_process
@@ -130,7 +130,7 @@ def junit_of(path):
 
 @pytest.mark.parametrize(("verdict", "status", "line"), CASES)
 def test_all_outputs_agree(verdict, status, line, serve, monkeypatch):
-    monkeypatch.setattr("evalkit.report.page.drawings", lambda chart: {})  # tests/report draws them
+    only_charts(monkeypatch)  # tests/report draws them
     words = words_of(line, Servers(serve))
     if (words[0], verdict) == ("tune", "inconclusive"):  # it is so while settings are left to try
         monkeypatch.setattr(Trial, "run", only_the_first_setting)
@@ -240,8 +240,8 @@ def test_no_output_passes_after_a_command_that_made_no_run(serve, closed_port):
 def test_an_output_to_the_console_is_added_to_its_log(perf, server, flag, opening):
     perf(server, number=1)
     Path("log").write_text('{\n  "verdict": "earlier"}\n')
-    with open("log", "a") as log:
-        subprocess.run([sys.executable, "-m", "evalkit", "show", flag, "/dev/stdout"], stdout=log, check=True)
+    with open("log", "a") as log, started("show", flag, "/dev/stdout", stdout=log.fileno()) as process:
+        assert process.wait() == 0
     assert re.search(f"earlier.*Run 1: complete.*{opening}", Path("log").read_text(), re.DOTALL)
 
 
@@ -260,8 +260,8 @@ def test_an_interrupted_check_is_inconclusive_everywhere(serve, monkeypatch, che
     assert run("show", "it").stdout == console
 
 
-@pytest.mark.usefixtures("undrawn")
-def test_a_report_of_several_commands_opens_with_one_that_failed(serve, perf, server):
+def test_a_report_of_several_commands_opens_with_one_that_failed(serve, perf, server, monkeypatch):
+    only_charts(monkeypatch)
     perf(server, name="fine", number=2, slo="latency<=60s")
     checks = evalkit.check(url=Servers(serve)["crashing"], only="errors", name="broken")
     assert (checks.verdict, checks.problems) == ("fail", [checks[0].evidence])

@@ -12,6 +12,7 @@ import pytest
 import evalkit
 from evalkit import EvalkitError, postgres_url
 from evalkit.cli import main
+from tests.support.charts import each_chart_once
 from tests.support.processes import ROOT, query, run
 from tests.support.scripted import error, says, streaming, whole
 from tests.support.sources import write_rows
@@ -59,7 +60,8 @@ def test_an_exported_file_is_whole_and_is_imported_once(server, perf):
 
 
 @pytest.mark.usefixtures("undrawn")
-def test_runs_of_two_machines_are_compared_although_their_ids_are_equal(serve, perf):
+def test_runs_of_two_machines_are_compared_although_their_ids_are_equal(serve, perf, monkeypatch):
+    each_chart_once(monkeypatch)
     for db, wait in (("one.db", 0.01), ("two.db", 0.1)):
         perf(serve(streaming(wait)), name="ci", number=20, parallel=4, db=db)
     found = json.loads(run("compare", "one.db", "two.db:ci", "--strict", "--json", "-", status=1).stdout)

@@ -14,6 +14,7 @@ import evalkit
 from evalkit import EvalkitError
 from evalkit.store import migrations
 from evalkit.store.store import Store
+from tests.support.charts import each_chart_once
 from tests.support.processes import EVALKIT, ROOT, query, run
 from tests.support.scripted import Reply, says
 from tests.support.sources import write_rows
@@ -58,7 +59,8 @@ def test_every_format_has_its_fixture():
 
 @each_format
 @pytest.mark.usefixtures("undrawn")
-def test_a_released_database_opens_whole(fixture, perf, server):
+def test_a_released_database_opens_whole(fixture, perf, server, monkeypatch):
+    each_chart_once(monkeypatch)
     before = contents(shutil.copy(fixture, "evalkit.db"))
     assert all(before.values())
     for name, shown in json.loads(fixture.with_suffix(".json").read_text()).items():
@@ -111,7 +113,7 @@ def test_format_1_is_compared_in_a_read_only_folder_and_resumed_from_it(serve):
         assert re.search(r"`evalkit import \S*released/interrupted_eval.db`", refusal)
     write_rows(QUESTIONS)
     as_a_user("import", "released/interrupted_eval.db")
-    as_a_user("eval", *server, "--resume", "stopped")
+    run("eval", *server, "--resume", "stopped")
     assert [(made.status, made.accuracy.total) for made in evalkit.show("stopped")] == [("complete", 8)] * 2
     assert {file.name: file.read_bytes() for file in folder.iterdir()} == before
 

@@ -13,6 +13,7 @@ import urllib.request
 from contextlib import contextmanager
 from pathlib import Path
 
+import jinja2
 from multidict import MultiDict
 
 import evalkit
@@ -156,8 +157,19 @@ def crawl(address, followed=""):
     return pages
 
 
+class _Compiled(dict):
+    """Templates as Jinja has compiled them, which takes longer than rendering them."""
+
+    set = dict.__setitem__
+
+
+_COMPILED = jinja2.MemcachedBytecodeCache(_Compiled())
+
+
 def in_process(make, query=(), **parts):
     """Return one page without a server, and without its charts."""
     site = Site(Finder(os.environ["EVALKIT_DB"]), [], Terminal(Redactor()))
     asked = Asked(site, parts, MultiDict(query), site.url(""), is_patient=make is commands.page)
-    return Renderer(site).response(make, asked).text
+    renderer = Renderer(site)
+    renderer._templates.bytecode_cache = _COMPILED
+    return renderer.response(make, asked).text

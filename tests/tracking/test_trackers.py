@@ -12,6 +12,7 @@ import pytest
 import evalkit
 from evalkit import EvalkitError
 from evalkit.tracking import trackers
+from tests.support.charts import only_charts
 from tests.support.processes import descendants, is_running, run, started, stored, wait_for
 from tests.support.scripted import STOP, Reply, error, faithful, says, text, usage
 from tests.support.sources import write_rows
@@ -68,6 +69,7 @@ def test_the_figures_are_in_their_files_and_no_canary_is(serve, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("unarranged")
 def test_scores_are_sent_and_no_text_of_the_task(serve):
     rows = write_rows([{"question": f"private-{n}", "answer": f"private-{n % 4}"} for n in range(8)])
     options = {"task": "qa", "dataset_path": rows, "prompt_template": "private- {question}", "db": "out/r.db"}
@@ -79,6 +81,7 @@ def test_scores_are_sent_and_no_text_of_the_task(serve):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("unarranged")
 def test_stored_runs_are_sent_afterwards(perf, server, monkeypatch):
     (made,) = perf(server, number=5)
     monkeypatch.setenv("SWANLAB_PROJ_NAME", "from-the-environment")
@@ -111,6 +114,7 @@ def test_a_missing_library_is_reported_before_the_load(perf, server):
     assert server.seen == []
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_a_tracker_sees_no_other_secret(perf, server, monkeypatch):
     monkeypatch.setenv("ANY_THING", "CANARY")
     seen = "[given, dict(os.environ), open('/proc/self/cmdline').read()]"
@@ -124,6 +128,7 @@ def test_a_tracker_sees_no_other_secret(perf, server, monkeypatch):
     ("fault", "message"),
     [("time.sleep(999)", "did not answer"), ("1 / 0", "ZeroDivisionError"), ("os._exit(1)", "ended")],
 )
+@pytest.mark.usefixtures("undrawn")
 def test_a_tracker_that_fails_later_costs_no_run(perf, serve, monkeypatch, capsys, fault, message):
     def answer(seen):
         if "sleep" in fault:  # only now that the tracker has started, which may take any time
@@ -155,7 +160,7 @@ def test_a_hung_tracker_does_not_outlive_its_parent(serve):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("unarranged")
-def test_a_stall_in_a_soak_is_in_the_report_the_windows_and_both_trackers(serve):
+def test_a_stall_in_a_soak_is_in_the_report_the_windows_and_both_trackers(serve, monkeypatch):
     def is_stalled():
         return bool(server.seen) and 0 <= time.time() - began[0] - 8 < 3
 
@@ -176,6 +181,7 @@ def test_a_stall_in_a_soak_is_in_the_report_the_windows_and_both_trackers(serve)
     evalkit.perf(url=server.url, visualizer=["wandb", "swanlab"], **options)
     planted = began[0] + 8 - min(row["start_time"] for row in stored())
 
+    only_charts(monkeypatch)
     run("report")
     opening = Path("report.html").read_text().partition("<h2>")[0]
     spikes = re.findall(r"A spike at (\d+) s into the run.*", opening)
