@@ -95,6 +95,7 @@ def main():
     evalkit.perf(**usual, name="sweep", parallel=[1, 2, 4, 8, 16], server_args=slots(8), slo="ttft<=3s")
     evalkit.perf(**usual, name="baseline", parallel=8, server_args=slots(8), repeat=3)
     evalkit.perf(**usual, name="candidate", parallel=8, server_args=slots(4), repeat=3)
+    evalkit.profile(api="local", model=SMOL, name="bundled", server_args=slots(8), db=SAMPLE)
     evals()
     on_llama_cpp()
     anonymise(SAMPLE)
