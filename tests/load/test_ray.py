@@ -14,26 +14,35 @@ from tests.support.processes import ROOT, query, run, started, stored
 pytestmark = pytest.mark.slow
 
 # Ray's dashboard process asks the cloud's metadata service and reports home even with usage statistics off.
+# The autoscaler and the log monitor have nothing to do.
 HEAD = """
 import sys, ray, ray._private.node
-ray._private.node.Node.start_api_server = lambda *_, **__: None
+for name in ("start_api_server", "start_monitor", "start_log_monitor"):
+    setattr(ray._private.node.Node, name, lambda *_, **__: None)
 cluster = ray.init(num_cpus=2, include_dashboard=False, object_store_memory=10**8, _temp_dir=sys.argv[1])
 print(cluster.address_info["gcs_address"], flush=True)
 sys.stdin.read()
 ray.shutdown()
 """
+ON_LOOPBACK = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+
+@pytest.fixture(scope="module")
+def head():
+    options = {"program": sys.executable, "stdin": subprocess.PIPE, "stderr": None, "env": os.environ | ON_LOOPBACK}
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+        started("-c", HEAD, folder, **options) as process,
+    ):
+        yield process.stdout.readline().strip()
+        process.communicate(timeout=60)
 
 
 @pytest.fixture
-def cluster(monkeypatch):
-    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # keeps it on loopback
-    with (
-        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
-        started("-c", HEAD, folder, program=sys.executable, stdin=subprocess.PIPE, stderr=None) as head,
-    ):
-        yield head.stdout.readline().strip()
-        head.communicate(timeout=60)
+def cluster(head, monkeypatch):
+    for name, value in ON_LOOPBACK.items():
+        monkeypatch.setenv(name, value)
+    return head
 
 
 def test_workers_on_a_ray_cluster_send_the_same_requests_into_one_database(cluster, serve):
@@ -66,18 +75,24 @@ def test_no_cluster_there(server, closed_port):
     assert "No Ray cluster answers" in done.stderr
 
 
-def over_two_hosts(fate):
-    """Return what evalkit said, its exit status, and when the server got each prompt."""
-    namespaces = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]
-    if not os.environ.get("CI") and subprocess.run([*namespaces, "--time", "ip", "link"]).returncode:
+@pytest.fixture(scope="module")
+def over_two_hosts():
+    """A function of the node's fate. It returns what evalkit said, its exit status, and when each prompt arrived."""
+    namespaces = ["--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]
+    if not os.environ.get("CI") and subprocess.run(["unshare", *namespaces, "--time", "ip", "link"]).returncode:
         pytest.skip("it needs iproute2, and the right to make namespaces")
     load = ("--parallel", 8, "--number", 200, "--warmup-num", 0, "--no-test-connection", "--model", "m")
-    command = [*namespaces, sys.executable, "-m", two_hosts.__name__, fate, *map(str, load)]
+    words = [*namespaces, sys.executable, "-m", two_hosts.__name__, *load]
     environment = os.environ | {"RAY_USAGE_STATS_ENABLED": "0"}
-    done = subprocess.run(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True, check=True)
-    (told,) = (json.loads(line) for line in done.stdout.splitlines() if line.startswith("{"))
-    assert len(dict(told["arrived"])) == len(told["arrived"])
-    return told["said"], told["status"], dict(told["arrived"])
+
+    def measure(fate):
+        print(fate, os.environ["EVALKIT_DB"], file=hosts.stdin, flush=True)
+        told = json.loads(next(line for line in hosts.stdout if line.startswith("{")))
+        assert len(dict(told["arrived"])) == len(told["arrived"])
+        return told["said"], told["status"], dict(told["arrived"])
+
+    with started(*words, program="unshare", cwd=ROOT, env=environment, stdin=subprocess.PIPE, stderr=None) as hosts:
+        yield measure
 
 
 def workers_by_host():
@@ -85,7 +100,7 @@ def workers_by_host():
     return {worker["host"]: worker | {"index": index} for index, worker in enumerate(json.loads(made["workers"]))}
 
 
-def test_two_hosts_with_different_clocks_give_exact_totals_on_one_time_line():
+def test_two_hosts_with_different_clocks_give_exact_totals_on_one_time_line(over_two_hosts):
     _, status, arrived = over_two_hosts("kept")
     rows, workers = stored(), workers_by_host()
     assert (status, [row["status"] for row in rows]) == (0, ["ok"] * 200)
@@ -98,7 +113,7 @@ def test_two_hosts_with_different_clocks_give_exact_totals_on_one_time_line():
 
 
 @pytest.mark.parametrize("fate", ["killed", "unplugged"])
-def test_a_lost_node_aborts_the_run_and_its_requests_are_accounted_for(fate):
+def test_a_lost_node_aborts_the_run_and_its_requests_are_accounted_for(over_two_hosts, fate):
     said, status, arrived = over_two_hosts(fate)
     rows, lost = stored(), workers_by_host()["node"]["index"]
     assert status == 1

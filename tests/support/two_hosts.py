@@ -1,21 +1,23 @@
 """Runs `evalkit perf --ray` over two hosts, and prints what the server saw as JSON.
 
-python -m tests.support.two_hosts FATE [FLAG ...]
+python -m tests.support.two_hosts [FLAG ...]
 
 It must be started in new network and process namespaces, which are the head's. The other node has its own, joined by a
-cable, with another name and a monotonic clock that is `OFFSET` ahead. FATE is `kept`, `killed` or `unplugged`.
+cable, with another name and a monotonic clock that is `OFFSET` ahead.
+Each line of stdin asks for a run: the node's fate (`kept`, `killed` or `unplugged`), and the database.
 """
 
 import json
 import subprocess
 import sys
 import tempfile
+from ipaddress import ip_address
 from pathlib import Path
 
 from tests.support.processes import EVALKIT, wait_for
 from tests.support.scripted import Scripted, faithful
 
-HEAD, NODE, OFFSET = "10.99.0.1", "10.99.0.2", 1000
+HEAD, OFFSET = "10.99.0.1", 1000
 BEFORE_ITS_FATE = 60  # requests
 _QUICK_TO_GIVE_UP = {"initial_delay_ms": 0, "period_ms": 1000, "timeout_ms": 3000, "failure_threshold": 3}
 
@@ -24,12 +26,16 @@ def shell(line):
     subprocess.run(line, shell=True, check=True)
 
 
-def start_node(address):
+def start_node(address, number):
+    """Each node has an address of its own, so that no connection to a lost one is taken for its."""
     ray = Path(sys.executable).with_name("ray")
+    own = ip_address(HEAD) + number
+    subprocess.run(["ip", "link", "delete", "head"], stderr=subprocess.DEVNULL)  # a lost node's cable may linger
+    shell(f"ip link add head type veth peer name node && ip address add {HEAD}/24 dev head && ip link set head up")
     script = (
-        f"echo && read plugged && hostname node && ip link set lo up && ip address add {NODE}/24 dev node && "
-        f"ip link set node up && exec {ray} start --block --address {address} --node-ip-address {NODE} --num-cpus 1 "
-        "--object-store-memory 100000000 --disable-usage-stats >&2"
+        f"echo && read plugged && hostname node && ip link set lo up && ip address add {own}/24 dev node && "
+        f"ip link set node up && exec {ray} start --block --address {address} --node-ip-address {own} --num-cpus 1 "
+        "--object-store-memory 100000000 --disable-usage-stats --include-log-monitor false >&2"
     )
     namespaces = ["--net", "--uts", "--pid", "--mount-proc", "--time", f"--monotonic={OFFSET}", "--kill-child"]
     node = subprocess.Popen(["unshare", *namespaces, "sh", "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
@@ -40,14 +46,13 @@ def start_node(address):
     return node
 
 
-def main(fate, *flags):
-    shell("ip link set lo up && ip link add head type veth peer name node")
-    shell(f"ip address add {HEAD}/24 dev head && ip link set head up")
-    shell(f"ip address add {HEAD}/32 dev lo")  # since the cable goes when the node does
+def start_head():
     import ray._private.node
 
-    ray._private.node.Node.start_api_server = lambda *_, **__: None  # the dashboard
-    address = ray.init(
+    shell(f"ip link set lo up && ip address add {HEAD}/32 dev lo")  # since the cable goes when the node does
+    for name in ("start_api_server", "start_monitor", "start_log_monitor"):  # the first is the dashboard
+        setattr(ray._private.node.Node, name, lambda *_, **__: None)
+    return ray.init(
         num_cpus=1,
         include_dashboard=False,
         object_store_memory=10**8,
@@ -55,17 +60,34 @@ def main(fate, *flags):
         _temp_dir=tempfile.mkdtemp(),
         _system_config={f"health_check_{name}": value for name, value in _QUICK_TO_GIVE_UP.items()},
     ).address_info["gcs_address"]
-    node = start_node(address)
-    wait_for(lambda: ray.cluster_resources().get("CPU") == 2, 120)
+
+
+def measure(node, fate, flags):
     server = Scripted(lambda seen: faithful(seen, 0.2), host=HEAD)
-    command = [EVALKIT, "perf", "--url", server.url, "--ray", address, "--workers", "2", *flags]
+    command = [EVALKIT, "perf", "--url", server.url, "--workers", "2", *flags]
     client = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     if fate != "kept":
         wait_for(lambda: len(server.seen) >= BEFORE_ITS_FATE or client.poll() is not None, 120)
         node.kill() if fate == "killed" else shell(f"nsenter --net --target {node.pid} ip link set node down")
     said = client.communicate()[0]
-    arrived = [(seen.prompt, seen.at) for seen in server.seen]
-    print(json.dumps({"status": client.returncode, "said": said, "arrived": arrived}), flush=True)
+    server.stop()
+    return {"status": client.returncode, "said": said, "arrived": [(seen.prompt, seen.at) for seen in server.seen]}
+
+
+def main(*flags):
+    import ray
+
+    address, node = start_head(), None
+    for number, line in enumerate(sys.stdin, 1):
+        fate, database = line.strip().split(maxsplit=1)
+        if not node:
+            wait_for(lambda: ray.cluster_resources().get("CPU") == 1, 120)
+            node = start_node(address, number)
+        wait_for(lambda: ray.available_resources().get("CPU") == 2, 120)
+        print(json.dumps(measure(node, fate, ["--ray", address, "--db", database, *flags])), flush=True)
+        if fate != "kept":
+            node.kill()
+            node = None
 
 
 if __name__ == "__main__":
