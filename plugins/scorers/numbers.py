@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection
 from decimal import Context
 from fractions import Fraction
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from evalkit.plugin import Answer, Score
@@ -167,6 +168,7 @@ def _final_number(text: str, cut_off: bool) -> Fraction | None:
     return _value(matches[-1])
 
 
+@lru_cache(maxsize=4096)  # a reference is read as it is loaded, and again for each reply
 def lone_number(text: str) -> Fraction | None:
     """Return a reference's one value, with a unit at most. A spreadsheet's (4) or 4- may mean -4, and is none."""
     text = tidied(text[:_REACH]).strip()
