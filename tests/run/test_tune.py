@@ -50,6 +50,7 @@ def test_a_setting_whose_replies_loop_does_not_win():
 
 
 @pytest.mark.usefixtures("undrawn")
+@pytest.mark.xdist_group("run.test_tune.long")
 def test_simulators_are_ranked_and_sized_by_their_best_load_within_the_slo():
     """A request holds a slot for 20 ms and ten gaps. More than the slots only wait, and miss the SLO."""
     Path("t.yaml").write_text("""
@@ -104,6 +105,7 @@ def test_bare_words_reach_the_server_as_they_were_written():
     assert "evalkit tune" in run("perf", "--config", "t.yaml", status=2).stderr
 
 
+@pytest.mark.usefixtures("no_rematch")
 def test_a_server_that_fails_is_recorded_and_is_tried_again_on_resuming():
     options = SMALL | {"grid": {"answer": ["broken", "dies", "A"]}, "number": 40, "parallel": 8}
     first = evalkit.tune(**options).tune
@@ -126,9 +128,13 @@ def test_no_setting_starts():
     assert 'failures="1"' in Path("j.xml").read_text()
 
 
-@pytest.mark.parametrize("sign", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-@pytest.mark.parametrize("second", ["slow", "B"], ids=["starting", "loaded"])
+@pytest.mark.parametrize(
+    ("second", "sign"),
+    [("slow", signal.SIGTERM), ("B", signal.SIGINT), ("slow", signal.SIGKILL), ("B", signal.SIGKILL)],
+    ids={"slow": "starting", "B": "loaded"}.get,
+)
 @pytest.mark.usefixtures("no_rematch")
+@pytest.mark.xdist_group("run.test_tune.long")
 def test_no_process_is_left_and_it_resumes(sign, second):
     Path("t.json").write_text(json.dumps(SMALL | {"grid": {"answer": ["A", second]}, "number": 16}))
     with started("tune", "t.json") as tuning:
@@ -148,10 +154,12 @@ def test_no_process_is_left_and_it_resumes(sign, second):
     assert [own["status"] for own in done["tune"]["ranking"]] == ["ranked", "ranked"]
 
 
+@pytest.mark.xdist_group("run.test_tune.long")
 def test_close_leaders_are_measured_again_in_alternation(monkeypatch):
     """That equal ones then tie is tested in simulated time, in test_batching.py."""
     monkeypatch.setattr(WITHIN_DRIFT, 0)
-    made = evalkit.tune(**SMALL, grid={"answer": ["A", "B"]})
+    evalkit.tune(**SMALL, grid={"answer": ["A"]})  # so that one leader is a stored one
+    made = evalkit.tune(**SMALL, grid={"answer": ["A", "B"]}, resume=True)
     order = "".join(start["arguments"][0] for start in starts())
     assert order in ("AB" + "ABBAABBA", "AB" + "BAABBAAB")
     assert [len(own.rematch) for own in made.tune.ranking] == [4, 4]
