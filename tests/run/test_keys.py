@@ -36,21 +36,24 @@ def usual_key(isolated, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "usual")
 
 
-@pytest.mark.parametrize("command", COMPARE)
+CASES = [
+    (SAME, {}, {}, ("usual", "usual")),
+    (OTHER, {}, {}, ("", "")),
+    (SAME, {"api_key_a": "one"}, {}, ("one", "")),
+    (SAME, {"api_key_b": ""}, {}, ("usual", "")),
+    (SAME, {"api_key": ""}, {}, ("", "")),
+    (SAME, {}, {"B": "two"}, ("", "two")),
+    (OTHER, {"api_key_a": "one"}, {"A": "unused", "B": "two"}, ("one", "two")),
+    (OTHER, {"api_key": "both"}, {}, ("both", "both")),
+    (OTHER, {"api_key": "both", "api_key_b": " "}, {}, ("both", "")),
+    (OTHER, {"api_key": "both"}, {"A": ""}, ("", "both")),
+]
+
+
+# Both commands get their keys from `side_configs`, so the longer one has a case for each source of a key.
 @pytest.mark.parametrize(
-    ("host", "options", "variables", "keys"),
-    [
-        (SAME, {}, {}, ("usual", "usual")),
-        (OTHER, {}, {}, ("", "")),
-        (SAME, {"api_key_a": "one"}, {}, ("one", "")),
-        (SAME, {"api_key_b": ""}, {}, ("usual", "")),
-        (SAME, {"api_key": ""}, {}, ("", "")),
-        (SAME, {}, {"B": "two"}, ("", "two")),
-        (OTHER, {"api_key_a": "one"}, {"A": "unused", "B": "two"}, ("one", "two")),
-        (OTHER, {"api_key": "both"}, {}, ("both", "both")),
-        (OTHER, {"api_key": "both", "api_key_b": " "}, {}, ("both", "")),
-        (OTHER, {"api_key": "both"}, {"A": ""}, ("", "both")),
-    ],
+    ("command", "host", "options", "variables", "keys"),
+    [*(("fidelity", *case) for case in CASES), *(("ab", *CASES[at]) for at in (0, 1, 6, 8))],
 )
 def test_each_side_gets_only_its_key(serve, monkeypatch, command, host, options, variables, keys):
     for side, key in variables.items():

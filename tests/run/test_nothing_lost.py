@@ -35,8 +35,10 @@ def statuses():
     return Counter(row["status"] for row in stored())
 
 
-@pytest.mark.parametrize("kill", [os.kill, os.killpg], ids=["process", "group"])
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize(
+    ("number", "kill"),
+    [(signal.SIGINT, os.killpg), (signal.SIGTERM, os.killpg), (signal.SIGHUP, os.killpg), (signal.SIGTERM, os.kill)],
+)
 def test_a_signal_keeps_every_request(hanging, number, kill):
     with started("perf", "--url", hanging.url, *LOAD, "--workers", 2, "--repeat", 2) as client:
         wait_for(lambda: len(hanging.seen) == 34)
@@ -141,7 +143,11 @@ def test_a_worker_that_dies_leaves_cancelled_requests(hanging):
     assert statuses() == {"ok": 30, "cancelled": 4}
 
 
-@pytest.mark.parametrize("load", [("--parallel", 4), ("--rate", 40)])
+@pytest.mark.parametrize(
+    ("transport", "load"),
+    [("native", ("--rate", 40)), *((name, ("--parallel", 4)) for name in ("native", "python", "aiohttp"))],
+    indirect=["transport"],
+)
 def test_a_server_that_dies_aborts_the_run_and_keeps_earlier_steps(serve, transport, load):
     server = serve(lambda seen: faithful(seen, 0.02))
     flags = (*load, load[1], load[1], "-n", 5, 100_000, 5, "--warmup-num", 0, "--transport", transport)

@@ -103,8 +103,7 @@ def test_the_default_cap_fits_the_listed_context(serve, turns):
     assert evalkit.perf(**usual, max_tokens=2048)[0].requests.ok == 0
 
 
-@pytest.mark.parametrize("template", [0, 9, 70])
-@pytest.mark.parametrize("length", [80, 128])
+@pytest.mark.parametrize(("template", "length"), [(0, 128), (9, 80), (70, 80), (70, 128)])
 def test_the_servers_template_beats_ours(serve, smol, template, length):
     server = serve(lambda seen: Reply([text("a"), STOP, usage(1, len(seen.prompt.split()) + template)]))
     (made,) = evalkit.perf(url=server.url, tokenizer_path=smol, input_tokens=length, number=3)

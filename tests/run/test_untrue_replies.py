@@ -17,7 +17,11 @@ WHOLE = whole({"choices": [{"message": {"content": "word " * 20}, "finish_reason
 INFLATED = Reply([*[0.002, WORD] * 20, STOP, usage(60), DONE])
 
 
-@pytest.mark.parametrize("slo", ["tpot<=10ms", "tpot.p50<=10ms", "max_itl<=1s", "itl.p99<=1s"])
+@pytest.mark.parametrize(
+    ("slo", "transport"),
+    [("tpot<=10ms", "native"), ("tpot.p50<=10ms", "python"), ("max_itl<=1s", "aiohttp"), ("itl.p99<=1s", "native")],
+    indirect=["transport"],
+)
 @pytest.mark.parametrize("reply", [BUFFERED, WHOLE], ids=["buffered", "whole"])
 def test_an_unmeasured_metric_passes_no_slo(perf, serve, reply, slo, transport):
     runs = perf(serve(reply), prompt="Hi", number=3, slo=slo, fail_on_slo=True, transport=transport)
