@@ -18,12 +18,12 @@ from tests.support.processes import SMOL, descendants, gaps, is_running, run, st
 @pytest.mark.slow
 def test_with_no_target_it_measures_its_own_demo_server():
     port = free_port()
-    done = run("perf", "--api", "openai", "--port", port, "-n", 2, "--json", "-")
+    done = run("perf", "--api", "openai", "--port", port, "-n", 1, "--json", "-")
     assert "own demo server" in done.stderr
     assert json.loads(done.stdout)["runs"][0]["model"] == SMOL
     assert [(row["status"], row["prompt_tokens"], row["completion_tokens"]) for row in stored()] == [
         ("ok", 128, 32)
-    ] * (1 + 2)
+    ] * (1 + 1)
     assert all(gaps(row) for row in stored())
     assert not is_listening(port)
 

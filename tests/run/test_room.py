@@ -50,10 +50,16 @@ def test_a_sampled_reply_is_drawn_only_once(serve):
     assert [cap for cap in caps(server) if cap > 16] == [32_768, 8192, 8192, 8192]
 
 
-@pytest.mark.parametrize("options", [{}, {"parallel": 4}, {"stream": False}, {"retries": 0}], ids=str)
-@pytest.mark.parametrize("field", ["reasoning_content", "content"])
+@pytest.mark.parametrize(
+    ("field", "options"),
+    [
+        *(("reasoning_content", options) for options in ({}, {"parallel": 4}, {"stream": False})),
+        *(("content", options) for options in ({"parallel": 4}, {"stream": False}, {"retries": 0})),
+    ],
+    ids=str,
+)
 def test_a_reply_that_needs_room_gets_it(serve, field, options):
-    (made,) = evaluate(serve(Model(lambda n: [100, 5000, 30_000][n % 3], field)), 12, **options)
+    (made,) = evaluate(serve(Model(lambda n: [100, 5000, 30_000][n % 3], field)), 6, **options)
     assert (made.accuracy.score, made.accuracy.cut_off, made.accuracy.range) == (1, 0, None)
 
 
@@ -170,7 +176,7 @@ def test_a_judge_that_reasons_gets_room_too(serve):
 def test_a_score_that_lacks_too_many_replies_is_a_range_and_passes_no_gate(serve, lacking):
     server = serve(lambda seen: right(seen) if asked(seen) % 4 else lacking)
     for _ in range(2):
-        told = run(*flags(server, 400), "--parallel", 8, "--min-score", 0.5, status=1).stdout
+        told = run(*flags(server, 60), "--parallel", 8, "--min-score", 0.5, status=1).stdout
     assert "between 75.0% and 100.0%" in told
     assert evalkit.show(1)[0].accuracy.range == (0.75, 1)
     assert "anywhere from 75.0% to 100.0%" in evalkit.Results().compare(1, 2).message

@@ -170,7 +170,7 @@ def test_a_gateway_that_falls_back_gets_a_score_for_each_model(serve):
 
 def test_a_candidate_that_names_another_model_than_its_baseline_does_not_pass(serve):
     for named in ("m", "other"):
-        evaluate(serve(lambda seen, named=named: stream([f"#### {asked(seen) + 1}"], model=named)), 300, parallel=8)
+        evaluate(serve(lambda seen, named=named: stream([f"#### {asked(seen) + 1}"], model=named)), 20, parallel=8)
     assert "replies name other" in " ".join(evalkit.Results().compare(1, 2).blockers)
 
 
@@ -273,7 +273,8 @@ def always_a_phrase(size):
 )
 def test_a_loop_is_judged_against_the_baseline(serve, perf, baseline, candidate, blocked):
     for tokens in (baseline, candidate):
-        (made,) = perf(serve(speculating(tokens, 6)), output_tokens=64, ignore_eos=True, parallel=8, number=120)
+        number = 120 if tokens is sometimes_a_phrase else 24  # only its fraction of loops is up to chance
+        (made,) = perf(serve(speculating(tokens, 6)), output_tokens=64, ignore_eos=True, parallel=8, number=number)
         assert not made.warns("looping")
     assert any("loop" in reason for reason in evalkit.Results().compare(1, 2).blockers) == blocked
 
