@@ -267,9 +267,10 @@ def test_https_through_a_proxy(perf, serve, authority, monkeypatch):
 
 
 def bomb():
+    """After a full flush, a block refers to nothing before it, so it can be sent again and again."""
     squeezer = zlib.compressobj(wbits=31)
-    while True:
-        yield squeezer.compress(text("x" * 2**20) * 64) + squeezer.flush(zlib.Z_SYNC_FLUSH)
+    first, block = (squeezer.compress(text("x" * 2**20)) + squeezer.flush(zlib.Z_FULL_FLUSH) for _ in range(2))
+    return itertools.chain([first + block * 63], itertools.repeat(block * 64))
 
 
 ENDLESS = {

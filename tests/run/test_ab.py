@@ -171,6 +171,7 @@ def test_an_slo_gate_writes_junit(serve):
     assert set(cases("out.xml").values()) == {"system-out"}
 
 
+@pytest.mark.usefixtures("unarranged")
 def test_history_names_the_run_and_the_tags_where_a_change_began(serve, perf):
     fast, slow = serve(streaming(0.05)), serve(streaming(0.25))
     for night in range(9):

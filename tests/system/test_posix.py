@@ -32,10 +32,7 @@ def test_ab_tune_and_killed_runs_pass_their_tests():
 
 def test_a_run_says_which_clock_it_had(server):
     words = ("perf", "--url", server.url, "-n", 4, "--parallel", 2)
-    shown = [
-        run(*words, env=os.environ | variables).stdout
-        for variables in ({}, {"PYTHONPATH": WITHOUT_LINUX["PYTHONPATH"]})
-    ]
+    shown = [run(*words).stdout, run(*words, env=os.environ | {"PYTHONPATH": WITHOUT_LINUX["PYTHONPATH"]}).stdout]
     assert ["timed as evalkit read them" in text for text in shown] == [False, True]
     assert query("select transport, clock, reader from runs") == [
         {"transport": "direct", "clock": "kernel", "reader": "native"},
