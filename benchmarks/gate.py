@@ -1,4 +1,4 @@
-"""The gates' false alarms and their power, by simulation. docs/benchmarks.md gives the method.
+"""The gates' false alarms and their power, by simulation. docs/benchmarks.md has the results.
 
 python -m benchmarks.gate [TRIALS]
 """

@@ -82,7 +82,8 @@ class Twin(NamedTuple):
 def with_isolation_marker(turns: Turns, markers: Markers, counter: TokenCounter) -> Turns:
     """Return a synthetic conversation with a unique marker, at the same length.
 
-    The marker replaces the first prompt's last words, so shared prefixes stay as they are.
+    The marker replaces the first prompt's last words, so shared prefixes stay as they are. Without a tokenizer, its
+    digits count as one word, so the prompt is about 16 tokens longer than was asked.
     """
     first = turns[0]
     if not (first.messages and isinstance(text := first.messages[-1].content, str)) or turns[-1].kept_characters:

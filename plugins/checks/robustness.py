@@ -67,7 +67,7 @@ def _judged(reply: Observed, words: int, small: Observed, tokens_per_word: float
             f"Of a prompt of {words:,} words it read only {counted:,} tokens, and gave no error. "
             "Raise its context, as by num_ctx in Ollama, or have it refuse."
         )
-    if limit and words > limit:
+    if limit and words > limit:  # only this catches a server that cuts a prompt, but still counts all of it
         return failed(f"It lists a context of {limit:,} tokens, and took {words:,} words without an error.")
     if tokens_per_word < _LEAST_PER_WORD:
         return skipped("Its usage does not follow the prompt's length, so it cannot show what was read.")
