@@ -53,7 +53,10 @@ def run_line(line):
 @pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/load-tests.md"])
 @pytest.mark.usefixtures("undrawn")
 def test_the_commands_and_the_code_run(page, serve, tmp_path, monkeypatch):
-    """As written, but for the ports, the sizes of some runs, and a stand-in for the `llama-server` that is tuned."""
+    """As written, but for the ports, the sizes of some runs, and a stand-in for the `llama-server` that is tuned.
+
+    `view` never ends, and has tests of its own.
+    """
     line, sound = "", defective.Model()
     # `ab` goes on until it is sure. `compare` cannot, so its baseline is slower by far more than a machine's noise.
     slowest, slow, fast = streaming(0.25, gap=0.03), streaming(0.05, gap=0.015), streaming(0.005, gap=0.003)
@@ -83,7 +86,7 @@ def test_the_commands_and_the_code_run(page, serve, tmp_path, monkeypatch):
             Path(name).write_text(block)
         elif language == "python":
             assert run("-c", block, program=sys.executable).stdout
-        for line in re.findall(r"^evalkit .*", block, re.MULTILINE) if language == "sh" else ():
+        for line in re.findall(r"^evalkit (?!view).*", block, re.MULTILINE) if language == "sh" else ():
             with ExitStack() as stack:
                 if "gsm8k" in line:
                     published = {"openai/gsm8k": {"main/test-0.jsonl": problems.encode()}}

@@ -222,7 +222,7 @@ def test_too_few_requests_for_the_streams(perf, server):
 
 
 def test_the_servers_delay_in_ending_its_body_is_not_the_clients(perf, serve):
-    perf(serve(Reply([text("a"), STOP, 0.6, usage(1), DONE, 0.2])), number=2)
+    perf(serve(Reply([text("a"), STOP, 0.6, usage(1), 0.2])), number=2)
     first, second = stored()
     assert second["due_time"] - first["end_time"] > 0.15
 

@@ -47,9 +47,9 @@ def test_spellings_of_one_answer_vote_together(serve):
 def test_a_resume_asks_only_the_missing_draws(serve):
     server = serve(lambda seen: error(400, "no") if seen.body["seed"] == 12 else drawn(seen))
     evaluate(server)
-    server.answer = drawn
+    server.answer, before = drawn, len(server.seen)
     assert evalkit.evaluate(resume="latest")[0].accuracy.correct == 11
-    assert [seen.body["seed"] for seen in server.seen[24:]] == [12] * 6
+    assert [seen.body["seed"] for seen in server.seen[before:]] == [12] * 6
     assert evalkit.evaluate(rescore="latest", dataset_path="rows.jsonl")[0].accuracy.correct == 11
 
 
