@@ -93,6 +93,17 @@ def backlog(rows: Rows, staging: Staging | None = None) -> Backlog:
     return Backlog.GROWING if slows else max(map(_queue, {streamed, streamed.arrivals}))
 
 
+def backlog_when_stopped(rows: Rows) -> Backlog:
+    """Return the `backlog` of a run that a stop rule ended. Misses end one amid a burst, which looks like growth.
+
+    So the queue must have been growing before its last quarter too.
+    """
+    if (whole := backlog(rows)) is not Backlog.GROWING:
+        return whole
+    earlier = rows.where(rows["due_time"] <= np.percentile(rows["due_time"], 75))
+    return Backlog.GROWING if backlog(earlier) is Backlog.GROWING else Backlog.UNCLEAR
+
+
 def _queue(ok: Rows) -> Backlog:
     """Judge the waits for a first token.
 

@@ -122,14 +122,22 @@ def unsized(why: str, unit: str, assumed: Assumed) -> Sizing:
     )
 
 
-def sizing(runs: Sequence[Run], search: Search | None, assumed: Assumed, rate_search: str) -> Sizing | None:
-    """Return the sizing at the capacity of some runs, or None if none was asked for."""
+def sizing(
+    runs: Sequence[Run], search: Search | None, assumed: Assumed, rate_search: str, *, are_probes: bool = False
+) -> Sizing | None:
+    """Return the sizing at the capacity of some runs, or None if none was asked for.
+
+    Runs that `are_probes` may lack their `search`, as while it is running or after it was killed.
+    """
     if not (runs and any(assumed)):
         return None
     if not has_one_workload(runs):
         cure = "Use --search, or one workload" if runs[0].is_predicted else "Give the same flags to `evalkit show RUN`"
         why = f"the runs differ in their workload or their server. {cure}."
         return unsized(why, runs[0].rate_unit, assumed)
+    if (search.best_run and not search.limit) if search else are_probes:
+        # Its short probes pass at loads that a longer run would fail.
+        return unsized("the search has no final answer.", runs[0].rate_unit, assumed)
     if best := capacity(runs, search):
         return sizing_at(best, runs, assumed, rate_search)
     return unsized(why_none_passed(runs), runs[0].rate_unit, assumed)

@@ -391,3 +391,17 @@ def test_a_fit_ignores_outliers_and_has_no_negative_term(seed):
     terms = np.column_stack([np.ones(300), random.uniform(0, 100, (300, 2))])
     values = terms @ [5, 0.3, -0.001] + 1000 * (random.random(300) < 0.1)
     assert costs.fit(terms, values, 0.5) == pytest.approx([5, 0.3, 0], rel=0.03)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_server_with_one_slot_and_an_uneven_speed_reads_no_prompt_beside_a_stream(seed):
+    """As Ollama on a CPU: it is slower after a pause, and now and then for a whole reply."""
+    random, free, rows = np.random.default_rng(seed), 0.0, []
+    for sent in random.exponential(1 / 3.6, 150).cumsum().tolist():
+        first = max(sent, free) + (random.uniform(0.12, 0.23) if sent > free else random.uniform(0.09, 0.13))
+        gaps = 0.009 * random.choice([1, 1, 2]) * random.lognormal(0, 0.2, 7)
+        free = first + float(gaps.sum())
+        rows.append(request(sent, first - sent, free - sent, gaps, completion_tokens=8, output_events=8))
+    explanation = explained(rows)
+    assert explanation.limit == Limit("sequences", 1)
+    assert explanation.itl["other_prefill"] < 0.05

@@ -4,6 +4,7 @@ import pytest
 from evalkit.analysis.ranking import DROPPED, FAILED, RANKED, REJECTED, Entry, rank
 from evalkit.analysis.sizing import Assumed
 from evalkit.analysis.sizing import sizing as sizing_with_command
+from evalkit.analysis.slo_result import Search
 from evalkit.report.charts.loads import pareto_front
 from tests.support.simulated import request, summary
 
@@ -119,3 +120,20 @@ def test_a_setting_that_had_no_goodput_in_its_rematch_is_no_tie():
 def test_imported_runs_that_tell_no_load_are_not_averaged_as_repeats():
     light, heavy = (closed(streams, concurrency=None, kind="imported") for streams in (2, 8))
     assert sizing([light, heavy], None, Assumed(1, 1.0, None)).runs == [heavy.id]
+
+
+def test_a_search_that_has_not_ended_sizes_nothing():
+    """A short probe passed at 8, above a longer run that failed."""
+    probes, assumed = [arriving(8), arriving(4, ttft=0.5)], Assumed(1, None, 100)
+    interrupted, ended = (Search("rate", 8.0, 8, False, None, limit, "") for limit in (None, "server"))
+    assert sizing_with_command(probes, None, assumed, "", are_probes=True).gpus_needed is None
+    assert sizing(probes, interrupted, assumed).gpus_needed is None
+    assert sizing(probes, ended, assumed).gpus_needed == 13
+
+
+@pytest.mark.parametrize(("calm", "is_growing"), [(0, True), (70, False)])
+def test_the_burst_that_ended_a_run_is_no_growing_backlog(calm, is_growing):
+    waits = [0.1 + 0.2 * max(0, at - calm) for at in range(100)]
+    rows = [request(at / 2, wait, wait + 0.2) for at, wait in enumerate(waits)]
+    made = summary(rows, rate=2.0, config=SLO, stop_reason="ended early")
+    assert (made.slo.queue_growing, made.passed) == (is_growing, False)

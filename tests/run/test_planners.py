@@ -9,6 +9,7 @@ from evalkit.report.presentation import as_text
 from evalkit.run.loads import listed_loads
 from evalkit.run.planners import choose_planner
 from evalkit.run.planners.base import CutShort
+from evalkit.run.planners.probes import SearchProbes
 from tests.support.batching import A, Bench
 from tests.support.simulated import pattern, request, summary
 
@@ -119,6 +120,16 @@ def test_a_search_that_is_cut_short_gives_what_it_knows():
         planner.throw(CutShort(None))
     assert end.value.value.best == 1
     assert end.value.value.limit is None
+
+
+def test_a_rate_whose_longer_run_was_failing_takes_the_short_probes_above_it_along():
+    settings = PerfSettings.build({"search": "rate", "slo": "ttft<=1s"})
+    probes = SearchProbes(settings, pattern(), print)
+    probes.passed = dict.fromkeys([1.0, 2.0], summary([request(0.0)]))
+    next(planner := probes.run(1.9))
+    with pytest.raises(CutShort):
+        planner.throw(CutShort(summary([request(0.0, 5.0, 5.0)], rate=1.9, config={"slo": ["ttft<=1s"]})))
+    assert list(probes.passed) == [1.0]
 
 
 def test_a_search_does_not_answer_with_a_load_whose_longer_run_was_failing():

@@ -17,6 +17,7 @@ SLACK = 2.5  # how many times its fitted cost a prompt may take
 LONG = 3  # the ordinary steps from which a wait needs a cause of its own
 LEAST_STALL = 0.1  # seconds
 _LEAST_STEPS_MISSED = 1.5  # by a paused stream
+_LEAST_STEPS_BESIDE = 20  # a waiting request, to show that it slows none
 _BATCH = 8  # first tokens in one gap
 _LEAST_COINCIDENCES, _NEARLY_ALWAYS = 5, 0.8  # the number and the fraction of odd steps that end with a first token
 
@@ -81,7 +82,7 @@ class Engine:
         self.cost: PromptCost = self.lone_cost if shared is None else shared
         prompts = [v[streams.answered] for v in (streams.unread_until, streams.first, self.most(streams.uncached))]
         self.prompts = Prompts(*prompts)
-        self._slow_reading = self._find_slow_reading()
+        self._slow_reading, self._is_serial = self._find_slow_reading(), self._serves_one_at_a_time()
 
         long = np.flatnonzero(streams.gaps > LONG * streams.usual_gap)
         went_on = self._steps_missed(long) - streams.silent_steps[streams.owners[long]] >= _LEAST_STEPS_MISSED
@@ -115,6 +116,18 @@ class Engine:
             return 0.0
         is_telling = has_first[is_odd].mean() >= max(_NEARLY_ALWAYS, has_first.mean())
         return SLACK * float(np.percentile(excess[is_odd & has_first], 75)) if is_telling else 0.0
+
+    def _serves_one_at_a_time(self) -> bool:
+        """Return whether no two requests ever streamed together, and many steps beside a waiting one were ordinary.
+
+        Such a server reads no prompt beside a stream, though its jitter may fall where one could have been read.
+        """
+        streams, steps = self.streams, self.steps
+        if not streams.shows_steps or streams.most_streaming > 1:
+            return False
+        steps = steps[streams.waiting_at(streams.gap_ends[steps] - streams.gaps[steps] / 2) > 0]
+        is_longer = streams.gaps[steps] > (1 + JITTER) * self.step_cost.of(steps)
+        return len(steps) >= _LEAST_STEPS_BESIDE and bool(is_longer.mean() < _NEARLY_ALWAYS)
 
     def _is_read(self, gaps: Indices, excess: Floats) -> Mask:
         """Return in which gaps prompts can account for all that is beyond the ordinary.
@@ -185,6 +198,7 @@ class Engine:
         # A prompt that is read in small chunks makes many steps a little longer.
         is_chunk = (self.step_cost.jitter * ordinary < excess) & (excess <= ordinary)
         is_read |= is_chunk & self.prompts.is_near(ends - seconds + streams.spread, excess / np.maximum(seconds, 1e-9))
+        is_read &= not self._is_serial
         causes[OTHER_PREFILL] = np.where(is_paused, 0, np.where(is_read, excess, np.minimum(excess, done)))
         rest = excess - causes[OTHER_PREFILL]
 

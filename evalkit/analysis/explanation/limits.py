@@ -145,6 +145,18 @@ def _may_read_all_along(engine: Engine) -> bool:
     return bool(is_in_small_chunks and keeps_pace and are_alike(streams.made, streams.context))
 
 
+def _least_reading(engine: Engine) -> Floats:
+    """Return for how long each prompt must have been read before its first token.
+
+    That is its cost alone, scaled down to the quickest requests' on a server whose speed varies. Too long a time would
+    have a request run beside the one that it waited for.
+    """
+    streams = engine.streams
+    alone = np.maximum(engine.lone_cost.of(streams.uncached) * streams.shows_steps, engine.step)
+    quickest = float(np.min(((streams.first - streams.sent) / alone)[streams.answered], initial=1))
+    return np.maximum(alone * quickest, engine.step)
+
+
 def _by_spare_steps(engine: Engine, activity: Activity, is_held: Mask) -> Queueing | None:
     """Find the limit by what was streaming in the steps that left a request waiting, and read no prompt."""
     streams, occupancy, server, peak = engine.streams, engine.occupancy, engine.server, _peak_tokens(engine)
@@ -165,8 +177,7 @@ def _by_spare_steps(engine: Engine, activity: Activity, is_held: Mask) -> Queuei
     cache = Queueing("kv_cache", min(too_many, (too_many + peak) / 2), seconds)
     if is_bounded and max(len(engine.pauses), server.preemptions or 0) >= _LEAST_HELD:
         return cache
-    alone = np.maximum(engine.lone_cost.of(streams.uncached) * streams.shows_steps, engine.step)
-    admitted = counts + streams.being_read(moments, otherwise=alone)
+    admitted = counts + streams.being_read(moments, otherwise=_least_reading(engine))
     usual = int(np.median(admitted))
     most = max(streams.most_streaming, usual if (admitted == usual).mean() >= _MOSTLY else 0)
     if (admitted >= most).mean() >= _MOSTLY:

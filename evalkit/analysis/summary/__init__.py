@@ -11,7 +11,7 @@ from ...store.rows import MetricRow, RunRow, ServerSampleRow, StallRow
 from .. import intervals, warnings
 from ..accuracy import Scores, accuracy
 from ..attainment import SloGroup, all_of, classes_of, goodput, judge
-from ..backlog import backlog, has_conversations
+from ..backlog import has_conversations
 from ..explanation import Subject, explain
 from ..load_names import rate_unit
 from ..perplexity import perplexity
@@ -89,7 +89,7 @@ def summarize(
     blockers, classes = warnings.blockers(evidence), classes_of(run, rows)
     judged, slos = _judged(run, rows, classes), dict[str, SloResult]()
     for name, group in judged.items():
-        queue = None if run.rate is None else backlog(group.rows, staging) if name else evidence.backlog
+        queue = None if run.rate is None else evidence.backlog_of(group.rows) if name else evidence.backlog
         slos[name] = judge(group, queue, unsent, blockers)
     by_class = {
         name: totals.of_class(name, group.rows, slos.get(name), throughput.part_of(rates, group.rows.ok, ok))

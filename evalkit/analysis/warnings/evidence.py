@@ -7,7 +7,7 @@ from typing import Any
 
 from ...store.rows import FIDELITY, SCORING, RunRow, StallRow
 from ..accuracy import Scores
-from ..backlog import Backlog, backlog
+from ..backlog import Backlog, backlog, backlog_when_stopped
 from ..rows import Mask, Rows
 from ..run import FailureGroup, PrefixCache
 from ..slo_result import SloResult
@@ -36,7 +36,11 @@ class Evidence:
 
     @cached_property
     def backlog(self) -> Backlog:
-        return backlog(self.rows, self.staging)
+        return self.backlog_of(self.rows)
+
+    def backlog_of(self, rows: Rows) -> Backlog:
+        """Return whether these requests of the run, such as one class's, piled up."""
+        return backlog_when_stopped(rows) if self.run.stop_reason and not self.staging else backlog(rows, self.staging)
 
     def count(self, chosen: Mask) -> str:
         """Return how many of the successful requests are chosen, as in `3 of 1,000`."""

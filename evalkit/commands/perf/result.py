@@ -48,7 +48,8 @@ class LoadResult(Runs):
             self.sizing = overall_sizing(runs, options)
         else:
             self.search = search and upheld(search, runs)
-            self.sizing = sizing(runs, self.search, assumed_by(options), rate_search(options))
+            are_probes = bool(options.get("search")) and len(runs) > 1
+            self.sizing = sizing(runs, self.search, assumed_by(options), rate_search(options), are_probes=are_probes)
         self.judgement = self._judge(criteria)
 
     def _judge(self, criteria: Mapping[str, Any]) -> Verdict:

@@ -130,7 +130,8 @@ class SearchProbes:
             run = yield replace(self.pattern, workload=workload, load=load, stop_rules=rules, index=index)
         except CutShort as stop:
             if stop.run and stop.run.slo and stop.run.slo.judged and not stop.run.slo.passed:
-                self.passed.pop(value, None)  # its short probe passed, but the longer run was failing
+                # Short probes passed here or above, but the longer run was failing.
+                self.passed = {lower: run for lower, run in self.passed.items() if lower < value}
             raise
         self.runs.append(run)
         assert run.slo
