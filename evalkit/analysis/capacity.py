@@ -67,6 +67,12 @@ def last_tries(runs: Sequence[Run]) -> list[Run]:
     return list(tries.values())
 
 
+def rounds_at(run: Run, runs: Sequence[Run], rounds: int) -> list[Run]:
+    """Return the last `rounds` of these runs at a run's load, or just that run if it was not measured so often."""
+    alike = [other for other in runs if load_of(other) == load_of(run)]
+    return alike[-rounds:] if 0 < rounds <= len(alike) else [run]
+
+
 def by_load(runs: Sequence[Run]) -> dict[LoadKey, list[Run]]:
     """Group runs by their load."""
     loads: dict[LoadKey, list[Run]] = {}
@@ -81,8 +87,11 @@ def first_to_miss(runs: Sequence[Run]) -> Run | None:
     If requests queued there, and only a higher load shows behind which limit, it is the run at that.
     """
     tries = last_tries(runs)
-    passed = max((load_of(run) for run in tries if run.passed), default=None)
-    missed = [run for run in runs if run.slo and run.slo.missed and (passed is None or load_of(run) >= passed)]
+    missed = [run for run in runs if run.slo and run.slo.missed]
+    # A short probe's pass no longer stands once a lighter load has missed.
+    standing = [run for run in tries if not any(m.id > run.id and load_of(m) < load_of(run) for m in missed)]
+    passed = max((load_of(run) for run in standing if run.passed), default=None)
+    missed = [run for run in missed if passed is None or load_of(run) >= passed]
     missed = sorted([run for run in missed if run in tries] or missed, key=lambda run: (load_of(run), -run.id))
     queued = takewhile(lambda run: run.cause_of_miss == "queue", missed)
     return next((run for run in queued if _shows_its_limit(run)), missed[0] if missed else None)

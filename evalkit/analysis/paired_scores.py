@@ -72,14 +72,18 @@ def paired(baseline: Scores, candidate: Scores, confidence: float) -> Paired | N
     weights = np.array([sides[0][key][0].weight for key in ids])
     before, after = (np.array([fmean(row.score for row in side[key]) for key in ids]) for side in sides)
     changes = np.where(np.isclose(before, after, 0, 1e-12), 0.0, after - before) * weights / weights.mean()
-    # Agresti and Min's interval: half a sample is added that got better, half that got worse, and one unchanged.
-    # For graded scores, those move as far as any real one did.
-    count, total = len(ids) + 2, float(changes.sum())
-    squares = changes @ changes + (np.abs(changes).max() or (0 if is_perplexity(baseline) else 1)) ** 2
-    half = NormalDist().inv_cdf((1 + confidence) / 2) * math.sqrt(squares - total**2 / count) / count
-    low, high, p_value, mean = total / count - half, total / count + half, _p_value(changes), total / len(ids)
+    # As in Wilson's interval, z² samples are added, of which half got better and half worse. With fewer, a candidate
+    # that loses just too many would often pass by luck. For graded scores, those move as far as any real one did.
+    z = NormalDist().inv_cdf((1 + confidence) / 2)
+    added = 1 if is_perplexity(baseline) else z**2  # every window moves a little, so none is a rare event
+    count, total = len(ids) + added, float(changes.sum())
+    squares = changes @ changes + added * (np.abs(changes).max() or (0 if is_perplexity(baseline) else 1)) ** 2
+    half = z * math.sqrt(max(0.0, squares - total**2 / count)) / count
+    mean, p_value = total / len(ids), _p_value(changes)
+    low, high = mean - half, mean + half
     if p_value < 1 - confidence:
         verdict = "worse" if total < 0 else "better"
+        low, high = (low, min(high, 0.0)) if total < 0 else (max(low, 0.0), high)  # the test is exact
     else:
         verdict = "same" if not changes.any() or max(-low, high) <= NEGLIGIBLE_DROP else "inconclusive"
     lost, gained = ([ids[place] for place in np.flatnonzero(moved)] for moved in (changes < 0, changes > 0))
@@ -88,8 +92,8 @@ def paired(baseline: Scores, candidate: Scores, confidence: float) -> Paired | N
         baseline=float(np.average(before, weights=weights)),
         candidate=float(np.average(after, weights=weights)),
         change=mean,
-        low=min(low, mean),
-        high=max(high, mean),
+        low=low,
+        high=high,
         p_value=p_value,
         verdict=verdict,
         lost=lost,

@@ -25,7 +25,10 @@ LABELS: dict[Checked, str] = {"throughput": "throughput", "tpot": "TPOT", "ttft"
 _MOST_ERROR: dict[Checked, float] = {"throughput": 0.15, "tpot": 0.15, "ttft": 0.4, "ttft_p90": 0.4}
 _MOST_SCATTER = 0.2  # beyond it, requests are not served alike, as by replicas that differ
 _MOST_OUT_OF_STEP = 0.2  # a long step holds up every stream of one engine, so beyond it there are several
-_CAUSES = "It may be a shared API, several replicas behind one address, or a machine that is busy with other work."
+_CAUSES = (
+    "Its speed may have varied, as on a shared API or a busy machine, or several replicas may share its address. "
+    "Profile one replica again while nothing else runs."
+)
 
 
 class Extent(JsonStruct, frozen=True):

@@ -21,8 +21,8 @@ def advice(run: Run, wait: str, waits: SlowWaits) -> str:
     assert run.explanation
     engine = run.versions.get("engine", "")
     sequences, cache, chunk = _FLAGS.get(engine, (None, None, None))
-    more_sequences = f"a higher {sequences}" if sequences else "room for more sequences"
-    fewer_sequences = f"a lower {sequences}" if sequences else "fewer sequences at once"
+    more_sequences = f"a higher {sequences} on the server" if sequences else "room for more sequences"
+    fewer_sequences = f"a lower {sequences} on the server" if sequences else "fewer sequences at once"
     more_cache = f"a higher {cache}" if cache else "a larger KV cache"
     larger_chunks = f"a higher {chunk}" if chunk else "larger prefill chunks"
     smaller_chunks = f"a lower {chunk}" if chunk else "smaller prefill chunks"

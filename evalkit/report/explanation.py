@@ -21,7 +21,7 @@ LABELS = {
 }
 _NOUNS = {"ttft": "request", "itl": "gap"}
 _SOURCES = {
-    "server_times": "Queue and prefill rest on the server's own times for each request; the rest is inferred.",
+    "server_times": "The causes rest on the times that the server gave for each request; the rest is inferred.",
     "server_metrics": "The causes are inferred from when tokens arrived, and held against the server's histograms.",
     "inference": "The causes are inferred from when tokens arrived. The server gave no times of its own.",
 }

@@ -19,8 +19,6 @@ from ..analysis.verdict import Decision, Reason, Verdict
 from ..report.presentation import Presentation, Section
 from ..report.tables import runs_table
 
-_UNFINISHED = Reason("ended", "inconclusive", "The command has not run to its end, or some of its runs are gone.")
-
 
 class Runs(list[Run]):
     """The result of a command: a list of its runs, with the verdict on them.
@@ -60,7 +58,9 @@ class Runs(list[Run]):
 
     def mark_unfinished(self) -> None:
         """Keep it from passing, since runs that it lacks might not have."""
-        self.judgement = self.judgement.with_faults([_UNFINISHED])
+        was_stopped = any(run.status != "complete" for run in self)
+        text = f"The command has not run to its end{'' if was_stopped else ', or some of its runs are gone'}."
+        self.judgement = self.judgement.with_faults([Reason("ended", "inconclusive", text)])
 
     def mark_running(self, run_id: int) -> None:
         """Keep it from passing or failing. What has ended so far is the quicker part of the load."""

@@ -189,7 +189,9 @@ class RunContext:
         return self._tool_delay
 
     def prompt_of_length(self, tokens: int, prefix: str = "") -> str:
-        if self.tokenizer is None and self._inputs.counter.is_sent:
+        counter = self._inputs.counter
+        # A server that counted the probe counts these too, and the run warns if they are off.
+        if self.tokenizer is None and counter.is_sent and counter.overhead is None:
             self.note(
                 "No tokenizer was found, so each word counts as a token. For exact lengths, give --tokenizer-path."
             )

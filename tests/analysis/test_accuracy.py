@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 
@@ -54,6 +56,18 @@ def test_the_paired_test_is_exact(lost, gained, p_value, verdict):
     assert len(found.lost) == lost
     assert len(found.gained) == gained
     assert found.low < found.change < found.high
+
+
+@pytest.mark.parametrize("count", [40, 75, 120, 200, 400])
+@pytest.mark.parametrize("drop", [0.02, 0.05])
+def test_a_drop_of_just_the_limit_seldom_passes(count, drop):
+    """The candidate loses each sample by this chance and gains none, so the binomial law gives the truth."""
+    passing = [
+        lost
+        for lost in range(25)
+        if -paired(scores([1] * count), scores([0] * lost + [1] * (count - lost)), 0.95).low <= drop
+    ]
+    assert sum(math.comb(count, lost) * drop**lost * (1 - drop) ** (count - lost) for lost in passing) < 0.04
 
 
 def test_graded_changes_count_by_their_size():

@@ -99,3 +99,11 @@ def test_too_few_usable_positions_are_inconclusive(positions, thin):
 def test_two_prompts_do_not_speak_for_forty():
     replies = {str(number): WHOLE if number < 2 else reply() for number in range(40)}
     assert measure_fidelity(replies, replies, {}, 0.01, (1, 2), 1).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(("passed_over", "unexplained"), [(0.0, 1), (2.0, 0)])
+def test_a_penalty_that_the_reference_shows_too_explains_a_less_likely_token(passed_over, unexplained):
+    """Ollama's log probabilities are from before its repeat penalty."""
+    first, top = Logprob("a", -0.1 - passed_over, [("z", -0.1), ("a", -0.1 - passed_over)]), [("b", -0.5), ("c", -2.0)]
+    one, other = ({"1": Greedy("p", 5, f"a{token}", [first, Logprob(token, value, top)])} for token, value in top)
+    assert measure_fidelity(one, other, {}, 0.01, (1, 2), 1).unexplained == unexplained

@@ -1,6 +1,7 @@
 import msgspec
 import pytest
 
+from evalkit.analysis.capacity import first_to_miss, rounds_at
 from evalkit.analysis.ranking import DROPPED, FAILED, RANKED, REJECTED, Entry, rank
 from evalkit.analysis.sizing import Assumed
 from evalkit.analysis.sizing import sizing as sizing_with_command
@@ -137,3 +138,16 @@ def test_the_burst_that_ended_a_run_is_no_growing_backlog(calm, is_growing):
     rows = [request(at / 2, wait, wait + 0.2) for at, wait in enumerate(waits)]
     made = summary(rows, rate=2.0, config=SLO, stop_reason="ended early")
     assert (made.slo.queue_growing, made.passed) == (is_growing, False)
+
+
+def test_the_lightest_miss_is_explained_though_an_earlier_probe_passed_above_it():
+    probes = [arriving(8, id=1), arriving(9, ttft=0.5, id=2), arriving(6, ttft=0.5, id=3)]
+    assert first_to_miss(probes).id == 3
+    assert first_to_miss([arriving(6, ttft=0.5, id=0), *probes[:2]]).id == 2
+
+
+def test_a_load_of_a_rematch_counts_by_all_of_its_rounds():
+    runs = [closed(2, id=1), *(closed(4, id=number) for number in range(2, 7))]
+    assert [run.id for run in rounds_at(runs[-1], runs, 4)] == [3, 4, 5, 6]
+    assert rounds_at(runs[0], runs, 4) == runs[:1]
+    assert rounds_at(runs[-1], runs, 0) == runs[-1:]

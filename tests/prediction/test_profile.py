@@ -125,7 +125,7 @@ def test_a_server_that_others_share_does_not_fit():
     profile = bench.profile(A.profile, SMALL)
     assert problems(profile)
     assert shown(bench, profile).startswith(
-        "FAIL. The model does not fit this server, so nothing is predicted from it."
+        "FAIL. The profile does not match this server, so nothing is predicted from it."
     )
     assert "Prefill" not in shown(bench, profile)
     with pytest.raises(evalkit.EvalkitError, match="Nothing is predicted"):

@@ -41,4 +41,6 @@ def test_the_tokenizer_is_found_by_the_name_that_the_server_lists(serve, smol):
 
 def test_an_unknown_model_still_runs(serve, monkeypatch, tmp_path):
     with stand_in({}, monkeypatch, tmp_path):
-        assert "No tokenizer was found" in run("perf", "--url", serve(models=["our/own"]).url, "-n", 1).stderr
+        flags = ("perf", "--url", serve(models=["our/own"]).url, "-n", 1)
+        assert "No tokenizer was found" not in run(*flags).stderr  # the server counts the prompts
+        assert "No tokenizer was found" in run(*flags, "--model", "our/own", "--no-test-connection").stderr

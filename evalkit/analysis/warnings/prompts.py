@@ -83,6 +83,8 @@ def prompt_length_mismatch(e: Evidence) -> str | None:
     cure = "Check that --tokenizer-path is the server's own" if e.run.tokenizer else "Give the model's --tokenizer-path"
     if truncated(e)[wrong].all():
         cure = "See prompt_truncated"
+    elif asked[wrong].max() <= (template := e.run.template_tokens or 0):
+        cure = f"That length includes the chat template, which alone takes {template:,}, so ask for more"
     return (
         f"For {e.count(wrong)} prompts the server counted {got[wrong].mean():,.0f} tokens on average, "
         f"not the {asked[wrong].mean():,.0f} asked. {cure}."

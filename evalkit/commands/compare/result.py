@@ -48,7 +48,8 @@ class ComparisonResult(Runs):
         numbers = [
             (change_text(name, change.change), name + where)
             for name, change in last.metrics.items()
-            if name in comparison.gated and change.change is not None and (change.change or name != FAILURES)
+            if name in comparison.gated and name not in comparison.tails
+            if change.change is not None and (change.change or name != FAILURES)
         ]
         ids = [run.id for run in self]
         return Presentation(comparison, sections, comparison.warnings, "", numbers[:_MOST_NUMBERS], ids)
@@ -62,6 +63,7 @@ def _title(load: LoadChanges) -> str:
 
 def _table(comparison: Comparison, load: LoadChanges, *, gated: bool) -> Grid:
     passing = {reason.name for reason in comparison.reasons if reason.verdict == "pass" and reason.where == load.place}
+    passing -= set(SCORES) if comparison.blockers else set()  # as when a score is only a range
     rows = [_HEAD]
     for name, change in load.metrics.items():
         if (name in comparison.gated) != gated:

@@ -64,6 +64,8 @@ class EvalResult(LoadResult):
         for task, run in firsts.items():
             if run.perplexity:
                 numbers.append((perplexity.text(run.perplexity.per_token), task))
+            elif run.accuracy and run.accuracy.range:
+                numbers.append(("{} to {}%".format(*map(percent, run.accuracy.range)), task))
             elif run.accuracy and run.accuracy.score is not None:
                 numbers.append((f"{percent(run.accuracy.score)}%", task))
         return " ".join(sentences), numbers

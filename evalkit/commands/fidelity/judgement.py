@@ -158,8 +158,10 @@ def _is_explained(reference: Greedy, candidate: Greedy) -> bool:
     if place >= min(len(reference.positions), len(candidate.positions)):
         return False
     one, other = reference.positions[place], candidate.positions[place]
-    # Greedy decoding cannot pass over the reference's token for a much less likely one.
-    return len(other.top) > 1 and dict(other.top).get(one.token, -math.inf) - other.logprob < _NEAR_TIE
+    # Greedy decoding cannot pass over the reference's token for a much less likely one. But Ollama applies a repeat
+    # penalty that no field turns off, so the candidate may do so by as much as the reference itself does.
+    penalty = max((max(dict(at.top).values()) - at.logprob for at in reference.positions if at.top), default=0.0)
+    return len(other.top) > 1 and dict(other.top).get(one.token, -math.inf) - other.logprob < _NEAR_TIE + penalty
 
 
 def _mean_and_interval(sums: np.ndarray, counts: np.ndarray) -> Kl:

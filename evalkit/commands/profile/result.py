@@ -59,7 +59,7 @@ def _judge(runs: Sequence[Run], profile: ServerProfile | None, obstacle: str | N
     measured = profile.measured
     reasons = list(measured.reasons())
     if any(reason.is_problem for reason in reasons):
-        unfit = Reason("fits", "fail", "The model does not fit this server, so nothing is predicted from it.")
+        unfit = Reason("fits", "fail", "The profile does not match this server, so nothing is predicted from it.")
         return decide(subject, {}, [unfit, *reasons] if any(r.verdict == "fail" for r in reasons) else reasons)
     errors = listed([f"{measured.error(name):.1%} in {label}" for name, label in _IN_BRIEF.items()])
     return decide(subject, {}, reasons, if_passed=f"On loads that it was not fitted to, the model is off by {errors}.")

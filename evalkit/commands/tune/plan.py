@@ -51,7 +51,7 @@ class Plan:
     @cached_property
     def first(self) -> Config[PerfSettings]:
         """The first setting's load test, which stands for all in whatever does not vary."""
-        return self.perf(self.settings[0], ANY_PORT)
+        return self.perf(self.settings[0], self.options.get("port") or ANY_PORT)
 
     def command(self, values: Values, port: int) -> list[str]:
         words = grid.arguments(self.words, values | {PORT: port})

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from itertools import cycle
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from ...analysis.capacity import capacity_at_load, knees, last_tries, load_of
+from ...analysis.capacity import capacity_at_load, knees, last_tries, load_of, rounds_at
 from ...analysis.metrics import METRICS
 from ...analysis.run import Run
 from ...analysis.slo import Slo
@@ -152,11 +153,11 @@ def pareto(curves: Sequence[Curve], narrow: bool = False) -> Figure:
 
 
 def _point(run: Run, curve: Curve, per_token: bool) -> tuple[float, float]:
-    rates = capacity_at_load([run], searched=bool(curve.search) and run.passed)
-    if per_token and run.tpot:
-        return 1 / run.tpot.p50, (rates.output_tokens or 0) / curve.gpus
-    assert run.latency
-    return 1 / max(run.latency.p50, 1e-9), rates.requests / curve.gpus
+    runs = rounds_at(run, curve.runs, curve.rounds)
+    rates = capacity_at_load(runs, searched=bool(curve.search) and run.passed)
+    if per_token:
+        return fmean(1 / one.tpot.p50 for one in runs if one.tpot), (rates.output_tokens or 0) / curve.gpus
+    return fmean(1 / max(one.latency.p50, 1e-9) for one in runs if one.latency), rates.requests / curve.gpus
 
 
 def accuracy(curves: Sequence[Curve], narrow: bool = False) -> Figure:
