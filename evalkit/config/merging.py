@@ -140,7 +140,7 @@ def unknown_option(name: str, command: str, declared: Mapping[str, Option], *, a
     for owner in (PerfSettings, EvalSettings):
         if name in owner.declared() and command != owner.run_kind:
             return EvalkitError(f"{given} is an option of `evalkit {owner.run_kind}`, not of {command}.")
-    for kind in registry.KINDS if "api" in declared else ():
+    for kind in registry.KINDS if {"dataset", "task"} & declared.keys() else ():  # only those take plugins' options
         plugins = registry.names(kind, built_in_only=True)
         if owners := [plugin for plugin in plugins if name in registry.find(kind, plugin).declared()]:
             flag = f"{registry.FLAGS[kind]} {' or '.join(owners)}"
