@@ -153,7 +153,7 @@ def _least_reading(engine: Engine) -> Floats:
     """
     streams = engine.streams
     alone = np.maximum(engine.lone_cost.of(streams.uncached) * streams.shows_steps, engine.step)
-    quickest = float(np.min(((streams.first - streams.sent) / alone)[streams.answered], initial=1))
+    quickest = float(np.min(((streams.first - streams.sent) / alone.clip(1e-9))[streams.answered], initial=1))
     return np.maximum(alone * quickest, engine.step)
 
 
