@@ -67,12 +67,6 @@ def last_tries(runs: Sequence[Run]) -> list[Run]:
     return list(tries.values())
 
 
-def rounds_at(run: Run, runs: Sequence[Run], rounds: int) -> list[Run]:
-    """Return the last `rounds` of these runs at a run's load, or just that run if it was not measured so often."""
-    alike = [other for other in runs if load_of(other) == load_of(run)]
-    return alike[-rounds:] if 0 < rounds <= len(alike) else [run]
-
-
 def by_load(runs: Sequence[Run]) -> dict[LoadKey, list[Run]]:
     """Group runs by their load."""
     loads: dict[LoadKey, list[Run]] = {}

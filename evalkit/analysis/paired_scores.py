@@ -58,6 +58,15 @@ def _identical(baseline: Scores, candidate: Scores) -> float | None:
     return fmean(alike) if alike else None
 
 
+def added_samples(confidence: float, of_perplexity: bool) -> float:
+    """Return how many samples a paired interval adds, of which half got better and half worse.
+
+    It is z², as in Wilson's interval. With fewer, a candidate that loses just too many would often pass by luck. But
+    every window of a perplexity moves a little, so none is a rare event.
+    """
+    return 1 if of_perplexity else NormalDist().inv_cdf((1 + confidence) / 2) ** 2
+
+
 def paired(baseline: Scores, candidate: Scores, confidence: float) -> Paired | None:
     """Return the change from one set of scores to another, or None if they cannot be paired.
 
@@ -72,11 +81,9 @@ def paired(baseline: Scores, candidate: Scores, confidence: float) -> Paired | N
     weights = np.array([sides[0][key][0].weight for key in ids])
     before, after = (np.array([fmean(row.score for row in side[key]) for key in ids]) for side in sides)
     changes = np.where(np.isclose(before, after, 0, 1e-12), 0.0, after - before) * weights / weights.mean()
-    # As in Wilson's interval, z² samples are added, of which half got better and half worse. With fewer, a candidate
-    # that loses just too many would often pass by luck. For graded scores, those move as far as any real one did.
-    z = NormalDist().inv_cdf((1 + confidence) / 2)
-    added = 1 if is_perplexity(baseline) else z**2  # every window moves a little, so none is a rare event
+    z, added = NormalDist().inv_cdf((1 + confidence) / 2), added_samples(confidence, is_perplexity(baseline))
     count, total = len(ids) + added, float(changes.sum())
+    # The added samples move as far as any real one did.
     squares = changes @ changes + added * (np.abs(changes).max() or (0 if is_perplexity(baseline) else 1)) ** 2
     half = z * math.sqrt(max(0.0, squares - total**2 / count)) / count
     mean, p_value = total / len(ids), _p_value(changes)

@@ -27,19 +27,12 @@ class LengthSearch(Search, frozen=True, kw_only=True):
         return [run for run in runs if run.id in self.runs]
 
     def settled(self, runs: Sequence[Run]) -> Self:
-        """Return it without an answer if it did not end, or if some of its runs are no longer among these.
-
-        In a table, the load that an unfinished search had reached would be read as a capacity.
-        """
-        if len(present := self.its_runs(runs)) < len(self.runs):
-            message = "The search has no answer, since some of its runs are gone."
-        elif self.limit is None and self.best is not None:
-            message = "The search stopped before it had an answer."
-        else:
+        """Return it, but with no answer if some of its runs are no longer among these."""
+        ids = [run.id for run in self.its_runs(runs)]
+        if len(ids) == len(self.runs):
             return self
-        nothing = dict.fromkeys(["best", "best_run", "confidence", "limit", "request_rate", "cause"])
-        ids = [run.id for run in present]
-        return msgspec.structs.replace(self, **nothing, confirmed=False, limited_by=[], message=message, runs=ids)
+        gone = self.without_answer("The search has no answer, since some of its runs are gone.")
+        return msgspec.structs.replace(gone, runs=ids)
 
 
 class LengthCapacity(LengthSearch, frozen=True, kw_only=True):
@@ -74,5 +67,5 @@ def as_stored(searched: Searched) -> dict[str, Any]:
 def from_stored(column: dict[str, Any]) -> Searched:
     """Return the conclusion in a command's `search` column."""
     if "searches" in column:
-        return msgspec.convert(column["searches"], list[LengthSearch])
-    return msgspec.convert(column, Search)
+        return [one.if_finished() for one in msgspec.convert(column["searches"], list[LengthSearch])]
+    return msgspec.convert(column, Search).if_finished()

@@ -135,9 +135,8 @@ def sizing(
         cure = "Use --search, or one workload" if runs[0].is_predicted else "Give the same flags to `evalkit show RUN`"
         why = f"the runs differ in their workload or their server. {cure}."
         return unsized(why, runs[0].rate_unit, assumed)
-    if (search.best_run and not search.limit) if search else are_probes:
-        # Its short probes pass at loads that a longer run would fail.
-        return unsized("the search has no final answer.", runs[0].rate_unit, assumed)
+    if not search.limit if search else are_probes:
+        return unsized("the search has no answer.", runs[0].rate_unit, assumed)
     if best := capacity(runs, search):
         return sizing_at(best, runs, assumed, rate_search)
     return unsized(why_none_passed(runs), runs[0].rate_unit, assumed)

@@ -1,6 +1,8 @@
 """The types that say whether a run met its SLOs, and which is the highest load that does."""
 
-from typing import Literal
+from typing import Literal, Self
+
+import msgspec
 
 from .json_struct import JsonStruct
 from .metrics import METRICS
@@ -77,3 +79,13 @@ class Search(JsonStruct, frozen=True):
     request_rate: float | None = None  # at `best`, in a search on rate or speed
     limited_by: list[str] = []  # the classes of traffic that failed at the next load
     cause: str | None = None  # of the misses at that load
+
+    def without_answer(self, message: str) -> Self:
+        """Return it with no answer. The `message` says why."""
+        nothing = dict.fromkeys(["best", "best_run", "confidence", "limit", "request_rate", "cause"])
+        return msgspec.structs.replace(self, **nothing, confirmed=False, limited_by=[], message=message)
+
+    def if_finished(self) -> Self:
+        """Return it, but with no answer unless it ended. Short probes pass at loads that a longer run would fail."""
+        is_unfinished = self.limit is None and self.best is not None
+        return self.without_answer("The search stopped before it had an answer.") if is_unfinished else self

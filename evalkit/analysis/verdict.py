@@ -97,8 +97,9 @@ def decide(
 
 def _against(decision: Decision, reasons: Sequence[Reason]) -> str:
     texts = [reason.text for word in ("fail", "inconclusive") for reason in reasons if reason.verdict == word]
-    more = [f"And {len(texts) - _MOST_IN_A_MESSAGE} more."] if len(texts) > _MOST_IN_A_MESSAGE else []
-    return " ".join([f"{OPENINGS[decision]}.", *texts[:_MOST_IN_A_MESSAGE], *more])
+    if len(texts) > _MOST_IN_A_MESSAGE + 1:
+        texts[_MOST_IN_A_MESSAGE:] = [f"--json gives {len(texts) - _MOST_IN_A_MESSAGE} more reasons."]
+    return " ".join([f"{OPENINGS[decision]}.", *texts])
 
 
 def run_faults(runs: Sequence[Run], *, is_search: bool = False) -> list[Reason]:

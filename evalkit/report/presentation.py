@@ -77,7 +77,7 @@ class Curve(NamedTuple):
     gpus: int = 1
     rejected: bool = False
     answer: int | None = None  # the run to mark as the best of all
-    rounds: int = 0  # of a rematch; a load that it measured is drawn at the mean of that many last runs
+    rounds: Sequence[int] = ()  # the runs of a rematch at one load, which is drawn at their mean
 
 
 class Presentation(NamedTuple):

@@ -35,7 +35,7 @@ class Progress:
         self._label = describe_load(load.concurrency, load.rate, rate_unit, load.stages)
         self._rate_unit = rate_unit
         self._done = 0  # conversations, which are what the load's number counts
-        self._failed_unmeasured = 0
+        self._unmeasured = self._failed_unmeasured = 0
         self._generates = True
         self._began, self._measuring_since = time.time(), math.inf
         self._drawn = self._began
@@ -46,6 +46,7 @@ class Progress:
         for slo in self._slos:
             slo.add(row)
         if row.warmup:
+            self._unmeasured += 1
             self._failed_unmeasured += row.status == "failed"
         else:
             self._measuring_since = min(self._measuring_since, row.due_time or math.inf)
@@ -108,7 +109,7 @@ class Progress:
     def _ahead(self, now: float) -> list[str]:
         if not (fraction := self._fraction(now)):
             load = self._schedule.load
-            return ["warming up"] if load.warmup or load.ramp_up or load.fills else []
+            return [f"warming up ({self._unmeasured:,} done)"] if load.warmup or load.ramp_up or load.fills else []
         return [f"{clock(self._measured_seconds(now) * (1 / fraction - 1))} left" if fraction < 1 else "finishing"]
 
     def _flow(self, values: Mapping[str, float]) -> str:

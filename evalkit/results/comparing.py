@@ -33,10 +33,10 @@ def compare_selected(baseline: Selection, candidate: Selection, criteria: Criter
             )
         _require_matchable(side)
     doubts = [baseline.superseded(), candidate.superseded(), candidate.missing_repeats()]
-    # Two searches try different loads. What matters is that the candidate's ended, and at no lower an answer.
+    # Two searches try different loads. What matters is that both ended, and the candidate's at no lower an answer.
     before, after = baseline.search, candidate.search
     least = (before.best or 0) * (1 - criteria.threshold) if before else 0
-    as_good = bool(before and after and after.limit and (after.best or 0) >= least)
+    as_good = bool(before and before.limit and after and after.limit and (after.best or 0) >= least)
     if baseline.searches and candidate.searches:
         doubts += _shortfalls(baseline.searches, candidate.searches, criteria.threshold)
         as_good = True  # or else a blocker names the lengths, which says more than a list of loads

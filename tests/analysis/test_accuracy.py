@@ -5,14 +5,15 @@ import pytest
 
 from evalkit.analysis.accuracy import accuracy
 from evalkit.analysis.paired_scores import paired
+from evalkit.analysis.perplexity import PER_TOKEN
 from evalkit.analysis.rows import Rows
 from evalkit.store.rows import StoredScore
 
 NO_REQUESTS = Rows.of(0, [])
 
 
-def scores(values, weights=None):
-    usual = {"answered": True, "extracted": True, "cut_off": False, "scorer": "qa/1", "metric": "accuracy"}
+def scores(values, weights=None, metric="accuracy"):
+    usual = {"answered": True, "extracted": True, "cut_off": False, "scorer": "qa/1", "metric": metric}
     return [
         StoredScore(
             sample_id=str(n), seq=n, score=value, weight=weights[n] if weights else 1, output_hash=str(value), **usual
@@ -68,6 +69,19 @@ def test_a_drop_of_just_the_limit_seldom_passes(count, drop):
         if -paired(scores([1] * count), scores([0] * lost + [1] * (count - lost)), 0.95).low <= drop
     ]
     assert sum(math.comb(count, lost) * drop**lost * (1 - drop) ** (count - lost) for lost in passing) < 0.04
+
+
+@pytest.mark.parametrize("windows", [8, 20, 100])
+def test_the_interval_of_a_change_in_perplexity_covers(windows):
+    """Each window's mean log probability falls by 0.02 on average, with heavy tails."""
+    random, covered = np.random.default_rng(windows), 0
+    for _ in range(300):
+        before = random.normal(-3, 0.5, windows)
+        sides = before, before - 0.02 + 0.03 * random.standard_t(5, windows)
+        pair = paired(*(scores(side, metric=PER_TOKEN) for side in sides), 0.95)
+        assert pair.is_perplexity
+        covered += pair.low <= math.expm1(0.02) <= pair.high
+    assert covered >= 0.93 * 300
 
 
 def test_graded_changes_count_by_their_size():

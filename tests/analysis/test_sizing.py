@@ -1,8 +1,9 @@
 import msgspec
 import pytest
 
-from evalkit.analysis.capacity import first_to_miss, rounds_at
+from evalkit.analysis.capacity import first_to_miss
 from evalkit.analysis.ranking import DROPPED, FAILED, RANKED, REJECTED, Entry, rank
+from evalkit.analysis.searches import from_stored
 from evalkit.analysis.sizing import Assumed
 from evalkit.analysis.sizing import sizing as sizing_with_command
 from evalkit.analysis.slo_result import Search
@@ -126,7 +127,10 @@ def test_imported_runs_that_tell_no_load_are_not_averaged_as_repeats():
 def test_a_search_that_has_not_ended_sizes_nothing():
     """A short probe passed at 8, above a longer run that failed."""
     probes, assumed = [arriving(8), arriving(4, ttft=0.5)], Assumed(1, None, 100)
-    interrupted, ended = (Search("rate", 8.0, 8, False, None, limit, "") for limit in (None, "server"))
+    interrupted, ended = (
+        from_stored(Search("rate", 8.0, 8, False, None, limit, "").to_dict()) for limit in (None, "server")
+    )
+    assert (interrupted.best, ended.best) == (None, 8)
     assert sizing_with_command(probes, None, assumed, "", are_probes=True).gpus_needed is None
     assert sizing(probes, interrupted, assumed).gpus_needed is None
     assert sizing(probes, ended, assumed).gpus_needed == 13
@@ -144,10 +148,3 @@ def test_the_lightest_miss_is_explained_though_an_earlier_probe_passed_above_it(
     probes = [arriving(8, id=1), arriving(9, ttft=0.5, id=2), arriving(6, ttft=0.5, id=3)]
     assert first_to_miss(probes).id == 3
     assert first_to_miss([arriving(6, ttft=0.5, id=0), *probes[:2]]).id == 2
-
-
-def test_a_load_of_a_rematch_counts_by_all_of_its_rounds():
-    runs = [closed(2, id=1), *(closed(4, id=number) for number in range(2, 7))]
-    assert [run.id for run in rounds_at(runs[-1], runs, 4)] == [3, 4, 5, 6]
-    assert rounds_at(runs[0], runs, 4) == runs[:1]
-    assert rounds_at(runs[-1], runs, 0) == runs[-1:]

@@ -52,7 +52,7 @@ def test_an_interrupted_comparison_fails_in_junit(serve):
 def test_it_says_which_prompts_are_left_out(serve, prompts, flags, sent, said):
     Path("prompts.txt").write_text("".join(f"Say {prompt}\n" for prompt in prompts))
     done = run("fidelity", serve(with_logprobs(0.9)).url, "--dataset-path", "prompts.txt", *flags, "--quiet")
-    assert f"Recorded {sent} replies" in done.stdout
+    assert f"Recorded {sent} replies of " in done.stdout
     assert [line for line in done.stderr.splitlines() if "--number" in line or "left out" in line.lower()] == said
 
 

@@ -9,7 +9,6 @@ from evalkit.report.presentation import as_text
 from evalkit.run.loads import listed_loads
 from evalkit.run.planners import choose_planner
 from evalkit.run.planners.base import CutShort
-from evalkit.run.planners.probes import SearchProbes
 from tests.support.batching import A, Bench
 from tests.support.simulated import pattern, request, summary
 
@@ -111,39 +110,14 @@ def test_a_rate_probe_outlasts_its_replies_whatever_the_number():
     assert 3.6 <= found.best <= 4.24  # where it saturates
 
 
-def test_a_search_that_is_cut_short_gives_what_it_knows():
+def test_a_search_that_is_cut_short_has_no_answer():
     settings = PerfSettings.build({"search": "parallel", "slo": "ttft<=1s"})
     planner = choose_planner(settings, [pattern()], print)
     next(planner)
     planner.send(summary([request(0.0)], concurrency=1, config={"slo": ["ttft<=1s"]}))
     with pytest.raises(StopIteration) as end:
         planner.throw(CutShort(None))
-    assert end.value.value.best == 1
-    assert end.value.value.limit is None
-
-
-def test_a_rate_whose_longer_run_was_failing_takes_the_short_probes_above_it_along():
-    settings = PerfSettings.build({"search": "rate", "slo": "ttft<=1s"})
-    probes = SearchProbes(settings, pattern(), print)
-    probes.passed = dict.fromkeys([1.0, 2.0], summary([request(0.0)]))
-    next(planner := probes.run(1.9))
-    with pytest.raises(CutShort):
-        planner.throw(CutShort(summary([request(0.0, 5.0, 5.0)], rate=1.9, config={"slo": ["ttft<=1s"]})))
-    assert list(probes.passed) == [1.0]
-
-
-def test_a_search_does_not_answer_with_a_load_whose_longer_run_was_failing():
-    def run_at(concurrency, ttft):
-        return summary([request(0.0, ttft, ttft)] * concurrency, concurrency=concurrency, config={"slo": ["ttft<=1s"]})
-
-    settings = PerfSettings.build({"search": "parallel", "slo": "ttft<=1s", "max_level": 2})
-    planner = choose_planner(settings, [pattern()], print)
-    next(planner)
-    planner.send(run_at(1, 0.1))
-    assert planner.send(run_at(2, 0.1)).load.number == 300
-    with pytest.raises(StopIteration) as end:
-        planner.throw(CutShort(run_at(2, 5.0)))
-    assert end.value.value.best == 1
+    assert (end.value.value.best, end.value.value.best_run, end.value.value.limit) == (None, None, None)
 
 
 def test_a_sweep_goes_one_past_the_knee_and_marks_it():

@@ -14,6 +14,8 @@ from evalkit.commands.tune import grid
 from evalkit.commands.tune.rematch import rematch
 from evalkit.commands.tune.trial import GoodputSearcher
 from evalkit.config.settings import PerfSettings
+from evalkit.report.charts.loads import pareto
+from evalkit.report.presentation import Chart
 from tests.support.processes import ROOT, is_running, query, run, started, wait_for
 from tests.support.simulated import pattern, request, summary
 from tests.support.sources import byte_tokenizer, write_rows
@@ -159,11 +161,20 @@ def test_close_leaders_are_measured_again_in_alternation(monkeypatch):
     """That equal ones then tie is tested in simulated time, in test_batching.py."""
     monkeypatch.setattr(WITHIN_DRIFT, 0)
     evalkit.tune(**SMALL, grid={"answer": ["A"]})  # so that one leader is a stored one
-    made = evalkit.tune(**SMALL, grid={"answer": ["A", "B"]}, resume=True)
+    made = evalkit.tune(**SMALL, grid={"answer": ["A", "B"]}, resume=True, gpu_hour_cost=2)
     order = "".join(start["arguments"][0] for start in starts())
     assert order in ("AB" + "ABBAABBA", "AB" + "BAABBAAB")
     assert [len(own.rematch) for own in made.tune.ranking] == [4, 4]
     assert evalkit.show().tune == made.tune
+    # The table, the sizing and the chart all give the mean of the winner's four rounds.
+    winner = made.tune.winner
+    rounds = [run for run in made if run.id in winner.runs][-4:]
+    tokens = sum(run.throughput.output_tokens for run in rounds) / 4
+    assert made.sizing.runs == [run.id for run in rounds]
+    assert [winner.tokens_per_gpu, made.sizing.tokens_per_gpu] == pytest.approx([tokens, tokens])
+    (chart,) = (block for part in made.presentation().sections for block in part.blocks if isinstance(block, Chart))
+    (ring,) = pareto(chart.subject).axes[0].collections
+    assert ring.get_offsets()[0][1] == pytest.approx(tokens)
 
 
 def test_a_rematch_keeps_what_it_does_not_measure_again():

@@ -7,12 +7,12 @@ import msgspec
 
 from ..grouping import grouped
 from ..metrics import metric_of
+from ..paired_scores import added_samples
 from ..verdict import Decision, Reason
 from . import Change, Comparison, Criteria, LoadChanges, Paired
 from .estimates import MOST_REPEATS, MOST_TIMES, times_to_settle
 from .gate import FAILURES, RESOLUTION, SCORES, limit_of
 
-_ADDED_SAMPLES = 4  # by the interval of paired scores
 _MOST_TIMES_THE_SAMPLES = 1000  # of an eval; beyond that, the advice is not to send more
 # A tail is too noisy to be shown within the threshold. It passes unless it is shown to be worse, or grew this much:
 # by a quarter, or with too few samples for an interval, to double.
@@ -183,6 +183,6 @@ def _settling(gated: _GatedMetric, comparison: Comparison) -> tuple[int | None, 
         needed = max(repeats + 1, math.ceil(repeats * times - 1e-9))
         more = round(had * (needed / repeats - 1))
         return more, f"About {more:,} more requests on each side would settle it: --repeat {needed}."
-    counted = had + _ADDED_SAMPLES * bool(pair)
+    counted = had + (added_samples(comparison.confidence, pair.is_perplexity) if pair else 0)
     more = math.ceil(float(f"{counted * max(times - 1, 0.2):.2g}"))
     return more, f"About {more:,} more {unit} on each side would settle it."

@@ -62,8 +62,8 @@ def _title(load: LoadChanges) -> str:
 
 
 def _table(comparison: Comparison, load: LoadChanges, *, gated: bool) -> Grid:
-    passing = {reason.name for reason in comparison.reasons if reason.verdict == "pass" and reason.where == load.place}
-    passing -= set(SCORES) if comparison.blockers else set()  # as when a score is only a range
+    reasons = [] if comparison.blockers else comparison.reasons  # nothing passes where the sides cannot be compared
+    passing = {reason.name for reason in reasons if reason.verdict == "pass" and reason.where == load.place}
     rows = [_HEAD]
     for name, change in load.metrics.items():
         if (name in comparison.gated) != gated:

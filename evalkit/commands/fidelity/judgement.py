@@ -253,6 +253,7 @@ def _verdict(
         return "fail", (
             f"the log probabilities do not account for {fidelity.unexplained} of the replies. The candidate stops "
             "early, or does not decode greedily. Export the requests to see."
+            + (f" Where they can be compared, KL is {kl_text(kl.mean)}, and {limit}." if kl else "")
         )
     if thin_sides:
         return "inconclusive", f"the {' and the '.join(thin_sides)} gave {TOO_FEW_POSITIONS}"

@@ -43,7 +43,7 @@ class FidelityResult(Runs):
             return super().presentation()
         run = self[0]
         failed = f", and {run.requests.failed} failures," if run.requests.failed else ""
-        text = f"Recorded {run.requests.ok} replies{failed} as run {run.id}."
+        text = f"Recorded {run.requests.ok} replies of {clip(run.model or 'the model', 200)}{failed} as run {run.id}."
         section = Section("", [Prose(f"{text} Next: evalkit fidelity {run.name or run.id} URL")])
         return Presentation(self.judgement, [section], summary=text)
 

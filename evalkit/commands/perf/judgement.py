@@ -68,8 +68,7 @@ def upheld(search: S, runs: Sequence[Run]) -> S:
         return search
     blocker = next((code for run in runs for code in run.flattered_by), None)
     why = f"{BLOCKERS[blocker]}." if blocker else why_none_passed([run for run in runs if run.id == search.best_run])
-    nothing = dict.fromkeys(["best", "best_run", "confidence", "limit", "request_rate"])
-    return msgspec.structs.replace(search, **nothing, confirmed=False, message=f"The search has no answer, since {why}")
+    return search.without_answer(f"The search has no answer, since {why}")
 
 
 def _first_with_cut_prompts(runs: Sequence[Run]) -> Run | None:

@@ -79,7 +79,7 @@ class LoadResult(Runs):
         failures, warnings = self._doubts(deciding)
         sections = run_sections(self[0], all_percentiles) if len(self) == 1 else [self._table()]
         if search and search.best_run and self.verdict != "pass" and not self[0].is_predicted:
-            sections.append(Section("", [Prose(f"Until then: {search.message}")]))
+            sections.append(Section("", [Prose(search.message)]))
         sections += [*self._predicted(), *self._conclusions(), sizing_section(self.sizing), failures]
         summary, numbers = self._answer()
         if self.sizing and self.sizing.runs:

@@ -24,6 +24,7 @@ from ...analysis.run import Run
 from ...config.output import local_database
 from ...config.stored import names_with
 from ...errors import EvalkitError
+from ...report.cells import about
 from ...report.ranking import outcome
 from ...report.terminal import wrap
 from ...results.runs import Runs
@@ -108,10 +109,14 @@ def _measure(plan: Plan, runner: Runner, entries: dict[str, Entry]) -> None:
         return Trial(plan, values[entry.name], runner).run_at(concurrencies)
 
     save()
+    began, tried = time.monotonic(), 0
     for place, name in enumerate(values, 1):
         if entries[name].status != NOT_RUN or runner.signals.received:
             continue
-        status(f"Setting {place} of {len(entries)}: {name}")
+        left = sum(entry.status == NOT_RUN for entry in entries.values())
+        ahead = f" (about {about((time.monotonic() - began) / tried * left)} left)" if tried else ""
+        status(f"Setting {place} of {len(entries)}: {name}{ahead}")
+        tried += 1
         entries[name] = Trial(plan, values[name], runner, list(entries.values())).run()
         checked = without_loops(list(entries.values()), dict.fromkeys(entries, runner.runs))
         # The new one may lead, so any rematch must be held again.

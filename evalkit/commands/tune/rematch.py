@@ -56,4 +56,4 @@ def _with_rounds(leader: Entry, rounds: Sequence[Sequence[Run]]) -> Entry:
     goodputs = [capacity.capacity_at_load([run]).goodput / leader.gpus for run in best]
     if not passing and best[0].slo:
         kept |= {"status": MISSED, "reason": "It missed the SLO in most rounds of its rematch."}
-    return msgspec.structs.replace(again, runs=ids, rematch=goodputs, **kept)
+    return msgspec.structs.replace(again, runs=ids, rematch=goodputs, rounds=[run.id for run in best], **kept)

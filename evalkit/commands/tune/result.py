@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...analysis.capacity import capacity_at_load, load_of, rounds_at
+from ...analysis.capacity import capacity_at_load, load_of
 from ...analysis.ranking import REJECTED, Ranking, judge_ranking
 from ...analysis.run import Run
 from ...analysis.sizing import Sizing, sizing_at, unsized
@@ -44,7 +44,7 @@ class Tuning(Runs):
                 entry.name,
                 [run for run in self if run.id in entry.runs and run.kind == "perf"],
                 gpus=entry.gpus,
-                rounds=len(entry.rematch),
+                rounds=entry.rounds,
                 rejected=entry.status == REJECTED,
                 answer=entry.run if entry is ranking.winner else None,
             )
@@ -67,8 +67,7 @@ def _sizing(store: Store, runs: Sequence[Run], ranking: Ranking, options: Mappin
         return unsized("no setting won.", measured.rate_unit, assumed)
     tried = [run for run in runs if run.id in winner.runs and run.kind == "perf"]
     searched = "search" in (store.invocation(best.invocation_id).config or {})
-    at_best = rounds_at(best, tried, len(winner.rematch))
-    if not (searched or winner.rematch):
-        at_best = [run for run in tried if load_of(run) == load_of(best)]
+    repeats = [best] if searched else [run for run in tried if load_of(run) == load_of(best)]
+    at_best = [run for run in tried if run.id in winner.rounds] or repeats
     command = f"evalkit tune FILE --search rate --expected-rate {assumed.expected_rate or 1:g}"
     return sizing_at(capacity_at_load(at_best, searched), tried, assumed, command)

@@ -1,14 +1,14 @@
 """Charts in which each run is a point, and a line joins the loads of one set."""
 
 from collections.abc import Callable, Sequence
-from itertools import cycle
+from itertools import accumulate, cycle
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from ...analysis.capacity import capacity_at_load, knees, last_tries, load_of, rounds_at
+from ...analysis.capacity import capacity_at_load, knees, last_tries, load_of
 from ...analysis.metrics import METRICS
 from ...analysis.run import Run
 from ...analysis.slo import Slo
@@ -55,6 +55,12 @@ def _lines(curves: Sequence[Curve]) -> list[tuple[str, list[Run]]]:
     return lines
 
 
+def _on_the_line(runs: Sequence[Run], is_search: bool) -> list[Run]:
+    """Return the runs that a line joins. A search's never turns back, since a probe's throughput is partly chance."""
+    most = accumulate(map(shown_throughput, runs), max)
+    return [run for run, so_far in zip(runs, most, strict=True) if not is_search or shown_throughput(run) == so_far]
+
+
 def _ring(panel: Any, point: tuple[float, float], colour: str) -> None:
     panel.scatter(*point, s=170, facecolors="none", edgecolors=colour, linewidths=1.3)
 
@@ -82,10 +88,13 @@ def sweep(curves: Sequence[Curve], narrow: bool = False) -> Figure:
     for panel, metric in zip(panels, metrics, strict=False):
         for (name, line), colour in zip(lines, cycle(COLOURS)):
             line = [run for run in line if getattr(run, metric)]
-            for stat, style in (("p50", "o-"), ("p99", ".:")):
-                times = [getattr(getattr(run, metric), stat) * 1e3 for run in line]
+            joined = _on_the_line(line, is_search=any(curve.search for curve in curves))
+            for stat, marker, dashes in (("p50", "o", "-"), ("p99", ".", ":")):
+                points = {run.id: (shown_throughput(run), getattr(getattr(run, metric), stat) * 1e3) for run in line}
                 label = f"{name}: {stat}" if len(lines) > 1 else stat
-                panel.plot(list(map(shown_throughput, line)), times, style, color=colour, markersize=4, label=label)
+                style = {"color": colour, "marker": marker, "markersize": 4}
+                panel.plot(*zip(*(points.pop(run.id) for run in joined), strict=True), dashes, label=label, **style)
+                panel.plot(*zip(*points.values(), strict=True), linestyle="", **style)
             for load, run in {_load(run): run for run in line}.items():
                 point = (shown_throughput(run), getattr(run, metric).p50 * 1e3)
                 if run.id in marks:
@@ -153,7 +162,7 @@ def pareto(curves: Sequence[Curve], narrow: bool = False) -> Figure:
 
 
 def _point(run: Run, curve: Curve, per_token: bool) -> tuple[float, float]:
-    runs = rounds_at(run, curve.runs, curve.rounds)
+    runs = [one for one in curve.runs if one.id in curve.rounds] if run.id in curve.rounds else [run]
     rates = capacity_at_load(runs, searched=bool(curve.search) and run.passed)
     if per_token:
         return fmean(1 / one.tpot.p50 for one in runs if one.tpot), (rates.output_tokens or 0) / curve.gpus

@@ -10,11 +10,9 @@ from ...report import explanation, slo_verdict
 from .probes import SearchProbes
 
 CONFIRMED = 0.95  # the confidence at which an answer counts as confirmed
-_ABOUT_THE_LIMIT = {
-    None: " The search stopped early, so the true limit may be higher or lower.",
+_ABOUT_THE_LIMIT: dict[str | None, str] = {
     "max_level": " No higher load was allowed; raise --max-level, --number or the limit on open files.",
     "client": " The client was saturated above it, so the limit may be the client's; add --workers to check.",
-    "server": "",
 }
 
 
@@ -41,12 +39,12 @@ def answer_of(probes: SearchProbes, *, finished: bool, margin: str = "", had_a_l
                 message += f", which is {request_rate:.3g} requests/s"
         message += _evidence(run, has_margin=bool(margin) and had_a_long_run) + about_classes
         is_counted = (confidence or 0) >= CONFIRMED
-        confirmed = finished and (is_counted or (had_a_long_run and (bool(margin) or confidence is None)))
+        confirmed = is_counted or (had_a_long_run and (bool(margin) or confidence is None))
         message += f" {margin}" if margin else ""
-        if finished and not confirmed:
+        if not confirmed:
             cure = ": leave out --number and --duration to have longer runs confirm it" if probes.user_sized else ""
             message += f" It is not confirmed{cure}."
-        message += _ABOUT_THE_LIMIT[limit]
+        message += _ABOUT_THE_LIMIT.get(limit, "")
     missed = first_to_miss([*probes.passed.values(), *probes.failed.values()]) if limit == "server" else None
     if missed and missed.cause_of_miss:
         message += f" What limits it: at {load_name(missed)}, {explanation.why(missed)}"
@@ -62,7 +60,7 @@ def answer_of(probes: SearchProbes, *, finished: bool, margin: str = "", had_a_l
         request_rate=request_rate,
         limited_by=limiting,
         cause=missed.cause_of_miss if missed else None,
-    )
+    ).if_finished()
 
 
 def _limit(probes: SearchProbes) -> str:

@@ -15,7 +15,7 @@ from ...workload.dataset import DatasetWorkload
 from ..loads import load_for, replaying
 from ..step import Step
 from ..stop_rules.base import MakeStopRule
-from .base import CannotJudge, CutShort, Note, Planner
+from .base import CannotJudge, Note, Planner
 
 _MIN_SECONDS = 3  # of a probe at a rate
 _LATENCIES, _BUILD_UPS = 8, 2  # a replay lasts at least this many times the latency, and the build-up
@@ -126,13 +126,7 @@ class SearchProbes:
             workload = DatasetWorkload(workload.source, workload.lengths, value, lap=load.times.count)
         rules = (*self.pattern.stop_rules, *(self._early_stops() if self.cuts_short else ()))
         index = self.pattern.index + len(self.runs)
-        try:
-            run = yield replace(self.pattern, workload=workload, load=load, stop_rules=rules, index=index)
-        except CutShort as stop:
-            if stop.run and stop.run.slo and stop.run.slo.judged and not stop.run.slo.passed:
-                # Short probes passed here or above, but the longer run was failing.
-                self.passed = {lower: run for lower, run in self.passed.items() if lower < value}
-            raise
+        run = yield replace(self.pattern, workload=workload, load=load, stop_rules=rules, index=index)
         self.runs.append(run)
         assert run.slo
         is_flattered = bool(run.flattered_by)
