@@ -119,8 +119,8 @@ def _read(words: Sequence[str]) -> argparse.Namespace:
     made = parser()
     given, stray = made.parse_known_args(words)
     # Only a flag's name is ever quoted, since any other stray word may be a key.
-    if flag := next((match[0] for word in stray if (match := re.match(r"--[^=]+|-[A-Za-z]", word))), None):
-        made.error(f"there is no flag {flag}")
+    if flag := next((match for word in stray if (match := re.match(r"(--[\w-]+|-[A-Za-z])(\s)?", word))), None):
+        made.error(f"give {flag[1]} and its value as two arguments" if flag[2] else f"there is no flag {flag[1]}")
     if stray and not given.model:
         made.error("a model's name needs its flag: type `evalkit serve --model NAME`")
     if stray:

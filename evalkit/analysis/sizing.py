@@ -127,7 +127,7 @@ def sizing(
 ) -> Sizing | None:
     """Return the sizing at the capacity of some runs, or None if none was asked for.
 
-    Runs that `are_probes` may lack their `search`, as while it is running or after it was killed.
+    Runs that `are_probes` may lack their `search`, as while it is running, after it was killed, or under another SLO.
     """
     if not (runs and any(assumed)):
         return None

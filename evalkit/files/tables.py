@@ -32,7 +32,8 @@ _LITERAL = re.compile(r'"[^"]*"|\\.|\[[^][]*\]')  # the parts of a number format
 
 def _header_rank(rows: Mapping[int, list[str]], at: int, column: Column) -> tuple[bool, bool, int, int]:
     """Return a sort key that is lowest for the likeliest header. A title above it seldom fills several cells."""
-    names_prompt = column.candidates(map(key_of, rows[at])) and not _is_data(rows, at, column)
+    so_far = (line for line in rows if line <= at)  # no header lies below data
+    names_prompt = _prompt_places(rows[at], column) and not any(_is_data(rows, line, column) for line in so_far)
     return not names_prompt, _filled(rows[at]) < 2, at, -len(rows[at])
 
 
@@ -40,16 +41,24 @@ def _filled(cells: Sequence[str]) -> int:
     return sum(map(bool, cells))
 
 
+def _prompt_places(cells: Sequence[str], column: Column) -> set[int]:
+    """Return the places in a row that hold a prompt's name."""
+    keys = list(map(key_of, cells))
+    names = column.candidates(keys)
+    return {place for place, key in enumerate(keys) if key in names}
+
+
 def _is_data(rows: Mapping[int, list[str]], at: int, column: Column) -> bool:
     """Return whether a row with a prompt's name in it is data, as where a column of kinds says "question" or "text".
 
     It lies right below a row that is as wide. That may be a title, so it must also hold a number or a sentence, unless
-    other rows have such a word too.
+    other rows have such a word in the same column.
     """
-    if column.named is not None or _filled(rows.get(at - 1, ())) < _filled(rows[at]):
+    places = _prompt_places(rows[at], column)
+    if not places or column.named is not None or _filled(rows.get(at - 1, ())) < _filled(rows[at]):
         return False
     others = (cells for cells in rows.values() if cells != rows[at])
-    return any(map(_NO_NAME.search, rows[at])) or any(column.candidates(map(key_of, cells)) for cells in others)
+    return any(map(_NO_NAME.search, rows[at])) or any(places & _prompt_places(cells, column) for cells in others)
 
 
 def _named_rows(header: Sequence[str], records: _Records, too_wide: str) -> NumberedRows:

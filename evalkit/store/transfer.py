@@ -14,7 +14,7 @@ from .rows import STILL_TO_SCORE, InvocationRow, RunRow
 from .schema import images, invocations, requests, runs, scores, server_samples, stalls
 
 _BATCH = 500  # rows, with their texts
-_RUN_KEYS = ("run", "runs", "best_run", "reference_run", "candidate_run")
+_RUN_KEYS = ("run", "runs", "rounds", "best_run", "reference_run", "candidate_run")
 _CONCLUSIONS = ("search", "findings", "verdict")  # of a command; they need all of its runs
 _OF_A_RUN = (requests, scores, images, stalls, server_samples)
 _OF_A_SCORE = ("sample_id", "seq", "score", "scorer", "reference", "judge", "explanation")

@@ -107,3 +107,11 @@ def test_a_penalty_that_the_reference_shows_too_explains_a_less_likely_token(pas
     first, top = Logprob("a", -0.1 - passed_over, [("z", -0.1), ("a", -0.1 - passed_over)]), [("b", -0.5), ("c", -2.0)]
     one, other = ({"1": Greedy("p", 5, f"a{token}", [first, Logprob(token, value, top)])} for token, value in top)
     assert measure_fidelity(one, other, {}, 0.01, (1, 2), 1).unexplained == unexplained
+
+
+@pytest.mark.parametrize("token", ["q", "b"])
+def test_one_odd_position_of_the_reference_explains_no_sampling(token):
+    """Servers write -9999 for a probability that they lack."""
+    top, odd = [("a", -0.01), ("z", -8.0)], Logprob(token, -9999, [("c", -0.1), ("b", -9999)])
+    one, other = ({"1": Greedy("p", 5, f"{first}{token}", [Logprob(first, value, top), odd])} for first, value in top)
+    assert measure_fidelity(one, other, {}, 0.01, (1, 2), 1).unexplained == 1

@@ -409,6 +409,19 @@ def test_a_title_may_be_as_wide_as_the_header(above, suffix):
     assert [turn.prompt for turn in turns(1, dataset_path=path)] == ["Why?"]
 
 
+@pytest.mark.parametrize("suffix", ["csv", "xlsx"])
+def test_a_kind_in_another_column_does_not_unseat_the_header(suffix):
+    rows = [["Exported", "today", "by us"], ["question", "type", "answer"], ["1+1?", "code", ""], ["2+2?", "text", "4"]]
+    assert [turn.prompt for turn in turns(2, dataset_path=table_of(rows, suffix))] == ["1+1?", "2+2?"]
+
+
+def test_no_row_below_a_doubtful_header_takes_its_place():
+    path = written("t.csv", "a,b,c\nNo.,question,type\n1,Why,\nx,How,text\ny,Who,math\n")
+    with pytest.raises(EvalkitError, match="--prompt-column"):
+        turns(1, dataset_path=path)
+    assert [turn.prompt for turn in turns(2, dataset_path=path, prompt_column="question")] == ["Why", "How"]
+
+
 def test_a_trace_whose_rows_are_of_the_kind_text_is_a_trace():
     path = written("log.csv", "time,kind,prompt_tokens,completion_tokens\n0,text,10,3\n1,text,20,4\n")
     assert [turn.max_tokens for turn in turns(2, dataset_path=path)] == [3, 4]

@@ -185,6 +185,17 @@ def test_a_search_draws_the_probes_that_failed_early():
     assert drawn["p99 of a probe that failed early"] == pytest.approx([900])
 
 
+def test_a_searchs_line_never_turns_back_and_a_curve_may_lack_a_metric():
+    def probe(concurrency, interval, **more):
+        return summary([request(n * interval, **more) for n in range(10)], id=concurrency, concurrency=concurrency)
+
+    search = loads.Curve("a", [probe(1, 2.0), probe(2, 1.0), probe(3, 1.5), probe(4, 0.8)], SimpleNamespace(best_run=1))
+    panel = loads.sweep([search, loads.Curve("b", [probe(1, 1.0, ttft=None)])]).axes[0]
+    joined, aside = (list(line.get_xdata()) for line in panel.lines[:2])
+    assert (len(joined), len(aside), sorted(joined)) == (3, 1, joined)
+    assert not panel.yaxis.have_units()  # as it would if it were given text
+
+
 @pytest.mark.usefixtures("unarranged")
 def test_hours_of_requests_make_a_small_page(perf, server):
     """A mark for each request would take megabytes."""

@@ -118,7 +118,7 @@ def test_it_ends_at_max_duration_or_with_a_dead_side(serve):
     random = Random(0)
     noisy = serve(lambda seen: faithful(seen, random.random() / 20))
     found = evalkit.ab(noisy.url, noisy.url, threshold=0.001, metric="latency.p50", max_duration="3s", **QUICK)
-    assert "--max-duration was reached" in found.message
+    assert "its time was up" in found.message
     dead = serve(error(500, "no"))
     assert evalkit.ab(noisy.url, dead.url, **QUICK).verdict == "fail"
     assert "On side B" in run("ab", noisy.url, dead.url, status=2).stderr

@@ -232,6 +232,12 @@ def test_slots_that_wait_for_a_stream_without_an_end_marker_pass_nothing(perf, s
     assert (made.requests.ok, made.blockers, made.passed) == (2, ["level_not_reached"], False)
 
 
+def test_a_stream_without_an_end_marker_ends_a_sweep_but_spares_a_rate_with_slots_to_spare(perf, serve):
+    server = serve(Reply([text("a"), STOP, 0.2]))
+    assert len(perf(server, sweep=True, number=4, max_level=4)) == 1
+    assert not perf(server, rate=20, parallel=50, number=3)[0].warns("level_not_reached")
+
+
 def test_a_stream_left_open_after_its_finish_reason_is_ok(perf, serve):
     assert perf(serve(Reply([text("a"), STOP, *[0.1, b":\n\n"] * 9999])), number=1, read_timeout=1)[0].requests.ok == 1
 

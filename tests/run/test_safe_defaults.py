@@ -2,6 +2,8 @@
 
 import json
 import shlex
+import sqlite3
+from contextlib import closing
 from itertools import count
 
 import pytest
@@ -129,6 +131,14 @@ def test_a_fixed_concurrency_gives_a_command_that_finds_the_gpus(serve):
     found = json.loads(run(*command, "--rate", 10, "--max-level", 10, "--duration", 2, "--json", "-").stdout)
     assert found["runs"][0]["completion_tokens"]["max"] == 3
     assert found["sizing"]["gpus_needed"] == 10
+
+
+def test_the_probes_of_a_search_that_was_killed_size_nothing(perf, server):
+    perf(server, search="rate", rate=40, max_level=80, number=10, slo="ttft<=9s", arrival="constant")
+    assert evalkit.show(expected_rate=400).sizing.gpus_needed == 5
+    with closing(sqlite3.connect("evalkit.db")) as database, database:
+        database.execute("update invocations set search = null, verdict = null")
+    assert evalkit.show(expected_rate=400).sizing.message == "There is no sizing, since the search has no answer."
 
 
 @pytest.mark.parametrize(("counts", "first", "buffered"), [(True, 1, False), (False, 1, True), (True, 49, True)])

@@ -160,7 +160,7 @@ def test_no_process_is_left_and_it_resumes(sign, second):
 def test_close_leaders_are_measured_again_in_alternation(monkeypatch):
     """That equal ones then tie is tested in simulated time, in test_batching.py."""
     monkeypatch.setattr(WITHIN_DRIFT, 0)
-    evalkit.tune(**SMALL, grid={"answer": ["A"]})  # so that one leader is a stored one
+    evalkit.tune(**SMALL, grid={"answer": ["A"]}, name="close")  # so that one leader is a stored one
     made = evalkit.tune(**SMALL, grid={"answer": ["A", "B"]}, resume=True, gpu_hour_cost=2)
     order = "".join(start["arguments"][0] for start in starts())
     assert order in ("AB" + "ABBAABBA", "AB" + "BAABBAAB")
@@ -168,13 +168,16 @@ def test_close_leaders_are_measured_again_in_alternation(monkeypatch):
     assert evalkit.show().tune == made.tune
     # The table, the sizing and the chart all give the mean of the winner's four rounds.
     winner = made.tune.winner
-    rounds = [run for run in made if run.id in winner.runs][-4:]
+    rounds = [own for own in made if own.id in winner.runs][-4:]
     tokens = sum(run.throughput.output_tokens for run in rounds) / 4
     assert made.sizing.runs == [run.id for run in rounds]
     assert [winner.tokens_per_gpu, made.sizing.tokens_per_gpu] == pytest.approx([tokens, tokens])
     (chart,) = (block for part in made.presentation().sections for block in part.blocks if isinstance(block, Chart))
     (ring,) = pareto(chart.subject).axes[0].collections
     assert ring.get_offsets()[0][1] == pytest.approx(tokens)
+    evalkit.tune(**SMALL, grid={"answer": ["A"]}, db="other.db")  # so that the copy's runs get other ids
+    run("import", "evalkit.db", "--db", "other.db")
+    assert evalkit.show("close", db="other.db").sizing.runs == [number + 1 for number in made.sizing.runs]
 
 
 def test_a_rematch_keeps_what_it_does_not_measure_again():

@@ -18,6 +18,8 @@ from tests.support.processes import is_healthy, run
         (["--simulate", "--api_key", "s3cret"], "no flag --api_key."),
         (["--simulate", "--api_key=s3cret"], "no flag --api_key."),
         (["--simulate", "-ks3cret"], "no flag -k."),
+        (["--simulate", "--api-key s3cret"], "give --api-key and its value as two arguments."),
+        (["--simulate", "--api_key:s3cret"], "no flag --api_key."),
     ],
 )
 def test_bad_flags_get_a_cure_that_quotes_no_possible_key(words, message):

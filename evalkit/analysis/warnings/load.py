@@ -161,7 +161,8 @@ def level_not_reached(e: Evidence) -> str | None:
 def left_open(e: Evidence) -> str | None:
     """Warn that slots stood idle, since one is free only once its reply's body has ended or been given up."""
     waited = float(np.nansum(e.ok["linger"]))
-    if not e.run.concurrency or waited <= max(_LEAST_LINGER * len(e.ok), _LINGERING * np.nansum(e.ok["latency"])):
+    slots_bind = e.run.concurrency and (not e.run.rate or np.nansum(e.ok["slot_wait"]) > 0)
+    if not slots_bind or waited <= max(_LEAST_LINGER * len(e.ok), _LINGERING * np.nansum(e.ok["latency"])):
         return None
     return (
         f"The server left replies open for {_ms(waited / len(e.ok))} on average after their end, and their "

@@ -92,7 +92,7 @@ class Alternation:
             self.ending = "--number was reached"
             return False
         if state.pairs and self._clock() + sum(other.seconds for other in self._states) > self._deadline:
-            self.ending = "--max-duration was reached"
+            self.ending = "its time was up, which --max-duration and --duration limit"
             return False
         return True
 

@@ -22,6 +22,7 @@ from . import divergence
 _RESAMPLES = 2000
 _WORST, _CONTEXT, _LIKELIEST = 3, 60, 3  # what is shown: positions, the characters before each, and its tokens
 _NEAR_TIE = 0.25  # between two log probabilities; rounding can reverse so small a lead
+_MOST_PENALTY = 4.0  # in log probability; Ollama's takes a tenth off a logit, which is seldom over 40
 _MOST_UNEXPLAINED = 0.1  # some servers do not list the end token, at which two sound replies may part
 _MOST_UNCOVERED = 0.1  # the fraction of a side's replies that may have usable positions for under half of their text
 TOO_FEW_POSITIONS = (
@@ -160,7 +161,8 @@ def _is_explained(reference: Greedy, candidate: Greedy) -> bool:
     one, other = reference.positions[place], candidate.positions[place]
     # Greedy decoding cannot pass over the reference's token for a much less likely one. But Ollama applies a repeat
     # penalty that no field turns off, so the candidate may do so by as much as the reference itself does.
-    penalty = max((max(dict(at.top).values()) - at.logprob for at in reference.positions if at.top), default=0.0)
+    passed_over = (max(dict(at.top).values()) - at.logprob for at in reference.positions if at.token in dict(at.top))
+    penalty = min(max(passed_over, default=0.0), _MOST_PENALTY)
     return len(other.top) > 1 and dict(other.top).get(one.token, -math.inf) - other.logprob < _NEAR_TIE + penalty
 
 

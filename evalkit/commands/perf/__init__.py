@@ -88,7 +88,9 @@ class Perf(LoadCommand):
 
         predicted = None if selection.slos else selection.findings.get("prediction")
         prediction = msgspec.convert(predicted, Prediction | None)
-        return LoadResult(selection.runs, selection.criteria, selection.options, selection.searched, prediction)
+        # A run's options lack its command's --search.
+        options = selection.options | {"search": (selection.invocation.config or {}).get("search")}
+        return LoadResult(selection.runs, selection.criteria, options, selection.searched, prediction)
 
 
 COMMAND = Perf

@@ -93,8 +93,9 @@ def sweep(curves: Sequence[Curve], narrow: bool = False) -> Figure:
                 points = {run.id: (shown_throughput(run), getattr(getattr(run, metric), stat) * 1e3) for run in line}
                 label = f"{name}: {stat}" if len(lines) > 1 else stat
                 style = {"color": colour, "marker": marker, "markersize": 4}
-                panel.plot(*zip(*(points.pop(run.id) for run in joined), strict=True), dashes, label=label, **style)
-                panel.plot(*zip(*points.values(), strict=True), linestyle="", **style)
+                on_line = [points.pop(run.id) for run in joined]
+                panel.plot(*np.reshape(on_line, (-1, 2)).T, linestyle=dashes, label=label, **style)
+                panel.plot(*np.reshape(list(points.values()), (-1, 2)).T, linestyle="", **style)
             for load, run in {_load(run): run for run in line}.items():
                 point = (shown_throughput(run), getattr(run, metric).p50 * 1e3)
                 if run.id in marks:

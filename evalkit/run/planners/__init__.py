@@ -31,6 +31,9 @@ def sweep(settings: PerfLoadSettings, steps: list[Step], note: Note) -> Planner[
         if any(run.requests.failed > run.requests.sent / 10 for run in runs):
             note(f"The sweep stopped at concurrency {concurrency}, where over a tenth of the requests failed.")
             return
+        if any("level_not_reached" in run.blockers for run in runs):
+            note(f"The sweep stopped at concurrency {concurrency}, which it could not keep up. See the warnings.")
+            return
         if saturation(rates):
             whose = "the client's" if any(run.warns("client_bound") for run in runs) else "the server's"
             note(f"The sweep stopped at concurrency {concurrency}, where {whose} throughput had stopped growing.")
