@@ -89,6 +89,7 @@ def backlog(rows: Rows, staging: Staging | None = None) -> Backlog:
     slows = _slows(ok, _SLOWER_STREAMED if len(streamed) > len(ok) / 2 else _SLOWER) or _slows(
         ok.where(ok["end_time"] <= last_arrival), _SLOWER_STREAMED
     )
+    slows = slows and not _emptied(ok)
     # A wait for a slot of `--parallel` falls on a conversation's first turn alone.
     return Backlog.GROWING if slows else max(map(_queue, {streamed, streamed.arrivals}))
 
@@ -173,6 +174,12 @@ def _slows(ok: Rows, least_growth: float) -> bool:
     unexplained = last - first * _lengthening(late["completion_tokens"])
     is_steep = unexplained > max(least_growth * first, _SLIGHT_OVERLOAD * np.ptp(late["due_time"]) * 2 / 3)
     return bool(is_steep) and min(middle - first, last - middle) > (last - first) / 5 and _is_trend(latencies)
+
+
+def _emptied(ok: Rows) -> bool:
+    """Return whether one of the last third of the requests found all earlier ones over, which no backlog allows."""
+    is_alone = ok["due_time"][1:] > np.maximum.accumulate(ok["end_time"])[:-1]
+    return bool(is_alone[2 * len(ok) // 3 :].any())
 
 
 def _lows(values: Floats) -> list[float]:

@@ -27,7 +27,7 @@ _MOST_SCATTER = 0.2  # beyond it, requests are not served alike, as by replicas 
 _MOST_OUT_OF_STEP = 0.2  # a long step holds up every stream of one engine, so beyond it there are several
 _CAUSES = (
     "Its speed may have varied, as on a shared API or a busy machine, or several replicas may share its address. "
-    "Profile one replica again while nothing else runs."
+    "Profile one replica again while nothing else runs; a longer --max-duration averages more of that out."
 )
 
 

@@ -111,6 +111,7 @@ def runs_table(runs: Sequence[Run], search: Search | None) -> Grid:
             row["Perplexity", ""] = perplexity.text(run.perplexity.per_token if run.perplexity else None)
             interval = perplexity.interval(run.perplexity) if run.perplexity else scores.interval(accuracy)
             row["95%", "interval"] = interval
+        row["Sent", ""] = count(run.requests.sent) if search else "-"  # a probe may pass where a longer run fails
         row["Fail", "%"] = count(100 * run.requests.failed / max(1, run.requests.sent))
         rates = run.throughput
         row["Req", "/s"] = "-" if scored else throughput_cell(run, rates.requests)

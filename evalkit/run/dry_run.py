@@ -123,7 +123,7 @@ class DryRun(Runs):
 
     def presentation(self, *, all_percentiles: bool = False) -> Presentation:
         steps, request = self.plan["steps"], self.plan["request"]
-        rows = [["Load", "Number", "Seconds", "Warm-up", "Runs", "Tokens in", "Out, at most"]]
+        rows = [["Load", "Number", "Seconds", "Warm-up", "Runs", "All tokens in", "Out, at most"]]
         keys = ("number", "duration", "warmup", "repeat", "input_tokens", "output_tokens")
         rows += [[_load_cell(step), *(count(step[key]) for key in keys)] for step in steps]
         if len(steps) > 1:

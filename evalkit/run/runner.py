@@ -61,12 +61,15 @@ class Runner:
     _prefixes: SharedPrefixes = field(default_factory=SharedPrefixes)
     _replays: dict[str, Replays] = field(default_factory=dict)  # by server
     _tracked: set[int] = field(default_factory=set)
+    _told: Run | None = None
 
     def follow(self, planner: Planner[T], adjust: Callable[[Step], Step] = lambda step: step) -> T | None:
         """Run a planner's steps, and return its conclusion. It stops at a run that is interrupted or aborted."""
         try:
             step = next(planner)
             while (run := self._run(adjust(step))) and run.status == "complete":
+                if isinstance(self.config.settings, PerfSettings) and self.config.settings.search:
+                    self.tell_last_run()  # before the search says what follows from it
                 step = planner.send(run)
             planner.throw(CutShort(run))
         except StopIteration as end:
@@ -80,7 +83,7 @@ class Runner:
         """Run and store one step. Return None if the user interrupted before it began."""
         if self.runs and step.load.number != 0:
             if not step.is_block:
-                self.terminal.status(tables.run_line(self.runs[-1]))
+                self.tell_last_run()
             self.signals.sleep(self.config.settings.sleep_interval)
         if self.signals.received:
             return None
@@ -96,6 +99,12 @@ class Runner:
         if not (step.is_block or step.awaits_scores):
             self.track(run)
         return run
+
+    def tell_last_run(self) -> None:
+        """Give the last run's line, unless it has been given."""
+        if self.runs and self._told is not self.runs[-1]:
+            self._told = self.runs[-1]
+            self.terminal.status(tables.run_line(self._told))
 
     def track(self, run: Run) -> None:
         """Tell the trackers of a run, which must have all its blocks and scores. They are told only once."""

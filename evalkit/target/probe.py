@@ -350,7 +350,8 @@ class Probe:
         if status in (404, 405) or (status < 300 and record.failure.kind != "server"):
             return f"Check the path in {self._flag}url, which usually ends in /v1, and --api."
         if status >= 500:
-            unkeyed = "" if self._target.key else f" Some gateways answer so without a key. {self._target.key_cure}"
+            may_lack_a_key = not self._target.key and status != 503
+            unkeyed = f" Some gateways answer so without a key. {self._target.key_cure}" if may_lack_a_key else ""
             return f"Check the server's log; {self._wait_advice}.{unkeyed}"
         if options := [name for name in self._api.declared() if name in self._given and _names(complaint, name)]:
             return f"Change {flag_of(options[0])}, or leave it out."

@@ -152,6 +152,14 @@ def test_noise_is_seldom_taken_for_a_backlog():
     assert sum(growing(Random(seed)) for seed in range(300)) <= 3
 
 
+def test_a_burst_that_drained_is_no_backlog():
+    """These are a probe's times on the bundled server, at two thirds of the rate at which it saturates."""
+    due = [0, 5, 6, 116, 140, 143, 165, 195, 276, 294, 297, 297, 502, 528, 555, 559, 588, 619, 674, 704, 726, 860]
+    latencies = [97, 101, 100, 88, 98, 105, 92, 78, 98, 90, 97, 98, 98, 110, 108, 116, 117, 149, 145, 142, 129, 77]
+    rows = [request(at / 100, 0.2, latency / 100) for at, latency in zip(due, latencies, strict=True)]
+    assert summary(rows, rate=2.0, config={"slo": ["ttft<=2s"]}).slo.passed
+
+
 def test_the_knee_is_the_lowest_load_with_nearly_all_the_throughput():
     def level(streams, latency):
         made = [request(turn * latency, latency=latency) for turn in range(5) for _ in range(streams)]

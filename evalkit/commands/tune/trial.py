@@ -14,7 +14,7 @@ from ...analysis.run import Run
 from ...config.build import Config
 from ...config.settings import PerfSettings, Settings
 from ...errors import EvalkitError
-from ...report import slo_verdict, tables
+from ...report import slo_verdict
 from ...results.summaries import data_of
 from ...run.loads import load_for
 from ...run.measurement import Measurement
@@ -151,8 +151,7 @@ class Trial:
             whole.runs += part.runs
             whole.has_lost_requests |= part.has_lost_requests
             self.runs += part.runs
-        if part.runs:
-            whole.terminal.status(tables.run_line(part.runs[-1]))
+        part.tell_last_run()
         if whole.signals.received or any(run.status != "complete" for run in part.runs):
             raise _RunCutShortError(f"A run was aborted: {part.runs[-1].stop_reason if part.runs else None}.")
         return conclusion, part.runs

@@ -61,8 +61,7 @@ def _at_each_length(
     for place, (step, lengths) in enumerate(zip(steps, pairs, strict=True), 1):
         answer, ids = not_begun, []
         if not was_stopped:
-            after = f", after run {searches[-1].runs[-1]}" if searches else ""  # whose own line is printed later
-            note(f"Search {place} of {len(steps)} is at {lengths_name(**lengths)}{after}.")
+            note(f"Search {place} of {len(steps)} is at {lengths_name(**lengths)}.")
             searcher = make_searcher(replace(step, index=sum(len(earlier.runs) for earlier in searches)))
             answer = yield from searcher.plan()
             ids, was_stopped = [run.id for run in searcher.probes.runs], searcher.was_stopped
@@ -89,7 +88,7 @@ class Searcher:
         """`start` is a load that is thought to be near the answer."""
         self.probes, self.start = SearchProbes(settings, pattern, note), start
         self.was_stopped = False  # by a run that was interrupted or aborted, after which no step may follow
-        self._settings = settings
+        self._settings, self._note = settings, note
         self._is_random = self.probes.has_random_arrivals
         self._margin_kept = ""  # a sentence, if the answer keeps a margin below the limit
         self._confirmed: float | None = None
@@ -111,6 +110,7 @@ class Searcher:
         """Run probes until the highest that has passed is the answer."""
         yield from self._narrow_and_confirm()
         if (value := self._failure_to_retry()) and (yield from self.probes.run(value)):
+            self._note(f"It passed at {self.probes.describe(value)} too, so a probe had bad luck. The search goes on.")
             self.probes.failed.clear()  # whatever disturbed that probe may have failed the others too
             yield from self._narrow_and_confirm()
 
@@ -234,6 +234,7 @@ class Searcher:
         rate: float | None = min(max(probes.passed), self._highest_completed())
         if rate and self._is_random and not probes.user_sized:
             trial = ProbeSize(_TRIAL_CONFIRMATIONS * size.requests, _TRIAL_SERVICE_TIMES)
+            self._note("Two longer runs must pass: a trial, and one of half its size below it. A miss lowers the rate.")
             rate = yield from self._descend(rate * (1 - margin / 2) if probes.failed else rate, margin * 2 / 3, trial)
             if not probes.failed:  # it is the highest that is allowed
                 self._confirmed = rate
