@@ -19,7 +19,8 @@ from tests.support.warm import Forked, Nursery
 
 NATIVE_READER = "evalkit.load.transports._reader"
 DOWNLOADS = {"smol", "gpt2", "smol_model", "gpt2_model"}  # a test with one of these fixtures needs a model
-PLACES = {"real_servers": -2, "run": -1, "files": 1, "analysis": 2}  # in a run of all tests; other folders have 0
+# In a run of all tests, by folder or file; the others have 0. The guide's commands wait for minutes.
+PLACES = {"test_docs": -3, "real_servers": -2, "run": -1, "files": 1, "analysis": 2}
 
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "OMP_NUM_THREADS": "1"}
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of some thousand processes compiles evalkit anew
@@ -51,7 +52,7 @@ def pytest_itemcollected(item):
 def pytest_collection_modifyitems(config, items):
     """Begin with the longest groups, and end with tests that only compute, which keep every core busy to the last."""
     if getattr(config.option, "loadgroup", False):
-        items.sort(key=lambda item: PLACES.get(item.path.parent.name, 0))
+        items.sort(key=lambda item: PLACES.get(item.path.stem, PLACES.get(item.path.parent.name, 0)))
 
 
 def pytest_collection_finish():

@@ -56,7 +56,7 @@ class Entry(JsonStruct, frozen=True, kw_only=True):
     perplexity: float | None = None
     log: str | None = None  # its end, if the server failed
     rematch: list[float] = []  # its requests a second for each GPU in each round, if it was a close leader
-    rounds: list[int] = []  # the runs of that rematch at its load, of which its results are the mean
+    rounds: list[int] = []  # the runs of that rematch; its results are the mean of those at its load
 
     @property
     def load(self) -> str:

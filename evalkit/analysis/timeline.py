@@ -241,7 +241,7 @@ def windows_at(rows: Rows, samples: Sequence[ServerSampleRow], axis: Axis, place
 
 
 class Move(NamedTuple):
-    """A wait's usual p99, and the longest that it reached in a spike."""
+    """A wait's p99 in a typical window, and the longest that it reached in a spike."""
 
     name: str
     usual: float

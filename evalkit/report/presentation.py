@@ -77,7 +77,7 @@ class Curve(NamedTuple):
     gpus: int = 1
     rejected: bool = False
     answer: int | None = None  # the run to mark as the best of all
-    rounds: Sequence[int] = ()  # the runs of a rematch at one load, which is drawn at their mean
+    rounds: Sequence[int] = ()  # the runs of a rematch, whose loads are drawn at their mean
 
 
 class Presentation(NamedTuple):

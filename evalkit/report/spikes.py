@@ -28,7 +28,8 @@ def sentence(explained: ExplainedSpike, origin: float) -> str:
     start, end = (f"{at:g} s" if spike.end < 600 else clock(at) for at in (spike.start, spike.end))
     moment = time.strftime(" (%H:%M:%S UTC)", time.gmtime(origin + spike.start)) if origin > _A_DATE else ""
     what = [
-        f"{METRICS[wait.name].label} reached {number(wait.reached, 1e3)} ms (usual p99: {number(wait.usual, 1e3)})"
+        f"{METRICS[wait.name].label} reached {number(wait.reached, 1e3)} ms "
+        f"(a typical window's p99: {number(wait.usual, 1e3)})"
         for wait in reversed(spike.waits)
     ]
     if spike.errors:

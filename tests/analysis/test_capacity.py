@@ -157,7 +157,9 @@ def test_a_burst_that_drained_is_no_backlog():
     due = [0, 5, 6, 116, 140, 143, 165, 195, 276, 294, 297, 297, 502, 528, 555, 559, 588, 619, 674, 704, 726, 860]
     latencies = [97, 101, 100, 88, 98, 105, 92, 78, 98, 90, 97, 98, 98, 110, 108, 116, 117, 149, 145, 142, 129, 77]
     rows = [request(at / 100, 0.2, latency / 100) for at, latency in zip(due, latencies, strict=True)]
-    assert summary(rows, rate=2.0, config={"slo": ["ttft<=2s"]}).slo.passed
+    rows[:12] = [row | {"warmup": 1} for row in rows[:12]]
+    made = summary(rows, rate=2.0, config={"slo": ["ttft<=2s"]})
+    assert (made.slo.passed, made.throughput.requests) == (True, pytest.approx(2))
 
 
 def test_the_knee_is_the_lowest_load_with_nearly_all_the_throughput():

@@ -194,6 +194,8 @@ def test_a_searchs_line_never_turns_back_and_a_curve_may_lack_a_metric():
     joined, aside = (list(line.get_xdata()) for line in panel.lines[:2])
     assert (len(joined), len(aside), sorted(joined)) == (3, 1, joined)
     assert not panel.yaxis.have_units()  # as it would if it were given text
+    longer = summary([request(n * 2.0) for n in range(50)], id=1, concurrency=1)
+    assert len(loads.sweep([search._replace(runs=[longer, probe(2, 1.0)])]).axes[0].lines[0].get_xdata()) == 1
 
 
 @pytest.mark.usefixtures("unarranged")

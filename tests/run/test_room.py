@@ -180,6 +180,11 @@ def test_a_score_that_lacks_too_many_replies_is_a_range_and_passes_no_gate(serve
     assert "between 75.0% and 100.0%" in told
     assert evalkit.show(1)[0].accuracy.range == (0.75, 1)
     assert "anywhere from 75.0% to 100.0%" in evalkit.Results().compare(1, 2).message
+    for _ in range(2):
+        evaluate(serve(right), 60)
+    assert "anywhere from 75.0% to 100.0%" in evalkit.Results().compare(3, 2).message  # though it fails
+    table = run("compare", 3, 4, "--max-drop", 1, status=1).stdout.splitlines()
+    assert next(line for line in table if line.startswith("accuracy.score %")).endswith("inconclusive")
 
 
 def test_a_few_missing_replies_stay_within_the_interval(serve):

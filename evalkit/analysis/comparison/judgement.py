@@ -85,6 +85,8 @@ def concluded(comparison: Comparison, criteria: Criteria) -> Comparison:
     failed, inconclusive = ([gated for gated in metrics if gated.verdict == word] for word in ("fail", "inconclusive"))
     if failed:
         verdict, message = "fail", f"FAIL: regression in {_largest_changes(failed)}."
+        if any(gated.name in SCORES for gated in failed):  # a score may be only the low end of a range
+            message = " ".join([message, *comparison.blockers])
     elif comparison.blockers:
         verdict, message = "inconclusive", f"Inconclusive. The gate cannot pass. {' '.join(comparison.blockers)}"
     elif drifted := [gated for gated in inconclusive if gated.change.within_drift]:

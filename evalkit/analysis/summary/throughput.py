@@ -119,7 +119,7 @@ def _without_luck(steady: Throughput, rows: Rows, rate: float) -> Throughput:
     """Return the throughput at the run's rate, if the server kept up and `steady` differs from it only by chance.
 
     With random arrivals, the number in flight is not the same at the two ends of a stretch. That puts the count in a
-    short run a third too high or too low, although every request was served.
+    short run a third too high or too low, although every request was served. More than was offered is always chance.
     """
     arrivals = rows.measured.arrivals
     if rows.resumed or backlog.has_conversations(rows) or len(arrivals) < 2 or not len(rows.ok):
@@ -129,7 +129,7 @@ def _without_luck(steady: Throughput, rows: Rows, rate: float) -> Throughput:
     seconds, latency = len(arrivals) / rate, float(rows.ok["latency"].mean())
     offered, irregularity = overall_throughput(rows, seconds), np.diff(np.sort(arrivals["due_time"])).std() * rate
     by_chance = _SURE * irregularity * math.sqrt(max(1.0, rate * latency)) / max(seconds - latency, seconds / 2)
-    return offered if abs((offered.requests or 0) - (steady.requests or 0)) <= by_chance else steady
+    return offered if (offered.requests or 0) - (steady.requests or 0) <= by_chance else steady
 
 
 def _weights(rows: Rows, open_loop: bool) -> tuple[Floats, float] | None:

@@ -46,7 +46,7 @@ class ComparisonResult(Runs):
         last = comparison.levels[-1]
         where = f" at {last.name}" if len(comparison.levels) > 1 else ""
         numbers = [
-            (change_text(name, change.change), name + where)
+            (change_text(name, change.change), name + where + ", unsure" * (change.verdict == "inconclusive"))
             for name, change in last.metrics.items()
             if name in comparison.gated and name not in comparison.tails
             if change.change is not None and (change.change or name != FAILURES)
@@ -62,8 +62,7 @@ def _title(load: LoadChanges) -> str:
 
 
 def _table(comparison: Comparison, load: LoadChanges, *, gated: bool) -> Grid:
-    reasons = [] if comparison.blockers else comparison.reasons  # nothing passes where the sides cannot be compared
-    passing = {reason.name for reason in reasons if reason.verdict == "pass" and reason.where == load.place}
+    by_the_gate = {reason.name: reason.verdict for reason in comparison.reasons if reason.where == load.place}
     rows = [_HEAD]
     for name, change in load.metrics.items():
         if (name in comparison.gated) != gated:
@@ -74,8 +73,11 @@ def _table(comparison: Comparison, load: LoadChanges, *, gated: bool) -> Grid:
             values = [perplexity.text(value) for value in (change.baseline, change.candidate)]
         amount = "-" if change.change is None else change_text(name, change.change)
         interval = "-" if low is None or high is None else f"{signed_percent(low)}..{signed_percent(high)}"
-        # It may be the same or better, or it is a tail, and the gate does not need to know more.
-        verdict = "passes" if name in passing and change.verdict == "inconclusive" else change.verdict or "-"
+        verdict: str = change.verdict or "-"
+        if (verdict, by_the_gate.get(name)) == ("inconclusive", "pass") and not comparison.blockers:
+            verdict = "passes"  # it may be the same or better, or it is a tail, and the gate need not know more
+        elif (verdict, by_the_gate.get(name)) == ("same", "inconclusive"):
+            verdict = "inconclusive"  # nothing changed, but in too few samples for the gate
         rows.append([f"{name} {metric.shown_unit}".strip(), *values, amount, interval, verdict])
     return Grid(rows, 1, (0, 5))
 
@@ -113,5 +115,5 @@ def _notes(comparison: Comparison) -> list[str]:
         method += f" The gate allows perplexity to rise by {comparison.max_drop * 100:g}%."
     if set(comparison.gated) <= set(SCORES):
         method += " To gate speed too, give --metric."
-    blockers = comparison.blockers if comparison.verdict == "fail" else []  # any other verdict has them in its message
+    blockers = [text for text in comparison.blockers if text not in comparison.message]
     return [*blockers, method, *drift, *settings]

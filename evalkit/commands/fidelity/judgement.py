@@ -251,7 +251,8 @@ def _verdict(
         )
     if fidelity.unanswered:
         return "fail", f"the candidate gave no scored reply to {fidelity.unanswered} of the prompts. See its run."
-    if fidelity.unexplained > _MOST_UNEXPLAINED * max(1, fidelity.prompts):
+    fails_by_kl = not thin_sides and fidelity.skipped <= fidelity.prompts and kl and (kl.low or 0) > fidelity.max_kl
+    if fidelity.unexplained > _MOST_UNEXPLAINED * max(1, fidelity.prompts) and not fails_by_kl:
         return "fail", (
             f"the log probabilities do not account for {fidelity.unexplained} of the replies. The candidate stops "
             "early, or does not decode greedily. Export the requests to see."

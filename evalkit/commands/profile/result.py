@@ -62,7 +62,8 @@ def _judge(runs: Sequence[Run], profile: ServerProfile | None, obstacle: str | N
         unfit = Reason("fits", "fail", "The profile does not match this server, so nothing is predicted from it.")
         return decide(subject, {}, [unfit, *reasons] if any(r.verdict == "fail" for r in reasons) else reasons)
     errors = listed([f"{measured.error(name):.1%} in {label}" for name, label in _IN_BRIEF.items()])
-    return decide(subject, {}, reasons, if_passed=f"On loads that it was not fitted to, the model is off by {errors}.")
+    passed = f"On loads that it was not fitted to, the model is off by {errors} (root mean square)."
+    return decide(subject, {}, reasons, if_passed=passed)
 
 
 def _speed(engine: Profile, batch: int, context: int) -> float:
@@ -92,6 +93,8 @@ def _limits(engine: Profile, measured: Provenance) -> Iterator[tuple[str, str]]:
     covered = measured.covered
     if engine.prefill_first:  # then a chunk moves no token's time by much
         yield "Prefill chunk", "unknown, since no stream gets a token while prompts are read"
+    elif "prefill_chunk" in measured.unreached and measured.least_chunk == 1:
+        yield "Prefill chunk", "unknown"
     else:
         yield "Prefill chunk", f"{limit('prefill_chunk', measured.least_chunk)} tokens"
     yield "Sequences", f"{limit('max_sequences', covered.sequences)} at once"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from statistics import fmean
+from typing import Any
 
 import msgspec
 
@@ -41,19 +42,20 @@ def _concurrencies(leader: Entry, leaders: Sequence[Entry], runs: Sequence[Run])
 
 
 def _with_rounds(leader: Entry, rounds: Sequence[Sequence[Run]]) -> Entry:
-    ids = [*leader.runs, *(run.id for measured in rounds for run in measured)]
+    again_ids = [run.id for measured in rounds for run in measured]
+    ids: dict[str, Any] = {"runs": [*leader.runs, *again_ids], "rounds": again_ids}
     by_load = list(zip(*rounds, strict=True))
     if leader.rate:
         speeds = [(run.throughput.requests or 0) / leader.gpus for run in by_load[0]]
-        return msgspec.structs.replace(leader, runs=ids, rematch=speeds)
+        return msgspec.structs.replace(leader, **ids, rematch=speeds)
     passing = [runs for runs in by_load if fmean(run.passed for run in runs) >= 0.5]
     usable = [runs for runs in passing or by_load[:1] if all(run.requests.ok for run in runs)]
     if not usable:
-        return msgspec.structs.replace(leader, runs=ids, status=FAILED, reason="No request succeeded in its rematch.")
+        return msgspec.structs.replace(leader, **ids, status=FAILED, reason="No request succeeded in its rematch.")
     best = max(usable, key=lambda runs: capacity.capacity_at_load(runs).goodput)
     again = entry(leader.name, capacity.capacity_at_load(best), best, (), leader.gpus)
     kept = {name: getattr(leader, name) for name in _NOT_MEASURED_AGAIN}
     goodputs = [capacity.capacity_at_load([run]).goodput / leader.gpus for run in best]
     if not passing and best[0].slo:
         kept |= {"status": MISSED, "reason": "It missed the SLO in most rounds of its rematch."}
-    return msgspec.structs.replace(again, runs=ids, rematch=goodputs, rounds=[run.id for run in best], **kept)
+    return msgspec.structs.replace(again, **ids, rematch=goodputs, **kept)

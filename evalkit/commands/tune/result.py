@@ -67,7 +67,7 @@ def _sizing(store: Store, runs: Sequence[Run], ranking: Ranking, options: Mappin
         return unsized("no setting won.", measured.rate_unit, assumed)
     tried = [run for run in runs if run.id in winner.runs and run.kind == "perf"]
     searched = "search" in (store.invocation(best.invocation_id).config or {})
-    repeats = [best] if searched else [run for run in tried if load_of(run) == load_of(best)]
-    at_best = [run for run in tried if run.id in winner.rounds] or repeats
+    repeats = [run for run in tried if load_of(run) == load_of(best)]
+    at_best = [run for run in repeats if run.id in winner.rounds] or ([best] if searched else repeats)
     command = f"evalkit tune FILE --search rate --expected-rate {assumed.expected_rate or 1:g}"
     return sizing_at(capacity_at_load(at_best, searched), tried, assumed, command)

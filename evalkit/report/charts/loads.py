@@ -1,7 +1,7 @@
 """Charts in which each run is a point, and a line joins the loads of one set."""
 
 from collections.abc import Callable, Sequence
-from itertools import accumulate, cycle
+from itertools import cycle
 from statistics import fmean
 from typing import Any
 
@@ -18,6 +18,7 @@ from ..presentation import Curve
 from .canvas import Label, as_label, from_zero, legend_below, new_figure, place_labels
 
 _MARKERS = "osD^vP"
+_FAR_LONGER = 5  # times a run's requests
 
 
 def _with_true_throughput(runs: Sequence[Run]) -> list[Run]:
@@ -55,10 +56,19 @@ def _lines(curves: Sequence[Curve]) -> list[tuple[str, list[Run]]]:
     return lines
 
 
-def _on_the_line(runs: Sequence[Run], is_search: bool) -> list[Run]:
-    """Return the runs that a line joins. A search's never turns back, since a probe's throughput is partly chance."""
-    most = accumulate(map(shown_throughput, runs), max)
-    return [run for run, so_far in zip(runs, most, strict=True) if not is_search or shown_throughput(run) == so_far]
+def _on_a_searchs_line(runs: Sequence[Run]) -> list[Run]:
+    """Return those of a search's runs, in order of load, that its line joins. The others are only points.
+
+    A short probe's results are partly chance. So the line never turns back, and skips one that seemed to do well above
+    a far longer run.
+    """
+    joined: list[Run] = []
+    for run in runs:
+        is_outweighed = any(lighter.requests.sent >= _FAR_LONGER * run.requests.sent for lighter in joined)
+        turns_back = bool(joined) and shown_throughput(run) < shown_throughput(joined[-1])
+        if not (turns_back or (is_outweighed and not (run.slo and run.slo.missed))):
+            joined.append(run)
+    return joined
 
 
 def _ring(panel: Any, point: tuple[float, float], colour: str) -> None:
@@ -88,7 +98,7 @@ def sweep(curves: Sequence[Curve], narrow: bool = False) -> Figure:
     for panel, metric in zip(panels, metrics, strict=False):
         for (name, line), colour in zip(lines, cycle(COLOURS)):
             line = [run for run in line if getattr(run, metric)]
-            joined = _on_the_line(line, is_search=any(curve.search for curve in curves))
+            joined = _on_a_searchs_line(line) if any(curve.search for curve in curves) else line
             for stat, marker, dashes in (("p50", "o", "-"), ("p99", ".", ":")):
                 points = {run.id: (shown_throughput(run), getattr(getattr(run, metric), stat) * 1e3) for run in line}
                 label = f"{name}: {stat}" if len(lines) > 1 else stat
@@ -163,7 +173,7 @@ def pareto(curves: Sequence[Curve], narrow: bool = False) -> Figure:
 
 
 def _point(run: Run, curve: Curve, per_token: bool) -> tuple[float, float]:
-    runs = [one for one in curve.runs if one.id in curve.rounds] if run.id in curve.rounds else [run]
+    runs = [one for one in curve.runs if one.id in curve.rounds and load_of(one) == load_of(run)] or [run]
     rates = capacity_at_load(runs, searched=bool(curve.search) and run.passed)
     if per_token:
         return fmean(1 / one.tpot.p50 for one in runs if one.tpot), (rates.output_tokens or 0) / curve.gpus

@@ -205,5 +205,5 @@ class SearchProbes:
             self._announced_seconds = seconds
             why = ", so that a backlog has time to show" if self.by_rate else ""
             whole = about(_USUAL_PROBES * seconds)
-            then = "" if self.user_sized else " Confirming its answer then takes hundreds of requests more."
-            self._note(f"A probe takes about {about(seconds)}{why}. Expect the probes to take about {whole}.{then}")
+            then = "" if self.user_sized else " Longer runs then confirm the answer."
+            self._note(f"A probe takes about {about(seconds)}{why}.\nAll of them take about {whole}.{then}")

@@ -110,7 +110,7 @@ class Searcher:
         """Run probes until the highest that has passed is the answer."""
         yield from self._narrow_and_confirm()
         if (value := self._failure_to_retry()) and (yield from self.probes.run(value)):
-            self._note(f"It passed at {self.probes.describe(value)} too, so a probe had bad luck. The search goes on.")
+            self._note(f"It passes at {self.probes.describe(value)} after all, so the search goes on.")
             self.probes.failed.clear()  # whatever disturbed that probe may have failed the others too
             yield from self._narrow_and_confirm()
 
@@ -234,7 +234,7 @@ class Searcher:
         rate: float | None = min(max(probes.passed), self._highest_completed())
         if rate and self._is_random and not probes.user_sized:
             trial = ProbeSize(_TRIAL_CONFIRMATIONS * size.requests, _TRIAL_SERVICE_TIMES)
-            self._note("Two longer runs must pass: a trial, and one of half its size below it. A miss lowers the rate.")
+            self._note("Two longer runs must pass. After each that fails, a lower rate is tried.")
             rate = yield from self._descend(rate * (1 - margin / 2) if probes.failed else rate, margin * 2 / 3, trial)
             if not probes.failed:  # it is the highest that is allowed
                 self._confirmed = rate

@@ -41,7 +41,7 @@ def _next_steps(opened: Opened, result: Runs) -> list[tuple[str, str]]:
     if len(result) == 1 and run.slo and run.slo.met < run.slo.judged and not unjudged(run.slo.by_slo):
         which = "beyond its limits" if any(one.slo.statistic for one in run.slo.by_slo) else "that missed the SLO"
         steps.append((f"The requests {which}", opened.url("requests", only="missed")))
-    if len(result) == 1 and run.requests.failed:
+    if len(result) == 1 and run.requests.failed and run.kind != "check":  # a check sends bad requests on purpose
         steps.append(("The requests that failed", opened.url("requests", only="failed", by="sent")))
     is_repeatable = opened.selection.takes_slos and not isinstance(result, ComparisonResult)
     if name and is_repeatable and len({row.invocation_id for row in opened.database.store.runs(name, every=True)}) > 1:
