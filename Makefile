@@ -15,8 +15,9 @@ demo: .venv/server
 test: .venv/dev llama ollama
 	$(MAKE) --jobs 2 --no-print-directory lint pytest
 
+# Huge pages make the tests' many imports cheaper. Other systems than glibc's ignore this.
 pytest: .venv/dev
-	$(BIN)/pytest $(ALL)
+	GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(BIN)/pytest $(ALL)
 
 # The main tests without Linux's own calls. On another system they run as they are.
 posix: .venv/dev

@@ -160,9 +160,9 @@ def test_all_outputs_agree(verdict, status, line, serve, monkeypatch):
         run("report", "it")
         viewed = in_process(result.page, run="c1")
         assert re.findall(r'class="badge (\w+)', in_process(commands.page)) == [verdict] * bool(verdict)
-    ((style, answer),) = re.findall(r'<p class="answer( bad|)">(.*?)</p>', Path("report.html").read_text())
+    ((style, answer),) = re.findall(r'<p class="answer( bad| doubt|)">(.*?)</p>', Path("report.html").read_text())
     assert not viewed or f'<p class="answer{style}">{answer}</p>' in viewed
-    assert bool(style) == (verdict in ("fail", "inconclusive"))
+    assert style == {"fail": " bad", "inconclusive": " doubt"}.get(verdict, "")
     if verdict:
         assert html.unescape(answer) == message
         assert html.unescape(markdown.replace("\\", "")).startswith(f"**{message}**")

@@ -54,8 +54,6 @@ class CheckedEndpoint(Runs):
         return {"checks": [check.to_dict() for check in self.checks], "run_id": self[0].id} | super().evidence()
 
     def presentation(self, *, all_percentiles: bool = False) -> Presentation:
-        width = max((len(check.name) for check in self.checks), default=0) + 3
-        pairs = [
-            (f"{c.name + ':':{width}}{'FAIL' if c.result == 'fail' else c.result}", c.evidence) for c in self.checks
-        ]
+        width = max((len(check.name) for check in self.checks), default=0) + 2
+        pairs = [(f"{c.name:{width}}{'FAIL' if c.result == 'fail' else c.result}", c.evidence) for c in self.checks]
         return Presentation(self.judgement, [Section("", [Facts(pairs)])], numbers=self._counts())
