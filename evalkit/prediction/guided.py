@@ -20,7 +20,8 @@ _TRIES = 2  # the second with the profile's times scaled to those of the first
 # the same arrivals, keep within these. A faster server gets more room, since the answer is then on the safe side.
 _ALIKE_TPOT, _MOST_TTFT, _ALIKE_THROUGHPUT = (0.92, 1.04), 1.25, 0.96
 _MOST_RESCALED = 1.5  # the factor in TPOT beyond which the profile is given up
-_LONG_TRIAL = ProbeSize(15, 60)  # its requests are in confirming runs
+# Its requests are in confirming runs. One burst can make a hundred misses, so a third of this passes overloads by luck.
+_LONG_TRIAL = ProbeSize(45, 180)
 _HEADROOM, _MOST_LOWERED = 1.04, 5  # times the answer must hold in that trial; and how often it is lowered until then
 _WELL_ABOVE = 1.75  # times the answer; even a short probe should fail there
 

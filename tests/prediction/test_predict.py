@@ -11,7 +11,9 @@ import pytest
 from msgspec.structs import replace
 
 import evalkit
+from benchmarks.other_bench import OtherBench
 from evalkit.prediction.server_profile import Extent, HeldOut, Provenance, ServerProfile
+from evalkit.run.planners.probes import ProbeSize
 from evalkit_server.engine_model import Profile
 from tests.support.batching import SLO, A, Bench, D, K, long_run
 from tests.support.processes import query, run
@@ -255,6 +257,12 @@ def searched(slowdown=1.0, is_guided=True, search="rate"):
     return runs, answer, bench.now
 
 
+@pytest.fixture
+def shorter_trial(monkeypatch):
+    """A third of the simulated trial, which is quicker and leaves a stale profile less margin."""
+    monkeypatch.setattr("evalkit.prediction.guided._LONG_TRIAL", ProbeSize(15, 60))
+
+
 def test_a_guided_search_takes_under_half_the_time():
     (runs, answer, seconds), (*_, usual_seconds) = searched(), searched(is_guided=False)
     predicted = predictor(A.profile, search="rate", slo=SLO, **lengths_of(A)).predict().searched
@@ -265,6 +273,7 @@ def test_a_guided_search_takes_under_half_the_time():
 
 
 @pytest.mark.parametrize("slowdown", [0.5, 0.88, 1.12, 1.5])
+@pytest.mark.usefixtures("shorter_trial")
 def test_a_stale_profile_misleads_no_search(slowdown):
     answer = searched(slowdown)[1]
     server = A.slower(slowdown)
@@ -274,6 +283,18 @@ def test_a_stale_profile_misleads_no_search(slowdown):
     assert answer.best > 0.85 * searched(slowdown, is_guided=False)[1].best
 
 
+@unexplained()
+def test_a_guided_answer_holds_where_a_small_cache_makes_misses_come_in_rare_bursts():
+    """The engine is like SGLang's, and shares no code with the model. At the predicted rate, 98.3% meet the SLO."""
+    engine = (bench := OtherBench(1)).limits
+    options = {"length_distribution": "lognormal", "input_tokens": 700, "input_stdev": 300, "slo": SLO}
+    options |= {"output_tokens": 100, "output_stdev": 50}
+    _, answer = measured(engine, bench, bench.profile(engine), search="rate", **options)
+    (longer,), _ = measured(engine, bench, rate=answer.best, number=10_000, seed=7, **options)
+    assert ("bore out" in answer.message, longer.slo.passed) == (True, True)
+
+
+@pytest.mark.usefixtures("shorter_trial")
 def test_a_guided_search_notices_a_slightly_lower_limit_on_sequences():
     options = lengths_of(A) | {"search": "rate", "slo": SLO}
     for seed in range(4):
@@ -282,6 +303,7 @@ def test_a_guided_search_notices_a_slightly_lower_limit_on_sequences():
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.usefixtures("shorter_trial")
 def test_nor_does_one_whose_server_has_since_lost_sequences(seed):
     options = lengths_of(A) | {"search": "rate", "slo": SLO, "seed": seed}
     _, answer = measured(A.changed(max_sequences=26).profile, noisy_bench(seed), profile_of(A.profile), **options)
