@@ -42,7 +42,7 @@ class GuidedSearcher(Searcher):
         predicted: tuple[Search, Run | None],
     ) -> None:
         """`model` is the same pattern among the predictor's steps, and `predicted` its answer with that one's run."""
-        self._predictor, self._model, self._note = predictor, model, note
+        self._predictor, self._model = predictor, model
         answer, self._predicted = predicted
         self._is_limited = answer.limit == "server"
         super().__init__(settings, pattern, note, answer.best)
