@@ -104,7 +104,7 @@ class Provenance(JsonStruct, frozen=True):
         ]
         scatter = fmean(load.scatter for load in self.held_out)
         for name, value, most, where in [*judged, ("scatter", scatter, _MOST_SCATTER, "from request to request")]:
-            text = f"The model is {value:.0%} off {where} on the held-out loads; the limit is {most:.0%}."
+            text = f"The model is {value:.1%} off {where} on the held-out loads; the limit is {most:.0%}."
             if value > most:
                 text, cause = text + cause, ""
             yield Reason(name, "pass" if value <= most else "fail", text, value=value, limit=most)
