@@ -59,6 +59,10 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports its objects as leaked
+
+
 def pytest_runtest_setup(item):
     # Or earlier tests' garbage may tip the collector off deep in this one's recursion, where finalizers have no stack.
     gc.collect(0)
