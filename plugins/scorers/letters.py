@@ -23,7 +23,7 @@ _MARKER = re.compile(
     rf"|(?<!错误)(?<!錯誤)(?<!错误的)(?<!不)(?:{_ASIAN_ANSWER})[】\]」*]*\s*(?:应该|應該|应当|應當|应|應|就)?(?:[是为為は은는]|选择?|選擇?)?"
     r"|(?<![不别別勿])(?<!不能)(?<!不应)(?<!不應)(?:选择?|選擇?)(?![项項択択肢择擇])"
 )
-_ANNOUNCED = re.compile(rf"{_OPEN}([A-Z]{{1,3}}(?![A-Za-z\d'’+]|#(?!#))|[a-z](?=[.)\]}}*]*[ \t]*(?:\n|$)|\)))")
+_ANNOUNCED = re.compile(rf"{_OPEN}([A-Z]{{1,3}}(?![A-Za-z\d'’+°♯♭]|#(?!#))|[a-z](?=[.)\]}}*]*[ \t]*(?:\n|$)|\)))")
 # After a correction the letter must end its clause, or "Actually, A is wrong" would choose A.
 _CORRECTED = re.compile(
     r"[*(]{0,3}(?i:option |choice )?[*(]{0,3}[A-Z]{1,3}[*)]{0,3}"
@@ -52,7 +52,7 @@ _PRAISED_IN_ASIA = re.compile(
 )
 _LEADING = re.compile(r"[\s*_`(\[\"']*([A-Za-z]{1,3})(?:[*_`\"']*[ \t]*(?:\n|$)|[*_]*[.):\]](?![A-Za-z]))")
 _ALONE = re.compile(
-    r"(?<![A-Za-z\d'’°.-])(?<!not )(?<!n't )([A-Z]{1,3})(?![A-Za-z\d'’+#-])(?!\)? is (?:wrong|incorrect|not))"
+    r"(?<![A-Za-z\d'’°.-])(?<!not )(?<!n't )([A-Z]{1,3})(?![A-Za-z\d'’+#°♯♭-])(?!\)? is (?:wrong|incorrect|not))"
     r"(?<!不是.)(?<!不选.)(?<!不選.)(?!\)?(?:选项|選項)?(?:不对|不對|不正[确確]|是?[错錯]|は(?:誤り|間違|不正解)|ではな|ではあり))"
 )
 _HEDGE = re.compile(r"[)*]*(?:\s*[,/]\s*|,? (?:or|and) )[(*]*([A-Z])\b(?!['’]| (?!or\b|and\b)[a-z])")

@@ -633,3 +633,10 @@ def test_the_time_to_score_a_reply_grows_only_as_its_length(loop):
 )
 def test_a_letter_that_the_options_use_as_a_name_does_not_outweigh_a_quoted_option(reply, letter):
     assert chosen(reply, ["moves to C.", "moves to D.", "stays at B."]) == letter
+
+
+@pytest.mark.parametrize("mark", "#♯♭°")
+def test_a_chord_is_no_letter(mark):
+    for reply in (f"It is a seventh (C{mark}7).", f"The answer is C{mark} minor."):
+        assert chosen(reply, ["major", "augmented", "suspended"]) is None
+    assert chosen(f"The answer is C{mark} minor.", ["major", f"C{mark} minor", "suspended"]) == "B"
