@@ -25,7 +25,10 @@ class Prepare(Protocol):
 def unprobed_workloads(target: TargetServer, make: MakeWorkloads[W]) -> list[W]:
     """Return the workloads of a dry run, which sends and downloads nothing."""
     target.model = target.model or "(the first that the server lists)"
-    return checked_workloads(target, make, _counter(target))[1]
+    counter = _counter(target)
+    if counter.overhead is None and not target.settings.no_test_connection:
+        counter.set_overhead(0)  # the probe will count it, so the run needs no tokenizer
+    return checked_workloads(target, make, counter)[1]
 
 
 def probed_workloads(target: TargetServer, make: MakeWorkloads[W], probe: Probe) -> list[W]:

@@ -43,4 +43,5 @@ def test_an_unknown_model_still_runs(serve, monkeypatch, tmp_path):
     with stand_in({}, monkeypatch, tmp_path):
         flags = ("perf", "--url", serve(models=["our/own"]).url, "-n", 1)
         assert "No tokenizer was found" not in run(*flags).stderr  # the server counts the prompts
+        assert "No tokenizer was found" not in run(*flags, "--dry-run").stderr
         assert "No tokenizer was found" in run(*flags, "--model", "our/own", "--no-test-connection").stderr
