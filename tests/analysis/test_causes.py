@@ -405,3 +405,19 @@ def test_a_server_with_one_slot_and_an_uneven_speed_reads_no_prompt_beside_a_str
     explanation = explained(rows)
     assert explanation.limit == Limit("sequences", 1)
     assert explanation.itl["other_prefill"] < 0.05
+
+
+@pytest.mark.parametrize("told", [False, True])
+@pytest.mark.parametrize("pause", [1.0, -0.2], ids=["alone", "queued for the one slot"])
+def test_no_wait_goes_to_other_prompts_where_none_can_have_been_read(told, pause):
+    """As llama.cpp, whose own time for a prompt leaves out what it does to its cache first."""
+    random, free, rows = np.random.default_rng(0), 1.0, []
+    for _ in range(60):
+        sent, cache, prompt = free + pause * 3, 0.04, random.choice([0.2, 0.2, 0.2, 0.4])
+        first, gaps = max(sent, free) + cache + prompt, 0.02 * random.lognormal(0, 0.05, 7)
+        free = first + float(gaps.sum())
+        times = {"prefill_time": prompt} if told else {}
+        rows.append(request(sent, first - sent, free - sent, gaps, completion_tokens=8, output_events=8, **times))
+    (ttfts,) = (part for part in by_request(stored(rows).subject) if part["wait"] == "ttft")
+    assert (ttfts["other_prefill"] < 1e-6).all()
+    assert (ttfts["prefill"] >= 0.2 - 1e-6).all()

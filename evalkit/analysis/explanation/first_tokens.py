@@ -95,15 +95,15 @@ class FirstTokens:
         self.in_further_steps = (steps - 2 * step).clip(0)
         most, together = engine.most(streams.uncached), engine.prompts.done_in(since, first + streams.spread)
         its_prompt = np.maximum(read * most / np.maximum(together, most + 1e-9), np.minimum(read, cost))
-        its_prompt = np.where(
-            streams.waiting_at(first + streams.spread) > 0, np.minimum(its_prompt, 1.5 * cost), its_prompt
-        )
+        has_next = (streams.waiting_at(first + streams.spread) > 0) & (not engine.is_serial)
+        its_prompt = np.where(has_next, np.minimum(its_prompt, 1.5 * cost), its_prompt)
         whole = read + self.in_further_steps
         causes[PREFILL] = np.fmin(its_prompt * whole / np.maximum(read, 1e-9), prefill_time)
         # Prompts that lengthen no step are read apart, as on a prefill server, and hold up no other.
         alone = np.fmax(engine.lone_cost.of(streams.uncached), prefill_time)
         is_apart = engine.is_shared_cost_known & (cost < _UNFELT * alone) & (cost < _UNFELT * step)
-        causes[OTHER_PREFILL] += np.where(is_apart, 0, whole - causes[PREFILL])
+        has_company = has_next | (together > most + 1e-9)
+        causes[OTHER_PREFILL] += np.where(has_company & ~is_apart, whole - causes[PREFILL], 0)
         causes[BATCH] += steps - self.in_further_steps
 
         # What is left of the server's prefill time, or of a time that grows with the prompt, is the prompt's too.

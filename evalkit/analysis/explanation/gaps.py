@@ -82,7 +82,7 @@ class Engine:
         self.cost: PromptCost = self.lone_cost if shared is None else shared
         prompts = [v[streams.answered] for v in (streams.unread_until, streams.first, self.most(streams.uncached))]
         self.prompts = Prompts(*prompts)
-        self._slow_reading, self._is_serial = self._find_slow_reading(), self._serves_one_at_a_time()
+        self._slow_reading, self.is_serial = self._find_slow_reading(), self._serves_one_at_a_time()
 
         long = np.flatnonzero(streams.gaps > LONG * streams.usual_gap)
         went_on = self._steps_missed(long) - streams.silent_steps[streams.owners[long]] >= _LEAST_STEPS_MISSED
@@ -198,7 +198,7 @@ class Engine:
         # A prompt that is read in small chunks makes many steps a little longer.
         is_chunk = (self.step_cost.jitter * ordinary < excess) & (excess <= ordinary)
         is_read |= is_chunk & self.prompts.is_near(ends - seconds + streams.spread, excess / np.maximum(seconds, 1e-9))
-        is_read &= not self._is_serial
+        is_read &= not self.is_serial
         causes[OTHER_PREFILL] = np.where(is_paused, 0, np.where(is_read, excess, np.minimum(excess, done)))
         rest = excess - causes[OTHER_PREFILL]
 
