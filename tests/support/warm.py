@@ -137,6 +137,7 @@ def _fork_on_request(door):
                 signal.set_wakeup_fd(-1)
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                 signal.signal(signal.SIGINT, signal.default_int_handler)
+                signal.signal(signal.SIGHUP, signal.SIG_DFL)  # even where the tests run under nohup
                 for inherited in (door, wake, waker, *news_of.values()):
                     inherited.close()
                 return socket.socket(fileno=news), streams
