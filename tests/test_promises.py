@@ -8,6 +8,8 @@ from importlib.metadata import packages_distributions
 
 from tests.support.processes import ROOT
 
+SOURCE = [path for folder in ("evalkit", "plugins", "local_server") for path in (ROOT / folder).rglob("*.py")]
+
 
 def test_each_dependency_is_used_and_bounded_and_each_import_declared():
     config = configparser.ConfigParser()
@@ -16,7 +18,7 @@ def test_each_dependency_is_used_and_bounded_and_each_import_declared():
     needed = "\n".join([config["options"]["install_requires"], *extras]).split()
     assert all(">=" in line for line in needed)
     imported = set()
-    for path in (path for folder in ("evalkit", "plugins", "local_server") for path in (ROOT / folder).rglob("*.py")):
+    for path in SOURCE:
         for node in ast.walk(ast.parse(text := path.read_text())):
             if isinstance(node, ast.Import) or (isinstance(node, ast.ImportFrom) and not node.level):
                 imported |= {getattr(node, "module", alias.name).partition(".")[0] for alias in node.names}
@@ -27,3 +29,10 @@ def test_each_dependency_is_used_and_bounded_and_each_import_declared():
     assert used | {"ipykernel", "accelerate", "compressedtensors"} == {
         re.sub("[-_]", "", re.match(r"[\w.-]+", line)[0]).lower() for line in needed
     }
+
+
+def test_no_pattern_repeats_a_group_possessively():
+    """Before 3.11.5, as on Debian 12, Python matches `(?:…)*+` wrongly. `(?>(?:…)*)` means the same, and is safe."""
+    possessive = re.compile(r"(?<!\\)(?<!\()[)}](?:[*+?]|\{+[\d,]+\}+)\+")  # a brace ends a group that is formatted in
+    assert all(map(possessive.search, ["(?:ab)*+", "(?:ab)++", "{GROUP}?+", "(?:ab){{0,30}}+"]))
+    assert [line for path in SOURCE for line in path.read_text().splitlines() if possessive.search(line)] == []

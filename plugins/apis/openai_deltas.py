@@ -52,7 +52,7 @@ class _Chunk(msgspec.Struct, gc=False):
 
 
 _MIN_EVENTS_FOR_PATTERN = 8
-_TEXT = re.compile(rb'"(?:content|reasoning_content|reasoning|text)": ?("(?:[^"\\]|\\.)++")')
+_TEXT = re.compile(rb'"(?:content|reasoning_content|reasoning|text)": ?("(?>(?:[^"\\]+|\\.)+)")')
 _decode = msgspec.json.Decoder(_Chunk).decode
 
 

@@ -29,7 +29,7 @@ _LEAD_IN = re.compile(
     r"|(?:therefore|thus|actually|clearly|simply|indeed|as follows)\b(?=[,: ]))*",
     re.IGNORECASE,
 )
-_BOX = re.compile(r"\\boxed\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*+\})*+\})*+\}")
+_BOX = re.compile(r"\\boxed\{(?>(?:[^{}]|\{(?>(?:[^{}]|\{[^{}]*+\})*)\})*)\}")
 # Where a remark on the answer begins, unless it offers a second answer.
 _REMARK = re.compile(
     r"(?:,? (?:because|since|although)\b|, (?:as|not|which|so|though)\b|(?i:(?<=^yes)|(?<=^no)),"

@@ -24,11 +24,12 @@ _NUMBERING = re.compile(r"^ {0,8}\d\d?[.)] (?=[*(]*[A-Z](?:[*.):]|$))", re.MULTI
 _AND = re.compile(r"\b(?:as well as|(?:along|together) with|and also|plus)(?= [*(]*(?:option )?[A-Z]\b)")
 _RANGE = re.compile(r"(?<![\w-])([A-Z])(?:[-–]| to | through )([A-Z])(?![\w-])")
 _LINK = r"(?:[ ,;/|&+、和与及と()]|\band\b)"
-_LIST = rf"[A-Z]+(?![a-z\d])(?:{_LINK}+[A-Z]+(?![a-z\d])(?! (?:is|are) (?:not|wrong|incorrect))){{0,30}}+"
+_LIST = rf"[A-Z]+(?![a-z\d])(?>(?:{_LINK}+[A-Z]+(?![a-z\d])(?! (?:is|are) (?:not|wrong|incorrect))){{0,30}})"
 _OPENING = re.compile(rf"[\s:(.]*(?P<list>{_LIST})(?P<hedge>\)?,? *(?:or\b|或))?")
 _A_WORD = re.compile(r"[AI] (?!and|or|because|since|(?:\w+ )?(?:by|with|then) [A-Z]\b)[a-z]")
 _ALONE = re.compile(rf"[\s:(]*{_LIST}\)?(?:[.!。]|,? (?:because|since)\b|[ \t]*(?:\n|$))")
-_BARE = re.compile(rf"[-\s:(]*[A-Za-z](?:(?:{_LINK}|\n-?)++[A-Za-z])*+[).\s]*")  # letters of any case, and no words
+# Letters of any case, and no words.
+_BARE = re.compile(rf"[-\s:(]*[A-Za-z](?>(?:(?>(?:{_LINK}|\n-?)+)[A-Za-z])*)[).\s]*")
 _CLOSING = re.compile(rf"(?:\n\n|(?i:\b(?:so|therefore|thus|hence|it is|they are)\b),? )\(?({_LIST})[).!\s]*\Z")
 _PRAISED = re.compile(
     rf"(?<![A-Za-z])({_LIST})\)? ?(?:(?:is|are) (?:also |all |the )?(?:correct|right|true)|[都均]?正确)"

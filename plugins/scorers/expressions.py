@@ -43,23 +43,23 @@ _SPELLINGS = {
 }
 _REPLACEMENTS = [(re.compile(pattern), replacement) for pattern, replacement in _SPELLINGS.items()]
 
-_BRACED = r"\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*+\})*+\})*+\}"
+_BRACED = r"\{(?>(?:[^{}]|\{(?>(?:[^{}]|\{[^{}]*+\})*)\})*)\}"
 _MATHS = r"(?:[-\d .,+*/^×÷·$π√{}]|\\[a-z]+)"
-_BRACKETED = rf"\((?=[^()]*[\dπ(])(?:{_MATHS}|\((?:{_MATHS}|\({_MATHS}*+\))*+\))++\)"
+_BRACKETED = rf"\((?=[^()]*[\dπ(])(?>(?:{_MATHS}|\((?>(?:{_MATHS}|\((?>{_MATHS}*)\))*)\))+)\)"
 _FUNCTION = (
     rf"\\(?:frac|binom){_BRACED} ?{_BRACED}|\\sqrt(?:\[\d+\])? ?(?:{_BRACED}|{DIGITS})|√ ?(?:{DIGITS}|{_BRACKETED})"
     rf"|(?:\\|\b(?=\w+\())(?:log|ln|exp|sin|cos|tan)(?:_(?:\d+|{_BRACED}))? ?(?:{_BRACKETED}|{_BRACED}|{DIGITS}°?)"
     r"|π|\\pi(?![a-z])"
 )
-_POWERS = rf"(?: ?\^ ?(?:{_BRACED}|{_BRACKETED}|-?{DIGITS}))*+"
+_POWERS = rf"(?>(?: ?\^ ?(?:{_BRACED}|{_BRACKETED}|-?{DIGITS}))*)"
 _FACTOR = (
     rf"(?:(?:{CURRENCY} ?-?)?(?<![\d.^])(?<!\^[{{-])(?<!\^\{{-){AMOUNT}|(?:{_FUNCTION})(?: {SCALE_WORD})?|{_BRACKETED})"
 )
-_PRODUCT = rf"{_FACTOR}{_POWERS}(?:(?: ?(?:{_FUNCTION})|{_BRACKETED}){_POWERS})*+"
+_PRODUCT = rf"{_FACTOR}{_POWERS}(?>(?:(?: ?(?:{_FUNCTION})|{_BRACKETED}){_POWERS})*)"
 _OPERATOR = r"(?: ?(?:[-+*/×÷·±]|\\(?:times|cdot|div|pm)) ?|[:–])"
 # A dash after a word is a hyphen, except in the scripts that put no space before a sign.
 _SIGN = r"(?<![^\W\u3040-\u9fff])(?<![)%])[-–]"
-EXPRESSION = re.compile(rf"(?:{_SIGN})?{_PRODUCT}(?:{_OPERATOR}-?{_PRODUCT})*+")
+EXPRESSION = re.compile(rf"(?:{_SIGN})?{_PRODUCT}(?>(?:{_OPERATOR}-?{_PRODUCT})*)")
 
 # What shows that an expression is only a part of something, such as algebra or a formula in words.
 _JOINS = r"(?:[+×÷^]|\\(?:times|cdot|div|pm)\b)"

@@ -30,7 +30,7 @@ _CORRECTED = re.compile(
     r"(?:[.!]|$|,? (?:because|since|not|instead|after all|or)\b)"
 )
 # A choice that is warned against, supposed, or put in other people's mouths.
-_CHOOSING = r"[选選][择擇]?了?[\s*(【「]{0,4}(?:选项|選項)?[A-Z](?![A-Za-z])[)】」*]{0,4}(?:[、和或][A-Z])*+"
+_CHOOSING = r"[选選][择擇]?了?[\s*(【「]{0,4}(?:选项|選項)?[A-Z](?![A-Za-z])[)】」*]{0,4}(?>(?:[、和或][A-Z])*)"
 _NOT_CHOSEN = re.compile(
     r"(?:(?<!不得)(?:[不别別勿没沒]|避免)[应應该該当當能要可以会會宜有建议議]{0,2}|(?<![错錯A-Z])[误誤错錯]|易"
     rf"|(?:如果|假如|要是|若|人|同学|[学考]生)[你我们都会可能常往]{{0,4}}){_CHOOSING}"

@@ -14,18 +14,18 @@ _OPENS = rf"<(?:{_TAG_NAME})>|\[(?:{_TAG_NAME})\]|<\|begin_of_box\|>"
 _CLOSES = rf"</(?:{_TAG_NAME})>|\[/(?:{_TAG_NAME})\]|<\|end_of_box\|>"
 # A stop string may have taken the closing tag.
 _TAGGED = re.compile(
-    rf"(?:{_OPENS})(?!`? tags?\b)((?:(?!{_OPENS}|{_CLOSES}).)*+)(?:{_CLOSES}|\Z)", re.IGNORECASE | re.DOTALL
+    rf"(?:{_OPENS})(?!`? tags?\b)((?>(?:(?!{_OPENS}|{_CLOSES}).)*))(?:{_CLOSES}|\Z)", re.IGNORECASE | re.DOTALL
 )
 _TAGS = [
-    r"<(?P<tag>[A-Za-z][\w:-]*)(?: [^<>]*)?>(?P<inside>(?:(?!</(?P=tag)>).)*+)</(?P=tag)>\.?",
+    r"<(?P<tag>[A-Za-z][\w:-]*)(?: [^<>]*)?>(?P<inside>(?>(?:(?!</(?P=tag)>).)*))</(?P=tag)>\.?",
     r"\[(?P<tag>\w+)\](?P<inside>.*)\[/(?P=tag)\]\.?",
     r"<\|\w+\|>(?P<inside>.*)<\|\w+\|>\.?",
 ]
 _MARKUP = [
-    r"```(?:\w*[ \t]*\n)?(?P<inside>(?:(?!```).)*+)```",
-    r"(?P<mark>\*\*|`|\$\$?)(?P<inside>(?:(?!(?P=mark)).)++)(?P=mark)\.?",
-    r"\\[(\[](?P<inside>(?:(?!\\[)\]]).)*+)\\[)\]]\.?",
-    r"\\(?:boxed|text[a-z]*|mathrm)\{(?P<inside>(?:[^{}]|\{[^{}]*+\})*+)\}\.?",
+    r"```(?:\w*[ \t]*\n)?(?P<inside>(?>(?:(?!```).)*))```",
+    r"(?P<mark>\*\*|`|\$\$?)(?P<inside>(?>(?:(?!(?P=mark)).)+))(?P=mark)\.?",
+    r"\\[(\[](?P<inside>(?>(?:(?!\\[)\]]).)*))\\[)\]]\.?",
+    r"\\(?:boxed|text[a-z]*|mathrm)\{(?P<inside>(?>(?:[^{}]|\{[^{}]*+\})*))\}\.?",
 ]
 _DEEPEST = 6
 

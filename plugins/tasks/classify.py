@@ -21,7 +21,7 @@ _MARKER = re.compile(
     re.IGNORECASE,
 )
 _NAMES = {"c sharp": "c#", "f sharp": "f#", "c plus plus": "c++", "objective c": "objectivec"}
-_COMPOUND = re.compile(r"(?<![A-Za-z-])[A-Za-z]++(?:-[A-Za-z]++)++")
+_COMPOUND = re.compile(r"(?<![A-Za-z-])[A-Za-z]++(?>(?:-[A-Za-z]++)+)")
 _MOST_LABELS = 1000
 
 

@@ -70,8 +70,11 @@ def link_dependencies(package, site):
             if required.marker and not required.marker.evaluate({"extra": extra}):
                 continue
             installed = metadata.distribution(required.name)
-            for name in {file.parts[0] for file in installed.files} - {"..", "__pycache__"}:
-                if not (site / name).exists():
+            names = {file.parts[0] for file in installed.files} - {"..", "__pycache__"}
+            # Before pip 23.1 a package without a wheel lists its sources, and not the folder of its metadata.
+            names |= {folder.name for folder in installed.locate_file("").glob(f"{installed.name}-*.egg-info")}
+            for name in names:
+                if installed.locate_file(name).exists() and not (site / name).exists():
                     (site / name).symlink_to(installed.locate_file(name))
             parts = {(installed.name, extra) for extra in ("", *required.extras)} - done
             wanted += [(installed, extra) for _, extra in parts]
