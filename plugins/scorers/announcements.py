@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from .run_on import CORRECTION, latest_markers, read_answer
-from .words import first_sentence, unwrapped
+from .words import BRACED, first_sentence, unwrapped
 
 _MARKER = re.compile(
     rf"(?P<correction>{CORRECTION})|(?P<box>(?=\\boxed\{{))|(?<!#)####(?=[^#\n]+\Z)|^A:(?!.*\n+B:)"
@@ -29,7 +29,7 @@ _LEAD_IN = re.compile(
     r"|(?:therefore|thus|actually|clearly|simply|indeed|as follows)\b(?=[,: ]))*",
     re.IGNORECASE,
 )
-_BOX = re.compile(r"\\boxed\{(?>(?:[^{}]|\{(?>(?:[^{}]|\{[^{}]*+\})*)\})*)\}")
+_BOX = re.compile(rf"\\boxed{BRACED}")
 # Where a remark on the answer begins, unless it offers a second answer.
 _REMARK = re.compile(
     r"(?:,? (?:because|since|although)\b|, (?:as|not|which|so|though)\b|(?i:(?<=^yes)|(?<=^no)),"

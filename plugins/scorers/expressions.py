@@ -5,6 +5,7 @@ from fractions import Fraction
 
 from . import amounts, latex
 from .amounts import AMOUNT, CURRENCY, DIGITS, SCALE_WORD, SCALES
+from .words import BRACED
 
 _ASCII = str.maketrans("０１２３４５６７８９．＋－＊／＝％＄￥−⋅∗⁄", "0123456789.+-*/=%$¥-·*/")
 _RAISED = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
@@ -43,15 +44,14 @@ _SPELLINGS = {
 }
 _REPLACEMENTS = [(re.compile(pattern), replacement) for pattern, replacement in _SPELLINGS.items()]
 
-_BRACED = r"\{(?>(?:[^{}]|\{(?>(?:[^{}]|\{[^{}]*+\})*)\})*)\}"
 _MATHS = r"(?:[-\d .,+*/^×÷·$π√{}]|\\[a-z]+)"
 _BRACKETED = rf"\((?=[^()]*[\dπ(])(?>(?:{_MATHS}|\((?>(?:{_MATHS}|\((?>{_MATHS}*)\))*)\))+)\)"
 _FUNCTION = (
-    rf"\\(?:frac|binom){_BRACED} ?{_BRACED}|\\sqrt(?:\[\d+\])? ?(?:{_BRACED}|{DIGITS})|√ ?(?:{DIGITS}|{_BRACKETED})"
-    rf"|(?:\\|\b(?=\w+\())(?:log|ln|exp|sin|cos|tan)(?:_(?:\d+|{_BRACED}))? ?(?:{_BRACKETED}|{_BRACED}|{DIGITS}°?)"
+    rf"\\(?:frac|binom){BRACED} ?{BRACED}|\\sqrt(?:\[\d+\])? ?(?:{BRACED}|{DIGITS})|√ ?(?:{DIGITS}|{_BRACKETED})"
+    rf"|(?:\\|\b(?=\w+\())(?:log|ln|exp|sin|cos|tan)(?:_(?:\d+|{BRACED}))? ?(?:{_BRACKETED}|{BRACED}|{DIGITS}°?)"
     r"|π|\\pi(?![a-z])"
 )
-_POWERS = rf"(?>(?: ?\^ ?(?:{_BRACED}|{_BRACKETED}|-?{DIGITS}))*)"
+_POWERS = rf"(?>(?: ?\^ ?(?:{BRACED}|{_BRACKETED}|-?{DIGITS}))*)"
 _FACTOR = (
     rf"(?:(?:{CURRENCY} ?-?)?(?<![\d.^])(?<!\^[{{-])(?<!\^\{{-){AMOUNT}|(?:{_FUNCTION})(?: {SCALE_WORD})?|{_BRACKETED})"
 )
@@ -129,7 +129,7 @@ def _as_latex(text: str) -> str:
     text = re.sub(rf"√ ?({DIGITS}|{_BRACKETED})", r"\\sqrt{\1}", text)
     text = re.sub(rf"\^ ?({_BRACKETED}|-{DIGITS})", r"^{\1}", text)
     text = re.sub(r"(?<![\\a-z])(log|ln|exp|sin|cos|tan)(?![a-z])", r"\\\1", text)
-    text = re.sub(rf"(\\log_(?:\d++|{_BRACED})) ?({DIGITS})", r"\1(\2)", text)
+    text = re.sub(rf"(\\log_(?:\d++|{BRACED})) ?({DIGITS})", r"\1(\2)", text)
     if re.search(r"\\(?:sin|cos|tan)", text):
         text = re.sub(rf"({DIGITS})°", r"(\1 \\cdot \\frac{\\pi}{180})", text)
     for sign, command in (("[*×·]", "cdot"), ("÷", "div"), ("π", "pi"), ("±", "pm")):

@@ -9,6 +9,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
+BRACED = r"\{(?>(?:[^{}]|\{(?>(?:[^{}]|\{[^{}]*+\})*)\})*)\}"  # LaTeX's braces, nested up to three deep
 _TAG_NAME = r"(?:final[_ -]?)?answer|final|result"
 _OPENS = rf"<(?:{_TAG_NAME})>|\[(?:{_TAG_NAME})\]|<\|begin_of_box\|>"
 _CLOSES = rf"</(?:{_TAG_NAME})>|\[/(?:{_TAG_NAME})\]|<\|end_of_box\|>"
